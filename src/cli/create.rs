@@ -1,0 +1,105 @@
+use super::{Ui, parse};
+use crate::kit::{Auth, Kit};
+use crate::policy::Target;
+use crate::proxy::Redirect;
+use crate::sandbox::{Environment, Name, Obtained, Purpose, Wishes, env};
+use crate::size::Size;
+use crate::vm::Choice;
+use anyhow::Result;
+use clap::ValueHint;
+use clap::builder::{PossibleValue, StringValueParser, TypedValueParser};
+use std::path::PathBuf;
+
+/// Create and start a sandbox without running its agent, and print its name
+#[derive(clap::Args)]
+#[group(id = "sandbox")]
+pub struct Args {
+    /// The agent, or the name of a sandbox
+    #[arg(value_parser = Agents, required_unless_present = "name")]
+    agent: Option<String>,
+    /// Folders to share, as HOST[:TARGET][:ro]. The first is the working folder [default: .]
+    #[arg(value_name = "PATH", value_hint = ValueHint::DirPath)]
+    paths: Vec<String>,
+    /// The sandbox's name [default: AGENT-FOLDER]
+    #[arg(long, value_parser = parse::<Name>)]
+    name: Option<Name>,
+    /// Make a fresh sandbox, and remove it at the end
+    #[arg(long)]
+    rm: bool,
+    /// Set a variable in the guest. A bare name takes its value from yours
+    #[arg(short, long, value_name = "NAME[=VALUE]")]
+    env: Vec<String>,
+    /// Set the variables in this file
+    #[arg(long, value_name = "FILE")]
+    env_file: Vec<PathBuf>,
+    /// [default: half of this computer's, at least 2]
+    #[arg(long, value_name = "N")]
+    cpus: Option<u32>,
+    /// Such as 4g [default: a quarter of this computer's, from 2g to 8g]
+    #[arg(short, long, value_name = "SIZE", value_parser = parse::<Size>)]
+    memory: Option<Size>,
+    /// What runs the VM [default: $SBX_BACKEND, or auto]
+    #[arg(long, ignore_case = true)]
+    backend: Option<Choice>,
+    /// Where the agent's credential lives [default: key if there is one]
+    #[arg(long, ignore_case = true)]
+    auth: Option<Auth>,
+    /// Allow host, host:port, *.domain, **.domain, an address, a range, ** or a group such as @npm
+    #[arg(long, value_name = "RULE", value_delimiter = ',', value_parser = parse::<Target>)]
+    allow_network: Vec<Target>,
+    /// Deny the same. A deny always wins
+    #[arg(long, value_name = "RULE", value_delimiter = ',', value_parser = parse::<Target>)]
+    deny_network: Vec<Target>,
+    /// Dial this address for HOST. It allows nothing, and TLS is still verified for HOST
+    #[arg(long, value_name = "HOST=ADDR:PORT", value_parser = parse::<Redirect>)]
+    add_host: Vec<Redirect>,
+}
+
+/// Offers the built-in agents to help and completion, but takes any word.
+#[derive(Clone)]
+pub struct Agents;
+
+impl TypedValueParser for Agents {
+    type Value = String;
+
+    fn parse_ref(
+        &self,
+        command: &clap::Command,
+        arg: Option<&clap::Arg>,
+        value: &std::ffi::OsStr,
+    ) -> Result<String, clap::Error> {
+        StringValueParser::new().parse_ref(command, arg, value)
+    }
+
+    fn possible_values(&self) -> Option<Box<dyn Iterator<Item = PossibleValue> + '_>> {
+        Some(Box::new(Kit::names().map(PossibleValue::new)))
+    }
+}
+
+impl Args {
+    pub fn obtain(self, environment: &Environment<'_>, purpose: Purpose) -> Result<Obtained> {
+        let agent = match (self.agent, &self.name) {
+            (None, Some(name)) => environment.store.get(name)?.spec()?.agent,
+            (agent, _) => agent.unwrap_or_default(),
+        };
+        environment.backend.set(self.backend.or(environment.backend.get()));
+        let wishes = Wishes {
+            agent,
+            paths: self.paths,
+            name: self.name,
+            ephemeral: self.rm,
+            env: env::collect(&self.env_file, &self.env)?,
+            cpus: self.cpus,
+            memory: self.memory,
+            auth: self.auth,
+            allow: self.allow_network,
+            deny: self.deny_network,
+            add_host: self.add_host,
+        };
+        environment.obtain(wishes, purpose)
+    }
+}
+
+pub fn run(ui: &Ui, environment: &Environment<'_>, args: Args) -> Result<u8> {
+    ui.line(args.obtain(environment, Purpose::Create)?.sandbox.name).map(|()| 0)
+}

@@ -1,0 +1,61 @@
+use super::parse;
+use super::terminal::{self, Input};
+use crate::protocol::Exec;
+use crate::sandbox::{self, Environment, Name, env};
+use anyhow::Result;
+use std::io::{IsTerminal, stderr, stdin, stdout};
+use std::path::PathBuf;
+
+/// Run a command in a sandbox, starting that if need be
+#[derive(clap::Args)]
+pub struct Args {
+    /// Pass on what you type, even when the output is redirected. Piped input always is
+    #[arg(short, long)]
+    interactive: bool,
+    /// Give the command a terminal [default: if sbx is on one]
+    #[arg(short, long)]
+    tty: bool,
+    /// Leave the command running, and return at once
+    #[arg(short, long)]
+    detach: bool,
+    /// As USER or USER:GROUP, by name or number [default: agent]
+    #[arg(short, long)]
+    user: Option<String>,
+    /// In this folder [default: the workspace]
+    #[arg(short, long, value_name = "DIR")]
+    workdir: Option<String>,
+    /// Set a variable. A bare name takes its value from yours
+    #[arg(short, long, value_name = "NAME[=VALUE]")]
+    env: Vec<String>,
+    /// Set the variables in this file
+    #[arg(long, value_name = "FILE")]
+    env_file: Vec<PathBuf>,
+    #[arg(value_parser = parse::<Name>)]
+    name: Name,
+    #[arg(required = true, trailing_var_arg = true, value_name = "COMMAND")]
+    command: Vec<String>,
+}
+
+pub fn run(environment: &Environment<'_>, args: Args) -> Result<u8> {
+    let sandbox = environment.store.get(&args.name)?;
+    let mut variables = sandbox::exported_tokens(&sandbox.spec()?)?;
+    variables.extend(env::collect(&args.env_file, &args.env)?);
+    environment.start(&sandbox)?;
+    let input = match args {
+        Args { detach: true, .. } => Input::None,
+        Args { tty, .. } if tty || (stdin().is_terminal() && stdout().is_terminal() && stderr().is_terminal()) => {
+            Input::Terminal
+        }
+        Args { interactive: true, .. } => Input::Always,
+        _ => Input::IfPiped,
+    };
+    let exec = Exec {
+        command: args.command,
+        env: variables,
+        user: args.user,
+        folder: args.workdir,
+        terminal: None,
+        detach: args.detach,
+    };
+    terminal::attach(environment, &sandbox, exec, input)
+}

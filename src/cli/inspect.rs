@@ -1,0 +1,101 @@
+use super::{Ui, parse};
+use crate::confine::Landlock;
+use crate::kit::Auth;
+use crate::sandbox::{Name, Pids, Sandbox};
+use crate::size::Size;
+use crate::workspace::Share;
+use anyhow::Result;
+use serde::Serialize;
+use std::path::PathBuf;
+
+/// Show one sandbox in full
+#[derive(clap::Args)]
+pub struct Args {
+    #[arg(value_parser = parse::<Name>)]
+    name: Name,
+    /// Print JSON
+    #[arg(long)]
+    json: bool,
+}
+
+#[derive(Serialize)]
+pub struct Description {
+    pub name: Name,
+    pub agent: String,
+    pub status: &'static str,
+    pub workspaces: Vec<String>,
+    created_at: String,
+    started_at: Option<String>,
+    cpus: u32,
+    memory: Size,
+    memory_mib: u64,
+    /// What runs it, or while it is stopped, what was asked for.
+    backend: &'static str,
+    /// `brokered` or `guest-login`.
+    auth: Option<&'static str>,
+    ephemeral: bool,
+    /// Names only: a value may be a secret.
+    env: Vec<String>,
+    add_host: Vec<String>,
+    landlock: Landlock,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pids: Option<Pids>,
+    console_log: PathBuf,
+}
+
+impl Description {
+    pub fn of(sandbox: &Sandbox) -> Result<Self> {
+        let (spec, run) = (sandbox.spec()?, sandbox.run());
+        Ok(Self {
+            name: sandbox.name.clone(),
+            status: if sandbox.is_running() { "running" } else { "stopped" },
+            workspaces: spec.workspaces.iter().map(Share::to_string).collect(),
+            started_at: run.as_ref().map(|run| run.started.clone()),
+            cpus: spec.cpus,
+            memory: spec.memory,
+            memory_mib: spec.memory.as_mib(),
+            backend: run.as_ref().map_or(spec.backend.name(), |run| run.backend.name()),
+            auth: spec.auth_mode().map(|mode| if mode == Auth::Key { "brokered" } else { "guest-login" }),
+            ephemeral: spec.ephemeral,
+            add_host: spec.add_host.iter().map(ToString::to_string).collect(),
+            landlock: Landlock::of_this_host(),
+            pids: run.map(|run| run.pids),
+            console_log: sandbox.console_path(),
+            env: spec.env.into_keys().collect(),
+            created_at: spec.created,
+            agent: spec.agent,
+        })
+    }
+}
+
+pub fn run(ui: &Ui, args: Args) -> Result<u8> {
+    let sandbox = super::store()?.get(&args.name)?;
+    sandbox.attached();
+    let it = Description::of(&sandbox)?;
+    if args.json {
+        return ui.json(&it).map(|()| 0);
+    }
+    let pid = |name: &str, pid: Option<u32>| pid.map(|pid| format!(", {name} {pid}")).unwrap_or_default();
+    let pids = it.pids.map(|pids| {
+        format!("supervisor {}{}{}", pids.supervisor, pid("VM", pids.vm), pid("file server", pids.file_server))
+    });
+    let rows = [
+        ("name", it.name.to_string()),
+        ("agent", it.agent),
+        ("status", format!("{}{}", it.status, it.started_at.map(|time| format!(" since {time}")).unwrap_or_default())),
+        ("workspaces", it.workspaces.join(", ")),
+        ("size", format!("{} CPUs, {}", it.cpus, it.memory)),
+        ("backend", it.backend.into()),
+        ("confinement", it.landlock.describe().into()),
+        ("auth", it.auth.unwrap_or_default().into()),
+        ("variables", it.env.join(", ")),
+        ("added hosts", it.add_host.join(", ")),
+        ("processes", pids.unwrap_or_default()),
+        ("created", it.created_at),
+        ("console", it.console_log.display().to_string()),
+    ];
+    rows.iter()
+        .filter(|(_, value)| !value.is_empty())
+        .try_for_each(|(label, value)| ui.line(format_args!("{label:13}{value}")))?;
+    Ok(0)
+}

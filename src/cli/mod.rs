@@ -1,0 +1,138 @@
+//! The command line: one file per command, and the only place that prints.
+
+mod completion;
+mod create;
+mod doctor;
+mod exec;
+mod inspect;
+mod ls;
+mod policy;
+mod prepare;
+mod rm;
+mod run;
+mod secret;
+mod start;
+mod stop;
+mod terminal;
+mod ui;
+mod version;
+
+use crate::error::Report;
+use crate::sandbox::{Environment, Name, Sandbox, supervisor};
+use anyhow::Result;
+use clap::{Parser, Subcommand};
+use std::process::ExitCode;
+use std::str::FromStr;
+use ui::Ui;
+
+/// What `run` and `exec` end with when the fault is sbx's and not the command's.
+const OWN_FAILURE: u8 = 125;
+
+/// Run a coding agent in a microVM that sees one folder, a few hosts and none of your keys
+#[derive(Parser)]
+#[command(name = "sbx", bin_name = "sbx", version, max_term_width = 110, after_help = "Start with: sbx run claude")]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    Run(run::Args),
+    Create(create::Args),
+    Exec(exec::Args),
+    #[command(alias = "list")]
+    Ls(ls::Args),
+    Inspect(inspect::Args),
+    Start(start::Args),
+    Stop(stop::Args),
+    #[command(alias = "remove")]
+    Rm(rm::Args),
+    Policy(policy::Args),
+    Secret(secret::Args),
+    Prepare(prepare::Args),
+    Doctor(doctor::Args),
+    Completion(completion::Args),
+    Version(version::Args),
+}
+
+pub fn main() -> ExitCode {
+    let first = std::env::args_os().nth(1).unwrap_or_default();
+    if first == supervisor::SUBCOMMAND {
+        supervisor::main();
+        return ExitCode::SUCCESS;
+    }
+    let (ui, runs_a_command) = (Ui::new(), first == "run" || first == "exec");
+    let status = match Cli::try_parse() {
+        Ok(cli) => dispatch(&ui, cli.command).unwrap_or_else(|error| match error.is::<ui::ReaderLeft>() {
+            true => terminal::BROKEN_PIPE,
+            false => {
+                ui.error(&error);
+                if runs_a_command { OWN_FAILURE } else { 1 }
+            }
+        }),
+        Err(usage) => {
+            let _ = usage.print();
+            if usage.use_stderr() && runs_a_command { OWN_FAILURE } else { usage.exit_code() as u8 }
+        }
+    };
+    status.into()
+}
+
+fn dispatch(ui: &Ui, command: Command) -> Result<u8> {
+    let environment = || Environment::load(ui);
+    match command {
+        Command::Run(args) => run::run(&environment()?, args),
+        Command::Create(args) => create::run(ui, &environment()?, args),
+        Command::Exec(args) => exec::run(&environment()?, args),
+        Command::Ls(args) => ls::run(ui, args),
+        Command::Inspect(args) => inspect::run(ui, args),
+        Command::Start(args) => start::run(ui, &environment()?, args),
+        Command::Stop(args) => stop::run(ui, args),
+        Command::Rm(args) => rm::run(ui, args),
+        Command::Policy(args) => policy::run(ui, &environment()?, args),
+        Command::Secret(args) => secret::run(ui, args),
+        Command::Prepare(args) => prepare::run(ui, &environment()?, args),
+        Command::Doctor(args) => doctor::run(ui, args),
+        Command::Completion(args) => completion::run(ui, args),
+        Command::Version(args) => version::run(ui, args),
+    }
+}
+
+/// Parses an argument, and keeps the error's hint.
+fn parse<T: FromStr<Err = anyhow::Error>>(text: &str) -> Result<T, String> {
+    text.parse().map_err(|error| {
+        let Report { message, hint } = Report::from(&error);
+        crate::text::printable(&format!("{message}{}", hint.map(|hint| format!("\n  try: {hint}")).unwrap_or_default()))
+    })
+}
+
+/// Looking and stopping need no settings, so a broken `config.toml` does not get in their way.
+fn store() -> Result<crate::sandbox::Store> {
+    Ok(crate::sandbox::Store::new(&crate::home::Home::locate()?))
+}
+
+/// Does `work` to each, and prints the names for which it succeeded. One failure does not stop the rest.
+fn for_each(ui: &Ui, names: &[Name], work: impl Fn(&Sandbox) -> Result<()>) -> Result<u8> {
+    let (store, mut status) = (store()?, 0);
+    for name in names {
+        match store.get(name).and_then(|sandbox| work(&sandbox)) {
+            Ok(()) => drop(ui.line(name)),
+            Err(error) => {
+                ui.error(&error);
+                status = 1;
+            }
+        }
+    }
+    Ok(status)
+}
+
+#[cfg(test)]
+mod tests {
+    use clap::CommandFactory;
+
+    #[test]
+    fn the_definition_is_consistent() {
+        super::Cli::command().debug_assert();
+    }
+}

@@ -1,0 +1,71 @@
+use super::Scope;
+use crate::cli::{Ui, parse};
+use crate::error::hinted;
+use crate::policy::{Destination, Effect, Links, Method, Policy, Verdict};
+use crate::sandbox::Environment;
+use anyhow::Result;
+use url::{Position, Url};
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+enum Subject {
+    Network,
+    Http,
+}
+
+#[derive(clap::Args)]
+pub struct Args {
+    subject: Subject,
+    /// For network, HOST[:PORT], where the port defaults to 443. For http, a URL
+    target: String,
+    /// For http
+    #[arg(long, default_value = "GET", value_parser = parse::<Method>)]
+    method: Method,
+    #[command(flatten)]
+    scope: Scope,
+    /// Print JSON
+    #[arg(long)]
+    json: bool,
+}
+
+/// Why it is allowed, or why not.
+fn connection(policy: &Policy, destination: &Destination) -> Result<String, String> {
+    match policy.decide(destination, &Links::default()) {
+        Verdict::Allowed(permit) => Ok(format!("the rule `{}`", permit.rule())),
+        Verdict::Denied(denial) => Err(denial.to_string()),
+        Verdict::PerRequest => {
+            let rule = policy.rules.iter().find(|rule| rule.effect == Effect::Allow && rule.hosts.matches(destination));
+            let rule = rule.map(ToString::to_string).unwrap_or_default();
+            Ok(format!("the rule `{rule}`, for some requests only; `sbx policy check http URL` tells which"))
+        }
+    }
+}
+
+pub fn run(ui: &Ui, environment: &Environment<'_>, args: Args) -> Result<u8> {
+    let policy = super::in_force(environment, args.scope.sandbox.as_ref())?;
+    let url = Url::parse(&args.target).ok().and_then(|url| Some((Destination::of_url(&url)?, url)));
+    let (target, verdict) = match (args.subject, url) {
+        (Subject::Network, url) => {
+            let destination =
+                url.map_or_else(|| Destination::parse(args.target.trim(), 443), |(destination, _)| Ok(destination))?;
+            (destination.to_string(), connection(&policy, &destination))
+        }
+        (Subject::Http, Some((destination, url))) => {
+            let (method, path) = (args.method.to_string(), &url[Position::BeforePath..Position::AfterQuery]);
+            let verdict = policy.decide_request(&destination, &method, path, &Links::default());
+            let verdict =
+                verdict.map(|permit| format!("the rule `{}`", permit.rule())).map_err(|denial| denial.to_string());
+            (format!("{method} {destination}{path}"), verdict)
+        }
+        (Subject::Http, None) => {
+            return Err(hinted(format!("`{}` is not a URL", args.target), "one like https://example.com/path"));
+        }
+    };
+    let allowed = verdict.is_ok();
+    let (Ok(reason) | Err(reason)) = verdict;
+    if args.json {
+        ui.json(&serde_json::json!({ "allowed": allowed, "target": target, "reason": reason }))?;
+    } else {
+        ui.line(format_args!("{}: {target}\nReason: {reason}", if allowed { "Allowed" } else { "Denied" }))?;
+    }
+    Ok(u8::from(!allowed))
+}

@@ -1,0 +1,54 @@
+use crate::cli::{Ui, parse};
+use crate::proxy::Tally;
+use crate::sandbox::{Environment, Name};
+use anyhow::Result;
+use serde::Serialize;
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// [default: all sandboxes, and those removed lately]
+    #[arg(value_parser = parse::<Name>)]
+    name: Option<Name>,
+    /// Print JSON
+    #[arg(long)]
+    json: bool,
+}
+
+#[derive(Serialize)]
+struct Row {
+    sandbox: Name,
+    #[serde(flatten)]
+    tally: Tally,
+}
+
+pub fn run(ui: &Ui, environment: &Environment<'_>, args: Args) -> Result<()> {
+    let (mut allowed, mut blocked) = (Vec::new(), Vec::new());
+    for name in args.name.map_or_else(|| environment.store.logged_names(), |name| Ok(vec![name]))? {
+        let (log, row) = (environment.store.network_log(&name)?, |tally| Row { sandbox: name.clone(), tally });
+        allowed.extend(log.allowed.into_iter().map(row));
+        blocked.extend(log.blocked.into_iter().map(row));
+    }
+    [&mut allowed, &mut blocked]
+        .into_iter()
+        .for_each(|rows| rows.sort_by(|a, b| b.tally.last_seen.cmp(&a.tally.last_seen)));
+    if args.json {
+        return ui.json(&serde_json::json!({ "allowed": allowed, "blocked": blocked }));
+    }
+    for (title, rows) in [("Blocked requests:", blocked), ("\nAllowed requests:", allowed)] {
+        ui.line(title)?;
+        let cells = |Row { sandbox, tally }| {
+            [
+                sandbox.to_string(),
+                format!("{}:{}", tally.host, tally.port),
+                tally.count.to_string(),
+                tally.last_seen,
+                tally.reason,
+            ]
+        };
+        match rows.is_empty() {
+            true => ui.line("none")?,
+            false => ui.table(["SANDBOX", "HOST", "COUNT", "LAST SEEN", "REASON"], rows.into_iter().map(cells))?,
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,35 @@
+use super::{Ui, parse};
+use crate::error::hinted;
+use crate::sandbox::Name;
+use anyhow::Result;
+
+/// Remove sandboxes, with what was installed in them. Shared folders stay
+#[derive(clap::Args)]
+pub struct Args {
+    #[arg(required_unless_present = "all", conflicts_with = "all", value_name = "NAME", value_parser = parse::<Name>)]
+    names: Vec<Name>,
+    /// Remove every sandbox
+    #[arg(long)]
+    all: bool,
+    /// Even if a command is attached, and without asking
+    #[arg(short, long)]
+    force: bool,
+}
+
+pub fn run(ui: &Ui, args: Args) -> Result<u8> {
+    let store = super::store()?;
+    let names = if args.all { store.list()?.into_iter().map(|sandbox| sandbox.name).collect() } else { args.names };
+    if args.all
+        && !args.force
+        && !names.is_empty()
+        && ui.confirm(&format!("Remove all {} sandboxes?", names.len())) == Some(false)
+    {
+        return Ok(1);
+    }
+    super::for_each(ui, &names, |sandbox| {
+        if !args.force && sandbox.attached().is_some_and(|count| count > 0) {
+            return Err(hinted(format!("{} is in use", sandbox.name), format!("sbx rm -f {}", sandbox.name)));
+        }
+        store.remove(sandbox)
+    })
+}

@@ -1,0 +1,20 @@
+use super::{Ui, parse};
+use crate::progress::Progress;
+use crate::sandbox::{Name, Urgency};
+use anyhow::Result;
+
+/// Stop sandboxes. Their files stay
+#[derive(clap::Args)]
+pub struct Args {
+    #[arg(required = true, value_name = "NAME", value_parser = parse::<Name>)]
+    names: Vec<Name>,
+}
+
+pub fn run(ui: &Ui, args: Args) -> Result<u8> {
+    let status = super::for_each(ui, &args.names, |sandbox| {
+        let _step = ui.wait(&format!("Stopping {}", sandbox.name));
+        sandbox.stop(Urgency::Gently)
+    });
+    super::store()?.sweep();
+    status
+}

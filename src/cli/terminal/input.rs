@@ -1,0 +1,39 @@
+//! Standard input, read on a thread that can be called off, so that it takes nothing meant for the shell.
+
+use crate::protocol::frame::MAX_PAYLOAD;
+use rustix::event::{PollFd, PollFlags, poll};
+use rustix::io::Errno;
+use std::io::{self, PipeWriter};
+use tokio::sync::mpsc;
+
+pub struct Keyboard {
+    chunks: mpsc::Receiver<Vec<u8>>,
+    /// Closing it wakes the thread.
+    _alive: PipeWriter,
+}
+
+impl Keyboard {
+    pub fn listen() -> io::Result<Self> {
+        let ((called_off, alive), (sender, chunks)) = (io::pipe()?, mpsc::channel(1));
+        std::thread::spawn(move || {
+            let (stdin, mut buffer) = (rustix::stdio::stdin(), vec![0; MAX_PAYLOAD]);
+            loop {
+                let mut watched = [PollFd::new(&stdin, PollFlags::IN), PollFd::new(&called_off, PollFlags::IN)];
+                let ready = poll(&mut watched, None);
+                if !watched[1].revents().is_empty() {
+                    return;
+                }
+                match ready.and_then(|_| rustix::io::read(stdin, &mut buffer[..])) {
+                    Ok(count @ 1..) if sender.blocking_send(buffer[..count].to_vec()).is_ok() => {}
+                    Err(Errno::INTR | Errno::AGAIN) => {}
+                    _ => return,
+                }
+            }
+        });
+        Ok(Self { chunks, _alive: alive })
+    }
+
+    pub async fn next(&mut self) -> Option<Vec<u8>> {
+        self.chunks.recv().await
+    }
+}

@@ -1,0 +1,147 @@
+//! Joins this process's standard streams, terminal and signals to a command in a guest.
+
+mod filter;
+mod input;
+mod modes;
+mod output;
+mod raw;
+mod signals;
+
+pub use raw::read_hidden;
+
+use crate::error::hinted;
+use crate::protocol::frame::{Frame, INPUT_WINDOW};
+use crate::protocol::{Exec, WindowSize};
+use crate::sandbox::{Environment, Sandbox, block_on};
+use anyhow::Result;
+use input::Keyboard;
+use output::Output;
+use signals::Signals;
+use std::io::{self, IsTerminal};
+use tokio::io::{AsyncRead, AsyncWrite, BufReader};
+use tokio::sync::{Semaphore, mpsc};
+
+pub const BROKEN_PIPE: u8 = 128 + libc::SIGPIPE as u8;
+/// The terminal types that the base image knows.
+const KNOWN_TERMINALS: [&str; 9] =
+    ["xterm", "xterm-256color", "screen", "screen-256color", "tmux", "tmux-256color", "linux", "vt100", "dumb"];
+const TERMINAL_VARIABLES: [&str; 4] = ["COLORTERM", "TERM_PROGRAM", "TERM_PROGRAM_VERSION", "NO_COLOR"];
+/// A command that ignores this many signals loses its client, and is then killed.
+const MAX_SIGNALS: usize = 2;
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Input {
+    None,
+    IfPiped,
+    Always,
+    /// The command gets a terminal of its own.
+    Terminal,
+}
+
+fn window_size() -> WindowSize {
+    let sizes =
+        [rustix::stdio::stdout(), rustix::stdio::stdin(), rustix::stdio::stderr()].map(rustix::termios::tcgetwinsize);
+    let size = sizes.into_iter().flatten().find(|size| size.ws_row > 0 && size.ws_col > 0);
+    size.map_or(WindowSize { rows: 24, columns: 80 }, |size| WindowSize { rows: size.ws_row, columns: size.ws_col })
+}
+
+/// Runs the command, and returns its status.
+pub fn attach(environment: &Environment<'_>, sandbox: &Sandbox, mut exec: Exec, input: Input) -> Result<u8> {
+    let has_terminal = input == Input::Terminal;
+    if has_terminal {
+        let kind = std::env::var("TERM").ok().filter(|kind| KNOWN_TERMINALS.contains(&kind.as_str()));
+        let others = TERMINAL_VARIABLES.iter().filter_map(|&name| Some((name, std::env::var(name).ok()?)));
+        for (name, value) in others.chain([("TERM", kind.unwrap_or("xterm-256color".into()))]) {
+            exec.env.entry(name.into()).or_insert(value);
+        }
+    }
+    let last = block_on(async {
+        let mut signals = Signals::catch()?;
+        exec.terminal = has_terminal.then(window_size);
+        let mut connection = tokio::select! {
+            connection = sandbox.exec(exec) => connection?,
+            number = signals.ending() => return Ok(Some(Frame::Exit(128 + number))),
+        };
+        // Dropped in the opposite order: stop reading, undo the guest's modes, restore and flush.
+        let _raw = (has_terminal && io::stdin().is_terminal()).then(raw::Changed::raw).transpose()?;
+        let mut output = Output::new(environment.config.clipboard);
+        let is_heard =
+            matches!(input, Input::Terminal | Input::Always) || (input == Input::IfPiped && !io::stdin().is_terminal());
+        let keyboard = is_heard.then(Keyboard::listen).transpose()?;
+
+        let ((from_guest, to_guest), credit) = (connection.split(), Semaphore::new(INPUT_WINDOW));
+        let (frames, queue) = mpsc::unbounded_channel();
+        tokio::select! {
+            last = show(from_guest, &mut output, &credit) => last,
+            number = steer(&mut signals, &frames, has_terminal) => Ok(Some(Frame::Exit(128 + number))),
+            _ = async { tokio::join!(feed(keyboard, &credit, &frames), deliver(queue, to_guest)) } => Ok(None),
+        }
+    })?;
+    match last {
+        Some(Frame::Exit(status)) => Ok(status),
+        Some(Frame::Failed(status, reason)) => {
+            environment.progress.notice(&reason);
+            Ok(status)
+        }
+        _ => {
+            let hint = format!("run it again; if the guest crashed, {} says why", sandbox.console_path().display());
+            Err(hinted(format!("{} stopped while the command ran", sandbox.name), hint))
+        }
+    }
+}
+
+/// Returns the last frame, or `None` if the connection was lost.
+async fn show(guest: impl AsyncRead + Unpin, output: &mut Output, credit: &Semaphore) -> Result<Option<Frame>> {
+    let mut guest = BufReader::new(guest);
+    while let Ok(frame) = Frame::read(&mut guest).await {
+        let written = match frame {
+            Frame::Output(data) => output.standard.write(data).await,
+            Frame::ErrorOutput(data) => output.errors.write(data).await,
+            Frame::Taken(count) => {
+                credit.add_permits((count as usize).min(INPUT_WINDOW.saturating_sub(credit.available_permits())));
+                continue;
+            }
+            last @ (Frame::Exit(_) | Frame::Failed(..)) => return Ok(Some(last)),
+            _ => continue,
+        };
+        match written {
+            Err(error) if error.kind() == io::ErrorKind::BrokenPipe => return Ok(Some(Frame::Exit(BROKEN_PIPE))),
+            other => other.map_err(|error| anyhow::anyhow!("cannot write the command's output: {error}"))?,
+        }
+    }
+    Ok(None)
+}
+
+/// Passes signals on, and returns one that ends sbx itself.
+async fn steer(signals: &mut Signals, frames: &mpsc::UnboundedSender<Frame>, has_terminal: bool) -> u8 {
+    let mut sent = 0;
+    loop {
+        let frame = match signals.next().await {
+            signals::RESIZED => Frame::Resize(window_size()),
+            number if has_terminal || sent == MAX_SIGNALS => return number,
+            number => {
+                sent += 1;
+                Frame::Signal(number)
+            }
+        };
+        let _ = frames.send(frame);
+    }
+}
+
+async fn feed(mut keyboard: Option<Keyboard>, credit: &Semaphore, frames: &mpsc::UnboundedSender<Frame>) {
+    while let Some(keyboard) = &mut keyboard
+        && let Some(data) = keyboard.next().await
+        && let Ok(permits) = credit.acquire_many(data.len() as u32).await
+    {
+        permits.forget();
+        let _ = frames.send(Frame::Input(data));
+    }
+    let _ = frames.send(Frame::InputEnd);
+}
+
+async fn deliver(mut queue: mpsc::UnboundedReceiver<Frame>, mut guest: impl AsyncWrite + Unpin) {
+    while let Some(frame) = queue.recv().await {
+        // If the guest has gone, its last words are still to be read.
+        let _ = frame.write(&mut guest).await;
+    }
+}

@@ -1,0 +1,54 @@
+//! Standard output and error. A terminal gets them through the filter; a pipe or file gets every byte.
+
+use super::filter::Filter;
+use rustix::event::{PollFd, PollFlags, poll};
+use rustix::io::Errno;
+use std::io::{self, IsTerminal};
+use std::os::fd::BorrowedFd;
+
+pub struct Output {
+    pub standard: Sink,
+    pub errors: Sink,
+}
+
+pub struct Sink {
+    descriptor: BorrowedFd<'static>,
+    filter: Option<Filter>,
+}
+
+impl Output {
+    pub fn new(clipboard: bool) -> Self {
+        let sink = |descriptor: BorrowedFd<'static>| Sink {
+            descriptor,
+            filter: descriptor.is_terminal().then(|| Filter::new(clipboard)),
+        };
+        Self { standard: sink(rustix::stdio::stdout()), errors: sink(rustix::stdio::stderr()) }
+    }
+}
+
+impl Sink {
+    /// On another thread, so that a reader who is slow does not keep signals waiting.
+    pub async fn write(&mut self, data: Vec<u8>) -> io::Result<()> {
+        let (descriptor, data) =
+            (self.descriptor, self.filter.as_mut().map(|filter| filter.pass(&data)).unwrap_or(data));
+        tokio::task::spawn_blocking(move || write_all(descriptor, &data)).await?
+    }
+}
+
+impl Drop for Sink {
+    fn drop(&mut self) {
+        let _ = self.filter.as_ref().map(|filter| write_all(self.descriptor, filter.modes.undo().as_bytes()));
+    }
+}
+
+fn write_all(descriptor: BorrowedFd<'_>, mut data: &[u8]) -> io::Result<()> {
+    while !data.is_empty() {
+        match rustix::io::write(descriptor, data) {
+            Ok(count) => data = &data[count..],
+            // Some parents leave their pipes non-blocking.
+            Err(Errno::AGAIN | Errno::INTR) => drop(poll(&mut [PollFd::new(&descriptor, PollFlags::OUT)], None)),
+            Err(error) => return Err(error.into()),
+        }
+    }
+    Ok(())
+}

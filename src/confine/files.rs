@@ -1,0 +1,75 @@
+//! Landlock: a confined process can open nothing but what it was granted.
+#![allow(unsafe_code)]
+
+use super::{Passed, Role};
+use anyhow::Result;
+use landlock::{ABI, Access as _, AccessFs, AccessNet, PathBeneath, Ruleset, RulesetAttr, RulesetCreatedAttr, Scope};
+use serde::{Deserialize, Serialize};
+use std::fs::File;
+
+/// The newest that has been tested. An older kernel enforces what it knows of this.
+const LEVEL: ABI = ABI::V6;
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub enum Access {
+    Read,
+    Execute,
+    Write,
+    Device,
+}
+
+/// What the host's kernel offers.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Landlock {
+    Enforced,
+    /// The first version forbids every move between folders, so the file server has to go without.
+    Partial,
+    Missing,
+}
+
+impl Landlock {
+    pub fn of_this_host() -> Self {
+        const ASK_VERSION: u32 = 1;
+        // SAFETY: with this flag the call reads no memory, and only returns a number.
+        match unsafe { libc::syscall(libc::SYS_landlock_create_ruleset, 0usize, 0usize, ASK_VERSION) } {
+            2.. => Self::Enforced,
+            1 => Self::Partial,
+            _ => Self::Missing,
+        }
+    }
+
+    pub fn describe(self) -> &'static str {
+        match self {
+            Self::Enforced => "Landlock and seccomp",
+            Self::Partial => "seccomp; this kernel's Landlock is too old for the file server",
+            Self::Missing => "seccomp only; this kernel has no Landlock",
+        }
+    }
+}
+
+pub(super) fn restrict(role: Role, grants: Vec<(Passed, Access)>) -> Result<()> {
+    if role == Role::FileServer && Landlock::of_this_host() == Landlock::Partial {
+        return Ok(());
+    }
+    let handled =
+        Ruleset::default().handle_access(AccessFs::from_all(LEVEL))?.handle_access(AccessNet::from_all(LEVEL))?;
+    let mut rules = handled.scope(Scope::from_all(LEVEL))?.create()?;
+    for (place, access) in grants {
+        let read = AccessFs::ReadFile | AccessFs::ReadDir;
+        let mut rights = match access {
+            Access::Read => read,
+            Access::Execute => read | AccessFs::Execute,
+            Access::Write => {
+                (read | AccessFs::from_write(LEVEL)) & !(AccessFs::MakeChar | AccessFs::MakeBlock | AccessFs::IoctlDev)
+            }
+            Access::Device => read | AccessFs::WriteFile | AccessFs::IoctlDev,
+        };
+        let place: File = place.take();
+        if !place.metadata()?.is_dir() {
+            rights &= AccessFs::from_file(LEVEL);
+        }
+        rules = rules.add_rule(PathBeneath::new(place, rights))?;
+    }
+    Ok(rules.restrict_self().map(drop)?)
+}

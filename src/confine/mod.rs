@@ -1,0 +1,116 @@
+//! The one way to start a process that a guest can reach.
+//!
+//! The parent runs this executable again with an empty environment and chosen descriptors. The
+//! child gives up all else before it looks at anything of the guest's, and dies with its parent.
+
+mod files;
+mod process;
+mod syscalls;
+
+pub use files::{Access, Landlock};
+pub use process::{Passed, own_executable};
+
+use anyhow::{Context, Result};
+use rustix::fs::{MemfdFlags, Mode, OFlags};
+use serde::{Deserialize, Serialize, de::DeserializeOwned};
+use std::fs::File;
+use std::io::{Seek, Write};
+use std::os::fd::OwnedFd;
+use std::path::Path;
+use std::process::ExitCode;
+
+const SUBCOMMAND: &str = "__confined";
+
+/// What a process is for, which decides its system calls and limits.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Role {
+    FileServer,
+    Qemu,
+}
+
+impl Role {
+    pub const ALL: [Self; 2] = [Self::FileServer, Self::Qemu];
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::FileServer => "file-server",
+            Self::Qemu => "qemu",
+        }
+    }
+
+    /// The role that this process was started in, if any.
+    pub fn of_this_process() -> Option<Self> {
+        let mut arguments = std::env::args_os().skip(1);
+        let name = arguments.next().filter(|first| first == SUBCOMMAND).and(arguments.next())?;
+        Self::ALL.into_iter().find(|role| name == role.name())
+    }
+}
+
+#[derive(Serialize, Deserialize)]
+struct Order<T> {
+    grants: Vec<(Passed, Access)>,
+    job: T,
+}
+
+pub struct Launch {
+    role: Role,
+    descriptors: Vec<OwnedFd>,
+    grants: Vec<(Passed, Access)>,
+}
+
+impl Launch {
+    pub fn new(role: Role) -> Self {
+        Self { role, descriptors: Vec::new(), grants: Vec::new() }
+    }
+
+    /// Hands a descriptor to the child, where it keeps its number.
+    pub fn pass(&mut self, descriptor: impl Into<OwnedFd>) -> Passed {
+        let descriptor = descriptor.into();
+        let passed = Passed::of(&descriptor);
+        self.descriptors.push(descriptor);
+        passed
+    }
+
+    /// Lets the child open this file, or what is beneath this folder.
+    pub fn grant(&mut self, place: OwnedFd, access: Access) {
+        let passed = self.pass(place);
+        self.grants.push((passed, access));
+    }
+
+    /// The same by path, if it exists.
+    pub fn grant_path(&mut self, path: impl AsRef<Path>, access: Access) {
+        if let Ok(place) = rustix::fs::open(path.as_ref(), OFlags::PATH | OFlags::CLOEXEC, Mode::empty()) {
+            self.grant(place, access);
+        }
+    }
+
+    /// The child is killed when the calling thread ends, so call this from one that lasts.
+    pub fn spawn(self, job: impl Serialize, output: &OwnedFd) -> Result<tokio::process::Child> {
+        let mut order = File::from(rustix::fs::memfd_create("sbx-order", MemfdFlags::CLOEXEC)?);
+        order.write_all(&serde_json::to_vec(&Order { grants: self.grants, job })?)?;
+        order.rewind()?;
+        let mut command = own_executable(&[SUBCOMMAND, self.role.name()]);
+        command.stdin(order).stdout(output.try_clone()?).stderr(output.try_clone()?);
+        process::tie(&mut command, &self.descriptors);
+        let child = tokio::process::Command::from(command).kill_on_drop(true).spawn();
+        child.with_context(|| format!("cannot start the {} process", self.role.name()))
+    }
+}
+
+/// The child's side: confines this process, and only then runs `work` on the job that it was sent.
+pub fn enter<T: DeserializeOwned>(role: Role, work: fn(T) -> Result<()>) -> ExitCode {
+    let run = || {
+        let order: Order<T> = serde_json::from_reader(std::io::stdin().lock())?;
+        process::limit(role).context("cannot set limits")?;
+        files::restrict(role, order.grants).context("cannot apply Landlock")?;
+        syscalls::restrict(role).context("cannot apply seccomp")?;
+        work(order.job)
+    };
+    match run() {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            let _ = writeln!(std::io::stderr(), "sbx {}: {error:#}", role.name());
+            ExitCode::FAILURE
+        }
+    }
+}

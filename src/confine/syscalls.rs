@@ -1,0 +1,71 @@
+//! The seccomp allow list of each role. No role can make a socket or a process.
+
+use super::Role;
+use anyhow::Result;
+use libc::*;
+use seccompiler::SeccompCmpOp::{self, Eq, MaskedEq};
+use seccompiler::{BpfProgram, SeccompAction, SeccompCmpArgLen, SeccompCondition, SeccompFilter, SeccompRule};
+use std::collections::BTreeMap;
+
+/// Memory, threads, time, and the descriptors that a process already has.
+#[rustfmt::skip]
+const EVERY_ROLE: &[c_long] = &[
+    SYS_brk, SYS_mmap, SYS_mprotect, SYS_mremap, SYS_munmap, SYS_madvise,
+    SYS_futex, SYS_set_robust_list, SYS_rseq, SYS_sched_yield, SYS_sched_getaffinity, SYS_exit, SYS_exit_group,
+    SYS_rt_sigaction, SYS_rt_sigprocmask, SYS_rt_sigreturn, SYS_sigaltstack, SYS_restart_syscall,
+    SYS_getpid, SYS_gettid, SYS_getrandom, SYS_clock_gettime, SYS_clock_nanosleep, SYS_nanosleep, SYS_gettimeofday,
+    SYS_read, SYS_write, SYS_readv, SYS_writev, SYS_pread64, SYS_pwrite64, SYS_lseek, SYS_close, SYS_dup, SYS_fstat,
+    SYS_fsync, SYS_fdatasync, SYS_fallocate, SYS_ftruncate,
+    SYS_recvfrom, SYS_recvmsg, SYS_sendto, SYS_sendmsg, SYS_shutdown,
+    SYS_poll, SYS_ppoll, SYS_epoll_create1, SYS_epoll_ctl, SYS_epoll_wait, SYS_epoll_pwait, SYS_eventfd2,
+];
+
+#[rustfmt::skip]
+const FILE_SERVER: &[c_long] = &[
+    SYS_accept4, SYS_openat, SYS_openat2, SYS_statx, SYS_fstatfs, SYS_getdents64, SYS_readlinkat, SYS_pwritev2,
+    SYS_mkdirat, SYS_mknodat, SYS_symlinkat, SYS_linkat, SYS_unlinkat, SYS_renameat2, SYS_fchmodat, SYS_utimensat,
+    SYS_umask,
+];
+
+/// It also has to load itself and its firmware.
+#[rustfmt::skip]
+const QEMU: &[c_long] = &[
+    SYS_execve, SYS_chdir, SYS_getcwd, SYS_arch_prctl, SYS_set_tid_address, SYS_uname, SYS_sysinfo,
+    SYS_getuid, SYS_geteuid, SYS_getgid, SYS_getegid, SYS_clock_getres, SYS_time, SYS_membarrier,
+    SYS_openat, SYS_access, SYS_faccessat, SYS_faccessat2, SYS_readlink, SYS_readlinkat, SYS_getdents64,
+    SYS_stat, SYS_newfstatat, SYS_statx, SYS_statfs, SYS_fstatfs,
+    SYS_memfd_create, SYS_pipe2, SYS_signalfd4, SYS_rt_sigtimedwait, SYS_rt_sigpending, SYS_preadv, SYS_pwritev,
+    SYS_getsockname, SYS_getpeername, SYS_getsockopt, SYS_setsockopt,
+];
+
+/// The type byte of KVM's ioctls.
+const KVMIO: u64 = 0xae00;
+
+pub(super) fn restrict(role: Role) -> Result<()> {
+    let own = match role {
+        Role::FileServer => FILE_SERVER,
+        Role::Qemu => QEMU,
+    };
+    let mut rules: BTreeMap<_, _> = EVERY_ROLE.iter().chain(own).map(|&call| (call, Vec::new())).collect();
+    let mut only = |call: c_long, argument: u8, test: SeccompCmpOp, values: &[u64]| {
+        for &value in values {
+            let condition = SeccompCondition::new(argument, SeccompCmpArgLen::Dword, test.clone(), value)?;
+            rules.entry(call).or_default().push(SeccompRule::new(vec![condition])?);
+        }
+        anyhow::Ok(())
+    };
+    only(SYS_clone, 0, MaskedEq(CLONE_THREAD as u64), &[CLONE_THREAD as u64])?;
+    only(SYS_tgkill, 0, Eq, &[std::process::id().into()])?;
+    only(SYS_prlimit64, 0, Eq, &[0])?;
+    only(SYS_prctl, 0, Eq, &[PR_SET_NAME, PR_SET_TIMERSLACK].map(|option| option as u64))?;
+    let commands = [F_GETFD, F_SETFD, F_GETFL, F_SETFL, F_DUPFD_CLOEXEC, F_ADD_SEALS, F_GET_SEALS, F_OFD_GETLK];
+    only(SYS_fcntl, 1, Eq, &commands.map(|command| command as u64))?;
+    only(SYS_ioctl, 1, Eq, &[FIONBIO])?;
+    if role != Role::FileServer {
+        only(SYS_ioctl, 1, MaskedEq(0xff00), &[KVMIO])?;
+    }
+    // C libraries try newer calls first, and fall back on this answer alone.
+    let otherwise = SeccompAction::Errno(ENOSYS as u32);
+    let filter = SeccompFilter::new(rules, otherwise, SeccompAction::Allow, std::env::consts::ARCH.try_into()?)?;
+    Ok(seccompiler::apply_filter(&BpfProgram::try_from(filter)?)?)
+}

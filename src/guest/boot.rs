@@ -1,0 +1,84 @@
+//! Stage one, which is the same for every sandbox, and the kernel's part of an identity.
+
+use crate::protocol::{Identity, MODULES_FOLDER, PORT_NAME};
+use anyhow::{Context, Result, bail};
+use rustix::mount::{MountFlags, mount};
+use rustix::process::{Resource, Rlimit, setrlimit};
+use rustix::time::{ClockId, Timespec, clock_settime};
+use std::fs::{self, File};
+use std::os::fd::OwnedFd;
+use std::path::Path;
+use std::time::{Duration, SystemTime};
+
+const SYSCTLS: [(&str, &str); 4] = [
+    ("fs/inotify/max_user_watches", "524288"),
+    ("fs/inotify/max_user_instances", "1024"),
+    ("net/ipv4/ip_unprivileged_port_start", "0"),
+    ("vm/max_map_count", "1048576"),
+];
+
+/// Mounts the kernel's own file systems and loads its drivers. It reads no disk and no share.
+pub fn stage_one() -> Result<()> {
+    for (kind, target, options) in [
+        ("devtmpfs", "/dev", c"mode=755"),
+        ("devpts", "/dev/pts", c"gid=5,mode=620,ptmxmode=666"),
+        ("tmpfs", "/dev/shm", c"mode=1777"),
+        ("proc", "/proc", c""),
+        ("sysfs", "/sys", c""),
+        ("cgroup2", "/sys/fs/cgroup", c""),
+        ("tmpfs", "/run", c"mode=755"),
+        ("tmpfs", "/run/lock", c"mode=1777"),
+    ] {
+        fs::create_dir_all(target)?;
+        mount(kind, target, kind, MountFlags::NOSUID, options).with_context(|| format!("cannot mount {target}"))?;
+    }
+    for (link, target) in [("fd", "fd"), ("stdin", "fd/0"), ("stdout", "fd/1"), ("stderr", "fd/2")] {
+        std::os::unix::fs::symlink(format!("/proc/self/{target}"), format!("/dev/{link}"))?;
+    }
+    for (key, value) in SYSCTLS {
+        fs::write(format!("/proc/sys/{key}"), value).with_context(|| format!("cannot set {key}"))?;
+    }
+    setrlimit(Resource::Nofile, Rlimit { current: Some(65536), maximum: Some(1 << 20) })?;
+    rustix::process::umask(rustix::fs::Mode::from_raw_mode(0o022));
+
+    let folder = Path::new("/").join(MODULES_FOLDER);
+    let mut modules = fs::read_dir(&folder)?.map(|entry| Ok(entry?.path())).collect::<Result<Vec<_>>>()?;
+    modules.sort();
+    for module in modules {
+        rustix::system::finit_module(File::open(&module)?, c"", 0)
+            .with_context(|| format!("cannot load {}", module.display()))?;
+    }
+    Ok(fs::remove_dir_all(folder)?)
+}
+
+/// Opens the channel's port, which appears a moment after its device does.
+pub fn open_port() -> Result<OwnedFd> {
+    for _ in 0..3000 {
+        for port in fs::read_dir("/sys/class/virtio-ports")?.flatten() {
+            if fs::read_to_string(port.path().join("name")).is_ok_and(|name| name.trim() == PORT_NAME) {
+                return Ok(File::options()
+                    .read(true)
+                    .write(true)
+                    .open(Path::new("/dev").join(port.file_name()))?
+                    .into());
+            }
+        }
+        std::thread::sleep(Duration::from_millis(10));
+    }
+    bail!("the VM has no port named {PORT_NAME}")
+}
+
+pub fn take_identity(identity: &Identity) -> Result<()> {
+    set_clock(identity.clock)?;
+    fs::write("/dev/urandom", identity.entropy)?;
+    Ok(rustix::system::sethostname(identity.hostname.as_bytes())?)
+}
+
+/// Steps the clock only if it is well off, so that the message's own delay never moves it.
+pub fn set_clock(time: SystemTime) -> Result<()> {
+    let error = time.duration_since(SystemTime::now()).unwrap_or_else(|behind| behind.duration());
+    if error > Duration::from_millis(500) {
+        clock_settime(ClockId::Realtime, Timespec::try_from(time.duration_since(SystemTime::UNIX_EPOCH)?)?)?;
+    }
+    Ok(())
+}

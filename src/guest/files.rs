@@ -1,0 +1,125 @@
+//! Applies the host's edits to files in the guest, keeping what the user or the agent put there.
+
+use crate::protocol::{AGENT_HOME, AGENT_ID, Content, FileEdit};
+use anyhow::{Context, Result};
+use serde_json::Value;
+use std::fs;
+use std::io::{self, Write};
+use std::os::unix::fs::PermissionsExt;
+use std::path::Path;
+
+pub fn apply(edit: &FileEdit) -> Result<()> {
+    let path = fs::canonicalize(&edit.path).unwrap_or_else(|_| edit.path.clone().into());
+    let old = fs::read(&path).map(|bytes| String::from_utf8_lossy(&bytes).into_owned()).ok();
+    let new =
+        edited(old.as_deref().unwrap_or_default(), edit).with_context(|| format!("cannot update {}", edit.path))?;
+    if Some(&new) == old.as_ref() {
+        return Ok(());
+    }
+    replace(&path, &new).with_context(|| format!("cannot write {}", edit.path))
+}
+
+fn replace(path: &Path, content: &str) -> io::Result<()> {
+    let folder = path.parent().ok_or(io::ErrorKind::InvalidInput)?;
+    create_folders(folder)?;
+    let mut file = tempfile::NamedTempFile::new_in(folder)?;
+    file.write_all(content.as_bytes())?;
+    let permissions = fs::metadata(path).map_or(fs::Permissions::from_mode(0o644), |old| old.permissions());
+    file.as_file().set_permissions(permissions)?;
+    file.persist(path)?;
+    give_to_owner(path)
+}
+
+pub fn create_folders(path: &Path) -> io::Result<()> {
+    let missing: Vec<&Path> = path.ancestors().take_while(|folder| !folder.exists()).collect();
+    missing.into_iter().rev().try_for_each(|folder| fs::create_dir(folder).and_then(|()| give_to_owner(folder)))
+}
+
+fn give_to_owner(path: &Path) -> io::Result<()> {
+    if path.starts_with(AGENT_HOME) { std::os::unix::fs::chown(path, Some(AGENT_ID), Some(AGENT_ID)) } else { Ok(()) }
+}
+
+fn edited(old: &str, edit: &FileEdit) -> Result<String> {
+    let blank = old.trim().is_empty();
+    let merged = |before: Value, keys: &Value| {
+        let mut after = before.clone();
+        merge(&mut after, keys);
+        (after != before).then_some(after)
+    };
+    Ok(match &edit.content {
+        Content::Text(text) => text.clone(),
+        Content::Section(text) => {
+            let (rest, [begin, end]) = (without_section(old, &edit.path), markers(&edit.path));
+            format!("{begin}\n{}\n{end}\n{rest}", text.trim_end())
+        }
+        Content::Json(keys) => match merged(if blank { Value::Null } else { serde_json::from_str(old)? }, keys) {
+            Some(value) => format!("{value:#}\n"),
+            None => old.to_owned(),
+        },
+        Content::Toml(keys) => match merged(toml::from_str(old)?, keys) {
+            Some(value) => toml::to_string(&value)?,
+            None => old.to_owned(),
+        },
+    })
+}
+
+fn markers(path: &str) -> [&'static str; 2] {
+    if path.ends_with(".md") {
+        ["<!-- begin sbx: rewritten at each start -->", "<!-- end sbx -->"]
+    } else {
+        ["# begin sbx: rewritten at each start", "# end sbx"]
+    }
+}
+
+/// What the file at `path` holds besides our section.
+pub fn without_section(text: &str, path: &str) -> String {
+    let [begin, end] = markers(path);
+    match text.split_once(begin).and_then(|(before, rest)| Some((before, rest.split_once(end)?.1))) {
+        Some((before, after)) => format!("{before}{}", after.strip_prefix('\n').unwrap_or(after)),
+        None => text.to_owned(),
+    }
+}
+
+/// Tables merge, lists gain what they lack, and anything else is replaced.
+fn merge(target: &mut Value, keys: &Value) {
+    match (target, keys) {
+        (Value::Object(target), Value::Object(keys)) => {
+            keys.iter().for_each(|(key, value)| merge(target.entry(key).or_insert(Value::Null), value));
+        }
+        (Value::Array(target), Value::Array(items)) => {
+            let new: Vec<Value> = items.iter().filter(|item| !target.contains(item)).cloned().collect();
+            target.extend(new);
+        }
+        (target, value) => *target = value.clone(),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use serde_json::json;
+
+    fn edit(old: &str, content: Content) -> Result<String> {
+        edited(old, &FileEdit { path: "/f".into(), content })
+    }
+
+    #[test]
+    fn a_section_is_replaced_and_the_rest_is_kept() {
+        let first = edit("mine\n", Content::Section("one".into())).unwrap();
+        let second = edit(&format!("{first}more\n"), Content::Section("two\n".into())).unwrap();
+        assert_eq!(second, "# begin sbx: rewritten at each start\ntwo\n# end sbx\nmine\nmore\n");
+    }
+
+    #[test]
+    fn merging_keeps_other_keys_and_leaves_a_satisfied_file_alone() {
+        let new = edit(r#"{"a":{"x":1},"l":[1]}"#, Content::Json(json!({"a":{"y":2},"l":[1,2]}))).unwrap();
+        assert_eq!(serde_json::from_str::<Value>(&new).unwrap(), json!({"a":{"x":1,"y":2},"l":[1,2]}));
+        let toml = "# mine\n[p.\"/a b\"]\nt = true\n";
+        assert_eq!(edit(toml, Content::Toml(json!({"p":{"/a b":{"t":true}}}))).unwrap(), toml);
+    }
+
+    #[test]
+    fn a_file_that_does_not_parse_is_not_overwritten() {
+        assert!(edit("{oops", Content::Json(json!({"a":1}))).is_err());
+    }
+}

@@ -1,0 +1,87 @@
+//! The guest's init. It imports `protocol` and nothing else of ours.
+//!
+//! Nothing here is a security boundary: the agent is root in the guest if it wants to be.
+
+mod boot;
+mod children;
+mod dns;
+mod exec;
+mod fd;
+mod files;
+mod network;
+mod root;
+mod routes;
+mod spawn;
+mod steer;
+mod trust;
+mod users;
+
+use crate::protocol::channel::{Channel, Stream};
+use crate::protocol::{self, Identity, Reply, Request};
+use anyhow::{Context, Result};
+use children::Children;
+use std::process::ExitCode;
+use std::sync::{Arc, OnceLock};
+
+struct Init {
+    children: Arc<Children>,
+    disk: OnceLock<root::Disk>,
+}
+
+pub fn main() -> ExitCode {
+    if let Err(error) = run() {
+        eprintln!("sbx init: {error:#}");
+    }
+    let _ = rustix::system::reboot(rustix::system::RebootCommand::PowerOff);
+    ExitCode::FAILURE
+}
+
+fn run() -> Result<()> {
+    boot::stage_one()?;
+    // One thread: it starts sooner, and nothing can reap a child before its parent has asked for it.
+    tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(async {
+        let network = network::Network::prepare().context("cannot set up the network")?;
+        let (channel, mut requests) = Channel::to_host(fd::Fd::new(boot::open_port()?)?).await?;
+        tokio::spawn(network.serve(channel));
+        let init = Arc::new(Init { children: Children::reap()?, disk: OnceLock::new() });
+        while let Some(stream) = requests.recv().await {
+            tokio::spawn(answer(init.clone(), stream));
+        }
+        // The host is gone, and with it any use for this guest.
+        init.power_off().await
+    })
+}
+
+async fn answer(init: Arc<Init>, mut stream: Stream) -> Result<()> {
+    let result = match protocol::receive(&mut stream, protocol::MAX_REQUEST).await? {
+        Request::Exec(request) => return exec::serve(&init.children, request, stream).await,
+        Request::Start(identity) => init.stage_two(&identity).await,
+        Request::Edit(edits) => edits.iter().try_for_each(files::apply),
+        Request::SetClock(time) => boot::set_clock(time),
+        Request::PowerOff => init.power_off().await,
+    };
+    let reply: Reply = result.map_err(|error| format!("{error:#}"));
+    protocol::send(&mut stream, &reply).await
+}
+
+impl Init {
+    async fn stage_two(&self, identity: &Identity) -> Result<()> {
+        boot::take_identity(identity)?;
+        let _ = self.disk.set(root::switch(identity.root, &self.children).await?);
+        // A guest whose disk is full must still start, so that its user can clear it.
+        let edits = identity.files.iter().map(files::apply).chain([trust::install(&identity.roots)]);
+        for error in edits.filter_map(Result::err) {
+            eprintln!("sbx init: {error:#}");
+        }
+        root::mount_shares(&identity.mounts)
+    }
+
+    async fn power_off(&self) -> Result<()> {
+        self.children.end_all().await;
+        rustix::fs::sync();
+        if let Some(disk) = self.disk.get() {
+            disk.freeze()?;
+        }
+        Ok(rustix::system::reboot(rustix::system::RebootCommand::PowerOff)?)
+    }
+}

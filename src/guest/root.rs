@@ -1,0 +1,104 @@
+//! Builds the root file system from the three disks, and mounts the shares in it.
+
+use super::children::Children;
+use crate::protocol::{AGENT_HOME, Mount, Root, SHARES_TAG};
+use anyhow::{Context, Result, ensure};
+use rustix::mount::{MountFlags, UnmountFlags, mount, mount_bind, mount_move, mount_remount, unmount};
+use std::ffi::CStr;
+use std::fs::{self, File};
+use std::path::Path;
+use std::process::{Command, Stdio};
+
+const BASE: &str = "/dev/vda";
+const LAYER: &str = "/dev/vdb";
+const WRITABLE: &str = "/dev/vdc";
+
+/// The writable disk's own file system, beneath the overlay.
+pub struct Disk(File);
+
+impl Disk {
+    /// Leaves the journal empty, as unmounting would: a layer is later mounted read-only.
+    #[allow(unsafe_code)]
+    pub fn freeze(&self) -> Result<()> {
+        const FIFREEZE: rustix::ioctl::Opcode = rustix::ioctl::opcode::read_write::<i32>(b'X', 119);
+        // SAFETY: FIFREEZE ignores its argument.
+        unsafe { rustix::ioctl::ioctl(&self.0, rustix::ioctl::NoArg::<FIFREEZE>::new()) }
+            .context("cannot flush the disk")
+    }
+}
+
+fn mount_new(source: &str, target: &str, kind: &str, flags: MountFlags, options: &CStr) -> Result<()> {
+    fs::create_dir_all(target)?;
+    mount(source, target, kind, flags, options).with_context(|| format!("cannot mount {source} as {kind}"))
+}
+
+pub async fn switch(root: Root, children: &Children) -> Result<Disk> {
+    mount_new(BASE, "/base", "erofs", MountFlags::RDONLY, c"")?;
+    if root == Root::NewBase {
+        format(children).await?;
+    }
+    mount_new(WRITABLE, "/disk", "ext4", MountFlags::NOATIME, c"discard,noinit_itable")?;
+    fs::create_dir_all("/disk/upper")?;
+    fs::create_dir_all("/disk/work")?;
+    let options = if root == Root::Sandbox {
+        mount_new(LAYER, "/layer", "ext4", MountFlags::RDONLY, c"noload,no_prefetch_block_bitmaps")?;
+        c"lowerdir=/layer/upper:/base,upperdir=/disk/upper,workdir=/disk/work,redirect_dir=on"
+    } else {
+        c"lowerdir=/base,upperdir=/disk/upper,workdir=/disk/work,redirect_dir=on"
+    };
+    mount_new("overlay", "/new", "overlay", MountFlags::NOATIME, options)?;
+    let disk = Disk(File::open("/disk")?);
+    for folder in ["/dev", "/proc", "/sys", "/run"] {
+        mount_move(folder, format!("/new{folder}")).with_context(|| format!("cannot move {folder}"))?;
+    }
+    // Not a bare chroot: the kernel refuses user namespaces inside one.
+    std::env::set_current_dir("/new")?;
+    mount_move(".", "/")?;
+    std::os::unix::fs::chroot(".")?;
+    std::env::set_current_dir("/")?;
+    Ok(disk)
+}
+
+/// Formats the two blank disks with the base image's own `mke2fs`.
+async fn format(children: &Children) -> Result<()> {
+    mount_bind("/dev", "/base/dev")?;
+    for disk in [LAYER, WRITABLE] {
+        let mut command = Command::new("/usr/sbin/mke2fs");
+        command.args(["-qF", "-t", "ext4", "-m", "1", "-E", "assume_storage_prezeroed=1,nodiscard", disk]);
+        super::spawn::inside(command.env_clear().stdin(Stdio::null()), c"/base");
+        let status = children.spawn(&mut command).context("cannot run mke2fs")?.status.await?;
+        ensure!(status == 0, "mke2fs failed with status {status}");
+    }
+    Ok(unmount("/base/dev", UnmountFlags::empty())?)
+}
+
+pub fn mount_shares(mounts: &[Mount]) -> Result<()> {
+    const SHARES: &str = "/run/sbx/shares";
+    if mounts.is_empty() {
+        return Ok(());
+    }
+    mount_new(SHARES_TAG, SHARES, "virtiofs", MountFlags::NOSUID | MountFlags::NODEV, c"")?;
+    let mut numbered: Vec<_> = mounts.iter().enumerate().collect();
+    // Outer folders first, or they would cover the shares inside them.
+    numbered.sort_by_key(|(_, share)| Path::new(&share.target).components().count());
+    for (number, share) in numbered {
+        let source = Path::new(SHARES).join(number.to_string());
+        bind(&source, share).with_context(|| format!("cannot mount {}", share.target))?;
+    }
+    Ok(unmount(SHARES, UnmountFlags::DETACH)?)
+}
+
+fn bind(source: &Path, share: &Mount) -> Result<()> {
+    let target = Path::new(&share.target);
+    if source.is_dir() {
+        super::files::create_folders(target)?;
+    } else if !target.exists() {
+        super::files::create_folders(target.parent().unwrap_or(Path::new(AGENT_HOME)))?;
+        File::create(target)?;
+    }
+    mount_bind(source, target)?;
+    if share.read_only {
+        mount_remount(target, MountFlags::BIND | MountFlags::RDONLY | MountFlags::NOSUID | MountFlags::NODEV, "")?;
+    }
+    Ok(())
+}

@@ -1,0 +1,152 @@
+//! Debian's archive: a signed index, and packages that match it.
+
+mod catalogue;
+pub mod deb;
+pub mod dpkg;
+mod release;
+mod stanza;
+
+pub use catalogue::{Catalogue, Package};
+
+use super::download::Downloader;
+use crate::progress::{Progress, Step};
+use crate::registry::{Registries, seen_from_guest};
+use anyhow::{Context, Result, anyhow};
+use release::{DEBIAN_KEYS, Release};
+use rustls::pki_types::CertificateDer;
+use std::io::Read;
+use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicUsize, Ordering};
+use url::Url;
+
+const SUITE: &str = "trixie";
+const COMPONENT: &str = "main/binary-amd64";
+const MAX_RELEASE: u64 = 4 << 20;
+const PARALLEL_DOWNLOADS: usize = 8;
+
+struct Index {
+    archive: Url,
+    suite: String,
+    release: Vec<u8>,
+    packages: String,
+}
+
+pub struct Archive {
+    downloader: Downloader,
+    indexes: Vec<Index>,
+    /// Packages wait here until the build is done, so that an interrupted one need not fetch them again.
+    downloads: PathBuf,
+}
+
+fn suites(registries: &Registries) -> impl Iterator<Item = (&Url, String)> {
+    let main = registries.apt.iter().map(|url| (url, SUITE.to_owned()));
+    main.chain(registries.apt_security.iter().map(|url| (url, format!("{SUITE}-security"))))
+}
+
+/// The guest's apt sources.
+pub fn sources(registries: &Registries) -> String {
+    let keys = "/usr/share/keyrings/debian-archive-keyring.gpg";
+    let source = |(url, suite)| {
+        format!("Types: deb\nURIs: {}\nSuites: {suite}\nComponents: main\nSigned-By: {keys}\n\n", seen_from_guest(url))
+    };
+    suites(registries).map(source).collect()
+}
+
+impl Archive {
+    pub fn open(
+        registries: &Registries,
+        roots: &[CertificateDer<'static>],
+        downloads: &Path,
+        progress: &dyn Progress,
+    ) -> Result<Self> {
+        let (downloader, step) = (Downloader::new(roots), progress.step("Reading Debian's package index", None));
+        let indexes = suites(registries).map(|(url, suite)| Index::fetch(&downloader, url, suite, &*step));
+        let indexes = indexes.collect::<Result<_>>()?;
+        crate::home::create_private(downloads)?;
+        Ok(Self { downloader, indexes, downloads: downloads.into() })
+    }
+
+    pub fn catalogue(&self) -> Catalogue<'_> {
+        Catalogue::new(self.indexes.iter().map(|index| (&index.archive, index.packages.as_str())))
+    }
+
+    /// What `apt update` would leave in the guest, by path.
+    pub fn apt_lists(&self) -> impl Iterator<Item = (String, &[u8])> {
+        self.indexes.iter().flat_map(|index| {
+            let path = |file: &str| {
+                let url = format!("{}dists/{}/{file}", seen_from_guest(&index.archive), index.suite);
+                let escape = |c: char| match c {
+                    '/' => "_".into(),
+                    _ if "\\|{}[]<>\"^~_=!@#$%&*".contains(c) => format!("%{:02x}", c as u8),
+                    _ => c.to_string(),
+                };
+                let name: String = url.split_once("://").unwrap_or_default().1.chars().map(escape).collect();
+                format!("var/lib/apt/lists/{name}")
+            };
+            [
+                (path("InRelease"), &index.release[..]),
+                (path(&format!("{COMPONENT}/Packages")), index.packages.as_bytes()),
+            ]
+        })
+    }
+
+    /// Downloads the packages side by side, and hands each to `unpack`. The results keep their order.
+    pub fn fetch<T: Send>(
+        &self,
+        packages: &[Package<'_>],
+        label: &str,
+        progress: &dyn Progress,
+        unpack: impl Fn(&[u8]) -> Result<T> + Sync,
+    ) -> Result<Vec<T>> {
+        let step = progress.step(label, Some(packages.iter().map(|package| package.expected().size).sum()));
+        let mut queue: Vec<_> = packages.iter().enumerate().collect();
+        queue.sort_by_key(|(_, package)| std::cmp::Reverse(package.expected().size));
+        let next = AtomicUsize::new(0);
+        let work = || {
+            let mut done = Vec::new();
+            while let Some(&(place, package)) = queue.get(next.fetch_add(1, Ordering::Relaxed)) {
+                let unpack = |deb: Vec<u8>| unpack(&deb).with_context(|| format!("cannot unpack {}", package.name));
+                let result = self.download(package, &*step).and_then(unpack);
+                done.push((place, result.inspect_err(|_| next.store(queue.len(), Ordering::Relaxed))?));
+            }
+            anyhow::Ok(done)
+        };
+        let mut results = Vec::new();
+        std::thread::scope(|scope| {
+            let workers: Vec<_> = (0..PARALLEL_DOWNLOADS).map(|_| scope.spawn(work)).collect();
+            for worker in workers {
+                results.extend(worker.join().map_err(|_| anyhow!("unpacking crashed"))??);
+            }
+            anyhow::Ok(())
+        })?;
+        results.sort_by_key(|(place, _)| *place);
+        Ok(results.into_iter().map(|(_, result)| result).collect())
+    }
+
+    fn download(&self, package: &Package<'_>, step: &dyn Step) -> Result<Vec<u8>> {
+        let (expected, path) = (package.expected(), self.downloads.join(package.name));
+        if let Some(kept) = std::fs::read(&path).ok().filter(|bytes| expected.matches(bytes)) {
+            step.advance(expected.size);
+            return Ok(kept);
+        }
+        let bytes = self.downloader.checked(&package.url()?, &expected, step)?;
+        std::fs::write(&path, &bytes).with_context(|| format!("cannot write {}", path.display()))?;
+        Ok(bytes)
+    }
+}
+
+impl Index {
+    fn fetch(downloader: &Downloader, archive: &Url, suite: String, step: &dyn Step) -> Result<Self> {
+        let url = archive.join(&format!("dists/{suite}/InRelease"))?;
+        let release = downloader.unchecked(&url, MAX_RELEASE)?;
+        let verified = Release::verify(&release, DEBIAN_KEYS, &suite, time::OffsetDateTime::now_utc());
+        let expected =
+            verified.with_context(|| format!("cannot trust {url}"))?.file(&format!("{COMPONENT}/Packages.xz"))?;
+        // The copy under its hash cannot change while a mirror is being updated, but not every mirror has it.
+        let get = |file: &str| downloader.checked(&url.join(&format!("{COMPONENT}/{file}"))?, &expected, step);
+        let compressed = get(&format!("by-hash/SHA256/{}", expected.sha256)).or_else(|_| get("Packages.xz"))?;
+        let mut packages = String::new();
+        liblzma::read::XzDecoder::new(&compressed[..]).read_to_string(&mut packages)?;
+        Ok(Self { archive: archive.clone(), suite, release, packages })
+    }
+}

@@ -1,0 +1,163 @@
+//! What a guest boots from, and the cache that keeps it.
+//!
+//! An entry is built in a scratch folder under the cache's lock, and renamed into place when whole.
+//! It never changes afterwards.
+
+mod debian;
+mod download;
+mod erofs;
+pub mod initramfs;
+mod kernel;
+pub mod qemu;
+pub mod rootfs;
+pub mod sparse;
+mod tree;
+
+pub use debian::{Archive, sources as apt_sources};
+
+use crate::progress::Progress;
+use crate::registry::Registries;
+use crate::stored::{self, Format};
+use anyhow::{Context, Result};
+use serde::{Deserialize, Serialize};
+use std::fs::{self, File};
+use std::path::{Path, PathBuf};
+
+/// Run in a guest to finish the base, and then to ask it for its clients' registries.
+pub const SETUP_SCRIPT: &str = include_str!("setup.sh");
+pub const DEFAULTS_SCRIPT: &str = include_str!("defaults.py");
+/// Goes up when the code that builds an entry changes what is in it.
+const RECIPE: &str = "1";
+
+pub struct Cache(PathBuf);
+
+/// The kernel and the root file system that all agents share.
+pub struct Base(pub PathBuf);
+
+#[derive(Serialize, Deserialize)]
+pub struct Manifest {
+    /// Tells this build from another of the same recipe, since a layer fits only its own base.
+    pub id: String,
+    pub registries: Registries,
+}
+
+impl Format for Manifest {
+    const VERSION: u32 = 1;
+}
+
+impl Base {
+    pub fn kernel(&self) -> PathBuf {
+        self.0.join("kernel")
+    }
+
+    pub fn modules(&self) -> PathBuf {
+        self.0.join("modules")
+    }
+
+    pub fn root(&self) -> PathBuf {
+        self.0.join("root.erofs")
+    }
+
+    /// What the packages' scripts changed; in a sandbox, also what its kit installed.
+    pub fn layer(&self) -> PathBuf {
+        self.0.join("layer.ext4")
+    }
+
+    /// An empty writable disk.
+    pub fn blank(&self) -> PathBuf {
+        self.0.join("blank.ext4")
+    }
+
+    pub fn manifest_path(&self) -> PathBuf {
+        self.0.join("manifest.json")
+    }
+
+    pub fn manifest(&self) -> Result<Manifest> {
+        Manifest::load(&self.manifest_path())?.with_context(|| format!("{} is missing", self.manifest_path().display()))
+    }
+
+    /// Makes `target` this base with another layer. Hard links keep it whole when the cache is cleared.
+    pub fn link_into(&self, target: &Self, layer: &Path) -> Result<()> {
+        fs::create_dir_all(target.modules())?;
+        let mut pairs = vec![(layer.to_owned(), target.layer())];
+        pairs.extend([Self::kernel, Self::root, Self::manifest_path].map(|file| (file(self), file(target))));
+        for module in fs::read_dir(self.modules())? {
+            let module = module?;
+            pairs.push((module.path(), target.modules().join(module.file_name())));
+        }
+        for (from, to) in pairs {
+            let linked = fs::hard_link(&from, &to).or_else(|_| std::os::unix::fs::symlink(&from, &to));
+            linked.with_context(|| format!("cannot create {}", to.display()))?;
+        }
+        Ok(())
+    }
+}
+
+fn digest(parts: &[&str]) -> String {
+    download::sha256(parts.join("\0").as_bytes())[..12].into()
+}
+
+impl Cache {
+    pub fn new(folder: &Path) -> Self {
+        Self(folder.into())
+    }
+
+    pub fn base(&self) -> Base {
+        Base(self.0.join(format!("base-{}", digest(&[RECIPE, rootfs::PACKAGES, SETUP_SCRIPT]))))
+    }
+
+    /// The folder of the layer that `script` makes on that base.
+    pub fn layer(&self, kit: &str, script: &str, base: &Manifest) -> Base {
+        Base(self.0.join(format!("{kit}-{}", digest(&[&base.id, script]))))
+    }
+
+    pub fn qemu(&self) -> PathBuf {
+        self.0.join(format!("qemu-{RECIPE}"))
+    }
+
+    pub fn downloads(&self) -> PathBuf {
+        self.0.join("downloads")
+    }
+
+    /// Runs `build` on a scratch folder and makes that `entry`, unless another process got there first.
+    pub fn fill(&self, entry: &Path, progress: &dyn Progress, build: impl FnOnce(&Path) -> Result<()>) -> Result<()> {
+        if entry.exists() {
+            return Ok(());
+        }
+        let _lock =
+            stored::lock_folder(&self.0, || progress.notice("waiting for another sbx, which is filling the cache"))?;
+        if entry.exists() {
+            return Ok(());
+        }
+        let scratch = self.0.join("unfinished");
+        let _ = fs::remove_dir_all(&scratch);
+        crate::home::create_private(&scratch)?;
+        let built = build(&scratch).and_then(|()| {
+            rustix::fs::syncfs(File::open(&scratch)?)?;
+            Ok(fs::rename(&scratch, entry)?)
+        });
+        let _ = fs::remove_dir_all(if built.is_ok() { self.downloads() } else { scratch });
+        built
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::progress::Silent;
+    use std::sync::atomic::{AtomicU32, Ordering};
+
+    #[test]
+    fn failed_build_leaves_nothing_and_racing_builds_run_once() {
+        let folder = tempfile::tempdir().unwrap();
+        let (cache, entry, builds) = (Cache::new(folder.path()), folder.path().join("entry"), AtomicU32::new(0));
+        let build =
+            |scratch: &Path| Ok(fs::write(scratch.join("file"), builds.fetch_add(1, Ordering::SeqCst).to_string())?);
+        assert!(cache.fill(&entry, &Silent, |scratch| build(scratch).and(Err(anyhow::anyhow!("cut short")))).is_err());
+        assert_eq!(fs::read_dir(folder.path()).unwrap().count(), 0);
+        std::thread::scope(|scope| {
+            (0..4).for_each(|_| drop(scope.spawn(|| cache.fill(&entry, &Silent, build).unwrap())))
+        });
+        assert_eq!((fs::read_to_string(entry.join("file")).unwrap().as_str(), builds.into_inner()), ("1", 2));
+    }
+}

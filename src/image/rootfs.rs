@@ -1,0 +1,111 @@
+//! Unpacks Debian's packages into the base image. Their scripts run later, in a guest.
+
+use super::Base;
+use super::debian::{Archive, deb, dpkg};
+use super::erofs::Writer;
+use super::kernel;
+use super::tree::{Attributes, Body, Tree};
+use crate::progress::Progress;
+use anyhow::{Context, Result};
+use md5::{Digest, Md5};
+use std::collections::BTreeMap;
+use tar::EntryType;
+
+/// What a guest has besides the packages that Debian requires.
+pub const PACKAGES: &str = include_str!("packages.txt");
+const MOUNT_POINTS: [&str; 4] = ["dev", "proc", "sys", "run"];
+
+enum Item {
+    Node(Attributes, Body),
+    HardLink(String),
+}
+
+type Items = Vec<(String, Item)>;
+
+pub fn unpack(archive: &Archive, base: &Base, progress: &dyn Progress) -> Result<()> {
+    let catalogue = archive.catalogue();
+    let wanted = PACKAGES.lines().filter(|line| !line.starts_with('#')).flat_map(str::split_whitespace);
+    let packages = catalogue.closure(catalogue.required().chain(wanted))?;
+    let kernel = catalogue.get(kernel::PACKAGE)?.relations("Depends").flatten().next();
+    let kernel = catalogue.get(kernel.context("the Debian mirror has no kernel")?)?;
+
+    let image = Writer::new(std::fs::File::create(base.root())?);
+    let modules = archive.fetch(&[kernel], "Fetching the kernel", progress, |deb| unpack_kernel(deb, &image, base))?;
+    let unpacked = archive.fetch(&packages, "Fetching the base image", progress, |deb| unpack_package(deb, &image))?;
+    let (records, mut items): (Vec<_>, Vec<Items>) = unpacked.into_iter().unzip();
+    // base-files makes /lib and /bin links, and has to do so before anything is put under them.
+    let first = packages.iter().position(|package| package.name == "base-files").unwrap_or(0);
+    items.swap(0, first);
+
+    let mut tree = Tree::new();
+    for (path, item) in items.into_iter().chain(modules).flatten() {
+        match item {
+            Item::Node(attributes, body) => tree.insert(&path, attributes, body),
+            Item::HardLink(target) => tree.hard_link(&path, &target),
+        }
+        .with_context(|| format!("cannot add /{path} to the image"))?;
+    }
+    let with_mode = |mode| Attributes { mode, ..Attributes::default() };
+    for (path, mode, content) in dpkg::database(&records) {
+        tree.insert(&path, with_mode(mode), Body::File(image.store_bytes(&content)?))?;
+    }
+    for (path, content) in archive.apt_lists() {
+        tree.insert(&path, with_mode(0o644), Body::File(image.store_bytes(content)?))?;
+    }
+    for path in MOUNT_POINTS {
+        tree.insert(path, with_mode(0o755), Body::Folder(BTreeMap::new()))?;
+    }
+    image.finish(&tree)
+}
+
+fn unpack_package(package: &[u8], image: &Writer) -> Result<(dpkg::Record, Items)> {
+    let (mut record, mut items) = (dpkg::Record::default(), Vec::new());
+    deb::read(package, "control", |name, entry| {
+        if entry.header().entry_type().is_file() {
+            record.control.insert(name.into(), deb::content(entry)?);
+        }
+        Ok(())
+    })?;
+    deb::read(package, "data", |path, entry| {
+        record.paths.push(path.into());
+        let content = record.is_conffile(path).then(|| deb::content(entry)).transpose()?;
+        record.conffiles.extend(content.iter().map(|bytes| (format!("/{path}"), hex::encode(Md5::digest(bytes)))));
+        items.extend(item(entry, content, image)?.map(|item| (path.to_owned(), item)));
+        Ok(())
+    })?;
+    Ok((record, items))
+}
+
+/// The modules go into the image, unknown to dpkg: apt must not replace what the host boots.
+fn unpack_kernel(package: &[u8], image: &Writer, base: &Base) -> Result<Items> {
+    let mut items = Vec::new();
+    deb::read(package, "data", |path, entry| {
+        let content = kernel::extract(path, entry, base)?;
+        if path.starts_with("usr/lib/modules/") {
+            items.extend(item(entry, content, image)?.map(|item| (path.to_owned(), item)));
+        }
+        Ok(())
+    })?;
+    Ok(items)
+}
+
+/// `content` is the entry's, if that has been read already.
+fn item(entry: &mut deb::Entry<'_, '_>, content: Option<Vec<u8>>, image: &Writer) -> Result<Option<Item>> {
+    let header = entry.header();
+    let attributes = Attributes {
+        mode: header.mode()?,
+        uid: header.uid()? as u32,
+        gid: header.gid()? as u32,
+        modified: header.mtime()?,
+    };
+    let target = entry.link_name_bytes().unwrap_or_default().into_owned();
+    let body = match (header.entry_type(), content) {
+        (EntryType::Link, _) => return Ok(Some(Item::HardLink(deb::tidy(&target)))),
+        (EntryType::Symlink, _) => Body::Symlink(String::from_utf8(target)?),
+        (EntryType::Directory, _) => Body::Folder(BTreeMap::new()),
+        (EntryType::Regular, Some(content)) => Body::File(image.store_bytes(&content)?),
+        (EntryType::Regular, None) => Body::File(image.store(entry.size(), entry)?),
+        _ => return Ok(None),
+    };
+    Ok(Some(Item::Node(attributes, body)))
+}

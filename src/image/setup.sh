@@ -1,0 +1,37 @@
+#!/bin/sh
+# Finishes the base image. It runs once, as root, in a guest with no network and no workspace.
+# The host has unpacked every package; here their scripts run, in the order that a bare system needs.
+set -eu
+export DEBIAN_FRONTEND=noninteractive DEBCONF_NONINTERACTIVE_SEEN=true LC_ALL=C
+info=/var/lib/dpkg/info
+
+preinst() {
+    name=${1##*/}
+    name=${name%.preinst}
+    DPKG_ROOT='' DPKG_ADMINDIR=/var/lib/dpkg DPKG_MAINTSCRIPT_NAME=preinst DPKG_MAINTSCRIPT_ARCH=amd64 \
+        DPKG_MAINTSCRIPT_PACKAGE=${name%:*} DPKG_MAINTSCRIPT_PACKAGE_REFCOUNT=1 "$1" install
+}
+
+# No init system runs in a guest, so packages must not try to start their services.
+printf '#!/bin/sh\nexit 101\n' >/usr/sbin/policy-rc.d
+chmod 755 /usr/sbin/policy-rc.d
+echo force-unsafe-io >/etc/dpkg/dpkg.cfg.d/sbx
+echo 'Acquire::Languages "none";' >/etc/apt/apt.conf.d/50sbx
+ldconfig
+ln -s mawk /usr/bin/awk
+preinst $info/base-passwd.preinst
+
+depmod &
+modules=$!
+for script in "$info"/*.preinst; do
+    preinst "$script"
+done
+rm /usr/bin/awk
+dpkg --force-depends --configure mawk base-passwd base-files
+dpkg --configure --pending
+wait $modules
+
+useradd --create-home --uid 1000 --shell /bin/bash agent
+# sudo keeps the sandbox's variables, which say whom to trust and hold the keys' placeholders.
+printf 'Defaults !env_reset, !fqdn\nagent ALL=(ALL:ALL) NOPASSWD: ALL\n' >/etc/sudoers.d/agent
+chmod 440 /etc/sudoers.d/agent

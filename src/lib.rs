@@ -1,0 +1,42 @@
+//! sbx runs a coding agent in a microVM. `docs/architecture.md` is the map.
+//!
+//! Nothing here is a public interface: the command line is.
+
+mod cli;
+mod config;
+mod confine;
+mod error;
+mod guest;
+mod home;
+mod image;
+mod kit;
+mod policy;
+mod progress;
+mod protocol;
+mod proxy;
+mod random;
+mod registry;
+mod roots;
+mod sandbox;
+mod secret;
+mod size;
+mod stored;
+#[cfg(test)]
+mod testing;
+mod text;
+mod vm;
+mod workspace;
+
+use confine::Role;
+
+/// Runs this executable as what it was started as: a guest's init, a confined child, or the command line.
+pub fn main() -> std::process::ExitCode {
+    if std::process::id() == 1 && std::env::var_os(protocol::INIT_MARKER).is_some() {
+        return guest::main();
+    }
+    match Role::of_this_process() {
+        Some(role @ Role::FileServer) => confine::enter(role, workspace::serve),
+        Some(role @ Role::Qemu) => confine::enter(role, vm::qemu::run),
+        None => cli::main(),
+    }
+}

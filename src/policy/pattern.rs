@@ -1,0 +1,205 @@
+//! The hosts and ports that a rule is about.
+
+use super::address::{Reach, unwrapped};
+use super::host::{Destination, Host, HostName, split_port};
+use crate::error::{Hinted, hinted};
+use anyhow::{Context, Result};
+use ipnet::IpNet;
+use std::fmt;
+use std::str::FromStr;
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Pattern {
+    hosts: Hosts,
+    port: Option<u16>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+enum Hosts {
+    Any,
+    Exact(Host),
+    OneBelow(HostName),
+    AnyBelow(HostName),
+    Network(IpNet),
+}
+
+/// A package registry, named by its ecosystem.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Group {
+    Apt,
+    Npm,
+    Pypi,
+    Cargo,
+}
+
+/// A rule as the user types it.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Target {
+    Pattern(Pattern),
+    Group(Group),
+}
+
+const GROUPS: [(&str, Group); 4] =
+    [("@apt", Group::Apt), ("@npm", Group::Npm), ("@pypi", Group::Pypi), ("@cargo", Group::Cargo)];
+
+impl Pattern {
+    pub fn matches(&self, destination: &Destination) -> bool {
+        fn below<'a>(name: &'a HostName, parent: &HostName) -> Option<&'a str> {
+            name.as_str().strip_suffix(parent.as_str())?.strip_suffix('.')
+        }
+        self.port.is_none_or(|port| port == destination.port)
+            && match (&self.hosts, &destination.host) {
+                (Hosts::Any, _) => true,
+                (Hosts::Exact(Host::Address(wanted)), Host::Address(address)) => {
+                    unwrapped(*wanted) == unwrapped(*address)
+                }
+                (Hosts::Exact(wanted), host) => wanted == host,
+                (Hosts::OneBelow(parent), Host::Name(name)) => {
+                    below(name, parent).is_some_and(|rest| !rest.contains('.'))
+                }
+                (Hosts::AnyBelow(parent), Host::Name(name)) => below(name, parent).is_some(),
+                (Hosts::Network(network), Host::Address(address)) => {
+                    network.contains(address) || network.contains(&unwrapped(*address))
+                }
+                _ => false,
+            }
+    }
+
+    pub fn is_exact(&self) -> bool {
+        matches!(self.hosts, Hosts::Exact(_))
+    }
+
+    /// How near an address the user has asked for just by writing this.
+    pub(super) fn written_reach(&self) -> Reach {
+        match &self.hosts {
+            // An address may be one of this computer's own, which no range can tell.
+            Hosts::Exact(host) if host.is_localhost() || matches!(host, Host::Address(_)) => Reach::Local,
+            Hosts::Network(network) => Reach::of_network(*network),
+            _ => Reach::Public,
+        }
+    }
+}
+
+impl From<Destination> for Pattern {
+    fn from(destination: Destination) -> Self {
+        Self { hosts: Hosts::Exact(destination.host), port: Some(destination.port) }
+    }
+}
+
+impl FromStr for Pattern {
+    type Err = anyhow::Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        if let Some(destination) = url::Url::parse(text).ok().as_ref().and_then(Destination::of_url) {
+            return Err(hinted("it is a URL, and a rule names a host", destination));
+        }
+        let (hosts, port) = split_port(text)?;
+        let unbracketed = hosts.trim_start_matches('[').trim_end_matches(']');
+        let hosts = if hosts == "**" {
+            Hosts::Any
+        } else if let Some(parent) = hosts.strip_prefix("**.") {
+            Hosts::AnyBelow(parent.parse()?)
+        } else if let Some(parent) = hosts.strip_prefix("*.") {
+            Hosts::OneBelow(parent.parse()?)
+        } else if hosts.contains('*') {
+            return Err(hinted(
+                "a wildcard must be the whole first label",
+                "*.example.com, **.example.com, or ** for any host",
+            ));
+        } else if hosts.contains('/') {
+            let network = unbracketed.parse::<IpNet>().context("it is neither a host nor an address range");
+            Hosts::Network(network.hint("a host with no path, or a range such as 10.0.0.0/8")?.trunc())
+        } else {
+            Hosts::Exact(hosts.parse()?)
+        };
+        Ok(Self { hosts, port })
+    }
+}
+
+impl fmt::Display for Pattern {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match &self.hosts {
+            Hosts::Any => write!(f, "**"),
+            Hosts::Exact(host) => write!(f, "{host}"),
+            Hosts::OneBelow(parent) => write!(f, "*.{}", parent.as_str()),
+            Hosts::AnyBelow(parent) => write!(f, "**.{}", parent.as_str()),
+            Hosts::Network(IpNet::V6(network)) if self.port.is_some() => write!(f, "[{network}]"),
+            Hosts::Network(network) => write!(f, "{network}"),
+        }?;
+        self.port.map_or(Ok(()), |port| write!(f, ":{port}"))
+    }
+}
+
+impl FromStr for Target {
+    type Err = anyhow::Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        let text = text.trim();
+        let parsed = match GROUPS.iter().find(|(name, _)| name.eq_ignore_ascii_case(text)) {
+            Some((_, group)) => Ok(Self::Group(*group)),
+            None if text.starts_with('@') => {
+                Err(hinted("there is no such group", GROUPS.map(|(name, _)| name).join(", ")))
+            }
+            None => text.parse().map(Self::Pattern),
+        };
+        parsed.with_context(|| format!("`{}` is not a network rule", text.escape_debug()))
+    }
+}
+
+impl fmt::Display for Target {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Pattern(pattern) => pattern.fmt(f),
+            Self::Group(group) => {
+                GROUPS.iter().filter(|(_, known)| known == group).try_for_each(|(name, _)| f.write_str(name))
+            }
+        }
+    }
+}
+
+crate::text::serde_as_text!(Pattern);
+crate::text::serde_as_text!(Target);
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use proptest::prelude::*;
+
+    #[test]
+    fn each_form_matches_its_hosts_and_not_their_neighbours() {
+        for (rule, yes, no) in [
+            ("a.test", "a.test:1 A.TEST.:2", "b.a.test:1 ba.test:1"),
+            ("a.test:80", "a.test:80", "a.test:443"),
+            ("*.a.test", "b.a.test:1", "a.test:1 c.b.a.test:1 bada.test:1"),
+            ("**.a.test", "b.a.test:1 c.b.a.test:1", "a.test:1 bada.test:1"),
+            ("10.0.0.0/8:22", "10.1.2.3:22 [::ffff:10.0.0.1]:22 [64:ff9b::a00:1]:22", "11.0.0.1:22 10.1.2.3:23"),
+            ("2001:db8::/32", "[2001:db8::1]:1", "[2001:db9::1]:1"),
+            ("[2001:db8::1]:443", "[2001:db8::1]:443", "[2001:db8::1]:80"),
+            ("localhost:8", "host.sbx.internal:8 host.docker.internal:8", "host.sbx.internal:9"),
+        ] {
+            let matches = |text| rule.parse::<Pattern>().unwrap().matches(&Destination::parse(text, 0).unwrap());
+            assert!(yes.split(' ').all(matches) && !no.split(' ').any(matches), "{rule}");
+        }
+    }
+
+    #[test]
+    fn a_malformed_rule_has_a_next_step() {
+        for text in
+            ["", "*", "a.*.test", "a.test:0", "a.test:x", "https://a.test/x", "a.test/x", "@nope", "10.0.0.0/33"]
+        {
+            assert!(crate::error::Report::from(&text.parse::<Target>().unwrap_err()).hint.is_some(), "{text}");
+        }
+    }
+
+    proptest! {
+        #![proptest_config(crate::testing::seeded(4000))]
+        #[test]
+        fn a_rule_that_parses_is_stored_unchanged(
+            text in r"(\*\*?\.?|@|\[)?([aB1é]{1,2}\.?|10\.0\.0\.1|fd00::1?|npm){0,3}(/8)?\]?(:[0-9]{0,5})?",
+        ) {
+            if let Ok(target) = text.parse::<Target>() {
+                prop_assert_eq!(target.to_string().parse::<Target>().unwrap(), target);
+            }
+        }
+    }
+}

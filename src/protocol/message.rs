@@ -1,0 +1,136 @@
+//! The first message of each stream, which says what the stream is for.
+
+use anyhow::{Result, ensure};
+use serde::{Deserialize, Serialize, de::DeserializeOwned};
+use std::collections::BTreeMap;
+use std::time::SystemTime;
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
+
+/// The most that the host sends in one message: a command line, or its roots.
+pub const MAX_REQUEST: usize = 8 << 20;
+/// The most that the host accepts from a guest in one message.
+pub const MAX_FROM_GUEST: usize = 16 << 10;
+
+/// Opens a stream from the host. All but `Exec` are answered by one [`Reply`].
+#[derive(Debug, Serialize, Deserialize)]
+pub enum Request {
+    /// Stage two of the boot.
+    Start(Identity),
+    Edit(Vec<FileEdit>),
+    /// Continues in [frames](super::frame).
+    Exec(Exec),
+    SetClock(SystemTime),
+    PowerOff,
+}
+
+pub type Reply = Result<(), String>;
+
+/// Opens a stream from the guest; the connection's bytes follow. It is only a wish.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Connect {
+    pub host: String,
+    pub port: u16,
+}
+
+/// All that makes one guest differ from another.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Identity {
+    pub hostname: String,
+    pub clock: SystemTime,
+    pub entropy: [u8; 32],
+    pub root: Root,
+    pub mounts: Vec<Mount>,
+    pub files: Vec<FileEdit>,
+    /// PEM certificates to trust besides the image's own.
+    pub roots: Vec<String>,
+}
+
+/// How the three disks (base, layer, writable) make up the root file system.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Root {
+    /// The writable disk is unformatted and lies on the base, whose packages are not yet set up.
+    /// The layer disk is unformatted too, and is left as an empty writable disk.
+    NewBase,
+    /// The writable disk lies on the base, and will become a layer.
+    NewLayer,
+    /// The writable disk lies on the layer, which lies on the base.
+    Sandbox,
+}
+
+/// Where a share appears. Its place in the list is its number on the file server.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Mount {
+    pub target: String,
+    /// A courtesy to programs in the guest: the file server is what enforces it.
+    pub read_only: bool,
+}
+
+/// A change to a guest file. Files under the agent's home belong to the agent, others to root.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct FileEdit {
+    pub path: String,
+    pub content: Content,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Content {
+    /// The whole file.
+    Text(String),
+    /// A marked part of the file; the rest is the user's.
+    Section(String),
+    /// Keys to set in a JSON or TOML file; other keys stay.
+    Json(serde_json::Value),
+    Toml(serde_json::Value),
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Exec {
+    pub command: Vec<String>,
+    pub env: BTreeMap<String, String>,
+    /// `name`, `uid` or `uid:gid`; the agent if absent.
+    pub user: Option<String>,
+    pub folder: Option<String>,
+    pub terminal: Option<WindowSize>,
+    /// Report success once it has started, and leave it running with no input or output.
+    pub detach: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct WindowSize {
+    pub rows: u16,
+    pub columns: u16,
+}
+
+pub async fn send<T: Serialize>(stream: &mut (impl AsyncWrite + Unpin), message: &T) -> Result<()> {
+    let body = serde_json::to_vec(message)?;
+    ensure!(body.len() <= MAX_REQUEST, "a command and its variables may take at most 8 MiB");
+    stream.write_all(&[&(body.len() as u32).to_be_bytes()[..], &body].concat()).await?;
+    Ok(stream.flush().await?)
+}
+
+/// Reads exactly one message, so that whatever follows it stays on the stream.
+pub async fn receive<T: DeserializeOwned>(stream: &mut (impl AsyncRead + Unpin), limit: usize) -> Result<T> {
+    let length = stream.read_u32().await? as usize;
+    ensure!(length <= limit, "a message of {length} bytes is over the limit of {limit}");
+    let mut body = vec![0; length];
+    stream.read_exact(&mut body).await?;
+    Ok(serde_json::from_slice(&body)?)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test]
+    async fn a_message_leaves_what_follows_it_and_an_oversized_one_is_not_read() {
+        let mut wire = Vec::new();
+        send(&mut wire, &Connect { host: "a.test".into(), port: 1 }).await.unwrap();
+        wire.extend(b"rest");
+        let mut reader = &wire[..];
+        assert_eq!(receive::<Connect>(&mut reader, 100).await.unwrap().host, "a.test");
+        assert_eq!(reader, b"rest");
+        let error = receive::<Connect>(&mut &[0xff; 4][..], MAX_FROM_GUEST).await.unwrap_err();
+        assert!(error.to_string().contains("over the limit"));
+    }
+}

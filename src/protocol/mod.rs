@@ -1,0 +1,28 @@
+//! What host and guest say to each other. The host trusts none of what it hears.
+
+pub mod channel;
+pub mod frame;
+mod message;
+pub mod relay;
+
+pub use message::*;
+
+/// Set on the kernel's command line, so that the executable knows to be init.
+pub const INIT_MARKER: &str = "SBX_INIT";
+/// The name of the virtio-console port that carries the channel.
+pub const PORT_NAME: &str = "sbx";
+/// The tag of the one virtio-fs device. Its root holds each share under its number.
+pub const SHARES_TAG: &str = "shares";
+/// Where the initramfs keeps the kernel modules of stage one, named in load order.
+pub const MODULES_FOLDER: &str = "modules";
+
+/// The guest's ordinary user.
+pub const AGENT_USER: &str = "agent";
+pub const AGENT_ID: u32 = 1000;
+pub const AGENT_HOME: &str = "/home/agent";
+
+/// The guest's own address, where its DNS stub listens.
+pub const GUEST_ADDRESS: std::net::Ipv4Addr = std::net::Ipv4Addr::new(198, 18, 0, 1);
+/// Every root that the guest trusts, and only those that sbx added.
+pub const ALL_ROOTS: &str = "/etc/ssl/certs/ca-certificates.crt";
+pub const ADDED_ROOTS: &str = "/usr/local/share/ca-certificates/sbx.crt";

@@ -1,0 +1,109 @@
+//! Counts what was allowed and blocked, for `sbx policy log`.
+
+use crate::policy::Destination;
+use crate::stored::Format;
+use serde::{Deserialize, Serialize};
+use std::collections::BTreeMap;
+use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::time::SystemTime;
+use tokio::sync::Notify;
+
+/// Rows of each kind. Past it, new hosts are summed in one row, so a flood cannot fill the disk.
+const MAX_ROWS: usize = 2000;
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Tally {
+    pub host: String,
+    pub port: u16,
+    /// The rule that allowed it, or why it was blocked.
+    pub reason: String,
+    pub count: u64,
+    pub first_seen: String,
+    pub last_seen: String,
+}
+
+#[derive(Debug, Default, Serialize, Deserialize)]
+pub struct Summary {
+    pub allowed: Vec<Tally>,
+    pub blocked: Vec<Tally>,
+}
+
+impl Format for Summary {
+    const VERSION: u32 = 1;
+}
+
+type Rows = BTreeMap<(String, u16, String), Tally>;
+
+#[derive(Default)]
+pub struct Log {
+    allowed: Mutex<Rows>,
+    blocked: Mutex<Rows>,
+    changed: Notify,
+}
+
+fn lock(rows: &Mutex<Rows>) -> MutexGuard<'_, Rows> {
+    rows.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+impl From<Summary> for Log {
+    fn from(earlier: Summary) -> Self {
+        let rows = |tallies: Vec<Tally>| {
+            Mutex::new(tallies.into_iter().map(|row| ((row.host.clone(), row.port, row.reason.clone()), row)).collect())
+        };
+        Self { allowed: rows(earlier.allowed), blocked: rows(earlier.blocked), changed: Notify::new() }
+    }
+}
+
+impl Log {
+    pub(super) fn allow(&self, destination: &Destination, rule: &str) {
+        self.count(&self.allowed, (destination.host.bare(), destination.port, rule.into()));
+    }
+
+    pub(super) fn block(&self, host: String, port: u16, reason: String) {
+        self.count(&self.blocked, (host, port, reason));
+    }
+
+    fn count(&self, rows: &Mutex<Rows>, mut key: (String, u16, String)) {
+        let now = humantime::format_rfc3339_seconds(SystemTime::now()).to_string();
+        let mut rows = lock(rows);
+        if rows.len() >= MAX_ROWS && !rows.contains_key(&key) {
+            key = ("(others)".into(), 0, format!("past the first {MAX_ROWS} rows"));
+        }
+        let row = rows.entry(key).or_insert_with_key(|(host, port, reason)| Tally {
+            host: host.clone(),
+            port: *port,
+            reason: reason.clone(),
+            count: 0,
+            first_seen: now.clone(),
+            last_seen: String::new(),
+        });
+        row.count += 1;
+        row.last_seen = now;
+        self.changed.notify_one();
+    }
+
+    pub async fn changed(&self) {
+        self.changed.notified().await;
+    }
+
+    pub fn summary(&self) -> Summary {
+        let list = |rows| lock(rows).values().cloned().collect();
+        Summary { allowed: list(&self.allowed), blocked: list(&self.blocked) }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_flood_of_hosts_is_counted_in_bounded_space() {
+        let log = Log::default();
+        (0..3 * MAX_ROWS).for_each(|n| log.block(format!("{n}.test"), 1, "no".into()));
+        let blocked = log.summary().blocked;
+        assert_eq!(
+            (blocked.len(), blocked.iter().map(|row| row.count).sum::<u64>()),
+            (MAX_ROWS + 1, 3 * MAX_ROWS as u64)
+        );
+    }
+}

@@ -1,0 +1,50 @@
+//! The end of what a guest, its VM and its file server have printed.
+
+use anyhow::Result;
+use std::collections::VecDeque;
+use std::os::fd::OwnedFd;
+use std::os::unix::net::UnixStream;
+use std::sync::{Arc, Mutex, PoisonError};
+use tokio::io::AsyncReadExt;
+
+const KEPT: usize = 64 << 10;
+
+#[derive(Clone, Default)]
+pub struct Console(Arc<Mutex<VecDeque<u8>>>);
+
+impl Console {
+    /// A socket whose output ends up here.
+    pub fn open(&self) -> Result<OwnedFd> {
+        let (ours, theirs) = UnixStream::pair()?;
+        ours.set_nonblocking(true)?;
+        let (mut ours, kept) = (tokio::net::UnixStream::from_std(ours)?, self.0.clone());
+        tokio::spawn(async move {
+            let mut buffer = [0; 4096];
+            while let Ok(count @ 1..) = ours.read(&mut buffer).await {
+                let mut kept = kept.lock().unwrap_or_else(PoisonError::into_inner);
+                kept.extend(&buffer[..count]);
+                let excess = kept.len().saturating_sub(KEPT);
+                kept.drain(..excess);
+            }
+        });
+        Ok(theirs.into())
+    }
+
+    /// Safe to show on a terminal.
+    pub fn text(&self) -> String {
+        let mut kept = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        crate::text::printable(&String::from_utf8_lossy(kept.make_contiguous()))
+    }
+
+    /// To be appended to an error. Waits a moment for last words.
+    pub async fn ending(&self) -> String {
+        tokio::time::sleep(std::time::Duration::from_millis(100)).await;
+        let text = self.text();
+        // A kernel's stack trace would push its reason out of sight.
+        let end = text.find("Kernel panic").and_then(|start| Some(start + text[start..].find('\n')?));
+        match crate::text::tail(&text.as_bytes()[..end.unwrap_or(text.len())], 20) {
+            tail if tail.is_empty() => "; its console is empty".into(),
+            tail => format!("; its console ends:{tail}"),
+        }
+    }
+}

@@ -1,0 +1,102 @@
+//! What a command and a supervisor say to each other.
+
+use super::access::Keys;
+use super::provision::Inheritance;
+use super::{Name, Sandbox};
+use crate::error::Report;
+use crate::home::Home;
+use crate::protocol::Exec;
+use crate::registry::Registries;
+use crate::stored::Format;
+use crate::vm::{Engine, Kind};
+use serde::{Deserialize, Serialize};
+use std::fs::File;
+use std::io;
+use std::os::fd::AsRawFd;
+use std::path::PathBuf;
+
+/// A supervisor outlives an upgrade of sbx. This goes up only if an older one would misread a call.
+pub const VERSION: u32 = 1;
+
+/// A new supervisor's standard input: no secret is on its command line or in its environment.
+#[derive(Serialize, Deserialize)]
+pub struct Order {
+    pub home: Home,
+    pub name: Name,
+    pub engine: Engine,
+    pub inheritance: Inheritance,
+    pub keys: Keys,
+    /// Stop once the command that made this ephemeral sandbox has ended.
+    pub follow_owner: bool,
+}
+
+/// Its standard output.
+#[derive(Serialize, Deserialize)]
+pub enum Outcome {
+    Running,
+    /// Another supervisor was quicker.
+    Taken,
+    Failed(Report),
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Envelope<T> {
+    pub version: u32,
+    pub call: T,
+}
+
+/// Each is answered by one [`Answer`].
+#[derive(Serialize, Deserialize)]
+pub enum Call {
+    /// Takes these keys, and brings the guest up to date with the sandbox's files.
+    Refresh(Keys),
+    /// After the answer, the connection carries the command's frames.
+    Exec(Exec),
+    /// Writes out the logs.
+    Flush,
+}
+
+pub type Answer = Result<Status, Report>;
+
+#[derive(Serialize, Deserialize)]
+pub struct Status {
+    /// Commands that have a client.
+    pub attached: usize,
+}
+
+/// `run.json`. It means something only while its supervisor holds the lock.
+#[derive(Serialize, Deserialize)]
+pub struct Run {
+    pub backend: Kind,
+    pub started: String,
+    pub pids: Pids,
+    pub registries: Registries,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Pids {
+    pub supervisor: u32,
+    pub vm: Option<u32>,
+    pub file_server: Option<u32>,
+}
+
+impl Format for Run {
+    const VERSION: u32 = 1;
+}
+
+impl Sandbox {
+    pub(super) fn run_path(&self) -> PathBuf {
+        self.folder.join("run.json")
+    }
+
+    /// A supervisor holds a POSIX lock on this, so the kernel can tell who it is, and that it lives.
+    pub(super) fn lock_path(&self) -> PathBuf {
+        self.folder.join("supervisor.lock")
+    }
+
+    /// Lends a short name for the socket, since its real path may be too long for one.
+    pub(super) fn with_socket<T>(&self, work: impl FnOnce(&str) -> io::Result<T>) -> io::Result<T> {
+        let folder = File::open(&self.folder)?;
+        work(&format!("/proc/self/fd/{}/supervisor.sock", folder.as_raw_fd()))
+    }
+}

@@ -1,0 +1,121 @@
+//! Variables for the guest, from `-e` and `--env-file`.
+
+use crate::error::hinted;
+use anyhow::{Context, Result};
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+
+pub type Variables = BTreeMap<String, String>;
+
+/// The files in order, then the single assignments. A bare name takes the host's value, if it has one.
+pub fn collect(files: &[PathBuf], assignments: &[String]) -> Result<Variables> {
+    let mut entries = Vec::new();
+    for file in files {
+        let missing = || hinted(format!("{} does not exist", file.display()), "a file with one NAME=VALUE per line");
+        entries.extend(
+            parse_file(&crate::text::read(file)?.ok_or_else(missing)?).with_context(|| file.display().to_string())?,
+        );
+    }
+    for assignment in assignments {
+        let (name, value) =
+            assignment.split_once('=').map_or((assignment.as_str(), None), |(name, value)| (name, Some(value)));
+        entries.push((check_name(name).context("cannot use -e")?, value.map(Into::into)));
+    }
+    let complete = |(name, value): (String, Option<String>)| {
+        value.or_else(|| std::env::var(&name).ok()).map(|value| (name, value))
+    };
+    Ok(entries.into_iter().filter_map(complete).collect())
+}
+
+/// The text is not repeated in the error: it may be a secret on the wrong line.
+fn check_name(name: &str) -> Result<String> {
+    let is_plain = name.chars().all(|c| c.is_ascii_alphanumeric() || "_.".contains(c));
+    if is_plain && name.starts_with(|c: char| !c.is_ascii_digit()) {
+        return Ok(name.into());
+    }
+    Err(hinted(
+        "it does not start with a variable's name",
+        "NAME=VALUE, with letters, digits and underscores in the name",
+    ))
+}
+
+fn parse_file(text: &str) -> Result<Vec<(String, Option<String>)>> {
+    let (text, mut entries) = (text.replace("\r\n", "\n"), Vec::new());
+    let mut lines = (1..).zip(text.split(['\n', '\r']));
+    while let Some((number, line)) = lines.next() {
+        let line = line.trim_start();
+        if line.is_empty() || line.starts_with('#') {
+            continue;
+        }
+        let line = line.strip_prefix("export ").unwrap_or(line);
+        let (name, value) = line.split_once('=').map_or((line, None), |(name, value)| (name, Some(value)));
+        let value = value.map(|value| parse_value(value, lines.by_ref().map(|(_, line)| line))).transpose();
+        entries.push(
+            check_name(name.trim()).and_then(|name| Ok((name, value?))).with_context(|| format!("line {number}"))?,
+        );
+    }
+    Ok(entries)
+}
+
+/// Nothing is expanded. A quoted value may go on over the `following` lines.
+fn parse_value<'a>(raw: &'a str, mut following: impl Iterator<Item = &'a str>) -> Result<String> {
+    let Some(quote) = raw.trim_start().chars().next().filter(|first| "\"'".contains(*first)) else {
+        return Ok(raw.split(" #").next().unwrap_or_default().trim().into());
+    };
+    let (mut value, mut rest) = (String::new(), raw.trim_start()[1..].chars());
+    loop {
+        match rest.next() {
+            Some('\\') if quote == '"' && rest.as_str().starts_with(['"', '\\']) => value.extend(rest.next()),
+            Some(c) if c == quote => break,
+            Some(c) => value.push(c),
+            None => {
+                rest = following.next().ok_or_else(|| hinted("a quote is never closed", "close it"))?.chars();
+                value.push('\n');
+            }
+        }
+    }
+    match rest.as_str().trim_start().chars().next() {
+        None | Some('#') => Ok(value),
+        Some(_) => {
+            Err(hinted("there is text after the closing quote", "put the whole value inside one pair of quotes"))
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use proptest::prelude::*;
+
+    #[test]
+    fn files_as_people_write_them() {
+        let text = "# note\r\n\r\n  export A = one two  # why\r\nB='x # y' \r\nC=\"l1\r\n\\\"l2\\\"\"\r\nD=a#b=c\r\nE=\r\nF \r\n";
+        let expected = [
+            ("A", Some("one two")),
+            ("B", Some("x # y")),
+            ("C", Some("l1\n\"l2\"")),
+            ("D", Some("a#b=c")),
+            ("E", Some("")),
+            ("F", None),
+        ];
+        assert_eq!(parse_file(text).unwrap(), expected.map(|(name, value)| (name.to_owned(), value.map(Into::into))));
+    }
+
+    #[test]
+    fn a_mistake_names_its_line_but_not_its_text() {
+        for mistake in ["sk-hush", "A='hush", "A='hush' more", "=hush"] {
+            let message = crate::error::causes(&parse_file(&format!("OK=1\n{mistake}\n")).unwrap_err());
+            assert!(message.starts_with("line 2") && !message.contains("hush"), "{message}");
+        }
+    }
+
+    proptest! {
+        #![proptest_config(crate::testing::seeded(512))]
+        #[test]
+        fn any_quoted_value_comes_back(value in "[a é=#'\"\\\\\n]{0,12}", noise in "[a=é'\"\\\\ #\r\n]{0,12}") {
+            let text = format!("A=\"{}\"\n", value.replace('\\', "\\\\").replace('"', "\\\""));
+            prop_assert_eq!(parse_file(&text).unwrap(), [("A".to_owned(), Some(value))]);
+            let _ = parse_file(&noise);
+        }
+    }
+}

@@ -1,0 +1,79 @@
+//! What a command knows of its user and their computer.
+
+use super::Store;
+use crate::config::Config;
+use crate::error::{Report, hinted};
+use crate::home::Home;
+use crate::image::{self, Cache};
+use crate::progress::Progress;
+use crate::registry::Registries;
+use crate::vm::qemu::{Program, Qemu};
+use crate::vm::{self, Choice, Engine, Kind};
+use anyhow::Result;
+use clap::ValueEnum;
+use std::cell::Cell;
+
+pub struct Environment<'a> {
+    pub home: Home,
+    pub config: Config,
+    pub store: Store,
+    pub cache: Cache,
+    /// From `--backend` or `SBX_BACKEND`. It outranks what a sandbox or the config says.
+    pub backend: Cell<Option<Choice>>,
+    pub progress: &'a dyn Progress,
+    has_warned: Cell<bool>,
+}
+
+impl<'a> Environment<'a> {
+    pub fn load(progress: &'a dyn Progress) -> Result<Self> {
+        let home = Home::locate()?;
+        let variable = std::env::var("SBX_BACKEND").ok().filter(|value| !value.trim().is_empty());
+        let unknown =
+            |value: &str| hinted(format!("SBX_BACKEND is `{value}`, which is no back end"), "auto, kvm, qemu or tcg");
+        let backend =
+            variable.map(|value| Choice::from_str(value.trim(), true).map_err(|_| unknown(&value))).transpose()?;
+        let (config, store, cache) = (Config::load(&home)?, Store::new(&home), Cache::new(&home.cache));
+        Ok(Self { home, config, store, cache, backend: Cell::new(backend), progress, has_warned: Cell::new(false) })
+    }
+
+    /// The back end for a guest that has no choice of its own yet.
+    pub fn default_backend(&self) -> Choice {
+        self.backend.get().or(self.config.backend).unwrap_or_default()
+    }
+
+    /// `image` is asked for what neither the config nor the host's clients say.
+    pub fn registries(&self, image: &image::Base) -> Result<Registries> {
+        let defaults = image.manifest().map(|manifest| manifest.registries).unwrap_or_default();
+        Ok(self.config.registries.clone().or_from_host()?.or_defaults(&defaults))
+    }
+
+    pub(super) fn archive(&self) -> Result<image::Archive> {
+        let registries = self.config.registries.clone().or_from_host()?;
+        image::Archive::open(&registries, &crate::roots::load()?, &self.cache.downloads(), self.progress)
+    }
+
+    /// Runs `boot` on the best back end that `choice` allows.
+    pub(super) fn on_engine<T>(&self, choice: Choice, mut boot: impl FnMut(&Engine) -> Result<T>) -> Result<T> {
+        let plan = choice.plan(vm::check_kvm)?;
+        let kind = plan.kinds[0];
+        if kind == Kind::Tcg && !self.has_warned.replace(true) {
+            let fix = match plan.why_no_kvm.as_ref().map(Report::from) {
+                Some(Report { message, hint }) => format!("{message}; {}", hint.unwrap_or_default()),
+                None => "`--backend auto` uses KVM where there is any".into(),
+            };
+            self.progress.notice(&format!("using software emulation, which is slower and a weaker boundary ({fix})"));
+        }
+        boot(&self.engine(kind)?)
+    }
+
+    fn engine(&self, kind: Kind) -> Result<Engine> {
+        let fetch = || {
+            let folder = self.cache.qemu();
+            self.cache.fill(&folder, self.progress, |scratch| {
+                image::qemu::unpack(&self.archive()?, scratch, self.progress)
+            })?;
+            anyhow::Ok(Program::Fetched(folder))
+        };
+        Ok(Engine::Qemu(Qemu { program: Program::installed().map_or_else(fetch, Ok)?, kvm: kind == Kind::Qemu }))
+    }
+}

@@ -1,0 +1,166 @@
+//! The checks behind `sbx doctor`. They change nothing, and use no network.
+
+use super::{Environment, access};
+use crate::confine::Landlock;
+use crate::error::{Report, hinted};
+use crate::kit::Kit;
+use crate::policy::Group;
+use crate::progress::Progress;
+use crate::registry::Registries;
+use crate::secret::{self, Service};
+use crate::vm::qemu::Program;
+use crate::vm::{self, Kind};
+use anyhow::Result;
+use serde::Serialize;
+use std::path::Path;
+
+/// A first run takes about this much.
+const NEEDED_GIB: u64 = 3;
+
+#[derive(Clone, Copy, PartialEq, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Status {
+    Ok,
+    Warning,
+    Failed,
+}
+
+#[derive(Serialize)]
+pub struct Check {
+    pub name: &'static str,
+    pub status: Status,
+    pub detail: String,
+    pub fix: Option<String>,
+}
+
+#[derive(Serialize)]
+pub struct Health {
+    pub ok: bool,
+    pub backend: Option<Kind>,
+    pub checks: Vec<Check>,
+}
+
+/// `severity` is what an error here means.
+fn check(name: &'static str, severity: Status, finding: Result<String>) -> Check {
+    match finding.map_err(|error| Report::from(&error)) {
+        Ok(detail) => Check { name, status: Status::Ok, detail, fix: None },
+        Err(Report { message, hint }) => Check { name, status: severity, detail: message, fix: hint },
+    }
+}
+
+pub fn examine(progress: &dyn Progress) -> Health {
+    use Status::{Failed, Warning};
+    let environment = match Environment::load(progress) {
+        Ok(environment) => environment,
+        Err(error) => return Health { ok: false, backend: None, checks: vec![check("settings", Failed, Err(error))] },
+    };
+    let (home, plan) = (&environment.home, environment.default_backend().plan(vm::check_kvm));
+    let backend = plan.as_ref().ok().map(|plan| plan.kinds[0]);
+    let mut checks = vec![
+        check("settings", Failed, Ok(format!("in {}", home.config.display()))),
+        check("backend", if plan.is_ok() { Warning } else { Failed }, plan.and_then(describe_backend)),
+    ];
+    checks.extend(backend.map(|_| check("qemu", Warning, Ok(qemu(&environment)))));
+    checks.extend([
+        check("confinement", Warning, confinement()),
+        check("policy", Failed, access::policy(home, None, &Registries::default()).map(|_| "it loads".into())),
+        check("certificates", Failed, certificates()),
+        check("registries", Failed, registries(&environment)),
+        check("keys", Warning, keys(&environment)),
+        check("state", Failed, space(&home.state, 1)),
+        check("cache", Warning, space(&home.cache, NEEDED_GIB)),
+        check("images", Warning, images(&environment)),
+    ]);
+    Health { ok: checks.iter().all(|check| check.status != Failed), backend, checks }
+}
+
+fn describe_backend(plan: vm::Plan) -> Result<String> {
+    const EMULATION: &str = "tcg: software emulation, which is slower and a weaker boundary";
+    match (plan.kinds[0], plan.why_no_kvm) {
+        (Kind::Tcg, Some(error)) => Err(error.context(format!("{EMULATION}. KVM is not available"))),
+        (Kind::Tcg, None) => {
+            Err(hinted(format!("{EMULATION}. It was asked for"), "unset SBX_BACKEND, and `backend` in config.toml"))
+        }
+        (Kind::Qemu, _) => Ok("qemu: QEMU with KVM".into()),
+    }
+}
+
+fn qemu(environment: &Environment<'_>) -> String {
+    match Program::installed() {
+        Some(Program::Installed(path)) => path.display().to_string(),
+        _ if environment.cache.qemu().exists() => "Debian's, in the cache".into(),
+        _ => "none of version 8.2 or later is installed; the first run fetches Debian's".into(),
+    }
+}
+
+fn confinement() -> Result<String> {
+    match Landlock::of_this_host() {
+        landlock @ Landlock::Enforced => Ok(landlock.describe().into()),
+        landlock => {
+            Err(hinted(landlock.describe(), "Linux 5.19 or later, with landlock among the `lsm=` boot options"))
+        }
+    }
+}
+
+fn certificates() -> Result<String> {
+    match crate::roots::load()?.len() {
+        0 => Err(hinted(
+            "this computer trusts no certificate authority",
+            "install ca-certificates, or set SSL_CERT_FILE",
+        )),
+        count => Ok(format!("{count} roots")),
+    }
+}
+
+fn registries(environment: &Environment<'_>) -> Result<String> {
+    let found = environment.registries(&environment.cache.base())?;
+    let groups = [("@apt", Group::Apt), ("@npm", Group::Npm), ("@pypi", Group::Pypi), ("@cargo", Group::Cargo)];
+    let show = |(name, group)| {
+        format!("{name} {}", found.of(group).first().map_or("(the image's default)", |url| url.as_str()))
+    };
+    Ok(groups.map(show).join(", "))
+}
+
+fn keys(environment: &Environment<'_>) -> Result<String> {
+    let (stored, mut found) = (secret::Store::open(&environment.home.state)?.secrets, Vec::new());
+    for service in Service::all()? {
+        if stored.contains_key(&service.name) {
+            found.push(format!("{} (stored)", service.name));
+        } else if service.exported_key()?.is_some() {
+            found.push(format!("{} (from {})", service.name, service.env));
+        }
+    }
+    Ok(if found.is_empty() {
+        "none, so agents log in by themselves; `sbx secret set` stores one".into()
+    } else {
+        found.join(", ")
+    })
+}
+
+fn space(folder: &Path, needed_gib: u64) -> Result<String> {
+    const HINT: &str = "point SBX_HOME and SBX_CACHE_DIR at folders that you can write, with room in them";
+    let existing = folder.ancestors().find(|folder| folder.exists()).unwrap_or(folder);
+    let writable =
+        rustix::fs::access(existing, rustix::fs::Access::WRITE_OK).and_then(|()| rustix::fs::statvfs(existing));
+    let disk = writable.map_err(|error| hinted(format!("cannot write to {}: {error}", existing.display()), HINT))?;
+    let free = disk.f_bavail.saturating_mul(disk.f_frsize) >> 30;
+    let detail = format!("{}, {free} GiB free", folder.display());
+    if free < needed_gib { Err(hinted(detail, HINT)) } else { Ok(detail) }
+}
+
+fn images(environment: &Environment<'_>) -> Result<String> {
+    let base = environment.cache.base();
+    if !base.0.exists() {
+        return Ok("none yet; the first run builds them, or `sbx prepare claude` does".into());
+    }
+    let (manifest, mut ready) = (base.manifest()?, Vec::new());
+    for name in Kit::names() {
+        if Kit::find(name)?
+            .install
+            .is_none_or(|install| environment.cache.layer(name, &install.script, &manifest).0.exists())
+        {
+            ready.push(name);
+        }
+    }
+    Ok(format!("ready for {}", ready.join(", ")))
+}

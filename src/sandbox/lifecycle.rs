@@ -1,0 +1,174 @@
+//! A command's side of starting, stopping and asking a sandbox.
+//!
+//! Listing and stopping need only the supervisor's lock, so they work on one that hangs.
+
+use super::control::{self, Answer, Call, Envelope, Order, Outcome, Run, Status};
+use super::machine::POWER_OFF_PATIENCE;
+use super::provision::Inheritance;
+use super::{Environment, Sandbox, Spec, access, block_on, supervisor};
+use crate::error::{Hinted, hinted};
+use crate::protocol::{self, Exec};
+use crate::registry::Registries;
+use crate::stored::Format;
+use anyhow::{Context, Result, anyhow};
+use rustix::process::{Flock, FlockType, Pid, Signal};
+use std::fs::File;
+use std::io::{BufRead, BufReader, Write};
+use std::process::Stdio;
+use std::time::{Duration, Instant};
+use tokio::net::UnixStream;
+
+const POLL: Duration = Duration::from_millis(5);
+const PROXY_VARIABLES: [&str; 4] = ["http_proxy", "https_proxy", "all_proxy", "no_proxy"];
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Urgency {
+    /// The guest gets to flush its disk.
+    Gently,
+    Now,
+}
+
+impl Sandbox {
+    /// The holder of the lock. Its id is unknown from another PID namespace.
+    fn supervisor(&self) -> Option<Option<Pid>> {
+        let lock = File::open(self.lock_path()).ok()?;
+        rustix::process::fcntl_getlk(lock, &Flock::from(FlockType::WriteLock)).ok()?.map(|held| held.pid)
+    }
+
+    pub fn is_running(&self) -> bool {
+        self.supervisor().is_some()
+    }
+
+    /// `None` unless it has finished starting.
+    pub fn run(&self) -> Option<Run> {
+        let holder = self.supervisor()?;
+        let is_current = |run: &Run| holder.is_none_or(|pid| pid.as_raw_pid() as u32 == run.pids.supervisor);
+        Run::load(&self.run_path()).ok()?.filter(is_current)
+    }
+
+    /// The outer error is a lost connection; the inner one is the supervisor's.
+    async fn call(&self, call: Call) -> Result<(Result<Status>, UnixStream)> {
+        let socket = self.with_socket(|path| std::os::unix::net::UnixStream::connect(path))?;
+        socket.set_nonblocking(true)?;
+        let mut socket = UnixStream::from_std(socket)?;
+        protocol::send(&mut socket, &Envelope { version: control::VERSION, call }).await?;
+        let answer: Answer = protocol::receive(&mut socket, protocol::MAX_REQUEST).await?;
+        Ok((answer.map_err(Into::into), socket))
+    }
+
+    /// How many commands are attached, if it answers promptly. Asking brings its logs up to date.
+    pub fn attached(&self) -> Option<usize> {
+        let ask = async { tokio::time::timeout(Duration::from_secs(1), self.call(Call::Flush)).await??.0 };
+        self.run().and_then(|_| block_on(ask).ok()).map(|status| status.attached)
+    }
+
+    /// Starts a command, and returns the connection that carries its frames.
+    pub async fn exec(&self, exec: Exec) -> Result<UnixStream> {
+        let called = self.call(Call::Exec(exec)).await.with_context(|| format!("cannot reach {}", self.name));
+        let (status, socket) = called.hint(format!("sbx start {}", self.name))?;
+        status.map(|_| socket)
+    }
+
+    pub fn stop(&self, urgency: Urgency) -> Result<()> {
+        let Some(holder) = self.supervisor() else { return Ok(()) };
+        let pid = holder
+            .ok_or_else(|| hinted(format!("{} was started from another container", self.name), "stop it there"))?;
+        let children = self.run().map(|run| [run.pids.vm, run.pids.file_server]).unwrap_or_default();
+        let steps = [
+            (Signal::TERM, POWER_OFF_PATIENCE + Duration::from_secs(5)),
+            (Signal::QUIT, Duration::from_secs(3)),
+            (Signal::KILL, POWER_OFF_PATIENCE),
+        ];
+        for (signal, patience) in steps.into_iter().skip(usize::from(urgency == Urgency::Now)) {
+            let _ = (rustix::process::kill_process(pid, signal), rustix::process::kill_process(pid, Signal::CONT));
+            if wait_until(patience, || self.supervisor() != Some(holder)) {
+                // A supervisor that was killed could not wait for its children to follow it.
+                wait_until(Duration::from_secs(2), || children.iter().flatten().all(|&child| has_ended(child)));
+                return Ok(());
+            }
+        }
+        Err(hinted(
+            format!("the supervisor of {} does not end", self.name),
+            "check for a disk or network mount that hangs",
+        ))
+    }
+}
+
+fn has_ended(pid: u32) -> bool {
+    !std::fs::read(format!("/proc/{pid}/cmdline")).is_ok_and(|line| !line.is_empty())
+}
+
+fn wait_until(patience: Duration, is_done: impl Fn() -> bool) -> bool {
+    let start = Instant::now();
+    while !is_done() {
+        if start.elapsed() > patience {
+            return false;
+        }
+        std::thread::sleep(POLL);
+    }
+    true
+}
+
+impl Environment<'_> {
+    /// Those that the sandbox is using, or would use if it started now.
+    pub fn registries_of(&self, sandbox: &Sandbox) -> Result<Registries> {
+        sandbox.run().map_or_else(|| self.registries(&sandbox.image()), |run| Ok(run.registries))
+    }
+
+    /// Returns once the sandbox takes commands, and has this process's exported keys.
+    pub fn start(&self, sandbox: &Sandbox) -> Result<()> {
+        self.start_for(sandbox, false)
+    }
+
+    pub(super) fn start_for(&self, sandbox: &Sandbox, follow_owner: bool) -> Result<()> {
+        let spec = sandbox.spec()?;
+        let keys = access::exported_keys(sandbox, &spec)?;
+        loop {
+            if !sandbox.is_running() {
+                if self.launch(sandbox, &spec, &keys, follow_owner)? {
+                    return Ok(());
+                }
+            } else if let Ok((status, _)) = block_on(sandbox.call(Call::Refresh(keys.clone()))) {
+                return status.map(drop);
+            }
+            // A supervisor is on its way in or out.
+            std::thread::sleep(4 * POLL);
+        }
+    }
+
+    /// False if another command started it first.
+    fn launch(&self, sandbox: &Sandbox, spec: &Spec, keys: &access::Keys, follow_owner: bool) -> Result<bool> {
+        self.on_engine(self.backend.get().unwrap_or(spec.backend), |engine| {
+            let inheritance = Inheritance::gather(self.registries(&sandbox.image())?)?;
+            let (home, name, engine, keys) = (self.home.clone(), sandbox.name.clone(), engine.clone(), keys.clone());
+            let _step = self.progress.wait(&format!("Starting {name}"));
+            match spawn(&Order { home, name, engine, inheritance, keys, follow_owner })? {
+                Outcome::Running => Ok(true),
+                Outcome::Taken => Ok(false),
+                Outcome::Failed(report) => Err(report.into()),
+            }
+        })
+    }
+}
+
+fn spawn(order: &Order) -> Result<Outcome> {
+    let mut command = crate::confine::own_executable(&[supervisor::SUBCOMMAND, order.name.as_str()]);
+    let is_proxy = |name: &std::ffi::OsStr| PROXY_VARIABLES.iter().any(|known| name.eq_ignore_ascii_case(known));
+    command.envs(std::env::vars_os().filter(|(name, _)| is_proxy(name)));
+    let mut child = command
+        .stdin(Stdio::piped())
+        .stdout(Stdio::piped())
+        .stderr(Stdio::null())
+        .spawn()
+        .context("cannot start a supervisor")?;
+    let (mut input, output) = child.stdin.take().zip(child.stdout.take()).context("a supervisor has pipes")?;
+    // If it ended early, its output says why.
+    let _ = input.write_all(&serde_json::to_vec(order)?);
+    drop(input);
+    std::thread::spawn(move || child.wait());
+    let mut line = String::new();
+    BufReader::new(output).read_line(&mut line)?;
+    serde_json::from_str(&line)
+        .map_err(|_| anyhow!("the supervisor of {} was killed", order.name))
+        .hint("run the command again")
+}

@@ -1,0 +1,38 @@
+//! Sandboxes: what is stored about them, and how the other areas are wired together to run one.
+
+pub mod access;
+mod console;
+mod control;
+mod credentials;
+pub mod env;
+mod environment;
+mod guest;
+pub mod health;
+mod lifecycle;
+mod live;
+mod machine;
+mod name;
+mod obtain;
+mod prepare;
+mod provision;
+mod spec;
+mod store;
+pub mod supervisor;
+
+pub use control::Pids;
+pub use credentials::{Purpose, exported_tokens};
+pub use environment::Environment;
+pub use lifecycle::Urgency;
+pub use name::Name;
+pub use obtain::{Obtained, Wishes};
+pub use spec::Spec;
+pub use store::{Sandbox, Store};
+
+/// Runs `work` on this thread, which is thus the parent of any process that it starts.
+pub fn block_on<T>(work: impl Future<Output = anyhow::Result<T>>) -> anyhow::Result<T> {
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    let result = runtime.block_on(work);
+    // A name lookup or a blocked write may never return.
+    runtime.shutdown_background();
+    result
+}

@@ -1,0 +1,148 @@
+//! Fills the cache: the base image, and a layer for each agent. Each is finished in a guest
+//! that has no workspace and no secrets.
+
+use super::console::Console;
+use super::guest::Guest;
+use super::machine::Blueprint;
+use super::provision::{self, Inheritance};
+use super::{Environment, block_on};
+use crate::error::{Hinted, causes};
+use crate::image::{self, Base, Manifest, sparse};
+use crate::kit::{Install, Kit};
+use crate::policy::{Effect, Entry, Policy};
+use crate::protocol::{Exec, Root};
+use crate::proxy::{Access, Authority, Log, Proxy};
+use crate::registry::Registries;
+use crate::stored::Format;
+use crate::vm::{Engine, HostMachine};
+use anyhow::{Context, Result, anyhow};
+use std::fs::File;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::Duration;
+
+const HOSTNAME: &str = "sbx";
+/// Both are sparse: they take only what is written to them.
+const DISK_SIZE: u64 = 20 << 30;
+const LAYER_SIZE: u64 = 8 << 30;
+const PATIENCE: Duration = Duration::from_secs(3600);
+
+/// What a new sandbox is made from.
+pub struct Prepared {
+    pub base: Base,
+    pub layer: PathBuf,
+}
+
+fn as_root(program: &str, script: &str) -> Exec {
+    let strict = if program == "sh" { "-ec" } else { "-c" };
+    let command = [program, strict, script].map(Into::into).into();
+    Exec { command, user: Some("root".into()), env: provision::variables(), ..Exec::default() }
+}
+
+/// Boots, does `work`, and powers off so that the disk is whole.
+async fn in_guest<T>(blueprint: Blueprint<'_>, work: impl AsyncFnOnce(&Guest) -> Result<T>) -> Result<T> {
+    let console = blueprint.console;
+    let mut machine = blueprint.boot().await?;
+    let result = tokio::time::timeout(PATIENCE, work(&machine.guest))
+        .await
+        .unwrap_or_else(|_| Err(anyhow!("it took over an hour")));
+    let stopped = machine.power_off().await;
+    // The guest sees a full host disk as a broken disk of its own, and may not even notice.
+    if console.text().contains("I/O error") {
+        return Err(anyhow!("the guest could not write to its disk: No space left on device, most likely"));
+    }
+    match stopped {
+        Ok(()) => result,
+        Err(error) => Err(anyhow!("{}{}", causes(&result.err().unwrap_or(error)), console.ending().await)),
+    }
+}
+
+fn blueprint<'a>(
+    engine: &'a Engine,
+    image: &'a Base,
+    root: Root,
+    writable: &'a Path,
+    console: &'a Console,
+) -> Blueprint<'a> {
+    let (size, files, roots) = (HostMachine::this_one().default_guest(), Vec::new(), Vec::new());
+    Blueprint {
+        engine,
+        size,
+        image,
+        root,
+        writable,
+        shares: &[],
+        hostname: HOSTNAME,
+        files,
+        roots,
+        proxy: None,
+        console,
+    }
+}
+
+impl Environment<'_> {
+    pub fn prepare_base(&self) -> Result<Base> {
+        let base = self.cache.base();
+        if !base.0.exists() {
+            self.on_engine(self.default_backend(), |engine| {
+                self.cache.fill(&base.0, self.progress, |scratch| self.build_base(engine, &Base(scratch.into())))
+            })?;
+        }
+        Ok(base)
+    }
+
+    /// Builds what is missing. With a full cache it starts nothing and needs no network.
+    pub fn prepare(&self, kit: &Kit) -> Result<Prepared> {
+        let base = self.prepare_base()?;
+        let Some(install) = &kit.install else { return Ok(Prepared { layer: base.layer(), base }) };
+        let layer = self.cache.layer(&kit.name, &install.script, &base.manifest()?);
+        if !layer.0.exists() {
+            self.on_engine(self.default_backend(), |engine| {
+                self.cache.fill(&layer.0, self.progress, |scratch| {
+                    let _step = self.progress.step(&format!("Installing {}", kit.description), None);
+                    let built = self.build_layer(engine, &base, install, &Base(scratch.into()).layer());
+                    built
+                        .with_context(|| format!("cannot install {}", kit.description))
+                        .hint("check the network, and run sbx again")
+                })
+            })?;
+        }
+        Ok(Prepared { layer: layer.layer(), base })
+    }
+
+    /// Fetches the back end too, which a first start would otherwise do.
+    pub fn prepare_backend(&self) -> Result<()> {
+        self.on_engine(self.default_backend(), |_| Ok(()))
+    }
+
+    fn build_base(&self, engine: &Engine, base: &Base) -> Result<()> {
+        image::rootfs::unpack(&self.archive()?, base, self.progress)?;
+        let _step = self.progress.step("Setting up the base image", None);
+        File::create(base.blank())?.set_len(DISK_SIZE)?;
+        File::create(base.layer())?.set_len(LAYER_SIZE)?;
+        let set_up = async |guest: &Guest| {
+            guest.output(as_root("sh", image::SETUP_SCRIPT)).await?;
+            Ok(serde_json::from_slice::<Registries>(&guest.output(as_root("python3", image::DEFAULTS_SCRIPT)).await?)?)
+        };
+        let registries =
+            block_on(in_guest(blueprint(engine, base, Root::NewBase, &base.layer(), &Console::default()), set_up));
+        let registries = registries.context("cannot set up the base image").hint("run sbx again")?;
+        Manifest { id: crate::random::hex::<16>()?, registries }.save(&base.manifest_path())
+    }
+
+    fn build_layer(&self, engine: &Engine, base: &Base, install: &Install, layer: &Path) -> Result<()> {
+        sparse::copy(&base.layer(), layer)?;
+        let (inheritance, authority) = (Inheritance::gather(self.registries(base)?)?, Authority::temporary()?);
+        let registries = inheritance.registries.clone();
+        let entries = install.network.iter().map(|target| Entry::new(Effect::Allow, target.clone()));
+        let rules = entries.flat_map(|entry| entry.rules("the kit", &|group| registries.of(group))).collect();
+        let access = Arc::new(Access { policy: Policy { rules }, registries, ..Access::default() });
+        let (files, roots, console) =
+            (inheritance.network_files(HOSTNAME), inheritance.trusted(&authority), Console::default());
+        let proxy =
+            Proxy::new(None, Box::new(move || access.clone()), authority, &inheritance.roots(), Log::default())?;
+        let blueprint =
+            Blueprint { files, roots, proxy: Some(proxy), ..blueprint(engine, base, Root::NewLayer, layer, &console) };
+        block_on(in_guest(blueprint, async |guest| guest.output(as_root("sh", &install.script)).await.map(drop)))
+    }
+}

@@ -1,0 +1,108 @@
+//! The files and variables that make a guest's own tools work with no set-up.
+
+use super::env::Variables;
+use crate::protocol::{ADDED_ROOTS, AGENT_HOME, ALL_ROOTS, Content, FileEdit, GUEST_ADDRESS};
+use crate::proxy::Authority;
+use crate::registry::{Registries, seen_from_guest};
+use anyhow::Result;
+use rustls::pki_types::CertificateDer;
+use serde::{Deserialize, Serialize};
+
+/// Debian's /etc/profile replaces PATH.
+const PROFILE: &str = "case :$PATH: in *:$HOME/.local/bin:*) ;; *) PATH=$HOME/.local/bin:$PATH ;; esac
+PATH=$PATH:/usr/local/sbin:/usr/sbin:/sbin
+";
+
+/// What a guest takes over from its host. A command gathers it, since a supervisor has no environment.
+#[derive(Serialize, Deserialize)]
+pub struct Inheritance {
+    pub registries: Registries,
+    /// DER.
+    roots: Vec<String>,
+    /// `name` and `email`, where git has them.
+    git_user: Vec<(String, String)>,
+}
+
+fn edit(path: &str, content: Content) -> FileEdit {
+    FileEdit { path: path.into(), content }
+}
+
+impl Inheritance {
+    pub fn gather(registries: Registries) -> Result<Self> {
+        Ok(Self { registries, roots: crate::roots::load()?.iter().map(hex::encode).collect(), git_user: git_user() })
+    }
+
+    pub fn roots(&self) -> Vec<CertificateDer<'static>> {
+        self.roots.iter().filter_map(|root| hex::decode(root).ok()).map(Into::into).collect()
+    }
+
+    /// What the guest is to trust, as PEM.
+    pub fn trusted(&self, authority: &Authority) -> Vec<String> {
+        [authority.pem().to_owned()].into_iter().chain(self.roots().iter().map(crate::roots::to_pem)).collect()
+    }
+
+    /// For every guest that has a network.
+    pub fn network_files(&self, hostname: &str) -> Vec<FileEdit> {
+        let line = |key: &str, url: &Option<url::Url>| {
+            url.iter().map(|url| format!("{key}={}\n", seen_from_guest(url))).collect::<String>()
+        };
+        let plain_index = self.registries.pypi.iter().filter(|url| url.scheme() == "http").map(seen_from_guest);
+        let trusted_host: String = plain_index.map(|url| format!("trusted-host={}\n", url.authority())).collect();
+        let pip = "[global]\nbreak-system-packages=true\ndisable-pip-version-check=true\nroot-user-action=ignore\n";
+        vec![
+            edit("/etc/hostname", Content::Text(format!("{hostname}\n"))),
+            edit("/etc/hosts", Content::Section(format!("127.0.0.1 localhost {hostname}\n::1 ip6-localhost"))),
+            edit("/etc/resolv.conf", Content::Text(format!("nameserver {GUEST_ADDRESS}\n"))),
+            edit("/etc/apt/sources.list.d/sbx.sources", Content::Text(crate::image::apt_sources(&self.registries))),
+            // An audit uploads the list of dependencies, which a registry that is open for download refuses.
+            edit(
+                "/etc/npmrc",
+                Content::Section(format!(
+                    "audit=false\nupdate-notifier=false\n{}",
+                    line("registry", &self.registries.npm)
+                )),
+            ),
+            edit(
+                "/etc/pip.conf",
+                Content::Text(format!("{pip}{}{trusted_host}", line("index-url", &self.registries.pypi))),
+            ),
+        ]
+    }
+
+    /// For a guest that someone will work in.
+    pub fn user_files(&self) -> Vec<FileEdit> {
+        let quoted = |value: &str| value.replace('\\', "\\\\").replace('"', "\\\"").replace('\n', "\\n");
+        let user: String =
+            self.git_user.iter().map(|(key, value)| format!("\t{key} = \"{}\"\n", quoted(value))).collect();
+        vec![
+            edit("/etc/gitconfig", Content::Section(format!("[safe]\n\tdirectory = *\n[user]\n{user}"))),
+            edit("/etc/profile.d/sbx.sh", Content::Text(PROFILE.into())),
+            edit(&format!("{AGENT_HOME}/.npmrc"), Content::Section(format!("prefix={AGENT_HOME}/.local"))),
+        ]
+    }
+}
+
+/// For every command in a guest.
+pub fn variables() -> Variables {
+    let bundles = ["SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE", "PIP_CERT"].map(|name| (name, ALL_ROOTS));
+    let others = [("NODE_EXTRA_CA_CERTS", ADDED_ROOTS), ("LANG", "C.UTF-8"), ("IS_SANDBOX", "1")];
+    bundles.into_iter().chain(others).map(|(name, value)| (name.into(), value.into())).collect()
+}
+
+/// From the user's own files, never a repository's.
+fn git_user() -> Vec<(String, String)> {
+    use gix_config::{File, Source, file};
+    let paths = [Source::System, Source::Git, Source::User].into_iter().filter_map(|source| {
+        let path = source.storage_location(&mut |name| std::env::var_os(name)).filter(|path| path.is_file())?;
+        Some(file::Metadata::from(source).at(path))
+    });
+    let home = dirs::home_dir();
+    let includes = file::includes::Options::follow_without_conditional(home.as_deref());
+    let config =
+        File::from_paths_metadata(paths, file::init::Options { includes, ..Default::default() }).ok().flatten();
+    let value = |(key, variable): (&str, &str)| {
+        let configured = || Some(config.as_ref()?.string(format!("user.{key}").as_str())?.to_string());
+        Some((key.to_owned(), std::env::var(variable).ok().or_else(configured)?))
+    };
+    [("name", "GIT_AUTHOR_NAME"), ("email", "GIT_AUTHOR_EMAIL")].into_iter().filter_map(value).collect()
+}

@@ -1,0 +1,195 @@
+//! The folder of sandboxes. One appears and disappears by a rename, so none is ever half there.
+
+use super::{Name, Spec};
+use crate::error::hinted;
+use crate::home::{self, Home};
+use crate::image::Base;
+use crate::proxy::Summary;
+use crate::stored::{self, Format};
+use anyhow::{Context, Result};
+use std::fs::{self, File};
+use std::io::ErrorKind;
+use std::path::{Path, PathBuf};
+
+const UNFINISHED: &str = ".new";
+const REMOVED: &str = ".removed-";
+/// The network logs of this many removed sandboxes are kept.
+const KEPT_LOGS: usize = 50;
+
+#[derive(Clone, Debug)]
+pub struct Sandbox {
+    pub name: Name,
+    pub folder: PathBuf,
+}
+
+impl Sandbox {
+    pub(super) fn spec_path(&self) -> PathBuf {
+        self.folder.join("sandbox.json")
+    }
+
+    pub fn spec(&self) -> Result<Spec> {
+        let missing = || hinted(format!("{} is missing", self.spec_path().display()), format!("sbx rm {}", self.name));
+        Spec::load(&self.spec_path())?.ok_or_else(missing)
+    }
+
+    pub fn policy_path(&self) -> PathBuf {
+        self.folder.join("policy.toml")
+    }
+
+    pub(super) fn log_path(&self) -> PathBuf {
+        self.folder.join("network.json")
+    }
+
+    pub fn console_path(&self) -> PathBuf {
+        self.folder.join("console.log")
+    }
+
+    pub(super) fn disk(&self) -> PathBuf {
+        self.folder.join("disk.ext4")
+    }
+
+    pub(super) fn image(&self) -> Base {
+        Base(self.folder.join("image"))
+    }
+
+    /// The command that made an ephemeral sandbox holds a lock on this for as long as it runs.
+    pub(super) fn owner_path(&self) -> PathBuf {
+        self.folder.join("owner.lock")
+    }
+
+    fn is_abandoned(&self) -> bool {
+        File::open(self.owner_path()).is_ok_and(|owner| owner.try_lock_shared().is_ok()) && !self.is_running()
+    }
+}
+
+pub struct Store {
+    folder: PathBuf,
+    logs: PathBuf,
+}
+
+/// The right to add a sandbox or change its spec.
+pub(super) struct Locked<'a> {
+    store: &'a Store,
+    _lock: File,
+}
+
+fn entries(folder: &Path) -> Result<Vec<String>> {
+    match fs::read_dir(folder) {
+        Err(error) if error.kind() == ErrorKind::NotFound => Ok(Vec::new()),
+        other => {
+            let entries = other.with_context(|| format!("cannot read {}", folder.display()))?;
+            Ok(entries.flatten().filter_map(|entry| entry.file_name().into_string().ok()).collect())
+        }
+    }
+}
+
+impl Store {
+    pub fn new(home: &Home) -> Self {
+        Self { folder: home.state.join("sandboxes"), logs: home.state.join("logs") }
+    }
+
+    pub fn find(&self, name: &Name) -> Option<Sandbox> {
+        Some(Sandbox { name: name.clone(), folder: self.folder.join(name.as_str()) })
+            .filter(|found| found.folder.is_dir())
+    }
+
+    pub fn get(&self, name: &Name) -> Result<Sandbox> {
+        self.find(name).ok_or_else(|| {
+            let all = self.list().unwrap_or_default();
+            let meant = crate::text::near_miss(name.as_str(), all.iter().map(|sandbox| sandbox.name.as_str()));
+            hinted(format!("there is no sandbox named {name}"), meant.unwrap_or("sbx ls"))
+        })
+    }
+
+    /// In order of name.
+    pub fn list(&self) -> Result<Vec<Sandbox>> {
+        let mut names: Vec<Name> = entries(&self.folder)?.iter().filter_map(|name| name.parse().ok()).collect();
+        names.sort();
+        Ok(names.iter().filter_map(|name| self.find(name)).collect())
+    }
+
+    pub(super) fn lock(&self) -> Result<Locked<'_>> {
+        Ok(Locked { store: self, _lock: stored::lock_folder(&self.folder, || ())? })
+    }
+
+    /// Ends its processes, and deletes it.
+    pub fn remove(&self, sandbox: &Sandbox) -> Result<()> {
+        sandbox.stop(super::Urgency::Now)?;
+        let gone =
+            Sandbox { folder: self.folder.join(format!("{REMOVED}{}", crate::random::hex::<4>()?)), ..sandbox.clone() };
+        match fs::rename(&sandbox.folder, &gone.folder) {
+            Err(error) if error.kind() == ErrorKind::NotFound => return Ok(()),
+            other => other.with_context(|| format!("cannot remove {}", sandbox.folder.display()))?,
+        }
+        // Another command may have started it again meanwhile.
+        gone.stop(super::Urgency::Now)?;
+        let _ = self.keep_log(&gone);
+        match fs::remove_dir_all(&gone.folder) {
+            Err(error) if gone.folder.exists() => {
+                Err(error).with_context(|| format!("cannot delete {}", gone.folder.display()))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    /// Clears up after commands that were killed. A failure here must not stop the command at hand.
+    pub fn sweep(&self) {
+        for sandbox in self.list().unwrap_or_default().iter().filter(|sandbox| sandbox.is_abandoned()) {
+            let _ = self.remove(sandbox);
+        }
+        for name in entries(&self.folder).unwrap_or_default().iter().filter(|name| name.starts_with(REMOVED)) {
+            let folder = self.folder.join(name);
+            let changed = folder.metadata().map(|found| std::os::unix::fs::MetadataExt::ctime(&found));
+            // The command that renamed it may still be at work.
+            if changed.is_ok_and(|changed| time::OffsetDateTime::now_utc().unix_timestamp() - changed > 60) {
+                let _ = fs::remove_dir_all(folder);
+            }
+        }
+    }
+
+    fn keep_log(&self, gone: &Sandbox) -> Result<()> {
+        home::create_private(&self.logs)?;
+        fs::rename(gone.log_path(), self.logs.join(format!("{}.json", gone.name)))?;
+        let mut logs: Vec<PathBuf> = entries(&self.logs)?.iter().map(|name| self.logs.join(name)).collect();
+        logs.sort_by_cached_key(|path| std::cmp::Reverse(path.metadata().and_then(|found| found.modified()).ok()));
+        Ok(logs.iter().skip(KEPT_LOGS).try_for_each(fs::remove_file)?)
+    }
+
+    /// What the sandbox of this name asked for, or else the last one that had the name.
+    pub fn network_log(&self, name: &Name) -> Result<Summary> {
+        if self.find(name).is_none()
+            && let Some(kept) = Summary::load(&self.logs.join(format!("{name}.json")))?
+        {
+            return Ok(kept);
+        }
+        let sandbox = self.get(name)?;
+        // Asking makes a running one write out its latest.
+        sandbox.attached();
+        Ok(Summary::load(&sandbox.log_path())?.unwrap_or_default())
+    }
+
+    /// The names that [`Self::network_log`] knows.
+    pub fn logged_names(&self) -> Result<Vec<Name>> {
+        let mut names: Vec<Name> =
+            entries(&self.logs)?.iter().filter_map(|file| file.strip_suffix(".json")?.parse().ok()).collect();
+        names.extend(self.list()?.into_iter().map(|sandbox| sandbox.name));
+        names.sort();
+        names.dedup();
+        Ok(names)
+    }
+}
+
+impl Locked<'_> {
+    /// `fill` makes its files, in a folder that nobody else looks at.
+    pub(super) fn add<T>(&self, name: &Name, fill: impl FnOnce(&Sandbox) -> Result<T>) -> Result<(Sandbox, T)> {
+        let draft = Sandbox { name: name.clone(), folder: self.store.folder.join(UNFINISHED) };
+        let _ = fs::remove_dir_all(&draft.folder);
+        home::create_private(&draft.folder)?;
+        let made = fill(&draft).and_then(|result| {
+            fs::rename(&draft.folder, self.store.folder.join(name.as_str()))
+                .with_context(|| format!("cannot create {name}"))?;
+            Ok((self.store.get(name)?, result))
+        });
+        made.inspect_err(|_| drop(fs::remove_dir_all(&draft.folder)))
+    }
+}

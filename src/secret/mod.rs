@@ -1,0 +1,57 @@
+//! Keys that stay on the host.
+
+mod broker;
+mod service;
+mod store;
+
+pub use broker::{Broker, Refusal};
+pub use service::Service;
+pub use store::Store;
+
+use crate::error::hinted;
+use anyhow::Result;
+use serde::{Deserialize, Serialize};
+
+const MAX_LENGTH: usize = 16 << 10;
+
+/// It has no `Display`. It is serialized only into the store and to its sandbox's supervisor.
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+#[serde(transparent)]
+pub struct Secret(String);
+
+impl Secret {
+    /// Takes a value as it was pasted or piped, without the space around it.
+    pub fn new(typed: &str) -> Result<Self> {
+        let value = typed.trim_start_matches('\u{feff}').trim();
+        let problem = match value {
+            "" => "is empty",
+            _ if value.len() > MAX_LENGTH => "is longer than 16 KiB",
+            _ if value.contains(['\r', '\n']) => "has a line break inside",
+            _ if !value.bytes().all(|byte| matches!(byte, b' '..=b'~')) => "has a character that no header can carry",
+            _ => return Ok(Self(value.into())),
+        };
+        Err(hinted(format!("the key {problem}"), "copy the key again, and nothing else"))
+    }
+
+    fn reveal(&self) -> &str {
+        &self.0
+    }
+}
+
+impl std::fmt::Debug for Secret {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str("Secret(..)")
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_pasted_value_is_trimmed_and_never_printed() {
+        let secret = Secret::new("\u{feff} hush\r\n").unwrap();
+        assert_eq!((secret.reveal(), format!("{secret:?}").as_str()), ("hush", "Secret(..)"));
+        assert!(["", "\n", "a\nb", "a\0b", "é"].into_iter().all(|typed| Secret::new(typed).is_err()));
+    }
+}

@@ -1,0 +1,8 @@
+//! Settings that every property test shares.
+
+use proptest::test_runner::{Config, RngSeed};
+
+/// A fixed seed, so that a failure repeats, and no files written beside the source.
+pub fn seeded(cases: u32) -> Config {
+    Config { cases, rng_seed: RngSeed::Fixed(0x5b8), failure_persistence: None, ..Config::default() }
+}

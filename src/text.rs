@@ -1,0 +1,90 @@
+//! Text from outside: files as people save them, and words that are safe to print.
+
+use crate::error::hinted;
+use anyhow::{Context, Result};
+use serde::de::DeserializeOwned;
+use std::io::{ErrorKind, Read};
+use std::path::Path;
+
+const MAX_FILE: u64 = 16 << 20;
+
+/// Reads a file that a person wrote, without its byte-order mark. `None` if it does not exist.
+pub fn read(path: &Path) -> Result<Option<String>> {
+    let mut bytes = Vec::new();
+    match std::fs::File::open(path).and_then(|file| file.take(MAX_FILE + 1).read_to_end(&mut bytes)) {
+        Err(error) if error.kind() == ErrorKind::NotFound => return Ok(None),
+        other => other.with_context(|| format!("cannot read {}", path.display()))?,
+    };
+    if bytes.len() as u64 > MAX_FILE {
+        return Err(hinted(format!("{} is larger than 16 MiB", path.display()), "check that it is the right file"));
+    }
+    let text = String::from_utf8(bytes).ok().filter(|text| !text.contains('\0'));
+    let text = text.ok_or_else(|| hinted(format!("{} is not UTF-8 text", path.display()), "save it as UTF-8"))?;
+    Ok(Some(text.trim_start_matches('\u{feff}').to_owned()))
+}
+
+/// Parses TOML. An error names `origin` and the line.
+pub fn parse_toml<T: DeserializeOwned>(text: &str, origin: impl std::fmt::Display) -> Result<T> {
+    toml::from_str(text).map_err(|error| {
+        let before = error.span().and_then(|span| text.get(..span.start)).unwrap_or_default();
+        let line = before.matches('\n').count() + 1;
+        hinted(format!("{origin}, line {line}: {}", error.message()), format!("correct that line of {origin}"))
+    })
+}
+
+/// `text` with no character that a terminal would act on, line breaks and tabs aside.
+pub fn printable(text: &str) -> String {
+    let reorders = |c| matches!(c, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
+    text.chars()
+        .filter(|&c| c != '\r')
+        .map(|c| if (c.is_control() && c != '\n' && c != '\t') || reorders(c) { '\u{fffd}' } else { c })
+        .collect()
+}
+
+/// The last `count` lines of some program's output, indented and printable.
+pub fn tail(output: &[u8], count: usize) -> String {
+    let text = printable(&String::from_utf8_lossy(output));
+    let lines: Vec<&str> = text.lines().filter(|line| !line.trim().is_empty()).collect();
+    lines[lines.len().saturating_sub(count)..].iter().map(|line| format!("\n  | {line}")).collect()
+}
+
+/// The known word that `typed` is most likely a slip for.
+pub fn near_miss<'a>(typed: &str, known: impl IntoIterator<Item = &'a str>) -> Option<&'a str> {
+    let typed = typed.to_lowercase();
+    let scored = known.into_iter().map(|word| (strsim::jaro(&typed, word), word));
+    scored.filter(|(score, _)| *score > 0.8).max_by(|a, b| a.0.total_cmp(&b.0)).map(|(_, word)| word)
+}
+
+/// Implements serde for a type that is stored as the text that `FromStr` and `Display` use.
+macro_rules! serde_as_text {
+    ($type:ty) => {
+        impl serde::Serialize for $type {
+            fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+                serializer.collect_str(self)
+            }
+        }
+        impl<'de> serde::Deserialize<'de> for $type {
+            fn deserialize<D: serde::Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+                let parsed = String::deserialize(deserializer)?.parse();
+                parsed.map_err(|error| serde::de::Error::custom($crate::error::causes(&error)))
+            }
+        }
+    };
+}
+pub(crate) use serde_as_text;
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn escapes_never_survive() {
+        assert_eq!(printable("a\x1b]52;c;x\x07\u{9b}b\r\né"), "a\u{fffd}]52;c;x\u{fffd}\u{fffd}b\né");
+    }
+
+    #[test]
+    fn a_toml_error_names_its_line() {
+        let error = parse_toml::<toml::Table>("a = 1\r\n\r\nb = \n", "f.toml").unwrap_err();
+        assert!(crate::error::causes(&error).starts_with("f.toml, line 3:"));
+    }
+}

@@ -1,0 +1,72 @@
+//! Virtual machines. Every back end gives the guest the same kernel and the same fixed devices.
+
+mod choice;
+mod host;
+pub mod qemu;
+
+pub use choice::{Choice, Kind, Plan};
+pub use host::{Machine as HostMachine, check_kvm};
+
+use crate::size::Size;
+use anyhow::Result;
+use serde::{Deserialize, Serialize};
+use std::fs::File;
+use std::os::fd::OwnedFd;
+use std::os::unix::net::UnixStream;
+
+/// A panic ends the VM at once. The guest's kernel keeps no secret from its user, who has sudo,
+/// so its defences against that user are only a cost.
+const KERNEL_OPTIONS: &str = "console=ttyS0 quiet panic=-1 mitigations=off audit=0 cryptomgr.notests no_timer_check \
+    init_on_alloc=0 rcupdate.rcu_expedited=1";
+
+pub struct Disk {
+    pub file: File,
+    pub writable: bool,
+}
+
+/// All that a VM is given. It has no network device, and opens nothing by name.
+pub struct Hardware {
+    pub cpus: u32,
+    pub memory: Size,
+    pub kernel: File,
+    pub initramfs: File,
+    /// Variables for init, which the kernel takes from its command line.
+    pub init_environment: String,
+    /// The base, the layer and the writable disk.
+    pub disks: [Disk; 3],
+    /// The far end of the virtio-console port.
+    pub channel: UnixStream,
+    /// A vhost-user connection to the file server.
+    pub files: UnixStream,
+    /// A socket for the serial console, and for the VM process's own complaints.
+    pub console: OwnedFd,
+}
+
+impl Hardware {
+    fn command_line(&self, extra: &str) -> String {
+        format!("{KERNEL_OPTIONS} {extra} {}", self.init_environment)
+    }
+}
+
+pub trait Backend {
+    fn kind(&self) -> Kind;
+
+    /// Starts a confined process that runs the guest, and ends when the guest powers off or panics.
+    fn launch(&self, hardware: Hardware) -> Result<tokio::process::Child>;
+}
+
+/// A back end that is ready to run, in a form that can be sent to a supervisor.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub enum Engine {
+    Qemu(qemu::Qemu),
+}
+
+impl std::ops::Deref for Engine {
+    type Target = dyn Backend;
+
+    fn deref(&self) -> &Self::Target {
+        match self {
+            Self::Qemu(qemu) => qemu,
+        }
+    }
+}

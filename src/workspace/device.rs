@@ -1,0 +1,117 @@
+//! The file server as a vhost-user device: it takes requests off the guest's queues.
+
+use super::fuse::MAX_MESSAGE;
+use super::server::Server;
+use anyhow::{Result, anyhow};
+use std::io::{self, Read, Write};
+use std::os::unix::net::UnixListener;
+use std::sync::{Arc, Mutex};
+use vhost::vhost_user::{Listener, VhostUserProtocolFeatures, VhostUserVirtioFeatures};
+use vhost_user_backend::{VhostUserBackendMut, VhostUserDaemon, VringMutex, VringState, VringT};
+use virtio_bindings::virtio_config::VIRTIO_F_VERSION_1;
+use virtio_bindings::virtio_ring::{VIRTIO_RING_F_EVENT_IDX, VIRTIO_RING_F_INDIRECT_DESC};
+use virtio_queue::{DescriptorChain, QueueOwnedT};
+use vm_memory::{GuestAddressSpace, GuestMemoryAtomic, GuestMemoryMmap};
+use vmm_sys_util::epoll::EventSet;
+
+struct Device {
+    server: Server,
+    memory: GuestMemoryAtomic<GuestMemoryMmap>,
+    request: Vec<u8>,
+    reply: Vec<u8>,
+}
+
+/// Serves the one VM that is waiting on `listener`, until it hangs up.
+pub fn serve(server: Server, listener: UnixListener) -> Result<()> {
+    let memory = GuestMemoryAtomic::new(GuestMemoryMmap::new());
+    let device = Device { server, memory: memory.clone(), request: Vec::new(), reply: Vec::new() };
+    let failed = |error: vhost_user_backend::Error| anyhow!("{error}");
+    let mut daemon = VhostUserDaemon::new("files".into(), Arc::new(Mutex::new(device)), memory).map_err(failed)?;
+    daemon.start(&mut Listener::from(listener)).map_err(failed)?;
+    let ended = daemon.wait();
+    // Dropping it would wait for the queues' thread, which has no reason to end.
+    std::mem::forget(daemon);
+    match ended {
+        Err(vhost_user_backend::Error::HandleRequest(vhost::vhost_user::Error::Disconnected)) => Ok(()),
+        other => other.map_err(failed),
+    }
+}
+
+impl Device {
+    fn drain(&mut self, ring: &mut VringState) -> Result<()> {
+        let memory = self.memory.memory();
+        let mut was_idle = false;
+        loop {
+            ring.disable_notification()?;
+            let mut served = 0;
+            while let Some(chain) = ring.get_queue_mut().iter(&*memory)?.next() {
+                ring.add_used(chain.head_index(), self.carry_out(&memory, chain)?)?;
+                if ring.needs_notification()? {
+                    ring.signal_used_queue()?;
+                }
+                served += 1;
+            }
+            if !ring.enable_notification()? {
+                return Ok(());
+            }
+            anyhow::ensure!(served > 0 || !was_idle, "the queue announces requests that it does not hold");
+            was_idle = served == 0;
+        }
+    }
+
+    /// The request is copied out first, so the guest cannot change it once it has been checked.
+    fn carry_out(&mut self, memory: &GuestMemoryMmap, chain: DescriptorChain<&GuestMemoryMmap>) -> Result<u32> {
+        let (mut reader, mut writer) = (chain.clone().reader(memory)?, chain.writer(memory)?);
+        self.request.resize(reader.available_bytes().min(MAX_MESSAGE), 0);
+        reader.read_exact(&mut self.request)?;
+        self.server.answer(&self.request, &mut self.reply);
+        let fitting = &self.reply[..self.reply.len().min(writer.available_bytes())];
+        writer.write_all(fitting)?;
+        Ok(fitting.len() as u32)
+    }
+}
+
+impl VhostUserBackendMut for Device {
+    type Bitmap = ();
+    type Vring = VringMutex;
+
+    /// One for requests, and one for those that take no answer.
+    fn num_queues(&self) -> usize {
+        2
+    }
+
+    fn max_queue_size(&self) -> usize {
+        1024
+    }
+
+    fn features(&self) -> u64 {
+        let virtio: u64 =
+            [VIRTIO_F_VERSION_1, VIRTIO_RING_F_INDIRECT_DESC, VIRTIO_RING_F_EVENT_IDX].iter().map(|bit| 1 << bit).sum();
+        virtio | VhostUserVirtioFeatures::PROTOCOL_FEATURES.bits()
+    }
+
+    fn protocol_features(&self) -> VhostUserProtocolFeatures {
+        VhostUserProtocolFeatures::MQ | VhostUserProtocolFeatures::REPLY_ACK
+    }
+
+    fn set_event_idx(&mut self, _: bool) {}
+
+    fn update_memory(&mut self, memory: GuestMemoryAtomic<GuestMemoryMmap>) -> io::Result<()> {
+        self.memory = memory;
+        Ok(())
+    }
+
+    fn handle_event(&mut self, queue: u16, _: EventSet, rings: &[VringMutex], _: usize) -> io::Result<()> {
+        let Some(ring) = rings.get(usize::from(queue)) else { return Ok(()) };
+        let mut ring = ring.get_mut();
+        if !virtio_queue::QueueT::ready(ring.get_queue()) {
+            return Ok(());
+        }
+        if let Err(error) = self.drain(&mut ring) {
+            // The supervisor sees us end, and stops the VM.
+            eprintln!("sbx file-server: the guest broke its queue: {error}");
+            std::process::exit(1);
+        }
+        Ok(())
+    }
+}

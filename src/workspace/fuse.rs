@@ -1,0 +1,144 @@
+//! The FUSE messages that virtio-fs carries, as `linux/fuse.h` lays them out.
+
+use rustix::io::{Errno, Result};
+use std::ffi::CStr;
+use zerocopy::{FromBytes, Immutable, IntoBytes};
+
+pub const VERSION: (u32, u32) = (7, 38);
+pub const ROOT: u64 = 1;
+/// The most data in one read or write.
+pub const MAX_DATA: usize = 1 << 20;
+pub const MAX_MESSAGE: usize = MAX_DATA + 4096;
+
+pub mod opcode {
+    pub const LOOKUP: u32 = 1;
+    pub const FORGET: u32 = 2;
+    pub const GETATTR: u32 = 3;
+    pub const SETATTR: u32 = 4;
+    pub const READLINK: u32 = 5;
+    pub const SYMLINK: u32 = 6;
+    pub const MKNOD: u32 = 8;
+    pub const MKDIR: u32 = 9;
+    pub const UNLINK: u32 = 10;
+    pub const RMDIR: u32 = 11;
+    pub const RENAME: u32 = 12;
+    pub const LINK: u32 = 13;
+    pub const OPEN: u32 = 14;
+    pub const READ: u32 = 15;
+    pub const WRITE: u32 = 16;
+    pub const STATFS: u32 = 17;
+    pub const RELEASE: u32 = 18;
+    pub const FSYNC: u32 = 20;
+    pub const INIT: u32 = 26;
+    pub const OPENDIR: u32 = 27;
+    pub const READDIR: u32 = 28;
+    pub const RELEASEDIR: u32 = 29;
+    pub const FSYNCDIR: u32 = 30;
+    pub const CREATE: u32 = 35;
+    pub const DESTROY: u32 = 38;
+    pub const BATCH_FORGET: u32 = 42;
+    pub const FALLOCATE: u32 = 43;
+    pub const READDIRPLUS: u32 = 44;
+    pub const RENAME2: u32 = 45;
+    pub const LSEEK: u32 = 46;
+}
+
+pub mod feature {
+    pub const ASYNC_READ: u32 = 1;
+    pub const ATOMIC_O_TRUNC: u32 = 1 << 3;
+    pub const BIG_WRITES: u32 = 1 << 5;
+    pub const AUTO_INVAL_DATA: u32 = 1 << 12;
+    pub const DO_READDIRPLUS: u32 = 1 << 13;
+    pub const READDIRPLUS_AUTO: u32 = 1 << 14;
+    pub const PARALLEL_DIROPS: u32 = 1 << 18;
+    pub const MAX_PAGES: u32 = 1 << 22;
+}
+
+/// Which fields of [`SetAttr`] count.
+pub mod set {
+    pub const MODE: u32 = 1;
+    pub const SIZE: u32 = 1 << 3;
+    pub const ATIME: u32 = 1 << 4;
+    pub const MTIME: u32 = 1 << 5;
+    pub const HANDLE: u32 = 1 << 6;
+    pub const ATIME_NOW: u32 = 1 << 7;
+    pub const MTIME_NOW: u32 = 1 << 8;
+}
+
+pub const KEEP_CACHE: u32 = 1 << 1;
+pub const WRITE_FROM_CACHE: u32 = 1;
+
+macro_rules! messages {
+    ($($name:ident { $($field:ident: $type:ty),* $(,)? })*) => {$(
+        #[repr(C)]
+        #[derive(Clone, Copy, Debug, Default, FromBytes, IntoBytes, Immutable)]
+        pub struct $name { $(pub $field: $type),* }
+    )*};
+}
+
+messages! {
+    InHeader { length: u32, opcode: u32, unique: u64, node: u64, caller: [u32; 4] }
+    OutHeader { length: u32, error: i32, unique: u64 }
+    InitIn { major: u32, minor: u32, max_readahead: u32, features: u32 }
+    InitOut {
+        major: u32, minor: u32, max_readahead: u32, features: u32, max_background: u16, congestion: u16,
+        max_write: u32, time_granularity: u32, max_pages: u16, alignment: u16, unused: [u32; 8],
+    }
+    Attr {
+        inode: u64, size: u64, blocks: u64, seconds: [i64; 3], nanoseconds: [u32; 3],
+        mode: u32, links: u32, uid: u32, gid: u32, device: u32, block_size: u32, flags: u32,
+    }
+    EntryOut { node: u64, generation: u64, valid_seconds: [u64; 2], valid_nanoseconds: [u32; 2], attr: Attr }
+    AttrOut { valid_seconds: u64, unused: u64, attr: Attr }
+    SetAttr {
+        valid: u32, padding: u32, handle: u64, size: u64, lock_owner: u64, seconds: [i64; 3], nanoseconds: [u32; 3],
+        mode: u32, unused: [u32; 4],
+    }
+    CreateIn { flags: u32, mode: u32, unused: [u32; 2] }
+    OpenOut { handle: u64, flags: u32, padding: u32 }
+    Transfer { handle: u64, offset: u64, size: u32, flags: u32, lock_owner: u64, open_flags: u32, padding: u32 }
+    FallocateIn { handle: u64, offset: u64, length: u64, mode: u32, padding: u32 }
+    SeekIn { handle: u64, offset: u64, whence: u32, padding: u32 }
+    StatfsOut { counts: [u64; 5], block_size: u32, name_length: u32, fragment_size: u32, unused: [u32; 7] }
+    Dirent { inode: u64, next_offset: u64, name_length: u32, kind: u32 }
+}
+
+/// One name within a folder: never empty, `.` or `..`, and with no slash. No other reaches a system call.
+#[derive(Clone, Copy, Debug)]
+pub struct Name<'a>(&'a [u8]);
+
+impl<'a> Name<'a> {
+    pub fn new(bytes: &'a [u8]) -> Result<Self> {
+        match bytes {
+            b"" | b"." | b".." => Err(Errno::INVAL),
+            _ if bytes.contains(&b'/') => Err(Errno::INVAL),
+            _ if bytes.len() > 255 => Err(Errno::NAMETOOLONG),
+            _ => Ok(Self(bytes)),
+        }
+    }
+
+    pub fn bytes(self) -> &'a [u8] {
+        self.0
+    }
+}
+
+/// What is left of a request.
+pub struct Arguments<'a>(pub &'a [u8]);
+
+impl<'a> Arguments<'a> {
+    pub fn take<T: FromBytes>(&mut self) -> Result<T> {
+        let (value, rest) = T::read_from_prefix(self.0).map_err(|_| Errno::INVAL)?;
+        self.0 = rest;
+        Ok(value)
+    }
+
+    pub fn text(&mut self) -> Result<&'a [u8]> {
+        let text = CStr::from_bytes_until_nul(self.0).map_err(|_| Errno::INVAL)?.to_bytes();
+        self.0 = &self.0[text.len() + 1..];
+        Ok(text)
+    }
+
+    pub fn name(&mut self) -> Result<Name<'a>> {
+        Name::new(self.text()?)
+    }
+}

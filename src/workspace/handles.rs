@@ -1,0 +1,43 @@
+//! The files and folders that the guest holds open. The process's limit on descriptors bounds them.
+
+use super::nodes::NodeId;
+use rustix::io::{Errno, Result};
+use std::collections::{BTreeSet, HashMap};
+use std::fs::File;
+
+pub struct Handle {
+    pub node: NodeId,
+    pub file: File,
+    /// Whether its path was read-only when it was opened.
+    pub read_only: bool,
+}
+
+#[derive(Default)]
+pub struct Handles {
+    by_number: HashMap<u64, Handle>,
+    by_node: BTreeSet<(NodeId, u64)>,
+    issued: u64,
+}
+
+impl Handles {
+    pub fn add(&mut self, handle: Handle) -> u64 {
+        self.issued += 1;
+        self.by_node.insert((handle.node, self.issued));
+        self.by_number.insert(self.issued, handle);
+        self.issued
+    }
+
+    pub fn get(&self, number: u64) -> Result<&Handle> {
+        self.by_number.get(&number).ok_or(Errno::BADF)
+    }
+
+    pub fn any_of(&self, node: NodeId) -> Option<&Handle> {
+        self.by_number.get(&self.by_node.range((node, 0)..=(node, u64::MAX)).next()?.1)
+    }
+
+    pub fn release(&mut self, number: u64) {
+        if let Some(handle) = self.by_number.remove(&number) {
+            self.by_node.remove(&(handle.node, number));
+        }
+    }
+}

@@ -1,0 +1,170 @@
+//! The files that the guest knows of. A node is a parent, a name and an identity, and holds no descriptor.
+
+use super::fuse::{Name, ROOT};
+use rustix::fs::{AtFlags, FileType, Statx, StatxFlags};
+use rustix::io::{Errno, Result};
+use std::collections::HashMap;
+use std::os::fd::AsFd;
+
+/// Far above what a guest's caches hold. Past it, the guest gets an error instead of the host's memory.
+const MAX_NODES: usize = 4 << 20;
+/// Of a file's hard links, the most recently seen are kept.
+const MAX_PLACES: usize = 8;
+const MAX_DEPTH: usize = 2048;
+
+pub type NodeId = u64;
+
+/// Tells a file from any other, even one that later gets its inode number.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Identity {
+    pub device: (u32, u32),
+    inode: u64,
+    born: (i64, u32),
+    format: u16,
+}
+
+impl Identity {
+    pub fn of(status: &Statx) -> Self {
+        Self {
+            device: (status.stx_dev_major, status.stx_dev_minor),
+            inode: status.stx_ino,
+            born: (status.stx_btime.tv_sec, status.stx_btime.tv_nsec),
+            format: status.stx_mode & 0o170000,
+        }
+    }
+
+    pub fn kind(&self) -> FileType {
+        FileType::from_raw_mode(self.format.into())
+    }
+}
+
+/// The status of `name` in a folder or, if that is empty, of the descriptor itself. It follows no link.
+pub fn status(at: impl AsFd, name: &[u8]) -> Result<Statx> {
+    rustix::fs::statx(
+        at,
+        name,
+        AtFlags::EMPTY_PATH | AtFlags::SYMLINK_NOFOLLOW,
+        StatxFlags::BASIC_STATS | StatxFlags::BTIME,
+    )
+}
+
+pub struct Node {
+    pub share: usize,
+    pub identity: Identity,
+    /// A share's root has [`ROOT`] as its parent. A deleted file has no place.
+    places: Vec<(NodeId, Box<[u8]>)>,
+    /// The guest's lookups, and the places that have this as their parent.
+    references: u64,
+    /// The change time and size when it was last opened.
+    pub opened_as: Option<(i64, u32, u64)>,
+}
+
+/// One way from a share's root to a node: each name, and the node that it should lead to.
+pub type Route<'a> = Vec<(&'a [u8], &'a Node)>;
+
+#[derive(Default)]
+pub struct Nodes {
+    by_id: HashMap<NodeId, Node>,
+    by_identity: HashMap<(usize, Identity), NodeId>,
+    /// An id is never used twice.
+    issued: u64,
+}
+
+impl Nodes {
+    pub fn get(&self, id: NodeId) -> Result<&Node> {
+        self.by_id.get(&id).ok_or(Errno::STALE)
+    }
+
+    pub fn get_mut(&mut self, id: NodeId) -> Result<&mut Node> {
+        self.by_id.get_mut(&id).ok_or(Errno::STALE)
+    }
+
+    /// Counts one lookup of the file that was found at this place.
+    pub fn remember(&mut self, share: usize, identity: Identity, parent: NodeId, name: Name<'_>) -> Result<NodeId> {
+        let id = match self.by_identity.get(&(share, identity)) {
+            Some(id) => *id,
+            None if self.by_id.len() >= MAX_NODES => return Err(Errno::NFILE),
+            None => {
+                self.issued += 1;
+                let id = ROOT + self.issued;
+                self.by_id.insert(id, Node { share, identity, places: Vec::new(), references: 0, opened_as: None });
+                self.by_identity.insert((share, identity), id);
+                id
+            }
+        };
+        self.get_mut(id)?.references += 1;
+        self.placed(share, identity, parent, name);
+        Ok(id)
+    }
+
+    /// Notes where a file now is, if the guest knows it.
+    pub fn placed(&mut self, share: usize, identity: Identity, parent: NodeId, name: Name<'_>) {
+        let Some(node) = self.by_identity.get(&(share, identity)).and_then(|id| self.by_id.get_mut(id)) else { return };
+        let known = node.places.iter().position(|place| (place.0, &*place.1) == (parent, name.bytes()));
+        if let Some(index) = known {
+            return node.places[..=index].rotate_right(1);
+        }
+        // A bind mount can show a share's root again further down.
+        if node.places.first().is_some_and(|place| place.0 == ROOT) {
+            return;
+        }
+        node.places.insert(0, (parent, name.bytes().into()));
+        let room = if identity.kind() == FileType::Directory { 1 } else { MAX_PLACES };
+        let dropped = if node.places.len() > room { node.places.pop() } else { None };
+        if let Some(parent) = self.by_id.get_mut(&parent) {
+            parent.references += 1;
+        }
+        if let Some((former, _)) = dropped {
+            self.forget(former, 1);
+        }
+    }
+
+    /// Notes where a file no longer is.
+    pub fn removed(&mut self, share: usize, identity: Identity, parent: NodeId, name: Name<'_>) {
+        let Some(node) = self.by_identity.get(&(share, identity)).and_then(|id| self.by_id.get_mut(id)) else { return };
+        if let Some(index) = node.places.iter().position(|place| (place.0, &*place.1) == (parent, name.bytes())) {
+            node.places.remove(index);
+            self.forget(parent, 1);
+        }
+    }
+
+    /// Notes that a file has no name left, so that the next to get its inode number is not taken for it.
+    pub fn deleted(&mut self, share: usize, identity: Identity) {
+        self.by_identity.remove(&(share, identity));
+    }
+
+    pub fn forget(&mut self, id: NodeId, count: u64) {
+        let mut pending = vec![(id, count)];
+        while let Some((id, count)) = pending.pop() {
+            let Some(node) = self.by_id.get_mut(&id) else { continue };
+            node.references = node.references.saturating_sub(count);
+            if node.references == 0
+                && let Some(node) = self.by_id.remove(&id)
+            {
+                if self.by_identity.get(&(node.share, node.identity)) == Some(&id) {
+                    self.by_identity.remove(&(node.share, node.identity));
+                }
+                pending.extend(node.places.iter().map(|(parent, _)| (*parent, 1)));
+            }
+        }
+    }
+
+    /// The ways to a node, newest first. The way to a share's root is empty.
+    pub fn routes<'a>(&'a self, node: &'a Node) -> impl Iterator<Item = Route<'a>> {
+        node.places.iter().filter_map(move |mut place| {
+            let (mut route, mut at) = (Route::new(), node);
+            while place.0 != ROOT {
+                route.push((&place.1, at));
+                at = self.by_id.get(&place.0).filter(|_| route.len() <= MAX_DEPTH)?;
+                place = at.places.first()?;
+            }
+            route.reverse();
+            Some(route)
+        })
+    }
+
+    #[cfg(test)]
+    pub fn count(&self) -> usize {
+        self.by_id.len()
+    }
+}

@@ -1,0 +1,188 @@
+//! A host folder that the guest may see, and the folders that it never may.
+
+use crate::error::{Hinted, hinted};
+use crate::home::Home;
+use crate::protocol::AGENT_HOME;
+use anyhow::{Context, Result};
+use rustix::fs::{CWD, Mode, OFlags, ResolveFlags};
+use serde::{Deserialize, Serialize};
+use std::os::fd::OwnedFd;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Component, Path, PathBuf};
+
+pub const MAX_SHARES: usize = 64;
+/// A share at or above one of these would hide what the guest needs.
+const GUEST_NEEDS: [&str; 12] = [
+    "/bin",
+    "/etc",
+    "/lib",
+    "/lib64",
+    "/sbin",
+    "/usr/bin",
+    "/usr/lib",
+    "/usr/sbin",
+    "/usr/local/bin",
+    "/var/lib",
+    "/run/sbx",
+    AGENT_HOME,
+];
+/// These lead to other processes' memory and descriptors.
+const KERNEL_FOLDERS: [&str; 3] = ["/proc", "/sys", "/dev"];
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Share {
+    /// Absolute, with no links in it.
+    pub host: String,
+    pub target: String,
+    pub read_only: bool,
+}
+
+/// Splits `HOST[:TARGET][:ro]`. A name may hold colons, so a reading under which `HOST` exists wins.
+fn split(text: &str, exists: impl Fn(&str) -> bool) -> (&str, Option<&str>, bool) {
+    let (rest, read_only) = match text.rsplit_once(':') {
+        _ if exists(text) => return (text, None, false),
+        Some((rest, mode @ ("ro" | "rw"))) => (rest, mode == "ro"),
+        _ => (text, false),
+    };
+    let mut readings = rest.rmatch_indices(":/").map(|(at, _)| (&rest[..at], Some(&rest[at + 1..])));
+    let fallback = readings.clone().next().unwrap_or((rest, None));
+    let (host, target) =
+        if exists(rest) { (rest, None) } else { readings.find(|(host, _)| exists(host)).unwrap_or(fallback) };
+    (host, target, read_only)
+}
+
+impl Share {
+    pub fn parse(text: &str) -> Result<Self> {
+        let (host, target, read_only) = split(text, |path| Path::new(path).exists());
+        let real = Path::new(host).canonicalize().with_context(|| format!("cannot share {host}"));
+        let real = real.hint("a folder that exists, as HOST[:/TARGET][:ro]; arguments for the agent go after --")?;
+        let host = real.to_str().filter(|path| !path.contains(char::is_control));
+        let host = host.ok_or_else(|| hinted(format!("{real:?} is not a plain UTF-8 name"), "rename the folder"))?;
+        if !(real.is_dir() || (real.is_file() && read_only)) {
+            return Err(hinted(format!("{host} is not a folder"), "share its folder, or add :ro to share one file"));
+        }
+        let target: PathBuf = Path::new(target.unwrap_or(host)).components().collect();
+        let hides = GUEST_NEEDS.iter().any(|needed| Path::new(needed).starts_with(&target));
+        let is_plain = !target.components().any(|part| part == Component::ParentDir);
+        let share = Self { host: host.into(), target: target.to_string_lossy().into(), read_only };
+        if (hides || !is_plain) && share.exposes(dirs::home_dir().as_deref()).is_none() {
+            let message = format!("a share cannot appear at {} in the guest", target.display());
+            return Err(hinted(message, format!("give it another place, as in {host}:/workspace")));
+        }
+        Ok(share)
+    }
+
+    /// `private`, if this share is that folder or holds it. Identity decides, since a folder may have two paths.
+    fn exposes<'a>(&self, private: Option<&'a Path>) -> Option<&'a Path> {
+        let identity = |path: &Path| path.metadata().ok().map(|found| (found.dev(), found.ino()));
+        let ours = identity(Path::new(&self.host))?;
+        let real = private?.ancestors().find_map(|folder| folder.canonicalize().ok())?;
+        private.filter(|_| real.ancestors().any(|folder| identity(folder) == Some(ours)))
+    }
+
+    pub fn check(&self, home: &Home) -> Result<()> {
+        let host = Path::new(&self.host);
+        let refuse = |what: String| {
+            Err(hinted(format!("cannot share {}: {what}", self.host), "run sbx in a project's own folder"))
+        };
+        if let Some(folder) = self.exposes(dirs::home_dir().as_deref()) {
+            return refuse(format!("it would show the guest your home folder, {}", folder.display()));
+        }
+        for own in [&home.config, &home.state, &home.cache] {
+            if self.exposes(Some(own)).is_some() || own.canonicalize().is_ok_and(|own| host.starts_with(own)) {
+                return refuse(format!("it would show the guest sbx's own files in {}", own.display()));
+            }
+        }
+        if KERNEL_FOLDERS.iter().any(|folder| host.starts_with(folder)) && !host.starts_with("/dev/shm") {
+            return refuse("it belongs to the host's kernel".into());
+        }
+        Ok(())
+    }
+
+    /// Follows no link: a guest may since have put one where the folder was.
+    pub fn open(&self) -> Result<OwnedFd> {
+        let flags = OFlags::PATH | OFlags::CLOEXEC;
+        let opened = match rustix::fs::openat2(CWD, &self.host, flags, Mode::empty(), ResolveFlags::NO_SYMLINKS) {
+            Err(rustix::io::Errno::LOOP) => Err(anyhow::anyhow!("it now resolves somewhere else, through a link")),
+            Err(rustix::io::Errno::NOSYS) => Err(hinted("this kernel has no openat2", "Linux 5.6 or later")),
+            other => other.map_err(Into::into),
+        };
+        opened
+            .with_context(|| format!("cannot share {}", self.host))
+            .hint("put the folder back, or remove the sandbox with `sbx rm`")
+    }
+}
+
+impl std::fmt::Display for Share {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        let target = if self.target == self.host { String::new() } else { format!(":{}", self.target) };
+        write!(f, "{}{target}{}", self.host, if self.read_only { ":ro" } else { "" })
+    }
+}
+
+/// The first is the working folder.
+pub fn parse_all(texts: &[String]) -> Result<Vec<Share>> {
+    if texts.len() > MAX_SHARES {
+        return Err(hinted(
+            format!("a sandbox takes at most {MAX_SHARES} paths"),
+            "share a folder that holds several of them",
+        ));
+    }
+    let mut shares: Vec<Share> = Vec::new();
+    for share in texts.iter().map(|text| Share::parse(text)) {
+        let share = share?;
+        match shares.iter().find(|earlier| earlier.host == share.host || earlier.target == share.target) {
+            Some(earlier) if *earlier == share => {}
+            Some(earlier) => {
+                return Err(hinted(format!("{earlier} and {share} contradict each other"), "leave one of them out"));
+            }
+            None if shares.is_empty() && !Path::new(&share.host).is_dir() => {
+                return Err(hinted(format!("{} is not a folder", share.host), "name the working folder first"));
+            }
+            None => shares.push(share),
+        }
+    }
+    Ok(shares)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use proptest::prelude::*;
+
+    proptest! {
+        #![proptest_config(crate::testing::seeded(256))]
+
+        #[test]
+        fn any_folder_name_survives_its_suffixes(host in "/[a é,:]{1,6}(:ro)?", target in prop::option::of("/[a é,]{1,4}"), read_only: bool) {
+            let text = format!("{host}{}{}", target.as_ref().map_or(String::new(), |target| format!(":{target}")), if read_only { ":ro" } else { "" });
+            prop_assert_eq!(split(&text, |path| path == host), (host.as_str(), target.as_deref(), read_only));
+        }
+    }
+
+    #[test]
+    fn own_folders_their_parents_and_their_insides_are_refused() {
+        let root = tempfile::tempdir().unwrap();
+        let home = Home::under(&root.path().join("sbx"));
+        let check = |path: &str| {
+            std::fs::create_dir_all(root.path().join(path)).unwrap();
+            Share::parse(root.path().join(path).to_str().unwrap()).unwrap().check(&home).is_ok()
+        };
+        assert!(!check(""), "a parent, before sbx has made its folders");
+        assert_eq!(["sbx", "sbx/state", "sbx/cache/base", "sbx-project"].map(check), [false, false, false, true]);
+        for path in [dirs::home_dir().unwrap().to_str().unwrap(), "/", "/proc/self:/mnt"] {
+            assert!(Share::parse(path).and_then(|share| share.check(&home)).is_err(), "{path}");
+        }
+    }
+
+    #[test]
+    fn share_that_became_a_link_does_not_open() {
+        let root = tempfile::tempdir().unwrap();
+        std::fs::create_dir_all(root.path().join("a/b")).unwrap();
+        let share = Share::parse(root.path().join("a/b").to_str().unwrap()).unwrap();
+        assert!(share.open().is_ok());
+        std::fs::rename(root.path().join("a"), root.path().join("elsewhere")).unwrap();
+        std::os::unix::fs::symlink("elsewhere", root.path().join("a")).unwrap();
+        assert!(crate::error::causes(&share.open().unwrap_err()).contains("resolves somewhere else"));
+    }
+}
