@@ -36,7 +36,7 @@ pub struct Prepared {
 fn as_root(program: &str, script: &str) -> Exec {
     let strict = if program == "sh" { "-ec" } else { "-c" };
     let command = [program, strict, script].map(Into::into).into();
-    Exec { command, user: Some("root".into()), env: provision::variables(), ..Exec::default() }
+    Exec { command, user: Some("0".into()), env: provision::variables(), ..Exec::default() }
 }
 
 /// Boots, does `work`, and powers off so that the disk is whole.

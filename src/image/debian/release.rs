@@ -16,10 +16,13 @@ const OTHER_MIRROR: &str = "name another Debian mirror as `apt` under [registrie
 #[derive(Debug)]
 pub struct Release(String);
 
+fn read_keys(armoured: &str) -> Result<Vec<SignedPublicKey>> {
+    Ok(SignedPublicKey::from_string_many(armoured)?.0.collect::<Result<_, _>>()?)
+}
+
 impl Release {
     pub fn verify(file: &[u8], keys: &str, suite: &str, now: OffsetDateTime) -> Result<Self> {
-        let keys = keys.split_inclusive("-----END PGP PUBLIC KEY BLOCK-----\n").map(SignedPublicKey::from_string);
-        let keys = keys.map(|key| Ok(key?.0)).collect::<Result<Vec<_>>>().context("cannot read the archive's keys")?;
+        let keys = read_keys(keys).context("cannot read the archive's keys")?;
         let is_signed = |message: &CleartextSignedMessage| {
             keys.iter().any(|key| {
                 message.verify(&key.primary_key).is_ok()
@@ -62,6 +65,11 @@ mod tests {
 
     fn verify(file: &str, keys: &str, suite: &str, year: i32) -> Result<Release> {
         Release::verify(file.as_bytes(), keys, suite, OffsetDateTime::UNIX_EPOCH.replace_year(year).unwrap())
+    }
+
+    #[test]
+    fn all_three_of_debians_keys_are_read() {
+        assert_eq!(read_keys(DEBIAN_KEYS).unwrap().len(), 3);
     }
 
     #[test]

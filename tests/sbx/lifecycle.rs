@@ -1,0 +1,66 @@
+//! Re-attaching, crashes and removal.
+
+use crate::rig::{self, Rig};
+use rustix::process::Signal;
+use std::io::{BufRead, BufReader};
+use std::process::Stdio;
+
+#[test]
+fn racing_runs_share_one_sandbox_and_later_flags_take_effect_or_fail() {
+    let rig = Rig::in_folder("my app");
+    std::thread::scope(|scope| (0..3).for_each(|_| drop(scope.spawn(|| rig.line("run shell -m 512m -- -c true").ok()))));
+    assert_eq!(rig.line("ls -q").ok(), "shell-my-app\n");
+    std::os::unix::fs::symlink(&rig.workspace, rig.root.join("alias")).unwrap();
+    assert_eq!(rig.line("create shell ../alias").ok(), "shell-my-app\n");
+    assert_eq!(rig.sbx(&["run", "shell-my-app", "-e", "NEW=1", "--", "-c", "echo $NEW"]).ok(), "1\n");
+
+    rig.line("run shell -m 640m --cpus 1").fails(125, &["--memory 512MiB, not 640MiB", "--cpus", "sbx stop shell-my-app"]);
+    rig.line("run codex --name shell-my-app").fails(125, &["is a shell sandbox"]);
+    rig.line("run shell --rm --name shell-my-app").fails(125, &["exists"]);
+    rig.line("create shell --deny-network a.test").ok();
+    rig.line("create shell --allow-network a.test").fails(1, &["a deny always wins"]);
+    rig.line("stop shell-my-app").ok();
+    assert_eq!(rig.line("run shell --cpus 1 -- -c nproc").ok(), "1\n");
+
+    // A fresh one beside it, whose command is killed: it goes, and only it.
+    let mut fresh = rig.command(&["run", "shell", "--rm", "-m", "512m", "--", "-c", "hostname; sleep 999"]);
+    let (mut fresh, mut name) = (fresh.stdin(Stdio::null()).stdout(Stdio::piped()).spawn().unwrap(), String::new());
+    BufReader::new(fresh.stdout.as_mut().unwrap()).read_line(&mut name).unwrap();
+    let pids = rig.pids(name.trim());
+    fresh.kill().unwrap();
+    fresh.wait().unwrap();
+    rig::eventually("it is gone", || !pids.into_iter().any(rig::is_alive) && !rig.folder_of(name.trim()).exists());
+    assert_eq!(rig.line("ls -q").ok(), "shell-my-app\n");
+}
+
+#[test]
+fn whichever_process_is_killed_none_is_left_and_the_sandbox_starts_again() {
+    let rig = Rig::new();
+    rig.line("create shell --name box -m 512m").ok();
+    for victim in 0..3 {
+        rig.sh(&format!("echo {victim} >> ~/synced; sync")).ok();
+        let pids = rig.pids("box");
+        rig::kill(pids[victim], Signal::KILL);
+        rig::eventually("all have ended", || !pids.into_iter().any(rig::is_alive));
+        assert_eq!(rig.json("ls")[0]["status"], "stopped");
+    }
+    assert_eq!(rig.sh("cat ~/synced").ok(), "0\n1\n2\n");
+
+    let pids = rig.pids("box");
+    pids.into_iter().for_each(|pid| rig::kill(pid, Signal::STOP));
+    assert_eq!(rig.json("ls")[0]["status"], "running");
+    rig.line("rm -f box").ok();
+    assert!(!pids.into_iter().any(rig::is_alive));
+    assert_eq!(std::fs::read_dir(rig.root.join("home/sandboxes")).unwrap().count(), 0);
+}
+
+#[test]
+fn a_guest_that_panics_or_cannot_boot_shows_its_console() {
+    let rig = Rig::new();
+    rig.line("create shell --name box -m 512m").ok();
+    rig.sh("echo c | sudo tee /proc/sysrq-trigger").fails(125, &["stopped while the command ran"]);
+    rig::eventually("it has stopped", || rig.json("ls")[0]["status"] == "stopped");
+    assert!(std::fs::read_to_string(rig.folder_of("box").join("console.log")).unwrap().contains("Kernel panic"));
+    std::fs::write(rig.folder_of("box").join("disk.ext4"), vec![0; 1 << 20]).unwrap();
+    rig.line("start box").fails(1, &["did not boot", "cannot mount", "console", "try:"]);
+}

@@ -1,0 +1,13 @@
+//! Tests of the real binary. Most boot a real guest, under emulation; only remote services are mocked.
+
+mod agents;
+mod commands;
+mod essentials;
+mod lifecycle;
+mod mock;
+mod network;
+mod pty;
+mod refusals;
+mod rig;
+mod terminal;
+mod workspace;

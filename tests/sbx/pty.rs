@@ -1,0 +1,76 @@
+//! Runs a command on a pseudo-terminal, as a user's terminal would.
+
+use crate::rig;
+use rustix::pty::{self, OpenptFlags};
+use rustix::termios::{self, Winsize};
+use std::fs::File;
+use std::io::{Read, Write};
+use std::process::{Child, Command};
+use std::sync::{Arc, Mutex};
+
+pub struct Pty {
+    pub child: Child,
+    keyboard: File,
+    /// The side that programs have.
+    pub device: File,
+    screen: Arc<Mutex<Vec<u8>>>,
+}
+
+impl Pty {
+    pub fn start(command: &Command) -> Self {
+        let flags = OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC;
+        let keyboard = File::from(pty::openpt(flags).unwrap());
+        pty::unlockpt(&keyboard).unwrap();
+        let device = File::from(pty::ioctl_tiocgptpeer(&keyboard, flags).unwrap());
+        termios::tcsetwinsize(&device, Winsize { ws_row: 30, ws_col: 100, ws_xpixel: 0, ws_ypixel: 0 }).unwrap();
+        let mut leader = Command::new("setsid");
+        leader.arg("--ctty").arg(command.get_program()).args(command.get_args()).current_dir(command.get_current_dir().unwrap());
+        for (name, value) in command.get_envs() {
+            match value {
+                Some(value) => leader.env(name, value),
+                None => leader.env_remove(name),
+            };
+        }
+        let end = || device.try_clone().unwrap();
+        let child = leader.env("TERM", "xterm-256color").stdin(end()).stdout(end()).stderr(end()).spawn().unwrap();
+        let (screen, mut output) = (Arc::new(Mutex::new(Vec::new())), keyboard.try_clone().unwrap());
+        let shown = screen.clone();
+        std::thread::spawn(move || {
+            let mut buffer = [0; 4096];
+            while let Ok(count @ 1..) = output.read(&mut buffer) {
+                shown.lock().unwrap().extend(&buffer[..count]);
+            }
+        });
+        Self { child, keyboard, device, screen }
+    }
+
+    pub fn press(&self, keys: &str) {
+        (&self.keyboard).write_all(keys.as_bytes()).unwrap();
+    }
+
+    pub fn resize(&self, rows: u16, columns: u16) {
+        termios::tcsetwinsize(&self.keyboard, Winsize { ws_row: rows, ws_col: columns, ws_xpixel: 0, ws_ypixel: 0 }).unwrap();
+    }
+
+    pub fn screen(&self) -> String {
+        String::from_utf8_lossy(&self.screen.lock().unwrap()).into_owned()
+    }
+
+    #[track_caller]
+    pub fn expect(&self, text: &str) {
+        rig::eventually(text, || self.screen().contains(text));
+    }
+
+    pub fn is_cooked(&self) -> bool {
+        termios::tcgetattr(&self.device).unwrap().local_modes.contains(termios::LocalModes::ICANON | termios::LocalModes::ECHO)
+    }
+}
+
+impl Drop for Pty {
+    fn drop(&mut self) {
+        if std::thread::panicking() {
+            eprintln!("the terminal shows: {:?}", self.screen());
+        }
+        let _ = (self.child.kill(), self.child.wait());
+    }
+}

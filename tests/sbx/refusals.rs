@@ -1,0 +1,80 @@
+//! Bad input, which is refused before anything is made or booted.
+
+use crate::rig::Rig;
+use std::io::{BufRead, BufReader, Write};
+use std::net::TcpListener;
+
+/// With an empty cache and a mirror of its own, so that getting too far would show.
+fn with_mirror(port: u16) -> Rig {
+    let mut rig = Rig::new();
+    rig.env.push(("SBX_CACHE_DIR", rig.root.join("cache").to_str().unwrap().into()));
+    rig.write("../home/config.toml", &format!("[registries]\napt = 'http://127.0.0.1:{port}/debian'\n"));
+    rig
+}
+
+fn is_empty(rig: &Rig, folder: &str) -> bool {
+    std::fs::read_dir(rig.root.join(folder)).map_or(true, |mut entries| entries.next().is_none())
+}
+
+#[test]
+fn each_mistake_names_its_cause_and_a_next_step() {
+    let rig = with_mirror(1);
+    let home = dirs::home_dir().unwrap();
+    for (words, cause) in [
+        ("run claud", "sbx run claude"),
+        ("run shell missing", "cannot share missing"),
+        ("run shell ..", "sbx's own files"),
+        (&format!("run shell {}", home.display()), "home folder"),
+        ("run shell --allow-network a.*.test", "wildcard"),
+        ("run shell --deny-network https://a.test/x", "a.test:443"),
+        ("run shell --add-host a.test", "HOST=ADDR:PORT"),
+        ("run shell -m 4", "not a size"),
+        ("run shell -m 1m", "memory"),
+        ("run shell --cpus 0", "CPUs"),
+        ("run shell --name ../x", "not a sandbox name"),
+        ("run shell --env-file missing", "does not exist"),
+        ("run claude", "no API key for claude"),
+        ("run codex --auth key", "OPENAI_API_KEY"),
+        ("exec nothing true", "no sandbox named nothing"),
+    ] {
+        rig.line(words).fails(125, &["error:", cause, "try:"]);
+    }
+    rig.line("create shell --memory lots").fails(2, &["not a size"]);
+    rig.line("stop nothing").fails(1, &["sbx ls"]);
+    rig.line("policy init cautious").fails(1, &["balanced"]);
+    rig.write("../home/policy.toml", "\n[[rule]]\neffect = 'alow'\n");
+    rig.line("run shell").fails(125, &["policy.toml, line 3"]);
+    rig.line("doctor").fails(1, &[]);
+    assert!(is_empty(&rig, "home/sandboxes") && is_empty(&rig, "cache"));
+}
+
+#[test]
+fn a_missing_network_or_a_bad_signature_leaves_nothing_half_made() {
+    let mirror = TcpListener::bind("127.0.0.1:0").unwrap();
+    let (offline, forged) = (with_mirror(1), with_mirror(mirror.local_addr().unwrap().port()));
+    std::thread::spawn(move || {
+        for mut client in mirror.incoming().flatten() {
+            BufReader::new(&client).lines().map_while(Result::ok).find(String::is_empty);
+            let release = include_str!("../data/InRelease");
+            let _ = write!(client, "HTTP/1.1 200 OK\r\ncontent-length: {}\r\n\r\n{release}", release.len());
+        }
+    });
+    offline.line("run shell").fails(125, &["127.0.0.1:1", "check the network"]);
+    forged.line("run shell").fails(125, &["signature", "try:"]);
+    assert!([offline, forged].iter().all(|rig| is_empty(rig, "home/sandboxes") && is_empty(rig, "cache")));
+}
+
+#[test]
+fn commands_that_need_no_guest_work_in_a_new_home() {
+    let rig = with_mirror(1);
+    assert_eq!(rig.json("ls"), serde_json::json!([]));
+    assert_eq!(rig.json("doctor")["backend"], "tcg");
+    assert!(rig.line("version").ok().starts_with("sbx "));
+    assert!(["bash", "zsh", "fish"].iter().all(|shell| rig.line(&format!("completion {shell}")).ok().contains("allow-network")));
+    rig.line("policy check http http://localhost:1/debian/pool/a.deb").ok();
+    rig.line("policy check http http://localhost:1/debian/pool/a.deb --method PUT").fails(1, &[]);
+    rig.line("policy check network api.anthropic.com").ok();
+    rig.line("policy init deny-all").ok();
+    rig.line("policy check network api.anthropic.com").fails(1, &[]);
+    assert_eq!(rig.json("policy ls")["rules"], serde_json::json!([]));
+}

@@ -1,0 +1,79 @@
+//! The shared folders, as real programs in a guest use them.
+
+use crate::rig::Rig;
+use std::io::Write;
+use std::os::unix::fs::MetadataExt;
+
+const PROGRAMS: &str = r#"
+git init -q . && echo one > tracked && git add tracked && git commit -qm first && git gc -q && git fsck
+git log -1 --format='%an <%ae>'
+python3 - <<'END'
+import mmap, os, sqlite3, threading
+db = sqlite3.connect("data.db")
+db.executescript("pragma journal_mode=wal; create table t(x); insert into t values (42);")
+print(sqlite3.connect("data.db").execute("select x from t").fetchone()[0])
+with open("mapped", "w+b") as file:
+    file.truncate(5)
+    with mmap.mmap(file.fileno(), 5) as memory:
+        memory[:] = b"bytes"
+def churn(worker):
+    for n in range(40):
+        with open(f"many/{worker}-{n}.tmp", "w") as file:
+            file.write("x")
+        os.rename(f"many/{worker}-{n}.tmp", f"many/{worker}-{n}")
+        os.stat(f"many/{worker}-{n}")
+os.mkdir("many")
+workers = [threading.Thread(target=churn, args=(n,)) for n in range(16)]
+[worker.start() for worker in workers]
+[worker.join() for worker in workers]
+print(len([name for name in os.listdir("many") if "." not in name]))
+END
+"#;
+
+#[test]
+fn shares_work_for_real_programs_and_lead_nowhere_else() {
+    let mut rig = Rig::in_folder("my app, v2: café");
+    rig.write("../gitconfig", "[user]\nname = Test \\\"Name\\\"\nemail = test@example.com\n");
+    rig.env.push(("GIT_CONFIG_GLOBAL", rig.root.join("gitconfig").to_str().unwrap().into()));
+    rig.write("../beside", "canary\n");
+    rig.write("../docs/page", "read me\n");
+    rig.write("locked/file", "fixed\n");
+    rig.write("inside", "inside\n");
+    for (link, target) in [("relative", "../beside".into()), ("absolute", rig.root.join("beside")), ("harmless", "inside".into())] {
+        std::os::unix::fs::symlink::<std::path::PathBuf, _>(target, rig.workspace.join(link)).unwrap();
+    }
+    rig.line("create shell . ../docs:/docs:ro locked:ro --name box").ok();
+    assert_eq!(rig.sh("pwd").ok().trim_end(), rig.workspace.to_str().unwrap());
+
+    assert_eq!(rig.sh(PROGRAMS).ok(), "Test \"Name\" <test@example.com>\n42\n640\n");
+    assert_eq!(rig.read("mapped"), "bytes");
+    rig.sh("sudo sh -c 'echo x > by-root; chmod 4755 by-root'").ok();
+    let made = rig.workspace.join("by-root").metadata().unwrap();
+    assert_eq!((made.uid(), made.mode() & 0o7777), (rustix::process::geteuid().as_raw(), 0o755));
+
+    // The host appends through a descriptor that it keeps open.
+    let mut log = std::fs::File::create(rig.workspace.join("log")).unwrap();
+    rig.sh("cat log; test ! -e later").ok();
+    log.write_all(b"appended\n").unwrap();
+    rig.write("later", "new\n");
+    assert_eq!(rig.sh("sleep 2; cat log later").ok(), "appended\nnew\n");
+
+    assert_eq!(rig.sh("cat harmless /docs/page").ok(), "inside\nread me\n");
+    let escapes = "sudo sh -c 'mkdir /all; mount -t virtiofs shares /all; cat /all/0/inside
+        cat ../beside relative absolute /all/0/../beside /all/0/relative /all/../beside'";
+    assert_eq!(rig.sh(escapes).out, "inside\n");
+
+    // Guest root undoes the mount's own flag, and comes in through the writable share around it.
+    let attacks = r#"sudo sh -c 'mount -o remount,bind,rw /docs && umount locked && echo ready
+        for file in /docs/page /all/1/page locked/file; do
+            echo x > $file || chmod 777 $file || truncate -s0 $file || mv $file $file.2 || rm -f $file || ln $file link || echo held
+        done
+        mv locked moved || echo held'"#;
+    assert_eq!(rig.sh(attacks).out, "ready\nheld\nheld\nheld\nheld\n");
+    assert_eq!((rig.read("../docs/page"), rig.read("locked/file")), ("read me\n".into(), "fixed\n".into()));
+
+    rig.line("stop box").ok();
+    std::fs::rename(rig.root.join("docs"), rig.root.join("elsewhere")).unwrap();
+    std::os::unix::fs::symlink("elsewhere", rig.root.join("docs")).unwrap();
+    rig.line("start box").fails(1, &["resolves somewhere else"]);
+}
