@@ -5,5 +5,5 @@ import subprocess
 
 from pip._internal.models.index import PyPI
 
-npm: str = subprocess.check_output(["npm", "config", "get", "registry"], text=True)
+npm: str = subprocess.check_output(["npm", "--cache=/run/npm", "config", "get", "registry"], text=True)
 print(json.dumps({"npm": npm.strip(), "pypi": PyPI.simple_url + "/"}))

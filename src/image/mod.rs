@@ -23,7 +23,7 @@ use serde::{Deserialize, Serialize};
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 
-/// Run in a guest to finish the base, and then to ask it for its clients' registries.
+/// Run in a guest to finish the base. The second is its argument, and asks the clients for their registries.
 pub const SETUP_SCRIPT: &str = include_str!("setup.sh");
 pub const DEFAULTS_SCRIPT: &str = include_str!("defaults.py");
 /// Goes up when the code that builds an entry changes what is in it.

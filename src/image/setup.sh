@@ -1,7 +1,9 @@
 #!/bin/sh
 # Finishes the base image. It runs once, as root, in a guest with no network and no workspace.
 # The host has unpacked every package; here their scripts run, in the order that a bare system needs.
+# Its argument is a Python program, and its standard output is that program's alone.
 set -eu
+exec 3>&1 1>&2
 export DEBIAN_FRONTEND=noninteractive DEBCONF_NONINTERACTIVE_SEEN=true LC_ALL=C
 info=/var/lib/dpkg/info
 
@@ -21,15 +23,24 @@ ldconfig
 ln -s mawk /usr/bin/awk
 preinst $info/base-passwd.preinst
 
-depmod &
-modules=$!
+# Meanwhile, on another processor.
+(
+    depmod
+    python3 -m compileall -q /usr/lib/python3* || true
+    python3 -c "$1" >&3
+) &
+meanwhile=$!
 for script in "$info"/*.preinst; do
     preinst "$script"
 done
 rm /usr/bin/awk
 dpkg --force-depends --configure mawk base-passwd base-files
-dpkg --configure --pending
-wait $modules
+# The packages would compile their Python files too, one after another.
+unshare --mount sh -ec '
+    mount --bind /usr/bin/true /usr/bin/py3compile
+    mount --bind /dev/null /usr/lib/python3.*/py_compile.py
+    dpkg --configure --pending'
+wait $meanwhile
 
 useradd --create-home --uid 1000 --shell /bin/bash agent
 # sudo keeps the sandbox's variables, which say whom to trust and hold the keys' placeholders.

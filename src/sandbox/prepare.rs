@@ -33,9 +33,8 @@ pub struct Prepared {
     pub layer: PathBuf,
 }
 
-fn as_root(program: &str, script: &str) -> Exec {
-    let strict = if program == "sh" { "-ec" } else { "-c" };
-    let command = [program, strict, script].map(Into::into).into();
+fn as_root(script: &str, argument: &str) -> Exec {
+    let command = ["sh", "-ec", script, "sh", argument].map(Into::into).into();
     Exec { command, user: Some("0".into()), env: provision::variables(), ..Exec::default() }
 }
 
@@ -121,8 +120,8 @@ impl Environment<'_> {
         File::create(base.blank())?.set_len(DISK_SIZE)?;
         File::create(base.layer())?.set_len(LAYER_SIZE)?;
         let set_up = async |guest: &Guest| {
-            guest.output(as_root("sh", image::SETUP_SCRIPT)).await?;
-            Ok(serde_json::from_slice::<Registries>(&guest.output(as_root("python3", image::DEFAULTS_SCRIPT)).await?)?)
+            let defaults = guest.output(as_root(image::SETUP_SCRIPT, image::DEFAULTS_SCRIPT)).await?;
+            Ok(serde_json::from_slice::<Registries>(&defaults)?)
         };
         let registries =
             block_on(in_guest(blueprint(engine, base, Root::NewBase, &base.layer(), &Console::default()), set_up));
@@ -143,6 +142,6 @@ impl Environment<'_> {
             Proxy::new(None, Box::new(move || access.clone()), authority, &inheritance.roots(), Log::default())?;
         let blueprint =
             Blueprint { files, roots, proxy: Some(proxy), ..blueprint(engine, base, Root::NewLayer, layer, &console) };
-        block_on(in_guest(blueprint, async |guest| guest.output(as_root("sh", &install.script)).await.map(drop)))
+        block_on(in_guest(blueprint, async |guest| guest.output(as_root(&install.script, "")).await.map(drop)))
     }
 }

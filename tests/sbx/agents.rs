@@ -28,12 +28,14 @@ fn holds(path: &Path, needle: &str) -> bool {
 /// The guest's RAM is the largest memory file of its VM.
 fn ram_of(vm: i32) -> std::path::PathBuf {
     let descriptors = std::fs::read_dir(format!("/proc/{vm}/fd")).unwrap().map(|entry| entry.unwrap().path());
-    let memory = descriptors.filter(|path| path.read_link().is_ok_and(|target| target.to_string_lossy().starts_with("/memfd:")));
+    let memory =
+        descriptors.filter(|path| path.read_link().is_ok_and(|target| target.to_string_lossy().starts_with("/memfd:")));
     memory.max_by_key(|path| path.metadata().unwrap().len()).unwrap()
 }
 
 fn takes_a_turn_without_the_key(rig: &Rig, mock: &Mock, agent: &str, arguments: &str) {
-    let output = rig.line(&format!("run {agent} --name box -m 2g -e CANARY={CANARY} {} -- {arguments}", mock.flags())).ok();
+    let output =
+        rig.line(&format!("run {agent} --name box -m 2g -e CANARY={CANARY} {} -- {arguments}", mock.flags())).ok();
     assert!(output.contains("MOCK_RESULT"), "{output}");
     let environment = rig.read("made-by-agent");
     assert!(environment.contains(CANARY) && environment.contains("sbx-placeholder") && !environment.contains(KEY));
@@ -45,9 +47,12 @@ fn takes_a_turn_without_the_key(rig: &Rig, mock: &Mock, agent: &str, arguments: 
     for place in [ram_of(vm), rig.folder_of("box").join("disk.ext4")] {
         assert_eq!((holds(&place, CANARY), holds(&place, KEY)), (true, false), "{}", place.display());
     }
-    let of_processes = [supervisor, vm, file_server].map(|pid| ["cmdline", "environ"].map(|file| format!("/proc/{pid}/{file}").into()));
+    let of_processes = [supervisor, vm, file_server]
+        .map(|pid| ["cmdline", "environ"].map(|file| format!("/proc/{pid}/{file}").into()));
     let stored = std::fs::read_dir(rig.folder_of("box")).unwrap().map(|entry| entry.unwrap().path());
-    for path in stored.filter(|path| path.is_file() && !path.ends_with("disk.ext4")).chain(of_processes.into_iter().flatten()) {
+    for path in
+        stored.filter(|path| path.is_file() && !path.ends_with("disk.ext4")).chain(of_processes.into_iter().flatten())
+    {
         assert!(!String::from_utf8_lossy(&std::fs::read(&path).unwrap()).contains(KEY), "{}", path.display());
     }
 }
@@ -66,7 +71,11 @@ fn claude_code_works_with_an_exported_key_that_it_never_sees() {
     rig.env.push(("CLAUDE_CODE_OAUTH_TOKEN", KEY.into()));
     let ran = rig.line("run claude --auth login -- --continue -p again");
     ran.fails(0, &["the token lives in the guest"]);
-    assert!(mock.requests().iter().any(|request| request["auth"]["authorization"] == format!("Bearer {KEY}") && request["status"] == 200));
+    assert!(
+        mock.requests()
+            .iter()
+            .any(|request| request["auth"]["authorization"] == format!("Bearer {KEY}") && request["status"] == 200)
+    );
     assert_eq!(rig.json("inspect box")["auth"], "guest-login");
     assert!(!std::fs::read_to_string(rig.folder_of("box").join("sandbox.json")).unwrap().contains(KEY));
 }

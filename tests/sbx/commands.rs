@@ -16,8 +16,28 @@ fn a_command_on_pipes_behaves_like_a_local_one() {
     assert_eq!(rig.sh("kill -KILL $$").status, 137);
     rig.line("exec box no-such-program").fails(127, &["command not found"]);
     rig.line("exec -u nobody-here box true").fails(125, &["no user named nobody-here"]);
-    assert_eq!(rig.sh("echo $(id -un) $(id -u) $(sudo id -u) $GIVEN $FROM_FILE $(hostname)").ok(), "agent 1000 0 1 a b box\n");
-    assert_eq!(rig.sbx(&["exec", "-u", "root", "-w", "/etc", "-e", "GIVEN=2", "box", "--", "sh", "-c", "echo $USER $PWD $GIVEN"]).ok(), "root /etc 2\n");
+    assert_eq!(
+        rig.sh("echo $(id -un) $(id -u) $(sudo id -u) $GIVEN $FROM_FILE $(hostname)").ok(),
+        "agent 1000 0 1 a b box\n"
+    );
+    assert_eq!(
+        rig.sbx(&[
+            "exec",
+            "-u",
+            "root",
+            "-w",
+            "/etc",
+            "-e",
+            "GIVEN=2",
+            "box",
+            "--",
+            "sh",
+            "-c",
+            "echo $USER $PWD $GIVEN"
+        ])
+        .ok(),
+        "root /etc 2\n"
+    );
 
     // Far more than any buffer on the way holds, so it only passes if both directions flow at once.
     let data: Vec<u8> = (0..8u32 << 20).map(|n| (n.wrapping_mul(2_654_435_761) >> 24) as u8).collect();
@@ -37,7 +57,12 @@ fn a_command_on_pipes_behaves_like_a_local_one() {
     rig::eventually("the command ends", || rig.sh("pgrep -x yes").status == 1);
 
     let script = "trap 'exit 9' TERM; echo ready; sleep 999 & wait";
-    let mut trapping = rig.command(&["exec", "box", "bash", "-c", script]).stdin(Stdio::null()).stdout(Stdio::piped()).spawn().unwrap();
+    let mut trapping = rig
+        .command(&["exec", "box", "bash", "-c", script])
+        .stdin(Stdio::null())
+        .stdout(Stdio::piped())
+        .spawn()
+        .unwrap();
     BufReader::new(trapping.stdout.as_mut().unwrap()).read_line(&mut String::new()).unwrap();
     rig::kill(trapping.id() as i32, Signal::TERM);
     assert_eq!(trapping.wait().unwrap().code(), Some(9));

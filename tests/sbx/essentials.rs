@@ -19,7 +19,8 @@ fn a_sandbox_runs_shares_injects_refuses_and_restarts() {
     let mock = Mock::start(&mut rig, "true");
     rig.env.push(("ANTHROPIC_API_KEY", KEY.into()));
     rig.write("from-host", "hello\n");
-    let flags = format!("run shell --name box --cpus 2 -m 512m --allow-network api.anthropic.com {} -- -c", mock.flags());
+    let flags =
+        format!("run shell --name box --cpus 2 -m 512m --allow-network api.anthropic.com {} -- -c", mock.flags());
     let ran = rig.sbx(&[flags.split(' ').collect(), vec![SCRIPT]].concat());
     ran.fails(7, &[]);
     assert_eq!(ran.out, "2\nhello\n200\nBlocked by network policy: domain unlisted.test:443\n");

@@ -8,13 +8,16 @@ use std::process::Stdio;
 #[test]
 fn racing_runs_share_one_sandbox_and_later_flags_take_effect_or_fail() {
     let rig = Rig::in_folder("my app");
-    std::thread::scope(|scope| (0..3).for_each(|_| drop(scope.spawn(|| rig.line("run shell -m 512m -- -c true").ok()))));
+    std::thread::scope(|scope| {
+        (0..3).for_each(|_| drop(scope.spawn(|| rig.line("run shell -m 512m -- -c true").ok())))
+    });
     assert_eq!(rig.line("ls -q").ok(), "shell-my-app\n");
     std::os::unix::fs::symlink(&rig.workspace, rig.root.join("alias")).unwrap();
     assert_eq!(rig.line("create shell ../alias").ok(), "shell-my-app\n");
     assert_eq!(rig.sbx(&["run", "shell-my-app", "-e", "NEW=1", "--", "-c", "echo $NEW"]).ok(), "1\n");
 
-    rig.line("run shell -m 640m --cpus 1").fails(125, &["--memory 512MiB, not 640MiB", "--cpus", "sbx stop shell-my-app"]);
+    rig.line("run shell -m 640m --cpus 1")
+        .fails(125, &["--memory 512MiB, not 640MiB", "--cpus", "sbx stop shell-my-app"]);
     rig.line("run codex --name shell-my-app").fails(125, &["is a shell sandbox"]);
     rig.line("run shell --rm --name shell-my-app").fails(125, &["exists"]);
     rig.line("create shell --deny-network a.test").ok();

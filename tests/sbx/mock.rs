@@ -22,7 +22,14 @@ impl Mock {
         let mut python = Command::new("python3");
         python.arg(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/mock_model.py"));
         python.args(["--key-value", KEY, "--run", command, "--hosts", &HOSTS.join(",")]);
-        let mut child = python.arg("--log").arg(&log).arg("--make-ca").arg(&folder).stdout(Stdio::piped()).spawn().expect("the tests need python3");
+        let mut child = python
+            .arg("--log")
+            .arg(&log)
+            .arg("--make-ca")
+            .arg(&folder)
+            .stdout(Stdio::piped())
+            .spawn()
+            .expect("the tests need python3");
         let mut port = String::new();
         BufReader::new(child.stdout.take().unwrap()).read_line(&mut port).unwrap();
         // Behind an inspecting proxy, the registries need the host's roots too.

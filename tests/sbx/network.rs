@@ -11,7 +11,11 @@ fn status(rig: &Rig, arguments: &str) -> String {
 fn only_what_is_allowed_gets_through_and_the_rest_is_logged() {
     let mut rig = Rig::new();
     let mock = Mock::start(&mut rig, "true");
-    rig.line(&format!("create shell --name box --allow-network allowed.test,denied.test --deny-network denied.test {}", mock.flags())).ok();
+    rig.line(&format!(
+        "create shell --name box --allow-network allowed.test,denied.test --deny-network denied.test {}",
+        mock.flags()
+    ))
+    .ok();
     assert_eq!(rig.sh("ls /sys/class/net").ok(), "lo\n");
 
     // 401 is the mock's own answer to a request with no key.
@@ -19,14 +23,23 @@ fn only_what_is_allowed_gets_through_and_the_rest_is_logged() {
     let refusal = rig.sh("curl -sS https://unlisted.test/").ok();
     assert!(refusal.starts_with("Blocked by network policy: domain unlisted.test:443\n"), "{refusal}");
     assert!(refusal.contains("sbx policy allow network unlisted.test:443 --sandbox box"), "{refusal}");
-    for refused in ["https://denied.test/", "http://denied.test/", "http://192.0.2.1/", "https://[2001:db8::1]/", "-k https://denied.test/ --connect-to ::allowed.test:"] {
+    for refused in [
+        "https://denied.test/",
+        "http://denied.test/",
+        "http://192.0.2.1/",
+        "https://[2001:db8::1]/",
+        "-k https://denied.test/ --connect-to ::allowed.test:",
+    ] {
         assert_eq!(status(&rig, refused), "403", "{refused}");
     }
     let own_port = format!("-k https://host.sbx.internal:{}/", mock.port);
     assert_eq!(status(&rig, &own_port), "403");
     assert_eq!(mock.requests().len(), 1);
     let blocked = rig.logged("box", "blocked");
-    assert!(["unlisted.test", "denied.test", "192.0.2.1"].iter().all(|host| blocked.contains(&host.to_string())), "{blocked:?}");
+    assert!(
+        ["unlisted.test", "denied.test", "192.0.2.1"].iter().all(|host| blocked.contains(&host.to_string())),
+        "{blocked:?}"
+    );
     assert_eq!(rig.logged("box", "allowed"), ["allowed.test"]);
 
     // Rules take effect at once, and `check` agrees with the proxy.
@@ -43,7 +56,8 @@ fn only_what_is_allowed_gets_through_and_the_rest_is_logged() {
     // So do keys, which go to their own host and to no other.
     rig.line("policy allow network api.anthropic.com --sandbox box").ok();
     rig::finish(&mut rig.command(&["secret", "set", "anthropic", "--sandbox", "box"]), KEY.as_bytes()).ok();
-    let post = |key: &str, host: &str| status(&rig, &format!("-d '{{}}' -H \"x-api-key: {key}\" https://{host}/v1/messages"));
+    let post =
+        |key: &str, host: &str| status(&rig, &format!("-d '{{}}' -H \"x-api-key: {key}\" https://{host}/v1/messages"));
     assert_eq!(post("$ANTHROPIC_API_KEY", "api.anthropic.com"), "200");
     assert_eq!(post("$ANTHROPIC_API_KEY", "allowed.test"), "401");
     assert_eq!(post("a-strangers-key", "api.anthropic.com"), "403");

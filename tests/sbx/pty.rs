@@ -24,7 +24,11 @@ impl Pty {
         let device = File::from(pty::ioctl_tiocgptpeer(&keyboard, flags).unwrap());
         termios::tcsetwinsize(&device, Winsize { ws_row: 30, ws_col: 100, ws_xpixel: 0, ws_ypixel: 0 }).unwrap();
         let mut leader = Command::new("setsid");
-        leader.arg("--ctty").arg(command.get_program()).args(command.get_args()).current_dir(command.get_current_dir().unwrap());
+        leader
+            .arg("--ctty")
+            .arg(command.get_program())
+            .args(command.get_args())
+            .current_dir(command.get_current_dir().unwrap());
         for (name, value) in command.get_envs() {
             match value {
                 Some(value) => leader.env(name, value),
@@ -49,7 +53,8 @@ impl Pty {
     }
 
     pub fn resize(&self, rows: u16, columns: u16) {
-        termios::tcsetwinsize(&self.keyboard, Winsize { ws_row: rows, ws_col: columns, ws_xpixel: 0, ws_ypixel: 0 }).unwrap();
+        termios::tcsetwinsize(&self.keyboard, Winsize { ws_row: rows, ws_col: columns, ws_xpixel: 0, ws_ypixel: 0 })
+            .unwrap();
     }
 
     pub fn screen(&self) -> String {
@@ -62,7 +67,10 @@ impl Pty {
     }
 
     pub fn is_cooked(&self) -> bool {
-        termios::tcgetattr(&self.device).unwrap().local_modes.contains(termios::LocalModes::ICANON | termios::LocalModes::ECHO)
+        termios::tcgetattr(&self.device)
+            .unwrap()
+            .local_modes
+            .contains(termios::LocalModes::ICANON | termios::LocalModes::ECHO)
     }
 }
 

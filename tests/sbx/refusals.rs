@@ -70,7 +70,11 @@ fn commands_that_need_no_guest_work_in_a_new_home() {
     assert_eq!(rig.json("ls"), serde_json::json!([]));
     assert_eq!(rig.json("doctor")["backend"], "tcg");
     assert!(rig.line("version").ok().starts_with("sbx "));
-    assert!(["bash", "zsh", "fish"].iter().all(|shell| rig.line(&format!("completion {shell}")).ok().contains("allow-network")));
+    assert!(
+        ["bash", "zsh", "fish"]
+            .iter()
+            .all(|shell| rig.line(&format!("completion {shell}")).ok().contains("allow-network"))
+    );
     rig.line("policy check http http://localhost:1/debian/pool/a.deb").ok();
     rig.line("policy check http http://localhost:1/debian/pool/a.deb --method PUT").fails(1, &[]);
     rig.line("policy check network api.anthropic.com").ok();

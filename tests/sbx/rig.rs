@@ -34,7 +34,10 @@ impl Ran {
     /// It ended with `status`, and said all of `words`.
     #[track_caller]
     pub fn fails(&self, status: i32, words: &[&str]) {
-        assert!(self.status == status && words.iter().all(|word| self.err.contains(word)), "wanted {status} and {words:?}: {self:#?}");
+        assert!(
+            self.status == status && words.iter().all(|word| self.err.contains(word)),
+            "wanted {status} and {words:?}: {self:#?}"
+        );
     }
 }
 
@@ -88,7 +91,9 @@ impl Rig {
 
     pub fn command(&self, arguments: &[&str]) -> Command {
         let mut command = Command::new(env!("CARGO_BIN_EXE_sbx"));
-        for name in ["ANTHROPIC_API_KEY", "OPENAI_API_KEY", "CLAUDE_CODE_OAUTH_TOKEN", "GIT_AUTHOR_NAME", "GIT_AUTHOR_EMAIL"] {
+        for name in
+            ["ANTHROPIC_API_KEY", "OPENAI_API_KEY", "CLAUDE_CODE_OAUTH_TOKEN", "GIT_AUTHOR_NAME", "GIT_AUTHOR_EMAIL"]
+        {
             command.env_remove(name);
         }
         command.env("SBX_HOME", self.root.join("home")).env("SBX_CACHE_DIR", cache()).env("SBX_BACKEND", backend());

@@ -10,7 +10,9 @@ fn a_terminal_behaves_as_over_ssh_and_is_always_given_back() {
     let mut first = Pty::start(&rig.command(&["run", "shell", "--name", "box", "-m", "512m"]));
     first.expect("agent@box");
     assert!(!first.is_cooked());
-    first.press("echo size $(stty size) $TERM; printf '\\033[31m%s\\033[m' é漢; printf '\\033]52;c;aGk=\\a%s\\n' filtered\r");
+    first.press(
+        "echo size $(stty size) $TERM; printf '\\033[31m%s\\033[m' é漢; printf '\\033]52;c;aGk=\\a%s\\n' filtered\r",
+    );
     first.expect("size 30 100 xterm-256color");
     first.expect("\x1b[31mé漢\x1b[mfiltered");
     assert!(!first.screen().contains("\x1b]52"));

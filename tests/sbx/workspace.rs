@@ -39,7 +39,9 @@ fn shares_work_for_real_programs_and_lead_nowhere_else() {
     rig.write("../docs/page", "read me\n");
     rig.write("locked/file", "fixed\n");
     rig.write("inside", "inside\n");
-    for (link, target) in [("relative", "../beside".into()), ("absolute", rig.root.join("beside")), ("harmless", "inside".into())] {
+    for (link, target) in
+        [("relative", "../beside".into()), ("absolute", rig.root.join("beside")), ("harmless", "inside".into())]
+    {
         std::os::unix::fs::symlink::<std::path::PathBuf, _>(target, rig.workspace.join(link)).unwrap();
     }
     rig.line("create shell . ../docs:/docs:ro locked:ro --name box").ok();

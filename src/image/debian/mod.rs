@@ -22,7 +22,7 @@ use url::Url;
 const SUITE: &str = "trixie";
 const COMPONENT: &str = "main/binary-amd64";
 const MAX_RELEASE: u64 = 4 << 20;
-const PARALLEL_DOWNLOADS: usize = 8;
+const PARALLEL_DOWNLOADS: usize = 16;
 
 struct Index {
     archive: Url,

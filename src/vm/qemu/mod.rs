@@ -12,6 +12,11 @@ use serde::{Deserialize, Serialize};
 use std::fs::File;
 use std::time::{Duration, Instant};
 
+/// Without the features that only cost time when emulated: five-level paging, "fast" string
+/// instructions, which then copy byte by byte, and the kernel's defences against its own users.
+const EMULATED: &str = "-accel tcg -cpu max,la57=off,erms=off,fsrm=off,fsrs=off,fzrm=off,fsrc=off,\
+    smap=off,smep=off,pku=off,pks=off,mpx=off,umip=off";
+
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Qemu {
     pub program: Program,
@@ -41,9 +46,8 @@ impl Backend for Qemu {
             launch.grant_path(super::host::KVM_DEVICE, Access::Device);
             ("-accel kvm -cpu host,-vmx,-svm", String::new())
         } else {
-            // Five-level paging only makes each emulated page walk longer. The guest reads the
-            // host's own counter, and under emulation its attempts to time that fail.
-            ("-accel tcg -cpu max,la57=off", format!("tsc_early_khz={} tsc=reliable", counter_khz()))
+            // The guest reads the host's own counter, and under emulation its attempts to time that fail.
+            (EMULATED, format!("tsc_early_khz={} tsc=reliable", counter_khz()))
         };
         let command_line = hardware.command_line(&clock);
         // No name of the user's gets into these options: every file is a descriptor.
