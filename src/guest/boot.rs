@@ -2,6 +2,7 @@
 
 use crate::protocol::{Identity, MODULES_FOLDER, PORT_NAME};
 use anyhow::{Context, Result, bail};
+use rustix::event::{PollFd, PollFlags, poll};
 use rustix::mount::{MountFlags, mount};
 use rustix::process::{Resource, Rlimit, setrlimit};
 use rustix::time::{ClockId, Timespec, clock_settime};
@@ -53,17 +54,18 @@ pub fn stage_one() -> Result<()> {
 
 /// Opens the channel's port, which appears a moment after its device does.
 pub fn open_port() -> Result<OwnedFd> {
-    for _ in 0..3000 {
+    for _ in 0..15_000 {
         for port in fs::read_dir("/sys/class/virtio-ports")?.flatten() {
             if fs::read_to_string(port.path().join("name")).is_ok_and(|name| name.trim() == PORT_NAME) {
-                return Ok(File::options()
-                    .read(true)
-                    .write(true)
-                    .open(Path::new("/dev").join(port.file_name()))?
-                    .into());
+                let port = File::options().read(true).write(true).open(Path::new("/dev").join(port.file_name()))?;
+                // It reads as hung up until the VM has said that its end is connected.
+                let mut state = [PollFd::new(&port, PollFlags::OUT)];
+                if poll(&mut state, None).is_ok() && !state[0].revents().contains(PollFlags::HUP) {
+                    return Ok(port.into());
+                }
             }
         }
-        std::thread::sleep(Duration::from_millis(10));
+        std::thread::sleep(Duration::from_millis(2));
     }
     bail!("the VM has no port named {PORT_NAME}")
 }

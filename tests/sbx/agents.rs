@@ -39,8 +39,8 @@ fn takes_a_turn_without_the_key(rig: &Rig, mock: &Mock, agent: &str, arguments: 
     assert!(output.contains("MOCK_RESULT"), "{output}");
     let environment = rig.read("made-by-agent");
     assert!(environment.contains(CANARY) && environment.contains("sbx-placeholder") && !environment.contains(KEY));
-    let turns: Vec<_> = mock.requests().into_iter().filter(|request| request["status"] == 200).collect();
-    assert!(turns.len() >= 2 && turns.iter().all(|turn| turn["auth"].to_string().contains(KEY)), "{turns:#?}");
+    let turns: Vec<_> = mock.requests().into_iter().filter(|request| request.status == 200).collect();
+    assert!(turns.len() >= 2 && turns.iter().all(|turn| turn.credential.ends_with(KEY)), "{turns:#?}");
 
     rig.sh("echo $CANARY > ~/canary; sync").ok();
     let [supervisor, vm, file_server] = rig.pids("box");
@@ -72,9 +72,7 @@ fn claude_code_works_with_an_exported_key_that_it_never_sees() {
     let ran = rig.line("run claude --auth login -- --continue -p again");
     ran.fails(0, &["the token lives in the guest"]);
     assert!(
-        mock.requests()
-            .iter()
-            .any(|request| request["auth"]["authorization"] == format!("Bearer {KEY}") && request["status"] == 200)
+        mock.requests().iter().any(|request| request.credential == format!("Bearer {KEY}") && request.status == 200)
     );
     assert_eq!(rig.json("inspect box")["auth"], "guest-login");
     assert!(!std::fs::read_to_string(rig.folder_of("box").join("sandbox.json")).unwrap().contains(KEY));

@@ -26,7 +26,7 @@ fn a_sandbox_runs_shares_injects_refuses_and_restarts() {
     assert_eq!(ran.out, "2\nhello\n200\nBlocked by network policy: domain unlisted.test:443\n");
     assert_eq!(rig.read("from-guest"), "from-guest\n");
     let requests = mock.requests();
-    assert_eq!((requests.len(), &requests[0]["auth"]["x-api-key"]), (1, &KEY.into()));
+    assert_eq!((requests.len(), requests[0].credential.as_str()), (1, KEY));
     assert_eq!(rig.json("inspect box")["backend"], rig::backend());
 
     let pids = rig.pids("box");

@@ -5,6 +5,7 @@ mod commands;
 mod essentials;
 mod lifecycle;
 mod mock;
+mod model;
 mod network;
 mod pty;
 mod refusals;

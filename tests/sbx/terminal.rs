@@ -7,7 +7,7 @@ use rustix::process::Signal;
 #[test]
 fn a_terminal_behaves_as_over_ssh_and_is_always_given_back() {
     let rig = Rig::new();
-    let mut first = Pty::start(&rig.command(&["run", "shell", "--name", "box", "-m", "512m"]));
+    let mut first = Pty::start(rig.command(&["run", "shell", "--name", "box", "-m", "512m"]));
     first.expect("agent@box");
     assert!(!first.is_cooked());
     first.press(
@@ -29,7 +29,7 @@ fn a_terminal_behaves_as_over_ssh_and_is_always_given_back() {
 
     // A second terminal takes a long paste, and dies with the screen in a state.
     let script = "stty raw -echo; echo ready; head -c 100000 | wc -c; printf '\\033[?1049h\\033[?25l'; sleep 999";
-    let mut second = Pty::start(&rig.command(&["exec", "box", "sh", "-c", script]));
+    let mut second = Pty::start(rig.command(&["exec", "box", "sh", "-c", script]));
     second.expect("ready");
     second.press(&"paste".repeat(20_000));
     second.expect("100000\n\x1b[?1049h\x1b[?25l");
@@ -42,7 +42,7 @@ fn a_terminal_behaves_as_over_ssh_and_is_always_given_back() {
     assert_eq!(first.child.wait().unwrap().code(), Some(3));
     assert!(first.is_cooked());
 
-    let mut third = Pty::start(&rig.command(&["run", "shell"]));
+    let mut third = Pty::start(rig.command(&["run", "shell"]));
     third.expect("agent@box");
     rig::kill(rig.pids("box")[1], Signal::KILL);
     assert_eq!(third.child.wait().unwrap().code(), Some(125));
@@ -53,7 +53,7 @@ fn a_terminal_behaves_as_over_ssh_and_is_always_given_back() {
 #[test]
 fn a_key_is_typed_unseen() {
     let rig = Rig::new();
-    let mut prompt = Pty::start(&rig.command(&["secret", "set", "anthropic"]));
+    let mut prompt = Pty::start(rig.command(&["secret", "set", "anthropic"]));
     prompt.expect("Key for anthropic");
     prompt.press("hush\r");
     assert!(prompt.child.wait().unwrap().success());

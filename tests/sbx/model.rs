@@ -1,0 +1,85 @@
+//! A scripted model. It answers a prompt by calling the agent's shell tool, and that call's result with `MOCK_RESULT`.
+
+use serde_json::{Value, json};
+
+enum Turn {
+    Say(&'static str),
+    /// A tool, and its arguments: an object, or text for a free-form tool.
+    Call(String, Value),
+}
+
+fn find<'a>(value: &'a Value, is_wanted: &impl Fn(&Value) -> bool) -> Option<&'a Value> {
+    match value {
+        _ if is_wanted(value) => Some(value),
+        Value::Array(items) => items.iter().find_map(|item| find(item, is_wanted)),
+        Value::Object(fields) => fields.values().find_map(|field| find(field, is_wanted)),
+        _ => None,
+    }
+}
+
+fn next_turn(request: &Value, history: &Value, command: &str) -> Turn {
+    let is_result = |item: &Value| {
+        item["type"].as_str().is_some_and(|kind| kind == "tool_result" || kind.ends_with("_call_output"))
+    };
+    let mut unanswered = history.as_array().into_iter().flatten().rev().take_while(|item| item["role"] != "assistant");
+    if unanswered.any(|item| find(item, &is_result).is_some()) {
+        return Turn::Say("MOCK_RESULT");
+    }
+    let offers = |name: &str| find(request, &|tool| tool["name"] == name && tool["description"].is_string()).is_some();
+    match ["Bash", "exec", "exec_command"].into_iter().find(|name| offers(name)) {
+        Some(name @ "Bash") => Turn::Call(name.into(), json!({ "command": command })),
+        Some(name @ "exec") => Turn::Call(
+            name.into(),
+            format!("text((await tools.exec_command({})).output)", json!({ "cmd": command })).into(),
+        ),
+        Some(name) => Turn::Call(name.into(), json!({ "cmd": command })),
+        None => Turn::Say("ok"),
+    }
+}
+
+/// The events of Anthropic's Messages API.
+pub fn messages(request: &Value, command: &str, id: usize) -> Vec<Value> {
+    let (block, delta, reason) = match next_turn(request, &request["messages"], command) {
+        Turn::Say(text) => {
+            (json!({"type": "text", "text": ""}), json!({"type": "text_delta", "text": text}), "end_turn")
+        }
+        Turn::Call(name, input) => (
+            json!({"type": "tool_use", "id": format!("toolu_{id}"), "name": name, "input": {}}),
+            json!({"type": "input_json_delta", "partial_json": input.to_string()}),
+            "tool_use",
+        ),
+    };
+    let usage = json!({"input_tokens": 1, "output_tokens": 1});
+    let message = json!({"id": format!("msg_{id}"), "type": "message", "role": "assistant", "model": request["model"], "content": [], "usage": usage});
+    vec![
+        json!({"type": "message_start", "message": message}),
+        json!({"type": "content_block_start", "index": 0, "content_block": block}),
+        json!({"type": "content_block_delta", "index": 0, "delta": delta}),
+        json!({"type": "content_block_stop", "index": 0}),
+        json!({"type": "message_delta", "delta": {"stop_reason": reason}, "usage": usage}),
+        json!({"type": "message_stop"}),
+    ]
+}
+
+/// The events of OpenAI's Responses API.
+pub fn responses(request: &Value, command: &str, id: usize) -> Vec<Value> {
+    let call_id = format!("call_{id}");
+    let item = match next_turn(request, &request["input"], command) {
+        Turn::Say(text) => {
+            json!({"type": "message", "role": "assistant", "content": [{"type": "output_text", "text": text}]})
+        }
+        Turn::Call(name, Value::String(input)) => {
+            json!({"type": "custom_tool_call", "call_id": call_id, "name": name, "input": input})
+        }
+        Turn::Call(name, arguments) => {
+            json!({"type": "function_call", "call_id": call_id, "name": name, "arguments": arguments.to_string()})
+        }
+    };
+    let response =
+        json!({"id": format!("resp_{id}"), "usage": {"input_tokens": 1, "output_tokens": 1, "total_tokens": 2}});
+    vec![
+        json!({"type": "response.created", "response": response}),
+        json!({"type": "response.output_item.done", "output_index": 0, "item": item}),
+        json!({"type": "response.completed", "response": response}),
+    ]
+}
