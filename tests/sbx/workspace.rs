@@ -33,7 +33,7 @@ END
 #[test]
 fn shares_work_for_real_programs_and_lead_nowhere_else() {
     let mut rig = Rig::in_folder("my app, v2: café");
-    rig.write("../gitconfig", "[user]\nname = Test \\\"Name\\\"\nemail = test@example.com\n");
+    rig.write("../gitconfig", "[user]\nname = Test \\\"Q\\\" Name\nemail = test@example.com\n");
     rig.env.push(("GIT_CONFIG_GLOBAL", rig.root.join("gitconfig").to_str().unwrap().into()));
     rig.write("../beside", "canary\n");
     rig.write("../docs/page", "read me\n");
@@ -47,7 +47,7 @@ fn shares_work_for_real_programs_and_lead_nowhere_else() {
     rig.line("create shell . ../docs:/docs:ro locked:ro --name box").ok();
     assert_eq!(rig.sh("pwd").ok().trim_end(), rig.workspace.to_str().unwrap());
 
-    assert_eq!(rig.sh(PROGRAMS).ok(), "Test \"Name\" <test@example.com>\n42\n640\n");
+    assert_eq!(rig.sh(PROGRAMS).ok(), "Test \"Q\" Name <test@example.com>\n42\n640\n");
     assert_eq!(rig.read("mapped"), "bytes");
     rig.sh("sudo sh -c 'echo x > by-root; chmod 4755 by-root'").ok();
     let made = rig.workspace.join("by-root").metadata().unwrap();
