@@ -6,6 +6,8 @@ mod cli;
 mod config;
 mod confine;
 mod error;
+#[cfg(any(test, feature = "fuzz"))]
+pub mod fuzz;
 mod guest;
 mod home;
 mod image;
@@ -34,8 +36,11 @@ pub fn main() -> std::process::ExitCode {
     if std::process::id() == 1 && std::env::var_os(protocol::INIT_MARKER).is_some() {
         return guest::main();
     }
+    // A child that was started through /proc/self/exe would be listed as "exe".
+    let _ = rustix::thread::set_name(c"sbx");
     match Role::of_this_process() {
         Some(role @ Role::FileServer) => confine::enter(role, workspace::serve),
+        Some(role @ Role::Monitor) => confine::enter(role, vm::kvm::run),
         Some(role @ Role::Qemu) => confine::enter(role, vm::qemu::run),
         None => cli::main(),
     }

@@ -17,6 +17,9 @@ mod terminal;
 mod ui;
 mod version;
 
+#[cfg(any(test, feature = "fuzz"))]
+pub use terminal::filter::Filter;
+
 use crate::error::Report;
 use crate::sandbox::{Environment, Name, Sandbox, supervisor};
 use anyhow::Result;

@@ -4,10 +4,12 @@
 //! child gives up all else before it looks at anything of the guest's, and dies with its parent.
 
 mod files;
+mod probe;
 mod process;
 mod syscalls;
 
 pub use files::{Access, Landlock};
+pub use probe::{Findings, probe};
 pub use process::{Passed, own_executable};
 
 use anyhow::{Context, Result};
@@ -25,15 +27,17 @@ const SUBCOMMAND: &str = "__confined";
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Role {
     FileServer,
+    Monitor,
     Qemu,
 }
 
 impl Role {
-    pub const ALL: [Self; 2] = [Self::FileServer, Self::Qemu];
+    pub const ALL: [Self; 3] = [Self::FileServer, Self::Monitor, Self::Qemu];
 
     pub fn name(self) -> &'static str {
         match self {
             Self::FileServer => "file-server",
+            Self::Monitor => "monitor",
             Self::Qemu => "qemu",
         }
     }
@@ -49,7 +53,13 @@ impl Role {
 #[derive(Serialize, Deserialize)]
 struct Order<T> {
     grants: Vec<(Passed, Access)>,
-    job: T,
+    work: Work<T>,
+}
+
+#[derive(Serialize, Deserialize)]
+enum Work<T> {
+    Job(T),
+    Probe(probe::Probe),
 }
 
 pub struct Launch {
@@ -86,8 +96,12 @@ impl Launch {
 
     /// The child is killed when the calling thread ends, so call this from one that lasts.
     pub fn spawn(self, job: impl Serialize, output: &OwnedFd) -> Result<tokio::process::Child> {
+        self.start(Work::Job(job), output)
+    }
+
+    fn start(self, work: Work<impl Serialize>, output: &OwnedFd) -> Result<tokio::process::Child> {
         let mut order = File::from(rustix::fs::memfd_create("sbx-order", MemfdFlags::CLOEXEC)?);
-        order.write_all(&serde_json::to_vec(&Order { grants: self.grants, job })?)?;
+        order.write_all(&serde_json::to_vec(&Order { grants: self.grants, work })?)?;
         order.rewind()?;
         let mut command = own_executable(&[SUBCOMMAND, self.role.name()]);
         command.stdin(order).stdout(output.try_clone()?).stderr(output.try_clone()?);
@@ -104,7 +118,10 @@ pub fn enter<T: DeserializeOwned>(role: Role, work: fn(T) -> Result<()>) -> Exit
         process::limit(role).context("cannot set limits")?;
         files::restrict(role, order.grants).context("cannot apply Landlock")?;
         syscalls::restrict(role).context("cannot apply seccomp")?;
-        work(order.job)
+        match order.work {
+            Work::Job(job) => work(job),
+            Work::Probe(probe) => probe.report(),
+        }
     };
     match run() {
         Ok(()) => ExitCode::SUCCESS,

@@ -27,6 +27,9 @@ const FILE_SERVER: &[c_long] = &[
     SYS_umask,
 ];
 
+/// It opens nothing.
+const MONITOR: &[c_long] = &[SYS_memfd_create];
+
 /// It also has to load itself and its firmware.
 #[rustfmt::skip]
 const QEMU: &[c_long] = &[
@@ -44,6 +47,7 @@ const KVMIO: u64 = 0xae00;
 pub(super) fn restrict(role: Role) -> Result<()> {
     let own = match role {
         Role::FileServer => FILE_SERVER,
+        Role::Monitor => MONITOR,
         Role::Qemu => QEMU,
     };
     let mut rules: BTreeMap<_, _> = EVERY_ROLE.iter().chain(own).map(|&call| (call, Vec::new())).collect();

@@ -109,7 +109,10 @@ impl PolicyFile {
     }
 
     pub fn set_preset(path: &Path, preset: &str) -> Result<()> {
-        Self::edit(path, |_, document| Ok(drop(document.insert("preset", value(preset)))))
+        Self::edit(path, |_, document| {
+            document["preset"] = value(preset);
+            Ok(())
+        })
     }
 
     /// Adds those of `entries` that are not there yet.

@@ -103,7 +103,7 @@ impl Page {
 }
 
 /// Only the fields that the registry itself fills in: a publisher's own text may hold any address.
-fn links(group: Group, page: &[u8]) -> Vec<String> {
+pub(super) fn links(group: Group, page: &[u8]) -> Vec<String> {
     #[derive(Deserialize)]
     struct Packument {
         versions: BTreeMap<String, Version>,

@@ -3,6 +3,8 @@
 mod ca;
 mod connection;
 mod dial;
+#[cfg(any(test, feature = "fuzz"))]
+pub mod hostile;
 mod http;
 mod index;
 mod log;

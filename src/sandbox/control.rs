@@ -1,6 +1,7 @@
 //! What a command and a supervisor say to each other.
 
 use super::access::Keys;
+use super::machine::NoBoot;
 use super::provision::Inheritance;
 use super::{Name, Sandbox};
 use crate::error::Report;
@@ -36,7 +37,14 @@ pub enum Outcome {
     Running,
     /// Another supervisor was quicker.
     Taken,
+    NoBoot(Report),
     Failed(Report),
+}
+
+impl From<anyhow::Error> for Outcome {
+    fn from(error: anyhow::Error) -> Self {
+        if error.is::<NoBoot>() { Self::NoBoot(Report::from(&error)) } else { Self::Failed(Report::from(&error)) }
+    }
 }
 
 #[derive(Serialize, Deserialize)]

@@ -39,7 +39,7 @@ fn check_name(name: &str) -> Result<String> {
     ))
 }
 
-fn parse_file(text: &str) -> Result<Vec<(String, Option<String>)>> {
+pub fn parse_file(text: &str) -> Result<Vec<(String, Option<String>)>> {
     let (text, mut entries) = (text.replace("\r\n", "\n"), Vec::new());
     let mut lines = (1..).zip(text.split(['\n', '\r']));
     while let Some((number, line)) = lines.next() {

@@ -1,8 +1,9 @@
 //! What a command knows of its user and their computer.
 
 use super::Store;
+use super::machine::NoBoot;
 use crate::config::Config;
-use crate::error::{Report, hinted};
+use crate::error::{Report, causes, hinted};
 use crate::home::Home;
 use crate::image::{self, Cache};
 use crate::progress::Progress;
@@ -63,10 +64,24 @@ impl<'a> Environment<'a> {
             };
             self.progress.notice(&format!("using software emulation, which is slower and a weaker boundary ({fix})"));
         }
-        boot(&self.engine(kind)?)
+        match (boot(&self.engine(kind)?), plan.kinds.get(1)) {
+            (Err(error), Some(&next)) if error.is::<NoBoot>() => {
+                self.progress
+                    .notice(&format!("sbx's own monitor failed, so QEMU with KVM is used instead: {}", causes(&error)));
+                let result = boot(&self.engine(next)?)?;
+                self.progress.notice(
+                    "to skip the failing try, put `backend = \"qemu\"` in config.toml, or pass `--backend qemu`",
+                );
+                Ok(result)
+            }
+            (result, _) => result,
+        }
     }
 
     fn engine(&self, kind: Kind) -> Result<Engine> {
+        if kind == Kind::Kvm {
+            return Ok(Engine::Kvm);
+        }
         let fetch = || {
             let folder = self.cache.qemu();
             self.cache.fill(&folder, self.progress, |scratch| {

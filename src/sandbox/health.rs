@@ -1,8 +1,8 @@
 //! The checks behind `sbx doctor`. They change nothing, and use no network.
 
-use super::{Environment, access};
-use crate::confine::Landlock;
-use crate::error::{Report, hinted};
+use super::{Environment, access, block_on};
+use crate::confine::{self, Findings, Landlock, Role};
+use crate::error::{Report, causes, hinted};
 use crate::kit::Kit;
 use crate::policy::Group;
 use crate::progress::Progress;
@@ -12,6 +12,7 @@ use crate::vm::qemu::Program;
 use crate::vm::{self, Kind};
 use anyhow::Result;
 use serde::Serialize;
+use std::collections::BTreeMap;
 use std::path::Path;
 
 /// A first run takes about this much.
@@ -38,6 +39,8 @@ pub struct Health {
     pub ok: bool,
     pub backend: Option<Kind>,
     pub checks: Vec<Check>,
+    /// What a process in each confined role managed to do.
+    pub probes: BTreeMap<&'static str, Findings>,
 }
 
 /// `severity` is what an error here means.
@@ -52,7 +55,14 @@ pub fn examine(progress: &dyn Progress) -> Health {
     use Status::{Failed, Warning};
     let environment = match Environment::load(progress) {
         Ok(environment) => environment,
-        Err(error) => return Health { ok: false, backend: None, checks: vec![check("settings", Failed, Err(error))] },
+        Err(error) => {
+            return Health {
+                ok: false,
+                backend: None,
+                checks: vec![check("settings", Failed, Err(error))],
+                probes: BTreeMap::new(),
+            };
+        }
     };
     let (home, plan) = (&environment.home, environment.default_backend().plan(vm::check_kvm));
     let backend = plan.as_ref().ok().map(|plan| plan.kinds[0]);
@@ -60,9 +70,15 @@ pub fn examine(progress: &dyn Progress) -> Health {
         check("settings", Failed, Ok(format!("in {}", home.config.display()))),
         check("backend", if plan.is_ok() { Warning } else { Failed }, plan.and_then(describe_backend)),
     ];
-    checks.extend(backend.map(|_| check("qemu", Warning, Ok(qemu(&environment)))));
+    let probes: Result<BTreeMap<_, _>> =
+        Role::ALL.into_iter().map(|role| Ok((role.name(), block_on(confine::probe(role))?))).collect();
+    checks.extend(backend.filter(|kind| *kind != Kind::Kvm).map(|_| check("qemu", Warning, Ok(qemu(&environment)))));
     checks.extend([
-        check("confinement", Warning, confinement()),
+        check(
+            "confinement",
+            if probes.is_ok() && Landlock::of_this_host() != Landlock::Enforced { Warning } else { Failed },
+            confinement(&probes),
+        ),
         check("policy", Failed, access::policy(home, None, &Registries::default()).map(|_| "it loads".into())),
         check("certificates", Failed, certificates()),
         check("registries", Failed, registries(&environment)),
@@ -71,7 +87,12 @@ pub fn examine(progress: &dyn Progress) -> Health {
         check("cache", Warning, space(&home.cache, NEEDED_GIB)),
         check("images", Warning, images(&environment)),
     ]);
-    Health { ok: checks.iter().all(|check| check.status != Failed), backend, checks }
+    Health {
+        ok: checks.iter().all(|check| check.status != Failed),
+        backend,
+        checks,
+        probes: probes.unwrap_or_default(),
+    }
 }
 
 fn describe_backend(plan: vm::Plan) -> Result<String> {
@@ -81,7 +102,8 @@ fn describe_backend(plan: vm::Plan) -> Result<String> {
         (Kind::Tcg, None) => {
             Err(hinted(format!("{EMULATION}. It was asked for"), "unset SBX_BACKEND, and `backend` in config.toml"))
         }
-        (Kind::Qemu, _) => Ok("qemu: QEMU with KVM".into()),
+        (Kind::Qemu, _) => Ok("qemu: QEMU with KVM, as was asked for".into()),
+        (Kind::Kvm, _) => Ok("kvm: sbx's own monitor, since the CPU can virtualize and /dev/kvm opens".into()),
     }
 }
 
@@ -93,9 +115,19 @@ fn qemu(environment: &Environment<'_>) -> String {
     }
 }
 
-fn confinement() -> Result<String> {
+fn confinement(probes: &Result<BTreeMap<&str, Findings>>) -> Result<String> {
+    let probes = probes
+        .as_ref()
+        .map_err(|error| hinted(causes(error), "a kernel, or a container, that allows seccomp filters"))?;
     match Landlock::of_this_host() {
-        landlock @ Landlock::Enforced => Ok(landlock.describe().into()),
+        landlock @ Landlock::Enforced => match probes.iter().find(|(_, findings)| !findings.is_confined()) {
+            Some((role, _)) => {
+                Err(hinted(format!("a trial {role} process got out"), "report the output of `sbx doctor --json`"))
+            }
+            None => {
+                Ok(format!("{}; trial processes could reach no other file, socket or process", landlock.describe()))
+            }
+        },
         landlock => {
             Err(hinted(landlock.describe(), "Linux 5.19 or later, with landlock among the `lsm=` boot options"))
         }

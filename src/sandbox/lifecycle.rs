@@ -3,10 +3,10 @@
 //! Listing and stopping need only the supervisor's lock, so they work on one that hangs.
 
 use super::control::{self, Answer, Call, Envelope, Order, Outcome, Run, Status};
-use super::machine::POWER_OFF_PATIENCE;
+use super::machine::{NoBoot, POWER_OFF_PATIENCE};
 use super::provision::Inheritance;
 use super::{Environment, Sandbox, Spec, access, block_on, supervisor};
-use crate::error::{Hinted, hinted};
+use crate::error::{Hinted, Report, hinted};
 use crate::protocol::{self, Exec};
 use crate::registry::Registries;
 use crate::stored::Format;
@@ -67,6 +67,16 @@ impl Sandbox {
         let called = self.call(Call::Exec(exec)).await.with_context(|| format!("cannot reach {}", self.name));
         let (status, socket) = called.hint(format!("sbx start {}", self.name))?;
         status.map(|_| socket)
+    }
+
+    /// The error for a command whose connection was lost.
+    pub fn interrupted(&self) -> anyhow::Error {
+        let has_stopped = wait_until(Duration::from_secs(2), || !self.is_running());
+        let console = std::fs::read_to_string(self.console_path()).ok().filter(|_| has_stopped).unwrap_or_default();
+        let panic = console.lines().find_map(|line| line.split_once("Kernel panic - not syncing: "));
+        let cause = panic.map(|(_, reason)| format!(": its kernel panicked ({reason})")).unwrap_or_default();
+        let hint = format!("run it again; the guest's last words are in {}", self.console_path().display());
+        hinted(format!("{} stopped while the command ran{cause}", self.name), hint)
     }
 
     pub fn stop(&self, urgency: Urgency) -> Result<()> {
@@ -145,6 +155,10 @@ impl Environment<'_> {
             match spawn(&Order { home, name, engine, inheritance, keys, follow_owner })? {
                 Outcome::Running => Ok(true),
                 Outcome::Taken => Ok(false),
+                Outcome::NoBoot(Report { message, hint }) => {
+                    let message = message.trim_start_matches(&format!("{NoBoot}: ")).into();
+                    Err(anyhow::Error::from(Report { message, hint }).context(NoBoot))
+                }
                 Outcome::Failed(report) => Err(report.into()),
             }
         })

@@ -16,9 +16,20 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 use tokio::process::Child;
+use tokio::task::JoinHandle;
 use tokio::time::timeout;
 
 pub const POWER_OFF_PATIENCE: Duration = Duration::from_secs(30);
+
+/// Marks an error after which another back end is worth a try.
+#[derive(Debug)]
+pub struct NoBoot;
+
+impl std::fmt::Display for NoBoot {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str("the guest did not boot")
+    }
+}
 
 pub struct Blueprint<'a> {
     pub engine: &'a Engine,
@@ -37,6 +48,8 @@ pub struct Blueprint<'a> {
 
 pub struct Machine {
     pub guest: Guest,
+    /// Ends when the channel does, as it does if the guest breaks the protocol.
+    pub listening: JoinHandle<()>,
     pub processes: Processes,
 }
 
@@ -90,22 +103,23 @@ impl Blueprint<'_> {
             ended = processes.ended() => Err(anyhow!(ended)),
         };
         match booted {
-            Ok(guest) => Ok(Machine { guest, processes }),
+            Ok((guest, listening)) => Ok(Machine { guest, listening, processes }),
             Err(error) => {
-                let message = format!("the guest did not boot: {}{}", causes(&error), console.ending().await);
+                let message = format!("{}{}", causes(&error), console.ending().await);
                 processes.kill().await;
-                Err(hinted(message, "sbx doctor"))
+                Err(hinted(message, "sbx doctor").context(NoBoot))
             }
         }
     }
 
-    async fn start(self, port: UnixStream) -> Result<Guest> {
+    async fn start(self, port: UnixStream) -> Result<(Guest, JoinHandle<()>)> {
         port.set_nonblocking(true)?;
         let connected = Channel::to_guest(tokio::net::UnixStream::from_std(port)?).await;
-        let (channel, incoming) = connected.map_err(|_| anyhow!("its init never spoke"))?;
-        if let Some(proxy) = self.proxy {
-            tokio::spawn(proxy.serve(incoming));
-        }
+        let (channel, mut incoming) = connected.map_err(|_| anyhow!("its init never spoke"))?;
+        let listening = match self.proxy {
+            Some(proxy) => tokio::spawn(proxy.serve(incoming)),
+            None => tokio::spawn(async move { while incoming.recv().await.is_some() {} }),
+        };
         let identity = Identity {
             hostname: self.hostname.into(),
             clock: SystemTime::now(),
@@ -121,7 +135,7 @@ impl Blueprint<'_> {
         };
         let guest = Guest(channel);
         guest.ask(&Request::Start(identity)).await?;
-        Ok(guest)
+        Ok((guest, listening))
     }
 }
 

@@ -10,7 +10,7 @@ pub enum Choice {
     /// The best that this computer offers
     #[default]
     Auto,
-    /// Hardware virtualization, or fail
+    /// sbx's own monitor on KVM, or fail
     Kvm,
     /// QEMU, with KVM if there is any
     Qemu,
@@ -22,6 +22,8 @@ pub enum Choice {
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Kind {
+    /// Our own monitor.
+    Kvm,
     /// QEMU with KVM.
     Qemu,
     Tcg,
@@ -30,6 +32,7 @@ pub enum Kind {
 impl Kind {
     pub fn name(self) -> &'static str {
         match self {
+            Self::Kvm => "kvm",
             Self::Qemu => "qemu",
             Self::Tcg => "tcg",
         }
@@ -55,7 +58,10 @@ impl Choice {
 
     /// Whether asking for this could have given `kind`.
     pub fn admits(self, kind: Kind) -> bool {
-        matches!((self, kind), (Self::Auto | Self::Qemu, _) | (Self::Kvm, Kind::Qemu) | (Self::Tcg, Kind::Tcg))
+        matches!(
+            (self, kind),
+            (Self::Auto, _) | (Self::Kvm, Kind::Kvm) | (Self::Qemu, Kind::Qemu) | (Self::Qemu | Self::Tcg, Kind::Tcg)
+        )
     }
 
     /// `check_kvm` is not called if the user asked for emulation.
@@ -64,7 +70,9 @@ impl Choice {
             (_, None) => (&[Kind::Tcg], None),
             (Self::Kvm, Some(Err(error))) => return Err(error).context("cannot use KVM"),
             (_, Some(Err(error))) => (&[Kind::Tcg], Some(error)),
-            (_, Some(Ok(()))) => (&[Kind::Qemu], None),
+            (Self::Kvm, Some(Ok(()))) => (&[Kind::Kvm], None),
+            (Self::Qemu, Some(Ok(()))) => (&[Kind::Qemu], None),
+            (_, Some(Ok(()))) => (&[Kind::Kvm, Kind::Qemu], None),
         };
         Ok(Plan { kinds, why_no_kvm })
     }
@@ -80,7 +88,12 @@ mod tests {
         assert_eq!(without_kvm(Choice::Auto), Some(&[Kind::Tcg][..]));
         assert_eq!(without_kvm(Choice::Qemu), Some(&[Kind::Tcg][..]));
         assert_eq!(without_kvm(Choice::Kvm), None);
-        assert_eq!(Choice::Qemu.plan(|| Ok(())).unwrap().kinds, [Kind::Qemu]);
+    }
+
+    #[test]
+    fn only_auto_has_a_second_try_and_that_is_still_on_kvm() {
+        let with_kvm = [Choice::Auto, Choice::Kvm, Choice::Qemu].map(|choice| choice.plan(|| Ok(())).unwrap().kinds);
+        assert_eq!(with_kvm, [&[Kind::Kvm, Kind::Qemu][..], &[Kind::Kvm], &[Kind::Qemu]]);
     }
 
     #[test]

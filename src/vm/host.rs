@@ -9,16 +9,19 @@ pub(super) const KVM_DEVICE: &str = "/dev/kvm";
 
 /// Whether KVM can be used, and if not, why and what to do about it.
 pub fn check_kvm() -> Result<()> {
+    open_kvm().map(drop)
+}
+
+/// The only place that opens the device.
+pub(super) fn open_kvm() -> Result<std::fs::File> {
     // The first processor's entry is enough, and reading every one is slow.
     let mut cpuinfo = Vec::new();
     std::fs::File::open("/proc/cpuinfo")?.take(4096).read_to_end(&mut cpuinfo)?;
-    judge(&String::from_utf8_lossy(&cpuinfo), || {
-        std::fs::File::options().read(true).write(true).open(KVM_DEVICE).map(drop)
-    })
+    judge(&String::from_utf8_lossy(&cpuinfo), || std::fs::File::options().read(true).write(true).open(KVM_DEVICE))
 }
 
 /// The device is opened only on a CPU that says it can virtualize: some hosts show one that crashes them.
-fn judge(cpuinfo: &str, open_device: impl FnOnce() -> io::Result<()>) -> Result<()> {
+fn judge<T>(cpuinfo: &str, open_device: impl FnOnce() -> io::Result<T>) -> Result<T> {
     let flags = cpuinfo.lines().find(|line| line.starts_with("flags")).unwrap_or_default();
     let has = |flag| flags.split_whitespace().any(|found| found == flag);
     if !has("vmx") && !has("svm") {

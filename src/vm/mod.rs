@@ -2,6 +2,7 @@
 
 mod choice;
 mod host;
+pub mod kvm;
 pub mod qemu;
 
 pub use choice::{Choice, Kind, Plan};
@@ -58,6 +59,7 @@ pub trait Backend {
 /// A back end that is ready to run, in a form that can be sent to a supervisor.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum Engine {
+    Kvm,
     Qemu(qemu::Qemu),
 }
 
@@ -66,6 +68,7 @@ impl std::ops::Deref for Engine {
 
     fn deref(&self) -> &Self::Target {
         match self {
+            Self::Kvm => &kvm::Monitor,
             Self::Qemu(qemu) => qemu,
         }
     }

@@ -7,11 +7,11 @@ mod contents;
 mod device;
 mod fuse;
 mod handles;
+#[cfg(any(test, feature = "fuzz"))]
+pub mod hostile;
 mod nodes;
 mod server;
 mod share;
-#[cfg(test)]
-mod tests;
 mod tree;
 
 pub use share::{Share, parse_all};

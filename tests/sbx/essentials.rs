@@ -29,6 +29,8 @@ fn a_sandbox_runs_shares_injects_refuses_and_restarts() {
     assert_eq!((requests.len(), requests[0].credential.as_str()), (1, KEY));
     assert_eq!(rig.json("inspect box")["backend"], rig::backend());
 
+    crate::confinement::check_processes(&rig, "box");
+
     let pids = rig.pids("box");
     rig.line("stop box").ok();
     assert!(!pids.into_iter().any(rig::is_alive));

@@ -61,7 +61,7 @@ fn whichever_process_is_killed_none_is_left_and_the_sandbox_starts_again() {
 fn a_guest_that_panics_or_cannot_boot_shows_its_console() {
     let rig = Rig::new();
     rig.line("create shell --name box -m 512m").ok();
-    rig.sh("echo c | sudo tee /proc/sysrq-trigger").fails(125, &["stopped while the command ran"]);
+    rig.sh("echo c | sudo tee /proc/sysrq-trigger").fails(125, &["its kernel panicked (sysrq triggered crash)"]);
     rig::eventually("it has stopped", || rig.json("ls")[0]["status"] == "stopped");
     assert!(std::fs::read_to_string(rig.folder_of("box").join("console.log")).unwrap().contains("Kernel panic"));
     std::fs::write(rig.folder_of("box").join("disk.ext4"), vec![0; 1 << 20]).unwrap();

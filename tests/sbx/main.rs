@@ -2,7 +2,10 @@
 
 mod agents;
 mod commands;
+mod confinement;
 mod essentials;
+mod lab;
+mod laboratory;
 mod lifecycle;
 mod mock;
 mod model;

@@ -54,6 +54,13 @@ pub fn finish(command: &mut Command, input: &[u8]) -> Ran {
     let mut child = command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
     let (mut stdin, input) = (child.stdin.take().unwrap(), input.to_vec());
     std::thread::spawn(move || stdin.write_all(&input));
+    let ((_running, ended), pid) = (std::sync::mpsc::channel::<()>(), child.id() as i32);
+    // Long enough to build the images, or to wait for another test that does.
+    std::thread::spawn(move || {
+        if ended.recv_timeout(4 * PATIENCE) == Err(std::sync::mpsc::RecvTimeoutError::Timeout) {
+            kill(pid, rustix::process::Signal::KILL);
+        }
+    });
     let output = child.wait_with_output().unwrap();
     let text = |bytes: &[u8]| String::from_utf8_lossy(bytes).into_owned();
     let status = output.status.code().unwrap_or_else(|| -output.status.signal().unwrap());

@@ -1,6 +1,6 @@
 //! Joins this process's standard streams, terminal and signals to a command in a guest.
 
-mod filter;
+pub mod filter;
 mod input;
 mod modes;
 mod output;
@@ -9,7 +9,6 @@ mod signals;
 
 pub use raw::read_hidden;
 
-use crate::error::hinted;
 use crate::protocol::frame::{Frame, INPUT_WINDOW};
 use crate::protocol::{Exec, WindowSize};
 use crate::sandbox::{Environment, Sandbox, block_on};
@@ -83,10 +82,7 @@ pub fn attach(environment: &Environment<'_>, sandbox: &Sandbox, mut exec: Exec, 
             environment.progress.notice(&reason);
             Ok(status)
         }
-        _ => {
-            let hint = format!("run it again; if the guest crashed, {} says why", sandbox.console_path().display());
-            Err(hinted(format!("{} stopped while the command ran", sandbox.name), hint))
-        }
+        _ => Err(sandbox.interrupted()),
     }
 }
 

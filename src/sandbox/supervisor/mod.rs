@@ -8,7 +8,6 @@ use super::control::{Order, Outcome, Pids, Run};
 use super::live::Live;
 use super::machine::{Blueprint, Machine};
 use super::{Sandbox, Store, block_on};
-use crate::error::Report;
 use crate::kit::Kit;
 use crate::protocol::{Request, Root};
 use crate::proxy::{Authority, Log, Proxy, Summary};
@@ -49,9 +48,7 @@ pub fn main() {
         store.sweep();
         served.map(|()| None)
     };
-    if let Some(outcome) =
-        supervise().unwrap_or_else(|error: anyhow::Error| Some(Outcome::Failed(Report::from(&error))))
-    {
+    if let Some(outcome) = supervise().unwrap_or_else(|error: anyhow::Error| Some(Outcome::from(error))) {
         report(&outcome);
     }
 }
@@ -97,6 +94,7 @@ async fn serve(sandbox: &Sandbox, order: Order, console: &Console) -> Result<()>
         _ = quit.recv() => false,
         () = orphaned => false,
         _ = machine.processes.ended() => true,
+        _ = &mut machine.listening => true,
         _ = chores => false,
     };
     if is_gentle {

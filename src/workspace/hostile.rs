@@ -1,9 +1,8 @@
-//! The file server against a guest that sends whatever it likes.
+//! The file server against a guest that sends whatever some bytes say, for tests and the fuzzer.
 
 use super::fuse::{CreateIn, EntryOut, InHeader, OutHeader, ROOT, SetAttr, opcode, set};
 use super::server::Server;
 use super::{Share, root, tree::Tree};
-use proptest::prelude::*;
 use rustix::io::Errno;
 use std::fs;
 use std::os::unix::fs::{MetadataExt, symlink};
@@ -68,36 +67,6 @@ impl Host {
     }
 }
 
-#[test]
-fn a_folder_that_the_host_swaps_for_a_link_leads_nowhere() {
-    let mut host = Host::new();
-    let sub = host.node("0/sub");
-    assert!(host.ask(opcode::LOOKUP, sub, &[b"file\0"]).is_ok());
-    fs::rename(host.path("work/sub"), host.path("outside/sub")).unwrap();
-    symlink("../outside/sub", host.path("work/sub")).unwrap();
-    assert_eq!(host.ask(opcode::LOOKUP, sub, &[b"file\0"]), Err(Errno::STALE));
-}
-
-#[test]
-fn read_only_holds_even_through_the_writable_share_around_it() {
-    let mut host = Host::new();
-    let write = [libc::O_WRONLY, 0];
-    for (path, expected) in [("0/file", Ok(())), ("0/locked/file", Err(Errno::ROFS)), ("2/file", Err(Errno::ROFS))] {
-        let node = host.node(path);
-        assert_eq!(host.ask(opcode::OPEN, node, &[write.as_bytes()]).map(drop), expected, "{path}");
-    }
-}
-
-#[test]
-fn forgotten_nodes_take_no_memory() {
-    let mut host = Host::new();
-    let nodes = [host.node("0/sub/file"), host.node("0/sub"), host.node("0")];
-    for (node, lookups) in nodes.into_iter().zip([1u64, 2, 3]).rev() {
-        host.ask(opcode::FORGET, node, &[lookups.as_bytes()]).unwrap();
-    }
-    assert_eq!(host.server.tree.nodes.count(), 0);
-}
-
 /// A request that is well enough formed to get somewhere.
 fn request(kind: u32, other: u64, names: [&str; 2], flags: u32) -> Vec<u8> {
     let [first, second] = names.map(|name| [name.as_bytes(), b"\0"].concat());
@@ -114,31 +83,79 @@ fn request(kind: u32, other: u64, names: [&str; 2], flags: u32) -> Vec<u8> {
     }
 }
 
-proptest! {
-    #![proptest_config(crate::testing::seeded(200))]
+const NAMES: [&str; 11] = ["file", "up", "link", "sub", "locked", "new", "..", ".", "up/file", "../outside", "/"];
+const FLAGS: [u32; 7] = [0, 1, 2, 0o1001, 0o1000, 0o2002, u32::MAX];
+
+/// No request may reach outside the shares, or change what is read-only.
+pub fn drive(mut script: &[u8]) {
+    if script.windows(CANARY.len()).any(|window| window == CANARY) {
+        return;
+    }
+    let mut host = Host::new();
+    let before = host.protected();
+    for path in ["0/up", "0/link", "0/file", "0/sub/file", "0/locked/file", "1/file", "2/file"] {
+        host.node(path);
+    }
+    while let Some((step, rest)) = script.split_first_chunk::<7>() {
+        let [kind, node, other, first, second, flags, raw] = step.map(usize::from);
+        let (kind, names) = (kind as u32 % 48, [first, second].map(|index| NAMES[index % NAMES.len()]));
+        let (noise, rest) = rest.split_at(if raw < 230 { 0 } else { rest.len().min(4 * (raw - 229)) });
+        let body = if noise.is_empty() {
+            request(kind, other as u64 % 14, names, FLAGS[flags % FLAGS.len()])
+        } else {
+            noise.into()
+        };
+        script = rest;
+        // After the first two the guest would know no node. The third, with any length, would fill the disk.
+        if !matches!(kind, opcode::INIT | opcode::DESTROY) && (kind != opcode::FALLOCATE || noise.is_empty()) {
+            let reply = host.ask(kind, node as u64 % 14, &[&body]).unwrap_or_default();
+            assert!(!reply.windows(CANARY.len()).any(|window| window == CANARY));
+        }
+    }
+    assert_eq!(host.protected(), before);
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use proptest::prelude::*;
 
     #[test]
-    fn no_requests_reach_outside_or_change_what_is_read_only(
-        steps in prop::collection::vec((
-            1u32..48,
-            [1u64..14, 1u64..14],
-            prop::array::uniform2(prop::sample::select(vec!["file", "up", "link", "sub", "locked", "new", "..", ".", "up/file", "../outside", "/"])),
-            prop::sample::select(vec![0, 1, 2, 0o1001, 0o1000, 0o2002, u32::MAX]),
-            prop::option::weighted(0.1, prop::collection::vec(any::<u8>(), 0..100)),
-        ), 0..300),
-    ) {
+    fn a_folder_that_the_host_swaps_for_a_link_leads_nowhere() {
         let mut host = Host::new();
-        let before = host.protected();
-        for path in ["0/up", "0/link", "0/file", "0/sub/file", "0/locked/file", "1/file", "2/file"] {
-            host.node(path);
+        let sub = host.node("0/sub");
+        assert!(host.ask(opcode::LOOKUP, sub, &[b"file\0"]).is_ok());
+        fs::rename(host.path("work/sub"), host.path("outside/sub")).unwrap();
+        symlink("../outside/sub", host.path("work/sub")).unwrap();
+        assert_eq!(host.ask(opcode::LOOKUP, sub, &[b"file\0"]), Err(Errno::STALE));
+    }
+
+    #[test]
+    fn read_only_holds_even_through_the_writable_share_around_it() {
+        let mut host = Host::new();
+        let write = [libc::O_WRONLY, 0];
+        for (path, expected) in [("0/file", Ok(())), ("0/locked/file", Err(Errno::ROFS)), ("2/file", Err(Errno::ROFS))]
+        {
+            let node = host.node(path);
+            assert_eq!(host.ask(opcode::OPEN, node, &[write.as_bytes()]).map(drop), expected, "{path}");
         }
-        for (kind, [node, other], names, flags, noise) in steps {
-            // After these the guest would know no node, and the rest would test nothing.
-            if !matches!(kind, opcode::INIT | opcode::DESTROY) {
-                let reply = host.ask(kind, node, &[&noise.unwrap_or(request(kind, other, names, flags))]).unwrap_or_default();
-                prop_assert!(!reply.windows(CANARY.len()).any(|window| window == CANARY));
-            }
+    }
+
+    #[test]
+    fn forgotten_nodes_take_no_memory() {
+        let mut host = Host::new();
+        let nodes = [host.node("0/sub/file"), host.node("0/sub"), host.node("0")];
+        for (node, lookups) in nodes.into_iter().zip([1u64, 2, 3]).rev() {
+            host.ask(opcode::FORGET, node, &[lookups.as_bytes()]).unwrap();
         }
-        prop_assert_eq!(host.protected(), before);
+        assert_eq!(host.server.tree.nodes.count(), 0);
+    }
+
+    proptest! {
+        #![proptest_config(crate::testing::seeded(200))]
+        #[test]
+        fn no_requests_reach_outside_or_change_what_is_read_only(script in prop::collection::vec(any::<u8>(), 0..4000)) {
+            drive(&script);
+        }
     }
 }

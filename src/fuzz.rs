@@ -1,0 +1,45 @@
+//! The entry points of the fuzz targets in `fuzz/`. Each also runs on seeded input as an ordinary test.
+
+pub use crate::proxy::hostile::drive as channel;
+pub use crate::vm::kvm::hostile::drive as virtio;
+pub use crate::workspace::hostile::drive as fuse;
+
+use crate::policy::{Destination, PathGlob, RequestPath, Target};
+
+/// What people type, and what guests print.
+pub fn text(data: &[u8]) {
+    let pass = |bytes: &[u8]| crate::cli::Filter::new(false).pass(bytes);
+    let shown = pass(data);
+    assert!(shown == pass(&shown) && !shown.windows(4).any(|bytes| bytes == b"\x1b]52"));
+
+    let text = String::from_utf8_lossy(data);
+    if let Ok(rule) = text.parse::<Target>() {
+        assert_eq!(rule.to_string().parse::<Target>().ok(), Some(rule));
+    }
+    if let Ok(destination) = Destination::parse(&text, 443) {
+        assert_eq!(Destination::parse(&destination.to_string(), 1).ok(), Some(destination));
+    }
+    if let Some((glob, path)) =
+        text.split_once(' ').and_then(|(glob, path)| Some((glob.parse::<PathGlob>().ok()?, RequestPath::new(path))))
+    {
+        assert!(glob.may_match(&path) || !glob.surely_matches(&path));
+    }
+    let _ = (
+        text.parse::<crate::size::Size>(),
+        text.parse::<crate::proxy::Redirect>(),
+        crate::sandbox::env::parse_file(&text),
+    );
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    proptest! {
+        #![proptest_config(crate::testing::seeded(2000))]
+        #[test]
+        fn no_text_breaks_a_parser(text in "[a1*./:@%=' \\[\\]\x1b\né]{0,16}") {
+            super::text(text.as_bytes());
+        }
+    }
+}

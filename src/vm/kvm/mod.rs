@@ -1,0 +1,68 @@
+//! Our own monitor on KVM: a PC with no firmware, a serial port, and virtio devices on one PCI bus.
+//!
+//! It runs as a confined process that can open nothing. Only `monitor`, `vcpu` and `routing`
+//! speak to KVM; all that a guest's driver can reach is plain data, and is tested without it.
+
+mod acpi;
+mod boot;
+mod bus;
+mod cpuid;
+#[cfg(any(test, feature = "fuzz"))]
+pub mod hostile;
+mod layout;
+mod monitor;
+mod routing;
+mod vcpu;
+mod virtio;
+
+pub use monitor::run;
+
+use super::{Backend, Hardware, Kind};
+use crate::confine::{Launch, Passed, Role};
+use crate::size::Size;
+use anyhow::Result;
+use serde::{Deserialize, Serialize};
+
+/// There is no host bridge for the kernel to find, nothing on the bus needs an early fix, and one serial port.
+/// Left to itself, the kernel would try to reset through firmware that is not there.
+const KERNEL_OPTIONS: &str = "pci=conf1,noearly 8250.nr_uarts=1 reboot=acpi";
+
+type Memory = vm_memory::GuestMemoryMmap;
+
+pub struct Monitor;
+
+#[derive(Serialize, Deserialize)]
+pub struct Job {
+    kvm: Passed,
+    cpus: u32,
+    memory: Size,
+    kernel: Passed,
+    initramfs: Passed,
+    command_line: String,
+    /// Each with whether it is writable.
+    disks: [(Passed, bool); 3],
+    channel: Passed,
+    files: Passed,
+}
+
+impl Backend for Monitor {
+    fn kind(&self) -> Kind {
+        Kind::Kvm
+    }
+
+    fn launch(&self, hardware: Hardware) -> Result<tokio::process::Child> {
+        let mut launch = Launch::new(Role::Monitor);
+        let job = Job {
+            kvm: launch.pass(super::host::open_kvm()?),
+            command_line: hardware.command_line(KERNEL_OPTIONS),
+            cpus: hardware.cpus,
+            memory: hardware.memory,
+            kernel: launch.pass(hardware.kernel),
+            initramfs: launch.pass(hardware.initramfs),
+            disks: hardware.disks.map(|disk| (launch.pass(disk.file), disk.writable)),
+            channel: launch.pass(hardware.channel),
+            files: launch.pass(hardware.files),
+        };
+        launch.spawn(job, &hardware.console)
+    }
+}

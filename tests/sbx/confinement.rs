@@ -1,0 +1,42 @@
+//! The processes that a guest can reach.
+
+use crate::rig::Rig;
+use serde_json::json;
+
+#[test]
+fn a_confined_process_reads_only_its_grant_and_opens_no_socket() {
+    let probes = &Rig::new().json("doctor")["probes"];
+    // The monitor is handed its files open, and may open none at all.
+    for (role, reads_granted_file) in [("file-server", true), ("qemu", true), ("monitor", false)] {
+        let expected = json!({
+            "reads_granted_file": reads_granted_file,
+            "reads_other_file": false,
+            "writes_file": false,
+            "opens_socket": false,
+            "starts_process": false,
+            "has_variables": false,
+        });
+        assert_eq!(probes[role], expected, "{role}");
+    }
+}
+
+/// Checks a running sandbox's VM and file server.
+pub fn check_processes(rig: &Rig, name: &str) {
+    for pid in &rig.pids(name)[1..] {
+        let read = |file: &str| std::fs::read_to_string(format!("/proc/{pid}/{file}")).unwrap();
+        assert!(["NoNewPrivs:\t1", "Seccomp:\t2"].iter().all(|line| read("status").contains(line)));
+        assert!(read("environ").split_terminator('\0').all(|variable| variable.starts_with("QEMU_MODULE_DIR=")));
+        assert!(read("limits").lines().any(|line| line.starts_with("Max data size") && !line.contains("unlimited")));
+        for open in std::fs::read_dir(format!("/proc/{pid}/fd"))
+            .unwrap()
+            .filter_map(|entry| entry.ok()?.path().read_link().ok())
+        {
+            assert!(
+                !open.starts_with(rig.root.join("home"))
+                    || open.ends_with("disk.ext4")
+                    || open.starts_with(rig.folder_of(name).join("image")),
+                "{open:?}"
+            );
+        }
+    }
+}
