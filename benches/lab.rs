@@ -30,8 +30,13 @@ fn own_memory(pid: i32) -> u64 {
 fn measure(backend: &str) -> (Duration, u64) {
     let rig = Rig::new();
     let start = Instant::now();
-    rig.line(&format!("run shell --name box --backend {backend} --cpus 2 -m 512m -- -c true")).ok();
+    let ran = rig.line(&format!("run shell --name box --backend {backend} --cpus 2 -m 512m -- -c true"));
     let time = start.elapsed();
+    if ran.err.contains(laboratory::STALL) {
+        println!("{backend}: a boot stalled, and is left out");
+        return measure(backend);
+    }
+    ran.ok();
     // So that every device has had work to do.
     rig.sh("head -c 4M /dev/urandom | tee shared ~/own; sync").ok();
     (time, own_memory(rig.pids("box")[1]))

@@ -2,7 +2,7 @@
 
 pub use crate::proxy::hostile::drive as channel;
 pub use crate::vm::kvm::hostile::drive as virtio;
-pub use crate::workspace::hostile::drive as fuse;
+pub use crate::workspace::server::hostile::drive as fuse;
 
 use crate::policy::{Destination, PathGlob, RequestPath, Target};
 

@@ -48,6 +48,11 @@ pub fn tail(output: &[u8], count: usize) -> String {
     lines[lines.len().saturating_sub(count)..].iter().map(|line| format!("\n  | {line}")).collect()
 }
 
+/// `1 file`, `2 files`.
+pub fn count(number: usize, noun: &str) -> String {
+    format!("{number} {noun}{}", if number == 1 { "" } else { "s" })
+}
+
 /// The known word that `typed` is most likely a slip for.
 pub fn near_miss<'a>(typed: &str, known: impl IntoIterator<Item = &'a str>) -> Option<&'a str> {
     let typed = typed.to_lowercase();

@@ -2,13 +2,15 @@ use super::{Ui, parse};
 use crate::kit::{Auth, Kit};
 use crate::policy::Target;
 use crate::proxy::Redirect;
-use crate::sandbox::{Environment, Name, Obtained, Purpose, Wishes, env};
+use crate::sandbox::{Environment, GuardWishes, Name, Obtained, Purpose, Wishes, env};
 use crate::size::Size;
 use crate::vm::Choice;
 use anyhow::Result;
 use clap::ValueHint;
 use clap::builder::{PossibleValue, StringValueParser, TypedValueParser};
 use std::path::PathBuf;
+
+const WORKSPACE: &str = "Workspace";
 
 /// Create and start a sandbox without running its agent, and print its name
 #[derive(clap::Args)]
@@ -17,7 +19,7 @@ pub struct Args {
     /// The agent, or the name of a sandbox
     #[arg(value_parser = Agents, required_unless_present = "name")]
     agent: Option<String>,
-    /// Folders to share, as HOST[:TARGET][:ro]. The first is the working folder [default: .]
+    /// Folders to share, as HOST[:TARGET][:ro]. The first is the working folder, or with --clone, may be a URL [default: .]
     #[arg(value_name = "PATH", value_hint = ValueHint::DirPath)]
     paths: Vec<String>,
     /// The sandbox's name [default: AGENT-FOLDER]
@@ -53,6 +55,39 @@ pub struct Args {
     /// Dial this address for HOST. It allows nothing, and TLS is still verified for HOST
     #[arg(long, value_name = "HOST=ADDR:PORT", value_parser = parse::<Redirect>)]
     add_host: Vec<Redirect>,
+    /// Work in a private clone of the committed history. Your folder is not shared
+    #[arg(long, overrides_with = "direct", help_heading = WORKSPACE)]
+    clone: bool,
+    /// Work in the folder itself, even if config.toml says to clone
+    #[arg(long, help_heading = WORKSPACE)]
+    direct: bool,
+    /// Start the clone at this branch, tag or commit
+    #[arg(long = "ref", value_name = "REF", help_heading = WORKSPACE)]
+    wanted_ref: Option<String>,
+    /// Bring your uncommitted changes to tracked files into the clone
+    #[arg(long, help_heading = WORKSPACE)]
+    include_changes: bool,
+    /// Hide these files from the guest, as .env files and private keys are
+    #[arg(long, value_name = "GLOB", help_heading = WORKSPACE)]
+    mask: Vec<String>,
+    /// Show these after all
+    #[arg(long, value_name = "GLOB", help_heading = WORKSPACE)]
+    unmask: Vec<String>,
+    /// Give the guest its own copy of these, as of a git-ignored node_modules
+    #[arg(long, value_name = "GLOB", help_heading = WORKSPACE)]
+    guest_only: Vec<String>,
+    /// Share these after all
+    #[arg(long, value_name = "GLOB", help_heading = WORKSPACE)]
+    share: Vec<String>,
+    /// Let changes to git hooks, editor settings and the like land at once
+    #[arg(long, overrides_with = "guard", help_heading = WORKSPACE)]
+    no_guard: bool,
+    /// Hold them again
+    #[arg(long, help_heading = WORKSPACE)]
+    guard: bool,
+    /// The most old content that undo keeps of one run [default: 8g]
+    #[arg(long, value_name = "SIZE", value_parser = parse::<Size>, help_heading = WORKSPACE)]
+    undo_limit: Option<Size>,
 }
 
 /// Offers the built-in agents to help and completion, but takes any word.
@@ -95,6 +130,17 @@ impl Args {
             allow: self.allow_network,
             deny: self.deny_network,
             add_host: self.add_host,
+            clone: (self.clone || self.direct).then_some(self.clone),
+            wanted_ref: self.wanted_ref,
+            include_changes: self.include_changes,
+            guard: GuardWishes {
+                guard: (self.guard || self.no_guard).then_some(self.guard),
+                mask: self.mask,
+                unmask: self.unmask,
+                guest_only: self.guest_only,
+                share: self.share,
+                undo_limit: self.undo_limit,
+            },
         };
         environment.obtain(wishes, purpose)
     }

@@ -24,6 +24,9 @@ pub struct Description {
     pub agent: String,
     pub status: &'static str,
     pub workspaces: Vec<String>,
+    /// `direct` or `clone`.
+    pub mode: &'static str,
+    guard: bool,
     created_at: String,
     started_at: Option<String>,
     cpus: u32,
@@ -46,10 +49,13 @@ pub struct Description {
 impl Description {
     pub fn of(sandbox: &Sandbox) -> Result<Self> {
         let (spec, run) = (sandbox.spec()?, sandbox.run());
+        let address = spec.clone.as_ref().and_then(|cloning| cloning.address()).map(ToString::to_string);
         Ok(Self {
             name: sandbox.name.clone(),
             status: if sandbox.is_running() { "running" } else { "stopped" },
-            workspaces: spec.workspaces.iter().map(Share::to_string).collect(),
+            workspaces: address.into_iter().chain(spec.workspaces.iter().map(Share::to_string)).collect(),
+            mode: if spec.clone.is_some() { "clone" } else { "direct" },
+            guard: spec.guard.guard,
             started_at: run.as_ref().map(|run| run.started.clone()),
             cpus: spec.cpus,
             memory: spec.memory,
@@ -84,6 +90,7 @@ pub fn run(ui: &Ui, args: Args) -> Result<u8> {
         ("agent", it.agent),
         ("status", format!("{}{}", it.status, it.started_at.map(|time| format!(" since {time}")).unwrap_or_default())),
         ("workspaces", it.workspaces.join(", ")),
+        ("mode", format!("{}{}", it.mode, if it.guard { "" } else { ", unguarded" })),
         ("size", format!("{} CPUs, {}", it.cpus, it.memory)),
         ("backend", it.backend.into()),
         ("confinement", it.landlock.describe().into()),

@@ -35,8 +35,10 @@ pub fn run(ui: &Ui, args: Args) -> Result<u8> {
     } else if sandboxes.is_empty() {
         ui.notice("no sandboxes yet: start one with `sbx run claude`");
     } else {
-        let row = |it: Description| [it.name.to_string(), it.agent, it.status.into(), it.workspaces.join(", ")];
-        ui.table(["SANDBOX", "AGENT", "STATUS", "WORKSPACE"], all.into_iter().map(row))?;
+        let row = |it: Description| {
+            [it.name.to_string(), it.agent, it.status.into(), it.mode.into(), it.workspaces.join(", ")]
+        };
+        ui.table(["SANDBOX", "AGENT", "STATUS", "MODE", "WORKSPACE"], all.into_iter().map(row))?;
     }
     Ok(0)
 }

@@ -1,11 +1,16 @@
 //! The command line: one file per command, and the only place that prints.
 
+mod apply;
 mod completion;
+mod cp;
 mod create;
+mod diff;
 mod doctor;
 mod exec;
+mod fetch;
 mod inspect;
 mod ls;
+mod patch;
 mod policy;
 mod prepare;
 mod rm;
@@ -13,8 +18,10 @@ mod run;
 mod secret;
 mod start;
 mod stop;
+mod summary;
 mod terminal;
 mod ui;
+mod undo;
 mod version;
 
 #[cfg(any(test, feature = "fuzz"))]
@@ -51,6 +58,13 @@ enum Command {
     Stop(stop::Args),
     #[command(alias = "remove")]
     Rm(rm::Args),
+    Diff(diff::Args),
+    Apply(apply::Args),
+    Undo(undo::Args),
+    Fetch(fetch::Args),
+    #[command(hide = true)]
+    UploadPack(fetch::ForGit),
+    Cp(cp::Args),
     Policy(policy::Args),
     Secret(secret::Args),
     Prepare(prepare::Args),
@@ -85,7 +99,7 @@ pub fn main() -> ExitCode {
 fn dispatch(ui: &Ui, command: Command) -> Result<u8> {
     let environment = || Environment::load(ui);
     match command {
-        Command::Run(args) => run::run(&environment()?, args),
+        Command::Run(args) => run::run(ui, &environment()?, args),
         Command::Create(args) => create::run(ui, &environment()?, args),
         Command::Exec(args) => exec::run(&environment()?, args),
         Command::Ls(args) => ls::run(ui, args),
@@ -93,6 +107,12 @@ fn dispatch(ui: &Ui, command: Command) -> Result<u8> {
         Command::Start(args) => start::run(ui, &environment()?, args),
         Command::Stop(args) => stop::run(ui, args),
         Command::Rm(args) => rm::run(ui, args),
+        Command::Diff(args) => diff::run(ui, &environment()?, args),
+        Command::Apply(args) => apply::run(ui, args),
+        Command::Undo(args) => undo::run(ui, args),
+        Command::Fetch(args) => fetch::run(ui, &environment()?, args),
+        Command::UploadPack(args) => fetch::serve(&environment()?, args),
+        Command::Cp(args) => cp::run(&environment()?, args),
         Command::Policy(args) => policy::run(ui, &environment()?, args),
         Command::Secret(args) => secret::run(ui, args),
         Command::Prepare(args) => prepare::run(ui, &environment()?, args),

@@ -1,9 +1,9 @@
 use super::{Ui, parse};
 use crate::error::hinted;
-use crate::sandbox::Name;
+use crate::sandbox::{Environment, Name};
 use anyhow::Result;
 
-/// Remove sandboxes, with what was installed in them. Shared folders stay
+/// Remove sandboxes, with what was installed in them. Shared folders stay, and a clone's work is fetched first
 #[derive(clap::Args)]
 pub struct Args {
     #[arg(required_unless_present = "all", conflicts_with = "all", value_name = "NAME", value_parser = parse::<Name>)]
@@ -11,7 +11,7 @@ pub struct Args {
     /// Remove every sandbox
     #[arg(long)]
     all: bool,
-    /// Even if a command is attached, and without asking
+    /// Even if a command is attached or changes are held, without saving a clone's work, and without asking
     #[arg(short, long)]
     force: bool,
 }
@@ -29,6 +29,9 @@ pub fn run(ui: &Ui, args: Args) -> Result<u8> {
     super::for_each(ui, &names, |sandbox| {
         if !args.force && sandbox.attached().is_some_and(|count| count > 0) {
             return Err(hinted(format!("{} is in use", sandbox.name), format!("sbx rm -f {}", sandbox.name)));
+        }
+        if !args.force {
+            Environment::load(ui)?.save_work(sandbox)?;
         }
         store.remove(sandbox)
     })

@@ -1,7 +1,9 @@
 use super::terminal::{self, Input};
+use super::{Ui, summary};
 use crate::kit::Kit;
+use crate::progress::Progress;
 use crate::protocol::Exec;
-use crate::sandbox::{Environment, Obtained, Purpose};
+use crate::sandbox::{Environment, Obtained, Purpose, Urgency};
 use anyhow::Result;
 use std::io::{IsTerminal, stdin, stdout};
 
@@ -16,16 +18,25 @@ pub struct Args {
     arguments: Vec<String>,
 }
 
-pub fn run(environment: &Environment<'_>, args: Args) -> Result<u8> {
+pub fn run(ui: &Ui, environment: &Environment<'_>, args: Args) -> Result<u8> {
     let has_terminal = stdin().is_terminal() && stdout().is_terminal();
     let purpose = if has_terminal { Purpose::RunOnTerminal } else { Purpose::RunUnattended };
     let Obtained { sandbox, spec, tokens, owner } = args.sandbox.obtain(environment, purpose)?;
     let exec =
         Exec { command: [Kit::find(&spec.agent)?.command, args.arguments].concat(), env: tokens, ..Exec::default() };
+    let started = humantime::format_rfc3339_seconds(std::time::SystemTime::now()).to_string();
     let status =
         terminal::attach(environment, &sandbox, exec, if has_terminal { Input::Terminal } else { Input::IfPiped });
-    if owner.is_some() {
-        environment.store.remove(&sandbox)?;
+    // The command's own status matters more than a report about it.
+    let _ = summary::show(ui, environment, &sandbox, &spec, &started, owner.is_some());
+    match owner.as_ref().filter(|_| sandbox.folder.exists()).map(|_| environment.save_work(&sandbox)) {
+        Some(Ok(())) => environment.store.remove(&sandbox)?,
+        Some(Err(reason)) => {
+            sandbox.keep().and_then(|()| sandbox.stop(Urgency::Gently))?;
+            let crate::error::Report { message, hint } = (&reason).into();
+            ui.notice(&format!("not removed: {message}; {}", hint.unwrap_or_default()));
+        }
+        None => {}
     }
     status
 }

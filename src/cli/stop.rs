@@ -8,10 +8,16 @@ use anyhow::Result;
 pub struct Args {
     #[arg(required = true, value_name = "NAME", value_parser = parse::<Name>)]
     names: Vec<Name>,
+    /// Even if the host's disk is too full for the guest to save its newest files
+    #[arg(short, long)]
+    force: bool,
 }
 
 pub fn run(ui: &Ui, args: Args) -> Result<u8> {
     let status = super::for_each(ui, &args.names, |sandbox| {
+        if sandbox.is_running() && !args.force {
+            sandbox.check_room()?;
+        }
         let _step = ui.wait(&format!("Stopping {}", sandbox.name));
         sandbox.stop(Urgency::Gently)
     });

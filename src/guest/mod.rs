@@ -8,11 +8,14 @@ mod dns;
 mod exec;
 mod fd;
 mod files;
+mod guest_only;
 mod network;
+mod replay;
 mod root;
 mod routes;
 mod spawn;
 mod steer;
+mod trap;
 mod trust;
 mod users;
 
@@ -57,6 +60,10 @@ async fn answer(init: Arc<Init>, mut stream: Stream) -> Result<()> {
         Request::Exec(request) => return exec::serve(&init.children, request, stream).await,
         Request::Start(identity) => init.stage_two(&identity).await,
         Request::Edit(edits) => edits.iter().try_for_each(files::apply),
+        Request::GuestOnly { names, paths } => {
+            guest_only::set_up(names, &paths).context("cannot set up guest-only folders")
+        }
+        Request::Replay(edits) => Ok(tokio::task::spawn_blocking(move || replay::act_out(&edits)).await?),
         Request::SetClock(time) => boot::set_clock(time),
         Request::PowerOff => init.power_off().await,
     };

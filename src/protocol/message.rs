@@ -19,8 +19,39 @@ pub enum Request {
     Edit(Vec<FileEdit>),
     /// Continues in [frames](super::frame).
     Exec(Exec),
+    /// What guest-only folders can be called, and where there are some now.
+    GuestOnly {
+        names: Vec<String>,
+        paths: Vec<String>,
+    },
+    /// Edits on the host, for the guest's file watchers.
+    Replay(Vec<(Edit, String)>),
     SetClock(SystemTime),
     PowerOff,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Edit {
+    Created,
+    CreatedFolder,
+    Changed,
+    /// About the file that had the name until now.
+    Replaced,
+    Removed,
+    RemovedFolder,
+}
+
+impl Edit {
+    /// The group id under which init acts it out.
+    pub fn group(self) -> u32 {
+        0x7fff_ff00 + self as u32
+    }
+
+    pub fn of_group(group: u32) -> Option<Self> {
+        [Self::Created, Self::CreatedFolder, Self::Changed, Self::Replaced, Self::Removed, Self::RemovedFolder]
+            .into_iter()
+            .find(|edit| edit.group() == group)
+    }
 }
 
 pub type Reply = Result<(), String>;

@@ -21,6 +21,9 @@ pub const AGENT_USER: &str = "agent";
 pub const AGENT_ID: u32 = 1000;
 pub const AGENT_HOME: &str = "/home/agent";
 
+/// The mode by which the guest knows the stub of a guest-only folder.
+pub const STUB_MODE: u32 = 0o1555;
+
 /// The guest's own address, where its DNS stub listens.
 pub const GUEST_ADDRESS: std::net::Ipv4Addr = std::net::Ipv4Addr::new(198, 18, 0, 1);
 /// Every root that the guest trusts, and only those that sbx added.

@@ -26,6 +26,7 @@ pub struct Order {
     pub name: Name,
     pub engine: Engine,
     pub inheritance: Inheritance,
+    pub outside: crate::workspace::guard::Outside,
     pub keys: Keys,
     /// Stop once the command that made this ephemeral sandbox has ended.
     pub follow_owner: bool,

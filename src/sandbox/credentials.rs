@@ -55,7 +55,16 @@ impl Environment<'_> {
         asked: Option<Auth>,
         purpose: Purpose,
     ) -> Result<Variables> {
-        let Some(credentials) = Kit::find(&spec.agent)?.auth else { return Ok(Variables::new()) };
+        let credentials = Kit::find(&spec.agent)?.auth;
+        for other in Service::all()?.iter().filter(|service| {
+            spec.env.contains_key(&service.env) && credentials.as_ref().is_none_or(|own| own.service != service.name)
+        }) {
+            self.progress.notice(&format!(
+                "{} goes into the guest as it is; to keep a key on the host, leave it out and use `sbx secret set {}`",
+                other.env, other.name
+            ));
+        }
+        let Some(credentials) = credentials else { return Ok(Variables::new()) };
         let service = Service::find(&credentials.service)?;
         let mut tokens = exported(&credentials);
         tokens.extend(credentials.login.token_env.iter().filter_map(|name| spec.env.remove_entry(name)));

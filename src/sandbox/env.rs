@@ -47,7 +47,7 @@ pub fn parse_file(text: &str) -> Result<Vec<(String, Option<String>)>> {
         if line.is_empty() || line.starts_with('#') {
             continue;
         }
-        let line = line.strip_prefix("export ").unwrap_or(line);
+        let line = line.strip_prefix("export").filter(|rest| rest.starts_with([' ', '\t'])).unwrap_or(line);
         let (name, value) = line.split_once('=').map_or((line, None), |(name, value)| (name, Some(value)));
         let value = value.map(|value| parse_value(value, lines.by_ref().map(|(_, line)| line))).transpose();
         entries.push(
@@ -60,12 +60,12 @@ pub fn parse_file(text: &str) -> Result<Vec<(String, Option<String>)>> {
 /// Nothing is expanded. A quoted value may go on over the `following` lines.
 fn parse_value<'a>(raw: &'a str, mut following: impl Iterator<Item = &'a str>) -> Result<String> {
     let Some(quote) = raw.trim_start().chars().next().filter(|first| "\"'".contains(*first)) else {
-        return Ok(raw.split(" #").next().unwrap_or_default().trim().into());
+        return Ok(raw.split(" #").flat_map(|part| part.split("\t#")).next().unwrap_or_default().trim().into());
     };
     let (mut value, mut rest) = (String::new(), raw.trim_start()[1..].chars());
     loop {
         match rest.next() {
-            Some('\\') if quote == '"' && rest.as_str().starts_with(['"', '\\']) => value.extend(rest.next()),
+            Some('\\') if quote == '"' && rest.as_str().starts_with(['"', '\\', '$', '`']) => value.extend(rest.next()),
             Some(c) if c == quote => break,
             Some(c) => value.push(c),
             None => {
@@ -99,6 +99,12 @@ mod tests {
             ("F", None),
         ];
         assert_eq!(parse_file(text).unwrap(), expected.map(|(name, value)| (name.to_owned(), value.map(Into::into))));
+    }
+
+    #[test]
+    fn tabs_are_spaces_and_a_dollar_can_be_escaped() {
+        let values = parse_file("export\tA=1\t# c\nB=\"a\\$b\"").unwrap().into_iter().filter_map(|(_, value)| value);
+        assert_eq!(Vec::from_iter(values), ["1", "a$b"]);
     }
 
     #[test]

@@ -42,7 +42,7 @@ impl Guest {
     }
 }
 
-fn keep(kept: &mut Vec<u8>, data: &[u8]) {
+pub fn keep(kept: &mut Vec<u8>, data: &[u8]) {
     kept.extend(data);
     kept.drain(..kept.len().saturating_sub(KEPT_OUTPUT));
 }

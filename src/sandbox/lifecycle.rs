@@ -4,12 +4,13 @@
 
 use super::control::{self, Answer, Call, Envelope, Order, Outcome, Run, Status};
 use super::machine::{NoBoot, POWER_OFF_PATIENCE};
-use super::provision::Inheritance;
+use super::provision::{self, Inheritance};
 use super::{Environment, Sandbox, Spec, access, block_on, supervisor};
 use crate::error::{Hinted, Report, hinted};
 use crate::protocol::{self, Exec};
 use crate::registry::Registries;
 use crate::stored::Format;
+use crate::workspace::guard::Outside;
 use anyhow::{Context, Result, anyhow};
 use rustix::process::{Flock, FlockType, Pid, Signal};
 use std::fs::File;
@@ -19,6 +20,7 @@ use std::time::{Duration, Instant};
 use tokio::net::UnixStream;
 
 const POLL: Duration = Duration::from_millis(5);
+const LEAST_ROOM: u64 = 16 << 20;
 const PROXY_VARIABLES: [&str; 4] = ["http_proxy", "https_proxy", "all_proxy", "no_proxy"];
 
 #[derive(Clone, Copy, PartialEq)]
@@ -67,6 +69,17 @@ impl Sandbox {
         let called = self.call(Call::Exec(exec)).await.with_context(|| format!("cannot reach {}", self.name));
         let (status, socket) = called.hint(format!("sbx start {}", self.name))?;
         status.map(|_| socket)
+    }
+
+    /// A guest takes a full host disk for a broken one of its own, and loses what it had not yet written.
+    pub fn check_room(&self) -> Result<()> {
+        match rustix::fs::statvfs(&self.folder) {
+            Ok(disk) if disk.f_blocks > 0 && disk.f_bavail.saturating_mul(disk.f_frsize) < LEAST_ROOM => Err(anyhow!(
+                "{} cannot write to its disk, so its newest files are at risk: No space left on device",
+                self.name
+            )),
+            _ => Ok(()),
+        }
     }
 
     /// The error for a command whose connection was lost.
@@ -133,26 +146,36 @@ impl Environment<'_> {
     pub(super) fn start_for(&self, sandbox: &Sandbox, follow_owner: bool) -> Result<()> {
         let spec = sandbox.spec()?;
         let keys = access::exported_keys(sandbox, &spec)?;
+        spec.clone.iter().try_for_each(|cloning| self.update_source(sandbox, cloning))?;
         loop {
             if !sandbox.is_running() {
+                sandbox.check_room()?;
                 if self.launch(sandbox, &spec, &keys, follow_owner)? {
-                    return Ok(());
+                    break;
                 }
             } else if let Ok((status, _)) = block_on(sandbox.call(Call::Refresh(keys.clone()))) {
-                return status.map(drop);
+                status?;
+                break;
             }
             // A supervisor is on its way in or out.
             std::thread::sleep(4 * POLL);
         }
+        self.make_clone(sandbox, &spec)
     }
 
     /// False if another command started it first.
     fn launch(&self, sandbox: &Sandbox, spec: &Spec, keys: &access::Keys, follow_owner: bool) -> Result<bool> {
         self.on_engine(self.backend.get().unwrap_or(spec.backend), |engine| {
             let inheritance = Inheritance::gather(self.registries(&sandbox.image())?)?;
+            let shares = spec.direct_shares();
+            let outside = Outside::gather(
+                &self.home,
+                provision::git_configs(),
+                &Vec::from_iter(shares.iter().map(|share| share.host.as_ref())),
+            );
             let (home, name, engine, keys) = (self.home.clone(), sandbox.name.clone(), engine.clone(), keys.clone());
             let _step = self.progress.wait(&format!("Starting {name}"));
-            match spawn(&Order { home, name, engine, inheritance, keys, follow_owner })? {
+            match spawn(&Order { home, name, engine, inheritance, outside, keys, follow_owner })? {
                 Outcome::Running => Ok(true),
                 Outcome::Taken => Ok(false),
                 Outcome::NoBoot(Report { message, hint }) => {

@@ -12,7 +12,7 @@ use crate::workspace::{self, Share};
 use anyhow::{Context, Result, anyhow, ensure};
 use std::fs::File;
 use std::os::unix::net::UnixStream;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 use tokio::process::Child;
@@ -38,6 +38,8 @@ pub struct Blueprint<'a> {
     pub root: Root,
     pub writable: &'a Path,
     pub shares: &'a [Share],
+    /// Where the file server keeps its record.
+    pub changes: PathBuf,
     pub hostname: &'a str,
     pub files: Vec<FileEdit>,
     pub roots: Vec<String>,
@@ -82,9 +84,8 @@ impl Blueprint<'_> {
     }
 
     pub async fn boot(self) -> Result<Machine> {
-        let scratch = self.writable.parent().context("a disk needs a folder")?;
         let (disks, (port, channel)) = (self.disks().await?, UnixStream::pair()?);
-        let (file_server, files) = workspace::start(self.shares, scratch, &self.console.open()?)?;
+        let (file_server, files) = workspace::start(self.shares, &self.changes, &self.console.open()?)?;
         let vm = self.engine.launch(Hardware {
             cpus: self.size.cpus,
             memory: self.size.memory,

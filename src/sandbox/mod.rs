@@ -1,11 +1,15 @@
 //! Sandboxes: what is stored about them, and how the other areas are wired together to run one.
 
 pub mod access;
+mod amend;
+mod cloning;
 mod console;
 mod control;
+mod copy;
 mod credentials;
 pub mod env;
 mod environment;
+mod fetch;
 mod guest;
 pub mod health;
 mod lifecycle;
@@ -15,18 +19,23 @@ mod name;
 mod obtain;
 mod prepare;
 mod provision;
+mod sharing;
 mod spec;
 mod store;
 pub mod supervisor;
+mod transfer;
+mod wishes;
 
 pub use control::Pids;
 pub use credentials::{Purpose, exported_tokens};
 pub use environment::Environment;
+pub use fetch::Fetch;
 pub use lifecycle::Urgency;
 pub use name::Name;
-pub use obtain::{Obtained, Wishes};
+pub use obtain::Obtained;
 pub use spec::Spec;
 pub use store::{Sandbox, Store};
+pub use wishes::{GuardWishes, Wishes};
 
 /// Runs `work` on this thread, which is thus the parent of any process that it starts.
 pub fn block_on<T>(work: impl Future<Output = anyhow::Result<T>>) -> anyhow::Result<T> {

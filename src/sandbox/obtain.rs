@@ -1,38 +1,23 @@
 //! Finds the sandbox that `run` or `create` means, or makes it.
 
+use super::cloning::Cloning;
 use super::env::{self, Variables};
 use super::prepare::Prepared;
 use super::store::Locked;
-use super::{Environment, Name, Purpose, Sandbox, Spec, access};
+use super::wishes::{GuardWishes, entries};
+use super::{Environment, Name, Purpose, Sandbox, Spec, Wishes, access};
 use crate::error::hinted;
 use crate::image::sparse;
-use crate::kit::{Auth, Kit};
-use crate::policy::{Effect, Entry, PolicyFile, Target};
-use crate::proxy::Redirect;
+use crate::kit::Kit;
+use crate::policy::PolicyFile;
 use crate::registry::Registries;
-use crate::size::Size;
 use crate::stored::Format;
 use crate::vm::{self, HostMachine};
+use crate::workspace::clone::Address;
 use crate::workspace::{self, Share};
 use anyhow::Result;
 use std::fs::File;
 use std::time::SystemTime;
-
-/// What the user typed.
-pub struct Wishes {
-    /// A kit, or a sandbox's name.
-    pub agent: String,
-    pub paths: Vec<String>,
-    pub name: Option<Name>,
-    pub ephemeral: bool,
-    pub env: Variables,
-    pub cpus: Option<u32>,
-    pub memory: Option<Size>,
-    pub auth: Option<Auth>,
-    pub allow: Vec<Target>,
-    pub deny: Vec<Target>,
-    pub add_host: Vec<Redirect>,
-}
 
 /// A running sandbox.
 pub struct Obtained {
@@ -44,11 +29,27 @@ pub struct Obtained {
     pub owner: Option<File>,
 }
 
-fn entries(allow: &[Target], deny: &[Target]) -> Vec<Entry> {
-    let with = |effect, targets: &[Target]| {
-        targets.iter().map(|target| Entry::new(effect, target.clone())).collect::<Vec<_>>()
-    };
-    [with(Effect::Allow, allow), with(Effect::Deny, deny)].concat()
+/// What the paths turned out to be. Both are empty if a sandbox was named and no path given.
+pub(super) struct Places {
+    pub address: Option<Address>,
+    pub shares: Vec<Share>,
+}
+
+impl Places {
+    fn first(&self) -> Option<String> {
+        self.address.as_ref().map(Address::to_string).or(self.shares.first().map(|share| share.host.clone()))
+    }
+
+    pub fn fit(&self, spec: &Spec) -> bool {
+        self.first().is_none_or(|first| first == spec.subject())
+    }
+
+    fn usual_name(&self, agent: &str) -> Name {
+        Name::derive(
+            agent,
+            &self.address.as_ref().map_or(self.first().unwrap_or_default(), |address| address.project().into()),
+        )
+    }
 }
 
 impl Environment<'_> {
@@ -62,28 +63,20 @@ impl Environment<'_> {
             (wishes.agent, wishes.name) = (sandbox.spec()?.agent, Some(sandbox.name));
         }
         let kit = Kit::find(&wishes.agent)?;
-        let is_named = wishes.name.as_ref().is_some_and(|name| self.store.find(name).is_some());
-        wishes.ephemeral |= self.config.rm && !is_named;
-        let shares = workspace::parse_all(&if wishes.paths.is_empty() && !is_named {
-            vec![".".into()]
-        } else {
-            wishes.paths.clone()
-        })?;
-        shares.iter().try_for_each(|share| share.check(&self.home))?;
+        let places = self.complete(&mut wishes)?;
         access::policy(&self.home, None, &Registries::default())?;
 
         let mut draft = None;
         let (obtained, is_new) = loop {
-            let existing = self.existing(&wishes, &shares)?;
-            if existing.is_none() && draft.is_none() {
-                draft = Some((self.draft(&wishes, &shares, purpose)?, self.prepare(&kit)?));
+            if self.existing(&wishes, &places)?.is_none() {
+                draft = Some((self.draft(&wishes, &places, purpose)?, self.prepare(&kit)?));
             }
             let locked = self.store.lock()?;
             // Another command may have made or removed it meanwhile.
-            match (self.existing(&wishes, &shares)?, draft.take()) {
-                (Some(sandbox), _) => break (self.update(sandbox, &wishes, &shares, purpose)?, false),
-                (None, Some(((spec, tokens), prepared))) => {
-                    break (self.create(&locked, &wishes, spec, tokens, &prepared)?, true);
+            match (self.existing(&wishes, &places)?, draft.take()) {
+                (Some(sandbox), _) => break (self.amend(sandbox, &wishes, &places, purpose)?, false),
+                (None, Some((draft, prepared))) => {
+                    break (self.create(&locked, &wishes, &places, draft, &prepared)?, true);
                 }
                 (None, None) => {}
             }
@@ -92,26 +85,57 @@ impl Environment<'_> {
         if started.is_err() && is_new {
             let _ = self.store.remove(&obtained.sandbox);
         }
-        started.map(|()| obtained)
+        started.and_then(|()| self.begin_run(&obtained.sandbox, &obtained.spec)).map(|()| obtained)
     }
 
-    fn existing(&self, wishes: &Wishes, shares: &[Share]) -> Result<Option<Sandbox>> {
-        if let Some(name) = &wishes.name {
-            return match self.store.find(name) {
-                Some(_) if wishes.ephemeral => {
-                    Err(hinted(format!("--rm makes a fresh sandbox, but {name} exists"), "another --name"))
-                }
-                found => Ok(found),
-            };
+    /// Fills in the user's defaults, unless the sandbox is named and so has its own.
+    fn complete(&self, wishes: &mut Wishes) -> Result<Places> {
+        let address = wishes
+            .paths
+            .first()
+            .filter(|path| !std::path::Path::new(path).exists())
+            .map(|path| Address::parse(path))
+            .transpose()?
+            .flatten();
+        let mut paths = wishes.paths[usize::from(address.is_some())..].to_vec();
+        if wishes.name.as_ref().is_none_or(|name| self.store.find(name).is_none()) {
+            wishes.ephemeral |= self.config.rm;
+            wishes.clone = wishes.clone.or(Some(self.config.clone));
+            paths.extend(wishes.paths.is_empty().then(|| ".".into()));
         }
-        let Some(first) = shares.first().filter(|_| !wishes.ephemeral) else { return Ok(None) };
-        let (usual, mut candidates) = (Name::derive(&wishes.agent, &first.host), Vec::new());
+        if wishes.clone == Some(false) && (address.is_some() || wishes.wanted_ref.is_some() || wishes.include_changes) {
+            return Err(hinted("an address, --ref and --include-changes are for a clone", "add --clone"));
+        }
+        if wishes.include_changes && (address.is_some() || wishes.wanted_ref.is_some()) {
+            return Err(hinted("--include-changes is for the commit that you have checked out", "leave it out"));
+        }
+        let shares = workspace::parse_all(&paths)?;
+        shares.iter().try_for_each(|share| share.check(&self.home))?;
+        let denied = PolicyFile::load(&self.home.policy())?.entries;
+        match wishes.allow.iter().find(|&target| denied.contains(&entries(&[], std::slice::from_ref(target))[0])) {
+            Some(target) => Err(hinted(
+                format!("{target} is denied for all sandboxes, and a deny always wins"),
+                format!("sbx policy rm network --resource '{target}'"),
+            )),
+            None => Ok(Places { address, shares }),
+        }
+    }
+
+    fn existing(&self, wishes: &Wishes, places: &Places) -> Result<Option<Sandbox>> {
+        match wishes.name.as_ref().map(|name| self.store.find(name)) {
+            Some(Some(found)) if wishes.ephemeral => {
+                return Err(hinted(format!("--rm makes a fresh sandbox, but {} exists", found.name), "another --name"));
+            }
+            Some(found) => return Ok(found),
+            None if wishes.ephemeral => return Ok(None),
+            None => {}
+        }
+        let (usual, mut candidates) = (places.usual_name(&wishes.agent), Vec::new());
         for sandbox in self.store.list()? {
             match sandbox.spec() {
-                Ok(spec) if spec.ephemeral || spec.agent != wishes.agent => {}
-                Ok(spec) if spec.workspaces.first().is_some_and(|share| share.host == first.host) => {
-                    candidates.push((spec.created, sandbox))
-                }
+                Ok(spec)
+                    if spec.ephemeral || spec.agent != wishes.agent || Some(spec.clone.is_some()) != wishes.clone => {}
+                Ok(spec) if places.fit(&spec) => candidates.push((spec.created, sandbox)),
                 // It is most likely the one that is meant, and a new one would hide the damage.
                 Err(error) if sandbox.name == usual && sandbox.folder.exists() => return Err(error),
                 _ => {}
@@ -123,12 +147,23 @@ impl Environment<'_> {
             .map(|(_, sandbox)| sandbox))
     }
 
-    fn draft(&self, wishes: &Wishes, shares: &[Share], purpose: Purpose) -> Result<(Spec, Variables)> {
-        let (config, usual) = (&self.config, HostMachine::this_one().default_guest());
+    fn draft(&self, wishes: &Wishes, places: &Places, purpose: Purpose) -> Result<(Spec, Variables)> {
+        let (config, usual, wanted) =
+            (&self.config, HostMachine::this_one().default_guest(), wishes.wanted_ref.clone());
+        let clone = match (&places.address, places.shares.first().filter(|_| wishes.clone == Some(true))) {
+            (Some(address), _) => Some(Cloning::of_address(address.clone(), wanted)?),
+            (None, Some(folder)) => {
+                Some(Cloning::of_folder(folder, wanted, wishes.include_changes || config.include_changes, &self.home)?)
+            }
+            (None, None) => None,
+        };
         let mut spec = Spec {
             agent: wishes.agent.clone(),
             created: humantime::format_rfc3339_seconds(SystemTime::now()).to_string(),
-            workspaces: shares.into(),
+            workspaces: places.shares.clone(),
+            clone,
+            outer_git: None,
+            guard: GuardWishes::usual(config)?,
             cpus: config.cpus.unwrap_or(usual.cpus),
             memory: config.memory.unwrap_or(usual.memory),
             backend: self.default_backend(),
@@ -137,33 +172,22 @@ impl Environment<'_> {
             add_host: config.add_host.clone(),
             ephemeral: wishes.ephemeral,
         };
-        self.apply(&mut spec, wishes)?;
+        wishes.apply(&mut spec)?;
         spec.backend.plan(vm::check_kvm)?;
         let tokens = self.settle_auth(&mut spec, None, wishes.auth.or(config.auth), purpose)?;
+        self.look_at_shares(&mut spec, None);
         Ok((spec, tokens))
-    }
-
-    fn apply(&self, spec: &mut Spec, wishes: &Wishes) -> Result<()> {
-        spec.cpus = wishes.cpus.unwrap_or(spec.cpus);
-        spec.memory = Size::mib(wishes.memory.unwrap_or(spec.memory).as_mib());
-        spec.backend = self.backend.get().unwrap_or(spec.backend);
-        spec.env.extend(wishes.env.clone());
-        for redirect in &wishes.add_host {
-            spec.add_host.retain(|earlier| earlier.host != redirect.host);
-            spec.add_host.push(redirect.clone());
-        }
-        HostMachine::this_one().check_guest(spec.size())
     }
 
     fn create(
         &self,
         locked: &Locked<'_>,
         wishes: &Wishes,
-        spec: Spec,
-        tokens: Variables,
+        places: &Places,
+        (spec, tokens): (Spec, Variables),
         prepared: &Prepared,
     ) -> Result<Obtained> {
-        let usual = Name::derive(&spec.agent, spec.workspaces.first().map_or("", |share| &share.host));
+        let usual = places.usual_name(&spec.agent);
         let mut name = wishes.name.clone().unwrap_or(usual.clone());
         for number in 2.. {
             if self.store.find(&name).is_none() && !(spec.ephemeral && wishes.name.is_none() && name == usual) {
@@ -171,9 +195,13 @@ impl Environment<'_> {
             }
             name = usual.with_suffix(if spec.ephemeral { crate::random::hex::<3>()? } else { number.to_string() });
         }
-        let rules =
-            [entries(&self.config.allow_network, &self.config.deny_network), entries(&wishes.allow, &wishes.deny)]
-                .concat();
+        let for_clone = spec.clone.as_ref().map(Cloning::rules).transpose()?.unwrap_or_default();
+        let rules = [
+            entries(&self.config.allow_network, &self.config.deny_network),
+            entries(&wishes.allow, &wishes.deny),
+            for_clone,
+        ]
+        .concat();
         let (sandbox, owner) = locked.add(&name, |sandbox| {
             prepared.base.link_into(&sandbox.image(), &prepared.layer)?;
             sparse::copy(&prepared.base.blank(), &sandbox.disk())?;
@@ -186,66 +214,5 @@ impl Environment<'_> {
             Ok(owner)
         })?;
         Ok(Obtained { sandbox, spec, tokens, owner })
-    }
-
-    /// Every wish takes effect, or none does.
-    fn update(&self, sandbox: Sandbox, wishes: &Wishes, shares: &[Share], purpose: Purpose) -> Result<Obtained> {
-        let (old, name) = (sandbox.spec()?, &sandbox.name);
-        let folder = |shares: &[Share]| shares.first().map(|share| share.host.clone());
-        if old.agent != wishes.agent || folder(shares).is_some_and(|wanted| Some(wanted) != folder(&old.workspaces)) {
-            let message =
-                format!("{name} is a {} sandbox for {}", old.agent, folder(&old.workspaces).unwrap_or_default());
-            return Err(hinted(message, "another --name"));
-        }
-        let mut spec = old.clone();
-        if !wishes.paths.is_empty() {
-            spec.workspaces = shares.into();
-        }
-        self.apply(&mut spec, wishes)?;
-        if sandbox.is_running()
-            && let Some(difference) = self.fixed_difference(&sandbox, &old, &spec)
-        {
-            return Err(hinted(
-                format!("{name} is running with {difference}"),
-                format!("`sbx stop {name}`, then this command again"),
-            ));
-        }
-        let stored = PolicyFile::load(&sandbox.policy_path())?.entries;
-        if let Some(target) = wishes
-            .allow
-            .iter()
-            .find(|&target| !wishes.deny.contains(target) && stored.contains(&Entry::new(Effect::Deny, target.clone())))
-        {
-            let hint = format!("sbx policy rm network --resource '{target}' --sandbox {name}");
-            return Err(hinted(format!("{name} has a rule that denies {target}, and a deny always wins"), hint));
-        }
-        let tokens = self.settle_auth(&mut spec, Some(&sandbox), wishes.auth, purpose)?;
-        // Rules first: if the rest fails, a deny is in force before any new host or key is.
-        let rules = entries(&wishes.allow, &wishes.deny);
-        if rules.iter().any(|rule| !stored.contains(rule)) {
-            PolicyFile::add(&sandbox.policy_path(), &rules)?;
-        }
-        if spec != old {
-            spec.save(&sandbox.spec_path())?;
-        }
-        Ok(Obtained { sandbox, spec, tokens, owner: None })
-    }
-
-    /// What differs among the things that only a boot can change.
-    fn fixed_difference(&self, sandbox: &Sandbox, old: &Spec, new: &Spec) -> Option<String> {
-        let paths = |spec: &Spec| spec.workspaces.iter().map(Share::to_string).collect::<Vec<_>>().join(" and ");
-        let running = sandbox
-            .run()
-            .map(|run| run.backend)
-            .filter(|kind| self.backend.get().is_some_and(|choice| !choice.admits(*kind)));
-        [
-            (old.cpus != new.cpus).then(|| format!("--cpus {}, not {}", old.cpus, new.cpus)),
-            (old.memory != new.memory).then(|| format!("--memory {}, not {}", old.memory, new.memory)),
-            (old.workspaces != new.workspaces).then(|| format!("{}, not {}", paths(old), paths(new))),
-            running.map(|kind| format!("--backend {}", kind.name())),
-        ]
-        .into_iter()
-        .flatten()
-        .reduce(|all, next| format!("{all}; and {next}"))
     }
 }

@@ -40,12 +40,13 @@ fn as_root(script: &str, argument: &str) -> Exec {
 
 /// Boots, does `work`, and powers off so that the disk is whole.
 async fn in_guest<T>(blueprint: Blueprint<'_>, work: impl AsyncFnOnce(&Guest) -> Result<T>) -> Result<T> {
-    let console = blueprint.console;
+    let (console, changes) = (blueprint.console, blueprint.changes.clone());
     let mut machine = blueprint.boot().await?;
     let result = tokio::time::timeout(PATIENCE, work(&machine.guest))
         .await
         .unwrap_or_else(|_| Err(anyhow!("it took over an hour")));
     let stopped = machine.power_off().await;
+    let _ = std::fs::remove_dir_all(changes);
     // The guest sees a full host disk as a broken disk of its own, and may not even notice.
     if console.text().contains("I/O error") {
         return Err(anyhow!("the guest could not write to its disk: No space left on device, most likely"));
@@ -71,6 +72,7 @@ fn blueprint<'a>(
         root,
         writable,
         shares: &[],
+        changes: writable.with_file_name("changes"),
         hostname: HOSTNAME,
         files,
         roots,

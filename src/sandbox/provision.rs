@@ -5,6 +5,7 @@ use crate::protocol::{ADDED_ROOTS, AGENT_HOME, ALL_ROOTS, Content, FileEdit, GUE
 use crate::proxy::Authority;
 use crate::registry::{Registries, seen_from_guest};
 use anyhow::Result;
+use gix::config::{File, Source, file};
 use rustls::pki_types::CertificateDer;
 use serde::{Deserialize, Serialize};
 
@@ -12,6 +13,10 @@ use serde::{Deserialize, Serialize};
 const PROFILE: &str = "case :$PATH: in *:$HOME/.local/bin:*) ;; *) PATH=$HOME/.local/bin:$PATH ;; esac
 PATH=$PATH:/usr/local/sbin:/usr/sbin:/sbin
 ";
+
+/// Files have another owner here than in the host's index, and the host's other worktrees cannot be seen.
+const GIT_CONFIG: &str =
+    "[safe]\n\tdirectory = *\n[core]\n\tcheckStat = minimal\n[gc]\n\tworktreePruneExpire = never\n";
 
 /// What a guest takes over from its host. A command gathers it, since a supervisor has no environment.
 #[derive(Serialize, Deserialize)]
@@ -75,7 +80,7 @@ impl Inheritance {
         let user: String =
             self.git_user.iter().map(|(key, value)| format!("\t{key} = \"{}\"\n", quoted(value))).collect();
         vec![
-            edit("/etc/gitconfig", Content::Section(format!("[safe]\n\tdirectory = *\n[user]\n{user}"))),
+            edit("/etc/gitconfig", Content::Section(format!("{GIT_CONFIG}[user]\n{user}"))),
             edit("/etc/profile.d/sbx.sh", Content::Text(PROFILE.into())),
             edit(&format!("{AGENT_HOME}/.npmrc"), Content::Section(format!("prefix={AGENT_HOME}/.local"))),
         ]
@@ -89,13 +94,16 @@ pub fn variables() -> Variables {
     bundles.into_iter().chain(others).map(|(name, value)| (name.into(), value.into())).collect()
 }
 
+/// The user's own, from the weakest to the strongest. They need not exist.
+pub fn git_configs() -> Vec<std::path::PathBuf> {
+    let sources = [Source::System, Source::Git, Source::User].into_iter();
+    sources.filter_map(|source| source.storage_location(&mut |name| std::env::var_os(name))).collect()
+}
+
 /// From the user's own files, never a repository's.
 fn git_user() -> Vec<(String, String)> {
-    use gix_config::{File, Source, file};
-    let paths = [Source::System, Source::Git, Source::User].into_iter().filter_map(|source| {
-        let path = source.storage_location(&mut |name| std::env::var_os(name)).filter(|path| path.is_file())?;
-        Some(file::Metadata::from(source).at(path))
-    });
+    let paths =
+        git_configs().into_iter().filter(|path| path.is_file()).map(|path| file::Metadata::from(Source::User).at(path));
     let home = dirs::home_dir();
     let includes = file::includes::Options::follow_without_conditional(home.as_deref());
     let config =

@@ -1,21 +1,28 @@
 //! `sandbox.json`: what a sandbox is.
 
+use super::cloning::Cloning;
+use super::sharing::OuterGit;
 use crate::kit::{Auth, Values};
 use crate::proxy::Redirect;
 use crate::size::Size;
 use crate::stored::Format;
 use crate::vm::{Choice, HostMachine};
 use crate::workspace::Share;
+use crate::workspace::guard::Settings;
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Spec {
     pub agent: String,
     /// RFC 3339.
     pub created: String,
-    /// The first is the working folder.
+    /// As the user named them. The first is the working folder, or the one that is cloned, unless an address is.
     pub workspaces: Vec<Share>,
+    pub clone: Option<Cloning>,
+    pub outer_git: Option<OuterGit>,
+    pub guard: Settings,
     pub cpus: u32,
     pub memory: Size,
     pub backend: Choice,
@@ -51,7 +58,41 @@ impl Spec {
 
     /// Where commands start, as the guest sees it.
     pub fn working_folder(&self) -> &str {
-        self.workspaces.first().map_or(crate::protocol::AGENT_HOME, |share| &share.target)
+        let cloned = self.clone.as_ref().map(|cloning| &cloning.working_folder);
+        cloned
+            .or(self.workspaces.first().map(|share| &share.target))
+            .map_or(crate::protocol::AGENT_HOME, String::as_str)
+    }
+
+    /// The folder or address that it is for.
+    pub fn subject(&self) -> String {
+        let address = self.clone.as_ref().and_then(Cloning::address).map(ToString::to_string);
+        address.or(self.workspaces.first().map(|share| share.host.clone())).unwrap_or_default()
+    }
+
+    /// A host path as it is shown: from the working folder, if it is in that.
+    pub fn shorten<'a>(&self, path: &'a Path) -> &'a Path {
+        path.strip_prefix(self.subject())
+            .map_or(path, |inside| if inside == Path::new("") { Path::new(".") } else { inside })
+    }
+
+    /// The host paths that the user means, from the current folder or else as they are shown. The error is one that `is_known` is not.
+    pub fn locate<'a>(&self, typed: &'a [PathBuf], is_known: impl Fn(&Path) -> bool) -> Result<Vec<PathBuf>, &'a Path> {
+        let here = std::env::current_dir()
+            .ok()
+            .filter(|here| self.workspaces.iter().any(|share| here.starts_with(&share.host)));
+        let bases = || here.iter().cloned().chain([self.subject().into()]).chain(std::env::current_dir());
+        let readings = |path: &'a PathBuf| bases().map(move |base| crate::workspace::normalise(&base.join(path)));
+        // `.` must not widen to the whole workspace just because nothing changed here.
+        typed
+            .iter()
+            .map(|path| {
+                readings(path)
+                    .take(if path.file_name().is_none() { 1 } else { 3 })
+                    .find(|reading| is_known(reading))
+                    .ok_or(path.as_path())
+            })
+            .collect()
     }
 
     pub fn values<'a>(&'a self, name: &'a super::Name) -> Values<'a> {

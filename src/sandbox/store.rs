@@ -6,6 +6,7 @@ use crate::home::{self, Home};
 use crate::image::Base;
 use crate::proxy::Summary;
 use crate::stored::{self, Format};
+use crate::workspace::clone::Repository;
 use anyhow::{Context, Result};
 use std::fs::{self, File};
 use std::io::ErrorKind;
@@ -55,6 +56,18 @@ impl Sandbox {
     /// The command that made an ephemeral sandbox holds a lock on this for as long as it runs.
     pub(super) fn owner_path(&self) -> PathBuf {
         self.folder.join("owner.lock")
+    }
+
+    /// Makes an ephemeral sandbox an ordinary one.
+    pub fn keep(&self) -> Result<()> {
+        fs::remove_file(self.owner_path())?;
+        Spec { ephemeral: false, ..self.spec()? }.save(&self.spec_path())
+    }
+
+    /// Takes its remote out of the repository that it was cloned from, if that is still there.
+    fn unlink(&self) -> Option<()> {
+        let spec = self.spec().ok().filter(|_| self.cloned_mark().exists())?;
+        Repository::open(&spec.clone?.parts().first()?.host).ok()?.set_remote(&self.remote(), None).ok()
     }
 
     fn is_abandoned(&self) -> bool {
@@ -123,7 +136,7 @@ impl Store {
         }
         // Another command may have started it again meanwhile.
         gone.stop(super::Urgency::Now)?;
-        let _ = self.keep_log(&gone);
+        let _ = (self.keep_log(&gone), gone.unlink());
         match fs::remove_dir_all(&gone.folder) {
             Err(error) if gone.folder.exists() => {
                 Err(error).with_context(|| format!("cannot delete {}", gone.folder.display()))
@@ -135,7 +148,8 @@ impl Store {
     /// Clears up after commands that were killed. A failure here must not stop the command at hand.
     pub fn sweep(&self) {
         for sandbox in self.list().unwrap_or_default().iter().filter(|sandbox| sandbox.is_abandoned()) {
-            let _ = self.remove(sandbox);
+            let may_have_work = sandbox.cloned_mark().exists() || sandbox.has_held_changes().unwrap_or(false);
+            let _ = if may_have_work { sandbox.keep() } else { self.remove(sandbox) };
         }
         for name in entries(&self.folder).unwrap_or_default().iter().filter(|name| name.starts_with(REMOVED)) {
             let folder = self.folder.join(name);

@@ -25,6 +25,10 @@ impl Secret {
         let value = typed.trim_start_matches('\u{feff}').trim();
         let problem = match value {
             "" => "is empty",
+            _ if value.starts_with(['"', '\'']) => "starts with a quote",
+            _ if value.split_once('=').is_some_and(|(name, _)| name.contains("_KEY") || name.contains("_TOKEN")) => {
+                "starts with a variable's name"
+            }
             _ if value.len() > MAX_LENGTH => "is longer than 16 KiB",
             _ if value.contains(['\r', '\n']) => "has a line break inside",
             _ if !value.bytes().all(|byte| matches!(byte, b' '..=b'~')) => "has a character that no header can carry",
@@ -52,6 +56,8 @@ mod tests {
     fn a_pasted_value_is_trimmed_and_never_printed() {
         let secret = Secret::new("\u{feff} hush\r\n").unwrap();
         assert_eq!((secret.reveal(), format!("{secret:?}").as_str()), ("hush", "Secret(..)"));
-        assert!(["", "\n", "a\nb", "a\0b", "é"].into_iter().all(|typed| Secret::new(typed).is_err()));
+        assert!(
+            ["", "\n", "a\nb", "a\0b", "\"a\"", "A_KEY=a", "é"].into_iter().all(|typed| Secret::new(typed).is_err())
+        );
     }
 }

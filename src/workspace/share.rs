@@ -41,7 +41,7 @@ pub struct Share {
 fn split(text: &str, exists: impl Fn(&str) -> bool) -> (&str, Option<&str>, bool) {
     let (rest, read_only) = match text.rsplit_once(':') {
         _ if exists(text) => return (text, None, false),
-        Some((rest, mode @ ("ro" | "rw"))) => (rest, mode == "ro"),
+        Some((rest, mode)) if ["ro", "rw"].contains(&&*mode.to_lowercase()) => (rest, mode.eq_ignore_ascii_case("ro")),
         _ => (text, false),
     };
     let mut readings = rest.rmatch_indices(":/").map(|(at, _)| (&rest[..at], Some(&rest[at + 1..])));
@@ -62,7 +62,8 @@ impl Share {
             return Err(hinted(format!("{host} is not a folder"), "share its folder, or add :ro to share one file"));
         }
         let target: PathBuf = Path::new(target.unwrap_or(host)).components().collect();
-        let hides = GUEST_NEEDS.iter().any(|needed| Path::new(needed).starts_with(&target));
+        let hides = GUEST_NEEDS.iter().any(|needed| Path::new(needed).starts_with(&target))
+            || (target != real && KERNEL_FOLDERS.iter().any(|folder| target.starts_with(folder)));
         let is_plain = !target.components().any(|part| part == Component::ParentDir);
         let share = Self { host: host.into(), target: target.to_string_lossy().into(), read_only };
         if (hides || !is_plain) && share.exposes(dirs::home_dir().as_deref()).is_none() {

@@ -6,6 +6,10 @@ use crate::rig::{self, Rig};
 use std::path::Path;
 use std::process::Command;
 
+/// Under emulated AMD-V, a boot now and then stops for good with one processor waiting for the other.
+/// It has been seen with QEMU as the monitor. This is what sbx then says.
+pub const STALL: &str = "did not boot: it took over";
+
 pub struct Lab {
     rig: Rig,
     _cache: tempfile::TempDir,

@@ -1,9 +1,11 @@
 //! Tests of the real binary. Most boot a real guest, under emulation; only remote services are mocked.
 
 mod agents;
+mod clone;
 mod commands;
 mod confinement;
 mod essentials;
+mod guard;
 mod lab;
 mod laboratory;
 mod lifecycle;
@@ -14,4 +16,6 @@ mod pty;
 mod refusals;
 mod rig;
 mod terminal;
+mod undo;
+mod visibility;
 mod workspace;

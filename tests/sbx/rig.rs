@@ -149,6 +149,30 @@ impl Rig {
         std::fs::read_to_string(self.workspace.join(path)).unwrap()
     }
 
+    /// Runs a script on the host, in the workspace, with sbx's variables and a git that has no settings of the user's.
+    #[track_caller]
+    pub fn host(&self, script: &str) -> String {
+        let (template, mut bash) = (self.command(&[]), Command::new("bash"));
+        bash.envs(template.get_envs().filter_map(|(name, value)| Some((name, value?)))).current_dir(&self.workspace);
+        finish(bash.env("GIT_CONFIG_NOSYSTEM", "1").args(["-euo", "pipefail", "-c", script]), b"").ok()
+    }
+
+    /// With one commit, on `main`.
+    pub fn with_repository() -> Self {
+        let mut rig = Self::new();
+        rig.write("../gitconfig", "[user]\nname = Test\nemail = test@example.com\n[init]\ndefaultBranch = main\n[protocol \"file\"]\nallow = always\n");
+        rig.env.push(("GIT_CONFIG_GLOBAL", rig.root.join("gitconfig").to_str().unwrap().into()));
+        rig.host("git init -q; echo one > tracked; git add .; git commit -qm first");
+        rig
+    }
+
+    /// The paths in `sbx diff box` for which `mark` is true, or all of them.
+    pub fn changed(&self, mark: Option<&str>) -> Vec<String> {
+        let rows = self.json("diff box");
+        let marked = rows.as_array().unwrap().iter().filter(|row| mark.is_none_or(|mark| row[mark] == true));
+        marked.map(|row| row["path"].as_str().unwrap().to_owned()).collect()
+    }
+
     pub fn logged(&self, name: &str, list: &str) -> Vec<String> {
         let log = self.json(&format!("policy log {name}"));
         log[list].as_array().unwrap().iter().map(|row| row["host"].as_str().unwrap().to_owned()).collect()

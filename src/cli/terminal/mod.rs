@@ -76,6 +76,9 @@ pub fn attach(environment: &Environment<'_>, sandbox: &Sandbox, mut exec: Exec, 
             _ = async { tokio::join!(feed(keyboard, &credit, &frames), deliver(queue, to_guest)) } => Ok(None),
         }
     })?;
+    if let Err(error) = sandbox.check_room() {
+        environment.progress.notice(&crate::error::causes(&error));
+    }
     match last {
         Some(Frame::Exit(status)) => Ok(status),
         Some(Frame::Failed(status, reason)) => {

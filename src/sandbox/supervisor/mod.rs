@@ -2,6 +2,7 @@
 //! parent of the VM and the file server, which die with it.
 
 mod calls;
+mod sharing;
 
 use super::console::Console;
 use super::control::{Order, Outcome, Pids, Run};
@@ -12,6 +13,7 @@ use crate::kit::Kit;
 use crate::protocol::{Request, Root};
 use crate::proxy::{Authority, Log, Proxy, Summary};
 use crate::stored::Format;
+use crate::workspace::watch::Watcher;
 use anyhow::{Context, Result, bail};
 use calls::Server;
 use rustix::fs::FlockOperation;
@@ -92,7 +94,8 @@ async fn serve(sandbox: &Sandbox, order: Order, console: &Console) -> Result<()>
     let is_gentle = tokio::select! {
         _ = terminate.recv() => true,
         _ = quit.recv() => false,
-        () = orphaned => false,
+        // A clone is kept, since its owner did not get to save its work.
+        () = orphaned => sandbox.cloned_mark().exists(),
         _ = machine.processes.ended() => true,
         _ = &mut machine.listening => true,
         _ = chores => false,
@@ -108,10 +111,12 @@ async fn serve(sandbox: &Sandbox, order: Order, console: &Console) -> Result<()>
 }
 
 async fn boot(sandbox: &Sandbox, order: Order, console: &Console) -> Result<(Machine, Arc<Server>)> {
-    let Order { home, engine, inheritance, keys, .. } = order;
+    let Order { home, engine, inheritance, outside, keys, .. } = order;
     let live = Arc::new(Live::new(home.clone(), sandbox.clone(), inheritance.registries.clone(), keys)?);
     let spec = live.current().spec;
-    spec.workspaces.iter().try_for_each(|share| share.check(&home))?;
+    let direct = spec.direct_shares();
+    direct.iter().try_for_each(|share| share.check(&home))?;
+    let watcher = Watcher::new(&sandbox.changes_folder(), &direct, spec.guard.clone(), outside)?;
     let authority = Authority::open(&sandbox.folder.join("ca.json"))?;
     let roots = inheritance.trusted(&authority);
     let log = Log::from(Summary::load(&sandbox.log_path())?.unwrap_or_default());
@@ -130,7 +135,8 @@ async fn boot(sandbox: &Sandbox, order: Order, console: &Console) -> Result<(Mac
         image: &sandbox.image(),
         root: Root::Sandbox,
         writable: &sandbox.disk(),
-        shares: &spec.workspaces,
+        shares: &sandbox.served(&spec)?,
+        changes: sandbox.changes_folder(),
         hostname: sandbox.name.as_str(),
         files: [inheritance.network_files(sandbox.name.as_str()), inheritance.user_files(), kit_files].concat(),
         roots,
@@ -138,6 +144,10 @@ async fn boot(sandbox: &Sandbox, order: Order, console: &Console) -> Result<(Mac
         console,
     };
     let machine = blueprint.boot().await?;
+    if !direct.is_empty() {
+        machine.guest.ask(&watcher.guest_only()).await?;
+    }
+    sharing::follow_host(sandbox, &spec, watcher, machine.guest.clone());
     let run = Run {
         backend: engine.kind(),
         started: humantime::format_rfc3339_seconds(SystemTime::now()).to_string(),

@@ -1,28 +1,21 @@
 //! Answers one FUSE request at a time: bytes in, bytes out. Every byte in is the guest's.
 
-use super::change::New;
+use super::Server;
+use super::change::harmless;
 use super::fuse::{self, Arguments, Attr, AttrOut, EntryOut, InHeader, OutHeader, ROOT, feature, opcode};
 use super::handles::Handles;
-use super::nodes::{NodeId, Nodes, status};
-use super::tree::{Found, Tree, VALID_SECONDS};
-use rustix::fs::{self, AtFlags, FallocateFlags, SeekFrom};
+use super::nodes::{NodeId, Nodes};
+use super::tree::VALID_SECONDS;
+use crate::workspace::overlay::New;
+use rustix::fs::{self, FallocateFlags, FileType, SeekFrom};
 use rustix::io::{Errno, Result};
 use zerocopy::{Immutable, IntoBytes};
 
-pub struct Server {
-    pub(super) tree: Tree,
-    pub(super) handles: Handles,
-}
-
-fn put(reply: &mut Vec<u8>, value: impl IntoBytes + Immutable) {
+pub(super) fn put(reply: &mut Vec<u8>, value: impl IntoBytes + Immutable) {
     reply.extend(value.as_bytes());
 }
 
 impl Server {
-    pub fn new(tree: Tree) -> Self {
-        Self { tree, handles: Handles::default() }
-    }
-
     /// Leaves `reply` empty if the request takes none, or is too short to have one.
     pub fn answer(&mut self, request: &[u8], reply: &mut Vec<u8>) {
         reply.clear();
@@ -33,7 +26,9 @@ impl Server {
             return;
         }
         put(reply, OutHeader::default());
-        let error = match self.dispatch(&header, arguments, reply) {
+        let answered = self.overlay.journal.catch_up().and_then(|()| self.dispatch(&header, arguments, reply));
+        self.follow_effects();
+        let error = match answered {
             Ok(()) => 0,
             Err(error) => {
                 reply.truncate(size_of::<OutHeader>());
@@ -43,20 +38,6 @@ impl Server {
         };
         let header = OutHeader { length: reply.len() as u32, error, unique: header.unique };
         reply[..size_of::<OutHeader>()].copy_from_slice(header.as_bytes());
-    }
-
-    /// A node's file. One that was deleted or moved away is still there while the guest holds it open.
-    pub(super) fn find(&self, node: NodeId) -> Result<Found> {
-        self.tree.find(node).or_else(|error| {
-            let handle = self.handles.any_of(node).ok_or(error)?;
-            let status = status(&handle.file, b"")?;
-            // A folder that has left its share must not lead to what is put in it there.
-            if fs::FileType::from_raw_mode(status.stx_mode.into()).is_dir() && status.stx_nlink > 0 {
-                return Err(error);
-            }
-            let descriptor = rustix::io::fcntl_dupfd_cloexec(&handle.file, 0)?;
-            Ok(Found { descriptor, status, share: self.tree.nodes.get(node)?.share, read_only: handle.read_only })
-        })
     }
 
     fn forget(&mut self, header: &InHeader, mut arguments: Arguments<'_>) -> Result<()> {
@@ -74,10 +55,13 @@ impl Server {
     fn dispatch(&mut self, header: &InHeader, mut arguments: Arguments<'_>, reply: &mut Vec<u8>) -> Result<()> {
         let node = header.node;
         let fresh = |attr| AttrOut { valid_seconds: VALID_SECONDS, unused: 0, attr };
+        if self.replay(header, Arguments(arguments.0), reply)? {
+            return Ok(());
+        }
         match header.opcode {
             opcode::INIT => put(reply, self.start(&arguments.take()?)?),
             opcode::DESTROY => self.reset(),
-            opcode::LOOKUP => match self.tree.look_up(node, arguments.name()?) {
+            opcode::LOOKUP => match self.look_up(node, arguments.name()?) {
                 // An entry with no node lets the guest remember that the name is free.
                 Err(Errno::NOENT) => put(reply, EntryOut { valid_seconds: [VALID_SECONDS; 2], ..EntryOut::default() }),
                 entry => put(reply, entry?),
@@ -86,21 +70,28 @@ impl Server {
                 put(reply, fresh(Attr { inode: ROOT, mode: 0o040555, links: 2, ..Attr::default() }))
             }
             opcode::GETATTR => put(reply, fresh(self.tree.attributes(&self.find(node)?.status))),
-            opcode::SETATTR => put(reply, fresh(self.tree.attributes(&self.set_attributes(node, &arguments.take()?)?))),
+            opcode::SETATTR => {
+                let status = self.set_attributes(node, &arguments.take()?)?;
+                put(reply, fresh(self.tree.attributes(&status)));
+            }
             opcode::READLINK => reply.extend(fs::readlinkat(self.find(node)?.descriptor, c"", Vec::new())?.as_bytes()),
             opcode::STATFS => put(reply, self.capacity(node)?),
 
-            opcode::SYMLINK => put(reply, self.make(node, arguments.name()?, New::Symlink(arguments.text()?))?),
-            opcode::MKNOD | opcode::MKDIR | opcode::LINK => {
-                let new = match header.opcode {
-                    opcode::MKNOD => New::Node(arguments.take::<[u32; 4]>()?[0]),
-                    opcode::MKDIR => New::Folder(arguments.take::<[u32; 2]>()?[0]),
-                    _ => New::HardLink(arguments.take()?),
-                };
-                put(reply, self.make(node, arguments.name()?, new)?);
+            opcode::SYMLINK => put(reply, self.make(node, arguments.name()?, New::Symlink(arguments.text()?))?.0),
+            opcode::MKDIR => {
+                let mode = harmless(arguments.take::<[u32; 2]>()?[0], FileType::Directory);
+                put(reply, self.make(node, arguments.name()?, New::Folder(mode))?.0);
             }
-            opcode::UNLINK => self.remove(node, arguments.name()?, AtFlags::empty())?,
-            opcode::RMDIR => self.remove(node, arguments.name()?, AtFlags::REMOVEDIR)?,
+            opcode::MKNOD => {
+                let mode = arguments.take::<[u32; 4]>()?[0];
+                let kind @ (FileType::RegularFile | FileType::Fifo | FileType::Socket) = FileType::from_raw_mode(mode)
+                else {
+                    return Err(Errno::PERM);
+                };
+                put(reply, self.make(node, arguments.name()?, New::Node(kind, harmless(mode, kind)))?.0);
+            }
+            opcode::LINK => put(reply, self.link(arguments.take()?, node, arguments.name()?)?),
+            opcode::UNLINK | opcode::RMDIR => self.remove(node, arguments.name()?, header.opcode == opcode::RMDIR)?,
             opcode::RENAME | opcode::RENAME2 => {
                 let folder = arguments.take()?;
                 let flags = if header.opcode == opcode::RENAME2 { arguments.take::<[u32; 2]>()?[0] } else { 0 };
@@ -118,15 +109,14 @@ impl Server {
             opcode::READ => self.read(&arguments.take()?, reply)?,
             opcode::WRITE => put(reply, [self.write(&arguments.take()?, arguments.0)? as u32, 0]),
             opcode::READDIR | opcode::READDIRPLUS => {
-                self.find(self.handles.get(Arguments(arguments.0).take()?)?.node)?;
                 self.list(&arguments.take()?, header.opcode == opcode::READDIRPLUS, reply)?;
             }
-            opcode::RELEASE | opcode::RELEASEDIR => self.handles.release(arguments.take()?),
+            opcode::RELEASE | opcode::RELEASEDIR => self.release(arguments.take()?),
             opcode::FSYNC | opcode::FSYNCDIR => fs::fsync(&self.handles.get(arguments.take()?)?.file)?,
             opcode::FALLOCATE => {
                 let request: fuse::FallocateIn = arguments.take()?;
                 let mode = FallocateFlags::from_bits_retain(request.mode);
-                fs::fallocate(&self.handles.get(request.handle)?.file, mode, request.offset, request.length)?;
+                fs::fallocate(self.admit_handle(request.handle)?, mode, request.offset, request.length)?;
             }
             opcode::LSEEK => {
                 let request: fuse::SeekIn = arguments.take()?;

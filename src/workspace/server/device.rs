@@ -1,7 +1,7 @@
 //! The file server as a vhost-user device: it takes requests off the guest's queues.
 
+use super::Server;
 use super::fuse::MAX_MESSAGE;
-use super::server::Server;
 use anyhow::{Result, anyhow};
 use std::io::{self, Read, Write};
 use std::os::unix::net::UnixListener;

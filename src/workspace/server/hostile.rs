@@ -1,10 +1,13 @@
 //! The file server against a guest that sends whatever some bytes say, for tests and the fuzzer.
 
+use super::Server;
 use super::fuse::{CreateIn, EntryOut, InHeader, OutHeader, ROOT, SetAttr, opcode, set};
-use super::server::Server;
-use super::{Share, root, tree::Tree};
+use crate::workspace::Share;
+use crate::workspace::changes::{Changes, Journal, Runs};
 use rustix::io::Errno;
+use std::collections::BTreeMap;
 use std::fs;
+use std::io::Read;
 use std::os::unix::fs::{MetadataExt, symlink};
 use std::path::{Path, PathBuf};
 use zerocopy::{FromBytes, IntoBytes};
@@ -25,12 +28,22 @@ impl Host {
             fs::create_dir(path(name)).unwrap();
             fs::write(path(name).join("file"), if name == "outside" { CANARY } else { b"plain" }).unwrap();
         }
+        fs::create_dir_all(path("work/.git/hooks")).unwrap();
+        let secret = |before: &str| [before.as_bytes(), CANARY].concat();
+        for (name, content) in [
+            (".git/HEAD", b"ref".into()),
+            (".git/config", secret("[http]\nextraheader = ")),
+            (".git/hooks/file", b"mine".into()),
+            ("sub/.env", secret("")),
+        ] {
+            fs::write(path("work").join(name), content).unwrap();
+        }
         symlink("../outside", path("work/up")).unwrap();
         symlink(path("outside/file"), path("work/link")).unwrap();
         let shares =
             ["work", "work/locked:ro", "docs:ro"].map(|name| Share::parse(path(name).to_str().unwrap()).unwrap());
-        let roots = shares.iter().map(|share| root(share, share.open().unwrap())).collect();
-        Self { server: Server::new(Tree::new(roots).unwrap()), folder }
+        let roots = shares.iter().map(|share| (share.clone(), share.open().unwrap())).collect();
+        Self { server: Server::new(roots, Journal::files(&path("changes")).unwrap()).unwrap(), folder }
     }
 
     fn path(&self, name: &str) -> PathBuf {
@@ -83,36 +96,111 @@ fn request(kind: u32, other: u64, names: [&str; 2], flags: u32) -> Vec<u8> {
     }
 }
 
-const NAMES: [&str; 11] = ["file", "up", "link", "sub", "locked", "new", "..", ".", "up/file", "../outside", "/"];
+const NAMES: [&str; 17] = [
+    "file",
+    "up",
+    "link",
+    "sub",
+    "locked",
+    "new",
+    "..",
+    ".",
+    "up/file",
+    "../outside",
+    "/",
+    ".git",
+    "hooks",
+    "config",
+    "HEAD",
+    ".env",
+    ".envrc",
+];
+/// Those that change something, which are tried more often than the others.
+const CHANGES: [u32; 12] = {
+    use opcode::*;
+    [LOOKUP, CREATE, CREATE, OPEN, WRITE, WRITE, RENAME, RENAME2, MKDIR, LINK, UNLINK, RELEASE]
+};
 const FLAGS: [u32; 7] = [0, 1, 2, 0o1001, 0o1000, 0o2002, u32::MAX];
 
-/// No request may reach outside the shares, or change what is read-only.
+/// Everything beneath `folder`, with its mode and its content or target.
+fn contents(folder: &Path) -> BTreeMap<PathBuf, (u32, Vec<u8>)> {
+    let mut all = BTreeMap::new();
+    for path in fs::read_dir(folder).unwrap().map(|entry| entry.unwrap().path()) {
+        let (found, mut bytes) = (path.symlink_metadata().unwrap(), Vec::new());
+        match found.file_type() {
+            kind if kind.is_dir() => all.extend(contents(&path)),
+            kind if kind.is_symlink() => bytes = path.read_link().unwrap().into_os_string().into_encoded_bytes(),
+            kind if kind.is_file() => {
+                drop(fs::File::open(&path).and_then(|file| file.take(1 << 16).read_to_end(&mut bytes)))
+            }
+            _ => {}
+        }
+        all.insert(path, (found.mode(), bytes));
+    }
+    all
+}
+
+/// Whether git or a shell on the host would act on this file, worked out apart from the guard.
+fn is_obeyed(path: &Path) -> bool {
+    let is_git = |folder: &Path| {
+        folder.ends_with(".git") || folder.join("HEAD").symlink_metadata().is_ok_and(|head| !head.is_dir())
+    };
+    path.ancestors().any(|step| {
+        step.ends_with(".envrc")
+            || ((step.ends_with("hooks") || step.ends_with("config")) && step.parent().is_some_and(is_git))
+    })
+}
+
+/// No request may reach outside the shares, show a secret, change what is read-only or plant what
+/// is guarded; and undo takes back whatever else they do.
 pub fn drive(mut script: &[u8]) {
     if script.windows(CANARY.len()).any(|window| window == CANARY) {
         return;
     }
     let mut host = Host::new();
-    let before = host.protected();
-    for path in ["0/up", "0/link", "0/file", "0/sub/file", "0/locked/file", "1/file", "2/file"] {
+    let (protected, before) = (host.protected(), contents(&host.path("work")));
+    for path in [
+        "0/sub/file",
+        "0/.git/hooks/file",
+        "0/.git/config",
+        "0/file",
+        "0/up",
+        "0/link",
+        "0/locked/file",
+        "1/file",
+        "2/file",
+    ] {
         host.node(path);
     }
     while let Some((step, rest)) = script.split_first_chunk::<7>() {
         let [kind, node, other, first, second, flags, raw] = step.map(usize::from);
-        let (kind, names) = (kind as u32 % 48, [first, second].map(|index| NAMES[index % NAMES.len()]));
-        let (noise, rest) = rest.split_at(if raw < 230 { 0 } else { rest.len().min(4 * (raw - 229)) });
-        let body = if noise.is_empty() {
-            request(kind, other as u64 % 14, names, FLAGS[flags % FLAGS.len()])
-        } else {
-            noise.into()
-        };
+        let kind = if kind < 96 { kind as u32 % 48 } else { CHANGES[kind % CHANGES.len()] };
+        let [node, other] =
+            [node, other].map(|number| if number < 100 { [2, 3, 5, 6][number % 4] } else { number as u64 % 26 });
+        let (noise, rest) = rest.split_at(if raw < 240 { 0 } else { rest.len().min(6 * (raw - 239)) });
+        let names = [first, second].map(|index| NAMES[index % NAMES.len()]);
+        let body =
+            if noise.is_empty() { request(kind, other, names, FLAGS[flags % FLAGS.len()]) } else { noise.into() };
         script = rest;
-        // After the first two the guest would know no node. The third, with any length, would fill the disk.
-        if !matches!(kind, opcode::INIT | opcode::DESTROY) && (kind != opcode::FALLOCATE || noise.is_empty()) {
-            let reply = host.ask(kind, node as u64 % 14, &[&body]).unwrap_or_default();
+        // After the first two the guest would know no node. With any length, the third would fill the disk,
+        // and with any mode, the last three would lock an ordinary user out of these checks.
+        let is_wild =
+            !noise.is_empty() && matches!(kind, opcode::FALLOCATE | opcode::SETATTR | opcode::MKDIR | opcode::CREATE);
+        if !matches!(kind, opcode::INIT | opcode::DESTROY) && !is_wild {
+            let reply = host.ask(kind, node, &[&body]).unwrap_or_default();
             assert!(!reply.windows(CANARY.len()).any(|window| window == CANARY));
         }
     }
-    assert_eq!(host.protected(), before);
+    assert_eq!(host.protected(), protected);
+    for (path, now) in contents(&host.path("work")).iter().filter(|(path, _)| is_obeyed(path)) {
+        let is_planted = now.1.contains(&b'x') || path.is_symlink();
+        assert!(!is_planted || before.get(path).is_some_and(|then| then.1 == now.1), "{path:?} was planted");
+    }
+    let mut changes =
+        Changes::open(&host.path("changes"), &[Share::parse(host.path("work").to_str().unwrap()).unwrap()]).unwrap();
+    changes.list(Runs::All).unwrap();
+    assert_eq!(changes.undo(Runs::All, &[], false, &host.path("copies")).unwrap().edited, [] as [PathBuf; 0]);
+    assert_eq!(contents(&host.path("work")), before);
 }
 
 #[cfg(test)]
@@ -152,9 +240,9 @@ mod tests {
     }
 
     proptest! {
-        #![proptest_config(crate::testing::seeded(200))]
+        #![proptest_config(crate::testing::seeded(300))]
         #[test]
-        fn no_requests_reach_outside_or_change_what_is_read_only(script in prop::collection::vec(any::<u8>(), 0..4000)) {
+        fn no_requests_get_past_the_guard_or_undo(script in prop::collection::vec(any::<u8>(), 0..4000)) {
             drive(&script);
         }
     }

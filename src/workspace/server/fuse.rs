@@ -77,7 +77,7 @@ macro_rules! messages {
 }
 
 messages! {
-    InHeader { length: u32, opcode: u32, unique: u64, node: u64, caller: [u32; 4] }
+    InHeader { length: u32, opcode: u32, unique: u64, node: u64, uid: u32, gid: u32, unused: [u32; 2] }
     OutHeader { length: u32, error: i32, unique: u64 }
     InitIn { major: u32, minor: u32, max_readahead: u32, features: u32 }
     InitOut {
@@ -119,6 +119,10 @@ impl<'a> Name<'a> {
 
     pub fn bytes(self) -> &'a [u8] {
         self.0
+    }
+
+    pub fn within(self, folder: &std::path::Path) -> std::path::PathBuf {
+        folder.join(<std::ffi::OsStr as std::os::unix::ffi::OsStrExt>::from_bytes(self.0))
     }
 }
 

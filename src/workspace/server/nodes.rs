@@ -1,10 +1,9 @@
 //! The files that the guest knows of. A node is a parent, a name and an identity, and holds no descriptor.
 
 use super::fuse::{Name, ROOT};
-use rustix::fs::{AtFlags, FileType, Statx, StatxFlags};
+use rustix::fs::{FileType, Statx};
 use rustix::io::{Errno, Result};
 use std::collections::HashMap;
-use std::os::fd::AsFd;
 
 /// Far above what a guest's caches hold. Past it, the guest gets an error instead of the host's memory.
 const MAX_NODES: usize = 4 << 20;
@@ -36,16 +35,6 @@ impl Identity {
     pub fn kind(&self) -> FileType {
         FileType::from_raw_mode(self.format.into())
     }
-}
-
-/// The status of `name` in a folder or, if that is empty, of the descriptor itself. It follows no link.
-pub fn status(at: impl AsFd, name: &[u8]) -> Result<Statx> {
-    rustix::fs::statx(
-        at,
-        name,
-        AtFlags::EMPTY_PATH | AtFlags::SYMLINK_NOFOLLOW,
-        StatxFlags::BASIC_STATS | StatxFlags::BTIME,
-    )
 }
 
 pub struct Node {
@@ -131,6 +120,29 @@ impl Nodes {
     /// Notes that a file has no name left, so that the next to get its inode number is not taken for it.
     pub fn deleted(&mut self, share: usize, identity: Identity) {
         self.by_identity.remove(&(share, identity));
+    }
+
+    pub fn with_identity(&self, share: usize, identity: Identity) -> Option<NodeId> {
+        self.by_identity.get(&(share, identity)).copied()
+    }
+
+    /// Makes a node stand for another file, as when the guest gets its own copy of one.
+    pub fn rebind(&mut self, share: usize, old: Identity, new: Identity) -> Option<NodeId> {
+        let id = self.by_identity.remove(&(share, old))?;
+        self.by_id.get_mut(&id)?.identity = new;
+        self.by_identity.insert((share, new), id);
+        Some(id)
+    }
+
+    /// Counts one lookup of the newest node that had this place and is not the file `current`. It searches them all.
+    pub fn recall(&mut self, parent: NodeId, name: Name<'_>, current: Option<Identity>) -> Option<NodeId> {
+        let was_here = |node: &Node| {
+            Some(node.identity) != current
+                && node.places.iter().any(|place| (place.0, &*place.1) == (parent, name.bytes()))
+        };
+        let (id, node) = self.by_id.iter_mut().filter(|(_, node)| was_here(node)).max_by_key(|(id, _)| **id)?;
+        node.references += 1;
+        Some(*id)
     }
 
     pub fn forget(&mut self, id: NodeId, count: u64) {

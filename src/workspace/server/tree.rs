@@ -1,19 +1,23 @@
 //! The shares as one tree, and the only way from a node to a host file.
 
 use super::fuse::{Attr, EntryOut, Name, ROOT};
-use super::nodes::{Identity, NodeId, Nodes, Route, status};
+use super::nodes::{Identity, NodeId, Nodes, Route};
 use crate::protocol::AGENT_ID;
-use rustix::fs::{FileType, Mode, OFlags, ResolveFlags, Statx};
+use crate::workspace::folders::{status, walk};
+use crate::workspace::overlay::Overlay;
+use rustix::fs::{FileType, Statx};
 use rustix::io::{Errno, Result};
 use std::collections::HashSet;
-use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+use std::ffi::OsStr;
+use std::os::fd::OwnedFd;
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
 
 /// How long the guest may trust what it was told. virtio-fs cannot tell it of a change.
 pub const VALID_SECONDS: u64 = 1;
-/// Below `PATH_MAX` even if every name is as long as it can be.
-const NAMES_PER_CALL: usize = 15;
 
 pub struct Root {
+    pub path: PathBuf,
     pub descriptor: OwnedFd,
     pub read_only: bool,
     /// Of the folders above it on the host.
@@ -34,17 +38,14 @@ pub struct Found {
     pub descriptor: OwnedFd,
     pub status: Statx,
     pub share: usize,
+    /// Absent for a file that only a handle still leads to.
+    pub path: Option<PathBuf>,
     pub(super) read_only: bool,
-}
-
-/// The path that reopens a descriptor. It leads to that very file, even if that is a link.
-pub fn magic_path(descriptor: impl AsFd) -> String {
-    format!("/proc/self/fd/{}", descriptor.as_fd().as_raw_fd())
 }
 
 impl Tree {
     pub fn new(roots: Vec<Root>) -> Result<Self> {
-        let identified = roots.into_iter().map(|root| Ok((Identity::of(&status(&root.descriptor, b"")?), root)));
+        let identified = roots.into_iter().map(|root| Ok((Identity::of(&status(&root.descriptor, "")?), root)));
         let roots: Vec<_> =
             identified.map(|result| result.map(|(identity, root)| (root, identity))).collect::<Result<_>>()?;
         let protected = || roots.iter().filter(|(root, _)| root.read_only);
@@ -54,17 +55,56 @@ impl Tree {
         Ok(Self { roots, read_only, pinned, nodes: Nodes::default() })
     }
 
+    pub fn shares(&self) -> std::ops::Range<usize> {
+        0..self.roots.len()
+    }
+
+    fn path(&self, share: usize, route: &Route<'_>) -> PathBuf {
+        let mut path = self.roots[share].0.path.clone();
+        path.extend(route.iter().map(|(name, _)| OsStr::from_bytes(name)));
+        path
+    }
+
+    /// Every name that the guest knows a node by.
+    pub fn paths(&self, id: NodeId) -> Vec<PathBuf> {
+        self.nodes
+            .get(id)
+            .into_iter()
+            .flat_map(|node| self.nodes.routes(node).map(|route| self.path(node.share, &route)))
+            .collect()
+    }
+
     /// Opens a node afresh, beneath its share's root and through no link, and checks that it is the same file.
-    pub fn find(&self, id: NodeId) -> Result<Found> {
+    pub fn find(&self, id: NodeId, overlay: &Overlay) -> Result<Found> {
         let node = self.nodes.get(id)?;
         let root = &self.roots[node.share].0;
         let mut failure = Errno::STALE;
         for route in self.nodes.routes(node) {
-            match walk(&root.descriptor, &route).and_then(|found| Ok((status(&found, b"")?, found))) {
+            let path = self.path(node.share, &route);
+            // The guest has something of its own further up, which hides all of this.
+            if path
+                .ancestors()
+                .take(route.len())
+                .skip(1)
+                .any(|above| overlay.shadow(above).is_some_and(|shadow| shadow.object.is_some()))
+            {
+                continue;
+            }
+            let object = overlay.shadow(&path).and_then(|shadow| shadow.object).filter(|_| !route.is_empty());
+            let opened = match object {
+                Some(object) => overlay.journal.vault.open(object),
+                None => walk(&root.descriptor, &Vec::from_iter(route.iter().map(|(name, _)| *name))),
+            };
+            match opened.and_then(|found| Ok((status(&found, "")?, found))) {
                 Ok((status, descriptor)) if Identity::of(&status) == node.identity => {
-                    let read_only =
-                        root.read_only || route.iter().any(|(_, step)| self.read_only.contains(&step.identity));
-                    return Ok(Found { descriptor, status, share: node.share, read_only });
+                    let is_stub = object.is_some() && node.identity.kind().is_dir();
+                    let is_protected = route.iter().any(|(_, step)| self.read_only.contains(&step.identity))
+                        || self
+                            .roots
+                            .iter()
+                            .any(|(other, _)| object.is_some() && other.read_only && other.path == path);
+                    let read_only = root.read_only || is_stub || is_protected;
+                    return Ok(Found { descriptor, status, share: node.share, path: Some(path), read_only });
                 }
                 // The host moved or replaced it. On this answer the guest looks the name up again.
                 Ok(_) | Err(Errno::NOENT | Errno::NOTDIR | Errno::LOOP) => {}
@@ -74,19 +114,12 @@ impl Tree {
         Err(failure)
     }
 
-    pub fn look_up(&mut self, parent: NodeId, name: Name<'_>) -> Result<EntryOut> {
-        if parent == ROOT {
-            let number = std::str::from_utf8(name.bytes()).ok().and_then(|name| name.parse::<usize>().ok());
-            let (share, (root, _)) =
-                number.and_then(|number| Some((number, self.roots.get(number)?))).ok_or(Errno::NOENT)?;
-            return self.enter(share, parent, name, &status(&root.descriptor, b"")?);
-        }
-        let folder = self.find(parent)?;
-        self.look_in(&folder, parent, name)
-    }
-
-    pub fn look_in(&mut self, folder: &Found, parent: NodeId, name: Name<'_>) -> Result<EntryOut> {
-        self.enter(folder.share, parent, name, &status(&folder.descriptor, name.bytes())?)
+    /// The device's root holds each share under its number.
+    pub fn look_up_share(&mut self, name: Name<'_>) -> Result<EntryOut> {
+        let number = std::str::from_utf8(name.bytes()).ok().and_then(|name| name.parse::<usize>().ok());
+        let (share, (root, _)) =
+            number.and_then(|number| Some((number, self.roots.get(number)?))).ok_or(Errno::NOENT)?;
+        self.enter(share, ROOT, name, &status(&root.descriptor, "")?)
     }
 
     /// Tells the guest of a file, which it will later forget.
@@ -120,32 +153,18 @@ impl Tree {
     }
 }
 
-fn walk(root: &OwnedFd, route: &Route<'_>) -> Result<OwnedFd> {
-    let mut reached = None;
-    for steps in route.chunks(NAMES_PER_CALL) {
-        let path = steps.iter().map(|(name, _)| *name).collect::<Vec<_>>().join(&b'/');
-        let (flags, resolve) =
-            (OFlags::PATH | OFlags::NOFOLLOW | OFlags::CLOEXEC, ResolveFlags::BENEATH | ResolveFlags::NO_SYMLINKS);
-        reached = Some(rustix::fs::openat2(reached.as_ref().unwrap_or(root), path, flags, Mode::empty(), resolve)?);
-    }
-    reached.map_or_else(|| rustix::io::fcntl_dupfd_cloexec(root, 0), Ok)
-}
-
 impl Found {
     pub fn kind(&self) -> FileType {
         Identity::of(&self.status).kind()
     }
 
-    /// Never a device, a pipe or a socket: those would be the host's own.
-    pub(super) fn reopen(&self, flags: OFlags) -> Result<OwnedFd> {
-        match self.kind() {
-            FileType::RegularFile | FileType::Directory => rustix::fs::openat(
-                rustix::fs::CWD,
-                magic_path(&self.descriptor),
-                flags | OFlags::CLOEXEC,
-                Mode::empty(),
-            ),
-            _ => Err(Errno::NXIO),
-        }
+    /// The path of `name` in this folder.
+    pub fn join(&self, name: Name<'_>) -> Result<PathBuf> {
+        if self.kind().is_dir() { Ok(name.within(self.path.as_ref().ok_or(Errno::NOENT)?)) } else { Err(Errno::NOTDIR) }
+    }
+
+    /// `STALE` if it has none any more.
+    pub fn path(&self) -> Result<&Path> {
+        self.path.as_deref().ok_or(Errno::STALE)
     }
 }

@@ -10,6 +10,7 @@ pub struct Handle {
     pub file: File,
     /// Whether its path was read-only when it was opened.
     pub read_only: bool,
+    pub can_write: bool,
 }
 
 #[derive(Default)]
@@ -31,13 +32,20 @@ impl Handles {
         self.by_number.get(&number).ok_or(Errno::BADF)
     }
 
-    pub fn any_of(&self, node: NodeId) -> Option<&Handle> {
-        self.by_number.get(&self.by_node.range((node, 0)..=(node, u64::MAX)).next()?.1)
+    pub fn of(&self, node: NodeId) -> impl Iterator<Item = &Handle> {
+        self.by_node.range((node, 0)..=(node, u64::MAX)).filter_map(|(_, number)| self.by_number.get(number))
     }
 
-    pub fn release(&mut self, number: u64) {
-        if let Some(handle) = self.by_number.remove(&number) {
-            self.by_node.remove(&(handle.node, number));
+    /// Has every handle of `node` lead to `file` instead.
+    pub fn redirect(&mut self, node: NodeId, file: &File) {
+        for (_, number) in self.by_node.range((node, 0)..=(node, u64::MAX)) {
+            if let Some((handle, file)) = self.by_number.get_mut(number).zip(file.try_clone().ok()) {
+                handle.file = file;
+            }
         }
+    }
+
+    pub fn release(&mut self, number: u64) -> Option<Handle> {
+        self.by_number.remove(&number).inspect(|handle| _ = self.by_node.remove(&(handle.node, number)))
     }
 }

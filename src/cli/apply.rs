@@ -1,0 +1,60 @@
+use super::diff::Row;
+use super::{Ui, parse, patch};
+use crate::error::hinted;
+use crate::progress::Progress;
+use crate::sandbox::Name;
+use crate::workspace::changes::{Runs, is_chosen};
+use anyhow::{Context, Result};
+use std::path::PathBuf;
+
+/// Let held changes through to your folder, after showing them
+#[derive(clap::Args)]
+pub struct Args {
+    #[arg(value_parser = parse::<Name>)]
+    name: Name,
+    /// As `sbx diff` lists them, or folders that hold them [default: all]
+    #[arg(value_name = "PATH")]
+    paths: Vec<PathBuf>,
+    /// Do not ask
+    #[arg(short, long)]
+    force: bool,
+}
+
+pub fn run(ui: &Ui, args: Args) -> Result<u8> {
+    let (sandbox, name) = (super::store()?.get(&args.name)?, &args.name);
+    let (spec, mut changes) = (sandbox.spec()?, sandbox.changes()?);
+    let mut held = Vec::from_iter(changes.list(Runs::Current)?.into_iter().filter(|change| change.held));
+    let paths = spec.locate(&args.paths, |path| held.iter().any(|change| change.path.starts_with(path)));
+    let paths = paths
+        .map_err(|path| hinted(format!("nothing is held at {}", path.display()), format!("sbx diff {name} --stat")))?;
+    held.retain(|change| is_chosen(&change.path, &paths));
+    if held.is_empty() {
+        ui.notice("nothing is held");
+    }
+    let (copies, mut status) = (changes.copies()?, 0);
+    for change in &held {
+        let (row, contents) = (Row::of(&spec, change), changes.contents(change));
+        patch::show(ui, &row, &contents)?;
+        match if args.force {
+            Some(true)
+        } else {
+            ui.confirm(&format!("Apply {}? Your computer may run it.", row.name()))
+        } {
+            Some(true) => {
+                changes
+                    .apply(change, contents[1].as_ref(), &copies)
+                    .with_context(|| format!("cannot apply {}", row.name()))?;
+                ui.notice(&format!("applied {}", row.name()));
+            }
+            Some(false) => {}
+            None => status = 1,
+        }
+    }
+    if status != 0 {
+        return Err(hinted(
+            "nothing was applied, since there is no terminal to ask on",
+            format!("sbx apply {name} [PATH...] -f"),
+        ));
+    }
+    Ok(0)
+}

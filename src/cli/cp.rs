@@ -1,0 +1,28 @@
+use crate::error::hinted;
+use crate::sandbox::{Environment, Name};
+use anyhow::Result;
+
+/// Copy files into a sandbox or out of it. Links are copied as links
+#[derive(clap::Args)]
+pub struct Args {
+    /// A path of yours, or NAME:PATH
+    source: String,
+    /// The other kind. If it is a folder, the source lands inside it
+    destination: String,
+}
+
+/// A host path with a colon in it can be written with `./` first.
+fn in_sandbox(text: &str) -> Option<(Name, &str)> {
+    text.split_once(':').and_then(|(name, path)| Some((name.parse().ok()?, path)))
+}
+
+pub fn run(environment: &Environment<'_>, args: Args) -> Result<u8> {
+    match (in_sandbox(&args.source), in_sandbox(&args.destination)) {
+        (Some((name, path)), None) => {
+            environment.copy_out(&environment.store.get(&name)?, path, args.destination.as_ref())
+        }
+        (None, Some((name, path))) => environment.copy_in(&environment.store.get(&name)?, args.source.as_ref(), path),
+        _ => Err(hinted("exactly one side must be in a sandbox", "sbx cp NAME:PATH HOST_PATH, or the other way round")),
+    }
+    .map(|()| 0)
+}

@@ -1,0 +1,49 @@
+use super::{Ui, parse};
+use crate::progress::Progress;
+use crate::sandbox::{Environment, Fetch, Name};
+use anyhow::{Context, Result};
+use std::io::{Read, Write};
+use std::path::PathBuf;
+
+/// Bring a clone's branches to refs/remotes/sandbox-NAME/*
+#[derive(clap::Args)]
+pub struct Args {
+    #[arg(value_parser = parse::<Name>)]
+    name: Name,
+}
+
+pub fn run(ui: &Ui, environment: &Environment<'_>, args: Args) -> Result<u8> {
+    let moved = environment.fetch(&environment.store.get(&args.name)?, Fetch::Branches)?.moved;
+    if moved.is_empty() {
+        ui.notice("nothing new");
+    }
+    moved.iter().try_for_each(|name| ui.line(name)).map(|()| 0)
+}
+
+/// What `git fetch sandbox-NAME` runs
+#[derive(clap::Args)]
+pub struct ForGit {
+    /// The sandbox's folder, which is the remote's address
+    folder: PathBuf,
+}
+
+/// The objects are checked and stored first. Git is then only told the branches, finds that it has them, and asks for nothing.
+pub fn serve(environment: &Environment<'_>, args: ForGit) -> Result<u8> {
+    let name =
+        args.folder.file_name().and_then(|name| name.to_str()).context("that is no sandbox's folder")?.parse()?;
+    let tips = environment.fetch(&environment.store.get(&name)?, Fetch::ForGit)?.tips;
+    let mut output = std::io::stdout().lock();
+    for (index, (branch, id)) in tips.iter().enumerate() {
+        let abilities = if index == 0 { format!("\0object-format={}", id.kind()) } else { String::new() };
+        let line = format!("{id} refs/heads/{branch}{abilities}\n");
+        write!(output, "{:04x}{line}", line.len() + 4)?;
+    }
+    output.write_all(b"0000").and_then(|()| output.flush())?;
+    let mut answer = *b"0000";
+    let _ = std::io::stdin().read_exact(&mut answer);
+    anyhow::ensure!(
+        answer == *b"0000",
+        "this remote only serves a plain `git fetch`, in the repository that was cloned"
+    );
+    Ok(0)
+}

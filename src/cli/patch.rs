@@ -1,0 +1,50 @@
+//! Prints one change, safely whatever the file holds.
+
+use super::Ui;
+use super::diff::Row;
+use crate::workspace::changes::Content;
+use anyhow::Result;
+use rustix::fs::FileType;
+use std::time::Duration;
+
+/// After this, the difference is still right, but may be longer than it need be.
+const PATIENCE: Duration = Duration::from_secs(1);
+
+fn describe(mode: u16) -> String {
+    match FileType::from_raw_mode(mode.into()) {
+        FileType::Symlink => "link".into(),
+        FileType::Directory => format!("folder {:o}", mode & 0o7777),
+        FileType::RegularFile => format!("file {:o}", mode & 0o7777),
+        _ => "pipe or socket".into(),
+    }
+}
+
+/// A carriage return could hide what is before it, so it is made visible.
+fn text(side: &Option<Content>) -> Option<String> {
+    let Some(content) = side else { return Some(String::new()) };
+    let text = String::from_utf8(content.bytes.clone()?).ok().filter(|text| !text.contains('\0'))?;
+    Some(text.replace('\r', "^M"))
+}
+
+pub fn show(ui: &Ui, row: &Row, sides: &[Option<Content>; 2]) -> Result<()> {
+    ui.line(format_args!("=== {}", row.title()))?;
+    let kinds = sides.each_ref().map(|side| side.as_ref().map(|content| describe(content.mode)));
+    if kinds[0] != kinds[1] {
+        ui.line(format_args!("({})", kinds.into_iter().flatten().collect::<Vec<_>>().join(", now ")))?;
+    }
+    let is_file = |content: &Content| {
+        matches!(FileType::from_raw_mode(content.mode.into()), FileType::RegularFile | FileType::Symlink)
+    };
+    match (text(&sides[0]), text(&sides[1])) {
+        _ if !sides.iter().flatten().any(is_file) => Ok(()),
+        (old, Some(new)) => {
+            if old.is_none() {
+                ui.line("(the old content is masked, binary or over 1 MiB)")?;
+            }
+            let old = old.unwrap_or_default();
+            let difference = similar::TextDiff::configure().timeout(PATIENCE).diff_lines(&old, &new);
+            difference.unified_diff().to_string().lines().try_for_each(|line| ui.line(line))
+        }
+        _ => ui.line("(binary, or over 1 MiB: not shown)"),
+    }
+}

@@ -1,0 +1,60 @@
+//! The few lines that follow a run. If nothing happened, there are none.
+
+use super::Ui;
+use super::diff::{self, Row};
+use crate::progress::Progress;
+use crate::sandbox::{Environment, Sandbox, Spec};
+use crate::text::count;
+use crate::workspace::changes::Runs;
+use anyhow::Result;
+
+fn some_of(names: impl Iterator<Item = String>) -> Option<String> {
+    let names: Vec<String> = names.collect();
+    let more = if names.len() > 5 { format!(" and {} more", names.len() - 5) } else { String::new() };
+    (!names.is_empty()).then(|| format!("{}{more}", names[..names.len().min(5)].join(", ")))
+}
+
+/// `started` is in RFC 3339. A sandbox that `is_leaving` can take no more commands.
+pub fn show(
+    ui: &Ui,
+    environment: &Environment<'_>,
+    sandbox: &Sandbox,
+    spec: &Spec,
+    started: &str,
+    is_leaving: bool,
+) -> Result<()> {
+    let name = &sandbox.name;
+    let advice = |text: String| if is_leaving { String::new() } else { format!(" ({text})") };
+    let mut rows = if spec.clone.is_some() && !is_leaving {
+        diff::clone_rows(sandbox, spec).unwrap_or_default()
+    } else {
+        Vec::new()
+    };
+    let changes = sandbox.changes()?;
+    rows.extend(
+        changes
+            .list(Runs::Current)?
+            .iter()
+            .filter(|change| !change.is_in_git_folder)
+            .map(|change| Row::of(spec, change)),
+    );
+    if let landed @ 1.. = rows.iter().filter(|row| !row.held).count() {
+        let (place, next) = if spec.clone.is_some() { (" in the clone", "fetch") } else { ("", "undo") };
+        ui.notice(&format!(
+            "{} changed{place}{}",
+            count(landed, "file"),
+            advice(format!("`sbx diff {name}`, `sbx {next} {name}`"))
+        ));
+    }
+    some_of(rows.iter().filter(|row| row.held).map(Row::name))
+        .inspect(|names| ui.notice(&format!("held until `sbx apply {name}`: {names}")));
+    some_of(rows.iter().filter(|row| row.flagged && !row.held).map(Row::name))
+        .inspect(|names| ui.notice(&format!("flagged, so read before you run: {names}")));
+    diff::warn_if_full(ui, &changes, name);
+    let blocked =
+        environment.store.network_log(name)?.blocked.into_iter().filter(|row| row.last_seen.as_str() >= started);
+    let allow = if is_leaving { "--allow-network HOST allows one".into() } else { format!("`sbx policy log {name}`") };
+    some_of(std::collections::BTreeSet::from_iter(blocked.map(|row| row.host)).into_iter())
+        .inspect(|hosts| ui.notice(&format!("blocked: {hosts} ({allow})")));
+    Ok(())
+}

@@ -1,0 +1,57 @@
+use super::{Ui, parse};
+use crate::error::hinted;
+use crate::progress::Progress;
+use crate::sandbox::Name;
+use crate::text::count;
+use crate::workspace::changes::{Runs, Undone};
+use anyhow::Result;
+use std::path::PathBuf;
+
+/// Put back what the agent's last run overwrote or deleted, and remove what it added
+#[derive(clap::Args)]
+pub struct Args {
+    #[arg(value_parser = parse::<Name>)]
+    name: Name,
+    /// As `sbx diff` lists them, or folders that hold them [default: all]
+    #[arg(value_name = "PATH")]
+    paths: Vec<PathBuf>,
+    /// Undo every run that is still kept
+    #[arg(long)]
+    all: bool,
+    /// Also where you have edited the file since
+    #[arg(short, long)]
+    force: bool,
+}
+
+pub fn run(ui: &Ui, args: Args) -> Result<u8> {
+    let (sandbox, name) = (super::store()?.get(&args.name)?, &args.name);
+    let (spec, mut changes) = (sandbox.spec()?, sandbox.changes()?);
+    let paths = spec.locate(&args.paths, |path| changes.has_any_at(path));
+    let paths = paths.map_err(|path| {
+        hinted(format!("{name} has changed nothing at {}", path.display()), format!("sbx diff {name} --stat --all"))
+    })?;
+    let copies = changes.copies()?;
+    let Undone { restored, discarded, edited } =
+        changes.undo(if args.all { Runs::All } else { Runs::Latest }, &paths, args.force, &copies)?;
+    match (restored, discarded) {
+        (0, 0) if spec.clone.is_some() => {
+            ui.notice("nothing to undo: the agent works in a clone, where git can undo its work")
+        }
+        (0, 0) if edited.is_empty() => ui.notice("nothing to undo"),
+        (_, 0) => ui.line(format_args!("undid {}", count(restored, "change")))?,
+        _ => {
+            ui.line(format_args!("undid {}, and dropped {}", count(restored, "change"), count(discarded, "held one")))?
+        }
+    }
+    if copies.exists() {
+        ui.notice(&format!("what was replaced is kept in {}", copies.display()));
+    }
+    if edited.is_empty() {
+        return Ok(0);
+    }
+    let names: String = edited.iter().take(20).map(|path| format!("\n  {:?}", spec.shorten(path))).collect();
+    Err(hinted(
+        format!("left alone {}, edited since the agent's change:{names}", count(edited.len(), "file")),
+        format!("sbx undo {name} [PATH...] -f"),
+    ))
+}

@@ -1,0 +1,110 @@
+//! Applies the flags of a `run` or `create` that re-attaches. Every one takes effect, or none does.
+
+use super::obtain::Places;
+use super::wishes::entries;
+use super::{Environment, Obtained, Purpose, Sandbox, Spec, Wishes};
+use crate::error::hinted;
+use crate::policy::{Effect, Entry, PolicyFile};
+use crate::stored::Format;
+use crate::workspace::Share;
+use crate::workspace::guard::Settings;
+use anyhow::Result;
+
+fn paths(spec: &Spec) -> String {
+    spec.workspaces.iter().map(Share::to_string).collect::<Vec<_>>().join(" and ")
+}
+
+/// What differs among the things that are settled when a sandbox is made.
+fn lasting_difference(spec: &Spec, wishes: &Wishes, places: &Places) -> Option<String> {
+    let cloning = spec.clone.as_ref();
+    let is_moved = cloning.is_some_and(|cloning| cloning.address().is_none())
+        && !wishes.paths.is_empty()
+        && places.shares.first() != spec.workspaces.first();
+    if spec.agent != wishes.agent || !places.fit(spec) || is_moved {
+        Some(format!("is a {} sandbox for {}", spec.agent, spec.subject()))
+    } else if wishes.clone.is_some_and(|wanted| wanted != cloning.is_some()) {
+        Some(if cloning.is_some() { "works in a clone" } else { "works in the folder itself, not in a clone" }.into())
+    } else if wishes.wanted_ref.is_some()
+        && wishes.wanted_ref.as_ref() != cloning.and_then(|cloning| cloning.wanted.as_ref())
+    {
+        Some("was made without that --ref".into())
+    } else {
+        (wishes.include_changes && !cloning.is_some_and(|cloning| cloning.include_changes))
+            .then(|| "was made without --include-changes".into())
+    }
+}
+
+impl Environment<'_> {
+    pub(super) fn amend(
+        &self,
+        sandbox: Sandbox,
+        wishes: &Wishes,
+        places: &Places,
+        purpose: Purpose,
+    ) -> Result<Obtained> {
+        let (old, name) = (sandbox.spec()?, &sandbox.name);
+        if let Some(difference) = lasting_difference(&old, wishes, places) {
+            return Err(hinted(format!("{name} {difference}"), "another --name"));
+        }
+        let mut spec = Spec { backend: self.backend.get().unwrap_or(old.backend), ..old.clone() };
+        if !wishes.paths.is_empty() {
+            spec.workspaces = places.shares.clone();
+        }
+        wishes.apply(&mut spec)?;
+        if let Some(difference) = self.boot_difference(&sandbox, &old, &spec).filter(|_| sandbox.is_running()) {
+            return Err(hinted(
+                format!("{name} is running with {difference}"),
+                format!("`sbx stop {name}`, then this command again"),
+            ));
+        }
+        let stored = PolicyFile::load(&sandbox.policy_path())?.entries;
+        if let Some(target) = wishes
+            .allow
+            .iter()
+            .find(|&target| !wishes.deny.contains(target) && stored.contains(&Entry::new(Effect::Deny, target.clone())))
+        {
+            let hint = format!("sbx policy rm network --resource '{target}' --sandbox {name}");
+            return Err(hinted(format!("{name} has a rule that denies {target}, and a deny always wins"), hint));
+        }
+        let tokens = self.settle_auth(&mut spec, Some(&sandbox), wishes.auth, purpose)?;
+        if spec.workspaces != old.workspaces {
+            self.progress.notice(&format!("{name} now shares {}, instead of {}", paths(&spec), paths(&old)));
+            self.look_at_shares(&mut spec, Some(&old));
+        } else if !places.shares.is_empty() && places.shares != spec.workspaces {
+            self.progress.notice(&format!("{name} still shares {}; name the paths to change that", paths(&spec)));
+        }
+        if wishes.include_changes {
+            self.progress.notice(&format!(
+                "{name} has its clone already, so changes since it was made are not brought; commit them, and pull"
+            ));
+        }
+        // Rules first: if the rest fails, a deny is in force before any new host or key is.
+        let rules = entries(&wishes.allow, &wishes.deny);
+        if rules.iter().any(|rule| !stored.contains(rule)) {
+            PolicyFile::add(&sandbox.policy_path(), &rules)?;
+        }
+        if spec != old {
+            spec.save(&sandbox.spec_path())?;
+        }
+        Ok(Obtained { sandbox, spec, tokens, owner: None })
+    }
+
+    /// What differs among the things that only a boot can change.
+    fn boot_difference(&self, sandbox: &Sandbox, old: &Spec, new: &Spec) -> Option<String> {
+        let running = sandbox
+            .run()
+            .map(|run| run.backend)
+            .filter(|kind| self.backend.get().is_some_and(|choice| !choice.admits(*kind)));
+        [
+            (old.cpus != new.cpus).then(|| format!("--cpus {}, not {}", old.cpus, new.cpus)),
+            (old.memory != new.memory).then(|| format!("--memory {}, not {}", old.memory, new.memory)),
+            (old.workspaces != new.workspaces).then(|| format!("{}, not {}", paths(old), paths(new))),
+            (old.guard != Settings { undo_limit: old.guard.undo_limit, ..new.guard.clone() })
+                .then(|| "other masks, guest-only paths or guard".into()),
+            running.map(|kind| format!("--backend {}", kind.name())),
+        ]
+        .into_iter()
+        .flatten()
+        .reduce(|all, next| format!("{all}; and {next}"))
+    }
+}

@@ -1,0 +1,153 @@
+//! Brings a clone's work back, and sees to it that removing a sandbox loses none.
+
+use super::cloning::{Cloning, Part};
+use super::transfer::MAX_DATA;
+use super::{Environment, Sandbox, Urgency};
+use crate::error::{causes, hinted};
+use crate::stored::{self, Format};
+use crate::workspace::clone::{Repository, Tip};
+use anyhow::Result;
+use serde::{Deserialize, Serialize};
+use std::collections::BTreeSet;
+use std::io::BufReader;
+
+/// `fetched.json`: the commits that have reached the host.
+#[derive(Default, Serialize, Deserialize)]
+struct Fetched {
+    commits: BTreeSet<String>,
+}
+
+impl Format for Fetched {
+    const VERSION: u32 = 1;
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Fetch {
+    Branches,
+    /// The same, but the top repository's refs are left for `git fetch` to set.
+    ForGit,
+    /// All that the host lacks, stashes and uncommitted files too.
+    Everything,
+}
+
+#[derive(Default)]
+pub struct Brought {
+    /// Those of the top repository.
+    pub tips: Vec<Tip>,
+    pub moved: Vec<String>,
+}
+
+impl Sandbox {
+    fn fetch_part(&self, part: &Part, what: Fetch, sets_refs: bool) -> Result<Brought> {
+        let (repository, remote, record) =
+            (Repository::open(&part.host)?, self.remote(), self.folder.join("fetched.json"));
+        let mut tips = Repository::parse_tips(&self.git_text(
+            if what == Fetch::Everything { "all_work" } else { "tips" },
+            &part.guest,
+            &[],
+        )?)?;
+        let lacking: Vec<Tip> = tips.iter().filter(|(_, id)| !repository.has_commit(*id)).cloned().collect();
+        if !lacking.is_empty() {
+            let haves = repository.haves(&remote)?.into_iter().chain(
+                part.start.iter().filter_map(|start| start.parse().ok()).filter(|id| repository.has_commit(*id)),
+            );
+            let list: String =
+                lacking.iter().map(|(_, id)| format!("{id}\n")).chain(haves.map(|id| format!("{id} ^\n"))).collect();
+            repository.import(&mut BufReader::new(self.git("pack", &part.guest, &[], list.as_bytes(), MAX_DATA)?))?;
+            repository.import_large_files(self.git("large_files", &part.guest, &[], b"", MAX_DATA)?)?;
+        }
+        let earlier = Fetched::load(&record)?;
+        if earlier.is_none() && (what != Fetch::Everything || !lacking.is_empty()) {
+            repository.set_tips(&remote, &repository.leftovers(&remote)?)?;
+        }
+        let mut fetched = earlier.unwrap_or_default();
+        if what == Fetch::Everything {
+            // One whose objects came, but whose ref was never set, is not safe yet.
+            tips.retain(|tip| lacking.contains(tip) || fetched.commits.contains(&tip.1.to_string()));
+        }
+        let moved = if sets_refs { repository.set_tips(&remote, &tips)? } else { Vec::new() };
+        fetched.commits.extend(tips.iter().map(|(_, id)| id.to_string()));
+        fetched.save(&record)?;
+        Ok(Brought { tips, moved })
+    }
+
+    pub(super) fn has_held_changes(&self) -> Result<bool> {
+        Ok(self.changes()?.list(crate::workspace::changes::Runs::Current)?.iter().any(|change| change.held))
+    }
+}
+
+impl Environment<'_> {
+    /// A sandbox that was stopped is stopped again afterwards.
+    pub fn while_running<T>(&self, sandbox: &Sandbox, work: impl FnOnce() -> Result<T>) -> Result<T> {
+        let was_running = sandbox.is_running();
+        self.start(sandbox)?;
+        let result = work();
+        if !was_running && sandbox.attached() == Some(0) {
+            sandbox.stop(Urgency::Gently)?;
+        }
+        result
+    }
+
+    pub fn fetch(&self, sandbox: &Sandbox, what: Fetch) -> Result<Brought> {
+        let direct = || {
+            hinted(format!("{} works in your folder itself, so its commits are there already", sandbox.name), "git log")
+        };
+        let cloning = sandbox.spec()?.clone.ok_or_else(direct)?;
+        let parts = if cloning.address().is_some() { vec![here(&cloning)?] } else { cloning.parts().into() };
+        self.while_running(sandbox, || {
+            let (_lock, _step) = (stored::lock_folder(&sandbox.folder, || ())?, self.progress.wait("Fetching"));
+            let mut brought = sandbox.fetch_part(&parts[0], what, what != Fetch::ForGit)?;
+            for part in &parts[1..] {
+                let moved = sandbox.fetch_part(part, what, true)?.moved;
+                brought.moved.extend(moved.into_iter().map(|name| format!("{name} in {}", part.host.display())));
+            }
+            Ok(brought)
+        })
+    }
+
+    /// Saves what only the sandbox has, or says why it must not be removed.
+    pub fn save_work(&self, sandbox: &Sandbox) -> Result<()> {
+        let name = &sandbox.name;
+        let refuse = |why: String, how: String| hinted(why, format!("{how}; or drop it all with `sbx rm -f {name}`"));
+        let unsure = |error: anyhow::Error| {
+            refuse(format!("cannot save the work in {name}: {}", causes(&error)), "fix that".into())
+        };
+        if sandbox.has_held_changes().map_err(unsure)? {
+            return Err(refuse(
+                format!("{name} has held changes"),
+                format!("look with `sbx diff {name}`, then `sbx apply {name}`"),
+            ));
+        }
+        let Some(cloning) = sandbox.spec()?.clone.filter(|_| sandbox.cloned_mark().exists()) else { return Ok(()) };
+        if cloning.address().is_none() {
+            let moved = self.fetch(sandbox, Fetch::Everything).map_err(unsure)?.moved;
+            return Ok(moved.iter().for_each(|saved| self.progress.notice(&format!("saved as {saved}"))));
+        }
+        let tips = self
+            .while_running(sandbox, || Repository::parse_tips(&sandbox.git_text("unpublished", &cloning.top, &[])?))
+            .map_err(unsure)?;
+        let fetched = Fetched::load(&sandbox.folder.join("fetched.json"))?.unwrap_or_default();
+        match tips.iter().find(|(_, id)| !fetched.commits.contains(&id.to_string())) {
+            Some((work, _)) => Err(refuse(
+                format!("{name} has work that is nowhere else ({work})"),
+                format!("commit it, and run `sbx fetch {name}` in a repository"),
+            )),
+            None => Ok(()),
+        }
+    }
+}
+
+/// A clone from the network has no repository on the host, so its commits go to the one that the user is in.
+fn here(cloning: &Cloning) -> Result<Part> {
+    let nowhere = || {
+        hinted(
+            "that sandbox was cloned from the network, and this folder is in no git repository",
+            "`git init` an empty folder, and fetch there",
+        )
+    };
+    Ok(Part {
+        host: Repository::around(&std::env::current_dir()?)?.ok_or_else(nowhere)?.top,
+        guest: cloning.top.clone(),
+        start: None,
+    })
+}

@@ -1,0 +1,149 @@
+//! What a sandbox's guest is shown of the host, and the record of what it does there.
+
+use super::cloning::SOURCE;
+use super::{Environment, Sandbox, Spec};
+use crate::error::causes;
+use crate::text::count;
+use crate::workspace::changes::{Changes, Event};
+use crate::workspace::clone::{self, Repository};
+use crate::workspace::guard::Rules;
+use crate::workspace::{Key, Share};
+use anyhow::Result;
+use serde::{Deserialize, Serialize};
+use std::path::{Path, PathBuf};
+
+/// The repository of a working folder that does not hold its own git folder.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct OuterGit {
+    /// The git folder that holds the history, which is shared too.
+    pub share: Share,
+    top: PathBuf,
+    own_folder: PathBuf,
+}
+
+impl Spec {
+    /// The user's folders that the guest sees. The one that is cloned is not among them.
+    pub fn direct_shares(&self) -> Vec<Share> {
+        let cloned = usize::from(self.clone.as_ref().is_some_and(|cloning| cloning.address().is_none()));
+        self.workspaces.iter().skip(cloned).chain(self.outer_git.iter().map(|outer| &outer.share)).cloned().collect()
+    }
+}
+
+impl Sandbox {
+    pub(super) fn changes_folder(&self) -> PathBuf {
+        self.folder.join("changes")
+    }
+
+    pub fn changes(&self) -> Result<Changes> {
+        // What was done to a folder that is gone can be neither shown nor undone.
+        let shares =
+            Vec::from_iter(self.spec()?.direct_shares().into_iter().filter(|share| Path::new(&share.host).exists()));
+        Changes::open(&self.changes_folder(), &shares)
+    }
+
+    pub(super) fn served(&self, spec: &Spec) -> Result<Vec<Share>> {
+        let mut shares = spec.direct_shares();
+        if spec.clone.as_ref().is_some_and(|cloning| cloning.address().is_none()) {
+            shares.push(Share {
+                host: self.source().canonicalize()?.to_string_lossy().into(),
+                target: SOURCE.into(),
+                read_only: true,
+            });
+        }
+        Ok(shares)
+    }
+}
+
+impl Environment<'_> {
+    /// Notes what git says of the folders that `spec` has and `old` had not, before a guest can have a say in it.
+    pub(super) fn look_at_shares(&self, spec: &mut Spec, old: Option<&Spec>) {
+        let is_new = |share: &Share| old.is_none_or(|old| old.workspaces.iter().all(|known| known.host != share.host));
+        for share in spec.direct_shares().iter().filter(|share| is_new(share)) {
+            // Naming a file is asking for it to be seen.
+            let shown = clone::tracked_files(Path::new(&share.host)).chain([share.host.clone().into()]);
+            spec.guard.tracked.extend(shown.filter(|path| Rules::has_masked_name(path)).map(Key));
+        }
+        match (spec.workspaces.first().filter(|_| spec.clone.is_none()), &mut spec.outer_git) {
+            (Some(first), _) if is_new(first) => spec.outer_git = self.outer_git(first, &spec.workspaces),
+            (Some(first), Some(outer)) => outer.share.read_only = first.read_only,
+            _ => {}
+        }
+    }
+
+    fn outer_git(&self, first: &Share, all: &[Share]) -> Option<OuterGit> {
+        let folder = Path::new(&first.host);
+        let repository = Repository::around(folder).ok()?.filter(|_| first.target == first.host)?;
+        let [own_folder, common] = repository
+            .git_folders()
+            .ok()
+            .filter(|[_, common]| all.iter().all(|share| !common.starts_with(&share.host)))?;
+        // A folder that merely lies beneath some repository, such as one of dotfiles, is not part of it.
+        (repository.top == folder || clone::tracked_files(folder).next().is_some()).then_some(())?;
+        let share =
+            Share { host: common.to_str()?.into(), target: common.to_str()?.into(), read_only: first.read_only };
+        let is_allowed = share
+            .check(&self.home)
+            .and(Share { host: repository.top.to_str()?.into(), ..share.clone() }.check(&self.home))
+            .is_ok();
+        if !is_allowed || !repository.is_rightful() {
+            self.progress.notice(&format!(
+                "git will not work in the guest, since {} is not shared; add that path to share it",
+                share.host
+            ));
+            return None;
+        }
+        self.progress
+            .notice(&format!("also sharing {}, so that git works; the guest can read all of its history", share.host));
+        Some(OuterGit { share, top: repository.top, own_folder })
+    }
+
+    /// Starts a new run, unless a command is still at work, and says what the guest does not see.
+    pub(super) fn begin_run(&self, sandbox: &Sandbox, spec: &Spec) -> Result<()> {
+        if let Some(OuterGit { top, own_folder, .. }) =
+            spec.outer_git.as_ref().filter(|outer| outer.top != Path::new(&spec.workspaces[0].host))
+        {
+            let shared =
+                spec.workspaces.iter().filter_map(|share| Path::new(&share.target).strip_prefix(top).ok()?.to_str());
+            let own_folder = own_folder.to_string_lossy();
+            if let Err(error) = sandbox.git_text(
+                "siblings",
+                &top.to_string_lossy(),
+                &Vec::from_iter([&*own_folder].into_iter().chain(shared)),
+            ) {
+                self.progress.notice(&format!(
+                    "git in the guest will take the rest of the repository for deleted: {}",
+                    causes(&error)
+                ));
+            }
+        }
+        let mut journal = sandbox.changes()?;
+        let journal = &mut journal.journal;
+        let mut survey = journal.rules.survey.clone();
+        if std::mem::replace(&mut survey.settings.undo_limit, spec.guard.undo_limit) != spec.guard.undo_limit {
+            journal.record(&Event::Survey(survey.clone().into()))?;
+        }
+        if sandbox.attached() == Some(0) {
+            journal.begin_run()?;
+        }
+        let describe = |paths: Vec<&Key>, what: &str, flag: &str| {
+            let names: Vec<_> = paths.iter().take(3).map(|path| spec.shorten(path).display().to_string()).collect();
+            let more =
+                if paths.len() > 3 { format!(" and {}", count(paths.len() - 3, "other")) } else { String::new() };
+            (!paths.is_empty()).then(|| format!("{what}: {}{more} ({flag})", names.join(", ")))
+        };
+        let guest_only = survey
+            .guest_only
+            .iter()
+            .filter(|path| path.exists() && journal.rules.is_guest_only(&journal.folders, path, true));
+        let parts = [
+            describe(survey.masked.iter().collect(), "hidden from the guest", "see --unmask"),
+            describe(guest_only.collect(), "the guest has its own", "see --share"),
+        ];
+        parts
+            .into_iter()
+            .flatten()
+            .reduce(|first, second| format!("{first}; {second}"))
+            .inspect(|line| self.progress.notice(line));
+        Ok(())
+    }
+}

@@ -1,0 +1,27 @@
+//! The threads that keep a running sandbox's view of the host fresh. They end with the process.
+
+use crate::sandbox::guest::Guest;
+use crate::sandbox::{Sandbox, Spec};
+use crate::workspace::watch::Watcher;
+use std::time::{Duration, Instant};
+
+const EXPORT_INTERVAL: Duration = Duration::from_secs(2);
+
+pub fn follow_host(sandbox: &Sandbox, spec: &Spec, watcher: Watcher, guest: Guest) {
+    let runtime = tokio::runtime::Handle::current();
+    // A guest that does not answer holds up only this thread, and the kernel bounds what queues meanwhile.
+    std::thread::spawn(move || watcher.run(|request| drop(runtime.block_on(guest.ask(&request)))));
+    if let Some(cloning) = spec.clone.clone().filter(|cloning| !cloning.parts().is_empty()) {
+        let sandbox = sandbox.clone();
+        std::thread::spawn(move || {
+            let mut pause = EXPORT_INTERVAL;
+            loop {
+                std::thread::sleep(pause);
+                let start = Instant::now();
+                // The next command tries too, and reports the reason.
+                let _ = cloning.export(&sandbox);
+                pause = EXPORT_INTERVAL.max(20 * start.elapsed()).min(15 * EXPORT_INTERVAL);
+            }
+        });
+    }
+}

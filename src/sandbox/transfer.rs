@@ -1,0 +1,67 @@
+//! Runs a command in a sandbox for what it reads and writes, with no terminal.
+
+use super::{Sandbox, block_on};
+use crate::protocol::Exec;
+use crate::protocol::frame::{Frame, INPUT_WINDOW, MAX_PAYLOAD};
+use anyhow::{Result, bail, ensure};
+use std::fs::File;
+use std::io::{Read, Seek, Write};
+
+/// Nothing that a guest really has is larger than its disk.
+pub const MAX_DATA: u64 = 32 << 30;
+pub const MAX_TEXT: u64 = 64 << 20;
+
+impl Sandbox {
+    /// Returns its standard output, of at most `limit` bytes, in a file with no name. It fails if the command does.
+    pub fn capture(&self, command: &[&str], mut input: impl Read, limit: u64) -> Result<File> {
+        let (mut output, mut errors, mut total) = (tempfile::tempfile_in(&self.folder)?, Vec::new(), 0);
+        let exec = Exec {
+            command: command.iter().map(ToString::to_string).collect(),
+            folder: Some("/".into()),
+            ..Exec::default()
+        };
+        block_on(async {
+            let (mut connection, mut credit, mut buffer, mut has_more) =
+                (self.exec(exec).await?, INPUT_WINDOW, vec![0; MAX_PAYLOAD], true);
+            loop {
+                while has_more && credit >= MAX_PAYLOAD {
+                    let count = input.read(&mut buffer)?;
+                    (has_more, credit) = (count > 0, credit - count);
+                    // If it has ended already, its status says why.
+                    let _ = if has_more { Frame::Input(buffer[..count].into()) } else { Frame::InputEnd }
+                        .write(&mut connection)
+                        .await;
+                }
+                match Frame::read(&mut connection).await.map_err(|_| self.interrupted())? {
+                    Frame::Output(data) => {
+                        total += data.len() as u64;
+                        ensure!(total <= limit, "{} sent more than {}", self.name, crate::size::Size(limit));
+                        output.write_all(&data)?;
+                    }
+                    Frame::ErrorOutput(data) => super::guest::keep(&mut errors, &data),
+                    Frame::Taken(count) => credit = INPUT_WINDOW.min(credit + count as usize),
+                    Frame::Exit(0) => return Ok(output.rewind()?),
+                    Frame::Exit(_) => bail!("in {}:{}", self.name, crate::text::tail(&errors, 10)),
+                    Frame::Failed(_, reason) => bail!("{reason}"),
+                    _ => {}
+                }
+            }
+        })?;
+        Ok(output)
+    }
+
+    /// Calls a function of the guest's git script, for the repository at `top`.
+    pub(super) fn git(&self, function: &str, top: &str, arguments: &[&str], input: &[u8], limit: u64) -> Result<File> {
+        self.capture(
+            &[&["bash", "-c", crate::workspace::clone::SCRIPT, "sbx", function, top], arguments].concat(),
+            input,
+            limit,
+        )
+    }
+
+    pub(super) fn git_text(&self, function: &str, top: &str, arguments: &[&str]) -> Result<Vec<u8>> {
+        let mut text = Vec::new();
+        self.git(function, top, arguments, b"", MAX_TEXT)?.read_to_end(&mut text)?;
+        Ok(text)
+    }
+}

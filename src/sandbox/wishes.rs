@@ -1,0 +1,104 @@
+//! What the user asks of `run` or `create`, and what that does to a spec.
+
+use super::env::Variables;
+use super::{Name, Spec};
+use crate::config::Config;
+use crate::error::hinted;
+use crate::kit::Auth;
+use crate::policy::{Effect, Entry, Target};
+use crate::proxy::Redirect;
+use crate::size::Size;
+use crate::vm::HostMachine;
+use crate::workspace::guard::Settings;
+use anyhow::Result;
+
+pub struct Wishes {
+    /// A kit, or a sandbox's name.
+    pub agent: String,
+    pub paths: Vec<String>,
+    pub name: Option<Name>,
+    pub ephemeral: bool,
+    pub env: Variables,
+    pub cpus: Option<u32>,
+    pub memory: Option<Size>,
+    pub auth: Option<Auth>,
+    pub allow: Vec<Target>,
+    pub deny: Vec<Target>,
+    pub add_host: Vec<Redirect>,
+    /// Absent if the user said neither `--clone` nor `--direct`.
+    pub clone: Option<bool>,
+    pub wanted_ref: Option<String>,
+    pub include_changes: bool,
+    pub guard: GuardWishes,
+}
+
+#[derive(Default)]
+pub struct GuardWishes {
+    pub guard: Option<bool>,
+    pub mask: Vec<String>,
+    pub unmask: Vec<String>,
+    pub guest_only: Vec<String>,
+    pub share: Vec<String>,
+    pub undo_limit: Option<Size>,
+}
+
+pub fn entries(allow: &[Target], deny: &[Target]) -> Vec<Entry> {
+    let with = |effect, targets: &[Target]| {
+        targets.iter().map(|target| Entry::new(effect, target.clone())).collect::<Vec<_>>()
+    };
+    [with(Effect::Allow, allow), with(Effect::Deny, deny)].concat()
+}
+
+/// Adds each of `new` to `list`, and takes it out of the `opposite` one.
+fn move_to(list: &mut Vec<String>, opposite: &mut Vec<String>, new: &[String]) -> Result<()> {
+    for pattern in new.iter().map(|pattern| pattern.trim()) {
+        if pattern.trim_matches(['/', '.', '!']).is_empty()
+            || pattern.split('/').any(|part| part == "..")
+            || pattern.len() > 1024
+        {
+            return Err(hinted(
+                format!("`{pattern}` is not a pattern"),
+                "a name or a path inside the workspace, such as '*.secret' or /build",
+            ));
+        }
+        opposite.retain(|known| known != pattern);
+        if !list.iter().any(|known| known == pattern) {
+            list.push(pattern.into());
+        }
+    }
+    Ok(())
+}
+
+impl GuardWishes {
+    pub fn apply(&self, settings: &mut Settings) -> Result<()> {
+        settings.guard = self.guard.unwrap_or(settings.guard);
+        settings.undo_limit = self.undo_limit.unwrap_or(settings.undo_limit);
+        move_to(&mut settings.unmask, &mut settings.mask, &self.unmask)?;
+        move_to(&mut settings.mask, &mut settings.unmask, &self.mask)?;
+        move_to(&mut settings.share, &mut settings.guest_only, &self.share)?;
+        move_to(&mut settings.guest_only, &mut settings.share, &self.guest_only)
+    }
+
+    pub fn usual(config: &Config) -> Result<Settings> {
+        let mut settings = Settings { hold: config.hold.clone(), flag: config.flag.clone(), ..Settings::default() };
+        let (mask, unmask, guest_only, share) =
+            (config.mask.clone(), config.unmask.clone(), config.guest_only.clone(), config.share.clone());
+        Self { guard: Some(!config.no_guard), mask, unmask, guest_only, share, undo_limit: config.undo_limit }
+            .apply(&mut settings)?;
+        Ok(settings)
+    }
+}
+
+impl Wishes {
+    pub fn apply(&self, spec: &mut Spec) -> Result<()> {
+        spec.cpus = self.cpus.unwrap_or(spec.cpus);
+        spec.memory = Size::mib(self.memory.unwrap_or(spec.memory).as_mib());
+        spec.env.extend(self.env.clone());
+        for redirect in &self.add_host {
+            spec.add_host.retain(|earlier| earlier.host != redirect.host);
+            spec.add_host.push(redirect.clone());
+        }
+        self.guard.apply(&mut spec.guard)?;
+        HostMachine::this_one().check_guest(spec.size())
+    }
+}

@@ -1,0 +1,84 @@
+//! The tracked files that differ from the last commit. No filter is run to find out, so one may be counted needlessly.
+
+use super::{Repository, as_path};
+use crate::workspace::folders::{self, Folders, kind};
+use anyhow::Result;
+use gix::objs::tree::EntryKind;
+use rustix::fs::{FileType, OFlags};
+use std::collections::BTreeMap;
+use std::fs::File;
+use std::io::Write;
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+
+impl Repository {
+    fn work_tree(&self) -> Result<Folders> {
+        Ok(Folders(vec![(self.top.clone(), File::open(&self.top)?.into())]))
+    }
+
+    pub fn uncommitted(&self) -> Result<Vec<PathBuf>> {
+        let Some(index) = self.git.try_index().map_err(|error| self.corrupt(error.into()))? else {
+            return Ok(Vec::new());
+        };
+        let committed = self.head()?.map(|head| self.files(head)).transpose()?.unwrap_or_default();
+        let mut committed: BTreeMap<_, _> = committed.into_iter().map(|(path, kind, id)| (path, (kind, id))).collect();
+        let (tree, mut changed) = (self.work_tree()?, Vec::new());
+        for entry in index.entries() {
+            let (name, path) = (as_path(entry.path(&index)), self.top.join(as_path(entry.path(&index))));
+            if entry.mode.is_sparse() {
+                committed.retain(|inside, _| !inside.starts_with(name));
+            }
+            let then = committed.remove(name);
+            if entry.mode.is_submodule() || entry.flags.contains(gix::index::entry::Flags::SKIP_WORKTREE) {
+                continue;
+            }
+            let is_same = then.zip(tree.status(&path).unwrap_or_default()).is_some_and(|((then, id), now)| {
+                let (stat, time) = (entry.stat, now.stx_mtime);
+                let is_untouched = (stat.size, stat.mtime.secs, stat.mtime.nsecs)
+                    == (now.stx_size as u32, time.tv_sec as u32, time.tv_nsec);
+                let hash = || {
+                    gix::objs::compute_hash(id.kind(), gix::objs::Kind::Blob, &tree.read(&path, 64 << 20).ok()?).ok()
+                };
+                let has_same_mode =
+                    then == EntryKind::Link || (then == EntryKind::BlobExecutable) == (now.stx_mode & 0o100 != 0);
+                (has_same_mode || self.git.config_snapshot().boolean("core.filemode") == Some(false))
+                    && ((is_untouched && entry.id == id) || hash() == Some(id))
+            });
+            changed.extend((!is_same).then(|| name.to_owned()));
+        }
+        changed.extend(committed.into_iter().filter(|(_, (kind, _))| *kind != EntryKind::Commit).map(|(path, _)| path));
+        changed.dedup();
+        Ok(changed)
+    }
+
+    /// Writes `changes.tar` with those files as they are now, and `deleted` with the names of those that are no more.
+    pub fn export_uncommitted(&self, names: &[PathBuf], source: &Path) -> Result<()> {
+        let (tree, tracked) =
+            (self.work_tree()?, std::collections::HashSet::<PathBuf>::from_iter(super::tracked_files(&self.top)));
+        let (mut archive, mut deleted) =
+            (tar::Builder::new(File::create(source.join("changes.tar"))?), File::create(source.join("deleted"))?);
+        for (name, path) in names.iter().map(|name| (name, self.top.join(name))) {
+            // After `git rm --cached`, the file that is still there is no longer tracked, and is not shown.
+            let (now, mut header) = (tree.status(&path)?.filter(|_| tracked.contains(&path)), tar::Header::new_gnu());
+            header.set_mode(now.map_or(0, |now| u32::from(now.stx_mode) & 0o777));
+            header.set_mtime(now.map_or(0, |now| now.stx_mtime.tv_sec.max(0) as u64));
+            header.set_size(0);
+            match now.map(|now| (kind(&now), now.stx_size)) {
+                Some((FileType::RegularFile, size)) => {
+                    header.set_size(size);
+                    archive.append_data(
+                        &mut header,
+                        name,
+                        std::io::Read::take(folders::reopen(tree.open(&path)?, OFlags::RDONLY)?, size),
+                    )?;
+                }
+                Some((FileType::Symlink, _)) => {
+                    header.set_entry_type(tar::EntryType::Symlink);
+                    archive.append_link(&mut header, name, as_path(&tree.read(&path, 0)?))?;
+                }
+                _ => deleted.write_all(&[name.as_os_str().as_bytes(), b"\0"].concat())?,
+            }
+        }
+        Ok(archive.finish()?)
+    }
+}

@@ -1,0 +1,123 @@
+//! Reaches host files by path, but only beneath a share's root and through no link.
+
+use super::Share;
+use rustix::fs::{self, AtFlags, CWD, Dir, FileType, Mode, OFlags, ResolveFlags, Statx, StatxFlags};
+use rustix::io::{Errno, Result};
+use std::ffi::{OsStr, OsString};
+use std::fs::File;
+use std::io::Read;
+use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+use std::os::unix::ffi::{OsStrExt, OsStringExt};
+use std::path::{Component, Path, PathBuf};
+
+/// Below `PATH_MAX` even if every name is as long as it can be.
+const NAMES_PER_CALL: usize = 15;
+
+pub struct Folders(pub Vec<(PathBuf, OwnedFd)>);
+
+/// The path that reopens a descriptor. It leads to that very file, even if that is a link.
+pub fn magic_path(descriptor: impl AsFd) -> String {
+    format!("/proc/self/fd/{}", descriptor.as_fd().as_raw_fd())
+}
+
+/// The status of `name` in a folder or, if that is empty, of the descriptor itself. It follows no link.
+pub fn status(at: impl AsFd, name: impl rustix::path::Arg) -> Result<Statx> {
+    fs::statx(at, name, AtFlags::EMPTY_PATH | AtFlags::SYMLINK_NOFOLLOW, StatxFlags::BASIC_STATS | StatxFlags::BTIME)
+}
+
+pub fn kind(status: &Statx) -> FileType {
+    FileType::from_raw_mode(status.stx_mode.into())
+}
+
+/// Never a device, a pipe or a socket: those would be the host's own.
+pub fn reopen(descriptor: impl AsFd, flags: OFlags) -> Result<File> {
+    match kind(&status(&descriptor, "")?) {
+        FileType::RegularFile | FileType::Directory => {
+            Ok(fs::openat(CWD, magic_path(&descriptor), flags | OFlags::CLOEXEC, Mode::empty())?.into())
+        }
+        _ => Err(Errno::NXIO),
+    }
+}
+
+pub fn errno(error: std::io::Error) -> Errno {
+    Errno::from_io_error(&error).unwrap_or(Errno::IO)
+}
+
+/// A file's content, or a link's target. `FBIG` past `limit`.
+pub fn content(descriptor: impl AsFd, limit: u64) -> Result<Vec<u8>> {
+    if kind(&status(&descriptor, "")?).is_symlink() {
+        return Ok(fs::readlinkat(descriptor, c"", Vec::new())?.into_bytes());
+    }
+    let mut bytes = Vec::new();
+    reopen(descriptor, OFlags::RDONLY)?.take(limit + 1).read_to_end(&mut bytes).map_err(errno)?;
+    if bytes.len() as u64 > limit { Err(Errno::FBIG) } else { Ok(bytes) }
+}
+
+/// Opens `names` for their path alone.
+pub fn walk(root: &OwnedFd, names: &[&[u8]]) -> Result<OwnedFd> {
+    let mut reached = None;
+    for steps in names.chunks(NAMES_PER_CALL) {
+        let (flags, resolve) =
+            (OFlags::PATH | OFlags::NOFOLLOW | OFlags::CLOEXEC, ResolveFlags::BENEATH | ResolveFlags::NO_SYMLINKS);
+        reached =
+            Some(fs::openat2(reached.as_ref().unwrap_or(root), steps.join(&b'/'), flags, Mode::empty(), resolve)?);
+    }
+    reached.map_or_else(|| rustix::io::fcntl_dupfd_cloexec(root, 0), Ok)
+}
+
+impl Folders {
+    pub fn of<'a>(shares: impl IntoIterator<Item = &'a Share>) -> anyhow::Result<Self> {
+        shares
+            .into_iter()
+            .map(|share| Ok((share.host.clone().into(), share.open()?)))
+            .collect::<anyhow::Result<_>>()
+            .map(Self)
+    }
+
+    /// The outermost share that holds `path`.
+    pub fn root_of(&self, path: &Path) -> Option<&(PathBuf, OwnedFd)> {
+        self.0.iter().filter(|(root, _)| path.starts_with(root)).min_by_key(|(root, _)| root.as_os_str().len())
+    }
+
+    pub fn open(&self, path: &Path) -> Result<OwnedFd> {
+        let (root, descriptor) = self.root_of(path).ok_or(Errno::ACCESS)?;
+        let names = path.components().skip(root.components().count());
+        let names: Option<Vec<_>> =
+            names.map(|part| matches!(part, Component::Normal(_)).then(|| part.as_os_str().as_bytes())).collect();
+        walk(descriptor, &names.ok_or(Errno::INVAL)?)
+    }
+
+    /// The folder that holds `path`, and its name there.
+    pub fn parent<'a>(&self, path: &'a Path) -> Result<(OwnedFd, &'a OsStr)> {
+        let (folder, name) = path.parent().zip(path.file_name()).ok_or(Errno::INVAL)?;
+        Ok((self.open(folder)?, name))
+    }
+
+    /// `None` if nothing is there.
+    pub fn status(&self, path: &Path) -> Result<Option<Statx>> {
+        match self.open(path).and_then(|found| status(found, "")) {
+            Err(Errno::NOENT | Errno::NOTDIR | Errno::LOOP) => Ok(None),
+            other => other.map(Some),
+        }
+    }
+
+    pub fn read(&self, path: &Path, limit: u64) -> Result<Vec<u8>> {
+        content(self.open(path)?, limit)
+    }
+
+    pub fn list(&self, path: &Path) -> Result<Vec<(OsString, FileType)>> {
+        let folder = reopen(self.open(path)?, OFlags::RDONLY | OFlags::DIRECTORY)?;
+        let mut entries = Vec::new();
+        for entry in Dir::new(rustix::io::fcntl_dupfd_cloexec(&folder, 0)?)? {
+            let entry = entry?;
+            let kind = match entry.file_type() {
+                FileType::Unknown => status(&folder, entry.file_name()).map_or(FileType::Unknown, |found| kind(&found)),
+                known => known,
+            };
+            if !matches!(entry.file_name().to_bytes(), b"." | b"..") {
+                entries.push((OsString::from_vec(entry.file_name().to_bytes().into()), kind));
+            }
+        }
+        Ok(entries)
+    }
+}

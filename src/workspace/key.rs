@@ -1,0 +1,56 @@
+//! A path that can be stored as text, whatever bytes its names hold.
+
+use percent_encoding::{AsciiSet, CONTROLS, percent_decode_str, percent_encode};
+use std::ffi::OsString;
+use std::os::unix::ffi::{OsStrExt, OsStringExt};
+use std::path::{Path, PathBuf};
+
+const ESCAPED: &AsciiSet = &CONTROLS.add(b'%');
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Key(pub PathBuf);
+
+impl<T: AsRef<Path> + ?Sized> From<&T> for Key {
+    fn from(path: &T) -> Self {
+        Self(path.as_ref().into())
+    }
+}
+
+impl std::borrow::Borrow<Path> for Key {
+    fn borrow(&self) -> &Path {
+        &self.0
+    }
+}
+
+impl std::ops::Deref for Key {
+    type Target = Path;
+
+    fn deref(&self) -> &Path {
+        &self.0
+    }
+}
+
+impl serde::Serialize for Key {
+    fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.collect_str(&percent_encode(self.0.as_os_str().as_bytes(), ESCAPED))
+    }
+}
+
+impl<'de> serde::Deserialize<'de> for Key {
+    fn deserialize<D: serde::Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        Ok(Self(OsString::from_vec(percent_decode_str(&String::deserialize(deserializer)?).collect()).into()))
+    }
+}
+
+/// Resolves `.` and `..` by name alone.
+pub fn normalise(path: &Path) -> PathBuf {
+    let mut plain = PathBuf::new();
+    for part in path.components() {
+        if part == std::path::Component::ParentDir {
+            plain.pop();
+        } else {
+            plain.push(part)
+        }
+    }
+    plain
+}

@@ -1,0 +1,194 @@
+//! Every request that alters something. Each starts from [`Server::writable`], and is carried out by the overlay.
+
+use super::Server;
+use super::fuse::{EntryOut, Name, SetAttr, set};
+use super::nodes::{Identity, NodeId};
+use super::tree::Found;
+use crate::workspace::folders::{magic_path, reopen, status};
+use crate::workspace::overlay::New;
+use rustix::fs::{self, AtFlags, CWD, FileType, Mode, OFlags, RenameFlags, Statx, Timespec, Timestamps};
+use rustix::io::{Errno, Result};
+use std::fs::File;
+use std::path::PathBuf;
+
+/// A guest must not leave a program that runs as the user for anyone else on the host.
+pub fn harmless(mode: u32, kind: FileType) -> Mode {
+    Mode::from_raw_mode(mode & if kind == FileType::Directory { 0o3777 } else { 0o1777 })
+}
+
+/// A name that may be taken away, and what the guest sees under it.
+struct Place {
+    share: usize,
+    path: PathBuf,
+    occupant: Option<Identity>,
+}
+
+impl Server {
+    pub(super) fn writable(&self, node: NodeId) -> Result<Found> {
+        match self.find(node)? {
+            found if found.read_only => Err(Errno::ROFS),
+            // The host has moved it, perhaps to a guarded name or out of the share.
+            Found { path: None, status, .. } if status.stx_nlink > 0 => Err(Errno::STALE),
+            found => Ok(found),
+        }
+    }
+
+    /// Readies a node's content or mode to be changed, and returns the file to change. [`Self::finish`] follows.
+    pub(super) fn admit(&mut self, node: NodeId) -> Result<Found> {
+        let found = self.writable(node)?;
+        let Some(path) = &found.path else { return Ok(found) };
+        self.overlay.admit(path)?;
+        self.follow_effects();
+        let found = if self.overlay.shadow(path).is_some() { self.tree.find(node, &self.overlay)? } else { found };
+        if found.status.stx_nlink > 1 && !found.kind().is_dir() {
+            self.tree.paths(node).iter().try_for_each(|path| self.overlay.journal.before(path))?;
+        }
+        Ok(found)
+    }
+
+    /// Asked for every write, since a file may have been renamed, or become guarded, while it was open.
+    pub(super) fn admit_handle(&mut self, number: u64) -> Result<&File> {
+        let node = Some(self.handles.get(number)?).filter(|handle| handle.can_write).ok_or(Errno::BADF)?.node;
+        let (admitted, file) = (Identity::of(&self.admit(node)?.status), &self.handles.get(number)?.file);
+        if Identity::of(&status(file, "")?) == admitted { Ok(file) } else { Err(Errno::STALE) }
+    }
+
+    fn has_writer(&self, node: NodeId) -> bool {
+        self.handles.of(node).any(|handle| handle.can_write)
+    }
+
+    pub(super) fn finish(&mut self, node: NodeId) {
+        if !self.has_writer(node) {
+            // A place that the node has lost may be another's by now.
+            let is_busy = |path: &PathBuf| self.overlay.journal.is_busy(path) || self.overlay.shadow(path).is_some();
+            let identity = self.tree.nodes.get(node).map(|node| node.identity).ok();
+            for path in Vec::from_iter(self.tree.paths(node).into_iter().filter(is_busy)) {
+                if self.overlay.see(&path).ok().flatten().map(|seen| Identity::of(&seen.status)) == identity {
+                    self.overlay.closed(&path);
+                }
+            }
+            self.follow_effects();
+        }
+    }
+
+    fn place(&mut self, folder: NodeId, name: Name<'_>) -> Result<Place> {
+        let found = self.writable(folder)?;
+        let path = found.join(name)?;
+        if status(&found.descriptor, name.bytes()).is_ok_and(|host| self.tree.pinned.contains(&Identity::of(&host))) {
+            return Err(Errno::BUSY);
+        }
+        Ok(Place {
+            share: found.share,
+            occupant: self.overlay.see(&path)?.map(|seen| Identity::of(&seen.status)),
+            path,
+        })
+    }
+
+    pub(super) fn make(&mut self, folder: NodeId, name: Name<'_>, new: New<'_>) -> Result<(EntryOut, Option<File>)> {
+        let found = self.writable(folder)?;
+        let file = self.overlay.make(&found.join(name)?, new)?;
+        self.follow_effects();
+        Ok((self.look_in(&found, folder, name)?, file))
+    }
+
+    /// The new name could be written through, so the old one must be writable too.
+    pub(super) fn link(&mut self, source: NodeId, folder: NodeId, name: Name<'_>) -> Result<EntryOut> {
+        let (source, found) = (self.writable(source)?, self.writable(folder)?);
+        if source.share != found.share {
+            return Err(Errno::XDEV);
+        }
+        self.overlay.link(source.path().map_err(|_| Errno::NOENT)?, &found.join(name)?)?;
+        self.follow_effects();
+        self.look_in(&found, folder, name)
+    }
+
+    pub(super) fn remove(&mut self, folder: NodeId, name: Name<'_>, is_folder: bool) -> Result<()> {
+        let place = self.place(folder, name)?;
+        self.overlay.remove(&place.path, is_folder)?;
+        place.occupant.inspect(|identity| self.tree.nodes.removed(place.share, *identity, folder, name));
+        Ok(())
+    }
+
+    pub(super) fn rename(&mut self, from: (NodeId, Name<'_>), to: (NodeId, Name<'_>), flags: u32) -> Result<()> {
+        let flags = RenameFlags::from_bits_retain(flags);
+        if ![RenameFlags::empty(), RenameFlags::NOREPLACE, RenameFlags::EXCHANGE].contains(&flags) {
+            return Err(Errno::INVAL);
+        }
+        let (old, new) = (self.place(from.0, from.1)?, self.place(to.0, to.1)?);
+        let share = Some(old.share).filter(|share| *share == new.share).ok_or(Errno::XDEV)?;
+        let held = self.overlay.rename(&old.path, &new.path, flags)?;
+        // Two links to one file both stay.
+        if old.occupant != new.occupant {
+            let moves = [(old.occupant, from, to), (new.occupant.filter(|_| flags == RenameFlags::EXCHANGE), to, from)];
+            for (identity, from, to) in moves.into_iter().filter_map(|(identity, from, to)| Some((identity?, from, to)))
+            {
+                self.tree.nodes.placed(share, identity, to.0, to.1);
+                self.tree.nodes.removed(share, identity, from.0, from.1);
+            }
+            new.occupant
+                .filter(|_| flags != RenameFlags::EXCHANGE)
+                .inspect(|identity| self.tree.nodes.removed(share, *identity, to.0, to.1));
+        }
+        self.follow_effects();
+        for path in held {
+            let node = self
+                .overlay
+                .see(&path)?
+                .and_then(|seen| self.tree.nodes.with_identity(share, Identity::of(&seen.status)));
+            if !node.is_some_and(|node| self.has_writer(node)) {
+                self.overlay.closed(&path);
+            }
+        }
+        Ok(())
+    }
+
+    /// A change of owner succeeds and does nothing, so that `tar` and `cp -p` work for guest root.
+    pub(super) fn set_attributes(&mut self, node: NodeId, wanted: &SetAttr) -> Result<Statx> {
+        let (found, has) = (self.writable(node)?, |field| wanted.valid & field != 0);
+        let is_change = has(set::SIZE)
+            || (has(set::MODE)
+                && harmless(wanted.mode, found.kind()).bits() != u32::from(found.status.stx_mode) & 0o7777);
+        if is_change {
+            let changed = self.admit(node).and_then(|found| self.change(node, &found, wanted));
+            self.finish(node);
+            changed?;
+            return self.find(node).map(|found| found.status);
+        }
+        // New times alone are no change to keep or hold, but must not look like the user's edit.
+        let journal = &mut self.overlay.journal;
+        let left = found.path.as_ref().filter(|path| !journal.is_busy(path) && journal.is_as_left(path));
+        set_times(&found, wanted)?;
+        left.inspect(|path| journal.after(path));
+        status(&found.descriptor, "")
+    }
+
+    fn change(&mut self, node: NodeId, found: &Found, wanted: &SetAttr) -> Result<()> {
+        let has = |field| wanted.valid & field != 0;
+        if has(set::MODE) {
+            match found.kind() {
+                FileType::Symlink => Err(Errno::OPNOTSUPP),
+                kind => fs::chmodat(CWD, magic_path(&found.descriptor), harmless(wanted.mode, kind), AtFlags::empty()),
+            }?;
+        }
+        if has(set::SIZE) {
+            // Through its handle, a file can be cut even after it has lost its write permission.
+            match has(set::HANDLE) && self.handles.get(wanted.handle).is_ok_and(|handle| handle.node == node) {
+                true => fs::ftruncate(self.admit_handle(wanted.handle)?, wanted.size),
+                false => fs::ftruncate(reopen(&found.descriptor, OFlags::WRONLY)?, wanted.size),
+            }?;
+        }
+        set_times(found, wanted)
+    }
+}
+
+fn set_times(found: &Found, wanted: &SetAttr) -> Result<()> {
+    let time = |index: usize, given, now| match wanted.valid {
+        valid if valid & now != 0 => Timespec { tv_sec: 0, tv_nsec: fs::UTIME_NOW },
+        valid if valid & given != 0 => {
+            Timespec { tv_sec: wanted.seconds[index], tv_nsec: wanted.nanoseconds[index].into() }
+        }
+        _ => Timespec { tv_sec: 0, tv_nsec: fs::UTIME_OMIT },
+    };
+    let (last_access, last_modification) = (time(0, set::ATIME, set::ATIME_NOW), time(1, set::MTIME, set::MTIME_NOW));
+    fs::utimensat(CWD, magic_path(&found.descriptor), &Timestamps { last_access, last_modification }, AtFlags::empty())
+}

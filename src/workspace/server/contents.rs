@@ -1,0 +1,92 @@
+//! Opens, reads, writes and closes files.
+
+use super::Server;
+use super::change::harmless;
+use super::fuse::{self, EntryOut, Name, OpenOut, Transfer};
+use super::handles::Handle;
+use super::nodes::NodeId;
+use crate::workspace::folders::reopen;
+use crate::workspace::overlay::New;
+use rustix::fs::{FileType, OFlags};
+use rustix::io::{Errno, ReadWriteFlags, Result};
+use std::io::IoSlice;
+
+/// Of the guest's flags, those that mean something on the host. Appending is decided write by write.
+fn host_flags(flags: u32) -> OFlags {
+    OFlags::from_bits_retain(flags) & (OFlags::RWMODE | OFlags::TRUNC)
+}
+
+impl Server {
+    pub(super) fn open(&mut self, node: NodeId, flags: u32) -> Result<OpenOut> {
+        let (flags, can_write) = (host_flags(flags), host_flags(flags) != OFlags::RDONLY);
+        // Until it is written to, a file that is open to write has not changed.
+        let found = if flags.contains(OFlags::TRUNC) {
+            self.admit(node)
+        } else if can_write {
+            self.writable(node)
+        } else {
+            self.find(node)
+        }?;
+        let file = reopen(&found.descriptor, flags).inspect_err(|_| {
+            if flags.contains(OFlags::TRUNC) {
+                self.finish(node)
+            }
+        })?;
+        let state = Some((found.status.stx_ctime.tv_sec, found.status.stx_ctime.tv_nsec, found.status.stx_size));
+        let is_unchanged = std::mem::replace(&mut self.tree.nodes.get_mut(node)?.opened_as, state) == state;
+        let handle = self.handles.add(Handle { node, file, read_only: found.read_only, can_write });
+        Ok(OpenOut { handle, flags: if is_unchanged { fuse::KEEP_CACHE } else { 0 }, padding: 0 })
+    }
+
+    pub(super) fn create_and_open(
+        &mut self,
+        folder: NodeId,
+        name: Name<'_>,
+        flags: u32,
+        mode: u32,
+    ) -> Result<(EntryOut, OpenOut)> {
+        match self.make(folder, name, New::File(harmless(mode, FileType::RegularFile), host_flags(flags))) {
+            Ok((entry, file)) => {
+                let handle = self.handles.add(Handle {
+                    node: entry.node,
+                    file: file.ok_or(Errno::IO)?,
+                    read_only: false,
+                    can_write: true,
+                });
+                Ok((entry, OpenOut { handle, ..OpenOut::default() }))
+            }
+            // The host made it since the guest last looked. This has the guest look again, and open that.
+            Err(Errno::EXIST) if flags & OFlags::EXCL.bits() == 0 => Err(Errno::STALE),
+            Err(error) => Err(error),
+        }
+    }
+
+    pub(super) fn read(&self, request: &Transfer, reply: &mut Vec<u8>) -> Result<()> {
+        let (file, start) = (&self.handles.get(request.handle)?.file, reply.len());
+        reply.resize(start + (request.size as usize).min(fuse::MAX_DATA), 0);
+        let mut end = start;
+        // The guest takes a short read for the end of the file.
+        while end < reply.len() {
+            match rustix::io::pread(file, &mut reply[end..], request.offset.saturating_add((end - start) as u64))? {
+                0 => break,
+                count => end += count,
+            }
+        }
+        reply.truncate(end);
+        Ok(())
+    }
+
+    pub(super) fn write(&mut self, request: &Transfer, data: &[u8]) -> Result<usize> {
+        let file = self.admit_handle(request.handle)?;
+        let data = data.get(..request.size as usize).ok_or(Errno::INVAL)?;
+        // The guest's idea of the end may be a second old, and the host may be appending too.
+        if request.open_flags & OFlags::APPEND.bits() != 0 && request.flags & fuse::WRITE_FROM_CACHE == 0 {
+            return rustix::io::pwritev2(file, &[IoSlice::new(data)], 0, ReadWriteFlags::APPEND);
+        }
+        rustix::io::pwrite(file, data, request.offset)
+    }
+
+    pub(super) fn release(&mut self, handle: u64) {
+        self.handles.release(handle).filter(|handle| handle.can_write).inspect(|handle| self.finish(handle.node));
+    }
+}

@@ -1,0 +1,107 @@
+//! Lists a folder: first the names that only the guest has, then the host's that it may see.
+
+use super::Server;
+use super::fuse::{self, Dirent, EntryOut, Name, Transfer};
+use super::nodes::{Identity, NodeId};
+use super::tree::Found;
+use crate::workspace::folders::{kind, status};
+use rustix::fs::{FileType, RawDir, SeekFrom};
+use rustix::io::Result;
+use std::mem::MaybeUninit;
+use std::ops::Range;
+use zerocopy::IntoBytes;
+
+/// The offsets of the guest's own names. A file system's are small numbers, or hashes that are all but sure to miss these.
+const OWN_OFFSETS: Range<u64> = 0x7fff_fff0_0000_0000..0x7fff_fff0_1000_0000;
+
+struct Page<'a> {
+    folder: &'a Found,
+    node: NodeId,
+    /// Each entry is also looked up.
+    plus: bool,
+    reply: &'a mut Vec<u8>,
+    end: usize,
+}
+
+impl Server {
+    pub(super) fn list(&mut self, request: &Transfer, plus: bool, reply: &mut Vec<u8>) -> Result<()> {
+        let handle = self.handles.get(request.handle)?;
+        let (node, file, start) = (handle.node, rustix::io::fcntl_dupfd_cloexec(&handle.file, 0)?, reply.len());
+        // A folder that has left its share must not lead to what is put in it there.
+        let folder = match self.find(node)? {
+            gone if gone.status.stx_nlink == 0 => return Ok(()),
+            folder => folder,
+        };
+        let (path, end) = (folder.path()?, start + (request.size as usize).min(fuse::MAX_DATA));
+        let mut page = Page { folder: &folder, node, plus, reply, end };
+        let is_at_own = request.offset == 0 || OWN_OFFSETS.contains(&request.offset);
+        if is_at_own {
+            let done = request.offset.saturating_sub(OWN_OFFSETS.start) as usize;
+            for (next, name) in (OWN_OFFSETS.start + 1..).zip(self.overlay.own_names(path)).skip(done) {
+                if let Ok(Some(seen)) = self.overlay.see(&path.join(&name))
+                    && !self.add(
+                        &mut page,
+                        name.as_encoded_bytes(),
+                        (Identity::of(&seen.status).device, seen.status.stx_ino),
+                        seen.kind(),
+                        next,
+                    )
+                {
+                    return Ok(());
+                }
+            }
+        }
+        rustix::fs::seek(&file, SeekFrom::Start(if is_at_own { 0 } else { request.offset }))?;
+        let (device, mut buffer) = (Identity::of(&folder.status).device, [MaybeUninit::uninit(); 4096]);
+        let mut entries = RawDir::new(&file, &mut buffer);
+        while let Some(entry) = entries.next() {
+            let entry = match entry {
+                Err(error) if page.reply.len() == start => return Err(error),
+                Err(_) => break,
+                Ok(entry) => entry,
+            };
+            let name = entry.file_name().to_bytes();
+            let kind = match entry.file_type() {
+                FileType::Unknown => status(&file, name).map_or(FileType::Unknown, |found| kind(&found)),
+                known => known,
+            };
+            let is_shown = Name::new(name).map_or(true, |name| self.overlay.shows(&name.within(path), kind.is_dir()));
+            if is_shown && !self.add(&mut page, name, (device, entry.ino()), kind, entry.next_entry_cookie()) {
+                break;
+            }
+        }
+        Ok(())
+    }
+
+    /// False if the page is full.
+    fn add(
+        &mut self,
+        page: &mut Page<'_>,
+        name: &[u8],
+        (device, inode): ((u32, u32), u64),
+        kind: FileType,
+        next_offset: u64,
+    ) -> bool {
+        let end = page.reply.len()
+            + (size_of::<Dirent>() + name.len()).next_multiple_of(8)
+            + if page.plus { size_of::<EntryOut>() } else { 0 };
+        if end > page.end {
+            return false;
+        }
+        if page.plus {
+            // An entry that cannot be looked up is still listed, with no node.
+            page.reply.extend(
+                Name::new(name)
+                    .and_then(|name| self.look_in(page.folder, page.node, name))
+                    .unwrap_or_default()
+                    .as_bytes(),
+            );
+        }
+        let kind = if kind == FileType::Unknown { 0 } else { kind.as_raw_mode() >> 12 };
+        let dirent =
+            Dirent { inode: self.tree.inode_number(device, inode), next_offset, name_length: name.len() as u32, kind };
+        page.reply.extend(dirent.as_bytes().iter().chain(name));
+        page.reply.resize(end, 0);
+        true
+    }
+}

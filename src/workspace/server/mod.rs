@@ -1,0 +1,98 @@
+//! The file server: FUSE over virtio, on top of the [`Overlay`].
+
+mod change;
+mod contents;
+pub mod device;
+mod fuse;
+mod handles;
+#[cfg(any(test, feature = "fuzz"))]
+pub mod hostile;
+mod listing;
+mod nodes;
+mod replay;
+mod requests;
+mod tree;
+
+pub use nodes::Identity;
+
+use super::Share;
+use super::changes::Journal;
+use super::folders::{Folders, status};
+use super::overlay::{Effect, Overlay};
+use fuse::{EntryOut, Name, ROOT};
+use handles::Handles;
+use nodes::NodeId;
+use rustix::io::{Errno, Result};
+use std::fs::File;
+use std::os::fd::OwnedFd;
+use std::path::Path;
+use tree::{Found, Root, Tree};
+
+pub struct Server {
+    tree: Tree,
+    handles: Handles,
+    overlay: Overlay,
+}
+
+impl Server {
+    /// `changes` is what [`Journal::files`] gives.
+    pub fn new(shares: Vec<(Share, OwnedFd)>, changes: (File, File)) -> anyhow::Result<Self> {
+        let (mut roots, mut folders) = (Vec::new(), Folders(Vec::new()));
+        for (share, descriptor) in shares {
+            let identity = |folder: &Path| status(rustix::fs::CWD, folder).ok().as_ref().map(Identity::of);
+            let ancestors = Path::new(&share.host).ancestors().filter_map(identity).collect();
+            folders.0.push((share.host.clone().into(), descriptor.try_clone()?));
+            roots.push(Root { path: share.host.into(), descriptor, read_only: share.read_only, ancestors });
+        }
+        Ok(Self {
+            tree: Tree::new(roots)?,
+            handles: Handles::default(),
+            overlay: Overlay::new(Journal::new(folders, changes)?),
+        })
+    }
+
+    /// A node's file. One that was deleted or moved away is still there while the guest holds it open.
+    fn find(&self, node: NodeId) -> Result<Found> {
+        self.tree.find(node, &self.overlay).or_else(|error| {
+            let handle = self.handles.of(node).next().ok_or(error)?;
+            let (status, descriptor) = (status(&handle.file, "")?, rustix::io::fcntl_dupfd_cloexec(&handle.file, 0)?);
+            Ok(Found {
+                descriptor,
+                status,
+                share: self.tree.nodes.get(node)?.share,
+                path: None,
+                read_only: handle.read_only,
+            })
+        })
+    }
+
+    fn look_up(&mut self, parent: NodeId, name: Name<'_>) -> Result<EntryOut> {
+        if parent == ROOT { self.tree.look_up_share(name) } else { self.look_in(&self.find(parent)?, parent, name) }
+    }
+
+    fn look_in(&mut self, folder: &Found, parent: NodeId, name: Name<'_>) -> Result<EntryOut> {
+        let host = match status(&folder.descriptor, name.bytes()) {
+            Err(Errno::NOENT) => None,
+            other => Some(other?),
+        };
+        let seen = self.overlay.see_given(&name.within(folder.path()?), host)?.ok_or(Errno::NOENT)?;
+        self.tree.enter(folder.share, parent, name, &seen.status)
+    }
+
+    fn follow_effects(&mut self) {
+        for effect in std::mem::take(&mut self.overlay.effects) {
+            for share in self.tree.shares() {
+                match &effect {
+                    Effect::Deleted(identity) => self.tree.nodes.deleted(share, *identity),
+                    Effect::Became(old, new, file) => {
+                        self.tree
+                            .nodes
+                            .rebind(share, *old, *new)
+                            .zip(file.as_ref())
+                            .inspect(|(node, file)| self.handles.redirect(*node, file));
+                    }
+                }
+            }
+        }
+    }
+}

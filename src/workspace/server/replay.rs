@@ -1,0 +1,89 @@
+//! Plays along when the guest's init acts out a host edit, so that the guest's kernel tells its file watchers.
+//!
+//! Init marks such requests with a group id. None of them changes anything, so it does not matter who else does.
+
+use super::Server;
+use super::fuse::{Arguments, Attr, AttrOut, EntryOut, InHeader, Name, opcode};
+use super::nodes::{Identity, NodeId};
+use super::requests::put;
+use crate::protocol::{AGENT_ID, Edit};
+use rustix::fs::FileType;
+use rustix::io::{Errno, Result};
+
+/// Stand-ins for a deleted file and a deleted folder that the guest never knew.
+const GHOSTS: [NodeId; 2] = [u64::MAX - 1, u64::MAX - 2];
+
+impl Server {
+    /// True if the request was one, and has been answered.
+    pub(super) fn replay(
+        &mut self,
+        header: &InHeader,
+        mut arguments: Arguments<'_>,
+        reply: &mut Vec<u8>,
+    ) -> Result<bool> {
+        let (Some(edit), node) = (Edit::of_group(header.gid), header.node) else { return Ok(false) };
+        match (header.opcode, edit) {
+            (opcode::LOOKUP, Edit::Created) => return Err(Errno::NOENT),
+            // A folder that the guest has found by itself may be in use, and must not seem to vanish.
+            (opcode::LOOKUP, Edit::CreatedFolder) => {
+                match (self.current(node, arguments.name()?)?, self.tree.nodes.get(node)?.share) {
+                    (Some(folder), share) if self.tree.nodes.with_identity(share, folder).is_some() => {
+                        return Ok(false);
+                    }
+                    _ => return Err(Errno::NOENT),
+                }
+            }
+            (opcode::LOOKUP, Edit::Replaced | Edit::Removed | Edit::RemovedFolder) => {
+                put(reply, self.former(node, arguments.name()?, edit)?)
+            }
+            (opcode::MKNOD | opcode::MKDIR, _) => {
+                arguments.0 =
+                    arguments.0.get(if header.opcode == opcode::MKNOD { 16 } else { 8 }..).unwrap_or_default();
+                put(reply, self.look_up(node, arguments.name()?)?);
+            }
+            (opcode::UNLINK | opcode::RMDIR, _) => {
+                self.current(node, arguments.name()?)?.map_or(Ok(()), |_| Err(Errno::BUSY))?
+            }
+            (opcode::SETATTR | opcode::GETATTR, _) => {
+                put(reply, AttrOut { attr: self.last_known(node), ..AttrOut::default() })
+            }
+            (opcode::OPEN, _) => put(reply, self.open(node, 0)?),
+            _ => return Ok(false),
+        }
+        Ok(true)
+    }
+
+    fn current(&mut self, parent: NodeId, name: Name<'_>) -> Result<Option<Identity>> {
+        Ok(self.overlay.see(&self.find(parent)?.join(name)?)?.map(|seen| Identity::of(&seen.status)))
+    }
+
+    /// Watchers are attached to the file that was there, not to its name. The guest is to remember none of this.
+    fn former(&mut self, parent: NodeId, name: Name<'_>, edit: Edit) -> Result<EntryOut> {
+        let current = self.current(parent, name)?;
+        let node = match self.tree.nodes.recall(parent, name, current) {
+            Some(node) => node,
+            None if edit == Edit::Replaced => return Err(Errno::NOENT),
+            None => GHOSTS[usize::from(edit == Edit::RemovedFolder)],
+        };
+        Ok(EntryOut { node, attr: self.last_known(node), ..EntryOut::default() })
+    }
+
+    fn last_known(&self, node: NodeId) -> Attr {
+        let kind = self
+            .tree
+            .nodes
+            .get(node)
+            .map_or(if node == GHOSTS[1] { FileType::Directory } else { FileType::RegularFile }, |node| {
+                node.identity.kind()
+            });
+        let gone = Attr {
+            inode: node,
+            mode: kind.as_raw_mode() | 0o700,
+            links: 1,
+            uid: AGENT_ID,
+            gid: AGENT_ID,
+            ..Attr::default()
+        };
+        self.find(node).map_or(gone, |found| self.tree.attributes(&found.status))
+    }
+}

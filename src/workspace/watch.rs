@@ -1,0 +1,213 @@
+//! Follows the host's side of the shares: keeps the survey true, and reports edits for the guest's file watchers.
+
+use super::changes::{Event, Journal, ShadowKind};
+use super::folders::{Folders, kind, magic_path};
+use super::guard::{Outside, Settings, Survey};
+use super::{Key, Share};
+use crate::protocol::{Edit, Request};
+use crate::stored;
+use anyhow::{Context, Result};
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::fs::FileType;
+use rustix::fs::inotify::{self, CreateFlags, ReadFlags, WatchFlags};
+use std::collections::{BTreeMap, HashMap};
+use std::ffi::OsStr;
+use std::mem::MaybeUninit;
+use std::os::fd::OwnedFd;
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
+
+/// The user's editor needs watches too, from the same allowance.
+const MAX_WATCHES: usize = 30_000;
+/// Of one burst of edits, such as a checkout, this many are passed on.
+const MAX_EDITS: usize = 2000;
+const BURST: Duration = Duration::from_millis(60);
+
+pub struct Watcher {
+    journal: Journal,
+    shares: Vec<Share>,
+    /// Absent if the user has too many already.
+    inotify: Option<OwnedFd>,
+    watched: HashMap<i32, PathBuf>,
+    room: usize,
+    next_survey: Instant,
+}
+
+impl Watcher {
+    /// Tidies the record of changes and takes the first survey. To be done before the file server starts.
+    pub fn new(changes: &Path, shares: &[Share], settings: Settings, outside: Outside) -> Result<Self> {
+        let _lock = stored::lock_folder(changes, || ())?;
+        let open = || Journal::new(Folders::of(shares)?, Journal::files(changes)?);
+        open()?.compact(changes)?;
+        let allowance = std::fs::read_to_string("/proc/sys/fs/inotify/max_user_watches")
+            .ok()
+            .and_then(|text| text.trim().parse::<usize>().ok());
+        let (inotify, room) = (
+            inotify::init(CreateFlags::CLOEXEC | CreateFlags::NONBLOCK).ok(),
+            MAX_WATCHES.min(allowance.unwrap_or(0) / 4),
+        );
+        let mut watcher = Self {
+            journal: open()?,
+            shares: shares.into(),
+            inotify,
+            watched: HashMap::new(),
+            room,
+            next_survey: Instant::now(),
+        };
+        let read_only = shares.iter().filter(|share| share.read_only).map(|share| Key::from(&share.host)).collect();
+        watcher
+            .survey(Survey { settings, outside, read_only, ..watcher.journal.rules.survey.clone() })
+            .context("cannot survey the workspace")?;
+        Ok(watcher)
+    }
+
+    fn survey(&mut self, earlier: Survey) -> Result<()> {
+        let (start, journal) = (Instant::now(), &mut self.journal);
+        let (survey, mut folders) = Survey::take(&journal.folders, earlier, &|path| journal.is_guests_own(path));
+        if survey != journal.rules.survey {
+            journal.record(&Event::Survey(survey.into()))?;
+        }
+        for path in journal.rules.survey.guest_only.clone() {
+            let is_there =
+                journal.folders.status(&path).is_ok_and(|found| found.is_some_and(|found| kind(&found).is_dir()));
+            match (
+                journal.rules.is_guest_only(&journal.folders, &path, true),
+                journal.ledger.shadows.get(&path).map(|shadow| shadow.kind),
+            ) {
+                (true, None) if is_there => journal.add_stub(&path)?,
+                // The user has since asked to share it.
+                (false, Some(ShadowKind::Private)) => journal.replace_shadow(&path, None)?,
+                _ => {}
+            }
+        }
+        // If there is not room for all, git's folders and the shallow ones matter most.
+        folders
+            .sort_by_cached_key(|folder| (journal.rules.git_folder_of(folder).is_none(), folder.components().count()));
+        folders.iter().for_each(|folder| self.watch(folder));
+        self.next_survey = Instant::now() + 10 * start.elapsed();
+        Ok(())
+    }
+
+    fn watch(&mut self, folder: &Path) {
+        let events = WatchFlags::CREATE
+            | WatchFlags::DELETE
+            | WatchFlags::MOVE
+            | WatchFlags::MODIFY
+            | WatchFlags::ATTRIB
+            | WatchFlags::ONLYDIR;
+        if let Some((inotify, opened)) =
+            self.inotify.as_ref().filter(|_| self.watched.len() < self.room).zip(self.journal.folders.open(folder).ok())
+        {
+            self.watched.extend(
+                inotify::add_watch(inotify, magic_path(&opened), events).ok().map(|number| (number, folder.into())),
+            );
+        }
+    }
+
+    fn in_guest(&self, path: &Path) -> Option<String> {
+        let share =
+            self.shares.iter().filter(|share| path.starts_with(&share.host)).max_by_key(|share| share.host.len())?;
+        Path::new(&share.target).join(path.strip_prefix(&share.host).ok()?).to_str().map(Into::into)
+    }
+
+    /// Tells the guest where to mount folders of its own.
+    pub fn guest_only(&self) -> Request {
+        let stubs = self.journal.ledger.shadows.iter().filter(|(_, shadow)| shadow.kind == ShadowKind::Private);
+        Request::GuestOnly {
+            names: self.journal.rules.guest_only_names(),
+            paths: stubs.filter_map(|(path, _)| self.in_guest(path)).collect(),
+        }
+    }
+
+    /// Ends only if the record of changes cannot be read.
+    pub fn run(mut self, mut send: impl FnMut(Request)) -> Result<()> {
+        let mut is_stale = false;
+        loop {
+            // With no watches, only time tells that the survey may be stale.
+            let pause = self.next_survey.saturating_duration_since(Instant::now())
+                + if self.inotify.is_some() { BURST } else { Duration::from_secs(5) };
+            let patience = Some(Timespec::try_from(pause)?).filter(|_| is_stale || self.inotify.is_none());
+            let _ = poll(
+                &mut Vec::from_iter(self.inotify.iter().map(|inotify| PollFd::new(inotify, PollFlags::IN))),
+                patience.as_ref(),
+            );
+            std::thread::sleep(BURST);
+            let (events, has_lost_some) = self.read_events();
+            self.journal.catch_up()?;
+            let Journal { rules, folders, .. } = &self.journal;
+            is_stale |= has_lost_some
+                || events.keys().any(|path| {
+                    rules.guards(folders, path, FileType::Symlink).is_some() || rules.masks(folders, path, false)
+                });
+            let edits = self.edits(events);
+            if !edits.is_empty() {
+                send(Request::Replay(edits));
+            }
+            if is_stale && Instant::now() >= self.next_survey && self.survey(self.journal.rules.survey.clone()).is_ok()
+            {
+                is_stale = false;
+                send(self.guest_only());
+            }
+        }
+    }
+
+    fn read_events(&mut self) -> (BTreeMap<PathBuf, ReadFlags>, bool) {
+        let (mut events, mut buffer) = (BTreeMap::<PathBuf, ReadFlags>::new(), [MaybeUninit::uninit(); 16 << 10]);
+        let Some(inotify) = &self.inotify else { return (events, true) };
+        let (mut reader, mut has_lost_some) = (inotify::Reader::new(inotify, &mut buffer), false);
+        while let (Ok(event), ..100_000) = (reader.next(), events.len()) {
+            has_lost_some |= event.events().contains(ReadFlags::QUEUE_OVERFLOW);
+            if event.events().contains(ReadFlags::IGNORED) {
+                self.watched.remove(&event.wd());
+            }
+            if let Some((folder, name)) = self.watched.get(&event.wd()).zip(event.file_name()) {
+                *events.entry(folder.join(OsStr::from_bytes(name.to_bytes()))).or_insert(ReadFlags::empty()) |=
+                    event.events();
+            }
+        }
+        (events, has_lost_some)
+    }
+
+    /// Leaves out the guest's own doings, and what it cannot see.
+    fn edits(&mut self, mut events: BTreeMap<PathBuf, ReadFlags>) -> Vec<(Edit, String)> {
+        let mut edits = Vec::new();
+        while let Some((path, flags)) = events.pop_first() {
+            let Journal { rules, folders, .. } = &self.journal;
+            let now = folders.status(&path).unwrap_or_default().as_ref().map(kind);
+            let (is_folder, is_new) = (
+                now.map_or(flags.contains(ReadFlags::ISDIR), FileType::is_dir),
+                flags.intersects(ReadFlags::CREATE | ReadFlags::MOVED_TO),
+            );
+            let git = rules.git_folder_of(&path).map(|git| git == path);
+            if git == Some(false)
+                || rules.masks(folders, &path, is_folder)
+                || rules.is_guest_only(folders, &path, is_folder)
+            {
+                continue;
+            }
+            if is_new && is_folder {
+                self.watch(&path);
+                events.extend(
+                    self.journal
+                        .folders
+                        .list(&path)
+                        .unwrap_or_default()
+                        .into_iter()
+                        .map(|(name, _)| (path.join(name), ReadFlags::CREATE)),
+                );
+            }
+            let steps: &[Edit] = match (now.is_some(), is_folder, is_new) {
+                _ if edits.len() >= MAX_EDITS || self.journal.is_as_left(&path) => &[],
+                (false, _, true) | (true, true, false) => &[],
+                (false, true, _) => &[Edit::RemovedFolder],
+                (false, false, _) => &[Edit::Removed],
+                (true, true, true) => &[Edit::CreatedFolder],
+                (true, false, true) => &[Edit::Replaced, Edit::Created, Edit::Changed],
+                (true, false, false) => &[Edit::Changed],
+            };
+            edits.extend(self.in_guest(&path).iter().flat_map(|path| steps.iter().map(|step| (*step, path.clone()))));
+        }
+        edits
+    }
+}

@@ -1,0 +1,75 @@
+//! `diff` and `undo`.
+
+use crate::rig::Rig;
+
+const PREPARE: &str = r#"
+mkdir -p src/deep empty ignored locked; printf 'ignored\n.env\n' > .gitignore; head -c 3M /dev/urandom > ignored/binary
+echo hush > src/.env; echo run > src/deep/tool; chmod 751 src/deep/tool; ln -s ../tracked src/link; mkfifo pipe
+echo odd > "$(printf 'a\nb\033[31m\377')"; echo inside > locked/file; chmod 700 locked; truncate -s 1G sparse
+printf '#!/bin/sh\n' > .git/hooks/pre-push
+"#;
+
+const SNAPSHOT: &str = "find . -printf '%p %y %m %l\\n' | sort; find . -type f -size -100M -print0 | sort -z | xargs -0 cksum; stat -c %s sparse";
+
+#[test]
+fn undo_takes_back_anything_but_the_users_own_edits() {
+    let rig = Rig::with_repository();
+    rig.host(PREPARE);
+    let (before, run) = (rig.host(SNAPSHOT), |script: &str| {
+        rig.sbx(&["run", "shell", "--name", "box", "-m", "512m", "--", "-ec", script])
+    });
+    let ran = run("sudo find . -mindepth 1 -delete; ls -A");
+    ran.fails(0, &["files changed", "sbx undo box"]);
+    assert_eq!((ran.out.as_str(), rig.read("src/.env").as_str()), ("", "hush\n"));
+    let shown = rig.line("diff box").ok();
+    assert!(shown.contains("-one") && shown.contains("binary") && !shown.contains('\x1b'), "{shown}");
+    // A run that changes nothing does not get in the way.
+    run("true").ok();
+    rig.line("undo box").ok();
+    assert_eq!((rig.host(SNAPSHOT), rig.changed(None)), (before.clone(), vec![]));
+    assert_eq!(rig.sh("sleep 1; cat tracked; git log --format=%s").ok(), "one\nfirst\n");
+
+    run("echo 1 > tracked; echo 2 > tracked; mv src moved; chmod 0 locked; rmdir empty; echo now-a-file > empty; git add tracked; git commit -qm x").ok();
+    run("echo 3 > tracked; echo added > added").ok();
+    assert_eq!(rig.changed(None), ["added", "tracked"]);
+    rig.write("added", "mine now\n");
+    rig.line("undo box").fails(1, &["added", "-f"]);
+    assert_eq!((rig.read("tracked"), rig.read("added")), ("2\n".into(), "mine now\n".into()));
+    rig.line("undo box added -f").fails(0, &["is kept in"]);
+    assert!(rig.host("grep -rl 'mine now' ../home/sandboxes/box/changes/replaced").ends_with("/added\n"));
+    rig.line("stop box").ok();
+    rig.line("undo box").ok();
+    let without_objects = |snapshot: &str| {
+        Vec::from_iter(snapshot.lines().filter(|line| !line.contains(".git/objects/")).map(String::from))
+    };
+    assert_eq!(without_objects(&rig.host(SNAPSHOT)), without_objects(&before));
+
+    rig.line("create shell --undo-limit 1m").ok();
+    run("echo fine > tracked; rm ignored/binary").fails(1, &["Disk quota exceeded", "--undo-limit"]);
+    assert!(rig.workspace.join("ignored/binary").exists());
+    rig.line("run shell --undo-limit 8m -- -c >ignored/binary").ok();
+}
+
+#[test]
+fn an_undo_that_is_killed_loses_nothing_and_can_be_run_again() {
+    let rig = Rig::new();
+    rig.host("for n in $(seq 300); do mkdir -p d$((n % 7)); echo old $n > d$((n % 7))/f$n; done");
+    let (listing, rewrite) = ("grep -r . | sort", "for file in d*/*; do echo new > $file; done; mv d0 renamed");
+    let before = rig.host(listing);
+    rig.sbx(&["run", "shell", "--name", "box", "-m", "512m", "--", "-ec", rewrite]).ok();
+    for delay in (0..).map(|step| 1.5f64.powi(step)) {
+        let mut undo = rig
+            .command(&["undo", "box"])
+            .stdout(std::process::Stdio::null())
+            .stderr(std::process::Stdio::null())
+            .spawn()
+            .unwrap();
+        std::thread::sleep(std::time::Duration::from_secs_f64(delay / 1000.0));
+        let _ = undo.kill();
+        if let Some(status) = undo.wait().unwrap().code() {
+            assert_eq!(status, 0);
+            break;
+        }
+    }
+    assert_eq!(rig.host(listing), before);
+}

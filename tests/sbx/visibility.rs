@@ -1,0 +1,98 @@
+//! Masks, guest-only folders, file watchers and `cp`.
+
+use crate::rig::{self, Rig};
+
+const PREPARE: &str = r#"
+mkdir -p app/node_modules/left-pad config; printf 'node_modules/\n/target\n.env\n' > .gitignore; echo host > app/node_modules/left-pad/index.js
+echo fixture > test.key; echo A=1 > .env.example; git add .; git commit -qm more
+echo A=canary > .env; echo A=canary > app/.env.local; echo canary > id_ed25519; echo canary > config/own.json; ln -s .env alias
+echo '//registry.test/:_authToken=canary' > .npmrc; git remote add origin https://me:canary@git.test/r
+"#;
+
+const WATCH: &str = r#"
+const fs = require("fs"), log = (line) => fs.appendFileSync("/tmp/events", line + "\n");
+fs.watch("app", (kind, name) => log(`${kind} ${name}`));
+fs.watch("tracked", () => log("file " + fs.readFileSync("tracked", "utf8").trim()));
+log("ready");
+"#;
+
+#[test]
+fn secrets_stay_hidden_and_dependencies_stay_apart() {
+    let rig = Rig::with_repository();
+    rig.host(PREPARE);
+    rig.line("create shell --name box -m 1g --mask /config/own.json")
+        .fails(0, &["hidden from the guest: .env", "app/node_modules"]);
+    let search = "git add -Af; git config user.name A; sudo grep -Rs canary .; git grep --cached canary; cat test.key .env.example; git remote get-url origin";
+    assert_eq!(
+        rig.sbx(&["exec", "box", "bash", "-c", &format!("mv config moved; mv app a; mv a app; {search}")]).ok(),
+        "fixture\nA=1\nhttps://git.test/r\n"
+    );
+    assert_eq!(
+        rig.host("git config user.name; git remote get-url origin; cat config/own.json"),
+        "A\nhttps://me:canary@git.test/r\ncanary\n"
+    );
+    assert_eq!(rig.sh("echo B=2 > .env; cat .env").ok(), "B=2\n");
+    assert_eq!((rig.read(".env"), rig.changed(Some("held"))), ("A=canary\n".into(), vec![".env".to_owned()]));
+    assert!(!rig.line("diff box").ok().contains("canary"));
+
+    // On the guest's own disk, at any depth, and as removable as any folder.
+    let own = r#"on_disk() { test "$(stat -fc %T "$1")" = overlayfs; }
+        test -z "$(ls app/node_modules)"; echo guest > app/node_modules/file; on_disk app/node_modules
+        rm -rf app/node_modules; test ! -e app/node_modules; mkdir -p app/node_modules/x deep/er/node_modules/y; on_disk deep/er/node_modules/y
+        mkdir temporary; echo tag > temporary/tag; python3 -c 'import os; os.rename("temporary", "target")'; on_disk target/tag
+        mkdir app/target; ! on_disk app/target; mv deep shallow; on_disk shallow/er/node_modules/y"#;
+    rig.sh(own).ok();
+    assert_ne!(rig.sh("sudo umount app/node_modules; sudo mkdir app/node_modules/planted").status, 0);
+    rig.line("stop box").ok();
+    assert_eq!(
+        rig.sh("cat target/tag; ls app/node_modules shallow/er/node_modules | xargs").ok(),
+        "tag\napp/node_modules: x shallow/er/node_modules: y\n"
+    );
+    assert_eq!(
+        rig.host("find . -path '*node_modules*' -o -name target | sort | xargs"),
+        "./app/node_modules ./app/node_modules/left-pad ./app/node_modules/left-pad/index.js ./app/target\n"
+    );
+
+    rig.sbx(&["exec", "-d", "box", "node", "-e", WATCH]).ok();
+    let hears =
+        |event: &str| rig::eventually(event, || rig.sh("cat /tmp/events").out.lines().any(|line| line == event));
+    hears("ready");
+    for (edit, event) in [
+        ("echo 1 > app/new", "rename new"),
+        ("echo two > tracked", "file two"),
+        ("echo three > saved; mv saved tracked", "file three"),
+        ("mkdir app/folder", "rename folder"),
+        ("rmdir app/target", "rename target"),
+    ] {
+        rig.host(edit);
+        hears(event);
+    }
+    assert_eq!((rig.read("app/new"), rig.read("tracked")), ("1\n".into(), "three\n".into()));
+
+    rig.host("mkdir -p ../out/sub; echo a > ../out/sub/a; ln -s sub/a ../out/link; head -c 1M /dev/urandom > ../out/large; chmod 750 ../out/large");
+    for words in
+        ["cp ../out box:/tmp", "cp ../out/sub/a box:~/renamed", "cp box:/tmp/out ../back", "cp box:~/renamed ../back"]
+    {
+        rig.line(words).ok();
+    }
+    assert_eq!(
+        rig.host("cd ../back; cmp large ../out/large; cat renamed; readlink link; stat -c %a large"),
+        "a\nsub/a\n750\n"
+    );
+    rig.line("cp box:/missing ../back").fails(1, &["No such file"]);
+
+    rig.line("run shell --unmask .env.local").fails(125, &["sbx stop box"]);
+    rig.line("stop box").ok();
+    let shared = rig.sbx(&[
+        "run",
+        "shell",
+        "--unmask",
+        ".env.local",
+        "--share",
+        "node_modules",
+        "--",
+        "-c",
+        "cat app/.env.local app/node_modules/*/*",
+    ]);
+    assert_eq!(shared.ok(), "A=canary\nhost\n");
+}
