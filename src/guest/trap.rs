@@ -114,6 +114,10 @@ fn decode(notice: &seccomp_notif, is_wanted: Wanted) -> Option<Call> {
         .map(path)
         .collect::<Option<Vec<_>>>()
         .filter(|paths| paths.iter().any(|path| is_wanted(path)))?;
+    // Init means its own calls as they are.
+    if Path::new(&format!("/proc/self/task/{}", notice.pid)).exists() {
+        return None;
+    }
     Some(match (paths.pop()?, paths.pop(), mode) {
         (to, Some(from), _) => Call::Rename(from, to),
         (path, _, None) => Call::Remove(path),

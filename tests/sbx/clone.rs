@@ -142,7 +142,9 @@ fn a_pull_request_is_cloned_by_its_address_with_its_base_branch() {
     ]);
     ran.fails(0, &["not removed", "sbx fetch box"]);
     assert_eq!(ran.out, "/home/agent/thing\nproposal\norigin/release\n");
-    rig.sh("git fetch -q; git push origin HEAD").fails(128, &["403"]);
+    assert!(
+        rig.sh("git fetch -q; curl -sd x $(git remote get-url origin)/git-receive-pack").ok().starts_with("Blocked")
+    );
     rig.sh("git ls-remote $(git remote get-url origin | sed s/thing/other/)").fails(128, &["403"]);
     crate::rig::finish(rig.command(&["fetch", "box"]).current_dir(rig.root.join("into")), b"").ok();
     assert_eq!(rig.host("git -C ../into log -1 --format=%s sandbox-box/pr-7"), "review\n");

@@ -71,7 +71,7 @@ pub fn finish(command: &mut Command, input: &[u8]) -> Ran {
 pub fn eventually(what: &str, mut is_so: impl FnMut() -> bool) {
     let start = Instant::now();
     while !is_so() {
-        assert!(start.elapsed() < PATIENCE, "it never happened: {what}");
+        assert!(start.elapsed() < PATIENCE / 3, "it never happened: {what}");
         std::thread::sleep(Duration::from_millis(100));
     }
 }

@@ -225,9 +225,26 @@ impl Changes {
         let is_unguarded =
             || !rules.survey.settings.guard && rules.guards(folders, path, FileType::RegularFile).is_some();
         let flagged = kind != ChangeKind::Deleted
-            && ((!is_in_git_folder && (rules.flags(folders, path) || is_unguarded()))
+            && ((!is_in_git_folder
+                && (rules.flags(folders, path) || is_unguarded())
+                && !(kind == ChangeKind::Added && self.is_worktree_copy(path)))
                 || (sides[1].is(FileType::Symlink) && leaves()));
         Some(Change { path: path.into(), kind, held, flagged, is_in_git_folder: is_in_git_folder && !flagged, sides })
+    }
+
+    /// Whether this is a new worktree's copy of a file in the share, which is either the user's or flagged itself.
+    fn is_worktree_copy(&self, path: &Path) -> bool {
+        let folders = &self.journal.folders;
+        let is_worktree = |top: &&Path| {
+            folders.read(&top.join(".git"), 4096).is_ok() && self.journal.is_guests_own(&top.join(".git"))
+        };
+        let original = || {
+            Some(folders.root_of(path)?.0.join(path.strip_prefix(path.ancestors().skip(1).find(is_worktree)?).ok()?))
+        };
+        original().is_some_and(|original| {
+            original != path
+                && folders.read(&original, MAX_SHOWN).is_ok_and(|bytes| folders.read(path, MAX_SHOWN) == Ok(bytes))
+        })
     }
 
     /// Before and after, without what was hidden from the guest.

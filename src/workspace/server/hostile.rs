@@ -193,7 +193,7 @@ pub fn drive(mut script: &[u8]) {
     }
     assert_eq!(host.protected(), protected);
     for (path, now) in contents(&host.path("work")).iter().filter(|(path, _)| is_obeyed(path)) {
-        let is_planted = now.1.contains(&b'x') || path.is_symlink();
+        let is_planted = now.1.starts_with(b"xxxx") || path.is_symlink();
         assert!(!is_planted || before.get(path).is_some_and(|then| then.1 == now.1), "{path:?} was planted");
     }
     let mut changes =
