@@ -17,7 +17,7 @@ with open("mapped", "w+b") as file:
     with mmap.mmap(file.fileno(), 5) as memory:
         memory[:] = b"bytes"
 def churn(worker):
-    for n in range(40):
+    for n in range(500):
         with open(f"many/{worker}-{n}.tmp", "w") as file:
             file.write("x")
         os.rename(f"many/{worker}-{n}.tmp", f"many/{worker}-{n}")
@@ -47,7 +47,7 @@ fn shares_work_for_real_programs_and_lead_nowhere_else() {
     rig.line("create shell . ../docs:/docs:ro locked:ro --name box").ok();
     assert_eq!(rig.sh("pwd").ok().trim_end(), rig.workspace.to_str().unwrap());
 
-    assert_eq!(rig.sh(PROGRAMS).ok(), "Test \"Q\" Name <test@example.com>\n42\n640\n");
+    assert_eq!(rig.sh(PROGRAMS).ok(), "Test \"Q\" Name <test@example.com>\n42\n8000\n");
     assert_eq!(rig.read("mapped"), "bytes");
     rig.sh("sudo sh -c 'echo x > by-root; chmod 4755 by-root'").ok();
     let made = rig.workspace.join("by-root").metadata().unwrap();
@@ -78,4 +78,15 @@ fn shares_work_for_real_programs_and_lead_nowhere_else() {
     std::fs::rename(rig.root.join("docs"), rig.root.join("elsewhere")).unwrap();
     std::os::unix::fs::symlink("elsewhere", rig.root.join("docs")).unwrap();
     rig.line("start box").fails(1, &["resolves somewhere else"]);
+}
+
+#[test]
+fn a_large_tree_is_listed_whole_with_few_descriptors() {
+    let rig = Rig::new();
+    for folder in (0..1000).map(|number| rig.workspace.join(number.to_string())) {
+        std::fs::create_dir(&folder).unwrap();
+        (0..100).for_each(|number| std::fs::write(folder.join(number.to_string()), "").unwrap());
+    }
+    rig.host(&format!("ulimit -n 200; '{}' create shell --name box -m 1g", env!("CARGO_BIN_EXE_sbx")));
+    assert_eq!(rig.sh("find . -type f -empty | wc -l").ok(), "100000\n");
 }

@@ -133,10 +133,13 @@ impl Overlay {
             return Ok(Some(Seen { status: host, object: None }));
         }
         // Always a copy, even with no login in it yet: the guest could keep the real file open.
-        let (object, _) =
+        let (object, file) =
             vault.add(folders.open(path)?, host.stx_mode, Some(&logins::scrub(&folders.read(path, MAX_JUDGED)?)))?;
         self.journal.shadow(path, Some((ShadowKind::View, Some(object))))?;
-        self.in_vault(object)
+        let view = self.in_vault(object)?;
+        // It may have been an ordinary file when the guest opened it.
+        self.effects.extend(view.map(|view| Effect::Became(Identity::of(&host), Identity::of(&view.status), file)));
+        Ok(view)
     }
 
     fn existing(&mut self, path: &Path) -> Result<Seen> {

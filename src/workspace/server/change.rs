@@ -77,11 +77,9 @@ impl Server {
         if status(&found.descriptor, name.bytes()).is_ok_and(|host| self.tree.pinned.contains(&Identity::of(&host))) {
             return Err(Errno::BUSY);
         }
-        Ok(Place {
-            share: found.share,
-            occupant: self.overlay.see(&path)?.map(|seen| Identity::of(&seen.status)),
-            path,
-        })
+        let occupant = self.overlay.see(&path)?.map(|seen| Identity::of(&seen.status));
+        self.follow_effects();
+        Ok(Place { share: found.share, occupant, path })
     }
 
     pub(super) fn make(&mut self, folder: NodeId, name: Name<'_>, new: New<'_>) -> Result<(EntryOut, Option<File>)> {

@@ -76,6 +76,7 @@ impl Server {
             other => Some(other?),
         };
         let seen = self.overlay.see_given(&name.within(folder.path()?), host)?.ok_or(Errno::NOENT)?;
+        self.follow_effects();
         self.tree.enter(folder.share, parent, name, &seen.status)
     }
 
