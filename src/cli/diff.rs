@@ -83,6 +83,17 @@ pub fn clone_rows(sandbox: &Sandbox, spec: &Spec) -> Result<Vec<Row>> {
     Ok(fields.as_chunks().0.iter().map(row).collect())
 }
 
+pub fn warn_if_repository_deleted(ui: &Ui, changes: &[Change]) {
+    for change in
+        changes.iter().filter(|change| change.kind == ChangeKind::Deleted && change.path.ends_with(".git/HEAD"))
+    {
+        ui.notice(&format!(
+            "the git repository {} was deleted; `sbx undo` puts it back",
+            change.path.with_file_name("").display()
+        ));
+    }
+}
+
 pub fn warn_if_full(ui: &Ui, changes: &Changes, name: &Name) {
     if changes.journal.ledger.is_full {
         let limit = changes.journal.rules.survey.settings.undo_limit;
@@ -117,7 +128,8 @@ pub fn run(ui: &Ui, environment: &Environment<'_>, args: Args) -> Result<u8> {
         listed.iter().try_for_each(|change| patch::show(ui, &Row::of(&spec, change), &changes.contents(change)))?;
     }
     if !in_git.is_empty() {
-        ui.notice(&format!("git itself changed {} of its own, as a commit does", count(in_git.len(), "file")));
+        ui.notice(&format!("not listed: {} in git's own folders", count(in_git.len(), "changed file")));
+        warn_if_repository_deleted(ui, &in_git);
     }
     Ok(0)
 }

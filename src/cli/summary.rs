@@ -31,13 +31,8 @@ pub fn show(
         Vec::new()
     };
     let changes = sandbox.changes()?;
-    rows.extend(
-        changes
-            .list(Runs::Current)?
-            .iter()
-            .filter(|change| !change.is_in_git_folder)
-            .map(|change| Row::of(spec, change)),
-    );
+    let listed = changes.list(Runs::Current)?;
+    rows.extend(listed.iter().filter(|change| !change.is_in_git_folder).map(|change| Row::of(spec, change)));
     if let landed @ 1.. = rows.iter().filter(|row| !row.held).count() {
         let (place, next) = if spec.clone.is_some() { (" in the clone", "fetch") } else { ("", "undo") };
         ui.notice(&format!(
@@ -50,6 +45,11 @@ pub fn show(
         .inspect(|names| ui.notice(&format!("held until `sbx apply {name}`: {names}")));
     some_of(rows.iter().filter(|row| row.flagged && !row.held).map(Row::name))
         .inspect(|names| ui.notice(&format!("flagged, so read before you run: {names}")));
+    if !is_leaving {
+        some_of(sandbox.unfetched(spec).unwrap_or_default().into_iter())
+            .inspect(|names| ui.notice(&format!("new commits on {names} (`sbx fetch {name}`)")));
+    }
+    diff::warn_if_repository_deleted(ui, &listed);
     diff::warn_if_full(ui, &changes, name);
     let blocked =
         environment.store.network_log(name)?.blocked.into_iter().filter(|row| row.last_seen.as_str() >= started);

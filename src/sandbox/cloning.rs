@@ -149,7 +149,8 @@ impl Environment<'_> {
         let _step = self.progress.wait("Copying the history");
         match cloning.export(sandbox) {
             Err(error) if sandbox.cloned_mark().exists() => {
-                Ok(self.progress.notice(&format!("newer commits cannot be pulled: {}", causes(&error))))
+                self.progress.notice(&format!("newer commits cannot be pulled: {}", causes(&error)));
+                Ok(())
             }
             other => other,
         }

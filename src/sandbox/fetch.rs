@@ -56,11 +56,7 @@ impl Sandbox {
             repository.import(&mut BufReader::new(self.git("pack", &part.guest, &[], list.as_bytes(), MAX_DATA)?))?;
             repository.import_large_files(self.git("large_files", &part.guest, &[], b"", MAX_DATA)?)?;
         }
-        let earlier = Fetched::load(&record)?;
-        if earlier.is_none() && (what != Fetch::Everything || !lacking.is_empty()) {
-            repository.set_tips(&remote, &repository.leftovers(&remote)?)?;
-        }
-        let mut fetched = earlier.unwrap_or_default();
+        let mut fetched = Fetched::load(&record)?.unwrap_or_default();
         if what == Fetch::Everything {
             // One whose objects came, but whose ref was never set, is not safe yet.
             tips.retain(|tip| lacking.contains(tip) || fetched.commits.contains(&tip.1.to_string()));
@@ -69,6 +65,14 @@ impl Sandbox {
         fetched.commits.extend(tips.iter().map(|(_, id)| id.to_string()));
         fetched.save(&record)?;
         Ok(Brought { tips, moved })
+    }
+
+    /// The clone's branches that have commits which are nowhere else.
+    pub fn unfetched(&self, spec: &super::Spec) -> Result<Vec<String>> {
+        let Some(cloning) = &spec.clone else { return Ok(Vec::new()) };
+        let fetched = Fetched::load(&self.folder.join("fetched.json"))?.unwrap_or_default().commits;
+        let tips = Repository::parse_tips(&self.git_text("unpublished", &cloning.top, &["tips"])?)?;
+        Ok(tips.into_iter().filter(|(_, id)| !fetched.contains(&id.to_string())).map(|(name, _)| name).collect())
     }
 
     pub(super) fn has_held_changes(&self) -> Result<bool> {
@@ -96,6 +100,9 @@ impl Environment<'_> {
         let parts = if cloning.address().is_some() { vec![here(&cloning)?] } else { cloning.parts().into() };
         self.while_running(sandbox, || {
             let (_lock, _step) = (stored::lock_folder(&sandbox.folder, || ())?, self.progress.wait("Fetching"));
+            if !sandbox.folder.join("fetched.json").exists() {
+                parts.iter().try_for_each(|part| Repository::open(&part.host)?.keep_leftovers(&sandbox.remote()))?;
+            }
             let mut brought = sandbox.fetch_part(&parts[0], what, what != Fetch::ForGit)?;
             for part in &parts[1..] {
                 let moved = sandbox.fetch_part(part, what, true)?.moved;
@@ -121,7 +128,8 @@ impl Environment<'_> {
         let Some(cloning) = sandbox.spec()?.clone.filter(|_| sandbox.cloned_mark().exists()) else { return Ok(()) };
         if cloning.address().is_none() {
             let moved = self.fetch(sandbox, Fetch::Everything).map_err(unsure)?.moved;
-            return Ok(moved.iter().for_each(|saved| self.progress.notice(&format!("saved as {saved}"))));
+            moved.iter().for_each(|saved| self.progress.notice(&format!("saved as {saved}")));
+            return Ok(());
         }
         let tips = self
             .while_running(sandbox, || Repository::parse_tips(&sandbox.git_text("unpublished", &cloning.top, &[])?))

@@ -53,9 +53,24 @@ fn a_clone_has_only_the_history_and_its_work_comes_back() {
     rig.line("run shell app --name box --direct").fails(125, &["works in a clone"]);
 
     rig.sh("git branch -qD bad; echo stashed > file; git stash -q; echo unsaved > notes; cd ../module; git commit -q --allow-empty -m inner").ok();
-    rig.line("rm box").fails(0, &["saved as sandbox-box/uncommitted"]);
-    let saved = "git show sandbox-box/uncommitted:app/notes sandbox-box/stash-0:app/file; git -C module log -1 --format=%s sandbox-box/detached; git remote";
+    // A repository that the agent made is not fetched, whether or not it has a commit.
+    for step in ["git init -q own; touch own/file", "git -C own commit -q --allow-empty -m own"] {
+        rig.sh(step).ok();
+        rig.line("rm box").fails(1, &["cannot save the work", "own"]);
+    }
+    rig.sh(
+        "rm -rf own; git branch -m topic topic/renamed; git commit -q --allow-empty -m last; git branch uncommitted/x",
+    )
+    .ok();
+    rig.line("rm box").fails(0, &["saved as sandbox-box/topic/renamed", "saved as sandbox-box/uncommitted-"]);
+    let saved = "git show $(git for-each-ref --format='%(refname)' 'refs/remotes/*/uncommitted-*'):app/notes sandbox-box/stash-0:app/file; git -C module log -1 --format=%s sandbox-box/detached; git remote";
     assert_eq!(rig.host(saved), "unsaved\nstashed\ninner\norigin\n");
+
+    rig.line("create shell --clone --name box -m 512m").ok();
+    assert_eq!(
+        rig.host("git fetch -q --prune sandbox-box; git log --all --format=%s | grep -c 'Uncommitted work'"),
+        "1\n"
+    );
 }
 
 #[test]

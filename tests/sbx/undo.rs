@@ -44,6 +44,12 @@ fn undo_takes_back_anything_but_the_users_own_edits() {
     };
     assert_eq!(without_objects(&rig.host(SNAPSHOT)), without_objects(&before));
 
+    run("echo theirs > tracked; git add tracked").ok();
+    rig.host("echo staged > mine; git add mine; echo later > mine");
+    rig.line("undo box").fails(1, &[".git/index"]);
+    assert_eq!(rig.host("git show :mine; git add mine"), "staged\n");
+    rig.line("undo box").ok();
+
     rig.line("create shell --undo-limit 1m").ok();
     run("echo fine > tracked; rm ignored/binary").fails(1, &["Disk quota exceeded", "--undo-limit"]);
     assert!(rig.workspace.join("ignored/binary").exists());

@@ -11,10 +11,15 @@ use crate::workspace::key::normalise;
 use anyhow::{Context, Result};
 use rustix::fs::{self, AtFlags, FileType, Mode};
 use rustix::io::Errno;
+use std::collections::HashSet;
+use std::ffi::OsStr;
+use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 /// The copies of this many commands are kept.
 const KEPT_COPIES: usize = 20;
+
+type Step = (PathBuf, State);
 
 #[derive(Default)]
 pub struct Undone {
@@ -118,15 +123,14 @@ impl Changes {
     }
 
     /// Each path to restore with what it is to become, in order; and those that someone else has edited.
-    fn plan(&self, run: u64, paths: &[PathBuf], force: bool) -> Result<(Vec<(PathBuf, State)>, Vec<PathBuf>)> {
+    fn plan(&self, run: u64, paths: &[PathBuf], force: bool) -> Result<(Vec<Step>, Vec<PathBuf>)> {
         let (rules, mut steps, mut edited) = (&self.journal.rules, Vec::new(), Vec::new());
         for (path, versions) in self.since(run).filter(|(path, _)| is_chosen(path, paths)) {
             let (wanted, now, git) = (versions[0].state, self.host(path)?, rules.git_folder_of(path));
             let is_ours = self.journal.is_as_left(path) && !versions.iter().any(|version| version.is_mixed);
-            // `git status` rewrites the index.
             let is_settled = force
                 || is_ours
-                || (git.is_some() && path.ends_with("index"))
+                || git.is_some_and(|git| path == git.join("index") && self.is_only_refreshed(git, wanted).is_some())
                 || self.are_same(path, [wanted.into(), now]);
             // A later commit of the user's may be built on the guest's objects.
             let is_object =
@@ -142,6 +146,32 @@ impl Changes {
             rules.git_folder_of(path).is_none_or(|git| !edited.iter().any(|other| other.starts_with(git)))
         });
         Ok((steps, edited))
+    }
+
+    /// `git status` rewrites the index, so a newer one is an edit only if it has staged what is in no file.
+    fn is_only_refreshed(&self, git: &Path, wanted: State) -> Option<()> {
+        let (path, folders) = (git.join("index"), &self.journal.folders);
+        let entries = |side| {
+            let file = self.open_side(&path, side).ok()?;
+            let index =
+                gix::index::File::at(magic_path(&file), gix::hash::Kind::Sha1, false, Default::default()).ok()?;
+            let files = index.entries().iter().filter(|entry| !entry.mode.is_submodule());
+            Some(HashSet::<_>::from_iter(
+                files.map(|entry| (git.with_file_name(OsStr::from_bytes(entry.path(&index))), entry.id)),
+            ))
+        };
+        let (old, new) = (
+            Some(wanted).filter(|old| *old != State::Absent).and_then(|old| entries(old.into())).unwrap_or_default(),
+            entries(self.host(&path).ok()?)?,
+        );
+        let is_safe = |(file, id): &(PathBuf, gix::ObjectId)| {
+            let hash =
+                || gix::objs::compute_hash(id.kind(), gix::objs::Kind::Blob, &folders.read(file, 64 << 20).ok()?).ok();
+            let name = id.to_string();
+            let is_guests = self.journal.is_guests_own(&git.join("objects").join(&name[..2]).join(&name[2..]));
+            is_guests || self.journal.is_as_left(file) || hash() == Some(*id)
+        };
+        new.difference(&old).all(is_safe).then_some(())
     }
 
     pub fn undo(&mut self, runs: Runs, paths: &[PathBuf], force: bool, copies: &Path) -> Result<Undone> {

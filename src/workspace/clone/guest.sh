@@ -2,6 +2,7 @@
 # The guest's side of git. The arguments are one of these functions, a repository's folder, and the function's own.
 # The host trusts nothing that they print.
 set -euo pipefail
+shopt -s inherit_errexit
 export GIT_TERMINAL_PROMPT=0 GIT_LFS_SKIP_SMUDGE=1
 
 own_folder() {
@@ -81,7 +82,7 @@ tree_of_files() (
     GIT_INDEX_FILE=$(mktemp -d)/index
     cp "$(git rev-parse --git-path index)" "$GIT_INDEX_FILE" 2>/dev/null || true
     export GIT_INDEX_FILE
-    git add -A 2>/dev/null
+    git add -A --no-warn-embedded-repo
     git write-tree
     rm -r "${GIT_INDEX_FILE%/*}"
 )
@@ -89,6 +90,23 @@ tree_of_files() (
 tips() {
     git for-each-ref --format='%(objectname) %(refname:lstrip=2)' refs/heads
     if ! git symbolic-ref -q HEAD >/dev/null; then echo "$(git rev-parse HEAD) detached"; fi
+}
+
+# A tree only names the commit of a repository inside it. The host fetches from those that it made, and from no other.
+check_nested() {
+    local ours folder work
+    ours=$(git rev-parse --path-format=absolute --git-common-dir)
+    git ls-tree -rz "$1" | sed -zn 's/^160000 [^\t]*\t//p' | while read -rd '' folder; do
+        if [ ! -e "$folder/.git" ] || grep -qs '^/run/sandbox/source' "$folder/.git/objects/info/alternates" ||
+            [ "$(git -C "$folder" rev-parse --path-format=absolute --git-common-dir)" = "$ours" ]; then
+            continue
+        fi
+        work=$(cd "$folder" && unpublished)
+        if [ -n "$work" ]; then
+            echo "$PWD/$folder is a repository of its own, with work that is nowhere else; sbx cp can copy it out" >&2
+            exit 1
+        fi
+    done
 }
 
 # Also what is on no branch: stashes, tags, and each work tree's files.
@@ -101,6 +119,7 @@ all_work() {
     git worktree list --porcelain | sed -n 's/^worktree //p' | while read -r folder; do
         cd "$folder" 2>/dev/null || continue
         tree=$(tree_of_files)
+        check_nested "$tree"
         parent=$(git rev-parse -q --verify HEAD || true)
         if [ "$tree" != "$(git rev-parse -q --verify 'HEAD^{tree}' || git hash-object -t tree /dev/null)" ]; then
             echo "$(git -c user.name=sbx -c user.email=sbx@localhost commit-tree ${parent:+-p "$parent"} -m 'Uncommitted work' "$tree") uncommitted$count"
@@ -111,9 +130,9 @@ all_work() {
     done
 }
 
-# The same, less what came from the network.
+# Of that, or of the branches if the argument is "tips", what did not come from a remote.
 unpublished() {
-    all_work | while read -r commit name; do
+    "${1:-all_work}" | while read -r commit name; do
         if [ -n "$(git rev-list -1 "$commit" --not --remotes --glob=refs/sbx)" ]; then echo "$commit $name"; fi
     done
 }
@@ -129,8 +148,10 @@ large_files() {
 }
 
 changes() {
+    local tree
+    tree=$(tree_of_files)
     git -c core.quotePath=false diff --no-renames --no-ext-diff --no-color "$@" \
-        "$(git rev-parse -q --verify refs/sbx/start || git hash-object -t tree /dev/null)" "$(tree_of_files)"
+        "$(git rev-parse -q --verify refs/sbx/start || git hash-object -t tree /dev/null)" "$tree"
 }
 
 # Only a subfolder is shared, so git would take the rest of the repository for deleted. It is filled in from the

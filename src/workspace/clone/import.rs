@@ -39,8 +39,18 @@ impl Repository {
             Some((name.to_owned(), id.parse().ok()?))
         };
         let tips: Option<Vec<Tip>> = String::from_utf8_lossy(text).lines().map(tip).collect();
-        tips.filter(|tips| tips.len() <= MAX_TIPS)
-            .with_context(|| format!("the sandbox's list of branches is malformed, or has over {MAX_TIPS}"))
+        let mut tips = tips
+            .filter(|tips| tips.len() <= MAX_TIPS)
+            .with_context(|| format!("the sandbox's list of branches is malformed, or has over {MAX_TIPS}"))?;
+        // Branches come first, and one may have the name that is then given to a stash, say.
+        let mut taken = std::collections::HashSet::new();
+        for (name, id) in &mut tips {
+            if taken.contains(name.as_str()) {
+                *name = format!("{name}-{}", id.to_hex_with_len(7));
+            }
+            taken.extend(name.match_indices('/').map(|(end, _)| name[..end].to_owned()).chain([name.clone()]));
+        }
+        Ok(tips)
     }
 
     pub fn has_commit(&self, id: ObjectId) -> bool {
@@ -95,9 +105,10 @@ impl Repository {
         let kind_of = |id: ObjectId| {
             kinds.get(&id).copied().or_else(|| self.git.find_header(id).ok().map(|header| header.kind()))
         };
-        wanted.into_iter().try_for_each(|(id, kind)| {
-            Ok(ensure!(kind_of(id) == Some(kind), "it needs the {kind} {id}, which is missing"))
-        })
+        for (id, kind) in wanted {
+            ensure!(kind_of(id) == Some(kind), "it needs the {kind} {id}, which is missing");
+        }
+        Ok(())
     }
 
     /// Takes Git LFS files from an archive. Each is stored under the hash of what it holds, whatever it was called.
@@ -120,40 +131,59 @@ impl Repository {
         Ok(())
     }
 
-    /// Sets `refs/remotes/REMOTE/*`, and nothing else. Returns the names that moved.
-    pub fn set_tips(&self, remote: &str, tips: &[Tip]) -> Result<Vec<String>> {
-        let (prefix, mut moved, mut edits) = (format!("refs/remotes/{remote}/"), Vec::new(), Vec::new());
-        let before: HashMap<_, _> = self.refs(&prefix)?.into_iter().collect();
-        for (name, id) in tips.iter().filter(|(name, id)| before.get(&format!("{prefix}{name}")) != Some(id)) {
-            ensure!(self.has_commit(*id), "the sandbox did not send the commit of {name}");
+    fn edit(&self, changes: impl IntoIterator<Item = (String, Option<ObjectId>)>) -> Result<()> {
+        let edit = |(name, id): (String, Option<ObjectId>)| {
             let log = LogChange { mode: RefLog::AndReference, force_create_reflog: true, message: "sbx fetch".into() };
-            let change = Change::Update { log, expected: PreviousValue::Any, new: (*id).into() };
-            edits.push(RefEdit { change, name: format!("{prefix}{name}").try_into()?, deref: false });
-            moved.push(format!("{remote}/{name}"));
-        }
-        let now = gix::date::Time::now_utc().to_string();
+            let change = match id {
+                Some(id) => Change::Update { log, expected: PreviousValue::Any, new: id.into() },
+                None => Change::Delete { expected: PreviousValue::Any, log: RefLog::AndReference },
+            };
+            anyhow::Ok(RefEdit { change, name: name.try_into()?, deref: false })
+        };
+        let (edits, now) =
+            (changes.into_iter().map(edit).collect::<Result<Vec<_>>>()?, gix::date::Time::now_utc().to_string());
         let done = self.git.edit_references_as(
             edits,
             Some(gix::actor::SignatureRef { name: "sbx".into(), email: "".into(), time: &now }),
         );
-        done.map_err(|error| {
-            hinted(
-                format!("cannot update {prefix}: {:#}", anyhow::Error::from(error)),
-                format!("git remote prune {remote}"),
-            )
-        })?;
-        Ok(moved)
+        done.map(drop).with_context(|| format!("cannot update the refs in {}", self.top.display()))
     }
 
-    /// What an earlier sandbox of the same name left, and is not merged, under names that this one will not take.
-    pub fn leftovers(&self, remote: &str) -> Result<Vec<Tip>> {
+    /// Gives unmerged commits names that neither a later fetch nor a prune can take away.
+    fn keep(&self, remote: &str, ids: impl Iterator<Item = ObjectId>) -> Result<()> {
         let head = self.head()?;
         let is_merged = |id: ObjectId| {
             head.is_some_and(|head| self.git.merge_base(id, head).is_ok_and(|base| base.is_some_and(|base| base == id)))
         };
-        let unmerged = self.refs(&format!("refs/remotes/{remote}/"))?.into_iter().filter(|(_, id)| !is_merged(*id));
-        Ok(Vec::from_iter(HashMap::<_, _>::from_iter(
-            unmerged.map(|(_, id)| (format!("earlier-{}", id.to_hex_with_len(10)), id)),
-        )))
+        self.edit(HashMap::<_, _>::from_iter(
+            ids.filter(|id| !is_merged(*id))
+                .map(|id| (format!("refs/sbx/{remote}/{}", id.to_hex_with_len(12)), Some(id))),
+        ))
     }
+
+    /// For what an earlier sandbox of the same name left.
+    pub fn keep_leftovers(&self, remote: &str) -> Result<()> {
+        self.keep(remote, self.refs(&format!("refs/remotes/{remote}/"))?.into_iter().map(|(_, id)| id))
+    }
+
+    /// Sets `refs/remotes/REMOTE/*`. Returns the names that moved.
+    pub fn set_tips(&self, remote: &str, tips: &[Tip]) -> Result<Vec<String>> {
+        let before: HashMap<_, _> = self.refs(&format!("refs/remotes/{remote}/"))?.into_iter().collect();
+        let named = tips.iter().map(|(name, id)| (format!("refs/remotes/{remote}/{name}"), *id));
+        let moving = Vec::from_iter(named.filter(|(name, id)| before.get(name) != Some(id)));
+        ensure!(moving.iter().all(|(_, id)| self.has_commit(*id)), "the sandbox did not send a commit that it named");
+        // As when `fix` has become `fix/a`.
+        let in_the_way = Vec::from_iter(
+            before.iter().filter(|(old, _)| moving.iter().any(|(new, _)| new != *old && clash(old, new))),
+        );
+        self.keep(remote, in_the_way.iter().map(|(_, id)| **id))?;
+        self.edit(in_the_way.iter().map(|(name, _)| (name.to_string(), None)))?;
+        self.edit(moving.iter().map(|(name, id)| (name.clone(), Some(*id))))?;
+        Ok(moving.iter().map(|(name, _)| name.trim_start_matches("refs/remotes/").into()).collect())
+    }
+}
+
+/// Refs are files, so one cannot be called what another is in.
+fn clash(a: &str, b: &str) -> bool {
+    std::path::Path::new(a).starts_with(b) || std::path::Path::new(b).starts_with(a)
 }

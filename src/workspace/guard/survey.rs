@@ -161,7 +161,7 @@ impl Survey {
                     !path.is_dir() && !survey.settings.tracked.contains(path) && !path.ends_with(".env.example")
                 };
                 if rules.masks(folders, link, false) {
-                    survey.masked.extend(Vec::from_iter(inside(trail(link)).last().filter(is_secret)));
+                    survey.masked.extend(Vec::from_iter(inside(trail(link)).next_back().filter(is_secret)));
                 }
             }
             if survey == rules.survey {
