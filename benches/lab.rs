@@ -38,7 +38,9 @@ fn measure(backend: &str) -> (Duration, u64) {
     }
     ran.ok();
     // So that every device has had work to do.
-    rig.sh("head -c 4M /dev/urandom | tee shared ~/own; sync").ok();
+    let ran = rig.sh("head -c 1M /dev/urandom | tee shared ~/own; sync");
+    let console = || std::fs::read_to_string(rig.folder_of("box").join("console.log"));
+    assert!(ran.status == 0, "{backend}: {}{:?}", ran.err, console());
     (time, own_memory(rig.pids("box")[1]))
 }
 
