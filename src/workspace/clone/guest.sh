@@ -101,7 +101,7 @@ check_nested() {
             [ "$(git -C "$folder" rev-parse --path-format=absolute --git-common-dir)" = "$ours" ]; then
             continue
         fi
-        work=$(cd "$folder" && unpublished)
+        work=$(cd "$folder" && unpublished all_work)
         if [ -n "$work" ]; then
             echo "$PWD/$folder is a repository of its own, with work that is nowhere else; sbx cp can copy it out" >&2
             exit 1
