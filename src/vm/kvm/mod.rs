@@ -7,6 +7,7 @@ mod acpi;
 mod boot;
 mod bus;
 mod cpuid;
+mod footprint;
 #[cfg(any(test, feature = "fuzz"))]
 pub mod hostile;
 mod layout;

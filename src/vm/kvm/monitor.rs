@@ -4,7 +4,7 @@
 use super::bus::{Bus, Ending};
 use super::routing::Routing;
 use super::virtio::{self, Device, Function};
-use super::{Job, Memory, boot, layout, vcpu};
+use super::{Job, Memory, boot, footprint, layout, vcpu};
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use kvm_bindings::{KVM_API_VERSION, kvm_userspace_memory_region};
 use kvm_ioctls::{Cap, IoEventAddress, Kvm, NoDatamatch, VmFd};
@@ -31,6 +31,7 @@ const STACK: usize = 256 << 10;
 
 /// The confined child's work.
 pub fn run(job: Job) -> Result<()> {
+    footprint::share_one_heap();
     // SAFETY: the descriptor is /dev/kvm, and is ours alone.
     let kvm = unsafe { Kvm::from_raw_fd(job.kvm.take::<File>().into_raw_fd()) };
     let memory: &'static Memory = Box::leak(layout::allocate(job.memory.0)?.into());
@@ -64,6 +65,7 @@ pub fn run(job: Job) -> Result<()> {
     for (index, processor) in processors.into_iter().enumerate() {
         spawn(format!("vcpu-{index}"), Box::new(move || vcpu::run(processor, bus)))?;
     }
+    footprint::shed_start_up();
     match ending.recv()?? {
         Ending::PowerOff => Ok(()),
         Ending::Reset => bail!("the guest reset itself: its kernel panicked, or it was told to reboot"),
