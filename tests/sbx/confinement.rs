@@ -34,7 +34,7 @@ pub fn check_processes(rig: &Rig, name: &str) {
             assert!(
                 !open.starts_with(rig.root.join("home"))
                     || open.ends_with("disk.ext4")
-                    || open.starts_with(rig.folder_of(name).join("image")),
+                    || ["image", "changes"].iter().any(|own| open.starts_with(rig.folder_of(name).join(own))),
                 "{open:?}"
             );
         }

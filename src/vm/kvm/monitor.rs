@@ -65,7 +65,6 @@ pub fn run(job: Job) -> Result<()> {
     for (index, processor) in processors.into_iter().enumerate() {
         spawn(format!("vcpu-{index}"), Box::new(move || vcpu::run(processor, bus)))?;
     }
-    footprint::shed_start_up();
     match ending.recv()?? {
         Ending::PowerOff => Ok(()),
         Ending::Reset => bail!("the guest reset itself: its kernel panicked, or it was told to reboot"),

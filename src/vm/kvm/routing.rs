@@ -50,6 +50,8 @@ impl Router for Routing {
                 .chain([entry(SERIAL_IRQ, None)])
                 .collect();
             self.vm.set_gsi_routing(&KvmIrqRouting::from_entries(&entries)?)?;
+            // A new route is the last step of setting a device up.
+            super::footprint::shed_start_up();
         }
         Ok(self.vm.register_irqfd(event, gsi)?)
     }
