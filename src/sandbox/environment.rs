@@ -74,6 +74,11 @@ impl<'a> Environment<'a> {
                 );
                 Ok(result)
             }
+            // On a busy host, QEMU's emulation now and then trips over itself while the kernel maps its devices.
+            (Err(error), None) if kind == Kind::Tcg && error.is::<NoBoot>() && causes(&error).contains("Assertion") => {
+                self.progress.notice("QEMU crashed while the guest booted; trying once more");
+                boot(&self.engine(kind)?)
+            }
             (result, _) => result,
         }
     }
