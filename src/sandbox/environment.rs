@@ -14,6 +14,8 @@ use anyhow::Result;
 use clap::ValueEnum;
 use std::cell::Cell;
 
+const RETRIES: usize = 3;
+
 pub struct Environment<'a> {
     pub home: Home,
     pub config: Config,
@@ -64,7 +66,18 @@ impl<'a> Environment<'a> {
             };
             self.progress.notice(&format!("using software emulation, which is slower and a weaker boundary ({fix})"));
         }
-        match (boot(&self.engine(kind)?), plan.kinds.get(1)) {
+        let engine = self.engine(kind)?;
+        let mut booted = boot(&engine);
+        // On a busy host, QEMU's emulation now and then trips over itself while the guest maps its devices.
+        let is_slip =
+            |error: &anyhow::Error| kind == Kind::Tcg && error.is::<NoBoot>() && causes(error).contains("Assertion");
+        for _ in 0..RETRIES {
+            if booted.as_ref().is_err_and(is_slip) {
+                self.progress.notice("QEMU crashed while the guest booted; trying again");
+                booted = boot(&engine);
+            }
+        }
+        match (booted, plan.kinds.get(1)) {
             (Err(error), Some(&next)) if error.is::<NoBoot>() => {
                 self.progress
                     .notice(&format!("sbx's own monitor failed, so QEMU with KVM is used instead: {}", causes(&error)));
@@ -73,11 +86,6 @@ impl<'a> Environment<'a> {
                     "to skip the failing try, put `backend = \"qemu\"` in config.toml, or pass `--backend qemu`",
                 );
                 Ok(result)
-            }
-            // On a busy host, QEMU's emulation now and then trips over itself while the kernel maps its devices.
-            (Err(error), None) if kind == Kind::Tcg && error.is::<NoBoot>() && causes(&error).contains("Assertion") => {
-                self.progress.notice("QEMU crashed while the guest booted; trying once more");
-                boot(&self.engine(kind)?)
             }
             (result, _) => result,
         }
