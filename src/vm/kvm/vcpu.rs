@@ -80,8 +80,7 @@ pub fn run(mut processor: VcpuFd, bus: &Bus) -> Result<Ending> {
             }
             Ok(VcpuExit::MmioRead(address, data)) => bus.read_memory(address, data),
             Ok(VcpuExit::MmioWrite(address, data)) => bus.write_memory(address, data)?,
-            // A triple fault.
-            Ok(VcpuExit::Shutdown) => return Ok(Ending::Reset),
+            Ok(VcpuExit::Shutdown) => bail!("a processor shut down, as after a triple fault"),
             Ok(exit) => bail!("a processor stopped: {exit:x?}"),
             Err(error) if error.errno() == libc::EINTR => {}
             // Once each time that it is woken from reset; for ever if the host is out of threads.
