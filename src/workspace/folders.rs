@@ -93,6 +93,10 @@ impl Folders {
         Ok((self.open(folder)?, name))
     }
 
+    pub fn unlink(&self, path: &Path, flags: AtFlags) -> Result<()> {
+        self.parent(path).and_then(|(folder, name)| fs::unlinkat(folder, name, flags))
+    }
+
     /// `None` if nothing is there.
     pub fn status(&self, path: &Path) -> Result<Option<Statx>> {
         match self.open(path).and_then(|found| status(found, "")) {

@@ -73,7 +73,7 @@ impl Side {
         if let Self::Host(mode) | Self::Vault(_, mode) = self { Some(mode) } else { None }
     }
 
-    fn is(self, kind: FileType) -> bool {
+    pub(super) fn is(self, kind: FileType) -> bool {
         self.mode().is_some_and(|mode| FileType::from_raw_mode(mode.into()) == kind)
     }
 }

@@ -21,7 +21,6 @@ const KEPT_COPIES: usize = 20;
 
 type Step = (PathBuf, State);
 
-#[derive(Default)]
 pub struct Undone {
     pub restored: usize,
     pub discarded: usize,
@@ -30,15 +29,11 @@ pub struct Undone {
 }
 
 fn is_folder(side: Side) -> bool {
-    side.mode().is_some_and(|mode| FileType::from_raw_mode(mode.into()).is_dir())
+    side.is(FileType::Directory)
 }
 
 fn set_mode(folders: &Folders, path: &Path, mode: u16) -> rustix::io::Result<()> {
     fs::chmodat(fs::CWD, magic_path(&folders.open(path)?), Mode::from_raw_mode(mode.into()), AtFlags::empty())
-}
-
-fn unlink(folders: &Folders, path: &Path, flags: AtFlags) -> rustix::io::Result<()> {
-    folders.parent(path).and_then(|(folder, name)| fs::unlinkat(folder, name, flags))
 }
 
 fn make_folders(folders: &Folders, path: &Path) -> rustix::io::Result<()> {
@@ -98,7 +93,7 @@ impl Changes {
                     return Ok(());
                 }
             }
-            _ => self.journal.around(&[path], |folders| unlink(folders, path, AtFlags::empty()))?,
+            _ => self.journal.around(&[path], |folders| folders.unlink(path, AtFlags::empty()))?,
         }
         if self
             .journal
@@ -113,7 +108,7 @@ impl Changes {
         for folder in path.ancestors().skip(1) {
             let is_deleted = self.journal.ledger.shadows.get(folder).is_some_and(|shadow| shadow.object.is_none());
             if !is_deleted
-                || self.journal.around(&[folder], |folders| unlink(folders, folder, AtFlags::REMOVEDIR)).is_err()
+                || self.journal.around(&[folder], |folders| folders.unlink(folder, AtFlags::REMOVEDIR)).is_err()
             {
                 break;
             }
@@ -176,7 +171,7 @@ impl Changes {
 
     pub fn undo(&mut self, runs: Runs, paths: &[PathBuf], force: bool, copies: &Path) -> Result<Undone> {
         let run = self.first_run(runs, paths);
-        let ((steps, edited), mut undone) = (self.plan(run, paths, force)?, Undone::default());
+        let (steps, edited) = self.plan(run, paths, force)?;
         let mut work = Vec::new();
         for (path, wanted) in &steps {
             // The guest may have locked a folder against its owner.
@@ -228,7 +223,7 @@ impl Changes {
         for (path, _) in &held {
             self.journal.replace_shadow(path, None)?;
         }
-        undone.restored = work
+        let restored = work
             .iter()
             .filter(|(_, now, wanted)| !is_folder(*now) && !is_folder((*wanted).into()))
             .count()
@@ -236,7 +231,7 @@ impl Changes {
         Ok(Undone {
             discarded: held.iter().filter(|(path, _)| !self.host(path).is_ok_and(is_folder)).count(),
             edited,
-            ..undone
+            restored,
         })
     }
 
@@ -244,8 +239,8 @@ impl Changes {
     fn clear(&self, path: &Path, now: Side, wanted: State) -> rustix::io::Result<()> {
         let cleared = match (now, is_folder(now), wanted) {
             (Side::Absent, ..) | (_, true, State::Folder { .. }) | (_, false, State::Kept { .. }) => Ok(()),
-            (_, true, _) => unlink(&self.journal.folders, path, AtFlags::REMOVEDIR),
-            (_, false, _) => unlink(&self.journal.folders, path, AtFlags::empty()),
+            (_, true, _) => self.journal.folders.unlink(path, AtFlags::REMOVEDIR),
+            (_, false, _) => self.journal.folders.unlink(path, AtFlags::empty()),
         };
         cleared.or_else(|error| if error == Errno::NOTEMPTY && wanted == State::Absent { Ok(()) } else { Err(error) })
     }

@@ -217,9 +217,7 @@ impl Overlay {
         };
         if !stays {
             let flags = if host.is_dir() { AtFlags::REMOVEDIR } else { AtFlags::empty() };
-            self.journal.around(&[path], |folders| {
-                folders.parent(path).and_then(|(folder, name)| fs::unlinkat(folder, name, flags))
-            })?;
+            self.journal.around(&[path], |folders| folders.unlink(path, flags))?;
         }
         self.journal.replace_shadow(path, stays.then_some((ShadowKind::Held, None)))
     }
