@@ -138,12 +138,16 @@ fn everyday_git_raises_no_alarm_and_no_route_plants_a_program() {
     assert!(!rig.root.join("marker").exists());
     rig.sh("test -x .git/hooks/pre-commit").ok();
 
-    // What the user guards later is guarded from then on.
+    // What the user guards later is guarded once sbx has noticed. Each try differs, since a file that
+    // is written again as it already is on the host has nothing to hold.
+    rig.sh("mkdir fresh/later; cp evil fresh/later/pre-push").ok();
     rig.host("git -C fresh config core.hooksPath later");
     rig::eventually("the new path is guarded", || {
-        rig.sh("rm -rf fresh/later; mkdir fresh/later; cp evil fresh/later/pre-push").ok();
+        rig.sh("date +'# %N' >> fresh/later/pre-push").ok();
         rig.changed(Some("held")).contains(&"fresh/later/pre-push".into())
     });
+    rig.sh("rm -r fresh/later; mkdir fresh/later; cp evil fresh/later/post-merge").ok();
+    assert!(!rig.workspace.join("fresh/later/post-merge").exists());
 
     assert!(rig.line("apply box .git/hooks/pre-commit -f").ok().contains("+touch "));
     assert!(
