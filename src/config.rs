@@ -2,15 +2,15 @@
 
 use crate::home::Home;
 use crate::kit::Auth;
-use crate::policy::Target;
+use crate::policy::{Push, Target};
 use crate::proxy::Redirect;
+use crate::publish::Publish;
 use crate::registry::Registries;
 use crate::size::Size;
 use crate::vm::Choice;
 use crate::{stored, text};
 use anyhow::Result;
-use serde::de::Error;
-use serde::{Deserialize, Deserializer};
+use serde::Deserialize;
 use std::path::PathBuf;
 
 const VERSION: u32 = 1;
@@ -22,20 +22,27 @@ pub struct Config {
     #[serde(rename = "version")]
     _version: Option<u32>,
     pub cpus: Option<u32>,
-    #[serde(deserialize_with = "size")]
+    #[serde(deserialize_with = "Size::setting")]
     pub memory: Option<Size>,
-    #[serde(deserialize_with = "word")]
+    #[serde(deserialize_with = "text::word")]
     pub backend: Option<Choice>,
-    #[serde(deserialize_with = "word")]
+    #[serde(deserialize_with = "text::word")]
     pub auth: Option<Auth>,
     pub rm: bool,
     pub env: Vec<String>,
     #[serde(alias = "env-file")]
     pub env_file: Vec<PathBuf>,
-    #[serde(alias = "allow-network", deserialize_with = "rules")]
+    #[serde(alias = "allow-network", deserialize_with = "text::items")]
     pub allow_network: Vec<Target>,
-    #[serde(alias = "deny-network", deserialize_with = "rules")]
+    #[serde(alias = "deny-network", deserialize_with = "text::items")]
     pub deny_network: Vec<Target>,
+    #[serde(alias = "allow-push")]
+    pub allow_push: Vec<Push>,
+    pub policy: Option<String>,
+    pub untrusted: bool,
+    pub publish: Vec<Publish>,
+    #[serde(alias = "ssh-agent")]
+    pub ssh_agent: bool,
     #[serde(alias = "add-host")]
     pub add_host: Vec<Redirect>,
     pub clone: bool,
@@ -48,7 +55,7 @@ pub struct Config {
     #[serde(alias = "guest-only")]
     pub guest_only: Vec<String>,
     pub share: Vec<String>,
-    #[serde(alias = "undo-limit", deserialize_with = "size")]
+    #[serde(alias = "undo-limit", deserialize_with = "Size::setting")]
     pub undo_limit: Option<Size>,
     /// These two add to the lists in `policies/guard.toml`, and have no flag.
     pub hold: Vec<String>,
@@ -56,28 +63,6 @@ pub struct Config {
     /// Lets programs in a guest set the clipboard. They can never read it.
     pub clipboard: bool,
     pub registries: Registries,
-}
-
-fn word<'de, D: Deserializer<'de>, T: clap::ValueEnum>(input: D) -> Result<Option<T>, D::Error> {
-    let known = T::value_variants().iter().filter_map(T::to_possible_value).map(|value| value.get_name().to_owned());
-    T::from_str(String::deserialize(input)?.trim(), true)
-        .map(Some)
-        .map_err(|_| Error::custom(format!("it must be one of {}", Vec::from_iter(known).join(", "))))
-}
-
-fn size<'de, D: Deserializer<'de>>(input: D) -> Result<Option<Size>, D::Error> {
-    Size::deserialize(input)
-        .map(Some)
-        .map_err(|_| Error::custom("it must be a number and a unit in quotes, such as \"4g\""))
-}
-
-fn rules<'de, D: Deserializer<'de>>(input: D) -> Result<Vec<Target>, D::Error> {
-    let lists = Vec::<String>::deserialize(input)?;
-    lists
-        .iter()
-        .flat_map(|list| list.split(','))
-        .map(|rule| rule.parse().map_err(|error| Error::custom(crate::error::causes(&error))))
-        .collect()
 }
 
 impl Config {

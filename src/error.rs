@@ -72,6 +72,12 @@ pub fn causes(error: &anyhow::Error) -> String {
     Report::from(error).message
 }
 
+/// The same with its hint, for a place that takes only one text.
+pub fn with_hint(error: &anyhow::Error) -> String {
+    let Report { message, hint } = Report::from(error);
+    format!("{message}{}", hint.map(|hint| format!(" ({HINT_PREFIX}{hint})")).unwrap_or_default())
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

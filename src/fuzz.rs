@@ -4,9 +4,9 @@ pub use crate::proxy::hostile::drive as channel;
 pub use crate::vm::kvm::hostile::drive as virtio;
 pub use crate::workspace::server::hostile::drive as fuse;
 
-use crate::policy::{Destination, PathGlob, RequestPath, Target};
+use crate::policy::{Condition, Content, Destination, PathGlob, RequestPath, Target};
 
-/// What people type, and what guests print.
+/// What people type, and what guests print and post.
 pub fn text(data: &[u8]) {
     let pass = |bytes: &[u8]| crate::cli::Filter::new(false).pass(bytes);
     let shown = pass(data);
@@ -28,7 +28,20 @@ pub fn text(data: &[u8]) {
         text.parse::<crate::size::Size>(),
         text.parse::<crate::proxy::Redirect>(),
         crate::sandbox::env::parse_file(&text),
+        text.parse::<crate::publish::Publish>(),
+        text.parse::<crate::moment::Span>(),
+        crate::secret::dotenv::sort(&text, &text, "placeholder"),
     );
+    let fields = Vec::from_iter("**.a=b".parse());
+    let content = Content { bytes: Some(data), is_only_json: true, repository_id: None };
+    for condition in [
+        Condition::GraphqlQuery,
+        Condition::LfsDownload,
+        Condition::PushesBeyond(vec!["a*".into()]),
+        Condition::HasField(fields),
+    ] {
+        condition.is_met(&content);
+    }
 }
 
 #[cfg(test)]

@@ -14,6 +14,8 @@ pub struct Home {
     pub state: PathBuf,
     /// What can be downloaded or built again.
     pub cache: PathBuf,
+    /// False under `SBX_HOME`, which holds the secrets too.
+    pub may_use_keychain: bool,
 }
 
 impl Home {
@@ -22,6 +24,7 @@ impl Home {
             config: choose("SBX_HOME", dirs::config_dir())?,
             state: choose("SBX_HOME", dirs::state_dir().or_else(dirs::data_dir))?,
             cache: choose("SBX_CACHE_DIR", dirs::cache_dir())?,
+            may_use_keychain: std::env::var_os("SBX_HOME").is_none_or(|value| value.is_empty()),
         })
     }
 
@@ -31,7 +34,12 @@ impl Home {
 
     #[cfg(test)]
     pub fn under(root: &Path) -> Self {
-        Self { config: root.join("config"), state: root.join("state"), cache: root.join("cache") }
+        Self {
+            config: root.join("config"),
+            state: root.join("state"),
+            cache: root.join("cache"),
+            may_use_keychain: false,
+        }
     }
 }
 

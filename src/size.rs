@@ -11,6 +11,12 @@ pub struct Size(pub u64);
 const UNITS: [(&str, u32); 4] = [("T", 40), ("G", 30), ("M", 20), ("K", 10)];
 
 impl Size {
+    /// Reads one from a file, where a bare number is an easy slip.
+    pub fn setting<'de, D: serde::Deserializer<'de>>(input: D) -> Result<Option<Self>, D::Error> {
+        let advice = |_| serde::de::Error::custom("it must be a number and a unit in quotes, such as \"4g\"");
+        serde::Deserialize::deserialize(input).map(Some).map_err(advice)
+    }
+
     pub const fn mib(count: u64) -> Self {
         Self(count << 20)
     }

@@ -92,6 +92,13 @@ pub fn lock_folder(path: &Path, waiting: impl FnOnce()) -> Result<File> {
     attempt().with_context(|| format!("cannot lock {}", path.display())).hint("keep sbx's folders on a local disk")
 }
 
+/// The same with a file of its own, for a folder that has other uses for its lock.
+pub fn lock_file(path: &Path) -> Result<File> {
+    path.parent().into_iter().try_for_each(crate::home::create_private)?;
+    let locked = File::create(path).and_then(|file| file.lock().map(|()| file));
+    locked.with_context(|| format!("cannot lock {}", path.display())).hint("keep sbx's folders on a local disk")
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

@@ -2,7 +2,8 @@
 
 use crate::error::hinted;
 use anyhow::{Context, Result};
-use serde::de::DeserializeOwned;
+use serde::de::{DeserializeOwned, Error};
+use serde::{Deserialize, Deserializer};
 use std::io::{ErrorKind, Read};
 use std::path::Path;
 
@@ -30,6 +31,30 @@ pub fn parse_toml<T: DeserializeOwned>(text: &str, origin: impl std::fmt::Displa
         let line = before.matches('\n').count() + 1;
         hinted(format!("{origin}, line {line}: {}", error.message()), format!("correct that line of {origin}"))
     })
+}
+
+/// Reads a setting that is one of some words, in any letter case.
+pub fn word<'de, D: Deserializer<'de>, T: clap::ValueEnum>(input: D) -> Result<Option<T>, D::Error> {
+    let known = T::value_variants().iter().filter_map(T::to_possible_value).map(|value| value.get_name().to_owned());
+    T::from_str(String::deserialize(input)?.trim(), true)
+        .map(Some)
+        .map_err(|_| Error::custom(format!("it must be one of {}", Vec::from_iter(known).join(", "))))
+}
+
+/// Reads a list whose items may themselves be comma lists, as a flag's may.
+pub fn items<'de, D: Deserializer<'de>, T: std::str::FromStr<Err = anyhow::Error>>(
+    input: D,
+) -> Result<Vec<T>, D::Error> {
+    let lists = Vec::<String>::deserialize(input)?;
+    let parse = |item: &str| item.parse().map_err(|error| Error::custom(crate::error::with_hint(&error)));
+    lists.iter().flat_map(|list| list.split(',')).map(parse).collect()
+}
+
+/// The first few of `names`, and how many more there are. `None` if there are none.
+pub fn some_of(names: impl IntoIterator<Item = String>, most: usize) -> Option<String> {
+    let names = Vec::from_iter(names);
+    let more = if names.len() > most { format!(" and {} more", names.len() - most) } else { String::new() };
+    (!names.is_empty()).then(|| format!("{}{more}", names[..names.len().min(most)].join(", ")))
 }
 
 /// `text` with no character that a terminal would act on, line breaks and tabs aside.
@@ -71,7 +96,7 @@ macro_rules! serde_as_text {
         impl<'de> serde::Deserialize<'de> for $type {
             fn deserialize<D: serde::Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
                 let parsed = String::deserialize(deserializer)?.parse();
-                parsed.map_err(|error| serde::de::Error::custom($crate::error::causes(&error)))
+                parsed.map_err(|error| serde::de::Error::custom($crate::error::with_hint(&error)))
             }
         }
     };

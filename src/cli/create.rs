@@ -1,16 +1,18 @@
 use super::{Ui, parse};
 use crate::kit::{Auth, Kit};
-use crate::policy::Target;
+use crate::policy::{Entry, PolicyFile, Push, Target};
 use crate::proxy::Redirect;
+use crate::publish::Publish;
 use crate::sandbox::{Environment, GuardWishes, Name, Obtained, Purpose, Wishes, env};
 use crate::size::Size;
 use crate::vm::Choice;
 use anyhow::Result;
 use clap::ValueHint;
 use clap::builder::{PossibleValue, StringValueParser, TypedValueParser};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 const WORKSPACE: &str = "Workspace";
+const NETWORK: &str = "Network";
 
 /// Create and start a sandbox without running its agent, and print its name
 #[derive(clap::Args)]
@@ -46,15 +48,33 @@ pub struct Args {
     /// Where the agent's credential lives [default: key if there is one]
     #[arg(long, ignore_case = true)]
     auth: Option<Auth>,
+    /// For a stranger's repository: a clone, without its sbx.toml, hooks or MCP servers, and no secret but the model's
+    #[arg(long, conflicts_with_all = ["direct", "allow_push", "ssh_agent"])]
+    untrusted: bool,
+    /// deny-all, agent-only, balanced or allow-all; or a file like policy.toml, whose rules are copied
+    #[arg(long, value_name = "PRESET|FILE", help_heading = NETWORK)]
+    policy: Option<String>,
     /// Allow host, host:port, *.domain, **.domain, an address, a range, ** or a group such as @npm
-    #[arg(long, value_name = "RULE", value_delimiter = ',', value_parser = parse::<Target>)]
+    #[arg(long, value_name = "RULE", value_delimiter = ',', value_parser = parse::<Target>, help_heading = NETWORK)]
     allow_network: Vec<Target>,
     /// Deny the same. A deny always wins
-    #[arg(long, value_name = "RULE", value_delimiter = ',', value_parser = parse::<Target>)]
+    #[arg(long, value_name = "RULE", value_delimiter = ',', value_parser = parse::<Target>, help_heading = NETWORK)]
     deny_network: Vec<Target>,
     /// Dial this address for HOST. It allows nothing, and TLS is still verified for HOST
-    #[arg(long, value_name = "HOST=ADDR:PORT", value_parser = parse::<Redirect>)]
+    #[arg(long, value_name = "HOST=ADDR:PORT", value_parser = parse::<Redirect>, help_heading = NETWORK)]
     add_host: Vec<Redirect>,
+    /// Allow pushes to these branches, as in 'owner/name:agent/*', and opening a pull request
+    #[arg(long, value_name = "REPO:GLOB", value_parser = parse::<Push>, help_heading = NETWORK)]
+    allow_push: Vec<Push>,
+    /// Publish a port on loopback, as [[HOST_IP:]HOST_PORT:]PORT
+    #[arg(short, long, value_name = "SPEC", value_parser = parse::<Publish>, help_heading = NETWORK)]
+    publish: Vec<Publish>,
+    /// Let the guest list the keys of your SSH agent, and sign with them
+    #[arg(long, overrides_with = "no_ssh_agent", help_heading = NETWORK)]
+    ssh_agent: bool,
+    /// Stop that again
+    #[arg(long, help_heading = NETWORK)]
+    no_ssh_agent: bool,
     /// Work in a private clone of the committed history. Your folder is not shared
     #[arg(long, overrides_with = "direct", help_heading = WORKSPACE)]
     clone: bool,
@@ -118,6 +138,9 @@ impl Args {
             (agent, _) => agent.unwrap_or_default(),
         };
         environment.backend.set(self.backend.or(environment.backend.get()));
+        let mut rules =
+            self.policy.map(|name| PolicyFile::named(&name, Path::new(""))).transpose()?.unwrap_or_default();
+        rules.entries.extend(Entry::list(&self.allow_network, &self.allow_push, &self.deny_network));
         let wishes = Wishes {
             agent,
             paths: self.paths,
@@ -127,8 +150,10 @@ impl Args {
             cpus: self.cpus,
             memory: self.memory,
             auth: self.auth,
-            allow: self.allow_network,
-            deny: self.deny_network,
+            rules,
+            untrusted: self.untrusted,
+            ports: self.publish,
+            ssh_agent: (self.ssh_agent || self.no_ssh_agent).then_some(self.ssh_agent),
             add_host: self.add_host,
             clone: (self.clone || self.direct).then_some(self.clone),
             wanted_ref: self.wanted_ref,

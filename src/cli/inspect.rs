@@ -1,11 +1,13 @@
 use super::{Ui, parse};
 use crate::confine::Landlock;
 use crate::kit::Auth;
-use crate::sandbox::{Name, Pids, Sandbox};
+use crate::publish::Publish;
+use crate::sandbox::{Name, Pids, Sandbox, Status};
 use crate::size::Size;
 use crate::workspace::Share;
 use anyhow::Result;
 use serde::Serialize;
+use std::collections::BTreeMap;
 use std::path::PathBuf;
 
 /// Show one sandbox in full
@@ -36,6 +38,14 @@ pub struct Description {
     backend: &'static str,
     /// `brokered` or `guest-login`.
     auth: Option<&'static str>,
+    untrusted: bool,
+    ssh_agent: bool,
+    /// By service.
+    gateways: BTreeMap<String, url::Url>,
+    #[serde(serialize_with = "ports")]
+    ports: Vec<Publish>,
+    /// What is wrong with each file whose earlier content is in force.
+    problems: Vec<String>,
     ephemeral: bool,
     /// Names only: a value may be a secret.
     env: Vec<String>,
@@ -46,8 +56,13 @@ pub struct Description {
     console_log: PathBuf,
 }
 
+fn ports<S: serde::Serializer>(ports: &[Publish], output: S) -> Result<S::Ok, S::Error> {
+    output.collect_seq(ports.iter().map(super::port::to_json))
+}
+
 impl Description {
-    pub fn of(sandbox: &Sandbox) -> Result<Self> {
+    /// Without a `status`, it is as the files have it.
+    pub fn of(sandbox: &Sandbox, status: Option<Status>) -> Result<Self> {
         let (spec, run) = (sandbox.spec()?, sandbox.run());
         let address = spec.clone.as_ref().and_then(|cloning| cloning.address()).map(ToString::to_string);
         Ok(Self {
@@ -61,7 +76,12 @@ impl Description {
             memory: spec.memory,
             memory_mib: spec.memory.as_mib(),
             backend: run.as_ref().map_or(spec.backend.name(), |run| run.backend.name()),
-            auth: spec.auth_mode().map(|mode| if mode == Auth::Key { "brokered" } else { "guest-login" }),
+            auth: spec.auth_mode().map(|mode| if mode == Auth::Login { "guest-login" } else { "brokered" }),
+            untrusted: spec.untrusted,
+            ssh_agent: spec.ssh_agent,
+            gateways: spec.routes.into_iter().filter_map(|(service, route)| Some((service, route.gateway?))).collect(),
+            ports: status.as_ref().map_or(spec.ports, |status| status.ports.iter().map(|(_, bound)| *bound).collect()),
+            problems: status.map(|status| status.problems).unwrap_or_default(),
             ephemeral: spec.ephemeral,
             add_host: spec.add_host.iter().map(ToString::to_string).collect(),
             landlock: Landlock::of_this_host(),
@@ -76,8 +96,7 @@ impl Description {
 
 pub fn run(ui: &Ui, args: Args) -> Result<u8> {
     let sandbox = super::store()?.get(&args.name)?;
-    sandbox.attached();
-    let it = Description::of(&sandbox)?;
+    let it = Description::of(&sandbox, sandbox.status())?;
     if args.json {
         return ui.json(&it).map(|()| 0);
     }
@@ -90,11 +109,23 @@ pub fn run(ui: &Ui, args: Args) -> Result<u8> {
         ("agent", it.agent),
         ("status", format!("{}{}", it.status, it.started_at.map(|time| format!(" since {time}")).unwrap_or_default())),
         ("workspaces", it.workspaces.join(", ")),
-        ("mode", format!("{}{}", it.mode, if it.guard { "" } else { ", unguarded" })),
+        (
+            "mode",
+            format!(
+                "{}{}{}",
+                it.mode,
+                if it.guard { "" } else { ", unguarded" },
+                if it.untrusted { ", untrusted" } else { "" }
+            ),
+        ),
         ("size", format!("{} CPUs, {}", it.cpus, it.memory)),
         ("backend", it.backend.into()),
         ("confinement", it.landlock.describe().into()),
         ("auth", it.auth.unwrap_or_default().into()),
+        ("gateways", Vec::from_iter(it.gateways.iter().map(|(service, url)| format!("{service} at {url}"))).join(", ")),
+        ("SSH agent", if it.ssh_agent { "forwarded" } else { "" }.into()),
+        ("ports", Vec::from_iter(it.ports.iter().map(super::port::describe)).join(", ")),
+        ("old rules", it.problems.join("; ")),
         ("variables", it.env.join(", ")),
         ("added hosts", it.add_host.join(", ")),
         ("processes", pids.unwrap_or_default()),

@@ -24,7 +24,7 @@ pub fn run(ui: &Ui, args: Args) -> Result<u8> {
     }
     let mut all = Vec::new();
     for sandbox in &sandboxes {
-        match Description::of(sandbox) {
+        match Description::of(sandbox, None) {
             Ok(description) => all.push(description),
             Err(_) if !sandbox.folder.exists() => {}
             Err(error) => ui.notice(&format!("cannot list {}: {}", sandbox.name, causes(&error))),

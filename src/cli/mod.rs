@@ -12,6 +12,7 @@ mod inspect;
 mod ls;
 mod patch;
 mod policy;
+mod port;
 mod prepare;
 mod rm;
 mod run;
@@ -20,6 +21,7 @@ mod start;
 mod stop;
 mod summary;
 mod terminal;
+mod trust;
 mod ui;
 mod undo;
 mod version;
@@ -67,6 +69,9 @@ enum Command {
     Cp(cp::Args),
     Policy(policy::Args),
     Secret(secret::Args),
+    #[command(alias = "ports")]
+    Port(port::Args),
+    Trust(trust::Args),
     Prepare(prepare::Args),
     Doctor(doctor::Args),
     Completion(completion::Args),
@@ -114,7 +119,9 @@ fn dispatch(ui: &Ui, command: Command) -> Result<u8> {
         Command::UploadPack(args) => fetch::serve(&environment()?, args),
         Command::Cp(args) => cp::run(&environment()?, args),
         Command::Policy(args) => policy::run(ui, &environment()?, args),
-        Command::Secret(args) => secret::run(ui, args),
+        Command::Secret(args) => secret::run(ui, &environment()?, args),
+        Command::Port(args) => port::run(ui, &environment()?, args),
+        Command::Trust(args) => trust::run(ui, &environment()?, args),
         Command::Prepare(args) => prepare::run(ui, &environment()?, args),
         Command::Doctor(args) => doctor::run(ui, args),
         Command::Completion(args) => completion::run(ui, args),

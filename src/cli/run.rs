@@ -1,6 +1,7 @@
 use super::terminal::{self, Input};
 use super::{Ui, summary};
 use crate::kit::Kit;
+use crate::moment::Moment;
 use crate::progress::Progress;
 use crate::protocol::Exec;
 use crate::sandbox::{Environment, Obtained, Purpose, Urgency};
@@ -22,9 +23,12 @@ pub fn run(ui: &Ui, environment: &Environment<'_>, args: Args) -> Result<u8> {
     let has_terminal = stdin().is_terminal() && stdout().is_terminal();
     let purpose = if has_terminal { Purpose::RunOnTerminal } else { Purpose::RunUnattended };
     let Obtained { sandbox, spec, tokens, owner } = args.sandbox.obtain(environment, purpose)?;
-    let exec =
-        Exec { command: [Kit::find(&spec.agent)?.command, args.arguments].concat(), env: tokens, ..Exec::default() };
-    let started = humantime::format_rfc3339_seconds(std::time::SystemTime::now()).to_string();
+    let exec = Exec {
+        command: [Kit::find(&spec.agent)?.command(spec.mode()), args.arguments].concat(),
+        env: tokens,
+        ..Exec::default()
+    };
+    let started = Moment::now().to_string();
     let status =
         terminal::attach(environment, &sandbox, exec, if has_terminal { Input::Terminal } else { Input::IfPiped });
     // The command's own status matters more than a report about it.

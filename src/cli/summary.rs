@@ -9,9 +9,7 @@ use crate::workspace::changes::Runs;
 use anyhow::Result;
 
 fn some_of(names: impl Iterator<Item = String>) -> Option<String> {
-    let names: Vec<String> = names.collect();
-    let more = if names.len() > 5 { format!(" and {} more", names.len() - 5) } else { String::new() };
-    (!names.is_empty()).then(|| format!("{}{more}", names[..names.len().min(5)].join(", ")))
+    crate::text::some_of(names, 5)
 }
 
 /// `started` is in RFC 3339. A sandbox that `is_leaving` can take no more commands.
@@ -51,9 +49,14 @@ pub fn show(
     }
     diff::warn_if_repository_deleted(ui, &listed);
     diff::warn_if_full(ui, &changes, name);
+    sandbox.status().inspect(|status| status.warn(name, ui));
     let blocked =
         environment.store.network_log(name)?.blocked.into_iter().filter(|row| row.last_seen.as_str() >= started);
-    let allow = if is_leaving { "--allow-network HOST allows one".into() } else { format!("`sbx policy log {name}`") };
+    let allow = if is_leaving {
+        "--allow-network HOST allows one".into()
+    } else {
+        format!("`sbx policy approval ls`, `sbx policy log {name}`")
+    };
     some_of(std::collections::BTreeSet::from_iter(blocked.map(|row| row.host)).into_iter())
         .inspect(|hosts| ui.notice(&format!("blocked: {hosts} ({allow})")));
     Ok(())

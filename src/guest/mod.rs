@@ -27,6 +27,7 @@ use std::process::ExitCode;
 use std::sync::{Arc, OnceLock};
 
 struct Init {
+    channel: Channel,
     children: Arc<Children>,
     disk: OnceLock<root::Disk>,
 }
@@ -45,8 +46,8 @@ fn run() -> Result<()> {
     tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(async {
         let network = network::Network::prepare().context("cannot set up the network")?;
         let (channel, mut requests) = Channel::to_host(fd::Fd::new(boot::open_port()?)?).await?;
-        tokio::spawn(network.serve(channel));
-        let init = Arc::new(Init { children: Children::reap()?, disk: OnceLock::new() });
+        tokio::spawn(network.serve(channel.clone()));
+        let init = Arc::new(Init { channel, children: Children::reap()?, disk: OnceLock::new() });
         while let Some(stream) = requests.recv().await {
             tokio::spawn(answer(init.clone(), stream));
         }
@@ -58,6 +59,7 @@ fn run() -> Result<()> {
 async fn answer(init: Arc<Init>, mut stream: Stream) -> Result<()> {
     let result = match protocol::receive(&mut stream, protocol::MAX_REQUEST).await? {
         Request::Exec(request) => return exec::serve(&init.children, request, stream).await,
+        Request::Connect(port) => return network::bring_in(port, stream).await,
         Request::Start(identity) => init.stage_two(&identity).await,
         Request::Edit(edits) => edits.iter().try_for_each(files::apply),
         Request::GuestOnly { names, paths } => {
@@ -76,7 +78,11 @@ impl Init {
         boot::take_identity(identity)?;
         let _ = self.disk.set(root::switch(identity.root, &self.children).await?);
         // A guest whose disk is full must still start, so that its user can clear it.
-        let edits = identity.files.iter().map(files::apply).chain([trust::install(&identity.roots)]);
+        let edits = identity
+            .files
+            .iter()
+            .map(files::apply)
+            .chain([trust::install(&identity.roots), network::offer_ssh_agent(self.channel.clone())]);
         for error in edits.filter_map(Result::err) {
             eprintln!("sbx init: {error:#}");
         }

@@ -1,12 +1,13 @@
-//! Catches every outgoing TCP connection and asks the host to carry it.
+//! Catches every outgoing connection and asks the host to carry it, and takes those that the host brings.
 
 use super::dns::Names;
-use crate::protocol::channel::Channel;
-use crate::protocol::{self, Connect, GUEST_ADDRESS, relay};
+use crate::protocol::channel::{Channel, Port, Stream};
+use crate::protocol::{self, GUEST_ADDRESS, SSH_AGENT_SOCKET, Wish, relay};
 use anyhow::{Context, Result};
-use std::net::IpAddr;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+use std::os::unix::fs::PermissionsExt;
 use std::time::Duration;
-use tokio::net::{TcpListener, TcpStream, UdpSocket};
+use tokio::net::{TcpListener, TcpStream, UdpSocket, UnixListener};
 
 pub struct Network {
     dns: UdpSocket,
@@ -38,7 +39,8 @@ impl Network {
                             IpAddr::V4(address) => names.name_of(address).map_or(address.to_string(), Into::into),
                             IpAddr::V6(address) => address.to_string(),
                         };
-                        tokio::spawn(carry(channel.clone(), Connect { host, port: dialled.port() }, client));
+                        let _ = client.set_nodelay(true);
+                        tokio::spawn(carry(channel.clone(), Wish::Connect { host, port: dialled.port() }, client));
                     }
                     Err(_) => tokio::time::sleep(Duration::from_millis(50)).await,
                 },
@@ -47,9 +49,32 @@ impl Network {
     }
 }
 
-async fn carry(channel: Channel, wish: Connect, client: TcpStream) -> Result<()> {
-    client.set_nodelay(true)?;
+async fn carry(channel: Channel, wish: Wish, client: impl Port) -> Result<()> {
     let mut stream = channel.open().await?;
     protocol::send(&mut stream, &wish).await?;
     Ok(relay::join(client, stream).await?)
+}
+
+pub fn offer_ssh_agent(channel: Channel) -> Result<()> {
+    let _ = std::fs::remove_file(SSH_AGENT_SOCKET);
+    let listener = UnixListener::bind(SSH_AGENT_SOCKET)?;
+    std::fs::set_permissions(SSH_AGENT_SOCKET, PermissionsExt::from_mode(0o666))?;
+    tokio::spawn(async move {
+        loop {
+            match listener.accept().await {
+                Ok((client, _)) => drop(tokio::spawn(carry(channel.clone(), Wish::SshAgent, client))),
+                Err(_) => tokio::time::sleep(Duration::from_millis(50)).await,
+            }
+        }
+    });
+    Ok(())
+}
+
+/// A server that says `localhost` may have bound either address.
+pub async fn bring_in(port: u16, stream: Stream) -> Result<()> {
+    let addresses =
+        [IpAddr::from(Ipv4Addr::LOCALHOST), Ipv6Addr::LOCALHOST.into()].map(|address| (address, port).into());
+    let server = TcpStream::connect::<&[std::net::SocketAddr]>(&addresses).await?;
+    server.set_nodelay(true)?;
+    Ok(relay::join(stream, server).await?)
 }

@@ -5,8 +5,9 @@ mod template;
 pub use template::Values;
 
 use crate::error::hinted;
-use crate::policy::{Method, PathGlob, Pattern, Target};
+use crate::policy::{Field, Method, PathGlob, Pattern, Target};
 use crate::protocol::{Content, FileEdit};
+use crate::secret::oauth::Provider;
 use anyhow::Result;
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
@@ -26,6 +27,17 @@ pub enum Auth {
     Key,
     /// The agent's own login, whose token lives in the guest
     Login,
+    /// A login from `sbx secret set SERVICE --oauth`, whose tokens stay on the host
+    Oauth,
+    /// Amazon Bedrock, whose requests are signed on the host
+    Bedrock,
+}
+
+/// Which of a kit's parts apply.
+#[derive(Clone, Copy)]
+pub struct Mode {
+    pub auth: Option<Auth>,
+    pub untrusted: bool,
 }
 
 #[derive(Debug, Deserialize)]
@@ -34,12 +46,18 @@ pub struct Kit {
     #[serde(skip)]
     pub name: String,
     pub description: String,
-    pub command: Vec<String>,
+    command: Vec<String>,
+    /// The fields of a request that make the provider fetch a URL.
+    #[serde(default)]
+    pub fetching: Vec<Field>,
     /// The file from which the agent takes standing instructions.
     instructions: Option<String>,
     pub install: Option<Install>,
     #[serde(default)]
     always: Setup,
+    /// What keeps the agent from taking hooks and MCP servers from the workspace.
+    #[serde(default)]
+    untrusted: Setup,
     pub auth: Option<Credentials>,
 }
 
@@ -56,8 +74,30 @@ pub struct Install {
 pub struct Credentials {
     /// A name from `policies/services.toml`.
     pub service: String,
+    /// For a key and for a login alike.
+    #[serde(default)]
+    direct: Setup,
     key: Setup,
     pub login: Login,
+    pub oauth: Option<Oauth>,
+    pub bedrock: Option<Cloud>,
+}
+
+#[derive(Debug, Deserialize)]
+pub struct Oauth {
+    pub provider: Provider,
+    #[serde(flatten)]
+    setup: Setup,
+}
+
+/// The same model from another service.
+#[derive(Debug, Deserialize)]
+pub struct Cloud {
+    pub service: String,
+    /// The host variable with which a user of the agent asks for it.
+    pub when: String,
+    #[serde(flatten)]
+    setup: Setup,
 }
 
 #[derive(Debug, Deserialize)]
@@ -74,6 +114,7 @@ pub struct Login {
 #[derive(Debug, Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 struct Setup {
+    arguments: Vec<String>,
     env: BTreeMap<String, String>,
     files: Vec<File>,
     network: Vec<Endpoint>,
@@ -89,9 +130,13 @@ struct File {
 #[derive(Debug, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Endpoint {
-    pub host: Pattern,
+    /// If absent, that of the service, wherever the user has that.
+    pub host: Option<Pattern>,
     pub methods: Vec<Method>,
     pub paths: Vec<PathGlob>,
+    /// The model answers here.
+    #[serde(default)]
+    pub model: bool,
 }
 
 impl Kit {
@@ -110,25 +155,58 @@ impl Kit {
         Ok(Self { name: name.into(), ..crate::text::parse_toml(text, format_args!("kits/{name}.toml"))? })
     }
 
-    fn setups(&self, auth: Option<Auth>) -> impl Iterator<Item = &Setup> {
-        let chosen = self.auth.as_ref().zip(auth).map(|(credentials, auth)| match auth {
-            Auth::Key => &credentials.key,
-            Auth::Login => &credentials.login.setup,
-        });
-        [&self.always].into_iter().chain(chosen)
+    /// `None` if it cannot work that way.
+    fn setup_for(&self, auth: Auth) -> Option<&Setup> {
+        let credentials = self.auth.as_ref()?;
+        match auth {
+            Auth::Key => Some(&credentials.key),
+            Auth::Login => Some(&credentials.login.setup),
+            Auth::Oauth => credentials.oauth.as_ref().map(|oauth| &oauth.setup),
+            Auth::Bedrock => credentials.bedrock.as_ref().map(|cloud| &cloud.setup),
+        }
     }
 
-    pub fn endpoints(&self, auth: Option<Auth>) -> impl Iterator<Item = &Endpoint> {
-        self.setups(auth).flat_map(|setup| &setup.network)
+    pub fn offers(&self, auth: Auth) -> bool {
+        self.setup_for(auth).is_some()
     }
 
-    pub fn env(&self, auth: Option<Auth>) -> impl Iterator<Item = (String, String)> {
-        self.setups(auth).flat_map(|setup| setup.env.clone())
+    /// The one that its model comes from.
+    pub fn service(&self, auth: Option<Auth>) -> Option<&str> {
+        let credentials = self.auth.as_ref()?;
+        Some(
+            credentials
+                .bedrock
+                .as_ref()
+                .filter(|_| auth == Some(Auth::Bedrock))
+                .map_or(&credentials.service, |cloud| &cloud.service),
+        )
     }
 
-    pub fn files(&self, auth: Option<Auth>, values: &Values<'_>) -> Vec<FileEdit> {
+    fn setups(&self, mode: Mode) -> impl Iterator<Item = &Setup> {
+        let chosen = mode.auth.and_then(|auth| self.setup_for(auth));
+        let direct = self.auth.iter().filter(move |_| matches!(mode.auth, Some(Auth::Key | Auth::Login)));
+        [&self.always]
+            .into_iter()
+            .chain(direct.map(|credentials| &credentials.direct))
+            .chain(chosen)
+            .chain(mode.untrusted.then_some(&self.untrusted))
+    }
+
+    pub fn command(&self, mode: Mode) -> Vec<String> {
+        self.command.iter().chain(self.setups(mode).flat_map(|setup| &setup.arguments)).cloned().collect()
+    }
+
+    pub fn endpoints(&self, mode: Mode) -> impl Iterator<Item = &Endpoint> {
+        self.setups(mode).flat_map(|setup| &setup.network)
+    }
+
+    pub fn env(&self, mode: Mode) -> impl Iterator<Item = (String, String)> {
+        self.setups(mode).flat_map(|setup| setup.env.clone())
+    }
+
+    pub fn files(&self, mode: Mode, values: &Values<'_>) -> Vec<FileEdit> {
         let note = self.instructions.iter().map(|path| values.edit(path, &Content::Section(INSTRUCTIONS.into())));
-        let files = self.setups(auth).flat_map(|setup| &setup.files);
+        let files = self.setups(mode).flat_map(|setup| &setup.files);
         files.map(|file| values.edit(&file.path, &file.content)).chain(note).collect()
     }
 }
@@ -141,8 +219,9 @@ mod tests {
     #[test]
     fn every_kit_loads_and_names_a_known_service() {
         for name in Kit::names() {
-            if let Some(credentials) = Kit::find(name).unwrap().auth {
-                Service::find(&credentials.service).unwrap();
+            let kit = Kit::find(name).unwrap();
+            for service in [None, Some(Auth::Bedrock)].into_iter().filter_map(|auth| kit.service(auth)) {
+                Service::find(service).unwrap();
             }
         }
     }
@@ -150,7 +229,11 @@ mod tests {
     #[test]
     fn login_hosts_are_open_only_in_login_mode() {
         let kit = Kit::find("claude").unwrap();
-        let opens = |auth| kit.endpoints(Some(auth)).any(|endpoint| endpoint.host.to_string().starts_with("platform."));
+        let opens = |auth| {
+            kit.endpoints(Mode { auth: Some(auth), untrusted: false })
+                .flat_map(|endpoint| &endpoint.host)
+                .any(|host| host.to_string().starts_with("platform."))
+        };
         assert!(opens(Auth::Login) && !opens(Auth::Key));
     }
 

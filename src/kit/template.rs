@@ -1,12 +1,10 @@
-//! Fills `${workspace}` and `${sandbox}` into a kit's files.
+//! Fills `${workspace}`, `${sandbox}` and the like into a kit's files.
 
 use crate::protocol::{AGENT_HOME, Content, FileEdit};
 use serde_json::Value;
 
-pub struct Values<'a> {
-    pub workspace: &'a str,
-    pub sandbox: &'a str,
-}
+/// By name.
+pub struct Values<'a>(pub &'a [(&'a str, String)]);
 
 impl Values<'_> {
     /// Structured files are filled key by key, so that no folder name can break their syntax.
@@ -20,9 +18,15 @@ impl Values<'_> {
         FileEdit { path: path.strip_prefix("~/").map_or(path.into(), |rest| format!("{AGENT_HOME}/{rest}")), content }
     }
 
-    /// The workspace goes in last, because its name could hold anything.
+    /// In one pass, because a folder's name could hold anything.
     fn text(&self, text: &str) -> String {
-        text.replace("${sandbox}", self.sandbox).replace("${workspace}", self.workspace)
+        let mut parts = text.split("${");
+        let start = parts.next().unwrap_or_default().to_owned();
+        parts.fold(start, |done, part| {
+            let filled =
+                |(name, value): &(&str, String)| Some(value.clone() + part.strip_prefix(name)?.strip_prefix('}')?);
+            done + &self.0.iter().find_map(filled).unwrap_or(format!("${{{part}"))
+        })
     }
 
     fn value(&self, value: &Value) -> Value {
@@ -43,8 +47,8 @@ mod tests {
     #[test]
     fn a_folder_name_stays_text() {
         let workspace = "/a \"b\"/${sandbox}";
-        let edit =
-            Values { workspace, sandbox: "s" }.edit("~/f", &Content::Json(json!({"${workspace}": ["${sandbox}"]})));
+        let edit = Values(&[("workspace", workspace.into()), ("sandbox", "s".into())])
+            .edit("~/f", &Content::Json(json!({"${workspace}": ["${sandbox}"]})));
         assert_eq!(edit, FileEdit { path: "/home/agent/f".into(), content: Content::Json(json!({workspace: ["s"]})) });
     }
 }

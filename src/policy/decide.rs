@@ -1,20 +1,32 @@
 //! The decision. Deny wins, and no rule means no.
 
-use super::{Destination, Effect, Host, Links, Method, Reach, RequestPath, Rule};
+use super::{Condition, Destination, Effect, Handler, Host, Links, Method, Reach, RequestPath, Rule};
 use std::fmt;
 use std::net::IpAddr;
 
-#[derive(Debug, Default)]
+#[derive(Clone, Debug, Default)]
 pub struct Policy {
-    pub rules: Vec<Rule>,
+    rules: Vec<Rule>,
+}
+
+#[derive(Clone, Debug)]
+pub struct Request {
+    pub destination: Destination,
+    pub method: String,
+    /// The path and query, as sent.
+    pub target: String,
+    /// Those of [`Policy::conditions`] that its body meets.
+    pub met: Vec<Condition>,
 }
 
 /// Proof that policy allowed a destination. Only [`Policy`] makes one, and the dialler takes nothing else.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct Permit {
     destination: Destination,
     reach: Reach,
     rule: String,
+    /// A registry on this very host linked to it.
+    pub is_own_link: bool,
 }
 
 #[derive(Debug)]
@@ -31,6 +43,10 @@ pub enum Denial {
     NoRule,
     /// Some requests to this host are allowed, but not this one.
     NoRuleForRequest,
+    /// Its body is not one of these kinds.
+    Body(Vec<Condition>),
+    /// Its body is of a kind that is denied.
+    Condition(Condition),
     Rule(String),
     TooNear(IpAddr, Reach),
 }
@@ -45,7 +61,34 @@ impl Permit {
     }
 }
 
+impl Request {
+    pub fn new(destination: &Destination, method: &str, target: &str) -> Self {
+        Self { destination: destination.clone(), method: method.into(), target: target.into(), met: Vec::new() }
+    }
+}
+
 impl Policy {
+    /// Several grants of branches in one repository add up, where other denies do not.
+    pub fn new(given: impl IntoIterator<Item = Rule>) -> Self {
+        let mut rules = Vec::<Rule>::new();
+        for rule in given {
+            if let Some(Condition::PushesBeyond(branches)) = &rule.condition {
+                let mut same =
+                    rules.iter_mut().filter(|earlier| (&earlier.hosts, &earlier.paths) == (&rule.hosts, &rule.paths));
+                if let Some(all) = same.find_map(|earlier| earlier.condition.as_mut()?.branches()) {
+                    all.extend(branches.clone());
+                    continue;
+                }
+            }
+            rules.push(rule);
+        }
+        Self { rules }
+    }
+
+    pub fn rules(&self) -> &[Rule] {
+        &self.rules
+    }
+
     fn about<'a>(&'a self, destination: &'a Destination, effect: Effect) -> impl Iterator<Item = &'a Rule> {
         self.rules.iter().filter(move |rule| rule.effect == effect && rule.hosts.matches(destination))
     }
@@ -59,8 +102,11 @@ impl Policy {
         let whole = allows.iter().filter(|rule| !rule.is_about_requests()).max_by_key(|rule| rule.reach);
         // A narrower rule may reach an address that the wide one does not.
         let is_enough = |whole: &&&Rule| allows.iter().all(|rule| rule.reach <= whole.reach);
+        let needs_reading = self.about(destination, Effect::Deny).next().is_some()
+            || links.lead_to(destination)
+            || allows.iter().any(|rule| rule.handler.is_some());
         match whole.filter(is_enough) {
-            Some(rule) if self.about(destination, Effect::Deny).next().is_none() && !links.lead_to(destination) => {
+            Some(rule) if !needs_reading => {
                 self.permit(destination, rule.reach, rule.to_string()).map_or_else(Verdict::Denied, Verdict::Allowed)
             }
             _ if allows.is_empty() && !links.lead_to(destination) => Verdict::Denied(Denial::NoRule),
@@ -68,33 +114,57 @@ impl Policy {
         }
     }
 
-    /// Decides on one request. `target` is its path and query, as sent.
-    pub fn decide_request(
-        &self,
-        destination: &Destination,
-        method: &str,
-        target: &str,
-        links: &Links,
-    ) -> Result<Permit, Denial> {
-        let path = RequestPath::new(target.split_once('?').map_or(target, |(path, _)| path));
-        if let Some(rule) = self.about(destination, Effect::Deny).find(|rule| rule.covers(method, &path)) {
-            return Err(Denial::Rule(rule.to_string()));
+    fn covering<'a>(&'a self, request: &'a Request, effect: Effect) -> impl Iterator<Item = &'a Rule> {
+        let path = RequestPath::new(&request.target);
+        self.about(&request.destination, effect).filter(move |rule| rule.covers(&request.method, &path))
+    }
+
+    /// What must be known of a request's body to decide on it. Mostly nothing, so that it can stream.
+    pub fn conditions(&self, request: &Request) -> Vec<Condition> {
+        let is_allowed = self.covering(request, Effect::Allow).any(|rule| rule.condition.is_none());
+        let rules =
+            self.covering(request, Effect::Deny).chain(self.covering(request, Effect::Allow).filter(|_| !is_allowed));
+        rules.filter_map(|rule| rule.condition.clone()).collect()
+    }
+
+    /// Who is shown the request, whichever rule allows it.
+    pub fn handlers(&self, request: &Request) -> Vec<Handler> {
+        let (path, mut handlers) = (RequestPath::new(&request.target), Vec::new());
+        for rule in
+            self.about(&request.destination, Effect::Allow).filter(|rule| rule.may_cover(&request.method, &path))
+        {
+            handlers.extend(rule.handler.clone().filter(|handler| !handlers.contains(handler)));
         }
-        let rules = self.about(destination, Effect::Allow).filter(|rule| rule.covers(method, &path));
+        handlers
+    }
+
+    pub fn decide_request(&self, request: &Request, links: &Links) -> Result<Permit, Denial> {
+        let Request { destination, method, target, met } = request;
+        let applies = |rule: &&Rule| rule.condition.as_ref().is_none_or(|condition| met.contains(condition));
+        if let Some(rule) = self.covering(request, Effect::Deny).find(applies) {
+            return Err(rule.condition.clone().map_or(Denial::Rule(rule.to_string()), Denial::Condition));
+        }
         let is_download = Method::DOWNLOAD.iter().any(|download| download.is(method));
-        let link = links.cover(destination, target, &path).filter(|_| is_download);
-        match (rules.max_by_key(|rule| rule.reach), link) {
-            (Some(rule), _) => {
-                self.permit(destination, rule.reach.max(link.unwrap_or(Reach::Public)), rule.to_string())
-            }
-            (None, Some(reach)) => self.permit(destination, reach, "a download that a registry linked to".into()),
-            (None, None) if self.about(destination, Effect::Allow).next().is_some() => Err(Denial::NoRuleForRequest),
-            (None, None) => Err(Denial::NoRule),
-        }
+        let link = links.cover(destination, target, &RequestPath::new(target)).filter(|_| is_download);
+        let (reach, rule) =
+            match (self.covering(request, Effect::Allow).filter(applies).max_by_key(|rule| rule.reach), link) {
+                (Some(rule), _) => (rule.reach.max(link.map_or(Reach::Public, |link| link.reach)), rule.to_string()),
+                (None, Some(link)) => (link.reach, "a download that a registry linked to".into()),
+                (None, None) => {
+                    let unmet =
+                        Vec::from_iter(self.covering(request, Effect::Allow).filter_map(|rule| rule.condition.clone()));
+                    return Err(match self.about(destination, Effect::Allow).next() {
+                        None => Denial::NoRule,
+                        Some(_) if unmet.is_empty() => Denial::NoRuleForRequest,
+                        Some(_) => Denial::Body(unmet),
+                    });
+                }
+            };
+        Ok(Permit { is_own_link: link.is_some_and(|link| link.is_own), ..self.permit(destination, reach, rule)? })
     }
 
     fn permit(&self, destination: &Destination, reach: Reach, rule: String) -> Result<Permit, Denial> {
-        let permit = Permit { destination: destination.clone(), reach, rule };
+        let permit = Permit { destination: destination.clone(), reach, rule, is_own_link: false };
         match destination.host {
             Host::Address(address) => self.check_address(&permit, address, false)?,
             ref host if host.is_localhost() && reach < Reach::Local => return Err(Denial::NoRule),
@@ -119,107 +189,14 @@ impl fmt::Display for Denial {
         match self {
             Self::NoRule => write!(f, "no rule allows it"),
             Self::NoRuleForRequest => write!(f, "no rule allows this method and path"),
+            Self::Body(allowed) => {
+                let kinds = std::collections::BTreeSet::from_iter(allowed.iter().map(ToString::to_string));
+                write!(f, "only {} is allowed here", Vec::from_iter(kinds).join(", or "))
+            }
+            Self::Condition(condition) => write!(f, "{condition} is not allowed"),
             Self::Rule(rule) => write!(f, "the rule `{rule}` forbids it"),
             Self::TooNear(address, Reach::Local) => write!(f, "{address} is the host computer or on its link"),
             Self::TooNear(address, _) => write!(f, "{address} is a private address"),
-        }
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-    use crate::policy::Entry;
-    use proptest::prelude::*;
-
-    /// `"+a.test GET /x"` allows, `"-a.test"` denies.
-    fn policy(lines: &[impl AsRef<str>]) -> Policy {
-        let rule = |line: &str| {
-            let mut words = line[1..].split(' ');
-            let effect = if line.starts_with('+') { Effect::Allow } else { Effect::Deny };
-            let mut entry = Entry::new(effect, words.next().unwrap().parse().unwrap());
-            entry.methods.extend(words.next().map(|method| method.parse::<Method>().unwrap()));
-            entry.paths.extend(words.next().map(|path| path.parse().unwrap()));
-            entry.rules("test", &|_| vec![])
-        };
-        Policy { rules: lines.iter().flat_map(|line| rule(line.as_ref())).collect() }
-    }
-
-    fn to(text: &str) -> Destination {
-        Destination::parse(text, 443).unwrap()
-    }
-
-    fn request(policy: &Policy, method: &str, host: &str, target: &str) -> Result<Permit, Denial> {
-        policy.decide_request(&to(host), method, target, &Links::default())
-    }
-
-    #[test]
-    fn an_empty_policy_allows_nothing() {
-        assert!(matches!(Policy::default().decide(&to("a.test"), &Links::default()), Verdict::Denied(Denial::NoRule)));
-    }
-
-    #[test]
-    fn a_rule_about_requests_opens_the_connection() {
-        for rules in [&["+a.test GET /x/**"][..], &["+a.test", "-a.test POST"]] {
-            let policy = policy(rules);
-            assert!(matches!(policy.decide(&to("a.test"), &Links::default()), Verdict::PerRequest));
-            assert!(request(&policy, "GET", "a.test", "/x/1?q=/../").is_ok());
-            assert!(request(&policy, "POST", "a.test", "/x/1").is_err());
-        }
-    }
-
-    #[test]
-    fn near_addresses_need_to_be_written() {
-        let open = policy(&["+**", "+0.0.0.0/0", "-192.0.2.0/24"]);
-        for host in ["127.0.0.1", "169.254.169.254", "10.0.0.1", "host.sbx.internal", "[::ffff:10.0.0.1]"] {
-            assert!(request(&open, "GET", host, "/").is_err(), "{host}");
-            assert!(request(&policy(&[format!("+{host}")]), "GET", host, "/").is_ok(), "{host}");
-        }
-        let permit = request(&open, "GET", "a.test", "/").unwrap();
-        let resolves_to = |address: &str, own| open.check_address(&permit, address.parse().unwrap(), own).is_ok();
-        assert!(resolves_to("198.51.100.1", false));
-        assert!(
-            !resolves_to("198.51.100.1", true) && !resolves_to("10.0.0.1", false) && !resolves_to("192.0.2.1", false)
-        );
-    }
-
-    #[test]
-    fn a_link_grants_one_download_and_yields_to_a_deny() {
-        let mut links = Links::default();
-        links.grant(&"https://files.test/a+1.whl#sha256=0".parse().unwrap(), Reach::Public);
-        let allowed =
-            |policy: &Policy, method, target| policy.decide_request(&to("files.test"), method, target, &links).is_ok();
-        let none = Policy::default();
-        assert!(allowed(&none, "GET", "/a%2B1.whl") && allowed(&none, "HEAD", "/a+1.whl.metadata"));
-        assert!(
-            !allowed(&none, "PUT", "/a+1.whl")
-                && !allowed(&none, "GET", "/a+1.whl?x")
-                && !allowed(&none, "GET", "/b.whl")
-        );
-        assert!(!allowed(&policy(&["-files.test"]), "GET", "/a+1.whl"));
-    }
-
-    const RULE: &str =
-        r"(\*\*|(\*\.|\*\*\.)?[ab]\.test|10\.0\.0\.0/8|10\.0\.0\.1)(:443|:80)?( (GET|POST)( /x| /x/\*\*| /\*)?)?";
-
-    proptest! {
-        #![proptest_config(crate::testing::seeded(2000))]
-        #[test]
-        fn a_deny_never_allows_more_and_a_tunnel_hides_no_denial(
-            mut rules in prop::collection::vec(proptest::string::string_regex(&format!("[++-]{RULE}")).unwrap(), 0..5),
-            deny in RULE,
-            host in r"(([ab]\.){1,3}test|10\.0\.0\.[12]):(443|80)",
-            method in "GET|POST",
-            target in r"(/x|/y|/\.\.|/){1,3}",
-        ) {
-            let before = request(&policy(&rules), &method, &host, &target).is_ok();
-            match policy(&rules).decide(&to(&host), &Links::default()) {
-                Verdict::Allowed(_) => prop_assert!(before),
-                Verdict::Denied(_) => prop_assert!(!before),
-                Verdict::PerRequest => {}
-            }
-            rules.push(format!("-{deny}"));
-            prop_assert!(before || request(&policy(&rules), &method, &host, &target).is_err());
         }
     }
 }

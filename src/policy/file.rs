@@ -1,94 +1,101 @@
 //! `policy.toml`: the user's rules, for all sandboxes or for one.
 
-use super::{Destination, Effect, Group, Host, Method, PathGlob, Pattern, Reach, Rule, Target};
+use super::{Entry, Method, PathGlob, Preset, Target};
 use crate::{stored, text};
 use anyhow::{Context, Result, ensure};
-use serde::Deserialize;
+use serde::de::Error;
+use serde::{Deserialize, Deserializer};
 use std::path::Path;
 use toml_edit::{Array, ArrayOfTables, DocumentMut, Item, Table, value};
-use url::Url;
 
 const VERSION: u32 = 1;
+/// Each request is compared with every rule.
+const MAX_RULES: usize = 20_000;
 
-#[derive(Debug, Default, Deserialize)]
+#[derive(Clone, Debug, Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct PolicyFile {
     version: Option<u32>,
-    pub preset: Option<String>,
-    #[serde(rename = "rule")]
+    pub preset: Option<Preset>,
+    #[serde(deserialize_with = "text::word")]
+    pub inspect: Option<Inspect>,
+    /// Refuse the request fields that make the agent's provider fetch a URL.
+    pub refuse_fetching: bool,
+    #[serde(rename = "rule", deserialize_with = "PolicyFile::rules")]
     pub entries: Vec<Entry>,
 }
 
-#[derive(Clone, Debug, PartialEq, Deserialize)]
-#[serde(deny_unknown_fields)]
-pub struct Entry {
-    pub effect: Effect,
-    pub network: Target,
-    #[serde(default)]
-    pub methods: Vec<Method>,
-    #[serde(default)]
-    pub paths: Vec<PathGlob>,
-    /// The name may resolve to a private address.
-    #[serde(default)]
-    pub private: bool,
+/// Whose TLS the proxy opens.
+#[derive(Clone, Copy, Debug, PartialEq, clap::ValueEnum)]
+pub enum Inspect {
+    Needed,
+    All,
 }
 
-impl Entry {
-    pub fn new(effect: Effect, network: Target) -> Self {
-        Self { effect, network, methods: Vec::new(), paths: Vec::new(), private: false }
-    }
+/// It is checked while it is read, so that the error has its line.
+#[derive(Deserialize)]
+#[serde(try_from = "Entry")]
+struct Checked(Entry);
 
-    /// The rules that this stands for, given the addresses of each registry.
-    pub fn rules(&self, origin: &str, registries: &dyn Fn(Group) -> Vec<Url>) -> Vec<Rule> {
-        let rule = |hosts: Pattern, private: bool, origin: String| Rule {
-            effect: self.effect,
-            reach: hosts.written_reach().max(if private { Reach::Private } else { Reach::Public }),
-            hosts,
-            methods: self.methods.clone(),
-            paths: self.paths.clone(),
-            origin,
-        };
-        let for_registry = |url: &Url| {
-            let mut destination = Destination::of_url(url)?;
-            if matches!(destination.host, Host::Address(address) if address.is_loopback()) {
-                destination.host = Host::GUEST_NAME_FOR_HOST.parse().ok()?;
-            }
-            let mut rule = rule(destination.into(), true, format!("{origin}, {}", self.network));
-            if rule.paths.is_empty() {
-                rule.paths.push(PathGlob::below(url.path())?);
-            }
-            if rule.methods.is_empty() && self.effect == Effect::Allow {
-                rule.methods = Method::DOWNLOAD.into();
-            }
-            Some(rule)
-        };
-        match &self.network {
-            Target::Pattern(hosts) => vec![rule(hosts.clone(), self.private, origin.into())],
-            Target::Group(group) => registries(*group).iter().filter_map(for_registry).collect(),
+impl TryFrom<Entry> for Checked {
+    type Error = String;
+
+    fn try_from(entry: Entry) -> Result<Self, String> {
+        entry.check().map(|()| Self(entry)).map_err(|error| crate::error::with_hint(&error))
+    }
+}
+
+fn to_table(entry: &Entry) -> Table {
+    let mut table = Table::new();
+    table["effect"] = value(entry.effect.to_string());
+    table["network"] = value(entry.network.to_string());
+    let methods = Array::from_iter(entry.methods.iter().map(Method::to_string));
+    for (key, list) in [("methods", methods), ("paths", entry.paths.iter().map(PathGlob::to_string).collect())] {
+        if !list.is_empty() {
+            table[key] = value(list);
         }
     }
+    table.extend(entry.private.then(|| ("private", value(true))));
+    table.extend(entry.expires.map(|moment| ("expires", value(moment.to_string()))));
+    table.extend(entry.handler.as_ref().map(|handler| ("handler", value(handler.to_string()))));
+    table
+}
 
-    fn to_table(&self) -> Table {
-        let mut table = Table::new();
-        table["effect"] = value(self.effect.to_string());
-        table["network"] = value(self.network.to_string());
-        let methods = Array::from_iter(self.methods.iter().map(Method::to_string));
-        for (key, list) in [("methods", methods), ("paths", self.paths.iter().map(PathGlob::to_string).collect())] {
-            if !list.is_empty() {
-                table[key] = value(list);
-            }
-        }
-        if self.private {
-            table["private"] = value(true);
-        }
-        table
+impl From<Vec<Entry>> for PolicyFile {
+    fn from(entries: Vec<Entry>) -> Self {
+        Self { entries, ..Self::default() }
     }
 }
 
 impl PolicyFile {
+    /// Reads `[[rule]]` tables.
+    pub fn rules<'de, D: Deserializer<'de>>(input: D) -> Result<Vec<Entry>, D::Error> {
+        match Vec::<Checked>::deserialize(input)? {
+            all if all.len() > MAX_RULES => Err(Error::custom(format!("a file may hold {MAX_RULES} rules"))),
+            all => Ok(all.into_iter().map(|Checked(entry)| entry).collect()),
+        }
+    }
+
     /// A missing file has no rules.
     pub fn load(path: &Path) -> Result<Self> {
         Self::parse(&text::read(path)?.unwrap_or_default(), path)
+    }
+
+    /// `--policy`: a preset, or else a file.
+    pub fn named(name: &str, folder: &Path) -> Result<Self> {
+        match (name.parse(), folder.join(name)) {
+            (Ok(preset), _) => Ok(Self { preset: Some(preset), ..Self::default() }),
+            (Err(_), path) if path.exists() => Self::load(&path),
+            (Err(error), _) => Err(error.context("--policy names no file")),
+        }
+    }
+
+    /// Lays `other` over it.
+    pub fn join(&mut self, other: Self) {
+        self.preset = other.preset.or(self.preset.take());
+        self.inspect = other.inspect.or(self.inspect);
+        self.refuse_fetching |= other.refuse_fetching;
+        self.entries.extend(other.entries);
     }
 
     fn parse(content: &str, path: &Path) -> Result<Self> {
@@ -108,23 +115,43 @@ impl PolicyFile {
         Ok(result)
     }
 
-    pub fn set_preset(path: &Path, preset: &str) -> Result<()> {
-        Self::edit(path, |_, document| {
-            document["preset"] = value(preset);
-            Ok(())
-        })
+    pub fn set_preset(path: &Path, preset: &Preset) -> Result<()> {
+        Self { preset: Some(preset.clone()), ..Self::default() }.merge_into(path)
     }
 
-    /// Adds those of `entries` that are not there yet.
     pub fn add(path: &Path, entries: &[Entry]) -> Result<()> {
-        Self::edit(path, |mut file, document| {
-            let tables = rule_tables(document)?;
-            for entry in entries {
-                if !file.entries.contains(entry) {
-                    tables.push(entry.to_table());
-                    file.entries.push(entry.clone());
+        Self::from(entries.to_vec()).merge_into(path)
+    }
+
+    /// Adds what the file lacks. A rule that it has already gets the new expiry, and expired ones go.
+    pub fn merge_into(&self, path: &Path) -> Result<()> {
+        self.entries.iter().try_for_each(Entry::check)?;
+        if self.entries.is_empty() && self.preset.is_none() && self.inspect.is_none() && !self.refuse_fetching {
+            return Ok(());
+        }
+        Self::edit(path, |file, document| {
+            document.extend(self.preset.as_ref().map(|preset| ("preset", value(preset.to_string()))));
+            document.extend(
+                self.inspect.map(|which| ("inspect", value(if which == Inspect::All { "all" } else { "needed" }))),
+            );
+            document.extend(self.refuse_fetching.then(|| ("refuse_fetching", value(true))));
+            let is_renewed = |old: &Entry| {
+                // A lasting rule is not cut short by a passing one.
+                old.expires.is_some()
+                    && self.entries.iter().any(|new| Entry { expires: new.expires, ..old.clone() } == *new)
+            };
+            let keeps = Vec::from_iter(file.entries.iter().map(|old| !old.has_expired() && !is_renewed(old)));
+            let mut present =
+                Vec::from_iter(file.entries.iter().zip(&keeps).filter(|(_, keep)| **keep).map(|(old, _)| old));
+            let (tables, mut keeps) = (rule_tables(document)?, keeps.into_iter());
+            tables.retain(|_| keeps.next().unwrap_or(true));
+            for entry in &self.entries {
+                if !present.contains(&entry) {
+                    tables.push(to_table(entry));
+                    present.push(entry);
                 }
             }
+            ensure!(tables.len() <= MAX_RULES, "a file may hold {MAX_RULES} rules");
             Ok(())
         })
     }
@@ -153,6 +180,7 @@ fn rule_tables(document: &mut DocumentMut) -> Result<&mut ArrayOfTables> {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::policy::Effect;
 
     #[test]
     fn editing_keeps_comments_and_reads_a_file_saved_on_windows() {
@@ -169,7 +197,7 @@ mod tests {
 
     #[test]
     fn a_mistake_is_an_error_with_its_line() {
-        for mistake in ["netwrok = 'a.test'", "network = 'a b'"] {
+        for mistake in ["netwrok = 'a.test'", "network = 'a b'", "expires = 'soon'", "handler = 'http://a.test'"] {
             let error =
                 PolicyFile::parse(&format!("[[rule]]\neffect = 'deny'\n{mistake}\n"), Path::new("p")).unwrap_err();
             assert!(crate::error::causes(&error).starts_with("p, line 3"), "{error:#}");

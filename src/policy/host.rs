@@ -64,6 +64,10 @@ impl Host {
         matches!(self, Self::Name(name) if name.as_str() == "localhost")
     }
 
+    pub fn is_loopback(&self) -> bool {
+        self.is_localhost() || matches!(self, Self::Address(address) if address.is_loopback())
+    }
+
     /// Without the brackets that an IPv6 address needs beside a port.
     pub fn bare(&self) -> String {
         match self {
@@ -120,7 +124,23 @@ impl Destination {
         let host = url.host_str().filter(|_| matches!(url.scheme(), "http" | "https"))?;
         Some(Self { host: host.parse().ok()?, port: url.port_or_known_default()? })
     }
+
+    /// The same, as a guest would ask for it: its own loopback is not the host's.
+    pub fn of_host_url(url: &url::Url) -> Option<Self> {
+        let Self { host, port } = Self::of_url(url)?;
+        Some(Self { host: if host.is_loopback() { Host::GUEST_NAME_FOR_HOST.parse().ok()? } else { host }, port })
+    }
 }
+
+impl FromStr for Destination {
+    type Err = anyhow::Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        Self::parse(text.trim(), 443)
+    }
+}
+
+crate::text::serde_as_text!(Destination);
 
 impl fmt::Display for Destination {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {

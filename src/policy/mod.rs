@@ -1,21 +1,31 @@
 //! Who may be reached. Every decision is a pure function of rules and a parsed request.
 
 mod address;
+mod body;
 mod decide;
+mod entry;
 mod file;
 mod host;
 mod links;
 mod path;
 mod pattern;
 mod preset;
+#[cfg(test)]
+mod properties;
+mod push;
 mod rule;
+mod target;
 
 pub use address::Reach;
-pub use decide::{Denial, Permit, Policy, Verdict};
-pub use file::{Entry, PolicyFile};
+pub use body::{Condition, Content, Field, git};
+pub use decide::{Denial, Permit, Policy, Request, Verdict};
+pub use entry::{Entry, Handler};
+pub use file::{Inspect, PolicyFile};
 pub use host::{Destination, Host};
 pub use links::Links;
 pub use path::{PathGlob, RequestPath};
-pub use pattern::{Group, Pattern, Target};
+pub use pattern::Pattern;
 pub use preset::Preset;
+pub use push::Push;
 pub use rule::{Effect, Method, Rule};
+pub use target::{Group, Target};

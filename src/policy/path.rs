@@ -12,15 +12,31 @@ pub struct RequestPath {
 }
 
 impl RequestPath {
-    pub fn new(raw: &str) -> Self {
+    /// A query, if there is one, is left out.
+    pub fn new(target: &str) -> Self {
+        let raw = target.split_once('?').map_or(target, |(path, _)| path);
         let decoded = percent_decode_str(raw).decode_utf8_lossy();
         let escaped_twice = percent_decode_str(&decoded).decode_utf8_lossy() != decoded;
-        let odd = |c: char| c.is_control() || matches!(c, '\\' | ';' | '?' | '#');
+        let odd = |c: char| c.is_control() || matches!(c, '\\' | ';' | '?' | '#' | char::REPLACEMENT_CHARACTER);
         let segments: Vec<String> = decoded.split('/').filter(|segment| !segment.is_empty()).map(Into::into).collect();
         let dots = segments.iter().any(|segment| segment.trim_matches(['.', ' ']).is_empty());
         Self {
             segments: (raw.starts_with('/') && !escaped_twice && !dots && !decoded.contains(odd)).then_some(segments),
         }
+    }
+
+    pub(super) fn in_lower_case(&self) -> Self {
+        Self {
+            segments: self
+                .segments
+                .as_ref()
+                .map(|all| all.iter().map(|segment| segment.to_ascii_lowercase()).collect()),
+        }
+    }
+
+    /// The pattern that matches this path and no other, if there is one.
+    pub fn exactly(&self) -> Option<PathGlob> {
+        self.segments.clone().filter(|segments| !segments.iter().any(|segment| segment.contains('*'))).map(PathGlob)
     }
 }
 
@@ -31,9 +47,14 @@ pub struct PathGlob(Vec<String>);
 impl PathGlob {
     /// `prefix` and everything below it.
     pub fn below(prefix: &str) -> Option<Self> {
-        let segments = RequestPath::new(prefix).segments?;
-        (!segments.iter().any(|segment| segment.contains('*')))
-            .then(|| Self(segments.into_iter().chain(["**".into()]).collect()))
+        Some(Self(RequestPath::new(prefix).exactly()?.0.into_iter().chain(["**".into()]).collect()))
+    }
+
+    /// The same, for a server that has moved from the root to `prefix`. Of this, `skipped` segments go.
+    pub fn moved(&self, skipped: usize, prefix: &str) -> Option<Self> {
+        Some(Self(
+            RequestPath::new(prefix).exactly()?.0.into_iter().chain(self.0.iter().skip(skipped).cloned()).collect(),
+        ))
     }
 
     /// Whether every server would take `path` to be one of these. An allow asks this.
@@ -43,7 +64,11 @@ impl PathGlob {
 
     /// Whether any server might. A deny asks this.
     pub fn may_match(&self, path: &RequestPath) -> bool {
-        path.segments.as_ref().is_none_or(|segments| self.compare(segments, str::eq_ignore_ascii_case))
+        // Windows drops a name's final dots and spaces.
+        let same = |a: &str, b: &str| {
+            a.trim_end_matches(['.', ' ']).to_lowercase() == b.trim_end_matches(['.', ' ']).to_lowercase()
+        };
+        path.segments.as_ref().is_none_or(|segments| self.compare(segments, same))
     }
 
     fn compare(&self, segments: &[String], same: fn(&str, &str) -> bool) -> bool {
@@ -65,18 +90,24 @@ impl FromStr for PathGlob {
             };
             segments.iter().enumerate().all(fits)
         };
-        RequestPath::new(text.trim()).segments.filter(wildcards_fit).map(Self).ok_or_else(|| {
-            hinted(
-                format!("`{}` is not a path pattern", text.escape_debug()),
-                "one like /repos/*/issues/**, with ** last and no query",
-            )
-        })
+        RequestPath::new(text.trim())
+            .segments
+            .filter(|_| !text.contains('?'))
+            .filter(wildcards_fit)
+            .map(Self)
+            .ok_or_else(|| {
+                hinted(
+                    format!("`{}` is not a path pattern", text.escape_debug()),
+                    "one like /repos/*/issues/**, with ** last and no query",
+                )
+            })
     }
 }
 
 impl fmt::Display for PathGlob {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "/{}", self.0.join("/"))
+        // A final space would be lost when it is read again.
+        write!(f, "/{}", self.0.join("/").replace(' ', "%20"))
     }
 }
 

@@ -6,6 +6,7 @@ use crate::error::{Hinted, hinted};
 use anyhow::{Context, Result};
 use ipnet::IpNet;
 use std::fmt;
+use std::net::IpAddr;
 use std::str::FromStr;
 
 #[derive(Clone, Debug, PartialEq)]
@@ -22,25 +23,6 @@ enum Hosts {
     AnyBelow(HostName),
     Network(IpNet),
 }
-
-/// A package registry, named by its ecosystem.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Group {
-    Apt,
-    Npm,
-    Pypi,
-    Cargo,
-}
-
-/// A rule as the user types it.
-#[derive(Clone, Debug, PartialEq)]
-pub enum Target {
-    Pattern(Pattern),
-    Group(Group),
-}
-
-const GROUPS: [(&str, Group); 4] =
-    [("@apt", Group::Apt), ("@npm", Group::Npm), ("@pypi", Group::Pypi), ("@cargo", Group::Cargo)];
 
 impl Pattern {
     pub fn matches(&self, destination: &Destination) -> bool {
@@ -59,14 +41,39 @@ impl Pattern {
                 }
                 (Hosts::AnyBelow(parent), Host::Name(name)) => below(name, parent).is_some(),
                 (Hosts::Network(network), Host::Address(address)) => {
-                    network.contains(address) || network.contains(&unwrapped(*address))
+                    let mapped =
+                        if let IpAddr::V4(narrow) = unwrapped(*address) { Some(narrow.to_ipv6_mapped()) } else { None };
+                    // Of IPv6 ranges, only those inside ::ffff:0:0/96 are about IPv4.
+                    network.contains(address)
+                        || network.contains(&unwrapped(*address))
+                        || mapped
+                            .is_some_and(|mapped| network.prefix_len() >= 96 && network.contains(&IpAddr::V6(mapped)))
                 }
                 _ => false,
             }
     }
 
-    pub fn is_exact(&self) -> bool {
-        matches!(self.hosts, Hosts::Exact(_))
+    /// Its host and port, if it is about one host.
+    pub fn exact(&self) -> Option<(&Host, Option<u16>)> {
+        if let Hosts::Exact(host) = &self.hosts { Some((host, self.port)) } else { None }
+    }
+
+    /// Whether it is about hosts that have no one owner.
+    pub fn is_boundless(&self) -> bool {
+        match &self.hosts {
+            Hosts::Any => true,
+            Hosts::Network(network) => network.prefix_len() == 0,
+            _ => false,
+        }
+    }
+
+    /// Whether it spells out this computer, so that what is sent there never crosses a network.
+    pub fn is_loopback(&self) -> bool {
+        matches!(&self.hosts, Hosts::Exact(host) if host.is_loopback())
+    }
+
+    pub fn on_any_port(self) -> Self {
+        Self { port: None, ..self }
     }
 
     /// How near an address the user has asked for just by writing this.
@@ -130,39 +137,12 @@ impl fmt::Display for Pattern {
     }
 }
 
-impl FromStr for Target {
-    type Err = anyhow::Error;
-
-    fn from_str(text: &str) -> Result<Self> {
-        let text = text.trim();
-        let parsed = match GROUPS.iter().find(|(name, _)| name.eq_ignore_ascii_case(text)) {
-            Some((_, group)) => Ok(Self::Group(*group)),
-            None if text.starts_with('@') => {
-                Err(hinted("there is no such group", GROUPS.map(|(name, _)| name).join(", ")))
-            }
-            None => text.parse().map(Self::Pattern),
-        };
-        parsed.with_context(|| format!("`{}` is not a network rule", text.escape_debug()))
-    }
-}
-
-impl fmt::Display for Target {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Pattern(pattern) => pattern.fmt(f),
-            Self::Group(group) => {
-                GROUPS.iter().filter(|(_, known)| known == group).try_for_each(|(name, _)| f.write_str(name))
-            }
-        }
-    }
-}
-
 crate::text::serde_as_text!(Pattern);
-crate::text::serde_as_text!(Target);
 
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::policy::Target;
     use proptest::prelude::*;
 
     #[test]

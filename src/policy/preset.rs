@@ -5,26 +5,58 @@ use crate::error::hinted;
 use anyhow::Result;
 use serde::Deserialize;
 use std::collections::BTreeMap;
+use std::fmt;
+use std::str::FromStr;
+use std::sync::LazyLock;
 
-#[derive(Debug, Deserialize)]
+#[derive(Debug, PartialEq, Deserialize)]
 #[serde(deny_unknown_fields)]
-pub struct Preset {
-    /// Whether the agent's own hosts are allowed.
-    pub agent: bool,
-    pub allow: Vec<Target>,
+struct Contents {
+    agent: bool,
+    allow: Vec<Target>,
 }
+
+static ALL: LazyLock<BTreeMap<String, Contents>> =
+    LazyLock::new(|| toml::from_str(include_str!("../../policies/presets.toml")).expect("it is tested"));
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Preset(&'static str, &'static Contents);
 
 impl Preset {
-    pub const DEFAULT: &str = "balanced";
+    /// Whether the agent's own hosts are allowed.
+    pub fn allows_agent(&self) -> bool {
+        self.1.agent
+    }
 
-    pub fn find(name: &str) -> Result<Self> {
-        let mut all: BTreeMap<String, Self> =
-            crate::text::parse_toml(include_str!("../../policies/presets.toml"), "policies/presets.toml")?;
-        all.remove(&name.trim().to_ascii_lowercase()).ok_or_else(|| {
-            hinted(
-                format!("there is no preset `{name}`"),
-                format!("one of {}", all.into_keys().collect::<Vec<_>>().join(", ")),
-            )
-        })
+    pub fn allows(&self) -> &'static [Target] {
+        &self.1.allow
+    }
+
+    pub fn is_within(&self, other: &Self) -> bool {
+        self.1.agent <= other.1.agent && self.allows().iter().all(|target| other.allows().contains(target))
     }
 }
+
+impl Default for Preset {
+    fn default() -> Self {
+        "balanced".parse().expect("it is tested")
+    }
+}
+
+impl FromStr for Preset {
+    type Err = anyhow::Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        let found = ALL.get_key_value(&text.trim().to_ascii_lowercase()).map(|(name, contents)| Self(name, contents));
+        let names = || Vec::from_iter(ALL.keys().cloned()).join(", ");
+        found.ok_or_else(|| hinted(format!("there is no preset `{text}`"), format!("one of {}", names())))
+    }
+}
+
+impl fmt::Display for Preset {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(self.0)
+    }
+}
+
+crate::text::serde_as_text!(Preset);

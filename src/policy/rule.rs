@@ -1,17 +1,29 @@
 //! One rule, as the decision sees it.
 
-use super::{PathGlob, Pattern, Reach, RequestPath};
+use super::{Condition, Handler, PathGlob, Pattern, Reach, RequestPath};
 use crate::error::hinted;
-use serde::{Deserialize, Serialize};
+use crate::moment::Moment;
+use serde::Serialize;
 use std::fmt;
 use std::str::FromStr;
 
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Effect {
     Allow,
     Deny,
 }
+
+impl FromStr for Effect {
+    type Err = anyhow::Error;
+
+    fn from_str(text: &str) -> anyhow::Result<Self> {
+        let known =
+            [Self::Allow, Self::Deny].into_iter().find(|effect| effect.to_string().eq_ignore_ascii_case(text.trim()));
+        known.ok_or_else(|| hinted(format!("`{}` is not an effect", text.escape_debug()), "allow or deny"))
+    }
+}
+
+crate::text::serde_as_text!(Effect);
 
 impl fmt::Display for Effect {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -24,7 +36,9 @@ pub struct Method(&'static str);
 
 impl Method {
     const ALL: [&str; 7] = ["GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "OPTIONS"];
-    pub const DOWNLOAD: [Self; 2] = [Self("GET"), Self("HEAD")];
+    pub const GET: Self = Self("GET");
+    pub const POST: Self = Self("POST");
+    pub const DOWNLOAD: [Self; 2] = [Self::GET, Self("HEAD")];
 
     pub fn is(self, method: &str) -> bool {
         self.0.eq_ignore_ascii_case(method)
@@ -48,7 +62,7 @@ impl fmt::Display for Method {
 
 crate::text::serde_as_text!(Method);
 
-#[derive(Clone, Debug, Serialize)]
+#[derive(Clone, Debug, PartialEq, Serialize)]
 pub struct Rule {
     pub effect: Effect,
     #[serde(rename = "resource")]
@@ -56,6 +70,14 @@ pub struct Rule {
     /// Empty means any, as for `paths`.
     pub methods: Vec<Method>,
     pub paths: Vec<PathGlob>,
+    /// The server is known to ignore the letter case of these paths.
+    #[serde(skip)]
+    pub any_case: bool,
+    /// The rule applies only to a request whose body meets it.
+    #[serde(serialize_with = "Condition::describe")]
+    pub condition: Option<Condition>,
+    pub expires: Option<Moment>,
+    pub handler: Option<Handler>,
     /// The nearest kind of address that an allowed name may turn out to have.
     #[serde(skip)]
     pub reach: Reach,
@@ -66,13 +88,25 @@ pub struct Rule {
 impl Rule {
     /// Whether the proxy must read requests to apply it.
     pub(super) fn is_about_requests(&self) -> bool {
-        !self.methods.is_empty() || !self.paths.is_empty()
+        !self.methods.is_empty() || !self.paths.is_empty() || self.condition.is_some() || self.handler.is_some()
     }
 
+    /// Its condition aside. What could be read two ways is not allowed, but is denied.
     pub(super) fn covers(&self, method: &str, path: &RequestPath) -> bool {
-        let matches = if self.effect == Effect::Allow { PathGlob::surely_matches } else { PathGlob::may_match };
+        match self.effect {
+            Effect::Deny => self.may_cover(method, path),
+            Effect::Allow if self.any_case => self.covers_by(method, |glob| glob.surely_matches(&path.in_lower_case())),
+            Effect::Allow => self.covers_by(method, |glob| glob.surely_matches(path)),
+        }
+    }
+
+    pub(super) fn may_cover(&self, method: &str, path: &RequestPath) -> bool {
+        self.covers_by(method, |glob| glob.may_match(path))
+    }
+
+    fn covers_by(&self, method: &str, matches: impl Fn(&PathGlob) -> bool) -> bool {
         (self.methods.is_empty() || self.methods.iter().any(|known| known.is(method)))
-            && (self.paths.is_empty() || self.paths.iter().any(|glob| matches(glob, path)))
+            && (self.paths.is_empty() || self.paths.iter().any(matches))
     }
 }
 

@@ -11,7 +11,7 @@ pub const MAX_REQUEST: usize = 8 << 20;
 /// The most that the host accepts from a guest in one message.
 pub const MAX_FROM_GUEST: usize = 16 << 10;
 
-/// Opens a stream from the host. All but `Exec` are answered by one [`Reply`].
+/// Opens a stream from the host. All but `Exec` and `Connect` are answered by one [`Reply`].
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Request {
     /// Stage two of the boot.
@@ -19,6 +19,8 @@ pub enum Request {
     Edit(Vec<FileEdit>),
     /// Continues in [frames](super::frame).
     Exec(Exec),
+    /// To this port on the guest's own loopback. The connection's bytes follow.
+    Connect(u16),
     /// What guest-only folders can be called, and where there are some now.
     GuestOnly {
         names: Vec<String>,
@@ -57,10 +59,10 @@ impl Edit {
 pub type Reply = Result<(), String>;
 
 /// Opens a stream from the guest; the connection's bytes follow. It is only a wish.
-#[derive(Debug, Serialize, Deserialize)]
-pub struct Connect {
-    pub host: String,
-    pub port: u16,
+#[derive(Debug, PartialEq, Serialize, Deserialize)]
+pub enum Wish {
+    Connect { host: String, port: u16 },
+    SshAgent,
 }
 
 /// All that makes one guest differ from another.
@@ -156,12 +158,12 @@ mod tests {
     #[tokio::test]
     async fn a_message_leaves_what_follows_it_and_an_oversized_one_is_not_read() {
         let mut wire = Vec::new();
-        send(&mut wire, &Connect { host: "a.test".into(), port: 1 }).await.unwrap();
+        send(&mut wire, &Wish::SshAgent).await.unwrap();
         wire.extend(b"rest");
         let mut reader = &wire[..];
-        assert_eq!(receive::<Connect>(&mut reader, 100).await.unwrap().host, "a.test");
+        assert_eq!(receive::<Wish>(&mut reader, 100).await.unwrap(), Wish::SshAgent);
         assert_eq!(reader, b"rest");
-        let error = receive::<Connect>(&mut &[0xff; 4][..], MAX_FROM_GUEST).await.unwrap_err();
+        let error = receive::<Wish>(&mut &[0xff; 4][..], MAX_FROM_GUEST).await.unwrap_err();
         assert!(error.to_string().contains("over the limit"));
     }
 }

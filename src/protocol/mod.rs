@@ -29,3 +29,5 @@ pub const GUEST_ADDRESS: std::net::Ipv4Addr = std::net::Ipv4Addr::new(198, 18, 0
 /// Every root that the guest trusts, and only those that sbx added.
 pub const ALL_ROOTS: &str = "/etc/ssl/certs/ca-certificates.crt";
 pub const ADDED_ROOTS: &str = "/usr/local/share/ca-certificates/sbx.crt";
+/// Init always listens here. The host decides whether an agent answers.
+pub const SSH_AGENT_SOCKET: &str = "/run/sbx-ssh-agent.sock";

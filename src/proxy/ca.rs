@@ -101,7 +101,7 @@ impl Authority {
             .with_safe_default_protocol_versions()?
             .with_no_client_auth()
             .with_single_cert(chain, key.into())?;
-        config.alpn_protocols = vec![b"http/1.1".to_vec(), b"http/1.0".to_vec()];
+        config.alpn_protocols = ["h2", "http/1.1", "http/1.0"].map(Into::into).into();
         if issued.len() >= MAX_CACHED {
             issued.clear();
         }

@@ -1,13 +1,13 @@
 //! One connection from the guest, from its wish to its end.
 
-use super::dial::Upstream;
-use super::http::Session;
+use super::dial::{Cargo, Upstream};
 use super::refusal::Failure;
+use super::session::{Session, Version};
 use super::sniff::{Client, Protocol};
-use super::{Access, Proxy};
+use super::{Access, Proxy, Wanted, ssh_agent};
 use crate::policy::{Denial, Destination, Host, Permit, Verdict};
 use crate::protocol::channel::Port;
-use crate::protocol::{self, Connect, relay};
+use crate::protocol::{self, Wish, relay};
 use anyhow::Result;
 use std::sync::Arc;
 use std::time::Duration;
@@ -18,22 +18,39 @@ const PATIENCE: Duration = Duration::from_secs(60);
 const OTHER_NAME: &str = "its TLS server name is not the host that was dialled";
 
 pub async fn serve(proxy: Arc<Proxy>, mut stream: impl Port) -> Result<()> {
-    let wish: Connect = timeout(PATIENCE, protocol::receive(&mut stream, protocol::MAX_FROM_GUEST)).await??;
-    let Ok(host) = wish.host.parse() else {
-        let shown = wish.host.chars().take(253).flat_map(char::escape_default).collect();
-        proxy.log.block(shown, wish.port, "it is not a valid host name".into());
+    let (host, port) = match timeout(PATIENCE, protocol::receive(&mut stream, protocol::MAX_FROM_GUEST)).await?? {
+        Wish::Connect { host, port } => (host, port),
+        Wish::SshAgent => return ssh_agent::serve(&proxy, stream).await,
+    };
+    let Some(parsed) = host.parse().ok().filter(|_| port != 0) else {
+        proxy.log.block(
+            host.chars().take(253).flat_map(char::escape_default).collect(),
+            port,
+            "it is not a valid host name".into(),
+        );
         return Ok(());
     };
-    let destination = Destination { host, port: wish.port };
-    let access = (proxy.access)();
-    let verdict = access.policy.decide(&destination, &proxy.links());
-    let (session, client) = (Session::new(proxy, destination), Client::new(stream));
+    let (session, client) = (Session::new(proxy, Destination { host: parsed, port }), Client::new(stream));
+    session.cut.clone().run_until_cancelled(decide(session, client)).await.unwrap_or(Ok(()))
+}
+
+async fn decide(session: Session, client: Client<impl Port>) -> Result<()> {
+    session.take_pass(&Wanted { destination: session.destination.clone(), request: None });
+    let (access, to) = (session.access(), session.destination.clone());
+    let verdict = access.policy.decide(&to, &session.proxy.links());
+    let denied = to.clone();
+    let _lease = (!matches!(verdict, Verdict::Denied(_))).then(|| {
+        session.lease(move |access, links| !matches!(access.policy.decide(&denied, links), Verdict::Denied(_)))
+    });
     match verdict {
+        // Its request may yet turn out to be a download that a registry links to.
+        Verdict::Denied(Denial::NoRule) => open(session.unless_heard(Denial::NoRule), client).await,
         Verdict::Denied(denial) => open(session.refused(Failure::Denied(denial)), client).await,
-        Verdict::Allowed(permit) if !access.broker.covers(&session.destination.host) => {
-            tunnel(session, client, &permit, &access).await
+        Verdict::Allowed(_) if to.port == 80 || (to.port == 443 && access.broker.covers(&to)) => {
+            open(session, client).await
         }
-        Verdict::Allowed(_) | Verdict::PerRequest => open(session, client).await,
+        Verdict::Allowed(permit) => tunnel(session, client, &permit, &access).await,
+        Verdict::PerRequest => open(session, client).await,
     }
 }
 
@@ -41,13 +58,19 @@ fn agrees(server_name: Option<&str>, host: &Host) -> bool {
     server_name.is_none_or(|name| name.parse::<Host>().is_ok_and(|name| name == *host))
 }
 
-/// Carries the bytes unread, once the start of them has been checked.
+fn opens_tls(access: &Access, destination: &Destination) -> bool {
+    access.opens_all || access.broker.covers(destination)
+}
+
+/// Carries the bytes unread, unless the start of them shows that they must be read.
 async fn tunnel(session: Session, mut client: Client<impl Port>, permit: &Permit, access: &Access) -> Result<()> {
-    let Upstream { stream, reach } = match session.proxy.dialler.dial(permit, access).await {
+    let (dialler, to) = (&session.proxy.dialler, session.destination.clone());
+    let Upstream { stream, place } = match dialler.dial(permit, access, Cargo::Bytes).await {
         Ok(upstream) => upstream,
         Err(failure @ Failure::Unreachable(_)) => {
-            session.proxy.log.allow(&session.destination, permit.rule());
-            return open(session.refused(failure), client).await;
+            session.proxy.log.allow(&to, permit.rule());
+            // A proxy that refuses a tunnel to this port may still carry plain HTTP.
+            return open(if dialler.uses_proxy(&to) { session } else { session.refused(failure) }, client).await;
         }
         Err(failure) => return open(session.refused(failure), client).await,
     };
@@ -55,20 +78,27 @@ async fn tunnel(session: Session, mut client: Client<impl Port>, permit: &Permit
     let mut server = Client::new(stream);
     let protocol = tokio::select! {
         biased;
-        spoke = client.speaks() => { spoke?; client.protocol(session.destination.port).await? }
+        spoke = client.speaks() => { spoke?; client.protocol(to.port).await? }
         spoke = server.speaks() => { spoke?; Protocol::Other }
     };
+    let is_tls = matches!(protocol, Protocol::Tls { .. });
     match protocol {
-        Protocol::Tls { server_name } if !agrees(server_name.as_deref(), &session.destination.host) => {
+        Protocol::Tls { server_name } if !agrees(server_name.as_deref(), &to.host) => {
             open(session.refused(Failure::Irregular(OTHER_NAME)), client).await
         }
-        Protocol::Http => {
-            session.dialled(Upstream { stream: Box::new(server.rewind()), reach }).serve(client.rewind()).await
-        }
-        Protocol::Tls { .. } | Protocol::Other => {
-            session.proxy.log.allow(&session.destination, permit.rule());
+        Protocol::Tls { .. } | Protocol::Other if !(is_tls && opens_tls(access, &to)) => {
+            session.proxy.log.allow(&to, permit.rule());
+            let address = place.address;
+            // A secret that is added later needs the client to come again, on a connection that is opened.
+            let _lease = session.lease(move |access, links| match access.policy.decide(&to, links) {
+                Verdict::Allowed(permit) => {
+                    address.is_allowed(&access.policy, &permit) && !(is_tls && opens_tls(access, &to))
+                }
+                _ => false,
+            });
             Ok(relay::join(client.rewind(), server.rewind()).await?)
         }
+        _ => open(session.dialled(Upstream { stream: Box::new(server.rewind()), place }), client).await,
     }
 }
 
@@ -85,12 +115,15 @@ async fn open(mut session: Session, mut client: Client<impl Port>) -> Result<()>
             let config =
                 session.proxy.authority.server(&server_name.unwrap_or_else(|| session.destination.host.bare()))?;
             let stream = timeout(PATIENCE, tokio_rustls::TlsAcceptor::from(config).accept(client.rewind())).await??;
-            session.encrypted().serve(stream).await
+            let version = if stream.get_ref().1.alpn_protocol() == Some(b"h2") { Version::Two } else { Version::One };
+            session.encrypted().serve(stream, version).await
         }
-        Ok(Ok(Protocol::Http)) => session.serve(client.rewind()).await,
-        _ => {
-            session.refused(Failure::Denied(Denial::NoRuleForRequest));
+        Ok(Ok(Protocol::Http)) => session.serve(client.rewind(), Version::One).await,
+        Ok(Ok(Protocol::Http2)) => session.serve(client.rewind(), Version::Two).await,
+        Ok(Ok(Protocol::Other)) if !session.is_refused() && client.has_spoken() => {
+            session.refused(Failure::Irregular("it is not HTTP, and requests to this host must be read"));
             Ok(())
         }
+        _ => Ok(()),
     }
 }

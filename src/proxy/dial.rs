@@ -1,14 +1,14 @@
 //! Reaches a permitted destination: resolves once, checks the address, and dials that address.
 
 use super::Access;
-use super::refusal::Failure;
-use crate::policy::{Destination, Host, Permit, Reach};
+use super::refusal::{Failure, unreachable};
+use super::session::Version;
+use super::via::Via;
+use crate::policy::{Destination, Host, Permit, Policy, Reach};
 use crate::protocol::channel::Port;
-use anyhow::{Context, Result, bail, ensure};
-use http_body_util::Empty;
-use hyper::header::{HOST, PROXY_AUTHORIZATION};
-use hyper_util::client::proxy::matcher::{Intercept, Matcher};
-use hyper_util::rt::TokioIo;
+use anyhow::{Context, Result};
+use hyper::header::HeaderValue;
+use hyper_util::client::proxy::matcher::Matcher;
 use rustls::pki_types::{CertificateDer, ServerName};
 use std::net::{IpAddr, SocketAddr, UdpSocket};
 use std::sync::Arc;
@@ -22,73 +22,150 @@ const TIMEOUT: Duration = Duration::from_secs(30);
 const STAGGER: Duration = Duration::from_millis(250);
 
 pub struct Dialler {
-    tls: TlsConnector,
+    /// The second offers HTTP/2 as well.
+    tls: [TlsConnector; 2],
     upstream_proxy: Matcher,
+}
+
+/// What a connection is for.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Cargo {
+    Bytes,
+    /// An HTTP proxy takes this as it is, and seldom allows a tunnel for it.
+    PlainHttp,
 }
 
 pub struct Upstream {
     pub stream: Box<dyn Port>,
+    pub place: Place,
+}
+
+/// Where a connection ended up.
+#[derive(Clone)]
+pub struct Place {
     /// The kind of address that answered.
     pub reach: Reach,
+    pub address: Checked,
+    /// Set if it ends at an HTTP proxy, with that one's login.
+    pub proxy: Option<Option<HeaderValue>>,
+}
+
+/// The address, and whether it is this computer's. There is none to check where the user chose it, or a proxy did.
+#[derive(Clone, Copy)]
+pub struct Checked(Option<(IpAddr, bool)>);
+
+impl Checked {
+    pub fn is_allowed(self, policy: &Policy, permit: &Permit) -> bool {
+        self.0.is_none_or(|(address, is_own)| policy.check_address(permit, address, is_own).is_ok())
+    }
+}
+
+impl Place {
+    fn at(address: IpAddr, is_checked: bool) -> Self {
+        Self {
+            reach: Reach::of(address),
+            address: Checked(is_checked.then(|| (address, is_this_computer(address)))),
+            proxy: None,
+        }
+    }
 }
 
 impl Dialler {
     pub fn new(roots: &[CertificateDer<'static>]) -> Result<Self> {
         let mut store = rustls::RootCertStore::empty();
         store.add_parsable_certificates(roots.iter().cloned());
-        let mut config = rustls::ClientConfig::builder_with_provider(crate::roots::provider())
+        let config = rustls::ClientConfig::builder_with_provider(crate::roots::provider())
             .with_safe_default_protocol_versions()?
             .with_root_certificates(store)
             .with_no_client_auth();
-        config.alpn_protocols = vec![b"http/1.1".to_vec()];
-        Ok(Self { tls: Arc::new(config).into(), upstream_proxy: Matcher::from_env() })
-    }
-
-    pub async fn dial(&self, permit: &Permit, access: &Access) -> Result<Upstream, Failure> {
-        in_time(self.route(permit, access)).await?
-    }
-
-    async fn route(&self, permit: &Permit, access: &Access) -> Result<Upstream, Failure> {
-        let destination = permit.destination();
-        if let Some(redirect) = access.redirects.iter().rfind(|redirect| redirect.host == destination.host) {
-            return connect(vec![redirect.to]).await;
-        }
-        if let Some(proxy) = self.proxy_for(destination) {
-            let stream = through(&proxy, destination).await.context("the host's HTTP proxy").map_err(unreachable)?;
-            return Ok(Upstream { stream, reach: Reach::Public });
-        }
-        let found = match &destination.host {
-            Host::Address(address) => vec![SocketAddr::new(*address, destination.port)],
-            Host::Name(name) => {
-                tokio::net::lookup_host((name.as_str(), destination.port)).await.map_err(unreachable)?.collect()
-            }
+        let offering = |protocols: &[&str]| {
+            let mut config = config.clone();
+            config.alpn_protocols = protocols.iter().map(|&name| name.into()).collect();
+            Arc::new(config).into()
         };
-        let check =
-            |address: &SocketAddr| access.policy.check_address(permit, address.ip(), is_this_computer(address.ip()));
-        let allowed: Vec<SocketAddr> = found.iter().copied().filter(|address| check(address).is_ok()).collect();
-        match found.first().map(check) {
-            Some(Err(denial)) if allowed.is_empty() => Err(Failure::Denied(denial)),
-            _ => connect(allowed).await,
-        }
+        Ok(Self { tls: [offering(&["http/1.1"]), offering(&["h2", "http/1.1"])], upstream_proxy: Matcher::from_env() })
     }
 
-    fn proxy_for(&self, destination: &Destination) -> Option<Intercept> {
+    pub async fn dial(&self, permit: &Permit, access: &Access, cargo: Cargo) -> Result<Upstream, Failure> {
+        in_time(self.route(permit, access, cargo)).await?
+    }
+
+    async fn route(&self, permit: &Permit, access: &Access, cargo: Cargo) -> Result<Upstream, Failure> {
+        let named = permit.destination();
+        let chosen = access.redirects.iter().rfind(|redirect| redirect.host == named.host).map(|redirect| redirect.to);
+        let via = self.proxy_for(named, cargo).filter(|_| chosen.is_none_or(|to| Reach::of(to.ip()) != Reach::Local));
+        let addresses = match chosen {
+            Some(address) => vec![address],
+            None if via.as_ref().is_some_and(Via::resolves) && matches!(named.host, Host::Name(_)) => Vec::new(),
+            None => resolve(permit, &access.policy).await?,
+        };
+        let Some(via) = via else {
+            let (stream, address) = connect(addresses).await?;
+            return Ok(Upstream { stream: Box::new(stream), place: Place::at(address.ip(), chosen.is_none()) });
+        };
+        let (to, mut place) = match addresses.first() {
+            Some(to) => {
+                (Destination { host: Host::Address(to.ip()), port: to.port() }, Place::at(to.ip(), chosen.is_none()))
+            }
+            None => (named.clone(), Place { reach: Reach::Public, address: Checked(None), proxy: None }),
+        };
+        let opened = async {
+            let stream = via.connect(&self.tls[0]).await?;
+            if cargo == Cargo::PlainHttp && chosen.is_none() && via.is_http() {
+                place.proxy = Some(via.login());
+                return Ok(stream);
+            }
+            via.tunnel(stream, &to).await
+        };
+        Ok(Upstream { stream: opened.await.context("the host's proxy").map_err(unreachable)?, place })
+    }
+
+    pub fn uses_proxy(&self, destination: &Destination) -> bool {
+        self.proxy_for(destination, Cargo::Bytes).is_some()
+    }
+
+    fn proxy_for(&self, destination: &Destination, cargo: Cargo) -> Option<Via> {
         let is_local = destination.host.is_localhost()
             || matches!(destination.host, Host::Address(address) if Reach::of(address) == Reach::Local);
-        let scheme = if destination.port == 80 { "http" } else { "https" };
-        self.upstream_proxy.intercept(&format!("{scheme}://{destination}/").parse().ok().filter(|_| !is_local)?)
+        let scheme = if cargo == Cargo::PlainHttp { "http" } else { "https" };
+        self.upstream_proxy
+            .intercept(&format!("{scheme}://{destination}/").parse().ok().filter(|_| !is_local)?)
+            .map(Via)
     }
 
-    /// Starts TLS, and verifies that the server is `host`.
-    pub async fn encrypt(&self, upstream: Upstream, host: &Host) -> Result<Upstream, Failure> {
+    /// Starts TLS, verifies that the server is `host`, and offers it HTTP up to `version`. Returns what it chose.
+    pub async fn encrypt(
+        &self,
+        upstream: Upstream,
+        host: &Host,
+        version: Version,
+    ) -> Result<(Upstream, Version), Failure> {
         let name = ServerName::try_from(host.bare()).map_err(unreachable)?;
-        let stream = in_time(self.tls.connect(name, upstream.stream)).await?.map_err(unreachable)?;
-        Ok(Upstream { stream: Box::new(stream), ..upstream })
+        let connector = &self.tls[usize::from(version == Version::Two)];
+        let stream = in_time(connector.connect(name, upstream.stream)).await?.map_err(unreachable)?;
+        let chosen = if stream.get_ref().1.alpn_protocol() == Some(b"h2") { Version::Two } else { Version::One };
+        Ok((Upstream { stream: Box::new(stream), ..upstream }, chosen))
     }
 }
 
-pub fn unreachable(error: impl Into<anyhow::Error>) -> Failure {
-    Failure::Unreachable(format!("{:#}", error.into()))
+/// The addresses of a permitted destination that policy allows. There is at least one.
+async fn resolve(permit: &Permit, policy: &Policy) -> Result<Vec<SocketAddr>, Failure> {
+    let destination = permit.destination();
+    let found: Vec<SocketAddr> = match &destination.host {
+        Host::Address(address) => vec![SocketAddr::new(*address, destination.port)],
+        Host::Name(name) => {
+            #[cfg(test)]
+            super::lock(&super::tests::LOOKED_UP).push(name.as_str().into());
+            tokio::net::lookup_host((name.as_str(), destination.port)).await.map_err(unreachable)?.collect()
+        }
+    };
+    let check = |address: &SocketAddr| policy.check_address(permit, address.ip(), is_this_computer(address.ip()));
+    let allowed: Vec<SocketAddr> = found.iter().copied().filter(|address| check(address).is_ok()).collect();
+    match found.first().map(check) {
+        Some(Err(denial)) if allowed.is_empty() => Err(Failure::Denied(denial)),
+        Some(_) => Ok(allowed),
+        None => Err(Failure::Unreachable("the name has no address".into())),
+    }
 }
 
 async fn in_time<T>(work: impl Future<Output = T>) -> Result<T, Failure> {
@@ -110,7 +187,17 @@ fn is_this_computer(address: IpAddr) -> bool {
     }
 }
 
-async fn connect(addresses: Vec<SocketAddr>) -> Result<Upstream, Failure> {
+/// A stream that is silent for minutes is kept, by whatever lies between, and a dead one is found.
+pub fn tune(stream: &TcpStream) {
+    use rustix::net::sockopt::{set_socket_keepalive, set_tcp_keepidle};
+    let _ = (
+        stream.set_nodelay(true),
+        set_socket_keepalive(stream, true),
+        set_tcp_keepidle(stream, Duration::from_secs(60)),
+    );
+}
+
+async fn connect(addresses: Vec<SocketAddr>) -> Result<(TcpStream, SocketAddr), Failure> {
     let (mut attempts, mut waiting) = (JoinSet::new(), addresses.into_iter());
     let mut failure = Failure::Unreachable("the name has no address".into());
     loop {
@@ -123,29 +210,11 @@ async fn connect(addresses: Vec<SocketAddr>) -> Result<Upstream, Failure> {
         };
         match ended {
             Some(Ok(Ok((stream, address)))) => {
-                let _ = stream.set_nodelay(true);
-                return Ok(Upstream { stream: Box::new(stream), reach: Reach::of(address.ip()) });
+                tune(&stream);
+                return Ok((stream, address));
             }
             Some(Ok(Err(error))) => failure = unreachable(error),
             _ => return Err(failure),
         }
     }
-}
-
-/// A tunnel through the proxy in `HTTPS_PROXY`, which resolves the name itself.
-async fn through(proxy: &Intercept, destination: &Destination) -> Result<Box<dyn Port>> {
-    let (Some("http"), Some(host)) = (proxy.uri().scheme_str(), proxy.uri().host()) else {
-        bail!("only http:// proxies are supported");
-    };
-    let stream = TcpStream::connect(format!("{host}:{}", proxy.uri().port_u16().unwrap_or(80))).await?;
-    stream.set_nodelay(true)?;
-    let (mut sender, connection) = hyper::client::conn::http1::handshake(TokioIo::new(stream)).await?;
-    tokio::spawn(connection.with_upgrades());
-    let mut request = hyper::Request::connect(destination.to_string()).header(HOST, destination.to_string());
-    if let Some(login) = proxy.basic_auth() {
-        request = request.header(PROXY_AUTHORIZATION, login);
-    }
-    let response = sender.send_request(request.body(Empty::<bytes::Bytes>::new())?).await?;
-    ensure!(response.status().is_success(), "it answered {}", response.status());
-    Ok(Box::new(TokioIo::new(hyper::upgrade::on(response).await?)))
 }

@@ -1,24 +1,16 @@
 //! A guest that sends whatever some bytes say, for the property test and the fuzzer.
 
-use super::{Access, Authority, Log, Proxy, connection, index};
+use super::{Access, Authority, Proxy, connection, index};
 use crate::policy::Group;
 use crate::protocol::channel::Channel;
 use crate::protocol::frame::Frame;
-use crate::protocol::{self, Connect, Reply};
+use crate::protocol::{self, Reply, Wish};
 use std::sync::{Arc, LazyLock};
 use tokio::io::{AsyncWriteExt, DuplexStream};
 
 /// It has no rules, so it never dials.
-static PROXY: LazyLock<Arc<Proxy>> = LazyLock::new(|| {
-    Proxy::new(
-        Some("box".into()),
-        Box::new(Arc::<Access>::default),
-        Authority::temporary().unwrap(),
-        &[],
-        Log::default(),
-    )
-    .unwrap()
-});
+static PROXY: LazyLock<Arc<Proxy>> =
+    LazyLock::new(|| Proxy::fixed(Access::default(), Authority::temporary().unwrap(), &[]).unwrap());
 
 /// The host's end of a stream on which the guest has said `parts`, and then nothing. It hears every answer.
 async fn having_said(parts: &[&[u8]]) -> DuplexStream {
@@ -44,7 +36,7 @@ pub fn drive(script: &[u8]) {
             1 => drop(connection::serve(PROXY.clone(), having_said(&[rest]).await).await),
             2 => {
                 let mut wish = Vec::new();
-                protocol::send(&mut wish, &Connect { host: "a.test".into(), port: 443 }).await.unwrap();
+                protocol::send(&mut wish, &Wish::Connect { host: "a.test".into(), port: 443 }).await.unwrap();
                 let _ = connection::serve(PROXY.clone(), having_said(&[&wish, rest]).await).await;
             }
             3 => {
@@ -62,12 +54,14 @@ mod tests {
     use proptest::prelude::*;
 
     /// Parts of each layer's messages: a yamux frame that opens a stream, lengths, JSON, HTTP, TLS and HTML.
-    const PIECES: [&[u8]; 12] = [
+    const PIECES: [&[u8]; 14] = [
         b"\0\0\0\x01\0\0\0\x02",
-        b"\0\0\0\x1b",
-        b"\0\0\0\x1f",
+        b"\0\0\0\x27",
+        b"\0\0\0\x2b",
         b"\xff\xff\xff\xff",
-        br#"{"host":"a.test","port":80}"#,
+        br#"{"Connect":{"host":"a.test","port":80}}"#,
+        b"\0\0\0\x0a\"SshAgent\"",
+        b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n",
         b"\x04",
         b"GET / HTTP/1.1\r\n",
         b"host: b\r\n",

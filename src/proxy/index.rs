@@ -1,20 +1,17 @@
 //! Reads a registry's answers for the downloads that they point to, which may be on another host.
 
-use super::Proxy;
-use super::dial::unreachable;
-use super::http::{Body, whole};
+use super::body::{self, Body, whole};
 use super::refusal::Failure;
-use crate::policy::{Destination, Group, Reach};
+use super::session::Session;
+use super::{Proxy, exchange, head};
+use crate::policy::{Destination, Group, Method, Reach, Request};
 use crate::registry::{Registries, seen_from_guest};
-use http_body_util::{BodyExt, Limited};
-use hyper::body::Incoming;
 use hyper::header::{self, HeaderValue};
 use hyper::http::request::Parts;
-use hyper::{Method, Response, StatusCode};
+use hyper::{Response, StatusCode};
 use serde::Deserialize;
 use std::collections::BTreeMap;
-use std::io::Read;
-use url::Url;
+use url::{Position, Url};
 
 /// The largest index page, compressed or not.
 const MAX_PAGE: usize = 128 << 20;
@@ -22,21 +19,17 @@ const MAX_PAGE: usize = 128 << 20;
 /// A request to a registry.
 pub struct Page {
     url: Url,
+    registry: Destination,
     /// Set if the answer may list downloads, rather than be one.
     listing: Option<Group>,
 }
 
 impl Page {
     /// Recognises a request to a registry, and makes sure that an answer which lists downloads can be read.
-    pub fn requested(
-        registries: &Registries,
-        destination: &Destination,
-        encrypted: bool,
-        request: &mut Parts,
-    ) -> Option<Self> {
+    pub fn requested(registries: &Registries, session: &Session, request: &mut Parts) -> Option<Self> {
+        let (destination, encrypted) = (&session.destination, session.is_encrypted);
         let serves = |root: &Url| {
-            Destination::of_url(&seen_from_guest(root)).as_ref() == Some(destination)
-                && request.uri.path().starts_with(root.path())
+            Destination::of_host_url(root).as_ref() == Some(destination) && request.uri.path().starts_with(root.path())
         };
         let group = [Group::Apt, Group::Pypi, Group::Cargo, Group::Npm]
             .into_iter()
@@ -49,7 +42,7 @@ impl Page {
             Group::Pypi => true,
             Group::Cargo => url.path().ends_with("/config.json"),
         };
-        let listing = (lists && request.method == Method::GET).then_some(group);
+        let listing = (lists && request.method == hyper::Method::GET).then_some(group);
         if listing.is_some() {
             // "Not modified" would teach us no links.
             request.headers.remove(header::IF_NONE_MATCH);
@@ -58,48 +51,72 @@ impl Page {
             let encoding = if accepted.is_some_and(|list| list.contains("gzip")) { "gzip" } else { "identity" };
             request.headers.insert(header::ACCEPT_ENCODING, HeaderValue::from_static(encoding));
         }
-        Some(Self { url, listing })
+        Some(Self { url, registry: destination.clone(), listing })
     }
 
     /// Grants the links before the client can see them. The answer itself passes unchanged.
-    pub async fn read(
-        self,
-        proxy: &Proxy,
-        response: Response<Incoming>,
-        reach: Reach,
-    ) -> Result<Response<Body>, Failure> {
-        let text = |name| response.headers().get(name).and_then(|value| value.to_str().ok()).unwrap_or_default();
-        if response.status().is_redirection()
+    pub async fn read(self, proxy: &Proxy, response: Response<Body>, reach: Reach) -> Result<Response<Body>, Failure> {
+        let (parts, body) = response.into_parts();
+        let (text, registry) = (|name| head::text(&parts.headers, name), &self.registry);
+        if parts.status.is_redirection()
             && let Ok(moved) = self.url.join(text(header::LOCATION))
         {
-            proxy.links().grant(&moved, reach);
+            proxy.links().grant(&moved, registry, reach);
         }
         let is_text = ["html", "json"].iter().any(|kind| text(header::CONTENT_TYPE).contains(kind));
-        let is_listing = |group: &Group| response.status() == StatusCode::OK && (is_text || *group == Group::Cargo);
-        let Some(group) = self.listing.filter(is_listing) else { return Ok(response.map(BodyExt::boxed)) };
+        let is_listing = |group: &Group| parts.status == StatusCode::OK && (is_text || *group == Group::Cargo);
+        let Some(group) = self.listing.filter(is_listing) else { return Ok(Response::from_parts(parts, body)) };
 
-        let compressed = text(header::CONTENT_ENCODING).contains("gzip");
         let _turn = proxy.index_readers.acquire().await;
-        let (parts, body) = response.into_parts();
-        let body = Limited::new(body, MAX_PAGE)
-            .collect()
-            .await
-            .map_err(|error| Failure::Unreachable(format!("its index: {error}")))?
-            .to_bytes();
-        let mut plain = Vec::new();
-        if compressed {
-            flate2::read::GzDecoder::new(&body[..])
-                .take(MAX_PAGE as u64)
-                .read_to_end(&mut plain)
-                .map_err(unreachable)?;
-        }
-        let urls = links(group, if compressed { &plain } else { &body });
+        let body = read_page(body).await?;
+        let plain =
+            read_page(body::decoded(whole(body.clone()), &body::encodings(&parts.headers)).unwrap_or_default()).await?;
         let mut granted = proxy.links();
-        for url in urls.iter().filter_map(|link| self.url.join(link).ok()) {
-            if group == Group::Cargo { granted.grant_folder(&url, reach) } else { granted.grant(&url, reach) }
+        for url in links(group, &plain).iter().filter_map(|link| self.url.join(link).ok()) {
+            if group == Group::Cargo {
+                granted.grant_folder(&url, registry, reach)
+            } else {
+                granted.grant(&url, registry, reach)
+            }
         }
         Ok(Response::from_parts(parts, whole(body)))
     }
+}
+
+async fn read_page(body: Body) -> Result<bytes::Bytes, Failure> {
+    body::collect(body, MAX_PAGE).await.map_err(|error| Failure::Unreachable(format!("its index: {error}")))
+}
+
+/// The project of a wheel or a source archive, as an index spells it.
+fn python_project(target: &str) -> Option<String> {
+    let file = target.rsplit('/').next()?;
+    let file = file.strip_suffix(".metadata").unwrap_or(file);
+    let (name, _) = match file.strip_suffix(".whl") {
+        Some(wheel) => wheel.split_once('-')?,
+        None => file.strip_suffix(".tar.gz").or(file.strip_suffix(".zip"))?.rsplit_once('-')?,
+    };
+    let words = Vec::from_iter(name.split(['-', '_', '.']).filter(|word| !word.is_empty()));
+    let is_plain = !words.is_empty() && words.iter().all(|word| word.chars().all(|c| c.is_ascii_alphanumeric()));
+    is_plain.then(|| words.join("-").to_ascii_lowercase())
+}
+
+/// A lock file names its downloads, and its client asks no index. So sbx asks, which grants those that are listed.
+pub async fn look_up(session: &Session, download: &Request) -> Option<()> {
+    let project = python_project(&download.target)
+        .filter(|_| Method::DOWNLOAD.iter().any(|method| method.is(&download.method)))?;
+    for index in session.access().registries.of(Group::Pypi) {
+        let url = seen_from_guest(&index).join(&format!("{project}/")).ok()?;
+        let mut own = Session::new(session.proxy.clone(), Destination::of_url(&url)?);
+        own.is_encrypted = url.scheme() == "https";
+        let request =
+            hyper::Request::get(url.path()).header(header::HOST, &url[Position::BeforeHost..Position::AfterPort]);
+        let request = request
+            .header(header::ACCEPT, "text/html")
+            .header(header::ACCEPT_ENCODING, "gzip")
+            .header(header::USER_AGENT, "sbx");
+        exchange::get(&own, request.body(()).ok()?.into_parts().0).await;
+    }
+    Some(())
 }
 
 /// Only the fields that the registry itself fills in: a publisher's own text may hold any address.
@@ -156,6 +173,20 @@ fn anchors(html: &str) -> Vec<String> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_file_names_its_project() {
+        for file in [
+            "/a/Zope.Event-1.0-py3-none-any.whl",
+            "/zope_event-1.0-cp312-abi3-x.whl.metadata",
+            "/zope-event-1.0.tar.gz",
+        ] {
+            assert_eq!(python_project(file).as_deref(), Some("zope-event"));
+        }
+        assert!(
+            ["/", "/a.whl", "/..-1.zip", "/a%2f-1.zip", "/a-1.whl?x"].iter().all(|file| python_project(file).is_none())
+        );
+    }
 
     #[test]
     fn only_download_links_are_taken() {

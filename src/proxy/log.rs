@@ -1,15 +1,18 @@
 //! Counts what was allowed and blocked, for `sbx policy log`.
 
+use super::{Wanted, lock};
+use crate::moment::Moment;
 use crate::policy::Destination;
 use crate::stored::Format;
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
-use std::sync::{Mutex, MutexGuard, PoisonError};
-use std::time::SystemTime;
+use std::sync::Mutex;
 use tokio::sync::Notify;
 
 /// Rows of each kind. Past it, new hosts are summed in one row, so a flood cannot fill the disk.
 const MAX_ROWS: usize = 2000;
+/// Past it, the one that was wanted longest ago leaves the queue.
+const MAX_WAITING: usize = 200;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Tally {
@@ -22,8 +25,18 @@ pub struct Tally {
     pub last_seen: String,
 }
 
+/// A refusal that the user has not answered.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Waiting {
+    #[serde(flatten)]
+    pub wanted: Wanted,
+    pub count: u64,
+    pub last_seen: Moment,
+}
+
 #[derive(Debug, Default, Serialize, Deserialize)]
 pub struct Summary {
+    pub waiting: Vec<Waiting>,
     pub allowed: Vec<Tally>,
     pub blocked: Vec<Tally>,
 }
@@ -38,11 +51,8 @@ type Rows = BTreeMap<(String, u16, String), Tally>;
 pub struct Log {
     allowed: Mutex<Rows>,
     blocked: Mutex<Rows>,
+    waiting: Mutex<Vec<Waiting>>,
     changed: Notify,
-}
-
-fn lock(rows: &Mutex<Rows>) -> MutexGuard<'_, Rows> {
-    rows.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 impl From<Summary> for Log {
@@ -50,7 +60,12 @@ impl From<Summary> for Log {
         let rows = |tallies: Vec<Tally>| {
             Mutex::new(tallies.into_iter().map(|row| ((row.host.clone(), row.port, row.reason.clone()), row)).collect())
         };
-        Self { allowed: rows(earlier.allowed), blocked: rows(earlier.blocked), changed: Notify::new() }
+        Self {
+            allowed: rows(earlier.allowed),
+            blocked: rows(earlier.blocked),
+            waiting: earlier.waiting.into(),
+            changed: Notify::new(),
+        }
     }
 }
 
@@ -59,12 +74,32 @@ impl Log {
         self.count(&self.allowed, (destination.host.bare(), destination.port, rule.into()));
     }
 
+    /// For something allowed that is not a host.
+    pub(super) fn note(&self, what: &str, reason: &str) {
+        self.count(&self.allowed, (what.into(), 0, reason.into()));
+    }
+
     pub(super) fn block(&self, host: String, port: u16, reason: String) {
         self.count(&self.blocked, (host, port, reason));
     }
 
+    pub(super) fn queue(&self, wanted: Wanted) {
+        let count = self.dismiss(&wanted) + 1;
+        let mut waiting = lock(&self.waiting);
+        waiting.push(Waiting { wanted, count, last_seen: Moment::now() });
+        if waiting.len() > MAX_WAITING {
+            waiting.remove(0);
+        }
+    }
+
+    /// Takes it out of the queue, and says how often it was wanted.
+    pub fn dismiss(&self, wanted: &Wanted) -> u64 {
+        self.changed.notify_one();
+        lock(&self.waiting).extract_if(.., |row| row.wanted == *wanted).map(|row| row.count).sum()
+    }
+
     fn count(&self, rows: &Mutex<Rows>, mut key: (String, u16, String)) {
-        let now = humantime::format_rfc3339_seconds(SystemTime::now()).to_string();
+        let now = Moment::now().to_string();
         let mut rows = lock(rows);
         if rows.len() >= MAX_ROWS && !rows.contains_key(&key) {
             key = ("(others)".into(), 0, format!("past the first {MAX_ROWS} rows"));
@@ -87,8 +122,8 @@ impl Log {
     }
 
     pub fn summary(&self) -> Summary {
-        let list = |rows| lock(rows).values().cloned().collect();
-        Summary { allowed: list(&self.allowed), blocked: list(&self.blocked) }
+        let list = |rows: &Mutex<Rows>| lock(rows).values().cloned().collect();
+        Summary { allowed: list(&self.allowed), blocked: list(&self.blocked), waiting: lock(&self.waiting).clone() }
     }
 }
 

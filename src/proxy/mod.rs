@@ -1,40 +1,67 @@
 //! The only way out of a guest. Each connection is decided, then tunnelled, opened or refused.
 
+mod approval;
+mod body;
 mod ca;
+mod client;
 mod connection;
+mod credentials;
 mod dial;
+mod exchange;
+mod handler;
+mod head;
 #[cfg(any(test, feature = "fuzz"))]
 pub mod hostile;
-mod http;
 mod index;
+mod lease;
 mod log;
+mod pool;
 mod redirect;
 mod refusal;
+mod scrubbing;
+mod session;
 mod sniff;
+mod ssh_agent;
 #[cfg(test)]
 mod tests;
+mod via;
+mod websocket;
 
+pub use approval::Wanted;
 pub use ca::Authority;
-pub use log::{Log, Summary, Tally};
+pub use log::{Log, Summary, Tally, Waiting};
 pub use redirect::Redirect;
 
-use crate::policy::{Links, Policy};
+use crate::policy::{Destination, Links, Policy};
 use crate::protocol::channel::Incoming;
 use crate::registry::Registries;
-use crate::secret::Broker;
+use crate::secret::{Broker, Surroundings, Values};
 use anyhow::Result;
 use rustls::pki_types::CertificateDer;
+use std::path::PathBuf;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use tokio::sync::Semaphore;
 
+/// A guest's init keeps to fewer, and has the rest wait. The slack covers those that are closing.
+const MAX_CONNECTIONS: usize = 1152;
+/// In flight at once, over all connections.
+const MAX_REQUESTS: usize = 2048;
+
 /// All that a sandbox is allowed, at one moment.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Access {
     pub policy: Policy,
+    /// Open the TLS of every host, and not only where a rule or a secret needs that.
+    pub opens_all: bool,
     pub broker: Broker,
+    /// What a secret's command runs in.
+    pub surroundings: Arc<Surroundings>,
+    /// Requests that sbx answers itself, with JSON: where they go, their path, and the answer.
+    pub canned: Vec<(Destination, String, String)>,
     pub redirects: Vec<Redirect>,
     /// Those whose indexes are read for download links.
     pub registries: Registries,
+    pub ssh_agent: Option<PathBuf>,
 }
 
 /// Asked afresh for every connection and request, so that a change applies at once.
@@ -47,9 +74,18 @@ pub struct Proxy {
     authority: Authority,
     dialler: dial::Dialler,
     links: Mutex<Links>,
-    /// An index is held whole while it is read, so only a few are at once.
+    values: Values,
+    leases: lease::Leases,
+    passes: approval::Passes,
+    /// An index is held whole while it is read, so only a few are at once. So are some requests' bodies.
     index_readers: Semaphore,
+    body_readers: Arc<Semaphore>,
+    requests: Arc<Semaphore>,
     pub log: Log,
+}
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 impl Proxy {
@@ -60,26 +96,40 @@ impl Proxy {
         roots: &[CertificateDer<'static>],
         log: Log,
     ) -> Result<Arc<Self>> {
-        let dialler = dial::Dialler::new(roots)?;
         Ok(Arc::new(Self {
             sandbox,
             access,
             authority,
-            dialler,
+            dialler: dial::Dialler::new(roots)?,
             links: Mutex::default(),
+            values: Values::default(),
+            leases: lease::Leases::default(),
+            passes: approval::Passes::default(),
             index_readers: Semaphore::new(4),
+            body_readers: Semaphore::new(8).into(),
+            requests: Semaphore::new(MAX_REQUESTS).into(),
             log,
         }))
     }
 
+    /// For what sbx itself sends, or for a guest whose access never changes.
+    pub fn fixed(access: Access, authority: Authority, roots: &[CertificateDer<'static>]) -> Result<Arc<Self>> {
+        let access = Arc::new(access);
+        Self::new(None, Box::new(move || access.clone()), authority, roots, Log::default())
+    }
+
     /// Serves the guest's connections until the channel closes.
     pub async fn serve(self: Arc<Self>, mut incoming: Incoming) {
+        let places = Arc::new(Semaphore::new(MAX_CONNECTIONS));
         while let Some(stream) = incoming.recv().await {
-            tokio::spawn(connection::serve(self.clone(), stream));
+            if let Ok(place) = places.clone().try_acquire_owned() {
+                let serving = connection::serve(self.clone(), stream);
+                tokio::spawn(async move { (serving.await, drop(place)) });
+            }
         }
     }
 
     fn links(&self) -> MutexGuard<'_, Links> {
-        self.links.lock().unwrap_or_else(PoisonError::into_inner)
+        lock(&self.links)
     }
 }

@@ -1,6 +1,7 @@
 //! Why a request was not carried, in words that an agent can act on.
 
-use crate::policy::{Denial, Destination, Reach};
+use super::Wanted;
+use crate::policy::{Condition, Denial, Destination, Reach, Request};
 use crate::secret::Refusal;
 use hyper::StatusCode;
 
@@ -8,10 +9,40 @@ use hyper::StatusCode;
 pub enum Failure {
     Denied(Denial),
     Credential(Refusal),
-    /// The request names another host than the one that was dialled, or is no plain request.
+    /// The request names another host than the one that was dialled, is no plain request, or is past a limit.
     Irregular(&'static str),
+    Handler(String),
     /// It was allowed, but did not get through.
     Unreachable(String),
+    /// The server broke off. The client sees the same, and knows better than we do whether to try again.
+    Broken(anyhow::Error),
+}
+
+pub fn unreachable(error: impl Into<anyhow::Error>) -> Failure {
+    Failure::Unreachable(format!("{:#}", error.into()))
+}
+
+/// What was refused. `request` is absent if the connection as a whole was.
+#[derive(Clone, Copy)]
+pub struct Subject<'a> {
+    pub destination: &'a Destination,
+    pub request: Option<&'a Request>,
+}
+
+impl Subject<'_> {
+    /// The repository, if this is a git push.
+    fn pushed_to(self) -> Option<String> {
+        let request = self.request?;
+        let path = request.target.strip_suffix("/git-receive-pack")?;
+        let push = format!("{}{path}:BRANCH", self.destination).parse::<crate::policy::Push>().ok()?;
+        Some(push.to_string())
+    }
+}
+
+fn quoted(word: impl ToString) -> String {
+    let word = word.to_string();
+    let is_plain = word.chars().all(|c| c.is_ascii_alphanumeric() || "-_.:/@".contains(c));
+    if is_plain { word } else { format!("'{}'", word.replace('\'', r"'\''")) }
 }
 
 impl Failure {
@@ -19,42 +50,60 @@ impl Failure {
     pub fn reason(&self) -> Option<String> {
         Some(match self {
             Self::Denied(denial) => denial.to_string(),
-            Self::Credential(Refusal::ForeignCredential) => {
-                "it carries a credential other than the sandbox's placeholder".into()
-            }
-            Self::Credential(Refusal::NotEncrypted) => "a key is only sent over HTTPS".into(),
-            Self::Credential(Refusal::Echo) => "a key is never sent with TRACE".into(),
-            Self::Credential(Refusal::NoKey { service, .. }) => format!("the host has no key for {service}"),
+            Self::Credential(refusal) => refusal.to_string(),
             Self::Irregular(reason) => (*reason).into(),
-            Self::Unreachable(_) => return None,
+            Self::Handler(cause) => format!("its handler failed: {cause}"),
+            Self::Unreachable(_) | Self::Broken(_) => return None,
         })
     }
 
-    pub fn response(&self, destination: &Destination, sandbox: Option<&str>) -> (StatusCode, String) {
+    /// What the user could approve. Not a push, since that would open every branch.
+    pub fn wanted(&self, subject: Subject<'_>) -> Option<Wanted> {
+        match self {
+            Self::Denied(Denial::NoRule) => Some(Wanted { destination: subject.destination.clone(), request: None }),
+            Self::Denied(Denial::NoRuleForRequest) if subject.pushed_to().is_none() => {
+                Wanted::request(subject.request?)
+            }
+            _ => None,
+        }
+    }
+
+    pub fn response(&self, subject: Subject<'_>, sandbox: Option<&str>) -> (StatusCode, String) {
+        let destination = subject.destination;
         if let Self::Unreachable(cause) = self {
             return (StatusCode::BAD_GATEWAY, format!("sbx allows {destination}, but cannot reach it: {cause}\n"));
         }
         let mut text = format!("Blocked by network policy: domain {destination}\n");
         text.extend(self.reason().map(|reason| format!("Reason: {reason}.\n")));
-        let remedy = sandbox.and_then(|sandbox| self.remedy(destination, sandbox));
+        let remedy = sandbox.and_then(|sandbox| self.remedy(subject, sandbox));
         text.extend(remedy.map(|command| format!("To change that, the user can run this on the host:\n  {command}\n")));
+        if sandbox.is_some() && self.wanted(subject).is_some() {
+            text.push_str("It also waits for their answer in `sbx policy approval ls`.\n");
+        }
         (StatusCode::FORBIDDEN, text)
     }
 
-    /// Only parsed names and numbers go into it, so it is safe to paste.
-    fn remedy(&self, destination: &Destination, sandbox: &str) -> Option<String> {
-        let rule = destination.to_string();
-        let rule = if rule.contains('[') { format!("'{rule}'") } else { rule };
-        let allow = format!("sbx policy allow network {rule} --sandbox {sandbox}");
+    /// Only parsed and quoted words go into it, so it is safe to paste.
+    pub fn remedy(&self, subject: Subject<'_>, sandbox: &str) -> Option<String> {
+        let allow = |rule: String| format!("sbx policy allow network {} --sandbox {sandbox}", quoted(rule));
+        let whole = allow(subject.destination.to_string());
         match self {
-            Self::Denied(Denial::NoRule | Denial::NoRuleForRequest) => Some(allow),
-            Self::Denied(Denial::TooNear(_, Reach::Private)) => Some(format!("{allow} --private")),
+            Self::Denied(Denial::NoRuleForRequest | Denial::Condition(Condition::PushesBeyond(_)))
+                if let Some(push) = subject.pushed_to() =>
+            {
+                Some(allow(format!("push:{push}")))
+            }
+            Self::Denied(Denial::NoRuleForRequest)
+                if let Some((method, path)) = self.wanted(subject).and_then(|it| it.request) =>
+            {
+                Some(format!("{whole} --method {method} --path {}", quoted(path)))
+            }
+            Self::Denied(Denial::NoRule | Denial::NoRuleForRequest) => Some(whole),
+            Self::Denied(Denial::TooNear(_, Reach::Private)) => Some(format!("{whole} --private")),
             Self::Denied(Denial::Rule(_)) => {
                 Some(format!("sbx policy ls {sandbox}   # then `sbx policy rm network --resource RULE`"))
             }
-            Self::Credential(Refusal::NoKey { service, env }) => {
-                Some(format!("sbx secret set {service}   # or export {env}, and run `sbx start {sandbox}`"))
-            }
+            Self::Credential(Refusal::Unavailable { remedy, .. }) => Some(remedy.clone()),
             _ => None,
         }
     }

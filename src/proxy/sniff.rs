@@ -12,8 +12,12 @@ const LINE_PATIENCE: Duration = Duration::from_secs(2);
 
 #[derive(Debug, PartialEq)]
 pub enum Protocol {
-    Tls { server_name: Option<String> },
+    Tls {
+        server_name: Option<String>,
+    },
     Http,
+    /// With no TLS, as gRPC uses it.
+    Http2,
     Other,
 }
 
@@ -32,6 +36,10 @@ impl<S: Port> Client<S> {
         Ok(self.seen.len() < MAX_OPENING && self.stream.read_buf(&mut self.seen).await? > 0)
     }
 
+    pub fn has_spoken(&self) -> bool {
+        !self.seen.is_empty()
+    }
+
     /// Waits for the first byte or the end. Nothing is lost if this is cancelled.
     pub async fn speaks(&mut self) -> io::Result<()> {
         if self.seen.is_empty() {
@@ -46,13 +54,14 @@ impl<S: Port> Client<S> {
         match self.seen[..] {
             [] => return Ok(Protocol::Other),
             [TLS_HANDSHAKE] | [TLS_HANDSHAKE, 3, ..] => return self.client_hello().await,
-            _ if port == 80 => return Ok(Protocol::Http),
             _ => {}
         }
         loop {
             match is_request_line(&self.seen) {
+                Some(_) if self.seen.starts_with(b"PRI * HTTP/2.0") => return Ok(Protocol::Http2),
                 Some(true) => return Ok(Protocol::Http),
                 None if tokio::time::timeout(LINE_PATIENCE, self.more()).await.unwrap_or(Ok(false))? => {}
+                _ if port == 80 => return Ok(Protocol::Http),
                 _ => return Ok(Protocol::Other),
             }
         }

@@ -3,11 +3,13 @@
 
 mod apt;
 mod clients;
+mod logins;
 
 use crate::error::hinted;
 use crate::policy::{Destination, Group, Host};
 use anyhow::Result;
 use serde::{Deserialize, Serialize};
+use std::collections::BTreeMap;
 use url::Url;
 
 /// For a host with no Debian sources of its own. What it serves is checked against Debian's keys.
@@ -20,24 +22,39 @@ pub struct Registries {
     pub apt: Option<Url>,
     pub apt_security: Option<Url>,
     pub npm: Option<Url>,
+    /// By scope, such as `@company`.
+    pub npm_scopes: BTreeMap<String, Url>,
     pub pypi: Option<Url>,
+    pub pypi_extra: Vec<Url>,
     pub cargo: Option<Url>,
 }
 
 impl Registries {
     /// `self`, completed from the host's clients. A workspace's files are never read.
     pub fn or_from_host(self) -> Result<Self> {
-        let host =
-            clients::Host { variable: &|name| std::env::var(name).ok(), root: "/".into(), home: dirs::home_dir() };
-        let mut found = self.or(&host.registries());
+        let mut found = self.or(&clients::Host::this_one().registries());
         found.apt = found.apt.or(FALLBACK_MIRROR.parse().ok());
-        for url in [&mut found.apt, &mut found.apt_security, &mut found.npm, &mut found.pypi, &mut found.cargo]
-            .into_iter()
-            .flatten()
-        {
+        for url in found.all() {
             *url = as_folder(url)?;
         }
         Ok(found)
+    }
+
+    /// The `Authorization` that the host's own clients would send to each of `in_use` that needs one.
+    /// `self` is from the user's settings, logins and all.
+    pub fn logins(&self, in_use: &Self) -> Vec<(Url, String)> {
+        let host = clients::Host::this_one();
+        let written = Vec::from_iter(self.clone().or(&host.registries()).all().map(|url| url.clone()));
+        let login = |url: &mut Url| {
+            let own = written.iter().find(|written| as_folder(written).is_ok_and(|folder| folder == *url));
+            Some((url.clone(), host.login(own.unwrap_or(url))?))
+        };
+        in_use.clone().all().filter_map(login).collect()
+    }
+
+    fn all(&mut self) -> impl Iterator<Item = &mut Url> {
+        let single = [&mut self.apt, &mut self.apt_security, &mut self.npm, &mut self.pypi, &mut self.cargo];
+        single.into_iter().flatten().chain(self.npm_scopes.values_mut()).chain(&mut self.pypi_extra)
     }
 
     /// `self`, completed with the defaults that the image's clients reported.
@@ -53,7 +70,9 @@ impl Registries {
             apt_security: if self.apt.is_some() { self.apt_security } else { self.apt_security.or(other.apt_security) },
             apt: self.apt.or(other.apt),
             npm: self.npm.or(other.npm),
+            npm_scopes: other.npm_scopes.into_iter().chain(self.npm_scopes).collect(),
             pypi: self.pypi.or(other.pypi),
+            pypi_extra: if self.pypi_extra.is_empty() { other.pypi_extra } else { self.pypi_extra },
             cargo: self.cargo.or(other.cargo),
         }
     }
@@ -61,8 +80,8 @@ impl Registries {
     pub fn of(&self, group: Group) -> Vec<Url> {
         match group {
             Group::Apt => self.apt.iter().chain(&self.apt_security).cloned().collect(),
-            Group::Npm => self.npm.iter().cloned().collect(),
-            Group::Pypi => self.pypi.iter().cloned().collect(),
+            Group::Npm => self.npm.iter().chain(self.npm_scopes.values()).cloned().collect(),
+            Group::Pypi => self.pypi.iter().chain(&self.pypi_extra).cloned().collect(),
             Group::Cargo => self.cargo.iter().cloned().collect(),
         }
     }
@@ -86,10 +105,8 @@ fn as_folder(url: &Url) -> Result<Url> {
 
 /// `url` as the guest must write it: its own loopback is not the host's.
 pub fn seen_from_guest(url: &Url) -> Url {
-    let on_host =
-        |to: Destination| to.host.is_localhost() || matches!(to.host, Host::Address(address) if address.is_loopback());
     let mut url = url.clone();
-    if Destination::of_url(&url).is_some_and(on_host) {
+    if Destination::of_url(&url).is_some_and(|to| to.host.is_loopback()) {
         let _ = url.set_host(Some(Host::GUEST_NAME_FOR_HOST));
     }
     url

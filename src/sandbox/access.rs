@@ -1,83 +1,109 @@
-//! Gathers a sandbox's rules and keys. `policy check` and the proxy both ask here, so they agree.
+//! Gathers a sandbox's rules. `policy check` and the proxy both ask here, so they agree.
 
 use super::{Sandbox, Spec};
 use crate::home::Home;
-use crate::kit::{Auth, Kit};
-use crate::policy::{Destination, Effect, Entry, Policy, PolicyFile, Preset, Target};
+use crate::kit::{Auth, Endpoint, Kit, Mode};
+use crate::policy::{Condition, Effect, Entry, Inspect, Policy, PolicyFile, Rule, Target};
+use crate::project::{Project, Standing, Trust};
 use crate::registry::Registries;
-use crate::secret::{self, Broker, Secret, Service};
-use anyhow::{Context, Result};
-use std::collections::BTreeMap;
+use crate::secret::{Route, Service};
+use anyhow::Result;
+use std::path::Path;
 
-/// Keys from a command's environment, by service. They live in the supervisor's memory only.
-pub type Keys = BTreeMap<String, Secret>;
+/// The three places that the user's rules come from.
+#[derive(Clone, Default)]
+pub struct Sources {
+    pub global: PolicyFile,
+    pub project: Standing,
+    pub own: PolicyFile,
+}
 
-/// With no sandbox, the rules that all share, and those of each agent.
-pub fn policy(home: &Home, sandbox: Option<(&Sandbox, &Spec)>, registries: &Registries) -> Result<Policy> {
-    let global = PolicyFile::load(&home.policy())?;
-    let own = sandbox.map(|(sandbox, _)| PolicyFile::load(&sandbox.policy_path())).transpose()?.unwrap_or_default();
-    let name = own.preset.as_deref().or(global.preset.as_deref()).unwrap_or(Preset::DEFAULT);
-    let preset = Preset::find(name).context("cannot use policy.toml")?;
-
-    let mut rules = Vec::new();
-    let mut add = |entry: &Entry, origin: &str| rules.extend(entry.rules(origin, &|group| registries.of(group)));
-    let agents = match sandbox {
-        _ if !preset.agent => Vec::new(),
-        Some((_, spec)) => vec![(spec.agent.as_str(), spec.auth_mode())],
-        None => Kit::names().map(|name| (name, Some(Auth::Key))).collect(),
-    };
-    for (agent, auth) in agents {
-        for endpoint in Kit::find(agent)?.endpoints(auth) {
-            let (network, methods, paths) =
-                (Target::Pattern(endpoint.host.clone()), endpoint.methods.clone(), endpoint.paths.clone());
-            // A company may route an agent's own hosts through a private address.
-            add(
-                &Entry { effect: Effect::Allow, network, methods, paths, private: true },
-                &format!("for {agent} sandboxes"),
-            );
+/// What an agent's kit allows of one host, now that its service is at `route`.
+fn kit_entries(endpoint: &Endpoint, service: &Service, route: &Route) -> Vec<Entry> {
+    let (hosts, paths) = match &endpoint.host {
+        Some(host) => (vec![host.clone()], endpoint.paths.clone()),
+        None => {
+            let usual = service.hosts.iter().filter_map(|host| host.to_string().parse().ok());
+            let servers = service.moved_to(route).map_or(Vec::from_iter(usual), |server| vec![server]);
+            (
+                servers.into_iter().map(Into::into).collect(),
+                endpoint.paths.iter().filter_map(|path| service.path_on(route, path)).collect(),
+            )
         }
+    };
+    // A company may route an agent's own hosts through a private address.
+    let entry = |host| Entry {
+        methods: endpoint.methods.clone(),
+        paths: paths.clone(),
+        private: true,
+        ..Entry::new(Effect::Allow, Target::Pattern(host))
+    };
+    hosts.into_iter().map(entry).collect()
+}
+
+impl Sources {
+    /// Those that a new sandbox with this `sbx.toml` would have.
+    pub fn shared(home: &Home, project: Option<&Path>) -> Result<Self> {
+        let global = PolicyFile::load(&home.policy())?;
+        let judge = |file| {
+            anyhow::Ok(Trust::open(&Trust::path(home))?.judge(
+                file,
+                Project::load(file)?,
+                &global.preset.clone().unwrap_or_default(),
+            ))
+        };
+        Ok(Self { project: project.map(judge).transpose()?.unwrap_or_default(), global, own: PolicyFile::default() })
     }
-    preset.allow.into_iter().for_each(|target| add(&Entry::new(Effect::Allow, target), &format!("preset {name}")));
-    global.entries.iter().for_each(|entry| add(entry, "global"));
-    own.entries.iter().for_each(|entry| add(entry, "this sandbox"));
-    Ok(Policy { rules })
-}
 
-fn own_service(spec: &Spec) -> Result<Option<String>> {
-    Ok(Kit::find(&spec.agent)?.auth.map(|credentials| credentials.service))
-}
-
-/// A sandbox's own key outranks one stored for all, which outranks an exported one.
-pub(super) fn broker(home: &Home, sandbox: &Sandbox, spec: &Spec, exported: &Keys) -> Result<Broker> {
-    let sources =
-        [&secret::Store::open(&sandbox.folder)?.secrets, &secret::Store::open(&home.state)?.secrets, exported];
-    let own = own_service(spec)?;
-    let brokered = |service: Service| {
-        let key = sources.iter().find_map(|keys| keys.get(&service.name)).cloned();
-        let is_brokered =
-            if own.as_ref() == Some(&service.name) { spec.auth_mode() == Some(Auth::Key) } else { key.is_some() };
-        is_brokered.then_some((service, key))
-    };
-    Ok(Broker { services: Service::all()?.into_iter().filter_map(brokered).collect() })
-}
-
-/// A key that merely happens to be exported is not spent by every sandbox: only by its own
-/// agent, or where the user has let this sandbox reach the service by name.
-pub(super) fn exported_keys(sandbox: &Sandbox, spec: &Spec) -> Result<Keys> {
-    let (own, entries) = (own_service(spec)?, PolicyFile::load(&sandbox.policy_path())?.entries);
-    let names = |service: &Service, entry: &Entry| match &entry.network {
-        Target::Pattern(pattern) if entry.effect == Effect::Allow && pattern.is_exact() => {
-            service.hosts.iter().any(|host| pattern.matches(&Destination { host: host.clone(), port: 443 }))
-        }
-        _ => false,
-    };
-    let mut keys = Keys::new();
-    for service in Service::all()? {
-        let is_own = own.as_ref() == Some(&service.name);
-        if if is_own { spec.auth_mode() == Some(Auth::Key) } else { entries.iter().any(|entry| names(&service, entry)) }
-        {
-            keys.extend(service.exported_key()?.map(|key| (service.name, key)));
-        }
+    pub fn of(home: &Home, sandbox: &Sandbox, spec: &Spec) -> Result<Self> {
+        Ok(Self { own: PolicyFile::load(&sandbox.policy_path())?, ..Self::shared(home, spec.project.as_deref())? })
     }
-    Ok(keys)
+
+    fn joined(&self) -> PolicyFile {
+        let mut all = self.global.clone();
+        [self.project.rules(), self.own.clone()].into_iter().for_each(|file| all.join(file));
+        all
+    }
+
+    pub fn opens_all(&self) -> bool {
+        self.joined().inspect == Some(Inspect::All)
+    }
+
+    /// With no `spec`, each agent's rules are in it. `setup` is allowed while set-up commands run.
+    pub fn policy(&self, spec: Option<&Spec>, registries: &Registries, setup: &[Target]) -> Result<Policy> {
+        let (all, mut rules) = (self.joined(), Vec::new());
+        let expand = |entry: &Entry, origin: &str| entry.rules(origin, &|group| registries.of(group));
+        let preset = all.preset.unwrap_or_default();
+        let agents = match spec {
+            Some(spec) => vec![(spec.agent.as_str(), spec.mode())],
+            None => Kit::names().map(|name| (name, Mode { auth: Some(Auth::Key), untrusted: false })).collect(),
+        };
+        for (agent, mode) in agents {
+            let (kit, origin) = (Kit::find(agent)?, format!("for {agent} sandboxes"));
+            let Some(service) = kit.service(mode.auth).map(Service::find).transpose()? else { continue };
+            let route = spec.map(|spec| spec.route(service)).unwrap_or_default();
+            for (endpoint, entry) in kit.endpoints(mode).flat_map(|endpoint| {
+                kit_entries(endpoint, service, &route).into_iter().map(move |entry| (endpoint, entry))
+            }) {
+                rules.extend(expand(&entry, &origin).into_iter().filter(|_| preset.allows_agent()));
+                if endpoint.model && (mode.untrusted || all.refuse_fetching) {
+                    let whole_host = expand(&Entry::new(Effect::Deny, entry.network), &origin).into_iter();
+                    rules.extend(
+                        whole_host
+                            .map(|rule| Rule { condition: Some(Condition::HasField(kit.fetching.clone())), ..rule }),
+                    );
+                }
+            }
+        }
+        for (entries, origin) in [
+            (&Entry::list(preset.allows(), &[], &[]), format!("preset {preset}").as_str()),
+            (&self.global.entries, "global"),
+            (&self.project.rules().entries, "sbx.toml"),
+            (&self.own.entries, "this sandbox"),
+            (&Entry::list(setup, &[], &[]), "for set-up"),
+        ] {
+            rules.extend(entries.iter().filter(|entry| !entry.has_expired()).flat_map(|entry| expand(entry, origin)));
+        }
+        Ok(Policy::new(rules))
+    }
 }

@@ -1,10 +1,9 @@
 //! Applies the flags of a `run` or `create` that re-attaches. Every one takes effect, or none does.
 
 use super::obtain::Places;
-use super::wishes::entries;
 use super::{Environment, Obtained, Purpose, Sandbox, Spec, Wishes};
 use crate::error::hinted;
-use crate::policy::{Effect, Entry, PolicyFile};
+use crate::policy::PolicyFile;
 use crate::stored::Format;
 use crate::workspace::Share;
 use crate::workspace::guard::Settings;
@@ -22,6 +21,8 @@ fn lasting_difference(spec: &Spec, wishes: &Wishes, places: &Places) -> Option<S
         && places.shares.first() != spec.workspaces.first();
     if spec.agent != wishes.agent || !places.fit(spec) || is_moved {
         Some(format!("is a {} sandbox for {}", spec.agent, spec.subject()))
+    } else if wishes.untrusted && !spec.untrusted {
+        Some("was made without --untrusted".into())
     } else if wishes.clone.is_some_and(|wanted| wanted != cloning.is_some()) {
         Some(if cloning.is_some() { "works in a clone" } else { "works in the folder itself, not in a clone" }.into())
     } else if wishes.wanted_ref.is_some()
@@ -57,14 +58,21 @@ impl Environment<'_> {
                 format!("`sbx stop {name}`, then this command again"),
             ));
         }
-        let stored = PolicyFile::load(&sandbox.policy_path())?.entries;
-        if let Some(target) = wishes
-            .allow
-            .iter()
-            .find(|&target| !wishes.deny.contains(target) && stored.contains(&Entry::new(Effect::Deny, target.clone())))
-        {
+        if let Some(target) = wishes.denied_by(&PolicyFile::load(&sandbox.policy_path())?.entries) {
             let hint = format!("sbx policy rm network --resource '{target}' --sandbox {name}");
             return Err(hinted(format!("{name} has a rule that denies {target}, and a deny always wins"), hint));
+        }
+        if self
+            .project(old.project.as_deref())?
+            .widening
+            .setup
+            .commands
+            .iter()
+            .any(|command| !old.setup.commands.contains(command))
+        {
+            self.progress.notice(&format!(
+                "the set-up in sbx.toml runs only in a new sandbox, and {name} has not had all of it"
+            ));
         }
         let tokens = self.settle_auth(&mut spec, Some(&sandbox), wishes.auth, purpose)?;
         if spec.workspaces != old.workspaces {
@@ -79,10 +87,7 @@ impl Environment<'_> {
             ));
         }
         // Rules first: if the rest fails, a deny is in force before any new host or key is.
-        let rules = entries(&wishes.allow, &wishes.deny);
-        if rules.iter().any(|rule| !stored.contains(rule)) {
-            PolicyFile::add(&sandbox.policy_path(), &rules)?;
-        }
+        wishes.rules.merge_into(&sandbox.policy_path())?;
         if spec != old {
             spec.save(&sandbox.spec_path())?;
         }

@@ -1,12 +1,16 @@
 //! What a command and a supervisor say to each other.
 
-use super::access::Keys;
+use super::grants::Handover;
 use super::machine::NoBoot;
 use super::provision::Inheritance;
 use super::{Name, Sandbox};
 use crate::error::Report;
 use crate::home::Home;
+use crate::policy::Target;
+use crate::progress::Progress;
 use crate::protocol::Exec;
+use crate::proxy::Wanted;
+use crate::publish::Publish;
 use crate::registry::Registries;
 use crate::stored::Format;
 use crate::vm::{Engine, Kind};
@@ -27,7 +31,7 @@ pub struct Order {
     pub engine: Engine,
     pub inheritance: Inheritance,
     pub outside: crate::workspace::guard::Outside,
-    pub keys: Keys,
+    pub handover: Handover,
     /// Stop once the command that made this ephemeral sandbox has ended.
     pub follow_owner: bool,
 }
@@ -57,12 +61,16 @@ pub struct Envelope<T> {
 /// Each is answered by one [`Answer`].
 #[derive(Serialize, Deserialize)]
 pub enum Call {
-    /// Takes these keys, and brings the guest up to date with the sandbox's files.
-    Refresh(Keys),
+    /// Takes a command's keys, and brings the guest and its ports up to date with the sandbox's files.
+    Refresh(Handover),
     /// After the answer, the connection carries the command's frames.
     Exec(Exec),
-    /// Writes out the logs.
+    /// Cuts the connections that are no longer allowed, and writes out the logs.
     Flush,
+    /// Takes a refusal out of the queue, and may let it through once.
+    Settle { wanted: Wanted, allow_once: bool },
+    /// Allows these until the command has finished with the connection. The supervisor hangs up once they are gone.
+    SetUp(Vec<Target>),
 }
 
 pub type Answer = Result<Status, Report>;
@@ -71,6 +79,18 @@ pub type Answer = Result<Status, Report>;
 pub struct Status {
     /// Commands that have a client.
     pub attached: usize,
+    /// What is wrong with each file whose earlier content is in force.
+    pub problems: Vec<String>,
+    /// Each as it was asked for, and as it was bound.
+    pub ports: Vec<(Publish, Publish)>,
+}
+
+impl Status {
+    pub fn warn(&self, name: &Name, progress: &dyn Progress) {
+        self.problems.iter().for_each(|problem| {
+            progress.notice(&format!("{name} keeps its old rules and keys until this is corrected: {problem}"))
+        });
+    }
 }
 
 /// `run.json`. It means something only while its supervisor holds the lock.

@@ -1,11 +1,12 @@
-//! Decides between a brokered key and the agent's own login.
+//! Decides where an agent's credential lives, and where its service is.
 
 use super::env::Variables;
 use super::spec::AuthState;
 use super::{Environment, Sandbox, Spec};
 use crate::error::hinted;
 use crate::kit::{Auth, Credentials, Kit};
-use crate::secret::{self, Service};
+use crate::policy::Destination;
+use crate::secret::{self, Route, Service, oauth};
 use anyhow::Result;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -20,16 +21,23 @@ pub enum Purpose {
 struct Found {
     key: bool,
     token: bool,
+    oauth: bool,
+    bedrock: bool,
+    /// The user's variables ask for it.
+    wants_bedrock: bool,
 }
 
 /// `None` if the agent would have nothing to work with.
 fn choose(asked: Option<Auth>, earlier: Option<AuthState>, found: Found, purpose: Purpose) -> Option<AuthState> {
     let chosen = asked.or(earlier.filter(|earlier| earlier.chosen).map(|earlier| earlier.mode));
-    let mode = chosen.unwrap_or(if found.key { Auth::Key } else { Auth::Login });
+    let ways = [(found.wants_bedrock, Auth::Bedrock), (found.key, Auth::Key), (found.oauth, Auth::Oauth)];
+    let mode = chosen.or(ways.into_iter().find_map(|(is_there, mode)| is_there.then_some(mode))).unwrap_or(Auth::Login);
     let can_log_in = mode == Auth::Login && purpose == Purpose::RunOnTerminal;
     let may_be_logged_in = can_log_in || earlier.is_some_and(|earlier| earlier.may_be_logged_in);
     let can_work = match mode {
         Auth::Key => found.key,
+        Auth::Oauth => found.oauth,
+        Auth::Bedrock => found.bedrock,
         Auth::Login => found.token || may_be_logged_in || chosen.is_some(),
     };
     (can_work || purpose == Purpose::Create).then_some(AuthState { mode, chosen: chosen.is_some(), may_be_logged_in })
@@ -46,8 +54,40 @@ fn exported(credentials: &Credentials) -> Variables {
     credentials.login.token_env.iter().filter_map(value).filter(|(_, token)| !token.is_empty()).collect()
 }
 
+/// A key and its server come as a pair, so a command that names neither leaves the route as it is.
+fn settle_route(spec: &mut Spec, service: &Service) -> Result<()> {
+    let exported = service.exported(&spec.variable_for(service))?;
+    if exported.route != Route::default() {
+        spec.routes.insert(service.name.clone(), exported.route);
+    } else if exported.key.is_some() {
+        spec.routes.remove(&service.name);
+    }
+    Ok(())
+}
+
+fn no_credential(agent: &str, mode: Option<Auth>, service: &Service) -> anyhow::Error {
+    let (name, variable) = (&service.name, &service.env[0]);
+    match mode {
+        Some(Auth::Oauth) => {
+            hinted(format!("no login is stored for {agent}"), format!("sbx secret set {name} --oauth"))
+        }
+        Some(Auth::Bedrock) => hinted(
+            format!("no AWS credentials for {agent}"),
+            format!(
+                "export AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or `sbx secret set {name} --command 'aws configure export-credentials'`"
+            ),
+        ),
+        _ => hinted(
+            format!("no API key for {agent}"),
+            format!(
+                "export {variable}=..., or store one with `sbx secret set {name}`; with a subscription, run sbx on a terminal and log in"
+            ),
+        ),
+    }
+}
+
 impl Environment<'_> {
-    /// Sets `spec.auth`, and moves login tokens out of `spec.env` so that they are not stored. Returns them.
+    /// Sets `spec.auth` and its routes, and moves login tokens out of `spec.env` so that they are not stored. Returns them.
     pub(super) fn settle_auth(
         &self,
         spec: &mut Spec,
@@ -55,50 +95,97 @@ impl Environment<'_> {
         asked: Option<Auth>,
         purpose: Purpose,
     ) -> Result<Variables> {
-        let credentials = Kit::find(&spec.agent)?.auth;
-        for other in Service::all()?.iter().filter(|service| {
-            spec.env.contains_key(&service.env) && credentials.as_ref().is_none_or(|own| own.service != service.name)
-        }) {
-            self.progress.notice(&format!(
-                "{} goes into the guest as it is; to keep a key on the host, leave it out and use `sbx secret set {}`",
-                other.env, other.name
-            ));
+        let (kit, routes_before) = (Kit::find(&spec.agent)?, spec.routes.clone());
+        for service in Service::all() {
+            let (settled, is_own) = (settle_route(spec, service), kit.service(None) == Some(&service.name));
+            if is_own && asked != Some(Auth::Login) {
+                settled?;
+            }
+            for name in service.key_variables().filter(|name| !is_own && spec.env.contains_key(*name)) {
+                self.progress.notice(&format!(
+                    "{name} goes into the guest as it is; to keep a key on the host, leave it out and use `sbx secret set {}`",
+                    service.name
+                ));
+            }
         }
-        let Some(credentials) = credentials else { return Ok(Variables::new()) };
-        let service = Service::find(&credentials.service)?;
-        let mut tokens = exported(&credentials);
+        let Some(credentials) = &kit.auth else { return Ok(Variables::new()) };
+        if asked.is_some_and(|auth| !kit.offers(auth)) {
+            return Err(hinted(format!("{} cannot work with that --auth", spec.agent), "--auth key, or --auth login"));
+        }
+        let mut tokens = exported(credentials);
         tokens.extend(credentials.login.token_env.iter().filter_map(|name| spec.env.remove_entry(name)));
 
-        // A running supervisor still has the key that it was given.
-        let mut key = spec.auth_mode() == Some(Auth::Key) && existing.is_some_and(Sandbox::is_running);
-        for folder in existing.iter().map(|sandbox| &sandbox.folder).chain([&self.home.state]) {
-            key |= secret::Store::open(folder)?.secrets.contains_key(&service.name);
-        }
-        key = key || (asked != Some(Auth::Login) && service.exported_key()?.is_some());
-        let auth = choose(asked, spec.auth, Found { key, token: !tokens.is_empty() }, purpose).ok_or_else(|| {
-            let hint = format!(
-                "export {}=..., or store one with `sbx secret set {}`; with a subscription, run sbx on a terminal and log in",
-                service.env, service.name
-            );
-            hinted(format!("no API key for {}", spec.agent), hint)
-        })?;
+        let folders = existing.iter().map(|sandbox| &sandbox.folder).chain([&self.home.state]);
+        let stores = folders.map(|folder| secret::Store::open(folder)).collect::<Result<Vec<_>>>()?;
+        let is_stored = |name: &str| stores.iter().any(|store| store.secrets.contains_key(name));
+        let has_key = |mode| {
+            kit.service(Some(mode)).and_then(|name| Service::find(name).ok()).is_some_and(|service| {
+                // A running supervisor still has the key that it was given.
+                let is_held = spec.auth_mode() == Some(mode)
+                    && existing.is_some_and(Sandbox::is_running)
+                    && routes_before == spec.routes;
+                is_held
+                    || is_stored(&service.name)
+                    || service.exported(&spec.variable_for(service)).is_ok_and(|exported| exported.key.is_some())
+            })
+        };
+        let is_on = |name: &String| {
+            spec.env
+                .get(name)
+                .cloned()
+                .or(std::env::var(name).ok())
+                .is_some_and(|value| ["1", "true"].contains(&value.trim()))
+        };
+        let found = Found {
+            key: has_key(Auth::Key),
+            token: !tokens.is_empty(),
+            oauth: kit.offers(Auth::Oauth) && is_stored(&oauth::name_for(&credentials.service)),
+            wants_bedrock: credentials.bedrock.as_ref().is_some_and(|cloud| is_on(&cloud.when)),
+            bedrock: has_key(Auth::Bedrock),
+        };
+        let service_for = |mode| Service::find(kit.service(mode).unwrap_or_default());
+        let Some(auth) = choose(asked, spec.auth, found, purpose) else {
+            let mode = choose(asked, spec.auth, found, Purpose::Create).map(|auth| auth.mode);
+            return Err(no_credential(&spec.agent, mode, service_for(mode)?));
+        };
         spec.auth = Some(auth);
-
-        if !(auth.mode == Auth::Login && auth.chosen)
-            && let Some(passed) = spec.env.remove(&service.env)
-        {
-            if std::env::var(&service.env).ok() != Some(passed) {
-                let hint = format!("export it or use `sbx secret set {}`, so that it stays on the host", service.name);
-                return Err(hinted(format!("{} would put the key inside the guest", service.env), hint));
-            }
-            self.progress.notice(&format!("{} stays on the host: the guest gets a placeholder", service.env));
+        self.check_route(spec, service_for(Some(auth.mode))?)?;
+        if !(auth.mode == Auth::Login && auth.chosen) {
+            self.keep_key_out(spec, service_for(None)?)?;
         }
-        if auth.mode == Auth::Key {
+        if auth.mode != Auth::Login {
             return Ok(Variables::new());
         }
         let how = if tokens.is_empty() { format!("; to log in, {}", credentials.login.how) } else { String::new() };
         self.progress.notice(&format!("{} uses its own login, so the token lives in the guest{how}", spec.agent));
         Ok(tokens)
+    }
+
+    fn check_route(&self, spec: &Spec, service: &Service) -> Result<()> {
+        let route = spec.route(service);
+        if service.needs_region() && route.region.is_none() {
+            return Err(hinted("Bedrock needs a region", "export AWS_REGION=us-east-1"));
+        }
+        let Some((variable, url)) = service.gateway_variable().zip(route.gateway) else { return Ok(()) };
+        if url.scheme() == "http" && !Destination::of_url(&url).is_some_and(|to| to.host.is_loopback()) {
+            return Err(hinted(
+                format!("{variable} is {url}, and a key never crosses a network unencrypted"),
+                "its https address",
+            ));
+        }
+        self.progress.notice(&format!("{} uses the gateway {url}, from {variable}", spec.agent));
+        Ok(())
+    }
+
+    fn keep_key_out(&self, spec: &mut Spec, service: &Service) -> Result<()> {
+        for (name, passed) in service.key_variables().filter_map(|name| spec.env.remove_entry(name)) {
+            if std::env::var(&name).ok() != Some(passed) {
+                let hint = format!("export it or use `sbx secret set {}`, so that it stays on the host", service.name);
+                return Err(hinted(format!("{name} would put the key inside the guest"), hint));
+            }
+            self.progress.notice(&format!("{name} stays on the host: the guest gets a placeholder"));
+        }
+        Ok(())
     }
 }
 
@@ -107,9 +194,9 @@ mod tests {
     use super::*;
     use Purpose::*;
 
-    const KEY: Found = Found { key: true, token: true };
-    const TOKEN: Found = Found { key: false, token: true };
-    const NOTHING: Found = Found { key: false, token: false };
+    const NOTHING: Found = Found { key: false, token: false, oauth: false, bedrock: false, wants_bedrock: false };
+    const KEY: Found = Found { key: true, token: true, oauth: true, bedrock: true, ..NOTHING };
+    const TOKEN: Found = Found { token: true, ..NOTHING };
 
     fn mode(asked: Option<Auth>, earlier: Option<AuthState>, found: Found, purpose: Purpose) -> Option<Auth> {
         choose(asked, earlier, found, purpose).map(|auth| auth.mode)
@@ -122,6 +209,9 @@ mod tests {
         assert_eq!(mode(None, None, NOTHING, RunOnTerminal), Some(Auth::Login));
         assert_eq!(mode(None, None, NOTHING, RunUnattended), None);
         assert_eq!(mode(Some(Auth::Key), None, TOKEN, RunOnTerminal), None);
+        assert_eq!(mode(None, None, Found { oauth: true, ..TOKEN }, RunUnattended), Some(Auth::Oauth));
+        assert_eq!(mode(None, None, Found { wants_bedrock: true, ..KEY }, RunUnattended), Some(Auth::Bedrock));
+        assert_eq!(mode(None, None, Found { wants_bedrock: true, ..TOKEN }, RunOnTerminal), None);
     }
 
     #[test]

@@ -3,7 +3,7 @@
 use crate::error::hinted;
 use anyhow::{Context, Result};
 use std::collections::BTreeMap;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 pub type Variables = BTreeMap<String, String>;
 
@@ -11,10 +11,7 @@ pub type Variables = BTreeMap<String, String>;
 pub fn collect(files: &[PathBuf], assignments: &[String]) -> Result<Variables> {
     let mut entries = Vec::new();
     for file in files {
-        let missing = || hinted(format!("{} does not exist", file.display()), "a file with one NAME=VALUE per line");
-        entries.extend(
-            parse_file(&crate::text::read(file)?.ok_or_else(missing)?).with_context(|| file.display().to_string())?,
-        );
+        entries.extend(read_file(file)?);
     }
     for assignment in assignments {
         let (name, value) =
@@ -27,8 +24,13 @@ pub fn collect(files: &[PathBuf], assignments: &[String]) -> Result<Variables> {
     Ok(entries.into_iter().filter_map(complete).collect())
 }
 
+pub fn read_file(file: &Path) -> Result<Vec<(String, Option<String>)>> {
+    let missing = || hinted(format!("{} does not exist", file.display()), "a file with one NAME=VALUE per line");
+    parse_file(&crate::text::read(file)?.ok_or_else(missing)?).with_context(|| file.display().to_string())
+}
+
 /// The text is not repeated in the error: it may be a secret on the wrong line.
-fn check_name(name: &str) -> Result<String> {
+pub fn check_name(name: &str) -> Result<String> {
     let is_plain = name.chars().all(|c| c.is_ascii_alphanumeric() || "_.".contains(c));
     if is_plain && name.starts_with(|c: char| !c.is_ascii_digit()) {
         return Ok(name.into());

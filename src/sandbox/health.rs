@@ -1,12 +1,12 @@
 //! The checks behind `sbx doctor`. They change nothing, and use no network.
 
-use super::{Environment, access, block_on};
+use super::access::Sources;
+use super::{Environment, block_on};
 use crate::confine::{self, Findings, Landlock, Role};
 use crate::error::{Report, causes, hinted};
 use crate::kit::Kit;
 use crate::policy::Group;
 use crate::progress::Progress;
-use crate::registry::Registries;
 use crate::secret::{self, Service};
 use crate::vm::qemu::Program;
 use crate::vm::{self, Kind};
@@ -79,7 +79,7 @@ pub fn examine(progress: &dyn Progress) -> Health {
             if probes.is_ok() && Landlock::of_this_host() != Landlock::Enforced { Warning } else { Failed },
             confinement(&probes),
         ),
-        check("policy", Failed, access::policy(home, None, &Registries::default()).map(|_| "it loads".into())),
+        check("policy", Failed, Sources::shared(home, None).map(|_| "it loads".into())),
         check("certificates", Failed, certificates()),
         check("registries", Failed, registries(&environment)),
         check("keys", Warning, keys(&environment)),
@@ -154,13 +154,12 @@ fn registries(environment: &Environment<'_>) -> Result<String> {
 }
 
 fn keys(environment: &Environment<'_>) -> Result<String> {
-    let (stored, mut found) = (secret::Store::open(&environment.home.state)?.secrets, Vec::new());
-    for service in Service::all()? {
-        if stored.contains_key(&service.name) {
-            found.push(format!("{} (stored)", service.name));
-        } else if service.exported_key()?.is_some() {
-            found.push(format!("{} (from {})", service.name, service.env));
-        }
+    let stored = secret::Store::open(&environment.home.state)?.secrets;
+    let mut found = Vec::from_iter(stored.keys().map(|name| format!("{name} (stored)")));
+    for service in Service::all().iter().filter(|service| !stored.contains_key(&service.name)) {
+        found.extend(
+            service.exported(&|name| std::env::var(name).ok())?.key.map(|_| format!("{} (exported)", service.name)),
+        );
     }
     Ok(if found.is_empty() {
         "none, so agents log in by themselves; `sbx secret set` stores one".into()

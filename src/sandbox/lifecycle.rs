@@ -3,9 +3,10 @@
 //! Listing and stopping need only the supervisor's lock, so they work on one that hangs.
 
 use super::control::{self, Answer, Call, Envelope, Order, Outcome, Run, Status};
+use super::grants::Handover;
 use super::machine::{NoBoot, POWER_OFF_PATIENCE};
 use super::provision::{self, Inheritance};
-use super::{Environment, Sandbox, Spec, access, block_on, supervisor};
+use super::{Environment, Sandbox, Spec, block_on, supervisor};
 use crate::error::{Hinted, Report, hinted};
 use crate::protocol::{self, Exec};
 use crate::registry::Registries;
@@ -21,7 +22,9 @@ use tokio::net::UnixStream;
 
 const POLL: Duration = Duration::from_millis(5);
 const LEAST_ROOM: u64 = 16 << 20;
-const PROXY_VARIABLES: [&str; 4] = ["http_proxy", "https_proxy", "all_proxy", "no_proxy"];
+/// The host's proxy, and the way to its keychain.
+const PASSED_ON: [&str; 6] =
+    ["http_proxy", "https_proxy", "all_proxy", "no_proxy", "dbus_session_bus_address", "xdg_runtime_dir"];
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Urgency {
@@ -49,7 +52,7 @@ impl Sandbox {
     }
 
     /// The outer error is a lost connection; the inner one is the supervisor's.
-    async fn call(&self, call: Call) -> Result<(Result<Status>, UnixStream)> {
+    pub(super) async fn call(&self, call: Call) -> Result<(Result<Status>, UnixStream)> {
         let socket = self.with_socket(|path| std::os::unix::net::UnixStream::connect(path))?;
         socket.set_nonblocking(true)?;
         let mut socket = UnixStream::from_std(socket)?;
@@ -58,10 +61,15 @@ impl Sandbox {
         Ok((answer.map_err(Into::into), socket))
     }
 
-    /// How many commands are attached, if it answers promptly. Asking brings its logs up to date.
-    pub fn attached(&self) -> Option<usize> {
+    /// `None` unless it answers promptly. Asking has it follow its files at once, and brings its logs up to date.
+    pub fn status(&self) -> Option<Status> {
         let ask = async { tokio::time::timeout(Duration::from_secs(1), self.call(Call::Flush)).await??.0 };
-        self.run().and_then(|_| block_on(ask).ok()).map(|status| status.attached)
+        self.run().and_then(|_| block_on(ask).ok())
+    }
+
+    /// How many commands are attached.
+    pub fn attached(&self) -> Option<usize> {
+        self.status().map(|status| status.attached)
     }
 
     /// Starts a command, and returns the connection that carries its frames.
@@ -145,26 +153,28 @@ impl Environment<'_> {
 
     pub(super) fn start_for(&self, sandbox: &Sandbox, follow_owner: bool) -> Result<()> {
         let spec = sandbox.spec()?;
-        let keys = access::exported_keys(sandbox, &spec)?;
+        let handover = Handover::gather(&spec, &self.config.registries, &self.registries_of(sandbox)?);
         spec.clone.iter().try_for_each(|cloning| self.update_source(sandbox, cloning))?;
         loop {
             if !sandbox.is_running() {
                 sandbox.check_room()?;
-                if self.launch(sandbox, &spec, &keys, follow_owner)? {
+                if self.launch(sandbox, &spec, &handover, follow_owner)? {
                     break;
                 }
-            } else if let Ok((status, _)) = block_on(sandbox.call(Call::Refresh(keys.clone()))) {
-                status?;
+            } else if let Ok((status, _)) = block_on(sandbox.call(Call::Refresh(handover.clone()))) {
+                status?.warn(&sandbox.name, self.progress);
                 break;
             }
             // A supervisor is on its way in or out.
             std::thread::sleep(4 * POLL);
         }
-        self.make_clone(sandbox, &spec)
+        self.make_clone(sandbox, &spec)?;
+        self.place_stand_ins(sandbox, &spec)?;
+        self.set_up(sandbox, &spec)
     }
 
     /// False if another command started it first.
-    fn launch(&self, sandbox: &Sandbox, spec: &Spec, keys: &access::Keys, follow_owner: bool) -> Result<bool> {
+    fn launch(&self, sandbox: &Sandbox, spec: &Spec, handover: &Handover, follow_owner: bool) -> Result<bool> {
         self.on_engine(self.backend.get().unwrap_or(spec.backend), |engine| {
             let inheritance = Inheritance::gather(self.registries(&sandbox.image())?)?;
             let shares = spec.direct_shares();
@@ -173,9 +183,10 @@ impl Environment<'_> {
                 provision::git_configs(),
                 &Vec::from_iter(shares.iter().map(|share| share.host.as_ref())),
             );
-            let (home, name, engine, keys) = (self.home.clone(), sandbox.name.clone(), engine.clone(), keys.clone());
+            let (home, name, engine, handover) =
+                (self.home.clone(), sandbox.name.clone(), engine.clone(), handover.clone());
             let _step = self.progress.wait(&format!("Starting {name}"));
-            match spawn(&Order { home, name, engine, inheritance, outside, keys, follow_owner })? {
+            match spawn(&Order { home, name, engine, inheritance, outside, handover, follow_owner })? {
                 Outcome::Running => Ok(true),
                 Outcome::Taken => Ok(false),
                 Outcome::NoBoot(Report { message, hint }) => {
@@ -190,8 +201,8 @@ impl Environment<'_> {
 
 fn spawn(order: &Order) -> Result<Outcome> {
     let mut command = crate::confine::own_executable(&[supervisor::SUBCOMMAND, order.name.as_str()]);
-    let is_proxy = |name: &std::ffi::OsStr| PROXY_VARIABLES.iter().any(|known| name.eq_ignore_ascii_case(known));
-    command.envs(std::env::vars_os().filter(|(name, _)| is_proxy(name)));
+    let is_passed_on = |name: &std::ffi::OsStr| PASSED_ON.iter().any(|known| name.eq_ignore_ascii_case(known));
+    command.envs(std::env::vars_os().filter(|(name, _)| is_passed_on(name)));
     let mut child = command
         .stdin(Stdio::piped())
         .stdout(Stdio::piped())

@@ -1,88 +1,158 @@
-//! A running sandbox's settings, read again whenever one of their files has changed.
+//! A running sandbox's settings, made again whenever one of their files has changed or a rule has run out.
 
-use super::access::{self, Keys};
+use super::access::Sources;
+use super::grants::{Handover, Keyring};
+use super::outfit::Outfit;
+use super::watched::Watched;
 use super::{Sandbox, Spec};
 use crate::home::Home;
+use crate::kit::Kit;
+use crate::moment::Moment;
+use crate::policy::{Destination, PolicyFile, Target};
+use crate::project::{Project, Trust};
 use crate::proxy::Access;
 use crate::registry::Registries;
-use crate::secret;
-use anyhow::Result;
-use std::os::unix::fs::MetadataExt;
+use crate::secret::{Broker, Store};
+use crate::stored::Format;
+use anyhow::{Context, Result};
+use std::path::Path;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 #[derive(Clone)]
 pub struct Settings {
     pub spec: Arc<Spec>,
     pub access: Arc<Access>,
+    pub outfit: Arc<Outfit>,
+    /// When the first of its rules or secrets runs out.
+    expires: Option<Moment>,
 }
 
-/// Enough of each file's status to tell that it was replaced or edited.
-type Stamps = [Option<(u64, u64, i64, i64)>; 5];
-
-struct Sources {
+struct Inputs {
     home: Home,
     sandbox: Sandbox,
     registries: Registries,
+    spec: Watched<Spec>,
+    global: Watched<PolicyFile>,
+    own: Watched<PolicyFile>,
+    project: Option<Watched<Project>>,
+    trust: Watched<Trust>,
+    stores: [Watched<Store>; 2],
+    handover: Handover,
+    setup: Vec<Target>,
 }
 
-struct State {
-    keys: Keys,
-    stamps: Stamps,
-    settings: Settings,
-}
+pub struct Live(Mutex<(Inputs, Settings)>);
 
-pub struct Live {
-    sources: Sources,
-    state: Mutex<State>,
-}
-
-impl Sources {
-    fn stamps(&self) -> Stamps {
-        let Self { home, sandbox, .. } = self;
-        let secrets = secret::Store::path;
-        [home.policy(), secrets(&home.state), sandbox.spec_path(), sandbox.policy_path(), secrets(&sandbox.folder)]
-            .map(|path| path.metadata().ok().map(|found| (found.ino(), found.len(), found.ctime(), found.ctime_nsec())))
+impl Inputs {
+    fn poll(&mut self, is_final: bool) -> bool {
+        let Self { spec, global, own, project, trust, stores: [first, second], .. } = self;
+        let project = project.as_mut().is_some_and(|project| project.poll(is_final));
+        project
+            | spec.poll(is_final)
+            | global.poll(is_final)
+            | own.poll(is_final)
+            | trust.poll(is_final)
+            | first.poll(is_final)
+            | second.poll(is_final)
     }
 
-    fn read(&self, keys: &Keys) -> Result<Settings> {
-        let spec = self.sandbox.spec()?;
+    fn settings(&self) -> Result<Settings> {
+        let (spec, global) = (&self.spec.value, self.global.value.clone());
+        let judge = |(file, project): (&Path, &Watched<Project>)| {
+            self.trust.value.judge(file, project.value.clone(), &global.preset.clone().unwrap_or_default())
+        };
+        let project = spec.project.as_deref().zip(self.project.as_ref()).map(judge).unwrap_or_default();
+        let sources = Sources { global, project, own: self.own.value.clone() };
+        let stores = [(&self.stores[0].value, &*self.sandbox.folder), (&self.stores[1].value, &*self.home.state)];
+        let (keyring, kit) =
+            (Keyring { spec, sources: &sources, handover: &self.handover, stores }, Kit::find(&spec.agent)?);
+        let oauth = keyring.oauth(&kit).and_then(|(login, grant)| Some((login?, grant.placeholder)));
+        let token_url = kit.auth.as_ref().and_then(|auth| auth.oauth.as_ref()).map(|oauth| &oauth.provider.token_url);
+        let canned = oauth.iter().zip(token_url).filter_map(|((login, placeholder), url)| {
+            Some((Destination::of_url(url)?, url.path().into(), login.answer_for_guest(placeholder)))
+        });
         let access = Access {
-            policy: access::policy(&self.home, Some((&self.sandbox, &spec)), &self.registries)?,
-            broker: access::broker(&self.home, &self.sandbox, &spec, keys)?,
+            policy: sources.policy(Some(spec), &self.registries, &self.setup)?,
+            opens_all: sources.opens_all(),
+            broker: Broker { grants: keyring.grants(&kit) },
+            surroundings: self.handover.surroundings.clone().into(),
+            canned: canned.collect(),
             redirects: spec.add_host.clone(),
             registries: self.registries.clone(),
+            ssh_agent: self.handover.ssh_agent.clone().filter(|_| spec.ssh_agent),
         };
-        Ok(Settings { spec: spec.into(), access: access.into() })
+        // Entries rather than rules, since several grants of a push share one.
+        let of_rules = [&sources.global, &sources.project.rules(), &sources.own]
+            .map(|file| Vec::from_iter(file.entries.iter().filter_map(|entry| entry.expires)));
+        let ends = of_rules.into_iter().flatten().chain(access.broker.grants.iter().filter_map(|grant| grant.expires));
+        let now = Moment::now();
+        Ok(Settings {
+            expires: ends.filter(|moment| *moment >= now).min(),
+            outfit: Outfit::new(&self.sandbox.name, spec, &kit, &access, oauth)?.into(),
+            spec: spec.clone().into(),
+            access: access.into(),
+        })
     }
 }
 
 impl Live {
-    pub fn new(home: Home, sandbox: Sandbox, registries: Registries, keys: Keys) -> Result<Self> {
-        let sources = Sources { home, sandbox, registries };
-        let state = State { stamps: sources.stamps(), settings: sources.read(&keys)?, keys };
-        Ok(Self { sources, state: Mutex::new(state) })
+    /// Fails if any file is broken.
+    pub fn new(home: Home, sandbox: Sandbox, registries: Registries, handover: Handover) -> Result<Self> {
+        let spec =
+            Watched::open(sandbox.spec_path(), |path| Spec::load(path)?.context("the sandbox's spec is missing"))?;
+        let store =
+            |folder: &Path| Watched::open(Store::path(folder), |path| Ok(Store::load(path)?.unwrap_or_default()));
+        let inputs = Inputs {
+            global: Watched::open(home.policy(), PolicyFile::load)?,
+            own: Watched::open(sandbox.policy_path(), PolicyFile::load)?,
+            project: spec.value.project.clone().map(|file| Watched::open(file, Project::load)).transpose()?,
+            trust: Watched::open(Trust::path(&home), Trust::open)?,
+            stores: [store(&sandbox.folder)?, store(&home.state)?],
+            setup: Vec::new(),
+            home,
+            sandbox,
+            registries,
+            spec,
+            handover,
+        };
+        let settings = inputs.settings()?;
+        Ok(Self(Mutex::new((inputs, settings))))
     }
 
-    fn state(&self) -> MutexGuard<'_, State> {
-        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+    fn state(&self) -> MutexGuard<'_, (Inputs, Settings)> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// A file that is broken, perhaps because it is half saved, leaves the last good settings in force.
     pub fn current(&self) -> Settings {
-        let (mut state, stamps) = (self.state(), self.sources.stamps());
-        if std::mem::replace(&mut state.stamps, stamps) != stamps
-            && let Ok(settings) = self.sources.read(&state.keys)
+        let (inputs, settings) = &mut *self.state();
+        if (inputs.poll(false) || settings.expires.is_some_and(Moment::has_passed))
+            && let Ok(new) = inputs.settings()
         {
-            state.settings = settings;
+            *settings = new;
         }
-        state.settings.clone()
+        settings.clone()
     }
 
-    /// Like `current`, but it takes more keys, and reports a broken file.
-    pub fn refresh(&self, keys: Keys) -> Result<Settings> {
-        let mut state = self.state();
-        state.keys.extend(keys);
-        state.settings = self.sources.read(&state.keys)?;
-        Ok(state.settings.clone())
+    fn change(&self, change: impl FnOnce(&mut Inputs)) -> Result<()> {
+        let (inputs, settings) = &mut *self.state();
+        inputs.poll(true);
+        change(inputs);
+        *settings = inputs.settings()?;
+        Ok(())
+    }
+
+    pub fn take(&self, handover: Handover) -> Result<()> {
+        self.change(|inputs| inputs.handover.update(handover))
+    }
+
+    pub fn allow_for_setup(&self, targets: Vec<Target>) -> Result<()> {
+        self.change(|inputs| inputs.setup = targets)
+    }
+
+    /// What is wrong with the files whose last good content is in force.
+    pub fn problems(&self) -> Vec<String> {
+        let Inputs { spec, global, own, project, trust, stores: [first, second], .. } = &self.state().0;
+        let all = [&spec.problem, &global.problem, &own.problem, &trust.problem, &first.problem, &second.problem];
+        all.into_iter().chain(project.iter().map(|project| &project.problem)).flatten().cloned().collect()
     }
 }

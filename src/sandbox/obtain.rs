@@ -1,23 +1,25 @@
 //! Finds the sandbox that `run` or `create` means, or makes it.
 
+use super::access::Sources;
 use super::cloning::Cloning;
 use super::env::{self, Variables};
 use super::prepare::Prepared;
 use super::store::Locked;
-use super::wishes::{GuardWishes, entries};
-use super::{Environment, Name, Purpose, Sandbox, Spec, Wishes, access};
+use super::wishes::GuardWishes;
+use super::{Environment, Name, Purpose, Sandbox, Spec, Wishes};
 use crate::error::hinted;
 use crate::image::sparse;
 use crate::kit::Kit;
-use crate::policy::PolicyFile;
-use crate::registry::Registries;
+use crate::moment::Moment;
+use crate::policy::{Entry, PolicyFile};
+use crate::project::{self, Standing, Trust};
 use crate::stored::Format;
 use crate::vm::{self, HostMachine};
 use crate::workspace::clone::Address;
 use crate::workspace::{self, Share};
 use anyhow::Result;
 use std::fs::File;
-use std::time::SystemTime;
+use std::path::{Path, PathBuf};
 
 /// A running sandbox.
 pub struct Obtained {
@@ -33,6 +35,8 @@ pub struct Obtained {
 pub(super) struct Places {
     pub address: Option<Address>,
     pub shares: Vec<Share>,
+    /// The `sbx.toml` of the first, unless that is to be ignored.
+    project: Option<PathBuf>,
 }
 
 impl Places {
@@ -64,7 +68,6 @@ impl Environment<'_> {
         }
         let kit = Kit::find(&wishes.agent)?;
         let places = self.complete(&mut wishes)?;
-        access::policy(&self.home, None, &Registries::default())?;
 
         let mut draft = None;
         let (obtained, is_new) = loop {
@@ -85,7 +88,23 @@ impl Environment<'_> {
         if started.is_err() && is_new {
             let _ = self.store.remove(&obtained.sandbox);
         }
-        started.and_then(|()| self.begin_run(&obtained.sandbox, &obtained.spec)).map(|()| obtained)
+        started.and_then(|()| self.begin_run(&obtained.sandbox, &obtained.spec))?;
+        for (_, port) in if obtained.spec.ports.is_empty() { Vec::new() } else { obtained.sandbox.ports()? } {
+            self.progress.notice(&format!("port {} is at {}", port.guest, port.host));
+        }
+        if let Some(file) = &obtained.spec.project
+            && let Some(waiting) = crate::text::some_of(self.project(Some(file))?.waiting, 8)
+        {
+            self.progress
+                .notice(&format!("until you run `sbx trust`, this is ignored in {}: {waiting}", file.display()));
+        }
+        Ok(obtained)
+    }
+
+    /// What applies of this `sbx.toml`. It fails if that, or the rules of all sandboxes, cannot be read.
+    pub(super) fn project(&self, file: Option<&Path>) -> Result<Standing> {
+        let standing = Sources::shared(&self.home, file)?.project;
+        file.map_or(Ok(()), |file| Trust::remember(&self.home, file, &standing)).map(|()| standing)
     }
 
     /// Fills in the user's defaults, unless the sandbox is named and so has its own.
@@ -93,15 +112,32 @@ impl Environment<'_> {
         let address = wishes
             .paths
             .first()
-            .filter(|path| !std::path::Path::new(path).exists())
+            .filter(|path| !Path::new(path).exists())
             .map(|path| Address::parse(path))
             .transpose()?
             .flatten();
         let mut paths = wishes.paths[usize::from(address.is_some())..].to_vec();
-        if wishes.name.as_ref().is_none_or(|name| self.store.find(name).is_none()) {
+        let named =
+            wishes.name.as_ref().and_then(|name| self.store.find(name)).map(|sandbox| sandbox.spec()).transpose()?;
+        if named.is_none() {
             wishes.ephemeral |= self.config.rm;
-            wishes.clone = wishes.clone.or(Some(self.config.clone));
+            wishes.untrusted |= self.config.untrusted && wishes.clone != Some(false);
             paths.extend(wishes.paths.is_empty().then(|| ".".into()));
+        }
+        let first = paths
+            .first()
+            .filter(|_| address.is_none() && !wishes.untrusted)
+            .map(|path| Share::parse(path))
+            .transpose()?;
+        let file = named
+            .as_ref()
+            .map_or(first.map(|first| project::locate(Path::new(&first.host))), |spec| spec.project.clone());
+        let standing = self.project(file.as_deref())?;
+        if named.is_none() {
+            wishes.clone = wishes.clone.or(Some(self.config.clone || wishes.untrusted || standing.narrowing.clone));
+        }
+        if !paths.is_empty() {
+            paths.extend(standing.widening.mounts);
         }
         if wishes.clone == Some(false) && (address.is_some() || wishes.wanted_ref.is_some() || wishes.include_changes) {
             return Err(hinted("an address, --ref and --include-changes are for a clone", "add --clone"));
@@ -111,13 +147,12 @@ impl Environment<'_> {
         }
         let shares = workspace::parse_all(&paths)?;
         shares.iter().try_for_each(|share| share.check(&self.home))?;
-        let denied = PolicyFile::load(&self.home.policy())?.entries;
-        match wishes.allow.iter().find(|&target| denied.contains(&entries(&[], std::slice::from_ref(target))[0])) {
+        match wishes.denied_by(&PolicyFile::load(&self.home.policy())?.entries) {
             Some(target) => Err(hinted(
                 format!("{target} is denied for all sandboxes, and a deny always wins"),
                 format!("sbx policy rm network --resource '{target}'"),
             )),
-            None => Ok(Places { address, shares }),
+            None => Ok(Places { address, shares, project: file }),
         }
     }
 
@@ -134,7 +169,9 @@ impl Environment<'_> {
         for sandbox in self.store.list()? {
             match sandbox.spec() {
                 Ok(spec)
-                    if spec.ephemeral || spec.agent != wishes.agent || Some(spec.clone.is_some()) != wishes.clone => {}
+                    if spec.ephemeral
+                        || (&spec.agent, Some(spec.clone.is_some()), spec.untrusted)
+                            != (&wishes.agent, wishes.clone, wishes.untrusted) => {}
                 Ok(spec) if places.fit(&spec) => candidates.push((spec.created, sandbox)),
                 // It is most likely the one that is meant, and a new one would hide the damage.
                 Err(error) if sandbox.name == usual && sandbox.folder.exists() => return Err(error),
@@ -157,26 +194,53 @@ impl Environment<'_> {
             }
             (None, None) => None,
         };
+        let standing = self.project(places.project.as_deref())?;
+        let wide = &standing.widening;
+        // The user's usual variables may well hold secrets.
+        let mut env = if wishes.untrusted { Variables::new() } else { env::collect(&config.env_file, &config.env)? };
+        env.extend(env::collect(&[], &wide.env)?);
         let mut spec = Spec {
             agent: wishes.agent.clone(),
-            created: humantime::format_rfc3339_seconds(SystemTime::now()).to_string(),
+            created: Moment::now().to_string(),
             workspaces: places.shares.clone(),
             clone,
             outer_git: None,
-            guard: GuardWishes::usual(config)?,
-            cpus: config.cpus.unwrap_or(usual.cpus),
-            memory: config.memory.unwrap_or(usual.memory),
+            guard: GuardWishes::usual(config, &standing)?,
+            cpus: wide.cpus.or(config.cpus).unwrap_or(usual.cpus),
+            memory: wide.memory.or(config.memory).unwrap_or(usual.memory),
             backend: self.default_backend(),
             auth: None,
-            env: env::collect(&config.env_file, &config.env)?,
+            env,
             add_host: config.add_host.clone(),
+            routes: Default::default(),
+            ports: Vec::new(),
+            ssh_agent: config.ssh_agent && !wishes.untrusted,
+            untrusted: wishes.untrusted,
+            project: places.project.clone(),
+            setup: wide.setup.clone(),
             ephemeral: wishes.ephemeral,
         };
         wishes.apply(&mut spec)?;
+        spec.publish(&[&config.publish[..], &wide.publish].concat())?;
+        self.usual_rules(&spec)?;
         spec.backend.plan(vm::check_kvm)?;
         let tokens = self.settle_auth(&mut spec, None, wishes.auth.or(config.auth), purpose)?;
         self.look_at_shares(&mut spec, None);
         Ok((spec, tokens))
+    }
+
+    /// Those that a new sandbox has before its flags are taken into account.
+    fn usual_rules(&self, spec: &Spec) -> Result<PolicyFile> {
+        let (config, pushes) = (&self.config, if spec.untrusted { &[][..] } else { &self.config.allow_push });
+        let mut rules = config
+            .policy
+            .as_ref()
+            .map(|name| PolicyFile::named(name, &self.home.config))
+            .transpose()?
+            .unwrap_or_default();
+        rules.entries.extend(Entry::list(&config.allow_network, pushes, &config.deny_network));
+        rules.entries.extend(spec.clone.as_ref().map(Cloning::rules).transpose()?.unwrap_or_default());
+        Ok(rules)
     }
 
     fn create(
@@ -195,20 +259,13 @@ impl Environment<'_> {
             }
             name = usual.with_suffix(if spec.ephemeral { crate::random::hex::<3>()? } else { number.to_string() });
         }
-        let for_clone = spec.clone.as_ref().map(Cloning::rules).transpose()?.unwrap_or_default();
-        let rules = [
-            entries(&self.config.allow_network, &self.config.deny_network),
-            entries(&wishes.allow, &wishes.deny),
-            for_clone,
-        ]
-        .concat();
+        let mut rules = self.usual_rules(&spec)?;
+        rules.join(wishes.rules.clone());
         let (sandbox, owner) = locked.add(&name, |sandbox| {
             prepared.base.link_into(&sandbox.image(), &prepared.layer)?;
             sparse::copy(&prepared.base.blank(), &sandbox.disk())?;
             spec.save(&sandbox.spec_path())?;
-            if !rules.is_empty() {
-                PolicyFile::add(&sandbox.policy_path(), &rules)?;
-            }
+            rules.merge_into(&sandbox.policy_path())?;
             let owner = spec.ephemeral.then(|| File::create(sandbox.owner_path())).transpose()?;
             owner.iter().try_for_each(File::lock)?;
             Ok(owner)

@@ -1,5 +1,5 @@
 //! Fills the cache: the base image, and a layer for each agent. Each is finished in a guest
-//! that has no workspace and no secrets.
+//! that has no workspace and no secrets, but for a registry's login.
 
 use super::console::Console;
 use super::guest::Guest;
@@ -9,16 +9,16 @@ use super::{Environment, block_on};
 use crate::error::{Hinted, causes};
 use crate::image::{self, Base, Manifest, sparse};
 use crate::kit::{Install, Kit};
-use crate::policy::{Effect, Entry, Policy};
+use crate::policy::{Entry, Policy};
 use crate::protocol::{Exec, Root};
-use crate::proxy::{Access, Authority, Log, Proxy};
+use crate::proxy::{Access, Authority, Proxy};
 use crate::registry::Registries;
+use crate::secret::{Broker, Grant, Secret};
 use crate::stored::Format;
 use crate::vm::{Engine, HostMachine};
 use anyhow::{Context, Result, anyhow};
 use std::fs::File;
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
 use std::time::Duration;
 
 const HOSTNAME: &str = "sbx";
@@ -135,13 +135,16 @@ impl Environment<'_> {
         sparse::copy(&base.layer(), layer)?;
         let (inheritance, authority) = (Inheritance::gather(self.registries(base)?)?, Authority::temporary()?);
         let registries = inheritance.registries.clone();
-        let entries = install.network.iter().map(|target| Entry::new(Effect::Allow, target.clone()));
-        let rules = entries.flat_map(|entry| entry.rules("the kit", &|group| registries.of(group))).collect();
-        let access = Arc::new(Access { policy: Policy { rules }, registries, ..Access::default() });
+        let entries = Entry::list(&install.network, &[], &[]);
+        let policy =
+            Policy::new(entries.iter().flat_map(|entry| entry.rules("the kit", &|group| registries.of(group))));
+        let logins = self.config.registries.logins(&registries).into_iter();
+        let grants =
+            logins.filter_map(|(url, login)| Grant::login(&url, Secret::new(&login).ok()?)).map(Into::into).collect();
+        let access = Access { policy, broker: Broker { grants }, registries, ..Access::default() };
         let (files, roots, console) =
             (inheritance.network_files(HOSTNAME), inheritance.trusted(&authority), Console::default());
-        let proxy =
-            Proxy::new(None, Box::new(move || access.clone()), authority, &inheritance.roots(), Log::default())?;
+        let proxy = Proxy::fixed(access, authority, &inheritance.roots())?;
         let blueprint =
             Blueprint { files, roots, proxy: Some(proxy), ..blueprint(engine, base, Root::NewLayer, layer, &console) };
         block_on(in_guest(blueprint, async |guest| guest.output(as_root(&install.script, "")).await.map(drop)))

@@ -18,6 +18,9 @@ PATH=$PATH:/usr/local/sbin:/usr/sbin:/sbin
 const GIT_CONFIG: &str =
     "[safe]\n\tdirectory = *\n[core]\n\tcheckStat = minimal\n[gc]\n\tworktreePruneExpire = never\n";
 
+/// It is included from git's settings, and rewritten as the rules change.
+pub const GIT_REMOTES: &str = "/etc/sbx/gitconfig";
+
 /// What a guest takes over from its host. A command gathers it, since a supervisor has no environment.
 #[derive(Serialize, Deserialize)]
 pub struct Inheritance {
@@ -48,11 +51,28 @@ impl Inheritance {
 
     /// For every guest that has a network.
     pub fn network_files(&self, hostname: &str) -> Vec<FileEdit> {
-        let line = |key: &str, url: &Option<url::Url>| {
-            url.iter().map(|url| format!("{key}={}\n", seen_from_guest(url))).collect::<String>()
+        let Registries { npm, npm_scopes, pypi, pypi_extra, .. } = &self.registries;
+        let scopes = npm_scopes.iter().map(|(scope, url)| (format!("{scope}:registry"), url));
+        let npm: String = npm
+            .iter()
+            .map(|url| ("registry".into(), url))
+            .chain(scopes)
+            .map(|(key, url)| format!("{key}={}\n", seen_from_guest(url)))
+            .collect();
+        let list = |key: &str, words: Vec<String>| {
+            if words.is_empty() { String::new() } else { format!("{key}={}\n", words.join(" ")) }
         };
-        let plain_index = self.registries.pypi.iter().filter(|url| url.scheme() == "http").map(seen_from_guest);
-        let trusted_host: String = plain_index.map(|url| format!("trusted-host={}\n", url.authority())).collect();
+        let [main, extra] = [pypi.as_slice(), pypi_extra].map(|urls| Vec::from_iter(urls.iter().map(seen_from_guest)));
+        let plain = main.iter().chain(&extra).filter(|url| url.scheme() == "http").map(|url| url.authority().into());
+        let words = |urls: &[url::Url]| urls.iter().map(ToString::to_string).collect();
+        let indexes = list("index-url", words(&main))
+            + &list("extra-index-url", words(&extra))
+            + &list("trusted-host", plain.collect());
+        // A lock file has each address without its final slash, and is out of date if that differs.
+        let for_uv = |url: &url::Url, is_default| {
+            format!("[[index]]\nurl = {:?}\ndefault = {is_default}\n", url.as_str().trim_end_matches('/'))
+        };
+        let uv = extra.iter().map(|url| for_uv(url, false)).chain(main.iter().map(|url| for_uv(url, true)));
         let pip = "[global]\nbreak-system-packages=true\ndisable-pip-version-check=true\nroot-user-action=ignore\n";
         vec![
             edit("/etc/hostname", Content::Text(format!("{hostname}\n"))),
@@ -60,17 +80,9 @@ impl Inheritance {
             edit("/etc/resolv.conf", Content::Text(format!("nameserver {GUEST_ADDRESS}\n"))),
             edit("/etc/apt/sources.list.d/sbx.sources", Content::Text(crate::image::apt_sources(&self.registries))),
             // An audit uploads the list of dependencies, which a registry that is open for download refuses.
-            edit(
-                "/etc/npmrc",
-                Content::Section(format!(
-                    "audit=false\nupdate-notifier=false\n{}",
-                    line("registry", &self.registries.npm)
-                )),
-            ),
-            edit(
-                "/etc/pip.conf",
-                Content::Text(format!("{pip}{}{trusted_host}", line("index-url", &self.registries.pypi))),
-            ),
+            edit("/etc/npmrc", Content::Section(format!("audit=false\nupdate-notifier=false\n{npm}"))),
+            edit("/etc/pip.conf", Content::Text(format!("{pip}{indexes}"))),
+            edit("/etc/uv/uv.toml", Content::Text(uv.collect())),
         ]
     }
 
@@ -80,7 +92,10 @@ impl Inheritance {
         let user: String =
             self.git_user.iter().map(|(key, value)| format!("\t{key} = \"{}\"\n", quoted(value))).collect();
         vec![
-            edit("/etc/gitconfig", Content::Section(format!("{GIT_CONFIG}[user]\n{user}"))),
+            edit(
+                "/etc/gitconfig",
+                Content::Section(format!("{GIT_CONFIG}[include]\n\tpath = {GIT_REMOTES}\n[user]\n{user}")),
+            ),
             edit("/etc/profile.d/sbx.sh", Content::Text(PROFILE.into())),
             edit(&format!("{AGENT_HOME}/.npmrc"), Content::Section(format!("prefix={AGENT_HOME}/.local"))),
         ]

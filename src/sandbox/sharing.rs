@@ -3,7 +3,7 @@
 use super::cloning::SOURCE;
 use super::{Environment, Sandbox, Spec};
 use crate::error::causes;
-use crate::text::count;
+use crate::text::some_of;
 use crate::workspace::changes::{Changes, Event};
 use crate::workspace::clone::{self, Repository};
 use crate::workspace::guard::Rules;
@@ -126,17 +126,19 @@ impl Environment<'_> {
             journal.begin_run()?;
         }
         let describe = |paths: Vec<&Key>, what: &str, flag: &str| {
-            let names: Vec<_> = paths.iter().take(3).map(|path| spec.shorten(path).display().to_string()).collect();
-            let more =
-                if paths.len() > 3 { format!(" and {}", count(paths.len() - 3, "other")) } else { String::new() };
-            (!paths.is_empty()).then(|| format!("{what}: {}{more} ({flag})", names.join(", ")))
+            some_of(paths.iter().map(|path| spec.shorten(path).display().to_string()), 3)
+                .map(|names| format!("{what}: {names} ({flag})"))
         };
         let guest_only = survey
             .guest_only
             .iter()
             .filter(|path| path.exists() && journal.rules.is_guest_only(&journal.folders, path, true));
         let parts = [
-            describe(survey.masked.iter().collect(), "hidden from the guest", "see --unmask"),
+            describe(
+                survey.masked.iter().filter(|path| !journal.ledger.shadows.contains_key(*path)).collect(),
+                "hidden from the guest",
+                "see --unmask",
+            ),
             describe(guest_only.collect(), "the guest has its own", "see --share"),
         ];
         parts

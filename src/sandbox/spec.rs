@@ -2,8 +2,11 @@
 
 use super::cloning::Cloning;
 use super::sharing::OuterGit;
-use crate::kit::{Auth, Values};
+use crate::kit::{Auth, Mode};
+use crate::project::Setup;
 use crate::proxy::Redirect;
+use crate::publish::Publish;
+use crate::secret::{Route, Service};
 use crate::size::Size;
 use crate::stored::Format;
 use crate::vm::{Choice, HostMachine};
@@ -30,6 +33,14 @@ pub struct Spec {
     pub auth: Option<AuthState>,
     pub env: BTreeMap<String, String>,
     pub add_host: Vec<Redirect>,
+    /// By service, for those that are not where they usually are.
+    pub routes: BTreeMap<String, Route>,
+    pub ports: Vec<Publish>,
+    pub ssh_agent: bool,
+    pub untrusted: bool,
+    /// Where its `sbx.toml` is, or would be.
+    pub project: Option<PathBuf>,
+    pub setup: Setup,
     /// It goes when it stops.
     pub ephemeral: bool,
 }
@@ -95,7 +106,11 @@ impl Spec {
             .collect()
     }
 
-    pub fn values<'a>(&'a self, name: &'a super::Name) -> Values<'a> {
-        Values { workspace: self.working_folder(), sandbox: name.as_str() }
+    pub fn mode(&self) -> Mode {
+        Mode { auth: self.auth_mode(), untrusted: self.untrusted }
+    }
+
+    pub fn route(&self, service: &Service) -> Route {
+        self.routes.get(&service.name).cloned().unwrap_or_default()
     }
 }

@@ -121,6 +121,15 @@ impl Store {
         Ok(names.iter().filter_map(|name| self.find(name)).collect())
     }
 
+    /// After a change of rules or secrets. It returns once running sandboxes have cut what they no longer allow.
+    pub fn announce_change(&self) -> Result<()> {
+        let all = self.list()?;
+        std::thread::scope(|scope| {
+            all.iter().filter(|sandbox| sandbox.is_running()).for_each(|sandbox| drop(scope.spawn(|| sandbox.status())))
+        });
+        Ok(())
+    }
+
     pub(super) fn lock(&self) -> Result<Locked<'_>> {
         Ok(Locked { store: self, _lock: stored::lock_folder(&self.folder, || ())? })
     }
@@ -136,7 +145,7 @@ impl Store {
         }
         // Another command may have started it again meanwhile.
         gone.stop(super::Urgency::Now)?;
-        let _ = (self.keep_log(&gone), gone.unlink());
+        let _ = (self.keep_log(&gone), gone.unlink(), crate::secret::Store::forget(&gone.folder));
         match fs::remove_dir_all(&gone.folder) {
             Err(error) if gone.folder.exists() => {
                 Err(error).with_context(|| format!("cannot delete {}", gone.folder.display()))

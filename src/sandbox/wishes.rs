@@ -5,8 +5,10 @@ use super::{Name, Spec};
 use crate::config::Config;
 use crate::error::hinted;
 use crate::kit::Auth;
-use crate::policy::{Effect, Entry, Target};
+use crate::policy::{Effect, Entry, PolicyFile, Target};
+use crate::project::Standing;
 use crate::proxy::Redirect;
+use crate::publish::Publish;
 use crate::size::Size;
 use crate::vm::HostMachine;
 use crate::workspace::guard::Settings;
@@ -22,8 +24,10 @@ pub struct Wishes {
     pub cpus: Option<u32>,
     pub memory: Option<Size>,
     pub auth: Option<Auth>,
-    pub allow: Vec<Target>,
-    pub deny: Vec<Target>,
+    pub rules: PolicyFile,
+    pub untrusted: bool,
+    pub ports: Vec<Publish>,
+    pub ssh_agent: Option<bool>,
     pub add_host: Vec<Redirect>,
     /// Absent if the user said neither `--clone` nor `--direct`.
     pub clone: Option<bool>,
@@ -40,13 +44,6 @@ pub struct GuardWishes {
     pub guest_only: Vec<String>,
     pub share: Vec<String>,
     pub undo_limit: Option<Size>,
-}
-
-pub fn entries(allow: &[Target], deny: &[Target]) -> Vec<Entry> {
-    let with = |effect, targets: &[Target]| {
-        targets.iter().map(|target| Entry::new(effect, target.clone())).collect::<Vec<_>>()
-    };
-    [with(Effect::Allow, allow), with(Effect::Deny, deny)].concat()
 }
 
 /// Adds each of `new` to `list`, and takes it out of the `opposite` one.
@@ -79,18 +76,50 @@ impl GuardWishes {
         move_to(&mut settings.guest_only, &mut settings.share, &self.guest_only)
     }
 
-    pub fn usual(config: &Config) -> Result<Settings> {
+    pub fn usual(config: &Config, project: &Standing) -> Result<Settings> {
         let mut settings = Settings { hold: config.hold.clone(), flag: config.flag.clone(), ..Settings::default() };
         let (mask, unmask, guest_only, share) =
             (config.mask.clone(), config.unmask.clone(), config.guest_only.clone(), config.share.clone());
         Self { guard: Some(!config.no_guard), mask, unmask, guest_only, share, undo_limit: config.undo_limit }
             .apply(&mut settings)?;
+        let (narrow, wide) = (project.narrowing.clone(), project.widening.clone());
+        Self {
+            mask: narrow.mask,
+            guest_only: narrow.guest_only,
+            unmask: wide.unmask,
+            share: wide.share,
+            ..Self::default()
+        }
+        .apply(&mut settings)?;
         Ok(settings)
     }
 }
 
 impl Wishes {
+    /// A host that it allows in vain, since `stored` denies just that.
+    pub fn denied_by<'a>(&'a self, stored: &[Entry]) -> Option<&'a Target> {
+        let allowed =
+            self.rules.entries.iter().filter(|entry| entry.effect == Effect::Allow).map(|entry| &entry.network);
+        allowed.into_iter().find(|&target| {
+            let deny = Entry::new(Effect::Deny, target.clone());
+            stored.contains(&deny) && !self.rules.entries.contains(&deny)
+        })
+    }
+
     pub fn apply(&self, spec: &mut Spec) -> Result<()> {
+        spec.ssh_agent = self.ssh_agent.unwrap_or(spec.ssh_agent);
+        if spec.untrusted
+            && (spec.ssh_agent || self.rules.entries.iter().any(|entry| matches!(entry.network, Target::Push(_))))
+        {
+            return Err(hinted(
+                "an untrusted sandbox gets no SSH agent, and no token to push with",
+                "fetch its work, and push that yourself",
+            ));
+        }
+        if self.ssh_agent == Some(true) && std::env::var_os("SSH_AUTH_SOCK").is_none_or(|path| path.is_empty()) {
+            return Err(hinted("this shell has no SSH agent to forward", "eval \"$(ssh-agent)\"; ssh-add"));
+        }
+        spec.publish(&self.ports)?;
         spec.cpus = self.cpus.unwrap_or(spec.cpus);
         spec.memory = Size::mib(self.memory.unwrap_or(spec.memory).as_mib());
         spec.env.extend(self.env.clone());

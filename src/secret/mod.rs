@@ -1,12 +1,32 @@
 //! Keys that stay on the host.
 
+mod aws;
 mod broker;
+mod budget;
+mod command;
+pub mod dotenv;
+mod grant;
+mod import;
+mod injection;
+mod keychain;
+pub mod oauth;
+mod record;
+mod scrub;
 mod service;
+mod source;
 mod store;
 
-pub use broker::{Broker, Refusal};
-pub use service::Service;
-pub use store::Store;
+pub use broker::{Broker, Refusal, Way};
+pub use budget::Budget;
+pub use command::Surroundings;
+pub use grant::{Binding, Grant, Scheme};
+pub use import::Fate;
+pub use injection::Injection;
+pub use record::{Custom, Record, Value};
+pub use scrub::{Scrubber, Swaps};
+pub use service::{Exported, Route, Service};
+pub use source::{Source, Values};
+pub use store::{Shelf, Store};
 
 use crate::error::hinted;
 use anyhow::Result;
@@ -25,6 +45,7 @@ impl Secret {
         let value = typed.trim_start_matches('\u{feff}').trim();
         let problem = match value {
             "" => "is empty",
+            _ if let Some(credentials) = aws::Credentials::parse(value) => return credentials.to_secret(),
             _ if value.starts_with(['"', '\'']) => "starts with a quote",
             _ if value.split_once('=').is_some_and(|(name, _)| name.contains("_KEY") || name.contains("_TOKEN")) => {
                 "starts with a variable's name"
@@ -37,6 +58,7 @@ impl Secret {
         Err(hinted(format!("the key {problem}"), "copy the key again, and nothing else"))
     }
 
+    /// Only this module's files see a value: to store it, to put it in a request, and to find it in an answer.
     fn reveal(&self) -> &str {
         &self.0
     }

@@ -1,21 +1,51 @@
-//! Stored keys, in a file that only its owner can read.
+//! Stored secrets. Their values are in the keychain, or else in this file, which only its owner can read.
 
-use super::Secret;
+use super::record::Kept;
+use super::{Record, Secret, Value, keychain};
 use crate::stored::{self, Format};
 use anyhow::Result;
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
-/// The keys of one folder: sbx's state for all sandboxes, or a sandbox's own, which go with it.
-#[derive(Default, Serialize, Deserialize)]
+/// The secrets of one folder: sbx's state for all sandboxes, or a sandbox's own, which go with it.
+#[derive(Clone, Default, Serialize, Deserialize)]
 pub struct Store {
-    /// By service.
-    pub secrets: BTreeMap<String, Secret>,
+    /// By service, or by variable.
+    pub secrets: BTreeMap<String, Record>,
+    /// What guests see in place of each imported file.
+    pub stand_ins: BTreeMap<PathBuf, String>,
+}
+
+/// Where values are put.
+pub struct Shelf {
+    has_keychain: bool,
 }
 
 impl Format for Store {
     const VERSION: u32 = 1;
+}
+
+impl Shelf {
+    pub fn choose(may_use_keychain: bool) -> Self {
+        Self { has_keychain: may_use_keychain && keychain::is_there() }
+    }
+
+    pub fn is_keychain(&self) -> bool {
+        self.has_keychain
+    }
+
+    pub(super) fn keep(&self, label: &str, secret: Secret) -> Result<Kept> {
+        if !self.has_keychain {
+            return Ok(Kept::File(secret));
+        }
+        let item = crate::random::hex::<8>()?;
+        keychain::write(&item, label, &secret).map(|()| Kept::Keychain(item))
+    }
+
+    pub fn put(&self, label: &str, secret: Secret) -> Result<Value> {
+        self.keep(label, secret).map(Value::Kept)
+    }
 }
 
 impl Store {
@@ -27,13 +57,34 @@ impl Store {
         Ok(Self::load(&Self::path(folder))?.unwrap_or_default())
     }
 
-    /// Sets or removes a key, and says whether there was one before.
-    pub fn put(folder: &Path, service: &str, secret: Option<Secret>) -> Result<bool> {
-        let _lock = stored::lock_folder(folder, || ())?;
+    fn items(&self) -> Vec<String> {
+        let item = |kept: &Kept| if let Kept::Keychain(item) = kept { Some(item.clone()) } else { None };
+        self.secrets.values().filter_map(|record| item(record.value.kept()?)).collect()
+    }
+
+    /// Changes it under a lock. What it no longer names then leaves the keychain.
+    pub fn edit<T>(folder: &Path, change: impl FnOnce(&mut Self) -> Result<T>) -> Result<T> {
+        let _lock = stored::lock_file(&folder.join("secrets.lock"))?;
         let mut store = Self::open(folder)?;
-        let old = store.secrets.remove(service);
-        store.secrets.extend(secret.map(|secret| (service.to_owned(), secret)));
+        let (before, result) = (store.items(), change(&mut store)?);
         store.save(&Self::path(folder))?;
-        Ok(old.is_some())
+        let after = store.items();
+        before.iter().filter(|item| !after.contains(item)).try_for_each(|item| keychain::remove(item))?;
+        Ok(result)
+    }
+
+    /// For a folder that is about to be deleted.
+    pub fn forget(folder: &Path) -> Result<()> {
+        Self::open(folder)?.items().iter().try_for_each(|item| keychain::remove(item))
+    }
+
+    /// A custom secret that is set again keeps its placeholder, which running programs hold.
+    pub fn insert(&mut self, name: &str, mut record: Record) -> Record {
+        if let Some((new, old)) = record.custom.as_mut().zip(self.secrets.get(name).and_then(|old| old.custom.as_ref()))
+        {
+            new.placeholder = old.placeholder.clone();
+        }
+        self.secrets.insert(name.into(), record.clone());
+        record
     }
 }

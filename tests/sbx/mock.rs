@@ -1,31 +1,42 @@
-//! Stands in for the remote services: HTTPS on loopback, under a CA of its own.
+//! Stands in for the remote services: HTTP and HTTPS on one loopback port, under a CA of its own.
 
-use crate::model;
 use crate::rig::Rig;
-use bytes::Bytes;
-use http_body_util::{BodyExt, Full};
-use hyper::body::Incoming;
-use hyper::{Request, Response};
+use crate::services::{self, World};
+use hyper::server::conn::{http1, http2};
+use hyper_util::rt::{TokioExecutor, TokioIo};
 use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, DnType, IsCa, KeyPair};
 use rustls::pki_types::PrivatePkcs8KeyDer;
-use serde_json::Value;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
+use tokio::io::{AsyncRead, AsyncWrite};
 
 pub const KEY: &str = "sk-real-6f1c9e0b7a2d4c58-never-in-a-guest";
-const HOSTS: [&str; 5] = ["api.anthropic.com", "api.openai.com", "allowed.test", "denied.test", "unlisted.test"];
+const HOSTS: [&str; 12] = [
+    "api.anthropic.com",
+    "api.openai.com",
+    "auth.openai.com",
+    "chatgpt.com",
+    "github.com",
+    "api.github.com",
+    "bedrock-runtime.eu-west-1.amazonaws.com",
+    "allowed.test",
+    "other.test",
+    "denied.test",
+    "unlisted.test",
+    "index.test",
+];
 
 /// A request that arrived.
 #[derive(Clone, Debug)]
 pub struct Seen {
+    pub host: String,
+    pub target: String,
     pub credential: String,
     pub status: u16,
 }
 
-type Log = Arc<Mutex<Vec<Seen>>>;
-
 pub struct Mock {
     _runtime: tokio::runtime::Runtime,
-    log: Log,
+    world: Arc<World>,
     pub port: u16,
 }
 
@@ -47,24 +58,17 @@ fn identity() -> (rustls::ServerConfig, String) {
     )
 }
 
-async fn answer(request: Request<Incoming>, command: &str, log: Log) -> hyper::Result<Response<Full<Bytes>>> {
-    let (head, body) = request.into_parts();
-    let body: Value = serde_json::from_slice(&body.collect().await?.to_bytes()).unwrap_or_default();
-    let credential = ["x-api-key", "authorization"]
-        .iter()
-        .find_map(|name| head.headers.get(*name)?.to_str().ok())
-        .unwrap_or_default();
-    let mut log = log.lock().unwrap();
-    let (status, events) = match head.uri.path() {
-        _ if credential.trim_start_matches("Bearer ") != KEY => (401, Vec::new()),
-        "/v1/messages" => (200, model::messages(&body, command, log.len())),
-        "/v1/responses" => (200, model::responses(&body, command, log.len())),
-        _ => (404, Vec::new()),
-    };
-    log.push(Seen { credential: credential.into(), status });
-    let stream: String =
-        events.iter().map(|event| format!("event: {}\ndata: {event}\n\n", event["type"].as_str().unwrap())).collect();
-    Ok(Response::builder().status(status).header("content-type", "text/event-stream").body(stream.into()).unwrap())
+async fn serve(
+    client: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
+    is_http2: bool,
+    world: Arc<World>,
+) -> hyper::Result<()> {
+    let (client, service) =
+        (TokioIo::new(client), hyper::service::service_fn(move |request| services::answer(request, world.clone())));
+    match is_http2 {
+        true => http2::Builder::new(TokioExecutor::new()).serve_connection(client, service).await,
+        false => http1::Builder::new().serve_connection(client, service).await,
+    }
 }
 
 impl Mock {
@@ -72,20 +76,22 @@ impl Mock {
     pub fn start(rig: &mut Rig, command: &'static str) -> Self {
         let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(1).enable_all().build().unwrap();
         let listener = runtime.block_on(tokio::net::TcpListener::bind("127.0.0.1:0")).unwrap();
-        let ((config, authority), log, port) = (identity(), Log::default(), listener.local_addr().unwrap().port());
-        let (tls, shared) = (tokio_rustls::TlsAcceptor::from(Arc::new(config)), log.clone());
+        let ((mut config, authority), port) = (identity(), listener.local_addr().unwrap().port());
+        config.alpn_protocols = vec![b"h2".into(), b"http/1.1".into()];
+        let world =
+            Arc::new(World { command, root: rig.root.clone(), log: Default::default(), release: Default::default() });
+        let (tls, shared) = (tokio_rustls::TlsAcceptor::from(Arc::new(config)), world.clone());
         runtime.spawn(async move {
             while let Ok((client, _)) = listener.accept().await {
-                let (handshake, log) = (tls.accept(client), shared.clone());
+                let (tls, world, mut first) = (tls.clone(), shared.clone(), [0]);
                 tokio::spawn(async move {
-                    let (client, service) = (
-                        handshake.await.ok()?,
-                        hyper::service::service_fn(|request| answer(request, command, log.clone())),
-                    );
-                    hyper::server::conn::http1::Builder::new()
-                        .serve_connection(hyper_util::rt::TokioIo::new(client), service)
-                        .await
-                        .ok()
+                    client.set_nodelay(true).and(client.peek(&mut first).await).ok()?;
+                    if first != [0x16] {
+                        return serve(client, false, world).await.ok();
+                    }
+                    let client = tls.accept(client).await.ok()?;
+                    let is_http2 = client.get_ref().1.alpn_protocol() == Some(b"h2");
+                    serve(client, is_http2, world).await.ok()
                 });
             }
         });
@@ -93,7 +99,7 @@ impl Mock {
         let host_roots = std::env::var_os("SSL_CERT_FILE").and_then(|path| std::fs::read_to_string(path).ok());
         rig.write("../roots.pem", &(authority + &host_roots.unwrap_or_default()));
         rig.env.push(("SSL_CERT_FILE", rig.root.join("roots.pem").to_str().unwrap().into()));
-        Self { _runtime: runtime, log, port }
+        Self { _runtime: runtime, world, port }
     }
 
     /// Sends each of its names to it. That allows none of them.
@@ -102,6 +108,10 @@ impl Mock {
     }
 
     pub fn requests(&self) -> Vec<Seen> {
-        self.log.lock().unwrap().clone()
+        self.world.log.lock().unwrap().clone()
+    }
+
+    pub fn last(&self) -> Seen {
+        self.requests().pop().unwrap()
     }
 }

@@ -28,6 +28,13 @@ fn each_mistake_names_its_cause_and_a_next_step() {
         ("run shell --allow-network a.*.test", "wildcard"),
         ("run shell --deny-network https://a.test/x", "a.test:443"),
         ("run shell --add-host a.test", "HOST=ADDR:PORT"),
+        ("run shell -p 0.0.0.0:1:2", "loopback"),
+        ("run shell --policy missing", "agent-only"),
+        ("run shell --allow-push main", "REPOSITORY:BRANCHES"),
+        ("run shell --allow-network bücher.test", "xn--bcher-kva.test"),
+        ("run shell --ssh-agent", "no SSH agent"),
+        ("run claude --auth oauth", "cannot work"),
+        ("run claude -e ANTHROPIC_BASE_URL=gateway", "not a plain address"),
         ("run shell -m 4", "not a size"),
         ("run shell -m 1m", "memory"),
         ("run shell --cpus 0", "CPUs"),
@@ -41,6 +48,10 @@ fn each_mistake_names_its_cause_and_a_next_step() {
     }
     rig.line("create shell --memory lots").fails(2, &["not a size"]);
     rig.line("stop nothing").fails(1, &["sbx ls"]);
+    rig.piped("secret set-custom --env A --host **", "key").fails(1, &["a server of its own"]);
+    rig.line("policy check http https://api.anthropic.com/v1/messages --method POST").ok();
+    rig.line("policy init deny-all").ok();
+    rig.line("policy check network api.anthropic.com").fails(1, &[]);
     rig.line("policy init cautious").fails(1, &["balanced"]);
     rig.write("../home/policy.toml", "\n[[rule]]\neffect = 'alow'\n");
     rig.line("run shell").fails(125, &["policy.toml, line 3"]);

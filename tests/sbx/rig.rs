@@ -98,9 +98,12 @@ impl Rig {
 
     pub fn command(&self, arguments: &[&str]) -> Command {
         let mut command = Command::new(env!("CARGO_BIN_EXE_sbx"));
-        for name in
-            ["ANTHROPIC_API_KEY", "OPENAI_API_KEY", "CLAUDE_CODE_OAUTH_TOKEN", "GIT_AUTHOR_NAME", "GIT_AUTHOR_EMAIL"]
-        {
+        let is_personal = |name: &str| {
+            ["ANTHROPIC_", "OPENAI_", "CLAUDE_CODE_", "GIT_AUTHOR_", "GH_", "GITHUB_", "AWS_", "SSH_AUTH"]
+                .iter()
+                .any(|start| name.starts_with(start))
+        };
+        for (name, _) in std::env::vars_os().filter(|(name, _)| is_personal(&name.to_string_lossy())) {
             command.env_remove(name);
         }
         command.env("SBX_HOME", self.root.join("home")).env("SBX_CACHE_DIR", cache()).env("SBX_BACKEND", backend());
@@ -115,6 +118,17 @@ impl Rig {
     /// The same, for arguments that hold no space.
     pub fn line(&self, words: &str) -> Ran {
         self.sbx(&words.split_whitespace().collect::<Vec<_>>())
+    }
+
+    /// The same, with `input` piped in.
+    pub fn piped(&self, words: &str, input: &str) -> Ran {
+        finish(&mut self.command(&Vec::from_iter(words.split_whitespace())), input.as_bytes())
+    }
+
+    /// The status that curl gets in the sandbox `box`.
+    #[track_caller]
+    pub fn curl(&self, arguments: &str) -> String {
+        self.sh(&format!("curl -sS -m 120 -o /dev/null -w '%{{http_code}}' {arguments}")).ok()
     }
 
     /// Runs a script in the sandbox `box`, which fails at its first failing command.

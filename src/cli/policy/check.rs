@@ -1,7 +1,7 @@
 use super::Scope;
 use crate::cli::{Ui, parse};
 use crate::error::hinted;
-use crate::policy::{Destination, Effect, Links, Method, Policy, Verdict};
+use crate::policy::{Destination, Effect, Links, Method, Policy, Request, Verdict};
 use crate::sandbox::Environment;
 use anyhow::Result;
 use url::{Position, Url};
@@ -33,11 +33,26 @@ fn connection(policy: &Policy, destination: &Destination) -> Result<String, Stri
         Verdict::Allowed(permit) => Ok(format!("the rule `{}`", permit.rule())),
         Verdict::Denied(denial) => Err(denial.to_string()),
         Verdict::PerRequest => {
-            let rule = policy.rules.iter().find(|rule| rule.effect == Effect::Allow && rule.hosts.matches(destination));
+            let rule =
+                policy.rules().iter().find(|rule| rule.effect == Effect::Allow && rule.hosts.matches(destination));
             let rule = rule.map(ToString::to_string).unwrap_or_default();
             Ok(format!("the rule `{rule}`, for some requests only; `sbx policy check http URL` tells which"))
         }
     }
+}
+
+/// The same, for a request whose body is the most harmless one.
+fn request(policy: &Policy, request: Request) -> Result<String, String> {
+    let conditions = policy.conditions(&request);
+    let decide = |met| policy.decide_request(&Request { met, ..request.clone() }, &Links::default());
+    let (wanted, refused): (Vec<_>, Vec<_>) =
+        conditions.into_iter().partition(|condition| decide(vec![condition.clone()]).is_ok());
+    let terms = wanted
+        .iter()
+        .map(|kind| format!("; only for {kind}"))
+        .chain(refused.iter().map(|kind| format!("; not for {kind}")));
+    let terms = String::from_iter(terms);
+    decide(wanted).map(|permit| format!("the rule `{}`{terms}", permit.rule())).map_err(|denial| denial.to_string())
 }
 
 pub fn run(ui: &Ui, environment: &Environment<'_>, args: Args) -> Result<u8> {
@@ -51,9 +66,7 @@ pub fn run(ui: &Ui, environment: &Environment<'_>, args: Args) -> Result<u8> {
         }
         (Subject::Http, Some((destination, url))) => {
             let (method, path) = (args.method.to_string(), &url[Position::BeforePath..Position::AfterQuery]);
-            let verdict = policy.decide_request(&destination, &method, path, &Links::default());
-            let verdict =
-                verdict.map(|permit| format!("the rule `{}`", permit.rule())).map_err(|denial| denial.to_string());
+            let verdict = request(&policy, Request::new(&destination, &method, path));
             (format!("{method} {destination}{path}"), verdict)
         }
         (Subject::Http, None) => {

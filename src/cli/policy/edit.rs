@@ -3,7 +3,8 @@
 use super::Scope;
 use crate::cli::{Ui, parse};
 use crate::error::hinted;
-use crate::policy::{Effect, Entry, Method, PathGlob, PolicyFile, Preset, Target};
+use crate::moment::{Moment, Span};
+use crate::policy::{Effect, Entry, Handler, Method, PathGlob, PolicyFile, Preset, Target};
 use crate::progress::Progress;
 use crate::sandbox::Environment;
 use anyhow::Result;
@@ -25,7 +26,7 @@ pub struct Init {
 #[derive(clap::Args)]
 pub struct Add {
     subject: Subject,
-    /// host, host:port, *.domain, **.domain, an address, a range, ** or a group such as @npm
+    /// host, host:port, *.domain, **.domain, an address, a range, **, a group such as @npm or @github, or push:REPO:GLOB
     #[arg(required = true, value_name = "RULE", value_delimiter = ',', value_parser = parse::<Target>)]
     rules: Vec<Target>,
     #[command(flatten)]
@@ -39,6 +40,12 @@ pub struct Add {
     /// The name may lead to a private address
     #[arg(long)]
     private: bool,
+    /// The rule goes after this long, such as 10m
+    #[arg(long = "for", value_name = "TIME", value_parser = parse::<Span>)]
+    lifetime: Option<Span>,
+    /// Show its requests to this server on your computer, which may answer or change them
+    #[arg(long, value_name = "URL", value_parser = parse::<Handler>)]
+    handler: Option<Handler>,
 }
 
 #[derive(clap::Args)]
@@ -61,8 +68,7 @@ impl Scope {
 }
 
 pub fn init(ui: &Ui, environment: &Environment<'_>, args: Init) -> Result<()> {
-    let ((path, whom), preset) = (args.scope.file(environment)?, args.preset.trim().to_ascii_lowercase());
-    Preset::find(&preset)?;
+    let ((path, whom), preset) = (args.scope.file(environment)?, args.preset.parse::<Preset>()?);
     PolicyFile::set_preset(&path, &preset)?;
     ui.line(format_args!("preset {preset} for {whom}"))
 }
@@ -75,11 +81,13 @@ pub fn add(ui: &Ui, environment: &Environment<'_>, effect: Effect, args: Add) ->
         methods: args.method.clone(),
         paths: args.path.clone(),
         private: args.private,
+        expires: args.lifetime.map(Moment::after),
+        handler: args.handler.clone(),
     };
     PolicyFile::add(&path, &args.rules.iter().map(entry).collect::<Vec<_>>())?;
     let others = [PolicyFile::load(&path)?.entries, PolicyFile::load(&environment.home.policy())?.entries].concat();
     for rule in &args.rules {
-        ui.line(format_args!("{effect} {rule} for {whom}"))?;
+        ui.line(format_args!("{} for {whom}", entry(rule)))?;
         if effect == Effect::Allow && others.contains(&Entry::new(Effect::Deny, rule.clone())) {
             ui.notice(&format!(
                 "another rule denies {rule}, and a deny always wins: see `sbx policy ls` and `sbx policy rm`"

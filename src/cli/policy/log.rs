@@ -24,6 +24,7 @@ struct Row {
 pub fn run(ui: &Ui, environment: &Environment<'_>, args: Args) -> Result<()> {
     let (mut allowed, mut blocked) = (Vec::new(), Vec::new());
     for name in args.name.map_or_else(|| environment.store.logged_names(), |name| Ok(vec![name]))? {
+        environment.store.find(&name).and_then(|sandbox| sandbox.status()).inspect(|status| status.warn(&name, ui));
         let (log, row) = (environment.store.network_log(&name)?, |tally| Row { sandbox: name.clone(), tally });
         allowed.extend(log.allowed.into_iter().map(row));
         blocked.extend(log.blocked.into_iter().map(row));

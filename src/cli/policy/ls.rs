@@ -5,7 +5,7 @@ use anyhow::Result;
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// [default: the rules that all sandboxes share]
+    /// [default: a new sandbox in this folder]
     #[arg(value_parser = parse::<Name>)]
     name: Option<Name>,
     /// Print JSON
@@ -18,12 +18,24 @@ fn list(items: &[impl ToString]) -> String {
 }
 
 pub fn run(ui: &Ui, environment: &Environment<'_>, args: Args) -> Result<()> {
-    let rules = super::in_force(environment, args.name.as_ref())?.rules;
+    let policy = super::in_force(environment, args.name.as_ref())?;
+    let rules = policy.rules();
     if args.json {
         return ui.json(&serde_json::json!({ "rules": rules }));
     }
-    let row = |rule: Rule| {
-        [rule.effect.to_string(), rule.hosts.to_string(), rule.origin, list(&rule.methods), list(&rule.paths)]
+    let row = |rule: &Rule| {
+        let condition = rule.condition.iter().map(|condition| format!("for {condition}"));
+        let terms = condition
+            .chain(rule.handler.iter().map(|url| format!("through {url}")))
+            .chain(rule.expires.map(|end| format!("until {end}")));
+        [
+            rule.effect.to_string(),
+            rule.hosts.to_string(),
+            rule.origin.clone(),
+            list(&rule.methods),
+            list(&rule.paths),
+            Vec::from_iter(terms).join(", "),
+        ]
     };
-    ui.table(["EFFECT", "RESOURCE", "ORIGIN", "METHODS", "PATHS"], rules.into_iter().map(row))
+    ui.table(["EFFECT", "RESOURCE", "ORIGIN", "METHODS", "PATHS", "TERMS"], rules.iter().map(row))
 }

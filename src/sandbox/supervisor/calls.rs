@@ -1,16 +1,15 @@
 //! Answers the commands that connect to a supervisor.
 
+use super::listeners::Listeners;
 use crate::error::{Report, hinted};
-use crate::kit::{Auth, Kit};
 use crate::protocol::channel::Stream;
-use crate::protocol::{self, Exec, Request};
+use crate::protocol::{self, Exec, FileEdit, Request};
 use crate::proxy::Proxy;
-use crate::sandbox::access::Keys;
+use crate::sandbox::Sandbox;
 use crate::sandbox::console::Console;
 use crate::sandbox::control::{self, Answer, Call, Envelope, Status};
 use crate::sandbox::guest::Guest;
 use crate::sandbox::live::Live;
-use crate::sandbox::{Sandbox, provision};
 use crate::stored::Format;
 use anyhow::Result;
 use std::sync::{Arc, Mutex, PoisonError};
@@ -19,6 +18,15 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{UnixListener, UnixStream};
 
 const LOG_INTERVAL: Duration = Duration::from_secs(2);
+/// A new connection or request sees a change at once. This is for those that are open.
+const ENFORCE_INTERVAL: Duration = Duration::from_millis(500);
+
+/// What a call's connection is used for after the answer.
+enum Sequel {
+    Nothing,
+    Command(Stream),
+    SetUp,
+}
 
 pub struct Server {
     sandbox: Sandbox,
@@ -26,8 +34,9 @@ pub struct Server {
     proxy: Arc<Proxy>,
     pub guest: Guest,
     console: Console,
-    /// The mode for which the agent's files were last written.
-    auth: tokio::sync::Mutex<Option<Auth>>,
+    /// The edits that the guest has had.
+    written: tokio::sync::Mutex<Vec<FileEdit>>,
+    listeners: tokio::sync::Mutex<Listeners>,
     /// Each attached command holds a clone.
     attached: Arc<()>,
     /// Keeps an older log from overtaking a newer one.
@@ -41,7 +50,7 @@ impl Server {
         proxy: Arc<Proxy>,
         guest: Guest,
         console: Console,
-        auth: Option<Auth>,
+        written: Vec<FileEdit>,
     ) -> Arc<Self> {
         Arc::new(Self {
             sandbox,
@@ -49,7 +58,8 @@ impl Server {
             proxy,
             guest,
             console,
-            auth: auth.into(),
+            written: written.into(),
+            listeners: Listeners::new().into(),
             attached: Arc::default(),
             saving: Mutex::default(),
         })
@@ -73,63 +83,95 @@ impl Server {
 
     async fn serve(self: Arc<Self>, mut client: UnixStream) -> Result<()> {
         let result = self.carry_out(protocol::receive(&mut client, protocol::MAX_REQUEST).await?).await;
-        let status = Status { attached: Arc::strong_count(&self.attached) - 1 };
-        let answer: Answer = result.as_ref().map(|_| status).map_err(Report::from);
-        protocol::send(&mut client, &answer).await?;
-        if let Ok(Some(stream)) = result {
-            let _attached = self.attached.clone();
-            join(client, stream).await;
+        let (attached, ports) = (Arc::strong_count(&self.attached) - 1, self.listeners.lock().await.list());
+        let answer: Answer =
+            result.as_ref().map(|_| Status { attached, problems: self.live.problems(), ports }).map_err(Report::from);
+        let sent = protocol::send(&mut client, &answer).await;
+        match result {
+            Ok(Sequel::Command(stream)) if sent.is_ok() => {
+                let _attached = self.attached.clone();
+                join(client, stream).await;
+            }
+            Ok(Sequel::SetUp) => {
+                let _ = client.read_u8().await;
+                self.live.allow_for_setup(Vec::new())?;
+                self.proxy.enforce();
+            }
+            _ => {}
         }
-        Ok(())
+        sent
     }
 
-    async fn carry_out(&self, envelope: Envelope<serde_json::Value>) -> Result<Option<Stream>> {
+    async fn carry_out(&self, envelope: Envelope<serde_json::Value>) -> Result<Sequel> {
         let call = serde_json::from_value(envelope.call).ok().filter(|_| envelope.version == control::VERSION);
         let name = &self.sandbox.name;
         match call.ok_or_else(|| {
             hinted(format!("{name} was started by another version of sbx"), format!("sbx stop {name}"))
         })? {
-            Call::Refresh(keys) => self.refresh(keys).await?,
-            Call::Exec(exec) => return Ok(Some(self.guest.open(&Request::Exec(self.complete(exec)?)).await?)),
+            Call::Refresh(handover) => {
+                self.live.take(handover)?;
+                self.proxy.enforce();
+                self.publish().await?;
+                self.outfit().await?;
+            }
+            Call::Exec(exec) => {
+                return Ok(Sequel::Command(self.guest.open(&Request::Exec(self.complete(exec))).await?));
+            }
             Call::Flush => {
+                self.proxy.enforce();
                 // The answer matters more than the files, if the disk is full.
                 let _ = (self.save_log(), std::fs::write(self.sandbox.console_path(), self.console.text()));
             }
+            Call::Settle { wanted, allow_once } => {
+                self.proxy.log.dismiss(&wanted);
+                allow_once.then(|| self.proxy.allow_once(wanted));
+            }
+            Call::SetUp(targets) => return self.live.allow_for_setup(targets).map(|()| Sequel::SetUp),
         }
-        Ok(None)
+        Ok(Sequel::Nothing)
     }
 
-    async fn refresh(&self, keys: Keys) -> Result<()> {
-        let (spec, mut written) = (self.live.refresh(keys)?.spec, self.auth.lock().await);
-        if *written != spec.auth_mode() {
-            let files = Kit::find(&spec.agent)?.files(spec.auth_mode(), &spec.values(&self.sandbox.name));
-            self.guest.ask(&Request::Edit(files)).await?;
-            *written = spec.auth_mode();
+    pub async fn publish(&self) -> Result<()> {
+        self.listeners.lock().await.follow(&self.live.current().spec.ports, &self.guest).await
+    }
+
+    /// Makes the edits that the guest has not had.
+    async fn outfit(&self) -> Result<()> {
+        let mut written = self.written.lock().await;
+        let files = self.live.current().outfit.files.clone();
+        let new = Vec::from_iter(files.iter().filter(|edit| !written.contains(edit)).cloned());
+        if !new.is_empty() {
+            // One that fails is not tried again, or a file that the guest broke would stop every command.
+            *written = files;
+            self.guest.ask(&Request::Edit(new)).await?;
         }
         Ok(())
     }
 
     /// Adds the sandbox's variables and working folder.
-    fn complete(&self, exec: Exec) -> Result<Exec> {
+    fn complete(&self, exec: Exec) -> Exec {
         let settings = self.live.current();
-        let (spec, mut env) = (&settings.spec, provision::variables());
-        env.extend([
-            ("SANDBOX_NAME".into(), self.sandbox.name.to_string()),
-            ("WORKSPACE_DIR".into(), spec.working_folder().into()),
-        ]);
-        env.extend(Kit::find(&spec.agent)?.env(spec.auth_mode()));
-        env.extend(spec.env.clone().into_iter().chain(exec.env));
-        // Last, so that not even `-e` can carry a brokered key in.
-        env.extend(
-            settings
-                .access
-                .broker
-                .services
-                .iter()
-                .map(|(service, _)| (service.env.clone(), service.placeholder.clone())),
-        );
-        let folder = std::path::Path::new(spec.working_folder()).join(exec.folder.unwrap_or_default());
-        Ok(Exec { env, folder: Some(folder.components().as_path().to_string_lossy().into()), ..exec })
+        let folder = std::path::Path::new(settings.spec.working_folder()).join(exec.folder.unwrap_or_default());
+        Exec {
+            env: settings.outfit.variables(exec.env),
+            folder: Some(folder.components().as_path().to_string_lossy().into()),
+            ..exec
+        }
+    }
+
+    pub async fn follow_settings(self: &Arc<Self>) {
+        let mut enforced = self.live.current().access;
+        loop {
+            tokio::time::sleep(ENFORCE_INTERVAL).await;
+            let access = self.live.current().access;
+            if !Arc::ptr_eq(&access, &enforced) {
+                enforced = access;
+                self.proxy.enforce();
+                // Apart, since a guest need not answer.
+                let server = self.clone();
+                self.written.try_lock().is_ok().then(|| tokio::spawn(async move { server.outfit().await }));
+            }
+        }
     }
 
     pub fn save_log(&self) -> Result<()> {

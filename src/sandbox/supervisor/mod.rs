@@ -2,14 +2,15 @@
 //! parent of the VM and the file server, which die with it.
 
 mod calls;
+mod listeners;
 mod sharing;
 
 use super::console::Console;
 use super::control::{Order, Outcome, Pids, Run};
-use super::live::Live;
+use super::live::{Live, Settings};
 use super::machine::{Blueprint, Machine};
 use super::{Sandbox, Store, block_on};
-use crate::kit::Kit;
+use crate::moment::Moment;
 use crate::protocol::{Request, Root};
 use crate::proxy::{Authority, Log, Proxy, Summary};
 use crate::stored::Format;
@@ -90,7 +91,14 @@ async fn serve(sandbox: &Sandbox, order: Order, console: &Console) -> Result<()>
         () = &mut orphaned => return Ok(()),
     };
     report(&Outcome::Running);
-    let chores = async { tokio::join!(server.clone().accept(listener), server.keep_log_saved(), keep_time(&server)) };
+    let chores = async {
+        tokio::join!(
+            server.clone().accept(listener),
+            server.keep_log_saved(),
+            server.follow_settings(),
+            keep_time(&server)
+        )
+    };
     let is_gentle = tokio::select! {
         _ = terminate.recv() => true,
         _ = quit.recv() => false,
@@ -111,9 +119,10 @@ async fn serve(sandbox: &Sandbox, order: Order, console: &Console) -> Result<()>
 }
 
 async fn boot(sandbox: &Sandbox, order: Order, console: &Console) -> Result<(Machine, Arc<Server>)> {
-    let Order { home, engine, inheritance, outside, keys, .. } = order;
-    let live = Arc::new(Live::new(home.clone(), sandbox.clone(), inheritance.registries.clone(), keys)?);
-    let spec = live.current().spec;
+    let Order { home, engine, inheritance, outside, handover, .. } = order;
+    let live = Arc::new(Live::new(home.clone(), sandbox.clone(), inheritance.registries.clone(), handover)?);
+    let Settings { spec, outfit, .. } = live.current();
+    spec.ports.iter().try_for_each(|port| port.bind().map(drop))?;
     let direct = spec.direct_shares();
     direct.iter().try_for_each(|share| share.check(&home))?;
     let watcher = Watcher::new(&sandbox.changes_folder(), &direct, spec.guard.clone(), outside)?;
@@ -128,7 +137,6 @@ async fn boot(sandbox: &Sandbox, order: Order, console: &Console) -> Result<(Mac
         &inheritance.roots(),
         log,
     )?;
-    let kit_files = Kit::find(&spec.agent)?.files(spec.auth_mode(), &spec.values(&sandbox.name));
     let blueprint = Blueprint {
         engine: &engine,
         size: spec.size(),
@@ -138,7 +146,8 @@ async fn boot(sandbox: &Sandbox, order: Order, console: &Console) -> Result<(Mac
         shares: &sandbox.served(&spec)?,
         changes: sandbox.changes_folder(),
         hostname: sandbox.name.as_str(),
-        files: [inheritance.network_files(sandbox.name.as_str()), inheritance.user_files(), kit_files].concat(),
+        files: [inheritance.network_files(sandbox.name.as_str()), inheritance.user_files(), outfit.files.clone()]
+            .concat(),
         roots,
         proxy: Some(proxy.clone()),
         console,
@@ -150,7 +159,7 @@ async fn boot(sandbox: &Sandbox, order: Order, console: &Console) -> Result<(Mac
     sharing::follow_host(sandbox, &spec, watcher, machine.guest.clone());
     let run = Run {
         backend: engine.kind(),
-        started: humantime::format_rfc3339_seconds(SystemTime::now()).to_string(),
+        started: Moment::now().to_string(),
         pids: Pids {
             supervisor: std::process::id(),
             vm: machine.processes.vm.id(),
@@ -158,8 +167,10 @@ async fn boot(sandbox: &Sandbox, order: Order, console: &Console) -> Result<(Mac
         },
         registries: inheritance.registries,
     };
+    let server =
+        Server::new(sandbox.clone(), live, proxy, machine.guest.clone(), console.clone(), outfit.files.clone());
+    server.publish().await?;
     run.save(&sandbox.run_path())?;
-    let server = Server::new(sandbox.clone(), live, proxy, machine.guest.clone(), console.clone(), spec.auth_mode());
     Ok((machine, server))
 }
 

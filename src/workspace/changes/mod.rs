@@ -6,6 +6,7 @@ mod journal;
 mod ledger;
 mod report;
 mod restore;
+mod stand_in;
 mod state;
 mod vault;
 

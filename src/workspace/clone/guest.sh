@@ -162,6 +162,17 @@ siblings() {
     git ls-files -z -t -- . "${@/#/:(exclude,literal)}" | sed -zn 's/^H //p' | git checkout-index -fz --stdin
 }
 
+# Writes a file that git is to ignore, unless it is there already and does not start with this heading.
+stand_in() {
+    local file=$1 heading=$2 content=$3 exclude
+    if [ -e "$file" ] && [ "$(head -n1 "$file")" != "$heading" ]; then return; fi
+    mkdir -p "$(dirname "$file")"
+    printf %s "$content" >"$file"
+    if ! git check-ignore -q "$file" 2>/dev/null && exclude=$(git rev-parse --git-path info/exclude); then
+        echo "/${file#"$PWD"/}" >>"$exclude"
+    fi
+}
+
 case $2 in /*) ;; *) exit 2 ;; esac
 case $1 in from_* | siblings) own_folder "$2" ;; esac
 cd "$2"

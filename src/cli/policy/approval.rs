@@ -1,0 +1,97 @@
+use crate::cli::{Ui, parse};
+use crate::error::hinted;
+use crate::sandbox::{Approval, Choice, Environment, Name};
+use anyhow::Result;
+use serde_json::json;
+
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(clap::Subcommand)]
+enum Command {
+    /// List what was refused for want of a rule
+    #[command(alias = "list")]
+    Ls {
+        /// [default: all sandboxes]
+        #[arg(value_parser = parse::<Name>)]
+        name: Option<Name>,
+        /// Print only the ids
+        #[arg(short, long)]
+        quiet: bool,
+        /// Print JSON
+        #[arg(long)]
+        json: bool,
+    },
+    /// Answer one of them. The agent's next try gets that answer
+    Respond {
+        /// Its id, or its host
+        id: String,
+        #[arg(ignore_case = true, required_unless_present = "option")]
+        answer: Option<Choice>,
+        /// The answer, as a flag
+        #[arg(long, ignore_case = true, conflicts_with = "answer", hide_possible_values = true)]
+        option: Option<Choice>,
+    },
+}
+
+fn waiting(environment: &Environment<'_>, name: Option<Name>) -> Result<Vec<Approval>> {
+    let sandboxes = name.map_or_else(|| environment.store.list(), |name| Ok(vec![environment.store.get(&name)?]))?;
+    Ok(sandboxes
+        .iter()
+        .map(|sandbox| environment.approvals(sandbox))
+        .collect::<Result<Vec<_>>>()?
+        .into_iter()
+        .flatten()
+        .collect())
+}
+
+pub fn run(ui: &Ui, environment: &Environment<'_>, args: Args) -> Result<()> {
+    match args.command {
+        Command::Ls { name, json: true, .. } => {
+            let row = |Approval { id, sandbox, waiting }| {
+                let (to, (method, path)) = (waiting.wanted.destination, waiting.wanted.request.unzip());
+                let (host, count, last_seen) = (to.host.bare(), waiting.count, waiting.last_seen);
+                json!({ "id": id, "sandbox": sandbox.name, "host": host, "port": to.port, "method": method, "path": path, "count": count, "last_seen": last_seen })
+            };
+            ui.json(&Vec::from_iter(waiting(environment, name)?.into_iter().map(row)))
+        }
+        Command::Ls { name, quiet: true, .. } => {
+            waiting(environment, name)?.iter().try_for_each(|approval| ui.line(&approval.id))
+        }
+        Command::Ls { name, .. } => {
+            let row = |Approval { id, sandbox, waiting }| {
+                [
+                    id,
+                    sandbox.name.to_string(),
+                    waiting.wanted.to_string(),
+                    waiting.count.to_string(),
+                    waiting.last_seen.to_string(),
+                ]
+            };
+            ui.table(["ID", "SANDBOX", "WANTS", "COUNT", "LAST SEEN"], waiting(environment, name)?.into_iter().map(row))
+        }
+        Command::Respond { id, answer, option } => {
+            let (typed, mut found) = (id.trim().to_ascii_lowercase(), waiting(environment, None)?);
+            found.retain(|it| {
+                [it.id.clone(), it.waiting.wanted.destination.host.bare(), it.waiting.wanted.destination.to_string()]
+                    .contains(&typed)
+            });
+            let ([approval], Some(choice)) = (&found[..], answer.or(option)) else {
+                let problem = if found.is_empty() { "nothing waits" } else { "more than one request waits" };
+                return Err(hinted(format!("{problem} as {id}"), "an id from `sbx policy approval ls`"));
+            };
+            environment.answer(approval, choice)?;
+            let (wanted, name) = (&approval.waiting.wanted, &approval.sandbox.name);
+            ui.line(match choice {
+                Choice::Once => format!("allow {wanted} once for {name}"),
+                Choice::Sandbox => format!("allow {wanted} for {name}"),
+                Choice::Always => format!("allow {wanted} for all sandboxes"),
+                Choice::Deny => format!("deny {wanted} for {name}"),
+                Choice::Dismiss => format!("dismissed {wanted}"),
+            })
+        }
+    }
+}

@@ -1,0 +1,72 @@
+use super::{Ui, parse};
+use crate::publish::Publish;
+use crate::sandbox::{Environment, Name};
+use anyhow::Result;
+use serde_json::json;
+
+/// Reach a sandbox's servers from this computer
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(clap::Subcommand)]
+enum Command {
+    /// List the published ports
+    #[command(alias = "list")]
+    Ls {
+        #[arg(value_parser = parse::<Name>)]
+        name: Name,
+        /// Print JSON
+        #[arg(long)]
+        json: bool,
+    },
+    /// Publish ports on loopback, now and at each start
+    Publish(Change),
+    /// Close published ports
+    Unpublish(Change),
+}
+
+#[derive(clap::Args)]
+struct Change {
+    #[arg(value_parser = parse::<Name>)]
+    name: Name,
+    /// [[HOST_IP:]HOST_PORT:]PORT. With no HOST_PORT, a free one is chosen
+    #[arg(required = true, value_name = "SPEC", value_parser = parse::<Publish>)]
+    ports: Vec<Publish>,
+}
+
+/// While its sandbox is stopped, a port that is to be chosen has none yet.
+pub fn to_json(port: &Publish) -> serde_json::Value {
+    let host_port = Some(port.host.port()).filter(|port| *port != 0);
+    json!({ "host_ip": port.host.ip(), "host_port": host_port, "sandbox_port": port.guest, "protocol": "tcp" })
+}
+
+pub fn describe(port: &Publish) -> String {
+    let host = if port.host.port() == 0 { "a free port".into() } else { port.host.to_string() };
+    format!("{host} -> {}", port.guest)
+}
+
+pub fn run(ui: &Ui, environment: &Environment<'_>, args: Args) -> Result<u8> {
+    match args.command {
+        Command::Ls { name, json } => {
+            let ports = environment.store.get(&name)?.ports()?.into_iter().map(|(_, bound)| bound);
+            match json {
+                true => ui.json(&Vec::from_iter(ports.map(|port| to_json(&port))))?,
+                false => ports.into_iter().try_for_each(|port| ui.line(describe(&port)))?,
+            }
+        }
+        Command::Publish(Change { name, ports }) => {
+            let sandbox = environment.store.get(&name)?;
+            environment.publish(&sandbox, &ports)?;
+            sandbox
+                .ports()?
+                .iter()
+                .filter(|(asked, _)| ports.contains(asked))
+                .try_for_each(|(_, bound)| ui.line(describe(bound)))?;
+        }
+        Command::Unpublish(Change { name, ports }) => environment.unpublish(&environment.store.get(&name)?, &ports)?,
+    }
+    Ok(0)
+}

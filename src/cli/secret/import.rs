@@ -1,0 +1,112 @@
+use super::Scope;
+use crate::cli::Ui;
+use crate::error::hinted;
+use crate::policy::Pattern;
+use crate::progress::Progress;
+use crate::sandbox::{Environment, env};
+use crate::secret::{Fate, Record, Service, Store};
+use anyhow::{Context, Result};
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// Only this service's exported key [default: all]
+    #[arg(conflicts_with = "env_file")]
+    service: Option<String>,
+    /// Store this file's keys instead. Guests get a copy of it with placeholders
+    #[arg(long, value_name = "FILE")]
+    env_file: Option<PathBuf>,
+    /// Where one of its keys may be sent. Those of built-in services are known
+    #[arg(long, value_name = "VAR=RULE", requires = "env_file")]
+    host: Vec<String>,
+    /// Replace the keys of services that have one stored
+    #[arg(short, long)]
+    force: bool,
+    /// The default
+    #[arg(long, hide = true)]
+    all: bool,
+    #[command(flatten)]
+    scope: Scope,
+}
+
+/// Its folder is resolved, as a share's is. The file itself may be a link.
+pub fn whole_path(file: &Path) -> Result<PathBuf> {
+    let path = std::path::absolute(file)?;
+    let resolved =
+        path.parent().zip(path.file_name()).and_then(|(folder, name)| Some(folder.canonicalize().ok()?.join(name)));
+    Ok(resolved.unwrap_or(path))
+}
+
+pub fn run(ui: &Ui, environment: &Environment<'_>, args: Args) -> Result<()> {
+    let folder = args.scope.folder(environment)?;
+    let Some(file) = args.env_file.as_deref().map(whole_path).transpose()? else {
+        return from_shell(ui, environment, &folder, &args);
+    };
+    // A bare name would bring in a value from this shell.
+    let variables = Vec::from_iter(env::read_file(&file)?.into_iter().filter_map(|(name, value)| Some((name, value?))));
+    let mut hosts = BTreeMap::<String, Vec<Pattern>>::new();
+    for binding in &args.host {
+        let known = binding.split_once('=').filter(|(name, _)| variables.iter().any(|(known, _)| known == name.trim()));
+        let (name, rules) = known.ok_or_else(|| {
+            hinted(format!("--host names no variable of {}", file.display()), "--host MY_KEY=api.example.com")
+        })?;
+        let rules = rules
+            .split(',')
+            .map(|rule| rule.trim().parse())
+            .collect::<Result<Vec<_>>>()
+            .context("cannot use --host")?;
+        super::set::check_hosts(&rules)?;
+        hosts.entry(name.trim().into()).or_default().extend(rules);
+    }
+    let shelf = super::shelf(ui, environment, &folder);
+    let fates = Store::edit(&folder, |store| store.import(&file, &variables, &hosts, &shelf))?;
+    let row = |((name, _), fate): (&(String, String), &Fate)| match fate {
+        Fate::Copied => [name.clone(), "its value".into(), String::new()],
+        Fate::Withheld => [name.clone(), "a placeholder".into(), "nowhere".into()],
+        Fate::Brokered(hosts) => {
+            [name.clone(), "a placeholder".into(), Vec::from_iter(hosts.iter().map(ToString::to_string)).join(",")]
+        }
+    };
+    ui.table(["VARIABLE", "THE GUEST GETS", "THE KEY GOES TO"], variables.iter().zip(&fates).map(row))?;
+    if fates.contains(&Fate::Withheld) {
+        ui.notice("to have a key added to web requests, import again with --host VAR=HOST");
+    }
+    environment
+        .store
+        .list()?
+        .iter()
+        .filter(|sandbox| sandbox.run().is_some())
+        .try_for_each(|sandbox| environment.place_stand_ins(sandbox, &sandbox.spec()?))
+}
+
+fn from_shell(ui: &Ui, environment: &Environment<'_>, folder: &Path, args: &Args) -> Result<()> {
+    let (only, mut found) = (args.service.as_deref().map(Service::find).transpose()?, Vec::new());
+    for service in Service::all().iter().filter(|service| only.is_none_or(|only| only.name == service.name)) {
+        let exported = service.exported(&|name| std::env::var(name).ok())?;
+        // A gateway's key would later go to the usual host, and AWS credentials are for far more than a model.
+        if exported.key.is_some() && (exported.route.gateway.is_some() || service.needs_region()) && only.is_none() {
+            ui.notice(&format!("left out {0}; `sbx secret import {0}` stores it", service.name));
+        } else {
+            found.extend(exported.key.map(|key| (&service.name, key)));
+        }
+    }
+    if found.is_empty() {
+        return Err(hinted(
+            "this shell exports no key to import",
+            "export one such as ANTHROPIC_API_KEY, or name a file with --env-file",
+        ));
+    }
+    let shelf = super::shelf(ui, environment, folder);
+    Store::edit(folder, |store| {
+        found.into_iter().try_for_each(|(name, key)| {
+            if store.secrets.contains_key(name) && !args.force {
+                ui.notice(&format!("{name} has a stored key already; --force replaces it"));
+                return Ok(());
+            }
+            store.insert(name, Record::new(shelf.put(name, key)?)?);
+            ui.notice(&format!("stored the key for {name}"));
+            Ok(())
+        })
+    })
+}

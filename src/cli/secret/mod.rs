@@ -1,0 +1,111 @@
+mod import;
+mod ls;
+mod set;
+
+use super::{Ui, parse};
+use crate::error::hinted;
+use crate::progress::Progress;
+use crate::sandbox::{Environment, Name};
+use crate::secret::{Shelf, Store, oauth};
+use anyhow::Result;
+use std::path::PathBuf;
+
+/// Store the keys that the proxy adds to requests. A guest never sees them
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(clap::Subcommand)]
+enum Command {
+    /// Store the key of a built-in service, from a hidden prompt or from standard input
+    Set(set::BuiltIn),
+    /// Store a key for any hosts. The guest gets a random placeholder
+    SetCustom(set::Own),
+    /// Store the keys that your shell exports, or those in a .env file
+    Import(import::Args),
+    /// List the stored keys, without their values
+    #[command(alias = "list")]
+    Ls(ls::Args),
+    /// Remove a stored key
+    Rm(Remove),
+}
+
+#[derive(clap::Args)]
+struct Scope {
+    /// For this sandbox only, and gone with it [default: for all]
+    #[arg(long, value_name = "NAME", value_parser = parse::<Name>)]
+    sandbox: Option<Name>,
+}
+
+#[derive(clap::Args)]
+struct Remove {
+    /// A service or a variable, as `sbx secret ls` shows it
+    #[arg(required_unless_present_any = ["env", "env_file"])]
+    name: Option<String>,
+    /// The same, for a custom secret
+    #[arg(long, value_name = "VAR", conflicts_with = "name")]
+    env: Option<String>,
+    /// All that was imported from this file
+    #[arg(long, value_name = "FILE", conflicts_with_all = ["name", "env"])]
+    env_file: Option<PathBuf>,
+    #[command(flatten)]
+    scope: Scope,
+    /// It never asks, so this changes nothing
+    #[arg(short, long, hide = true)]
+    force: bool,
+}
+
+impl Scope {
+    fn folder(&self, environment: &Environment<'_>) -> Result<PathBuf> {
+        self.sandbox.as_ref().map_or(Ok(environment.home.state.clone()), |name| Ok(environment.store.get(name)?.folder))
+    }
+}
+
+/// Says so if values will be in a file.
+fn shelf(ui: &Ui, environment: &Environment<'_>, folder: &std::path::Path) -> Shelf {
+    let shelf = Shelf::choose(environment.home.may_use_keychain);
+    if !shelf.is_keychain() {
+        let why = if environment.home.may_use_keychain {
+            "there is no keychain"
+        } else {
+            "SBX_HOME is set, so the keychain is not used"
+        };
+        ui.notice(&format!(
+            "{why}: keys are kept in the file {}, which only you can read",
+            Store::path(folder).display()
+        ));
+    }
+    shelf
+}
+
+fn remove(ui: &Ui, environment: &Environment<'_>, args: Remove) -> Result<()> {
+    // The name is not repeated: people paste the key itself here.
+    let missing = || hinted("no key of that name is stored there", "`sbx secret ls` shows each with its scope");
+    let removed = Store::edit(&args.scope.folder(environment)?, |store| {
+        if let Some(file) = &args.env_file {
+            let file = import::whole_path(file)?;
+            return store.remove_import(&file).then(|| format!("the keys from {}", file.display())).ok_or_else(missing);
+        }
+        let typed = args.name.clone().or(args.env.clone()).unwrap_or_default();
+        let service = typed.trim().to_ascii_lowercase();
+        let found = [typed.trim().into(), service.clone(), oauth::name_for(&service)]
+            .into_iter()
+            .find(|name| store.secrets.remove(name).is_some());
+        found.map(|name| format!("the key for {name}")).ok_or_else(missing)
+    })?;
+    ui.notice(&format!("removed {removed}"));
+    Ok(())
+}
+
+pub fn run(ui: &Ui, environment: &Environment<'_>, args: Args) -> Result<u8> {
+    match args.command {
+        Command::Set(args) => set::built_in(ui, environment, args)?,
+        Command::SetCustom(args) => set::own(ui, environment, args)?,
+        Command::Import(args) => import::run(ui, environment, args)?,
+        Command::Rm(args) => remove(ui, environment, args)?,
+        Command::Ls(args) => return ls::run(ui, environment, args).map(|()| 0),
+    }
+    environment.store.announce_change().map(|()| 0)
+}

@@ -1,0 +1,164 @@
+//! `secret set` and `set-custom`.
+
+use super::Scope;
+use crate::cli::{Ui, parse, terminal};
+use crate::error::hinted;
+use crate::kit::Kit;
+use crate::moment::{Moment, Span};
+use crate::policy::{Method, PathGlob, Pattern};
+use crate::progress::Progress;
+use crate::sandbox::Environment;
+use crate::secret::{Custom, Record, Scheme, Secret, Service, Store, Surroundings, Value, oauth};
+use anyhow::{Context, Result};
+use std::io::{IsTerminal, Read};
+
+/// What both commands take.
+#[derive(clap::Args)]
+struct Terms {
+    #[command(flatten)]
+    scope: Scope,
+    /// Read the value from standard input, as is done anyway when that is no terminal
+    #[arg(long, conflicts_with = "command")]
+    value_stdin: bool,
+    /// Get the value from this command whenever it is needed, such as 'gh auth token'
+    #[arg(long, value_name = "CMD")]
+    command: Option<String>,
+    /// How long the command's answer is used
+    #[arg(long, value_name = "TIME", default_value = "10m", requires = "command", value_parser = parse::<Span>)]
+    refresh: Span,
+    /// Only for requests with this method
+    #[arg(long, value_delimiter = ',', value_parser = parse::<Method>)]
+    method: Vec<Method>,
+    /// Only for requests for this path
+    #[arg(long, value_name = "GLOB", value_parser = parse::<PathGlob>)]
+    path: Vec<PathGlob>,
+    /// It expires after this long
+    #[arg(long = "for", value_name = "TIME", value_parser = parse::<Span>)]
+    lifetime: Option<Span>,
+    /// It is good for this many requests
+    #[arg(long, value_name = "N")]
+    max_requests: Option<u64>,
+}
+
+#[derive(clap::Args)]
+pub struct BuiltIn {
+    /// anthropic, bedrock, deepseek, github, gitlab, google, groq, mistral, openai, openrouter, stripe or xai
+    service: String,
+    /// Log in with a browser instead, for an agent that can work that way
+    #[arg(long, conflicts_with_all = ["command", "value_stdin"])]
+    oauth: bool,
+    #[command(flatten)]
+    terms: Terms,
+}
+
+#[derive(clap::Args)]
+pub struct Own {
+    /// The guest's variable for the placeholder
+    #[arg(long, value_name = "VAR")]
+    env: String,
+    /// The only hosts that it is sent to. This does not allow them
+    #[arg(long, required = true, num_args = 1.., value_name = "RULE", value_delimiter = ',', value_parser = parse::<Pattern>)]
+    host: Vec<Pattern>,
+    /// Also add it to requests that have no placeholder: bearer, basic:USER or header:NAME
+    #[arg(long, value_parser = parse::<Scheme>)]
+    scheme: Option<Scheme>,
+    /// Also swap the placeholder in this query parameter
+    #[arg(long, value_name = "NAME")]
+    query: Option<String>,
+    /// For a client that checks a key's form. {rand} stands for random digits
+    #[arg(long, value_name = "TEXT")]
+    placeholder: Option<String>,
+    #[command(flatten)]
+    terms: Terms,
+}
+
+pub fn check_hosts(hosts: &[Pattern]) -> Result<()> {
+    match hosts.iter().find(|hosts| hosts.is_boundless()) {
+        Some(hosts) => Err(hinted(
+            format!("with {hosts}, the guest could send the key to a server of its own"),
+            "the service's own hosts",
+        )),
+        None => Ok(()),
+    }
+}
+
+impl Terms {
+    fn value(&self, ui: &Ui, environment: &Environment<'_>, name: &str) -> Result<Value> {
+        let folder = self.scope.folder(environment)?;
+        if let Some(line) = self.command.clone() {
+            Surroundings::of_this_process(&[]).run(&line)?;
+            return Ok(Value::Command { line, refresh: self.refresh });
+        }
+        let typed = if std::io::stdin().is_terminal() {
+            terminal::read_hidden(&format!("Key for {name}: "))?
+        } else {
+            let mut bytes = Vec::new();
+            std::io::stdin().take(1 << 20).read_to_end(&mut bytes).context("cannot read the key")?;
+            String::from_utf8_lossy(&bytes).into_owned()
+        };
+        let secret = Secret::new(&typed)?;
+        super::shelf(ui, environment, &folder).put(name, secret)
+    }
+
+    fn record(&self, value: Value) -> Result<Record> {
+        let (methods, paths, expires) = (self.method.clone(), self.path.clone(), self.lifetime.map(Moment::after));
+        Ok(Record { methods, paths, expires, max_requests: self.max_requests, ..Record::new(value)? })
+    }
+
+    /// Refuses a secret that the sandbox would never get.
+    fn check_scope(&self, environment: &Environment<'_>, service: Option<&str>) -> Result<()> {
+        let Some(name) = &self.scope.sandbox else { return Ok(()) };
+        let spec = environment.store.get(name)?.spec()?;
+        if spec.untrusted && (service.is_none() || service != Kit::find(&spec.agent)?.service(spec.auth_mode())) {
+            return Err(hinted(
+                format!("{name} is untrusted, so it gets no secret but its model's"),
+                "a sandbox without --untrusted",
+            ));
+        }
+        Ok(())
+    }
+}
+
+pub fn built_in(ui: &Ui, environment: &Environment<'_>, args: BuiltIn) -> Result<()> {
+    let (service, folder) = (Service::find(&args.service)?, args.terms.scope.folder(environment)?);
+    args.terms.check_scope(environment, Some(&service.name))?;
+    let (name, value) = match args.oauth {
+        true => (oauth::name_for(&service.name), environment.log_in(service, &super::shelf(ui, environment, &folder))?),
+        false => (service.name.clone(), args.terms.value(ui, environment, &service.name)?),
+    };
+    Store::edit(&folder, |store| Ok(store.insert(&name, args.terms.record(value)?)))?;
+    ui.notice(&format!("stored the {} for {}", if args.oauth { "login" } else { "key" }, service.name));
+    Ok(())
+}
+
+pub fn own(ui: &Ui, environment: &Environment<'_>, args: Own) -> Result<()> {
+    let name = crate::sandbox::env::check_name(args.env.trim()).context("cannot use --env")?;
+    if Service::find(&name).is_ok_and(|service| service.name == name) {
+        return Err(hinted(format!("{name} is a built-in service"), format!("sbx secret set {name}")));
+    }
+    check_hosts(&args.host)?;
+    args.terms.check_scope(environment, None)?;
+    let mut custom = Custom { scheme: args.scheme, query: args.query, ..Custom::new(&name, args.host)? };
+    if let Some(form) = &args.placeholder {
+        custom.placeholder = form.replace("{rand}", &crate::random::hex::<12>()?);
+        if custom.placeholder.len() < 8
+            || !custom.placeholder.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c))
+        {
+            return Err(hinted(
+                "a placeholder is 8 or more letters, digits, dots, dashes or underscores",
+                "one like 'sk-{rand}'",
+            ));
+        }
+    }
+    let hosts = Vec::from_iter(custom.hosts.iter().map(ToString::to_string)).join(",");
+    let record = Record { custom: Some(custom), ..args.terms.record(args.terms.value(ui, environment, &name)?)? };
+    let stored = Store::edit(&args.terms.scope.folder(environment)?, |store| {
+        // A new form of placeholder replaces the old one.
+        args.placeholder.as_ref().and_then(|_| store.secrets.remove(&name));
+        Ok(store.insert(&name, record))
+    })?;
+    let placeholder = stored.custom.map(|custom| custom.placeholder).unwrap_or_default();
+    ui.notice(&format!("stored {name} for {hosts}; new commands in a guest get {name}={placeholder}"));
+    ui.notice(&format!("a key opens no host; if need be: sbx policy allow network '{hosts}'"));
+    Ok(())
+}

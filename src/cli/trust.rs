@@ -1,0 +1,53 @@
+use super::Ui;
+use crate::error::hinted;
+use crate::progress::Progress;
+use crate::project::{self, Trust};
+use crate::sandbox::Environment;
+use crate::sandbox::access::Sources;
+use anyhow::{Context, Result};
+use std::path::PathBuf;
+
+/// Show what a project's sbx.toml asks for, and let that apply
+#[derive(clap::Args)]
+pub struct Args {
+    /// The project's folder
+    #[arg(default_value = ".")]
+    path: PathBuf,
+    /// Take the trust back
+    #[arg(long, conflicts_with = "check")]
+    revoke: bool,
+    /// Only show it. Ends with 1 if anything waits for a yes
+    #[arg(long)]
+    check: bool,
+    /// Do not ask on a terminal
+    #[arg(short, long, short_alias = 'y', alias = "yes")]
+    force: bool,
+}
+
+pub fn run(ui: &Ui, environment: &Environment<'_>, args: Args) -> Result<u8> {
+    let path = args.path.canonicalize().with_context(|| format!("cannot open {}", args.path.display()))?;
+    let (home, file) = (&environment.home, project::locate(path.parent().filter(|_| path.is_file()).unwrap_or(&path)));
+    if args.revoke {
+        Trust::revoke(home, &file)?;
+        ui.notice(&format!(
+            "{} is no longer trusted; existing sandboxes keep their paths, variables and ports",
+            file.display()
+        ));
+        return environment.store.announce_change().map(|()| 0);
+    }
+    let standing = Sources::shared(home, Some(&file))?.project;
+    match (standing.waiting.is_empty(), file.exists()) {
+        (true, false) => {
+            return Err(hinted(format!("{} does not exist", file.display()), "the folder of a project that has one"));
+        }
+        (true, true) => return ui.line(format_args!("nothing in {} waits for your trust", file.display())).map(|()| 0),
+        (false, _) => ui.line(format_args!("{} asks for:", file.display()))?,
+    }
+    standing.waiting.iter().try_for_each(|line| ui.line(format_args!("  {line}")))?;
+    if args.check || (!args.force && ui.confirm("Trust it?") == Some(false)) {
+        return Ok(1);
+    }
+    Trust::grant(home, &file, &standing)?;
+    ui.notice("trusted, until this part of the file changes");
+    environment.store.announce_change().map(|()| 0)
+}

@@ -1,0 +1,166 @@
+//! A rule as it is written in a file, and the rules that it stands for.
+
+use super::{Condition, Destination, Effect, Group, Method, PathGlob, Pattern, Push, Reach, Rule, Target};
+use crate::error::hinted;
+use crate::moment::Moment;
+use anyhow::Result;
+use serde::{Deserialize, Serialize};
+use std::collections::BTreeMap;
+use std::fmt;
+use std::str::FromStr;
+use std::sync::LazyLock;
+use url::Url;
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Entry {
+    pub effect: Effect,
+    pub network: Target,
+    #[serde(default)]
+    pub methods: Vec<Method>,
+    #[serde(default)]
+    pub paths: Vec<PathGlob>,
+    /// The name may resolve to a private address.
+    #[serde(default)]
+    pub private: bool,
+    pub expires: Option<Moment>,
+    pub handler: Option<Handler>,
+}
+
+/// A server on this computer that is shown a rule's requests, and answers or changes them.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Handler(pub Url);
+
+/// One part of a group in `policies/groups.toml`.
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Member {
+    network: Vec<Pattern>,
+    methods: Vec<Method>,
+    #[serde(default)]
+    paths: Vec<PathGlob>,
+    body: Option<Condition>,
+}
+
+static GROUPS: LazyLock<BTreeMap<String, Vec<Member>>> =
+    LazyLock::new(|| toml::from_str(include_str!("../../policies/groups.toml")).expect("it is tested"));
+
+pub(super) fn listed_groups() -> impl Iterator<Item = &'static str> {
+    GROUPS.keys().map(String::as_str)
+}
+
+impl Entry {
+    pub fn new(effect: Effect, network: Target) -> Self {
+        Self { effect, network, methods: Vec::new(), paths: Vec::new(), private: false, expires: None, handler: None }
+    }
+
+    /// What `--allow-network`, `--allow-push` and `--deny-network` stand for.
+    pub fn list(allow: &[Target], push: &[Push], deny: &[Target]) -> Vec<Self> {
+        let allowed = allow.iter().cloned().chain(push.iter().cloned().map(Target::Push));
+        let allows = allowed.map(|target| Self::new(Effect::Allow, target));
+        allows.chain(deny.iter().map(|target| Self::new(Effect::Deny, target.clone()))).collect()
+    }
+
+    /// Refuses what would otherwise be silently ignored.
+    pub fn check(&self) -> Result<()> {
+        let is_narrowed = !self.methods.is_empty() || !self.paths.is_empty();
+        let (problem, hint) = match (&self.network, self.effect) {
+            (Target::Push(_), Effect::Deny) => {
+                ("cannot be denied", "allow pushes to other branches only; that denies the rest")
+            }
+            (Target::Push(_), _) if is_narrowed => ("takes no methods or paths", "leave them out"),
+            (Target::Listed(_), Effect::Allow) if is_narrowed => {
+                ("has its own methods and paths", "name the host instead")
+            }
+            (_, Effect::Deny) if self.handler.is_some() => {
+                ("cannot be both denied and handled", "allow it, and let the handler refuse")
+            }
+            _ => return Ok(()),
+        };
+        Err(hinted(format!("{} {problem}", self.network), hint))
+    }
+
+    pub fn has_expired(&self) -> bool {
+        self.expires.is_some_and(Moment::has_passed)
+    }
+
+    /// The rules that this stands for, given the addresses of each registry.
+    pub fn rules(&self, origin: &str, registries: &dyn Fn(Group) -> Vec<Url>) -> Vec<Rule> {
+        let rule = |hosts: Pattern, private: bool| Rule {
+            effect: self.effect,
+            reach: hosts.written_reach().max(if private { Reach::Private } else { Reach::Public }),
+            hosts,
+            methods: self.methods.clone(),
+            paths: self.paths.clone(),
+            any_case: false,
+            condition: None,
+            expires: self.expires,
+            handler: self.handler.clone(),
+            origin: if matches!(self.network, Target::Pattern(_)) {
+                origin.into()
+            } else {
+                format!("{origin}, {}", self.network)
+            },
+        };
+        let for_registry = |url: &Url| {
+            let mut rule = rule(Destination::of_host_url(url)?.into(), true);
+            if rule.paths.is_empty() {
+                rule.paths.push(PathGlob::below(url.path())?);
+            }
+            if rule.methods.is_empty() && self.effect == Effect::Allow {
+                rule.methods = Method::DOWNLOAD.into();
+            }
+            Some(rule)
+        };
+        let for_member = |member: &Member, hosts: &Pattern| match self.effect {
+            Effect::Deny => rule(hosts.clone().on_any_port(), false),
+            Effect::Allow => Rule {
+                methods: member.methods.clone(),
+                paths: member.paths.clone(),
+                condition: member.body.clone(),
+                ..rule(hosts.clone(), self.private)
+            },
+        };
+        let listed = |name: &str| {
+            let members = GROUPS.get(name).into_iter().flatten();
+            members.flat_map(|member| member.network.iter().map(|hosts| for_member(member, hosts))).collect::<Vec<_>>()
+        };
+        match &self.network {
+            Target::Pattern(hosts) => vec![rule(hosts.clone(), self.private)],
+            Target::Group(group) => registries(*group).iter().filter_map(for_registry).collect(),
+            Target::Listed(name) => listed(name),
+            // A company's own git server is as likely to be on a private address as its registry is.
+            Target::Push(push) if !push.is_on_github() => push.rules(|to| rule(to.into(), true)),
+            Target::Push(push) => [listed("github"), push.rules(|to| rule(to.into(), self.private))].concat(),
+        }
+    }
+}
+
+impl fmt::Display for Entry {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} {}", self.effect, self.network)?;
+        self.methods.iter().try_for_each(|method| write!(f, " {method}"))?;
+        self.paths.iter().try_for_each(|path| write!(f, " {path}"))?;
+        f.write_str(if self.private { ", on a private address too" } else { "" })?;
+        self.handler.iter().try_for_each(|handler| write!(f, ", through {handler}"))?;
+        self.expires.iter().try_for_each(|moment| write!(f, ", until {moment}"))
+    }
+}
+
+impl FromStr for Handler {
+    type Err = anyhow::Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        let is_here = |url: &Url| Destination::of_url(url).is_some_and(|to| to.host.is_loopback());
+        let url = Url::parse(text.trim()).ok().filter(is_here).map(Self);
+        url.ok_or_else(|| hinted("a handler must be a URL on this computer", "one like http://localhost:9000/hook"))
+    }
+}
+
+impl fmt::Display for Handler {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.fmt(f)
+    }
+}
+
+crate::text::serde_as_text!(Handler);

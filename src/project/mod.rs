@@ -1,0 +1,241 @@
+//! `sbx.toml`: a project's own settings. A guest or a stranger may have written it, so only what narrows is taken on faith.
+
+mod trust;
+
+pub use trust::{Standing, Trust};
+
+use crate::error::hinted;
+use crate::policy::{Effect, Entry, Inspect, PolicyFile, Preset, Push, Target};
+use crate::publish::Publish;
+use crate::size::Size;
+use crate::workspace::Share;
+use crate::{stored, text};
+use anyhow::Result;
+use serde::{Deserialize, Serialize};
+use std::path::{Path, PathBuf};
+
+const NAME: &str = "sbx.toml";
+const VERSION: u32 = 1;
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Project {
+    #[serde(rename = "version")]
+    _version: Option<u32>,
+    #[serde(alias = "policy")]
+    preset: Option<Preset>,
+    #[serde(deserialize_with = "text::word")]
+    inspect: Option<Inspect>,
+    #[serde(alias = "refuse-fetching")]
+    refuse_fetching: bool,
+    #[serde(alias = "allow-network", deserialize_with = "text::items")]
+    allow_network: Vec<Target>,
+    #[serde(alias = "deny-network", deserialize_with = "text::items")]
+    deny_network: Vec<Target>,
+    #[serde(alias = "allow-push")]
+    allow_push: Vec<Push>,
+    #[serde(deserialize_with = "PolicyFile::rules")]
+    rule: Vec<Entry>,
+    clone: bool,
+    mask: Vec<String>,
+    unmask: Vec<String>,
+    #[serde(alias = "guest-only")]
+    guest_only: Vec<String>,
+    share: Vec<String>,
+    cpus: Option<u32>,
+    #[serde(deserialize_with = "Size::setting")]
+    memory: Option<Size>,
+    env: Vec<String>,
+    mounts: Vec<String>,
+    publish: Vec<Publish>,
+    secrets: Vec<String>,
+    setup: Setup,
+}
+
+/// Commands that run once in a new sandbox, before its agent, with more hosts than that gets.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Setup {
+    pub commands: Vec<String>,
+    #[serde(alias = "allow-network", deserialize_with = "text::items")]
+    pub allow_network: Vec<Target>,
+}
+
+/// What takes something away from a guest.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Narrowing {
+    preset: Option<Preset>,
+    inspects_all: bool,
+    refuse_fetching: bool,
+    denies: Vec<Entry>,
+    pub clone: bool,
+    pub mask: Vec<String>,
+    pub guest_only: Vec<String>,
+}
+
+/// What gives a guest more, or costs the host something.
+#[derive(Clone, Debug, Default)]
+pub struct Widening {
+    preset: Option<Preset>,
+    allows: Vec<Entry>,
+    pub unmask: Vec<String>,
+    pub share: Vec<String>,
+    pub cpus: Option<u32>,
+    pub memory: Option<Size>,
+    pub env: Vec<String>,
+    pub mounts: Vec<String>,
+    pub publish: Vec<Publish>,
+    /// Services whose exported keys may be used.
+    pub secrets: Vec<String>,
+    pub setup: Setup,
+}
+
+/// The file for `folder`: its own, or else that at the top of its repository. It need not exist.
+pub fn locate(folder: &Path) -> PathBuf {
+    let top = folder.ancestors().find(|folder| folder.join(".git").exists());
+    let mut files = [Some(folder), top].into_iter().flatten().map(|folder| folder.join(NAME));
+    files.find(|file| file.symlink_metadata().is_ok()).unwrap_or(folder.join(NAME))
+}
+
+impl Project {
+    pub fn load(path: &Path) -> Result<Self> {
+        // A pipe would never end, and an error could quote whatever a link leads to.
+        if path.symlink_metadata().is_ok_and(|found| !found.is_file()) {
+            return Err(hinted(
+                format!("{} is not a plain file", path.display()),
+                "replace it with one, or pass --untrusted",
+            ));
+        }
+        let mut project: Self = stored::parse_toml(&text::read(path)?.unwrap_or_default(), path, VERSION)?;
+        // The user trusts where a path leads, so a link that is planted later needs a new yes.
+        for mount in &mut project.mounts {
+            let whole = path.with_file_name(mount.trim()).to_string_lossy().into_owned();
+            *mount = Share::parse(&whole).map_or(whole, |share| share.to_string());
+        }
+        Ok(project)
+    }
+
+    /// `usual` is the preset that it would otherwise get.
+    fn split(self, usual: &Preset) -> (Narrowing, Widening) {
+        let entries =
+            Entry::list(&self.allow_network, &self.allow_push, &self.deny_network).into_iter().chain(self.rule);
+        let (denies, allows) = entries.partition(|entry| entry.effect == Effect::Deny);
+        let Self {
+            refuse_fetching,
+            clone,
+            mask,
+            guest_only,
+            unmask,
+            share,
+            cpus,
+            memory,
+            env,
+            mounts,
+            publish,
+            secrets,
+            setup,
+            ..
+        } = self;
+        let (narrower, wider) = match self.preset {
+            Some(preset) if !preset.is_within(usual) => (None, Some(preset)),
+            other => (other, None),
+        };
+        // As in `.gitignore`, a pattern that starts so takes back an earlier one.
+        let takes_back = |pattern: &String| pattern.trim_start().starts_with('!');
+        let (unmasked, mask): (Vec<_>, Vec<_>) = mask.into_iter().partition(takes_back);
+        let (shared, guest_only): (Vec<_>, Vec<_>) = guest_only.into_iter().partition(takes_back);
+        let with = |list: Vec<String>, negated: Vec<String>| {
+            list.into_iter()
+                .chain(negated.iter().map(|pattern| pattern.trim_start().trim_start_matches('!').into()))
+                .collect()
+        };
+        (
+            Narrowing {
+                preset: narrower,
+                inspects_all: self.inspect == Some(Inspect::All),
+                refuse_fetching,
+                denies,
+                clone,
+                mask,
+                guest_only,
+            },
+            Widening {
+                preset: wider,
+                allows,
+                unmask: with(unmask, unmasked),
+                share: with(share, shared),
+                cpus,
+                memory,
+                env,
+                mounts,
+                publish,
+                secrets,
+                setup,
+            },
+        )
+    }
+}
+
+fn lines<T: ToString>(label: &str, items: impl IntoIterator<Item = T>) -> Vec<String> {
+    // Escaped, so that one item can neither hide nor pass for two.
+    let escape = |c: char| if c == ' ' || "'\"".contains(c) { c.into() } else { c.escape_debug().to_string() };
+    items
+        .into_iter()
+        .map(|item| format!("{label}{}", item.to_string().chars().map(escape).collect::<String>()))
+        .collect()
+}
+
+impl Narrowing {
+    fn describe(&self) -> Vec<String> {
+        let switches =
+            [(self.inspects_all, "inspect all"), (self.refuse_fetching, "refuse_fetching"), (self.clone, "clone")];
+        [
+            lines("preset ", &self.preset),
+            lines("", switches.iter().filter(|(is_on, _)| *is_on).map(|(_, name)| name)),
+            lines("", &self.denies),
+            lines("mask ", &self.mask),
+            lines("guest-only ", &self.guest_only),
+        ]
+        .concat()
+    }
+
+    fn join(&mut self, other: &Self) {
+        fn unite<T: Clone + PartialEq>(list: &mut Vec<T>, more: &[T]) {
+            list.extend(Vec::from_iter(more.iter().filter(|item| !list.contains(item)).cloned()));
+        }
+        let presets = self.preset.take().into_iter().chain(other.preset.clone());
+        self.preset = presets.reduce(|first, second| if first.is_within(&second) { first } else { second });
+        self.inspects_all |= other.inspects_all;
+        self.refuse_fetching |= other.refuse_fetching;
+        self.clone |= other.clone;
+        unite(&mut self.denies, &other.denies);
+        unite(&mut self.mask, &other.mask);
+        unite(&mut self.guest_only, &other.guest_only);
+    }
+}
+
+impl Widening {
+    /// One line for each thing. These very lines are what the user trusts.
+    fn describe(&self) -> Vec<String> {
+        [
+            lines("preset ", &self.preset),
+            lines("", &self.allows),
+            lines("use your exported key for ", &self.secrets),
+            lines("share the path ", &self.mounts),
+            lines("unmask ", &self.unmask),
+            lines("share, though guest-only, ", &self.share),
+            lines(
+                "set ",
+                self.env.iter().map(|text| {
+                    if text.contains('=') { text.clone() } else { format!("{text} to its value in your shell") }
+                }),
+            ),
+            lines("publish ", &self.publish),
+            lines("CPUs: ", self.cpus),
+            lines("memory: ", self.memory),
+            lines("at set-up, allow ", &self.setup.allow_network),
+            lines("at set-up, run ", &self.setup.commands),
+        ]
+        .concat()
+    }
+}

@@ -1,0 +1,179 @@
+//! An opened connection: it speaks HTTP with the guest, and puts each refusal into words.
+
+use super::approval::with_passes;
+use super::body::{Body, whole};
+use super::dial::Upstream;
+use super::exchange::Exchange;
+use super::lease::Lease;
+use super::pool::Pool;
+use super::refusal::{Failure, Subject};
+use super::{Access, Proxy, Wanted, head, lock};
+use crate::policy::{Denial, Destination, Links, Request, Rule};
+use crate::protocol::channel::Port;
+use anyhow::Result;
+use http_body_util::BodyExt;
+use hyper::body::Incoming;
+use hyper::server::conn::{http1, http2};
+use hyper::{Response, header};
+use hyper_util::rt::{TokioExecutor, TokioIo};
+use std::sync::{Arc, Mutex};
+use tokio_util::sync::CancellationToken;
+
+/// The most that a request's or a response's head may take.
+pub const MAX_HEAD: usize = 128 << 10;
+const MAX_STREAMS: u32 = 100;
+/// What a guest may have sent on one HTTP/2 connection that no server has taken yet.
+const WINDOW: u32 = 512 << 10;
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Version {
+    One,
+    Two,
+}
+
+pub struct Session {
+    pub proxy: Arc<Proxy>,
+    pub destination: Destination,
+    pub is_encrypted: bool,
+    /// What the guest speaks, and so what the server is offered.
+    pub version: Version,
+    /// Ends the connection.
+    pub cut: CancellationToken,
+    pub pool: Pool,
+    /// What the user approved for this connection alone.
+    passes: Mutex<Vec<Rule>>,
+    /// Set if the connection as a whole failed. Every request then gets this answer.
+    failure: Option<Failure>,
+    /// To be logged if the connection ends without a request.
+    unheard: Mutex<Option<Denial>>,
+}
+
+impl Session {
+    pub fn new(proxy: Arc<Proxy>, destination: Destination) -> Self {
+        Self {
+            proxy,
+            destination,
+            is_encrypted: false,
+            version: Version::One,
+            cut: CancellationToken::new(),
+            pool: Pool::default(),
+            passes: Mutex::default(),
+            failure: None,
+            unheard: Mutex::default(),
+        }
+    }
+
+    pub fn encrypted(mut self) -> Self {
+        self.is_encrypted = true;
+        self
+    }
+
+    pub fn dialled(mut self, upstream: Upstream) -> Self {
+        self.pool = Pool::with(upstream);
+        self
+    }
+
+    /// Logs the failure now, whether or not the client stays to hear it. The first one stands.
+    pub fn refused(mut self, failure: Failure) -> Self {
+        if self.failure.is_none() {
+            lock(&self.unheard).take();
+            self.log(&failure, None);
+            self.failure = Some(failure);
+        }
+        self
+    }
+
+    pub fn unless_heard(self, denial: Denial) -> Self {
+        *lock(&self.unheard) = Some(denial);
+        self
+    }
+
+    pub fn is_refused(&self) -> bool {
+        self.failure.is_some() || lock(&self.unheard).is_some()
+    }
+
+    pub fn access(&self) -> Arc<Access> {
+        with_passes((self.proxy.access)(), &lock(&self.passes))
+    }
+
+    /// Whether there was one.
+    pub fn take_pass(&self, wanted: &Wanted) -> bool {
+        let rules = self.proxy.take_pass(wanted);
+        lock(&self.passes).extend(rules.iter().cloned());
+        !rules.is_empty()
+    }
+
+    pub fn lease(&self, holds: impl Fn(&Access, &Links) -> bool + Send + 'static) -> Lease {
+        let passes = lock(&self.passes).clone();
+        self.proxy.lease(&self.cut, move |access, links| holds(&with_passes(access, &passes), links))
+    }
+
+    fn log(&self, failure: &Failure, request: Option<&Request>) {
+        if let Some(reason) = failure.reason() {
+            self.proxy.log.block(self.destination.host.bare(), self.destination.port, reason);
+        }
+        failure
+            .wanted(Subject { destination: &self.destination, request })
+            .into_iter()
+            .for_each(|wanted| self.proxy.log.queue(wanted));
+    }
+
+    pub async fn serve(mut self, client: impl Port, version: Version) -> Result<()> {
+        self.version = version;
+        let (session, client) = (Arc::new(self), TokioIo::new(client));
+        let service = hyper::service::service_fn(move |request| session.clone().answer(request));
+        if version == Version::One {
+            let mut http = http1::Builder::new();
+            http.preserve_header_case(true).auto_date_header(false).half_close(true).max_buf_size(MAX_HEAD);
+            return Ok(http.serve_connection(client, service).with_upgrades().await?);
+        }
+        let mut http = http2::Builder::new(TokioExecutor::new());
+        http.auto_date_header(false).max_concurrent_streams(MAX_STREAMS).max_header_list_size(MAX_HEAD as u32);
+        http.initial_connection_window_size(WINDOW).initial_stream_window_size(WINDOW / 2).max_send_buf_size(64 << 10);
+        Ok(http.serve_connection(client, service).await?)
+    }
+
+    async fn answer(self: Arc<Self>, mut request: hyper::Request<Incoming>) -> Result<Response<Body>> {
+        lock(&self.unheard).take();
+        if let Some(failure) = &self.failure {
+            return self.refusal(failure, None);
+        }
+        let upgrade = hyper::upgrade::on(&mut request);
+        let (mut parts, body) = request.into_parts();
+        let (result, mut exchange) = match head::normalise(&mut parts, &self.destination) {
+            Ok(is_websocket) => {
+                let mut exchange = Exchange::new(&self, parts, body.map_err(Into::into).boxed_unsync());
+                (exchange.run(is_websocket.then_some(upgrade)).await, Some(exchange))
+            }
+            Err(failure) => (Err(failure), None),
+        };
+        match result {
+            Ok(response) => Ok(response),
+            Err(Failure::Broken(error)) => Err(error),
+            Err(failure) => {
+                let request = exchange.as_ref().map(Exchange::request);
+                self.log(&failure, request.as_ref());
+                if let Some(exchange) = &mut exchange
+                    && let Some(report) = exchange.refuse_push(&failure).await
+                {
+                    return Ok(report);
+                }
+                self.refusal(&failure, request.as_ref())
+            }
+        }
+    }
+
+    fn refusal(&self, failure: &Failure, request: Option<&Request>) -> Result<Response<Body>> {
+        let (status, text) =
+            failure.response(Subject { destination: &self.destination, request }, self.proxy.sandbox.as_deref());
+        let response = Response::builder().status(status).header(header::CONTENT_TYPE, "text/plain; charset=utf-8");
+        Ok(response.header(header::CONNECTION, "close").body(whole(text))?)
+    }
+}
+
+impl Drop for Session {
+    fn drop(&mut self) {
+        let unheard = lock(&self.unheard).take();
+        unheard.into_iter().for_each(|denial| self.log(&Failure::Denied(denial), None));
+    }
+}

@@ -1,0 +1,114 @@
+//! The proxy between a scripted guest and a server on loopback, with no VM.
+
+mod carrying;
+mod changing;
+
+use super::{Access, Authority, Log, Proxy, Redirect, connection, lock};
+use crate::policy::{Effect, Entry, Policy};
+use crate::protocol::channel::Port;
+use crate::protocol::{self, Wish};
+use crate::secret::{Broker, Secret, Service, Source};
+use rustls::pki_types::CertificateDer;
+use rustls::pki_types::pem::PemObject;
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWriteExt};
+use tokio::net::TcpListener;
+
+const API: &str = "api.anthropic.com";
+const KEY: &str = "the-real-key-123";
+const PLACEHOLDER: &str = "sbx-placeholder-anthropic";
+
+/// Every name that any test's proxy has asked the resolver for.
+pub static LOOKED_UP: Mutex<Vec<String>> = Mutex::new(Vec::new());
+
+struct Bench {
+    proxy: Arc<Proxy>,
+    access: Arc<Mutex<Arc<Access>>>,
+    server: TcpListener,
+    /// Signs for the server, and is what the host trusts.
+    world: Authority,
+}
+
+fn certificate(authority: &Authority) -> CertificateDer<'static> {
+    CertificateDer::from_pem_slice(authority.pem().as_bytes()).unwrap()
+}
+
+fn policy(allowed: &[&str]) -> Policy {
+    Policy::new(
+        allowed.iter().flat_map(|host| Entry::new(Effect::Allow, host.parse().unwrap()).rules("test", &|_| vec![])),
+    )
+}
+
+async fn head(stream: &mut (impl AsyncRead + Unpin)) -> String {
+    let mut bytes = Vec::new();
+    while !bytes.ends_with(b"\r\n\r\n") {
+        bytes.push(tokio::time::timeout(Duration::from_secs(120), stream.read_u8()).await.unwrap().unwrap());
+    }
+    String::from_utf8(bytes).unwrap()
+}
+
+impl Bench {
+    /// Allows `a.test` and the API, and sends `a.test`, `b.test` and the API to the server.
+    async fn new() -> Self {
+        let (server, world) = (TcpListener::bind("127.0.0.1:0").await.unwrap(), Authority::temporary().unwrap());
+        let (to, key) = (server.local_addr().unwrap(), Source::Value(Secret::new(KEY).unwrap()));
+        let access = Arc::new(Mutex::new(Arc::new(Access {
+            policy: policy(&["a.test", API]),
+            broker: Broker { grants: vec![Service::find("anthropic").unwrap().grant(&Default::default(), key).into()] },
+            redirects: ["a.test", "b.test", API].map(|host| Redirect { host: host.parse().unwrap(), to }).into(),
+            ..Access::default()
+        })));
+        let shared = access.clone();
+        let source = Box::new(move || lock(&shared).clone());
+        let proxy = Proxy::new(
+            Some("box".into()),
+            source,
+            Authority::temporary().unwrap(),
+            &[certificate(&world)],
+            Log::default(),
+        );
+        Self { proxy: proxy.unwrap(), access, server, world }
+    }
+
+    fn change(&self, change: impl FnOnce(&mut Access)) {
+        change(Arc::make_mut(&mut lock(&self.access)));
+        self.proxy.enforce();
+    }
+
+    async fn dial(&self, host: &str, port: u16) -> impl Port + use<> {
+        let (mut guest, stream) = tokio::io::duplex(1 << 16);
+        tokio::spawn(connection::serve(self.proxy.clone(), stream));
+        protocol::send(&mut guest, &Wish::Connect { host: host.into(), port }).await.unwrap();
+        guest
+    }
+
+    /// Trusts only the sandbox's CA, so it succeeds only if the proxy opened the connection.
+    async fn dial_with(&self, host: &str, server_name: &'static str, protocols: &[&[u8]]) -> impl Port + use<> {
+        let mut roots = rustls::RootCertStore::empty();
+        roots.add(certificate(&self.proxy.authority)).unwrap();
+        let config =
+            rustls::ClientConfig::builder_with_provider(crate::roots::provider()).with_safe_default_protocol_versions();
+        let mut config = config.unwrap().with_root_certificates(roots).with_no_client_auth();
+        config.alpn_protocols = protocols.iter().map(|name| name.to_vec()).collect();
+        let connector = tokio_rustls::TlsConnector::from(Arc::new(config));
+        connector.connect(server_name.try_into().unwrap(), self.dial(host, 443).await).await.unwrap()
+    }
+
+    async fn dial_tls(&self, host: &str, server_name: &'static str) -> impl Port + use<> {
+        self.dial_with(host, server_name, &[]).await
+    }
+
+    async fn accept_tls(&self, name: &str) -> std::io::Result<impl Port + use<>> {
+        let acceptor = tokio_rustls::TlsAcceptor::from(self.world.server(name).unwrap());
+        acceptor.accept(self.server.accept().await?.0).await
+    }
+}
+
+fn get(host: &str, extra: &str) -> String {
+    format!("GET / HTTP/1.1\r\nhost: {host}\r\n{extra}\r\n")
+}
+
+fn post(host: &str, extra: &str) -> String {
+    format!("POST /v1/messages HTTP/1.1\r\nhost: {host}\r\nx-api-key: {PLACEHOLDER}\r\n{extra}\r\n")
+}

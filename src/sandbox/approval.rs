@@ -1,0 +1,74 @@
+//! The refusals that wait for the user's answer.
+
+use super::access::Sources;
+use super::control::Call;
+use super::{Environment, Sandbox, block_on};
+use crate::error::hinted;
+use crate::policy::{Effect, PolicyFile};
+use crate::proxy::{Summary, Waiting};
+use crate::stored::Format;
+use anyhow::Result;
+use aws_lc_rs::digest::{SHA256, digest};
+
+pub struct Approval {
+    /// It follows from what is wanted, so a guest cannot have an answer land on something else.
+    pub id: String,
+    pub sandbox: Sandbox,
+    pub waiting: Waiting,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, clap::ValueEnum)]
+pub enum Choice {
+    /// Allow the next connection that wants it
+    #[value(alias = "allow-once")]
+    Once,
+    /// Allow it for this sandbox
+    #[value(alias = "allow")]
+    Sandbox,
+    /// Allow it for all sandboxes, for good
+    #[value(alias = "global")]
+    Always,
+    /// Deny it for this sandbox, so that it does not ask again
+    Deny,
+    /// Take it off the list
+    Dismiss,
+}
+
+impl Environment<'_> {
+    /// The newest first.
+    pub fn approvals(&self, sandbox: &Sandbox) -> Result<Vec<Approval>> {
+        let (waiting, spec) = (self.store.network_log(&sandbox.name)?.waiting, sandbox.spec()?);
+        if waiting.is_empty() {
+            return Ok(Vec::new());
+        }
+        let policy =
+            Sources::of(&self.home, sandbox, &spec)?.policy(Some(&spec), &self.registries_of(sandbox)?, &[])?;
+        let approval = |waiting: Waiting| {
+            let id =
+                hex::encode(&digest(&SHA256, format!("{} {}", sandbox.name, waiting.wanted).as_bytes()).as_ref()[..8]);
+            Approval { id, sandbox: sandbox.clone(), waiting }
+        };
+        Ok(waiting.into_iter().rev().filter(|waiting| waiting.wanted.is_open(&policy)).map(approval).collect())
+    }
+
+    pub fn answer(&self, approval: &Approval, choice: Choice) -> Result<()> {
+        let (sandbox, wanted) = (&approval.sandbox, approval.waiting.wanted.clone());
+        match choice {
+            Choice::Sandbox => PolicyFile::add(&sandbox.policy_path(), &[wanted.entry(Effect::Allow)])?,
+            Choice::Always => PolicyFile::add(&self.home.policy(), &[wanted.entry(Effect::Allow)])?,
+            Choice::Deny => PolicyFile::add(&sandbox.policy_path(), &[wanted.entry(Effect::Deny)])?,
+            Choice::Once if !sandbox.is_running() => {
+                return Err(hinted(format!("{} is not running", sandbox.name), format!("sbx start {}", sandbox.name)));
+            }
+            Choice::Once | Choice::Dismiss => {}
+        }
+        if sandbox.is_running() {
+            return block_on(async {
+                sandbox.call(Call::Settle { wanted, allow_once: choice == Choice::Once }).await?.0.map(drop)
+            });
+        }
+        let mut log = Summary::load(&sandbox.log_path())?.unwrap_or_default();
+        log.waiting.retain(|row| row.wanted != wanted);
+        log.save(&sandbox.log_path())
+    }
+}

@@ -1,0 +1,151 @@
+//! Decides which secrets a sandbox has.
+
+use super::Spec;
+use super::access::Sources;
+use crate::kit::{Auth, Kit};
+use crate::policy::{Effect, Target};
+use crate::registry::Registries;
+use crate::secret::oauth::{self, Login};
+use crate::secret::{Exported, Grant, Record, Secret, Service, Source, Store, Surroundings, Value};
+use serde::{Deserialize, Serialize};
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use url::Url;
+
+/// What a command hands to a supervisor from its own environment. It is never stored.
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub struct Handover {
+    /// By service.
+    keys: BTreeMap<String, Exported>,
+    logins: BTreeMap<Url, Secret>,
+    pub surroundings: Surroundings,
+    pub ssh_agent: Option<PathBuf>,
+}
+
+impl Handover {
+    /// `written` are the registries of the user's settings.
+    pub fn gather(spec: &Spec, written: &Registries, in_use: &Registries) -> Self {
+        let shares = spec.direct_shares();
+        let surroundings =
+            Surroundings::of_this_process(&Vec::from_iter(shares.iter().map(|share| Path::new(&share.host))));
+        let key = |service: &Service| {
+            let exported = service.exported(&spec.variable_for(service)).ok()?;
+            (exported.key.is_some() && exported.route == spec.route(service)).then(|| (service.name.clone(), exported))
+        };
+        Self {
+            keys: Service::all().iter().filter_map(key).collect(),
+            logins: written
+                .logins(in_use)
+                .into_iter()
+                .filter_map(|(url, login)| Some((url, Secret::new(&login).ok()?)))
+                .collect(),
+            ssh_agent: surroundings.get("SSH_AUTH_SOCK").map(Into::into),
+            surroundings,
+        }
+    }
+
+    /// A later command with fewer variables, such as one that git runs, takes nothing away.
+    pub fn update(&mut self, newer: Self) {
+        self.keys.extend(newer.keys);
+        self.logins.extend(newer.logins);
+        (self.surroundings, self.ssh_agent) = (newer.surroundings, newer.ssh_agent.or(self.ssh_agent.take()));
+    }
+}
+
+impl Spec {
+    /// This process's variables, with those that lead to `service` as `-e` has them.
+    pub(super) fn variable_for(&self, service: &Service) -> impl Fn(&str) -> Option<String> {
+        move |name| {
+            self.env.get(name).filter(|_| service.is_route_variable(name)).cloned().or_else(|| std::env::var(name).ok())
+        }
+    }
+}
+
+/// All that a sandbox's secrets can come from.
+pub struct Keyring<'a> {
+    pub spec: &'a Spec,
+    pub sources: &'a Sources,
+    pub handover: &'a Handover,
+    /// Each with its folder: the sandbox's own, and then that of all.
+    pub stores: [(&'a Store, &'a Path); 2],
+}
+
+impl Keyring<'_> {
+    fn stored(&self, name: &str, stores: usize) -> Option<(&Record, &Path)> {
+        self.stores[..stores].iter().find_map(|(store, folder)| Some((store.secrets.get(name)?, *folder)))
+    }
+
+    /// A key that merely happens to be exported is not spent by every sandbox: only where the user has named its service for this one.
+    fn is_named(&self, service: &Service, grant: &Grant) -> bool {
+        let entries =
+            self.sources.own.entries.iter().filter(|entry| entry.effect == Effect::Allow && !entry.has_expired());
+        let whole = entries.filter(|entry| entry.paths.is_empty() && !matches!(entry.network, Target::Group(_)));
+        let mut hosts = whole.flat_map(|entry| entry.rules("", &|_| Vec::new())).map(|rule| rule.hosts);
+        hosts.any(|hosts| {
+            hosts.exact().is_some_and(|(host, port)| {
+                grant.reaches(&crate::policy::Destination { host: host.clone(), port: port.unwrap_or(443) })
+            })
+        }) || self.sources.project.widening.secrets.iter().any(|name| name.trim().eq_ignore_ascii_case(&service.name))
+    }
+
+    /// The sandbox's own key comes first. An exported one comes last, unless it came with its own server.
+    fn of_service(&self, service: &Service, is_agents: bool) -> Option<Grant> {
+        let route = self.spec.route(service);
+        let make = |source| service.grant(&route, source);
+        let stored = |stores| {
+            self.stored(&service.name, stores).map(|(record, folder)| record.grant(&service.name, folder, make))
+        };
+        let exported = self.handover.keys.get(&service.name).filter(|exported| exported.route == route);
+        let exported = exported.and_then(|exported| exported.key.clone()).map(|key| make(Source::Value(key)));
+        let exported = exported.filter(|grant| is_agents || self.is_named(service, grant));
+        let found = match (route.is_token, &route.gateway) {
+            (true, _) => stored(1).or(exported),
+            (false, Some(_)) => stored(1).or(exported).or_else(|| stored(2)),
+            (false, None) => stored(2).or(exported),
+        };
+        found.or_else(|| is_agents.then(|| make(Source::Missing))).filter(|_| !service.hosts_on(&route).is_empty())
+    }
+
+    /// The agent's login, if it is one that the host keeps, and the same as a grant.
+    pub fn oauth(&self, kit: &Kit) -> Option<(Option<&Login>, Grant)> {
+        let credentials = kit.auth.as_ref().filter(|_| self.spec.auth_mode() == Some(Auth::Oauth))?;
+        let (name, hosts) = (oauth::name_for(&credentials.service), &credentials.oauth.as_ref()?.provider.hosts);
+        let make = |source| Grant::bearer(&name, hosts.clone(), source);
+        Some(match self.stored(&name, 2) {
+            Some((record @ Record { value: Value::Oauth(login), .. }, folder)) => {
+                (Some(login), record.grant(&name, folder, make))
+            }
+            _ => (None, make(Source::Missing)),
+        })
+    }
+
+    pub fn grants(&self, kit: &Kit) -> Vec<Arc<Grant>> {
+        let (mode, mut grants) = (self.spec.auth_mode(), Vec::from_iter(self.oauth(kit).map(|(_, grant)| grant)));
+        for service in Service::all() {
+            let is_agents = kit.service(mode) == Some(&service.name);
+            if if is_agents {
+                matches!(mode, Some(Auth::Key | Auth::Bedrock))
+            } else {
+                !self.spec.untrusted && kit.service(None) != Some(&service.name)
+            } {
+                grants.extend(self.of_service(service, is_agents));
+            }
+        }
+        if !self.spec.untrusted {
+            let by_name =
+                BTreeMap::from_iter(self.stores.iter().rev().flat_map(|(store, folder)| {
+                    store.secrets.iter().map(move |(name, record)| (name, (record, folder)))
+                }));
+            for (name, (record, folder)) in by_name {
+                let custom = record
+                    .custom
+                    .iter()
+                    .filter(|custom| custom.file.as_ref().is_none_or(|file| self.spec.place_of(file).is_some()));
+                grants.extend(custom.map(|custom| record.grant(name, folder, |source| custom.grant(name, source))));
+            }
+            grants.extend(self.handover.logins.iter().filter_map(|(url, login)| Grant::login(url, login.clone())));
+        }
+        grants.into_iter().map(Into::into).collect()
+    }
+}

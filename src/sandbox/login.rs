@@ -1,0 +1,73 @@
+//! Logs in to an agent's service from the host, so that the tokens never enter a guest.
+
+use super::{Environment, block_on};
+use crate::error::{Hinted, hinted};
+use crate::kit::Kit;
+use crate::proxy::{Access, Authority, Proxy};
+use crate::secret::oauth::{self, Attempt, Provider};
+use crate::secret::{Service, Shelf, Value};
+use anyhow::{Context, Result};
+use http_body_util::Full;
+use hyper_util::rt::TokioIo;
+use std::net::Ipv4Addr;
+use std::sync::Arc;
+use std::time::Duration;
+use tokio::net::TcpListener;
+use tokio::sync::mpsc;
+
+const PATIENCE: Duration = Duration::from_secs(600);
+
+fn provider_of(service: &Service) -> Result<Provider> {
+    let all = Kit::names().filter_map(|name| Kit::find(name).ok()?.auth).filter(|auth| auth.service == service.name);
+    all.into_iter().find_map(|auth| Some(auth.oauth?.provider)).ok_or_else(|| {
+        hinted(
+            format!("sbx keeps no login for {}", service.name),
+            "store a key, or log in inside the sandbox with `--auth login`",
+        )
+    })
+}
+
+/// Answers the browser until it has come back about `attempt`.
+async fn await_code(listener: TcpListener, attempt: Arc<Attempt>) -> Result<String> {
+    let (found, mut codes) = mpsc::unbounded_channel();
+    loop {
+        let (browser, _) = tokio::select! {
+            Some(code) = codes.recv() => return code,
+            accepted = listener.accept() => accepted?,
+        };
+        let (attempt, found) = (attempt.clone(), found.clone());
+        tokio::spawn(async move {
+            let code = std::sync::Mutex::new(None);
+            let service = hyper::service::service_fn(async |request: hyper::Request<_>| {
+                let answer = attempt.code(request.uri().query().unwrap_or_default());
+                let (status, text) = if answer.is_some() { (200, "You can go back to sbx.\n") } else { (404, "") };
+                *code.lock().unwrap_or_else(std::sync::PoisonError::into_inner) = answer;
+                hyper::Response::builder().status(status).body(Full::new(text.as_bytes()))
+            });
+            let _ = hyper::server::conn::http1::Builder::new()
+                .keep_alive(false)
+                .serve_connection(TokioIo::new(browser), service)
+                .await;
+            code.into_inner().ok().flatten().map(|code| found.send(code))
+        });
+    }
+}
+
+impl Environment<'_> {
+    pub fn log_in(&self, service: &Service, shelf: &Shelf) -> Result<Value> {
+        let provider = provider_of(service)?;
+        let (attempt, port) = (Arc::new(Attempt::begin(&provider)?), provider.redirect_url.port().unwrap_or(80));
+        let access = Access { redirects: self.config.add_host.clone(), ..Access::default() };
+        let proxy = Proxy::fixed(access, Authority::temporary()?, &crate::roots::load()?)?;
+        let code = block_on(async {
+            let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, port))
+                .await
+                .with_context(|| format!("cannot listen on port {port}"));
+            let listener = listener.hint("end the other login that is waiting there")?;
+            self.progress.notice(&format!("to log in, open this in a browser on this computer:\n{}", attempt.url()));
+            let code = tokio::time::timeout(PATIENCE, await_code(listener, attempt.clone())).await;
+            code.map_err(|_| hinted("nobody logged in for ten minutes", "run the command again"))?
+        })?;
+        attempt.finish(&code, shelf, &oauth::name_for(&service.name), &|url, form| block_on(proxy.post_form(url, form)))
+    }
+}

@@ -1,0 +1,69 @@
+//! `sbx.toml`, its set-up phase, and the SSH agent.
+
+use crate::mock::Mock;
+use crate::rig::Rig;
+use std::io::{Read, Write};
+use std::os::unix::net::UnixListener;
+
+const FILE: &str = r#"
+allow_network = ["allowed.test"]
+deny_network = ["denied.test"]
+env = ["FROM_PROJECT=1"]
+
+[setup]
+allow_network = ["other.test"]
+commands = ["curl -fsS https://other.test/echo?ran >> ~/set-up", "setsid curl -sN https://other.test/events >~/events 2>&1 & until test -s ~/events; do sleep 0.2; done"]
+"#;
+
+/// It has one key, and says yes to whatever else it is asked.
+fn ssh_agent(rig: &mut Rig) {
+    let (path, key) = (rig.root.join("agent.sock"), [&b"\0\0\0\x0bssh-ed25519\0\0\0\x20"[..], &[9; 32]].concat());
+    let (listener, list) =
+        (UnixListener::bind(&path).unwrap(), [&b"\x0c\0\0\0\x01\0\0\0\x33"[..], &key, b"\0\0\0\x04mine"].concat());
+    rig.env.push(("SSH_AUTH_SOCK", path.to_str().unwrap().into()));
+    std::thread::spawn(move || {
+        for mut client in listener.incoming().flatten() {
+            let mut message = [0; 4096];
+            while let Ok(5..) = client.read(&mut message) {
+                let answer = if message[4] == 11 { &list[..] } else { &[6] };
+                client.write_all(&[&(answer.len() as u32).to_be_bytes(), answer].concat()).unwrap();
+            }
+        }
+    });
+}
+
+#[test]
+fn a_project_narrows_at_once_and_widens_once_it_is_trusted() {
+    let mut rig = Rig::new();
+    let mock = Mock::start(&mut rig, "true");
+    ssh_agent(&mut rig);
+    rig.write("sbx.toml", "\ndeny_network = ['a b']");
+    rig.line("create shell").fails(1, &["sbx.toml, line 2"]);
+    rig.write("sbx.toml", FILE);
+    rig.line("policy allow network denied.test").ok();
+    let checks =
+        || ["allowed.test", "denied.test"].map(|host| rig.line(&format!("policy check network {host}")).status);
+    assert_eq!(checks(), [1, 1]);
+    assert!(rig.line("trust").ok().contains("at set-up, allow other.test"));
+    assert_eq!(checks(), [0, 1]);
+
+    rig.line(&format!("create shell --name box -m 512m {}", mock.flags())).ok();
+    assert_eq!(rig.sh("cat ~/set-up; echo $FROM_PROJECT").ok(), "ran  01\n");
+    crate::rig::eventually("the set-up's connection is cut", || rig.sh("pgrep -x curl").status == 1);
+    let statuses =
+        || ["allowed", "other", "denied", "unlisted"].map(|name| rig.curl(&format!("https://{name}.test/echo")));
+    assert_eq!(statuses(), ["200", "403", "403", "403"]);
+
+    rig.write("sbx.toml", "allow_network = ['allowed.test', 'unlisted.test']");
+    rig.line("create shell").fails(0, &["sbx trust", "allow unlisted.test", "no longer: deny denied.test"]);
+    assert_eq!(statuses(), ["403"; 4]);
+    rig.line("trust").ok();
+    assert_eq!(statuses(), ["200", "403", "200", "200"]);
+
+    let ssh_add =
+        |flag: &str| rig.sh(&format!("SSH_AUTH_SOCK=${{SSH_AUTH_SOCK:-/run/sbx-ssh-agent.sock}} ssh-add {flag}"));
+    assert_eq!(ssh_add("-l").status, 1);
+    rig.line("create shell --ssh-agent").ok();
+    assert!(ssh_add("-l").ok().contains("mine (ED25519)"));
+    assert_eq!(ssh_add("-D").status, 1);
+}

@@ -1,0 +1,136 @@
+//! What the mock answers: a model, a git server, a package index, a login server, and an echo.
+
+use crate::mock::{KEY, Seen};
+use crate::model;
+use base64::Engine;
+use base64::prelude::{BASE64_STANDARD, BASE64_URL_SAFE_NO_PAD};
+use bytes::Bytes;
+use futures_util::{StreamExt, stream};
+use http_body_util::combinators::UnsyncBoxBody;
+use http_body_util::{BodyExt, Full, StreamBody};
+use hyper::body::{Frame, Incoming};
+use hyper::http::request::Parts;
+use hyper::{Request, Response};
+use serde_json::{Value, json};
+use std::convert::Infallible;
+use std::io::Write;
+use std::path::PathBuf;
+use std::process::{Command, Stdio};
+use std::sync::{Arc, Mutex};
+
+type Answer = Response<UnsyncBoxBody<Bytes, Infallible>>;
+
+pub struct World {
+    pub command: &'static str,
+    /// It holds `git/`, with bare repositories, and `project/index/`, with wheels.
+    pub root: PathBuf,
+    pub log: Mutex<Vec<Seen>>,
+    pub release: tokio::sync::Notify,
+}
+
+pub fn basic(user: &str) -> String {
+    format!("Basic {}", BASE64_STANDARD.encode(format!("{user}:{KEY}")))
+}
+
+fn reply(status: u16, kind: &str, body: impl Into<Bytes>) -> Answer {
+    Response::builder().status(status).header("content-type", kind).body(Full::new(body.into()).boxed_unsync()).unwrap()
+}
+
+fn events(events: Vec<Value>) -> Answer {
+    let event = |event: &Value| format!("event: {}\ndata: {event}\n\n", event["type"].as_str().unwrap());
+    reply(200, "text/event-stream", String::from_iter(events.iter().map(event)))
+}
+
+fn header<'a>(head: &'a Parts, name: &str) -> &'a str {
+    head.headers.get(name).map_or("", |value| value.to_str().unwrap())
+}
+
+/// The real `git http-backend`.
+fn git(world: &World, head: &Parts, body: Bytes) -> Answer {
+    let mut backend = Command::new("git");
+    backend.arg("http-backend").env("GIT_PROJECT_ROOT", world.root.join("git")).envs([
+        ("GIT_HTTP_EXPORT_ALL", "1"),
+        ("REMOTE_USER", "test"),
+        ("REQUEST_METHOD", head.method.as_str()),
+        ("PATH_INFO", head.uri.path()),
+        ("QUERY_STRING", head.uri.query().unwrap_or_default()),
+        ("CONTENT_TYPE", header(head, "content-type")),
+        ("HTTP_CONTENT_ENCODING", header(head, "content-encoding")),
+        ("GIT_PROTOCOL", header(head, "git-protocol")),
+    ]);
+    let mut backend = backend.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
+    let mut input = backend.stdin.take().unwrap();
+    std::thread::spawn(move || input.write_all(&body));
+    let output = backend.wait_with_output().unwrap().stdout;
+    let end = memchr::memmem::find(&output, b"\r\n\r\n").unwrap();
+    let kind = str::from_utf8(&output[..end]).unwrap().lines().find_map(|line| line.strip_prefix("Content-Type: "));
+    reply(200, kind.unwrap_or_default(), output[end + 4..].to_vec())
+}
+
+/// A login's first token has run out by the time that it is used, and a refresh token works once.
+fn tokens(world: &World, form: &str) -> Answer {
+    let claims = json!({ "email": "test@example.com", "https://api.openai.com/auth": { "chatgpt_plan_type": "plus", "chatgpt_account_id": "a1" } });
+    let identity = format!("e30.{}.c2ln", BASE64_URL_SAFE_NO_PAD.encode(claims.to_string()));
+    let tokens = match world.log.lock().unwrap().iter().filter(|seen| seen.target == "/oauth/token").count() {
+        0 if form.contains("code=the-code") => {
+            json!({ "access_token": "stale", "refresh_token": format!("first-{KEY}"), "expires_in": 0, "id_token": identity })
+        }
+        1 if form.contains(&format!("refresh_token=first-{KEY}")) => {
+            json!({ "access_token": KEY, "refresh_token": format!("next-{KEY}"), "expires_in": 3600 })
+        }
+        _ => return reply(400, "text/plain", ""),
+    };
+    reply(200, "application/json", tokens.to_string())
+}
+
+fn route(world: &Arc<World>, head: &Parts, body: Bytes, credential: &str) -> Answer {
+    let (path, count) = (head.uri.path(), world.log.lock().unwrap().len());
+    let json = || {
+        let unpacked = ruzstd::decoding::StreamingDecoder::new(&body[..])
+            .ok()
+            .and_then(|plain| serde_json::from_reader(plain).ok());
+        unpacked.unwrap_or_else(|| serde_json::from_slice::<Value>(&body).unwrap_or_default())
+    };
+    match path {
+        _ if path.starts_with("/echo") => {
+            reply(200, "text/plain", format!("{} {credential} {}", head.uri.query().unwrap_or_default(), body.len()))
+        }
+        "/events" => {
+            let world = world.clone();
+            let second = stream::once(async move { (world.release.notified().await, "data: two\n\n").1 });
+            let frames = stream::iter(["data: one\n\n"]).chain(second).map(|text| Ok(Frame::data(text.into())));
+            reply(200, "text/event-stream", "").map(|_| StreamBody::new(frames).boxed_unsync())
+        }
+        "/release" => {
+            world.release.notify_one();
+            reply(200, "text/plain", "")
+        }
+        "/oauth/token" => tokens(world, &String::from_utf8_lossy(&body)),
+        _ if path.contains(".git/") && credential == basic("x-access-token") => git(world, head, body),
+        "/simple/private/" if credential == basic("builder") => {
+            reply(200, "text/html", r#"<a href="/files/private-1.0-py3-none-any.whl">a</a>"#)
+        }
+        _ if path.starts_with("/simple/") && credential == basic("builder") => reply(404, "text/plain", ""),
+        _ if let Some(file) = path.strip_prefix("/files/").filter(|_| credential == basic("builder")) => {
+            reply(200, "application/zip", std::fs::read(world.root.join("project/index").join(file)).unwrap())
+        }
+        _ if credential.trim_start_matches("Bearer ") != KEY => reply(401, "text/plain", ""),
+        _ if path.ends_with("/v1/messages") => events(model::messages(&json(), world.command, count)),
+        _ if path.ends_with("/responses") => events(model::responses(&json(), world.command, count)),
+        "/backend-api/wham/accounts/check" => reply(200, "application/json", r#"{"accounts":[{"id":"a1"}]}"#),
+        _ if path.starts_with("/repos/") || path == "/graphql" => {
+            reply(200, "application/json", r#"{"node_id":"R_1"}"#)
+        }
+        _ => reply(404, "text/plain", ""),
+    }
+}
+
+pub async fn answer(request: Request<Incoming>, world: Arc<World>) -> hyper::Result<Answer> {
+    let (head, body) = request.into_parts();
+    let credential = format!("{}{}", header(&head, "x-api-key"), header(&head, "authorization"));
+    let answer = route(&world, &head, body.collect().await?.to_bytes(), &credential);
+    let (host, target) =
+        (head.uri.host().unwrap_or(header(&head, "host")).into(), head.uri.path_and_query().unwrap().to_string());
+    world.log.lock().unwrap().push(Seen { host, target, credential, status: answer.status().as_u16() });
+    Ok(answer)
+}
