@@ -17,6 +17,7 @@ use std::sync::Arc;
 
 /// The refs of one push may take this much: some ten thousand of them.
 const MAX_COMMANDS: usize = 1 << 20;
+const PUSH_RESULT: &str = "application/x-git-receive-pack-result";
 
 pub struct Exchange<'a> {
     pub(super) session: &'a Session,
@@ -223,13 +224,17 @@ impl<'a> Exchange<'a> {
         (is_git && matches!(failure, Failure::Denied(_)) && self.request.target.ends_with("/git-receive-pack"))
             .then_some(())?;
         self.read_commands().await.ok()?;
+        // Before a large push, git tries an empty one. It shows the reason only if the real one is refused.
+        if self.body.as_ref() == b"0000" {
+            return Some(typed("", PUSH_RESULT));
+        }
         let Start::Whole(commands) = Commands::parse(self.body.as_ref()) else { return None };
         let subject = Subject { destination: &self.session.destination, request: Some(&self.request) };
         let remedy = self.session.proxy.sandbox.as_deref().and_then(|sandbox| failure.remedy(subject, sandbox));
         let remedy = remedy.map(|command| format!("; the user can run `{command}`")).unwrap_or_default();
         let report = commands.rejection(&format!("Blocked by network policy: {}{remedy}", failure.reason()?))?;
         self.body.drain().await;
-        Some(typed(report, "application/x-git-receive-pack-result"))
+        Some(typed(report, PUSH_RESULT))
     }
 }
 

@@ -121,7 +121,11 @@ impl Session {
     pub async fn serve(mut self, client: impl Port, version: Version) -> Result<()> {
         self.version = version;
         let (session, client) = (Arc::new(self), TokioIo::new(client));
-        let service = hyper::service::service_fn(move |request| session.clone().answer(request));
+        let service = hyper::service::service_fn(move |request: hyper::Request<Incoming>| {
+            let (is_head, answer) = (request.method() == hyper::Method::HEAD, session.clone().answer(request));
+            // Over HTTP/2, hyper would send the body of an answer of our own, and the client would see a broken stream.
+            async move { answer.await.map(|response| if is_head { response.map(|_| Body::default()) } else { response }) }
+        });
         if version == Version::One {
             let mut http = http1::Builder::new();
             http.preserve_header_case(true).auto_date_header(false).half_close(true).max_buf_size(MAX_HEAD);

@@ -6,10 +6,10 @@ use crate::rig::{self, Rig};
 const MANY: &str = r#"
 import resource, socket, sys, time
 resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
-address, held = (socket.gethostbyname("unlisted.test"), 80), []
+address, held = (socket.gethostbyname("allowed.test"), 80), []
 for _ in range(1500 if sys.argv[1:] else 1000):
     client = socket.create_connection(address)
-    client.sendall(b"GET /echo HTTP/1.1\r\nhost: unlisted.test\r\n\r\n")
+    client.sendall(b"GET /echo HTTP/1.1\r\nhost: allowed.test\r\n\r\n")
     if sys.argv[1:]:
         held.append(client)
     else:

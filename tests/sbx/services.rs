@@ -117,7 +117,11 @@ fn route(world: &Arc<World>, head: &Parts, body: Bytes, credential: &str) -> Ans
         _ if credential.trim_start_matches("Bearer ") != KEY => reply(401, "text/plain", ""),
         _ if path.ends_with("/v1/messages") => events(model::messages(&json(), world.command, count)),
         _ if path.ends_with("/responses") => events(model::responses(&json(), world.command, count)),
-        "/backend-api/wham/accounts/check" => reply(200, "application/json", r#"{"accounts":[{"id":"a1"}]}"#),
+        "/backend-api/wham/accounts/check" => reply(
+            200,
+            "application/json",
+            r#"{"accounts":[{"id":"a1","workspace_backend_origin":"https://chatgpt.com","account_routing_override":"NO_CONSTRAINT"}]}"#,
+        ),
         _ if path.starts_with("/repos/") || path == "/graphql" => {
             reply(200, "application/json", r#"{"node_id":"R_1"}"#)
         }
@@ -132,5 +136,5 @@ pub async fn answer(request: Request<Incoming>, world: Arc<World>) -> hyper::Res
     let (host, target) =
         (head.uri.host().unwrap_or(header(&head, "host")).into(), head.uri.path_and_query().unwrap().to_string());
     world.log.lock().unwrap().push(Seen { host, target, credential, status: answer.status().as_u16() });
-    Ok(answer)
+    Ok(if head.method == "HEAD" { answer.map(|_| UnsyncBoxBody::default()) } else { answer })
 }

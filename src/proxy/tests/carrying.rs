@@ -135,6 +135,8 @@ async fn grpc_keeps_http2_and_its_trailers_on_a_host_with_a_secret() {
     assert!(answer.trailers().unwrap()["grpc-message"] != KEY);
     let message = answer.to_bytes();
     assert!(message.len() == KEY.len() && message != KEY);
+    let refused = sender.send_request(hyper::Request::head("https://b.test/").body(whole("")).unwrap()).await.unwrap();
+    assert!(refused.into_body().collect().await.unwrap().to_bytes().is_empty());
     assert_eq!(sender.send_request(call("b.test")).await.unwrap().status(), 403);
 }
 
