@@ -2,6 +2,7 @@
 
 use crate::home::Home;
 use crate::kit::Auth;
+use crate::moment::Span;
 use crate::policy::{Push, Target};
 use crate::proxy::Redirect;
 use crate::publish::Publish;
@@ -24,6 +25,16 @@ pub struct Config {
     pub cpus: Option<u32>,
     #[serde(deserialize_with = "Size::setting")]
     pub memory: Option<Size>,
+    #[serde(deserialize_with = "Size::setting")]
+    pub disk: Option<Size>,
+    #[serde(alias = "max-write", deserialize_with = "Size::setting")]
+    pub max_write: Option<Size>,
+    #[serde(alias = "max-upload", deserialize_with = "Size::setting")]
+    pub max_upload: Option<Size>,
+    pub timeout: Option<Span>,
+    pub idle: Option<Span>,
+    pub cold: bool,
+    pub template: Option<String>,
     #[serde(deserialize_with = "text::word")]
     pub backend: Option<Choice>,
     #[serde(deserialize_with = "text::word")]

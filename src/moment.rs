@@ -23,6 +23,13 @@ impl Moment {
         Self(SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_secs())
     }
 
+    /// Reads one from a file. TOML has a type for them, which serde sees as a table of one.
+    pub fn setting<'de, D: serde::Deserializer<'de>>(input: D) -> Result<Option<Self>, D::Error> {
+        let value: serde_json::Value = serde::Deserialize::deserialize(input)?;
+        let text = value.as_object().and_then(|table| table.values().next()).unwrap_or(&value);
+        serde::Deserialize::deserialize(text).map_err(serde::de::Error::custom)
+    }
+
     /// At least that long from now.
     pub fn after(span: Span) -> Self {
         Self(Self::now().0 + span.0.min(CENTURY).as_secs() + 1)

@@ -21,6 +21,13 @@ impl Size {
         Self(count << 20)
     }
 
+    /// To three digits or so, for a table.
+    pub fn rounded(self) -> String {
+        let (letter, shift) = UNITS.into_iter().find(|(_, shift)| self.0 >> shift > 0).unwrap_or(("K", 10));
+        let number = self.0 as f64 / (1u64 << shift) as f64;
+        format!("{number:.digits$}{letter}iB", digits = usize::from(number < 100.0))
+    }
+
     pub const fn as_mib(self) -> u64 {
         self.0 >> 20
     }

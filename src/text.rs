@@ -26,7 +26,9 @@ pub fn read(path: &Path) -> Result<Option<String>> {
 
 /// Parses TOML. An error names `origin` and the line.
 pub fn parse_toml<T: DeserializeOwned>(text: &str, origin: impl std::fmt::Display) -> Result<T> {
-    toml::from_str(text).map_err(|error| {
+    // Or a string of several lines would keep them.
+    let text = text.replace("\r\n", "\n");
+    toml::from_str(&text).map_err(|error| {
         let before = error.span().and_then(|span| text.get(..span.start)).unwrap_or_default();
         let line = before.matches('\n').count() + 1;
         hinted(format!("{origin}, line {line}: {}", error.message()), format!("correct that line of {origin}"))

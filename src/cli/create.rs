@@ -1,9 +1,10 @@
 use super::{Ui, parse};
 use crate::kit::{Auth, Kit};
+use crate::moment::Span;
 use crate::policy::{Entry, PolicyFile, Push, Target};
 use crate::proxy::Redirect;
 use crate::publish::Publish;
-use crate::sandbox::{Environment, GuardWishes, Name, Obtained, Purpose, Wishes, env};
+use crate::sandbox::{Environment, GuardWishes, Limits, Name, Obtained, Purpose, Wishes, check_disk_size, env};
 use crate::size::Size;
 use crate::vm::Choice;
 use anyhow::Result;
@@ -12,6 +13,7 @@ use clap::builder::{PossibleValue, StringValueParser, TypedValueParser};
 use std::path::{Path, PathBuf};
 
 const WORKSPACE: &str = "Workspace";
+const LIMITS: &str = "Limits";
 const NETWORK: &str = "Network";
 
 /// Create and start a sandbox without running its agent, and print its name
@@ -19,7 +21,7 @@ const NETWORK: &str = "Network";
 #[group(id = "sandbox")]
 pub struct Args {
     /// The agent, or the name of a sandbox
-    #[arg(value_parser = Agents, required_unless_present = "name")]
+    #[arg(value_parser = Agents, required_unless_present_any = ["name", "from"])]
     agent: Option<String>,
     /// Folders to share, as HOST[:TARGET][:ro]. The first is the working folder, or with --clone, may be a URL [default: .]
     #[arg(value_name = "PATH", value_hint = ValueHint::DirPath)]
@@ -37,11 +39,38 @@ pub struct Args {
     #[arg(long, value_name = "FILE")]
     env_file: Vec<PathBuf>,
     /// [default: half of this computer's, at least 2]
-    #[arg(long, value_name = "N")]
+    #[arg(long, value_name = "N", help_heading = LIMITS)]
     cpus: Option<u32>,
     /// Such as 4g [default: a quarter of this computer's, from 2g to 8g]
-    #[arg(short, long, value_name = "SIZE", value_parser = parse::<Size>)]
+    #[arg(short, long, value_name = "SIZE", value_parser = parse::<Size>, help_heading = LIMITS)]
     memory: Option<Size>,
+    /// The guest's own disk. It can be grown later [default: 20g]
+    #[arg(long, value_name = "SIZE", value_parser = parse::<Size>, help_heading = LIMITS)]
+    disk: Option<Size>,
+    /// Stop the sandbox this long after each run begins. 0 is never
+    #[arg(long, value_name = "TIME", value_parser = parse::<Span>, help_heading = LIMITS)]
+    timeout: Option<Span>,
+    /// Pause it once nobody has used it for this long. 0 is never [default: 30m]
+    #[arg(long, value_name = "TIME", value_parser = parse::<Span>, help_heading = LIMITS)]
+    idle: Option<Span>,
+    /// The most that it may ever write to shared folders
+    #[arg(long, value_name = "SIZE", value_parser = parse::<Size>, help_heading = LIMITS)]
+    max_write: Option<Size>,
+    /// The most that it may ever send to the network
+    #[arg(long, value_name = "SIZE", value_parser = parse::<Size>, help_heading = LIMITS)]
+    max_upload: Option<Size>,
+    /// A note on the sandbox, for `sbx ls --label`
+    #[arg(long, value_name = "KEY=VALUE", value_parser = super::ls::label)]
+    label: Vec<(String, String)>,
+    /// Make a new sandbox from this snapshot, running programs and all
+    #[arg(long, value_name = "SNAPSHOT", value_parser = parse::<Name>, conflicts_with = "template")]
+    from: Option<Name>,
+    /// Start with the tools of this template
+    #[arg(short, long, value_parser = parse::<Name>)]
+    template: Option<Name>,
+    /// Boot the guest, instead of restoring one that has booted
+    #[arg(long)]
+    cold: bool,
     /// What runs the VM [default: $SBX_BACKEND, or auto]
     #[arg(long, ignore_case = true)]
     backend: Option<Choice>,
@@ -132,12 +161,13 @@ impl TypedValueParser for Agents {
 }
 
 impl Args {
-    pub fn obtain(self, environment: &Environment<'_>, purpose: Purpose) -> Result<Obtained> {
+    pub fn obtain(self, environment: &Environment<'_>, purpose: Purpose, is_detached: bool) -> Result<Obtained> {
         let agent = match (self.agent, &self.name) {
-            (None, Some(name)) => environment.store.get(name)?.spec()?.agent,
+            (None, Some(name)) if self.from.is_none() => environment.store.get(name)?.spec()?.agent,
             (agent, _) => agent.unwrap_or_default(),
         };
         environment.backend.set(self.backend.or(environment.backend.get()));
+        environment.is_cold.set(self.cold);
         let mut rules =
             self.policy.map(|name| PolicyFile::named(&name, Path::new(""))).transpose()?.unwrap_or_default();
         rules.entries.extend(Entry::list(&self.allow_network, &self.allow_push, &self.deny_network));
@@ -149,6 +179,17 @@ impl Args {
             env: env::collect(&self.env_file, &self.env)?,
             cpus: self.cpus,
             memory: self.memory,
+            disk: self.disk.map(check_disk_size).transpose()?,
+            limits: Limits {
+                timeout: self.timeout,
+                idle: self.idle,
+                max_write: self.max_write,
+                max_upload: self.max_upload,
+            },
+            labels: self.label,
+            snapshot: self.from,
+            template: self.template,
+            is_detached,
             auth: self.auth,
             rules,
             untrusted: self.untrusted,
@@ -172,5 +213,5 @@ impl Args {
 }
 
 pub fn run(ui: &Ui, environment: &Environment<'_>, args: Args) -> Result<u8> {
-    ui.line(args.obtain(environment, Purpose::Create)?.sandbox.name).map(|()| 0)
+    ui.line(args.obtain(environment, Purpose::Create, false)?.sandbox.name).map(|()| 0)
 }

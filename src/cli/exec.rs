@@ -1,7 +1,8 @@
 use super::parse;
 use super::terminal::{self, Input};
 use crate::protocol::Exec;
-use crate::sandbox::{self, Environment, Name, env};
+use crate::sandbox::jobs::Manner;
+use crate::sandbox::{self, Command, Environment, Name, env};
 use anyhow::Result;
 use std::io::{IsTerminal, stderr, stdin, stdout};
 use std::path::PathBuf;
@@ -49,13 +50,12 @@ pub fn run(environment: &Environment<'_>, args: Args) -> Result<u8> {
         Args { interactive: true, .. } => Input::Always,
         _ => Input::IfPiped,
     };
-    let exec = Exec {
-        command: args.command,
-        env: variables,
-        user: args.user,
-        folder: args.workdir,
-        terminal: None,
-        detach: args.detach,
+    let exec = Exec { command: args.command, env: variables, user: args.user, folder: args.workdir, terminal: None };
+    let exec = terminal::with_terminal(exec, input == Input::Terminal || args.tty);
+    let command = if args.detach {
+        Command::Job(exec, Manner { is_detached: true, is_agent: false })
+    } else {
+        Command::Tied(exec)
     };
-    terminal::attach(environment, &sandbox, exec, input)
+    terminal::attach(environment, &sandbox, command, input)
 }

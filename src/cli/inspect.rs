@@ -2,7 +2,7 @@ use super::{Ui, parse};
 use crate::confine::Landlock;
 use crate::kit::Auth;
 use crate::publish::Publish;
-use crate::sandbox::{Name, Pids, Sandbox, Status};
+use crate::sandbox::{Environment, Limit, Limits, Name, Pids, Sandbox, Status};
 use crate::size::Size;
 use crate::workspace::Share;
 use anyhow::Result;
@@ -25,6 +25,15 @@ pub struct Description {
     pub name: Name,
     pub agent: String,
     pub status: &'static str,
+    /// The command of its newest detached run, and once that has ended, its status.
+    pub detached: Option<Vec<String>>,
+    pub exit_status: Option<u8>,
+    pub approvals_waiting: usize,
+    pub labels: BTreeMap<String, String>,
+    template: Option<Name>,
+    disk: Size,
+    limits: Limits,
+    pub limits_reached: Vec<Limit>,
     pub workspaces: Vec<String>,
     /// `direct` or `clone`.
     pub mode: &'static str,
@@ -62,12 +71,22 @@ fn ports<S: serde::Serializer>(ports: &[Publish], output: S) -> Result<S::Ok, S:
 
 impl Description {
     /// Without a `status`, it is as the files have it.
-    pub fn of(sandbox: &Sandbox, status: Option<Status>) -> Result<Self> {
-        let (spec, run) = (sandbox.spec()?, sandbox.run());
+    pub fn of(sandbox: &Sandbox, status: Option<Status>, environment: Option<&Environment<'_>>) -> Result<Self> {
+        let (spec, run, job) = (sandbox.spec()?, sandbox.run(), sandbox.detached_job()?);
         let address = spec.clone.as_ref().and_then(|cloning| cloning.address()).map(ToString::to_string);
         Ok(Self {
             name: sandbox.name.clone(),
-            status: if sandbox.is_running() { "running" } else { "stopped" },
+            status: sandbox.state(),
+            exit_status: job.as_ref().and_then(|job| job.status),
+            detached: job.map(|job| job.command),
+            approvals_waiting: environment
+                .and_then(|environment| environment.approvals(sandbox).ok())
+                .map_or(0, |all| all.len()),
+            labels: spec.labels.clone(),
+            template: spec.template.clone(),
+            disk: sandbox.disk_size(),
+            limits: spec.limits,
+            limits_reached: sandbox.usage()?.reached,
             workspaces: address.into_iter().chain(spec.workspaces.iter().map(Share::to_string)).collect(),
             mode: if spec.clone.is_some() { "clone" } else { "direct" },
             guard: spec.guard.guard,
@@ -96,7 +115,7 @@ impl Description {
 
 pub fn run(ui: &Ui, args: Args) -> Result<u8> {
     let sandbox = super::store()?.get(&args.name)?;
-    let it = Description::of(&sandbox, sandbox.status())?;
+    let it = Description::of(&sandbox, sandbox.status(), Environment::load(ui).ok().as_ref())?;
     if args.json {
         return ui.json(&it).map(|()| 0);
     }
@@ -104,6 +123,14 @@ pub fn run(ui: &Ui, args: Args) -> Result<u8> {
     let pids = it.pids.map(|pids| {
         format!("supervisor {}{}{}", pids.supervisor, pid("VM", pids.vm), pid("file server", pids.file_server))
     });
+    let Limits { timeout, idle, max_write, max_upload } = it.limits;
+    let times = [("timeout", timeout), ("idle", idle)].map(|(flag, time)| (flag, time.map(|time| time.to_string())));
+    let limits = [
+        times,
+        [("max-write", max_write), ("max-upload", max_upload)]
+            .map(|(flag, size)| (flag, size.map(|size| size.to_string()))),
+    ]
+    .concat();
     let rows = [
         ("name", it.name.to_string()),
         ("agent", it.agent),
@@ -118,7 +145,16 @@ pub fn run(ui: &Ui, args: Args) -> Result<u8> {
                 if it.untrusted { ", untrusted" } else { "" }
             ),
         ),
-        ("size", format!("{} CPUs, {}", it.cpus, it.memory)),
+        ("size", format!("{} CPUs, {}, a disk of {}", it.cpus, it.memory, it.disk)),
+        (
+            "limits",
+            Vec::from_iter(limits.into_iter().filter_map(|(flag, value)| Some(format!("--{flag} {}", value?))))
+                .join(" "),
+        ),
+        ("detached", it.detached.map(|command| command.join(" ")).unwrap_or_default()),
+        ("exit status", it.exit_status.map(|status| status.to_string()).unwrap_or_default()),
+        ("template", it.template.map(|name| name.to_string()).unwrap_or_default()),
+        ("labels", Vec::from_iter(it.labels.iter().map(|(key, value)| format!("{key}={value}"))).join(", ")),
         ("backend", it.backend.into()),
         ("confinement", it.landlock.describe().into()),
         ("auth", it.auth.unwrap_or_default().into()),

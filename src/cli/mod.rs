@@ -1,30 +1,41 @@
 //! The command line: one file per command, and the only place that prints.
 
 mod apply;
+mod attach;
 mod completion;
 mod cp;
 mod create;
+mod df;
 mod diff;
 mod doctor;
 mod exec;
 mod fetch;
+mod fork;
 mod inspect;
+mod logs;
 mod ls;
 mod patch;
+mod pause;
 mod policy;
 mod port;
 mod prepare;
+mod prune;
 mod rm;
 mod run;
 mod secret;
+mod shelf;
+mod snapshot;
 mod start;
+mod stats;
 mod stop;
 mod summary;
+mod template;
 mod terminal;
 mod trust;
 mod ui;
 mod undo;
 mod version;
+mod wait;
 
 #[cfg(any(test, feature = "fuzz"))]
 pub use terminal::filter::Filter;
@@ -53,11 +64,19 @@ enum Command {
     Run(run::Args),
     Create(create::Args),
     Exec(exec::Args),
+    Attach(attach::Args),
+    Logs(logs::Args),
+    Wait(wait::Args),
     #[command(alias = "list")]
     Ls(ls::Args),
     Inspect(inspect::Args),
     Start(start::Args),
     Stop(stop::Args),
+    Pause(pause::Pause),
+    Resume(pause::Resume),
+    Fork(fork::Args),
+    Snapshot(snapshot::Args),
+    Template(template::Args),
     #[command(alias = "remove")]
     Rm(rm::Args),
     Diff(diff::Args),
@@ -72,6 +91,9 @@ enum Command {
     #[command(alias = "ports")]
     Port(port::Args),
     Trust(trust::Args),
+    Stats(stats::Args),
+    Df(df::Args),
+    Prune(prune::Args),
     Prepare(prepare::Args),
     Doctor(doctor::Args),
     Completion(completion::Args),
@@ -84,7 +106,7 @@ pub fn main() -> ExitCode {
         supervisor::main();
         return ExitCode::SUCCESS;
     }
-    let (ui, runs_a_command) = (Ui::new(), first == "run" || first == "exec");
+    let (ui, runs_a_command) = (Ui::new(), first == "run" || first == "exec" || first == "attach");
     let status = match Cli::try_parse() {
         Ok(cli) => dispatch(&ui, cli.command).unwrap_or_else(|error| match error.is::<ui::ReaderLeft>() {
             true => terminal::BROKEN_PIPE,
@@ -107,6 +129,17 @@ fn dispatch(ui: &Ui, command: Command) -> Result<u8> {
         Command::Run(args) => run::run(ui, &environment()?, args),
         Command::Create(args) => create::run(ui, &environment()?, args),
         Command::Exec(args) => exec::run(&environment()?, args),
+        Command::Attach(args) => attach::run(&environment()?, args),
+        Command::Logs(args) => logs::run(&environment()?, args),
+        Command::Wait(args) => wait::run(ui, &environment()?, args),
+        Command::Pause(args) => pause::pause(ui, args),
+        Command::Resume(args) => pause::resume(ui, &environment()?, args),
+        Command::Fork(args) => fork::run(ui, &environment()?, args),
+        Command::Snapshot(args) => snapshot::run(ui, &environment()?, args),
+        Command::Template(args) => template::run(ui, &environment()?, args),
+        Command::Stats(args) => stats::run(ui, args),
+        Command::Df(args) => df::run(ui, &environment()?, args),
+        Command::Prune(args) => prune::run(ui, &environment()?, args),
         Command::Ls(args) => ls::run(ui, args),
         Command::Inspect(args) => inspect::run(ui, args),
         Command::Start(args) => start::run(ui, &environment()?, args),
@@ -140,6 +173,14 @@ fn parse<T: FromStr<Err = anyhow::Error>>(text: &str) -> Result<T, String> {
 /// Looking and stopping need no settings, so a broken `config.toml` does not get in their way.
 fn store() -> Result<crate::sandbox::Store> {
     Ok(crate::sandbox::Store::new(&crate::home::Home::locate()?))
+}
+
+/// Refuses to cut off an attached command, unless that is `forced`.
+fn check_unused(sandbox: &Sandbox, forced: bool, hint: &str) -> Result<()> {
+    if !forced && sandbox.attached().is_some_and(|count| count > 0) {
+        return Err(crate::error::hinted(format!("{} is in use", sandbox.name), hint));
+    }
+    Ok(())
 }
 
 /// Does `work` to each, and prints the names for which it succeeded. One failure does not stop the rest.

@@ -10,11 +10,17 @@ pub struct Args {
     /// [default: only the base image]
     #[arg(value_name = "AGENT", value_parser = super::create::Agents)]
     agents: Vec<String>,
+    /// Build the kernel, the base and the agents that you have anew. Existing sandboxes keep theirs
+    #[arg(long)]
+    update: bool,
 }
 
 pub fn run(ui: &Ui, environment: &Environment<'_>, args: Args) -> Result<u8> {
-    let kits = args.agents.iter().map(|name| Kit::find(name)).collect::<Result<Vec<_>>>()?;
+    let mut kits = args.agents.iter().map(|name| Kit::find(name)).collect::<Result<Vec<_>>>()?;
     environment.prepare_backend()?;
+    if args.update {
+        kits.extend(environment.update_base()?);
+    }
     environment.prepare_base()?;
     kits.iter().try_for_each(|kit| environment.prepare(kit).map(drop))?;
     ui.notice(&format!("ready, in {}", environment.home.cache.display()));

@@ -27,8 +27,14 @@ pub fn run(ui: &Ui, args: Args) -> Result<u8> {
         return Ok(1);
     }
     super::for_each(ui, &names, |sandbox| {
-        if !args.force && sandbox.attached().is_some_and(|count| count > 0) {
-            return Err(hinted(format!("{} is in use", sandbox.name), format!("sbx rm -f {}", sandbox.name)));
+        super::check_unused(sandbox, args.force, &format!("sbx rm -f {}", sandbox.name))?;
+        if !args.force
+            && sandbox.detached_job().ok().flatten().is_some_and(|job| job.status.is_none() && job.manner.is_agent)
+        {
+            return Err(hinted(
+                format!("{} has a detached run that has not ended", sandbox.name),
+                format!("`sbx wait {0}`, or `sbx rm -f {0}`", sandbox.name),
+            ));
         }
         if !args.force {
             Environment::load(ui)?.save_work(sandbox)?;

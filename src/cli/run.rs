@@ -4,7 +4,8 @@ use crate::kit::Kit;
 use crate::moment::Moment;
 use crate::progress::Progress;
 use crate::protocol::Exec;
-use crate::sandbox::{Environment, Obtained, Purpose, Urgency};
+use crate::sandbox::jobs::Manner;
+use crate::sandbox::{Command, Environment, Obtained, Purpose, Urgency};
 use anyhow::Result;
 use std::io::{IsTerminal, stdin, stdout};
 
@@ -14,6 +15,9 @@ use std::io::{IsTerminal, stdin, stdout};
 pub struct Args {
     #[command(flatten)]
     sandbox: super::create::Args,
+    /// Leave the agent running, and print the sandbox's name. See `sbx logs`, `sbx wait` and `sbx attach`
+    #[arg(short, long, conflicts_with = "rm")]
+    detach: bool,
     /// Added to the agent's command
     #[arg(last = true, value_name = "ARGS")]
     arguments: Vec<String>,
@@ -21,16 +25,32 @@ pub struct Args {
 
 pub fn run(ui: &Ui, environment: &Environment<'_>, args: Args) -> Result<u8> {
     let has_terminal = stdin().is_terminal() && stdout().is_terminal();
-    let purpose = if has_terminal { Purpose::RunOnTerminal } else { Purpose::RunUnattended };
-    let Obtained { sandbox, spec, tokens, owner } = args.sandbox.obtain(environment, purpose)?;
+    let purpose = if has_terminal && !args.detach { Purpose::RunOnTerminal } else { Purpose::RunUnattended };
+    let Obtained { sandbox, spec, tokens, owner } = args.sandbox.obtain(environment, purpose, args.detach)?;
+    let (is_plain, manner) = (args.arguments.is_empty(), Manner { is_detached: args.detach, is_agent: true });
     let exec = Exec {
         command: [Kit::find(&spec.agent)?.command(spec.mode()), args.arguments].concat(),
         env: tokens,
         ..Exec::default()
     };
+    // With no task to do, an agent waits for someone to attach.
+    let exec = terminal::with_terminal(exec, has_terminal || (args.detach && is_plain));
+    if args.detach {
+        let status = terminal::attach(environment, &sandbox, Command::Job(exec, manner), Input::None)?;
+        return ui.line(&sandbox.name).map(|()| status);
+    }
+    let unattended = if has_terminal && is_plain { super::attach::unattended(&sandbox)? } else { None };
+    let command = match unattended {
+        Some(job) => {
+            ui.notice(&format!("back at what has been running since {}", job.started));
+            Command::Running(job.number)
+        }
+        None if has_terminal && owner.is_none() => Command::Job(exec, manner),
+        None => Command::Tied(exec),
+    };
     let started = Moment::now().to_string();
     let status =
-        terminal::attach(environment, &sandbox, exec, if has_terminal { Input::Terminal } else { Input::IfPiped });
+        terminal::attach(environment, &sandbox, command, if has_terminal { Input::Terminal } else { Input::IfPiped });
     // The command's own status matters more than a report about it.
     let _ = summary::show(ui, environment, &sandbox, &spec, &started, owner.is_some());
     match owner.as_ref().filter(|_| sandbox.folder.exists()).map(|_| environment.save_work(&sandbox)) {

@@ -3,13 +3,26 @@
 use super::Ui;
 use super::diff::{self, Row};
 use crate::progress::Progress;
-use crate::sandbox::{Environment, Sandbox, Spec};
+use crate::sandbox::{Environment, Limit, Sandbox, Spec};
 use crate::text::count;
 use crate::workspace::changes::Runs;
 use anyhow::Result;
 
 fn some_of(names: impl Iterator<Item = String>) -> Option<String> {
     crate::text::some_of(names, 5)
+}
+
+/// Names each limit that the sandbox has reached, with those that its guest has `reported`.
+pub fn report_limits(progress: &dyn Progress, sandbox: &Sandbox, mut reported: Vec<Limit>) -> Vec<Limit> {
+    let Ok(spec) = sandbox.spec() else { return Vec::new() };
+    if spec.limits.max_write.or(spec.limits.max_upload).is_some() {
+        sandbox.measure();
+    }
+    let reached = sandbox.usage().unwrap_or_default().reached;
+    reported.retain(|limit| !reached.contains(limit));
+    reported.extend(reached);
+    reported.iter().for_each(|limit| progress.notice(&sandbox.explain(*limit, &spec)));
+    reported
 }
 
 /// `started` is in RFC 3339. A sandbox that `is_leaving` can take no more commands.

@@ -28,7 +28,7 @@ const FILE_SERVER: &[c_long] = &[
 ];
 
 /// It opens nothing.
-const MONITOR: &[c_long] = &[SYS_memfd_create];
+const MONITOR: &[c_long] = &[];
 
 /// It also has to load itself and its firmware.
 #[rustfmt::skip]

@@ -7,6 +7,7 @@ use rustix::mount::{MountFlags, mount};
 use rustix::process::{Resource, Rlimit, setrlimit};
 use rustix::time::{ClockId, Timespec, clock_settime};
 use std::fs::{self, File};
+use std::io::Write;
 use std::os::fd::OwnedFd;
 use std::path::Path;
 use std::time::{Duration, SystemTime};
@@ -26,7 +27,7 @@ pub fn stage_one() -> Result<()> {
         ("tmpfs", "/dev/shm", c"mode=1777"),
         ("proc", "/proc", c""),
         ("sysfs", "/sys", c""),
-        ("cgroup2", "/sys/fs/cgroup", c""),
+        ("cgroup2", "/sys/fs/cgroup", c"favordynmods"),
         ("tmpfs", "/run", c"mode=755"),
         ("tmpfs", "/run/lock", c"mode=1777"),
     ] {
@@ -39,6 +40,7 @@ pub fn stage_one() -> Result<()> {
     for (key, value) in SYSCTLS {
         fs::write(format!("/proc/sys/{key}"), value).with_context(|| format!("cannot set {key}"))?;
     }
+    super::group::create().context("cannot make the control group")?;
     setrlimit(Resource::Nofile, Rlimit { current: Some(65536), maximum: Some(1 << 20) })?;
     rustix::process::umask(rustix::fs::Mode::from_raw_mode(0o022));
 
@@ -70,9 +72,15 @@ pub fn open_port() -> Result<OwnedFd> {
     bail!("the VM has no port named {PORT_NAME}")
 }
 
+#[allow(unsafe_code)]
 pub fn take_identity(identity: &Identity) -> Result<()> {
+    const RNDRESEEDCRNG: rustix::ioctl::Opcode = rustix::ioctl::opcode::none(b'R', 7);
     set_clock(identity.clock)?;
-    fs::write("/dev/urandom", identity.entropy)?;
+    let mut pool = File::options().write(true).open("/dev/urandom")?;
+    pool.write_all(&identity.entropy)?;
+    // Or guests that were restored from one memory would give the same bytes for a minute.
+    // SAFETY: RNDRESEEDCRNG takes no argument.
+    unsafe { rustix::ioctl::ioctl(&pool, rustix::ioctl::NoArg::<RNDRESEEDCRNG>::new()) }.context("cannot reseed")?;
     Ok(rustix::system::sethostname(identity.hostname.as_bytes())?)
 }
 

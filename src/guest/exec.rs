@@ -1,10 +1,10 @@
 //! Carries one command's input, output, signals and status over its stream.
 
-use super::children::Children;
+use super::children::{Child, Children};
 use super::fd::Fd;
-use super::spawn::{self, Ends, NotRun};
+use super::spawn::{self, Ends};
 use crate::protocol::Exec;
-use crate::protocol::channel::Stream;
+use crate::protocol::channel::{Port, Stream};
 use crate::protocol::frame::{Frame, MAX_PAYLOAD};
 use anyhow::Result;
 use rustix::process::{Pid, Signal, kill_process_group};
@@ -19,14 +19,13 @@ const LINGER: Duration = Duration::from_millis(300);
 const HANG_UP_GRACE: Duration = Duration::from_secs(3);
 
 pub async fn serve(children: &Children, request: Exec, mut stream: Stream) -> Result<()> {
-    let (child, Ends { input, output, errors, terminal }) = match spawn::start(children, &request) {
-        Ok(_) if request.detach => return Ok(Frame::Exit(0).write(&mut stream).await?),
-        Ok(started) => started,
-        Err(error) => {
-            let status = error.downcast_ref::<NotRun>().map_or(125, |error| error.status);
-            return Ok(Frame::Failed(status, format!("{error:#}")).write(&mut stream).await?);
-        }
-    };
+    match spawn::start(children, &request) {
+        Ok(started) => carry(started, stream).await,
+        Err(error) => Ok(spawn::failure(&error).write(&mut stream).await?),
+    }
+}
+
+pub async fn carry((child, Ends { input, output, errors, terminal }): (Child, Ends), stream: impl Port) -> Result<()> {
     let (from_host, mut to_host) = tokio::io::split(stream);
     let (frames, mut outgoing) = mpsc::channel::<Frame>(2);
     // Bounded by the input window, which the host keeps to.
@@ -41,7 +40,11 @@ pub async fn serve(children: &Children, request: Exec, mut stream: Stream) -> Re
             pump(errors, Frame::ErrorOutput, &frames, status.clone(), keep_open),
         );
         let code = status.clone().wait_for(Option::is_some).await.map(|code| *code);
-        let _ = frames.send(Frame::Exit(code.ok().flatten().unwrap_or(255))).await;
+        let code = code.ok().flatten().unwrap_or(255);
+        let shortages = if code == 0 { Vec::new() } else { super::group::shortages() };
+        for frame in shortages.into_iter().map(Frame::Lacked).chain([Frame::Exit(code)]) {
+            let _ = frames.send(frame).await;
+        }
     };
     let deliver = async {
         while let Some(frame) = outgoing.recv().await {

@@ -8,7 +8,9 @@ mod dns;
 mod exec;
 mod fd;
 mod files;
+mod group;
 mod guest_only;
+mod jobs;
 mod network;
 mod replay;
 mod root;
@@ -20,14 +22,19 @@ mod trust;
 mod users;
 
 use crate::protocol::channel::{Channel, Stream};
+use crate::protocol::restart::Line;
 use crate::protocol::{self, Identity, Reply, Request};
 use anyhow::{Context, Result};
 use children::Children;
 use std::process::ExitCode;
 use std::sync::{Arc, OnceLock};
+use tokio::sync::watch;
 
 struct Init {
-    channel: Channel,
+    line: Line<fd::Fd>,
+    /// It is a new one after each restore.
+    channel: watch::Sender<Channel>,
+    jobs: jobs::Jobs,
     children: Arc<Children>,
     disk: OnceLock<root::Disk>,
 }
@@ -45,11 +52,21 @@ fn run() -> Result<()> {
     // One thread: it starts sooner, and nothing can reap a child before its parent has asked for it.
     tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(async {
         let network = network::Network::prepare().context("cannot set up the network")?;
-        let (channel, mut requests) = Channel::to_host(fd::Fd::new(boot::open_port()?)?).await?;
-        tokio::spawn(network.serve(channel.clone()));
-        let init = Arc::new(Init { channel, children: Children::reap()?, disk: OnceLock::new() });
-        while let Some(stream) = requests.recv().await {
-            tokio::spawn(answer(init.clone(), stream));
+        let mut line = Line::new(fd::Fd::new(boot::open_port()?)?);
+        let (channel, mut requests) = Channel::to_host(line.clone()).await?;
+        let (channel, jobs, children) = (watch::Sender::new(channel), jobs::Jobs::default(), Children::reap()?);
+        tokio::spawn(network.serve(channel.subscribe()));
+        let init = Arc::new(Init { line: line.clone(), channel, jobs, children, disk: OnceLock::new() });
+        loop {
+            while let Some(stream) = requests.recv().await {
+                tokio::spawn(answer(init.clone(), stream));
+            }
+            if !line.restart().await.unwrap_or(false) {
+                break;
+            }
+            let channel;
+            (channel, requests) = Channel::to_host(line.clone()).await?;
+            init.channel.send_replace(channel);
         }
         // The host is gone, and with it any use for this guest.
         init.power_off().await
@@ -59,6 +76,10 @@ fn run() -> Result<()> {
 async fn answer(init: Arc<Init>, mut stream: Stream) -> Result<()> {
     let result = match protocol::receive(&mut stream, protocol::MAX_REQUEST).await? {
         Request::Exec(request) => return exec::serve(&init.children, request, stream).await,
+        Request::Launch(job, request) => return init.jobs.launch(&init.children, job, request, stream).await,
+        Request::Follow { job, seen } => return init.jobs.follow(job, seen, stream).await,
+        Request::Freeze => group::freeze().await,
+        Request::Thaw(identity) => init.thaw(identity.as_ref()),
         Request::Connect(port) => return network::bring_in(port, stream).await,
         Request::Start(identity) => init.stage_two(&identity).await,
         Request::Edit(edits) => edits.iter().try_for_each(files::apply),
@@ -76,20 +97,29 @@ async fn answer(init: Arc<Init>, mut stream: Stream) -> Result<()> {
 impl Init {
     async fn stage_two(&self, identity: &Identity) -> Result<()> {
         boot::take_identity(identity)?;
-        let _ = self.disk.set(root::switch(identity.root, &self.children).await?);
-        // A guest whose disk is full must still start, so that its user can clear it.
-        let edits = identity
-            .files
-            .iter()
-            .map(files::apply)
-            .chain([trust::install(&identity.roots), network::offer_ssh_agent(self.channel.clone())]);
-        for error in edits.filter_map(Result::err) {
-            eprintln!("sbx init: {error:#}");
-        }
+        let _ = self.disk.set(root::switch(identity.root, identity.disk, &self.children).await?);
+        self.settle_in(identity);
+        network::offer_ssh_agent(self.channel.subscribe())?;
         root::mount_shares(&identity.mounts)
     }
 
+    fn thaw(&self, identity: Option<&Identity>) -> Result<()> {
+        if let Some(identity) = identity {
+            boot::take_identity(identity)?;
+            self.settle_in(identity);
+        }
+        Ok(group::thaw()?)
+    }
+
+    fn settle_in(&self, identity: &Identity) {
+        self.line.expect(identity.token);
+        // A guest whose disk is full must still start, so that its user can clear it.
+        let edits = identity.files.iter().map(files::apply).chain([trust::install(&identity.roots)]);
+        edits.filter_map(Result::err).for_each(|error| eprintln!("sbx init: {error:#}"));
+    }
+
     async fn power_off(&self) -> Result<()> {
+        let _ = group::thaw();
         self.children.end_all().await;
         rustix::fs::sync();
         if let Some(disk) = self.disk.get() {

@@ -8,6 +8,7 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use std::os::unix::fs::PermissionsExt;
 use std::time::Duration;
 use tokio::net::{TcpListener, TcpStream, UdpSocket, UnixListener};
+use tokio::sync::watch;
 
 pub struct Network {
     dns: UdpSocket,
@@ -24,7 +25,7 @@ impl Network {
         Ok(Self { dns: dns.try_into()?, caught: caught.try_into()?, _steering: steering })
     }
 
-    pub async fn serve(self, channel: Channel) {
+    pub async fn serve(self, channel: watch::Receiver<Channel>) {
         let (mut names, mut packet) = (Names::default(), [0; 1500]);
         loop {
             tokio::select! {
@@ -40,7 +41,7 @@ impl Network {
                             IpAddr::V6(address) => address.to_string(),
                         };
                         let _ = client.set_nodelay(true);
-                        tokio::spawn(carry(channel.clone(), Wish::Connect { host, port: dialled.port() }, client));
+                        tokio::spawn(carry(channel.borrow().clone(), Wish::Connect { host, port: dialled.port() }, client));
                     }
                     Err(_) => tokio::time::sleep(Duration::from_millis(50)).await,
                 },
@@ -55,14 +56,14 @@ async fn carry(channel: Channel, wish: Wish, client: impl Port) -> Result<()> {
     Ok(relay::join(client, stream).await?)
 }
 
-pub fn offer_ssh_agent(channel: Channel) -> Result<()> {
+pub fn offer_ssh_agent(channel: watch::Receiver<Channel>) -> Result<()> {
     let _ = std::fs::remove_file(SSH_AGENT_SOCKET);
     let listener = UnixListener::bind(SSH_AGENT_SOCKET)?;
     std::fs::set_permissions(SSH_AGENT_SOCKET, PermissionsExt::from_mode(0o666))?;
     tokio::spawn(async move {
         loop {
             match listener.accept().await {
-                Ok((client, _)) => drop(tokio::spawn(carry(channel.clone(), Wish::SshAgent, client))),
+                Ok((client, _)) => drop(tokio::spawn(carry(channel.borrow().clone(), Wish::SshAgent, client))),
                 Err(_) => tokio::time::sleep(Duration::from_millis(50)).await,
             }
         }

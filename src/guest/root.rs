@@ -1,7 +1,7 @@
 //! Builds the root file system from the three disks, and mounts the shares in it.
 
 use super::children::Children;
-use crate::protocol::{AGENT_HOME, Mount, Root, SHARES_TAG};
+use crate::protocol::{AGENT_HOME, DiskWork, Mount, Root, SHARES_TAG};
 use anyhow::{Context, Result, ensure};
 use rustix::mount::{MountFlags, UnmountFlags, mount, mount_bind, mount_move, mount_remount, unmount};
 use std::ffi::CStr;
@@ -17,6 +17,16 @@ const WRITABLE: &str = "/dev/vdc";
 pub struct Disk(File);
 
 impl Disk {
+    #[allow(unsafe_code)]
+    fn grow(&self) -> Result<()> {
+        const EXT4_IOC_RESIZE_FS: rustix::ioctl::Opcode = rustix::ioctl::opcode::write::<u64>(b'f', 16);
+        let blocks = rustix::fs::seek(File::open(WRITABLE)?, rustix::fs::SeekFrom::End(0))?
+            / rustix::fs::fstatvfs(&self.0)?.f_bsize;
+        // SAFETY: the call reads one 64-bit count of blocks.
+        unsafe { rustix::ioctl::ioctl(&self.0, rustix::ioctl::Setter::<EXT4_IOC_RESIZE_FS, u64>::new(blocks)) }
+            .context("cannot grow the disk")
+    }
+
     /// Leaves the journal empty, as unmounting would: a layer is later mounted read-only.
     #[allow(unsafe_code)]
     pub fn freeze(&self) -> Result<()> {
@@ -32,10 +42,12 @@ fn mount_new(source: &str, target: &str, kind: &str, flags: MountFlags, options:
     mount(source, target, kind, flags, options).with_context(|| format!("cannot mount {source} as {kind}"))
 }
 
-pub async fn switch(root: Root, children: &Children) -> Result<Disk> {
+pub async fn switch(root: Root, work: Option<DiskWork>, children: &Children) -> Result<Disk> {
     mount_new(BASE, "/base", "erofs", MountFlags::RDONLY, c"")?;
-    if root == Root::NewBase {
-        format(children).await?;
+    let blank = [(LAYER, root == Root::NewBase), (WRITABLE, root == Root::NewBase || work == Some(DiskWork::Format))];
+    for (disk, _) in blank.into_iter().filter(|(_, is_blank)| *is_blank) {
+        let options = ["-qF", "-t", "ext4", "-m", "1", "-E", "assume_storage_prezeroed=1,nodiscard", disk];
+        run_from_base(children, "mke2fs", &options).await?;
     }
     mount_new(WRITABLE, "/disk", "ext4", MountFlags::NOATIME, c"discard,noinit_itable")?;
     fs::create_dir_all("/disk/upper")?;
@@ -56,19 +68,18 @@ pub async fn switch(root: Root, children: &Children) -> Result<Disk> {
     mount_move(".", "/")?;
     std::os::unix::fs::chroot(".")?;
     std::env::set_current_dir("/")?;
+    if work == Some(DiskWork::Grow) {
+        disk.grow()?;
+    }
     Ok(disk)
 }
 
-/// Formats the two blank disks with the base image's own `mke2fs`.
-async fn format(children: &Children) -> Result<()> {
+async fn run_from_base(children: &Children, program: &str, arguments: &[&str]) -> Result<()> {
     mount_bind("/dev", "/base/dev")?;
-    for disk in [LAYER, WRITABLE] {
-        let mut command = Command::new("/usr/sbin/mke2fs");
-        command.args(["-qF", "-t", "ext4", "-m", "1", "-E", "assume_storage_prezeroed=1,nodiscard", disk]);
-        super::spawn::inside(command.env_clear().stdin(Stdio::null()), c"/base");
-        let status = children.spawn(&mut command).context("cannot run mke2fs")?.status.await?;
-        ensure!(status == 0, "mke2fs failed with status {status}");
-    }
+    let mut command = Command::new(format!("/usr/sbin/{program}"));
+    super::spawn::inside(command.args(arguments).env_clear().stdin(Stdio::null()), c"/base");
+    let status = children.spawn(&mut command).with_context(|| format!("cannot run {program}"))?.status.await?;
+    ensure!(status == 0, "{program} failed with status {status}");
     Ok(unmount("/base/dev", UnmountFlags::empty())?)
 }
 

@@ -1,8 +1,9 @@
-//! Starts one command as a user, on a terminal, on pipes or on nothing.
+//! Starts one command as a user, on a terminal or on pipes.
 
 use super::children::{Child, Children};
 use super::fd::Fd;
 use super::users::User;
+use crate::protocol::frame::Frame;
 use crate::protocol::{AGENT_USER, Exec, WindowSize};
 use anyhow::{Context, Result, ensure};
 use rustix::fs::{Gid, Uid};
@@ -12,12 +13,11 @@ use std::ffi::CStr;
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::process::CommandExt;
-use std::process::{Command, Stdio};
+use std::process::Command;
 
 const SYSTEM_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 
 /// Our ends of a command's standard streams.
-#[derive(Default)]
 pub struct Ends {
     pub input: Option<Fd>,
     pub output: Option<Fd>,
@@ -27,8 +27,8 @@ pub struct Ends {
 
 /// The program itself could not be run, as opposed to sbx failing to set it up.
 #[derive(Debug)]
-pub struct NotRun {
-    pub status: u8,
+struct NotRun {
+    status: u8,
     reason: String,
 }
 
@@ -39,6 +39,11 @@ impl std::fmt::Display for NotRun {
 }
 
 impl std::error::Error for NotRun {}
+
+/// The frame for an error of [`start`].
+pub fn failure(error: &anyhow::Error) -> Frame {
+    Frame::Failed(error.downcast_ref::<NotRun>().map_or(125, |error| error.status), format!("{error:#}"))
+}
 
 pub fn start(children: &Children, request: &Exec) -> Result<(Child, Ends)> {
     let user = User::find(request.user.as_deref().unwrap_or(AGENT_USER))?;
@@ -51,10 +56,6 @@ pub fn start(children: &Children, request: &Exec) -> Result<(Child, Ends)> {
     command.envs([("HOME", &user.home), ("USER", &user.name), ("LOGNAME", &user.name), ("SHELL", &user.shell)]);
     command.env("PATH", format!("{}/.local/bin:{SYSTEM_PATH}", user.home)).envs(&request.env);
     let ends = match request.terminal {
-        _ if request.detach => {
-            command.stdin(Stdio::null()).stdout(Stdio::null()).stderr(Stdio::null());
-            Ends::default()
-        }
         Some(size) => on_terminal(&mut command, &user, size)?,
         None => on_pipes(&mut command, &user)?,
     };
@@ -105,6 +106,7 @@ fn become_user(command: &mut Command, user: &User, take_terminal: bool) {
     let (uid, gid) = (Uid::from_raw_unchecked(user.uid), Gid::from_raw_unchecked(user.gid));
     let groups: Vec<Gid> = user.groups.iter().map(|&group| Gid::from_raw_unchecked(group)).collect();
     let prepare = move || {
+        super::group::join();
         rustix::process::setsid()?;
         if take_terminal {
             rustix::process::ioctl_tiocsctty(rustix::stdio::stdin())?;

@@ -72,6 +72,23 @@ pub fn build(modules: &Path) -> Result<File> {
     Ok(cpio.file)
 }
 
+/// Tells this build of sbx from any other. A saved guest has its own as init, and speaks only that one's protocol.
+pub fn build_id() -> Result<String> {
+    let file = File::open("/proc/self/exe")?;
+    let (stamp, data) = (file.metadata()?, &ReadCache::new(file));
+    let header = elf::FileHeader64::<Endianness>::parse(data)?;
+    let endian = header.endian()?;
+    for segment in header.program_headers(endian, data)? {
+        let Some(mut notes) = segment.notes(endian, data)? else { continue };
+        while let Some(note) = notes.next()? {
+            if note.name() == elf::ELF_NOTE_GNU && note.n_type(endian) == elf::NT_GNU_BUILD_ID {
+                return Ok(hex::encode(note.desc()));
+            }
+        }
+    }
+    Ok(format!("{} {:?}", stamp.len(), stamp.modified()?))
+}
+
 /// How much of an executable is ever loaded, which leaves out its symbols, and its dynamic loader.
 fn inspect(path: &Path) -> Result<(u64, Option<PathBuf>)> {
     let data = &ReadCache::new(File::open(path)?);

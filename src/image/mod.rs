@@ -14,6 +14,7 @@ pub mod sparse;
 mod tree;
 
 pub use debian::{Archive, sources as apt_sources};
+pub use download::sha256;
 
 use crate::progress::Progress;
 use crate::registry::Registries;
@@ -102,8 +103,24 @@ impl Cache {
         Self(folder.into())
     }
 
+    /// Each update makes a new one, since sandboxes may lead to the old one by name.
+    fn generation(&self, offset: u32) -> Base {
+        let start = format!("base-{}-", digest(&[RECIPE, rootfs::PACKAGES, SETUP_SCRIPT]));
+        let names = fs::read_dir(&self.0)
+            .into_iter()
+            .flatten()
+            .flatten()
+            .filter_map(|entry| entry.file_name().into_string().ok());
+        let newest = names.filter_map(|name| name.strip_prefix(&start)?.parse::<u32>().ok()).max().unwrap_or(1);
+        Base(self.0.join(format!("{start}{}", newest.saturating_add(offset))))
+    }
+
     pub fn base(&self) -> Base {
-        Base(self.0.join(format!("base-{}", digest(&[RECIPE, rootfs::PACKAGES, SETUP_SCRIPT]))))
+        self.generation(0)
+    }
+
+    pub fn next_base(&self) -> Base {
+        self.generation(self.base().0.exists().into())
     }
 
     /// The folder of the layer that `script` makes on that base.

@@ -1,26 +1,62 @@
-//! Copies a disk image without filling its holes.
+//! Copies disks and memory without filling their holes.
 
 use anyhow::{Context, Result};
 use rustix::fs::{SeekFrom, seek};
 use std::fs::File;
 use std::io::{self, Read};
+use std::ops::Range;
+use std::os::unix::fs::FileExt;
 use std::path::Path;
+
+/// A run of zeros that is shorter is not worth a hole.
+const GRAIN: usize = 16 << 10;
+
+fn each_extent(source: &File, mut work: impl FnMut(Range<u64>) -> io::Result<()>) -> io::Result<()> {
+    let mut end = 0;
+    loop {
+        let start = match seek(source, SeekFrom::Data(end)) {
+            Err(rustix::io::Errno::NXIO) => return Ok(()),
+            other => other?,
+        };
+        end = seek(source, SeekFrom::Hole(start))?;
+        work(start..end)?;
+    }
+}
+
+/// `target` is as long as `source`, and all holes. Where the file system can, the two share their blocks.
+pub fn fill(source: &File, mut target: &File) -> io::Result<()> {
+    each_extent(source, |extent| {
+        seek(source, SeekFrom::Start(extent.start)).and(seek(target, SeekFrom::Start(extent.start)))?;
+        io::copy(&mut source.take(extent.end - extent.start), &mut target).map(drop)
+    })
+}
+
+/// Like [`copy`], and zeros become holes too.
+pub fn squeeze(source: &File, to: &Path) -> io::Result<()> {
+    let (target, mut buffer) = (File::create_new(to)?, vec![0; 64 * GRAIN]);
+    target.set_len(source.metadata()?.len())?;
+    each_extent(source, |extent| {
+        for start in extent.clone().step_by(buffer.len()) {
+            let chunk = &mut buffer[..(64 * GRAIN).min((extent.end - start) as usize)];
+            source.read_exact_at(chunk, start)?;
+            for (offset, grain) in (start..)
+                .step_by(GRAIN)
+                .zip(chunk.chunks(GRAIN))
+                .filter(|(_, grain)| **grain != [0; GRAIN][..grain.len()])
+            {
+                target.write_all_at(grain, offset)?;
+            }
+        }
+        Ok(())
+    })?;
+    target.sync_all()
+}
 
 pub fn copy(from: &Path, to: &Path) -> Result<()> {
     let attempt = || -> io::Result<()> {
-        let (source, mut target) = (File::open(from)?, File::create_new(to)?);
+        let (source, target) = (File::open(from)?, File::create_new(to)?);
         target.set_len(source.metadata()?.len())?;
-        let mut end = 0;
-        loop {
-            let start = match seek(&source, SeekFrom::Data(end)) {
-                Err(rustix::io::Errno::NXIO) => return target.sync_all(),
-                other => other?,
-            };
-            end = seek(&source, SeekFrom::Hole(start))?;
-            seek(&source, SeekFrom::Start(start))?;
-            seek(&target, SeekFrom::Start(start))?;
-            io::copy(&mut (&source).take(end - start), &mut target)?;
-        }
+        fill(&source, &target).and_then(|()| target.sync_all())
     };
     attempt().with_context(|| format!("cannot copy {} to {}", from.display(), to.display()))
 }

@@ -52,6 +52,9 @@ pub struct Kit {
     pub fetching: Vec<Field>,
     /// The file from which the agent takes standing instructions.
     instructions: Option<String>,
+    /// Where it keeps logins and conversations, which a template leaves out.
+    #[serde(default)]
+    pub private: Vec<String>,
     pub install: Option<Install>,
     #[serde(default)]
     always: Setup,

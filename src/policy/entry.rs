@@ -23,6 +23,7 @@ pub struct Entry {
     /// The name may resolve to a private address.
     #[serde(default)]
     pub private: bool,
+    #[serde(default, deserialize_with = "Moment::setting")]
     pub expires: Option<Moment>,
     pub handler: Option<Handler>,
 }

@@ -112,6 +112,11 @@ impl Rule {
 
 impl fmt::Display for Rule {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{} {} ({})", self.effect, self.hosts, self.origin)
+        write!(f, "{} {}", self.effect, self.hosts)?;
+        if self.effect == Effect::Deny {
+            self.methods.iter().try_for_each(|method| write!(f, " {method}"))?;
+            self.paths.iter().try_for_each(|path| write!(f, " {path}"))?;
+        }
+        write!(f, " ({})", self.origin)
     }
 }

@@ -64,7 +64,7 @@ pub struct Setup {
 /// What takes something away from a guest.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Narrowing {
-    preset: Option<Preset>,
+    pub preset: Option<Preset>,
     inspects_all: bool,
     refuse_fetching: bool,
     denies: Vec<Entry>,

@@ -19,18 +19,32 @@ pub enum Frame {
     Output(Vec<u8>),
     ErrorOutput(Vec<u8>),
     Taken(u32),
+    /// It precedes the end of a command that failed while the guest lacked this.
+    Lacked(Resource),
     /// The last frame: the status as a shell would report it.
     Exit(u8),
     /// The last frame, if the command never started: a status and the reason.
     Failed(u8, String),
 }
 
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Resource {
+    Memory,
+    Disk,
+    Processes,
+}
+
 impl Frame {
-    pub async fn write(&self, stream: &mut (impl AsyncWrite + Unpin)) -> io::Result<()> {
+    /// The status, if it is the last frame.
+    pub fn status(&self) -> Option<u8> {
+        if let Self::Exit(status) | Self::Failed(status, _) = self { Some(*status) } else { None }
+    }
+
+    pub fn encode(&self) -> Vec<u8> {
         let encode = |kind: u8, head: &[u8], rest: &[u8]| {
             [&[kind][..], &((head.len() + rest.len()) as u32).to_be_bytes(), head, rest].concat()
         };
-        let bytes = match self {
+        match self {
             Self::Input(data) => encode(0, data, &[]),
             Self::InputEnd => encode(1, &[], &[]),
             Self::Resize(size) => encode(2, &size.rows.to_be_bytes(), &size.columns.to_be_bytes()),
@@ -40,8 +54,12 @@ impl Frame {
             Self::Taken(count) => encode(6, &count.to_be_bytes(), &[]),
             Self::Exit(status) => encode(7, &[*status], &[]),
             Self::Failed(status, reason) => encode(8, &[*status], &reason.as_bytes()[..reason.len().min(4096)]),
-        };
-        stream.write_all(&bytes).await?;
+            Self::Lacked(resource) => encode(9, &[*resource as u8], &[]),
+        }
+    }
+
+    pub async fn write(&self, stream: &mut (impl AsyncWrite + Unpin)) -> io::Result<()> {
+        stream.write_all(&self.encode()).await?;
         stream.flush().await
     }
 
@@ -68,6 +86,9 @@ impl Frame {
             (6, &[a, b, c, d]) => Self::Taken(u32::from_be_bytes([a, b, c, d])),
             (7, &[status]) => Self::Exit(status),
             (8, [status, reason @ ..]) => Self::Failed(*status, String::from_utf8_lossy(reason).into_owned()),
+            (9, &[kind @ 0..3]) => {
+                Self::Lacked([Resource::Memory, Resource::Disk, Resource::Processes][usize::from(kind)])
+            }
             _ => return Err(malformed()),
         })
     }

@@ -11,14 +11,25 @@ pub const MAX_REQUEST: usize = 8 << 20;
 /// The most that the host accepts from a guest in one message.
 pub const MAX_FROM_GUEST: usize = 16 << 10;
 
-/// Opens a stream from the host. All but `Exec` and `Connect` are answered by one [`Reply`].
+/// Opens a stream from the host. Unless it says otherwise, each is answered by one [`Reply`].
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Request {
     /// Stage two of the boot.
     Start(Identity),
+    /// Stops every program and flushes the disk, so that the guest can be saved.
+    Freeze,
+    /// Lets them go on. A guest that was restored is also told who it is now.
+    Thaw(Option<Identity>),
     Edit(Vec<FileEdit>),
     /// Continues in [frames](super::frame).
     Exec(Exec),
+    /// Starts a command that outlives its clients, under this number. One frame says whether it started.
+    Launch(u32, Exec),
+    /// Continues in that command's frames, of which `seen` are skipped.
+    Follow {
+        job: u32,
+        seen: u64,
+    },
     /// To this port on the guest's own loopback. The connection's bytes follow.
     Connect(u16),
     /// What guest-only folders can be called, and where there are some now.
@@ -71,11 +82,21 @@ pub struct Identity {
     pub hostname: String,
     pub clock: SystemTime,
     pub entropy: [u8; 32],
+    pub token: super::restart::Token,
     pub root: Root,
+    pub disk: Option<DiskWork>,
     pub mounts: Vec<Mount>,
     pub files: Vec<FileEdit>,
     /// PEM certificates to trust besides the image's own.
     pub roots: Vec<String>,
+}
+
+/// What the writable disk needs before it is used.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub enum DiskWork {
+    Format,
+    /// Its file system is to fill it.
+    Grow,
 }
 
 /// How the three disks (base, layer, writable) make up the root file system.
@@ -125,8 +146,6 @@ pub struct Exec {
     pub user: Option<String>,
     pub folder: Option<String>,
     pub terminal: Option<WindowSize>,
-    /// Report success once it has started, and leave it running with no input or output.
-    pub detach: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]

@@ -4,6 +4,7 @@ pub mod channel;
 pub mod frame;
 mod message;
 pub mod relay;
+pub mod restart;
 
 pub use message::*;
 

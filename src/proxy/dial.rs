@@ -1,6 +1,7 @@
 //! Reaches a permitted destination: resolves once, checks the address, and dials that address.
 
 use super::Access;
+use super::meter::{Meter, Metered, USED_UP};
 use super::refusal::{Failure, unreachable};
 use super::session::Version;
 use super::via::Via;
@@ -25,6 +26,7 @@ pub struct Dialler {
     /// The second offers HTTP/2 as well.
     tls: [TlsConnector; 2],
     upstream_proxy: Matcher,
+    pub meter: Arc<Meter>,
 }
 
 /// What a connection is for.
@@ -83,11 +85,19 @@ impl Dialler {
             config.alpn_protocols = protocols.iter().map(|&name| name.into()).collect();
             Arc::new(config).into()
         };
-        Ok(Self { tls: [offering(&["http/1.1"]), offering(&["h2", "http/1.1"])], upstream_proxy: Matcher::from_env() })
+        Ok(Self {
+            tls: [offering(&["http/1.1"]), offering(&["h2", "http/1.1"])],
+            upstream_proxy: Matcher::from_env(),
+            meter: Meter::new().into(),
+        })
     }
 
     pub async fn dial(&self, permit: &Permit, access: &Access, cargo: Cargo) -> Result<Upstream, Failure> {
-        in_time(self.route(permit, access, cargo)).await?
+        if self.meter.is_used_up() {
+            return Err(Failure::Irregular(USED_UP));
+        }
+        let Upstream { stream, place } = in_time(self.route(permit, access, cargo)).await??;
+        Ok(Upstream { stream: Box::new(Metered(stream, self.meter.clone())), place })
     }
 
     async fn route(&self, permit: &Permit, access: &Access, cargo: Cargo) -> Result<Upstream, Failure> {

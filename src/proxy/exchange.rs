@@ -188,7 +188,7 @@ impl<'a> Exchange<'a> {
         let given = Given::inject(self, injections, access).await?;
 
         let connected = session.pool.connect(session, permit, access).await;
-        if !matches!(connected, Err(Failure::Denied(_))) {
+        if !matches!(connected, Err(Failure::Denied(_) | Failure::Irregular(_))) {
             proxy.log.allow(&session.destination, permit.rule());
         }
         let server = connected?;

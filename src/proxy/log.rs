@@ -14,7 +14,7 @@ const MAX_ROWS: usize = 2000;
 /// Past it, the one that was wanted longest ago leaves the queue.
 const MAX_WAITING: usize = 200;
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Tally {
     pub host: String,
     pub port: u16,
@@ -26,7 +26,7 @@ pub struct Tally {
 }
 
 /// A refusal that the user has not answered.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Waiting {
     #[serde(flatten)]
     pub wanted: Wanted,
@@ -34,7 +34,7 @@ pub struct Waiting {
     pub last_seen: Moment,
 }
 
-#[derive(Debug, Default, Serialize, Deserialize)]
+#[derive(Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Summary {
     pub waiting: Vec<Waiting>,
     pub allowed: Vec<Tally>,

@@ -15,6 +15,7 @@ pub mod hostile;
 mod index;
 mod lease;
 mod log;
+mod meter;
 mod pool;
 mod redirect;
 mod refusal;
@@ -30,6 +31,7 @@ mod websocket;
 pub use approval::Wanted;
 pub use ca::Authority;
 pub use log::{Log, Summary, Tally, Waiting};
+pub use meter::Meter;
 pub use redirect::Redirect;
 
 use crate::policy::{Destination, Links, Policy};
@@ -127,6 +129,10 @@ impl Proxy {
                 tokio::spawn(async move { (serving.await, drop(place)) });
             }
         }
+    }
+
+    pub fn meter(&self) -> &Meter {
+        &self.dialler.meter
     }
 
     fn links(&self) -> MutexGuard<'_, Links> {

@@ -62,6 +62,14 @@ impl Sources {
     fn joined(&self) -> PolicyFile {
         let mut all = self.global.clone();
         [self.project.rules(), self.own.clone()].into_iter().for_each(|file| all.join(file));
+        // Like a deny, a project's narrower preset outranks the sandbox's.
+        let narrower = self
+            .project
+            .narrowing
+            .preset
+            .clone()
+            .filter(|narrower| all.preset.as_ref().is_some_and(|preset| narrower.is_within(preset)));
+        all.preset = narrower.or(all.preset);
         all
     }
 

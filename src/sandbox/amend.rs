@@ -21,6 +21,8 @@ fn lasting_difference(spec: &Spec, wishes: &Wishes, places: &Places) -> Option<S
         && places.shares.first() != spec.workspaces.first();
     if spec.agent != wishes.agent || !places.fit(spec) || is_moved {
         Some(format!("is a {} sandbox for {}", spec.agent, spec.subject()))
+    } else if wishes.template.is_some() && wishes.template != spec.template {
+        Some("was made without that --template".into())
     } else if wishes.untrusted && !spec.untrusted {
         Some("was made without --untrusted".into())
     } else if wishes.clone.is_some_and(|wanted| wanted != cloning.is_some()) {
@@ -52,9 +54,11 @@ impl Environment<'_> {
             spec.workspaces = places.shares.clone();
         }
         wishes.apply(&mut spec)?;
-        if let Some(difference) = self.boot_difference(&sandbox, &old, &spec).filter(|_| sandbox.is_running()) {
+        if let Some(difference) =
+            self.boot_difference(&sandbox, &old, &spec, wishes).filter(|_| sandbox.state() != "stopped")
+        {
             return Err(hinted(
-                format!("{name} is running with {difference}"),
+                format!("{name} is {} with {difference}", sandbox.state()),
                 format!("`sbx stop {name}`, then this command again"),
             ));
         }
@@ -75,6 +79,7 @@ impl Environment<'_> {
             ));
         }
         let tokens = self.settle_auth(&mut spec, Some(&sandbox), wishes.auth, purpose)?;
+        spec.name_services(&wishes.rules.entries);
         if spec.workspaces != old.workspaces {
             self.progress.notice(&format!("{name} now shares {}, instead of {}", paths(&spec), paths(&old)));
             self.look_at_shares(&mut spec, Some(&old));
@@ -86,6 +91,7 @@ impl Environment<'_> {
                 "{name} has its clone already, so changes since it was made are not brought; commit them, and pull"
             ));
         }
+        wishes.disk.map_or(Ok(()), |size| sandbox.grow_disk(size))?;
         // Rules first: if the rest fails, a deny is in force before any new host or key is.
         wishes.rules.merge_into(&sandbox.policy_path())?;
         if spec != old {
@@ -95,7 +101,7 @@ impl Environment<'_> {
     }
 
     /// What differs among the things that only a boot can change.
-    fn boot_difference(&self, sandbox: &Sandbox, old: &Spec, new: &Spec) -> Option<String> {
+    fn boot_difference(&self, sandbox: &Sandbox, old: &Spec, new: &Spec, wishes: &Wishes) -> Option<String> {
         let running = sandbox
             .run()
             .map(|run| run.backend)
@@ -106,6 +112,11 @@ impl Environment<'_> {
             (old.workspaces != new.workspaces).then(|| format!("{}, not {}", paths(old), paths(new))),
             (old.guard != Settings { undo_limit: old.guard.undo_limit, ..new.guard.clone() })
                 .then(|| "other masks, guest-only paths or guard".into()),
+            wishes
+                .disk
+                .filter(|size| *size != sandbox.disk_size())
+                .map(|size| format!("--disk {}, not {size}", sandbox.disk_size())),
+            self.is_cold.get().then(|| "its programs, which --cold would end".into()),
             running.map(|kind| format!("--backend {}", kind.name())),
         ]
         .into_iter()

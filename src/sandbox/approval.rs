@@ -35,9 +35,9 @@ pub enum Choice {
 }
 
 impl Environment<'_> {
-    /// The newest first.
+    /// The newest first. Of a running sandbox, they may be a second old.
     pub fn approvals(&self, sandbox: &Sandbox) -> Result<Vec<Approval>> {
-        let (waiting, spec) = (self.store.network_log(&sandbox.name)?.waiting, sandbox.spec()?);
+        let (waiting, spec) = (Summary::load(&sandbox.log_path())?.unwrap_or_default().waiting, sandbox.spec()?);
         if waiting.is_empty() {
             return Ok(Vec::new());
         }

@@ -224,7 +224,7 @@ impl Environment<'_> {
     }
 
     /// Git runs the command through a shell, with the address after it.
-    fn link(&self, sandbox: &Sandbox, part: &Part) -> Result<()> {
+    pub(super) fn link(&self, sandbox: &Sandbox, part: &Part) -> Result<()> {
         let quoted = |path: &Path| format!("'{}'", path.to_string_lossy().replace('\'', r"'\''"));
         let variables = [("SBX_HOME", &self.home.state), ("SBX_CACHE_DIR", &self.home.cache)]
             .into_iter()

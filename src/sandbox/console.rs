@@ -8,6 +8,7 @@ use std::sync::{Arc, Mutex, PoisonError};
 use tokio::io::AsyncReadExt;
 
 const KEPT: usize = 64 << 10;
+const STALL: &str = "detected stalls on CPUs";
 
 #[derive(Clone, Default)]
 pub struct Console(Arc<Mutex<VecDeque<u8>>>);
@@ -34,6 +35,14 @@ impl Console {
     pub fn text(&self) -> String {
         let mut kept = self.0.lock().unwrap_or_else(PoisonError::into_inner);
         crate::text::printable(&String::from_utf8_lossy(kept.make_contiguous()))
+    }
+
+    /// Waits until the kernel says that a processor has stopped answering.
+    pub async fn stall(&self) {
+        let earlier = self.text().matches(STALL).count();
+        while self.text().matches(STALL).count() <= earlier {
+            tokio::time::sleep(std::time::Duration::from_secs(1)).await;
+        }
     }
 
     /// To be appended to an error. Waits a moment for last words.

@@ -1,6 +1,7 @@
 //! What a command and a supervisor say to each other.
 
 use super::grants::Handover;
+use super::jobs::Manner;
 use super::machine::NoBoot;
 use super::provision::Inheritance;
 use super::{Name, Sandbox};
@@ -32,6 +33,8 @@ pub struct Order {
     pub inheritance: Inheritance,
     pub outside: crate::workspace::guard::Outside,
     pub handover: Handover,
+    /// Where booted guests are kept. Absent for a cold start.
+    pub shelf: Option<PathBuf>,
     /// Stop once the command that made this ephemeral sandbox has ended.
     pub follow_owner: bool,
 }
@@ -39,7 +42,8 @@ pub struct Order {
 /// Its standard output.
 #[derive(Serialize, Deserialize)]
 pub enum Outcome {
-    Running,
+    /// With notices for the user.
+    Running(Vec<String>),
     /// Another supervisor was quicker.
     Taken,
     NoBoot(Report),
@@ -65,10 +69,26 @@ pub enum Call {
     Refresh(Handover),
     /// After the answer, the connection carries the command's frames.
     Exec(Exec),
+    /// The same, for a command that outlives the connection. Of a detached one, the only frame says whether it started.
+    Launch(Exec, Manner),
+    Attach(u32),
+    /// The time limit counts from now.
+    BeginRun,
+    /// Brings `usage.json` up to date.
+    Measure,
+    /// The supervisor ends if this succeeds, perhaps before it has answered.
+    Pause,
+    Copy {
+        folder: PathBuf,
+        with_memory: bool,
+    },
     /// Cuts the connections that are no longer allowed, and writes out the logs.
     Flush,
     /// Takes a refusal out of the queue, and may let it through once.
-    Settle { wanted: Wanted, allow_once: bool },
+    Settle {
+        wanted: Wanted,
+        allow_once: bool,
+    },
     /// Allows these until the command has finished with the connection. The supervisor hangs up once they are gone.
     SetUp(Vec<Target>),
 }
@@ -79,6 +99,8 @@ pub type Answer = Result<Status, Report>;
 pub struct Status {
     /// Commands that have a client.
     pub attached: usize,
+    /// The jobs among them.
+    pub watched: Vec<u32>,
     /// What is wrong with each file whose earlier content is in force.
     pub problems: Vec<String>,
     /// Each as it was asked for, and as it was bound.

@@ -6,12 +6,14 @@ use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 pub type Variables = BTreeMap<String, String>;
+/// A name, and unless it is bare, its value: as it is meant, and as it was written.
+pub type Entry = (String, Option<(String, String)>);
 
 /// The files in order, then the single assignments. A bare name takes the host's value, if it has one.
 pub fn collect(files: &[PathBuf], assignments: &[String]) -> Result<Variables> {
     let mut entries = Vec::new();
     for file in files {
-        entries.extend(read_file(file)?);
+        entries.extend(read_file(file)?.into_iter().map(|(name, value)| (name, value.map(|(value, _)| value))));
     }
     for assignment in assignments {
         let (name, value) =
@@ -24,7 +26,7 @@ pub fn collect(files: &[PathBuf], assignments: &[String]) -> Result<Variables> {
     Ok(entries.into_iter().filter_map(complete).collect())
 }
 
-pub fn read_file(file: &Path) -> Result<Vec<(String, Option<String>)>> {
+pub fn read_file(file: &Path) -> Result<Vec<Entry>> {
     let missing = || hinted(format!("{} does not exist", file.display()), "a file with one NAME=VALUE per line");
     parse_file(&crate::text::read(file)?.ok_or_else(missing)?).with_context(|| file.display().to_string())
 }
@@ -41,7 +43,7 @@ pub fn check_name(name: &str) -> Result<String> {
     ))
 }
 
-pub fn parse_file(text: &str) -> Result<Vec<(String, Option<String>)>> {
+pub fn parse_file(text: &str) -> Result<Vec<Entry>> {
     let (text, mut entries) = (text.replace("\r\n", "\n"), Vec::new());
     let mut lines = (1..).zip(text.split(['\n', '\r']));
     while let Some((number, line)) = lines.next() {
@@ -60,11 +62,13 @@ pub fn parse_file(text: &str) -> Result<Vec<(String, Option<String>)>> {
 }
 
 /// Nothing is expanded. A quoted value may go on over the `following` lines.
-fn parse_value<'a>(raw: &'a str, mut following: impl Iterator<Item = &'a str>) -> Result<String> {
+fn parse_value<'a>(raw: &'a str, mut following: impl Iterator<Item = &'a str>) -> Result<(String, String)> {
     let Some(quote) = raw.trim_start().chars().next().filter(|first| "\"'".contains(*first)) else {
-        return Ok(raw.split(" #").flat_map(|part| part.split("\t#")).next().unwrap_or_default().trim().into());
+        let value = raw.split(" #").flat_map(|part| part.split("\t#")).next().unwrap_or_default().trim();
+        return Ok((value.into(), value.into()));
     };
     let (mut value, mut rest) = (String::new(), raw.trim_start()[1..].chars());
+    let mut written = raw.trim_start().to_owned();
     loop {
         match rest.next() {
             Some('\\') if quote == '"' && rest.as_str().starts_with(['"', '\\', '$', '`']) => value.extend(rest.next()),
@@ -73,11 +77,12 @@ fn parse_value<'a>(raw: &'a str, mut following: impl Iterator<Item = &'a str>) -
             None => {
                 rest = following.next().ok_or_else(|| hinted("a quote is never closed", "close it"))?.chars();
                 value.push('\n');
+                written = format!("{written}\n{}", rest.as_str());
             }
         }
     }
     match rest.as_str().trim_start().chars().next() {
-        None | Some('#') => Ok(value),
+        None | Some('#') => Ok((value, written[..written.len() - rest.as_str().len()].into())),
         Some(_) => {
             Err(hinted("there is text after the closing quote", "put the whole value inside one pair of quotes"))
         }
@@ -88,6 +93,17 @@ fn parse_value<'a>(raw: &'a str, mut following: impl Iterator<Item = &'a str>) -
 mod tests {
     use super::*;
     use proptest::prelude::*;
+
+    fn meant(text: &str) -> Vec<(String, Option<String>)> {
+        parse_file(text).unwrap().into_iter().map(|(name, value)| (name, value.map(|(value, _)| value))).collect()
+    }
+
+    #[test]
+    fn a_value_is_also_kept_as_it_was_written() {
+        let written =
+            parse_file("A= '$5' # c\r\nB=\"a\\n\r\nb\" ").unwrap().into_iter().map(|(_, value)| value.unwrap().1);
+        assert_eq!(Vec::from_iter(written), ["'$5'", "\"a\\n\nb\""]);
+    }
 
     #[test]
     fn files_as_people_write_them() {
@@ -100,12 +116,12 @@ mod tests {
             ("E", Some("")),
             ("F", None),
         ];
-        assert_eq!(parse_file(text).unwrap(), expected.map(|(name, value)| (name.to_owned(), value.map(Into::into))));
+        assert_eq!(meant(text), expected.map(|(name, value)| (name.to_owned(), value.map(Into::into))));
     }
 
     #[test]
     fn tabs_are_spaces_and_a_dollar_can_be_escaped() {
-        let values = parse_file("export\tA=1\t# c\nB=\"a\\$b\"").unwrap().into_iter().filter_map(|(_, value)| value);
+        let values = meant("export\tA=1\t# c\nB=\"a\\$b\"").into_iter().filter_map(|(_, value)| value);
         assert_eq!(Vec::from_iter(values), ["1", "a$b"]);
     }
 
@@ -122,7 +138,7 @@ mod tests {
         #[test]
         fn any_quoted_value_comes_back(value in "[a é=#'\"\\\\\n]{0,12}", noise in "[a=é'\"\\\\ #\r\n]{0,12}") {
             let text = format!("A=\"{}\"\n", value.replace('\\', "\\\\").replace('"', "\\\""));
-            prop_assert_eq!(parse_file(&text).unwrap(), [("A".to_owned(), Some(value))]);
+            prop_assert_eq!(meant(&text), [("A".to_owned(), Some(value))]);
             let _ = parse_file(&noise);
         }
     }

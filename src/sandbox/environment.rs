@@ -1,7 +1,7 @@
 //! What a command knows of its user and their computer.
 
 use super::Store;
-use super::machine::NoBoot;
+use super::machine::{NoBoot, STALLED};
 use crate::config::Config;
 use crate::error::{Report, causes, hinted};
 use crate::home::Home;
@@ -23,6 +23,8 @@ pub struct Environment<'a> {
     pub cache: Cache,
     /// From `--backend` or `SBX_BACKEND`. It outranks what a sandbox or the config says.
     pub backend: Cell<Option<Choice>>,
+    /// From `--cold`.
+    pub is_cold: Cell<bool>,
     pub progress: &'a dyn Progress,
     has_warned: Cell<bool>,
 }
@@ -36,12 +38,28 @@ impl<'a> Environment<'a> {
         let backend =
             variable.map(|value| Choice::from_str(value.trim(), true).map_err(|_| unknown(&value))).transpose()?;
         let (config, store, cache) = (Config::load(&home)?, Store::new(&home), Cache::new(&home.cache));
-        Ok(Self { home, config, store, cache, backend: Cell::new(backend), progress, has_warned: Cell::new(false) })
+        Ok(Self {
+            home,
+            config,
+            store,
+            cache,
+            backend: Cell::new(backend),
+            is_cold: Cell::new(false),
+            progress,
+            has_warned: Cell::new(false),
+        })
     }
 
     /// The back end for a guest that has no choice of its own yet.
     pub fn default_backend(&self) -> Choice {
         self.backend.get().or(self.config.backend).unwrap_or_default()
+    }
+
+    /// Where booted guests are kept, unless this start is to be cold. A cache that cannot be written has none.
+    pub(super) fn shelf(&self) -> Option<std::path::PathBuf> {
+        let is_writable = rustix::fs::access(&self.home.cache, rustix::fs::Access::WRITE_OK).is_ok();
+        (!self.is_cold.get() && !self.config.cold)
+            .then(|| if is_writable { self.home.cache.clone() } else { self.home.state.join("cache") })
     }
 
     /// `image` is asked for what neither the config nor the host's clients say.
@@ -68,12 +86,14 @@ impl<'a> Environment<'a> {
         }
         let engine = self.engine(kind)?;
         let mut booted = boot(&engine);
-        // On a busy host, QEMU's emulation now and then trips over itself while the guest maps its devices.
-        let is_slip =
-            |error: &anyhow::Error| kind == Kind::Tcg && error.is::<NoBoot>() && causes(error).contains("Assertion");
+        // On a busy host, emulation now and then trips over itself while the guest maps its devices, or loses a processor's timer.
+        let is_slip = |error: &anyhow::Error| {
+            error.is::<NoBoot>()
+                && (causes(error).contains(STALLED) || (kind == Kind::Tcg && causes(error).contains("Assertion")))
+        };
         for _ in 0..RETRIES {
             if booted.as_ref().is_err_and(is_slip) {
-                self.progress.notice("QEMU crashed while the guest booted; trying again");
+                self.progress.notice("the VM crashed or stalled while the guest booted; trying again");
                 booted = boot(&engine);
             }
         }

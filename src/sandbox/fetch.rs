@@ -83,7 +83,7 @@ impl Sandbox {
 impl Environment<'_> {
     /// A sandbox that was stopped is stopped again afterwards.
     pub fn while_running<T>(&self, sandbox: &Sandbox, work: impl FnOnce() -> Result<T>) -> Result<T> {
-        let was_running = sandbox.is_running();
+        let was_running = sandbox.state() != "stopped";
         self.start(sandbox)?;
         let result = work();
         if !was_running && sandbox.attached() == Some(0) {

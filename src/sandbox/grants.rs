@@ -3,10 +3,10 @@
 use super::Spec;
 use super::access::Sources;
 use crate::kit::{Auth, Kit};
-use crate::policy::{Effect, Target};
+use crate::policy::{Destination, Effect, Entry};
 use crate::registry::Registries;
 use crate::secret::oauth::{self, Login};
-use crate::secret::{Exported, Grant, Record, Secret, Service, Source, Store, Surroundings, Value};
+use crate::secret::{Custom, Exported, Grant, Record, Secret, Service, Source, Store, Surroundings, Value};
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
@@ -54,6 +54,22 @@ impl Handover {
 }
 
 impl Spec {
+    /// A key that merely happens to be exported is spent only where flags name its service's host. A later rule does not count,
+    /// since it may be a guest that asked for that.
+    pub(super) fn name_services(&mut self, flags: &[Entry]) {
+        let whole = flags.iter().filter(|entry| entry.effect == Effect::Allow && entry.paths.is_empty());
+        let rules = Vec::from_iter(whole.flat_map(|entry| entry.rules("", &|_| Vec::new())));
+        let named = rules
+            .iter()
+            .filter_map(|rule| rule.hosts.exact())
+            .map(|(host, port)| Destination { host: host.clone(), port: port.unwrap_or(443) });
+        let is_named = |service: &&Service| {
+            named.clone().any(|to| service.hosts_on(&self.route(service)).iter().any(|hosts| hosts.matches(&to)))
+        };
+        let services = Vec::from_iter(Service::all().iter().filter(is_named).map(|service| service.name.clone()));
+        self.exported_keys.extend(services);
+    }
+
     /// This process's variables, with those that lead to `service` as `-e` has them.
     pub(super) fn variable_for(&self, service: &Service) -> impl Fn(&str) -> Option<String> {
         move |name| {
@@ -76,17 +92,10 @@ impl Keyring<'_> {
         self.stores[..stores].iter().find_map(|(store, folder)| Some((store.secrets.get(name)?, *folder)))
     }
 
-    /// A key that merely happens to be exported is not spent by every sandbox: only where the user has named its service for this one.
-    fn is_named(&self, service: &Service, grant: &Grant) -> bool {
-        let entries =
-            self.sources.own.entries.iter().filter(|entry| entry.effect == Effect::Allow && !entry.has_expired());
-        let whole = entries.filter(|entry| entry.paths.is_empty() && !matches!(entry.network, Target::Group(_)));
-        let mut hosts = whole.flat_map(|entry| entry.rules("", &|_| Vec::new())).map(|rule| rule.hosts);
-        hosts.any(|hosts| {
-            hosts.exact().is_some_and(|(host, port)| {
-                grant.reaches(&crate::policy::Destination { host: host.clone(), port: port.unwrap_or(443) })
-            })
-        }) || self.sources.project.widening.secrets.iter().any(|name| name.trim().eq_ignore_ascii_case(&service.name))
+    fn is_named(&self, service: &Service) -> bool {
+        let by_project =
+            self.sources.project.widening.secrets.iter().any(|name| name.trim().eq_ignore_ascii_case(&service.name));
+        by_project || self.spec.exported_keys.contains(&service.name)
     }
 
     /// The sandbox's own key comes first. An exported one comes last, unless it came with its own server.
@@ -98,7 +107,7 @@ impl Keyring<'_> {
         };
         let exported = self.handover.keys.get(&service.name).filter(|exported| exported.route == route);
         let exported = exported.and_then(|exported| exported.key.clone()).map(|key| make(Source::Value(key)));
-        let exported = exported.filter(|grant| is_agents || self.is_named(service, grant));
+        let exported = exported.filter(|_| is_agents || self.is_named(service));
         let found = match (route.is_token, &route.gateway) {
             (true, _) => stored(1).or(exported),
             (false, Some(_)) => stored(1).or(exported).or_else(|| stored(2)),
@@ -120,6 +129,16 @@ impl Keyring<'_> {
         })
     }
 
+    /// An imported one is for its own folder. For the agent's own service, it would have the agent's login refused as a stranger's.
+    fn applies(&self, custom: &Custom, kit: &Kit) -> bool {
+        let own = kit
+            .service(None)
+            .and_then(|name| Service::find(name).ok())
+            .filter(|_| self.spec.auth_mode() == Some(Auth::Login));
+        let is_in_the_way = own.is_some_and(|service| service.key_variables().any(|name| *name == custom.env));
+        custom.file.as_ref().is_none_or(|file| self.spec.place_of(file).is_some() && !is_in_the_way)
+    }
+
     pub fn grants(&self, kit: &Kit) -> Vec<Arc<Grant>> {
         let (mode, mut grants) = (self.spec.auth_mode(), Vec::from_iter(self.oauth(kit).map(|(_, grant)| grant)));
         for service in Service::all() {
@@ -138,10 +157,7 @@ impl Keyring<'_> {
                     store.secrets.iter().map(move |(name, record)| (name, (record, folder)))
                 }));
             for (name, (record, folder)) in by_name {
-                let custom = record
-                    .custom
-                    .iter()
-                    .filter(|custom| custom.file.as_ref().is_none_or(|file| self.spec.place_of(file).is_some()));
+                let custom = record.custom.iter().filter(|custom| self.applies(custom, kit));
                 grants.extend(custom.map(|custom| record.grant(name, folder, |source| custom.grant(name, source))));
             }
             grants.extend(self.handover.logins.iter().filter_map(|(url, login)| Grant::login(url, login.clone())));

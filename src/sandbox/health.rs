@@ -17,6 +17,7 @@ use std::path::Path;
 
 /// A first run takes about this much.
 const NEEDED_GIB: u64 = 3;
+const OLD_DAYS: u64 = 30;
 
 #[derive(Clone, Copy, PartialEq, Serialize)]
 #[serde(rename_all = "snake_case")]
@@ -193,5 +194,11 @@ fn images(environment: &Environment<'_>) -> Result<String> {
             ready.push(name);
         }
     }
-    Ok(format!("ready for {}", ready.join(", ")))
+    let days = base.manifest_path().metadata()?.modified()?.elapsed().unwrap_or_default().as_secs() / (24 * 3600);
+    let detail = format!(
+        "ready for {}; the kernel, base and agents are {} old",
+        ready.join(", "),
+        crate::text::count(days as usize, "day")
+    );
+    if days > OLD_DAYS { Err(hinted(detail, "sbx prepare --update")) } else { Ok(detail) }
 }

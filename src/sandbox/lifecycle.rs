@@ -4,6 +4,7 @@
 
 use super::control::{self, Answer, Call, Envelope, Order, Outcome, Run, Status};
 use super::grants::Handover;
+use super::jobs::Manner;
 use super::machine::{NoBoot, POWER_OFF_PATIENCE};
 use super::provision::{self, Inheritance};
 use super::{Environment, Sandbox, Spec, block_on, supervisor};
@@ -20,11 +21,18 @@ use std::process::Stdio;
 use std::time::{Duration, Instant};
 use tokio::net::UnixStream;
 
-const POLL: Duration = Duration::from_millis(5);
+const POLL: Duration = Duration::from_millis(2);
 const LEAST_ROOM: u64 = 16 << 20;
 /// The host's proxy, and the way to its keychain.
 const PASSED_ON: [&str; 6] =
     ["http_proxy", "https_proxy", "all_proxy", "no_proxy", "dbus_session_bus_address", "xdg_runtime_dir"];
+
+pub enum Command {
+    /// It ends with its client.
+    Tied(Exec),
+    Job(Exec, Manner),
+    Running(u32),
+}
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Urgency {
@@ -42,6 +50,20 @@ impl Sandbox {
 
     pub fn is_running(&self) -> bool {
         self.supervisor().is_some()
+    }
+
+    pub fn is_paused(&self) -> bool {
+        self.memory().exists()
+    }
+
+    pub fn state(&self) -> &'static str {
+        if self.is_running() {
+            "running"
+        } else if self.is_paused() {
+            "paused"
+        } else {
+            "stopped"
+        }
     }
 
     /// `None` unless it has finished starting.
@@ -67,14 +89,38 @@ impl Sandbox {
         self.run().and_then(|_| block_on(ask).ok())
     }
 
+    /// Has a running one bring its usage up to date, if it answers promptly.
+    pub fn measure(&self) {
+        let ask = async { tokio::time::timeout(Duration::from_secs(1), self.call(Call::Measure)).await??.0 };
+        self.run().map(|_| block_on(ask));
+    }
+
+    pub fn pause(&self) -> Result<()> {
+        loop {
+            match self.supervisor() {
+                None if self.is_paused() => return Ok(()),
+                None => {
+                    return Err(hinted(format!("{} is not running", self.name), format!("sbx start {}", self.name)));
+                }
+                Some(_) => block_on(self.call(Call::Pause)).map_or(Ok(()), |(status, _)| status.map(drop))?,
+            }
+            std::thread::sleep(POLL);
+        }
+    }
+
     /// How many commands are attached.
     pub fn attached(&self) -> Option<usize> {
         self.status().map(|status| status.attached)
     }
 
-    /// Starts a command, and returns the connection that carries its frames.
-    pub async fn exec(&self, exec: Exec) -> Result<UnixStream> {
-        let called = self.call(Call::Exec(exec)).await.with_context(|| format!("cannot reach {}", self.name));
+    /// Starts a command or joins one, and returns the connection that carries its frames.
+    pub async fn exec(&self, command: Command) -> Result<UnixStream> {
+        let call = match command {
+            Command::Tied(exec) => Call::Exec(exec),
+            Command::Job(exec, manner) => Call::Launch(exec, manner),
+            Command::Running(job) => Call::Attach(job),
+        };
+        let called = self.call(call).await.with_context(|| format!("cannot reach {}", self.name));
         let (status, socket) = called.hint(format!("sbx start {}", self.name))?;
         status.map(|_| socket)
     }
@@ -96,11 +142,23 @@ impl Sandbox {
         let console = std::fs::read_to_string(self.console_path()).ok().filter(|_| has_stopped).unwrap_or_default();
         let panic = console.lines().find_map(|line| line.split_once("Kernel panic - not syncing: "));
         let cause = panic.map(|(_, reason)| format!(": its kernel panicked ({reason})")).unwrap_or_default();
+        if self.is_paused() {
+            return hinted(
+                format!("{} was paused while the command ran", self.name),
+                format!("sbx resume {}", self.name),
+            );
+        }
         let hint = format!("run it again; the guest's last words are in {}", self.console_path().display());
         hinted(format!("{} stopped while the command ran{cause}", self.name), hint)
     }
 
+    /// A paused one has flushed its disk, so its memory is simply dropped.
     pub fn stop(&self, urgency: Urgency) -> Result<()> {
+        self.end_processes(urgency)?;
+        if urgency == Urgency::Gently { self.memory().discard() } else { Ok(()) }
+    }
+
+    fn end_processes(&self, urgency: Urgency) -> Result<()> {
         let Some(holder) = self.supervisor() else { return Ok(()) };
         let pid = holder
             .ok_or_else(|| hinted(format!("{} was started from another container", self.name), "stop it there"))?;
@@ -186,8 +244,20 @@ impl Environment<'_> {
             let (home, name, engine, handover) =
                 (self.home.clone(), sandbox.name.clone(), engine.clone(), handover.clone());
             let _step = self.progress.wait(&format!("Starting {name}"));
-            match spawn(&Order { home, name, engine, inheritance, outside, handover, follow_owner })? {
-                Outcome::Running => Ok(true),
+            match spawn(&Order {
+                home,
+                name,
+                engine,
+                inheritance,
+                outside,
+                handover,
+                shelf: self.shelf(),
+                follow_owner,
+            })? {
+                Outcome::Running(notices) => {
+                    notices.iter().for_each(|notice| self.progress.notice(notice));
+                    Ok(true)
+                }
                 Outcome::Taken => Ok(false),
                 Outcome::NoBoot(Report { message, hint }) => {
                     let message = message.trim_start_matches(&format!("{NoBoot}: ")).into();

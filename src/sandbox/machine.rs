@@ -2,15 +2,18 @@
 
 use super::console::Console;
 use super::guest::Guest;
+use super::memory::{Still, in_memory};
 use crate::error::{Hinted, causes, hinted};
-use crate::image::{Base, initramfs};
+use crate::image::{Base, initramfs, sparse};
 use crate::protocol::channel::Channel;
-use crate::protocol::{FileEdit, Identity, Mount, Request, Root};
+use crate::protocol::restart::{self, FIRST_TOKEN, Token};
+use crate::protocol::{DiskWork, FileEdit, Identity, Mount, Request, Root};
 use crate::proxy::Proxy;
-use crate::vm::{Disk, Engine, Hardware, HostMachine, Kind};
+use crate::vm::{self, Disk, Engine, Hardware, HostMachine, Kind, Order};
 use crate::workspace::{self, Share};
 use anyhow::{Context, Result, anyhow, ensure};
 use std::fs::File;
+use std::io::{Read, Seek};
 use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -20,6 +23,9 @@ use tokio::task::JoinHandle;
 use tokio::time::timeout;
 
 pub const POWER_OFF_PATIENCE: Duration = Duration::from_secs(30);
+const RESTORE_PATIENCE: Duration = Duration::from_secs(60);
+pub const STALLED: &str = "one of its processors stalled";
+const MAX_STATE: u64 = 64 << 20;
 
 /// Marks an error after which another back end is worth a try.
 #[derive(Debug)]
@@ -31,15 +37,18 @@ impl std::fmt::Display for NoBoot {
     }
 }
 
+#[derive(Clone)]
 pub struct Blueprint<'a> {
     pub engine: &'a Engine,
     pub size: HostMachine,
     pub image: &'a Base,
     pub root: Root,
     pub writable: &'a Path,
+    pub disk_work: Option<DiskWork>,
     pub shares: &'a [Share],
     /// Where the file server keeps its record.
     pub changes: PathBuf,
+    pub most_written: u64,
     pub hostname: &'a str,
     pub files: Vec<FileEdit>,
     pub roots: Vec<String>,
@@ -53,6 +62,7 @@ pub struct Machine {
     /// Ends when the channel does, as it does if the guest breaks the protocol.
     pub listening: JoinHandle<()>,
     pub processes: Processes,
+    pub controls: Controls,
 }
 
 pub struct Processes {
@@ -60,83 +70,154 @@ pub struct Processes {
     pub file_server: Child,
 }
 
-fn open(path: &Path, writable: bool) -> Result<File> {
+/// What it takes to hold a guest still, and to let it go.
+pub struct Controls {
+    pub vm: vm::Remote,
+    pub files: workspace::Remote,
+    pub ram: File,
+    state: File,
+    token: Token,
+}
+
+pub fn open(path: &Path, writable: bool) -> Result<File> {
     let file = File::options().read(true).write(writable).open(path);
     file.with_context(|| format!("cannot open {}", path.display()))
         .hint("restore it, or remove the sandbox with `sbx rm`")
 }
 
+fn socket_pair() -> Result<(tokio::net::UnixStream, UnixStream)> {
+    let (near, far) = UnixStream::pair()?;
+    near.set_nonblocking(true)?;
+    Ok((near.try_into()?, far))
+}
+
 impl Blueprint<'_> {
-    async fn disks(&self) -> Result<[Disk; 3]> {
-        let disk = |path: &Path, writable| open(path, writable).map(|file| Disk { file, writable });
-        let own = disk(self.writable, true)?;
-        // The VM inherits the lock, so one that is still dying is waited for.
-        let locked = async {
-            while own.file.try_lock().is_err() {
-                tokio::time::sleep(Duration::from_millis(20)).await;
-            }
-        };
-        timeout(POWER_OFF_PATIENCE, locked)
-            .await
-            .map_err(|_| anyhow!("another process holds {}", self.writable.display()))?;
+    /// The base, the layer and the writable disk, each with whether it is writable.
+    pub fn disk_paths(&self) -> [(PathBuf, bool); 3] {
         let middle = if self.root == Root::Sandbox { self.image.layer() } else { self.image.blank() };
-        Ok([disk(&self.image.root(), false)?, disk(&middle, self.root == Root::NewBase)?, own])
+        [(self.image.root(), false), (middle, self.root == Root::NewBase), (self.writable.into(), true)]
     }
 
-    pub async fn boot(self) -> Result<Machine> {
-        let (disks, (port, channel)) = (self.disks().await?, UnixStream::pair()?);
-        let (file_server, files) = workspace::start(self.shares, &self.changes, &self.console.open()?)?;
-        let vm = self.engine.launch(Hardware {
+    pub async fn disks(&self) -> Result<[Disk; 3]> {
+        let [base, middle, own] =
+            self.disk_paths().map(|(path, writable)| open(&path, writable).map(|file| Disk { file, writable }));
+        let own = own?;
+        // The VM inherits the lock, so one that is still dying is waited for. So is a command that copies the disk.
+        let locked = async {
+            while own.file.try_lock().is_err() {
+                tokio::time::sleep(Duration::from_millis(10)).await;
+            }
+        };
+        timeout(4 * POWER_OFF_PATIENCE, locked)
+            .await
+            .map_err(|_| anyhow!("another process holds {}", self.writable.display()))?;
+        Ok([base?, middle?, own])
+    }
+
+    /// From nothing, through both stages.
+    pub async fn boot(&self) -> Result<Machine> {
+        self.raise(self.disks().await?, None, || Ok(()), Some(Request::Start)).await
+    }
+
+    /// Boots or restores a guest, and has it make `request` of its identity. `before_it_runs` follows a restore.
+    pub async fn raise(
+        &self,
+        disks: [Disk; 3],
+        saved: Option<Still>,
+        before_it_runs: impl FnOnce() -> Result<()>,
+        request: Option<fn(Identity) -> Request>,
+    ) -> Result<Machine> {
+        let (ram, state) =
+            (vm::new_ram(self.size.memory)?, in_memory(saved.as_ref().map_or(&[], |saved| &saved.machine))?);
+        let known_files =
+            saved.as_ref().filter(|saved| !saved.files.is_empty()).map(|saved| in_memory(&saved.files)).transpose()?;
+        let (target, ((port, channel), (remote, far_remote))) = (ram.try_clone()?, (socket_pair()?, socket_pair()?));
+        // Meanwhile, the processes start.
+        let filling =
+            saved.map(|saved| (saved.token, tokio::task::spawn_blocking(move || sparse::fill(&saved.ram, &target))));
+        let files =
+            workspace::start(self.shares, &self.changes, known_files, self.most_written, &self.console.open()?)?;
+        let (vm, connect) = self.engine.launch(Hardware {
             cpus: self.size.cpus,
-            memory: self.size.memory,
+            ram: ram.try_clone()?,
             kernel: open(&self.image.kernel(), false)?,
-            initramfs: initramfs::build(&self.image.modules())?,
+            initramfs: filling.is_none().then(|| initramfs::build(&self.image.modules())).transpose()?,
             init_environment: initramfs::init_environment(),
+            remote: far_remote,
+            state: state.try_clone()?,
             disks,
             channel,
-            files,
+            files: files.for_vm,
             console: self.console.open()?,
         })?;
-        let (mut processes, console) = (Processes { vm, file_server }, self.console);
-        let patience = Duration::from_secs(if self.engine.kind() == Kind::Tcg { 300 } else { 120 });
-        let booted = tokio::select! {
-            booted = timeout(patience, self.start(port)) => booted.unwrap_or_else(|_| Err(anyhow!("it took over {patience:?}"))),
-            ended = processes.ended() => Err(anyhow!(ended)),
+        let mut processes = Processes { vm, file_server: files.process };
+        let token = if request.is_some() { crate::random::bytes()? } else { FIRST_TOKEN };
+        let mut controls = Controls { vm: connect(remote), files: files.remote, ram, state, token };
+        let usual_patience = Duration::from_secs(if self.engine.kind() == Kind::Tcg { 300 } else { 120 });
+        let patience = if filling.is_some() { RESTORE_PATIENCE } else { usual_patience };
+        let start = async {
+            let connected = if let Some((token, filling)) = filling {
+                filling.await?.context("cannot load the guest's memory")?;
+                controls.vm.order(Order::Load).await.and_then(|()| before_it_runs())?;
+                controls.vm.order(Order::Go).await?;
+                async { Channel::to_guest(restart::ask(port, token).await?).await }.await
+            } else {
+                Channel::to_guest(port).await
+            };
+            let (channel, mut incoming) = connected.map_err(|_| anyhow!("its init never spoke"))?;
+            let listening = match self.proxy.clone() {
+                Some(proxy) => tokio::spawn(proxy.serve(incoming)),
+                None => tokio::spawn(async move { while incoming.recv().await.is_some() {} }),
+            };
+            let guest = Guest(channel);
+            if let Some(request) = request {
+                guest.ask(&request(self.identity(token)?)).await?;
+            }
+            Ok((guest, listening))
         };
-        match booted {
-            Ok((guest, listening)) => Ok(Machine { guest, listening, processes }),
+        let started = tokio::select! {
+            started = timeout(patience, start) => started.unwrap_or_else(|_| Err(anyhow!("it took over {patience:?}"))),
+            ended = processes.ended() => Err(anyhow!(ended)),
+            () = self.console.stall() => Err(anyhow!(STALLED)),
+        };
+        match started {
+            Ok((guest, listening)) => Ok(Machine { guest, listening, processes, controls }),
             Err(error) => {
-                let message = format!("{}{}", causes(&error), console.ending().await);
+                let message = format!("{}{}", causes(&error), self.console.ending().await);
                 processes.kill().await;
                 Err(hinted(message, "sbx doctor").context(NoBoot))
             }
         }
     }
 
-    async fn start(self, port: UnixStream) -> Result<(Guest, JoinHandle<()>)> {
-        port.set_nonblocking(true)?;
-        let connected = Channel::to_guest(tokio::net::UnixStream::from_std(port)?).await;
-        let (channel, mut incoming) = connected.map_err(|_| anyhow!("its init never spoke"))?;
-        let listening = match self.proxy {
-            Some(proxy) => tokio::spawn(proxy.serve(incoming)),
-            None => tokio::spawn(async move { while incoming.recv().await.is_some() {} }),
-        };
-        let identity = Identity {
+    fn identity(&self, token: Token) -> Result<Identity> {
+        Ok(Identity {
             hostname: self.hostname.into(),
             clock: SystemTime::now(),
             entropy: crate::random::bytes()?,
+            token,
             root: self.root,
+            disk: self.disk_work,
             mounts: self
                 .shares
                 .iter()
                 .map(|share| Mount { target: share.target.clone(), read_only: share.read_only })
                 .collect(),
-            files: self.files,
-            roots: self.roots,
-        };
-        let guest = Guest(channel);
-        guest.ask(&Request::Start(identity)).await?;
-        Ok((guest, listening))
+            files: self.files.clone(),
+            roots: self.roots.clone(),
+        })
+    }
+}
+
+impl Controls {
+    /// Whether it succeeds or not, the guest stays held until [`Order::Go`].
+    pub async fn hold(&mut self) -> Result<Still> {
+        self.state.set_len(0)?;
+        self.vm.order(Order::Save).await?;
+        let mut machine = Vec::new();
+        self.state.rewind().and_then(|()| (&self.state).take(MAX_STATE).read_to_end(&mut machine))?;
+        self.state.set_len(0)?;
+        Ok(Still { ram: self.ram.try_clone()?, machine, files: self.files.save().await?, token: self.token })
     }
 }
 
@@ -154,18 +235,16 @@ impl Processes {
     pub async fn kill(&mut self) {
         let _ = tokio::join!(self.vm.kill(), self.file_server.kill());
     }
-}
 
-impl Machine {
     /// Asks the guest to flush its disk and stop. It fails if the guest had to be killed instead.
-    pub async fn power_off(&mut self) -> Result<()> {
+    pub async fn power_off(&mut self, guest: &Guest) -> Result<()> {
         let asked = async {
             // A guest that obeys never answers.
-            let _ = self.guest.ask(&Request::PowerOff).await;
-            self.processes.vm.wait().await
+            let _ = guest.ask(&Request::PowerOff).await;
+            self.vm.wait().await
         };
         let status = timeout(POWER_OFF_PATIENCE, asked).await;
-        self.processes.kill().await;
+        self.kill().await;
         ensure!(matches!(status, Ok(Ok(status)) if status.success()), "the guest did not power off cleanly");
         Ok(())
     }

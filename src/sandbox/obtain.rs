@@ -6,18 +6,19 @@ use super::env::{self, Variables};
 use super::prepare::Prepared;
 use super::store::Locked;
 use super::wishes::GuardWishes;
-use super::{Environment, Name, Purpose, Sandbox, Spec, Wishes};
+use super::{Environment, Name, Purpose, Sandbox, Spec, Wishes, check_disk_size};
 use crate::error::hinted;
 use crate::image::sparse;
 use crate::kit::Kit;
 use crate::moment::Moment;
 use crate::policy::{Entry, PolicyFile};
 use crate::project::{self, Standing, Trust};
+use crate::protocol::DiskWork;
 use crate::stored::Format;
 use crate::vm::{self, HostMachine};
 use crate::workspace::clone::Address;
 use crate::workspace::{self, Share};
-use anyhow::Result;
+use anyhow::{Context, Result};
 use std::fs::File;
 use std::path::{Path, PathBuf};
 
@@ -60,6 +61,35 @@ impl Environment<'_> {
     /// Checks all that can be checked before anything is downloaded, made or booted.
     pub fn obtain(&self, mut wishes: Wishes, purpose: Purpose) -> Result<Obtained> {
         self.store.sweep();
+        let Some(snapshot) = wishes.snapshot.as_ref().map(|name| self.snapshots().get(name)).transpose()? else {
+            return self.find_or_create(wishes, purpose, None);
+        };
+        let (agent, name) = (snapshot.spec()?.agent, wishes.name.clone());
+        let free = (1..)
+            .map(|number| Name::derive("", snapshot.name.as_str()).with_suffix(number))
+            .find(|name| self.store.find(name).is_none());
+        let (sandbox, owner) = self.sprout(&snapshot, &name.or(free).context("no name is free")?, wishes.ephemeral)?;
+        (wishes.agent, wishes.name, wishes.ephemeral) =
+            (if wishes.agent.is_empty() { agent } else { wishes.agent }, Some(sandbox.name.clone()), false);
+        self.find_or_create(wishes, purpose, owner).inspect_err(|_| drop(self.store.remove(&sandbox)))
+    }
+
+    /// What a new sandbox is made of.
+    fn ingredients(&self, kit: &Kit, template: Option<&Name>) -> Result<Prepared> {
+        let Some(template) = template.map(|name| self.templates().get(name)).transpose()? else {
+            return self.prepare(kit);
+        };
+        match template.label()?.agent {
+            agent if agent != kit.name && kit.install.is_some() => Err(hinted(
+                format!("the template {} has {agent}, and not {}", template.name, kit.name),
+                format!("a template that was saved from a {} sandbox", kit.name),
+            )),
+            _ => Ok(Prepared { layer: template.image().layer(), base: template.image(), disk: Some(template.disk()) }),
+        }
+    }
+
+    /// `owner` is given for an ephemeral sandbox that has just been made from a snapshot.
+    fn find_or_create(&self, mut wishes: Wishes, purpose: Purpose, owner: Option<File>) -> Result<Obtained> {
         if Kit::find(&wishes.agent).is_err()
             && wishes.name.is_none()
             && let Some(sandbox) = wishes.agent.parse().ok().and_then(|name| self.store.find(&name))
@@ -70,9 +100,11 @@ impl Environment<'_> {
         let places = self.complete(&mut wishes)?;
 
         let mut draft = None;
-        let (obtained, is_new) = loop {
+        let (mut obtained, is_new) = loop {
             if self.existing(&wishes, &places)?.is_none() {
-                draft = Some((self.draft(&wishes, &places, purpose)?, self.prepare(&kit)?));
+                let new = self.draft(&wishes, &places, purpose)?;
+                let prepared = self.ingredients(&kit, new.0.template.as_ref())?;
+                draft = Some((new, prepared));
             }
             let locked = self.store.lock()?;
             // Another command may have made or removed it meanwhile.
@@ -84,6 +116,7 @@ impl Environment<'_> {
                 (None, None) => {}
             }
         };
+        obtained.owner = obtained.owner.or(owner);
         let started = self.start_for(&obtained.sandbox, obtained.owner.is_some() && purpose != Purpose::Create);
         if started.is_err() && is_new {
             let _ = self.store.remove(&obtained.sandbox);
@@ -120,7 +153,7 @@ impl Environment<'_> {
         let named =
             wishes.name.as_ref().and_then(|name| self.store.find(name)).map(|sandbox| sandbox.spec()).transpose()?;
         if named.is_none() {
-            wishes.ephemeral |= self.config.rm;
+            wishes.ephemeral |= self.config.rm && !wishes.is_detached;
             wishes.untrusted |= self.config.untrusted && wishes.clone != Some(false);
             paths.extend(wishes.paths.is_empty().then(|| ".".into()));
         }
@@ -201,6 +234,15 @@ impl Environment<'_> {
         env.extend(env::collect(&[], &wide.env)?);
         let mut spec = Spec {
             agent: wishes.agent.clone(),
+            id: crate::random::hex::<16>()?,
+            limits: super::Limits {
+                timeout: config.timeout,
+                idle: config.idle,
+                max_write: config.max_write,
+                max_upload: config.max_upload,
+            },
+            labels: Default::default(),
+            template: wishes.template.clone().or(config.template.as_deref().map(str::parse).transpose()?),
             created: Moment::now().to_string(),
             workspaces: places.shares.clone(),
             clone,
@@ -213,6 +255,7 @@ impl Environment<'_> {
             env,
             add_host: config.add_host.clone(),
             routes: Default::default(),
+            exported_keys: Default::default(),
             ports: Vec::new(),
             ssh_agent: config.ssh_agent && !wishes.untrusted,
             untrusted: wishes.untrusted,
@@ -222,9 +265,10 @@ impl Environment<'_> {
         };
         wishes.apply(&mut spec)?;
         spec.publish(&[&config.publish[..], &wide.publish].concat())?;
-        self.usual_rules(&spec)?;
+        let usual_rules = self.usual_rules(&spec)?.entries;
         spec.backend.plan(vm::check_kvm)?;
         let tokens = self.settle_auth(&mut spec, None, wishes.auth.or(config.auth), purpose)?;
+        spec.name_services(&[&usual_rules[..], &wishes.rules.entries].concat());
         self.look_at_shares(&mut spec, None);
         Ok((spec, tokens))
     }
@@ -263,12 +307,21 @@ impl Environment<'_> {
         rules.join(wishes.rules.clone());
         let (sandbox, owner) = locked.add(&name, |sandbox| {
             prepared.base.link_into(&sandbox.image(), &prepared.layer)?;
-            sparse::copy(&prepared.base.blank(), &sandbox.disk())?;
+            let (start, size) = (
+                prepared.disk.clone().unwrap_or(prepared.base.blank()),
+                wishes.disk.or(self.config.disk).map(check_disk_size).transpose()?,
+            );
+            match size {
+                Some(size) if prepared.disk.is_none() && size.0 < start.metadata()?.len() => {
+                    File::create(sandbox.disk())?.set_len(size.0)?;
+                    sandbox.set_disk_work(Some(DiskWork::Format))?;
+                }
+                _ => sparse::copy(&start, &sandbox.disk())
+                    .and_then(|()| size.map_or(Ok(()), |size| sandbox.grow_disk(size)))?,
+            }
             spec.save(&sandbox.spec_path())?;
             rules.merge_into(&sandbox.policy_path())?;
-            let owner = spec.ephemeral.then(|| File::create(sandbox.owner_path())).transpose()?;
-            owner.iter().try_for_each(File::lock)?;
-            Ok(owner)
+            spec.ephemeral.then(|| sandbox.own()).transpose()
         })?;
         Ok(Obtained { sandbox, spec, tokens, owner })
     }

@@ -58,6 +58,7 @@ impl Outfit {
             ]);
         }
         let mut files = kit.files(spec.mode(), &Values(&values));
+        files.push(FileEdit { path: "/etc/machine-id".into(), content: Content::Text(format!("{}\n", spec.id)) });
         let remotes = if spec.ssh_agent { String::new() } else { https_for_ssh(&access.policy) };
         files.push(FileEdit { path: provision::GIT_REMOTES.into(), content: Content::Text(remotes) });
 

@@ -5,6 +5,7 @@ use super::console::Console;
 use super::guest::Guest;
 use super::machine::Blueprint;
 use super::provision::{self, Inheritance};
+use super::restore::Origins;
 use super::{Environment, block_on};
 use crate::error::{Hinted, causes};
 use crate::image::{self, Base, Manifest, sparse};
@@ -25,12 +26,15 @@ const HOSTNAME: &str = "sbx";
 /// Both are sparse: they take only what is written to them.
 const DISK_SIZE: u64 = 20 << 30;
 const LAYER_SIZE: u64 = 8 << 30;
+const COLD: Origins = Origins { own: None, shelf: None };
 const PATIENCE: Duration = Duration::from_secs(3600);
 
 /// What a new sandbox is made from.
 pub struct Prepared {
     pub base: Base,
     pub layer: PathBuf,
+    /// A template's. Otherwise the disk starts empty.
+    pub disk: Option<PathBuf>,
 }
 
 fn as_root(script: &str, argument: &str) -> Exec {
@@ -39,13 +43,17 @@ fn as_root(script: &str, argument: &str) -> Exec {
 }
 
 /// Boots, does `work`, and powers off so that the disk is whole.
-async fn in_guest<T>(blueprint: Blueprint<'_>, work: impl AsyncFnOnce(&Guest) -> Result<T>) -> Result<T> {
+pub(super) async fn in_guest<T>(
+    blueprint: Blueprint<'_>,
+    origins: Origins,
+    work: impl AsyncFnOnce(&Guest) -> Result<T>,
+) -> Result<T> {
     let (console, changes) = (blueprint.console, blueprint.changes.clone());
-    let mut machine = blueprint.boot().await?;
+    let mut machine = blueprint.start(origins).await?.machine;
     let result = tokio::time::timeout(PATIENCE, work(&machine.guest))
         .await
         .unwrap_or_else(|_| Err(anyhow!("it took over an hour")));
-    let stopped = machine.power_off().await;
+    let stopped = machine.processes.power_off(&machine.guest).await;
     let _ = std::fs::remove_dir_all(changes);
     // The guest sees a full host disk as a broken disk of its own, and may not even notice.
     if console.text().contains("I/O error") {
@@ -57,7 +65,7 @@ async fn in_guest<T>(blueprint: Blueprint<'_>, work: impl AsyncFnOnce(&Guest) ->
     }
 }
 
-fn blueprint<'a>(
+pub(super) fn blueprint<'a>(
     engine: &'a Engine,
     image: &'a Base,
     root: Root,
@@ -71,6 +79,8 @@ fn blueprint<'a>(
         image,
         root,
         writable,
+        disk_work: None,
+        most_written: 0,
         shares: &[],
         changes: writable.with_file_name("changes"),
         hostname: HOSTNAME,
@@ -83,7 +93,23 @@ fn blueprint<'a>(
 
 impl Environment<'_> {
     pub fn prepare_base(&self) -> Result<Base> {
-        let base = self.cache.base();
+        self.fill_base(self.cache.base())
+    }
+
+    /// Builds the base anew from today's packages. Returns the agents that the old one had.
+    pub fn update_base(&self) -> Result<Vec<Kit>> {
+        let mut kits = Kit::names().map(Kit::find).collect::<Result<Vec<_>>>()?;
+        let old = self.cache.base().manifest().ok();
+        kits.retain(|kit| {
+            kit.install
+                .iter()
+                .zip(&old)
+                .any(|(install, old)| self.cache.layer(&kit.name, &install.script, old).0.exists())
+        });
+        self.fill_base(self.cache.next_base()).map(|_| kits)
+    }
+
+    fn fill_base(&self, base: Base) -> Result<Base> {
         if !base.0.exists() {
             self.on_engine(self.default_backend(), |engine| {
                 self.cache.fill(&base.0, self.progress, |scratch| self.build_base(engine, &Base(scratch.into())))
@@ -95,7 +121,7 @@ impl Environment<'_> {
     /// Builds what is missing. With a full cache it starts nothing and needs no network.
     pub fn prepare(&self, kit: &Kit) -> Result<Prepared> {
         let base = self.prepare_base()?;
-        let Some(install) = &kit.install else { return Ok(Prepared { layer: base.layer(), base }) };
+        let Some(install) = &kit.install else { return Ok(Prepared { layer: base.layer(), base, disk: None }) };
         let layer = self.cache.layer(&kit.name, &install.script, &base.manifest()?);
         if !layer.0.exists() {
             self.on_engine(self.default_backend(), |engine| {
@@ -108,7 +134,7 @@ impl Environment<'_> {
                 })
             })?;
         }
-        Ok(Prepared { layer: layer.layer(), base })
+        Ok(Prepared { layer: layer.layer(), base, disk: None })
     }
 
     /// Fetches the back end too, which a first start would otherwise do.
@@ -125,8 +151,11 @@ impl Environment<'_> {
             let defaults = guest.output(as_root(image::SETUP_SCRIPT, image::DEFAULTS_SCRIPT)).await?;
             Ok(serde_json::from_slice::<Registries>(&defaults)?)
         };
-        let registries =
-            block_on(in_guest(blueprint(engine, base, Root::NewBase, &base.layer(), &Console::default()), set_up));
+        let registries = block_on(in_guest(
+            blueprint(engine, base, Root::NewBase, &base.layer(), &Console::default()),
+            COLD,
+            set_up,
+        ));
         let registries = registries.context("cannot set up the base image").hint("run sbx again")?;
         Manifest { id: crate::random::hex::<16>()?, registries }.save(&base.manifest_path())
     }
@@ -147,6 +176,6 @@ impl Environment<'_> {
         let proxy = Proxy::fixed(access, authority, &inheritance.roots())?;
         let blueprint =
             Blueprint { files, roots, proxy: Some(proxy), ..blueprint(engine, base, Root::NewLayer, layer, &console) };
-        block_on(in_guest(blueprint, async |guest| guest.output(as_root(&install.script, "")).await.map(drop)))
+        block_on(in_guest(blueprint, COLD, async |guest| guest.output(as_root(&install.script, "")).await.map(drop)))
     }
 }

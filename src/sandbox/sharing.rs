@@ -17,7 +17,7 @@ use std::path::{Path, PathBuf};
 pub struct OuterGit {
     /// The git folder that holds the history, which is shared too.
     pub share: Share,
-    top: PathBuf,
+    pub top: PathBuf,
     own_folder: PathBuf,
 }
 
@@ -122,7 +122,8 @@ impl Environment<'_> {
         if std::mem::replace(&mut survey.settings.undo_limit, spec.guard.undo_limit) != spec.guard.undo_limit {
             journal.record(&Event::Survey(survey.clone().into()))?;
         }
-        if sandbox.attached() == Some(0) {
+        let status = super::block_on(async { sandbox.call(super::control::Call::BeginRun).await?.0 })?;
+        if status.attached == 0 && sandbox.jobs()?.iter().all(|job| job.status.is_some() || !job.manner.is_agent) {
             journal.begin_run()?;
         }
         let describe = |paths: Vec<&Key>, what: &str, flag: &str| {

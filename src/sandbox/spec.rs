@@ -19,6 +19,8 @@ use std::path::{Path, PathBuf};
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Spec {
     pub agent: String,
+    /// The guest's `/etc/machine-id`.
+    pub id: String,
     /// RFC 3339.
     pub created: String,
     /// As the user named them. The first is the working folder, or the one that is cloned, unless an address is.
@@ -29,12 +31,17 @@ pub struct Spec {
     pub cpus: u32,
     pub memory: Size,
     pub backend: Choice,
+    pub limits: super::Limits,
+    pub template: Option<super::Name>,
+    pub labels: BTreeMap<String, String>,
     /// Absent if the agent needs no credential.
     pub auth: Option<AuthState>,
     pub env: BTreeMap<String, String>,
     pub add_host: Vec<Redirect>,
     /// By service, for those that are not where they usually are.
     pub routes: BTreeMap<String, Route>,
+    /// The services, besides its agent's, whose exported keys it may use.
+    pub exported_keys: std::collections::BTreeSet<String>,
     pub ports: Vec<Publish>,
     pub ssh_agent: bool,
     pub untrusted: bool,

@@ -1,5 +1,6 @@
 //! The folder of sandboxes. One appears and disappears by a rename, so none is ever half there.
 
+use super::memory::Memory;
 use super::{Name, Spec};
 use crate::error::hinted;
 use crate::home::{self, Home};
@@ -49,6 +50,11 @@ impl Sandbox {
         self.folder.join("disk.ext4")
     }
 
+    /// It is there while the sandbox is paused.
+    pub(super) fn memory(&self) -> Memory {
+        Memory(self.folder.join("memory"))
+    }
+
     pub(super) fn image(&self) -> Base {
         Base(self.folder.join("image"))
     }
@@ -56,6 +62,11 @@ impl Sandbox {
     /// The command that made an ephemeral sandbox holds a lock on this for as long as it runs.
     pub(super) fn owner_path(&self) -> PathBuf {
         self.folder.join("owner.lock")
+    }
+
+    pub(super) fn own(&self) -> Result<File> {
+        let owner = File::create(self.owner_path())?;
+        Ok(owner.lock().map(|()| owner)?)
     }
 
     /// Makes an ephemeral sandbox an ordinary one.
@@ -71,13 +82,14 @@ impl Sandbox {
     }
 
     fn is_abandoned(&self) -> bool {
-        File::open(self.owner_path()).is_ok_and(|owner| owner.try_lock_shared().is_ok()) && !self.is_running()
+        File::open(self.owner_path()).is_ok_and(|owner| owner.try_lock_shared().is_ok()) && self.state() == "stopped"
     }
 }
 
 pub struct Store {
-    folder: PathBuf,
+    pub(super) folder: PathBuf,
     logs: PathBuf,
+    pub(super) drafts: PathBuf,
 }
 
 /// The right to add a sandbox or change its spec.
@@ -86,7 +98,7 @@ pub(super) struct Locked<'a> {
     _lock: File,
 }
 
-fn entries(folder: &Path) -> Result<Vec<String>> {
+pub(super) fn entries(folder: &Path) -> Result<Vec<String>> {
     match fs::read_dir(folder) {
         Err(error) if error.kind() == ErrorKind::NotFound => Ok(Vec::new()),
         other => {
@@ -98,7 +110,7 @@ fn entries(folder: &Path) -> Result<Vec<String>> {
 
 impl Store {
     pub fn new(home: &Home) -> Self {
-        Self { folder: home.state.join("sandboxes"), logs: home.state.join("logs") }
+        Self { folder: home.state.join("sandboxes"), logs: home.state.join("logs"), drafts: home.state.join("drafts") }
     }
 
     pub fn find(&self, name: &Name) -> Option<Sandbox> {
@@ -156,6 +168,7 @@ impl Store {
 
     /// Clears up after commands that were killed. A failure here must not stop the command at hand.
     pub fn sweep(&self) {
+        super::draft::sweep(&self.drafts);
         for sandbox in self.list().unwrap_or_default().iter().filter(|sandbox| sandbox.is_abandoned()) {
             let may_have_work = sandbox.cloned_mark().exists() || sandbox.has_held_changes().unwrap_or(false);
             let _ = if may_have_work { sandbox.keep() } else { self.remove(sandbox) };

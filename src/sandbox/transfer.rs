@@ -22,7 +22,7 @@ impl Sandbox {
         };
         block_on(async {
             let (mut connection, mut credit, mut buffer, mut has_more) =
-                (self.exec(exec).await?, INPUT_WINDOW, vec![0; MAX_PAYLOAD], true);
+                (self.exec(super::Command::Tied(exec)).await?, INPUT_WINDOW, vec![0; MAX_PAYLOAD], true);
             loop {
                 while has_more && credit >= MAX_PAYLOAD {
                     let count = input.read(&mut buffer)?;

@@ -20,9 +20,15 @@ pub struct Wishes {
     pub paths: Vec<String>,
     pub name: Option<Name>,
     pub ephemeral: bool,
+    pub is_detached: bool,
     pub env: Variables,
     pub cpus: Option<u32>,
     pub memory: Option<Size>,
+    pub disk: Option<Size>,
+    pub limits: super::Limits,
+    pub labels: Vec<(String, String)>,
+    pub snapshot: Option<Name>,
+    pub template: Option<Name>,
     pub auth: Option<Auth>,
     pub rules: PolicyFile,
     pub untrusted: bool,
@@ -122,6 +128,8 @@ impl Wishes {
         spec.publish(&self.ports)?;
         spec.cpus = self.cpus.unwrap_or(spec.cpus);
         spec.memory = Size::mib(self.memory.unwrap_or(spec.memory).as_mib());
+        spec.limits = self.limits.or(spec.limits);
+        spec.labels.extend(self.labels.clone());
         spec.env.extend(self.env.clone());
         for redirect in &self.add_host {
             spec.add_host.retain(|earlier| earlier.host != redirect.host);

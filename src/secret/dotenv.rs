@@ -1,4 +1,4 @@
-//! Tells the keys in a `.env` file from its harmless settings, and writes the copy that a guest sees.
+//! Tells the keys in a `.env` file from its harmless settings.
 
 use url::Url;
 
@@ -7,7 +7,7 @@ pub const HEADING: &str =
     "# Written by sbx. Its keys are placeholders, and the real ones are added outside the sandbox.";
 
 /// Parts of a name that say "secret", and parts that take that back.
-const SECRET_WORDS: [&str; 16] = [
+const SECRET_WORDS: [&str; 17] = [
     "KEY",
     "KEYS",
     "TOKEN",
@@ -24,6 +24,7 @@ const SECRET_WORDS: [&str; 16] = [
     "SALT",
     "PAT",
     "AUTH",
+    "WEBHOOK",
 ];
 const HARMLESS_ENDINGS: [&str; 14] = [
     "URL",
@@ -65,10 +66,12 @@ fn looks_random(text: &str) -> bool {
 
 fn names_secret(name: &str) -> bool {
     let name = name.to_ascii_uppercase();
-    let words = Vec::from_iter(name.split(|c: char| !c.is_ascii_alphanumeric()));
+    let words = Vec::from_iter(name.split(|c: char| !c.is_ascii_alphabetic()).filter(|word| !word.is_empty()));
     let says_so =
-        |word: &&str| SECRET_WORDS.contains(word) || SECRET_WORDS[..7].iter().any(|ending| word.ends_with(ending));
-    words.iter().any(says_so) && !words.last().is_some_and(|last| HARMLESS_ENDINGS.contains(last))
+        |word: &&str| SECRET_WORDS.contains(word) || SECRET_WORDS[..9].iter().any(|ending| word.ends_with(ending));
+    // The address of a webhook is all that it takes to use it.
+    words.iter().any(says_so)
+        && (words.contains(&"WEBHOOK") || !words.last().is_some_and(|last| HARMLESS_ENDINGS.contains(last)))
 }
 
 /// In doubt, it is a key.
@@ -79,7 +82,11 @@ pub fn sort(name: &str, value: &str, placeholder: &str) -> Sort {
     // Such as `Password=...` in a connection string, or `"token": ...` in JSON.
     let has_key = |text: &str| {
         let labels = text.split([';', '&', '?', ',', ' ', '{']).filter_map(|part| part.split_once(['=', ':']));
-        labels.into_iter().any(|(label, _)| names_secret(label)) || looks_random(text) || text.contains("PRIVATE KEY")
+        labels.into_iter().any(|(label, _)| names_secret(label))
+            || looks_random(text)
+            || text.contains("PRIVATE KEY")
+            || text.starts_with("Bearer ")
+            || text.starts_with("Basic ")
     };
     match Url::parse(value).ok().filter(|url| url.password().is_some()) {
         Some(mut url) if !names_secret(name) => match url.set_password(None) {
@@ -94,17 +101,6 @@ pub fn sort(name: &str, value: &str, placeholder: &str) -> Sort {
             Sort::Key
         }
         _ => Sort::Harmless,
-    }
-}
-
-/// Quoted only where it must be, since not every reader takes quotes off.
-pub fn line(name: &str, value: &str) -> String {
-    match value {
-        _ if value.chars().all(|c| c.is_alphanumeric() || "-_.,/:@+=%${}?".contains(c)) => format!("{name}={value}\n"),
-        _ if value.contains(['\'', '$']) => {
-            format!("{name}=\"{}\"\n", value.replace('\\', "\\\\").replace('"', "\\\""))
-        }
-        _ => format!("{name}='{value}'\n"),
     }
 }
 
@@ -130,6 +126,10 @@ mod tests {
         }
         for line in [
             "STRIPE_KEY=abc",
+            "API_KEY2=abc",
+            "DBPASS=abc",
+            "HEADER=Bearer abc",
+            "SLACK_WEBHOOK_URL=https://a.test/x",
             "dbpassword=1234",
             "THING=ghp_16C7e42F292c6912E7710c838347",
             "ID=123e4567-e89b-12d3-a456-426614174000",

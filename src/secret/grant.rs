@@ -88,6 +88,10 @@ pub enum Scheme {
     Header(HeaderName),
 }
 
+fn is_reflected(name: &HeaderName) -> bool {
+    REFLECTED.iter().any(|start| name.as_str().starts_with(start))
+}
+
 /// The user and the password.
 pub(super) fn basic(value: &str) -> Option<(String, String)> {
     let (_, encoded) = value.split_once(' ').filter(|(scheme, _)| scheme.eq_ignore_ascii_case("basic"))?;
@@ -177,12 +181,10 @@ impl Grant {
         match (&self.kind, login) {
             (Kind::Login, _) => false,
             (Kind::Custom, Some((user, password))) => [user, password].contains(&self.placeholder),
-            (Kind::Custom, None) => {
-                value.contains(&self.placeholder)
-                    && (self.guards(name) || !REFLECTED.iter().any(|start| name.as_str().starts_with(start)))
-            }
+            (Kind::Custom, None) => value.contains(&self.placeholder) && (self.guards(name) || !is_reflected(name)),
             (Kind::Service { git_user }, Some((user, password))) => {
-                git_user.is_some() && [user, password].contains(&self.placeholder)
+                (user == self.placeholder && password.is_empty())
+                    || (git_user.is_some() && [user, password].contains(&self.placeholder))
             }
             (Kind::Service { .. }, None) => {
                 self.guards(name) && value.strip_suffix(&self.placeholder).is_some_and(is_alone)
@@ -202,11 +204,14 @@ impl FromStr for Scheme {
             "basic" if !rest.is_empty() && !rest.contains(|c: char| c == ':' || c.is_control()) => {
                 Some(Self::Basic(rest.into()))
             }
-            "header" => rest.parse().ok().map(Self::Header),
+            "header" => rest.parse().ok().filter(|name| !is_reflected(name)).map(Self::Header),
             _ => None,
         };
         scheme.ok_or_else(|| {
-            hinted(format!("`{}` is not a scheme", text.escape_debug()), "bearer, basic:USER or header:NAME")
+            hinted(
+                format!("`{}` is not a scheme", text.escape_debug()),
+                "bearer, basic:USER, or header:NAME with a header that servers do not repeat",
+            )
         })
     }
 }

@@ -16,11 +16,26 @@ pub enum Fate {
     Withheld,
 }
 
-fn custom_for(name: &str, hosts: Option<&Vec<Pattern>>) -> Result<Custom> {
-    let service = Service::all().iter().find(|service| service.key_variables().any(|known| known == name));
-    let mut custom = Custom::new(name, hosts.or(service.map(|service| &service.hosts)).cloned().unwrap_or_default())?;
-    if let Some(service) = service {
+/// One assignment in the file.
+pub struct Variable {
+    pub name: String,
+    pub value: String,
+    /// The value with its quotes, which decide what a reader expands.
+    pub written: String,
+}
+
+/// `given` are the hosts that the user named. Otherwise a service's key goes where the file says that service is.
+fn custom_for(name: &str, given: Option<&Vec<Pattern>>, all: &[Variable]) -> Result<Custom> {
+    let mut custom =
+        Custom { were_hosts_given: given.is_some(), ..Custom::new(name, given.cloned().unwrap_or_default())? };
+    if let Some(service) = Service::all().iter().find(|service| service.key_variables().any(|known| known == name)) {
         (custom.headers, custom.query) = (service.headers.clone(), service.query.clone());
+        if given.is_none() {
+            let route = |wanted: &str| {
+                all.iter().rfind(|it| it.name == wanted && service.is_route_variable(wanted)).map(|it| it.value.clone())
+            };
+            custom.hosts = service.hosts_on(&service.exported(&route)?.route);
+        }
     }
     Ok(custom)
 }
@@ -39,53 +54,41 @@ impl Store {
         self.stand_ins.remove(file).is_some()
     }
 
-    /// Replaces an earlier import of `file`, whose placeholders and hosts carry over. `hosts` are by variable.
+    /// Replaces an earlier import of `file`, whose placeholders and given hosts carry over. `hosts` are by variable.
     pub fn import(
         &mut self,
         file: &Path,
-        variables: &[(String, String)],
+        variables: &[Variable],
         hosts: &BTreeMap<String, Vec<Pattern>>,
         shelf: &Shelf,
     ) -> Result<Vec<Fate>> {
         let (earlier, mut copy, mut fates) = (self.take_imported(file), format!("{HEADING}\n"), Vec::new());
-        let moved = Vec::from_iter(Service::all().iter().filter(|service| {
-            variables.iter().any(|(name, value)| service.is_route_variable(name) && !value.is_empty())
-        }));
-        for (name, value) in variables {
-            let (old, named) = (earlier.get(name), hosts.get(name));
-            let mut custom =
-                Custom { file: Some(file.into()), ..custom_for(name, named.or(old.map(|old| &old.hosts)))? };
+        let mut keys = BTreeMap::new();
+        for Variable { name, value, written } in variables {
+            let old = earlier.get(name);
+            let given = hosts.get(name).or(old.filter(|old| old.were_hosts_given).map(|old| &old.hosts));
+            let mut custom = Custom { file: Some(file.into()), ..custom_for(name, given, variables)? };
             custom.placeholder = old.map_or(custom.placeholder, |old| old.placeholder.clone());
-            // The key of a gateway is not for the service's usual host.
-            if let Some(service) =
-                moved.iter().find(|service| named.is_none() && service.key_variables().any(|known| known == name))
-            {
-                let exported = service.exported(&|wanted| {
-                    variables.iter().rfind(|(name, _)| name == wanted).map(|(_, value)| value.clone())
-                })?;
-                custom.hosts = service.hosts_on(&exported.route);
-            }
             let (shown, fate) = match dotenv::sort(name, value, &custom.placeholder) {
-                Sort::Harmless if (named.is_none() && old.is_none()) || value.is_empty() => {
-                    (value.clone(), Fate::Copied)
-                }
-                Sort::Login(address) => (address, Fate::Withheld),
+                Sort::Harmless if given.is_none() || value.is_empty() => (written.clone(), Fate::Copied),
+                Sort::Login(address) => (format!("\"{address}\""), Fate::Withheld),
                 _ if custom.hosts.is_empty() => (custom.placeholder, Fate::Withheld),
                 _ => {
-                    let (stored_as, secret) = (
-                        format!("{name}@{}", file.display()),
-                        Secret::new(value).with_context(|| format!("cannot use {name}"))?,
-                    );
                     let outcome = (custom.placeholder.clone(), Fate::Brokered(custom.hosts.clone()));
-                    self.secrets.insert(
-                        stored_as.clone(),
-                        Record { custom: Some(custom), ..Record::new(shelf.put(&stored_as, secret)?)? },
+                    keys.insert(
+                        format!("{name}@{}", file.display()),
+                        (Secret::new(value).with_context(|| format!("cannot use {name}"))?, custom),
                     );
                     outcome
                 }
             };
-            copy += &dotenv::line(name, &shown);
+            copy += &format!("{name}={shown}\n");
             fates.push(fate);
+        }
+        // Only now, so that a bad value leaves no other behind in the keychain.
+        for (name, (secret, custom)) in keys {
+            let record = Record { custom: Some(custom), ..Record::new(shelf.put(&name, secret)?)? };
+            self.secrets.insert(name, record);
         }
         self.stand_ins.insert(file.into(), copy);
         Ok(fates)
@@ -107,7 +110,7 @@ mod tests {
             ("JWT_SECRET", "hush-4"),
             ("DATABASE_URL", "postgres://me:hush-5@db.test/app"),
         ]
-        .map(|(name, value)| (name.to_owned(), value.to_owned()));
+        .map(|(name, value)| Variable { name: name.into(), value: value.into(), written: value.into() });
         let (mut store, file, shelf) = (Store::default(), Path::new("/p/.env"), Shelf::choose(false));
         let to = |host: &str| vec![host.parse().unwrap()];
         let fates = store.import(file, &variables, &[("MINE".into(), to("mine.test"))].into(), &shelf).unwrap();
@@ -123,6 +126,8 @@ mod tests {
 
         assert_eq!(store.import(file, &variables, &BTreeMap::new(), &shelf).unwrap(), fates);
         assert!(store.stand_ins[file].lines().take(6).eq(copy.lines().take(6)));
+        let without_gateway = store.import(file, &variables[2..], &BTreeMap::new(), &shelf).unwrap();
+        assert_eq!((&without_gateway[0], &without_gateway[2]), (&Fate::Brokered(to("api.openai.com")), &fates[4]));
         assert!(store.remove_import(file) && store.secrets.is_empty());
     }
 }

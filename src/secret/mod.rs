@@ -20,7 +20,7 @@ pub use broker::{Broker, Refusal, Way};
 pub use budget::Budget;
 pub use command::Surroundings;
 pub use grant::{Binding, Grant, Scheme};
-pub use import::Fate;
+pub use import::{Fate, Variable};
 pub use injection::Injection;
 pub use record::{Custom, Record, Value};
 pub use scrub::{Scrubber, Swaps};

@@ -42,6 +42,8 @@ pub struct Custom {
     pub env: String,
     pub placeholder: String,
     pub hosts: Vec<Pattern>,
+    /// False if they follow from its name.
+    pub were_hosts_given: bool,
     pub scheme: Option<Scheme>,
     pub query: Option<String>,
     /// More headers in which its hosts take a key.
@@ -76,7 +78,16 @@ impl Value {
 impl Custom {
     pub fn new(env: &str, hosts: Vec<Pattern>) -> Result<Self> {
         let placeholder = format!("sbx-cs-{}", crate::random::hex::<12>()?);
-        Ok(Self { env: env.into(), placeholder, hosts, scheme: None, query: None, headers: Vec::new(), file: None })
+        Ok(Self {
+            env: env.into(),
+            placeholder,
+            hosts,
+            were_hosts_given: true,
+            scheme: None,
+            query: None,
+            headers: Vec::new(),
+            file: None,
+        })
     }
 
     pub fn grant(&self, name: &str, source: Source) -> Grant {

@@ -12,12 +12,23 @@ pub fn check_kvm() -> Result<()> {
     open_kvm().map(drop)
 }
 
+/// The first processor's entry is enough, and reading every one is slow.
+fn cpuinfo() -> io::Result<String> {
+    let mut bytes = Vec::new();
+    std::fs::File::open("/proc/cpuinfo")?.take(4096).read_to_end(&mut bytes)?;
+    Ok(String::from_utf8_lossy(&bytes).into())
+}
+
+/// Its make and its features, which a saved guest relies on.
+pub fn processor() -> String {
+    let all = cpuinfo().unwrap_or_default();
+    let lines = all.lines().take_while(|line| !line.is_empty());
+    lines.filter(|line| ["vendor_id", "cpu family", "model", "flags"].iter().any(|key| line.starts_with(key))).collect()
+}
+
 /// The only place that opens the device.
 pub(super) fn open_kvm() -> Result<std::fs::File> {
-    // The first processor's entry is enough, and reading every one is slow.
-    let mut cpuinfo = Vec::new();
-    std::fs::File::open("/proc/cpuinfo")?.take(4096).read_to_end(&mut cpuinfo)?;
-    judge(&String::from_utf8_lossy(&cpuinfo), || std::fs::File::options().read(true).write(true).open(KVM_DEVICE))
+    judge(&cpuinfo()?, || std::fs::File::options().read(true).write(true).open(KVM_DEVICE))
 }
 
 /// The device is opened only on a CPU that says it can virtualize: some hosts show one that crashes them.

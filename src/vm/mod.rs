@@ -4,11 +4,12 @@ mod choice;
 mod host;
 pub mod kvm;
 pub mod qemu;
+mod ram;
 
 pub use choice::{Choice, Kind, Plan};
-pub use host::{Machine as HostMachine, check_kvm};
+pub use host::{Machine as HostMachine, check_kvm, processor};
+pub use ram::new_ram;
 
-use crate::size::Size;
 use anyhow::Result;
 use serde::{Deserialize, Serialize};
 use std::fs::File;
@@ -28,9 +29,15 @@ pub struct Disk {
 /// All that a VM is given. It has no network device, and opens nothing by name.
 pub struct Hardware {
     pub cpus: u32,
-    pub memory: Size,
+    /// From [`new_ram`].
+    pub ram: File,
     pub kernel: File,
-    pub initramfs: File,
+    /// Without one it does not boot, but waits for [`Order::Load`].
+    pub initramfs: Option<File>,
+    /// The far end of its [`Remote`].
+    pub remote: UnixStream,
+    /// Where [`Order::Save`] writes all but the RAM, and [`Order::Load`] reads it.
+    pub state: File,
     /// Variables for init, which the kernel takes from its command line.
     pub init_environment: String,
     /// The base, the layer and the writable disk.
@@ -49,11 +56,41 @@ impl Hardware {
     }
 }
 
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Order {
+    /// Holds the guest still, and writes its state.
+    Save,
+    Load,
+    /// Lets it run, after either.
+    Go,
+}
+
+/// Gives orders to a VM process.
+pub enum Remote {
+    Monitor(kvm::Remote),
+    Qemu(qemu::Remote),
+}
+
+impl Remote {
+    pub async fn order(&mut self, order: Order) -> Result<()> {
+        match self {
+            Self::Monitor(remote) => remote.order(order).await,
+            Self::Qemu(remote) => remote.order(order).await,
+        }
+    }
+}
+
+/// Makes the [`Remote`] of a process from the near end of its socket.
+pub type Connect = Box<dyn FnOnce(tokio::net::UnixStream) -> Remote>;
+
 pub trait Backend {
     fn kind(&self) -> Kind;
 
     /// Starts a confined process that runs the guest, and ends when the guest powers off or panics.
-    fn launch(&self, hardware: Hardware) -> Result<tokio::process::Child>;
+    fn launch(&self, hardware: Hardware) -> Result<(tokio::process::Child, Connect)>;
+
+    /// Changes whenever it may no longer load what it saved.
+    fn version(&self) -> String;
 }
 
 /// A back end that is ready to run, in a form that can be sent to a supervisor.

@@ -9,17 +9,20 @@ mod folders;
 pub mod guard;
 mod key;
 mod overlay;
+mod remote;
 pub mod server;
 mod share;
 pub mod watch;
 
 pub use key::{Key, normalise};
+pub use remote::{Quota, Remote};
 pub use share::{Share, parse_all};
 
 use crate::confine::{Access, Launch, Passed, Role};
 use anyhow::Result;
 use changes::Journal;
 use serde::{Deserialize, Serialize};
+use std::fs::File;
 use std::os::fd::OwnedFd;
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::Path;
@@ -31,10 +34,25 @@ pub struct Job {
     shares: Vec<(Share, Passed)>,
     ledger: Passed,
     vault: Passed,
+    remote: Passed,
+    saved: Option<Passed>,
+    most_written: u64,
 }
 
-/// Starts a file server, and returns it with the connection for its VM. `changes` is the private folder of its [`Journal`].
-pub fn start(shares: &[Share], changes: &Path, output: &OwnedFd) -> Result<(Child, UnixStream)> {
+pub struct Started {
+    pub process: Child,
+    pub for_vm: UnixStream,
+    pub remote: Remote,
+}
+
+/// Starts a file server. `changes` is the private folder of its [`Journal`], and `saved` what [`Remote::save`] gave.
+pub fn start(
+    shares: &[Share],
+    changes: &Path,
+    saved: Option<File>,
+    most_written: u64,
+    output: &OwnedFd,
+) -> Result<Started> {
     let (ledger, vault) = Journal::files(changes)?;
     // vhost-user wants to accept its connection. The socket has a name only until that is queued.
     let path = format!("{}/files.sock", folders::magic_path(&vault));
@@ -44,18 +62,23 @@ pub fn start(shares: &[Share], changes: &Path, output: &OwnedFd) -> Result<(Chil
 
     let mut launch = Launch::new(Role::FileServer);
     launch.grant(vault.try_clone()?.into(), Access::Write);
+    let (near, far) = UnixStream::pair()?;
+    near.set_nonblocking(true)?;
     let mut job = Job {
         listener: launch.pass(listener),
         shares: Vec::new(),
         ledger: launch.pass(ledger),
         vault: launch.pass(vault),
+        remote: launch.pass(far),
+        saved: saved.map(|file| launch.pass(file)),
+        most_written,
     };
     for share in shares {
         let root = share.open()?;
         launch.grant(root.try_clone()?, if share.read_only { Access::Read } else { Access::Write });
         job.shares.push((share.clone(), launch.pass(root)));
     }
-    Ok((launch.spawn(job, output)?, connection))
+    Ok(Started { process: launch.spawn(job, output)?, for_vm: connection, remote: Remote(near.try_into()?) })
 }
 
 /// The confined child's work.
@@ -63,5 +86,8 @@ pub fn serve(job: Job) -> Result<()> {
     // The guest has applied its own.
     rustix::process::umask(rustix::fs::Mode::empty());
     let shares = job.shares.into_iter().map(|(share, descriptor)| (share, descriptor.take())).collect();
-    server::device::serve(server::Server::new(shares, (job.ledger.take(), job.vault.take()))?, job.listener.take())
+    let mut server = server::Server::new(shares, (job.ledger.take(), job.vault.take()))?;
+    server.quota = Quota::of(job.most_written);
+    job.saved.map_or(Ok(()), |saved| server.load(std::io::read_to_string(saved.take::<File>())?.as_bytes()))?;
+    server::device::serve(server, job.listener.take(), job.remote.take())
 }

@@ -12,7 +12,8 @@ env = ["FROM_PROJECT=1"]
 
 [setup]
 allow_network = ["other.test"]
-commands = ["curl -fsS https://other.test/echo?ran >> ~/set-up", "setsid curl -sN https://other.test/events >~/events 2>&1 & until test -s ~/events; do sleep 0.2; done"]
+commands = ["""true
+curl -fsS https://other.test/echo?ran >> ~/set-up""", "setsid curl -sN https://other.test/events >~/events 2>&1 & until test -s ~/events; do sleep 0.2; done"]
 "#;
 
 /// It has one key, and says yes to whatever else it is asked.
@@ -39,7 +40,7 @@ fn a_project_narrows_at_once_and_widens_once_it_is_trusted() {
     ssh_agent(&mut rig);
     rig.write("sbx.toml", "\ndeny_network = ['a b']");
     rig.line("create shell").fails(1, &["sbx.toml, line 2"]);
-    rig.write("sbx.toml", FILE);
+    rig.write("sbx.toml", &FILE.replace('\n', "\r\n"));
     rig.line("policy allow network denied.test").ok();
     let checks =
         || ["allowed.test", "denied.test"].map(|host| rig.line(&format!("policy check network {host}")).status);

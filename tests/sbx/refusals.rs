@@ -50,6 +50,9 @@ fn each_mistake_names_its_cause_and_a_next_step() {
     rig.line("stop nothing").fails(1, &["sbx ls"]);
     rig.piped("secret set-custom --env A --host **", "key").fails(1, &["a server of its own"]);
     rig.line("policy check http https://api.anthropic.com/v1/messages --method POST").ok();
+    rig.line("policy check http https://api.anthropic.com/x/../v1/messages --method POST").fails(1, &[]);
+    rig.write("../home/policy.toml", "[[rule]]\neffect = 'allow'\nnetwork = 'a.test'\nexpires = 2999-01-31T17:00:00Z");
+    rig.line("policy check network a.test").ok();
     rig.line("policy init deny-all").ok();
     rig.line("policy check network api.anthropic.com").fails(1, &[]);
     rig.line("policy init cautious").fails(1, &["balanced"]);

@@ -1,6 +1,6 @@
 use crate::cli::{Ui, parse};
-use crate::error::hinted;
-use crate::sandbox::{Approval, Choice, Environment, Name};
+use crate::error::{causes, hinted};
+use crate::sandbox::{Approval, Choice, Environment, Name, Sandbox};
 use anyhow::Result;
 use serde_json::json;
 
@@ -38,14 +38,15 @@ enum Command {
 }
 
 fn waiting(environment: &Environment<'_>, name: Option<Name>) -> Result<Vec<Approval>> {
+    environment.store.announce_change()?;
     let sandboxes = name.map_or_else(|| environment.store.list(), |name| Ok(vec![environment.store.get(&name)?]))?;
-    Ok(sandboxes
-        .iter()
-        .map(|sandbox| environment.approvals(sandbox))
-        .collect::<Result<Vec<_>>>()?
-        .into_iter()
-        .flatten()
-        .collect())
+    let of = |sandbox: &Sandbox| {
+        let warn = |error: &anyhow::Error| {
+            environment.progress.notice(&format!("{} is left out: {}", sandbox.name, causes(error)))
+        };
+        environment.approvals(sandbox).inspect_err(warn).unwrap_or_default()
+    };
+    Ok(sandboxes.iter().flat_map(of).collect())
 }
 
 pub fn run(ui: &Ui, environment: &Environment<'_>, args: Args) -> Result<()> {

@@ -65,7 +65,18 @@ pub fn run(ui: &Ui, environment: &Environment<'_>, args: Args) -> Result<u8> {
             (destination.to_string(), connection(&policy, &destination))
         }
         (Subject::Http, Some((destination, url))) => {
-            let (method, path) = (args.method.to_string(), &url[Position::BeforePath..Position::AfterQuery]);
+            // As it was typed, since parsing a URL takes out the dot segments that the proxy would refuse.
+            let typed = args
+                .target
+                .trim()
+                .split('#')
+                .next()
+                .and_then(|url| url.split_once("://"))
+                .and_then(|(_, rest)| Some(&rest[rest.find(['/', '?'])?..]));
+            let (method, path) = (
+                args.method.to_string(),
+                typed.filter(|path| path.starts_with('/')).unwrap_or(&url[Position::BeforePath..Position::AfterQuery]),
+            );
             let verdict = request(&policy, Request::new(&destination, &method, path));
             (format!("{method} {destination}{path}"), verdict)
         }

@@ -4,7 +4,7 @@ use crate::error::hinted;
 use crate::policy::Pattern;
 use crate::progress::Progress;
 use crate::sandbox::{Environment, env};
-use crate::secret::{Fate, Record, Service, Store};
+use crate::secret::{Fate, Record, Service, Store, Variable};
 use anyhow::{Context, Result};
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
@@ -39,15 +39,20 @@ pub fn whole_path(file: &Path) -> Result<PathBuf> {
 }
 
 pub fn run(ui: &Ui, environment: &Environment<'_>, args: Args) -> Result<()> {
+    args.scope.check(environment, args.service.as_deref())?;
     let folder = args.scope.folder(environment)?;
     let Some(file) = args.env_file.as_deref().map(whole_path).transpose()? else {
         return from_shell(ui, environment, &folder, &args);
     };
     // A bare name would bring in a value from this shell.
-    let variables = Vec::from_iter(env::read_file(&file)?.into_iter().filter_map(|(name, value)| Some((name, value?))));
+    let variables = Vec::from_iter(
+        env::read_file(&file)?
+            .into_iter()
+            .filter_map(|(name, value)| value.map(|(value, written)| Variable { name, value, written })),
+    );
     let mut hosts = BTreeMap::<String, Vec<Pattern>>::new();
     for binding in &args.host {
-        let known = binding.split_once('=').filter(|(name, _)| variables.iter().any(|(known, _)| known == name.trim()));
+        let known = binding.split_once('=').filter(|(name, _)| variables.iter().any(|known| known.name == name.trim()));
         let (name, rules) = known.ok_or_else(|| {
             hinted(format!("--host names no variable of {}", file.display()), "--host MY_KEY=api.example.com")
         })?;
@@ -61,7 +66,7 @@ pub fn run(ui: &Ui, environment: &Environment<'_>, args: Args) -> Result<()> {
     }
     let shelf = super::shelf(ui, environment, &folder);
     let fates = Store::edit(&folder, |store| store.import(&file, &variables, &hosts, &shelf))?;
-    let row = |((name, _), fate): (&(String, String), &Fate)| match fate {
+    let row = |(Variable { name, .. }, fate): (&Variable, &Fate)| match fate {
         Fate::Copied => [name.clone(), "its value".into(), String::new()],
         Fate::Withheld => [name.clone(), "a placeholder".into(), "nowhere".into()],
         Fate::Brokered(hosts) => {

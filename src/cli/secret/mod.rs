@@ -4,6 +4,7 @@ mod set;
 
 use super::{Ui, parse};
 use crate::error::hinted;
+use crate::kit::Kit;
 use crate::progress::Progress;
 use crate::sandbox::{Environment, Name};
 use crate::secret::{Shelf, Store, oauth};
@@ -58,6 +59,19 @@ struct Remove {
 }
 
 impl Scope {
+    /// Refuses a secret that the sandbox would never get.
+    fn check(&self, environment: &Environment<'_>, service: Option<&str>) -> Result<()> {
+        let Some(name) = &self.sandbox else { return Ok(()) };
+        let spec = environment.store.get(name)?.spec()?;
+        if spec.untrusted && (service.is_none() || service != Kit::find(&spec.agent)?.service(spec.auth_mode())) {
+            return Err(hinted(
+                format!("{name} is untrusted, so it gets no secret but its model's"),
+                "a sandbox without --untrusted",
+            ));
+        }
+        Ok(())
+    }
+
     fn folder(&self, environment: &Environment<'_>) -> Result<PathBuf> {
         self.sandbox.as_ref().map_or(Ok(environment.home.state.clone()), |name| Ok(environment.store.get(name)?.folder))
     }
@@ -82,7 +96,7 @@ fn shelf(ui: &Ui, environment: &Environment<'_>, folder: &std::path::Path) -> Sh
 
 fn remove(ui: &Ui, environment: &Environment<'_>, args: Remove) -> Result<()> {
     // The name is not repeated: people paste the key itself here.
-    let missing = || hinted("no key of that name is stored there", "`sbx secret ls` shows each with its scope");
+    let missing = || hinted("no key is stored there under that name", "`sbx secret ls` shows each with its scope");
     let removed = Store::edit(&args.scope.folder(environment)?, |store| {
         if let Some(file) = &args.env_file {
             let file = import::whole_path(file)?;
@@ -90,8 +104,10 @@ fn remove(ui: &Ui, environment: &Environment<'_>, args: Remove) -> Result<()> {
         }
         let typed = args.name.clone().or(args.env.clone()).unwrap_or_default();
         let service = typed.trim().to_ascii_lowercase();
+        let imported = store.secrets.keys().find(|name| name.starts_with(&format!("{}@", typed.trim()))).cloned();
         let found = [typed.trim().into(), service.clone(), oauth::name_for(&service)]
             .into_iter()
+            .chain(imported)
             .find(|name| store.secrets.remove(name).is_some());
         found.map(|name| format!("the key for {name}")).ok_or_else(missing)
     })?;

@@ -3,7 +3,6 @@
 use super::Scope;
 use crate::cli::{Ui, parse, terminal};
 use crate::error::hinted;
-use crate::kit::Kit;
 use crate::moment::{Moment, Span};
 use crate::policy::{Method, PathGlob, Pattern};
 use crate::progress::Progress;
@@ -104,24 +103,11 @@ impl Terms {
         let (methods, paths, expires) = (self.method.clone(), self.path.clone(), self.lifetime.map(Moment::after));
         Ok(Record { methods, paths, expires, max_requests: self.max_requests, ..Record::new(value)? })
     }
-
-    /// Refuses a secret that the sandbox would never get.
-    fn check_scope(&self, environment: &Environment<'_>, service: Option<&str>) -> Result<()> {
-        let Some(name) = &self.scope.sandbox else { return Ok(()) };
-        let spec = environment.store.get(name)?.spec()?;
-        if spec.untrusted && (service.is_none() || service != Kit::find(&spec.agent)?.service(spec.auth_mode())) {
-            return Err(hinted(
-                format!("{name} is untrusted, so it gets no secret but its model's"),
-                "a sandbox without --untrusted",
-            ));
-        }
-        Ok(())
-    }
 }
 
 pub fn built_in(ui: &Ui, environment: &Environment<'_>, args: BuiltIn) -> Result<()> {
     let (service, folder) = (Service::find(&args.service)?, args.terms.scope.folder(environment)?);
-    args.terms.check_scope(environment, Some(&service.name))?;
+    args.terms.scope.check(environment, Some(&service.name))?;
     let (name, value) = match args.oauth {
         true => (oauth::name_for(&service.name), environment.log_in(service, &super::shelf(ui, environment, &folder))?),
         false => (service.name.clone(), args.terms.value(ui, environment, &service.name)?),
@@ -136,8 +122,11 @@ pub fn own(ui: &Ui, environment: &Environment<'_>, args: Own) -> Result<()> {
     if Service::find(&name).is_ok_and(|service| service.name == name) {
         return Err(hinted(format!("{name} is a built-in service"), format!("sbx secret set {name}")));
     }
+    if ["PATH", "HOME", "SHELL", "USER", "TERM"].contains(&name.as_str()) {
+        return Err(hinted(format!("the guest needs {name} for itself"), "a name such as ACME_API_KEY"));
+    }
     check_hosts(&args.host)?;
-    args.terms.check_scope(environment, None)?;
+    args.terms.scope.check(environment, None)?;
     let mut custom = Custom { scheme: args.scheme, query: args.query, ..Custom::new(&name, args.host)? };
     if let Some(form) = &args.placeholder {
         custom.placeholder = form.replace("{rand}", &crate::random::hex::<12>()?);

@@ -7,14 +7,14 @@ mod output;
 mod raw;
 mod signals;
 
+pub use output::Output;
 pub use raw::read_hidden;
 
 use crate::protocol::frame::{Frame, INPUT_WINDOW};
 use crate::protocol::{Exec, WindowSize};
-use crate::sandbox::{Environment, Sandbox, block_on};
+use crate::sandbox::{Command, Environment, Limit, Sandbox, block_on};
 use anyhow::Result;
 use input::Keyboard;
-use output::Output;
 use signals::Signals;
 use std::io::{self, IsTerminal};
 use tokio::io::{AsyncRead, AsyncWrite, BufReader};
@@ -44,21 +44,27 @@ fn window_size() -> WindowSize {
     size.map_or(WindowSize { rows: 24, columns: 80 }, |size| WindowSize { rows: size.ws_row, columns: size.ws_col })
 }
 
-/// Runs the command, and returns its status.
-pub fn attach(environment: &Environment<'_>, sandbox: &Sandbox, mut exec: Exec, input: Input) -> Result<u8> {
-    let has_terminal = input == Input::Terminal;
-    if has_terminal {
+/// Asks for a terminal like this one.
+pub fn with_terminal(mut exec: Exec, is_wanted: bool) -> Exec {
+    if is_wanted {
         let kind = std::env::var("TERM").ok().filter(|kind| KNOWN_TERMINALS.contains(&kind.as_str()));
         let others = TERMINAL_VARIABLES.iter().filter_map(|&name| Some((name, std::env::var(name).ok()?)));
         for (name, value) in others.chain([("TERM", kind.unwrap_or("xterm-256color".into()))]) {
             exec.env.entry(name.into()).or_insert(value);
         }
+        exec.terminal = Some(window_size());
     }
+    exec
+}
+
+/// Runs the command, and returns its status.
+pub fn attach(environment: &Environment<'_>, sandbox: &Sandbox, command: Command, input: Input) -> Result<u8> {
+    let (has_terminal, is_rejoining, mut lacked) =
+        (input == Input::Terminal, matches!(command, Command::Running(_)), Vec::new());
     let last = block_on(async {
         let mut signals = Signals::catch()?;
-        exec.terminal = has_terminal.then(window_size);
         let mut connection = tokio::select! {
-            connection = sandbox.exec(exec) => connection?,
+            connection = sandbox.exec(command) => connection?,
             number = signals.ending() => return Ok(Some(Frame::Exit(128 + number))),
         };
         // Dropped in the opposite order: stop reading, undo the guest's modes, restore and flush.
@@ -70,8 +76,15 @@ pub fn attach(environment: &Environment<'_>, sandbox: &Sandbox, mut exec: Exec, 
 
         let ((from_guest, to_guest), credit) = (connection.split(), Semaphore::new(INPUT_WINDOW));
         let (frames, queue) = mpsc::unbounded_channel();
+        if has_terminal && is_rejoining {
+            // A change of size is what makes a program draw its screen again.
+            let size = window_size();
+            [WindowSize { columns: size.columns.saturating_add(1), ..size }, size]
+                .into_iter()
+                .try_for_each(|size| frames.send(Frame::Resize(size)))?;
+        }
         tokio::select! {
-            last = show(from_guest, &mut output, &credit) => last,
+            last = show(from_guest, &mut output, &credit, &mut lacked) => last,
             number = steer(&mut signals, &frames, has_terminal) => Ok(Some(Frame::Exit(128 + number))),
             _ = async { tokio::join!(feed(keyboard, &credit, &frames), deliver(queue, to_guest)) } => Ok(None),
         }
@@ -79,7 +92,9 @@ pub fn attach(environment: &Environment<'_>, sandbox: &Sandbox, mut exec: Exec, 
     if let Err(error) = sandbox.check_room() {
         environment.progress.notice(&crate::error::causes(&error));
     }
+    let reached = super::summary::report_limits(environment.progress, sandbox, lacked);
     match last {
+        _ if reached.contains(&Limit::Time) => Ok(crate::sandbox::jobs::TIMED_OUT),
         Some(Frame::Exit(status)) => Ok(status),
         Some(Frame::Failed(status, reason)) => {
             environment.progress.notice(&reason);
@@ -90,7 +105,12 @@ pub fn attach(environment: &Environment<'_>, sandbox: &Sandbox, mut exec: Exec, 
 }
 
 /// Returns the last frame, or `None` if the connection was lost.
-async fn show(guest: impl AsyncRead + Unpin, output: &mut Output, credit: &Semaphore) -> Result<Option<Frame>> {
+async fn show(
+    guest: impl AsyncRead + Unpin,
+    output: &mut Output,
+    credit: &Semaphore,
+    lacked: &mut Vec<Limit>,
+) -> Result<Option<Frame>> {
     let mut guest = BufReader::new(guest);
     while let Ok(frame) = Frame::read(&mut guest).await {
         let written = match frame {
@@ -98,6 +118,10 @@ async fn show(guest: impl AsyncRead + Unpin, output: &mut Output, credit: &Semap
             Frame::ErrorOutput(data) => output.errors.write(data).await,
             Frame::Taken(count) => {
                 credit.add_permits((count as usize).min(INPUT_WINDOW.saturating_sub(credit.available_permits())));
+                continue;
+            }
+            Frame::Lacked(resource) if !lacked.contains(&resource.into()) => {
+                lacked.push(resource.into());
                 continue;
             }
             last @ (Frame::Exit(_) | Frame::Failed(..)) => return Ok(Some(last)),

@@ -1,70 +1,29 @@
 //! Answers the commands that connect to a supervisor.
 
-use super::listeners::Listeners;
+use super::Server;
+use super::activity::Use;
 use crate::error::{Report, hinted};
 use crate::protocol::channel::Stream;
-use crate::protocol::{self, Exec, FileEdit, Request};
-use crate::proxy::Proxy;
+use crate::protocol::frame::Frame;
+use crate::protocol::{self, Exec, Request};
 use crate::sandbox::Sandbox;
-use crate::sandbox::console::Console;
 use crate::sandbox::control::{self, Answer, Call, Envelope, Status};
-use crate::sandbox::guest::Guest;
-use crate::sandbox::live::Live;
-use crate::stored::Format;
 use anyhow::Result;
-use std::sync::{Arc, Mutex, PoisonError};
-use std::time::Duration;
+use std::sync::{Arc, PoisonError};
+use std::time::{Duration, Instant};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{UnixListener, UnixStream};
-
-const LOG_INTERVAL: Duration = Duration::from_secs(2);
-/// A new connection or request sees a change at once. This is for those that are open.
-const ENFORCE_INTERVAL: Duration = Duration::from_millis(500);
 
 /// What a call's connection is used for after the answer.
 enum Sequel {
     Nothing,
-    Command(Stream),
+    Command(Stream, Use),
+    /// All that there is to say about a command.
+    Frame(Frame),
     SetUp,
 }
 
-pub struct Server {
-    sandbox: Sandbox,
-    live: Arc<Live>,
-    proxy: Arc<Proxy>,
-    pub guest: Guest,
-    console: Console,
-    /// The edits that the guest has had.
-    written: tokio::sync::Mutex<Vec<FileEdit>>,
-    listeners: tokio::sync::Mutex<Listeners>,
-    /// Each attached command holds a clone.
-    attached: Arc<()>,
-    /// Keeps an older log from overtaking a newer one.
-    saving: Mutex<()>,
-}
-
 impl Server {
-    pub fn new(
-        sandbox: Sandbox,
-        live: Arc<Live>,
-        proxy: Arc<Proxy>,
-        guest: Guest,
-        console: Console,
-        written: Vec<FileEdit>,
-    ) -> Arc<Self> {
-        Arc::new(Self {
-            sandbox,
-            live,
-            proxy,
-            guest,
-            console,
-            written: written.into(),
-            listeners: Listeners::new().into(),
-            attached: Arc::default(),
-            saving: Mutex::default(),
-        })
-    }
-
     pub async fn accept(self: Arc<Self>, listener: UnixListener) {
         loop {
             match listener.accept().await {
@@ -83,15 +42,23 @@ impl Server {
 
     async fn serve(self: Arc<Self>, mut client: UnixStream) -> Result<()> {
         let result = self.carry_out(protocol::receive(&mut client, protocol::MAX_REQUEST).await?).await;
-        let (attached, ports) = (Arc::strong_count(&self.attached) - 1, self.listeners.lock().await.list());
-        let answer: Answer =
-            result.as_ref().map(|_| Status { attached, problems: self.live.problems(), ports }).map_err(Report::from);
+        let (uses, ports) = (self.activity.uses(), self.listeners.lock().await.list());
+        let watched =
+            uses.iter().filter_map(|kind| if let Use::Job(number) = kind { Some(*number) } else { None }).collect();
+        let status = Status {
+            attached: uses.iter().filter(|kind| **kind != Use::Port).count(),
+            watched,
+            problems: self.live.problems(),
+            ports,
+        };
+        let answer: Answer = result.as_ref().map(|_| status).map_err(Report::from);
         let sent = protocol::send(&mut client, &answer).await;
         match result {
-            Ok(Sequel::Command(stream)) if sent.is_ok() => {
-                let _attached = self.attached.clone();
+            Ok(Sequel::Command(stream, kind)) if sent.is_ok() => {
+                let _using = self.activity.begin(kind);
                 join(client, stream).await;
             }
+            Ok(Sequel::Frame(frame)) => frame.write(&mut client).await?,
             Ok(Sequel::SetUp) => {
                 let _ = client.read_u8().await;
                 self.live.allow_for_setup(Vec::new())?;
@@ -102,20 +69,40 @@ impl Server {
         sent
     }
 
-    async fn carry_out(&self, envelope: Envelope<serde_json::Value>) -> Result<Sequel> {
+    async fn carry_out(self: &Arc<Self>, envelope: Envelope<serde_json::Value>) -> Result<Sequel> {
         let call = serde_json::from_value(envelope.call).ok().filter(|_| envelope.version == control::VERSION);
         let name = &self.sandbox.name;
-        match call.ok_or_else(|| {
+        let call = call.ok_or_else(|| {
             hinted(format!("{name} was started by another version of sbx"), format!("sbx stop {name}"))
-        })? {
+        })?;
+        if matches!(call, Call::Refresh(_) | Call::Exec(_) | Call::Launch(..) | Call::Attach(_)) {
+            self.activity.touch();
+            drop(self.gate.read().await);
+        }
+        match call {
             Call::Refresh(handover) => {
                 self.live.take(handover)?;
                 self.proxy.enforce();
+                let _ = self.measure(false).await;
                 self.publish().await?;
                 self.outfit().await?;
             }
             Call::Exec(exec) => {
-                return Ok(Sequel::Command(self.guest.open(&Request::Exec(self.complete(exec))).await?));
+                return Ok(Sequel::Command(self.guest.open(&Request::Exec(self.complete(exec))).await?, Use::Command));
+            }
+            Call::Launch(exec, manner) => match self.tracker.launch(self.complete(exec), manner).await? {
+                Ok(job) if !manner.is_detached => return self.attach(job).await,
+                launched => return Ok(Sequel::Frame(launched.err().unwrap_or(Frame::Exit(0)))),
+            },
+            Call::Attach(job) => return self.attach(job).await,
+            Call::BeginRun => *self.run_began.lock().unwrap_or_else(PoisonError::into_inner) = Instant::now(),
+            Call::Measure => self.measure(true).await?,
+            Call::Pause => {
+                let _ = self.measure(false).await;
+                self.pause().await?;
+            }
+            Call::Copy { folder, with_memory } => {
+                self.copy(Sandbox { name: name.clone(), folder }, with_memory).await?
             }
             Call::Flush => {
                 self.proxy.enforce();
@@ -131,12 +118,16 @@ impl Server {
         Ok(Sequel::Nothing)
     }
 
+    async fn attach(&self, job: u32) -> Result<Sequel> {
+        Ok(Sequel::Command(self.guest.open(&Request::Follow { job, seen: 0 }).await?, Use::Job(job)))
+    }
+
     pub async fn publish(&self) -> Result<()> {
-        self.listeners.lock().await.follow(&self.live.current().spec.ports, &self.guest).await
+        self.listeners.lock().await.follow(&self.live.current().spec.ports, &self.guest, &self.activity).await
     }
 
     /// Makes the edits that the guest has not had.
-    async fn outfit(&self) -> Result<()> {
+    pub(super) async fn outfit(&self) -> Result<()> {
         let mut written = self.written.lock().await;
         let files = self.live.current().outfit.files.clone();
         let new = Vec::from_iter(files.iter().filter(|edit| !written.contains(edit)).cloned());
@@ -156,35 +147,6 @@ impl Server {
             env: settings.outfit.variables(exec.env),
             folder: Some(folder.components().as_path().to_string_lossy().into()),
             ..exec
-        }
-    }
-
-    pub async fn follow_settings(self: &Arc<Self>) {
-        let mut enforced = self.live.current().access;
-        loop {
-            tokio::time::sleep(ENFORCE_INTERVAL).await;
-            let access = self.live.current().access;
-            if !Arc::ptr_eq(&access, &enforced) {
-                enforced = access;
-                self.proxy.enforce();
-                // Apart, since a guest need not answer.
-                let server = self.clone();
-                self.written.try_lock().is_ok().then(|| tokio::spawn(async move { server.outfit().await }));
-            }
-        }
-    }
-
-    pub fn save_log(&self) -> Result<()> {
-        let _saving = self.saving.lock().unwrap_or_else(PoisonError::into_inner);
-        self.proxy.log.summary().save(&self.sandbox.log_path())
-    }
-
-    pub async fn keep_log_saved(self: &Arc<Self>) {
-        loop {
-            self.proxy.log.changed().await;
-            let server = self.clone();
-            let _ = tokio::task::spawn_blocking(move || server.save_log()).await;
-            tokio::time::sleep(LOG_INTERVAL).await;
         }
     }
 }

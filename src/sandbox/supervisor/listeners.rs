@@ -1,5 +1,6 @@
 //! Listens on the published ports, and carries each connection into the guest.
 
+use super::activity::{Activity, Use};
 use crate::protocol::{Request, relay};
 use crate::publish::Publish;
 use crate::sandbox::guest::Guest;
@@ -18,14 +19,14 @@ pub struct Listeners {
     places: Arc<Semaphore>,
 }
 
-async fn carry(listener: TcpListener, port: u16, guest: Guest, places: Arc<Semaphore>) {
+async fn carry(listener: TcpListener, port: u16, guest: Guest, places: Arc<Semaphore>, activity: Arc<Activity>) {
     let mut connections = JoinSet::new();
     loop {
         let Ok((client, _)) = listener.accept().await else {
             tokio::time::sleep(Duration::from_millis(100)).await;
             continue;
         };
-        let (place, guest) = (places.clone().acquire_owned().await, guest.clone());
+        let (place, guest) = ((places.clone().acquire_owned().await, activity.begin(Use::Port)), guest.clone());
         while connections.try_join_next().is_some() {}
         connections.spawn(async move {
             let (_place, _) = (place, client.set_nodelay(true));
@@ -40,7 +41,7 @@ impl Listeners {
     }
 
     /// A port that is no longer `wanted` is closed, and so are its connections.
-    pub async fn follow(&mut self, wanted: &[Publish], guest: &Guest) -> Result<()> {
+    pub async fn follow(&mut self, wanted: &[Publish], guest: &Guest, activity: &Arc<Activity>) -> Result<()> {
         for (.., task) in Vec::from_iter(self.open.extract_if(.., |(asked, ..)| !wanted.contains(asked))) {
             task.abort();
             let _ = task.await;
@@ -53,7 +54,13 @@ impl Listeners {
                 self.open.push((
                     *asked,
                     bound,
-                    tokio::spawn(carry(listener.try_into()?, asked.guest, guest.clone(), self.places.clone())),
+                    tokio::spawn(carry(
+                        listener.try_into()?,
+                        asked.guest,
+                        guest.clone(),
+                        self.places.clone(),
+                        activity.clone(),
+                    )),
                 ));
             }
         }

@@ -1,34 +1,79 @@
 //! The process that runs one sandbox. It holds the policy, the keys and the proxy, and is the
 //! parent of the VM and the file server, which die with it.
 
+mod activity;
 mod calls;
+mod chores;
 mod listeners;
+mod saving;
 mod sharing;
+mod start;
+mod tracker;
 
 use super::console::Console;
-use super::control::{Order, Outcome, Pids, Run};
-use super::live::{Live, Settings};
-use super::machine::{Blueprint, Machine};
-use super::{Sandbox, Store, block_on};
-use crate::moment::Moment;
-use crate::protocol::{Request, Root};
-use crate::proxy::{Authority, Log, Proxy, Summary};
-use crate::stored::Format;
-use crate::workspace::watch::Watcher;
+use super::control::{Order, Outcome};
+use super::guest::Guest;
+use super::live::Live;
+use super::machine::Controls;
+use super::memory::Fit;
+use super::{Sandbox, Store, Usage, block_on};
+use crate::protocol::FileEdit;
+use crate::proxy::{Proxy, Summary};
 use anyhow::{Context, Result, bail};
-use calls::Server;
 use rustix::fs::FlockOperation;
 use std::fs::File;
 use std::io::Write;
 use std::os::unix::fs::MetadataExt;
-use std::sync::Arc;
-use std::time::{Duration, SystemTime};
+use std::sync::atomic::AtomicBool;
+use std::sync::{Arc, Mutex, PoisonError};
+use std::time::{Duration, Instant};
 use tokio::net::UnixListener;
 use tokio::signal::unix::{SignalKind, signal};
-use tokio::sync::oneshot;
+use tokio::sync::{oneshot, watch};
 
 pub const SUBCOMMAND: &str = "__supervisor";
-const CLOCK_INTERVAL: Duration = Duration::from_secs(5);
+
+#[derive(Clone, Copy, PartialEq)]
+enum Ending {
+    /// The guest gets to flush its disk.
+    Gently,
+    Now,
+}
+
+/// A running sandbox, as its calls and chores share it.
+struct Server {
+    sandbox: Sandbox,
+    live: Arc<Live>,
+    proxy: Arc<Proxy>,
+    guest: Guest,
+    console: Console,
+    controls: tokio::sync::Mutex<Controls>,
+    fit: Fit,
+    /// Held for writing while the guest is saved, and for ever once it is paused.
+    gate: tokio::sync::RwLock<()>,
+    ending: watch::Sender<Option<Ending>>,
+    /// It ends with the command that made it.
+    is_owned: bool,
+    activity: Arc<activity::Activity>,
+    tracker: Arc<tracker::Tracker>,
+    /// The edits that the guest has had.
+    written: tokio::sync::Mutex<Vec<FileEdit>>,
+    listeners: tokio::sync::Mutex<listeners::Listeners>,
+    saved_log: Mutex<Summary>,
+    used_before: Usage,
+    run_began: Mutex<Instant>,
+    is_timed_out: AtomicBool,
+}
+
+impl Server {
+    fn end(&self, ending: Ending) {
+        self.ending.send_replace(Some(ending));
+    }
+
+    fn run_time(&self) -> Duration {
+        self.run_began.lock().unwrap_or_else(PoisonError::into_inner).elapsed()
+    }
+}
 
 /// Reads its [`Order`], reports the [`Outcome`], and serves until it is stopped.
 pub fn main() {
@@ -84,94 +129,36 @@ async fn serve(sandbox: &Sandbox, order: Order, console: &Console) -> Result<()>
         UnixListener::bind(path)
     });
     let listener = listener.context("cannot create the supervisor's socket")?;
-    let (mut machine, server) = tokio::select! {
-        booted = boot(sandbox, order, console) => booted?,
+    let start::Running { server, mut processes, mut listening, notices } = tokio::select! {
+        running = start::start(sandbox, order, console) => running?,
         _ = terminate.recv() => bail!("{} was stopped while it started", sandbox.name),
         _ = quit.recv() => bail!("{} was removed while it started", sandbox.name),
         () = &mut orphaned => return Ok(()),
     };
-    report(&Outcome::Running);
-    let chores = async {
-        tokio::join!(
-            server.clone().accept(listener),
-            server.keep_log_saved(),
-            server.follow_settings(),
-            keep_time(&server)
-        )
-    };
-    let is_gentle = tokio::select! {
-        _ = terminate.recv() => true,
-        _ = quit.recv() => false,
+    report(&Outcome::Running(notices));
+    let (mut ordered, for_chores) = (server.ending.subscribe(), server.clone());
+    let accepting = tokio::spawn(server.clone().accept(listener));
+    tokio::spawn(async move { for_chores.do_chores().await });
+    let ending = tokio::select! {
+        _ = terminate.recv() => Ending::Gently,
+        _ = quit.recv() => Ending::Now,
         // A clone is kept, since its owner did not get to save its work.
-        () = orphaned => sandbox.cloned_mark().exists(),
-        _ = machine.processes.ended() => true,
-        _ = &mut machine.listening => true,
-        _ = chores => false,
+        () = orphaned => if sandbox.cloned_mark().exists() { Ending::Gently } else { Ending::Now },
+        _ = processes.ended() => Ending::Gently,
+        _ = &mut listening => Ending::Gently,
+        ordered = ordered.wait_for(Option::is_some) => ordered.ok().and_then(|ending| *ending).unwrap_or(Ending::Now),
     };
-    if is_gentle {
+    accepting.abort();
+    let _ = tokio::time::timeout(Duration::from_millis(200), server.measure(false)).await;
+    if ending == Ending::Gently {
         tokio::select! {
-            _ = machine.power_off() => {}
+            _ = async { (server.gate.write().await, processes.power_off(&server.guest).await) } => {}
+            _ = ordered.wait_for(|ending| *ending == Some(Ending::Now)) => {}
             _ = quit.recv() => {}
         }
     }
-    machine.processes.kill().await;
+    processes.kill().await;
     server.save_log()
-}
-
-async fn boot(sandbox: &Sandbox, order: Order, console: &Console) -> Result<(Machine, Arc<Server>)> {
-    let Order { home, engine, inheritance, outside, handover, .. } = order;
-    let live = Arc::new(Live::new(home.clone(), sandbox.clone(), inheritance.registries.clone(), handover)?);
-    let Settings { spec, outfit, .. } = live.current();
-    spec.ports.iter().try_for_each(|port| port.bind().map(drop))?;
-    let direct = spec.direct_shares();
-    direct.iter().try_for_each(|share| share.check(&home))?;
-    let watcher = Watcher::new(&sandbox.changes_folder(), &direct, spec.guard.clone(), outside)?;
-    let authority = Authority::open(&sandbox.folder.join("ca.json"))?;
-    let roots = inheritance.trusted(&authority);
-    let log = Log::from(Summary::load(&sandbox.log_path())?.unwrap_or_default());
-    let source = live.clone();
-    let proxy = Proxy::new(
-        Some(sandbox.name.to_string()),
-        Box::new(move || source.current().access),
-        authority,
-        &inheritance.roots(),
-        log,
-    )?;
-    let blueprint = Blueprint {
-        engine: &engine,
-        size: spec.size(),
-        image: &sandbox.image(),
-        root: Root::Sandbox,
-        writable: &sandbox.disk(),
-        shares: &sandbox.served(&spec)?,
-        changes: sandbox.changes_folder(),
-        hostname: sandbox.name.as_str(),
-        files: [inheritance.network_files(sandbox.name.as_str()), inheritance.user_files(), outfit.files.clone()]
-            .concat(),
-        roots,
-        proxy: Some(proxy.clone()),
-        console,
-    };
-    let machine = blueprint.boot().await?;
-    if !direct.is_empty() {
-        machine.guest.ask(&watcher.guest_only()).await?;
-    }
-    sharing::follow_host(sandbox, &spec, watcher, machine.guest.clone());
-    let run = Run {
-        backend: engine.kind(),
-        started: Moment::now().to_string(),
-        pids: Pids {
-            supervisor: std::process::id(),
-            vm: machine.processes.vm.id(),
-            file_server: machine.processes.file_server.id(),
-        },
-        registries: inheritance.registries,
-    };
-    let server =
-        Server::new(sandbox.clone(), live, proxy, machine.guest.clone(), console.clone(), outfit.files.clone());
-    server.publish().await?;
-    run.save(&sandbox.run_path())?;
-    Ok((machine, server))
 }
 
 async fn owner_ended(sandbox: &Sandbox, follow: bool) {
@@ -184,18 +171,4 @@ async fn owner_ended(sandbox: &Sandbox, follow: bool) {
         drop(ended);
     });
     let _ = wait.await;
-}
-
-/// A guest's clock stands still while the laptop sleeps or its VM is held.
-async fn keep_time(server: &Server) {
-    loop {
-        tokio::time::sleep(CLOCK_INTERVAL).await;
-        let asked = SystemTime::now();
-        // A time that waited for the guest was stale on arrival, so it is followed by a fresh one.
-        if server.guest.ask(&Request::SetClock(asked)).await.is_ok()
-            && asked.elapsed().is_ok_and(|wait| wait.as_millis() > 500)
-        {
-            let _ = server.guest.ask(&Request::SetClock(SystemTime::now())).await;
-        }
-    }
 }

@@ -1,8 +1,9 @@
 //! Takes each port or memory access that leaves a processor to its device. What nothing answers reads as all ones.
 
 use super::layout::*;
-use super::virtio::Function;
-use anyhow::Result;
+use super::virtio::{Function, Saved};
+use anyhow::{Result, ensure};
+use serde::{Deserialize, Serialize};
 use std::io::Write;
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::sync::{Mutex, MutexGuard, PoisonError};
@@ -35,6 +36,14 @@ pub struct Bus {
     functions: Vec<Mutex<Function>>,
 }
 
+#[derive(Serialize, Deserialize)]
+pub struct Devices {
+    /// The serial port's registers: which interrupts are enabled, and the line and modem controls.
+    serial: [u8; 3],
+    pci_address: u32,
+    functions: Vec<Saved>,
+}
+
 fn lock<T>(device: &Mutex<T>) -> MutexGuard<'_, T> {
     device.lock().unwrap_or_else(PoisonError::into_inner)
 }
@@ -44,6 +53,31 @@ impl Bus {
         let (serial, functions) =
             (Serial::new(Interrupt(serial_interrupt), console).into(), functions.into_iter().map(Mutex::new).collect());
         Self { serial, pci_address: AtomicU32::new(0), functions }
+    }
+
+    /// No device touches memory again until [`Self::resume`].
+    pub fn hold(&self) -> Result<Devices> {
+        let serial = lock(&self.serial).state();
+        Ok(Devices {
+            serial: [serial.interrupt_enable, serial.line_control, serial.modem_control],
+            pci_address: self.pci_address.load(Ordering::Relaxed),
+            functions: self.functions.iter().map(|function| lock(function).hold()).collect::<Result<_>>()?,
+        })
+    }
+
+    /// It is then as after [`Self::hold`].
+    pub fn load(&self, saved: Devices) -> Result<()> {
+        ensure!(saved.functions.len() == self.functions.len(), "it had other devices");
+        [1, 3, 4]
+            .into_iter()
+            .zip(saved.serial)
+            .for_each(|(register, value)| drop(lock(&self.serial).write(register, value)));
+        self.pci_address.store(saved.pci_address, Ordering::Relaxed);
+        self.functions.iter().zip(saved.functions).try_for_each(|(function, saved)| lock(function).load(saved))
+    }
+
+    pub fn resume(&self) -> Result<()> {
+        self.functions.iter().try_for_each(|function| lock(function).resume())
     }
 
     pub fn slot(&self, slot: usize) -> Option<MutexGuard<'_, Function>> {

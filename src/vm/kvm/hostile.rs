@@ -53,7 +53,11 @@ fn table(slot: u8, queue: u8) -> u64 {
 
 impl Driver {
     fn new() -> Result<Self> {
-        let (memory, (host, port), lines) = (layout::allocate(RAM)?, UnixStream::pair()?, Arc::new(Lines::default()));
+        let (memory, (host, port), lines) = (
+            layout::map(crate::vm::new_ram(crate::size::Size(RAM))?)?,
+            UnixStream::pair()?,
+            Arc::new(Lines::default()),
+        );
         host.set_nonblocking(true)?;
         let disk = || anyhow::Ok(File::from(rustix::fs::memfd_create("disk", rustix::fs::MemfdFlags::CLOEXEC)?));
         let disks = [disk()?, disk()?];

@@ -2,7 +2,6 @@
 
 use super::Memory;
 use anyhow::{Context, Result};
-use rustix::fs::{MemfdFlags, SealFlags};
 use std::fs::File;
 use std::sync::Arc;
 use vm_memory::{FileOffset, GuestAddress};
@@ -40,12 +39,8 @@ pub fn bar(slot: usize) -> u64 {
     DEVICES + slot as u64 * BAR_SIZE
 }
 
-/// One sparse file in memory, since the file server has to map it too.
-pub fn allocate(size: u64) -> Result<Memory> {
-    let file = File::from(rustix::fs::memfd_create("sbx-ram", MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?);
-    file.set_len(size)?;
-    // Or the file server could shrink it under us.
-    rustix::fs::fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::GROW)?;
+pub fn map(file: File) -> Result<Memory> {
+    let size = rustix::fs::fstat(&file)?.st_size as u64;
     let (file, low) = (Arc::new(file), size.min(DEVICES));
     let parts = [(0, low, 0), (HIGH_RAM, size - low, low)].into_iter().filter(|(_, length, _)| *length > 0);
     let ranges = parts.map(|(start, length, offset)| {

@@ -1,7 +1,7 @@
 //! Our own monitor on KVM: a PC with no firmware, a serial port, and virtio devices on one PCI bus.
 //!
-//! It runs as a confined process that can open nothing. Only `monitor`, `vcpu` and `routing`
-//! speak to KVM; all that a guest's driver can reach is plain data, and is tested without it.
+//! It runs as a confined process that can open nothing. Only `monitor`, `vcpu`, `routing` and
+//! `state` speak to KVM; all that a guest's driver can reach is plain data, and is tested without it.
 
 mod acpi;
 mod boot;
@@ -12,15 +12,17 @@ mod footprint;
 pub mod hostile;
 mod layout;
 mod monitor;
+mod remote;
 mod routing;
+mod state;
 mod vcpu;
 mod virtio;
 
 pub use monitor::run;
+pub use remote::Remote;
 
-use super::{Backend, Hardware, Kind};
+use super::{Backend, Connect, Hardware, Kind};
 use crate::confine::{Launch, Passed, Role};
-use crate::size::Size;
 use anyhow::Result;
 use serde::{Deserialize, Serialize};
 
@@ -36,9 +38,11 @@ pub struct Monitor;
 pub struct Job {
     kvm: Passed,
     cpus: u32,
-    memory: Size,
+    ram: Passed,
     kernel: Passed,
-    initramfs: Passed,
+    initramfs: Option<Passed>,
+    remote: Passed,
+    state: Passed,
     command_line: String,
     /// Each with whether it is writable.
     disks: [(Passed, bool); 3],
@@ -51,19 +55,26 @@ impl Backend for Monitor {
         Kind::Kvm
     }
 
-    fn launch(&self, hardware: Hardware) -> Result<tokio::process::Child> {
+    /// It is part of sbx, whose own version a saved guest is tied to anyway.
+    fn version(&self) -> String {
+        String::new()
+    }
+
+    fn launch(&self, hardware: Hardware) -> Result<(tokio::process::Child, Connect)> {
         let mut launch = Launch::new(Role::Monitor);
         let job = Job {
             kvm: launch.pass(super::host::open_kvm()?),
             command_line: hardware.command_line(KERNEL_OPTIONS),
             cpus: hardware.cpus,
-            memory: hardware.memory,
+            ram: launch.pass(hardware.ram),
             kernel: launch.pass(hardware.kernel),
-            initramfs: launch.pass(hardware.initramfs),
+            initramfs: hardware.initramfs.map(|file| launch.pass(file)),
+            remote: launch.pass(hardware.remote),
+            state: launch.pass(hardware.state),
             disks: hardware.disks.map(|disk| (launch.pass(disk.file), disk.writable)),
             channel: launch.pass(hardware.channel),
             files: launch.pass(hardware.files),
         };
-        launch.spawn(job, &hardware.console)
+        Ok((launch.spawn(job, &hardware.console)?, Box::new(|socket| super::Remote::Monitor(Remote(socket)))))
     }
 }

@@ -4,7 +4,7 @@
 use super::bus::{Bus, Ending};
 use super::routing::Routing;
 use super::virtio::{self, Device, Function};
-use super::{Job, Memory, boot, footprint, layout, vcpu};
+use super::{Job, Memory, boot, footprint, layout, remote, state, vcpu};
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use kvm_bindings::{KVM_API_VERSION, kvm_userspace_memory_region};
 use kvm_ioctls::{Cap, IoEventAddress, Kvm, NoDatamatch, VmFd};
@@ -34,10 +34,14 @@ pub fn run(job: Job) -> Result<()> {
     footprint::share_one_heap();
     // SAFETY: the descriptor is /dev/kvm, and is ours alone.
     let kvm = unsafe { Kvm::from_raw_fd(job.kvm.take::<File>().into_raw_fd()) };
-    let memory: &'static Memory = Box::leak(layout::allocate(job.memory.0)?.into());
+    let memory: &'static Memory = Box::leak(layout::map(job.ram.take())?.into());
     let cpus = u8::try_from(job.cpus)?;
     let vm = Arc::new(create(&kvm, memory).context("KVM cannot make the VM")?);
-    let entry = boot::load(memory, job.kernel.take(), job.initramfs.take(), &job.command_line, cpus)?;
+    let kernel: File = job.kernel.take();
+    let entry = job
+        .initramfs
+        .map(|initramfs| boot::load(memory, kernel, initramfs.take(), &job.command_line, cpus))
+        .transpose()?;
 
     // The kernel names disks in the order of their slots.
     let mut devices: Vec<Box<dyn Device>> = Vec::new();
@@ -54,17 +58,20 @@ pub fn run(job: Job) -> Result<()> {
     let spawn = |name: String, work: Box<dyn FnOnce() -> Result<Ending> + Send>| {
         let ended = ended.clone();
         let run = move || {
-            ended.send(catch_unwind(AssertUnwindSafe(work)).unwrap_or_else(|_| Err(anyhow!("a thread crashed"))))
+            drop(ended.send(catch_unwind(AssertUnwindSafe(work)).unwrap_or_else(|_| Err(anyhow!("a thread crashed")))))
         };
-        std::thread::Builder::new().name(name).stack_size(STACK).spawn(run).map(drop)
+        std::thread::Builder::new().name(name).stack_size(STACK).spawn(run)
     };
     let bus: &'static Bus = Box::leak(bus.into());
     for (slot, wait) in waits {
         spawn(format!("device-{slot}"), Box::new(move || serve(bus, slot, &wait)))?;
     }
-    for (index, processor) in processors.into_iter().enumerate() {
-        spawn(format!("vcpu-{index}"), Box::new(move || vcpu::run(processor, bus)))?;
-    }
+    let processors: &'static vcpu::Processors = Box::leak(processors.into());
+    let threads =
+        (0..cpus.into()).map(|index| spawn(format!("vcpu-{index}"), Box::new(move || processors.run(index, bus))));
+    let _ = processors.threads.set(threads.collect::<Result<_, _>>()?);
+    let (socket, file, machine) = (job.remote.take(), job.state.take(), state::Machine::new(&kvm, vm)?);
+    spawn("remote".into(), Box::new(move || remote::obey(socket, file, &machine, processors, bus)))?;
     match ending.recv()?? {
         Ending::PowerOff => Ok(()),
         Ending::Reset => bail!("the guest reset itself: its kernel panicked, or it was told to reboot"),

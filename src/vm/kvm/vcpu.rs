@@ -5,6 +5,11 @@ use super::{cpuid, layout};
 use anyhow::{Context, Result, bail, ensure};
 use kvm_bindings::{CpuId, KVM_MAX_CPUID_ENTRIES, Msrs, kvm_msr_entry, kvm_regs, kvm_segment};
 use kvm_ioctls::{Cap, Kvm, VcpuExit, VcpuFd, VmFd};
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
+use std::thread::JoinHandle;
+use std::time::Duration;
+use vmm_sys_util::signal::{Killable, SIGRTMIN, register_signal_handler};
 
 /// What firmware would have set. KVM's own defaults are right for all the rest.
 const MODEL_SPECIFIC: [(u32, u64); 2] = [
@@ -19,8 +24,15 @@ const LOCAL_PINS: [(usize, u8); 2] = [(0x350, 7), (0x360, 4)];
 const PROTECTED_MODE: u64 = 1;
 const HAS_FPU: u64 = 1 << 4;
 
-/// The first starts at `entry`. KVM holds the others until that one wakes them.
-pub fn create_all(kvm: &Kvm, vm: &VmFd, count: u8, entry: u64) -> Result<Vec<VcpuFd>> {
+/// Each one's thread holds its lock while it runs.
+pub struct Processors {
+    all: Vec<Mutex<VcpuFd>>,
+    pub threads: OnceLock<Vec<JoinHandle<()>>>,
+    are_wanted: AtomicBool,
+}
+
+/// The first starts at `entry`; with none, they wait to be held and restored. KVM holds the others until that one wakes them.
+pub fn create_all(kvm: &Kvm, vm: &VmFd, count: u8, entry: Option<u64>) -> Result<Processors> {
     let host = cpuid::Host::new(
         kvm.get_supported_cpuid(KVM_MAX_CPUID_ENTRIES)?.as_slice(),
         kvm.check_extension(Cap::TscDeadlineTimer),
@@ -37,12 +49,18 @@ pub fn create_all(kvm: &Kvm, vm: &VmFd, count: u8, entry: u64) -> Result<Vec<Vcp
             apic.regs[offset + 1] = (apic.regs[offset + 1] as u8 & !7 | mode) as _;
         }
         processor.set_lapic(&apic)?;
-        if id == 0 {
+        if let (0, Some(entry)) = (id, entry) {
             start_at(&processor, entry)?;
         }
-        Ok(processor)
+        Ok(processor.into())
     };
-    (0..count).map(create).collect()
+    extern "C" fn only_interrupt(_: libc::c_int, _: *mut libc::siginfo_t, _: *mut libc::c_void) {}
+    register_signal_handler(SIGRTMIN(), only_interrupt)?;
+    Ok(Processors {
+        all: (0..count).map(create).collect::<Result<_>>()?,
+        threads: OnceLock::new(),
+        are_wanted: entry.is_none().into(),
+    })
 }
 
 /// Flat 32-bit protected mode, with paging off. Intel checks each field on entry, where AMD does not:
@@ -68,20 +86,54 @@ fn start_at(processor: &VcpuFd, entry: u64) -> Result<()> {
     Ok(processor.set_regs(&kvm_regs { rip: entry, rbx: layout::START_INFO, rflags: 2, ..Default::default() })?)
 }
 
-pub fn run(mut processor: VcpuFd, bus: &Bus) -> Result<Ending> {
+impl Processors {
+    pub fn run(&self, index: usize, bus: &Bus) -> Result<Ending> {
+        loop {
+            while self.are_wanted.load(Ordering::SeqCst) {
+                std::thread::sleep(Duration::from_millis(1));
+            }
+            let mut processor = self.all[index].lock().unwrap_or_else(PoisonError::into_inner);
+            if let Some(ending) = run(&mut processor, bus, &self.are_wanted)? {
+                return Ok(ending);
+            }
+        }
+    }
+
+    /// None runs until the result is dropped.
+    pub fn hold(&self) -> Vec<MutexGuard<'_, VcpuFd>> {
+        self.are_wanted.store(true, Ordering::SeqCst);
+        let held = self.all.iter().zip(self.threads.wait()).map(|(processor, thread)| {
+            // A signal that comes while the thread is outside the guest is lost, so there may have to be several.
+            loop {
+                if let Ok(held) = processor.try_lock() {
+                    break held;
+                }
+                let _ = thread.kill(SIGRTMIN());
+                std::thread::sleep(Duration::from_millis(1));
+            }
+        });
+        let held = held.collect();
+        self.are_wanted.store(false, Ordering::SeqCst);
+        held
+    }
+}
+
+/// It yields only to a signal, for then KVM has finished the last access to a device.
+fn run(processor: &mut VcpuFd, bus: &Bus, is_wanted: &AtomicBool) -> Result<Option<Ending>> {
     let mut retries = 0;
     loop {
         match processor.run() {
             Ok(VcpuExit::IoIn(port, data)) => bus.read_port(port, data),
             Ok(VcpuExit::IoOut(port, data)) => {
                 if let Some(ending) = bus.write_port(port, data)? {
-                    return Ok(ending);
+                    return Ok(Some(ending));
                 }
             }
             Ok(VcpuExit::MmioRead(address, data)) => bus.read_memory(address, data),
             Ok(VcpuExit::MmioWrite(address, data)) => bus.write_memory(address, data)?,
             Ok(VcpuExit::Shutdown) => bail!("a processor shut down, as after a triple fault"),
             Ok(exit) => bail!("a processor stopped: {exit:x?}"),
+            Err(error) if error.errno() == libc::EINTR && is_wanted.load(Ordering::SeqCst) => return Ok(None),
             Err(error) if error.errno() == libc::EINTR => {}
             // Once each time that it is woken from reset; for ever if the host is out of threads.
             Err(error) if error.errno() == libc::EAGAIN && retries < 1000 => retries += 1,

@@ -1,10 +1,12 @@
 //! The QEMU back end, with KVM or with software emulation.
 
 mod program;
+mod remote;
 
 pub use program::Program;
+pub use remote::Remote;
 
-use super::{Backend, Hardware, Kind};
+use super::{Backend, Connect, Hardware, Kind};
 use crate::confine::{Access, Launch, Role};
 use crate::protocol::{PORT_NAME, SHARES_TAG};
 use anyhow::Result;
@@ -39,35 +41,50 @@ impl Backend for Qemu {
         if self.kvm { Kind::Qemu } else { Kind::Tcg }
     }
 
-    fn launch(&self, hardware: Hardware) -> Result<tokio::process::Child> {
+    fn version(&self) -> String {
+        let built = self.program.executable().metadata().map(|found| (found.len(), found.modified().ok()));
+        format!("{:?}", built.ok())
+    }
+
+    fn launch(&self, hardware: Hardware) -> Result<(tokio::process::Child, Connect)> {
         let mut launch = Launch::new(Role::Qemu);
         self.program.grant(&mut launch);
         let (processor, clock) = if self.kvm {
             launch.grant_path(super::host::KVM_DEVICE, Access::Device);
             ("-accel kvm -cpu host,-vmx,-svm", String::new())
+        } else if hardware.initramfs.is_none() {
+            (EMULATED, String::new())
         } else {
             // The guest reads the host's own counter, and under emulation its attempts to time that fail.
             (EMULATED, format!("tsc_early_khz={} tsc=reliable", counter_khz()))
         };
-        let command_line = hardware.command_line(&clock);
+        let (command_line, size) = (hardware.command_line(&clock), hardware.ram.metadata()?.len());
+        let state = launch.pass(hardware.state).number();
         // No name of the user's gets into these options: every file is a descriptor.
         let mut options = vec![
             "-nodefaults -no-user-config -no-reboot -display none -nic none".to_owned(),
             "-machine q35,memory-backend=ram,sata=off,smbus=off,smm=off,usb=off,vmport=off".into(),
             format!("{processor} -smp {}", hardware.cpus),
-            format!("-object memory-backend-memfd,id=ram,share=on,size={}M", hardware.memory.as_mib()),
+            format!(
+                "-object memory-backend-file,id=ram,share=on,size={size},mem-path=/proc/self/fd/{}",
+                launch.pass(hardware.ram).number()
+            ),
             format!("-kernel {}", reopenable(&mut launch, hardware.kernel)?),
-            format!("-initrd /proc/self/fd/{}", launch.pass(hardware.initramfs).number()),
+            hardware.initramfs.map_or("-S -incoming defer".into(), |file| {
+                format!("-initrd /proc/self/fd/{}", launch.pass(file).number())
+            }),
+            format!("-chardev socket,id=remote,fd={} -mon remote,mode=control", launch.pass(hardware.remote).number()),
             format!("-chardev socket,id=console,fd={}", launch.pass(hardware.console.try_clone()?).number()),
             format!("-chardev socket,id=channel,fd={}", launch.pass(hardware.channel).number()),
             format!("-chardev socket,id=files,fd={}", launch.pass(hardware.files).number()),
             "-serial chardev:console -device virtio-serial-pci,max_ports=2".into(),
             format!("-device virtserialport,chardev=channel,nr=1,name={PORT_NAME}"),
             format!("-device vhost-user-fs-pci,chardev=files,queue-size=1024,tag={SHARES_TAG}"),
-            "-device virtio-balloon-pci,free-page-reporting=on -device virtio-rng-pci -device vmgenid".into(),
+            "-device virtio-balloon-pci,free-page-reporting=on -device virtio-rng-pci".into(),
         ];
         for (index, disk) in hardware.disks.into_iter().enumerate() {
-            let mode = if disk.writable { "discard=unmap" } else { "read-only=on" };
+            // After a restore, QEMU would have the host forget all that it has cached of each disk.
+            let mode = if disk.writable { "drop-cache=off,discard=unmap" } else { "drop-cache=off,read-only=on" };
             options.extend([
                 format!("-add-fd fd={},set={index}", launch.pass(disk.file).number()),
                 format!("-blockdev driver=file,node-name=disk{index},filename=/dev/fdset/{index},locking=off,{mode}"),
@@ -76,8 +93,11 @@ impl Backend for Qemu {
             ]);
         }
         let words = options.iter().flat_map(|option| option.split(' ')).chain(["-append", &command_line]);
-        launch
-            .spawn(Job { program: self.program.clone(), arguments: words.map(Into::into).collect() }, &hardware.console)
+        let job = Job { program: self.program.clone(), arguments: words.map(Into::into).collect() };
+        Ok((
+            launch.spawn(job, &hardware.console)?,
+            Box::new(move |socket| super::Remote::Qemu(Remote::new(socket, state))),
+        ))
     }
 }
 

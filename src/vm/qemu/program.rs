@@ -30,6 +30,13 @@ impl Program {
         (version(&String::from_utf8_lossy(&banner))? >= OLDEST).then_some(Self::Installed(path))
     }
 
+    pub(super) fn executable(&self) -> PathBuf {
+        match self {
+            Self::Installed(path) => path.clone(),
+            Self::Fetched(root) => root.join("usr/bin").join(NAME),
+        }
+    }
+
     /// Lets the process load itself, and read its firmware.
     pub(super) fn grant(&self, launch: &mut Launch) {
         match self {

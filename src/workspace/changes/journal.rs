@@ -213,6 +213,18 @@ impl Journal {
         self.record(&Event::Run(self.ledger.run + 1))
     }
 
+    /// Starts a record in `folder` for a copy of the guest. It sees what this one does, and has nothing to undo yet.
+    pub fn copy_view(&self, folder: &Path) -> anyhow::Result<()> {
+        let mut copy = Self::new(Folders(Vec::new()), Self::files(folder)?)?;
+        copy.ledger.append(&Event::Run(self.ledger.run))?;
+        copy.ledger.append(&Event::Survey(self.rules.survey.clone().into()))?;
+        for (path, shadow) in &self.ledger.shadows {
+            shadow.object.map_or(Ok(()), |object| self.vault.copy_to(&copy.vault, object))?;
+            copy.ledger.append(&Event::Shadow(path.clone(), Some(*shadow)))?;
+        }
+        Ok(())
+    }
+
     /// Rewrites the ledger without its past. Only while no file server runs, and with the folder locked.
     pub fn compact(mut self, folder: &Path) -> anyhow::Result<()> {
         let busy: Vec<Key> = self

@@ -112,6 +112,25 @@ impl Vault {
         })
     }
 
+    /// Gives `other` the same object under the same name. Its time of change is how a guest knows a stub.
+    pub fn copy_to(&self, other: &Self, object: Object) -> Result<()> {
+        let (source, name) = (self.open(object)?, object.0.to_string());
+        let found = status(&source, "")?;
+        if kind(&found).is_dir() {
+            fs::mkdirat(&other.0, &name, Mode::empty())?;
+            fs::chmodat(&other.0, &name, Mode::from_raw_mode(u32::from(found.stx_mode) & 0o7777), AtFlags::empty())?;
+        } else {
+            duplicate(&source, &other.0, &name, found.stx_mode, None)?;
+        }
+        let time = Timespec { tv_sec: found.stx_mtime.tv_sec, tv_nsec: found.stx_mtime.tv_nsec.into() };
+        fs::utimensat(
+            &other.0,
+            &name,
+            &Timestamps { last_access: time, last_modification: time },
+            AtFlags::SYMLINK_NOFOLLOW,
+        )
+    }
+
     pub fn open(&self, object: Object) -> Result<OwnedFd> {
         folders::walk(&self.0, &[object.0.to_string().as_bytes()])
     }

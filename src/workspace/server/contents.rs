@@ -77,6 +77,7 @@ impl Server {
     }
 
     pub(super) fn write(&mut self, request: &Transfer, data: &[u8]) -> Result<usize> {
+        self.quota.spend(request.size.into())?;
         let file = self.admit_handle(request.handle)?;
         let data = data.get(..request.size as usize).ok_or(Errno::INVAL)?;
         // The guest's idea of the end may be a second old, and the host may be appending too.

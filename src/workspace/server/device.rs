@@ -3,9 +3,11 @@
 use super::Server;
 use super::fuse::MAX_MESSAGE;
 use anyhow::{Result, anyhow};
+use std::fs::File;
 use std::io::{self, Read, Write};
-use std::os::unix::net::UnixListener;
-use std::sync::{Arc, Mutex};
+use std::os::unix::net::{UnixListener, UnixStream};
+use std::sync::{Arc, Mutex, PoisonError};
+use vhost::vhost_user::message::{VhostTransferStateDirection, VhostTransferStatePhase};
 use vhost::vhost_user::{Listener, VhostUserProtocolFeatures, VhostUserVirtioFeatures};
 use vhost_user_backend::{VhostUserBackendMut, VhostUserDaemon, VringMutex, VringState, VringT};
 use virtio_bindings::virtio_config::VIRTIO_F_VERSION_1;
@@ -22,11 +24,18 @@ struct Device {
 }
 
 /// Serves the one VM that is waiting on `listener`, until it hangs up.
-pub fn serve(server: Server, listener: UnixListener) -> Result<()> {
+pub fn serve(server: Server, listener: UnixListener, remote: UnixStream) -> Result<()> {
     let memory = GuestMemoryAtomic::new(GuestMemoryMmap::new());
     let device = Device { server, memory: memory.clone(), request: Vec::new(), reply: Vec::new() };
     let failed = |error: vhost_user_backend::Error| anyhow!("{error}");
-    let mut daemon = VhostUserDaemon::new("files".into(), Arc::new(Mutex::new(device)), memory).map_err(failed)?;
+    let device = Arc::new(Mutex::new(device));
+    let lent = device.clone();
+    std::thread::spawn(move || {
+        crate::workspace::remote::obey(remote, |work| {
+            work(&mut lent.lock().unwrap_or_else(PoisonError::into_inner).server)
+        })
+    });
+    let mut daemon = VhostUserDaemon::new("files".into(), device, memory).map_err(failed)?;
     daemon.start(&mut Listener::from(listener)).map_err(failed)?;
     let ended = daemon.wait();
     // Dropping it would wait for the queues' thread, which has no reason to end.
@@ -87,11 +96,27 @@ impl VhostUserBackendMut for Device {
     fn features(&self) -> u64 {
         let virtio: u64 =
             [VIRTIO_F_VERSION_1, VIRTIO_RING_F_INDIRECT_DESC, VIRTIO_RING_F_EVENT_IDX].iter().map(|bit| 1 << bit).sum();
-        virtio | VhostUserVirtioFeatures::PROTOCOL_FEATURES.bits()
+        // QEMU saves a guest only if its writes could be logged. It never asks for that of one that is held still.
+        virtio | (VhostUserVirtioFeatures::PROTOCOL_FEATURES | VhostUserVirtioFeatures::LOG_ALL).bits()
     }
 
     fn protocol_features(&self) -> VhostUserProtocolFeatures {
-        VhostUserProtocolFeatures::MQ | VhostUserProtocolFeatures::REPLY_ACK
+        use VhostUserProtocolFeatures as Offer;
+        Offer::MQ | Offer::REPLY_ACK | Offer::LOG_SHMFD | Offer::DEVICE_STATE
+    }
+
+    /// QEMU gets none: the supervisor asks for the state itself, whichever the back end.
+    fn set_device_state_fd(
+        &mut self,
+        _: VhostTransferStateDirection,
+        _: VhostTransferStatePhase,
+        _: File,
+    ) -> io::Result<Option<File>> {
+        Ok(None)
+    }
+
+    fn check_device_state(&self) -> io::Result<()> {
+        Ok(())
     }
 
     fn set_event_idx(&mut self, _: bool) {}

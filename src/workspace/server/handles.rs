@@ -17,15 +17,23 @@ pub struct Handle {
 pub struct Handles {
     by_number: HashMap<u64, Handle>,
     by_node: BTreeSet<(NodeId, u64)>,
-    issued: u64,
+    pub issued: u64,
 }
 
 impl Handles {
     pub fn add(&mut self, handle: Handle) -> u64 {
         self.issued += 1;
-        self.by_node.insert((handle.node, self.issued));
-        self.by_number.insert(self.issued, handle);
+        self.put(self.issued, handle);
         self.issued
+    }
+
+    pub fn put(&mut self, number: u64, handle: Handle) {
+        self.by_node.insert((handle.node, number));
+        self.by_number.insert(number, handle);
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = (u64, &Handle)> {
+        self.by_number.iter().map(|(number, handle)| (*number, handle))
     }
 
     pub fn get(&self, number: u64) -> Result<&Handle> {

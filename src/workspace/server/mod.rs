@@ -11,6 +11,7 @@ mod listing;
 mod nodes;
 mod replay;
 mod requests;
+mod saved;
 mod tree;
 
 pub use nodes::Identity;
@@ -32,6 +33,7 @@ pub struct Server {
     tree: Tree,
     handles: Handles,
     overlay: Overlay,
+    pub(super) quota: super::Quota,
 }
 
 impl Server {
@@ -48,6 +50,7 @@ impl Server {
             tree: Tree::new(roots)?,
             handles: Handles::default(),
             overlay: Overlay::new(Journal::new(folders, changes)?),
+            quota: super::Quota::of(u64::MAX),
         })
     }
 

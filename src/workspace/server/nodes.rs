@@ -3,6 +3,7 @@
 use super::fuse::{Name, ROOT};
 use rustix::fs::{FileType, Statx};
 use rustix::io::{Errno, Result};
+use serde::{Deserialize, Serialize};
 use std::collections::HashMap;
 
 /// Far above what a guest's caches hold. Past it, the guest gets an error instead of the host's memory.
@@ -14,7 +15,7 @@ const MAX_DEPTH: usize = 2048;
 pub type NodeId = u64;
 
 /// Tells a file from any other, even one that later gets its inode number.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Identity {
     pub device: (u32, u32),
     inode: u64,
@@ -32,11 +33,17 @@ impl Identity {
         }
     }
 
+    /// Whether it is the same file after a reboot, which may number the devices anew.
+    pub fn outlasts(self, earlier: Self) -> bool {
+        self == Self { device: self.device, ..earlier }
+    }
+
     pub fn kind(&self) -> FileType {
         FileType::from_raw_mode(self.format.into())
     }
 }
 
+#[derive(Serialize, Deserialize)]
 pub struct Node {
     pub share: usize,
     pub identity: Identity,
@@ -51,9 +58,10 @@ pub struct Node {
 /// One way from a share's root to a node: each name, and the node that it should lead to.
 pub type Route<'a> = Vec<(&'a [u8], &'a Node)>;
 
-#[derive(Default)]
+#[derive(Default, Serialize, Deserialize)]
 pub struct Nodes {
     by_id: HashMap<NodeId, Node>,
+    #[serde(skip)]
     by_identity: HashMap<(usize, Identity), NodeId>,
     /// An id is never used twice.
     issued: u64,
@@ -62,6 +70,26 @@ pub struct Nodes {
 impl Nodes {
     pub fn get(&self, id: NodeId) -> Result<&Node> {
         self.by_id.get(&id).ok_or(Errno::STALE)
+    }
+
+    /// The oldest first.
+    pub fn ids(&self) -> Vec<NodeId> {
+        let mut ids = Vec::from_iter(self.by_id.keys().copied());
+        ids.sort_unstable();
+        ids
+    }
+
+    /// Says which file a node that was loaded stands for.
+    pub fn identify(&mut self, id: NodeId, identity: Identity) {
+        if let Some(node) = self.by_id.get_mut(&id) {
+            node.identity = identity;
+            self.by_identity.insert((node.share, identity), id);
+        }
+    }
+
+    /// Says that it stands for none, so that no file that the guest may not see can be taken for it.
+    pub fn lose(&mut self, id: NodeId) {
+        self.by_id.entry(id).and_modify(|node| node.identity.device = (u32::MAX, u32::MAX));
     }
 
     pub fn get_mut(&mut self, id: NodeId) -> Result<&mut Node> {

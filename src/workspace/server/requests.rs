@@ -116,6 +116,7 @@ impl Server {
             opcode::FALLOCATE => {
                 let request: fuse::FallocateIn = arguments.take()?;
                 let mode = FallocateFlags::from_bits_retain(request.mode);
+                self.quota.spend(if mode.contains(FallocateFlags::PUNCH_HOLE) { 0 } else { request.length })?;
                 fs::fallocate(self.admit_handle(request.handle)?, mode, request.offset, request.length)?;
             }
             opcode::LSEEK => {

@@ -25,7 +25,7 @@ pub struct Root {
 }
 
 pub struct Tree {
-    roots: Vec<(Root, Identity)>,
+    pub(super) roots: Vec<(Root, Identity)>,
     /// Read-only shares, which stay so when reached through a writable one around them.
     pub(super) read_only: HashSet<Identity>,
     /// Those and the folders above them: moving one would let the guest put another in its place.

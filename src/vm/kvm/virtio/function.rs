@@ -5,6 +5,7 @@ use super::registers::Registers;
 use super::{Description, Device, Memory, Message, Ring, Router, read_from};
 use crate::vm::kvm::layout;
 use anyhow::{Context, Result};
+use serde::{Deserialize, Serialize};
 use std::sync::Arc;
 use virtio_bindings::virtio_config::VIRTIO_F_VERSION_1;
 use virtio_bindings::virtio_ring::{VIRTIO_RING_F_EVENT_IDX, VIRTIO_RING_F_INDIRECT_DESC};
@@ -14,7 +15,13 @@ const TRANSPORT_FEATURES: u64 =
     1 << VIRTIO_F_VERSION_1 | 1 << VIRTIO_RING_F_EVENT_IDX | 1 << VIRTIO_RING_F_INDIRECT_DESC;
 const LINES_PER_SLOT: usize = 8;
 
-/// To save one is to save `pci`, `registers` and each ring's position; the rest follows from those.
+/// The rest follows from these, and from the rings in the guest's memory.
+#[derive(Serialize, Deserialize)]
+pub struct Saved {
+    pci: Pci,
+    registers: Registers,
+}
+
 pub struct Function {
     slot: usize,
     device: Box<dyn Device>,
@@ -24,6 +31,7 @@ pub struct Function {
     rings: Vec<Ring>,
     /// Whether the device has accepted the rings.
     is_started: bool,
+    is_held: bool,
     /// What each ring's answers are connected to.
     connected: Vec<Option<Message>>,
     memory: Memory,
@@ -38,6 +46,7 @@ impl Function {
             registers: Registers::new(features | TRANSPORT_FEATURES, queues),
             rings: queues.iter().map(|&most| Ring::new(most)).collect::<Result<_>>()?,
             is_started: false,
+            is_held: false,
             connected: vec![None; queues.len()],
             slot,
             device,
@@ -58,7 +67,34 @@ impl Function {
     }
 
     pub fn work(&mut self) -> Result<()> {
-        if self.is_started { self.device.work(&mut self.rings, &self.memory) } else { Ok(()) }
+        if self.is_started && !self.is_held { self.device.work(&mut self.rings, &self.memory) } else { Ok(()) }
+    }
+
+    pub fn hold(&mut self) -> Result<Saved> {
+        if !std::mem::replace(&mut self.is_held, true) && self.is_started && !self.device.is_served_here() {
+            self.device.stop()?;
+        }
+        Ok(Saved { pci: self.pci.clone(), registers: self.registers.clone() })
+    }
+
+    pub fn load(&mut self, saved: Saved) -> Result<()> {
+        (self.pci, self.is_held) = (saved.pci, true);
+        self.registers.restore(saved.registers)?;
+        self.is_started = self.registers.is_live();
+        if self.is_started {
+            self.open_rings()?;
+        }
+        self.follow_driver()
+    }
+
+    /// An announcement or an interrupt may have been on its way, and one too many does no harm.
+    pub fn resume(&mut self) -> Result<()> {
+        if std::mem::take(&mut self.is_held) && self.is_started {
+            self.rings.iter_mut().try_for_each(|ring| ring.catch_up(&self.memory))?;
+            self.device.start(self.registers.accepted, &self.rings, &self.memory)?;
+            self.rings.iter().try_for_each(|ring| ring.kick.write(1).and(ring.done.write(1)))?;
+        }
+        Ok(())
     }
 
     pub fn read_config(&self, offset: usize, data: &mut [u8]) {
@@ -116,12 +152,17 @@ impl Function {
         Ok(())
     }
 
+    fn open_rings(&mut self) -> Result<()> {
+        let event_index = self.registers.accepted & 1 << VIRTIO_RING_F_EVENT_IDX != 0;
+        self.rings
+            .iter_mut()
+            .zip(&self.registers.queues)
+            .try_for_each(|(ring, setup)| ring.open(setup, event_index, &self.memory))
+    }
+
     fn start(&mut self) -> Result<()> {
-        let features = self.registers.accepted;
-        for (ring, setup) in self.rings.iter_mut().zip(&self.registers.queues) {
-            ring.open(setup, features & 1 << VIRTIO_RING_F_EVENT_IDX != 0, &self.memory)?;
-        }
-        self.device.start(features, &self.rings, &self.memory)?;
+        self.open_rings()?;
+        self.device.start(self.registers.accepted, &self.rings, &self.memory)?;
         self.is_started = true;
         // A driver may have queued requests already.
         Ok(self.rings.iter().try_for_each(|ring| ring.kick.write(1))?)

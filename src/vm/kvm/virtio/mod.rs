@@ -15,7 +15,7 @@ pub use block::Block;
 pub use console::Console;
 pub use entropy::Entropy;
 pub use files::Files;
-pub use function::Function;
+pub use function::{Function, Saved};
 
 use super::Memory;
 use anyhow::Result;

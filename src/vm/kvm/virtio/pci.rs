@@ -20,8 +20,9 @@ const MSIX_ENABLED: u8 = 0x80;
 const MSIX_MASKED: u8 = 0x40;
 const VECTOR_SIZE: usize = 16;
 
+#[derive(Clone, serde::Serialize, serde::Deserialize)]
 pub struct Pci {
-    space: [u8; 256],
+    space: Vec<u8>,
     pub vectors: Vec<u8>,
 }
 
@@ -65,7 +66,7 @@ impl Pci {
             );
         }
         let masked = [0u32, 0, 0, 1].map(u32::to_le_bytes).concat();
-        Self { space, vectors: masked.repeat(queues + 1) }
+        Self { space: space.into(), vectors: masked.repeat(queues + 1) }
     }
 
     pub fn read(&self, offset: usize, data: &mut [u8]) {
@@ -82,7 +83,7 @@ impl Pci {
     pub fn message(&self, vector: u16) -> Option<Message> {
         let entry = self.vectors.as_chunks::<VECTOR_SIZE>().0.get(usize::from(vector))?.as_chunks::<4>().0;
         let [low, high, data, control] = std::array::from_fn(|index| u32::from_le_bytes(entry[index]));
-        (self.space[MSIX + 3] & (MSIX_ENABLED | MSIX_MASKED) == MSIX_ENABLED && control & 1 == 0)
+        (self.space.get(MSIX + 3)? & (MSIX_ENABLED | MSIX_MASKED) == MSIX_ENABLED && control & 1 == 0)
             .then_some([low, high, data])
     }
 }

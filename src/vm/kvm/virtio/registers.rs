@@ -1,5 +1,6 @@
 //! The "common configuration" of virtio on PCI: all that a driver has told its device.
 
+use serde::{Deserialize, Serialize};
 use virtio_bindings::virtio_config::{VIRTIO_CONFIG_S_DRIVER_OK, VIRTIO_CONFIG_S_FEATURES_OK, VIRTIO_F_VERSION_1};
 
 pub const SIZE: usize = 56;
@@ -7,7 +8,7 @@ const NO_VECTOR: u16 = 0xffff;
 const FEATURES_OK: u8 = VIRTIO_CONFIG_S_FEATURES_OK as u8;
 const LIVE: u8 = FEATURES_OK | VIRTIO_CONFIG_S_DRIVER_OK as u8;
 
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct QueueSetup {
     pub size: u16,
     pub vector: u16,
@@ -16,7 +17,7 @@ pub struct QueueSetup {
     pub addresses: [u64; 3],
 }
 
-#[derive(Clone, Debug, Default, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Registers {
     offered: u64,
     pub accepted: u64,
@@ -25,6 +26,7 @@ pub struct Registers {
     status: u8,
     config_vector: u16,
     selected: u16,
+    #[serde(skip)]
     largest: &'static [u16],
     pub queues: Vec<QueueSetup>,
 }
@@ -44,6 +46,15 @@ impl Registers {
         let queues =
             largest.iter().map(|&size| QueueSetup { size, vector: NO_VECTOR, ..QueueSetup::default() }).collect();
         Self { offered, largest, queues, config_vector: NO_VECTOR, ..Self::default() }
+    }
+
+    pub fn restore(&mut self, saved: Self) -> anyhow::Result<()> {
+        anyhow::ensure!(
+            (saved.offered, saved.queues.len()) == (self.offered, self.queues.len()),
+            "it had another device"
+        );
+        *self = Self { largest: self.largest, ..saved };
+        Ok(())
     }
 
     pub fn is_live(&self) -> bool {

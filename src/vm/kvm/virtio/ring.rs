@@ -36,6 +36,16 @@ impl Ring {
         Ok(())
     }
 
+    /// Goes on from the last answer. Every device answers in order, and has no request in hand while it is held.
+    pub fn catch_up(&mut self, memory: &Memory) -> Result<()> {
+        if self.queue.ready() {
+            let position = self.queue.used_idx(memory, std::sync::atomic::Ordering::Acquire)?.0;
+            self.queue.set_next_avail(position);
+            self.queue.set_next_used(position);
+        }
+        Ok(())
+    }
+
     /// Hands each request to `answer`, which says how much it wrote, or `None` to leave it for later.
     pub fn serve<'a>(
         &mut self,

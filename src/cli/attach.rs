@@ -1,0 +1,46 @@
+use super::parse;
+use super::terminal::{self, Input};
+use crate::error::hinted;
+use crate::sandbox::jobs::Job;
+use crate::sandbox::{Command, Environment, Name, Sandbox};
+use anyhow::Result;
+
+/// Join an agent or a command that runs detached, or whose terminal was closed
+#[derive(clap::Args)]
+pub struct Args {
+    #[arg(value_parser = parse::<Name>)]
+    name: Name,
+}
+
+/// The newest agent that is on a terminal which nobody is looking at.
+pub fn unattended(sandbox: &Sandbox) -> Result<Option<Job>> {
+    let mut jobs = sandbox.jobs()?;
+    jobs.retain(|job| job.status.is_none() && job.has_terminal && job.manner.is_agent);
+    let watched = jobs.first().and_then(|_| sandbox.status()).map(|status| status.watched).unwrap_or_default();
+    Ok(jobs.into_iter().rfind(|job| !watched.contains(&job.number)))
+}
+
+pub fn run(environment: &Environment<'_>, args: Args) -> Result<u8> {
+    let (sandbox, name) = (environment.store.get(&args.name)?, &args.name);
+    if sandbox.state() != "stopped" {
+        environment.start(&sandbox)?;
+    }
+    let running = sandbox
+        .jobs()?
+        .into_iter()
+        .filter(|job| job.status.is_none())
+        .max_by_key(|job| (job.manner.is_agent, job.number));
+    let nothing = || {
+        hinted(
+            format!("nothing in {name} runs by itself"),
+            format!("`sbx logs {name}` shows what has ended, and `sbx run {name}` starts its agent"),
+        )
+    };
+    let job = unattended(&sandbox)?.or(running).ok_or_else(nothing)?;
+    terminal::attach(
+        environment,
+        &sandbox,
+        Command::Running(job.number),
+        if job.has_terminal { Input::Terminal } else { Input::None },
+    )
+}

@@ -1,0 +1,17 @@
+use super::{Ui, parse};
+use crate::sandbox::{Environment, Name};
+use anyhow::Result;
+
+/// Make a new sandbox with a copy of another's disk and running programs
+#[derive(clap::Args)]
+pub struct Args {
+    #[arg(value_parser = parse::<Name>)]
+    name: Name,
+    #[arg(value_parser = parse::<Name>)]
+    new: Name,
+}
+
+pub fn run(ui: &Ui, environment: &Environment<'_>, args: Args) -> Result<u8> {
+    environment.fork(&environment.store.get(&args.name)?, &args.new)?;
+    ui.line(args.new).map(|()| 0)
+}

@@ -1,0 +1,35 @@
+//! `pause` and `resume`.
+
+use super::{Ui, parse};
+use crate::progress::Progress;
+use crate::sandbox::{Environment, Name};
+use anyhow::Result;
+
+/// Save sandboxes' memory to disk and end their processes. Their programs go on at the next command
+#[derive(clap::Args)]
+pub struct Pause {
+    #[arg(required = true, value_name = "NAME", value_parser = parse::<Name>)]
+    names: Vec<Name>,
+    /// Even if a command is attached
+    #[arg(short, long)]
+    force: bool,
+}
+
+/// Wake paused sandboxes, as any command that needs one does
+#[derive(clap::Args)]
+pub struct Resume {
+    #[arg(required = true, value_name = "NAME", value_parser = parse::<Name>)]
+    names: Vec<Name>,
+}
+
+pub fn pause(ui: &Ui, args: Pause) -> Result<u8> {
+    super::for_each(ui, &args.names, |sandbox| {
+        super::check_unused(sandbox, args.force, &format!("sbx pause -f {}", sandbox.name))?;
+        let _step = ui.wait(&format!("Pausing {}", sandbox.name));
+        sandbox.pause()
+    })
+}
+
+pub fn resume(ui: &Ui, environment: &Environment<'_>, args: Resume) -> Result<u8> {
+    super::for_each(ui, &args.names, |sandbox| environment.start(sandbox))
+}

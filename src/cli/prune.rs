@@ -1,0 +1,39 @@
+use super::Ui;
+use crate::error::hinted;
+use crate::sandbox::Environment;
+use anyhow::Result;
+
+/// Remove stopped sandboxes, and what nothing needs of the cache. A sandbox with work that cannot be saved stays
+#[derive(clap::Args)]
+pub struct Args {
+    /// Leave the sandboxes alone
+    #[arg(long)]
+    cache: bool,
+    /// Do not ask
+    #[arg(short, long)]
+    force: bool,
+}
+
+pub fn run(ui: &Ui, environment: &Environment<'_>, args: Args) -> Result<u8> {
+    environment.store.sweep();
+    let stopped = environment.store.list()?.into_iter().filter(|sandbox| !args.cache && sandbox.state() == "stopped");
+    let names = Vec::from_iter(stopped.map(|sandbox| sandbox.name));
+    if let Some(list) = crate::text::some_of(names.iter().map(ToString::to_string), 10).filter(|_| !args.force) {
+        let unasked = || {
+            hinted(
+                format!("this would remove {list}, and there is no terminal to ask on"),
+                "sbx prune --force, or sbx prune --cache",
+            )
+        };
+        if !ui.confirm(&format!("Remove {list}, with what was installed there?")).ok_or_else(unasked)? {
+            return Ok(1);
+        }
+    }
+    let status = super::for_each(ui, &names, |sandbox| {
+        environment.save_work(sandbox)?;
+        anyhow::ensure!(sandbox.state() == "stopped", "{} has been started meanwhile", sandbox.name);
+        environment.store.remove(sandbox)
+    })?;
+    environment.prune_cache()?.iter().try_for_each(|item| ui.line(&item.name))?;
+    Ok(status)
+}

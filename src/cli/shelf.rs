@@ -1,0 +1,50 @@
+//! `ls` and `rm`, for snapshots and templates alike.
+
+use super::{Ui, parse};
+use crate::error::causes;
+use crate::progress::Progress;
+use crate::sandbox::{Environment, Name, Shelf};
+use crate::size::Size;
+use anyhow::Result;
+use serde_json::json;
+
+#[derive(clap::Subcommand)]
+pub enum Command {
+    /// List them
+    #[command(alias = "list")]
+    Ls {
+        /// Print JSON
+        #[arg(long)]
+        json: bool,
+    },
+    /// Remove some. Sandboxes that were made from them stay
+    Rm {
+        #[arg(required = true, value_name = "NAME", value_parser = parse::<Name>)]
+        names: Vec<Name>,
+    },
+}
+
+pub fn run(ui: &Ui, environment: &Environment<'_>, shelf: &Shelf, command: Command) -> Result<()> {
+    let json = match command {
+        Command::Rm { names } => {
+            return names.iter().try_for_each(|name| environment.take_off(shelf, name).and_then(|()| ui.line(name)));
+        }
+        Command::Ls { json } => json,
+    };
+    let mut rows = Vec::new();
+    for item in shelf.list()? {
+        match item.label() {
+            Ok(label) => rows.push((item.size(), item.name, label)),
+            Err(error) => ui.notice(&format!("cannot list {}: {}", item.name, causes(&error))),
+        }
+    }
+    if json {
+        return ui.json(&Vec::from_iter(rows.iter().map(|(size, name, label)| {
+            json!({ "name": name, "agent": label.agent, "sandbox": label.source, "created_at": label.created, "has_memory": label.has_memory, "size_bytes": size })
+        })));
+    }
+    let cells = rows.into_iter().map(|(size, name, label)| {
+        [name.to_string(), label.agent, label.source.to_string(), Size(size).rounded(), label.created.to_string()]
+    });
+    ui.table(["NAME", "AGENT", "FROM", "SIZE", "CREATED"], cells)
+}

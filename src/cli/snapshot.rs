@@ -1,0 +1,58 @@
+use super::{Ui, parse, shelf};
+use crate::sandbox::{Environment, Name};
+use anyhow::Result;
+
+/// Save a sandbox with its running programs, to go back to or to start others from with --from
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(clap::Subcommand)]
+enum Command {
+    /// Save a sandbox's disk and memory. It goes on running
+    Save(Pair),
+    /// Take a sandbox back to one of its snapshots. A clone's work is fetched first
+    Restore {
+        #[command(flatten)]
+        pair: Pair,
+        /// Even if a command is attached, without saving a clone's work, and without asking
+        #[arg(short, long)]
+        force: bool,
+    },
+    #[command(flatten)]
+    Shelf(shelf::Command),
+}
+
+#[derive(clap::Args)]
+struct Pair {
+    /// The sandbox
+    #[arg(value_parser = parse::<Name>)]
+    name: Name,
+    #[arg(value_parser = parse::<Name>)]
+    snapshot: Name,
+}
+
+pub fn run(ui: &Ui, environment: &Environment<'_>, args: Args) -> Result<u8> {
+    match args.command {
+        Command::Save(Pair { name, snapshot }) => {
+            environment.save_snapshot(&environment.store.get(&name)?, &snapshot).and_then(|()| ui.line(snapshot))?
+        }
+        Command::Restore { pair: Pair { name, snapshot }, force } => {
+            let (sandbox, saved) = (environment.store.get(&name)?, environment.snapshots().get(&snapshot)?);
+            super::check_unused(&sandbox, force, &format!("sbx snapshot restore -f {name} {snapshot}"))?;
+            if !force
+                && ui.confirm(&format!("Drop all that {name} has done on its own disk since {snapshot}?"))
+                    == Some(false)
+            {
+                return Ok(1);
+            } else if !force && sandbox.spec()?.clone.is_some() {
+                environment.save_work(&sandbox)?;
+            }
+            environment.roll_back(&sandbox, &saved).and_then(|()| ui.line(name))?;
+        }
+        Command::Shelf(command) => shelf::run(ui, environment, &environment.snapshots(), command)?,
+    }
+    Ok(0)
+}

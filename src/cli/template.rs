@@ -1,0 +1,73 @@
+use super::{Ui, parse, shelf};
+use crate::error::hinted;
+use crate::sandbox::{Environment, Name};
+use anyhow::Result;
+use std::path::PathBuf;
+
+/// Keep a sandbox's installed tools as a base for new ones, which start from it with -t
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(clap::Subcommand)]
+enum Command {
+    /// Save a sandbox's disk, without its workspace, shell history or agents' logins
+    Save {
+        /// The sandbox
+        #[arg(value_parser = parse::<Name>)]
+        name: Name,
+        #[arg(value_parser = parse::<Name>)]
+        template: Name,
+        /// Leave out this path in the guest too
+        #[arg(long, value_name = "PATH")]
+        exclude: Vec<String>,
+    },
+    /// Write a template to one file, with the image beneath it
+    Export {
+        #[arg(value_parser = parse::<Name>)]
+        template: Name,
+        /// [default: TEMPLATE.tar.gz]
+        file: Option<PathBuf>,
+        /// The file, as a flag
+        #[arg(short, long, value_name = "FILE", conflicts_with = "file")]
+        output: Option<PathBuf>,
+        /// Replace the file if it exists
+        #[arg(short, long)]
+        force: bool,
+    },
+    /// Read such a file
+    Load {
+        file: PathBuf,
+        /// [default: the file's name, up to its first dot]
+        #[arg(value_parser = parse::<Name>)]
+        template: Option<Name>,
+    },
+    #[command(flatten)]
+    Shelf(shelf::Command),
+}
+
+pub fn run(ui: &Ui, environment: &Environment<'_>, args: Args) -> Result<u8> {
+    match args.command {
+        Command::Save { name, template, exclude } => {
+            environment.save_template(&environment.store.get(&name)?, &template, &exclude)?;
+            ui.line(template)?;
+        }
+        Command::Export { template, file, output, force } => {
+            let path = file.or(output).unwrap_or(format!("{template}.tar.gz").into());
+            if path.exists() && !force {
+                return Err(hinted(format!("{} exists", path.display()), "another file, or --force"));
+            }
+            environment.export_template(&environment.templates().get(&template)?, &path)?;
+            ui.line(path.display())?;
+        }
+        Command::Load { file, template } => {
+            let name = template.map_or_else(|| file.file_prefix().unwrap_or_default().to_string_lossy().parse(), Ok)?;
+            environment.load_template(&file, &name)?;
+            ui.line(name)?;
+        }
+        Command::Shelf(command) => shelf::run(ui, environment, &environment.templates(), command)?,
+    }
+    Ok(0)
+}

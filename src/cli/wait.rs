@@ -1,0 +1,48 @@
+use super::{Ui, parse, summary};
+use crate::error::hinted;
+use crate::sandbox::jobs::Job;
+use crate::sandbox::{Environment, Name, Sandbox};
+use anyhow::Result;
+use std::time::Duration;
+
+pub const POLL: Duration = Duration::from_millis(100);
+
+/// Wait for detached runs to end, print each one's status, and end with the first that is not 0
+#[derive(clap::Args)]
+pub struct Args {
+    #[arg(required = true, value_name = "NAME", value_parser = parse::<Name>)]
+    names: Vec<Name>,
+}
+
+pub fn detached_job(sandbox: &Sandbox) -> Result<Job> {
+    sandbox.detached_job()?.ok_or_else(|| {
+        hinted(format!("nothing has run detached in {}", sandbox.name), format!("sbx run -d {}", sandbox.name))
+    })
+}
+
+/// The job as it is now, once it has ended. A sandbox that is paused before that is woken.
+pub fn ended(environment: &Environment<'_>, sandbox: &Sandbox, number: u32) -> Result<Option<Job>> {
+    let job = sandbox.jobs()?.into_iter().find(|job| job.number == number);
+    let job = job.ok_or_else(|| hinted(format!("{} was removed or rolled back", sandbox.name), "sbx ls"))?;
+    if job.status.is_none() && sandbox.state() == "paused" {
+        environment.start(sandbox)?;
+    }
+    Ok(job.status.map(|_| job))
+}
+
+pub fn run(ui: &Ui, environment: &Environment<'_>, args: Args) -> Result<u8> {
+    let find = |name| environment.store.get(name).and_then(|sandbox| Ok((detached_job(&sandbox)?.number, sandbox)));
+    let mut first_failure = None;
+    for (number, sandbox) in args.names.iter().map(find).collect::<Result<Vec<_>>>()? {
+        let job = loop {
+            match ended(environment, &sandbox, number)? {
+                Some(job) => break job,
+                None => std::thread::sleep(POLL),
+            }
+        };
+        summary::report_limits(ui, &sandbox, job.reached);
+        ui.line(job.status.unwrap_or_default())?;
+        first_failure = first_failure.or(job.status.filter(|status| *status != 0));
+    }
+    Ok(first_failure.unwrap_or(0))
+}

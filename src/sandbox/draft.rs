@@ -1,0 +1,55 @@
+//! A sandbox, a snapshot or a template in the making. It gets its name by one rename, so of two racing commands one wins.
+
+use super::{Name, Sandbox, Store};
+use crate::stored;
+use anyhow::Result;
+use rustix::fs::{CWD, RenameFlags, renameat_with};
+use std::fs::{self, File};
+use std::path::Path;
+
+/// It is deleted when it is dropped, or by a later command if this one is killed.
+pub struct Draft {
+    pub sandbox: Sandbox,
+    _lock: File,
+}
+
+impl Store {
+    pub(super) fn draft(&self, name: &Name) -> Result<Draft> {
+        let (_against_sweeping, folder) =
+            (stored::lock_folder(&self.drafts, || ())?, self.drafts.join(crate::random::hex::<8>()?));
+        Ok(Draft { _lock: stored::lock_folder(&folder, || ())?, sandbox: Sandbox { name: name.clone(), folder } })
+    }
+}
+
+impl Draft {
+    /// `None` if its name is taken in `folder`.
+    pub fn publish(self, folder: &Path) -> Result<Option<Sandbox>> {
+        crate::home::create_private(folder)?;
+        let made = Sandbox { name: self.sandbox.name.clone(), folder: folder.join(self.sandbox.name.as_str()) };
+        rustix::fs::syncfs(File::open(&self.sandbox.folder)?)?;
+        match renameat_with(CWD, &self.sandbox.folder, CWD, &made.folder, RenameFlags::empty()) {
+            Err(rustix::io::Errno::NOTEMPTY | rustix::io::Errno::EXIST) => Ok(None),
+            other => {
+                other.map_err(Into::into).and_then(|()| super::memory::sync_parent(&made.folder)).map(|()| Some(made))
+            }
+        }
+    }
+}
+
+impl Drop for Draft {
+    fn drop(&mut self) {
+        let _ = fs::remove_dir_all(&self.sandbox.folder);
+    }
+}
+
+pub(super) fn sweep(drafts: &Path) -> Option<()> {
+    let is_free = |path: &Path| File::open(path).ok().filter(|folder| folder.try_lock().is_ok());
+    let abandoned = {
+        let _lock = is_free(drafts)?;
+        Vec::from_iter(
+            drafts.read_dir().ok()?.flatten().map(|entry| entry.path()).filter(|path| is_free(path).is_some()),
+        )
+    };
+    abandoned.iter().for_each(|path| drop(fs::remove_dir_all(path)));
+    Some(())
+}

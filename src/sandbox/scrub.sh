@@ -1,0 +1,28 @@
+#!/bin/bash
+# Runs as root in a copy of a sandbox that has no share and no network, and makes a template of its disk.
+# It prints the files that look like credentials. Each variable has one item per line.
+set -euo pipefail
+shopt -s nullglob
+IFS=$'\n'
+
+while read -r path; do rm -rf -- "$path"; done <<<"$WORKSPACE"
+while read -r pattern; do
+    for home in /home/agent /root; do
+        for path in ${pattern/#\~/$home}; do rm -rf -- "$path"; done
+    done
+done <<<"$LEAVE_OUT"
+# The user's name, and where their registries are.
+sed -i '/^# begin sbx/,/^# end sbx/d' /etc/gitconfig /etc/npmrc
+rm -f /etc/pip.conf /etc/uv/uv.toml /etc/apt/sources.list.d/sbx.sources /etc/sbx/gitconfig
+
+mkdir /run/disk
+mount /dev/vdc /run/disk
+cd /run/disk/upper
+status=0
+rg --no-config --files-with-matches --hidden --no-ignore --max-filesize 4M \
+    --ignore-file <(echo "$NOT_SEARCHED") --file <(echo "$CREDENTIALS") . || status=$?
+[ $status -le 1 ]
+
+# What was deleted must not be left in the disk's free blocks.
+sync
+fstrim /run/disk

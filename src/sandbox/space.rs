@@ -1,0 +1,142 @@
+//! What takes room on the host's disk, and what of the cache can go.
+
+use super::memory::Memory;
+use super::restore::{BOOTED, BUILD, IMAGE};
+use super::store::entries;
+use super::{Environment, Sandbox};
+use crate::image::initramfs;
+use crate::kit::Kit;
+use anyhow::Result;
+use serde::Serialize;
+use std::collections::HashSet;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+
+#[derive(Serialize)]
+pub struct Item {
+    /// `cache`, `template`, `snapshot` or `sandbox`.
+    pub kind: &'static str,
+    pub name: String,
+    /// A file that several have counts for the first.
+    pub size_bytes: u64,
+    /// Whether `prune` would remove it.
+    pub reclaimable: bool,
+    #[serde(skip)]
+    path: PathBuf,
+}
+
+fn size_of(path: &Path, seen: &mut HashSet<(u64, u64)>) -> u64 {
+    let Ok(found) = path.symlink_metadata() else { return 0 };
+    let inside = path
+        .read_dir()
+        .into_iter()
+        .filter(|_| found.is_dir())
+        .flatten()
+        .flatten()
+        .map(|entry| size_of(&entry.path(), seen))
+        .sum::<u64>();
+    inside + if found.nlink() == 1 || seen.insert((found.dev(), found.ino())) { found.blocks() * 512 } else { 0 }
+}
+
+impl Sandbox {
+    /// What the guest has written to its disk.
+    pub fn disk_used(&self) -> u64 {
+        size_of(&self.disk(), &mut HashSet::new())
+    }
+
+    /// Its image aside.
+    pub fn size(&self) -> u64 {
+        let mut seen = HashSet::new();
+        size_of(&self.folder, &mut seen).saturating_sub(size_of(&self.image().0, &mut HashSet::new()))
+    }
+}
+
+impl Environment<'_> {
+    fn kept(&self) -> Result<[(&'static str, Vec<Sandbox>); 3]> {
+        Ok([
+            ("template", self.templates().list()?),
+            ("snapshot", self.snapshots().list()?),
+            ("sandbox", self.store.list()?),
+        ])
+    }
+
+    /// Each entry of the cache, and whether anything needs it.
+    fn cache_entries(&self) -> Result<Vec<(PathBuf, bool)>> {
+        let (base, build) = (self.cache.base(), initramfs::build_id()?);
+        let (mut needed, mut images) = (vec![base.0.clone(), self.cache.qemu()], Vec::new());
+        if let Ok(manifest) = base.manifest() {
+            let kits = Kit::names().filter_map(|name| Some((name, Kit::find(name).ok()?.install?)));
+            needed.extend(kits.map(|(name, install)| self.cache.layer(name, &install.script, &manifest).0));
+            images.push(manifest.id);
+        }
+        for image in self.kept()?.into_iter().flat_map(|(_, all)| all).map(|item| item.image()) {
+            images.extend(image.manifest().map(|manifest| manifest.id));
+            // On another file system than the cache, an image is made of symbolic links.
+            needed.extend(
+                [image.root(), image.layer()]
+                    .iter()
+                    .filter_map(|file| Some(file.read_link().ok()?.parent()?.to_owned())),
+            );
+        }
+        let is_needed = |name: &str, path: &PathBuf| match name.starts_with(BOOTED) {
+            true => Memory(path.clone()).fit().is_ok_and(|fit| {
+                fit.get(BUILD) == Some(&build) && fit.get(IMAGE).is_some_and(|id| images.contains(id))
+            }),
+            false => needed.iter().any(|known| known.file_name() == path.file_name()),
+        };
+        // The user may have pointed the cache at a folder that has other things in it.
+        let is_ours = |name: &String| {
+            let is_kind = |kind: &str| {
+                name.strip_prefix(kind)
+                    .and_then(|rest| rest.strip_prefix('-'))
+                    .is_some_and(|rest| rest.get(..12).is_some_and(|digest| hex::decode(digest).is_ok()))
+            };
+            ["downloads", "unfinished"].contains(&name.as_str())
+                || Kit::names().chain(["base", "booted"]).any(is_kind)
+                || self.cache.qemu().ends_with(name)
+        };
+        let mut names = Vec::from_iter(entries(&self.home.cache)?.into_iter().filter(is_ours));
+        names.sort();
+        Ok(names
+            .iter()
+            .map(|name| (self.home.cache.join(name), is_needed(name, &self.home.cache.join(name))))
+            .collect())
+    }
+
+    pub fn space(&self) -> Result<Vec<Item>> {
+        let cached = self.cache_entries()?.into_iter().map(|(path, is_needed)| ("cache", path, !is_needed));
+        let kept = self.kept()?.into_iter().flat_map(|(kind, all)| {
+            all.into_iter().map(move |item| (kind, item.folder.clone(), kind == "sandbox" && item.state() == "stopped"))
+        });
+        let mut seen = HashSet::new();
+        let item = |(kind, path, reclaimable): (_, PathBuf, _)| Item {
+            kind,
+            name: path.file_name().unwrap_or_default().to_string_lossy().into(),
+            size_bytes: size_of(&path, &mut seen),
+            reclaimable,
+            path,
+        };
+        Ok(cached.chain(kept).map(item).collect())
+    }
+
+    /// Returns what it removed.
+    pub fn prune_cache(&self) -> Result<Vec<Item>> {
+        let waiting = || self.progress.notice("waiting for another sbx, which is filling the cache");
+        let _locks = (
+            crate::stored::lock_folder(&self.home.cache, waiting)?,
+            crate::stored::lock_file(&self.home.cache.join("boot.lock"))?,
+            self.store.lock()?,
+        );
+        let unused = Vec::from_iter(self.space()?.into_iter().filter(|item| item.kind == "cache" && item.reclaimable));
+        for item in &unused {
+            // Under this name, no command takes what is left of it for whole.
+            let gone = self.home.cache.join("unfinished");
+            if item.path != gone {
+                let _ = std::fs::remove_dir_all(&gone);
+                std::fs::rename(&item.path, &gone)?;
+            }
+            let _ = std::fs::remove_dir_all(gone);
+        }
+        Ok(unused)
+    }
+}

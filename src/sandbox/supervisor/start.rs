@@ -1,0 +1,107 @@
+//! Puts a running sandbox together.
+
+use super::activity::Activity;
+use super::listeners::Listeners;
+use super::tracker::Tracker;
+use super::{Server, sharing};
+use crate::moment::Moment;
+use crate::protocol::Root;
+use crate::proxy::{Authority, Log, Proxy, Summary};
+use crate::sandbox::console::Console;
+use crate::sandbox::control::{Order, Pids, Run};
+use crate::sandbox::live::{Live, Settings};
+use crate::sandbox::machine::{Blueprint, Machine, Processes};
+use crate::sandbox::restore::{Origins, Started};
+use crate::sandbox::{Sandbox, Usage};
+use crate::stored::Format;
+use crate::workspace::watch::Watcher;
+use anyhow::Result;
+use std::sync::Arc;
+use std::time::Instant;
+use tokio::task::JoinHandle;
+
+pub struct Running {
+    pub(super) server: Arc<Server>,
+    pub processes: Processes,
+    pub listening: JoinHandle<()>,
+    pub notices: Vec<String>,
+}
+
+pub async fn start(sandbox: &Sandbox, order: Order, console: &Console) -> Result<Running> {
+    let Order { home, engine, inheritance, outside, handover, shelf, follow_owner, .. } = order;
+    let live = Arc::new(Live::new(home.clone(), sandbox.clone(), inheritance.registries.clone(), handover)?);
+    let Settings { spec, outfit, .. } = live.current();
+    spec.ports.iter().try_for_each(|port| port.bind().map(drop))?;
+    let direct = spec.direct_shares();
+    direct.iter().try_for_each(|share| share.check(&home))?;
+    let watcher = Watcher::new(&sandbox.changes_folder(), &direct, spec.guard.clone(), outside)?;
+    let authority = Authority::open(&sandbox.folder.join("ca.json"))?;
+    let (roots, source) = (inheritance.trusted(&authority), live.clone());
+    let log = Log::from(Summary::load(&sandbox.log_path())?.unwrap_or_default());
+    let proxy = Proxy::new(
+        Some(sandbox.name.to_string()),
+        Box::new(move || source.current().access),
+        authority,
+        &inheritance.roots(),
+        log,
+    )?;
+    let mut used_before = sandbox.usage()?;
+    if !std::mem::take(&mut used_before.reached).is_empty() {
+        Usage::save(&used_before, &sandbox.usage_path())?;
+    }
+    let [most_written, most_sent] = spec.limits.left(&used_before);
+    proxy.meter().limit(most_sent);
+    let blueprint = Blueprint {
+        engine: &engine,
+        size: spec.size(),
+        image: &sandbox.image(),
+        root: Root::Sandbox,
+        writable: &sandbox.disk(),
+        disk_work: sandbox.disk_work(),
+        shares: &sandbox.served(&spec)?,
+        changes: sandbox.changes_folder(),
+        most_written,
+        hostname: sandbox.name.as_str(),
+        files: [inheritance.network_files(sandbox.name.as_str()), inheritance.user_files(), outfit.files.clone()]
+            .concat(),
+        roots,
+        proxy: Some(proxy.clone()),
+        console,
+    };
+    let Started { machine, has_resumed, notices } =
+        blueprint.start(Origins { own: Some(sandbox.memory()), shelf }).await?;
+    let Machine { guest, listening, processes, controls } = machine;
+    if blueprint.disk_work.is_some() && !has_resumed {
+        sandbox.set_disk_work(None)?;
+    }
+    if !direct.is_empty() {
+        guest.ask(&watcher.guest_only()).await?;
+    }
+    sharing::follow_host(sandbox, &spec, watcher, guest.clone());
+    let activity = Activity::new();
+    let server = Arc::new(Server {
+        sandbox: sandbox.clone(),
+        tracker: Tracker::new(sandbox.clone(), guest.clone(), activity.clone(), has_resumed)?,
+        saved_log: proxy.log.summary().into(),
+        console: console.clone(),
+        controls: controls.into(),
+        fit: blueprint.fit()?,
+        gate: Default::default(),
+        ending: Default::default(),
+        is_owned: follow_owner,
+        written: outfit.files.clone().into(),
+        listeners: Listeners::new().into(),
+        run_began: Instant::now().into(),
+        is_timed_out: false.into(),
+        live,
+        proxy,
+        guest,
+        activity,
+        used_before,
+    });
+    server.publish().await?;
+    let pids = Pids { supervisor: std::process::id(), vm: processes.vm.id(), file_server: processes.file_server.id() };
+    Run { backend: engine.kind(), started: Moment::now().to_string(), pids, registries: inheritance.registries }
+        .save(&sandbox.run_path())?;
+    Ok(Running { server, processes, listening, notices })
+}

@@ -1,0 +1,72 @@
+//! What a supervisor and its file server say to each other: how much has been written, and the state to save.
+
+use super::server::Server;
+use anyhow::{Result, ensure};
+use std::io::{Read, Write};
+use std::os::unix::net::UnixStream;
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+
+const COUNT: u8 = 0;
+const SAVE: u8 = 1;
+const MAX_STATE: u64 = 1 << 30;
+
+/// Bytes written to the shares since the file server started.
+#[derive(Clone, Copy)]
+pub struct Quota {
+    pub used: u64,
+    pub most: u64,
+    pub has_refused: bool,
+}
+
+pub struct Remote(pub(super) tokio::net::UnixStream);
+
+impl Quota {
+    pub(super) fn of(most: u64) -> Self {
+        Self { used: 0, most, has_refused: false }
+    }
+
+    pub(super) fn spend(&mut self, bytes: u64) -> rustix::io::Result<()> {
+        let used = self.used.checked_add(bytes).filter(|used| *used <= self.most);
+        self.has_refused |= used.is_none();
+        used.map(|used| self.used = used).ok_or(rustix::io::Errno::DQUOT)
+    }
+}
+
+impl Remote {
+    /// Sets the limit, and says how things stand.
+    pub async fn count(&mut self, most: u64) -> Result<Quota> {
+        self.0.write_all(&[&[COUNT][..], &most.to_be_bytes()].concat()).await?;
+        Ok(Quota { used: self.0.read_u64().await?, most, has_refused: self.0.read_u8().await? != 0 })
+    }
+
+    /// While the guest is held still.
+    pub async fn save(&mut self) -> Result<Vec<u8>> {
+        self.0.write_all(&[SAVE; 9]).await?;
+        let (length, mut state) = (self.0.read_u64().await?, Vec::new());
+        ensure!(length <= MAX_STATE, "the guest has too many files in use");
+        ensure!(
+            (&mut self.0).take(length).read_to_end(&mut state).await? as u64 == length,
+            "the file server has ended"
+        );
+        Ok(state)
+    }
+}
+
+/// The file server's side. `with_server` lends it the server between two of the guest's requests.
+pub(super) fn obey(mut socket: UnixStream, with_server: impl Fn(&mut dyn FnMut(&mut Server))) -> Result<()> {
+    loop {
+        let (mut order, mut answer) = ([0; 9], Ok(Vec::new()));
+        socket.read_exact(&mut order)?;
+        let [kind, most @ ..] = order;
+        with_server(&mut |server| {
+            answer = if kind == SAVE {
+                server.save().map(|state| [&(state.len() as u64).to_be_bytes()[..], &state].concat())
+            } else {
+                let (quota, most) = (&mut server.quota, u64::from_be_bytes(most));
+                (quota.has_refused, quota.most) = (quota.has_refused && most <= quota.most, most);
+                Ok([&quota.used.to_be_bytes()[..], &[quota.has_refused.into()]].concat())
+            }
+        });
+        socket.write_all(&answer?)?;
+    }
+}

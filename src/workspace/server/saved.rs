@@ -1,0 +1,70 @@
+//! What the guest knows of the shares, kept with its memory. A file that has gone meanwhile is an error for that file only.
+
+use super::Server;
+use super::handles::Handle;
+use super::nodes::{Identity, NodeId, Nodes};
+use crate::workspace::folders::reopen;
+use anyhow::{Result, ensure};
+use rustix::fs::OFlags;
+use serde::{Deserialize, Serialize};
+
+#[derive(Serialize, Deserialize)]
+struct Saved<N> {
+    nodes: N,
+    /// Each with its number, its node and its access mode.
+    handles: Vec<(u64, NodeId, u32)>,
+    issued: u64,
+}
+
+impl Server {
+    pub fn save(&self) -> Result<Vec<u8>> {
+        let describe = |(number, handle): (u64, &Handle)| {
+            let mode = if handle.can_write {
+                rustix::fs::fcntl_getfl(&handle.file).ok()? & OFlags::RWMODE
+            } else {
+                OFlags::RDONLY
+            };
+            Some((number, handle.node, mode.bits()))
+        };
+        let handles = self.handles.iter().filter_map(describe).collect();
+        Ok(serde_json::to_vec(&Saved { nodes: &self.tree.nodes, handles, issued: self.handles.issued })?)
+    }
+
+    /// It opens only what the guest could open now.
+    pub fn load(&mut self, saved: &[u8]) -> Result<()> {
+        let saved: Saved<Nodes> = serde_json::from_slice(saved)?;
+        (self.tree.nodes, self.handles.issued) = (saved.nodes, saved.issued);
+        for id in self.tree.nodes.ids() {
+            ensure!(self.tree.shares().contains(&self.tree.nodes.get(id)?.share), "it had other shares");
+            match self.recognise(id) {
+                Some(identity) => self.tree.nodes.identify(id, identity),
+                None => self.tree.nodes.lose(id),
+            }
+        }
+        self.follow_effects();
+        for (number, node, mode) in saved.handles {
+            let mode = OFlags::from_bits_retain(mode) & OFlags::RWMODE;
+            let can_write = mode != OFlags::RDONLY;
+            if let Ok(found) = if can_write { self.writable(node) } else { self.find(node) }
+                && let Ok(file) = reopen(&found.descriptor, mode)
+            {
+                self.handles.put(number, Handle { node, file, read_only: found.read_only, can_write });
+            }
+        }
+        Ok(())
+    }
+
+    /// A fork has its own copy of the vault and of a clone's source, so there the name is enough.
+    fn recognise(&mut self, id: NodeId) -> Option<Identity> {
+        let (share, earlier) = self.tree.nodes.get(id).map(|node| (node.share, node.identity)).ok()?;
+        let (root, at_root) = &self.tree.roots[share];
+        self.tree.paths(id).into_iter().find_map(|path| {
+            if path == root.path {
+                return Some(*at_root);
+            }
+            let seen = self.overlay.see(&path).ok()??;
+            let (now, is_copy) = (Identity::of(&seen.status), seen.object.is_some() || root.read_only);
+            (now.outlasts(earlier) || (is_copy && now.kind() == earlier.kind())).then_some(now)
+        })
+    }
+}
