@@ -92,3 +92,17 @@ pub fn set_clock(time: SystemTime) -> Result<()> {
     }
     Ok(())
 }
+
+/// The kernel hands out its scraps of free memory first, and clears what it hands out.
+#[allow(unsafe_code)]
+pub fn clear_freed_memory() -> Result<()> {
+    use rustix::mm::{Advice, MapFlags, ProtFlags, madvise, mmap_anonymous, munmap};
+    let length = (rustix::system::sysinfo().freeram as usize / 2).min(128 << 20);
+    // SAFETY: the mapping is new, and nothing ever refers to it.
+    unsafe {
+        let start =
+            mmap_anonymous(std::ptr::null_mut(), length, ProtFlags::READ | ProtFlags::WRITE, MapFlags::PRIVATE)?;
+        let _ = (madvise(start, length, Advice::LinuxNoHugepage), madvise(start, length, Advice::LinuxPopulateWrite));
+        Ok(munmap(start, length)?)
+    }
+}

@@ -63,7 +63,7 @@ fn edited(old: &str, edit: &FileEdit) -> Result<String> {
     })
 }
 
-fn markers(path: &str) -> [&'static str; 2] {
+pub fn markers(path: &str) -> [&'static str; 2] {
     if path.ends_with(".md") {
         ["<!-- begin sbx: rewritten at each start -->", "<!-- end sbx -->"]
     } else {

@@ -78,6 +78,8 @@ async fn answer(init: Arc<Init>, mut stream: Stream) -> Result<()> {
         Request::Exec(request) => return exec::serve(&init.children, request, stream).await,
         Request::Launch(job, request) => return init.jobs.launch(&init.children, job, request, stream).await,
         Request::Follow { job, seen } => return init.jobs.follow(job, seen, stream).await,
+        Request::Adopt(identity) => init.adopt(&identity),
+        Request::Tidy => boot::clear_freed_memory(),
         Request::Freeze => group::freeze().await,
         Request::Thaw(identity) => init.thaw(identity.as_ref()),
         Request::Connect(port) => return network::bring_in(port, stream).await,
@@ -98,23 +100,29 @@ impl Init {
     async fn stage_two(&self, identity: &Identity) -> Result<()> {
         boot::take_identity(identity)?;
         let _ = self.disk.set(root::switch(identity.root, identity.disk, &self.children).await?);
-        self.settle_in(identity);
+        self.settle_in(identity, trust::install);
         network::offer_ssh_agent(self.channel.subscribe())?;
+        root::mount_shares(&identity.mounts)
+    }
+
+    fn adopt(&self, identity: &Identity) -> Result<()> {
+        boot::take_identity(identity)?;
+        self.settle_in(identity, trust::add);
         root::mount_shares(&identity.mounts)
     }
 
     fn thaw(&self, identity: Option<&Identity>) -> Result<()> {
         if let Some(identity) = identity {
             boot::take_identity(identity)?;
-            self.settle_in(identity);
+            self.settle_in(identity, trust::install);
         }
         Ok(group::thaw()?)
     }
 
-    fn settle_in(&self, identity: &Identity) {
+    fn settle_in(&self, identity: &Identity, trust: fn(&[String]) -> Result<()>) {
         self.line.expect(identity.token);
         // A guest whose disk is full must still start, so that its user can clear it.
-        let edits = identity.files.iter().map(files::apply).chain([trust::install(&identity.roots)]);
+        let edits = identity.files.iter().map(files::apply).chain([trust(&identity.roots)]);
         edits.filter_map(Result::err).for_each(|error| eprintln!("sbx init: {error:#}"));
     }
 

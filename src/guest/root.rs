@@ -49,7 +49,7 @@ pub async fn switch(root: Root, work: Option<DiskWork>, children: &Children) -> 
         let options = ["-qF", "-t", "ext4", "-m", "1", "-E", "assume_storage_prezeroed=1,nodiscard", disk];
         run_from_base(children, "mke2fs", &options).await?;
     }
-    mount_new(WRITABLE, "/disk", "ext4", MountFlags::NOATIME, c"discard,noinit_itable")?;
+    mount_new(WRITABLE, "/disk", "ext4", MountFlags::NOATIME, c"discard,noinit_itable,no_prefetch_block_bitmaps")?;
     fs::create_dir_all("/disk/upper")?;
     fs::create_dir_all("/disk/work")?;
     let options = if root == Root::Sandbox {

@@ -82,6 +82,8 @@ impl Base {
         fs::create_dir_all(target.modules())?;
         let mut pairs = vec![(layer.to_owned(), target.layer())];
         pairs.extend([Self::kernel, Self::root, Self::manifest_path].map(|file| (file(self), file(target))));
+        // A template from a file has none.
+        pairs.extend(self.blank().exists().then(|| (self.blank(), target.blank())));
         for module in fs::read_dir(self.modules())? {
             let module = module?;
             pairs.push((module.path(), target.modules().join(module.file_name())));

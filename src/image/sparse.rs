@@ -8,8 +8,7 @@ use std::ops::Range;
 use std::os::unix::fs::FileExt;
 use std::path::Path;
 
-/// A run of zeros that is shorter is not worth a hole.
-const GRAIN: usize = 16 << 10;
+const GRAIN: usize = 4096;
 
 fn each_extent(source: &File, mut work: impl FnMut(Range<u64>) -> io::Result<()>) -> io::Result<()> {
     let mut end = 0;

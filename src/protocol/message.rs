@@ -16,6 +16,10 @@ pub const MAX_FROM_GUEST: usize = 16 << 10;
 pub enum Request {
     /// Stage two of the boot.
     Start(Identity),
+    /// For a guest that was started with no name, share or CA of its own. Its files and roots are added to those that it has.
+    Adopt(Identity),
+    /// Clears the memory that it has freed, so that this need not be saved.
+    Tidy,
     /// Stops every program and flushes the disk, so that the guest can be saved.
     Freeze,
     /// Lets them go on. A guest that was restored is also told who it is now.

@@ -37,6 +37,22 @@ impl std::fmt::Display for NoBoot {
     }
 }
 
+#[derive(Clone, Debug, Default)]
+pub struct Furnishing {
+    pub files: Vec<FileEdit>,
+    /// PEM certificates.
+    pub roots: Vec<String>,
+}
+
+/// What a guest that has come up is told.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Telling {
+    Nothing,
+    Start,
+    Adopt,
+    Thaw,
+}
+
 #[derive(Clone)]
 pub struct Blueprint<'a> {
     pub engine: &'a Engine,
@@ -50,8 +66,9 @@ pub struct Blueprint<'a> {
     pub changes: PathBuf,
     pub most_written: u64,
     pub hostname: &'a str,
-    pub files: Vec<FileEdit>,
-    pub roots: Vec<String>,
+    /// The same for all of this user's sandboxes.
+    pub common: Furnishing,
+    pub own: Furnishing,
     /// Without one, the guest's connections are dropped.
     pub proxy: Option<Arc<Proxy>>,
     pub console: &'a Console,
@@ -116,16 +133,16 @@ impl Blueprint<'_> {
 
     /// From nothing, through both stages.
     pub async fn boot(&self) -> Result<Machine> {
-        self.raise(self.disks().await?, None, || Ok(()), Some(Request::Start)).await
+        self.raise(self.disks().await?, None, || Ok(()), Telling::Start).await
     }
 
-    /// Boots or restores a guest, and has it make `request` of its identity. `before_it_runs` follows a restore.
+    /// Boots or restores a guest. `before_it_runs` follows a restore.
     pub async fn raise(
         &self,
         disks: [Disk; 3],
         saved: Option<Still>,
         before_it_runs: impl FnOnce() -> Result<()>,
-        request: Option<fn(Identity) -> Request>,
+        telling: Telling,
     ) -> Result<Machine> {
         let (ram, state) =
             (vm::new_ram(self.size.memory)?, in_memory(saved.as_ref().map_or(&[], |saved| &saved.machine))?);
@@ -151,7 +168,7 @@ impl Blueprint<'_> {
             console: self.console.open()?,
         })?;
         let mut processes = Processes { vm, file_server: files.process };
-        let token = if request.is_some() { crate::random::bytes()? } else { FIRST_TOKEN };
+        let token = if telling != Telling::Nothing { crate::random::bytes()? } else { FIRST_TOKEN };
         let mut controls = Controls { vm: connect(remote), files: files.remote, ram, state, token };
         let usual_patience = Duration::from_secs(if self.engine.kind() == Kind::Tcg { 300 } else { 120 });
         let patience = if filling.is_some() { RESTORE_PATIENCE } else { usual_patience };
@@ -170,8 +187,8 @@ impl Blueprint<'_> {
                 None => tokio::spawn(async move { while incoming.recv().await.is_some() {} }),
             };
             let guest = Guest(channel);
-            if let Some(request) = request {
-                guest.ask(&request(self.identity(token)?)).await?;
+            if let Some(request) = self.request(telling, token)? {
+                guest.ask(&request).await?;
             }
             Ok((guest, listening))
         };
@@ -190,8 +207,9 @@ impl Blueprint<'_> {
         }
     }
 
-    fn identity(&self, token: Token) -> Result<Identity> {
-        Ok(Identity {
+    fn request(&self, telling: Telling, token: Token) -> Result<Option<Request>> {
+        let parts = if telling == Telling::Adopt { vec![&self.own] } else { vec![&self.common, &self.own] };
+        let identity = Identity {
             hostname: self.hostname.into(),
             clock: SystemTime::now(),
             entropy: crate::random::bytes()?,
@@ -203,8 +221,14 @@ impl Blueprint<'_> {
                 .iter()
                 .map(|share| Mount { target: share.target.clone(), read_only: share.read_only })
                 .collect(),
-            files: self.files.clone(),
-            roots: self.roots.clone(),
+            files: parts.iter().flat_map(|part| part.files.clone()).collect(),
+            roots: parts.iter().flat_map(|part| part.roots.clone()).collect(),
+        };
+        Ok(match telling {
+            Telling::Nothing => None,
+            Telling::Start => Some(Request::Start(identity)),
+            Telling::Adopt => Some(Request::Adopt(identity)),
+            Telling::Thaw => Some(Request::Thaw(Some(identity))),
         })
     }
 }

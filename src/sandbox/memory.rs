@@ -61,7 +61,17 @@ impl Memory {
         Ok(self.manifest()?.fit)
     }
 
-    pub fn write(&self, fit: Fit, Still { ram, machine, files, token }: &Still) -> Result<()> {
+    pub fn write(&self, fit: Fit, still: &Still) -> Result<()> {
+        self.write_with(fit, still, |_| Ok(()))
+    }
+
+    /// `more` adds files to its folder.
+    pub fn write_with(
+        &self,
+        fit: Fit,
+        Still { ram, machine, files, token }: &Still,
+        more: impl FnOnce(&Path) -> Result<()>,
+    ) -> Result<()> {
         let draft = self.0.with_extension("unfinished");
         let _ = fs::remove_dir_all(&draft);
         let fill = || {
@@ -69,6 +79,7 @@ impl Memory {
             sparse::squeeze(ram, &draft.join("ram")).context("cannot save the guest's memory")?;
             crate::stored::write(&draft.join("machine"), machine)
                 .and(crate::stored::write(&draft.join("files"), files))?;
+            more(&draft)?;
             let digests = [machine, files].map(|bytes| sha256(bytes));
             Manifest { fit, token: *token, ram_size: ram.metadata()?.len(), digests }
                 .save(&draft.join("memory.json"))?;

@@ -3,6 +3,7 @@
 pub mod access;
 mod amend;
 mod approval;
+mod booted;
 mod cloning;
 mod console;
 mod control;

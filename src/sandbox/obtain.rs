@@ -312,6 +312,9 @@ impl Environment<'_> {
                 wishes.disk.or(self.config.disk).map(check_disk_size).transpose()?,
             );
             match size {
+                None if prepared.disk.is_none() => {
+                    sparse::copy(&start, &sandbox.disk()).and(Ok(std::fs::write(sandbox.unused_mark(), "")?))?
+                }
                 Some(size) if prepared.disk.is_none() && size.0 < start.metadata()?.len() => {
                     File::create(sandbox.disk())?.set_len(size.0)?;
                     sandbox.set_disk_work(Some(DiskWork::Format))?;

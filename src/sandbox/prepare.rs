@@ -1,9 +1,10 @@
 //! Fills the cache: the base image, and a layer for each agent. Each is finished in a guest
 //! that has no workspace and no secrets, but for a registry's login.
 
+use super::booted::Stage;
 use super::console::Console;
 use super::guest::Guest;
-use super::machine::Blueprint;
+use super::machine::{Blueprint, Furnishing};
 use super::provision::{self, Inheritance};
 use super::restore::Origins;
 use super::{Environment, block_on};
@@ -26,7 +27,7 @@ const HOSTNAME: &str = "sbx";
 /// Both are sparse: they take only what is written to them.
 const DISK_SIZE: u64 = 20 << 30;
 const LAYER_SIZE: u64 = 8 << 30;
-const COLD: Origins = Origins { own: None, shelf: None };
+const COLD: Origins = Origins { own: None, shelf: None, stage: Stage::Bare };
 const PATIENCE: Duration = Duration::from_secs(3600);
 
 /// What a new sandbox is made from.
@@ -72,7 +73,7 @@ pub(super) fn blueprint<'a>(
     writable: &'a Path,
     console: &'a Console,
 ) -> Blueprint<'a> {
-    let (size, files, roots) = (HostMachine::this_one().default_guest(), Vec::new(), Vec::new());
+    let size = HostMachine::this_one().default_guest();
     Blueprint {
         engine,
         size,
@@ -84,8 +85,8 @@ pub(super) fn blueprint<'a>(
         shares: &[],
         changes: writable.with_file_name("changes"),
         hostname: HOSTNAME,
-        files,
-        roots,
+        common: Furnishing::default(),
+        own: Furnishing::default(),
         proxy: None,
         console,
     }
@@ -171,11 +172,10 @@ impl Environment<'_> {
         let grants =
             logins.filter_map(|(url, login)| Grant::login(&url, Secret::new(&login).ok()?)).map(Into::into).collect();
         let access = Access { policy, broker: Broker { grants }, registries, ..Access::default() };
-        let (files, roots, console) =
-            (inheritance.network_files(HOSTNAME), inheritance.trusted(&authority), Console::default());
+        let ((common, own), console) = (inheritance.furnishings(HOSTNAME, &authority), Console::default());
         let proxy = Proxy::fixed(access, authority, &inheritance.roots())?;
         let blueprint =
-            Blueprint { files, roots, proxy: Some(proxy), ..blueprint(engine, base, Root::NewLayer, layer, &console) };
+            Blueprint { common, own, proxy: Some(proxy), ..blueprint(engine, base, Root::NewLayer, layer, &console) };
         block_on(in_guest(blueprint, COLD, async |guest| guest.output(as_root(&install.script, "")).await.map(drop)))
     }
 }

@@ -1,6 +1,7 @@
 //! The files and variables that make a guest's own tools work with no set-up.
 
 use super::env::Variables;
+use super::machine::Furnishing;
 use crate::protocol::{ADDED_ROOTS, AGENT_HOME, ALL_ROOTS, Content, FileEdit, GUEST_ADDRESS};
 use crate::proxy::Authority;
 use crate::registry::{Registries, seen_from_guest};
@@ -44,13 +45,18 @@ impl Inheritance {
         self.roots.iter().filter_map(|root| hex::decode(root).ok()).map(Into::into).collect()
     }
 
-    /// What the guest is to trust, as PEM.
-    pub fn trusted(&self, authority: &Authority) -> Vec<String> {
-        [authority.pem().to_owned()].into_iter().chain(self.roots().iter().map(crate::roots::to_pem)).collect()
+    /// For every guest that has a network: what all have in common, and what is this one's own.
+    pub fn furnishings(&self, hostname: &str, authority: &Authority) -> (Furnishing, Furnishing) {
+        let names = vec![
+            edit("/etc/hostname", Content::Text(format!("{hostname}\n"))),
+            edit("/etc/hosts", Content::Section(format!("127.0.0.1 localhost {hostname}\n::1 ip6-localhost"))),
+        ];
+        let common =
+            Furnishing { files: self.network_files(), roots: self.roots().iter().map(crate::roots::to_pem).collect() };
+        (common, Furnishing { files: names, roots: vec![authority.pem().into()] })
     }
 
-    /// For every guest that has a network.
-    pub fn network_files(&self, hostname: &str) -> Vec<FileEdit> {
+    fn network_files(&self) -> Vec<FileEdit> {
         let Registries { npm, npm_scopes, pypi, pypi_extra, .. } = &self.registries;
         let scopes = npm_scopes.iter().map(|(scope, url)| (format!("{scope}:registry"), url));
         let npm: String = npm
@@ -75,8 +81,6 @@ impl Inheritance {
         let uv = extra.iter().map(|url| for_uv(url, false)).chain(main.iter().map(|url| for_uv(url, true)));
         let pip = "[global]\nbreak-system-packages=true\ndisable-pip-version-check=true\nroot-user-action=ignore\n";
         vec![
-            edit("/etc/hostname", Content::Text(format!("{hostname}\n"))),
-            edit("/etc/hosts", Content::Section(format!("127.0.0.1 localhost {hostname}\n::1 ip6-localhost"))),
             edit("/etc/resolv.conf", Content::Text(format!("nameserver {GUEST_ADDRESS}\n"))),
             edit("/etc/apt/sources.list.d/sbx.sources", Content::Text(crate::image::apt_sources(&self.registries))),
             // An audit uploads the list of dependencies, which a registry that is open for download refuses.

@@ -1,7 +1,7 @@
 //! What takes room on the host's disk, and what of the cache can go.
 
+use super::booted::{BOOTED, BUILD, IMAGE};
 use super::memory::Memory;
-use super::restore::{BOOTED, BUILD, IMAGE};
 use super::store::entries;
 use super::{Environment, Sandbox};
 use crate::image::initramfs;

@@ -50,6 +50,11 @@ impl Sandbox {
         self.folder.join("disk.ext4")
     }
 
+    /// It is there until the sandbox has run, if its disk is the usual empty one.
+    pub(super) fn unused_mark(&self) -> PathBuf {
+        self.folder.join("unused")
+    }
+
     /// It is there while the sandbox is paused.
     pub(super) fn memory(&self) -> Memory {
         Memory(self.folder.join("memory"))

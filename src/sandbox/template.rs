@@ -63,7 +63,7 @@ impl Environment<'_> {
             let (image, disk, console) = (copy.image(), copy.disk(), Console::default());
             let mut blueprint = blueprint(engine, &image, Root::Sandbox, &disk, &console);
             (blueprint.size, blueprint.disk_work) = (spec.size(), copy.disk_work());
-            let origins = Origins { own: None, shelf: self.shelf() };
+            let origins = Origins { own: None, shelf: self.shelf(), stage: super::booted::Stage::Bare };
             block_on(in_guest(blueprint, origins, async |guest| guest.output(scrub(&spec, excluded)?).await))
         });
         let found = String::from_utf8_lossy(&found.context("cannot make the template")?).into_owned();

@@ -7,6 +7,7 @@ use super::{Server, sharing};
 use crate::moment::Moment;
 use crate::protocol::Root;
 use crate::proxy::{Authority, Log, Proxy, Summary};
+use crate::sandbox::booted::Stage;
 use crate::sandbox::console::Console;
 use crate::sandbox::control::{Order, Pids, Run};
 use crate::sandbox::live::{Live, Settings};
@@ -36,7 +37,9 @@ pub async fn start(sandbox: &Sandbox, order: Order, console: &Console) -> Result
     direct.iter().try_for_each(|share| share.check(&home))?;
     let watcher = Watcher::new(&sandbox.changes_folder(), &direct, spec.guard.clone(), outside)?;
     let authority = Authority::open(&sandbox.folder.join("ca.json"))?;
-    let (roots, source) = (inheritance.trusted(&authority), live.clone());
+    let ((mut common, mut own), source) = (inheritance.furnishings(sandbox.name.as_str(), &authority), live.clone());
+    common.files.extend(inheritance.user_files());
+    own.files.extend(outfit.files.clone());
     let log = Log::from(Summary::load(&sandbox.log_path())?.unwrap_or_default());
     let proxy = Proxy::new(
         Some(sandbox.name.to_string()),
@@ -62,15 +65,21 @@ pub async fn start(sandbox: &Sandbox, order: Order, console: &Console) -> Result
         changes: sandbox.changes_folder(),
         most_written,
         hostname: sandbox.name.as_str(),
-        files: [inheritance.network_files(sandbox.name.as_str()), inheritance.user_files(), outfit.files.clone()]
-            .concat(),
-        roots,
+        common,
+        own,
         proxy: Some(proxy.clone()),
         console,
     };
+    // With no roots, the guest has no section to which its own could be added.
+    let is_new = sandbox.unused_mark().exists() && !blueprint.common.roots.is_empty();
+    let stage = if is_new { Stage::Furnished { watches_folders: !direct.is_empty() } } else { Stage::Bare };
     let Started { machine, has_resumed, notices } =
-        blueprint.start(Origins { own: Some(sandbox.memory()), shelf }).await?;
+        blueprint.start(Origins { own: Some(sandbox.memory()), shelf, stage }).await?;
     let Machine { guest, listening, processes, controls } = machine;
+    if sandbox.unused_mark().exists() {
+        // Saving `run.json` makes this last.
+        std::fs::remove_file(sandbox.unused_mark())?;
+    }
     if blueprint.disk_work.is_some() && !has_resumed {
         sandbox.set_disk_work(None)?;
     }
