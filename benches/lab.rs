@@ -30,7 +30,7 @@ fn own_memory(pid: i32) -> u64 {
 fn measure(backend: &str) -> (Duration, u64) {
     let rig = Rig::new();
     let start = Instant::now();
-    let ran = rig.line(&format!("run shell --name box --backend {backend} --cpus 2 -m 512m -- -c true"));
+    let ran = rig.line(&format!("run shell --cold --name box --backend {backend} --cpus 2 -m 512m -- -c true"));
     let time = start.elapsed();
     if ran.err.contains(laboratory::STALL) {
         println!("{backend}: a boot stalled, and is left out");

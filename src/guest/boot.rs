@@ -1,6 +1,6 @@
 //! Stage one, which is the same for every sandbox, and the kernel's part of an identity.
 
-use crate::protocol::{Identity, MODULES_FOLDER, PORT_NAME};
+use crate::protocol::{Identity, LOADER_VARIABLE, MODULES_FOLDER, PORT_NAME};
 use anyhow::{Context, Result, bail};
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::mount::{MountFlags, mount};
@@ -9,8 +9,11 @@ use rustix::time::{ClockId, Timespec, clock_settime};
 use std::fs::{self, File};
 use std::io::Write;
 use std::os::fd::OwnedFd;
+use std::os::unix::process::CommandExt;
 use std::path::Path;
 use std::time::{Duration, SystemTime};
+
+pub const FROM_DISK: &str = "SBX_FROM_DISK";
 
 const SYSCTLS: [(&str, &str); 4] = [
     ("fs/inotify/max_user_watches", "524288"),
@@ -40,7 +43,6 @@ pub fn stage_one() -> Result<()> {
     for (key, value) in SYSCTLS {
         fs::write(format!("/proc/sys/{key}"), value).with_context(|| format!("cannot set {key}"))?;
     }
-    super::group::create().context("cannot make the control group")?;
     setrlimit(Resource::Nofile, Rlimit { current: Some(65536), maximum: Some(1 << 20) })?;
     rustix::process::umask(rustix::fs::Mode::from_raw_mode(0o022));
 
@@ -52,6 +54,15 @@ pub fn stage_one() -> Result<()> {
             .with_context(|| format!("cannot load {}", module.display()))?;
     }
     Ok(fs::remove_dir_all(folder)?)
+}
+
+/// Starts this executable again, from the disk that it also is. Most of it is the host's part, which then takes no RAM.
+/// Only a dynamic loader can run a device, so a static build stays as it is.
+pub fn run_from_disk() -> Result<()> {
+    let Some(loader) = std::env::var_os(LOADER_VARIABLE) else { return Ok(()) };
+    fs::write("/sys/block/vdd/queue/read_ahead_kb", "16")?;
+    fs::remove_file("/init")?;
+    Err(std::process::Command::new(loader).arg("/dev/vdd").env(FROM_DISK, "1").exec()).context("cannot start again")
 }
 
 /// Opens the channel's port, which appears a moment after its device does.

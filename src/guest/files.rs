@@ -16,6 +16,13 @@ pub fn apply(edit: &FileEdit) -> Result<()> {
     if Some(&new) == old.as_ref() {
         return Ok(());
     }
+    // Under emulation, making a file is a large part of a start. These are written whole at each one anyway.
+    if old.is_some() && matches!(edit.content, Content::Text(_)) || edit.path == "/etc/hosts" {
+        let file = fs::File::options().write(true).create(true).truncate(false).open(&path);
+        let written =
+            file.and_then(|mut file| file.write_all(new.as_bytes()).and_then(|()| file.set_len(new.len() as u64)));
+        return written.with_context(|| format!("cannot write {}", edit.path));
+    }
     replace(&path, &new).with_context(|| format!("cannot write {}", edit.path))
 }
 

@@ -48,7 +48,11 @@ pub fn main() -> ExitCode {
 }
 
 fn run() -> Result<()> {
-    boot::stage_one()?;
+    if std::env::var_os(boot::FROM_DISK).is_none() {
+        boot::stage_one()?;
+        boot::run_from_disk()?;
+    }
+    group::create().context("cannot make the control group")?;
     // One thread: it starts sooner, and nothing can reap a child before its parent has asked for it.
     tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(async {
         let network = network::Network::prepare().context("cannot set up the network")?;
@@ -102,6 +106,7 @@ impl Init {
         let _ = self.disk.set(root::switch(identity.root, identity.disk, &self.children).await?);
         self.settle_in(identity, trust::install);
         network::offer_ssh_agent(self.channel.subscribe())?;
+        root::mount_device()?;
         root::mount_shares(&identity.mounts)
     }
 

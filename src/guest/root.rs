@@ -12,6 +12,7 @@ use std::process::{Command, Stdio};
 const BASE: &str = "/dev/vda";
 const LAYER: &str = "/dev/vdb";
 const WRITABLE: &str = "/dev/vdc";
+const SHARES: &str = "/run/sbx/shares";
 
 /// The writable disk's own file system, beneath the overlay.
 pub struct Disk(File);
@@ -83,12 +84,15 @@ async fn run_from_base(children: &Children, program: &str, arguments: &[&str]) -
     Ok(unmount("/base/dev", UnmountFlags::empty())?)
 }
 
+/// The device's root. It can be mounted before the file server has any share.
+pub fn mount_device() -> Result<()> {
+    mount_new(SHARES_TAG, SHARES, "virtiofs", MountFlags::NOSUID | MountFlags::NODEV, c"")
+}
+
 pub fn mount_shares(mounts: &[Mount]) -> Result<()> {
-    const SHARES: &str = "/run/sbx/shares";
     if mounts.is_empty() {
         return Ok(());
     }
-    mount_new(SHARES_TAG, SHARES, "virtiofs", MountFlags::NOSUID | MountFlags::NODEV, c"")?;
     let mut numbered: Vec<_> = mounts.iter().enumerate().collect();
     // Outer folders first, or they would cover the shares inside them.
     numbered.sort_by_key(|(_, share)| Path::new(&share.target).components().count());

@@ -2,7 +2,7 @@
 //!
 //! It is made afresh for every boot, so host and guest always speak the same protocol.
 
-use crate::protocol::{INIT_MARKER, MODULES_FOLDER};
+use crate::protocol::{INIT_MARKER, LOADER_VARIABLE, MODULES_FOLDER};
 use anyhow::{Context, Result};
 use object::read::elf::{FileHeader, ProgramHeader};
 use object::{Endianness, ReadCache, elf};
@@ -15,7 +15,9 @@ const LIBRARIES: &str = "sbx-lib";
 
 /// What the kernel must put in init's environment.
 pub fn init_environment() -> String {
-    format!("{INIT_MARKER}=1 LD_LIBRARY_PATH=/{LIBRARIES}")
+    let loader = inspect(Path::new("/proc/self/exe")).ok().and_then(|(_, loader)| loader);
+    let loader = loader.map(|path| format!(" {LOADER_VARIABLE}={}", path.display())).unwrap_or_default();
+    format!("{INIT_MARKER}=1 LD_LIBRARY_PATH=/{LIBRARIES}{loader}")
 }
 
 /// A `newc` cpio archive, in memory.

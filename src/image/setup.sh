@@ -42,6 +42,10 @@ unshare --mount sh -ec '
     dpkg --configure --pending'
 wait $meanwhile
 
+# A login shell starts sooner if it runs no other program.
+# shellcheck disable=SC2016
+sed -i 's|"$(id -u)"|"${EUID:-$(id -u)}"|; s|$(run-parts --list .*/etc/profile.d)|/etc/profile.d/*.sh|' /etc/profile
+
 useradd --create-home --uid 1000 --shell /bin/bash agent
 # sudo keeps the sandbox's variables, which say whom to trust and hold the keys' placeholders.
 printf 'Defaults !env_reset, !fqdn\nagent ALL=(ALL:ALL) NOPASSWD: ALL\n' >/etc/sudoers.d/agent

@@ -1,10 +1,10 @@
 //! Guests that were booted once and saved, so that sandboxes need not boot. Nothing of one sandbox's is ever in one.
 
-use super::machine::{Blueprint, Furnishing, Machine, Telling};
+use super::machine::{Blueprint, Machine, Telling};
 use super::memory::{Fit, Memory, Still, in_memory};
 use super::provision;
 use crate::image::{initramfs, sha256, sparse};
-use crate::protocol::{Exec, Request};
+use crate::protocol::Request;
 use crate::vm::{self, Disk};
 use anyhow::Result;
 use std::fs::File;
@@ -79,7 +79,7 @@ impl Blueprint<'_> {
             changes,
             proxy: None,
             hostname: "sbx",
-            own: Furnishing::default(),
+            own: provision::blanks(),
             disk_work: None,
             ..self.clone()
         };
@@ -106,8 +106,7 @@ impl Blueprint<'_> {
             machine.guest.ask(&Request::GuestOnly { names: vec![String::new()], paths: Vec::new() }).await?;
         }
         // So that a shell's files are in memory, and the disk is whole by itself.
-        let command = ["bash", "-lc", "sync"].map(Into::into).into();
-        machine.guest.output(Exec { command, env: provision::variables(), ..Exec::default() }).await?;
+        machine.guest.output(provision::login_shell("sync")).await?;
         Ok((machine, disk))
     }
 

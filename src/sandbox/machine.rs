@@ -154,6 +154,7 @@ impl Blueprint<'_> {
             saved.map(|saved| (saved.token, tokio::task::spawn_blocking(move || sparse::fill(&saved.ram, &target))));
         let files =
             workspace::start(self.shares, &self.changes, known_files, self.most_written, &self.console.open()?)?;
+        let ([base, layer, own], program) = (disks, Disk { file: File::open("/proc/self/exe")?, writable: false });
         let (vm, connect) = self.engine.launch(Hardware {
             cpus: self.size.cpus,
             ram: ram.try_clone()?,
@@ -162,7 +163,7 @@ impl Blueprint<'_> {
             init_environment: initramfs::init_environment(),
             remote: far_remote,
             state: state.try_clone()?,
-            disks,
+            disks: [base, layer, own, program],
             channel,
             files: files.for_vm,
             console: self.console.open()?,
@@ -187,6 +188,11 @@ impl Blueprint<'_> {
                 None => tokio::spawn(async move { while incoming.recv().await.is_some() {} }),
             };
             let guest = Guest(channel);
+            if telling == Telling::Adopt && self.engine.kind() == Kind::Tcg && self.size.cpus > 1 {
+                // Emulation translates code when it first runs. Another processor can do that for a command meanwhile.
+                let mut rehearsal = guest.open(&Request::Exec(super::provision::login_shell(":"))).await?;
+                tokio::spawn(async move { tokio::io::copy(&mut rehearsal, &mut tokio::io::sink()).await });
+            }
             if let Some(request) = self.request(telling, token)? {
                 guest.ask(&request).await?;
             }

@@ -2,7 +2,7 @@
 
 use super::env::Variables;
 use super::machine::Furnishing;
-use crate::protocol::{ADDED_ROOTS, AGENT_HOME, ALL_ROOTS, Content, FileEdit, GUEST_ADDRESS};
+use crate::protocol::{ADDED_ROOTS, AGENT_HOME, ALL_ROOTS, Content, Exec, FileEdit, GUEST_ADDRESS};
 use crate::proxy::Authority;
 use crate::registry::{Registries, seen_from_guest};
 use anyhow::Result;
@@ -104,6 +104,17 @@ impl Inheritance {
             edit(&format!("{AGENT_HOME}/.npmrc"), Content::Section(format!("prefix={AGENT_HOME}/.local"))),
         ]
     }
+}
+
+/// The files that each sandbox has its own version of, empty. To fill one is quicker than to make it.
+pub fn blanks() -> Furnishing {
+    let files = ["/etc/hostname", "/etc/hosts", "/etc/machine-id", GIT_REMOTES]
+        .map(|path| edit(path, Content::Text(String::new())));
+    Furnishing { files: files.into(), roots: Vec::new() }
+}
+
+pub fn login_shell(script: &str) -> Exec {
+    Exec { command: ["bash", "-lc", script].map(Into::into).into(), env: variables(), ..Exec::default() }
 }
 
 /// For every command in a guest.

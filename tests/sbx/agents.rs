@@ -8,10 +8,10 @@ use std::io::{BufRead, BufReader, Write};
 use std::os::unix::fs::FileExt;
 use std::path::Path;
 
-const CANARY: &str = "canary-93b7d1e5f0a64c28-planted-in-the-guest";
+pub const CANARY: &str = "canary-93b7d1e5f0a64c28-planted-in-the-guest";
 
 /// Reads all of a sparse file that is not a hole.
-fn holds(path: &Path, needle: &str) -> bool {
+pub fn holds(path: &Path, needle: &str) -> bool {
     let (file, mut buffer, mut end) = (File::open(path).unwrap(), vec![0; 8 << 20], 0);
     while let Ok(start) = seek(&file, SeekFrom::Data(end)) {
         end = seek(&file, SeekFrom::Hole(start)).unwrap();

@@ -4,7 +4,7 @@ use crate::laboratory::{Lab, STALL};
 use crate::rig;
 
 /// `SBX_LAB="BACKEND TEST..."` chooses others.
-const USUAL: &str = "kvm essentials:: a_guest_that_panics";
+const USUAL: &str = "kvm essentials:: a_guest_that_panics programs_go_on";
 
 #[test]
 fn the_same_checks_pass_on_kvm() {

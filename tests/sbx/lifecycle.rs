@@ -65,5 +65,5 @@ fn a_guest_that_panics_or_cannot_boot_shows_its_console() {
     rig::eventually("it has stopped", || rig.json("ls")[0]["status"] == "stopped");
     assert!(std::fs::read_to_string(rig.folder_of("box").join("console.log")).unwrap().contains("Kernel panic"));
     std::fs::write(rig.folder_of("box").join("disk.ext4"), vec![0; 1 << 20]).unwrap();
-    rig.line("start box").fails(1, &["did not boot", "cannot mount", "console", "try:"]);
+    rig.line("create box --cold").fails(1, &["did not boot", "cannot mount", "console", "try:"]);
 }

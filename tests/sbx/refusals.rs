@@ -35,6 +35,10 @@ fn each_mistake_names_its_cause_and_a_next_step() {
         ("run shell --ssh-agent", "no SSH agent"),
         ("run claude --auth oauth", "cannot work"),
         ("run claude -e ANTHROPIC_BASE_URL=gateway", "not a plain address"),
+        ("run shell --disk 1m", "cannot have a disk"),
+        ("run shell --timeout soon", "not a length of time"),
+        ("run --from missing", "no snapshot named missing"),
+        ("run shell -t missing", "no template named missing"),
         ("run shell -m 4", "not a size"),
         ("run shell -m 1m", "memory"),
         ("run shell --cpus 0", "CPUs"),
@@ -95,4 +99,14 @@ fn commands_that_need_no_guest_work_in_a_new_home() {
     rig.line("policy init deny-all").ok();
     rig.line("policy check network api.anthropic.com").fails(1, &[]);
     assert_eq!(rig.json("policy ls")["rules"], serde_json::json!([]));
+}
+
+#[test]
+fn prune_takes_only_what_is_ours_and_unused() {
+    let rig = with_mirror(1);
+    ["base-0123456789ab-1/kernel", "booted-0123456789ab/ram", "mine/notes"]
+        .iter()
+        .for_each(|file| rig.write(&format!("../cache/{file}"), "x"));
+    assert_eq!(rig.line("prune").ok(), "base-0123456789ab-1\nbooted-0123456789ab\n");
+    assert_eq!(rig.read("../cache/mine/notes"), "x");
 }

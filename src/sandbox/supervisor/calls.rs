@@ -9,8 +9,8 @@ use crate::protocol::{self, Exec, Request};
 use crate::sandbox::Sandbox;
 use crate::sandbox::control::{self, Answer, Call, Envelope, Status};
 use anyhow::Result;
-use std::sync::{Arc, PoisonError};
-use std::time::{Duration, Instant};
+use std::sync::Arc;
+use std::time::Duration;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{UnixListener, UnixStream};
 
@@ -95,7 +95,7 @@ impl Server {
                 launched => return Ok(Sequel::Frame(launched.err().unwrap_or(Frame::Exit(0)))),
             },
             Call::Attach(job) => return self.attach(job).await,
-            Call::BeginRun => *self.run_began.lock().unwrap_or_else(PoisonError::into_inner) = Instant::now(),
+            Call::BeginRun => self.begin_run(),
             Call::Measure => self.measure(true).await?,
             Call::Pause => {
                 let _ = self.measure(false).await;

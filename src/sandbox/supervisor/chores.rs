@@ -29,11 +29,15 @@ impl Server {
     }
 
     async fn follow_settings(self: &Arc<Self>) {
-        let mut enforced = self.live.current().access;
+        let (mut enforced, mut wall_time) = (self.live.current().access, self.live.current().spec.limits.wall_time());
         loop {
             sleep(TICK).await;
             let settings = self.live.current();
-            if settings.spec.limits.wall_time().is_some_and(|most| self.run_time() >= most) {
+            // A new limit is for the run that is about to begin.
+            if std::mem::replace(&mut wall_time, settings.spec.limits.wall_time()) != wall_time {
+                self.begin_run();
+            }
+            if wall_time.is_some_and(|most| self.run_time() >= most) {
                 self.time_out();
                 return;
             }

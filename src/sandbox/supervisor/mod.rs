@@ -70,6 +70,10 @@ impl Server {
         self.ending.send_replace(Some(ending));
     }
 
+    fn begin_run(&self) {
+        *self.run_began.lock().unwrap_or_else(PoisonError::into_inner) = Instant::now();
+    }
+
     fn run_time(&self) -> Duration {
         self.run_began.lock().unwrap_or_else(PoisonError::into_inner).elapsed()
     }
@@ -158,7 +162,7 @@ async fn serve(sandbox: &Sandbox, order: Order, console: &Console) -> Result<()>
         }
     }
     processes.kill().await;
-    server.save_log()
+    server.save_log().and(server.tracker.save(&server.tracker.jobs()))
 }
 
 async fn owner_ended(sandbox: &Sandbox, follow: bool) {

@@ -45,7 +45,7 @@ pub struct Job {
     state: Passed,
     command_line: String,
     /// Each with whether it is writable.
-    disks: [(Passed, bool); 3],
+    disks: [(Passed, bool); 4],
     channel: Passed,
     files: Passed,
 }

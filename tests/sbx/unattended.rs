@@ -1,0 +1,104 @@
+//! Detached runs, idleness and limits.
+
+use crate::mock::Mock;
+use crate::pty::Pty;
+use crate::rig::{self, Rig};
+use rustix::process::Signal;
+use std::io::Write;
+
+#[test]
+fn work_goes_on_without_a_terminal_and_an_idle_sandbox_pauses() {
+    let rig = Rig::new();
+    let status = || rig.json("ls")[0]["status"].clone();
+    let script = "echo out; echo err >&2; curl -so /dev/null http://a.test; until test -e go; do sleep 0.2; done; echo late; exit 3";
+    assert_eq!(
+        rig.sbx(&[
+            "run", "-d", "shell", "--name", "box", "-m", "512m", "--idle", "2s", "--label", "task=1", "--", "-c",
+            script
+        ])
+        .ok(),
+        "box\n"
+    );
+    rig::eventually("its refusal is listed", || {
+        rig.line("ls --label task=1").ok().contains("at work, 1 approval waiting")
+    });
+    assert_eq!(rig.line("ls -q --label task=2").ok(), "");
+    std::thread::sleep(std::time::Duration::from_secs(4));
+    assert_eq!(status(), "running");
+    rig.line("rm box").fails(1, &["has not ended"]);
+    rig.line("pause box").ok();
+    rig.write("go", "");
+    let followed = rig.line("logs -f box");
+    assert!(followed.out == "out\nlate\n" && followed.err.starts_with("err\n"), "{followed:?}");
+    assert_eq!((rig.line("wait box").status, &rig.json("ls")[0]["exit_status"]), (3, &3.into()));
+    rig::eventually("it pauses", || status() == "paused");
+    assert_eq!(rig.line("logs box").ok(), "out\nlate\n");
+
+    // Neither a port that is in use nor a terminal is idle, and a shell outlives its terminal.
+    let mut first = Pty::start(rig.command(&["run", "shell", "-p", "8000"]));
+    first.expect("agent@box");
+    first.press("kept=$((6 * 7)); python3 -um http.server &\r");
+    first.expect("Serving HTTP");
+    let port = rig.json("port ls box")[0]["host_port"].as_u64().unwrap() as u16;
+    let mut client = std::net::TcpStream::connect(("127.0.0.1", port)).unwrap();
+    client.write_all(b"GET").unwrap();
+    rig::kill(first.child.id() as i32, Signal::HUP);
+    first.child.wait().unwrap();
+    std::thread::sleep(std::time::Duration::from_secs(4));
+    assert_eq!(status(), "running");
+    drop(client);
+    rig::eventually("it pauses", || status() == "paused");
+    let mut second = Pty::start(rig.command(&["run", "shell"]));
+    second.expect("Serving HTTP");
+    second.press("echo still $kept; exit 5\r");
+    second.expect("still 42");
+    assert_eq!(second.child.wait().unwrap().code(), Some(5));
+
+    rig.line("stop box").ok();
+    rig.line("prune").fails(1, &["would remove box"]);
+    assert!(rig.json("df").as_array().unwrap().iter().any(|item| item["name"] == "box" && item["reclaimable"] == true));
+}
+
+#[test]
+fn each_limit_holds_and_is_named() {
+    let mut rig = Rig::new();
+    let mock = Mock::start(&mut rig, "true");
+    let limits = "--cpus 1 -m 384m --disk 200m --max-write 1m --max-upload 1m";
+    rig.line(&format!("create shell --name box {limits} --allow-network allowed.test {}", mock.flags())).ok();
+    assert_eq!(rig.sh("nproc").ok(), "1\n");
+    rig.sh("tail /dev/zero").fails(137, &["memory limit of 384MiB"]);
+    rig.sh("head -c 100M /dev/zero >~/half").ok();
+    rig.sh("cat /dev/zero >~/full").fails(1, &["disk limit of 200MiB"]);
+
+    rig.sh("head -c 900K /dev/zero >fits").ok();
+    rig.sh("head -c 900K /dev/zero >more").fails(1, &["1MiB written to the workspace"]);
+    assert!(rig.read("fits").len() + rig.read("more").len() <= 1 << 20);
+    let upload = "curl -fsS -T fits https://allowed.test/echo";
+    rig.sh(upload).ok();
+    assert!(rig.sh(upload).err.contains("1MiB sent to the network"));
+    assert!(rig.sh("curl -s https://allowed.test/echo").out.contains("--max-upload"));
+    let used = rig.json("stats box")[0].clone();
+    assert!(
+        ["written_bytes", "sent_bytes"].iter().all(|key| (900 << 10..=1 << 20).contains(&used[key].as_u64().unwrap())),
+        "{used}"
+    );
+
+    // They count across starts, and can be raised.
+    rig.line("stop box").ok();
+    rig.line("create box --disk 400m").ok();
+    rig.sh("head -c 100M /dev/zero >~/grown").ok();
+    assert_ne!(rig.sh(upload).status, 0);
+    rig.line("create box --max-write 9m --max-upload 9m").ok();
+    rig.sh(&format!("cp fits more; {upload}")).ok();
+
+    rig.sbx(&["run", "box", "--timeout", "2s", "--", "-c", "trap '' TERM HUP; sleep 999"]).fails(124, &["time limit"]);
+    rig::eventually("it has stopped", || rig.json("ls")[0]["status"] == "stopped");
+
+    rig.line("create box --timeout 0").ok();
+    rig.sbx(&["exec", "-d", "box", "bash", "-c", "bomb() { bomb | bomb & }; bomb; sleep 999"]).ok();
+    rig::eventually("the bomb goes off", || !rig.line("logs box").err.is_empty());
+    let pids = rig.pids("box");
+    rig.line("stop box").ok();
+    assert!(!pids.into_iter().any(rig::is_alive));
+    rig.sh("test -s ~/grown").ok();
+}
