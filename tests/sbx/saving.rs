@@ -6,7 +6,7 @@ use crate::rig::{self, Rig};
 use std::path::Path;
 
 /// It keeps its number in memory only, and a file on the share open.
-const COUNTER: &str = "exec 3>>shared 4<doomed; n=0; while sleep 0.3; do echo $((n += 1)) | tee -a ~/count >&3; done";
+const COUNTER: &str = "exec 3>>shared 4<doomed; n=0; while sleep 0.3; do echo $((n += 1)) >>~/count; echo $n >&3; done";
 
 /// It fails unless the numbers are 1, 2, 3 and so on.
 #[track_caller]

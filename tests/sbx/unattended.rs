@@ -29,7 +29,7 @@ fn work_goes_on_without_a_terminal_and_an_idle_sandbox_pauses() {
     rig.line("pause box").ok();
     rig.write("go", "");
     let followed = rig.line("logs -f box");
-    assert!(followed.out == "out\nlate\n" && followed.err.starts_with("err\n"), "{followed:?}");
+    assert!(followed.out == "out\nlate\n" && followed.err.ends_with("err\n"), "{followed:?}");
     assert_eq!((rig.line("wait box").status, &rig.json("ls")[0]["exit_status"]), (3, &3.into()));
     rig::eventually("it pauses", || status() == "paused");
     assert_eq!(rig.line("logs box").ok(), "out\nlate\n");
