@@ -25,7 +25,7 @@ pub struct Description {
     pub name: Name,
     pub agent: String,
     pub status: &'static str,
-    /// The command of its newest detached run, and once that has ended, its status.
+    /// The command of its newest detached run, and once all have ended, its status.
     pub detached: Option<Vec<String>>,
     pub exit_status: Option<u8>,
     pub approvals_waiting: usize,
@@ -77,7 +77,7 @@ impl Description {
         Ok(Self {
             name: sandbox.name.clone(),
             status: sandbox.state(),
-            exit_status: job.as_ref().and_then(|job| job.status),
+            exit_status: job.as_ref().and_then(|job| job.status).filter(|_| !sandbox.is_at_work()),
             detached: job.map(|job| job.command),
             approvals_waiting: environment
                 .and_then(|environment| environment.approvals(sandbox).ok())

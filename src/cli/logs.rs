@@ -42,11 +42,12 @@ fn show(log: &mut File, unshown: &mut Vec<u8>, output: &mut Output) -> Result<()
 
 pub fn run(environment: &Environment<'_>, args: Args) -> Result<u8> {
     let sandbox = environment.store.get(&args.name)?;
-    let (number, mut output, mut unshown) = (wait::detached_job(&sandbox)?.number, Output::new(false), Vec::new());
+    let job = if args.follow { wait::awaited_job(environment, &sandbox) } else { wait::detached_job(&sandbox) }?;
+    let (number, mut output, mut unshown) = (job.number, Output::new(false), Vec::new());
     let [older, newer] = sandbox.job_logs(number);
     let (mut current, inode) = (File::open(older).ok(), |file: &File| file.metadata().map(|found| found.ino()).ok());
     loop {
-        let is_last = !args.follow || wait::ended(environment, &sandbox, number)?.is_some();
+        let is_last = !args.follow || wait::ended(&sandbox, number)?.is_some();
         // Opened first, for if it is another file, the current one has stopped growing.
         let next =
             File::open(&newer).ok().filter(|next| current.as_ref().is_none_or(|current| inode(current) != inode(next)));

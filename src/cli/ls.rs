@@ -28,7 +28,7 @@ pub fn label(text: &str) -> Result<(String, String), String> {
 fn news(it: &Description) -> String {
     let run =
         it.detached.as_ref().map(|_| it.exit_status.map_or("at work".into(), |status| format!("exited {status}")));
-    let limits = it.limits_reached.iter().map(|limit| format!("{limit:?} limit").to_lowercase());
+    let limits = it.limits_reached.iter().map(|limit| format!("reached its {limit:?} limit").to_lowercase());
     let approvals =
         (it.approvals_waiting > 0).then(|| format!("{} waiting", crate::text::count(it.approvals_waiting, "approval")));
     Vec::from_iter(run.into_iter().chain(limits).chain(approvals)).join(", ")

@@ -183,6 +183,14 @@ fn check_unused(sandbox: &Sandbox, forced: bool, hint: &str) -> Result<()> {
     Ok(())
 }
 
+/// The same, and to end a detached run.
+fn check_finished(sandbox: &Sandbox, forced: bool, hint: &str) -> Result<()> {
+    if !forced && sandbox.is_at_work() {
+        return Err(crate::error::hinted(format!("{} has a detached run that has not ended", sandbox.name), hint));
+    }
+    check_unused(sandbox, forced, hint)
+}
+
 /// Does `work` to each, and prints the names for which it succeeded. One failure does not stop the rest.
 fn for_each(ui: &Ui, names: &[Name], work: impl Fn(&Sandbox) -> Result<()>) -> Result<u8> {
     let (store, mut status) = (store()?, 0);

@@ -1,5 +1,4 @@
 use super::{Ui, parse};
-use crate::error::hinted;
 use crate::sandbox::{Environment, Name};
 use anyhow::Result;
 
@@ -11,7 +10,7 @@ pub struct Args {
     /// Remove every sandbox
     #[arg(long)]
     all: bool,
-    /// Even if a command is attached or changes are held, without saving a clone's work, and without asking
+    /// Even if a command is attached, a detached run has not ended or changes are held, without saving a clone's work, and without asking
     #[arg(short, long)]
     force: bool,
 }
@@ -27,15 +26,7 @@ pub fn run(ui: &Ui, args: Args) -> Result<u8> {
         return Ok(1);
     }
     super::for_each(ui, &names, |sandbox| {
-        super::check_unused(sandbox, args.force, &format!("sbx rm -f {}", sandbox.name))?;
-        if !args.force
-            && sandbox.detached_job().ok().flatten().is_some_and(|job| job.status.is_none() && job.manner.is_agent)
-        {
-            return Err(hinted(
-                format!("{} has a detached run that has not ended", sandbox.name),
-                format!("`sbx wait {0}`, or `sbx rm -f {0}`", sandbox.name),
-            ));
-        }
+        super::check_finished(sandbox, args.force, &format!("sbx rm -f {}", sandbox.name))?;
         if !args.force {
             Environment::load(ui)?.save_work(sandbox)?;
         }

@@ -17,7 +17,7 @@ enum Command {
     Restore {
         #[command(flatten)]
         pair: Pair,
-        /// Even if a command is attached, without saving a clone's work, and without asking
+        /// Even if a command is attached or a detached run has not ended, without saving a clone's work, and without asking
         #[arg(short, long)]
         force: bool,
     },
@@ -41,7 +41,7 @@ pub fn run(ui: &Ui, environment: &Environment<'_>, args: Args) -> Result<u8> {
         }
         Command::Restore { pair: Pair { name, snapshot }, force } => {
             let (sandbox, saved) = (environment.store.get(&name)?, environment.snapshots().get(&snapshot)?);
-            super::check_unused(&sandbox, force, &format!("sbx snapshot restore -f {name} {snapshot}"))?;
+            super::check_finished(&sandbox, force, &format!("sbx snapshot restore -f {name} {snapshot}"))?;
             if !force
                 && ui.confirm(&format!("Drop all that {name} has done on its own disk since {snapshot}?"))
                     == Some(false)

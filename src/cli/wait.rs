@@ -20,22 +20,30 @@ pub fn detached_job(sandbox: &Sandbox) -> Result<Job> {
     })
 }
 
-/// The job as it is now, once it has ended. A sandbox that is paused before that is woken.
-pub fn ended(environment: &Environment<'_>, sandbox: &Sandbox, number: u32) -> Result<Option<Job>> {
-    let job = sandbox.jobs()?.into_iter().find(|job| job.number == number);
-    let job = job.ok_or_else(|| hinted(format!("{} was removed or rolled back", sandbox.name), "sbx ls"))?;
+/// The same, and its sandbox is woken if it is paused in the middle of that. A later pause is the user's wish, and stands.
+pub fn awaited_job(environment: &Environment<'_>, sandbox: &Sandbox) -> Result<Job> {
+    let job = detached_job(sandbox)?;
     if job.status.is_none() && sandbox.state() == "paused" {
         environment.start(sandbox)?;
     }
+    Ok(job)
+}
+
+/// The job as it is now, once it has ended.
+pub fn ended(sandbox: &Sandbox, number: u32) -> Result<Option<Job>> {
+    let job = sandbox.jobs()?.into_iter().find(|job| job.number == number);
+    let job = job.ok_or_else(|| hinted(format!("{} was removed or rolled back", sandbox.name), "sbx ls"))?;
     Ok(job.status.map(|_| job))
 }
 
 pub fn run(ui: &Ui, environment: &Environment<'_>, args: Args) -> Result<u8> {
-    let find = |name| environment.store.get(name).and_then(|sandbox| Ok((detached_job(&sandbox)?.number, sandbox)));
+    let find = |name| {
+        environment.store.get(name).and_then(|sandbox| Ok((awaited_job(environment, &sandbox)?.number, sandbox)))
+    };
     let mut first_failure = None;
     for (number, sandbox) in args.names.iter().map(find).collect::<Result<Vec<_>>>()? {
         let job = loop {
-            match ended(environment, &sandbox, number)? {
+            match ended(&sandbox, number)? {
                 Some(job) => break job,
                 None => std::thread::sleep(POLL),
             }

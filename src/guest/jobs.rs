@@ -7,12 +7,15 @@ use crate::protocol::channel::Stream;
 use crate::protocol::frame::Frame;
 use anyhow::{Context, Result};
 use std::collections::{BTreeMap, VecDeque};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use tokio::sync::mpsc;
 
 /// Of each job's output. It covers what was on its way when the guest was saved, and redraws a screen.
 const KEPT_BYTES: usize = 1 << 20;
 const KEPT_ENDED: usize = 8;
+const VIEWER_PATIENCE: std::time::Duration = std::time::Duration::from_secs(5);
 
 struct Job {
     /// Encoded.
@@ -20,9 +23,29 @@ struct Job {
     bytes: usize,
     /// How many came before those.
     dropped: u64,
-    followers: Vec<mpsc::Sender<Arc<[u8]>>>,
+    followers: Vec<Arc<Follower>>,
     input: mpsc::Sender<Frame>,
     has_ended: bool,
+}
+
+struct Follower {
+    frames: mpsc::Sender<Arc<[u8]>>,
+    is_viewer: bool,
+    is_behind: AtomicBool,
+}
+
+impl Follower {
+    async fn send(self: Arc<Self>, frame: Arc<[u8]>, is_last: bool) {
+        if is_last {
+            tokio::spawn(async move { self.frames.send(frame).await });
+        } else if !self.is_viewer {
+            let _ = self.frames.send(frame).await;
+        } else if self.is_behind.load(Relaxed) {
+            self.is_behind.store(self.frames.try_send(frame).is_err(), Relaxed);
+        } else {
+            self.is_behind.store(self.frames.send_timeout(frame, VIEWER_PATIENCE).await.is_err(), Relaxed);
+        }
+    }
 }
 
 #[derive(Clone, Default)]
@@ -34,7 +57,7 @@ impl Jobs {
     }
 
     /// Returns who is to be sent it.
-    fn record(&self, number: u32, frame: &Arc<[u8]>, is_last: bool) -> Option<Vec<mpsc::Sender<Arc<[u8]>>>> {
+    fn record(&self, number: u32, frame: &Arc<[u8]>, is_last: bool) -> Option<Vec<Arc<Follower>>> {
         let mut all = self.all();
         let job = all.get_mut(&number)?;
         job.recent.push_back(frame.clone());
@@ -42,7 +65,7 @@ impl Jobs {
         while job.bytes > KEPT_BYTES {
             (job.bytes, job.dropped) = (job.bytes - job.recent.pop_front()?.len(), job.dropped + 1);
         }
-        job.followers.retain(|follower| !follower.is_closed());
+        job.followers.retain(|follower| !follower.frames.is_closed());
         Some(if is_last { std::mem::take(&mut job.followers) } else { job.followers.clone() })
     }
 
@@ -76,21 +99,23 @@ impl Jobs {
         let _ = Frame::Exit(0).write(&mut stream).await;
         drop(stream);
         while let Ok(frame) = Frame::read(&mut from_command).await {
-            let bytes = frame.encode().into();
+            let bytes: Arc<[u8]> = frame.encode().into();
             for follower in self.record(number, &bytes, frame.status().is_some()).unwrap_or_default() {
-                let _ = follower.send(bytes.clone()).await;
+                follower.send(bytes.clone(), frame.status().is_some()).await;
             }
         }
         Ok(())
     }
 
-    pub async fn follow(&self, number: u32, seen: u64, stream: Stream) -> Result<()> {
+    pub async fn follow(&self, number: u32, seen: u64, is_viewer: bool, stream: Stream) -> Result<()> {
         use tokio::io::AsyncWriteExt;
         let ((follower, mut news), (mut from_host, mut to_host)) = (mpsc::channel(4), tokio::io::split(stream));
         let (missed, input) = {
             let mut all = self.all();
             let job = all.get_mut(&number).context("there is no such job")?;
-            job.followers.extend((!job.has_ended).then_some(follower));
+            job.followers.extend(
+                (!job.has_ended).then(|| Follower { frames: follower, is_viewer, is_behind: false.into() }.into()),
+            );
             (
                 Vec::from_iter(job.recent.iter().skip(seen.saturating_sub(job.dropped) as usize).cloned()).concat(),
                 job.input.clone(),

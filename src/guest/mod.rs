@@ -81,7 +81,7 @@ async fn answer(init: Arc<Init>, mut stream: Stream) -> Result<()> {
     let result = match protocol::receive(&mut stream, protocol::MAX_REQUEST).await? {
         Request::Exec(request) => return exec::serve(&init.children, request, stream).await,
         Request::Launch(job, request) => return init.jobs.launch(&init.children, job, request, stream).await,
-        Request::Follow { job, seen } => return init.jobs.follow(job, seen, stream).await,
+        Request::Follow { job, seen, is_viewer } => return init.jobs.follow(job, seen, is_viewer, stream).await,
         Request::Adopt(identity) => init.adopt(&identity),
         Request::Tidy => boot::clear_freed_memory(),
         Request::Freeze => group::freeze().await,

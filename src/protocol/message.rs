@@ -33,6 +33,8 @@ pub enum Request {
     Follow {
         job: u32,
         seen: u64,
+        /// It misses output rather than hold the command up for long.
+        is_viewer: bool,
     },
     /// To this port on the guest's own loopback. The connection's bytes follow.
     Connect(u16),

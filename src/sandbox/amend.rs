@@ -57,6 +57,12 @@ impl Environment<'_> {
         if let Some(difference) =
             self.boot_difference(&sandbox, &old, &spec, wishes).filter(|_| sandbox.state() != "stopped")
         {
+            if let Some(snapshot) = &wishes.snapshot {
+                return Err(hinted(
+                    format!("{snapshot} was saved with {difference}"),
+                    "create it as it is, stop it, and then pass that flag",
+                ));
+            }
             return Err(hinted(
                 format!("{name} is {} with {difference}", sandbox.state()),
                 format!("`sbx stop {name}`, then this command again"),

@@ -61,6 +61,14 @@ impl Sandbox {
         Ok(jobs)
     }
 
+    /// Whether any `run -d` has not ended.
+    pub fn is_at_work(&self) -> bool {
+        self.jobs()
+            .unwrap_or_default()
+            .iter()
+            .any(|job| job.status.is_none() && job.manner.is_detached && job.manner.is_agent)
+    }
+
     /// The one that `logs` and `wait` are about: the newest detached run, or else the newest detached command.
     pub fn detached_job(&self) -> Result<Option<Job>> {
         Ok(self

@@ -43,6 +43,8 @@ pub struct Usage {
     pub received: u64,
     /// Of the host's memory, what the guest's RAM took when it last ran.
     pub ram: u64,
+    /// Of its time limit, if it has one. A pause does not give them back.
+    pub seconds: u64,
     /// Since it last started.
     pub reached: Vec<Limit>,
 }

@@ -18,10 +18,14 @@ rm -f /etc/pip.conf /etc/uv/uv.toml /etc/apt/sources.list.d/sbx.sources /etc/sbx
 mkdir /run/disk
 mount /dev/vdc /run/disk
 cd /run/disk/upper
-status=0
-rg --no-config --files-with-matches --hidden --no-ignore --max-filesize 4M \
-    --ignore-file <(echo "$NOT_SEARCHED") --file <(echo "$CREDENTIALS") . || status=$?
-[ $status -le 1 ]
+search() {
+    rg --no-config --hidden --no-ignore --ignore-file <(echo "$NOT_SEARCHED") "$@" . || [ $? = 1 ]
+}
+mapfile -t names <<<"$CREDENTIAL_FILES"
+{
+    search --files-with-matches --binary --max-filesize 64M --file <(echo "$CREDENTIALS")
+    search --files "${names[@]/#/--glob=}"
+} | sort -u
 
 # What was deleted must not be left in the disk's free blocks.
 sync

@@ -2,6 +2,7 @@
 
 use super::{Environment, Name, Sandbox, Urgency};
 use crate::error::hinted;
+use crate::workspace::clone::Repository;
 use anyhow::Result;
 use std::fs;
 
@@ -23,6 +24,20 @@ impl Environment<'_> {
                 format!("sbx create --from {}", snapshot.name),
             ));
         }
+        // The next fetch would move its branches back, and away from the work that is being dropped.
+        for part in spec
+            .clone
+            .iter()
+            .flat_map(|cloning| cloning.parts())
+            .filter(|_| sandbox.folder.join("fetched.json").exists())
+        {
+            Repository::open(&part.host)?.keep_leftovers(&sandbox.remote())?;
+            self.progress.notice(&format!(
+                "what was fetched so far also stays under refs/sbx/{}/ in {}",
+                sandbox.remote(),
+                part.host.display()
+            ));
+        }
         let draft = self.copy_of(snapshot, name, true)?;
         let (copy, disk) = (&draft.sandbox, super::machine::open(&draft.sandbox.disk(), false)?);
         // Whoever starts it meanwhile waits for one of the two disks.
@@ -40,7 +55,9 @@ impl Environment<'_> {
         }
         drop((disk, old_disk));
         if spec.clone.is_none() {
-            self.progress.notice(&format!("your folder is as it was a moment ago; `sbx undo {name}` takes that back"));
+            self.progress.notice(&format!(
+                "your folder was not rolled back; `sbx undo {name}` takes back the guest's changes there"
+            ));
         }
         if sandbox.is_paused() { self.start(sandbox) } else { Ok(()) }
     }

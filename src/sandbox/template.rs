@@ -17,6 +17,7 @@ use std::path::Path;
 struct Rules {
     leave_out: Vec<String>,
     credentials: Vec<String>,
+    credential_files: Vec<String>,
     not_searched: Vec<String>,
 }
 
@@ -39,6 +40,7 @@ fn scrub(spec: &Spec, excluded: &[String]) -> Result<Exec> {
         ("WORKSPACE", workspace(spec)),
         ("LEAVE_OUT", leave_out),
         ("CREDENTIALS", rules.credentials),
+        ("CREDENTIAL_FILES", rules.credential_files),
         ("NOT_SEARCHED", rules.not_searched),
     ];
     Ok(Exec {

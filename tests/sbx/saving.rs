@@ -110,7 +110,11 @@ fn a_snapshot_goes_back_holds_no_key_and_is_refused_if_damaged() {
     assert_eq!(rig.sh("git log -1 --format=%s; touch ~/later").ok(), "first\n");
     rig.line("snapshot restore -f first-1 first").fails(1, &["another sandbox"]);
     rig.line("rm -f first-1").ok();
-    rig.line("snapshot restore box first").ok();
+    for attempt in ["one", "two"] {
+        rig.sh(&format!("git commit -q --allow-empty -m {attempt}")).ok();
+        rig.line("snapshot restore box first").ok();
+    }
+    assert_eq!(rig.host("git log --all --format=%s | grep -cx -e one -e two"), "2\n");
     rig.sh("test ! -e ~/later").ok();
     counts_past(&rig, "box", count(&rig, "box"));
 
@@ -139,9 +143,13 @@ fn a_template_has_the_tools_and_nothing_private() {
     rig.line("create shell --clone --name box -m 512m --allow-network api.anthropic.com").ok();
     let tool = format!("echo 'echo {CANARY}' | sudo tee /usr/local/bin/tool; sudo chmod +x /usr/local/bin/tool");
     let private = "mkdir ~/.codex; echo very-private-words | tee work ~/.bash_history ~/.codex/auth.json; cp /usr/local/share/ca-certificates/sbx.crt ~/old-ca";
-    rig.sh(&format!("{tool}; {private}; ssh-keygen -qt ed25519 -N '' -f ~/key")).ok();
-    rig.line("template save box tools").fails(1, &["credential in /home/agent/key", "--exclude"]);
-    rig.line("template save box tools --exclude ~/key").ok();
+    rig.sh(&format!(
+        "{tool}; {private}; ssh-keygen -qt ed25519 -N '' -f ~/key; echo x >~/.netrc; printf '\\0ghp_%036d' 1 >~/store"
+    ))
+    .ok();
+    rig.line("template save box tools")
+        .fails(1, &["/home/agent/key", "/home/agent/.netrc", "/home/agent/store", "--exclude"]);
+    rig.line("template save box tools --exclude ~/key --exclude ~/.netrc --exclude /home/agent/store").ok();
     rig.sh("test -e work -a -e ~/key").ok();
     let found = [CANARY, "very-private-words", "OPENSSH PRIVATE KEY", KEY]
         .map(|text| is_anywhere_in(&rig.root.join("home/templates"), text));

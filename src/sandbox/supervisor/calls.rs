@@ -119,7 +119,7 @@ impl Server {
     }
 
     async fn attach(&self, job: u32) -> Result<Sequel> {
-        Ok(Sequel::Command(self.guest.open(&Request::Follow { job, seen: 0 }).await?, Use::Job(job)))
+        Ok(Sequel::Command(self.guest.open(&Request::Follow { job, seen: 0, is_viewer: true }).await?, Use::Job(job)))
     }
 
     pub async fn publish(&self) -> Result<()> {

@@ -112,6 +112,13 @@ impl Server {
             written: before.written.saturating_add(quota.used),
             sent: before.sent + meter.sent.load(Relaxed),
             received: before.received + meter.received.load(Relaxed),
+            seconds: self
+                .live
+                .current()
+                .spec
+                .limits
+                .wall_time()
+                .map_or(0, |_| self.run_time().as_secs_f64().round() as u64),
             ram: if in_full { controls.ram.metadata()?.blocks() * 512 } else { saved.ram },
             reached: reached.into_iter().filter_map(|(is_reached, limit)| is_reached.then_some(limit)).collect(),
         };

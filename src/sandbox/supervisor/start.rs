@@ -18,7 +18,7 @@ use crate::stored::Format;
 use crate::workspace::watch::Watcher;
 use anyhow::Result;
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 use tokio::task::JoinHandle;
 
 pub struct Running {
@@ -76,6 +76,8 @@ pub async fn start(sandbox: &Sandbox, order: Order, console: &Console) -> Result
     let Started { machine, has_resumed, notices } =
         blueprint.start(Origins { own: Some(sandbox.memory()), shelf, stage }).await?;
     let Machine { guest, listening, processes, controls } = machine;
+    // Freeing it takes a while, for which a command that stops the sandbox need not wait. So it goes with this process.
+    std::mem::forget(controls.ram.try_clone());
     if sandbox.unused_mark().exists() {
         // Saving `run.json` makes this last.
         std::fs::remove_file(sandbox.unused_mark())?;
@@ -100,7 +102,11 @@ pub async fn start(sandbox: &Sandbox, order: Order, console: &Console) -> Result
         is_owned: follow_owner,
         written: outfit.files.clone().into(),
         listeners: Listeners::new().into(),
-        run_began: Instant::now().into(),
+        run_began: Instant::now()
+            .checked_sub(Duration::from_secs(used_before.seconds))
+            .filter(|_| has_resumed)
+            .unwrap_or(Instant::now())
+            .into(),
         is_timed_out: false.into(),
         live,
         proxy,

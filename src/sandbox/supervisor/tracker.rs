@@ -101,7 +101,8 @@ impl Tracker {
 
     async fn follow(self: Arc<Self>, number: u32) -> Result<()> {
         let seen = self.jobs().jobs.iter().find(|job| job.number == number).map_or(0, |job| job.seen);
-        let mut stream = tokio::io::BufReader::new(self.guest.open(&Request::Follow { job: number, seen }).await?);
+        let mut stream =
+            tokio::io::BufReader::new(self.guest.open(&Request::Follow { job: number, seen, is_viewer: false }).await?);
         loop {
             let (frame, tracker) = (Frame::read(&mut stream).await?, self.clone());
             self.activity.touch();
