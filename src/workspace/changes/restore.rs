@@ -6,7 +6,7 @@ use super::report::{Side, is_chosen};
 use super::{Change, Changes, Content, Event, Runs, State, land};
 use crate::workspace::folders::{self, Folders, magic_path};
 use crate::workspace::guard::judge::MAX_JUDGED;
-use crate::workspace::guard::logins;
+use crate::workspace::guard::{TEMPORARY, logins};
 use crate::workspace::key::normalise;
 use anyhow::{Context, Result};
 use rustix::fs::{self, AtFlags, FileType, Mode};
@@ -44,6 +44,16 @@ fn make_folders(folders: &Folders, path: &Path) -> rustix::io::Result<()> {
     })
 }
 
+/// Removes the half-made copies that a killed command left beside `paths`. Their sources are still in the vault.
+fn sweep<'a>(folders: &Folders, paths: impl IntoIterator<Item = &'a Path>) {
+    for folder in HashSet::<&Path>::from_iter(paths.into_iter().filter_map(Path::parent)) {
+        let entries = folders.list(folder).unwrap_or_default();
+        for (name, _) in entries.iter().filter(|(name, _)| name.as_bytes().starts_with(TEMPORARY.as_bytes())) {
+            _ = folders.unlink(&folder.join(name), AtFlags::empty());
+        }
+    }
+}
+
 impl Changes {
     /// A new folder for what one command replaces.
     pub fn copies(&self) -> Result<PathBuf> {
@@ -77,6 +87,7 @@ impl Changes {
     /// What lands is what was `shown`, even if the guest has written more since.
     pub fn apply(&mut self, change: &Change, shown: Option<&Content>, copies: &Path) -> Result<()> {
         let (path, ours) = (&*change.path, change.sides[1]);
+        sweep(&self.journal.folders, [path]);
         self.keep_copies(copies, &[(path.into(), self.host(path)?)])?;
         let shown = shown.and_then(|content| content.bytes.as_deref());
         let with_logins = shown.filter(|_| self.journal.rules.has_logins(&self.journal.folders, path));
@@ -172,6 +183,7 @@ impl Changes {
     pub fn undo(&mut self, runs: Runs, paths: &[PathBuf], force: bool, copies: &Path) -> Result<Undone> {
         let run = self.first_run(runs, paths);
         let (steps, edited) = self.plan(run, paths, force)?;
+        sweep(&self.journal.folders, steps.iter().map(|(path, _)| &**path));
         let mut work = Vec::new();
         for (path, wanted) in &steps {
             // The guest may have locked a folder against its owner.
