@@ -63,6 +63,8 @@ fn an_undo_that_is_killed_loses_nothing_and_can_be_run_again() {
     let (listing, rewrite) = ("grep -r . | sort", "for file in d*/*; do echo new > $file; done; mv d0 renamed");
     let before = rig.host(listing);
     rig.sbx(&["run", "shell", "--name", "box", "-m", "512m", "--", "-ec", rewrite]).ok();
+    // What a kill between a copy and its rename leaves, whether or not one of those below falls there.
+    rig.host("echo old > d4/.sbx-landing-1");
     for delay in (0..).map(|step| 1.5f64.powi(step)) {
         let mut undo = rig
             .command(&["undo", "box"])
