@@ -32,6 +32,7 @@ pub fn run(ui: &Ui, args: Args) -> Result<u8> {
         ui.notice("nothing is held");
     }
     let (copies, mut status) = (changes.copies()?, 0);
+    changes.sweep(held.iter().map(|change| &*change.path));
     for change in &held {
         let (row, contents) = (Row::of(&spec, change), changes.contents(change));
         patch::show(ui, &row, &contents)?;

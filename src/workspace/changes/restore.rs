@@ -44,17 +44,18 @@ fn make_folders(folders: &Folders, path: &Path) -> rustix::io::Result<()> {
     })
 }
 
-/// Removes the half-made copies that a killed command left beside `paths`. Their sources are still in the vault.
-fn sweep<'a>(folders: &Folders, paths: impl IntoIterator<Item = &'a Path>) {
-    for folder in HashSet::<&Path>::from_iter(paths.into_iter().filter_map(Path::parent)) {
-        let entries = folders.list(folder).unwrap_or_default();
-        for (name, _) in entries.iter().filter(|(name, _)| name.as_bytes().starts_with(TEMPORARY.as_bytes())) {
-            _ = folders.unlink(&folder.join(name), AtFlags::empty());
+impl Changes {
+    /// Removes the half-made copies that a killed command left beside `paths`. Their sources are still in the vault.
+    pub fn sweep<'a>(&self, paths: impl IntoIterator<Item = &'a Path>) {
+        let folders = &self.journal.folders;
+        for folder in HashSet::<&Path>::from_iter(paths.into_iter().filter_map(Path::parent)) {
+            let entries = folders.list(folder).unwrap_or_default();
+            for (name, _) in entries.iter().filter(|(name, _)| name.as_bytes().starts_with(TEMPORARY.as_bytes())) {
+                _ = folders.unlink(&folder.join(name), AtFlags::empty());
+            }
         }
     }
-}
 
-impl Changes {
     /// A new folder for what one command replaces.
     pub fn copies(&self) -> Result<PathBuf> {
         let all = self.folder.join("replaced");
@@ -87,7 +88,6 @@ impl Changes {
     /// What lands is what was `shown`, even if the guest has written more since.
     pub fn apply(&mut self, change: &Change, shown: Option<&Content>, copies: &Path) -> Result<()> {
         let (path, ours) = (&*change.path, change.sides[1]);
-        sweep(&self.journal.folders, [path]);
         self.keep_copies(copies, &[(path.into(), self.host(path)?)])?;
         let shown = shown.and_then(|content| content.bytes.as_deref());
         let with_logins = shown.filter(|_| self.journal.rules.has_logins(&self.journal.folders, path));
@@ -183,7 +183,7 @@ impl Changes {
     pub fn undo(&mut self, runs: Runs, paths: &[PathBuf], force: bool, copies: &Path) -> Result<Undone> {
         let run = self.first_run(runs, paths);
         let (steps, edited) = self.plan(run, paths, force)?;
-        sweep(&self.journal.folders, steps.iter().map(|(path, _)| &**path));
+        self.sweep(steps.iter().map(|(path, _)| &**path));
         let mut work = Vec::new();
         for (path, wanted) in &steps {
             // The guest may have locked a folder against its owner.
