@@ -8,13 +8,14 @@ use std::time::{Duration, SystemTime, UNIX_EPOCH};
 use time::OffsetDateTime;
 use time::format_description::well_known::Rfc3339;
 
-const CENTURY: Duration = Duration::from_secs(100 * 365 * 24 * 3600);
+const DAY: u64 = 24 * 3600;
+const CENTURY: Duration = Duration::from_secs(100 * 365 * DAY);
 
 /// To the second, and written in RFC 3339.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Moment(u64);
 
-/// Such as `90s`, `10m` or `1h30m`.
+/// Such as `90s`, `1h30m` or `7d`.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Span(pub Duration);
 
@@ -89,7 +90,14 @@ impl FromStr for Span {
 
 impl fmt::Display for Span {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        humantime::format_duration(self.0).fmt(f)
+        // `humantime` would spell days out, and make months and years of them.
+        let days = self.0.as_secs() / DAY;
+        let rest = self.0 - Duration::from_secs(days * DAY);
+        match days {
+            0 => humantime::format_duration(rest).fmt(f),
+            _ if rest.is_zero() => write!(f, "{days}d"),
+            _ => write!(f, "{days}d {}", humantime::format_duration(rest)),
+        }
     }
 }
 
@@ -106,5 +114,21 @@ mod tests {
         assert!(["", "10", "-1s", "soon"].iter().all(|text| text.parse::<Span>().is_err()));
         assert_eq!("2030-01-01T01:00:00.5+01:00".parse::<Moment>().unwrap().to_string(), "2030-01-01T00:00:00Z");
         assert!(!Moment::after(Span(Duration::MAX)).has_passed() && Moment::now().has_passed());
+    }
+
+    #[test]
+    fn a_span_is_shown_in_days_at_most_and_parses_back() {
+        for (typed, shown) in [
+            ("0s", "0s"),
+            ("90m", "1h 30m"),
+            ("7days", "7d"),
+            ("36h", "1d 12h"),
+            ("30d", "30d"),
+            ("2months 29days 2h 52m 48s", "90d"),
+            ("400d 5ms", "400d 5ms"),
+        ] {
+            let span = typed.parse::<Span>().unwrap();
+            assert_eq!((span.to_string().as_str(), shown.parse::<Span>().unwrap()), (shown, span));
+        }
     }
 }
