@@ -45,12 +45,20 @@ fn choose(asked: Option<Auth>, earlier: Option<AuthState>, found: Found, purpose
 
 /// The login tokens in this process's environment that the sandbox's agent can use.
 pub fn exported_tokens(spec: &Spec) -> Result<Variables> {
-    let credentials = spec.kit()?.auth.filter(|_| spec.auth_mode() == Some(Auth::Login) && !spec.is_for_a_program());
-    Ok(credentials.as_ref().map(exported).unwrap_or_default())
+    tokens_for(spec, from_environment)
 }
 
-fn exported(credentials: &Credentials) -> Variables {
-    let value = |name: &String| Some((name.clone(), std::env::var(name).ok()?.trim().to_owned()));
+fn from_environment(name: &str) -> Option<String> {
+    std::env::var(name).ok()
+}
+
+fn tokens_for(spec: &Spec, variable: impl Fn(&str) -> Option<String>) -> Result<Variables> {
+    let credentials = spec.kit()?.auth.filter(|_| spec.auth_mode() == Some(Auth::Login) && !spec.is_for_a_program());
+    Ok(credentials.map(|credentials| login_tokens(&credentials, variable)).unwrap_or_default())
+}
+
+fn login_tokens(credentials: &Credentials, variable: impl Fn(&str) -> Option<String>) -> Variables {
+    let value = |name: &String| Some((name.clone(), variable(name)?.trim().to_owned()));
     credentials.login.token_env.iter().filter_map(value).filter(|(_, token)| !token.is_empty()).collect()
 }
 
@@ -122,7 +130,7 @@ impl Environment<'_> {
         if asked.is_some_and(|auth| !kit.offers(auth)) {
             return Err(hinted(format!("{} cannot work with that --auth", spec.agent), "--auth key, or --auth login"));
         }
-        let mut tokens = exported(credentials);
+        let mut tokens = login_tokens(credentials, from_environment);
         tokens.extend(credentials.login.token_env.iter().filter_map(|name| spec.env.remove_entry(name)));
 
         let has_key = |mode| {
@@ -249,5 +257,36 @@ mod tests {
         assert_eq!(mode(None, choose(None, None, NOTHING, RunOnTerminal), NOTHING, RunUnattended), Some(Auth::Login));
         assert_eq!(mode(None, choose(None, None, NOTHING, Create), NOTHING, RunUnattended), None);
         assert_eq!(mode(None, choose(None, None, NOTHING, Create), KEY, RunUnattended), Some(Auth::Key));
+    }
+
+    /// With `secrets`, it is a program's.
+    fn claude(mode: Auth, secrets: Option<&[&str]>) -> Spec {
+        Spec {
+            agent: "claude".into(),
+            kits: Vec::new(),
+            auth: Some(AuthState { mode, chosen: false, may_be_logged_in: false }),
+            secrets: secrets.map(|names| names.iter().map(ToString::to_string).collect()),
+            ..crate::fixtures::Fixtures::new().sandbox("demo").spec().unwrap()
+        }
+    }
+
+    #[test]
+    fn a_login_token_goes_only_to_the_users_own_sandbox_in_login_mode() {
+        let tokens = |spec| Vec::from_iter(tokens_for(&spec, |_| Some(" token\n".into())).unwrap().into_values());
+        assert_eq!(tokens(claude(Auth::Login, None)), ["token"]);
+        assert!(tokens(claude(Auth::Key, None)).is_empty());
+        assert!(tokens(claude(Auth::Login, Some(&["anthropic"]))).is_empty());
+    }
+
+    #[test]
+    fn a_service_that_a_sandbox_may_not_use_gets_no_route() {
+        let has_route = |mut spec: Spec| {
+            spec.env.insert("ANTHROPIC_BASE_URL".into(), "https://gateway.test".into());
+            settle_route(&mut spec, Service::find("anthropic").unwrap()).unwrap();
+            spec.routes.contains_key("anthropic")
+        };
+        assert!(has_route(claude(Auth::Key, None)));
+        assert!(has_route(claude(Auth::Key, Some(&["anthropic"]))));
+        assert!(!has_route(claude(Auth::Key, Some(&["openai"]))));
     }
 }
