@@ -157,6 +157,11 @@ async fn carry(
     let _ = report.send(Event::Ended(ending)).await;
 }
 
+/// For input that the guest says it has taken. Whatever it claims, the credit stays within the window.
+pub fn return_credit(credit: &Semaphore, count: u32) {
+    credit.add_permits((count as usize).min(INPUT_WINDOW.saturating_sub(credit.available_permits())));
+}
+
 async fn listen(mut guest: impl AsyncRead + Unpin, credit: &Semaphore, report: &mpsc::Sender<Event>) -> Ending {
     let mut problem = None;
     while let Ok(frame) = Frame::read(&mut guest).await {
@@ -166,7 +171,7 @@ async fn listen(mut guest: impl AsyncRead + Unpin, credit: &Semaphore, report: &
             Frame::ErrorOutput(data) => Some(Event::ErrorOutput(data)),
             Frame::Failed(_, reason) => Some(Event::ErrorOutput(format!("{reason}\n").into())),
             Frame::Taken(count) => {
-                credit.add_permits((count as usize).min(INPUT_WINDOW.saturating_sub(credit.available_permits())));
+                return_credit(credit, count);
                 None
             }
             Frame::Lacked(resource) => {

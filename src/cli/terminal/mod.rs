@@ -13,6 +13,7 @@ pub use raw::read_hidden;
 
 use crate::protocol::frame::{Frame, INPUT_WINDOW, MAX_PAYLOAD};
 use crate::protocol::{Exec, WindowSize};
+use crate::sandbox::process::return_credit;
 use crate::sandbox::{Command, Environment, Limit, Sandbox, block_on};
 use anyhow::Result;
 use input::Keyboard;
@@ -120,7 +121,7 @@ async fn show(
             Frame::Output(data) => output.standard.write(data).await,
             Frame::ErrorOutput(data) => output.errors.write(data).await,
             Frame::Taken(count) => {
-                credit.add_permits((count as usize).min(INPUT_WINDOW.saturating_sub(credit.available_permits())));
+                return_credit(credit, count);
                 continue;
             }
             Frame::Lacked(resource) if !lacked.contains(&resource.into()) => {
