@@ -5,7 +5,7 @@ use crate::progress::Progress;
 use crate::protocol::Exec;
 use crate::sandbox::offer::{Ask, Offer, Portion};
 use crate::sandbox::process::Finished;
-use crate::sandbox::{Name, Obtained, Purpose, Sandbox, Urgency};
+use crate::sandbox::{Name, Obtained, Purpose, Sandbox};
 use anyhow::{Context, Result, ensure};
 use rmcp::model::{
     CallToolRequestParams, CallToolResponse, CallToolResult, ContentBlock, Implementation, ListToolsResult,
@@ -90,11 +90,7 @@ impl Bench {
     fn clear_away(&self) -> Result<()> {
         // One that is still being made is left to its supervisor.
         let Some(made) = self.made.try_lock().ok().and_then(|mut made| made.take()) else { return Ok(()) };
-        let environment = self.offer.environment(&self.progress)?;
-        match made.sandbox.folder.exists().then(|| environment.save_work(&made.sandbox)) {
-            Some(Err(reason)) => made.sandbox.keep().and(made.sandbox.stop(Urgency::Gently)).and(Err(reason)),
-            _ => environment.store.remove(&made.sandbox),
-        }
+        self.offer.environment(&self.progress)?.remove_or_keep(&made.sandbox)?.map_or(Ok(()), Err)
     }
 }
 

@@ -4,7 +4,7 @@ use crate::moment::Moment;
 use crate::progress::Progress;
 use crate::protocol::Exec;
 use crate::sandbox::jobs::Manner;
-use crate::sandbox::{Command, Environment, Obtained, Purpose, Urgency};
+use crate::sandbox::{Command, Environment, Obtained, Purpose};
 use anyhow::Result;
 use std::io::{IsTerminal, stdin, stdout};
 
@@ -51,14 +51,11 @@ pub fn run(ui: &Ui, environment: &Environment<'_>, args: Args) -> Result<u8> {
         terminal::attach(environment, &sandbox, command, if has_terminal { Input::Terminal } else { Input::IfPiped });
     // The command's own status matters more than a report about it.
     let _ = summary::show(ui, environment, &sandbox, &spec, &started, owner.is_some());
-    match owner.as_ref().filter(|_| sandbox.folder.exists()).map(|_| environment.save_work(&sandbox)) {
-        Some(Ok(())) => environment.store.remove(&sandbox)?,
-        Some(Err(reason)) => {
-            sandbox.keep().and_then(|()| sandbox.stop(Urgency::Gently))?;
-            let crate::error::Report { message, hint } = (&reason).into();
-            ui.notice(&format!("not removed: {message}; {}", hint.unwrap_or_default()));
-        }
-        None => {}
+    if owner.is_some()
+        && let Some(reason) = environment.remove_or_keep(&sandbox)?
+    {
+        let crate::error::Report { message, hint } = (&reason).into();
+        ui.notice(&format!("not removed: {message}; {}", hint.unwrap_or_default()));
     }
     status
 }

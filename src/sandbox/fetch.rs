@@ -151,6 +151,17 @@ impl Environment<'_> {
             None => Ok(()),
         }
     }
+
+    /// Removes an ephemeral sandbox. If that would lose work, it is stopped and kept instead, and the reason is returned.
+    pub fn remove_or_keep(&self, sandbox: &Sandbox) -> Result<Option<anyhow::Error>> {
+        if !sandbox.folder.exists() {
+            return Ok(None);
+        }
+        match self.save_work(sandbox) {
+            Ok(()) => self.store.remove(sandbox).map(|()| None),
+            Err(reason) => sandbox.keep().and_then(|()| sandbox.stop(Urgency::Gently)).map(|()| Some(reason)),
+        }
+    }
 }
 
 /// A clone from the network has no repository on the host, so its commits go to the one that the user is in.
