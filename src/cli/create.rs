@@ -3,12 +3,11 @@ use super::{Ui, parse};
 use crate::image::oci;
 use crate::kit::{Assignment, Auth, Kit, Reference};
 use crate::moment::Span;
-use crate::policy::{Entry, PolicyFile, Push, Target};
-use crate::policy::{PackageGlob, PackageRules};
+use crate::policy::{PackageGlob, PackageRules, Push, Target};
 use crate::proxy::Redirect;
 use crate::publish::Publish;
 use crate::sandbox::{
-    Environment, GuardWishes, KitWishes, Limits, Name, Obtained, Purpose, Wishes, check_disk_size, env,
+    Environment, GuardWishes, KitWishes, Limits, Name, Obtained, Purpose, Wishes, check_disk_size, env, wished_rules,
 };
 use crate::size::Size;
 use crate::vm::Choice;
@@ -200,9 +199,13 @@ impl Args {
         };
         environment.backend.set(self.backend.or(environment.backend.get()));
         environment.is_cold.set(self.cold);
-        let mut rules =
-            self.policy.map(|name| PolicyFile::named(&name, Path::new(""))).transpose()?.unwrap_or_default();
-        rules.entries.extend(Entry::list(&self.allow_network, &self.allow_push, &self.deny_network));
+        let mut rules = wished_rules(
+            self.policy.as_deref(),
+            Path::new(""),
+            &self.allow_network,
+            &self.allow_push,
+            &self.deny_network,
+        )?;
         rules.refuse_credentials |= self.refuse_credentials;
         rules.packages.join(PackageRules {
             allow: self.allow_package,

@@ -3,10 +3,10 @@
 use super::{Ui, parse};
 use crate::image::oci;
 use crate::kit::{Assignment, Reference};
-use crate::policy::{Entry, PolicyFile, Target};
+use crate::policy::Target;
 use crate::proxy::Redirect;
 use crate::sandbox::offer::Offer;
-use crate::sandbox::{KitWishes, Name, check_disk_size};
+use crate::sandbox::{KitWishes, Name, check_disk_size, wished_rules};
 use crate::size::Size;
 use crate::vm::Choice;
 use anyhow::Result;
@@ -67,9 +67,7 @@ pub struct Args {
 
 impl Args {
     pub fn offer(self, ui: &Ui) -> Result<Offer> {
-        let mut rules =
-            self.policy.map(|name| PolicyFile::named(&name, Path::new(""))).transpose()?.unwrap_or_default();
-        rules.entries.extend(Entry::list(&self.allow_network, &[], &self.deny_network));
+        let rules = wished_rules(self.policy.as_deref(), Path::new(""), &self.allow_network, &[], &self.deny_network)?;
         let mut offer = Offer {
             shares: crate::workspace::parse_all(&self.mount)?,
             secrets: self.secret.into_iter().collect(),

@@ -6,7 +6,7 @@ use super::layers::Bounds;
 use super::obtain::{Obtained, Places};
 use super::store::Locked;
 use super::wishes::GuardWishes;
-use super::{Environment, KitWishes, Purpose, Spec, Wishes, check_disk_size};
+use super::{Environment, KitWishes, Purpose, Spec, Wishes, check_disk_size, wished_rules};
 use crate::audit::{Event, Kind};
 use crate::error::hinted;
 use crate::image::{Base, oci, sparse};
@@ -164,13 +164,13 @@ impl Environment<'_> {
     /// Those that a new sandbox has before its flags are taken into account.
     fn usual_rules(&self, spec: &Spec) -> Result<PolicyFile> {
         let (config, pushes) = (&self.config, if spec.untrusted { &[][..] } else { &self.config.allow_push });
-        let mut rules = config
-            .policy
-            .as_ref()
-            .map(|name| PolicyFile::named(name, &self.home.config))
-            .transpose()?
-            .unwrap_or_default();
-        rules.entries.extend(Entry::list(&config.allow_network, pushes, &config.deny_network));
+        let mut rules = wished_rules(
+            config.policy.as_deref(),
+            &self.home.config,
+            &config.allow_network,
+            pushes,
+            &config.deny_network,
+        )?;
         rules.entries.extend(spec.clone.as_ref().map(Cloning::rules).transpose()?.unwrap_or_default());
         Ok(rules)
     }

@@ -75,7 +75,7 @@ pub use shelf::Shelf;
 pub use spec::Spec;
 pub use stacking::{KitWishes, check_arguments};
 pub use store::{Sandbox, Store};
-pub use wishes::{GuardWishes, Wishes};
+pub use wishes::{GuardWishes, Wishes, wished_rules};
 
 /// Runs `work` on this thread, which is thus the parent of any process that it starts.
 pub fn block_on<T>(work: impl Future<Output = anyhow::Result<T>>) -> anyhow::Result<T> {

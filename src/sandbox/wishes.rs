@@ -5,7 +5,7 @@ use super::{KitWishes, Name, Spec};
 use crate::config::Config;
 use crate::error::hinted;
 use crate::kit::Auth;
-use crate::policy::{Effect, Entry, PolicyFile, Target};
+use crate::policy::{Effect, Entry, PolicyFile, Push, Target};
 use crate::project::Standing;
 use crate::proxy::Redirect;
 use crate::publish::Publish;
@@ -13,6 +13,7 @@ use crate::size::Size;
 use crate::vm::HostMachine;
 use crate::workspace::guard::Settings;
 use anyhow::Result;
+use std::path::Path;
 
 #[derive(Default)]
 pub struct Wishes {
@@ -75,6 +76,19 @@ fn move_to(list: &mut Vec<String>, opposite: &mut Vec<String>, new: &[String]) -
         }
     }
     Ok(())
+}
+
+/// The rules of `--policy` and the network flags, or of the keys like them. A policy file is looked for from `folder`.
+pub fn wished_rules(
+    policy: Option<&str>,
+    folder: &Path,
+    allow: &[Target],
+    pushes: &[Push],
+    deny: &[Target],
+) -> Result<PolicyFile> {
+    let mut rules = policy.map(|name| PolicyFile::named(name, folder)).transpose()?.unwrap_or_default();
+    rules.entries.extend(Entry::list(allow, pushes, deny));
+    Ok(rules)
 }
 
 impl GuardWishes {
