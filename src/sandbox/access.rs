@@ -1,11 +1,11 @@
 //! Gathers a sandbox's rules. `policy check` and the proxy both ask here, so they agree.
 
-use super::{Sandbox, Spec};
+use super::{Environment, Sandbox, Spec};
 use crate::home::Home;
 use crate::kit::{Auth, Chosen, Endpoint, Kit, Mode};
 use crate::mcp::Catalog;
 use crate::policy::Ceiling;
-use crate::policy::{Condition, Effect, Entry, Inspect, Policy, PolicyFile, Rule, Target};
+use crate::policy::{Condition, Effect, Entry, Inspect, Policy, PolicyFile, Preset, Rule, Target};
 use crate::project::{Project, Standing, Trust};
 use crate::registry::Registries;
 use crate::secret::{Route, Service};
@@ -86,8 +86,12 @@ impl Sources {
         self.joined().refuse_credentials
     }
 
+    fn preset(&self) -> Preset {
+        self.joined().preset.unwrap_or_default()
+    }
+
     pub fn allows_agent(&self) -> bool {
-        self.joined().preset.unwrap_or_default().allows_agent()
+        self.preset().allows_agent()
     }
 
     /// With no `spec`, each agent's rules are in it. `setup` is allowed while set-up commands run.
@@ -107,7 +111,7 @@ impl Sources {
     pub(super) fn rules(&self, spec: Option<&Spec>, registries: &Registries, setup: &[Target]) -> Result<Vec<Rule>> {
         let (all, mut rules) = (self.joined(), Vec::new());
         let expand = |entry: &Entry, origin: &str| entry.rules(origin, &|group| registries.of(group));
-        let preset = all.preset.unwrap_or_default();
+        let preset = self.preset();
         let stacks = match spec {
             Some(spec) => vec![(spec.stack(), spec.mode())],
             None => Kit::agents()
@@ -144,5 +148,31 @@ impl Sources {
             rules.extend(entries.iter().filter(|entry| !entry.has_expired()).flat_map(|entry| expand(entry, origin)));
         }
         Ok(rules)
+    }
+}
+
+impl Environment<'_> {
+    /// The rules that a sandbox has now, and the preset that they start from.
+    pub fn policy_of(&self, sandbox: &Sandbox) -> Result<(Policy, Preset)> {
+        let spec = sandbox.spec()?;
+        let sources = Sources::of(&self.home, sandbox, &spec).map_err(|error| {
+            if sandbox.is_running() { error.context(format!("{} keeps its old rules", sandbox.name)) } else { error }
+        })?;
+        Ok((sources.policy(Some(&spec), &self.registries_of(sandbox)?, &[])?, sources.preset()))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_projects_preset_outranks_the_sandboxs_only_if_it_is_narrower() {
+        for (own, in_force) in [("allow-all", "agent-only"), ("deny-all", "deny-all")] {
+            let mut sources = Sources::default();
+            sources.project.narrowing.preset = Some("agent-only".parse().unwrap());
+            sources.own.preset = Some(own.parse().unwrap());
+            assert_eq!(sources.preset().to_string(), in_force);
+        }
     }
 }

@@ -1,6 +1,5 @@
 //! The refusals that wait for the user's answer.
 
-use super::access::Sources;
 use super::control::Call;
 use super::{Environment, Sandbox, block_on};
 use crate::audit::Decision;
@@ -38,12 +37,11 @@ pub enum Choice {
 impl Environment<'_> {
     /// The newest first. Of a running sandbox, they may be a second old.
     pub fn approvals(&self, sandbox: &Sandbox) -> Result<Vec<Approval>> {
-        let (waiting, spec) = (Summary::load(&sandbox.log_path())?.unwrap_or_default().waiting, sandbox.spec()?);
+        let waiting = Summary::load(&sandbox.log_path())?.unwrap_or_default().waiting;
         if waiting.is_empty() {
             return Ok(Vec::new());
         }
-        let policy =
-            Sources::of(&self.home, sandbox, &spec)?.policy(Some(&spec), &self.registries_of(sandbox)?, &[])?;
+        let (policy, _) = self.policy_of(sandbox)?;
         let approval = |waiting: Waiting| {
             let id =
                 hex::encode(&digest(&SHA256, format!("{} {}", sandbox.name, waiting.wanted).as_bytes()).as_ref()[..8]);

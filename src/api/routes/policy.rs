@@ -7,7 +7,6 @@ use crate::api::server::Server;
 use crate::audit::{Event, Kind};
 use crate::moment::{Moment, Span};
 use crate::policy::{self, Entry, Method, PathGlob, PolicyFile, Target};
-use crate::sandbox::access::Sources;
 use crate::sandbox::offer::Offer;
 use crate::sandbox::{Environment, Sandbox};
 use axum::extract::State;
@@ -116,9 +115,7 @@ pub fn file(preset: Option<Preset>, rules: Vec<Rule>) -> Answer<PolicyFile> {
 }
 
 fn in_force(environment: &Environment<'_>, sandbox: &Sandbox) -> Answer<axum::Json<Policy>> {
-    let spec = sandbox.spec()?;
-    let sources = Sources::of(&environment.home, sandbox, &spec)?;
-    let policy = sources.policy(Some(&spec), &environment.registries_of(sandbox)?, &[])?;
+    let (policy, preset) = environment.policy_of(sandbox)?;
     let rules = policy.rules().iter().cloned().map(|rule| RuleInForce {
         effect: rule.effect,
         network: rule.hosts.to_string(),
@@ -127,8 +124,7 @@ fn in_force(environment: &Environment<'_>, sandbox: &Sandbox) -> Answer<axum::Js
         expires_at: rule.expires,
         origin: rule.origin,
     });
-    let preset = sources.own.preset.or(sources.global.preset).unwrap_or_default().to_string();
-    Ok(axum::Json(Policy { preset, rules: rules.collect() }))
+    Ok(axum::Json(Policy { preset: preset.to_string(), rules: rules.collect() }))
 }
 
 /// Read a sandbox's rules
