@@ -18,7 +18,7 @@ pub struct Args {
     #[arg(value_name = "PATH")]
     paths: Vec<PathBuf>,
     /// Do not ask
-    #[arg(short, long)]
+    #[arg(short, long, short_alias = 'y', alias = "yes")]
     force: bool,
 }
 

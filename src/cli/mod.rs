@@ -252,10 +252,17 @@ fn for_each(ui: &Ui, names: &[Name], work: impl Fn(&Sandbox) -> Result<()>) -> R
 
 #[cfg(test)]
 mod tests {
-    use clap::CommandFactory;
+    use clap::{CommandFactory, Parser};
 
     #[test]
     fn the_definition_is_consistent() {
         super::Cli::command().debug_assert();
+    }
+
+    #[test]
+    fn what_help_leaves_out_is_still_taken() {
+        for line in ["sbx prune -y", "sbx apply box --yes", "sbx policy deny network a.test --private"] {
+            assert!(super::Cli::try_parse_from(line.split(' ')).is_ok(), "{line}");
+        }
     }
 }

@@ -11,7 +11,7 @@ pub struct Args {
     #[arg(long)]
     cache: bool,
     /// Do not ask
-    #[arg(short, long)]
+    #[arg(short, long, short_alias = 'y', alias = "yes")]
     force: bool,
 }
 

@@ -28,6 +28,7 @@ enum Command {
     /// Allow hosts or packages. Running sandboxes follow at once
     Allow(edit::Add),
     /// Deny hosts or packages. A deny always wins
+    #[command(mut_arg("private", |flag| flag.hide(true)), mut_arg("handler", |flag| flag.hide(true)))]
     Deny(edit::Add),
     /// Remove the rules about some hosts or packages
     Rm(edit::Remove),
@@ -88,18 +89,10 @@ pub fn run(ui: &Ui, environment: &Environment<'_>, args: Args) -> Result<u8> {
 
 /// With no `sandbox`, what a new one in this folder would have.
 fn in_force(environment: &Environment<'_>, sandbox: Option<&Name>) -> Result<Policy> {
-    let Some(sandbox) = sandbox.map(|name| environment.store.get(name)).transpose()? else {
-        let project = std::env::current_dir().ok().map(|folder| crate::project::locate(&folder));
-        return Sources::shared(&environment.home, project.as_deref())?.policy(
-            None,
-            &environment.registries(&environment.cache.base())?,
-            &[],
-        );
-    };
-    let spec = sandbox.spec()?;
-    let sources = Sources::of(&environment.home, &sandbox, &spec);
-    let sources = sources.map_err(|error| {
-        if sandbox.is_running() { error.context(format!("{} keeps its old rules", sandbox.name)) } else { error }
-    })?;
-    sources.policy(Some(&spec), &environment.registries_of(&sandbox)?, &[])
+    if let Some(name) = sandbox {
+        return environment.policy_of(&environment.store.get(name)?).map(|(policy, _)| policy);
+    }
+    let project = std::env::current_dir().ok().map(|folder| crate::project::locate(&folder));
+    let sources = Sources::shared(&environment.home, project.as_deref())?;
+    sources.policy(None, &environment.registries(&environment.cache.base())?, &[])
 }
