@@ -147,7 +147,11 @@ impl PolicyFile {
                 self.inspect.map(|which| ("inspect", value(if which == Inspect::All { "all" } else { "needed" }))),
             );
             document.extend(self.refuse_fetching.then(|| ("refuse_fetching", value(true))));
-            document.extend(self.refuse_credentials.then(|| ("refuse_credentials", value(true))));
+            // The file may have it under its other spelling, and could not be read with both.
+            if self.refuse_credentials && !file.refuse_credentials {
+                document.remove("refuse-credentials");
+                document["refuse_credentials"] = value(true);
+            }
             let mut packages = file.packages.clone();
             packages.join(self.packages.clone());
             packages.write(&file.packages, document);
@@ -220,6 +224,17 @@ mod tests {
         assert_eq!(PolicyFile::remove(&path, &"@NPM".parse().unwrap()).unwrap(), 1);
         assert_eq!(PolicyFile::load(&path).unwrap().entries, [entry(Effect::Deny, "a.test"), narrow]);
         assert!(std::fs::read_to_string(&path).unwrap().contains("# why"));
+    }
+
+    #[test]
+    fn a_setting_that_is_spelled_with_a_dash_is_not_written_twice() {
+        let folder = tempfile::tempdir().unwrap();
+        let path = folder.path().join("policy.toml");
+        for before in ["", "refuse-credentials = false\n", "refuse-credentials = true\n"] {
+            std::fs::write(&path, before).unwrap();
+            PolicyFile { refuse_credentials: true, ..PolicyFile::default() }.merge_into(&path).unwrap();
+            assert!(PolicyFile::load(&path).unwrap().refuse_credentials, "{before}");
+        }
     }
 
     #[test]
