@@ -152,7 +152,7 @@ async fn a_young_release_is_not_offered_and_not_served_even_from_a_lock_file() {
     for spelling in ["a/-/a-2.0.0.tgz", "%61/-/a-2.0.0.tgz?x", "a//-/A-2.0.0.tgz", "a/-/a-2.0.0.tgz/"] {
         says(
             &customer.get(&format!("a.test/npm/{spelling}")).await,
-            &["403", "3days old", "sbx policy allow package npm:a@2.0.0"],
+            &["403", "3d old", "sbx policy allow package npm:a@2.0.0"],
         );
     }
     says(&customer.get("a.test/npm/a").await, &[r#""latest":"1.0.0""#, "policyRestrictions"]);
