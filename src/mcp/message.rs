@@ -57,9 +57,9 @@ impl Message {
         if all.len() <= MAX_SHOWN {
             return all;
         }
-        let digest = aws_lc_rs::digest::digest(&aws_lc_rs::digest::SHA256, all.as_bytes());
+        let digest = crate::hash::sha256(all.as_bytes());
         let start = &all[..all.floor_char_boundary(MAX_SHOWN)];
-        format!("{start}... (cut short: {} bytes, SHA-256 {})", all.len(), hex::encode(digest))
+        format!("{start}... (cut short: {} bytes, SHA-256 {digest})", all.len())
     }
 
     /// On one line.

@@ -6,9 +6,9 @@ use bytes::Bytes;
 use futures_util::{StreamExt, stream};
 use http_body_util::combinators::UnsyncBoxBody;
 use http_body_util::{BodyExt, BodyStream, Full, StreamBody};
-use hyper::HeaderMap;
 use hyper::body::Frame;
-use hyper::header::CONTENT_ENCODING;
+use hyper::header::{CONTENT_ENCODING, CONTENT_TYPE, HeaderValue, TRANSFER_ENCODING};
+use hyper::{HeaderMap, Response};
 use std::pin::Pin;
 use std::sync::{Arc, Mutex};
 use tokio::io::AsyncRead;
@@ -17,12 +17,19 @@ use tokio_util::io::{ReaderStream, StreamReader};
 
 /// The most of a request's body that is read before it is sent. It is what the model APIs take.
 pub const MAX_READ: usize = 32 << 20;
-pub const TOO_LARGE: &str = "its body must be read first, and is larger than 32 MiB";
+const TOO_LARGE: &str = "its body must be read first, and is larger than 32 MiB";
 
 pub type Body = UnsyncBoxBody<Bytes, anyhow::Error>;
 
 pub fn whole(bytes: impl Into<Bytes>) -> Body {
     Full::new(bytes.into()).map_err(|never| match never {}).boxed_unsync()
+}
+
+/// An answer of the proxy's own, whose `Content-Type` is `kind`.
+pub fn typed(body: impl Into<Bytes>, kind: &'static str) -> Response<Body> {
+    let mut response = Response::new(whole(body));
+    response.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static(kind));
+    response
 }
 
 /// `kept` lives until the body is dropped.
@@ -107,8 +114,7 @@ impl Reading {
 
 /// The encodings that a message says its body has, in the order in which they were applied.
 pub fn encodings(headers: &HeaderMap) -> Vec<String> {
-    let values =
-        [CONTENT_ENCODING, hyper::header::TRANSFER_ENCODING].into_iter().flat_map(|name| headers.get_all(name));
+    let values = [CONTENT_ENCODING, TRANSFER_ENCODING].into_iter().flat_map(|name| headers.get_all(name));
     let all =
         Vec::from_iter(values.map(|value| String::from_utf8_lossy(value.as_bytes()).to_ascii_lowercase())).join(",");
     all.split(',').map(str::trim).filter(|name| !["", "identity", "chunked"].contains(name)).map(Into::into).collect()
@@ -120,6 +126,11 @@ pub fn decoded(body: Body, encodings: &[String]) -> Option<Body> {
         .iter()
         .rev()
         .try_fold(body, |body, encoding| decoded_once(body, encoding).filter(|_| encodings.len() <= 3))
+}
+
+/// A request's body, decoded whole. `None` if that fails, or comes to more than [`MAX_READ`].
+pub async fn plain(sent: Vec<u8>, encodings: &[String]) -> Option<Bytes> {
+    collect(decoded(whole(sent), encodings)?, MAX_READ).await.ok()
 }
 
 fn decoded_once(body: Body, encoding: &str) -> Option<Body> {

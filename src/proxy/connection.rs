@@ -132,7 +132,7 @@ async fn open(mut session: Session, mut client: Client<impl Port>) -> Result<()>
             let config =
                 session.proxy.authority.server(&server_name.unwrap_or_else(|| session.destination.host.bare()))?;
             let stream = timeout(PATIENCE, tokio_rustls::TlsAcceptor::from(config).accept(client.rewind())).await??;
-            let version = if stream.get_ref().1.alpn_protocol() == Some(b"h2") { Version::Two } else { Version::One };
+            let version = Version::of_alpn(stream.get_ref().1.alpn_protocol());
             session.encrypted().serve(stream, version).await
         }
         Ok(Ok(Protocol::Http)) => session.serve(client.rewind(), Version::One).await,

@@ -111,7 +111,7 @@ impl Dialler {
 
     async fn route(&self, permit: &Permit, access: &Access, cargo: Cargo) -> Result<Upstream, Failure> {
         let named = permit.destination();
-        let chosen = access.redirects.iter().rfind(|redirect| redirect.host == named.host).map(|redirect| redirect.to);
+        let chosen = access.redirect(&named.host).map(|redirect| redirect.to);
         let via = self.proxy_for(named, cargo).filter(|_| chosen.is_none_or(|to| Reach::of(to.ip()) != Reach::Local));
         let addresses = match chosen {
             Some(address) => access.policy.may_dial(address).map(|()| vec![address]).map_err(Failure::Denied)?,
@@ -164,7 +164,7 @@ impl Dialler {
         // rustls would ask the socket for 4 KiB at a time.
         let buffered = tokio::io::BufReader::with_capacity(READ_AHEAD, upstream.stream);
         let stream = in_time(connector.connect(name, buffered)).await?.map_err(unreachable)?;
-        let chosen = if stream.get_ref().1.alpn_protocol() == Some(b"h2") { Version::Two } else { Version::One };
+        let chosen = Version::of_alpn(stream.get_ref().1.alpn_protocol());
         Ok((Upstream { stream: Box::new(stream), ..upstream }, chosen))
     }
 }

@@ -1,25 +1,18 @@
 //! One request: it is decided, shown to handlers, given its secrets and sent.
 
-use super::body::{self, Body, MAX_READ, Reading, whole};
+use super::body::{self, Body, Reading, typed};
 use super::credentials::Given;
-use super::packages;
-use super::refusal::{Failure, Subject};
+use super::refusal::Failure;
 use super::session::Session;
 use super::trail::UNLOGGED;
-use super::{Access, Wanted, handler, head, index, scrubbing, websocket};
-use crate::policy::git::{Commands, Start};
-use crate::policy::{Condition, Content, Denial, Permit, Request};
+use super::{Access, Wanted, handler, head, onward, packages, scrubbing, websocket};
+use crate::policy::{Denial, Permit, Request};
 use crate::secret::Way;
-use hyper::header::{self, HeaderValue};
 use hyper::http::request::Parts;
 use hyper::upgrade::OnUpgrade;
 use hyper::{Response, StatusCode};
 use std::pin::Pin;
 use std::sync::Arc;
-
-/// The refs of one push may take this much: some ten thousand of them.
-const MAX_COMMANDS: usize = 1 << 20;
-const PUSH_RESULT: &str = "application/x-git-receive-pack-result";
 
 pub struct Exchange<'a> {
     pub(super) session: &'a Session,
@@ -122,64 +115,8 @@ impl<'a> Exchange<'a> {
         Ok((permit, access))
     }
 
-    async fn read_commands(&mut self) -> Result<(), Failure> {
-        let mut parsed = 0;
-        // Parsing again only when the list could have ended keeps a trickle of bytes from costing much.
-        let is_enough = |start: &[u8]| {
-            let could_end = start[std::mem::replace(&mut parsed, start.len()).saturating_sub(3)..]
-                .windows(4)
-                .any(|four| four == b"0000");
-            start.len() > MAX_COMMANDS || (could_end && Commands::parse(start) != Start::Unfinished)
-        };
-        self.body.read(&self.session.proxy.body_readers, is_enough).await
-    }
-
     pub(super) async fn read_body(&mut self) -> Result<(), Failure> {
         self.body.read(&self.session.proxy.body_readers, |_| false).await
-    }
-
-    /// Those of `conditions` that the body meets.
-    async fn examine(&mut self, mut conditions: Vec<Condition>, is_websocket: bool) -> Result<Vec<Condition>, Failure> {
-        match conditions.iter().all(|condition| matches!(condition, Condition::PushesBeyond(_))) {
-            _ if conditions.is_empty() => return Ok(conditions),
-            true => self.read_commands().await?,
-            false => self.read_body().await?,
-        }
-        let (encodings, mut plain) = (body::encodings(&self.head.headers), None);
-        if !encodings.is_empty()
-            && let Some(decoder) = body::decoded(whole(self.body.as_ref().to_vec()), &encodings)
-        {
-            plain = body::collect(decoder, MAX_READ).await.ok();
-        }
-        let mut ids = Vec::new();
-        let is_only_json = head::is_only_json(&self.head) && encodings.is_empty();
-        if (Content { bytes: Some(self.body.as_ref()), is_only_json, repository_id: None }).opens_pull() {
-            for condition in &conditions {
-                if let Condition::OpensPull(repository) = condition {
-                    ids.push((condition.clone(), self.repository_id(repository).await));
-                }
-            }
-        }
-        // What is sent over a WebSocket cannot be read.
-        let bytes =
-            if encodings.is_empty() { Some(self.body.as_ref()) } else { plain.as_deref() }.filter(|_| !is_websocket);
-        conditions.retain(|condition| {
-            let repository_id = ids.iter().find(|(known, _)| known == condition).and_then(|(_, id)| id.as_deref());
-            condition.is_met(&Content { bytes, is_only_json, repository_id })
-        });
-        Ok(conditions)
-    }
-
-    /// GraphQL names a repository by an id, so GitHub is asked for that of the granted one.
-    async fn repository_id(&mut self, repository: &str) -> Option<String> {
-        let (mut head, ()) = hyper::Request::get(format!("/repos/{repository}")).body(()).ok()?.into_parts();
-        for name in ["host", "authorization", "user-agent", "x-github-next-global-id"] {
-            head.headers.extend(
-                self.head.headers.get(name).map(|value| (header::HeaderName::from_static(name), value.clone())),
-            );
-        }
-        let json = body::collect(get(self.session, head).await.ok()?.into_body(), 1 << 20).await.ok()?;
-        serde_json::from_slice::<serde_json::Value>(&json).ok()?.get("node_id")?.as_str().map(Into::into)
     }
 
     async fn send(
@@ -234,34 +171,9 @@ impl<'a> Exchange<'a> {
             response = scrubbing::scrub(response, swaps, &self.head.method)?;
         }
         if let Some(((group, _), url)) = registry {
-            index::grant(proxy, group, &url, &response, place.reach);
+            onward::grant(proxy, group, &url, &response, place.reach);
         }
         response.extensions_mut().insert(place);
         Ok(response.map(|body| body::keeping(held.2.count(body, false), held)))
     }
-
-    /// Refuses git's push in git's own words.
-    pub async fn refuse_push(&mut self, failure: &Failure) -> Option<Response<Body>> {
-        let is_git = head::text(&self.head.headers, header::USER_AGENT).starts_with("git/");
-        (is_git && matches!(failure, Failure::Denied(_)) && self.request.target.ends_with("/git-receive-pack"))
-            .then_some(())?;
-        self.read_commands().await.ok()?;
-        // Before a large push, git tries an empty one. It shows the reason only if the real one is refused.
-        if self.body.as_ref() == b"0000" {
-            return Some(typed("", PUSH_RESULT));
-        }
-        let Start::Whole(commands) = Commands::parse(self.body.as_ref()) else { return None };
-        let subject = Subject { destination: &self.session.destination, request: Some(&self.request) };
-        let remedy = self.session.proxy.sandbox.as_deref().and_then(|sandbox| failure.remedy(subject, sandbox));
-        let remedy = remedy.map(|command| format!("; the user can run `{command}`")).unwrap_or_default();
-        let report = commands.rejection(&format!("Blocked by network policy: {}{remedy}", failure.reason()?))?;
-        self.body.drain().await;
-        Some(typed(report, PUSH_RESULT))
-    }
-}
-
-fn typed(body: impl Into<bytes::Bytes>, kind: &'static str) -> Response<Body> {
-    let mut response = Response::new(whole(body));
-    response.headers_mut().insert(header::CONTENT_TYPE, HeaderValue::from_static(kind));
-    response
 }

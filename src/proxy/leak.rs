@@ -4,10 +4,9 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use hyper::header::AUTHORIZATION;
 use percent_encoding::percent_decode;
 
-use super::Access;
-use super::body::{self, MAX_READ, whole};
 use super::exchange::Exchange;
 use super::refusal::Failure;
+use super::{Access, body};
 use crate::secret::shape;
 
 /// A placeholder is shaped like the key that it stands for, and is no secret.
@@ -29,16 +28,12 @@ pub async fn check(exchange: &mut Exchange<'_>, access: &Access, is_websocket: b
     let plain = match body::encodings(&head.headers) {
         encodings if encodings.is_empty() => None,
         encodings => {
-            let unread = || Failure::Irregular("its body must be read first, and cannot be decoded to 32 MiB or less");
-            Some(
-                body::collect(body::decoded(whole(sent.to_vec()), &encodings).ok_or_else(unread)?, MAX_READ)
-                    .await
-                    .map_err(|_| unread())?,
-            )
+            let unread = "its body must be read first, and cannot be decoded to 32 MiB or less";
+            Some(body::plain(sent.to_vec(), &encodings).await.ok_or(Failure::Irregular(unread))?)
         }
     };
     // An agent that has its own login sends that to its own hosts.
-    let is_agents = access.agent_hosts.iter().any(|hosts| hosts.matches(&exchange.session.destination));
+    let is_agents = access.is_agent_host(&exchange.session.destination);
     let values = head
         .headers
         .iter()

@@ -7,17 +7,18 @@ mod client;
 mod connection;
 mod credentials;
 mod dial;
+mod examine;
 mod exchange;
 mod gateway;
 mod handler;
 mod head;
 #[cfg(any(test, feature = "fuzz"))]
 pub mod hostile;
-mod index;
 mod leak;
 mod lease;
 mod log;
 mod meter;
+mod onward;
 mod packages;
 mod pool;
 mod redirect;
@@ -41,8 +42,7 @@ pub use redirect::Redirect;
 
 use crate::audit::Recorder;
 use crate::package::Cache;
-use crate::policy::{Destination, Links, Policy};
-use crate::policy::{PackageName, Pattern};
+use crate::policy::{Destination, Host, Links, PackageName, Pattern, Policy};
 use crate::protocol::channel::Incoming;
 use crate::registry::Registries;
 use crate::secret::{Broker, Surroundings, Values};
@@ -74,11 +74,22 @@ pub struct Access {
     /// Requests that sbx answers itself, with JSON: where they go, their path, and the answer.
     pub canned: Vec<(Destination, String, String)>,
     pub redirects: Vec<Redirect>,
-    /// Those whose indexes are read for download links.
+    /// The downloads that they point to are allowed. Those of npm, PyPI, cargo and apt are behind the package gateway.
     pub registries: Registries,
     pub ssh_agent: Option<PathBuf>,
     /// The MCP servers that run outside the guest, by name.
     pub mcp: BTreeMap<String, Gate>,
+}
+
+impl Access {
+    /// Of several for one host, the last counts.
+    fn redirect(&self, host: &Host) -> Option<&Redirect> {
+        self.redirects.iter().rfind(|redirect| redirect.host == *host)
+    }
+
+    fn is_agent_host(&self, destination: &Destination) -> bool {
+        self.agent_hosts.iter().any(|hosts| hosts.matches(destination))
+    }
 }
 
 /// Asked afresh for every connection and request, so that a change applies at once.
@@ -109,7 +120,7 @@ pub struct Proxy {
     passes: approval::Passes,
     gateway: gateway::Gateway,
     packages: packages::Depot,
-    /// An index is held whole while it is read, so only a few are at once. So are some requests' bodies.
+    /// A listing is held whole while it is read, so only a few are at once. So are some requests' bodies.
     index_readers: Semaphore,
     body_readers: Arc<Semaphore>,
     requests: Arc<Semaphore>,

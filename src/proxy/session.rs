@@ -8,8 +8,7 @@ use super::lease::Lease;
 use super::pool::Pool;
 use super::refusal::{Failure, Subject};
 use super::{Access, Proxy, Wanted, gateway, head};
-use crate::policy::Effect;
-use crate::policy::{Denial, Destination, Links, Request, Rule};
+use crate::policy::{Denial, Destination, Effect, Links, Request, Rule};
 use crate::protocol::channel::Port;
 use crate::sync::lock;
 use anyhow::Result;
@@ -50,6 +49,13 @@ pub struct Session {
     failure: Option<Failure>,
     /// To be logged if the connection ends without a request.
     unheard: Mutex<Option<Denial>>,
+}
+
+impl Version {
+    /// What a TLS handshake agreed on.
+    pub fn of_alpn(protocol: Option<&[u8]>) -> Self {
+        if protocol == Some(b"h2") { Self::Two } else { Self::One }
+    }
 }
 
 fn narrowed(access: Arc<Access>, server: Option<&str>) -> Arc<Access> {
@@ -139,10 +145,6 @@ impl Session {
 
     fn log(&self, failure: &Failure, request: Option<&Request>) {
         self.proxy.refused(&self.destination, request, failure);
-        failure
-            .wanted(Subject { destination: &self.destination, request })
-            .into_iter()
-            .for_each(|wanted| self.proxy.ask(wanted));
     }
 
     pub async fn serve(mut self, client: impl Port, version: Version) -> Result<()> {

@@ -7,7 +7,7 @@ use http_body_util::BodyExt;
 use hyper::http::request::Parts;
 
 use super::body::Body;
-use super::refusal::Failure;
+use super::refusal::{Failure, Subject};
 use super::{Access, Meter, Proxy};
 use crate::audit::{Event, Kind};
 use crate::policy::{Denial, Destination, Host, Permit, Request, is_metadata};
@@ -72,7 +72,7 @@ impl Proxy {
         }
     }
 
-    /// With no `request`, the connection as a whole was refused.
+    /// Logs it, and asks the user if they could approve it. With no `request`, the connection as a whole was refused.
     pub(super) fn refused(&self, to: &Destination, request: Option<&Request>, failure: &Failure) {
         if let Failure::Denied(Denial::TooNear(address, _)) = failure {
             self.watch_name(&Access::default(), &Host::Address(*address), false);
@@ -80,6 +80,9 @@ impl Proxy {
         if let Some(reason) = failure.reason() {
             self.audit.record(request.map_or_else(|| about(Kind::Connection, "open", to), of_request).denied(&reason));
             self.log.block(to.host.bare(), to.port, reason);
+        }
+        if let Some(wanted) = failure.wanted(Subject { destination: to, request }) {
+            self.ask(wanted);
         }
     }
 
@@ -112,7 +115,7 @@ impl Proxy {
             proxy: self.clone(),
             end: Some(end.with("started", started)),
             host: to.host.bare(),
-            is_agents: request.is_some() && access.agent_hosts.iter().any(|hosts| hosts.matches(to)),
+            is_agents: request.is_some() && access.is_agent_host(to),
             meter: Meter::new().into(),
             status: Default::default(),
         })

@@ -50,8 +50,7 @@ impl Broker {
 
     /// Whether a request that was given this secret would still be.
     pub fn still_grants(&self, used: &Grant, destination: &Destination) -> bool {
-        let is_live =
-            |grant: &Grant| !grant.source.is_missing() && !grant.expires.is_some_and(|moment| moment.has_passed());
+        let is_live = |grant: &Grant| !grant.source.is_missing() && !grant.has_expired();
         self.grants.iter().any(|grant| grant.name == used.name && grant.reaches(destination) && is_live(grant))
     }
 

@@ -181,6 +181,10 @@ impl Grant {
         self.name.split('@').next().unwrap_or_default()
     }
 
+    pub(super) fn has_expired(&self) -> bool {
+        self.expires.is_some_and(Moment::has_passed)
+    }
+
     pub fn reaches(&self, destination: &Destination) -> bool {
         self.bindings.iter().any(|binding| binding.reaches(destination))
     }

@@ -51,7 +51,7 @@ impl Grant {
     /// The same for all that are known to stand for one login. A command may answer each sandbox differently.
     pub fn identity(&self) -> Option<String> {
         match &self.source {
-            _ if self.expires.is_some_and(|moment| moment.has_passed()) => None,
+            _ if self.has_expired() => None,
             Source::Value(secret) => Some(crate::hash::sha256(secret.reveal().as_bytes())),
             Source::Stored { id, value, .. } if !matches!(**value, Value::Command { .. }) => Some(id.clone()),
             _ => None,
@@ -73,7 +73,7 @@ impl Values {
 
     /// For one request, which is counted against its budget.
     pub fn get(&self, grant: &Grant, surroundings: &Surroundings, post: Post<'_>) -> Result<Secret, Refusal> {
-        if grant.expires.is_some_and(|moment| moment.has_passed()) {
+        if grant.has_expired() {
             return Err(grant.unavailable("has expired"));
         }
         let secret = self.fetch(grant, surroundings, post).map_err(|cause| grant.unavailable(cause))?;

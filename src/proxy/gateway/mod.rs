@@ -5,15 +5,14 @@ mod leave;
 
 pub(super) use leave::ruling;
 
-use super::body::{self, Body, whole};
+use super::body::{self, Body, typed};
 use super::session::Session;
 use super::trail::UNLOGGED;
 use super::{Access, Proxy, head};
 use crate::audit::{Decision, Event, Kind};
 use crate::mcp::{self, Bridges, Message, Place};
-use crate::policy::Question;
-use crate::policy::{Destination, Verdict};
-use hyper::header::{CONTENT_TYPE, HeaderName, HeaderValue};
+use crate::policy::{Destination, Question, Verdict};
+use hyper::header::HeaderName;
 use hyper::http::request::Parts;
 use hyper::{Method, Response, StatusCode};
 use std::sync::Arc;
@@ -48,9 +47,8 @@ pub fn is_gateway(destination: &Destination) -> bool {
 }
 
 fn reply(status: StatusCode, kind: &'static str, text: String) -> Response<Body> {
-    let mut response = Response::new(whole(text));
+    let mut response = typed(text, kind);
     *response.status_mut() = status;
-    response.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static(kind));
     response
 }
 

@@ -101,7 +101,7 @@ impl Order<'_> {
         let permit =
             self.access.policy.decide_request(&request, &self.session.proxy.links()).map_err(Failure::Denied)?;
         let way = Way { destination: &to, is_encrypted: url.scheme() == "https", is_own_link: permit.is_own_link };
-        let redirect = self.access.redirects.iter().rfind(|redirect| redirect.host == to.host);
+        let redirect = self.access.redirect(&to.host);
         redirect.map_or(Ok(()), |redirect| self.access.policy.may_dial(redirect.to)).map_err(Failure::Denied)?;
         let target = percent_encoding::percent_decode_str(&request.target).collect();
         let mut parts: Vec<Vec<u8>> = vec![format!("{} {to} {redirect:?}", url.scheme()).into(), target];

@@ -9,7 +9,7 @@ use crate::audit::{Decision, Event, Kind};
 use crate::package::address::Asked;
 use crate::policy::{Destination, Ecosystem, Package, PackageGlob, Withheld};
 use crate::proxy::body::{Body, whole};
-use crate::proxy::refusal::{Failure, Subject, quoted, unreachable};
+use crate::proxy::refusal::{Failure, quoted, unreachable};
 use crate::proxy::{Proxy, head};
 
 pub enum Stop {
@@ -99,10 +99,6 @@ impl Order<'_> {
         };
         if let Stop::Elsewhere(elsewhere, failure) = &stop {
             proxy.refused(elsewhere, None, failure);
-            failure
-                .wanted(Subject { destination: elsewhere, request: None })
-                .into_iter()
-                .for_each(|wanted| proxy.ask(wanted));
         }
         // Clients try again after a 5xx, for a minute or more. apt goes on to its next choice after a 404.
         let status = match stop {
