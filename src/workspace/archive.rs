@@ -5,7 +5,6 @@ use super::folders::{Folders, kind};
 use crate::error::hinted;
 use anyhow::{Context, Result};
 use rustix::fs::{self, Mode};
-use std::fs::File;
 use std::io::Read;
 use std::path::{Component, Path, PathBuf};
 use tar::EntryType;
@@ -24,10 +23,7 @@ fn place(destination: &Path, name: &Path) -> Result<PathBuf> {
 /// `destination` is absolute, and its parent has no link in it. No link beneath that is followed, whoever made it.
 pub fn unpack(archive: impl Read, destination: &Path) -> Result<()> {
     let parent = destination.parent().context("the destination has no parent")?;
-    let folders = Folders(vec![(
-        parent.into(),
-        File::open(parent).with_context(|| format!("cannot open {}", parent.display()))?.into(),
-    )]);
+    let folders = Folders::at(parent).with_context(|| format!("cannot open {}", parent.display()))?;
     let mut archive = tar::Archive::new(archive);
     for entry in archive.entries()? {
         let mut entry = entry.context("the sandbox sent a broken archive")?;

@@ -74,6 +74,11 @@ impl Folders {
             .map(Self)
     }
 
+    /// One folder that need not be a share.
+    pub fn at(root: &Path) -> std::io::Result<Self> {
+        Ok(Self(vec![(root.into(), File::open(root)?.into())]))
+    }
+
     /// The outermost share that holds `path`.
     pub fn root_of(&self, path: &Path) -> Option<&(PathBuf, OwnedFd)> {
         self.0.iter().filter(|(root, _)| path.starts_with(root)).min_by_key(|(root, _)| root.as_os_str().len())

@@ -7,6 +7,7 @@ pub mod changes;
 pub mod clone;
 mod folders;
 pub mod guard;
+mod identity;
 mod key;
 mod overlay;
 mod remote;

@@ -10,7 +10,7 @@ use std::os::fd::OwnedFd;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
-pub const MAX_SHARES: usize = 64;
+const MAX_SHARES: usize = 64;
 /// A share at or above one of these would hide what the guest needs.
 const GUEST_NEEDS: [&str; 12] = [
     "/bin",

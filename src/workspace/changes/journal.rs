@@ -179,6 +179,12 @@ impl Journal {
         Ok(())
     }
 
+    /// Shows the guest an empty folder at `path`, to mount its own on.
+    pub fn add_stub(&mut self, path: &Path) -> Result<()> {
+        let object = self.vault.add_stub()?;
+        self.replace_shadow(path, Some((ShadowKind::Private, Some(object))))
+    }
+
     /// Drops a path's versions for which `is_dropped` holds.
     pub fn forget(&mut self, path: &Path, is_dropped: impl Fn(&Version) -> bool) -> Result<()> {
         let Some(History { versions, left }) = self.ledger.histories.get(path).cloned() else { return Ok(()) };

@@ -70,10 +70,7 @@ impl Changes {
         let Some(mode) = side.mode().filter(|_| !is_folder(side)) else { return Ok(()) };
         let copies = copies.join(if matches!(side, Side::Host(_)) { "host" } else { "held" });
         crate::home::create_private(&copies)?;
-        let (folders, copy) = (
-            Folders(vec![(copies.clone(), std::fs::File::open(&copies)?.into())]),
-            copies.join(normalise(path).strip_prefix("/")?),
-        );
+        let (folders, copy) = (Folders::at(&copies)?, copies.join(normalise(path).strip_prefix("/")?));
         make_folders(&folders, copy.parent().unwrap_or(&copies))?;
         Ok(land(&folders, &copy, self.open_side(path, side)?, mode | 0o600, None, false)?)
     }

@@ -1,5 +1,6 @@
 //! Copies of files: the old versions that undo needs, and the guest's own versions of what is held.
 
+use crate::protocol::STUB_MODE;
 use crate::workspace::folders::{self, Folders, errno, kind, reopen, status};
 use crate::workspace::guard::TEMPORARY;
 use rustix::fs::{self, AtFlags, FileType, Mode, OFlags, SeekFrom, Statx, Timespec, Timestamps};
@@ -91,6 +92,20 @@ fn read_anyway(source: impl AsFd, found: &Statx) -> Result<File> {
     })
 }
 
+/// With exactly this mode, whatever the umask.
+fn make_folder(parent: &OwnedFd, name: &str, mode: u32) -> Result<()> {
+    fs::mkdirat(parent, name, Mode::empty())?;
+    fs::chmodat(parent, name, Mode::from_raw_mode(mode), AtFlags::empty())
+}
+
+fn modified(status: &Statx) -> Timespec {
+    Timespec { tv_sec: status.stx_mtime.tv_sec, tv_nsec: status.stx_mtime.tv_nsec.into() }
+}
+
+fn set_times(folder: &OwnedFd, name: &str, time: Timespec) -> Result<()> {
+    fs::utimensat(folder, name, &Timestamps { last_access: time, last_modification: time }, AtFlags::SYMLINK_NOFOLLOW)
+}
+
 impl Vault {
     pub fn make<T>(&self, mut make: impl FnMut(&OwnedFd, &str) -> Result<T>) -> Result<(Object, T)> {
         with_new_name(|number| make(&self.0, &number.to_string())).map(|(number, made)| (Object(number), made))
@@ -98,37 +113,30 @@ impl Vault {
 
     /// A copy of `source`, with its modification time. A regular file is returned open.
     pub fn add(&self, source: impl AsFd, mode: u16, content: Option<&[u8]>) -> Result<(Object, Option<File>)> {
-        let time = status(&source, "")
-            .map(|found| Timespec { tv_sec: found.stx_mtime.tv_sec, tv_nsec: found.stx_mtime.tv_nsec.into() })?;
+        let time = modified(&status(&source, "")?);
         self.make(|folder, name| {
             let file = duplicate(&source, folder, name, mode, content)?;
-            fs::utimensat(
-                folder,
-                name,
-                &Timestamps { last_access: time, last_modification: time },
-                AtFlags::SYMLINK_NOFOLLOW,
-            )
-            .map(|()| file)
+            set_times(folder, name, time).map(|()| file)
         })
     }
 
-    /// Gives `other` the same object under the same name. Its time of change is how a guest knows a stub.
+    /// An empty folder. The guest tells one stub from another by its modification time, so that is its number.
+    pub fn add_stub(&self) -> Result<Object> {
+        let (object, ()) = self.make(|folder, name| make_folder(folder, name, STUB_MODE))?;
+        let time = Timespec { tv_sec: (object.0 / 1_000_000_000) as i64, tv_nsec: (object.0 % 1_000_000_000) as i64 };
+        set_times(&self.0, &object.0.to_string(), time).map(|()| object)
+    }
+
+    /// Gives `other` the same object, with the same name and modification time.
     pub fn copy_to(&self, other: &Self, object: Object) -> Result<()> {
         let (source, name) = (self.open(object)?, object.0.to_string());
         let found = status(&source, "")?;
         if kind(&found).is_dir() {
-            fs::mkdirat(&other.0, &name, Mode::empty())?;
-            fs::chmodat(&other.0, &name, Mode::from_raw_mode(u32::from(found.stx_mode) & 0o7777), AtFlags::empty())?;
+            make_folder(&other.0, &name, u32::from(found.stx_mode) & 0o7777)?;
         } else {
             duplicate(&source, &other.0, &name, found.stx_mode, None)?;
         }
-        let time = Timespec { tv_sec: found.stx_mtime.tv_sec, tv_nsec: found.stx_mtime.tv_nsec.into() };
-        fs::utimensat(
-            &other.0,
-            &name,
-            &Timestamps { last_access: time, last_modification: time },
-            AtFlags::SYMLINK_NOFOLLOW,
-        )
+        set_times(&other.0, &name, modified(&found))
     }
 
     pub fn open(&self, object: Object) -> Result<OwnedFd> {

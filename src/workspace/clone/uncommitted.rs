@@ -12,17 +12,13 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 impl Repository {
-    fn work_tree(&self) -> Result<Folders> {
-        Ok(Folders(vec![(self.top.clone(), File::open(&self.top)?.into())]))
-    }
-
     pub fn uncommitted(&self) -> Result<Vec<PathBuf>> {
         let Some(index) = self.git.try_index().map_err(|error| self.corrupt(error.into()))? else {
             return Ok(Vec::new());
         };
         let committed = self.head()?.map(|head| self.files(head)).transpose()?.unwrap_or_default();
         let mut committed: BTreeMap<_, _> = committed.into_iter().map(|(path, kind, id)| (path, (kind, id))).collect();
-        let (tree, mut changed) = (self.work_tree()?, Vec::new());
+        let (tree, mut changed) = (Folders::at(&self.top)?, Vec::new());
         for entry in index.entries() {
             let (name, path) = (as_path(entry.path(&index)), self.top.join(as_path(entry.path(&index))));
             if entry.mode.is_sparse() {
@@ -54,7 +50,7 @@ impl Repository {
     /// Writes `changes.tar` with those files as they are now, and `deleted` with the names of those that are no more.
     pub fn export_uncommitted(&self, names: &[PathBuf], source: &Path) -> Result<()> {
         let (tree, tracked) =
-            (self.work_tree()?, std::collections::HashSet::<PathBuf>::from_iter(super::tracked_files(&self.top)));
+            (Folders::at(&self.top)?, std::collections::HashSet::<PathBuf>::from_iter(super::tracked_files(&self.top)));
         let (mut archive, mut deleted) =
             (tar::Builder::new(File::create(source.join("changes.tar"))?), File::create(source.join("deleted"))?);
         for (name, path) in names.iter().map(|name| (name, self.top.join(name))) {

@@ -250,7 +250,6 @@ impl Rules {
     }
 
     pub fn has_masked_name(path: &Path) -> bool {
-        static MASKED: LazyLock<Patterns> = LazyLock::new(|| Patterns::new(&LISTS.masked));
-        MASKED.matches(&folded(Path::new(path.file_name().unwrap_or_default())))
+        is_usually_masked(Path::new(path.file_name().unwrap_or_default()))
     }
 }

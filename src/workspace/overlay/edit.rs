@@ -1,10 +1,9 @@
 //! Makes, changes and removes one entry.
 
 use super::{Effect, Overlay, Seen};
-use crate::protocol::STUB_MODE;
 use crate::workspace::changes::{Journal, ShadowKind};
 use crate::workspace::folders::{kind, magic_path, status};
-use crate::workspace::server::Identity;
+use crate::workspace::identity::Identity;
 use rustix::fs::{self, AtFlags, CWD, FileType, Mode, OFlags};
 use rustix::io::{Errno, Result};
 use std::ffi::OsStr;
@@ -44,25 +43,6 @@ impl New<'_> {
             Self::Symlink(target) => fs::symlinkat(target, folder, name),
         }
         .map(|()| None)
-    }
-}
-
-impl Journal {
-    /// An empty folder for the guest to mount its own on. Its time of birth is how the guest tells it from others.
-    pub fn add_stub(&mut self, path: &Path) -> Result<()> {
-        let (object, ()) = self.vault.make(|folder, name| {
-            fs::mkdirat(folder, name, Mode::empty())?;
-            fs::chmodat(folder, name, Mode::from_raw_mode(STUB_MODE), AtFlags::empty())
-        })?;
-        let time =
-            fs::Timespec { tv_sec: (object.0 / 1_000_000_000) as i64, tv_nsec: (object.0 % 1_000_000_000) as i64 };
-        fs::utimensat(
-            &self.vault.0,
-            object.0.to_string(),
-            &fs::Timestamps { last_access: time, last_modification: time },
-            AtFlags::empty(),
-        )?;
-        self.replace_shadow(path, Some((ShadowKind::Private, Some(object))))
     }
 }
 

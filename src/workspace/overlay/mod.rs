@@ -11,7 +11,7 @@ use super::changes::{Journal, Object, Shadow, ShadowKind, Stamp};
 use super::folders::{kind, status};
 use super::guard::judge::MAX_JUDGED;
 use super::guard::logins;
-use super::server::Identity;
+use super::identity::Identity;
 use rustix::fs::{FileType, Statx};
 use rustix::io::{Errno, Result};
 use std::collections::HashSet;

@@ -3,7 +3,7 @@
 
 use super::{Effect, New, Overlay, Seen};
 use crate::workspace::changes::ShadowKind;
-use crate::workspace::server::Identity;
+use crate::workspace::identity::Identity;
 use rustix::fs::{self, Mode, RenameFlags};
 use rustix::io::{Errno, Result};
 use std::path::{Path, PathBuf};

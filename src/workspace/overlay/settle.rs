@@ -5,7 +5,7 @@ use crate::workspace::changes::{Journal, Object, Shadow, ShadowKind, land};
 use crate::workspace::folders::{content, kind, status};
 use crate::workspace::guard::judge::{MAX_JUDGED, Proposal};
 use crate::workspace::guard::logins;
-use crate::workspace::server::Identity;
+use crate::workspace::identity::Identity;
 use rustix::fs::FileType;
 use rustix::io::Result;
 use std::path::Path;

@@ -2,9 +2,10 @@
 
 use super::Server;
 use super::fuse::{EntryOut, Name, SetAttr, set};
-use super::nodes::{Identity, NodeId};
+use super::nodes::NodeId;
 use super::tree::Found;
 use crate::workspace::folders::{magic_path, reopen, status};
+use crate::workspace::identity::Identity;
 use crate::workspace::overlay::New;
 use rustix::fs::{self, AtFlags, CWD, FileType, Mode, OFlags, RenameFlags, Statx, Timespec, Timestamps};
 use rustix::io::{Errno, Result};

@@ -2,9 +2,10 @@
 
 use super::Server;
 use super::fuse::{self, Dirent, EntryOut, Name, Transfer};
-use super::nodes::{Identity, NodeId};
+use super::nodes::NodeId;
 use super::tree::Found;
 use crate::workspace::folders::{kind, status};
+use crate::workspace::identity::Identity;
 use rustix::fs::{FileType, RawDir, SeekFrom};
 use rustix::io::Result;
 use std::mem::MaybeUninit;

@@ -15,11 +15,10 @@ mod requests;
 mod saved;
 mod tree;
 
-pub use nodes::Identity;
-
 use super::Share;
 use super::changes::Journal;
 use super::folders::{Folders, status};
+use super::identity::Identity;
 use super::overlay::{Effect, Overlay};
 use fuse::{EntryOut, Name, ROOT};
 use handles::Handles;

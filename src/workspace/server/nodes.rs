@@ -1,7 +1,8 @@
 //! The files that the guest knows of. A node is a parent, a name and an identity, and holds no descriptor.
 
 use super::fuse::{Name, ROOT};
-use rustix::fs::{FileType, Statx};
+use crate::workspace::identity::Identity;
+use rustix::fs::FileType;
 use rustix::io::{Errno, Result};
 use serde::{Deserialize, Serialize};
 use std::collections::HashMap;
@@ -14,35 +15,6 @@ const MAX_DEPTH: usize = 2048;
 
 pub type NodeId = u64;
 
-/// Tells a file from any other, even one that later gets its inode number.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub struct Identity {
-    pub device: (u32, u32),
-    inode: u64,
-    born: (i64, u32),
-    format: u16,
-}
-
-impl Identity {
-    pub fn of(status: &Statx) -> Self {
-        Self {
-            device: (status.stx_dev_major, status.stx_dev_minor),
-            inode: status.stx_ino,
-            born: (status.stx_btime.tv_sec, status.stx_btime.tv_nsec),
-            format: status.stx_mode & 0o170000,
-        }
-    }
-
-    /// Whether it is the same file after a reboot, which may number the devices anew.
-    pub fn outlasts(self, earlier: Self) -> bool {
-        self == Self { device: self.device, ..earlier }
-    }
-
-    pub fn kind(&self) -> FileType {
-        FileType::from_raw_mode(self.format.into())
-    }
-}
-
 #[derive(Serialize, Deserialize)]
 pub struct Node {
     pub share: usize,
@@ -53,6 +25,13 @@ pub struct Node {
     references: u64,
     /// The change time and size when it was last opened.
     pub opened_as: Option<(i64, u32, u64)>,
+}
+
+impl Node {
+    /// Which of its places this is, if any.
+    fn place(&self, parent: NodeId, name: Name<'_>) -> Option<usize> {
+        self.places.iter().position(|place| (place.0, &*place.1) == (parent, name.bytes()))
+    }
 }
 
 /// One way from a share's root to a node: each name, and the node that it should lead to.
@@ -117,8 +96,7 @@ impl Nodes {
     /// Notes where a file now is, if the guest knows it.
     pub fn placed(&mut self, share: usize, identity: Identity, parent: NodeId, name: Name<'_>) {
         let Some(node) = self.by_identity.get(&(share, identity)).and_then(|id| self.by_id.get_mut(id)) else { return };
-        let known = node.places.iter().position(|place| (place.0, &*place.1) == (parent, name.bytes()));
-        if let Some(index) = known {
+        if let Some(index) = node.place(parent, name) {
             return node.places[..=index].rotate_right(1);
         }
         // A bind mount can show a share's root again further down.
@@ -139,7 +117,7 @@ impl Nodes {
     /// Notes where a file no longer is.
     pub fn removed(&mut self, share: usize, identity: Identity, parent: NodeId, name: Name<'_>) {
         let Some(node) = self.by_identity.get(&(share, identity)).and_then(|id| self.by_id.get_mut(id)) else { return };
-        if let Some(index) = node.places.iter().position(|place| (place.0, &*place.1) == (parent, name.bytes())) {
+        if let Some(index) = node.place(parent, name) {
             node.places.remove(index);
             self.forget(parent, 1);
         }
@@ -164,10 +142,7 @@ impl Nodes {
 
     /// Counts one lookup of the newest node that had this place and is not the file `current`. It searches them all.
     pub fn recall(&mut self, parent: NodeId, name: Name<'_>, current: Option<Identity>) -> Option<NodeId> {
-        let was_here = |node: &Node| {
-            Some(node.identity) != current
-                && node.places.iter().any(|place| (place.0, &*place.1) == (parent, name.bytes()))
-        };
+        let was_here = |node: &Node| Some(node.identity) != current && node.place(parent, name).is_some();
         let (id, node) = self.by_id.iter_mut().filter(|(_, node)| was_here(node)).max_by_key(|(id, _)| **id)?;
         node.references += 1;
         Some(*id)

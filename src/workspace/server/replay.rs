@@ -4,9 +4,10 @@
 
 use super::Server;
 use super::fuse::{Arguments, Attr, AttrOut, EntryOut, InHeader, Name, opcode};
-use super::nodes::{Identity, NodeId};
+use super::nodes::NodeId;
 use super::requests::put;
 use crate::protocol::{AGENT_ID, Edit};
+use crate::workspace::identity::Identity;
 use rustix::fs::FileType;
 use rustix::io::{Errno, Result};
 

@@ -2,8 +2,9 @@
 
 use super::Server;
 use super::handles::Handle;
-use super::nodes::{Identity, NodeId, Nodes};
+use super::nodes::{NodeId, Nodes};
 use crate::workspace::folders::reopen;
+use crate::workspace::identity::Identity;
 use anyhow::{Result, ensure};
 use rustix::fs::OFlags;
 use serde::{Deserialize, Serialize};

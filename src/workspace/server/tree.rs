@@ -1,9 +1,10 @@
 //! The shares as one tree, and the only way from a node to a host file.
 
 use super::fuse::{Attr, EntryOut, Name, ROOT};
-use super::nodes::{Identity, NodeId, Nodes, Route};
+use super::nodes::{NodeId, Nodes, Route};
 use crate::protocol::AGENT_ID;
 use crate::workspace::folders::{status, walk};
+use crate::workspace::identity::Identity;
 use crate::workspace::overlay::Overlay;
 use rustix::fs::{FileType, Statx};
 use rustix::io::{Errno, Result};
@@ -45,9 +46,8 @@ pub struct Found {
 
 impl Tree {
     pub fn new(roots: Vec<Root>) -> Result<Self> {
-        let identified = roots.into_iter().map(|root| Ok((Identity::of(&status(&root.descriptor, "")?), root)));
-        let roots: Vec<_> =
-            identified.map(|result| result.map(|(identity, root)| (root, identity))).collect::<Result<_>>()?;
+        let identify = |root: Root| status(&root.descriptor, "").map(|found| (root, Identity::of(&found)));
+        let roots: Vec<_> = roots.into_iter().map(identify).collect::<Result<_>>()?;
         let protected = || roots.iter().filter(|(root, _)| root.read_only);
         let read_only = protected().map(|(_, identity)| *identity).collect();
         let pinned =
