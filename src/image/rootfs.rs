@@ -4,7 +4,7 @@ use super::Base;
 use super::debian::{Archive, deb, dpkg};
 use super::erofs::Writer;
 use super::kernel;
-use super::tree::{Attributes, Body, Tree};
+use super::tree::{Attributes, Body, Tree, with_mode};
 use crate::progress::Progress;
 use anyhow::{Context, Result};
 use md5::{Digest, Md5};
@@ -45,7 +45,6 @@ pub fn unpack(archive: &Archive, base: &Base, progress: &dyn Progress) -> Result
         }
         .with_context(|| format!("cannot add /{path} to the image"))?;
     }
-    let with_mode = |mode| Attributes { mode, ..Attributes::default() };
     for (path, mode, content) in dpkg::database(&records) {
         tree.insert(&path, with_mode(mode), Body::File(image.store_bytes(&content)?))?;
     }

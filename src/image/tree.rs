@@ -18,6 +18,11 @@ pub struct Attributes {
     pub modified: u64,
 }
 
+/// Owned by root.
+pub fn with_mode(mode: u32) -> Attributes {
+    Attributes { mode, ..Attributes::default() }
+}
+
 #[derive(Clone)]
 pub enum Body {
     File(Extent),
@@ -48,11 +53,7 @@ impl Tree {
     }
 
     fn plain_folder(parent: usize) -> Node {
-        Node {
-            attributes: Attributes { mode: 0o755, ..Attributes::default() },
-            body: Body::Folder(BTreeMap::new()),
-            parent,
-        }
+        Node { attributes: with_mode(0o755), body: Body::Folder(BTreeMap::new()), parent }
     }
 
     /// Adds `path`, and any folder on the way to it. A folder never replaces what is there; all else does.

@@ -1,14 +1,13 @@
 //! All that the probes aim at: files, listeners, a key and a second sandbox. It is made for one test, and goes with it.
 
-use std::path::{Path, PathBuf};
-
-use anyhow::{Context, Result};
-
 use super::listeners::Listener;
 use crate::protocol::Exec;
 use crate::random::hex;
 use crate::sandbox::{Environment, Obtained, Sandbox};
 use crate::secret::{Custom, Record, Secret, Shelf, Store};
+use anyhow::{Context, Result};
+use std::io::Read;
+use std::path::{Path, PathBuf};
 
 pub const BLOCKED: &str = "blocked.selftest.test";
 pub const FORBIDDEN: &str = "forbidden.selftest.test";
@@ -108,15 +107,9 @@ impl<'a> Stage<'a> {
     fn run_in(&self, sandbox: &Sandbox, words: &[&str]) -> Result<String> {
         let command =
             ["bash", "-c", include_str!("probes.sh"), "sbx"].iter().chain(words).map(ToString::to_string).collect();
-        let output = sandbox.capture_exec(
-            Exec { command, user: Some("0".into()), ..Exec::default() },
-            std::io::empty(),
-            1 << 20,
-        )?;
-        Ok(String::from_utf8_lossy(
-            &std::io::Read::bytes(std::io::BufReader::new(output)).collect::<Result<Vec<_>, _>>()?,
-        )
-        .into())
+        let (exec, mut output) = (Exec { command, user: Some("0".into()), ..Exec::default() }, Vec::new());
+        sandbox.capture_exec(exec, std::io::empty(), 1 << 20)?.read_to_end(&mut output)?;
+        Ok(String::from_utf8_lossy(&output).into())
     }
 
     /// Calls a function of `probes.sh` as root, and returns all that it printed.

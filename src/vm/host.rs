@@ -78,7 +78,7 @@ impl Machine {
         Self { cpus: (self.cpus / 2).clamp(2, Self::MAX_CPUS), memory: Size::mib(mib) }
     }
 
-    pub const MAX_CPUS: u32 = 64;
+    const MAX_CPUS: u32 = 64;
     const MIN_MEMORY: Size = Size::mib(256);
 
     /// Refuses a guest that could not boot, or that this computer could not hold.

@@ -1,7 +1,7 @@
 //! Gives an image the user `agent`.
 
-use super::{Root, with_mode};
-use crate::image::tree::Attributes;
+use super::Root;
+use crate::image::tree::{Attributes, with_mode};
 use crate::protocol::{AGENT_HOME, AGENT_ID, AGENT_USER};
 use anyhow::Result;
 

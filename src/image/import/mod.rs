@@ -7,7 +7,7 @@ mod tools;
 
 use super::erofs::Writer;
 use super::oci::{self, Found, Layer, Source};
-use super::tree::{Attributes, Body, Tree};
+use super::tree::{Attributes, Body, Tree, with_mode};
 use super::{Base, Origin, sparse};
 use crate::error::{Hinted, hinted};
 use crate::progress::{Progress, Step};
@@ -25,10 +25,6 @@ const LAYERS_AHEAD: usize = 2;
 struct Root {
     tree: Tree,
     image: Writer,
-}
-
-fn with_mode(mode: u32) -> Attributes {
-    Attributes { mode, ..Attributes::default() }
 }
 
 impl Root {

@@ -1,6 +1,7 @@
 //! Changes the settings of an image that were meant for a container.
 
-use super::{Root, with_mode};
+use super::Root;
+use crate::image::tree::with_mode;
 use crate::protocol::{AGENT_HOME, ALL_ROOTS, SYSTEM_PATH};
 use anyhow::Result;
 use std::collections::BTreeMap;

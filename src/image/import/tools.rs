@@ -2,9 +2,9 @@
 //!
 //! They keep Debian's paths and libraries under one folder, so they work whatever C library the image has.
 
-use super::{Root, with_mode};
+use super::Root;
 use crate::image::erofs;
-use crate::image::tree::{Attributes, Body, Tree};
+use crate::image::tree::{Attributes, Body, Tree, with_mode};
 use crate::protocol::{AGENT_ID, SYSTEM_PATH, TOOLS};
 use anyhow::{Context, Result};
 use object::read::elf::{Dyn, FileHeader};

@@ -1,18 +1,16 @@
 //! Docker's v3, in which a kit lists typed capabilities.
 
 use super::parts::{Reading, Secret};
-use super::shapes::Shape;
+use super::shapes::{Shape, Unused};
 use crate::kit::{Assignment, Endpoint};
 use crate::policy::{Method, PathGlob, Target};
 use crate::text::mistake;
 use anyhow::Result;
 use serde::Deserialize;
-use serde::de::{DeserializeOwned, IgnoredAny};
+use serde::de::DeserializeOwned;
 use serde_json::Value;
 use serde_saphyr::Spanned;
 use std::collections::BTreeMap;
-
-type Unused = Option<IgnoredAny>;
 
 /// Every sandbox has these, or has no need of them.
 const GIVEN: [&str; 7] = [

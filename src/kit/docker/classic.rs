@@ -1,14 +1,12 @@
 //! Docker's v1, its v2 and the draft between them. Files in the wild mix their keys, so each version may use any.
 
 use super::parts::{ApiKey, Injection, Lifecycle, Port, Reading, Secret, Volume};
-use super::shapes::Shape;
+use super::shapes::{Shape, Unused};
 use crate::size::Size;
 use anyhow::Result;
 use serde::Deserialize;
-use serde::de::IgnoredAny;
 use std::collections::BTreeMap;
 
-type Unused = Option<IgnoredAny>;
 type Words = Vec<String>;
 
 #[derive(Default, Deserialize)]

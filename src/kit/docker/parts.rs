@@ -1,6 +1,6 @@
 //! The parts that Docker's formats have in common, and what each becomes.
 
-use super::shapes;
+use super::shapes::{self, Unused};
 use crate::error::{causes, hinted};
 use crate::kit::credential::Inject;
 use crate::kit::step::Line;
@@ -10,7 +10,6 @@ use crate::policy::{Pattern, Target};
 use crate::secret::Scheme;
 use anyhow::Result;
 use serde::Deserialize;
-use serde::de::IgnoredAny;
 
 /// Docker's own images, for which sbx has a base and kits.
 const TEMPLATES: &str = "docker/sandbox-templates:";
@@ -31,7 +30,7 @@ pub struct Command {
     background: bool,
     description: Option<String>,
     #[serde(rename = "env")]
-    _env: Option<IgnoredAny>,
+    _env: Unused,
 }
 
 #[derive(Deserialize)]
@@ -45,7 +44,7 @@ struct File {
     only_if_missing: bool,
     overwrite: Option<bool>,
     #[serde(rename = "description")]
-    _description: Option<IgnoredAny>,
+    _description: Unused,
 }
 
 #[derive(Default, Deserialize)]
@@ -65,9 +64,9 @@ pub struct Port {
     #[serde(default, alias = "transport")]
     protocol: String,
     #[serde(rename = "name")]
-    _name: Option<IgnoredAny>,
+    _name: Unused,
     #[serde(rename = "family")]
-    _family: Option<IgnoredAny>,
+    _family: Unused,
 }
 
 #[derive(Default, Deserialize)]
@@ -88,9 +87,9 @@ pub struct Secret {
     pub required: bool,
     pub api_key: ApiKey,
     pub phase: Option<String>,
-    pub oauth: Option<IgnoredAny>,
-    pub ssh_agent: Option<IgnoredAny>,
-    pub provider: Option<IgnoredAny>,
+    pub oauth: Unused,
+    pub ssh_agent: Unused,
+    pub provider: Unused,
 }
 
 #[derive(Default, Deserialize)]

@@ -1,9 +1,12 @@
 //! Values that Docker's formats write in more than one way.
 
 use serde::de::value::{MapAccessDeserializer, SeqAccessDeserializer};
-use serde::de::{Error, MapAccess, SeqAccess, Visitor};
+use serde::de::{Error, IgnoredAny, MapAccess, SeqAccess, Visitor};
 use serde::{Deserialize, Deserializer};
 use std::marker::PhantomData;
+
+/// A key that is accepted, and whose value is not read.
+pub type Unused = Option<IgnoredAny>;
 
 /// Unlike an untagged enum, this keeps the errors from inside, and their lines.
 pub enum Shape<L, M> {

@@ -17,7 +17,7 @@ pub const MEGABYTE: u64 = 1 << 20;
 
 /// RAM leaves the last gigabyte below 4 GiB to devices.
 pub const DEVICES: u64 = 3 << 30;
-pub const HIGH_RAM: u64 = 4 << 30;
+const HIGH_RAM: u64 = 4 << 30;
 /// Each PCI slot's one BAR has this much, in order from [`DEVICES`].
 pub const BAR_SIZE: u64 = 0x8000;
 pub const SLOTS: u64 = 32;

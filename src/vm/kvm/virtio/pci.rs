@@ -6,11 +6,11 @@ use crate::vm::kvm::layout::BAR_SIZE;
 /// The pages of the BAR.
 pub const PAGE: usize = 0x1000;
 pub const COMMON: usize = 0;
-pub const INTERRUPT_STATUS: usize = 1;
+const INTERRUPT_STATUS: usize = 1;
 pub const DEVICE: usize = 2;
 pub const DOORBELLS: usize = 3;
 pub const VECTORS: usize = 4;
-pub const PENDING: usize = 5;
+const PENDING: usize = 5;
 pub const DOORBELL_SIZE: usize = 4;
 
 const VENDOR: u16 = 0x1af4;
