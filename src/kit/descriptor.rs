@@ -116,7 +116,11 @@ impl Kit {
             return refuse("port", "0 is not a port", "ports from 1 to 65535");
         }
         let entries = setups().flat_map(|setup| setup.allow.iter().chain(&setup.deny));
-        match entries.chain(&self.install.allow).find(|target| matches!(target, crate::policy::Target::Push(_))) {
+        match entries
+            .chain(&self.install.allow)
+            .chain(&self.install.deny)
+            .find(|target| matches!(target, crate::policy::Target::Push(_)))
+        {
             Some(push) => refuse("push:", &format!("a kit cannot have the rule {push}"), "--allow-push"),
             None => Ok(()),
         }

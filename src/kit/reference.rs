@@ -36,11 +36,16 @@ impl Repository {
                 ("ref", wanted) if !wanted.starts_with(['-', '+']) && !wanted.contains([':', '*']) => {
                     found.wanted = Some(wanted.into())
                 }
-                ("dir", folder) => found.folder = Some(folder.trim_matches('/').into()),
+                ("dir", folder) => {
+                    found.folder = Some(folder.trim_matches('/')).filter(|it| !it.is_empty()).map(Into::into)
+                }
                 _ => return refuse("only a ref and a dir can follow a kit's git URL"),
             }
         }
-        match url::Url::parse(url).is_ok_and(|url| url.password().is_some()) {
+        // Over HTTP, a name alone is often a token.
+        let has_login =
+            |url: url::Url| url.password().is_some() || (url.scheme() != "ssh" && !url.username().is_empty());
+        match url::Url::parse(url).is_ok_and(has_login) {
             true => refuse("a kit's git URL is stored, so it cannot hold a login"),
             false if !SCHEMES.iter().any(|scheme| url.starts_with(scheme)) => refuse("that is not a git URL"),
             false => Ok(found),
@@ -95,7 +100,7 @@ impl Reference {
             other => other.to_string(),
         };
         let last = whole.trim_end_matches('/').rsplit('/').next().unwrap_or_default();
-        let word = last.split(['.', ':', '@']).next().unwrap_or_default().to_ascii_lowercase();
+        let word = last.split(['.', ':', '@']).find(|word| !word.is_empty()).unwrap_or_default().to_ascii_lowercase();
         word.chars().map(|c| if c.is_ascii_alphanumeric() { c } else { '-' }).collect()
     }
 }
@@ -137,6 +142,8 @@ mod tests {
             ("/no/My Kit.ZIP", "/no/My Kit.ZIP", "my-kit"),
             ("https://a.test/k.git#v1&dir=/x/y/", "git+https://a.test/k.git#ref=v1&dir=x/y", "y"),
             ("git@a.test:me/k.git", "git+git@a.test:me/k.git", "k"),
+            ("ssh://git@a.test/k#dir=/", "git+ssh://git@a.test/k", "k"),
+            ("/no/.kit", "/no/.kit", "kit"),
             ("a.test/me/k:1", "oci://a.test/me/k:1", "k"),
         ] {
             let reference: Reference = typed.parse().unwrap();
@@ -146,7 +153,12 @@ mod tests {
         let remote: Reference = "https://a.test/k".parse().unwrap();
         assert!(["./a", "git+file:///a", "oci:///a.tar"].iter().all(|need| remote.of_need(need).is_err()));
         assert!(remote.of_need("https://a.test/other").is_ok());
-        for typed in ["git+ext::sh -c x", "https://u:p@a.test/k", "https://a.test/k#ref=--upload-pack=x"] {
+        for typed in [
+            "git+ext::sh -c x",
+            "https://u:p@a.test/k",
+            "https://token@a.test/k",
+            "https://a.test/k#ref=--upload-pack=x",
+        ] {
             assert!(typed.parse::<Reference>().is_err(), "{typed}");
         }
     }

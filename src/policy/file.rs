@@ -21,6 +21,7 @@ pub struct PolicyFile {
     #[serde(deserialize_with = "text::word")]
     pub inspect: Option<Inspect>,
     /// Refuse the request fields that make the agent's provider fetch a URL.
+    #[serde(alias = "refuse-fetching")]
     pub refuse_fetching: bool,
     /// Refuse the opened requests that carry something shaped like a private key or a token.
     #[serde(alias = "refuse-credentials")]
@@ -146,11 +147,15 @@ impl PolicyFile {
             document.extend(
                 self.inspect.map(|which| ("inspect", value(if which == Inspect::All { "all" } else { "needed" }))),
             );
-            document.extend(self.refuse_fetching.then(|| ("refuse_fetching", value(true))));
-            // The file may have it under its other spelling, and could not be read with both.
-            if self.refuse_credentials && !file.refuse_credentials {
-                document.remove("refuse-credentials");
-                document["refuse_credentials"] = value(true);
+            for (key, is_new) in [
+                ("refuse_fetching", self.refuse_fetching && !file.refuse_fetching),
+                ("refuse_credentials", self.refuse_credentials && !file.refuse_credentials),
+            ] {
+                if is_new {
+                    // The file may have it under its other spelling, and could not be read with both.
+                    document.remove(&key.replace('_', "-"));
+                    document[key] = value(true);
+                }
             }
             let mut packages = file.packages.clone();
             packages.join(self.packages.clone());
@@ -230,10 +235,13 @@ mod tests {
     fn a_setting_that_is_spelled_with_a_dash_is_not_written_twice() {
         let folder = tempfile::tempdir().unwrap();
         let path = folder.path().join("policy.toml");
-        for before in ["", "refuse-credentials = false\n", "refuse-credentials = true\n"] {
+        for before in ["", "refuse-credentials = false\n", "refuse-credentials = true\n", "refuse-fetching = false\n"] {
             std::fs::write(&path, before).unwrap();
-            PolicyFile { refuse_credentials: true, ..PolicyFile::default() }.merge_into(&path).unwrap();
-            assert!(PolicyFile::load(&path).unwrap().refuse_credentials, "{before}");
+            PolicyFile { refuse_credentials: true, refuse_fetching: true, ..PolicyFile::default() }
+                .merge_into(&path)
+                .unwrap();
+            let after = PolicyFile::load(&path).unwrap();
+            assert!(after.refuse_credentials && after.refuse_fetching, "{before}");
         }
     }
 

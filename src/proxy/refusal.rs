@@ -3,6 +3,7 @@
 use super::Wanted;
 use crate::policy::{Condition, Denial, Destination, Reach, Request};
 use crate::secret::Refusal;
+use crate::text::shell_word;
 use hyper::StatusCode;
 
 #[derive(Debug)]
@@ -37,12 +38,6 @@ impl Subject<'_> {
         let push = format!("{}{path}:BRANCH", self.destination).parse::<crate::policy::Push>().ok()?;
         Some(push.to_string())
     }
-}
-
-pub fn quoted(word: impl ToString) -> String {
-    let word = word.to_string();
-    let is_plain = word.chars().all(|c| c.is_ascii_alphanumeric() || "-_.:/@".contains(c));
-    if is_plain { word } else { format!("'{}'", word.replace('\'', r"'\''")) }
 }
 
 impl Failure {
@@ -93,7 +88,7 @@ impl Failure {
 
     /// Only parsed and quoted words go into it, so it is safe to paste.
     pub fn remedy(&self, subject: Subject<'_>, sandbox: &str) -> Option<String> {
-        let allow = |rule: String| format!("sbx policy allow network {} --sandbox {sandbox}", quoted(rule));
+        let allow = |rule: String| format!("sbx policy allow network {} --sandbox {sandbox}", shell_word(rule));
         let whole = allow(subject.destination.to_string());
         match self {
             Self::Denied(Denial::NoRuleForRequest | Denial::Condition(Condition::PushesBeyond(_)))
@@ -104,7 +99,7 @@ impl Failure {
             Self::Denied(Denial::NoRuleForRequest)
                 if let Some((method, path)) = self.wanted(subject).and_then(|it| it.request) =>
             {
-                Some(format!("{whole} --method {method} --path {}", quoted(path)))
+                Some(format!("{whole} --method {method} --path {}", shell_word(path)))
             }
             Self::Denied(Denial::NoRule | Denial::NoRuleForRequest) => Some(whole),
             Self::Denied(Denial::TooNear(_, Reach::Private)) => Some(format!("{whole} --private")),

@@ -7,6 +7,7 @@ use crate::policy::{Destination, Effect, Entry, Target};
 use crate::protocol::AGENT_HOME;
 use crate::registry::seen_from_guest;
 use crate::stored;
+use crate::text::shell_word;
 use crate::workspace::Share;
 use crate::workspace::clone::{Address, Repository};
 use anyhow::{Context, Result};
@@ -225,7 +226,7 @@ impl Environment<'_> {
 
     /// Git runs the command through a shell, with the address after it.
     pub(super) fn link(&self, sandbox: &Sandbox, part: &Part) -> Result<()> {
-        let quoted = |path: &Path| format!("'{}'", path.to_string_lossy().replace('\'', r"'\''"));
+        let quoted = |path: &Path| shell_word(path.display());
         let variables = [("SBX_HOME", &self.home.state), ("SBX_CACHE_DIR", &self.home.cache)]
             .into_iter()
             .filter(|(name, _)| std::env::var_os(name).is_some());

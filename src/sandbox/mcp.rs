@@ -9,6 +9,7 @@ use crate::policy::{Destination, Effect, Policy};
 use crate::protocol::{Content, FileEdit};
 use crate::proxy::{Access, Gate};
 use crate::secret::{Broker, Grant, Store};
+use crate::text::shell_word;
 use anyhow::Result;
 use std::collections::BTreeMap;
 use std::path::Path;
@@ -74,9 +75,8 @@ pub fn gates(
 
 /// Agents hand their servers few variables, and without these none could use HTTPS or a secret.
 fn launcher(program: &Program, variables: &Variables) -> String {
-    let quoted = |text: &str| format!("'{}'", text.replace('\'', r"'\''"));
-    let all = program.env.iter().chain(variables).map(|(name, value)| quoted(&format!("{name}={value}")));
-    format!("#!/bin/sh\nexec env {} sh -c {}\n", Vec::from_iter(all).join(" "), quoted(&program.command))
+    let all = program.env.iter().chain(variables).map(|(name, value)| shell_word(format!("{name}={value}")));
+    format!("#!/bin/sh\nexec env {} sh -c {}\n", Vec::from_iter(all).join(" "), shell_word(&program.command))
 }
 
 pub fn files(spec: &Spec, kit: &Kit, all: &Catalog, variables: &Variables) -> Vec<FileEdit> {

@@ -4,7 +4,7 @@ mod input;
 mod output;
 
 pub use input::{decode, items, mistake, parse_toml, read, word};
-pub use output::{count, harmless_json, lines, printable, some_of, tail};
+pub use output::{count, harmless_json, lines, printable, shell_word, some_of, tail};
 
 /// In `glob`, `*` stands for any text.
 pub fn fits_glob(glob: &str, name: &str) -> bool {

@@ -42,6 +42,13 @@ pub fn some_of(names: impl IntoIterator<Item = String>, most: usize) -> Option<S
     (!names.is_empty()).then(|| format!("{}{more}", names[..names.len().min(most)].join(", ")))
 }
 
+/// One word of a shell's command line, in quotes unless it is plain.
+pub fn shell_word(word: impl ToString) -> String {
+    let word = word.to_string();
+    let is_plain = !word.is_empty() && word.chars().all(|c| c.is_ascii_alphanumeric() || "-_.:/@".contains(c));
+    if is_plain { word } else { format!("'{}'", word.replace('\'', r"'\''")) }
+}
+
 /// `1 file`, `2 files`.
 pub fn count(number: usize, noun: &str) -> String {
     format!("{number} {noun}{}", if number == 1 { "" } else { "s" })
@@ -50,6 +57,15 @@ pub fn count(number: usize, noun: &str) -> String {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_shell_reads_a_word_back_unchanged() {
+        for word in ["", "a.test:443", "*.test", "it's $(id) `id`\n\\", "~"] {
+            let script = format!("printf '<%s>' {} .", shell_word(word));
+            let output = std::process::Command::new("sh").args(["-c", &script]).output().unwrap();
+            assert_eq!(String::from_utf8(output.stdout).unwrap(), format!("<{word}><.>"));
+        }
+    }
 
     #[test]
     fn escapes_never_survive() {

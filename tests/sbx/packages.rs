@@ -90,7 +90,7 @@ fn a_day_old_release_is_passed_over_and_an_unlisted_name_waits() {
     );
     let remedy = |package| {
         format!(
-            "a release must be 3days old. The user can run this on the host: sbx policy allow package {package}@2.0.0 --sandbox box"
+            "a release must be 3d old. The user can run this on the host: sbx policy allow package {package}@2.0.0 --sandbox box"
         )
     };
     rig.sh("npm install known@2.0.0").fails(1, &[&remedy("npm:known")]);

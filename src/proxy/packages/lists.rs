@@ -100,7 +100,8 @@ impl Order<'_> {
 
 pub fn note_list(cache: &crate::package::Cache, (key, folder): (Key, String), sha256: &str) {
     let mut lists: Lists = cache.get(&key).unwrap_or_default();
-    if lists.len() < MAX_LISTS && lists.insert(folder, sha256.into()).as_deref() != Some(sha256) {
+    let has_room = lists.len() < MAX_LISTS || lists.contains_key(&folder);
+    if has_room && lists.insert(folder, sha256.into()).as_deref() != Some(sha256) {
         cache.put(&key, &lists);
     }
 }

@@ -9,8 +9,9 @@ use crate::audit::{Decision, Event, Kind};
 use crate::package::address::Asked;
 use crate::policy::{Destination, Ecosystem, Package, PackageGlob, Withheld};
 use crate::proxy::body::{Body, whole};
-use crate::proxy::refusal::{Failure, quoted, unreachable};
+use crate::proxy::refusal::{Failure, unreachable};
 use crate::proxy::{Proxy, head};
+use crate::text::shell_word;
 
 pub enum Stop {
     Withheld(Withheld),
@@ -63,12 +64,15 @@ impl Stop {
     /// One line, in which only parsed and quoted words make up the command.
     pub fn explain(&self, package: &Package, sandbox: Option<&str>) -> Option<String> {
         let remedy = sandbox.and_then(|sandbox| {
-            let allow = |what: String| Some(format!("sbx policy allow package {} --sandbox {sandbox}", quoted(what)));
+            let allow =
+                |what: String| Some(format!("sbx policy allow package {} --sandbox {sandbox}", shell_word(what)));
             match self {
                 Self::Withheld(Withheld::Young(..)) => allow(package.to_string()),
                 Self::Withheld(Withheld::Unlisted) => allow(PackageGlob::from(&package.name).to_string()),
                 Self::Withheld(Withheld::Rule(_)) => Some(format!("sbx policy ls {sandbox}")),
-                Self::Waiting => Some(format!("sbx policy approval respond {} allow", quoted(package.name.folded()))),
+                Self::Waiting => {
+                    Some(format!("sbx policy approval respond {} allow", shell_word(package.name.folded())))
+                }
                 Self::Offline => Some(format!("sbx create {sandbox} --online")),
                 _ => None,
             }
