@@ -85,7 +85,8 @@ from_url() {
 # Prints the tree of all that is not ignored, without touching the index.
 tree_of_files() (
     GIT_INDEX_FILE=$(mktemp -d)/index
-    cp "$(git rev-parse --git-path index)" "$GIT_INDEX_FILE" 2>/dev/null || true
+    # Git tells by the time of the index which files may have changed within the same second, so that is kept.
+    cp -p "$(git rev-parse --git-path index)" "$GIT_INDEX_FILE" 2>/dev/null || true
     export GIT_INDEX_FILE
     git add -A --no-warn-embedded-repo
     git write-tree
