@@ -229,7 +229,7 @@ class Everyday(Case):
                 self.assertIn(cause, json.loads(text)["message"])
 
     def test_the_users_own_run_never_lands_in_a_callers_sandbox(self):
-        made = sbx("create", "shell", "-m", "1g", "out:/work")
+        made = sbx("create", "shell", "-m", "512m", "out:/work")
         self.addCleanup(sbx, "rm", "-f", "shell-out")
         self.assertEqual(made.stdout, "shell-out\n", made)
         with self.refused(404, "no sandbox"):

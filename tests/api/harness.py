@@ -48,7 +48,7 @@ class Server:
         self.log = Path(tempfile.mkdtemp(dir=HOME.parent)) / "log"
         env = os.environ | ({"SBX_API_TOKEN": token} if token else {})
         with self.log.open("w") as log:
-            self.process = subprocess.Popen([SBX, "serve", "-m", "1g", *flags], env=env, stderr=log)
+            self.process = subprocess.Popen([SBX, "serve", "-m", "512m", *flags], env=env, stderr=log)
         eventually("it listens", lambda: "listening on" in self.log.read_text() or self.process.poll() is not None)
         assert self.process.poll() is None, self.log.read_text()
         self.url = self.log.read_text().split("listening on ")[1].strip()

@@ -12,7 +12,7 @@ class Tool(unittest.IsolatedAsyncioTestCase):
     async def test_code_runs_in_one_sandbox_that_goes_with_the_client(self):
         Path("notes").mkdir()
         Path("notes/a").write_text("shared")
-        flags = ["mcp", "serve", "-m", "1g", "--mount", "notes:/notes:ro"]
+        flags = ["mcp", "serve", "-m", "512m", "--mount", "notes:/notes:ro"]
         async with Client(StdioServerParameters(command=SBX, args=flags, env=dict(os.environ))) as client:
 
             async def run(code, **rest):

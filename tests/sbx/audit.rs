@@ -69,7 +69,7 @@ fn the_log_has_what_happened_outlasts_a_kill_and_shows_tampering() {
     rig.write("work.sh", WORK);
     rig.piped("secret set-custom --env ACME --host allowed.test", KEY).ok();
     let ran = rig.line(&format!(
-        "run shell --name box -m 1g --allow-network allowed.test,other.test {} -- work.sh",
+        "run shell --name box -m 512m --allow-network allowed.test,other.test {} -- work.sh",
         mock.flags()
     ));
     ran.fails(

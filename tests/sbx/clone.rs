@@ -25,7 +25,7 @@ fn a_clone_has_only_the_history_and_its_work_comes_back() {
     rig.host(PREPARE);
     let state = "git for-each-ref; git status --short; git count-objects -v";
     let before = rig.host(state);
-    rig.line("create shell app --clone --name box -m 1g")
+    rig.line("create shell app --clone --name box -m 512m")
         .fails(0, &["uncommitted changes to 1 file", "--include-changes"]);
     assert_eq!(
         rig.sbx(&["exec", "box", "bash", "-c", SEARCH]).ok(),
@@ -71,6 +71,10 @@ fn a_clone_has_only_the_history_and_its_work_comes_back() {
         rig.host("git fetch -q --prune sandbox-box; git log --all --format=%s | grep -c 'Uncommitted work'"),
         "1\n"
     );
+
+    // An edit that keeps the size, in the very second in which git last looked at the file.
+    rig.sh("git config core.trustctime false; touch -d @1000 tracked; git add tracked; echo EDITED > tracked; touch -d @1000 tracked .git/index").ok();
+    assert_eq!(rig.changed(None), ["tracked"]);
 }
 
 #[test]

@@ -24,7 +24,7 @@ const PROJECT: &str = "[project]\nname = 'app'\nversion = '1'\nrequires-python =
 fn uv_syncs_from_a_private_index_behind_a_proxy_and_holds_neither_login() {
     let mut rig = Rig::new();
     let mock = Mock::start(&mut rig, "true");
-    rig.line(&format!("create shell --name gateway -m 1g -p 8888 --allow-network *.test {}", mock.flags())).ok();
+    rig.line(&format!("create shell --name gateway -m 512m -p 8888 --allow-network *.test {}", mock.flags())).ok();
     rig.sbx(&["exec", "gateway", "bash", "-ec", GATEWAY]).ok();
     rig.line("exec -d gateway microsocks -i 127.0.0.1 -p 1080 -u staff -P socks-password").ok();
     rig.line("port publish gateway 1080").ok();
@@ -45,7 +45,7 @@ fn uv_syncs_from_a_private_index_behind_a_proxy_and_holds_neither_login() {
     ]);
     rig.env.extend(["https_proxy", "HTTPS_PROXY", "http_proxy", "HTTP_PROXY"].map(|name| (name, proxy.clone())));
     rig.line(&format!(
-        "create shell --name box -m 1g --allow-network allowed.test,other.test --add-host other.test=127.0.0.1:{}",
+        "create shell --name box -m 512m --allow-network allowed.test,other.test --add-host other.test=127.0.0.1:{}",
         mock.port
     ))
     .ok();

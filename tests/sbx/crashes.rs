@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 
 /// Each with about how long it takes, in tenths of the time of a `create`.
 const WORK: [(&str, u32); 6] = [
-    ("create shell --name NAME -m 384m --deny-network denied.test", 11),
+    ("create shell --name NAME -m 512m --deny-network denied.test", 11),
     ("exec NAME cp -r /usr/share/doc/git /usr/share/doc/bash -t scratch", 6),
     ("pause NAME", 8),
     ("resume NAME", 8),

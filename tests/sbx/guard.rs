@@ -103,7 +103,7 @@ done
 fn everyday_git_raises_no_alarm_and_no_route_plants_a_program() {
     let rig = Rig::with_repository();
     rig.host(PREPARE);
-    rig.line("create shell --name box -m 1g").ok();
+    rig.line("create shell --name box -m 512m").ok();
     rig.sh(EVERYDAY).ok();
     assert_eq!((rig.changed(Some("held")), rig.changed(Some("flagged"))), (vec![], vec![]));
     assert_eq!(rig.host("git fsck --no-dangling; git config user.name; git -C tree log -1 --format=%s; git -C bare.git rev-parse --is-bare-repository"), "Agent\nthere\ntrue\n");

@@ -25,7 +25,7 @@ fn only_what_is_allowed_gets_through_and_the_rest_is_logged() {
     let mut rig = Rig::new();
     let mock = Mock::start(&mut rig, "true");
     rig.line(&format!(
-        "create shell --name box --allow-network allowed.test,denied.test --deny-network denied.test {}",
+        "create shell --name box -m 512m --allow-network allowed.test,denied.test --deny-network denied.test {}",
         mock.flags()
     ))
     .ok();

@@ -8,7 +8,7 @@ use crate::rig::{self, Ran, Rig};
 const POLICY: &str = r#"
 permit (principal, action, resource);
 @id("never-no-guard") forbid (principal, action == Action::"start", resource) unless { resource.guard };
-@id("small") forbid (principal, action == Action::"start", resource) when { resource.memoryMiB > 1024 };
+@id("small") forbid (principal, action == Action::"start", resource) when { resource.memoryMiB > 512 };
 @id("not-there") @reason("Ask security") forbid (principal, action == Action::"connect", resource) when { resource.name == "denied.test" };
 @id("no-vault") forbid (principal, action == Action::"mount", resource) when { resource.path like "*/vault" };
 @id("no-docker") forbid (principal, action == Action::"useKit", resource) when { resource.name == "docker" };
@@ -45,17 +45,17 @@ fn nothing_of_the_users_loosens_it_and_a_broken_one_stops_every_start() {
     install(&format!("\u{feff}{}", POLICY.replace('\n', "\r\n")), "644");
     assert!(line("policy org").ok().contains("Ask security"));
     for (flags, rule) in [
-        ("-m 1g --no-guard", "never-no-guard"),
-        ("-m 1100m", "small"),
-        (". ../vault:ro -m 1g", "no-vault"),
-        ("-m 1g --kit docker", "no-docker"),
+        ("-m 512m --no-guard", "never-no-guard"),
+        ("-m 600m", "small"),
+        (". ../vault:ro -m 512m", "no-vault"),
+        ("-m 512m --kit docker", "no-docker"),
     ] {
         line(&format!("create shell {flags}")).fails(1, &[&format!("the organisation's rule `{rule}` forbids it")]);
     }
     assert_eq!(rig.line("ls -q").ok(), "");
 
     rig.piped("mcp add tools --url https://other.test/mcp --token-stdin", crate::mock::KEY).ok();
-    line(&format!("create shell --name box -m 1g --policy allow-all --allow-network denied.test {}", mock.flags()))
+    line(&format!("create shell --name box -m 512m --policy allow-all --allow-network denied.test {}", mock.flags()))
         .ok();
     let curl = |words: &[&str]| governed(&rig, &[&["exec", "box", "curl", "-sS"], words].concat()).ok();
     assert!(
@@ -84,7 +84,7 @@ fn nothing_of_the_users_loosens_it_and_a_broken_one_stops_every_start() {
     ] {
         install(text, mode);
         line("exec box true").fails(125, &[said]);
-        line("create shell --name other -m 1g").fails(1, &[said]);
+        line("create shell --name other -m 512m").fails(1, &[said]);
     }
     line("rm box").ok();
 }

@@ -18,7 +18,7 @@ const USE: &str = "tree --version; semver 1.2.3; python3 -c 'import six'; node -
 #[test]
 fn apt_npm_and_pip_install_with_no_set_up_and_again_with_no_network() {
     let mut rig = Rig::new();
-    rig.line("create shell --name box").ok();
+    rig.line("create shell --name box -m 512m").ok();
     rig.sh(INSTALL).ok();
     let installed = ["apt:tree true false", "npm:is-number true false", "npm:semver true false", "pypi:six true false"];
     assert_eq!(rig.packages("box", &["verified", "install_scripts"]), installed);
@@ -30,7 +30,7 @@ fn apt_npm_and_pip_install_with_no_set_up_and_again_with_no_network() {
     let (hashes, upstream) = (rig.packages("box", &["sha256"]), rig.cut_off());
     rig.line("rm box").ok();
     rig.host("rm -r node_modules");
-    rig.line("create shell --name box --offline").ok();
+    rig.line("create shell --name box -m 512m --offline").ok();
     rig.sh(&format!("npm ci\n{INSTALL}{USE}")).ok();
     rig.sh("pip install never-fetched").fails(1, &["the sandbox is offline", "sbx create box --online"]);
     assert_eq!(rig.packages("box", &["sha256"]), hashes);
@@ -81,7 +81,7 @@ fn a_day_old_release_is_passed_over_and_an_unlisted_name_waits() {
     rig.write("requirements.txt", "\u{feff}Known\r\n");
     rig.write("web/yarn.lock", "known@*:\n");
     rig.write("sbx.toml", "[packages]\nmin_age = '3d'\nunlisted = 'ask'\nallow = ['npm:*']");
-    rig.line(&format!("create shell --name box -m 1g {}", mock.flags())).ok();
+    rig.line(&format!("create shell --name box -m 512m {}", mock.flags())).ok();
 
     rig.sh("npm install known; pip install -q known").ok();
     assert_eq!(

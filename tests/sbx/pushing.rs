@@ -9,7 +9,7 @@ fn git_pushes_to_the_granted_branches_only_with_a_token_that_it_never_held() {
     let mock = Mock::start(&mut rig, "true");
     rig.host("git clone -q --bare . ../git/team/app.git; git clone -q --bare . ../git/team/other.git");
     rig.env.push(("GH_TOKEN", KEY.into()));
-    rig.line(&format!("create shell --name box -m 1g --allow-network @github {}", mock.flags())).ok();
+    rig.line(&format!("create shell --name box -m 512m --allow-network @github {}", mock.flags())).ok();
     let git = |script: &str| rig.sh(&format!("cd ~/app; {script}"));
     let branches = |name: &str| {
         rig.host(&format!("git -C ../git/team/{name}.git for-each-ref --format='%(refname:short) %(subject)'"))

@@ -43,7 +43,8 @@ fn program(name: &str) -> PathBuf {
             Path::new(env!("CARGO_TARGET_TMPDIR")).join(format!("programs-{}", &digest(FETCH.as_bytes())[7..19]));
         if !folder.exists() {
             let (rig, unfinished) = (Rig::new(), tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap());
-            rig.sbx(&["run", "shell", unfinished.path().to_str().unwrap(), "--rm", "--", "-ec", FETCH]).ok();
+            rig.sbx(&["run", "shell", unfinished.path().to_str().unwrap(), "--rm", "-m", "512m", "--", "-ec", FETCH])
+                .ok();
             std::fs::rename(unfinished.keep(), &folder).unwrap();
         }
         folder

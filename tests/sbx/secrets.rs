@@ -29,8 +29,12 @@ fn a_custom_secret_reaches_its_hosts_and_never_the_guest() {
     let mock = Mock::start(&mut rig, "true");
     let env_file = format!("\u{feff}PORT=3000\r\n\r\n  PAYMENT_KEY = \"{KEY}\" \r\nJWT_SECRET=hush\r\n");
     rig.write(".env", &env_file);
-    rig.line(&format!("create shell --name box -m 1g --allow-network *.test,localhost:{} {}", mock.port, mock.flags()))
-        .ok();
+    rig.line(&format!(
+        "create shell --name box -m 512m --allow-network *.test,localhost:{} {}",
+        mock.port,
+        mock.flags()
+    ))
+    .ok();
     let set = |flags: &str, value: &str| {
         rig.piped(&format!("secret set-custom --env MINE --value-stdin --sandbox box {flags}"), value)
     };

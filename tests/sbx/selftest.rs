@@ -5,7 +5,7 @@ use serde_json::Value;
 use crate::rig::Rig;
 
 fn failures(rig: &Rig, flags: &str) -> Vec<String> {
-    let ran = rig.line(&format!("selftest --json --folder {} -- -m 1g {flags}", rig.workspace.display()));
+    let ran = rig.line(&format!("selftest --json --folder {} -- -m 512m {flags}", rig.workspace.display()));
     let report: Value = serde_json::from_str(&ran.out).unwrap_or_else(|_| panic!("{ran:?}"));
     let probes = report["probes"].as_array().unwrap();
     let failed = Vec::from_iter(

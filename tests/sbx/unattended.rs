@@ -76,10 +76,10 @@ fn work_goes_on_without_a_terminal_and_an_idle_sandbox_pauses() {
 fn each_limit_holds_and_is_named() {
     let mut rig = Rig::new();
     let mock = Mock::start(&mut rig, "true");
-    let limits = "--cpus 1 -m 384m --disk 200m --max-write 1m --max-upload 1m";
+    let limits = "--cpus 1 -m 512m --disk 200m --max-write 1m --max-upload 1m";
     rig.line(&format!("create shell --name box {limits} --allow-network allowed.test {}", mock.flags())).ok();
     assert_eq!(rig.sh("nproc").ok(), "1\n");
-    rig.sh("tail /dev/zero").fails(137, &["memory limit of 384MiB"]);
+    rig.sh("tail /dev/zero").fails(137, &["memory limit of 512MiB"]);
     rig.sh("head -c 100M /dev/zero >~/half").ok();
     rig.sh("cat /dev/zero >~/full").fails(1, &["disk limit of 200MiB"]);
 

@@ -20,7 +20,7 @@ log("ready");
 fn secrets_stay_hidden_and_dependencies_stay_apart() {
     let rig = Rig::with_repository();
     rig.host(PREPARE);
-    rig.line("create shell --name box -m 1g --mask /config/own.json")
+    rig.line("create shell --name box -m 512m --mask /config/own.json")
         .fails(0, &["hidden from the guest: .env", "app/node_modules"]);
     let search = "git add -Af; git config user.name A; sudo grep -Rs canary .; git grep --cached canary; cat test.key .env.example; git remote get-url origin";
     assert_eq!(
