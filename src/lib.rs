@@ -22,6 +22,9 @@ mod image;
 mod kit;
 mod mcp;
 mod moment;
+#[cfg(test)]
+#[path = "../tests/sbx/ordinary_user.rs"]
+mod ordinary_user;
 mod package;
 mod policy;
 mod progress;

@@ -20,6 +20,7 @@ mod mcp;
 mod mock;
 mod model;
 mod network;
+mod ordinary_user;
 mod organisation;
 mod packages;
 mod personal;

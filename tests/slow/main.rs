@@ -5,6 +5,8 @@
 mod mock;
 #[path = "../sbx/model.rs"]
 mod model;
+#[path = "../sbx/ordinary_user.rs"]
+mod ordinary_user;
 #[path = "../sbx/python.rs"]
 mod python;
 #[allow(dead_code)]
