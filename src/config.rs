@@ -14,6 +14,7 @@ use crate::{stored, text};
 use anyhow::Result;
 use serde::Deserialize;
 use std::path::PathBuf;
+use std::time::Duration;
 
 const VERSION: u32 = 1;
 
@@ -89,6 +90,33 @@ pub struct Config {
     pub audit: crate::audit::Settings,
     #[serde(alias = "package-cache", deserialize_with = "Size::setting")]
     pub package_cache: Option<Size>,
+    pub trash: TrashSettings,
+}
+
+/// `[trash]`: how much outlives removed sandboxes, and for how long.
+#[derive(Clone, Copy, Debug, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct TrashSettings {
+    /// Zero is for ever.
+    pub keep: Span,
+    /// Of the old copies of the user's files.
+    #[serde(alias = "max-copies")]
+    pub max_copies: Size,
+    #[serde(alias = "max-disks")]
+    pub max_disks: Size,
+}
+
+impl Default for TrashSettings {
+    fn default() -> Self {
+        let budget = Size::mib(10 * 1024);
+        Self { keep: Span(Duration::from_secs(7 * 24 * 3600)), max_copies: budget, max_disks: budget }
+    }
+}
+
+impl TrashSettings {
+    pub fn has_expired(&self, age: Duration) -> bool {
+        !self.keep.0.is_zero() && age > self.keep.0
+    }
 }
 
 impl Config {
@@ -123,6 +151,7 @@ impl Config {
             registries: self.registries,
             audit: self.audit,
             package_cache: self.package_cache,
+            trash: self.trash,
             ..Self::default()
         }
     }

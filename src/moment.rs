@@ -24,6 +24,10 @@ impl Moment {
         Self(SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_secs())
     }
 
+    pub fn from_unix_seconds(seconds: u64) -> Self {
+        Self(seconds)
+    }
+
     /// Reads one from a file. TOML has a type for them, which serde sees as a table of one.
     pub fn setting<'de, D: serde::Deserializer<'de>>(input: D) -> Result<Option<Self>, D::Error> {
         let value: serde_json::Value = serde::Deserialize::deserialize(input)?;

@@ -22,15 +22,12 @@ pub trait Step: Send + Sync {
 }
 
 /// Reports nothing.
-#[cfg(test)]
 pub struct Silent;
 
-#[cfg(test)]
 impl Step for Silent {
     fn advance(&self, _: u64) {}
 }
 
-#[cfg(test)]
 impl Progress for Silent {
     fn step(&self, _: &str, _: Option<u64>) -> Box<dyn Step> {
         Box::new(Self)

@@ -5,6 +5,7 @@ use anyhow::{Context, Result};
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use std::fs::File;
 use std::io::{ErrorKind, Write};
+use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
 /// A JSON format. `VERSION` goes up when an older sbx would misread it.
@@ -86,10 +87,21 @@ pub fn lock_folder(path: &Path, waiting: impl FnOnce()) -> Result<File> {
         if folder.try_lock().is_err() {
             waiting();
             folder.lock()?;
+            // Whoever had the lock may have moved the folder away. Work by its old path would make it anew.
+            if path.metadata()?.ino() != folder.metadata()?.ino() {
+                return Err(ErrorKind::NotFound.into());
+            }
         }
         Ok(folder)
     };
-    attempt().with_context(|| format!("cannot lock {}", path.display())).hint("keep sbx's folders on a local disk")
+    match attempt() {
+        Err(error) if error.kind() == ErrorKind::NotFound => {
+            Err(hinted(format!("{} was moved or removed meanwhile", path.display()), "run the command again"))
+        }
+        other => {
+            other.with_context(|| format!("cannot lock {}", path.display())).hint("keep sbx's folders on a local disk")
+        }
+    }
 }
 
 /// The same with a file of its own, for a folder that has other uses for its lock.

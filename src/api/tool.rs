@@ -90,7 +90,8 @@ impl Bench {
     fn clear_away(&self) -> Result<()> {
         // One that is still being made is left to its supervisor.
         let Some(made) = self.made.try_lock().ok().and_then(|mut made| made.take()) else { return Ok(()) };
-        self.offer.environment(&self.progress)?.remove_or_keep(&made.sandbox)?.map_or(Ok(()), Err)
+        let owner = made.owner.as_ref().context("the sandbox is not this process's own")?;
+        self.offer.environment(&self.progress)?.remove_or_keep(&made.sandbox, owner)?.map_or(Ok(()), Err)
     }
 }
 

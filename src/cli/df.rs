@@ -1,6 +1,6 @@
 use super::Ui;
 use crate::progress::Progress;
-use crate::sandbox::Environment;
+use crate::sandbox::{Environment, Item};
 use crate::size::Size;
 use anyhow::Result;
 
@@ -17,8 +17,8 @@ pub fn run(ui: &Ui, environment: &Environment<'_>, args: Args) -> Result<u8> {
     if args.json {
         return ui.json(&items).map(|()| 0);
     }
-    let total = |all: bool| {
-        Size(items.iter().filter(|item| all || item.reclaimable).map(|item| item.size_bytes).sum()).rounded()
+    let total = |counts: fn(&Item) -> bool| {
+        Size(items.iter().filter(|item| counts(item)).map(|item| item.size_bytes).sum()).rounded()
     };
     let rows = items.iter().map(|item| {
         [
@@ -29,6 +29,11 @@ pub fn run(ui: &Ui, environment: &Environment<'_>, args: Args) -> Result<u8> {
         ]
     });
     ui.table(["KIND", "NAME", "SIZE", "PRUNABLE"], rows)?;
-    ui.notice(&format!("{} in all, of which `sbx prune` would remove {}", total(true), total(false)));
+    ui.notice(&format!(
+        "{} in all, of which `sbx prune` would remove {}, and `sbx trash empty` {}",
+        total(|_| true),
+        total(|item| item.reclaimable),
+        total(|item| item.kind == "trash")
+    ));
     Ok(0)
 }

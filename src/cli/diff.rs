@@ -154,9 +154,14 @@ pub fn warn_if_full(ui: &Ui, changes: &Changes, name: &Name) {
 }
 
 pub fn run(ui: &Ui, environment: &Environment<'_>, args: Args) -> Result<u8> {
-    let sandbox = environment.store.get(&args.name)?;
+    let sandbox = environment.store.get_or_removed(&args.name)?;
     let (spec, is_brief, mut rows) = (sandbox.spec()?, args.stat || args.json, Vec::new());
-    if spec.clone.is_some() {
+    if spec.clone.is_some() && sandbox.is_removed() {
+        ui.notice(&format!(
+            "{} was removed, so its clone is not shown (`sbx trash ls`, `git branch -r`)",
+            sandbox.name
+        ));
+    } else if spec.clone.is_some() {
         environment.while_running(&sandbox, || {
             rows = clone_rows(&sandbox, &spec)?;
             let patch = if is_brief { Vec::new() } else { sandbox.clone_changes(&spec, &[])? };

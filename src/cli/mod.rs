@@ -42,6 +42,7 @@ mod stop;
 mod summary;
 mod template;
 mod terminal;
+mod trash;
 mod trust;
 mod tui;
 mod ui;
@@ -92,6 +93,7 @@ enum Command {
     Template(template::Args),
     #[command(alias = "remove")]
     Rm(rm::Args),
+    Trash(trash::Args),
     Diff(diff::Args),
     Apply(apply::Args),
     Undo(undo::Args),
@@ -174,6 +176,7 @@ fn dispatch(ui: &Ui, command: Command) -> Result<u8> {
         Command::Start(args) => start::run(ui, &environment()?, args),
         Command::Stop(args) => stop::run(ui, args),
         Command::Rm(args) => rm::run(ui, args),
+        Command::Trash(args) => trash::run(ui, args),
         Command::Diff(args) => diff::run(ui, &environment()?, args),
         Command::Apply(args) => apply::run(ui, args),
         Command::Undo(args) => undo::run(ui, args),
@@ -237,9 +240,15 @@ fn check_finished(sandbox: &Sandbox, forced: bool, hint: &str) -> Result<()> {
 
 /// Does `work` to each, and prints the names for which it succeeded. One failure does not stop the rest.
 fn for_each(ui: &Ui, names: &[Name], work: impl Fn(&Sandbox) -> Result<()>) -> Result<u8> {
-    let (store, mut status) = (store()?, 0);
+    let store = store()?;
+    Ok(for_each_name(ui, names, |name| work(&store.get(name)?)))
+}
+
+/// The same, for names that need not be of live sandboxes.
+fn for_each_name(ui: &Ui, names: &[Name], work: impl Fn(&Name) -> Result<()>) -> u8 {
+    let mut status = 0;
     for name in names {
-        match store.get(name).and_then(|sandbox| work(&sandbox)) {
+        match work(name) {
             Ok(()) => drop(ui.line(name)),
             Err(error) => {
                 ui.error(&error);
@@ -247,7 +256,7 @@ fn for_each(ui: &Ui, names: &[Name], work: impl Fn(&Sandbox) -> Result<()>) -> R
             }
         }
     }
-    Ok(status)
+    status
 }
 
 #[cfg(test)]

@@ -1,16 +1,16 @@
 use super::Ui;
 use crate::error::hinted;
 use crate::progress::Progress;
-use crate::sandbox::Environment;
+use crate::sandbox::{Environment, Keep};
 use anyhow::Result;
 
-/// Remove stopped sandboxes, and what nothing needs of the cache. A sandbox with work that cannot be saved stays
+/// Move stopped sandboxes to the trash, offer to empty that, and delete what killed commands left and what nothing needs of the cache. A sandbox with work that cannot be saved stays
 #[derive(clap::Args)]
 pub struct Args {
-    /// Leave the sandboxes alone
+    /// Leave the sandboxes and the trash alone
     #[arg(long)]
     cache: bool,
-    /// Do not ask
+    /// Do not ask. The trash is then not emptied
     #[arg(short, long, short_alias = 'y', alias = "yes")]
     force: bool,
 }
@@ -26,15 +26,23 @@ pub fn run(ui: &Ui, environment: &Environment<'_>, args: Args) -> Result<u8> {
                 "sbx prune --force, or sbx prune --cache",
             )
         };
-        if !ui.confirm(&format!("Remove {list}, with what was installed there?")).ok_or_else(unasked)? {
+        if !ui.confirm(&format!("Move {list} to the trash?")).ok_or_else(unasked)? {
             return Ok(1);
         }
     }
     let status = super::for_each(ui, &names, |sandbox| {
-        environment.save_work(sandbox)?;
         anyhow::ensure!(sandbox.state() == "stopped", "{} has been started meanwhile", sandbox.name);
-        environment.store.remove(sandbox)
+        Ok(environment.remove(sandbox, Keep::Everything)?)
     })?;
+    environment.store.clear_leftovers()?;
+    let trashed = environment.store.trashed()?;
+    if !trashed.is_empty() && !args.cache {
+        if !args.force && super::trash::confirm_emptying(ui, &trashed) == Some(true) {
+            environment.store.empty_trash(&trashed)?;
+        } else {
+            ui.notice(&format!("the trash has {} (`sbx trash empty`)", super::trash::contents(&trashed)));
+        }
+    }
     environment.prune_cache()?.iter().try_for_each(|item| ui.line(&item.name))?;
     Ok(status)
 }

@@ -1,9 +1,9 @@
 use super::{Ui, parse};
 use crate::progress::Progress;
-use crate::sandbox::{Environment, Name};
+use crate::sandbox::{Environment, Keep, Name};
 use anyhow::Result;
 
-/// Remove sandboxes, with what was installed in them. Shared folders stay, and a clone's work is fetched first
+/// Move sandboxes to the trash. Shared folders stay, and a clone's work is fetched first
 #[derive(clap::Args)]
 pub struct Args {
     /// The sandboxes
@@ -12,26 +12,37 @@ pub struct Args {
     /// Remove every sandbox
     #[arg(long)]
     all: bool,
-    /// Remove even if a command is attached, a detached run has not ended or changes are held, without saving a clone's work, and without asking
+    /// Remove even if a command is attached, a detached run has not ended or changes are held, without fetching a clone's work, and without asking
     #[arg(short, long)]
     force: bool,
+    /// Keep nothing: no disk, no old copies of your files, no held changes and no work of a clone. It also takes a name or an id from the trash
+    #[arg(long)]
+    purge: bool,
 }
 
 pub fn run(ui: &Ui, args: Args) -> Result<u8> {
     let store = super::store()?;
     let names = if args.all { store.list()?.into_iter().map(|sandbox| sandbox.name).collect() } else { args.names };
+    let fate = if args.purge { ", and keep nothing of them" } else { "" };
     if args.all
         && !args.force
         && !names.is_empty()
-        && ui.confirm(&format!("Remove all {} sandboxes?", names.len())) == Some(false)
+        && ui.confirm(&format!("Remove all {} sandboxes{fate}?", names.len())) == Some(false)
     {
         return Ok(1);
     }
-    super::for_each(ui, &names, |sandbox| {
-        super::check_finished(sandbox, args.force, &format!("sbx rm -f {}", sandbox.name))?;
-        if !args.force {
-            Environment::load(ui)?.save_work(sandbox)?;
+    let (keep, flags) = if args.purge { (Keep::Nothing, "-f --purge") } else { (Keep::Everything, "-f") };
+    let remove = |name: &Name| {
+        if args.purge && !args.all && store.find(name).is_none() {
+            return store.purge_trashed(name);
         }
-        store.remove(sandbox)
-    })
+        let sandbox = store.get(name)?;
+        super::check_finished(&sandbox, args.force, &format!("sbx rm {flags} {name}"))?;
+        let _step = ui.wait(&format!("Removing {name}"));
+        if args.force || args.purge {
+            return store.remove_unsaved(&sandbox, keep, ui);
+        }
+        Ok(Environment::load(ui)?.remove(&sandbox, keep)?)
+    };
+    Ok(super::for_each_name(ui, &names, remove))
 }

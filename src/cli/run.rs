@@ -51,8 +51,8 @@ pub fn run(ui: &Ui, environment: &Environment<'_>, args: Args) -> Result<u8> {
         terminal::attach(environment, &sandbox, command, if has_terminal { Input::Terminal } else { Input::IfPiped });
     // The command's own status matters more than a report about it.
     let _ = summary::show(ui, environment, &sandbox, &spec, &started, owner.is_some());
-    if owner.is_some()
-        && let Some(reason) = environment.remove_or_keep(&sandbox)?
+    if let Some(owner) = &owner
+        && let Some(reason) = environment.remove_or_keep(&sandbox, owner)?
     {
         let crate::error::Report { message, hint } = (&reason).into();
         ui.notice(&format!("not removed: {message}; {}", hint.unwrap_or_default()));

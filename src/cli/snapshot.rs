@@ -14,11 +14,11 @@ pub struct Args {
 enum Command {
     /// Save a sandbox's disk and memory. It goes on running
     Save(Pair),
-    /// Take a sandbox back to one of its snapshots. A clone's work is fetched first
+    /// Take a sandbox back to one of its snapshots. A clone's work is fetched first, and the disk that is replaced goes to the trash
     Restore {
         #[command(flatten)]
         pair: Pair,
-        /// Restore even if a command is attached or a detached run has not ended, without saving a clone's work, and without asking
+        /// Restore even if a command is attached or a detached run has not ended, without fetching a clone's work, and without asking
         #[arg(short, long)]
         force: bool,
     },
@@ -45,14 +45,12 @@ pub fn run(ui: &Ui, environment: &Environment<'_>, args: Args) -> Result<u8> {
             let (sandbox, saved) = (environment.store.get(&name)?, environment.snapshots().get(&snapshot)?);
             super::check_finished(&sandbox, force, &format!("sbx snapshot restore -f {name} {snapshot}"))?;
             if !force
-                && ui.confirm(&format!("Drop all that {name} has done on its own disk since {snapshot}?"))
+                && ui.confirm(&format!("Move all that {name} has done on its own disk since {snapshot} to the trash?"))
                     == Some(false)
             {
                 return Ok(1);
-            } else if !force && sandbox.spec()?.clone.is_some() {
-                environment.save_work(&sandbox)?;
             }
-            environment.roll_back(&sandbox, &saved).and_then(|()| ui.line(name))?;
+            environment.roll_back(&sandbox, &saved, force).and_then(|()| ui.line(name))?;
         }
         Command::Shelf(command) => shelf::run(ui, environment, &environment.snapshots(), command)?,
     }

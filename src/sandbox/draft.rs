@@ -5,7 +5,7 @@ use crate::stored;
 use anyhow::Result;
 use rustix::fs::{CWD, RenameFlags, renameat_with};
 use std::fs::{self, File};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 /// It is deleted when it is dropped, or by a later command if this one is killed.
 pub struct Draft {
@@ -42,14 +42,10 @@ impl Drop for Draft {
     }
 }
 
-pub(super) fn sweep(drafts: &Path) -> Option<()> {
-    let is_free = |path: &Path| File::open(path).ok().filter(|folder| folder.try_lock().is_ok());
-    let abandoned = {
-        let _lock = is_free(drafts)?;
-        Vec::from_iter(
-            drafts.read_dir().ok()?.flatten().map(|entry| entry.path()).filter(|path| is_free(path).is_some()),
-        )
-    };
-    abandoned.iter().for_each(|path| drop(fs::remove_dir_all(path)));
-    Some(())
+/// The drafts of commands that were killed.
+pub(super) fn abandoned(drafts: &Path) -> Vec<PathBuf> {
+    let lock = |path: &Path| File::open(path).ok().filter(|folder| folder.try_lock().is_ok());
+    let Some(_against_new_ones) = lock(drafts) else { return Vec::new() };
+    let all = drafts.read_dir().into_iter().flatten().flatten().map(|entry| entry.path());
+    all.filter(|path| lock(path).is_some()).collect()
 }

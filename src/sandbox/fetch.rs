@@ -1,14 +1,14 @@
-//! Brings a clone's work back, and sees to it that removing a sandbox loses none.
+//! Brings a clone's work back.
 
 use super::cloning::{Cloning, Part};
 use super::transfer::MAX_DATA;
 use super::{Environment, Sandbox, Urgency};
-use crate::error::{causes, hinted};
+use crate::error::hinted;
 use crate::stored::{self, Format};
 use crate::workspace::clone::{Repository, Tip};
 use anyhow::Result;
 use serde::{Deserialize, Serialize};
-use std::collections::BTreeSet;
+use std::collections::{BTreeSet, HashSet};
 use std::io::BufReader;
 use std::path::PathBuf;
 
@@ -27,7 +27,7 @@ pub enum Fetch {
     Branches,
     /// The same, but the top repository's refs are left for `git fetch` to set.
     ForGit,
-    /// All that the host lacks, stashes and uncommitted files too.
+    /// All that no lasting ref of the host's reaches, stashes and uncommitted files too.
     Everything,
 }
 
@@ -39,7 +39,7 @@ pub struct Brought {
 }
 
 impl Sandbox {
-    pub(super) fn fetched_path(&self) -> PathBuf {
+    fn fetched_path(&self) -> PathBuf {
         self.folder.join("fetched.json")
     }
 
@@ -54,6 +54,10 @@ impl Sandbox {
             &part.guest,
             &[],
         )?)?;
+        repository.clear_abandoned_quarantines();
+        let ids = tips.iter().map(|(_, id)| *id);
+        // That the host has a commit does not make it safe: git deletes what no ref reaches.
+        let unreached = if what == Fetch::Everything { repository.unreached(ids, &[])? } else { HashSet::new() };
         let lacking: Vec<Tip> = tips.iter().filter(|(_, id)| !repository.has_commit(*id)).cloned().collect();
         if !lacking.is_empty() {
             let haves = repository.haves(&remote)?.into_iter().chain(
@@ -61,15 +65,24 @@ impl Sandbox {
             );
             let list: String =
                 lacking.iter().map(|(_, id)| format!("{id}\n")).chain(haves.map(|id| format!("{id} ^\n"))).collect();
-            repository.import(&mut BufReader::new(self.git("pack", &part.guest, &[], list.as_bytes(), MAX_DATA)?))?;
+            // These come first, since a fetch that finds the commits here asks for nothing more.
             repository.import_large_files(self.git("large_files", &part.guest, &[], b"", MAX_DATA)?)?;
+            repository.import(&mut BufReader::new(self.git("pack", &part.guest, &[], list.as_bytes(), MAX_DATA)?))?;
         }
         let mut fetched = self.fetched()?;
         if what == Fetch::Everything {
-            // One whose objects came, but whose ref was never set, is not safe yet.
-            tips.retain(|tip| lacking.contains(tip) || fetched.commits.contains(&tip.1.to_string()));
+            tips.retain(|(_, id)| unreached.contains(id) || fetched.commits.contains(&id.to_string()));
         }
-        let moved = if sets_refs { repository.set_tips(&remote, &tips)? } else { Vec::new() };
+        let moved = if sets_refs {
+            repository.set_tips(&remote, &tips)?
+        } else {
+            repository.keep_all_but(&remote, &tips)?;
+            Vec::new()
+        };
+        if what == Fetch::Everything && !unreached.is_empty() {
+            // The guest's copy is about to go.
+            repository.sync()?;
+        }
         fetched.commits.extend(tips.iter().map(|(_, id)| id.to_string()));
         fetched.save(&self.fetched_path())?;
         Ok(Brought { tips, moved })
@@ -83,8 +96,11 @@ impl Sandbox {
         Ok(tips.into_iter().filter(|(_, id)| !fetched.contains(&id.to_string())).map(|(name, _)| name).collect())
     }
 
-    pub(super) fn has_held_changes(&self) -> Result<bool> {
-        Ok(self.changes()?.list(crate::workspace::changes::Runs::Current)?.iter().any(|change| change.held))
+    /// For a clone from the network: the name of some work of any kind that is nowhere else.
+    pub(super) fn unfetched_work(&self, cloning: &Cloning) -> Result<Option<String>> {
+        let fetched = self.fetched()?.commits;
+        let tips = Repository::parse_tips(&self.git_text("unpublished", &cloning.top, &[])?)?;
+        Ok(tips.into_iter().find(|(_, id)| !fetched.contains(&id.to_string())).map(|(name, _)| name))
     }
 }
 
@@ -106,61 +122,24 @@ impl Environment<'_> {
         };
         let cloning = sandbox.spec()?.clone.ok_or_else(direct)?;
         let parts = if cloning.address().is_some() { vec![here(&cloning)?] } else { cloning.parts().into() };
-        self.while_running(sandbox, || {
-            let (_lock, _step) = (stored::lock_folder(&sandbox.folder, || ())?, self.progress.wait("Fetching"));
-            if !sandbox.fetched_path().exists() {
-                parts.iter().try_for_each(|part| Repository::open(&part.host)?.keep_leftovers(&sandbox.remote()))?;
-            }
-            let mut brought = sandbox.fetch_part(&parts[0], what, what != Fetch::ForGit)?;
-            for part in &parts[1..] {
-                let moved = sandbox.fetch_part(part, what, true)?.moved;
-                brought.moved.extend(moved.into_iter().map(|name| format!("{name} in {}", part.host.display())));
-            }
-            Ok(brought)
-        })
+        self.while_running(sandbox, || self.fetch_parts(sandbox, &parts, what))
     }
 
-    /// Saves what only the sandbox has, or says why it must not be removed.
-    pub fn save_work(&self, sandbox: &Sandbox) -> Result<()> {
-        let name = &sandbox.name;
-        let refuse = |why: String, how: String| hinted(why, format!("{how}; or drop it all with `sbx rm -f {name}`"));
-        let unsure = |error: anyhow::Error| {
-            refuse(format!("cannot save the work in {name}: {}", causes(&error)), "fix that".into())
-        };
-        if sandbox.has_held_changes().map_err(unsure)? {
-            return Err(refuse(
-                format!("{name} has held changes"),
-                format!("look with `sbx diff {name}`, then `sbx apply {name}`"),
-            ));
-        }
-        let Some(cloning) = sandbox.spec()?.clone.filter(|_| sandbox.cloned_mark().exists()) else { return Ok(()) };
-        if cloning.address().is_none() {
-            let moved = self.fetch(sandbox, Fetch::Everything).map_err(unsure)?.moved;
-            moved.iter().for_each(|saved| self.progress.notice(&format!("saved as {saved}")));
-            return Ok(());
-        }
-        let tips = self
-            .while_running(sandbox, || Repository::parse_tips(&sandbox.git_text("unpublished", &cloning.top, &[])?))
-            .map_err(unsure)?;
-        let fetched = sandbox.fetched()?;
-        match tips.iter().find(|(_, id)| !fetched.commits.contains(&id.to_string())) {
-            Some((work, _)) => Err(refuse(
-                format!("{name} has work that is nowhere else ({work})"),
-                format!("commit it, and run `sbx fetch {name}` in a repository"),
-            )),
-            None => Ok(()),
-        }
+    /// From a running clone of a folder. Returns the refs that it set.
+    pub(super) fn fetch_all_work(&self, sandbox: &Sandbox, cloning: &Cloning) -> Result<Vec<String>> {
+        Ok(self.fetch_parts(sandbox, cloning.parts(), Fetch::Everything)?.moved)
     }
 
-    /// Removes an ephemeral sandbox. If that would lose work, it is stopped and kept instead, and the reason is returned.
-    pub fn remove_or_keep(&self, sandbox: &Sandbox) -> Result<Option<anyhow::Error>> {
-        if !sandbox.folder.exists() {
-            return Ok(None);
+    fn fetch_parts(&self, sandbox: &Sandbox, parts: &[Part], what: Fetch) -> Result<Brought> {
+        let Some((top, submodules)) = parts.split_first() else { return Ok(Brought::default()) };
+        let _lock = stored::lock_folder(&sandbox.folder, || ())?;
+        let _step = self.progress.wait("Fetching");
+        let mut brought = sandbox.fetch_part(top, what, what != Fetch::ForGit)?;
+        for part in submodules {
+            let moved = sandbox.fetch_part(part, what, true)?.moved;
+            brought.moved.extend(moved.into_iter().map(|name| format!("{name} in {}", part.host.display())));
         }
-        match self.save_work(sandbox) {
-            Ok(()) => self.store.remove(sandbox).map(|()| None),
-            Err(reason) => sandbox.keep().and_then(|()| sandbox.stop(Urgency::Gently)).map(|()| Some(reason)),
-        }
+        Ok(brought)
     }
 }
 

@@ -48,8 +48,12 @@ pub(super) fn copy_tree(from: &Path, to: &Path, may_link: bool) -> std::io::Resu
 impl Sandbox {
     /// While its guest does not run.
     pub(super) fn copy_files(&self, target: &Self) -> Result<()> {
-        self.image().link_into(&target.image(), &self.image().layer())?;
         sparse::copy(&if self.unused_mark().exists() { self.image().blank() } else { self.disk() }, &target.disk())?;
+        self.copy_all_but_disk(target)
+    }
+
+    pub(super) fn copy_all_but_disk(&self, target: &Self) -> Result<()> {
+        self.image().link_into(&target.image(), &self.image().layer())?;
         for name in COPIED {
             copy_tree(&self.folder.join(name), &target.folder.join(name), false)
                 .with_context(|| format!("cannot copy {name}"))?;

@@ -21,6 +21,8 @@ const LEAST_ROOM: u64 = 16 << 20;
 pub enum Command {
     /// It ends with its client.
     Tied(Exec),
+    /// The same, for a script of sbx's own that makes no work, and so may run while the sandbox is being removed.
+    Own(Exec),
     Job(Exec, Manner),
     Running(u32),
 }
@@ -106,8 +108,10 @@ impl Sandbox {
 
     /// Starts a command or joins one, and returns the connection that carries its frames.
     pub async fn exec(&self, command: Command) -> Result<UnixStream> {
+        // A removal thus either refuses the command, or finds it in the guest and ends it before it saves.
+        let _admitted = if matches!(command, Command::Own(_)) { None } else { Some(self.hold_off_removal()?) };
         let call = match command {
-            Command::Tied(exec) => Call::Exec(exec),
+            Command::Tied(exec) | Command::Own(exec) => Call::Exec(exec),
             Command::Job(exec, manner) => Call::Launch(exec, manner),
             Command::Running(job) => Call::Attach(job),
         };

@@ -24,6 +24,7 @@ pub mod jobs;
 mod launch;
 mod layers;
 mod lease;
+mod leftovers;
 mod lifecycle;
 mod limits;
 mod live;
@@ -42,6 +43,7 @@ mod ports;
 mod prepare;
 pub mod process;
 mod provision;
+mod removal;
 mod restore;
 mod setup;
 mod sharing;
@@ -58,6 +60,7 @@ mod store;
 pub mod supervisor;
 mod template;
 mod transfer;
+mod trash;
 mod watched;
 mod wishes;
 
@@ -71,10 +74,13 @@ pub use lifecycle::{Command, Urgency};
 pub use limits::{Limit, Limits, Usage, check_disk_size};
 pub use name::Name;
 pub use obtain::Obtained;
+pub use removal::{Keep, RemoveError};
 pub use shelf::Shelf;
+pub use space::Item;
 pub use spec::Spec;
 pub use stacking::{KitWishes, check_arguments};
 pub use store::{Sandbox, Store};
+pub use trash::TrashEntry;
 pub use wishes::{GuardWishes, Wishes, wished_rules};
 
 /// Runs `work` on this thread, which is thus the parent of any process that it starts.

@@ -1,9 +1,9 @@
 //! Saves a sandbox as it is, and takes it back there.
 
-use super::{Environment, Name, Sandbox, Urgency};
+use super::{Environment, Keep, Name, Sandbox, Urgency};
 use crate::audit::{Event, Kind};
 use crate::error::hinted;
-use crate::workspace::clone::Repository;
+use crate::image::sparse;
 use anyhow::Result;
 use std::fs;
 
@@ -18,7 +18,8 @@ impl Environment<'_> {
     }
 
     /// Its disk and its programs go back. Its rules, its secrets and the record of its changes to the host stay as they are.
-    pub fn roll_back(&self, sandbox: &Sandbox, snapshot: &Sandbox) -> Result<()> {
+    /// The disk that it had goes to the trash, and a clone's work is fetched first, unless that is `forced`.
+    pub fn roll_back(&self, sandbox: &Sandbox, snapshot: &Sandbox, forced: bool) -> Result<()> {
         let (name, spec) = (&sandbox.name, sandbox.spec()?);
         if snapshot.spec()?.id != spec.id {
             return Err(hinted(
@@ -26,22 +27,24 @@ impl Environment<'_> {
                 format!("sbx create --from {}", snapshot.name),
             ));
         }
-        // The next fetch would move its branches back, and away from the work that is being dropped.
-        for part in spec.clone.iter().flat_map(|cloning| cloning.parts()).filter(|_| sandbox.fetched_path().exists()) {
-            Repository::open(&part.host)?.keep_leftovers(&sandbox.remote())?;
-            self.progress.notice(&format!(
-                "what was fetched so far also stays under refs/sbx/{}/ in {}",
-                sandbox.remote(),
-                part.host.display()
-            ));
-        }
         let draft = self.copy_of(snapshot, name, true)?;
-        let (copy, disk) = (&draft.sandbox, super::machine::open(&draft.sandbox.disk(), false)?);
-        // Whoever starts it meanwhile waits for one of the two disks.
-        disk.lock()?;
-        let old_disk = super::machine::open(&sandbox.disk(), false)?;
-        while sandbox.stop(Urgency::Now).map(|()| old_disk.try_lock().is_err())? {
-            std::thread::sleep(std::time::Duration::from_millis(10));
+        let copy = &draft.sandbox;
+        let force = format!("sbx snapshot restore -f {name} {}", snapshot.name);
+        let saved = if forced { None } else { self.save_clone(sandbox, &force)? };
+        let lock = match saved {
+            Some(lock) => lock,
+            None => {
+                sandbox.seize(Urgency::Gently)?.ok_or_else(|| hinted(format!("{name} was removed"), "sbx trash ls"))?
+            }
+        };
+        sandbox.release_disk(&lock, Urgency::Gently)?;
+        // A command that makes a copy meanwhile waits for one of the two disks.
+        let disks = [super::machine::open(&sandbox.disk(), false)?, super::machine::open(&copy.disk(), false)?];
+        for disk in &disks {
+            disk.lock()?;
+        }
+        if !sandbox.unused_mark().exists() {
+            self.trash_disk(sandbox)?;
         }
         // In this order, a crash leaves no memory beside a disk that it does not fit.
         sandbox.memory().discard()?;
@@ -50,7 +53,7 @@ impl Environment<'_> {
             fs::rename(copy.folder.join(part), sandbox.folder.join(part))?;
             super::memory::sync_parent(&sandbox.disk())?;
         }
-        drop((disk, old_disk));
+        drop((disks, lock));
         self.store.note(name, Event::new(Kind::Lifecycle, "restore").with("snapshot", &snapshot.name));
         if spec.clone.is_none() {
             self.progress.notice(&format!(
@@ -58,5 +61,22 @@ impl Environment<'_> {
             ));
         }
         if sandbox.is_paused() { self.start(sandbox) } else { Ok(()) }
+    }
+
+    /// Puts its disk in the trash, with all that it takes to run. It has both names until the sandbox gets another disk.
+    fn trash_disk(&self, sandbox: &Sandbox) -> Result<()> {
+        let draft = self.store.draft(&sandbox.name)?;
+        let old = &draft.sandbox;
+        sandbox.copy_all_but_disk(old)?;
+        if fs::hard_link(sandbox.disk(), old.disk()).is_err() {
+            sparse::copy(&sandbox.disk(), &old.disk())?;
+        }
+        // As in a removed sandbox, this has a sweep take the secrets out if this command is killed.
+        fs::write(old.removal_lock_path(), "")?;
+        rustix::fs::syncfs(fs::File::open(&old.folder)?)?;
+        let trash = self.store.trash()?;
+        let entry = trash.take_in(&sandbox.name, &old.folder)?;
+        super::memory::sync_parent(&entry.sandbox.folder)?;
+        trash.settle(&entry, Keep::Everything, self.progress)
     }
 }

@@ -14,7 +14,7 @@ use std::path::{Path, PathBuf};
 
 #[derive(Serialize)]
 pub struct Item {
-    /// `cache`, `template`, `snapshot` or `sandbox`.
+    /// `cache`, `template`, `snapshot`, `sandbox`, `trash`, or `leftover` for what a killed command left.
     pub kind: &'static str,
     pub name: String,
     /// A file that several have counts for the first.
@@ -38,25 +38,29 @@ fn size_of(path: &Path, seen: &mut HashSet<(u64, u64)>) -> u64 {
     inside + if found.nlink() == 1 || seen.insert((found.dev(), found.ino())) { found.blocks() * 512 } else { 0 }
 }
 
+pub(super) fn size_of_tree(path: &Path) -> u64 {
+    size_of(path, &mut HashSet::new())
+}
+
 impl Sandbox {
     /// What the guest has written to its disk.
     pub fn disk_used(&self) -> u64 {
-        size_of(&self.disk(), &mut HashSet::new())
+        size_of_tree(&self.disk())
     }
 
     /// Its image aside.
     pub fn size(&self) -> u64 {
-        let mut seen = HashSet::new();
-        size_of(&self.folder, &mut seen).saturating_sub(size_of(&self.image().0, &mut HashSet::new()))
+        size_of_tree(&self.folder).saturating_sub(size_of_tree(&self.image().0))
     }
 }
 
 impl Environment<'_> {
-    fn kept(&self) -> Result<[(&'static str, Vec<Sandbox>); 3]> {
+    fn kept(&self) -> Result<[(&'static str, Vec<Sandbox>); 4]> {
         Ok([
             ("template", self.templates().list()?),
             ("snapshot", self.snapshots().list()?),
             ("sandbox", self.store.list()?),
+            ("trash", self.store.trashed()?.into_iter().map(|entry| entry.sandbox).collect()),
         ])
     }
 
@@ -105,19 +109,44 @@ impl Environment<'_> {
     }
 
     pub fn space(&self) -> Result<Vec<Item>> {
-        let cached = self.cache_entries()?.into_iter().map(|(path, is_needed)| ("cache", path, !is_needed));
-        let kept = self.kept()?.into_iter().flat_map(|(kind, all)| {
-            all.into_iter().map(move |item| (kind, item.folder.clone(), kind == "sandbox" && item.state() == "stopped"))
-        });
         let mut seen = HashSet::new();
-        let item = |(kind, path, reclaimable): (_, PathBuf, _)| Item {
-            kind,
+        let mut items = self.cached(&mut seen)?;
+        for (kind, all) in self.kept()? {
+            for sandbox in all {
+                items.push(Item {
+                    kind,
+                    name: sandbox.name.to_string(),
+                    size_bytes: size_of(&sandbox.folder, &mut seen),
+                    reclaimable: kind == "sandbox" && sandbox.state() == "stopped",
+                    path: sandbox.folder,
+                });
+            }
+        }
+        for path in self.store.leftovers()? {
+            // One in a sandbox's folder has counted for that.
+            if !items.iter().any(|item| path.starts_with(&item.path)) {
+                let name = path.to_string_lossy().into();
+                items.push(Item {
+                    kind: "leftover",
+                    name,
+                    size_bytes: size_of(&path, &mut seen),
+                    reclaimable: true,
+                    path,
+                });
+            }
+        }
+        Ok(items)
+    }
+
+    fn cached(&self, seen: &mut HashSet<(u64, u64)>) -> Result<Vec<Item>> {
+        let item = |(path, is_needed): (PathBuf, bool)| Item {
+            kind: "cache",
             name: path.file_name().unwrap_or_default().to_string_lossy().into(),
-            size_bytes: size_of(&path, &mut seen),
-            reclaimable,
+            size_bytes: size_of(&path, seen),
+            reclaimable: !is_needed,
             path,
         };
-        Ok(cached.chain(kept).map(item).collect())
+        Ok(self.cache_entries()?.into_iter().map(item).collect())
     }
 
     /// Returns what it removed.
@@ -128,7 +157,7 @@ impl Environment<'_> {
             crate::stored::lock_file(&self.home.cache.join("boot.lock"))?,
             self.store.lock()?,
         );
-        let unused = Vec::from_iter(self.space()?.into_iter().filter(|item| item.kind == "cache" && item.reclaimable));
+        let unused = Vec::from_iter(self.cached(&mut HashSet::new())?.into_iter().filter(|item| item.reclaimable));
         for item in &unused {
             // Under this name, no command takes what is left of it for whole.
             let gone = self.home.cache.join("unfinished");

@@ -2,7 +2,7 @@
 
 use super::memory::Memory;
 use super::{Name, Spec};
-use crate::audit::{self, Event, Kind};
+use crate::audit::{self, Event};
 use crate::error::hinted;
 use crate::home::{self, Home};
 use crate::image::Base;
@@ -14,8 +14,7 @@ use std::fs::{self, File};
 use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 
-const UNFINISHED: &str = ".new";
-const REMOVED: &str = ".removed-";
+pub(super) const UNFINISHED: &str = ".new";
 /// The network logs of this many removed sandboxes are kept.
 const KEPT_LOGS: usize = 50;
 
@@ -92,14 +91,9 @@ impl Sandbox {
     }
 
     /// Takes its remote out of the repository that it was cloned from, if that is still there.
-    fn unlink(&self) -> Option<()> {
+    pub(super) fn unlink(&self) -> Option<()> {
         let spec = self.spec().ok().filter(|_| self.cloned_mark().exists())?;
         Repository::open(&spec.clone?.parts().first()?.host).ok()?.set_remote(&self.remote(), None).ok()
-    }
-
-    fn is_abandoned(&self) -> bool {
-        let is_ownerless = File::open(self.owner_path()).is_ok_and(|owner| owner.try_lock_shared().is_ok());
-        (is_ownerless && self.state() == "stopped") || (self.has_expired() && !self.is_running())
     }
 }
 
@@ -107,6 +101,8 @@ pub struct Store {
     pub(super) folder: PathBuf,
     logs: PathBuf,
     pub(super) drafts: PathBuf,
+    pub(super) trash_folder: PathBuf,
+    pub(super) home: Home,
     pub audit: audit::Log,
 }
 
@@ -132,6 +128,8 @@ impl Store {
             folder: home.state.join("sandboxes"),
             logs: home.state.join("logs"),
             drafts: home.state.join("drafts"),
+            trash_folder: home.state.join(super::trash::FOLDER),
+            home: home.clone(),
             audit: audit::Log::new(home),
         }
     }
@@ -149,6 +147,9 @@ impl Store {
     pub fn get(&self, name: &Name) -> Result<Sandbox> {
         self.find(name).ok_or_else(|| {
             let all = self.list().unwrap_or_default();
+            if self.find_trashed(name).is_ok_and(|entry| entry.is_some()) {
+                return hinted(format!("there is no sandbox named {name}: it was removed"), "sbx trash ls");
+            }
             let meant = crate::text::near_miss(name.as_str(), all.iter().map(|sandbox| sandbox.name.as_str()));
             hinted(format!("there is no sandbox named {name}"), meant.unwrap_or("sbx ls"))
         })
@@ -174,45 +175,7 @@ impl Store {
         Ok(Locked { store: self, _lock: stored::lock_folder(&self.folder, || ())? })
     }
 
-    /// Ends its processes, and deletes it.
-    pub fn remove(&self, sandbox: &Sandbox) -> Result<()> {
-        sandbox.stop(super::Urgency::Now)?;
-        let gone =
-            Sandbox { folder: self.folder.join(format!("{REMOVED}{}", crate::random::hex::<4>()?)), ..sandbox.clone() };
-        match fs::rename(&sandbox.folder, &gone.folder) {
-            Err(error) if error.kind() == ErrorKind::NotFound => return Ok(()),
-            other => other.with_context(|| format!("cannot remove {}", sandbox.folder.display()))?,
-        }
-        // Another command may have started it again meanwhile.
-        gone.stop(super::Urgency::Now)?;
-        self.note(&gone.name, Event::new(Kind::Lifecycle, "remove"));
-        let _ = (self.keep_log(&gone), gone.unlink(), crate::secret::Store::forget(&gone.folder));
-        match fs::remove_dir_all(&gone.folder) {
-            Err(error) if gone.folder.exists() => {
-                Err(error).with_context(|| format!("cannot delete {}", gone.folder.display()))
-            }
-            _ => Ok(()),
-        }
-    }
-
-    /// Clears up after commands that were killed, and leases that have run out. A failure here must not stop the command at hand.
-    pub fn sweep(&self) {
-        super::draft::sweep(&self.drafts);
-        for sandbox in self.list().unwrap_or_default().iter().filter(|sandbox| sandbox.is_abandoned()) {
-            let may_have_work = sandbox.cloned_mark().exists() || sandbox.has_held_changes().unwrap_or(false);
-            let _ = if may_have_work { sandbox.keep() } else { self.remove(sandbox) };
-        }
-        for name in entries(&self.folder).unwrap_or_default().iter().filter(|name| name.starts_with(REMOVED)) {
-            let folder = self.folder.join(name);
-            let changed = folder.metadata().map(|found| std::os::unix::fs::MetadataExt::ctime(&found));
-            // The command that renamed it may still be at work.
-            if changed.is_ok_and(|changed| time::OffsetDateTime::now_utc().unix_timestamp() - changed > 60) {
-                let _ = fs::remove_dir_all(folder);
-            }
-        }
-    }
-
-    fn keep_log(&self, gone: &Sandbox) -> Result<()> {
+    pub(super) fn keep_log(&self, gone: &Sandbox) -> Result<()> {
         home::create_private(&self.logs)?;
         fs::rename(gone.log_path(), self.logs.join(format!("{}.json", gone.name)))?;
         let mut logs: Vec<PathBuf> = entries(&self.logs)?.iter().map(|name| self.logs.join(name)).collect();

@@ -1,7 +1,7 @@
 //! Runs a command in a sandbox for what it reads and writes, with no terminal.
 
 use super::guest::Feeder;
-use super::{Sandbox, block_on};
+use super::{Command, Sandbox, block_on};
 use crate::protocol::Exec;
 use crate::protocol::frame::Frame;
 use anyhow::{Result, bail, ensure};
@@ -20,9 +20,13 @@ impl Sandbox {
     }
 
     pub fn capture_exec(&self, exec: Exec, input: impl Read, limit: u64) -> Result<File> {
+        self.capture_command(Command::Tied(exec), input, limit)
+    }
+
+    pub(super) fn capture_command(&self, command: Command, input: impl Read, limit: u64) -> Result<File> {
         let (mut output, mut errors, mut total) = (tempfile::tempfile_in(&self.folder)?, Vec::new(), 0);
         block_on(async {
-            let (mut connection, mut feeder) = (self.exec(super::Command::Tied(exec)).await?, Feeder::new(input));
+            let (mut connection, mut feeder) = (self.exec(command).await?, Feeder::new(input));
             loop {
                 feeder.top_up(&mut connection).await?;
                 match Frame::read(&mut connection).await.map_err(|_| self.interrupted())? {
@@ -45,11 +49,9 @@ impl Sandbox {
 
     /// Calls a function of the guest's git script, for the repository at `top`.
     pub(super) fn git(&self, function: &str, top: &str, arguments: &[&str], input: &[u8], limit: u64) -> Result<File> {
-        self.capture(
-            &[&["bash", "-c", crate::workspace::clone::SCRIPT, "sbx", function, top], arguments].concat(),
-            input,
-            limit,
-        )
+        let words = [&["bash", "-c", crate::workspace::clone::SCRIPT, "sbx", function, top], arguments].concat();
+        let command = words.iter().map(ToString::to_string).collect();
+        self.capture_command(Command::Own(Exec { command, folder: Some("/".into()), ..Exec::default() }), input, limit)
     }
 
     pub(super) fn git_text(&self, function: &str, top: &str, arguments: &[&str]) -> Result<Vec<u8>> {

@@ -120,6 +120,13 @@ impl<'a> Stage<'a> {
 
 impl Drop for Stage<'_> {
     fn drop(&mut self) {
-        self.sandboxes.iter().for_each(|it| drop(self.environment.store.remove(&it.sandbox)));
+        for it in &self.sandboxes {
+            // A later sweep removes one that stays.
+            let _ = self.environment.store.remove_unsaved(
+                &it.sandbox,
+                crate::sandbox::Keep::Nothing,
+                &crate::progress::Silent,
+            );
+        }
     }
 }

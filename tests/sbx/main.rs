@@ -37,6 +37,7 @@ mod secrets;
 mod selftest;
 mod services;
 mod terminal;
+mod trash;
 mod unattended;
 mod undo;
 mod visibility;

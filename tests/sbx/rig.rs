@@ -233,6 +233,6 @@ impl Rig {
 impl Drop for Rig {
     fn drop(&mut self) {
         self.workspace = self.root.clone();
-        self.line("rm --all --force");
+        self.line("rm --all --force --purge");
     }
 }

@@ -128,6 +128,11 @@ fn a_snapshot_goes_back_holds_no_key_and_is_refused_if_damaged() {
     }
     assert_eq!(rig.host("git log --all --format=%s | grep -cx -e one -e two"), "2\n");
     rig.sh("test ! -e ~/later").ok();
+    assert_eq!(crate::trash::listing(&rig), ["box true", "box true", "first-1 true"]);
+    let replaced = rig.json("trash ls")[1]["id"].clone();
+    assert_eq!(rig.line(&format!("trash restore {}", replaced.as_str().unwrap())).ok(), "box-2\n");
+    rig.line("exec box-2 test -e /home/agent/later").ok();
+    rig.line("rm --purge box-2").ok();
     counts_past(&rig, "box", count(&rig, "box"));
 
     std::fs::File::options().write(true).open(snapshot.join("memory/ram")).unwrap().set_len(1 << 20).unwrap();

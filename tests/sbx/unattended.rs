@@ -70,6 +70,10 @@ fn work_goes_on_without_a_terminal_and_an_idle_sandbox_pauses() {
     assert_eq!(rig.line("prune -f").ok(), "box\n");
     assert_eq!(rig.line("ls -q").ok(), "spared\n");
     assert!(rig.workspace.join("go").exists());
+    rig.line("trash empty").fails(1, &["no terminal", "--yes"]);
+    assert_eq!(crate::trash::listing(&rig), ["box true"]);
+    rig.line("trash empty -y").ok();
+    assert_eq!(crate::trash::listing(&rig), [""; 0]);
 }
 
 #[test]

@@ -62,7 +62,7 @@ fn a_musl_image_is_paused_made_a_template_and_updated() {
     rig.line(&format!("prepare --update --image {image}")).ok();
     assert_eq!((run(&format!("--image {image}")), rig.sh("echo $RELEASE").ok()), ("2\n".into(), "1\n".into()));
     assert_eq!(kept(), 1);
-    rig.line("rm -f box").ok();
+    rig.line("rm -f --purge box").ok();
     assert_eq!(kept(), 0);
 }
 

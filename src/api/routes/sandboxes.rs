@@ -8,7 +8,7 @@ use crate::api::problem::{Answer, Blame, Code, Problem};
 use crate::api::server::{Place, Server, WHILE_MADE};
 use crate::moment::Span;
 use crate::sandbox::offer::{Ask, Portion};
-use crate::sandbox::{Environment, Purpose, Sandbox};
+use crate::sandbox::{Environment, Keep, Purpose, RemoveError, Sandbox};
 use crate::workspace::{self, Share};
 use axum::Extension;
 use axum::extract::State;
@@ -99,7 +99,7 @@ pub struct Choice {
 #[serde(deny_unknown_fields)]
 #[into_params(parameter_in = Query)]
 pub struct Removal {
-    /// Even if changes to a mount are held, which are then lost.
+    /// Even if changes to a mount are held, which then go to the trash on the host.
     #[serde(default)]
     force: bool,
 }
@@ -213,7 +213,8 @@ pub async fn inspect_sandbox(State(server): Shared, Seen(sandbox): Seen) -> Answ
 
 /// Remove a sandbox
 ///
-/// Its commands are ended. What it wrote to its mounts stays.
+/// Its commands are ended, and its disk is deleted. What it wrote to its mounts stays, and the old copies of what it
+/// changed there go to the trash on the host.
 #[utoipa::path(delete, path = "/v1/sandboxes/{name}", params(Which, Removal), responses((status = 204, description = "It is gone")))]
 pub async fn remove_sandbox(
     State(server): Shared,
@@ -221,14 +222,14 @@ pub async fn remove_sandbox(
     Query(Removal { force }): Query<Removal>,
 ) -> Answer<StatusCode> {
     let remove = move |server: &Server, environment: &Environment<'_>| {
-        if !force {
-            environment.save_work(&sandbox).blame(if sandbox.folder.exists() {
-                Code::Conflict
-            } else {
-                Code::NotFound
-            })?;
+        if force {
+            return Ok(server.store.remove_unsaved(&sandbox, Keep::OldCopies, &server.progress)?);
         }
-        Ok(server.store.remove(&sandbox)?)
+        match environment.remove(&sandbox, Keep::OldCopies) {
+            Ok(()) => Ok(()),
+            Err(RemoveError::Unsaved(reason)) => Err(reason).blame(Code::Conflict),
+            Err(RemoveError::Failed(error)) => Err(error.into()),
+        }
     };
     server.work(remove).await.map(|()| StatusCode::NO_CONTENT)
 }

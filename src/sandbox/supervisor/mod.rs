@@ -97,7 +97,7 @@ pub fn main() {
         let _ = std::fs::write(sandbox.console_path(), console.text());
         let _ = (std::fs::remove_file(sandbox.run_path()), sandbox.with_socket(|path| std::fs::remove_file(path)));
         drop(lock);
-        store.sweep();
+        store.sweep_without_waiting();
         let _ = store.audit.expire(&retention, |name| name.parse().is_ok_and(|name| store.find(&name).is_some()));
         served.map(|()| None)
     };
@@ -123,6 +123,8 @@ fn take_lock(sandbox: &Sandbox) -> Result<Option<File>> {
     if path.metadata().map(|found| found.ino()).ok() != Some(lock.metadata()?.ino()) {
         bail!("{} was removed", sandbox.name);
     }
+    // A removal that begins after this finds the lock held, and stops this supervisor.
+    drop(sandbox.hold_off_removal()?);
     Ok(Some(lock))
 }
 

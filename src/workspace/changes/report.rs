@@ -137,6 +137,12 @@ impl Changes {
             .map(|(path, shadow)| (&**path, shadow))
     }
 
+    /// Whether nothing would be lost with it: it has no old copy, no held change, and nothing that a command replaced.
+    pub fn is_empty(&self) -> bool {
+        let has_replaced = self.folder.join("replaced").read_dir().is_ok_and(|mut copies| copies.next().is_some());
+        self.journal.ledger.histories.is_empty() && self.held().next().is_none() && !has_replaced
+    }
+
     /// Whether the guest may have made what is at `path`, or moved a folder with that in it.
     pub fn has_touched(&self, path: &Path) -> bool {
         path.ancestors().any(|part| self.journal.ledger.histories.contains_key(part))

@@ -115,24 +115,66 @@ check_nested() {
     done
 }
 
-# Also what is on no branch: stashes, tags, and each work tree's files.
+# Commits a tree, on top of the parent if there is one, and prints that with a name.
+commit_as() {
+    local name=$1 tree=$2 parent=$3 message=$4 commit
+    commit=$(git -c user.name=sbx -c user.email=sbx@localhost commit-tree ${parent:+-p "$parent"} -m "$message" "$tree")
+    echo "$commit $name"
+}
+
+# The files and the index of the work tree that this runs in, and what a rebase or a merge has put aside there.
+work_tree() {
+    local suffix=$1 own files staged parent committed aside
+    own=$(git rev-parse --absolute-git-dir)
+    files=$(tree_of_files)
+    check_nested "$files"
+    parent=$(git rev-parse -q --verify HEAD || true)
+    committed=$(git rev-parse -q --verify 'HEAD^{tree}' || git hash-object -t tree /dev/null)
+    if [ "$files" != "$committed" ]; then
+        commit_as "uncommitted$suffix" "$files" "$parent" 'Uncommitted work'
+    fi
+    # An index with conflicts has no tree, and both its sides are committed. A killed git may have left it locked.
+    aside=$(mktemp)
+    if cp "$own/index" "$aside" 2>/dev/null && staged=$(GIT_INDEX_FILE=$aside git write-tree 2>/dev/null) &&
+        [ "$staged" != "$committed" ] && [ "$staged" != "$files" ]; then
+        commit_as "staged$suffix" "$staged" "$parent" 'Staged work'
+    fi
+    rm "$aside"
+    for aside in rebase-merge/autostash rebase-apply/autostash MERGE_AUTOSTASH; do
+        if [ -s "$own/$aside" ]; then echo "$(<"$own/$aside") autostash$suffix"; fi
+    done
+    # Commits that were made on a detached HEAD, and left behind by a checkout.
+    if [ -f "$own/logs/HEAD" ]; then
+        sed -En 's/.*\tcheckout: moving from ([0-9a-f]{40,64}) to .*/\1/p' "$own/logs/HEAD" | sort -u | while read -r parent; do
+            if [ -n "$(git rev-list -1 "$parent" --not --all 2>/dev/null)" ]; then echo "$parent detached-${parent:0:12}"; fi
+        done
+    fi
+}
+
+# Also what is on no branch: tags, other refs, stashes, and all that each work tree has.
 all_work() {
-    local count='' tree parent
+    local count=0 key value
+    # Git would answer for the repository around it.
+    if [ ! -e .git ]; then
+        echo "$PWD is no longer a git repository" >&2
+        exit 1
+    fi
     tips
-    git for-each-ref --format='%(if)%(*objectname)%(then)%(*objectname) %(*objecttype)%(else)%(objectname) %(objecttype)%(end) %(refname:lstrip=2)' refs/tags |
-        sed -n 's/ commit / tag-/p'
+    git for-each-ref --format='%(if)%(*objectname)%(then)%(*objectname) %(*objecttype)%(else)%(objectname) %(objecttype)%(end) %(refname)' |
+        sed -En -e '\# refs/(heads/|remotes/|sbx/|bisect/|prefetch/|stash$)#d' -e 's# commit refs/tags/# tag-#p' -e 's# commit refs/# ref-#p'
     git stash list --format=%H | awk '{ print $1, "stash-" NR - 1 }'
-    git worktree list --porcelain | sed -n 's/^worktree //p' | while read -r folder; do
-        cd "$folder" 2>/dev/null || continue
-        tree=$(tree_of_files)
-        check_nested "$tree"
-        parent=$(git rev-parse -q --verify HEAD || true)
-        if [ "$tree" != "$(git rev-parse -q --verify 'HEAD^{tree}' || git hash-object -t tree /dev/null)" ]; then
-            echo "$(git -c user.name=sbx -c user.email=sbx@localhost commit-tree ${parent:+-p "$parent"} -m 'Uncommitted work' "$tree") uncommitted$count"
-        elif [ -n "$count" ] && [ -n "$parent" ]; then
-            echo "$parent worktree$count"
+    git worktree list --porcelain | while read -r key value; do
+        if [ "$key" = worktree ]; then
+            count=$((count + 1))
+            if [ $count = 1 ]; then
+                work_tree ''
+            elif [ -e "$value/.git" ]; then
+                (cd "$value" && work_tree "-$((count - 1))")
+            fi
+        # Its HEAD outlives its folder. One with no commit yet is all zeros.
+        elif [ "$key" = HEAD ] && [ $count -gt 1 ] && [[ $value == *[^0]* ]]; then
+            echo "$value worktree-$((count - 1))"
         fi
-        count=-$((${count#-} + 1))
     done
 }
 

@@ -8,7 +8,7 @@ use gix::ObjectId;
 use gix::objs::{Kind, ObjectRef};
 use gix::refs::transaction::{Change, LogChange, PreviousValue, RefEdit, RefLog};
 use gix::validate::path::component;
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::io::{BufRead, Read};
 
 /// A branch of the guest's, by its short name.
@@ -18,10 +18,8 @@ const MAX_TIPS: usize = 10_000;
 
 /// A name that a checkout would refuse, or worse, obey: `..`, or `.git` in any spelling.
 fn check_names(tree: &gix::objs::TreeRef<'_>) -> Result<()> {
-    let (options, mut names) = (
-        component::Options { protect_windows: false, protect_hfs: true, protect_ntfs: true },
-        std::collections::HashSet::new(),
-    );
+    let (options, mut names) =
+        (component::Options { protect_windows: false, protect_hfs: true, protect_ntfs: true }, HashSet::new());
     for entry in &tree.entries {
         let is_safe =
             component(entry.filename, entry.mode.is_link().then_some(component::Mode::Symlink), options).is_ok();
@@ -43,7 +41,7 @@ impl Repository {
             .filter(|tips| tips.len() <= MAX_TIPS)
             .with_context(|| format!("the sandbox's list of branches is malformed, or has over {MAX_TIPS}"))?;
         // Branches come first, and one may have the name that is then given to a stash, say.
-        let mut taken = std::collections::HashSet::new();
+        let mut taken = HashSet::new();
         for (name, id) in &mut tips {
             if taken.contains(name.as_str()) {
                 *name = format!("{name}-{}", id.to_hex_with_len(7));
@@ -70,8 +68,7 @@ impl Repository {
     pub fn import(&self, pack: &mut dyn BufRead) -> Result<()> {
         let packs = self.git.common_dir().join("objects/pack");
         std::fs::create_dir_all(&packs)?;
-        let quarantine =
-            tempfile::Builder::new().prefix("tmp_sbx-").tempdir_in(self.git.common_dir().join("objects"))?;
+        let quarantine = self.quarantine()?;
         let checked = index_pack(pack, quarantine.path(), &self.git)
             .and_then(|index| index.map(|index| self.check(&index).map(|()| index)).transpose());
         let refuse = |error: anyhow::Error| {
@@ -90,7 +87,7 @@ impl Repository {
     }
 
     fn check(&self, index: &std::path::Path) -> Result<()> {
-        let (hash, mut kinds, mut wanted) = (self.git.object_hash(), HashMap::new(), std::collections::HashSet::new());
+        let (hash, mut kinds, mut wanted) = (self.git.object_hash(), HashMap::new(), HashSet::new());
         let (bundle, mut buffer, mut inflate) = (gix_pack::Bundle::at(index, hash)?, Vec::new(), Default::default());
         let mut cache = gix_pack::cache::lru::MemoryCappedHashmap::new(64 << 20);
         for place in 0..bundle.index.num_objects() {
@@ -113,10 +110,11 @@ impl Repository {
 
     /// Takes Git LFS files from an archive. Each is stored under the hash of what it holds, whatever it was called.
     pub fn import_large_files(&self, archive: impl Read) -> Result<()> {
+        let quarantine = self.quarantine()?;
         for entry in tar::Archive::new(archive).entries()? {
             let (mut entry, mut digest, mut buffer) =
                 (entry?, aws_lc_rs::digest::Context::new(&aws_lc_rs::digest::SHA256), vec![0; 64 << 10]);
-            let mut file = tempfile::NamedTempFile::new_in(self.git.common_dir())?;
+            let mut file = tempfile::NamedTempFile::new_in(quarantine.path())?;
             while let count @ 1.. = entry.read(&mut buffer)? {
                 digest.update(&buffer[..count]);
                 std::io::Write::write_all(&mut file, &buffer[..count])?;
@@ -149,21 +147,50 @@ impl Repository {
         done.map(drop).with_context(|| format!("cannot update the refs in {}", self.top.display()))
     }
 
-    /// Gives unmerged commits names that neither a later fetch nor a prune can take away.
-    fn keep(&self, remote: &str, ids: impl Iterator<Item = ObjectId>) -> Result<()> {
-        let head = self.head()?;
-        let is_merged = |id: ObjectId| {
-            head.is_some_and(|head| self.git.merge_base(id, head).is_ok_and(|base| base.is_some_and(|base| base == id)))
+    /// Those of `commits` that neither `others` nor a lasting ref reaches: a branch, a tag or a real remote's branch.
+    /// A sandbox's refs do not count, since its next fetch may move them.
+    pub fn unreached(&self, commits: impl Iterator<Item = ObjectId>, others: &[ObjectId]) -> Result<HashSet<ObjectId>> {
+        let (present, mut unreached): (HashSet<_>, HashSet<_>) = commits.partition(|id| self.has_commit(*id));
+        if present.is_empty() {
+            return Ok(unreached);
+        }
+        let mut lasting = [self.refs("refs/heads/")?, self.refs("refs/tags/")?, self.refs("refs/remotes/")?].concat();
+        lasting.retain(|(name, _)| !name.starts_with("refs/remotes/sandbox-"));
+        let peel = |id: ObjectId| Some(self.git.find_object(id).ok()?.peel_to_commit().ok()?.id);
+        let hidden =
+            HashSet::<_>::from_iter(lasting.iter().map(|(_, id)| *id).chain(others.iter().copied()).filter_map(peel));
+        let starts = Vec::from_iter(present.difference(&hidden).copied());
+        if starts.is_empty() {
+            return Ok(unreached);
+        }
+        let walk = || {
+            let mut seen = HashSet::new();
+            for commit in self.git.rev_walk(starts.iter().copied()).with_hidden(hidden.iter().copied()).all()? {
+                seen.insert(commit?.id);
+            }
+            anyhow::Ok(seen)
         };
-        self.edit(HashMap::<_, _>::from_iter(
-            ids.filter(|id| !is_merged(*id))
-                .map(|id| (format!("refs/sbx/{remote}/{}", id.to_hex_with_len(12)), Some(id))),
-        ))
+        // In a history that cannot be walked, a ref too many does no harm.
+        let seen = walk().ok();
+        unreached.extend(starts.iter().filter(|id| seen.as_ref().is_none_or(|seen| seen.contains(*id))));
+        Ok(unreached)
     }
 
-    /// For what an earlier sandbox of the same name left.
-    pub fn keep_leftovers(&self, remote: &str) -> Result<()> {
-        self.keep(remote, self.refs(&format!("refs/remotes/{remote}/"))?.into_iter().map(|(_, id)| id))
+    /// Before `refs` of a sandbox move or go, gives each a name that no fetch takes away, unless it is safe without.
+    fn keep<'a>(&self, remote: &str, refs: impl Iterator<Item = &'a ObjectId>, tips: &[Tip]) -> Result<()> {
+        let staying = Vec::from_iter(tips.iter().map(|(_, id)| *id));
+        let at_risk = self.unreached(refs.copied().filter(|id| self.has_commit(*id)), &staying)?;
+        self.edit(at_risk.into_iter().map(|id| (format!("refs/sbx/{remote}/{}", id.to_hex_with_len(12)), Some(id))))
+    }
+
+    /// Before `git fetch` sets the refs to `tips`. It may prune all the others.
+    pub fn keep_all_but(&self, remote: &str, tips: &[Tip]) -> Result<()> {
+        self.keep(remote, self.refs(&format!("refs/remotes/{remote}/"))?.iter().map(|(_, id)| id), tips)
+    }
+
+    /// Makes what has been imported survive a power cut.
+    pub fn sync(&self) -> Result<()> {
+        Ok(rustix::fs::syncfs(std::fs::File::open(self.git.common_dir())?)?)
     }
 
     /// Sets `refs/remotes/REMOTE/*`. Returns the names that moved.
@@ -176,7 +203,8 @@ impl Repository {
         let in_the_way = Vec::from_iter(
             before.iter().filter(|(old, _)| moving.iter().any(|(new, _)| new != *old && clash(old, new))),
         );
-        self.keep(remote, in_the_way.iter().map(|(_, id)| **id))?;
+        let replaced = moving.iter().filter_map(|(name, _)| before.get(name));
+        self.keep(remote, replaced.chain(in_the_way.iter().map(|(_, id)| *id)), tips)?;
         self.edit(in_the_way.iter().map(|(name, _)| (name.to_string(), None)))?;
         self.edit(moving.iter().map(|(name, id)| (name.clone(), Some(*id))))?;
         Ok(moving.iter().map(|(name, _)| name.trim_start_matches("refs/remotes/").into()).collect())

@@ -3,7 +3,10 @@
 mod address;
 mod export;
 mod import;
+mod quarantine;
 mod remote;
+#[cfg(test)]
+mod tests;
 mod uncommitted;
 
 pub use address::Address;

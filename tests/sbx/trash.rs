@@ -1,0 +1,57 @@
+//! What outlives a sandbox, and removals that race with its programs.
+
+use crate::rig::{self, Rig};
+
+/// Each entry's name, and whether it has a disk. The newest is first.
+pub fn listing(rig: &Rig) -> Vec<String> {
+    let describe = |entry: &serde_json::Value| format!("{} {}", entry["name"].as_str().unwrap(), entry["has_disk"]);
+    rig.json("trash ls").as_array().unwrap().iter().map(describe).collect()
+}
+
+#[test]
+fn deleted_files_and_the_disk_come_back_after_a_removal() {
+    let rig = Rig::new();
+    rig.write("thesis", "only copy\n");
+    rig.write("notes", "only notes\n");
+    let run = |flags: &[&str], script: &str| {
+        rig.sbx(&[&["run", "shell", "--name", "box", "-m", "512m"], flags, &["--", "-ec", script]].concat()).ok()
+    };
+    run(&["--rm"], "rm thesis");
+    run(&[], "rm notes; echo unflushed > ~/report");
+    rig.line("rm -f box").fails(0, &["sbx trash restore box"]);
+    assert_eq!(listing(&rig), ["box true", "box false"]);
+    assert!(rig.json("df").as_array().unwrap().iter().any(|item| item["kind"] == "trash"));
+
+    rig.line("undo box").ok();
+    rig.line(&format!("undo {}", rig.json("trash ls")[1]["id"].as_str().unwrap())).ok();
+    assert_eq!([rig.read("thesis"), rig.read("notes")], ["only copy\n", "only notes\n"]);
+    assert_eq!(rig.line("trash restore box").ok(), "box\n");
+    assert_eq!(rig.sh("cat ~/report").ok(), "unflushed\n");
+}
+
+const ALL_KINDS_OF_WORK: &str = r#"
+commit() { git commit -q --allow-empty -m "$1"; }
+git checkout -q --detach; commit left-detached; git checkout -q main
+git update-ref refs/wip/one $(git commit-tree -p HEAD -m other-ref HEAD:)
+git worktree add -q --detach ~/gone; (cd ~/gone; commit lost-worktree); rm -r ~/gone
+git worktree add -q --detach ~/tree; (cd ~/tree; echo staged > tracked; git add tracked; echo later > tracked)
+setsid bash -c 'for n in $(seq 99999); do git commit -q --allow-empty -m busy-$n && echo busy-$n >> $0/made; done' $1 >/dev/null 2>&1 </dev/null &
+"#;
+
+#[test]
+fn every_commit_that_a_clone_made_has_a_ref_after_its_removal() {
+    let rig = Rig::with_repository();
+    rig.write("../side/made", "");
+    rig.line("create shell . ../side --clone --name box -m 512m").ok();
+    rig.sbx(&["exec", "box", "bash", "-ec", ALL_KINDS_OF_WORK, "bash", rig.root.join("side").to_str().unwrap()]).ok();
+    rig::eventually("it commits in the background", || !rig.read("../side/made").is_empty());
+    rig.line("rm box").fails(0, &["saved as sandbox-box/main"]);
+
+    let saved = rig.host("git gc -q --prune=now; git log --all --format=%s");
+    let made = rig.read("../side/made");
+    for subject in made.lines().chain(["left-detached", "other-ref", "lost-worktree"]) {
+        assert!(saved.lines().any(|line| line == subject), "{subject} is not among {saved}");
+    }
+    let files = "for kind in staged uncommitted; do git show $(git for-each-ref --format='%(refname)' \"refs/remotes/*/$kind-*\"):tracked; done";
+    assert_eq!(rig.host(files), "staged\nlater\n");
+}
