@@ -48,7 +48,7 @@ from_source() {
         shift 2
     done
     if [ -d "$source/lfs" ]; then
-        cp -rsn "$source/lfs" .git/
+        cp -Rsn "$source/lfs" .git/
         git config lfs.skipdownloaderrors true
         GIT_LFS_SKIP_SMUDGE=0 git lfs checkout >/dev/null
     fi
