@@ -90,6 +90,9 @@ pub struct Config {
     pub audit: crate::audit::Settings,
     #[serde(alias = "package-cache", deserialize_with = "Size::setting")]
     pub package_cache: Option<Size>,
+    /// How much of the host's disk stays free. It has no flag, and applies to every sandbox from its next start.
+    #[serde(alias = "disk-reserve", deserialize_with = "Size::setting")]
+    pub disk_reserve: Option<Size>,
     pub trash: TrashSettings,
 }
 
@@ -151,6 +154,7 @@ impl Config {
             registries: self.registries,
             audit: self.audit,
             package_cache: self.package_cache,
+            disk_reserve: self.disk_reserve,
             trash: self.trash,
             ..Self::default()
         }

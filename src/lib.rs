@@ -34,6 +34,7 @@ mod proxy;
 mod publish;
 mod random;
 mod registry;
+mod reserve;
 mod roots;
 mod sandbox;
 mod secret;

@@ -37,6 +37,7 @@ pub struct Order {
     pub shelf: Option<PathBuf>,
     pub audit: crate::audit::Settings,
     pub packages: crate::package::Cache,
+    pub disk_reserve: Option<crate::size::Size>,
     /// Stop once the command that made this ephemeral sandbox has ended.
     pub follow_owner: bool,
 }

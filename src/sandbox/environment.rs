@@ -38,6 +38,7 @@ impl<'a> Environment<'a> {
         let backend =
             variable.map(|value| Choice::from_str(value.trim(), true).map_err(|_| unknown(&value))).transpose()?;
         let (config, store, cache) = (Config::load(&home)?, Store::new(&home), Cache::new(&home.cache));
+        crate::reserve::configure(config.disk_reserve);
         Ok(Self {
             home,
             config,

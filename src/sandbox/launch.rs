@@ -78,6 +78,7 @@ impl Environment<'_> {
                 shelf: self.shelf(),
                 audit: self.config.audit,
                 packages: self.package_cache(),
+                disk_reserve: self.config.disk_reserve,
                 follow_owner,
             })? {
                 Outcome::Running(notices) => {

@@ -38,6 +38,7 @@ pub struct Job {
     remote: Passed,
     saved: Option<Passed>,
     most_written: u64,
+    disk_reserve: Option<crate::size::Size>,
 }
 
 pub struct Started {
@@ -73,6 +74,7 @@ pub fn start(
         remote: launch.pass(far),
         saved: saved.map(|file| launch.pass(file)),
         most_written,
+        disk_reserve: crate::reserve::setting(),
     };
     for share in shares {
         let root = share.open()?;
@@ -86,6 +88,7 @@ pub fn start(
 pub fn serve(job: Job) -> Result<()> {
     // The guest has applied its own.
     rustix::process::umask(rustix::fs::Mode::empty());
+    crate::reserve::configure(job.disk_reserve);
     let shares = job.shares.into_iter().map(|(share, descriptor)| (share, descriptor.take())).collect();
     let mut server = server::Server::new(shares, (job.ledger.take(), job.vault.take()))?;
     server.quota = Quota::of(job.most_written);

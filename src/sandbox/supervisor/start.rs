@@ -34,6 +34,7 @@ pub struct Running {
 }
 
 pub async fn start(sandbox: &Sandbox, order: Order, console: &Console) -> Result<Running> {
+    crate::reserve::configure(order.disk_reserve);
     let Order { home, engine, inheritance, outside, handover, shelf, follow_owner, audit, packages, .. } = order;
     let live = Arc::new(Live::new(home.clone(), sandbox.clone(), inheritance.registries.clone(), handover)?);
     let Settings { spec, outfit, access, .. } = live.current();
