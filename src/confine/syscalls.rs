@@ -24,7 +24,8 @@ const EVERY_ROLE: &[c_long] = &[
 const FILE_SERVER: &[c_long] = &[
     SYS_accept4, SYS_openat, SYS_openat2, SYS_statx, SYS_fstatfs, SYS_getdents64, SYS_readlinkat, SYS_pwritev2,
     SYS_mkdirat, SYS_mknodat, SYS_symlinkat, SYS_linkat, SYS_unlinkat, SYS_renameat2, SYS_fchmodat, SYS_utimensat,
-    SYS_umask, SYS_fchmod, SYS_preadv, SYS_copy_file_range,
+    SYS_umask, SYS_fchmod, SYS_preadv, SYS_copy_file_range, SYS_flock, SYS_timerfd_create, SYS_timerfd_settime,
+    SYS_newfstatat,
 ];
 
 /// It opens nothing.
@@ -65,7 +66,9 @@ pub(super) fn restrict(role: Role) -> Result<()> {
     let commands = [F_GETFD, F_SETFD, F_GETFL, F_SETFL, F_DUPFD_CLOEXEC, F_ADD_SEALS, F_GET_SEALS, F_OFD_GETLK];
     only(SYS_fcntl, 1, Eq, &commands.map(|command| command as u64))?;
     only(SYS_ioctl, 1, Eq, &[FIONBIO])?;
-    if role != Role::FileServer {
+    if role == Role::FileServer {
+        only(SYS_fcntl, 1, Eq, &[F_OFD_SETLK as u64])?;
+    } else {
         only(SYS_ioctl, 1, MaskedEq(0xff00), &[KVMIO])?;
     }
     // C libraries try newer calls first, and fall back on this answer alone.

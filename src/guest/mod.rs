@@ -13,6 +13,7 @@ mod group;
 mod guest_only;
 mod jobs;
 mod keystore;
+mod lock_waits;
 mod network;
 mod rehearsal;
 mod replay;

@@ -1,6 +1,8 @@
-//! Has the kernel ask init about each call that makes, removes or renames a folder, in every process that it starts from now on.
+//! Has the kernel ask init about each call that makes, removes or renames a folder, or may wait for a lock, in every
+//! process that it starts from now on.
 #![allow(unsafe_code)]
 
+use super::lock_waits::{self, Wait};
 use libc::{
     BPF_ABS, BPF_JEQ, BPF_JMP, BPF_JSET, BPF_K, BPF_LD, BPF_RET, BPF_W, seccomp_notif, seccomp_notif_resp, sock_filter,
 };
@@ -33,9 +35,22 @@ fn program() -> Vec<sock_filter> {
         |code: u32, k: u32, jt: usize, jf: usize| sock_filter { code: code as u16, k, jt: jt as u8, jf: jf as u8 };
     let (load, equals, count) =
         (|offset| step(BPF_LD | BPF_W | BPF_ABS, offset, 0, 0), BPF_JMP | BPF_JEQ | BPF_K, TRAPPED.len());
-    // The fields are the call's number at 0, the architecture at 4, the third argument at 32 and the sixth at 56.
-    let mut program =
-        vec![load(4), step(equals, X86_64, 0, count + 6), load(56), step(equals, PASS, count + 4, 0), load(0)];
+    // The fields are the call's number at 0, the architecture at 4, and the second, third and sixth arguments at 24,
+    // 32 and 56.
+    let blocking_locks = [
+        load(0),
+        step(equals, libc::SYS_fcntl as u32, 0, 3),
+        load(24),
+        step(equals, libc::F_SETLKW as u32, 4, 0),
+        step(equals, libc::F_OFD_SETLKW as u32, 3, 4),
+        step(equals, libc::SYS_flock as u32, 0, 3),
+        load(24),
+        step(BPF_JMP | BPF_JSET | BPF_K, (libc::LOCK_NB | libc::LOCK_UN) as u32, 1, 0),
+        step(BPF_RET | BPF_K, libc::SECCOMP_RET_USER_NOTIF, 0, 0),
+    ];
+    let mut program = vec![load(4), step(equals, X86_64, 0, blocking_locks.len() + count + 6)];
+    program.extend(blocking_locks);
+    program.extend([load(56), step(equals, PASS, count + 4, 0), load(0)]);
     program.extend(TRAPPED.iter().enumerate().map(|(index, call)| step(equals, *call as u32, count - index + 3, 0)));
     program.extend([
         step(equals, libc::SYS_unlinkat as u32, 0, 2),
@@ -83,7 +98,13 @@ fn serve(listener: RawFd, is_wanted: Wanted, handle: Handler) {
             (libc::ioctl(listener, libc::SECCOMP_IOCTL_NOTIF_RECV, &raw mut notice), notice)
         };
         if received == 0 {
-            let outcome = decode(&notice, is_wanted).and_then(handle);
+            let outcome = match libc::c_long::from(notice.data.nr) {
+                call @ (libc::SYS_fcntl | libc::SYS_flock) => {
+                    lock_waits::watch(Wait { thread: notice.pid, call, descriptor: notice.data.args[0] as i32 });
+                    None
+                }
+                _ => decode(&notice, is_wanted).and_then(handle),
+            };
             let flags = if outcome.is_none() { libc::SECCOMP_USER_NOTIF_FLAG_CONTINUE as u32 } else { 0 };
             let error = -outcome.and_then(Result::err).map_or(0, |error| error.raw_os_error().unwrap_or(libc::EIO));
             // SAFETY: the call only reads the response. It fails if the caller has died, which is no matter.

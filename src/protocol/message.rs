@@ -75,6 +75,18 @@ impl Edit {
     }
 }
 
+/// Far above the groups that people have. Linux has at most 2^22 threads.
+const SIGNAL_GROUPS: std::ops::Range<u32> = 0xf000_0000..0xf040_0000;
+
+/// The group id under which init tells the file server that a thread which waits for a lock has a signal.
+pub fn group_for_signal(thread: u32) -> u32 {
+    SIGNAL_GROUPS.start + thread
+}
+
+pub fn signalled_thread(group: u32) -> Option<u32> {
+    SIGNAL_GROUPS.contains(&group).then(|| group - SIGNAL_GROUPS.start)
+}
+
 pub type Reply = Result<(), String>;
 
 /// Opens a stream from the guest; the connection's bytes follow. It is only a wish.

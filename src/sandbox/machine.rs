@@ -233,6 +233,7 @@ impl Controls {
     /// Whether it succeeds or not, the guest stays held until [`Order::Go`].
     pub async fn hold(&mut self) -> Result<Still> {
         self.state.set_len(0)?;
+        self.files.interrupt_lock_waits().await?;
         self.vm.order(Order::Save).await?;
         let mut machine = Vec::new();
         self.state.rewind().and_then(|()| (&self.state).take(MAX_STATE).read_to_end(&mut machine))?;

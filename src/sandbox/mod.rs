@@ -48,6 +48,7 @@ mod restore;
 mod setup;
 mod sharing;
 mod shelf;
+mod siblings;
 mod snapshot;
 mod space;
 mod spec;

@@ -1,6 +1,8 @@
 //! What a sandbox's guest is shown of the host, and the record of what it does there.
 
 use super::cloning::SOURCE;
+use super::siblings::{SET_ASIDE, Siblings};
+use super::transfer::MAX_TEXT;
 use super::{Environment, Sandbox, Spec};
 use crate::error::causes;
 use crate::text::some_of;
@@ -18,7 +20,7 @@ pub struct OuterGit {
     /// The git folder that holds the history, which is shared too.
     pub share: Share,
     pub top: PathBuf,
-    own_folder: PathBuf,
+    pub(super) own_folder: PathBuf,
 }
 
 impl Spec {
@@ -101,24 +103,25 @@ impl Environment<'_> {
         Some(OuterGit { share, top: repository.top, own_folder })
     }
 
+    fn refresh_siblings(&self, sandbox: &Sandbox, siblings: Siblings) {
+        let printed = sandbox.capture_exec(siblings.refresh, std::io::empty(), MAX_TEXT);
+        match printed.and_then(|output| Ok(output.metadata()?.len())) {
+            Ok(0) => {}
+            Ok(_) => self.progress.notice(&format!(
+                "edits outside the shared folder never reached you, and were set aside: `sbx cp {}:{SET_ASIDE} .`",
+                sandbox.name
+            )),
+            Err(error) => self.progress.notice(&format!(
+                "git in the guest will take the rest of the repository for deleted: {}",
+                causes(&error)
+            )),
+        }
+    }
+
     /// Starts a new run, unless a command is still at work, and says what the guest does not see.
     pub(super) fn begin_run(&self, sandbox: &Sandbox, spec: &Spec) -> Result<()> {
-        if let Some(OuterGit { top, own_folder, .. }) =
-            spec.outer_git.as_ref().filter(|outer| outer.top != Path::new(&spec.workspaces[0].host))
-        {
-            let shared =
-                spec.workspaces.iter().filter_map(|share| Path::new(&share.target).strip_prefix(top).ok()?.to_str());
-            let own_folder = own_folder.to_string_lossy();
-            if let Err(error) = sandbox.git_text(
-                "siblings",
-                &top.to_string_lossy(),
-                &Vec::from_iter([&*own_folder].into_iter().chain(shared)),
-            ) {
-                self.progress.notice(&format!(
-                    "git in the guest will take the rest of the repository for deleted: {}",
-                    causes(&error)
-                ));
-            }
+        if let Some(siblings) = Siblings::of(spec) {
+            self.refresh_siblings(sandbox, siblings);
         }
         let mut journal = sandbox.changes()?;
         let journal = &mut journal.journal;

@@ -8,6 +8,7 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
 const COUNT: u8 = 0;
 const SAVE: u8 = 1;
+const INTERRUPT_WAITS: u8 = 2;
 const MAX_STATE: u64 = 1 << 30;
 
 /// Bytes written to the shares since the file server started.
@@ -39,6 +40,13 @@ impl Remote {
         Ok(Quota { used: self.0.read_u64().await?, most, has_refused: self.0.read_u8().await? != 0 })
     }
 
+    /// Between freezing the guest's programs and holding it still, since a request in progress cannot be saved.
+    pub async fn interrupt_lock_waits(&mut self) -> Result<()> {
+        self.0.write_all(&[INTERRUPT_WAITS; 9]).await?;
+        self.0.read_u8().await?;
+        Ok(())
+    }
+
     /// While the guest is held still.
     pub async fn save(&mut self) -> Result<Vec<u8>> {
         self.0.write_all(&[SAVE; 9]).await?;
@@ -61,6 +69,9 @@ pub(super) fn obey(mut socket: UnixStream, with_server: impl Fn(&mut dyn FnMut(&
         with_server(&mut |server| {
             answer = if kind == SAVE {
                 server.save().map(|state| [&(state.len() as u64).to_be_bytes()[..], &state].concat())
+            } else if kind == INTERRUPT_WAITS {
+                server.interrupt_waits();
+                Ok(vec![0])
             } else {
                 let (quota, most) = (&mut server.quota, u64::from_be_bytes(most));
                 (quota.has_refused, quota.most) = (quota.has_refused && most <= quota.most, most);

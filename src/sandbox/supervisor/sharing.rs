@@ -1,6 +1,7 @@
 //! The threads that keep a running sandbox's view of the host fresh. They end with the process.
 
 use crate::sandbox::guest::Guest;
+use crate::sandbox::siblings::Siblings;
 use crate::sandbox::{Sandbox, Spec};
 use crate::workspace::watch::Watcher;
 use std::time::{Duration, Instant};
@@ -9,6 +10,10 @@ const EXPORT_INTERVAL: Duration = Duration::from_secs(2);
 
 pub fn follow_host(sandbox: &Sandbox, spec: &Spec, watcher: Watcher, guest: Guest) {
     let runtime = tokio::runtime::Handle::current();
+    if let Some(siblings) = Siblings::of(spec) {
+        let (guest, runtime) = (guest.clone(), runtime.clone());
+        std::thread::spawn(move || siblings.follow(&guest, &runtime));
+    }
     // A guest that does not answer holds up only this thread, and the kernel bounds what queues meanwhile.
     std::thread::spawn(move || watcher.run(|request| drop(runtime.block_on(guest.ask(&request)))));
     if let Some(cloning) = spec.clone.clone().filter(|cloning| !cloning.parts().is_empty()) {

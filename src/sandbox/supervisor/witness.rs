@@ -102,7 +102,7 @@ impl Server {
                 Deed::Wrote => event("write"),
                 Deed::Deleted => event("delete"),
                 Deed::Held => event("write").decided(Decision::Hold),
-                Deed::Refused => event("write").denied("its share is read-only"),
+                Deed::Refused => event("write").denied("it is read-only to the guest"),
             }
         });
         self.proxy.audit.record_all(events);

@@ -202,14 +202,6 @@ changes() {
         "$(git rev-parse -q --verify refs/sbx/start || git hash-object -t tree /dev/null)" "$tree"
 }
 
-# Only a subfolder is shared, so git would take the rest of the repository for deleted. It is filled in from the
-# index, on the guest's own disk. The shared paths follow the git folder.
-siblings() {
-    if [ ! -e .git ]; then echo "gitdir: $1" >.git; fi
-    shift
-    git ls-files -z -t -- . "${@/#/:(exclude,literal)}" | sed -zn 's/^H //p' | git checkout-index -fz --stdin
-}
-
 # Writes a file that git is to ignore, unless it is there already and does not start with this heading.
 stand_in() {
     local file=$1 heading=$2 content=$3 exclude
@@ -222,6 +214,6 @@ stand_in() {
 }
 
 case $2 in /*) ;; *) exit 2 ;; esac
-case $1 in from_* | siblings) own_folder "$2" ;; esac
+case $1 in from_*) own_folder "$2" ;; esac
 cd "$2"
 "$1" "${@:3}"

@@ -55,6 +55,14 @@ pub fn tracked_files(folder: &Path) -> impl Iterator<Item = PathBuf> {
     files().into_iter().flatten()
 }
 
+/// The index's entries for the files of the worktree at `top` that are in none of its `subfolders`.
+pub fn staged_outside(top: &Path, subfolders: &[PathBuf]) -> Option<Vec<(PathBuf, u32, ObjectId)>> {
+    let index = Repository::open(top).ok()?.git.try_index().ok()??;
+    let entries =
+        index.entries().iter().map(|entry| (as_path(entry.path(&index)).to_owned(), entry.mode.bits(), entry.id));
+    Some(entries.filter(|(path, ..)| !subfolders.iter().any(|folder| path.starts_with(folder))).collect())
+}
+
 impl Repository {
     /// The one that `folder` is in. A broken one is an error, not a reason to look further up.
     pub fn around(folder: &Path) -> Result<Option<Self>> {

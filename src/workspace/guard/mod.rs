@@ -6,6 +6,7 @@ pub mod judge;
 pub mod logins;
 mod patterns;
 mod survey;
+pub mod unseen;
 
 pub use survey::{Outside, Survey};
 
@@ -137,7 +138,8 @@ impl Rules {
 
     /// One that stays a git folder even if its `HEAD` goes.
     fn is_known_git_folder(&self, path: &Path) -> bool {
-        folded(path).last().is_some_and(|name| name == ".git") || self.survey.git_folders.contains(path)
+        path.file_name().is_some_and(|name| patterns::fold(name.as_encoded_bytes()) == ".git")
+            || self.survey.git_folders.contains(path)
     }
 
     fn is_git_folder(&self, folders: &Folders, path: &Path) -> bool {

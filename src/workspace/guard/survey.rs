@@ -1,12 +1,13 @@
 //! Walks the shares for what no pattern can tell: where configs and guarded links lead, and what is hidden.
 
+use super::unseen::own_worktrees;
 use super::{Guarded, Rules, Settings, git_config, relative};
 use crate::home::Home;
 use crate::workspace::folders::Folders;
 use crate::workspace::key::{Key, normalise};
 use rustix::fs::FileType;
 use serde::{Deserialize, Serialize};
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Component, Path, PathBuf};
 
 const MAX_LINKS: usize = 40;
@@ -37,6 +38,9 @@ pub struct Survey {
     pub guest_only: BTreeSet<Key>,
     /// Folders with a guest-only name that the guest has been shown.
     pub shared: BTreeSet<Key>,
+    /// The admin folder of each worktree on the guest's own disk, and the `.git` file that it names.
+    #[serde(default)]
+    pub own_worktrees: BTreeMap<Key, Key>,
 }
 
 /// A config's keys, in lower case but for the subsection, and values. Includes are not followed.
@@ -143,6 +147,7 @@ impl Survey {
             Rules::new(Self { held: BTreeSet::new(), masked: BTreeSet::new(), shared: BTreeSet::new(), ..earlier });
         let seen = walk(folders, &mut rules, is_guests_own);
         let mut survey = rules.survey;
+        survey.own_worktrees = own_worktrees(folders, &survey, is_guests_own);
         let inside = |paths: Vec<PathBuf>| paths.into_iter().filter(|path| folders.root_of(path).is_some()).map(Key);
         let mut programs: Vec<PathBuf> = survey.outside.programs.iter().map(|path| path.0.clone()).collect();
         for (folder, tree) in &seen.repositories {
@@ -227,7 +232,7 @@ fn is_tracked(folder: &Path) -> bool {
 }
 
 /// Where `tree/.git` is, or leads.
-fn git_folder_at(tree: &Path) -> Option<PathBuf> {
+pub(super) fn git_folder_at(tree: &Path) -> Option<PathBuf> {
     let entry = tree.join(".git");
     let target = read_text(&entry).strip_prefix("gitdir: ").map(|target| tree.join(target.trim_end()));
     target.unwrap_or(entry).canonicalize().ok()

@@ -5,6 +5,7 @@ use super::fuse::{EntryOut, Name, SetAttr, set};
 use super::nodes::NodeId;
 use super::tree::Found;
 use crate::workspace::folders::{magic_path, reopen, status};
+use crate::workspace::guard::unseen::Action;
 use crate::workspace::identity::Identity;
 use crate::workspace::overlay::New;
 use rustix::fs::{self, AtFlags, CWD, FileType, Mode, OFlags, RenameFlags, Statx, Timespec, Timestamps};
@@ -38,6 +39,9 @@ impl Server {
     pub(super) fn admit(&mut self, node: NodeId) -> Result<Found> {
         let found = self.writable(node)?;
         let Some(path) = &found.path else { return Ok(found) };
+        if !found.kind().is_dir() {
+            self.protect_unseen(path, Action::Alter)?;
+        }
         self.overlay.admit(path)?;
         self.follow_effects();
         let found = if self.overlay.shadow(path).is_some() { self.tree.find(node, &self.overlay)? } else { found };
@@ -85,6 +89,8 @@ impl Server {
 
     pub(super) fn make(&mut self, folder: NodeId, name: Name<'_>, new: New<'_>) -> Result<(EntryOut, Option<File>)> {
         let found = self.writable(folder)?;
+        let action = if matches!(new, New::Folder(_)) { Action::MakeFolder } else { Action::Alter };
+        self.protect_unseen(&found.join(name)?, action)?;
         let file = self.overlay.make(&found.join(name)?, new)?;
         self.follow_effects();
         Ok((self.look_in(&found, folder, name)?, file))
@@ -96,6 +102,8 @@ impl Server {
         if source.share != found.share {
             return Err(Errno::XDEV);
         }
+        self.protect_unseen(source.path().map_err(|_| Errno::NOENT)?, Action::Alter)?;
+        self.protect_unseen(&found.join(name)?, Action::Alter)?;
         self.overlay.link(source.path().map_err(|_| Errno::NOENT)?, &found.join(name)?)?;
         self.follow_effects();
         self.look_in(&found, folder, name)
@@ -103,6 +111,7 @@ impl Server {
 
     pub(super) fn remove(&mut self, folder: NodeId, name: Name<'_>, is_folder: bool) -> Result<()> {
         let place = self.place(folder, name)?;
+        self.protect_unseen(&place.path, Action::Remove)?;
         self.overlay.remove(&place.path, is_folder)?;
         place.occupant.inspect(|identity| self.tree.nodes.removed(place.share, *identity, folder, name));
         Ok(())
@@ -115,6 +124,9 @@ impl Server {
         }
         let (old, new) = (self.place(from.0, from.1)?, self.place(to.0, to.1)?);
         let share = Some(old.share).filter(|share| *share == new.share).ok_or(Errno::XDEV)?;
+        if self.discards_rename(&old.path, &new.path, flags)? {
+            return self.remove(from.0, from.1, false);
+        }
         let held = self.overlay.rename(&old.path, &new.path, flags)?;
         // Two links to one file both stay.
         if old.occupant != new.occupant {

@@ -35,14 +35,23 @@ impl Server {
         let state = Some((found.status.stx_ctime.tv_sec, found.status.stx_ctime.tv_nsec, found.status.stx_size));
         let is_unchanged = std::mem::replace(&mut self.tree.nodes.get_mut(node)?.opened_as, state) == state;
         // A page that was cached just as a write went past the cache could hide that write.
-        let is_direct = self.handles.of(node).any(|handle| handle.is_direct && handle.can_write);
+        let has_direct_writer = self.handles.of(node).any(|handle| handle.is_direct && handle.can_write);
+        let cached = &mut self.tree.nodes.get_mut(node)?.cached;
+        if flags.contains(OFlags::TRUNC) {
+            cached.note_write();
+        }
+        // Through its cache, the guest would read only as far as the size that it remembers.
+        let is_direct = has_direct_writer || cached.has_stale_size(&found.status);
         let caching = match is_direct {
             true => fuse::DIRECT_IO,
             false if is_unchanged => fuse::KEEP_CACHE,
             false => 0,
         };
         let handle = self.handles.add(Handle { node, file, read_only: found.read_only, can_write, is_direct });
-        Ok(OpenOut { handle, flags: caching, padding: 0 })
+        // Most files are only read, and a flush would cost each of them another request. A read lock that was taken
+        // through such a handle ends with its release instead.
+        let flushing = if can_write { 0 } else { fuse::NO_FLUSH };
+        Ok(OpenOut { handle, flags: caching | flushing, padding: 0 })
     }
 
     pub(super) fn create_and_open(
@@ -78,6 +87,11 @@ impl Server {
 
     pub(super) fn write(&mut self, request: &Transfer, given: &mut Buffers<'_>) -> Result<usize> {
         self.quota.spend(request.size.into())?;
+        if request.flags & fuse::WRITE_FROM_CACHE == 0
+            && let Some(cached) = self.tree.nodes.cached(self.handles.get(request.handle)?.node)
+        {
+            cached.note_write();
+        }
         let (file, data) =
             (self.admit_handle(request.handle)?, given.take((request.size as usize).min(fuse::MAX_DATA)));
         if data.size() != request.size as usize {
@@ -90,7 +104,11 @@ impl Server {
         data.write_to(file, request.offset, ReadWriteFlags::empty())
     }
 
-    pub(super) fn release(&mut self, handle: u64) {
-        self.handles.release(handle).filter(|handle| handle.can_write).inspect(|handle| self.finish(handle.node));
+    pub(super) fn release(&mut self, number: u64) -> Result<()> {
+        let Some(handle) = self.handles.release(number) else { return Ok(()) };
+        if handle.can_write {
+            self.finish(handle.node);
+        }
+        self.unlock_handle(handle.node, number)
     }
 }

@@ -2,35 +2,66 @@
 
 use super::Server;
 use super::buffers::Buffers;
+use super::locks::Ticket;
 use crate::sync::lock;
 use anyhow::{Result, anyhow};
+use std::collections::HashMap;
 use std::fs::File;
 use std::io;
+use std::os::fd::AsRawFd;
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::sync::{Arc, Mutex};
+use std::time::Duration;
 use vhost::vhost_user::message::{VhostTransferStateDirection, VhostTransferStatePhase};
 use vhost::vhost_user::{Listener, VhostUserProtocolFeatures, VhostUserVirtioFeatures};
 use vhost_user_backend::{VhostUserBackendMut, VhostUserDaemon, VringMutex, VringState, VringT};
 use virtio_bindings::virtio_config::VIRTIO_F_VERSION_1;
 use virtio_bindings::virtio_ring::{VIRTIO_RING_F_EVENT_IDX, VIRTIO_RING_F_INDIRECT_DESC};
-use virtio_queue::{DescriptorChain, QueueOwnedT, QueueT};
+use virtio_queue::desc::split::Descriptor;
+use virtio_queue::{QueueOwnedT, QueueT};
 use vm_memory::{GuestAddressSpace, GuestMemoryAtomic, GuestMemoryBackend, GuestMemoryMmap};
 use vmm_sys_util::epoll::EventSet;
+use vmm_sys_util::timerfd::TimerFd;
+use zerocopy::IntoBytes;
+
+/// How often a lock that the host holds is tried again.
+const RETRY_INTERVAL: Duration = Duration::from_millis(20);
+/// The numbers before it are the queues' and the exit event's.
+const RETRY_EVENT: u16 = 3;
 
 struct Device {
     server: Server,
     memory: GuestMemoryAtomic<GuestMemoryMmap>,
+    parked: HashMap<Ticket, Parked>,
+    retry_timer: TimerFd,
+}
+
+/// A request that waits for a lock. The guest's queue goes on without it.
+struct Parked {
+    ring: VringMutex,
+    head: u16,
+    descriptors: Vec<Descriptor>,
 }
 
 /// Serves the one VM that is waiting on `listener`, until it hangs up.
 pub fn serve(server: Server, listener: UnixListener, remote: UnixStream) -> Result<()> {
-    let memory = GuestMemoryAtomic::new(GuestMemoryMmap::new());
-    let device = Device { server, memory: memory.clone() };
+    let (memory, retry_timer) = (GuestMemoryAtomic::new(GuestMemoryMmap::new()), TimerFd::new()?);
+    let timer_descriptor = retry_timer.as_raw_fd();
+    let device = Device { server, memory: memory.clone(), parked: HashMap::new(), retry_timer };
     let failed = |error: vhost_user_backend::Error| anyhow!("{error}");
     let device = Arc::new(Mutex::new(device));
     let lent = device.clone();
-    std::thread::spawn(move || crate::workspace::remote::obey(remote, |work| work(&mut lock(&lent).server)));
+    std::thread::spawn(move || {
+        crate::workspace::remote::obey(remote, |work| {
+            let mut device = lock(&lent);
+            work(&mut device.server);
+            exit_if_broken(device.answer_parked());
+        })
+    });
     let mut daemon = VhostUserDaemon::new("files".into(), device, memory).map_err(failed)?;
+    for handler in daemon.get_epoll_handlers() {
+        handler.register_listener(timer_descriptor, EventSet::IN, RETRY_EVENT.into())?;
+    }
     daemon.start(&mut Listener::from(listener)).map_err(failed)?;
     let ended = daemon.wait();
     // Dropping it would wait for the queues' thread, which has no reason to end.
@@ -41,17 +72,57 @@ pub fn serve(server: Server, listener: UnixListener, remote: UnixStream) -> Resu
     }
 }
 
+fn exit_if_broken(outcome: Result<()>) {
+    if let Err(error) = outcome {
+        // The supervisor sees us end, and stops the VM.
+        eprintln!("sbx file-server: the guest broke its queue: {error}");
+        std::process::exit(1);
+    }
+}
+
+/// What the guest gave to read, and the room that it gave for the answer.
+fn buffers<'a>(memory: &'a GuestMemoryMmap, descriptors: &[Descriptor]) -> Result<(Buffers<'a>, Buffers<'a>)> {
+    let (mut given, mut room) = (Buffers::default(), Buffers::default());
+    for descriptor in descriptors {
+        let buffers = if descriptor.is_write_only() { &mut room } else { &mut given };
+        for slice in GuestMemoryBackend::get_slices(memory, descriptor.addr(), descriptor.len() as usize) {
+            buffers.push(slice?);
+        }
+    }
+    Ok((given, room))
+}
+
+fn complete(ring: &mut VringState, head: u16, length: usize) -> Result<()> {
+    ring.add_used(head, length as u32)?;
+    if ring.needs_notification()? {
+        ring.signal_used_queue()?;
+    }
+    Ok(())
+}
+
 impl Device {
-    fn drain(&mut self, ring: &mut VringState) -> Result<()> {
-        let memory = self.memory.memory();
+    fn drain(&mut self, shared_ring: &VringMutex) -> Result<()> {
+        let (memory, mut ring) = (self.memory.memory(), shared_ring.get_mut());
+        if !ring.get_queue().ready() {
+            return Ok(());
+        }
         let mut was_idle = false;
         loop {
             ring.disable_notification()?;
             let mut served = 0;
             while let Some(chain) = ring.get_queue_mut().iter(&*memory)?.next() {
-                ring.add_used(chain.head_index(), self.carry_out(&memory, chain)?)?;
-                if ring.needs_notification()? {
-                    ring.signal_used_queue()?;
+                let head = chain.head_index();
+                let descriptors = Vec::from_iter(chain);
+                let (given, room) = buffers(&memory, &descriptors)?;
+                let length = self.server.answer(given, room);
+                match self.server.deferred() {
+                    Some(ticket) => {
+                        if self.parked.is_empty() {
+                            self.retry_timer.reset(RETRY_INTERVAL, None)?;
+                        }
+                        self.parked.insert(ticket, Parked { ring: shared_ring.clone(), head, descriptors });
+                    }
+                    None => complete(&mut ring, head, length)?,
                 }
                 served += 1;
             }
@@ -63,15 +134,30 @@ impl Device {
         }
     }
 
-    fn carry_out(&mut self, memory: &GuestMemoryMmap, chain: DescriptorChain<&GuestMemoryMmap>) -> Result<u32> {
-        let (mut given, mut room) = (Buffers::default(), Buffers::default());
-        for descriptor in chain {
-            let buffers = if descriptor.is_write_only() { &mut room } else { &mut given };
-            for slice in GuestMemoryBackend::get_slices(memory, descriptor.addr(), descriptor.len() as usize) {
-                buffers.push(slice?);
+    /// Answers the requests that have stopped waiting.
+    fn answer_parked(&mut self) -> Result<()> {
+        let memory = self.memory.memory();
+        for (ticket, answer) in self.server.take_late_answers() {
+            let Some(parked) = self.parked.remove(&ticket) else { continue };
+            let mut ring = parked.ring.get_mut();
+            // Every wait is ended before a guest is held still, so a queue that has stopped has been reset.
+            if ring.get_queue().ready() {
+                let length = buffers(&memory, &parked.descriptors)?.1.copy_in(answer.as_bytes());
+                complete(&mut ring, parked.head, length)?;
             }
         }
-        Ok(self.server.answer(given, room) as u32)
+        Ok(())
+    }
+
+    fn retry(&mut self) -> Result<()> {
+        self.server.retry_waits();
+        // Setting the timer also clears its event.
+        if self.parked.is_empty() {
+            self.retry_timer.clear()?;
+        } else {
+            self.retry_timer.reset(RETRY_INTERVAL, None)?;
+        }
+        Ok(())
     }
 }
 
@@ -121,17 +207,12 @@ impl VhostUserBackendMut for Device {
         Ok(())
     }
 
-    fn handle_event(&mut self, queue: u16, _: EventSet, rings: &[VringMutex], _: usize) -> io::Result<()> {
-        let Some(ring) = rings.get(usize::from(queue)) else { return Ok(()) };
-        let mut ring = ring.get_mut();
-        if !ring.get_queue().ready() {
-            return Ok(());
-        }
-        if let Err(error) = self.drain(&mut ring) {
-            // The supervisor sees us end, and stops the VM.
-            eprintln!("sbx file-server: the guest broke its queue: {error}");
-            std::process::exit(1);
-        }
+    fn handle_event(&mut self, event: u16, _: EventSet, rings: &[VringMutex], _: usize) -> io::Result<()> {
+        let outcome = match rings.get(usize::from(event)) {
+            Some(ring) => self.drain(ring),
+            None => self.retry(),
+        };
+        exit_if_broken(outcome.and_then(|()| self.answer_parked()));
         Ok(())
     }
 }

@@ -29,11 +29,15 @@ pub mod opcode {
     pub const STATFS: u32 = 17;
     pub const RELEASE: u32 = 18;
     pub const FSYNC: u32 = 20;
+    pub const FLUSH: u32 = 25;
     pub const INIT: u32 = 26;
     pub const OPENDIR: u32 = 27;
     pub const READDIR: u32 = 28;
     pub const RELEASEDIR: u32 = 29;
     pub const FSYNCDIR: u32 = 30;
+    pub const GETLK: u32 = 31;
+    pub const SETLK: u32 = 32;
+    pub const SETLKW: u32 = 33;
     pub const CREATE: u32 = 35;
     pub const DESTROY: u32 = 38;
     pub const BATCH_FORGET: u32 = 42;
@@ -45,8 +49,10 @@ pub mod opcode {
 
 pub mod feature {
     pub const ASYNC_READ: u32 = 1;
+    pub const POSIX_LOCKS: u32 = 1 << 1;
     pub const ATOMIC_O_TRUNC: u32 = 1 << 3;
     pub const BIG_WRITES: u32 = 1 << 5;
+    pub const FLOCK_LOCKS: u32 = 1 << 10;
     pub const AUTO_INVAL_DATA: u32 = 1 << 12;
     pub const DO_READDIRPLUS: u32 = 1 << 13;
     pub const READDIRPLUS_AUTO: u32 = 1 << 14;
@@ -70,7 +76,9 @@ pub mod set {
 
 pub const DIRECT_IO: u32 = 1;
 pub const KEEP_CACHE: u32 = 1 << 1;
+pub const NO_FLUSH: u32 = 1 << 5;
 pub const WRITE_FROM_CACHE: u32 = 1;
+pub const LOCK_IS_FLOCK: u32 = 1;
 
 macro_rules! messages {
     ($($name:ident { $($field:ident: $type:ty),* $(,)? })*) => {$(
@@ -81,7 +89,7 @@ macro_rules! messages {
 }
 
 messages! {
-    InHeader { length: u32, opcode: u32, unique: u64, node: u64, uid: u32, gid: u32, unused: [u32; 2] }
+    InHeader { length: u32, opcode: u32, unique: u64, node: u64, uid: u32, gid: u32, thread: u32, unused: u32 }
     OutHeader { length: u32, error: i32, unique: u64 }
     InitIn { major: u32, minor: u32, max_readahead: u32, features: u32 }
     InitOut {
@@ -103,8 +111,24 @@ messages! {
     Transfer { handle: u64, offset: u64, size: u32, flags: u32, lock_owner: u64, open_flags: u32, padding: u32 }
     FallocateIn { handle: u64, offset: u64, length: u64, mode: u32, padding: u32 }
     SeekIn { handle: u64, offset: u64, whence: u32, padding: u32 }
+    FlushIn { handle: u64, unused: u64, lock_owner: u64 }
+    FileLock { first: u64, last: u64, kind: u32, pid: u32 }
+    LockIn { handle: u64, owner: u64, lock: FileLock, flags: u32, padding: u32 }
     StatfsOut { counts: [u64; 5], block_size: u32, name_length: u32, fragment_size: u32, unused: [u32; 7] }
     Dirent { inode: u64, next_offset: u64, name_length: u32, kind: u32 }
+}
+
+impl OutHeader {
+    /// For an answer with this many more bytes, or for an error.
+    pub fn new(unique: u64, outcome: Result<usize>) -> Self {
+        let (length, error) = match outcome {
+            Ok(length) => (length, 0),
+            // It is the server that has run out, not the program in the guest.
+            Err(Errno::MFILE) => (0, -Errno::NFILE.raw_os_error()),
+            Err(error) => (0, -error.raw_os_error()),
+        };
+        Self { length: (size_of::<Self>() + length) as u32, error, unique }
+    }
 }
 
 /// One name within a folder: never empty, `.` or `..`, and with no slash. No other reaches a system call.

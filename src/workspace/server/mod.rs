@@ -1,6 +1,7 @@
 //! The file server: FUSE over virtio, on top of the [`Overlay`].
 
 mod buffers;
+mod cached;
 mod change;
 mod contents;
 pub mod device;
@@ -9,11 +10,15 @@ mod handles;
 #[cfg(any(test, feature = "fuzz"))]
 pub mod hostile;
 mod listing;
+mod locks;
 mod nodes;
 mod replay;
 mod requests;
 mod saved;
+#[cfg(test)]
+mod test_client;
 mod tree;
+mod unseen;
 
 use super::Share;
 use super::changes::Journal;
@@ -22,6 +27,7 @@ use super::identity::Identity;
 use super::overlay::{Effect, Overlay};
 use fuse::{EntryOut, Name, ROOT};
 use handles::Handles;
+use locks::Locks;
 use nodes::NodeId;
 use rustix::io::{Errno, Result};
 use std::fs::File;
@@ -30,8 +36,12 @@ use std::path::Path;
 use tree::{Found, Root, Tree};
 
 pub struct Server {
+    shares: Vec<Share>,
     tree: Tree,
     handles: Handles,
+    locks: Locks,
+    /// Set from a save or a load until the guest is heard from again.
+    is_paused: bool,
     overlay: Overlay,
     pub(super) quota: super::Quota,
     /// How many more changes to read-only shares the ledger is told of.
@@ -42,15 +52,19 @@ impl Server {
     /// `changes` is what [`Journal::files`] gives.
     pub fn new(shares: Vec<(Share, OwnedFd)>, changes: (File, File)) -> anyhow::Result<Self> {
         let (mut roots, mut folders) = (Vec::new(), Folders(Vec::new()));
-        for (share, descriptor) in shares {
+        let (shares, descriptors): (Vec<_>, Vec<_>) = shares.into_iter().unzip();
+        for (share, descriptor) in shares.iter().cloned().zip(descriptors) {
             let identity = |folder: &Path| status(rustix::fs::CWD, folder).ok().as_ref().map(Identity::of);
             let ancestors = Path::new(&share.host).ancestors().filter_map(identity).collect();
             folders.0.push((share.host.clone().into(), descriptor.try_clone()?));
             roots.push(Root { path: share.host.into(), descriptor, read_only: share.read_only, ancestors });
         }
         Ok(Self {
+            shares,
             tree: Tree::new(roots)?,
             handles: Handles::default(),
+            locks: Locks::default(),
+            is_paused: false,
             overlay: Overlay::new(Journal::new(folders, changes)?),
             quota: super::Quota::of(u64::MAX),
             refusals: 1000,

@@ -1,5 +1,6 @@
 //! The files that the guest knows of. A node is a parent, a name and an identity, and holds no descriptor.
 
+use super::cached::Cached;
 use super::fuse::{Name, ROOT};
 use crate::workspace::identity::Identity;
 use rustix::fs::FileType;
@@ -25,6 +26,8 @@ pub struct Node {
     references: u64,
     /// The change time and size when it was last opened.
     pub opened_as: Option<(i64, u32, u64)>,
+    #[serde(skip)]
+    pub cached: Cached,
 }
 
 impl Node {
@@ -75,6 +78,10 @@ impl Nodes {
         self.by_id.get_mut(&id).ok_or(Errno::STALE)
     }
 
+    pub fn cached(&mut self, id: NodeId) -> Option<&mut Cached> {
+        self.by_id.get_mut(&id).map(|node| &mut node.cached)
+    }
+
     /// Counts one lookup of the file that was found at this place.
     pub fn remember(&mut self, share: usize, identity: Identity, parent: NodeId, name: Name<'_>) -> Result<NodeId> {
         let id = match self.by_identity.get(&(share, identity)) {
@@ -83,7 +90,9 @@ impl Nodes {
             None => {
                 self.issued += 1;
                 let id = ROOT + self.issued;
-                self.by_id.insert(id, Node { share, identity, places: Vec::new(), references: 0, opened_as: None });
+                let cached = Cached::default();
+                self.by_id
+                    .insert(id, Node { share, identity, places: Vec::new(), references: 0, opened_as: None, cached });
                 self.by_identity.insert((share, identity), id);
                 id
             }

@@ -6,7 +6,8 @@ use super::change::harmless;
 use super::fuse::{self, Arguments, Attr, AttrOut, EntryOut, InHeader, OutHeader, ROOT, feature, opcode};
 use super::handles::Handles;
 use super::nodes::{NodeId, Nodes};
-use super::tree::VALID_SECONDS;
+use super::tree::{VALID_SECONDS, name_valid_seconds};
+use crate::protocol::signalled_thread;
 use crate::workspace::overlay::New;
 use rustix::fs::{self, FallocateFlags, FileType, SeekFrom};
 use rustix::io::{Errno, Result};
@@ -17,8 +18,11 @@ pub(super) fn put(reply: &mut Vec<u8>, value: impl IntoBytes + Immutable) {
 }
 
 impl Server {
-    /// Returns the length of its answer in `room`: none if the request takes none, or is too short to have one.
+    /// Returns the length of its answer in `room`: none if the request takes none, is too short to have one, or is
+    /// [`Self::deferred`].
     pub fn answer(&mut self, mut given: Buffers<'_>, mut room: Buffers<'_>) -> usize {
+        self.locks.waits.deferred = None;
+        self.note_resume();
         // All but a file's content is copied out first, so the guest cannot change it once it has been checked.
         let (mut request, mut reply) = (Vec::with_capacity(512), Vec::with_capacity(512));
         given.copy_out(size_of::<InHeader>(), &mut request);
@@ -48,13 +52,15 @@ impl Server {
         if answered == Err(Errno::ROFS) {
             self.note_refusal(header.node);
         }
-        let (length, error) = match answered {
-            Ok(length) => (length, 0),
-            // It is the server that has run out, not the program in the guest.
-            Err(error) => (0, -(if error == Errno::MFILE { Errno::NFILE } else { error }).raw_os_error()),
-        };
-        let header = OutHeader { length: (size_of::<OutHeader>() + length) as u32, error, unique: header.unique };
-        for_header.copy_in(header.as_bytes()) + length
+        if header.opcode == opcode::SETATTR
+            && let Some(cached) = self.tree.nodes.cached(header.node)
+        {
+            cached.note_setattr();
+        }
+        if self.deferred().is_some() {
+            return 0;
+        }
+        for_header.copy_in(OutHeader::new(header.unique, answered).as_bytes()) + answered.unwrap_or(0)
     }
 
     fn forget(&mut self, header: &InHeader, mut arguments: Arguments<'_>) -> Result<()> {
@@ -71,24 +77,41 @@ impl Server {
 
     fn dispatch(&mut self, header: &InHeader, mut arguments: Arguments<'_>, reply: &mut Vec<u8>) -> Result<()> {
         let node = header.node;
-        let fresh = |attr| AttrOut { valid_seconds: VALID_SECONDS, unused: 0, attr };
         match header.opcode {
             opcode::INIT => put(reply, self.start(&arguments.take()?)?),
             opcode::DESTROY => self.reset(),
-            opcode::LOOKUP => match self.look_up(node, arguments.name()?) {
-                // An entry with no node lets the guest remember that the name is free.
-                Err(Errno::NOENT) => put(reply, EntryOut { valid_seconds: [VALID_SECONDS; 2], ..EntryOut::default() }),
-                entry => put(reply, entry?),
-            },
-            opcode::GETATTR if node == ROOT => {
-                put(reply, fresh(Attr { inode: ROOT, mode: 0o040555, links: 2, ..Attr::default() }))
+            opcode::LOOKUP => {
+                let name = arguments.name()?;
+                match self.look_up(node, name) {
+                    // An entry with no node lets the guest remember that the name is free.
+                    Err(Errno::NOENT) => {
+                        put(reply, EntryOut { valid_seconds: [name_valid_seconds(name); 2], ..EntryOut::default() })
+                    }
+                    entry => put(reply, entry?),
+                }
             }
-            opcode::GETATTR => put(reply, fresh(self.tree.attributes(&self.find(node)?.status))),
+            opcode::GETATTR if node == ROOT => {
+                let attr = Attr { inode: ROOT, mode: 0o040555, links: 2, ..Attr::default() };
+                put(reply, AttrOut { valid_seconds: VALID_SECONDS, unused: 0, attr })
+            }
+            opcode::GETATTR => {
+                let status = self.find(node)?.status;
+                put(reply, self.tree.describe(node, &status)?);
+            }
             opcode::SETATTR => {
-                let status = self.set_attributes(node, &arguments.take()?)?;
-                put(reply, fresh(self.tree.attributes(&status)));
+                let wanted: fuse::SetAttr = arguments.take()?;
+                // A file that was closed for a lost lock must not be cut through its name instead.
+                if wanted.valid & fuse::set::HANDLE != 0 {
+                    self.handles.get(wanted.handle)?;
+                }
+                let status = self.set_attributes(node, &wanted)?;
+                put(reply, self.tree.describe(node, &status)?);
             }
             opcode::READLINK => reply.extend(fs::readlinkat(self.find(node)?.descriptor, c"", Vec::new())?.as_bytes()),
+            opcode::STATFS if let Some(thread) = signalled_thread(header.gid) => {
+                self.report_signal(thread);
+                put(reply, fuse::StatfsOut::default());
+            }
             opcode::STATFS => put(reply, self.capacity(node)?),
 
             opcode::SYMLINK => put(reply, self.make(node, arguments.name()?, New::Symlink(arguments.text()?))?.0),
@@ -123,7 +146,13 @@ impl Server {
             opcode::READDIR | opcode::READDIRPLUS => {
                 self.list(&arguments.take()?, header.opcode == opcode::READDIRPLUS, reply)?;
             }
-            opcode::RELEASE | opcode::RELEASEDIR => self.release(arguments.take()?),
+            opcode::RELEASE | opcode::RELEASEDIR => self.release(arguments.take()?)?,
+            opcode::FLUSH => {
+                self.unlock_owner(node, arguments.take::<fuse::FlushIn>()?.lock_owner)?;
+                self.preview_lock_file(node)?;
+            }
+            opcode::GETLK => put(reply, self.test_lock(&arguments.take()?)?),
+            opcode::SETLK | opcode::SETLKW => self.set_lock(header, &arguments.take()?)?,
             opcode::FSYNC | opcode::FSYNCDIR => fs::fsync(&self.handles.get(arguments.take()?)?.file)?,
             opcode::FALLOCATE => {
                 let request: fuse::FallocateIn = arguments.take()?;
@@ -136,13 +165,14 @@ impl Server {
                 let from = if request.whence == libc::SEEK_DATA as u32 { SeekFrom::Data } else { SeekFrom::Hole };
                 put(reply, fs::seek(&self.handles.get(request.handle)?.file, from(request.offset))?);
             }
-            // The guest then does without, or keeps it to itself: locks, extended attributes, flush.
+            // The guest then does without, as it does for extended attributes.
             _ => return Err(Errno::NOSYS),
         }
         Ok(())
     }
 
     fn reset(&mut self) {
+        self.unlock_all();
         (self.tree.nodes, self.handles) = (Nodes::default(), Handles::default());
     }
 
@@ -154,6 +184,8 @@ impl Server {
         }
         self.reset();
         let wanted = ASYNC_READ
+            | POSIX_LOCKS
+            | FLOCK_LOCKS
             | ATOMIC_O_TRUNC
             | BIG_WRITES
             | AUTO_INVAL_DATA

@@ -2,6 +2,7 @@
 
 use super::Server;
 use super::handles::Handle;
+use super::locks::SavedLocks;
 use super::nodes::{NodeId, Nodes};
 use crate::workspace::folders::reopen;
 use crate::workspace::identity::Identity;
@@ -15,10 +16,13 @@ struct Saved<N> {
     /// Each with its number, its node, and its access mode, to which `O_DIRECT` is added for a direct one.
     handles: Vec<(u64, NodeId, u32)>,
     issued: u64,
+    #[serde(default)]
+    locks: Vec<SavedLocks>,
 }
 
 impl Server {
-    pub fn save(&self) -> Result<Vec<u8>> {
+    pub fn save(&mut self) -> Result<Vec<u8>> {
+        self.is_paused = true;
         let describe = |(number, handle): (u64, &Handle)| {
             let mode = if handle.can_write {
                 rustix::fs::fcntl_getfl(&handle.file).ok()? & OFlags::RWMODE
@@ -28,7 +32,12 @@ impl Server {
             Some((number, handle.node, if handle.is_direct { mode | OFlags::DIRECT } else { mode }.bits()))
         };
         let handles = self.handles.iter().filter_map(describe).collect();
-        Ok(serde_json::to_vec(&Saved { nodes: &self.tree.nodes, handles, issued: self.handles.issued })?)
+        Ok(serde_json::to_vec(&Saved {
+            nodes: &self.tree.nodes,
+            handles,
+            issued: self.handles.issued,
+            locks: self.save_locks(),
+        })?)
     }
 
     /// It opens only what the guest could open now.
@@ -53,7 +62,21 @@ impl Server {
                 self.handles.put(number, Handle { node, file, read_only: found.read_only, can_write, is_direct });
             }
         }
+        self.load_locks(saved.locks);
+        self.is_paused = true;
         Ok(())
+    }
+
+    /// Before it was saved, the guest dropped all that it had cached but of its open files.
+    pub(super) fn note_resume(&mut self) {
+        if !std::mem::take(&mut self.is_paused) {
+            return;
+        }
+        for (_, handle) in self.handles.iter() {
+            if let Some(cached) = self.tree.nodes.cached(handle.node) {
+                cached.note_resume();
+            }
+        }
     }
 
     /// A fork has its own copy of the vault and of a clone's source, so there the name is enough.

@@ -1,6 +1,7 @@
 //! The shares as one tree, and the only way from a node to a host file.
 
-use super::fuse::{Attr, EntryOut, Name, ROOT};
+use super::fuse::{Attr, AttrOut, EntryOut, Name, ROOT};
+use super::locks::sqlite;
 use super::nodes::{NodeId, Nodes, Route};
 use crate::protocol::AGENT_ID;
 use crate::workspace::folders::{status, walk};
@@ -16,6 +17,11 @@ use std::path::{Path, PathBuf};
 
 /// How long the guest may trust what it was told. virtio-fs cannot tell it of a change.
 pub const VALID_SECONDS: u64 = 1;
+
+/// How long it may trust that a name leads to a file, or to none.
+pub fn name_valid_seconds(name: Name<'_>) -> u64 {
+    if sqlite::is_sidecar(name.bytes()) { 0 } else { VALID_SECONDS }
+}
 
 pub struct Root {
     pub path: PathBuf,
@@ -125,7 +131,21 @@ impl Tree {
     /// Tells the guest of a file, which it will later forget.
     pub fn enter(&mut self, share: usize, parent: NodeId, name: Name<'_>, status: &Statx) -> Result<EntryOut> {
         let node = self.nodes.remember(share, Identity::of(status), parent, name)?;
-        Ok(EntryOut { node, valid_seconds: [VALID_SECONDS; 2], attr: self.attributes(status), ..EntryOut::default() })
+        let name_seconds = name_valid_seconds(name);
+        if name_seconds == 0 {
+            self.nodes.get_mut(node)?.cached.stop_caching();
+        }
+        let AttrOut { valid_seconds, attr, .. } = self.describe(node, status)?;
+        Ok(EntryOut { node, valid_seconds: [name_seconds, valid_seconds], attr, ..EntryOut::default() })
+    }
+
+    /// A node's attributes, for the guest to cache.
+    pub fn describe(&mut self, node: NodeId, status: &Statx) -> Result<AttrOut> {
+        let mut described = AttrOut { valid_seconds: VALID_SECONDS, unused: 0, attr: self.attributes(status) };
+        if Identity::of(status).kind().is_file() {
+            (described.valid_seconds, described.attr.nanoseconds[1]) = self.nodes.get_mut(node)?.cached.tell(status);
+        }
+        Ok(described)
     }
 
     /// Every file is shown as the agent's. On the host, every change is made as the user.

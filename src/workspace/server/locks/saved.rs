@@ -1,0 +1,66 @@
+//! Takes a saved guest's locks again. A paused guest holds none on the host, and a fork cannot have its original's.
+
+use super::super::Server;
+use super::super::nodes::NodeId;
+use super::host::{Family, HostLock};
+use super::table::Table;
+use super::{LockedFile, sqlite};
+use crate::workspace::folders::status;
+use serde::{Deserialize, Serialize};
+use std::collections::BTreeSet;
+use std::fs::File;
+
+/// The change time and the size.
+type Stamp = (i64, u32, u64);
+
+#[derive(Serialize, Deserialize)]
+pub struct SavedLocks {
+    node: NodeId,
+    family: Family,
+    table: Table,
+    stamp: Option<Stamp>,
+}
+
+fn stamp(file: &File) -> Option<Stamp> {
+    status(file, "").ok().map(|found| (found.stx_ctime.tv_sec, found.stx_ctime.tv_nsec, found.stx_size))
+}
+
+impl Server {
+    pub(in super::super) fn save_locks(&self) -> Vec<SavedLocks> {
+        let describe = |(&(node, family), file): (_, &LockedFile)| {
+            let stamp = self.handles.of(node).next().and_then(|handle| stamp(&handle.file));
+            SavedLocks { node, family, table: file.table.clone(), stamp }
+        };
+        self.locks.files.iter().map(describe).collect()
+    }
+
+    /// `None` if another has the lock now, or has changed the file since.
+    fn regain(&self, saved: &SavedLocks) -> Option<LockedFile> {
+        let handle = self.handles.of(saved.node).max_by_key(|handle| handle.can_write)?;
+        let is_shm = self.tree.paths(saved.node).iter().any(|path| sqlite::is_shm(path));
+        let mut host = HostLock::new(saved.family, handle, is_shm).ok()?;
+        host.acquire(&saved.table, handle).ok()?;
+        (stamp(&handle.file)? == saved.stamp?).then(|| LockedFile { table: saved.table.clone(), host })
+    }
+
+    /// A program must not go on as if it had a lock that it has lost. So its file is closed, with any that SQLite
+    /// keeps beside it, and each further use of them fails.
+    pub(in super::super) fn load_locks(&mut self, all: Vec<SavedLocks>) {
+        let mut lost = BTreeSet::new();
+        for saved in all {
+            match self.regain(&saved) {
+                Some(file) => drop(self.locks.files.insert((saved.node, saved.family), file)),
+                None => drop(lost.insert(saved.node)),
+            }
+        }
+        let databases = |node| self.tree.paths(node).into_iter().map(|path| sqlite::database_of(&path));
+        let spoiled = BTreeSet::from_iter(lost.iter().flat_map(|node| databases(*node)));
+        let is_closed = |node| lost.contains(&node) || databases(node).any(|database| spoiled.contains(&database));
+        let closed = self.handles.iter().map(|(number, handle)| (number, handle.node));
+        for (number, node) in Vec::from_iter(closed.filter(|(_, node)| is_closed(*node))) {
+            self.handles.release(number);
+            self.locks.files.remove(&(node, Family::Record));
+            self.locks.files.remove(&(node, Family::Flock));
+        }
+    }
+}

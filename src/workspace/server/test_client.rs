@@ -1,0 +1,122 @@
+//! Sends the file server the requests that a guest's kernel would, for tests with no VM.
+
+use super::Server;
+use super::fuse::{CreateIn, EntryOut, FlushIn, InHeader, OpenOut, OutHeader, ROOT, Transfer, opcode};
+use crate::workspace::Share;
+use crate::workspace::changes::Journal;
+use crate::workspace::guard::{Outside, Settings};
+use crate::workspace::watch::Watcher;
+use rustix::io::{Errno, Result};
+use std::path::Path;
+use zerocopy::{FromBytes, IntoBytes};
+
+/// A path starts with its share's number.
+pub struct TestClient {
+    pub server: Server,
+}
+
+#[derive(Clone, Copy)]
+pub struct OpenFile {
+    pub node: u64,
+    pub handle: u64,
+    pub flags: u32,
+}
+
+impl TestClient {
+    /// `changes` is the sandbox's private folder. Each share is written as on the command line, from `root`.
+    pub fn start(root: &Path, changes: &str, shares: &[&str]) -> Self {
+        let parse = |share: &&str| Share::parse(root.join(share).to_str().unwrap()).unwrap();
+        let (shares, changes) = (Vec::from_iter(shares.iter().map(parse)), root.join(changes));
+        std::fs::create_dir_all(&changes).unwrap();
+        Watcher::new(&changes, &shares, Settings::default(), Outside::default()).unwrap();
+        let roots = shares.iter().map(|share| (share.clone(), share.open().unwrap())).collect();
+        Self { server: Server::new(roots, Journal::files(&changes).unwrap()).unwrap() }
+    }
+
+    /// `INPROGRESS` if the answer is put off.
+    pub fn send(&mut self, header: InHeader, body: &[&[u8]]) -> Result<Vec<u8>> {
+        let (mut request, mut reply) = ([header.as_bytes(), &body.concat()].concat(), vec![0; 4096]);
+        let [given, room] = [&mut request, &mut reply].map(|bytes| FromIterator::from_iter([(&mut bytes[..]).into()]));
+        let length = self.server.answer(given, room);
+        match OutHeader::read_from_prefix(&reply[..length]) {
+            Ok((header, body)) if header.error == 0 => Ok(body.into()),
+            Ok((header, _)) => Err(Errno::from_raw_os_error(-header.error)),
+            Err(_) => Err(Errno::INPROGRESS),
+        }
+    }
+
+    pub fn ask(&mut self, opcode: u32, node: u64, body: &[&[u8]]) -> Result<Vec<u8>> {
+        self.send(InHeader { opcode, node, ..InHeader::default() }, body)
+    }
+
+    pub fn look_up(&mut self, path: &str) -> EntryOut {
+        path.split('/').fold(EntryOut { node: ROOT, ..EntryOut::default() }, |parent, name| {
+            let reply = self.ask(opcode::LOOKUP, parent.node, &[name.as_bytes(), b"\0"]).unwrap();
+            EntryOut::read_from_bytes(&reply).unwrap()
+        })
+    }
+
+    fn place(&mut self, path: &str) -> (u64, Vec<u8>) {
+        let (folder, name) = path.rsplit_once('/').unwrap();
+        (self.look_up(folder).node, [name.as_bytes(), b"\0"].concat())
+    }
+
+    /// Creates it if need be.
+    pub fn open(&mut self, path: &str, flags: i32) -> Result<OpenFile> {
+        let (mut node, flags) = (self.look_up(path).node, flags as u32);
+        let reply = if node == 0 {
+            let (folder, name) = self.place(path);
+            let request = CreateIn { flags, mode: 0o644, unused: [0; 2] };
+            let reply = self.ask(opcode::CREATE, folder, &[request.as_bytes(), &name])?;
+            let (entry, rest) = EntryOut::read_from_prefix(&reply).unwrap();
+            node = entry.node;
+            rest.to_vec()
+        } else {
+            self.ask(opcode::OPEN, node, &[[flags, 0].as_bytes()])?
+        };
+        let OpenOut { handle, flags, .. } = OpenOut::read_from_bytes(&reply).unwrap();
+        Ok(OpenFile { node, handle, flags })
+    }
+
+    pub fn write_to(&mut self, file: OpenFile, content: &[u8]) -> Result<()> {
+        let request = Transfer { handle: file.handle, size: content.len() as u32, ..Transfer::default() };
+        self.ask(opcode::WRITE, file.node, &[request.as_bytes(), content]).map(drop)
+    }
+
+    /// As when the process `lock_owner` closes one of its descriptors.
+    pub fn flush(&mut self, file: OpenFile, lock_owner: u64) -> Result<()> {
+        let request = FlushIn { handle: file.handle, unused: 0, lock_owner };
+        self.ask(opcode::FLUSH, file.node, &[request.as_bytes()]).map(drop)
+    }
+
+    pub fn release(&mut self, file: OpenFile) {
+        self.ask(opcode::RELEASE, file.node, &[file.handle.as_bytes()]).unwrap();
+    }
+
+    pub fn write(&mut self, path: &str, content: &[u8]) -> Result<()> {
+        let file = self.open(path, libc::O_WRONLY | libc::O_TRUNC)?;
+        let outcome = self.write_to(file, content).and_then(|()| self.flush(file, 0));
+        self.release(file);
+        outcome
+    }
+
+    pub fn make_folder(&mut self, path: &str) -> Result<()> {
+        let (folder, name) = self.place(path);
+        self.ask(opcode::MKDIR, folder, &[[0o755u32, 0].as_bytes(), &name]).map(drop)
+    }
+
+    pub fn unlink(&mut self, path: &str) -> Result<()> {
+        let (folder, name) = self.place(path);
+        self.ask(opcode::UNLINK, folder, &[&name]).map(drop)
+    }
+
+    pub fn rename(&mut self, from: &str, to: &str) -> Result<()> {
+        let ((old_folder, old), (new_folder, new)) = (self.place(from), self.place(to));
+        self.ask(opcode::RENAME, old_folder, &[new_folder.as_bytes(), &old, &new]).map(drop)
+    }
+
+    pub fn link(&mut self, from: &str, to: &str) -> Result<()> {
+        let (source, (folder, name)) = (self.look_up(from).node, self.place(to));
+        self.ask(opcode::LINK, folder, &[source.as_bytes(), &name]).map(drop)
+    }
+}

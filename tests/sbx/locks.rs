@@ -1,0 +1,170 @@
+//! Locks between real programs on the host and in a guest.
+
+use crate::rig::{Rig, eventually};
+use std::fs::File;
+use std::io::{BufRead, BufReader, Write};
+use std::process::{Child, ChildStdout, Command, Stdio};
+
+/// Reads lines of a database's name and a statement, and prints each result or error.
+const SQL_SHELL: &str = r#"
+import sqlite3, sys
+connections = {}
+for line in sys.stdin:
+    name, statement = line.strip().split(" ", 1)
+    try:
+        if statement == "close":
+            connections.pop(name).close()
+            print(flush=True)
+            continue
+        if name not in connections:
+            connections[name] = sqlite3.connect(name, isolation_level=None, timeout=0)
+        print(*[row[0] for row in connections[name].execute(statement)], flush=True)
+    except sqlite3.Error as error:
+        print(error, flush=True)
+"#;
+
+/// Adds one to a counter, in each of 150 transactions that also make the database grow.
+const COUNT_UP: &str = r#"
+import sqlite3, time
+db = sqlite3.connect("race.db", isolation_level=None, timeout=200)
+db.execute("pragma synchronous=off")
+db.execute("insert into started values (1)")
+while db.execute("select count(*) from started").fetchall() != [(2,)]:
+    time.sleep(0.05)
+for _ in range(150):
+    db.execute("begin immediate")
+    [(last,)] = db.execute("select count(*) from t").fetchall()
+    db.execute("insert into t values (?, randomblob(500))", (last + 1,))
+    db.execute("commit")
+    time.sleep(0.02)
+"#;
+
+const RECORD_LOCKS: &str = r#"
+import fcntl, os, signal, struct
+def ofd(descriptor, command):
+    fcntl.fcntl(descriptor, command, struct.pack("hhqqi4x", fcntl.F_WRLCK, 0, 0, 0, 0))
+def on_alarm(*_):
+    raise TimeoutError
+signal.signal(signal.SIGALRM, on_alarm)
+first, second = (os.open("records", os.O_RDWR | os.O_CREAT) for _ in "12")
+ofd(first, fcntl.F_OFD_SETLK)
+for wait in lambda: ofd(second, fcntl.F_OFD_SETLKW), lambda: fcntl.lockf(second, fcntl.LOCK_EX):
+    signal.alarm(1)
+    try:
+        wait()
+    except TimeoutError:
+        print("interrupted")
+os.close(first)
+fcntl.lockf(second, fcntl.LOCK_EX)
+print("locked")
+"#;
+
+const LOCKED: &str = "database is locked";
+
+struct SqlShell {
+    process: Child,
+    output: BufReader<ChildStdout>,
+}
+
+impl SqlShell {
+    fn start(mut python: Command) -> Self {
+        let mut process = python.args(["-c", SQL_SHELL]).stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
+        Self { output: BufReader::new(process.stdout.take().unwrap()), process }
+    }
+
+    fn run(&mut self, line: &str) -> String {
+        writeln!(self.process.stdin.as_ref().unwrap(), "{line}").unwrap();
+        let mut answer = String::new();
+        assert_ne!(self.output.read_line(&mut answer).unwrap(), 0, "the shell has ended");
+        answer.trim_end().into()
+    }
+}
+
+impl Drop for SqlShell {
+    fn drop(&mut self) {
+        drop(self.process.stdin.take());
+        self.process.wait().unwrap();
+    }
+}
+
+fn python_on_host(rig: &Rig) -> Command {
+    let mut python = Command::new("python3");
+    python.current_dir(&rig.workspace);
+    python
+}
+
+fn both_sides(rig: &Rig) -> [SqlShell; 2] {
+    [python_on_host(rig), rig.command(&["exec", "-i", "box", "python3"])].map(SqlShell::start)
+}
+
+fn taking_turns_keeps_every_row(rig: &Rig) {
+    let [mut host, mut guest] = both_sides(rig);
+    host.run("turns.db create table t(x)");
+    for _ in 0..10 {
+        assert_eq!([&mut host, &mut guest].map(|side| side.run("turns.db insert into t values (1)")), ["", ""]);
+    }
+    assert_eq!([&mut host, &mut guest].map(|side| side.run("turns.db select count(*) from t")), ["20", "20"]);
+    guest.run("turns.db begin immediate");
+    assert_eq!(host.run("turns.db insert into t values (1)"), LOCKED);
+}
+
+fn racing_keeps_every_row(rig: &Rig) {
+    let mut host = SqlShell::start(python_on_host(rig));
+    host.run("race.db create table started(x)");
+    host.run("race.db create table t(n, filler)");
+    let mut racer = python_on_host(rig).args(["-c", COUNT_UP]).spawn().unwrap();
+    let in_guest = rig.sbx(&["exec", "box", "python3", "-c", COUNT_UP]);
+    if in_guest.status != 0 {
+        racer.kill().unwrap();
+    }
+    assert!(racer.wait().unwrap().success(), "{in_guest:?}");
+    assert_eq!(host.run("race.db select count(distinct n) from t"), "300");
+    assert_eq!(host.run("race.db pragma integrity_check"), "ok");
+}
+
+fn the_second_side_of_a_wal_database_is_refused(rig: &Rig) {
+    let [mut host, mut guest] = both_sides(rig);
+    assert_eq!(guest.run("wal.db pragma journal_mode=wal"), "wal");
+    guest.run("wal.db create table t(who)");
+    assert_eq!(guest.run("./wal.db insert into t values ('guest')"), "");
+    assert_eq!(host.run("wal.db insert into t values ('refused')"), LOCKED);
+    guest.run("wal.db close");
+    guest.run("./wal.db close");
+    assert_eq!(host.run("wal.db insert into t values ('host')"), "");
+    assert_eq!(guest.run("wal.db insert into t values ('refused')"), LOCKED);
+    host.run("wal.db close");
+    assert_eq!(guest.run("wal.db select who from t"), "guest host");
+}
+
+fn a_signal_ends_a_wait(rig: &Rig) {
+    let held = File::create(rig.workspace.join("held")).unwrap();
+    held.lock().unwrap();
+    let script = "flock -w 1 held true || echo $?; timeout -s KILL 1 flock held true || echo $?; flock free echo free";
+    assert_eq!(rig.sh(script).ok(), "1\n137\nfree\n");
+    assert_eq!(rig.sbx(&["exec", "box", "python3", "-c", RECORD_LOCKS]).ok(), "interrupted\ninterrupted\nlocked\n");
+}
+
+fn a_pause_keeps_a_lock_and_a_wait(rig: &Rig) {
+    let [outer, inner] = ["outer", "inner"].map(|name| File::create(rig.workspace.join(name)).unwrap());
+    inner.lock().unwrap();
+    rig.line("exec -d box flock outer flock inner touch got-both").ok();
+    let is_waiting = "grep -qs '^73 ' /proc/$(pgrep -f '^flock inner')/syscall";
+    eventually("the guest waits for the inner lock", || rig.sh(&format!("sudo {is_waiting}")).status == 0);
+    rig.line("pause box").ok();
+    rig.sh("test ! -e got-both").ok();
+    assert!(outer.try_lock().is_err());
+    drop(inner);
+    eventually("the guest gets the inner lock", || rig.workspace.join("got-both").exists());
+    eventually("the guest drops the outer lock", || outer.try_lock().is_ok());
+}
+
+#[test]
+fn locks_hold_between_the_host_and_a_guest() {
+    let rig = Rig::new();
+    rig.line("create shell --name box -m 512m").ok();
+    taking_turns_keeps_every_row(&rig);
+    racing_keeps_every_row(&rig);
+    the_second_side_of_a_wal_database_is_refused(&rig);
+    a_signal_ends_a_wait(&rig);
+    a_pause_keeps_a_lock_and_a_wait(&rig);
+}
