@@ -7,6 +7,7 @@ use std::fs::File;
 use std::io::{ErrorKind, Write};
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
+use std::time::{Duration, Instant};
 
 /// A JSON format. `VERSION` goes up when an older sbx would misread it.
 pub trait Format: Serialize + DeserializeOwned {
@@ -102,6 +103,21 @@ pub fn lock_folder(path: &Path, waiting: impl FnOnce()) -> Result<File> {
             other.with_context(|| format!("cannot lock {}", path.display())).hint("keep sbx's folders on a local disk")
         }
     }
+}
+
+/// Locks a folder that exists, unless another process keeps it for more than a moment.
+pub fn try_lock_folder(path: &Path) -> Option<File> {
+    // Longer than a child that is being started keeps a copy of a lock that its parent has let go.
+    const WAIT: Duration = Duration::from_millis(500);
+    let folder = File::open(path).ok()?;
+    let start = Instant::now();
+    while folder.try_lock().is_err() {
+        if start.elapsed() > WAIT {
+            return None;
+        }
+        std::thread::sleep(Duration::from_millis(5));
+    }
+    Some(folder)
 }
 
 /// The same with a file of its own, for a folder that has other uses for its lock.

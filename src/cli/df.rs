@@ -30,7 +30,7 @@ pub fn run(ui: &Ui, environment: &Environment<'_>, args: Args) -> Result<u8> {
     });
     ui.table(["KIND", "NAME", "SIZE", "PRUNABLE"], rows)?;
     ui.notice(&format!(
-        "{} in all, of which `sbx prune` would remove {}, and `sbx trash empty` {}",
+        "{} in all, of which `sbx prune` would delete or move to the trash {}, and the trash has {}",
         total(|_| true),
         total(|item| item.reclaimable),
         total(|item| item.kind == "trash")

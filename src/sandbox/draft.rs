@@ -44,8 +44,8 @@ impl Drop for Draft {
 
 /// The drafts of commands that were killed.
 pub(super) fn abandoned(drafts: &Path) -> Vec<PathBuf> {
-    let lock = |path: &Path| File::open(path).ok().filter(|folder| folder.try_lock().is_ok());
-    let Some(_against_new_ones) = lock(drafts) else { return Vec::new() };
-    let all = drafts.read_dir().into_iter().flatten().flatten().map(|entry| entry.path());
-    all.filter(|path| lock(path).is_some()).collect()
+    let Some(_against_new_ones) = stored::try_lock_folder(drafts) else { return Vec::new() };
+    let is_free =
+        |path: &PathBuf| File::open(path).is_ok_and(|draft| draft.try_lock().is_ok() && draft.unlock().is_ok());
+    drafts.read_dir().into_iter().flatten().flatten().map(|entry| entry.path()).filter(is_free).collect()
 }

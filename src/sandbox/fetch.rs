@@ -96,6 +96,12 @@ impl Sandbox {
         Ok(tips.into_iter().filter(|(_, id)| !fetched.contains(&id.to_string())).map(|(name, _)| name).collect())
     }
 
+    /// A repository that the agent made inside the clone, with work that no fetch would bring.
+    pub(super) fn nested_work(&self, cloning: &Cloning) -> Result<Option<String>> {
+        let folders = self.git_text("nested_work", &cloning.top, &[])?;
+        Ok(String::from_utf8_lossy(&folders).lines().next().map(Into::into))
+    }
+
     /// For a clone from the network: the name of some work of any kind that is nowhere else.
     pub(super) fn unfetched_work(&self, cloning: &Cloning) -> Result<Option<String>> {
         let fetched = self.fetched()?.commits;

@@ -73,9 +73,14 @@ impl Store {
 
     /// Folders in the store that no sandbox could be named. The lock keeps a new one from being made meanwhile.
     fn unfinished(&self) -> Option<(File, Vec<PathBuf>)> {
-        let lock = File::open(&self.folder).ok().filter(|folder| folder.try_lock().is_ok())?;
         let is_ours = |name: &&String| *name == super::store::UNFINISHED || name.starts_with(".removed-");
-        let found = entries(&self.folder).ok()?.iter().filter(is_ours).map(|name| self.folder.join(name)).collect();
+        let names = entries(&self.folder).ok()?;
+        let mut found = Vec::from_iter(names.iter().filter(is_ours).map(|name| self.folder.join(name)));
+        if found.is_empty() {
+            return None;
+        }
+        let lock = crate::stored::try_lock_folder(&self.folder)?;
+        found.retain(|path| path.exists());
         Some((lock, found))
     }
 

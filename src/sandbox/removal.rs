@@ -1,11 +1,12 @@
 //! Removes a sandbox: keeps other commands out, ends its programs, saves its work, and only then moves it to the trash.
 
-use super::{Environment, Sandbox, Store, Urgency};
+use super::{Environment, Sandbox, Spec, Store, Urgency};
 use crate::audit::{Event, Kind};
 use crate::error::{causes, hinted};
 use crate::progress::{Progress, Silent};
 use crate::protocol::Exec;
-use anyhow::{Context, Result};
+use crate::workspace::clone::Repository;
+use anyhow::{Context, Result, anyhow};
 use std::fs::{self, File, TryLockError};
 use std::io::ErrorKind;
 use std::os::unix::fs::MetadataExt;
@@ -196,15 +197,25 @@ impl Environment<'_> {
             let hint = format!("commit it, and run `sbx fetch {name}` in a repository; {or_force}");
             hinted(format!("{name} has work that is nowhere else ({work})"), hint)
         };
-        let Some(cloning) = sandbox.spec().map_err(failed)?.clone else { return Ok(None) };
+        let Spec { clone, ephemeral, .. } = sandbox.spec().map_err(failed)?;
+        let Some(cloning) = clone else { return Ok(None) };
+        for part in cloning.parts() {
+            Repository::open(&part.host).map_err(failed)?;
+        }
         let was_stopped = sandbox.state() == "stopped";
         let save = || {
             self.start(sandbox).map_err(failed)?;
-            // A refusal that can be foreseen ends no program.
-            if cloning.address().is_some()
-                && let Ok(Some(work)) = sandbox.unfetched_work(&cloning)
-            {
-                return Err(unsaved(work));
+            // A refusal that can be foreseen ends no program. A look that fails while they run proves nothing.
+            if !was_stopped && !ephemeral {
+                if let Ok(Some(folder)) = sandbox.nested_work(&cloning) {
+                    let cause = "is a repository of its own, with work that is nowhere else; sbx cp can copy it out";
+                    return Err(failed(anyhow!("{folder} {cause}")));
+                }
+                if cloning.address().is_some()
+                    && let Ok(Some(work)) = sandbox.unfetched_work(&cloning)
+                {
+                    return Err(unsaved(work));
+                }
             }
             let Some(lock) = sandbox.lock_for_removal(|| Ok(true)).map_err(failed)? else { return Ok(None) };
             sandbox.end_programs().map_err(failed)?;

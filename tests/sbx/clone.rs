@@ -54,10 +54,12 @@ fn a_clone_has_only_the_history_and_its_work_comes_back() {
 
     rig.sh("git branch -qD bad; echo stashed > file; git stash -q; echo unsaved > notes; cd ../module; git commit -q --allow-empty -m inner").ok();
     // A repository that the agent made is not fetched, whether or not it has a commit.
+    rig.line("exec -d box sleep 9999").ok();
     for step in ["git init -q own; touch own/file", "git -C own commit -q --allow-empty -m own"] {
         rig.sh(step).ok();
         rig.line("rm box").fails(1, &["cannot save the work", "own"]);
     }
+    rig.sh("pgrep -fx 'sleep 9999'").ok();
     rig.sh(
         "rm -rf own; git branch -m topic topic/renamed; git commit -q --allow-empty -m last; git branch uncommitted/x",
     )

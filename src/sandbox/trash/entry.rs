@@ -6,7 +6,6 @@ use crate::moment::Moment;
 use crate::sandbox::space::size_of_tree;
 use crate::sandbox::{Name, Sandbox};
 use crate::size::Size;
-use std::fs::File;
 use std::path::Path;
 use std::time::{Duration, UNIX_EPOCH};
 
@@ -63,7 +62,8 @@ impl TrashEntry {
 
     /// Whether `diff`, `undo` or `apply` is at work on it.
     pub(super) fn is_in_use(&self) -> bool {
-        File::open(self.sandbox.changes_folder()).is_ok_and(|folder| folder.try_lock().is_err())
+        let folder = self.sandbox.changes_folder();
+        folder.exists() && crate::stored::try_lock_folder(&folder).is_none()
     }
 
     /// A record that cannot be read may still have some.

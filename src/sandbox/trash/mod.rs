@@ -118,9 +118,7 @@ impl Store {
 
     /// Finishes what killed commands began, and drops what is too old. It leaves a trash that is being changed alone.
     pub(super) fn sweep_trash(&self) -> Result<()> {
-        let Some(lock) = File::open(&self.trash_folder).ok().filter(|folder| folder.try_lock().is_ok()) else {
-            return Ok(());
-        };
+        let Some(lock) = stored::try_lock_folder(&self.trash_folder) else { return Ok(()) };
         let trash = Trash { store: self, _lock: lock };
         let settings = trash.settings();
         // One entry that cannot be dealt with must not keep the others for ever.

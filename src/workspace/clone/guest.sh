@@ -98,21 +98,34 @@ tips() {
     if ! git symbolic-ref -q HEAD >/dev/null; then echo "$(git rev-parse HEAD) detached"; fi
 }
 
-# A tree only names the commit of a repository inside it. The host fetches from those that it made, and from no other.
-check_nested() {
+# Of the folders that it reads, prints each that is a repository of its own, with work that is nowhere else.
+# The host fetches from those that it made, and from no other.
+with_own_work() {
     local ours folder work
     ours=$(git rev-parse --path-format=absolute --git-common-dir)
-    git ls-tree -rz "$1" | sed -zn 's/^160000 [^\t]*\t//p' | while read -rd '' folder; do
+    while read -rd '' folder; do
         if [ ! -e "$folder/.git" ] || grep -qs '^/run/sandbox/source' "$folder/.git/objects/info/alternates" ||
             [ "$(git -C "$folder" rev-parse --path-format=absolute --git-common-dir)" = "$ours" ]; then
             continue
         fi
         work=$(cd "$folder" && unpublished all_work)
-        if [ -n "$work" ]; then
-            echo "$PWD/$folder is a repository of its own, with work that is nowhere else; sbx cp can copy it out" >&2
-            exit 1
-        fi
+        if [ -n "$work" ]; then echo "$PWD/$folder"; fi
     done
+}
+
+# A tree only names the commit of a repository inside it.
+check_nested() {
+    local folders
+    folders=$(git ls-tree -rz "$1" | sed -zn 's/^160000 [^\t]*\t//p' | with_own_work)
+    if [ -n "$folders" ]; then
+        echo "${folders%%$'\n'*} is a repository of its own, with work that is nowhere else; sbx cp can copy it out" >&2
+        exit 1
+    fi
+}
+
+# The untracked ones among those, found without reading the clone's files, which programs may still be writing.
+nested_work() {
+    git ls-files -zo --exclude-standard | sed -zn 's,/$,,p' | with_own_work
 }
 
 # Commits a tree, on top of the parent if there is one, and prints that with a name.
