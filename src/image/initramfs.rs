@@ -7,8 +7,10 @@ use anyhow::{Context, Result};
 use object::read::elf::{FileHeader, ProgramHeader};
 use object::{Endianness, ReadCache, elf};
 use std::collections::BTreeSet;
+use std::ffi::{CStr, OsStr, c_int, c_void};
 use std::fs::File;
 use std::io::{self, Read, Seek, Write};
+use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 const LIBRARIES: &str = "sbx-lib";
@@ -59,11 +61,12 @@ pub fn build(modules: &Path) -> Result<File> {
     let executable = Path::new("/proc/self/exe");
     let (loaded, interpreter) = inspect(executable).context("cannot read sbx's own executable")?;
     cpio.add(Path::new("init"), 0o100755, loaded, File::open(executable)?)?;
-    if let Some(interpreter) = interpreter {
-        cpio.add_file(interpreter.strip_prefix("/")?, &interpreter)?;
+    if let Some(interpreter) = &interpreter {
+        cpio.add_file(interpreter.strip_prefix("/")?, interpreter)?;
     }
-    for (name, source) in libraries()? {
-        cpio.add_file(&Path::new(LIBRARIES).join(name), &source)?;
+    for library in shared_objects().iter().filter(|path| Some(*path) != interpreter.as_ref()) {
+        let name = library.file_name().with_context(|| format!("{} is no library", library.display()))?;
+        cpio.add_file(&Path::new(LIBRARIES).join(name), library)?;
     }
     for module in std::fs::read_dir(modules).with_context(|| format!("cannot read {}", modules.display()))? {
         let module = module?;
@@ -105,14 +108,57 @@ fn inspect(path: &Path) -> Result<(u64, Option<PathBuf>)> {
     Ok((loaded, interpreter))
 }
 
-/// The libraries that this process has loaded, under the names by which they are asked for.
-fn libraries() -> Result<BTreeSet<(String, PathBuf)>> {
-    let maps = std::fs::read_to_string("/proc/self/maps")?;
-    let library = |line: &str| {
-        let path = Path::new(line[line.find('/')?..].trim_end_matches(" (deleted)"));
-        let (stem, version) = path.file_name()?.to_str()?.split_once(".so.")?;
-        let name = format!("{stem}.so.{}", version.split('.').next()?);
-        stem.starts_with("lib").then(|| (name.clone(), path.with_file_name(name)))
-    };
-    Ok(maps.lines().filter_map(library).collect())
+/// The paths by which the loader opened this process's libraries, and its own. Each ends in the name that was asked for.
+/// That is often a link, and only the loader knows it: on Fedora, `libgcc_s.so.1` leads to `libgcc_s-15-20250425.so.1`.
+#[allow(unsafe_code)]
+fn shared_objects() -> Vec<PathBuf> {
+    unsafe extern "C" fn note(object: *mut libc::dl_phdr_info, _: usize, paths: *mut c_void) -> c_int {
+        // SAFETY: the loader describes one object, and passes on the vector below, which nothing else is using.
+        let (name, paths) = unsafe { ((*object).dlpi_name, &mut *paths.cast::<Vec<PathBuf>>()) };
+        if !name.is_null() {
+            // SAFETY: it is a C string, which lasts for this call.
+            let name = unsafe { CStr::from_ptr(name) }.to_bytes();
+            // The executable has no name here, and the kernel's vDSO no path.
+            if name.contains(&b'/') {
+                paths.push(OsStr::from_bytes(name).into());
+            }
+        }
+        0
+    }
+    let mut paths = Vec::new();
+    // SAFETY: `note` takes the pointer for what it is, and does not keep it.
+    unsafe { libc::dl_iterate_phdr(Some(note), std::ptr::from_mut::<Vec<PathBuf>>(&mut paths).cast()) };
+    paths
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use std::process::Command;
+
+    const LIBRARY: &str = "libgcc_s.so.1";
+    const IS_RERUN: &str = "SBX_TEST_LINKED_LIBRARY";
+
+    /// The test runs itself again for each layout, since only a new process loads its libraries anew.
+    #[test]
+    fn a_library_behind_a_link_is_packed_under_the_name_that_is_asked_for() {
+        let loaded = shared_objects().into_iter().find(|path| path.ends_with(LIBRARY)).unwrap();
+        if std::env::var_os(IS_RERUN).is_some() {
+            let mut archive = Vec::new();
+            build(tempfile::tempdir().unwrap().path()).unwrap().read_to_end(&mut archive).unwrap();
+            let entry = format!("{LIBRARIES}/{LIBRARY}\0");
+            assert!(loaded.is_symlink() && memchr::memmem::find(&archive, entry.as_bytes()).is_some());
+            return;
+        }
+        // As Fedora names it, and as glibc named its own before 2.34.
+        for file in ["libgcc_s-15-20250425.so.1", "libgcc_s-2.31.so"] {
+            let folder = tempfile::tempdir().unwrap();
+            std::fs::copy(&loaded, folder.path().join(file)).unwrap();
+            std::os::unix::fs::symlink(file, folder.path().join(LIBRARY)).unwrap();
+            let mut rerun = Command::new(std::env::current_exe().unwrap());
+            rerun.arg("a_library_behind_a_link").env(IS_RERUN, "1").env("LD_LIBRARY_PATH", folder.path());
+            let report = String::from_utf8(rerun.output().unwrap().stdout).unwrap();
+            assert!(report.contains("ok. 1 passed"), "{file}: {report}");
+        }
+    }
 }
