@@ -1,5 +1,7 @@
 //! Picks Debian's own archives out of the host's apt sources.
 
+use super::clients::read;
+use std::path::{Path, PathBuf};
 use url::Url;
 
 const SUITES: [&str; 10] =
@@ -11,21 +13,64 @@ struct Source {
     signed_by: String,
 }
 
-/// The main archive and the security archive, from the text of each sources file.
-pub fn debian_archives(files: impl Iterator<Item = String>) -> (Option<Url>, Option<Url>) {
-    let mut sources: Vec<Source> = files.flat_map(|text| parse(&text)).collect();
-    // Vendors use Debian's suite names too, but sign with keys of their own.
-    sources.retain(|source| {
-        source.signed_by.contains("debian-archive")
-            || (source.signed_by.is_empty() && source.url.as_str().contains("debian"))
-    });
+/// Why a source is taken for Debian's, the best reason first. Vendors use Debian's name and its suites' names too.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Evidence {
+    /// It must be signed with Debian's keys, or the index that apt last fetched from it is Debian's.
+    Certain,
+    /// The host is Debian, and the source looks like a mirror.
+    Likely,
+}
+
+/// The main archive and the security archive of the host whose root folder is `root`.
+pub fn debian_archives(root: &Path) -> (Option<Url>, Option<Url>) {
+    let os_release = read(root.join("etc/os-release")).unwrap_or_default();
+    let is_debian = os_release.lines().any(|line| line.replace(['"', '\''], "").trim() == "ID=debian");
+    let mut sources: Vec<Source> =
+        source_files(root).into_iter().filter_map(read).flat_map(|text| parse(&text)).collect();
     sources.retain(|source| matches!(source.url.scheme(), "http" | "https"));
     let find = |suffix| {
         let is_wanted =
             |source: &&Source| source.suite.strip_suffix(suffix).is_some_and(|suite| SUITES.contains(&suite));
-        sources.iter().find(is_wanted).map(|source| source.url.clone())
+        let judged = sources.iter().filter(is_wanted).filter_map(|it| Some((it.evidence(root, is_debian)?, it)));
+        judged.min_by_key(|(evidence, _)| *evidence).map(|(_, source)| source.url.clone())
     };
     (find(""), find("-security"))
+}
+
+/// Where apt keeps its copy of a file of an archive, from the root folder.
+pub fn list_path(archive: &Url, suite: &str, file: &str) -> String {
+    let place = archive[url::Position::BeforeHost..url::Position::AfterPath].trim_end_matches('/');
+    let escape = |c: char| match c {
+        '/' => "_".into(),
+        _ if "\\|{}[]<>\"^~_=!@#$%&*".contains(c) => format!("%{:02x}", c as u8),
+        _ => c.to_string(),
+    };
+    let name: String = format!("{place}/dists/{suite}/{file}").chars().map(escape).collect();
+    format!("var/lib/apt/lists/{name}")
+}
+
+impl Source {
+    fn evidence(&self, root: &Path, is_debian_host: bool) -> Option<Evidence> {
+        if !self.signed_by.is_empty() {
+            return self.signed_by.contains("debian-archive").then_some(Evidence::Certain);
+        }
+        if let Some(index) = read(root.join(list_path(&self.url, &self.suite, "InRelease"))) {
+            return index.lines().any(|line| line.trim_end() == "Origin: Debian").then_some(Evidence::Certain);
+        }
+        (is_debian_host && self.url.as_str().contains("debian")).then_some(Evidence::Likely)
+    }
+}
+
+/// Debian's own files first, since vendors add files of theirs.
+fn source_files(root: &Path) -> Vec<PathBuf> {
+    let parts = std::fs::read_dir(root.join("etc/apt/sources.list.d")).into_iter().flatten().flatten();
+    let mut files: Vec<PathBuf> = parts.map(|entry| entry.path()).collect();
+    files.retain(|path| path.extension().is_some_and(|kind| kind == "list" || kind == "sources"));
+    files.sort();
+    files.insert(0, root.join("etc/apt/sources.list"));
+    files.sort_by_key(|path| path.file_stem().is_none_or(|stem| stem != "debian" && stem != "sources"));
+    files
 }
 
 fn parse(text: &str) -> Vec<Source> {
@@ -61,9 +106,50 @@ fn paragraph(lines: &[&str]) -> Vec<Source> {
 mod tests {
     use super::*;
 
-    fn archives(text: &str) -> [Option<String>; 2] {
-        let (main, security) = debian_archives([text.to_owned()].into_iter());
+    const VENDOR: &str = "deb https://v.test/debian/ stable main\n";
+    const MIRROR: &str = "deb http://me:hush@m.test:81/debian trixie main\n";
+
+    /// Of a host whose `ID` is `system`, and which has these files.
+    fn archives_on(system: &str, files: &[(&str, &str)]) -> [Option<String>; 2] {
+        let (root, os_release) = (tempfile::tempdir().unwrap(), format!("ID={system}\nID_LIKE=debian\n"));
+        for (path, content) in files.iter().chain(&[("etc/os-release", os_release.as_str())]) {
+            let path = root.path().join(path);
+            std::fs::create_dir_all(path.parent().unwrap()).unwrap();
+            std::fs::write(path, content).unwrap();
+        }
+        let (main, security) = debian_archives(root.path());
         [main, security].map(|url| url.map(String::from))
+    }
+
+    fn archives(text: &str) -> [Option<String>; 2] {
+        archives_on("debian", &[("etc/apt/sources.list", text)])
+    }
+
+    fn main_host(system: &str, files: &[(&str, &str)]) -> Option<String> {
+        let [main, _] = archives_on(system, files);
+        main.map(|url| Url::parse(&url).unwrap().host_str().unwrap().into())
+    }
+
+    #[test]
+    fn on_another_distribution_a_source_counts_only_with_debians_keys() {
+        let signed = "deb [signed-by=/k/debian-archive-keyring.gpg] http://m.test/debian trixie main\n";
+        assert_eq!(main_host("ubuntu", &[("etc/apt/sources.list.d/vendor.list", VENDOR)]), None);
+        assert_eq!(main_host("ubuntu", &[("etc/apt/sources.list", &[VENDOR, signed].concat())]).unwrap(), "m.test");
+    }
+
+    #[test]
+    fn on_debian_its_own_file_outranks_a_vendors() {
+        let files = [("etc/apt/sources.list.d/a.list", VENDOR), ("etc/apt/sources.list.d/debian.list", MIRROR)];
+        assert_eq!(main_host("debian", &files).unwrap(), "m.test");
+    }
+
+    #[test]
+    fn the_index_that_apt_fetched_decides_on_any_distribution() {
+        let vendors = ("var/lib/apt/lists/v.test_debian_dists_stable_InRelease", "Origin: Vendor\n");
+        let mirrors = ("var/lib/apt/lists/m.test:81_debian_dists_trixie_InRelease", "Hash: x\n\nOrigin: Debian\n");
+        assert_eq!(main_host("debian", &[("etc/apt/sources.list", VENDOR), vendors]), None);
+        let both = [VENDOR, MIRROR].concat();
+        assert_eq!(main_host("linuxmint", &[("etc/apt/sources.list", &both), mirrors]).unwrap(), "m.test");
     }
 
     #[test]

@@ -24,12 +24,7 @@ impl Host<'_> {
     }
 
     pub fn registries(&self) -> Registries {
-        let parts = std::fs::read_dir(self.root.join("etc/apt/sources.list.d")).into_iter().flatten().flatten();
-        let mut lists: Vec<PathBuf> = parts.map(|entry| entry.path()).collect();
-        lists.retain(|path| path.extension().is_some_and(|kind| kind == "list" || kind == "sources"));
-        lists.sort();
-        let lists = [self.root.join("etc/apt/sources.list")].into_iter().chain(lists).filter_map(read);
-        let (apt, apt_security) = apt::debian_archives(lists);
+        let (apt, apt_security) = apt::debian_archives(&self.root);
         let npm = self.setting(&["NPM_CONFIG_REGISTRY", "npm_config_registry"], &self.npm_files(), "registry");
         let (npm_scopes, (pypi, pypi_extra)) = (self.npm_scopes(), self.pypi());
         let (maven, maven_mirror_of) = self.maven_mirror().map(|mirror| (mirror.url, mirror.of)).unzip();

@@ -9,6 +9,8 @@ mod guest;
 mod logins;
 mod maven;
 
+pub use apt::list_path as apt_list_path;
+
 use crate::error::hinted;
 use crate::policy::{Destination, Group, Host};
 use anyhow::Result;

@@ -10,7 +10,7 @@ pub use catalogue::{Catalogue, Package};
 
 use super::download::Downloader;
 use crate::progress::{Progress, Step};
-use crate::registry::{Registries, seen_from_guest};
+use crate::registry::{Registries, apt_list_path, seen_from_guest};
 use anyhow::{Context, Result, anyhow};
 use release::{DEBIAN_KEYS, Release};
 use rustls::pki_types::CertificateDer;
@@ -73,16 +73,7 @@ impl Archive {
     /// What `apt update` would leave in the guest, by path.
     pub fn apt_lists(&self) -> impl Iterator<Item = (String, &[u8])> {
         self.indexes.iter().flat_map(|index| {
-            let path = |file: &str| {
-                let url = format!("{}dists/{}/{file}", seen_from_guest(&index.archive), index.suite);
-                let escape = |c: char| match c {
-                    '/' => "_".into(),
-                    _ if "\\|{}[]<>\"^~_=!@#$%&*".contains(c) => format!("%{:02x}", c as u8),
-                    _ => c.to_string(),
-                };
-                let name: String = url.split_once("://").unwrap_or_default().1.chars().map(escape).collect();
-                format!("var/lib/apt/lists/{name}")
-            };
+            let path = |file: &str| apt_list_path(&seen_from_guest(&index.archive), &index.suite, file);
             [
                 (path("InRelease"), &index.release[..]),
                 (path(&format!("{COMPONENT}/Packages")), index.packages.as_bytes()),
