@@ -1,17 +1,21 @@
 //! Copies disks and memory without filling their holes.
 
-use anyhow::{Context, Result};
+use crate::reserve;
+use anyhow::{Context, Result, ensure};
 use rustix::fs::{FallocateFlags, SeekFrom, fallocate, seek};
 use std::fs::File;
 use std::io::{self, Read};
 use std::ops::Range;
-use std::os::unix::fs::FileExt;
+use std::os::fd::AsRawFd;
+use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::Path;
 
 const GRAIN: usize = 4096;
+/// Others write to the host's disk too, so a long copy looks at the reserve again after this many bytes.
+const MAX_EXTENT: u64 = 64 << 20;
 const PUNCH: FallocateFlags = FallocateFlags::PUNCH_HOLE.union(FallocateFlags::KEEP_SIZE);
 
-fn each_extent(source: &File, mut work: impl FnMut(Range<u64>) -> io::Result<()>) -> io::Result<()> {
+fn each_extent(source: &File, mut work: impl FnMut(Range<u64>) -> Result<()>) -> Result<()> {
     let mut end = 0;
     loop {
         let start = match seek(source, SeekFrom::Data(end)) {
@@ -19,30 +23,58 @@ fn each_extent(source: &File, mut work: impl FnMut(Range<u64>) -> io::Result<()>
             other => other?,
         };
         end = seek(source, SeekFrom::Hole(start))?;
-        work(start..end)?;
+        for from in (start..end).step_by(MAX_EXTENT as usize) {
+            work(from..end.min(from + MAX_EXTENT))?;
+        }
     }
 }
 
-/// `target` is as long as `source`, and all holes. Where the file system can, the two share their blocks.
-pub fn fill(source: &File, mut target: &File) -> io::Result<()> {
-    each_extent(source, |extent| {
-        seek(source, SeekFrom::Start(extent.start)).and(seek(target, SeekFrom::Start(extent.start)))?;
-        io::copy(&mut source.take(extent.end - extent.start), &mut target).map(drop)
+/// What a file takes of its disk.
+pub fn allocated(file: &File) -> io::Result<u64> {
+    Ok(file.metadata()?.blocks() * 512)
+}
+
+/// A duplicate of a descriptor shares its offset, which a VM that has the same file moves. This has one of its own.
+fn reopen(file: &File, writable: bool) -> io::Result<File> {
+    File::options().read(!writable).write(writable).open(format!("/proc/self/fd/{}", file.as_raw_fd()))
+}
+
+/// `before_extent` is told the length of each.
+fn copy_extents(source: &File, target: &File, before_extent: impl Fn(u64) -> Result<()>) -> Result<()> {
+    let (source, mut target) = (reopen(source, false)?, reopen(target, true)?);
+    each_extent(&source, |extent| {
+        let length = extent.end - extent.start;
+        before_extent(length)?;
+        seek(&source, SeekFrom::Start(extent.start))?;
+        seek(&target, SeekFrom::Start(extent.start))?;
+        let copied = io::copy(&mut (&source).take(length), &mut target)?;
+        ensure!(copied == length, "the file shrank while it was copied");
+        Ok(())
     })
 }
 
-/// The same, whatever `target` held.
-pub fn overwrite(source: &File, target: &File) -> io::Result<()> {
-    let length = source.metadata()?.len();
+/// `target` is as long as `source`, and all holes. Where the file system can, the two share their blocks.
+pub fn fill(source: &File, target: &File) -> Result<()> {
+    copy_extents(source, target, |_| Ok(()))
+}
+
+/// Makes it all holes, and this long. It may be shorter meanwhile.
+pub fn clear(file: &File, length: u64) -> io::Result<()> {
     // ext4 would write a file out at once if it were truncated or renamed over, and that takes longer than the copy.
-    if fallocate(target, PUNCH, 0, length).is_err() {
-        target.set_len(0)?;
+    if fallocate(file, PUNCH, 0, length).is_err() {
+        file.set_len(0)?;
     }
-    target.set_len(length).and_then(|()| fill(source, target))
+    file.set_len(length)
+}
+
+/// Like [`fill`], whatever `target` held.
+pub fn overwrite(source: &File, target: &File) -> Result<()> {
+    clear(target, source.metadata()?.len())?;
+    fill(source, target)
 }
 
 /// Makes a hole of each aligned block that equals `filler`.
-pub fn punch_out(file: &File, filler: &[u8]) -> io::Result<()> {
+pub fn punch_out(file: &File, filler: &[u8]) -> Result<()> {
     let (size, mut block) = (filler.len() as u64, vec![0; filler.len()]);
     each_extent(file, |extent| {
         for start in (extent.start.div_ceil(size)..extent.end / size).map(|number| number * size) {
@@ -56,10 +88,16 @@ pub fn punch_out(file: &File, filler: &[u8]) -> io::Result<()> {
 }
 
 /// Like [`copy`], and zeros become holes too.
-pub fn squeeze(source: &File, to: &Path) -> io::Result<()> {
+pub fn squeeze(source: &File, to: &Path) -> Result<()> {
     let (target, mut buffer) = (File::create_new(to)?, vec![0; 64 * GRAIN]);
+    reserve::check(&target, allocated(source)?)?;
     target.set_len(source.metadata()?.len())?;
+    let mut unchecked = 0;
     each_extent(source, |extent| {
+        unchecked += extent.end - extent.start;
+        if unchecked >= MAX_EXTENT {
+            reserve::check(&target, std::mem::take(&mut unchecked))?;
+        }
         for start in extent.clone().step_by(buffer.len()) {
             let chunk = &mut buffer[..(64 * GRAIN).min((extent.end - start) as usize)];
             source.read_exact_at(chunk, start)?;
@@ -75,27 +113,55 @@ pub fn squeeze(source: &File, to: &Path) -> io::Result<()> {
         }
         Ok(())
     })?;
-    target.sync_all()
+    Ok(target.sync_all()?)
 }
 
+/// It keeps the reserve of the host's disk free.
 pub fn copy(from: &Path, to: &Path) -> Result<()> {
-    let attempt = || -> io::Result<()> {
+    let attempt = || -> Result<()> {
         let (source, target) = (File::open(from)?, File::create_new(to)?);
-        target.set_len(source.metadata()?.len())?;
-        fill(&source, &target).and_then(|()| target.sync_all())
+        // A reflink takes no room.
+        if rustix::fs::ioctl_ficlone(&target, &source).is_err() {
+            reserve::check(&target, allocated(&source)?)?;
+            target.set_len(source.metadata()?.len())?;
+            copy_extents(&source, &target, |length| reserve::check(&target, length))?;
+        }
+        Ok(target.sync_all()?)
     };
     attempt().with_context(|| format!("cannot copy {} to {}", from.display(), to.display()))
 }
 
 #[cfg(test)]
 mod tests {
+    use std::io::{Seek, SeekFrom};
     use std::os::unix::fs::{FileExt, MetadataExt};
+
+    /// A VM seeks to the end of its disk while that is being filled.
+    #[test]
+    fn a_copy_shares_no_offset_with_the_other_users_of_its_target() {
+        let (source, target) = (tempfile::tempfile().unwrap(), tempfile::tempfile().unwrap());
+        let places = [0, 1 << 20, 2 << 20];
+        for place in places {
+            source.write_all_at(&[7; 4096], place).unwrap();
+        }
+        target.set_len(4 << 20).unwrap();
+        let seek_to_end = |_| Ok((&target).seek(SeekFrom::End(0)).map(drop)?);
+        super::copy_extents(&source, &target, seek_to_end).unwrap();
+        assert_eq!((&target).stream_position().unwrap(), 4 << 20);
+        assert_eq!(target.metadata().unwrap().len(), 4 << 20);
+        for place in places {
+            let mut block = [0; 4096];
+            target.read_exact_at(&mut block, place).unwrap();
+            assert_eq!(block, [7; 4096]);
+        }
+    }
 
     #[test]
     fn only_whole_blocks_of_filler_are_punched_out() {
         let (file, mut left) = (tempfile::tempfile().unwrap(), [0; 3 * 4096]);
         file.write_all_at(&[7; 3 * 4096 - 2], 1).and(file.write_all_at(&[8], 3 * 4096 - 1)).unwrap();
-        super::punch_out(&file, &[7; 4096]).and(file.read_exact_at(&mut left, 0)).unwrap();
+        super::punch_out(&file, &[7; 4096]).unwrap();
+        file.read_exact_at(&mut left, 0).unwrap();
         assert_eq!([left[4095], left[4096], left[8191], left[8192]], [7, 0, 0, 7]);
     }
 

@@ -151,7 +151,7 @@ impl Blueprint<'_> {
                 sparse::punch_out(&machine.controls.ram, &vec![0xcc; 2 << 20])?;
             }
             memory.write_with(fit.clone(), &Still { files: Vec::new(), ..still?? }, |folder| {
-                Ok(sparse::squeeze(&disk, &folder.join(DISK))?)
+                sparse::squeeze(&disk, &folder.join(DISK))
             })?;
         }
         take(memory, &fit)

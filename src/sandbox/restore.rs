@@ -43,8 +43,10 @@ impl Blueprint<'_> {
         let (saved, disks) = (File::open(memory.0.join(DISK))?, self.disks().await?);
         let disk = disks[2].file.try_clone()?;
         anyhow::ensure!(saved.metadata()?.len() == disk.metadata()?.len(), "a saved disk is cut short");
-        let copying = std::thread::spawn(move || sparse::overwrite(&saved, &disk));
-        let copied = || Ok(copying.join().map_err(|_| anyhow!("its disk was not copied"))??);
+        // Before the VM starts, since that measures the disk.
+        sparse::clear(&disk, disk.metadata()?.len())?;
+        let copying = std::thread::spawn(move || sparse::fill(&saved, &disk));
+        let copied = || copying.join().map_err(|_| anyhow!("its disk was not copied"))?;
         self.raise(disks, Some(still), copied, Telling::Adopt).await
     }
 

@@ -5,7 +5,7 @@ use super::{Description, Device, Memory, Ring};
 use anyhow::{Context, Result};
 use rustix::fs::FallocateFlags;
 use std::fs::File;
-use std::io::{self, ErrorKind, Read, Seek, Write};
+use std::io::{self, ErrorKind, Read, Write};
 use std::os::unix::fs::FileExt;
 use virtio_bindings::virtio_blk::*;
 use virtio_queue::{Reader, Writer};
@@ -23,8 +23,9 @@ pub struct Block {
 }
 
 impl Block {
-    pub fn new(mut file: File, writable: bool) -> Result<Self> {
-        Ok(Self { size: file.seek(io::SeekFrom::End(0))? / SECTOR * SECTOR, file, writable, buffer: vec![0; CHUNK] })
+    pub fn new(file: File, writable: bool) -> Result<Self> {
+        let length = u64::try_from(rustix::fs::fstat(&file)?.st_size)?;
+        Ok(Self { size: length / SECTOR * SECTOR, file, writable, buffer: vec![0; CHUNK] })
     }
 
     /// The offset of `sector`, if `length` bytes from there are on the disk.
