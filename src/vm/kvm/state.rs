@@ -48,19 +48,37 @@ fn read(processor: &VcpuFd, index: u32) -> Option<u64> {
     (processor.get_msrs(&mut entry).ok()? == 1).then(|| entry.as_slice()[0].data)
 }
 
+/// The local APIC, and those of the model-specific `registers` that the vCPU has, in their order.
+///
+/// The timer may expire between any two calls: Intel's KVM then posts its interrupt to the APIC, and clears the deadline.
+/// So the deadline is read before the APIC. The other way round, the state could have neither, and the guest no timer.
+fn read_apic_and_msrs<A>(
+    registers: &[u32],
+    read_apic: impl FnOnce() -> Result<A>,
+    read_msr: impl Fn(u32) -> Option<u64>,
+) -> Result<(A, Vec<(u32, u64)>)> {
+    let deadline = read_msr(TSC_DEADLINE);
+    let apic = read_apic()?;
+    let value = |index| if index == TSC_DEADLINE { deadline } else { read_msr(index) };
+    // KVM lists some that this guest's vCPU does not have.
+    Ok((apic, registers.iter().filter_map(|&index| Some((index, value(index)?))).collect()))
+}
+
 impl Processor {
-    /// Its activity is asked first, since that may deliver events which change the rest.
     fn of(processor: &VcpuFd, registers: &[u32]) -> Result<Self> {
+        // First, since asking may deliver events which change the rest.
+        let activity = processor.get_mp_state()?;
+        let (apic, model_specific) =
+            read_apic_and_msrs(registers, || Ok(processor.get_lapic()?), |index| read(processor, index))?;
         Ok(Self {
-            activity: processor.get_mp_state()?,
+            activity,
             general: processor.get_regs()?,
             special: processor.get_sregs()?,
             extended: processor.get_xsave()?.into(),
             extended_control: processor.get_xcrs()?,
             debug: processor.get_debug_regs()?,
-            apic: processor.get_lapic()?,
-            // KVM lists some that this guest's processor does not have.
-            model_specific: registers.iter().filter_map(|&index| Some((index, read(processor, index)?))).collect(),
+            apic,
+            model_specific,
             events: processor.get_vcpu_events()?,
         })
     }
@@ -128,6 +146,18 @@ impl Machine {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_timer_that_expires_during_a_save_is_kept_as_a_deadline_or_as_an_interrupt() {
+        let registers = [0x10, 0x1a0, TSC_DEADLINE];
+        for calls_before_expiry in 0..=registers.len() + 1 {
+            let calls = std::cell::Cell::new(0);
+            let has_expired = || calls.replace(calls.get() + 1) >= calls_before_expiry;
+            let read_msr = |_| Some(u64::from(!has_expired()));
+            let (is_pending, saved) = read_apic_and_msrs(&registers, || Ok(has_expired()), read_msr).unwrap();
+            assert!(is_pending || saved.last() == Some(&(TSC_DEADLINE, 1)), "after {calls_before_expiry} calls");
+        }
+    }
 
     #[test]
     fn the_fixture_of_a_machine_is_read_whole() {
