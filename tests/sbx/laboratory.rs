@@ -11,7 +11,7 @@ use std::process::Command;
 pub const STALL: &str = "did not boot: it took over";
 
 pub struct Lab {
-    rig: Rig,
+    pub rig: Rig,
     _cache: tempfile::TempDir,
 }
 
@@ -53,6 +53,13 @@ impl Lab {
         rig.sbx(&["create", "shell", ".", &shares[0], &shares[1], "--name", "box", "--cpus", "2", "-m", "4g"]).ok();
         rig.sh("sudo modprobe kvm-amd; sudo chmod 666 /dev/kvm; ! command -v qemu-system-x86_64").ok();
         Self { rig, _cache: cache }
+    }
+
+    /// Runs a script in the lab, as its ordinary user. `sbx` there uses our VMM.
+    #[allow(dead_code)]
+    pub fn sh(&self, script: &str) -> rig::Ran {
+        let built = Path::new(env!("CARGO_BIN_EXE_sbx")).parent().unwrap().display();
+        self.rig.sh(&format!("export PATH='{built}':$PATH SBX_CACHE_DIR=/cache SBX_BACKEND=kvm\n{script}"))
     }
 
     /// Runs this very program in the lab, as its ordinary user.

@@ -1,6 +1,9 @@
 //! Tests that install a whole agent or toolchain in a guest, which under emulation takes minutes each.
 
 #[allow(dead_code)]
+#[path = "../sbx/laboratory.rs"]
+mod laboratory;
+#[allow(dead_code)]
 #[path = "../sbx/mock.rs"]
 mod mock;
 #[path = "../sbx/model.rs"]
@@ -25,4 +28,6 @@ mod api;
 mod examples;
 mod images;
 mod lifecycle;
+mod soak;
 mod toolchains;
+mod vmm;

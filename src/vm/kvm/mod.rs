@@ -1,12 +1,13 @@
 //! Our own monitor on KVM: a PC with no firmware, a serial port, and virtio devices on one PCI bus.
 //!
-//! It runs as a confined process that can open nothing. Only `monitor`, `vcpu`, `routing` and
+//! It runs as a confined process that can open nothing. Only `monitor`, `vcpu`, `dump`, `routing` and
 //! `state` speak to KVM; all that a guest's driver can reach is plain data, and is tested without it.
 
 mod acpi;
 mod boot;
 mod bus;
 mod cpuid;
+mod dump;
 mod footprint;
 #[cfg(any(test, feature = "fuzz"))]
 pub mod hostile;

@@ -1,7 +1,7 @@
 //! The guest's processors: how they start, and what happens when one leaves the guest.
 
 use super::bus::{Bus, Ending};
-use super::{cpuid, layout};
+use super::{cpuid, dump, layout};
 use crate::sync::lock;
 use anyhow::{Context, Result, bail, ensure};
 use kvm_bindings::{CpuId, KVM_MAX_CPUID_ENTRIES, Msrs, kvm_msr_entry, kvm_regs, kvm_segment};
@@ -94,7 +94,7 @@ impl Processors {
                 std::thread::sleep(Duration::from_millis(1));
             }
             let mut processor = lock(&self.all[index]);
-            if let Some(ending) = run(&mut processor, bus, &self.are_wanted)? {
+            if let Some(ending) = run(&mut processor, bus, &self.are_wanted).with_context(|| format!("vCPU {index}"))? {
                 return Ok(ending);
             }
         }
@@ -132,8 +132,11 @@ fn run(processor: &mut VcpuFd, bus: &Bus, is_wanted: &AtomicBool) -> Result<Opti
             }
             Ok(VcpuExit::MmioRead(address, data)) => bus.read_memory(address, data),
             Ok(VcpuExit::MmioWrite(address, data)) => bus.write_memory(address, data)?,
-            Ok(VcpuExit::Shutdown) => bail!("a processor shut down, as after a triple fault"),
-            Ok(exit) => bail!("a processor stopped: {exit:x?}"),
+            Ok(VcpuExit::Shutdown) => bail!("triple fault\n{}", dump::registers(processor)),
+            Ok(exit) => {
+                let exit = format!("{exit:x?}");
+                bail!("unexpected exit {exit}\n{}", dump::registers(processor));
+            }
             Err(error) if error.errno() == libc::EINTR && is_wanted.load(Ordering::SeqCst) => return Ok(None),
             Err(error) if error.errno() == libc::EINTR => {}
             // Once each time that it is woken from reset; for ever if the host is out of threads.

@@ -1,0 +1,16 @@
+//! What only our VMM does, and so only the lab can show.
+
+use crate::laboratory::Lab;
+
+#[test]
+fn a_triple_fault_leaves_the_registers_in_the_log() {
+    let lab = Lab::start(&[]);
+    lab.sh("mkdir ~/work; cd ~/work; sbx create shell --name inner --cold --cpus 1 -m 512m").ok();
+    let fault = "echo triple > /sys/kernel/reboot/type; echo b > /proc/sysrq-trigger";
+    lab.sh(&format!("sbx exec -u root inner sh -c '{fault}'")).fails(125, &["inner stopped", "console.log"]);
+    let log = lab.sh("sbx stop inner >/dev/null; find ~ -path '*/inner/console.log' -exec cat {} +").ok();
+    println!("{log}");
+    for part in ["vCPU 0: triple fault", "rip=", "cr3=", "exception: vector="] {
+        assert!(log.contains(part), "no {part}");
+    }
+}
