@@ -1,5 +1,9 @@
-//! Settings that every property test shares.
+//! What unit tests share.
 
+#[path = "../tests/sbx/mounts.rs"]
+mod mounts;
+
+pub use mounts::with_mounts;
 use proptest::test_runner::{Config, RngSeed};
 
 /// A fixed seed, so that a failure repeats, and no files written beside the source.

@@ -23,6 +23,9 @@ pub fn report_limits(progress: &dyn Progress, sandbox: &Sandbox, mut reported: V
         sandbox.measure();
     }
     let reached = sandbox.usage().unwrap_or_default().reached;
+    if sandbox.has_full_share(&spec) && !reported.contains(&Limit::DiskReserve) {
+        reported.push(Limit::DiskReserve);
+    }
     reported.retain(|limit| !reached.contains(limit));
     reported.extend(reached);
     reported.iter().for_each(|limit| progress.notice(&sandbox.explain(*limit, &spec)));

@@ -56,12 +56,12 @@ pub fn shortages() -> Vec<Resource> {
         let count = text.lines().find_map(|line| line.strip_prefix(name)?.parse().ok()).unwrap_or(0);
         known.swap(count, Ordering::Relaxed) < count
     };
-    let is_full =
-        rustix::fs::statvfs("/").is_ok_and(|disk| disk.f_bavail * disk.f_frsize < 4 << 20 || disk.f_favail == 0);
     let all = [
         (has_risen("/proc/vmstat", "oom_kill ", &KILLS), Resource::Memory),
-        (is_full, Resource::Disk),
         (has_risen(&format!("{FOLDER}/pids.events"), "max ", &REFUSED_FORKS), Resource::Processes),
     ];
-    all.into_iter().filter_map(|(is_short, resource)| is_short.then_some(resource)).collect()
+    all.into_iter()
+        .filter_map(|(is_short, resource)| is_short.then_some(resource))
+        .chain(super::room::shortage())
+        .collect()
 }

@@ -17,6 +17,7 @@ mod lock_waits;
 mod network;
 mod rehearsal;
 mod replay;
+mod room;
 mod root;
 mod routes;
 mod spawn;
@@ -101,6 +102,7 @@ async fn answer(init: Arc<Init>, mut stream: Stream) -> Result<()> {
             guest_only::set_up(names, &paths).context("cannot set up guest-only folders")
         }
         Request::Replay(edits) => Ok(tokio::task::spawn_blocking(move || replay::act_out(&edits)).await?),
+        Request::LimitDisk(bytes) => room::limit(bytes),
         Request::SetClock(time) => boot::set_clock(time),
         Request::PowerOff => init.power_off().await,
     };

@@ -11,7 +11,7 @@ use std::process::{Command, Stdio};
 
 const BASE: &str = "/dev/vda";
 const LAYER: &str = "/dev/vdb";
-const WRITABLE: &str = "/dev/vdc";
+pub const WRITABLE: &str = "/dev/vdc";
 const SHARES: &str = "/run/sbx/shares";
 
 /// The writable disk's own file system, beneath the overlay.
@@ -50,7 +50,9 @@ pub async fn switch(root: Root, work: Option<DiskWork>, children: &Children) -> 
         let options = ["-qF", "-t", "ext4", "-m", "1", "-E", "assume_storage_prezeroed=1,nodiscard", disk];
         run_from_base(children, "mke2fs", &options).await?;
     }
-    mount_new(WRITABLE, "/disk", "ext4", MountFlags::NOATIME, c"discard,noinit_itable,no_prefetch_block_bitmaps")?;
+    // The overlay writes as root. With the privileged blocks another's, all users have the room that `df` shows.
+    let options = c"discard,noinit_itable,no_prefetch_block_bitmaps,resuid=65533";
+    mount_new(WRITABLE, "/disk", "ext4", MountFlags::NOATIME, options)?;
     fs::create_dir_all("/disk/upper")?;
     fs::create_dir_all("/disk/work")?;
     if root == Root::Sandbox {

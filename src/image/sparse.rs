@@ -116,6 +116,14 @@ pub fn squeeze(source: &File, to: &Path) -> Result<()> {
     Ok(target.sync_all()?)
 }
 
+/// Whether a [`copy`] within this folder's file system takes no room.
+pub fn can_reflink(folder: &Path) -> bool {
+    let attempt = || -> io::Result<()> {
+        Ok(rustix::fs::ioctl_ficlone(tempfile::tempfile_in(folder)?, tempfile::tempfile_in(folder)?)?)
+    };
+    attempt().is_ok()
+}
+
 /// It keeps the reserve of the host's disk free.
 pub fn copy(from: &Path, to: &Path) -> Result<()> {
     let attempt = || -> Result<()> {

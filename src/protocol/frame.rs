@@ -32,6 +32,8 @@ pub enum Resource {
     Memory,
     Disk,
     Processes,
+    /// The guest's disk has room, but the host's has not.
+    HostDisk,
 }
 
 impl Frame {
@@ -86,9 +88,9 @@ impl Frame {
             (6, &[a, b, c, d]) => Self::Taken(u32::from_be_bytes([a, b, c, d])),
             (7, &[status]) => Self::Exit(status),
             (8, [status, reason @ ..]) => Self::Failed(*status, String::from_utf8_lossy(reason).into_owned()),
-            (9, &[kind @ 0..3]) => {
-                Self::Lacked([Resource::Memory, Resource::Disk, Resource::Processes][usize::from(kind)])
-            }
+            (9, &[kind @ 0..4]) => Self::Lacked(
+                [Resource::Memory, Resource::Disk, Resource::Processes, Resource::HostDisk][usize::from(kind)],
+            ),
             _ => return Err(malformed()),
         })
     }

@@ -47,6 +47,8 @@ pub enum Request {
     },
     /// Edits on the host, for the guest's file watchers.
     Replay(Vec<(Edit, String)>),
+    /// How many more bytes the host has room for. Past them, writes to the guest's disk fail.
+    LimitDisk(u64),
     SetClock(SystemTime),
     PowerOff,
 }

@@ -134,7 +134,10 @@ mod tests {
     fn on_another_distribution_a_source_counts_only_with_debians_keys() {
         let signed = "deb [signed-by=/k/debian-archive-keyring.gpg] http://m.test/debian trixie main\n";
         assert_eq!(main_host("ubuntu", &[("etc/apt/sources.list.d/vendor.list", VENDOR)]), None);
-        assert_eq!(main_host("ubuntu", &[("etc/apt/sources.list", &[VENDOR, signed].concat())]).unwrap(), "m.test");
+        assert_eq!(
+            main_host("ubuntu", &[("etc/apt/sources.list", [VENDOR, signed].concat().as_str())]).unwrap(),
+            "m.test"
+        );
     }
 
     #[test]
@@ -149,7 +152,7 @@ mod tests {
         let mirrors = ("var/lib/apt/lists/m.test:81_debian_dists_trixie_InRelease", "Hash: x\n\nOrigin: Debian\n");
         assert_eq!(main_host("debian", &[("etc/apt/sources.list", VENDOR), vendors]), None);
         let both = [VENDOR, MIRROR].concat();
-        assert_eq!(main_host("linuxmint", &[("etc/apt/sources.list", &both), mirrors]).unwrap(), "m.test");
+        assert_eq!(main_host("linuxmint", &[("etc/apt/sources.list", both.as_str()), mirrors]).unwrap(), "m.test");
     }
 
     #[test]

@@ -27,7 +27,7 @@ use std::path::PathBuf;
 pub struct Prepared {
     base: Base,
     /// A template's. Otherwise the disk starts empty.
-    disk: Option<PathBuf>,
+    pub(super) disk: Option<PathBuf>,
 }
 
 impl Environment<'_> {

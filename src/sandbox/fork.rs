@@ -66,6 +66,8 @@ impl Environment<'_> {
     /// Of a sandbox in any state, or of a snapshot. It is left in that state.
     pub(super) fn copy_of(&self, source: &Sandbox, name: &Name, with_memory: bool) -> Result<Draft> {
         let _step = self.progress.wait(&format!("Copying {}", source.name));
+        let has_room = source.size_of_copy(with_memory).and_then(|bytes| self.store.make_room(bytes, self.progress));
+        has_room.with_context(|| format!("cannot copy {}", source.name))?;
         loop {
             let draft = self.store.draft(name)?;
             let (target, disk) = (&draft.sandbox, super::machine::open(&source.disk(), false)?);

@@ -5,6 +5,7 @@ use crate::error::hinted;
 use crate::moment::Span;
 use crate::protocol::DiskWork;
 use crate::protocol::frame::Resource;
+use crate::reserve;
 use crate::size::Size;
 use crate::stored::{self, Format};
 use anyhow::Result;
@@ -33,6 +34,10 @@ pub enum Limit {
     Memory,
     Disk,
     Processes,
+    /// Writes fail, to keep the reserve of the host's disk free.
+    DiskReserve,
+    /// It went on writing all the same, and was stopped.
+    DiskReserveOverrun,
 }
 
 /// `usage.json`. The bytes are over the sandbox's whole life.
@@ -59,6 +64,7 @@ impl From<Resource> for Limit {
             Resource::Memory => Self::Memory,
             Resource::Disk => Self::Disk,
             Resource::Processes => Self::Processes,
+            Resource::HostDisk => Self::DiskReserve,
         }
     }
 }
@@ -159,6 +165,14 @@ impl Sandbox {
             ),
             Limit::Disk => format!("{name} reached its disk limit of {}; {}", self.disk_size(), raise("--disk")),
             Limit::Processes => format!("{name} reached its limit on processes, which grows with --memory"),
+            Limit::DiskReserve => format!(
+                "writes in {name} fail, because the host's disk is full but for its reserve; {}",
+                reserve::ADVICE
+            ),
+            Limit::DiskReserveOverrun => format!(
+                "{name} was stopped, because it went on writing into the reserve of the host's disk; {}",
+                reserve::ADVICE
+            ),
         }
     }
 }

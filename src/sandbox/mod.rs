@@ -45,6 +45,7 @@ pub mod process;
 mod provision;
 mod removal;
 mod restore;
+mod room;
 mod setup;
 mod sharing;
 mod shelf;

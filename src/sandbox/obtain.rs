@@ -92,6 +92,7 @@ impl Environment<'_> {
                 let new = self.draft(&wishes, &places, purpose)?;
                 self.check_ceiling(None, &new.0, wishes.disk.or(self.config.disk).unwrap_or(Size(0)), None)?;
                 let prepared = self.ingredients(&new.0, &wishes)?;
+                self.make_room_for_new(prepared.disk.as_deref())?;
                 draft = Some((new, prepared));
             }
             let locked = self.store.lock()?;

@@ -178,6 +178,7 @@ async fn listen(mut guest: impl AsyncRead + Unpin, credit: &Semaphore, report: &
                 problem = Some(match resource {
                     Resource::Memory => "the sandbox ran out of memory",
                     Resource::Disk => "the sandbox's disk is full",
+                    Resource::HostDisk => "the host's disk is full, but for its reserve",
                     Resource::Processes => "the sandbox reached its limit on processes",
                 });
                 None

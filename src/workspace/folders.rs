@@ -1,14 +1,17 @@
 //! Reaches host files by path, but only beneath a share's root and through no link.
 
 use super::Share;
+use crate::sync::lock;
 use rustix::fs::{self, AtFlags, CWD, Dir, FileType, Mode, OFlags, ResolveFlags, Statx, StatxFlags};
 use rustix::io::{Errno, Result};
-use std::ffi::{OsStr, OsString};
+use std::collections::BTreeMap;
+use std::ffi::{CStr, OsStr, OsString};
 use std::fs::File;
 use std::io::Read;
-use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::{Component, Path, PathBuf};
+use std::sync::Mutex;
 
 /// Below `PATH_MAX` even if every name is as long as it can be.
 const NAMES_PER_CALL: usize = 15;
@@ -21,8 +24,37 @@ pub fn magic_path(descriptor: impl AsFd) -> String {
 }
 
 /// The status of `name` in a folder or, if that is empty, of the descriptor itself. It follows no link.
+///
+/// On overlayfs it has no birth time, since the first change to a file there gives that file a new one.
 pub fn status(at: impl AsFd, name: impl rustix::path::Arg) -> Result<Statx> {
-    fs::statx(at, name, AtFlags::EMPTY_PATH | AtFlags::SYMLINK_NOFOLLOW, StatxFlags::BASIC_STATS | StatxFlags::BTIME)
+    name.into_with_c_str(|name| {
+        let flags = AtFlags::EMPTY_PATH | AtFlags::SYMLINK_NOFOLLOW;
+        let mut found = fs::statx(&at, name, flags, StatxFlags::BASIC_STATS | StatxFlags::BTIME)?;
+        if is_on_overlayfs(at.as_fd(), name, &found)? {
+            (found.stx_btime.tv_sec, found.stx_btime.tv_nsec) = (0, 0);
+        }
+        Ok(found)
+    })
+}
+
+/// The kernel is asked once for each device, and never for a block device.
+fn is_on_overlayfs(at: BorrowedFd<'_>, name: &CStr, found: &Statx) -> Result<bool> {
+    static BY_MINOR: Mutex<BTreeMap<u32, bool>> = Mutex::new(BTreeMap::new());
+    if found.stx_dev_major != 0 {
+        return Ok(false);
+    }
+    if let Some(known) = lock(&BY_MINOR).get(&found.stx_dev_minor) {
+        return Ok(*known);
+    }
+    let file_system = if name.is_empty() {
+        fs::fstatfs(at)
+    } else {
+        fs::fstatfs(fs::openat(at, name, OFlags::PATH | OFlags::NOFOLLOW | OFlags::CLOEXEC, Mode::empty())?)
+    };
+    // Overlayfs answers this call, which some FUSE file systems do not.
+    let is_overlayfs = file_system.is_ok_and(|found| found.f_type == libc::OVERLAYFS_SUPER_MAGIC);
+    lock(&BY_MINOR).insert(found.stx_dev_minor, is_overlayfs);
+    Ok(is_overlayfs)
 }
 
 pub fn kind(status: &Statx) -> FileType {

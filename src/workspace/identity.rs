@@ -3,7 +3,7 @@
 use rustix::fs::{FileType, Statx};
 use serde::{Deserialize, Serialize};
 
-/// Tells a file from any other, even one that later gets its inode number.
+/// Tells a file from any other, even one that later gets its inode number, where files have a birth time.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Identity {
     pub device: (u32, u32),

@@ -31,6 +31,7 @@ mod pushing;
 mod python;
 mod refusals;
 mod registry;
+mod reserve;
 mod rig;
 mod saving;
 mod script;

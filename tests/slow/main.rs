@@ -8,6 +8,8 @@ mod laboratory;
 mod mock;
 #[path = "../sbx/model.rs"]
 mod model;
+#[path = "../sbx/mounts.rs"]
+mod mounts;
 #[path = "../sbx/ordinary_user.rs"]
 mod ordinary_user;
 #[path = "../sbx/python.rs"]
@@ -26,6 +28,7 @@ mod services;
 mod agents;
 mod api;
 mod examples;
+mod hosts;
 mod images;
 mod lifecycle;
 mod soak;

@@ -23,6 +23,7 @@ impl Server {
             self.follow_settings(),
             self.keep_log_saved(),
             self.keep_time(),
+            self.keep_reserve(),
             self.keep_counting(),
             self.keep_witness(),
             self.pause_when_idle(),
@@ -119,6 +120,7 @@ impl Server {
         let reached = [
             (is_timed_out, Limit::Time),
             (quota.has_refused, Limit::Write),
+            (self.room.is_overrun(), Limit::DiskReserveOverrun),
             (meter.is_used_up() && !is_timed_out, Limit::Upload),
         ];
         let saved = self.sandbox.usage()?;

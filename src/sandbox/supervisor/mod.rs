@@ -5,6 +5,7 @@ mod activity;
 mod calls;
 mod chores;
 mod listeners;
+mod room;
 mod saving;
 mod sharing;
 mod start;
@@ -67,6 +68,8 @@ struct Server {
     used_before: Usage,
     run_began: Mutex<Instant>,
     is_timed_out: AtomicBool,
+    store: Store,
+    room: room::Room,
 }
 
 impl Server {

@@ -2,6 +2,8 @@
 
 use super::{Ending, Server};
 use crate::error::hinted;
+use crate::image::sparse;
+use crate::progress::Silent;
 use crate::protocol::Request;
 use crate::sandbox::Sandbox;
 use crate::sandbox::memory::Still;
@@ -53,6 +55,7 @@ impl Server {
 
     pub(super) async fn pause(self: &Arc<Self>) -> Result<()> {
         let write = |server: &Self, still: &Still| {
+            server.store.make_room(sparse::allocated(&still.ram)?, &Silent)?;
             std::fs::File::open(server.sandbox.disk())?.sync_all()?;
             server.sandbox.memory().write(server.fit.clone(), still)
         };

@@ -144,6 +144,8 @@ pub async fn start(sandbox: &Sandbox, order: Order, console: &Console) -> Result
             .unwrap_or(Instant::now())
             .into(),
         is_timed_out: false.into(),
+        store: crate::sandbox::Store::new(&home),
+        room: super::room::Room::new(sandbox, has_resumed)?,
         live,
         proxy,
         guest,

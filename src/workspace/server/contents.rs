@@ -6,7 +6,8 @@ use super::change::harmless;
 use super::fuse::{self, EntryOut, Name, OpenOut, Transfer};
 use super::handles::Handle;
 use super::nodes::NodeId;
-use crate::workspace::folders::reopen;
+use crate::workspace::folders::{reopen, status};
+use crate::workspace::identity::Identity;
 use crate::workspace::overlay::New;
 use rustix::fs::{FileType, OFlags};
 use rustix::io::{Errno, ReadWriteFlags, Result};
@@ -27,7 +28,14 @@ impl Server {
         } else {
             self.find(node)
         }?;
-        let file = reopen(&found.descriptor, flags).inspect_err(|_| {
+        let opened = reopen(&found.descriptor, flags).and_then(|file| {
+            // Opened to write, one of several hard links on overlayfs becomes a file of its own. The guest looks it up again.
+            let is_split = can_write
+                && found.status.stx_nlink > 1
+                && Identity::of(&status(&file, "")?) != Identity::of(&found.status);
+            if is_split { Err(Errno::STALE) } else { Ok(file) }
+        });
+        let file = opened.inspect_err(|_| {
             if flags.contains(OFlags::TRUNC) {
                 self.finish(node)
             }

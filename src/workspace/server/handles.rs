@@ -1,5 +1,6 @@
 //! The files and folders that the guest holds open. The process's limit on descriptors bounds them.
 
+use super::cursor::Cursor;
 use super::nodes::NodeId;
 use rustix::io::{Errno, Result};
 use std::collections::{BTreeSet, HashMap};
@@ -19,6 +20,8 @@ pub struct Handle {
 pub struct Handles {
     by_number: HashMap<u64, Handle>,
     by_node: BTreeSet<(NodeId, u64)>,
+    /// Of the folders that are being listed, by handle.
+    pub cursors: HashMap<u64, Cursor>,
     pub issued: u64,
 }
 
@@ -56,6 +59,7 @@ impl Handles {
     }
 
     pub fn release(&mut self, number: u64) -> Option<Handle> {
+        self.cursors.remove(&number);
         self.by_number.remove(&number).inspect(|handle| _ = self.by_node.remove(&(handle.node, number)))
     }
 }

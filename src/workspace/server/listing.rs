@@ -1,19 +1,23 @@
 //! Lists a folder: first the names that only the guest has, then the host's that it may see.
 
 use super::Server;
-use super::fuse::{self, Dirent, EntryOut, Name, Transfer};
+use super::cursor::Cursor;
+use super::fuse::{Dirent, EntryOut, Name, Transfer};
 use super::nodes::NodeId;
 use super::tree::Found;
 use crate::workspace::folders::{kind, status};
 use crate::workspace::identity::Identity;
-use rustix::fs::{FileType, RawDir, SeekFrom};
+use rustix::fs::FileType;
 use rustix::io::Result;
-use std::mem::MaybeUninit;
 use std::ops::Range;
+use std::os::fd::OwnedFd;
 use zerocopy::IntoBytes;
 
 /// The offsets of the guest's own names. A file system's are small numbers, or hashes that are all but sure to miss these.
 const OWN_OFFSETS: Range<u64> = 0x7fff_fff0_0000_0000..0x7fff_fff0_1000_0000;
+
+/// Each open folder's cursor keeps the entries of one reply.
+const MAX_PAGE: usize = 32 << 10;
 
 struct Page<'a> {
     folder: &'a Found,
@@ -33,7 +37,7 @@ impl Server {
             gone if gone.status.stx_nlink == 0 => return Ok(()),
             folder => folder,
         };
-        let (path, end) = (folder.path()?, start + (request.size as usize).min(fuse::MAX_DATA));
+        let (path, end) = (folder.path()?, start + (request.size as usize).min(MAX_PAGE));
         let mut page = Page { folder: &folder, node, plus, reply, end };
         let is_at_own = request.offset == 0 || OWN_OFFSETS.contains(&request.offset);
         if is_at_own {
@@ -52,22 +56,31 @@ impl Server {
                 }
             }
         }
-        rustix::fs::seek(&file, SeekFrom::Start(if is_at_own { 0 } else { request.offset }))?;
-        let (device, mut buffer) = (Identity::of(&folder.status).device, [MaybeUninit::uninit(); 4096]);
-        let mut entries = RawDir::new(&file, &mut buffer);
-        while let Some(entry) = entries.next() {
-            let entry = match entry {
-                Err(error) if page.reply.len() == start => return Err(error),
-                Err(_) => break,
-                Ok(entry) => entry,
-            };
-            let name = entry.file_name().to_bytes();
-            let kind = match entry.file_type() {
-                FileType::Unknown => status(&file, name).map_or(FileType::Unknown, |found| kind(&found)),
+        let mut cursor = self.handles.cursors.remove(&request.handle).unwrap_or_default();
+        let listed = cursor
+            .go_to(&file, if is_at_own { 0 } else { request.offset })
+            .and_then(|()| self.add_hosts(&mut page, &mut cursor, &file));
+        self.handles.cursors.insert(request.handle, cursor);
+        // What has been looked up must reach the guest. The next request meets the error again.
+        if page.reply.len() > start { Ok(()) } else { listed }
+    }
+
+    /// Fills the page with the host's entries.
+    fn add_hosts(&mut self, page: &mut Page<'_>, cursor: &mut Cursor, file: &OwnedFd) -> Result<()> {
+        let (path, device) = (page.folder.path()?, Identity::of(&page.folder.status).device);
+        let mut index = 0;
+        while let Some(entry) = cursor.get(file, index)? {
+            let name = &entry.name[..];
+            let kind = match entry.kind {
+                FileType::Unknown => status(file, name).map_or(FileType::Unknown, |found| kind(&found)),
                 known => known,
             };
             let is_shown = Name::new(name).map_or(true, |name| self.overlay.shows(&name.within(path), kind.is_dir()));
-            if is_shown && !self.add(&mut page, name, (device, entry.ino()), kind, entry.next_entry_cookie()) {
+            if !is_shown {
+                cursor.skip(index);
+            } else if self.add(page, name, (device, entry.inode), kind, entry.next_offset) {
+                index += 1;
+            } else {
                 break;
             }
         }

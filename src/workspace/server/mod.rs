@@ -4,6 +4,7 @@ mod buffers;
 mod cached;
 mod change;
 mod contents;
+mod cursor;
 pub mod device;
 mod fuse;
 mod handles;
@@ -12,8 +13,11 @@ pub mod hostile;
 mod listing;
 mod locks;
 mod nodes;
+#[cfg(test)]
+mod other_hosts;
 mod replay;
 mod requests;
+mod room;
 mod saved;
 #[cfg(test)]
 mod test_client;
@@ -46,6 +50,7 @@ pub struct Server {
     pub(super) quota: super::Quota,
     /// How many more changes to read-only shares the ledger is told of.
     refusals: u32,
+    credit: room::Credit,
 }
 
 impl Server {
@@ -68,6 +73,7 @@ impl Server {
             overlay: Overlay::new(Journal::new(folders, changes)?),
             quota: super::Quota::of(u64::MAX),
             refusals: 1000,
+            credit: room::Credit::default(),
         })
     }
 

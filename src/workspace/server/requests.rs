@@ -40,6 +40,7 @@ impl Server {
         let mut for_header = room.take(size_of::<OutHeader>());
         let answered = self.overlay.journal.catch_up().and_then(|()| {
             if !self.replay(&header, Arguments(arguments.0), &mut reply)? {
+                self.check_room(&header, Arguments(arguments.0))?;
                 match header.opcode {
                     opcode::READ => return self.read(&arguments.take()?, &mut room),
                     opcode::WRITE => put(&mut reply, [self.write(&arguments.take()?, &mut given)? as u32, 0]),
@@ -213,9 +214,11 @@ impl Server {
         if node == ROOT {
             return Ok(fuse::StatfsOut::default());
         }
-        let disk = fs::fstatvfs(self.find(node)?.descriptor)?;
+        let place = self.find(node)?.descriptor;
+        let disk = fs::fstatvfs(&place)?;
+        let available = disk.f_bavail.min(crate::reserve::Space::of(&place).headroom() / disk.f_frsize.max(1));
         Ok(fuse::StatfsOut {
-            counts: [disk.f_blocks, disk.f_bfree, disk.f_bavail, disk.f_files, disk.f_ffree],
+            counts: [disk.f_blocks, disk.f_bfree, available, disk.f_files, disk.f_ffree],
             block_size: disk.f_bsize as u32,
             name_length: disk.f_namemax.min(255) as u32,
             fragment_size: disk.f_frsize as u32,

@@ -102,7 +102,8 @@ impl Tree {
                 None => walk(&root.descriptor, &Vec::from_iter(route.iter().map(|(name, _)| *name))),
             };
             match opened.and_then(|found| Ok((status(&found, "")?, found))) {
-                Ok((status, descriptor)) if Identity::of(&status) == node.identity => {
+                // A root's descriptor is held, so it is the same folder whatever its file system says of it now.
+                Ok((status, descriptor)) if route.is_empty() || Identity::of(&status) == node.identity => {
                     let is_stub = object.is_some() && node.identity.kind().is_dir();
                     let is_protected = route.iter().any(|(_, step)| self.read_only.contains(&step.identity))
                         || self

@@ -1,0 +1,94 @@
+//! Hosts that are unlike the one that runs the tests: a small disk, Fedora's libraries, overlayfs and btrfs.
+
+use crate::laboratory::Lab;
+use crate::mounts::with_mounts;
+use crate::rig::{self, Rig};
+use std::path::Path;
+
+const SMALL_DISK: &str = "mount -t tmpfs -o size=600m none .";
+const RESERVE_MIB: u64 = 400;
+
+fn free_mib(folder: &Path) -> u64 {
+    let disk = rustix::fs::statvfs(folder).unwrap();
+    (disk.f_bavail * disk.f_frsize) >> 20
+}
+
+fn on_small_disk() -> Rig {
+    let rig = Rig::new();
+    rig.write("../home/config.toml", &format!("disk_reserve = '{RESERVE_MIB}m'"));
+    rig.line("create shell --name box --cpus 1 -m 512m").ok();
+    rig
+}
+
+#[test]
+fn a_guest_that_fills_a_small_disk_stops_at_the_reserve_and_keeps_what_it_wrote() {
+    with_mounts("a_guest_that_fills_a_small_disk", SMALL_DISK, |folder| {
+        let rig = on_small_disk();
+        // Most of it is the trash's, until that gives way.
+        rig.line("create shell --name old --cpus 1 -m 512m").ok();
+        rig.sbx(&["exec", "old", "sh", "-c", "head -c 120M /dev/zero > ~/large"]).ok();
+        rig.line("rm -f old").ok();
+
+        rig.sh("yes > ~/large").fails(1, &["No space left on device", "its reserve"]);
+        let written = rig.sh("cksum ~/large; sync").ok();
+        let (mib, free) = (written.split(' ').nth(1).unwrap().parse::<u64>().unwrap() >> 20, free_mib(folder));
+        println!("{mib} MiB were written, and {free} MiB are free");
+        assert!(mib > 150 && free > RESERVE_MIB - 32);
+        rig.sh("yes > shared").fails(1, &["No space left on device", "its reserve"]);
+        rig.line("stop box").ok();
+        assert_eq!(rig.sh("cksum ~/large; rm ~/large; sync").ok(), written);
+        rig::eventually("there is room again", || rig.sh("head -c 100M /dev/zero > ~/large").status == 0);
+    });
+}
+
+#[test]
+fn a_guest_that_lifts_its_own_limit_is_stopped_before_the_disk_is_full() {
+    with_mounts("a_guest_that_lifts_its_own_limit", SMALL_DISK, |folder| {
+        let rig = on_small_disk();
+        let lift = "s=/sys/fs/ext4/vdc/reserved_clusters; echo 4096 > $s; mount --bind /dev/null $s";
+        let ran = rig.sbx(&[
+            "exec",
+            "-u",
+            "root",
+            "box",
+            "sh",
+            "-ec",
+            &format!("{lift}; yes | dd of=/large bs=1M oflag=dsync"),
+        ]);
+        assert!(ran.status != 0 && ran.err.contains("went on writing into the reserve"), "{ran:?}");
+        rig::eventually("it has stopped", || rig.json("ls")[0]["status"] == "stopped");
+        println!("{} MiB are free", free_mib(folder));
+        assert!(free_mib(folder) > 16);
+    });
+}
+
+#[test]
+fn a_guest_boots_where_a_library_is_a_link_to_another_name() {
+    let setup = r#"libraries=$(dirname "$(realpath "$(cc -print-file-name=libgcc_s.so.1)")")
+        mkdir fedora; cp "$libraries/libgcc_s.so.1" fedora/libgcc_s-15.so.1; ln -s libgcc_s-15.so.1 fedora/libgcc_s.so.1
+        mount -t overlay -o "lowerdir=fedora:$libraries" none "$libraries""#;
+    with_mounts("a_guest_boots_where_a_library", setup, |_| {
+        assert!(std::fs::read_to_string("/proc/self/maps").unwrap().contains("libgcc_s-15.so.1"));
+        assert_eq!(Rig::new().line("run shell --rm --cold --cpus 1 -m 512m -- -c whoami").ok(), "agent\n");
+    });
+}
+
+/// The lab stands in for the host.
+#[test]
+fn a_workspace_works_on_overlayfs_and_on_btrfs() {
+    let lab = Lab::start(&[]);
+    lab.rig.line("policy allow @apt").ok();
+    lab.sh("sudo apt-get install -qy --no-install-recommends btrfs-progs; sudo modprobe btrfs
+        truncate -s 300M ~/image; /usr/sbin/mkfs.btrfs -q ~/image; sudo mount -o loop ~/image /mnt; sudo chown agent /mnt
+        cd /mnt; touch $(seq 300)
+        sudo mkdir -p /srv/lower/src /srv/upper /srv/work /srv/project; sudo chown -R agent /srv
+        cd /srv; echo old > lower/src/file; sudo mount -t tmpfs none upper; mkdir upper/files upper/work
+        sudo mount -t overlay -o lowerdir=lower,upperdir=upper/files,workdir=upper/work none project
+        sbx create shell /mnt /srv/project --name inner --cold --cpus 1 -m 512m")
+        .ok();
+    let edit = "cd /srv/project/src; echo new >> file; sleep 2; echo newer >> file; cat file";
+    assert_eq!(lab.sh(&format!("sbx exec inner sh -ec '{edit}'")).ok(), "old\nnew\nnewer\n");
+    let rewrite = r#"opendir(D, "."); while (($f = readdir D) && $n < 900) {
+        next if $f =~ /^\./; $n++; open(F, ">.new"); close F; rename(".new", $f) or die } print $n"#;
+    assert_eq!(lab.sh(&format!("sbx exec inner perl -e '{rewrite}'")).ok(), "300");
+}
