@@ -19,6 +19,11 @@ pub fn hinted(message: impl Display, hint: impl Display) -> anyhow::Error {
     anyhow::anyhow!("{message}").context(Hint(hint.to_string()))
 }
 
+/// The same for an error that callers tell by its type.
+pub fn with_next_step(error: impl Into<anyhow::Error>, hint: impl Display) -> anyhow::Error {
+    error.into().context(Hint(hint.to_string()))
+}
+
 pub trait Hinted<T> {
     /// Adds a next step, unless the cause already has a closer one.
     fn hint(self, hint: impl Display) -> anyhow::Result<T>;

@@ -38,6 +38,7 @@ const INDEX: &[(&str, &str, u32, &str)] = &[
     ("sandbox/limits.rs", "Usage", 1, "home/sandboxes/demo/usage.json"),
     ("sandbox/locked.rs", "Names", 1, "home/sandboxes/demo/locked.json"),
     ("sandbox/memory.rs", "Manifest", 1, "home/sandboxes/demo/memory/memory.json"),
+    ("sandbox/moved/mod.rs", "Records", 1, "folders.json"),
     ("sandbox/shelf.rs", "Label", 1, "tools.tar.gz"),
     ("sandbox/spec.rs", "Spec", 1, "home/sandboxes/demo/sandbox.json"),
     ("secret/budget.rs", "Spent", 1, "home/spent.json"),

@@ -5,7 +5,7 @@ use crate::progress::Progress;
 use crate::protocol::Exec;
 use crate::sandbox::offer::{Ask, Offer, Portion};
 use crate::sandbox::process::Finished;
-use crate::sandbox::{Name, Obtained, Purpose, Sandbox};
+use crate::sandbox::{Name, Obtained, Purpose, Sandbox, Unreachable};
 use anyhow::{Context, Result, ensure};
 use rmcp::model::{
     CallToolRequestParams, CallToolResponse, CallToolResult, ContentBlock, Implementation, ListToolsResult,
@@ -82,8 +82,16 @@ impl Bench {
         let command = program.iter().map(ToString::to_string).chain([code]).collect();
         let timeout =
             Duration::try_from_secs_f64(timeout_seconds.unwrap_or(USUAL_TIMEOUT)).context("timeout_seconds")?;
-        let sandbox = tokio::task::spawn_blocking(move || self.running()).await??;
-        let process = sandbox.spawn(Exec { command, ..Exec::default() }, Some(timeout)).await?;
+        let exec = Exec { command, ..Exec::default() };
+        let mut restarts = 0;
+        let process = loop {
+            let bench = self.clone();
+            let sandbox = tokio::task::spawn_blocking(move || bench.running()).await??;
+            match sandbox.spawn(exec.clone(), Some(timeout)).await {
+                Err(error) if error.is::<Unreachable>() && restarts < Unreachable::MAX_RESTARTS => restarts += 1,
+                spawned => break spawned?,
+            }
+        };
         Ok(process.finish(std::io::empty(), MAX_OUTPUT).await)
     }
 

@@ -24,6 +24,7 @@ pub struct Args {
 
 pub fn run(ui: &Ui, args: Args) -> Result<u8> {
     let (sandbox, name) = (super::store()?.get_or_removed(&args.name)?, &args.name);
+    super::check_history_folders(ui, &sandbox)?;
     let (spec, mut changes) = (sandbox.spec()?, sandbox.changes()?);
     let mut held = Vec::from_iter(changes.list(Runs::Current)?.into_iter().filter(|change| change.held));
     let paths = spec.locate(&args.paths, |path| held.iter().any(|change| change.path.starts_with(path)));

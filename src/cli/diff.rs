@@ -155,6 +155,7 @@ pub fn warn_if_full(ui: &Ui, changes: &Changes, name: &Name) {
 
 pub fn run(ui: &Ui, environment: &Environment<'_>, args: Args) -> Result<u8> {
     let sandbox = environment.store.get_or_removed(&args.name)?;
+    super::check_history_folders(ui, &sandbox)?;
     let (spec, is_brief, mut rows) = (sandbox.spec()?, args.stat || args.json, Vec::new());
     if spec.clone.is_some() && sandbox.is_removed() {
         ui.notice(&format!(

@@ -1,8 +1,9 @@
 use super::{Ui, parse};
 use crate::confine::Landlock;
+use crate::error::with_hint;
 use crate::kit::Auth;
 use crate::publish::Publish;
-use crate::sandbox::{Environment, Limit, Limits, Name, Pids, Sandbox, Status};
+use crate::sandbox::{Environment, Limit, Limits, Name, Pids, Role, Sandbox, Status};
 use crate::size::Size;
 use crate::workspace::Share;
 use anyhow::Result;
@@ -26,6 +27,8 @@ pub struct Description {
     pub name: Name,
     pub agent: String,
     pub status: &'static str,
+    /// The cause, while it is stopped and did not get there cleanly.
+    pub unclean_stop: Option<String>,
     /// The command of its newest detached run, and once all have ended, its status.
     pub detached: Option<Vec<String>>,
     pub exit_status: Option<u8>,
@@ -42,6 +45,8 @@ pub struct Description {
     limits: Limits,
     pub limits_reached: Vec<Limit>,
     pub workspaces: Vec<String>,
+    /// What became of each of its folders that is not at its path, and what to do about it.
+    pub moved: Vec<String>,
     /// `direct` or `clone`.
     pub mode: &'static str,
     guard: bool,
@@ -72,6 +77,7 @@ pub struct Description {
     #[serde(skip_serializing_if = "Option::is_none")]
     pids: Option<Pids>,
     console_log: PathBuf,
+    supervisor_log: PathBuf,
 }
 
 #[derive(Serialize)]
@@ -94,6 +100,7 @@ impl Description {
         Ok(Self {
             name: sandbox.name.clone(),
             status: sandbox.state(),
+            unclean_stop: sandbox.unclean_stop(),
             exit_status: job.as_ref().and_then(|job| job.status).filter(|_| !sandbox.is_at_work()),
             detached: job.map(|job| job.command),
             approvals_waiting: environment
@@ -117,6 +124,14 @@ impl Description {
             limits: spec.limits,
             limits_reached: sandbox.usage()?.reached,
             workspaces: address.into_iter().chain(spec.workspaces.iter().map(Share::to_string)).collect(),
+            moved: match sandbox.displaced(&spec) {
+                Ok(all) => Vec::from_iter(
+                    all.iter()
+                        .filter(|lost| lost.keeps_from_starting() || lost.role == Role::CloneSource)
+                        .map(|lost| with_hint(&lost.error())),
+                ),
+                Err(error) => vec![with_hint(&error)],
+            },
             mode: if spec.clone.is_some() { "clone" } else { "direct" },
             guard: spec.guard.guard,
             started_at: run.as_ref().map(|run| run.started.clone()),
@@ -136,6 +151,7 @@ impl Description {
             landlock: Landlock::of_this_host(),
             pids: run.map(|run| run.pids),
             console_log: sandbox.console_path(),
+            supervisor_log: sandbox.system_log_path(),
             env: spec.env.into_keys().collect(),
             created_at: spec.created,
             agent: spec.agent,
@@ -165,7 +181,9 @@ pub fn run(ui: &Ui, args: Args) -> Result<u8> {
         ("name", it.name.to_string()),
         ("agent", it.agent),
         ("status", format!("{}{}", it.status, it.started_at.map(|time| format!(" since {time}")).unwrap_or_default())),
+        ("unclean stop", it.unclean_stop.unwrap_or_default()),
         ("workspaces", it.workspaces.join(", ")),
+        ("moved", it.moved.join("; ")),
         (
             "mode",
             format!(
@@ -204,6 +222,7 @@ pub fn run(ui: &Ui, args: Args) -> Result<u8> {
         ("created", it.created_at),
         ("expires", it.expires_at.unwrap_or_default()),
         ("console", it.console_log.display().to_string()),
+        ("log", it.supervisor_log.display().to_string()),
     ];
     rows.iter()
         .filter(|(_, value)| !value.is_empty())

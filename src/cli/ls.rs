@@ -31,7 +31,9 @@ fn news(it: &Description) -> String {
     let limits = it.limits_reached.iter().map(|limit| format!("reached its {limit:?} limit").to_lowercase());
     let approvals =
         (it.approvals_waiting > 0).then(|| format!("{} waiting", crate::text::count(it.approvals_waiting, "approval")));
-    Vec::from_iter(run.into_iter().chain(limits).chain(approvals)).join(", ")
+    let crash = it.unclean_stop.as_ref().map(|_| "stopped uncleanly".to_owned());
+    let moved = (!it.moved.is_empty()).then(|| "folder moved or replaced".to_owned());
+    Vec::from_iter(moved.into_iter().chain(crash).chain(run).chain(limits).chain(approvals)).join(", ")
 }
 
 pub fn run(ui: &Ui, args: Args) -> Result<u8> {

@@ -28,6 +28,7 @@ mod prepare;
 mod prune;
 #[cfg(test)]
 mod reference;
+mod relink;
 mod rm;
 mod run;
 mod secret;
@@ -54,7 +55,7 @@ mod wait;
 pub use terminal::filter::Filter;
 
 use crate::error::Report;
-use crate::sandbox::{Environment, Name, Sandbox, supervisor};
+use crate::sandbox::{Environment, Name, Role, Sandbox, supervisor};
 use anyhow::Result;
 use clap::{Parser, Subcommand};
 use std::process::ExitCode;
@@ -88,6 +89,7 @@ enum Command {
     Stop(stop::Args),
     Pause(pause::Pause),
     Resume(pause::Resume),
+    Relink(relink::Args),
     Fork(fork::Args),
     Snapshot(snapshot::Args),
     Template(template::Args),
@@ -161,6 +163,7 @@ fn dispatch(ui: &Ui, command: Command) -> Result<u8> {
         Command::Wait(args) => wait::run(ui, &environment()?, args),
         Command::Pause(args) => pause::pause(ui, args),
         Command::Resume(args) => pause::resume(ui, &environment()?, args),
+        Command::Relink(args) => relink::run(ui, &environment()?, args),
         Command::Fork(args) => fork::run(ui, &environment()?, args),
         Command::Snapshot(args) => snapshot::run(ui, &environment()?, args),
         Command::Template(args) => template::run(ui, &environment()?, args),
@@ -220,6 +223,39 @@ fn record(ui: &Ui, sandbox: Option<&Name>, events: impl IntoIterator<Item = crat
     {
         crate::progress::Progress::notice(ui, &format!("this is not recorded: {}", crate::error::causes(&error)));
     }
+}
+
+/// Names each of the sandbox's folders that has left its path.
+fn warn_of_moves(ui: &Ui, sandbox: &Sandbox) -> Result<()> {
+    for lost in sandbox.displaced(&sandbox.spec()?)? {
+        if lost.role != Role::ReadOnly || lost.keeps_from_starting() {
+            crate::progress::Progress::notice(ui, &format!("{lost}; try {}", lost.next_step()));
+        }
+    }
+    Ok(())
+}
+
+/// For the commands that act on a folder's history. They follow a folder that was moved, and fail if none can be found.
+fn check_history_folders(ui: &Ui, sandbox: &Sandbox) -> Result<()> {
+    let spec = sandbox.spec()?;
+    let writable = spec.direct_shares().iter().filter(|share| !share.read_only).count();
+    let mut displaced = sandbox.displaced(&spec)?;
+    displaced.retain(|lost| lost.role == Role::Writable);
+    if let Some(lost) = displaced.first().filter(|_| spec.clone.is_none() && displaced.len() == writable)
+        && displaced.iter().all(|lost| lost.moved_to.is_none())
+    {
+        let copy = format!("`sbx relink {} FOLDER --keep-history`", sandbox.name);
+        return Err(crate::error::hinted(
+            lost,
+            format!("run this in the old folder, wherever it is; or for a copy of it, {copy}"),
+        ));
+    }
+    for lost in displaced {
+        let effect =
+            if lost.moved_to.is_some() { "this acts on the one that was moved" } else { "its changes are left out" };
+        crate::progress::Progress::notice(ui, &format!("{lost}; {effect}"));
+    }
+    Ok(())
 }
 
 /// Refuses to cut off an attached command, unless that is `forced`.

@@ -26,9 +26,8 @@ pub struct Resume {
 
 pub fn pause(ui: &Ui, args: Pause) -> Result<u8> {
     super::for_each(ui, &args.names, |sandbox| {
-        super::check_unused(sandbox, args.force, &format!("sbx pause -f {}", sandbox.name))?;
         let _step = ui.wait(&format!("Pausing {}", sandbox.name));
-        sandbox.pause()
+        if args.force { sandbox.pause() } else { sandbox.pause_if_unused() }
     })
 }
 

@@ -16,11 +16,16 @@ pub struct Args {
 
 pub fn run(ui: &Ui, args: Args) -> Result<u8> {
     let status = super::for_each(ui, &args.names, |sandbox| {
-        if sandbox.is_running() && !args.force {
+        let was_running = sandbox.is_running();
+        if was_running && !args.force {
             sandbox.check_room()?;
         }
         let _step = ui.wait(&format!("Stopping {}", sandbox.name));
-        sandbox.stop(Urgency::Gently)
+        sandbox.stop(Urgency::Gently)?;
+        if was_running && let Some(cause) = sandbox.unclean_stop() {
+            ui.notice(&sandbox.describe_crash(&cause));
+        }
+        Ok(())
     });
     super::store()?.sweep();
     status

@@ -27,6 +27,7 @@ pub struct Args {
 
 pub fn run(ui: &Ui, args: Args) -> Result<u8> {
     let (sandbox, name) = (super::store()?.get_or_removed(&args.name)?, &args.name);
+    super::check_history_folders(ui, &sandbox)?;
     let (spec, mut changes) = (sandbox.spec()?, sandbox.changes()?);
     let paths = spec.locate(&args.paths, |path| changes.has_any_at(path));
     let paths = paths.map_err(|path| {

@@ -34,6 +34,10 @@ pub fn awaited_job(environment: &Environment<'_>, sandbox: &Sandbox) -> Result<J
 pub fn ended(sandbox: &Sandbox, number: u32) -> Result<Option<Job>> {
     let job = sandbox.jobs()?.into_iter().find(|job| job.number == number);
     let job = job.ok_or_else(|| hinted(format!("{} was removed or rolled back", sandbox.name), "sbx ls"))?;
+    if job.status.is_none() && sandbox.state() == "paused" {
+        // Then the pause was not the user's wish, and it will not end by itself.
+        sandbox.check_shares(&sandbox.spec()?)?;
+    }
     Ok(job.status.map(|_| job))
 }
 

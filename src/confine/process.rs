@@ -58,7 +58,22 @@ pub fn allow_many_descriptors() {
     let _ = process::setrlimit(Resource::Nofile, Rlimit { current: most, maximum: most });
 }
 
-/// Lets the child inherit `descriptors`, and has the kernel kill it when we end.
+/// A host that shuts down signals every process at once, and the guest needs its VM and file server to flush its disk.
+/// The signals are blocked rather than ignored, since QEMU sets handlers of its own.
+fn block_shutdown_signals() -> io::Result<()> {
+    // SAFETY: a signal set is plain numbers, and the calls touch only this one.
+    let result = unsafe {
+        let mut signals: libc::sigset_t = std::mem::zeroed();
+        libc::sigemptyset(&raw mut signals);
+        for signal in [libc::SIGTERM, libc::SIGHUP, libc::SIGINT] {
+            libc::sigaddset(&raw mut signals, signal);
+        }
+        libc::sigprocmask(libc::SIG_BLOCK, &raw const signals, std::ptr::null_mut())
+    };
+    if result == 0 { Ok(()) } else { Err(io::Error::last_os_error()) }
+}
+
+/// Lets the child inherit `descriptors`, and has it end when we do, and not before.
 pub(super) fn tie(command: &mut Command, descriptors: &[OwnedFd]) {
     let (numbers, parent): (Vec<RawFd>, _) = (descriptors.iter().map(AsRawFd::as_raw_fd).collect(), process::getpid());
     let prepare = move || {
@@ -66,6 +81,7 @@ pub(super) fn tie(command: &mut Command, descriptors: &[OwnedFd]) {
             // SAFETY: the caller keeps the descriptors open until the child has started.
             rustix::io::fcntl_setfd(unsafe { BorrowedFd::borrow_raw(number) }, FdFlags::empty())?;
         }
+        block_shutdown_signals()?;
         process::set_parent_process_death_signal(Some(Signal::KILL))?;
         if process::getppid() == Some(parent) { Ok(()) } else { Err(io::ErrorKind::BrokenPipe.into()) }
     };

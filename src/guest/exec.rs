@@ -41,6 +41,7 @@ pub async fn carry((child, Ends { input, output, errors, terminal }): (Child, En
         );
         let code = status.clone().wait_for(Option::is_some).await.map(|code| *code);
         let code = code.ok().flatten().unwrap_or(255);
+        super::commits::settle().await;
         let shortages = if code == 0 { Vec::new() } else { super::group::shortages() };
         for frame in shortages.into_iter().map(Frame::Lacked).chain([Frame::Exit(code)]) {
             let _ = frames.send(frame).await;

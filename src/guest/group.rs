@@ -30,9 +30,14 @@ pub fn join() {
     let _ = MEMBERS.get().map(|members| rustix::io::write(members, b"0"));
 }
 
+/// Each program stops when it next leaves the kernel.
+pub fn begin_freeze() -> io::Result<()> {
+    fs::write(format!("{FOLDER}/cgroup.freeze"), "1")
+}
+
 /// Leaves the disk whole without this memory, and the memory as small as can be.
 pub async fn freeze() -> Result<()> {
-    fs::write(format!("{FOLDER}/cgroup.freeze"), "1")?;
+    begin_freeze()?;
     for _ in 0..500 {
         if fs::read_to_string(format!("{FOLDER}/cgroup.events"))?.contains("frozen 1") {
             break;

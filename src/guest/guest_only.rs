@@ -2,7 +2,7 @@
 //!
 //! A mount point cannot be made, removed or renamed as a folder can, so init steps into those calls.
 
-use super::trap::{self, Call};
+use super::trap::Call;
 use crate::protocol::{AGENT_ID, STUB_MODE};
 use rustix::fs::{Mode, OFlags};
 use rustix::io::Errno;
@@ -23,7 +23,7 @@ pub fn is_share(place: impl AsFd) -> bool {
     rustix::fs::fstatfs(place).is_ok_and(|found| found.f_type == libc::FUSE_SUPER_MAGIC)
 }
 
-fn is_on_share(path: &Path) -> bool {
+pub fn is_on_share(path: &Path) -> bool {
     rustix::fs::open(path, OFlags::PATH | OFlags::CLOEXEC, Mode::empty()).is_ok_and(is_share)
 }
 
@@ -44,15 +44,12 @@ fn mount(path: &Path) -> io::Result<bool> {
     Ok(mount_bind(&backing, path).map(|()| true)?)
 }
 
-pub fn set_up(names: Vec<String>, paths: &[String]) -> io::Result<()> {
-    if std::mem::replace(&mut *NAMES.write().unwrap_or_else(PoisonError::into_inner), names).is_empty() {
-        trap::install(is_wanted, step_in)?;
-    }
+pub fn set_up(names: Vec<String>, paths: &[String]) {
+    *NAMES.write().unwrap_or_else(PoisonError::into_inner) = names;
     paths.iter().for_each(|path| drop(mount(Path::new(path))));
-    Ok(())
 }
 
-fn is_wanted(path: &Path) -> bool {
+pub fn is_wanted(path: &Path) -> bool {
     let name = path.file_name().unwrap_or_default().to_string_lossy().to_lowercase();
     let matches = |glob: &String| {
         gix::glob::wildmatch(glob.as_str().into(), name.as_str().into(), gix::glob::wildmatch::Mode::empty())
@@ -77,7 +74,7 @@ fn remove(path: &Path) -> io::Result<()> {
 }
 
 /// `None` lets the call go on as usual.
-fn step_in(call: Call) -> Option<io::Result<()>> {
+pub fn step_in(call: Call) -> Option<io::Result<()>> {
     let is_folder = |path: &Path| path.symlink_metadata().is_ok_and(|found| found.is_dir());
     match call {
         Call::Make(path, mode) if is_on_share(path.parent()?) => {
@@ -86,9 +83,11 @@ fn step_in(call: Call) -> Option<io::Result<()>> {
         }
         Call::Remove(path) if is_mounted(&path) => Some(remove(&path)),
         // Programs know to copy when they are told this.
-        Call::Rename(from, _) if is_mounted(&from) => Some(Err(Errno::XDEV.into())),
+        Call::Rename(from, _) | Call::RenameNoReplace(from, _) if is_mounted(&from) => Some(Err(Errno::XDEV.into())),
         // Cargo, for one, fills a folder under another name first.
-        Call::Rename(from, to) if is_folder(&from) && is_on_share(&from) && is_on_share(to.parent()?) => {
+        Call::Rename(from, to) | Call::RenameNoReplace(from, to)
+            if is_folder(&from) && is_on_share(&from) && is_on_share(to.parent()?) =>
+        {
             let is_new = fs::create_dir(&to).is_ok();
             if !mount(&to).ok()? && !is_mounted(&to) {
                 is_new.then(|| fs::remove_dir(&to));

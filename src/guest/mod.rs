@@ -5,6 +5,7 @@
 mod addresses;
 mod boot;
 mod children;
+mod commits;
 mod dns;
 mod exec;
 mod fd;
@@ -99,15 +100,36 @@ async fn answer(init: Arc<Init>, mut stream: Stream) -> Result<()> {
         Request::Start(identity) => init.stage_two(&identity).await,
         Request::Edit(edits) => edits.iter().try_for_each(files::apply),
         Request::GuestOnly { names, paths } => {
-            guest_only::set_up(names, &paths).context("cannot set up guest-only folders")
+            guest_only::set_up(names, &paths);
+            Ok(())
         }
         Request::Replay(edits) => Ok(tokio::task::spawn_blocking(move || replay::act_out(&edits)).await?),
         Request::LimitDisk(bytes) => room::limit(bytes),
         Request::SetClock(time) => boot::set_clock(time),
+        Request::Ping => Ok(()),
         Request::PowerOff => init.power_off().await,
+        Request::EmergencyPowerOff => emergency_power_off(),
     };
     let reply: Reply = result.map_err(|error| format!("{error:#}"));
     protocol::send(&mut stream, &reply).await
+}
+
+/// Answers a trapped call. `None` leaves it to the kernel.
+fn step_in(pid: u32, call: trap::Call) -> Option<std::io::Result<()>> {
+    if let trap::Call::Rename(from, to) = &call
+        && commits::is_ref_lock(from)
+    {
+        return commits::move_ref(pid, from, to).map(Ok);
+    }
+    guest_only::step_in(call)
+}
+
+/// Programs may be stuck on a share for good, so they are not waited for.
+fn emergency_power_off() -> Result<()> {
+    // If they cannot be frozen, the disk is still worth flushing.
+    let _ = group::begin_freeze();
+    commits::flush_disk();
+    Ok(rustix::system::reboot(rustix::system::RebootCommand::PowerOff)?)
 }
 
 impl Init {
@@ -117,7 +139,12 @@ impl Init {
         self.settle_in(identity, trust::install);
         network::offer_ssh_agent(self.channel.subscribe())?;
         root::mount_device()?;
-        root::mount_shares(&identity.mounts)
+        root::mount_shares(&identity.mounts)?;
+        if identity.root == protocol::Root::Sandbox {
+            trap::install(|path| commits::is_ref_lock(path) || guest_only::is_wanted(path), step_in)
+                .context("cannot trap renames")?;
+        }
+        Ok(())
     }
 
     fn adopt(&self, identity: &Identity) -> Result<()> {

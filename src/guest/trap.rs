@@ -1,5 +1,5 @@
-//! Has the kernel ask init about each call that makes, removes or renames a folder, or may wait for a lock, in every
-//! process that it starts from now on.
+//! Has the kernel ask init about each rename, and each call that makes or removes a folder or may wait for a lock, in
+//! every process that it starts from now on.
 #![allow(unsafe_code)]
 
 use super::lock_waits::{self, Wait};
@@ -19,10 +19,13 @@ pub enum Call {
     Make(PathBuf, u32),
     Remove(PathBuf),
     Rename(PathBuf, PathBuf),
+    /// The same, unless something has the new name already.
+    RenameNoReplace(PathBuf, PathBuf),
 }
 
 type Wanted = fn(&Path) -> bool;
-type Handler = fn(Call) -> Option<io::Result<()>>;
+/// It is also told which thread made the call.
+type Handler = fn(u32, Call) -> Option<io::Result<()>>;
 
 const X86_64: u32 = 0xc000_003e;
 /// As a sixth argument, which none of these calls has, it lets one through.
@@ -103,7 +106,7 @@ fn serve(listener: RawFd, is_wanted: Wanted, handle: Handler) {
                     lock_waits::watch(Wait { thread: notice.pid, call, descriptor: notice.data.args[0] as i32 });
                     None
                 }
-                _ => decode(&notice, is_wanted).and_then(handle),
+                _ => decode(&notice, is_wanted).and_then(|call| handle(notice.pid, call)),
             };
             let flags = if outcome.is_none() { libc::SECCOMP_USER_NOTIF_FLAG_CONTINUE as u32 } else { 0 };
             let error = -outcome.and_then(Result::err).map_or(0, |error| error.raw_os_error().unwrap_or(libc::EIO));
@@ -152,7 +155,10 @@ fn decode(notice: &seccomp_notif, is_wanted: Wanted) -> Option<Call> {
     if Path::new(&format!("/proc/self/task/{}", notice.pid)).exists() {
         return None;
     }
+    let keeps_target =
+        libc::c_long::from(notice.data.nr) == libc::SYS_renameat2 && e as u32 & libc::RENAME_NOREPLACE != 0;
     Some(match (paths.pop()?, paths.pop(), mode) {
+        (to, Some(from), _) if keeps_target => Call::RenameNoReplace(from, to),
         (to, Some(from), _) => Call::Rename(from, to),
         (path, _, None) => Call::Remove(path),
         (path, _, Some(mode)) => {

@@ -50,7 +50,12 @@ pub enum Request {
     /// How many more bytes the host has room for. Past them, writes to the guest's disk fail.
     LimitDisk(u64),
     SetClock(SystemTime),
+    /// Shows that the guest still answers.
+    Ping,
+    /// Ends the programs, flushes everything and powers off. It is answered only if that fails.
     PowerOff,
+    /// The same once the file server has gone: it waits for no program, and flushes only the disk.
+    EmergencyPowerOff,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]

@@ -76,6 +76,7 @@ impl Environment<'_> {
                 format!("`sbx stop {name}`, then this command again"),
             ));
         }
+        sandbox.check_shares(&spec)?;
         if let Some(target) = wishes.denied_by(&PolicyFile::load(&sandbox.policy_path())?.entries) {
             let hint = format!("sbx policy rm network --resource '{target}' --sandbox {name}");
             return Err(hinted(format!("{name} has a rule that denies {target}, and a deny always wins"), hint));

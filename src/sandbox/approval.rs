@@ -68,10 +68,11 @@ impl Environment<'_> {
         };
         let event = wanted.event("answer").decided(decision).with("answer", format!("{choice:?}").to_lowercase());
         self.store.note(&sandbox.name, event);
-        if sandbox.is_running() {
-            return block_on(async {
-                sandbox.call(Call::Settle { wanted, allow_once: choice == Choice::Once }).await?.0.map(drop)
-            });
+        while sandbox.is_running() {
+            match block_on(sandbox.call(Call::Settle { wanted: wanted.clone(), allow_once: choice == Choice::Once })) {
+                Err(error) if error.is::<super::Unreachable>() => std::thread::sleep(super::exits::POLL),
+                answered => return answered?.0.map(drop),
+            }
         }
         let mut log = Summary::load(&sandbox.log_path())?.unwrap_or_default();
         log.waiting.retain(|row| row.wanted != wanted);

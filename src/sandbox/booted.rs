@@ -32,7 +32,7 @@ pub enum Stage {
     /// It has touched no disk, so it takes any.
     Bare,
     /// It has its root file system and all that sandboxes have in common, on a disk that is saved with it.
-    Furnished { watches_folders: bool },
+    Furnished,
 }
 
 fn reopen(file: &File, writable: bool) -> Result<Disk> {
@@ -105,17 +105,14 @@ impl Blueprint<'_> {
         });
         let disks = [base?, layer?, own?];
         let disk = disks[2].file.try_clone()?;
-        let Stage::Furnished { watches_folders } = stage else {
+        if stage == Stage::Bare {
             let machine = nameless.raise(disks, None, || Ok(()), Telling::Nothing).await?;
             tokio::time::sleep(SETTLING).await;
             return Ok((machine, disk));
-        };
+        }
         sparse::fill(&File::open(self.image.blank())?, &disk)?;
         let (_, bare) = Box::pin(self.find_or_save(Stage::Bare, shelf)).await?;
         let machine = nameless.raise(disks, Some(bare), || Ok(()), Telling::Start).await?;
-        if watches_folders {
-            machine.guest.ask(&Request::GuestOnly { names: vec![String::new()], paths: Vec::new() }).await?;
-        }
         // So that what a start reads is in memory.
         let filled = Blueprint { own: provision::blanks("\n"), ..nameless };
         if let Some(adoption) = filled.request(Telling::Adopt, machine.controls.token)? {

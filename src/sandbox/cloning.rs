@@ -1,7 +1,7 @@
 //! Clone mode: what is cloned, and how it gets into the guest.
 
 use super::{Environment, Sandbox, Spec};
-use crate::error::{Hinted, causes, hinted};
+use crate::error::{Hinted, causes, hinted, with_hint};
 use crate::home::Home;
 use crate::policy::{Destination, Effect, Entry, Target};
 use crate::protocol::AGENT_HOME;
@@ -118,6 +118,7 @@ impl Cloning {
 
     /// Copies the host's newer commits to where the guest can pull them.
     pub fn export(&self, sandbox: &Sandbox) -> Result<()> {
+        sandbox.check_source(&sandbox.spec()?)?;
         self.parts().iter().enumerate().try_for_each(|(index, part)| {
             Repository::open(&part.host)?.export(&source_of(&sandbox.source(), index), part.start.as_deref())
         })
@@ -150,7 +151,7 @@ impl Environment<'_> {
         let _step = self.progress.wait("Copying the history");
         match cloning.export(sandbox) {
             Err(error) if sandbox.cloned_mark().exists() => {
-                self.progress.notice(&format!("newer commits cannot be pulled: {}", causes(&error)));
+                self.progress.notice(&format!("newer commits cannot be pulled: {}", with_hint(&error)));
                 Ok(())
             }
             other => other,
@@ -161,8 +162,16 @@ impl Environment<'_> {
     pub(super) fn make_clone(&self, sandbox: &Sandbox, spec: &Spec) -> Result<()> {
         let Some(cloning) = spec.clone.as_ref().filter(|_| !sandbox.cloned_mark().exists()) else { return Ok(()) };
         let (_lock, _step) = (stored::lock_folder(&sandbox.folder, || ())?, self.progress.wait("Cloning"));
+        if sandbox.cloned_mark().exists() {
+            return Ok(());
+        }
+        // No command gets into the guest before its clone is whole, so an attempt that was cut short holds no work.
+        let begun = sandbox.folder.join("cloning");
+        if begun.exists() {
+            sandbox.git_text("from_scratch", &cloning.top, &[]).context("cannot remove an unfinished clone")?;
+        }
+        stored::write(&begun, b"")?;
         match &cloning.origin {
-            _ if sandbox.cloned_mark().exists() => return Ok(()),
             Origin::Network(address) => {
                 let url = seen_from_guest(&address.url);
                 let arguments = [
@@ -184,7 +193,9 @@ impl Environment<'_> {
                 self.link(sandbox, &parts[0])?;
             }
         }
-        stored::write(&sandbox.cloned_mark(), b"")
+        sandbox.flush_disk()?;
+        std::fs::rename(begun, sandbox.cloned_mark())?;
+        super::memory::sync_parent(&sandbox.cloned_mark())
     }
 
     fn clone_part(

@@ -9,6 +9,7 @@ use std::sync::{Arc, Mutex};
 use tokio::io::AsyncReadExt;
 
 const KEPT: usize = 64 << 10;
+const LAST_WORDS: std::time::Duration = std::time::Duration::from_millis(100);
 const STALL: &str = "detected stalls on CPUs";
 
 #[derive(Clone, Default)]
@@ -38,6 +39,14 @@ impl Console {
         crate::text::printable(&String::from_utf8_lossy(kept.make_contiguous()))
     }
 
+    /// The reason that the guest's kernel gave, if it has panicked. Waits a moment for last words.
+    pub async fn panic(&self) -> Option<String> {
+        tokio::time::sleep(LAST_WORDS).await;
+        let text = self.text();
+        let (_, reason) = text.lines().find_map(|line| line.split_once("Kernel panic - not syncing: "))?;
+        Some(reason.chars().take(200).collect())
+    }
+
     /// Waits until the kernel says that a processor has stopped answering.
     pub async fn stall(&self) {
         let earlier = self.text().matches(STALL).count();
@@ -48,7 +57,7 @@ impl Console {
 
     /// To be appended to an error. Waits a moment for last words.
     pub async fn ending(&self) -> String {
-        tokio::time::sleep(std::time::Duration::from_millis(100)).await;
+        tokio::time::sleep(LAST_WORDS).await;
         let text = self.text();
         // A kernel's stack trace would push its reason out of sight.
         let end = text.find("Kernel panic").and_then(|start| Some(start + text[start..].find('\n')?));

@@ -49,13 +49,21 @@ pub enum Outcome {
     Running(Vec<String>),
     /// Another supervisor was quicker.
     Taken,
+    /// It was told to stop, or met a removal, before the guest was up.
+    Stopped,
     NoBoot(Report),
     Failed(Report),
 }
 
 impl From<anyhow::Error> for Outcome {
     fn from(error: anyhow::Error) -> Self {
-        if error.is::<NoBoot>() { Self::NoBoot(Report::from(&error)) } else { Self::Failed(Report::from(&error)) }
+        if error.is::<Unreachable>() {
+            Self::Stopped
+        } else if error.is::<NoBoot>() {
+            Self::NoBoot(Report::from(&error))
+        } else {
+            Self::Failed(Report::from(&error))
+        }
     }
 }
 
@@ -65,7 +73,7 @@ pub struct Envelope<T> {
     pub call: T,
 }
 
-/// Each is answered by one [`Answer`].
+/// Each is answered by one [`Answer`]. A command is sent to the guest only after that, so one with no answer has not run.
 #[derive(Serialize, Deserialize)]
 pub enum Call {
     /// Takes a command's keys, and brings the guest and its ports up to date with the sandbox's files.
@@ -81,6 +89,8 @@ pub enum Call {
     Measure,
     /// The supervisor ends if this succeeds, perhaps before it has answered.
     Pause,
+    /// The same, unless a command is attached. One that comes later waits, and then resumes the sandbox.
+    PauseIfUnused,
     Copy {
         folder: PathBuf,
         with_memory: bool,
@@ -95,6 +105,24 @@ pub enum Call {
     /// Allows these until the command has finished with the connection. The supervisor hangs up once they are gone.
     SetUp(Vec<Target>),
 }
+
+/// The supervisor went away without answering, as it does when it pauses, stops or loses its VM; or a removal is
+/// under way. Either way the call had no effect, and the text says which it was.
+#[derive(Debug)]
+pub struct Unreachable(pub String);
+
+impl Unreachable {
+    /// How often a command starts a sandbox again. It ends the attempts on a guest that dies at every start.
+    pub const MAX_RESTARTS: usize = 8;
+}
+
+impl std::fmt::Display for Unreachable {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str(&self.0)
+    }
+}
+
+impl std::error::Error for Unreachable {}
 
 pub type Answer = Result<Status, Report>;
 
@@ -114,10 +142,17 @@ pub struct Status {
     /// Why the audit log cannot be written.
     #[serde(default)]
     pub unlogged: Option<String>,
+    /// The read-only shares that were replaced since the guest started.
+    #[serde(default)]
+    pub stale: Vec<PathBuf>,
 }
 
 impl Status {
     pub fn warn(&self, name: &Name, progress: &dyn Progress) {
+        for path in &self.stale {
+            let path = path.display();
+            progress.notice(&format!("{path} was replaced, and {name} sees the old one until `sbx stop {name}`"));
+        }
         self.unlogged
             .iter()
             .for_each(|problem| progress.notice(&format!("{name} has no network until this is corrected: {problem}")));

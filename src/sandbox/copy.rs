@@ -52,7 +52,7 @@ impl Environment<'_> {
         file.rewind()?;
         let script = if is_contents(source) { format!("mkdir -p \"$1\"{UNPACK}") } else { UNPACK.into() };
         let copied = self.while_running(sandbox, || {
-            sandbox.capture(&["sh", "-ec", &script, "sh", &destination, &name], file, MAX_TEXT)
+            sandbox.capture(&["sh", "-ec", &script, "sh", &destination, &name], &file, MAX_TEXT)
         });
         copied
             .with_context(|| format!("cannot copy to {destination}"))

@@ -31,7 +31,10 @@ pub struct Environment<'a> {
 
 impl<'a> Environment<'a> {
     pub fn load(progress: &'a dyn Progress) -> Result<Self> {
-        let home = Home::locate()?;
+        Self::of(Home::locate()?, progress)
+    }
+
+    pub(super) fn of(home: Home, progress: &'a dyn Progress) -> Result<Self> {
         let variable = std::env::var("SBX_BACKEND").ok().filter(|value| !value.trim().is_empty());
         let unknown =
             |value: &str| hinted(format!("SBX_BACKEND is `{value}`, which is no back end"), "auto, kvm, qemu or tcg");

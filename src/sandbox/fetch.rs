@@ -39,7 +39,7 @@ pub struct Brought {
 }
 
 impl Sandbox {
-    fn fetched_path(&self) -> PathBuf {
+    pub(super) fn fetched_path(&self) -> PathBuf {
         self.folder.join("fetched.json")
     }
 
@@ -112,10 +112,10 @@ impl Sandbox {
 
 impl Environment<'_> {
     /// A sandbox that was stopped is stopped again afterwards.
-    pub fn while_running<T>(&self, sandbox: &Sandbox, work: impl FnOnce() -> Result<T>) -> Result<T> {
+    pub fn while_running<T>(&self, sandbox: &Sandbox, work: impl FnMut() -> Result<T>) -> Result<T> {
         let was_running = sandbox.state() != "stopped";
         self.start(sandbox)?;
-        let result = work();
+        let result = self.restart_for(sandbox, work);
         if !was_running && sandbox.attached() == Some(0) {
             sandbox.stop(Urgency::Gently)?;
         }
@@ -126,7 +126,9 @@ impl Environment<'_> {
         let direct = || {
             hinted(format!("{} works in your folder itself, so its commits are there already", sandbox.name), "git log")
         };
-        let cloning = sandbox.spec()?.clone.ok_or_else(direct)?;
+        let spec = sandbox.spec()?;
+        sandbox.check_source(&spec)?;
+        let cloning = spec.clone.ok_or_else(direct)?;
         let parts = if cloning.address().is_some() { vec![here(&cloning)?] } else { cloning.parts().into() };
         self.while_running(sandbox, || self.fetch_parts(sandbox, &parts, what))
     }

@@ -16,7 +16,8 @@ use std::io::ErrorKind;
 use std::path::Path;
 
 /// Its secrets are not among them. The CA is, since running programs have read it and would trust no other.
-const COPIED: [&str; 12] = [
+const COPIED: [&str; 13] = [
+    super::moved::FILE,
     "locked.json",
     "sandbox.json",
     "policy.toml",
@@ -124,8 +125,9 @@ impl Environment<'_> {
         lease.into_iter().try_for_each(|lease| draft.sandbox.set_lease(lease))?;
         let owner = ephemeral.then(|| draft.sandbox.own()).transpose()?;
         let sandbox = draft.publish(&self.store.folder)?.ok_or_else(taken)?;
-        if let Some(part) =
-            spec.clone.iter().flat_map(|cloning| cloning.parts()).next().filter(|_| sandbox.cloned_mark().exists())
+        if let Some(part) = spec.clone.iter().flat_map(|cloning| cloning.parts()).next()
+            && sandbox.cloned_mark().exists()
+            && sandbox.check_source(&spec).is_ok()
         {
             self.link(&sandbox, part)?;
         }
@@ -146,6 +148,7 @@ impl Environment<'_> {
 
     /// It runs if its original does.
     pub fn fork(&self, source: &Sandbox, name: &Name, lease: Option<&Lease>) -> Result<()> {
+        source.check_shares(&source.spec()?)?;
         let (was_stopped, (fork, _)) = (source.state() == "stopped", self.sprout(source, name, false, lease)?);
         if was_stopped { Ok(()) } else { self.start(&fork).inspect_err(|_| drop(self.store.remove(&fork))) }
     }

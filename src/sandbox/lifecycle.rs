@@ -2,22 +2,24 @@
 //!
 //! Listing and stopping need only the supervisor's lock, so they work on one that hangs.
 
-use super::control::{self, Answer, Call, Envelope, Run, Status};
+use super::control::{self, Answer, Call, Envelope, Run, Status, Unreachable};
+use super::exits::{self, POLL, wait_until};
 use super::jobs::Manner;
 use super::machine::POWER_OFF_PATIENCE;
-use super::{Sandbox, block_on};
-use crate::error::{Hinted, hinted};
+use super::{Role, Sandbox, block_on};
+use crate::error::hinted;
 use crate::protocol::{self, Exec};
 use crate::stored::Format;
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Result, anyhow};
 use rustix::process::{Flock, FlockType, Pid, Signal};
 use std::fs::File;
-use std::time::{Duration, Instant};
+use std::io::{self, ErrorKind};
+use std::time::Duration;
 use tokio::net::UnixStream;
 
-pub(super) const POLL: Duration = Duration::from_millis(2);
 const LEAST_ROOM: u64 = 16 << 20;
 
+#[derive(Clone)]
 pub enum Command {
     /// It ends with its client.
     Tied(Exec),
@@ -66,8 +68,26 @@ impl Sandbox {
         Run::load(&self.run_path()).ok()?.filter(is_current)
     }
 
-    /// The outer error is a lost connection; the inner one is the supervisor's.
+    /// The outer error is the connection's, and [`Unreachable`] if that was lost. The inner one is the supervisor's.
     pub(super) async fn call(&self, call: Call) -> Result<(Result<Status>, UnixStream)> {
+        use ErrorKind::{BrokenPipe, ConnectionRefused, ConnectionReset, NotFound, UnexpectedEof};
+        match self.exchange(call).await {
+            Err(error) => match error.downcast_ref().map(io::Error::kind) {
+                Some(NotFound | ConnectionRefused | ConnectionReset | BrokenPipe | UnexpectedEof) => {
+                    Err(self.unreachable())
+                }
+                _ => Err(error.context(format!("cannot reach {}", self.name))),
+            },
+            answered => answered,
+        }
+    }
+
+    pub(super) fn unreachable(&self) -> anyhow::Error {
+        let hint = format!("run it again; {} says why it stopped", self.system_log_path().display());
+        crate::error::with_next_step(Unreachable(format!("{} stopped before it took the command", self.name)), hint)
+    }
+
+    async fn exchange(&self, call: Call) -> Result<(Result<Status>, UnixStream)> {
         let socket = self.with_socket(|path| std::os::unix::net::UnixStream::connect(path))?;
         socket.set_nonblocking(true)?;
         let mut socket = UnixStream::from_std(socket)?;
@@ -88,16 +108,38 @@ impl Sandbox {
         self.run().map(|_| block_on(ask));
     }
 
+    /// Cuts off the commands that are attached.
     pub fn pause(&self) -> Result<()> {
+        self.pause_by(|| Call::Pause)
+    }
+
+    /// Fails if a command is attached.
+    pub fn pause_if_unused(&self) -> Result<()> {
+        self.pause_by(|| Call::PauseIfUnused)
+    }
+
+    fn pause_by(&self, call: fn() -> Call) -> Result<()> {
         loop {
-            match self.supervisor() {
-                None if self.is_paused() => return Ok(()),
-                None => {
-                    return Err(hinted(format!("{} is not running", self.name), format!("sbx start {}", self.name)));
+            let Some(holder) = self.supervisor() else {
+                if self.is_paused() {
+                    return Ok(());
                 }
-                Some(_) => block_on(self.call(Call::Pause)).map_or(Ok(()), |(status, _)| status.map(drop))?,
-            }
-            std::thread::sleep(POLL);
+                return Err(hinted(format!("{} is not running", self.name), format!("sbx start {}", self.name)));
+            };
+            match block_on(self.call(call())) {
+                Ok((status, _)) => status?,
+                Err(error) if error.is::<Unreachable>() => {
+                    std::thread::sleep(POLL);
+                    continue;
+                }
+                Err(error) => return Err(error),
+            };
+            // It is saved. Another command may resume it at once, so its state no longer tells.
+            wait_until(POWER_OFF_PATIENCE, || match holder {
+                Some(pid) => exits::has_ended(pid.as_raw_pid() as u32),
+                None => !self.is_running(),
+            });
+            return Ok(());
         }
     }
 
@@ -115,8 +157,7 @@ impl Sandbox {
             Command::Job(exec, manner) => Call::Launch(exec, manner),
             Command::Running(job) => Call::Attach(job),
         };
-        let called = self.call(call).await.with_context(|| format!("cannot reach {}", self.name));
-        let (status, socket) = called.hint(format!("sbx start {}", self.name))?;
+        let (status, socket) = self.call(call).await?;
         status.map(|_| socket)
     }
 
@@ -133,10 +174,13 @@ impl Sandbox {
 
     /// The error for a command whose connection was lost.
     pub fn interrupted(&self) -> anyhow::Error {
-        let has_stopped = wait_until(Duration::from_secs(2), || !self.is_running());
-        let console = std::fs::read_to_string(self.console_path()).ok().filter(|_| has_stopped).unwrap_or_default();
-        let panic = console.lines().find_map(|line| line.split_once("Kernel panic - not syncing: "));
-        let cause = panic.map(|(_, reason)| format!(": its kernel panicked ({reason})")).unwrap_or_default();
+        wait_until(Duration::from_secs(5), || !self.is_running());
+        if let Ok(spec) = self.spec()
+            && let Some(lost) = self.displaced(&spec).unwrap_or_default().iter().find(|it| it.role == Role::Writable)
+        {
+            return lost.error().context(format!("{} was {} while the command ran", self.name, self.state()));
+        }
+        let cause = self.unclean_stop().map(|cause| format!(": {cause}")).unwrap_or_default();
         if self.is_paused() {
             return hinted(
                 format!("{} was paused while the command ran", self.name),
@@ -157,38 +201,24 @@ impl Sandbox {
         let Some(holder) = self.supervisor() else { return Ok(()) };
         let pid = holder
             .ok_or_else(|| hinted(format!("{} was started from another container", self.name), "stop it there"))?;
+        // A supervisor waits for its children, unless it has to be killed.
         let children = self.run().map(|run| [run.pids.vm, run.pids.file_server]).unwrap_or_default();
+        let all = Vec::from_iter(children.into_iter().flatten().chain([pid.as_raw_pid() as u32]));
         let steps = [
-            (Signal::TERM, POWER_OFF_PATIENCE + Duration::from_secs(5)),
+            (Signal::TERM, POWER_OFF_PATIENCE + Duration::from_secs(8)),
             (Signal::QUIT, Duration::from_secs(3)),
             (Signal::KILL, POWER_OFF_PATIENCE),
         ];
-        for (signal, patience) in steps.into_iter().skip(usize::from(urgency == Urgency::Now)) {
+        for (signal, timeout) in steps.into_iter().skip(usize::from(urgency == Urgency::Now)) {
+            // Either fails only if it has just ended, or is not ours to end. The wait tells which.
             let _ = (rustix::process::kill_process(pid, signal), rustix::process::kill_process(pid, Signal::CONT));
-            if wait_until(patience, || self.supervisor() != Some(holder)) {
-                // A supervisor that was killed could not wait for its children to follow it.
-                wait_until(Duration::from_secs(2), || children.iter().flatten().all(|&child| has_ended(child)));
+            if exits::wait_for_all(&all, timeout) && self.supervisor() != Some(holder) {
                 return Ok(());
             }
         }
         Err(hinted(
-            format!("the supervisor of {} does not end", self.name),
+            format!("the processes of {} do not end", self.name),
             "check for a disk or network mount that hangs",
         ))
     }
-}
-
-fn has_ended(pid: u32) -> bool {
-    !std::fs::read(format!("/proc/{pid}/cmdline")).is_ok_and(|line| !line.is_empty())
-}
-
-fn wait_until(patience: Duration, is_done: impl Fn() -> bool) -> bool {
-    let start = Instant::now();
-    while !is_done() {
-        if start.elapsed() > patience {
-            return false;
-        }
-        std::thread::sleep(POLL);
-    }
-    true
 }

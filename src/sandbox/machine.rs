@@ -16,6 +16,7 @@ use std::fs::File;
 use std::io::{Read, Seek};
 use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
+use std::process::ExitStatus;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 use tokio::process::Child;
@@ -23,6 +24,8 @@ use tokio::task::JoinHandle;
 use tokio::time::timeout;
 
 pub const POWER_OFF_PATIENCE: Duration = Duration::from_secs(30);
+/// For a guest whose file server has gone, and whose init may be stuck on a share.
+const EMERGENCY_TIMEOUT: Duration = Duration::from_secs(10);
 const RESTORE_PATIENCE: Duration = Duration::from_secs(60);
 pub const STALLED: &str = "one of its processors stalled";
 const MAX_STATE: u64 = 64 << 20;
@@ -85,6 +88,13 @@ pub struct Machine {
 pub struct Processes {
     pub vm: Child,
     pub file_server: Child,
+}
+
+/// How each has exited, if it has.
+#[derive(Clone, Copy)]
+pub struct Exits {
+    pub vm: Option<ExitStatus>,
+    pub file_server: Option<ExitStatus>,
 }
 
 /// What it takes to hold a guest still, and to let it go.
@@ -257,16 +267,38 @@ impl Processes {
         let _ = tokio::join!(self.vm.kill(), self.file_server.kill());
     }
 
-    /// Asks the guest to flush its disk and stop. It fails if the guest had to be killed instead.
-    pub async fn power_off(&mut self, guest: &Guest) -> Result<()> {
-        let asked = async {
-            // A guest that obeys never answers.
-            let _ = guest.ask(&Request::PowerOff).await;
-            self.vm.wait().await
+    pub fn exits(&mut self) -> Exits {
+        Exits { vm: self.vm.try_wait().ok().flatten(), file_server: self.file_server.try_wait().ok().flatten() }
+    }
+
+    /// Asks the guest to flush its disk and stop, and waits a while for its VM to exit.
+    pub async fn request_power_off(&mut self, guest: &Guest) {
+        let Self { vm, file_server } = self;
+        // A guest that obeys never answers, and the VM's exit tells whether it did.
+        let ask = async |request| {
+            let _ = guest.ask(&request).await;
+            std::future::pending::<()>().await
         };
-        let status = timeout(POWER_OFF_PATIENCE, asked).await;
+        let requests = async {
+            tokio::select! {
+                biased;
+                _ = file_server.wait() => {}
+                () = ask(Request::PowerOff) => {}
+            }
+            timeout(EMERGENCY_TIMEOUT, ask(Request::EmergencyPowerOff)).await
+        };
+        tokio::select! {
+            _ = vm.wait() => {}
+            _ = timeout(POWER_OFF_PATIENCE, requests) => {}
+        }
+    }
+
+    /// The same, and it fails if the guest had to be killed instead.
+    pub async fn power_off(&mut self, guest: &Guest) -> Result<()> {
+        self.request_power_off(guest).await;
+        let is_clean = self.exits().vm.is_some_and(|status| status.success());
         self.kill().await;
-        ensure!(matches!(status, Ok(Ok(status)) if status.success()), "the guest did not power off cleanly");
+        ensure!(is_clean, "the guest did not power off cleanly");
         Ok(())
     }
 }

@@ -121,7 +121,11 @@ impl Memory {
         let spent = self.0.with_extension("spent");
         let _ = fs::remove_dir_all(&spent);
         if self.exists() {
-            fs::rename(&self.0, &spent).with_context(|| format!("cannot remove {}", self.0.display()))?;
+            match fs::rename(&self.0, &spent) {
+                // A `stop` and a resume may both be at it.
+                Err(error) if error.kind() == std::io::ErrorKind::NotFound => {}
+                other => other.with_context(|| format!("cannot remove {}", self.0.display()))?,
+            }
             sync_parent(&spent)?;
             let _ = fs::remove_dir_all(spent);
         }

@@ -64,7 +64,8 @@ impl Environment<'_> {
         let (sandbox, owner) = self.sprout(&snapshot, &name, wishes.ephemeral, None)?;
         (wishes.agent, wishes.name, wishes.ephemeral) =
             (if wishes.agent.is_empty() { agent } else { wishes.agent }, Some(sandbox.name.clone()), false);
-        self.find_or_create(wishes, purpose, owner).inspect_err(|_| drop(self.store.remove(&sandbox)))
+        let obtained = self.relink_copy(&sandbox).and_then(|()| self.find_or_create(wishes, purpose, owner));
+        obtained.inspect_err(|_| drop(self.store.remove(&sandbox)))
     }
 
     /// `owner` is given for an ephemeral sandbox that has just been made from a snapshot.
@@ -106,12 +107,17 @@ impl Environment<'_> {
             }
         };
         obtained.owner = obtained.owner.or(owner);
+        if is_new {
+            self.point_out_predecessors(&obtained.spec);
+        }
         let started = self.start_for(&obtained.sandbox, obtained.owner.is_some() && purpose != Purpose::Create);
         if started.is_err() && is_new {
             let _ = self.store.remove(&obtained.sandbox);
         }
-        started.and_then(|()| self.begin_run(&obtained.sandbox, &obtained.spec))?;
-        if let Err(error) = self.bring_personal(&obtained.sandbox, &obtained.spec) {
+        started?;
+        let Obtained { sandbox, spec, .. } = &obtained;
+        self.restart_for(sandbox, || self.begin_run(sandbox, spec))?;
+        if let Err(error) = self.restart_for(sandbox, || self.bring_personal(sandbox, spec)) {
             let Report { message, hint } = (&error).into();
             let hint = hint.map(|hint| format!("; try {hint}")).unwrap_or_default();
             self.progress.notice(&format!("your personal files were not copied: {message}{hint}"));

@@ -1,8 +1,8 @@
 //! Removes a sandbox: keeps other commands out, ends its programs, saves its work, and only then moves it to the trash.
 
-use super::{Environment, Sandbox, Spec, Store, Urgency};
+use super::{Environment, Sandbox, Spec, Store, Unreachable, Urgency};
 use crate::audit::{Event, Kind};
-use crate::error::{causes, hinted};
+use crate::error::{Report, hinted, with_next_step};
 use crate::progress::{Progress, Silent};
 use crate::protocol::Exec;
 use crate::workspace::clone::Repository;
@@ -56,10 +56,18 @@ impl Sandbox {
             Ok(()) if is_at(&file, &self.removal_lock_path()) => Ok(file),
             Ok(()) => Err(removed()),
             Err(TryLockError::WouldBlock) => {
-                Err(hinted(format!("{} is being removed or rolled back", self.name), "sbx ls"))
+                Err(with_next_step(Unreachable(format!("{} is being removed or rolled back", self.name)), "sbx ls"))
             }
             Err(TryLockError::Error(error)) => Err(error).context("cannot take the sandbox's removal lock"),
         }
+    }
+
+    /// The same, but it waits for a removal or a roll-back that is under way, and fails only if the sandbox is then gone.
+    pub(super) fn wait_out_removal(&self) -> Result<File> {
+        let removed = || hinted(format!("{} was removed", self.name), "sbx trash ls");
+        let file = self.open_removal_lock()?.ok_or_else(removed)?;
+        file.lock_shared().context("cannot take the sandbox's removal lock")?;
+        if is_at(&file, &self.removal_lock_path()) { Ok(file) } else { Err(removed()) }
     }
 
     /// `before_waiting` runs if another process has the lock, and says whether to wait for it.
@@ -191,13 +199,17 @@ impl Environment<'_> {
         }
         let or_force = format!("or `{force}`, which leaves the work on its disk, in the trash");
         let failed = |error: anyhow::Error| {
-            hinted(format!("cannot save the work in {name}: {}", causes(&error)), format!("fix that; {or_force}"))
+            let Report { message, hint } = Report::from(&error);
+            let hint = hint.unwrap_or("fix that".into());
+            hinted(format!("cannot save the work in {name}: {message}"), format!("{hint}; {or_force}"))
         };
         let unsaved = |work: String| {
             let hint = format!("commit it, and run `sbx fetch {name}` in a repository; {or_force}");
             hinted(format!("{name} has work that is nowhere else ({work})"), hint)
         };
-        let Spec { clone, ephemeral, .. } = sandbox.spec().map_err(failed)?;
+        let spec = sandbox.spec().map_err(failed)?;
+        sandbox.check_source(&spec).map_err(failed)?;
+        let Spec { clone, ephemeral, .. } = spec;
         let Some(cloning) = clone else { return Ok(None) };
         for part in cloning.parts() {
             Repository::open(&part.host).map_err(failed)?;

@@ -37,6 +37,7 @@ impl Environment<'_> {
             ))?;
         }
         widened.shutdown(Shutdown::Write).and_then(|()| widened.read_to_end(&mut Vec::new()))?;
+        sandbox.flush_disk()?;
         stored::write(&mark, b"")
     }
 }

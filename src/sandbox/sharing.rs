@@ -37,10 +37,7 @@ impl Sandbox {
     }
 
     pub fn changes(&self) -> Result<Changes> {
-        // What was done to a folder that is gone can be neither shown nor undone.
-        let shares =
-            Vec::from_iter(self.spec()?.direct_shares().into_iter().filter(|share| Path::new(&share.host).exists()));
-        Changes::open(&self.changes_folder(), &shares)
+        Changes::open(&self.changes_folder(), self.written_folders(&self.spec()?)?)
     }
 
     pub(super) fn served(&self, spec: &Spec) -> Result<Vec<Share>> {
@@ -103,7 +100,7 @@ impl Environment<'_> {
         Some(OuterGit { share, top: repository.top, own_folder })
     }
 
-    fn refresh_siblings(&self, sandbox: &Sandbox, siblings: Siblings) {
+    fn refresh_siblings(&self, sandbox: &Sandbox, siblings: Siblings) -> Result<()> {
         let printed = sandbox.capture_exec(siblings.refresh, std::io::empty(), MAX_TEXT);
         match printed.and_then(|output| Ok(output.metadata()?.len())) {
             Ok(0) => {}
@@ -111,17 +108,19 @@ impl Environment<'_> {
                 "edits outside the shared folder never reached you, and were set aside: `sbx cp {}:{SET_ASIDE} .`",
                 sandbox.name
             )),
+            Err(error) if error.is::<super::Unreachable>() => return Err(error),
             Err(error) => self.progress.notice(&format!(
                 "git in the guest will take the rest of the repository for deleted: {}",
                 causes(&error)
             )),
         }
+        Ok(())
     }
 
     /// Starts a new run, unless a command is still at work, and says what the guest does not see.
     pub(super) fn begin_run(&self, sandbox: &Sandbox, spec: &Spec) -> Result<()> {
         if let Some(siblings) = Siblings::of(spec) {
-            self.refresh_siblings(sandbox, siblings);
+            self.refresh_siblings(sandbox, siblings)?;
         }
         let mut journal = sandbox.changes()?;
         let journal = &mut journal.journal;

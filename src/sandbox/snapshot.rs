@@ -27,6 +27,7 @@ impl Environment<'_> {
                 format!("sbx create --from {}", snapshot.name),
             ));
         }
+        sandbox.check_shares(&spec)?;
         let draft = self.copy_of(snapshot, name, true)?;
         let copy = &draft.sandbox;
         let force = format!("sbx snapshot restore -f {name} {}", snapshot.name);

@@ -1,7 +1,7 @@
 //! The kits' start-up commands. They run after each boot, and not after a resume.
 
 use super::transfer::MAX_TEXT;
-use super::{Environment, Sandbox, Spec};
+use super::{Environment, Sandbox, Spec, Unreachable};
 use crate::error::causes;
 use crate::protocol::Exec;
 use anyhow::Result;
@@ -31,8 +31,12 @@ impl Environment<'_> {
             let (exec, _step) = (step.exec("1000"), self.progress.wait(&format!("Starting up: {}", step.label())));
             let wrapper = ["sh", "-c", if step.background { BACKGROUND } else { FOREGROUND }, "sh"].map(String::from);
             let exec = Exec { command: [&wrapper[..], &exec.command].concat(), ..exec };
-            if let Err(error) = sandbox.capture_exec(exec, std::io::empty(), MAX_TEXT) {
-                self.progress.notice(&format!("the start-up command `{}` failed {}", step.label(), causes(&error)));
+            match sandbox.capture_exec(exec, std::io::empty(), MAX_TEXT) {
+                Ok(_) => {}
+                Err(error) if error.is::<Unreachable>() => return Err(error),
+                Err(error) => {
+                    self.progress.notice(&format!("the start-up command `{}` failed {}", step.label(), causes(&error)))
+                }
             }
         }
         Ok(std::fs::write(sandbox.startup_mark(), "")?)

@@ -47,6 +47,11 @@ impl Sandbox {
         Ok(output)
     }
 
+    /// Before the host records that something is on the guest's disk.
+    pub(super) fn flush_disk(&self) -> Result<()> {
+        self.capture(&["sync"], std::io::empty(), MAX_TEXT).map(drop)
+    }
+
     /// Calls a function of the guest's git script, for the repository at `top`.
     pub(super) fn git(&self, function: &str, top: &str, arguments: &[&str], input: &[u8], limit: u64) -> Result<File> {
         let words = [&["bash", "-c", crate::workspace::clone::SCRIPT, "sbx", function, top], arguments].concat();

@@ -17,7 +17,13 @@ const PATIENCE: Duration = Duration::from_secs(60);
 
 /// The variables of the last command that the user ran. A supervisor has none of its own.
 #[derive(Clone, Default, Serialize, Deserialize)]
-pub struct Surroundings(BTreeMap<String, String>);
+#[serde(transparent)]
+pub struct Surroundings {
+    variables: BTreeMap<String, String>,
+    /// False once it has been sent to a supervisor. What a program prints may be a secret, and must stay out of that one's log.
+    #[serde(skip)]
+    shows_errors: bool,
+}
 
 impl Surroundings {
     /// Its `PATH` has no relative folder, and none in `shared`, where a guest could plant the program.
@@ -34,21 +40,24 @@ impl Surroundings {
             Vec::from_iter(variables.get("PATH").iter().flat_map(|path| path.split(':')).filter(is_safe)).join(":");
         variables.insert("PATH".into(), if path.is_empty() { "/usr/bin:/bin".into() } else { path });
         variables.remove("PWD");
-        Self(variables)
+        Self { variables, shows_errors: true }
     }
 
     pub fn get(&self, name: &str) -> Option<&str> {
-        self.0.get(name).map(String::as_str).filter(|value| !value.is_empty())
+        self.variables.get(name).map(String::as_str).filter(|value| !value.is_empty())
     }
 
     /// In `/`, so that it reads no project's settings, and in a process group of its own.
     pub fn shell(&self, line: &str) -> Command {
         let mut shell = Command::new("/bin/sh");
-        shell.args(["-c", line]).env_clear().envs(&self.0).current_dir("/").process_group(0);
+        shell.args(["-c", line]).env_clear().envs(&self.variables).current_dir("/").process_group(0);
+        if !self.shows_errors {
+            shell.stderr(Stdio::null());
+        }
         shell
     }
 
-    /// What it prints besides goes to our own standard error.
+    /// What it prints besides goes to the standard error of the user's command.
     pub fn run(&self, line: &str) -> Result<Secret> {
         let mut shell = self.shell(line);
         let mut child = shell.stdin(Stdio::null()).stdout(Stdio::piped()).spawn().context("cannot start /bin/sh")?;

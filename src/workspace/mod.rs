@@ -9,12 +9,14 @@ mod folders;
 pub mod guard;
 mod identity;
 mod key;
+pub mod location;
 mod overlay;
 mod remote;
 pub mod server;
 mod share;
 pub mod watch;
 
+pub use folders::Folders;
 pub use key::{Key, normalise};
 pub use remote::{Quota, Remote};
 pub use share::{Share, agree, parse_all};

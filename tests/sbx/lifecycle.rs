@@ -38,17 +38,28 @@ fn racing_runs_share_one_sandbox_and_later_flags_take_effect_or_fail() {
 }
 
 #[test]
-fn whichever_process_is_killed_none_is_left_and_the_sandbox_starts_again() {
-    let rig = Rig::new();
+fn whichever_process_is_killed_a_commit_survives_and_the_next_command_says_so_and_works() {
+    let rig = Rig::with_repository();
     rig.line("create shell --name box -m 512m").ok();
-    for victim in 0..3 {
-        rig.sh(&format!("echo {victim} >> ~/synced; sync")).ok();
+    let mut log = String::new();
+    for (victim, cause) in
+        ["its supervisor was killed", "its VM ended (signal: 9", "its file server ended (signal: 9"].iter().enumerate()
+    {
         let pids = rig.pids("box");
+        rig.sh(&format!("git init -q ~/own; cd ~/own; echo {victim} > file; git add file; git commit -qam {victim}"))
+            .ok();
         rig::kill(pids[victim], Signal::KILL);
-        rig::eventually("all have ended", || !pids.into_iter().any(rig::is_alive));
-        assert_eq!(rig.json("ls")[0]["status"], "stopped");
+        log.insert_str(0, &format!("{victim}\n"));
+        let next = rig.sh("cd ~/own; git fsck; git status --short; find .git -name '*.lock'; git log --format=%s");
+        next.fails(0, &["did not stop cleanly", cause]);
+        assert_eq!(next.out, log);
+        assert!(!pids.into_iter().any(rig::is_alive));
     }
-    assert_eq!(rig.sh("cat ~/synced").ok(), "0\n1\n2\n");
+    let system_log = std::fs::read_to_string(rig.folder_of("box").join("supervisor.log")).unwrap();
+    // The last guest powered off without its file server, rather than being waited for and killed.
+    for line in ["the VM ended (signal: 9", "the file server ended (signal: 9", "the VM ended (exit status: 0"] {
+        assert!(system_log.contains(line), "{system_log}");
+    }
 
     // As if the laptop slept: nothing runs, and the guest's clock is hours behind afterwards.
     let pids = rig.pids("box");
@@ -68,11 +79,32 @@ fn whichever_process_is_killed_none_is_left_and_the_sandbox_starts_again() {
 }
 
 #[test]
+fn a_command_that_races_with_a_shutdown_or_a_pause_runs_once_and_finds_what_was_written() {
+    let rig = Rig::new();
+    rig.line("create shell --name box -m 512m").ok();
+    for signal in [Signal::TERM, Signal::HUP] {
+        let (pids, number) = (rig.pids("box"), signal.as_raw());
+        rig.sh(&format!("echo {number} > ~/unsynced")).ok();
+        pids.into_iter().rev().for_each(|pid| rig::kill(pid, signal));
+        let next = rig.sh("echo >> runs; cat ~/unsynced");
+        assert!(!next.err.contains("cleanly"), "{next:?}");
+        assert_eq!(next.ok(), format!("{number}\n"));
+    }
+    std::thread::scope(|scope| {
+        scope.spawn(|| rig.sh("echo >> runs").ok());
+        let pause = rig.line("pause box");
+        assert!(pause.status == 0 || pause.err.contains("is in use"), "{pause:?}");
+    });
+    assert_eq!(rig.read("runs"), "\n\n\n");
+}
+
+#[test]
 fn a_guest_that_panics_or_cannot_boot_shows_its_console() {
     let rig = Rig::new();
     rig.line("create shell --name box -m 512m").ok();
     rig.sh("echo c | sudo tee /proc/sysrq-trigger").fails(125, &["its kernel panicked (sysrq triggered crash)"]);
     rig::eventually("it has stopped", || rig.json("ls")[0]["status"] == "stopped");
+    assert!(rig.line("ls").ok().contains("stopped uncleanly"));
     assert!(std::fs::read_to_string(rig.folder_of("box").join("console.log")).unwrap().contains("Kernel panic"));
     std::fs::write(rig.folder_of("box").join("disk.ext4"), vec![0; 1 << 20]).unwrap();
     rig.line("create box --cold").fails(1, &["did not boot", "cannot mount", "console", "try:"]);

@@ -20,6 +20,7 @@ mod locks;
 mod mcp;
 mod mock;
 mod model;
+mod moves;
 mod network;
 mod ordinary_user;
 mod organisation;

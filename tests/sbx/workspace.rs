@@ -85,7 +85,7 @@ fn shares_work_for_real_programs_and_lead_nowhere_else() {
     rig.line("stop box").ok();
     std::fs::rename(rig.root.join("docs"), rig.root.join("elsewhere")).unwrap();
     std::os::unix::fs::symlink("elsewhere", rig.root.join("docs")).unwrap();
-    rig.line("start box").fails(1, &["resolves somewhere else"]);
+    rig.line("start box").fails(1, &["was moved to", "elsewhere", "sbx relink box"]);
 }
 
 #[test]

@@ -7,7 +7,7 @@ use crate::api::server::Server;
 use crate::api::stall::PATIENCE;
 use crate::protocol::Exec;
 use crate::sandbox::process::{Ending, Event, Input, Process};
-use crate::sandbox::{Name, Sandbox};
+use crate::sandbox::{Name, Sandbox, Unreachable};
 use crate::size::Size;
 use axum::body::Body;
 use axum::extract::{RawPathParams, State, rejection::RawPathParamsRejection};
@@ -132,9 +132,14 @@ impl From<Event> for StreamEvent {
 
 /// It wakes the sandbox if need be.
 pub async fn start(server: &Arc<Server>, sandbox: &Sandbox, exec: Exec, timeout: Option<Duration>) -> Answer<Process> {
-    server.work_on(sandbox, |_, environment, sandbox| Ok(environment.start(sandbox)?)).await?;
-    // It was running a moment ago, so another request has paused or removed it.
-    sandbox.spawn(exec, timeout).await.map_err(|error| server.unless_gone(&sandbox.name, Code::Conflict.of(error)))
+    let mut restarts = 0;
+    loop {
+        server.work_on(sandbox, |_, environment, sandbox| Ok(environment.start(sandbox)?)).await?;
+        match sandbox.spawn(exec.clone(), timeout).await {
+            Err(error) if error.is::<Unreachable>() && restarts < Unreachable::MAX_RESTARTS => restarts += 1,
+            spawned => return spawned.map_err(|error| server.unless_gone(&sandbox.name, Code::Conflict.of(error))),
+        }
+    }
 }
 
 impl Command {

@@ -240,10 +240,11 @@ pub async fn remove_sandbox(
 #[utoipa::path(post, path = "/v1/sandboxes/{name}/pause", params(Which), responses((status = 200, description = "It is paused", body = Description)))]
 pub async fn pause_sandbox(State(server): Shared, Seen(sandbox): Seen) -> Answer<axum::Json<Description>> {
     change(server, sandbox, |_, _, sandbox| {
-        if sandbox.attached().is_some_and(|count| count > 0) {
+        let paused = sandbox.pause_if_unused();
+        if paused.is_err() && sandbox.attached().is_some_and(|count| count > 0) {
             return Err(Code::Conflict.because("a command is running in it", "wait for that, or end it"));
         }
-        sandbox.pause().blame(if sandbox.state() == "stopped" { Code::Conflict } else { Code::Failed })
+        paused.blame(if sandbox.state() == "stopped" { Code::Conflict } else { Code::Failed })
     })
     .await
 }

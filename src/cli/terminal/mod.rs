@@ -62,6 +62,10 @@ pub fn with_terminal(mut exec: Exec, is_wanted: bool) -> Exec {
 
 /// Runs the command, and returns its status.
 pub fn attach(environment: &Environment<'_>, sandbox: &Sandbox, command: Command, input: Input) -> Result<u8> {
+    environment.restart_for(sandbox, || attach_once(environment, sandbox, command.clone(), input))
+}
+
+fn attach_once(environment: &Environment<'_>, sandbox: &Sandbox, command: Command, input: Input) -> Result<u8> {
     let (has_terminal, is_rejoining, mut lacked) =
         (input == Input::Terminal, matches!(command, Command::Running(_)), Vec::new());
     let last = block_on(async {
@@ -95,6 +99,13 @@ pub fn attach(environment: &Environment<'_>, sandbox: &Sandbox, command: Command
     })?;
     if let Err(error) = sandbox.check_room() {
         environment.progress.notice(&crate::error::causes(&error));
+    }
+    // Otherwise the error says it.
+    if last.is_some()
+        && let Ok(spec) = sandbox.spec()
+        && let Err(error) = sandbox.check_shares(&spec)
+    {
+        environment.progress.notice(&crate::error::with_hint(&error));
     }
     let reached = super::summary::report_limits(environment.progress, sandbox, lacked);
     match last {

@@ -11,17 +11,20 @@ pub enum Use {
     Port,
 }
 
-pub struct Activity(Mutex<(Vec<Use>, Instant)>);
+/// Each use with its start, and the time of the last sign of life.
+type State = (Vec<(Use, Instant)>, Instant);
+
+pub struct Activity(Mutex<State>);
 
 /// It counts until it is dropped.
-pub struct Using(Arc<Activity>, Use);
+pub struct Using(Arc<Activity>, (Use, Instant));
 
 impl Activity {
     pub fn new() -> Arc<Self> {
         Arc::new(Self(Mutex::new((Vec::new(), Instant::now()))))
     }
 
-    fn state(&self) -> MutexGuard<'_, (Vec<Use>, Instant)> {
+    fn state(&self) -> MutexGuard<'_, State> {
         lock(&self.0)
     }
 
@@ -30,12 +33,26 @@ impl Activity {
     }
 
     pub fn begin(self: &Arc<Self>, kind: Use) -> Using {
-        self.state().0.push(kind);
-        Using(self.clone(), kind)
+        let entry = (kind, Instant::now());
+        self.state().0.push(entry);
+        Using(self.clone(), entry)
     }
 
     pub fn uses(&self) -> Vec<Use> {
-        self.state().0.clone()
+        self.state().0.iter().map(|(kind, _)| *kind).collect()
+    }
+
+    /// How many commands have a client.
+    pub fn attached(&self) -> usize {
+        self.uses().into_iter().filter(|kind| *kind != Use::Port).count()
+    }
+
+    /// Until every command has ended, or has run for `grace`.
+    pub async fn wait_for_new_commands(&self, grace: Duration) {
+        let is_new = |(kind, start): &(Use, Instant)| *kind == Use::Command && start.elapsed() < grace;
+        while self.state().0.iter().any(is_new) {
+            tokio::time::sleep(Duration::from_millis(5)).await;
+        }
     }
 
     pub fn idle_for(&self) -> Duration {
@@ -47,7 +64,7 @@ impl Activity {
 impl Drop for Using {
     fn drop(&mut self) {
         let (uses, last) = &mut *self.0.state();
-        uses.iter().position(|kind| *kind == self.1).map(|at| uses.swap_remove(at));
+        uses.iter().position(|entry| *entry == self.1).map(|at| uses.swap_remove(at));
         *last = Instant::now();
     }
 }

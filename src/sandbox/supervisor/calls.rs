@@ -1,28 +1,42 @@
 //! Answers the commands that connect to a supervisor.
 
 use super::Server;
-use super::activity::Use;
+use super::activity::{Use, Using};
+use super::saving::IfInUse;
 use super::witness;
-use crate::error::{Report, hinted};
+use crate::error::{Report, causes, hinted, with_hint};
 use crate::protocol::channel::Stream;
 use crate::protocol::frame::Frame;
 use crate::protocol::{self, Exec, Request};
-use crate::sandbox::Sandbox;
 use crate::sandbox::control::{self, Answer, Call, Envelope, Status};
+use crate::sandbox::system_log::log;
+use crate::sandbox::{Command, Sandbox};
 use anyhow::Result;
 use std::sync::Arc;
 use std::time::Duration;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{UnixListener, UnixStream};
+use tokio::time::timeout;
+
+const PING_TIMEOUT: Duration = Duration::from_secs(120);
+/// From a lost connection to the exit of the process at its other end.
+const EXIT_TIMEOUT: Duration = Duration::from_secs(10);
+/// The status of a command that sbx itself could not start.
+const NOT_STARTED: u8 = 125;
 
 /// What a call's connection is used for after the answer.
 enum Sequel {
     Nothing,
-    /// With the number of its start in the audit log, unless it is a job.
-    Command(Stream, Use, Option<u64>),
-    /// All that there is to say about a command.
-    Frame(Frame),
+    Command(Command, Using),
     SetUp,
+}
+
+/// A command that has been sent to the guest.
+enum Started {
+    /// With the number of its start in the audit log, unless it is a job.
+    Attached(Stream, Using, Option<u64>),
+    /// All that there is to say about it.
+    Frame(Frame),
 }
 
 impl Server {
@@ -48,29 +62,18 @@ impl Server {
         let watched =
             uses.iter().filter_map(|kind| if let Use::Job(number) = kind { Some(*number) } else { None }).collect();
         let status = Status {
-            attached: uses.iter().filter(|kind| **kind != Use::Port).count(),
+            attached: self.activity.attached(),
             watched,
             problems: self.live.problems(),
             ports,
             alerts: self.proxy.audit.alerts(),
             unlogged: self.proxy.audit.problem(),
+            stale: self.moves.stale(),
         };
         let answer: Answer = result.as_ref().map(|_| status).map_err(Report::from);
         let sent = protocol::send(&mut client, &answer).await;
         match result {
-            Ok(Sequel::Command(stream, kind, record)) if sent.is_ok() => {
-                let _using = self.activity.begin(kind);
-                let mut record = record;
-                let mut ended = |status| {
-                    record
-                        .take()
-                        .into_iter()
-                        .for_each(|record| witness::exit(&self.proxy.audit, Some(record), None, status))
-                };
-                join(client, stream, |status| ended(Some(status))).await;
-                ended(None);
-            }
-            Ok(Sequel::Frame(frame)) => frame.write(&mut client).await?,
+            Ok(Sequel::Command(command, using)) if sent.is_ok() => self.run_command(command, using, client).await?,
             Ok(Sequel::SetUp) => {
                 let _ = client.read_u8().await;
                 self.live.allow_for_setup(Vec::new())?;
@@ -91,8 +94,45 @@ impl Server {
         self.live.current();
         if matches!(call, Call::Refresh(_) | Call::Exec(_) | Call::Launch(..) | Call::Attach(_)) {
             self.activity.touch();
-            drop(self.gate.read().await);
+        } else if !matches!(call, Call::Pause | Call::PauseIfUnused | Call::Copy { .. }) {
+            return self.dispatch(call).await;
         }
+        self.wait_for_guest().await?;
+        let result = self.dispatch(call).await;
+        if result.is_err() {
+            // The cause may be that the guest has died meanwhile.
+            self.wait_for_guest().await?;
+        }
+        result
+    }
+
+    /// Returns once the guest and its file server have answered, and no save is under way. If this supervisor is on its
+    /// way out, it never returns: the caller sees its connection close, and starts another.
+    async fn wait_for_guest(&self) -> Result<()> {
+        let name = &self.sandbox.name;
+        let silent = || hinted(format!("{name} does not answer"), format!("sbx stop {name}"));
+        let [most_written, _] = self.live.current().spec.limits.left(&self.used_before);
+        let mut answered = self.controls.lock().await.files.count(most_written).await.map(drop);
+        if answered.is_ok() {
+            answered = timeout(PING_TIMEOUT, self.guest.ask(&Request::Ping)).await.map_err(|_| silent())?;
+        }
+        if let Err(error) = answered {
+            let mut orders = self.ending.subscribe();
+            if timeout(EXIT_TIMEOUT, orders.wait_for(Option::is_some)).await.is_err() {
+                log(format_args!("no answer: {}", causes(&error)));
+                return Err(silent());
+            }
+        }
+        drop(self.gate.read().await);
+        if self.ending.borrow().is_some() {
+            std::future::pending::<()>().await;
+        }
+        Ok(())
+    }
+
+    async fn dispatch(self: &Arc<Self>, call: Call) -> Result<Sequel> {
+        // A command counts from here on, with no wait since the gate: so a pause either sees it, or has held it back.
+        let accept = |command, kind| Ok(Sequel::Command(command, self.activity.begin(kind)));
         match call {
             Call::Refresh(handover) => {
                 self.live.take(handover)?;
@@ -101,32 +141,19 @@ impl Server {
                 self.publish().await?;
                 self.outfit().await?;
             }
-            Call::Exec(exec) => {
-                let exec = self.complete(exec);
-                let record = self.witness_command(&exec);
-                return Ok(Sequel::Command(self.guest.open(&Request::Exec(exec)).await?, Use::Command, record));
-            }
-            Call::Launch(exec, manner) => {
-                let exec = self.complete(exec);
-                let record = self.witness_command(&exec);
-                return match self.tracker.launch(exec, manner, record).await? {
-                    Ok(job) if !manner.is_detached => self.attach(job).await,
-                    launched => Ok(Sequel::Frame(launched.err().unwrap_or(Frame::Exit(0)))),
-                };
-            }
-            Call::Attach(job) => return self.attach(job).await,
+            Call::Exec(exec) => return accept(Command::Tied(exec), Use::Command),
+            Call::Launch(exec, manner) => return accept(Command::Job(exec, manner), Use::Command),
+            Call::Attach(job) => return accept(Command::Running(job), Use::Job(job)),
             Call::BeginRun => {
                 self.begin_run();
                 self.proxy.audit.begin_run();
                 self.locked.follow(&self.live.current().access.policy.packages);
             }
             Call::Measure => self.measure(true).await?,
-            Call::Pause => {
-                let _ = self.measure(false).await;
-                self.pause().await?;
-            }
+            Call::Pause => self.pause(IfInUse::CutOff).await?,
+            Call::PauseIfUnused => self.pause(IfInUse::Refuse).await?,
             Call::Copy { folder, with_memory } => {
-                self.copy(Sandbox { name: name.clone(), folder }, with_memory).await?
+                self.copy(Sandbox { name: self.sandbox.name.clone(), folder }, with_memory).await?
             }
             Call::Flush => {
                 self.witness_rest(false);
@@ -143,12 +170,47 @@ impl Server {
         Ok(Sequel::Nothing)
     }
 
-    async fn attach(&self, job: u32) -> Result<Sequel> {
-        Ok(Sequel::Command(
-            self.guest.open(&Request::Follow { job, seen: 0, is_viewer: true }).await?,
-            Use::Job(job),
-            None,
-        ))
+    async fn run_command(&self, command: Command, using: Using, mut client: UnixStream) -> Result<()> {
+        match self.start_command(command, using).await {
+            Ok(Started::Attached(stream, _using, mut record)) => {
+                let mut ended = |status| {
+                    if let Some(record) = record.take() {
+                        witness::exit(&self.proxy.audit, Some(record), None, status);
+                    }
+                };
+                join(client, stream, |status| ended(Some(status))).await;
+                ended(None);
+            }
+            Ok(Started::Frame(frame)) => frame.write(&mut client).await?,
+            Err(error) => {
+                // If the guest has died, the client learns that, with the cause, once this process has ended.
+                self.wait_for_guest().await?;
+                Frame::Failed(NOT_STARTED, with_hint(&error)).write(&mut client).await?;
+            }
+        }
+        Ok(())
+    }
+
+    async fn start_command(&self, command: Command, using: Using) -> Result<Started> {
+        let job = match command {
+            Command::Tied(exec) | Command::Own(exec) => {
+                let exec = self.complete(exec);
+                let record = self.witness_command(&exec);
+                return Ok(Started::Attached(self.guest.open(&Request::Exec(exec)).await?, using, record));
+            }
+            Command::Job(exec, manner) => {
+                let exec = self.complete(exec);
+                let record = self.witness_command(&exec);
+                match self.tracker.launch(exec, manner, record).await? {
+                    Ok(job) if !manner.is_detached => job,
+                    Ok(_) => return Ok(Started::Frame(Frame::Exit(0))),
+                    Err(failure) => return Ok(Started::Frame(failure)),
+                }
+            }
+            Command::Running(job) => job,
+        };
+        let stream = self.guest.open(&Request::Follow { job, seen: 0, is_viewer: true }).await?;
+        Ok(Started::Attached(stream, self.activity.begin(Use::Job(job)), None))
     }
 
     pub async fn publish(&self) -> Result<()> {

@@ -1,8 +1,11 @@
 //! What a supervisor does by itself: it follows the settings, the clock and the limits, and keeps its records saved.
 
+use super::saving::IfInUse;
 use super::{Ending, Server};
+use crate::error::causes;
 use crate::protocol::Request;
 use crate::sandbox::jobs::TIMED_OUT;
+use crate::sandbox::system_log::log;
 use crate::sandbox::{Limit, Usage};
 use crate::stored::Format;
 use anyhow::Result;
@@ -27,6 +30,7 @@ impl Server {
             self.keep_counting(),
             self.keep_witness(),
             self.pause_when_idle(),
+            self.pause_when_moved(),
             self.end_with_lease()
         );
     }
@@ -58,6 +62,7 @@ impl Server {
 
     /// The guest gets to flush its disk, but sends nothing more.
     fn time_out(&self) {
+        log("its time limit has run out");
         self.is_timed_out.store(true, Relaxed);
         self.proxy.meter().limit(0);
         let _ = Usage { reached: vec![Limit::Time], ..self.sandbox.usage().unwrap_or_default() }
@@ -70,6 +75,7 @@ impl Server {
     async fn end_with_lease(&self) {
         while self.sandbox.lease_path().exists() {
             if self.sandbox.has_expired() {
+                log("its time to live has run out");
                 return self.end(Ending::Gently);
             }
             sleep(4 * TICK).await;
@@ -85,7 +91,9 @@ impl Server {
             let spec = self.live.current().spec;
             if spec.limits.idle_time().is_some_and(|most| self.activity.idle_for() >= most) && !self.is_owned {
                 // If that fails, it is tried again after as long.
-                let _ = self.pause().await;
+                if let Err(error) = self.pause(IfInUse::Refuse).await {
+                    log(format_args!("it is idle, but did not pause: {}", causes(&error)));
+                }
                 self.activity.touch();
             }
         }
@@ -145,6 +153,7 @@ impl Server {
         loop {
             sleep(CLOCK_INTERVAL).await;
             let _ = self.measure(false).await;
+            self.sandbox.trim_system_log();
         }
     }
 

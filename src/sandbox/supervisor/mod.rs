@@ -5,9 +5,11 @@ mod activity;
 mod calls;
 mod chores;
 mod listeners;
+mod moves;
 mod room;
 mod saving;
 mod sharing;
+mod shutdown;
 mod start;
 mod tracker;
 mod witness;
@@ -18,12 +20,15 @@ use super::guest::Guest;
 use super::live::Live;
 use super::machine::Controls;
 use super::memory::Fit;
-use super::{Sandbox, Store, Usage, block_on};
+use super::system_log::log;
+use super::{Sandbox, Store, Usage, block_on, exits};
+use crate::error::causes;
 use crate::protocol::FileEdit;
 use crate::proxy::{Proxy, Summary};
 use crate::sync;
 use anyhow::{Context, Result, bail};
 use rustix::fs::FlockOperation;
+use shutdown::{Ending, Signals};
 use std::fs::File;
 use std::io::Write;
 use std::os::unix::fs::MetadataExt;
@@ -31,17 +36,9 @@ use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 use tokio::net::UnixListener;
-use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::{oneshot, watch};
 
 pub const SUBCOMMAND: &str = "__supervisor";
-
-#[derive(Clone, Copy, PartialEq)]
-enum Ending {
-    /// The guest gets to flush its disk.
-    Gently,
-    Now,
-}
 
 /// A running sandbox, as its calls and chores share it.
 struct Server {
@@ -65,6 +62,7 @@ struct Server {
     saved_log: Mutex<Summary>,
     feed: Mutex<crate::workspace::changes::Feed>,
     locked: Arc<super::locked::Locked>,
+    moves: Arc<moves::Moves>,
     used_before: Usage,
     run_began: Mutex<Instant>,
     is_timed_out: AtomicBool,
@@ -73,10 +71,6 @@ struct Server {
 }
 
 impl Server {
-    fn end(&self, ending: Ending) {
-        self.ending.send_replace(Some(ending));
-    }
-
     fn begin_run(&self) {
         *sync::lock(&self.run_began) = Instant::now();
     }
@@ -88,25 +82,53 @@ impl Server {
 
 /// Reads its [`Order`], reports the [`Outcome`], and serves until it is stopped.
 pub fn main() {
-    let supervise = || {
-        let order: Order = serde_json::from_str(&std::io::read_to_string(std::io::stdin())?)?;
-        let store = Store::new(&order.home);
-        let sandbox = store.get(&order.name)?;
-        let Some(lock) = take_lock(&sandbox)? else { return Ok(Some(Outcome::Taken)) };
-        // Each of the guest's connections takes one.
-        crate::confine::allow_many_descriptors();
-        let (console, retention) = (Console::default(), order.audit);
-        let served = block_on(serve(&sandbox, order, &console));
-        let _ = std::fs::write(sandbox.console_path(), console.text());
-        let _ = (std::fs::remove_file(sandbox.run_path()), sandbox.with_socket(|path| std::fs::remove_file(path)));
-        drop(lock);
-        store.sweep_without_waiting();
-        let _ = store.audit.expire(&retention, |name| name.parse().is_ok_and(|name| store.find(&name).is_some()));
-        served.map(|()| None)
-    };
-    if let Some(outcome) = supervise().unwrap_or_else(|error: anyhow::Error| Some(Outcome::from(error))) {
-        report(&outcome);
+    if let Err(error) = supervise() {
+        log(format_args!("failed: {}", causes(&error)));
+        report(&Outcome::from(error));
     }
+}
+
+fn supervise() -> Result<()> {
+    let order: Order = serde_json::from_str(&std::io::read_to_string(std::io::stdin())?)?;
+    let store = Store::new(&order.home);
+    let sandbox = store.get(&order.name)?;
+    let Some(lock) = take_lock(&sandbox)? else {
+        report(&Outcome::Taken);
+        return Ok(());
+    };
+    sandbox.trim_system_log();
+    // Each of the guest's connections takes one.
+    crate::confine::allow_many_descriptors();
+    let (console, retention) = (Console::default(), order.audit);
+    let mut was_signalled = false;
+    let served = block_on(async {
+        let mut signals = Signals::catch()?;
+        let served = serve(&sandbox, order, &console, &mut signals).await;
+        was_signalled = signals.has_arrived;
+        served
+    });
+    if !matches!(served, Ok(Served::Fully)) {
+        // A start that was cut short has killed its processes, but not waited for them.
+        exits::wait_for_all(&exits::children_of(std::process::id()), Duration::from_secs(10));
+    }
+    if let Err(error) = std::fs::write(sandbox.console_path(), console.text()) {
+        log(format_args!("cannot save the console: {error}"));
+    }
+    // Neither need be there, if the start failed.
+    let _ = (std::fs::remove_file(sandbox.run_path()), sandbox.with_socket(|path| std::fs::remove_file(path)));
+    drop(lock);
+    // Whoever sent the signal is waiting for this process, and may be removing the sandbox.
+    if !was_signalled {
+        store.sweep_without_waiting();
+    }
+    let is_present = |name: &str| name.parse().is_ok_and(|name| store.find(&name).is_some());
+    if let Err(error) = store.audit.expire(&retention, is_present) {
+        log(format_args!("cannot expire audit records: {}", causes(&error)));
+    }
+    if served? == Served::StoppedWhileStarting {
+        report(&Outcome::Stopped);
+    }
+    Ok(())
 }
 
 /// The command that started us may be gone.
@@ -131,46 +153,58 @@ fn take_lock(sandbox: &Sandbox) -> Result<Option<File>> {
     Ok(Some(lock))
 }
 
-async fn serve(sandbox: &Sandbox, order: Order, console: &Console) -> Result<()> {
-    let (mut terminate, mut quit) = (signal(SignalKind::terminate())?, signal(SignalKind::quit())?);
+#[derive(PartialEq)]
+enum Served {
+    Fully,
+    StoppedWhileStarting,
+}
+
+async fn serve(sandbox: &Sandbox, order: Order, console: &Console, signals: &mut Signals) -> Result<Served> {
+    log(format_args!(
+        "starting: sbx {}, {}, pid {}",
+        env!("CARGO_PKG_VERSION"),
+        order.engine.kind().name(),
+        std::process::id()
+    ));
+    let crash = sandbox.last_crash();
+    if let Some(cause) = &crash {
+        log(format_args!("the last stop was unclean: {cause}"));
+        // It may be known only from a `run.json`, which goes even if this start fails.
+        sandbox.record_crash(cause)?;
+    }
     let mut orphaned = std::pin::pin!(owner_ended(sandbox, order.follow_owner));
     let listener = sandbox.with_socket(|path| {
+        // One is left only by a supervisor that was killed.
         let _ = std::fs::remove_file(path);
         UnixListener::bind(path)
     });
     let listener = listener.context("cannot create the supervisor's socket")?;
-    let start::Running { server, mut processes, mut listening, notices } = tokio::select! {
+    let start::Running { server, mut processes, mut listening, mut notices } = tokio::select! {
         running = start::start(sandbox, order, console) => running?,
-        _ = terminate.recv() => bail!("{} was stopped while it started", sandbox.name),
-        _ = quit.recv() => bail!("{} was removed while it started", sandbox.name),
-        () = &mut orphaned => return Ok(()),
+        _ = signals.next() => return Ok(Served::StoppedWhileStarting),
+        () = &mut orphaned => return Ok(Served::StoppedWhileStarting),
     };
+    sandbox.forget_crash()?;
+    notices.extend(crash.map(|cause| sandbox.describe_crash(&cause)));
+    log("running");
     report(&Outcome::Running(notices));
-    let (mut ordered, for_chores) = (server.ending.subscribe(), server.clone());
+    let (mut orders, for_chores) = (server.ending.subscribe(), server.clone());
     let accepting = tokio::spawn(server.clone().accept(listener));
     tokio::spawn(async move { for_chores.do_chores().await });
     let ending = tokio::select! {
-        _ = terminate.recv() => Ending::Gently,
-        _ = quit.recv() => Ending::Now,
-        // A clone is kept, since its owner did not get to save its work.
-        () = orphaned => if sandbox.cloned_mark().exists() { Ending::Gently } else { Ending::Now },
-        _ = processes.ended() => Ending::Gently,
-        _ = &mut listening => Ending::Gently,
-        ordered = ordered.wait_for(Option::is_some) => ordered.ok().and_then(|ending| *ending).unwrap_or(Ending::Now),
+        ending = signals.next() => ending,
+        () = orphaned => {
+            log("the command that made it has ended");
+            // A clone is kept, since its owner did not get to save its work.
+            if sandbox.cloned_mark().exists() { Ending::Gently } else { Ending::Now }
+        }
+        _ = processes.ended() => Ending::Crashed,
+        _ = &mut listening => Ending::Crashed,
+        ordered = orders.wait_for(Option::is_some) => ordered.ok().and_then(|ending| *ending).unwrap_or(Ending::Now),
     };
     accepting.abort();
-    server.proxy.end_host_servers(None);
-    let _ = tokio::time::timeout(Duration::from_millis(200), server.measure(false)).await;
-    if ending == Ending::Gently {
-        tokio::select! {
-            _ = async { (server.gate.write().await, processes.power_off(&server.guest).await) } => {}
-            _ = ordered.wait_for(|ending| *ending == Some(Ending::Now)) => {}
-            _ = quit.recv() => {}
-        }
-    }
-    processes.kill().await;
-    server.witness_end();
-    server.save_log().and(server.tracker.save(&server.tracker.jobs()))
+    server.shut_down(ending, &mut processes, signals).await?;
+    Ok(Served::Fully)
 }
 
 async fn owner_ended(sandbox: &Sandbox, follow: bool) {

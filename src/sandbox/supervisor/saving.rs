@@ -16,16 +16,33 @@ use tokio::time::timeout;
 /// It may have gigabytes to flush.
 const PATIENCE: Duration = Duration::from_secs(120);
 
+/// What a pause does about attached commands.
+#[derive(Clone, Copy, PartialEq)]
+pub enum IfInUse {
+    Refuse,
+    CutOff,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Saving {
+    /// The guest goes on afterwards.
+    Copy,
+    Pause(IfInUse),
+}
+
 impl Server {
-    /// Runs `work` while the guest is still. It goes on afterwards, unless that `is_final` and has succeeded.
+    /// Runs `work` while the guest is still. It goes on afterwards, unless that was a pause and has succeeded.
     async fn while_still(
         self: &Arc<Self>,
-        is_final: bool,
+        saving: Saving,
         work: impl FnOnce(&Self, &Still) -> Result<()> + Send + 'static,
     ) -> Result<()> {
         let (name, server) = (&self.sandbox.name, self.clone());
         let silent = || hinted(format!("{name} does not answer"), format!("sbx stop {name}"));
         let (gate, mut is_held) = (self.gate.write().await, false);
+        if saving == Saving::Pause(IfInUse::Refuse) && self.activity.attached() > 0 {
+            return Err(hinted(format!("{name} is in use"), format!("sbx pause -f {name}")));
+        }
         let result = async {
             timeout(PATIENCE, self.guest.ask(&Request::Freeze)).await.map_err(|_| silent())??;
             is_held = true;
@@ -38,14 +55,14 @@ impl Server {
             .await?
         };
         let result = result.await;
-        if is_final && result.is_ok() {
+        if saving != Saving::Copy && result.is_ok() {
             // Callers wait until this process has ended, and then start another.
             std::mem::forget(gate);
             self.end(Ending::Now);
             return Ok(());
         }
         if is_held && self.controls.lock().await.vm.order(Order::Go).await.is_err() {
-            self.end(Ending::Now);
+            self.end(Ending::Crashed);
             return result.and(Err(silent()));
         }
         let _ = timeout(PATIENCE, self.guest.ask(&Request::Thaw(None))).await;
@@ -53,13 +70,15 @@ impl Server {
         result.with_context(|| format!("{name} is still running, but cannot be saved"))
     }
 
-    pub(super) async fn pause(self: &Arc<Self>) -> Result<()> {
+    pub(super) async fn pause(self: &Arc<Self>, if_in_use: IfInUse) -> Result<()> {
+        // A full disk is reported by the save itself.
+        let _ = self.measure(false).await;
         let write = |server: &Self, still: &Still| {
             server.store.make_room(sparse::allocated(&still.ram)?, &Silent)?;
             std::fs::File::open(server.sandbox.disk())?.sync_all()?;
             server.sandbox.memory().write(server.fit.clone(), still)
         };
-        self.while_still(true, write).await
+        self.while_still(Saving::Pause(if_in_use), write).await
     }
 
     pub(super) async fn copy(self: &Arc<Self>, target: Sandbox, with_memory: bool) -> Result<()> {
@@ -67,6 +86,6 @@ impl Server {
             server.sandbox.copy_files(&target)?;
             if with_memory { target.memory().write(server.fit.clone(), still) } else { Ok(()) }
         };
-        self.while_still(false, write).await
+        self.while_still(Saving::Copy, write).await
     }
 }

@@ -16,7 +16,7 @@ pub fn follow_host(sandbox: &Sandbox, spec: &Spec, watcher: Watcher, guest: Gues
     }
     // A guest that does not answer holds up only this thread, and the kernel bounds what queues meanwhile.
     std::thread::spawn(move || watcher.run(|request| drop(runtime.block_on(guest.ask(&request)))));
-    if let Some(cloning) = spec.clone.clone().filter(|cloning| !cloning.parts().is_empty()) {
+    if spec.clone.as_ref().is_some_and(|cloning| !cloning.parts().is_empty()) {
         let sandbox = sandbox.clone();
         std::thread::spawn(move || {
             let mut pause = EXPORT_INTERVAL;
@@ -24,7 +24,8 @@ pub fn follow_host(sandbox: &Sandbox, spec: &Spec, watcher: Watcher, guest: Gues
                 std::thread::sleep(pause);
                 let start = Instant::now();
                 // The next command tries too, and reports the reason.
-                let _ = cloning.export(&sandbox);
+                // The spec is read anew, since a relink changes it.
+                let _ = sandbox.spec().and_then(|spec| spec.clone.iter().try_for_each(|it| it.export(&sandbox)));
                 pause = EXPORT_INTERVAL.max(20 * start.elapsed()).min(15 * EXPORT_INTERVAL);
             }
         });

@@ -2,6 +2,7 @@
 
 use super::activity::Activity;
 use super::listeners::Listeners;
+use super::moves::Moves;
 use super::tracker::Tracker;
 use super::witness;
 use super::{Server, sharing};
@@ -41,6 +42,7 @@ pub async fn start(sandbox: &Sandbox, order: Order, console: &Console) -> Result
     spec.ports.iter().try_for_each(|port| port.bind().map(drop))?;
     let direct = spec.direct_shares();
     direct.iter().try_for_each(|share| share.check(&home))?;
+    let moves = Arc::new(Moves::new(sandbox, &spec)?);
     let watcher = Watcher::new(&sandbox.changes_folder(), &direct, spec.guard.clone(), outside)?;
     let (feed, locked) = (Feed::open(&sandbox.changes_folder())?, Arc::new(Locked::new(sandbox.clone())));
     locked.follow(&access.policy.packages);
@@ -93,7 +95,7 @@ pub async fn start(sandbox: &Sandbox, order: Order, console: &Console) -> Result
         sandbox.settle_disk()?;
     }
     let is_new = sandbox.unused_mark().exists();
-    let stage = if is_new { Stage::Furnished { watches_folders: !direct.is_empty() } } else { Stage::Bare };
+    let stage = if is_new { Stage::Furnished } else { Stage::Bare };
     let Started { machine, has_resumed, mut notices } =
         blueprint.start(Origins { own: Some(sandbox.memory()), shelf, stage }).await?;
     notices.extend(
@@ -150,6 +152,7 @@ pub async fn start(sandbox: &Sandbox, order: Order, console: &Console) -> Result
         proxy,
         guest,
         activity,
+        moves,
         used_before,
     });
     server.publish().await?;

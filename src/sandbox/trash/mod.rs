@@ -307,7 +307,8 @@ impl Trash<'_> {
 
 /// What an entry has no use for without its disk.
 fn spare_parts(sandbox: &Sandbox) -> Result<Vec<std::path::PathBuf>> {
-    let needed = [sandbox.changes_folder(), sandbox.spec_path()];
+    let [records, records_lock] = sandbox.records_paths();
+    let needed = [sandbox.changes_folder(), sandbox.spec_path(), records, records_lock, sandbox.relink_draft()];
     let parts = entries(&sandbox.folder)?.into_iter().map(|name| sandbox.folder.join(name));
     Ok(parts.filter(|part| !needed.contains(part)).collect())
 }

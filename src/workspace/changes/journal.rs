@@ -15,7 +15,7 @@ use std::fs::File;
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
 
-const LEDGER: &str = "ledger.jsonl";
+pub(super) const LEDGER: &str = "ledger.jsonl";
 const VAULT: &str = "vault";
 /// Past either, changes are refused as they are at the undo limit.
 const MAX_PATHS: usize = 2 << 20;

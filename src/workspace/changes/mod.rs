@@ -5,6 +5,7 @@
 mod feed;
 mod journal;
 mod ledger;
+mod rekey;
 mod report;
 mod restore;
 mod stand_in;
@@ -14,6 +15,7 @@ mod vault;
 pub use feed::{Deed, Feed};
 pub use journal::Journal;
 pub use ledger::{Event, Shadow, ShadowKind};
+pub use rekey::Renames;
 pub use report::{Change, ChangeKind, Changes, Content, Runs, is_chosen};
 pub use restore::Undone;
 pub use state::{Stamp, State};

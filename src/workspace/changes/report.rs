@@ -3,7 +3,6 @@
 use super::ledger::Version;
 use super::{Journal, Object, Shadow, ShadowKind, State};
 use crate::stored;
-use crate::workspace::Share;
 use crate::workspace::folders::{self, Folders, kind, reopen};
 use crate::workspace::guard::logins;
 use crate::workspace::key::normalise;
@@ -89,11 +88,10 @@ impl From<State> for Side {
 }
 
 impl Changes {
-    /// It reaches only the shares that the guest can write, whatever the ledger says.
-    pub fn open(folder: &Path, shares: &[Share]) -> Result<Self> {
+    /// It reaches only `folders`, which are those that the guest can write, whatever the ledger says.
+    pub fn open(folder: &Path, folders: Folders) -> Result<Self> {
         let lock = stored::lock_folder(folder, || ())?;
-        let mut journal =
-            Journal::new(Folders::of(shares.iter().filter(|share| !share.read_only))?, Journal::files(folder)?)?;
+        let mut journal = Journal::new(folders, Journal::files(folder)?)?;
         journal.ledger.is_users = true;
         Ok(Self { journal, folder: folder.into(), _lock: lock })
     }

@@ -60,6 +60,12 @@ from_source() {
     mkdir -p "./$inside"
 }
 
+# Empties the folder of an unfinished clone. A share that is mounted in it is left alone.
+from_scratch() {
+    find . -xdev -mindepth 1 -delete 2>/dev/null || true
+    test ! -e .git
+}
+
 from_url() {
     local url=$1 wanted=$2 request=$3 base
     git_at_once clone -q -- "$url" .

@@ -199,7 +199,7 @@ pub fn drive(mut script: &[u8]) {
         assert!(!is_planted || before.get(path).is_some_and(|then| then.1 == now.1), "{path:?} was planted");
     }
     let mut changes =
-        Changes::open(&host.path("changes"), &[Share::parse(host.path("work").to_str().unwrap()).unwrap()]).unwrap();
+        Changes::open(&host.path("changes"), crate::workspace::Folders::at(&host.path("work")).unwrap()).unwrap();
     changes.list(Runs::All).unwrap();
     assert_eq!(changes.undo(Runs::All, &[], false, &host.path("copies")).unwrap().edited, [] as [PathBuf; 0]);
     assert_eq!(contents(&host.path("work")), before);

@@ -1,0 +1,24 @@
+use super::{Ui, parse};
+use crate::sandbox::{Environment, History, Name};
+use anyhow::Result;
+use std::path::PathBuf;
+
+/// Tell a sandbox which folder to use, after its own was moved or replaced
+#[derive(clap::Args)]
+pub struct Args {
+    /// The sandbox
+    #[arg(value_parser = parse::<Name>)]
+    name: Name,
+    /// Its folder in the new place, or another folder to use instead
+    folder: PathBuf,
+    /// The folder is a copy of the old one, as from a backup or another disk: let diff, undo and apply act on it
+    #[arg(long)]
+    keep_history: bool,
+}
+
+pub fn run(ui: &Ui, environment: &Environment<'_>, args: Args) -> Result<u8> {
+    let sandbox = environment.store.get(&args.name)?;
+    environment.relink(&sandbox, &args.folder, if args.keep_history { History::TakenOver } else { History::Fresh })?;
+    super::warn_of_moves(ui, &sandbox)?;
+    ui.line(&sandbox.name).map(|()| 0)
+}

@@ -1,0 +1,157 @@
+//! Ends a running guest, gently if it can, and records how that went.
+
+use super::Server;
+use crate::sandbox::machine::{Exits, Processes};
+use crate::sandbox::system_log::log;
+use anyhow::Result;
+use std::io;
+use std::time::Duration;
+use tokio::signal::unix::{Signal, SignalKind, signal};
+
+/// A command that came just before a stop has this long, from its start, to finish.
+const NEW_COMMAND_GRACE: Duration = Duration::from_secs(2);
+
+/// A later one overrides an earlier one.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Ending {
+    /// The guest gets to flush its disk.
+    Gently,
+    /// The same, as far as it still can: the VM, the file server or the channel has gone.
+    Crashed,
+    /// Its disk is flushed already, or not wanted.
+    Now,
+}
+
+/// The signals that end a supervisor.
+pub struct Signals {
+    terminate: Signal,
+    hang_up: Signal,
+    interrupt: Signal,
+    quit: Signal,
+    pub has_arrived: bool,
+}
+
+impl Signals {
+    pub fn catch() -> io::Result<Self> {
+        Ok(Self {
+            terminate: signal(SignalKind::terminate())?,
+            hang_up: signal(SignalKind::hangup())?,
+            interrupt: signal(SignalKind::interrupt())?,
+            quit: signal(SignalKind::quit())?,
+            has_arrived: false,
+        })
+    }
+
+    pub async fn next(&mut self) -> Ending {
+        let (name, ending) = tokio::select! {
+            _ = self.terminate.recv() => ("SIGTERM", Ending::Gently),
+            _ = self.hang_up.recv() => ("SIGHUP", Ending::Gently),
+            _ = self.interrupt.recv() => ("SIGINT", Ending::Gently),
+            _ = self.quit.recv() => ("SIGQUIT", Ending::Now),
+        };
+        log(format_args!("got {name}"));
+        self.has_arrived = true;
+        ending
+    }
+}
+
+/// Why the stop was not clean. `exits` are from before the supervisor killed what was left.
+fn failure(ending: Ending, exits: Exits) -> Option<String> {
+    match (ending, exits.vm, exits.file_server) {
+        (Ending::Now, ..) => None,
+        (_, Some(vm), _) if !vm.success() => Some(format!("its VM ended ({vm})")),
+        (Ending::Gently, Some(_), _) => None,
+        (_, _, Some(file_server)) if !file_server.success() => Some(format!("its file server ended ({file_server})")),
+        (Ending::Crashed, Some(_), _) => Some("the guest powered off or reset by itself".into()),
+        (_, None, _) => Some("the guest did not power off when it was asked to".into()),
+    }
+}
+
+impl Server {
+    /// From now on, calls wait for this process to end, and their commands then start another.
+    pub(super) fn end(&self, ending: Ending) {
+        self.ending.send_modify(|known| *known = Some(ending).max(*known));
+    }
+
+    pub(super) async fn shut_down(
+        &self,
+        ending: Ending,
+        processes: &mut Processes,
+        signals: &mut Signals,
+    ) -> Result<()> {
+        self.end(ending);
+        let mut orders = self.ending.subscribe();
+        let is_asked_for = ending == Ending::Gently && signals.has_arrived;
+        let power_off = async {
+            if is_asked_for {
+                self.activity.wait_for_new_commands(NEW_COMMAND_GRACE).await;
+            }
+            self.proxy.end_host_servers(None);
+            // The counts are saved every few seconds anyway, and the file server may be gone.
+            let _ = tokio::time::timeout(Duration::from_millis(200), self.measure(false)).await;
+            if ending == Ending::Now {
+                return Ending::Now;
+            }
+            tokio::select! {
+                _gate = self.gate.write() => processes.request_power_off(&self.guest).await,
+                // A pause that was under way has succeeded.
+                () = async { drop(orders.wait_for(|ordered| *ordered == Some(Ending::Now)).await) } => return Ending::Now,
+            }
+            ending
+        };
+        let ending = tokio::select! {
+            ending = power_off => ending,
+            () = async { while signals.next().await != Ending::Now {} } => ending,
+        };
+        self.proxy.end_host_servers(None);
+        let exits = processes.exits();
+        processes.kill().await;
+        let Exits { vm, file_server } = processes.exits();
+        for (name, status) in [("VM", vm), ("file server", file_server)] {
+            log(format_args!("the {name} ended ({})", status.map_or("unknown status".into(), |it| it.to_string())));
+        }
+        // This is the last chance to learn where a folder went. Commands can still search for it.
+        let _ = tokio::time::timeout(Duration::from_secs(1), self.has_lost_a_folder()).await;
+        self.witness_end();
+        let saved = self.save_log().and(self.tracker.save(&self.tracker.jobs()));
+        let is_cut_off = ending == Ending::Now && self.room.is_overrun() && !self.sandbox.is_paused();
+        let overrun = is_cut_off.then(|| "it was killed, since it was filling the host's disk".to_owned());
+        match failure(ending, exits).or(overrun) {
+            Some(cause) => {
+                let cause = self.console.panic().await.map_or(cause, |why| format!("its kernel panicked ({why})"));
+                log(format_args!("stopped uncleanly: {cause}"));
+                self.sandbox.record_crash(&cause)?;
+            }
+            None => log(if self.sandbox.is_paused() { "paused" } else { "stopped" }),
+        }
+        saved
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use std::os::unix::process::ExitStatusExt;
+    use std::process::ExitStatus;
+
+    #[test]
+    fn a_stop_is_clean_only_if_the_guest_obeyed_and_the_blame_goes_to_what_died_first() {
+        let [ok, killed, failed] = [0, 9, 1 << 8].map(|raw| Some(ExitStatus::from_raw(raw)));
+        let cases = [
+            (Ending::Gently, ok, ok, None),
+            (Ending::Gently, ok, None, None),
+            (Ending::Now, None, None, None),
+            (Ending::Gently, None, None, Some("did not power off")),
+            (Ending::Gently, killed, ok, Some("its VM ended (signal: 9")),
+            (Ending::Crashed, killed, failed, Some("its VM ended (signal: 9")),
+            (Ending::Crashed, ok, killed, Some("its file server ended (signal: 9")),
+            (Ending::Crashed, None, killed, Some("its file server ended (signal: 9")),
+            (Ending::Crashed, ok, ok, Some("by itself")),
+        ];
+        for (index, (ending, vm, file_server, wanted)) in cases.into_iter().enumerate() {
+            let found = failure(ending, Exits { vm, file_server });
+            assert_eq!(found.is_some(), wanted.is_some(), "case {index}: {found:?}");
+            assert!(found.unwrap_or_default().contains(wanted.unwrap_or_default()), "case {index}");
+        }
+    }
+}
