@@ -41,24 +41,32 @@ fn a_guest_that_fills_a_small_disk_stops_at_the_reserve_and_keeps_what_it_wrote(
     });
 }
 
+/// Lifts the limit that init has set, runs `more`, and then writes without end. Returns what is free once it has been stopped.
+fn free_mib_after_overrun(folder: &Path, more: &str) -> u64 {
+    let rig = on_small_disk();
+    let lift = "s=/sys/fs/ext4/vdc/reserved_clusters; echo 4096 > $s; mount --bind /dev/null $s";
+    let script = format!("{lift}; {more}; yes | dd of=/large bs=1M iflag=fullblock oflag=dsync");
+    let ran = rig.sbx(&["exec", "-u", "root", "box", "sh", "-ec", &script]);
+    assert!(ran.status != 0 && ran.err.contains("went on writing into the reserve"), "{ran:?}");
+    rig::eventually("it has stopped", || rig.json("ls")[0]["status"] == "stopped");
+    println!("{} MiB are free", free_mib(folder));
+    free_mib(folder)
+}
+
 #[test]
-fn a_guest_that_lifts_its_own_limit_is_stopped_before_the_disk_is_full() {
+fn a_guest_that_lifts_its_own_limit_is_powered_off_at_half_of_the_reserve() {
     with_mounts("a_guest_that_lifts_its_own_limit", SMALL_DISK, |folder| {
-        let rig = on_small_disk();
-        let lift = "s=/sys/fs/ext4/vdc/reserved_clusters; echo 4096 > $s; mount --bind /dev/null $s";
-        let ran = rig.sbx(&[
-            "exec",
-            "-u",
-            "root",
-            "box",
-            "sh",
-            "-ec",
-            &format!("{lift}; yes | dd of=/large bs=1M oflag=dsync"),
-        ]);
-        assert!(ran.status != 0 && ran.err.contains("went on writing into the reserve"), "{ran:?}");
-        rig::eventually("it has stopped", || rig.json("ls")[0]["status"] == "stopped");
-        println!("{} MiB are free", free_mib(folder));
-        assert!(free_mib(folder) > 16);
+        assert!(free_mib_after_overrun(folder, "true") > RESERVE_MIB / 4);
+    });
+}
+
+#[test]
+fn a_guest_that_will_not_power_off_is_killed_before_the_disk_is_full() {
+    with_mounts("a_guest_that_will_not_power_off", SMALL_DISK, |folder| {
+        // Init no longer hears the host.
+        let deafen = "mkdir /sys/fs/cgroup/deaf; echo 1 > /sys/fs/cgroup/deaf/cgroup.procs
+            echo 1 > /sys/fs/cgroup/deaf/cgroup.freeze";
+        assert!((1..RESERVE_MIB / 4).contains(&free_mib_after_overrun(folder, deafen)));
     });
 }
 
@@ -77,8 +85,8 @@ fn a_guest_boots_where_a_library_is_a_link_to_another_name() {
 #[test]
 fn a_workspace_works_on_overlayfs_and_on_btrfs() {
     let lab = Lab::start(&[]);
-    lab.rig.line("policy allow @apt").ok();
-    lab.sh("sudo apt-get install -qy --no-install-recommends btrfs-progs; sudo modprobe btrfs
+    lab.rig.line("policy allow network @apt").ok();
+    lab.sh("sudo apt-get install -qy --no-install-recommends btrfs-progs; sudo modprobe -a btrfs loop
         truncate -s 300M ~/image; /usr/sbin/mkfs.btrfs -q ~/image; sudo mount -o loop ~/image /mnt; sudo chown agent /mnt
         cd /mnt; touch $(seq 300)
         sudo mkdir -p /srv/lower/src /srv/upper /srv/work /srv/project; sudo chown -R agent /srv

@@ -17,6 +17,7 @@ BLOCK = 2 << 20
 BLOCKS = 32
 FILES = 32
 NOISE = random.Random(0).randbytes(2 * BLOCK)
+LINES = b"".join(b"%d\n" % number for number in range(100, 1000))
 
 
 def content(seed, most):
@@ -31,7 +32,8 @@ def expect(what, read, wanted):
     if got != wanted:
         wrong = [place for place, (a, b) in enumerate(zip(got, wanted)) if a != b] or [min(len(got), len(wanted))]
         sys.exit(
-            f"MISMATCH in {what}: {len(got)} bytes for {len(wanted)}, {len(wrong)} wrong from {wrong[0]} to {wrong[-1]}, "
+            f"MISMATCH in {what}: {len(got)} bytes for {len(wanted)}, "
+            f"{len(wrong)} wrong from {wrong[0]} to {wrong[-1]}, "
             f"starting {got[wrong[0] : wrong[0] + 16].hex()}; a second read is right: {read() == wanted}"
         )
     return len(got)
@@ -51,18 +53,23 @@ def read_uncached(path):
         return file.read()
 
 
-def line(number):
-    return b"%d\n" % (100 + number % 900)
-
-
 def append_lines():
     """Four bytes at a time, from another process."""
-    number = 0
+    offset = 0
     while not (HOME / "stop").exists():
         with open(HOME / "appended", "ab") as file:
-            file.write(line(number))
-        number += 1
+            file.write(LINES[offset : offset + 4])
+        offset = (offset + 4) % len(LINES)
         time.sleep(0.02)
+
+
+def check_appended():
+    """Up to its very end, which may be a write that is still under way."""
+    path = HOME / "appended"
+    first = path.read_bytes()
+    wanted = (LINES * (len(first) // len(LINES) + 1))[: len(first)]
+    reads = iter([first])
+    expect("the appended file", lambda: next(reads, None) or path.read_bytes()[: len(first)], wanted)
 
 
 def main():
@@ -70,7 +77,6 @@ def main():
     if os.fork() == 0:
         append_lines()
         return
-    all_lines = b"".join(map(line, range(900)))
     noise_checksum = zlib.crc32(NOISE)
     memory, disk, manifest = {}, {}, []
     checked = dict.fromkeys(["memory", "disk", "share", "appended"], 0)
@@ -84,7 +90,7 @@ def main():
         memory[rounds % BLOCKS] = (block, rounds)
         for block, written in chooser.sample(list(memory.values()), min(4, len(memory))):
             wanted = content(f"memory {written}", BLOCK)
-            checked["memory"] += expect("memory", lambda block=block, end=len(wanted): block[:end], wanted)
+            checked["memory"] += expect("memory", lambda block=block, wanted=wanted: block[: len(wanted)], wanted)
 
         path = HOME / f"disk-{rounds % FILES}"
         write(path, content(f"disk {rounds}", 512 << 10))
@@ -99,10 +105,8 @@ def main():
         path, wanted = f"share-{written}", content(f"share {written}", 128 << 10)
         checked["share"] += expect(path, lambda path=path: read_uncached(path), wanted)
 
-        for _ in range(10):
-            end = (HOME / "appended").stat().st_size
-            wanted = (all_lines * (end // len(all_lines) + 1))[:end]
-            expect("the appended file", lambda end=end: (HOME / "appended").read_bytes()[:end], wanted)
+        for _ in range(50):
+            check_appended()
             checked["appended"] += 1
 
         rounds += 1

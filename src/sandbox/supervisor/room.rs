@@ -10,11 +10,14 @@ use crate::protocol::Request;
 use crate::reserve::Space;
 use crate::sandbox::{Limit, Sandbox};
 use crate::stored::Format;
-use anyhow::Result;
+use anyhow::{Context, Result};
+use rustix::process::{Pid, PidfdFlags, Signal, pidfd_open, pidfd_send_signal};
 use std::fs::File;
+use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::{Duration, Instant};
+use tokio::process::Child;
 use tokio::time::sleep;
 
 /// What each start may take of the reserve, so that a user can still get in to save their work or to clear up.
@@ -30,6 +33,8 @@ const WANTED_HEADROOM: u64 = 256 << 20;
 
 pub struct Room {
     disk: File,
+    /// A pidfd.
+    vm: OwnedFd,
     allocated_at_start: u64,
     /// A resumed guest may still have the limit that it was saved with.
     has_resumed: bool,
@@ -79,9 +84,11 @@ impl Overdraft {
 }
 
 impl Room {
-    pub fn new(sandbox: &Sandbox, has_resumed: bool) -> Result<Self> {
+    pub fn new(sandbox: &Sandbox, vm: &Child, has_resumed: bool) -> Result<Self> {
         let disk = File::open(sandbox.disk())?;
-        Ok(Self { allocated_at_start: sparse::allocated(&disk)?, disk, has_resumed, is_overrun: false.into() })
+        let pid = vm.id().and_then(|id| Pid::from_raw(id as i32)).context("the VM has ended")?;
+        let vm = pidfd_open(pid, PidfdFlags::empty())?;
+        Ok(Self { allocated_at_start: sparse::allocated(&disk)?, disk, vm, has_resumed, is_overrun: false.into() })
     }
 
     pub fn is_overrun(&self) -> bool {
@@ -133,21 +140,25 @@ impl Server {
             let space = Space::of(&self.room.disk);
             match overdraft.judge(space, self.room.allocated()) {
                 Verdict::Continue => {}
-                Verdict::PowerOff => self.stop_for_reserve(Ending::Gently),
-                Verdict::Kill => return self.stop_for_reserve(Ending::Now),
+                Verdict::PowerOff => self.stop_for_reserve(),
+                Verdict::Kill => {
+                    // It may have just powered off.
+                    let _ = pidfd_send_signal(&self.room.vm, Signal::KILL);
+                    return self.stop_for_reserve();
+                }
             }
             sleep(interval(space)).await;
         }
     }
 
-    fn stop_for_reserve(&self, ending: Ending) {
+    fn stop_for_reserve(&self) {
         if !self.room.is_overrun.swap(true, Relaxed) {
             let mut usage = self.sandbox.usage().unwrap_or_default();
             usage.reached.push(Limit::DiskReserveOverrun);
             // The guest must be stopped even if this finds no room.
             let _ = usage.save(&self.sandbox.usage_path());
         }
-        self.end(ending);
+        self.end(Ending::Gently);
     }
 }
 

@@ -147,7 +147,7 @@ pub async fn start(sandbox: &Sandbox, order: Order, console: &Console) -> Result
             .into(),
         is_timed_out: false.into(),
         store: crate::sandbox::Store::new(&home),
-        room: super::room::Room::new(sandbox, has_resumed)?,
+        room: super::room::Room::new(sandbox, &processes.vm, has_resumed)?,
         live,
         proxy,
         guest,
