@@ -226,13 +226,13 @@ fn record(ui: &Ui, sandbox: Option<&Name>, events: impl IntoIterator<Item = crat
 }
 
 /// Names each of the sandbox's folders that has left its path.
-fn warn_of_moves(ui: &Ui, sandbox: &Sandbox) -> Result<()> {
-    for lost in sandbox.displaced(&sandbox.spec()?)? {
+fn warn_of_moves(ui: &Ui, sandbox: &Sandbox) {
+    // Damaged files must not keep anyone from stopping it.
+    for lost in sandbox.spec().and_then(|spec| sandbox.displaced(&spec)).unwrap_or_default() {
         if lost.role != Role::ReadOnly || lost.keeps_from_starting() {
             crate::progress::Progress::notice(ui, &format!("{lost}; try {}", lost.next_step()));
         }
     }
-    Ok(())
 }
 
 /// For the commands that act on a folder's history. They follow a folder that was moved, and fail if none can be found.

@@ -26,6 +26,7 @@ pub struct Resume {
 
 pub fn pause(ui: &Ui, args: Pause) -> Result<u8> {
     super::for_each(ui, &args.names, |sandbox| {
+        super::warn_of_moves(ui, sandbox);
         let _step = ui.wait(&format!("Pausing {}", sandbox.name));
         if args.force { sandbox.pause() } else { sandbox.pause_if_unused() }
     })

@@ -19,6 +19,6 @@ pub struct Args {
 pub fn run(ui: &Ui, environment: &Environment<'_>, args: Args) -> Result<u8> {
     let sandbox = environment.store.get(&args.name)?;
     environment.relink(&sandbox, &args.folder, if args.keep_history { History::TakenOver } else { History::Fresh })?;
-    super::warn_of_moves(ui, &sandbox)?;
+    super::warn_of_moves(ui, &sandbox);
     ui.line(&sandbox.name).map(|()| 0)
 }

@@ -25,6 +25,7 @@ pub fn run(ui: &Ui, args: Args) -> Result<u8> {
         if was_running && let Some(cause) = sandbox.unclean_stop() {
             ui.notice(&sandbox.describe_crash(&cause));
         }
+        super::warn_of_moves(ui, sandbox);
         Ok(())
     });
     super::store()?.sweep();

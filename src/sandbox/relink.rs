@@ -168,8 +168,11 @@ impl Environment<'_> {
         for (index, share) in new_shares.iter().enumerate() {
             let (path, replaces) =
                 (PathBuf::from(&share.host), old_shares.get(index).map(|it| PathBuf::from(&it.host)));
-            let is_new_there =
-                displaced.iter().any(|it| it.path == path && it.is_replaced) && path.starts_with(&folder.host);
+            // A new working folder brings its own git folder.
+            let is_its_git = spec.outer_git.as_ref().is_some_and(|outer| outer.share == *share)
+                && spec.workspaces.first().is_some_and(|first| first.host == folder.host);
+            let is_replaced = displaced.iter().any(|it| it.path == path && it.is_replaced);
+            let is_new_there = is_replaced && (is_its_git || path.starts_with(&folder.host));
             if replaces.as_ref() != Some(&path) || is_new_there {
                 arrivals.push(Arrival { path, id: FolderId::lasting(&share.open()?)?, replaces });
             }

@@ -184,9 +184,24 @@ fn a_read_only_share_may_be_replaced_but_not_missing() {
 }
 
 #[test]
+fn a_clone_starts_without_its_repository_but_takes_nothing_from_one_in_its_place() {
+    let scene = Scene::new();
+    let cloned = scene.fixtures.sandbox("cloned");
+    let text = fs::read_to_string(cloned.spec_path()).unwrap();
+    fs::write(cloned.spec_path(), text.replace("/srv/demo/project", scene.path("app").to_str().unwrap())).unwrap();
+    let spec = cloned.spec().unwrap();
+    cloned.check_source(&spec).unwrap();
+    scene.rename("app", "old");
+    scene.make("app");
+    cloned.check_shares(&spec).unwrap();
+    let refusal = with_hint(&spec.clone.unwrap().export(&cloned).unwrap_err());
+    assert!(refusal.contains("another has taken its place") && refusal.contains("sbx relink cloned"), "{refusal}");
+}
+
+#[test]
 fn the_fixture_of_the_records_opens() {
     let records = Records::load(&Fixtures::new().path(FILE)).unwrap().unwrap();
-    let former = &records.shares[Path::new("/srv/demo/project.backup")];
+    let former = &records.shares[Path::new("/srv/demo/app4/sub")];
     assert!(former.is_former && matches!(former.known, Known::Id(id) if id.is_surely(id)));
-    assert!(!records.shares[Path::new("/srv/demo/project")].is_former && records.source.is_none());
+    assert!(!records.shares[Path::new("/srv/demo/app3/sub")].is_former && records.source.is_none());
 }

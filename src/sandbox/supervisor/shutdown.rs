@@ -106,9 +106,11 @@ impl Server {
         self.proxy.end_host_servers(None);
         let exits = processes.exits();
         processes.kill().await;
-        let Exits { vm, file_server } = processes.exits();
-        for (name, status) in [("VM", vm), ("file server", file_server)] {
-            log(format_args!("the {name} ended ({})", status.map_or("unknown status".into(), |it| it.to_string())));
+        for (name, status) in [("VM", exits.vm), ("file server", exits.file_server)] {
+            match status {
+                Some(status) => log(format_args!("the {name} ended ({status})")),
+                None => log(format_args!("the {name} was still there, and was killed")),
+            }
         }
         // This is the last chance to learn where a folder went. Commands can still search for it.
         let _ = tokio::time::timeout(Duration::from_secs(1), self.has_lost_a_folder()).await;
