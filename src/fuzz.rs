@@ -27,7 +27,7 @@ pub fn text(data: &[u8]) {
     let _ = (
         text.parse::<crate::size::Size>(),
         text.parse::<crate::proxy::Redirect>(),
-        crate::sandbox::env::parse_file(&text),
+        crate::text::dotenv::parse(&text),
         text.parse::<crate::publish::Publish>(),
         text.parse::<crate::moment::Span>(),
         crate::secret::dotenv::sort(&text, &text, "placeholder"),

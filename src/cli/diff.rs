@@ -21,6 +21,9 @@ pub struct Args {
     /// Cover every run that is still kept
     #[arg(long)]
     all: bool,
+    /// Cover this run
+    #[arg(long, value_name = "NUMBER", conflicts_with = "all")]
+    run: Option<u64>,
     /// Print JSON
     #[arg(long)]
     json: bool,
@@ -69,9 +72,11 @@ fn secrets_in(patch: &[u8]) -> Vec<bool> {
 
 impl Row {
     pub fn of(spec: &Spec, changes: &Changes, change: &Change) -> Self {
-        let sides = if change.kind == ChangeKind::Deleted { [None, None] } else { changes.contents(change) };
-        let [old, new] = sides.map(|side| side.and_then(|content| content.bytes).unwrap_or_default());
-        let secret = adds_secret(&old, &new);
+        let edits = if change.kind == ChangeKind::Deleted { Vec::new() } else { changes.contents(change) };
+        let secret = edits.into_iter().any(|sides| {
+            let [old, new] = sides.map(|side| side.and_then(|content| content.bytes).unwrap_or_default());
+            adds_secret(&old, &new)
+        });
         Self {
             path: spec.shorten(&change.path).to_string_lossy().into(),
             change: change.kind,
@@ -170,10 +175,16 @@ pub fn run(ui: &Ui, environment: &Environment<'_>, args: Args) -> Result<u8> {
         })?;
     }
     let changes = sandbox.changes()?;
-    let (in_git, listed): (Vec<_>, Vec<_>) = changes
-        .list(if args.all { Runs::All } else { Runs::Latest })?
-        .into_iter()
-        .partition(|change| change.is_in_git_folder);
+    let latest = if args.all || args.run.is_some() { None } else { changes.last_run_with_changes(u64::MAX, &[]) };
+    let runs = match args.run.or(latest) {
+        Some(run) => Runs::One(super::undo::known_run(&changes, &args.name, run)?),
+        None if args.all => Runs::All,
+        None => Runs::Current,
+    };
+    if let Some(run) = latest.filter(|run| changes.run_to_undo() > Some(*run)) {
+        ui.notice(&format!("this is {}; the runs after it changed nothing", super::undo::describe(&changes, run)));
+    }
+    let (in_git, listed): (Vec<_>, Vec<_>) = changes.list(runs).into_iter().partition(|change| change.is_in_git_folder);
     rows.extend(listed.iter().map(|change| Row::of(&spec, &changes, change)));
     warn_if_full(ui, &changes, &args.name);
     if args.json {

@@ -12,6 +12,7 @@ mod doctor;
 mod exec;
 mod fetch;
 mod fork;
+mod history;
 mod inspect;
 mod kit;
 mod logs;
@@ -99,6 +100,7 @@ enum Command {
     Diff(diff::Args),
     Apply(apply::Args),
     Undo(undo::Args),
+    History(history::Args),
     Fetch(fetch::Args),
     #[command(hide = true)]
     UploadPack(fetch::ForGit),
@@ -183,6 +185,7 @@ fn dispatch(ui: &Ui, command: Command) -> Result<u8> {
         Command::Diff(args) => diff::run(ui, &environment()?, args),
         Command::Apply(args) => apply::run(ui, args),
         Command::Undo(args) => undo::run(ui, args),
+        Command::History(args) => history::run(ui, args),
         Command::Fetch(args) => fetch::run(ui, &environment()?, args),
         Command::UploadPack(args) => fetch::serve(&environment()?, args),
         Command::Cp(args) => cp::run(&environment()?, args),

@@ -2,7 +2,7 @@
 
 use super::Ui;
 use super::diff::Row;
-use crate::workspace::changes::Content;
+use crate::workspace::changes::Shown;
 use anyhow::Result;
 use rustix::fs::FileType;
 use std::time::Duration;
@@ -20,19 +20,29 @@ fn describe(mode: u16) -> String {
 }
 
 /// A carriage return could hide what is before it, so it is made visible.
-fn text(side: &Option<Content>) -> Option<String> {
+fn text(side: &Option<Shown>) -> Option<String> {
     let Some(content) = side else { return Some(String::new()) };
     let text = String::from_utf8(content.bytes.clone()?).ok().filter(|text| !text.contains('\0'))?;
     Some(text.replace('\r', "^M"))
 }
 
-pub fn show(ui: &Ui, row: &Row, sides: &[Option<Content>; 2]) -> Result<()> {
+pub fn show(ui: &Ui, row: &Row, edits: &[[Option<Shown>; 2]]) -> Result<()> {
     ui.line(format_args!("=== {}", row.title()))?;
+    for (at, sides) in edits.iter().enumerate() {
+        if at > 0 {
+            ui.line("(and after an edit of yours)")?;
+        }
+        show_edit(ui, sides)?;
+    }
+    Ok(())
+}
+
+fn show_edit(ui: &Ui, sides: &[Option<Shown>; 2]) -> Result<()> {
     let kinds = sides.each_ref().map(|side| side.as_ref().map(|content| describe(content.mode)));
     if kinds[0] != kinds[1] {
         ui.line(format_args!("({})", kinds.into_iter().flatten().collect::<Vec<_>>().join(", now ")))?;
     }
-    let is_file = |content: &Content| {
+    let is_file = |content: &Shown| {
         matches!(FileType::from_raw_mode(content.mode.into()), FileType::RegularFile | FileType::Symlink)
     };
     match (text(&sides[0]), text(&sides[1])) {
@@ -45,6 +55,6 @@ pub fn show(ui: &Ui, row: &Row, sides: &[Option<Content>; 2]) -> Result<()> {
             let difference = similar::TextDiff::configure().timeout(PATIENCE).diff_lines(&old, &new);
             difference.unified_diff().to_string().lines().try_for_each(|line| ui.line(line))
         }
-        _ => ui.line("(binary, or over 1 MiB: not shown)"),
+        _ => ui.line("(binary, over 1 MiB, or changed before there was a copy: not shown)"),
     }
 }

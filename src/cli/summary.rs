@@ -32,7 +32,7 @@ pub fn report_limits(progress: &dyn Progress, sandbox: &Sandbox, mut reported: V
     reported
 }
 
-/// `started` is in RFC 3339. A sandbox that `is_leaving` can take no more commands.
+/// `started` is in RFC 3339. A sandbox that `is_leaving` can take no more commands, but `diff` and `undo` find it in the trash.
 pub fn show(
     ui: &Ui,
     environment: &Environment<'_>,
@@ -42,7 +42,6 @@ pub fn show(
     is_leaving: bool,
 ) -> Result<()> {
     let name = &sandbox.name;
-    let advice = |text: String| if is_leaving { String::new() } else { format!(" ({text})") };
     let mut rows = if spec.clone.is_some() && !is_leaving {
         diff::clone_rows(sandbox, spec).unwrap_or_default()
     } else {
@@ -52,15 +51,11 @@ pub fn show(
         |row: &Row| Event::new(Kind::File, "differs").with("path", &row.path).with("change", row.change).by_guest();
     super::record(ui, Some(name), rows.iter().take(MAX_RECORDED).map(event));
     let changes = sandbox.changes()?;
-    let listed = changes.list(Runs::Current)?;
+    let listed = changes.list(Runs::Current);
     rows.extend(listed.iter().filter(|change| !change.is_in_git_folder).map(|change| Row::of(spec, &changes, change)));
     if let landed @ 1.. = rows.iter().filter(|row| !row.held).count() {
-        let (place, next) = if spec.clone.is_some() { (" in the clone", "fetch") } else { ("", "undo") };
-        ui.notice(&format!(
-            "{} changed{place}{}",
-            count(landed, "file"),
-            advice(format!("`sbx diff {name}`, `sbx {next} {name}`"))
-        ));
+        let (place, next) = if spec.clone.is_some() && !is_leaving { (" in the clone", "fetch") } else { ("", "undo") };
+        ui.notice(&format!("{} changed{place} (`sbx diff {name}`, `sbx {next} {name}`)", count(landed, "file")));
     }
     some_of(rows.iter().filter(|row| row.held).map(Row::name))
         .inspect(|names| ui.notice(&format!("held until `sbx apply {name}`: {names}")));

@@ -34,6 +34,8 @@ mod login;
 mod machine;
 mod mcp;
 mod memory;
+#[cfg(test)]
+mod model;
 mod moved;
 mod name;
 mod obtain;

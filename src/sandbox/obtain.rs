@@ -110,6 +110,7 @@ impl Environment<'_> {
         if is_new {
             self.point_out_predecessors(&obtained.spec);
         }
+        obtained.sandbox.stop_if_outdated(self.progress)?;
         let started = self.start_for(&obtained.sandbox, obtained.owner.is_some() && purpose != Purpose::Create);
         if started.is_err() && is_new {
             let _ = self.store.remove(&obtained.sandbox);

@@ -123,7 +123,7 @@ impl Sandbox {
 
     /// A record that cannot be read does not count: the trash keeps it as it is.
     pub(super) fn has_held_changes(&self) -> bool {
-        let listed = self.changes().and_then(|changes| changes.list(crate::workspace::changes::Runs::Current));
+        let listed = self.changes().map(|changes| changes.list(crate::workspace::changes::Runs::Current));
         listed.is_ok_and(|listed| listed.iter().any(|change| change.held))
     }
 }

@@ -4,9 +4,10 @@ use super::cloning::SOURCE;
 use super::siblings::{SET_ASIDE, Siblings};
 use super::transfer::MAX_TEXT;
 use super::{Environment, Sandbox, Spec};
-use crate::error::causes;
+use crate::error::{causes, hinted};
+use crate::progress::Progress;
 use crate::text::some_of;
-use crate::workspace::changes::{Changes, Event};
+use crate::workspace::changes::{Changes, Event, Retention};
 use crate::workspace::clone::{self, Repository};
 use crate::workspace::guard::Rules;
 use crate::workspace::{Key, Share};
@@ -37,7 +38,28 @@ impl Sandbox {
     }
 
     pub fn changes(&self) -> Result<Changes> {
-        Changes::open(&self.changes_folder(), self.written_folders(&self.spec()?)?)
+        Changes::open(&self.changes_folder(), self.written_folders(&self.spec()?)?, || self.run().is_some())
+    }
+
+    /// The same, for a command that changes the user's folder.
+    pub fn changes_to_edit(&self, progress: &dyn Progress) -> Result<Changes> {
+        self.stop_if_outdated(progress)?;
+        let changes = self.changes()?;
+        if changes.is_read_only {
+            let message = format!("{} was started by an older sbx, and is still at work", self.name);
+            return Err(hinted(message, format!("sbx stop {}, and then this again", self.name)));
+        }
+        Ok(changes)
+    }
+
+    /// The record of changes can be brought to today's format only once an older sbx has stopped writing it.
+    pub(super) fn stop_if_outdated(&self, progress: &dyn Progress) -> Result<()> {
+        let is_outdated = self.run().is_some() && Changes::is_outdated(&self.changes_folder());
+        if is_outdated && self.attached() == Some(0) && self.jobs()?.iter().all(|job| job.status.is_some()) {
+            progress.notice(&format!("stopping {}, which an older sbx started", self.name));
+            self.stop(super::Urgency::Gently)?;
+        }
+        Ok(())
     }
 
     pub(super) fn served(&self, spec: &Spec) -> Result<Vec<Share>> {
@@ -122,15 +144,23 @@ impl Environment<'_> {
         if let Some(siblings) = Siblings::of(spec) {
             self.refresh_siblings(sandbox, siblings)?;
         }
-        let mut journal = sandbox.changes()?;
-        let journal = &mut journal.journal;
+        let mut changes = sandbox.changes()?;
+        let journal = &mut changes.journal;
         let mut survey = journal.rules.survey.clone();
         if std::mem::replace(&mut survey.settings.undo_limit, spec.guard.undo_limit) != spec.guard.undo_limit {
             journal.record(&Event::Survey(survey.clone().into()))?;
         }
         let status = super::block_on(async { sandbox.call(super::control::Call::BeginRun).await?.0 })?;
-        if status.attached == 0 && sandbox.jobs()?.iter().all(|job| job.status.is_some() || !job.manner.is_agent) {
-            journal.begin_run()?;
+        let is_idle =
+            status.attached == 0 && sandbox.jobs()?.iter().all(|job| job.status.is_some() || !job.manner.is_agent);
+        if is_idle && !changes.is_read_only {
+            let trash = self.config.trash;
+            journal.begin_run(Retention { age: trash.keep, bytes: trash.max_copies.0 }, |runs| {
+                let runs = some_of(runs.iter().rev().map(ToString::to_string), 5).unwrap_or_default();
+                self.progress.notice(&format!(
+                    "there is no room to keep the old copies of run {runs} any longer; `max_copies` under [trash] in config.toml sets that"
+                ));
+            })?;
         }
         let describe = |paths: Vec<&Key>, what: &str, flag: &str| {
             some_of(paths.iter().map(|path| spec.shorten(path).display().to_string()), 3)

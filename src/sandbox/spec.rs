@@ -137,7 +137,18 @@ impl Spec {
             .ok()
             .filter(|here| self.workspaces.iter().any(|share| here.starts_with(&share.host)));
         let bases = || here.iter().cloned().chain([self.subject().into()]).chain(std::env::current_dir());
-        let readings = |path: &'a PathBuf| bases().map(move |base| crate::workspace::normalise(&base.join(path)));
+        // A share is known by its path without links, and the user may have reached it through one.
+        let through_links = |path: PathBuf| {
+            let is_outside = |path: &Path| self.direct_shares().iter().all(|share| !path.starts_with(&share.host));
+            let entrance = |above: &Path| {
+                Some(above.canonicalize().ok().filter(|real| !is_outside(real))?.join(path.strip_prefix(above).ok()?))
+            };
+            let real =
+                Vec::from_iter(path.ancestors()).into_iter().rev().find_map(entrance).filter(|_| is_outside(&path));
+            real.map_or(path, |real| real.components().collect())
+        };
+        let readings =
+            |path: &'a PathBuf| bases().map(move |base| through_links(crate::workspace::normalise(&base.join(path))));
         // `.` must not widen to the whole workspace just because nothing changed here.
         typed
             .iter()

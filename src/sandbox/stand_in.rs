@@ -47,7 +47,10 @@ impl Environment<'_> {
         let mark = sandbox.folder.join("stand-ins");
         if !shared.is_empty() || mark.exists() {
             std::fs::write(&mark, "")?;
-            sandbox.changes()?.journal.stand_in(HEADING, &shared).context("cannot give the guest its .env file")?;
+            let mut changes = sandbox.changes()?;
+            if !changes.is_read_only {
+                changes.journal.stand_in(HEADING, &shared).context("cannot give the guest its .env file")?;
+            }
         }
         Ok(())
     }

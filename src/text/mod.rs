@@ -1,5 +1,6 @@
 //! Text that people write and read.
 
+pub mod dotenv;
 mod input;
 mod output;
 

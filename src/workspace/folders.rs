@@ -111,6 +111,14 @@ impl Folders {
         Ok(Self(vec![(root.into(), File::open(root)?.into())]))
     }
 
+    pub fn try_clone(&self) -> std::io::Result<Self> {
+        self.0
+            .iter()
+            .map(|(path, root)| Ok((path.clone(), root.try_clone()?)))
+            .collect::<std::io::Result<_>>()
+            .map(Self)
+    }
+
     /// The outermost share that holds `path`.
     pub fn root_of(&self, path: &Path) -> Option<&(PathBuf, OwnedFd)> {
         self.0.iter().filter(|(root, _)| path.starts_with(root)).min_by_key(|(root, _)| root.as_os_str().len())
@@ -140,6 +148,11 @@ impl Folders {
             Err(Errno::NOENT | Errno::NOTDIR | Errno::LOOP) => Ok(None),
             other => other.map(Some),
         }
+    }
+
+    /// False if that cannot be told.
+    pub fn is_absent(&self, path: &Path) -> bool {
+        matches!(self.status(path), Ok(None))
     }
 
     pub fn read(&self, path: &Path, limit: u64) -> Result<Vec<u8>> {

@@ -68,7 +68,10 @@ pub(super) fn obey(mut socket: UnixStream, with_server: impl Fn(&mut dyn FnMut(&
         let [kind, most @ ..] = order;
         with_server(&mut |server| {
             answer = if kind == SAVE {
-                server.save().map(|state| [&(state.len() as u64).to_be_bytes()[..], &state].concat())
+                let closed = server.close_all_steps().map_err(Into::into);
+                closed
+                    .and_then(|()| server.save())
+                    .map(|state| [&(state.len() as u64).to_be_bytes()[..], &state].concat())
             } else if kind == INTERRUPT_WAITS {
                 server.interrupt_waits();
                 Ok(vec![0])

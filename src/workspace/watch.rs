@@ -39,7 +39,7 @@ impl Watcher {
     /// Tidies the record of changes and takes the first survey. To be done before the file server starts.
     pub fn new(changes: &Path, shares: &[Share], settings: Settings, outside: Outside) -> Result<Self> {
         let _lock = stored::lock_folder(changes, || ())?;
-        let open = || Journal::new(Folders::of(shares)?, Journal::files(changes)?);
+        let open = || Journal::open(changes, Folders::of(shares)?);
         open()?.compact(changes)?;
         let allowance = std::fs::read_to_string("/proc/sys/fs/inotify/max_user_watches")
             .ok()

@@ -23,9 +23,9 @@ fn undo_takes_back_anything_but_the_users_own_edits() {
     assert_eq!((ran.out.as_str(), rig.read("src/.env").as_str()), ("", "hush\n"));
     let shown = rig.line("diff box").ok();
     assert!(shown.contains("-one") && shown.contains("binary") && !shown.contains('\x1b'), "{shown}");
-    // A run that changes nothing does not get in the way.
     run("true").ok();
-    rig.line("undo box").ok();
+    rig.line("undo box").fails(0, &["run 2", "changed nothing", "sbx undo box --run 1"]);
+    assert!(rig.line("undo box --run 1").ok().contains("of run 1"));
     assert_eq!((rig.host(SNAPSHOT), rig.changed(None)), (before.clone(), vec![]));
     assert_eq!(rig.sh("sleep 1; cat tracked; git log --format=%s").ok(), "one\nfirst\n");
 
@@ -36,23 +36,33 @@ fn undo_takes_back_anything_but_the_users_own_edits() {
     rig.line("undo box").fails(1, &["added", "-f"]);
     assert_eq!((rig.read("tracked"), rig.read("added")), ("2\n".into(), "mine now\n".into()));
     rig.line("undo box added -f").fails(0, &["is kept in"]);
-    assert!(rig.host("grep -rl 'mine now' ../home/sandboxes/box/changes/replaced").ends_with("/added\n"));
+    let version = rig.json("history ls box added")[0]["id"].clone();
+    rig.line(&format!("history restore box {} --to ../mine", version.as_str().unwrap())).ok();
+    assert_eq!(rig.read("../mine"), "mine now\n");
     rig.line("stop box").ok();
     rig.line("undo box").ok();
-    let without_objects = |snapshot: &str| {
-        Vec::from_iter(snapshot.lines().filter(|line| !line.contains(".git/objects/")).map(String::from))
+    // The commit stays within the reflog's reach, and the index is the same in what it has staged.
+    let by_bytes = |snapshot: &str| {
+        let is_by_meaning =
+            |line: &str| [".git/objects/", ".git/logs/", ".git/index"].iter().any(|part| line.contains(part));
+        Vec::from_iter(snapshot.lines().filter(|line| !is_by_meaning(line)).map(String::from))
     };
-    assert_eq!(without_objects(&rig.host(SNAPSHOT)), without_objects(&before));
+    assert_eq!(by_bytes(&rig.host(SNAPSHOT)), by_bytes(&before));
+    assert_eq!(rig.host("git status -suno; git log --format=%s; git log -1 --format=%s @{1}"), "first\nx\n");
 
-    run("echo theirs > tracked; git add tracked").ok();
-    rig.host("echo staged > mine; git add mine; echo later > mine");
-    rig.line("undo box").fails(1, &[".git/index"]);
-    assert_eq!(rig.host("git show :mine; git add mine"), "staged\n");
-    rig.line("undo box").ok();
+    // The guest's own git, beside a user who stages and commits.
+    run("echo theirs > tracked; git stash -q; git checkout -qb topic; git stash pop -q; git commit -qam x; git gc -q; git checkout -q -; echo more >> tracked; git add tracked").ok();
+    rig.host("echo mine > mine; git add mine; git commit -qm mine mine; echo staged > mine; git add mine; git gc -q; ln -s \"$PWD\" ../link");
+    rig.sbx(&["undo", "box", rig.workspace.with_file_name("link").to_str().unwrap()]).ok();
+    assert_eq!(
+        rig.host("git fsck --no-dangling; git status -suno; git branch --list topic; git log --format=%s"),
+        "M  mine\nmine\nfirst\n"
+    );
 
     rig.line("create shell --undo-limit 1m").ok();
     run("echo fine > tracked; rm ignored/binary").fails(1, &["Disk quota exceeded", "--undo-limit"]);
     assert!(rig.workspace.join("ignored/binary").exists());
+    run("echo more >> ignored/binary; chmod +x ignored/binary; mv ignored away; mv away ignored").ok();
     rig.line("run shell --undo-limit 8m -- -c >ignored/binary").ok();
 }
 

@@ -48,7 +48,7 @@ pub fn run(ui: &Ui, environment: &Environment<'_>, args: Args) -> Result<()> {
     let variables = Vec::from_iter(
         env::read_file(&file)?
             .into_iter()
-            .filter_map(|(name, value)| value.map(|(value, written)| Variable { name, value, written })),
+            .filter_map(|one| one.value.map(|(value, written)| Variable { name: one.name, value, written })),
     );
     let mut hosts = BTreeMap::<String, Vec<Pattern>>::new();
     for binding in &args.host {

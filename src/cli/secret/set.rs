@@ -125,7 +125,7 @@ pub fn built_in(ui: &Ui, environment: &Environment<'_>, args: BuiltIn) -> Result
 }
 
 pub fn own(ui: &Ui, environment: &Environment<'_>, args: Own) -> Result<()> {
-    let name = crate::sandbox::env::check_name(args.env.trim()).context("cannot use --env")?;
+    let name = crate::text::dotenv::check_name(args.env.trim()).context("cannot use --env")?;
     if Service::find(&name).is_ok_and(|service| service.name == name) {
         return Err(hinted(format!("{name} is a built-in service"), format!("sbx secret set {name}")));
     }

@@ -104,7 +104,7 @@ fn files(sandbox: &Sandbox, clone_asked: &mut Option<Instant>) -> Result<Option<
         }
     };
     let changes = sandbox.changes()?;
-    let mut listed = Vec::from_iter(changes.list(Runs::Latest)?.into_iter().filter(|change| !change.is_in_git_folder));
+    let mut listed = Vec::from_iter(changes.list(Runs::Latest).into_iter().filter(|change| !change.is_in_git_folder));
     listed.sort_by_key(|change| (!change.held, !change.flagged));
     rows.extend(listed.iter().take(MAX_FILES).map(|change| Row::of(&spec, &changes, change)));
     let more = (listed.len() > MAX_FILES).then(|| format!("and {} more", listed.len() - MAX_FILES));

@@ -58,7 +58,7 @@ impl Bench {
 
     fn make_with_copies(&self, new: &str, mib: usize) -> Sandbox {
         let sandbox = self.make(new, "demo");
-        fill(sandbox.changes_folder().join("replaced/then/file"), mib);
+        fill(sandbox.changes_folder().join("replaced/then/host/file"), mib);
         sandbox
     }
 

@@ -7,7 +7,6 @@ use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 
-use super::ledger::{History, Left};
 use super::{Event, Journal, Shadow, ShadowKind};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -39,8 +38,14 @@ impl Feed {
         while lines.read_until(b'\n', &mut line)? > 0 && line.ends_with(b"\n") {
             self.offset += line.len() as u64;
             news.extend(match serde_json::from_slice(&line).ok().filter(|_| !line.starts_with(b" ")) {
-                Some(Event::History(path, Some(History { left: Left::Busy, .. }))) => Some((path.0, Deed::Wrote)),
-                Some(Event::History(path, None) | Event::Left(path, Left::Absent)) => Some((path.0, Deed::Deleted)),
+                Some(Event::Begin(path, step) | Event::Close(path, Some(step)))
+                    if !step.is_open && step.after.is_absent() =>
+                {
+                    Some((path.0, Deed::Deleted))
+                }
+                // A ref that is as it was, or an index that was only refreshed, is still there.
+                Some(Event::Close(path, None)) if path.symlink_metadata().is_err() => Some((path.0, Deed::Deleted)),
+                Some(Event::Begin(path, _) | Event::Reopen(path)) => Some((path.0, Deed::Wrote)),
                 Some(Event::Shadow(path, Some(Shadow { kind: ShadowKind::Held, .. }))) => Some((path.0, Deed::Held)),
                 Some(Event::Refused(path)) => Some((path.0, Deed::Refused)),
                 _ => None,

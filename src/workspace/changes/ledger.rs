@@ -2,17 +2,21 @@
 //!
 //! Each keeps up by reading what is new, so they need no other way to talk, and a crash costs at most the last line.
 
-use super::{Object, Stamp, State};
+use super::state::{Account, Blob, BlobId, Place, Step, Version};
+use super::{Object, Stamp};
+use crate::moment::Moment;
 use crate::workspace::folders::errno;
 use crate::workspace::guard::Survey;
 use crate::workspace::key::Key;
 use rustix::io::{Errno, Result};
 use serde::{Deserialize, Serialize};
-use std::collections::{BTreeMap, HashSet};
+use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::fs::File;
 use std::io::{BufRead, BufReader, Seek, SeekFrom, Write};
+use std::ops::Bound;
+use std::path::Path;
 
-pub const VERSION: u32 = 1;
+pub const VERSION: u32 = 2;
 
 /// What the guest sees at a path instead of what the host has there.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -23,6 +27,17 @@ pub struct Shadow {
     /// What the host had when this was made.
     pub base: Option<Stamp>,
     pub run: u64,
+    #[serde(default)]
+    pub origin: Origin,
+}
+
+/// What the guest saw at a path when its change was first held: the base of the merge that applies it.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Origin {
+    /// Of the host's file, if it saw that.
+    pub stamp: Option<Stamp>,
+    /// Of that file if it is small, or of its stand-in.
+    pub copy: Option<Object>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -36,40 +51,49 @@ pub enum ShadowKind {
     Private,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Left {
-    /// It is being changed.
-    Busy,
-    Absent,
-    As(Stamp),
+impl Shadow {
+    pub fn objects(&self) -> impl Iterator<Item = Object> + use<> {
+        self.object.into_iter().chain(self.origin.copy)
+    }
 }
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
-pub struct Version {
-    pub run: u64,
-    pub state: State,
-    /// Someone else changed the path after the guest did.
-    pub is_mixed: bool,
+pub struct Run {
+    pub started: Option<Moment>,
+    pub is_undone: bool,
 }
 
+/// A rename. It has happened if `to` has this inode.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct History {
-    /// What was there before each run that changed it, oldest first.
-    pub versions: Vec<Version>,
-    pub left: Left,
+pub struct Rename {
+    pub from: Key,
+    pub to: Key,
+    pub inode: u64,
+    pub is_exchange: bool,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Event {
     Version(u32),
-    /// This run begins.
-    Run(u64),
+    /// The run with the highest number is the current one.
+    Run(u64, Option<Run>),
     Survey(Box<Survey>),
-    /// A path's whole history, or that it has none.
-    History(Key, Option<History>),
-    Left(Key, Left),
+    /// A path gets a further step.
+    Begin(Key, Step),
+    /// Its last step is open again.
+    Reopen(Key),
+    /// Its last step is closed like this, or came to nothing.
+    Close(Key, Option<Step>),
+    /// These are all its steps.
+    Steps(Key, Vec<Step>),
+    Blob(BlobId, Option<Blob>),
+    Renaming(Rename),
+    /// Whether that rename happened. If so, the blobs that are still in the share went with their files.
+    Renamed(bool),
+    Kept(Version),
+    /// The kept versions of the runs before this one go.
+    Expired(u64),
     Shadow(Key, Option<Shadow>),
     /// A change was refused, because undo had no room.
     Full,
@@ -78,48 +102,149 @@ pub enum Event {
 }
 
 pub struct Ledger {
-    file: File,
+    pub(super) file: File,
     pub length: u64,
     pub version: u32,
     pub run: u64,
+    pub runs: BTreeMap<u64, Run>,
     /// Whoever acts on a new survey takes it.
     pub survey: Option<Survey>,
-    pub histories: BTreeMap<Key, History>,
+    /// Oldest first, and never empty.
+    pub steps: BTreeMap<Key, Vec<Step>>,
+    pub versions: Vec<Version>,
     pub shadows: BTreeMap<Key, Shadow>,
-    /// The bytes of old versions, by run.
-    pub kept: BTreeMap<u64, u64>,
+    pub(super) blobs: Blobs,
+    pub(super) renaming: Option<Rename>,
     pub is_full: bool,
     /// Its lines then start with a space, so that the audit log does not take them for the guest's doing.
     pub is_users: bool,
-    /// If it is wanted: the paths that the guest made and removed again, of which no history is left.
+    /// If it is wanted: the paths that the guest made and removed again, of which no step is left.
     pub vanished: Option<HashSet<Key>>,
 }
 
-impl History {
-    fn sizes(&self) -> impl Iterator<Item = (u64, u64)> {
-        self.versions
-            .iter()
-            .map(|version| (version.run, if let State::Kept { size, .. } = version.state { size } else { 0 }))
+/// The blobs, and what follows from them.
+#[derive(Default)]
+pub struct Blobs {
+    pub all: HashMap<BlobId, Blob>,
+    pub highest: u64,
+    /// Those that are still in a share, by path.
+    pub in_share: BTreeMap<Key, BlobId>,
+    /// How many states name each.
+    pub users: HashMap<BlobId, u32>,
+    /// Those that none does.
+    pub unused: BTreeSet<BlobId>,
+    /// The bytes in the vault, by run.
+    pub stored: BTreeMap<(u64, Account), u64>,
+}
+
+/// The entries of `map` at or beneath `folder`.
+pub fn beneath<'a, T>(map: &'a BTreeMap<Key, T>, folder: &'a Path) -> impl Iterator<Item = (&'a Key, &'a T)> {
+    map.range::<Path, _>((Bound::Included(folder), Bound::Unbounded))
+        .take_while(move |(path, _)| path.starts_with(folder))
+}
+
+impl Blobs {
+    fn set(&mut self, id: BlobId, blob: Option<Blob>) {
+        match self.all.remove(&id).map(|old| old.place) {
+            Some(Place::Share(path, _)) if self.in_share.get(&path) == Some(&id) => _ = self.in_share.remove(&path),
+            Some(Place::Vault { bytes, run, account, .. }) => {
+                self.stored.entry((run, account)).and_modify(|total| *total = total.saturating_sub(bytes));
+            }
+            _ => {}
+        }
+        self.highest = self.highest.max(id.0);
+        let Some(blob) = blob else {
+            self.unused.remove(&id);
+            return;
+        };
+        match &blob.place {
+            Place::Share(path, _) => {
+                if let Some(displaced) = self.in_share.insert(path.clone(), id).and_then(|old| self.all.get_mut(&old)) {
+                    displaced.place = Place::Lost;
+                }
+            }
+            Place::Vault { bytes, run, account, .. } => {
+                let total = self.stored.entry((*run, *account)).or_default();
+                *total = total.saturating_add(*bytes);
+            }
+            Place::Lost => {}
+        }
+        if !self.users.contains_key(&id) {
+            self.unused.insert(id);
+        }
+        self.all.insert(id, blob);
     }
+
+    fn retain(&mut self, ids: impl Iterator<Item = BlobId>) {
+        for id in ids {
+            *self.users.entry(id).or_default() += 1;
+            self.unused.remove(&id);
+        }
+    }
+
+    fn release(&mut self, ids: impl Iterator<Item = BlobId>) {
+        for id in ids {
+            match self.users.get_mut(&id) {
+                Some(count) if *count > 1 => *count -= 1,
+                _ => {
+                    self.users.remove(&id);
+                    self.unused.insert(id);
+                }
+            }
+        }
+    }
+
+    fn follow(&mut self, rename: &Rename) {
+        let mut moves = Vec::new();
+        let back = rename.is_exchange.then_some((&rename.to, &rename.from));
+        for (from, to) in [(&rename.from, &rename.to)].into_iter().chain(back) {
+            for (path, id) in beneath(&self.in_share, from) {
+                moves.push((
+                    *id,
+                    Key(to.components().chain(path.components().skip(from.components().count())).collect()),
+                ));
+            }
+        }
+        let mut moved = Vec::new();
+        for (id, path) in moves {
+            if let Some(Blob { place: Place::Share(_, stamp), author }) = self.all.get(&id).cloned() {
+                moved.push((id, Blob { place: Place::Share(path, stamp), author }));
+                self.set(id, None);
+            }
+        }
+        for (id, blob) in moved {
+            self.set(id, Some(blob));
+        }
+    }
+}
+
+fn blob_of(version: &Version) -> impl Iterator<Item = BlobId> {
+    version.state.body().map(|content| content.blob).into_iter()
 }
 
 impl Ledger {
     /// `file` is open to read and to append.
     pub fn new(file: File) -> Self {
-        let (histories, shadows, kept) = Default::default();
         Self {
             file,
             length: 0,
             version: VERSION,
             run: 0,
+            runs: BTreeMap::new(),
             survey: None,
-            histories,
-            shadows,
-            kept,
+            steps: BTreeMap::new(),
+            versions: Vec::new(),
+            shadows: BTreeMap::new(),
+            blobs: Blobs::default(),
+            renaming: None,
             is_full: false,
             is_users: false,
             vanished: None,
         }
+    }
+
+    pub fn last_step(&self, path: &Path) -> Option<&Step> {
+        self.steps.get(path)?.last()
     }
 
     pub fn catch_up(&mut self) -> Result<()> {
@@ -132,9 +257,8 @@ impl Ledger {
             self.length += line.len() as u64;
             // What does not parse was cut short, so what it announced was never done.
             if let Ok(event) = serde_json::from_slice(&line) {
-                if let (Event::History(path, None), Some(vanished)) = (&event, &mut self.vanished)
+                if let (Event::Close(path, None), Some(vanished)) = (&event, &mut self.vanished)
                     && !line.starts_with(b" ")
-                    && self.histories.get(path).is_some_and(|history| history.left == Left::Busy)
                 {
                     vanished.insert(path.clone());
                 }
@@ -162,26 +286,56 @@ impl Ledger {
         Ok(())
     }
 
-    fn apply(&mut self, event: Event) {
+    pub(super) fn apply(&mut self, event: Event) {
         match event {
             Event::Version(version) => self.version = version,
-            Event::Run(run) => (self.run, self.is_full) = (run, false),
+            Event::Run(number, Some(run)) => {
+                self.is_full &= number <= self.run;
+                self.run = self.run.max(number);
+                self.runs.insert(number, run);
+            }
+            Event::Run(number, None) => _ = self.runs.remove(&number),
             Event::Survey(survey) => (self.survey, self.is_full) = (Some(*survey), false),
             Event::Full => self.is_full = true,
             Event::Refused(_) => {}
-            Event::Shadow(path, Some(shadow)) => drop(self.shadows.insert(path, shadow)),
-            Event::Shadow(path, None) => drop(self.shadows.remove(&path)),
-            Event::Left(path, left) => {
-                self.histories.get_mut(&path).into_iter().for_each(|history| history.left = left)
+            Event::Shadow(path, Some(shadow)) => _ = self.shadows.insert(path, shadow),
+            Event::Shadow(path, None) => _ = self.shadows.remove(&path),
+            Event::Begin(path, step) => {
+                self.blobs.retain(step.blobs());
+                self.steps.entry(path).or_default().push(step);
             }
-            Event::History(path, history) => {
-                for (run, size) in self.histories.remove(&path).iter().flat_map(History::sizes) {
-                    self.kept.entry(run).and_modify(|kept| *kept = kept.saturating_sub(size));
+            Event::Reopen(path) => {
+                if let Some(step) = self.steps.get_mut(&path).and_then(|steps| steps.last_mut()) {
+                    step.is_open = true;
                 }
-                for (run, size) in history.iter().flat_map(History::sizes) {
-                    self.kept.entry(run).and_modify(|kept| *kept = kept.saturating_add(size)).or_insert(size);
+            }
+            Event::Close(path, closed) => {
+                let mut steps = self.steps.remove(&path).unwrap_or_default();
+                self.blobs.retain(closed.iter().flat_map(Step::blobs));
+                self.blobs.release(steps.pop().iter().flat_map(Step::blobs));
+                steps.extend(closed);
+                self.steps.extend((!steps.is_empty()).then_some((path, steps)));
+            }
+            Event::Steps(path, steps) => {
+                self.blobs.retain(steps.iter().flat_map(Step::blobs));
+                self.blobs.release(self.steps.remove(&path).iter().flatten().flat_map(Step::blobs));
+                self.steps.extend((!steps.is_empty()).then_some((path, steps)));
+            }
+            Event::Blob(id, blob) => self.blobs.set(id, blob),
+            Event::Renaming(rename) => self.renaming = Some(rename),
+            Event::Renamed(has_happened) => {
+                if let Some(rename) = self.renaming.take().filter(|_| has_happened) {
+                    self.blobs.follow(&rename);
                 }
-                self.histories.extend(history.map(|history| (path, history)));
+            }
+            Event::Kept(version) => {
+                self.blobs.retain(blob_of(&version));
+                self.versions.push(version);
+            }
+            Event::Expired(oldest) => {
+                for version in self.versions.extract_if(.., |version| version.run < oldest) {
+                    self.blobs.release(blob_of(&version));
+                }
             }
         }
     }

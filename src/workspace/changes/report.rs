@@ -1,28 +1,27 @@
 //! What the guest changed, as a list for the user.
 
-use super::ledger::Version;
-use super::{Journal, Object, Shadow, ShadowKind, State};
+use super::entry::{Body, Entry, MAX_SMALL};
+use super::git::{self, GitFile};
+use super::{Journal, Shadow, ShadowKind, migrate};
+use crate::moment::Moment;
 use crate::stored;
-use crate::workspace::folders::{self, Folders, kind, reopen};
+use crate::workspace::folders::{self, Folders};
 use crate::workspace::guard::logins;
 use crate::workspace::key::normalise;
-use anyhow::Result;
-use rustix::fs::{FileType, OFlags};
+use anyhow::{Result, ensure};
+use rustix::fs::FileType;
 use serde::Serialize;
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::OsStr;
-use std::io::{BufRead, BufReader};
-use std::os::fd::OwnedFd;
+use std::ops::RangeInclusive;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
-
-/// A larger file is not shown.
-const MAX_SHOWN: u64 = 1 << 20;
 
 /// One sandbox's changes, locked against other commands.
 pub struct Changes {
     pub journal: Journal,
-    pub(super) folder: PathBuf,
+    /// The file server of an older sbx is still writing the record, so it can only be read.
+    pub is_read_only: bool,
     _lock: std::fs::File,
 }
 
@@ -31,6 +30,7 @@ pub enum Runs {
     Current,
     /// The last that changed anything.
     Latest,
+    One(u64),
     All,
 }
 
@@ -42,14 +42,6 @@ pub enum ChangeKind {
     Deleted,
 }
 
-#[derive(Clone, Copy)]
-pub(super) enum Side {
-    Absent,
-    /// With its mode.
-    Host(u16),
-    Vault(Object, u16),
-}
-
 pub struct Change {
     pub path: PathBuf,
     pub kind: ChangeKind,
@@ -57,178 +49,183 @@ pub struct Change {
     pub flagged: bool,
     /// Git's own bookkeeping, which undo covers but nobody wants to read.
     pub is_in_git_folder: bool,
-    pub(super) sides: [Side; 2],
+    /// Each before and after. There are several if the user edited the path between them.
+    pub(super) edits: Vec<[Entry; 2]>,
+    pub(super) shadow: Option<Shadow>,
 }
 
 /// One side of a change.
-pub struct Content {
+pub struct Shown {
     pub mode: u16,
-    /// Absent if it is too large, or is no file or link.
+    /// Absent if it is too large, is hidden, is no file or link, or has no copy.
     pub bytes: Option<Vec<u8>>,
 }
 
-impl Side {
-    pub(super) fn mode(self) -> Option<u16> {
-        if let Self::Host(mode) | Self::Vault(_, mode) = self { Some(mode) } else { None }
+impl Journal {
+    pub(super) fn held(&self) -> impl Iterator<Item = (&Path, &Shadow)> {
+        let held = self.ledger.shadows.iter().filter(|(_, shadow)| shadow.kind == ShadowKind::Held);
+        held.map(|(path, shadow)| (&**path, shadow))
     }
 
-    pub(super) fn is(self, kind: FileType) -> bool {
-        self.mode().is_some_and(|mode| FileType::from_raw_mode(mode.into()) == kind)
-    }
-}
-
-impl From<State> for Side {
-    fn from(state: State) -> Self {
-        match state {
-            State::Absent => Self::Absent,
-            State::Folder { mode } => Self::Host(mode),
-            State::Kept { object, mode, .. } => Self::Vault(object, mode),
-        }
+    pub(super) fn held_entry(&self, shadow: &Shadow) -> rustix::io::Result<Entry> {
+        let Some(object) = shadow.object else { return Ok(Entry::Absent) };
+        Ok(Entry::File { mode: folders::status(self.vault.open(object)?, "")?.stx_mode, body: Body::Vault(object) })
     }
 }
 
 impl Changes {
     /// It reaches only `folders`, which are those that the guest can write, whatever the ledger says.
-    pub fn open(folder: &Path, folders: Folders) -> Result<Self> {
+    ///
+    /// `is_served` says whether a file server runs. It is asked only if the record has an older format.
+    pub fn open(folder: &Path, folders: Folders, is_served: impl FnOnce() -> bool) -> Result<Self> {
         let lock = stored::lock_folder(folder, || ())?;
-        let mut journal = Journal::new(folders, Journal::files(folder)?)?;
+        let is_read_only = migrate::is_needed(folder) && is_served();
+        let mut journal =
+            if is_read_only { migrate::convert(folder, folders)? } else { Journal::open(folder, folders)? };
         journal.ledger.is_users = true;
-        Ok(Self { journal, folder: folder.into(), _lock: lock })
+        Ok(Self { journal, is_read_only, _lock: lock })
     }
 
-    pub(super) fn host(&self, path: &Path) -> Result<Side> {
-        Ok(self.journal.folders.status(path)?.map_or(Side::Absent, |now| Side::Host(now.stx_mode)))
+    /// Whether the record in `folder` has an older format.
+    pub fn is_outdated(folder: &Path) -> bool {
+        migrate::is_needed(folder)
     }
 
-    pub(super) fn open_side(&self, path: &Path, side: Side) -> rustix::io::Result<OwnedFd> {
-        if let Side::Vault(object, _) = side {
-            self.journal.vault.open(object)
-        } else {
-            self.journal.folders.open(path)
-        }
+    /// Does `work` while the guest can change nothing.
+    pub(super) fn edit<T>(&mut self, work: impl FnOnce(&mut Journal) -> Result<T>) -> Result<T> {
+        ensure!(!self.is_read_only, "an older sbx still runs this sandbox");
+        self.journal.lock()?;
+        let done = self.journal.close_all_steps().map_err(Into::into).and_then(|()| work(&mut self.journal));
+        self.journal.unlock();
+        done
     }
 
-    pub(super) fn are_same(&self, path: &Path, sides: [Side; 2]) -> bool {
-        let open = |side| self.open_side(path, side);
-        match sides[0] {
-            first if first.mode() != sides[1].mode() => false,
-            first if first.is(FileType::Symlink) => sides
-                .map(|side| open(side).and_then(|link| folders::content(link, 0)).ok())
-                .windows(2)
-                .all(|pair| pair[0] == pair[1]),
-            first if first.is(FileType::RegularFile) => {
-                match sides.map(|side| open(side).and_then(|file| reopen(file, OFlags::RDONLY)).map(BufReader::new)) {
-                    [Ok(a), Ok(b)] => have_same_bytes(a, b).unwrap_or(false),
-                    _ => false,
-                }
-            }
-            _ => true,
-        }
-    }
-
-    pub(super) fn held(&self) -> impl Iterator<Item = (&Path, &Shadow)> {
-        self.journal
-            .ledger
-            .shadows
-            .iter()
-            .filter(|(_, shadow)| shadow.kind == ShadowKind::Held)
-            .map(|(path, shadow)| (&**path, shadow))
-    }
-
-    /// Whether nothing would be lost with it: it has no old copy, no held change, and nothing that a command replaced.
+    /// Whether there is nothing to undo, to apply or to bring back.
     pub fn is_empty(&self) -> bool {
-        let has_replaced = self.folder.join("replaced").read_dir().is_ok_and(|mut copies| copies.next().is_some());
-        self.journal.ledger.histories.is_empty() && self.held().next().is_none() && !has_replaced
+        let ledger = &self.journal.ledger;
+        ledger.steps.is_empty() && ledger.versions.is_empty() && self.journal.held().next().is_none()
     }
 
     /// Whether the guest may have made what is at `path`, or moved a folder with that in it.
     pub fn has_touched(&self, path: &Path) -> bool {
-        path.ancestors().any(|part| self.journal.ledger.histories.contains_key(part))
+        path.ancestors().any(|part| self.journal.ledger.steps.contains_key(part))
     }
 
-    pub fn has_any_at(&self, folder: &Path) -> bool {
-        self.since(0)
-            .map(|(path, _)| path)
-            .chain(self.held().map(|(path, _)| path))
-            .any(|path| path.starts_with(folder))
-    }
-
-    /// The first run that `runs` takes in, among the changes at or beneath `paths`, or anywhere if there are none.
-    pub(super) fn first_run(&self, runs: Runs, paths: &[PathBuf]) -> u64 {
-        let ledger = &self.journal.ledger;
-        let landed =
-            ledger.histories.iter().flat_map(|(path, history)| history.versions.last().map(|last| (&**path, last.run)));
-        // A later run that only looked, with `git status` say, does not hide the one that did the work.
-        let counts = |path: &Path| {
-            is_chosen(path, paths)
-                && !(paths.is_empty() && self.journal.rules.git_folder_of(path).is_some() && path.ends_with("index"))
-        };
-        let latest = landed
-            .chain(self.held().map(|(path, shadow)| (path, shadow.run)))
-            .filter(|(path, _)| counts(path))
+    /// The runs that have a step or a held change at or beneath `paths`, or anywhere if there are none.
+    pub fn runs_with_steps(&self, paths: &[PathBuf]) -> BTreeSet<u64> {
+        let steps =
+            self.journal.ledger.steps.iter().flat_map(|(path, steps)| steps.iter().map(|step| (&**path, step.run)));
+        let all = steps.chain(self.journal.held().map(|(path, shadow)| (path, shadow.run)));
+        all.filter(|(path, _)| is_chosen(path, paths) && self.journal.folders.root_of(path).is_some())
             .map(|(_, run)| run)
-            .max();
-        match runs {
-            Runs::Current => ledger.run,
-            Runs::Latest => latest.unwrap_or(ledger.run),
-            Runs::All => 0,
-        }
+            .collect()
     }
 
-    /// Each path that was changed since `run` began, with its versions from then on.
-    pub(super) fn since(&self, run: u64) -> impl Iterator<Item = (&Path, &[Version])> {
-        let histories =
-            self.journal.ledger.histories.iter().filter(|(path, _)| self.journal.folders.root_of(path).is_some());
-        histories.filter_map(move |(path, history)| {
-            Some((&**path, &history.versions[history.versions.iter().position(|version| version.run >= run)?..]))
+    /// The last run before `end` that changed anything there. One that only looked, with `git status` say, did not.
+    pub fn last_run_with_changes(&self, end: u64, paths: &[PathBuf]) -> Option<u64> {
+        let is_held_in = |run| self.journal.held().any(|(path, shadow)| shadow.run == run && is_chosen(path, paths));
+        let has_landed = |run| self.landed(&(run..=run)).any(|change| is_chosen(&change.path, paths));
+        self.runs_with_steps(paths).range(..end).rev().copied().find(|run| is_held_in(*run) || has_landed(*run))
+    }
+
+    pub fn range(&self, runs: Runs) -> RangeInclusive<u64> {
+        let current = self.journal.ledger.run;
+        let run = match runs {
+            Runs::All => return 0..=current,
+            Runs::Current => current,
+            Runs::Latest => self.last_run_with_changes(u64::MAX, &[]).unwrap_or(current),
+            Runs::One(run) => run,
+        };
+        run..=run
+    }
+
+    /// The outer `None` is for a run that is not kept.
+    pub fn started(&self, run: u64) -> Option<Option<Moment>> {
+        let known = self.journal.ledger.runs.get(&run).map(|run| run.started);
+        known.or_else(|| self.runs_with_steps(&[]).contains(&run).then_some(None))
+    }
+
+    fn landed(&self, runs: &RangeInclusive<u64>) -> impl Iterator<Item = Change> {
+        let journal = &self.journal;
+        let reachable = journal.ledger.steps.iter().filter(|(path, _)| journal.folders.root_of(path).is_some());
+        reachable.filter_map(move |(path, steps)| {
+            steps.iter().find(|step| runs.contains(&step.run))?;
+            let is_bookkeeping = match git::classify(&journal.rules, path) {
+                None | Some((_, GitFile::Other)) => false,
+                Some((_, GitFile::Ref | GitFile::Index | GitFile::Reftable)) => {
+                    steps.iter().any(|step| step.before.is_folder() || step.after.is_folder())
+                }
+                Some((_, GitFile::Reflog)) => !path.ends_with("stash"),
+                Some(_) => true,
+            };
+            let is_link = steps.last().is_some_and(|last| last.after.kind() == Some(FileType::Symlink));
+            if is_bookkeeping && !is_link {
+                return None;
+            }
+            let mut edits = Vec::from_iter(
+                journal.segments(path, steps, runs).into_iter().map(|segment| [segment.before, segment.after]),
+            );
+            edits.retain(|[before, after]| !journal.is_same(path, before, after));
+            // The user may have taken it back already.
+            if let ([[before, _]], Ok(now)) = (&edits[..], journal.present(path))
+                && journal.is_same(path, before, &now)
+            {
+                return None;
+            }
+            self.change(path, edits, None)
         })
     }
 
-    /// In order of path. What is held is listed from whichever run it is.
-    pub fn list(&self, runs: Runs) -> Result<Vec<Change>> {
-        let mut changes = BTreeMap::new();
-        for (path, versions) in self.since(self.first_run(runs, &[])) {
-            changes.extend(
-                self.change(path, [versions[0].state.into(), self.host(path)?], false).map(|change| (path, change)),
-            );
+    fn held_change(&self, path: &Path, shadow: &Shadow) -> Option<Change> {
+        let journal = &self.journal;
+        // If the host's side cannot be read, the change is listed all the same.
+        let now = journal.present(path).unwrap_or(Entry::Absent);
+        let ours = journal.held_entry(shadow).ok()?;
+        // A folder stays for what is in it, and that is listed by itself, if it is not hidden.
+        if (now.is_folder() && ours.is_absent()) || journal.is_same(path, &now, &ours) {
+            return None;
         }
-        for (path, shadow) in self.held().filter(|(path, _)| self.journal.folders.root_of(path).is_some()) {
-            let ours = shadow.object.map(|object| {
-                anyhow::Ok(Side::Vault(object, folders::status(self.journal.vault.open(object)?, "")?.stx_mode))
-            });
-            let sides = [self.host(path)?, ours.transpose()?.unwrap_or(Side::Absent)];
-            // A folder stays for what is in it, and that is listed by itself, if it is not hidden.
-            if !sides[0].is(FileType::Directory) || shadow.object.is_some() {
-                changes.extend(self.change(path, sides, true).map(|change| (path, change)));
+        let seen = match (shadow.origin.copy, shadow.origin.stamp) {
+            (Some(copy), Some(stamp)) => Entry::File { mode: stamp.mode(), body: Body::Vault(copy) },
+            (Some(stand_in), None) => {
+                Entry::File { mode: ours.mode().unwrap_or(0o100600), body: Body::Vault(stand_in) }
             }
-        }
-        let mut changes: Vec<Change> = changes.into_values().collect();
-        let mut next = None::<PathBuf>;
-        changes.reverse();
-        changes.retain(|change| {
-            let holds_others = next.replace(change.path.clone()).is_some_and(|next| next.starts_with(&change.path));
-            !(holds_others
-                && change.kind != ChangeKind::Modified
-                && change.sides.iter().any(|side| side.is(FileType::Directory)))
-        });
-        changes.reverse();
-        Ok(changes)
+            (None, None) if !journal.rules.masks(&journal.folders, path, false) && !ours.is_absent() => Entry::Absent,
+            (None, _) => now,
+        };
+        self.change(path, vec![[seen, ours]], Some(*shadow))
     }
 
-    fn change(&self, path: &Path, sides: [Side; 2], held: bool) -> Option<Change> {
+    /// In order of path. What is held is listed from whichever run it is.
+    pub fn list(&self, runs: Runs) -> Vec<Change> {
+        let held = self.journal.held().filter(|(path, _)| self.journal.folders.root_of(path).is_some());
+        let runs = self.range(runs);
+        let all = self.landed(&runs).chain(held.filter_map(|(path, shadow)| self.held_change(path, shadow)));
+        let by_path = BTreeMap::from_iter(all.map(|change| (change.path.clone(), change)));
+        let mut changes = Vec::<Change>::new();
+        for change in by_path.into_values().rev() {
+            let holds_others = changes.last().is_some_and(|next| next.path.starts_with(&change.path));
+            let is_folder = change.edits.iter().flatten().any(Entry::is_folder);
+            if !(holds_others && is_folder && change.kind != ChangeKind::Modified) {
+                changes.push(change);
+            }
+        }
+        changes.reverse();
+        changes
+    }
+
+    fn change(&self, path: &Path, edits: Vec<[Entry; 2]>, shadow: Option<Shadow>) -> Option<Change> {
         let Journal { rules, folders, .. } = &self.journal;
-        let kind = match sides {
-            _ if self.are_same(path, sides) => return None,
-            [Side::Absent, _] => ChangeKind::Added,
-            [_, Side::Absent] => ChangeKind::Deleted,
+        let (first, last, held) = (&edits.first()?[0], &edits.last()?[1], shadow.is_some());
+        let kind = match (first, last) {
+            (_, Entry::Absent) => ChangeKind::Deleted,
+            (Entry::Absent, _) => ChangeKind::Added,
             _ => ChangeKind::Modified,
         };
         let is_in_git_folder = !held
-            && rules
-                .git_folder_of(path)
-                .is_some_and(|folder| folder != path || sides.iter().any(|side| side.is(FileType::Directory)));
+            && rules.git_folder_of(path).is_some_and(|folder| folder != path || first.is_folder() || last.is_folder());
         let leaves = || {
-            let target = self.open_side(path, sides[1]).and_then(|link| folders::content(link, 0)).unwrap_or_default();
+            let target = self.journal.read(path, last, 0).unwrap_or_default();
             let target = path.with_file_name("").join(OsStr::from_bytes(&target));
             folders.root_of(&target.canonicalize().unwrap_or_else(|_| normalise(&target))).is_none()
         };
@@ -238,8 +235,9 @@ impl Changes {
             && ((!is_in_git_folder
                 && (rules.flags(folders, path) || is_unguarded())
                 && !(kind == ChangeKind::Added && self.is_worktree_copy(path)))
-                || (sides[1].is(FileType::Symlink) && leaves()));
-        Some(Change { path: path.into(), kind, held, flagged, is_in_git_folder: is_in_git_folder && !flagged, sides })
+                || (last.kind() == Some(FileType::Symlink) && leaves()));
+        let is_in_git_folder = is_in_git_folder && !flagged;
+        Some(Change { path: path.into(), kind, held, flagged, is_in_git_folder, edits, shadow })
     }
 
     /// Whether this is a new worktree's copy of a file in the share, which is either the user's or flagged itself.
@@ -253,42 +251,39 @@ impl Changes {
         };
         original().is_some_and(|original| {
             original != path
-                && folders.read(&original, MAX_SHOWN).is_ok_and(|bytes| folders.read(path, MAX_SHOWN) == Ok(bytes))
+                && folders.read(&original, MAX_SMALL).is_ok_and(|bytes| folders.read(path, MAX_SMALL) == Ok(bytes))
         })
     }
 
-    /// Before and after, without what was hidden from the guest.
-    pub fn contents(&self, change: &Change) -> [Option<Content>; 2] {
+    /// Before and after each of the guest's edits, without what was hidden from it.
+    pub fn contents(&self, change: &Change) -> Vec<[Option<Shown>; 2]> {
         let Journal { rules, folders, .. } = &self.journal;
-        change.sides.map(|side| {
-            let is_hidden = matches!(side, Side::Host(_)) && rules.masks(folders, &change.path, false);
-            let opened = self
-                .open_side(&change.path, side)
-                .ok()
-                .filter(|found| !is_hidden && folders::status(found, "").is_ok_and(|found| !kind(&found).is_dir()));
-            let bytes = opened.and_then(|found| folders::content(found, MAX_SHOWN).ok());
-            let has_logins =
-                !(change.held && matches!(side, Side::Vault(..))) && rules.has_logins(folders, &change.path);
-            Some(Content {
-                mode: side.mode()?,
-                bytes: bytes.map(|bytes| if has_logins { logins::scrub(&bytes) } else { bytes }),
-            })
-        })
+        let path = &*change.path;
+        let is_masked = rules.masks(folders, path, false);
+        let has_logins = rules.has_logins(folders, path);
+        let show = |entry: &Entry| {
+            let is_guests = change.shadow.is_some_and(|shadow| shadow.object.map(Body::Vault).as_ref() == entry.body());
+            let is_stand_in = change.shadow.is_some_and(|shadow| shadow.origin.stamp.is_none())
+                && matches!(entry.body(), Some(Body::Vault(_)));
+            let bytes =
+                self.journal.read(path, entry, MAX_SMALL).ok().filter(|_| !is_masked || is_guests || is_stand_in);
+            let is_file = matches!(entry.kind(), Some(FileType::RegularFile | FileType::Symlink));
+            let bytes = bytes
+                .filter(|_| is_file)
+                .map(|bytes| if has_logins && !is_guests { logins::scrub(&bytes) } else { bytes });
+            Some(Shown { mode: entry.mode()?, bytes })
+        };
+        let show_both = |[before, after]: &[Entry; 2]| match after.kept() {
+            // The guest only moved it, so there is no copy without the user's lines.
+            Some(content) if self.journal.has_later_edits(content.blob) => {
+                [show(before), after.mode().map(|mode| Shown { mode, bytes: None })]
+            }
+            _ => [show(before), show(after)],
+        };
+        change.edits.iter().map(show_both).collect()
     }
 }
 
 pub fn is_chosen(path: &Path, paths: &[PathBuf]) -> bool {
     paths.is_empty() || paths.iter().any(|chosen| path.starts_with(chosen))
-}
-
-fn have_same_bytes(mut a: impl BufRead, mut b: impl BufRead) -> std::io::Result<bool> {
-    loop {
-        let (first, second) = (a.fill_buf()?, b.fill_buf()?);
-        let count = first.len().min(second.len());
-        if count == 0 || first[..count] != second[..count] {
-            return Ok(first.is_empty() && second.is_empty());
-        }
-        a.consume(count);
-        b.consume(count);
-    }
 }

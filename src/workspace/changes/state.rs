@@ -1,7 +1,9 @@
-//! What is at a path: in brief, to notice a change, and in full, to put it back.
+//! The terms in which the ledger describes a path's past.
 
 use super::Object;
+use crate::moment::Moment;
 use crate::workspace::folders::kind;
+use crate::workspace::key::Key;
 use rustix::fs::{FileType, Statx};
 use serde::{Deserialize, Serialize};
 
@@ -16,19 +18,206 @@ impl Stamp {
             _ => Self(status.stx_mode, status.stx_size, status.stx_mtime.tv_sec, status.stx_mtime.tv_nsec),
         }
     }
+
+    pub fn mode(self) -> u16 {
+        self.0
+    }
+
+    pub fn size(self) -> u64 {
+        self.1
+    }
+
+    pub fn modified_seconds(self) -> i64 {
+        self.2
+    }
+
+    /// Whether they differ in their permissions at most.
+    pub fn has_same_content(self, other: Self) -> bool {
+        kind_of(self.0) == kind_of(other.0) && Self(other.0, self.1, self.2, self.3) == other
+    }
+}
+
+pub fn kind_of(mode: u16) -> FileType {
+    FileType::from_raw_mode(mode.into())
+}
+
+/// SHA-256 of a file's bytes, or of a git index's entries.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Digest(pub [u8; 32]);
+
+impl std::fmt::Display for Digest {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str(&hex::encode(self.0))
+    }
+}
+
+impl std::str::FromStr for Digest {
+    type Err = anyhow::Error;
+
+    fn from_str(text: &str) -> anyhow::Result<Self> {
+        Ok(Self(hex::FromHex::from_hex(text)?))
+    }
+}
+
+crate::text::serde_as_text!(Digest);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct BlobId(pub u64);
+
+/// The first `size` bytes of a blob. So the versions of a file that has only grown share one.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Content {
+    pub blob: BlobId,
+    pub size: u64,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub digest: Option<Digest>,
+}
+
+/// Bytes that history may need. They are copied only when the guest is about to destroy them.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Blob {
+    pub place: Place,
+    pub author: Author,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Place {
+    /// The file at this path, as it was last seen.
+    Share(Key, Stamp),
+    Vault {
+        object: Object,
+        bytes: u64,
+        run: u64,
+        account: Account,
+    },
+    /// The user replaced it before there was a copy.
+    Lost,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub enum State {
+pub enum Author {
+    /// The guest has at most moved it or changed its mode. So it is the whole file, with the user's later edits.
+    User,
+    /// The same, and there have been such edits.
+    UserSince,
+    /// It stands for these very bytes.
+    Fixed,
+}
+
+/// What a copy in the vault counts against.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Account {
+    /// What the guest destroyed. Past the undo limit, the change is refused.
+    Destroyed,
+    /// What the guest wrote, as the base of a merge. Past the limit, there is no copy.
+    MergeBase,
+    /// What a command replaced.
+    Replaced,
+}
+
+/// What is at a path.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum State<Body = Content> {
     Absent,
     Folder {
         mode: u16,
     },
-    /// A file, a link or a pipe, of which the vault has a copy.
-    Kept {
-        object: Object,
+    /// A file, a link or a pipe.
+    File {
         mode: u16,
-        size: u64,
+        body: Body,
     },
+    /// The value of a git ref, whether it is loose or packed.
+    Ref(String),
+}
+
+impl<Body> State<Body> {
+    pub fn mode(&self) -> Option<u16> {
+        match self {
+            Self::Absent => None,
+            Self::Folder { mode } | Self::File { mode, .. } => Some(*mode),
+            Self::Ref(_) => Some(0o100644),
+        }
+    }
+
+    pub fn kind(&self) -> Option<FileType> {
+        self.mode().map(kind_of)
+    }
+
+    pub fn body(&self) -> Option<&Body> {
+        if let Self::File { body, .. } = self { Some(body) } else { None }
+    }
+
+    pub fn ref_value(&self) -> Option<&str> {
+        if let Self::Ref(value) = self { Some(value) } else { None }
+    }
+
+    pub fn is_absent(&self) -> bool {
+        matches!(self, Self::Absent)
+    }
+
+    pub fn is_folder(&self) -> bool {
+        matches!(self, Self::Folder { .. })
+    }
+}
+
+/// All that the guest did to a path in one run, while nobody else changed it.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Step {
+    pub run: u64,
+    pub time: Moment,
+    pub before: State,
+    /// While the step is open, this is only how the path was when it was opened.
+    pub after: State,
+    /// Of the path as the guest left it.
+    pub stamp: Option<Stamp>,
+    pub is_open: bool,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub checkout: Option<Box<Checkout>>,
+    /// Where the guest found the file that it has moved here. A move is undone at both ends or at neither.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub moved_from: Option<Key>,
+}
+
+/// Where `HEAD` stood during a step on a ref or an index.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Checkout {
+    pub commit_before: Option<String>,
+    pub commit_after: Option<String>,
+    /// Whether some worktree was on this branch.
+    pub was_on_branch: bool,
+}
+
+impl Step {
+    pub fn blobs(&self) -> impl Iterator<Item = BlobId> {
+        [&self.before, &self.after].into_iter().filter_map(State::body).map(|content| content.blob)
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum ReplacedBy {
+    /// Or by `apply`, on its behalf.
+    Agent,
+    /// `undo` or `history restore`.
+    Command,
+    /// It was held, and `undo` or `apply` dropped it.
+    Dropped,
+}
+
+/// A version that no step leads back to any more.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Version {
+    pub path: Key,
+    pub state: State,
+    pub run: u64,
+    pub time: Moment,
+    pub replaced_by: ReplacedBy,
+    /// It is only the end of the file, which was cut off at this length.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub offset: Option<u64>,
 }

@@ -1,5 +1,6 @@
 //! Copies of files: the old versions that undo needs, and the guest's own versions of what is held.
 
+use crate::progress::Step;
 use crate::protocol::STUB_MODE;
 use crate::workspace::folders::{self, Folders, errno, kind, reopen, status};
 use crate::workspace::guard::TEMPORARY;
@@ -8,8 +9,12 @@ use rustix::io::{Errno, Result};
 use serde::{Deserialize, Serialize};
 use std::fs::File;
 use std::io::{Read, Write};
-use std::os::fd::{AsFd, OwnedFd};
+use std::ops::Range;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::path::Path;
+
+/// Progress is reported this often.
+const COPY_CHUNK: u64 = 64 << 20;
 
 /// Named by the time at which it was made, so that two processes need not agree on a counter.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -28,60 +33,85 @@ fn with_new_name<T>(mut make: impl FnMut(u64) -> Result<T>) -> Result<(u64, T)> 
     }
 }
 
-/// Keeps the holes, and shares the blocks where the file system can.
-fn copy_bytes(source: &File, mut target: &File, size: u64) -> Result<()> {
-    let mut end = 0;
-    while end < size {
-        let start = match fs::seek(source, SeekFrom::Data(end)) {
-            Err(Errno::NXIO) => break,
-            other => other?,
-        };
-        end = fs::seek(source, SeekFrom::Hole(start))?;
-        fs::seek(source, SeekFrom::Start(start)).and(fs::seek(target, SeekFrom::Start(start)))?;
-        std::io::copy(&mut source.take(end - start), &mut target).map_err(errno)?;
-    }
-    fs::ftruncate(target, size)
+/// What a new file is made from.
+pub enum Source<'a> {
+    /// These bytes of a regular file, or the whole of a link or a pipe.
+    Part {
+        file: BorrowedFd<'a>,
+        range: Range<u64>,
+        progress: Option<&'a dyn Step>,
+    },
+    Bytes(&'a [u8]),
+    Link(&'a [u8]),
 }
 
-/// Makes `name` like `source`, but with `mode`, and with `content` if that is given. A regular file is returned open.
-fn duplicate(
-    source: impl AsFd,
-    folder: impl AsFd,
-    name: &str,
-    mode: u16,
-    content: Option<&[u8]>,
-) -> Result<Option<File>> {
-    let (found, mode) = (status(&source, "")?, Mode::from_raw_mode(u32::from(mode) & 0o7777));
-    match kind(&found) {
-        FileType::RegularFile => {
-            let mut file = File::from(fs::openat(
-                &folder,
-                name,
-                OFlags::RDWR | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC,
-                Mode::RUSR | Mode::WUSR,
-            )?);
-            let filled = match content {
-                Some(bytes) => file.write_all(bytes).map_err(errno),
-                None => read_anyway(&source, &found).and_then(|source| copy_bytes(&source, &file, found.stx_size)),
-            };
-            filled
-                .and_then(|()| fs::fchmod(&file, mode))
-                .map(|()| Some(file))
-                .inspect_err(|_| _ = fs::unlinkat(&folder, name, AtFlags::empty()))
+impl<'a> Source<'a> {
+    /// All of `file`, or something of its kind with `content`.
+    fn like(file: BorrowedFd<'a>, content: Option<&'a [u8]>) -> Result<Self> {
+        let found = status(file, "")?;
+        Ok(match (kind(&found), content) {
+            (FileType::RegularFile, Some(bytes)) => Self::Bytes(bytes),
+            (FileType::Symlink, Some(target)) => Self::Link(target),
+            _ => Self::Part { file, range: 0..found.stx_size, progress: None },
+        })
+    }
+
+    /// At most; holes take no room.
+    pub fn bytes_on_disk(&self) -> Result<u64> {
+        match self {
+            Self::Part { file, range, .. } => Ok((range.end - range.start).min(status(file, "")?.stx_blocks * 512)),
+            Self::Bytes(bytes) | Self::Link(bytes) => Ok(bytes.len() as u64),
         }
-        FileType::Symlink => fs::symlinkat(
-            content.map_or_else(|| folders::content(&source, 0), |target| Ok(target.into()))?,
-            folder,
-            name,
-        )
-        .map(|()| None),
-        kind @ (FileType::Fifo | FileType::Socket) => fs::mknodat(folder, name, kind, mode, 0).map(|()| None),
-        _ => Err(Errno::PERM),
+    }
+}
+
+/// Keeps the holes, and shares the blocks where the file system can.
+fn copy_bytes(source: &File, mut target: &File, range: &Range<u64>, progress: Option<&dyn Step>) -> Result<()> {
+    let mut done = range.start;
+    while done < range.end {
+        let start = match fs::seek(source, SeekFrom::Data(done)) {
+            Ok(start) if start < range.end => start,
+            Ok(_) | Err(Errno::NXIO) => break,
+            Err(error) => return Err(error),
+        };
+        let end = fs::seek(source, SeekFrom::Hole(start))?.min(range.end).min(start + COPY_CHUNK);
+        fs::seek(source, SeekFrom::Start(start))?;
+        fs::seek(target, SeekFrom::Start(start - range.start))?;
+        std::io::copy(&mut source.take(end - start), &mut target).map_err(errno)?;
+        progress.inspect(|progress| progress.advance(end - done));
+        done = end;
+    }
+    fs::ftruncate(target, range.end - range.start)
+}
+
+/// Makes `name` from `source`. A regular file is returned open.
+fn duplicate(source: &Source<'_>, folder: impl AsFd, name: &str, mode: u16) -> Result<Option<File>> {
+    let mode = Mode::from_raw_mode(u32::from(mode) & 0o7777);
+    let create = |fill: &dyn Fn(&File) -> Result<()>| {
+        let flags = OFlags::RDWR | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC;
+        let file = File::from(fs::openat(&folder, name, flags, Mode::RUSR | Mode::WUSR)?);
+        let filled = fill(&file).and_then(|()| fs::fchmod(&file, mode));
+        filled.map(|()| Some(file)).inspect_err(|_| _ = fs::unlinkat(&folder, name, AtFlags::empty()))
+    };
+    match source {
+        Source::Bytes(bytes) => create(&|mut file| file.write_all(bytes).map_err(errno)),
+        Source::Link(target) => fs::symlinkat(*target, &folder, name).map(|()| None),
+        Source::Part { file: original, range, progress } => {
+            let found = status(original, "")?;
+            match kind(&found) {
+                FileType::RegularFile => {
+                    create(&|file| copy_bytes(&read_anyway(original, &found)?, file, range, *progress))
+                }
+                FileType::Symlink => fs::symlinkat(folders::content(original, 0)?, &folder, name).map(|()| None),
+                kind @ (FileType::Fifo | FileType::Socket) => fs::mknodat(&folder, name, kind, mode, 0).map(|()| None),
+                _ => Err(Errno::PERM),
+            }
+        }
     }
 }
 
 /// Its owner may delete a file that has no permissions, so it has to be copied too.
-fn read_anyway(source: impl AsFd, found: &Statx) -> Result<File> {
+pub fn read_anyway(source: impl AsFd, found: &Statx) -> Result<File> {
     let set_mode = |mode: u16| {
         fs::chmodat(fs::CWD, folders::magic_path(&source), Mode::from_raw_mode(mode.into()), AtFlags::empty())
     };
@@ -114,10 +144,12 @@ impl Vault {
     /// A copy of `source`, with its modification time. A regular file is returned open.
     pub fn add(&self, source: impl AsFd, mode: u16, content: Option<&[u8]>) -> Result<(Object, Option<File>)> {
         let time = modified(&status(&source, "")?);
-        self.make(|folder, name| {
-            let file = duplicate(&source, folder, name, mode, content)?;
-            set_times(folder, name, time).map(|()| file)
-        })
+        let (object, file) = self.put(&Source::like(source.as_fd(), content)?, mode)?;
+        set_times(&self.0, &object.0.to_string(), time).map(|()| (object, file))
+    }
+
+    pub fn put(&self, source: &Source<'_>, mode: u16) -> Result<(Object, Option<File>)> {
+        self.make(|folder, name| duplicate(source, folder, name, mode))
     }
 
     /// An empty folder. The guest tells one stub from another by its modification time, so that is its number.
@@ -134,7 +166,7 @@ impl Vault {
         if kind(&found).is_dir() {
             make_folder(&other.0, &name, u32::from(found.stx_mode) & 0o7777)?;
         } else {
-            duplicate(&source, &other.0, &name, found.stx_mode, None)?;
+            duplicate(&Source::like(source.as_fd(), None)?, &other.0, &name, found.stx_mode)?;
         }
         set_times(&other.0, &name, modified(&found))
     }
@@ -157,9 +189,12 @@ pub fn land(
     content: Option<&[u8]>,
     durably: bool,
 ) -> Result<()> {
+    land_from(folders, path, &Source::like(source.as_fd(), content)?, mode, durably)
+}
+
+pub fn land_from(folders: &Folders, path: &Path, source: &Source<'_>, mode: u16, durably: bool) -> Result<()> {
     let (folder, name) = folders.parent(path)?;
-    let (number, file) =
-        with_new_name(|number| duplicate(&source, &folder, &format!("{TEMPORARY}{number}"), mode, content))?;
+    let (number, file) = with_new_name(|number| duplicate(source, &folder, &format!("{TEMPORARY}{number}"), mode))?;
     let temporary = format!("{TEMPORARY}{number}");
     let landed = file
         .filter(|_| durably)

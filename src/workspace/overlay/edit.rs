@@ -1,7 +1,7 @@
 //! Makes, changes and removes one entry.
 
 use super::{Effect, Overlay, Seen};
-use crate::workspace::changes::{Journal, ShadowKind};
+use crate::workspace::changes::{Intent, Journal, ShadowKind};
 use crate::workspace::folders::{kind, magic_path, status};
 use crate::workspace::identity::Identity;
 use rustix::fs::{self, AtFlags, CWD, FileType, Mode, OFlags};
@@ -73,8 +73,16 @@ impl Overlay {
                 self.journal.replace_shadow(path, Some((shadow, Some(object)))).map(|()| file)
             }
             None => {
-                self.journal.replace_shadow(path, None).and_then(|()| self.journal.before(path))?;
-                self.journal.folders.parent(path).and_then(|(folder, name)| new.make(&folder, name))
+                self.journal.replace_shadow(path, None)?;
+                self.journal.before_given(path, None, Intent::Keep)?;
+                let made = self.journal.folders.parent(path).and_then(|(folder, name)| new.make(&folder, name));
+                match &made {
+                    Ok(Some(file)) => self.journal.wrote(path, &status(file, "")?, 0),
+                    Ok(None) => self.journal.after(path),
+                    // The host may have made it meanwhile.
+                    Err(_) => self.journal.close(path),
+                }
+                return made;
             }
         };
         if !matches!(made, Ok(Some(_))) {
@@ -84,25 +92,29 @@ impl Overlay {
     }
 
     /// Readies the content or mode at `path` to be changed. Afterwards, what the guest sees there may be another file.
-    pub fn admit(&mut self, path: &Path) -> Result<()> {
+    pub fn admit(&mut self, path: &Path, intent: Intent) -> Result<()> {
         let seen = self.existing(path)?;
         if seen.object.is_some() {
             return match self.shadow(path) {
                 Some(shadow) if shadow.kind == ShadowKind::View => {
                     self.journal.shadow(path, Some((ShadowKind::Held, seen.object)))
                 }
+                // It is this run's change now.
+                Some(shadow) if shadow.kind == ShadowKind::Held && shadow.run != self.journal.ledger.run => {
+                    self.journal.shadow(path, Some((ShadowKind::Held, seen.object)))
+                }
                 _ => Ok(()),
             };
         }
         if seen.kind().is_dir() {
-            return self.journal.before(path);
+            return self.journal.before_given(path, Some(&seen.status), Intent::Keep);
         }
         // Its other names may be guarded, or outside the share. So it is replaced when it is closed, not written to.
         let has_other_names =
             seen.status.stx_nlink > 1 && !self.is_linked(&seen) && seen.kind() == FileType::RegularFile;
         match self.diverts(path, seen.kind()).or(has_other_names.then_some(ShadowKind::Held)) {
             Some(shadow) => self.copy_to_shadow(path, &seen, path, shadow, true),
-            None => self.journal.before(path),
+            None => self.journal.before_given(path, Some(&seen.status), intent),
         }
     }
 
@@ -150,7 +162,8 @@ impl Overlay {
             return Ok(());
         }
         self.journal.replace_shadow(to, None)?;
-        self.journal.around(&[from, to], |folders| {
+        // It may be overwritten through its new name, after the guest has forgotten the old one.
+        self.journal.around(&[(from, Intent::Destroy), (to, Intent::Keep)], |folders| {
             let (source, (folder, name)) = (folders.open(from)?, folders.parent(to)?);
             fs::linkat(CWD, magic_path(&source), folder, name, AtFlags::SYMLINK_FOLLOW)
         })?;
@@ -197,7 +210,7 @@ impl Overlay {
         };
         if !stays {
             let flags = if host.is_dir() { AtFlags::REMOVEDIR } else { AtFlags::empty() };
-            self.journal.around(&[path], |folders| folders.unlink(path, flags))?;
+            self.journal.around(&[(path, Intent::Destroy)], |folders| folders.unlink(path, flags))?;
         }
         self.journal.replace_shadow(path, stays.then_some((ShadowKind::Held, None)))
     }

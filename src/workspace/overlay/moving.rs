@@ -4,7 +4,7 @@
 use super::{Effect, New, Overlay, Seen};
 use crate::workspace::changes::ShadowKind;
 use crate::workspace::identity::Identity;
-use rustix::fs::{self, Mode, RenameFlags};
+use rustix::fs::{Mode, RenameFlags};
 use rustix::io::{Errno, Result};
 use std::path::{Path, PathBuf};
 
@@ -33,7 +33,7 @@ impl Overlay {
         }
         if let Some(other) = replaced.filter(|_| is_exchange) {
             if let Some((there, back)) = self.plain_paths(from, &moved, to)?.zip(self.plain_paths(to, &other, from)?) {
-                return self.rename_on_host(&[there, back].concat(), from, to, flags).map(|()| held);
+                return self.journal.rename(&[there, back].concat(), flags).map(|()| held);
             }
             let aside = to.with_file_name(format!(".sbx-exchange-{}", moved.status.stx_ino));
             self.see(&aside)?.map_or(Ok(()), |_| Err(Errno::EXIST))?;
@@ -50,15 +50,8 @@ impl Overlay {
         Ok(held)
     }
 
-    fn rename_on_host(&mut self, paths: &[PathBuf], from: &Path, to: &Path, flags: RenameFlags) -> Result<()> {
-        self.journal.around(paths, |folders| {
-            let ((old_folder, old), (new_folder, new)) = (folders.parent(from)?, folders.parent(to)?);
-            fs::renameat_with(old_folder, old, new_folder, new, flags)
-        })
-    }
-
-    /// Every path that the move would change, if none of them needs care.
-    fn plain_paths(&self, from: &Path, moved: &Seen, to: &Path) -> Result<Option<Vec<PathBuf>>> {
+    /// Every path that would move, with its new one, if none of them needs care.
+    fn plain_paths(&self, from: &Path, moved: &Seen, to: &Path) -> Result<Option<Vec<(PathBuf, PathBuf)>>> {
         let (rules, is_folder) = (&self.journal.rules, moved.kind().is_dir());
         let is_special = |path: &Path| {
             self.shadow(path).is_some()
@@ -86,7 +79,7 @@ impl Overlay {
                         .map(|(name, kind)| (old.join(&name), new.join(&name), kind)),
                 );
             }
-            paths.extend([old, new]);
+            paths.push((old, new));
         }
         Ok(Some(paths))
     }
@@ -95,7 +88,7 @@ impl Overlay {
         let moved = self.existing(from)?;
         let is_blocked = moved.kind().is_dir() && self.journal.folders.list(to).is_ok_and(|hidden| !hidden.is_empty());
         if let Some(paths) = self.plain_paths(from, &moved, to)?.filter(|_| !is_blocked) {
-            return self.rename_on_host(&paths, from, to, RenameFlags::empty());
+            return self.journal.rename(&paths, RenameFlags::empty());
         }
         match (moved.kind().is_dir(), moved.object) {
             (true, None) => {

@@ -1,7 +1,7 @@
 //! Lets a held file through by itself, if the guest has finished with it and it does no harm.
 
 use super::{Effect, Overlay};
-use crate::workspace::changes::{Journal, Object, Shadow, ShadowKind, land};
+use crate::workspace::changes::{Intent, Journal, Object, Shadow, ShadowKind, land};
 use crate::workspace::folders::{content, kind, status};
 use crate::workspace::guard::judge::{MAX_JUDGED, Proposal};
 use crate::workspace::guard::logins;
@@ -15,12 +15,14 @@ impl Overlay {
     pub fn closed(&mut self, path: &Path) {
         match self.shadow(path) {
             // If that fails, it simply stays held.
-            Some(Shadow { kind: ShadowKind::Held, object: Some(object), .. }) => drop(self.settle(path, object)),
-            _ => self.journal.after(path),
+            Some(held @ Shadow { kind: ShadowKind::Held, object: Some(object), .. }) => {
+                _ = self.settle(path, held, object)
+            }
+            _ => self.journal.close(path),
         }
     }
 
-    fn settle(&mut self, path: &Path, object: Object) -> Result<()> {
+    fn settle(&mut self, path: &Path, held: Shadow, object: Object) -> Result<()> {
         let Journal { rules, folders, vault, .. } = &self.journal;
         let (source, host) = (vault.open(object)?, folders.status(path)?);
         let ours = status(&source, "")?;
@@ -51,8 +53,13 @@ impl Overlay {
             judged = Some(new);
         }
         if !is_same {
-            self.journal
-                .around(&[path], |folders| land(folders, path, &source, ours.stx_mode, judged.as_deref(), false))?;
+            // It would take back what the user has changed meanwhile. `apply` merges the two.
+            if !self.journal.is_as_seen(path, held.origin)? {
+                return Ok(());
+            }
+            self.journal.around(&[(path, Intent::Destroy)], |folders| {
+                land(folders, path, &source, ours.stx_mode, judged.as_deref(), false)
+            })?;
         }
         if has_logins {
             return self.journal.shadow(path, Some((ShadowKind::View, Some(object))));

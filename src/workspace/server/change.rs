@@ -4,6 +4,7 @@ use super::Server;
 use super::fuse::{EntryOut, Name, SetAttr, set};
 use super::nodes::NodeId;
 use super::tree::Found;
+use crate::workspace::changes::Intent;
 use crate::workspace::folders::{magic_path, reopen, status};
 use crate::workspace::guard::unseen::Action;
 use crate::workspace::identity::Identity;
@@ -11,6 +12,7 @@ use crate::workspace::overlay::New;
 use rustix::fs::{self, AtFlags, CWD, FileType, Mode, OFlags, RenameFlags, Statx, Timespec, Timestamps};
 use rustix::io::{Errno, Result};
 use std::fs::File;
+use std::ops::Range;
 use std::path::PathBuf;
 
 /// A guest must not leave a program that runs as the user for anyone else on the host.
@@ -35,27 +37,75 @@ impl Server {
         }
     }
 
-    /// Readies a node's content or mode to be changed, and returns the file to change. [`Self::finish`] follows.
-    pub(super) fn admit(&mut self, node: NodeId) -> Result<Found> {
+    /// Readies a node to be changed, and returns the file to change. [`Self::changed`] and [`Self::finish`] follow.
+    ///
+    /// `from` is where in the file the change begins. If that is nowhere, only its mode changes.
+    pub(super) fn admit(&mut self, node: NodeId, from: Option<u64>) -> Result<Found> {
         let found = self.writable(node)?;
         let Some(path) = &found.path else { return Ok(found) };
         if !found.kind().is_dir() {
             self.protect_unseen(path, Action::Alter)?;
         }
-        self.overlay.admit(path)?;
+        let intent = match from {
+            None => Intent::Keep,
+            Some(offset) if offset >= found.status.stx_size => Intent::Append,
+            Some(_) => Intent::Destroy,
+        };
+        self.overlay.admit(path, intent)?;
         self.follow_effects();
         let found = if self.overlay.shadow(path).is_some() { self.tree.find(node, &self.overlay)? } else { found };
         if found.status.stx_nlink > 1 && !found.kind().is_dir() {
-            self.tree.paths(node).iter().try_for_each(|path| self.overlay.journal.before(path))?;
+            self.tree.paths(node).iter().try_for_each(|path| self.overlay.journal.before(path, intent))?;
         }
         Ok(found)
     }
 
-    /// Asked for every write, since a file may have been renamed, or become guarded, while it was open.
-    pub(super) fn admit_handle(&mut self, number: u64) -> Result<&File> {
+    /// Tells the journal that what it finds in this file now is the guest's doing.
+    pub(super) fn changed(&mut self, node: NodeId, file: &Found, bytes: u64) {
+        if let Ok(now) = status(&file.descriptor, "") {
+            self.tree.paths(node).iter().for_each(|path| self.overlay.journal.wrote(path, &now, bytes));
+        }
+    }
+
+    /// Each write is admitted anew, since a file may have been renamed, or become guarded, while it was open.
+    pub(super) fn write_through<T>(
+        &mut self,
+        number: u64,
+        bytes: Range<u64>,
+        write: impl FnOnce(&File) -> Result<T>,
+    ) -> Result<T> {
         let node = Some(self.handles.get(number)?).filter(|handle| handle.can_write).ok_or(Errno::BADF)?.node;
-        let (admitted, file) = (Identity::of(&self.admit(node)?.status), &self.handles.get(number)?.file);
-        if Identity::of(&status(file, "")?) == admitted { Ok(file) } else { Err(Errno::STALE) }
+        let admitted = self.admit(node, Some(bytes.start))?;
+        let file = &self.handles.get(number)?.file;
+        if Identity::of(&status(file, "")?) != Identity::of(&admitted.status) {
+            return Err(Errno::STALE);
+        }
+        let written = write(file);
+        self.changed(node, &admitted, bytes.end.wrapping_sub(bytes.start));
+        written
+    }
+
+    /// Does `work` while no command changes the shares.
+    pub(super) fn exclusively<T>(&mut self, work: impl FnOnce(&mut Self) -> Result<T>) -> Result<T> {
+        let done = self.overlay.journal.lock().and_then(|()| work(self));
+        self.overlay.journal.unlock();
+        done
+    }
+
+    /// To be called every second or so.
+    pub fn close_idle_steps(&mut self) -> Result<()> {
+        if !self.overlay.journal.has_open_steps() {
+            return Ok(());
+        }
+        self.exclusively(|server| {
+            server.overlay.journal.close_idle_steps();
+            Ok(())
+        })
+    }
+
+    /// To be called when the guest stops running, with files open or not.
+    pub fn close_all_steps(&mut self) -> Result<()> {
+        self.exclusively(|server| server.overlay.journal.close_all_steps())
     }
 
     fn has_writer(&self, node: NodeId) -> bool {
@@ -160,16 +210,19 @@ impl Server {
             || (has(set::MODE)
                 && harmless(wanted.mode, found.kind()).bits() != u32::from(found.status.stx_mode) & 0o7777);
         if is_change {
-            let changed = self.admit(node).and_then(|found| self.change(node, &found, wanted));
+            let changed = self.admit(node, has(set::SIZE).then_some(wanted.size)).and_then(|found| {
+                let changed = self.change(node, &found, wanted);
+                self.changed(node, &found, 0);
+                changed
+            });
             self.finish(node);
             changed?;
             return self.find(node).map(|found| found.status);
         }
-        // New times alone are no change to keep or hold, but must not look like the user's edit.
-        let journal = &mut self.overlay.journal;
-        let left = found.path.as_ref().filter(|path| !journal.is_busy(path) && journal.is_as_left(path));
-        set_times(&found, wanted)?;
-        left.inspect(|path| journal.after(path));
+        match &found.path {
+            Some(path) => self.overlay.journal.retime(path, || set_times(&found, wanted))?,
+            None => set_times(&found, wanted)?,
+        }
         status(&found.descriptor, "")
     }
 
@@ -184,7 +237,10 @@ impl Server {
         if has(set::SIZE) {
             // Through its handle, a file can be cut even after it has lost its write permission.
             match has(set::HANDLE) && self.handles.get(wanted.handle).is_ok_and(|handle| handle.node == node) {
-                true => fs::ftruncate(self.admit_handle(wanted.handle)?, wanted.size),
+                true => {
+                    self.changed(node, found, 0);
+                    self.write_through(wanted.handle, wanted.size..wanted.size, |file| fs::ftruncate(file, wanted.size))
+                }
                 false => fs::ftruncate(reopen(&found.descriptor, OFlags::WRONLY)?, wanted.size),
             }?;
         }

@@ -22,7 +22,7 @@ impl Server {
         let (flags, can_write) = (host_flags(flags), host_flags(flags) != OFlags::RDONLY);
         // Until it is written to, a file that is open to write has not changed.
         let found = if flags.contains(OFlags::TRUNC) {
-            self.admit(node)
+            self.admit(node, Some(0))
         } else if can_write {
             self.writable(node)
         } else {
@@ -40,6 +40,9 @@ impl Server {
                 self.finish(node)
             }
         })?;
+        if flags.contains(OFlags::TRUNC) {
+            self.changed(node, &found, 0);
+        }
         let state = Some((found.status.stx_ctime.tv_sec, found.status.stx_ctime.tv_nsec, found.status.stx_size));
         let is_unchanged = std::mem::replace(&mut self.tree.nodes.get_mut(node)?.opened_as, state) == state;
         // A page that was cached just as a write went past the cache could hide that write.
@@ -100,16 +103,18 @@ impl Server {
         {
             cached.note_write();
         }
-        let (file, data) =
-            (self.admit_handle(request.handle)?, given.take((request.size as usize).min(fuse::MAX_DATA)));
+        let data = given.take((request.size as usize).min(fuse::MAX_DATA));
         if data.size() != request.size as usize {
             return Err(Errno::INVAL);
         }
         // The guest's idea of the end may be a second old, and the host may be appending too.
         if request.open_flags & OFlags::APPEND.bits() != 0 && request.flags & fuse::WRITE_FROM_CACHE == 0 {
-            return data.write_to(file, 0, ReadWriteFlags::APPEND);
+            let at_the_end = u64::MAX - u64::from(request.size)..u64::MAX;
+            return self
+                .write_through(request.handle, at_the_end, |file| data.write_to(file, 0, ReadWriteFlags::APPEND));
         }
-        data.write_to(file, request.offset, ReadWriteFlags::empty())
+        let bytes = request.offset..request.offset.saturating_add(request.size.into());
+        self.write_through(request.handle, bytes, |file| data.write_to(file, request.offset, ReadWriteFlags::empty()))
     }
 
     pub(super) fn release(&mut self, number: u64) -> Result<()> {

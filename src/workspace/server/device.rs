@@ -29,6 +29,9 @@ const RETRY_INTERVAL: Duration = Duration::from_millis(20);
 /// The numbers before it are the queues' and the exit event's.
 const RETRY_EVENT: u16 = 3;
 
+/// A file that stays open counts as written once it has had no write for this long.
+const IDLE_WRITER: Duration = Duration::from_secs(1);
+
 struct Device {
     server: Server,
     memory: GuestMemoryAtomic<GuestMemoryMmap>,
@@ -58,7 +61,16 @@ pub fn serve(server: Server, listener: UnixListener, remote: UnixStream) -> Resu
             exit_if_broken(device.answer_parked());
         })
     });
-    let mut daemon = VhostUserDaemon::new("files".into(), device, memory).map_err(failed)?;
+    let watched = device.clone();
+    std::thread::spawn(move || {
+        loop {
+            std::thread::sleep(IDLE_WRITER);
+            if let Err(error) = lock(&watched).server.close_idle_steps() {
+                eprintln!("sbx file-server: cannot update the record of changes: {error}");
+            }
+        }
+    });
+    let mut daemon = VhostUserDaemon::new("files".into(), device.clone(), memory).map_err(failed)?;
     for handler in daemon.get_epoll_handlers() {
         handler.register_listener(timer_descriptor, EventSet::IN, RETRY_EVENT.into())?;
     }
@@ -66,6 +78,7 @@ pub fn serve(server: Server, listener: UnixListener, remote: UnixStream) -> Resu
     let ended = daemon.wait();
     // Dropping it would wait for the queues' thread, which has no reason to end.
     std::mem::forget(daemon);
+    lock(&device).server.close_all_steps()?;
     match ended {
         Err(vhost_user_backend::Error::HandleRequest(vhost::vhost_user::Error::Disconnected)) => Ok(()),
         other => other.map_err(failed),

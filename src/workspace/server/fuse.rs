@@ -45,6 +45,23 @@ pub mod opcode {
     pub const READDIRPLUS: u32 = 44;
     pub const RENAME2: u32 = 45;
     pub const LSEEK: u32 = 46;
+
+    /// These change no share, so they need not wait for an `undo`.
+    pub const READING: [u32; 13] = [
+        FLUSH,
+        GETLK,
+        SETLK,
+        SETLKW,
+        LOOKUP,
+        GETATTR,
+        READLINK,
+        READ,
+        STATFS,
+        OPENDIR,
+        READDIR,
+        READDIRPLUS,
+        RELEASEDIR,
+    ];
 }
 
 pub mod feature {

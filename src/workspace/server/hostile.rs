@@ -3,7 +3,7 @@
 use super::Server;
 use super::fuse::{CreateIn, EntryOut, InHeader, OutHeader, ROOT, SetAttr, opcode, set};
 use crate::workspace::Share;
-use crate::workspace::changes::{Changes, Journal, Runs};
+use crate::workspace::changes::{Changes, Journal, Runs, Scope};
 use rustix::io::Errno;
 use std::collections::BTreeMap;
 use std::fs;
@@ -199,9 +199,11 @@ pub fn drive(mut script: &[u8]) {
         assert!(!is_planted || before.get(path).is_some_and(|then| then.1 == now.1), "{path:?} was planted");
     }
     let mut changes =
-        Changes::open(&host.path("changes"), crate::workspace::Folders::at(&host.path("work")).unwrap()).unwrap();
-    changes.list(Runs::All).unwrap();
-    assert_eq!(changes.undo(Runs::All, &[], false, &host.path("copies")).unwrap().edited, [] as [PathBuf; 0]);
+        Changes::open(&host.path("changes"), crate::workspace::Folders::at(&host.path("work")).unwrap(), || false)
+            .unwrap();
+    changes.list(Runs::All);
+    let everything = Scope { runs: changes.range(Runs::All), paths: Vec::new(), force: false };
+    assert_eq!(changes.undo(&everything, &crate::progress::Silent).unwrap().left, []);
     assert_eq!(contents(&host.path("work")), before);
 }
 

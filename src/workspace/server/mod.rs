@@ -20,7 +20,9 @@ mod requests;
 mod room;
 mod saved;
 #[cfg(test)]
-mod test_client;
+pub mod test_agent;
+#[cfg(test)]
+pub mod test_client;
 mod tree;
 mod unseen;
 

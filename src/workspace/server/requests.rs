@@ -38,7 +38,9 @@ impl Server {
             return 0;
         }
         let mut for_header = room.take(size_of::<OutHeader>());
-        let answered = self.overlay.journal.catch_up().and_then(|()| {
+        let is_reading = opcode::READING.contains(&header.opcode);
+        let caught_up = if is_reading { self.overlay.journal.catch_up() } else { self.overlay.journal.lock() };
+        let answered = caught_up.and_then(|()| {
             if !self.replay(&header, Arguments(arguments.0), &mut reply)? {
                 self.check_room(&header, Arguments(arguments.0))?;
                 match header.opcode {
@@ -49,6 +51,9 @@ impl Server {
             }
             Ok(room.copy_in(&reply))
         });
+        if !is_reading {
+            self.overlay.journal.unlock();
+        }
         self.follow_effects();
         if answered == Err(Errno::ROFS) {
             self.note_refusal(header.node);
@@ -159,7 +164,11 @@ impl Server {
                 let request: fuse::FallocateIn = arguments.take()?;
                 let mode = FallocateFlags::from_bits_retain(request.mode);
                 self.quota.spend(if mode.contains(FallocateFlags::PUNCH_HOLE) { 0 } else { request.length })?;
-                fs::fallocate(self.admit_handle(request.handle)?, mode, request.offset, request.length)?;
+                // Only to reserve room destroys nothing, wherever that is.
+                let from = if (mode - FallocateFlags::KEEP_SIZE).is_empty() { u64::MAX } else { request.offset };
+                self.write_through(request.handle, from..from, |file| {
+                    fs::fallocate(file, mode, request.offset, request.length)
+                })?;
             }
             opcode::LSEEK => {
                 let request: fuse::SeekIn = arguments.take()?;

@@ -1,0 +1,134 @@
+//! Finds a blob's bytes, copies them to the vault, and frees them.
+
+use super::state::{Account, Author, Blob, BlobId, Content, Place};
+use super::vault::Source;
+use super::{Event, Journal, Stamp};
+use crate::progress::Step;
+use crate::workspace::folders::{kind, status};
+use rustix::io::{Errno, Result};
+use std::os::fd::{AsFd, OwnedFd};
+use std::path::Path;
+
+/// A descriptor for its path alone, and how many of its bytes are meant.
+pub struct Opened {
+    pub file: OwnedFd,
+    pub size: u64,
+}
+
+impl Opened {
+    pub fn whole(file: OwnedFd) -> Result<Self> {
+        Ok(Self { size: status(&file, "")?.stx_size, file })
+    }
+
+    pub fn source<'a>(&'a self, progress: Option<&'a dyn Step>) -> Source<'a> {
+        Source::Part { file: self.file.as_fd(), range: 0..self.size, progress }
+    }
+}
+
+impl Journal {
+    pub(super) fn blob(&self, id: BlobId) -> Option<&Blob> {
+        self.ledger.blobs.all.get(&id)
+    }
+
+    /// The blob that the file at `path` stands for, with the file's stamp when it was last seen.
+    pub(super) fn blob_at(&self, path: &Path) -> Option<(BlobId, Stamp, Author)> {
+        let id = *self.ledger.blobs.in_share.get(path)?;
+        match self.blob(id)? {
+            Blob { place: Place::Share(_, stamp), author } => Some((id, *stamp, *author)),
+            _ => None,
+        }
+    }
+
+    pub(super) fn set_blob(&mut self, id: BlobId, place: Place, author: Author) -> Result<()> {
+        let blob = Blob { place, author };
+        if self.blob(id) == Some(&blob) { Ok(()) } else { self.record(&Event::Blob(id, Some(blob))) }
+    }
+
+    pub(super) fn new_content(&mut self, place: Place, author: Author, size: u64) -> Result<Content> {
+        let blob = BlobId(self.ledger.blobs.highest + 1);
+        self.set_blob(blob, place, author)?;
+        Ok(Content { blob, size, digest: None })
+    }
+
+    /// `NOENT` if there is no copy, and the share no longer has these bytes.
+    pub(super) fn open_content(&self, content: &Content) -> Result<Opened> {
+        let blob = self.blob(content.blob).ok_or(Errno::NOENT)?;
+        let file = match &blob.place {
+            Place::Vault { object, .. } => self.vault.open(*object)?,
+            Place::Share(path, stamp) => {
+                let file = self.folders.open(path)?;
+                let now = Stamp::of(&status(&file, "")?);
+                let is_same_kind = super::state::kind_of(now.mode()) == super::state::kind_of(stamp.mode());
+                let may_differ = blob.author != Author::Fixed || self.is_busy(path);
+                if !(now.has_same_content(*stamp) || (may_differ && is_same_kind)) {
+                    return Err(Errno::NOENT);
+                }
+                file
+            }
+            Place::Lost => return Err(Errno::NOENT),
+        };
+        match blob.author {
+            Author::Fixed => Ok(Opened { file, size: content.size }),
+            Author::User | Author::UserSince => Opened::whole(file),
+        }
+    }
+
+    /// Whether the user has edited this file since the guest moved it.
+    pub(super) fn has_later_edits(&self, id: BlobId) -> bool {
+        match self.blob(id) {
+            Some(Blob { author: Author::UserSince, .. }) => true,
+            Some(Blob { author: Author::User, place: Place::Share(path, stamp) }) => {
+                !matches!(self.folders.status(path), Ok(Some(now)) if Stamp::of(&now).has_same_content(*stamp))
+            }
+            _ => false,
+        }
+    }
+
+    /// Whether this run may keep `bytes` more. A command is limited only by the disk.
+    pub(super) fn has_room(&self, account: Account, bytes: u64) -> bool {
+        let used = self.ledger.blobs.stored.get(&(self.ledger.run, account)).copied().unwrap_or(0);
+        bytes == 0 || self.ledger.is_users || used.saturating_add(bytes) <= self.rules.survey.settings.undo_limit.0
+    }
+
+    /// `DQUOT` past the undo limit, and `NOSPC` if it would take from the reserve.
+    pub(super) fn copy_to_vault(&mut self, source: Source<'_>, account: Account) -> Result<Place> {
+        let bytes = source.bytes_on_disk()?;
+        if !self.has_room(account, bytes) {
+            return Err(Errno::DQUOT);
+        }
+        // The reserve is there so that the user can still do something about a full disk, as undo does.
+        if !self.ledger.is_users && !crate::reserve::fits(&self.vault.0, bytes) {
+            return Err(Errno::NOSPC);
+        }
+        let (object, _) = self.vault.put(&source, 0o600)?;
+        Ok(Place::Vault { object, bytes, run: self.ledger.run, account })
+    }
+
+    /// Gives the blob at `path`, if there is one, a copy in the vault.
+    pub(super) fn store_blob_at(&mut self, path: &Path, account: Account, progress: Option<&dyn Step>) -> Result<()> {
+        let Some((id, _, author)) = self.blob_at(path) else { return Ok(()) };
+        let opened = Opened::whole(self.folders.open(path)?)?;
+        if kind(&status(&opened.file, "")?).is_dir() {
+            return self.set_blob(id, Place::Lost, author);
+        }
+        let place = self.copy_to_vault(opened.source(progress), account)?;
+        self.set_blob(id, place.clone(), author)?;
+        match place {
+            Place::Vault { object, .. } if account == Account::Destroyed => self.flush_soon(object),
+            _ => Ok(()),
+        }
+    }
+
+    pub(super) fn collect_blobs(&mut self) {
+        for id in Vec::from_iter(self.ledger.blobs.unused.iter().copied()) {
+            let place = self.blob(id).map(|blob| blob.place.clone());
+            // On a full disk it stays, until the ledger is next compacted.
+            if self.record(&Event::Blob(id, None)).is_err() {
+                return;
+            }
+            if let Some(Place::Vault { object, .. }) = place {
+                self.vault.remove(object);
+            }
+        }
+    }
+}

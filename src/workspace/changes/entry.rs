@@ -1,0 +1,209 @@
+//! Reads and compares versions of a path, wherever they are. Content decides; times only save reading it.
+
+use super::blobs::Opened;
+use super::git::{self, GitFile};
+use super::state::{Author, Blob, Content, Digest, Place, State, kind_of};
+use super::vault::read_anyway;
+use super::{Journal, Object, Stamp};
+use crate::workspace::folders::{self, errno, kind, status};
+use aws_lc_rs::digest;
+use rustix::fs::{FileType, Statx};
+use rustix::io::{Errno, Result};
+use std::io::{BufRead, BufReader, Read};
+use std::path::Path;
+
+/// Up to this size, a file is always compared by content, and text is shown and merged.
+pub const MAX_SMALL: u64 = 1 << 20;
+
+/// A version of a path.
+pub type Entry = State<Body>;
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Body {
+    Kept(Content),
+    /// What is at the path now.
+    Host(Stamp),
+    /// A held file, or its origin.
+    Vault(Object),
+    Bytes(Vec<u8>),
+}
+
+impl From<&State> for Entry {
+    fn from(state: &State) -> Self {
+        match state {
+            State::Absent => Self::Absent,
+            State::Folder { mode } => Self::Folder { mode: *mode },
+            State::File { mode, body } => Self::File { mode: *mode, body: Body::Kept(*body) },
+            State::Ref(value) => Self::Ref(value.clone()),
+        }
+    }
+}
+
+impl Entry {
+    pub fn kept(&self) -> Option<Content> {
+        if let Self::File { body: Body::Kept(content), .. } = self { Some(*content) } else { None }
+    }
+
+    /// A file with the mode of `self`, or the usual one.
+    pub fn with_bytes(&self, bytes: Vec<u8>) -> Self {
+        let mode = self.mode().filter(|mode| kind_of(*mode) == FileType::RegularFile).unwrap_or(0o100644);
+        Self::File { mode, body: Body::Bytes(bytes) }
+    }
+}
+
+pub fn sha256(bytes: &[u8]) -> Digest {
+    finish(digest::digest(&digest::SHA256, bytes))
+}
+
+fn finish(digest: digest::Digest) -> Digest {
+    let mut bytes = [0; 32];
+    bytes.copy_from_slice(digest.as_ref());
+    Digest(bytes)
+}
+
+impl Opened {
+    /// `FBIG` past `limit`.
+    pub fn read(&self, limit: u64) -> Result<Vec<u8>> {
+        let found = status(&self.file, "")?;
+        match kind(&found) {
+            FileType::Symlink => folders::content(&self.file, 0),
+            FileType::RegularFile if self.size > limit => Err(Errno::FBIG),
+            FileType::RegularFile => {
+                let mut bytes = Vec::with_capacity(self.size as usize);
+                read_anyway(&self.file, &found)?.take(self.size).read_to_end(&mut bytes).map_err(errno)?;
+                Ok(bytes)
+            }
+            _ => Ok(Vec::new()),
+        }
+    }
+
+    pub fn digest(&self) -> Result<Digest> {
+        if self.size <= MAX_SMALL {
+            return self.read(MAX_SMALL).map(|bytes| sha256(&bytes));
+        }
+        let file = read_anyway(&self.file, &status(&self.file, "")?)?;
+        let mut reader = BufReader::with_capacity(MAX_SMALL as usize, file.take(self.size));
+        let mut context = digest::Context::new(&digest::SHA256);
+        loop {
+            let chunk = reader.fill_buf().map_err(errno)?;
+            let length = chunk.len();
+            if length == 0 {
+                return Ok(finish(context.finish()));
+            }
+            context.update(chunk);
+            reader.consume(length);
+        }
+    }
+}
+
+impl Journal {
+    pub(super) fn present(&self, path: &Path) -> Result<Entry> {
+        Ok(self.present_given(path, self.folders.status(path)?.as_ref()))
+    }
+
+    pub(super) fn present_given(&self, path: &Path, now: Option<&Statx>) -> Entry {
+        match (self.ref_at(path, now), now) {
+            (Some(value), _) => Entry::Ref(value),
+            (None, None) => Entry::Absent,
+            (None, Some(now)) if kind(now).is_dir() => Entry::Folder { mode: now.stx_mode },
+            (None, Some(now)) => Entry::File { mode: now.stx_mode, body: Body::Host(Stamp::of(now)) },
+        }
+    }
+
+    /// `NOENT` for bytes that are in memory, or nowhere.
+    pub(super) fn open_body(&self, path: &Path, body: &Body) -> Result<Opened> {
+        match body {
+            Body::Kept(content) => self.open_content(content),
+            Body::Host(_) => Opened::whole(self.folders.open(path)?),
+            Body::Vault(object) => Opened::whole(self.vault.open(*object)?),
+            Body::Bytes(_) => Err(Errno::NOENT),
+        }
+    }
+
+    /// A file's content, a link's target or a ref's line.
+    pub(super) fn read(&self, path: &Path, entry: &Entry, limit: u64) -> Result<Vec<u8>> {
+        match entry {
+            Entry::Absent | Entry::Folder { .. } => Err(Errno::NOENT),
+            Entry::Ref(value) => Ok(format!("{value}\n").into_bytes()),
+            Entry::File { body: Body::Bytes(bytes), .. } => Ok(bytes.clone()),
+            Entry::File { body, .. } => self.open_body(path, body)?.read(limit),
+        }
+    }
+
+    pub(super) fn is_available(&self, entry: &Entry) -> bool {
+        entry.kept().is_none_or(|content| self.open_content(&content).is_ok())
+    }
+
+    pub(super) fn size(&self, path: &Path, entry: &Entry) -> Option<u64> {
+        match entry {
+            Entry::Absent | Entry::Folder { .. } => None,
+            Entry::Ref(value) => Some(value.len() as u64 + 1),
+            Entry::File { body: Body::Bytes(bytes), .. } => Some(bytes.len() as u64),
+            Entry::File { body: Body::Host(stamp), .. } => Some(stamp.size()),
+            Entry::File { body: Body::Kept(Content { size, digest: Some(_), .. }), .. } => Some(*size),
+            Entry::File { body, .. } => self.open_body(path, body).ok().map(|opened| opened.size),
+        }
+    }
+
+    pub(super) fn is_index(&self, path: &Path) -> bool {
+        path.ends_with("index") && matches!(git::classify(&self.rules, path), Some((_, GitFile::Index)))
+    }
+
+    /// That of an index leaves out the times in it, so refreshing one does not change it.
+    pub(super) fn digest_of_bytes(&self, path: &Path, bytes: &[u8]) -> Digest {
+        let index = self.is_index(path).then(|| self.parse_index(path, bytes)).flatten();
+        index.map_or_else(|| sha256(bytes), |index| index.digest())
+    }
+
+    fn digest(&self, path: &Path, entry: &Entry) -> Option<Digest> {
+        match entry {
+            Entry::File { body: Body::Kept(Content { digest: Some(digest), .. }), .. } => Some(*digest),
+            Entry::File { body: body @ (Body::Kept(_) | Body::Host(_) | Body::Vault(_)), .. }
+                if !self.is_index(path) =>
+            {
+                self.open_body(path, body).and_then(|opened| opened.digest()).ok()
+            }
+            _ => self.read(path, entry, git::MAX_FILE).ok().map(|bytes| self.digest_of_bytes(path, &bytes)),
+        }
+    }
+
+    /// Whether `content` is known to be the file at `path`, without reading that.
+    fn is_in_place(&self, path: &Path, content: &Content, now: Stamp) -> bool {
+        match self.blob(content.blob) {
+            Some(Blob { place: Place::Share(place, stamp), author }) if **place == *path => {
+                let can_be_checked = content.digest.is_some() && content.size <= MAX_SMALL;
+                *author != Author::Fixed
+                    || (now.has_same_content(*stamp) && now.size() == content.size && !can_be_checked)
+            }
+            _ => false,
+        }
+    }
+
+    /// Whatever their permissions. What cannot be read is the same as nothing else.
+    pub(super) fn is_same_content(&self, path: &Path, a: &Entry, b: &Entry) -> bool {
+        match (a, b) {
+            _ if a.kind() != b.kind() => return false,
+            (Entry::Absent | Entry::Folder { .. }, _) => return true,
+            (Entry::Ref(a), Entry::Ref(b)) => return a == b,
+            (Entry::File { body: a, .. }, Entry::File { body: b, .. }) => match (a, b) {
+                (Body::Kept(a), Body::Kept(b)) if a.blob == b.blob => return a.size == b.size,
+                (Body::Kept(content), Body::Host(now)) | (Body::Host(now), Body::Kept(content))
+                    if self.is_in_place(path, content, *now) =>
+                {
+                    return true;
+                }
+                _ if a == b => return true,
+                _ => {}
+            },
+            _ => {}
+        }
+        if !self.is_index(path) && self.size(path, a) != self.size(path, b) {
+            return false;
+        }
+        self.digest(path, a).is_some_and(|digest| self.digest(path, b) == Some(digest))
+    }
+
+    pub(super) fn is_same(&self, path: &Path, a: &Entry, b: &Entry) -> bool {
+        a.mode() == b.mode() && self.is_same_content(path, a, b)
+    }
+}

@@ -1,0 +1,50 @@
+//! Writes new copies through to the disk at once, on a thread of its own, so that the guest does not wait for it.
+
+use super::vault::Vault;
+use super::{Journal, Object};
+use crate::workspace::folders::{errno, reopen};
+use rustix::fs::{self, OFlags};
+use rustix::io::Result;
+use std::fs::File;
+use std::sync::mpsc::{Receiver, Sender, channel};
+
+/// For more than this, one flush of the file system is quicker.
+const MAX_SINGLE_FLUSHES: usize = 16;
+
+/// The thread starts with the first copy, and ends when this is dropped.
+#[derive(Default)]
+pub struct Flusher(Option<Sender<Object>>);
+
+fn flush(vault: &Vault, ledger: &File, objects: &[Object]) -> Result<()> {
+    if objects.len() > MAX_SINGLE_FLUSHES {
+        return fs::syncfs(&vault.0);
+    }
+    // A link has no data of its own, and a copy may be gone again already.
+    for file in objects.iter().filter_map(|object| reopen(vault.open(*object).ok()?, OFlags::RDONLY).ok()) {
+        fs::fsync(file)?;
+    }
+    fs::fsync(&vault.0)?;
+    fs::fdatasync(ledger)
+}
+
+fn run(vault: &Vault, ledger: &File, queue: &Receiver<Object>) {
+    while let Ok(first) = queue.recv() {
+        let objects = Vec::from_iter([first].into_iter().chain(queue.try_iter()));
+        if let Err(error) = flush(vault, ledger, &objects) {
+            eprintln!("sbx file-server: cannot flush the copies for undo: {error}");
+        }
+    }
+}
+
+impl Journal {
+    pub(super) fn flush_soon(&mut self, object: Object) -> Result<()> {
+        if self.flusher.0.is_none() {
+            let vault = Vault(self.vault.0.try_clone().map_err(errno)?);
+            let ledger = self.ledger.file.try_clone().map_err(errno)?;
+            let (sender, queue) = channel();
+            std::thread::Builder::new().spawn(move || run(&vault, &ledger, &queue)).map_err(errno)?;
+            self.flusher.0 = Some(sender);
+        }
+        self.flusher.0.iter().try_for_each(|sender| sender.send(object)).map_err(|_| rustix::io::Errno::IO)
+    }
+}

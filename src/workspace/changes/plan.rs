@@ -1,0 +1,283 @@
+//! Works out what a path is to become: the guest's changes, applied backwards to what is there now.
+
+use super::Journal;
+use super::entry::{Body, Entry, MAX_SMALL};
+use super::git::{self, GitFile};
+use super::merge::{self, Syntax};
+use super::state::{BlobId, Checkout, Step};
+use crate::workspace::key::Key;
+use rustix::fs::FileType;
+use std::collections::BTreeMap;
+use std::fmt;
+use std::ops::{Range, RangeInclusive};
+use std::path::Path;
+
+/// Why a path is left alone.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Conflict {
+    Edited,
+    Deleted,
+    /// The guest moved it or appended to it, which needs no copy, and the user has replaced it since.
+    NoCopy,
+    CannotMoveBack,
+    Moved,
+    CheckedOut,
+    Committed,
+    /// These paths of an index.
+    Staged(Vec<String>),
+    Pruned,
+    RepositoryInUse,
+    /// The guest could not see what is there.
+    Hidden,
+    Failed(String),
+}
+
+impl Conflict {
+    /// Whether `--force` would replace what is there.
+    pub fn can_be_forced(&self) -> bool {
+        matches!(
+            self,
+            Self::Edited | Self::Deleted | Self::CannotMoveBack | Self::Moved | Self::Committed | Self::Staged(_)
+        )
+    }
+}
+
+impl fmt::Display for Conflict {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Edited => f.write_str("edited since, in a way that does not merge"),
+            Self::Deleted => f.write_str("deleted since"),
+            Self::NoCopy => f.write_str("the agent moved it or appended to it, and that file has since been replaced"),
+            Self::CannotMoveBack => f.write_str("the agent moved it here, and its old place is left alone"),
+            Self::Moved => f.write_str("it has moved since, or the branch that it is on has"),
+            Self::CheckedOut => f.write_str("you have checked this branch out"),
+            Self::Committed => f.write_str("it is committed on the branch that you are on"),
+            Self::Staged(paths) => {
+                let paths = crate::text::some_of(paths.iter().map(|path| format!("{path:?}")), 5);
+                write!(f, "you have staged {} since", paths.unwrap_or_default())
+            }
+            Self::Pruned => f.write_str("git has since pruned the commits that it had"),
+            Self::RepositoryInUse => f.write_str("the agent made this repository, and you have worked in it"),
+            Self::Hidden => f.write_str("yours is hidden from the agent, so it is never replaced"),
+            Self::Failed(cause) => f.write_str(cause),
+        }
+    }
+}
+
+impl From<rustix::io::Errno> for Conflict {
+    fn from(error: rustix::io::Errno) -> Self {
+        Self::Failed(std::io::Error::from(error).to_string())
+    }
+}
+
+/// Steps that follow one another with nobody else's change between them, taken as one.
+#[derive(Clone, Debug)]
+pub struct Segment {
+    pub before: Entry,
+    pub after: Entry,
+    /// Its places among the path's steps.
+    pub steps: Range<usize>,
+    pub checkout: Option<Checkout>,
+    pub moved_from: Vec<Key>,
+}
+
+pub type Plans = BTreeMap<Key, Plan>;
+
+pub struct Plan {
+    pub now: Entry,
+    pub wanted: Entry,
+    /// Oldest first.
+    pub segments: Vec<Segment>,
+    /// How many of the newest segments `wanted` takes back.
+    pub undone: usize,
+    /// What keeps the others.
+    pub conflict: Option<Conflict>,
+    /// Whether the user would call it a change.
+    pub is_counted: bool,
+    /// It is a ref that returns with its `packed-refs`, and needs no file.
+    pub comes_packed: bool,
+    /// The moved files with later edits of the user's that `wanted` takes away from here.
+    pub moves_away: Vec<BlobId>,
+}
+
+impl Plan {
+    pub fn new(now: Entry, segments: Vec<Segment>) -> Self {
+        Self {
+            wanted: now.clone(),
+            now,
+            segments,
+            undone: 0,
+            conflict: None,
+            is_counted: true,
+            comes_packed: false,
+            moves_away: Vec::new(),
+        }
+    }
+
+    /// For a path that has no steps, and may have to change with others that do.
+    pub fn of_present(journal: &Journal, path: &Path) -> Self {
+        Self { is_counted: false, ..Self::new(journal.present(path).unwrap_or(Entry::Absent), Vec::new()) }
+    }
+
+    pub fn changes(&self) -> bool {
+        self.wanted != self.now
+    }
+
+    pub fn was_absent(&self) -> bool {
+        self.segments.first().is_some_and(|first| first.before.is_absent())
+    }
+
+    pub fn is_about_a_folder(&self) -> bool {
+        let states = self.segments.iter().flat_map(|segment| [&segment.before, &segment.after]);
+        !self.segments.is_empty() && states.chain([&self.now]).all(|state| state.is_folder() || state.is_absent())
+    }
+
+    /// The path stays as it is, and so do its steps.
+    pub fn leave(&mut self, conflict: Option<Conflict>) {
+        (self.wanted, self.undone, self.conflict) = (self.now.clone(), 0, conflict);
+    }
+
+    /// The path stays as it is, and there is nothing more to undo.
+    pub fn dismiss(&mut self) {
+        (self.wanted, self.undone, self.conflict) = (self.now.clone(), self.segments.len(), None);
+    }
+
+    pub fn undone_segments(&self) -> &[Segment] {
+        &self.segments[self.segments.len() - self.undone..]
+    }
+
+    /// The places of the steps that are taken back.
+    pub fn undone_steps(&self) -> Range<usize> {
+        let undone = self.undone_segments();
+        undone.first().zip(undone.last()).map_or(0..0, |(first, last)| first.steps.start..last.steps.end)
+    }
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Mode {
+    /// A file that the guest only moved goes back with the user's later edits.
+    Usual,
+    /// It has nowhere to go, so it stays.
+    KeepMoved,
+    Force,
+}
+
+/// `now`, with each permission that differs between `from` and `to` set as in `to`.
+pub fn merge_mode(from: u16, now: u16, to: u16) -> u16 {
+    let changed = (from ^ to) & 0o7777;
+    (now & !changed) | (to & changed)
+}
+
+impl Journal {
+    /// What the guest did to `path` in these runs.
+    pub(super) fn segments(&self, path: &Path, steps: &[Step], runs: &RangeInclusive<u64>) -> Vec<Segment> {
+        let mut segments: Vec<Segment> = Vec::new();
+        for (at, step) in steps.iter().enumerate().filter(|(_, step)| runs.contains(&step.run)) {
+            let before = Entry::from(&step.before);
+            let after =
+                if step.is_open { self.present(path).ok() } else { None }.unwrap_or_else(|| (&step.after).into());
+            match segments.last_mut() {
+                Some(last) if self.is_same(path, &last.after, &before) => {
+                    (last.after, last.steps.end) = (after, at + 1);
+                    last.moved_from.extend(step.moved_from.clone());
+                    if let Some((whole, latest)) = last.checkout.as_mut().zip(step.checkout.as_ref()) {
+                        whole.commit_after.clone_from(&latest.commit_after);
+                    }
+                }
+                _ => segments.push(Segment {
+                    before,
+                    after,
+                    steps: at..at + 1,
+                    checkout: step.checkout.as_deref().cloned(),
+                    moved_from: Vec::from_iter(step.moved_from.clone()),
+                }),
+            }
+        }
+        segments
+    }
+
+    pub(super) fn syntax(&self, path: &Path) -> Option<Syntax> {
+        match git::classify(&self.rules, path) {
+            None => Some(Syntax::Text),
+            Some(_) if path.ends_with("config") || path.ends_with("config.worktree") => Some(Syntax::GitConfig),
+            Some((_, GitFile::Other)) => Some(Syntax::Text),
+            Some(_) => None,
+        }
+    }
+
+    /// Takes back as many of the newest segments as it can.
+    pub(super) fn plan(&self, path: &Path, segments: Vec<Segment>, mode: Mode) -> Plan {
+        let now = match self.present(path) {
+            Ok(now) => now,
+            Err(error) => return Plan { conflict: Some(error.into()), ..Plan::new(Entry::Absent, segments) },
+        };
+        let mut plan = Plan::new(now, segments);
+        for segment in plan.segments.iter().rev() {
+            let moved_in = segment.after.kept().map(|content| content.blob).filter(|blob| {
+                segment.before.kept().is_none_or(|before| before.blob != *blob) && self.has_later_edits(*blob)
+            });
+            let reversed = match self.reverse(path, segment, &plan.wanted) {
+                Ok(entry)
+                    if mode == Mode::KeepMoved
+                        && entry != plan.wanted
+                        && (moved_in.is_some() || !segment.moved_from.is_empty()) =>
+                {
+                    Err(Conflict::CannotMoveBack)
+                }
+                Err(_) if mode == Mode::Force => Ok(segment.before.clone()),
+                other => other,
+            };
+            match reversed.and_then(|entry| if self.is_available(&entry) { Ok(entry) } else { Err(Conflict::NoCopy) }) {
+                Ok(entry) => {
+                    plan.moves_away.extend(moved_in.filter(|_| entry != plan.wanted));
+                    plan.wanted = entry;
+                }
+                Err(_) if mode == Mode::Force => {}
+                Err(conflict) => {
+                    plan.conflict = Some(conflict);
+                    break;
+                }
+            }
+            plan.undone += 1;
+        }
+        if plan.changes() && self.is_same(path, &plan.wanted, &plan.now) {
+            plan.wanted = plan.now.clone();
+        }
+        plan
+    }
+
+    fn reverse(&self, path: &Path, Segment { before, after, .. }: &Segment, now: &Entry) -> Result<Entry, Conflict> {
+        let same = |a, b| self.is_same_content(path, a, b);
+        match (before, after, now) {
+            (Entry::Folder { mode: old }, Entry::Folder { mode: new }, Entry::Folder { mode }) => {
+                Ok(Entry::Folder { mode: merge_mode(*new, *mode, *old) })
+            }
+            (Entry::Folder { .. }, Entry::Folder { .. }, _) => Ok(now.clone()),
+            (Entry::File { mode: old, body: old_body }, Entry::File { mode: new, .. }, Entry::File { mode, body })
+                if before.kind() == after.kind() && after.kind() == now.kind() =>
+            {
+                let body = match () {
+                    () if same(before, after) => body.clone(),
+                    () if same(now, after) => old_body.clone(),
+                    () if same(now, before) => body.clone(),
+                    () => Body::Bytes(self.merge(path, after, now, before).ok_or(Conflict::Edited)?),
+                };
+                Ok(Entry::File { mode: merge_mode(*new, *mode, *old), body })
+            }
+            _ if same(now, before) || same(before, after) => Ok(now.clone()),
+            _ if same(now, after) => Ok(before.clone()),
+            // An undo that was killed may have removed the one and not yet made the other.
+            (_, _, Entry::Absent) if before.kind() != after.kind() => Ok(before.clone()),
+            (_, _, Entry::Absent) => Err(Conflict::Deleted),
+            (_, _, Entry::Ref(_)) => Err(Conflict::Moved),
+            _ => Err(Conflict::Edited),
+        }
+    }
+
+    /// `ours`, with the change from `base` to `theirs`.
+    fn merge(&self, path: &Path, base: &Entry, ours: &Entry, theirs: &Entry) -> Option<Vec<u8>> {
+        let syntax = self.syntax(path).filter(|_| ours.kind() == Some(FileType::RegularFile))?;
+        let read = |entry| self.read(path, entry, MAX_SMALL).ok();
+        merge::lines(&read(base)?, &read(ours)?, &read(theirs)?, syntax)
+    }
+}

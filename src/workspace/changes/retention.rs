@@ -1,0 +1,137 @@
+//! Begins runs, lets old ones go, and rewrites the ledger without its past.
+
+use super::journal::{LEDGER, MAX_PATHS, VAULT};
+use super::ledger::{self, Run};
+use super::state::Place;
+use super::{Event, Journal, Object};
+use crate::moment::{Moment, Span};
+use crate::stored;
+use crate::workspace::folders::Folders;
+use anyhow::Result;
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::Path;
+
+/// This many runs that changed something are kept however old they are.
+const KEPT_RUNS: usize = 10;
+
+#[derive(Clone, Copy)]
+pub struct Retention {
+    /// Zero is for ever.
+    pub age: Span,
+    pub bytes: u64,
+}
+
+#[derive(Default)]
+struct Weight {
+    latest: Option<Moment>,
+    paths: usize,
+    bytes: u64,
+}
+
+pub(super) fn write_ledger(folder: &Path, events: impl IntoIterator<Item = Event>) -> Result<()> {
+    let mut text = Vec::new();
+    for event in [Event::Version(ledger::VERSION)].into_iter().chain(events) {
+        serde_json::to_writer(&mut text, &event)?;
+        text.push(b'\n');
+    }
+    stored::write(&folder.join(LEDGER), &text)
+}
+
+impl Journal {
+    /// Of each run that has anything to keep.
+    fn weights(&self) -> BTreeMap<u64, Weight> {
+        let mut weights = BTreeMap::<u64, Weight>::new();
+        let steps = self.ledger.steps.values().flatten().map(|step| (step.run, step.time));
+        for (run, time) in steps.chain(self.ledger.versions.iter().map(|version| (version.run, version.time))) {
+            let weight = weights.entry(run).or_default();
+            weight.latest = weight.latest.max(Some(time));
+            weight.paths += 1;
+        }
+        for ((run, _), bytes) in &self.ledger.blobs.stored {
+            // A later run may need a copy that one which has gone has made.
+            if let Some((_, weight)) = weights.range_mut(run..).next() {
+                weight.bytes = weight.bytes.saturating_add(*bytes);
+            }
+        }
+        weights
+    }
+
+    /// The oldest run to keep, and those before it that go only for want of room. The last with changes always stays.
+    fn oldest_kept(&self, retention: Retention) -> (u64, Vec<u64>) {
+        let budget = retention.bytes.max(self.rules.survey.settings.undo_limit.0);
+        let cutoff = Some(Moment::before(retention.age)).filter(|_| !retention.age.0.is_zero());
+        let (mut oldest, mut crowded_out) = (self.ledger.run, Vec::new());
+        let (mut bytes, mut paths) = (0u64, 0);
+        for (rank, (run, weight)) in self.weights().into_iter().rev().enumerate() {
+            bytes = bytes.saturating_add(weight.bytes);
+            paths += weight.paths;
+            if rank >= KEPT_RUNS && weight.latest < cutoff {
+                break;
+            } else if rank > 0 && (bytes > budget || paths > MAX_PATHS / 2) {
+                crowded_out.push(run);
+            } else {
+                oldest = run;
+            }
+        }
+        (oldest, crowded_out)
+    }
+
+    /// `warn` is told of the runs that go before their time, before they do.
+    pub fn begin_run(&mut self, retention: Retention, warn: impl FnOnce(&[u64])) -> Result<()> {
+        self.lock()?;
+        let (oldest, crowded_out) = self.oldest_kept(retention);
+        if !crowded_out.is_empty() {
+            warn(&crowded_out);
+        }
+        let mut events = vec![Event::Expired(oldest)];
+        events.extend(self.ledger.runs.range(..oldest).map(|(run, _)| Event::Run(*run, None)));
+        for (path, steps) in &self.ledger.steps {
+            let kept = steps.partition_point(|step| step.run < oldest);
+            events.extend((kept > 0).then(|| Event::Steps(path.clone(), steps[kept..].into())));
+        }
+        events.push(Event::Run(self.ledger.run + 1, Some(Run { started: Some(Moment::now()), is_undone: false })));
+        let recorded = events.iter().try_for_each(|event| self.record(event));
+        self.unlock();
+        Ok(recorded?)
+    }
+
+    /// Starts a record in `folder` for a copy of the guest. It sees what this one does, and has nothing to undo yet.
+    pub fn copy_view(&self, folder: &Path) -> Result<()> {
+        let mut copy = Self::new(Folders(Vec::new()), Self::files(folder)?)?;
+        copy.ledger
+            .append(&Event::Run(self.ledger.run, Some(Run { started: Some(Moment::now()), is_undone: false })))?;
+        copy.ledger.append(&Event::Survey(self.rules.survey.clone().into()))?;
+        for (path, shadow) in &self.ledger.shadows {
+            shadow.objects().try_for_each(|object| self.vault.copy_to(&copy.vault, object))?;
+            copy.ledger.append(&Event::Shadow(path.clone(), Some(*shadow)))?;
+        }
+        Ok(())
+    }
+
+    /// Rewrites the ledger without its past. Only while no file server runs, and with the folder locked.
+    pub fn compact(mut self, folder: &Path) -> Result<()> {
+        self.close_all_steps()?;
+        self.collect_blobs();
+        let ledger = self.ledger;
+        let mut wanted = BTreeSet::from_iter(ledger.shadows.values().flat_map(|shadow| shadow.objects()));
+        for blob in ledger.blobs.all.values() {
+            if let Place::Vault { object, .. } = blob.place {
+                wanted.insert(object);
+            }
+        }
+        let mut events = vec![Event::Survey(self.rules.survey.into())];
+        events.extend(ledger.runs.into_iter().map(|(number, run)| Event::Run(number, Some(run))));
+        events.extend(ledger.blobs.all.into_iter().map(|(id, blob)| Event::Blob(id, Some(blob))));
+        events.extend(ledger.steps.into_iter().map(|(path, steps)| Event::Steps(path, steps)));
+        events.extend(ledger.versions.into_iter().map(Event::Kept));
+        events.extend(ledger.shadows.into_iter().map(|(path, shadow)| Event::Shadow(path, Some(shadow))));
+        write_ledger(folder, events)?;
+        for entry in folder.join(VAULT).read_dir()?.flatten() {
+            let object = entry.file_name().to_str().and_then(|name| name.parse().ok()).map(Object);
+            if let Some(object) = object.filter(|object| !wanted.contains(object)) {
+                self.vault.remove(object);
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,252 @@
+//! `undo`: chooses the steps to take back, plans each path, and has the plans carried out.
+
+use super::entry::{Body, Entry};
+use super::git::Repositories;
+use super::ledger::Run;
+use super::plan::{Conflict, Mode, Plan, Plans, merge_mode};
+use super::replace::set_mode;
+use super::report::is_chosen;
+use super::state::{Author, Place, ReplacedBy};
+use super::{Changes, Event, Journal};
+use crate::progress::Progress;
+use crate::workspace::folders::kind;
+use crate::workspace::key::Key;
+use anyhow::Result;
+use std::collections::{BTreeMap, BTreeSet, HashSet};
+use std::ops::RangeInclusive;
+use std::path::{Path, PathBuf};
+
+/// What to take back.
+pub struct Scope {
+    pub runs: RangeInclusive<u64>,
+    /// At or beneath these, or anywhere if there are none.
+    pub paths: Vec<PathBuf>,
+    /// Where the user's later change does not merge, the old version wins.
+    pub force: bool,
+}
+
+#[derive(Default)]
+pub struct Undone {
+    pub restored: usize,
+    /// Those among them in which later edits of the user's stay.
+    pub merged: usize,
+    /// Held changes.
+    pub dropped: usize,
+    pub left: Vec<(PathBuf, Conflict)>,
+}
+
+impl Changes {
+    /// The newest run that has not been undone, whether or not it changed anything.
+    pub fn run_to_undo(&self) -> Option<u64> {
+        let ledger = &self.journal.ledger;
+        let standing = ledger.runs.iter().filter(|(_, run)| !run.is_undone).map(|(number, _)| *number);
+        standing.chain(self.runs_with_steps(&[])).max()
+    }
+
+    pub fn undo(&mut self, scope: &Scope, progress: &dyn Progress) -> Result<Undone> {
+        self.edit(|journal| journal.undo(scope, progress))
+    }
+}
+
+impl Journal {
+    fn undo(&mut self, scope: &Scope, progress: &dyn Progress) -> Result<Undone> {
+        let in_scope = |path: &Path| is_chosen(path, &scope.paths) && self.folders.root_of(path).is_some();
+        let changed = self
+            .ledger
+            .steps
+            .iter()
+            .filter(|(path, steps)| in_scope(path) && steps.iter().any(|step| scope.runs.contains(&step.run)));
+        let paths = Vec::from_iter(changed.map(|(path, _)| path.clone()));
+        let mut folder_modes = self.unlock_folders(&paths);
+        let restored = self.restore(&paths, scope, &mut folder_modes, progress);
+        let mut undone = Undone::default();
+        for (path, mode) in folder_modes.iter().rev() {
+            let is_folder = self
+                .folders
+                .status(path)
+                .is_ok_and(|now| now.is_some_and(|now| kind(&now).is_dir() && now.stx_mode != *mode));
+            if is_folder && let Err(error) = set_mode(&self.folders, path, *mode) {
+                undone.left.push((path.0.clone(), error.into()));
+            }
+        }
+        let mut has_changed_folders = false;
+        for (path, plan) in restored? {
+            if plan.changes() && plan.is_counted && plan.is_about_a_folder() {
+                has_changed_folders = true;
+            } else if plan.changes() && plan.is_counted {
+                undone.restored += 1;
+                let is_merge =
+                    matches!(plan.wanted.body(), Some(Body::Bytes(_))) && self.rules.git_folder_of(&path).is_none();
+                undone.merged += usize::from(is_merge);
+            }
+            undone.left.extend(plan.conflict.map(|conflict| (path.0, conflict)));
+        }
+        undone.restored = undone.restored.max(has_changed_folders.into());
+        undone.dropped = self.drop_held(scope)?;
+        if scope.force {
+            self.give_up(scope, &undone)?;
+        }
+        if undone.restored + undone.dropped > 0 || (scope.force && !undone.left.is_empty()) {
+            self.mark_undone(&scope.runs)?;
+        }
+        Ok(undone)
+    }
+
+    /// The guest may have locked a folder against its owner. Returns the modes that they had.
+    fn unlock_folders(&self, paths: &[Key]) -> BTreeMap<Key, u16> {
+        let mut modes = BTreeMap::new();
+        let inside = paths.iter().flat_map(|path| path.ancestors()).filter(|path| self.folders.root_of(path).is_some());
+        for folder in BTreeSet::from_iter(inside) {
+            if let Ok(Some(now)) = self.folders.status(folder)
+                && kind(&now).is_dir()
+                && now.stx_mode & 0o700 != 0o700
+                && set_mode(&self.folders, folder, now.stx_mode | 0o700).is_ok()
+            {
+                modes.insert(folder.into(), now.stx_mode);
+            }
+        }
+        modes
+    }
+
+    /// Leaves in `folder_modes` the mode that each folder is to get.
+    fn restore(
+        &mut self,
+        paths: &[Key],
+        scope: &Scope,
+        folder_modes: &mut BTreeMap<Key, u16>,
+        progress: &dyn Progress,
+    ) -> Result<Plans> {
+        self.sweep(paths.iter().map(|path| &**path));
+        let comparing = progress.wait("Comparing files");
+        for path in paths {
+            self.recognise_result(path)?;
+        }
+        let mut plans = self.plan_all(paths, scope);
+        for (path, plan) in &mut plans {
+            // It was planned with the mode that it has for the moment.
+            if let (Some(locked), Entry::Folder { mode }) = (folder_modes.get(path), &mut plan.wanted) {
+                let old_and_new =
+                    plan.segments.iter().rev().filter_map(|segment| segment.before.mode().zip(segment.after.mode()));
+                *mode = old_and_new.fold(*locked, |mode, (old, new)| merge_mode(new, mode, old));
+                plan.now = Entry::Folder { mode: *locked };
+            }
+        }
+        drop(comparing);
+        let repositories = Repositories::find(self, &plans);
+        let mut objects = repositories.take_objects(self, &mut plans);
+        self.carry_out(&mut objects, progress)?;
+        let comparing = progress.wait("Reading the repository");
+        repositories.amend(self, &mut plans, scope.force);
+        drop(comparing);
+        self.carry_out(&mut plans, progress)?;
+        // However many objects came back, that is one change.
+        let mut returned = objects.values_mut().filter(|plan| plan.changes() && !plan.is_about_a_folder());
+        returned.next();
+        returned.for_each(|plan| plan.is_counted = false);
+        objects.values_mut().filter(|plan| plan.is_about_a_folder()).for_each(|plan| plan.is_counted = false);
+        plans.append(&mut objects);
+        for (path, plan) in &plans {
+            if let (true, Entry::Folder { mode }) = (plan.changes(), &plan.wanted) {
+                folder_modes.insert(path.clone(), *mode);
+            }
+        }
+        Ok(plans)
+    }
+
+    /// A file that the guest wrote is still that, if only its times have changed.
+    fn recognise_result(&mut self, path: &Path) -> Result<()> {
+        let Some((id, last_seen, Author::Fixed)) = self.blob_at(path) else { return Ok(()) };
+        let Ok(now @ Entry::File { body: Body::Host(stamp), .. }) = self.present(path) else { return Ok(()) };
+        let left = self.ledger.last_step(path).map(|last| Entry::from(&last.after));
+        if !stamp.has_same_content(last_seen)
+            && left.is_some_and(|left| {
+                left.kept().is_some_and(|left| left.blob == id) && self.is_same_content(path, &left, &now)
+            })
+        {
+            self.set_blob(id, Place::Share(path.into(), stamp), Author::Fixed)?;
+        }
+        Ok(())
+    }
+
+    fn plan_all(&self, paths: &[Key], scope: &Scope) -> Plans {
+        let plan = |path: &Key, mode| self.plan(path, self.segments(path, &self.ledger.steps[path], &scope.runs), mode);
+        let mode = if scope.force { Mode::Force } else { Mode::Usual };
+        let mut plans = Plans::from_iter(paths.iter().map(|path| (path.clone(), plan(path, mode))));
+        for path in paths {
+            if let Some(file) = self.file_in_the_way(path, &plans) {
+                let conflict =
+                    Conflict::Failed(format!("{:?} is no longer a folder", file.file_name().unwrap_or_default()));
+                plans.entry(path.clone()).and_modify(|plan| plan.leave(Some(conflict)));
+            }
+        }
+        // A file that was moved may leave its place only for its old one. If it stays, that may strand others in turn.
+        let mut staying = HashSet::new();
+        loop {
+            let arriving = HashSet::<_>::from_iter(plans.values().filter_map(|plan| Some(plan.wanted.kept()?.blob)));
+            let is_stranded = |plan: &Plan| {
+                let mut sources = plan.undone_segments().iter().flat_map(|segment| &segment.moved_from);
+                sources.any(|source| plans.get(source).is_some_and(|there| there.conflict.is_some()))
+                    || (!scope.force && plan.moves_away.iter().any(|blob| !arriving.contains(blob)))
+            };
+            let stranded =
+                Vec::from_iter(paths.iter().filter(|path| is_stranded(&plans[*path]) && staying.insert(*path)));
+            if stranded.is_empty() {
+                return plans;
+            }
+            plans.extend(stranded.into_iter().map(|path| (path.clone(), plan(path, Mode::KeepMoved))));
+        }
+    }
+
+    /// What the user has put in the place of a folder that `path` would come back to.
+    fn file_in_the_way<'a>(&self, path: &'a Path, plans: &Plans) -> Option<&'a Path> {
+        plans.get(path).filter(|plan| plan.changes() && plan.now.is_absent())?;
+        let nearest = path.ancestors().skip(1).find(|above| !self.folders.is_absent(above))?;
+        let wanted = plans.get(nearest).map_or_else(|| self.present(nearest).ok(), |plan| Some(plan.wanted.clone()))?;
+        wanted.body().map(|_| nearest)
+    }
+
+    /// Returns how many files that was.
+    fn drop_held(&mut self, scope: &Scope) -> Result<usize> {
+        let held =
+            self.held().filter(|(path, shadow)| scope.runs.contains(&shadow.run) && is_chosen(path, &scope.paths));
+        let mut dropped = 0;
+        for (path, shadow) in Vec::from_iter(held.map(|(path, shadow)| (path.to_owned(), *shadow))) {
+            let version = self.keep_copy(&path, &self.held_entry(&shadow)?)?;
+            self.keep_version(&path, version, ReplacedBy::Dropped, None)?;
+            self.replace_shadow(&path, None)?;
+            dropped += usize::from(!self.present(&path).is_ok_and(|now| now.is_folder()));
+        }
+        Ok(dropped)
+    }
+
+    /// What even force does not undo is no longer offered, so that it does not stand before the older runs.
+    fn give_up(&mut self, scope: &Scope, undone: &Undone) -> Result<()> {
+        if undone.left.iter().any(|(_, why)| matches!(why, Conflict::Failed(_))) {
+            return Ok(());
+        }
+        let rest = self
+            .ledger
+            .steps
+            .keys()
+            .filter(|path| is_chosen(path, &scope.paths) && self.folders.root_of(path).is_some());
+        for path in Vec::from_iter(rest.cloned()) {
+            let (dropped, kept): (Vec<_>, Vec<_>) =
+                self.ledger.steps[&path].iter().cloned().partition(|step| scope.runs.contains(&step.run));
+            for step in &dropped {
+                self.keep_version(&path, step.before.clone(), ReplacedBy::Agent, None)?;
+            }
+            if !dropped.is_empty() {
+                self.record(&Event::Steps(path, kept))?;
+            }
+        }
+        Ok(())
+    }
+
+    /// A run that still has steps is offered again all the same.
+    fn mark_undone(&mut self, runs: &RangeInclusive<u64>) -> Result<()> {
+        for (number, run) in Vec::from_iter(self.ledger.runs.range(runs.clone()).map(|(number, run)| (*number, *run))) {
+            self.record(&Event::Run(number, Some(Run { is_undone: true, ..run })))?;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,185 @@
+//! An agent for tests with no VM: it changes a project through the real file server, and runs real git.
+//!
+//! Git runs in a copy of the project. What it changed there is then sent in the order, and the manner, that git uses.
+
+use super::fuse::{SetAttr, Transfer, opcode, set};
+use super::test_client::{OpenFile, TestClient};
+use gix::bstr::ByteSlice;
+use std::collections::BTreeMap;
+use std::fs;
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+use zerocopy::IntoBytes;
+
+/// Each path from the top with its permissions and, unless it is a folder, its content.
+pub type Tree = BTreeMap<String, (u32, Option<Vec<u8>>)>;
+
+pub fn read_tree(top: &Path, is_wanted: impl Fn(&str) -> bool) -> Tree {
+    let name = |entry: &walkdir::DirEntry| entry.path().strip_prefix(top).unwrap().to_str().unwrap().to_owned();
+    let entries = walkdir::WalkDir::new(top).min_depth(1).into_iter().filter_entry(|entry| is_wanted(&name(entry)));
+    let describe = |entry: walkdir::DirEntry| {
+        let mode = entry.path().symlink_metadata().unwrap().permissions().mode() & 0o777;
+        (name(&entry), (mode, entry.file_type().is_file().then(|| fs::read(entry.path()).unwrap())))
+    };
+    entries.map(Result::unwrap).map(describe).collect()
+}
+
+pub fn write_tree(top: &Path, tree: &Tree) {
+    fs::create_dir(top).unwrap();
+    for (name, (mode, content)) in tree {
+        match content {
+            Some(bytes) => fs::write(top.join(name), bytes).unwrap(),
+            None => fs::create_dir(top.join(name)).unwrap(),
+        }
+        fs::set_permissions(top.join(name), fs::Permissions::from_mode(*mode)).unwrap();
+    }
+}
+
+/// Runs git with none of this computer's settings. The error is all that it printed.
+pub fn git(folder: &Path, line: &str) -> Result<String, String> {
+    let settings = ["user.name=T", "user.email=t@t.invalid", "gc.auto=0", "maintenance.auto=false", "core.fsync=none"];
+    let output = std::process::Command::new("git")
+        .args(settings.iter().flat_map(|setting| ["-c", setting]))
+        .args(line.split(' '))
+        .current_dir(folder)
+        .env_clear()
+        .envs(std::env::var_os("PATH").map(|path| ("PATH", path)))
+        .envs([("GIT_CONFIG_NOSYSTEM", "1"), ("GIT_EDITOR", "true")])
+        .env("GIT_CEILING_DIRECTORIES", folder.parent().unwrap())
+        .output()
+        .expect("git is installed");
+    let [out, error] = [output.stdout, output.stderr].map(|bytes| String::from_utf8_lossy(&bytes).into_owned());
+    if output.status.success() { Ok(out) } else { Err(out + &error) }
+}
+
+/// Paths are from the top of the project, which is its one share.
+pub struct TestAgent {
+    pub guest: TestClient,
+    project: PathBuf,
+}
+
+fn shared(path: &str) -> String {
+    format!("0/{path}")
+}
+
+/// Git leaves alone what it ignores, and the guest has its own version of some of that.
+fn is_for_git(path: &str) -> bool {
+    !path.starts_with(".env") && !path.ends_with(".log")
+}
+
+impl TestAgent {
+    pub fn start(project: &Path, changes: &Path) -> Self {
+        let guest = TestClient::start(Path::new("/"), changes.to_str().unwrap(), &[project.to_str().unwrap()]);
+        Self { guest, project: project.into() }
+    }
+
+    /// `None` if it sees no file there.
+    pub fn read(&mut self, path: &str) -> Option<Vec<u8>> {
+        let size = Some(self.guest.look_up(&shared(path))).filter(|entry| entry.node != 0)?.attr.size;
+        let file = self.guest.open(&shared(path), libc::O_RDONLY).unwrap();
+        let mut content = Vec::new();
+        while (content.len() as u64) < size {
+            let request =
+                Transfer { handle: file.handle, offset: content.len() as u64, size: 2048, ..Transfer::default() };
+            content.extend(self.guest.ask(opcode::READ, file.node, &[request.as_bytes()]).unwrap());
+        }
+        self.guest.release(file);
+        Some(content)
+    }
+
+    pub fn open(&mut self, path: &str) -> OpenFile {
+        self.guest.open(&shared(path), libc::O_WRONLY).unwrap()
+    }
+
+    pub fn append_to(&mut self, file: OpenFile, content: &[u8]) {
+        let open_flags = (libc::O_WRONLY | libc::O_APPEND) as u32;
+        let request = Transfer { handle: file.handle, size: content.len() as u32, open_flags, ..Transfer::default() };
+        self.guest.ask(opcode::WRITE, file.node, &[request.as_bytes(), content]).unwrap();
+    }
+
+    pub fn append(&mut self, path: &str, content: &[u8]) {
+        let file = self.open(path);
+        self.append_to(file, content);
+        self.guest.release(file);
+    }
+
+    pub fn write(&mut self, path: &str, content: &[u8]) {
+        self.guest.write(&shared(path), content).unwrap();
+    }
+
+    /// Writes another file, and renames that.
+    pub fn replace(&mut self, path: &str, content: &[u8], mode: u32) {
+        let lock = format!("{path}.lock");
+        self.write(&lock, content);
+        self.set_mode(&lock, mode);
+        self.rename(&lock, path);
+    }
+
+    pub fn rename(&mut self, from: &str, to: &str) {
+        self.guest.rename(&shared(from), &shared(to)).unwrap();
+    }
+
+    pub fn set_mode(&mut self, path: &str, mode: u32) {
+        let node = self.guest.look_up(&shared(path)).node;
+        self.guest
+            .ask(opcode::SETATTR, node, &[SetAttr { valid: set::MODE, mode, ..SetAttr::default() }.as_bytes()])
+            .unwrap();
+    }
+
+    pub fn make_folder(&mut self, path: &str) {
+        self.guest.make_folder(&shared(path)).unwrap();
+    }
+
+    /// As `rm -r` does, with all that the host has there.
+    pub fn remove(&mut self, path: &str) {
+        let on_host = self.project.join(path);
+        if !on_host.is_dir() {
+            return self.guest.unlink(&shared(path)).unwrap();
+        }
+        let names = on_host.read_dir().unwrap().map(|entry| entry.unwrap().file_name().into_string().unwrap());
+        for name in std::collections::BTreeSet::from_iter(names) {
+            self.remove(&format!("{path}/{name}"));
+        }
+        let path = shared(path);
+        let (folder, name) = path.rsplit_once('/').unwrap();
+        let folder = self.guest.look_up(folder).node;
+        self.guest.ask(opcode::RMDIR, folder, &[name.as_bytes(), b"\0"]).unwrap();
+    }
+
+    pub fn git(&mut self, line: &str) -> Result<String, String> {
+        let (copy, before) = (self.project.with_added_extension("copy"), read_tree(&self.project, is_for_git));
+        write_tree(&copy, &before);
+        let outcome = git(&copy, line);
+        let after = read_tree(&copy, is_for_git);
+        fs::remove_dir_all(&copy).unwrap();
+
+        let is_file = |tree: &Tree, path: &str| tree.get(path).map(|(_, content)| content.is_some());
+        let gone = Vec::from_iter(before.keys().rev().filter(|path| is_file(&before, path) != is_file(&after, path)));
+        let (gone_from_git, gone): (Vec<_>, Vec<_>) = gone.into_iter().partition(|path| path.starts_with(".git/"));
+        gone.into_iter().for_each(|path| self.remove(path));
+        let mut changed = Vec::from_iter(after.iter().filter(|(path, new)| before.get(*path) != Some(new)));
+        let order = [".git/objects/", ".git/index", ".git/logs/", ".git/packed-refs", ".git/refs/", ".git/HEAD"];
+        changed.sort_by_key(|(path, (_, content))| {
+            (content.is_some(), content.as_ref().and(order.iter().position(|start| path.starts_with(start))))
+        });
+        for (path, (mode, content)) in changed {
+            let Some(content) = content else {
+                self.make_folder(path);
+                continue;
+            };
+            let content = content.replace(copy.to_str().unwrap(), self.project.to_str().unwrap());
+            let old = before.get(path).and_then(|(_, old)| old.as_deref());
+            match old.and_then(|old| content.strip_prefix(old)) {
+                Some(added) if path.starts_with(".git/logs/") => self.append(path, added),
+                _ if path.starts_with(".git/") => self.replace(path, &content, *mode),
+                _ => {
+                    old.inspect(|_| self.remove(path));
+                    self.write(path, &content);
+                    self.set_mode(path, *mode);
+                }
+            }
+        }
+        gone_from_git.into_iter().for_each(|path| self.remove(path));
+        outcome
+    }
+}
