@@ -80,8 +80,15 @@ impl FrontEnd {
         let room = size_of::<OutHeader>() as u32 + wanted.map_or(512, |wanted| wanted.size);
         let (memory, start) = (&self.memory, size_of::<InHeader>() + size_of_val(arguments));
         let (length, id) = ((start + rest.len()) as u32, crate::protocol::AGENT_ID);
-        let header =
-            InHeader { length, opcode, unique: 2 + u64::from(self.sent), node, uid: id, gid: id, unused: [0; 2] };
+        let header = InHeader {
+            length,
+            opcode,
+            unique: 2 + u64::from(self.sent),
+            node,
+            uid: id,
+            gid: id,
+            ..InHeader::default()
+        };
         memory.write_slice(&[header.as_bytes(), arguments.as_bytes()].concat(), GuestAddress(REQUEST)).unwrap();
         memory.write_slice(rest, GuestAddress(REQUEST + start as u64)).unwrap();
         let chain = [

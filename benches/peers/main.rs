@@ -23,7 +23,7 @@ mod qemu;
 mod rig;
 mod seat;
 #[path = "../../src/testing.rs"]
-#[allow(dead_code)]
+#[allow(dead_code, unused_imports)]
 mod testing;
 mod tools;
 mod web;

@@ -58,7 +58,7 @@ pub fn run(ui: &Ui, args: Args) -> Result<u8> {
             }
             Applied::Whole => String::new(),
             Applied::Merged => ", merged with your own changes".into(),
-            Applied::ByKey(kept) => match some_of(kept.into_iter(), 10) {
+            Applied::ByKey(kept) => match some_of(kept, 10) {
                 Some(keys) => {
                     format!(" by key, and kept your own value of {keys}; `sbx history ls {name}` has the agent's")
                 }

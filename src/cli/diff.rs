@@ -3,7 +3,7 @@ use crate::progress::Progress;
 use crate::sandbox::{Environment, Name, Sandbox, Spec};
 use crate::secret::shape;
 use crate::text::count;
-use crate::workspace::changes::{Change, ChangeKind, Changes, Runs};
+use crate::workspace::changes::{Change, ChangeKind, Changes, Runs, Shortage};
 use crate::workspace::guard::Rules;
 use anyhow::Result;
 use serde::Serialize;
@@ -152,9 +152,16 @@ pub fn warn_of_secrets(ui: &Ui, rows: &[Row]) {
 }
 
 pub fn warn_if_full(ui: &Ui, changes: &Changes, name: &Name) {
-    if changes.journal.ledger.is_full {
-        let limit = changes.journal.rules.survey.settings.undo_limit;
-        ui.notice(&format!("changes were refused (\"Disk quota exceeded\"), because undo keeps at most {limit} of a run; to raise that: sbx create {name} --undo-limit SIZE"));
+    let limit = changes.journal.rules.survey.settings.undo_limit;
+    match changes.journal.ledger.shortage {
+        Some(Shortage::UndoLimit) => ui.notice(&format!(
+            "changes were refused (\"Disk quota exceeded\"), because undo keeps at most {limit} of a run; to raise that: sbx create {name} --undo-limit SIZE"
+        )),
+        Some(Shortage::DiskSpace) => ui.notice(&format!(
+            "changes were refused (\"No space left on device\"), because the host has no room for undo's copies; {}",
+            crate::reserve::ADVICE
+        )),
+        None => {}
     }
 }
 

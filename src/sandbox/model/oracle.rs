@@ -13,6 +13,8 @@ pub struct View {
     project: PathBuf,
     files: Tree,
     git: GitView,
+    /// The files that `git` was read from. Running git is what takes the time, so it is not asked about them again.
+    git_files: Tree,
 }
 
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -27,6 +29,10 @@ struct GitView {
 
 fn lines_of(bytes: &[u8]) -> impl Iterator<Item = String> {
     bytes.lines().filter(|line| line.ends_with(b"=1")).map(|line| String::from_utf8_lossy(line).into_owned())
+}
+
+fn git_files(project: &Path) -> Tree {
+    read_tree(project, |path| path == ".git" || path.starts_with(".git/"))
 }
 
 impl GitView {
@@ -71,7 +77,12 @@ impl GitView {
 
 impl View {
     pub fn of(project: &Path) -> Self {
-        Self { project: project.into(), files: read_tree(project, |path| path != ".git"), git: GitView::of(project) }
+        Self {
+            project: project.into(),
+            files: read_tree(project, |path| path != ".git"),
+            git: GitView::of(project),
+            git_files: git_files(project),
+        }
     }
 
     fn contents(&self) -> impl Iterator<Item = (&String, &Vec<u8>)> {
@@ -151,9 +162,10 @@ impl Oracle {
     /// Returns the view from before. What has gone of the user's is owed to them, unless it `is_users` own doing.
     fn look(&mut self, with_git: bool, is_users: bool) -> View {
         let project = self.view.project.clone();
-        let git = if with_git { GitView::of(&project) } else { self.view.git.clone() };
+        let git_files = if with_git { git_files(&project) } else { self.view.git_files.clone() };
+        let git = if git_files == self.view.git_files { self.view.git.clone() } else { GitView::of(&project) };
         let files = read_tree(&project, |path| path != ".git");
-        let before = std::mem::replace(&mut self.view, View { project, files, git });
+        let before = std::mem::replace(&mut self.view, View { project, files, git, git_files });
         let view = &self.view;
         let gone = Vec::from_iter(self.versions.extract_if(.., |version| !view.has(version)));
         self.versions.extend(self.owed_versions.extract_if(.., |version| view.has(version)));
@@ -254,8 +266,9 @@ impl Oracle {
 
     fn check_undo(&mut self, force: bool) {
         let (lines, commits) = (self.lines.clone(), self.commits.clone());
-        self.look(true, false);
-        git(&self.view.project, "fsck --strict --no-dangling").unwrap_or_else(|error| panic!("git fsck: {error}"));
+        if self.look(true, false).git_files != self.view.git_files {
+            self.check_repository();
+        }
         if force {
             self.staged_removals.extend(self.view.git.staged('-'));
             return;
@@ -268,6 +281,10 @@ impl Oracle {
         );
         let reverted = &(&self.view.git.staged('-') - &self.view.git.staged('+')) - &self.staged_removals;
         assert_eq!(reverted, Lines::new(), "after undo, the next commit would revert these lines of the user's");
+    }
+
+    fn check_repository(&self) {
+        git(&self.view.project, "fsck --strict --no-dangling").unwrap_or_else(|error| panic!("git fsck: {error}"));
     }
 
     pub fn check_versions(&self, kept: &[Vec<u8>]) {
@@ -283,6 +300,7 @@ impl Oracle {
 
     pub fn finish(&mut self, kept: &[Vec<u8>]) {
         self.check_undo(false);
+        self.check_repository();
         self.check_versions(kept);
         // The old values of refs, and the old lists of stashes.
         let words = kept.iter().filter(|version| version.len() < 4096).flat_map(|version| version.fields());

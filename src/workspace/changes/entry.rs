@@ -77,12 +77,29 @@ impl Opened {
         }
     }
 
+    fn reader(&self) -> Result<impl BufRead> {
+        let file = read_anyway(&self.file, &status(&self.file, "")?)?;
+        Ok(BufReader::with_capacity(MAX_SMALL as usize, file.take(self.size)))
+    }
+
+    fn has_same_bytes(&self, other: &Self) -> Result<bool> {
+        let (mut ours, mut theirs) = (self.reader()?, other.reader()?);
+        loop {
+            let (a, b) = (ours.fill_buf().map_err(errno)?, theirs.fill_buf().map_err(errno)?);
+            let length = a.len().min(b.len());
+            if length == 0 || a[..length] != b[..length] {
+                return Ok(a.is_empty() && b.is_empty());
+            }
+            ours.consume(length);
+            theirs.consume(length);
+        }
+    }
+
     pub fn digest(&self) -> Result<Digest> {
         if self.size <= MAX_SMALL {
             return self.read(MAX_SMALL).map(|bytes| sha256(&bytes));
         }
-        let file = read_anyway(&self.file, &status(&self.file, "")?)?;
-        let mut reader = BufReader::with_capacity(MAX_SMALL as usize, file.take(self.size));
+        let mut reader = self.reader()?;
         let mut context = digest::Context::new(&digest::SHA256);
         loop {
             let chunk = reader.fill_buf().map_err(errno)?;
@@ -199,6 +216,16 @@ impl Journal {
         }
         if !self.is_index(path) && self.size(path, a) != self.size(path, b) {
             return false;
+        }
+        // Large files mostly differ early, and hashing would read them to the end.
+        let open_unhashed = |entry: &Entry| {
+            let body = entry.body().filter(|_| entry.kept().is_none_or(|content| content.digest.is_none()))?;
+            self.open_body(path, body).ok().filter(|opened| opened.size > MAX_SMALL && !self.is_index(path))
+        };
+        if let Some(a) = open_unhashed(a)
+            && let Some(b) = open_unhashed(b)
+        {
+            return a.has_same_bytes(&b).unwrap_or(false);
         }
         self.digest(path, a).is_some_and(|digest| self.digest(path, b) == Some(digest))
     }

@@ -63,6 +63,13 @@ pub struct Run {
     pub is_undone: bool,
 }
 
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Shortage {
+    UndoLimit,
+    DiskSpace,
+}
+
 /// A rename. It has happened if `to` has this inode.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Rename {
@@ -96,7 +103,7 @@ pub enum Event {
     Expired(u64),
     Shadow(Key, Option<Shadow>),
     /// A change was refused, because undo had no room.
-    Full,
+    Full(Shortage),
     /// A change here or beneath was refused, because its share is read-only.
     Refused(Key),
 }
@@ -115,7 +122,8 @@ pub struct Ledger {
     pub shadows: BTreeMap<Key, Shadow>,
     pub(super) blobs: Blobs,
     pub(super) renaming: Option<Rename>,
-    pub is_full: bool,
+    /// Why changes of this run were last refused.
+    pub shortage: Option<Shortage>,
     /// Its lines then start with a space, so that the audit log does not take them for the guest's doing.
     pub is_users: bool,
     /// If it is wanted: the paths that the guest made and removed again, of which no step is left.
@@ -237,7 +245,7 @@ impl Ledger {
             shadows: BTreeMap::new(),
             blobs: Blobs::default(),
             renaming: None,
-            is_full: false,
+            shortage: None,
             is_users: false,
             vanished: None,
         }
@@ -290,13 +298,13 @@ impl Ledger {
         match event {
             Event::Version(version) => self.version = version,
             Event::Run(number, Some(run)) => {
-                self.is_full &= number <= self.run;
+                self.shortage = self.shortage.filter(|_| number <= self.run);
                 self.run = self.run.max(number);
                 self.runs.insert(number, run);
             }
             Event::Run(number, None) => _ = self.runs.remove(&number),
-            Event::Survey(survey) => (self.survey, self.is_full) = (Some(*survey), false),
-            Event::Full => self.is_full = true,
+            Event::Survey(survey) => (self.survey, self.shortage) = (Some(*survey), None),
+            Event::Full(shortage) => self.shortage = Some(shortage),
             Event::Refused(_) => {}
             Event::Shadow(path, Some(shadow)) => _ = self.shadows.insert(path, shadow),
             Event::Shadow(path, None) => _ = self.shadows.remove(&path),

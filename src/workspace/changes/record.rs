@@ -6,7 +6,7 @@ use super::blobs::Opened;
 use super::entry::{Body, Entry, MAX_SMALL};
 use super::git::{self, GitFile, Packed};
 use super::journal::{MAX_LEDGER, MAX_PATHS};
-use super::ledger::{Rename, beneath};
+use super::ledger::{Rename, Shortage, beneath};
 use super::state::{Account, Author, Content, Place, State, Step, kind_of};
 use super::{Event, Journal, Stamp};
 use crate::moment::Moment;
@@ -61,18 +61,25 @@ impl Journal {
         }
         if let Err(error) = outcome.and_then(|()| self.protect(path, intent)) {
             self.close(path);
-            if error == Errno::DQUOT && !self.ledger.is_full {
-                self.record(&Event::Full)?;
+            let shortage = match error {
+                Errno::DQUOT => Some(Shortage::UndoLimit),
+                Errno::NOSPC => Some(Shortage::DiskSpace),
+                _ => None,
+            };
+            if let Some(shortage) = shortage.filter(|_| shortage != self.ledger.shortage) {
+                self.record(&Event::Full(shortage))?;
             }
             return Err(error);
         }
         Ok(())
     }
 
+    fn check_limits(&self) -> Result<()> {
+        if self.ledger.steps.len() > MAX_PATHS || self.ledger.length > MAX_LEDGER { Err(Errno::DQUOT) } else { Ok(()) }
+    }
+
     fn open_step(&mut self, path: &Path, now: Option<&Statx>) -> Result<()> {
-        if self.ledger.steps.len() > MAX_PATHS || self.ledger.length > MAX_LEDGER {
-            return Err(Errno::DQUOT);
-        }
+        self.check_limits()?;
         let present = self.present_given(path, now);
         let stamp = now.map(Stamp::of);
         let has_later_edits = self.blob_at(path).is_some_and(|(id, last_seen, author)| {
@@ -289,6 +296,7 @@ impl Journal {
         let new = self.packed_refs_at(path).unwrap_or_default();
         let added = new.keys().filter(|name| !old.contains_key(*name));
         for name in old.keys().filter(|name| old.get(*name) != new.get(*name)).chain(added) {
+            self.check_limits()?;
             let path = path.with_file_name(name);
             let [before, after] = [old, &new].map(|refs| refs.get(name).cloned().map_or(State::Absent, State::Ref));
             let last = self.ledger.last_step(&path).filter(|last| last.run == self.ledger.run).cloned();

@@ -29,7 +29,15 @@ impl Renames {
                 Ok(())
             }
             Value::Array(items) => items.iter_mut().try_for_each(|item| self.rewrite(item)),
-            Value::Object(fields) => fields.values_mut().try_for_each(|field| self.rewrite(field)),
+            Value::Object(fields) => {
+                for (name, mut field) in std::mem::take(fields) {
+                    let mut name = Value::String(name);
+                    self.rewrite(&mut name)?;
+                    self.rewrite(&mut field)?;
+                    fields.insert(serde_json::from_value(name)?, field);
+                }
+                Ok(())
+            }
             _ => Ok(()),
         }
     }
@@ -67,13 +75,13 @@ mod tests {
     fn paths_follow_their_innermost_folder_and_all_else_stays() {
         let [from, to] = [(); 2].map(|()| tempfile::tempdir().unwrap());
         let old =
-            "{\"a\":[\"/p/app\",\"/p/app/x%25\",\"/p/app2/x\"]}\n {\"b\":\"/p/app/in/y\",\"c\":\"/q/z\"}\n{\"torn\n";
+            "{\"a\":[\"/p/app\",\"/p/app/x%25\",\"/p/app2/x\"]}\n {\"b\":\"/p/app/in/y\",\"/q/k\":\"/q/z\"}\n{\"torn\n";
         std::fs::write(from.path().join(LEDGER), old).unwrap();
         let pairs = [("/p/app", "/q"), ("/q", "/p/app"), ("/p/app/in", "/p/app/in")];
         Renames(pairs.map(|(old, new)| (old.into(), new.into())).into()).copy_ledger(from.path(), to.path()).unwrap();
         assert_eq!(
             std::fs::read_to_string(to.path().join(LEDGER)).unwrap(),
-            "{\"a\":[\"/q\",\"/q/x%25\",\"/p/app2/x\"]}\n {\"b\":\"/p/app/in/y\",\"c\":\"/p/app/z\"}\n{\"torn\n"
+            "{\"a\":[\"/q\",\"/q/x%25\",\"/p/app2/x\"]}\n {\"b\":\"/p/app/in/y\",\"/p/app/k\":\"/p/app/z\"}\n{\"torn\n"
         );
     }
 }

@@ -134,6 +134,9 @@ impl Changes {
             let path = &*version.path;
             let now = match journal.present(path) {
                 _ if version.offset.is_some() => Err(Conflict::Failed("only the end of that version is kept".into())),
+                _ if version.replaced_by == ReplacedBy::Dropped => {
+                    Err(Conflict::Failed("it is the agent's and was held, so read it first".into()))
+                }
                 _ if journal.folders.root_of(path).is_none() => Err(Conflict::Failed("its folder is gone".into())),
                 Ok(now) if now.is_folder() => Err(Conflict::Failed("you have a folder there".into())),
                 other => other.map_err(Conflict::from),

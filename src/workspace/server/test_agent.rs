@@ -9,6 +9,7 @@ use std::collections::BTreeMap;
 use std::fs;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
+use std::sync::LazyLock;
 use zerocopy::IntoBytes;
 
 /// Each path from the top with its permissions and, unless it is a folder, its content.
@@ -35,10 +36,19 @@ pub fn write_tree(top: &Path, tree: &Tree) {
     }
 }
 
+/// With a full path, a command starts without a copy of this process.
+static GIT: LazyLock<PathBuf> = LazyLock::new(|| {
+    let folders = std::env::var_os("PATH").unwrap_or_default();
+    std::env::split_paths(&folders)
+        .map(|folder| folder.join("git"))
+        .find(|git| git.is_file())
+        .expect("git is installed")
+});
+
 /// Runs git with none of this computer's settings. The error is all that it printed.
 pub fn git(folder: &Path, line: &str) -> Result<String, String> {
     let settings = ["user.name=T", "user.email=t@t.invalid", "gc.auto=0", "maintenance.auto=false", "core.fsync=none"];
-    let output = std::process::Command::new("git")
+    let output = std::process::Command::new(&*GIT)
         .args(settings.iter().flat_map(|setting| ["-c", setting]))
         .args(line.split(' '))
         .current_dir(folder)
@@ -47,7 +57,7 @@ pub fn git(folder: &Path, line: &str) -> Result<String, String> {
         .envs([("GIT_CONFIG_NOSYSTEM", "1"), ("GIT_EDITOR", "true")])
         .env("GIT_CEILING_DIRECTORIES", folder.parent().unwrap())
         .output()
-        .expect("git is installed");
+        .unwrap();
     let [out, error] = [output.stdout, output.stderr].map(|bytes| String::from_utf8_lossy(&bytes).into_owned());
     if output.status.success() { Ok(out) } else { Err(out + &error) }
 }

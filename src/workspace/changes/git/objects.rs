@@ -151,7 +151,7 @@ impl Objects {
                 continue;
             }
             for entry in decode(&self.store, tree, &mut buffer)?.into_tree()?.entries {
-                let mut path = BString::from([&folder[..], &entry.filename[..]].concat());
+                let mut path = BString::from([&folder[..], entry.filename].concat());
                 count += 1;
                 if count > MAX_FILES || path.len() > libc::PATH_MAX as usize {
                     return None;

@@ -39,8 +39,8 @@ pub struct Staging {
     pub wanted: Entry,
     /// The paths that the user has staged anew, on top of the guest's change.
     pub conflicts: Vec<String>,
-    /// Whether `HEAD` would get back a commit of which such an entry has nothing, so that the next would revert it.
-    pub would_revert: bool,
+    /// Whether one of them also differs between the two commits. If `HEAD` moved, the next commit would revert that.
+    pub pins_head: bool,
 }
 
 /// `None` if an index or a commit cannot be read.
@@ -97,14 +97,12 @@ pub fn undo_entries(
         (Some(wanted), Some(now)) => objects.is_ancestor(wanted, now),
         (wanted, _) => wanted.is_none(),
     };
-    let mut would_revert = false;
     if !drops_commits && heads.now.is_some() {
         for file in differing(&head_now, &head_wanted).into_iter().filter(|file| !settled.contains(*file)) {
             if is_same(index.files.get(file), head_now.get(file)) || force {
                 set(&mut index.files, file, head_wanted.get(file));
             } else if !is_same(index.files.get(file), head_wanted.get(file)) {
                 conflicts.insert(file.clone());
-                would_revert = true;
             }
         }
     }
@@ -112,8 +110,8 @@ pub fn undo_entries(
     if index.has_clash() {
         conflicts.extend(differing(&index.files, &unchanged).into_iter().cloned());
         index.files = unchanged.clone();
-        would_revert = !drops_commits;
     }
+    let pins_head = conflicts.iter().any(|file| head_now.get(file) != head_wanted.get(file));
     let was_absent = plan.segments.first().is_some_and(|first| first.before.is_absent());
     let wanted = match start.body() {
         _ if was_absent && index.files.is_empty() && heads.wanted.is_none() => Entry::Absent,
@@ -122,5 +120,5 @@ pub fn undo_entries(
         Some(Body::Host(stamp)) => start.with_bytes(index.to_bytes(stamp.modified_seconds())?),
         _ => start.with_bytes(index.to_bytes(0)?),
     };
-    Some(Staging { wanted, conflicts: conflicts.iter().map(ToString::to_string).collect(), would_revert })
+    Some(Staging { wanted, conflicts: conflicts.iter().map(ToString::to_string).collect(), pins_head })
 }

@@ -228,6 +228,11 @@ impl Repository<'_> {
             if wanted.is_some_and(|value| !self.can_be_named(&value)) {
                 self.plan(&path).leave(Some(Conflict::Pruned));
             }
+            // A later fetch is nobody's work.
+            if path.starts_with(self.common.join("refs/remotes")) && self.plan(&path).conflict == Some(Conflict::Moved)
+            {
+                self.plan(&path).dismiss();
+            }
         }
         self.amend_reftable();
         let mut worktrees = BTreeSet::from_iter(self.journal.worktrees(self.common));
@@ -266,7 +271,7 @@ impl Repository<'_> {
         let goes_back = self.amend_head(git);
         let heads = self.heads(git);
         let staging = if heads.now == heads.wanted { None } else { self.staging(git, &heads) };
-        let Some(Staging { conflicts, would_revert: true, .. }) = staging else { return goes_back };
+        let Some(Staging { conflicts, pins_head: true, .. }) = staging else { return goes_back };
         let head = git.join("HEAD");
         for path in self.branch(self.value_now(&head)).into_iter().chain([head]) {
             if let Some(plan) = self.plans.get_mut(&*path).filter(|plan| plan.changes()) {
