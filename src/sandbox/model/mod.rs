@@ -288,9 +288,7 @@ impl History {
                     self.commands.remove(NAMES[which]);
                 }
             }
-            39 if self.random.below(2) == 0 => {
-                self.agent(which);
-                self.begin_run(which);
+            39 => {
                 self.agent_does(which, Action::Remove(".git"));
                 self.undo(which, false, false);
             }

@@ -105,12 +105,6 @@ impl View {
         self.contents().flat_map(|(_, content)| lines_of(content)).collect()
     }
 
-    fn line_counts(&self) -> BTreeMap<String, usize> {
-        let mut counts = BTreeMap::new();
-        self.placed_lines().into_iter().for_each(|(_, line)| *counts.entry(line).or_default() += 1);
-        counts
-    }
-
     fn placed_lines(&self) -> BTreeSet<(String, String)> {
         self.contents().flat_map(|(path, content)| lines_of(content).map(|line| (path.clone(), line))).collect()
     }
@@ -216,9 +210,10 @@ impl Oracle {
         let before = self.look(is_git, false);
         self.staged_removals.extend(self.view.git.staged('-'));
         self.agents_versions.extend(self.view.changed_since(&before));
-        // Once an agent has copied a line, nobody can tell which of the two is the user's.
-        let (old, new) = (before.line_counts(), self.view.line_counts());
-        self.lines.retain(|line| new.get(line) <= old.get(line));
+        // A line that an agent's git has checked out into another file is the agent's to take back there.
+        for (_, line) in self.view.placed_lines().difference(&before.placed_lines()).filter(|_| is_git) {
+            self.lines.remove(line);
+        }
         if !is_git {
             let old = before.lines();
             self.runs[which].written.extend(

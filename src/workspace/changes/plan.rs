@@ -129,7 +129,8 @@ impl Plan {
 
     pub fn is_about_a_folder(&self) -> bool {
         let states = self.segments.iter().flat_map(|segment| [&segment.before, &segment.after]);
-        !self.segments.is_empty() && states.chain([&self.now]).all(|state| state.is_folder() || state.is_absent())
+        !self.segments.is_empty()
+            && states.chain([&self.now, &self.wanted]).all(|state| state.is_folder() || state.is_absent())
     }
 
     /// The path stays as it is, and so do its steps.

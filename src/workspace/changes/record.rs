@@ -88,8 +88,11 @@ impl Journal {
                 && !stamp.is_some_and(|now| now.has_same_content(last_seen))
         });
         let before = self.capture(path, &present)?;
+        // A commit of the user's may be built on an object that the guest made, so that counts as theirs.
+        let is_object = before.body().is_some() && self.store_of(path).is_some();
         let is_as_left = |last: &&Step| {
             last.run == self.ledger.run
+                && !is_object
                 && !has_later_edits
                 && self.is_same(path, &(&last.after).into(), &(&before).into())
         };
@@ -175,11 +178,24 @@ impl Journal {
         }
         let is_own_result =
             self.ledger.last_step(path).and_then(|step| step.after.body()).is_some_and(|after| after.blob == id);
-        if self.ledger.blobs.users.get(&id).copied().unwrap_or(0) > u32::from(is_own_result) {
-            self.store_blob_at(path, Account::Destroyed, None)
-        } else {
-            self.set_blob(id, Place::Lost, author)
+        if self.ledger.blobs.users.get(&id).copied().unwrap_or(0) <= u32::from(is_own_result) {
+            return self.set_blob(id, Place::Lost, author);
         }
+        // The guest must be able to delete a clone of its own, whatever the size.
+        if author == Author::Fixed
+            && self.is_guests_own(path)
+            && self.store_of(path).is_some_and(|git| self.is_guests_own(git))
+        {
+            return self
+                .store_blob_at(path, Account::MergeBase, None)
+                .or_else(|_| self.set_blob(id, Place::Lost, author));
+        }
+        self.store_blob_at(path, Account::Destroyed, None)
+    }
+
+    /// The git folder, if `path` is one of its objects.
+    pub(super) fn store_of<'a>(&self, path: &'a Path) -> Option<&'a Path> {
+        git::classify(&self.rules, path).filter(|(_, file)| *file == GitFile::Object).map(|(git, _)| git)
     }
 
     /// To be called after each write to a file that stays open, with its new status.

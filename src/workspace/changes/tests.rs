@@ -283,6 +283,25 @@ fn a_deleted_repository_comes_back_byte_for_byte() {
 }
 
 #[test]
+fn objects_that_the_agent_made_and_deleted_return_for_the_commit_that_the_user_built_on_them() {
+    let mut project = Project::new();
+    project.agent_git(&["commit -qm agent --allow-empty"]);
+    project.git(&["commit -qm mine --allow-empty"]);
+    project.agent.remove(".git");
+    assert_eq!(project.undo(), [(".git/refs/heads/main".into(), Conflict::Moved)]);
+    assert_eq!(project.git(&["fsck --strict", "log --format=%s"]), "mine\nagent\none\n");
+}
+
+#[test]
+fn a_repository_that_the_agent_made_and_deleted_stays_gone() {
+    let mut project = Project::new();
+    project.agent_git(&["init -q --template= sub", "-C sub commit -qm x --allow-empty"]);
+    project.limit_undo(Size(1));
+    project.agent.remove("sub");
+    assert_eq!((project.undo(), project.path("sub").exists()), (vec![], false));
+}
+
+#[test]
 fn a_branch_whose_commits_are_gone_is_not_brought_back() {
     let mut project = Project::new();
     project.git(&["checkout -qb old", "commit -qm old --allow-empty", "checkout -q main"]);

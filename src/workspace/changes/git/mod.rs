@@ -30,7 +30,7 @@ pub enum GitFile {
     Reflog,
     /// It is named by its content, so one that was added does no harm, and a later commit may need it.
     Object,
-    /// Git makes it again when it wants it. Locks count too.
+    /// Git makes it again when it wants it. Locks and temporary files count too.
     Cache,
     /// The state of a merge or a rebase, or a note on the last command.
     Operation,
@@ -78,6 +78,9 @@ pub fn classify<'a>(rules: &Rules, path: &'a Path) -> Option<(&'a Path, GitFile)
         ["objects", "info", "alternates"] => GitFile::Other,
         ["objects", "info", _, ..] | ["info", "refs"] | ["gc.pid" | "gc.log" | "packed-refs.new"] => GitFile::Cache,
         ["objects", "pack", name] if name.starts_with("multi-pack-index") => GitFile::Cache,
+        ["objects", ref rest @ ..] if rest.iter().any(|name| name.starts_with("tmp_") || name.starts_with(".tmp-")) => {
+            GitFile::Cache
+        }
         ["objects", ..] | ["lfs", "objects", ..] => GitFile::Object,
         [name] if name.starts_with("sharedindex.") => GitFile::Object,
         ["rebase-merge" | "rebase-apply" | "sequencer", ..] => GitFile::Operation,

@@ -64,13 +64,23 @@ impl Repositories {
     /// Takes out the plans for objects. They are carried out first, since the rest is planned by reading objects.
     pub fn take_objects(&self, journal: &Journal, plans: &mut Plans) -> Plans {
         let mut taken = Plans::new();
-        for (common, (files, _)) in &self.users {
+        for (common, (files, was_deleted)) in &self.users {
             let mut own = Plans::from_iter(
                 files
                     .iter()
                     .filter(|(_, file)| *file == GitFile::Object)
                     .filter_map(|(path, _)| plans.remove_entry(path)),
             );
+            // Those that the guest made and deleted again return too, unless nothing is left of the repository.
+            let has_users_files = || beneath(plans, common).any(|(_, plan)| !plan.wanted.is_absent());
+            if !was_deleted || has_users_files() {
+                for (path, plan) in own.iter_mut().filter(|(_, plan)| plan.now.is_absent() && plan.wanted.is_absent()) {
+                    let steps = journal.ledger.steps.get(path).and_then(|steps| steps.get(plan.undone_steps()));
+                    let mut deleted = steps.into_iter().flatten().map(|step| Entry::from(&step.before));
+                    plan.wanted =
+                        deleted.rfind(|old| old.body().is_some() && journal.is_available(old)).unwrap_or(Entry::Absent);
+                }
+            }
             let objects = Objects::open(journal, common);
             let is_repacked = |path: &Path, plan: &Plan| {
                 let pack_index = own.get(&*path.with_extension("idx")).unwrap_or(plan);
