@@ -1,9 +1,12 @@
 //! What the files in a git folder mean, so that history can go by that and not by their bytes.
 
+mod checkout;
 mod index;
+mod logs;
 mod objects;
 mod reflog;
 mod refs;
+mod repository;
 mod staging;
 mod undo;
 

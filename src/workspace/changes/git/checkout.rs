@@ -1,0 +1,157 @@
+//! Decides where a worktree ends up. `HEAD` goes back only if the branches on both sides are as the agent knew them,
+//! and the index follows what `HEAD` is going to be.
+
+use super::refs::head_commit;
+use super::repository::Repository;
+use super::staging::{Heads, Staging, undo_entries};
+use super::{GitFile, classify};
+use crate::workspace::changes::plan::{Conflict, Plan};
+use crate::workspace::key::Key;
+use std::path::{Path, PathBuf};
+
+impl Repository<'_> {
+    pub(super) fn heads(&self, git: &Path) -> Heads {
+        Heads {
+            now: head_commit(git, |path| self.value_now(path)),
+            wanted: head_commit(git, |path| self.value_wanted(path)),
+        }
+    }
+
+    fn staging(&mut self, git: &Path, heads: &Heads) -> Option<Staging> {
+        let has_reftable = !self.journal.folders.is_absent(&self.common.join("reftable"));
+        let path = git.join("index");
+        let plan = self.plans.entry(Key::from(&path)).or_insert_with(|| Plan::of_present(self.journal, &path));
+        undo_entries(self.journal, self.objects.as_mut().filter(|_| !has_reftable)?, &path, plan, heads, self.force)
+    }
+
+    /// False if the worktree has to stay on its commit, though the agent took it there.
+    pub(super) fn amend_checkout(&mut self, git: &Path) -> bool {
+        let goes_back = self.amend_head(git);
+        let heads = self.heads(git);
+        let staging = if heads.now == heads.wanted { None } else { self.staging(git, &heads) };
+        let Some(Staging { conflicts, pins_head: true, .. }) = staging else { return goes_back };
+        let head = git.join("HEAD");
+        for path in self.branch(self.value_now(&head)).into_iter().chain([head]) {
+            if let Some(plan) = self.plans.get_mut(&*path).filter(|plan| plan.changes()) {
+                plan.leave(Some(Conflict::Staged(conflicts.clone())));
+            }
+        }
+        false
+    }
+
+    /// False if the agent's switch of branch cannot be taken back.
+    fn amend_head(&mut self, git: &Path) -> bool {
+        let head = git.join("HEAD");
+        let branch_now = self.branch(self.value_now(&head));
+        let plan = self.plans.get(&*head).filter(|plan| !plan.segments.is_empty());
+        let has_own_steps = plan.is_some();
+        let has_user_switched = plan.is_some_and(|plan| {
+            let is_as_left =
+                plan.segments.last().is_some_and(|last| self.journal.is_same_content(&head, &last.after, &plan.now));
+            !plan.now.is_absent() && !self.force && (!is_as_left || plan.segments.len() > 1)
+        });
+        if plan.is_some_and(Plan::changes) && (has_user_switched || !self.can_switch_back(&head)) {
+            self.plan(&head).leave(Some(Conflict::Moved));
+        }
+        let switches = self.plans.get(&*head).is_some_and(Plan::changes);
+        let is_forced = self.force;
+        if let Some(branch) = self.branch(self.value_wanted(&head)).and_then(|branch| self.plans.get_mut(&*branch))
+            && branch.changes()
+            && !branch.now.is_absent()
+        {
+            // The index and the files follow a branch only if they moved with it.
+            let was_on_it = |first: bool| {
+                let segment = if first { branch.segments.first() } else { branch.segments.last() };
+                segment.and_then(|segment| segment.checkout.as_ref()).map(|checkout| checkout.was_on_branch)
+            };
+            let is_agents_checkout = if has_own_steps { !has_user_switched } else { was_on_it(false) != Some(false) };
+            let loses_its_branch = branch.wanted.is_absent() && !switches && was_on_it(true) != Some(true);
+            if loses_its_branch || !(is_agents_checkout || is_forced) {
+                branch.leave(Some(Conflict::CheckedOut));
+            }
+        }
+        let is_stuck =
+            |path: Option<PathBuf>| path.and_then(|path| self.plans.get(&*path)).map(|plan| plan.conflict.clone());
+        is_stuck(Some(head)).flatten().is_none() && is_stuck(branch_now).flatten() != Some(Conflict::CheckedOut)
+    }
+
+    /// Whether the branch that the agent left, and the one that it went to, have had nobody else's commits.
+    fn can_switch_back(&self, head: &Path) -> bool {
+        let Some(plan) = self.plans.get(head) else { return true };
+        let Some(checkout) = plan.segments.last().and_then(|last| last.checkout.as_ref()) else {
+            let is_clear = |branch: Option<PathBuf>| {
+                branch.and_then(|path| self.plans.get(&*path)).is_none_or(|plan| plan.conflict.is_none())
+            };
+            return self.force || is_clear(self.branch(self.value_now(head)));
+        };
+        let is_as_known = |value: Option<&str>, commit: &Option<String>| {
+            let Some(branch) = self.branch(value.map(Into::into)) else { return true };
+            match self.plans.get(&*branch) {
+                Some(plan) if plan.conflict.is_some() => false,
+                Some(plan) if plan.changes() => {
+                    plan.wanted.ref_value() == commit.as_deref()
+                        || value != self.plans[head].now.ref_value()
+                        || plan.wanted.is_absent()
+                }
+                _ => self.value_wanted(&branch) == *commit,
+            }
+        };
+        let has_branch = self
+            .branch(plan.wanted.ref_value().map(Into::into))
+            .is_none_or(|branch| self.value_wanted(&branch).is_some());
+        plan.now.is_absent()
+            || (self.force && has_branch)
+            || (is_as_known(plan.wanted.ref_value(), &checkout.commit_before)
+                && is_as_known(plan.now.ref_value(), &checkout.commit_after))
+    }
+
+    fn has_ref_conflict(&self, git: &Path) -> bool {
+        let head = git.join("HEAD");
+        let refs = [self.branch(self.value_wanted(&head)), Some(head), Some(self.common.join("reftable/tables.list"))];
+        refs.iter().flatten().any(|path| self.plans.get(&**path).is_some_and(|plan| plan.conflict.is_some()))
+    }
+
+    /// A merge or a rebase that was under way is so again only on the commit that it was on.
+    pub(super) fn amend_operation(&mut self, git: &Path, heads: &Heads) {
+        let first = self.plans.get(&*git.join("index")).and_then(|index| index.segments.first());
+        let has_moved =
+            first.and_then(|first| first.checkout.as_ref()).is_some_and(|then| then.commit_before != heads.wanted);
+        let is_stale = !self.was_deleted && (has_moved || self.has_ref_conflict(git));
+        for (path, file) in self.files {
+            if *file == GitFile::Operation && classify(&self.journal.rules, path).is_some_and(|(own, _)| own == git) {
+                let plan = self.plan(path);
+                if is_stale || plan.conflict.is_some() {
+                    plan.dismiss();
+                }
+            }
+        }
+    }
+
+    pub(super) fn amend_index(&mut self, git: &Path, heads: &Heads) {
+        let path = git.join("index");
+        if !self.plans.contains_key(&*path) && heads.now == heads.wanted {
+            return;
+        }
+        let (journal, force, has_ref_conflict) = (self.journal, self.force, self.has_ref_conflict(git));
+        let staging = self.staging(git, heads);
+        let plan = self.plan(&path);
+        if plan.segments.is_empty() && plan.now.is_absent() {
+            return;
+        }
+        if let Some(Staging { wanted, conflicts, .. }) = staging {
+            match conflicts.is_empty() {
+                // The steps are needed again if the branch goes back later.
+                true if has_ref_conflict => plan.leave(None),
+                true => plan.dismiss(),
+                false => plan.leave(Some(Conflict::Staged(conflicts))),
+            }
+            plan.wanted = wanted;
+            return;
+        }
+        // It cannot be read. Every commit rewrites it, so it can go back only if it is the very file that the guest left.
+        let is_as_left = plan.segments.len() == 1 && journal.is_as_left(&path) && !has_ref_conflict;
+        if plan.changes() && !is_as_left && !force && !plan.now.is_absent() {
+            plan.leave(Some(Conflict::Edited));
+        }
+    }
+}

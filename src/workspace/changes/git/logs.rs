@@ -1,0 +1,105 @@
+//! Plans a repository's reflogs and its list of stashes.
+
+use super::refs::{branch_of, head_commit};
+use super::repository::Repository;
+use super::{GitFile, MAX_FILE, classify, reflog};
+use crate::workspace::changes::entry::Entry;
+use crate::workspace::changes::plan::Conflict;
+use crate::workspace::key::Key;
+use std::collections::BTreeSet;
+use std::path::{Path, PathBuf};
+
+impl Repository<'_> {
+    /// The lines of a reflog once the guest's removals are undone, and with `is_stash` its additions too.
+    fn undone_reflog(&mut self, path: &Path, is_stash: bool) -> Option<Vec<reflog::Line>> {
+        let journal = self.journal;
+        let lines = |entry: &Entry| match entry {
+            Entry::Absent => Some(Vec::new()),
+            _ => journal.read(path, entry, MAX_FILE).ok().map(|bytes| reflog::lines(&bytes)),
+        };
+        let plan = self.plan(path);
+        let (mut now, segments) = (lines(&plan.now)?, plan.segments.clone());
+        for segment in segments.iter().rev() {
+            let Some(before) = lines(&segment.before) else { continue };
+            let after = lines(&segment.after).unwrap_or_default();
+            if is_stash {
+                now = reflog::without_added_lines(&before, &after, &now);
+            }
+            now = reflog::with_removed_lines(&before, &after, &now, |line| {
+                reflog::ids(line).iter().skip(usize::from(is_stash)).all(|id| self.can_be_named(id))
+            });
+        }
+        Some(now)
+    }
+
+    fn set_reflog(&mut self, path: &Path, lines: Option<Vec<reflog::Line>>) {
+        let journal = self.journal;
+        let plan = self.plan(path);
+        plan.dismiss();
+        let like =
+            plan.segments.first().map(|first| &first.before).filter(|_| plan.now.is_absent()).unwrap_or(&plan.now);
+        let wanted = lines.map_or(Entry::Absent, |lines| like.with_bytes(lines.concat()));
+        if !journal.is_same(path, &wanted, &plan.now) {
+            plan.wanted = wanted;
+        }
+    }
+
+    /// Stashes are a list, in which the user's own may have come and gone since.
+    pub(super) fn amend_stash(&mut self) {
+        let (tip, log) = (self.common.join("refs/stash"), self.common.join("logs/refs/stash"));
+        if !self.plans.contains_key(&*log) {
+            return;
+        }
+        let Some(stashes) = self.undone_reflog(&log, true) else {
+            return self.plan(&log).leave(Some(Conflict::NoCopy));
+        };
+        let newest = stashes.last().map(|line| Entry::Ref(reflog::ids(line)[1].into()));
+        self.set_reflog(&log, newest.as_ref().map(|_| reflog::chained(&stashes)));
+        self.plan(&log).is_counted = true;
+        let plan = self.plan(&tip);
+        plan.dismiss();
+        plan.wanted = newest.unwrap_or(Entry::Absent);
+    }
+
+    /// A reflog keeps the agent's lines, gets back those that it removed, and says where its ref now goes.
+    pub(super) fn amend_reflogs(&mut self, worktrees: &BTreeSet<PathBuf>) {
+        let log_of = |git: &Path, name: &Path| Key(git.join("logs").join(name));
+        let mut logs = BTreeSet::from_iter(self.paths(GitFile::Reflog));
+        for path in self.paths(GitFile::Ref).iter().filter(|path| self.plans[*path].changes()) {
+            logs.extend(
+                classify(&self.journal.rules, path)
+                    .and_then(|(git, _)| Some(log_of(git, path.strip_prefix(git).ok()?))),
+            );
+        }
+        logs.extend(worktrees.iter().map(|git| log_of(git, Path::new("HEAD"))));
+        logs.remove(&*self.common.join("logs/refs/stash"));
+        for log in logs {
+            let Some((git, _)) = classify(&self.journal.rules, &log) else { continue };
+            let Ok(name) = log.strip_prefix(git.join("logs")) else { continue };
+            let path = git.join(name);
+            let (old, new) = match name == Path::new("HEAD") {
+                true => {
+                    (head_commit(git, |path| self.value_now(path)), head_commit(git, |path| self.value_wanted(path)))
+                }
+                false => (self.value_now(&path), self.value_wanted(&path)),
+            };
+            if !self.plans.contains_key(&log) && old == new {
+                continue;
+            }
+            if self.value_wanted(&path).is_none() {
+                self.set_reflog(&log, None);
+                continue;
+            }
+            let is_kept = !self.plan(&log).now.is_absent();
+            match self.undone_reflog(&log, false).filter(|lines| is_kept || !lines.is_empty()) {
+                Some(mut lines) => {
+                    let moves =
+                        old.zip(new).filter(|(old, new)| old != new && branch_of(old).or(branch_of(new)).is_none());
+                    lines.extend(moves.map(|(old, new)| reflog::undo_line(&old, &new)));
+                    self.set_reflog(&log, Some(lines));
+                }
+                None => self.plan(&log).dismiss(),
+            }
+        }
+    }
+}

@@ -1,0 +1,152 @@
+//! Amends the plans for one repository's files, so that together they leave one that makes sense.
+
+use super::objects::Objects;
+use super::refs::{branch_of, parse_packed, without_refs};
+use super::{GitFile, MAX_FILE, classify};
+use crate::workspace::changes::Journal;
+use crate::workspace::changes::entry::{Body, Entry};
+use crate::workspace::changes::plan::{Conflict, Plan, Plans};
+use crate::workspace::key::Key;
+use std::collections::{BTreeSet, HashSet};
+use std::path::{Path, PathBuf};
+
+/// One of the user's, with all its worktrees.
+pub struct Repository<'a> {
+    pub journal: &'a Journal,
+    pub plans: &'a mut Plans,
+    pub common: &'a Path,
+    pub files: &'a [(Key, GitFile)],
+    pub objects: Option<Objects>,
+    /// Then all that comes back is of one moment, and needs no check.
+    pub was_deleted: bool,
+    pub force: bool,
+}
+
+impl Repository<'_> {
+    pub(super) fn paths(&self, wanted: GitFile) -> Vec<Key> {
+        let is_file = |path: &Key| self.plans.get(path).is_some_and(|plan| !plan.is_about_a_folder());
+        self.files
+            .iter()
+            .filter(|(path, file)| *file == wanted && is_file(path))
+            .map(|(path, _)| path.clone())
+            .collect()
+    }
+
+    pub(super) fn plan(&mut self, path: &Path) -> &mut Plan {
+        self.plans.entry(path.into()).or_insert_with(|| Plan::of_present(self.journal, path))
+    }
+
+    pub(super) fn value_now(&self, path: &Path) -> Option<String> {
+        self.plans.get(path).map_or_else(|| self.journal.ref_value(path), |plan| plan.now.ref_value().map(Into::into))
+    }
+
+    pub(super) fn value_wanted(&self, path: &Path) -> Option<String> {
+        self.plans
+            .get(path)
+            .map_or_else(|| self.journal.ref_value(path), |plan| plan.wanted.ref_value().map(Into::into))
+    }
+
+    pub(super) fn can_be_named(&mut self, value: &str) -> bool {
+        self.was_deleted || self.objects.as_mut().is_some_and(|objects| objects.can_be_named(value))
+    }
+
+    pub(super) fn branch(&self, head: Option<String>) -> Option<PathBuf> {
+        Some(self.common.join(branch_of(&head?)?))
+    }
+
+    /// Returns the git folders of the worktrees whose `HEAD` stays where the agent took it.
+    pub(super) fn amend(mut self) -> Vec<PathBuf> {
+        for (path, file) in self.files {
+            if let Some(plan) = self.plans.get_mut(path) {
+                plan.is_counted &=
+                    !plan.is_about_a_folder() && matches!(file, GitFile::Ref | GitFile::Index | GitFile::Other);
+            }
+        }
+        self.amend_stash();
+        for path in self.paths(GitFile::Ref) {
+            let plan = self.plan(&path);
+            let wanted = plan.wanted.ref_value().filter(|_| plan.changes()).map(String::from);
+            if wanted.is_some_and(|value| !self.can_be_named(&value)) {
+                self.plan(&path).leave(Some(Conflict::Pruned));
+            }
+            // A later fetch is nobody's work.
+            if path.starts_with(self.common.join("refs/remotes")) && self.plan(&path).conflict == Some(Conflict::Moved)
+            {
+                self.plan(&path).dismiss();
+            }
+        }
+        self.amend_reftable();
+        let mut worktrees = BTreeSet::from_iter(self.journal.worktrees(self.common));
+        worktrees
+            .extend(self.files.iter().filter_map(|(path, _)| Some(classify(&self.journal.rules, path)?.0.to_owned())));
+        // One that goes whole has no branch to protect.
+        worktrees.retain(|git| !self.plans.get(&**git).is_some_and(|plan| plan.wanted.is_absent()));
+        let staying = Vec::from_iter(worktrees.iter().filter(|git| !self.amend_checkout(git)).cloned());
+        for git in &worktrees {
+            let heads = self.heads(git);
+            self.amend_operation(git, &heads);
+            self.amend_index(git, &heads);
+        }
+        self.amend_packed_refs();
+        self.amend_reflogs(&worktrees);
+        self.amend_caches();
+        staying
+    }
+
+    fn amend_reftable(&mut self) {
+        let paths = self.paths(GitFile::Reftable);
+        let list = self.common.join("reftable/tables.list");
+        if self.plans.get(&*list).is_some_and(|plan| plan.conflict.is_some()) {
+            paths.iter().filter(|path| path.0 != list).for_each(|path| self.plan(path).leave(None));
+        } else if let Some(plan) = self.plans.get_mut(&*list) {
+            plan.is_counted = true;
+        }
+    }
+
+    /// Refs come back as loose files, so `packed-refs` only has to lose those that go.
+    fn amend_packed_refs(&mut self) {
+        let (journal, common) = (self.journal, self.common);
+        let path = common.join("packed-refs");
+        let refs = self.paths(GitFile::Ref);
+        let plan = self.plan(&path);
+        // With its repository, it comes back as it was.
+        let deleted = plan.segments.last().filter(|last| last.after.is_absent() && plan.now.is_absent());
+        let deleted = deleted.map(|last| last.before.clone());
+        plan.dismiss();
+        let start = plan.now.clone();
+        let start = deleted.filter(|_| self.was_deleted).unwrap_or(start);
+        let Ok(bytes) = journal.read(&path, &start, MAX_FILE) else { return };
+        let packed = parse_packed(&bytes);
+        let is_going = |name: &&Path| match self.plans.get(&*common.join(name)) {
+            Some(plan) => plan.wanted.is_absent() && (plan.changes() || self.was_deleted),
+            None => false,
+        };
+        let going = HashSet::from_iter(packed.keys().map(PathBuf::as_path).filter(is_going));
+        self.plan(&path).wanted = if going.is_empty() { start } else { start.with_bytes(without_refs(&bytes, &going)) };
+        if !matches!(self.plan(&path).now.body(), Some(Body::Host(_))) {
+            for path in refs {
+                let value = path.strip_prefix(common).ok().and_then(|name| packed.get(name));
+                let plan = self.plan(&path);
+                plan.comes_packed =
+                    plan.now.is_absent() && value.is_some() && value.map(String::as_str) == plan.wanted.ref_value();
+            }
+        }
+    }
+
+    /// An old cache may name objects that are gone, and git does without one. A lock that the guest left goes.
+    fn amend_caches(&mut self) {
+        for path in self.paths(GitFile::Cache) {
+            let was_deleted = self.was_deleted;
+            let plan = self.plan(&path);
+            let is_lock = path.extension().is_some_and(|extension| extension == "lock");
+            if was_deleted && !is_lock && plan.conflict.is_none() {
+                continue;
+            }
+            let goes = plan.conflict.is_none() && plan.changes() && (is_lock || !plan.was_absent());
+            plan.dismiss();
+            if goes {
+                plan.wanted = Entry::Absent;
+            }
+        }
+    }
+}
