@@ -49,7 +49,7 @@ fn show_edit(ui: &Ui, sides: &[Option<Shown>; 2]) -> Result<()> {
         _ if !sides.iter().flatten().any(is_file) => Ok(()),
         (old, Some(new)) => {
             if old.is_none() {
-                ui.line("(the old content is masked, binary or over 1 MiB)")?;
+                ui.line("(the old content is masked, binary, over 1 MiB or not kept)")?;
             }
             let old = old.unwrap_or_default();
             let difference = similar::TextDiff::configure().timeout(PATIENCE).diff_lines(&old, &new);

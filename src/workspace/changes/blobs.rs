@@ -1,8 +1,10 @@
 //! Finds a blob's bytes, copies them to the vault, and frees them.
 
-use super::state::{Account, Author, Blob, BlobId, Content, Place};
+use super::entry::{Body, Entry, MAX_SMALL};
+use super::state::{Account, Author, Blob, BlobId, Content, Place, ReplacedBy, State, Version};
 use super::vault::Source;
 use super::{Event, Journal, Stamp};
+use crate::moment::Moment;
 use crate::progress::Step;
 use crate::workspace::folders::{kind, status};
 use rustix::io::{Errno, Result};
@@ -116,6 +118,39 @@ impl Journal {
         match place {
             Place::Vault { object, .. } if account == Account::Destroyed => self.flush_soon(object),
             _ => Ok(()),
+        }
+    }
+
+    /// A small file that the guest moves gets a copy if there is room, since the user may take it for litter and
+    /// delete it, as after `mv notes notes.bak`.
+    pub(super) fn back_up(&mut self, path: &Path) -> Result<()> {
+        let Some((id, stamp, Author::User)) = self.blob_at(path) else { return Ok(()) };
+        if stamp.size() > MAX_SMALL
+            || self.ledger.blobs.backups.contains_key(&id)
+            || self.rules.git_folder_of(path).is_some()
+        {
+            return Ok(());
+        }
+        let opened = Opened::whole(self.folders.open(path)?)?;
+        let place = self.copy_to_vault(opened.source(None), Account::MergeBase)?;
+        let body = self.new_content(place, Author::Fixed, opened.size)?;
+        self.record(&Event::Kept(Version {
+            path: path.into(),
+            state: State::File { mode: stamp.mode(), body },
+            run: self.ledger.run,
+            time: Moment::now(),
+            replaced_by: ReplacedBy::Agent,
+            offset: None,
+            backup_of: Some(id),
+        }))
+    }
+
+    /// `state`, or its backup if the share no longer has its bytes.
+    pub(super) fn with_backup(&self, state: &State) -> Entry {
+        let State::File { mode, body } = state else { return state.into() };
+        match self.ledger.blobs.backups.get(&body.blob) {
+            Some(backup) if self.open_content(body).is_err() => Entry::File { mode: *mode, body: Body::Kept(*backup) },
+            _ => state.into(),
         }
     }
 

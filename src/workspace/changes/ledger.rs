@@ -2,7 +2,7 @@
 //!
 //! Each keeps up by reading what is new, so they need no other way to talk, and a crash costs at most the last line.
 
-use super::state::{Account, Blob, BlobId, Place, Step, Version};
+use super::state::{Account, Blob, BlobId, Content, Place, Step, Version};
 use super::{Object, Stamp};
 use crate::moment::Moment;
 use crate::workspace::folders::errno;
@@ -139,7 +139,9 @@ pub struct Blobs {
     pub in_share: BTreeMap<Key, BlobId>,
     /// How many states name each.
     pub users: HashMap<BlobId, u32>,
-    /// Those that none does.
+    /// The copy of each that has one while it is still in a share.
+    pub backups: HashMap<BlobId, Content>,
+    /// Those that no state names.
     pub unused: BTreeSet<BlobId>,
     /// The bytes in the vault, by run.
     pub stored: BTreeMap<(u64, Account), u64>,
@@ -338,11 +340,13 @@ impl Ledger {
             }
             Event::Kept(version) => {
                 self.blobs.retain(blob_of(&version));
+                self.blobs.backups.extend(version.backup_of.zip(version.state.body().copied()));
                 self.versions.push(version);
             }
             Event::Expired(oldest) => {
                 for version in self.versions.extract_if(.., |version| version.run < oldest) {
                     self.blobs.release(blob_of(&version));
+                    version.backup_of.and_then(|id| self.blobs.backups.remove(&id));
                 }
             }
         }

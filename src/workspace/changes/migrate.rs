@@ -239,6 +239,7 @@ fn import_replaced(journal: &mut Journal, replaced: &Path) -> Result<()> {
             time,
             replaced_by: if is_held { ReplacedBy::Dropped } else { ReplacedBy::Command },
             offset: None,
+            backup_of: None,
         }))?;
     }
     Ok(())

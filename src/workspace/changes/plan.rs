@@ -35,10 +35,7 @@ pub enum Conflict {
 impl Conflict {
     /// Whether `--force` would replace what is there.
     pub fn can_be_forced(&self) -> bool {
-        matches!(
-            self,
-            Self::Edited | Self::Deleted | Self::CannotMoveBack | Self::Moved | Self::Committed | Self::Staged(_)
-        )
+        matches!(self, Self::Edited | Self::Deleted | Self::CannotMoveBack | Self::Committed | Self::Staged(_))
     }
 }
 
@@ -49,7 +46,9 @@ impl fmt::Display for Conflict {
             Self::Deleted => f.write_str("deleted since"),
             Self::NoCopy => f.write_str("the agent moved it or appended to it, and that file has since been replaced"),
             Self::CannotMoveBack => f.write_str("the agent moved it here, and its old place is left alone"),
-            Self::Moved => f.write_str("it has moved since, or the branch that it is on has"),
+            Self::Moved => {
+                f.write_str("you have committed or switched since, so it stays; `git revert` takes back a commit")
+            }
             Self::CheckedOut => f.write_str("you have checked this branch out"),
             Self::Committed => f.write_str("it is committed on the branch that you are on"),
             Self::Staged(paths) => {
@@ -174,7 +173,7 @@ impl Journal {
     pub(super) fn segments(&self, path: &Path, steps: &[Step], runs: &RangeInclusive<u64>) -> Vec<Segment> {
         let mut segments: Vec<Segment> = Vec::new();
         for (at, step) in steps.iter().enumerate().filter(|(_, step)| runs.contains(&step.run)) {
-            let before = Entry::from(&step.before);
+            let before = self.with_backup(&step.before);
             let after =
                 if step.is_open { self.present(path).ok() } else { None }.unwrap_or_else(|| (&step.after).into());
             match segments.last_mut() {
@@ -225,6 +224,8 @@ impl Journal {
                 {
                     Err(Conflict::CannotMoveBack)
                 }
+                // That would take the user's commits off their branch.
+                Err(Conflict::Moved) => Err(Conflict::Moved),
                 Err(_) if mode == Mode::Force => Ok(segment.before.clone()),
                 other => other,
             };
@@ -233,7 +234,7 @@ impl Journal {
                     plan.moves_away.extend(moved_in.filter(|_| entry != plan.wanted));
                     plan.wanted = entry;
                 }
-                Err(_) if mode == Mode::Force => {}
+                Err(Conflict::NoCopy) if mode == Mode::Force => {}
                 Err(conflict) => {
                     plan.conflict = Some(conflict);
                     break;

@@ -357,6 +357,8 @@ impl Journal {
         let paths = Vec::from_iter(moves.iter().flat_map(|(old, new)| [(&**old, Intent::Keep), (&**new, at_target)]));
         self.around_with(&paths, |journal| {
             let ((old_folder, old), (new_folder, new)) = (journal.folders.parent(from)?, journal.folders.parent(to)?);
+            // The move destroys nothing, so it goes ahead without one.
+            let _ = journal.back_up(from);
             let moves_blobs =
                 [from, to].iter().any(|top| beneath(&journal.ledger.blobs.in_share, top).next().is_some());
             if moves_blobs {

@@ -123,7 +123,7 @@ impl Journal {
             return Ok(());
         }
         let (run, time) = (self.ledger.run, Moment::now());
-        self.record(&Event::Kept(Version { path: path.into(), state, run, time, replaced_by, offset }))
+        self.record(&Event::Kept(Version { path: path.into(), state, run, time, replaced_by, offset, backup_of: None }))
     }
 
     /// Gives bytes that are in memory, held or at `path` a copy in the vault that a state can name.

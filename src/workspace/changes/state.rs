@@ -220,4 +220,7 @@ pub struct Version {
     /// It is only the end of the file, which was cut off at this length.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub offset: Option<u64>,
+    /// It is a copy of this blob, a file that the guest only moved.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub backup_of: Option<BlobId>,
 }

@@ -264,11 +264,84 @@ fn the_index_is_undone_entry_by_entry_and_never_against_a_later_commit() {
 }
 
 #[test]
+fn what_the_user_had_staged_is_staged_again_once_the_agents_commit_of_everything_is_undone() {
+    let mut project = Project::new();
+    project.write("a", "staged\n");
+    project.git(&["add a"]);
+    project.write("a", "later\n");
+    project.agent_git(&["commit -qam agent"]);
+    assert_eq!(
+        (project.undo(), project.git(&["show :a"]), project.read("a")),
+        (vec![], "staged\n".into(), "later\n".into())
+    );
+}
+
+#[test]
+fn a_commit_of_everything_that_stays_is_not_staged_in_reverse() {
+    for then in ["checkout -qb mine", "commit -qm mine --allow-empty"] {
+        let mut project = Project::new();
+        project.agent.write("a", b"agent\n");
+        project.agent_git(&["commit -qam agent"]);
+        project.git(&[then]);
+        project.undo();
+        assert_eq!(project.git(&["status -s"]), " M a\n", "{then}");
+    }
+}
+
+#[test]
+fn the_users_own_work_that_the_agent_only_checked_out_stays_while_it_is_committed() {
+    for (saved, agents, then) in [
+        (&["checkout -qb up", "commit -qam mine", "checkout -q main"][..], "merge -q up", "checkout -q up"),
+        (&["stash -q"], "stash pop -q", "commit -qam mine"),
+    ] {
+        let mut project = Project::new();
+        project.write("a", "mine\n");
+        project.git(saved);
+        project.agent_git(&[agents]);
+        project.git(&[then]);
+        assert_eq!(
+            (project.undo(), project.git(&["status -s"])),
+            (vec![("a".into(), Conflict::Committed)], String::new())
+        );
+    }
+}
+
+#[test]
+fn the_agents_stash_of_the_users_work_stays_until_that_work_is_back() {
+    let mut project = Project::new();
+    project.write("a", "first\n");
+    project.agent_git(&["stash -q"]);
+    project.write("a", "second\n");
+    assert_eq!((project.undo().len(), project.git(&["show stash:a"])), (1, "first\n".into()));
+    project.undo_with(true);
+    assert_eq!((project.read("a"), project.git(&["stash list"])), ("first\n".into(), String::new()));
+}
+
+#[test]
+fn a_file_that_the_agent_moved_aside_comes_back_after_the_user_has_cleared_that_away() {
+    let mut project = Project::new();
+    project.agent.rename("a", "a.bak");
+    project.agent.write("a", b"agent\n");
+    project.git(&["clean -qf"]);
+    assert_eq!((project.undo(), project.read("a")), (vec![], POEM.into()));
+}
+
+#[test]
+fn a_link_among_the_objects_is_removed_before_any_is_read() {
+    let mut project = Project::new();
+    project.agent_git(&["commit -qm agent --allow-empty"]);
+    rustix::fs::mkfifoat(rustix::fs::CWD, project.root.path().join("pipe"), rustix::fs::Mode::RUSR).unwrap();
+    project.agent.link(".git/objects/pack/trap.idx", "../../../../pipe");
+    assert_eq!((project.undo(), project.git(&["log --format=%s"])), (vec![], "one\n".into()));
+}
+
+#[test]
 fn a_branch_that_the_user_has_built_on_stays() {
     let mut project = Project::new();
     project.agent_git(&["commit -qm agent --allow-empty"]);
     project.git(&["commit -qm mine --allow-empty"]);
     assert_eq!(project.undo(), [(".git/refs/heads/main".into(), Conflict::Moved)]);
+    project.undo_with(true);
     assert_eq!(project.git(&["log --format=%s"]), "mine\nagent\none\n");
 }
 

@@ -39,7 +39,12 @@ impl KeptVersion {
 
 impl Journal {
     fn kept_version(&self, version: &Version) -> Option<KeptVersion> {
-        let Version { path, state, run, time, replaced_by, offset } = version;
+        let Version { path, state, run, time, replaced_by, offset, backup_of } = version;
+        if let Some(Blob { place: Place::Vault { .. }, author: Author::User | Author::Fixed }) =
+            backup_of.and_then(|id| self.blob(id))
+        {
+            return None;
+        }
         let is_worth_listing = match git::classify(&self.rules, path) {
             Some((
                 _,
@@ -90,6 +95,7 @@ impl Changes {
                 time: step.time,
                 replaced_by: ReplacedBy::Agent,
                 offset: None,
+                backup_of: None,
             }));
         }
         all.sort_by(|a, b| (&a.path, a.time).cmp(&(&b.path, b.time)));

@@ -136,6 +136,11 @@ impl TestAgent {
             .unwrap();
     }
 
+    pub fn link(&mut self, path: &str, target: &str) {
+        let (folder, name) = self.guest.place(&shared(path));
+        self.guest.ask(opcode::SYMLINK, folder, &[&name, target.as_bytes(), b"\0"]).unwrap();
+    }
+
     pub fn make_folder(&mut self, path: &str) {
         self.guest.make_folder(&shared(path)).unwrap();
     }
@@ -150,10 +155,8 @@ impl TestAgent {
         for name in std::collections::BTreeSet::from_iter(names) {
             self.remove(&format!("{path}/{name}"));
         }
-        let path = shared(path);
-        let (folder, name) = path.rsplit_once('/').unwrap();
-        let folder = self.guest.look_up(folder).node;
-        self.guest.ask(opcode::RMDIR, folder, &[name.as_bytes(), b"\0"]).unwrap();
+        let (folder, name) = self.guest.place(&shared(path));
+        self.guest.ask(opcode::RMDIR, folder, &[&name]).unwrap();
     }
 
     pub fn git(&mut self, line: &str) -> Result<String, String> {
@@ -172,6 +175,8 @@ impl TestAgent {
         changed.sort_by_key(|(path, (_, content))| {
             (content.is_some(), content.as_ref().and(order.iter().position(|start| path.starts_with(start))))
         });
+        // A commit moves the branch while it has the index locked.
+        let mut is_index_locked = false;
         for (path, (mode, content)) in changed {
             let Some(content) = content else {
                 self.make_folder(path);
@@ -181,6 +186,10 @@ impl TestAgent {
             let old = before.get(path).and_then(|(_, old)| old.as_deref());
             match old.and_then(|old| content.strip_prefix(old)) {
                 Some(added) if path.starts_with(".git/logs/") => self.append(path, added),
+                _ if path == ".git/index" && line.starts_with("commit") => {
+                    self.write(".git/index.lock", &content);
+                    is_index_locked = true;
+                }
                 _ if path.starts_with(".git/") => self.replace(path, &content, *mode),
                 _ => {
                     old.inspect(|_| self.remove(path));
@@ -188,6 +197,9 @@ impl TestAgent {
                     self.set_mode(path, *mode);
                 }
             }
+        }
+        if is_index_locked {
+            self.rename(".git/index.lock", ".git/index");
         }
         gone_from_git.into_iter().for_each(|path| self.remove(path));
         outcome

@@ -56,7 +56,7 @@ impl TestClient {
         })
     }
 
-    fn place(&mut self, path: &str) -> (u64, Vec<u8>) {
+    pub fn place(&mut self, path: &str) -> (u64, Vec<u8>) {
         let (folder, name) = path.rsplit_once('/').unwrap();
         (self.look_up(folder).node, [name.as_bytes(), b"\0"].concat())
     }

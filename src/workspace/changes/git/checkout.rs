@@ -1,17 +1,25 @@
 //! Decides where a worktree ends up. `HEAD` goes back only if the branches on both sides are as the agent knew them,
 //! and the index follows what `HEAD` is going to be.
 
-use super::refs::head_commit;
+use super::refs::{head_commit, work_tree};
 use super::repository::Repository;
 use super::staging::{Heads, Staging, undo_entries};
 use super::{GitFile, classify};
 use crate::workspace::changes::plan::{Conflict, Plan};
 use crate::workspace::key::Key;
+use gix::bstr::BString;
+use std::ffi::OsStr;
+use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 impl Repository<'_> {
     pub(super) fn heads(&self, git: &Path) -> Heads {
+        let head = git.join("HEAD");
+        let moved = [self.branch(self.value_now(&head)), self.branch(self.value_wanted(&head)), Some(head)];
+        let segments =
+            moved.iter().flatten().filter_map(|path| self.plans.get(&**path)).flat_map(|plan| &plan.segments);
         Heads {
+            earlier: segments.filter_map(|segment| segment.before.ref_value()).map(Into::into).collect(),
             now: head_commit(git, |path| self.value_now(path)),
             wanted: head_commit(git, |path| self.value_wanted(path)),
         }
@@ -48,13 +56,12 @@ impl Repository<'_> {
         let has_user_switched = plan.is_some_and(|plan| {
             let is_as_left =
                 plan.segments.last().is_some_and(|last| self.journal.is_same_content(&head, &last.after, &plan.now));
-            !plan.now.is_absent() && !self.force && (!is_as_left || plan.segments.len() > 1)
+            !plan.now.is_absent() && (!is_as_left || plan.segments.len() > 1)
         });
         if plan.is_some_and(Plan::changes) && (has_user_switched || !self.can_switch_back(&head)) {
             self.plan(&head).leave(Some(Conflict::Moved));
         }
         let switches = self.plans.get(&*head).is_some_and(Plan::changes);
-        let is_forced = self.force;
         if let Some(branch) = self.branch(self.value_wanted(&head)).and_then(|branch| self.plans.get_mut(&*branch))
             && branch.changes()
             && !branch.now.is_absent()
@@ -66,7 +73,7 @@ impl Repository<'_> {
             };
             let is_agents_checkout = if has_own_steps { !has_user_switched } else { was_on_it(false) != Some(false) };
             let loses_its_branch = branch.wanted.is_absent() && !switches && was_on_it(true) != Some(true);
-            if loses_its_branch || !(is_agents_checkout || is_forced) {
+            if loses_its_branch || !is_agents_checkout {
                 branch.leave(Some(Conflict::CheckedOut));
             }
         }
@@ -82,7 +89,7 @@ impl Repository<'_> {
             let is_clear = |branch: Option<PathBuf>| {
                 branch.and_then(|path| self.plans.get(&*path)).is_none_or(|plan| plan.conflict.is_none())
             };
-            return self.force || is_clear(self.branch(self.value_now(head)));
+            return is_clear(self.branch(self.value_now(head)));
         };
         let is_as_known = |value: Option<&str>, commit: &Option<String>| {
             let Some(branch) = self.branch(value.map(Into::into)) else { return true };
@@ -96,11 +103,7 @@ impl Repository<'_> {
                 _ => self.value_wanted(&branch) == *commit,
             }
         };
-        let has_branch = self
-            .branch(plan.wanted.ref_value().map(Into::into))
-            .is_none_or(|branch| self.value_wanted(&branch).is_some());
         plan.now.is_absent()
-            || (self.force && has_branch)
             || (is_as_known(plan.wanted.ref_value(), &checkout.commit_before)
                 && is_as_known(plan.now.ref_value(), &checkout.commit_after))
     }
@@ -127,6 +130,31 @@ impl Repository<'_> {
         }
     }
 
+    /// The guest's git only checked these out. They are the user's work and stay committed, so they stay.
+    fn keep_files(&mut self, git: &Path, files: &[BString]) {
+        let Some(top) = work_tree(self.journal, git).filter(|_| !self.force) else { return };
+        for file in files {
+            if let Some(plan) = self.plans.get_mut(&*top.join(OsStr::from_bytes(file))).filter(|plan| plan.changes()) {
+                plan.leave(Some(Conflict::Committed));
+            }
+        }
+    }
+
+    /// The same for what the guest took out of a stash, and the user has committed since.
+    pub(super) fn keep_unstashed(&mut self, git: &Path, heads: &Heads, stashes: &[String]) {
+        let Some(objects) = self.objects.as_mut() else { return };
+        let mut files = Vec::new();
+        for stash in stashes {
+            let base = objects.first_parent(stash);
+            let trees = [Some(&**stash), base.as_deref(), heads.wanted.as_deref()].map(|commit| objects.files(commit));
+            let [Some(stashed), Some(base), Some(committed)] = trees else { continue };
+            let is_committed =
+                |file: &&BString| base.get(*file) != stashed.get(*file) && committed.get(*file) == stashed.get(*file);
+            files.extend(stashed.keys().filter(is_committed).cloned());
+        }
+        self.keep_files(git, &files);
+    }
+
     pub(super) fn amend_index(&mut self, git: &Path, heads: &Heads) {
         let path = git.join("index");
         if !self.plans.contains_key(&*path) && heads.now == heads.wanted {
@@ -138,7 +166,7 @@ impl Repository<'_> {
         if plan.segments.is_empty() && plan.now.is_absent() {
             return;
         }
-        if let Some(Staging { wanted, conflicts, .. }) = staging {
+        if let Some(Staging { wanted, conflicts, checked_out, .. }) = staging {
             match conflicts.is_empty() {
                 // The steps are needed again if the branch goes back later.
                 true if has_ref_conflict => plan.leave(None),
@@ -146,7 +174,9 @@ impl Repository<'_> {
                 false => plan.leave(Some(Conflict::Staged(conflicts))),
             }
             plan.wanted = wanted;
-            return;
+            let is_users = |(_, id): &&(BString, gix::ObjectId)| !self.made_objects.contains(id);
+            let borrowed = Vec::from_iter(checked_out.iter().filter(is_users).map(|(file, _)| file.clone()));
+            return self.keep_files(git, &borrowed);
         }
         // It cannot be read. Every commit rewrites it, so it can go back only if it is the very file that the guest left.
         let is_as_left = plan.segments.len() == 1 && journal.is_as_left(&path) && !has_ref_conflict;

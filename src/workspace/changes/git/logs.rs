@@ -9,9 +9,15 @@ use crate::workspace::key::Key;
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
+#[derive(Clone, Copy, PartialEq)]
+enum Log {
+    Plain,
+    Stashes { drops_added: bool },
+}
+
 impl Repository<'_> {
-    /// The lines of a reflog once the guest's removals are undone, and with `is_stash` its additions too.
-    fn undone_reflog(&mut self, path: &Path, is_stash: bool) -> Option<Vec<reflog::Line>> {
+    /// The lines of a reflog once the guest's removals are undone.
+    fn undone_reflog(&mut self, path: &Path, log: Log) -> Option<Vec<reflog::Line>> {
         let journal = self.journal;
         let lines = |entry: &Entry| match entry {
             Entry::Absent => Some(Vec::new()),
@@ -22,11 +28,11 @@ impl Repository<'_> {
         for segment in segments.iter().rev() {
             let Some(before) = lines(&segment.before) else { continue };
             let after = lines(&segment.after).unwrap_or_default();
-            if is_stash {
+            if log == (Log::Stashes { drops_added: true }) {
                 now = reflog::without_added_lines(&before, &after, &now);
             }
             now = reflog::with_removed_lines(&before, &after, &now, |line| {
-                reflog::ids(line).iter().skip(usize::from(is_stash)).all(|id| self.can_be_named(id))
+                reflog::ids(line).iter().skip(usize::from(log != Log::Plain)).all(|id| self.can_be_named(id))
             });
         }
         Some(now)
@@ -45,20 +51,31 @@ impl Repository<'_> {
     }
 
     /// Stashes are a list, in which the user's own may have come and gone since.
-    pub(super) fn amend_stash(&mut self) {
+    /// Returns those of the user's that come back.
+    pub(super) fn amend_stash(&mut self) -> Vec<String> {
         let (tip, log) = (self.common.join("refs/stash"), self.common.join("logs/refs/stash"));
-        if !self.plans.contains_key(&*log) {
-            return;
-        }
-        let Some(stashes) = self.undone_reflog(&log, true) else {
-            return self.plan(&log).leave(Some(Conflict::NoCopy));
+        let Some(plan) = self.plans.get(&*log) else { return Vec::new() };
+        let present = reflog::lines(&self.journal.read(&log, &plan.now, MAX_FILE).unwrap_or_default());
+        // A stash of the agent's may have work of the user's, so it goes only once every file is back.
+        let are_files_back =
+            self.plans.iter().all(|(path, plan)| plan.conflict.is_none() || path.starts_with(self.common));
+        let Some(stashes) = self.undone_reflog(&log, Log::Stashes { drops_added: are_files_back }) else {
+            self.plan(&log).leave(Some(Conflict::NoCopy));
+            return Vec::new();
         };
-        let newest = stashes.last().map(|line| Entry::Ref(reflog::ids(line)[1].into()));
+        let id = |line: &reflog::Line| String::from(reflog::ids(line)[1]);
+        let newest = stashes.last().map(|line| Entry::Ref(id(line)));
         self.set_reflog(&log, newest.as_ref().map(|_| reflog::chained(&stashes)));
-        self.plan(&log).is_counted = true;
+        let plan = self.plan(&log);
+        plan.is_counted = true;
+        if !are_files_back {
+            plan.undone = 0;
+        }
         let plan = self.plan(&tip);
         plan.dismiss();
         plan.wanted = newest.unwrap_or(Entry::Absent);
+        let present = BTreeSet::from_iter(present.iter().map(id));
+        stashes.iter().map(id).filter(|stash| !present.contains(stash)).collect()
     }
 
     /// A reflog keeps the agent's lines, gets back those that it removed, and says where its ref now goes.
@@ -91,7 +108,7 @@ impl Repository<'_> {
                 continue;
             }
             let is_kept = !self.plan(&log).now.is_absent();
-            match self.undone_reflog(&log, false).filter(|lines| is_kept || !lines.is_empty()) {
+            match self.undone_reflog(&log, Log::Plain).filter(|lines| is_kept || !lines.is_empty()) {
                 Some(mut lines) => {
                     let moves =
                         old.zip(new).filter(|(old, new)| old != new && branch_of(old).or(branch_of(new)).is_none());

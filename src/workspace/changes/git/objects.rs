@@ -3,10 +3,12 @@
 use super::index::{Files, Staged};
 use super::{Journal, common_folder};
 use crate::workspace::changes::entry::Entry;
+use crate::workspace::changes::ledger::beneath;
 use crate::workspace::folders::magic_path;
 use gix::ObjectId;
 use gix::bstr::{BString, ByteSlice};
 use gix::objs::{Exists, Find, ObjectRef};
+use rustix::fs::FileType;
 use std::collections::{HashMap, HashSet, VecDeque};
 use std::os::fd::OwnedFd;
 use std::path::Path;
@@ -40,6 +42,16 @@ pub fn id_of(hex: &str) -> Option<ObjectId> {
     ObjectId::from_hex(hex.as_bytes()).ok()
 }
 
+/// That of the object whose own file is `path`.
+pub fn loose_id(path: &Path) -> Option<ObjectId> {
+    id_of(&[path.parent()?.file_name()?.to_str()?, path.file_name()?.to_str()?].concat())
+}
+
+/// To open a pipe, or a link that may lead to one, could take for ever.
+pub fn is_trap(kind: Option<FileType>) -> bool {
+    !matches!(kind, None | Some(FileType::RegularFile | FileType::Directory))
+}
+
 fn decode<'a>(store: &gix::odb::Handle, id: ObjectId, buffer: &'a mut Vec<u8>) -> Option<ObjectRef<'a>> {
     store.try_find(&id, buffer).ok()??.decode().ok()
 }
@@ -66,7 +78,13 @@ impl Ancestors {
 impl Objects {
     pub fn open(journal: &Journal, git: &Path) -> Option<Self> {
         let common = common_folder(git);
-        let (folder, hash) = (journal.folders.open(&common.join("objects")).ok()?, journal.hash_kind(git));
+        let store = common.join("objects");
+        let mut odd = beneath(&journal.ledger.steps, &store)
+            .filter(|(_, steps)| steps.iter().any(|step| is_trap(step.after.kind())));
+        if odd.any(|(path, _)| journal.present(path).is_ok_and(|now| is_trap(now.kind()))) {
+            return None;
+        }
+        let (folder, hash) = (journal.folders.open(&store).ok()?, journal.hash_kind(git));
         let shallow = journal.folders.read(&common.join("shallow"), super::MAX_FILE).unwrap_or_default();
         let packs = journal.folders.list(&common.join("objects/pack")).unwrap_or_default();
         let mut objects = Self {
@@ -95,6 +113,10 @@ impl Objects {
 
     pub fn has_blob(&self, id: ObjectId) -> bool {
         self.is_partial || self.has(id) || id.is_empty_blob()
+    }
+
+    pub fn first_parent(&self, commit: &str) -> Option<String> {
+        Some(decode(&self.store, id_of(commit)?, &mut Vec::new())?.into_commit()?.parents().next()?.to_string())
     }
 
     pub fn is_ancestor(&self, old: ObjectId, new: ObjectId) -> bool {
@@ -172,10 +194,7 @@ impl Objects {
     /// For a part of a pack, `entry` is that pack's index.
     pub fn has_all_of(&self, journal: &Journal, path: &Path, entry: &Entry) -> bool {
         if path.extension().is_none() {
-            let hex = String::from_iter(
-                Vec::from_iter(path.iter().rev().take(2)).into_iter().rev().filter_map(|name| name.to_str()),
-            );
-            return id_of(&hex).is_some_and(|id| self.has(id));
+            return loose_id(path).is_some_and(|id| self.has(id));
         }
         let opened = entry.body().and_then(|body| journal.open_body(path, body).ok());
         let index = opened.and_then(|opened| gix_pack::index::File::at(magic_path(&opened.file), self.hash).ok());

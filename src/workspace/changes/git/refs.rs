@@ -5,6 +5,7 @@ use crate::workspace::changes::state::Checkout;
 use crate::workspace::changes::{Journal, Stamp};
 use crate::workspace::folders::kind;
 use crate::workspace::identity::Identity;
+use crate::workspace::key::normalise;
 use gix::bstr::ByteSlice;
 use rustix::fs::{FileType, Statx};
 use std::collections::{BTreeMap, HashSet};
@@ -105,6 +106,8 @@ impl Journal {
     pub(in crate::workspace::changes) fn checkout(&self, path: &Path) -> Option<Checkout> {
         let (git, file) = classify(&self.rules, path)?;
         let name = path.strip_prefix(git).ok()?;
+        let now =
+            || Some(Checkout { commit_before: head_commit(git, |path| self.ref_value(path)), ..Checkout::default() });
         match file {
             GitFile::Ref if name.starts_with("refs/heads") => {
                 let is_on_it = |git: &PathBuf| {
@@ -113,8 +116,12 @@ impl Journal {
                 Some(Checkout { was_on_branch: self.worktrees(git).iter().any(is_on_it), ..Checkout::default() })
             }
             GitFile::Ref if name != Path::new("HEAD") => None,
-            GitFile::Ref | GitFile::Index => {
-                Some(Checkout { commit_before: head_commit(git, |path| self.ref_value(path)), ..Checkout::default() })
+            GitFile::Ref => now(),
+            GitFile::Cache if name == Path::new("index.lock") => now(),
+            // `git commit -a` moves the branch between locking the index and replacing it.
+            GitFile::Index => {
+                let lock = self.ledger.last_step(&git.join("index.lock")).filter(|lock| lock.is_open);
+                lock.and_then(|lock| lock.checkout.as_deref().cloned()).or_else(now)
             }
             _ => None,
         }
@@ -128,6 +135,17 @@ pub fn head_commit(git: &Path, value_of: impl Fn(&Path) -> Option<String>) -> Op
         Some(branch) => value_of(&common_folder(git).join(branch)),
         None => Some(head),
     }
+}
+
+pub fn work_tree(journal: &Journal, git: &Path) -> Option<PathBuf> {
+    if git.ends_with(".git") {
+        return git.parent().map(Into::into);
+    }
+    let named = match journal.folders.read(&git.join("gitdir"), libc::PATH_MAX as u64) {
+        Ok(pointer) => Path::new(OsStr::from_bytes(pointer.trim_ascii_end())).parent()?.to_owned(),
+        Err(_) => OsStr::from_bytes(&journal.git_setting(git, "core.worktree")?).into(),
+    };
+    Some(normalise(&git.join(named)))
 }
 
 #[cfg(test)]

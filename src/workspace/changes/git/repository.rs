@@ -17,6 +17,8 @@ pub struct Repository<'a> {
     pub common: &'a Path,
     pub files: &'a [(Key, GitFile)],
     pub objects: Option<Objects>,
+    /// The loose ones that the guest wrote.
+    pub made_objects: &'a HashSet<gix::ObjectId>,
     /// Then all that comes back is of one moment, and needs no check.
     pub was_deleted: bool,
     pub force: bool,
@@ -62,7 +64,7 @@ impl Repository<'_> {
                     !plan.is_about_a_folder() && matches!(file, GitFile::Ref | GitFile::Index | GitFile::Other);
             }
         }
-        self.amend_stash();
+        let unstashed = self.amend_stash();
         for path in self.paths(GitFile::Ref) {
             let plan = self.plan(&path);
             let wanted = plan.wanted.ref_value().filter(|_| plan.changes()).map(String::from);
@@ -86,6 +88,7 @@ impl Repository<'_> {
             let heads = self.heads(git);
             self.amend_operation(git, &heads);
             self.amend_index(git, &heads);
+            self.keep_unstashed(git, &heads, &unstashed);
         }
         self.amend_packed_refs();
         self.amend_reflogs(&worktrees);

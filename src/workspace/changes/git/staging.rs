@@ -14,6 +14,8 @@ use std::path::Path;
 pub struct Heads {
     pub now: Option<String>,
     pub wanted: Option<String>,
+    /// Those that the guest has moved it from.
+    pub earlier: Vec<String>,
 }
 
 fn differing<'a>(a: &'a Files, b: &'a Files) -> BTreeSet<&'a BString> {
@@ -41,6 +43,8 @@ pub struct Staging {
     pub conflicts: Vec<String>,
     /// Whether one of them also differs between the two commits. If `HEAD` moved, the next commit would revert that.
     pub pins_head: bool,
+    /// What the guest put in the index that was not committed then, and is going to stay committed.
+    pub checked_out: Vec<(BString, gix::ObjectId)>,
 }
 
 /// `None` if an index or a commit cannot be read.
@@ -63,7 +67,8 @@ pub fn undo_entries(
     let mut index = parse(&start)?;
     let unchanged = index.files.clone();
     let (head_now, head_wanted) = (objects.files(heads.now.as_deref())?, objects.files(heads.wanted.as_deref())?);
-    let (mut conflicts, mut settled) = (BTreeSet::new(), BTreeSet::new());
+    let earlier = Vec::from_iter(heads.earlier.iter().filter_map(|commit| objects.files(Some(commit))));
+    let (mut conflicts, mut settled, mut checked_out) = (BTreeSet::new(), BTreeSet::new(), Vec::new());
 
     for segment in plan.segments.iter().rev().skip(usize::from(deletion.is_some())) {
         let before = parse(&segment.before)?.files;
@@ -73,7 +78,11 @@ pub fn undo_entries(
         for file in differing(&before, &after) {
             let (staged, committed) = (index.files.get(file), head_wanted.get(file));
             let has_moved = head_then.as_ref().is_none_or(|then| then.get(file) != committed);
-            let wanted = if has_moved { committed } else { before.get(file) };
+            let was_committed = earlier.iter().any(|commit| commit.get(file) == before.get(file));
+            let wanted = if has_moved || was_committed { committed } else { before.get(file) };
+            if has_moved && after.get(file) == committed {
+                checked_out.extend(committed.into_iter().flatten().map(|entry| (file.clone(), entry.id)));
+            }
             let is_agents =
                 staged == after.get(file) || (is_same(staged, head_now.get(file)) && head_now.get(file) != committed);
             let can_return =
@@ -120,5 +129,5 @@ pub fn undo_entries(
         Some(Body::Host(stamp)) => start.with_bytes(index.to_bytes(stamp.modified_seconds())?),
         _ => start.with_bytes(index.to_bytes(0)?),
     };
-    Some(Staging { wanted, conflicts: conflicts.iter().map(ToString::to_string).collect(), pins_head })
+    Some(Staging { wanted, conflicts: conflicts.iter().map(ToString::to_string).collect(), pins_head, checked_out })
 }

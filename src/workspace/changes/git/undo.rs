@@ -1,16 +1,15 @@
 //! Finds the repositories that an undo touches. One that the guest made goes whole, and the user's go back by meaning.
 
-use super::objects::Objects;
-use super::refs::head_commit;
+use super::objects::{Objects, is_trap, loose_id};
+use super::refs::{head_commit, work_tree};
 use super::repository::Repository;
 use super::{GitFile, classify, common_folder};
 use crate::workspace::changes::Journal;
 use crate::workspace::changes::entry::Entry;
 use crate::workspace::changes::ledger::beneath;
 use crate::workspace::changes::plan::{Conflict, Plan, Plans};
-use crate::workspace::key::{Key, normalise};
+use crate::workspace::key::Key;
 use std::collections::{BTreeMap, BTreeSet, HashSet};
-use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
@@ -23,6 +22,7 @@ pub struct Repositories {
     users: BTreeMap<PathBuf, (Vec<(Key, GitFile)>, bool)>,
     /// The git folders that the guest made, those of worktrees too.
     made: BTreeSet<PathBuf>,
+    made_objects: HashSet<gix::ObjectId>,
 }
 
 impl Repositories {
@@ -44,7 +44,8 @@ impl Repositories {
                     .push((path.clone(), file));
             }
         }
-        Self { users, made }
+        let new_objects = plans.keys().filter(|path| is_new(path) && journal.store_of(path).is_some());
+        Self { users, made, made_objects: new_objects.filter_map(|path| loose_id(path)).collect() }
     }
 
     /// Takes out the plans for objects. They are carried out first, since the rest is planned by reading objects.
@@ -74,7 +75,9 @@ impl Repositories {
                 is_in_store
                     && objects.as_ref().is_some_and(|objects| objects.has_all_of(journal, path, &pack_index.wanted))
             };
-            let needless = own.iter().filter(|(path, plan)| plan.wanted.is_absent() || is_repacked(path, plan));
+            let needless = own.iter().filter(|(path, plan)| {
+                (plan.wanted.is_absent() && !is_trap(plan.now.kind())) || is_repacked(path, plan)
+            });
             let needless = HashSet::<Key>::from_iter(needless.map(|(path, _)| path.clone()));
             for (path, plan) in &mut own {
                 if needless.contains(path) || plan.conflict.is_some() {
@@ -96,8 +99,9 @@ impl Repositories {
         }
         for (common, (files, was_deleted)) in &self.users {
             let objects = Objects::open(journal, common);
+            let (was_deleted, made_objects) = (*was_deleted, &self.made_objects);
             staying.extend(
-                Repository { journal, plans, common, files, objects, was_deleted: *was_deleted, force }.amend(),
+                Repository { journal, plans, common, files, objects, made_objects, was_deleted, force }.amend(),
             );
         }
         for git in staying {
@@ -141,17 +145,6 @@ fn remove_whole(journal: &Journal, plans: &mut Plans, git: &Path) -> bool {
         plan.wanted = Entry::Absent;
     }
     !is_used
-}
-
-fn work_tree(journal: &Journal, git: &Path) -> Option<PathBuf> {
-    if git.ends_with(".git") {
-        return git.parent().map(Into::into);
-    }
-    let named = match journal.folders.read(&git.join("gitdir"), libc::PATH_MAX as u64) {
-        Ok(pointer) => Path::new(OsStr::from_bytes(pointer.trim_ascii_end())).parent()?.to_owned(),
-        Err(_) => OsStr::from_bytes(&journal.git_setting(git, "core.worktree")?).into(),
-    };
-    Some(normalise(&git.join(named)))
 }
 
 /// The worktree of `git` stays on its commit. So what it has of that commit stays too, or the next would revert it.
