@@ -191,10 +191,18 @@ impl Journal {
             let stranded =
                 Vec::from_iter(paths.iter().filter(|path| is_stranded(&plans[*path]) && staying.insert(*path)));
             if stranded.is_empty() {
-                return plans;
+                break;
             }
             plans.extend(stranded.into_iter().map(|path| (path.clone(), plan(path, Mode::KeepMoved))));
         }
+        // While one end of a move is left alone, the other keeps its steps, even if it looks undone for now.
+        let unfinished = plans.values().flat_map(|plan| &plan.segments[..plan.segments.len() - plan.undone]);
+        for source in Vec::from_iter(unfinished.flat_map(|segment| segment.moved_from.clone())) {
+            if let Some(plan) = plans.get_mut(&source).filter(|plan| !plan.changes()) {
+                plan.undone = 0;
+            }
+        }
+        plans
     }
 
     /// What the user has put in the place of a folder that `path` would come back to.
