@@ -14,6 +14,8 @@ use anyhow::{Result, anyhow};
 use rustix::process::{Flock, FlockType, Pid, Signal};
 use std::fs::File;
 use std::io::{self, ErrorKind};
+use std::os::unix::fs::MetadataExt;
+use std::sync::Mutex;
 use std::time::Duration;
 use tokio::net::UnixStream;
 
@@ -36,9 +38,37 @@ pub enum Urgency {
     Now,
 }
 
+/// The device and inode of the supervisor's lock file, in the process that holds it.
+static OWN_LOCK: Mutex<Option<(u64, u64)>> = Mutex::new(None);
+
+/// A process loses a POSIX lock when it closes any descriptor of that file. So while this lives, asking who holds
+/// the lock does not open it.
+pub(super) struct SupervisorLock {
+    _file: File,
+}
+
+impl SupervisorLock {
+    /// `file` is locked.
+    pub(super) fn new(file: File) -> io::Result<Self> {
+        let found = file.metadata()?;
+        *crate::sync::lock(&OWN_LOCK) = Some((found.dev(), found.ino()));
+        Ok(Self { _file: file })
+    }
+}
+
+impl Drop for SupervisorLock {
+    fn drop(&mut self) {
+        *crate::sync::lock(&OWN_LOCK) = None;
+    }
+}
+
 impl Sandbox {
     /// The holder of the lock. Its id is unknown from another PID namespace.
     fn supervisor(&self) -> Option<Option<Pid>> {
+        let is_at_path = |own| self.lock_path().metadata().is_ok_and(|found| (found.dev(), found.ino()) == own);
+        if crate::sync::lock(&OWN_LOCK).is_some_and(is_at_path) {
+            return Some(Some(rustix::process::getpid()));
+        }
         let lock = File::open(self.lock_path()).ok()?;
         rustix::process::fcntl_getlk(lock, &Flock::from(FlockType::WriteLock)).ok()?.map(|held| held.pid)
     }

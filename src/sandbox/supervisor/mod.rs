@@ -17,6 +17,7 @@ mod witness;
 use super::console::Console;
 use super::control::{Order, Outcome};
 use super::guest::Guest;
+use super::lifecycle::SupervisorLock;
 use super::live::Live;
 use super::machine::Controls;
 use super::memory::Fit;
@@ -138,7 +139,7 @@ fn report(outcome: &Outcome) {
     }
 }
 
-fn take_lock(sandbox: &Sandbox) -> Result<Option<File>> {
+fn take_lock(sandbox: &Sandbox) -> Result<Option<SupervisorLock>> {
     let path = sandbox.lock_path();
     let lock = File::create(&path).with_context(|| format!("cannot create {}", path.display()))?;
     match rustix::fs::fcntl_lock(&lock, FlockOperation::NonBlockingLockExclusive) {
@@ -150,7 +151,7 @@ fn take_lock(sandbox: &Sandbox) -> Result<Option<File>> {
     }
     // A removal that begins after this finds the lock held, and stops this supervisor.
     drop(sandbox.hold_off_removal()?);
-    Ok(Some(lock))
+    Ok(Some(SupervisorLock::new(lock)?))
 }
 
 #[derive(PartialEq)]
