@@ -1,7 +1,7 @@
 //! The model test: agents and a user take turns in one repository, with undo, apply and removal in between.
 //!
 //! Every line that anyone writes is unique and names its author, so the `oracle` can tell whose work went where.
-//! `SBX_HISTORIES=N` sets how many histories run, and `SBX_HISTORY=SEED` runs just that one.
+//! `SBX_HISTORIES=N` sets how many histories run, and `SBX_HISTORY=SEED` starts from that seed, by default for one.
 
 mod commands;
 mod oracle;
@@ -343,7 +343,8 @@ fn play(folder: &Path, template: &Tree, seed: u64) -> bool {
 #[test]
 fn no_history_loses_or_reverts_the_users_work() {
     let number = |name| std::env::var(name).ok().map(|text: String| text.parse::<u64>().unwrap());
-    let seeds = number("SBX_HISTORY").map_or(0..number("SBX_HISTORIES").unwrap_or(HISTORIES), |seed| seed..seed + 1);
+    let (first, count) = (number("SBX_HISTORY"), number("SBX_HISTORIES"));
+    let seeds = first.map_or(0..count.unwrap_or(HISTORIES), |first| first..first + count.unwrap_or(1));
     // Every undo flushes the file system that it is on.
     let folder = tempfile::tempdir_in("/dev/shm").unwrap();
     let (template, next) = (template(folder.path()), AtomicU64::new(seeds.start));

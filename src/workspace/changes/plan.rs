@@ -232,9 +232,10 @@ impl Journal {
             match reversed.and_then(|entry| if self.is_available(&entry) { Ok(entry) } else { Err(Conflict::NoCopy) }) {
                 Ok(entry) => {
                     plan.moves_away.extend(moved_in.filter(|_| entry != plan.wanted));
-                    plan.wanted = entry;
+                    (plan.wanted, plan.conflict) = (entry, None);
                 }
-                Err(Conflict::NoCopy) if mode == Mode::Force => {}
+                // An older version may have a copy.
+                Err(Conflict::NoCopy) if mode == Mode::Force => plan.conflict = Some(Conflict::NoCopy),
                 Err(conflict) => {
                     plan.conflict = Some(conflict);
                     break;

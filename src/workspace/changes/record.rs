@@ -23,10 +23,12 @@ const MAX_HASHED: u64 = 64 << 20;
 /// What a change does to the bytes that are there.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Intent {
-    /// It moves them, changes their mode, or finds none.
+    /// It changes their mode, or finds none.
     Keep,
+    MoveAway,
     Append,
     Destroy,
+    Delete,
 }
 
 /// What this process knows of a step that is open.
@@ -57,7 +59,7 @@ impl Journal {
         let mut outcome = Ok(());
         if !(continues && is_undisturbed) {
             self.close(path);
-            outcome = self.open_step(path, now);
+            outcome = self.open_step(path, now, intent);
         }
         if let Err(error) = outcome.and_then(|()| self.protect(path, intent)) {
             self.close(path);
@@ -78,7 +80,7 @@ impl Journal {
         if self.ledger.steps.len() > MAX_PATHS || self.ledger.length > MAX_LEDGER { Err(Errno::DQUOT) } else { Ok(()) }
     }
 
-    fn open_step(&mut self, path: &Path, now: Option<&Statx>) -> Result<()> {
+    fn open_step(&mut self, path: &Path, now: Option<&Statx>, intent: Intent) -> Result<()> {
         self.check_limits()?;
         let present = self.present_given(path, now);
         let stamp = now.map(Stamp::of);
@@ -88,11 +90,10 @@ impl Journal {
                 && !stamp.is_some_and(|now| now.has_same_content(last_seen))
         });
         let before = self.capture(path, &present)?;
-        // A commit of the user's may be built on an object that the guest made, so that counts as theirs.
-        let is_object = before.body().is_some() && self.store_of(path).is_some();
+        let needs_own_step = !before.is_absent() && self.needs_own_step(path, intent);
         let is_as_left = |last: &&Step| {
             last.run == self.ledger.run
-                && !is_object
+                && !needs_own_step
                 && !has_later_edits
                 && self.is_same(path, &(&last.after).into(), &(&before).into())
         };
@@ -108,6 +109,23 @@ impl Journal {
             Writing { stamp, unchanged, bytes_written: 0, is_idle: false, packed, moved_from: None },
         );
         Ok(())
+    }
+
+    /// Whether what the guest itself has left at `path` is worth keeping from this change.
+    fn needs_own_step(&self, path: &Path, intent: Intent) -> bool {
+        match git::classify(&self.rules, path) {
+            // A commit of the user's may be built on it.
+            Some((_, GitFile::Object)) => true,
+            // A repository that is deleted first comes back as it was at that moment.
+            Some((git, GitFile::Ref | GitFile::Index | GitFile::Reflog)) => {
+                let is_new = self
+                    .ledger
+                    .last_step(git)
+                    .is_some_and(|step| step.run == self.ledger.run && step.before.is_absent());
+                matches!(intent, Intent::Delete | Intent::MoveAway) && !is_new
+            }
+            _ => false,
+        }
     }
 
     pub(super) fn new_step(&self, path: &Path, before: State) -> Step {
@@ -162,7 +180,7 @@ impl Journal {
 
     /// Makes sure that no state loses its bytes to this change.
     fn protect(&mut self, path: &Path, intent: Intent) -> Result<()> {
-        if intent == Intent::Keep {
+        if matches!(intent, Intent::Keep | Intent::MoveAway) {
             return Ok(());
         }
         if let Some(writing) = self.writing.get_mut(path) {
@@ -319,7 +337,7 @@ impl Journal {
             if !self.folders.is_absent(&path) || last.as_ref().is_some_and(|last| last.is_open || last.after == after) {
                 continue;
             }
-            let event = match last.filter(|last| last.after == before) {
+            let event = match last.filter(|last| last.after == before && last.stamp.is_none()) {
                 Some(last) => {
                     Event::Close(Key(path), Some(Step { after, ..last }).filter(|step| step.before != step.after))
                 }
@@ -354,7 +372,8 @@ impl Journal {
         let at_target = if is_exchange { Intent::Keep } else { Intent::Destroy };
         // What is open for writing gets its content named, so that the name can go with it.
         moves.iter().for_each(|(old, _)| self.close(old));
-        let paths = Vec::from_iter(moves.iter().flat_map(|(old, new)| [(&**old, Intent::Keep), (&**new, at_target)]));
+        let paths =
+            Vec::from_iter(moves.iter().flat_map(|(old, new)| [(&**old, Intent::MoveAway), (&**new, at_target)]));
         self.around_with(&paths, |journal| {
             let ((old_folder, old), (new_folder, new)) = (journal.folders.parent(from)?, journal.folders.parent(to)?);
             // The move destroys nothing, so it goes ahead without one.

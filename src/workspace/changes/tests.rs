@@ -208,6 +208,41 @@ fn a_move_is_undone_at_both_ends_or_at_neither() {
 }
 
 #[test]
+fn a_forced_undo_names_what_it_has_no_copy_of() {
+    let mut project = Project::new();
+    project.write("big", vec![b'x'; 2 << 20]);
+    project.agent.append("big", b"agent");
+    project.write("big", "mine\n");
+    assert_eq!(
+        (project.undo_with(true).left, project.read("big")),
+        (vec![(project.path("big"), Conflict::NoCopy)], "mine\n".into())
+    );
+}
+
+#[test]
+fn a_long_undo_shows_its_progress() {
+    #[derive(Default)]
+    struct Sizes(std::sync::Mutex<Vec<u64>>);
+
+    impl crate::progress::Progress for Sizes {
+        fn step(&self, label: &str, bytes: Option<u64>) -> Box<dyn crate::progress::Step> {
+            self.0.lock().unwrap().extend(bytes);
+            Silent.step(label, bytes)
+        }
+
+        fn notice(&self, _: &str) {}
+    }
+
+    for size in [1, 1 << 30] {
+        let (mut project, shown) = (Project::new(), Sizes::default());
+        fs::File::create(project.path("sparse")).unwrap().set_len(size).unwrap();
+        project.agent.remove("sparse");
+        project.changes().undo(&Scope { runs: 1..=1, paths: Vec::new(), force: false }, &shown).unwrap();
+        assert_eq!(shown.0.into_inner().unwrap().iter().any(|total| *total >= size), size > 1);
+    }
+}
+
+#[test]
 fn a_folder_that_the_agent_locked_is_undone_and_a_path_that_cannot_be_spoils_nothing_else() {
     let mut project = Project::new();
     project.write("src/s", "s\n");
@@ -372,6 +407,18 @@ fn a_repository_that_the_agent_made_and_deleted_stays_gone() {
     project.limit_undo(Size(1));
     project.agent.remove("sub");
     assert_eq!((project.undo(), project.path("sub").exists()), (vec![], false));
+}
+
+#[test]
+fn a_repository_that_was_changed_and_then_deleted_comes_back_with_what_the_user_staged_between() {
+    let mut project = Project::new();
+    project.agent.write("a", b"agent\n");
+    project.agent_git(&["commit -qam agent"]);
+    project.write("a", "mine\n");
+    project.git(&["add a"]);
+    project.agent.remove(".git");
+    assert!(!project.undo().is_empty());
+    assert_eq!(project.git(&["fsck --strict --no-dangling", "show :a", "log --format=%s"]), "mine\nagent\none\n");
 }
 
 #[test]

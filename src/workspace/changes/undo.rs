@@ -2,7 +2,7 @@
 
 use super::entry::{Body, Entry};
 use super::git::Repositories;
-use super::ledger::Run;
+use super::ledger::{Run, beneath};
 use super::plan::{Conflict, Mode, Plan, Plans, merge_mode};
 use super::replace::set_mode;
 use super::report::is_chosen;
@@ -122,6 +122,12 @@ impl Journal {
             self.recognise_result(path)?;
         }
         let mut plans = self.plan_all(paths, scope);
+        let mut revived = self.plan_revival(&plans, scope);
+        if !revived.is_empty() {
+            self.carry_out_with_git(&mut revived, scope, progress)?;
+            let remaining = Vec::from_iter(paths.iter().filter(|path| self.ledger.steps.contains_key(*path)).cloned());
+            plans = self.plan_all(&remaining, scope);
+        }
         for (path, plan) in &mut plans {
             // It was planned with the mode that it has for the moment.
             if let (Some(locked), Entry::Folder { mode }) = (folder_modes.get(path), &mut plan.wanted) {
@@ -132,25 +138,52 @@ impl Journal {
             }
         }
         drop(comparing);
-        let repositories = Repositories::find(self, &plans);
-        let mut objects = repositories.take_objects(self, &mut plans);
-        self.carry_out(&mut objects, progress)?;
-        let comparing = progress.wait("Reading the repository");
-        repositories.amend(self, &mut plans, scope.force);
-        drop(comparing);
-        self.carry_out(&mut plans, progress)?;
-        // However many objects came back, that is one change.
-        let mut returned = objects.values_mut().filter(|plan| plan.changes() && !plan.is_about_a_folder());
-        returned.next();
-        returned.for_each(|plan| plan.is_counted = false);
-        objects.values_mut().filter(|plan| plan.is_about_a_folder()).for_each(|plan| plan.is_counted = false);
-        plans.append(&mut objects);
+        self.carry_out_with_git(&mut plans, scope, progress)?;
+        for (path, first) in revived {
+            if plans.get(&path).is_none_or(|later| !later.changes() && later.conflict.is_none()) {
+                plans.insert(path, first);
+            }
+        }
         for (path, plan) in &plans {
             if let (true, Entry::Folder { mode }) = (plan.changes(), &plan.wanted) {
                 folder_modes.insert(path.clone(), *mode);
             }
         }
         Ok(plans)
+    }
+
+    /// A repository that the guest deleted first comes back as it was then. The rest is undone in it as in any other.
+    fn plan_revival(&self, plans: &Plans, scope: &Scope) -> Plans {
+        let mut revival = Plans::new();
+        for git in Repositories::find(self, plans).deleted(plans) {
+            for (path, _) in beneath(plans, git) {
+                let steps = &self.ledger.steps[path];
+                let Some(at) = steps.iter().rposition(|step| scope.runs.contains(&step.run)) else { continue };
+                if steps[at].after.is_absent() {
+                    let mut deletion = self.segments(path, &steps[at..=at], &scope.runs);
+                    deletion.iter_mut().for_each(|segment| segment.steps = at..at + 1);
+                    revival.insert(path.clone(), self.plan(path, deletion, Mode::Usual));
+                }
+            }
+        }
+        revival
+    }
+
+    fn carry_out_with_git(&mut self, plans: &mut Plans, scope: &Scope, progress: &dyn Progress) -> Result<()> {
+        let repositories = Repositories::find(self, plans);
+        let mut objects = repositories.take_objects(self, plans);
+        self.carry_out(&mut objects, progress)?;
+        let comparing = progress.wait("Reading the repository");
+        repositories.amend(self, plans, scope.force);
+        drop(comparing);
+        self.carry_out(plans, progress)?;
+        // However many objects came back, that is one change.
+        let mut returned = objects.values_mut().filter(|plan| plan.changes() && !plan.is_about_a_folder());
+        returned.next();
+        returned.for_each(|plan| plan.is_counted = false);
+        objects.values_mut().filter(|plan| plan.is_about_a_folder()).for_each(|plan| plan.is_counted = false);
+        plans.append(&mut objects);
+        Ok(())
     }
 
     /// A file that the guest wrote is still that, if only its times have changed.

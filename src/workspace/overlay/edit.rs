@@ -210,7 +210,7 @@ impl Overlay {
         };
         if !stays {
             let flags = if host.is_dir() { AtFlags::REMOVEDIR } else { AtFlags::empty() };
-            self.journal.around(&[(path, Intent::Destroy)], |folders| folders.unlink(path, flags))?;
+            self.journal.around(&[(path, Intent::Delete)], |folders| folders.unlink(path, flags))?;
         }
         self.journal.replace_shadow(path, stays.then_some((ShadowKind::Held, None)))
     }

@@ -1,6 +1,6 @@
 //! Amends the plans for one repository's files, so that together they leave one that makes sense.
 
-use super::objects::Objects;
+use super::objects::{Objects, id_of};
 use super::refs::{branch_of, parse_packed, without_refs};
 use super::{GitFile, MAX_FILE, classify};
 use crate::workspace::changes::Journal;
@@ -19,7 +19,7 @@ pub struct Repository<'a> {
     pub objects: Option<Objects>,
     /// The loose ones that the guest wrote.
     pub made_objects: &'a HashSet<gix::ObjectId>,
-    /// Then all that comes back is of one moment, and needs no check.
+    /// Then all that comes back is of one moment.
     pub was_deleted: bool,
     pub force: bool,
 }
@@ -49,7 +49,13 @@ impl Repository<'_> {
     }
 
     pub(super) fn can_be_named(&mut self, value: &str) -> bool {
-        self.was_deleted || self.objects.as_mut().is_some_and(|objects| objects.can_be_named(value))
+        let Some(objects) = self.objects.as_mut() else { return self.was_deleted };
+        // No ref is left to vouch for the history, and to read all of that would take too long.
+        if self.was_deleted {
+            id_of(value).is_none_or(|id| id.is_null() || objects.has(id))
+        } else {
+            objects.can_be_named(value)
+        }
     }
 
     pub(super) fn branch(&self, head: Option<String>) -> Option<PathBuf> {

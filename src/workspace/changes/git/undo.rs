@@ -48,6 +48,16 @@ impl Repositories {
         Self { users, made, made_objects: new_objects.filter_map(|path| loose_id(path)).collect() }
     }
 
+    /// Those of the user's that the guest has deleted.
+    pub fn deleted<'a>(&'a self, plans: &'a Plans) -> impl Iterator<Item = &'a Path> {
+        let had_objects =
+            |common: &Path| plans.get(&*common.join("objects")).is_some_and(|plan| plan.wanted.is_folder());
+        self.users
+            .iter()
+            .filter(move |(common, (_, was_deleted))| *was_deleted && had_objects(common))
+            .map(|(common, _)| &**common)
+    }
+
     /// Takes out the plans for objects. They are carried out first, since the rest is planned by reading objects.
     pub fn take_objects(&self, journal: &Journal, plans: &mut Plans) -> Plans {
         let mut taken = Plans::new();
