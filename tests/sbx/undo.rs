@@ -59,7 +59,7 @@ fn undo_takes_back_anything_but_the_users_own_edits() {
         "M  mine\nmine\nfirst\n"
     );
 
-    run("echo theirs > tracked; git commit -qm theirs tracked").ok();
+    run("echo unheard-of > tracked; git commit -qm theirs tracked").ok();
     rig.host("git commit -qm again");
     rig.line("undo box").fails(1, &["refs/heads/", "git revert"]);
     assert_eq!(rig.host("git status -suno; git checkout -q ."), " M tracked\n");
