@@ -27,6 +27,7 @@ mod services;
 
 mod agents;
 mod api;
+mod databases;
 mod examples;
 mod hosts;
 mod images;

@@ -4,7 +4,7 @@ use super::{Effect, Overlay, Seen};
 use crate::workspace::changes::{Intent, Journal, ShadowKind};
 use crate::workspace::folders::{kind, magic_path, status};
 use crate::workspace::identity::Identity;
-use rustix::fs::{self, AtFlags, CWD, FileType, Mode, OFlags};
+use rustix::fs::{self, AtFlags, CWD, FileType, Mode, OFlags, Statx};
 use rustix::io::{Errno, Result};
 use std::ffi::OsStr;
 use std::fs::File;
@@ -109,17 +109,17 @@ impl Overlay {
         if seen.kind().is_dir() {
             return self.journal.before_given(path, Some(&seen.status), Intent::Keep);
         }
-        // Its other names may be guarded, or outside the share. So it is replaced when it is closed, not written to.
-        let has_other_names =
-            seen.status.stx_nlink > 1 && !self.is_linked(&seen) && seen.kind() == FileType::RegularFile;
-        match self.diverts(path, seen.kind()).or(has_other_names.then_some(ShadowKind::Held)) {
+        match self.diverts(path, seen.kind()).or(self.has_other_names(&seen.status).then_some(ShadowKind::Held)) {
             Some(shadow) => self.copy_to_shadow(path, &seen, path, shadow, true),
             None => self.journal.before_given(path, Some(&seen.status), intent),
         }
     }
 
-    fn is_linked(&self, seen: &Seen) -> bool {
-        self.linked.0 == self.journal.ledger.run && self.linked.1.contains(&Identity::of(&seen.status))
+    /// Those may be guarded, or outside the share. So such a file is replaced when it is closed, not written to.
+    pub fn has_other_names(&self, file: &Statx) -> bool {
+        let is_linked_by_guest =
+            || self.linked.0 == self.journal.ledger.run && self.linked.1.contains(&Identity::of(file));
+        file.stx_nlink > 1 && kind(file) == FileType::RegularFile && !is_linked_by_guest()
     }
 
     /// Gives the guest a copy of what it sees at `from`, at `to`. With `is_same`, open files follow it there.

@@ -1,7 +1,7 @@
 //! The shares as one tree, and the only way from a node to a host file.
 
 use super::fuse::{Attr, AttrOut, EntryOut, Name, ROOT};
-use super::locks::sqlite;
+use super::locks::databases;
 use super::nodes::{NodeId, Nodes, Route};
 use crate::protocol::AGENT_ID;
 use crate::workspace::folders::{status, walk};
@@ -20,7 +20,7 @@ pub const VALID_SECONDS: u64 = 1;
 
 /// How long it may trust that a name leads to a file, or to none.
 pub fn name_valid_seconds(name: Name<'_>) -> u64 {
-    if sqlite::is_sidecar(name.bytes()) { 0 } else { VALID_SECONDS }
+    if databases::is_sidecar(name.bytes()) { 0 } else { VALID_SECONDS }
 }
 
 pub struct Root {

@@ -1,7 +1,7 @@
 //! Holds, on the host, the sum of the guest's locks on one file. No call here waits.
 
 use super::super::handles::Handle;
-use super::sqlite;
+use super::databases;
 use super::table::{Coverage, Kind, Span, Table, differences};
 use crate::workspace::folders::{errno, reopen};
 use rustix::fs::{FlockOperation, OFlags};
@@ -9,6 +9,7 @@ use rustix::io::{Errno, Result};
 use serde::{Deserialize, Serialize};
 use std::fs::File;
 use std::os::fd::AsRawFd;
+use std::path::PathBuf;
 
 /// Locks of one family never conflict with those of the other.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -23,7 +24,7 @@ pub struct HostLock {
     /// The locks belong to this open file description.
     file: File,
     can_write: bool,
-    is_shm: bool,
+    connection_lock: Option<Span>,
     exclusive: Option<Span>,
     held: Coverage,
 }
@@ -61,10 +62,11 @@ fn widest(handle: &Handle) -> Option<File> {
 }
 
 impl HostLock {
-    pub fn new(family: Family, handle: &Handle, is_shm: bool) -> Result<Self> {
+    pub fn new(family: Family, handle: &Handle, paths: &[PathBuf]) -> Result<Self> {
         let widest = if family == Family::Record && handle.can_write { widest(handle) } else { None };
         let file = widest.map_or_else(|| handle.file.try_clone().map_err(errno), Ok)?;
-        Ok(Self { family, file, can_write: handle.can_write, is_shm, exclusive: None, held: Coverage::new() })
+        let connection_lock = paths.iter().find_map(|path| databases::connection_lock(path));
+        Ok(Self { family, file, can_write: handle.can_write, connection_lock, exclusive: None, held: Coverage::new() })
     }
 
     pub fn file(&self) -> &File {
@@ -110,7 +112,8 @@ impl HostLock {
     }
 
     fn hold_records(&mut self, table: &Table, handle: &Handle) -> Result<bool> {
-        let mut exclusive = sqlite::exclusive_span(&self.file, self.is_shm).filter(|span| table.touches(*span));
+        let one_sided = self.connection_lock.or_else(|| databases::wal_locks(&self.file));
+        let mut exclusive = one_sided.filter(|span| table.touches(*span));
         if !self.can_write && (exclusive.is_some() || table.0.iter().any(|lock| lock.kind == Kind::Write)) {
             self.make_writable(handle)?;
         }

@@ -2,9 +2,9 @@
 //!
 //! The guest's programs are kept apart here, and the sum of their locks is held on the host's file.
 
+pub mod databases;
 mod host;
 mod saved;
-pub mod sqlite;
 mod table;
 #[cfg(test)]
 mod tests;
@@ -150,8 +150,14 @@ impl Server {
 
     fn try_lock(&mut self, target: Target, lock: Lock) -> Result<Attempt> {
         let ((node, family), handle) = (target, self.handles.get(lock.holder.handle)?);
-        if family == Family::Record && lock.kind == Kind::Write && !handle.can_write {
-            return Err(Errno::BADF);
+        if family == Family::Record && lock.kind == Kind::Write {
+            if !handle.can_write {
+                return Err(Errno::BADF);
+            }
+            // The guest would write to a copy, which no lock of the host's covers.
+            if self.overlay.has_other_names(&status(&handle.file, "")?) {
+                return Err(Errno::NOLCK);
+            }
         }
         let mut old = self.locks.table(target);
         // `flock` gives up a shared lock before it tries for an exclusive one, as the host's does.
@@ -169,8 +175,8 @@ impl Server {
         let file = match self.locks.files.entry(target) {
             Entry::Occupied(entry) => entry.into_mut(),
             Entry::Vacant(entry) => {
-                let is_shm = self.tree.paths(node).iter().any(|path| sqlite::is_shm(path));
-                entry.insert(LockedFile { table: Table::default(), host: HostLock::new(family, handle, is_shm)? })
+                let host = HostLock::new(family, handle, &self.tree.paths(node))?;
+                entry.insert(LockedFile { table: Table::default(), host })
             }
         };
         let attempt = file.host.acquire(&new, handle).and_then(|has_gained| {

@@ -4,7 +4,7 @@ use super::super::Server;
 use super::super::nodes::NodeId;
 use super::host::{Family, HostLock};
 use super::table::Table;
-use super::{LockedFile, sqlite};
+use super::{LockedFile, databases};
 use crate::workspace::folders::status;
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeSet;
@@ -37,14 +37,13 @@ impl Server {
     /// `None` if another has the lock now, or has changed the file since.
     fn regain(&self, saved: &SavedLocks) -> Option<LockedFile> {
         let handle = self.handles.of(saved.node).max_by_key(|handle| handle.can_write)?;
-        let is_shm = self.tree.paths(saved.node).iter().any(|path| sqlite::is_shm(path));
-        let mut host = HostLock::new(saved.family, handle, is_shm).ok()?;
+        let mut host = HostLock::new(saved.family, handle, &self.tree.paths(saved.node)).ok()?;
         host.acquire(&saved.table, handle).ok()?;
         (stamp(&handle.file)? == saved.stamp?).then(|| LockedFile { table: saved.table.clone(), host })
     }
 
-    /// A program must not go on as if it had a lock that it has lost. So its file is closed, with any that SQLite
-    /// keeps beside it, and each further use of them fails.
+    /// A program must not go on as if it had a lock that it has lost. So its file is closed, with the others of
+    /// its database, and each further use of them fails.
     pub(in super::super) fn load_locks(&mut self, all: Vec<SavedLocks>) {
         let mut lost = BTreeSet::new();
         for saved in all {
@@ -53,9 +52,9 @@ impl Server {
                 None => drop(lost.insert(saved.node)),
             }
         }
-        let databases = |node| self.tree.paths(node).into_iter().map(|path| sqlite::database_of(&path));
-        let spoiled = BTreeSet::from_iter(lost.iter().flat_map(|node| databases(*node)));
-        let is_closed = |node| lost.contains(&node) || databases(node).any(|database| spoiled.contains(&database));
+        let names_of = |node| self.tree.paths(node).into_iter().map(|path| databases::database_of(&path));
+        let spoiled = BTreeSet::from_iter(lost.iter().flat_map(|node| names_of(*node)));
+        let is_closed = |node| lost.contains(&node) || names_of(node).any(|database| spoiled.contains(&database));
         let closed = self.handles.iter().map(|(number, handle)| (number, handle.node));
         for (number, node) in Vec::from_iter(closed.filter(|(_, node)| is_closed(*node))) {
             self.handles.release(number);

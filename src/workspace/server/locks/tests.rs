@@ -241,12 +241,29 @@ fn only_one_side_can_read_a_wal_database_but_both_can_read_another() {
 }
 
 #[test]
-fn only_one_side_can_attach_to_a_shm_file() {
+fn only_one_side_can_attach_to_a_databases_shared_memory() {
     let host = Host::new();
     let mut guest = host.guest("a");
-    let file = guest.open("0/encrypted.db-shm", O_RDWR).unwrap();
-    guest.lock(file, 1, F_RDLCK, 127..129).unwrap();
-    assert_eq!([127..128, 128..129].map(|it| host.could_lock("encrypted.db-shm", it, Kind::Read)), [true, false]);
+    let files = [("encrypted.db-shm", 128), ("lock.mdb", 0), ("cache-lock", 0), ("block.mdb", 200)];
+    for (name, exclusive) in files {
+        let file = guest.open(&format!("0/{name}"), O_RDWR).unwrap();
+        guest.lock(file, 1, F_RDLCK, 0..129).unwrap();
+        for byte in [0, 1, 127, 128] {
+            assert_eq!(host.could_lock(name, byte..byte + 1, Kind::Read), byte != exclusive, "{name}, {byte}");
+        }
+    }
+}
+
+#[test]
+fn a_file_with_another_hard_link_can_be_locked_to_read_but_not_to_write() {
+    let host = Host::new();
+    let backup = host.0.path().join("backup");
+    fs::hard_link(host.0.path().join("work/file"), &backup).unwrap();
+    let mut guest = host.guest("a");
+    let file = guest.open("0/file", O_RDWR).unwrap();
+    assert_eq!([F_RDLCK, F_WRLCK].map(|kind| guest.lock(file, 1, kind, 0..1)), [Ok(()), Err(Errno::NOLCK)]);
+    fs::remove_file(backup).unwrap();
+    assert_eq!(guest.lock(file, 1, F_WRLCK, 0..1), Ok(()));
 }
 
 #[test]
@@ -323,6 +340,18 @@ fn a_file_that_changed_during_a_pause_cannot_be_written_under_the_old_lock() {
     let truncation = SetAttr { valid: set::SIZE | set::HANDLE, handle: files[0].handle, ..SetAttr::default() };
     assert_eq!(guest.ask(opcode::SETATTR, files[0].node, &[truncation.as_bytes()]), Err(Errno::BADF));
     assert!(host.could_lock("file", 0..1, Kind::Write));
+}
+
+#[test]
+fn lmdb_cannot_write_its_data_once_it_has_lost_its_lock_file() {
+    for (lock, data) in [("lock.mdb", "data.mdb"), ("cache-lock", "cache")] {
+        let host = Host::new();
+        let mut original = host.guest("a");
+        let files = [lock, data, "file"].map(|name| original.open(&format!("0/{name}"), O_RDWR).unwrap());
+        original.lock(files[0], 1, F_RDLCK, 0..1).unwrap();
+        let mut fork = host.resume("b", &original.server.save().unwrap());
+        assert_eq!(files.map(|file| fork.write_to(file, b"x")), [Err(Errno::BADF), Err(Errno::BADF), Ok(())]);
+    }
 }
 
 #[test]
