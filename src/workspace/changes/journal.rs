@@ -110,6 +110,13 @@ impl Journal {
         let _ = flock(&self.ledger.file, FlockOperation::Unlock);
     }
 
+    /// Does `work` between [`Self::lock`] and [`Self::unlock`].
+    pub(super) fn locked<T>(&mut self, work: impl FnOnce(&mut Self) -> anyhow::Result<T>) -> anyhow::Result<T> {
+        let done = self.lock().map_err(Into::into).and_then(|()| work(self));
+        self.unlock();
+        done
+    }
+
     /// Nothing was there before the guest came.
     pub fn is_guests_own(&self, path: &Path) -> bool {
         self.ledger.steps.get(path).and_then(|steps| steps.first()).is_some_and(|first| first.before.is_absent())

@@ -30,7 +30,7 @@ mod versions;
 pub use apply::Applied;
 pub use feed::{Deed, Feed};
 pub use journal::Journal;
-pub use ledger::{Event, Shadow, ShadowKind, Shortage};
+pub use ledger::{Event, Shadow, ShadowKind, Shortage, beneath};
 pub use plan::Conflict;
 pub use record::Intent;
 pub use rekey::Renames;

@@ -94,10 +94,10 @@ impl Changes {
     /// Does `work` while the guest can change nothing.
     pub(super) fn edit<T>(&mut self, work: impl FnOnce(&mut Journal) -> Result<T>) -> Result<T> {
         ensure!(!self.is_read_only, "an older sbx still runs this sandbox");
-        self.journal.lock()?;
-        let done = self.journal.close_all_steps().map_err(Into::into).and_then(|()| work(&mut self.journal));
-        self.journal.unlock();
-        done
+        self.journal.locked(|journal| {
+            journal.close_all_steps()?;
+            work(journal)
+        })
     }
 
     /// Whether there is nothing to undo, to apply or to bring back.

@@ -78,7 +78,10 @@ impl Journal {
 
     /// `warn` is told of the runs that go before their time, before they do.
     pub fn begin_run(&mut self, retention: Retention, warn: impl FnOnce(&[u64])) -> Result<()> {
-        self.lock()?;
+        self.locked(|journal| journal.expire_and_begin_run(retention, warn))
+    }
+
+    fn expire_and_begin_run(&mut self, retention: Retention, warn: impl FnOnce(&[u64])) -> Result<()> {
         let (oldest, crowded_out) = self.oldest_kept(retention);
         if !crowded_out.is_empty() {
             warn(&crowded_out);
@@ -90,9 +93,7 @@ impl Journal {
             events.extend((kept > 0).then(|| Event::Steps(path.clone(), steps[kept..].into())));
         }
         events.push(Event::Run(self.ledger.run + 1, Some(Run { started: Some(Moment::now()), is_undone: false })));
-        let recorded = events.iter().try_for_each(|event| self.record(event));
-        self.unlock();
-        Ok(recorded?)
+        Ok(events.iter().try_for_each(|event| self.record(event))?)
     }
 
     /// Starts a record in `folder` for a copy of the guest. It sees what this one does, and has nothing to undo yet.

@@ -7,7 +7,7 @@ mod settle;
 
 pub use edit::New;
 
-use super::changes::{Journal, Object, Shadow, ShadowKind, Stamp};
+use super::changes::{Journal, Object, Shadow, ShadowKind, Stamp, beneath};
 use super::folders::{kind, status};
 use super::guard::judge::MAX_JUDGED;
 use super::guard::logins;
@@ -17,7 +17,6 @@ use rustix::io::{Errno, Result};
 use std::collections::HashSet;
 use std::ffi::OsString;
 use std::fs::File;
-use std::ops::Bound;
 use std::path::Path;
 
 pub struct Overlay {
@@ -60,8 +59,8 @@ impl Overlay {
 
     /// The shadows at any depth beneath `folder`.
     fn shadows_under<'a>(&'a self, folder: &'a Path) -> impl Iterator<Item = (&'a Path, &'a Shadow)> {
-        let after = self.journal.ledger.shadows.range::<Path, _>((Bound::Excluded(folder), Bound::Unbounded));
-        after.map(|(path, shadow)| (&**path, shadow)).take_while(move |(path, _)| path.starts_with(folder))
+        let shadows = beneath(&self.journal.ledger.shadows, folder).map(|(path, shadow)| (&**path, shadow));
+        shadows.filter(move |(path, _)| *path != folder)
     }
 
     /// The names in `folder` that the guest has, whatever the host has.

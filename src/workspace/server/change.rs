@@ -2,6 +2,7 @@
 
 use super::Server;
 use super::fuse::{EntryOut, Name, SetAttr, set};
+use super::handles::Handle;
 use super::nodes::NodeId;
 use super::tree::Found;
 use crate::workspace::changes::Intent;
@@ -12,12 +13,21 @@ use crate::workspace::overlay::New;
 use rustix::fs::{self, AtFlags, CWD, FileType, Mode, OFlags, RenameFlags, Statx, Timespec, Timestamps};
 use rustix::io::{Errno, Result};
 use std::fs::File;
-use std::ops::Range;
 use std::path::PathBuf;
 
 /// A guest must not leave a program that runs as the user for anyone else on the host.
 pub fn harmless(mode: u32, kind: FileType) -> Mode {
     Mode::from_raw_mode(mode & if kind == FileType::Directory { 0o3777 } else { 0o1777 })
+}
+
+/// What part of a file a request changes.
+#[derive(Clone, Copy)]
+pub(super) enum Edit {
+    Mode,
+    /// Its content, from this offset on.
+    From(u64),
+    /// Nothing that it has now, however long that is.
+    AtEnd,
 }
 
 /// A name that may be taken away, and what the guest sees under it.
@@ -38,18 +48,16 @@ impl Server {
     }
 
     /// Readies a node to be changed, and returns the file to change. [`Self::changed`] and [`Self::finish`] follow.
-    ///
-    /// `from` is where in the file the change begins. If that is nowhere, only its mode changes.
-    pub(super) fn admit(&mut self, node: NodeId, from: Option<u64>) -> Result<Found> {
+    pub(super) fn admit(&mut self, node: NodeId, edit: Edit) -> Result<Found> {
         let found = self.writable(node)?;
         let Some(path) = &found.path else { return Ok(found) };
         if !found.kind().is_dir() {
             self.protect_unseen(path, Action::Alter)?;
         }
-        let intent = match from {
-            None => Intent::Keep,
-            Some(offset) if offset >= found.status.stx_size => Intent::Append,
-            Some(_) => Intent::Destroy,
+        let intent = match edit {
+            Edit::Mode => Intent::Keep,
+            Edit::From(offset) if offset < found.status.stx_size => Intent::Destroy,
+            Edit::From(_) | Edit::AtEnd => Intent::Append,
         };
         self.overlay.admit(path, intent)?;
         self.follow_effects();
@@ -71,18 +79,25 @@ impl Server {
     pub(super) fn write_through<T>(
         &mut self,
         number: u64,
-        bytes: Range<u64>,
+        edit: Edit,
+        length: u64,
         write: impl FnOnce(&File) -> Result<T>,
     ) -> Result<T> {
-        let node = Some(self.handles.get(number)?).filter(|handle| handle.can_write).ok_or(Errno::BADF)?.node;
-        let admitted = self.admit(node, Some(bytes.start))?;
-        let file = &self.handles.get(number)?.file;
-        if Identity::of(&status(file, "")?) != Identity::of(&admitted.status) {
-            return Err(Errno::STALE);
-        }
-        let written = write(file);
-        self.changed(node, &admitted, bytes.end.wrapping_sub(bytes.start));
+        let node = self.writing_handle(number)?.node;
+        let admitted = self.admit(node, edit)?;
+        let written = write(self.file_to_write(number, &admitted)?);
+        self.changed(node, &admitted, length);
         written
+    }
+
+    fn writing_handle(&self, number: u64) -> Result<&Handle> {
+        Some(self.handles.get(number)?).filter(|handle| handle.can_write).ok_or(Errno::BADF)
+    }
+
+    /// A handle's file, if that is the one that was admitted.
+    fn file_to_write(&self, number: u64, admitted: &Found) -> Result<&File> {
+        let file = &self.writing_handle(number)?.file;
+        if Identity::of(&status(file, "")?) == Identity::of(&admitted.status) { Ok(file) } else { Err(Errno::STALE) }
     }
 
     /// Does `work` while no command changes the shares.
@@ -210,7 +225,8 @@ impl Server {
             || (has(set::MODE)
                 && harmless(wanted.mode, found.kind()).bits() != u32::from(found.status.stx_mode) & 0o7777);
         if is_change {
-            let changed = self.admit(node, has(set::SIZE).then_some(wanted.size)).and_then(|found| {
+            let edit = if has(set::SIZE) { Edit::From(wanted.size) } else { Edit::Mode };
+            let changed = self.admit(node, edit).and_then(|found| {
                 let changed = self.change(node, &found, wanted);
                 self.changed(node, &found, 0);
                 changed
@@ -226,7 +242,7 @@ impl Server {
         status(&found.descriptor, "")
     }
 
-    fn change(&mut self, node: NodeId, found: &Found, wanted: &SetAttr) -> Result<()> {
+    fn change(&self, node: NodeId, found: &Found, wanted: &SetAttr) -> Result<()> {
         let has = |field| wanted.valid & field != 0;
         if has(set::MODE) {
             match found.kind() {
@@ -237,10 +253,7 @@ impl Server {
         if has(set::SIZE) {
             // Through its handle, a file can be cut even after it has lost its write permission.
             match has(set::HANDLE) && self.handles.get(wanted.handle).is_ok_and(|handle| handle.node == node) {
-                true => {
-                    self.changed(node, found, 0);
-                    self.write_through(wanted.handle, wanted.size..wanted.size, |file| fs::ftruncate(file, wanted.size))
-                }
+                true => fs::ftruncate(self.file_to_write(wanted.handle, found)?, wanted.size),
                 false => fs::ftruncate(reopen(&found.descriptor, OFlags::WRONLY)?, wanted.size),
             }?;
         }

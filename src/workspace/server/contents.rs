@@ -2,7 +2,7 @@
 
 use super::Server;
 use super::buffers::Buffers;
-use super::change::harmless;
+use super::change::{Edit, harmless};
 use super::fuse::{self, EntryOut, Name, OpenOut, Transfer};
 use super::handles::Handle;
 use super::nodes::NodeId;
@@ -22,7 +22,7 @@ impl Server {
         let (flags, can_write) = (host_flags(flags), host_flags(flags) != OFlags::RDONLY);
         // Until it is written to, a file that is open to write has not changed.
         let found = if flags.contains(OFlags::TRUNC) {
-            self.admit(node, Some(0))
+            self.admit(node, Edit::From(0))
         } else if can_write {
             self.writable(node)
         } else {
@@ -108,13 +108,13 @@ impl Server {
             return Err(Errno::INVAL);
         }
         // The guest's idea of the end may be a second old, and the host may be appending too.
-        if request.open_flags & OFlags::APPEND.bits() != 0 && request.flags & fuse::WRITE_FROM_CACHE == 0 {
-            let at_the_end = u64::MAX - u64::from(request.size)..u64::MAX;
-            return self
-                .write_through(request.handle, at_the_end, |file| data.write_to(file, 0, ReadWriteFlags::APPEND));
-        }
-        let bytes = request.offset..request.offset.saturating_add(request.size.into());
-        self.write_through(request.handle, bytes, |file| data.write_to(file, request.offset, ReadWriteFlags::empty()))
+        let appends = request.open_flags & OFlags::APPEND.bits() != 0 && request.flags & fuse::WRITE_FROM_CACHE == 0;
+        let (edit, offset, flags) = if appends {
+            (Edit::AtEnd, 0, ReadWriteFlags::APPEND)
+        } else {
+            (Edit::From(request.offset), request.offset, ReadWriteFlags::empty())
+        };
+        self.write_through(request.handle, edit, request.size.into(), |file| data.write_to(file, offset, flags))
     }
 
     pub(super) fn release(&mut self, number: u64) -> Result<()> {

@@ -2,7 +2,7 @@
 
 use super::Server;
 use super::buffers::Buffers;
-use super::change::harmless;
+use super::change::{Edit, harmless};
 use super::fuse::{self, Arguments, Attr, AttrOut, EntryOut, InHeader, OutHeader, ROOT, feature, opcode};
 use super::handles::Handles;
 use super::nodes::{NodeId, Nodes};
@@ -38,22 +38,22 @@ impl Server {
             return 0;
         }
         let mut for_header = room.take(size_of::<OutHeader>());
-        let is_reading = opcode::READING.contains(&header.opcode);
-        let caught_up = if is_reading { self.overlay.journal.catch_up() } else { self.overlay.journal.lock() };
-        let answered = caught_up.and_then(|()| {
-            if !self.replay(&header, Arguments(arguments.0), &mut reply)? {
-                self.check_room(&header, Arguments(arguments.0))?;
+        let carry_out = |server: &mut Self| {
+            if !server.replay(&header, Arguments(arguments.0), &mut reply)? {
+                server.check_room(&header, Arguments(arguments.0))?;
                 match header.opcode {
-                    opcode::READ => return self.read(&arguments.take()?, &mut room),
-                    opcode::WRITE => put(&mut reply, [self.write(&arguments.take()?, &mut given)? as u32, 0]),
-                    _ => self.dispatch(&header, arguments, &mut reply)?,
+                    opcode::READ => return server.read(&arguments.take()?, &mut room),
+                    opcode::WRITE => put(&mut reply, [server.write(&arguments.take()?, &mut given)? as u32, 0]),
+                    _ => server.dispatch(&header, arguments, &mut reply)?,
                 }
             }
             Ok(room.copy_in(&reply))
-        });
-        if !is_reading {
-            self.overlay.journal.unlock();
-        }
+        };
+        let answered = if opcode::READING.contains(&header.opcode) {
+            self.overlay.journal.catch_up().and_then(|()| carry_out(self))
+        } else {
+            self.exclusively(carry_out)
+        };
         self.follow_effects();
         if answered == Err(Errno::ROFS) {
             self.note_refusal(header.node);
@@ -165,8 +165,9 @@ impl Server {
                 let mode = FallocateFlags::from_bits_retain(request.mode);
                 self.quota.spend(if mode.contains(FallocateFlags::PUNCH_HOLE) { 0 } else { request.length })?;
                 // Only to reserve room destroys nothing, wherever that is.
-                let from = if (mode - FallocateFlags::KEEP_SIZE).is_empty() { u64::MAX } else { request.offset };
-                self.write_through(request.handle, from..from, |file| {
+                let only_reserves = (mode - FallocateFlags::KEEP_SIZE).is_empty();
+                let edit = if only_reserves { Edit::AtEnd } else { Edit::From(request.offset) };
+                self.write_through(request.handle, edit, 0, |file| {
                     fs::fallocate(file, mode, request.offset, request.length)
                 })?;
             }
