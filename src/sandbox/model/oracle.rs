@@ -98,7 +98,11 @@ impl View {
 
     /// What was only appended to is still there.
     fn has(&self, version: &[u8]) -> bool {
-        self.contents().any(|(_, content)| content.starts_with(version))
+        self.copies_of(version) > 0
+    }
+
+    fn copies_of(&self, version: &[u8]) -> usize {
+        self.contents().filter(|(_, content)| content.starts_with(version)).count()
     }
 
     fn lines(&self) -> Lines {
@@ -129,6 +133,8 @@ pub struct Oracle {
     owed_versions: BTreeSet<Vec<u8>>,
     /// What agents have written. To put that very content somewhere makes no version of the user's.
     agents_versions: BTreeSet<Vec<u8>>,
+    /// What an agent's git has written to a file. That is the agent's copy, even of a version of the user's.
+    checked_out: BTreeSet<Vec<u8>>,
     /// The lines that the user typed, and the commits that they made, that have been there ever since.
     lines: Lines,
     commits: BTreeSet<(String, String)>,
@@ -145,6 +151,7 @@ impl Oracle {
             versions: view.contents().map(|(_, content)| content.clone()).collect(),
             owed_versions: BTreeSet::new(),
             agents_versions: BTreeSet::new(),
+            checked_out: BTreeSet::new(),
             lines: view.lines(),
             commits: view.git.users_commits().into_iter().map(|(id, place)| (id.into(), place.into())).collect(),
             owed_commits: BTreeSet::new(),
@@ -186,6 +193,11 @@ impl Oracle {
         let is_git = matches!(action, Action::Git(_));
         let before = self.look(is_git, true);
         self.staged_removals.extend(self.view.git.staged('-'));
+        // The user has discarded their own file, and what is left of that version is an agent's checkout.
+        let is_discarded = |version: &Vec<u8>| {
+            self.checked_out.contains(version) && self.view.copies_of(version) < before.copies_of(version)
+        };
+        self.versions.retain(|version| !is_discarded(version));
         let saved = self.view.changed_since(&before).filter(|saved| !self.agents_versions.contains(saved));
         self.versions.extend(saved);
         let typed = if is_git { Lines::new() } else { &self.view.lines() - &before.lines() };
@@ -210,6 +222,7 @@ impl Oracle {
         let before = self.look(is_git, false);
         self.staged_removals.extend(self.view.git.staged('-'));
         self.agents_versions.extend(self.view.changed_since(&before));
+        self.checked_out.extend(self.view.changed_since(&before).filter(|_| is_git));
         // A line that an agent's git has checked out into another file is the agent's to take back there.
         for (_, line) in self.view.placed_lines().difference(&before.placed_lines()).filter(|_| is_git) {
             self.lines.remove(line);

@@ -11,6 +11,9 @@ use rustix::io::{Errno, Result};
 use std::os::fd::{AsFd, OwnedFd};
 use std::path::Path;
 
+/// The least room that a copy takes.
+const BLOCK_SIZE: u64 = 4096;
+
 /// A descriptor for its path alone, and how many of its bytes are meant.
 pub struct Opened {
     pub file: OwnedFd,
@@ -121,14 +124,22 @@ impl Journal {
         }
     }
 
-    /// A small file that the guest moves gets a copy if there is room, since the user may take it for litter and
-    /// delete it, as after `mv notes notes.bak`.
-    pub(super) fn back_up(&mut self, path: &Path) -> Result<()> {
-        let Some((id, stamp, Author::User)) = self.blob_at(path) else { return Ok(()) };
-        if stamp.size() > MAX_SMALL
-            || self.ledger.blobs.backups.contains_key(&id)
-            || self.rules.git_folder_of(path).is_some()
-        {
+    /// A small file or folder that the guest moves gets a copy if there is room, since the user may take it for litter
+    /// and delete it, as after `mv notes notes.bak`.
+    pub(super) fn back_up<'a>(&mut self, moved: impl Iterator<Item = &'a Path>) -> Result<()> {
+        let files = Vec::from_iter(moved.filter_map(|path| match self.blob_at(path)? {
+            (id, stamp, Author::User) if self.rules.git_folder_of(path).is_none() => Some((path, id, stamp)),
+            _ => None,
+        }));
+        let bytes = files.iter().map(|(.., stamp)| stamp.size().max(BLOCK_SIZE)).fold(0, u64::saturating_add);
+        if bytes > MAX_SMALL {
+            return Ok(());
+        }
+        files.into_iter().try_for_each(|(path, id, stamp)| self.back_up_file(path, id, stamp))
+    }
+
+    fn back_up_file(&mut self, path: &Path, id: BlobId, stamp: Stamp) -> Result<()> {
+        if self.ledger.blobs.backups.contains_key(&id) {
             return Ok(());
         }
         let opened = Opened::whole(self.folders.open(path)?)?;

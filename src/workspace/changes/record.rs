@@ -377,7 +377,7 @@ impl Journal {
         self.around_with(&paths, |journal| {
             let ((old_folder, old), (new_folder, new)) = (journal.folders.parent(from)?, journal.folders.parent(to)?);
             // The move destroys nothing, so it goes ahead without one.
-            let _ = journal.back_up(from);
+            let _ = journal.back_up(moves.iter().map(|(old, _)| &**old));
             let moves_blobs =
                 [from, to].iter().any(|top| beneath(&journal.ledger.blobs.in_share, top).next().is_some());
             if moves_blobs {
