@@ -94,7 +94,12 @@ tree_of_files() (
     # Git tells by the time of the index which files may have changed within the same second, so that is kept.
     cp -p "$(git rev-parse --git-path index)" "$GIT_INDEX_FILE" 2>/dev/null || true
     export GIT_INDEX_FILE
-    git add -A --no-warn-embedded-repo
+    # Git has been told not to look at these. One that a sparse checkout leaves out has not been deleted.
+    git ls-files -zv | sed -zn 's/^[a-z] //p' | git update-index -z --no-assume-unchanged --stdin
+    git ls-files -zt | sed -zn 's/^S //p' | while IFS= read -rd '' file; do
+        if [ -e "$file" ] || [ -L "$file" ]; then printf '%s\0' "$file"; fi
+    done | git -c core.sparseCheckout=false update-index -z --no-skip-worktree --stdin
+    git -c core.sparseCheckout=false add -A --no-warn-embedded-repo
     git write-tree
     rm -r "${GIT_INDEX_FILE%/*}"
 )
@@ -170,6 +175,17 @@ work_tree() {
     fi
 }
 
+# Prints the prefix of the refs of each remote which outlives this guest: the host, or a server.
+lasting_remotes() {
+    local name
+    git remote | while read -r name; do
+        case $(git remote get-url -- "$name") in
+        file://*) ;;
+        /run/sandbox/source* | *:*) echo "refs/remotes/$name/" ;;
+        esac
+    done
+}
+
 # Also what is on no branch: tags, other refs, stashes, and all that each work tree has.
 all_work() {
     local count=0 key value
@@ -179,8 +195,9 @@ all_work() {
         exit 1
     fi
     tips
-    git for-each-ref --format='%(if)%(*objectname)%(then)%(*objectname) %(*objecttype)%(else)%(objectname) %(objecttype)%(end) %(refname)' |
-        sed -En -e '\# refs/(heads/|remotes/|sbx/|bisect/|prefetch/|stash$)#d' -e 's# commit refs/tags/# tag-#p' -e 's# commit refs/# ref-#p'
+    git for-each-ref --format='%(objectname) %(if)%(*objecttype)%(then)%(*objecttype)%(else)%(objecttype)%(end) %(refname)' |
+        { grep -vFf <(lasting_remotes | sed 's/^/ /') || true; } |
+        sed -En -e '\# refs/(heads/|sbx/|bisect/|prefetch/|stash$)#d' -e 's# commit refs/tags/# tag-#p' -e 's# commit refs/# ref-#p'
     git stash list --format=%H | awk '{ print $1, "stash-" NR - 1 }'
     git worktree list --porcelain | while read -r key value; do
         if [ "$key" = worktree ]; then
@@ -197,10 +214,14 @@ all_work() {
     done
 }
 
-# Of that, or of the branches if the argument is "tips", what did not come from a remote.
+# Of that, or of the branches if the argument is "tips", the commits that no lasting remote has.
 unpublished() {
+    local published
+    mapfile -t published < <(lasting_remotes | sed 's/^/--glob=/')
     "${1:-all_work}" | while read -r commit name; do
-        if [ -n "$(git rev-list -1 "$commit" --not --remotes --glob=refs/sbx)" ]; then echo "$commit $name"; fi
+        if [ -n "$(git rev-list -1 "$commit" --not "${published[@]}" --glob=refs/sbx)" ]; then
+            echo "$(git rev-parse "$commit^{commit}") $name"
+        fi
     done
 }
 

@@ -11,7 +11,7 @@ use gix::validate::path::component;
 use std::collections::{HashMap, HashSet};
 use std::io::{BufRead, Read};
 
-/// A branch of the guest's, by its short name.
+/// A branch or other work of the guest's, by its short name. It is a commit, or an annotated tag of one.
 pub type Tip = (String, ObjectId);
 
 const MAX_TIPS: usize = 10_000;
@@ -51,9 +51,20 @@ impl Repository {
         Ok(tips)
     }
 
+    /// The commit that `id` is, or is a tag of.
+    fn peel(&self, id: ObjectId) -> Option<ObjectId> {
+        if id.kind() != self.git.object_hash() {
+            return None;
+        }
+        match self.git.find_header(id).ok()?.kind() {
+            Kind::Commit => Some(id),
+            Kind::Tag => Some(self.git.find_object(id).ok()?.peel_to_commit().ok()?.id),
+            Kind::Tree | Kind::Blob => None,
+        }
+    }
+
     pub fn has_commit(&self, id: ObjectId) -> bool {
-        id.kind() == self.git.object_hash()
-            && self.git.find_header(id).is_ok_and(|header| header.kind() == Kind::Commit)
+        self.peel(id).is_some()
     }
 
     /// What the guest need not send, if it has them too.
@@ -156,10 +167,12 @@ impl Repository {
         }
         let mut lasting = [self.refs("refs/heads/")?, self.refs("refs/tags/")?, self.refs("refs/remotes/")?].concat();
         lasting.retain(|(name, _)| !name.starts_with("refs/remotes/sandbox-"));
-        let peel = |id: ObjectId| Some(self.git.find_object(id).ok()?.peel_to_commit().ok()?.id);
-        let hidden =
-            HashSet::<_>::from_iter(lasting.iter().map(|(_, id)| *id).chain(others.iter().copied()).filter_map(peel));
-        let starts = Vec::from_iter(present.difference(&hidden).copied());
+        let named = HashSet::<_>::from_iter(lasting.iter().map(|(_, id)| *id).chain(others.iter().copied()));
+        let hidden = HashSet::<_>::from_iter(named.iter().filter_map(|id| self.peel(*id)));
+        let unnamed = present.into_iter().filter(|id| !named.contains(id) && !hidden.contains(id));
+        // Nothing but a ref of its own keeps a tag's message.
+        let (starts, tags): (Vec<_>, Vec<_>) = unnamed.partition(|id| self.peel(*id) == Some(*id));
+        unreached.extend(tags);
         if starts.is_empty() {
             return Ok(unreached);
         }

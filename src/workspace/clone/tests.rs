@@ -53,6 +53,17 @@ fn only_a_branch_a_tag_or_a_real_remote_makes_a_commit_safe() {
 }
 
 #[test]
+fn an_annotated_tag_is_safe_only_while_a_ref_names_it() {
+    let host = Host::new();
+    let [kept, deleted] = ["kept", "deleted"].map(|name| {
+        host.git(&format!("tag -a -m notes {name}"));
+        host.git(&format!("rev-parse {name}")).parse().unwrap()
+    });
+    host.git("tag -d deleted");
+    assert_eq!(host.open().unreached([kept, deleted].into_iter(), &[]).unwrap(), HashSet::from([deleted]));
+}
+
+#[test]
 fn a_fetch_keeps_the_commits_that_it_moves_a_ref_away_from_and_no_others() {
     let host = Host::new();
     let first = host.commit("first", "main");

@@ -226,6 +226,19 @@ mod tests {
     }
 
     #[test]
+    fn only_a_guest_that_sees_all_of_a_checkout_can_make_it_sparse() {
+        for (shared, expected) in [("main/app", REFUSED), ("feature", REFUSED), ("main", Ok(()))] {
+            let repository = Repository::new();
+            let mut guest = repository.guest(shared);
+            let outcomes = [
+                replace(&mut guest, "0/config.worktree", b"[core]\nsparseCheckout = true\n"),
+                replace(&mut guest, "0/info/sparse-checkout", b"/app\n"),
+            ];
+            assert_eq!(outcomes, [expected; 2], "{shared}");
+        }
+    }
+
+    #[test]
     fn a_lock_file_that_will_be_refused_fails_as_it_is_closed() {
         let repository = Repository::new();
         let mut guest = repository.guest("main/app");

@@ -12,7 +12,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 /// The main worktree's admin files, which lie among those that all worktrees have in common.
-const MAIN_FILES: [&str; 16] = [
+const MAIN_FILES: [&str; 15] = [
     "HEAD",
     "index",
     "ORIG_HEAD",
@@ -28,8 +28,9 @@ const MAIN_FILES: [&str; 16] = [
     "sequencer",
     "refs/bisect",
     "refs/worktree",
-    "info/sparse-checkout",
 ];
+/// A worktree's own settings. A sparse checkout is set up in them, and has git delete the files that it leaves out.
+const SETTINGS_FILES: [&str; 2] = ["config.worktree", "info/sparse-checkout"];
 
 #[derive(PartialEq)]
 pub enum Visibility {
@@ -54,7 +55,11 @@ impl Checkout {
         if self.admin != self.common {
             return path.starts_with(&self.admin);
         }
-        MAIN_FILES.iter().any(|name| path.starts_with(self.admin.join(name)))
+        MAIN_FILES.iter().chain(&SETTINGS_FILES).any(|name| path.starts_with(self.admin.join(name)))
+    }
+
+    pub fn settings_files(&self) -> [PathBuf; 2] {
+        SETTINGS_FILES.map(|name| self.admin.join(name))
     }
 
     /// Whether `path` is one of the files that tie a linked worktree to its repository.

@@ -137,7 +137,8 @@ impl Unseen<'_> {
         }
         let refs = Refs::new(self.folders, &checkout.common);
         let ref_files = refs.chain(&head);
-        if checkout.is_linked_by(path) || ref_files.iter().any(|file| diverts(path, action, file)) {
+        let is_setting = checkout.settings_files().iter().any(|file| file == path || diverts(path, action, file));
+        if is_setting || checkout.is_linked_by(path) || ref_files.iter().any(|file| diverts(path, action, file)) {
             return Verdict::Refuse;
         }
         if path != refs.packed() && !ref_files.iter().any(|file| file == path) {
