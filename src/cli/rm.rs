@@ -2,6 +2,7 @@ use super::{Ui, parse};
 use crate::progress::Progress;
 use crate::sandbox::{Environment, Keep, Name};
 use anyhow::Result;
+use std::collections::HashSet;
 
 /// Move sandboxes to the trash. Shared folders stay, and a clone's work is fetched first
 #[derive(clap::Args)]
@@ -22,7 +23,10 @@ pub struct Args {
 
 pub fn run(ui: &Ui, args: Args) -> Result<u8> {
     let store = super::store()?;
-    let names = if args.all { store.list()?.into_iter().map(|sandbox| sandbox.name).collect() } else { args.names };
+    let mut names = if args.all { store.list()?.into_iter().map(|sandbox| sandbox.name).collect() } else { args.names };
+    // The second time, a name would mean an older sandbox in the trash.
+    let mut seen = HashSet::new();
+    names.retain(|name| seen.insert(name.to_string()));
     let fate = if args.purge { ", and keep nothing of them" } else { "" };
     if args.all
         && !args.force

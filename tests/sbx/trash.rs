@@ -27,6 +27,11 @@ fn deleted_files_and_the_disk_come_back_after_a_removal() {
     assert_eq!([rig.read("thesis"), rig.read("notes")], ["only copy\n", "only notes\n"]);
     assert_eq!(rig.line("trash restore box").ok(), "box\n");
     assert_eq!(rig.sh("cat ~/report").ok(), "unflushed\n");
+
+    let older = listing(&rig);
+    assert!(!older.is_empty());
+    rig.line("rm --purge box box").ok();
+    assert_eq!(listing(&rig), older);
 }
 
 const ALL_KINDS_OF_WORK: &str = r#"
@@ -35,6 +40,12 @@ git checkout -q --detach; commit left-detached; git checkout -q main
 git update-ref refs/wip/one $(git commit-tree -p HEAD -m other-ref HEAD:)
 git worktree add -q --detach ~/gone; (cd ~/gone; commit lost-worktree); rm -r ~/gone
 git worktree add -q --detach ~/tree; (cd ~/tree; echo staged > tracked; git add tracked; echo later > tracked)
+git update-ref refs/remotes/no-such-remote/x $(git commit-tree -p HEAD -m remote-ref HEAD:)
+git init -q --bare ~/bare; git remote add near ~/bare; git push -q near $(git commit-tree -p HEAD -m pushed-nearby HEAD:):refs/heads/x
+git tag -a -m release-notes v1
+git worktree add -q --detach ~/hidden; (cd ~/hidden; mkdir in out; touch assumed skipped in/a out/b; git add .; commit files
+    git sparse-checkout set in; git update-index --assume-unchanged assumed; git update-index --skip-worktree skipped
+    mkdir out; echo overlooked | tee assumed skipped out/new >/dev/null)
 setsid bash -c 'for n in $(seq 99999); do git commit -q --allow-empty -m busy-$n && echo busy-$n >> $0/made; done' $1 >/dev/null 2>&1 </dev/null &
 "#;
 
@@ -49,9 +60,12 @@ fn every_commit_that_a_clone_made_has_a_ref_after_its_removal() {
 
     let saved = rig.host("git gc -q --prune=now; git log --all --format=%s");
     let made = rig.read("../side/made");
-    for subject in made.lines().chain(["left-detached", "other-ref", "lost-worktree"]) {
+    for subject in made.lines().chain(["left-detached", "other-ref", "lost-worktree", "remote-ref", "pushed-nearby"]) {
         assert!(saved.lines().any(|line| line == subject), "{subject} is not among {saved}");
     }
-    let files = "for kind in staged uncommitted; do git show $(git for-each-ref --format='%(refname)' \"refs/remotes/*/$kind-*\"):tracked; done";
-    assert_eq!(rig.host(files), "staged\nlater\n");
+    assert_eq!(rig.host("git for-each-ref --format='%(subject)' 'refs/remotes/*/tag-*'"), "release-notes\n");
+    // Git lists the worktrees by their paths: gone, hidden, tree.
+    assert_eq!(rig.host("git show sandbox-box/{staged,uncommitted}-3:tracked"), "staged\nlater\n");
+    let overlooked = rig.host("git diff --name-status sandbox-box/uncommitted-2{~,}");
+    assert_eq!(overlooked, "M\tassumed\nA\tout/new\nM\tskipped\n");
 }
