@@ -135,6 +135,7 @@ impl Plan {
     /// The path stays as it is, and so do its steps.
     pub fn leave(&mut self, conflict: Option<Conflict>) {
         (self.wanted, self.undone, self.conflict) = (self.now.clone(), 0, conflict);
+        self.moves_away.clear();
     }
 
     /// The path stays as it is, and there is nothing more to undo.

@@ -175,6 +175,9 @@ impl Journal {
         self.carry_out(&mut objects, progress)?;
         let comparing = progress.wait("Reading the repository");
         repositories.amend(self, plans, scope.force);
+        // That leaves a file alone if it stays committed, and it may be one end of a move.
+        let files = Vec::from_iter(plans.keys().filter(|path| self.rules.git_folder_of(path).is_none()).cloned());
+        self.keep_moves_whole(&files, plans, scope);
         drop(comparing);
         self.carry_out(plans, progress)?;
         // However many objects came back, that is one change.
@@ -201,10 +204,14 @@ impl Journal {
         Ok(())
     }
 
+    fn plan_path(&self, path: &Key, scope: &Scope, mode: Mode) -> Plan {
+        let steps = self.ledger.steps.get(path).map_or(&[][..], |steps| steps);
+        self.plan(path, self.segments(path, steps, &scope.runs), mode)
+    }
+
     fn plan_all(&self, paths: &[Key], scope: &Scope) -> Plans {
-        let plan = |path: &Key, mode| self.plan(path, self.segments(path, &self.ledger.steps[path], &scope.runs), mode);
         let mode = if scope.force { Mode::Force } else { Mode::Usual };
-        let mut plans = Plans::from_iter(paths.iter().map(|path| (path.clone(), plan(path, mode))));
+        let mut plans = Plans::from_iter(paths.iter().map(|path| (path.clone(), self.plan_path(path, scope, mode))));
         for path in paths {
             if let Some(file) = self.file_in_the_way(path, &plans) {
                 let conflict =
@@ -212,7 +219,12 @@ impl Journal {
                 plans.entry(path.clone()).and_modify(|plan| plan.leave(Some(conflict)));
             }
         }
-        // A file that was moved may leave its place only for its old one. If it stays, that may strand others in turn.
+        self.keep_moves_whole(paths, &mut plans, scope);
+        plans
+    }
+
+    /// A file that was moved may leave its place only for its old one. If it stays, that may strand others in turn.
+    fn keep_moves_whole(&self, paths: &[Key], plans: &mut Plans, scope: &Scope) {
         let mut staying = HashSet::new();
         loop {
             let arriving = HashSet::<_>::from_iter(plans.values().filter_map(|plan| Some(plan.wanted.kept()?.blob)));
@@ -226,16 +238,16 @@ impl Journal {
             if stranded.is_empty() {
                 break;
             }
-            plans.extend(stranded.into_iter().map(|path| (path.clone(), plan(path, Mode::KeepMoved))));
+            plans.extend(stranded.into_iter().map(|path| (path.clone(), self.plan_path(path, scope, Mode::KeepMoved))));
         }
         // While one end of a move is left alone, the other keeps its steps, even if it looks undone for now.
-        let unfinished = plans.values().flat_map(|plan| &plan.segments[..plan.segments.len() - plan.undone]);
+        let unfinished =
+            paths.iter().map(|path| &plans[path]).flat_map(|plan| &plan.segments[..plan.segments.len() - plan.undone]);
         for source in Vec::from_iter(unfinished.flat_map(|segment| segment.moved_from.clone())) {
             if let Some(plan) = plans.get_mut(&source).filter(|plan| !plan.changes()) {
                 plan.undone = 0;
             }
         }
-        plans
     }
 
     /// What the user has put in the place of a folder that `path` would come back to.

@@ -29,7 +29,8 @@ impl Repository<'_> {
         let has_reftable = !self.journal.folders.is_absent(&self.common.join("reftable"));
         let path = git.join("index");
         let plan = self.plans.entry(Key::from(&path)).or_insert_with(|| Plan::of_present(self.journal, &path));
-        undo_entries(self.journal, self.objects.as_mut().filter(|_| !has_reftable)?, &path, plan, heads, self.force)
+        let objects = self.objects.as_mut().filter(|_| !has_reftable)?;
+        undo_entries(self.journal, objects, &path, plan, heads, self.made_objects, self.force)
     }
 
     /// False if the worktree has to stay on its commit, though the agent took it there.
@@ -155,7 +156,7 @@ impl Repository<'_> {
         self.keep_files(git, &files);
     }
 
-    pub(super) fn amend_index(&mut self, git: &Path, heads: &Heads) {
+    pub(super) fn amend_index(&mut self, git: &Path, heads: &Heads, keeps_steps: bool) {
         let path = git.join("index");
         if !self.plans.contains_key(&*path) && heads.now == heads.wanted {
             return;
@@ -168,8 +169,7 @@ impl Repository<'_> {
         }
         if let Some(Staging { wanted, conflicts, checked_out, .. }) = staging {
             match conflicts.is_empty() {
-                // The steps are needed again if the branch goes back later.
-                true if has_ref_conflict => plan.leave(None),
+                true if keeps_steps || has_ref_conflict => plan.leave(None),
                 true => plan.dismiss(),
                 false => plan.leave(Some(Conflict::Staged(conflicts))),
             }

@@ -90,10 +90,15 @@ impl Repository<'_> {
         // One that goes whole has no branch to protect.
         worktrees.retain(|git| !self.plans.get(&**git).is_some_and(|plan| plan.wanted.is_absent()));
         let staying = Vec::from_iter(worktrees.iter().filter(|git| !self.amend_checkout(git)).cloned());
+        // A later undo may take that ref back, and has to know then what the guest did to each `HEAD` and index.
+        let is_unfinished = self.paths(GitFile::Ref).iter().any(|path| self.plans[path].conflict.is_some());
         for git in &worktrees {
+            if let Some(head) = self.plans.get_mut(&*git.join("HEAD")).filter(|head| is_unfinished && !head.changes()) {
+                head.undone = 0;
+            }
             let heads = self.heads(git);
             self.amend_operation(git, &heads);
-            self.amend_index(git, &heads);
+            self.amend_index(git, &heads, is_unfinished);
             self.keep_unstashed(git, &heads, &unstashed);
         }
         self.amend_packed_refs();

@@ -7,7 +7,7 @@ use crate::workspace::changes::Journal;
 use crate::workspace::changes::entry::{Body, Entry};
 use crate::workspace::changes::plan::Plan;
 use gix::bstr::BString;
-use std::collections::BTreeSet;
+use std::collections::{BTreeSet, HashSet};
 use std::path::Path;
 
 /// The commit that a worktree is on.
@@ -47,6 +47,19 @@ pub struct Staging {
     pub checked_out: Vec<(BString, gix::ObjectId)>,
 }
 
+/// The commit on which the guest made its own, as far as `head`. That is `head` itself if it made none.
+fn base_of(objects: &mut Objects, head: Option<&str>, made_objects: &HashSet<gix::ObjectId>) -> Option<String> {
+    let mut commit = head?.to_owned();
+    // A guest can forge a commit that is its own parent.
+    for _ in 0..made_objects.len() {
+        if !made_objects.contains(&id_of(&commit)?) {
+            break;
+        }
+        commit = objects.first_parent(&commit)?;
+    }
+    Some(commit)
+}
+
 /// `None` if an index or a commit cannot be read.
 pub fn undo_entries(
     journal: &Journal,
@@ -54,6 +67,7 @@ pub fn undo_entries(
     path: &Path,
     plan: &Plan,
     heads: &Heads,
+    made_objects: &HashSet<gix::ObjectId>,
     force: bool,
 ) -> Option<Staging> {
     let hash = objects.hash;
@@ -101,13 +115,16 @@ pub fn undo_entries(
     }
 
     // What the user had staged and the guest only committed is staged again. But where the guest had dropped commits,
-    // an entry that matches its `HEAD` would revert them.
+    // any other entry that matches its `HEAD` would revert them.
     let drops_commits = match (heads.wanted.as_deref().and_then(id_of), heads.now.as_deref().and_then(id_of)) {
         (Some(wanted), Some(now)) => objects.is_ancestor(wanted, now),
         (wanted, _) => wanted.is_none(),
     };
     if !drops_commits && heads.now.is_some() {
-        for file in differing(&head_now, &head_wanted).into_iter().filter(|file| !settled.contains(*file)) {
+        let base = base_of(objects, heads.now.as_deref(), made_objects);
+        let base = objects.files(base.as_deref()).unwrap_or_else(|| head_now.clone());
+        let is_inherited = |file: &&BString| !settled.contains(*file) && base.get(*file) == head_now.get(*file);
+        for file in differing(&head_now, &head_wanted).into_iter().filter(is_inherited) {
             if is_same(index.files.get(file), head_now.get(file)) || force {
                 set(&mut index.files, file, head_wanted.get(file));
             } else if !is_same(index.files.get(file), head_wanted.get(file)) {

@@ -42,6 +42,19 @@ fn what_the_user_had_staged_is_staged_again_once_the_agents_commit_of_everything
 }
 
 #[test]
+fn what_the_user_had_staged_is_staged_again_once_the_agents_amend_is_undone() {
+    for commits_before in [0, 1] {
+        let mut project = Project::new();
+        (0..commits_before).for_each(|_| _ = project.git(&["commit -qm two --allow-empty"]));
+        project.write("a", "staged\n");
+        project.write("new", "staged\n");
+        project.git(&["add a new"]);
+        project.agent_git(&["commit -q --amend -m agent"]);
+        assert_eq!((project.undo(), project.git(&["status -s"])), (vec![], "M  a\nA  new\n".into()));
+    }
+}
+
+#[test]
 fn a_commit_of_everything_that_stays_is_not_staged_in_reverse() {
     for then in ["checkout -qb mine", "commit -qm mine --allow-empty"] {
         let mut project = Project::new();
@@ -80,6 +93,44 @@ fn the_agents_stash_of_the_users_work_stays_until_that_work_is_back() {
     assert_eq!((project.undo().len(), project.git(&["show stash:a"])), (1, "first\n".into()));
     project.undo_with(true);
     assert_eq!((project.read("a"), project.git(&["stash list"])), ("first\n".into(), String::new()));
+}
+
+#[test]
+fn a_moved_file_stays_if_its_old_place_stays_committed() {
+    let mut project = Project::new();
+    project.write("a", "uncommitted\n");
+    project.agent.rename("a", "b");
+    project.agent_git(&["checkout -qb topic"]);
+    project.agent.write("a", b"agent\n");
+    project.git(&["commit -qam mine"]);
+    assert!(project.undo().contains(&("b".into(), Conflict::CannotMoveBack)));
+    assert_eq!(project.read("b"), "uncommitted\n");
+}
+
+#[test]
+fn a_second_undo_leaves_the_branch_that_the_first_found_checked_out() {
+    let mut project = Project::new();
+    project.git(&["branch side"]);
+    project.agent.write("a", b"agent\n");
+    project.agent_git(&["commit -qam agent", "checkout -q side"]);
+    project.git(&["checkout -q main"]);
+    for _ in 0..2 {
+        assert_eq!(project.undo(), [(".git/refs/heads/main".into(), Conflict::CheckedOut)]);
+        assert_eq!(project.git(&["diff --cached"]), "");
+    }
+}
+
+#[test]
+fn a_branch_that_goes_back_at_a_later_undo_takes_the_index_with_it() {
+    let mut project = Project::new();
+    project.git(&["branch side"]);
+    project.agent.write("a", b"agent\n");
+    project.agent_git(&["commit -qam agent"]);
+    project.git(&["commit -qm mine --allow-empty", "checkout -q side"]);
+    assert_eq!(project.undo(), [(".git/refs/heads/main".into(), Conflict::Moved)]);
+    project.git(&["checkout -q main", "reset -q HEAD~"]);
+    assert_eq!(project.undo(), []);
+    assert_eq!(project.git(&["log --format=%s", "diff --cached"]), "one\n");
 }
 
 #[test]
