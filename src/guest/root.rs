@@ -51,9 +51,13 @@ pub async fn switch(root: Root, work: Option<DiskWork>, children: &Children) -> 
         run_from_base(children, "mke2fs", &options).await?;
     }
     // The overlay writes as root. With the privileged blocks another's, all users have the room that `df` shows.
-    // With delayed allocation, a crash can keep a new file's name and lose its content. Git takes an empty object for a whole one.
-    let options = c"nodelalloc,discard,noinit_itable,no_prefetch_block_bitmaps,resuid=65533";
-    mount_new(WRITABLE, "/disk", "ext4", MountFlags::NOATIME, options)?;
+    let mut options = String::from("discard,noinit_itable,no_prefetch_block_bitmaps,resuid=65533");
+    // With delayed allocation, a crash can keep a new file's name and lose its content. Git takes an empty object for a
+    // whole one. An image's build is thrown away if it crashes, so it keeps the speed.
+    if root == Root::Sandbox {
+        options += ",nodelalloc";
+    }
+    mount_new(WRITABLE, "/disk", "ext4", MountFlags::NOATIME, &CString::new(options)?)?;
     fs::create_dir_all("/disk/upper")?;
     fs::create_dir_all("/disk/work")?;
     if root == Root::Sandbox {
