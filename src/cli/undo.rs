@@ -56,7 +56,8 @@ pub fn left_alone(spec: &Spec, left: &[(PathBuf, Conflict)]) -> String {
 }
 
 pub fn run(ui: &Ui, args: Args) -> Result<u8> {
-    let (sandbox, name) = (super::store()?.get_or_removed(&args.name)?, &args.name);
+    let (store, name) = (super::store()?, &args.name);
+    let sandbox = store.get_or_removed(name)?;
     super::check_history_folders(ui, &sandbox)?;
     let (spec, mut changes) = (sandbox.spec()?, sandbox.changes_to_edit(ui)?);
     let paths = spec.locate(&args.paths, |path| !changes.runs_with_steps(&[path.into()]).is_empty());
@@ -97,6 +98,10 @@ pub fn run(ui: &Ui, args: Args) -> Result<u8> {
             None if spec.clone.is_some() => "nothing to undo: the agent works in a clone, where git can undo its work".into(),
             None => "nothing to undo".into(),
         });
+        if let Some(removed) = store.predecessor(&sandbox)?.filter(|it| earlier.is_none() && it.has_old_copies()) {
+            let (name, id) = (&sandbox.name, removed.id());
+            ui.notice(&format!("an earlier {name} is in the trash. To take back its last run: sbx undo {id}"));
+        }
     }
     if left.is_empty() {
         return Ok(0);

@@ -67,7 +67,7 @@ impl TrashEntry {
     }
 
     /// A record that cannot be read may still have some.
-    pub(super) fn has_old_copies(&self) -> bool {
+    pub fn has_old_copies(&self) -> bool {
         self.sandbox.changes_folder().exists()
             && (self.is_in_use() || !self.sandbox.changes().is_ok_and(|changes| changes.is_empty()))
     }

@@ -73,6 +73,15 @@ impl Store {
         Ok(named.into_iter().next().or_else(|| others.into_iter().find(|entry| entry.id() == name.as_str())))
     }
 
+    /// The newest entry that had this sandbox's name before it. It may be live, or in the trash itself.
+    pub fn predecessor(&self, sandbox: &Sandbox) -> Result<Option<TrashEntry>> {
+        let mut named = self.trashed()?.into_iter().filter(|entry| entry.sandbox.name == sandbox.name);
+        if sandbox.is_removed() {
+            named.find(|entry| entry.sandbox.folder == sandbox.folder);
+        }
+        Ok(named.next())
+    }
+
     /// The live sandbox of this name, or else what [`Self::find_trashed`] finds.
     pub fn get_or_removed(&self, name: &Name) -> Result<Sandbox> {
         if self.find(name).is_none()
@@ -213,11 +222,13 @@ impl Trash<'_> {
         Ok(())
     }
 
-    /// Leaves only its old copies, with the spec that says where they belong. With none, it leaves nothing.
+    /// Leaves only its old copies, with the spec that says where they belong. With none, it leaves nothing,
+    /// unless its name would then lead `undo` to an earlier sandbox's changes.
     fn drop_disk(&self, entry: &TrashEntry) -> Result<()> {
         let sandbox = &entry.sandbox;
         delete(&sandbox.disk())?;
-        if !entry.has_old_copies() {
+        if !entry.has_old_copies() && !self.store.predecessor(sandbox)?.is_some_and(|earlier| earlier.has_old_copies())
+        {
             return self.delete_whole(&sandbox.folder);
         }
         // Variables often hold secrets, and only a restore has a use for them.

@@ -105,6 +105,19 @@ fn a_removal_keeps_what_it_is_told_to_and_leaves_no_empty_entry() {
 }
 
 #[test]
+fn a_sandbox_that_changed_nothing_keeps_its_name_from_meaning_an_earlier_ones_changes() {
+    let bench = Bench::new("");
+    for like in ["demo", "cloned", "cloned"] {
+        bench.remove(&bench.make("box", like), Keep::OldCopies);
+        bench.store.sweep();
+    }
+    assert_eq!(bench.listing(), ["box", "box copies"]);
+    let newest = bench.store.get_or_removed(&name("box")).unwrap();
+    assert!(newest.spec().unwrap().clone.is_some());
+    assert!(bench.store.predecessor(&newest).unwrap().unwrap().has_old_copies());
+}
+
+#[test]
 fn a_record_of_changes_that_cannot_be_read_is_kept() {
     let bench = Bench::new("");
     let sandbox = bench.make("box", "demo");
