@@ -64,6 +64,13 @@ fn undo_takes_back_anything_but_the_users_own_edits() {
     rig.line("undo box").fails(1, &["refs/heads/", "git revert"]);
     assert_eq!(rig.host("git status -suno; git checkout -q ."), " M tracked\n");
 
+    // The host's git may be too old for a reftable. To touch the index is what its `git status` would do.
+    run("git init -q --ref-format=reftable new; cd new; echo 1 > file; git add file; git commit -qm one").ok();
+    run("cd new; echo 2 > file; git commit -qam two").ok();
+    rig.host("touch new/.git/index");
+    rig.line("undo box").ok();
+    assert_eq!(rig.sh("sleep 1; cd new; git status -s; git log --format=%s; cat file").ok(), "one\n1\n");
+
     rig.line("create shell --undo-limit 1m").ok();
     run("echo fine > tracked; rm ignored/binary").fails(1, &["Disk quota exceeded", "--undo-limit"]);
     assert!(rig.workspace.join("ignored/binary").exists());

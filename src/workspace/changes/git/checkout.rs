@@ -162,6 +162,7 @@ impl Repository<'_> {
             return;
         }
         let (journal, force, has_ref_conflict) = (self.journal, self.force, self.has_ref_conflict(git));
+        let reftable_goes_back = self.plans.get(&*self.common.join("reftable/tables.list")).is_some_and(Plan::changes);
         let staging = self.staging(git, heads);
         let plan = self.plan(&path);
         if plan.segments.is_empty() && plan.now.is_absent() {
@@ -178,8 +179,10 @@ impl Repository<'_> {
             let borrowed = Vec::from_iter(checked_out.iter().filter(is_users).map(|(file, _)| file.clone()));
             return self.keep_files(git, &borrowed);
         }
-        // It cannot be read. Every commit rewrites it, so it can go back only if it is the very file that the guest left.
-        let is_as_left = plan.segments.len() == 1 && journal.is_as_left(&path) && !has_ref_conflict;
+        // It or `HEAD` cannot be read, so it can go back only if nobody has committed since. Every commit rewrites both
+        // the index and a reftable, whereas `git status` rewrites only the first.
+        let has_no_commit = journal.is_as_left(&path) || reftable_goes_back;
+        let is_as_left = plan.segments.len() == 1 && has_no_commit && !has_ref_conflict;
         if plan.changes() && !is_as_left && !force && !plan.now.is_absent() {
             plan.leave(Some(Conflict::Edited));
         }
