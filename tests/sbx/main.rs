@@ -24,7 +24,6 @@ mod moves;
 mod network;
 mod ordinary_user;
 mod organisation;
-mod packages;
 mod personal;
 mod project;
 mod pty;

@@ -146,7 +146,6 @@ impl Rig {
         serde_json::from_str(&self.line(&format!("{words} --json")).ok()).unwrap()
     }
 
-    /// The supervisor, the VM and the file server.
     pub fn audited(&self, words: &str) -> Vec<Value> {
         self.line(&format!("audit --json {words}"))
             .ok()
@@ -155,30 +154,7 @@ impl Rig {
             .collect()
     }
 
-    /// What `sbx packages` lists, each as `ecosystem:name` and then these keys' values.
-    pub fn packages(&self, name: &str, keys: &[&str]) -> Vec<String> {
-        let row = |it: &Value| {
-            format!(
-                "{}:{}{}",
-                it["ecosystem"],
-                it["name"],
-                String::from_iter(keys.iter().map(|key| format!(" {}", it[key])))
-            )
-            .replace('"', "")
-        };
-        self.json(&format!("packages {name}")).as_array().unwrap().iter().map(row).collect()
-    }
-
-    /// From now on, all that sbx dials goes to this listener, which never answers.
-    pub fn cut_off(&mut self) -> std::net::TcpListener {
-        let listener = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
-        let proxy = format!("http://{}", listener.local_addr().unwrap());
-        self.env.extend(["https_proxy", "HTTPS_PROXY", "http_proxy", "HTTP_PROXY"].map(|name| (name, proxy.clone())));
-        self.env.extend(["no_proxy", "NO_PROXY"].map(|name| (name, String::new())));
-        listener.set_nonblocking(true).unwrap();
-        listener
-    }
-
+    /// The supervisor, the VM and the file server.
     pub fn pids(&self, name: &str) -> [i32; 3] {
         let pids = &self.json(&format!("inspect {name}"))["pids"];
         ["supervisor", "vm", "file_server"].map(|role| pids[role].as_i64().unwrap() as i32)

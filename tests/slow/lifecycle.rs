@@ -145,3 +145,41 @@ fn a_copy_of_a_sandbox_with_its_own_login_warns_of_the_token() {
         rig.line(copying).fails(0, &["the copy holds that token too"]);
     }
 }
+
+#[test]
+fn each_limit_holds_and_is_named() {
+    let mut rig = Rig::new();
+    let mock = Mock::start(&mut rig, "true");
+    let limits = "--cpus 1 -m 512m --disk 200m --max-write 1m --max-upload 1m";
+    rig.line(&format!("create shell --name box {limits} --allow-network allowed.test {}", mock.flags())).ok();
+    assert_eq!(rig.sh("nproc").ok(), "1\n");
+    rig.sh("tail /dev/zero").fails(137, &["memory limit of 512MiB"]);
+    rig.sh("head -c 100M /dev/zero >~/half").ok();
+    rig.sh("cat /dev/zero >~/full").fails(1, &["disk limit of 200MiB"]);
+
+    rig.sh("head -c 900K /dev/zero >fits").ok();
+    rig.sh("head -c 900K /dev/zero >more").fails(1, &["1MiB written to the workspace"]);
+    assert!(rig.read("fits").len() + rig.read("more").len() <= 1 << 20);
+    let upload = "curl -fsS -T fits https://allowed.test/echo";
+    rig.sh(upload).ok();
+    assert!(rig.sh(upload).err.contains("1MiB sent to the network"));
+    assert!(rig.sh("curl -s https://allowed.test/echo").out.contains("--max-upload"));
+    let used = rig.json("stats box")[0].clone();
+    assert!(
+        ["written_bytes", "sent_bytes"].iter().all(|key| (900 << 10..=1 << 20).contains(&used[key].as_u64().unwrap())),
+        "{used}"
+    );
+
+    // They count across starts, and can be raised.
+    rig.line("stop box").ok();
+    rig.line("create box --disk 400m").ok();
+    rig.sh("head -c 100M /dev/zero >~/grown").ok();
+    assert_ne!(rig.sh(upload).status, 0);
+    rig.line("create box --max-write 9m --max-upload 9m").ok();
+    rig.sh(&format!("cp fits more; {upload}")).ok();
+
+    rig.sbx(&["run", "box", "--timeout", "2s", "--", "-c", "trap '' TERM HUP; sleep 999"]).fails(124, &["time limit"]);
+    rig::eventually("it has stopped", || rig.json("ls")[0]["status"] == "stopped");
+    rig.line("create box --timeout 0").ok();
+    rig.sh("test -s ~/grown").ok();
+}

@@ -1,4 +1,4 @@
-//! Tests that install a whole agent or toolchain in a guest, which under emulation takes minutes each.
+//! Tests that take minutes each under emulation, such as those that install a whole agent or toolchain in a guest.
 
 #[allow(dead_code)]
 #[path = "../sbx/laboratory.rs"]
@@ -32,6 +32,8 @@ mod examples;
 mod hosts;
 mod images;
 mod lifecycle;
+mod packages;
 mod soak;
 mod toolchains;
 mod vmm;
+mod workspace;

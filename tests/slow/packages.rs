@@ -2,7 +2,7 @@
 
 use std::time::{Duration, SystemTime};
 
-use serde_json::json;
+use serde_json::{Value, json};
 
 use crate::mock::Mock;
 use crate::registry::digest;
@@ -14,6 +14,32 @@ npm init -y && npm install is-number && npm install -g semver
 pip install -q six
 ";
 const USE: &str = "tree --version; semver 1.2.3; python3 -c 'import six'; node -e 'require(\"is-number\")'";
+
+impl Rig {
+    /// What `sbx packages` lists, each as `ecosystem:name` and then these keys' values.
+    pub fn packages(&self, name: &str, keys: &[&str]) -> Vec<String> {
+        let row = |it: &Value| {
+            format!(
+                "{}:{}{}",
+                it["ecosystem"],
+                it["name"],
+                String::from_iter(keys.iter().map(|key| format!(" {}", it[key])))
+            )
+            .replace('"', "")
+        };
+        self.json(&format!("packages {name}")).as_array().unwrap().iter().map(row).collect()
+    }
+
+    /// From now on, all that sbx dials goes to this listener, which never answers.
+    pub fn cut_off(&mut self) -> std::net::TcpListener {
+        let listener = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
+        let proxy = format!("http://{}", listener.local_addr().unwrap());
+        self.env.extend(["https_proxy", "HTTPS_PROXY", "http_proxy", "HTTP_PROXY"].map(|name| (name, proxy.clone())));
+        self.env.extend(["no_proxy", "NO_PROXY"].map(|name| (name, String::new())));
+        listener.set_nonblocking(true).unwrap();
+        listener
+    }
+}
 
 #[test]
 fn apt_npm_and_pip_install_with_no_set_up_and_again_with_no_network() {
