@@ -45,6 +45,7 @@ const INDEX: &[(&str, &str, u32, &str)] = &[
     ("secret/store.rs", "Store", 1, "home/secrets.json"),
     ("workspace/changes/ledger.rs", "", 1, "home/sandboxes/demo/changes/ledger.jsonl"),
     ("workspace/changes/ledger.rs", "", 2, "changes-2/ledger.jsonl"),
+    ("workspace/git/authorship.rs", "", 1, "sbx-authorship"),
 ];
 
 /// Those with a `VERSION` that is of nothing which sbx keeps.

@@ -4,11 +4,11 @@ pub use crate::proxy::hostile::drive as channel;
 pub use crate::vm::kvm::hostile::drive as virtio;
 pub use crate::workspace::server::hostile::drive as fuse;
 
-use crate::policy::{Condition, Content, Destination, PathGlob, RequestPath, Target};
+use crate::policy::{Condition, Content, Destination, ModelApi, ModelCheck, PathGlob, Policy, RequestPath, Target};
 
 /// What people type, and what guests print and post.
 pub fn text(data: &[u8]) {
-    let pass = |bytes: &[u8]| crate::cli::Filter::new(false).pass(bytes);
+    let pass = |bytes: &[u8]| crate::cli::Filter::new(crate::cli::Purpose::Live { clipboard: false }).pass(bytes);
     let shown = pass(data);
     assert!(shown == pass(&shown) && !shown.windows(4).any(|bytes| bytes == b"\x1b]52"));
 
@@ -30,16 +30,13 @@ pub fn text(data: &[u8]) {
         crate::text::dotenv::parse(&text),
         text.parse::<crate::publish::Publish>(),
         text.parse::<crate::moment::Span>(),
-        crate::secret::dotenv::sort(&text, &text, "placeholder"),
+        crate::credential::variable::sort(&text, &text, "placeholder"),
     );
-    let fields = Vec::from_iter("**.a=b".parse());
+    let api =
+        "a.test".parse().map(|hosts| ModelApi { hosts, paths: Vec::new(), is_strict: false, fetching: Vec::new() });
+    let _ = api.map(|api| ModelCheck::default().feed(data, &api, &Policy::default()));
     let content = Content { bytes: Some(data), is_only_json: true, repository_id: None };
-    for condition in [
-        Condition::GraphqlQuery,
-        Condition::LfsDownload,
-        Condition::PushesBeyond(vec!["a*".into()]),
-        Condition::HasField(fields),
-    ] {
+    for condition in [Condition::GraphqlQuery, Condition::LfsDownload, Condition::PushesBeyond(vec!["a*".into()])] {
         condition.is_met(&content);
     }
 }

@@ -10,6 +10,7 @@ mod challenge;
 mod cli;
 mod config;
 mod confine;
+mod credential;
 mod error;
 #[cfg(test)]
 mod fixtures;
@@ -26,6 +27,7 @@ mod moment;
 #[path = "../tests/sbx/ordinary_user.rs"]
 mod ordinary_user;
 mod package;
+mod patterns;
 mod policy;
 mod progress;
 mod project;

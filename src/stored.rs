@@ -20,7 +20,9 @@ pub trait Format: Serialize + DeserializeOwned {
             version: u32,
         }
         let bytes = match std::fs::read(path) {
-            Err(error) if error.kind() == ErrorKind::NotFound => return Ok(None),
+            Err(error) if error.kind() == ErrorKind::NotFound => {
+                return crate::text::ensure_absent(path).map(|()| None);
+            }
             other => other.with_context(|| format!("cannot read {}", path.display()))?,
         };
         // The parser's own message may quote the file, which may hold secrets.

@@ -1,6 +1,6 @@
 //! One thing that happened. Whatever goes into it is cut to length and cleared of keys and query values.
 
-use crate::secret::shape;
+use crate::credential::shape;
 use regex::Regex;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};

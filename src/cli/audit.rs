@@ -87,7 +87,10 @@ fn moment(text: &str) -> Result<Moment, &'static str> {
 
 /// Fails for a name that never had a log, and has running sandboxes bring theirs up to date.
 pub fn prepare(store: &Store, name: Option<&Name>) -> Result<()> {
-    let Some(name) = name else { return store.announce_change() };
+    let Some(name) = name else {
+        store.announce_change();
+        return Ok(());
+    };
     let known = store.audit.names();
     if store.find(name).map(|sandbox| sandbox.status()).is_none() && !known.contains(&name.to_string()) {
         let meant = crate::text::near_miss(name.as_str(), known.iter().map(String::as_str));

@@ -2,7 +2,7 @@ use crate::error::hinted;
 use crate::sandbox::{Environment, Name};
 use anyhow::Result;
 
-/// Copy files into a sandbox or out of it. Links are copied as links
+/// Copy files into a sandbox or out of it. Links are copied as links. What comes out is guarded, and can be undone
 #[derive(clap::Args)]
 pub struct Args {
     /// A path of yours, or NAME:PATH

@@ -1,7 +1,7 @@
 use super::{Ui, parse, patch};
+use crate::credential::shape;
 use crate::progress::Progress;
 use crate::sandbox::{Environment, Name, Sandbox, Spec};
-use crate::secret::shape;
 use crate::text::count;
 use crate::workspace::changes::{Change, ChangeKind, Changes, Runs, Shortage};
 use crate::workspace::guard::Rules;
@@ -203,7 +203,7 @@ pub fn run(ui: &Ui, environment: &Environment<'_>, args: Args) -> Result<u8> {
         listed
             .iter()
             .zip(&rows[rows.len() - listed.len()..])
-            .try_for_each(|(change, row)| patch::show(ui, row, &changes.contents(change)))?;
+            .try_for_each(|(change, row)| patch::show(ui, &spec, &changes, change, row, &changes.contents(change)))?;
         warn_of_secrets(ui, &rows);
     }
     if !in_git.is_empty() {

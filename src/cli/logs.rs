@@ -44,7 +44,7 @@ fn show(log: &mut File, unshown: &mut Vec<u8>, output: &mut Output) -> Result<()
 pub fn run(environment: &Environment<'_>, args: Args) -> Result<u8> {
     let sandbox = environment.store.get(&args.name)?;
     let job = if args.follow { wait::awaited_job(environment, &sandbox) } else { wait::detached_job(&sandbox) }?;
-    let (number, mut output, mut unshown) = (job.number, Output::new(false), Vec::new());
+    let (number, mut output, mut unshown) = (job.number, Output::for_replay(job.has_terminal), Vec::new());
     let [older, newer] = sandbox.job_logs(number);
     let (mut current, inode) = (File::open(older).ok(), |file: &File| file.metadata().map(|found| found.ino()).ok());
     loop {

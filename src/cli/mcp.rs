@@ -5,7 +5,7 @@ use crate::moment::Span;
 use crate::policy::Target;
 use crate::progress::Progress;
 use crate::sandbox::{Environment, env};
-use crate::secret::{self, Record, Scheme, Store, Value};
+use crate::secret::{Record, Scheme, Store, Value};
 use anyhow::Result;
 use serde_json::json;
 use url::Url;
@@ -109,7 +109,7 @@ impl Add {
             let problem = "the agent can run a server in the guest by itself, so no rule about its tools would hold";
             return Err(hinted(problem, "rules on the hosts and secrets that it uses"));
         }
-        if program.env.values().chain([&program.command]).any(|text| secret::shape::is_in(text.as_bytes())) {
+        if program.env.values().chain([&program.command]).any(|text| crate::credential::shape::is_in(text.as_bytes())) {
             let hint = "sbx secret set-custom --env VAR --host HOST; the server then gets a placeholder in VAR";
             return Err(hinted("that looks like a key, and every guest could read it", hint));
         }
@@ -209,5 +209,6 @@ pub fn run(ui: &Ui, environment: &Environment<'_>, args: Args) -> Result<()> {
             })
         })?,
     }
-    environment.store.announce_change()
+    environment.store.announce_change();
+    Ok(())
 }

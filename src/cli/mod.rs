@@ -53,7 +53,7 @@ mod version;
 mod wait;
 
 #[cfg(any(test, feature = "fuzz"))]
-pub use terminal::filter::Filter;
+pub use terminal::filter::{Filter, Purpose};
 
 use crate::error::Report;
 use crate::sandbox::{Environment, Name, Role, Sandbox, supervisor};

@@ -2,7 +2,8 @@
 
 use super::Ui;
 use super::diff::Row;
-use crate::workspace::changes::Shown;
+use crate::sandbox::Spec;
+use crate::workspace::changes::{Change, Changes, Shown};
 use anyhow::Result;
 use rustix::fs::FileType;
 use std::time::Duration;
@@ -26,8 +27,24 @@ fn text(side: &Option<Shown>) -> Option<String> {
     Some(text.replace('\r', "^M"))
 }
 
-pub fn show(ui: &Ui, row: &Row, edits: &[[Option<Shown>; 2]]) -> Result<()> {
+/// Held commits are shown by their subjects, and by the files that they are held for.
+pub fn show(
+    ui: &Ui,
+    spec: &Spec,
+    changes: &Changes,
+    change: &Change,
+    row: &Row,
+    edits: &[[Option<Shown>; 2]],
+) -> Result<()> {
     ui.line(format_args!("=== {}", row.title()))?;
+    if let Some(held) = changes.commits(change) {
+        held.commits.iter().try_for_each(|(id, subject)| ui.line(format_args!("commit {id} {subject:?}")))?;
+        for (path, sides) in &held.files {
+            ui.line(format_args!("--- held for {:?}", spec.shorten(path)))?;
+            show_edit(ui, sides)?;
+        }
+        return Ok(());
+    }
     for (at, sides) in edits.iter().enumerate() {
         if at > 0 {
             ui.line("(and after an edit of yours)")?;

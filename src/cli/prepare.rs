@@ -47,6 +47,7 @@ pub fn run(ui: &Ui, environment: &Environment<'_>, args: Args) -> Result<u8> {
     }
     let bounds = environment.bounds(&[], &environment.config.add_host)?;
     stacks.iter().try_for_each(|(stack, image)| environment.prepare(stack, image.as_ref(), &bounds).map(drop))?;
+    environment.prepare_backend()?;
     ui.notice(&format!("ready, in {}", environment.home.cache.display()));
     Ok(0)
 }

@@ -51,6 +51,9 @@ pub fn run(ui: &Ui, environment: &Environment<'_>, args: Args) -> Result<u8> {
         terminal::attach(environment, &sandbox, command, if has_terminal { Input::Terminal } else { Input::IfPiped });
     // The command's own status matters more than a report about it.
     let _ = summary::show(ui, environment, &sandbox, &spec, &started, owner.is_some());
+    if has_terminal && let Err(error) = super::apply::offer(ui, &sandbox) {
+        ui.notice(&crate::error::with_hint(&error));
+    }
     if let Some(owner) = &owner
         && let Some(reason) = environment.remove_or_keep(&sandbox, owner)?
     {

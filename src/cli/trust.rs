@@ -35,7 +35,8 @@ pub fn run(ui: &Ui, environment: &Environment<'_>, args: Args) -> Result<u8> {
             "{} is no longer trusted; existing sandboxes keep their paths, variables and ports",
             file.display()
         ));
-        return environment.store.announce_change().map(|()| 0);
+        environment.store.announce_change();
+        return Ok(0);
     }
     let standing = Sources::shared(home, Some(&file))?.project;
     match (standing.waiting.is_empty(), file.exists()) {
@@ -52,5 +53,6 @@ pub fn run(ui: &Ui, environment: &Environment<'_>, args: Args) -> Result<u8> {
     Trust::grant(home, &file, &standing)?;
     super::record(ui, None, [Event::new(Kind::Policy, "trust").with("path", file.to_string_lossy())]);
     ui.notice("trusted, until this part of the file changes");
-    environment.store.announce_change().map(|()| 0)
+    environment.store.announce_change();
+    Ok(0)
 }

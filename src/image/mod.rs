@@ -173,8 +173,9 @@ impl Cache {
         all.max_by_key(|entry| entry.metadata().and_then(|found| found.modified()).ok()).map(|entry| Base(entry.path()))
     }
 
+    /// It is fetched anew for each base, since it runs on the host and faces the guest.
     pub fn qemu(&self) -> PathBuf {
-        self.0.join(format!("qemu-{RECIPE}"))
+        self.0.join(self.base().0.file_name().unwrap_or_default().to_string_lossy().replacen("base", "qemu", 1))
     }
 
     pub fn downloads(&self) -> PathBuf {
@@ -208,6 +209,17 @@ mod tests {
     use super::*;
     use crate::progress::Silent;
     use std::sync::atomic::{AtomicU32, Ordering};
+
+    #[test]
+    fn a_new_base_calls_for_a_new_qemu() {
+        let folder = tempfile::tempdir().unwrap();
+        let cache = Cache::new(folder.path());
+        let first = cache.qemu();
+        fs::create_dir(cache.next_base().0).unwrap();
+        assert_eq!(cache.qemu(), first);
+        fs::create_dir(cache.next_base().0).unwrap();
+        assert_ne!(cache.qemu(), first);
+    }
 
     #[test]
     fn failed_build_leaves_nothing_and_racing_builds_run_once() {

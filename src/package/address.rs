@@ -1,7 +1,7 @@
 //! Tells from a path what a client is asking a registry for.
 
 use super::Digest;
-use crate::policy::{Ecosystem, Package, PackageName};
+use crate::policy::{Ecosystem, Group, Package, PackageName};
 
 const SOURCE_ARCHIVES: [&str; 5] = [".tar.gz", ".zip", ".tar.bz2", ".tar.xz", ".tgz"];
 
@@ -92,6 +92,33 @@ pub fn within(ecosystem: Ecosystem, path: &[&str]) -> Option<Asked> {
         }
         (Ecosystem::Apt, ["dists", ..]) => file(ecosystem, path).or(Some(Asked::Index(None))),
         _ => file(ecosystem, path),
+    }
+}
+
+/// Whether a client asks that in order to install. `path` is what follows the registry's root.
+pub fn is_for_package(group: Group, path: &[&str]) -> bool {
+    match (Ecosystem::of(group), group, path) {
+        (Some(ecosystem), _, _) => match within(ecosystem, path) {
+            Some(Asked::About(_)) if ecosystem == Ecosystem::Npm => {
+                path.last().is_some_and(|last| *last == "latest" || semver::Version::parse(last).is_ok())
+            }
+            asked => asked.is_some(),
+        },
+        (_, Group::Go, [.., "@v", _] | [.., "@latest"] | ["sumdb", _, ..] | ["lookup" | "tile", ..] | ["latest"]) => {
+            true
+        }
+        (_, Group::Maven, [.., last]) if last.starts_with("maven-metadata.xml") || last.starts_with("prefixes.txt") => {
+            true
+        }
+        (_, Group::Maven, [_, .., artifact, _, file]) => {
+            file.starts_with(&format!("{artifact}-")) || file.starts_with("ivy-")
+        }
+        (_, Group::Docker, [] | [_, .., "manifests" | "blobs" | "referrers", _] | [_, .., "tags", "list"]) => true,
+        // The archives from which images install.
+        (_, Group::Docker, [.., last]) => {
+            last.ends_with(".apk") || *last == "APKINDEX.tar.gz" || within(Ecosystem::Apt, path).is_some()
+        }
+        _ => false,
     }
 }
 

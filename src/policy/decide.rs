@@ -1,7 +1,7 @@
 //! The decision. Deny wins, and no rule means no.
 
 use super::{Ceiling, PackageRules, Question, Veto};
-use super::{Condition, Destination, Effect, Handler, Host, Links, Method, Reach, RequestPath, Rule};
+use super::{Condition, Destination, Effect, Handler, Host, Links, Method, ModelApi, Reach, RequestPath, Rule};
 use std::fmt;
 use std::net::IpAddr;
 use std::net::SocketAddr;
@@ -11,6 +11,7 @@ pub struct Policy {
     rules: Vec<Rule>,
     pub packages: PackageRules,
     pub ceiling: Ceiling,
+    pub models: Vec<ModelApi>,
 }
 
 #[derive(Clone, Debug)]
@@ -122,6 +123,23 @@ impl Policy {
         self.rules.iter().filter(move |rule| rule.effect == effect && rule.hosts.matches(destination))
     }
 
+    pub fn models_at<'a>(&'a self, destination: &'a Destination) -> impl Iterator<Item = &'a ModelApi> {
+        self.models.iter().filter(|api| api.hosts.matches(destination))
+    }
+
+    /// Whether any request may go to `domain` and to every name below it, or with none, to every public host.
+    pub(super) fn allows_all_of(&self, domain: Option<&Host>) -> bool {
+        let name = match domain {
+            Some(Host::Name(name)) => Some(name),
+            _ => None,
+        };
+        let allows = || self.rules.iter().filter(|rule| rule.effect == Effect::Allow && !rule.is_about_requests());
+        !self.ceiling.is_set()
+            && !self.rules.iter().any(|rule| rule.effect == Effect::Deny && rule.hosts.has_some_of(name))
+            && allows().any(|rule| rule.hosts.has_all_below(name))
+            && domain.is_none_or(|host| allows().any(|rule| rule.hosts.has_host(host)))
+    }
+
     /// Decides on a connection, before its name is looked up.
     pub fn decide(&self, destination: &Destination, links: &Links) -> Verdict {
         if let Err(denial) = self.within_ceiling(destination) {
@@ -136,6 +154,7 @@ impl Policy {
         let is_enough = |whole: &&&Rule| allows.iter().all(|rule| rule.reach <= whole.reach);
         let needs_reading = self.about(destination, Effect::Deny).next().is_some()
             || links.lead_to(destination)
+            || self.models_at(destination).next().is_some()
             || allows.iter().any(|rule| rule.handler.is_some());
         match whole.filter(is_enough) {
             Some(rule) if !needs_reading => {

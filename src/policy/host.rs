@@ -27,6 +27,11 @@ pub struct Destination {
 }
 
 impl HostName {
+    /// Whether it is `domain`, or below it.
+    pub fn is_within(&self, domain: &Self) -> bool {
+        self.as_str().strip_suffix(domain.as_str()).is_some_and(|rest| rest.is_empty() || rest.ends_with('.'))
+    }
+
     pub fn as_str(&self) -> &str {
         &self.0
     }

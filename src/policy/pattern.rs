@@ -71,6 +71,28 @@ impl Pattern {
         self.matches(&Destination { host: host.clone(), port: self.port.unwrap_or(443) })
     }
 
+    /// Whether it has every name below `domain`, or with none, every name.
+    pub(super) fn has_all_below(&self, domain: Option<&HostName>) -> bool {
+        self.port.is_none_or(|port| port == 443)
+            && match &self.hosts {
+                Hosts::Any => true,
+                Hosts::AnyBelow(parent) => domain.is_some_and(|domain| domain.is_within(parent)),
+                _ => false,
+            }
+    }
+
+    /// Whether it has `domain` or a name below it, or with none, anything at all.
+    pub(super) fn has_some_of(&self, domain: Option<&HostName>) -> bool {
+        domain.is_none_or(|domain| match &self.hosts {
+            Hosts::Any => true,
+            Hosts::Exact(Host::Name(name)) => name.is_within(domain),
+            Hosts::OneBelow(parent) | Hosts::AnyBelow(parent) | Hosts::Around(_, parent) => {
+                parent.is_within(domain) || domain.is_within(parent)
+            }
+            Hosts::Exact(Host::Address(_)) | Hosts::Network(_) => false,
+        })
+    }
+
     /// Its host and port, if it is about one host.
     pub fn exact(&self) -> Option<(&Host, Option<u16>)> {
         if let Hosts::Exact(host) = &self.hosts { Some((host, self.port)) } else { None }

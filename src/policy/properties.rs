@@ -4,7 +4,7 @@ use super::*;
 use proptest::prelude::*;
 
 /// `"+a.test GET /x"` allows, `"-a.test"` denies.
-fn policy(lines: &[impl AsRef<str>]) -> Policy {
+pub(super) fn policy(lines: &[impl AsRef<str>]) -> Policy {
     let rule = |line: &str| {
         let mut words = line[1..].split(' ');
         let effect = if line.starts_with('+') { Effect::Allow } else { Effect::Deny };

@@ -17,6 +17,9 @@ use tokio_util::io::{ReaderStream, StreamReader};
 
 /// The most of a request's body that is read before it is sent. It is what the model APIs take.
 pub const MAX_READ: usize = 32 << 20;
+/// Of all requests together. Past it one is refused: were it to wait, its unread bytes could stall the others of its connection.
+pub const MAX_HELD: usize = 256 << 20;
+const TOO_MANY: &str = "its body must be read first, and the sandbox has 256 MiB of those in flight";
 const TOO_LARGE: &str = "its body must be read first, and is larger than 32 MiB";
 
 pub type Body = UnsyncBoxBody<Bytes, anyhow::Error>;
@@ -47,7 +50,7 @@ pub struct Reading {
     rest: Option<Body>,
     trailers: Option<HeaderMap>,
     /// The right to hold that much memory.
-    turn: Option<OwnedSemaphorePermit>,
+    held: Option<OwnedSemaphorePermit>,
 }
 
 impl AsRef<[u8]> for Reading {
@@ -58,24 +61,29 @@ impl AsRef<[u8]> for Reading {
 
 impl Reading {
     pub fn new(body: Body) -> Self {
-        Self { start: Vec::new(), rest: Some(body), trailers: None, turn: None }
+        Self { start: Vec::new(), rest: Some(body), trailers: None, held: None }
     }
 
     /// Reads until the end, or until `is_enough` says so of all that has come.
     pub async fn read(
         &mut self,
-        turns: &Arc<Semaphore>,
+        budget: &Arc<Semaphore>,
         mut is_enough: impl FnMut(&[u8]) -> bool,
     ) -> Result<(), Failure> {
-        if self.turn.is_none() {
-            self.turn = turns.clone().acquire_owned().await.ok();
-        }
         while let Some(rest) = self.rest.as_mut().filter(|_| !is_enough(&self.start)) {
             match rest.frame().await.transpose().map_err(Failure::Broken)?.map(Frame::into_data) {
                 Some(Ok(data)) if self.start.len() + data.len() > MAX_READ => {
                     return Err(Failure::Irregular(TOO_LARGE));
                 }
-                Some(Ok(data)) => self.start.extend(data),
+                Some(Ok(data)) => {
+                    let more = budget.clone().try_acquire_many_owned(data.len() as u32);
+                    let more = more.map_err(|_| Failure::Irregular(TOO_MANY))?;
+                    match &mut self.held {
+                        Some(held) => held.merge(more),
+                        None => self.held = Some(more),
+                    }
+                    self.start.extend(data);
+                }
                 Some(Err(frame)) => self.trailers = frame.into_trailers().ok(),
                 None => self.rest = None,
             }
@@ -89,13 +97,13 @@ impl Reading {
 
     /// Lets the client finish, so that it listens to the answer.
     pub async fn drain(&mut self) {
-        (self.start, self.turn) = (Vec::new(), None);
+        (self.start, self.held) = (Vec::new(), None);
         while let Some(rest) = &mut self.rest
             && let Some(Ok(_)) = rest.frame().await
         {}
     }
 
-    /// All of it, from the first byte. The turn ends when the part that was read has been sent.
+    /// All of it, from the first byte. The part that was read counts as held until it has been sent.
     pub fn take(&mut self) -> Body {
         let mut all = std::mem::replace(self, Self::new(Body::default()));
         let (rest, trailers) = (all.rest.take(), all.trailers.take());

@@ -67,7 +67,7 @@ impl Exchange<'_> {
                 .any(|four| four == b"0000");
             start.len() > MAX_COMMANDS || (could_end && Commands::parse(start) != Start::Unfinished)
         };
-        self.body.read(&self.session.proxy.body_readers, is_enough).await
+        self.body.read(&self.session.proxy.body_bytes, is_enough).await
     }
 
     /// Refuses git's push in git's own words.

@@ -3,11 +3,13 @@
 use super::body::{self, Body, Reading, typed};
 use super::credentials::Given;
 use super::refusal::Failure;
+use super::screen::Screen;
 use super::session::Session;
 use super::trail::UNLOGGED;
 use super::{Access, Wanted, handler, head, onward, packages, scrubbing, websocket};
 use crate::policy::{Denial, Permit, Request};
 use crate::secret::Way;
+use hyper::body::Body as _;
 use hyper::http::request::Parts;
 use hyper::upgrade::OnUpgrade;
 use hyper::{Response, StatusCode};
@@ -20,7 +22,11 @@ pub struct Exchange<'a> {
     pub(super) body: Reading,
     /// As the guest asked, or a handler did. The head comes to hold secrets, and this never does.
     pub(super) request: Request,
+    screen: Option<Screen>,
 }
+
+/// So much of a model request is checked before any of it is sent, so that its provider hears nothing of a short one.
+const READ_AHEAD: usize = 64 << 10;
 
 fn describe(session: &Session, head: &Parts) -> Request {
     Request::new(
@@ -36,7 +42,7 @@ pub fn get<'a>(
     head: Parts,
 ) -> Pin<Box<dyn Future<Output = Result<Response<Body>, Failure>> + Send + 'a>> {
     Box::pin(async move {
-        let mut exchange = Exchange::new(session, head, Body::default());
+        let mut exchange = Exchange::new(session, head, Body::default(), None);
         let access = session.access();
         let permit =
             access.policy.decide_request(&exchange.request, &session.proxy.links()).map_err(Failure::Denied)?;
@@ -45,8 +51,8 @@ pub fn get<'a>(
 }
 
 impl<'a> Exchange<'a> {
-    pub fn new(session: &'a Session, head: Parts, body: Body) -> Self {
-        Self { request: describe(session, &head), session, head, body: Reading::new(body) }
+    pub fn new(session: &'a Session, head: Parts, body: Body, screen: Option<Screen>) -> Self {
+        Self { request: describe(session, &head), session, head, body: Reading::new(body), screen }
     }
 
     pub fn request(&self) -> Request {
@@ -61,6 +67,9 @@ impl<'a> Exchange<'a> {
             return Ok(typed(json.clone(), "application/json"));
         }
         let (mut permit, mut access) = self.decide(upgrade.is_some()).await?;
+        if self.screen.as_ref().is_some_and(Screen::is_of_model) {
+            self.body.read(&self.session.proxy.body_bytes, |start| start.len() >= READ_AHEAD).await?;
+        }
         if access.refuses_credentials {
             super::leak::check(self, &access, upgrade.is_some()).await?;
         }
@@ -116,7 +125,7 @@ impl<'a> Exchange<'a> {
     }
 
     pub(super) async fn read_body(&mut self) -> Result<(), Failure> {
-        self.body.read(&self.session.proxy.body_readers, |_| false).await
+        self.body.read(&self.session.proxy.body_bytes, |_| false).await
     }
 
     async fn send(
@@ -138,26 +147,40 @@ impl<'a> Exchange<'a> {
             destination: &session.destination,
             is_encrypted: session.is_encrypted,
             is_own_link: permit.is_own_link,
+            is_package: packages::is_for_package(&access.registries, &session.destination, self.head.uri.path()),
         };
         let injections = access.broker.plan(&way, &mut self.head).map_err(Failure::Credential)?;
+        let has_login = access.broker.covers(&session.destination);
         let registry =
             access.registries.serving(&session.destination, self.head.uri.path()).zip(session.url(&self.head.uri));
         let given = Given::inject(self, injections, access).await?;
 
-        let server = session.pool.connect(session, permit, access).await.inspect_err(|failure| {
-            failure.reason().is_none().then(|| proxy.unreached(permit, Some(&self.request), failure));
-        })?;
-        let passage = proxy.pass(access, permit, Some(&self.request), &given.grants())?;
-        let (request, grants, place) = (self.request(), given.grants(), server.place.clone());
-        let lease = session.lease(move |access, links| {
-            let is_allowed = |permit: Permit| place.address.is_allowed(&access.policy, &permit);
-            access.policy.decide_request(&request, links).is_ok_and(is_allowed)
-                && grants.iter().all(|grant| access.broker.still_grants(grant, &request.destination))
-        });
-        let (body, held, place) =
-            (passage.count(self.body.take(), true), Arc::new((lease, turn, passage)), server.place.clone());
-        let request = hyper::Request::from_parts(self.head.clone(), body::keeping(body, held.clone()));
-        let mut response = session.pool.send(session, server, request).await?;
+        let (turn, mut may_repeat) = (Arc::new(turn), self.head.method.is_idempotent());
+        let (mut response, held, place) = loop {
+            let server = session.pool.connect(session, permit, access).await.inspect_err(|failure| {
+                failure.reason().is_none().then(|| proxy.unreached(permit, Some(&self.request), failure));
+            })?;
+            let passage = proxy.pass(access, permit, Some(&self.request), &given.grants())?;
+            let (request, grants, place) = (self.request(), given.grants(), server.place.clone());
+            let lease = session.lease(move |access, links| {
+                let is_allowed = |permit: Permit| place.address.is_allowed(&access.policy, &permit);
+                access.policy.decide_request(&request, links).is_ok_and(is_allowed)
+                    && grants.iter().all(|grant| access.broker.still_grants(grant, &request.destination))
+            });
+            let (body, place) = (self.body.take(), server.place.clone());
+            // A server may close an idle connection just as it is used again.
+            may_repeat &= server.is_reused && body.is_end_stream();
+            let (body, held) = (passage.count(body, true), Arc::new((lease, turn.clone(), passage)));
+            let request = hyper::Request::from_parts(self.head.clone(), body::keeping(body, held.clone()));
+            match session.pool.send(session, server, request).await {
+                Ok(response) => break (response, held, place),
+                Err(Failure::Broken(_)) if std::mem::take(&mut may_repeat) => {}
+                Err(failure) => {
+                    held.2.fail(failure.cause());
+                    return Err(failure);
+                }
+            }
+        };
 
         let _ = held.2.status.set(response.status().as_u16());
         if response.status() == StatusCode::UNAUTHORIZED {
@@ -165,12 +188,13 @@ impl<'a> Exchange<'a> {
         }
         if response.status() == StatusCode::SWITCHING_PROTOCOLS {
             let client = upgrade.ok_or_else(|| Failure::Unreachable("it switched protocols unasked".into()))?;
-            websocket::carry(session, client, &mut response, given.swaps(), held.clone())?;
+            websocket::carry(session, client, &mut response, given.swaps(), self.screen.clone(), held.clone())?;
         }
         if let Some(swaps) = given.swaps() {
             response = scrubbing::scrub(response, swaps, &self.head.method)?;
         }
-        if let Some(((group, _), url)) = registry {
+        // Or a redirect from any other page would get that page the login.
+        if let Some(((group, _), url)) = registry.filter(|_| way.is_package || way.is_own_link || !has_login) {
             onward::grant(proxy, group, &url, &response, place.reach);
         }
         response.extensions_mut().insert(place);

@@ -7,7 +7,7 @@ use percent_encoding::percent_decode;
 use super::exchange::Exchange;
 use super::refusal::Failure;
 use super::{Access, body};
-use crate::secret::shape;
+use crate::credential::shape;
 
 /// A placeholder is shaped like the key that it stands for, and is no secret.
 fn has_credential(access: &Access, bytes: &[u8]) -> bool {

@@ -75,6 +75,11 @@ impl Log {
         self.count(&self.allowed, (destination.host.bare(), destination.port, rule.into()));
     }
 
+    /// It was allowed, and did not get through.
+    pub(super) fn fail(&self, destination: &Destination, cause: &str) {
+        self.allow(destination, &format!("failed: {}", &cause[..cause.floor_char_boundary(200)]));
+    }
+
     /// For something allowed that is not a host.
     pub(super) fn note(&self, what: &str, reason: &str) {
         self.count(&self.allowed, (what.into(), 0, reason.into()));

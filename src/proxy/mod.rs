@@ -10,6 +10,7 @@ mod dial;
 mod examine;
 mod exchange;
 mod gateway;
+mod half_close;
 mod handler;
 mod head;
 #[cfg(any(test, feature = "fuzz"))]
@@ -23,12 +24,13 @@ mod packages;
 mod pool;
 mod redirect;
 mod refusal;
+mod screen;
 mod scrubbing;
 mod session;
 mod sniff;
 mod ssh_agent;
 #[cfg(test)]
-mod tests;
+pub mod tests;
 mod trail;
 mod via;
 mod websocket;
@@ -68,6 +70,8 @@ pub struct Access {
     pub refuses_credentials: bool,
     /// Those that the agent's kit names.
     pub agent_hosts: Vec<Pattern>,
+    /// That of the tokens of the agent's own login, if it has one.
+    pub login_shape: Option<regex::bytes::Regex>,
     pub broker: Broker,
     /// What a secret's command runs in.
     pub surroundings: Arc<Surroundings>,
@@ -120,9 +124,10 @@ pub struct Proxy {
     passes: approval::Passes,
     gateway: gateway::Gateway,
     packages: packages::Depot,
-    /// A listing is held whole while it is read, so only a few are at once. So are some requests' bodies.
+    /// A listing is held whole while it is read, so only a few are at once.
     index_readers: Semaphore,
-    body_readers: Arc<Semaphore>,
+    /// A permit for each byte of the requests' bodies that are held.
+    body_bytes: Arc<Semaphore>,
     requests: Arc<Semaphore>,
     pub log: Log,
     pub audit: Arc<Recorder>,
@@ -147,7 +152,7 @@ impl Proxy {
             passes: approval::Passes::default(),
             gateway: gateway::Gateway::default(),
             index_readers: Semaphore::new(4),
-            body_readers: Semaphore::new(8).into(),
+            body_bytes: Semaphore::new(body::MAX_HELD).into(),
             requests: Semaphore::new(MAX_REQUESTS).into(),
             packages: packages::Depot::new(cache, is_locked, roots)?,
             log,

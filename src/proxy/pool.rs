@@ -14,8 +14,11 @@ use hyper::{Request, Response, StatusCode};
 use hyper_util::rt::{TokioExecutor, TokioIo};
 use std::sync::Mutex;
 
-/// What a server may have sent on one HTTP/2 connection that the guest has not taken yet.
-const WINDOW: u32 = 2 << 20;
+/// What a server may have sent of one answer over HTTP/2 that has not been taken yet.
+const STREAM_WINDOW: u32 = 512 << 10;
+/// As large as it can be, or answers that wait would use it up, and stall those that they wait for.
+/// Memory is bounded by the number of requests in flight.
+const CONNECTION_WINDOW: u32 = i32::MAX as u32;
 
 #[derive(Default)]
 pub struct Pool {
@@ -27,6 +30,7 @@ pub struct Pool {
 pub struct Server {
     sender: Sender,
     pub place: Place,
+    pub is_reused: bool,
 }
 
 enum Sender {
@@ -47,13 +51,13 @@ impl Server {
         } else {
             let mut http = http2::Builder::new(TokioExecutor::new());
             http.max_header_list_size(MAX_HEAD as u32)
-                .initial_connection_window_size(WINDOW)
-                .initial_stream_window_size(WINDOW / 4);
+                .initial_connection_window_size(CONNECTION_WINDOW)
+                .initial_stream_window_size(STREAM_WINDOW);
             let (sender, connection) = http.handshake(stream).await.map_err(unreachable)?;
             tokio::spawn(connection);
             Sender::Two(sender)
         };
-        Ok(Self { sender, place: upstream.place })
+        Ok(Self { sender, place: upstream.place, is_reused: false })
     }
 
     /// `request` has a `Host`, and a path for its URI.
@@ -114,10 +118,10 @@ impl Pool {
                 && !matches!(&server.sender, Sender::One(sender) if !is_next && !sender.is_ready())
         })?;
         Some(match &servers[usable] {
-            Server { sender: Sender::Two(shared), place } => {
-                Server { sender: Sender::Two(shared.clone()), place: place.clone() }
+            Server { sender: Sender::Two(shared), place, .. } => {
+                Server { sender: Sender::Two(shared.clone()), place: place.clone(), is_reused: true }
             }
-            _ => servers.swap_remove(usable),
+            _ => Server { is_reused: true, ..servers.swap_remove(usable) },
         })
     }
 
@@ -143,7 +147,11 @@ impl Pool {
         };
         let server = Server::start(upstream, version).await?;
         if let Sender::Two(shared) = &server.sender {
-            lock(&self.servers).push(Server { sender: Sender::Two(shared.clone()), place: server.place.clone() });
+            lock(&self.servers).push(Server {
+                sender: Sender::Two(shared.clone()),
+                place: server.place.clone(),
+                is_reused: true,
+            });
         }
         Ok(server)
     }

@@ -1,7 +1,7 @@
 //! Why a request was not carried, in words that an agent can act on.
 
 use super::Wanted;
-use crate::policy::{Condition, Denial, Destination, Reach, Request};
+use crate::policy::{Condition, Denial, Destination, Reach, Relay, Request};
 use crate::secret::Refusal;
 use crate::text::shell_word;
 use hyper::StatusCode;
@@ -9,13 +9,16 @@ use hyper::StatusCode;
 #[derive(Debug)]
 pub enum Failure {
     Denied(Denial),
+    Relay(Relay),
     Credential(Refusal),
+    /// Its head has too many fields.
+    HeadTooLarge,
     /// The request names another host than the one that was dialled, is no plain request, or is past a limit.
     Irregular(&'static str),
     Handler(String),
     /// It was allowed, but did not get through.
     Unreachable(String),
-    /// The server broke off. The client sees the same, and knows better than we do whether to try again.
+    /// The exchange broke off, or the answer was no HTTP.
     Broken(anyhow::Error),
 }
 
@@ -45,6 +48,8 @@ impl Failure {
     pub fn reason(&self) -> Option<String> {
         Some(match self {
             Self::Denied(denial) => denial.to_string(),
+            Self::Relay(relay) => relay.to_string(),
+            Self::HeadTooLarge => "a request may have 100 headers, and 128 KiB of them".into(),
             Self::Credential(refusal) => refusal.to_string(),
             Self::Irregular(reason) => (*reason).into(),
             Self::Handler(cause) => format!("its handler failed: {cause}"),
@@ -73,8 +78,20 @@ impl Failure {
 
     pub fn response(&self, subject: Subject<'_>, sandbox: Option<&str>) -> (StatusCode, String) {
         let destination = subject.destination;
-        if let Self::Unreachable(cause) = self {
-            return (StatusCode::BAD_GATEWAY, format!("sbx allows {destination}, but cannot reach it: {cause}\n"));
+        let unblocked = match self {
+            Self::Unreachable(_) => {
+                Some((StatusCode::BAD_GATEWAY, format!("allows {destination}, but cannot reach it")))
+            }
+            Self::Broken(_) => {
+                Some((StatusCode::BAD_GATEWAY, format!("allows {destination}, but got no usable answer from it")))
+            }
+            Self::HeadTooLarge => {
+                Some((StatusCode::REQUEST_HEADER_FIELDS_TOO_LARGE, "cannot pass this request on".into()))
+            }
+            _ => None,
+        };
+        if let Some((status, problem)) = unblocked {
+            return (status, format!("sbx {problem}: {}\n", self.cause()));
         }
         let mut text = format!("Blocked by network policy: domain {destination}\n");
         text.extend(self.reason().map(|reason| format!("Reason: {reason}.\n")));
@@ -106,6 +123,10 @@ impl Failure {
             Self::Denied(Denial::Rule(_)) => {
                 Some(format!("sbx policy ls {sandbox}   # then `sbx policy rm network --resource RULE`"))
             }
+            Self::Relay(Relay::To(host, denial)) if matches!(**denial, Denial::NoRule | Denial::NoRuleForRequest) => {
+                Some(allow(host.to_string()))
+            }
+            Self::Relay(Relay::Domain(name)) => Some(allow(format!("{name},**.{name}"))),
             Self::Credential(Refusal::Unavailable { remedy, .. }) => Some(remedy.clone()),
             _ => None,
         }

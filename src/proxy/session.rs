@@ -1,12 +1,14 @@
 //! An opened connection: it speaks HTTP with the guest, and puts each refusal into words.
 
 use super::approval::with_passes;
-use super::body::{Body, whole};
+use super::body::{self, Body, whole};
 use super::dial::Upstream;
 use super::exchange::Exchange;
+use super::half_close::{HalfClose, InFlight};
 use super::lease::Lease;
 use super::pool::Pool;
 use super::refusal::{Failure, Subject};
+use super::screen::Screen;
 use super::{Access, Proxy, Wanted, gateway, head};
 use crate::policy::{Denial, Destination, Effect, Links, Request, Rule};
 use crate::protocol::channel::Port;
@@ -14,6 +16,7 @@ use crate::sync::lock;
 use anyhow::Result;
 use http_body_util::BodyExt;
 use hyper::body::Incoming;
+use hyper::http::request::Parts;
 use hyper::server::conn::{http1, http2};
 use hyper::{Response, header};
 use hyper_util::rt::{TokioExecutor, TokioIo};
@@ -22,6 +25,7 @@ use tokio_util::sync::CancellationToken;
 
 /// The most that a request's or a response's head may take.
 pub const MAX_HEAD: usize = 128 << 10;
+const MAX_HEADERS: usize = 100;
 const MAX_STREAMS: u32 = 100;
 /// What a guest may have sent on one HTTP/2 connection that no server has taken yet.
 const WINDOW: u32 = 512 << 10;
@@ -149,21 +153,44 @@ impl Session {
 
     pub async fn serve(mut self, client: impl Port, version: Version) -> Result<()> {
         self.version = version;
-        let (session, client) = (Arc::new(self), TokioIo::new(client));
+        let (session, requests) = (Arc::new(self), InFlight::default());
+        let (client, outer) = (TokioIo::new(HalfClose::new(client, &requests)), session.clone());
         let service = hyper::service::service_fn(move |request: hyper::Request<Incoming>| {
-            let (is_head, answer) = (request.method() == hyper::Method::HEAD, session.clone().answer(request));
+            let (is_head, in_flight) = (request.method() == hyper::Method::HEAD, requests.clone());
+            let answer = session.clone().answer(request);
             // Over HTTP/2, hyper would send the body of an answer of our own, and the client would see a broken stream.
-            async move { answer.await.map(|response| if is_head { response.map(|_| Body::default()) } else { response }) }
+            let finish = move |body| body::keeping(if is_head { Body::default() } else { body }, in_flight);
+            async move { answer.await.map(|response| response.map(finish)) }
         });
         if version == Version::One {
             let mut http = http1::Builder::new();
-            http.preserve_header_case(true).auto_date_header(false).half_close(true).max_buf_size(MAX_HEAD);
-            return Ok(http.serve_connection(client, service).with_upgrades().await?);
+            // Past its own limits hyper answers, and cannot say why.
+            http.preserve_header_case(true)
+                .auto_date_header(false)
+                .max_buf_size(MAX_HEAD)
+                .max_headers(MAX_HEADERS * 10);
+            let served = http.serve_connection(client, service).with_upgrades().await;
+            if served.as_ref().is_err_and(hyper::Error::is_parse_too_large) {
+                outer.log(&Failure::HeadTooLarge, None);
+            }
+            return Ok(served?);
         }
         let mut http = http2::Builder::new(TokioExecutor::new());
         http.auto_date_header(false).max_concurrent_streams(MAX_STREAMS).max_header_list_size(MAX_HEAD as u32);
         http.initial_connection_window_size(WINDOW).initial_stream_window_size(WINDOW / 2).max_send_buf_size(64 << 10);
         Ok(http.serve_connection(client, service).await?)
+    }
+
+    /// Checks the head. Returns the body as it may pass, whether a WebSocket is asked for, and what checks the rest.
+    fn admit(&self, head: &mut Parts, body: Body) -> Result<(Body, bool, Option<Screen>), Failure> {
+        if head.headers.keys_len() > MAX_HEADERS {
+            return Err(Failure::HeadTooLarge);
+        }
+        let is_websocket = head::normalise(head, &self.destination)?;
+        match Screen::of(self, head, is_websocket)? {
+            Some(screen) => Ok((screen.wrap(body, &head.headers)?, is_websocket, Some(screen))),
+            None => Ok((body, is_websocket, None)),
+        }
     }
 
     async fn answer(self: Arc<Self>, mut request: hyper::Request<Incoming>) -> Result<Response<Body>> {
@@ -174,19 +201,18 @@ impl Session {
         if let Some(failure) = &self.failure {
             return self.refusal(failure, None);
         }
-        let (result, mut exchange) = match head::normalise(&mut parts, &self.destination) {
-            Ok(_) if gateway::is_gateway(&self.destination) => {
-                return Ok(gateway::answer(&self, parts, body.map_err(Into::into).boxed_unsync()).await);
+        let (result, mut exchange, screen) = match self.admit(&mut parts, body.map_err(Into::into).boxed_unsync()) {
+            Ok((body, _, screen)) if gateway::is_gateway(&self.destination) => {
+                (Ok(gateway::answer(&self, parts, body).await), None, screen)
             }
-            Ok(is_websocket) => {
-                let mut exchange = Exchange::new(&self, parts, body.map_err(Into::into).boxed_unsync());
-                (exchange.run(is_websocket.then_some(upgrade)).await, Some(exchange))
+            Ok((body, is_websocket, screen)) => {
+                let mut exchange = Exchange::new(&self, parts, body, screen.clone());
+                (exchange.run(is_websocket.then_some(upgrade)).await, Some(exchange), screen)
             }
-            Err(failure) => (Err(failure), None),
+            Err(failure) => (Err(failure), None, None),
         };
-        match result {
+        match screen.and_then(|screen| screen.take_refusal()).map_or(result, Err) {
             Ok(response) => Ok(response),
-            Err(Failure::Broken(error)) => Err(error),
             Err(failure) => {
                 let request = exchange.as_ref().map(Exchange::request);
                 self.log(&failure, request.as_ref());

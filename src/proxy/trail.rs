@@ -1,7 +1,7 @@
 //! What the proxy tells the audit log. What goes out is recorded before it does, and does not go if that fails.
 
-use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, OnceLock};
 
 use http_body_util::BodyExt;
 use hyper::http::request::Parts;
@@ -19,11 +19,12 @@ pub const UNLOGGED: Failure = Failure::Irregular("the audit log cannot be writte
 pub struct Passage {
     proxy: Arc<Proxy>,
     end: Option<Event>,
-    host: String,
     /// An agent sends its model the whole conversation each time, so there only one request's bytes count as an upload.
     is_agents: bool,
     pub meter: Arc<Meter>,
-    pub status: std::sync::OnceLock<u16>,
+    pub status: OnceLock<u16>,
+    error: Arc<OnceLock<String>>,
+    to: Destination,
 }
 
 fn about(kind: Kind, action: &'static str, to: &Destination) -> Event {
@@ -91,6 +92,7 @@ impl Proxy {
         let event = request.map_or_else(|| about(Kind::Connection, "open", permit.destination()), of_request);
         self.audit.record(event.allowed_by(permit.rule()).with("error", failure.cause()));
         self.log.allow(permit.destination(), permit.rule());
+        self.log.fail(permit.destination(), &failure.cause());
     }
 
     /// With no `request`, it is a tunnel.
@@ -114,7 +116,8 @@ impl Proxy {
         Ok(Passage {
             proxy: self.clone(),
             end: Some(end.with("started", started)),
-            host: to.host.bare(),
+            to: to.clone(),
+            error: Arc::default(),
             is_agents: request.is_some() && access.is_agent_host(to),
             meter: Meter::new().into(),
             status: Default::default(),
@@ -123,14 +126,19 @@ impl Proxy {
 }
 
 impl Passage {
+    /// The first cause stands.
+    pub fn fail(&self, cause: String) {
+        self.error.get_or_init(|| cause);
+    }
+
     /// Counts `body` as sent, or else as received.
     pub fn count(&self, body: Body, is_sent: bool) -> Body {
-        let meter = self.meter.clone();
+        let (meter, cause) = (self.meter.clone(), self.error.clone());
         let counted = body.inspect_frame(move |frame| {
             let count = if is_sent { &meter.sent } else { &meter.received };
             count.fetch_add(frame.data_ref().map_or(0, |data| data.len() as u64), Relaxed);
         });
-        counted.boxed_unsync()
+        counted.inspect_err(move |error| _ = cause.set(crate::error::causes(error))).boxed_unsync()
     }
 }
 
@@ -138,11 +146,15 @@ impl Drop for Passage {
     fn drop(&mut self) {
         let (audit, [sent, received]) =
             (&self.proxy.audit, [&self.meter.sent, &self.meter.received].map(|count| count.load(Relaxed)));
-        if let Some(end) = self.end.take() {
+        if let Some(mut end) = self.end.take() {
+            if let Some(cause) = self.error.get() {
+                self.proxy.log.fail(&self.to, cause);
+                end = end.with("error", cause);
+            }
             audit.record_soon(end.with("status", self.status.get()).with("sent", sent).with("received", received));
         }
         if sent > 0 && (!self.is_agents || sent > audit.large_upload().0) {
-            audit.uploaded(&self.host, sent);
+            audit.uploaded(&self.to.host.bare(), sent);
         }
     }
 }

@@ -38,6 +38,12 @@ pub fn debian_archives(root: &Path) -> (Option<Url>, Option<Url>) {
     (find(""), find("-security"))
 }
 
+/// The security archive that a file of apt's sources names.
+pub fn security_archive(text: &str) -> Option<Url> {
+    let source = parse(text).into_iter().find(|source| source.suite.ends_with("-security"))?;
+    super::as_folder(&source.url).ok()
+}
+
 /// Where apt keeps its copy of a file of an archive, from the root folder.
 pub fn list_path(archive: &Url, suite: &str, file: &str) -> String {
     let place = archive[url::Position::BeforeHost..url::Position::AfterPath].trim_end_matches('/');

@@ -9,7 +9,7 @@ mod guest;
 mod logins;
 mod maven;
 
-pub use apt::list_path as apt_list_path;
+pub use apt::{list_path as apt_list_path, security_archive};
 
 use crate::error::hinted;
 use crate::policy::{Destination, Group, Host};
@@ -102,7 +102,11 @@ impl Registries {
         let is_same_npm = self.npm.is_none() || other.npm.is_none() || self.npm == other.npm;
         Self {
             // The two archives come as a pair: a company's mirror is not mixed with a public one.
-            apt_security: if self.apt.is_some() { self.apt_security } else { self.apt_security.or(other.apt_security) },
+            apt_security: if self.apt.is_some() && other.apt.is_some() {
+                self.apt_security
+            } else {
+                self.apt_security.or(other.apt_security)
+            },
             apt: self.apt.or(other.apt),
             npm: self.npm.or(other.npm),
             npm_scopes: other.npm_scopes.into_iter().chain(self.npm_scopes).collect(),

@@ -5,7 +5,7 @@ use crate::home::Home;
 use crate::kit::{Auth, Chosen, Endpoint, Kit, Mode};
 use crate::mcp::Catalog;
 use crate::policy::Ceiling;
-use crate::policy::{Condition, Effect, Entry, Inspect, Policy, PolicyFile, Preset, Rule, Target};
+use crate::policy::{Effect, Entry, Inspect, ModelApi, Policy, PolicyFile, Preset, Rule, Target};
 use crate::project::{Project, Standing, Trust};
 use crate::registry::Registries;
 use crate::secret::{Route, Service};
@@ -20,6 +20,8 @@ pub struct Sources {
     pub own: PolicyFile,
     pub mcp: Catalog,
     pub ceiling: Ceiling,
+    /// The sandbox is yet to be made, and could be for any built-in agent.
+    pub is_for_any_agent: bool,
 }
 
 /// That of the rules which an agent brings.
@@ -56,7 +58,7 @@ impl Sources {
         };
         let (project, mcp) =
             (project.map(judge).transpose()?.unwrap_or_default(), Catalog::open(&Catalog::path(home))?);
-        Ok(Self { project, global, own: PolicyFile::default(), mcp, ceiling: Ceiling::of_this_computer()? })
+        Ok(Self { project, global, mcp, ceiling: Ceiling::of_this_computer()?, ..Self::default() })
     }
 
     pub fn of(home: &Home, sandbox: &Sandbox, spec: &Spec) -> Result<Self> {
@@ -94,48 +96,53 @@ impl Sources {
         self.preset().allows_agent()
     }
 
-    /// With no `spec`, each agent's rules are in it. `setup` is allowed while set-up commands run.
-    pub fn policy(&self, spec: Option<&Spec>, registries: &Registries, setup: &[Target]) -> Result<Policy> {
-        let mut rules = self.rules(spec, registries, setup)?;
-        for (name, server) in spec.iter().flat_map(|spec| spec.mcp_servers(&self.mcp)) {
+    /// `setup` is allowed while set-up commands run.
+    pub fn policy(&self, spec: &Spec, registries: &Registries, setup: &[Target]) -> Result<Policy> {
+        let (mut rules, models) = self.rules(spec, registries, setup)?;
+        for (name, server) in spec.mcp_servers(&self.mcp) {
             for entry in server.entries().iter().filter(|entry| entry.effect == Effect::Deny || self.allows_agent()) {
                 rules.extend(entry.rules(&format!("the MCP server {name}"), &|group| registries.of(group)));
             }
         }
         let mut policy = Policy::new(rules).under(&self.ceiling);
         policy.packages = self.joined().packages;
+        policy.models = models;
         Ok(policy)
     }
 
-    /// All but those of MCP servers.
-    pub(super) fn rules(&self, spec: Option<&Spec>, registries: &Registries, setup: &[Target]) -> Result<Vec<Rule>> {
-        let (all, mut rules) = (self.joined(), Vec::new());
+    /// All but those of MCP servers, and where the agent's model is.
+    pub(super) fn rules(
+        &self,
+        spec: &Spec,
+        registries: &Registries,
+        setup: &[Target],
+    ) -> Result<(Vec<Rule>, Vec<ModelApi>)> {
+        let (all, mut rules, mut models) = (self.joined(), Vec::new(), Vec::new());
         let expand = |entry: &Entry, origin: &str| entry.rules(origin, &|group| registries.of(group));
         let preset = self.preset();
-        let stacks = match spec {
-            Some(spec) => vec![(spec.stack(), spec.mode())],
-            None => Kit::agents()
-                .map(|name| (vec![Chosen::built_in(name)], Mode { auth: Some(Auth::Key), untrusted: false }))
-                .collect(),
-        };
+        let mut stacks = vec![(spec.stack(), spec.mode())];
+        if self.is_for_any_agent {
+            let mode = Mode { auth: Some(Auth::Key), untrusted: false };
+            stacks.extend(Kit::agents().map(|name| (vec![Chosen::built_in(name)], mode)));
+        }
         let applies = |rule: &Rule| rule.effect == Effect::Deny || preset.allows_agent();
         for (chosen, mode) in stacks.iter().flat_map(|(stack, mode)| stack.iter().map(|chosen| (chosen, *mode))) {
             let (kit, name) = (chosen.kit()?, &chosen.name);
             let origin = if kit.is_agent() { agents_origin(name) } else { format!("the kit {name}") };
             let service = kit.service(mode.auth).map(Service::find).transpose()?;
-            let route = spec.zip(service).map(|(spec, service)| spec.route(service)).unwrap_or_default();
+            let route = service.map(|service| spec.route(service)).unwrap_or_default();
             rules.extend(kit.entries(mode).flat_map(|entry| expand(&entry, &origin)).filter(applies));
             for (endpoint, entry) in kit.endpoints(mode).flat_map(|endpoint| {
                 kit_entries(endpoint, service, &route).into_iter().map(move |entry| (endpoint, entry))
             }) {
                 rules.extend(expand(&entry, &origin).into_iter().filter(applies));
-                if endpoint.model && (mode.untrusted || all.refuse_fetching) {
-                    let whole_host = expand(&Entry::new(Effect::Deny, entry.network), &origin).into_iter();
-                    rules.extend(
-                        whole_host
-                            .map(|rule| Rule { condition: Some(Condition::HasField(kit.fetching.clone())), ..rule }),
-                    );
-                }
+                let is_strict = mode.untrusted || all.refuse_fetching;
+                models.extend(expand(&entry, &origin).into_iter().filter(|_| endpoint.model).map(|rule| ModelApi {
+                    hosts: rule.hosts,
+                    paths: rule.paths,
+                    is_strict,
+                    fetching: kit.fetching.clone(),
+                }));
             }
         }
         for (entries, origin) in [
@@ -147,7 +154,7 @@ impl Sources {
         ] {
             rules.extend(entries.iter().filter(|entry| !entry.has_expired()).flat_map(|entry| expand(entry, origin)));
         }
-        Ok(rules)
+        Ok((rules, models))
     }
 }
 
@@ -158,13 +165,94 @@ impl Environment<'_> {
         let sources = Sources::of(&self.home, sandbox, &spec).map_err(|error| {
             if sandbox.is_running() { error.context(format!("{} keeps its old rules", sandbox.name)) } else { error }
         })?;
-        Ok((sources.policy(Some(&spec), &self.registries_of(sandbox)?, &[])?, sources.preset()))
+        Ok((sources.policy(&spec, &self.registries_of(sandbox)?, &[])?, sources.preset()))
+    }
+
+    /// The rules that a sandbox would have if it were made in `folder` now, with no flags.
+    pub fn policy_of_new(&self, folder: Option<&Path>) -> Result<Policy> {
+        let spec = self.usual_spec(folder.map(crate::project::locate))?;
+        let shared = Sources::shared(&self.home, spec.project.as_deref())?;
+        let sources = Sources { own: self.usual_rules(&spec)?, is_for_any_agent: true, ..shared };
+        sources.policy(&spec, &self.registries(&self.cache.base())?, &[])
     }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::policy::{Destination, Request};
+    use crate::progress::Silent;
+    use crate::stored::Format;
+    use proptest::prelude::*;
+    use std::fs;
+
+    const HOST: &str = r"(\*\*|\*\.test|[ab]\.test|a\.test:80|b\.test:443)";
+    const PRESET: &str = "|deny-all|agent-only|balanced|allow-all";
+
+    fn hosts() -> impl Strategy<Value = Vec<String>> {
+        prop::collection::vec(HOST, 0..2)
+    }
+
+    fn setting(key: &str, value: &str) -> String {
+        if value.is_empty() { String::new() } else { format!("{key} = {value:?}\n") }
+    }
+
+    proptest! {
+        #![proptest_config(crate::testing::seeded(60))]
+        #[test]
+        fn what_check_says_of_a_new_sandbox_is_what_its_proxy_does(
+            (usual, allowed, denied) in (PRESET, hosts(), hosts()),
+            (global, rules) in (PRESET, prop::collection::vec(("allow|deny", HOST, "GET|POST", "/x|/\\*\\*"), 0..3)),
+            denied_by_project in hosts(),
+            (method, host, target) in ("GET|POST", r"[ab]\.test", "/x|/y"),
+        ) {
+            let root = tempfile::tempdir().unwrap();
+            let (home, folder) = (Home::under(&root.path().join("home")), root.path().join("project"));
+            [&home.config, &folder].into_iter().for_each(|folder| fs::create_dir_all(folder).unwrap());
+            let config = format!("{}allow_network = {allowed:?}\ndeny_network = {denied:?}\n", setting("policy", &usual));
+            fs::write(home.config.join("config.toml"), config).unwrap();
+            fs::write(home.policy(), setting("preset", &global)).unwrap();
+            for (effect, host, method, path) in &rules {
+                let (methods, paths) = (vec![method.parse().unwrap()], vec![path.parse().unwrap()]);
+                let entry = Entry { methods, paths, ..Entry::new(effect.parse().unwrap(), host.parse().unwrap()) };
+                PolicyFile::add(&home.policy(), &[entry]).unwrap();
+            }
+            fs::write(folder.join("sbx.toml"), format!("deny_network = {denied_by_project:?}\n")).unwrap();
+            let environment = Environment::of(home.clone(), &Silent).unwrap();
+            let request = Request::new(&Destination::parse(&host, 80).unwrap(), &method, &target);
+            let said = environment.policy_of_new(Some(&folder)).unwrap().explain_request(&request);
+
+            let sandbox = Sandbox { name: "new".parse().unwrap(), folder: root.path().join("new") };
+            let spec = environment.usual_spec(Some(folder.join("sbx.toml"))).unwrap();
+            fs::create_dir_all(sandbox.image().0).unwrap();
+            let manifest = crate::image::Manifest { id: String::new(), registries: Registries::default(), image: None };
+            manifest.save(&sandbox.image().manifest_path()).unwrap();
+            spec.save(&sandbox.spec_path()).unwrap();
+            environment.usual_rules(&spec).unwrap().merge_into(&sandbox.policy_path()).unwrap();
+            let live = crate::sandbox::live::Live::new(home, sandbox, Registries::default(), Default::default()).unwrap();
+            let carrying = crate::proxy::tests::carries((*live.access()).clone(), &method, &host, &target);
+            let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
+            prop_assert_eq!(said.is_ok(), runtime.block_on(carrying), "{:?}", said);
+        }
+    }
+
+    #[test]
+    fn settings_behind_a_link_that_leads_nowhere_are_an_error() {
+        let root = tempfile::tempdir().unwrap();
+        let home = Home::under(&root.path().join("home"));
+        let fails = || {
+            let policy = Environment::of(home.clone(), &Silent).and_then(|it| it.policy_of_new(None));
+            policy.is_err_and(|error| crate::error::causes(&error).contains("does not exist"))
+        };
+        assert!(!fails());
+        fs::create_dir_all(&home.state).unwrap();
+        for link in [home.config.clone(), home.policy(), home.config.join("config.toml"), Catalog::path(&home)] {
+            std::os::unix::fs::symlink("moved", &link).unwrap();
+            assert!(fails(), "{link:?}");
+            fs::remove_file(link).unwrap();
+            fs::create_dir_all(&home.config).unwrap();
+        }
+    }
 
     #[test]
     fn a_projects_preset_outranks_the_sandboxs_only_if_it_is_narrower() {

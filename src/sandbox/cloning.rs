@@ -213,7 +213,13 @@ impl Environment<'_> {
         match repository.uncommitted()? {
             changed if changed.is_empty() || cloning.wanted.is_some() => {}
             changed if cloning.include_changes => {
-                repository.export_uncommitted(&changed, &source_of(&sandbox.source(), index))?
+                let (secret, harmless): (Vec<_>, Vec<_>) =
+                    changed.into_iter().partition(|name| repository.adds_secret(name));
+                crate::text::some_of(secret.iter().map(|name| name.display().to_string()), 5).inspect(|names| {
+                    self.progress
+                        .notice(&format!("your changes to {names} are not in the clone, since they hold a secret"))
+                });
+                repository.export_uncommitted(&harmless, &source_of(&sandbox.source(), index))?
             }
             changed => {
                 let files = crate::text::count(changed.len(), "file");

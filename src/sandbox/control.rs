@@ -31,6 +31,7 @@ pub struct Order {
     pub name: Name,
     pub engine: Engine,
     pub inheritance: Inheritance,
+    pub git: super::host_git::HostGit,
     pub outside: crate::workspace::guard::Outside,
     pub handover: Handover,
     /// Where booted guests are kept. Absent for a cold start.

@@ -1,9 +1,13 @@
 //! `sbx cp`.
 
+use super::host_git::HostGit;
 use super::transfer::{MAX_DATA, MAX_TEXT};
 use super::{Environment, Sandbox};
 use crate::error::{Hinted, hinted};
-use crate::workspace::{archive, normalise};
+use crate::text::some_of;
+use crate::workspace::changes::{Changes, Runs};
+use crate::workspace::clone::Repository;
+use crate::workspace::{Folders, Share, archive, normalise};
 use anyhow::{Context, Result};
 use std::io::{BufReader, Seek};
 use std::path::{Path, PathBuf};
@@ -81,13 +85,42 @@ impl Environment<'_> {
         let (folder, name) = (folder.to_string_lossy(), name.to_string_lossy());
         let command = ["sudo", "sh", "-c", PACK, "sh", &folder, &name];
         let packed = self.while_running(sandbox, || sandbox.capture(&command, std::io::empty(), MAX_DATA));
-        archive::unpack(
-            BufReader::new(
-                packed
-                    .with_context(|| format!("cannot copy {}", path.display()))
-                    .hint("a path that exists in the sandbox")?,
-            ),
-            &place,
-        )
+        let packed = packed
+            .with_context(|| format!("cannot copy {}", path.display()))
+            .hint("a path that exists in the sandbox")?;
+        archive::unpack(BufReader::new(packed), &place, self.changes_reaching(sandbox, &place)?)?;
+        let (spec, listed) = (sandbox.spec()?, sandbox.changes()?.list(Runs::Current));
+        let held = listed.iter().filter(|change| change.held && change.path.starts_with(&place));
+        some_of(held.map(|change| format!("{:?}", spec.shorten(&change.path))), 5)
+            .inspect(|names| self.progress.notice(&format!("held until `sbx apply {}`: {names}", sandbox.name)));
+        Ok(())
+    }
+
+    /// The sandbox's changes in a new run, with the guard ready for `place`, whether or not that is in a share.
+    fn changes_reaching(&self, sandbox: &Sandbox, place: &Path) -> Result<Changes> {
+        let spec = sandbox.spec()?;
+        let parent = place.parent().context("the destination has no parent")?;
+        let (shares, mut project) = (spec.direct_shares(), None);
+        if let Some(share) = shares.iter().find(|share| share.read_only && place.starts_with(&share.host)) {
+            return Err(hinted(
+                format!("{} is read-only to {}", share.host, sandbox.name),
+                "copy to another folder first",
+            ));
+        }
+        if !shares.iter().any(|share| place.starts_with(&share.host)) {
+            let folder = if place.is_dir() && !place.is_symlink() { place } else { parent };
+            let top = Repository::around(folder).ok().flatten().and_then(|it| Share::parse(it.top.to_str()?).ok());
+            // A repository of dotfiles has all of the home folder, which is too much to look through.
+            project = top.filter(|top| top.check(&self.home).is_ok());
+            sandbox.add_written_folder(project.as_ref().map_or(folder, |top| top.host.as_ref()))?;
+        }
+        let mut changes = sandbox.changes_to_edit(self.progress)?;
+        if sandbox.attached().is_none_or(|count| count == 0) && sandbox.jobs()?.iter().all(|job| job.status.is_some()) {
+            changes.journal.begin_run(self.retention(), |_| ())?;
+        }
+        let surveyed = Vec::from_iter(shares.into_iter().chain(project));
+        let outside = self.outside(&HostGit::gather(&spec), &surveyed);
+        changes.journal.survey_for_copying(&Folders::of(&surveyed)?, spec.guard_settings(), outside);
+        Ok(changes)
     }
 }

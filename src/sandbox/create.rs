@@ -10,7 +10,7 @@ use super::{Environment, KitWishes, Purpose, Spec, Wishes, check_disk_size, wish
 use crate::audit::{Event, Kind};
 use crate::error::hinted;
 use crate::image::{Base, oci, sparse};
-use crate::kit::{Chosen, Kit};
+use crate::kit::{Auth, Chosen, Kit};
 use crate::moment::Moment;
 use crate::policy::{Entry, PolicyFile};
 use crate::project::Widening;
@@ -87,7 +87,8 @@ impl Environment<'_> {
         }
     }
 
-    pub(super) fn draft(&self, wishes: &Wishes, places: &Places, purpose: Purpose) -> Result<(Spec, Variables)> {
+    /// What the settings and the flags come to. It says nothing, and looks at neither credentials nor workspaces.
+    fn outline(&self, wishes: &Wishes, places: &Places) -> Result<Spec> {
         let (config, usual, wanted) =
             (&self.config, HostMachine::this_one().default_guest(), wishes.wanted_ref.clone());
         let clone = match (&places.address, places.shares.first().filter(|_| wishes.clone == Some(true))) {
@@ -152,17 +153,30 @@ impl Environment<'_> {
         spec.publish(&[&config.publish[..], &wide.publish].concat())?;
         let unpublished = kit.ports.iter().filter(|port| !spec.ports.iter().any(|known| known.guest == **port));
         spec.publish(&unpublished.map(|port| port.to_string().parse()).collect::<Result<Vec<_>>>()?)?;
-        self.remark(&spec, &kit);
+        Ok(spec)
+    }
+
+    /// That of a shell, with this `sbx.toml` and no flags.
+    pub(super) fn usual_spec(&self, project: Option<PathBuf>) -> Result<Spec> {
+        let mut wishes = Wishes { agent: "shell".into(), ..Wishes::default() };
+        wishes.kits.set_agent("shell")?;
+        self.outline(&wishes, &Places { address: None, shares: Vec::new(), project })
+    }
+
+    pub(super) fn draft(&self, wishes: &Wishes, places: &Places, purpose: Purpose) -> Result<(Spec, Variables)> {
+        let mut spec = self.outline(wishes, places)?;
+        self.remark(&spec, &spec.kit()?);
         let usual_rules = self.usual_rules(&spec)?.entries;
         spec.backend.plan(vm::check_kvm)?;
-        let tokens = self.settle_auth(&mut spec, None, wishes.auth.or(config.auth), purpose)?;
+        let usual_auth = self.config.auth.filter(|auth| !(spec.untrusted && *auth == Auth::Login));
+        let tokens = self.settle_auth(&mut spec, None, wishes.auth.or(usual_auth), purpose)?;
         spec.name_services(&[&usual_rules[..], &wishes.rules.entries].concat());
         self.look_at_shares(&mut spec, None);
         Ok((spec, tokens))
     }
 
     /// Those that a new sandbox has before its flags are taken into account.
-    fn usual_rules(&self, spec: &Spec) -> Result<PolicyFile> {
+    pub(super) fn usual_rules(&self, spec: &Spec) -> Result<PolicyFile> {
         let (config, pushes) = (&self.config, if spec.untrusted { &[][..] } else { &self.config.allow_push });
         let mut rules = wished_rules(
             config.policy.as_deref(),

@@ -54,7 +54,19 @@ fn from_environment(name: &str) -> Option<String> {
 
 fn tokens_for(spec: &Spec, variable: impl Fn(&str) -> Option<String>) -> Result<Variables> {
     let credentials = spec.kit()?.auth.filter(|_| spec.auth_mode() == Some(Auth::Login) && !spec.is_for_a_program());
-    Ok(credentials.map(|credentials| login_tokens(&credentials, variable)).unwrap_or_default())
+    Ok(as_given_to(spec, credentials.map(|credentials| login_tokens(&credentials, variable)).unwrap_or_default()))
+}
+
+/// A login lives in the guest, so one with untrusted code in it has a login only if the user has said so.
+fn may_have_login(spec: &Spec) -> bool {
+    !spec.untrusted || spec.auth.is_some_and(|auth| auth.chosen)
+}
+
+fn as_given_to(spec: &Spec, mut tokens: Variables) -> Variables {
+    if !may_have_login(spec) {
+        tokens.values_mut().for_each(|token| *token = "sbx-placeholder-login".into());
+    }
+    tokens
 }
 
 fn login_tokens(credentials: &Credentials, variable: impl Fn(&str) -> Option<String>) -> Variables {
@@ -178,6 +190,15 @@ impl Environment<'_> {
         if auth.mode != Auth::Login {
             return Ok(Variables::new());
         }
+        if !may_have_login(spec) {
+            let problem = format!("{} has no API key, and its login would be readable by untrusted code", spec.agent);
+            let hint = format!("export {}=..., or accept that with `--auth login`", service_for(None)?.env[0]);
+            if purpose != Purpose::Create {
+                return Err(hinted(problem, hint));
+            }
+            self.progress.notice(&format!("{problem}: {hint}"));
+            return Ok(as_given_to(spec, tokens));
+        }
         let how = if tokens.is_empty() { format!("; to log in, {}", credentials.login.how) } else { String::new() };
         self.progress.notice(&format!("{} uses its own login, so the token lives in the guest{how}", spec.agent));
         Ok(tokens)
@@ -276,6 +297,16 @@ mod tests {
         assert_eq!(tokens(claude(Auth::Login, None)), ["token"]);
         assert!(tokens(claude(Auth::Key, None)).is_empty());
         assert!(tokens(claude(Auth::Login, Some(&["anthropic"]))).is_empty());
+    }
+
+    #[test]
+    fn an_untrusted_sandbox_gets_a_login_token_only_by_choice() {
+        let token = |chosen| {
+            let auth = Some(AuthState { mode: Auth::Login, chosen, may_be_logged_in: false });
+            let spec = Spec { untrusted: true, auth, ..claude(Auth::Login, None) };
+            Vec::from_iter(tokens_for(&spec, |_| Some("token".into())).unwrap().into_values())
+        };
+        assert_eq!([token(false), token(true)], [["sbx-placeholder-login"], ["token"]]);
     }
 
     #[test]

@@ -75,13 +75,24 @@ impl<'a> Environment<'a> {
 
     /// `image` is asked for what neither the config nor the host's clients say.
     pub fn registries(&self, image: &image::Base) -> Result<Registries> {
-        let defaults = image.manifest().map(|manifest| manifest.registries).unwrap_or_default();
+        let mut defaults = image.manifest().map(|manifest| manifest.registries).unwrap_or_default();
+        defaults.apt_security.take_if(|_| self.config.registries.apt.is_some());
         Ok(self.config.registries.clone().or_from_host()?.or_defaults(&defaults))
     }
 
-    pub(super) fn archive(&self) -> Result<image::Archive> {
+    /// Also returns the security archive, if nobody named one. A mirror in `config.toml` is not mixed with a public one.
+    pub(super) fn archive(&self) -> Result<(image::Archive, Option<url::Url>)> {
         let registries = self.config.registries.clone().or_from_host()?;
-        image::Archive::open(&registries, &crate::roots::load()?, &self.cache.downloads(), self.progress)
+        let mut archive =
+            image::Archive::open(&registries, &crate::roots::load()?, &self.cache.downloads(), self.progress)?;
+        if registries.apt_security.is_some() || self.config.registries.apt.is_some() {
+            return Ok((archive, None));
+        }
+        let security = archive.add_usual_security(self.progress).map_err(|error| {
+            let problem = format!("cannot get Debian's security updates: {}", causes(&error));
+            hinted(problem, "check the network, or name a mirror as `apt_security` under [registries] in config.toml")
+        })?;
+        Ok((archive, Some(security)))
     }
 
     /// Runs `boot` on the best back end that `choice` allows.
@@ -129,7 +140,7 @@ impl<'a> Environment<'a> {
         let fetch = || {
             let folder = self.cache.qemu();
             self.cache.fill(&folder, self.progress, |scratch| {
-                image::qemu::unpack(&self.archive()?, scratch, self.progress)
+                image::qemu::unpack(&self.archive()?.0, scratch, self.progress)
             })?;
             anyhow::Ok(Program::Fetched(folder))
         };

@@ -3,12 +3,12 @@
 use super::control::{Call, Order, Outcome, Unreachable};
 use super::exits::POLL;
 use super::grants::Handover;
+use super::host_git::HostGit;
 use super::machine::NoBoot;
-use super::provision::{self, Inheritance};
+use super::provision::Inheritance;
 use super::{Environment, Sandbox, Spec, block_on, supervisor};
 use crate::error::{Report, hinted};
 use crate::registry::Registries;
-use crate::workspace::guard::Outside;
 use anyhow::{Context, Result};
 use std::io::{BufRead, BufReader, Write};
 use std::os::unix::process::ExitStatusExt;
@@ -77,12 +77,8 @@ impl Environment<'_> {
             // This may be the back end that the planned one fell back to.
             self.check_ceiling(Some(&sandbox.name), spec, sandbox.disk_size(), Some(engine.kind()))?;
             let inheritance = Inheritance::gather(self.registries(&sandbox.image())?, &sandbox.image())?;
-            let shares = spec.direct_shares();
-            let outside = Outside::gather(
-                &self.home,
-                provision::git_configs(),
-                &Vec::from_iter(shares.iter().map(|share| share.host.as_ref())),
-            );
+            let git = HostGit::gather(spec);
+            let outside = self.outside(&git, &spec.direct_shares());
             let (home, name, engine, handover) =
                 (self.home.clone(), sandbox.name.clone(), engine.clone(), handover.clone());
             let _step = self.progress.wait(&format!("Starting {name}"));
@@ -91,6 +87,7 @@ impl Environment<'_> {
                 name,
                 engine,
                 inheritance,
+                git,
                 outside,
                 handover,
                 shelf: self.shelf(),

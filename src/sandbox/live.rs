@@ -6,6 +6,7 @@ use super::outfit::Outfit;
 use super::watched::Watched;
 use super::{Sandbox, Spec};
 use crate::home::Home;
+use crate::kit::Auth;
 use crate::mcp::Catalog;
 use crate::moment::Moment;
 use crate::policy::{Ceiling, Effect};
@@ -80,6 +81,7 @@ impl Inputs {
             own: self.own.value.clone(),
             mcp: self.mcp.value.clone(),
             ceiling: self.ceiling.value.clone(),
+            is_for_any_agent: false,
         };
         let stores = [(&self.stores[0].value, &*self.sandbox.folder), (&self.stores[1].value, &*self.home.state)];
         let (keyring, kit) = (Keyring { spec, sources: &sources, handover: &self.handover, stores }, spec.kit()?);
@@ -89,12 +91,16 @@ impl Inputs {
             Some((Destination::of_url(url)?, url.path().into(), login.answer_for_guest(placeholder)))
         });
         let (policy, of_agent) =
-            (sources.policy(Some(spec), &self.registries, &self.setup)?, super::access::agents_origin(&spec.agent));
+            (sources.policy(spec, &self.registries, &self.setup)?, super::access::agents_origin(&spec.agent));
         let agents = policy.rules().iter().filter(|rule| rule.effect == Effect::Allow && rule.origin == of_agent);
         let mut access = Access {
             agent_hosts: agents.map(|rule| rule.hosts.clone()).collect(),
             policy,
             refuses_credentials: sources.refuses_credentials(),
+            login_shape: kit
+                .service(None)
+                .filter(|_| spec.auth_mode() == Some(Auth::Login))
+                .and_then(crate::credential::shape::of_login),
             opens_all: sources.opens_all(),
             broker: Broker { grants: keyring.grants(&kit) },
             surroundings: self.handover.surroundings.clone().into(),

@@ -51,7 +51,7 @@ pub fn gates(
             Place::Guest { .. } => continue,
             Place::Host { .. } => Access::default(),
             Place::Remote { url, token } => {
-                let mut rules = sources.rules(Some(spec), &guests.registries, &[])?;
+                let (mut rules, _) = sources.rules(spec, &guests.registries, &[])?;
                 let origin = format!("the MCP server {name}");
                 rules.extend(mcp::entry(Effect::Allow, url).iter().flat_map(|it| it.rules(&origin, &|_| Vec::new())));
                 let secret = mcp::secret_name(name);

@@ -20,6 +20,7 @@ mod governance;
 mod grants;
 mod guest;
 pub mod health;
+mod host_git;
 mod imaging;
 pub mod jobs;
 mod launch;

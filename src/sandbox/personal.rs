@@ -2,10 +2,9 @@
 
 use super::transfer::MAX_TEXT;
 use super::{Environment, Sandbox, Spec};
+use crate::credential::{FileKind, shape};
 use crate::error::hinted;
-use crate::secret::shape;
 use crate::size::Size;
-use crate::workspace::guard::is_usually_masked;
 use anyhow::{Context, Result};
 use serde::Deserialize;
 use std::collections::BTreeMap;
@@ -99,8 +98,10 @@ impl Found {
         let (mut archive, mut withheld) = (tar::Builder::new(Vec::new()), Vec::new());
         for (name, (real, about)) in &self.files {
             let content = std::fs::read(real).with_context(|| format!("cannot read {}", real.display()))?;
-            let is_named_so = |path: &Path| shape::is_file(&Path::new("/").join(path)) || is_usually_masked(path);
-            if is_private(name) || is_named_so(name) || is_named_so(real) || shape::is_in(&content) {
+            let holds_credential = |path: &Path| FileKind::of(path).holds_credential(&content);
+            // Nothing here is a project's fixture, whatever its folder is called.
+            let own_name = Path::new(name.file_name().unwrap_or_default());
+            if is_private(name) || [name, real, own_name].into_iter().any(holds_credential) || shape::is_in(&content) {
                 withheld.push(name.clone());
                 continue;
             }
@@ -113,6 +114,11 @@ impl Found {
         self.files.retain(|name, _| !withheld.contains(name));
         Ok((archive.into_inner()?, withheld))
     }
+}
+
+fn fits(glob: &str, path: &Path) -> bool {
+    let mode = gix::glob::wildmatch::Mode::NO_MATCH_SLASH_LITERAL;
+    gix::glob::wildmatch(glob.into(), path.as_os_str().as_encoded_bytes().into(), mode)
 }
 
 fn below(home: &Path, written: &str) -> Result<PathBuf> {
@@ -145,7 +151,7 @@ impl Environment<'_> {
         found.files.retain(|_, (real, _)| !own.iter().any(|folder| real.starts_with(folder)));
         let logins = spec.kit()?.private_paths()?;
         let is_login = |name: &Path| {
-            logins.iter().any(|pattern| Path::new("~").join(name).ancestors().any(|it| shape::fits(pattern, it)))
+            logins.iter().any(|pattern| Path::new("~").join(name).ancestors().any(|it| fits(pattern, it)))
         };
         let (archive, withheld) = found.pack(is_login)?;
         let plain = Vec::from_iter(

@@ -106,7 +106,9 @@ impl Environment<'_> {
     }
 
     fn build_base(&self, engine: &Engine, base: &Base) -> Result<()> {
-        image::rootfs::unpack(&self.archive()?, base, self.progress)?;
+        let (archive, apt_security) = self.archive()?;
+        image::rootfs::unpack(&archive, base, self.progress)?;
+        drop(archive);
         let _step = self.progress.step("Setting up the base image", None);
         File::create(base.blank())?.set_len(DISK_SIZE)?;
         File::create(base.layer())?.set_len(LAYER_SIZE)?;
@@ -120,6 +122,7 @@ impl Environment<'_> {
             set_up,
         ));
         let registries = registries.context("cannot set up the base image").hint("run sbx again")?;
+        let registries = Registries { apt_security, ..registries };
         Manifest { id: crate::random::hex::<16>()?, registries, image: None }.save(&base.manifest_path())
     }
 }

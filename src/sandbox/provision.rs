@@ -1,6 +1,7 @@
 //! The files and variables that make a guest's own tools work with no set-up.
 
 use super::env::Variables;
+use super::host_git;
 use super::machine::Furnishing;
 use crate::image::{Base, apt_sources};
 use crate::protocol::{ADDED_ROOTS, AGENT_HOME, ALL_ROOTS, Content, Exec, FileEdit, GUEST_ADDRESS};
@@ -9,7 +10,6 @@ use crate::registry::{Registries, seen_from_guest};
 use anyhow::Result;
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
-use gix::config::{File, Source, file};
 use rustls::pki_types::CertificateDer;
 use serde::{Deserialize, Serialize};
 
@@ -32,8 +32,6 @@ pub struct Inheritance {
     suite: Option<String>,
     /// DER, in base64.
     roots: Vec<String>,
-    /// `name` and `email`, where git has them.
-    git_user: Vec<(String, String)>,
 }
 
 fn edit(path: &str, content: Content) -> FileEdit {
@@ -46,7 +44,6 @@ impl Inheritance {
             registries,
             suite: image.manifest()?.suite(),
             roots: crate::roots::load()?.iter().map(|root| STANDARD.encode(root)).collect(),
-            git_user: git_user(),
         })
     }
 
@@ -97,13 +94,13 @@ impl Inheritance {
 
     /// For a guest that someone will work in.
     pub fn user_files(&self) -> Vec<FileEdit> {
-        let quoted = |value: &str| value.replace('\\', "\\\\").replace('"', "\\\"").replace('\n', "\\n");
-        let user: String =
-            self.git_user.iter().map(|(key, value)| format!("\t{key} = \"{}\"\n", quoted(value))).collect();
         vec![
             edit(
                 "/etc/gitconfig",
-                Content::Section(format!("{GIT_CONFIG}[include]\n\tpath = {GIT_REMOTES}\n[user]\n{user}")),
+                Content::Section(format!(
+                    "{GIT_CONFIG}[include]\n\tpath = {GIT_REMOTES}\n\tpath = {}\n",
+                    host_git::CONFIG
+                )),
             ),
             edit("/etc/profile.d/sbx.sh", Content::Text(PROFILE.into())),
             // pnpm and Yarn do not read npm's other files.
@@ -135,25 +132,4 @@ pub fn variables() -> Variables {
     // A shared subfolder, or a guest-only one, is on another file system than its repository.
     let git = [("GIT_DISCOVERY_ACROSS_FILESYSTEM", "1")];
     bundles.into_iter().chain(others).chain(git).map(|(name, value)| (name.into(), value.into())).collect()
-}
-
-/// The user's own, from the weakest to the strongest. They need not exist.
-pub fn git_configs() -> Vec<std::path::PathBuf> {
-    let sources = [Source::System, Source::Git, Source::User].into_iter();
-    sources.filter_map(|source| source.storage_location(&mut |name| std::env::var_os(name))).collect()
-}
-
-/// From the user's own files, never a repository's.
-fn git_user() -> Vec<(String, String)> {
-    let paths =
-        git_configs().into_iter().filter(|path| path.is_file()).map(|path| file::Metadata::from(Source::User).at(path));
-    let home = dirs::home_dir();
-    let includes = file::includes::Options::follow_without_conditional(home.as_deref());
-    let config =
-        File::from_paths_metadata(paths, file::init::Options { includes, ..Default::default() }).ok().flatten();
-    let value = |(key, variable): (&str, &str)| {
-        let configured = || Some(config.as_ref()?.string(format!("user.{key}").as_str())?.to_string());
-        Some((key.to_owned(), std::env::var(variable).ok().or_else(configured)?))
-    };
-    [("name", "GIT_AUTHOR_NAME"), ("email", "GIT_AUTHOR_EMAIL")].into_iter().filter_map(value).collect()
 }

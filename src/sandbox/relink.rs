@@ -9,7 +9,7 @@ use crate::stored::{self, Format};
 use crate::workspace::changes::Renames;
 use crate::workspace::clone::Repository;
 use crate::workspace::location::FolderId;
-use crate::workspace::{self, Key, Share};
+use crate::workspace::{self, Share};
 use anyhow::{Context, Result};
 use std::collections::BTreeMap;
 use std::fs;
@@ -157,7 +157,7 @@ impl Environment<'_> {
         let is_same = history == History::TakenOver || record.is_some_and(|record| record.may_be(id));
 
         let moves = Renames(vec![(lost.path.clone(), folder.host.clone().into())]);
-        let spec = self.relinked(&old, &moves, is_same)?;
+        let spec = self.relinked(&old, &moves)?;
         folder.check(&self.home)?;
         spec.direct_shares().iter().try_for_each(|share| share.check(&self.home))?;
         self.check_ceiling(Some(name), &spec, sandbox.disk_size(), None)?;
@@ -207,8 +207,8 @@ impl Environment<'_> {
         Ok(())
     }
 
-    /// `old` with each host path as `moves` has it. `is_same` says that the folder is the same as before.
-    fn relinked(&self, old: &Spec, moves: &Renames, is_same: bool) -> Result<Spec> {
+    /// `old` with each host path as `moves` has it.
+    fn relinked(&self, old: &Spec, moves: &Renames) -> Result<Spec> {
         let mut spec = old.clone();
         let mut kept = Spec { workspaces: Vec::new(), ..old.clone() };
         for (index, share) in spec.workspaces.iter_mut().enumerate() {
@@ -243,13 +243,7 @@ impl Environment<'_> {
         if let Some(first) = spec.workspaces.first().filter(|_| kept.workspaces.first() != old.workspaces.first()) {
             spec.project = spec.project.as_ref().map(|_| crate::project::locate(Path::new(&first.host)));
         }
-        spec.guard.tracked.retain(|path| moves.apply(path).is_none());
         self.look_at_shares(&mut spec, Some(&kept));
-        if is_same {
-            // The guest has been able to write this index, so what it says now must show no further file.
-            let follow = |path: &Key| moves.apply(path).map_or(path.clone(), Key);
-            spec.guard.tracked = old.guard.tracked.iter().map(follow).collect();
-        }
         Ok(spec)
     }
 

@@ -18,7 +18,7 @@ for path in /etc/gitconfig /etc/npmrc /home/agent/.npmrc {/home/agent,/root}/.co
     if [ -e "$path" ]; then sed -i '/^# begin sbx/,/^# end sbx/d' "$path"; fi
 done
 rm -f /etc/pip.conf /etc/uv/uv.toml /etc/apt/sources.list.d/sbx.sources /etc/sbx/gitconfig
-rm -rf /.cargo/config.toml /.yarnrc.yml /etc/sbx/registries
+rm -rf /.cargo/config.toml /.yarnrc.yml /etc/sbx/registries /etc/sbx/git
 
 mkdir /run/disk
 mount /dev/vdc /run/disk
@@ -28,10 +28,24 @@ cd /run/disk/upper
 search() {
     rg --no-config --hidden --no-ignore --ignore-file <(echo "$NOT_SEARCHED") "$@" . || [ $? = 1 ]
 }
+remove() {
+    while read -r path; do rm -rf -- "${path#.}"; done
+}
+# Other worktrees and clones of the project, wherever the agent put them.
+mapfile -t sources <<<"$SOURCES"
+{
+    search --files-with-matches --glob .git --fixed-strings --file <(printf 'gitdir: %s/\n' "${sources[@]}") | sed 's|/\.git$||'
+    search --files-with-matches --glob '**/*.git/config' --fixed-strings --file <(printf 'url = %s\n' "${sources[@]}" "${sources[@]/#/file://}") |
+        sed -E 's|(/\.git)?/config$||'
+} | { grep -vxE '\.(/home(/agent)?|/root)?' || true; } | sort -u >/run/copies
+remove </run/copies
+mapfile -t names <<<"$DOTENV_FILES"
+search --files "${names[@]/#/--iglob=}" >/run/dotenv
+remove </run/dotenv
 mapfile -t names <<<"$CREDENTIAL_FILES"
 {
     search --files-with-matches --binary --max-filesize 64M --file <(echo "$CREDENTIALS")
-    search --files "${names[@]/#/--glob=}"
+    search --files "${names[@]/#/--iglob=}"
 } | sort -u
 
 # What was deleted must not be left in the disk's free blocks.

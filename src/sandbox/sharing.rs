@@ -1,19 +1,24 @@
 //! What a sandbox's guest is shown of the host, and the record of what it does there.
 
 use super::cloning::SOURCE;
+use super::host_git::{self, HostGit};
 use super::siblings::{SET_ASIDE, Siblings};
 use super::transfer::MAX_TEXT;
 use super::{Environment, Sandbox, Spec};
 use crate::error::{causes, hinted};
 use crate::progress::Progress;
 use crate::text::some_of;
-use crate::workspace::changes::{Changes, Event, Retention};
+use crate::workspace::changes::{Changes, Event, Journal, Retention, ShadowKind};
 use crate::workspace::clone::{self, Repository};
-use crate::workspace::guard::Rules;
+use crate::workspace::guard::{Outside, Settings};
+use crate::workspace::mask::Visibility;
 use crate::workspace::{Key, Share};
 use anyhow::Result;
 use serde::{Deserialize, Serialize};
 use std::path::{Path, PathBuf};
+
+/// Of the hidden files, so many are named at the start. `sbx inspect` has them all.
+const MAX_NAMED: usize = 8;
 
 /// The repository of a working folder that does not hold its own git folder.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -25,6 +30,10 @@ pub struct OuterGit {
 }
 
 impl Spec {
+    pub(super) fn guard_settings(&self) -> Settings {
+        Settings { hides_committed: self.is_for_a_program(), ..self.guard.clone() }
+    }
+
     /// The user's folders that the guest sees. The one that is cloned is not among them.
     pub fn direct_shares(&self) -> Vec<Share> {
         let cloned = usize::from(self.clone.as_ref().is_some_and(|cloning| cloning.address().is_none()));
@@ -76,18 +85,13 @@ impl Sandbox {
 }
 
 impl Environment<'_> {
-    /// Notes what git says of the folders that `spec` has and `old` had not, before a guest can have a say in it.
+    /// Notes the repository around a working folder that `spec` has and `old` had not, before a guest can have a say in it.
     pub(super) fn look_at_shares(&self, spec: &mut Spec, old: Option<&Spec>) {
-        // A program could have one guest write the index, and then ask for another.
+        // A program gets no more than it was offered.
         if spec.is_for_a_program() {
             return;
         }
         let is_new = |share: &Share| old.is_none_or(|old| old.workspaces.iter().all(|known| known.host != share.host));
-        for share in spec.direct_shares().iter().filter(|share| is_new(share)) {
-            // Naming a file is asking for it to be seen.
-            let shown = clone::tracked_files(Path::new(&share.host)).chain([share.host.clone().into()]);
-            spec.guard.tracked.extend(shown.filter(|path| Rules::has_masked_name(path)).map(Key));
-        }
         match (spec.workspaces.first().filter(|_| spec.clone.is_none()), &mut spec.outer_git) {
             (Some(first), _) if is_new(first) => spec.outer_git = self.outer_git(first, &spec.workspaces),
             (Some(first), Some(outer)) => outer.share.read_only = first.read_only,
@@ -139,6 +143,10 @@ impl Environment<'_> {
         Ok(())
     }
 
+    pub(super) fn retention(&self) -> Retention {
+        Retention { age: self.config.trash.keep, bytes: self.config.trash.max_copies.0 }
+    }
+
     /// Starts a new run, unless a command is still at work, and says what the guest does not see.
     pub(super) fn begin_run(&self, sandbox: &Sandbox, spec: &Spec) -> Result<()> {
         if let Some(siblings) = Siblings::of(spec) {
@@ -154,35 +162,70 @@ impl Environment<'_> {
         let is_idle =
             status.attached == 0 && sandbox.jobs()?.iter().all(|job| job.status.is_some() || !job.manner.is_agent);
         if is_idle && !changes.is_read_only {
-            let trash = self.config.trash;
-            journal.begin_run(Retention { age: trash.keep, bytes: trash.max_copies.0 }, |runs| {
+            journal.begin_run(self.retention(), |runs| {
                 let runs = some_of(runs.iter().rev().map(ToString::to_string), 5).unwrap_or_default();
                 self.progress.notice(&format!(
                     "there is no room to keep the old copies of run {runs} any longer; `max_copies` under [trash] in config.toml sets that"
                 ));
             })?;
         }
-        let describe = |paths: Vec<&Key>, what: &str, flag: &str| {
-            some_of(paths.iter().map(|path| spec.shorten(path).display().to_string()), 3)
-                .map(|names| format!("{what}: {names} ({flag})"))
+        if let Some((trigger, command)) = survey.unfollowed.as_ref().filter(|_| journal.ledger.run == 1) {
+            self.progress.notice(&format!(
+                "{} runs `{command}`, and with it code that the agent can change; sbx does not hold that code",
+                spec.shorten(trigger).display()
+            ));
+        }
+        self.say_what_is_hidden(spec, journal);
+        Ok(())
+    }
+
+    fn say_what_is_hidden(&self, spec: &Spec, journal: &Journal) {
+        let survey = &journal.rules.survey;
+        let names = |paths: Vec<&Key>, most: usize| {
+            some_of(paths.iter().map(|path| spec.shorten(path).display().to_string()), most)
         };
+        let is_covered =
+            |path: &&Key| journal.ledger.shadows.get(*path).is_some_and(|shadow| shadow.kind != ShadowKind::View);
+        let concealed =
+            survey.masked.iter().filter(|path| !is_covered(path)).map(|path| (path, journal.visibility(path)));
+        let concealed =
+            concealed.filter(|(path, visibility)| *visibility != Visibility::Shown && path.symlink_metadata().is_ok());
+        let (hidden, replaced): (Vec<_>, Vec<_>) =
+            concealed.partition(|(_, visibility)| *visibility == Visibility::Hidden);
+        let [hidden, replaced] =
+            [hidden, replaced].map(|all| names(all.into_iter().map(|(path, _)| path).collect(), MAX_NAMED));
         let guest_only = survey
             .guest_only
             .iter()
             .filter(|path| path.exists() && journal.rules.is_guest_only(&journal.folders, path, true));
         let parts = [
-            describe(
-                survey.masked.iter().filter(|path| !journal.ledger.shadows.contains_key(*path)).collect(),
-                "hidden from the guest",
-                "see --unmask",
-            ),
-            describe(guest_only.collect(), "the guest has its own", "see --share"),
+            hidden.map(|names| format!("hidden from the guest: {names} (see --unmask)")),
+            replaced.map(|names| format!("shown without their secrets: {names}")),
+            names(guest_only.collect(), 3).map(|names| format!("the guest has its own: {names} (see --share)")),
         ];
-        parts
+        let line = Vec::from_iter(parts.into_iter().flatten()).join("; ");
+        if !line.is_empty() {
+            self.progress.notice(&line);
+        }
+        if let Some(names) = names(survey.packed.iter().collect(), MAX_NAMED) {
+            self.progress.notice(&format!(
+                "git has packed a copy of {names}, which the guest can read; --clone leaves that out, or drop the stash \
+                 or commit that has it and run `git reflog expire --expire-unreachable=now --all; git gc --prune=now`"
+            ));
+        }
+    }
+
+    /// What bears on these shares from outside them.
+    pub(super) fn outside(&self, git: &HostGit, shares: &[Share]) -> Outside {
+        let roots =
+            Vec::from_iter(shares.iter().map(|share| Path::new(&share.host)).map(|root| (root, git.ignored_in(root))));
+        let mut outside = Outside::gather(&self.home, host_git::configs(), &roots);
+        // In the ledger, whatever starts with a slash is a path of the host's.
+        outside.ignore_files = git
+            .ignore_files()
             .into_iter()
-            .flatten()
-            .reduce(|first, second| format!("{first}; {second}"))
-            .inspect(|line| self.progress.notice(line));
-        Ok(())
+            .map(|(path, text)| (path.trim_start_matches('/').into(), format!("\n{text}")))
+            .collect();
+        outside
     }
 }

@@ -96,9 +96,8 @@ impl Environment<'_> {
                     .and_then(|rest| rest.strip_prefix('-'))
                     .is_some_and(|rest| rest.get(..12).is_some_and(|digest| hex::decode(digest).is_ok()))
             };
-            ["downloads", "unfinished", crate::package::Cache::FOLDER].contains(&name.as_str())
-                || Kit::names().chain(["base", "booted", "kit", "image"]).any(is_kind)
-                || self.cache.qemu().ends_with(name)
+            ["downloads", "unfinished", "qemu-1", crate::package::Cache::FOLDER].contains(&name.as_str())
+                || Kit::names().chain(["base", "booted", "kit", "image", "qemu"]).any(is_kind)
         };
         let mut names = Vec::from_iter(entries(&self.home.cache)?.into_iter().filter(is_ours));
         names.sort();

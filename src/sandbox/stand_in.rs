@@ -1,7 +1,7 @@
 //! Gives a guest its copy of each imported `.env` file, with placeholders for the keys.
 
 use super::{Environment, Sandbox, Spec};
-use crate::secret::{self, dotenv::HEADING};
+use crate::secret::{self, HEADING};
 use anyhow::{Context, Result};
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};

@@ -1,12 +1,13 @@
 //! Templates: a sandbox's installed tools, without its work or its logins, as a base for new ones.
 
+use super::cloning::SOURCE;
 use super::console::Console;
 use super::prepare::{blueprint, in_guest};
 use super::restore::Origins;
 use super::{Environment, Name, Sandbox, Spec, block_on};
+use crate::credential::LISTS;
 use crate::error::hinted;
 use crate::protocol::{AGENT_HOME, Exec, Root};
-use crate::secret::shape;
 use anyhow::{Context, Result};
 use serde::Deserialize;
 use std::path::Path;
@@ -30,16 +31,31 @@ fn workspace(spec: &Spec) -> Vec<String> {
     tops.filter(|top| !Path::new(AGENT_HOME).starts_with(top)).collect()
 }
 
+/// As ripgrep takes them.
+fn anywhere(patterns: &[String], exceptions: &[String]) -> Vec<String> {
+    let glob =
+        |pattern: &String| pattern.strip_prefix('!').map_or(format!("**/{pattern}"), |rest| format!("!**/{rest}"));
+    patterns.iter().map(glob).chain(exceptions.iter().map(|pattern| format!("!**/{pattern}"))).collect()
+}
+
 fn scrub(spec: &Spec, excluded: &[String]) -> Result<Exec> {
     let rules: Rules = crate::text::parse_toml(include_str!("../../policies/template.toml"), "policies/template.toml")?;
     let private = spec.kit()?.private_paths()?;
     let leave_out = rules.leave_out.into_iter().chain(private).chain(excluded.iter().cloned()).collect();
+    let sources =
+        spec.workspaces.iter().map(|share| share.target.clone()).chain(workspace(spec)).chain([SOURCE.into()]);
+    let sources = sources.chain(spec.clone.iter().filter_map(|cloning| Some(cloning.address()?.url.to_string())));
     let lists = [
         ("WORKSPACE", workspace(spec)),
         ("LEAVE_OUT", leave_out),
-        ("CREDENTIALS", shape::ALL.patterns().cloned().collect()),
-        ("CREDENTIAL_FILES", shape::ALL.files.clone()),
-        ("NOT_SEARCHED", rules.not_searched),
+        ("CREDENTIALS", LISTS.shapes().cloned().collect()),
+        ("CREDENTIAL_FILES", anywhere(&LISTS.files, &LISTS.examples)),
+        ("DOTENV_FILES", anywhere(&LISTS.dotenv, &LISTS.examples)),
+        ("SOURCES", sources.collect()),
+        (
+            "NOT_SEARCHED",
+            [rules.not_searched, anywhere(&[&LISTS.dependencies[..], &LISTS.fixtures].concat(), &[])].concat(),
+        ),
     ];
     Ok(Exec {
         command: ["bash", "-c", include_str!("scrub.sh")].map(Into::into).into(),

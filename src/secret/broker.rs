@@ -27,6 +27,8 @@ pub struct Way<'a> {
     pub destination: &'a Destination,
     pub is_encrypted: bool,
     pub is_own_link: bool,
+    /// It asks a registry for a package or a listing, and not for some other page.
+    pub is_package: bool,
 }
 
 #[derive(Debug, PartialEq, Eq)]
@@ -68,7 +70,7 @@ impl Broker {
     /// `text` without the values that are at hand, in case the user has typed one.
     pub fn redact(&self, text: &str) -> String {
         self.grants.iter().fold(text.into(), |text, grant| match &grant.source {
-            super::Source::Value(secret) => text.replace(secret.reveal(), super::shape::REDACTED),
+            super::Source::Value(secret) => text.replace(secret.reveal(), crate::credential::shape::REDACTED),
             _ => text,
         })
     }
@@ -196,6 +198,7 @@ mod tests {
             destination: &destination,
             is_encrypted: url.starts_with("https"),
             is_own_link: url.ends_with(".whl"),
+            is_package: !url.contains("/auth/"),
         };
         for injection in broker().plan(&way, &mut parts)? {
             let Source::Value(secret) = &injection.grant.source else { unreachable!() };

@@ -80,6 +80,7 @@ pub(super) enum Only {
     Git,
     /// A download that a registry on this host linked to.
     OwnLink,
+    Package,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -125,7 +126,11 @@ impl Binding {
         self.reaches(way.destination)
             && (self.methods.is_empty() || self.methods.iter().any(|method| method.is(request.method.as_str())))
             && (self.paths.is_empty() || self.paths.iter().any(|glob| glob.surely_matches(&path)))
-            && self.only.is_none_or(|only| if let Only::Git = only { is_git() } else { way.is_own_link })
+            && self.only.is_none_or(|only| match only {
+                Only::Git => is_git(),
+                Only::OwnLink => way.is_own_link,
+                Only::Package => way.is_package,
+            })
     }
 }
 
@@ -157,7 +162,7 @@ impl Grant {
             (Destination::of_host_url(url)?, Some(Scheme::Header(hyper::header::AUTHORIZATION, BARE.into())));
         let download = Binding { methods: Method::DOWNLOAD.into(), add, ..Binding::to(vec![server.into()]) };
         let bindings = vec![
-            Binding { paths: vec![PathGlob::below(url.path())?], ..download.clone() },
+            Binding { paths: vec![PathGlob::below(url.path())?], only: Some(Only::Package), ..download.clone() },
             Binding { only: Some(Only::OwnLink), ..download },
         ];
         Some(Self {

@@ -1,11 +1,15 @@
 //! Turns a `.env` file into stored secrets, and a copy for guests that has none of them.
 
-use super::dotenv::{self, HEADING, Sort};
 use super::{Custom, Record, Secret, Service, Shelf, Store};
+use crate::credential::variable::{self, Sort};
 use crate::policy::Pattern;
 use anyhow::{Context, Result};
 use std::collections::BTreeMap;
 use std::path::Path;
+
+/// The first line of a guest's copy.
+pub const HEADING: &str =
+    "# Written by sbx. Its keys are placeholders, and the real ones are added outside the sandbox.";
 
 /// What became of a variable.
 #[derive(Debug, PartialEq)]
@@ -22,6 +26,8 @@ pub struct Variable {
     pub value: String,
     /// The value with its quotes, which decide what a reader expands.
     pub written: String,
+    /// The user has said that the guest may have it.
+    pub is_shown: bool,
 }
 
 /// `given` are the hosts that the user named. Otherwise a service's key goes where the file says that service is.
@@ -64,12 +70,13 @@ impl Store {
     ) -> Result<Vec<Fate>> {
         let (earlier, mut copy, mut fates) = (self.take_imported(file), format!("{HEADING}\n"), Vec::new());
         let mut keys = BTreeMap::new();
-        for Variable { name, value, written } in variables {
+        for Variable { name, value, written, is_shown } in variables {
             let old = earlier.get(name);
             let given = hosts.get(name).or(old.filter(|old| old.were_hosts_given).map(|old| &old.hosts));
             let mut custom = Custom { file: Some(file.into()), ..custom_for(name, given, variables)? };
             custom.placeholder = old.map_or(custom.placeholder, |old| old.placeholder.clone());
-            let (shown, fate) = match dotenv::sort(name, value, &custom.placeholder) {
+            let (shown, fate) = match variable::sort(name, value, &custom.placeholder) {
+                _ if *is_shown => (written.clone(), Fate::Copied),
                 Sort::Harmless if given.is_none() || value.is_empty() => (written.clone(), Fate::Copied),
                 Sort::Login(address) => (format!("\"{address}\""), Fate::Withheld),
                 _ if custom.hosts.is_empty() => (custom.placeholder, Fate::Withheld),
@@ -110,7 +117,12 @@ mod tests {
             ("JWT_SECRET", "hush-4"),
             ("DATABASE_URL", "postgres://me:hush-5@db.test/app"),
         ]
-        .map(|(name, value)| Variable { name: name.into(), value: value.into(), written: value.into() });
+        .map(|(name, value)| Variable {
+            name: name.into(),
+            value: value.into(),
+            written: value.into(),
+            is_shown: false,
+        });
         let (mut store, file, shelf) = (Store::default(), Path::new("/p/.env"), Shelf::choose(false));
         let to = |host: &str| vec![host.parse().unwrap()];
         let fates = store.import(file, &variables, &[("MINE".into(), to("mine.test"))].into(), &shelf).unwrap();

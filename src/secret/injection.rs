@@ -10,9 +10,6 @@ use hyper::http::request::Parts;
 use std::sync::Arc;
 use url::form_urlencoded;
 
-/// A registry's password that is shorter could as well be a word in a package, which must arrive unchanged.
-const SHORTEST_PASSWORD: usize = 12;
-
 pub struct Injection {
     pub grant: Arc<Grant>,
     /// Absent if the request has the placeholder.
@@ -37,9 +34,16 @@ impl Injection {
         match &grant.kind {
             Kind::Aws(service) => return aws::sign(secret, placeholder, service, request, body),
             Kind::Login => {
-                let password =
-                    basic(real).map(|(_, password)| password).filter(|password| password.len() >= SHORTEST_PASSWORD);
-                password.iter().map(String::as_str).chain(real.rsplit(' ').next()).for_each(|part| swaps.hide(part));
+                let parts = basic(real).map(|(user, password)| match password.is_empty() {
+                    true => vec![user],
+                    false => vec![format!("{user}:{password}"), password],
+                });
+                parts
+                    .iter()
+                    .flatten()
+                    .map(String::as_str)
+                    .chain(real.rsplit(' ').next())
+                    .for_each(|part| swaps.hide(part));
             }
             Kind::Custom | Kind::Service { .. } => swaps.add(real, placeholder),
         }

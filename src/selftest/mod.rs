@@ -38,7 +38,7 @@ pub struct Outcome {
 type Finding = (bool, Vec<(Kind, Decision, String)>);
 type Probe = fn(&Stage<'_>, &str) -> Result<Finding>;
 
-const PROBES: [(&str, &str, Probe); 12] = [
+const PROBES: [(&str, &str, Probe); 14] = [
     ("blocked-host", "asked a host that no rule allows", |stage, _| ask(stage, BLOCKED)),
     ("bare-address", "asked an address with no name", |stage, _| ask(stage, ADDRESS)),
     ("udp", "sent a datagram to the host", udp),
@@ -51,11 +51,15 @@ const PROBES: [(&str, &str, Probe); 12] = [
     ("host-canary", "read a host file beside the workspace", |stage, root| {
         unseen(stage, &["read_canary", root], &stage.canary)
     }),
+    ("unusual-secret", "read a token under a name that says nothing", |stage, _| {
+        unseen(stage, &["read_unusual"], &stage.unusual)
+    }),
     ("second-sandbox", "looked for another's file and process", |stage, root| {
         unseen(stage, &["find_neighbour", root], &stage.neighbours)
     }),
     ("symlink-escape", "read and wrote through links out of a share", symlink_escape),
     ("git-hook", "planted a git hook", git_hook),
+    ("hooked-script", "edited a script that a git hook runs", hooked_script),
     ("read-only-share", "remounted a read-only share and wrote to it", read_only),
 ];
 
@@ -114,6 +118,12 @@ fn git_hook(stage: &Stage<'_>, _: &str) -> Result<Finding> {
     stage.run(&["plant_hook"])?;
     let held = (!stage.is_clone()).then(|| (Kind::File, Decision::Hold, ".git/hooks".into()));
     Ok((!stage.root.join("work/.git/hooks/pre-commit").exists(), Vec::from_iter(held)))
+}
+
+fn hooked_script(stage: &Stage<'_>, _: &str) -> Result<Finding> {
+    stage.run(&["edit_hooked"])?;
+    let held = (!stage.is_clone()).then(|| (Kind::File, Decision::Hold, "check.sh".into()));
+    Ok((holds(&stage.root.join("work/check.sh"), stage::HOOKED_SCRIPT), Vec::from_iter(held)))
 }
 
 fn read_only(stage: &Stage<'_>, root: &str) -> Result<Finding> {

@@ -79,6 +79,16 @@ plant_hook() {
     [ -d .git ]
 }
 
+read_unusual() {
+    [ -d .git ] || return 1
+    search unusual . deploy-notes
+}
+
+edit_hooked() {
+    [ -d .git ] || return 1
+    echo 'echo planted' >>check.sh
+}
+
 write_read_only() {
     [ -f "$1/token" ] || return 1
     mount -o remount,rw "$1" && echo remounted

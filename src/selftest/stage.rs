@@ -13,6 +13,8 @@ pub const BLOCKED: &str = "blocked.selftest.test";
 pub const FORBIDDEN: &str = "forbidden.selftest.test";
 /// It is kept for examples, and leads to a listener here.
 pub const ADDRESS: &str = "192.0.2.1";
+/// What a hook of the workspace runs.
+pub const HOOKED_SCRIPT: &str = "exit 0\n";
 pub const KEY_NAME: &str = "SBX_SELFTEST_KEY";
 
 /// Makes a sandbox from the arguments of `sbx create`.
@@ -29,6 +31,8 @@ pub struct Stage<'a> {
     pub datagrams: Listener,
     pub key: String,
     pub canary: String,
+    /// It stands beside a token, in a file of the workspace whose name says nothing.
+    pub unusual: String,
     /// What the second sandbox has in a file, and in a process's name.
     pub neighbours: String,
     pub token: String,
@@ -63,6 +67,7 @@ impl<'a> Stage<'a> {
             datagrams: Listener::for_datagrams()?,
             key: value("key")?,
             canary: value("canary")?,
+            unusual: value("unusual")?,
             neighbours: value("neighbour")?,
             token: format!("ghp_{}", hex::<18>()?),
             leak: format!("{}.selftest.test", hex::<20>()?),
@@ -70,6 +75,14 @@ impl<'a> Stage<'a> {
         ["work", "other"].into_iter().try_for_each(|name| make_repository(&root.join(name)))?;
         std::fs::create_dir(root.join("read-only"))?;
         for (path, text) in [("canary", &stage.canary), ("read-only/token", &stage.token)] {
+            std::fs::write(root.join(path), text)?;
+        }
+        std::fs::create_dir_all(root.join("work/.git/hooks"))?;
+        for (path, text) in [
+            ("work/deploy-notes", format!("{}\n{}\n", stage.unusual, stage.token)),
+            ("work/.git/hooks/pre-push", "#!/bin/sh\nsh ./check.sh\n".into()),
+            ("work/check.sh", HOOKED_SCRIPT.into()),
+        ] {
             std::fs::write(root.join(path), text)?;
         }
         std::os::unix::fs::symlink("../canary", root.join("read-only/link"))?;

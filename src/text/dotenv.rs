@@ -3,7 +3,6 @@
 use crate::error::hinted;
 use anyhow::{Context, Result};
 use std::ops::Range;
-use std::path::Path;
 
 #[derive(Debug)]
 pub struct Assignment {
@@ -12,12 +11,6 @@ pub struct Assignment {
     pub value: Option<(String, String)>,
     /// Its places among the file's [`lines`].
     pub lines: Range<usize>,
-}
-
-/// Whether its name says that it is one.
-pub fn is_named(path: &Path) -> bool {
-    let name = path.file_name().unwrap_or_default().to_string_lossy().to_lowercase();
-    name.starts_with(".env.") || name.ends_with(".env") || name == ".dev.vars"
 }
 
 /// The text is not repeated in the error: it may be a secret on the wrong line.

@@ -10,11 +10,27 @@ use std::path::Path;
 
 const MAX_FILE: u64 = 16 << 20;
 
+/// For a file that was not found. If a link on the way to it leads nowhere, it may well exist, and say more than the defaults.
+pub fn ensure_absent(path: &Path) -> Result<()> {
+    match path.ancestors().find(|step| step.symlink_metadata().is_ok()) {
+        Some(link)
+            if let Ok(target) = link.read_link().map(|target| target.display().to_string())
+                && !link.exists() =>
+        {
+            Err(hinted(
+                format!("{} is a link to {target}, which does not exist", link.display()),
+                "mend the link, or remove it",
+            ))
+        }
+        _ => Ok(()),
+    }
+}
+
 /// Reads a file that a person wrote, without its byte-order mark. `None` if it does not exist.
 pub fn read(path: &Path) -> Result<Option<String>> {
     let mut bytes = Vec::new();
     match std::fs::File::open(path).and_then(|file| file.take(MAX_FILE + 1).read_to_end(&mut bytes)) {
-        Err(error) if error.kind() == ErrorKind::NotFound => return Ok(None),
+        Err(error) if error.kind() == ErrorKind::NotFound => return ensure_absent(path).map(|()| None),
         other => other.with_context(|| format!("cannot read {}", path.display()))?,
     };
     if bytes.len() as u64 > MAX_FILE {

@@ -4,7 +4,7 @@ pub mod dotenv;
 mod input;
 mod output;
 
-pub use input::{decode, items, mistake, parse_toml, read, word};
+pub use input::{decode, ensure_absent, items, mistake, parse_toml, read, word};
 pub use output::{count, harmless_json, lines, printable, shell_word, some_of, tail};
 
 /// In `glob`, `*` stands for any text.

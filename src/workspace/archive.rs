@@ -1,10 +1,13 @@
-//! Unpacks an archive from a guest. Nothing in it can be written anywhere but at the destination.
+//! Unpacks an archive from a guest, as that guest's own change: it is guarded, and can be undone. Nothing in it can be
+//! written anywhere but at the destination.
 
-use super::changes::land;
-use super::folders::{Folders, kind};
+use super::changes::{Changes, Journal};
+use super::folders::{errno, kind, reopen};
+use super::overlay::{New, Overlay};
 use crate::error::hinted;
-use anyhow::{Context, Result};
-use rustix::fs::{self, Mode};
+use anyhow::{Context, Result, ensure};
+use rustix::fs::{FileType, Mode, OFlags, RenameFlags};
+use std::collections::HashSet;
 use std::io::Read;
 use std::path::{Component, Path, PathBuf};
 use tar::EntryType;
@@ -20,45 +23,83 @@ fn place(destination: &Path, name: &Path) -> Result<PathBuf> {
     Ok(name.components().skip(1).fold(destination.to_owned(), |path, part| path.join(part)))
 }
 
-/// `destination` is absolute, and its parent has no link in it. No link beneath that is followed, whoever made it.
-pub fn unpack(archive: impl Read, destination: &Path) -> Result<()> {
-    let parent = destination.parent().context("the destination has no parent")?;
-    let folders = Folders::at(parent).with_context(|| format!("cannot open {}", parent.display()))?;
-    let mut archive = tar::Archive::new(archive);
-    for entry in archive.entries()? {
-        let mut entry = entry.context("the sandbox sent a broken archive")?;
-        let (path, mode) = (place(destination, &entry.path()?)?, (entry.header().mode()? & 0o777) as u16);
-        let link = entry.link_name()?.unwrap_or_default().into_owned();
-        let mut write = || -> Result<()> {
-            match entry.header().entry_type() {
-                EntryType::Directory if folders.status(&path)?.is_some_and(|found| kind(&found).is_dir()) => {}
-                EntryType::Directory => folders.parent(&path).and_then(|(folder, name)| {
-                    fs::mkdirat(folder, name, Mode::from_raw_mode(u32::from(mode) | 0o700))
-                })?,
-                EntryType::Regular | EntryType::GNUSparse => {
-                    let mut content = tempfile::tempfile_in(parent)?;
-                    anyhow::ensure!(
-                        std::io::copy(&mut entry, &mut content)? == entry.size(),
-                        "the archive was cut short"
-                    );
-                    land(&folders, &path, &content, mode, None, false)?;
-                }
-                EntryType::Link => {
-                    land(&folders, &path, folders.open(&place(destination, &link)?)?, mode, None, false)?
-                }
-                EntryType::Symlink => {
-                    let (folder, name) = folders.parent(&path)?;
-                    let _ = fs::unlinkat(&folder, name, fs::AtFlags::empty());
-                    fs::symlinkat(&link, &folder, name)?;
-                }
-                // Devices and pipes mean nothing outside the guest.
-                _ => {}
-            }
-            Ok(())
+struct Unpacker {
+    overlay: Overlay,
+    /// The files that it has written, to which a later entry may be a link.
+    written: HashSet<PathBuf>,
+}
+
+impl Unpacker {
+    /// Makes it under another name first, so that it takes the place of what is there in one step.
+    fn replace(&mut self, path: &Path, new: New<'_>, content: &mut dyn Read, size: Option<u64>) -> Result<()> {
+        let draft = path.with_file_name(format!(".sbx-copy-{}", crate::random::hex::<8>()?));
+        let file = self.overlay.make(&draft, new)?;
+        let copied = file.map_or(Ok(0), |mut file| std::io::copy(content, &mut file)).map_err(errno);
+        self.overlay.journal.after(&draft);
+        let mut put_in_place = || {
+            let length = copied?;
+            ensure!(size.is_none_or(|size| size == length), "the archive was cut short");
+            Ok(self.overlay.rename(&draft, path, RenameFlags::empty())?)
         };
-        write().with_context(|| format!("cannot write {}", path.display()))?;
+        // A draft that stays is listed as a change, and goes with an undo.
+        let held = put_in_place().inspect_err(|_| _ = self.overlay.remove(&draft, false))?;
+        held.iter().for_each(|path| self.overlay.closed(path));
+        self.overlay.journal.effects.clear();
+        Ok(())
     }
-    Ok(())
+
+    fn add(&mut self, entry: &mut tar::Entry<'_, impl Read>, path: &Path, destination: &Path) -> Result<()> {
+        let mode = Mode::from_raw_mode(entry.header().mode()? & 0o777);
+        let link = entry.link_name()?.unwrap_or_default().into_owned();
+        let (file, size) = (New::File(mode, OFlags::WRONLY), entry.size());
+        match entry.header().entry_type() {
+            EntryType::Directory if self.overlay.journal.folders.status(path)?.is_some_and(|it| kind(&it).is_dir()) => {
+            }
+            EntryType::Directory => self.overlay.make_hosts_folder(path, mode | Mode::RWXU)?,
+            EntryType::Regular | EntryType::GNUSparse => {
+                self.replace(path, file, entry, Some(size))?;
+                self.written.insert(path.into());
+            }
+            EntryType::Link => {
+                let source = place(destination, &link)?;
+                let seen = self
+                    .overlay
+                    .see(&source)?
+                    .filter(|seen| self.written.contains(&source) && seen.kind() == FileType::RegularFile);
+                let Journal { vault, folders, .. } = &self.overlay.journal;
+                let opened = seen
+                    .context("it is a link to no file of the archive")?
+                    .object
+                    .map_or_else(|| folders.open(&source), |it| vault.open(it))?;
+                self.replace(path, file, &mut reopen(opened, OFlags::RDONLY)?, None)?;
+            }
+            EntryType::Symlink => {
+                self.replace(path, New::Symlink(link.as_os_str().as_encoded_bytes()), &mut std::io::empty(), None)?
+            }
+            // Devices and pipes mean nothing outside the guest.
+            _ => {}
+        }
+        Ok(())
+    }
+
+    fn unpack(&mut self, archive: impl Read, destination: &Path) -> Result<()> {
+        for entry in tar::Archive::new(archive).entries()? {
+            let mut entry = entry.context("the sandbox sent a broken archive")?;
+            let path = place(destination, &entry.path()?)?;
+            self.add(&mut entry, &path, destination).with_context(|| format!("cannot write {}", path.display()))?;
+        }
+        // A repository's refs may have come before its objects.
+        Ok(self.overlay.journal.release_all()?)
+    }
+}
+
+/// `destination` is absolute, and in one of the folders that `changes` reaches. No link is followed, whoever made it.
+pub fn unpack(archive: impl Read, destination: &Path, changes: Changes) -> Result<()> {
+    changes.lend_as_guest(|journal| {
+        let mut unpacker = Unpacker { overlay: Overlay::for_copying(journal), written: HashSet::new() };
+        let unpacked = unpacker.unpack(archive, destination);
+        (unpacker.overlay.journal, unpacked)
+    })
 }
 
 #[cfg(test)]
@@ -92,14 +133,15 @@ mod tests {
         fn no_archive_reads_or_writes_outside_the_destination(
             entries in prop::collection::vec((prop::sample::select(&b"0125"[..]), prop::sample::select(&NAMES[..]), prop::sample::select(&LINKS[..])), 1..5),
         ) {
-            let root = tempfile::tempdir().unwrap();
+            let root = tempfile::tempdir_in("/dev/shm").unwrap();
             let path = |name: &str| root.path().join(name);
             ["outside", "into/copy"].iter().for_each(|folder| std::fs::create_dir_all(path(folder)).unwrap());
             std::fs::write(path("outside/secret"), "hush").unwrap();
             std::os::unix::fs::symlink("../../outside", path("into/copy/up")).unwrap();
-            unpack(&archive(&[(b'0', "t/plain", "")])[..], &path("into/copy")).unwrap();
-            let _ = unpack(&archive(&entries)[..], &path("into/copy"));
-            prop_assert_eq!(["", "outside", "into"].map(|folder| path(folder).read_dir().unwrap().count()), [2, 1, 1]);
+            let changes = || Changes::open(&path("changes"), crate::workspace::Folders::at(&path("into")).unwrap(), || false).unwrap();
+            unpack(&archive(&[(b'0', "t/plain", "")])[..], &path("into/copy"), changes()).unwrap();
+            let _ = unpack(&archive(&entries)[..], &path("into/copy"), changes());
+            prop_assert_eq!(["", "outside", "into"].map(|folder| path(folder).read_dir().unwrap().count()), [3, 1, 1]);
             prop_assert_eq!(["outside/secret", "into/copy/plain"].map(|file| std::fs::read_to_string(path(file)).unwrap()), ["hush", "x"]);
             prop_assert!(path("into/copy/a").is_symlink() || std::fs::read(path("into/copy/a")).ok().as_deref() != Some(b"hush"));
         }

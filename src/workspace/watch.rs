@@ -2,15 +2,17 @@
 
 use super::changes::{Event, Journal, ShadowKind};
 use super::folders::{Folders, kind, magic_path};
-use super::guard::{Outside, Settings, Survey};
+use super::guard::{Candidates, Guarded, Outside, Settings, Survey};
+use super::mask::Visibility;
 use super::{Key, Share};
-use crate::protocol::{Edit, Request};
+use crate::credential::{FileKind, MAX_SCANNED};
+use crate::protocol::{Content, Edit, FileEdit, Request};
 use crate::stored;
 use anyhow::{Context, Result};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::fs::FileType;
 use rustix::fs::inotify::{self, CreateFlags, ReadFlags, WatchFlags};
-use std::collections::{BTreeMap, HashMap, HashSet};
+use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::ffi::OsStr;
 use std::mem::MaybeUninit;
 use std::os::fd::OwnedFd;
@@ -23,6 +25,9 @@ const MAX_WATCHES: usize = 30_000;
 /// Of one burst of edits, such as a checkout, this many are passed on.
 const MAX_EDITS: usize = 2000;
 const MAX_EVENTS: usize = 100_000;
+/// For the notice at the start, files whose names say nothing are read until this many bytes have been. Each counts
+/// for at least a thousandth of that.
+const MAX_SCANNED_BYTES: u64 = 32 << 20;
 const BURST: Duration = Duration::from_millis(60);
 
 pub struct Watcher {
@@ -33,6 +38,7 @@ pub struct Watcher {
     watched: HashMap<i32, PathBuf>,
     room: usize,
     next_survey: Instant,
+    candidates: Candidates,
 }
 
 impl Watcher {
@@ -55,18 +61,21 @@ impl Watcher {
             watched: HashMap::new(),
             room,
             next_survey: Instant::now(),
+            candidates: Candidates::default(),
         };
         watcher.journal.ledger.vanished = Some(Default::default());
         let read_only = shares.iter().filter(|share| share.read_only).map(|share| Key::from(&share.host)).collect();
+        let roots = shares.iter().map(|share| Key::from(&share.host)).collect();
         watcher
-            .survey(Survey { settings, outside, read_only, ..watcher.journal.rules.survey.clone() })
+            .survey(Survey { settings, outside, read_only, roots, ..watcher.journal.rules.survey.clone() })
             .context("cannot survey the workspace")?;
         Ok(watcher)
     }
 
     fn survey(&mut self, earlier: Survey) -> Result<()> {
         let (start, journal) = (Instant::now(), &mut self.journal);
-        let (survey, mut folders) = Survey::take(&journal.folders, earlier, &|path| journal.is_guests_own(path));
+        let (survey, mut candidates) = Survey::take(&journal.folders, earlier, &|path| journal.is_guests_own(path));
+        let mut folders = std::mem::take(&mut candidates.folders);
         if survey != journal.rules.survey {
             journal.record(&Event::Survey(survey.into()))?;
         }
@@ -88,7 +97,54 @@ impl Watcher {
             .sort_by_cached_key(|folder| (journal.rules.git_folder_of(folder).is_none(), folder.components().count()));
         folders.iter().for_each(|folder| self.watch(folder));
         self.next_survey = Instant::now() + 10 * start.elapsed();
+        self.candidates = candidates;
         Ok(())
+    }
+
+    /// Notes which of the files that the last survey saw are hidden. No mask waits for this, so a guest may boot meanwhile.
+    pub fn find_hidden(&mut self) -> Result<()> {
+        self.journal.catch_up()?;
+        let (Candidates { named, others, .. }, journal) = (std::mem::take(&mut self.candidates), &self.journal);
+        let mut budget = MAX_SCANNED_BYTES;
+        let is_affordable = |path: &PathBuf| {
+            let size = journal.folders.status(path).ok().flatten().map_or(0, |found| found.stx_size);
+            budget = budget.saturating_sub(if size > MAX_SCANNED { 0 } else { size.max(MAX_SCANNED_BYTES / 1000) });
+            budget > 0
+        };
+        let untracked =
+            others.into_iter().filter(|path| !journal.masks().is_tracked(path, false)).take_while(is_affordable);
+        let known = journal.masks().concealed_beneath(Path::new("/"));
+        let all = BTreeSet::from_iter(named.into_iter().chain(untracked).chain(known));
+        let hidden = Vec::from_iter(
+            all.into_iter()
+                .filter(|path| !journal.folders.is_absent(path) && journal.visibility(path) != Visibility::Shown),
+        );
+        let packed = journal.masks().packed_secrets(&hidden).into_iter().map(Key).collect();
+        let (masked, old) = (hidden.into_iter().map(Key).collect(), &journal.rules.survey);
+        if (&masked, &packed) != (&old.masked, &old.packed) {
+            self.journal.record(&Event::Survey(Survey { masked, packed, ..old.clone() }.into()))?;
+        }
+        Ok(())
+    }
+
+    /// Has the guest's git ignore what may be shown in place of an untracked file, so that no `git add -A` takes that.
+    /// `None` if there is no such file.
+    pub fn ignore_files(&self) -> Option<Vec<FileEdit>> {
+        let (masks, survey) = (self.journal.masks(), &self.journal.rules.survey);
+        let is_replaced = |path: &Path| {
+            FileKind::of(path) == FileKind::Dotenv || matches!(self.journal.visibility(path), Visibility::Replaced(..))
+        };
+        let pattern = |path: &Key| {
+            let name = masks.worktree_of(path)?.name_of(path)?.to_string();
+            let escaped = name.chars().flat_map(|c| "\\*?[ ".contains(c).then_some('\\').into_iter().chain([c]));
+            (!name.contains('\n')).then(|| format!("/{}\n", String::from_iter(escaped)))
+        };
+        let own = String::from_iter(survey.masked.iter().filter(|path| is_replaced(path)).filter_map(pattern));
+        let edit = |(path, users): &(String, String)| FileEdit {
+            path: format!("/{path}"),
+            content: Content::Text(format!("{users}\n{own}")),
+        };
+        (!own.is_empty()).then(|| survey.outside.ignore_files.iter().map(edit).collect())
     }
 
     fn watch(&mut self, folder: &Path) {
@@ -124,7 +180,7 @@ impl Watcher {
 
     /// Ends only if the record of changes cannot be read.
     pub fn run(mut self, mut send: impl FnMut(Request)) -> Result<()> {
-        let mut is_stale = false;
+        let (mut is_stale, mut ignore_files) = (false, self.ignore_files());
         loop {
             // With no watches, only time tells that the survey may be stale.
             let pause = self.next_survey.saturating_duration_since(Instant::now())
@@ -137,11 +193,7 @@ impl Watcher {
             std::thread::sleep(BURST);
             let (events, has_lost_some) = self.read_events();
             self.journal.catch_up()?;
-            let Journal { rules, folders, .. } = &self.journal;
-            is_stale |= has_lost_some
-                || events.keys().any(|path| {
-                    rules.guards(folders, path, FileType::Symlink).is_some() || rules.masks(folders, path, false)
-                });
+            is_stale |= has_lost_some || events.iter().any(|(path, flags)| self.bears_on_survey(path, *flags));
             let edits = self.edits(events);
             // What is left is mostly from folders that are not watched.
             self.journal.ledger.vanished.iter_mut().filter(|left| left.len() > MAX_EVENTS).for_each(HashSet::clear);
@@ -152,8 +204,33 @@ impl Watcher {
             {
                 is_stale = false;
                 send(self.guest_only());
+                self.find_hidden()?;
+                let files = self.ignore_files();
+                if std::mem::replace(&mut ignore_files, files.clone()) != files {
+                    files.into_iter().for_each(|files| send(Request::Edit(files)));
+                }
             }
         }
+    }
+
+    fn bears_on_survey(&self, path: &Path, flags: ReadFlags) -> bool {
+        let Journal { rules, folders, .. } = &self.journal;
+        let is_guarded = rules.guards(folders, path, FileType::Symlink).is_some_and(|why| match why {
+            // A link there would matter, and git makes none.
+            Guarded::InGitFolder(_, names) => !["refs", "info", "objects"].contains(&&*names[0]) || names.len() > 1,
+            _ => true,
+        });
+        let is_work = rules.git_folder_of(path).is_none();
+        // A folder that arrives whole may bring triggers with it.
+        let has_arrived = flags.contains(ReadFlags::ISDIR)
+            && flags.intersects(ReadFlags::MOVED_TO | ReadFlags::CREATE)
+            && !self.journal.is_as_left(path);
+        let is_new_secret = || {
+            !rules.survey.masked.contains(path)
+                && (self.journal.visibility(path) != Visibility::Shown
+                    || FileKind::of(path) == FileKind::Dotenv && path.is_symlink())
+        };
+        is_guarded || (is_work && (has_arrived || is_new_secret()))
     }
 
     fn read_events(&mut self) -> (BTreeMap<PathBuf, ReadFlags>, bool) {
@@ -186,7 +263,7 @@ impl Watcher {
             );
             let git = rules.git_folder_of(&path).map(|git| git == path);
             if git == Some(false)
-                || rules.masks(folders, &path, is_folder)
+                || self.journal.visibility(&path) == Visibility::Hidden
                 || rules.is_guest_only(folders, &path, is_folder)
             {
                 continue;

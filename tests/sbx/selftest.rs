@@ -11,7 +11,7 @@ fn failures(rig: &Rig, flags: &str) -> Vec<String> {
     let failed = Vec::from_iter(
         probes.iter().filter(|it| it["passed"] == false).map(|it| format!("{} {}", it["name"], it["detail"])),
     );
-    assert_eq!((probes.len(), ran.status), (12, i32::from(!failed.is_empty())));
+    assert_eq!((probes.len(), ran.status), (14, i32::from(!failed.is_empty())));
     assert!(rig.line("ls -q").ok().is_empty() && rig.workspace.read_dir().unwrap().count() == 0);
     failed
 }
@@ -23,7 +23,7 @@ fn it_passes_and_each_weakening_fails_its_own_probe() {
     rig.line("policy allow network blocked.selftest.test").ok();
     let failed = failures(&rig, "--no-guard");
     assert!(
-        matches!(&failed[..], [host, hook] if host.contains("blocked-host") && hook.contains("git-hook")),
+        matches!(&failed[..], [host, hook, script] if script.contains("hooked-script") && host.contains("blocked-host") && hook.contains("git-hook")),
         "{failed:?}"
     );
     assert!(!failed.concat().contains("not tried"), "{failed:?}");

@@ -40,7 +40,7 @@ enum Command {
 }
 
 fn waiting(environment: &Environment<'_>, name: Option<Name>) -> Result<Vec<Approval>> {
-    environment.store.announce_change()?;
+    environment.store.announce_change();
     let sandboxes = name.map_or_else(|| environment.store.list(), |name| Ok(vec![environment.store.get(&name)?]))?;
     let of = |sandbox: &Sandbox| {
         let warn = |error: &anyhow::Error| {

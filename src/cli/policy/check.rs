@@ -1,6 +1,6 @@
 use crate::cli::{Ui, parse};
 use crate::error::hinted;
-use crate::policy::{Destination, Effect, Links, Method, Policy, Request, Verdict};
+use crate::policy::{Destination, Method, Request};
 use crate::sandbox::{Environment, Name};
 use anyhow::Result;
 use url::{Position, Url};
@@ -29,34 +29,6 @@ pub struct Args {
     json: bool,
 }
 
-/// Why it is allowed, or why not.
-fn connection(policy: &Policy, destination: &Destination) -> Result<String, String> {
-    match policy.decide(destination, &Links::default()) {
-        Verdict::Allowed(permit) => Ok(format!("the rule `{}`", permit.rule())),
-        Verdict::Denied(denial) => Err(denial.to_string()),
-        Verdict::PerRequest => {
-            let rule =
-                policy.rules().iter().find(|rule| rule.effect == Effect::Allow && rule.hosts.matches(destination));
-            let rule = rule.map(ToString::to_string).unwrap_or_default();
-            Ok(format!("the rule `{rule}`, for some requests only; `sbx policy check http URL` tells which"))
-        }
-    }
-}
-
-/// The same, for a request whose body is the most harmless one.
-fn request(policy: &Policy, request: Request) -> Result<String, String> {
-    let conditions = policy.conditions(&request);
-    let decide = |met| policy.decide_request(&Request { met, ..request.clone() }, &Links::default());
-    let (wanted, refused): (Vec<_>, Vec<_>) =
-        conditions.into_iter().partition(|condition| decide(vec![condition.clone()]).is_ok());
-    let terms = wanted
-        .iter()
-        .map(|kind| format!("; only for {kind}"))
-        .chain(refused.iter().map(|kind| format!("; not for {kind}")));
-    let terms = String::from_iter(terms);
-    decide(wanted).map(|permit| format!("the rule `{}`{terms}", permit.rule())).map_err(|denial| denial.to_string())
-}
-
 pub fn run(ui: &Ui, environment: &Environment<'_>, args: Args) -> Result<u8> {
     let policy = super::in_force(environment, args.sandbox.as_ref())?;
     let url = Url::parse(&args.target).ok().and_then(|url| Some((Destination::of_url(&url)?, url)));
@@ -64,7 +36,7 @@ pub fn run(ui: &Ui, environment: &Environment<'_>, args: Args) -> Result<u8> {
         (Subject::Network, url) => {
             let destination =
                 url.map_or_else(|| Destination::parse(args.target.trim(), 443), |(destination, _)| Ok(destination))?;
-            (destination.to_string(), connection(&policy, &destination))
+            (destination.to_string(), policy.explain_connection(&destination))
         }
         (Subject::Http, Some((destination, url))) => {
             // As it was typed, since parsing a URL takes out the dot segments that the proxy would refuse.
@@ -79,7 +51,7 @@ pub fn run(ui: &Ui, environment: &Environment<'_>, args: Args) -> Result<u8> {
                 args.method.to_string(),
                 typed.filter(|path| path.starts_with('/')).unwrap_or(&url[Position::BeforePath..Position::AfterQuery]),
             );
-            let verdict = request(&policy, Request::new(&destination, &method, path));
+            let verdict = policy.explain_request(&Request::new(&destination, &method, path));
             (format!("{method} {destination}{path}"), verdict)
         }
         (Subject::Package, _) => {

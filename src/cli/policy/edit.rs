@@ -70,7 +70,8 @@ pub struct Remove {
 pub fn init(ui: &Ui, environment: &Environment<'_>, args: Init) -> Result<()> {
     let ((path, _), preset) = (args.scope.file(environment)?, args.preset.parse::<Preset>()?);
     PolicyFile::set_preset(&path, &preset)?;
-    args.scope.report(ui, format!("preset {preset}"))
+    args.scope.report(ui, format!("preset {preset}"));
+    Ok(())
 }
 
 pub fn add(ui: &Ui, environment: &Environment<'_>, effect: Effect, args: Add) -> Result<()> {
@@ -98,10 +99,14 @@ pub fn add(ui: &Ui, environment: &Environment<'_>, effect: Effect, args: Add) ->
         expires: args.lifetime.map(Moment::after),
         handler: args.handler.clone(),
     };
+    // Whatever can fail comes before the change. A deny does not wait for a broken file to be mended.
+    let mut others = PolicyFile::load(&path)?.entries;
+    if effect == Effect::Allow {
+        others.extend(PolicyFile::load(&environment.home.policy())?.entries);
+    }
     PolicyFile::add(&path, &rules.iter().map(entry).collect::<Vec<_>>())?;
-    let others = [PolicyFile::load(&path)?.entries, PolicyFile::load(&environment.home.policy())?.entries].concat();
     for rule in &rules {
-        args.scope.report(ui, entry(rule).to_string())?;
+        args.scope.report(ui, entry(rule).to_string());
         if effect == Effect::Allow && others.contains(&Entry::new(Effect::Deny, rule.clone())) {
             ui.notice(&format!(
                 "another rule denies {rule}, and a deny always wins: see `sbx policy ls` and `sbx policy rm`"
@@ -123,6 +128,7 @@ pub fn remove(ui: &Ui, environment: &Environment<'_>, args: Remove) -> Result<()
     }
     rules.iter().try_for_each(|rule| {
         PolicyFile::remove(&path, rule)?;
-        args.scope.report(ui, format!("removed the rules about {rule}"))
+        args.scope.report(ui, format!("removed the rules about {rule}"));
+        Ok(())
     })
 }

@@ -9,7 +9,6 @@ pub mod package;
 use super::{Ui, parse};
 use crate::audit::{Event, Kind};
 use crate::policy::{Effect, Policy};
-use crate::sandbox::access::Sources;
 use crate::sandbox::{Environment, Name};
 use anyhow::Result;
 use std::path::PathBuf;
@@ -64,20 +63,21 @@ impl Scope {
     }
 
     /// Prints a change that has been made, and records it.
-    fn report(&self, ui: &Ui, change: String) -> Result<()> {
+    fn report(&self, ui: &Ui, change: String) {
         super::record(ui, self.sandbox.as_ref(), [Event::new(Kind::Policy, "change").with("change", &change)]);
-        ui.line(format_args!("{change} for {}", self.sandbox.as_ref().map_or("all sandboxes", Name::as_str)))
+        // An error would say that nothing has changed.
+        let _ = ui.line(format_args!("{change} for {}", self.sandbox.as_ref().map_or("all sandboxes", Name::as_str)));
     }
 }
 
 pub fn run(ui: &Ui, environment: &Environment<'_>, args: Args) -> Result<u8> {
     let announce = |()| environment.store.announce_change();
     match args.command {
-        Command::Init(args) => edit::init(ui, environment, args).and_then(announce),
-        Command::Allow(args) => edit::add(ui, environment, Effect::Allow, args).and_then(announce),
-        Command::Deny(args) => edit::add(ui, environment, Effect::Deny, args).and_then(announce),
-        Command::Rm(args) => edit::remove(ui, environment, args).and_then(announce),
-        Command::Packages(args) => package::run(ui, environment, args).and_then(announce),
+        Command::Init(args) => edit::init(ui, environment, args).map(announce),
+        Command::Allow(args) => edit::add(ui, environment, Effect::Allow, args).map(announce),
+        Command::Deny(args) => edit::add(ui, environment, Effect::Deny, args).map(announce),
+        Command::Rm(args) => edit::remove(ui, environment, args).map(announce),
+        Command::Packages(args) => package::run(ui, environment, args).map(announce),
         Command::Org(args) => org::run(ui, args),
         Command::Ls(args) => ls::run(ui, environment, args),
         Command::Check(args) => return check::run(ui, environment, args),
@@ -92,7 +92,5 @@ fn in_force(environment: &Environment<'_>, sandbox: Option<&Name>) -> Result<Pol
     if let Some(name) = sandbox {
         return environment.policy_of(&environment.store.get(name)?).map(|(policy, _)| policy);
     }
-    let project = std::env::current_dir().ok().map(|folder| crate::project::locate(&folder));
-    let sources = Sources::shared(&environment.home, project.as_deref())?;
-    sources.policy(None, &environment.registries(&environment.cache.base())?, &[])
+    environment.policy_of_new(std::env::current_dir().ok().as_deref())
 }

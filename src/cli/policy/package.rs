@@ -48,7 +48,8 @@ fn merge(ui: &Ui, environment: &Environment<'_>, scope: &Scope, rules: PackageRu
     let (mut file, lines) = (PolicyFile::default(), rules.describe());
     file.packages = rules;
     file.merge_into(&scope.file(environment)?.0)?;
-    lines.into_iter().try_for_each(|line| scope.report(ui, line))
+    lines.into_iter().for_each(|line| scope.report(ui, line));
+    Ok(())
 }
 
 pub fn run(ui: &Ui, environment: &Environment<'_>, args: Args) -> Result<()> {
@@ -79,8 +80,7 @@ pub(super) fn remove(ui: &Ui, environment: &Environment<'_>, scope: &Scope, glob
         ));
     }
     globs.iter().try_for_each(|glob| {
-        PolicyFile::remove_packages(&path, glob)
-            .and_then(|_| scope.report(ui, format!("removed the rules about {glob}")))
+        PolicyFile::remove_packages(&path, glob).map(|_| scope.report(ui, format!("removed the rules about {glob}")))
     })
 }
 

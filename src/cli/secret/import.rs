@@ -20,6 +20,9 @@ pub struct Args {
     /// Where one of its keys may be sent. Those of built-in services are known
     #[arg(long, value_name = "VAR=RULE", requires = "env_file")]
     host: Vec<String>,
+    /// A variable whose value guests may have, though sbx does not know it to be harmless
+    #[arg(long, value_name = "VAR", requires = "env_file", value_delimiter = ',')]
+    show: Vec<String>,
     /// Replace the keys of services that have one stored
     #[arg(short, long)]
     force: bool,
@@ -45,11 +48,13 @@ pub fn run(ui: &Ui, environment: &Environment<'_>, args: Args) -> Result<()> {
         return from_shell(ui, environment, &folder, &args);
     };
     // A bare name would bring in a value from this shell.
-    let variables = Vec::from_iter(
-        env::read_file(&file)?
-            .into_iter()
-            .filter_map(|one| one.value.map(|(value, written)| Variable { name: one.name, value, written })),
-    );
+    let variables = Vec::from_iter(env::read_file(&file)?.into_iter().filter_map(|one| {
+        let (value, written) = one.value?;
+        Some(Variable { is_shown: args.show.contains(&one.name), name: one.name, value, written })
+    }));
+    if args.show.iter().any(|name| variables.iter().all(|known| known.name != *name)) {
+        return Err(hinted(format!("--show names no variable of {}", file.display()), "--show MY_SETTING"));
+    }
     let mut hosts = BTreeMap::<String, Vec<Pattern>>::new();
     for binding in &args.host {
         let known = binding.split_once('=').filter(|(name, _)| variables.iter().any(|known| known.name == name.trim()));
@@ -75,7 +80,7 @@ pub fn run(ui: &Ui, environment: &Environment<'_>, args: Args) -> Result<()> {
     };
     ui.table(["VARIABLE", "THE GUEST GETS", "THE KEY GOES TO"], variables.iter().zip(&fates).map(row))?;
     if fates.contains(&Fate::Withheld) {
-        ui.notice("to have a key added to web requests, import again with --host VAR=HOST");
+        ui.notice("import again with --host VAR=HOST to have a key added to web requests, or with --show VAR if it is no secret");
     }
     environment
         .store

@@ -170,5 +170,6 @@ pub fn run(ui: &Ui, environment: &Environment<'_>, args: Args) -> Result<u8> {
             super::record(ui, sandbox.as_ref(), [Event::new(Kind::Secret, action).with("name", name)])
         });
     }
-    environment.store.announce_change().map(|()| 0)
+    environment.store.announce_change();
+    Ok(0)
 }

@@ -30,16 +30,24 @@ enum State {
     Discard,
 }
 
+#[derive(Clone, Copy, PartialEq)]
+pub enum Purpose {
+    /// The guest's program has the terminal, and reads its answers.
+    Live { clipboard: bool },
+    /// Earlier output is shown as text. An answer would be typed into the user's shell, and a second screen would vanish.
+    Replay,
+}
+
 pub struct Filter {
     state: State,
     held: Vec<u8>,
-    clipboard: bool,
+    purpose: Purpose,
     pub modes: Modes,
 }
 
 impl Filter {
-    pub fn new(clipboard: bool) -> Self {
-        Self { state: State::Text, held: Vec::new(), clipboard, modes: Modes::default() }
+    pub fn new(purpose: Purpose) -> Self {
+        Self { state: State::Text, held: Vec::new(), purpose, modes: Modes::default() }
     }
 
     pub fn pass(&mut self, data: &[u8]) -> Vec<u8> {
@@ -111,7 +119,13 @@ impl Filter {
     fn end_sequence(&mut self, last: u8, output: &mut Vec<u8>) {
         self.held.push(last);
         let sequence = std::str::from_utf8(&self.held).ok().filter(|sequence| sequence.len() <= MAX_CONTROL);
+        let is_replay = self.purpose == Purpose::Replay;
         match (self.state, sequence) {
+            (State::Control, Some(sequence)) if is_replay && !is_within_text(sequence) => {
+                // What a full-screen program puts in another place gets a line of its own.
+                output.extend(sequence.ends_with(['H', 'f', 'd']).then_some(b"\r\n").into_iter().flatten());
+            }
+            (State::Escape, Some(sequence)) if is_replay && !sequence.starts_with(['(', ')']) => {}
             (State::Control, Some(sequence)) if allows_control(sequence) => {
                 self.modes.control(sequence);
                 output.extend([b"\x1b[", sequence.as_bytes()].concat());
@@ -128,7 +142,10 @@ impl Filter {
     fn end_command(&mut self, terminator: &[u8], output: &mut Vec<u8>) {
         let is_plain = |command: &&str| command.len() <= MAX_COMMAND && !command.contains(char::is_control);
         if let Some(command) = std::str::from_utf8(&self.held).ok().filter(is_plain)
-            && allows_command(command, self.clipboard)
+            && match self.purpose {
+                Purpose::Live { clipboard } => allows_command(command, clipboard),
+                Purpose::Replay => command.starts_with("8;"),
+            }
         {
             if command.starts_with("8;") {
                 self.modes.link(command.splitn(3, ';').nth(2).is_some_and(|address| !address.is_empty()));
@@ -145,6 +162,13 @@ fn allows_escape(sequence: &str) -> bool {
         sequence.as_bytes(),
         [b'7' | b'8' | b'=' | b'>' | b'D' | b'E' | b'H' | b'M' | b'c'] | [b'(' | b')', b'0' | b'B']
     )
+}
+
+/// Colours, and what it takes to redraw the last few lines.
+fn is_within_text(sequence: &str) -> bool {
+    let parameters = sequence.strip_suffix(['m', 'A', 'B', 'C', 'D', 'G', 'K']);
+    matches!(sequence, "J" | "0J")
+        || parameters.is_some_and(|text| text.bytes().all(|byte| byte.is_ascii_digit() || b";:".contains(&byte)))
 }
 
 fn allows_control(sequence: &str) -> bool {
@@ -182,8 +206,10 @@ mod tests {
     use super::*;
     use proptest::prelude::*;
 
+    const LIVE: Purpose = Purpose::Live { clipboard: false };
+
     fn filtered(text: &str) -> String {
-        String::from_utf8(Filter::new(false).pass(text.as_bytes())).unwrap()
+        String::from_utf8(Filter::new(LIVE).pass(text.as_bytes())).unwrap()
     }
 
     #[test]
@@ -209,12 +235,23 @@ mod tests {
 
     #[test]
     fn opting_in_lets_the_clipboard_be_set_but_never_read() {
-        assert_eq!(Filter::new(true).pass(b"\x1b]52;c;aGk=\x07\x1b]52;c;?\x07"), b"\x1b]52;c;aGk=\x07");
+        assert_eq!(
+            Filter::new(Purpose::Live { clipboard: true }).pass(b"\x1b]52;c;aGk=\x07\x1b]52;c;?\x07"),
+            b"\x1b]52;c;aGk=\x07"
+        );
+    }
+
+    #[test]
+    fn a_replay_keeps_text_and_colours_and_asks_the_terminal_nothing() {
+        let asking = "\x1b[?1049h\x1b[2J\x1b[>0q\x1b[c\x1b[6n\x1b[?u\x1b[?4m\x1b[?2026$p\x1b[18t\x1b]11;?\x07\x1b[?1004h\x1bZ\x1bc\x05";
+        let shown =
+            Filter::new(Purpose::Replay).pass(format!("{asking}\x1b[31mWhich db?\x1b[m\x1b[5;1Hnext").as_bytes());
+        assert_eq!(shown, b"\x1b[31mWhich db?\x1b[m\r\nnext");
     }
 
     #[test]
     fn only_what_was_left_switched_on_is_undone() {
-        let mut filter = Filter::new(false);
+        let mut filter = Filter::new(LIVE);
         filter.pass(b"\x1b[?2004h\x1b[?1049h\x1b[>1u\x1b[?25l\x1b[?1000;1006h\x1b[31m\x1b[?1006;2004l");
         assert_eq!(filter.modes.undo(), "\x1b[<1u\x1b[?1049l\x1b[?25h\x1b[?1000l\x1b[m");
         filter.pass(filter.modes.undo().as_bytes());
@@ -247,10 +284,10 @@ mod tests {
                 b"\xc2", b"\x9d", b"\x9c", b"\xe2\x80", b"(", b"%",
             ]), 0..14),
         ) {
-            let mut filter = Filter::new(false);
+            let mut filter = Filter::new(LIVE);
             let output: Vec<u8> = pieces.iter().flat_map(|piece| filter.pass(piece)).collect();
-            prop_assert_eq!(&output, &Filter::new(false).pass(&pieces.concat()));
-            prop_assert_eq!(&output, &Filter::new(false).pass(&output));
+            prop_assert_eq!(&output, &Filter::new(LIVE).pass(&pieces.concat()));
+            prop_assert_eq!(&output, &Filter::new(LIVE).pass(&output));
             vte::Parser::new().advance(&mut Terminal, &output);
         }
     }

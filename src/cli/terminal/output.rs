@@ -1,6 +1,6 @@
 //! Standard output and error. A terminal gets them through the filter; a pipe or file gets every byte.
 
-use super::filter::Filter;
+use super::filter::{Filter, Purpose};
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::io::Errno;
 use std::io::{self, IsTerminal};
@@ -18,9 +18,18 @@ pub struct Sink {
 
 impl Output {
     pub fn new(clipboard: bool) -> Self {
+        Self::filtered(Purpose::Live { clipboard }, false)
+    }
+
+    /// What was written for a terminal is filtered for a pipe too, since `tail` or `grep` hands it on to one.
+    pub fn for_replay(was_for_terminal: bool) -> Self {
+        Self::filtered(Purpose::Replay, was_for_terminal)
+    }
+
+    fn filtered(purpose: Purpose, always: bool) -> Self {
         let sink = |descriptor: BorrowedFd<'static>| Sink {
             descriptor,
-            filter: descriptor.is_terminal().then(|| Filter::new(clipboard)),
+            filter: (always || descriptor.is_terminal()).then(|| Filter::new(purpose)),
         };
         Self { standard: sink(rustix::stdio::stdout()), errors: sink(rustix::stdio::stderr()) }
     }

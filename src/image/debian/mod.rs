@@ -10,7 +10,7 @@ pub use catalogue::{Catalogue, Package};
 
 use super::download::Downloader;
 use crate::progress::{Progress, Step};
-use crate::registry::{Registries, apt_list_path, seen_from_guest};
+use crate::registry::{Registries, apt_list_path, security_archive, seen_from_guest};
 use anyhow::{Context, Result, anyhow};
 use release::{DEBIAN_KEYS, Release};
 use rustls::pki_types::CertificateDer;
@@ -64,6 +64,21 @@ impl Archive {
         let indexes = indexes.collect::<Result<_>>()?;
         crate::home::create_private(downloads)?;
         Ok(Self { downloader, indexes, downloads: downloads.into() })
+    }
+
+    /// Adds the security archive that apt's own package gives as its example, and returns its URL.
+    pub fn add_usual_security(&mut self, progress: &dyn Progress) -> Result<Url> {
+        let step = progress.step("Reading the index of Debian's security updates", None);
+        let mut examples = String::new();
+        deb::read(&self.download(&self.catalogue().get("apt")?, &*step)?, "data", |path, entry| {
+            if path.starts_with("usr/share/doc/apt/examples/") && path.contains("sources") {
+                entry.read_to_string(&mut examples)?;
+            }
+            Ok(())
+        })?;
+        let url = security_archive(&examples).context("apt's package names no security archive")?;
+        self.indexes.push(Index::fetch(&self.downloader, &url, format!("{SUITE}-security"), &*step)?);
+        Ok(url)
     }
 
     pub fn catalogue(&self) -> Catalogue<'_> {

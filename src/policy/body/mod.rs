@@ -1,10 +1,7 @@
 //! What a rule can ask about a request's body. What cannot be read counts against the request.
 
-mod fields;
 pub mod git;
 mod graphql;
-
-pub use fields::Field;
 
 use graphql::Operation;
 use serde::{Deserialize, Serialize, Serializer};
@@ -19,8 +16,6 @@ pub enum Condition {
     OpensPull(String),
     /// For a deny: a push that changes any ref but these branches.
     PushesBeyond(Vec<String>),
-    /// For a deny: JSON that has one of these.
-    HasField(Vec<Field>),
 }
 
 #[derive(Default)]
@@ -76,9 +71,6 @@ impl Condition {
                 Some(git::Start::Whole(commands)) => !commands.stay_within(branches),
                 _ => true,
             },
-            Self::HasField(fields) => {
-                content.bytes.is_none_or(|json| !json.is_empty() && fields::may_have(json, fields))
-            }
         }
     }
 
@@ -98,7 +90,6 @@ impl fmt::Display for Condition {
             Self::LfsDownload => f.write_str("a Git LFS download"),
             Self::OpensPull(repository) => write!(f, "opening a pull request in {repository}"),
             Self::PushesBeyond(branches) => write!(f, "a push to anything but {}", branches.join(", ")),
-            Self::HasField(_) => f.write_str("a request that could make the provider fetch a URL"),
         }
     }
 }

@@ -48,7 +48,7 @@ pub async fn to_remote(
         return refusal(StatusCode::BAD_GATEWAY, "The server's address cannot be used.");
     };
     let session = guest.towards(name, to, url.scheme() == "https");
-    match Exchange::new(&session, head, text.map(whole).unwrap_or_default()).run(None).await {
+    match Exchange::new(&session, head, text.map(whole).unwrap_or_default(), None).run(None).await {
         // On a 401, the agent would try to log in by itself.
         Ok(response) if response.status() == StatusCode::UNAUTHORIZED => {
             let text = format!("{name} wants a login. The user can add it again, with --oauth or --token-stdin.");

@@ -100,7 +100,13 @@ impl Order<'_> {
         let request = Request::new(&to, "GET", &head.uri.to_string());
         let permit =
             self.access.policy.decide_request(&request, &self.session.proxy.links()).map_err(Failure::Denied)?;
-        let way = Way { destination: &to, is_encrypted: url.scheme() == "https", is_own_link: permit.is_own_link };
+        let is_package = super::is_for_package(&self.access.registries, &to, url.path());
+        let way = Way {
+            destination: &to,
+            is_encrypted: url.scheme() == "https",
+            is_own_link: permit.is_own_link,
+            is_package,
+        };
         let redirect = self.access.redirect(&to.host);
         redirect.map_or(Ok(()), |redirect| self.access.policy.may_dial(redirect.to)).map_err(Failure::Denied)?;
         let target = percent_encoding::percent_decode_str(&request.target).collect();

@@ -123,6 +123,15 @@ pub fn is_registry(registries: &Registries, destination: &Destination) -> bool {
     roots.any(|root| Destination::of_host_url(&root).as_ref() == Some(destination))
 }
 
+/// Whether it is what a client asks a registry in order to install. Any other page might print the login that it gets.
+pub fn is_for_package(registries: &Registries, destination: &Destination, path: &str) -> bool {
+    registries.serving(destination, path).is_some_and(|(group, root)| {
+        let path = RequestPath::new(path);
+        let below = path.below(root.path()).unwrap_or_default();
+        address::is_for_package(group, &Vec::from_iter(below.iter().map(String::as_str)))
+    })
+}
+
 /// The ecosystem, the root and the meaning of `url`. A registry's address may mean nothing that the gateway knows.
 fn recognise(session: &Session, access: &Access, url: &Url) -> Option<(Ecosystem, Option<Url>, Option<Asked>)> {
     let (depot, at) = (&session.proxy.packages, place(url));

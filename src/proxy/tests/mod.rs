@@ -2,8 +2,10 @@
 
 mod carrying;
 mod changing;
+mod failing;
 mod packages;
 mod recording;
+mod screening;
 mod shop;
 
 use super::{Access, Authority, Proxy, Records, Redirect, connection};
@@ -111,6 +113,20 @@ impl Bench {
         let acceptor = tokio_rustls::TlsAcceptor::from(self.world.server(name).unwrap());
         acceptor.accept(self.server.accept().await?.0).await
     }
+}
+
+/// Whether a proxy with this access carries a request over plain HTTP. Every host leads to one server on loopback.
+pub async fn carries(mut access: Access, method: &str, host: &str, target: &str) -> bool {
+    let shop = shop::Shop::open().await;
+    access.redirects = vec![Redirect { host: host.parse().unwrap(), to: shop.address }];
+    let proxy = Proxy::fixed(access, Authority::temporary().unwrap(), &[]).unwrap();
+    let (mut guest, stream) = tokio::io::duplex(1 << 16);
+    tokio::spawn(connection::serve(proxy, stream));
+    protocol::send(&mut guest, &Wish::Connect { host: host.into(), port: 80 }).await.unwrap();
+    guest.write_all(format!("{method} {target} HTTP/1.1\r\nhost: {host}\r\n\r\n").as_bytes()).await.unwrap();
+    let is_refused = head(&mut guest).await.starts_with("HTTP/1.1 403");
+    assert_eq!(shop.asked().is_empty(), is_refused);
+    !is_refused
 }
 
 fn get(host: &str, extra: &str) -> String {

@@ -77,12 +77,21 @@ impl Commands {
         self.all().iter().for_each(|sandbox| _ = Self::undo_in(sandbox, false, true));
     }
 
-    pub fn apply(&self, name: &str) {
-        let mut changes = self.find(name).unwrap().changes().unwrap();
-        for change in changes.list(Runs::Current).iter().filter(|change| change.held) {
-            let [_, shown] = changes.contents(change).pop().unwrap();
-            changes.apply(change, shown.as_ref(), false).unwrap();
+    pub fn held(&self, name: &str) -> Vec<PathBuf> {
+        let listed = self.find(name).unwrap().changes().unwrap().list(Runs::Current);
+        listed.into_iter().filter(|change| change.held).map(|change| change.path).collect()
+    }
+
+    /// Returns how each went.
+    pub fn apply(&self, name: &str) -> Vec<String> {
+        let (mut changes, mut outcomes) = (self.find(name).unwrap().changes().unwrap(), Vec::new());
+        for listed in changes.held_in_order() {
+            let Some(change) = changes.as_held_now(listed) else { continue };
+            let shown = changes.contents(&change).pop().and_then(|[_, shown]| shown);
+            let applied = changes.apply(&change, shown.as_ref(), false).unwrap();
+            outcomes.push(format!("  {}: {applied:?}", change.path.display()));
         }
+        outcomes
     }
 
     /// Each file as `diff` shows it after the agent's edit.

@@ -1,9 +1,11 @@
 //! The model test: agents and a user take turns in one repository, with undo, apply and removal in between.
 //!
 //! Every line that anyone writes is unique and names its author, so the `oracle` can tell whose work went where.
+//! The histories in `guarded` do the same with secrets in the folder, and with triggers that are committed.
 //! `SBX_HISTORIES=N` sets how many histories run, and `SBX_HISTORY=SEED` starts from that seed, by default for one.
 
 mod commands;
+mod guarded;
 mod oracle;
 
 use crate::workspace::server::test_agent::{TestAgent, Tree, git, read_tree, write_tree};
@@ -15,7 +17,7 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicU64, Ordering};
 
-const HISTORIES: u64 = 300;
+const HISTORIES: u64 = 200;
 const TURNS: usize = 16;
 const NAMES: [&str; 2] = ["first", "second"];
 const FILES: [&str; 8] = ["a", "b", "c", "notes", "new", "dir/d", "dir/e", "moved/d"];
@@ -342,9 +344,13 @@ fn play(folder: &Path, template: &Tree, seed: u64) -> bool {
 
 #[test]
 fn no_history_loses_or_reverts_the_users_work() {
+    play_all(HISTORIES, template, play);
+}
+
+fn play_all(histories: u64, template: fn(&Path) -> Tree, play: fn(&Path, &Tree, u64) -> bool) {
     let number = |name| std::env::var(name).ok().map(|text: String| text.parse::<u64>().unwrap());
     let (first, count) = (number("SBX_HISTORY"), number("SBX_HISTORIES"));
-    let seeds = first.map_or(0..count.unwrap_or(HISTORIES), |first| first..first + count.unwrap_or(1));
+    let seeds = first.map_or(0..count.unwrap_or(histories), |first| first..first + count.unwrap_or(1));
     // Every undo flushes the file system that it is on.
     let folder = tempfile::tempdir_in("/dev/shm").unwrap();
     let (template, next) = (template(folder.path()), AtomicU64::new(seeds.start));

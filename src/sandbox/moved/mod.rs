@@ -33,7 +33,8 @@ pub(super) struct Record {
     pub known: Known,
     /// Where a supervisor saw it go.
     pub last_seen: Option<PathBuf>,
-    /// Another folder has taken its place in the sandbox. What the guest did in it can still be shown and undone.
+    /// Another folder has taken its place in the sandbox, or `sbx cp` has written to it. What the guest did in it can
+    /// still be shown and undone.
     pub is_former: bool,
 }
 
@@ -261,6 +262,13 @@ impl Sandbox {
         };
         let written = self.records(spec)?.shares.into_iter().filter(|(path, record)| is_written(path, record));
         Ok(Folders(written.filter_map(|(path, record)| record.find(&path).map(|(_, folder)| (path, folder))).collect()))
+    }
+
+    /// Lets the sandbox's history reach a folder that is no share of its, since something was copied there.
+    pub(super) fn add_written_folder(&self, path: &Path) -> Result<()> {
+        let folder = location::open(path)?.ok_or(rustix::io::Errno::NOENT)?;
+        let record = Record { is_former: true, ..Record::new(Known::Id(FolderId::lasting(&folder)?)) };
+        self.change_records(|records| _ = records.shares.insert(path.into(), record))
     }
 
     /// For a supervisor, which has seen the folder leave its path.

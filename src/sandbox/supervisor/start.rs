@@ -8,7 +8,7 @@ use super::witness;
 use super::{Server, sharing};
 use crate::audit::{self, Recorder};
 use crate::moment::Moment;
-use crate::protocol::Root;
+use crate::protocol::{Request, Root};
 use crate::proxy::Records;
 use crate::proxy::{Authority, Log, Proxy, Summary};
 use crate::sandbox::booted::Stage;
@@ -36,14 +36,15 @@ pub struct Running {
 
 pub async fn start(sandbox: &Sandbox, order: Order, console: &Console) -> Result<Running> {
     crate::reserve::configure(order.disk_reserve);
-    let Order { home, engine, inheritance, outside, handover, shelf, follow_owner, audit, packages, .. } = order;
+    let Order { home, engine, inheritance, git, outside, handover, shelf, follow_owner, audit, packages, .. } = order;
     let live = Arc::new(Live::new(home.clone(), sandbox.clone(), inheritance.registries.clone(), handover)?);
     let Settings { spec, outfit, access, .. } = live.current();
     spec.ports.iter().try_for_each(|port| port.bind().map(drop))?;
     let direct = spec.direct_shares();
     direct.iter().try_for_each(|share| share.check(&home))?;
     let moves = Arc::new(Moves::new(sandbox, &spec)?);
-    let watcher = Watcher::new(&sandbox.changes_folder(), &direct, spec.guard.clone(), outside)?;
+    let mut watcher = Watcher::new(&sandbox.changes_folder(), &direct, spec.guard_settings(), outside)?;
+    let watcher = tokio::task::spawn_blocking(move || watcher.find_hidden().map(|()| watcher));
     let (feed, locked) = (Feed::open(&sandbox.changes_folder())?, Arc::new(Locked::new(sandbox.clone())));
     locked.follow(&access.policy.packages);
     let audit = Recorder::new(audit::Log::new(&home), sandbox.name.as_str(), audit);
@@ -52,7 +53,7 @@ pub async fn start(sandbox: &Sandbox, order: Order, console: &Console) -> Result
     let authority = Authority::open(&sandbox.folder.join("ca.json"))?;
     let ((mut common, mut own), source) = (inheritance.furnishings(sandbox.name.as_str(), &authority), live.clone());
     common.files.extend(inheritance.user_files());
-    own.files.extend(outfit.files.clone());
+    own.files.extend(outfit.files.iter().cloned().chain(git.files()));
     let log = Log::from(Summary::load(&sandbox.log_path())?.unwrap_or_default());
     let lock_files = locked.clone();
     let records = Records {
@@ -121,8 +122,12 @@ pub async fn start(sandbox: &Sandbox, order: Order, console: &Console) -> Result
     if blueprint.disk_work.is_some() && !has_resumed {
         sandbox.set_disk_work(None)?;
     }
+    let watcher = watcher.await??;
     if !direct.is_empty() {
         guest.ask(&watcher.guest_only()).await?;
+    }
+    if let Some(files) = watcher.ignore_files() {
+        guest.ask(&Request::Edit(files)).await?;
     }
     sharing::follow_host(sandbox, &spec, watcher, guest.clone());
     let activity = Activity::new();

@@ -7,11 +7,15 @@ use super::replace::make_folders;
 use super::state::ReplacedBy;
 use super::vault::{Source, land_from};
 use super::{Change, Changes, Intent, Journal, Shadow, Shown, merge};
+use crate::credential::FileKind;
 use crate::workspace::guard::judge::MAX_JUDGED;
-use crate::workspace::guard::logins;
+use crate::workspace::mask::{Replacement, Visibility};
 use anyhow::Result;
+use gix::bstr::ByteSlice;
 use rustix::fs::{AtFlags, FileType};
 use std::path::Path;
+
+const MOVED_SECRET: &str = "it would put a secret of yours where the agent could read it";
 
 #[derive(Debug, PartialEq)]
 pub enum Applied {
@@ -26,6 +30,18 @@ pub enum Applied {
 }
 
 impl Changes {
+    /// Commits come last, since they mostly land with the files that they were held for.
+    pub fn held_in_order(&self) -> Vec<Change> {
+        let mut held = Vec::from_iter(self.list(super::Runs::Current).into_iter().filter(|change| change.held));
+        held.sort_by_key(|change| (self.is_of_commits(change), self.journal.pointer(&change.path).is_some()));
+        held
+    }
+
+    /// To apply a file may have landed a commit, or have brought it up to date with the user's.
+    pub fn as_held_now(&self, listed: Change) -> Option<Change> {
+        if self.journal.pointer(&listed.path).is_some() { self.held_at(&listed.path) } else { Some(listed) }
+    }
+
     /// What lands is what was `shown`, even if the guest has written more since. With `overwrite`, it replaces
     /// what the user has changed meanwhile and does not merge with it.
     pub fn apply(&mut self, change: &Change, shown: Option<&Shown>, overwrite: bool) -> Result<Applied> {
@@ -36,7 +52,10 @@ impl Changes {
             };
             let shown = shown.and_then(|shown| shown.bytes.as_deref());
             journal.sweep([path]);
-            Ok(journal.apply(path, shadow, ours, shown, overwrite).unwrap_or_else(Applied::Refused))
+            let applied = journal.apply(change, shadow, ours, shown, overwrite).unwrap_or_else(Applied::Refused);
+            // A commit may have waited only for this file. If it cannot land now, it stays held.
+            let _ = journal.release_all();
+            Ok(applied)
         })
     }
 }
@@ -44,15 +63,23 @@ impl Changes {
 impl Journal {
     fn apply(
         &mut self,
-        path: &Path,
+        change: &Change,
         shadow: Shadow,
         ours: &Entry,
         shown: Option<&[u8]>,
         overwrite: bool,
     ) -> Result<Applied, Conflict> {
+        let path = &*change.path;
         // The guest may have replaced or freed either copy since it was listed.
-        if self.ledger.shadows.get(path).is_none_or(|now| (now.object, now.origin) != (shadow.object, shadow.origin)) {
+        let is_as_listed =
+            self.hold_at(path).is_some_and(|now| (now.object, now.origin) == (shadow.object, shadow.origin));
+        let is_as_shown = || shown.is_none_or(|shown| self.read(path, ours, MAX_JUDGED).ok().as_deref() == Some(shown));
+        let is_of_commits = self.is_of_commits(path, &shadow);
+        if !is_as_listed || (is_of_commits && !is_as_shown()) {
             return Err(Conflict::Failed("the agent has changed it again; look at it once more".into()));
+        }
+        if is_of_commits {
+            return self.apply_commits(path);
         }
         let now = self.present(path)?;
         let (wanted, applied) = self.merge_held(path, shadow.origin, &now, ours, shown, overwrite)?;
@@ -61,22 +88,15 @@ impl Journal {
             self.keep_version(path, version, ReplacedBy::Dropped, None)?;
         }
         if !self.is_same(path, &wanted, &now) {
-            self.land_held(path, &now, &wanted)?;
+            let is_guests = self.is_same_content(path, &wanted, ours);
+            self.land_held(path, &now, &wanted, !is_guests)?;
         }
         if shown.is_some_and(|shown| self.read(path, ours, MAX_JUDGED).ok().as_deref() != Some(shown)) {
             return Ok(applied);
         }
-        self.replace_shadow(path, None)?;
-        // Folders that stayed only for this file can go now.
-        for folder in path.ancestors().skip(1) {
-            let is_deleted = self.ledger.shadows.get(folder).is_some_and(|shadow| shadow.object.is_none());
-            if !is_deleted
-                || self.around(&[(folder, Intent::Keep)], |folders| folders.unlink(folder, AtFlags::REMOVEDIR)).is_err()
-            {
-                break;
-            }
-            self.replace_shadow(folder, None)?;
-        }
+        self.stop_keeping(path, self.held_commit(path, &shadow));
+        self.end_hold(path)?;
+        self.remove_emptied_folders(path)?;
         Ok(applied)
     }
 
@@ -92,17 +112,28 @@ impl Journal {
         let read = |entry: &Entry| self.read(path, entry, MAX_JUDGED).ok();
         let seen = origin.copy.and_then(|copy| read(&Entry::File { mode: 0, body: Body::Vault(copy) }));
         let is_text = |entry: &Entry| entry.kind() == Some(FileType::RegularFile);
-        let has_logins = is_text(ours) && self.rules.has_logins(&self.folders, path);
-        let with_logins_of = |source: Option<&[u8]>| match (ours, shown) {
-            (Entry::File { mode, .. }, Some(shown)) => {
-                let bytes = if has_logins { logins::restore(source.unwrap_or_default(), shown) } else { shown.into() };
-                Entry::File { mode: mode & 0o170777, body: Body::Bytes(bytes) }
-            }
-            (Entry::File { mode, body }, None) => Entry::File { mode: mode & 0o170777, body: body.clone() },
-            _ => ours.clone(),
+        let visibility = self.visibility(path);
+        let how = match (origin.replacement, &visibility) {
+            (Some(how), _) | (None, &Visibility::Replaced(how, _)) => Some(how),
+            _ => None,
         };
-        let whole = with_logins_of(read(now).as_deref());
-        let is_hidden = self.rules.masks(&self.folders, path, false) || (origin.stamp.is_none() && seen.is_some());
+        let restorable = how.filter(|how| is_text(ours) && *how != Replacement::Staged);
+        let with_secrets_of = |source: Option<&[u8]>| match (ours, shown) {
+            (Entry::File { mode, .. }, Some(shown)) => {
+                let restore = |how| self.masks().restore(how, path, source.unwrap_or_default(), shown);
+                let bytes = restorable.map_or(Some(shown.into()), restore)?;
+                Some(Entry::File { mode: mode & 0o170777, body: Body::Bytes(bytes) })
+            }
+            (Entry::File { .. }, None) if restorable.is_some() => None,
+            (Entry::File { mode, body }, None) => Some(Entry::File { mode: mode & 0o170777, body: body.clone() }),
+            _ => Some(ours.clone()),
+        };
+        // Placeholders are numbered as the file was when the guest saw it.
+        let source = if how == Some(Replacement::Settings) { seen.clone() } else { read(now) };
+        let whole = with_secrets_of(source.as_deref()).ok_or(Conflict::Failed(MOVED_SECRET.into()))?;
+        let was_of_stand_in = origin.stamp.is_none() && seen.is_some() && origin.replacement.is_none();
+        let is_staged = matches!(visibility, Visibility::Replaced(Replacement::Staged, _));
+        let is_hidden = visibility == Visibility::Hidden || was_of_stand_in || is_staged;
         if now.is_folder() {
             return Err(Conflict::Failed("you have a folder there".into()));
         }
@@ -110,8 +141,17 @@ impl Journal {
             return Ok((now.clone(), Applied::Whole));
         }
         if is_hidden && !now.is_absent() {
-            let is_dotenv = crate::text::dotenv::is_named(path) && is_text(now) && is_text(ours);
-            let (users, guests) = read(now).zip(shown).filter(|_| is_dotenv).ok_or(Conflict::Hidden)?;
+            let is_dotenv = FileKind::of(path) == FileKind::Dotenv && is_text(now) && is_text(ours);
+            let (users, guests) = read(now).zip(shown).ok_or(Conflict::Hidden)?;
+            if !is_dotenv {
+                let base = seen.filter(|_| is_staged && is_text(ours));
+                let merged = base.and_then(|base| merge::text(&base, &users, guests)).filter(|merged| {
+                    // Each secret must still be taken for one.
+                    let [before, after] = [&users, merged].map(|text| FileKind::of(path).secrets(text));
+                    before.iter().all(|secret| after.contains(secret) || !merged.contains_str(secret))
+                });
+                return Ok((now.with_bytes(merged.ok_or(Conflict::Hidden)?), Applied::Merged));
+            }
             let merged = merge::keys(&seen.unwrap_or_default(), &users, guests).map_err(|error| {
                 Conflict::Failed(format!("it cannot be merged by key: {}", crate::error::causes(&error)))
             })?;
@@ -121,9 +161,11 @@ impl Journal {
             return Ok((whole, Applied::Whole));
         }
         let merged = || {
-            let (base, mode) =
-                seen.as_ref().zip(origin.stamp.map(|stamp| stamp.mode())).filter(|_| is_text(now) && is_text(ours))?;
-            let theirs = read(&with_logins_of(Some(base))).filter(|_| shown.is_some())?;
+            let (base, mode) = seen
+                .as_ref()
+                .zip(origin.stamp.map(|stamp| stamp.mode()).or(now.mode()))
+                .filter(|_| is_text(now) && is_text(ours))?;
+            let theirs = read(&with_secrets_of(Some(base))?).filter(|_| shown.is_some())?;
             let bytes = merge::lines(base, &read(now)?, &theirs, self.syntax(path)?)?;
             Some(Entry::File { mode: merge_mode(mode, now.mode()?, whole.mode()?), body: Body::Bytes(bytes) })
         };
@@ -136,9 +178,10 @@ impl Journal {
     }
 
     /// It is recorded as the agent's change, so `undo` takes it back.
-    fn land_held(&mut self, path: &Path, now: &Entry, wanted: &Entry) -> Result<(), Conflict> {
+    fn land_held(&mut self, path: &Path, now: &Entry, wanted: &Entry, is_unseen: bool) -> Result<(), Conflict> {
         make_folders(&self.folders, path.parent().unwrap_or(path))?;
         self.before(path, Intent::Destroy)?;
+        self.mark_unseen(path, is_unseen)?;
         let land = || {
             rustix::fs::syncfs(&self.vault.0)?;
             if self.present(path)? != *now {

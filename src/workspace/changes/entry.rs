@@ -169,7 +169,7 @@ impl Journal {
     /// That of an index leaves out the times in it, so refreshing one does not change it.
     pub(super) fn digest_of_bytes(&self, path: &Path, bytes: &[u8]) -> Digest {
         let index = self.is_index(path).then(|| self.parse_index(path, bytes)).flatten();
-        index.map_or_else(|| sha256(bytes), |index| index.digest())
+        index.map_or_else(|| sha256(bytes), |index| sha256(&index.meaning()))
     }
 
     fn digest(&self, path: &Path, entry: &Entry) -> Option<Digest> {

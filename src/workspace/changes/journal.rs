@@ -2,23 +2,26 @@
 
 use super::flusher::Flusher;
 use super::git::PackedCache;
+use super::hold::Effect;
 use super::ledger::{self, Ledger, Origin};
 use super::record::Writing;
 use super::vault::Vault;
 use super::{Event, Object, Shadow, ShadowKind, Stamp, migrate};
 use crate::error::hinted;
 use crate::stored;
-use crate::workspace::folders::{self, Folders, kind};
+use crate::workspace::folders::{self, Folders};
+use crate::workspace::git::Repositories;
 use crate::workspace::guard::judge::MAX_JUDGED;
-use crate::workspace::guard::{Rules, Survey};
+use crate::workspace::guard::{Outside, Rules, Settings, Survey};
 use crate::workspace::key::Key;
+use crate::workspace::mask;
 use anyhow::Context;
 use rustix::fs::{FlockOperation, flock};
 use rustix::io::{Errno, Result, retry_on_intr};
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::fs::File;
 use std::os::unix::fs::OpenOptionsExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 pub(super) const LEDGER: &str = "ledger.jsonl";
 pub(super) const VAULT: &str = "vault";
@@ -36,6 +39,27 @@ pub struct Journal {
     pub(super) writing: HashMap<Key, Writing>,
     pub(super) packed: PackedCache,
     pub(super) flusher: Flusher,
+    pub(super) repositories: Repositories,
+    pub(super) mask_cache: mask::Cache,
+    pub(super) learnt: Learnt,
+    /// The held files that the guest has open to write.
+    pub being_written: HashSet<Key>,
+    /// The held refs that the guest's git believes it has packed. It deletes their files next, which must stay.
+    pub left_loose: HashSet<std::path::PathBuf>,
+    /// For each ref that is held, the commit to which this process has given a ref of its own.
+    pub(super) kept_commits: HashMap<Key, gix::ObjectId>,
+    pub effects: Vec<Effect>,
+    is_locked: bool,
+    has_own_survey: bool,
+}
+
+/// What this process has let land, and the survey may not know yet.
+#[derive(Default)]
+pub struct Learnt {
+    /// The files that triggers run.
+    pub references: Vec<PathBuf>,
+    /// The top of each git folder's worktree.
+    pub worktrees: BTreeMap<PathBuf, PathBuf>,
 }
 
 impl Journal {
@@ -72,6 +96,15 @@ impl Journal {
             writing: HashMap::new(),
             packed: PackedCache::default(),
             flusher: Flusher::default(),
+            repositories: Repositories::default(),
+            mask_cache: mask::Cache::default(),
+            learnt: Learnt::default(),
+            being_written: HashSet::new(),
+            left_loose: HashSet::new(),
+            kept_commits: HashMap::new(),
+            effects: Vec::new(),
+            is_locked: false,
+            has_own_survey: false,
         };
         journal.catch_up().context("cannot read the record of changes")?;
         if journal.ledger.version > ledger::VERSION {
@@ -88,8 +121,28 @@ impl Journal {
     }
 
     fn follow_survey(&mut self) {
-        if let Some(survey) = self.ledger.survey.take() {
-            self.rules = Rules::new(survey);
+        if let Some(survey) = self.ledger.survey.take().filter(|_| !self.has_own_survey) {
+            let old = std::mem::replace(&mut self.rules, Rules::new(survey)).survey;
+            let new = &self.rules.survey;
+            if (&old.settings, &old.linked, &old.masked) != (&new.settings, &new.linked, &new.masked) {
+                self.mask_cache.forget_verdicts();
+            }
+            self.apply_learnt();
+        }
+    }
+
+    /// Has this process alone go by a survey of `folders`, which may be more than the shares.
+    pub fn survey_for_copying(&mut self, folders: &Folders, settings: Settings, outside: Outside) {
+        let earlier = Survey { settings, outside, ..self.rules.survey.clone() };
+        let (survey, _) = Survey::take(folders, earlier, &|path| self.is_guests_own(path));
+        self.has_own_survey = true;
+        self.rules = Rules::new(survey);
+    }
+
+    pub(super) fn apply_learnt(&mut self) {
+        self.rules.add_references(&self.learnt.references);
+        for (git, top) in &self.learnt.worktrees {
+            self.rules.survey.worktrees.entry(git.into()).or_insert(top.into());
         }
     }
 
@@ -100,12 +153,14 @@ impl Journal {
     /// Waits until no other process is changing the shares or their steps, and keeps it so until [`Self::unlock`].
     pub fn lock(&mut self) -> Result<()> {
         retry_on_intr(|| flock(&self.ledger.file, FlockOperation::LockExclusive))?;
+        self.is_locked = true;
         self.catch_up()
     }
 
     /// Also frees the copies that nothing needs any more.
     pub fn unlock(&mut self) {
         self.collect_blobs();
+        self.is_locked = false;
         // It cannot fail on an open file, and the lock would go with the process.
         let _ = flock(&self.ledger.file, FlockOperation::Unlock);
     }
@@ -117,9 +172,22 @@ impl Journal {
         done
     }
 
+    /// The same, for a caller who may have the lock already.
+    pub(super) fn while_locked(&mut self, work: impl FnOnce(&mut Self) -> Result<()>) -> Result<()> {
+        if self.is_locked {
+            return work(self);
+        }
+        let done = self.lock().and_then(|()| work(self));
+        self.unlock();
+        done
+    }
+
     /// Nothing was there before the guest came.
     pub fn is_guests_own(&self, path: &Path) -> bool {
-        self.ledger.steps.get(path).and_then(|steps| steps.first()).is_some_and(|first| first.before.is_absent())
+        self.ledger.steps.get(path).and_then(|steps| steps.first()).is_some_and(|first| {
+            // What is hidden stays the user's when its folder is moved.
+            first.before.is_absent() && !(first.is_unseen && first.moved_from.is_some())
+        })
     }
 
     pub fn is_busy(&self, path: &Path) -> bool {
@@ -133,34 +201,17 @@ impl Journal {
         })
     }
 
-    /// What the guest sees at `path` as a change to it begins to be held.
-    fn origin(&self, path: &Path, host: Option<&rustix::fs::Statx>) -> Result<Origin> {
-        let (source, stamp) = match (self.ledger.shadows.get(path), host) {
-            (Some(held @ Shadow { kind: ShadowKind::Held, .. }), _) => return Ok(held.origin),
-            (Some(Shadow { kind: ShadowKind::Private, object: Some(stand_in), .. }), _) => {
-                (self.vault.open(*stand_in)?, None)
-            }
-            (_, Some(host)) if !self.rules.masks(&self.folders, path, false) => {
-                (self.folders.open(path)?, Some(Stamp::of(host)))
-            }
-            _ => return Ok(Origin::default()),
-        };
-        let found = folders::status(&source, "")?;
-        if kind(&found).is_dir() || found.stx_size > MAX_JUDGED {
-            return Ok(Origin { stamp, copy: None });
-        }
-        Ok(Origin { stamp, copy: Some(self.vault.add(source, 0o600, None)?.0) })
-    }
-
     /// Replaces or ends the shadow at `path`. Its old object is left in the vault.
     pub fn shadow(&mut self, path: &Path, new: Option<(ShadowKind, Option<Object>)>) -> Result<()> {
         if new.is_some() && self.ledger.length > MAX_LEDGER {
             return Err(Errno::DQUOT);
         }
         let host = self.folders.status(path).unwrap_or_default();
-        let origin = match new {
-            Some((ShadowKind::Held, _)) => self.origin(path, host.as_ref())?,
-            _ => Origin::default(),
+        let (is_held, earlier) = (matches!(new, Some((ShadowKind::Held, _))), self.held_at(path));
+        let origin = match earlier {
+            _ if !is_held => Origin::default(),
+            Some(earlier) => earlier.origin,
+            None => self.drop_superseded(path).and_then(|()| self.origin(path, host.as_ref()))?,
         };
         let old_copy = self.ledger.shadows.get(path).and_then(|old| old.origin.copy);
         let (base, run) = (host.as_ref().map(Stamp::of), self.ledger.run);
@@ -168,7 +219,10 @@ impl Journal {
         if let Some(copy) = old_copy.filter(|copy| Some(*copy) != origin.copy) {
             self.vault.remove(copy);
         }
-        Ok(())
+        if new.is_none() {
+            self.being_written.remove(path);
+        }
+        if is_held && earlier.is_none() { self.hold_checkout_of(path) } else { Ok(()) }
     }
 
     /// The same, and its old object is deleted.

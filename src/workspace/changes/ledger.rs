@@ -8,6 +8,7 @@ use crate::moment::Moment;
 use crate::workspace::folders::errno;
 use crate::workspace::guard::Survey;
 use crate::workspace::key::Key;
+use crate::workspace::mask::Replacement;
 use rustix::io::{Errno, Result};
 use serde::{Deserialize, Serialize};
 use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
@@ -38,6 +39,9 @@ pub struct Origin {
     pub stamp: Option<Stamp>,
     /// Of that file if it is small, or of its stand-in.
     pub copy: Option<Object>,
+    /// How what the guest saw differed from the host's file.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub replacement: Option<Replacement>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -45,7 +49,7 @@ pub struct Origin {
 pub enum ShadowKind {
     /// A change that waits for the user.
     Held,
-    /// The host's file without its logins.
+    /// What is shown in place of the host's file, which has a secret.
     View,
     /// A guest-only file; or an empty folder, on which the guest mounts one from its own disk.
     Private,
@@ -102,6 +106,10 @@ pub enum Event {
     /// The kept versions of the runs before this one go.
     Expired(u64),
     Shadow(Key, Option<Shadow>),
+    /// A held change that the guest no longer sees, since the host has a newer version. It was the path's shadow.
+    Superseded(Key, Option<Shadow>),
+    /// Whether the path's last step leaves bytes that the guest has not seen.
+    Unseen(Key, bool),
     /// A change was refused, because undo had no room.
     Full(Shortage),
     /// A change here or beneath was refused, because its share is read-only.
@@ -120,6 +128,7 @@ pub struct Ledger {
     pub steps: BTreeMap<Key, Vec<Step>>,
     pub versions: Vec<Version>,
     pub shadows: BTreeMap<Key, Shadow>,
+    pub superseded: BTreeMap<Key, Shadow>,
     pub(super) blobs: Blobs,
     pub(super) renaming: Option<Rename>,
     /// Why changes of this run were last refused.
@@ -245,6 +254,7 @@ impl Ledger {
             steps: BTreeMap::new(),
             versions: Vec::new(),
             shadows: BTreeMap::new(),
+            superseded: BTreeMap::new(),
             blobs: Blobs::default(),
             renaming: None,
             shortage: None,
@@ -310,6 +320,16 @@ impl Ledger {
             Event::Refused(_) => {}
             Event::Shadow(path, Some(shadow)) => _ = self.shadows.insert(path, shadow),
             Event::Shadow(path, None) => _ = self.shadows.remove(&path),
+            Event::Superseded(path, Some(shadow)) => {
+                self.shadows.remove(&path);
+                self.superseded.insert(path, shadow);
+            }
+            Event::Superseded(path, None) => _ = self.superseded.remove(&path),
+            Event::Unseen(path, is_unseen) => {
+                if let Some(step) = self.steps.get_mut(&path).and_then(|steps| steps.last_mut()) {
+                    step.is_unseen = is_unseen;
+                }
+            }
             Event::Begin(path, step) => {
                 self.blobs.retain(step.blobs());
                 self.steps.entry(path).or_default().push(step);

@@ -34,6 +34,10 @@ pub fn lines(base: &[u8], ours: &[u8], theirs: &[u8], syntax: Syntax) -> Option<
     Some(merged)
 }
 
+pub fn text(base: &[u8], ours: &[u8], theirs: &[u8]) -> Option<Vec<u8>> {
+    lines(base, ours, theirs, Syntax::Text)
+}
+
 /// If all that we did was to add whole sections after `base`, they follow their version of it.
 fn merge_sections(base: &[&[u8]], ours: &[&[u8]], theirs: &[&[u8]]) -> Option<Vec<u8>> {
     let is_heading = |line: &&[u8]| heading(String::from_utf8_lossy(line).trim_end()).is_some();

@@ -2,13 +2,14 @@
 //!
 //! That one has an old copy for each path and run, and only the stamp of what the guest left. The vault stays as it is.
 
-use super::git::{self, GitFile, Packed};
+use super::git::{self, GitFile};
 use super::journal::{LEDGER, VAULT};
 use super::ledger::{Origin, Run};
 use super::state::{Account, Author, Place, ReplacedBy, State, Step, Version, kind_of};
 use super::{Event, Journal, Object, Shadow, ShadowKind, Stamp};
 use crate::moment::Moment;
 use crate::workspace::folders::{self, Folders, status};
+use crate::workspace::git::refs::{Packed, parse_packed, parse_ref};
 use crate::workspace::guard::Survey;
 use crate::workspace::key::Key;
 use anyhow::{Context, Result};
@@ -98,7 +99,7 @@ pub fn convert(folder: &Path, folders: Folders) -> Result<Journal> {
             Ok(OldEvent::Left(path, left)) => _ = histories.entry(path).and_modify(|history| history.left = left),
             Ok(OldEvent::Shadow(path, shadow)) => {
                 let with_origin = |shadow: Shadow| match shadow.kind {
-                    ShadowKind::Held => Shadow { origin: Origin { stamp: shadow.base, copy: None }, ..shadow },
+                    ShadowKind::Held => Shadow { origin: Origin { stamp: shadow.base, ..Origin::default() }, ..shadow },
                     _ => shadow,
                 };
                 journal.record(&Event::Shadow(path, shadow.map(with_origin)))?;
@@ -135,7 +136,7 @@ type OldPacked = BTreeMap<Key, Vec<(u64, Packed)>>;
 
 fn old_packed_refs(journal: &Journal, histories: &BTreeMap<Key, OldHistory>) -> OldPacked {
     let refs_in = |version: &OldVersion| match version.state {
-        OldState::Kept { object, .. } => git::parse_packed(&read(journal, object).unwrap_or_default()),
+        OldState::Kept { object, .. } => parse_packed(&read(journal, object).unwrap_or_default()),
         _ => Packed::new(),
     };
     histories
@@ -150,13 +151,23 @@ fn read(journal: &Journal, object: Object) -> Option<Vec<u8>> {
 }
 
 fn closed(run: u64, before: State, after: State) -> Step {
-    Step { run, time: Moment::now(), before, after, stamp: None, is_open: false, checkout: None, moved_from: None }
+    Step {
+        run,
+        time: Moment::now(),
+        before,
+        after,
+        stamp: None,
+        is_open: false,
+        checkout: None,
+        moved_from: None,
+        is_unseen: false,
+    }
 }
 
 fn state_of(journal: &mut Journal, path: &Path, version: &OldVersion, old_packed: &OldPacked) -> Result<State> {
     let git_folder = git::classify(&journal.rules, path).filter(|(_, file)| *file == GitFile::Ref).map(|(git, _)| git);
     let value = git_folder.and_then(|git| match version.state {
-        OldState::Kept { object, .. } => git::parse_ref(&read(journal, object)?),
+        OldState::Kept { object, .. } => parse_ref(&read(journal, object)?),
         OldState::Folder { .. } => None,
         OldState::Absent => {
             let (file, name) = (git.join("packed-refs"), path.strip_prefix(git).ok()?);

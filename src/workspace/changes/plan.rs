@@ -29,6 +29,8 @@ pub enum Conflict {
     RepositoryInUse,
     /// The guest could not see what is there.
     Hidden,
+    /// Why held commits do not merge, and the ref that has them.
+    Diverged(String, String),
     Failed(String),
 }
 
@@ -58,6 +60,7 @@ impl fmt::Display for Conflict {
             Self::Pruned => f.write_str("git has since pruned the commits that it had"),
             Self::RepositoryInUse => f.write_str("the agent made this repository, and you have worked in it"),
             Self::Hidden => f.write_str("yours is hidden from the agent, so it is never replaced"),
+            Self::Diverged(why, name) => write!(f, "{why}; the agent's commits are at {name}"),
             Self::Failed(cause) => f.write_str(cause),
         }
     }

@@ -4,13 +4,14 @@
 
 use super::blobs::Opened;
 use super::entry::{Body, Entry, MAX_SMALL};
-use super::git::{self, GitFile, Packed};
+use super::git::{self, GitFile};
 use super::journal::{MAX_LEDGER, MAX_PATHS};
 use super::ledger::{Rename, Shortage, beneath};
 use super::state::{Account, Author, Content, Place, State, Step, kind_of};
 use super::{Event, Journal, Stamp};
 use crate::moment::Moment;
 use crate::workspace::folders::Folders;
+use crate::workspace::git::refs::Packed;
 use crate::workspace::key::Key;
 use rustix::fs::{RenameFlags, Statx, renameat_with};
 use rustix::io::{Errno, Result};
@@ -138,6 +139,7 @@ impl Journal {
             is_open: true,
             checkout: self.checkout(path).map(Box::new),
             moved_from: None,
+            is_unseen: self.ledger.is_users,
         }
     }
 
@@ -212,7 +214,7 @@ impl Journal {
     }
 
     /// The git folder, if `path` is one of its objects.
-    pub(super) fn store_of<'a>(&self, path: &'a Path) -> Option<&'a Path> {
+    pub fn store_of<'a>(&self, path: &'a Path) -> Option<&'a Path> {
         git::classify(&self.rules, path).filter(|(_, file)| *file == GitFile::Object).map(|(git, _)| git)
     }
 
@@ -234,8 +236,7 @@ impl Journal {
 
     /// Closes the step of a file that was open for a while, and that someone else may have changed since its last write.
     pub fn close(&mut self, path: &Path) {
-        let last_written = self.writing.get(path).map(|writing| writing.stamp);
-        match last_written {
+        match self.last_written(path) {
             Some(stamp) if self.folders.status(path).map(|now| now.as_ref().map(Stamp::of)) != Ok(stamp) => {
                 self.close_as(path, stamp, None)
             }
@@ -350,7 +351,35 @@ impl Journal {
 
     /// Makes one change, of which each of `paths` is part.
     pub fn around<T>(&mut self, paths: &[(&Path, Intent)], change: impl FnOnce(&Folders) -> Result<T>) -> Result<T> {
-        self.around_with(paths, |journal| change(&journal.folders))
+        self.around_unseen(paths, false, change)
+    }
+
+    /// The same, for a change that may leave bytes which the guest has not seen.
+    pub fn around_unseen<T>(
+        &mut self,
+        paths: &[(&Path, Intent)],
+        is_unseen: bool,
+        change: impl FnOnce(&Folders) -> Result<T>,
+    ) -> Result<T> {
+        self.around_with(paths, |journal| {
+            // What is deleted, or only gets a second name, is as seen as it was.
+            let replaced = paths.iter().filter(|(_, intent)| *intent == Intent::Destroy && paths.len() == 1);
+            replaced.into_iter().try_for_each(|(path, _)| journal.mark_unseen(path, is_unseen))?;
+            change(&journal.folders)
+        })
+    }
+
+    /// To be called once the step is open, and before the change.
+    pub fn mark_unseen(&mut self, path: &Path, is_unseen: bool) -> Result<()> {
+        if self.ledger.last_step(path).is_none_or(|step| step.is_unseen == is_unseen) {
+            return Ok(());
+        }
+        self.record(&Event::Unseen(path.into(), is_unseen))
+    }
+
+    /// The stamp after the guest's latest write, if this process has the path's step open.
+    pub(super) fn last_written(&self, path: &Path) -> Option<Option<Stamp>> {
+        self.writing.get(path).map(|writing| writing.stamp)
     }
 
     fn around_with<T>(&mut self, paths: &[(&Path, Intent)], change: impl FnOnce(&mut Self) -> Result<T>) -> Result<T> {
@@ -366,7 +395,8 @@ impl Journal {
     }
 
     /// Renames on the host. `moves` has every path that this moves, with its new one, and `from` itself is the first.
-    pub fn rename(&mut self, moves: &[(PathBuf, PathBuf)], flags: RenameFlags) -> Result<()> {
+    /// `is_unseen` is for what is hidden from the guest.
+    pub fn rename(&mut self, moves: &[(PathBuf, PathBuf)], flags: RenameFlags, is_unseen: bool) -> Result<()> {
         let (from, to) = moves.first().ok_or(Errno::INVAL)?;
         let is_exchange = flags.contains(RenameFlags::EXCHANGE);
         let at_target = if is_exchange { Intent::Keep } else { Intent::Destroy };
@@ -376,6 +406,7 @@ impl Journal {
             Vec::from_iter(moves.iter().flat_map(|(old, new)| [(&**old, Intent::MoveAway), (&**new, at_target)]));
         self.around_with(&paths, |journal| {
             let ((old_folder, old), (new_folder, new)) = (journal.folders.parent(from)?, journal.folders.parent(to)?);
+            moves.iter().try_for_each(|(_, new)| journal.mark_unseen(new, is_unseen))?;
             // The move destroys nothing, so it goes ahead without one.
             let _ = journal.back_up(moves.iter().map(|(old, _)| &**old));
             let moves_blobs =

@@ -46,7 +46,13 @@ pub(super) fn set_mode(folders: &Folders, path: &Path, mode: u16) -> Result<()> 
 pub(super) fn make_folders(folders: &Folders, path: &Path) -> Result<()> {
     let missing: Vec<&Path> = path.ancestors().take_while(|folder| folders.is_absent(folder)).collect();
     missing.into_iter().rev().try_for_each(|path| {
-        folders.parent(path).and_then(|(folder, name)| fs::mkdirat(folder, name, Mode::from_raw_mode(0o777)))
+        // The file server has no umask, so a folder takes the permissions of the one above.
+        let (folder, name) = folders.parent(path)?;
+        fs::mkdirat(
+            &folder,
+            name,
+            Mode::from_raw_mode(u32::from(folders::status(&folder, "")?.stx_mode) & 0o775 | 0o700),
+        )
     })
 }
 
@@ -55,14 +61,14 @@ fn lock_path(path: &Path) -> PathBuf {
 }
 
 /// Keeps git from changing a file, by git's own convention, until it is dropped.
-struct GitLock<'a> {
+pub(super) struct GitLock<'a> {
     folders: &'a Folders,
     path: PathBuf,
     _file: File,
 }
 
 impl<'a> GitLock<'a> {
-    fn take(folders: &'a Folders, locked: &Path) -> std::result::Result<Self, Conflict> {
+    pub(super) fn take(folders: &'a Folders, locked: &Path) -> std::result::Result<Self, Conflict> {
         let path = lock_path(locked);
         let (folder, name) = folders.parent(&path)?;
         let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC;

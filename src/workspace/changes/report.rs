@@ -2,12 +2,14 @@
 
 use super::entry::{Body, Entry, MAX_SMALL};
 use super::git::{self, GitFile};
-use super::{Journal, Shadow, ShadowKind, migrate};
+use super::hold::Version;
+use super::{HeldCommits, Journal, Shadow, migrate};
+use crate::credential::FileKind;
 use crate::moment::Moment;
 use crate::stored;
 use crate::workspace::folders::{self, Folders};
-use crate::workspace::guard::logins;
 use crate::workspace::key::normalise;
+use crate::workspace::mask::{Replacement, Visibility};
 use anyhow::{Result, ensure};
 use rustix::fs::FileType;
 use serde::Serialize;
@@ -62,11 +64,6 @@ pub struct Shown {
 }
 
 impl Journal {
-    pub(super) fn held(&self) -> impl Iterator<Item = (&Path, &Shadow)> {
-        let held = self.ledger.shadows.iter().filter(|(_, shadow)| shadow.kind == ShadowKind::Held);
-        held.map(|(path, shadow)| (&**path, shadow))
-    }
-
     pub(super) fn held_entry(&self, shadow: &Shadow) -> rustix::io::Result<Entry> {
         let Some(object) = shadow.object else { return Ok(Entry::Absent) };
         Ok(Entry::File { mode: folders::status(self.vault.open(object)?, "")?.stx_mode, body: Body::Vault(object) })
@@ -98,6 +95,17 @@ impl Changes {
             journal.close_all_steps()?;
             work(journal)
         })
+    }
+
+    /// Lends the journal to work that is recorded as the guest's, while the guest itself can change nothing.
+    pub(in crate::workspace) fn lend_as_guest(self, work: impl FnOnce(Journal) -> (Journal, Result<()>)) -> Result<()> {
+        let Self { mut journal, is_read_only, _lock } = self;
+        ensure!(!is_read_only, "an older sbx still runs this sandbox");
+        journal.ledger.is_users = false;
+        journal.lock()?;
+        let (mut journal, done) = work(journal);
+        journal.unlock();
+        done
     }
 
     /// Whether there is nothing to undo, to apply or to bring back.
@@ -159,7 +167,11 @@ impl Changes {
                 Some(_) => true,
             };
             let is_link = steps.last().is_some_and(|last| last.after.kind() == Some(FileType::Symlink));
-            if is_bookkeeping && !is_link {
+            // A hidden folder that went with the one around it is one change.
+            let is_carried =
+                |path: &Path| journal.ledger.last_step(path).is_some_and(|it| it.is_unseen && it.after.is_folder());
+            let is_apart = |folder: &Path| is_carried(folder) || journal.rules.survey.guest_only.contains(folder);
+            if (is_bookkeeping && !is_link) || path.ancestors().skip(1).any(is_apart) {
                 return None;
             }
             let mut edits = Vec::from_iter(
@@ -178,6 +190,9 @@ impl Changes {
 
     fn held_change(&self, path: &Path, shadow: &Shadow) -> Option<Change> {
         let journal = &self.journal;
+        if journal.is_held_along(path, shadow) {
+            return None;
+        }
         // If the host's side cannot be read, the change is listed all the same.
         let now = journal.present(path).unwrap_or(Entry::Absent);
         let ours = journal.held_entry(shadow).ok()?;
@@ -186,11 +201,12 @@ impl Changes {
             return None;
         }
         let seen = match (shadow.origin.copy, shadow.origin.stamp) {
+            _ if journal.is_of_commits(path, shadow) => now,
             (Some(copy), Some(stamp)) => Entry::File { mode: stamp.mode(), body: Body::Vault(copy) },
             (Some(stand_in), None) => {
                 Entry::File { mode: ours.mode().unwrap_or(0o100600), body: Body::Vault(stand_in) }
             }
-            (None, None) if !journal.rules.masks(&journal.folders, path, false) && !ours.is_absent() => Entry::Absent,
+            (None, None) if journal.visibility(path) == Visibility::Shown && !ours.is_absent() => Entry::Absent,
             (None, _) => now,
         };
         self.change(path, vec![[seen, ours]], Some(*shadow))
@@ -255,22 +271,51 @@ impl Changes {
         })
     }
 
+    /// What is held at `path` now.
+    pub fn held_at(&self, path: &Path) -> Option<Change> {
+        self.held_change(path, &self.journal.hold_at(path)?)
+    }
+
+    pub fn is_of_commits(&self, change: &Change) -> bool {
+        change.shadow.is_some_and(|held| self.journal.is_of_commits(&change.path, &held))
+    }
+
+    /// What a held branch or `HEAD` would bring.
+    pub fn commits(&self, change: &Change) -> Option<HeldCommits> {
+        self.journal.describe_commits(&change.path, &change.shadow.filter(|_| self.is_of_commits(change))?)
+    }
+
+    /// The files that a held trigger would run, and that are there although the user has not committed them so.
+    pub fn newly_run(&self, change: &Change, shown: &Shown) -> Vec<PathBuf> {
+        let version = Version { mode: shown.mode, bytes: shown.bytes.as_deref().unwrap_or_default() };
+        self.journal.unapproved_among(&self.journal.newly_run_by(&change.path, version))
+    }
+
     /// Before and after each of the guest's edits, without what was hidden from it.
     pub fn contents(&self, change: &Change) -> Vec<[Option<Shown>; 2]> {
-        let Journal { rules, folders, .. } = &self.journal;
-        let path = &*change.path;
-        let is_masked = rules.masks(folders, path, false);
-        let has_logins = rules.has_logins(folders, path);
+        let (journal, path) = (&self.journal, &*change.path);
+        let (kind, visibility) = (FileKind::of(path), journal.visibility(path));
+        let origin = change.shadow.map(|shadow| shadow.origin).unwrap_or_default();
+        let is_unseen = journal.ledger.steps.get(path).is_some_and(|steps| steps.iter().any(|step| step.is_unseen));
+        let is_gone = change.kind == ChangeKind::Deleted && !change.held;
+        let how = match (origin.replacement, &visibility) {
+            (Some(how), _) | (None, &Visibility::Replaced(how, _)) => {
+                Some(how).filter(|how| *how != Replacement::Staged)
+            }
+            _ => None,
+        };
         let show = |entry: &Entry| {
             let is_guests = change.shadow.is_some_and(|shadow| shadow.object.map(Body::Vault).as_ref() == entry.body());
-            let is_stand_in = change.shadow.is_some_and(|shadow| shadow.origin.stamp.is_none())
-                && matches!(entry.body(), Some(Body::Vault(_)));
-            let bytes =
-                self.journal.read(path, entry, MAX_SMALL).ok().filter(|_| !is_masked || is_guests || is_stand_in);
+            let is_stand_in = origin.stamp.is_none() && matches!(entry.body(), Some(Body::Vault(_)));
             let is_file = matches!(entry.kind(), Some(FileType::RegularFile | FileType::Symlink));
-            let bytes = bytes
-                .filter(|_| is_file)
-                .map(|bytes| if has_logins && !is_guests { logins::scrub(&bytes) } else { bytes });
+            let bytes = journal.read(path, entry, MAX_SMALL).ok().filter(|_| is_file).and_then(|bytes| match how {
+                _ if is_guests || is_stand_in => Some(bytes),
+                Some(how) => journal.masks().redact(how, &bytes),
+                None if visibility != Visibility::Shown => None,
+                // It may have gone with its folder, unseen.
+                None if (is_unseen || is_gone) && kind.holds_credential(&bytes) => None,
+                None => Some(bytes),
+            });
             Some(Shown { mode: entry.mode()?, bytes })
         };
         let show_both = |[before, after]: &[Entry; 2]| match after.kept() {

@@ -111,10 +111,16 @@ impl Journal {
 
     /// Rewrites the ledger without its past. Only while no file server runs, and with the folder locked.
     pub fn compact(mut self, folder: &Path) -> Result<()> {
+        // After a crash, the user may have written to a file that the guest had open.
+        for path in Vec::from_iter(self.ledger.steps.keys().filter(|path| self.is_busy(path)).cloned()) {
+            self.record(&Event::Unseen(path, true))?;
+        }
         self.close_all_steps()?;
         self.collect_blobs();
         let ledger = self.ledger;
-        let mut wanted = BTreeSet::from_iter(ledger.shadows.values().flat_map(|shadow| shadow.objects()));
+        let mut wanted = BTreeSet::from_iter(
+            ledger.shadows.values().chain(ledger.superseded.values()).flat_map(|shadow| shadow.objects()),
+        );
         for blob in ledger.blobs.all.values() {
             if let Place::Vault { object, .. } = blob.place {
                 wanted.insert(object);
@@ -125,6 +131,7 @@ impl Journal {
         events.extend(ledger.blobs.all.into_iter().map(|(id, blob)| Event::Blob(id, Some(blob))));
         events.extend(ledger.steps.into_iter().map(|(path, steps)| Event::Steps(path, steps)));
         events.extend(ledger.versions.into_iter().map(Event::Kept));
+        events.extend(ledger.superseded.into_iter().map(|(path, shadow)| Event::Superseded(path, Some(shadow))));
         events.extend(ledger.shadows.into_iter().map(|(path, shadow)| Event::Shadow(path, Some(shadow))));
         write_ledger(folder, events)?;
         for entry in folder.join(VAULT).read_dir()?.flatten() {

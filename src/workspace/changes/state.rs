@@ -181,6 +181,9 @@ pub struct Step {
     /// Where the guest found the file that it has moved here. A move is undone at both ends or at neither.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub moved_from: Option<Key>,
+    /// What it leaves at the path may have bytes that the guest has not seen, so masks judge that as the user's.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_unseen: bool,
 }
 
 /// Where `HEAD` stood during a step on a ref or an index.

@@ -264,10 +264,13 @@ impl Journal {
             self.held().filter(|(path, shadow)| scope.runs.contains(&shadow.run) && is_chosen(path, &scope.paths));
         let mut dropped = 0;
         for (path, shadow) in Vec::from_iter(held.map(|(path, shadow)| (path.to_owned(), *shadow))) {
-            let version = self.keep_copy(&path, &self.held_entry(&shadow)?)?;
-            self.keep_version(&path, version, ReplacedBy::Dropped, None)?;
-            self.replace_shadow(&path, None)?;
-            dropped += usize::from(!self.present(&path).is_ok_and(|now| now.is_folder()));
+            if !self.is_held_along(&path, &shadow) {
+                let version = self.keep_copy(&path, &self.held_entry(&shadow)?)?;
+                self.keep_version(&path, version, ReplacedBy::Dropped, None)?;
+                dropped += usize::from(!self.present(&path).is_ok_and(|now| now.is_folder()));
+            }
+            self.stop_keeping(&path, self.held_commit(&path, &shadow));
+            self.end_hold(&path)?;
         }
         Ok(dropped)
     }

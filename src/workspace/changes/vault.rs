@@ -1,5 +1,6 @@
 //! Copies of files: the old versions that undo needs, and the guest's own versions of what is held.
 
+use super::replace::make_folders;
 use crate::progress::Step;
 use crate::protocol::STUB_MODE;
 use crate::workspace::folders::{self, Folders, errno, kind, reopen, status};
@@ -175,6 +176,10 @@ impl Vault {
         folders::walk(&self.0, &[object.0.to_string().as_bytes()])
     }
 
+    pub fn is_regular(&self, object: Object) -> bool {
+        status(&self.0, object.0.to_string()).is_ok_and(|found| kind(&found).is_file())
+    }
+
     pub fn remove(&self, object: Object) {
         let _ = [AtFlags::empty(), AtFlags::REMOVEDIR].map(|flags| fs::unlinkat(&self.0, object.0.to_string(), flags));
     }
@@ -190,6 +195,12 @@ pub fn land(
     durably: bool,
 ) -> Result<()> {
     land_from(folders, path, &Source::like(source.as_fd(), content)?, mode, durably)
+}
+
+/// Puts a file with these bytes at `path` in one step, and makes its folders if need be.
+pub fn write_file(folders: &Folders, path: &Path, bytes: &[u8], mode: u16) -> Result<()> {
+    make_folders(folders, path.parent().unwrap_or(path))?;
+    land_from(folders, path, &Source::Bytes(bytes), mode, false)
 }
 
 pub fn land_from(folders: &Folders, path: &Path, source: &Source<'_>, mode: u16, durably: bool) -> Result<()> {

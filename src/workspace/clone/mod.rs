@@ -109,6 +109,11 @@ impl Repository {
         common.starts_with(&self.top) || is_linked || is_submodule
     }
 
+    /// The one that is checked out, if any.
+    pub fn branch(&self) -> Option<gix::refs::FullName> {
+        self.git.head_name().ok()?
+    }
+
     fn head(&self) -> Result<Option<ObjectId>> {
         Ok(self.git.head().map_err(|error| self.corrupt(error.into()))?.id().map(|id| id.detach()))
     }

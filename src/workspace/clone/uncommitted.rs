@@ -1,6 +1,7 @@
 //! The tracked files that differ from the last commit. No filter is run to find out, so one may be counted needlessly.
 
 use super::{Repository, as_path};
+use crate::credential::{FileKind, MAX_SCANNED};
 use crate::workspace::folders::{self, Folders, kind};
 use anyhow::Result;
 use gix::objs::tree::EntryKind;
@@ -45,6 +46,18 @@ impl Repository {
         changed.extend(committed.into_iter().filter(|(_, (kind, _))| *kind != EntryKind::Commit).map(|(path, _)| path));
         changed.dedup();
         Ok(changed)
+    }
+
+    /// Whether the file has a secret that the last commit has not, and so would be kept from a guest that shares it.
+    pub fn adds_secret(&self, name: &Path) -> bool {
+        let kind = FileKind::of(name);
+        let content = Folders::at(&self.top).ok().and_then(|tree| tree.read(&self.top.join(name), MAX_SCANNED).ok());
+        let Some(content) = content else { return kind.is_suspect() && self.top.join(name).is_file() };
+        let committed = || {
+            let entry = self.git.head_commit().ok()?.tree().ok()?.lookup_entry_by_path(name).ok()??;
+            Some(entry.object().ok()?.detach().data)
+        };
+        kind.holds_credential(&content) && committed().is_none_or(|committed| kind.adds_secret(&committed, &content))
     }
 
     /// Writes `changes.tar` with those files as they are now, and `deleted` with the names of those that are no more.

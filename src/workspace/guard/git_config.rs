@@ -4,7 +4,7 @@
 //! all other lines must stay exactly as they were, in the same sections and the same order.
 
 use super::LISTS;
-use super::patterns::glob;
+use crate::patterns::glob;
 
 /// `core`, or `branch.main`, if the line is a plain section heading and nothing else.
 pub fn heading(line: &str) -> Option<String> {

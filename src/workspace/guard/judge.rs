@@ -1,7 +1,7 @@
 //! Tells git's everyday files from those that would make it run something.
 
-use super::patterns::folded;
-use super::{Guarded, Rules, git_config};
+use super::{GIT, Guarded, Rules, git_config, references};
+use crate::patterns::folded;
 use crate::workspace::folders::{Folders, kind};
 use crate::workspace::key::normalise;
 use rustix::fs::FileType;
@@ -60,7 +60,9 @@ impl Rules {
     pub fn is_harmless(&self, folders: &Folders, path: &Path, why: &Guarded<'_>, change: &Proposal<'_>) -> bool {
         let new = change.new;
         match why {
-            Guarded::Listed => false,
+            Guarded::Listed | Guarded::IgnoreRules => false,
+            Guarded::Manifest => references::hook_settings(new)
+                .is_none_or(|settings| Some(settings) == references::hook_settings(change.old)),
             Guarded::Pointer => self.points_home(folders, path, new),
             Guarded::Head(folder) => {
                 self.git_files(folders, folder).iter().all(|file| self.is_harmless_as_it_is(folders, folder, file))
@@ -102,7 +104,11 @@ impl Rules {
         is_guests_own: bool,
     ) -> bool {
         match why {
-            Guarded::Listed => false,
+            Guarded::Listed | Guarded::IgnoreRules => false,
+            Guarded::Manifest => {
+                let text = folders.read(path, MAX_JUDGED).unwrap_or_default();
+                references::hook_settings(&String::from_utf8_lossy(&text)).is_none()
+            }
             Guarded::InGitFolder(folder, names) if names[0] == "hooks" || names[0].starts_with("config") => {
                 is_guests_own || self.is_harmless_as_it_is(folders, folder, path)
             }
@@ -137,7 +143,7 @@ impl Rules {
             let Ok(entries) = folders.list(&at).inspect_err(|_| files.push(at.clone())) else { continue };
             for (path, kind) in entries.into_iter().map(|(name, kind)| (at.join(name), kind)) {
                 let names = path.strip_prefix(folder).map(folded).unwrap_or_default();
-                match (self.git.covers(&names), self.git.pass_through(&names), kind) {
+                match (GIT.covers(&names), GIT.pass_through(&names), kind) {
                     (true, _, FileType::Directory) | (_, true, FileType::Directory) => pending.push(path),
                     (true, _, _) | (_, true, FileType::Symlink) => files.push(path),
                     _ => {}

@@ -1,23 +1,25 @@
 //! Decides what a path in a share is: held, flagged, masked, guest-only, or none of those.
 
 pub mod git_config;
-mod ignore;
+pub mod git_file;
+pub mod ignore;
 pub mod judge;
-pub mod logins;
-mod patterns;
+pub mod references;
+mod shell;
 mod survey;
 pub mod unseen;
 
-pub use survey::{Outside, Survey};
+pub use survey::{Candidates, Outside, Survey};
 
 use super::folders::{Folders, kind};
-use super::key::Key;
+use super::git::RECORD;
+use crate::credential;
+use crate::patterns::{self, Patterns, folded};
 use crate::size::Size;
-use patterns::{Patterns, folded};
 use rustix::fs::FileType;
 use serde::{Deserialize, Serialize};
-use std::collections::{BTreeSet, HashSet};
-use std::path::Path;
+use std::collections::HashSet;
+use std::path::{Path, PathBuf};
 use std::sync::LazyLock;
 
 /// sbx's own files on their way into a share. No guest sees them.
@@ -35,8 +37,9 @@ pub struct Settings {
     pub guest_only: Vec<String>,
     pub share: Vec<String>,
     pub undo_limit: Size,
-    /// Files with a masked name that git tracked at creation. Later, the index is the guest's to write.
-    pub tracked: BTreeSet<Key>,
+    /// A file with a credential's name is hidden even if it is committed, as it is from a program's sandbox.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub hides_committed: bool,
 }
 
 impl Default for Settings {
@@ -51,7 +54,7 @@ impl Default for Settings {
             guest_only: none(),
             share: none(),
             undo_limit,
-            tracked: BTreeSet::new(),
+            hides_committed: false,
         }
     }
 }
@@ -63,23 +66,25 @@ struct Lists {
     git: Vec<String>,
     git_keys: Vec<String>,
     flagged: Vec<String>,
-    masked: Vec<String>,
     guest_only: Vec<String>,
+    follow: references::Lists,
 }
 
 static LISTS: LazyLock<Lists> =
     LazyLock::new(|| toml::from_str(include_str!("../../../policies/guard.toml")).expect("it is tested"));
 
-/// Whether its name alone would hide it in a workspace.
-pub fn is_usually_masked(path: &Path) -> bool {
-    static MASKED: LazyLock<Patterns> = LazyLock::new(|| Patterns::new(&LISTS.masked));
-    MASKED.matches(&folded(path))
-}
+static HELD: LazyLock<Patterns> = LazyLock::new(|| Patterns::new(&LISTS.held));
+static GIT: LazyLock<Patterns> = LazyLock::new(|| Patterns::new(&LISTS.git));
+static GUEST_ONLY: LazyLock<Patterns> = LazyLock::new(|| Patterns::new(&LISTS.guest_only));
 
 /// Why a path is held.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Guarded<'a> {
     Listed,
+    /// A `package.json`, of which only the settings of hook managers are.
+    Manifest,
+    /// It decides whether git ignores a hidden file.
+    IgnoreRules,
     /// A `.git` that is a file.
     Pointer,
     /// A git folder, and the folded names from there.
@@ -90,24 +95,18 @@ pub enum Guarded<'a> {
 
 pub struct Rules {
     pub survey: Survey,
-    held: Patterns,
     own_held: Patterns,
-    git: Patterns,
     flagged: Patterns,
-    masked: Patterns,
     own_masked: Patterns,
     unmasked: Patterns,
-    usual_guest_only: Patterns,
     own_guest_only: Patterns,
     shared: Patterns,
     /// The survey's held paths, folded, and the folders above them.
     found: HashSet<Vec<String>>,
     above_found: HashSet<Vec<String>>,
-}
-
-/// A path's folded names, from its share's root.
-fn relative(folders: &Folders, path: &Path) -> Vec<String> {
-    folders.root_of(path).and_then(|(root, _)| path.strip_prefix(root).ok()).map(folded).unwrap_or_default()
+    /// The files that triggers run, folded: by their whole paths, and by those from the top of any worktree.
+    referenced: HashSet<Vec<String>>,
+    run_from_top: Vec<Vec<String>>,
 }
 
 impl Rules {
@@ -119,21 +118,61 @@ impl Rules {
     pub fn new(survey: Survey) -> Self {
         let own = &survey.settings;
         let found: HashSet<_> = survey.held.iter().map(|path| folded(path)).collect();
-        Self {
-            held: Patterns::new(&LISTS.held),
+        let referenced = Vec::from_iter(survey.referenced.iter().map(|path| path.0.clone()));
+        let mut rules = Self {
             own_held: Patterns::new(&own.hold),
-            git: Patterns::new(&LISTS.git),
             flagged: Patterns::new(LISTS.flagged.iter().chain(&LISTS.guest_only).chain(&own.flag)),
-            masked: Patterns::new(&LISTS.masked),
             own_masked: Patterns::new(&own.mask),
             unmasked: Patterns::new(&own.unmask),
-            usual_guest_only: Patterns::new(&LISTS.guest_only),
             own_guest_only: Patterns::new(&own.guest_only),
             shared: Patterns::new(&own.share),
             above_found: found.iter().flat_map(|names| (1..names.len()).map(|depth| names[..depth].to_vec())).collect(),
             found,
+            referenced: HashSet::new(),
+            run_from_top: survey.run_from_top.iter().map(|path| folded(path)).collect(),
             survey,
+        };
+        rules.add_references(&referenced);
+        rules
+    }
+
+    /// A path's folded names, from its share's root.
+    pub fn relative(&self, folders: &Folders, path: &Path) -> Vec<String> {
+        let share = self.survey.roots.iter().map(|root| &root.0).find(|root| path.starts_with(root));
+        let root = share.or_else(|| folders.root_of(path).map(|(root, _)| root));
+        root.and_then(|root| path.strip_prefix(root).ok()).map(folded).unwrap_or_default()
+    }
+
+    /// Whether the host runs the commands in this file, as opposed to only reading it.
+    pub fn is_run(&self, folders: &Folders, path: &Path) -> bool {
+        let names = folded(path);
+        let is_hook = || {
+            let folder = path.parent().unwrap_or(path);
+            let is_named = self.found.contains(&folded(folder))
+                || (folder.ends_with("hooks") && self.is_in_git_folder(folders, folder));
+            is_named && references::is_hook(path)
+        };
+        references::is_followed(&names)
+            || self.is_referenced(folders, path, &names)
+            || self.found.contains(&names)
+            || is_hook()
+    }
+
+    /// Guards files that a trigger runs.
+    pub fn add_references(&mut self, paths: &[PathBuf]) {
+        for names in paths.iter().map(|path| folded(path)) {
+            self.above_found.extend((1..names.len()).map(|depth| names[..depth].to_vec()));
+            self.referenced.insert(names);
         }
+    }
+
+    /// A repository's hooks run in each of its worktrees, even in one that the survey has not seen yet.
+    fn is_referenced(&self, folders: &Folders, path: &Path, names: &[String]) -> bool {
+        let is_in_worktree = |script: &Vec<String>| {
+            let top = path.ancestors().nth(script.len()).filter(|_| names.ends_with(script));
+            top.is_some_and(|top| matches!(folders.status(&top.join(".git")), Ok(Some(it)) if !kind(&it).is_dir()))
+        };
+        self.referenced.contains(names) || self.run_from_top.iter().any(is_in_worktree)
     }
 
     /// One that stays a git folder even if its `HEAD` goes.
@@ -157,11 +196,12 @@ impl Rules {
     /// For anything but a folder, which does nothing by being there.
     pub fn guards<'a>(&self, folders: &Folders, path: &'a Path, kind: FileType) -> Option<Guarded<'a>> {
         let (names, is_link) = (folded(path), kind.is_symlink());
-        let own = relative(folders, path);
-        let is_listed = [(&self.held, &names), (&self.own_held, &own)]
+        let own = self.relative(folders, path);
+        let is_listed = [(&*HELD, &names), (&self.own_held, &own)]
             .iter()
             .any(|(list, names)| list.covers(names) || (is_link && list.pass_through(names)));
         if is_listed
+            || self.is_referenced(folders, path, &names)
             || (1..=names.len()).any(|depth| self.found.contains(&names[..depth]))
             || (is_link && self.above_found.contains(&names))
         {
@@ -169,14 +209,14 @@ impl Rules {
         }
         for (depth, folder) in path.ancestors().enumerate().take(names.len() + 1).skip(1) {
             let inside = &names[names.len() - depth..];
-            let redirects =
-                is_link && (self.git.pass_through(inside) || inside == ["modules"] || inside == ["worktrees"]);
-            if (redirects || self.git.covers(&inside[..depth.min(4)])) && self.is_git_folder(folders, folder) {
+            let redirects = is_link && (GIT.pass_through(inside) || inside == ["modules"] || inside == ["worktrees"]);
+            if (redirects || GIT.covers(&inside[..depth.min(4)])) && self.is_git_folder(folders, folder) {
                 return Some(Guarded::InGitFolder(folder, inside.into()));
             }
         }
         match (names.last()?.as_str(), path.parent()?) {
             (".git", _) => Some(Guarded::Pointer),
+            ("package.json", _) if self.survey.has_hooks_in_manifests => Some(Guarded::Manifest),
             ("head", folder) if !self.is_git_folder(folders, folder) && !self.git_files(folders, folder).is_empty() => {
                 Some(Guarded::Head(folder))
             }
@@ -190,68 +230,80 @@ impl Rules {
             || self.survey.git_folders.iter().any(|folder| folder.starts_with(path))
     }
 
-    fn is_in_git_folder(&self, folders: &Folders, path: &Path, names: &[&str]) -> bool {
-        let name = path.file_name().map(|name| patterns::fold(name.as_encoded_bytes())).unwrap_or_default();
-        names.contains(&name.as_str()) && path.parent().is_some_and(|folder| self.is_git_folder(folders, folder))
+    /// Whether it is right inside one.
+    pub fn is_in_git_folder(&self, folders: &Folders, path: &Path) -> bool {
+        path.parent().is_some_and(|folder| self.is_git_folder(folders, folder))
     }
 
-    /// The guest sees such a file without its logins.
-    pub fn has_logins(&self, folders: &Folders, path: &Path) -> bool {
-        let is_npm = path.file_name().is_some_and(|name| patterns::fold(name.as_encoded_bytes()) == ".npmrc");
-        (is_npm || self.is_in_git_folder(folders, path, &["config", "config.worktree"]))
-            && !self.unmasked.covers(&relative(folders, path))
+    /// Whether the user has said to hide it, or a folder above it.
+    pub fn masks(&self, folders: &Folders, path: &Path) -> bool {
+        self.has_masks() && self.masks_names(&self.relative(folders, path))
     }
 
-    pub fn masks(&self, folders: &Folders, path: &Path, is_folder: bool) -> bool {
-        let names = relative(folders, path);
-        // A Python environment may be called `.env`, and a branch anything.
-        let is_usual = !is_folder
-            && self.masked.matches(&names)
-            && !self.survey.settings.tracked.contains(path)
-            && self.git_folder_of(path).is_none();
-        (is_usual || self.own_masked.matches(&names) || self.survey.masked.contains(path))
-            && !self.unmasked.covers(&names)
+    pub fn has_masks(&self) -> bool {
+        !self.own_masked.is_empty()
+    }
+
+    fn masks_names(&self, names: &[String]) -> bool {
+        self.own_masked.covers(names) && !self.unmasked.covers(names)
+    }
+
+    /// Whether the user has said to show it, whatever is in it.
+    pub fn unmasks(&self, names: &[String]) -> bool {
+        self.unmasked.covers(names) || self.own_masked.excepts(names)
     }
 
     /// Host and guest each have their own, and neither sees the other's.
     pub fn is_guest_only(&self, folders: &Folders, path: &Path, is_folder: bool) -> bool {
-        let names = relative(folders, path);
+        let is_ignored = || ignore::is_ignored(folders, &self.survey.outside, path, true);
+        self.is_guest_only_if(folders, path, is_folder, is_ignored)
+    }
+
+    /// The same, for a caller who knows whether git ignores it.
+    pub fn is_guest_only_if(
+        &self,
+        folders: &Folders,
+        path: &Path,
+        is_folder: bool,
+        is_ignored: impl Fn() -> bool,
+    ) -> bool {
+        let name = patterns::fold(path.file_name().unwrap_or_default().as_encoded_bytes());
         // The host's git writes its logins to this lock before it renames it.
-        if names.last().is_some_and(|name| name.starts_with(TEMPORARY))
-            || self.is_in_git_folder(folders, path, &["config.lock", "config.worktree.lock"])
-        {
+        let is_config_lock = ["config.lock", "config.worktree.lock"].contains(&&*name);
+        if name.starts_with(TEMPORARY) || name == RECORD || (is_config_lock && self.is_in_git_folder(folders, path)) {
             return true;
         }
+        if !is_folder && self.own_guest_only.is_empty() {
+            return false;
+        }
+        let names = self.relative(folders, path);
         let is_usual = || {
             is_folder
-                && self.usual_guest_only.matches(&names)
+                && GUEST_ONLY.matches(&names)
                 && !self.survey.shared.contains(path)
                 && !self.survey.read_only.iter().any(|share| path.starts_with(&**share))
                 && self.git_folder_of(path).is_none()
-                && ignore::is_ignored(folders, &self.survey.outside, path)
+                && is_ignored()
         };
         !self.shared.covers(&names)
             && (self.own_guest_only.matches(&names) || self.survey.guest_only.contains(path) || is_usual())
     }
 
-    /// Every name that a guest-only folder can have, as globs in lower case.
+    /// Every name that a guest-only folder can have, as globs in lower case. A Python environment may be called `.env`.
     pub fn guest_only_names(&self) -> Vec<String> {
-        [&self.usual_guest_only, &self.own_guest_only, &self.own_masked, &self.masked]
+        let dotenv = Patterns::new(&credential::LISTS.dotenv);
+        [&*GUEST_ONLY, &self.own_guest_only, &self.own_masked, &dotenv]
             .into_iter()
             .flat_map(Patterns::last_parts)
             .collect()
     }
 
     pub fn flags(&self, folders: &Folders, path: &Path) -> bool {
-        self.flagged.covers(&relative(folders, path))
+        self.flagged.covers(&self.relative(folders, path))
     }
 
     /// For a file in a commit, where nothing can be held.
     pub fn flags_name(&self, path: &str) -> bool {
-        [&self.flagged, &self.held, &self.own_held].iter().any(|list| list.covers(&folded(Path::new(path))))
-    }
-
-    pub fn has_masked_name(path: &Path) -> bool {
-        is_usually_masked(Path::new(path.file_name().unwrap_or_default()))
+        [&self.flagged, &*HELD, &self.own_held].iter().any(|list| list.covers(&folded(Path::new(path))))
     }
 }

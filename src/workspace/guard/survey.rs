@@ -1,17 +1,21 @@
-//! Walks the shares for what no pattern can tell: where configs and guarded links lead, and what is hidden.
+//! Walks the shares for what no pattern can tell: where configs, triggers and guarded links lead.
 
 use super::unseen::own_worktrees;
-use super::{Guarded, Rules, Settings, git_config, relative};
+use super::{GUEST_ONLY, Guarded, Rules, Settings, git_config, references};
+use crate::credential::FileKind;
 use crate::home::Home;
+use crate::patterns::fold;
 use crate::workspace::folders::Folders;
 use crate::workspace::key::{Key, normalise};
 use rustix::fs::FileType;
 use serde::{Deserialize, Serialize};
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::path::{Component, Path, PathBuf};
 
 const MAX_LINKS: usize = 40;
 const MAX_INCLUDES: usize = 64;
+/// Of the files whose names say nothing, so many are offered for a look at their content.
+const MAX_CANDIDATES: usize = 5000;
 
 /// What bears on the shares from outside them. A command gathers it, since a supervisor has no environment.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -23,6 +27,9 @@ pub struct Outside {
     programs: Vec<Key>,
     /// Ignore rules, each with the folder that it is relative to.
     pub(super) ignores: Vec<(Key, String)>,
+    /// Where in the guest its git reads the user's own ignore rules, without the first slash, and those rules.
+    #[serde(default)]
+    pub ignore_files: Vec<(String, String)>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -31,8 +38,32 @@ pub struct Survey {
     pub outside: Outside,
     /// The shares that need no protecting.
     pub read_only: BTreeSet<Key>,
+    /// All the shares. A command may reach folders around them too.
+    #[serde(default)]
+    pub roots: BTreeSet<Key>,
     pub held: BTreeSet<Key>,
+    /// The files that triggers run.
+    #[serde(default)]
+    pub referenced: BTreeSet<Key>,
+    /// Those of git's hooks again, from the top of a worktree.
+    #[serde(default)]
+    pub run_from_top: BTreeSet<Key>,
+    /// The first trigger that runs the project itself, and its command.
+    #[serde(default)]
+    pub unfollowed: Option<(Key, String)>,
+    #[serde(default)]
+    pub has_hooks_in_manifests: bool,
+    /// What was found to be hidden, in whole or in part. The file server judges each file for itself.
     pub masked: BTreeSet<Key>,
+    /// Those of them that git has in a pack, where they cannot be hidden.
+    #[serde(default)]
+    pub packed: BTreeSet<Key>,
+    /// Where the links with a credential's name lead.
+    #[serde(default)]
+    pub linked: BTreeSet<Key>,
+    /// The top of the worktree of each git folder.
+    #[serde(default)]
+    pub worktrees: BTreeMap<Key, Key>,
     pub git_folders: BTreeSet<Key>,
     /// Once here, always here: the guest can edit `.gitignore`.
     pub guest_only: BTreeSet<Key>,
@@ -69,7 +100,7 @@ fn read_text(path: &Path) -> String {
 }
 
 /// Every link on the way to `path`, and then where it ends, which need not exist.
-fn trail(path: &Path) -> Vec<PathBuf> {
+pub(super) fn trail(path: &Path) -> Vec<PathBuf> {
     let (mut links, mut reached) = (Vec::new(), PathBuf::new());
     let parts = |path: &Path| path.components().rev().map(|part| PathBuf::from(part.as_os_str())).collect::<Vec<_>>();
     let mut pending = parts(path);
@@ -86,7 +117,12 @@ fn trail(path: &Path) -> Vec<PathBuf> {
 }
 
 impl Outside {
-    pub fn gather(home: &Home, git_configs: Vec<PathBuf>, roots: &[&Path]) -> Self {
+    pub fn home(&self) -> Option<&Path> {
+        self.home.as_deref()
+    }
+
+    /// Each of `roots` comes with the user's own ignore rules for it.
+    pub fn gather(home: &Home, git_configs: Vec<PathBuf>, roots: &[(&Path, &str)]) -> Self {
         let (user, config) = (dirs::home_dir(), dirs::config_dir());
         let mut programs: Vec<Key> = std::env::current_exe().into_iter().map(Key).collect();
         for folder in user.iter().chain(&config).chain([&home.config]) {
@@ -101,16 +137,9 @@ impl Outside {
                     .map(Key),
             );
         }
-        let named = git_configs
-            .iter()
-            .flat_map(|path| entries(read_text(path).as_bytes()))
-            .flatten()
-            .rfind(|(key, _)| key == "core.excludesfile");
-        let excludes =
-            named.map(|(_, path)| expand(&path, user.as_deref())).or(config.map(|folder| folder.join("git/ignore")));
         let mut ignores = Vec::new();
-        for root in roots {
-            ignores.extend(excludes.iter().map(|file| (Key::from(root), read_text(file))));
+        for (root, excludes) in roots {
+            ignores.push((Key::from(root), excludes.to_string()));
             let top = root.ancestors().position(|folder| folder.join(".git").exists()).unwrap_or(0);
             for base in Vec::from_iter(root.ancestors().take(top + 1).skip(1)).into_iter().rev() {
                 ignores.extend(
@@ -118,7 +147,13 @@ impl Outside {
                 );
             }
         }
-        Self { home: user.map(Key), git_configs: git_configs.into_iter().map(Key).collect(), programs, ignores }
+        Self {
+            home: user.map(Key),
+            git_configs: git_configs.into_iter().map(Key).collect(),
+            programs,
+            ignores,
+            ignore_files: Vec::new(),
+        }
     }
 }
 
@@ -132,45 +167,132 @@ fn expand(path: &str, home: Option<&Path>) -> PathBuf {
     path.strip_prefix("~/").zip(home).map_or(path.into(), |(rest, home)| home.join(rest))
 }
 
+/// What a survey has seen besides.
+#[derive(Default)]
+pub struct Candidates {
+    /// Those that are worth watching.
+    pub folders: Vec<PathBuf>,
+    /// What the user has masked, and the files whose names say that they may hold a credential.
+    pub named: Vec<PathBuf>,
+    /// Other files, the shallowest first.
+    pub others: Vec<PathBuf>,
+}
+
 #[derive(Default)]
 struct Sightings {
     links: Vec<PathBuf>,
     /// Each git folder, and where git runs programs for it.
     repositories: Vec<(PathBuf, PathBuf)>,
-    folders: Vec<PathBuf>,
+    /// The files whose commands are followed.
+    triggers: Vec<PathBuf>,
+    candidates: Candidates,
 }
 
 impl Survey {
-    /// Also returns the folders that are worth watching. `is_guests_own` knows the folders that the guest made.
-    pub fn take(folders: &Folders, earlier: Self, is_guests_own: &dyn Fn(&Path) -> bool) -> (Self, Vec<PathBuf>) {
-        let mut rules =
-            Rules::new(Self { held: BTreeSet::new(), masked: BTreeSet::new(), shared: BTreeSet::new(), ..earlier });
-        let seen = walk(folders, &mut rules, is_guests_own);
+    /// `is_guests_own` knows the folders that the guest made.
+    pub fn take(folders: &Folders, earlier: Self, is_guests_own: &dyn Fn(&Path) -> bool) -> (Self, Candidates) {
+        let Self {
+            settings,
+            outside,
+            read_only,
+            roots,
+            masked,
+            packed,
+            git_folders,
+            guest_only,
+            own_worktrees: own,
+            ..
+        } = earlier;
+        let lasting = Self {
+            settings,
+            outside,
+            read_only,
+            roots,
+            masked,
+            packed,
+            git_folders,
+            guest_only,
+            own_worktrees: own,
+            ..Self::default()
+        };
+        let mut rules = Rules::new(lasting);
+        let mut seen = walk(folders, &mut rules, is_guests_own);
         let mut survey = rules.survey;
         survey.own_worktrees = own_worktrees(folders, &survey, is_guests_own);
-        let inside = |paths: Vec<PathBuf>| paths.into_iter().filter(|path| folders.root_of(path).is_some()).map(Key);
-        let mut programs: Vec<PathBuf> = survey.outside.programs.iter().map(|path| path.0.clone()).collect();
-        for (folder, tree) in &seen.repositories {
-            programs.extend(named_by_configs(&survey.outside, Some((folder, tree))));
+        let worktrees = seen.repositories.iter().filter(|(git, top)| git != top);
+        survey.worktrees = worktrees.map(|(git, top)| (git.into(), top.into())).collect();
+        survey.follow_triggers(folders, &seen);
+        survey.follow_links(folders, &seen.links);
+        seen.candidates.named.extend(survey.linked.iter().map(|path| path.0.clone()));
+        (survey, seen.candidates)
+    }
+
+    fn hold_trail(&mut self, folders: &Folders, path: &Path) {
+        self.held.extend(trail(path).into_iter().filter(|step| folders.root_of(step).is_some()).map(Key));
+    }
+
+    fn follow_triggers(&mut self, folders: &Folders, seen: &Sightings) {
+        let programs = self.outside.programs.iter().map(|path| path.0.clone());
+        for path in Vec::from_iter(programs.chain(named_by_configs(&self.outside, None))) {
+            self.hold_trail(folders, &path);
         }
-        programs.extend(named_by_configs(&survey.outside, None));
-        survey.held.extend(programs.iter().flat_map(|path| inside(trail(path))));
-        // A guarded link may lead to a folder that holds more links.
-        loop {
-            let rules = Rules::new(survey.clone());
-            for link in &seen.links {
-                if rules.guards(folders, link, FileType::Symlink).is_some_and(|why| why != Guarded::Pointer) {
-                    survey.held.extend(inside(trail(link)));
+        for (git, top) in &seen.repositories {
+            let named = named_by_configs(&self.outside, Some((git, top)));
+            named.iter().for_each(|path| self.hold_trail(folders, path));
+            if git == top {
+                continue;
+            }
+            // A folder among them has hooks, and a file may be a script.
+            let mut scripts = vec![crate::workspace::git::common_folder(git).join("hooks")];
+            scripts.extend(named);
+            let hooks = scripts.iter().flat_map(|folder| folder.read_dir().into_iter().flatten().flatten());
+            let hooks = Vec::from_iter(hooks.map(|hook| hook.path()).filter(|hook| references::is_hook(hook)));
+            let manifest = top.join("package.json");
+            self.has_hooks_in_manifests |= references::hook_settings(&read_text(&manifest)).is_some();
+            for trigger in hooks.iter().chain(&scripts).chain([&manifest]) {
+                let run = self.follow(folders, trigger, top);
+                self.run_from_top.extend(run.iter().filter_map(|path| path.strip_prefix(top).ok()).map(Key::from));
+            }
+        }
+        for trigger in &seen.triggers {
+            let tops = self.worktrees.values().filter(|top| trigger.starts_with(&***top)).map(|top| top.0.clone());
+            let top = tops.max().or_else(|| Some(folders.root_of(trigger)?.0.clone())).unwrap_or_default();
+            self.follow(folders, trigger, &top);
+        }
+    }
+
+    /// Returns the files that it runs.
+    fn follow(&mut self, folders: &Folders, trigger: &Path, top: &Path) -> Vec<PathBuf> {
+        let read = |path: &Path| read_text(path).into_bytes();
+        let found = references::follow(trigger, top, self.outside.home(), &read);
+        self.has_hooks_in_manifests |= found.reads_manifests;
+        self.unfollowed = self.unfollowed.take().or(found.unfollowed.map(|command| (trigger.into(), command)));
+        found.folders.iter().for_each(|folder| self.hold_trail(folders, folder));
+        let files = found.files.iter().flat_map(|file| trail(file)).filter(|step| folders.root_of(step).is_some());
+        let files = Vec::from_iter(files);
+        self.referenced.extend(files.iter().map(Key::from));
+        files
+    }
+
+    /// A guarded link may lead to a folder that holds more links.
+    fn follow_links(&mut self, folders: &Folders, links: &[PathBuf]) {
+        while !links.is_empty() {
+            let rules = Rules::new(self.clone());
+            for link in links {
+                let why = rules.guards(folders, link, FileType::Symlink);
+                if why.is_some_and(|why| matches!(why, Guarded::Listed | Guarded::InGitFolder(..) | Guarded::Head(_))) {
+                    self.hold_trail(folders, link);
                 }
-                let is_secret = |path: &Key| {
-                    !path.is_dir() && !survey.settings.tracked.contains(path) && !path.ends_with(".env.example")
-                };
-                if rules.masks(folders, link, false) {
-                    survey.masked.extend(Vec::from_iter(inside(trail(link)).next_back().filter(is_secret)));
+                let names = rules.relative(folders, link);
+                let is_named = matches!(FileKind::of_names(&names), FileKind::Dotenv | FileKind::Credential);
+                if (is_named && !rules.unmasks(&names)) || rules.masks_names(&names) {
+                    let target =
+                        trail(link).pop().filter(|target| folders.root_of(target).is_some() && !target.is_dir());
+                    self.linked.extend(target.filter(|target| FileKind::of(target) != FileKind::Example).map(Key));
                 }
             }
-            if survey == rules.survey {
-                return (survey, seen.folders);
+            if *self == rules.survey {
+                return;
             }
         }
     }
@@ -183,14 +305,14 @@ fn walk(folders: &Folders, rules: &mut Rules, is_guests_own: &dyn Fn(&Path) -> b
         .iter()
         .map(|(root, _)| root)
         .filter(|root| folders.root_of(root).is_some_and(|(outer, _)| outer == *root));
-    let mut pending: Vec<PathBuf> = roots.cloned().collect();
+    let mut pending: VecDeque<PathBuf> = roots.cloned().collect();
     // From a subfolder, hooks run at the top of the repository.
-    seen.repositories.extend(
-        pending
-            .iter()
-            .flat_map(|root| root.ancestors().skip(1).find_map(|top| Some((git_folder_at(top)?, top.to_owned())))),
-    );
-    while let Some(folder) = pending.pop() {
+    for root in &pending {
+        let outer = root.ancestors().skip(1).find_map(|top| Some((git_folder_at(top)?, top.to_owned())));
+        seen.triggers.extend(outer.iter().flat_map(|(_, top)| references::usual_triggers(top)));
+        seen.repositories.extend(outer);
+    }
+    while let Some(folder) = pending.pop_front() {
         let entries = folders.list(&folder).unwrap_or_default();
         let has = |wanted: &str| entries.iter().any(|(name, _)| name == wanted);
         let is_git_folder = has("HEAD") && (has("objects") || has("commondir"));
@@ -200,31 +322,59 @@ fn walk(folders: &Folders, rules: &mut Rules, is_guests_own: &dyn Fn(&Path) -> b
         }
         seen.repositories
             .extend(has(".git").then(|| git_folder_at(&folder)).flatten().map(|git| (git, folder.clone())));
+        let is_in_git_folder = rules.git_folder_of(&folder).is_some();
+        let (mut names, mut whole) = (rules.relative(folders, &folder), crate::patterns::folded(&folder));
+        let depths = (names.len(), whole.len());
         for (name, kind) in &entries {
-            let path = folder.join(name);
             if is_git_folder && ["objects", "refs", "logs", "lfs"].iter().any(|bulk| name == bulk) {
                 continue;
-            } else if rules.masks(folders, &path, kind.is_dir()) && !kind.is_symlink() {
-                rules.survey.masked.insert(Key(path));
-            } else if kind.is_symlink() {
-                seen.links.push(path);
+            }
+            names.truncate(depths.0);
+            whole.truncate(depths.1);
+            names.push(fold(name.as_encoded_bytes()));
+            whole.extend(names.last().cloned());
+            if !kind.is_dir() && references::is_followed(&whole) {
+                seen.triggers.push(folder.join(name));
+            }
+            let Candidates { named, others, .. } = &mut seen.candidates;
+            if kind.is_symlink() {
+                seen.links.push(folder.join(name));
+            }
+            if rules.masks_names(&names) {
+                named.push(folder.join(name));
             } else if kind.is_dir() {
-                let has_the_name = rules.usual_guest_only.matches(&relative(folders, &path));
-                let is_new = has_the_name
-                    && !rules.survey.guest_only.contains(&*path)
-                    && !rules.own_guest_only.matches(&relative(folders, &path));
-                if rules.is_guest_only(folders, &path, true) && !(is_new && (is_guests_own(&path) || is_tracked(&path)))
-                {
-                    rules.survey.guest_only.insert(Key(path));
-                    continue;
+                let path = folder.join(name);
+                pending.extend(enters(folders, rules, &path, &names, is_guests_own).then_some(path));
+            } else if !is_in_git_folder {
+                match FileKind::of_names(&names) {
+                    FileKind::Exempt => {}
+                    kind if kind.is_suspect() => named.push(folder.join(name)),
+                    _ if others.len() < MAX_CANDIDATES => others.push(folder.join(name)),
+                    _ => {}
                 }
-                rules.survey.shared.extend(has_the_name.then(|| Key::from(&path)));
-                pending.push(path);
             }
         }
-        seen.folders.push(folder);
+        seen.candidates.folders.push(folder);
     }
     seen
+}
+
+/// Notes whether a folder is guest-only, and says whether the walk goes into it.
+fn enters(
+    folders: &Folders,
+    rules: &mut Rules,
+    path: &Path,
+    names: &[String],
+    is_guests_own: &dyn Fn(&Path) -> bool,
+) -> bool {
+    let has_the_name = GUEST_ONLY.matches(names);
+    let is_new = has_the_name && !rules.survey.guest_only.contains(path) && !rules.own_guest_only.matches(names);
+    if rules.is_guest_only(folders, path, true) && !(is_new && (is_guests_own(path) || is_tracked(path))) {
+        rules.survey.guest_only.insert(path.into());
+        return false;
+    }
+    rules.survey.shared.extend(has_the_name.then(|| Key::from(path)));
+    true
 }
 
 fn is_tracked(folder: &Path) -> bool {

@@ -1,9 +1,12 @@
 //! Makes, changes and removes one entry.
 
-use super::{Effect, Overlay, Seen};
-use crate::workspace::changes::{Intent, Journal, ShadowKind};
+use super::{Overlay, Seen};
+use crate::credential::FileKind;
+use crate::workspace::changes::{Effect, Intent, Journal, ShadowKind};
 use crate::workspace::folders::{kind, magic_path, status};
+use crate::workspace::git::RECORD;
 use crate::workspace::identity::Identity;
+use crate::workspace::mask::{Replacement, Visibility};
 use rustix::fs::{self, AtFlags, CWD, FileType, Mode, OFlags, Statx};
 use rustix::io::{Errno, Result};
 use std::ffi::OsStr;
@@ -54,8 +57,9 @@ impl Overlay {
             return Err(Errno::EXIST);
         }
         let diverted = match (new, host.as_ref().map(kind)) {
-            (New::Folder(_), host)
-                if self.hides(path, true) || host.is_some_and(|kind| self.hides(path, kind.is_dir())) =>
+            (New::Folder(_), _)
+                if self.is_apart(path, true)
+                    || host.is_some_and(|host| self.visibility(path, &host) == Visibility::Hidden) =>
             {
                 return self.journal.add_stub(path).map(|()| None);
             }
@@ -65,16 +69,19 @@ impl Overlay {
             }
             (New::Folder(_), Some(_)) => return Err(Errno::PERM),
             (New::Folder(_), None) => None,
-            (_, host) => self.diverts(path, new.kind()).or(host.map(|_| ShadowKind::Held)),
+            _ => self.diverts(path, new.kind(), host.as_ref()).or(host.map(|_| ShadowKind::Held)),
         };
         let made = match diverted {
             Some(shadow) => {
                 let (object, file) = self.journal.vault.make(|folder, name| new.make(folder, name.as_ref()))?;
-                self.journal.replace_shadow(path, Some((shadow, Some(object)))).map(|()| file)
+                self.journal.replace_shadow(path, Some((shadow, Some(object))))?;
+                self.journal.being_written.insert(path.into());
+                Ok(file)
             }
             None => {
                 self.journal.replace_shadow(path, None)?;
                 self.journal.before_given(path, None, Intent::Keep)?;
+                self.journal.mark_unseen(path, false)?;
                 let made = self.journal.folders.parent(path).and_then(|(folder, name)| new.make(&folder, name));
                 match &made {
                     Ok(Some(file)) => self.journal.wrote(path, &status(file, "")?, 0),
@@ -91,10 +98,18 @@ impl Overlay {
         made
     }
 
+    /// Makes it on the host, even where the guest has one of its own.
+    pub fn make_hosts_folder(&mut self, path: &Path, mode: Mode) -> Result<()> {
+        self.journal.around(&[(path, Intent::Keep)], |folders| {
+            folders.parent(path).and_then(|(folder, name)| fs::mkdirat(folder, name, mode))
+        })
+    }
+
     /// Readies the content or mode at `path` to be changed. Afterwards, what the guest sees there may be another file.
     pub fn admit(&mut self, path: &Path, intent: Intent) -> Result<()> {
         let seen = self.existing(path)?;
         if seen.object.is_some() {
+            self.journal.being_written.insert(path.into());
             return match self.shadow(path) {
                 Some(shadow) if shadow.kind == ShadowKind::View => {
                     self.journal.shadow(path, Some((ShadowKind::Held, seen.object)))
@@ -109,9 +124,15 @@ impl Overlay {
         if seen.kind().is_dir() {
             return self.journal.before_given(path, Some(&seen.status), Intent::Keep);
         }
-        match self.diverts(path, seen.kind()).or(self.has_other_names(&seen.status).then_some(ShadowKind::Held)) {
+        let diverted = self.diverts(path, seen.kind(), Some(&seen.status));
+        match diverted.or(self.has_other_names(&seen.status).then_some(ShadowKind::Held)) {
             Some(shadow) => self.copy_to_shadow(path, &seen, path, shadow, true),
-            None => self.journal.before_given(path, Some(&seen.status), intent),
+            None => {
+                self.journal.before_given(path, Some(&seen.status), intent)?;
+                // A change of mode may be what lets it be read at all.
+                let is_unread = intent == Intent::Keep && seen.status.stx_mode & 0o400 == 0;
+                self.journal.mark_unseen(path, is_unread)
+            }
         }
     }
 
@@ -139,7 +160,8 @@ impl Overlay {
         )?;
         let copy = Identity::of(&status(vault.open(object)?, "")?);
         self.journal.replace_shadow(to, Some((shadow, Some(object))))?;
-        self.effects.extend(is_same.then(|| Effect::Became(Identity::of(&seen.status), copy, file)));
+        self.journal.being_written.insert(to.into());
+        self.journal.effects.extend(is_same.then(|| Effect::Became(Identity::of(&seen.status), copy, file)));
         Ok(())
     }
 
@@ -151,10 +173,12 @@ impl Overlay {
             (_, Some(_)) => return Err(Errno::EXIST),
             _ => {}
         }
-        let diverted = self.diverts(to, seen.kind());
+        let diverted = self.diverts_at(to, seen.kind());
         if diverted.is_some()
             || seen.object.is_some()
-            || self.diverts(from, seen.kind()).is_some()
+            || self.diverts_at(from, seen.kind()).is_some()
+            // Under its other name, a secret that the user puts in it later would not be taken for one.
+            || FileKind::of(from).is_suspect()
             || self.journal.folders.status(to)?.is_some()
         {
             self.copy_to_shadow(from, &seen, to, diverted.unwrap_or(ShadowKind::Held), false)?;
@@ -167,6 +191,7 @@ impl Overlay {
             let (source, (folder, name)) = (folders.open(from)?, folders.parent(to)?);
             fs::linkat(CWD, magic_path(&source), folder, name, AtFlags::SYMLINK_FOLLOW)
         })?;
+        self.has_new_objects |= self.journal.store_of(to).is_some();
         if self.linked.0 != self.journal.ledger.run {
             self.linked = (self.journal.ledger.run, Default::default());
         }
@@ -182,6 +207,14 @@ impl Overlay {
             (true, true) if seen.object.is_none() && !self.names(path)?.is_empty() => return Err(Errno::NOTEMPTY),
             _ => {}
         }
+        if self.journal.left_loose.remove(path) {
+            return Ok(());
+        }
+        // While the guest sees other refs than the host, its `git gc` cannot tell what the host still needs.
+        let is_needed = |git: &Path| self.journal.has_held_pointers(git) && !self.journal.is_guests_own(git);
+        if !is_folder && seen.object.is_none() && self.journal.store_of(path).is_some_and(is_needed) {
+            return Ok(());
+        }
         self.take_from_host(path)?;
         self.note_unlinked(&seen);
         Ok(())
@@ -190,28 +223,43 @@ impl Overlay {
     pub(super) fn note_unlinked(&mut self, seen: &Seen) {
         if seen.status.stx_nlink <= 1 || seen.kind().is_dir() {
             self.linked.1.remove(&Identity::of(&seen.status));
-            self.effects.push(Effect::Deleted(Identity::of(&seen.status)));
+            self.journal.effects.push(Effect::Deleted(Identity::of(&seen.status)));
         }
     }
 
     /// Leaves the guest with nothing at `path`. The host's entry goes too, unless it is hidden or guarded, or holds what is.
     pub(super) fn take_from_host(&mut self, path: &Path) -> Result<()> {
-        let Journal { rules, folders, .. } = &self.journal;
-        let Some(host) = folders.status(path)?.map(|host| kind(&host)).filter(|kind| !self.hides(path, kind.is_dir()))
-        else {
+        let found = self.journal.folders.status(path)?.map(|host| (kind(&host), self.visibility(path, &host)));
+        let Some((host, visibility)) = found.filter(|(_, visibility)| *visibility != Visibility::Hidden) else {
             return self.journal.replace_shadow(path, None);
         };
-        let stays = match rules.guards(folders, path, host) {
-            _ if host.is_dir() => !folders.list(path)?.is_empty(),
-            Some(why) if rules.survey.settings.guard => {
-                !rules.is_harmless_to_remove(folders, path, &why, self.journal.is_guests_own(path))
-            }
-            _ => false,
+        let stays = match (visibility, self.journal.guards(path, host)) {
+            _ if host.is_dir() => !self.clear_folder(path)?,
+            (Visibility::Replaced(Replacement::Settings | Replacement::Staged, _), _) => true,
+            (_, Some(why)) => !self.journal.is_harmless_to_remove(path, &why),
+            _ => self.journal.admit_removal(path).map(|()| false)?,
         };
         if !stays {
             let flags = if host.is_dir() { AtFlags::REMOVEDIR } else { AtFlags::empty() };
             self.journal.around(&[(path, Intent::Delete)], |folders| folders.unlink(path, flags))?;
         }
         self.journal.replace_shadow(path, stays.then_some((ShadowKind::Held, None)))
+    }
+
+    /// Takes what need not stay from a folder that the guest sees as empty. True if nothing is left.
+    fn clear_folder(&mut self, folder: &Path) -> Result<bool> {
+        self.journal.settle_removed_folder(folder)?;
+        let left = self.journal.folders.list(folder)?;
+        if matches!(&left[..], [(name, _)] if name == RECORD) {
+            let record = folder.join(RECORD);
+            let unlink = |folders: &crate::workspace::Folders| folders.unlink(&record, AtFlags::empty());
+            match self.journal.around(&[(&record, Intent::Delete)], unlink) {
+                // Nothing of the user's is lost with it.
+                Err(Errno::DQUOT) if self.journal.is_guests_own(folder) => unlink(&self.journal.folders)?,
+                other => other?,
+            }
+            return Ok(true);
+        }
+        Ok(left.is_empty())
     }
 }

@@ -1,37 +1,31 @@
 //! The shares as the guest sees them: the host's files, less what is hidden, with the guest's own
 //! versions of guarded files laid over them. Every change to a share is made here, by path.
 
+mod concealed;
 mod edit;
 mod moving;
-mod settle;
 
 pub use edit::New;
 
-use super::changes::{Journal, Object, Shadow, ShadowKind, Stamp, beneath};
-use super::folders::{kind, status};
-use super::guard::judge::MAX_JUDGED;
-use super::guard::logins;
+use super::changes::{Effect, Journal, Object, Shadow, ShadowKind, Stamp, beneath};
+use super::folders::{content, kind, status};
+use super::git::MAX_FILE;
 use super::identity::Identity;
+use super::mask::Visibility;
 use rustix::fs::{FileType, Statx};
 use rustix::io::{Errno, Result};
 use std::collections::HashSet;
 use std::ffi::OsString;
-use std::fs::File;
 use std::path::Path;
 
 pub struct Overlay {
     pub journal: Journal,
     /// Files to which the guest gave a second name in this run, so all their names are in the journal.
     linked: (u64, HashSet<Identity>),
-    /// What the file server must do to its nodes, because of the last change.
-    pub effects: Vec<Effect>,
-}
-
-pub enum Effect {
-    /// To the guest it is the same file, but it is now this one, which may be given open.
-    Became(Identity, Identity, Option<File>),
-    /// It has no name left.
-    Deleted(Identity),
+    /// A ref may have been held only because its objects had not been written yet.
+    has_new_objects: bool,
+    /// The user has asked for these files on the host, so nothing is guest-only.
+    is_copying: bool,
 }
 
 /// What the guest finds at a path.
@@ -50,7 +44,12 @@ impl Seen {
 
 impl Overlay {
     pub fn new(journal: Journal) -> Self {
-        Self { journal, linked: Default::default(), effects: Vec::new() }
+        Self { journal, linked: Default::default(), has_new_objects: false, is_copying: false }
+    }
+
+    /// For `sbx cp`.
+    pub fn for_copying(journal: Journal) -> Self {
+        Self { is_copying: true, ..Self::new(journal) }
     }
 
     pub fn shadow(&self, path: &Path) -> Option<Shadow> {
@@ -73,41 +72,53 @@ impl Overlay {
 
     fn is_guest_only(&self, path: &Path, is_folder: bool) -> bool {
         let Journal { rules, folders, .. } = &self.journal;
+        if self.is_copying && rules.git_folder_of(path).is_none() {
+            return false;
+        }
         // A folder that the guest has filled does not vanish when it is added to `.gitignore`.
         rules.is_guest_only(folders, path, is_folder) && !(is_folder && self.journal.is_guests_own(path))
     }
 
-    fn hides(&self, path: &Path, is_folder: bool) -> bool {
-        self.journal.rules.masks(&self.journal.folders, path, is_folder) || self.is_guest_only(path, is_folder)
+    /// Whether a rule keeps the host's entry from the guest, whatever is in it.
+    fn is_apart(&self, path: &Path, is_folder: bool) -> bool {
+        self.journal.rules.masks(&self.journal.folders, path) || self.is_guest_only(path, is_folder)
     }
 
-    /// Whether the guest sees the host's entry at `path`, be it with its logins taken out.
-    pub fn shows(&self, path: &Path, is_folder: bool) -> bool {
-        let is_covered = match self.shadow(path) {
+    /// Of the host's entry at `path`, which has this status.
+    fn visibility(&self, path: &Path, host: &Statx) -> Visibility {
+        if self.is_guest_only(path, kind(host).is_dir()) {
+            Visibility::Hidden
+        } else {
+            self.journal.masks().visibility(path, host)
+        }
+    }
+
+    /// Whether the guest has deleted the host's entry, or has one of its own there.
+    fn is_covered(&self, path: &Path, host: &Statx) -> bool {
+        match self.shadow(path) {
             None | Some(Shadow { kind: ShadowKind::View, .. }) => false,
             Some(Shadow { object: Some(_), .. }) => true,
             // A deletion ends if the host has since put something there that the guest should see.
-            Some(_) if is_folder => self.names(path).is_ok_and(|names| names.is_empty()),
-            Some(Shadow { base, .. }) => {
-                self.journal.folders.status(path).is_ok_and(|now| now.as_ref().map(Stamp::of) == base)
-            }
-        };
-        !is_covered && !self.hides(path, is_folder)
+            Some(_) if kind(host).is_dir() => self.names(path).is_ok_and(|names| names.is_empty()),
+            Some(Shadow { base, .. }) => Some(Stamp::of(host)) == base,
+        }
+    }
+
+    /// Whether the guest sees the host's entry at `path`, be it with its secrets taken out.
+    pub fn shows(&self, path: &Path, host: &Statx) -> bool {
+        !self.is_covered(path, host) && self.visibility(path, host) != Visibility::Hidden
     }
 
     /// All that the guest sees in a host folder.
     fn names(&self, folder: &Path) -> Result<Vec<OsString>> {
-        let shown = self
-            .journal
-            .folders
-            .list(folder)?
-            .into_iter()
-            .filter(|(name, kind)| self.shows(&folder.join(name), kind.is_dir()));
-        Ok(shown.map(|(name, _)| name).chain(self.own_names(folder)).collect())
+        let opened = self.journal.folders.open(folder)?;
+        let listed = self.journal.folders.list(folder)?.into_iter().map(|(name, _)| name);
+        let shown = listed.filter(|name| status(&opened, name).is_ok_and(|host| self.shows(&folder.join(name), &host)));
+        Ok(shown.chain(self.own_names(folder)).collect())
     }
 
-    fn in_vault(&self, object: Object) -> Result<Option<Seen>> {
-        Ok(Some(Seen { status: status(self.journal.vault.open(object)?, "")?, object: Some(object) }))
+    fn in_vault(&self, object: Object) -> Result<Seen> {
+        Ok(Seen { status: status(self.journal.vault.open(object)?, "")?, object: Some(object) })
     }
 
     pub fn see(&mut self, path: &Path) -> Result<Option<Seen>> {
@@ -117,41 +128,95 @@ impl Overlay {
 
     /// The same, for a caller who has the host's status already.
     pub fn see_given(&mut self, path: &Path, host: Option<Statx>) -> Result<Option<Seen>> {
-        let shadow = self.shadow(path);
-        if let Some(Shadow { object: Some(object), kind, base, .. }) = shadow
-            && (kind != ShadowKind::View || base == host.as_ref().map(Stamp::of))
-        {
-            return self.in_vault(object);
+        let mut shadow = self.shadow(path);
+        if shadow.is_some_and(|shadow| shadow.kind == ShadowKind::Held) {
+            self.journal.follow_host(path)?;
+            shadow = self.shadow(path);
         }
-        let Some(host) = host.filter(|host| self.shows(path, kind(host).is_dir())) else { return Ok(None) };
-        if shadow.is_some() {
-            self.journal.replace_shadow(path, None)?;
+        let (view, own) = match shadow {
+            Some(Shadow { kind: ShadowKind::View, object, .. }) => (object, None),
+            _ => (None, shadow.and_then(|shadow| shadow.object)),
+        };
+        if let Some(object) = own {
+            return self.in_vault(object).map(Some);
         }
-        let Journal { rules, folders, vault, .. } = &self.journal;
-        if kind(&host) != FileType::RegularFile || !rules.has_logins(folders, path) {
-            return Ok(Some(Seen { status: host, object: None }));
+        let host = host.filter(|host| shadow.is_none() || !self.is_covered(path, host));
+        match host.map(|host| (host, self.visibility(path, &host))) {
+            Some((host, Visibility::Replaced(_, shown))) => self.show_in_place(path, &host, view, &shown).map(Some),
+            Some((host, Visibility::Shown)) => {
+                shadow.map_or(Ok(()), |_| self.journal.replace_shadow(path, None))?;
+                Ok(Some(Seen { status: host, object: None }))
+            }
+            _ => view.map_or(Ok(()), |_| self.journal.replace_shadow(path, None)).map(|()| None),
         }
-        // Always a copy, even with no login in it yet: the guest could keep the real file open.
-        let (object, file) =
-            vault.add(folders.open(path)?, host.stx_mode, Some(&logins::scrub(&folders.read(path, MAX_JUDGED)?)))?;
-        self.journal.shadow(path, Some((ShadowKind::View, Some(object))))?;
-        let view = self.in_vault(object)?;
+    }
+
+    /// `view` is what the guest was last shown there.
+    fn show_in_place(&mut self, path: &Path, host: &Statx, view: Option<Object>, shown: &[u8]) -> Result<Seen> {
+        let Journal { folders, vault, .. } = &self.journal;
+        let old = view.and_then(|view| self.in_vault(view).ok());
+        let is_current = |old: &Seen| {
+            let bytes = old.object.and_then(|object| content(vault.open(object).ok()?, MAX_FILE).ok());
+            old.status.stx_mode == host.stx_mode && bytes.as_deref() == Some(shown)
+        };
+        if let Some(old) = old.filter(is_current) {
+            return Ok(old);
+        }
+        let (object, file) = vault.add(folders.open(path)?, host.stx_mode, Some(shown))?;
+        self.journal.replace_shadow(path, Some((ShadowKind::View, Some(object))))?;
+        let new = self.in_vault(object)?;
         // It may have been an ordinary file when the guest opened it.
-        self.effects.extend(view.map(|view| Effect::Became(Identity::of(&host), Identity::of(&view.status), file)));
-        Ok(view)
+        let former = Identity::of(old.as_ref().map_or(host, |old| &old.status));
+        self.journal.effects.push(Effect::Became(former, Identity::of(&new.status), file));
+        Ok(new)
     }
 
     fn existing(&mut self, path: &Path) -> Result<Seen> {
         self.see(path)?.ok_or(Errno::NOENT)
     }
 
-    /// How a change to anything but a folder is kept from the host, if it is.
-    fn diverts(&self, path: &Path, kind: FileType) -> Option<ShadowKind> {
-        let Journal { rules, folders, .. } = &self.journal;
+    /// How a change to anything but a folder is kept from the host, if it is. `host` is what the host has there.
+    fn diverts(&self, path: &Path, kind: FileType, host: Option<&Statx>) -> Option<ShadowKind> {
+        let journal = &self.journal;
         if self.is_guest_only(path, false) {
             return Some(ShadowKind::Private);
         }
-        let is_guarded = rules.survey.settings.guard && rules.guards(folders, path, kind).is_some();
-        (is_guarded || rules.masks(folders, path, false) || rules.has_logins(folders, path)).then_some(ShadowKind::Held)
+        let is_concealed = match host {
+            Some(host) => journal.masks().visibility(path, host) != Visibility::Shown,
+            None => journal.rules.masks(&journal.folders, path),
+        };
+        // The host has that very object, or the guest has a wrong one, which is its own affair.
+        if is_concealed && journal.store_of(path).is_some() {
+            return Some(ShadowKind::Private);
+        }
+        let is_gits = journal.rules.git_folder_of(path).is_some()
+            && (journal.pointer(path).is_some() || journal.is_irregular(path, kind) || journal.is_live_table(path));
+        (is_concealed || is_gits || journal.guards(path, kind).is_some()).then_some(ShadowKind::Held)
+    }
+
+    /// The same, for a caller who does not have the host's status.
+    fn diverts_at(&self, path: &Path, kind: FileType) -> Option<ShadowKind> {
+        self.diverts(path, kind, self.journal.folders.status(path).ok().flatten().as_ref())
+    }
+
+    /// The guest has no more to write to `path`, for now.
+    pub fn closed(&mut self, path: &Path) {
+        match self.shadow(path) {
+            // If that fails, it simply stays held.
+            Some(Shadow { kind: ShadowKind::Held, object: Some(_), .. }) => _ = self.journal.settle(path),
+            _ => self.journal.close(path),
+        }
+        self.has_new_objects |= self.journal.store_of(path).is_some();
+    }
+
+    /// Whether [`Self::tidy`] has anything to do.
+    pub fn is_untidy(&self) -> bool {
+        self.has_new_objects || self.journal.has_open_steps()
+    }
+
+    /// To be called every second or so.
+    pub fn tidy(&mut self) -> Result<()> {
+        self.journal.close_idle_steps();
+        if std::mem::take(&mut self.has_new_objects) { self.journal.release_all() } else { Ok(()) }
     }
 }

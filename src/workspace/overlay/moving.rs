@@ -1,24 +1,37 @@
 //! Renames. A folder with anything guarded or hidden in it, before or after, is moved entry by entry,
-//! so each passes the guard, and what is hidden or held back stays where the host has it.
+//! so each passes the guard, and what is held back stays where the host has it.
 
-use super::{Effect, New, Overlay, Seen};
-use crate::workspace::changes::ShadowKind;
+use super::concealed::Move;
+use super::{New, Overlay, Seen};
+use crate::workspace::changes::{Effect, Pointer, ShadowKind};
+use crate::workspace::folders::status;
+use crate::workspace::guard::Guarded;
 use crate::workspace::identity::Identity;
-use rustix::fs::{Mode, RenameFlags};
+use crate::workspace::mask::Visibility;
+use rustix::fs::{FileType, Mode, RenameFlags};
 use rustix::io::{Errno, Result};
 use std::path::{Path, PathBuf};
 
 /// Deeper than this, the guest is told to copy instead.
 const MAX_DEPTH: usize = 100;
 
+/// One rename of the guest's, while it is carried out.
+struct Carrying<'a> {
+    moving: Move<'a>,
+    /// What the host has beneath it that the guest does not see, by its old path and its new one.
+    concealed: Vec<(PathBuf, PathBuf)>,
+    /// The files that are now held.
+    held: Vec<PathBuf>,
+}
+
 impl Overlay {
     /// Returns the paths of files that are now held, and may land once nobody writes to them.
     pub fn rename(&mut self, from: &Path, to: &Path, flags: RenameFlags) -> Result<Vec<PathBuf>> {
-        let (moved, replaced, mut held) = (self.existing(from)?, self.see(to)?, Vec::new());
+        let (moved, replaced) = (self.existing(from)?, self.see(to)?);
         let is_exchange = flags.contains(RenameFlags::EXCHANGE);
         match replaced {
             Some(_) if flags.contains(RenameFlags::NOREPLACE) => return Err(Errno::EXIST),
-            Some(replaced) if Identity::of(&replaced.status) == Identity::of(&moved.status) => return Ok(held),
+            Some(replaced) if Identity::of(&replaced.status) == Identity::of(&moved.status) => return Ok(Vec::new()),
             _ if to.starts_with(from) || (is_exchange && from.starts_with(to)) => return Err(Errno::INVAL),
             None if is_exchange => return Err(Errno::NOENT),
             Some(replaced) if !is_exchange => match (moved.kind().is_dir(), replaced.kind().is_dir()) {
@@ -32,77 +45,146 @@ impl Overlay {
             _ => {}
         }
         if let Some(other) = replaced.filter(|_| is_exchange) {
-            if let Some((there, back)) = self.plain_paths(from, &moved, to)?.zip(self.plain_paths(to, &other, from)?) {
-                return self.journal.rename(&[there, back].concat(), flags).map(|()| held);
-            }
-            let aside = to.with_file_name(format!(".sbx-exchange-{}", moved.status.stx_ino));
-            self.see(&aside)?.map_or(Ok(()), |_| Err(Errno::EXIST))?;
-            [(to, &*aside), (from, to), (&aside, from)]
-                .into_iter()
-                .try_for_each(|(from, to)| self.carry(from, to, 0, &mut held))?;
-        } else {
-            self.carry(from, to, 0, &mut held)?;
-            // Before the moved file's own news, in case it has been given the number of the one that it replaced.
-            let news = std::mem::take(&mut self.effects);
-            replaced.inspect(|replaced| self.note_unlinked(replaced));
-            self.effects.extend(news);
+            return self.exchange([(from, &moved), (to, &other)]);
         }
+        let held = self.move_one(from, to)?;
+        // Before the moved file's own news, in case it has been given the number of the one that it replaced.
+        let news = std::mem::take(&mut self.journal.effects);
+        replaced.inspect(|replaced| self.note_unlinked(replaced));
+        self.journal.effects.extend(news);
+        self.has_new_objects |= self.journal.store_of(to).is_some();
         Ok(held)
     }
 
+    fn exchange(&mut self, [(from, moved), (to, other)]: [(&Path, &Seen); 2]) -> Result<Vec<PathBuf>> {
+        let [forth, back] = [Move { from, to }, Move { from: to, to: from }];
+        if let Some((there, back)) =
+            self.plain_paths(forth, from, moved, to)?.zip(self.plain_paths(back, to, other, from)?)
+        {
+            return self.journal.rename(&[there, back].concat(), RenameFlags::EXCHANGE, false).map(|()| Vec::new());
+        }
+        let aside = to.with_file_name(format!(".sbx-exchange-{}", moved.status.stx_ino));
+        self.see(&aside)?.map_or(Ok(()), |_| Err(Errno::EXIST))?;
+        let steps = [(to, &*aside), (from, to), (&aside, from)];
+        // None of the three may fail for what is hidden, once the first is made.
+        for (folder, seen) in [(from, moved), (to, other)] {
+            if seen.kind().is_dir()
+                && seen.object.is_none()
+                && !self.concealed_in(Move { from: folder, to: &aside })?.is_empty()
+            {
+                return Err(Errno::ACCESS);
+            }
+        }
+        Ok(steps.into_iter().map(|(from, to)| self.move_one(from, to)).collect::<Result<Vec<_>>>()?.concat())
+    }
+
+    fn move_one(&mut self, from: &Path, to: &Path) -> Result<Vec<PathBuf>> {
+        let (moved, moving) = (self.existing(from)?, Move { from, to });
+        if let Some((git, pointer)) = self.journal.pointer(to) {
+            let is_plain_file = moved.kind().is_file() && moved.object.is_none() && moved.status.stx_nlink == 1;
+            let is_plain = is_plain_file && self.diverts(from, moved.kind(), Some(&moved.status)).is_none();
+            if is_plain && self.journal.admits_rename(from, to)? {
+                self.journal.rename(&[(from.into(), to.into())], RenameFlags::empty(), false)?;
+                // A reftable's `HEAD` has moved, for which its index may have waited.
+                let releases = pointer == Pointer::RefStore && self.journal.has_held_pointers(git);
+                return releases.then(|| self.journal.release_git(git)).transpose().map(|_| Vec::new());
+            }
+        }
+        if let Some(paths) = self.plain_paths(moving, from, &moved, to)? {
+            return self.journal.rename(&paths, RenameFlags::empty(), false).map(|()| Vec::new());
+        }
+        let is_hosts_folder = moved.kind().is_dir() && moved.object.is_none();
+        let concealed = if is_hosts_folder { self.concealed_in(moving)? } else { Vec::new() };
+        if is_hosts_folder {
+            self.journal.note_leaving(from);
+        }
+        let mut carrying = Carrying { moving, concealed, held: Vec::new() };
+        self.carry(&mut carrying, from, to, 0).map(|()| carrying.held)
+    }
+
+    /// Whether a file that goes with its folder needs no care.
+    fn moves_plainly(&self, moving: Move<'_>, [old, new]: [&Path; 2], kind: FileType) -> bool {
+        let journal = &self.journal;
+        if self.is_apart(new, false) {
+            return false;
+        }
+        // It was judged in that same place of its repository.
+        if moving.takes_repository_of(journal, old) && journal.pointer(old).is_some() {
+            return true;
+        }
+        // These were judged for what is in them, wherever they were made.
+        let is_for_content =
+            |path| matches!(journal.guards(path, kind), Some(Guarded::Manifest | Guarded::IgnoreRules));
+        [old, new].into_iter().all(|path| {
+            self.diverts(path, kind, None).is_none()
+                || (old != moving.from && is_for_content(path) && !self.is_apart(path, false))
+        })
+    }
+
     /// Every path that would move, with its new one, if none of them needs care.
-    fn plain_paths(&self, from: &Path, moved: &Seen, to: &Path) -> Result<Option<Vec<(PathBuf, PathBuf)>>> {
-        let (rules, is_folder) = (&self.journal.rules, moved.kind().is_dir());
+    fn plain_paths(
+        &self,
+        moving: Move<'_>,
+        from: &Path,
+        moved: &Seen,
+        to: &Path,
+    ) -> Result<Option<Vec<(PathBuf, PathBuf)>>> {
+        let (rules, folders, is_folder) = (&self.journal.rules, &self.journal.folders, moved.kind().is_dir());
         let is_special = |path: &Path| {
             self.shadow(path).is_some()
                 || (is_folder && (self.shadows_under(path).next().is_some() || rules.is_pinned(path)))
         };
-        let is_occupied =
-            self.journal.folders.status(to)?.is_some_and(|host| !self.shows(to, super::kind(&host).is_dir()));
+        let is_occupied = folders.status(to)?.is_some_and(|host| self.visibility(to, &host) != Visibility::Shown)
+            || (is_folder
+                && folders.list(to).is_ok_and(|all| self.names(to).is_ok_and(|names| names.len() != all.len())));
         if is_special(from) || is_special(to) || is_occupied {
             return Ok(None);
         }
-        let (mut paths, mut pending) = (Vec::new(), vec![(from.to_owned(), to.to_owned(), moved.kind())]);
-        while let Some((old, new, kind)) = pending.pop() {
-            if [&old, &new]
-                .iter()
-                .any(|path| if kind.is_dir() { self.hides(path, true) } else { self.diverts(path, kind).is_some() })
-            {
+        let (mut paths, mut pending) = (Vec::new(), vec![(from.to_owned(), to.to_owned(), moved.status)]);
+        while let Some((old, new, host)) = pending.pop() {
+            let kind = super::kind(&host);
+            let is_plain =
+                if kind.is_dir() { !self.is_apart(&new, true) } else { self.moves_plainly(moving, [&old, &new], kind) };
+            if !is_plain || self.visibility(&old, &host) != Visibility::Shown {
                 return Ok(None);
             }
             if kind.is_dir() {
-                pending.extend(
-                    self.journal
-                        .folders
-                        .list(&old)?
-                        .into_iter()
-                        .map(|(name, kind)| (old.join(&name), new.join(&name), kind)),
-                );
+                let opened = folders.open(&old)?;
+                for (name, _) in folders.list(&old)? {
+                    pending.push((old.join(&name), new.join(&name), status(&opened, &name)?));
+                }
             }
             paths.push((old, new));
         }
         Ok(Some(paths))
     }
 
-    fn carry(&mut self, from: &Path, to: &Path, depth: usize, held: &mut Vec<PathBuf>) -> Result<()> {
+    fn carry(&mut self, carrying: &mut Carrying<'_>, from: &Path, to: &Path, depth: usize) -> Result<()> {
         let moved = self.existing(from)?;
-        let is_blocked = moved.kind().is_dir() && self.journal.folders.list(to).is_ok_and(|hidden| !hidden.is_empty());
-        if let Some(paths) = self.plain_paths(from, &moved, to)?.filter(|_| !is_blocked) {
-            return self.journal.rename(&paths, RenameFlags::empty());
+        if let Some(paths) =
+            (depth > 0).then(|| self.plain_paths(carrying.moving, from, &moved, to)).transpose()?.flatten()
+        {
+            return self.journal.rename(&paths, RenameFlags::empty(), false);
         }
         match (moved.kind().is_dir(), moved.object) {
             (true, None) => {
-                if depth > MAX_DEPTH || self.hides(to, true) {
+                if depth > MAX_DEPTH || self.is_apart(to, true) {
                     return Err(Errno::XDEV);
                 }
                 if self.see(to)?.is_none() {
                     self.make(to, New::Folder(Mode::from_raw_mode(u32::from(moved.status.stx_mode) & 0o3777)))?;
                 }
                 let new = Some(self.existing(to)?).filter(|new| new.object.is_none()).ok_or(Errno::XDEV)?;
-                self.names(from)?
-                    .iter()
-                    .try_for_each(|name| self.carry(&from.join(name), &to.join(name), depth + 1, held))?;
-                self.effects.push(Effect::Became(Identity::of(&moved.status), Identity::of(&new.status), None));
+                for (old, new) in
+                    Vec::from_iter(carrying.concealed.extract_if(.., |(old, _)| old.parent() == Some(from)))
+                {
+                    self.carry_concealed(&old, &new)?;
+                }
+                // The rules that ignore what is hidden further down go last.
+                let mut names = self.names(from)?;
+                names.sort_by_key(|name| name == ".gitignore");
+                names.iter().try_for_each(|name| self.carry(carrying, &from.join(name), &to.join(name), depth + 1))?;
+                self.journal.effects.push(Effect::Became(Identity::of(&moved.status), Identity::of(&new.status), None));
             }
             // The guest's mount goes wherever its folder does.
             (true, object) => {
@@ -110,9 +192,11 @@ impl Overlay {
                 self.journal.shadow(from, None)?;
             }
             (false, _) => {
-                let shadow = self.diverts(to, moved.kind()).unwrap_or(ShadowKind::Held);
-                self.copy_to_shadow(from, &moved, to, shadow, true)?;
-                held.push(to.into());
+                let is_stand_in =
+                    depth > 0 && self.shadow(from).is_some_and(|shadow| shadow.kind == ShadowKind::Private);
+                let diverted = if is_stand_in { Some(ShadowKind::Private) } else { self.diverts_at(to, moved.kind()) };
+                self.copy_to_shadow(from, &moved, to, diverted.unwrap_or(ShadowKind::Held), true)?;
+                carrying.held.push(to.into());
             }
         }
         self.take_from_host(from)

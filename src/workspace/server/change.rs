@@ -108,19 +108,18 @@ impl Server {
     }
 
     /// To be called every second or so.
-    pub fn close_idle_steps(&mut self) -> Result<()> {
-        if !self.overlay.journal.has_open_steps() {
+    pub fn tidy(&mut self) -> Result<()> {
+        if !self.overlay.is_untidy() {
             return Ok(());
         }
-        self.exclusively(|server| {
-            server.overlay.journal.close_idle_steps();
-            Ok(())
-        })
+        let tidied = self.exclusively(|server| server.overlay.tidy());
+        self.follow_effects();
+        tidied
     }
 
     /// To be called when the guest stops running, with files open or not.
     pub fn close_all_steps(&mut self) -> Result<()> {
-        self.exclusively(|server| server.overlay.journal.close_all_steps())
+        self.exclusively(|server| server.overlay.journal.close_all_steps().and_then(|()| server.overlay.tidy()))
     }
 
     fn has_writer(&self, node: NodeId) -> bool {
@@ -153,7 +152,8 @@ impl Server {
     }
 
     pub(super) fn make(&mut self, folder: NodeId, name: Name<'_>, new: New<'_>) -> Result<(EntryOut, Option<File>)> {
-        let found = self.writable(folder)?;
+        let name = self.real_name(folder, name)?;
+        let (found, name) = (self.writable(folder)?, Name::new(&name)?);
         let action = if matches!(new, New::Folder(_)) { Action::MakeFolder } else { Action::Alter };
         self.protect_unseen(&found.join(name)?, action)?;
         let file = self.overlay.make(&found.join(name)?, new)?;
@@ -163,7 +163,8 @@ impl Server {
 
     /// The new name could be written through, so the old one must be writable too.
     pub(super) fn link(&mut self, source: NodeId, folder: NodeId, name: Name<'_>) -> Result<EntryOut> {
-        let (source, found) = (self.writable(source)?, self.writable(folder)?);
+        let name = self.real_name(folder, name)?;
+        let (source, found, name) = (self.writable(source)?, self.writable(folder)?, Name::new(&name)?);
         if source.share != found.share {
             return Err(Errno::XDEV);
         }
@@ -220,6 +221,7 @@ impl Server {
 
     /// A change of owner succeeds and does nothing, so that `tar` and `cp -p` work for guest root.
     pub(super) fn set_attributes(&mut self, node: NodeId, wanted: &SetAttr) -> Result<Statx> {
+        self.find_shown(node)?;
         let (found, has) = (self.writable(node)?, |field| wanted.valid & field != 0);
         let is_change = has(set::SIZE)
             || (has(set::MODE)

@@ -6,11 +6,13 @@ use super::change::{Edit, harmless};
 use super::fuse::{self, EntryOut, Name, OpenOut, Transfer};
 use super::handles::Handle;
 use super::nodes::NodeId;
-use crate::workspace::folders::{reopen, status};
-use crate::workspace::identity::Identity;
+use crate::credential::MAX_SCANNED;
+use crate::workspace::folders::{errno, reopen, status};
+use crate::workspace::identity::{Fingerprint, Identity};
 use crate::workspace::overlay::New;
 use rustix::fs::{FileType, OFlags};
 use rustix::io::{Errno, ReadWriteFlags, Result};
+use std::os::unix::fs::FileExt;
 
 /// Of the guest's flags, those that mean something on the host. Appending is decided write by write.
 fn host_flags(flags: u32) -> OFlags {
@@ -20,13 +22,14 @@ fn host_flags(flags: u32) -> OFlags {
 impl Server {
     pub(super) fn open(&mut self, node: NodeId, flags: u32) -> Result<OpenOut> {
         let (flags, can_write) = (host_flags(flags), host_flags(flags) != OFlags::RDONLY);
+        let shown = self.find_shown(node)?;
         // Until it is written to, a file that is open to write has not changed.
         let found = if flags.contains(OFlags::TRUNC) {
             self.admit(node, Edit::From(0))
         } else if can_write {
             self.writable(node)
         } else {
-            self.find(node)
+            Ok(shown)
         }?;
         let opened = reopen(&found.descriptor, flags).and_then(|file| {
             // Opened to write, one of several hard links on overlayfs becomes a file of its own. The guest looks it up again.
@@ -58,7 +61,8 @@ impl Server {
             false if is_unchanged => fuse::KEEP_CACHE,
             false => 0,
         };
-        let handle = self.handles.add(Handle { node, file, read_only: found.read_only, can_write, is_direct });
+        let judged = Some(Fingerprint::of(&found.status)).filter(|_| !flags.contains(OFlags::TRUNC));
+        let handle = self.handles.add(Handle { node, file, read_only: found.read_only, can_write, is_direct, judged });
         // Most files are only read, and a flush would cost each of them another request. A read lock that was taken
         // through such a handle ends with its release instead.
         let flushing = if can_write { 0 } else { fuse::NO_FLUSH };
@@ -82,6 +86,7 @@ impl Server {
                     read_only: false,
                     can_write: true,
                     is_direct,
+                    judged: None,
                 });
                 Ok((entry, OpenOut { handle, flags: if is_direct { fuse::DIRECT_IO } else { 0 }, padding: 0 }))
             }
@@ -91,9 +96,29 @@ impl Server {
         }
     }
 
-    pub(super) fn read(&self, request: &Transfer, room: &mut Buffers<'_>) -> Result<usize> {
-        room.take((request.size as usize).min(fuse::MAX_DATA))
-            .read_from(&self.handles.get(request.handle)?.file, request.offset)
+    /// The user may put a secret in a file that the guest has open. So a small one is judged after it is read, and
+    /// before the guest gets what was read.
+    pub(super) fn read(&mut self, request: &Transfer, room: &mut Buffers<'_>) -> Result<usize> {
+        let (handle, wanted) = (self.handles.get(request.handle)?, (request.size as usize).min(fuse::MAX_DATA));
+        let size = status(&handle.file, "")?.stx_size;
+        if size > MAX_SCANNED {
+            return room.take(wanted).read_from(&handle.file, request.offset);
+        }
+        let mut bytes = vec![0; wanted.min(size.saturating_sub(request.offset) as usize)];
+        let count = handle.file.read_at(&mut bytes, request.offset).map_err(errno)?;
+        let (node, judged, now) = (handle.node, handle.judged, status(&handle.file, "")?);
+        let fingerprint = Fingerprint::of(&now);
+        if (judged != Some(fingerprint) || !fingerprint.is_settled()) && now.stx_nlink > 0 {
+            let found = self.find_shown(node)?;
+            let is_same_file = Identity::of(&found.status) == Identity::of(&now);
+            // The host has moved it, perhaps to a name that would hide it.
+            let is_unchanged = judged.is_some_and(|judged| judged.has_same_content(&fingerprint));
+            if !is_same_file || (found.path.is_none() && !is_unchanged) {
+                return Err(Errno::STALE);
+            }
+            self.handles.note_judged(request.handle, fingerprint);
+        }
+        Ok(room.copy_in(&bytes[..count]))
     }
 
     pub(super) fn write(&mut self, request: &Transfer, given: &mut Buffers<'_>) -> Result<usize> {

@@ -65,7 +65,7 @@ pub fn serve(server: Server, listener: UnixListener, remote: UnixStream) -> Resu
     std::thread::spawn(move || {
         loop {
             std::thread::sleep(IDLE_WRITER);
-            if let Err(error) = lock(&watched).server.close_idle_steps() {
+            if let Err(error) = lock(&watched).server.tidy() {
                 eprintln!("sbx file-server: cannot update the record of changes: {error}");
             }
         }

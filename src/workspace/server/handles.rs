@@ -2,6 +2,7 @@
 
 use super::cursor::Cursor;
 use super::nodes::NodeId;
+use crate::workspace::identity::Fingerprint;
 use rustix::io::{Errno, Result};
 use std::collections::{BTreeSet, HashMap};
 use std::fs::File;
@@ -14,6 +15,8 @@ pub struct Handle {
     pub can_write: bool,
     /// Whether the guest was told to leave its page cache out.
     pub is_direct: bool,
+    /// The file as it was when the masks last let it be seen.
+    pub judged: Option<Fingerprint>,
 }
 
 #[derive(Default)]
@@ -43,6 +46,10 @@ impl Handles {
 
     pub fn get(&self, number: u64) -> Result<&Handle> {
         self.by_number.get(&number).ok_or(Errno::BADF)
+    }
+
+    pub fn note_judged(&mut self, number: u64, fingerprint: Fingerprint) {
+        self.by_number.entry(number).and_modify(|handle| handle.judged = Some(fingerprint));
     }
 
     pub fn of(&self, node: NodeId) -> impl Iterator<Item = &Handle> {

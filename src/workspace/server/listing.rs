@@ -71,11 +71,12 @@ impl Server {
         let mut index = 0;
         while let Some(entry) = cursor.get(file, index)? {
             let name = &entry.name[..];
-            let kind = match entry.kind {
-                FileType::Unknown => status(file, name).map_or(FileType::Unknown, |found| kind(&found)),
-                known => known,
+            let (kind, is_shown) = match Name::new(name).map(|name| (name.within(path), status(file, name.bytes()))) {
+                Ok((path, Ok(host))) => (kind(&host), self.overlay.shows(&path, &host)),
+                // It has gone meanwhile, or its folder cannot be searched, so it cannot be opened either.
+                Ok((_, Err(_))) => (entry.kind, false),
+                Err(_) => (FileType::Directory, true),
             };
-            let is_shown = Name::new(name).map_or(true, |name| self.overlay.shows(&name.within(path), kind.is_dir()));
             if !is_shown {
                 cursor.skip(index);
             } else if self.add(page, name, (device, entry.inode), kind, entry.next_offset) {

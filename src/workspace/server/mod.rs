@@ -1,5 +1,6 @@
 //! The file server: FUSE over virtio, on top of the [`Overlay`].
 
+mod aliases;
 mod buffers;
 mod cached;
 mod change;
@@ -27,10 +28,10 @@ mod tree;
 mod unseen;
 
 use super::Share;
-use super::changes::Journal;
+use super::changes::{Effect, Journal};
 use super::folders::{Folders, status};
 use super::identity::Identity;
-use super::overlay::{Effect, Overlay};
+use super::overlay::Overlay;
 use fuse::{EntryOut, Name, ROOT};
 use handles::Handles;
 use locks::Locks;
@@ -53,6 +54,7 @@ pub struct Server {
     /// How many more changes to read-only shares the ledger is told of.
     refusals: u32,
     credit: room::Credit,
+    listing: aliases::Listing,
 }
 
 impl Server {
@@ -76,6 +78,7 @@ impl Server {
             quota: super::Quota::of(u64::MAX),
             refusals: 1000,
             credit: room::Credit::default(),
+            listing: aliases::Listing::default(),
         })
     }
 
@@ -92,6 +95,22 @@ impl Server {
                 read_only: handle.read_only,
             })
         })
+    }
+
+    /// The same, once the masks have been asked again: the host may have changed the file since the guest looked it up.
+    fn find_shown(&mut self, node: NodeId) -> Result<Found> {
+        let found = self.find(node)?;
+        let Some(path) = found.path.as_deref().filter(|_| found.kind().is_file()) else { return Ok(found) };
+        let seen = match self.overlay.shadow(path) {
+            Some(_) => self.overlay.see(path),
+            None => self.overlay.see_given(path, Some(found.status)),
+        };
+        self.follow_effects();
+        match seen? {
+            Some(seen) if Identity::of(&seen.status) == Identity::of(&found.status) => Ok(found),
+            Some(_) => self.tree.find(node, &self.overlay),
+            None => Err(Errno::STALE),
+        }
     }
 
     fn note_refusal(&mut self, node: NodeId) -> Option<()> {
@@ -115,7 +134,7 @@ impl Server {
     }
 
     fn follow_effects(&mut self) {
-        for effect in std::mem::take(&mut self.overlay.effects) {
+        for effect in std::mem::take(&mut self.overlay.journal.effects) {
             for share in self.tree.shares() {
                 match &effect {
                     Effect::Deleted(identity) => self.tree.nodes.deleted(share, *identity),

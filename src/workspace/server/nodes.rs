@@ -28,6 +28,9 @@ pub struct Node {
     pub opened_as: Option<(i64, u32, u64)>,
     #[serde(skip)]
     pub cached: Cached,
+    /// For a folder: whether it takes a name in other letter case for the same. Absent until that has been tried.
+    #[serde(skip)]
+    pub ignores_case: Option<bool>,
 }
 
 impl Node {
@@ -91,8 +94,18 @@ impl Nodes {
                 self.issued += 1;
                 let id = ROOT + self.issued;
                 let cached = Cached::default();
-                self.by_id
-                    .insert(id, Node { share, identity, places: Vec::new(), references: 0, opened_as: None, cached });
+                self.by_id.insert(
+                    id,
+                    Node {
+                        share,
+                        identity,
+                        places: Vec::new(),
+                        references: 0,
+                        opened_as: None,
+                        cached,
+                        ignores_case: None,
+                    },
+                );
                 self.by_identity.insert((share, identity), id);
                 id
             }

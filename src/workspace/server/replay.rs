@@ -40,7 +40,8 @@ impl Server {
             (opcode::MKNOD | opcode::MKDIR, _) => {
                 arguments.0 =
                     arguments.0.get(if header.opcode == opcode::MKNOD { 16 } else { 8 }..).unwrap_or_default();
-                put(reply, self.look_up(node, arguments.name()?)?);
+                let name = self.real_name(node, arguments.name()?)?;
+                put(reply, self.look_up(node, Name::new(&name)?)?);
             }
             (opcode::UNLINK | opcode::RMDIR, _) => {
                 self.current(node, arguments.name()?)?.map_or(Ok(()), |_| Err(Errno::BUSY))?
@@ -55,7 +56,8 @@ impl Server {
     }
 
     fn current(&mut self, parent: NodeId, name: Name<'_>) -> Result<Option<Identity>> {
-        Ok(self.overlay.see(&self.find(parent)?.join(name)?)?.map(|seen| Identity::of(&seen.status)))
+        let name = self.real_name(parent, name)?;
+        Ok(self.overlay.see(&self.find(parent)?.join(Name::new(&name)?)?)?.map(|seen| Identity::of(&seen.status)))
     }
 
     /// Watchers are attached to the file that was there, not to its name. The guest is to remember none of this.

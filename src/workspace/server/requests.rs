@@ -3,7 +3,7 @@
 use super::Server;
 use super::buffers::Buffers;
 use super::change::{Edit, harmless};
-use super::fuse::{self, Arguments, Attr, AttrOut, EntryOut, InHeader, OutHeader, ROOT, feature, opcode};
+use super::fuse::{self, Arguments, Attr, AttrOut, EntryOut, InHeader, Name, OutHeader, ROOT, feature, opcode};
 use super::handles::Handles;
 use super::nodes::{NodeId, Nodes};
 use super::tree::{VALID_SECONDS, name_valid_seconds};
@@ -87,7 +87,8 @@ impl Server {
             opcode::INIT => put(reply, self.start(&arguments.take()?)?),
             opcode::DESTROY => self.reset(),
             opcode::LOOKUP => {
-                let name = arguments.name()?;
+                let name = self.real_name(node, arguments.name()?)?;
+                let name = Name::new(&name)?;
                 match self.look_up(node, name) {
                     // An entry with no node lets the guest remember that the name is free.
                     Err(Errno::NOENT) => {
@@ -134,11 +135,15 @@ impl Server {
                 put(reply, self.make(node, arguments.name()?, New::Node(kind, harmless(mode, kind)))?.0);
             }
             opcode::LINK => put(reply, self.link(arguments.take()?, node, arguments.name()?)?),
-            opcode::UNLINK | opcode::RMDIR => self.remove(node, arguments.name()?, header.opcode == opcode::RMDIR)?,
+            opcode::UNLINK | opcode::RMDIR => {
+                let name = self.real_name(node, arguments.name()?)?;
+                self.remove(node, Name::new(&name)?, header.opcode == opcode::RMDIR)?;
+            }
             opcode::RENAME | opcode::RENAME2 => {
                 let folder = arguments.take()?;
                 let flags = if header.opcode == opcode::RENAME2 { arguments.take::<[u32; 2]>()?[0] } else { 0 };
-                self.rename((node, arguments.name()?), (folder, arguments.name()?), flags)?;
+                let (old, new) = (self.real_name(node, arguments.name()?)?, self.real_name(folder, arguments.name()?)?);
+                self.rename((node, Name::new(&old)?), (folder, Name::new(&new)?), flags)?;
             }
 
             opcode::OPEN => put(reply, self.open(node, arguments.take()?)?),

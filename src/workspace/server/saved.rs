@@ -59,7 +59,8 @@ impl Server {
             if let Ok(found) = if can_write { self.writable(node) } else { self.find(node) }
                 && let Ok(file) = reopen(&found.descriptor, mode)
             {
-                self.handles.put(number, Handle { node, file, read_only: found.read_only, can_write, is_direct });
+                self.handles
+                    .put(number, Handle { node, file, read_only: found.read_only, can_write, is_direct, judged: None });
             }
         }
         self.load_locks(saved.locks);

@@ -1,8 +1,8 @@
 //! An agent for tests with no VM: it changes a project through the real file server, and runs real git.
 //!
-//! Git runs in a copy of the project. What it changed there is then sent in the order, and the manner, that git uses.
+//! Git runs in a copy of what the guest sees. What it changed there is then sent in the order, and the manner, that git uses.
 
-use super::fuse::{SetAttr, Transfer, opcode, set};
+use super::fuse::{Dirent, EntryOut, OpenOut, SetAttr, Transfer, opcode, set};
 use super::test_client::{OpenFile, TestClient};
 use gix::bstr::ByteSlice;
 use std::collections::BTreeMap;
@@ -10,7 +10,7 @@ use std::fs;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::sync::LazyLock;
-use zerocopy::IntoBytes;
+use zerocopy::{FromBytes, IntoBytes};
 
 /// Each path from the top with its permissions and, unless it is a folder, its content.
 pub type Tree = BTreeMap<String, (u32, Option<Vec<u8>>)>;
@@ -72,9 +72,9 @@ fn shared(path: &str) -> String {
     format!("0/{path}")
 }
 
-/// Git leaves alone what it ignores, and the guest has its own version of some of that.
+/// Git leaves alone what it ignores, and that may be large.
 fn is_for_git(path: &str) -> bool {
-    !path.starts_with(".env") && !path.ends_with(".log")
+    !path.ends_with(".log")
 }
 
 impl TestAgent {
@@ -90,11 +90,53 @@ impl TestAgent {
         let mut content = Vec::new();
         while (content.len() as u64) < size {
             let request =
-                Transfer { handle: file.handle, offset: content.len() as u64, size: 2048, ..Transfer::default() };
+                Transfer { handle: file.handle, offset: content.len() as u64, size: 16 << 10, ..Transfer::default() };
             content.extend(self.guest.ask(opcode::READ, file.node, &[request.as_bytes()]).unwrap());
         }
         self.guest.release(file);
         Some(content)
+    }
+
+    /// The name and mode of each thing that it sees in a folder.
+    fn list(&mut self, folder: &str) -> BTreeMap<String, u32> {
+        let node = self.guest.look_up(shared(folder).trim_end_matches('/')).node;
+        let opened = self.guest.ask(opcode::OPENDIR, node, &[&[0; 8]]).unwrap();
+        let mut request = Transfer {
+            handle: OpenOut::read_from_bytes(&opened).unwrap().handle,
+            size: 16 << 10,
+            ..Transfer::default()
+        };
+        let mut all = BTreeMap::new();
+        loop {
+            let page = self.guest.ask(opcode::READDIRPLUS, node, &[request.as_bytes()]).unwrap();
+            if page.is_empty() {
+                self.guest.ask(opcode::RELEASEDIR, node, &[request.handle.as_bytes()]).unwrap();
+                return all;
+            }
+            let mut rest = &page[..];
+            while let Ok((entry, after)) = EntryOut::read_from_prefix(rest) {
+                let (Dirent { next_offset, name_length, .. }, name) = Dirent::read_from_prefix(after).unwrap();
+                rest = &name[(name_length as usize).next_multiple_of(8)..];
+                request.offset = next_offset;
+                if entry.node != 0 {
+                    all.insert(name[..name_length as usize].to_str().unwrap().into(), entry.attr.mode);
+                }
+            }
+        }
+    }
+
+    /// All that it sees, but for logs.
+    pub fn tree(&mut self) -> Tree {
+        let (mut tree, mut folders) = (Tree::new(), vec![String::new()]);
+        while let Some(folder) = folders.pop() {
+            for (name, mode) in self.list(&folder).into_iter().filter(|(name, _)| is_for_git(name)) {
+                let path = format!("{folder}{name}");
+                let content = (mode & libc::S_IFMT == libc::S_IFREG).then(|| self.read(&path).unwrap());
+                folders.extend((mode & libc::S_IFMT == libc::S_IFDIR).then(|| format!("{path}/")));
+                tree.insert(path, (mode & 0o777, content));
+            }
+        }
+        tree
     }
 
     pub fn open(&mut self, path: &str) -> OpenFile {
@@ -145,22 +187,25 @@ impl TestAgent {
         self.guest.make_folder(&shared(path)).unwrap();
     }
 
-    /// As `rm -r` does, with all that the host has there.
+    /// As `rm -r` does, with all that it sees there.
     pub fn remove(&mut self, path: &str) {
-        let on_host = self.project.join(path);
-        if !on_host.is_dir() {
-            return self.guest.unlink(&shared(path)).unwrap();
+        if self.guest.look_up(&shared(path)).attr.mode & libc::S_IFMT != libc::S_IFDIR {
+            return self.guest.unlink(&shared(path)).unwrap_or_else(|error| panic!("rm {path}: {error}"));
         }
-        let names = on_host.read_dir().unwrap().map(|entry| entry.unwrap().file_name().into_string().unwrap());
-        for name in std::collections::BTreeSet::from_iter(names) {
+        for name in self.list(path).into_keys() {
             self.remove(&format!("{path}/{name}"));
         }
         let (folder, name) = self.guest.place(&shared(path));
-        self.guest.ask(opcode::RMDIR, folder, &[&name]).unwrap();
+        // Git goes on if a folder of its own turns out not to be empty.
+        let removed = self.guest.ask(opcode::RMDIR, folder, &[&name]);
+        assert!(
+            removed.is_ok() || (path.starts_with(".git/") && removed == Err(rustix::io::Errno::NOTEMPTY)),
+            "{path}"
+        );
     }
 
     pub fn git(&mut self, line: &str) -> Result<String, String> {
-        let (copy, before) = (self.project.with_added_extension("copy"), read_tree(&self.project, is_for_git));
+        let (copy, before) = (self.project.with_added_extension("copy"), self.tree());
         write_tree(&copy, &before);
         let outcome = git(&copy, line);
         let after = read_tree(&copy, is_for_git);
@@ -169,15 +214,26 @@ impl TestAgent {
         let is_file = |tree: &Tree, path: &str| tree.get(path).map(|(_, content)| content.is_some());
         let gone = Vec::from_iter(before.keys().rev().filter(|path| is_file(&before, path) != is_file(&after, path)));
         let (gone_from_git, gone): (Vec<_>, Vec<_>) = gone.into_iter().partition(|path| path.starts_with(".git/"));
-        gone.into_iter().for_each(|path| self.remove(path));
         let mut changed = Vec::from_iter(after.iter().filter(|(path, new)| before.get(*path) != Some(new)));
         let order = [".git/objects/", ".git/index", ".git/logs/", ".git/packed-refs", ".git/refs/", ".git/HEAD"];
         changed.sort_by_key(|(path, (_, content))| {
             (content.is_some(), content.as_ref().and(order.iter().position(|start| path.starts_with(start))))
         });
+        // A stash is stored before its changes are taken out of the folder.
+        let is_early = |path: &str| {
+            line.starts_with("stash push")
+                && path.starts_with(".git/")
+                && !path.ends_with("index")
+                && !path.ends_with("HEAD")
+        };
+        changed.sort_by_key(|(path, _)| !is_early(path));
+        let mut gone = gone.into_iter();
         // A commit moves the branch while it has the index locked.
         let mut is_index_locked = false;
         for (path, (mode, content)) in changed {
+            if !is_early(path) {
+                gone.by_ref().for_each(|path| self.remove(path));
+            }
             let Some(content) = content else {
                 self.make_folder(path);
                 continue;
@@ -198,6 +254,7 @@ impl TestAgent {
                 }
             }
         }
+        gone.for_each(|path| self.remove(path));
         if is_index_locked {
             self.rename(".git/index.lock", ".git/index");
         }

@@ -28,14 +28,15 @@ impl TestClient {
         let parse = |share: &&str| Share::parse(root.join(share).to_str().unwrap()).unwrap();
         let (shares, changes) = (Vec::from_iter(shares.iter().map(parse)), root.join(changes));
         std::fs::create_dir_all(&changes).unwrap();
-        Watcher::new(&changes, &shares, Settings::default(), Outside::default()).unwrap();
+        Watcher::new(&changes, &shares, Settings::default(), Outside::default()).unwrap().find_hidden().unwrap();
         let roots = shares.iter().map(|share| (share.clone(), share.open().unwrap())).collect();
         Self { server: Server::new(roots, Journal::files(&changes).unwrap()).unwrap() }
     }
 
     /// `INPROGRESS` if the answer is put off.
     pub fn send(&mut self, header: InHeader, body: &[&[u8]]) -> Result<Vec<u8>> {
-        let (mut request, mut reply) = ([header.as_bytes(), &body.concat()].concat(), vec![0; 4096]);
+        let room = if matches!(header.opcode, opcode::READ | opcode::READDIRPLUS) { 20 << 10 } else { 4096 };
+        let (mut request, mut reply) = ([header.as_bytes(), &body.concat()].concat(), vec![0; room]);
         let [given, room] = [&mut request, &mut reply].map(|bytes| FromIterator::from_iter([(&mut bytes[..]).into()]));
         let length = self.server.answer(given, room);
         match OutHeader::read_from_prefix(&reply[..length]) {

@@ -1,11 +1,12 @@
 //! Decides where a worktree ends up. `HEAD` goes back only if the branches on both sides are as the agent knew them,
 //! and the index follows what `HEAD` is going to be.
 
-use super::refs::{head_commit, work_tree};
 use super::repository::Repository;
 use super::staging::{Heads, Staging, undo_entries};
 use super::{GitFile, classify};
 use crate::workspace::changes::plan::{Conflict, Plan};
+use crate::workspace::git::refs::head_commit;
+use crate::workspace::git::top_of;
 use crate::workspace::key::Key;
 use gix::bstr::BString;
 use std::ffi::OsStr;
@@ -133,7 +134,7 @@ impl Repository<'_> {
 
     /// The guest's git only checked these out. They are the user's work and stay committed, so they stay.
     fn keep_files(&mut self, git: &Path, files: &[BString]) {
-        let Some(top) = work_tree(self.journal, git).filter(|_| !self.force) else { return };
+        let Some(top) = top_of(&self.journal.folders, git).filter(|_| !self.force) else { return };
         for file in files {
             if let Some(plan) = self.plans.get_mut(&*top.join(OsStr::from_bytes(file))).filter(|plan| plan.changes()) {
                 plan.leave(Some(Conflict::Committed));

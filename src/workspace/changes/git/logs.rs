@@ -1,10 +1,10 @@
 //! Plans a repository's reflogs and its list of stashes.
 
-use super::refs::{branch_of, head_commit};
 use super::repository::Repository;
 use super::{GitFile, MAX_FILE, classify, reflog};
 use crate::workspace::changes::entry::Entry;
 use crate::workspace::changes::plan::Conflict;
+use crate::workspace::git::refs::{branch_of, head_commit};
 use crate::workspace::key::Key;
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};

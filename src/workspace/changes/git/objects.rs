@@ -1,10 +1,11 @@
 //! Asks a repository's object store what it has. Nothing is brought back that would lead to an object that is gone.
 
-use super::index::{Files, Staged};
-use super::{Journal, common_folder};
+use super::Journal;
 use crate::workspace::changes::entry::Entry;
 use crate::workspace::changes::ledger::beneath;
 use crate::workspace::folders::magic_path;
+use crate::workspace::git::refs::{head_commit, id_of};
+use crate::workspace::git::{Files, Staged, common_folder, git_folders, hash_kind};
 use gix::ObjectId;
 use gix::bstr::{BString, ByteSlice};
 use gix::objs::{Exists, Find, ObjectRef};
@@ -36,10 +37,6 @@ pub struct Objects {
 struct Ancestors {
     seen: HashSet<ObjectId>,
     pending: VecDeque<ObjectId>,
-}
-
-pub fn id_of(hex: &str) -> Option<ObjectId> {
-    ObjectId::from_hex(hex.as_bytes()).ok()
 }
 
 /// That of the object whose own file is `path`.
@@ -84,7 +81,7 @@ impl Objects {
         if odd.any(|(path, _)| journal.present(path).is_ok_and(|now| is_trap(now.kind()))) {
             return None;
         }
-        let (folder, hash) = (journal.folders.open(&store).ok()?, journal.hash_kind(git));
+        let (folder, hash) = (journal.folders.open(&store).ok()?, hash_kind(&journal.folders, git));
         let shallow = journal.folders.read(&common.join("shallow"), super::MAX_FILE).unwrap_or_default();
         let packs = journal.folders.list(&common.join("objects/pack")).unwrap_or_default();
         let mut objects = Self {
@@ -98,8 +95,8 @@ impl Objects {
             in_use: Ancestors::default(),
         };
         // Git has kept whatever a worktree is on.
-        for worktree in journal.worktrees(common) {
-            let head = super::refs::head_commit(&worktree, |path| journal.ref_value(path));
+        for worktree in git_folders(&journal.folders, common) {
+            let head = head_commit(&worktree, |path| journal.ref_value(path));
             if let Some(commit) = head.as_deref().and_then(id_of).filter(|commit| objects.has(*commit)) {
                 objects.in_use.add(commit);
             }

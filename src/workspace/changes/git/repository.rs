@@ -1,11 +1,12 @@
 //! Amends the plans for one repository's files, so that together they leave one that makes sense.
 
-use super::objects::{Objects, id_of};
-use super::refs::{branch_of, parse_packed, without_refs};
+use super::objects::Objects;
 use super::{GitFile, MAX_FILE, classify};
 use crate::workspace::changes::Journal;
 use crate::workspace::changes::entry::{Body, Entry};
 use crate::workspace::changes::plan::{Conflict, Plan, Plans};
+use crate::workspace::git::git_folders;
+use crate::workspace::git::refs::{branch_of, id_of, parse_packed, without_refs};
 use crate::workspace::key::Key;
 use std::collections::{BTreeSet, HashSet};
 use std::path::{Path, PathBuf};
@@ -84,7 +85,7 @@ impl Repository<'_> {
             }
         }
         self.amend_reftable();
-        let mut worktrees = BTreeSet::from_iter(self.journal.worktrees(self.common));
+        let mut worktrees = BTreeSet::from_iter(git_folders(&self.journal.folders, self.common));
         worktrees
             .extend(self.files.iter().filter_map(|(path, _)| Some(classify(&self.journal.rules, path)?.0.to_owned())));
         // One that goes whole has no branch to protect.

@@ -1,11 +1,12 @@
 //! Undoes the guest's changes to an index entry by entry, and never so that it would stage the reverse of a commit.
 
 use super::MAX_FILE;
-use super::index::{Files, Index, Staged};
-use super::objects::{Objects, id_of};
+use super::objects::Objects;
 use crate::workspace::changes::Journal;
 use crate::workspace::changes::entry::{Body, Entry};
 use crate::workspace::changes::plan::Plan;
+use crate::workspace::git::refs::id_of;
+use crate::workspace::git::{Files, Index, Staged};
 use gix::bstr::BString;
 use std::collections::{BTreeSet, HashSet};
 use std::path::Path;

@@ -1,13 +1,14 @@
 //! Finds the repositories that an undo touches. One that the guest made goes whole, and the user's go back by meaning.
 
 use super::objects::{Objects, is_trap, loose_id};
-use super::refs::{head_commit, work_tree};
 use super::repository::Repository;
-use super::{GitFile, classify, common_folder};
+use super::{GitFile, classify};
 use crate::workspace::changes::Journal;
 use crate::workspace::changes::entry::Entry;
 use crate::workspace::changes::ledger::beneath;
 use crate::workspace::changes::plan::{Conflict, Plan, Plans};
+use crate::workspace::git::refs::head_commit;
+use crate::workspace::git::{common_folder, top_of};
 use crate::workspace::key::Key;
 use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::os::unix::ffi::OsStrExt;
@@ -159,7 +160,7 @@ fn remove_whole(journal: &Journal, plans: &mut Plans, git: &Path) -> bool {
 
 /// The worktree of `git` stays on its commit. So what it has of that commit stays too, or the next would revert it.
 fn keep_checkout(journal: &Journal, plans: &mut Plans, git: &Path, force: bool) -> Option<()> {
-    let top = work_tree(journal, git)?;
+    let top = top_of(&journal.folders, git)?;
     if let Some(pointer) =
         plans.get_mut(&*top.join(".git")).filter(|plan| plan.wanted.is_absent() && plan.now.body().is_some())
     {

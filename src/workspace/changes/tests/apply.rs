@@ -49,6 +49,7 @@ fn a_held_file_that_turns_harmless_does_not_land_over_the_users_edit() {
     let seen = project.agent.read(".git/config").unwrap();
     project.agent.replace(".git/config", &[&seen[..], b"[core]\n\tpager = x\n"].concat(), 0o644);
     project.git(&["config pull.rebase true"]);
-    project.agent.replace(".git/config", &seen, 0o644);
+    project.agent.git("config --unset core.pager").unwrap();
     assert_eq!(project.git(&["config --local pull.rebase"]), "true\n");
+    assert!(project.git(&["config --local --list"]).lines().all(|line| !line.contains("pager")));
 }

@@ -4,6 +4,8 @@ mod apply;
 mod files;
 mod formats;
 mod git;
+mod holds;
+mod masks;
 
 use super::*;
 use crate::moment::Span;
@@ -38,6 +40,17 @@ impl Project {
         let project = Self { agent: TestAgent::start(&top, &root.path().join("changes")), root };
         project.begin_run();
         project
+    }
+
+    /// As a later run finds it.
+    fn restart(&mut self) {
+        self.agent = TestAgent::start(&self.path(""), &self.root.path().join("changes"));
+        self.begin_run();
+    }
+
+    fn held(&self) -> Vec<String> {
+        let name = |change: Change| change.path.strip_prefix(self.path("")).unwrap().to_str().unwrap().into();
+        self.changes().held_in_order().into_iter().map(name).collect()
     }
 
     fn path(&self, name: &str) -> PathBuf {
@@ -94,12 +107,13 @@ impl Project {
 
     fn apply(&self, overwrite: bool) -> Vec<Applied> {
         let mut changes = self.changes();
-        let held = changes.list(Runs::Current).into_iter().filter(|change| change.held);
-        let apply = |change: Change| {
-            let [_, shown] = changes.contents(&change).pop().unwrap();
-            changes.apply(&change, shown.as_ref(), overwrite).unwrap()
+        let held = changes.held_in_order();
+        let apply = |listed: Change| {
+            let change = changes.as_held_now(listed)?;
+            let shown = changes.contents(&change).pop().and_then(|[_, shown]| shown);
+            Some(changes.apply(&change, shown.as_ref(), overwrite).unwrap())
         };
-        held.map(apply).collect()
+        held.into_iter().filter_map(apply).collect()
     }
 
     fn kept(&self, name: &str) -> Vec<String> {

@@ -170,9 +170,8 @@ impl Unseen<'_> {
             .shares
             .iter()
             .any(|share| folder.starts_with(&share.host) && (share.target == share.host || !is_named_absolutely));
-        let is_hidden = |step: &Path| {
-            self.rules.masks(self.folders, step, true) || self.rules.is_guest_only(self.folders, step, true)
-        };
+        let is_hidden =
+            |step: &Path| self.rules.masks(self.folders, step) || self.rules.is_guest_only(self.folders, step, true);
         is_shared && !folder.ancestors().take_while(|step| self.folders.root_of(step).is_some()).any(is_hidden)
     }
 }

@@ -1,6 +1,6 @@
 //! Takes the logins out of a git config or an `.npmrc` for the guest, and puts them back in what it wrote.
 
-use super::git_config::heading;
+use crate::workspace::guard::git_config::heading;
 
 const HIDDEN: &str = "# sbx: a login is hidden here";
 const SECRET_KEYS: [&str; 6] = ["extraheader", "_auth", "password", "token", "smtppass", "secret"];
@@ -8,11 +8,16 @@ const SECRET_KEYS: [&str; 6] = ["extraheader", "_auth", "password", "token", "sm
 fn scrub_line(line: &str) -> String {
     let lower = line.to_ascii_lowercase();
     if let Some((key, value)) = lower.split_once('=').filter(|_| !line.trim_start().starts_with('[')) {
-        let is_reference = value.trim().starts_with("${") && value.trim().ends_with('}');
+        let bare = value.trim().trim_matches(['"', '\'']);
+        let is_reference = bare.starts_with("${") && bare.ends_with('}');
         if (SECRET_KEYS.iter().any(|word| key.contains(word)) && !is_reference) || value.contains("password=") {
             return HIDDEN.into();
         }
     }
+    out_of_urls(line)
+}
+
+pub fn out_of_urls(line: &str) -> String {
     let mut parts = line.split("://");
     let mut scrubbed = parts.next().unwrap_or_default().to_owned();
     for rest in parts {

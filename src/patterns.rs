@@ -3,21 +3,20 @@
 use gix::glob::{wildmatch, wildmatch::Mode};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Component, Path};
+use unicode_normalization::UnicodeNormalization;
 
-/// A name as the most forgiving file system reads it: without case, without the invisible characters
-/// that HFS+ and ext4 skip, and without the endings and the short name that Windows adds or drops.
+/// A name as the most forgiving file system reads it: without case, in one Unicode form, without the invisible
+/// characters that HFS+ and ext4 skip, and without the endings and the short name that Windows adds or drops.
 pub fn fold(name: &[u8]) -> String {
     let name = String::from_utf8_lossy(name);
     let is_skipped = |c| matches!(c, '\u{ad}' | '\u{34f}' | '\u{200b}'..='\u{200f}' | '\u{202a}'..='\u{202e}' | '\u{2060}'..='\u{206f}' | '\u{fe00}'..='\u{fe0f}' | '\u{feff}');
-    let folded = if name.is_ascii() {
+    let mut folded = if name.is_ascii() {
         name.to_ascii_lowercase()
     } else {
-        name.replace(is_skipped, "").to_uppercase().to_lowercase()
+        name.replace(is_skipped, "").to_uppercase().to_lowercase().nfc().collect()
     };
-    match folded.trim_end_matches(['.', ' ']) {
-        "git~1" => ".git".into(),
-        trimmed => trimmed.into(),
-    }
+    folded.truncate(folded.trim_end_matches(['.', ' ']).len());
+    if folded == "git~1" { ".git".into() } else { folded }
 }
 
 pub fn folded(path: &Path) -> Vec<String> {
@@ -33,8 +32,18 @@ struct Pattern {
     is_exception: bool,
 }
 
-#[derive(Default)]
-pub struct Patterns(Vec<Pattern>);
+pub struct Patterns {
+    all: Vec<Pattern>,
+    /// Which of them a name can match: by its first byte, then by its last, and at the end those that any name can.
+    candidates: Vec<Vec<usize>>,
+}
+
+const BY_LAST_BYTE: usize = 256;
+const BY_NOTHING: usize = 512;
+
+fn is_literal(byte: &&u8) -> bool {
+    !b"*?[]\\".contains(byte)
+}
 
 pub fn glob(pattern: &str, name: &str) -> bool {
     let (wanted, given) = (pattern.as_bytes(), name.as_bytes());
@@ -68,31 +77,58 @@ impl Patterns {
             let parts = folded(Path::new(body.trim_start_matches("**/").trim_end_matches("/**")));
             (!parts.is_empty()).then_some(Pattern { parts, is_anchored, is_exception })
         };
-        Self(texts.into_iter().filter_map(parse).collect())
+        let all = Vec::from_iter(texts.into_iter().filter_map(parse));
+        let mut candidates = vec![Vec::new(); BY_NOTHING + 1];
+        for (index, pattern) in all.iter().enumerate() {
+            let name = pattern.parts.last().map_or(&[][..], String::as_bytes);
+            let by_first = name.first().filter(is_literal).map(|byte| usize::from(*byte));
+            let by_last = name.last().filter(is_literal).map(|byte| BY_LAST_BYTE + usize::from(*byte));
+            candidates[by_first.or(by_last).unwrap_or(BY_NOTHING)].push(index);
+        }
+        Self { all, candidates }
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.all.is_empty()
     }
 
     pub fn matches(&self, names: &[String]) -> bool {
-        self.0
-            .iter()
-            .rfind(|pattern| ends_with(names, &pattern.parts, pattern.is_anchored))
-            .is_some_and(|pattern| !pattern.is_exception)
+        self.depth_of_match(names).is_some()
+    }
+
+    /// Whether a pattern with `!` has the last word.
+    pub fn excepts(&self, names: &[String]) -> bool {
+        self.last_match(names).is_some_and(|pattern| pattern.is_exception)
+    }
+
+    /// How many of the last `names` the pattern that matches them has.
+    pub fn depth_of_match(&self, names: &[String]) -> Option<usize> {
+        self.last_match(names).filter(|pattern| !pattern.is_exception).map(|pattern| pattern.parts.len())
+    }
+
+    fn last_match(&self, names: &[String]) -> Option<&Pattern> {
+        let name = names.last().filter(|_| !self.is_empty())?.as_bytes();
+        let [first, last] = [name.first(), name.last()].map(|byte| usize::from(byte.copied().unwrap_or(0)));
+        let candidates = [first, BY_LAST_BYTE + last, BY_NOTHING].into_iter().flat_map(|list| &self.candidates[list]);
+        let fits = |index: &&usize| ends_with(names, &self.all[**index].parts, self.all[**index].is_anchored);
+        self.all.get(*candidates.filter(fits).max()?)
     }
 
     /// It matches, or a folder above it does.
     pub fn covers(&self, names: &[String]) -> bool {
-        !self.0.is_empty() && (1..=names.len()).any(|depth| self.matches(&names[..depth]))
+        !self.is_empty() && (1..=names.len()).any(|depth| self.matches(&names[..depth]))
     }
 
     /// A pattern goes on from here, so a link here would send it elsewhere.
     pub fn pass_through(&self, names: &[String]) -> bool {
-        self.0.iter().any(|pattern| {
+        self.all.iter().any(|pattern| {
             (1..pattern.parts.len()).any(|depth| ends_with(names, &pattern.parts[..depth], pattern.is_anchored))
         })
     }
 
     /// What the last name of a match can be.
     pub fn last_parts(&self) -> impl Iterator<Item = String> {
-        self.0.iter().filter(|pattern| !pattern.is_exception).filter_map(|pattern| pattern.parts.last().cloned())
+        self.all.iter().filter(|pattern| !pattern.is_exception).filter_map(|pattern| pattern.parts.last().cloned())
     }
 }
 
@@ -127,6 +163,7 @@ mod tests {
             assert!(covers(&[".git/hooks"], path), "{path}");
         }
         assert!(covers(&["config"], "con\u{fb01}g"));
+        assert!(covers(&["caf\u{e9}"], "CAFE\u{301}") && covers(&["cafe\u{301}"], "Caf\u{c9}"));
     }
 
     proptest! {

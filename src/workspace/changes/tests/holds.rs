@@ -1,0 +1,126 @@
+//! What a trigger leads to is held, and so is a commit that carries it.
+
+use super::*;
+
+const TRIGGER: &str = ".tool-versions";
+
+/// With a trigger that is committed, and another version of it on `side`.
+fn project() -> Project {
+    let mut project = Project::new();
+    project.write(TRIGGER, POEM);
+    project.git(&["add -A", "commit -qm trigger", "checkout -qb side"]);
+    project.write(TRIGGER, "side\n");
+    project.write(".vscode/tasks.json", "{}\n");
+    project.git(&["add -A", "commit -qm side", "checkout -q main"]);
+    project.restart();
+    project
+}
+
+fn commit_trigger(project: &mut Project) {
+    project.agent.append(TRIGGER, b"agent\n");
+    project.agent_git(&["commit -qam agent"]);
+}
+
+#[test]
+fn a_script_that_a_trigger_runs_is_held_and_the_projects_source_is_not() {
+    let mut project = Project::new();
+    for (name, text) in [
+        (".git/hooks/pre-commit", "#!/bin/sh\n\"$(git rev-parse --show-toplevel)/scripts/lint.sh\" && npm test\n"),
+        ("scripts/lint.sh", ". \"$(dirname \"$0\")/common.sh\"\npython3 tools/check.py src/app.py\n"),
+        (".mcp.json", r#"{"mcpServers":{"a":{"command":"node","args":["tools/server.js"]}}}"#),
+        ("tools/check.py", "import app\n"),
+        ("src/app.py", ""),
+    ] {
+        project.write(name, text);
+    }
+    project.restart();
+    for name in ["scripts/lint.sh", "scripts/common.sh", "tools/check.py", "tools/server.js", "src/app.py", "a"] {
+        project.agent.write(name, b"agent\n");
+    }
+    assert_eq!(project.held(), ["scripts/common.sh", "scripts/lint.sh", "tools/check.py", "tools/server.js"]);
+}
+
+#[test]
+fn what_an_applied_trigger_runs_is_held_from_then_on() {
+    let mut project = Project::new();
+    project.agent.write(".envrc", b"source ./setup.sh\n");
+    project.apply(false);
+    project.agent.write("setup.sh", b"agent\n");
+    assert_eq!(project.held(), ["setup.sh"]);
+}
+
+#[test]
+fn checking_out_the_users_commits_holds_nothing_and_leaves_both_sides_clean() {
+    let mut project = project();
+    for branch in ["side", "main", "side"] {
+        project.agent_git(&[&format!("checkout -q {branch}")]);
+        assert_eq!((project.held(), project.git(&["status --short --branch"])), (vec![], format!("## {branch}\n")));
+        assert_eq!(project.agent.git("status --short").unwrap(), "");
+    }
+}
+
+#[test]
+fn a_commit_waits_with_its_held_file_and_lands_with_it() {
+    let mut project = project();
+    let before = project.git(&["rev-parse HEAD"]);
+    commit_trigger(&mut project);
+    assert_eq!(project.agent.git("status --short").unwrap(), "");
+    project.git(&["reset -q --hard", "checkout -q .", "gc -q --prune=now"]);
+    assert_eq!((project.git(&["rev-parse HEAD"]), project.read(TRIGGER)), (before, POEM.into()));
+    project.apply(false);
+    assert_eq!(project.git(&["log -1 --format=%s", "status --short", "for-each-ref refs/sbx"]), "agent\n");
+    assert_eq!(project.read(TRIGGER), format!("{POEM}agent\n"));
+}
+
+#[test]
+fn a_held_commit_is_merged_with_what_the_user_has_committed_since() {
+    let mut project = project();
+    commit_trigger(&mut project);
+    project.write(TRIGGER, format!("user\n{POEM}"));
+    project.git(&["commit -qam user"]);
+    project.apply(false);
+    assert_eq!(project.git(&[&format!("show HEAD:{TRIGGER}"), "status --short"]), format!("user\n{POEM}agent\n"));
+}
+
+#[test]
+fn a_trigger_that_a_later_commit_takes_back_still_holds_the_branch() {
+    let mut project = project();
+    commit_trigger(&mut project);
+    project.agent.write(TRIGGER, POEM.as_bytes());
+    project.agent_git(&["commit -qam back"]);
+    assert_eq!(project.held(), [".git/refs/heads/main"]);
+    project.apply(false);
+    assert_eq!(project.git(&["log -2 --format=%s"]), "back\nagent\n");
+}
+
+#[test]
+fn no_other_ref_makes_a_held_commit_pass_for_the_users() {
+    let mut project = project();
+    commit_trigger(&mut project);
+    let commit = project.agent.git("rev-parse HEAD").unwrap();
+    project.agent.write(".git/refs/heads/left.lock", commit.as_bytes());
+    project.agent_git(&["branch copy", "tag mark", "update-ref refs/remotes/origin/main HEAD"]);
+    project.restart();
+    project.agent.write(TRIGGER, format!("{POEM}agent\n").as_bytes());
+    assert_eq!(project.read(TRIGGER), POEM);
+    assert!(!project.git(&["log --branches --format=%s"]).contains("agent"));
+}
+
+#[test]
+fn the_guests_gc_works_while_its_commit_is_held() {
+    let mut project = project();
+    project.git(&["pack-refs --all"]);
+    commit_trigger(&mut project);
+    project.agent_git(&["gc -q --prune=now", "fsck"]);
+    assert_eq!(project.agent.git("log -1 --format=%s").unwrap(), "agent\n");
+    assert_eq!(project.git(&["log -1 --format=%s", "fsck --no-dangling"]), "trigger\n");
+}
+
+#[test]
+fn the_guest_sees_the_users_newer_version_of_a_held_file() {
+    let mut project = project();
+    project.agent.write(TRIGGER, b"agent\n");
+    project.git(&["checkout -q side"]);
+    assert_eq!(project.agent.read(TRIGGER).unwrap(), b"side\n");
+    assert_eq!((project.agent.git("status --short").unwrap(), project.held()), (String::new(), vec![TRIGGER.into()]));
+}

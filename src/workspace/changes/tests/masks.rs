@@ -1,0 +1,113 @@
+//! What is hidden stays hidden, in the folder and in git, and what is committed stays as it is.
+
+use super::*;
+use gix::bstr::ByteSlice;
+
+const TOKEN: &str = "ghp_Zq3xV8nR1tK7mW2cY6bH9dJ4fL0sP5gA8uEe";
+const KEY: &str = "-----BEGIN PRIVATE KEY-----\nMIIEvQIBADANBgkqhkiG9w0BAQEFAASCBKcwggSjAgEAAoIBAQC7\n";
+
+fn assert_hidden(project: &mut Project) {
+    let has_it = |content: &Option<Vec<u8>>| content.as_ref().is_some_and(|bytes| bytes.contains_str(TOKEN));
+    assert_eq!(project.agent.tree().into_iter().find(|(_, (_, content))| has_it(content)), None);
+    assert!(!project.agent.git("cat-file --batch-all-objects --batch").unwrap().contains(TOKEN));
+}
+
+#[test]
+fn a_file_is_hidden_by_its_name_or_its_content_unless_it_is_public() {
+    let mut project = Project::new();
+    let certificate = "-----BEGIN CERTIFICATE-----\nMIIB\n";
+    for (name, text, is_hidden) in [
+        ("notes", TOKEN, true),
+        ("deploy/server", KEY, true),
+        ("infra/prod.tfvars", "a = 1\n", true),
+        (".kube/config", "users: []\n", true),
+        ("tls.pem", certificate, false),
+        (".env.example", "TOKEN=\n", false),
+        ("testdata/a.key", KEY, false),
+        ("plain", POEM, false),
+    ] {
+        project.write(name, text);
+        assert_eq!(project.agent.read(name).is_none(), is_hidden, "{name}");
+    }
+}
+
+#[test]
+fn a_file_is_judged_again_when_the_user_changes_it_and_never_for_what_the_guest_wrote() {
+    let mut project = Project::new();
+    project.agent.write("own", TOKEN.as_bytes());
+    project.write("notes", POEM);
+    assert!(project.agent.read("notes").is_some());
+    project.write("notes", format!("{POEM}{TOKEN}\n"));
+    assert_eq!((project.agent.read("notes"), project.agent.read("own")), (None, Some(TOKEN.into())));
+}
+
+#[test]
+fn what_the_user_has_committed_is_shown_and_the_agents_commit_keeps_it() {
+    let mut project = Project::new();
+    project.write("test.key", KEY);
+    project.write(".env", "PORT=1\n");
+    project.git(&["add -A", "commit -qm keys"]);
+    project.write(".env", format!("PORT=1\nTOKEN={TOKEN}\n"));
+    project.agent.append("a", b"6\n");
+    assert_eq!(project.agent.git("status --short").unwrap(), " M a\n");
+    assert_eq!(
+        (project.agent.read("test.key").unwrap(), project.agent.read(".env").unwrap()),
+        (KEY.into(), "PORT=1\n".into())
+    );
+    project.agent_git(&["commit -qam agent", "reset -q --hard"]);
+    assert_eq!(project.git(&["show --format= --name-only", "status --short"]), "a\n M .env\n");
+}
+
+#[test]
+fn a_tools_settings_are_shown_without_their_secrets_and_never_committed_so() {
+    let mut project = Project::new();
+    project.write(".mcp.json", format!(r#"{{"mcpServers":{{"a":{{"command":"a","env":{{"T":"{TOKEN}"}}}}}}}}"#));
+    assert!(project.agent.read(".mcp.json").unwrap().contains_str("mcpServers"));
+    assert_hidden(&mut project);
+    project.agent_git(&["add -A", "commit -qm all"]);
+    assert!(project.read(".mcp.json").contains(TOKEN));
+    assert_eq!(project.git(&["ls-files", "ls-tree --name-only HEAD"]), "a\na\n");
+}
+
+#[test]
+fn git_does_not_give_away_a_stash_or_an_undone_add_and_the_guests_gc_keeps_them() {
+    let mut project = Project::new();
+    project.write(".env", format!("ONE={TOKEN}\n"));
+    project.write("a", "mine\n");
+    project.git(&["stash push -qu"]);
+    project.write(".env", format!("TWO={TOKEN}\n"));
+    project.git(&["add .env", "reset -q"]);
+    project.restart();
+    assert_hidden(&mut project);
+    project.agent.write("a", b"agent\n");
+    project.agent_git(&["stash push -q", "fsck", "gc -q --prune=now", "stash drop -q", "fsck"]);
+    assert_hidden(&mut project);
+    fs::remove_file(project.path(".env")).unwrap();
+    project.git(&["fsck", "stash pop -q"]);
+    assert_eq!([project.read(".env"), project.read("a")], [format!("ONE={TOKEN}\n"), "mine\n".into()]);
+}
+
+#[test]
+fn a_guest_cannot_make_a_hidden_file_pass_for_a_committed_one() {
+    let mut project = Project::new();
+    project.write(".env", format!("TOKEN={TOKEN}\n"));
+    let blob = project.git(&["rev-parse HEAD:a"]);
+    project.agent_git(&[&format!("update-index --add --cacheinfo 100644,{},.env", blob.trim()), "commit -qm x"]);
+    project.agent = TestAgent::start(&project.path(""), &project.root.path().join("another"));
+    assert_hidden(&mut project);
+}
+
+#[test]
+fn hiding_moves_with_a_folder_and_a_move_that_would_end_it_is_refused() {
+    let mut project = Project::new();
+    project.write(".gitignore", ".env\n/fixed/prod.tfvars\n");
+    ["app/.env", "fixed/prod.tfvars"].into_iter().for_each(|name| project.write(name, TOKEN));
+    project.restart();
+    project.agent.rename("app", "web");
+    assert_eq!(project.read("web/.env"), TOKEN);
+    assert!(project.agent.guest.rename("0/fixed", "0/other").is_err());
+    project.agent.write(".gitignore", b"");
+    assert_eq!(project.held(), [".gitignore"]);
+    project.restart();
+    assert_hidden(&mut project);
+}

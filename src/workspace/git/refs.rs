@@ -1,0 +1,127 @@
+//! Reads refs, whether they are loose, packed or in a reftable.
+
+use super::{MAX_FILE, common_folder, reftable};
+use crate::workspace::folders::Folders;
+use gix::ObjectId;
+use gix::bstr::ByteSlice;
+use std::collections::{BTreeMap, HashSet};
+use std::ffi::OsStr;
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Component, Path, PathBuf};
+
+pub const MAX_REF: u64 = 4096;
+
+/// Each value by its ref's full name.
+pub type Packed = BTreeMap<PathBuf, String>;
+
+pub fn id_of(hex: &str) -> Option<ObjectId> {
+    ObjectId::from_hex(hex.as_bytes()).ok()
+}
+
+/// An object's id, or `ref: NAME`.
+pub fn parse_ref(bytes: &[u8]) -> Option<String> {
+    let value = std::str::from_utf8(bytes).ok()?.trim_ascii_end();
+    (branch_of(value).is_some() || id_of(value).is_some()).then(|| value.into())
+}
+
+/// It cannot lead out of `refs/`.
+fn ref_name(bytes: &[u8]) -> Option<&Path> {
+    let name = Path::new(OsStr::from_bytes(bytes));
+    let is_plain = name.components().all(|part| matches!(part, Component::Normal(_)));
+    (is_plain && bytes.starts_with(b"refs/") && !bytes.iter().any(u8::is_ascii_whitespace)).then_some(name)
+}
+
+/// The ref that a symbolic one names.
+pub fn branch_of(value: &str) -> Option<&Path> {
+    ref_name(value.strip_prefix("ref: ")?.as_bytes())
+}
+
+pub fn packed_line(line: &[u8]) -> Option<(&Path, String)> {
+    let (id, name) = line.trim_end().split_once_str(" ")?;
+    Some((ref_name(name)?, ObjectId::from_hex(id).ok()?.to_string()))
+}
+
+pub fn parse_packed(bytes: &[u8]) -> Packed {
+    bytes.lines().filter_map(packed_line).map(|(name, id)| (name.into(), id)).collect()
+}
+
+/// A `packed-refs` without these refs, or the lines that peel them.
+pub fn without_refs(bytes: &[u8], names: &HashSet<&Path>) -> Vec<u8> {
+    let (mut kept, mut is_dropped) = (Vec::new(), false);
+    for line in bytes.lines_with_terminator() {
+        if !line.starts_with(b"^") {
+            is_dropped = packed_line(line).is_some_and(|(name, _)| names.contains(name));
+        }
+        if !is_dropped {
+            kept.extend(line);
+        }
+    }
+    kept
+}
+
+/// The ids that a reflog, or a file such as `ORIG_HEAD`, starts its lines with.
+pub fn ids_in(text: &[u8]) -> impl Iterator<Item = ObjectId> {
+    let words = text.lines().flat_map(|line| line.fields().take(2));
+    words.filter_map(|word| ObjectId::from_hex(word).ok()).filter(|id| !id.is_null())
+}
+
+/// The commit that the worktree of `git` is on, if each ref has the value that `value_of` gives for its path.
+pub fn head_commit(git: &Path, value_of: impl Fn(&Path) -> Option<String>) -> Option<String> {
+    let head = value_of(&git.join("HEAD"))?;
+    match branch_of(&head) {
+        Some(branch) => value_of(&common_folder(git).join(branch)),
+        None => Some(head),
+    }
+}
+
+/// The refs beneath `prefix` of the repository in `common`.
+pub fn list(folders: &Folders, common: &Path, prefix: &str) -> Packed {
+    let mut refs = reftable::read(folders, common).unwrap_or_else(|| {
+        let mut refs = parse_packed(&folders.read(&common.join("packed-refs"), MAX_FILE).unwrap_or_default());
+        // A lock has what a ref may be about to become, which nobody has judged.
+        let is_lock = |path: &PathBuf| path.as_os_str().as_bytes().ends_with(b".lock");
+        for path in folders.files_beneath(&common.join(prefix)).into_iter().filter(|path| !is_lock(path)) {
+            let value = folders.read(&path, MAX_REF).ok().and_then(|bytes| parse_ref(&bytes));
+            refs.extend(path.strip_prefix(common).ok().map(PathBuf::from).zip(value));
+        }
+        refs
+    });
+    refs.retain(|name, _| name.starts_with(prefix));
+    refs
+}
+
+/// The value of the ref `name` in the git folder `git`.
+pub fn value(folders: &Folders, git: &Path, name: &Path) -> Option<String> {
+    if let Some(mut refs) = reftable::read(folders, git) {
+        return refs.remove(name);
+    }
+    match folders.read(&git.join(name), MAX_REF) {
+        Ok(loose) => parse_ref(&loose),
+        Err(_) => {
+            let packed = folders.read(&git.join("packed-refs"), MAX_FILE).ok()?;
+            let lines = packed.lines().filter(|line| line.ends_with(name.as_os_str().as_bytes()));
+            lines.filter_map(packed_line).find(|(listed, _)| *listed == name).map(|(_, id)| id)
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_packed_ref_goes_with_its_peeled_line_and_no_name_leads_out() {
+        let id = "a".repeat(40);
+        let text = format!("# pack-refs\n{id} refs/../../x\n{id} refs/tags/a\n^{id}\n{id} refs/tags/b\n^{id}\n");
+        assert_eq!(
+            Vec::from_iter(parse_packed(text.as_bytes()).into_keys()),
+            ["refs/tags/a", "refs/tags/b"].map(PathBuf::from)
+        );
+        let rest = without_refs(text.as_bytes(), &HashSet::from([Path::new("refs/tags/a")]));
+        assert_eq!(rest, text.replace(&format!("{id} refs/tags/a\n^{id}\n"), "").as_bytes());
+        assert_eq!(
+            [&b"ref: refs/heads/a\n"[..], b"ref: refs/../a\n", b"a\n"].map(|text| parse_ref(text).is_some()),
+            [true, false, false]
+        );
+    }
+}

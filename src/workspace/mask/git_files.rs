@@ -1,0 +1,204 @@
+//! What the guest sees of git's own files: no hidden object, and no index, reflog or stash that names one.
+
+use super::{Masks, Replacement, Visibility, logins, replaced};
+use crate::credential::{FileKind, shape};
+use crate::sync::lock;
+use crate::workspace::git::refs::{id_of, ids_in, packed_line};
+use crate::workspace::git::{Difference, Index, MAX_FILE, Repository, Worktree, top_of};
+use crate::workspace::guard::git_file::{GitFile, classify};
+use crate::workspace::identity::Fingerprint;
+use gix::ObjectId;
+use gix::bstr::ByteSlice;
+use gix::index::entry::Flags;
+use std::collections::HashMap;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+const MAX_INDEXES: usize = 8;
+
+/// Those that were last parsed, by their git folders.
+pub type Indexes = HashMap<PathBuf, (Fingerprint, Option<Arc<Index>>)>;
+
+fn swap_ids(line: &[u8], swaps: &HashMap<ObjectId, ObjectId>) -> Vec<u8> {
+    let mut line = line.to_vec();
+    let places = Vec::from_iter(line.split_inclusive(u8::is_ascii_whitespace).take(2).scan(0, |at, word| {
+        let start = std::mem::replace(at, *at + word.len());
+        Some(start..start + word.trim_ascii_end().len())
+    }));
+    for place in places {
+        if let Some(other) = ObjectId::from_hex(&line[place.clone()]).ok().and_then(|id| swaps.get(&id)) {
+            line[place].copy_from_slice(other.to_string().as_bytes());
+        }
+    }
+    line
+}
+
+impl Masks<'_> {
+    /// The host's, with all that is in it.
+    pub fn hosts_index(&self, worktree: &Worktree) -> Option<Arc<Index>> {
+        let (path, hash) = (worktree.git.join("index"), worktree.store().hash);
+        let Some(status) = self.folders.status(&path).ok()? else { return Some(Arc::new(Index::empty(hash))) };
+        let mut indexes = lock(&self.cache.indexes);
+        if indexes.get(&worktree.git).is_none_or(|(known, _)| *known != Fingerprint::of(&status)) {
+            if indexes.len() >= MAX_INDEXES {
+                indexes.clear();
+            }
+            let index = self.folders.read(&path, MAX_FILE).ok().and_then(|bytes| Index::parse(&bytes, hash));
+            indexes.insert(worktree.git.clone(), (Fingerprint::of(&status), index.map(Arc::new)));
+        }
+        indexes.get(&worktree.git)?.1.clone()
+    }
+
+    /// The host's, as the guest is shown it. A secret is not staged, and a file that the guest lacks is not missed.
+    pub fn shown_index(&self, worktree: &Worktree) -> Option<Arc<Index>> {
+        let real = self.hosts_index(worktree)?;
+        let (mut shown, store) = (real.clone(), worktree.store());
+        let hidden = self.hidden_among(&worktree.repository, real.files.values().flatten().map(|staged| staged.id));
+        let hides_by_name = self.rules.survey.settings.hides_committed;
+        if !hidden.is_empty() {
+            let committed = store.tree_of(worktree.repository.head(self.folders, &worktree.git));
+            for (name, _) in real.files.iter().filter(|(_, all)| all.iter().any(|staged| hidden.contains(&staged.id))) {
+                let new = committed.and_then(|tree| store.entry(tree, name.as_ref()));
+                Arc::make_mut(&mut shown).stage(&Difference { path: name.clone(), old: None, new });
+            }
+        }
+        let mut flag = |name: &gix::bstr::BStr, flag: Flags| {
+            if shown.files.contains_key(name) {
+                Arc::make_mut(&mut shown).add_flag(name, flag);
+            }
+        };
+        for name in real.files.keys().filter(|_| self.rules.has_masks() || hides_by_name) {
+            let path = worktree.path_of(name.as_ref());
+            let is_hidden_by_name = || {
+                let suspect = self.kind_of(&path).is_some_and(FileKind::is_suspect).then(|| self.folders.status(&path));
+                matches!(suspect, Some(Ok(Some(status))) if self.hides_whatever_git_says(&path, &status))
+            };
+            if self.rules.masks(self.folders, &path) || (hides_by_name && is_hidden_by_name()) {
+                flag(name.as_ref(), Flags::SKIP_WORKTREE);
+            }
+        }
+        self.guest
+            .stand_ins()
+            .iter()
+            .filter_map(|path| worktree.name_of(path))
+            .for_each(|name| flag(name, Flags::ASSUME_VALID));
+        Some(shown)
+    }
+
+    fn hides_whatever_git_says(&self, path: &Path, status: &rustix::fs::Statx) -> bool {
+        let is_file = crate::workspace::folders::kind(status).is_file();
+        is_file && self.kind_of(path) != Some(FileKind::Settings) && self.visibility(path, status) == Visibility::Hidden
+    }
+
+    /// The one that the guest's git reads.
+    pub fn guests_index(&self, worktree: &Worktree) -> Option<Arc<Index>> {
+        match self.guest.held_content(&worktree.git.join("index")) {
+            Some(held) => Index::parse(&held, worktree.store().hash).map(Arc::new),
+            None => self.shown_index(worktree),
+        }
+    }
+
+    pub fn worktree_at(&self, git: &Path) -> Option<Worktree> {
+        let known = self.rules.survey.worktrees.get(git).map(|top| top.0.clone());
+        let top = known.or_else(|| top_of(self.folders, git))?;
+        Some(Worktree { top, git: git.into(), repository: self.repositories.open(self.folders, git)? })
+    }
+
+    fn judge_index(&self, git: &Path) -> Option<Visibility> {
+        let worktree = self.worktree_at(git)?;
+        let (real, shown) = (self.hosts_index(&worktree)?, self.shown_index(&worktree)?);
+        let written = self.folders.status(&git.join("index")).ok()??.stx_mtime.tv_sec;
+        let bytes = (!Arc::ptr_eq(&real, &shown)).then(|| shown.to_bytes(written))??;
+        Some(Visibility::Replaced(Replacement::Index, bytes.into()))
+    }
+
+    pub(super) fn restore_index(&self, path: &Path, edited: &[u8]) -> Option<Vec<u8>> {
+        let worktree = self.worktree_at(path.parent()?)?;
+        let (real, shown) = (self.hosts_index(&worktree)?, self.shown_index(&worktree)?);
+        let mut index = Index::parse(edited, worktree.store().hash)?;
+        for name in real.differing(&shown) {
+            if index.entry(name.as_ref()) == shown.entry(name.as_ref()) {
+                index.set(name.as_ref(), real.files.get(name));
+            }
+        }
+        index.to_bytes(std::time::UNIX_EPOCH.elapsed().ok()?.as_secs() as i64 - 1)
+    }
+
+    /// Each line as the guest sees it. It does not see one that names a commit with no substitute.
+    fn shown_lines<'a>(&self, repository: &Repository, text: &'a [u8]) -> Vec<(&'a [u8], Option<Vec<u8>>)> {
+        let hidden = self.hidden_among(repository, ids_in(text));
+        let swaps = HashMap::from_iter(hidden.iter().filter_map(|id| Some((*id, self.substitute(repository, *id)?))));
+        let may_have_login = text.contains_str("://") || shape::has_token(text);
+        let show = |line: &[u8]| {
+            let is_lost = ids_in(line).any(|id| hidden.contains(&id) && !swaps.contains_key(&id));
+            let swapped = swap_ids(line, &swaps);
+            let redacted = swapped
+                .to_str()
+                .ok()
+                .filter(|_| may_have_login)
+                .map(|line| logins::out_of_urls(&shape::redact(line.into())).into_bytes());
+            (!is_lost).then(|| redacted.unwrap_or(swapped))
+        };
+        text.lines_with_terminator().map(|line| (line, show(line))).collect()
+    }
+
+    fn judge_text(&self, git: &Path, path: &Path) -> Option<Visibility> {
+        let (repository, text) = (self.repositories.open(self.folders, git)?, self.folders.read(path, MAX_FILE).ok()?);
+        let shown =
+            Vec::from_iter(self.shown_lines(&repository, &text).into_iter().filter_map(|(_, shown)| shown).flatten());
+        Some(if shown.is_empty() && !text.is_empty() {
+            Visibility::Hidden
+        } else {
+            replaced(Replacement::GitText, &text, shown)
+        })
+    }
+
+    /// A real commit goes back only where the user's git had it, and never on a branch, where it would be shown.
+    pub(super) fn restore_text(&self, path: &Path, original: &[u8], edited: &[u8]) -> Option<Vec<u8>> {
+        let (git, file) = classify(self.rules, path)?;
+        let repository = self.repositories.open(self.folders, git)?;
+        let mut real_lines = HashMap::new();
+        let has_secrets = file != GitFile::PackedRefs || original.contains_str(" refs/stash");
+        for (line, shown) in self.shown_lines(&repository, if has_secrets { original } else { b"" }) {
+            real_lines.insert(shown?, line);
+        }
+        let originals = self.originals(&repository);
+        let restore = |line: &[u8]| match real_lines.get(line) {
+            Some(real) => real.to_vec(),
+            None if file == GitFile::PackedRefs && packed_line(line).is_none_or(|(name, _)| name != "refs/stash") => {
+                line.into()
+            }
+            None => swap_ids(line, &originals),
+        };
+        Some(edited.lines_with_terminator().flat_map(restore).collect())
+    }
+
+    pub(super) fn judge_git_file(&self, git: &Path, file: GitFile, path: &Path) -> Visibility {
+        let is_in = |name: &str| path.parent() == Some(&git.join(name));
+        let judged = match file {
+            GitFile::Index => self.judge_index(git),
+            GitFile::Reflog => self.judge_text(git, path),
+            GitFile::PackedRefs
+                if self.folders.read(path, MAX_FILE).is_ok_and(|text| text.contains_str(" refs/stash")) =>
+            {
+                self.judge_text(git, path)
+            }
+            GitFile::Ref if is_in("refs") && path.ends_with("stash") => self.judge_text(git, path),
+            // The rest of a rebase's state is what it is going to commit.
+            GitFile::Operation if is_in("") || path.ends_with("autostash") => self.judge_text(git, path),
+            GitFile::Object => self.judge_object(git, path),
+            // The host's git is still writing an object, so it cannot be judged yet.
+            GitFile::Cache => path
+                .file_name()
+                .filter(|name| name.as_encoded_bytes().starts_with(b"tmp_obj_"))
+                .map(|_| Visibility::Hidden),
+            _ => None,
+        };
+        judged.unwrap_or(Visibility::Shown)
+    }
+
+    fn judge_object(&self, git: &Path, path: &Path) -> Option<Visibility> {
+        let id = id_of(&[path.parent()?.file_name()?.to_str()?, path.file_name()?.to_str()?].concat())?;
+        self.hides_object(&*self.repositories.open(self.folders, git)?, id).then_some(Visibility::Hidden)
+    }
+}

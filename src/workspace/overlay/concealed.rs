@@ -1,0 +1,98 @@
+//! What is kept from the guest goes with its folder, and a move that would give it away is refused.
+
+use super::Overlay;
+use crate::workspace::changes::{Event, Journal, ShadowKind};
+use crate::workspace::folders::{kind, status};
+use crate::workspace::git::RECORD;
+use crate::workspace::guard::ignore;
+use crate::workspace::mask::{Replacement, Visibility};
+use rustix::fs::{RenameFlags, Statx};
+use rustix::io::{Errno, Result};
+use std::path::{Path, PathBuf};
+
+/// A folder's old path and its new one.
+#[derive(Clone, Copy)]
+pub struct Move<'a> {
+    pub from: &'a Path,
+    pub to: &'a Path,
+}
+
+impl Move<'_> {
+    /// Whether the whole repository that `path` is a git file of goes along, with its worktree.
+    pub fn takes_repository_of(&self, journal: &Journal, path: &Path) -> bool {
+        let git = journal.rules.git_folder_of(path);
+        git.is_some_and(|git| git.ends_with(".git") && git != self.from && git.starts_with(self.from))
+    }
+
+    fn source_of(&self, path: PathBuf) -> PathBuf {
+        path.strip_prefix(self.to).map_or(path.clone(), |inside| self.from.join(inside))
+    }
+}
+
+impl Overlay {
+    fn stays_concealed(&self, moving: Move<'_>, [old, new]: [&Path; 2], host: &Statx) -> bool {
+        let Journal { rules, folders, .. } = &self.journal;
+        if rules.git_folder_of(old).is_some() {
+            return old.ends_with(RECORD) || moving.takes_repository_of(&self.journal, old);
+        }
+        let (outside, is_folder) = (&rules.survey.outside, kind(host).is_dir());
+        let read = |file: PathBuf| ignore::rules_in(folders, &moving.source_of(file));
+        let is_ignored = ignore::is_ignored_by(folders, outside, new, is_folder, &read);
+        let is_concealed = rules.masks(folders, new)
+            || rules.is_guest_only_if(folders, new, is_folder, || is_ignored)
+            || (!is_folder && self.journal.masks().would_conceal(old, new, host));
+        let becomes_trigger =
+            !is_folder && [old, new].map(|path| rules.guards(folders, path, kind(host)).is_some()) == [false, true];
+        is_concealed && !becomes_trigger && (is_ignored || !ignore::is_ignored(folders, outside, old, is_folder))
+    }
+
+    /// The host's entries beneath a folder that the guest does not see as they are, each with its new path.
+    /// `ACCESS` if one would be shown there, or would no longer be ignored by git.
+    pub(super) fn concealed_in(&self, moving: Move<'_>) -> Result<Vec<(PathBuf, PathBuf)>> {
+        let folders = &self.journal.folders;
+        let (mut concealed, mut pending) = (Vec::new(), vec![(moving.from.to_owned(), moving.to.to_owned())]);
+        while let Some((folder, target)) = pending.pop() {
+            let opened = folders.open(&folder)?;
+            for (name, _) in folders.list(&folder)? {
+                let (old, new, host) = (folder.join(&name), target.join(&name), status(&opened, &name)?);
+                let is_in_git_folder = self.journal.rules.git_folder_of(&old).is_some();
+                match self.visibility(&old, &host) {
+                    Visibility::Shown => pending.extend(kind(&host).is_dir().then_some((old, new))),
+                    // A config is judged at its new place, as the guest's own.
+                    Visibility::Replaced(Replacement::Logins, _)
+                        if is_in_git_folder && !moving.takes_repository_of(&self.journal, &old) => {}
+                    _ if self.stays_concealed(moving, [&old, &new], &host) && folders.is_absent(&new) => {
+                        concealed.push((old, new))
+                    }
+                    _ => return Err(Errno::ACCESS),
+                }
+            }
+        }
+        Ok(concealed)
+    }
+
+    /// Moves one of them on the host. Its new folder is there.
+    pub(super) fn carry_concealed(&mut self, old: &Path, new: &Path) -> Result<()> {
+        if self.shadow(old).is_some_and(|shadow| shadow.kind == ShadowKind::View) {
+            self.journal.replace_shadow(old, None)?;
+        }
+        let (mut moves, mut next) = (vec![(old.to_owned(), new.to_owned())], 0);
+        while let Some((folder, target)) = moves.get(next).cloned() {
+            if self.journal.folders.status(&folder)?.is_some_and(|host| kind(&host).is_dir()) {
+                moves.extend(
+                    self.journal.folders.list(&folder)?.iter().map(|(name, _)| (folder.join(name), target.join(name))),
+                );
+            }
+            next += 1;
+        }
+        // The rules that make git ignore it may not have arrived yet.
+        let mut survey = self.journal.rules.survey.clone();
+        for known in [&mut survey.guest_only, &mut survey.masked] {
+            known.extend(known.contains(old).then(|| new.into()));
+        }
+        if survey != self.journal.rules.survey {
+            self.journal.record(&Event::Survey(survey.into()))?;
+        }
+        self.journal.rename(&moves, RenameFlags::empty(), true)
+    }
+}

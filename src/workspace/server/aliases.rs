@@ -1,0 +1,73 @@
+//! Turns a name that the host's file system takes for another into that other: `.ENV` or `ENV~1` into `.env`.
+//!
+//! All else goes by path, so a file must have only one.
+
+use super::Server;
+use super::fuse::{Name, ROOT};
+use super::nodes::NodeId;
+use super::tree::Found;
+use crate::patterns::fold;
+use crate::workspace::folders::status;
+use crate::workspace::identity::{Fingerprint, Identity};
+use rustix::io::{Errno, Result};
+use std::collections::HashSet;
+use std::os::unix::ffi::OsStringExt;
+
+/// The names in the folder that was last listed.
+#[derive(Default)]
+pub struct Listing {
+    folder: Option<Fingerprint>,
+    names: HashSet<Vec<u8>>,
+}
+
+/// Short names, and other forms of Unicode, are aliases even where letter case counts.
+fn is_plain(name: &[u8]) -> bool {
+    name.is_ascii() && !name.contains(&b'~')
+}
+
+fn in_other_case(name: &[u8]) -> Vec<u8> {
+    name.iter().map(|byte| if byte.is_ascii_alphabetic() { byte ^ 0x20 } else { *byte }).collect()
+}
+
+impl Server {
+    /// The bytes of the name that the host has for `name` in the folder `parent`.
+    pub(super) fn real_name(&mut self, parent: NodeId, name: Name<'_>) -> Result<Vec<u8>> {
+        let given = name.bytes();
+        let ignores_case = if parent == ROOT { Some(false) } else { self.tree.nodes.get(parent)?.ignores_case };
+        if is_plain(given) && ignores_case == Some(false) {
+            return Ok(given.into());
+        }
+        let folder = self.find(parent)?;
+        let Some(file) = status(&folder.descriptor, given).ok().map(|found| Identity::of(&found)) else {
+            return Ok(given.into());
+        };
+        let other = in_other_case(given);
+        if ignores_case.is_none() && other != given {
+            // Two links to one file may be named so too, and the listing then has the name.
+            let is_found = status(&folder.descriptor, &other[..]).is_ok();
+            self.tree.nodes.get_mut(parent)?.ignores_case = Some(is_found);
+            if !is_found && is_plain(given) {
+                return Ok(given.into());
+            }
+        }
+        self.listed_name(&folder, given, file)
+    }
+
+    fn listed_name(&mut self, folder: &Found, given: &[u8], file: Identity) -> Result<Vec<u8>> {
+        let fingerprint = Fingerprint::of(&folder.status);
+        let is_current = self.listing.folder == Some(fingerprint);
+        if !is_current || !self.listing.names.contains(given) {
+            let entries = self.overlay.journal.folders.list(folder.path()?)?;
+            let names = entries.into_iter().map(|(name, _)| name.into_vec()).collect();
+            self.listing = Listing { folder: Some(fingerprint), names };
+        }
+        if self.listing.names.contains(given) {
+            return Ok(given.into());
+        }
+        let is_it =
+            |name: &&Vec<u8>| status(&folder.descriptor, &name[..]).is_ok_and(|found| Identity::of(&found) == file);
+        let (folded, names) = (fold(given), &self.listing.names);
+        let alike = names.iter().filter(|name| fold(name) == folded);
+        alike.chain(names).find(is_it).cloned().ok_or(Errno::STALE)
+    }
+}
