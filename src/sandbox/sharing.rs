@@ -50,7 +50,13 @@ impl Sandbox {
         Changes::open(&self.changes_folder(), self.written_folders(&self.spec()?)?, || self.run().is_some())
     }
 
-    /// The same, for a command that changes the user's folder.
+    /// The files that were kept from its guest, in whole or in part, when it last looked.
+    pub fn hidden_files(&self) -> Result<Vec<String>> {
+        let (spec, changes) = (self.spec()?, self.changes()?);
+        Ok(changes.journal.rules.survey.masked.iter().map(|path| spec.shorten(path).display().to_string()).collect())
+    }
+
+    /// The same as [`Self::changes`], for a command that changes the user's folder.
     pub fn changes_to_edit(&self, progress: &dyn Progress) -> Result<Changes> {
         self.stop_if_outdated(progress)?;
         let changes = self.changes()?;

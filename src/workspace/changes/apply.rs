@@ -90,6 +90,7 @@ impl Journal {
         if !self.is_same(path, &wanted, &now) {
             let is_guests = self.is_same_content(path, &wanted, ours);
             self.land_held(path, &now, &wanted, !is_guests)?;
+            self.guard_what_it_runs(path)?;
         }
         if shown.is_some_and(|shown| self.read(path, ours, MAX_JUDGED).ok().as_deref() != Some(shown)) {
             return Ok(applied);

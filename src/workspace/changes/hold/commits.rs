@@ -146,6 +146,7 @@ impl Journal {
             let Some(blob) = worktree.store().blob(new.id).filter(|_| has_folder) else { continue };
             let source = if new.kind == EntryKind::Link { Source::Link(&blob) } else { Source::Bytes(&blob) };
             self.around(&[(&path, Intent::Destroy)], |folders| land_from(folders, &path, &source, new.mode(), true))?;
+            self.guard_what_it_runs(&path)?;
             self.follow_host(&path)?;
         }
         Ok(())

@@ -1,6 +1,6 @@
 //! Says whether a version of a file may reach the host unasked: in its folder, in an index, or in a commit.
 
-use super::super::{Journal, Shadow, ShadowKind};
+use super::super::{Event, Journal, Shadow, ShadowKind};
 use crate::workspace::folders::kind;
 use crate::workspace::git::{Difference, Entry, Worktree};
 use crate::workspace::guard::judge::{MAX_JUDGED, Proposal};
@@ -117,6 +117,19 @@ impl Journal {
                 && self.rules.guards(&self.folders, file, FileType::RegularFile).is_none()
         });
         run
+    }
+
+    /// For a trigger that the user has just let through. The next survey would come too late for a guest that is waiting.
+    pub(in crate::workspace::changes) fn guard_what_it_runs(&mut self, path: &Path) -> rustix::io::Result<()> {
+        let (Some(host), Ok(bytes)) = (self.folders.status(path)?, self.folders.read(path, MAX_JUDGED)) else {
+            return Ok(());
+        };
+        let is_trigger = self.guards(path, kind(&host)).is_some();
+        let run = is_trigger.then(|| self.newly_run_by(path, Version { mode: host.stx_mode, bytes: &bytes }));
+        let Some(run) = run.filter(|run| !run.is_empty()) else { return Ok(()) };
+        let mut survey = self.rules.survey.clone();
+        survey.referenced.extend(run.iter().map(Into::into));
+        self.record(&Event::Survey(survey.into()))
     }
 
     /// Those of `files` that are there, and that a guest could have written.

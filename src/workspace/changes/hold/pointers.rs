@@ -156,13 +156,9 @@ impl Journal {
     /// unasked. A later commit may have taken one back, but a reset, a rebase or a bisection would put it in place.
     pub(super) fn unapproved_on_the_way(&self, worktree: &Worktree, commit: ObjectId) -> Option<Vec<Difference>> {
         let (repository, store) = (&worktree.repository, worktree.store());
-        let known = [
-            repository.tips(&self.folders, "refs/heads"),
-            repository.left(&self.folders),
-            Vec::from_iter(self.hosts_commit(worktree)),
-        ]
-        .concat();
-        let new = store.commits_beyond(commit, known, MAX_JUDGED_COMMITS + 1);
+        let branches = refs::list(&self.folders, &repository.common, "refs/heads").into_values();
+        let known = branches.filter_map(|value| id_of(&value)).chain(self.hosts_commit(worktree));
+        let new = store.commits_beyond(commit, known.collect(), MAX_JUDGED_COMMITS + 1);
         let mut found = Vec::new();
         for id in new.iter().filter(|id| **id != commit) {
             let parent = store.commit(*id)?.parents.first().copied();
