@@ -40,6 +40,7 @@ mod selftest;
 mod services;
 mod terminal;
 mod trash;
+mod triggers;
 mod unattended;
 mod undo;
 mod unseen;

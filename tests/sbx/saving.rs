@@ -159,7 +159,8 @@ fn a_template_has_the_tools_and_nothing_private() {
     rig.env.push(("ANTHROPIC_API_KEY", KEY.into()));
     rig.line("create shell --clone --name box -m 512m --allow-network api.anthropic.com").ok();
     let tool = format!("echo 'echo {CANARY}' | sudo tee /usr/local/bin/tool; sudo chmod +x /usr/local/bin/tool");
-    let private = "mkdir ~/.codex; echo very-private-words | tee work ~/.bash_history ~/.codex/auth.json; cp /usr/local/share/ca-certificates/sbx.crt ~/old-ca";
+    let private = "mkdir ~/.codex; echo very-private-words | tee work ~/.bash_history ~/.codex/auth.json; cp /usr/local/share/ca-certificates/sbx.crt ~/old-ca
+        git worktree add -q ~/other; echo very-private-words | tee ~/other/work ~/.env";
     rig.sh(&format!(
         "{tool}; {private}; ssh-keygen -qt ed25519 -N '' -f ~/key; echo x >~/.netrc; printf '\\0ghp_%036d' 1 >~/store"
     ))

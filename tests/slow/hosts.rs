@@ -100,3 +100,33 @@ fn a_workspace_works_on_overlayfs_and_on_btrfs() {
         next if $f =~ /^\./; $n++; open(F, ">.new"); close F; rename(".new", $f) or die } print $n"#;
     assert_eq!(lab.sh(&format!("sbx exec inner perl -e '{rewrite}'")).ok(), "300");
 }
+
+/// The lab stands in for the host.
+#[test]
+fn another_name_for_a_file_gets_the_same_verdict_on_vfat_and_on_case_folding_ext4() {
+    let lab = Lab::start(&[]);
+    lab.rig.line("policy allow network @apt").ok();
+    lab.sh(r#"sudo apt-get install -qy --no-install-recommends dosfstools; sudo modprobe -a vfat loop
+        truncate -s 64M ~/fat ~/folding; /usr/sbin/mkfs.vfat ~/fat; /usr/sbin/mkfs.ext4 -qO casefold ~/folding
+        sudo mkdir /srv/fat /srv/folding; sudo mount -o loop,uid=1000,gid=1000,utf8 ~/fat /srv/fat
+        sudo mount -o loop ~/folding /srv/folding; sudo chown agent /srv/folding
+        mkdir /srv/fat/p /srv/folding/p; chattr +F /srv/folding/p
+        for top in /srv/fat/p /srv/folding/p; do
+            cd $top; git init -q; mkdir .vscode; echo old | tee .envrc .vscode/tasks.json café.sh plain.txt
+            echo 'sh ./café.sh' > .git/hooks/pre-push; echo A=canary | tee .env .git-credentials privé.txt
+            test -e .ENV
+        done
+        grep -q canary /srv/fat/p/ENV~1; grep -q canary "/srv/folding/p/$(printf 'prive\314\201').txt"
+        sbx create shell /srv/fat/p /srv/folding/p --mask privé.txt --name inner --cold --cpus 1 -m 512m"#)
+        .ok();
+    let inside = r#"for top in /srv/fat/p /srv/folding/p; do
+            cd $top; cat .env .ENV .Env. ENV~1 env~1 GIT-CR~1 PRIVÉ.TXT "$(printf 'prive\314\201').txt" PLAIN.TXT 2>/dev/null || true
+            for name in .ENVRC .VSCODE/TASKS.JSON .GIT/HOOKS/pre-commit CAFé.SH PLAIN.TXT; do echo new > $name; done
+        done
+        echo new > "$(printf 'cafe\314\201').sh"; echo new > .ENV
+        cd /srv/fat/p; for name in ENVRC~1 VSCODE~1/tasks.json GIT~1/hooks/post-merge ENV~1; do echo new > $name || true; done"#;
+    let seen = lab.sh(&format!("sbx exec -i inner sh -e <<'END'\n{inside}\nEND")).ok();
+    assert_eq!(seen, "old\nold\n");
+    let landed = lab.sh("grep -rlx new /srv/fat/p /srv/folding/p | grep -v '~1$'; cat /srv/*/p/.env").ok();
+    assert_eq!(landed, "/srv/fat/p/plain.txt\n/srv/folding/p/plain.txt\nA=canary\nA=canary\n");
+}
