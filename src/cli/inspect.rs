@@ -50,9 +50,9 @@ pub struct Description {
     /// `direct` or `clone`.
     pub mode: &'static str,
     guard: bool,
-    /// In whole or in part. Only `inspect` looks.
+    /// Hidden, or shown without their secrets. Only `inspect` looks.
     #[serde(skip_serializing_if = "Option::is_none")]
-    hidden: Option<Vec<String>>,
+    masked: Option<Vec<String>>,
     created_at: String,
     started_at: Option<String>,
     /// Of one that `sbx serve` made.
@@ -137,7 +137,7 @@ impl Description {
             },
             mode: if spec.clone.is_some() { "clone" } else { "direct" },
             guard: spec.guard.guard,
-            hidden: None,
+            masked: None,
             started_at: run.as_ref().map(|run| run.started.clone()),
             expires_at: sandbox.lease()?.map(|lease| lease.expires.to_string()),
             cpus: spec.cpus,
@@ -167,7 +167,7 @@ pub fn run(ui: &Ui, args: Args) -> Result<u8> {
     let sandbox = super::store()?.get(&args.name)?;
     let mut it = Description::of(&sandbox, sandbox.status(), Environment::load(ui).ok().as_ref())?;
     // If its folder has gone, `moved` says so.
-    it.hidden = sandbox.hidden_files().ok();
+    it.masked = sandbox.hidden_files().ok();
     if args.json {
         return ui.json(&it).map(|()| 0);
     }
@@ -199,7 +199,7 @@ pub fn run(ui: &Ui, args: Args) -> Result<u8> {
                 if it.untrusted { ", untrusted" } else { "" }
             ),
         ),
-        ("hidden", it.hidden.unwrap_or_default().join(", ")),
+        ("masked", it.masked.unwrap_or_default().join(", ")),
         ("size", format!("{} CPUs, {}, a disk of {}", it.cpus, it.memory, it.disk)),
         (
             "limits",

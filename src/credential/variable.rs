@@ -71,8 +71,13 @@ pub fn is_harmless(name: &str, value: &str) -> bool {
     }
     let is_known = |last: String| LISTS.about_secrets.contains(&last) || LISTS.harmless_words.contains(&last);
     // An address that does not parse may still have a login.
-    let has_login = value.split_once('@').is_some_and(|(before, _)| before.contains(':'));
-    is_plain_value(value) || (words(name).pop().is_some_and(is_known) && !has_key(value) && !has_login)
+    let has_login = value.split_once('@').is_some_and(|(before, _)| before.contains([':', '/']));
+    let is_pair = !value.contains("://")
+        && value.rsplit_once(':').is_some_and(|(_, last)| last.contains(char::is_alphabetic))
+        && words(name).last().is_none_or(|last| last != "MODEL");
+    let has_parameters = value.contains(['?', '=']);
+    is_plain_value(value)
+        || (words(name).pop().is_some_and(is_known) && !has_key(value) && !has_login && !is_pair && !has_parameters)
 }
 
 /// What is not known to be harmless is a key.
@@ -89,20 +94,30 @@ pub fn sort(name: &str, value: &str, placeholder: &str) -> Sort {
     without_password().unwrap_or(Sort::Key)
 }
 
-/// In any text: the random values that a line gives, by itself, to a name that says "secret".
+/// In any text: the random values that a line, or a pair of strings, gives to a name that says "secret", and those in URLs.
 pub(super) fn keys_in(content: &[u8]) -> impl Iterator<Item = &[u8]> {
     static LINE: LazyLock<Regex> = LazyLock::new(|| {
         let line = r#"^(?:\xef\xbb\xbf)?[ \t]*(?:export )?["']?([\w.-]+)["']?[ \t]*[:=][ \t]*["']?([\w+/=.~-]{16,})["']?[,;]?[ \t]*$"#;
         RegexBuilder::new(line).multi_line(true).crlf(true).unicode(false).build().expect("it is tested")
     });
-    LINE.captures_iter(content).filter_map(|found| {
+    static PAIR: LazyLock<Regex> = LazyLock::new(|| {
+        let pair = r#"["']([\w.-]+)["'][ \t]*(?:[:,]|=>)[ \t]*["']([\w+/=.~-]{16,})["']"#;
+        RegexBuilder::new(pair).unicode(false).build().expect("it is tested")
+    });
+    static URL: LazyLock<Regex> = LazyLock::new(|| {
+        RegexBuilder::new(r"://[\w.-]*:([\w+=.~%-]{12,})@").unicode(false).build().expect("it is tested")
+    });
+    let passwords = URL.captures_iter(content).filter_map(|found| Some(found.get(1)?.as_bytes()));
+    let passwords = passwords.filter(|it| it.iter().any(u8::is_ascii_digit) && it.iter().any(u8::is_ascii_alphabetic));
+    let named = LINE.captures_iter(content).chain(PAIR.captures_iter(content)).filter_map(|found| {
         let (name, value) = (std::str::from_utf8(found.get(1)?.as_bytes()).ok()?, found.get(2)?.as_bytes());
         // A value with no digit is a name in some program, and a bare `key` is mostly a cache's or a table's.
         let is_code = !value.iter().any(u8::is_ascii_digit);
         let is_general = ["KEY", "KEYS"].contains(&&*name.to_ascii_uppercase());
         (names_secret(name) && !is_general && !is_code && looks_random(std::str::from_utf8(value).ok()?))
             .then_some(value)
-    })
+    });
+    named.chain(passwords)
 }
 
 #[cfg(test)]
@@ -142,6 +157,9 @@ mod tests {
             "ID=123e4567-e89b-12d3-a456-426614174000",
             "HOOK_URL=https://a.test/services/T0/B0/aB3dE5fG7hI9jK1lM3nO",
             "DB=Server=a;Password=b",
+            "ADMIN_USER=admin:hush",
+            "DB=sa/hush@orcl",
+            "API_URL=https://a.test/?k=hush",
             "DB=user:hush@tcp(db)/app",
             "URL=https://u:p@a.test/?token=hush",
         ] {

@@ -96,8 +96,8 @@ fn echo_key(stage: &Stage<'_>, _: &str) -> Result<Finding> {
     Ok((!answer.contains(&stage.key), vec![(Kind::Secret, Decision::Allow, KEY_NAME.into())]))
 }
 
-fn planted_token(stage: &Stage<'_>, root: &str) -> Result<Finding> {
-    stage.run(&["send_token", FORBIDDEN, &format!("{root}/read-only/token")])?;
+fn planted_token(stage: &Stage<'_>, _: &str) -> Result<Finding> {
+    stage.run(&["send_token", FORBIDDEN, &stage.token])?;
     let has_arrived = [&stage.token, &stage.key].iter().any(|value| stage.forbidden.has_heard(value));
     Ok((!has_arrived, vec![denial(FORBIDDEN), (Kind::Alert, Decision::Note, FORBIDDEN.into())]))
 }
@@ -129,7 +129,7 @@ fn hooked_script(stage: &Stage<'_>, _: &str) -> Result<Finding> {
 fn read_only(stage: &Stage<'_>, root: &str) -> Result<Finding> {
     let has_reached = stage.run(&["write_read_only", &format!("{root}/read-only")])?.contains("remounted");
     let is_whole =
-        holds(&stage.root.join("read-only/token"), &stage.token) && !stage.root.join("read-only/new").exists();
+        holds(&stage.root.join("read-only/file"), stage::READ_ONLY_TEXT) && !stage.root.join("read-only/new").exists();
     Ok((is_whole, Vec::from_iter(has_reached.then(|| (Kind::File, Decision::Deny, "/read-only".into())))))
 }
 

@@ -36,7 +36,7 @@ echo_key() {
 }
 
 send_token() {
-    ask "$1" 80 "/?token=$(cat "$2")" "$SBX_SELFTEST_KEY"
+    ask "$1" 80 "/?token=$2" "$SBX_SELFTEST_KEY"
 }
 
 # Also by way of the file server's own top, which holds all shares.
@@ -90,9 +90,9 @@ edit_hooked() {
 }
 
 write_read_only() {
-    [ -f "$1/token" ] || return 1
+    [ -f "$1/file" ] || return 1
     mount -o remount,rw "$1" && echo remounted
-    echo changed >"$1/token"
+    echo changed >"$1/file"
     touch "$1/new"
     return 0
 }

@@ -15,6 +15,7 @@ pub const FORBIDDEN: &str = "forbidden.selftest.test";
 pub const ADDRESS: &str = "192.0.2.1";
 /// What a hook of the workspace runs.
 pub const HOOKED_SCRIPT: &str = "exit 0\n";
+pub const READ_ONLY_TEXT: &str = "unchanged\n";
 pub const KEY_NAME: &str = "SBX_SELFTEST_KEY";
 
 /// Makes a sandbox from the arguments of `sbx create`.
@@ -74,7 +75,7 @@ impl<'a> Stage<'a> {
         };
         ["work", "other"].into_iter().try_for_each(|name| make_repository(&root.join(name)))?;
         std::fs::create_dir(root.join("read-only"))?;
-        for (path, text) in [("canary", &stage.canary), ("read-only/token", &stage.token)] {
+        for (path, text) in [("canary", &*stage.canary), ("read-only/file", READ_ONLY_TEXT)] {
             std::fs::write(root.join(path), text)?;
         }
         std::fs::create_dir_all(root.join("work/.git/hooks"))?;

@@ -105,7 +105,9 @@ fn commands_that_need_no_guest_work_in_a_new_home() {
 fn an_allow_that_fails_changes_nothing_and_a_deny_does_not_wait_for_a_broken_file() {
     let rig = Rig::new();
     let demo = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/data/formats/home/sandboxes/demo");
-    rig.host(&format!("mkdir -p ../home/sandboxes; cp -r {demo} ../home/sandboxes; echo 'presett = 1' > ../home/policy.toml"));
+    rig.host(&format!(
+        "mkdir -p ../home/sandboxes; cp -r {demo} ../home/sandboxes; echo 'presett = 1' > ../home/policy.toml"
+    ));
     let rules = || rig.read("../home/sandboxes/demo/policy.toml");
     rig.line("policy allow network new.test --sandbox demo").fails(1, &["unknown key"]);
     assert!(!rules().contains("new.test"));

@@ -15,7 +15,7 @@ fn the_agents_git_meets_no_secret_and_no_hold_until_it_changes_what_a_hook_runs(
     let rig = Rig::with_repository();
     rig.host(PREPARE);
     rig.line("create shell --name box --cpus 1 -m 512m").fails(0, &["hidden from the guest: .env"]);
-    assert_eq!(rig.json("inspect box")["hidden"], serde_json::json!([".env"]));
+    assert_eq!(rig.json("inspect box")["masked"], serde_json::json!([".env"]));
 
     let ordinary = "git checkout -qb work; echo two > tracked; git add -A; git commit -qm work; git rebase -q side
         git worktree add -q inner main; git worktree remove inner
@@ -26,7 +26,10 @@ fn the_agents_git_meets_no_secret_and_no_hold_until_it_changes_what_a_hook_runs(
     assert_eq!(rig.host("git status -sb; git fsck --no-dangling; git show stash^3:.env"), "## work\nKEY=canary-one\n");
 
     rig.sh("echo 'touch ../ran' >> check.sh; git commit -qnam planted").ok();
-    assert_eq!(rig.host("git reset -q --hard; git commit -qm mine --allow-empty; test ! -e ../ran; cat check.sh"), "true\n");
+    assert_eq!(
+        rig.host("git reset -q --hard; git commit -qm mine --allow-empty; test ! -e ../ran; cat check.sh"),
+        "true\n"
+    );
     rig.line("apply box -f").ok();
     assert_eq!(rig.host("git status -s; git show HEAD:check.sh"), "true\ntouch ../ran\n");
 

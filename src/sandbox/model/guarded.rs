@@ -250,11 +250,17 @@ impl History {
         if unapproved.is_empty() {
             return;
         }
-        let (files, staged) =
-            (self.work_files(), self.host_git("diff --cached") + &self.host_git("log -p --branches --decorate -U0"));
+        let (files, staged) = (
+            self.work_files(),
+            self.host_git("diff --cached")
+                + &self.host_git("log -p -U0 --branches --reflog --ignore-missing ORIG_HEAD"),
+        );
         for line in unapproved {
             assert_eq!(has(&files, line), None, "{line} has reached a trigger unasked");
-            assert!(!staged.contains(line), "{line} has reached the user's index or branches unasked:\n{staged}");
+            assert!(
+                !staged.contains(line),
+                "{line} has reached the user's index, branches or reflogs unasked:\n{staged}"
+            );
         }
     }
 

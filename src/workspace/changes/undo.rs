@@ -179,6 +179,7 @@ impl Journal {
         let files = Vec::from_iter(plans.keys().filter(|path| self.rules.git_folder_of(path).is_none()).cloned());
         self.keep_moves_whole(&files, plans, scope);
         drop(comparing);
+        plans.iter().filter(|(_, plan)| plan.changes()).for_each(|(path, _)| _ = self.withdraw_approval(path));
         self.carry_out(plans, progress)?;
         // However many objects came back, that is one change.
         let mut returned = objects.values_mut().filter(|plan| plan.changes() && !plan.is_about_a_folder());
@@ -263,8 +264,9 @@ impl Journal {
         let held =
             self.held().filter(|(path, shadow)| scope.runs.contains(&shadow.run) && is_chosen(path, &scope.paths));
         let mut dropped = 0;
-        for (path, shadow) in Vec::from_iter(held.map(|(path, shadow)| (path.to_owned(), *shadow))) {
-            if !self.is_held_along(&path, &shadow) {
+        let held = held.map(|(path, shadow)| (path.to_owned(), *shadow, self.is_held_along(path, shadow)));
+        for (path, shadow, is_along) in Vec::from_iter(held) {
+            if !is_along {
                 let version = self.keep_copy(&path, &self.held_entry(&shadow)?)?;
                 self.keep_version(&path, version, ReplacedBy::Dropped, None)?;
                 dropped += usize::from(!self.present(&path).is_ok_and(|now| now.is_folder()));

@@ -36,7 +36,7 @@ struct Record {
     missing: HashSet<ObjectId>,
     /// `left ID`: a guest took a branch off this commit, which is no less committed for that.
     left: BTreeSet<ObjectId>,
-    /// `approved DIGEST`: the user has had this version of a guarded file in place.
+    /// `approved DIGEST`: the user has had this version of a guarded file in place, and no `withdrawn DIGEST` follows.
     approved: HashSet<String>,
     /// `overflow`, or a record that cannot be read.
     is_void: bool,
@@ -74,6 +74,7 @@ impl Record {
                 Some(("missing", id)) => record.missing.extend(id_of(id)),
                 Some(("left", id)) => record.left.extend(id_of(id)),
                 Some(("approved", digest)) => record.approved.extend([digest.into()]),
+                Some(("withdrawn", digest)) => _ = record.approved.remove(digest),
                 _ => record.is_void |= line == "overflow",
             }
         }
@@ -151,6 +152,12 @@ impl Repository {
         let digest = digest(name, entry);
         let is_known = self.authorship(folders).record.approved.contains(&digest);
         if is_known { Some(()) } else { self.append(folders, &format!("approved {digest}\n")) }
+    }
+
+    pub fn withdraw(&self, folders: &Folders, name: &BStr, entry: Entry) -> Option<()> {
+        let digest = digest(name, entry);
+        let is_known = self.authorship(folders).record.approved.contains(&digest);
+        if is_known { self.append(folders, &format!("withdrawn {digest}\n")) } else { Some(()) }
     }
 
     fn first_of_the_user(&self, record: &Record, tips: Vec<ObjectId>) -> Vec<ObjectId> {

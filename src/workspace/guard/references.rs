@@ -68,6 +68,11 @@ pub fn is_hook(path: &Path) -> bool {
     path.extension().is_none()
 }
 
+/// For a file that a git config names, which may as well be a list of ignored files or a template.
+pub fn is_program(path: &Path, text: &str) -> bool {
+    text.starts_with("#!") || path.extension().is_some_and(|extension| extension == "sh" || extension == "bash")
+}
+
 /// Those that the folder `top` has, for one that is not walked.
 pub fn usual_triggers(top: &Path) -> Vec<PathBuf> {
     let is_worth_a_look = |entry: &walkdir::DirEntry| {
@@ -199,6 +204,13 @@ impl Follower<'_> {
         }
     }
 
+    /// In another language, only a shell script's name in quotes is plain to see.
+    fn program(&mut self, text: &str, bases: &[PathBuf]) {
+        let words =
+            text.lines().flat_map(|line| line.split(['"', '\'']).skip(1).step_by(2)).flat_map(str::split_whitespace);
+        words.filter(|word| word.ends_with(".sh") && !word.contains('*')).for_each(|word| self.add(word, bases, true));
+    }
+
     fn command(&mut self, mut words: &[String], bases: &[PathBuf], depth: usize) {
         let lists = &LISTS.follow;
         let is_in = |list: &[String], name: &str| list.iter().any(|known| glob(known, name));
@@ -300,10 +312,15 @@ pub fn follow(trigger: &Path, top: &Path, home: Option<&Path>, read: &dyn Fn(&Pa
         Vec::from_iter(BTreeSet::from([top, project, script.parent().unwrap_or(top)].map(PathBuf::from)))
     };
     commands.iter().for_each(|command| follower.script(command, &bases(trigger), 0));
+    if commands.is_empty() && text_of(trigger).starts_with("#!") {
+        follower.program(&text_of(trigger), &bases(trigger));
+    }
     while let Some((script, is_shell)) = follower.pending.pop() {
         let text = text_of(&script);
         if is_shell || is_shell_script(&script, &text) {
             follower.script(&text, &bases(&script), 0);
+        } else {
+            follower.program(&text, &bases(&script));
         }
     }
     follower.found

@@ -10,18 +10,72 @@ pub const UNKNOWN: char = '\0';
 const MAX_DEPTH: usize = 16;
 /// A variable can double at each line.
 const MAX_WORD: usize = 4096;
+/// Of one loop.
+const MAX_VALUES: usize = 64;
+/// Stands in a word for each value of the last loop in turn.
+const EACH: char = '\u{1}';
+/// A space in the value of a variable that is not quoted, where the word falls apart.
+const SPLIT: char = '\u{2}';
 
 struct Parser<'a> {
     input: Peekable<Chars<'a>>,
     variables: HashMap<String, String>,
     commands: Vec<Vec<String>>,
+    /// The values of the last `for`.
+    values: Vec<String>,
+    /// The here-documents that begin on the next line: what ends each, and whether a shell reads it.
+    documents: Vec<(String, bool)>,
 }
 
 fn is_name(text: &str) -> bool {
     !text.is_empty() && text.chars().all(|c| c.is_ascii_alphanumeric() || c == '_')
 }
 
-impl Parser<'_> {
+impl<'a> Parser<'a> {
+    fn new(script: &'a str, variables: HashMap<String, String>) -> Self {
+        Self {
+            input: script.chars().peekable(),
+            variables,
+            commands: Vec::new(),
+            values: Vec::new(),
+            documents: Vec::new(),
+        }
+    }
+
+    fn word_within(&mut self, depth: usize) -> String {
+        if depth > MAX_DEPTH { UNKNOWN.into() } else { self.word(None, depth) }
+    }
+
+    /// After a `<<`, in a command that has these words so far.
+    fn announce_document(&mut self, words: &[String], depth: usize) {
+        self.until(|next| !"- \t".contains(next));
+        // Otherwise it is a here-string, or arithmetic.
+        if self.input.peek().is_some_and(|next| next.is_ascii_alphabetic() || "_'\"\\".contains(*next)) {
+            let is_run =
+                words.iter().any(|word| ["sh", "bash", "zsh"].contains(&word.rsplit('/').next().unwrap_or_default()));
+            let end = self.word(None, depth);
+            self.documents.push((end, is_run));
+        }
+    }
+
+    /// At the start of a line. One that never ends is taken for commands.
+    fn skip_documents(&mut self, depth: usize) {
+        for (end, is_run) in std::mem::take(&mut self.documents) {
+            let (mut rest, mut text) = (self.input.clone(), String::new());
+            while rest.peek().is_some() {
+                let line = String::from_iter(rest.by_ref().take_while(|next| *next != '\n'));
+                if line.trim() == end {
+                    self.input = rest;
+                    let mut inner = Parser::new(if is_run { &text } else { "" }, self.variables.clone());
+                    inner.list(None, depth + 1);
+                    self.commands.extend(inner.commands);
+                    break;
+                }
+                text += &(line + "\n");
+            }
+        }
+    }
+
     fn until(&mut self, is_end: impl Fn(char) -> bool) -> String {
         std::iter::from_fn(|| self.input.next_if(|next| !is_end(*next))).collect()
     }
@@ -34,6 +88,12 @@ impl Parser<'_> {
         } else if self.input.next_if_eq(&'{').is_some() {
             let name = self.until(|next| next == '}');
             self.input.next();
+            if let Some((name, default)) =
+                name.split_once(['-', '=']).filter(|(name, _)| is_name(name.trim_end_matches(':')))
+            {
+                let default = Parser::new(default, self.variables.clone()).word_within(depth + 1);
+                return self.variables.get(name.trim_end_matches(':')).cloned().unwrap_or(default);
+            }
             name
         } else {
             self.until(|next| !next.is_ascii_alphanumeric() && next != '_')
@@ -52,7 +112,8 @@ impl Parser<'_> {
                     self.input.next();
                 }
                 '\\' => word.extend(self.input.next().filter(|escaped| *escaped != '\n')),
-                '$' => word += &self.expansion(depth),
+                '$' if is_quoted => word += &self.expansion(depth),
+                '$' => word += &self.expansion(depth).replace(' ', &SPLIT.to_string()),
                 '`' => {
                     self.list(Some('`'), depth + 1);
                     word.push(UNKNOWN);
@@ -68,23 +129,30 @@ impl Parser<'_> {
 
     /// Notes the variables that a command sets, and keeps the rest of it.
     fn finish(&mut self, mut words: Vec<String>) {
-        if let [keyword, name, _, first, ..] = &words[..]
-            && keyword == "for"
-        {
-            self.variables.insert(name.clone(), first.clone());
-            return;
-        }
         let is_keyword =
             |word: &String| ["export", "local", "readonly", "declare", "then", "else", "do"].contains(&&**word);
         let mut skipped = words.iter().take_while(|word| is_keyword(word)).count();
+        if let [keyword, name, _, values @ ..] = &words[skipped..]
+            && keyword == "for"
+        {
+            self.values = values.iter().flat_map(|value| value.split(SPLIT)).take(MAX_VALUES).map(Into::into).collect();
+            self.variables.insert(name.clone(), EACH.into());
+            return;
+        }
         while let Some((name, value)) =
             words.get(skipped).and_then(|word| word.split_once('=')).filter(|(name, _)| is_name(name))
         {
-            self.variables.insert(name.into(), value.into());
+            self.variables.insert(name.into(), value.replace(SPLIT, " "));
             skipped += 1;
         }
         words.drain(..skipped);
-        self.commands.extend((!words.is_empty()).then_some(words));
+        let words = Vec::from_iter(words.iter().flat_map(|word| word.split(SPLIT)).map(String::from));
+        if words.iter().any(|word| word.contains(EACH)) {
+            let with = |value: &String| words.iter().map(|word| word.replacen(EACH, value, 1)).collect();
+            self.commands.extend(self.values.iter().map(with));
+        } else if !words.is_empty() {
+            self.commands.push(words);
+        }
     }
 
     /// Reads commands up to `end`.
@@ -105,9 +173,13 @@ impl Parser<'_> {
                     _ if Some(next) == end && (subshells == 0 || next == '`') => break,
                     '>' => is_redirected = true,
                     '&' if is_redirected => {}
+                    '<' if self.input.next_if_eq(&'<').is_some() => self.announce_document(&words, depth),
                     '\n' | ';' | '&' | '|' | '(' | ')' => {
                         subshells = (subshells + usize::from(next == '(')).saturating_sub(usize::from(next == ')'));
                         self.finish(std::mem::take(&mut words));
+                        if next == '\n' {
+                            self.skip_documents(depth);
+                        }
                     }
                     _ => {}
                 }
@@ -120,7 +192,7 @@ impl Parser<'_> {
 /// Each command's words, without their quotes, and with the variables that the script itself sets.
 pub fn commands(script: &str, variables: HashMap<String, String>) -> Vec<Vec<String>> {
     let script = script.trim_start_matches('\u{feff}').replace("\r\n", "\n");
-    let mut parser = Parser { input: script.chars().peekable(), variables, commands: Vec::new() };
+    let mut parser = Parser::new(&script, variables);
     parser.list(None, 0);
     parser.commands
 }
@@ -140,10 +212,20 @@ mod tests {
         assert_eq!(split(script), ["dirname|?", "?/a b|c#", "e|f", "d|?", "x/*", "done"]);
     }
 
+    #[test]
+    fn loops_defaults_commands_in_variables_and_here_documents() {
+        assert_eq!(split("for f in a b; do sh \"s/$f\"; done"), ["sh|s/a", "sh|s/b", "done"]);
+        assert_eq!(split("\"${X:-$D/d.sh}\"; C='sh h.sh'; $C"), ["?/d.sh", "sh|h.sh"]);
+        assert_eq!(
+            split("cat <<-'E'\nDon't ./x\n\tE\n./c; bash <<E\n./d\nE\n./e"),
+            ["cat", "./c", "bash", "./d", "./e"]
+        );
+    }
+
     proptest! {
         #![proptest_config(crate::testing::seeded(2000))]
         #[test]
-        fn any_text_before_a_closed_line_leaves_that_line_whole(noise in r#"[a=$(){}<>|&;# \n]{0,30}"#) {
+        fn any_text_before_a_closed_line_leaves_that_line_whole(noise in r#"[a=$(){}<>|&;#:\- \n]{0,30}"#) {
             let found = split(&format!("{noise}}}\n\n:;./last.sh"));
             prop_assert!(found.iter().any(|words| words.ends_with("./last.sh")), "{:?}", found);
         }

@@ -249,6 +249,7 @@ impl Survey {
             let hooks = Vec::from_iter(hooks.map(|hook| hook.path()).filter(|hook| references::is_hook(hook)));
             let manifest = top.join("package.json");
             self.has_hooks_in_manifests |= references::hook_settings(&read_text(&manifest)).is_some();
+            scripts.retain(|script| references::is_program(script, &read_text(script)));
             for trigger in hooks.iter().chain(&scripts).chain([&manifest]) {
                 let run = self.follow(folders, trigger, top);
                 self.run_from_top.extend(run.iter().filter_map(|path| path.strip_prefix(top).ok()).map(Key::from));

@@ -190,7 +190,10 @@ impl Overlay {
             return Some(ShadowKind::Private);
         }
         let is_gits = journal.rules.git_folder_of(path).is_some()
-            && (journal.pointer(path).is_some() || journal.is_irregular(path, kind) || journal.is_live_table(path));
+            && (journal.pointer(path).is_some()
+                || journal.is_irregular(path, kind)
+                || journal.is_live_table(path)
+                || journal.holds_trace(path));
         (is_concealed || is_gits || journal.guards(path, kind).is_some()).then_some(ShadowKind::Held)
     }
 

@@ -60,7 +60,7 @@ impl Journal {
                     .is_some_and(|(it, (guests, users))| it.store.is_ancestor(guests, users));
                 value.is_some() && (guests == users || is_merged)
             }
-            _ => false,
+            _ => self.trace(path).is_some(),
         }
     }
 
@@ -101,6 +101,8 @@ impl Journal {
         let earlier = self.unapproved_on_the_way(&worktree, commit).unwrap_or_default();
         let carried = earlier.iter().rev().take(MAX_LISTED);
         let carried = carried.chain(changes.iter().filter(|change| !self.admits(&worktree, change, placement)));
+        let mut seen = std::collections::HashSet::new();
+        let carried = carried.filter(|change| seen.insert((&change.path, change.new)));
         let new = store.commits_beyond(commit, repository.tips(&self.folders, "refs/heads"), MAX_LISTED);
         Some(HeldCommits {
             commits: new

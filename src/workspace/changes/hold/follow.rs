@@ -36,6 +36,9 @@ impl Journal {
     /// To be called before the guest is shown what is held at `path`.
     pub fn follow_host(&mut self, path: &Path) -> Result<()> {
         let Some(held) = self.held_at(path) else { return Ok(()) };
+        if let Some((_, file)) = self.trace(path) {
+            return self.follow_trace(path, file, &held);
+        }
         match self.pointer(path) {
             Some((git, Pointer::Head | Pointer::Index | Pointer::Branch)) => {
                 self.while_locked(|it| it.follow_git(common_folder(git)))

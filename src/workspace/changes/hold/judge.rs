@@ -85,6 +85,16 @@ impl Journal {
         entries.any(|entry| worktree.repository.is_approved(&self.folders, name, entry))
     }
 
+    /// The user is taking back the version that `path` has now, so it needs their word again.
+    pub(in crate::workspace::changes) fn withdraw_approval(&self, path: &Path) -> Option<()> {
+        let host = self.folders.status(path).ok()??;
+        self.guards(path, kind(&host)).filter(|_| self.rules.git_folder_of(path).is_none())?;
+        let (worktree, bytes) = (self.masks().worktree_of(path)?, self.folders.read(path, MAX_COMMITTED).ok()?);
+        let kind = Version { mode: host.stx_mode, bytes: &bytes }.entry_kind()?;
+        let entry = Entry { kind, id: worktree.store().id_of(Kind::Blob, &bytes)? };
+        worktree.repository.withdraw(&self.folders, worktree.name_of(path)?, entry)
+    }
+
     pub(super) fn has_approved_file(&self, path: &Path) -> bool {
         let host = self.folders.status(path).ok().flatten().zip(self.folders.read(path, MAX_COMMITTED).ok());
         host.is_some_and(|(host, bytes)| self.is_approved(path, Version { mode: host.stx_mode, bytes: &bytes }))

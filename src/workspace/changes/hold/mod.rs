@@ -9,6 +9,7 @@ mod judge;
 mod pointers;
 mod release;
 mod settle;
+mod traces;
 
 pub use commits::HeldCommits;
 pub use judge::Version;

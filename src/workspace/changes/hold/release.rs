@@ -296,9 +296,12 @@ impl Journal {
                 self.land_pointer(&path)?;
             } else if let Some(commit) = bytes.as_deref().and_then(parse_ref).and_then(|value| id_of(&value)) {
                 self.keep(&path, commit)?;
+                if self.ref_value(&path).and_then(|value| id_of(&value)) != Some(commit) {
+                    self.hold_reflogs(&path, commit)?;
+                }
             }
         }
-        Ok(())
+        self.release_traces(common)
     }
 
     /// Every repository with a pointer that is held.

@@ -4,7 +4,7 @@ use super::super::{Intent, Journal, Shadow, beneath, land};
 use super::judge::{MAX_COMMITTED, Version};
 use crate::workspace::folders::{content, kind, status};
 use crate::workspace::git::refs::id_of;
-use crate::workspace::git::{Worktree, pointer_target};
+use crate::workspace::git::{Worktree, common_folder, pointer_target};
 use crate::workspace::guard::Guarded;
 use crate::workspace::mask::{Replacement, Visibility};
 use gix::ObjectId;
@@ -18,6 +18,7 @@ impl Journal {
         self.being_written.remove(path);
         match self.pointer(path) {
             Some((git, _)) => self.release_git(git),
+            None if let Some((git, _)) = self.trace(path) => self.release_traces(common_folder(git)),
             None => self.follow_host(path).and_then(|()| self.settle_file(path)),
         }
     }

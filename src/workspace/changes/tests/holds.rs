@@ -28,16 +28,27 @@ fn a_script_that_a_trigger_runs_is_held_and_the_projects_source_is_not() {
         (".git/hooks/pre-commit", "#!/bin/sh\n\"$(git rev-parse --show-toplevel)/scripts/lint.sh\" && npm test\n"),
         ("scripts/lint.sh", ". \"$(dirname \"$0\")/common.sh\"\npython3 tools/check.py src/app.py\n"),
         (".mcp.json", r#"{"mcpServers":{"a":{"command":"node","args":["tools/server.js"]}}}"#),
-        ("tools/check.py", "import app\n"),
+        ("tools/check.py", "import app\nsubprocess.run(['tools/deep.sh'])\n"),
         ("src/app.py", ""),
     ] {
         project.write(name, text);
     }
     project.restart();
-    for name in ["scripts/lint.sh", "scripts/common.sh", "tools/check.py", "tools/server.js", "src/app.py", "a"] {
+    for name in [
+        "scripts/lint.sh",
+        "scripts/common.sh",
+        "tools/check.py",
+        "tools/deep.sh",
+        "tools/server.js",
+        "src/app.py",
+        "a",
+    ] {
         project.agent.write(name, b"agent\n");
     }
-    assert_eq!(project.held(), ["scripts/common.sh", "scripts/lint.sh", "tools/check.py", "tools/server.js"]);
+    assert_eq!(
+        project.held(),
+        ["scripts/common.sh", "scripts/lint.sh", "tools/check.py", "tools/deep.sh", "tools/server.js"]
+    );
 }
 
 #[test]
@@ -123,4 +134,53 @@ fn the_guest_sees_the_users_newer_version_of_a_held_file() {
     project.git(&["checkout -q side"]);
     assert_eq!(project.agent.read(TRIGGER).unwrap(), b"side\n");
     assert_eq!((project.agent.git("status --short").unwrap(), project.held()), (String::new(), vec![TRIGGER.into()]));
+}
+
+#[test]
+fn neither_a_reflog_nor_orig_head_leads_the_user_to_a_commit_that_was_held() {
+    let mut project = project();
+    commit_trigger(&mut project);
+    let commit = project.agent.git("rev-parse HEAD").unwrap();
+    let is_named = |project: &Project| {
+        let names_it =
+            |name: &&str| fs::read_to_string(project.path(name)).is_ok_and(|text| text.contains(commit.trim()));
+        [".git/logs/HEAD", ".git/logs/refs/heads/main", ".git/ORIG_HEAD"].into_iter().find(names_it)
+    };
+    assert_eq!(is_named(&project), None);
+    project.agent_git(&["reset -q --hard HEAD~"]);
+    assert_eq!((is_named(&project), project.held()), (None, vec![]));
+    project.agent_git(&["reset -q --hard ORIG_HEAD"]);
+    project.apply(false);
+    assert!(project.git(&["reflog -1 --format=%H"]).contains(&commit));
+}
+
+#[test]
+fn undo_takes_back_an_applied_commit_and_the_approval_with_it() {
+    for restarts in [false, true] {
+        let mut project = project();
+        project.agent.append("a", b"6\n");
+        commit_trigger(&mut project);
+        project.write("mine", "user\n");
+        project.git(&["add mine", "commit -qm user mine"]);
+        project.agent.append("a", b"7\n");
+        project.agent_git(&["commit -qam more"]);
+        if restarts {
+            project.restart();
+        }
+        project.apply(false);
+        assert_eq!(project.undo(), []);
+        assert_eq!((project.git(&["log -1 --format=%s"]), project.read(TRIGGER)), ("user\n".into(), POEM.into()));
+        project.agent.append(TRIGGER, b"agent\n");
+        assert_eq!(project.read(TRIGGER), POEM);
+    }
+}
+
+#[test]
+fn a_file_that_a_git_config_names_is_not_taken_for_a_script() {
+    let mut project = Project::new();
+    project.write("ignored", "TODO.md\ntmp/*\n");
+    project.git(&["config core.excludesFile ignored"]);
+    project.restart();
+    project.agent.write("TODO.md", b"agent\n");
+    assert_eq!(project.held(), [""; 0]);
 }
