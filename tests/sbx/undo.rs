@@ -43,8 +43,9 @@ fn undo_takes_back_anything_but_the_users_own_edits() {
     rig.line("undo box").ok();
     // The commit stays within the reflog's reach, and the index is the same in what it has staged.
     let by_bytes = |snapshot: &str| {
-        let is_by_meaning =
-            |line: &str| [".git/objects/", ".git/logs/", ".git/index", ".git/sbx-authorship"].iter().any(|part| line.contains(part));
+        let is_by_meaning = |line: &str| {
+            [".git/objects/", ".git/logs/", ".git/index", ".git/sbx-authorship"].iter().any(|part| line.contains(part))
+        };
         Vec::from_iter(snapshot.lines().filter(|line| !is_by_meaning(line)).map(String::from))
     };
     assert_eq!(by_bytes(&rig.host(SNAPSHOT)), by_bytes(&before));

@@ -49,7 +49,7 @@ impl fmt::Display for Conflict {
             Self::NoCopy => f.write_str("the agent moved it or appended to it, and that file has since been replaced"),
             Self::CannotMoveBack => f.write_str("the agent moved it here, and its old place is left alone"),
             Self::Moved => {
-                f.write_str("you have committed or switched since, so it stays; `git revert` takes back a commit")
+                f.write_str("you have committed or switched since, so what came before that stays; `git revert` takes back a commit")
             }
             Self::CheckedOut => f.write_str("you have checked this branch out"),
             Self::Committed => f.write_str("it is committed on the branch that you are on"),

@@ -4,11 +4,14 @@
 use super::repository::Repository;
 use super::staging::{Heads, Staging, undo_entries};
 use super::{GitFile, classify};
+use crate::workspace::changes::entry::Entry;
 use crate::workspace::changes::plan::{Conflict, Plan};
 use crate::workspace::git::refs::head_commit;
 use crate::workspace::git::top_of;
 use crate::workspace::key::Key;
+use crate::workspace::mask::is_checkout_of;
 use gix::bstr::BString;
+use rustix::fs::FileType;
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
@@ -132,12 +135,23 @@ impl Repository<'_> {
         }
     }
 
-    /// The guest's git only checked these out. They are the user's work and stay committed, so they stay.
-    fn keep_files(&mut self, git: &Path, files: &[BString]) {
+    /// The guest's git only checked these out. They are the user's work and stay committed, so they stay, without what
+    /// the agent has changed in them since.
+    fn keep_files(&mut self, git: &Path, files: &[(BString, gix::ObjectId)]) {
         let Some(top) = top_of(&self.journal.folders, git).filter(|_| !self.force) else { return };
-        for file in files {
-            if let Some(plan) = self.plans.get_mut(&*top.join(OsStr::from_bytes(file))).filter(|plan| plan.changes()) {
-                plan.leave(Some(Conflict::Committed));
+        for (file, blob) in files {
+            let path = top.join(OsStr::from_bytes(file));
+            let Some(plan) = self.plans.get_mut(&*path).filter(|plan| plan.changes()) else { continue };
+            plan.leave(Some(Conflict::Committed));
+            let Some(bytes) = self.objects.as_ref().and_then(|objects| objects.small_blob(*blob)) else { continue };
+            let is_checkout =
+                |entry: &Entry| self.journal.read(&path, entry, 2 << 20).is_ok_and(|it| is_checkout_of(&it, &bytes));
+            let has_only_agents_edits = plan.segments.last().is_some_and(|last| {
+                self.journal.is_same_content(&path, &last.after, &plan.now)
+                    && (plan.segments.len() == 1 || is_checkout(&last.before))
+            });
+            if has_only_agents_edits && plan.now.kind() == Some(FileType::RegularFile) && !is_checkout(&plan.now) {
+                plan.wanted = plan.now.with_bytes(bytes);
             }
         }
     }
@@ -152,7 +166,9 @@ impl Repository<'_> {
             let [Some(stashed), Some(base), Some(committed)] = trees else { continue };
             let is_committed =
                 |file: &&BString| base.get(*file) != stashed.get(*file) && committed.get(*file) == stashed.get(*file);
-            files.extend(stashed.keys().filter(is_committed).cloned());
+            files.extend(
+                stashed.keys().filter(is_committed).filter_map(|file| Some((file.clone(), stashed[file].first()?.id))),
+            );
         }
         self.keep_files(git, &files);
     }
@@ -177,7 +193,7 @@ impl Repository<'_> {
             }
             plan.wanted = wanted;
             let is_users = |(_, id): &&(BString, gix::ObjectId)| !self.made_objects.contains(id);
-            let borrowed = Vec::from_iter(checked_out.iter().filter(is_users).map(|(file, _)| file.clone()));
+            let borrowed = Vec::from_iter(checked_out.iter().filter(is_users).cloned());
             return self.keep_files(git, &borrowed);
         }
         // It or `HEAD` cannot be read, so it can go back only if nobody has committed since. Every commit rewrites both

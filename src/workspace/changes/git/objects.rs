@@ -112,6 +112,12 @@ impl Objects {
         self.is_partial || self.has(id) || id.is_empty_blob()
     }
 
+    pub fn small_blob(&self, id: ObjectId) -> Option<Vec<u8>> {
+        gix::objs::FindHeader::try_header(&self.store, &id).ok()?.filter(|header| header.size <= 1 << 20)?;
+        let bytes = decode(&self.store, id, &mut Vec::new())?.into_blob()?.data.to_vec();
+        (gix::objs::compute_hash(self.hash, gix::objs::Kind::Blob, &bytes).ok()? == id).then_some(bytes)
+    }
+
     pub fn first_parent(&self, commit: &str) -> Option<String> {
         Some(decode(&self.store, id_of(commit)?, &mut Vec::new())?.into_commit()?.parents().next()?.to_string())
     }

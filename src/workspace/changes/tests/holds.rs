@@ -184,3 +184,14 @@ fn a_file_that_a_git_config_names_is_not_taken_for_a_script() {
     project.agent.write("TODO.md", b"agent\n");
     assert_eq!(project.held(), [""; 0]);
 }
+
+#[test]
+fn undo_takes_the_agents_edit_out_of_a_file_that_stays_checked_out() {
+    let mut project = project();
+    project.agent_git(&["checkout -q side"]);
+    project.git(&["commit -qm user --allow-empty"]);
+    project.agent.append(TRIGGER, b"agent\n");
+    project.apply(false);
+    project.undo();
+    assert_eq!((project.read(TRIGGER), project.git(&["status --short"])), ("side\n".into(), String::new()));
+}
