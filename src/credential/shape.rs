@@ -57,6 +57,22 @@ mod tests {
     use super::*;
 
     #[test]
+    fn each_services_login_is_known_as_its_own_and_in_any_file() {
+        use base64::prelude::{BASE64_URL_SAFE_NO_PAD, Engine};
+        let web_token = |padding: usize| {
+            let claims = format!(r#"{{"a":"{}","https://api.openai.com/auth":{{}}}}"#, "b".repeat(padding));
+            ("openai", format!("eyJhbGciOiJSUzI1NiJ9.{}.c2ln", BASE64_URL_SAFE_NO_PAD.encode(claims)))
+        };
+        let long = "a1".repeat(30);
+        let others = [("anthropic", "sk-ant-oat01-"), ("google", "ya29."), ("copilot", "gho_"), ("kiro", "aoaAAAAA")];
+        for (service, token) in (0..3).map(web_token).chain(others.map(|(name, start)| (name, format!("{start}{long}")))) {
+            let known = LISTS.logins.keys().filter(|name| of_login(name).unwrap().is_match(token.as_bytes()));
+            assert_eq!(Vec::from_iter(known), [service]);
+            assert!(is_in(token.as_bytes()));
+        }
+    }
+
+    #[test]
     fn a_key_is_known_in_any_file_and_its_variable_is_not() {
         let key = format!("export T=ghp_{}\r\n", "a".repeat(36));
         assert!(is_in(key.as_bytes()) && is_in("\u{feff}https://me:pw@a.test\r\n".as_bytes()));

@@ -43,7 +43,8 @@ pub async fn check(exchange: &mut Exchange<'_>, access: &Access, is_websocket: b
         head.headers.get(AUTHORIZATION).and_then(|value| BASE64_STANDARD.decode(value.as_bytes().get(6..)?).ok());
     let target = head.uri.to_string();
     let mut all = values.chain(basic.as_deref()).chain([target.as_bytes(), plain.as_deref().unwrap_or(sent)]);
-    match all.any(|bytes| has_credential(access, bytes)) {
+    let login = access.login_shape.as_ref().filter(|_| is_agents);
+    match all.any(|bytes| has_credential(access, &login.map_or(bytes.into(), |shape| shape.replace_all(bytes, b" ")))) {
         true => Err(Failure::Irregular("it carries something shaped like a private key or a token")),
         false => Ok(()),
     }

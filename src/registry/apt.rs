@@ -137,6 +137,13 @@ mod tests {
     }
 
     #[test]
+    fn the_security_archive_of_an_example_is_found_past_its_comments() {
+        let source = |name: &str, suite: &str| format!("## URIs: a URL\nTypes: deb\nURIs: http://a.test/{name}\nSuites: {suite}\n\n");
+        let text = source("main", "trixie trixie-updates") + &source("security", "trixie-security");
+        assert_eq!(security_archive(&text).unwrap().as_str(), "http://a.test/security/");
+    }
+
+    #[test]
     fn on_another_distribution_a_source_counts_only_with_debians_keys() {
         let signed = "deb [signed-by=/k/debian-archive-keyring.gpg] http://m.test/debian trixie main\n";
         assert_eq!(main_host("ubuntu", &[("etc/apt/sources.list.d/vendor.list", VENDOR)]), None);

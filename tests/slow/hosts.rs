@@ -127,6 +127,6 @@ fn another_name_for_a_file_gets_the_same_verdict_on_vfat_and_on_case_folding_ext
         cd /srv/fat/p; for name in ENVRC~1 VSCODE~1/tasks.json GIT~1/hooks/post-merge ENV~1; do echo new > $name || true; done"#;
     let seen = lab.sh(&format!("sbx exec -i inner sh -e <<'END'\n{inside}\nEND")).ok();
     assert_eq!(seen, "old\nold\n");
-    let landed = lab.sh("grep -rlx new /srv/fat/p /srv/folding/p | grep -v '~1$'; cat /srv/*/p/.env").ok();
+    let landed = lab.sh("grep -rlx new /srv/fat/p /srv/folding/p; cat /srv/*/p/.env").ok();
     assert_eq!(landed, "/srv/fat/p/plain.txt\n/srv/folding/p/plain.txt\nA=canary\nA=canary\n");
 }
