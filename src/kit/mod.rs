@@ -69,7 +69,7 @@ pub struct Kit {
     requires: Vec<String>,
     conflicts: Vec<String>,
     pub args: BTreeMap<String, Argument>,
-    /// The fields of a request that make the provider fetch a URL.
+    /// Fields of a model request that `--untrusted` refuses, besides those in `policies/model.toml`.
     pub fetching: Vec<Field>,
     /// The file from which the agent takes standing instructions.
     instructions_file: Option<String>,
