@@ -65,7 +65,9 @@ mod tests {
         };
         let long = "a1".repeat(30);
         let others = [("anthropic", "sk-ant-oat01-"), ("google", "ya29."), ("copilot", "gho_"), ("kiro", "aoaAAAAA")];
-        for (service, token) in (0..3).map(web_token).chain(others.map(|(name, start)| (name, format!("{start}{long}")))) {
+        for (service, token) in
+            (0..3).map(web_token).chain(others.map(|(name, start)| (name, format!("{start}{long}"))))
+        {
             let known = LISTS.logins.keys().filter(|name| of_login(name).unwrap().is_match(token.as_bytes()));
             assert_eq!(Vec::from_iter(known), [service]);
             assert!(is_in(token.as_bytes()));

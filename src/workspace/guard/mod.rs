@@ -177,8 +177,9 @@ impl Rules {
 
     /// One that stays a git folder even if its `HEAD` goes.
     fn is_known_git_folder(&self, path: &Path) -> bool {
-        path.file_name().is_some_and(|name| patterns::fold(name.as_encoded_bytes()) == ".git")
-            || self.survey.git_folders.contains(path)
+        // Every lookup asks this of every folder above it, and nearly all are ruled out by their first byte.
+        let is_git = |name: &[u8]| matches!(name, [b'.' | b'g' | b'G' | 0x80.., ..]) && patterns::fold(name) == ".git";
+        path.file_name().is_some_and(|name| is_git(name.as_encoded_bytes())) || self.survey.git_folders.contains(path)
     }
 
     fn is_git_folder(&self, folders: &Folders, path: &Path) -> bool {

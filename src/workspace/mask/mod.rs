@@ -106,9 +106,12 @@ impl Masks<'_> {
         if kind(status).is_dir() || self.guest.has_written(path, status) {
             return Visibility::Shown;
         }
+        let (file_kind, is_in_git_folder) = (self.kind_of(path), self.rules.git_folder_of(path).is_some());
+        if !is_in_git_folder && status.stx_size == 0 && !file_kind.is_some_and(FileKind::is_suspect) {
+            return Visibility::Shown;
+        }
         let is_settled = fingerprint.is_settled();
-        let visibility = self.judge(path, path, status);
-        let is_in_git_folder = self.rules.git_folder_of(path).is_some();
+        let visibility = self.judge(path, path, file_kind, status);
         if visibility != Visibility::Shown && !is_in_git_folder {
             lock(&self.cache.hidden).insert(path.into());
         }
@@ -125,7 +128,8 @@ impl Masks<'_> {
 
     /// Whether the file at `source` would still be kept from the guest if it were at `path`.
     pub fn would_conceal(&self, source: &Path, path: &Path, status: &Statx) -> bool {
-        self.rules.masks(self.folders, path) || self.judge(source, path, status) != Visibility::Shown
+        self.rules.masks(self.folders, path)
+            || self.judge(source, path, self.kind_of(path), status) != Visibility::Shown
     }
 
     /// The work files beneath `folder` that are known to be kept from the guest, in whole or in part.
@@ -157,8 +161,8 @@ impl Masks<'_> {
         }
     }
 
-    fn judge(&self, source: &Path, path: &Path, status: &Statx) -> Visibility {
-        let Some(file_kind) = self.kind_of(path) else { return Visibility::Shown };
+    fn judge(&self, source: &Path, path: &Path, file_kind: Option<FileKind>, status: &Statx) -> Visibility {
+        let Some(file_kind) = file_kind else { return Visibility::Shown };
         match kind(status) {
             FileType::RegularFile => {}
             // Without it, its target would be a file like any other.
