@@ -139,7 +139,7 @@ mod tests {
     #[test]
     fn the_security_archive_of_an_example_is_found_past_its_comments() {
         let source = |name: &str, suite: &str| {
-            format!("## URIs: a URL\nTypes: deb\nURIs: http://a.test/{name}\nSuites: {suite}\n\n")
+            format!("## URIs: a URL\nTypes: deb\nURIs: http://a.test/{name}\nSuites: {suite}\nComponents: main\n\n")
         };
         let text = source("main", "trixie trixie-updates") + &source("security", "trixie-security");
         assert_eq!(security_archive(&text).unwrap().as_str(), "http://a.test/security/");

@@ -32,10 +32,10 @@ remove() {
     while read -r path; do rm -rf -- "${path#.}"; done
 }
 # Other worktrees and clones of the project, wherever the agent put them.
-mapfile -t sources <<<"$SOURCES"
+mapfile -t origins <<<"$SOURCES"
 {
-    search --files-with-matches --glob .git --fixed-strings --file <(printf 'gitdir: %s/\n' "${sources[@]}") | sed 's|/\.git$||'
-    search --files-with-matches --glob '**/*.git/config' --fixed-strings --file <(printf 'url = %s\n' "${sources[@]}" "${sources[@]/#/file://}") |
+    search --files-with-matches --glob .git --fixed-strings --file <(printf 'gitdir: %s/\n' "${origins[@]}") | sed 's|/\.git$||'
+    search --files-with-matches --glob '**/*.git/config' --fixed-strings --file <(printf 'url = %s\n' "${origins[@]}" "${origins[@]/#/file://}") |
         sed -E 's|(/\.git)?/config$||'
 } | { grep -vxE '\.(/home(/agent)?|/root)?' || true; } | sort -u >/run/copies
 remove </run/copies

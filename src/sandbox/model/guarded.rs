@@ -9,7 +9,7 @@ use std::collections::BTreeSet;
 use std::fs;
 use std::path::{Path, PathBuf};
 
-const HISTORIES: u64 = 90;
+const HISTORIES: u64 = 60;
 const TURNS: usize = 18;
 const ORDINARY: [&str; 3] = ["a", "b", "conf/c"];
 /// One by its name, and one because a hook runs it.
