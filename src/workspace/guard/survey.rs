@@ -191,28 +191,16 @@ struct Sightings {
 impl Survey {
     /// `is_guests_own` knows the folders that the guest made.
     pub fn take(folders: &Folders, earlier: Self, is_guests_own: &dyn Fn(&Path) -> bool) -> (Self, Candidates) {
-        let Self {
-            settings,
-            outside,
-            read_only,
-            roots,
-            masked,
-            packed,
-            git_folders,
-            guest_only,
-            own_worktrees: own,
-            ..
-        } = earlier;
         let lasting = Self {
-            settings,
-            outside,
-            read_only,
-            roots,
-            masked,
-            packed,
-            git_folders,
-            guest_only,
-            own_worktrees: own,
+            settings: earlier.settings,
+            outside: earlier.outside,
+            read_only: earlier.read_only,
+            roots: earlier.roots,
+            masked: earlier.masked,
+            packed: earlier.packed,
+            git_folders: earlier.git_folders,
+            guest_only: earlier.guest_only,
+            own_worktrees: earlier.own_worktrees,
             ..Self::default()
         };
         let mut rules = Rules::new(lasting);
