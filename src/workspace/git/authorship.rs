@@ -185,18 +185,19 @@ impl Repository {
         let authorship = self.authorship(folders);
         let record = &authorship.record;
         let tips = self.tips(folders, "refs/heads").into_iter().chain(record.left.iter().copied());
-        let mut known = Walk::new(&self.store, tips, record.missing.clone());
         let (mut reached, mut seen, mut pending) = (Vec::new(), HashSet::new(), vec![tip]);
-        while let Some(id) = pending.pop().filter(|_| seen.len() < MAX_COMMITS) {
-            if !seen.insert(id) {
-                continue;
+        self.store.walk_from(tips.collect(), &record.missing, |known| {
+            while let Some(id) = pending.pop().filter(|_| seen.len() < MAX_COMMITS) {
+                if !seen.insert(id) {
+                    continue;
+                }
+                if known.reaches(&self.store, id) {
+                    reached.insert(0, id);
+                } else {
+                    pending.extend(self.store.commit(id).into_iter().flat_map(|commit| commit.parents).rev());
+                }
             }
-            if known.reaches(&self.store, id) {
-                reached.insert(0, id);
-            } else {
-                pending.extend(self.store.commit(id).into_iter().flat_map(|commit| commit.parents).rev());
-            }
-        }
+        });
         self.first_of_the_user(record, reached)
     }
 

@@ -1,10 +1,17 @@
 //! An index as what it has staged for each path.
 
-use super::store::{Difference, Entry};
+use super::MAX_FILE;
+use super::store::{Difference, Entry, Store};
+use crate::workspace::folders::Folders;
 use gix::ObjectId;
-use gix::bstr::{BStr, BString};
+use gix::bstr::{BStr, BString, ByteSlice};
 use gix::index::entry::{Flags, Mode, Stat};
-use std::collections::{BTreeMap, BTreeSet};
+use gix::index::{State, extension};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::path::Path;
+
+/// How far from the end that extension starts, with the longest hash.
+const EOIE_REACH: usize = 12 + 2 * 32;
 
 /// The flags that are not git's own bookkeeping.
 const MEANT: Flags =
@@ -37,29 +44,100 @@ pub struct Index {
     hash: gix::hash::Kind,
 }
 
+type Entries = Vec<(BString, Staged, Stat)>;
+
+fn decode(bytes: &[u8], hash: gix::hash::Kind) -> Option<State> {
+    let options = gix::index::decode::Options {
+        thread_limit: Some(1),
+        alloc_limit_bytes: Some(4 * MAX_FILE as usize),
+        ..Default::default()
+    };
+    Some(State::from_bytes(bytes, std::time::UNIX_EPOCH.into(), hash, options).ok()?.0)
+}
+
+fn entries_of(state: &State) -> Entries {
+    let staged = |entry: &gix::index::Entry| Staged { id: entry.id, mode: entry.mode, flags: entry.flags & MEANT };
+    state.entries().iter().map(|entry| (entry.path(state).into(), staged(entry), entry.stat)).collect()
+}
+
+/// The first entries of a split index replace some of the shared one's, and have no paths. The rest are new.
+fn join(shared: Entries, own: Entries, link: &extension::Link) -> Option<Entries> {
+    let (mut shared, mut own) = (Vec::from_iter(shared.into_iter().map(Some)), own.into_iter());
+    if let Some(bitmaps) = &link.bitmaps {
+        bitmaps.replace.for_each_set_bit(|place| {
+            let (_, staged, stat) = shared.get_mut(place)?.as_mut()?;
+            (_, *staged, *stat) = own.next()?;
+            Some(())
+        })?;
+        bitmaps.delete.for_each_set_bit(|place| shared.get_mut(place)?.take().map(drop))?;
+    }
+    Some(shared.into_iter().flatten().chain(own).collect())
+}
+
+/// Whether the tree that is cached for `folder` has just what is staged there, given that those of its subfolders do.
+fn is_cached_truly(state: &State, store: &Store, folder: &BStr, cached: &extension::Tree) -> Option<bool> {
+    let staged = state.prefixed_entries(folder).unwrap_or_default();
+    if let [whole] = staged
+        && whole.path(state) == folder
+    {
+        return Some(whole.id == cached.id && cached.num_entries == Some(1));
+    }
+    let children = HashMap::<_, _>::from_iter(cached.children.iter().map(|child| (&child.name[..], child)));
+    let mut count = 0;
+    for (name, entry) in store.tree(cached.id)?.iter() {
+        if entry.is_tree() {
+            count += children.get(&name[..]).filter(|child| child.id == entry.id)?.num_entries? as usize;
+        } else {
+            let path = [folder.as_bytes(), name].concat();
+            let place = staged.binary_search_by(|staged| staged.path(state).cmp(path.as_bstr())).ok()?;
+            if *entry != (Entry { kind: staged[place].mode.to_tree_entry_mode()?.kind(), id: staged[place].id }) {
+                return Some(false);
+            }
+            count += 1;
+        }
+    }
+    Some(count == staged.len() && cached.num_entries == u32::try_from(count).ok())
+}
+
 impl Index {
     pub fn empty(hash: gix::hash::Kind) -> Self {
         Self { files: Files::new(), is_sparse: false, stats: BTreeMap::new(), hash }
     }
 
-    /// `None` if it is damaged, or is split, and so has its entries elsewhere.
-    pub fn parse(bytes: &[u8], hash: gix::hash::Kind) -> Option<Self> {
-        let options = gix::index::decode::Options {
-            thread_limit: Some(1),
-            alloc_limit_bytes: Some(4 * super::MAX_FILE as usize),
-            ..Default::default()
-        };
-        let (state, _) = gix::index::State::from_bytes(bytes, std::time::UNIX_EPOCH.into(), hash, options).ok()?;
-        if state.link().is_some() {
-            return None;
+    /// `None` if it is damaged. `git` is its folder, where a split index has the rest of its entries.
+    pub fn parse(bytes: &[u8], hash: gix::hash::Kind, folders: &Folders, git: &Path) -> Option<Self> {
+        let state = decode(bytes, hash)?;
+        let mut entries = entries_of(&state);
+        if let Some(link) = state.link().filter(|link| !link.shared_index_checksum.is_null()) {
+            let path = git.join(format!("sharedindex.{}", link.shared_index_checksum));
+            entries = join(entries_of(&decode(&folders.read(&path, MAX_FILE).ok()?, hash)?), entries, link)?;
         }
         let mut index = Self { is_sparse: state.is_sparse(), ..Self::empty(hash) };
-        for entry in state.entries() {
-            let staged = Staged { id: entry.id, mode: entry.mode, flags: entry.flags & MEANT };
-            index.files.entry(entry.path(&state).into()).or_default().push(staged);
-            index.stats.insert(entry.path(&state).into(), (staged, entry.stat));
+        for (path, staged, stat) in entries {
+            index.files.entry(path.clone()).or_default().push(staged);
+            index.stats.insert(path, (staged, stat));
         }
         Some(index)
+    }
+
+    /// Whether git would find in it only what [`Self::parse`] does. It trusts the trees that an index has cached, so a
+    /// forged one would get into the user's next commit.
+    pub fn is_plain(bytes: &[u8], store: &Store) -> bool {
+        // With this extension, which is found from the end, git reads the entries from where the index says.
+        let has_offsets = bytes[bytes.len().saturating_sub(EOIE_REACH)..].contains_str("EOIE");
+        let Some(state) = decode(bytes, store.hash).filter(|it| it.link().is_none() && !has_offsets) else {
+            return false;
+        };
+        let Some(root) = state.tree() else { return !bytes.contains_str("TREE") };
+        let mut pending = vec![(BString::default(), root)];
+        while let Some((folder, cached)) = pending.pop() {
+            if cached.num_entries.is_some() && is_cached_truly(&state, store, folder.as_ref(), cached) != Some(true) {
+                return false;
+            }
+            pending
+                .extend(cached.children.iter().map(|child| ([&folder[..], &child.name, b"/"].concat().into(), child)));
+        }
+        true
     }
 
     /// What is staged for `path`, unless that is in conflict.
@@ -125,7 +203,7 @@ impl Index {
         if self.is_sparse {
             return None;
         }
-        let mut state = gix::index::State::new(self.hash);
+        let mut state = State::new(self.hash);
         for (path, entries) in &self.files {
             for staged in entries {
                 let known =

@@ -2,6 +2,7 @@
 
 mod authorship;
 mod index;
+pub mod integrity;
 mod merge;
 pub mod refs;
 pub mod reftable;

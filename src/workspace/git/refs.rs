@@ -45,18 +45,18 @@ pub fn parse_packed(bytes: &[u8]) -> Packed {
     bytes.lines().filter_map(packed_line).map(|(name, id)| (name.into(), id)).collect()
 }
 
-/// A `packed-refs` without these refs, or the lines that peel them.
+/// Each line of a `packed-refs`, with the one after it if that peels it.
+pub fn packed_records(mut rest: &[u8]) -> impl Iterator<Item = &[u8]> {
+    std::iter::from_fn(move || {
+        let mut lines = rest.lines_with_terminator();
+        let length = lines.next()?.len() + lines.next().filter(|line| line.starts_with(b"^")).map_or(0, <[u8]>::len);
+        rest.split_off(..length)
+    })
+}
+
 pub fn without_refs(bytes: &[u8], names: &HashSet<&Path>) -> Vec<u8> {
-    let (mut kept, mut is_dropped) = (Vec::new(), false);
-    for line in bytes.lines_with_terminator() {
-        if !line.starts_with(b"^") {
-            is_dropped = packed_line(line).is_some_and(|(name, _)| names.contains(name));
-        }
-        if !is_dropped {
-            kept.extend(line);
-        }
-    }
-    kept
+    let is_kept = |record: &&[u8]| record.lines().filter_map(packed_line).all(|(name, _)| !names.contains(name));
+    Vec::from_iter(packed_records(bytes).filter(is_kept)).concat()
 }
 
 /// The ids that a reflog, or a file such as `ORIG_HEAD`, starts its lines with.

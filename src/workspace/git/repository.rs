@@ -1,6 +1,7 @@
 //! Finds the repository and the worktree that a path belongs to.
 
 use super::authorship::Authorship;
+use super::index::Index;
 use super::refs::{self, MAX_REF, branch_of, id_of};
 use super::store::Store;
 use crate::sync::lock;
@@ -143,6 +144,10 @@ impl Worktree {
 
     pub fn path_of(&self, name: &BStr) -> PathBuf {
         self.top.join(OsStr::from_bytes(name))
+    }
+
+    pub fn parse_index(&self, folders: &Folders, bytes: &[u8]) -> Option<Index> {
+        Index::parse(bytes, self.store().hash, folders, &self.git)
     }
 
     pub fn store(&self) -> &Store {

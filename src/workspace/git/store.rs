@@ -13,7 +13,7 @@ use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
 
 const MAX_OBJECT: u64 = 64 << 20;
-const MAX_ALLOCATION: usize = 512 << 20;
+pub(super) const MAX_ALLOCATION: usize = 512 << 20;
 const MAX_CACHED_TREES: usize = 4096;
 /// A few small trees can name one another so often that a walk would never end.
 const MAX_ENTRIES: usize = 5 << 20;
@@ -47,6 +47,7 @@ pub struct Store {
     pub folder: PathBuf,
     objects: Mutex<gix::odb::Handle>,
     trees: Mutex<HashMap<ObjectId, Arc<Tree>>>,
+    pub(super) walks: Mutex<super::walk::Walks>,
 }
 
 fn open_objects(folder: &Path, hash: gix::hash::Kind) -> Option<gix::odb::Handle> {
@@ -77,7 +78,8 @@ impl Entry {
 
 impl Store {
     pub fn open(folder: PathBuf, hash: gix::hash::Kind) -> Option<Self> {
-        Some(Self { objects: open_objects(&folder, hash)?.into(), folder, hash, trees: Mutex::default() })
+        let objects = open_objects(&folder, hash)?.into();
+        Some(Self { objects, folder, hash, trees: Mutex::default(), walks: Mutex::default() })
     }
 
     pub fn has(&self, id: ObjectId) -> bool {
@@ -115,6 +117,16 @@ impl Store {
         let commit = gix::objs::CommitRef::from_bytes(&bytes, self.hash).ok()?;
         let time = commit.time().map_or(0, |time| time.seconds);
         Some(Commit { tree: commit.tree(), parents: commit.parents().collect(), time })
+    }
+
+    /// What `id` is, or what the tags that start there end at.
+    pub fn peel(&self, mut id: ObjectId) -> Option<(ObjectId, Kind)> {
+        loop {
+            match self.header(id)?.0 {
+                Kind::Tag => id = *self.children(id).first()?,
+                kind => return Some((id, kind)),
+            }
+        }
     }
 
     /// The first line of a commit's message.

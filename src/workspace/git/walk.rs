@@ -1,11 +1,17 @@
 //! Walks commits from the newest to the oldest, only as far as a question needs.
 
 use super::store::{Commit, Store};
+use crate::sync::lock;
 use gix::ObjectId;
 use std::collections::{BinaryHeap, HashMap, HashSet, VecDeque};
 
 /// No walk goes further.
 pub const MAX_COMMITS: usize = 200_000;
+
+const MAX_KEPT_WALKS: usize = 2;
+
+/// The last ones, by their tips. A fetch asks of the same branches once for each ref that it brings.
+pub type Walks = VecDeque<(Vec<ObjectId>, Walk)>;
 
 #[derive(Default)]
 pub struct Walk {
@@ -52,6 +58,23 @@ impl Walk {
 }
 
 impl Store {
+    /// Puts `question` to a walk from `tips`, which goes on where an earlier one from there stopped.
+    pub(super) fn walk_from<T>(
+        &self,
+        tips: Vec<ObjectId>,
+        ends: &HashSet<ObjectId>,
+        question: impl FnOnce(&mut Walk) -> T,
+    ) -> T {
+        let mut walks = lock(&self.walks);
+        let place = walks.iter().position(|(kept_tips, walk)| *kept_tips == tips && walk.ends == *ends);
+        let kept = place.and_then(|place| walks.remove(place));
+        let mut walk = kept.map_or_else(|| Walk::new(self, tips.iter().copied(), ends.clone()), |(_, walk)| walk);
+        let answer = question(&mut walk);
+        walks.push_front((tips, walk));
+        walks.truncate(MAX_KEPT_WALKS);
+        answer
+    }
+
     /// A commit counts as its own.
     pub fn is_ancestor(&self, old: ObjectId, new: ObjectId) -> bool {
         Walk::new(self, [new], HashSet::new()).reaches(self, old)
@@ -59,14 +82,15 @@ impl Store {
 
     /// Up to `limit` commits that `tip` leads to and none of `known` does, the newest first.
     pub fn commits_beyond(&self, tip: ObjectId, known: Vec<ObjectId>, limit: usize) -> Vec<ObjectId> {
-        let mut known = Walk::new(self, known, HashSet::new());
         let (mut pending, mut seen, mut found) = (VecDeque::from([tip]), HashSet::new(), Vec::new());
-        while let Some(id) = pending.pop_front().filter(|_| found.len() < limit) {
-            if seen.insert(id) && !known.reaches(self, id) {
-                pending.extend(self.commit(id).into_iter().flat_map(|commit| commit.parents));
-                found.push(id);
+        self.walk_from(known, &HashSet::new(), |known| {
+            while let Some(id) = pending.pop_front().filter(|_| found.len() < limit) {
+                if seen.insert(id) && !known.reaches(self, id) {
+                    pending.extend(self.commit(id).into_iter().flat_map(|commit| commit.parents));
+                    found.push(id);
+                }
             }
-        }
+        });
         found
     }
 }

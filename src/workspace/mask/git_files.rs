@@ -43,7 +43,8 @@ impl Masks<'_> {
             if indexes.len() >= MAX_INDEXES {
                 indexes.clear();
             }
-            let index = self.folders.read(&path, MAX_FILE).ok().and_then(|bytes| Index::parse(&bytes, hash));
+            let index =
+                self.folders.read(&path, MAX_FILE).ok().and_then(|bytes| worktree.parse_index(self.folders, &bytes));
             indexes.insert(worktree.git.clone(), (Fingerprint::of(&status), index.map(Arc::new)));
         }
         indexes.get(&worktree.git)?.1.clone()
@@ -93,7 +94,7 @@ impl Masks<'_> {
     /// The one that the guest's git reads.
     pub fn guests_index(&self, worktree: &Worktree) -> Option<Arc<Index>> {
         match self.guest.held_content(&worktree.git.join("index")) {
-            Some(held) => Index::parse(&held, worktree.store().hash).map(Arc::new),
+            Some(held) => worktree.parse_index(self.folders, &held).map(Arc::new),
             None => self.shown_index(worktree),
         }
     }
@@ -115,7 +116,7 @@ impl Masks<'_> {
     pub(super) fn restore_index(&self, path: &Path, edited: &[u8]) -> Option<Vec<u8>> {
         let worktree = self.worktree_at(path.parent()?)?;
         let (real, shown) = (self.hosts_index(&worktree)?, self.shown_index(&worktree)?);
-        let mut index = Index::parse(edited, worktree.store().hash)?;
+        let mut index = worktree.parse_index(self.folders, edited)?;
         for name in real.differing(&shown) {
             if index.entry(name.as_ref()) == shown.entry(name.as_ref()) {
                 index.set(name.as_ref(), real.files.get(name));

@@ -69,7 +69,7 @@ impl Overlay {
             }
             (New::Folder(_), Some(_)) => return Err(Errno::PERM),
             (New::Folder(_), None) => None,
-            _ => self.diverts(path, new.kind(), host.as_ref()).or(host.map(|_| ShadowKind::Held)),
+            _ => self.diverts_content(path, new.kind(), host.as_ref()).or(host.map(|_| ShadowKind::Held)),
         };
         let made = match diverted {
             Some(shadow) => {
@@ -124,7 +124,10 @@ impl Overlay {
         if seen.kind().is_dir() {
             return self.journal.before_given(path, Some(&seen.status), Intent::Keep);
         }
-        let diverted = self.diverts(path, seen.kind(), Some(&seen.status));
+        let diverted = match intent {
+            Intent::Keep if !self.has_other_names(&seen.status) => self.diverts(path, seen.kind(), Some(&seen.status)),
+            _ => self.diverts_content(path, seen.kind(), Some(&seen.status)),
+        };
         match diverted.or(self.has_other_names(&seen.status).then_some(ShadowKind::Held)) {
             Some(shadow) => self.copy_to_shadow(path, &seen, path, shadow, true),
             None => {
@@ -173,13 +176,14 @@ impl Overlay {
             (_, Some(_)) => return Err(Errno::EXIST),
             _ => {}
         }
-        let diverted = self.diverts_at(to, seen.kind());
+        let (host, enters_store) = (self.journal.folders.status(to)?, self.enters_store(from, &seen, to)?);
+        let diverted = self.diverts_content(to, seen.kind(), host.as_ref()).filter(|_| !enters_store);
         if diverted.is_some()
             || seen.object.is_some()
             || self.diverts_at(from, seen.kind()).is_some()
             // Under its other name, a secret that the user puts in it later would not be taken for one.
             || FileKind::of(from).is_suspect()
-            || self.journal.folders.status(to)?.is_some()
+            || host.is_some()
         {
             self.copy_to_shadow(from, &seen, to, diverted.unwrap_or(ShadowKind::Held), false)?;
             self.closed(to);
@@ -191,11 +195,14 @@ impl Overlay {
             let (source, (folder, name)) = (folders.open(from)?, folders.parent(to)?);
             fs::linkat(CWD, magic_path(&source), folder, name, AtFlags::SYMLINK_FOLLOW)
         })?;
-        self.has_new_objects |= self.journal.store_of(to).is_some();
+        if enters_store {
+            self.closed(to);
+        }
         if self.linked.0 != self.journal.ledger.run {
             self.linked = (self.journal.ledger.run, Default::default());
         }
-        self.linked.1.extend((seen.status.stx_nlink == 1).then(|| Identity::of(&seen.status)));
+        let is_writable = seen.status.stx_nlink == 1 && !enters_store && self.journal.store_file(from).is_none();
+        self.linked.1.extend(is_writable.then(|| Identity::of(&seen.status)));
         Ok(())
     }
 
@@ -211,7 +218,7 @@ impl Overlay {
             return Ok(());
         }
         // While the guest sees other refs than the host, its `git gc` cannot tell what the host still needs.
-        let is_needed = |git: &Path| self.journal.has_held_pointers(git) && !self.journal.is_guests_own(git);
+        let is_needed = |git: &Path| self.journal.has_refs_unseen(git) && !self.journal.is_guests_own(git);
         if !is_folder && seen.object.is_none() && self.journal.store_of(path).is_some_and(is_needed) {
             return Ok(());
         }

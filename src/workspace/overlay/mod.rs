@@ -202,12 +202,36 @@ impl Overlay {
         self.diverts(path, kind, self.journal.folders.status(path).ok().flatten().as_ref())
     }
 
+    /// The same for new content, which git's object store takes only once it is checked.
+    fn diverts_content(&self, path: &Path, kind: FileType, host: Option<&Statx>) -> Option<ShadowKind> {
+        self.journal.store_file(path).map(|_| ShadowKind::Private).or_else(|| self.diverts(path, kind, host))
+    }
+
+    /// Whether the file that the guest sees at `from` can itself get the name `to` in git's object store.
+    fn enters_store(&mut self, from: &Path, seen: &Seen, to: &Path) -> Result<bool> {
+        let Some(file) = self.journal.store_file(to) else { return Ok(false) };
+        let is_plain = seen.kind().is_file()
+            && [from, to]
+                .iter()
+                .all(|path| self.shadow(path).is_none() && self.diverts_at(path, seen.kind()).is_none());
+        let enters = is_plain && self.journal.admits_to_store(from, to, file)?;
+        if enters {
+            // From now on, a write through any other name goes to a copy.
+            self.linked.1.remove(&Identity::of(&seen.status));
+        }
+        Ok(enters)
+    }
+
     /// The guest has no more to write to `path`, for now.
     pub fn closed(&mut self, path: &Path) {
         match self.shadow(path) {
             // If that fails, it simply stays held.
             Some(Shadow { kind: ShadowKind::Held, object: Some(_), .. }) => _ = self.journal.settle(path),
             _ => self.journal.close(path),
+        }
+        if let Some(file) = self.journal.store_file(path) {
+            // If that fails, it simply stays the guest's own.
+            _ = self.journal.settle_store_file(path, file);
         }
         self.has_new_objects |= self.journal.store_of(path).is_some();
     }

@@ -5,6 +5,7 @@ use super::concealed::Move;
 use super::{New, Overlay, Seen};
 use crate::workspace::changes::{Effect, Pointer, ShadowKind};
 use crate::workspace::folders::status;
+use crate::workspace::git::integrity::StoreFile;
 use crate::workspace::guard::Guarded;
 use crate::workspace::identity::Identity;
 use crate::workspace::mask::Visibility;
@@ -90,6 +91,11 @@ impl Overlay {
                 return releases.then(|| self.journal.release_git(git)).transpose().map(|_| Vec::new());
             }
         }
+        if self.enters_store(from, &moved, to)? {
+            self.journal.rename(&[(from.into(), to.into())], RenameFlags::empty(), false)?;
+            self.closed(to);
+            return Ok(Vec::new());
+        }
         if let Some(paths) = self.plain_paths(moving, from, &moved, to)? {
             return self.journal.rename(&paths, RenameFlags::empty(), false).map(|()| Vec::new());
         }
@@ -109,8 +115,14 @@ impl Overlay {
             return false;
         }
         // It was judged in that same place of its repository.
-        if moving.takes_repository_of(journal, old) && journal.pointer(old).is_some() {
+        let (takes_repository, stored) = (moving.takes_repository_of(journal, old), journal.store_file(new));
+        if takes_repository && (journal.pointer(old).is_some() || stored.is_some()) {
             return true;
+        }
+        // What it says of other files need not be true in another folder.
+        let says_more = |file| matches!(file, StoreFile::MultiPackIndex | StoreFile::Resolution);
+        if stored.is_some_and(|file| old == moving.from || journal.store_file(old) != stored || says_more(file)) {
+            return false;
         }
         // These were judged for what is in them, wherever they were made.
         let is_for_content =
@@ -194,7 +206,12 @@ impl Overlay {
             (false, _) => {
                 let is_stand_in =
                     depth > 0 && self.shadow(from).is_some_and(|shadow| shadow.kind == ShadowKind::Private);
-                let diverted = if is_stand_in { Some(ShadowKind::Private) } else { self.diverts_at(to, moved.kind()) };
+                let host = self.journal.folders.status(to)?;
+                let diverted = if is_stand_in {
+                    Some(ShadowKind::Private)
+                } else {
+                    self.diverts_content(to, moved.kind(), host.as_ref())
+                };
                 self.copy_to_shadow(from, &moved, to, diverted.unwrap_or(ShadowKind::Held), true)?;
                 carrying.held.push(to.into());
             }

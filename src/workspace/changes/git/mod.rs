@@ -20,8 +20,9 @@ use crate::workspace::git::{Index, hash_kind};
 use std::path::Path;
 
 impl Journal {
-    /// `None` if it is damaged, or is split or sparse, and so does not list every file.
+    /// `None` if it is damaged, or is sparse, and so does not list every file.
     pub(super) fn parse_index(&self, path: &Path, bytes: &[u8]) -> Option<Index> {
-        Index::parse(bytes, hash_kind(&self.folders, path.parent()?)).filter(|index| !index.is_sparse)
+        let git = path.parent()?;
+        Index::parse(bytes, hash_kind(&self.folders, git), &self.folders, git).filter(|index| !index.is_sparse)
     }
 }

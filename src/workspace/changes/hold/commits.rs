@@ -190,7 +190,7 @@ impl Journal {
                 return Err(failed("git is at work in this repository, or has left a lock behind"));
             }
             let mut index =
-                Index::clone(&*self.masks().hosts_index(worktree).ok_or(by_hand("your index is split".into()))?);
+                Index::clone(&*self.masks().hosts_index(worktree).ok_or(by_hand("your index cannot be read".into()))?);
             advance(&mut index, &changes);
             let bytes = index_bytes(&index)
                 .filter(|_| !index.has_clash())

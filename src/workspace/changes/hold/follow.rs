@@ -36,8 +36,8 @@ impl Journal {
     /// To be called before the guest is shown what is held at `path`.
     pub fn follow_host(&mut self, path: &Path) -> Result<()> {
         let Some(held) = self.held_at(path) else { return Ok(()) };
-        if let Some((_, file)) = self.trace(path) {
-            return self.follow_trace(path, file, &held);
+        if self.trace(path).is_some() {
+            return self.follow_trace(path);
         }
         match self.pointer(path) {
             Some((git, Pointer::Head | Pointer::Index | Pointer::Branch)) => {
@@ -169,8 +169,9 @@ impl Journal {
     fn edit_guests_index(&mut self, worktree: &Worktree, edit: impl FnOnce(&mut Index) -> Option<()>) -> Result<()> {
         let (path, hash) = (worktree.git.join("index"), worktree.store().hash);
         let edited = || {
-            let parse =
-                |bytes: Option<Vec<u8>>| bytes.map_or(Some(Index::empty(hash)), |bytes| Index::parse(&bytes, hash));
+            let parse = |bytes: Option<Vec<u8>>| {
+                bytes.map_or(Some(Index::empty(hash)), |bytes| worktree.parse_index(&self.folders, &bytes))
+            };
             let users = self.masks().shown_index(worktree)?;
             let (mut index, base) = match self.held_at(&path) {
                 Some(held) => (

@@ -6,6 +6,7 @@
 mod commits;
 mod follow;
 mod judge;
+mod objects;
 mod pointers;
 mod release;
 mod settle;
@@ -14,6 +15,7 @@ mod traces;
 pub use commits::HeldCommits;
 pub use judge::Version;
 pub use pointers::Pointer;
+use traces::Trace;
 
 use super::ledger::Origin;
 use super::state::ReplacedBy;
@@ -106,7 +108,8 @@ impl Journal {
             return Ok(Origin { copy, ..Origin::default() });
         }
         // A ref goes by its value, since git may pack it.
-        if matches!(pointer, Some(Pointer::Head | Pointer::Branch)) {
+        if matches!(pointer, Some(Pointer::Head | Pointer::Branch)) || matches!(self.trace(path), Some((_, Trace::Ref)))
+        {
             let copy = self.ref_value(path).map_or(Ok(None), |value| copy_of(format!("{value}\n").as_bytes()))?;
             return Ok(Origin { copy, ..Origin::default() });
         }
@@ -171,8 +174,13 @@ impl Journal {
 
     /// Whether the guest sees it or not.
     pub(super) fn end_hold(&mut self, path: &Path) -> Result<()> {
-        let Some(held) = self.held_at(path) else { return self.end_superseded(path) };
-        let ours = held.object.and_then(|object| folders::status(self.vault.open(object).ok()?, "").ok());
+        if self.held_at(path).is_some() { self.end_shadow(path) } else { self.end_superseded(path) }
+    }
+
+    /// From now on the guest sees the host's file, as the same that it had.
+    fn end_shadow(&mut self, path: &Path) -> Result<()> {
+        let object = self.ledger.shadows.get(path).and_then(|shadow| shadow.object);
+        let ours = object.and_then(|object| folders::status(self.vault.open(object).ok()?, "").ok());
         self.replace_shadow(path, None)?;
         let landed = self.folders.status(path)?.filter(|host| self.masks().visibility(path, host) == Visibility::Shown);
         self.effects.extend(

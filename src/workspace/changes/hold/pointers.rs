@@ -83,7 +83,8 @@ impl Journal {
     pub fn is_irregular(&self, path: &Path, kind: FileType) -> bool {
         let Some((git, file)) = classify(&self.rules, path) else { return false };
         let names = path.strip_prefix(git).map(folded).unwrap_or_default();
-        let is_read = ["head", "index", "refs", "packed-refs", "reftable", "objects"].contains(&&*names[0]);
+        let is_read =
+            ["head", "index", "refs", "packed-refs", "reftable", "objects", "lfs", "rr-cache"].contains(&&*names[0]);
         let spelt = Vec::from_iter(names.iter().map(|name| if name == "head" { "HEAD" } else { name }));
         let is_alias = self.pointer(path).is_none() && common_folder(git) == git && pointer_named(&spelt).is_some();
         (is_read && !kind.is_file()) || (is_alias && file != GitFile::Cache)
@@ -172,13 +173,9 @@ impl Journal {
     }
 
     fn admitted_index(&self, worktree: &Worktree, bytes: &[u8]) -> Option<Vec<Difference>> {
-        let Some(old) = self.masks().shown_index(worktree) else {
-            // The user has a split index, which cannot be read. What is held stays out of it all the same.
-            let is_work_file =
-                |path: &Path| path.starts_with(&worktree.top) && self.rules.git_folder_of(path).is_none();
-            return self.held().all(|(path, _)| !is_work_file(path)).then(Vec::new);
-        };
-        let changes = staged_changes(worktree, &old, &Index::parse(bytes, worktree.store().hash)?)?;
+        // If the user's is damaged, all of the guest's is judged.
+        let old = self.masks().shown_index(worktree).unwrap_or_else(|| Index::empty(worktree.store().hash).into());
+        let changes = staged_changes(worktree, &old, &worktree.parse_index(&self.folders, bytes)?)?;
         changes.iter().all(|change| self.admits(worktree, change, Placement::CheckedOut)).then_some(changes)
     }
 
@@ -263,9 +260,7 @@ impl Journal {
         let changed =
             Vec::from_iter(new.iter().filter(|it| current.get(&it.0) != Some(&it.1) && !stored.contains(*it)));
         let mut moves = Vec::new();
-        for (name, value) in
-            changed.iter().filter(|(name, _)| !name.starts_with("refs/remotes") && !name.starts_with("refs/tags"))
-        {
+        for (name, value) in changed {
             let repository = self.repositories.open(&self.folders, git);
             let names = folded(name);
             let is_admitted = match Vec::from_iter(names.iter().map(String::as_str))[..] {
@@ -279,7 +274,7 @@ impl Journal {
                     repository
                         .map_or(id_of(value).is_none(), |it| self.admits_stored_move(&it, git, (name, value), &new))
                 }
-                _ => true,
+                _ => !self.judges_names_in(git) || self.admits_value(&*repository?, value),
             };
             if !is_admitted {
                 return None;

@@ -4,14 +4,14 @@ use super::super::replace::{GitLock, make_folders};
 use super::super::{Intent, Journal, Shadow, ShadowKind, Stamp, beneath, write_file};
 use super::pointers::Pointer;
 use crate::workspace::folders::errno;
-use crate::workspace::git::refs::{self, branch_of, id_of, packed_line, parse_ref, without_refs};
-use crate::workspace::git::{MAX_FILE, Repository, Worktree, common_folder, reftable};
+use crate::workspace::git::refs::{self, branch_of, id_of, packed_line, packed_records, parse_ref, without_refs};
+use crate::workspace::git::{Index, MAX_FILE, Repository, Worktree, common_folder, reftable};
 use crate::workspace::mask::{GuestWork, Replacement, Visibility};
 use gix::ObjectId;
 use gix::bstr::ByteSlice;
 use rustix::fs::AtFlags;
 use rustix::io::{Errno, Result};
-use std::collections::{BTreeSet, HashSet};
+use std::collections::{BTreeSet, HashMap, HashSet};
 use std::path::{Path, PathBuf};
 
 /// The ref that keeps a held commit from any `git gc`.
@@ -30,9 +30,16 @@ impl Journal {
         pointers.collect()
     }
 
-    /// Whether the guest sees other refs or another index than the host, and so cannot tell which objects are in use.
     pub fn has_held_pointers(&self, git: &Path) -> bool {
         !self.held_pointers(common_folder(git)).is_empty()
+    }
+
+    /// Whether the guest sees other refs or another index than the host, and so cannot tell which objects are in use.
+    pub fn has_refs_unseen(&self, git: &Path) -> bool {
+        let refs = common_folder(git).join("refs");
+        self.has_held_pointers(git)
+            || beneath(&self.ledger.shadows, &refs)
+                .any(|(path, _)| self.ref_value(path).is_some() && self.held_at(path).is_some())
     }
 
     /// The worktree of the host's whose `HEAD`, index or branch is at `path`.
@@ -70,10 +77,11 @@ impl Journal {
     /// The guest's version of a pointer, with what it was not shown of the host's.
     fn restored(&self, path: &Path, pointer: Pointer, bytes: &[u8]) -> Option<Vec<u8>> {
         let original = || self.folders.read(path, MAX_FILE).unwrap_or_default();
-        let has_text =
-            self.repositories.open(&self.folders, self.pointer(path)?.0).is_some() && !path.ends_with("tables.list");
+        let repository = self.repositories.open(&self.folders, self.pointer(path)?.0);
+        let has_text = repository.is_some() && !path.ends_with("tables.list");
+        let is_plain_index = || repository.as_ref().is_none_or(|it| Index::is_plain(bytes, &it.store));
         match pointer {
-            Pointer::Index if self.visibility(path) != Visibility::Shown => {
+            Pointer::Index if self.visibility(path) != Visibility::Shown || !is_plain_index() => {
                 self.masks().restore(Replacement::Index, path, b"", bytes)
             }
             Pointer::Stash if has_text => self.masks().restore(Replacement::GitText, path, &original(), bytes),
@@ -87,19 +95,20 @@ impl Journal {
 
     /// The held ref that a line of the `packed-refs` at `store` is about.
     fn held_ref_in(&self, store: &Path, line: &[u8]) -> Option<PathBuf> {
-        Some(store.with_file_name(packed_line(line.trim_ascii_end())?.0)).filter(|path| self.held_at(path).is_some())
+        Some(store.with_file_name(packed_line(line.lines().next()?)?.0)).filter(|path| self.held_at(path).is_some())
     }
 
     /// The guest's `git gc` packs every ref that it sees. One that is held stays loose, and the host's line stays.
     fn without_held_refs(&self, store: &Path, bytes: &[u8]) -> Vec<u8> {
         let hosts = self.folders.read(store, MAX_FILE).unwrap_or_default();
-        let lines = bytes.lines_with_terminator().filter_map(|line| match self.held_ref_in(store, line) {
-            Some(held) => {
-                hosts.lines_with_terminator().find(|own| self.held_ref_in(store, own).as_ref() == Some(&held))
-            }
-            None => Some(line),
+        let hosts = HashMap::<_, _>::from_iter(
+            packed_records(&hosts).filter_map(|record| Some((self.held_ref_in(store, record)?, record))),
+        );
+        let records = packed_records(bytes).filter_map(|record| match self.held_ref_in(store, record) {
+            Some(held) => hosts.get(&held).copied(),
+            None => Some(record),
         });
-        Vec::from_iter(lines).concat()
+        Vec::from_iter(records).concat()
     }
 
     /// Whether a pointer that is no part of a host's checkout may have these bytes.
@@ -286,6 +295,7 @@ impl Journal {
     /// Lands whatever of a repository's refs and indexes need not be held any more, and keeps the commits of the rest.
     pub fn release_git(&mut self, git: &Path) -> Result<()> {
         let common = common_folder(git);
+        let may_have_approved = self.ledger.is_users || !self.kept_commits.is_empty();
         self.follow_git(common)?;
         let checkouts = self.checkouts(common);
         checkouts.iter().try_for_each(|worktree| self.release_checkout(worktree))?;
@@ -301,7 +311,7 @@ impl Journal {
                 }
             }
         }
-        self.release_traces(common)
+        self.release_traces(common, may_have_approved)
     }
 
     /// Every repository with a pointer that is held.

@@ -2,6 +2,7 @@
 
 use super::super::{Intent, Journal, Shadow, beneath, land};
 use super::judge::{MAX_COMMITTED, Version};
+use super::traces::Trace;
 use crate::workspace::folders::{content, kind, status};
 use crate::workspace::git::refs::id_of;
 use crate::workspace::git::{Worktree, common_folder, pointer_target};
@@ -18,7 +19,8 @@ impl Journal {
         self.being_written.remove(path);
         match self.pointer(path) {
             Some((git, _)) => self.release_git(git),
-            None if let Some((git, _)) = self.trace(path) => self.release_traces(common_folder(git)),
+            None if let Some((_, Trace::Ref)) = self.trace(path) => self.release_trace(path),
+            None if let Some((git, _)) = self.trace(path) => self.release_traces(common_folder(git), false),
             None => self.follow_host(path).and_then(|()| self.settle_file(path)),
         }
     }

@@ -195,3 +195,68 @@ fn undo_takes_the_agents_edit_out_of_a_file_that_stays_checked_out() {
     project.undo();
     assert_eq!((project.read(TRIGGER), project.git(&["status --short"])), ("side\n".into(), String::new()));
 }
+
+#[test]
+fn a_tag_or_a_remote_branch_waits_with_its_commit() {
+    let mut project = project();
+    project.git(&["update-ref refs/remotes/origin/main HEAD", "tag -am old old", "pack-refs --all"]);
+    commit_trigger(&mut project);
+    project.agent_git(&["tag -am before before HEAD~", "tag light", "tag -am full full", "tag -fam moved old"]);
+    project.agent_git(&["update-ref refs/remotes/origin/main HEAD", "gc -q --prune=now", "fsck"]);
+    let subjects = |git: &mut dyn FnMut(&str) -> String| {
+        ["before", "light", "full", "old", "origin/main"].map(|name| git(&format!("log -1 --format=%s {name} --")))
+    };
+    let on_host =
+        |project: &Project| subjects(&mut |line| test_agent::git(&project.path(""), line).unwrap_or_default());
+    assert_eq!(on_host(&project), ["trigger\n", "", "", "trigger\n", "trigger\n"]);
+    let in_guest = subjects(&mut |line| project.agent.git(line).unwrap());
+    assert_eq!(project.git(&["fsck --no-dangling"]), "");
+    assert_eq!(project.held(), [TRIGGER, ".git/refs/heads/main"]);
+    project.apply(false);
+    assert_eq!(on_host(&project), in_guest);
+}
+
+#[test]
+fn no_name_that_the_user_might_type_leads_to_a_commit_made_by_hand() {
+    let mut project = project();
+    project.agent.write("text", b"agent\n");
+    let blob = project.agent.git("hash-object -w text").unwrap();
+    project.agent_git(&[&format!("update-index --cacheinfo 100644,{},{TRIGGER}", blob.trim())]);
+    let tree = project.agent.git("write-tree").unwrap();
+    let commit = project.agent.git(&format!("commit-tree -p HEAD -m by-hand {}", tree.trim())).unwrap();
+    project.agent_git(&["read-tree HEAD"]);
+    project.agent.make_folder(".git/rebase-merge");
+    let names = ["refs/tags/main", "refs/main", "main", "ORIG_HEAD", "rebase-merge/orig-head"];
+    for name in names.map(|name| format!(".git/{name}")) {
+        for (value, lands) in [(commit.clone(), false), ("ref: refs/sbx/held/x\n".into(), false)]
+            .into_iter()
+            .chain([(project.git(&["rev-parse side"]), true)])
+        {
+            project.agent.write(&name, value.as_bytes());
+            assert_eq!(project.path(&name).exists(), lands, "{name} {value}");
+        }
+    }
+    project.agent.write("packed", format!("{} refs/tags/packed\n", commit.trim()).as_bytes());
+    assert_eq!(project.agent.guest.rename("0/packed", "0/.git/packed-refs"), Err(rustix::io::Errno::ROFS));
+}
+
+#[test]
+fn a_fetched_commit_with_a_new_trigger_waits_for_the_users_own_fetch() {
+    let mut project = project();
+    let remote = project.root.path().join("remote");
+    project.git(&[&format!("clone -q . {}", remote.display()), &format!("remote add origin {}", remote.display())]);
+    let publish = |name: &str| {
+        fs::write(remote.join(name), "upstream\n").unwrap();
+        test_agent::git(&remote, &format!("commit -qam {name}")).unwrap();
+    };
+    let newest = "log -1 --format=%s origin/main";
+    for (name, on_host) in [("a", "a"), (TRIGGER, "a")] {
+        publish(name);
+        project.agent_git(&["fetch -q"]);
+        assert_eq!([project.agent.git(newest).unwrap().trim(), project.git(&[newest]).trim()], [name, on_host]);
+        assert_eq!(project.held(), [""; 0]);
+    }
+    test_agent::git(&remote, "commit -qm last --allow-empty").unwrap();
+    project.git(&["fetch -q"]);
+    assert_eq!(project.agent.git(newest).unwrap(), "last\n");
+}

@@ -2,6 +2,7 @@
 
 mod apply;
 mod files;
+mod forgeries;
 mod formats;
 mod git;
 mod holds;
