@@ -22,7 +22,11 @@ fn host_flags(flags: u32) -> OFlags {
 impl Server {
     pub(super) fn open(&mut self, node: NodeId, flags: u32) -> Result<OpenOut> {
         let (flags, can_write) = (host_flags(flags), host_flags(flags) != OFlags::RDONLY);
-        let shown = self.find_shown(node)?;
+        let (known, shown) = (self.tree.nodes.get(node)?.identity, self.find_shown(node)?);
+        // What stands in for a host's file has just been made anew. The guest looks it up again, and so learns its size.
+        if self.tree.nodes.get(node)?.identity != known {
+            return Err(Errno::STALE);
+        }
         // Until it is written to, a file that is open to write has not changed.
         let found = if flags.contains(OFlags::TRUNC) {
             self.admit(node, Edit::From(0))

@@ -63,6 +63,10 @@ impl TestClient {
     }
 
     /// Creates it if need be.
+    pub fn open_node(&mut self, node: u64, flags: u32) -> Result<Vec<u8>> {
+        self.ask(opcode::OPEN, node, &[[flags, 0].as_bytes()])
+    }
+
     pub fn open(&mut self, path: &str, flags: i32) -> Result<OpenFile> {
         let (mut node, flags) = (self.look_up(path).node, flags as u32);
         let reply = if node == 0 {
@@ -73,7 +77,7 @@ impl TestClient {
             node = entry.node;
             rest.to_vec()
         } else {
-            self.ask(opcode::OPEN, node, &[[flags, 0].as_bytes()])?
+            self.open_node(node, flags)?
         };
         let OpenOut { handle, flags, .. } = OpenOut::read_from_bytes(&reply).unwrap();
         Ok(OpenFile { node, handle, flags })

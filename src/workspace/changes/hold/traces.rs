@@ -8,7 +8,7 @@ use crate::patterns::folded;
 use crate::workspace::git::refs::{branch_of, id_of, ids_in, parse_ref};
 use crate::workspace::git::{MAX_FILE, Repository, common_folder};
 use crate::workspace::guard::git_file::{GitFile, classify};
-use crate::workspace::mask::GuestWork;
+use crate::workspace::mask::{GuestWork, Visibility};
 use gix::ObjectId;
 use gix::bstr::ByteSlice;
 use gix::objs::Kind;
@@ -67,6 +67,12 @@ impl Journal {
         })
     }
 
+    /// A reflog keeps the user's lines, which the guest may not have seen as they are.
+    fn write_trace(&mut self, path: &Path, bytes: &[u8]) -> Result<()> {
+        let is_unseen = self.visibility(path) != Visibility::Shown;
+        self.around_unseen(&[(path, Intent::Destroy)], is_unseen, |folders| write_file(folders, path, bytes, 0o100644))
+    }
+
     /// Git writes the reflogs before it moves a ref, so the host has had those lines of a commit that is then held.
     pub(super) fn hold_reflogs(&mut self, path: &Path, commit: ObjectId) -> Result<()> {
         let Some((git, Pointer::Head | Pointer::Branch)) = self.pointer(path) else { return Ok(()) };
@@ -77,7 +83,7 @@ impl Journal {
             let last = hosts.lines_with_terminator().next_back().filter(|last| ids_in(last).last() == Some(commit));
             let (Some(last), None) = (last, self.held_at(&log)) else { continue };
             let (shown, rest) = (self.shown_content(&log), &hosts[..hosts.len() - last.len()]);
-            self.around(&[(&log, Intent::Destroy)], |folders| write_file(folders, &log, rest, 0o100644))?;
+            self.write_trace(&log, rest)?;
             self.hold_anew(&log, shown.as_deref(), 0o644)?;
         }
         Ok(())
@@ -150,7 +156,7 @@ impl Journal {
         }
         // Its folder may have gone with a branch or a rebase.
         if path.parent().is_some_and(|folder| !self.folders.is_absent(folder)) {
-            self.around(&[(path, Intent::Destroy)], |folders| write_file(folders, path, &bytes, 0o100644))?;
+            self.write_trace(path, &bytes)?;
         }
         self.end_hold(path)
     }

@@ -115,3 +115,28 @@ fn hiding_moves_with_a_folder_and_a_move_that_would_end_it_is_refused() {
     project.restart();
     assert_hidden(&mut project);
 }
+
+#[test]
+fn a_reflog_stays_masked_after_the_agent_has_added_to_it() {
+    let mut project = Project::new();
+    project.write("notes", TOKEN);
+    let undone = project.git(&["add notes", "commit -qm oops", "rev-parse HEAD", "reset -q --hard HEAD~"]);
+    project.restart();
+    for name in ["a", ".tool-versions"] {
+        project.agent.write(name, b"agent\n");
+        project.agent_git(&["add -A", "commit -qm agent", "gc -q --prune=now", "fsck"]);
+        project.apply(false);
+        assert!(!project.agent.read(".git/logs/HEAD").unwrap().contains_str(undone.trim()));
+    }
+    assert_eq!(project.git(&["reflog -4 --format=%s"]), "agent\nagent\none\noops\n");
+}
+
+#[test]
+fn a_guest_must_look_again_before_it_opens_a_file_whose_stand_in_is_out_of_date() {
+    let mut project = Project::new();
+    project.write(".npmrc", format!("//a.test/:_authToken={TOKEN}\nfund=false\n"));
+    let node = project.agent.guest.look_up("0/.npmrc").node;
+    project.write(".npmrc", format!("//a.test/:_authToken={TOKEN}\n"));
+    let opened = [(); 2].map(|()| project.agent.guest.open_node(node, 0).map(drop));
+    assert_eq!(opened, [Err(rustix::io::Errno::STALE), Ok(())]);
+}
