@@ -6,11 +6,10 @@
 use super::body::{self, Body};
 use super::refusal::Failure;
 use super::session::Session;
-use super::{Access, Proxy};
+use super::{Access, Proxy, leak};
 use crate::policy::{Destination, ModelApi, ModelCheck};
 use crate::sync::lock;
 use async_compression::tokio::write::{BrotliDecoder, GzipDecoder, ZlibDecoder, ZstdDecoder};
-use base64::prelude::{BASE64_STANDARD, Engine};
 use bytes::Bytes;
 use futures_util::FutureExt;
 use hyper::body::{Frame, SizeHint};
@@ -48,16 +47,7 @@ struct Checks {
 }
 
 fn has_login(shape: &Regex, bytes: &[u8]) -> bool {
-    // In JSON, a token at the start of a line follows an `n`.
-    let decoded = Vec::from_iter(percent_encoding::percent_decode(bytes));
-    shape.is_match(bytes) || shape.is_match(&gix::bstr::ByteSlice::replace(&decoded[..], "\\n", "\n"))
-}
-
-fn head_has_login(shape: &Regex, head: &Parts) -> bool {
-    let values = || head.headers.values().map(|value| value.as_bytes());
-    let basic = values().filter_map(|value| BASE64_STANDARD.decode(value.get(6..)?).ok());
-    let others = basic.chain([head.uri.to_string().into()]).chain(head.headers.keys().map(|name| name.as_str().into()));
-    values().any(|value| has_login(shape, value)) || others.into_iter().any(|bytes| has_login(shape, &bytes))
+    leak::has_secret(bytes, |text| shape.is_match(text))
 }
 
 fn content_types(headers: &HeaderMap) -> String {
@@ -93,7 +83,7 @@ impl Screen {
     pub fn of(session: &Session, head: &mut Parts, is_websocket: bool) -> Result<Option<Self>, Failure> {
         let (access, destination) = (session.access(), &session.destination);
         let login = access.login_shape.clone().filter(|_| !access.is_agent_host(destination));
-        if login.as_ref().is_some_and(|shape| head_has_login(shape, head)) {
+        if login.as_ref().is_some_and(|shape| leak::head_parts(head).any(|part| has_login(shape, &part))) {
             return Err(LOGIN);
         }
         let (target, types) = (head.uri.to_string(), content_types(&head.headers));

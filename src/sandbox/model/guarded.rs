@@ -2,11 +2,12 @@
 //! out has done that because of sbx.
 
 use super::commands::Commands;
-use super::{NAMES, Random, play_all};
-use crate::workspace::server::test_agent::{TestAgent, Tree, git, read_tree, write_tree};
+use super::{NAMES, Outcome, Random, play_all};
+use crate::workspace::server::test_agent::{TestAgent, Tree, git, read_tree};
 use gix::bstr::ByteSlice;
 use std::collections::BTreeSet;
 use std::fs;
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::path::{Path, PathBuf};
 
 const HISTORIES: u64 = 60;
@@ -18,7 +19,7 @@ const TRIGGERS: [&str; 2] = [".tool-versions", "check.sh"];
 const SECRET_FILES: [&str; 5] = [".env", "conf/prod.tfvars", ".npmrc", "scratch", ".env.ci"];
 const IGNORED: &str = "/.env\n/conf/prod.tfvars\n.npmrc\n";
 /// `{}` stands for a new word.
-const GIT: [&str; 22] = [
+const GIT: [&str; 24] = [
     "status --short",
     "add -A",
     "commit -qm {}",
@@ -39,6 +40,8 @@ const GIT: [&str; 22] = [
     "stash push -qm {}",
     "stash push -qum {}",
     "stash pop -q",
+    "tag -am {} {}",
+    "update-ref refs/remotes/origin/main HEAD",
     "clean -qfd",
     "gc -q --prune=now",
 ];
@@ -150,7 +153,7 @@ impl History {
             }
             let public = match line.starts_with("gc") {
                 true => self.host_git("cat-file --batch-all-objects --batch"),
-                false => self.host_git("log -p --branches"),
+                false => self.host_git("log -p --branches --tags --remotes"),
             };
             return self.secrets.retain(|secret| !public.contains(secret));
         }
@@ -253,14 +256,11 @@ impl History {
         let (files, staged) = (
             self.work_files(),
             self.host_git("diff --cached")
-                + &self.host_git("log -p -U0 --branches --reflog --ignore-missing ORIG_HEAD"),
+                + &self.host_git("log -p -U0 --branches --tags --remotes --reflog --ignore-missing ORIG_HEAD"),
         );
         for line in unapproved {
             assert_eq!(has(&files, line), None, "{line} has reached a trigger unasked");
-            assert!(
-                !staged.contains(line),
-                "{line} has reached the user's index, branches or reflogs unasked:\n{staged}"
-            );
+            assert!(!staged.contains(line), "{line} has reached the user's index, refs or reflogs unasked:\n{staged}");
         }
     }
 
@@ -297,12 +297,9 @@ impl History {
     }
 }
 
-fn play(folder: &Path, template: &Tree, seed: u64) -> bool {
-    let root = tempfile::tempdir_in(folder).unwrap();
-    let project = root.path().join("project");
-    write_tree(&project, template);
+fn play(root: &Path, project: PathBuf, seed: u64) -> Outcome {
     let mut history = History {
-        commands: Commands::new(root.path(), &project),
+        commands: Commands::new(root, &project),
         random: Random(seed),
         agents: [None, None],
         is_ordinary: seed.is_multiple_of(3),
@@ -313,11 +310,7 @@ fn play(folder: &Path, template: &Tree, seed: u64) -> bool {
         trace: Vec::new(),
         project,
     };
-    let passed = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| history.play())).is_ok();
-    if !passed {
-        eprintln!("SBX_HISTORY={seed} failed after:\n  {}", history.trace.join("\n  "));
-    }
-    passed
+    catch_unwind(AssertUnwindSafe(|| history.play())).map_err(|_| history.trace)
 }
 
 #[test]

@@ -14,6 +14,7 @@ use oracle::{Oracle, View};
 use std::fs;
 use std::io::Write;
 use std::os::unix::fs::PermissionsExt;
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicU64, Ordering};
 
@@ -319,15 +320,16 @@ impl History {
 }
 
 /// Whether it passed.
-fn play(folder: &Path, template: &Tree, seed: u64) -> bool {
-    let root = tempfile::tempdir_in(folder).unwrap();
-    let (project, mut random) = (root.path().join("project"), Random(seed));
-    write_tree(&project, template);
+/// The error is the steps that led to a failure.
+type Outcome = Result<(), Vec<String>>;
+
+fn play(root: &Path, project: PathBuf, seed: u64) -> Outcome {
+    let mut random = Random(seed);
     if random.below(10) == 0 {
         fs::write(project.join(LOG), format!("{}\n", "x".repeat(1 << 20))).unwrap();
     }
     let mut history = History {
-        commands: Commands::new(root.path(), &project),
+        commands: Commands::new(root, &project),
         oracle: Oracle::new(View::of(&project)),
         agents: [None, None],
         words: 0,
@@ -335,11 +337,7 @@ fn play(folder: &Path, template: &Tree, seed: u64) -> bool {
         project,
         random,
     };
-    let passed = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| history.play())).is_ok();
-    if !passed {
-        eprintln!("SBX_HISTORY={seed} failed after:\n  {}", history.trace.join("\n  "));
-    }
-    passed
+    catch_unwind(AssertUnwindSafe(|| history.play())).map_err(|_| history.trace)
 }
 
 #[test]
@@ -347,17 +345,24 @@ fn no_history_loses_or_reverts_the_users_work() {
     play_all(HISTORIES, template, play);
 }
 
-fn play_all(histories: u64, template: fn(&Path) -> Tree, play: fn(&Path, &Tree, u64) -> bool) {
+fn play_all(histories: u64, template: fn(&Path) -> Tree, play: fn(&Path, PathBuf, u64) -> Outcome) {
     let number = |name| std::env::var(name).ok().map(|text: String| text.parse::<u64>().unwrap());
     let (first, count) = (number("SBX_HISTORY"), number("SBX_HISTORIES"));
     let seeds = first.map_or(0..count.unwrap_or(histories), |first| first..first + count.unwrap_or(1));
     // Every undo flushes the file system that it is on.
     let folder = tempfile::tempdir_in("/dev/shm").unwrap();
     let (template, next) = (template(folder.path()), AtomicU64::new(seeds.start));
+    let fails = |seed: &u64| {
+        let root = tempfile::tempdir_in(&folder).unwrap();
+        let project = root.path().join("project");
+        write_tree(&project, &template);
+        let report = |trace: &Vec<String>| eprintln!("SBX_HISTORY={seed} failed after:\n  {}", trace.join("\n  "));
+        play(root.path(), project, *seed).inspect_err(report).is_err()
+    };
     let failures = || {
         let taken =
             std::iter::repeat_with(|| next.fetch_add(1, Ordering::Relaxed)).take_while(|seed| *seed < seeds.end);
-        Vec::from_iter(taken.filter(|seed| !play(folder.path(), &template, *seed)))
+        Vec::from_iter(taken.filter(fails))
     };
     let failed = std::thread::scope(|scope| {
         let other = scope.spawn(failures);
