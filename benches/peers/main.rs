@@ -11,6 +11,7 @@ mod fuse;
 mod growth;
 #[path = "../../tests/sbx/laboratory.rs"]
 mod laboratory;
+mod masks;
 mod monitor;
 mod process;
 #[allow(dead_code, unused_imports)]
@@ -31,12 +32,13 @@ mod workspace;
 
 use std::process::ExitCode;
 
-const PARTS: [(&str, fn()); 11] = [
+const PARTS: [(&str, fn()); 12] = [
     ("start", commands::start),
     ("exec", commands::exec),
     ("idle", commands::idle),
     ("proxy", proxy::measure),
     ("file-server", file_server::measure),
+    ("masks", masks::measure),
     ("workspace", workspace::beside_virtiofsd),
     ("builds", workspace::builds),
     ("clone", workspace::clone),

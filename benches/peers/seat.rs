@@ -7,7 +7,7 @@ use crate::protocol::frame::Frame;
 use crate::protocol::{self, Reply, Request};
 use crate::rig::{self, Rig};
 use crate::{process, qemu};
-use rustix::process::{Pid, PidfdFlags, PidfdGetfdFlags, pidfd_getfd, pidfd_open};
+use rustix::process::{Pid, PidfdFlags, PidfdGetfdFlags, Signal, pidfd_getfd, pidfd_open, pidfd_send_signal};
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::path::Path;
@@ -69,13 +69,14 @@ pub struct Guest {
     pub roots: Arc<OnceLock<String>>,
 }
 
-async fn agree(mut stream: Stream, roots: Arc<OnceLock<String>>) -> anyhow::Result<()> {
+async fn agree(mut stream: Stream, roots: Arc<OnceLock<String>>, vm: Arc<OwnedFd>) -> anyhow::Result<()> {
     match protocol::receive(&mut stream, protocol::MAX_REQUEST).await? {
         Request::Exec(command) => {
             Frame::Output(serde_json::to_vec(&command.env)?).write(&mut stream).await?;
             return Ok(Frame::Exit(0).write(&mut stream).await?);
         }
         Request::Start(identity) => drop(roots.set(identity.roots.join("\n"))),
+        Request::PowerOff => return Ok(pidfd_send_signal(&vm, Signal::KILL)?),
         _ => {}
     }
     protocol::send(&mut stream, &Reply::Ok(())).await
@@ -97,10 +98,10 @@ impl Seat {
         let connected = runtime.block_on(async { Channel::to_host(tokio::net::UnixStream::from_std(port)?).await });
         let (channel, mut requests) = connected.unwrap();
         let roots = Arc::new(OnceLock::new());
-        let told = roots.clone();
+        let (told, vm) = (roots.clone(), Arc::new(self.process.try_clone().unwrap()));
         runtime.spawn(async move {
             while let Some(stream) = requests.recv().await {
-                tokio::spawn(agree(stream, told.clone()));
+                tokio::spawn(agree(stream, told.clone(), vm.clone()));
             }
         });
         Guest { runtime, channel, files: self.socket("files"), roots }

@@ -63,7 +63,11 @@ pub fn kind(status: &Statx) -> FileType {
 
 /// Never a device, a pipe or a socket: those would be the host's own.
 pub fn reopen(descriptor: impl AsFd, flags: OFlags) -> Result<File> {
-    match kind(&status(&descriptor, "")?) {
+    reopen_as(&descriptor, kind(&status(&descriptor, "")?), flags)
+}
+
+fn reopen_as(descriptor: impl AsFd, kind: FileType, flags: OFlags) -> Result<File> {
+    match kind {
         FileType::RegularFile | FileType::Directory => {
             Ok(fs::openat(CWD, magic_path(&descriptor), flags | OFlags::CLOEXEC, Mode::empty())?.into())
         }
@@ -77,11 +81,12 @@ pub fn errno(error: std::io::Error) -> Errno {
 
 /// A file's content, or a link's target. `FBIG` past `limit`.
 pub fn content(descriptor: impl AsFd, limit: u64) -> Result<Vec<u8>> {
-    if kind(&status(&descriptor, "")?).is_symlink() {
+    let found = status(&descriptor, "")?;
+    if kind(&found).is_symlink() {
         return Ok(fs::readlinkat(descriptor, c"", Vec::new())?.into_bytes());
     }
-    let mut bytes = Vec::new();
-    reopen(descriptor, OFlags::RDONLY)?.take(limit + 1).read_to_end(&mut bytes).map_err(errno)?;
+    let mut bytes = Vec::with_capacity(found.stx_size.min(limit) as usize + 1);
+    reopen_as(descriptor, kind(&found), OFlags::RDONLY)?.take(limit + 1).read_to_end(&mut bytes).map_err(errno)?;
     if bytes.len() as u64 > limit { Err(Errno::FBIG) } else { Ok(bytes) }
 }
 

@@ -107,11 +107,13 @@ impl Masks<'_> {
             return Visibility::Shown;
         }
         let (file_kind, is_in_git_folder) = (self.kind_of(path), self.rules.git_folder_of(path).is_some());
-        if !is_in_git_folder && status.stx_size == 0 && !file_kind.is_some_and(FileKind::is_suspect) {
+        let is_plain = !is_in_git_folder && !file_kind.is_some_and(FileKind::is_suspect);
+        if is_plain && status.stx_size == 0 {
             return Visibility::Shown;
         }
         let is_settled = fingerprint.is_settled();
-        let visibility = self.judge(path, path, file_kind, status);
+        let is_source = is_plain && self.is_tracked(path, false);
+        let visibility = if is_source { Visibility::Shown } else { self.judge(path, path, file_kind, status) };
         if visibility != Visibility::Shown && !is_in_git_folder {
             lock(&self.cache.hidden).insert(path.into());
         }

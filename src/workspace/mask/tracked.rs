@@ -8,6 +8,7 @@ use gix::bstr::ByteSlice;
 use gix::objs::Kind;
 use gix::objs::tree::EntryKind;
 use std::collections::{BTreeSet, HashMap};
+use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -19,7 +20,7 @@ const TRUSTED_FOR: Duration = Duration::from_secs(1);
 /// Each folder's entries in the user's last commit.
 #[derive(Default)]
 pub struct Listings {
-    by_folder: HashMap<PathBuf, Option<Arc<Tree>>>,
+    by_folder: HashMap<Vec<u8>, Option<Arc<Tree>>>,
     /// By git folder: that commit's tree.
     roots: HashMap<PathBuf, Option<gix::ObjectId>>,
     since: Option<Instant>,
@@ -32,19 +33,23 @@ impl Masks<'_> {
         if afresh || listings.since.is_none_or(|since| since.elapsed() > TRUSTED_FOR) {
             *listings = Listings { since: Some(Instant::now()), ..Listings::default() };
         }
-        let (Listings { by_folder, roots, .. }, folder) = (&mut *listings, path.parent()?);
-        let listing = by_folder.entry(folder.into()).or_insert_with(|| {
+        let Listings { by_folder, roots, .. } = &mut *listings;
+        // Every first lookup comes here, and to take a `Path` apart costs more than the rest.
+        let (folder, name) = path.as_os_str().as_bytes().rsplit_once_str("/")?;
+        let mut list = || {
             let worktree = self.worktree_of(path)?;
             let Worktree { repository, git, .. } = &worktree;
             let root = roots.entry(git.clone()).or_insert_with(|| {
                 let base = *repository.bases(self.folders, repository.head(self.folders, git)?).first()?;
                 repository.store.tree_of(Some(base))
             });
-            repository
-                .store
-                .tree(repository.store.entry((*root)?, worktree.name_of(folder)?).filter(Entry::is_tree)?.id)
-        });
-        listing.as_ref()?.get(path.file_name()?.as_encoded_bytes().as_bstr()).copied().filter(|entry| !entry.is_tree())
+            let entry = repository.store.entry((*root)?, worktree.name_of(path.parent()?)?);
+            repository.store.tree(entry.filter(Entry::is_tree)?.id)
+        };
+        if !by_folder.contains_key(folder) {
+            by_folder.insert(folder.into(), list());
+        }
+        by_folder.get(folder)?.as_ref()?.get(name.as_bstr()).copied().filter(|entry| !entry.is_tree())
     }
 
     /// Whether the user has committed some version of it. A guest's own `git add` counts for nothing.
