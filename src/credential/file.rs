@@ -115,8 +115,11 @@ impl FileKind {
                 self.secrets(&content[2..].replace([0], []))
             }
             Self::Settings => redaction::secrets(content).chain(shape::all(content)).map(Into::into).collect(),
-            // Programs and their caches repeat what is in a project's tests.
-            _ if content.contains(&0) => Vec::new(),
+            // Text may be padded so. Programs and their caches only repeat what is in a project's tests.
+            _ if content.contains(&0) => match content.replace([0], []) {
+                text if text.is_utf8() => self.secrets(&text),
+                _ => Vec::new(),
+            },
             Self::Example => shape::tokens(content).map(|at| &content[at]).filter(real).map(Into::into).collect(),
             Self::Other => shape::all(content).chain(variable::keys_in(content)).filter(real).map(Into::into).collect(),
         }

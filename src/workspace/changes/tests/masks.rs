@@ -18,6 +18,7 @@ fn a_file_is_hidden_by_its_name_or_its_content_unless_it_is_public() {
     let certificate = "-----BEGIN CERTIFICATE-----\nMIIB\n";
     for (name, text, is_hidden) in [
         ("notes", TOKEN, true),
+        ("padded", &format!("{TOKEN}\0\0\n"), true),
         ("deploy/server", KEY, true),
         ("infra/prod.tfvars", "a = 1\n", true),
         (".kube/config", "users: []\n", true),
