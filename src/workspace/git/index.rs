@@ -200,7 +200,11 @@ impl Index {
 
     /// `written` is when the index that this was read from was. Git trusts a stat only if it is older than that.
     pub fn to_bytes(&self, written: i64) -> Option<Vec<u8>> {
-        if self.is_sparse {
+        let is_in_staged_folder = |path: &BString| {
+            let mut folders = memchr::memchr_iter(b'/', path).map(|at| path[..=at].as_bstr());
+            folders.any(|folder| folder != path && self.files.contains_key(folder))
+        };
+        if self.is_sparse && self.files.keys().any(is_in_staged_folder) {
             return None;
         }
         let mut state = State::new(self.hash);
@@ -217,7 +221,13 @@ impl Index {
         state.sort_entries();
         let options = gix::index::write::Options { extensions: gix::index::write::Extensions::None, skip_hash: false };
         let mut bytes = Vec::new();
-        gix::index::File::from_state(state, "index").write_to(&mut bytes, options).ok()?;
+        state.write_to(&mut bytes, options).ok()?;
+        if self.is_sparse {
+            extension::sparse::write_to(&mut bytes).ok()?;
+        }
+        let mut checksum = gix::hash::hasher(self.hash);
+        checksum.update(&bytes);
+        bytes.extend(checksum.try_finalize().ok()?.as_bytes());
         Some(bytes)
     }
 }

@@ -218,8 +218,10 @@ impl Overlay {
             return Ok(());
         }
         // While the guest sees other refs than the host, its `git gc` cannot tell what the host still needs.
-        let is_needed = |git: &Path| self.journal.has_refs_unseen(git) && !self.journal.is_guests_own(git);
-        if !is_folder && seen.object.is_none() && self.journal.store_of(path).is_some_and(is_needed) {
+        let is_needed = |git: &Path| self.journal.has_held_pointers(git) && !self.journal.is_guests_own(git);
+        // A fetch marks its pack so only until the refs have moved.
+        let has_objects = !is_folder && path.extension().is_none_or(|extension| extension != "keep");
+        if has_objects && seen.object.is_none() && self.journal.store_of(path).is_some_and(is_needed) {
             return Ok(());
         }
         self.take_from_host(path)?;

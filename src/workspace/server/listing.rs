@@ -40,6 +40,10 @@ impl Server {
         let (path, end) = (folder.path()?, start + (request.size as usize).min(MAX_PAGE));
         let mut page = Page { folder: &folder, node, plus, reply, end };
         let is_at_own = request.offset == 0 || OWN_OFFSETS.contains(&request.offset);
+        if request.offset == 0 {
+            // One may give way to the host's newer file, and would then be listed twice.
+            self.overlay.own_names(path).iter().for_each(|name| _ = self.overlay.see(&path.join(name)));
+        }
         if is_at_own {
             let done = request.offset.saturating_sub(OWN_OFFSETS.start) as usize;
             for (next, name) in (OWN_OFFSETS.start + 1..).zip(self.overlay.own_names(path)).skip(done) {

@@ -119,7 +119,8 @@ impl TestAgent {
                 rest = &name[(name_length as usize).next_multiple_of(8)..];
                 request.offset = next_offset;
                 if entry.node != 0 {
-                    all.insert(name[..name_length as usize].to_str().unwrap().into(), entry.attr.mode);
+                    let name = name[..name_length as usize].to_str().unwrap();
+                    assert!(all.insert(name.into(), entry.attr.mode).is_none(), "{folder} has {name} twice");
                 }
             }
         }

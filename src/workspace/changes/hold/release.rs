@@ -24,22 +24,16 @@ impl Journal {
     pub(super) fn held_pointers(&self, common: &Path) -> Vec<(PathBuf, Pointer)> {
         let held = beneath(&self.ledger.shadows, common).filter(|(_, shadow)| shadow.kind == ShadowKind::Held);
         let is_regular = |shadow: &Shadow| shadow.object.is_none_or(|object| self.vault.is_regular(object));
-        let pointers = held.filter(|(_, shadow)| is_regular(shadow)).filter_map(|(path, _)| {
-            Some((path.0.clone(), self.pointer(path).filter(|(git, _)| common_folder(git) == common)?.1))
+        let pointers = held.filter_map(|(path, shadow)| {
+            let (_, pointer) = self.pointer(path).filter(|(git, _)| common_folder(git) == common)?;
+            is_regular(shadow).then(|| (path.0.clone(), pointer))
         });
         pointers.collect()
     }
 
+    /// Whether the guest sees other branches or another index than the host, and so cannot tell which objects are in use.
     pub fn has_held_pointers(&self, git: &Path) -> bool {
         !self.held_pointers(common_folder(git)).is_empty()
-    }
-
-    /// Whether the guest sees other refs or another index than the host, and so cannot tell which objects are in use.
-    pub fn has_refs_unseen(&self, git: &Path) -> bool {
-        let refs = common_folder(git).join("refs");
-        self.has_held_pointers(git)
-            || beneath(&self.ledger.shadows, &refs)
-                .any(|(path, _)| self.ref_value(path).is_some() && self.held_at(path).is_some())
     }
 
     /// The worktree of the host's whose `HEAD`, index or branch is at `path`.
@@ -327,9 +321,8 @@ impl Journal {
         let repository = self.pointer(path).and_then(|(git, _)| self.repositories.open(&self.folders, git));
         let Some(repository) = repository.filter(|it| it.store.commit(commit).is_some()) else { return Ok(()) };
         let is_hosts = self.ref_value(path).and_then(|value| id_of(&value)) == Some(commit);
-        let file = repository.common.join(keeping_ref(commit));
-        if !is_hosts && self.ref_value(&file).is_none() {
-            write_file(&self.folders, &file, format!("{commit}\n").as_bytes(), 0o100644)?;
+        if !is_hosts {
+            self.add_keeping_ref(&repository, commit)?;
         }
         if self.kept_commits.get(path) != Some(&commit) {
             self.stop_keeping(path, None);
@@ -352,7 +345,15 @@ impl Journal {
         }
     }
 
-    fn remove_keeping_ref(&self, repository: &Repository, commit: ObjectId) -> Option<()> {
+    pub(super) fn add_keeping_ref(&self, repository: &Repository, id: ObjectId) -> Result<()> {
+        let file = repository.common.join(keeping_ref(id));
+        match self.ref_value(&file) {
+            Some(_) => Ok(()),
+            None => write_file(&self.folders, &file, format!("{id}\n").as_bytes(), 0o100644),
+        }
+    }
+
+    pub(super) fn remove_keeping_ref(&self, repository: &Repository, commit: ObjectId) -> Option<()> {
         let (name, packed) = (keeping_ref(commit), repository.common.join("packed-refs"));
         if self.packed_refs_at(&packed)?.contains_key(&name) {
             let _lock = GitLock::take(&self.folders, &packed).ok()?;

@@ -2,6 +2,7 @@
 //!
 //! From those, the user's `git reset origin/main` or `git rebase --abort` would check the commit out.
 
+use super::super::state::State;
 use super::super::{Intent, Journal, ShadowKind, Stamp, beneath, write_file};
 use super::pointers::Pointer;
 use crate::patterns::folded;
@@ -27,6 +28,10 @@ pub(super) enum Trace {
     Ref,
     Reflog,
     Operation,
+}
+
+fn reflog_of(git: &Path, path: &Path) -> Option<PathBuf> {
+    Some(git.join("logs").join(path.strip_prefix(git).ok()?))
 }
 
 impl Journal {
@@ -73,20 +78,49 @@ impl Journal {
         self.around_unseen(&[(path, Intent::Destroy)], is_unseen, |folders| write_file(folders, path, bytes, 0o100644))
     }
 
-    /// Git writes the reflogs before it moves a ref, so the host has had those lines of a commit that is then held.
+    /// Git writes a reflog before it moves the ref, so the host has had the line of a commit that is then held.
+    /// Returns the reflog as the guest saw it with that line.
+    fn take_back_line(&mut self, log: &Path, commit: ObjectId) -> Result<Option<Vec<u8>>> {
+        let hosts = self.folders.read(log, MAX_FILE).unwrap_or_default();
+        let last = hosts.lines_with_terminator().next_back().filter(|last| ids_in(last).last() == Some(commit));
+        let (Some(last), None) = (last, self.held_at(log)) else { return Ok(None) };
+        let shown = self.shown_content(log);
+        self.write_trace(log, &hosts[..hosts.len() - last.len()])?;
+        Ok(shown)
+    }
+
     pub(super) fn hold_reflogs(&mut self, path: &Path, commit: ObjectId) -> Result<()> {
         let Some((git, Pointer::Head | Pointer::Branch)) = self.pointer(path) else { return Ok(()) };
-        let own = path.strip_prefix(git).map(|name| git.join("logs").join(name));
-        let logs = own.into_iter().chain(self.checkout_of(path).map(|worktree| worktree.git.join("logs/HEAD")));
-        for log in Vec::from_iter(logs) {
-            let hosts = self.folders.read(&log, MAX_FILE).unwrap_or_default();
-            let last = hosts.lines_with_terminator().next_back().filter(|last| ids_in(last).last() == Some(commit));
-            let (Some(last), None) = (last, self.held_at(&log)) else { continue };
-            let (shown, rest) = (self.shown_content(&log), &hosts[..hosts.len() - last.len()]);
-            self.write_trace(&log, rest)?;
-            self.hold_anew(&log, shown.as_deref(), 0o644)?;
+        let of_head = self.checkout_of(path).map(|worktree| worktree.git.join("logs/HEAD"));
+        for log in reflog_of(git, path).into_iter().chain(of_head) {
+            if let Some(shown) = self.take_back_line(&log, commit)? {
+                self.hold_anew(&log, Some(&shown), 0o644)?;
+            }
         }
         Ok(())
+    }
+
+    /// Leaves the host as it was before the guest moved the ref at `path` to `id`.
+    fn keep_ref_from_host(&mut self, repository: &Repository, path: &Path, id: ObjectId) -> Result<()> {
+        // The guest's `git gc` would prune what only the host's value leads to.
+        let hosts = self.ref_value(path).and_then(|value| id_of(&value));
+        if let Some(hosts) = hosts.filter(|hosts| !repository.store.is_ancestor(*hosts, id)) {
+            self.add_keeping_ref(repository, hosts)?;
+        }
+        reflog_of(&repository.common, path).map_or(Ok(()), |log| self.take_back_line(&log, id).map(drop))
+    }
+
+    fn end_trace(&mut self, path: &Path) -> Result<()> {
+        let kept = self.held_at(path).and_then(|held| id_of(&self.base_value(&held)?));
+        let repository = self.trace(path).and_then(|(git, _)| self.repositories.open(&self.folders, git));
+        if let Some((kept, (_, Trace::Ref))) = kept.zip(self.trace(path))
+            && let Some(repository) = repository
+            && self.kept_commits.values().all(|commit| *commit != kept)
+        {
+            // Mostly there is no such ref.
+            let _ = self.remove_keeping_ref(&repository, kept);
+        }
+        self.end_hold(path)
     }
 
     /// The guest's reflog only falls behind. Any other is the user's once their git has written it.
@@ -102,7 +136,7 @@ impl Journal {
             Trace::Reflog => false,
             Trace::Operation => self.folders.status(path)?.as_ref().map(Stamp::of) != held.base,
         };
-        if is_outdated { self.while_locked(|journal| journal.end_hold(path)) } else { Ok(()) }
+        if is_outdated { self.while_locked(|journal| journal.end_trace(path)) } else { Ok(()) }
     }
 
     fn admits_object(&self, repository: &Repository, id: ObjectId) -> bool {
@@ -119,6 +153,13 @@ impl Journal {
             Some(target) => REF_FOLDERS.iter().any(|folder| target.starts_with(folder)),
             None => id_of(value).is_some_and(|id| self.admits_object(repository, id)),
         }
+    }
+
+    /// Whether the host's ref has this value, or had it until the guest changed it.
+    fn has_had(&self, path: &Path, value: &str) -> bool {
+        let mut steps = self.ledger.steps.get(path).into_iter().flatten();
+        self.ref_value(path).as_deref() == Some(value)
+            || steps.any(|step| matches!(&step.before, State::Ref(before) if before == value))
     }
 
     fn names_only_admitted(&self, repository: &Repository, text: &[u8]) -> bool {
@@ -141,7 +182,8 @@ impl Journal {
         let Some(((git, trace), mut bytes)) = self.trace(path).zip(self.held_content(path)) else { return Ok(()) };
         let Some(repository) = self.repositories.open(&self.folders, git) else { return Ok(()) };
         let is_admitted = match trace {
-            Trace::Ref => parse_ref(&bytes).is_some_and(|value| self.admits_value(&repository, &value)),
+            Trace::Ref => parse_ref(&bytes)
+                .is_some_and(|value| self.has_had(path, &value) || self.admits_value(&repository, &value)),
             Trace::Reflog => {
                 bytes = self.merged_reflog(&repository, path, &bytes);
                 true
@@ -152,13 +194,14 @@ impl Journal {
             },
         };
         if !is_admitted {
-            return Ok(());
+            let id = parse_ref(&bytes).and_then(|value| id_of(&value)).filter(|_| trace == Trace::Ref);
+            return id.map_or(Ok(()), |id| self.keep_ref_from_host(&repository, path, id));
         }
         // Its folder may have gone with a branch or a rebase.
         if path.parent().is_some_and(|folder| !self.folders.is_absent(folder)) {
             self.write_trace(path, &bytes)?;
         }
-        self.end_hold(path)
+        self.end_trace(path)
     }
 
     /// Once no commit is held. A fetch can leave many refs held, so those are judged again only `with_refs`.

@@ -185,3 +185,16 @@ fn a_split_index_is_judged_like_any_other() {
     project.agent_git(&[&format!("update-index --add --cacheinfo 100644,{},.envrc", blob.trim())]);
     assert_eq!(project.git(&["ls-files"]), "a\nc\n");
 }
+
+#[test]
+fn a_sparse_index_can_be_written_anew() {
+    let mut project = Project::new();
+    ["in/a", "out/a", ".vscode/tasks.json"].into_iter().for_each(|name| project.write(name, POEM));
+    project.git(&["add -A", "commit -qm more", "config index.threads true", "sparse-checkout set --sparse-index in"]);
+    project.restart();
+    project.agent.append("in/a", b"6\n");
+    project.agent_git(&["commit -qam agent"]);
+    assert_eq!(project.git(&["status --short", "ls-files --sparse"]), ".vscode/\na\nin/a\nout/\n");
+    project.agent_git(&["sparse-checkout disable"]);
+    assert_eq!((project.git(&["status --short", "ls-files -t out"]), project.held()), ("H out/a\n".into(), vec![]));
+}

@@ -256,7 +256,17 @@ fn a_fetched_commit_with_a_new_trigger_waits_for_the_users_own_fetch() {
         assert_eq!([project.agent.git(newest).unwrap().trim(), project.git(&[newest]).trim()], [name, on_host]);
         assert_eq!(project.held(), [""; 0]);
     }
+    assert_eq!(project.git(&["reflog --format=%s origin/main"]), "a\n");
+
+    for line in ["reset -q --soft HEAD~2", "commit -qm rewritten"] {
+        test_agent::git(&remote, line).unwrap();
+    }
+    project.agent_git(&["fetch -q", "reflog expire --expire=all --all", "gc -q --prune=now"]);
+    assert_eq!(project.git(&[newest, "fsck --no-dangling"]), "a\n");
+
     test_agent::git(&remote, "commit -qm last --allow-empty").unwrap();
     project.git(&["fetch -q"]);
     assert_eq!(project.agent.git(newest).unwrap(), "last\n");
+    project.agent_git(&["branch -qrd origin/main", "fetch -q"]);
+    assert_eq!(project.git(&[newest, "for-each-ref refs/sbx"]), "last\n");
 }
