@@ -166,6 +166,12 @@ impl Index {
         self.set(change.path.as_ref(), staged.map(|staged| vec![staged]).as_ref());
     }
 
+    /// Whether git has found the work file to be as staged, at another time than `earlier` says.
+    pub fn has_newer_stat(&self, earlier: &Self, path: &BStr) -> bool {
+        let both = self.stats.get(path).zip(earlier.stats.get(path));
+        both.is_some_and(|((new, now), (old, then))| new == old && now.mtime != then.mtime && now.mtime.secs != 0)
+    }
+
     /// The paths for which the two have other entries.
     pub fn differing<'a>(&'a self, other: &'a Self) -> BTreeSet<&'a BString> {
         let paths = self.files.keys().chain(other.files.keys());

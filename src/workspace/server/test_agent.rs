@@ -206,6 +206,8 @@ impl TestAgent {
     }
 
     pub fn git(&mut self, line: &str) -> Result<String, String> {
+        // Git reads its index before any work file.
+        self.guest.look_up(&shared(".git/index"));
         let (copy, before) = (self.project.with_added_extension("copy"), self.tree());
         write_tree(&copy, &before);
         let outcome = git(&copy, line);

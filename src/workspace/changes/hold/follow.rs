@@ -3,14 +3,16 @@
 //! A stale copy would have the guest's next commit take back the user's change.
 
 use super::super::{Journal, Shadow, Stamp, merge};
+use super::judge::MAX_COMMITTED;
 use super::pointers::Pointer;
 use crate::workspace::folders::{kind, status};
 use crate::workspace::git::refs::{id_of, parse_ref};
-use crate::workspace::git::{Difference, Index, Worktree, common_folder};
+use crate::workspace::git::{Difference, Entry, Index, Worktree, common_folder};
 use crate::workspace::guard::judge::MAX_JUDGED;
-use crate::workspace::mask::{GuestWork, Replacement, Visibility};
+use crate::workspace::mask::{GuestWork, Replacement, Visibility, is_checkout_of};
 use gix::ObjectId;
 use gix::bstr::BStr;
+use gix::objs::tree::EntryKind;
 use rustix::fs::FileType;
 use rustix::io::Result;
 use std::collections::HashSet;
@@ -165,8 +167,39 @@ impl Journal {
         self.edit_guests_index(worktree, |index| changes.map(|changes| advance(index, &changes)))
     }
 
+    /// To the user's git, the work of held commits is uncommitted, so `git stash` or `git reset --hard` takes it out of the
+    /// folder. The guest keeps it, or its next commit would revert it.
+    fn keep_discarded_work(&mut self, worktree: &Worktree) -> Option<()> {
+        let earlier = self.object_content(self.held_at(&worktree.git.join("index"))?.origin.copy?)?;
+        let (earlier, now) = (worktree.parse_index(&self.folders, &earlier)?, self.masks().hosts_index(worktree)?);
+        let commits = [self.hosts_commit(worktree), self.guests_commit(worktree, None)];
+        for change in Self::changes_between(worktree, commits)? {
+            let (name, path) = (change.path.as_ref(), worktree.path_of(change.path.as_ref()));
+            let is_discarded = now.entry(name) == change.old && now.has_newer_stat(&earlier, name);
+            if !is_discarded || self.visibility(&path) != Visibility::Shown || self.being_written.contains(&*path) {
+                continue;
+            }
+            let blob = |entry: Option<Entry>| worktree.store().blob(entry.filter(|it| it.kind != EntryKind::Link)?.id);
+            let (Some(base), Ok(users)) = (blob(change.old), self.folders.read(&path, MAX_COMMITTED)) else { continue };
+            let guests = self.held_content(&path).or_else(|| blob(change.new));
+            let kept = match (is_checkout_of(&users, &base), guests) {
+                (true, guests) if guests.is_some() || change.new.is_none() => guests,
+                (false, Some(guests)) => {
+                    match self.syntax(&path).and_then(|it| merge::lines(&base, &users, &guests, it)) {
+                        Some(merged) if merged != users => Some(merged),
+                        _ => continue,
+                    }
+                }
+                _ => continue,
+            };
+            self.hold_anew(&path, kept.as_deref(), change.new.map_or(0, |new| new.mode())).ok()?;
+        }
+        Some(())
+    }
+
     /// Also gives the guest's index what the user has staged since it was last looked at.
     fn edit_guests_index(&mut self, worktree: &Worktree, edit: impl FnOnce(&mut Index) -> Option<()>) -> Result<()> {
+        self.keep_discarded_work(worktree);
         let (path, hash) = (worktree.git.join("index"), worktree.store().hash);
         let edited = || {
             let parse = |bytes: Option<Vec<u8>>| {

@@ -9,7 +9,7 @@ use crate::workspace::git::{Worktree, common_folder, pointer_target};
 use crate::workspace::guard::Guarded;
 use crate::workspace::mask::{Replacement, Visibility};
 use gix::ObjectId;
-use rustix::fs::AtFlags;
+use rustix::fs::{AtFlags, FileType};
 use rustix::io::Result;
 use std::path::{Path, PathBuf};
 
@@ -109,6 +109,13 @@ impl Journal {
         let held = beneath(&self.ledger.shadows, &worktree.top).map(|(path, _)| path.0.clone());
         let held = Vec::from_iter(held.filter(|path| self.rules.git_folder_of(path).is_none()));
         for path in held.iter().rev() {
+            // An ordinary file is held only because the user has changed it, which no commit of the guest's alters.
+            if self.guards(path, FileType::RegularFile).is_none()
+                && self.visibility(path) == Visibility::Shown
+                && self.folders.status(path)?.is_some_and(|host| kind(&host).is_file())
+            {
+                continue;
+            }
             match self.held_at(path) {
                 // If that fails, it simply stays held.
                 Some(Shadow { object: Some(_), .. })

@@ -270,3 +270,22 @@ fn a_fetched_commit_with_a_new_trigger_waits_for_the_users_own_fetch() {
     project.agent_git(&["branch -qrd origin/main", "fetch -q"]);
     assert_eq!(project.git(&[newest, "for-each-ref refs/sbx"]), "last\n");
 }
+
+#[test]
+fn what_the_users_git_takes_for_uncommitted_and_discards_stays_in_the_agents_commits() {
+    for discard in ["reset -q --hard", "checkout -q .", "stash -q"] {
+        let mut project = project();
+        project.write("gone", POEM);
+        project.git(&["add gone", "commit -qm gone"]);
+        project.agent.append("a", b"agent\n");
+        project.agent.remove("gone");
+        commit_trigger(&mut project);
+        project.git(&[discard]);
+        project.write("a", format!("user\n{POEM}"));
+        project.agent_git(&["add -A", "commit -qm more"]);
+        assert_eq!((project.read("a"), project.read("gone")), (format!("user\n{POEM}"), POEM.into()), "{discard}");
+        project.apply(false);
+        let whole = format!("user\n{POEM}agent\n");
+        assert_eq!(project.git(&["show HEAD:a", "status --short", "ls-files gone"]), whole, "{discard}");
+    }
+}
