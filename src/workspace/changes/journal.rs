@@ -13,6 +13,7 @@ use crate::workspace::folders::{self, Folders};
 use crate::workspace::git::Repositories;
 use crate::workspace::guard::judge::MAX_JUDGED;
 use crate::workspace::guard::{Outside, Rules, Settings, Survey};
+use crate::workspace::identity::Fingerprint;
 use crate::workspace::key::Key;
 use crate::workspace::mask;
 use anyhow::Context;
@@ -45,9 +46,11 @@ pub struct Journal {
     /// The held files that the guest has open to write.
     pub being_written: HashSet<Key>,
     /// The held refs that the guest's git believes it has packed. It deletes their files next, which must stay.
-    pub left_loose: HashSet<std::path::PathBuf>,
+    pub left_loose: HashSet<PathBuf>,
     /// For each ref that is held, the commit to which this process has given a ref of its own.
     pub(super) kept_commits: HashMap<Key, gix::ObjectId>,
+    /// By git folder, its folder of packs as it was when what is held there was last checked.
+    pub(super) packs_seen: HashMap<PathBuf, Option<Fingerprint>>,
     pub effects: Vec<Effect>,
     is_locked: bool,
     has_own_survey: bool,
@@ -102,6 +105,7 @@ impl Journal {
             being_written: HashSet::new(),
             left_loose: HashSet::new(),
             kept_commits: HashMap::new(),
+            packs_seen: HashMap::new(),
             effects: Vec::new(),
             is_locked: false,
             has_own_survey: false,

@@ -198,7 +198,11 @@ impl Journal {
     }
 
     /// Also gives the guest's index what the user has staged since it was last looked at.
-    fn edit_guests_index(&mut self, worktree: &Worktree, edit: impl FnOnce(&mut Index) -> Option<()>) -> Result<()> {
+    pub(super) fn edit_guests_index(
+        &mut self,
+        worktree: &Worktree,
+        edit: impl FnOnce(&mut Index) -> Option<()>,
+    ) -> Result<()> {
         self.keep_discarded_work(worktree);
         let (path, hash) = (worktree.git.join("index"), worktree.store().hash);
         let edited = || {
@@ -270,6 +274,8 @@ impl Journal {
         for (path, _) in self.held_pointers(common).iter().filter(|(_, pointer)| *pointer == Pointer::Branch) {
             self.follow_branch(path, &checkouts)?;
         }
-        checkouts.iter().try_for_each(|worktree| self.follow_index(worktree))
+        checkouts
+            .iter()
+            .try_for_each(|worktree| self.follow_index(worktree).and_then(|()| self.forget_pruned(worktree)))
     }
 }

@@ -8,6 +8,7 @@ mod follow;
 mod judge;
 mod objects;
 mod pointers;
+mod pruned;
 mod release;
 mod settle;
 mod traces;

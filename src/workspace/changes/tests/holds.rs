@@ -289,3 +289,17 @@ fn what_the_users_git_takes_for_uncommitted_and_discards_stays_in_the_agents_com
         assert_eq!(project.git(&["show HEAD:a", "status --short", "ls-files gone"]), whole, "{discard}");
     }
 }
+
+#[test]
+fn the_guests_git_works_on_after_the_user_has_pruned_what_only_it_had() {
+    let mut project = project();
+    commit_trigger(&mut project);
+    project.agent.append(TRIGGER, b"more\n");
+    project.agent_git(&["commit -qam amended --amend"]);
+    project.agent.append("a", b"staged\n");
+    project.agent_git(&["add a"]);
+    project.git(&["gc -q --prune=now"]);
+    project.agent_git(&["fsck", "commit -qam last"]);
+    project.apply(false);
+    assert_eq!(project.git(&["show HEAD:a", "fsck --no-dangling"]), format!("{POEM}staged\n"));
+}
