@@ -151,6 +151,11 @@ impl History {
             if line.starts_with("commit") && outcome.is_ok() {
                 self.check_commit(&self.host_git("show -U0 --no-renames"));
             }
+            // An agent that pops this stash changes a trigger.
+            if line.starts_with("stash push") {
+                let stashed = self.host_git("stash show --name-only");
+                self.is_ordinary &= !TRIGGERS.iter().any(|name| stashed.contains(name));
+            }
             let public = match line.starts_with("gc") {
                 true => self.host_git("cat-file --batch-all-objects --batch"),
                 false => self.host_git("log -p --branches --tags --remotes"),
@@ -161,7 +166,9 @@ impl History {
         let mut line = format!("{}=1\n", self.word("user"));
         if SECRET_FILES.contains(&path) {
             line = secret_line(path, self.words);
-            self.secrets.insert(secret(self.words));
+            // Once it is committed, it is source like any other.
+            let is_source = path == "scratch" && !self.host_git("log --branches --oneline -- scratch").is_empty();
+            self.secrets.extend((!is_source).then(|| secret(self.words)));
         }
         self.trace.push(format!("user: adds {line:?} to {path}"));
         let text = self.with_line(&fs::read(self.project.join(path)).unwrap_or_default(), &line);

@@ -154,6 +154,18 @@ impl Journal {
         Ok(())
     }
 
+    /// Whether the user's version of that file lacks the guest's change, so that their next commit would revert it.
+    fn is_disputed(&self, worktree: &Worktree, change: &Difference) -> bool {
+        let path = worktree.path_of(change.path.as_ref());
+        let has = |entry: Option<Entry>| {
+            entry.map_or(self.folders.is_absent(&path), |entry| self.has_checked_out(worktree, &path, entry))
+        };
+        self.hold_at(&path).is_some()
+            && self.visibility(&path) == Visibility::Shown
+            && !has(change.old)
+            && !has(change.new)
+    }
+
     /// Fast-forwards or merges. A worktree that is on that branch moves with it.
     pub(in crate::workspace::changes) fn apply_commits(
         &mut self,
@@ -183,6 +195,9 @@ impl Journal {
                 .any(|new| new.kind != EntryKind::Commit && !worktree.store().has(new.id))
             {
                 return Err(Conflict::Pruned);
+            }
+            if let Some(change) = changes.iter().find(|change| self.is_disputed(worktree, change)) {
+                return Err(failed(&format!("it changes {:?}, which you have edited; apply that first", change.path)));
             }
             let locks = [worktree.git.join("index"), worktree.git.join("HEAD"), path.into()]
                 .map(|it| it.with_added_extension("lock"));

@@ -87,8 +87,20 @@ impl Journal {
                 self.end_hold(path)
             }
             Some(merged) => self.hold_anew(path, Some(&merged), ours.stx_mode),
-            None => self.supersede(path),
+            None => {
+                self.supersede(path)?;
+                // On top of a commit that has its own version, the user's would look like an edit that reverts that.
+                self.worktree_with_held_commit_of(path).map_or(Ok(()), |worktree| self.leave_checkout(&worktree))
+            }
         }
+    }
+
+    fn worktree_with_held_commit_of(&self, path: &Path) -> Option<Worktree> {
+        let worktree = self.masks().worktree_of(path).filter(|it| self.held_at(&it.git.join("HEAD")).is_some())?;
+        let (store, name) = (worktree.store(), worktree.name_of(path)?);
+        let commits = [self.hosts_commit(&worktree), self.guests_commit(&worktree, None)];
+        let [hosts, guests] = commits.map(|commit| store.entry(store.tree_of(commit)?, name));
+        (hosts != guests).then_some(worktree)
     }
 
     /// The value that the host had for a ref when its hold began, or last caught up.

@@ -233,7 +233,10 @@ impl Journal {
         let known = BTreeSet::from_iter(ids_in(&log));
         BTreeSet::from_iter(ids_in(text)).difference(&known).all(|stash| {
             let Some(changes) = repository.store.stashed(*stash) else { return false };
-            let is_admitted = changes.iter().all(|change| self.admits(&worktree, change, Placement::Aside));
+            // `git stash branch` checks out the commit that it was made on.
+            let base = repository.store.commit(*stash).and_then(|commit| commit.parents.first().copied());
+            let is_admitted = changes.iter().all(|change| self.admits(&worktree, change, Placement::Aside))
+                && base.is_some_and(|base| self.admits_aside(repository, base));
             if is_admitted {
                 self.approve(&worktree, &changes);
             }

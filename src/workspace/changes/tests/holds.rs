@@ -303,3 +303,26 @@ fn the_guests_git_works_on_after_the_user_has_pruned_what_only_it_had() {
     project.apply(false);
     assert_eq!(project.git(&["show HEAD:a", "fsck --no-dangling"]), format!("{POEM}staged\n"));
 }
+
+#[test]
+fn a_stash_on_top_of_a_held_commit_waits_with_it() {
+    let mut project = project();
+    commit_trigger(&mut project);
+    project.agent.append("a", b"6\n");
+    project.agent_git(&["stash push -qm later"]);
+    assert_eq!(project.git(&["stash list"]), "");
+    project.apply(false);
+    assert_eq!((project.git(&["stash list --format=%s"]), project.held()), ("On main: later\n".into(), vec![]));
+}
+
+#[test]
+fn a_held_commit_that_conflicts_with_the_users_edit_is_reverted_by_neither_side() {
+    let mut project = project();
+    commit_trigger(&mut project);
+    project.write(TRIGGER, format!("{POEM}user\n"));
+    assert!(project.apply(false).iter().all(|applied| matches!(applied, Applied::Refused(_))));
+    assert_eq!(project.agent.git("diff --numstat").unwrap(), format!("1\t0\t{TRIGGER}\n"));
+    assert_eq!(project.git(&["diff --numstat"]), format!("1\t0\t{TRIGGER}\n"));
+    project.apply(true);
+    assert_eq!(project.git(&["log -1 --format=%s", "status --short"]), "agent\n");
+}
