@@ -116,7 +116,7 @@ impl Overlay {
         }
         // It was judged in that same place of its repository.
         let (takes_repository, stored) = (moving.takes_repository_of(journal, old), journal.store_file(new));
-        if takes_repository && (journal.pointer(old).is_some() || stored.is_some()) {
+        if takes_repository && (journal.pointer(old).is_some() || journal.holds_trace(old) || stored.is_some()) {
             return true;
         }
         // What it says of other files need not be true in another folder.

@@ -182,6 +182,7 @@ impl Journal {
         let Some(((git, trace), mut bytes)) = self.trace(path).zip(self.held_content(path)) else { return Ok(()) };
         let Some(repository) = self.repositories.open(&self.folders, git) else { return Ok(()) };
         let is_admitted = match trace {
+            Trace::Ref if !self.judges_names_in(git) => true,
             Trace::Ref => parse_ref(&bytes)
                 .is_some_and(|value| self.has_had(path, &value) || self.admits_value(&repository, &value)),
             Trace::Reflog => {

@@ -326,3 +326,14 @@ fn a_held_commit_that_conflicts_with_the_users_edit_is_reverted_by_neither_side(
     project.apply(true);
     assert_eq!(project.git(&["log -1 --format=%s", "status --short"]), "agent\n");
 }
+
+#[test]
+fn a_repository_that_the_guest_moves_keeps_all_its_refs() {
+    let mut project = project();
+    project.git(&["clone -q . inner", "-C inner tag -am fetched fetched origin/side"]);
+    project.git(&["-C inner update-ref refs/remotes/origin/loose origin/side"]);
+    project.restart();
+    let refs = project.git(&["-C inner for-each-ref"]);
+    project.agent.rename("inner", "moved");
+    assert_eq!(project.git(&["-C moved for-each-ref", "-C moved fsck"]), refs);
+}
