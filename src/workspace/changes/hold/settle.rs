@@ -7,7 +7,7 @@ use crate::workspace::folders::{content, kind, status};
 use crate::workspace::git::refs::id_of;
 use crate::workspace::git::{Worktree, common_folder, pointer_target};
 use crate::workspace::guard::Guarded;
-use crate::workspace::mask::{Replacement, Visibility};
+use crate::workspace::mask::{GuestWork, Replacement, Visibility};
 use gix::ObjectId;
 use rustix::fs::{AtFlags, FileType};
 use rustix::io::Result;
@@ -104,22 +104,25 @@ impl Journal {
             && tips.into_iter().flatten().flat_map(|tip| repository.bases_of_new(&self.folders, tip)).any(lacks_it)
     }
 
+    /// Whether it is the guest's own work on an ordinary file, which the user has taken out of the folder.
+    fn is_kept_work(&self, path: &Path) -> bool {
+        let is_ordinary =
+            self.guards(path, FileType::RegularFile).is_none() && self.visibility(path) == Visibility::Shown;
+        let (Ok(Some(host)), true) = (self.folders.status(path), is_ordinary) else { return false };
+        // A script stops being a trigger in the middle of a checkout of a commit that does not run it.
+        self.held_content(path)
+            .is_some_and(|bytes| !self.is_approved(path, Version { mode: host.stx_mode, bytes: &bytes }))
+    }
+
     /// Settles once more what is held in a worktree, now that the guest's git is on `commit` there.
     pub(super) fn settle_worktree(&mut self, worktree: &Worktree, commit: Option<ObjectId>) -> Result<()> {
         let held = beneath(&self.ledger.shadows, &worktree.top).map(|(path, _)| path.0.clone());
         let held = Vec::from_iter(held.filter(|path| self.rules.git_folder_of(path).is_none()));
         for path in held.iter().rev() {
-            // An ordinary file is held only because the user has changed it, which no commit of the guest's alters.
-            if self.guards(path, FileType::RegularFile).is_none()
-                && self.visibility(path) == Visibility::Shown
-                && self.folders.status(path)?.is_some_and(|host| kind(&host).is_file())
-            {
-                continue;
-            }
             match self.held_at(path) {
                 // If that fails, it simply stays held.
                 Some(Shadow { object: Some(_), .. })
-                    if !self.being_written.contains(&**path) && !self.ledger.is_users =>
+                    if !self.being_written.contains(&**path) && !self.ledger.is_users && !self.is_kept_work(path) =>
                 {
                     _ = self.settle_file(path)
                 }

@@ -337,3 +337,19 @@ fn a_repository_that_the_guest_moves_keeps_all_its_refs() {
     project.agent.rename("inner", "moved");
     assert_eq!(project.git(&["-C moved for-each-ref", "-C moved fsck"]), refs);
 }
+
+#[test]
+fn a_checkout_holds_nothing_though_a_script_stops_being_a_trigger_meanwhile() {
+    let mut project = Project::new();
+    project.git(&["branch old"]);
+    project.write(".envrc", "sh ./setup.sh\n");
+    project.write("setup.sh", POEM);
+    project.git(&["add setup.sh", "commit -qm setup"]);
+    project.restart();
+    project.agent.remove("setup.sh");
+    assert_eq!(project.held(), ["setup.sh"]);
+    fs::remove_file(project.path(".envrc")).unwrap();
+    project.restart();
+    project.agent_git(&["checkout -qf old"]);
+    assert_eq!((project.held(), project.git(&["status --short --branch"])), (vec![], "## old\n".into()));
+}
