@@ -169,7 +169,7 @@ impl Index {
     /// Whether git has found the work file to be as staged, at another time than `earlier` says.
     pub fn has_newer_stat(&self, earlier: &Self, path: &BStr) -> bool {
         let both = self.stats.get(path).zip(earlier.stats.get(path));
-        both.is_some_and(|((new, now), (old, then))| new == old && now.mtime != then.mtime && now.mtime.secs != 0)
+        both.is_some_and(|((_, now), (_, then))| now.mtime != then.mtime && now.mtime.secs != 0)
     }
 
     /// The paths for which the two have other entries.

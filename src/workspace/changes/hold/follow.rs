@@ -2,6 +2,7 @@
 //!
 //! A stale copy would have the guest's next commit take back the user's change.
 
+use super::super::replace::make_folders;
 use super::super::{Journal, Shadow, Stamp, merge};
 use super::judge::MAX_COMMITTED;
 use super::pointers::Pointer;
@@ -209,6 +210,23 @@ impl Journal {
         Some(())
     }
 
+    /// The same for the files that those commits add, which `git clean` and `git stash -u` take for untracked.
+    fn keep_removed_files(&mut self, worktree: &Worktree) -> Option<()> {
+        self.held_at(&worktree.git.join("HEAD"))?;
+        let commits = [self.hosts_commit(worktree), self.guests_commit(worktree, None)];
+        for change in Self::changes_between(worktree, commits)?.iter().filter(|change| change.old.is_none()) {
+            let path = worktree.path_of(change.path.as_ref());
+            let is_removed = self.ledger.last_step(&path).is_some()
+                && !self.ledger.shadows.contains_key(&*path)
+                && self.folders.is_absent(&path)
+                && !self.is_as_left(&path);
+            let Some(new) = change.new.filter(|new| is_removed && new.kind != EntryKind::Link) else { continue };
+            make_folders(&self.folders, path.parent()?).ok()?;
+            self.hold_anew(&path, Some(&worktree.store().blob(new.id)?), new.mode()).ok()?;
+        }
+        Some(())
+    }
+
     /// Also gives the guest's index what the user has staged since it was last looked at.
     pub(super) fn edit_guests_index(
         &mut self,
@@ -240,9 +258,10 @@ impl Journal {
                 let [is_committed, is_guests] =
                     [committed, guests].map(|tree| worktree.store().entry(tree, name.as_ref()) == entry);
                 // What the user has committed reaches the guest's index through the merge of the two commits.
+                let is_only_staged = worktree.store().entry(guests, name.as_ref()) != index.entry(name.as_ref());
                 if !is_committed
                     || is_guests
-                    || untouched.contains(name) && index.files.get(name) == base.files.get(name)
+                    || is_only_staged && untouched.contains(name) && index.files.get(name) == base.files.get(name)
                 {
                     index.set(name.as_ref(), users.files.get(name));
                 }
@@ -256,6 +275,7 @@ impl Journal {
     }
 
     fn follow_index(&mut self, worktree: &Worktree) -> Result<()> {
+        self.keep_removed_files(worktree);
         let path = worktree.git.join("index");
         match self.held_at(&path) {
             _ if self.held_at(&worktree.git.join("HEAD")).is_none() || self.being_written.contains(&*path) => Ok(()),

@@ -108,10 +108,10 @@ impl Journal {
     fn is_kept_work(&self, path: &Path) -> bool {
         let is_ordinary =
             self.guards(path, FileType::RegularFile).is_none() && self.visibility(path) == Visibility::Shown;
-        let (Ok(Some(host)), true) = (self.folders.status(path), is_ordinary) else { return false };
+        let (Ok(host), true) = (self.folders.status(path), is_ordinary) else { return false };
+        let mode = host.map_or(0o100644, |host| host.stx_mode);
         // A script stops being a trigger in the middle of a checkout of a commit that does not run it.
-        self.held_content(path)
-            .is_some_and(|bytes| !self.is_approved(path, Version { mode: host.stx_mode, bytes: &bytes }))
+        self.held_content(path).is_some_and(|bytes| !self.is_approved(path, Version { mode, bytes: &bytes }))
     }
 
     /// Settles once more what is held in a worktree, now that the guest's git is on `commit` there.

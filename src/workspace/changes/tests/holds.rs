@@ -353,3 +353,17 @@ fn a_checkout_holds_nothing_though_a_script_stops_being_a_trigger_meanwhile() {
     project.agent_git(&["checkout -qf old"]);
     assert_eq!((project.held(), project.git(&["status --short --branch"])), (vec![], "## old\n".into()));
 }
+
+#[test]
+fn a_file_that_a_held_commit_adds_outlasts_the_users_clean() {
+    let mut project = project();
+    project.agent.make_folder("new");
+    project.agent.write("new/file", b"agent\n");
+    project.agent_git(&["add new"]);
+    commit_trigger(&mut project);
+    project.git(&["reset -q", "clean -qfd"]);
+    project.agent.append("a", b"6\n");
+    project.agent_git(&["commit -qam more"]);
+    project.apply(false);
+    assert_eq!(project.git(&["show HEAD:new/file", "status --short"]), "agent\n");
+}
