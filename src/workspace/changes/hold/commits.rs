@@ -115,6 +115,11 @@ impl Journal {
         })
     }
 
+    /// Whether the host's folder has `entry` at `path`, or nothing for none.
+    fn has_in_place(&self, worktree: &Worktree, path: &Path, entry: Option<Entry>) -> bool {
+        entry.map_or_else(|| self.folders.is_absent(path), |entry| self.has_checked_out(worktree, path, entry))
+    }
+
     /// Writes the new side of each change over a file that still has the old side, as git's own fast-forward does.
     /// Most have it already, since the guest's edits landed, and one that it left otherwise stays so.
     pub(super) fn check_out(&mut self, worktree: &Worktree, changes: &[Difference]) -> Result<()> {
@@ -124,8 +129,7 @@ impl Journal {
         changes.sort_by_key(|change| change.new.is_some());
         for change in changes {
             let path = worktree.path_of(change.path.as_ref());
-            let has_old =
-                change.old.map_or(self.folders.is_absent(&path), |old| self.has_checked_out(worktree, &path, old));
+            let has_old = self.has_in_place(worktree, &path, change.old);
             let is_guests_choice = self.is_as_left(&path) && self.hold_at(&path).is_none();
             if !has_old
                 || is_guests_choice
@@ -157,9 +161,7 @@ impl Journal {
     /// Whether the user's version of that file lacks the guest's change, so that their next commit would revert it.
     fn is_disputed(&self, worktree: &Worktree, change: &Difference) -> bool {
         let path = worktree.path_of(change.path.as_ref());
-        let has = |entry: Option<Entry>| {
-            entry.map_or(self.folders.is_absent(&path), |entry| self.has_checked_out(worktree, &path, entry))
-        };
+        let has = |entry| self.has_in_place(worktree, &path, entry);
         self.hold_at(&path).is_some()
             && self.visibility(&path) == Visibility::Shown
             && !has(change.old)

@@ -96,6 +96,11 @@ impl Journal {
         }
     }
 
+    /// What the guest's commit has in a worktree, and the host's has not.
+    fn held_changes(&self, worktree: &Worktree) -> Option<Vec<Difference>> {
+        Self::changes_between(worktree, [self.hosts_commit(worktree), self.guests_commit(worktree, None)])
+    }
+
     fn worktree_with_held_commit_of(&self, path: &Path) -> Option<Worktree> {
         let worktree = self.masks().worktree_of(path).filter(|it| self.held_at(&it.git.join("HEAD")).is_some())?;
         let (store, name) = (worktree.store(), worktree.name_of(path)?);
@@ -185,8 +190,7 @@ impl Journal {
     fn keep_discarded_work(&mut self, worktree: &Worktree) -> Option<()> {
         let earlier = self.object_content(self.held_at(&worktree.git.join("index"))?.origin.copy?)?;
         let (earlier, now) = (worktree.parse_index(&self.folders, &earlier)?, self.masks().hosts_index(worktree)?);
-        let commits = [self.hosts_commit(worktree), self.guests_commit(worktree, None)];
-        for change in Self::changes_between(worktree, commits)? {
+        for change in self.held_changes(worktree)? {
             let (name, path) = (change.path.as_ref(), worktree.path_of(change.path.as_ref()));
             let is_discarded = now.entry(name) == change.old && now.has_newer_stat(&earlier, name);
             if !is_discarded || self.visibility(&path) != Visibility::Shown || self.being_written.contains(&*path) {
@@ -213,8 +217,7 @@ impl Journal {
     /// The same for the files that those commits add, which `git clean` and `git stash -u` take for untracked.
     fn keep_removed_files(&mut self, worktree: &Worktree) -> Option<()> {
         self.held_at(&worktree.git.join("HEAD"))?;
-        let commits = [self.hosts_commit(worktree), self.guests_commit(worktree, None)];
-        for change in Self::changes_between(worktree, commits)?.iter().filter(|change| change.old.is_none()) {
+        for change in self.held_changes(worktree)?.iter().filter(|change| change.old.is_none()) {
             let path = worktree.path_of(change.path.as_ref());
             let is_removed = self.ledger.last_step(&path).is_some()
                 && !self.ledger.shadows.contains_key(&*path)
@@ -283,8 +286,7 @@ impl Journal {
             Some(_) => self.edit_guests_index(worktree, |_| Some(())),
             // An undo has dropped it, and has left the commit.
             None => {
-                let changes =
-                    Self::changes_between(worktree, [self.hosts_commit(worktree), self.guests_commit(worktree, None)]);
+                let changes = self.held_changes(worktree);
                 self.edit_guests_index(worktree, |index| changes.map(|changes| advance(index, &changes)))
             }
         }
