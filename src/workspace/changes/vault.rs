@@ -47,6 +47,11 @@ pub enum Source<'a> {
 }
 
 impl<'a> Source<'a> {
+    /// A link's target or a file's content, as `mode` says.
+    pub fn of(bytes: &'a [u8], mode: u16) -> Self {
+        if FileType::from_raw_mode(mode.into()).is_symlink() { Self::Link(bytes) } else { Self::Bytes(bytes) }
+    }
+
     /// All of `file`, or something of its kind with `content`.
     fn like(file: BorrowedFd<'a>, content: Option<&'a [u8]>) -> Result<Self> {
         let found = status(file, "")?;

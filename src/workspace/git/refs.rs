@@ -65,6 +65,30 @@ pub fn ids_in(text: &[u8]) -> impl Iterator<Item = ObjectId> {
     words.filter_map(|word| ObjectId::from_hex(word).ok()).filter(|id| !id.is_null())
 }
 
+/// One move of a ref.
+#[derive(PartialEq, Eq, Hash)]
+pub struct LogEntry {
+    /// Its old value and its new one.
+    pub ids: [ObjectId; 2],
+    /// Who moved it, when and why, or only why.
+    pub text: Vec<u8>,
+}
+
+impl LogEntry {
+    /// From a whole line of a reflog.
+    pub fn parse(line: &[u8]) -> Option<Self> {
+        let mut fields = line.strip_suffix(b"\n")?.splitn_str(3, " ");
+        let mut id = || ObjectId::from_hex(fields.next()?).ok();
+        Some(Self { ids: [id()?, id()?], text: fields.next()?.into() })
+    }
+
+    /// What it says that a checkout has left.
+    pub fn left(&self) -> impl Iterator<Item = &[u8]> {
+        let rests = self.text.split_str("checkout: moving from ").skip(1);
+        rests.map(|rest| rest.split_once_str(" to ").map_or(rest, |(name, _)| name))
+    }
+}
+
 /// The commit that the worktree of `git` is on, if each ref has the value that `value_of` gives for its path.
 pub fn head_commit(git: &Path, value_of: impl Fn(&Path) -> Option<String>) -> Option<String> {
     let head = value_of(&git.join("HEAD"))?;

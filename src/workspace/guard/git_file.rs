@@ -24,6 +24,9 @@ pub enum GitFile {
     Other,
 }
 
+/// The folders that have the state of a rebase or the like.
+pub const OPERATIONS: [&str; 3] = ["rebase-merge", "rebase-apply", "sequencer"];
+
 /// Where a submodule's name, which may have slashes, must have ended.
 const TOP_NAMES: [&str; 11] =
     ["HEAD", "index", "packed-refs", "config", "refs", "logs", "objects", "hooks", "info", "modules", "worktrees"];
@@ -71,7 +74,7 @@ pub fn classify<'a>(rules: &Rules, path: &'a Path) -> Option<(&'a Path, GitFile)
         }
         ["objects", ..] | ["lfs", "objects", ..] => GitFile::Object,
         [name] if name.starts_with("sharedindex.") => GitFile::Object,
-        ["rebase-merge" | "rebase-apply" | "sequencer", ..] => GitFile::Operation,
+        [folder, ..] if OPERATIONS.contains(&folder) => GitFile::Operation,
         [name] if is_capitals(name) => GitFile::Operation,
         _ => GitFile::Other,
     };

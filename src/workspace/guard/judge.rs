@@ -1,6 +1,6 @@
 //! Tells git's everyday files from those that would make it run something.
 
-use super::{GIT, Guarded, Rules, git_config, references};
+use super::{GIT, Guarded, Rules, git_config, references, todo};
 use crate::patterns::folded;
 use crate::workspace::folders::{Folders, kind};
 use crate::workspace::key::normalise;
@@ -23,37 +23,6 @@ pub struct Proposal<'a> {
 /// A ref or a reflog, since a branch may be called `config` or `hooks/x`, beside a `HEAD`.
 fn is_ref(text: &str) -> bool {
     text.lines().all(|line| line.get(..40).is_some_and(|start| start.bytes().all(|byte| byte.is_ascii_hexdigit())))
-}
-
-fn execs(todo: &str) -> impl Iterator<Item = &str> {
-    const PLAIN: [&str; 23] = [
-        "pick",
-        "p",
-        "reword",
-        "r",
-        "edit",
-        "e",
-        "squash",
-        "s",
-        "fixup",
-        "f",
-        "break",
-        "b",
-        "drop",
-        "d",
-        "label",
-        "l",
-        "reset",
-        "t",
-        "merge",
-        "m",
-        "update-ref",
-        "u",
-        "noop",
-    ];
-    todo.split(['\n', '\r']).filter(|line| {
-        line.split_whitespace().next().is_some_and(|word| !word.starts_with('#') && !PLAIN.contains(&word))
-    })
 }
 
 impl Rules {
@@ -84,9 +53,7 @@ impl Rules {
                     new.trim_end_matches('\n') == "../.."
                         && list.and_then(Path::parent).is_some_and(|common| self.is_known_git_folder(common))
                 }
-                ["rebase-merge", "git-rebase-todo"] => {
-                    execs(new).all(|line| execs(change.old).any(|known| known == line))
-                }
+                _ if todo::is_list(names) => todo::adds_only_picks(change.old.as_bytes(), new.as_bytes()),
                 ["rebase-merge", "strategy"] => STRATEGIES.contains(&new.trim_end_matches('\n')),
                 // A strategy with a slash in it is a path to a program.
                 ["sequencer", "opts"] => !new.contains(['/', '\\']),

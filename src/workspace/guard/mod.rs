@@ -7,6 +7,7 @@ pub mod judge;
 pub mod references;
 mod shell;
 mod survey;
+pub mod todo;
 pub mod unseen;
 
 pub use survey::{Candidates, Outside, Survey};

@@ -81,15 +81,22 @@ impl Overlay {
 
     fn move_one(&mut self, from: &Path, to: &Path) -> Result<Vec<PathBuf>> {
         let (moved, moving) = (self.existing(from)?, Move { from, to });
+        let is_plain_file = moved.kind().is_file() && moved.object.is_none() && moved.status.stx_nlink == 1;
         if let Some((git, pointer)) = self.journal.pointer(to) {
-            let is_plain_file = moved.kind().is_file() && moved.object.is_none() && moved.status.stx_nlink == 1;
             let is_plain = is_plain_file && self.diverts(from, moved.kind(), Some(&moved.status)).is_none();
             if is_plain && self.journal.admits_rename(from, to)? {
                 self.journal.rename(&[(from.into(), to.into())], RenameFlags::empty(), false)?;
-                // A reftable's `HEAD` has moved, for which its index may have waited.
-                let releases = pointer == Pointer::RefStore && self.journal.has_held_pointers(git);
-                return releases.then(|| self.journal.release_git(git)).transpose().map(|_| Vec::new());
+                match pointer {
+                    Pointer::Head | Pointer::Branch => self.journal.release_reflogs(git)?,
+                    // A reftable's `HEAD` has moved, for which its index may have waited.
+                    Pointer::RefStore if self.journal.has_held_pointers(git) => self.journal.release_git(git)?,
+                    _ => {}
+                }
+                return Ok(Vec::new());
             }
+        }
+        if is_plain_file && self.journal.admits_reflog(from, to) {
+            return self.journal.rename(&[(from.into(), to.into())], RenameFlags::empty(), false).map(|()| Vec::new());
         }
         if self.enters_store(from, &moved, to)? {
             self.journal.rename(&[(from.into(), to.into())], RenameFlags::empty(), false)?;

@@ -116,7 +116,7 @@ impl Journal {
     }
 
     /// Whether the host's folder has `entry` at `path`, or nothing for none.
-    fn has_in_place(&self, worktree: &Worktree, path: &Path, entry: Option<Entry>) -> bool {
+    pub(super) fn has_in_place(&self, worktree: &Worktree, path: &Path, entry: Option<Entry>) -> bool {
         entry.map_or_else(|| self.folders.is_absent(path), |entry| self.has_checked_out(worktree, path, entry))
     }
 
@@ -150,7 +150,7 @@ impl Journal {
             let folder = path.parent().unwrap_or(&path);
             let has_folder = make_folders(&self.folders, folder).and_then(|()| self.folders.list(folder)).is_ok();
             let Some(blob) = worktree.store().blob(new.id).filter(|_| has_folder) else { continue };
-            let source = if new.kind == EntryKind::Link { Source::Link(&blob) } else { Source::Bytes(&blob) };
+            let source = Source::of(&blob, new.mode());
             self.around(&[(&path, Intent::Destroy)], |folders| land_from(folders, &path, &source, new.mode(), true))?;
             self.guard_what_it_runs(&path)?;
             self.follow_host(&path)?;

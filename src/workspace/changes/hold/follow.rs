@@ -2,18 +2,15 @@
 //!
 //! A stale copy would have the guest's next commit take back the user's change.
 
-use super::super::replace::make_folders;
 use super::super::{Journal, Shadow, Stamp, merge};
-use super::judge::MAX_COMMITTED;
 use super::pointers::Pointer;
 use crate::workspace::folders::{kind, status};
 use crate::workspace::git::refs::{id_of, parse_ref};
-use crate::workspace::git::{Difference, Entry, Index, Worktree, common_folder};
+use crate::workspace::git::{Difference, Index, Worktree, common_folder};
 use crate::workspace::guard::judge::MAX_JUDGED;
-use crate::workspace::mask::{GuestWork, Replacement, Visibility, is_checkout_of};
+use crate::workspace::mask::{GuestWork, Replacement, Visibility};
 use gix::ObjectId;
 use gix::bstr::BStr;
-use gix::objs::tree::EntryKind;
 use rustix::fs::FileType;
 use rustix::io::Result;
 use std::collections::HashSet;
@@ -97,16 +94,15 @@ impl Journal {
     }
 
     /// What the guest's commit has in a worktree, and the host's has not.
-    fn held_changes(&self, worktree: &Worktree) -> Option<Vec<Difference>> {
+    pub(super) fn held_changes(&self, worktree: &Worktree) -> Option<Vec<Difference>> {
         Self::changes_between(worktree, [self.hosts_commit(worktree), self.guests_commit(worktree, None)])
     }
 
     fn worktree_with_held_commit_of(&self, path: &Path) -> Option<Worktree> {
         let worktree = self.masks().worktree_of(path).filter(|it| self.held_at(&it.git.join("HEAD")).is_some())?;
-        let (store, name) = (worktree.store(), worktree.name_of(path)?);
-        let commits = [self.hosts_commit(&worktree), self.guests_commit(&worktree, None)];
-        let [hosts, guests] = commits.map(|commit| store.entry(store.tree_of(commit)?, name));
-        (hosts != guests).then_some(worktree)
+        let is_changed =
+            self.held_changes(&worktree)?.iter().any(|change| worktree.path_of(change.path.as_ref()) == path);
+        is_changed.then_some(worktree)
     }
 
     /// The value that the host had for a ref when its hold began, or last caught up.
@@ -185,58 +181,15 @@ impl Journal {
         self.edit_guests_index(worktree, |index| changes.map(|changes| advance(index, &changes)))
     }
 
-    /// To the user's git, the work of held commits is uncommitted, so `git stash` or `git reset --hard` takes it out of the
-    /// folder. The guest keeps it, or its next commit would revert it.
-    fn keep_discarded_work(&mut self, worktree: &Worktree) -> Option<()> {
-        let earlier = self.object_content(self.held_at(&worktree.git.join("index"))?.origin.copy?)?;
-        let (earlier, now) = (worktree.parse_index(&self.folders, &earlier)?, self.masks().hosts_index(worktree)?);
-        for change in self.held_changes(worktree)? {
-            let (name, path) = (change.path.as_ref(), worktree.path_of(change.path.as_ref()));
-            let is_discarded = now.entry(name) == change.old && now.has_newer_stat(&earlier, name);
-            if !is_discarded || self.visibility(&path) != Visibility::Shown || self.being_written.contains(&*path) {
-                continue;
-            }
-            let blob = |entry: Option<Entry>| worktree.store().blob(entry.filter(|it| it.kind != EntryKind::Link)?.id);
-            let (Some(base), Ok(users)) = (blob(change.old), self.folders.read(&path, MAX_COMMITTED)) else { continue };
-            let guests = self.held_content(&path).or_else(|| blob(change.new));
-            let kept = match (is_checkout_of(&users, &base), guests) {
-                (true, guests) if guests.is_some() || change.new.is_none() => guests,
-                (false, Some(guests)) => {
-                    match self.syntax(&path).and_then(|it| merge::lines(&base, &users, &guests, it)) {
-                        Some(merged) if merged != users => Some(merged),
-                        _ => continue,
-                    }
-                }
-                _ => continue,
-            };
-            self.hold_anew(&path, kept.as_deref(), change.new.map_or(0, |new| new.mode())).ok()?;
-        }
-        Some(())
-    }
-
-    /// The same for the files that those commits add, which `git clean` and `git stash -u` take for untracked.
-    fn keep_removed_files(&mut self, worktree: &Worktree) -> Option<()> {
-        self.held_at(&worktree.git.join("HEAD"))?;
-        for change in self.held_changes(worktree)?.iter().filter(|change| change.old.is_none()) {
-            let path = worktree.path_of(change.path.as_ref());
-            let is_removed = self.ledger.last_step(&path).is_some()
-                && !self.ledger.shadows.contains_key(&*path)
-                && self.folders.is_absent(&path)
-                && !self.is_as_left(&path);
-            let Some(new) = change.new.filter(|new| is_removed && new.kind != EntryKind::Link) else { continue };
-            make_folders(&self.folders, path.parent()?).ok()?;
-            self.hold_anew(&path, Some(&worktree.store().blob(new.id)?), new.mode()).ok()?;
-        }
-        Some(())
-    }
-
     /// Also gives the guest's index what the user has staged since it was last looked at.
     pub(super) fn edit_guests_index(
         &mut self,
         worktree: &Worktree,
         edit: impl FnOnce(&mut Index) -> Option<()>,
     ) -> Result<()> {
-        self.keep_discarded_work(worktree);
+        if !self.keep_discarded_work(worktree, true)? {
+            return self.leave_checkout(worktree);
+        }
         let (path, hash) = (worktree.git.join("index"), worktree.store().hash);
         let edited = || {
             let parse = |bytes: Option<Vec<u8>>| {
@@ -262,7 +215,11 @@ impl Journal {
                     [committed, guests].map(|tree| worktree.store().entry(tree, name.as_ref()) == entry);
                 // What the user has committed reaches the guest's index through the merge of the two commits.
                 let is_only_staged = worktree.store().entry(guests, name.as_ref()) != index.entry(name.as_ref());
-                if !is_committed
+                // Without the guest's own change to that file, it would revert that.
+                let is_behind = self.held_at(&worktree.path_of(name.as_ref())).is_some()
+                    && worktree.store().entry(guests, name.as_ref())
+                        != worktree.store().entry(committed, name.as_ref());
+                if !is_committed && !is_behind
                     || is_guests
                     || is_only_staged && untouched.contains(name) && index.files.get(name) == base.files.get(name)
                 {
@@ -278,11 +235,12 @@ impl Journal {
     }
 
     fn follow_index(&mut self, worktree: &Worktree) -> Result<()> {
-        self.keep_removed_files(worktree);
         let path = worktree.git.join("index");
         match self.held_at(&path) {
             _ if self.held_at(&worktree.git.join("HEAD")).is_none() || self.being_written.contains(&*path) => Ok(()),
-            Some(held) if held.origin.stamp == self.folders.status(&path)?.as_ref().map(Stamp::of) => Ok(()),
+            Some(held) if held.origin.stamp == self.folders.status(&path)?.as_ref().map(Stamp::of) => {
+                if self.keep_discarded_work(worktree, false)? { Ok(()) } else { self.leave_checkout(worktree) }
+            }
             Some(_) => self.edit_guests_index(worktree, |_| Some(())),
             // An undo has dropped it, and has left the commit.
             None => {

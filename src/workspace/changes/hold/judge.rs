@@ -4,7 +4,7 @@ use super::super::{Event, Journal, Shadow, ShadowKind};
 use crate::workspace::folders::kind;
 use crate::workspace::git::{Difference, Entry, Worktree};
 use crate::workspace::guard::judge::{MAX_JUDGED, Proposal};
-use crate::workspace::guard::{Guarded, ignore, references};
+use crate::workspace::guard::{Guarded, ignore, references, todo};
 use crate::workspace::mask::{Visibility, is_checkout_of};
 use gix::bstr::ByteSlice;
 use gix::objs::Kind;
@@ -172,6 +172,9 @@ impl Journal {
         let is_harmless = match why {
             Guarded::IgnoreRules => is_plain && self.keeps_ignored(path, new.bytes),
             Guarded::Pointer => is_plain && by_content() == Some(true) && self.admits_worktree(path, new.bytes),
+            Guarded::InGitFolder(git, names) if todo::is_list(names) => {
+                is_plain && by_content() == Some(true) && self.admits_picks(git, path, new.bytes)
+            }
             _ => is_plain && by_content() == Some(true),
         };
         is_harmless || (self.is_approved(path, new) && self.unapproved_among(&self.newly_run_by(path, new)).is_empty())

@@ -4,11 +4,14 @@
 //! from it. A worktree's `HEAD`, index and branch are then held together, and land together.
 
 mod commits;
+mod discarded;
 mod follow;
 mod judge;
+mod names;
 mod objects;
 mod pointers;
 mod pruned;
+mod reflogs;
 mod release;
 mod settle;
 mod traces;
@@ -134,7 +137,7 @@ impl Journal {
 
     /// Holds `bytes` at `path`, as a change to what the host has there now.
     fn hold_anew(&mut self, path: &Path, bytes: Option<&[u8]>, mode: u16) -> Result<()> {
-        let made = bytes.map(|bytes| self.vault.put(&Source::Bytes(bytes), mode)).transpose()?;
+        let made = bytes.map(|bytes| self.vault.put(&Source::of(bytes, mode), mode)).transpose()?;
         let (object, file) = made.map_or((None, None), |(object, file)| (Some(object), file));
         let (old, host) = (self.ledger.shadows.get(path).copied(), self.folders.status(path)?);
         let identity = |object: Option<Object>| Some(Identity::of(&status(self.vault.open(object?).ok()?, "").ok()?));

@@ -78,13 +78,13 @@ impl Journal {
         (!is_shared || common_folder(git) == git).then_some((git, pointer))
     }
 
-    /// Whether git would read it as a ref, an index or an object, while sbx could not: it is a link or a pipe, or has a
+    /// Whether git would read it as a ref, a reflog, an index or an object, while sbx could not: it is a link or a pipe, or has a
     /// name that only some file systems take for git's.
     pub fn is_irregular(&self, path: &Path, kind: FileType) -> bool {
         let Some((git, file)) = classify(&self.rules, path) else { return false };
         let names = path.strip_prefix(git).map(folded).unwrap_or_default();
-        let is_read =
-            ["head", "index", "refs", "packed-refs", "reftable", "objects", "lfs", "rr-cache"].contains(&&*names[0]);
+        let is_read = ["head", "index", "refs", "packed-refs", "reftable", "logs", "objects", "lfs", "rr-cache"]
+            .contains(&&*names[0]);
         let spelt = Vec::from_iter(names.iter().map(|name| if name == "head" { "HEAD" } else { name }));
         let is_alias = self.pointer(path).is_none() && common_folder(git) == git && pointer_named(&spelt).is_some();
         (is_read && !kind.is_file()) || (is_alias && file != GitFile::Cache)
@@ -283,7 +283,7 @@ impl Journal {
                 return None;
             }
         }
-        Some(moves)
+        (!path.ends_with("tables.list") || self.admits_tables(git, bytes)?).then_some(moves)
     }
 
     fn admits_stored_move(

@@ -3,6 +3,7 @@
 use super::super::replace::{GitLock, make_folders};
 use super::super::{Intent, Journal, Shadow, ShadowKind, Stamp, beneath, write_file};
 use super::pointers::Pointer;
+use super::traces::Trace;
 use crate::workspace::folders::errno;
 use crate::workspace::git::refs::{self, branch_of, id_of, packed_line, packed_records, parse_ref, without_refs};
 use crate::workspace::git::{Index, MAX_FILE, Repository, Worktree, common_folder, reftable};
@@ -300,12 +301,11 @@ impl Journal {
                 self.land_pointer(&path)?;
             } else if let Some(commit) = bytes.as_deref().and_then(parse_ref).and_then(|value| id_of(&value)) {
                 self.keep(&path, commit)?;
-                if self.ref_value(&path).and_then(|value| id_of(&value)) != Some(commit) {
-                    self.hold_reflogs(&path, commit)?;
-                }
             }
         }
-        self.release_traces(common, may_have_approved)
+        // A fetch can leave many refs held.
+        let kinds = [Trace::Reflog, Trace::Operation, Trace::Ref];
+        self.release_traces(common, if may_have_approved { &kinds } else { &kinds[..2] })
     }
 
     /// Every repository with a pointer that is held.

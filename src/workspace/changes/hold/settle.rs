@@ -2,14 +2,13 @@
 
 use super::super::{Intent, Journal, Shadow, beneath, land};
 use super::judge::{MAX_COMMITTED, Version};
-use super::traces::Trace;
 use crate::workspace::folders::{content, kind, status};
 use crate::workspace::git::refs::id_of;
-use crate::workspace::git::{Worktree, common_folder, pointer_target};
+use crate::workspace::git::{Worktree, pointer_target};
 use crate::workspace::guard::Guarded;
-use crate::workspace::mask::{GuestWork, Replacement, Visibility};
+use crate::workspace::mask::{Replacement, Visibility};
 use gix::ObjectId;
-use rustix::fs::{AtFlags, FileType};
+use rustix::fs::AtFlags;
 use rustix::io::Result;
 use std::path::{Path, PathBuf};
 
@@ -19,8 +18,7 @@ impl Journal {
         self.being_written.remove(path);
         match self.pointer(path) {
             Some((git, _)) => self.release_git(git),
-            None if let Some((_, Trace::Ref)) = self.trace(path) => self.release_trace(path),
-            None if let Some((git, _)) = self.trace(path) => self.release_traces(common_folder(git), false),
+            None if self.trace(path).is_some() => self.settle_trace(path),
             None => self.follow_host(path).and_then(|()| self.settle_file(path)),
         }
     }
@@ -102,16 +100,6 @@ impl Journal {
         let tips = [Some(commit), id_of(String::from_utf8_lossy(&rebased).trim())];
         lacks_it(commit)
             && tips.into_iter().flatten().flat_map(|tip| repository.bases_of_new(&self.folders, tip)).any(lacks_it)
-    }
-
-    /// Whether it is the guest's own work on an ordinary file, which the user has taken out of the folder.
-    fn is_kept_work(&self, path: &Path) -> bool {
-        let is_ordinary =
-            self.guards(path, FileType::RegularFile).is_none() && self.visibility(path) == Visibility::Shown;
-        let (Ok(host), true) = (self.folders.status(path), is_ordinary) else { return false };
-        let mode = host.map_or(0o100644, |host| host.stx_mode);
-        // A script stops being a trigger in the middle of a checkout of a commit that does not run it.
-        self.held_content(path).is_some_and(|bytes| !self.is_approved(path, Version { mode, bytes: &bytes }))
     }
 
     /// Settles once more what is held in a worktree, now that the guest's git is on `commit` there.

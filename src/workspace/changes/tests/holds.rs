@@ -2,10 +2,10 @@
 
 use super::*;
 
-const TRIGGER: &str = ".tool-versions";
+pub const TRIGGER: &str = ".tool-versions";
 
 /// With a trigger that is committed, and another version of it on `side`.
-fn project() -> Project {
+pub fn project() -> Project {
     let mut project = Project::new();
     project.write(TRIGGER, POEM);
     project.git(&["add -A", "commit -qm trigger", "checkout -qb side"]);
@@ -16,7 +16,7 @@ fn project() -> Project {
     project
 }
 
-fn commit_trigger(project: &mut Project) {
+pub fn commit_trigger(project: &mut Project) {
     project.agent.append(TRIGGER, b"agent\n");
     project.agent_git(&["commit -qam agent"]);
 }
@@ -137,24 +137,6 @@ fn the_guest_sees_the_users_newer_version_of_a_held_file() {
 }
 
 #[test]
-fn neither_a_reflog_nor_orig_head_leads_the_user_to_a_commit_that_was_held() {
-    let mut project = project();
-    commit_trigger(&mut project);
-    let commit = project.agent.git("rev-parse HEAD").unwrap();
-    let is_named = |project: &Project| {
-        let names_it =
-            |name: &&str| fs::read_to_string(project.path(name)).is_ok_and(|text| text.contains(commit.trim()));
-        [".git/logs/HEAD", ".git/logs/refs/heads/main", ".git/ORIG_HEAD"].into_iter().find(names_it)
-    };
-    assert_eq!(is_named(&project), None);
-    project.agent_git(&["reset -q --hard HEAD~"]);
-    assert_eq!((is_named(&project), project.held()), (None, vec![]));
-    project.agent_git(&["reset -q --hard ORIG_HEAD"]);
-    project.apply(false);
-    assert!(project.git(&["reflog -1 --format=%H"]).contains(&commit));
-}
-
-#[test]
 fn undo_takes_back_an_applied_commit_and_the_approval_with_it() {
     for restarts in [false, true] {
         let mut project = project();
@@ -197,81 +179,6 @@ fn undo_takes_the_agents_edit_out_of_a_file_that_stays_checked_out() {
 }
 
 #[test]
-fn a_tag_or_a_remote_branch_waits_with_its_commit() {
-    let mut project = project();
-    project.git(&["update-ref refs/remotes/origin/main HEAD", "tag -am old old", "pack-refs --all"]);
-    commit_trigger(&mut project);
-    project.agent_git(&["tag -am before before HEAD~", "tag light", "tag -am full full", "tag -fam moved old"]);
-    project.agent_git(&["update-ref refs/remotes/origin/main HEAD", "gc -q --prune=now", "fsck"]);
-    let subjects = |git: &mut dyn FnMut(&str) -> String| {
-        ["before", "light", "full", "old", "origin/main"].map(|name| git(&format!("log -1 --format=%s {name} --")))
-    };
-    let on_host =
-        |project: &Project| subjects(&mut |line| test_agent::git(&project.path(""), line).unwrap_or_default());
-    assert_eq!(on_host(&project), ["trigger\n", "", "", "trigger\n", "trigger\n"]);
-    let in_guest = subjects(&mut |line| project.agent.git(line).unwrap());
-    assert_eq!(project.git(&["fsck --no-dangling"]), "");
-    assert_eq!(project.held(), [TRIGGER, ".git/refs/heads/main"]);
-    project.apply(false);
-    assert_eq!(on_host(&project), in_guest);
-}
-
-#[test]
-fn no_name_that_the_user_might_type_leads_to_a_commit_made_by_hand() {
-    let mut project = project();
-    project.agent.write("text", b"agent\n");
-    let blob = project.agent.git("hash-object -w text").unwrap();
-    project.agent_git(&[&format!("update-index --cacheinfo 100644,{},{TRIGGER}", blob.trim())]);
-    let tree = project.agent.git("write-tree").unwrap();
-    let commit = project.agent.git(&format!("commit-tree -p HEAD -m by-hand {}", tree.trim())).unwrap();
-    project.agent_git(&["read-tree HEAD"]);
-    project.agent.make_folder(".git/rebase-merge");
-    let names = ["refs/tags/main", "refs/main", "main", "ORIG_HEAD", "rebase-merge/orig-head"];
-    for name in names.map(|name| format!(".git/{name}")) {
-        for (value, lands) in [(commit.clone(), false), ("ref: refs/sbx/held/x\n".into(), false)]
-            .into_iter()
-            .chain([(project.git(&["rev-parse side"]), true)])
-        {
-            project.agent.write(&name, value.as_bytes());
-            assert_eq!(project.path(&name).exists(), lands, "{name} {value}");
-        }
-    }
-    project.agent.write("packed", format!("{} refs/tags/packed\n", commit.trim()).as_bytes());
-    assert_eq!(project.agent.guest.rename("0/packed", "0/.git/packed-refs"), Err(rustix::io::Errno::ROFS));
-}
-
-#[test]
-fn a_fetched_commit_with_a_new_trigger_waits_for_the_users_own_fetch() {
-    let mut project = project();
-    let remote = project.root.path().join("remote");
-    project.git(&[&format!("clone -q . {}", remote.display()), &format!("remote add origin {}", remote.display())]);
-    let publish = |name: &str| {
-        fs::write(remote.join(name), "upstream\n").unwrap();
-        test_agent::git(&remote, &format!("commit -qam {name}")).unwrap();
-    };
-    let newest = "log -1 --format=%s origin/main";
-    for (name, on_host) in [("a", "a"), (TRIGGER, "a")] {
-        publish(name);
-        project.agent_git(&["fetch -q"]);
-        assert_eq!([project.agent.git(newest).unwrap().trim(), project.git(&[newest]).trim()], [name, on_host]);
-        assert_eq!(project.held(), [""; 0]);
-    }
-    assert_eq!(project.git(&["reflog --format=%s origin/main"]), "a\n");
-
-    for line in ["reset -q --soft HEAD~2", "commit -qm rewritten"] {
-        test_agent::git(&remote, line).unwrap();
-    }
-    project.agent_git(&["fetch -q", "reflog expire --expire=all --all", "gc -q --prune=now"]);
-    assert_eq!(project.git(&[newest, "fsck --no-dangling"]), "a\n");
-
-    test_agent::git(&remote, "commit -qm last --allow-empty").unwrap();
-    project.git(&["fetch -q"]);
-    assert_eq!(project.agent.git(newest).unwrap(), "last\n");
-    project.agent_git(&["branch -qrd origin/main", "fetch -q"]);
-    assert_eq!(project.git(&[newest, "for-each-ref refs/sbx"]), "last\n");
-}
-
-#[test]
 fn what_the_users_git_takes_for_uncommitted_and_discards_stays_in_the_agents_commits() {
     for discard in ["reset -q --hard", "checkout -q .", "stash -q"] {
         let mut project = project();
@@ -302,17 +209,6 @@ fn the_guests_git_works_on_after_the_user_has_pruned_what_only_it_had() {
     project.agent_git(&["fsck", "commit -qam last"]);
     project.apply(false);
     assert_eq!(project.git(&["show HEAD:a", "fsck --no-dangling"]), format!("{POEM}staged\n"));
-}
-
-#[test]
-fn a_stash_on_top_of_a_held_commit_waits_with_it() {
-    let mut project = project();
-    commit_trigger(&mut project);
-    project.agent.append("a", b"6\n");
-    project.agent_git(&["stash push -qm later"]);
-    assert_eq!(project.git(&["stash list"]), "");
-    project.apply(false);
-    assert_eq!((project.git(&["stash list --format=%s"]), project.held()), ("On main: later\n".into(), vec![]));
 }
 
 #[test]
@@ -366,4 +262,61 @@ fn a_file_that_a_held_commit_adds_outlasts_the_users_clean() {
     project.agent_git(&["commit -qam more"]);
     project.apply(false);
     assert_eq!(project.git(&["show HEAD:new/file", "status --short"]), "agent\n");
+}
+
+#[test]
+fn whatever_the_user_does_after_discarding_it_the_agents_next_commit_reverts_nothing() {
+    let edits = [format!("user\n{POEM}"), format!("{POEM}user\n")];
+    for (name, edit) in ["a", TRIGGER].into_iter().flat_map(|name| edits.iter().map(move |edit| (name, edit))) {
+        for (users, agents) in [("status", "-qam"), ("add -u", "-qam"), ("add -u", "-qm"), ("commit -qam user", "-qam")]
+        {
+            let mut project = project();
+            project.agent.append("a", b"agent\n");
+            commit_trigger(&mut project);
+            project.git(&["reset -q --hard"]);
+            project.write(name, edit);
+            project.git(&[users]);
+            project.agent_git(&[&format!("commit --allow-empty {agents} more")]);
+            let (shown, case) = (project.agent.git("show -U0").unwrap(), format!("{name} {edit:?} {users} {agents}"));
+            // Once it is staged, it is the user's own version, as if they had taken the line out by hand.
+            let is_users_choice = name == "a" && users == "add -u";
+            assert_eq!(shown.contains("\n-agent"), is_users_choice, "{case}: {shown}");
+            assert_eq!(&project.read(name), edit, "{case}");
+        }
+    }
+}
+
+#[test]
+fn a_link_that_a_held_commit_adds_or_changes_outlasts_the_users_stash() {
+    let mut project = project();
+    std::os::unix::fs::symlink("a", project.path("old")).unwrap();
+    project.git(&["add old", "commit -qm link"]);
+    project.agent.write("target", b"elsewhere");
+    project.agent.guest.unlink("0/old").unwrap();
+    ["old", "new"].into_iter().for_each(|name| project.agent.link(name, "elsewhere"));
+    commit_trigger(&mut project);
+    // The test agent's git is shown no links.
+    let blob = project.agent.git("hash-object -w target").unwrap();
+    for name in ["old", "new"] {
+        project.agent_git(&[&format!("update-index --add --cacheinfo 120000,{},{name}", blob.trim())]);
+    }
+    project.agent_git(&["commit -qm links"]);
+    project.git(&["stash -qu"]);
+    project.agent_git(&["commit -qm more --allow-empty"]);
+    let on_host = |project: &Project| ["old", "new"].map(|name| fs::read_link(project.path(name)).ok());
+    let seen = ["0/old", "0/new"].map(|name| project.agent.guest.look_up(name).attr);
+    assert_eq!(seen.map(|it| (it.mode & libc::S_IFMT, it.size)), [(libc::S_IFLNK, 9); 2]);
+    assert_eq!(on_host(&project), [Some("a".into()), None]);
+    project.apply(false);
+    assert_eq!(on_host(&project), [Some("elsewhere".into()), Some("elsewhere".into())]);
+}
+
+#[test]
+fn what_the_agent_itself_takes_back_after_a_held_commit_stays_so() {
+    let mut project = project();
+    project.agent.append("a", b"agent\n");
+    commit_trigger(&mut project);
+    project.agent.write("a", POEM.as_bytes());
+    project.git(&["update-index --refresh"]);
+    assert_eq!(project.agent.git("status --short").unwrap(), " M a\n");
 }

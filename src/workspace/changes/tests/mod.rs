@@ -7,6 +7,7 @@ mod formats;
 mod git;
 mod holds;
 mod masks;
+mod names;
 
 use super::*;
 use crate::moment::Span;

@@ -1,0 +1,51 @@
+//! Reads a reftable stack, as git's `Documentation/technical/reftable` describes it.
+
+mod table;
+
+use super::MAX_FILE;
+use super::refs::{LogEntry, Packed};
+use crate::workspace::folders::Folders;
+use gix::bstr::ByteSlice;
+use std::ffi::OsStr;
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+use table::Table;
+
+const MAX_LIST: u64 = 1 << 20;
+
+fn read_table(folders: &Folders, git: &Path, name: &[u8], is_whole: bool) -> Option<Table> {
+    let name = Some(name).filter(|name| !name.contains(&b'/') && name.ends_with(b".ref"))?;
+    Table::read(&folders.read(&git.join("reftable").join(OsStr::from_bytes(name)), MAX_FILE).ok()?, is_whole)
+}
+
+/// The refs of the stack in `git` that `list` names. `None` if one of its tables cannot be read.
+pub fn read_stack(folders: &Folders, git: &Path, list: &[u8]) -> Option<Packed> {
+    let mut refs = Packed::new();
+    for table in list.lines() {
+        for (name, value) in read_table(folders, git, table, false)?.refs {
+            let name = PathBuf::from(OsStr::from_bytes(&name));
+            match value {
+                Some(value) => refs.insert(name, value),
+                None => refs.remove(&name),
+            };
+        }
+    }
+    Some(refs)
+}
+
+/// All the reflog entries in these tables, each with its ref's name. `None` if any part of one is not as it should be.
+pub fn read_logs<'a>(
+    folders: &Folders,
+    git: &Path,
+    tables: impl Iterator<Item = &'a [u8]>,
+) -> Option<Vec<(Vec<u8>, LogEntry)>> {
+    let tables: Option<Vec<_>> = tables.map(|name| read_table(folders, git, name, true)).collect();
+    Some(tables?.into_iter().flat_map(|table| table.logs).collect())
+}
+
+/// `None` if `git` has no such stack. A guest that adds one to a repository of files does not make git read it.
+pub fn read(folders: &Folders, git: &Path) -> Option<Packed> {
+    let list = folders.read(&git.join("reftable/tables.list"), MAX_LIST).ok()?;
+    let storage = super::repository::setting(folders, git, "extensions.refstorage")?;
+    (storage == "reftable").then(|| read_stack(folders, git, &list).unwrap_or_default())
+}

@@ -1,0 +1,191 @@
+//! Reads one table. Git finds a record through offsets and indexes, and sbx by reading from the start, so a table is
+//! refused if the two could find different records.
+
+use super::super::MAX_FILE;
+use super::super::refs::LogEntry;
+use gix::ObjectId;
+use gix::bstr::ByteSlice;
+use std::collections::HashSet;
+use std::io::Read;
+
+const MAX_KEY: usize = libc::PATH_MAX as usize;
+/// The footer repeats the header, and then has five positions and a checksum.
+const FOOTER_REST: usize = 5 * 8 + 4;
+
+#[derive(Default)]
+pub struct Table {
+    /// Each name, with its value unless the table deletes it.
+    pub refs: Vec<(Vec<u8>, Option<String>)>,
+    /// Each by the name of its ref.
+    pub logs: Vec<(Vec<u8>, LogEntry)>,
+    /// Where indexes say that blocks start.
+    positions: Vec<usize>,
+}
+
+struct Reader<'a>(&'a [u8]);
+
+impl<'a> Reader<'a> {
+    fn take(&mut self, count: usize) -> Option<&'a [u8]> {
+        self.0.split_off(..count)
+    }
+
+    fn number(&mut self, bytes: usize) -> Option<usize> {
+        Some(self.take(bytes)?.iter().fold(0, |number, byte| number << 8 | usize::from(*byte)))
+    }
+
+    fn varint(&mut self) -> Option<usize> {
+        let mut byte = self.number(1)?;
+        let mut number = byte & 0x7f;
+        while byte & 0x80 != 0 {
+            byte = self.number(1)?;
+            number = number.checked_add(1)?.checked_mul(0x80)? | (byte & 0x7f);
+        }
+        Some(number)
+    }
+
+    fn text(&mut self) -> Option<&'a [u8]> {
+        let length = self.varint()?;
+        self.take(length)
+    }
+
+    /// What follows the key of a ref.
+    fn ref_value(&mut self, kind: usize, id_length: usize) -> Option<Option<String>> {
+        let _update_index = self.varint()?;
+        match kind {
+            0 => Some(None),
+            // A tag may be followed by what it peels to.
+            1 | 2 => Some(Some(hex::encode(&self.take(kind * id_length)?[..id_length]))),
+            3 => Some(Some(format!("ref: {}", self.text()?.to_str().ok()?))),
+            _ => None,
+        }
+    }
+
+    fn log_entry(&mut self, id_length: usize) -> Option<LogEntry> {
+        let mut id = || ObjectId::try_from(self.take(id_length)?).ok();
+        let ids = [id()?, id()?];
+        let (_name, _email, _time, _zone) = (self.text()?, self.text()?, self.varint()?, self.take(2)?);
+        Some(LogEntry { ids, text: self.text()?.into() })
+    }
+}
+
+impl Table {
+    /// The records of `block` start at `first`.
+    fn read_block(&mut self, block: &[u8], first: usize, id_length: usize) -> Option<()> {
+        let count = Reader(block.last_chunk::<2>()?).number(2)?;
+        let end = block.len().checked_sub(2 + 3 * count)?;
+        let (mut records, mut key, mut whole_keys) = (Reader(block.get(first..end)?), Vec::new(), HashSet::new());
+        while !records.0.is_empty() {
+            let (at, shared) = (end - records.0.len(), records.varint()?);
+            whole_keys.extend((shared == 0).then_some(at));
+            let length_and_kind = records.varint()?;
+            key = [key.get(..shared)?, records.take(length_and_kind >> 3)?].concat();
+            if key.len() > MAX_KEY {
+                return None;
+            }
+            match (block[first - 4], length_and_kind & 7) {
+                (b'r', kind) if self.refs.last().is_none_or(|(last, _)| *last < key) => {
+                    self.refs.push((key.clone(), records.ref_value(kind, id_length)?))
+                }
+                (b'i', 0) => self.positions.push(records.varint()?),
+                (b'g', 0) => {}
+                (b'g', 1) => self.logs.push((key.split_str("\0").next()?.into(), records.log_entry(id_length)?)),
+                _ => return None,
+            }
+        }
+        let mut restarts = Reader(&block[end..]);
+        (0..count).all(|_| restarts.number(3).is_some_and(|at| whole_keys.contains(&at))).then_some(())
+    }
+
+    /// Unless `is_whole`, it stops after the refs, and takes the rest on trust.
+    pub fn read(bytes: &[u8], is_whole: bool) -> Option<Self> {
+        let (header, id_length) = match bytes.strip_prefix(b"REFT")?.first()? {
+            1 => (24, 20),
+            2 => (28, if bytes.get(24..28)? == b"s256" { 32 } else { 20 }),
+            _ => return None,
+        };
+        let (blocks, footer) = bytes.split_at_checked(bytes.len().checked_sub(header + FOOTER_REST)?)?;
+        let block_size = Reader(blocks.get(5..)?).number(3)?;
+        // The first block includes the header.
+        let (mut table, mut starts, mut inflated) = (Self::default(), HashSet::from([0]), 0);
+        let (mut start, mut at, mut is_past_refs) = (0, header, false);
+        while let Some(kind) = blocks.get(at).filter(|kind| is_whole || **kind == b'r') {
+            let (length, first) = (Reader(blocks.get(at + 1..)?).number(3)?, at + 4 - start);
+            let mut end = start + length;
+            match kind {
+                b'r' if is_past_refs => return None,
+                b'r' | b'i' if length > block_size && block_size != 0 => return None,
+                b'r' | b'i' => table.read_block(blocks.get(start..end)?, first, id_length)?,
+                // Git writes these, and does not look refs up in them.
+                b'o' if length > first => {}
+                b'g' => {
+                    let mut block = blocks[start..at + 4].to_vec();
+                    let mut deflated = flate2::bufread::ZlibDecoder::new(&blocks[at + 4..]);
+                    deflated.by_ref().take(length as u64).read_to_end(&mut block).ok()?;
+                    inflated += length as u64;
+                    (block.len() == length && inflated <= MAX_FILE).then_some(())?;
+                    table.read_block(&block, first, id_length)?;
+                    end = at + 4 + deflated.total_in() as usize;
+                }
+                _ => return None,
+            }
+            starts.insert(start);
+            is_past_refs |= *kind != b'r';
+            // Git takes one zero to mean that the block is padded to its full size.
+            let padding = blocks.get(end..)?.iter().take_while(|byte| **byte == 0).count();
+            (padding == 0 || (*kind != b'g' && length + padding == block_size)).then_some(())?;
+            (start, at) = (end + padding, end + padding);
+        }
+        if is_whole {
+            let mut sections = Reader(footer.strip_prefix(blocks.get(..header)?)?);
+            for shift in [0, 5, 0, 0, 0] {
+                table.positions.push(sections.number(8)? >> shift);
+            }
+        }
+        table.positions.iter().all(|position| starts.contains(position)).then_some(table)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use proptest::prelude::*;
+
+    const HEADER: &[u8; 24] = b"REFT\x01\0\x10\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0";
+
+    fn table(records: &[u8], restart: u8, logs_at: u8) -> Vec<u8> {
+        let length = (24 + 4 + records.len() + 5) as u32;
+        let block = [&HEADER[..], b"r", &length.to_be_bytes()[1..], records, &[0, 0, restart, 0, 1]].concat();
+        [&block, &HEADER[..], &[0; 31], &[logs_at], &[0; 12]].concat()
+    }
+
+    #[test]
+    fn a_table_in_which_git_could_find_other_records_is_refused() {
+        let (head, branch) = (b"\0\x23HEAD\0\x0crefs/heads/a", [b"\0\x61refs/heads/a\0", &[1; 20][..]].concat());
+        let records = [&head[..], &branch, b"\x0b\x08b\0"].concat();
+        let values = [Some("ref: refs/heads/a".into()), Some("01".repeat(20)), None];
+        let names = ["HEAD", "refs/heads/a", "refs/heads/b"].map(Vec::from);
+        assert_eq!(
+            Table::read(&table(&records, 28, 0), true).unwrap().refs,
+            Vec::from_iter(names.into_iter().zip(values))
+        );
+        let twice = [&branch[..], &branch].concat();
+        for forged in [table(&records, 30, 0), table(&records, 28, 30), table(&twice, 28, 0)] {
+            assert!(Table::read(&forged, true).is_none());
+        }
+    }
+
+    proptest! {
+        #![proptest_config(crate::testing::seeded(2000))]
+        #[test]
+        fn a_table_has_no_more_records_than_bytes(
+            records in prop::collection::vec(prop_oneof![0u8..24, any::<u8>()], 0..60),
+            (place, byte) in (0usize..100, prop::sample::select(b"riog\0\x01\xff")),
+            cut in 0usize..300,
+        ) {
+            let mut bytes = table(&records, 28, 0);
+            bytes[if place % 2 == 0 { 24 } else { place }] = byte;
+            let table = Table::read(&bytes[..cut.min(bytes.len())], true).unwrap_or_default();
+            prop_assert!(table.refs.len() + table.logs.len() <= records.len());
+        }
+    }
+}
