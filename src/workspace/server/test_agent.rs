@@ -218,7 +218,15 @@ impl TestAgent {
         let gone = Vec::from_iter(before.keys().rev().filter(|path| is_file(&before, path) != is_file(&after, path)));
         let (gone_from_git, gone): (Vec<_>, Vec<_>) = gone.into_iter().partition(|path| path.starts_with(".git/"));
         let mut changed = Vec::from_iter(after.iter().filter(|(path, new)| before.get(*path) != Some(new)));
-        let order = [".git/objects/", ".git/index", ".git/logs/", ".git/packed-refs", ".git/refs/", ".git/HEAD"];
+        let order = [
+            ".git/objects/",
+            ".git/index",
+            ".git/logs/",
+            ".git/packed-refs",
+            ".git/refs/",
+            ".git/reftable/",
+            ".git/HEAD",
+        ];
         changed.sort_by_key(|(path, (_, content))| {
             (content.is_some(), content.as_ref().and(order.iter().position(|start| path.starts_with(start))))
         });

@@ -184,7 +184,8 @@ fn a_reftable_takes_no_reflog_that_leads_to_a_commit_made_by_hand() {
     fs::rename(project.root.path().join("mirror"), project.path(".git")).unwrap();
     project.git(&["config core.bare false", "reset -q"]);
     // Enough for several blocks of each kind, and their indexes.
-    let many = String::from_iter((0..1500).map(|number| format!("create refs/heads/many/{number} HEAD\n")));
+    let name = |number: u32| format!("many/{number}{}", "x".repeat(200));
+    let many = String::from_iter((0..100).map(|number| format!("create refs/heads/{} HEAD\n", name(number))));
     fs::write(project.root.path().join("many"), many).unwrap();
     project.restart();
     project.agent.append("a", b"6\n");
@@ -193,7 +194,7 @@ fn a_reftable_takes_no_reflog_that_leads_to_a_commit_made_by_hand() {
         &format!("-c alias.m=!git\tupdate-ref\t--stdin<{}/many m", project.root.path().display()),
         "pack-refs",
     ]);
-    assert_eq!(project.git(&["reflog -1 --format=%s many/1499", "log -1 --format=%s @{-1}"]), "one\nside\n");
+    assert_eq!(project.git(&[&format!("reflog --format=%s {}", name(99)), "log -1 --format=%s @{-1}"]), "one\nside\n");
 
     let commit = commit_by_hand(&mut project);
     for (name, lands) in [(&*commit, false), ("side", true)] {
