@@ -268,6 +268,8 @@ impl Journal {
             let names = folded(name);
             let is_admitted = match Vec::from_iter(names.iter().map(String::as_str))[..] {
                 ["refs", "replace", ..] => false,
+                // The tree that a merge has just made, for `git diff`.
+                ["auto_merge"] => true,
                 ["refs", "stash"] => {
                     self.held_at(&common.join(name)).is_none() && self.admits_stashes(&*repository?, value.as_bytes())
                 }

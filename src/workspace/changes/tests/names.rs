@@ -190,6 +190,7 @@ fn a_reftable_takes_no_reflog_that_leads_to_a_commit_made_by_hand() {
     project.restart();
     project.agent.append("a", b"6\n");
     project.agent_git(&["commit -qam one", "checkout -q side", "checkout -q -", "branch -m new"]);
+    project.agent_git(&["revert --no-edit HEAD", "reset -q --hard HEAD~"]);
     project.agent_git(&[
         &format!("-c alias.m=!git\tupdate-ref\t--stdin<{}/many m", project.root.path().display()),
         "pack-refs",
