@@ -4,7 +4,7 @@ use super::{MAX_FILE, common_folder, reftable};
 use crate::workspace::folders::Folders;
 use gix::ObjectId;
 use gix::bstr::ByteSlice;
-use std::collections::{BTreeMap, HashSet};
+use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Component, Path, PathBuf};
@@ -87,6 +87,13 @@ impl LogEntry {
         let rests = self.text.split_str("checkout: moving from ").skip(1);
         rests.map(|rest| rest.split_once_str(" to ").map_or(rest, |(name, _)| name))
     }
+}
+
+/// All that the repository in `common` has.
+pub fn stashes(folders: &Folders, common: &Path) -> BTreeSet<ObjectId> {
+    let log = folders.read(&common.join("logs/refs/stash"), MAX_FILE).unwrap_or_default();
+    let stored = reftable::logs(folders, common).into_iter().filter(|(name, _)| name == b"refs/stash");
+    ids_in(&log).chain(stored.map(|(_, entry)| entry.ids[1])).collect()
 }
 
 /// The commit that the worktree of `git` is on, if each ref has the value that `value_of` gives for its path.

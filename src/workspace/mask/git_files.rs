@@ -33,6 +33,11 @@ fn swap_ids(line: &[u8], swaps: &HashMap<ObjectId, ObjectId>) -> Vec<u8> {
     line
 }
 
+/// Without the logins and tokens that a command's arguments have left in it.
+pub(super) fn redact_line(line: &[u8]) -> Vec<u8> {
+    line.to_str().map_or(line.into(), |line| logins::out_of_urls(&shape::redact(line.into())).into_bytes())
+}
+
 impl Masks<'_> {
     /// The host's, with all that is in it.
     pub fn hosts_index(&self, worktree: &Worktree) -> Option<Arc<Index>> {
@@ -133,12 +138,7 @@ impl Masks<'_> {
         let show = |line: &[u8]| {
             let is_lost = ids_in(line).any(|id| hidden.contains(&id) && !swaps.contains_key(&id));
             let swapped = swap_ids(line, &swaps);
-            let redacted = swapped
-                .to_str()
-                .ok()
-                .filter(|_| may_have_login)
-                .map(|line| logins::out_of_urls(&shape::redact(line.into())).into_bytes());
-            (!is_lost).then(|| redacted.unwrap_or(swapped))
+            (!is_lost).then(|| if may_have_login { redact_line(&swapped) } else { swapped })
         };
         text.lines_with_terminator().map(|line| (line, show(line))).collect()
     }
@@ -179,6 +179,7 @@ impl Masks<'_> {
         let judged = match file {
             GitFile::Index => self.judge_index(git),
             GitFile::Reflog => self.judge_text(git, path),
+            GitFile::Reftable => self.judge_table(git, path),
             GitFile::PackedRefs
                 if self.folders.read(path, MAX_FILE).is_ok_and(|text| text.contains_str(" refs/stash")) =>
             {

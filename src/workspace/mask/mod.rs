@@ -5,6 +5,7 @@
 mod git_files;
 mod logins;
 mod objects;
+mod tables;
 mod tracked;
 
 use super::folders::{Folders, kind};
@@ -44,6 +45,8 @@ pub enum Replacement {
     Staged,
     /// A reflog or the like, without its logins, and with substitutes for the commits that have a secret.
     GitText,
+    /// The same for a table of a reftable.
+    Table,
     /// An index without the secrets that are staged in it.
     Index,
 }
@@ -220,7 +223,7 @@ impl Masks<'_> {
         match how {
             Replacement::Logins => Some(logins::scrub(original)),
             Replacement::Settings => Some(redaction::redact(original)),
-            Replacement::Staged | Replacement::GitText | Replacement::Index => None,
+            Replacement::Staged | Replacement::GitText | Replacement::Table | Replacement::Index => None,
         }
     }
 
@@ -229,7 +232,7 @@ impl Masks<'_> {
         match how {
             Replacement::Logins => Some(logins::restore(original, edited)),
             Replacement::Settings => redaction::restore(original, edited),
-            Replacement::Staged => None,
+            Replacement::Staged | Replacement::Table => None,
             Replacement::GitText => self.restore_text(path, original, edited),
             Replacement::Index => self.restore_index(path, edited),
         }

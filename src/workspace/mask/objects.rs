@@ -8,8 +8,8 @@ use super::Masks;
 use crate::credential::{FileKind, MAX_SCANNED, shape, variable};
 use crate::sync::lock;
 use crate::text::dotenv;
-use crate::workspace::git::refs::ids_in;
-use crate::workspace::git::{Difference, Entry, MAX_FILE, Repository, Walk, Worktree, git_folders};
+use crate::workspace::git::refs::{self, ids_in};
+use crate::workspace::git::{Difference, Entry, MAX_FILE, Repository, Walk, Worktree, git_folders, reftable};
 use crate::workspace::identity::Fingerprint;
 use gix::ObjectId;
 use gix::bstr::{BStr, ByteSlice};
@@ -84,7 +84,9 @@ impl Survey<'_> {
     fn has_user_been_there(&mut self) -> bool {
         let mut has_changed = false;
         for git in git_folders(self.masks.folders, &self.repository.common) {
-            for path in ["index", "logs/HEAD", "logs/refs/stash", "ORIG_HEAD"].map(|name| git.join(name)) {
+            for path in ["index", "logs/HEAD", "logs/refs/stash", "ORIG_HEAD", "reftable/tables.list"]
+                .map(|name| git.join(name))
+            {
                 let now = self.masks.folders.status(&path).ok().flatten();
                 let fingerprint = now.as_ref().map(Fingerprint::of);
                 let is_guests = now.is_some_and(|now| self.masks.guest.has_written(&path, &now));
@@ -181,8 +183,10 @@ impl Survey<'_> {
                 .into_iter()
                 .chain(folders.files_beneath(&worktree.git.join("logs")));
             for text in notes.filter_map(|path| folders.read(&path, MAX_FILE).ok()) {
-                pending.extend(ids_in(&text).filter(|id| self.known.is_private(*id)).map(|id| (id, worktree)));
+                pending.extend(ids_in(&text).map(|id| (id, worktree)));
             }
+            let logged = reftable::logs(folders, &worktree.git).into_iter().flat_map(|(_, entry)| entry.ids);
+            pending.extend(logged.map(|id| (id, worktree)));
         }
         while let Some((id, worktree)) = pending.pop() {
             if !self.known.is_private(id) || !seen.insert(id) {
@@ -375,12 +379,11 @@ impl Masks<'_> {
             packed.extend((is_known && !self.is_committed(&worktree, path, &content)).then(|| path.clone()));
         }
         for (git, top) in &self.rules.survey.worktrees {
-            let Ok(stashes) = self.folders.read(&git.join("logs/refs/stash"), MAX_FILE) else { continue };
-            let Some(repository) = self.repositories.open(self.folders, git) else { continue };
+            let stashes = refs::stashes(self.folders, git);
+            let repository = (!stashes.is_empty()).then(|| self.repositories.open(self.folders, git));
+            let Some(repository) = repository.flatten() else { continue };
             let worktree = Worktree { top: top.0.clone(), git: git.0.clone(), repository };
-            for change in
-                BTreeSet::from_iter(ids_in(&stashes)).into_iter().flat_map(|id| worktree.store().stashed(id)).flatten()
-            {
+            for change in stashes.into_iter().flat_map(|id| worktree.store().stashed(id)).flatten() {
                 let is_secret = |entry: Entry| {
                     is_packed(&worktree, entry.id) && self.is_secret_blob(&worktree, change.path.as_ref(), entry.id)
                 };

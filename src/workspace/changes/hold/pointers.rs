@@ -229,8 +229,7 @@ impl Journal {
     /// Whether the stashes that `text` names, and the host does not have yet, could be applied there.
     pub(super) fn admits_stashes(&self, repository: &Repository, text: &[u8]) -> bool {
         let Some(worktree) = self.checkouts(&repository.common).into_iter().next() else { return true };
-        let log = self.folders.read(&repository.common.join("logs/refs/stash"), MAX_FILE).unwrap_or_default();
-        let known = BTreeSet::from_iter(ids_in(&log));
+        let known = refs::stashes(&self.folders, &repository.common);
         BTreeSet::from_iter(ids_in(text)).difference(&known).all(|stash| {
             let Some(changes) = repository.store.stashed(*stash) else { return false };
             // `git stash branch` checks out the commit that it was made on.

@@ -101,8 +101,7 @@ impl Journal {
         if added.is_empty() || !self.judges_names_in(git) {
             return Some(true);
         }
-        let (repository, hosts) =
-            (self.repositories.open(&self.folders, git)?, logs_only_in(&old, b"").unwrap_or_default());
+        let (repository, hosts) = (self.repositories.open(&self.folders, git)?, reftable::logs(&self.folders, git));
         let mut refs = refs::list(&self.folders, &repository.common, "refs");
         refs.extend(
             reftable::read_stack(&self.folders, git, &old)

@@ -180,6 +180,9 @@ impl Journal {
     /// A reftable moves `HEAD` in the same step as the branch, so the files that its checkout deleted are settled first.
     fn admits_store(&mut self, path: &Path, bytes: &[u8]) -> bool {
         let Some((git, _)) = self.pointer(path) else { return false };
+        if path.ends_with("tables.list") && self.restore_tables(git, bytes).is_err() {
+            return false;
+        }
         if path.ends_with("tables.list")
             && let Some(worktree) = self.masks().worktree_at(git)
             && let Some(commit) = self.commit_in_stack(git, bytes)
@@ -188,6 +191,18 @@ impl Journal {
             let _ = self.settle_worktree(&worktree, Some(commit));
         }
         self.admitted_store(git, path, bytes).is_some()
+    }
+
+    /// Git merges the tables that it was shown into new ones, which must not cost the user their stashes.
+    fn restore_tables(&mut self, git: &Path, list: &[u8]) -> Result<()> {
+        let tables = list.lines().filter_map(|name| reftable::table_path(git, name));
+        for table in Vec::from_iter(tables.filter(|table| !self.is_live_table(table))) {
+            if let Some(whole) = self.masks().restore_table(git, &table) {
+                let write = |folders: &_| write_file(folders, &table, &whole, 0o100644);
+                self.around_unseen(&[(&table, Intent::Destroy)], true, write)?;
+            }
+        }
+        Ok(())
     }
 
     fn commit_in_stack(&self, git: &Path, list: &[u8]) -> Option<ObjectId> {

@@ -76,20 +76,37 @@ fn a_tools_settings_are_shown_without_their_secrets_and_never_committed_so() {
 
 #[test]
 fn git_does_not_give_away_a_stash_or_an_undone_add_and_the_guests_gc_keeps_them() {
-    let mut project = Project::new();
-    project.write(".env", format!("ONE={TOKEN}\n"));
-    project.write("a", "mine\n");
-    project.git(&["stash push -qu"]);
-    project.write(".env", format!("TWO={TOKEN}\n"));
-    project.git(&["add .env", "reset -q"]);
-    project.restart();
-    assert_hidden(&mut project);
-    project.agent.write("a", b"agent\n");
-    project.agent_git(&["stash push -q", "fsck", "gc -q --prune=now", "stash drop -q", "fsck"]);
-    assert_hidden(&mut project);
-    fs::remove_file(project.path(".env")).unwrap();
-    project.git(&["fsck", "stash pop -q"]);
-    assert_eq!([project.read(".env"), project.read("a")], [format!("ONE={TOKEN}\n"), "mine\n".into()]);
+    for has_reftable in [false, true] {
+        let mut project = Project::new();
+        if has_reftable {
+            project.use_reftable();
+        }
+        project.git(&["commit -qm two --allow-empty"]);
+        project.write(".env", format!("ONE={TOKEN}\n"));
+        project.write("a", "mine\n");
+        project.git(&["stash push -qu"]);
+        project.write(".env", format!("TWO={TOKEN}\n"));
+        project.git(&["add .env", "reset -q"]);
+        let stash = project.git(&[&format!("update-ref -m https://me:{TOKEN}@git.test HEAD HEAD~"), "rev-parse stash"]);
+        project.restart();
+        assert_hidden(&mut project);
+        assert_ne!(project.agent.git("rev-parse stash").unwrap(), stash);
+        assert_eq!(project.agent.git("reflog -1 --format=%gs").unwrap().trim(), "https://git.test");
+        project.agent.write("a", b"agent\n");
+        project.agent_git(&[
+            "stash push -q",
+            "fsck",
+            "gc -q --prune=now",
+            "stash drop -q",
+            "branch mine stash",
+            "pack-refs",
+            "fsck",
+        ]);
+        assert_hidden(&mut project);
+        fs::remove_file(project.path(".env")).unwrap();
+        project.git(&["fsck", "stash pop -q"]);
+        assert_eq!([project.read(".env"), project.read("a")], [format!("ONE={TOKEN}\n"), "mine\n".into()]);
+    }
 }
 
 #[test]

@@ -44,6 +44,14 @@ impl Project {
         project
     }
 
+    /// Only its branches and tags come along.
+    fn use_reftable(&self) {
+        self.git(&["clone -q --mirror --ref-format=reftable --template= . ../mirror"]);
+        fs::remove_dir_all(self.path(".git")).unwrap();
+        fs::rename(self.root.path().join("mirror"), self.path(".git")).unwrap();
+        self.git(&["config core.bare false", "reset -q"]);
+    }
+
     /// As a later run finds it.
     fn restart(&mut self) {
         self.agent = TestAgent::start(&self.path(""), &self.root.path().join("changes"));

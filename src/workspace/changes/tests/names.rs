@@ -179,10 +179,7 @@ fn the_agents_everyday_git_leaves_both_sides_the_same_reflogs() {
 #[test]
 fn a_reftable_takes_no_reflog_that_leads_to_a_commit_made_by_hand() {
     let mut project = project();
-    project.git(&["clone -q --mirror --ref-format=reftable --template= . ../mirror"]);
-    fs::remove_dir_all(project.path(".git")).unwrap();
-    fs::rename(project.root.path().join("mirror"), project.path(".git")).unwrap();
-    project.git(&["config core.bare false", "reset -q"]);
+    project.use_reftable();
     // Enough for several blocks of each kind, and their indexes.
     let name = |number: u32| format!("many/{number}{}", "x".repeat(200));
     let many = String::from_iter((0..100).map(|number| format!("create refs/heads/{} HEAD\n", name(number))));

@@ -12,12 +12,32 @@ const MAX_KEY: usize = libc::PATH_MAX as usize;
 /// The footer repeats the header, and then has five positions and a checksum.
 const FOOTER_REST: usize = 5 * 8 + 4;
 
+pub struct Ref {
+    pub name: Vec<u8>,
+    /// `None` if the table deletes it.
+    pub value: Option<String>,
+    /// Where in the table that is.
+    pub(super) at: usize,
+}
+
+/// Where a reflog's entry is, once its block is inflated.
+pub(super) struct Place {
+    pub block: usize,
+    pub ids: usize,
+    pub end: usize,
+}
+
 #[derive(Default)]
 pub struct Table {
-    /// Each name, with its value unless the table deletes it.
-    pub refs: Vec<(Vec<u8>, Option<String>)>,
-    /// Each by the name of its ref.
-    pub logs: Vec<(Vec<u8>, LogEntry)>,
+    pub refs: Vec<Ref>,
+    pub logs: Vec<LogEntry>,
+    /// The name of the ref that each of the `logs` is about.
+    pub logged: Vec<Vec<u8>>,
+    pub(super) places: Vec<Place>,
+    /// Inflated, each with the length of its header.
+    pub(super) log_blocks: Vec<(Vec<u8>, usize)>,
+    pub(super) logs_at: Option<usize>,
+    pub(super) footer_at: usize,
     /// Where indexes say that blocks start.
     positions: Vec<usize>,
 }
@@ -48,9 +68,7 @@ impl<'a> Reader<'a> {
         self.take(length)
     }
 
-    /// What follows the key of a ref.
     fn ref_value(&mut self, kind: usize, id_length: usize) -> Option<Option<String>> {
-        let _update_index = self.varint()?;
         match kind {
             0 => Some(None),
             // A tag may be followed by what it peels to.
@@ -69,8 +87,8 @@ impl<'a> Reader<'a> {
 }
 
 impl Table {
-    /// The records of `block` start at `first`.
-    fn read_block(&mut self, block: &[u8], first: usize, id_length: usize) -> Option<()> {
+    /// It is at `start` in the table, and its records are at `first` in it.
+    fn read_block(&mut self, block: &[u8], start: usize, first: usize, id_length: usize) -> Option<()> {
         let count = Reader(block.last_chunk::<2>()?).number(2)?;
         let end = block.len().checked_sub(2 + 3 * count)?;
         let (mut records, mut key, mut whole_keys) = (Reader(block.get(first..end)?), Vec::new(), HashSet::new());
@@ -83,12 +101,19 @@ impl Table {
                 return None;
             }
             match (block[first - 4], length_and_kind & 7) {
-                (b'r', kind) if self.refs.last().is_none_or(|(last, _)| *last < key) => {
-                    self.refs.push((key.clone(), records.ref_value(kind, id_length)?))
+                (b'r', kind) if self.refs.last().is_none_or(|last| last.name < key) => {
+                    let _update_index = records.varint()?;
+                    let at = start + end - records.0.len();
+                    self.refs.push(Ref { name: key.clone(), value: records.ref_value(kind, id_length)?, at })
                 }
                 (b'i', 0) => self.positions.push(records.varint()?),
                 (b'g', 0) => {}
-                (b'g', 1) => self.logs.push((key.split_str("\0").next()?.into(), records.log_entry(id_length)?)),
+                (b'g', 1) => {
+                    let ids = end - records.0.len();
+                    self.logs.push(records.log_entry(id_length)?);
+                    self.logged.push(key.split_str("\0").next()?.into());
+                    self.places.push(Place { block: self.log_blocks.len(), ids, end: end - records.0.len() });
+                }
                 _ => return None,
             }
         }
@@ -106,7 +131,8 @@ impl Table {
         let (blocks, footer) = bytes.split_at_checked(bytes.len().checked_sub(header + FOOTER_REST)?)?;
         let block_size = Reader(blocks.get(5..)?).number(3)?;
         // The first block includes the header.
-        let (mut table, mut starts, mut inflated) = (Self::default(), HashSet::from([0]), 0);
+        let (mut table, mut starts, mut inflated) =
+            (Self { footer_at: blocks.len(), ..Self::default() }, HashSet::from([0]), 0);
         let (mut start, mut at, mut is_past_refs) = (0, header, false);
         while let Some(kind) = blocks.get(at).filter(|kind| is_whole || **kind == b'r') {
             let (length, first) = (Reader(blocks.get(at + 1..)?).number(3)?, at + 4 - start);
@@ -114,7 +140,7 @@ impl Table {
             match kind {
                 b'r' if is_past_refs => return None,
                 b'r' | b'i' if length > block_size && block_size != 0 => return None,
-                b'r' | b'i' => table.read_block(blocks.get(start..end)?, first, id_length)?,
+                b'r' | b'i' => table.read_block(blocks.get(start..end)?, start, first, id_length)?,
                 // Git writes these, and does not look refs up in them.
                 b'o' if length > first => {}
                 b'g' => {
@@ -123,7 +149,9 @@ impl Table {
                     deflated.by_ref().take(length as u64).read_to_end(&mut block).ok()?;
                     inflated += length as u64;
                     (block.len() == length && inflated <= MAX_FILE).then_some(())?;
-                    table.read_block(&block, first, id_length)?;
+                    table.read_block(&block, start, first, id_length)?;
+                    table.log_blocks.push((block, first));
+                    table.logs_at.get_or_insert(start);
                     end = at + 4 + deflated.total_in() as usize;
                 }
                 _ => return None,
@@ -164,10 +192,8 @@ mod tests {
         let records = [&head[..], &branch, b"\x0b\x08b\0"].concat();
         let values = [Some("ref: refs/heads/a".into()), Some("01".repeat(20)), None];
         let names = ["HEAD", "refs/heads/a", "refs/heads/b"].map(Vec::from);
-        assert_eq!(
-            Table::read(&table(&records, 28, 0), true).unwrap().refs,
-            Vec::from_iter(names.into_iter().zip(values))
-        );
+        let refs = Table::read(&table(&records, 28, 0), true).unwrap().refs.into_iter().map(|it| (it.name, it.value));
+        assert_eq!(Vec::from_iter(refs), Vec::from_iter(names.into_iter().zip(values)));
         let twice = [&branch[..], &branch].concat();
         for forged in [table(&records, 30, 0), table(&records, 28, 30), table(&twice, 28, 0)] {
             assert!(Table::read(&forged, true).is_none());
