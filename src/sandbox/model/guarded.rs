@@ -245,7 +245,7 @@ impl History {
     /// Of those that are in the folder, or in a stash.
     fn check_secrets(&mut self, which: usize) {
         let (files, stashed) = (self.work_files(), self.host_git("stash list --format=%H"));
-        let stashed = String::from_iter(stashed.lines().map(|id| self.host_git(&format!("stash show -pu {id}"))));
+        let stashed = String::from_iter(stashed.lines().map(|id| self.host_git(&format!("stash show -p -u {id}"))));
         let seen = self.agent(which).tree();
         let objects = self.agent(which).git("cat-file --batch-all-objects --batch").unwrap();
         for secret in self.secrets.iter().filter(|secret| has(&files, secret).is_some() || stashed.contains(*secret)) {
