@@ -11,6 +11,7 @@ use crate::error::hinted;
 use crate::stored;
 use crate::workspace::folders::{self, Folders};
 use crate::workspace::git::Repositories;
+use crate::workspace::git::refs::parse_ref;
 use crate::workspace::guard::judge::MAX_JUDGED;
 use crate::workspace::guard::{Outside, Rules, Settings, Survey};
 use crate::workspace::identity::Fingerprint;
@@ -251,6 +252,10 @@ impl Journal {
         match (now, origin.stamp, origin.copy) {
             (Some(now), Some(then), Some(copy)) if now.mode() == then.mode() && now.size() == then.size() => {
                 Ok(self.folders.read(path, MAX_JUDGED)? == folders::content(self.vault.open(copy)?, MAX_JUDGED)?)
+            }
+            // Git may have packed a ref.
+            (None, Some(_), Some(copy)) if let Some(value) = self.ref_value(path) => {
+                Ok(self.object_content(copy).and_then(|bytes| parse_ref(&bytes)) == Some(value))
             }
             _ => Ok(now == origin.stamp),
         }

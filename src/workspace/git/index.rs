@@ -168,8 +168,8 @@ impl Index {
 
     /// Whether git has found the work file to be as staged, at another time than `earlier` says.
     pub fn has_newer_stat(&self, earlier: &Self, path: &BStr) -> bool {
-        let both = self.stats.get(path).zip(earlier.stats.get(path));
-        both.is_some_and(|((_, now), (_, then))| now.mtime != then.mtime && now.mtime.secs != 0)
+        let [now, then] = [self, earlier].map(|index| index.stats.get(path).map(|(_, stat)| stat.mtime));
+        now.is_some_and(|now| now.secs != 0) && now != then
     }
 
     /// The paths for which the two have other entries.

@@ -86,6 +86,11 @@ impl Store {
         lock(&self.objects).exists(&id)
     }
 
+    /// The one object whose id starts so.
+    pub fn find(&self, start: &str) -> Option<ObjectId> {
+        lock(&self.objects).lookup_prefix(gix::hash::Prefix::from_hex(start).ok()?, None).ok()??.ok()
+    }
+
     pub fn id_of(&self, kind: Kind, bytes: &[u8]) -> Option<ObjectId> {
         gix::objs::compute_hash(self.hash, kind, bytes).ok()
     }

@@ -68,7 +68,7 @@ impl Overlay {
                 return self.journal.replace_shadow(path, None).map(|()| None);
             }
             (New::Folder(_), Some(_)) => return Err(Errno::PERM),
-            (New::Folder(_), None) => None,
+            (New::Folder(_), None) => self.journal.forget_operation(path).map(|()| None)?,
             _ => self.diverts_content(path, new.kind(), host.as_ref()).or(host.map(|_| ShadowKind::Held)),
         };
         let made = match diverted {

@@ -112,7 +112,7 @@ impl Repository<'_> {
                 Some(mut lines) => {
                     let moves =
                         old.zip(new).filter(|(old, new)| old != new && branch_of(old).or(branch_of(new)).is_none());
-                    lines.extend(moves.map(|(old, new)| reflog::undo_line(&old, &new)));
+                    lines.extend(moves.map(|(old, new)| reflog::own_line(old, new, "undo")));
                     self.set_reflog(&log, Some(lines));
                 }
                 None => self.plan(&log).dismiss(),

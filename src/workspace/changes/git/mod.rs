@@ -3,7 +3,7 @@
 mod checkout;
 mod logs;
 mod objects;
-mod reflog;
+pub mod reflog;
 mod refs;
 mod repository;
 mod staging;

@@ -1,7 +1,8 @@
-//! Undoes a change to a reflog line by line. That of `refs/stash` is the list of stashes.
+//! Edits a reflog line by line. That of `refs/stash` is the list of stashes.
 
 use gix::bstr::ByteSlice;
 use std::collections::{HashMap, HashSet};
+use std::fmt::Display;
 
 /// `OLD NEW WHO WHEN\tWHY`, with its line break.
 pub type Line = Vec<u8>;
@@ -17,7 +18,7 @@ pub fn ids(line: &[u8]) -> [&str; 2] {
 }
 
 /// Dropping a line changes the old value of the next, which is the same line for all that.
-fn identity(line: &[u8]) -> &[u8] {
+pub fn identity(line: &[u8]) -> &[u8] {
     line.split_once_str(" ").map_or(line, |(_, rest)| rest)
 }
 
@@ -65,10 +66,10 @@ pub fn chained(lines: &[Line]) -> Vec<Line> {
     lines.iter().map(chain).collect()
 }
 
-/// It keeps the agent's commits within reach.
-pub fn undo_line(old: &str, new: &str) -> Line {
+/// For a move that sbx has made.
+pub fn own_line(old: impl Display, new: impl Display, why: &str) -> Line {
     let now = std::time::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs();
-    format!("{old} {new} sbx <sbx@localhost> {now} +0000\tsbx undo\n").into_bytes()
+    format!("{old} {new} sbx <sbx@localhost> {now} +0000\tsbx {why}\n").into_bytes()
 }
 
 #[cfg(test)]

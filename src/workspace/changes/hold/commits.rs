@@ -60,7 +60,7 @@ impl Journal {
                     .is_some_and(|(it, (guests, users))| it.store.is_ancestor(guests, users));
                 value.is_some() && (guests == users || is_merged)
             }
-            _ => self.trace(path).is_some(),
+            _ => self.trace(path).is_some() || path.parent().is_some_and(|folder| self.is_past_operation(folder)),
         }
     }
 

@@ -4,9 +4,10 @@
 
 use super::super::{Journal, Shadow, Stamp, merge};
 use super::pointers::Pointer;
-use crate::workspace::folders::{kind, status};
+use super::reflogs::reflog_of;
+use crate::workspace::folders::{content, kind, status};
 use crate::workspace::git::refs::{id_of, parse_ref};
-use crate::workspace::git::{Difference, Index, Worktree, common_folder};
+use crate::workspace::git::{Difference, Index, MAX_FILE, Worktree, common_folder};
 use crate::workspace::guard::judge::MAX_JUDGED;
 use crate::workspace::mask::{GuestWork, Replacement, Visibility};
 use gix::ObjectId;
@@ -68,16 +69,19 @@ impl Journal {
         if !is_news {
             return self.note_host(path);
         }
-        let is_text = kind(&ours).is_file() && host.is_some_and(|host| kind(&host).is_file());
-        let is_plain = is_text && origin.replacement.is_none() && self.visibility(path) == Visibility::Shown;
+        let is_shown = origin.replacement.is_none() && self.visibility(path) == Visibility::Shown;
+        let has_kind = host.is_some_and(|host| kind(&host) == kind(&ours));
+        let both =
+            || self.folders.read(path, MAX_JUDGED).ok().zip(content(self.vault.open(object).ok()?, MAX_FILE).ok());
         let merged = || {
-            let (users, guests) = (self.folders.read(path, MAX_JUDGED).ok()?, self.object_content(object)?);
+            let (users, guests) = both()?;
             if users == guests {
                 return Some(users);
             }
-            merge::lines(base.as_ref()?, &users, &guests, self.syntax(path).filter(|_| self.pointer(path).is_none())?)
+            let syntax = self.syntax(path).filter(|_| self.pointer(path).is_none() && kind(&ours).is_file())?;
+            merge::lines(base.as_ref()?, &users, &guests, syntax)
         };
-        match is_plain.then(merged).flatten() {
+        match (is_shown && has_kind).then(merged).flatten() {
             Some(merged)
                 if self.folders.read(path, MAX_JUDGED)? == merged
                     && host.is_some_and(|it| it.stx_mode == ours.stx_mode) =>
@@ -176,7 +180,12 @@ impl Journal {
         };
         self.hold_anew(path, Some(format!("{merged}\n").as_bytes()), 0o644)?;
         self.keep(path, merged)?;
-        let Some((worktree, [true, _])) = affected else { return Ok(()) };
+        let checkout = affected.filter(|(_, [is_guests, _])| *is_guests).map(|(worktree, _)| worktree);
+        let logs = self.pointer(path).and_then(|(git, _)| reflog_of(git, path));
+        for log in logs.into_iter().chain(checkout.map(|worktree| worktree.git.join("logs/HEAD"))) {
+            old.filter(|old| *old != merged).map_or(Ok(()), |old| self.log_merge(&log, [old, merged]))?;
+        }
+        let Some(worktree) = checkout else { return Ok(()) };
         let changes = Self::changes_between(worktree, [old, Some(merged)]);
         self.edit_guests_index(worktree, |index| changes.map(|changes| advance(index, &changes)))
     }

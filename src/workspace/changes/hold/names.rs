@@ -5,7 +5,7 @@ use super::super::state::State;
 use crate::patterns::folded;
 use crate::workspace::git::refs::{LogEntry, branch_of, id_of, ids_in, parse_ref};
 use crate::workspace::git::{MAX_FILE, Repository};
-use crate::workspace::guard::todo;
+use crate::workspace::guard::{Guarded, todo};
 use gix::ObjectId;
 use gix::bstr::ByteSlice;
 use gix::objs::Kind;
@@ -52,6 +52,10 @@ impl Journal {
     }
 
     /// `known` has the objects that the host's reflog names already, and gains those that are admitted.
+    pub(super) fn admits_id(&self, repository: &Repository, id: ObjectId, known: &mut HashSet<ObjectId>) -> bool {
+        id.is_null() || known.contains(&id) || (self.admits_object(repository, id) && known.insert(id))
+    }
+
     pub(super) fn admits_entry(
         &self,
         repository: &Repository,
@@ -59,9 +63,7 @@ impl Journal {
         known: &mut HashSet<ObjectId>,
         is_branch: impl Fn(&Path) -> bool,
     ) -> bool {
-        let mut admits_id = |id: ObjectId| {
-            id.is_null() || known.contains(&id) || self.admits_object(repository, id) && known.insert(id)
-        };
+        let mut admits_id = |id| self.admits_id(repository, id, known);
         // `git checkout -` takes that word for any kind of revision.
         entry.ids.into_iter().all(&mut admits_id)
             && entry.left().all(|name| match ObjectId::from_hex(name) {
@@ -92,6 +94,17 @@ impl Journal {
             }
         };
         text.lines().enumerate().all(admits_line)
+    }
+
+    /// Git shortens the ids in a todo list, and a short one could come to mean another commit.
+    pub(super) fn with_whole_ids(&self, why: Option<&Guarded<'_>>, text: Vec<u8>) -> Vec<u8> {
+        let repository = match why {
+            Some(Guarded::InGitFolder(git, names)) if todo::is_list(names) => {
+                self.repositories.open(&self.folders, git)
+            }
+            _ => None,
+        };
+        repository.map(|it| todo::expanded(&text, |start| it.store.find(start))).unwrap_or(text)
     }
 
     /// Whether the commits that the todo list at `path` gains with this text may be picked.

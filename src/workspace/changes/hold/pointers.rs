@@ -11,6 +11,7 @@ use crate::workspace::git::{
 use crate::workspace::mask::GuestWork;
 use gix::ObjectId;
 use gix::bstr::{BString, ByteSlice};
+use gix::objs::Kind;
 use rustix::fs::FileType;
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
@@ -261,6 +262,11 @@ impl Journal {
         let stored = BTreeSet::from_iter(stored.into_iter().flatten());
         let changed =
             Vec::from_iter(new.iter().filter(|it| current.get(&it.0) != Some(&it.1) && !stored.contains(*it)));
+        let kept = BTreeSet::from_iter(new.iter().map(|(name, _)| name));
+        let mut deleted = stored.iter().filter(|(name, _)| !kept.contains(name)).map(|(name, _)| common.join(name));
+        if self.has_held_pointers(git) && deleted.any(|path| self.is_hosts_own_branch(&path)) {
+            return None;
+        }
         let mut moves = Vec::new();
         for (name, value) in changed {
             let repository = self.repositories.open(&self.folders, git);
@@ -268,7 +274,7 @@ impl Journal {
             let is_admitted = match Vec::from_iter(names.iter().map(String::as_str))[..] {
                 ["refs", "replace", ..] => false,
                 // The tree that a merge has just made, for `git diff`.
-                ["auto_merge"] => true,
+                ["auto_merge"] => matches!(repository?.store.header(id_of(value)?)?, (Kind::Tree, _)),
                 ["refs", "stash"] => {
                     self.held_at(&common.join(name)).is_none() && self.admits_stashes(&*repository?, value.as_bytes())
                 }

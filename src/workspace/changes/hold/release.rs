@@ -215,6 +215,11 @@ impl Journal {
         }
     }
 
+    /// Whether the host is on the branch at `path`, and would stay there if the guest left it.
+    pub(super) fn is_hosts_own_branch(&self, path: &Path) -> bool {
+        self.checkout_of(path).is_some_and(|worktree| self.held_at(&worktree.git.join("HEAD")).is_some())
+    }
+
     /// To be called before the guest deletes the pointer at `path`, which it must not if this fails.
     pub fn admit_removal(&self, path: &Path) -> Result<()> {
         let Some((git, Pointer::Branch)) = self.pointer(path) else { return Ok(()) };
@@ -223,8 +228,7 @@ impl Journal {
         if path.strip_prefix(git).ok().and_then(|name| packed.get(name)) == value.as_ref() {
             return Ok(());
         }
-        // The guest has left this branch, and the host is still on it.
-        if self.checkout_of(path).is_some_and(|worktree| self.held_at(&worktree.git.join("HEAD")).is_some()) {
+        if self.is_hosts_own_branch(path) {
             return Err(Errno::ROFS);
         }
         // Without the note, its commits no longer count as the user's, which errs on the safe side.
@@ -274,6 +278,7 @@ impl Journal {
             let whole = self.restored(path, pointer, bytes).ok_or(Errno::INVAL)?;
             if !matches!(pointer, Pointer::Head | Pointer::Branch)
                 && held.origin.stamp != self.folders.status(path)?.as_ref().map(Stamp::of)
+                && !self.is_as_seen(path, held.origin)?
             {
                 return Err(Errno::STALE);
             }

@@ -1,16 +1,26 @@
 //! Lets a held work file through by itself, if the guest has finished with it and it does no harm.
 
-use super::super::{Intent, Journal, Shadow, beneath, land};
+use super::super::{Intent, Journal, Shadow, ShadowKind, beneath, land};
 use super::judge::{MAX_COMMITTED, Version};
-use crate::workspace::folders::{content, kind, status};
+use crate::workspace::folders::{Folders, content, kind, status};
 use crate::workspace::git::refs::id_of;
 use crate::workspace::git::{Worktree, pointer_target};
 use crate::workspace::guard::Guarded;
 use crate::workspace::mask::{Replacement, Visibility};
 use gix::ObjectId;
-use rustix::fs::AtFlags;
+use rustix::fs::{AtFlags, Statx, Timespec, Timestamps, UTIME_OMIT, utimensat};
 use rustix::io::Result;
 use std::path::{Path, PathBuf};
+
+/// The guest's git has noted the time of the file that it wrote. With another, it would take the file for edited.
+fn copy_time(folders: &Folders, path: &Path, guests: &Statx) {
+    let times = Timestamps {
+        last_access: Timespec { tv_sec: 0, tv_nsec: UTIME_OMIT },
+        last_modification: Timespec { tv_sec: guests.stx_mtime.tv_sec, tv_nsec: guests.stx_mtime.tv_nsec.into() },
+    };
+    // Only a file's owner may, and its content is right either way.
+    let _ = folders.parent(path).and_then(|(folder, name)| utimensat(folder, name, &times, AtFlags::SYMLINK_NOFOLLOW));
+}
 
 impl Journal {
     /// The guest has no more to write to the file that is held at `path`, for now.
@@ -44,9 +54,20 @@ impl Journal {
             let seen = if let Visibility::Replaced(_, shown) = &visibility { Some(&shown[..]) } else { old.as_deref() };
             // Git writes a file anew with the usual permissions.
             let is_as_shown = has_same_mode || host.is_some_and(|host| (host.stx_mode ^ ours.stx_mode) & 0o170100 == 0);
-            if seen == Some(&new) && (has_same_mode || (is_as_shown && visibility != Visibility::Shown)) {
+            if seen == Some(&new) && has_same_mode && visibility == Visibility::Shown {
+                // Another name of it may be outside the share.
+                if host.is_some_and(|host| host.stx_nlink == 1 && host.stx_mtime.tv_sec != ours.stx_mtime.tv_sec) {
+                    self.around(&[(path, Intent::Keep)], |folders| {
+                        copy_time(folders, path, &ours);
+                        Ok(())
+                    })?;
+                }
                 return self.end_hold(path);
             }
+            if seen == Some(&new) && is_as_shown && visibility != Visibility::Shown {
+                return self.shadow(path, Some((ShadowKind::View, Some(object))));
+            }
+            new = self.with_whole_ids(why.as_ref(), new);
             if let Visibility::Replaced(how, _) = visibility {
                 let restorable = old.filter(|_| how != Replacement::Settings && kind(&ours).is_file());
                 let Some(whole) = restorable.and_then(|old| self.masks().restore(how, path, &old, &new)) else {
@@ -70,6 +91,7 @@ impl Journal {
         let is_unseen = visibility != Visibility::Shown;
         self.around_unseen(&[(path, Intent::Destroy)], is_unseen, |folders| {
             land(folders, path, &source, ours.stx_mode, judged.as_deref(), false)
+                .map(|()| copy_time(folders, path, &ours))
         })?;
         self.end_hold(path)
     }

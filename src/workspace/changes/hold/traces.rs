@@ -70,7 +70,7 @@ impl Journal {
     }
 
     /// A reflog keeps the user's lines, which the guest may not have seen as they are.
-    fn write_trace(&mut self, path: &Path, bytes: &[u8]) -> Result<()> {
+    pub(super) fn write_trace(&mut self, path: &Path, bytes: &[u8]) -> Result<()> {
         let is_unseen = self.visibility(path) != Visibility::Shown;
         let mode = self.folders.status(path)?.map_or(0o100644, |host| host.stx_mode);
         self.around_unseen(&[(path, Intent::Destroy)], is_unseen, |folders| write_file(folders, path, bytes, mode))
@@ -96,7 +96,7 @@ impl Journal {
         self.end_hold(path)
     }
 
-    /// The guest's reflog only falls behind. Any other is the user's once their git has written it.
+    /// A reflog gains the user's lines. Any other is the user's once their git has written it.
     pub(super) fn follow_trace(&mut self, path: &Path) -> Result<()> {
         let Some(((git, trace), held)) = self.trace(path).zip(self.held_at(path)) else { return Ok(()) };
         // Nothing keeps what the guest has fetched from the user's `git gc`.
@@ -106,26 +106,29 @@ impl Journal {
         };
         let is_outdated = match trace {
             Trace::Ref => self.base_value(&held) != self.ref_value(path) || is_pruned(),
-            Trace::Reflog => false,
-            Trace::Operation => self.folders.status(path)?.as_ref().map(Stamp::of) != held.base,
+            Trace::Reflog | Trace::Operation => self.folders.status(path)?.as_ref().map(Stamp::of) != held.base,
         };
-        if is_outdated { self.while_locked(|journal| journal.end_trace(path)) } else { Ok(()) }
+        match (is_outdated, trace) {
+            (false, _) => Ok(()),
+            (true, Trace::Reflog) => self.while_locked(|it| it.release_due(common_folder(git), vec![path.into()])),
+            (true, _) => self.while_locked(|journal| journal.end_trace(path)),
+        }
     }
 
     /// What names a commit that the user never lets through never lands.
     fn release_trace(&mut self, path: &Path) -> Result<()> {
-        self.follow_trace(path)?;
-        let Some(((git, trace), mut bytes)) = self.trace(path).zip(self.held_content(path)) else { return Ok(()) };
+        let Some((git, trace)) = self.trace(path) else { return Ok(()) };
         let Some(repository) = self.repositories.open(&self.folders, git) else { return Ok(()) };
+        if trace == Trace::Reflog {
+            return self.release_reflog(&repository, git, path);
+        }
+        self.follow_trace(path)?;
+        let Some(bytes) = self.held_content(path) else { return Ok(()) };
         let is_admitted = match trace {
-            Trace::Ref if !self.judges_names_in(git) => true,
+            _ if !self.judges_names_in(git) => true,
             Trace::Ref => parse_ref(&bytes)
                 .is_some_and(|value| self.has_had(path, &value) || self.admits_value(&repository, &value)),
-            Trace::Reflog => {
-                bytes = self.merged_reflog(&repository, path, &bytes);
-                true
-            }
-            Trace::Operation => !self.judges_names_in(git) || self.admits_operation(&repository, path, &bytes),
+            _ => self.admits_operation(&repository, path, &bytes),
         };
         if !is_admitted {
             let id = parse_ref(&bytes).and_then(|value| id_of(&value)).filter(|_| trace == Trace::Ref);
@@ -152,13 +155,31 @@ impl Journal {
         }
     }
 
+    /// Whether `folder` had the state of a rebase or the like, which is over.
+    pub(super) fn is_past_operation(&self, folder: &Path) -> bool {
+        OPERATIONS.iter().any(|name| folder.ends_with(name))
+            && self.rules.git_folder_of(folder).is_some()
+            && self.folders.is_absent(folder)
+    }
+
+    /// The guest is about to make `folder`. What it left held in there went with the user's `--abort`.
+    pub fn forget_operation(&mut self, folder: &Path) -> Result<()> {
+        let held = self.is_past_operation(folder).then(|| self.held().filter(|(path, _)| path.starts_with(folder)));
+        let held = Vec::from_iter(held.into_iter().flatten().map(|(path, _)| path.to_owned()));
+        held.iter().try_for_each(|path| self.end_hold(path))
+    }
+
     /// Judges again the held traces of a repository that are of these kinds.
     pub(super) fn release_traces(&mut self, common: &Path, kinds: &[Trace]) -> Result<()> {
         let held = beneath(&self.ledger.shadows, common).filter(|(_, shadow)| shadow.kind == ShadowKind::Held);
         let is_due = |path: &PathBuf| {
             self.trace(path).is_some_and(|(git, trace)| common_folder(git) == common && kinds.contains(&trace))
         };
-        self.release_due(common, held.map(|(path, _)| path.0.clone()).filter(is_due).collect())
+        // By their paths, refs then come before their reflogs.
+        self.release_due(
+            common,
+            Vec::from_iter(held.map(|(path, _)| path.0.clone()).filter(is_due)).into_iter().rev().collect(),
+        )
     }
 
     /// Only while no commit is held.

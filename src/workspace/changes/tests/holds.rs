@@ -186,6 +186,10 @@ fn what_the_users_git_takes_for_uncommitted_and_discards_stays_in_the_agents_com
         project.git(&["add gone", "commit -qm gone"]);
         project.agent.append("a", b"agent\n");
         project.agent.remove("gone");
+        // `checkout .` brings back only what the index has.
+        if !discard.starts_with("checkout") {
+            project.agent_git(&["add gone"]);
+        }
         commit_trigger(&mut project);
         project.git(&[discard]);
         project.write("a", format!("user\n{POEM}"));
@@ -307,8 +311,12 @@ fn a_link_that_a_held_commit_adds_or_changes_outlasts_the_users_stash() {
     let seen = ["0/old", "0/new"].map(|name| project.agent.guest.look_up(name).attr);
     assert_eq!(seen.map(|it| (it.mode & libc::S_IFMT, it.size)), [(libc::S_IFLNK, 9); 2]);
     assert_eq!(on_host(&project), [Some("a".into()), None]);
+    project.git(&["stash pop -q"]);
+    assert_eq!(project.agent.git("log -1 --format=%s").unwrap(), "more\n");
+    project.git(&["stash -qu"]);
     project.apply(false);
     assert_eq!(on_host(&project), [Some("elsewhere".into()), Some("elsewhere".into())]);
+    assert_eq!(project.held(), [""; 0]);
 }
 
 #[test]
@@ -319,4 +327,33 @@ fn what_the_agent_itself_takes_back_after_a_held_commit_stays_so() {
     project.agent.write("a", POEM.as_bytes());
     project.git(&["update-index --refresh"]);
     assert_eq!(project.agent.git("status --short").unwrap(), " M a\n");
+}
+
+#[test]
+fn the_guest_cannot_delete_the_branch_that_the_user_is_still_on() {
+    let mut project = project();
+    commit_trigger(&mut project);
+    project.git(&["pack-refs --all"]);
+    let packed = project.read(".git/packed-refs");
+    for (branch, may_go) in [("main", false), ("side", true)] {
+        let rest = packed.split_inclusive('\n').filter(|line| !line.ends_with(&format!("/{branch}\n")));
+        project.agent.write("packed", String::from_iter(rest).as_bytes());
+        assert_eq!(project.agent.guest.rename("0/packed", "0/.git/packed-refs").is_ok(), may_go);
+    }
+    assert_eq!(project.git(&["branch"]), "* main\n");
+}
+
+#[test]
+fn a_trigger_that_git_writes_keeps_its_time_as_it_lands() {
+    let mut project = project();
+    for text in [POEM, "side\n"] {
+        let old = std::time::UNIX_EPOCH + Duration::from_secs(1_000_000_000);
+        fs::File::open(project.path(TRIGGER)).unwrap().set_modified(old).unwrap();
+        let file = project.agent.guest.open(&format!("0/{TRIGGER}"), libc::O_WRONLY | libc::O_TRUNC).unwrap();
+        project.agent.guest.write_to(file, text.as_bytes()).unwrap();
+        let time = |project: &mut Project| project.agent.guest.look_up(&format!("0/{TRIGGER}")).attr.seconds[1];
+        let written = time(&mut project);
+        project.agent.guest.release(file);
+        assert_eq!((time(&mut project), project.read(TRIGGER), project.held()), (written, text.into(), vec![]));
+    }
 }

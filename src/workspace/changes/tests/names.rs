@@ -137,14 +137,16 @@ fn a_reflog_takes_no_line_that_leads_to_a_commit_made_by_hand() {
         from("side~0"),
         main.clone(),
     ];
-    let mut log = project.read(".git/logs/HEAD");
     for lines in forged {
+        let log = project.read(".git/logs/HEAD");
         project.agent.append(".git/logs/HEAD", lines.as_bytes());
         project.agent.replace(".git/logs/HEAD", (log.clone() + &lines).as_bytes(), 0o644);
         project.agent.write("other", lines.as_bytes());
         project.agent.rename("other", ".git/logs/HEAD");
-        assert_eq!(project.read(".git/logs/HEAD"), log, "{lines}");
+        let log = project.read(".git/logs/HEAD");
+        assert!(log.ends_with('\n') && ![&commit[..8], &missing, "~"].iter().any(|name| log.contains(name)), "{log}");
     }
+    let mut log = project.read(".git/logs/HEAD");
     for lines in [from("side"), from("side"), from(&side), line(&side, &main, "d")] {
         project.agent.append(".git/logs/HEAD", lines.as_bytes());
         log += &lines;
@@ -226,4 +228,72 @@ fn an_operation_that_the_agent_has_paused_goes_on_only_with_what_may_land() {
     assert_eq!(project.held(), [".git/rebase-apply/0002"]);
     project.agent.remove(".git/rebase-apply/0002");
     assert_eq!(project.held(), [""; 0]);
+}
+
+#[test]
+fn the_guest_keeps_the_reflog_lines_that_the_host_does_not_get() {
+    let mut project = project();
+    let subjects = "reflog -3 --format=%s";
+    commit_trigger(&mut project);
+    project.agent_git(&["reset -q --hard HEAD~"]);
+    assert_eq!(
+        [project.agent.git(subjects).unwrap(), project.git(&[subjects])],
+        ["trigger\nagent\ntrigger\n", "trigger\ntrigger\nside\n"]
+    );
+    project.git(&["commit -qm user --allow-empty"]);
+    project.agent_git(&["commit -qm more --allow-empty"]);
+    assert_eq!(project.agent.git("reflog -4 --format=%s").unwrap(), "more\nuser\ntrigger\nagent\n");
+    assert_eq!((project.git(&[subjects]), project.held()), ("more\nuser\ntrigger\n".into(), vec![]));
+    project.git(&["gc -q --prune=now"]);
+    project.agent_git(&["fsck"]);
+}
+
+#[test]
+fn the_entry_before_a_merge_of_sbxs_has_the_users_commit() {
+    for commits_on_the_merge in [false, true] {
+        let mut project = project();
+        commit_trigger(&mut project);
+        project.git(&["commit -qm user --allow-empty"]);
+        if commits_on_the_merge {
+            project.agent_git(&["commit -qm more --allow-empty"]);
+            assert!(project.agent.git("log --format=%s main@{1}").unwrap().contains("user"));
+        }
+        project.apply(false);
+        assert_eq!(project.git(&["log -1 --format=%s main@{1}", "log -1 --format=%s HEAD@{1}"]), "user\nuser\n");
+    }
+}
+
+#[test]
+fn the_user_can_continue_the_agents_cherry_pick_and_nothing_outlasts_their_abort() {
+    for (command, end) in
+        [("cherry-pick main..c", "cherry-pick --continue"), ("rebase --apply main c", "rebase --abort")]
+    {
+        let mut project = project();
+        project.git(&["checkout -qb c"]);
+        for (name, subject) in [("a", "c1"), ("b", "c2"), ("d", "c3")] {
+            project.write(name, subject);
+            project.git(&["add -A", &format!("commit -qm {subject}")]);
+        }
+        project.git(&["checkout -q main"]);
+        project.write("a", "main\n");
+        project.git(&["commit -qam main"]);
+        project.agent.git(command).unwrap_err();
+        assert_eq!(project.held().is_empty(), command.starts_with("cherry-pick"));
+        project.git(&["add a", end]);
+        assert_eq!((project.git(&["log -1 --format=%s"]).trim(), project.held()), ("c3", vec![]));
+        project.agent.make_folder(".git/rebase-apply");
+        assert_eq!(project.agent.read(".git/rebase-apply/0002"), None);
+    }
+}
+
+#[test]
+fn a_held_stash_lands_whole_after_the_users_gc() {
+    let mut project = project();
+    for name in ["a", TRIGGER] {
+        project.agent.append(name, b"agent\n");
+        project.agent_git(&[&format!("stash push -qm {name}")]);
+    }
+    project.git(&["gc -q"]);
+    project.apply(false);
+    assert_eq!((project.git(&["log -1 --format=%s stash"]), project.held()), (format!("On main: {TRIGGER}\n"), vec![]));
 }
