@@ -130,7 +130,8 @@ impl Journal {
             Visibility::Replaced(how, _) => Some(how),
             Visibility::Shown => None,
         };
-        let is_copied = !kind(host).is_dir() && host.stx_size <= if pointer.is_some() { MAX_FILE } else { MAX_JUDGED };
+        let limit = if pointer.is_some() || self.trace(path).is_some() { MAX_FILE } else { MAX_JUDGED };
+        let is_copied = !kind(host).is_dir() && host.stx_size <= limit;
         let copy = is_copied.then(|| self.vault.add(self.folders.open(path)?, 0o600, None)).transpose()?;
         Ok(Origin { stamp, copy: copy.map(|(object, _)| object), replacement })
     }

@@ -122,7 +122,10 @@ impl Journal {
         if view.len() == shown.len() {
             return self.end_hold(log);
         }
-        let as_written = guests.iter().filter(|line| is_whole(line)).map(|line| (identity(line), line));
+        // The host's copy of a line may start from another commit.
+        let hosts = HashSet::<_>::from_iter(&shown);
+        let as_written =
+            guests.iter().filter(|line| !hosts.contains(line) && is_whole(line)).map(|line| (identity(line), line));
         let as_written = HashMap::<_, _>::from_iter(as_written);
         view.iter_mut()
             .for_each(|line| as_written.get(identity(line)).into_iter().for_each(|own| line.clone_from(own)));

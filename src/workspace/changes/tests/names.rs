@@ -297,3 +297,13 @@ fn a_held_stash_lands_whole_after_the_users_gc() {
     project.apply(false);
     assert_eq!((project.git(&["log -1 --format=%s stash"]), project.held()), (format!("On main: {TRIGGER}\n"), vec![]));
 }
+
+#[test]
+fn a_line_goes_to_the_end_of_a_long_reflog() {
+    let mut project = project();
+    let id = project.git(&["rev-parse HEAD"]);
+    let line = |why: &str| format!("{0} {0} T <t@t.invalid> 1900000000 +0000\t{why}\n", id.trim());
+    project.write(".git/logs/HEAD", line(&"long ".repeat(1 << 20)));
+    project.agent.append(".git/logs/HEAD", line("agent").as_bytes());
+    assert!(project.read(".git/logs/HEAD").ends_with(&format!("long \n{}", line("agent"))));
+}
