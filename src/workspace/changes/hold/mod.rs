@@ -12,6 +12,7 @@ mod objects;
 mod pointers;
 mod pruned;
 mod reflogs;
+mod reftables;
 mod release;
 mod settle;
 mod traces;

@@ -6,8 +6,8 @@ use super::super::Journal;
 use super::super::git::reflog::{self, Line, identity};
 use super::traces::Trace;
 use crate::workspace::folders::{errno, reopen};
-use crate::workspace::git::refs::{self, LogEntry, Packed, branch_of, id_of, ids_in};
-use crate::workspace::git::{MAX_FILE, Repository, common_folder, reftable};
+use crate::workspace::git::refs::{LogEntry, branch_of, id_of, ids_in};
+use crate::workspace::git::{MAX_FILE, Repository, common_folder};
 use crate::workspace::mask::{GuestWork, Visibility};
 use gix::ObjectId;
 use gix::bstr::ByteSlice;
@@ -107,8 +107,8 @@ impl Journal {
         let (guests, seen) = (reflog::lines(&guests), held.origin.copy.and_then(|copy| self.object_content(copy)));
         let seen = seen.unwrap_or_default();
         let added = are_added(&guests, [&self.shown_content(log).unwrap_or_default(), &seen]);
-        // Its folder may have gone with a branch.
-        if log.parent().is_none_or(|folder| self.folders.is_absent(folder)) {
+        // It may have gone with its branch, or its folder with another.
+        if self.folders.is_absent(if held.base.is_some() { log } else { log.parent().unwrap_or(log) }) {
             return self.end_hold(log);
         }
         // An earlier line has been judged already.
@@ -159,40 +159,6 @@ impl Journal {
         };
         self.reflog_folder(source) == Some(git)
             || (source == path.with_added_extension("lock") && only_drops_lines() == Some(true))
-    }
-
-    /// Whether the reflogs in the tables that a reftable gains with this list may be the host's.
-    pub(super) fn admits_tables(&self, git: &Path, list: &[u8]) -> Option<bool> {
-        let old = self.folders.read(&git.join("reftable/tables.list"), MAX_FILE).unwrap_or_default();
-        let logs_only_in = |list: &[u8], other: &[u8]| {
-            let other = HashSet::<_>::from_iter(other.lines());
-            reftable::read_logs(&self.folders, git, list.lines().filter(|table| !other.contains(table)))
-        };
-        // Git merges tables into one, and renames a reflog by writing it again.
-        let (mut added, merged) = (logs_only_in(list, &old)?, logs_only_in(&old, list).unwrap_or_default());
-        let merged = HashSet::<_>::from_iter(&merged);
-        added.retain(|entry| !merged.contains(entry));
-        if added.is_empty() || !self.judges_names_in(git) {
-            return Some(true);
-        }
-        let repository = self.repositories.open(&self.folders, git)?;
-        let stacks = [&old[..], list].map(|list| reftable::read_stack(&self.folders, git, list).unwrap_or_default());
-        let shared = if repository.common == git {
-            Packed::new()
-        } else {
-            refs::list(&self.folders, &repository.common, "refs")
-        };
-        let is_branch = |name: &Path| stacks.iter().chain([&shared]).any(|refs| refs.contains_key(name));
-        // The refs' new values are judged as such.
-        let named = stacks.iter().chain([&shared]).flatten().filter(|(name, _)| !name.starts_with("refs/sbx"));
-        let mut known = HashSet::from_iter(named.filter_map(|(_, value)| id_of(value)));
-        added.retain(|(_, entry)| !self.admits_entry(&repository, entry, &mut known, is_branch));
-        let hosts = if added.is_empty() { Vec::new() } else { reftable::logs(&self.folders, git) };
-        known.extend(hosts.iter().flat_map(|(_, entry)| entry.ids));
-        let hosts = HashSet::<_>::from_iter(hosts.iter().map(|(_, entry)| entry));
-        let mut is_admitted =
-            |entry| hosts.contains(entry) || self.admits_entry(&repository, entry, &mut known, is_branch);
-        Some(added.iter().all(|(_, entry)| is_admitted(entry)))
     }
 
     /// To be called once a branch or a `HEAD` has moved on the host.

@@ -5,8 +5,8 @@ use super::super::{Intent, Journal, Shadow, ShadowKind, Stamp, beneath, write_fi
 use super::pointers::Pointer;
 use super::traces::Trace;
 use crate::workspace::folders::errno;
-use crate::workspace::git::refs::{self, branch_of, id_of, packed_line, packed_records, parse_ref, without_refs};
-use crate::workspace::git::{Index, MAX_FILE, Repository, Worktree, common_folder, reftable};
+use crate::workspace::git::refs::{id_of, packed_line, packed_records, parse_ref, without_refs};
+use crate::workspace::git::{Index, MAX_FILE, Repository, Worktree, common_folder};
 use crate::workspace::mask::{GuestWork, Replacement, Visibility};
 use gix::ObjectId;
 use gix::bstr::ByteSlice;
@@ -177,42 +177,10 @@ impl Journal {
         self.record_authorship(path, &bytes).map(|()| true)
     }
 
-    /// A reftable moves `HEAD` in the same step as the branch, so the files that its checkout deleted are settled first.
     fn admits_store(&mut self, path: &Path, bytes: &[u8]) -> bool {
         let Some((git, _)) = self.pointer(path) else { return false };
-        if path.ends_with("tables.list") && self.restore_tables(git, bytes).is_err() {
-            return false;
-        }
-        if path.ends_with("tables.list")
-            && let Some(worktree) = self.masks().worktree_at(git)
-            && let Some(commit) = self.commit_in_stack(git, bytes)
-        {
-            // What fails to settle stays held, and is judged below.
-            let _ = self.settle_worktree(&worktree, Some(commit));
-        }
-        self.admitted_store(git, path, bytes).is_some()
-    }
-
-    /// Git merges the tables that it was shown into new ones, which must not cost the user their stashes.
-    fn restore_tables(&mut self, git: &Path, list: &[u8]) -> Result<()> {
-        let tables = list.lines().filter_map(|name| reftable::table_path(git, name));
-        for table in Vec::from_iter(tables.filter(|table| !self.is_live_table(table))) {
-            if let Some(whole) = self.masks().restore_table(git, &table) {
-                let write = |folders: &_| write_file(folders, &table, &whole, 0o100644);
-                self.around_unseen(&[(&table, Intent::Destroy)], true, write)?;
-            }
-        }
-        Ok(())
-    }
-
-    fn commit_in_stack(&self, git: &Path, list: &[u8]) -> Option<ObjectId> {
-        let stack = reftable::read_stack(&self.folders, git, list)?;
-        let head = stack.get(Path::new("HEAD"))?;
-        let shared = |branch: &Path| refs::value(&self.folders, common_folder(git), branch);
-        match branch_of(head) {
-            Some(branch) => id_of(&stack.get(branch).cloned().or_else(|| shared(branch))?),
-            None => id_of(head),
-        }
+        (!path.ends_with("tables.list") || self.prepare_stack(git, bytes).is_ok())
+            && self.admitted_store(git, path, bytes).is_some()
     }
 
     /// Whether the host is on the branch at `path`, and would stay there if the guest left it.

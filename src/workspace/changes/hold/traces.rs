@@ -175,11 +175,10 @@ impl Journal {
         let is_due = |path: &PathBuf| {
             self.trace(path).is_some_and(|(git, trace)| common_folder(git) == common && kinds.contains(&trace))
         };
+        let mut due = Vec::from_iter(held.map(|(path, _)| path.0.clone()).filter(is_due));
         // By their paths, refs then come before their reflogs.
-        self.release_due(
-            common,
-            Vec::from_iter(held.map(|(path, _)| path.0.clone()).filter(is_due)).into_iter().rev().collect(),
-        )
+        due.reverse();
+        self.release_due(common, due)
     }
 
     /// Only while no commit is held.
