@@ -190,10 +190,7 @@ impl Journal {
             }
             let Entry::File { mode, body } = wanted else { return Ok(self.folders.unlink(path, AtFlags::empty())?) };
             Ok(match body {
-                Body::Bytes(target) if wanted.kind() == Some(FileType::Symlink) => {
-                    land_from(&self.folders, path, &Source::Link(target), *mode, true)
-                }
-                Body::Bytes(bytes) => land_from(&self.folders, path, &Source::Bytes(bytes), *mode, true),
+                Body::Bytes(bytes) => land_from(&self.folders, path, &Source::of(bytes, *mode), *mode, true),
                 _ => land_from(&self.folders, path, &self.open_body(path, body)?.source(None), *mode, true),
             }?)
         };

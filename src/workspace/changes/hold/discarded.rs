@@ -4,7 +4,7 @@
 //! next commit would revert it.
 
 use super::super::replace::make_folders;
-use super::super::{Journal, merge};
+use super::super::{Journal, Stamp, merge};
 use super::judge::{MAX_COMMITTED, Version};
 use crate::workspace::folders::{content, kind, status};
 use crate::workspace::git::{Difference, Entry, Index, Worktree};
@@ -57,12 +57,13 @@ impl Journal {
     }
 
     /// Returns whether the guest can stay on its commits.
-    pub(super) fn keep_discarded_work(&mut self, worktree: &Worktree, has_index_changed: bool) -> Result<bool> {
-        let indexes = || {
-            let earlier = self.object_content(self.held_at(&worktree.git.join("index"))?.origin.copy?)?;
+    pub(super) fn keep_discarded_work(&mut self, worktree: &Worktree) -> Result<bool> {
+        let index = worktree.git.join("index");
+        let stamp = self.folders.status(&index)?.as_ref().map(Stamp::of);
+        let indexes = self.held_at(&index).filter(|held| held.origin.stamp != stamp).and_then(|held| {
+            let earlier = self.object_content(held.origin.copy?)?;
             worktree.parse_index(&self.folders, &earlier).zip(self.masks().hosts_index(worktree))
-        };
-        let indexes = has_index_changed.then(indexes).flatten();
+        });
         for change in self.held_changes(worktree).unwrap_or_default() {
             let path = worktree.path_of(change.path.as_ref());
             let fate = self.fate_of(worktree, &change, indexes.as_ref().map(|(earlier, now)| [earlier, now]));

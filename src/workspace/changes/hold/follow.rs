@@ -196,7 +196,7 @@ impl Journal {
         worktree: &Worktree,
         edit: impl FnOnce(&mut Index) -> Option<()>,
     ) -> Result<()> {
-        if !self.keep_discarded_work(worktree, true)? {
+        if !self.keep_discarded_work(worktree)? {
             return self.leave_checkout(worktree);
         }
         let (path, hash) = (worktree.git.join("index"), worktree.store().hash);
@@ -248,7 +248,7 @@ impl Journal {
         match self.held_at(&path) {
             _ if self.held_at(&worktree.git.join("HEAD")).is_none() || self.being_written.contains(&*path) => Ok(()),
             Some(held) if held.origin.stamp == self.folders.status(&path)?.as_ref().map(Stamp::of) => {
-                if self.keep_discarded_work(worktree, false)? { Ok(()) } else { self.leave_checkout(worktree) }
+                if self.keep_discarded_work(worktree)? { Ok(()) } else { self.leave_checkout(worktree) }
             }
             Some(_) => self.edit_guests_index(worktree, |_| Some(())),
             // An undo has dropped it, and has left the commit.
