@@ -84,8 +84,8 @@ impl Journal {
         let admits_line = |(number, line): (usize, &[u8])| {
             let (name, rest) = line.split_once_str("\t").unwrap_or((line, b""));
             match ObjectId::from_hex(name) {
-                // Of a `FETCH_HEAD`, git takes the first line and those that it is to merge.
-                Ok(_) if number > 0 && rest.starts_with(b"not-for-merge\t") => true,
+                // Git takes the first line, and those that it is to merge.
+                Ok(_) if path.ends_with("FETCH_HEAD") && number > 0 && rest.starts_with(b"not-for-merge\t") => true,
                 Ok(id) => id.is_null() || self.admits_object(repository, id),
                 Err(_) => {
                     let branch = branch_named(line).filter(|_| path.ends_with("BISECT_START"));

@@ -1,6 +1,7 @@
 //! What a new list of tables needs before it lands, beyond the judging of its refs.
 
 use super::super::{Intent, Journal, write_file};
+use crate::patterns::folded;
 use crate::workspace::git::refs::{self, Packed, branch_of, id_of};
 use crate::workspace::git::{MAX_FILE, common_folder, reftable};
 use gix::ObjectId;
@@ -52,7 +53,7 @@ impl Journal {
         // Git merges tables into one, and renames a reflog by writing it again.
         let (mut added, merged) = (logs_only_in(list, &old)?, logs_only_in(&old, list).unwrap_or_default());
         let merged = HashSet::<_>::from_iter(&merged);
-        added.retain(|entry| !merged.contains(entry));
+        added.retain(|entry| !merged.contains(entry) && entry.0 != b"AUTO_MERGE");
         if added.is_empty() || !self.judges_names_in(git) {
             return Some(true);
         }
@@ -64,8 +65,9 @@ impl Journal {
             refs::list(&self.folders, &repository.common, "refs")
         };
         let is_branch = |name: &Path| stacks.iter().chain([&shared]).any(|refs| refs.contains_key(name));
-        // The refs' new values are judged as such.
-        let named = stacks.iter().chain([&shared]).flatten().filter(|(name, _)| !name.starts_with("refs/sbx"));
+        // The new values of the other refs are judged as such.
+        let is_judged = |name: &Path| !name.starts_with("refs/sbx") && folded(name) != ["auto_merge"];
+        let named = stacks.iter().chain([&shared]).flatten().filter(|(name, _)| is_judged(name));
         let mut known = HashSet::from_iter(named.filter_map(|(_, value)| id_of(value)));
         added.retain(|(_, entry)| !self.admits_entry(&repository, entry, &mut known, is_branch));
         let hosts = if added.is_empty() { Vec::new() } else { reftable::logs(&self.folders, git) };

@@ -71,6 +71,11 @@ fn no_name_that_the_user_might_type_leads_to_a_commit_made_by_hand() {
         let (side, missing) = (project.git(&["rev-parse side"]), format!("{}\n", "1".repeat(40)));
         let refused =
             [&commit, &format!("{side}{commit}"), &missing, "ref: refs/sbx/held/x\n", "ref:refs/sbx/held/x\n"];
+        let unmerged = format!("{side}{}\tnot-for-merge\t\n", commit.trim());
+        if name.ends_with("MERGE_HEAD") {
+            project.agent.write(&name, unmerged.as_bytes());
+            assert!(!project.path(&name).exists());
+        }
         for (value, lands) in refused.map(|value| (value, false)).into_iter().chain([(&*side, true)]) {
             project.agent.write(&name, value.as_bytes());
             assert_eq!(project.path(&name).exists(), lands, "{name} {value}");
@@ -197,10 +202,19 @@ fn a_reftable_takes_no_reflog_that_leads_to_a_commit_made_by_hand() {
     assert_eq!(project.git(&[&format!("reflog --format=%s {}", name(99)), "log -1 --format=%s @{-1}"]), "one\nside\n");
 
     let commit = commit_by_hand(&mut project);
-    for (name, lands) in [(&*commit, false), ("side", true)] {
+    let tree = project.git(&[&format!("rev-parse {commit}^{{tree}}")]);
+    let through_head =
+        |name: &str| vec![format!("update-ref refs/heads/new {name}"), "update-ref refs/heads/new HEAD@{1}".into()];
+    let through_tag =
+        [("--create-reflog refs/tags/mark", tree.trim()), ("refs/tags/mark", "new"), ("AUTO_MERGE", tree.trim())]
+            .map(|(name, value)| format!("update-ref {name} {value}"))
+            .to_vec();
+    for (name, lines, lands) in
+        [("commit", through_head(&commit), false), ("tree", through_tag, false), ("side", through_head("side"), true)]
+    {
         let copy = project.root.path().join(name);
         test_agent::write_tree(&copy, &project.tree());
-        for line in [&format!("update-ref refs/heads/new {name}"), "update-ref refs/heads/new HEAD@{1}", "pack-refs"] {
+        for line in lines.iter().map(String::as_str).chain(["pack-refs"]) {
             test_agent::git(&copy, line).unwrap();
         }
         let list = fs::read_to_string(copy.join(".git/reftable/tables.list")).unwrap();
