@@ -79,7 +79,7 @@ impl FrontEnd {
         let wanted = fuse::Transfer::read_from_bytes(arguments.as_bytes()).ok().filter(|_| opcode == opcode::READ);
         let room = size_of::<OutHeader>() as u32 + wanted.map_or(512, |wanted| wanted.size);
         let (memory, start) = (&self.memory, size_of::<InHeader>() + size_of_val(arguments));
-        let (length, id) = ((start + rest.len()) as u32, crate::protocol::AGENT_ID);
+        let (length, id) = ((start + rest.len()) as u32, sbx_protocol::AGENT_ID);
         let header = InHeader {
             length,
             opcode,

@@ -14,18 +14,12 @@ mod laboratory;
 mod masks;
 mod monitor;
 mod process;
-#[allow(dead_code, unused_imports)]
-#[path = "../../src/protocol/mod.rs"]
-mod protocol;
 mod proxy;
 mod qemu;
 #[allow(dead_code)]
 #[path = "../../tests/sbx/rig.rs"]
 mod rig;
 mod seat;
-#[path = "../../src/testing.rs"]
-#[allow(dead_code, unused_imports)]
-mod testing;
 mod tools;
 mod web;
 mod workspace;

@@ -2,12 +2,12 @@
 //!
 //! sbx finds this very program on `PATH` as its QEMU. That only waits, and the benchmark takes its descriptors.
 
-use crate::protocol::channel::{Channel, Stream};
-use crate::protocol::frame::Frame;
-use crate::protocol::{self, Reply, Request};
 use crate::rig::{self, Rig};
 use crate::{process, qemu};
 use rustix::process::{Pid, PidfdFlags, PidfdGetfdFlags, Signal, pidfd_getfd, pidfd_open, pidfd_send_signal};
+use sbx_protocol::channel::{Channel, Stream};
+use sbx_protocol::frame::Frame;
+use sbx_protocol::{self, Reply, Request};
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::path::Path;

@@ -1,7 +1,5 @@
 //! The one HTTPS server on loopback, and the one client, that every side of a proxy's comparison uses.
 
-use crate::protocol::channel::{Channel, Port};
-use crate::protocol::{self, Wish};
 use bytes::Bytes;
 use futures_util::{StreamExt, stream};
 use http_body_util::{BodyExt, Empty, Full, StreamBody, combinators::BoxBody};
@@ -11,6 +9,8 @@ use hyper::{Request, Response};
 use hyper_util::rt::TokioIo;
 use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, DnType, IsCa, KeyPair};
 use rustls::pki_types::{CertificateDer, PrivatePkcs8KeyDer, pem::PemObject};
+use sbx_protocol::channel::{Channel, Port};
+use sbx_protocol::{self, Wish};
 use std::convert::Infallible;
 use std::sync::{Arc, LazyLock};
 use std::time::{Duration, Instant};

@@ -1,3 +1,3 @@
 #![no_main]
 
-libfuzzer_sys::fuzz_target!(|data: &[u8]| sbx::fuzz::channel(data));
+libfuzzer_sys::fuzz_target!(|data: &[u8]| sbx_proxy::fuzz::drive(data));

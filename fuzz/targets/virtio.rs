@@ -1,3 +1,3 @@
 #![no_main]
 
-libfuzzer_sys::fuzz_target!(|data: &[u8]| sbx::fuzz::virtio(data));
+libfuzzer_sys::fuzz_target!(|data: &[u8]| sbx_vmm::kvm::fuzz::drive(data));

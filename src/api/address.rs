@@ -1,10 +1,10 @@
 //! Where the server listens, and with which certificate.
 
-use crate::error::{Hinted, hinted};
-use crate::protocol::channel::Port;
 use anyhow::{Context, Result};
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
+use sbx_base::error::{Hinted, hinted};
+use sbx_protocol::channel::Port;
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::fs::{FileTypeExt, PermissionsExt};
@@ -57,7 +57,7 @@ impl Address {
         !matches!(self, Self::Tcp(address) if !address.ip().to_canonical().is_loopback())
     }
 
-    pub(super) async fn bind(&self) -> Result<Listener> {
+    pub(crate) async fn bind(&self) -> Result<Listener> {
         let hint = "another --listen, or stop the server that has this one";
         match self {
             Self::Tcp(address) => TcpListener::bind(address)
@@ -119,7 +119,8 @@ impl Drop for Listener {
 
 impl Tls {
     pub fn load(certificates: &Path, key: &Path) -> Result<Self> {
-        let read = |path: &Path| crate::text::read(path)?.with_context(|| format!("{} does not exist", path.display()));
+        let read =
+            |path: &Path| sbx_base::text::read(path)?.with_context(|| format!("{} does not exist", path.display()));
         let load = || {
             let chain = CertificateDer::pem_slice_iter(read(certificates)?.as_bytes()).collect::<Result<Vec<_>, _>>();
             let chain = chain.ok().filter(|chain| !chain.is_empty());

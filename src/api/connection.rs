@@ -1,14 +1,14 @@
 //! Takes connections, and speaks TLS and HTTP on each.
 
-use super::Settings;
-use super::address::{Client, Listener, Tls};
-use super::gate::Dialled;
-use super::stall::{Impatient, PATIENCE};
-use crate::protocol::channel::Port;
+use crate::Settings;
+use crate::address::{Client, Listener, Tls};
+use crate::auth::Dialled;
+use crate::write_timeout::{Impatient, PATIENCE};
 use axum::Router;
 use hyper::service::{Service, service_fn};
 use hyper_util::rt::{TokioIo, TokioTimer};
 use hyper_util::service::TowerToHyperService;
+use sbx_protocol::channel::Port;
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::time::Duration;

@@ -1,15 +1,15 @@
 //! Reads the parts of a request, and names the cause if one is wrong.
 
-use super::gate::Caller;
-use super::problem::{Answer, Blame, Code, Problem};
-use super::server::{Server, missing};
-use super::stall::PATIENCE;
-use crate::sandbox::Sandbox;
-use crate::size::Size;
+use crate::auth::Caller;
+use crate::problem::{Answer, Blame, Code, Problem};
+use crate::server::{Server, missing};
+use crate::write_timeout::PATIENCE;
 use axum::body::{Body, Bytes, HttpBody};
 use axum::extract::{FromRequest, FromRequestParts, Path, Request};
 use axum::http::request::Parts;
 use http_body_util::BodyExt;
+use sbx_base::size::Size;
+use sbx_sandbox::Sandbox;
 use serde::de::value::MapAccessDeserializer;
 use serde::de::{DeserializeOwned, MapAccess, Visitor};
 use serde::{Deserialize, Deserializer};
@@ -211,7 +211,7 @@ mod tests {
     }
 
     proptest! {
-        #![proptest_config(crate::testing::seeded(512))]
+        #![proptest_config(sbx_testing::seeded(512))]
         #[test]
         fn no_body_is_the_servers_fault(body in r#"(\{|\}|\[|\]|"inner"|:|,|1e999|null|"\\ud800"|é){0,12}"#) {
             prop_assert!(parse::<Nest>(body.as_bytes()).err().is_none_or(|it| it.code.status().is_client_error()));

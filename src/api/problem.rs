@@ -1,10 +1,10 @@
 //! Every answer that is not a success.
 
-use crate::error::Report;
-use crate::policy::Veto;
 use axum::Json;
 use axum::http::{HeaderValue, StatusCode, header};
 use axum::response::{IntoResponse, Response};
+use sbx_base::error::Report;
+use sbx_policy::Veto;
 use serde::Serialize;
 use std::fmt::Display;
 use utoipa::ToSchema;
@@ -57,7 +57,7 @@ impl Code {
     }
 
     pub fn because(self, message: impl Display, hint: impl Display) -> Problem {
-        self.of(crate::error::hinted(message, hint))
+        self.of(sbx_base::error::hinted(message, hint))
     }
 
     pub fn of(self, error: anyhow::Error) -> Problem {

@@ -1,16 +1,16 @@
 //! What all requests share. Sandboxes are not part of that: they are in the store, and so outlive the server.
 
-use super::problem::{Answer, Code, Problem};
-use super::unattended::Unattended;
-use super::{Address, Tls, Tokens};
-use crate::moment::Span;
-use crate::policy::Host;
-use crate::progress::Progress;
-use crate::sandbox::offer::Offer;
-use crate::sandbox::process::Input;
-use crate::sandbox::{Environment, Lease, Name, Sandbox, Store};
-use crate::sync::lock;
+use crate::problem::{Answer, Code, Problem};
+use crate::unattended::Unattended;
+use crate::{Address, Tls, Tokens};
 use axum::http::StatusCode;
+use sbx_base::progress::Progress;
+use sbx_base::sync::lock;
+use sbx_base::time::Span;
+use sbx_net::Host;
+use sbx_sandbox::client::exec_stream::Input;
+use sbx_sandbox::create::api_scope::Offer;
+use sbx_sandbox::{Environment, Lease, Name, Sandbox, Store};
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Duration;
@@ -53,7 +53,7 @@ impl Server {
     pub fn new(settings: Settings, progress: Arc<dyn Progress + Send>) -> anyhow::Result<Self> {
         Ok(Self {
             settings,
-            store: Store::new(&crate::home::Home::locate()?),
+            store: Store::new(&sbx_base::home::Home::locate()?),
             progress: Unattended::new(progress),
             coming: Mutex::default(),
             inputs: Mutex::default(),
@@ -67,7 +67,7 @@ impl Server {
         for sandbox in self.store.list()?.iter().filter(|sandbox| self.is_ours(sandbox)) {
             let imposed = offer.impose_on(&environment, sandbox);
             if let Err(error) = imposed.and_then(|()| offer.covers(&sandbox.spec()?)) {
-                self.progress.notice(&format!("pausing {}: {}", sandbox.name, crate::error::causes(&error)));
+                self.progress.notice(&format!("pausing {}: {}", sandbox.name, sbx_base::error::causes(&error)));
                 let _ = sandbox.pause();
             }
         }
@@ -103,7 +103,7 @@ impl Server {
     }
 
     pub fn reserve(self: &Arc<Self>) -> Answer<Place> {
-        let (name, most) = (Name::derive("api", &crate::random::hex::<6>()?), self.settings.max_sandboxes);
+        let (name, most) = (Name::derive("api", &sbx_base::random::hex::<6>()?), self.settings.max_sandboxes);
         let mut coming = lock(&self.coming);
         let made = self.store.list()?.into_iter().filter(|it| !coming.contains(&it.name) && self.is_ours(it)).count();
         if made + coming.len() >= most {

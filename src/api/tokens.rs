@@ -1,11 +1,11 @@
 //! The server's token, and each sandbox's. Those are derived, so they outlast a restart and change with the server's.
 
-use crate::error::hinted;
-use crate::home::Home;
-use crate::sandbox::{Name, Sandbox};
-use crate::stored::{self, Format};
 use anyhow::Result;
 use aws_lc_rs::hmac;
+use sbx_base::error::hinted;
+use sbx_base::home::Home;
+use sbx_base::versioned_file::{self, Format};
+use sbx_sandbox::{Name, Sandbox};
 use serde::{Deserialize, Serialize};
 use std::path::PathBuf;
 
@@ -42,11 +42,11 @@ impl Tokens {
             return Err(hinted(problem, "a long random word; or unset it, and sbx makes one"));
         }
         let path = Self::path(home);
-        let _lock = stored::lock_file(&path.with_extension("lock"))?;
+        let _lock = versioned_file::lock_file(&path.with_extension("lock"))?;
         let stored = match Stored::load(&path)? {
             Some(stored) => stored,
             None => {
-                let new = Stored { token: crate::random::hex::<32>()?, key: crate::random::hex::<32>()? };
+                let new = Stored { token: sbx_base::random::hex::<32>()?, key: sbx_base::random::hex::<32>()? };
                 new.save(&path).map(|()| new)?
             }
         };
@@ -55,7 +55,7 @@ impl Tokens {
     }
 
     /// In constant time.
-    pub(super) fn is_the_servers(&self, token: &str) -> bool {
+    pub(crate) fn is_the_servers(&self, token: &str) -> bool {
         hmac::verify(&self.key, token.as_bytes(), self.tag.as_ref()).is_ok()
     }
 
@@ -63,12 +63,12 @@ impl Tokens {
         [self.tag.as_ref(), name.as_str().as_bytes(), b"/", id.as_bytes()].concat()
     }
 
-    pub(super) fn of(&self, name: &Name, id: &str) -> String {
+    pub(crate) fn of(&self, name: &Name, id: &str) -> String {
         format!("{name}.{}", hex::encode(hmac::sign(&self.key, &self.subject(name, id))))
     }
 
     /// The sandbox that it is good for, if `find` still has that.
-    pub(super) fn holder(&self, token: &str, find: impl Fn(&Name) -> Option<Sandbox>) -> Option<Name> {
+    pub(crate) fn holder(&self, token: &str, find: impl Fn(&Name) -> Option<Sandbox>) -> Option<Name> {
         let (name, tag) = token.rsplit_once('.')?;
         let name = name.parse().ok()?;
         let subject = self.subject(&name, &find(&name)?.spec().ok()?.id);
@@ -82,12 +82,12 @@ mod tests {
 
     #[test]
     fn the_fixtures_tokens_are_still_good() {
-        let fixtures = crate::fixtures::Fixtures::new();
+        let fixtures = sbx_testing::Fixtures::new();
         let tokens = Tokens::open(&fixtures.home(), None).unwrap();
         assert!(tokens.is_the_servers("1ebc7df8e2d87c14f7e31f376cc82296feaa0a83dd86038fce5770ebc68f87d6"));
         let holder = |name| {
             let token = format!("{name}.9d74aaef204ca06e63b239dca5b083ec817d5966fef122f724a5746d6c45a2dc");
-            tokens.holder(&token, |name| Some(fixtures.sandbox(name.as_str())))
+            tokens.holder(&token, |name| sbx_sandbox::Store::new(&fixtures.home()).find(name))
         };
         assert_eq!(["demo", "cloned"].map(holder), ["demo".parse().ok(), None]);
     }

@@ -1,6 +1,6 @@
 //! Progress for a server, which has nobody to ask and would otherwise repeat itself for each sandbox.
 
-use crate::progress::{Progress, Step};
+use sbx_base::progress::{Progress, Step};
 use std::collections::VecDeque;
 use std::sync::{Arc, Mutex};
 
@@ -27,7 +27,7 @@ impl Progress for Unattended {
     }
 
     fn notice(&self, message: &str) {
-        let mut said = crate::sync::lock(&self.said);
+        let mut said = sbx_base::sync::lock(&self.said);
         let earlier = said.iter().position(|known| known == message).and_then(|at| said.remove(at));
         earlier.is_none().then(|| self.user.notice(message));
         said.push_front(message.into());

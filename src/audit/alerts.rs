@@ -1,7 +1,7 @@
 //! Notices what looks like an attempt to get data out, or at the cloud's own keys. It stops nothing.
 
-use super::{Event, Kind};
-use crate::size::Size;
+use crate::{Event, Kind};
+use sbx_base::size::Size;
 use std::collections::{HashMap, HashSet};
 use std::time::{Duration, Instant};
 
@@ -85,7 +85,7 @@ impl Alerts {
         sorts.sort_unstable();
         sorts.dedup();
         let of = |sort| self.raised.iter().filter(move |(known, ..)| *known == sort).map(|(.., text)| text.clone());
-        sorts.into_iter().filter_map(|sort| crate::text::some_of(of(sort), 1)).collect()
+        sorts.into_iter().filter_map(|sort| sbx_base::text::some_of(of(sort), 1)).collect()
     }
 }
 

@@ -1,8 +1,8 @@
 //! Adds records to a chain. A record is written before the head names it, so a crash leaves too much and never too little.
 
-use super::chain::{self, BOOT, Chain, Head, Link, Position};
-use super::seal::Key;
-use super::{Event, Kind, VERSION, verify};
+use crate::chain::{self, BOOT, Chain, Head, Link, Position};
+use crate::hmac::Key;
+use crate::{Event, Kind, VERSION, verify};
 use anyhow::Result;
 use serde::Serialize;
 use std::fs::File;
@@ -44,7 +44,7 @@ impl<'a> Writer<'a> {
     pub fn open(chain: Chain, key: &'a Key) -> Result<Self> {
         let lock = match open(&chain.head_path(), true) {
             Err(error) if error.kind() == ErrorKind::NotFound => {
-                crate::home::create_private(&chain.folder)?;
+                sbx_base::home::create_private(&chain.folder)?;
                 open(&chain.head_path(), true)?
             }
             other => other?,

@@ -1,8 +1,8 @@
 //! One sandbox's log on disk: files of records, and a head that says where they begin and end.
 
-use super::seal::Key;
-use crate::error::hinted;
+use crate::hmac::Key;
 use anyhow::{Result, bail};
+use sbx_base::error::hinted;
 use serde::{Deserialize, Serialize};
 use std::fs::{File, TryLockError};
 use std::io::BufRead;
@@ -63,14 +63,14 @@ pub struct Link<'a> {
 
 impl Chain {
     pub fn new(logs: &Path, sandbox: &str) -> Self {
-        Self { sandbox: sandbox.into(), folder: logs.join(if sandbox == super::ALL { FOLDER_OF_ALL } else { sandbox }) }
+        Self { sandbox: sandbox.into(), folder: logs.join(if sandbox == crate::ALL { FOLDER_OF_ALL } else { sandbox }) }
     }
 
     pub fn names(logs: &Path) -> Vec<String> {
         let folders = logs.read_dir().into_iter().flatten().flatten();
         let folders = folders.filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_dir()));
         let names = folders.filter_map(|entry| entry.file_name().into_string().ok());
-        let mut names = Vec::from_iter(names.map(|name| if name == FOLDER_OF_ALL { super::ALL.into() } else { name }));
+        let mut names = Vec::from_iter(names.map(|name| if name == FOLDER_OF_ALL { crate::ALL.into() } else { name }));
         names.sort();
         names
     }
@@ -102,7 +102,7 @@ impl Chain {
         let line = bytes[..length].trim_ascii_end();
         let head = key.unseal::<Head>(line).map(|(head, _)| head);
         let version = head.as_ref().map(|head| head.version).or_else(|| Some(key.unseal::<Versioned>(line)?.0.version));
-        if let Some(version) = version.filter(|version| *version > super::VERSION) {
+        if let Some(version) = version.filter(|version| *version > crate::VERSION) {
             return Err(hinted(format!("{} has format version {version}", self.folder.display()), "upgrade sbx"));
         }
         Ok(head.filter(|head| head.sandbox == self.sandbox))

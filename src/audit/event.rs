@@ -1,7 +1,7 @@
 //! One thing that happened. Whatever goes into it is cut to length and cleared of keys and query values.
 
-use crate::credential::shape;
 use regex::Regex;
+use sbx_secret_scan::detectors;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 use std::sync::LazyLock;
@@ -63,7 +63,7 @@ fn clean(value: Value) -> Value {
         Value::String(text) => {
             // An escape just before a token hides where that starts.
             let decoded = percent_encoding::percent_decode_str(&text).decode_utf8_lossy();
-            let mut text = shape::redact(if decoded != text && shape::has_token(decoded.as_bytes()) {
+            let mut text = detectors::redact(if decoded != text && detectors::has_token(decoded.as_bytes()) {
                 decoded.into()
             } else {
                 text
@@ -112,7 +112,7 @@ impl Event {
 
     /// What is absent or an empty list is left out.
     pub fn with(mut self, key: &'static str, value: impl Serialize) -> Self {
-        debug_assert!(!super::read::COMMON.contains(&key), "every record has a {key} already");
+        debug_assert!(!crate::read::COMMON.contains(&key), "every record has a {key} already");
         let value = serde_json::to_value(value).unwrap_or_default();
         if !value.is_null() && value.as_array().is_none_or(|items| !items.is_empty()) {
             self.fields.insert(key.into(), clean(value));
@@ -120,17 +120,17 @@ impl Event {
         self
     }
 
-    pub(super) fn text(&self, key: &str) -> Option<&str> {
+    pub(crate) fn text(&self, key: &str) -> Option<&str> {
         self.fields.get(key)?.as_str()
     }
 
     /// What a flood of its like is counted by.
-    pub(super) fn subject(&self) -> &str {
+    pub(crate) fn subject(&self) -> &str {
         ["name", "host", "server", "path"].into_iter().find_map(|key| self.text(key)).unwrap_or_default()
     }
 
     /// Stands for many like it.
-    pub(super) fn summed(&self) -> Self {
+    pub(crate) fn summed(&self) -> Self {
         Self { action: "summed", fields: Map::new(), ..*self }
     }
 }

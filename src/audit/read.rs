@@ -1,7 +1,7 @@
 //! Reads the logs in order of time, and goes on where it left off. It vouches for nothing: that is for `verify`.
 
-use super::chain::{self, Chain};
-use super::{Decision, Kind, Log};
+use crate::chain::{self, Chain};
+use crate::{Decision, Kind, Log};
 use anyhow::{Context, Result};
 use serde::Deserialize;
 use serde_json::{Map, Value};
@@ -13,7 +13,7 @@ use std::io::{BufReader, ErrorKind, Seek, SeekFrom};
 /// There may be thousands of logs, so each is read a little at a time, and none is kept open.
 const BATCH: u64 = 32 << 10;
 /// Those of every record, which [`Record::details`] leaves out.
-pub(super) const COMMON: [&str; 10] =
+pub(crate) const COMMON: [&str; 10] =
     ["version", "seq", "time", "sandbox", "kind", "action", "decision", "source", "prev", "mac"];
 
 #[derive(Clone, Deserialize)]
@@ -37,9 +37,9 @@ pub struct Filter {
     pub sandbox: Option<String>,
     pub kinds: Vec<Kind>,
     pub decisions: Vec<Decision>,
-    pub hosts: Option<crate::policy::Pattern>,
-    pub since: Option<crate::moment::Moment>,
-    pub until: Option<crate::moment::Moment>,
+    pub hosts: Option<sbx_net::Pattern>,
+    pub since: Option<sbx_base::time::Moment>,
+    pub until: Option<sbx_base::time::Moment>,
 }
 
 struct Cursor {

@@ -1,10 +1,10 @@
 //! A running sandbox's way to its log. It sums up floods, raises alerts, and knows when the log cannot be written.
 
-use super::alerts::Alerts;
-use super::flood::Flood;
-use super::{Event, Kind, Log, Settings};
-use crate::size::Size;
-use crate::sync::lock;
+use crate::alerts::Alerts;
+use crate::rate_limit::Flood;
+use crate::{Event, Kind, Log, Settings};
+use sbx_base::size::Size;
+use sbx_base::sync::lock;
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Instant;
 
@@ -49,7 +49,7 @@ impl Recorder {
             lost += count;
         }
         state.is_unsynced = true;
-        log.append(sandbox, &events).map_err(|error| state.problem = Some((crate::error::causes(&error), lost))).ok()
+        log.append(sandbox, &events).map_err(|error| state.problem = Some((sbx_base::error::causes(&error), lost))).ok()
     }
 
     /// Returns the number of the last. If there is none, they were not written, and what they announce must not happen.

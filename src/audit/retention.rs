@@ -1,7 +1,7 @@
 //! Drops what is too old or too much, and leaves a record of that.
 
-use super::append::Writer;
-use super::{ALL, Event, Kind, Log, Settings, verify};
+use crate::append::Writer;
+use crate::{ALL, Event, Kind, Log, Settings, verify};
 use anyhow::Result;
 use std::path::Path;
 use std::time::Duration;

@@ -1,8 +1,8 @@
 //! Logs that are written, damaged and checked.
 
-use super::append::Writer;
-use super::verify::Fault::{self, *};
-use super::*;
+use crate::append::Writer;
+use crate::verify::Fault::{self, *};
+use crate::*;
 use proptest::prelude::*;
 use std::fs;
 use std::time::SystemTime;
@@ -211,13 +211,13 @@ fn keys_and_query_values_are_left_out_and_long_text_is_cut() {
 }
 
 proptest! {
-    #![proptest_config(crate::testing::seeded(100))]
+    #![proptest_config(sbx_testing::seeded(100))]
     #[test]
     fn any_text_stays_one_harmless_line(text in "(\\PC|[\\x00-\\x1f\\x7f-\\x9f\u{202e}\u{2028}]|,\"mac\":\"){0,40}") {
         let bench = Bench::new();
         bench.log.append("box", &[Event::new(Kind::File, "written").with("path", &text)]).unwrap();
         let stored = fs::read_to_string(bench.file()).unwrap();
-        prop_assert!(crate::text::printable(&stored) == stored && stored.lines().count() == 7 && !stored.contains('\u{2028}'), "{}", stored);
+        prop_assert!(sbx_base::text::printable(&stored) == stored && stored.lines().count() == 7 && !stored.contains('\u{2028}'), "{}", stored);
         prop_assert_eq!(bench.faults(), []);
     }
 

@@ -1,10 +1,10 @@
 //! Finds what has been done to the logs, and tells that from what a crash leaves.
 
-use super::chain::{self, BOOT, Chain, Head, Link};
-use super::seal::Key;
-use super::{ALL, Log};
-use crate::error::hinted;
+use crate::chain::{self, BOOT, Chain, Head, Link};
+use crate::hmac::Key;
+use crate::{ALL, Log};
 use anyhow::{Context, Result};
+use sbx_base::error::hinted;
 use serde::Serialize;
 use std::collections::BTreeMap;
 use std::fs::File;

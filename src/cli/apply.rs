@@ -1,12 +1,12 @@
-use super::diff::Row;
-use super::{Ui, parse, patch};
-use crate::audit::{Decision, Event, Kind};
-use crate::error::hinted;
-use crate::progress::Progress;
-use crate::sandbox::{Name, Sandbox, Spec};
-use crate::text::some_of;
-use crate::workspace::changes::{Applied, Change, Changes, Conflict, Shown, is_chosen};
+use crate::diff::Row;
+use crate::{Ui, parse, patch};
 use anyhow::{Context, Result};
+use sbx_audit::{Decision, Event, Kind};
+use sbx_base::error::hinted;
+use sbx_base::progress::Progress;
+use sbx_base::text::some_of;
+use sbx_sandbox::{Name, Sandbox, Spec};
+use sbx_workspace::changes::{Applied, Change, Changes, Conflict, Shown, is_chosen};
 use std::path::PathBuf;
 
 /// Merge held changes and commits into your folder, after showing them
@@ -55,8 +55,8 @@ pub fn offer(ui: &Ui, sandbox: &Sandbox) -> Result<()> {
 }
 
 pub fn run(ui: &Ui, args: Args) -> Result<u8> {
-    let sandbox = super::store()?.get_or_removed(&args.name)?;
-    super::check_history_folders(ui, &sandbox)?;
+    let sandbox = crate::store()?.get_or_removed(&args.name)?;
+    crate::check_history_folders(ui, &sandbox)?;
     apply(ui, &sandbox, &args)
 }
 
@@ -101,7 +101,7 @@ fn apply(ui: &Ui, sandbox: &Sandbox, args: &Args) -> Result<u8> {
         };
         let event =
             Event::new(Kind::File, "apply").decided(Decision::Allow).with("path", change.path.to_string_lossy());
-        super::record(ui, Some(&sandbox.name), [event]);
+        crate::record(ui, Some(&sandbox.name), [event]);
         ui.notice(&format!("applied {}{how}", row.name()));
     }
     for path in commits.iter().filter(|path| changes.held_at(path).is_none()) {
@@ -123,5 +123,5 @@ fn apply(ui: &Ui, sandbox: &Sandbox, args: &Args) -> Result<u8> {
         }
         false => "move yours aside and apply again".into(),
     };
-    Err(hinted(super::undo::left_alone(&spec, &refused), format!("{way}, or sbx undo {name} PATH drops the agent's")))
+    Err(hinted(crate::undo::left_alone(&spec, &refused), format!("{way}, or sbx undo {name} PATH drops the agent's")))
 }

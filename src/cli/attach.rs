@@ -1,9 +1,9 @@
-use super::parse;
-use super::terminal::{self, Input};
-use crate::error::hinted;
-use crate::sandbox::jobs::Job;
-use crate::sandbox::{Command, Environment, Name, Sandbox};
+use crate::parse;
+use crate::terminal::{self, Input};
 use anyhow::Result;
+use sbx_base::error::hinted;
+use sbx_sandbox::model::jobs::Job;
+use sbx_sandbox::{Command, Environment, Name, Sandbox};
 
 /// Join an agent or a command that runs detached, or whose terminal was closed
 #[derive(clap::Args)]

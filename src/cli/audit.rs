@@ -6,15 +6,15 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use serde_json::Value;
 
-use super::parse;
-use super::ui::Ui;
-use crate::audit::{Decision, Filter, Kind, Record};
-use crate::error::{Hinted, hinted};
-use crate::moment::{Moment, Span};
-use crate::policy::Pattern;
-use crate::progress::Progress;
-use crate::sandbox::{Name, Store};
-use crate::text::count;
+use crate::parse;
+use crate::ui::Ui;
+use sbx_audit::{Decision, Filter, Kind, Record};
+use sbx_base::error::{Hinted, hinted};
+use sbx_base::progress::Progress;
+use sbx_base::text::count;
+use sbx_base::time::{Moment, Span};
+use sbx_net::Pattern;
+use sbx_sandbox::{Name, Store};
 
 /// Show what happened in sandboxes, removed ones too
 #[derive(clap::Args)]
@@ -93,7 +93,7 @@ pub fn prepare(store: &Store, name: Option<&Name>) -> Result<()> {
     };
     let known = store.audit.names();
     if store.find(name).map(|sandbox| sandbox.status()).is_none() && !known.contains(&name.to_string()) {
-        let meant = crate::text::near_miss(name.as_str(), known.iter().map(String::as_str));
+        let meant = sbx_base::text::near_miss(name.as_str(), known.iter().map(String::as_str));
         return Err(hinted(
             format!("there is no sandbox named {name}, and no log of one"),
             meant.unwrap_or("sbx audit --kind lifecycle"),
@@ -164,8 +164,8 @@ fn verify(ui: &Ui, store: &Store, name: Option<Name>, json: bool) -> Result<u8> 
 }
 
 pub fn run(ui: &Ui, args: Args) -> Result<u8> {
-    let store = super::store()?;
-    let json = |record: Record| crate::text::harmless_json(record.line);
+    let store = crate::store()?;
+    let json = |record: Record| sbx_base::text::harmless_json(record.line);
     match args.command {
         Some(Command::Verify { name, json }) => return verify(ui, &store, name, json),
         Some(Command::Export { choice, output: None, .. }) => {

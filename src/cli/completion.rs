@@ -1,4 +1,4 @@
-use super::{Cli, Ui};
+use crate::{Cli, Ui};
 use anyhow::Result;
 use clap::CommandFactory;
 

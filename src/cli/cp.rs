@@ -1,6 +1,6 @@
-use crate::error::hinted;
-use crate::sandbox::{Environment, Name};
 use anyhow::Result;
+use sbx_base::error::hinted;
+use sbx_sandbox::{Environment, Name};
 
 /// Copy files into a sandbox or out of it. Links are copied as links. What comes out is guarded, and can be undone
 #[derive(clap::Args)]

@@ -1,19 +1,20 @@
-use super::policy::package::PACKAGES;
-use super::{Ui, parse};
-use crate::image::oci;
-use crate::kit::{Assignment, Auth, Kit, Reference};
-use crate::moment::Span;
-use crate::policy::{PackageGlob, PackageRules, Push, Target};
-use crate::proxy::Redirect;
-use crate::publish::Publish;
-use crate::sandbox::{
-    Environment, GuardWishes, KitWishes, Limits, Name, Obtained, Purpose, Wishes, check_disk_size, env, wished_rules,
-};
-use crate::size::Size;
-use crate::vm::Choice;
+use crate::policy::package::PACKAGES;
+use crate::{Ui, parse};
 use anyhow::Result;
 use clap::ValueHint;
 use clap::builder::{PossibleValue, StringValueParser, TypedValueParser};
+use sbx_base::size::Size;
+use sbx_base::time::Span;
+use sbx_image::oci;
+use sbx_kit::{Assignment, Auth, Kit, Reference};
+use sbx_net::{Publish, Redirect};
+use sbx_packages::{PackageGlob, PackageRules};
+use sbx_policy::{Push, Target};
+use sbx_sandbox::model::env_vars;
+use sbx_sandbox::{
+    Environment, GuardWishes, KitWishes, Limits, Name, Obtained, Purpose, Wishes, check_disk_size, wished_rules,
+};
+use sbx_vmm::Choice;
 use std::path::{Path, PathBuf};
 
 const WORKSPACE: &str = "Workspace";
@@ -65,7 +66,7 @@ pub struct Args {
     #[arg(long, value_name = "SIZE", value_parser = parse::<Size>, help_heading = LIMITS)]
     max_upload: Option<Size>,
     /// A note on the sandbox, for `sbx ls --label`
-    #[arg(long, value_name = "KEY=VALUE", value_parser = super::ls::label)]
+    #[arg(long, value_name = "KEY=VALUE", value_parser = crate::ls::label)]
     label: Vec<(String, String)>,
     /// Make a new sandbox from this snapshot, running programs and all
     #[arg(long, value_name = "SNAPSHOT", value_parser = parse::<Name>, conflicts_with = "template")]
@@ -128,7 +129,7 @@ pub struct Args {
     #[arg(long, help_heading = NETWORK)]
     refuse_credentials: bool,
     #[command(flatten)]
-    packages: super::policy::package::Settings,
+    packages: crate::policy::package::Settings,
     /// Allow ECOSYSTEM:NAME, though no lock file has it; with @VERSION, though it is young
     #[arg(long, value_name = "PACKAGE", value_delimiter = ',', value_parser = parse::<PackageGlob>, help_heading = PACKAGES)]
     allow_package: Vec<PackageGlob>,
@@ -219,7 +220,7 @@ impl Args {
             paths: self.paths,
             name: self.name,
             ephemeral: self.rm,
-            env: env::collect(&self.env_file, &self.env)?,
+            env: env_vars::collect(&self.env_file, &self.env)?,
             cpus: self.cpus,
             memory: self.memory,
             disk: self.disk.map(check_disk_size).transpose()?,

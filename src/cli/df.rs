@@ -1,8 +1,8 @@
-use super::Ui;
-use crate::progress::Progress;
-use crate::sandbox::{Environment, Item};
-use crate::size::Size;
+use crate::Ui;
 use anyhow::Result;
+use sbx_base::progress::Progress;
+use sbx_base::size::Size;
+use sbx_sandbox::{Environment, Item};
 
 /// Show what takes room on this computer's disk
 #[derive(clap::Args)]

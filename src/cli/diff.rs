@@ -1,11 +1,11 @@
-use super::{Ui, parse, patch};
-use crate::credential::shape;
-use crate::progress::Progress;
-use crate::sandbox::{Environment, Name, Sandbox, Spec};
-use crate::text::count;
-use crate::workspace::changes::{Change, ChangeKind, Changes, Runs, Shortage};
-use crate::workspace::guard::Rules;
+use crate::{Ui, parse, patch};
 use anyhow::Result;
+use sbx_base::progress::Progress;
+use sbx_base::text::count;
+use sbx_sandbox::{Environment, Name, Sandbox, Spec};
+use sbx_secret_scan::detectors;
+use sbx_workspace::changes::{Change, ChangeKind, Changes, Runs, Shortage};
+use sbx_workspace::guard::Rules;
 use serde::Serialize;
 use std::collections::HashSet;
 
@@ -41,7 +41,7 @@ pub struct Row {
 
 /// Whether a line that only `new` has holds one. A private key's first line is the same for all, so a whole one counts as well.
 fn adds_secret(old: &[u8], new: &[u8]) -> bool {
-    if !shape::is_in(new) {
+    if !detectors::is_in(new) {
         return false;
     }
     let known = HashSet::<&[u8]>::from_iter(old.split(|byte| *byte == b'\n').map(<[u8]>::trim_ascii));
@@ -50,7 +50,7 @@ fn adds_secret(old: &[u8], new: &[u8]) -> bool {
             |line: &&[u8]| !known.contains(line.trim_ascii()) || (with_starts && line.starts_with(b"-----BEGIN"));
         Vec::from_iter(new.split(|byte| *byte == b'\n').filter(is_new)).join(&b'\n')
     };
-    shape::is_in(&added(false)) || shape::has_token(&added(true))
+    detectors::is_in(&added(false)) || detectors::has_token(&added(true))
 }
 
 /// For each file in git's `patch`, in order, whether it does.
@@ -147,7 +147,7 @@ pub fn warn_if_repository_deleted(ui: &Ui, changes: &[Change]) {
 }
 
 pub fn warn_of_secrets(ui: &Ui, rows: &[Row]) {
-    crate::text::some_of(rows.iter().filter(|row| row.secret).map(Row::name), 5)
+    sbx_base::text::some_of(rows.iter().filter(|row| row.secret).map(Row::name), 5)
         .inspect(|names| ui.notice(&format!("something shaped like a key was written to {names}")));
 }
 
@@ -159,7 +159,7 @@ pub fn warn_if_full(ui: &Ui, changes: &Changes, name: &Name) {
         )),
         Some(Shortage::DiskSpace) => ui.notice(&format!(
             "changes were refused (\"No space left on device\"), because the host has no room for undo's copies; {}",
-            crate::reserve::ADVICE
+            sbx_base::disk_reserve::ADVICE
         )),
         None => {}
     }
@@ -167,7 +167,7 @@ pub fn warn_if_full(ui: &Ui, changes: &Changes, name: &Name) {
 
 pub fn run(ui: &Ui, environment: &Environment<'_>, args: Args) -> Result<u8> {
     let sandbox = environment.store.get_or_removed(&args.name)?;
-    super::check_history_folders(ui, &sandbox)?;
+    crate::check_history_folders(ui, &sandbox)?;
     let (spec, is_brief, mut rows) = (sandbox.spec()?, args.stat || args.json, Vec::new());
     if spec.clone.is_some() && sandbox.is_removed() {
         ui.notice(&format!(
@@ -184,12 +184,12 @@ pub fn run(ui: &Ui, environment: &Environment<'_>, args: Args) -> Result<u8> {
     let changes = sandbox.changes()?;
     let latest = if args.all || args.run.is_some() { None } else { changes.last_run_with_changes(u64::MAX, &[]) };
     let runs = match args.run.or(latest) {
-        Some(run) => Runs::One(super::undo::known_run(&changes, &args.name, run)?),
+        Some(run) => Runs::One(crate::undo::known_run(&changes, &args.name, run)?),
         None if args.all => Runs::All,
         None => Runs::Current,
     };
     if let Some(run) = latest.filter(|run| changes.run_to_undo() > Some(*run)) {
-        ui.notice(&format!("this is {}; the runs after it changed nothing", super::undo::describe(&changes, run)));
+        ui.notice(&format!("this is {}; the runs after it changed nothing", crate::undo::describe(&changes, run)));
     }
     let (in_git, listed): (Vec<_>, Vec<_>) = changes.list(runs).into_iter().partition(|change| change.is_in_git_folder);
     rows.extend(listed.iter().map(|change| Row::of(&spec, &changes, change)));

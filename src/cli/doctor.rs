@@ -1,6 +1,6 @@
-use super::Ui;
-use crate::sandbox::health::{self, Status};
+use crate::Ui;
 use anyhow::Result;
+use sbx_sandbox::diagnostics::doctor::{self, Status};
 
 /// Check this computer and your settings, and say how to fix what is wrong
 #[derive(clap::Args)]
@@ -11,7 +11,7 @@ pub struct Args {
 }
 
 pub fn run(ui: &Ui, args: Args) -> Result<u8> {
-    let report = health::examine(ui);
+    let report = doctor::examine(ui);
     if args.json {
         ui.json(&report)?;
     }

@@ -1,9 +1,10 @@
-use super::parse;
-use super::terminal::{self, Input};
-use crate::protocol::Exec;
-use crate::sandbox::jobs::Manner;
-use crate::sandbox::{self, Command, Environment, Name, env};
+use crate::parse;
+use crate::terminal::{self, Input};
 use anyhow::Result;
+use sbx_protocol::Exec;
+use sbx_sandbox::model::env_vars;
+use sbx_sandbox::model::jobs::Manner;
+use sbx_sandbox::{Command, Environment, Name};
 use std::io::{IsTerminal, stderr, stdin, stdout};
 use std::path::PathBuf;
 
@@ -41,8 +42,8 @@ pub struct Args {
 
 pub fn run(environment: &Environment<'_>, args: Args) -> Result<u8> {
     let sandbox = environment.store.get(&args.name)?;
-    let mut variables = sandbox::exported_tokens(&sandbox.spec()?)?;
-    variables.extend(env::collect(&args.env_file, &args.env)?);
+    let mut variables = sbx_sandbox::exported_tokens(&sandbox.spec()?)?;
+    variables.extend(env_vars::collect(&args.env_file, &args.env)?);
     environment.start(&sandbox)?;
     let input = match args {
         Args { detach: true, .. } => Input::None,

@@ -1,7 +1,7 @@
-use super::{Ui, parse};
-use crate::progress::Progress;
-use crate::sandbox::{Environment, Fetch, Name};
+use crate::{Ui, parse};
 use anyhow::{Context, Result};
+use sbx_base::progress::Progress;
+use sbx_sandbox::{Environment, Fetch, Name};
 use std::io::{Read, Write};
 use std::path::PathBuf;
 

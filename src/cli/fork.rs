@@ -1,6 +1,6 @@
-use super::{Ui, parse};
-use crate::sandbox::{Environment, Name};
+use crate::{Ui, parse};
 use anyhow::Result;
+use sbx_sandbox::{Environment, Name};
 
 /// Make a new sandbox with a copy of another's disk and running programs
 #[derive(clap::Args)]

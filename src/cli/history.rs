@@ -1,11 +1,11 @@
-use super::{Ui, parse};
-use crate::audit::{Event, Kind};
-use crate::error::hinted;
-use crate::moment::Moment;
-use crate::progress::Progress;
-use crate::sandbox::{Name, Spec};
-use crate::workspace::changes::{KeptVersion, ReplacedBy};
+use crate::{Ui, parse};
 use anyhow::Result;
+use sbx_audit::{Event, Kind};
+use sbx_base::error::hinted;
+use sbx_base::progress::Progress;
+use sbx_base::time::Moment;
+use sbx_sandbox::{Name, Spec};
+use sbx_workspace::changes::{KeptVersion, ReplacedBy};
 use serde::Serialize;
 use std::path::{Path, PathBuf};
 
@@ -88,7 +88,7 @@ impl Row {
 }
 
 fn list(ui: &Ui, name: &Name, typed: &[PathBuf], json: bool) -> Result<()> {
-    let sandbox = super::store()?.get_or_removed(name)?;
+    let sandbox = crate::store()?.get_or_removed(name)?;
     let (spec, changes) = (sandbox.spec()?, sandbox.changes()?);
     let paths = spec.locate(typed, |path| !changes.versions(&[path.into()]).is_empty());
     let paths = paths.map_err(|path| {
@@ -102,10 +102,10 @@ fn list(ui: &Ui, name: &Name, typed: &[PathBuf], json: bool) -> Result<()> {
 }
 
 fn restore(ui: &Ui, name: &Name, id: &str, to: Option<&Path>) -> Result<()> {
-    let sandbox = super::store()?.get_or_removed(name)?;
+    let sandbox = crate::store()?.get_or_removed(name)?;
     let spec = sandbox.spec()?;
     if to.is_none() {
-        super::check_history_folders(ui, &sandbox)?;
+        crate::check_history_folders(ui, &sandbox)?;
     }
     let mut changes = if to.is_some() { sandbox.changes()? } else { sandbox.changes_to_edit(ui)? };
     let version = changes.versions(&[]).into_iter().find(|version| version.id.eq_ignore_ascii_case(id.trim()));
@@ -121,7 +121,7 @@ fn restore(ui: &Ui, name: &Name, id: &str, to: Option<&Path>) -> Result<()> {
             format!("sbx history restore {name} {} --to FILE", version.id),
         ));
     }
-    super::record(
+    crate::record(
         ui,
         Some(&sandbox.name),
         [Event::new(Kind::File, "restore").with("path", version.path.to_string_lossy())],

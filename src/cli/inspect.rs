@@ -1,12 +1,12 @@
-use super::{Ui, parse};
-use crate::confine::Landlock;
-use crate::error::with_hint;
-use crate::kit::Auth;
-use crate::publish::Publish;
-use crate::sandbox::{Environment, Limit, Limits, Name, Pids, Role, Sandbox, Status};
-use crate::size::Size;
-use crate::workspace::Share;
+use crate::{Ui, parse};
 use anyhow::Result;
+use sbx_base::error::with_hint;
+use sbx_base::size::Size;
+use sbx_host::confine::Landlock;
+use sbx_kit::Auth;
+use sbx_net::Publish;
+use sbx_sandbox::{Environment, Limit, Limits, Name, Pids, Role, Sandbox, Status};
+use sbx_workspace::Share;
 use serde::Serialize;
 use std::collections::BTreeMap;
 use std::path::PathBuf;
@@ -92,7 +92,7 @@ struct StackedKit {
 }
 
 fn ports<S: serde::Serializer>(ports: &[Publish], output: S) -> Result<S::Ok, S::Error> {
-    output.collect_seq(ports.iter().map(super::port::to_json))
+    output.collect_seq(ports.iter().map(crate::port::to_json))
 }
 
 impl Description {
@@ -164,7 +164,7 @@ impl Description {
 }
 
 pub fn run(ui: &Ui, args: Args) -> Result<u8> {
-    let sandbox = super::store()?.get(&args.name)?;
+    let sandbox = crate::store()?.get(&args.name)?;
     let mut it = Description::of(&sandbox, sandbox.status(), Environment::load(ui).ok().as_ref())?;
     // If its folder has gone, `moved` says so.
     it.masked = sandbox.hidden_files().ok();
@@ -221,7 +221,7 @@ pub fn run(ui: &Ui, args: Args) -> Result<u8> {
         ("auth", it.auth.unwrap_or_default().into()),
         ("gateways", Vec::from_iter(it.gateways.iter().map(|(service, url)| format!("{service} at {url}"))).join(", ")),
         ("SSH agent", if it.ssh_agent { "forwarded" } else { "" }.into()),
-        ("ports", Vec::from_iter(it.ports.iter().map(super::port::describe)).join(", ")),
+        ("ports", Vec::from_iter(it.ports.iter().map(crate::port::describe)).join(", ")),
         ("old rules", it.problems.join("; ")),
         ("variables", it.env.join(", ")),
         ("added hosts", it.add_host.join(", ")),

@@ -1,9 +1,9 @@
-use super::{Ui, parse};
-use crate::error::hinted;
-use crate::kit::{Asks, Assignment, Chosen, EXAMPLE, Kit, Reference};
-use crate::progress::Progress;
-use crate::sandbox::{Environment, check_arguments};
+use crate::{Ui, parse};
 use anyhow::{Context, Result};
+use sbx_base::error::hinted;
+use sbx_base::progress::Progress;
+use sbx_kit::{Asks, Assignment, Chosen, EXAMPLE, Kit, Reference};
+use sbx_sandbox::{Environment, check_arguments};
 use std::path::PathBuf;
 
 /// List, write and check kits: the agents and toolchains that a sandbox is made of
@@ -115,7 +115,7 @@ fn new(ui: &Ui, folder: PathBuf) -> Result<()> {
 fn inspect(ui: &Ui, asks: &Asks) -> Result<()> {
     let from = format!("{} in the {} format, {}", asks.kind, asks.format, asks.source);
     ui.line(format!("{}: {}\n  {from}", asks.name, asks.description.trim()))?;
-    let argument = |(name, argument): (&String, &crate::kit::Argument)| {
+    let argument = |(name, argument): (&String, &sbx_kit::Argument)| {
         let default = argument.default.as_ref().map_or("required".into(), |value| format!("default: {value}"));
         let choices = if argument.choices.is_empty() {
             String::new()

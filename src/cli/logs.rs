@@ -1,9 +1,9 @@
-use super::terminal::Output;
-use super::ui::ReaderLeft;
-use super::{parse, wait};
-use crate::protocol::frame::Frame;
-use crate::sandbox::{Environment, Name, block_on};
+use crate::terminal::Output;
+use crate::ui::ReaderLeft;
+use crate::{parse, wait};
 use anyhow::Result;
+use sbx_protocol::frame::Frame;
+use sbx_sandbox::{Environment, Name, block_on};
 use std::fs::File;
 use std::io::{ErrorKind, Read};
 use std::os::unix::fs::MetadataExt;

@@ -1,8 +1,8 @@
-use super::Ui;
-use super::inspect::Description;
-use crate::error::causes;
-use crate::progress::Progress;
+use crate::Ui;
+use crate::inspect::Description;
 use anyhow::Result;
+use sbx_base::error::causes;
+use sbx_base::progress::Progress;
 
 /// List the sandboxes
 #[derive(clap::Args)]
@@ -29,17 +29,17 @@ fn news(it: &Description) -> String {
     let run =
         it.detached.as_ref().map(|_| it.exit_status.map_or("at work".into(), |status| format!("exited {status}")));
     let limits = it.limits_reached.iter().map(|limit| format!("reached its {limit:?} limit").to_lowercase());
-    let approvals =
-        (it.approvals_waiting > 0).then(|| format!("{} waiting", crate::text::count(it.approvals_waiting, "approval")));
+    let approvals = (it.approvals_waiting > 0)
+        .then(|| format!("{} waiting", sbx_base::text::count(it.approvals_waiting, "approval")));
     let crash = it.unclean_stop.as_ref().map(|_| "stopped uncleanly".to_owned());
     let moved = (!it.moved.is_empty()).then(|| "folder moved or replaced".to_owned());
     Vec::from_iter(moved.into_iter().chain(crash).chain(run).chain(limits).chain(approvals)).join(", ")
 }
 
 pub fn run(ui: &Ui, args: Args) -> Result<u8> {
-    let store = super::store()?;
+    let store = crate::store()?;
     store.sweep();
-    let (mut sandboxes, environment) = (store.list()?, crate::sandbox::Environment::load(ui).ok());
+    let (mut sandboxes, environment) = (store.list()?, sbx_sandbox::Environment::load(ui).ok());
     for (key, wanted) in &args.label {
         sandboxes.retain(|sandbox| {
             sandbox

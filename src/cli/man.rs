@@ -1,10 +1,10 @@
-use super::{Cli, Ui};
-use crate::error::Hinted;
-use crate::progress::Progress;
+use crate::{Cli, Ui};
 use anyhow::{Context, Result};
 use clap::{Command, CommandFactory, ValueHint};
 use clap_mangen::Man;
 use clap_mangen::roff::{Roff, bold, roman};
+use sbx_base::error::Hinted;
+use sbx_base::progress::Progress;
 use std::path::{Path, PathBuf};
 
 /// Write the man pages: sbx.1, and one for each command
@@ -119,7 +119,7 @@ mod tests {
     #[test]
     fn a_folder_that_cannot_be_made_is_named() {
         let file = tempfile::NamedTempFile::new().unwrap();
-        let error = crate::error::causes(&write(file.path()).unwrap_err());
+        let error = sbx_base::error::causes(&write(file.path()).unwrap_err());
         assert!(error.contains(file.path().to_str().unwrap()), "{error}");
     }
 }

@@ -1,12 +1,13 @@
-use super::{Ui, parse};
-use crate::error::hinted;
-use crate::mcp::{self, Catalog, Place, Program, Server, Token, ToolGlob, Tools};
-use crate::moment::Span;
-use crate::policy::Target;
-use crate::progress::Progress;
-use crate::sandbox::{Environment, env};
-use crate::secret::{Record, Scheme, Store, Value};
+use crate::{Ui, parse};
 use anyhow::Result;
+use sbx_base::error::hinted;
+use sbx_base::progress::Progress;
+use sbx_base::time::Span;
+use sbx_mcp::{Catalog, Place, Program, Server, Token, ToolGlob, Tools};
+use sbx_policy::Target;
+use sbx_sandbox::Environment;
+use sbx_sandbox::model::env_vars;
+use sbx_secrets::{Record, Scheme, Store, Value};
 use serde_json::json;
 use url::Url;
 
@@ -39,7 +40,7 @@ enum Command {
         names: Vec<String>,
     },
     /// Be an MCP server, on standard input and output, with a tool that runs code in a sandbox
-    Serve(Box<super::offer::Args>),
+    Serve(Box<crate::offer::Args>),
 }
 
 #[derive(clap::Args)]
@@ -94,9 +95,10 @@ struct Add {
 impl Add {
     fn server(&self) -> Result<Server> {
         let tools = Tools { allow: self.allow_tool.clone(), deny: self.deny_tool.clone(), ask: self.ask_tool.clone() };
-        let program = Program { command: self.command.clone().unwrap_or_default(), env: env::collect(&[], &self.env)? };
+        let program =
+            Program { command: self.command.clone().unwrap_or_default(), env: env_vars::collect(&[], &self.env)? };
         if let Some(url) = self.url.clone() {
-            mcp::check_url(&url)?;
+            sbx_mcp::check_url(&url)?;
             return Ok(Server { place: Place::Remote { url, token: None }, tools });
         }
         if program.command.trim().is_empty() {
@@ -109,7 +111,8 @@ impl Add {
             let problem = "the agent can run a server in the guest by itself, so no rule about its tools would hold";
             return Err(hinted(problem, "rules on the hosts and secrets that it uses"));
         }
-        if program.env.values().chain([&program.command]).any(|text| crate::credential::shape::is_in(text.as_bytes())) {
+        if program.env.values().chain([&program.command]).any(|text| sbx_secret_scan::detectors::is_in(text.as_bytes()))
+        {
             let hint = "sbx secret set-custom --env VAR --host HOST; the server then gets a placeholder in VAR";
             return Err(hinted("that looks like a key, and every guest could read it", hint));
         }
@@ -122,22 +125,22 @@ impl Add {
     fn token(&self, ui: &Ui, environment: &Environment<'_>, name: &str) -> Result<Option<Value>> {
         let folder = &environment.home.state;
         if let Some(url) = self.url.as_ref().filter(|_| self.oauth) {
-            let (shelf, port) = (super::secret::shelf(ui, environment, folder), self.callback_port.unwrap_or(0));
+            let (shelf, port) = (crate::secret::shelf(ui, environment, folder), self.callback_port.unwrap_or(0));
             return environment.log_in_to_server(name, url, self.client_id.clone(), port, &shelf).map(Some);
         }
         let command = self.token_command.clone().map(|line| (line, Span(std::time::Duration::from_secs(600))));
         (self.token_stdin || command.is_some())
-            .then(|| super::secret::value(ui, environment, folder, name, command))
+            .then(|| crate::secret::value(ui, environment, folder, name, command))
             .transpose()
     }
 }
 
 fn add(ui: &Ui, environment: &Environment<'_>, args: &Add) -> Result<()> {
-    let (name, mut server, home) = (mcp::name(&args.name)?, args.server()?, &environment.home);
-    if name == mcp::NONE {
+    let (name, mut server, home) = (sbx_mcp::name(&args.name)?, args.server()?, &environment.home);
+    if name == sbx_mcp::NONE {
         return Err(hinted("`--mcp none` means no server at all", "another name"));
     }
-    let secret = mcp::secret_name(&name);
+    let secret = sbx_mcp::secret_name(&name);
     let record = args.token(ui, environment, &secret)?.map(Record::new).transpose()?;
     let was_there = Catalog::edit(home, |catalog| {
         let (old, mut is_kept) = (catalog.servers.get(&name).map(|old| &old.place), false);
@@ -171,7 +174,7 @@ fn list(ui: &Ui, environment: &Environment<'_>, is_json: bool) -> Result<()> {
     let (catalog, store) = (Catalog::open(&Catalog::path(&environment.home))?, Store::open(&environment.home.state)?);
     let (mut rows, mut cells) = (Vec::new(), Vec::new());
     for (name, Server { place, tools }) in &catalog.servers {
-        let login = store.secrets.get(&mcp::secret_name(name));
+        let login = store.secrets.get(&sbx_mcp::secret_name(name));
         let login = login.map(|record| if let Value::Oauth(_) = record.value { "oauth" } else { "token" });
         // Some services put a key in the query.
         let (runs, url, program, allow) = match place {
@@ -197,14 +200,14 @@ fn list(ui: &Ui, environment: &Environment<'_>, is_json: bool) -> Result<()> {
 pub fn run(ui: &Ui, environment: &Environment<'_>, args: Args) -> Result<()> {
     match args.command {
         Command::Add(args) => add(ui, environment, &args)?,
-        Command::Serve(args) => return crate::api::tool::serve(args.offer(ui)?, std::sync::Arc::new(Ui::new())),
+        Command::Serve(args) => return sbx_api::mcp_server::serve(args.offer(ui)?, std::sync::Arc::new(Ui::new())),
         Command::Ls { json } => return list(ui, environment, json),
         Command::Rm { names } => Catalog::edit(&environment.home, |catalog| {
-            let names = names.iter().map(|name| mcp::name(name)).collect::<Result<Vec<_>>>()?;
+            let names = names.iter().map(|name| sbx_mcp::name(name)).collect::<Result<Vec<_>>>()?;
             names.iter().try_for_each(|name| catalog.get(name).map(drop))?;
             catalog.servers.retain(|name, _| !names.contains(name));
             Store::edit(&environment.home.state, |store| {
-                names.iter().for_each(|name| drop(store.secrets.remove(&mcp::secret_name(name))));
+                names.iter().for_each(|name| drop(store.secrets.remove(&sbx_mcp::secret_name(name))));
                 Ok(())
             })
         })?,

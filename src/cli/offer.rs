@@ -1,15 +1,15 @@
 //! The flags that `serve` and `mcp serve` share.
 
-use super::{Ui, parse};
-use crate::image::oci;
-use crate::kit::{Assignment, Reference};
-use crate::policy::Target;
-use crate::proxy::Redirect;
-use crate::sandbox::offer::Offer;
-use crate::sandbox::{KitWishes, Name, check_disk_size, wished_rules};
-use crate::size::Size;
-use crate::vm::Choice;
+use crate::{Ui, parse};
 use anyhow::Result;
+use sbx_base::size::Size;
+use sbx_image::oci;
+use sbx_kit::{Assignment, Reference};
+use sbx_net::Redirect;
+use sbx_policy::Target;
+use sbx_sandbox::create::api_scope::Offer;
+use sbx_sandbox::{KitWishes, Name, check_disk_size, wished_rules};
+use sbx_vmm::Choice;
 use std::path::Path;
 
 const ON_OFFER: &str = "What of yours a sandbox may have";
@@ -69,7 +69,7 @@ impl Args {
     pub fn offer(self, ui: &Ui) -> Result<Offer> {
         let rules = wished_rules(self.policy.as_deref(), Path::new(""), &self.allow_network, &[], &self.deny_network)?;
         let mut offer = Offer {
-            shares: crate::workspace::parse_all(&self.mount)?,
+            shares: sbx_workspace::parse_all(&self.mount)?,
             secrets: self.secret.into_iter().collect(),
             masks: Vec::new(),
             kits: KitWishes { agent: None, mixins: self.kit, args: self.kit_arg, image: self.image, yes: self.yes },

@@ -3,11 +3,11 @@ use std::collections::BTreeMap;
 use anyhow::Result;
 use serde::{Deserialize, Serialize};
 
-use super::parse;
-use super::ui::Ui;
-use crate::audit::{Decision, Filter, Kind};
-use crate::progress::Progress;
-use crate::sandbox::Name;
+use crate::parse;
+use crate::ui::Ui;
+use sbx_audit::{Decision, Filter, Kind};
+use sbx_base::progress::Progress;
+use sbx_sandbox::Name;
 
 /// List the packages that a sandbox has downloaded from npm, PyPI, cargo and apt
 #[derive(clap::Args)]
@@ -44,8 +44,8 @@ struct Row {
 }
 
 pub fn run(ui: &Ui, args: Args) -> Result<u8> {
-    let (store, mut rows) = (super::store()?, BTreeMap::new());
-    super::audit::prepare(&store, Some(&args.name))?;
+    let (store, mut rows) = (crate::store()?, BTreeMap::new());
+    crate::audit::prepare(&store, Some(&args.name))?;
     let filter = Filter {
         sandbox: Some(args.name.to_string()),
         kinds: vec![Kind::Lifecycle, Kind::Package],

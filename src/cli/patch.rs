@@ -1,11 +1,11 @@
 //! Prints one change, safely whatever the file holds.
 
-use super::Ui;
-use super::diff::Row;
-use crate::sandbox::Spec;
-use crate::workspace::changes::{Change, Changes, Shown};
+use crate::Ui;
+use crate::diff::Row;
 use anyhow::Result;
 use rustix::fs::FileType;
+use sbx_sandbox::Spec;
+use sbx_workspace::changes::{Change, Changes, Shown};
 use std::time::Duration;
 
 /// After this, the difference is still right, but may be longer than it need be.

@@ -1,9 +1,9 @@
 //! `pause` and `resume`.
 
-use super::{Ui, parse};
-use crate::progress::Progress;
-use crate::sandbox::{Environment, Name};
+use crate::{Ui, parse};
 use anyhow::Result;
+use sbx_base::progress::Progress;
+use sbx_sandbox::{Environment, Name};
 
 /// Save sandboxes' memory to disk and end their processes. Their programs go on at the next command
 #[derive(clap::Args)]
@@ -25,13 +25,13 @@ pub struct Resume {
 }
 
 pub fn pause(ui: &Ui, args: Pause) -> Result<u8> {
-    super::for_each(ui, &args.names, |sandbox| {
-        super::warn_of_moves(ui, sandbox);
+    crate::for_each(ui, &args.names, |sandbox| {
+        crate::warn_of_moves(ui, sandbox);
         let _step = ui.wait(&format!("Pausing {}", sandbox.name));
         if args.force { sandbox.pause() } else { sandbox.pause_if_unused() }
     })
 }
 
 pub fn resume(ui: &Ui, environment: &Environment<'_>, args: Resume) -> Result<u8> {
-    super::for_each(ui, &args.names, |sandbox| environment.start(sandbox))
+    crate::for_each(ui, &args.names, |sandbox| environment.start(sandbox))
 }

@@ -1,7 +1,7 @@
-use super::{Ui, parse};
-use crate::publish::Publish;
-use crate::sandbox::{Environment, Name};
+use crate::{Ui, parse};
 use anyhow::Result;
+use sbx_net::Publish;
+use sbx_sandbox::{Environment, Name};
 use serde_json::json;
 
 /// Reach a sandbox's servers from this computer

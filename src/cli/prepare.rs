@@ -1,15 +1,15 @@
-use super::{Ui, parse};
-use crate::image::oci;
-use crate::kit::{Assignment, Reference};
-use crate::progress::Progress;
-use crate::sandbox::{Environment, KitWishes};
+use crate::{Ui, parse};
 use anyhow::Result;
+use sbx_base::progress::Progress;
+use sbx_image::oci;
+use sbx_kit::{Assignment, Reference};
+use sbx_sandbox::{Environment, KitWishes};
 
 /// Build now what a first run would: the base image, and each agent's layer
 #[derive(clap::Args)]
 pub struct Args {
     /// The agents to build [default: only the base image]
-    #[arg(value_name = "AGENT", value_parser = super::create::Agents)]
+    #[arg(value_name = "AGENT", value_parser = crate::create::Agents)]
     agents: Vec<String>,
     /// Install this mixin on each too
     #[arg(long, value_name = "KIT", value_parser = parse::<Reference>)]

@@ -1,8 +1,8 @@
-use super::Ui;
-use crate::error::hinted;
-use crate::progress::Progress;
-use crate::sandbox::{Environment, Keep};
+use crate::Ui;
 use anyhow::Result;
+use sbx_base::error::hinted;
+use sbx_base::progress::Progress;
+use sbx_sandbox::{Environment, Keep};
 
 /// Move stopped sandboxes to the trash, offer to empty that, and delete what killed commands left and what nothing needs of the cache. A sandbox with work that cannot be saved stays
 #[derive(clap::Args)]
@@ -19,7 +19,7 @@ pub fn run(ui: &Ui, environment: &Environment<'_>, args: Args) -> Result<u8> {
     environment.store.sweep();
     let stopped = environment.store.list()?.into_iter().filter(|sandbox| !args.cache && sandbox.state() == "stopped");
     let names = Vec::from_iter(stopped.map(|sandbox| sandbox.name));
-    if let Some(list) = crate::text::some_of(names.iter().map(ToString::to_string), 10).filter(|_| !args.force) {
+    if let Some(list) = sbx_base::text::some_of(names.iter().map(ToString::to_string), 10).filter(|_| !args.force) {
         let unasked = || {
             hinted(
                 format!("this would remove {list}, and there is no terminal to ask on"),
@@ -30,17 +30,17 @@ pub fn run(ui: &Ui, environment: &Environment<'_>, args: Args) -> Result<u8> {
             return Ok(1);
         }
     }
-    let status = super::for_each(ui, &names, |sandbox| {
+    let status = crate::for_each(ui, &names, |sandbox| {
         anyhow::ensure!(sandbox.state() == "stopped", "{} has been started meanwhile", sandbox.name);
         Ok(environment.remove(sandbox, Keep::Everything)?)
     })?;
     environment.store.clear_leftovers()?;
     let trashed = environment.store.trashed()?;
     if !trashed.is_empty() && !args.cache {
-        if !args.force && super::trash::confirm_emptying(ui, &trashed) == Some(true) {
+        if !args.force && crate::trash::confirm_emptying(ui, &trashed) == Some(true) {
             environment.store.empty_trash(&trashed)?;
         } else {
-            ui.notice(&format!("the trash has {} (`sbx trash empty`)", super::trash::contents(&trashed)));
+            ui.notice(&format!("the trash has {} (`sbx trash empty`)", crate::trash::contents(&trashed)));
         }
     }
     environment.prune_cache()?.iter().try_for_each(|item| ui.line(&item.name))?;

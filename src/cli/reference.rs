@@ -1,9 +1,9 @@
 //! Keeps `docs/cli.md` the same as the help, and the help in one style.
 
-use super::man::{GENERAL, commands, usage};
+use crate::man::{GENERAL, commands, usage};
 use clap::{Arg, Command};
 
-const PAGE: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/docs/cli.md");
+const PAGE: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../../docs/cli.md");
 const OPENING: &str = "\
 <!-- Generated from the help. To bring it up to date: SBX_UPDATE_DOCS=1 cargo test --lib reference -->
 

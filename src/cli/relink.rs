@@ -1,6 +1,6 @@
-use super::{Ui, parse};
-use crate::sandbox::{Environment, History, Name};
+use crate::{Ui, parse};
 use anyhow::Result;
+use sbx_sandbox::{Environment, History, Name};
 use std::path::PathBuf;
 
 /// Tell a sandbox which folder to use, after its own was moved or replaced
@@ -19,6 +19,6 @@ pub struct Args {
 pub fn run(ui: &Ui, environment: &Environment<'_>, args: Args) -> Result<u8> {
     let sandbox = environment.store.get(&args.name)?;
     environment.relink(&sandbox, &args.folder, if args.keep_history { History::TakenOver } else { History::Fresh })?;
-    super::warn_of_moves(ui, &sandbox);
+    crate::warn_of_moves(ui, &sandbox);
     ui.line(&sandbox.name).map(|()| 0)
 }

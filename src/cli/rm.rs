@@ -1,7 +1,7 @@
-use super::{Ui, parse};
-use crate::progress::Progress;
-use crate::sandbox::{Environment, Keep, Name};
+use crate::{Ui, parse};
 use anyhow::Result;
+use sbx_base::progress::Progress;
+use sbx_sandbox::{Environment, Keep, Name};
 use std::collections::HashSet;
 
 /// Move sandboxes to the trash. Shared folders stay, and a clone's work is fetched first
@@ -22,7 +22,7 @@ pub struct Args {
 }
 
 pub fn run(ui: &Ui, args: Args) -> Result<u8> {
-    let store = super::store()?;
+    let store = crate::store()?;
     let mut names = if args.all { store.list()?.into_iter().map(|sandbox| sandbox.name).collect() } else { args.names };
     // The second time, a name would mean an older sandbox in the trash.
     let mut seen = HashSet::new();
@@ -41,12 +41,12 @@ pub fn run(ui: &Ui, args: Args) -> Result<u8> {
             return store.purge_trashed(name);
         }
         let sandbox = store.get(name)?;
-        super::check_finished(&sandbox, args.force, &format!("sbx rm {flags} {name}"))?;
+        crate::check_finished(&sandbox, args.force, &format!("sbx rm {flags} {name}"))?;
         let _step = ui.wait(&format!("Removing {name}"));
         if args.force || args.purge {
             return store.remove_unsaved(&sandbox, keep, ui);
         }
         Ok(Environment::load(ui)?.remove(&sandbox, keep)?)
     };
-    Ok(super::for_each_name(ui, &names, remove))
+    Ok(crate::for_each_name(ui, &names, remove))
 }

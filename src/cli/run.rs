@@ -1,11 +1,11 @@
-use super::terminal::{self, Input};
-use super::{Ui, summary};
-use crate::moment::Moment;
-use crate::progress::Progress;
-use crate::protocol::Exec;
-use crate::sandbox::jobs::Manner;
-use crate::sandbox::{Command, Environment, Obtained, Purpose};
+use crate::terminal::{self, Input};
+use crate::{Ui, summary};
 use anyhow::Result;
+use sbx_base::progress::Progress;
+use sbx_base::time::Moment;
+use sbx_protocol::Exec;
+use sbx_sandbox::model::jobs::Manner;
+use sbx_sandbox::{Command, Environment, Obtained, Purpose};
 use std::io::{IsTerminal, stdin, stdout};
 
 /// Run an agent in its sandbox for this folder, creating that if need be
@@ -13,7 +13,7 @@ use std::io::{IsTerminal, stdin, stdout};
 #[command(about = "Run an agent in its sandbox for this folder, creating that if need be", long_about = None)]
 pub struct Args {
     #[command(flatten)]
-    sandbox: super::create::Args,
+    sandbox: crate::create::Args,
     /// Leave the agent running, and print the sandbox's name. See `sbx logs`, `sbx wait` and `sbx attach`
     #[arg(short, long, conflicts_with = "rm")]
     detach: bool,
@@ -37,7 +37,7 @@ pub fn run(ui: &Ui, environment: &Environment<'_>, args: Args) -> Result<u8> {
         let status = terminal::attach(environment, &sandbox, Command::Job(exec, manner), Input::None)?;
         return ui.line(&sandbox.name).map(|()| status);
     }
-    let unattended = if has_terminal && is_plain { super::attach::unattended(&sandbox)? } else { None };
+    let unattended = if has_terminal && is_plain { crate::attach::unattended(&sandbox)? } else { None };
     let command = match unattended {
         Some(job) => {
             ui.notice(&format!("back at what has been running since {}", job.started));
@@ -51,13 +51,13 @@ pub fn run(ui: &Ui, environment: &Environment<'_>, args: Args) -> Result<u8> {
         terminal::attach(environment, &sandbox, command, if has_terminal { Input::Terminal } else { Input::IfPiped });
     // The command's own status matters more than a report about it.
     let _ = summary::show(ui, environment, &sandbox, &spec, &started, owner.is_some());
-    if has_terminal && let Err(error) = super::apply::offer(ui, &sandbox) {
-        ui.notice(&crate::error::with_hint(&error));
+    if has_terminal && let Err(error) = crate::apply::offer(ui, &sandbox) {
+        ui.notice(&sbx_base::error::with_hint(&error));
     }
     if let Some(owner) = &owner
         && let Some(reason) = environment.remove_or_keep(&sandbox, owner)?
     {
-        let crate::error::Report { message, hint } = (&reason).into();
+        let sbx_base::error::Report { message, hint } = (&reason).into();
         ui.notice(&format!("not removed: {message}; {}", hint.unwrap_or_default()));
     }
     status

@@ -3,9 +3,9 @@ use std::path::PathBuf;
 use anyhow::Result;
 use clap::Parser;
 
-use super::ui::Ui;
-use crate::sandbox::{Environment, Purpose};
-use crate::selftest::{self, Outcome};
+use crate::ui::Ui;
+use sbx_sandbox::diagnostics::selftest::{self, Outcome};
+use sbx_sandbox::{Environment, Purpose};
 
 /// Try to break out of a throw-away sandbox that has your settings. Ends with 0 only if every try was blocked and logged
 #[derive(clap::Args)]
@@ -25,7 +25,7 @@ pub struct Args {
 #[command(name = "sbx selftest --", no_binary_name = true)]
 struct Creation {
     #[command(flatten)]
-    args: super::create::Args,
+    args: crate::create::Args,
 }
 
 pub fn run(ui: &Ui, environment: &Environment<'_>, args: Args) -> Result<u8> {

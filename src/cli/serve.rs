@@ -1,12 +1,12 @@
-use super::{Ui, parse};
-use crate::api::{self, Address, Settings, Tls, Tokens};
-use crate::error::hinted;
-use crate::home::Home;
-use crate::moment::Span;
-use crate::policy::Host;
-use crate::progress::Progress;
-use crate::sandbox::Name;
+use crate::{Ui, parse};
 use anyhow::Result;
+use sbx_api::{Address, Settings, Tls, Tokens};
+use sbx_base::error::hinted;
+use sbx_base::home::Home;
+use sbx_base::progress::Progress;
+use sbx_base::time::Span;
+use sbx_net::Host;
+use sbx_sandbox::Name;
 use std::path::PathBuf;
 use std::time::Duration;
 
@@ -46,12 +46,12 @@ pub struct Args {
     #[arg(long, exclusive = true)]
     openapi: bool,
     #[command(flatten)]
-    offer: super::offer::Args,
+    offer: crate::offer::Args,
 }
 
 pub fn run(ui: &Ui, args: Args) -> Result<u8> {
     if args.openapi {
-        return ui.json(&api::document()).map(|()| 0);
+        return ui.json(&sbx_api::document()).map(|()| 0);
     }
     let (home, max_ttl) = (Home::locate()?, args.max_ttl);
     let ttl = args.ttl.unwrap_or(Span(USUAL_TTL.min(max_ttl.0)));
@@ -73,5 +73,5 @@ pub fn run(ui: &Ui, args: Args) -> Result<u8> {
     token.is_none().then(|| ui.notice(&format!("the token is in {}", Tokens::path(&home).display())));
     let (name, hosts, max_sandboxes) = (args.name, args.host, args.max_sandboxes.get().into());
     let settings = Settings { name, address, tls, hosts, tokens, offer, max_sandboxes, ttl, max_ttl };
-    api::serve(settings, std::sync::Arc::new(Ui::new())).map(|()| 0)
+    sbx_api::serve(settings, std::sync::Arc::new(Ui::new())).map(|()| 0)
 }

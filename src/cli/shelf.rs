@@ -1,11 +1,11 @@
 //! `ls` and `rm`, for snapshots and templates alike.
 
-use super::{Ui, parse};
-use crate::error::causes;
-use crate::progress::Progress;
-use crate::sandbox::{Environment, Name, Shelf};
-use crate::size::Size;
+use crate::{Ui, parse};
 use anyhow::Result;
+use sbx_base::error::causes;
+use sbx_base::progress::Progress;
+use sbx_base::size::Size;
+use sbx_sandbox::{Environment, Name, Shelf};
 use serde_json::json;
 
 #[derive(clap::Subcommand)]

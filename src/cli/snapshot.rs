@@ -1,7 +1,7 @@
-use super::{Ui, parse, shelf};
-use crate::progress::Progress;
-use crate::sandbox::{Environment, Name};
+use crate::{Ui, parse, shelf};
 use anyhow::Result;
+use sbx_base::progress::Progress;
+use sbx_sandbox::{Environment, Name};
 
 /// Save a sandbox with its running programs, to go back to or to start others from with --from
 #[derive(clap::Args)]
@@ -43,7 +43,7 @@ pub fn run(ui: &Ui, environment: &Environment<'_>, args: Args) -> Result<u8> {
         }
         Command::Restore { pair: Pair { name, snapshot }, force } => {
             let (sandbox, saved) = (environment.store.get(&name)?, environment.snapshots().get(&snapshot)?);
-            super::check_finished(&sandbox, force, &format!("sbx snapshot restore -f {name} {snapshot}"))?;
+            crate::check_finished(&sandbox, force, &format!("sbx snapshot restore -f {name} {snapshot}"))?;
             if !force
                 && ui.confirm(&format!("Move all that {name} has done on its own disk since {snapshot} to the trash?"))
                     == Some(false)

@@ -1,10 +1,10 @@
-use super::Ui;
-use super::terminal::{self, Input, Output, Sink};
-use crate::error::Hinted;
-use crate::progress::Progress;
-use crate::sandbox::ssh::{NO_CLIENT, SUFFIX, Ssh};
-use crate::sandbox::{Command, Environment, block_on};
+use crate::Ui;
+use crate::terminal::{self, Input, Output, Sink};
 use anyhow::{Context, Result};
+use sbx_base::error::Hinted;
+use sbx_base::progress::Progress;
+use sbx_sandbox::client::ssh::{NO_CLIENT, SUFFIX, Ssh};
+use sbx_sandbox::{Command, Environment, block_on};
 use std::process::Stdio;
 use tokio::io::{AsyncRead, AsyncReadExt};
 

@@ -1,6 +1,6 @@
-use super::{Ui, parse};
-use crate::sandbox::{Environment, Name};
+use crate::{Ui, parse};
 use anyhow::Result;
+use sbx_sandbox::{Environment, Name};
 
 /// Start sandboxes, without running their agents
 #[derive(clap::Args)]
@@ -11,5 +11,5 @@ pub struct Args {
 }
 
 pub fn run(ui: &Ui, environment: &Environment<'_>, args: Args) -> Result<u8> {
-    super::for_each(ui, &args.names, |sandbox| environment.start(sandbox))
+    crate::for_each(ui, &args.names, |sandbox| environment.start(sandbox))
 }

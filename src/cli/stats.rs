@@ -1,8 +1,8 @@
-use super::{Ui, parse};
-use crate::sandbox::Name;
-use crate::sandbox::stats::{Row, sample};
-use crate::size::Size;
+use crate::{Ui, parse};
 use anyhow::Result;
+use sbx_base::size::Size;
+use sbx_sandbox::Name;
+use sbx_sandbox::diagnostics::stats::{Row, sample};
 use std::time::Duration;
 
 const SAMPLE: Duration = Duration::from_millis(300);
@@ -19,7 +19,7 @@ pub struct Args {
 }
 
 pub fn run(ui: &Ui, args: Args) -> Result<u8> {
-    let store = super::store()?;
+    let store = crate::store()?;
     let sandboxes = args.name.map_or_else(|| store.list(), |name| Ok(vec![store.get(&name)?]))?;
     let rows = sample(&sandboxes, SAMPLE).into_iter().collect::<Result<Vec<_>>>()?;
     if args.json {

@@ -1,7 +1,7 @@
-use super::{Ui, parse};
-use crate::progress::Progress;
-use crate::sandbox::{Name, Urgency};
+use crate::{Ui, parse};
 use anyhow::Result;
+use sbx_base::progress::Progress;
+use sbx_sandbox::{Name, Urgency};
 
 /// Stop sandboxes. Their files stay
 #[derive(clap::Args)]
@@ -15,7 +15,7 @@ pub struct Args {
 }
 
 pub fn run(ui: &Ui, args: Args) -> Result<u8> {
-    let status = super::for_each(ui, &args.names, |sandbox| {
+    let status = crate::for_each(ui, &args.names, |sandbox| {
         let was_running = sandbox.is_running();
         if was_running && !args.force {
             sandbox.check_room()?;
@@ -25,9 +25,9 @@ pub fn run(ui: &Ui, args: Args) -> Result<u8> {
         if was_running && let Some(cause) = sandbox.unclean_stop() {
             ui.notice(&sandbox.describe_crash(&cause));
         }
-        super::warn_of_moves(ui, sandbox);
+        crate::warn_of_moves(ui, sandbox);
         Ok(())
     });
-    super::store()?.sweep();
+    crate::store()?.sweep();
     status
 }

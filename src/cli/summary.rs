@@ -1,19 +1,19 @@
 //! The few lines that follow a run. If nothing happened, there are none.
 
-use super::Ui;
-use super::diff::{self, Row};
-use crate::audit::{Event, Kind};
-use crate::progress::Progress;
-use crate::sandbox::{Environment, Limit, Sandbox, Spec};
-use crate::text::count;
-use crate::workspace::changes::Runs;
+use crate::Ui;
+use crate::diff::{self, Row};
 use anyhow::Result;
+use sbx_audit::{Event, Kind};
+use sbx_base::progress::Progress;
+use sbx_base::text::count;
+use sbx_sandbox::{Environment, Limit, Sandbox, Spec};
+use sbx_workspace::changes::Runs;
 
 /// Of the files that differ in a clone, after each run.
 const MAX_RECORDED: usize = 2000;
 
 fn some_of(names: impl Iterator<Item = String>) -> Option<String> {
-    crate::text::some_of(names, 5)
+    sbx_base::text::some_of(names, 5)
 }
 
 /// Names each limit that the sandbox has reached, with those that its guest has `reported`.
@@ -49,7 +49,7 @@ pub fn show(
     };
     let event =
         |row: &Row| Event::new(Kind::File, "differs").with("path", &row.path).with("change", row.change).by_guest();
-    super::record(ui, Some(name), rows.iter().take(MAX_RECORDED).map(event));
+    crate::record(ui, Some(name), rows.iter().take(MAX_RECORDED).map(event));
     let changes = sandbox.changes()?;
     let listed = changes.list(Runs::Current);
     rows.extend(listed.iter().filter(|change| !change.is_in_git_folder).map(|change| Row::of(spec, &changes, change)));

@@ -1,7 +1,7 @@
-use super::{Ui, parse, shelf};
-use crate::error::hinted;
-use crate::sandbox::{Environment, Name};
+use crate::{Ui, parse, shelf};
 use anyhow::Result;
+use sbx_base::error::hinted;
+use sbx_sandbox::{Environment, Name};
 use std::path::PathBuf;
 
 /// Keep a sandbox's installed tools as a base for new ones, which start from it with -t

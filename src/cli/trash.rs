@@ -1,10 +1,10 @@
-use super::{Ui, parse};
-use crate::error::hinted;
-use crate::progress::Progress;
-use crate::sandbox::{Environment, Name, TrashEntry};
-use crate::size::Size;
-use crate::text::count;
+use crate::{Ui, parse};
 use anyhow::Result;
+use sbx_base::error::hinted;
+use sbx_base::progress::Progress;
+use sbx_base::size::Size;
+use sbx_base::text::count;
+use sbx_sandbox::{Environment, Name, TrashEntry};
 use serde_json::json;
 
 /// List, restore or discard what removed sandboxes have left: their disks, and old copies of your files
@@ -52,7 +52,7 @@ pub fn run(ui: &Ui, args: Args) -> Result<u8> {
 }
 
 fn list(ui: &Ui, json: bool) -> Result<()> {
-    let store = super::store()?;
+    let store = crate::store()?;
     store.sweep();
     let entries = store.trashed()?;
     let workspace = |entry: &TrashEntry| entry.sandbox.spec().ok().map(|spec| spec.subject());
@@ -101,7 +101,7 @@ pub fn confirm_emptying(ui: &Ui, entries: &[TrashEntry]) -> Option<bool> {
 }
 
 fn empty(ui: &Ui, yes: bool) -> Result<u8> {
-    let store = super::store()?;
+    let store = crate::store()?;
     let entries = store.trashed()?;
     if !entries.is_empty() && !yes {
         let unasked = || {

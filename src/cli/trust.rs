@@ -1,11 +1,11 @@
-use super::Ui;
-use crate::audit::{Event, Kind};
-use crate::error::hinted;
-use crate::progress::Progress;
-use crate::project::{self, Trust};
-use crate::sandbox::Environment;
-use crate::sandbox::access::Sources;
+use crate::Ui;
 use anyhow::{Context, Result};
+use sbx_audit::{Event, Kind};
+use sbx_base::error::hinted;
+use sbx_base::progress::Progress;
+use sbx_sandbox::Environment;
+use sbx_sandbox::access::effective_policy::Sources;
+use sbx_sandbox::project::{self, Trust};
 use std::path::PathBuf;
 
 /// Show what a project's sbx.toml asks for, and let that apply
@@ -30,7 +30,7 @@ pub fn run(ui: &Ui, environment: &Environment<'_>, args: Args) -> Result<u8> {
     let (home, file) = (&environment.home, project::locate(path.parent().filter(|_| path.is_file()).unwrap_or(&path)));
     if args.revoke {
         Trust::revoke(home, &file)?;
-        super::record(ui, None, [Event::new(Kind::Policy, "distrust").with("path", file.to_string_lossy())]);
+        crate::record(ui, None, [Event::new(Kind::Policy, "distrust").with("path", file.to_string_lossy())]);
         ui.notice(&format!(
             "{} is no longer trusted; existing sandboxes keep their paths, variables and ports",
             file.display()
@@ -51,7 +51,7 @@ pub fn run(ui: &Ui, environment: &Environment<'_>, args: Args) -> Result<u8> {
         return Ok(1);
     }
     Trust::grant(home, &file, &standing)?;
-    super::record(ui, None, [Event::new(Kind::Policy, "trust").with("path", file.to_string_lossy())]);
+    crate::record(ui, None, [Event::new(Kind::Policy, "trust").with("path", file.to_string_lossy())]);
     ui.notice("trusted, until this part of the file changes");
     environment.store.announce_change();
     Ok(0)

@@ -1,10 +1,10 @@
 //! Everything that sbx itself prints. Results go to stdout, the rest to stderr, and no escape gets through.
 
-use crate::error::Report;
-use crate::progress::{Progress, Step};
-use crate::text::printable;
 use anyhow::{Context, Result};
 use indicatif::{MultiProgress, ProgressBar, ProgressFinish, ProgressStyle};
+use sbx_base::error::Report;
+use sbx_base::progress::{Progress, Step};
+use sbx_base::text::printable;
 use std::fmt::Display;
 use std::io::{self, IsTerminal, Write};
 use std::time::Duration;
@@ -42,7 +42,7 @@ impl Ui {
     }
 
     pub fn json(&self, value: &impl serde::Serialize) -> Result<()> {
-        self.line(crate::text::harmless_json(serde_json::to_string_pretty(value)?))
+        self.line(sbx_base::text::harmless_json(serde_json::to_string_pretty(value)?))
     }
 
     /// The first row is the heading.
@@ -84,9 +84,11 @@ impl Ui {
     }
 }
 
-impl Step for ProgressBar {
+struct Bar(ProgressBar);
+
+impl Step for Bar {
     fn advance(&self, bytes: u64) {
-        self.inc(bytes);
+        self.0.inc(bytes);
     }
 }
 
@@ -94,13 +96,13 @@ impl Progress for Ui {
     fn step(&self, label: &str, bytes: Option<u64>) -> Box<dyn Step> {
         if !self.is_lively {
             self.notice(&format!("{label}..."));
-            return Box::new(ProgressBar::hidden());
+            return Box::new(Bar(ProgressBar::hidden()));
         }
-        Box::new(self.bar(label, bytes))
+        Box::new(Bar(self.bar(label, bytes)))
     }
 
     fn wait(&self, label: &str) -> Box<dyn Step> {
-        Box::new(if self.is_lively { self.bar(label, None) } else { ProgressBar::hidden() })
+        Box::new(Bar(if self.is_lively { self.bar(label, None) } else { ProgressBar::hidden() }))
     }
 
     fn confirm(&self, question: &str) -> Option<bool> {

@@ -1,11 +1,11 @@
-use super::{Ui, parse};
-use crate::audit::{Event, Kind};
-use crate::error::hinted;
-use crate::progress::Progress;
-use crate::sandbox::{Name, Spec};
-use crate::text::count;
-use crate::workspace::changes::{Changes, Conflict, Runs, Scope, Undone};
+use crate::{Ui, parse};
 use anyhow::Result;
+use sbx_audit::{Event, Kind};
+use sbx_base::error::hinted;
+use sbx_base::progress::Progress;
+use sbx_base::text::count;
+use sbx_sandbox::{Name, Spec};
+use sbx_workspace::changes::{Changes, Conflict, Runs, Scope, Undone};
 use std::path::PathBuf;
 
 /// Take back the agent's last run, and keep what you have done since
@@ -39,7 +39,7 @@ pub fn describe(changes: &Changes, run: u64) -> String {
 }
 
 pub fn known_run(changes: &Changes, name: &Name, run: u64) -> Result<u64> {
-    let kept = crate::text::some_of(changes.runs_with_steps(&[]).iter().rev().map(ToString::to_string), 10);
+    let kept = sbx_base::text::some_of(changes.runs_with_steps(&[]).iter().rev().map(ToString::to_string), 10);
     let hint = kept.map_or_else(|| format!("sbx history ls {name}"), |runs| format!("--run with one of {runs}"));
     changes.started(run).map(|_| run).ok_or_else(|| hinted(format!("{name} has no run {run}"), hint))
 }
@@ -56,9 +56,9 @@ pub fn left_alone(spec: &Spec, left: &[(PathBuf, Conflict)]) -> String {
 }
 
 pub fn run(ui: &Ui, args: Args) -> Result<u8> {
-    let (store, name) = (super::store()?, &args.name);
+    let (store, name) = (crate::store()?, &args.name);
     let sandbox = store.get_or_removed(name)?;
-    super::check_history_folders(ui, &sandbox)?;
+    crate::check_history_folders(ui, &sandbox)?;
     let (spec, mut changes) = (sandbox.spec()?, sandbox.changes_to_edit(ui)?);
     let paths = spec.locate(&args.paths, |path| !changes.runs_with_steps(&[path.into()]).is_empty());
     let paths = paths.map_err(|path| {
@@ -81,7 +81,7 @@ pub fn run(ui: &Ui, args: Args) -> Result<u8> {
         let paths = Vec::from_iter(scope.paths.iter().map(|path| path.to_string_lossy()));
         let event =
             Event::new(Kind::File, "undo").with("paths", paths).with("restored", restored).with("dropped", dropped);
-        super::record(ui, Some(&sandbox.name), [event]);
+        crate::record(ui, Some(&sandbox.name), [event]);
         let held = if dropped > 0 { format!(", and dropped {}", count(dropped, "held one")) } else { String::new() };
         ui.line(format_args!("undid {} of {which}{held}", count(restored, "change")))?;
         if merged > 0 {

@@ -1,4 +1,4 @@
-use super::Ui;
+use crate::Ui;
 use anyhow::Result;
 
 /// Print the version

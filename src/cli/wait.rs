@@ -1,8 +1,8 @@
-use super::{Ui, parse, summary};
-use crate::error::hinted;
-use crate::sandbox::jobs::Job;
-use crate::sandbox::{Environment, Name, Sandbox};
+use crate::{Ui, parse, summary};
 use anyhow::Result;
+use sbx_base::error::hinted;
+use sbx_sandbox::model::jobs::Job;
+use sbx_sandbox::{Environment, Name, Sandbox};
 use std::time::Duration;
 
 pub const POLL: Duration = Duration::from_millis(100);

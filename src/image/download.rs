@@ -1,10 +1,10 @@
 //! Fetches files over HTTP, with retries, and checks them against a known hash.
 
-use crate::error::{Hinted, hinted};
-use crate::hash::sha256;
-use crate::progress::Step;
 use anyhow::{Context, Result, anyhow};
 use rustls::pki_types::CertificateDer;
+use sbx_base::error::{Hinted, hinted};
+use sbx_base::hash::sha256;
+use sbx_base::progress::Step;
 use std::io::Read;
 use std::time::Duration;
 use ureq::config::ConfigBuilder;
@@ -32,7 +32,7 @@ impl Expected {
 pub fn settings(roots: &[CertificateDer<'static>]) -> ConfigBuilder<AgentScope> {
     let roots: Vec<_> = roots.iter().map(|root| Certificate::from_der(root).to_owned()).collect();
     let tls = TlsConfig::builder()
-        .unversioned_rustls_crypto_provider(crate::roots::provider())
+        .unversioned_rustls_crypto_provider(sbx_net::ca_certs::provider())
         .root_certs(RootCerts::new_with_certs(&roots))
         .build();
     ureq::Agent::config_builder()
@@ -104,7 +104,7 @@ fn retry(url: &Url, mut attempt: impl FnMut() -> Result<Vec<u8>>) -> Result<Vec<
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::progress::Silent;
+    use sbx_base::progress::Silent;
     use std::io::{BufRead, BufReader, Write};
 
     /// Answers one request with each of `answers`, then stops listening.
@@ -132,6 +132,6 @@ mod tests {
     #[test]
     fn altered_file_is_refused() {
         let error = fetch(&["200 OK\r\n\r\nevil"; 4]).unwrap_err();
-        assert!(crate::error::causes(&error).contains("hash"), "{error:#}");
+        assert!(sbx_base::error::causes(&error).contains("hash"), "{error:#}");
     }
 }

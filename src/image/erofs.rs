@@ -3,7 +3,7 @@
 //! The format is in the kernel's `fs/erofs/erofs_fs.h`. It lets an ordinary user make root-owned
 //! and setuid files, and no package is ever unpacked onto the host's own file system.
 
-use super::tree::{Attributes, Body, Node, ROOT, Tree};
+use crate::tree::{Attributes, Body, Node, ROOT, Tree};
 use anyhow::{Context, Result, ensure};
 use std::collections::BTreeMap;
 use std::fs::File;

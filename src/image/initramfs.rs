@@ -2,10 +2,10 @@
 //!
 //! It is made afresh for every boot, so host and guest always speak the same protocol.
 
-use crate::protocol::{INIT_MARKER, LOADER_VARIABLE, MODULES_FOLDER};
 use anyhow::{Context, Result};
 use object::read::elf::{FileHeader, ProgramHeader};
 use object::{Endianness, ReadCache, elf};
+use sbx_protocol::{INIT_MARKER, LOADER_VARIABLE, MODULES_FOLDER};
 use std::collections::BTreeSet;
 use std::ffi::{CStr, OsStr, c_int, c_void};
 use std::fs::File;

@@ -1,7 +1,7 @@
 //! Takes the kernel, and the modules that stage one needs, out of Debian's package.
 
-use super::debian::deb;
 use anyhow::{Context, Result};
+use sbx_packages::deb;
 use std::io::Read;
 use std::path::Path;
 
@@ -12,7 +12,7 @@ const STAGE_ONE: [&str; 7] =
     ["virtio_mmio", "virtio_blk", "virtio_balloon", "virtio-rng", "overlay", "libcrc32c", "erofs"];
 
 /// Saves `entry` in `base` if it is the kernel or one of those modules. Returns the content, if it was read.
-pub fn extract(path: &str, entry: &mut deb::Entry<'_, '_>, base: &super::Base) -> Result<Option<Vec<u8>>> {
+pub fn extract(path: &str, entry: &mut deb::Entry<'_, '_>, base: &crate::Base) -> Result<Option<Vec<u8>>> {
     let name = Path::new(path).file_name().and_then(|name| name.to_str()).unwrap_or_default();
     let place = STAGE_ONE.iter().position(|module| name.strip_suffix(".ko.xz") == Some(module));
     if place.is_none() && !path.starts_with("boot/vmlinuz-") {

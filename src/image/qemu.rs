@@ -1,8 +1,9 @@
 //! Unpacks Debian's QEMU, with its libraries, for a host that has none.
 
-use super::debian::{Archive, deb};
-use crate::progress::Progress;
+use crate::debian::Archive;
 use anyhow::Result;
+use sbx_base::progress::Progress;
+use sbx_packages::deb;
 use std::path::Path;
 
 const PACKAGE: &str = "qemu-system-x86";

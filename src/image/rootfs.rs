@@ -1,13 +1,13 @@
 //! Unpacks Debian's packages into the base image. Their scripts run later, in a guest.
 
-use super::Base;
-use super::debian::{Archive, deb, dpkg};
-use super::erofs::Writer;
-use super::kernel;
-use super::tree::{Attributes, Body, Tree, with_mode};
-use crate::progress::Progress;
+use crate::debian::{Archive, dpkg};
+use crate::erofs::Writer;
+use crate::tree::{Attributes, Body, Tree, with_mode};
+use crate::{Base, kernel};
 use anyhow::{Context, Result};
 use md5::{Digest, Md5};
+use sbx_base::progress::Progress;
+use sbx_packages::deb;
 use std::collections::BTreeMap;
 use tar::EntryType;
 

@@ -1,8 +1,8 @@
 //! Copies disks and memory without filling their holes.
 
-use crate::reserve;
 use anyhow::{Context, Result, ensure};
 use rustix::fs::{FallocateFlags, SeekFrom, fallocate, seek};
+use sbx_base::disk_reserve;
 use std::fs::File;
 use std::io::{self, Read};
 use std::ops::Range;
@@ -90,13 +90,13 @@ pub fn punch_out(file: &File, filler: &[u8]) -> Result<()> {
 /// Like [`copy`], and zeros become holes too.
 pub fn squeeze(source: &File, to: &Path) -> Result<()> {
     let (target, mut buffer) = (File::create_new(to)?, vec![0; 64 * GRAIN]);
-    reserve::check(&target, allocated(source)?)?;
+    disk_reserve::check(&target, allocated(source)?)?;
     target.set_len(source.metadata()?.len())?;
     let mut unchecked = 0;
     each_extent(source, |extent| {
         unchecked += extent.end - extent.start;
         if unchecked >= MAX_EXTENT {
-            reserve::check(&target, std::mem::take(&mut unchecked))?;
+            disk_reserve::check(&target, std::mem::take(&mut unchecked))?;
         }
         for start in extent.clone().step_by(buffer.len()) {
             let chunk = &mut buffer[..(64 * GRAIN).min((extent.end - start) as usize)];
@@ -130,9 +130,9 @@ pub fn copy(from: &Path, to: &Path) -> Result<()> {
         let (source, target) = (File::open(from)?, File::create_new(to)?);
         // A reflink takes no room.
         if rustix::fs::ioctl_ficlone(&target, &source).is_err() {
-            reserve::check(&target, allocated(&source)?)?;
+            disk_reserve::check(&target, allocated(&source)?)?;
             target.set_len(source.metadata()?.len())?;
-            copy_extents(&source, &target, |length| reserve::check(&target, length))?;
+            copy_extents(&source, &target, |length| disk_reserve::check(&target, length))?;
         }
         Ok(target.sync_all()?)
     };

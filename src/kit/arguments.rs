@@ -1,7 +1,7 @@
 //! What a user can vary about a kit. Values go into its text before that is parsed.
 
-use crate::error::hinted;
 use anyhow::{Context, Result};
+use sbx_base::error::hinted;
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
 use std::str::FromStr;
@@ -52,7 +52,7 @@ impl std::fmt::Display for Assignment {
     }
 }
 
-crate::text::serde_as_text!(Assignment);
+sbx_base::serde_as_text!(Assignment);
 
 impl Assignment {
     pub fn is_for(&self, kit: &str, name: &str) -> bool {
@@ -84,13 +84,13 @@ impl Argument {
     }
 
     /// What stands in for it while the kit is only looked at.
-    pub(super) fn sample(&self, name: &str) -> String {
+    pub(crate) fn sample(&self, name: &str) -> String {
         self.default.clone().or(self.choices.first().cloned()).unwrap_or(format!("{name}{UNSET}"))
     }
 }
 
 /// Replaces each `${args.NAME}`, and Docker's `${{ kit.args.NAME }}`. The error is the line and name of one that `value` lacks.
-pub(super) fn fill(text: &str, value: impl Fn(&str) -> Option<String>) -> Result<String, (usize, String)> {
+pub(crate) fn fill(text: &str, value: impl Fn(&str) -> Option<String>) -> Result<String, (usize, String)> {
     let (mut done, mut rest) = (String::new(), text);
     while let Some((before, after)) = rest.split_once("${") {
         done += before;
@@ -112,7 +112,7 @@ pub(super) fn fill(text: &str, value: impl Fn(&str) -> Option<String>) -> Result
 }
 
 /// For a kit's other files, in which what is no argument stays as it is.
-pub(super) fn fill_known(text: &str, values: &BTreeMap<String, String>) -> Option<String> {
+pub(crate) fn fill_known(text: &str, values: &BTreeMap<String, String>) -> Option<String> {
     fill(text, |name| values.get(name).cloned()).ok()
 }
 
@@ -143,7 +143,7 @@ mod tests {
     }
 
     proptest! {
-        #![proptest_config(crate::testing::seeded(2000))]
+        #![proptest_config(sbx_testing::seeded(2000))]
         #[test]
         fn text_with_no_argument_stays_as_it_is(text in r"(\$|\{|\}| |kit\.|args\.|é|\n|a){0,12}") {
             if let Ok(filled) = fill(&text, |_| None) {

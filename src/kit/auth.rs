@@ -1,7 +1,7 @@
 //! The ways in which an agent can reach its model.
 
-use super::{Kit, Setup};
-use crate::secret::oauth::Provider;
+use crate::{Kit, Setup};
+use sbx_secrets::oauth::Provider;
 use serde::{Deserialize, Serialize};
 
 /// Where an agent's credential lives.
@@ -63,7 +63,7 @@ pub struct Login {
 
 impl Credentials {
     /// Empty if it cannot work that way.
-    pub(super) fn setups(&self, auth: Auth) -> Vec<&Setup> {
+    pub(crate) fn setups(&self, auth: Auth) -> Vec<&Setup> {
         match auth {
             Auth::Key => vec![&self.direct, &self.key],
             Auth::Login => vec![&self.direct, &self.login.setup],
@@ -72,7 +72,7 @@ impl Credentials {
         }
     }
 
-    pub(super) fn all_setups(&mut self) -> impl Iterator<Item = &mut Setup> {
+    pub(crate) fn all_setups(&mut self) -> impl Iterator<Item = &mut Setup> {
         let (oauth, bedrock) = (self.oauth.iter_mut(), self.bedrock.iter_mut());
         let others = oauth.map(|oauth| &mut oauth.setup).chain(bedrock.map(|cloud| &mut cloud.setup));
         [&mut self.direct, &mut self.key, &mut self.login.setup].into_iter().chain(others)

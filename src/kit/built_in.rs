@@ -1,21 +1,21 @@
 //! The kits in `kits/`.
 
-use super::descriptor::Descriptor;
-use super::{Chosen, Kit};
-use crate::error::hinted;
+use crate::descriptor::Descriptor;
+use crate::{Chosen, Kit};
 use anyhow::Result;
+use sbx_base::error::hinted;
 
 macro_rules! embed {
-    ($($name:literal),*) => { &[$(($name, include_str!(concat!("../../kits/", $name, ".toml")))),*] };
+    ($($name:literal),*) => { &[$(($name, include_str!(concat!("kits/", $name, ".toml")))),*] };
 }
 
 const AGENTS: &[(&str, &str)] = embed!["claude", "codex", "copilot", "gemini", "kiro", "opencode", "shell"];
 const MIXINS: &[(&str, &str)] = embed!["browser", "docker", "gh", "go", "java", "node", "python", "rust"];
 
-pub(super) fn descriptor(name: &str) -> Result<Descriptor> {
+pub(crate) fn descriptor(name: &str) -> Result<Descriptor> {
     let all = AGENTS.iter().chain(MIXINS);
     let Some((_, text)) = all.clone().find(|(known, _)| *known == name) else {
-        let hint = match crate::text::near_miss(name, all.map(|(name, _)| *name)) {
+        let hint = match sbx_base::text::near_miss(name, all.map(|(name, _)| *name)) {
             Some(meant) if Kit::agents().any(|agent| agent == meant) => format!("sbx run {meant}"),
             Some(meant) => format!("--kit {meant}"),
             None if std::path::Path::new(name).is_dir() => format!("./{name}, if that folder is a kit"),
@@ -50,8 +50,8 @@ impl Kit {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::kit::{Auth, Mode};
-    use crate::secret::Service;
+    use crate::{Auth, Mode};
+    use sbx_secrets::Service;
 
     #[test]
     fn every_kit_loads_with_every_choice_and_names_a_known_service() {
@@ -83,7 +83,7 @@ mod tests {
 
     #[test]
     fn a_slip_gets_the_agent_that_was_meant() {
-        let report = crate::error::Report::from(&Kit::find("Claud").unwrap_err());
+        let report = sbx_base::error::Report::from(&Kit::find("Claud").unwrap_err());
         assert_eq!(report.hint.as_deref(), Some("sbx run claude"));
     }
 }

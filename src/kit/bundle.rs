@@ -1,10 +1,10 @@
 //! The files of a kit, in memory. None is ever unpacked on the host.
 
-use super::descriptor::{Descriptor, MAX_TEXT};
-use super::{Chosen, arguments};
-use crate::error::hinted;
-use crate::protocol::{AGENT_HOME, AGENT_ID};
+use crate::descriptor::{Descriptor, MAX_TEXT};
+use crate::{Chosen, arguments};
 use anyhow::{Context, Result};
+use sbx_base::error::hinted;
+use sbx_protocol::{AGENT_HOME, AGENT_ID};
 use std::collections::BTreeMap;
 use std::fs::File;
 use std::io::Read;
@@ -84,7 +84,7 @@ impl Bundle {
         Ok(bundle)
     }
 
-    pub(super) fn of_zip(file: File) -> Result<Self> {
+    pub(crate) fn of_zip(file: File) -> Result<Self> {
         let (mut archive, mut bundle) = (zip::ZipArchive::new(file)?, Self::default());
         for index in 0..archive.len() {
             let entry = archive.by_index(index)?;
@@ -113,7 +113,7 @@ impl Bundle {
     }
 
     /// Docker's v2 artifact has each file at its path in the guest.
-    pub(super) fn with_files_in_place(self) -> Self {
+    pub(crate) fn with_files_in_place(self) -> Self {
         let place = |path: String| match path.strip_prefix("home/agent/") {
             Some(rest) => format!("files/home/{rest}"),
             None if path.starts_with("files/") => path,
@@ -135,7 +135,7 @@ impl Bundle {
     }
 
     /// `origin` is what errors call it.
-    pub(super) fn descriptor(&self, origin: &str, name: String) -> Result<Descriptor> {
+    pub(crate) fn descriptor(&self, origin: &str, name: String) -> Result<Descriptor> {
         let tops = || self.files.iter().filter(|(path, _)| !path.contains('/'));
         let is_docker = |text: &[u8]| text.windows(13).any(|word| word == b"schemaVersion");
         let mut found = Vec::from_iter(tops().filter(|(path, _)| origin.ends_with(&format!("/{path}"))));
@@ -154,10 +154,10 @@ impl Bundle {
         };
         let file = if origin.ends_with(&format!("/{path}")) { origin.into() } else { format!("{origin}/{path}") };
         anyhow::ensure!(text.len() <= MAX_TEXT, "{file} is larger than 1 MiB");
-        let text = crate::text::decode(text.clone(), &file)?.replace("\r\n", "\n");
+        let text = sbx_base::text::decode(text.clone(), &file)?.replace("\r\n", "\n");
         let stem = path.rsplit_once('.').map_or("", |(stem, _)| stem);
         if self.files.contains_key(&format!("{stem}.dockerfile")) && text.contains("sandbox-kit:3") {
-            return Err(super::docker::unbuilt(&file));
+            return Err(crate::docker::unbuilt(&file));
         }
         let is_usual = DESCRIPTORS.contains(&path.to_ascii_lowercase().as_str());
         let folder = file.rsplit('/').nth(1).filter(|_| name == stem).map(str::to_ascii_lowercase);
@@ -184,7 +184,7 @@ impl Bundle {
         Self::tar(self.files.iter().map(|(path, (runs, content))| (path.clone(), *runs, content.clone())), 0)
     }
 
-    pub(super) fn has(&self, folder: &str) -> bool {
+    pub(crate) fn has(&self, folder: &str) -> bool {
         self.files.keys().any(|path| path.starts_with(folder))
     }
 
@@ -206,7 +206,7 @@ impl Bundle {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::error::causes;
+    use sbx_base::error::causes;
     use std::io::Write;
     use zip::write::SimpleFileOptions;
 

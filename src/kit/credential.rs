@@ -1,9 +1,9 @@
 //! A secret that a kit asks for, and where it is to be sent.
 
-use crate::error::hinted;
-use crate::policy::Pattern;
-use crate::secret::{Grant, Scheme, Service};
 use anyhow::Result;
+use sbx_base::error::hinted;
+use sbx_net::Pattern;
+use sbx_secrets::{Grant, Scheme, Service};
 use serde::{Deserialize, Serialize};
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -35,9 +35,9 @@ pub struct Inject {
 }
 
 impl Credential {
-    pub(super) fn check(&self) -> Result<()> {
+    pub(crate) fn check(&self) -> Result<()> {
         let service = &self.service;
-        if !super::descriptor::is_name(service) {
+        if !crate::descriptor::is_name(service) {
             return Err(hinted(
                 format!("`{service}` is not a service's name"),
                 "lower-case letters, digits and dashes",

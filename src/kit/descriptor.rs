@@ -1,10 +1,10 @@
 //! The text of a kit, in any format, and the kit that it stands for.
 
-use super::arguments::{self, Argument};
-use super::{Kit, Setup, docker};
-use crate::error::hinted;
-use crate::text::{mistake, parse_toml};
+use crate::arguments::{self, Argument};
+use crate::{Kit, Setup, docker};
 use anyhow::{Context, Result};
+use sbx_base::error::hinted;
+use sbx_base::text::{mistake, parse_toml};
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
 use std::path::Path;
@@ -67,7 +67,7 @@ impl Descriptor {
             mistake(&self.file, &self.text, line, &format!("unknown argument `{name}`, expected {known}"))
         })?;
         let mut kit: Kit = match self.is_ours() {
-            true => crate::stored::parse_toml(&text, Path::new(&self.file), VERSION)?,
+            true => sbx_base::versioned_file::parse_toml(&text, Path::new(&self.file), VERSION)?,
             false => docker::kit(&text, &self.file, &value)?,
         };
         for (condition, setup) in std::mem::take(&mut kit.when) {
@@ -119,7 +119,7 @@ impl Kit {
         match entries
             .chain(&self.install.allow)
             .chain(&self.install.deny)
-            .find(|target| matches!(target, crate::policy::Target::Push(_)))
+            .find(|target| matches!(target, sbx_policy::Target::Push(_)))
         {
             Some(push) => refuse("push:", &format!("a kit cannot have the rule {push}"), "--allow-push"),
             None => Ok(()),
@@ -128,7 +128,7 @@ impl Kit {
 }
 
 impl Setup {
-    pub(super) fn join(&mut self, other: Self) {
+    pub(crate) fn join(&mut self, other: Self) {
         self.arguments.extend(other.arguments);
         self.env.extend(other.env);
         self.files.extend(other.files);
@@ -139,9 +139,9 @@ impl Setup {
 }
 
 #[cfg(test)]
-pub(super) mod tests {
+pub(crate) mod tests {
     use super::*;
-    use crate::error::Report;
+    use sbx_base::error::Report;
 
     pub fn load(file: &str, text: &str) -> Result<Kit> {
         Descriptor { file: file.into(), text: text.into(), name: "test".into() }.kit(&BTreeMap::new())
@@ -168,6 +168,6 @@ pub(super) mod tests {
 
     #[test]
     fn the_example_loads() {
-        assert!(!load("kit.toml", crate::kit::EXAMPLE).unwrap().is_agent());
+        assert!(!load("kit.toml", crate::EXAMPLE).unwrap().is_agent());
     }
 }

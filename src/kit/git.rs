@@ -1,9 +1,9 @@
 //! Gets a kit from a git URL. The user's git fetches, so that their logins work, into a repository that no guest has seen.
 
-use super::bundle::{self, Bundle};
-use super::reference::Repository;
-use crate::error::{Hinted, hinted};
+use crate::bundle::{self, Bundle};
+use crate::reference::Repository;
 use anyhow::{Context, Result};
+use sbx_base::error::{Hinted, hinted};
 use std::path::Path;
 use std::process::{Command, Stdio};
 
@@ -22,7 +22,9 @@ fn git(folder: &Path, arguments: &[&str]) -> Result<()> {
     let ran = ran.context("cannot run git").hint("install git, or download the kit and give its path")?;
     match ran.status.success() {
         true => Ok(()),
-        false => Err(hinted(format!("git failed:{}", crate::text::tail(&ran.stderr, 5)), "check the URL and the ref")),
+        false => {
+            Err(hinted(format!("git failed:{}", sbx_base::text::tail(&ran.stderr, 5)), "check the URL and the ref"))
+        }
     }
 }
 

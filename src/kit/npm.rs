@@ -1,13 +1,13 @@
 //! A program that is published on npm as one archive. The host fetches and checks it, and a guest unpacks it,
 //! so an image needs neither Node nor curl.
 
-use crate::error::{Hinted, hinted};
-use crate::image::Downloader;
-use crate::progress::Progress;
 use anyhow::{Context, Result};
 use aws_lc_rs::digest::{SHA512, digest};
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
+use sbx_base::error::{Hinted, hinted};
+use sbx_base::progress::Progress;
+use sbx_image::Downloader;
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
 use url::Url;
@@ -29,7 +29,7 @@ pub struct Package {
 
 pub struct Registry<'a> {
     pub downloader: Downloader,
-    pub registries: &'a crate::registry::Registries,
+    pub registries: &'a sbx_packages::Registries,
     /// `Authorization`, by the address that it is for.
     pub logins: &'a [(Url, String)],
     pub progress: &'a dyn Progress,

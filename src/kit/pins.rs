@@ -1,14 +1,14 @@
 //! Gets the kits that are not built in, keeps what each first was, and remembers what the user said yes to.
 
-use super::descriptor::{Descriptor, MAX_TEXT};
-use super::{Asks, Bundle, Chosen, Origin, Reference, git};
-use crate::error::Hinted;
-use crate::hash::sha256;
-use crate::home::Home;
-use crate::image::oci;
-use crate::progress::Progress;
-use crate::stored::{self, Format};
+use crate::descriptor::{Descriptor, MAX_TEXT};
+use crate::{Asks, Bundle, Chosen, Origin, Reference, git};
 use anyhow::{Context, Result, ensure};
+use sbx_base::error::Hinted;
+use sbx_base::hash::sha256;
+use sbx_base::home::Home;
+use sbx_base::progress::Progress;
+use sbx_base::versioned_file::{self, Format};
+use sbx_image::oci;
 use serde::{Deserialize, Serialize};
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs::File;
@@ -103,7 +103,7 @@ impl Pins {
     }
 
     fn edit<T>(&self, change: impl FnOnce(&mut Stored) -> Result<T>) -> Result<T> {
-        let _lock = stored::lock_folder(&self.0, || ())?;
+        let _lock = versioned_file::lock_folder(&self.0, || ())?;
         let mut all = self.load()?;
         let result = change(&mut all)?;
         all.save(&self.0.join("pins.json"))?;
@@ -143,7 +143,9 @@ impl Pins {
 
     pub fn agree(&self, Fetched { origin, files }: &Fetched, asks: &Asks) -> Result<()> {
         self.edit(|all| {
-            files.iter().try_for_each(|files| stored::write(&self.0.join(format!("{}.tar", origin.files)), files))?;
+            files
+                .iter()
+                .try_for_each(|files| versioned_file::write(&self.0.join(format!("{}.tar", origin.files)), files))?;
             let earlier = all.kits.remove(&origin.reference.to_string()).filter(|pin| pin.origin == *origin);
             let agreed = earlier.into_iter().flat_map(|pin| pin.agreed).chain([consent(asks)]).collect();
             all.kits.insert(origin.reference.to_string(), Pin { origin: origin.clone(), agreed });

@@ -1,8 +1,8 @@
 //! How a user names a kit.
 
-use crate::error::hinted;
-use crate::image::oci;
 use anyhow::Result;
+use sbx_base::error::hinted;
+use sbx_image::oci;
 use std::fmt;
 use std::path::{Path, PathBuf};
 use std::str::FromStr;
@@ -73,7 +73,7 @@ impl Reference {
     }
 
     /// Whether it is on this computer.
-    pub(super) fn is_here(&self) -> bool {
+    pub(crate) fn is_here(&self) -> bool {
         match self {
             Self::Path(_) | Self::Image(oci::Source::Local { .. }) => true,
             Self::Git(repository) => repository.url.starts_with("file:"),
@@ -94,7 +94,7 @@ impl Reference {
     }
 
     /// The last word of it, for a kit that has no name of its own.
-    pub(super) fn stem(&self) -> String {
+    pub(crate) fn stem(&self) -> String {
         let whole = match self {
             Self::Git(Repository { url, folder, .. }) => folder.as_ref().unwrap_or(url).clone(),
             other => other.to_string(),
@@ -129,7 +129,7 @@ impl fmt::Display for Reference {
     }
 }
 
-crate::text::serde_as_text!(Reference);
+sbx_base::serde_as_text!(Reference);
 
 #[cfg(test)]
 mod tests {

@@ -1,10 +1,10 @@
 //! The kits of one sandbox: an agent, and mixins on top.
 
-use super::descriptor::Descriptor;
-use super::{Argument, Kit, Reference, built_in};
-use crate::error::hinted;
-use crate::image::oci;
+use crate::descriptor::Descriptor;
+use crate::{Argument, Kit, Reference, built_in};
 use anyhow::Result;
+use sbx_base::error::hinted;
+use sbx_image::oci;
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
 
@@ -23,13 +23,13 @@ pub struct Origin {
     /// A commit, or the digest of a manifest or of its files.
     pub pin: String,
     /// The digest of its packed files.
-    pub(super) files: String,
-    pub(super) descriptor: Descriptor,
+    pub(crate) files: String,
+    pub(crate) descriptor: Descriptor,
     /// The variables of its image, if that is laid over the guest's files.
     pub overlay: Option<BTreeMap<String, String>>,
-    pub(super) has_files: bool,
+    pub(crate) has_files: bool,
     /// Some of them are for the workspace.
-    pub(super) seeds: bool,
+    pub(crate) seeds: bool,
 }
 
 impl Chosen {
@@ -91,14 +91,14 @@ impl Chosen {
             return Err(hinted(problem, "an image in a registry"));
         }
         if let (Reference::Image(image), true) = (&origin.reference, kit.foreign.is_agent && kit.image.is_none()) {
-            kit.image = (kit.foreign.format == Some(super::docker::V3)).then(|| image.pinned(&origin.pin).to_string());
+            kit.image = (kit.foreign.format == Some(crate::docker::V3)).then(|| image.pinned(&origin.pin).to_string());
         }
         kit.runtime.env = origin.overlay.clone().into_iter().flatten().chain(kit.runtime.env).collect();
         if origin.seeds {
             let seeds = format!("{}/{}", Self::SEEDS, self.name);
             let copy =
                 format!("[ -e ~/.sbx-seeded-{0} ] || {{ cp -Rn {seeds}/. . && touch ~/.sbx-seeded-{0}; }}", self.name);
-            kit.startup.push(super::Step::script(copy));
+            kit.startup.push(crate::Step::script(copy));
         }
         Ok(kit)
     }

@@ -1,6 +1,6 @@
 //! One command of a kit's install or start-up.
 
-use crate::protocol::Exec;
+use sbx_protocol::Exec;
 use serde::de::{Deserializer, Error, SeqAccess, Visitor};
 use serde::{Deserialize, Serialize};
 
@@ -10,12 +10,12 @@ const BEST_SHELL: &str = r#"exec "$(command -v bash || echo sh)" -c "$0""#;
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Step {
-    pub(super) run: Line,
-    pub(super) user: Option<String>,
+    pub(crate) run: Line,
+    pub(crate) user: Option<String>,
     /// Nothing waits for it to end.
     #[serde(default)]
     pub background: bool,
-    pub(super) description: Option<String>,
+    pub(crate) description: Option<String>,
 }
 
 #[derive(Clone, Debug, Serialize)]

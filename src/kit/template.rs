@@ -1,6 +1,6 @@
 //! A kit's files. It fills `${workspace}`, `${sandbox}` and the like into them.
 
-use crate::protocol::{AGENT_HOME, Content, FileEdit};
+use sbx_protocol::{AGENT_HOME, Content, FileEdit};
 use serde::Deserialize;
 use serde_json::Value;
 

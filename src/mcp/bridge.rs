@@ -1,10 +1,10 @@
 //! Runs a stdio server on the host, one process for each client's session.
 
-use super::{Message, Program};
-use crate::secret::Surroundings;
-use crate::sync::lock;
+use crate::{Message, Program};
 use anyhow::{Context, Result, ensure};
 use rustix::process::{Pid, Signal, kill_process_group};
+use sbx_base::sync::lock;
+use sbx_secrets::Surroundings;
 use serde_json::Value;
 use std::collections::HashMap;
 use std::process::Stdio;

@@ -1,12 +1,12 @@
 //! Finds out how to log in to a remote server (RFC 9728 and 8414), and registers sbx there (RFC 7591).
 
-use crate::challenge::parameter;
-use crate::error::hinted;
-use crate::policy::{Destination, Host};
-use crate::secret::oauth::Provider;
 use anyhow::{Context, Result, ensure};
 use bytes::Bytes;
 use hyper::Response;
+use sbx_base::error::hinted;
+use sbx_net::www_authenticate::parameter;
+use sbx_net::{Destination, Host};
+use sbx_secrets::oauth::Provider;
 use serde::{Deserialize, de::DeserializeOwned};
 use serde_json::{Value, json};
 use url::Url;
@@ -44,7 +44,7 @@ fn well_known(url: &Url, kind: &str, path: &str) -> Option<Url> {
 impl Search<'_> {
     /// A remote server must not send sbx, or the user's browser, to this computer or to a bare address.
     fn check(&self, url: &Url) -> Result<()> {
-        let (to, own) = (super::check_url(url).ok(), super::check_url(self.server)?);
+        let (to, own) = (crate::check_url(url).ok(), crate::check_url(self.server)?);
         let is_named = |host: &Host| matches!(host, Host::Name(_)) && !host.is_localhost();
         let is_fine =
             to.is_some_and(|Destination { host, .. }| own.host.is_loopback() || host == own.host || is_named(&host));

@@ -57,7 +57,7 @@ impl Message {
         if all.len() <= MAX_SHOWN {
             return all;
         }
-        let digest = crate::hash::sha256(all.as_bytes());
+        let digest = sbx_base::hash::sha256(all.as_bytes());
         let start = &all[..all.floor_char_boundary(MAX_SHOWN)];
         format!("{start}... (cut short: {} bytes, SHA-256 {digest})", all.len())
     }

@@ -1,7 +1,7 @@
 //! Which of a server's tools a guest may call.
 
-use crate::error::hinted;
-use crate::text::fits_glob;
+use sbx_base::error::hinted;
+use sbx_base::text::fits_glob;
 use serde::{Deserialize, Serialize};
 use std::fmt;
 use std::str::FromStr;
@@ -64,7 +64,7 @@ impl fmt::Display for ToolGlob {
     }
 }
 
-crate::text::serde_as_text!(ToolGlob);
+sbx_base::serde_as_text!(ToolGlob);
 
 #[cfg(test)]
 mod tests {
@@ -81,7 +81,7 @@ mod tests {
     }
 
     proptest! {
-        #![proptest_config(crate::testing::seeded(512))]
+        #![proptest_config(sbx_testing::seeded(512))]
 
         #[test]
         fn a_glob_matches_as_its_regular_expression_does(glob in "[ab*]{1,6}", name in "[ab]{0,6}") {

@@ -1,7 +1,10 @@
 //! The decision. Deny wins, and no rule means no.
 
-use super::{Ceiling, PackageRules, Question, Veto};
-use super::{Condition, Destination, Effect, Handler, Host, Links, Method, ModelApi, Reach, RequestPath, Rule};
+use crate::{Ceiling, Condition, Effect, Handler, ModelApi, Question, Rule, Veto};
+use sbx_base::time::Moment;
+use sbx_net::{Destination, Host, Method, Reach, RequestPath};
+use sbx_packages::{Links, PackageRules};
+use sbx_packages::{Package, Withheld};
 use std::fmt;
 use std::net::IpAddr;
 use std::net::SocketAddr;
@@ -115,6 +118,12 @@ impl Policy {
         self.ceiling.permits(|| Question::dial(address)).map_err(Denial::Organisation)
     }
 
+    /// Decides on one release of a package, the lock files aside.
+    pub fn admit(&self, package: &Package, published: Option<Moment>, now: Moment) -> Result<(), Withheld> {
+        self.ceiling.permits(|| Question::install(package)).map_err(|veto| Withheld::Organisation(veto.to_string()))?;
+        self.packages.admit(package, published, now)
+    }
+
     pub fn rules(&self) -> &[Rule] {
         &self.rules
     }
@@ -128,7 +137,7 @@ impl Policy {
     }
 
     /// Whether any request may go to `domain` and to every name below it, or with none, to every public host.
-    pub(super) fn allows_all_of(&self, domain: Option<&Host>) -> bool {
+    pub(crate) fn allows_all_of(&self, domain: Option<&Host>) -> bool {
         let name = match domain {
             Some(Host::Name(name)) => Some(name),
             _ => None,

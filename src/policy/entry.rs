@@ -1,9 +1,11 @@
 //! A rule as it is written in a file, and the rules that it stands for.
 
-use super::{Condition, Destination, Effect, Group, Method, PathGlob, Pattern, Push, Reach, Rule, Target};
-use crate::error::hinted;
-use crate::moment::Moment;
+use crate::{Condition, Effect, Push, Rule, Target};
 use anyhow::Result;
+use sbx_base::error::hinted;
+use sbx_base::time::Moment;
+use sbx_net::{Destination, Method, PathGlob, Pattern, Reach};
+use sbx_packages::Group;
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
 use std::fmt;
@@ -44,9 +46,9 @@ struct Member {
 }
 
 static GROUPS: LazyLock<BTreeMap<String, Vec<Member>>> =
-    LazyLock::new(|| toml::from_str(include_str!("../../policies/groups.toml")).expect("it is tested"));
+    LazyLock::new(|| toml::from_str(include_str!("groups.toml")).expect("it is tested"));
 
-pub(super) fn listed_groups() -> impl Iterator<Item = &'static str> {
+pub(crate) fn listed_groups() -> impl Iterator<Item = &'static str> {
     GROUPS.keys().map(String::as_str)
 }
 
@@ -164,4 +166,4 @@ impl fmt::Display for Handler {
     }
 }
 
-crate::text::serde_as_text!(Handler);
+sbx_base::serde_as_text!(Handler);

@@ -1,6 +1,8 @@
 //! The decision in words, for `sbx policy check`.
 
-use super::{Destination, Effect, Links, Policy, Request, Verdict};
+use crate::{Effect, Policy, Request, Verdict};
+use sbx_net::Destination;
+use sbx_packages::Links;
 
 impl Policy {
     /// Why it is allowed, or why not.

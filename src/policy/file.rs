@@ -1,9 +1,10 @@
 //! `policy.toml`: the user's rules, for all sandboxes or for one.
 
-use super::{Entry, Method, PathGlob, Preset, Target};
-use super::{PackageGlob, PackageRules};
-use crate::{stored, text};
+use crate::{Entry, Preset, Target};
 use anyhow::{Context, Result, ensure};
+use sbx_base::{text, versioned_file};
+use sbx_net::{Method, PathGlob};
+use sbx_packages::{PackageGlob, PackageRules};
 use serde::de::Error;
 use serde::{Deserialize, Deserializer};
 use std::path::Path;
@@ -47,7 +48,7 @@ impl TryFrom<Entry> for Checked {
     type Error = String;
 
     fn try_from(entry: Entry) -> Result<Self, String> {
-        entry.check().map(|()| Self(entry)).map_err(|error| crate::error::with_hint(&error))
+        entry.check().map(|()| Self(entry)).map_err(|error| sbx_base::error::with_hint(&error))
     }
 }
 
@@ -107,19 +108,19 @@ impl PolicyFile {
     }
 
     fn parse(content: &str, path: &Path) -> Result<Self> {
-        stored::parse_toml(content, path, VERSION)
+        versioned_file::parse_toml(content, path, VERSION)
     }
 
     /// Changes the file in place, keeping the user's comments.
     fn edit<T>(path: &Path, change: impl FnOnce(Self, &mut DocumentMut) -> Result<T>) -> Result<T> {
-        let _lock = stored::lock_folder(path.parent().context("a policy file needs a folder")?, || ())?;
+        let _lock = versioned_file::lock_folder(path.parent().context("a policy file needs a folder")?, || ())?;
         let content = text::read(path)?.unwrap_or_default();
         let (file, mut document) = (Self::parse(&content, path)?, content.parse::<DocumentMut>()?);
         if file.version.is_none() {
             document["version"] = value(i64::from(VERSION));
         }
         let result = change(file, &mut document)?;
-        stored::write(path, document.to_string().as_bytes())?;
+        versioned_file::write(path, document.to_string().as_bytes())?;
         Ok(result)
     }
 
@@ -216,7 +217,7 @@ fn rule_tables(document: &mut DocumentMut) -> Result<&mut ArrayOfTables> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::policy::Effect;
+    use crate::Effect;
 
     #[test]
     fn editing_keeps_comments_and_reads_a_file_saved_on_windows() {
@@ -250,7 +251,7 @@ mod tests {
         for mistake in ["netwrok = 'a.test'", "network = 'a b'", "expires = 'soon'", "handler = 'http://a.test'"] {
             let error =
                 PolicyFile::parse(&format!("[[rule]]\neffect = 'deny'\n{mistake}\n"), Path::new("p")).unwrap_err();
-            assert!(crate::error::causes(&error).starts_with("p, line 3"), "{error:#}");
+            assert!(sbx_base::error::causes(&error).starts_with("p, line 3"), "{error:#}");
         }
     }
 }

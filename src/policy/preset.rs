@@ -1,8 +1,8 @@
 //! The built-in starting points, from `policies/presets.toml`.
 
-use super::Target;
-use crate::error::hinted;
+use crate::Target;
 use anyhow::Result;
+use sbx_base::error::hinted;
 use serde::Deserialize;
 use std::collections::BTreeMap;
 use std::fmt;
@@ -17,7 +17,7 @@ struct Contents {
 }
 
 static ALL: LazyLock<BTreeMap<String, Contents>> =
-    LazyLock::new(|| toml::from_str(include_str!("../../policies/presets.toml")).expect("it is tested"));
+    LazyLock::new(|| toml::from_str(include_str!("presets.toml")).expect("it is tested"));
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Preset(&'static str, &'static Contents);
@@ -63,4 +63,4 @@ impl fmt::Display for Preset {
     }
 }
 
-crate::text::serde_as_text!(Preset);
+sbx_base::serde_as_text!(Preset);

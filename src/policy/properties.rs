@@ -1,10 +1,12 @@
 //! What holds of the decision, for chosen rules and for generated ones.
 
-use super::*;
+use crate::*;
 use proptest::prelude::*;
+use sbx_net::{Destination, Method, Reach};
+use sbx_packages::Links;
 
 /// `"+a.test GET /x"` allows, `"-a.test"` denies.
-pub(super) fn policy(lines: &[impl AsRef<str>]) -> Policy {
+pub(crate) fn policy(lines: &[impl AsRef<str>]) -> Policy {
     let rule = |line: &str| {
         let mut words = line[1..].split(' ');
         let effect = if line.starts_with('+') { Effect::Allow } else { Effect::Deny };
@@ -71,7 +73,7 @@ const RULE: &str =
     r"(\*\*|(\*\.|\*\*\.)?[ab]\.test|10\.0\.0\.0/8|10\.0\.0\.1)(:443|:80)?( (GET|POST)( /x| /x/\*\*| /\*)?)?";
 
 proptest! {
-    #![proptest_config(crate::testing::seeded(2000))]
+    #![proptest_config(sbx_testing::seeded(2000))]
     #[test]
     fn a_deny_never_allows_more_and_a_tunnel_hides_no_denial(
         mut rules in prop::collection::vec(proptest::string::string_regex(&format!("[++-]{RULE}")).unwrap(), 0..5),
@@ -103,7 +105,7 @@ fn respelled(text: &str, choices: &[u8], escapes: bool) -> String {
 }
 
 proptest! {
-    #![proptest_config(crate::testing::seeded(2000))]
+    #![proptest_config(sbx_testing::seeded(2000))]
     #[test]
     fn no_spelling_of_a_denied_host_is_allowed(
         others in prop::collection::vec(proptest::string::string_regex(&format!("[+]{RULE}")).unwrap(), 0..4),

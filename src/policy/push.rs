@@ -1,8 +1,9 @@
 //! `--allow-push REPO:GLOB`: some branches of one repository.
 
-use super::{Condition, Destination, Effect, Method, PathGlob, Rule};
-use crate::error::hinted;
+use crate::{Condition, Effect, Rule};
 use anyhow::Result;
+use sbx_base::error::hinted;
+use sbx_net::{Destination, Method, PathGlob};
 use std::fmt;
 use std::str::FromStr;
 use url::Url;
@@ -24,7 +25,7 @@ impl Push {
     }
 
     /// `rule` makes one that allows all of a destination.
-    pub(super) fn rules(&self, rule: impl Fn(Destination) -> Rule) -> Vec<Rule> {
+    pub(crate) fn rules(&self, rule: impl Fn(Destination) -> Rule) -> Vec<Rule> {
         let request = |to: &Destination, method: Method, paths: &[String]| Rule {
             methods: vec![method],
             paths: paths.iter().filter_map(|path| path.parse::<PathGlob>().ok()).collect(),
@@ -110,7 +111,7 @@ impl fmt::Display for Push {
     }
 }
 
-crate::text::serde_as_text!(Push);
+sbx_base::serde_as_text!(Push);
 
 #[cfg(test)]
 mod tests {

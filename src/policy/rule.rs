@@ -1,8 +1,11 @@
 //! One rule, as the decision sees it.
 
-use super::{Condition, Handler, PathGlob, Pattern, Reach, RequestPath};
-use crate::error::hinted;
-use crate::moment::Moment;
+use crate::{Condition, Handler};
+use sbx_base::error::hinted;
+use sbx_base::time::Moment;
+use sbx_net::Method;
+use sbx_net::{PathGlob, Pattern, Reach, RequestPath};
+use sbx_packages::{PackageGlob, PackageRules};
 use serde::Serialize;
 use std::fmt;
 use std::str::FromStr;
@@ -23,44 +26,22 @@ impl FromStr for Effect {
     }
 }
 
-crate::text::serde_as_text!(Effect);
+sbx_base::serde_as_text!(Effect);
+
+impl Effect {
+    pub fn on_packages(self, globs: Vec<PackageGlob>) -> PackageRules {
+        match self {
+            Self::Allow => PackageRules::allowing(globs),
+            Self::Deny => PackageRules::denying(globs),
+        }
+    }
+}
 
 impl fmt::Display for Effect {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(if *self == Self::Allow { "allow" } else { "deny" })
     }
 }
-
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Method(&'static str);
-
-impl Method {
-    const ALL: [&str; 7] = ["GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "OPTIONS"];
-    pub const GET: Self = Self("GET");
-    pub const POST: Self = Self("POST");
-    pub const DOWNLOAD: [Self; 2] = [Self::GET, Self("HEAD")];
-
-    pub fn is(self, method: &str) -> bool {
-        self.0.eq_ignore_ascii_case(method)
-    }
-}
-
-impl FromStr for Method {
-    type Err = anyhow::Error;
-
-    fn from_str(text: &str) -> anyhow::Result<Self> {
-        let known = Self::ALL.map(Self).into_iter().find(|method| method.is(text.trim()));
-        known.ok_or_else(|| hinted(format!("`{}` is not a method", text.escape_debug()), Self::ALL.join(", ")))
-    }
-}
-
-impl fmt::Display for Method {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(self.0)
-    }
-}
-
-crate::text::serde_as_text!(Method);
 
 #[derive(Clone, Debug, PartialEq, Serialize)]
 pub struct Rule {
@@ -91,7 +72,7 @@ impl Rule {
     pub const OWN: &str = "this sandbox";
 
     /// Whether the proxy must read requests to apply it.
-    pub(super) fn is_about_requests(&self) -> bool {
+    pub(crate) fn is_about_requests(&self) -> bool {
         !self.methods.is_empty() || !self.paths.is_empty() || self.condition.is_some() || self.handler.is_some()
     }
 
@@ -119,7 +100,7 @@ impl Rule {
         )
     }
 
-    pub(super) fn may_cover(&self, method: &str, path: &RequestPath) -> bool {
+    pub(crate) fn may_cover(&self, method: &str, path: &RequestPath) -> bool {
         self.covers_by(method, |glob| glob.may_match(path))
     }
 

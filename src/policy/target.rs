@@ -1,22 +1,12 @@
 //! What a rule is about, as the user types it.
 
-use super::{Pattern, Push};
-use crate::error::hinted;
+use crate::Push;
 use anyhow::{Context, Result};
+use sbx_base::error::hinted;
+use sbx_net::Pattern;
+use sbx_packages::Group;
 use std::fmt;
 use std::str::FromStr;
-
-/// A package registry, named by its ecosystem.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Group {
-    Apt,
-    Npm,
-    Pypi,
-    Cargo,
-    Go,
-    Maven,
-    Docker,
-}
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Target {
@@ -27,27 +17,12 @@ pub enum Target {
     Push(Push),
 }
 
-const REGISTRIES: [(&str, Group); 7] = [
-    ("apt", Group::Apt),
-    ("npm", Group::Npm),
-    ("pypi", Group::Pypi),
-    ("cargo", Group::Cargo),
-    ("go", Group::Go),
-    ("maven", Group::Maven),
-    ("docker", Group::Docker),
-];
 const PUSH: &str = "push:";
 
-impl Group {
-    pub fn all() -> impl Iterator<Item = Self> {
-        REGISTRIES.into_iter().map(|(_, group)| group)
-    }
-}
-
 fn group(typed: &str) -> Result<Target> {
-    let registries = REGISTRIES.into_iter().map(|(name, group)| (name, Target::Group(group)));
+    let registries = Group::all().map(|group| (group.name(), Target::Group(group)));
     let all: Vec<_> =
-        registries.chain(super::entry::listed_groups().map(|name| (name, Target::Listed(name)))).collect();
+        registries.chain(crate::entry::listed_groups().map(|name| (name, Target::Listed(name)))).collect();
     let names = Vec::from_iter(all.iter().map(|(name, _)| format!("@{name}")));
     let found = all.into_iter().find(|(name, _)| name.eq_ignore_ascii_case(typed));
     found.map(|(_, target)| target).ok_or_else(|| hinted("there is no such group", names.join(", ")))
@@ -72,7 +47,7 @@ impl fmt::Display for Target {
         match self {
             Self::Pattern(pattern) => pattern.fmt(f),
             Self::Group(group) => {
-                REGISTRIES.iter().filter(|(_, known)| known == group).try_for_each(|(name, _)| write!(f, "@{name}"))
+                write!(f, "@{}", group.name())
             }
             Self::Listed(name) => write!(f, "@{name}"),
             Self::Push(push) => write!(f, "{PUSH}{push}"),
@@ -80,4 +55,31 @@ impl fmt::Display for Target {
     }
 }
 
-crate::text::serde_as_text!(Target);
+sbx_base::serde_as_text!(Target);
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use proptest::prelude::*;
+
+    #[test]
+    fn a_malformed_rule_has_a_next_step() {
+        for text in
+            ["", "*", "a.*.test", "a.test:0", "a.test:x", "https://a.test/x", "a.test/x", "@nope", "10.0.0.0/33"]
+        {
+            assert!(sbx_base::error::Report::from(&text.parse::<Target>().unwrap_err()).hint.is_some(), "{text}");
+        }
+    }
+
+    proptest! {
+        #![proptest_config(sbx_testing::seeded(4000))]
+        #[test]
+        fn a_rule_that_parses_is_stored_unchanged(
+            text in r"(\*\*?\.?|@|\[)?([aB1é]{1,2}\.?|10\.0\.0\.1|fd00::1?|npm){0,3}(/8)?\]?(:[0-9]{0,5})?",
+        ) {
+            if let Ok(target) = text.parse::<Target>() {
+                prop_assert_eq!(target.to_string().parse::<Target>().unwrap(), target);
+            }
+        }
+    }
+}

@@ -1,6 +1,6 @@
 //! Many flow-controlled streams over the one port between host and guest.
 
-use super::cork::Corked;
+use crate::cork::Corked;
 use std::future::poll_fn;
 use std::io;
 use std::pin::Pin;

@@ -1,6 +1,6 @@
 //! A port whose writes leave together, because each one that leaves costs an exit from the guest or wakes a process.
 
-use super::channel::Port;
+use crate::channel::Port;
 use std::io;
 use std::pin::Pin;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};

@@ -2,7 +2,7 @@
 //!
 //! Input is sent against credit, so a command that never reads it still gets its signals.
 
-use super::WindowSize;
+use crate::WindowSize;
 use std::io;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 
@@ -102,7 +102,7 @@ mod tests {
     use proptest::prelude::*;
 
     proptest! {
-        #![proptest_config(crate::testing::seeded(2000))]
+        #![proptest_config(sbx_testing::seeded(2000))]
         #[test]
         fn any_bytes_are_refused_or_mean_one_frame(
             kind in 0u8..10,

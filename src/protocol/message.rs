@@ -27,7 +27,7 @@ pub enum Request {
     /// Lets them go on. A guest that was restored is also told who it is now.
     Thaw(Option<Identity>),
     Edit(Vec<FileEdit>),
-    /// Continues in [frames](super::frame).
+    /// Continues in [frames](crate::frame).
     Exec(Exec),
     /// Starts a command that outlives its clients, under this number. One frame says whether it started.
     Launch(u32, Exec),
@@ -114,7 +114,7 @@ pub struct Identity {
     pub hostname: String,
     pub clock: SystemTime,
     pub entropy: [u8; 32],
-    pub token: super::restart::Token,
+    pub token: crate::resync::Token,
     pub root: Root,
     pub disk: Option<DiskWork>,
     pub mounts: Vec<Mount>,

@@ -1,12 +1,11 @@
 //! What a guest was refused for want of a rule, and the user's leave to have it once.
 
-use super::{Access, Proxy};
-use crate::audit::{Decision, Event, Kind};
-use crate::policy::{
-    Destination, Effect, Entry, Links, Method, PathGlob, Policy, Request, RequestPath, Rule, Target, Verdict,
-};
-use crate::policy::{PackageName, PackageRules, PolicyFile, Unlisted};
-use crate::sync::lock;
+use crate::{Access, Proxy};
+use sbx_audit::{Decision, Event, Kind};
+use sbx_base::sync::lock;
+use sbx_net::{Destination, Method, PathGlob, RequestPath};
+use sbx_packages::{Links, PackageName, Unlisted};
+use sbx_policy::{Effect, Entry, Policy, PolicyFile, Request, Rule, Target, Verdict};
 use serde::{Deserialize, Serialize};
 use std::fmt;
 use std::sync::{Arc, Mutex};
@@ -29,11 +28,11 @@ pub struct Wanted {
 pub struct Passes(Mutex<Vec<Wanted>>);
 
 impl Wanted {
-    pub(super) fn host(destination: &Destination) -> Self {
+    pub(crate) fn host(destination: &Destination) -> Self {
         Self { destination: destination.clone(), request: None, detail: None, package: None }
     }
 
-    pub(super) fn request(request: &Request) -> Option<Self> {
+    pub(crate) fn request(request: &Request) -> Option<Self> {
         let path = RequestPath::new(&request.target).exactly().filter(|path| path.to_string().len() <= MAX_PATH)?;
         Some(Self { request: Some((request.method.parse().ok()?, path)), ..Self::host(&request.destination) })
     }
@@ -47,7 +46,7 @@ impl Wanted {
     pub fn rules(&self, effect: Effect) -> PolicyFile {
         let mut rules = PolicyFile::default();
         match &self.package {
-            Some(name) => rules.packages = PackageRules::of(effect, vec![name.into()]),
+            Some(name) => rules.packages = effect.on_packages(vec![name.into()]),
             None => rules.entries.push(self.entry(effect)),
         }
         rules
@@ -61,7 +60,7 @@ impl Wanted {
 
     /// Whether no rule has since settled it, either way.
     pub fn is_open(&self, policy: &Policy) -> bool {
-        use crate::policy::Denial::{NoRule, NoRuleForRequest};
+        use sbx_policy::Denial::{NoRule, NoRuleForRequest};
         match &self.request {
             None if let Some(name) = &self.package => {
                 policy.packages.unless_locked(name, None) == Unlisted::Ask && policy.packages.denial(name).is_none()
@@ -70,7 +69,7 @@ impl Wanted {
             Some((method, path)) => {
                 let request = Request::new(&self.destination, &method.to_string(), &path.to_string());
                 if self.detail.is_some() {
-                    return super::gateway::ruling(policy, &request).is_none();
+                    return crate::mcp::ruling(policy, &request).is_none();
                 }
                 matches!(policy.decide_request(&request, &Links::default()), Err(NoRule | NoRuleForRequest))
             }
@@ -98,13 +97,13 @@ impl Proxy {
     }
 
     /// Uses up the pass for this, if there is one.
-    pub(super) fn take_pass(&self, wanted: &Wanted) -> bool {
+    pub(crate) fn take_pass(&self, wanted: &Wanted) -> bool {
         let mut passes = lock(&self.passes.0);
         passes.iter().position(|pass| pass == wanted).map(|at| passes.remove(at)).is_some()
     }
 
     /// Puts it before the user.
-    pub(super) fn ask(&self, wanted: Wanted) {
+    pub(crate) fn ask(&self, wanted: Wanted) {
         (!self.log.is_waiting(&wanted)).then(|| self.audit.record(wanted.event("ask").decided(Decision::Hold)));
         self.log.queue(wanted);
     }

@@ -1,6 +1,6 @@
 //! Bodies: they stream, unless a decision or a signature needs to read them.
 
-use super::refusal::Failure;
+use crate::refusal::Failure;
 use async_compression::tokio::bufread::{BrotliDecoder, GzipDecoder, ZlibDecoder, ZstdDecoder};
 use bytes::Bytes;
 use futures_util::{StreamExt, stream};
@@ -149,7 +149,7 @@ fn decoded_once(body: Body, encoding: &str) -> Option<Body> {
             move |frame| match frame.map_err(std::io::Error::other)?.into_data() {
                 Ok(data) => std::io::Result::Ok(data),
                 Err(frame) => {
-                    *super::lock(&kept) = Some(frame);
+                    *crate::lock(&kept) = Some(frame);
                     Ok(Bytes::new())
                 }
             },
@@ -169,7 +169,7 @@ fn decoded_once(body: Body, encoding: &str) -> Option<Body> {
         _ => return None,
     };
     let data = ReaderStream::with_capacity(output, 32 << 10).map(|data| Ok(Frame::data(data?)));
-    let end = stream::once(async move { stream::iter(super::lock(&trailers).take().map(Ok)) }).flatten();
+    let end = stream::once(async move { stream::iter(crate::lock(&trailers).take().map(Ok)) }).flatten();
     Some(StreamBody::new(data.chain(end)).boxed_unsync())
 }
 
@@ -178,7 +178,7 @@ pub async fn collect(mut body: Body, limit: usize) -> anyhow::Result<Bytes> {
     let mut all = Vec::new();
     while let Some(frame) = body.frame().await {
         all.extend(frame?.into_data().unwrap_or_default());
-        anyhow::ensure!(all.len() <= limit, "it is larger than {}", crate::size::Size(limit as u64));
+        anyhow::ensure!(all.len() <= limit, "it is larger than {}", sbx_base::size::Size(limit as u64));
     }
     Ok(all.into())
 }

@@ -1,13 +1,13 @@
 //! A sandbox's own certificate authority. Its key never leaves the host, and only that guest trusts it.
 
-use crate::stored::Format;
-use crate::sync::lock;
 use anyhow::Result;
 use rcgen::{
     BasicConstraints, CertificateParams, DnType, ExtendedKeyUsagePurpose, IsCa, Issuer, KeyPair, KeyUsagePurpose,
 };
 use rustls::ServerConfig;
 use rustls::pki_types::PrivatePkcs8KeyDer;
+use sbx_base::sync::lock;
+use sbx_base::versioned_file::Format;
 use serde::{Deserialize, Serialize};
 use std::collections::HashMap;
 use std::path::Path;
@@ -41,7 +41,7 @@ fn parameters(common_name: &str, names: Vec<String>, days: i64) -> Result<Certif
     parameters.not_before = OffsetDateTime::now_utc() - Duration::days(2);
     parameters.not_after = OffsetDateTime::now_utc() + Duration::days(days);
     // Clients refuse two certificates with one serial number, and rcgen derives it from the key.
-    parameters.serial_number = Some(crate::random::bytes::<16>()?.to_vec().into());
+    parameters.serial_number = Some(sbx_base::random::bytes::<16>()?.to_vec().into());
     Ok(parameters)
 }
 
@@ -85,7 +85,7 @@ impl Authority {
     }
 
     /// TLS settings for speaking to the guest as `name`.
-    pub(super) fn server(&self, name: &str) -> Result<Arc<ServerConfig>> {
+    pub(crate) fn server(&self, name: &str) -> Result<Arc<ServerConfig>> {
         let mut issued = lock(&self.issued);
         if let Some(config) = issued.get(name) {
             return Ok(config.clone());
@@ -98,7 +98,7 @@ impl Authority {
         leaf.use_authority_key_identifier_extension = true;
         let chain = vec![leaf.signed_by(&self.leaf_key, &self.issuer)?.der().clone()];
         let key = PrivatePkcs8KeyDer::from(self.leaf_key.serialize_der());
-        let mut config = ServerConfig::builder_with_provider(crate::roots::provider())
+        let mut config = ServerConfig::builder_with_provider(sbx_net::ca_certs::provider())
             .with_safe_default_protocol_versions()?
             .with_no_client_auth()
             .with_single_cert(chain, key.into())?;
@@ -116,7 +116,7 @@ mod tests {
 
     #[test]
     fn the_fixture_of_an_authority_still_signs() {
-        let fixtures = crate::fixtures::Fixtures::new();
+        let fixtures = sbx_testing::Fixtures::new();
         let path = fixtures.path("home/sandboxes/demo/ca.json");
         let certificate = Stored::load(&path).unwrap().unwrap().certificate;
         let authority = Authority::open(&path).unwrap();

@@ -1,16 +1,18 @@
 //! sbx's own requests, to a server that the user or a kit named. They take the same way out as a guest's.
 
-use super::Proxy;
-use super::body::{self, whole};
-use super::dial::Cargo;
-use super::pool::Server;
-use super::refusal::Failure;
-use super::session::Version;
-use crate::policy::{Destination, Effect, Entry, Links, Policy, Target, Verdict};
+use crate::Proxy;
+use crate::body::{self, whole};
+use crate::refusal::Failure;
+use crate::session::Version;
+use crate::upstream::dial::Cargo;
+use crate::upstream::pool::Server;
 use anyhow::{Context, Result, anyhow, bail};
 use bytes::Bytes;
 use hyper::Response;
 use hyper::header::{ACCEPT, CONTENT_TYPE, HOST, USER_AGENT};
+use sbx_net::Destination;
+use sbx_packages::Links;
+use sbx_policy::{Effect, Entry, Policy, Target, Verdict};
 use std::time::Duration;
 use url::{Position, Url};
 

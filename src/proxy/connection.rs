@@ -1,18 +1,18 @@
 //! One connection from the guest, from its wish to its end.
 
-use super::dial::{Cargo, Upstream};
-use super::meter::Metered;
-use super::packages;
-use super::refusal::Failure;
-use super::session::{Session, Version};
-use super::sniff::{Client, Protocol};
-use super::trail::UNLOGGED;
-use super::{Access, Proxy, Wanted, gateway, ssh_agent};
-use crate::audit::{Event, Kind};
-use crate::policy::{Denial, Destination, Host, Permit, Verdict};
-use crate::protocol::channel::Port;
-use crate::protocol::{self, Wish, relay};
+use crate::audit::UNLOGGED;
+use crate::refusal::Failure;
+use crate::session::{Session, Version};
+use crate::sniff::{Client, Protocol};
+use crate::upstream::dial::{Cargo, Upstream};
+use crate::upstream::meter::Metered;
+use crate::{Access, Proxy, Wanted, mcp, packages, ssh_agent};
 use anyhow::Result;
+use sbx_audit::{Event, Kind};
+use sbx_net::{Destination, Host};
+use sbx_policy::{Denial, Permit, Verdict};
+use sbx_protocol::channel::Port;
+use sbx_protocol::{Wish, relay};
 use std::sync::Arc;
 use std::time::Duration;
 use tokio::time::timeout;
@@ -22,14 +22,15 @@ const PATIENCE: Duration = Duration::from_secs(60);
 const OTHER_NAME: &str = "its TLS server name is not the host that was dialled";
 
 pub async fn serve(proxy: Arc<Proxy>, mut stream: impl Port) -> Result<()> {
-    let (host, port) = match timeout(PATIENCE, protocol::receive(&mut stream, protocol::MAX_FROM_GUEST)).await?? {
-        Wish::Connect { host, port } => (host, port),
-        Wish::SshAgent => return ssh_agent::serve(&proxy, stream).await,
-        Wish::LookedUp(names) => {
-            proxy.looked_up(&names);
-            return Ok(());
-        }
-    };
+    let (host, port) =
+        match timeout(PATIENCE, sbx_protocol::receive(&mut stream, sbx_protocol::MAX_FROM_GUEST)).await?? {
+            Wish::Connect { host, port } => (host, port),
+            Wish::SshAgent => return ssh_agent::serve(&proxy, stream).await,
+            Wish::LookedUp(names) => {
+                proxy.looked_up(&names);
+                return Ok(());
+            }
+        };
     let Some(parsed) = host.parse().ok().filter(|_| port != 0) else {
         let (host, reason) =
             (String::from_iter(host.chars().take(253).flat_map(char::escape_default)), "it is not a valid host name");
@@ -44,7 +45,7 @@ pub async fn serve(proxy: Arc<Proxy>, mut stream: impl Port) -> Result<()> {
 async fn decide(session: Session, client: Client<impl Port>) -> Result<()> {
     if session.proxy.audit.problem().is_some() {
         return open(session.refused(UNLOGGED), client).await;
-    } else if gateway::is_gateway(&session.destination) {
+    } else if mcp::is_gateway(&session.destination) {
         return open(session, client).await;
     }
     session.take_pass(&Wanted::host(&session.destination));

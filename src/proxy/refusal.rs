@@ -1,10 +1,11 @@
 //! Why a request was not carried, in words that an agent can act on.
 
-use super::Wanted;
-use crate::policy::{Condition, Denial, Destination, Reach, Relay, Request};
-use crate::secret::Refusal;
-use crate::text::shell_word;
+use crate::Wanted;
 use hyper::StatusCode;
+use sbx_base::text::shell_word;
+use sbx_net::{Destination, Reach};
+use sbx_policy::{Condition, Denial, Relay, Request};
+use sbx_secrets::Refusal;
 
 #[derive(Debug)]
 pub enum Failure {
@@ -38,7 +39,7 @@ impl Subject<'_> {
     fn pushed_to(self) -> Option<String> {
         let request = self.request?;
         let path = request.target.strip_suffix("/git-receive-pack")?;
-        let push = format!("{}{path}:BRANCH", self.destination).parse::<crate::policy::Push>().ok()?;
+        let push = format!("{}{path}:BRANCH", self.destination).parse::<sbx_policy::Push>().ok()?;
         Some(push.to_string())
     }
 }
@@ -60,7 +61,7 @@ impl Failure {
     pub fn cause(&self) -> String {
         match self {
             Self::Unreachable(cause) => cause.clone(),
-            Self::Broken(error) => crate::error::causes(error),
+            Self::Broken(error) => sbx_base::error::causes(error),
             other => other.reason().unwrap_or_default(),
         }
     }

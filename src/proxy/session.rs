@@ -1,18 +1,16 @@
 //! An opened connection: it speaks HTTP with the guest, and puts each refusal into words.
 
-use super::approval::with_passes;
-use super::body::{self, Body, whole};
-use super::dial::Upstream;
-use super::exchange::Exchange;
-use super::half_close::{HalfClose, InFlight};
-use super::lease::Lease;
-use super::pool::Pool;
-use super::refusal::{Failure, Subject};
-use super::screen::Screen;
-use super::{Access, Proxy, Wanted, gateway, head};
-use crate::policy::{Denial, Destination, Effect, Links, Request, Rule};
-use crate::protocol::channel::Port;
-use crate::sync::lock;
+use crate::approval::with_passes;
+use crate::body::{self, Body, whole};
+use crate::http::exchange::Exchange;
+use crate::http::half_close::{HalfClose, InFlight};
+use crate::http::normalize;
+use crate::http::request_scanner::Screen;
+use crate::refusal::{Failure, Subject};
+use crate::revocation::Lease;
+use crate::upstream::dial::Upstream;
+use crate::upstream::pool::Pool;
+use crate::{Access, Proxy, Wanted, mcp};
 use anyhow::Result;
 use http_body_util::BodyExt;
 use hyper::body::Incoming;
@@ -20,6 +18,11 @@ use hyper::http::request::Parts;
 use hyper::server::conn::{http1, http2};
 use hyper::{Response, header};
 use hyper_util::rt::{TokioExecutor, TokioIo};
+use sbx_base::sync::lock;
+use sbx_net::Destination;
+use sbx_packages::Links;
+use sbx_policy::{Denial, Effect, Request, Rule};
+use sbx_protocol::channel::Port;
 use std::sync::{Arc, Mutex};
 use tokio_util::sync::CancellationToken;
 
@@ -186,7 +189,7 @@ impl Session {
         if head.headers.keys_len() > MAX_HEADERS {
             return Err(Failure::HeadTooLarge);
         }
-        let is_websocket = head::normalise(head, &self.destination)?;
+        let is_websocket = normalize::normalise(head, &self.destination)?;
         match Screen::of(self, head, is_websocket)? {
             Some(screen) => Ok((screen.wrap(body, &head.headers)?, is_websocket, Some(screen))),
             None => Ok((body, is_websocket, None)),
@@ -202,8 +205,8 @@ impl Session {
             return self.refusal(failure, None);
         }
         let (result, mut exchange, screen) = match self.admit(&mut parts, body.map_err(Into::into).boxed_unsync()) {
-            Ok((body, _, screen)) if gateway::is_gateway(&self.destination) => {
-                (Ok(gateway::answer(&self, parts, body).await), None, screen)
+            Ok((body, _, screen)) if mcp::is_gateway(&self.destination) => {
+                (Ok(mcp::answer(&self, parts, body).await), None, screen)
             }
             Ok((body, is_websocket, screen)) => {
                 let mut exchange = Exchange::new(&self, parts, body, screen.clone());

@@ -1,7 +1,7 @@
 //! Tells from a client's first bytes what it speaks, without using them up.
 
-use crate::protocol::channel::Port;
 use rustls::server::Acceptor;
+use sbx_protocol::channel::Port;
 use std::io::{self, Cursor};
 use std::time::Duration;
 use tokio::io::AsyncReadExt;

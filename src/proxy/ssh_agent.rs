@@ -1,10 +1,10 @@
 //! Lets the guest list the keys of the user's SSH agent and sign with them, and nothing else.
 
-use super::Proxy;
-use super::trail::UNLOGGED;
-use crate::audit::{Event, Kind};
-use crate::protocol::channel::Port;
+use crate::Proxy;
+use crate::audit::UNLOGGED;
 use anyhow::{Result, ensure};
+use sbx_audit::{Event, Kind};
+use sbx_protocol::channel::Port;
 use std::sync::Arc;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 use tokio::net::UnixStream;

@@ -1,12 +1,12 @@
 //! Unpacks an archive from a guest, as that guest's own change: it is guarded, and can be undone. Nothing in it can be
 //! written anywhere but at the destination.
 
-use super::changes::{Changes, Journal};
-use super::folders::{errno, kind, reopen};
-use super::overlay::{New, Overlay};
-use crate::error::hinted;
+use crate::changes::{Changes, Journal};
+use crate::folders::{errno, kind, reopen};
+use crate::overlay::{New, Overlay};
 use anyhow::{Context, Result, ensure};
 use rustix::fs::{FileType, Mode, OFlags, RenameFlags};
+use sbx_base::error::hinted;
 use std::collections::HashSet;
 use std::io::Read;
 use std::path::{Component, Path, PathBuf};
@@ -32,7 +32,7 @@ struct Unpacker {
 impl Unpacker {
     /// Makes it under another name first, so that it takes the place of what is there in one step.
     fn replace(&mut self, path: &Path, new: New<'_>, content: &mut dyn Read, size: Option<u64>) -> Result<()> {
-        let draft = path.with_file_name(format!(".sbx-copy-{}", crate::random::hex::<8>()?));
+        let draft = path.with_file_name(format!(".sbx-copy-{}", sbx_base::random::hex::<8>()?));
         let file = self.overlay.make(&draft, new)?;
         let copied = file.map_or(Ok(0), |mut file| std::io::copy(content, &mut file)).map_err(errno);
         self.overlay.journal.after(&draft);
@@ -128,7 +128,7 @@ mod tests {
     }
 
     proptest! {
-        #![proptest_config(crate::testing::seeded(500))]
+        #![proptest_config(sbx_testing::seeded(500))]
         #[test]
         fn no_archive_reads_or_writes_outside_the_destination(
             entries in prop::collection::vec((prop::sample::select(&b"0125"[..]), prop::sample::select(&NAMES[..]), prop::sample::select(&LINKS[..])), 1..5),
@@ -138,7 +138,7 @@ mod tests {
             ["outside", "into/copy"].iter().for_each(|folder| std::fs::create_dir_all(path(folder)).unwrap());
             std::fs::write(path("outside/secret"), "hush").unwrap();
             std::os::unix::fs::symlink("../../outside", path("into/copy/up")).unwrap();
-            let changes = || Changes::open(&path("changes"), crate::workspace::Folders::at(&path("into")).unwrap(), || false).unwrap();
+            let changes = || Changes::open(&path("changes"), crate::Folders::at(&path("into")).unwrap(), || false).unwrap();
             unpack(&archive(&[(b'0', "t/plain", "")])[..], &path("into/copy"), changes()).unwrap();
             let _ = unpack(&archive(&entries)[..], &path("into/copy"), changes());
             prop_assert_eq!(["", "outside", "into"].map(|folder| path(folder).read_dir().unwrap().count()), [3, 1, 1]);

@@ -1,9 +1,9 @@
 //! Reaches host files by path, but only beneath a share's root and through no link.
 
-use super::Share;
-use crate::sync::lock;
+use crate::Share;
 use rustix::fs::{self, AtFlags, CWD, Dir, FileType, Mode, OFlags, ResolveFlags, Statx, StatxFlags};
 use rustix::io::{Errno, Result};
+use sbx_base::sync::lock;
 use std::collections::BTreeMap;
 use std::ffi::{CStr, OsStr, OsString};
 use std::fs::File;

@@ -1,6 +1,6 @@
 //! Tells a folder from another that has taken its path, and finds one that was moved.
 
-use super::folders::{magic_path, status};
+use crate::folders::{magic_path, status};
 use rustix::fs::{self, AtFlags, CWD, Mode, OFlags, ResolveFlags, StatxFlags, Timespec, Timestamps};
 use rustix::io::{Errno, Result};
 use serde::{Deserialize, Serialize};

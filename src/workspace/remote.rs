@@ -1,6 +1,6 @@
 //! What a supervisor and its file server say to each other: how much has been written, and the state to save.
 
-use super::server::Server;
+use crate::server::Server;
 use anyhow::{Result, ensure};
 use std::io::{Read, Write};
 use std::os::unix::net::UnixStream;
@@ -19,14 +19,14 @@ pub struct Quota {
     pub has_refused: bool,
 }
 
-pub struct Remote(pub(super) tokio::net::UnixStream);
+pub struct Remote(pub(crate) tokio::net::UnixStream);
 
 impl Quota {
-    pub(super) fn of(most: u64) -> Self {
+    pub(crate) fn of(most: u64) -> Self {
         Self { used: 0, most, has_refused: false }
     }
 
-    pub(super) fn spend(&mut self, bytes: u64) -> rustix::io::Result<()> {
+    pub(crate) fn spend(&mut self, bytes: u64) -> rustix::io::Result<()> {
         let used = self.used.checked_add(bytes).filter(|used| *used <= self.most);
         self.has_refused |= used.is_none();
         used.map(|used| self.used = used).ok_or(rustix::io::Errno::DQUOT)
@@ -61,7 +61,7 @@ impl Remote {
 }
 
 /// The file server's side. `with_server` lends it the server between two of the guest's requests.
-pub(super) fn obey(mut socket: UnixStream, with_server: impl Fn(&mut dyn FnMut(&mut Server))) -> Result<()> {
+pub(crate) fn obey(mut socket: UnixStream, with_server: impl Fn(&mut dyn FnMut(&mut Server))) -> Result<()> {
     loop {
         let (mut order, mut answer) = ([0; 9], Ok(Vec::new()));
         socket.read_exact(&mut order)?;

@@ -1,10 +1,10 @@
 //! A host folder that the guest may see, and the folders that it never may.
 
-use crate::error::{Hinted, hinted};
-use crate::home::Home;
-use crate::protocol::AGENT_HOME;
 use anyhow::{Context, Result};
 use rustix::fs::{CWD, Mode, OFlags, ResolveFlags};
+use sbx_base::error::{Hinted, hinted};
+use sbx_base::home::Home;
+use sbx_protocol::AGENT_HOME;
 use serde::{Deserialize, Serialize};
 use std::os::fd::OwnedFd;
 use std::os::unix::fs::MetadataExt;
@@ -163,7 +163,7 @@ mod tests {
     use proptest::prelude::*;
 
     proptest! {
-        #![proptest_config(crate::testing::seeded(256))]
+        #![proptest_config(sbx_testing::seeded(256))]
 
         #[test]
         fn any_folder_name_survives_its_suffixes(host in "/[a é,:]{1,6}(:ro)?", target in prop::option::of("/[a é,]{1,4}"), read_only: bool) {
@@ -195,6 +195,6 @@ mod tests {
         assert!(share.open().is_ok());
         std::fs::rename(root.path().join("a"), root.path().join("elsewhere")).unwrap();
         std::os::unix::fs::symlink("elsewhere", root.path().join("a")).unwrap();
-        assert!(crate::error::causes(&share.open().unwrap_err()).contains("resolves somewhere else"));
+        assert!(sbx_base::error::causes(&share.open().unwrap_err()).contains("resolves somewhere else"));
     }
 }

@@ -1,17 +1,17 @@
 //! Follows the host's side of the shares: keeps the survey true, and reports edits for the guest's file watchers.
 
-use super::changes::{Event, Journal, ShadowKind};
-use super::folders::{Folders, kind, magic_path};
-use super::guard::{Candidates, Guarded, Outside, Settings, Survey};
-use super::mask::Visibility;
-use super::{Key, Share};
-use crate::credential::{FileKind, MAX_SCANNED};
-use crate::protocol::{Content, Edit, FileEdit, Request};
-use crate::stored;
+use crate::changes::{Event, Journal, ShadowKind};
+use crate::folders::{Folders, kind, magic_path};
+use crate::guard::{Candidates, Guarded, Outside, Settings, Survey};
+use crate::mask::Visibility;
+use crate::{Key, Share};
 use anyhow::{Context, Result};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::fs::FileType;
 use rustix::fs::inotify::{self, CreateFlags, ReadFlags, WatchFlags};
+use sbx_base::versioned_file;
+use sbx_protocol::{Content, Edit, FileEdit, Request};
+use sbx_secret_scan::{FileKind, MAX_SCANNED};
 use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::ffi::OsStr;
 use std::mem::MaybeUninit;
@@ -44,7 +44,7 @@ pub struct Watcher {
 impl Watcher {
     /// Tidies the record of changes and takes the first survey. To be done before the file server starts.
     pub fn new(changes: &Path, shares: &[Share], settings: Settings, outside: Outside) -> Result<Self> {
-        let _lock = stored::lock_folder(changes, || ())?;
+        let _lock = versioned_file::lock_folder(changes, || ())?;
         let open = || Journal::open(changes, Folders::of(shares)?);
         open()?.compact(changes)?;
         let allowance = std::fs::read_to_string("/proc/sys/fs/inotify/max_user_watches")

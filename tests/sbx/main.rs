@@ -22,7 +22,6 @@ mod mock;
 mod model;
 mod moves;
 mod network;
-mod ordinary_user;
 mod organisation;
 mod personal;
 mod project;

@@ -1,8 +1,8 @@
 //! Hosts that are unlike the one that runs the tests: a small disk, Fedora's libraries, overlayfs and btrfs.
 
 use crate::laboratory::Lab;
-use crate::mounts::with_mounts;
 use crate::rig::{self, Rig};
+use sbx_testing::with_mounts;
 use std::path::Path;
 
 const SMALL_DISK: &str = "mount -t tmpfs -o size=600m none .";

@@ -8,10 +8,6 @@ mod laboratory;
 mod mock;
 #[path = "../sbx/model.rs"]
 mod model;
-#[path = "../sbx/mounts.rs"]
-mod mounts;
-#[path = "../sbx/ordinary_user.rs"]
-mod ordinary_user;
 #[path = "../sbx/python.rs"]
 mod python;
 #[allow(dead_code)]

@@ -1,20 +1,20 @@
 //! Running commands: to their end, or with their output streamed and their input open.
 
 use super::{Shared, Which, fields};
-use crate::api::extract::{Json, Query, Upload, Usable};
-use crate::api::problem::{Answer, Code, Problem};
-use crate::api::server::Server;
-use crate::api::stall::PATIENCE;
-use crate::protocol::Exec;
-use crate::sandbox::process::{Ending, Event, Input, Process};
-use crate::sandbox::{Name, Sandbox, Unreachable};
-use crate::size::Size;
+use crate::extract::{Json, Query, Upload, Usable};
+use crate::problem::{Answer, Code, Problem};
+use crate::server::Server;
+use crate::write_timeout::PATIENCE;
 use axum::body::Body;
 use axum::extract::{RawPathParams, State, rejection::RawPathParamsRejection};
 use axum::http::{StatusCode, header};
 use axum::response::IntoResponse;
 use base64::prelude::{BASE64_STANDARD, Engine};
 use futures_util::{StreamExt, stream};
+use sbx_base::size::Size;
+use sbx_protocol::Exec;
+use sbx_sandbox::client::exec_stream::{Ending, Event, Input, Process};
+use sbx_sandbox::{Name, Sandbox, Unreachable};
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
 use std::num::NonZeroU32;
@@ -190,7 +190,7 @@ pub async fn stream_command(
     Usable(sandbox): Usable,
     Json(command): Json<Command>,
 ) -> Answer<impl IntoResponse> {
-    let ((process, stdin), id) = (command.start(&server, &sandbox).await?, crate::random::hex::<8>()?);
+    let ((process, stdin), id) = (command.start(&server, &sandbox).await?, sbx_base::random::hex::<8>()?);
     let (key, input) = ((sandbox.name, id.clone()), process.input.clone());
     server.inputs().insert(key.clone(), input.clone());
     stdin.map(|text| tokio::spawn(async move { input.write(text.as_bytes()).await && input.close().await }));

@@ -1,10 +1,10 @@
 //! A sandbox's audit log, a page at a time.
 
 use super::{Shared, Which};
-use crate::api::extract::{Query, Seen, Whole};
-use crate::api::problem::{Answer, Code};
-use crate::audit::{Decision, Filter, Kind};
+use crate::extract::{Query, Seen, Whole};
+use crate::problem::{Answer, Code};
 use axum::extract::State;
+use sbx_audit::{Decision, Filter, Kind};
 use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 use utoipa::openapi::{Object, ObjectBuilder, Type};

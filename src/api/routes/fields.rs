@@ -1,7 +1,7 @@
 //! What several requests have in common, each checked just as its schema says.
 
-use crate::api::problem::{Answer, Code};
-use crate::sandbox::env::Variables;
+use crate::problem::{Answer, Code};
+use sbx_sandbox::model::env_vars::Variables;
 use std::collections::BTreeMap;
 use utoipa::openapi::{KnownFormat, Object, ObjectBuilder, RefOr, Schema, SchemaFormat, Type};
 
@@ -23,7 +23,7 @@ pub fn variables() -> Object {
 }
 
 pub fn check_variables(all: &Variables) -> Answer<()> {
-    match all.iter().find(|(name, value)| crate::text::dotenv::check_name(name).is_err() || value.contains('\0')) {
+    match all.iter().find(|(name, value)| sbx_base::text::dotenv::check_name(name).is_err() || value.contains('\0')) {
         Some((name, _)) => Err(Code::Invalid.because(
             format!("env: {name:?} cannot be a variable"),
             "letters, digits and underscores in its name, and no NUL in its value",

@@ -1,18 +1,18 @@
 //! A guest's files. Each request is a command of the guest's user, so the host never reads a guest's path.
 
 use super::{Shared, Which, commands, fields};
-use crate::api::extract::{Query, Upload, Usable};
-use crate::api::problem::{Answer, Code, Problem};
-use crate::api::server::Server;
-use crate::protocol::{AGENT_HOME, Exec};
-use crate::sandbox::Sandbox;
-use crate::sandbox::process::{Ending, Event, Process};
-use crate::size::Size;
+use crate::extract::{Query, Upload, Usable};
+use crate::problem::{Answer, Code, Problem};
+use crate::server::Server;
 use axum::body::Body;
 use axum::extract::State;
 use axum::http::{StatusCode, header};
 use axum::response::IntoResponse;
 use futures_util::{StreamExt, stream};
+use sbx_base::size::Size;
+use sbx_protocol::{AGENT_HOME, Exec};
+use sbx_sandbox::Sandbox;
+use sbx_sandbox::client::exec_stream::{Ending, Event, Process};
 use serde::{Deserialize, Serialize};
 use std::io::{Read, Seek, Write};
 use std::sync::Arc;
@@ -61,7 +61,7 @@ impl Place {
             let hint = format!("1 to {MAX_PATH} characters");
             return Err(Code::Malformed.because("the path is empty or too long, or has a NUL in it", hint));
         }
-        crate::api::gate::check_path(&self.path)
+        crate::auth::check_path(&self.path)
     }
 
     /// `title` is what the audit log shows beside the path.
@@ -84,7 +84,7 @@ impl Place {
             BARRED => Code::Conflict.because(format!("cannot use {path:?}: Permission denied"), hint),
             NO_FOLDER => Code::Conflict.because(format!("{path:?} is not a folder"), "read it as a file"),
             _ => {
-                let said = crate::text::printable(String::from_utf8_lossy(errors).trim());
+                let said = sbx_base::text::printable(String::from_utf8_lossy(errors).trim());
                 Code::Conflict.because(format!("cannot use {path:?}: {}", ending.problem.unwrap_or(&said)), hint)
             }
         }
@@ -210,7 +210,7 @@ mod tests {
     use proptest::prelude::*;
 
     proptest! {
-        #![proptest_config(crate::testing::seeded(256))]
+        #![proptest_config(sbx_testing::seeded(256))]
         #[test]
         fn any_name_is_listed_as_it_is(name in "[a é.\n0]{1,6}", noise in "[0-9a /.\né]{0,24}") {
             let listed = entries(&format!("81a4 7 ./{name}/\n41ed 0 ./\u{10ffff}/\n"));

@@ -1,14 +1,14 @@
 //! What the server's sandboxes use, for Prometheus.
 
 use super::Shared;
-use crate::api::extract::Owner;
-use crate::api::problem::Answer;
-use crate::sandbox::stats::{self, Row};
+use crate::extract::Owner;
+use crate::problem::Answer;
 use axum::extract::State;
 use axum::http::header;
 use axum::response::IntoResponse;
 use prometheus_client::metrics::{counter::Counter, family::Family, gauge::Gauge};
 use prometheus_client::registry::Registry;
+use sbx_sandbox::diagnostics::stats::{self, Row};
 use std::collections::BTreeMap;
 use std::sync::atomic::AtomicU64;
 use std::time::Duration;

@@ -9,8 +9,8 @@ mod policy;
 mod ports;
 mod sandboxes;
 
-use super::problem::{Code, Problem};
-use super::server::Server;
+use crate::problem::{Code, Problem};
+use crate::server::Server;
 use axum::Router;
 use std::sync::Arc;
 use utoipa::openapi::security::{Http, HttpAuthScheme, SecurityScheme};
@@ -112,6 +112,6 @@ pub fn router(server: &Arc<Server>) -> Router {
     Router::from(declared())
         .fallback(async move || Code::NotFound.because("there is no such route", hint))
         .method_not_allowed_fallback(async move || Code::WrongMethod.because("the route has no such method", hint))
-        .layer(axum::middleware::from_fn_with_state(server.clone(), super::gate::admit))
+        .layer(axum::middleware::from_fn_with_state(server.clone(), crate::auth::admit))
         .with_state(server.clone())
 }

@@ -1,15 +1,16 @@
 //! A sandbox's network rules.
 
 use super::{Shared, Which};
-use crate::api::extract::{self, Json, Owner, Seen, Usable};
-use crate::api::problem::{Answer, Blame, Code};
-use crate::api::server::Server;
-use crate::audit::{Event, Kind};
-use crate::moment::{Moment, Span};
-use crate::policy::{self, Entry, Method, PathGlob, PolicyFile, Target};
-use crate::sandbox::offer::Offer;
-use crate::sandbox::{Environment, Sandbox};
+use crate::extract::{self, Json, Owner, Seen, Usable};
+use crate::problem::{Answer, Blame, Code};
+use crate::server::Server;
 use axum::extract::State;
+use sbx_audit::{Event, Kind};
+use sbx_base::time::{Moment, Span};
+use sbx_net::{Method, PathGlob};
+use sbx_policy::{Entry, PolicyFile, Target};
+use sbx_sandbox::create::api_scope::Offer;
+use sbx_sandbox::{Environment, Sandbox};
 use serde::{Deserialize, Serialize};
 use std::num::NonZeroU32;
 use std::time::Duration;
@@ -23,7 +24,7 @@ const MAX_RULES: usize = 1000;
 pub struct Rule {
     /// A deny always wins.
     #[schema(value_type = Effect)]
-    effect: policy::Effect,
+    effect: sbx_policy::Effect,
     /// `host`, `host:port`, `*.domain`, `**.domain`, `**` or a group such as `@npm`. To deny, also an address or a range.
     #[schema(value_type = String, example = "example.com")]
     network: Target,
@@ -50,14 +51,14 @@ enum Effect {
 
 /// What is allowed before any rule: `deny-all`, `agent-only`, `balanced` or `allow-all`.
 #[derive(Deserialize)]
-pub struct Preset(policy::Preset);
+pub struct Preset(sbx_policy::Preset);
 
 impl ToSchema for Preset {}
 
 impl utoipa::PartialSchema for Preset {
     fn schema() -> utoipa::openapi::RefOr<utoipa::openapi::Schema> {
         let text = utoipa::openapi::ObjectBuilder::new().schema_type(utoipa::openapi::Type::String);
-        text.description(Some("What is allowed before any rule.")).enum_values(Some(policy::Preset::names())).into()
+        text.description(Some("What is allowed before any rule.")).enum_values(Some(sbx_policy::Preset::names())).into()
     }
 }
 
@@ -84,7 +85,7 @@ pub struct Policy {
 #[derive(Serialize, ToSchema)]
 pub struct RuleInForce {
     #[schema(value_type = Effect)]
-    effect: policy::Effect,
+    effect: sbx_policy::Effect,
     network: String,
     /// Empty means any, as for `paths`.
     #[schema(value_type = Vec<String>)]
@@ -151,7 +152,7 @@ pub async fn change_policy(
             PolicyFile::load(&sandbox.policy_path())?,
         );
         // Removing a rule with a handler would let a caller allow the same without one.
-        let is_binding = |entry: &&Entry| entry.effect == policy::Effect::Deny || entry.handler.is_some();
+        let is_binding = |entry: &&Entry| entry.effect == sbx_policy::Effect::Deny || entry.handler.is_some();
         // Adding one that is like a passing rule would replace that.
         let is_renewed =
             |entry: &Entry| entry.expires.is_some() && added.entries.iter().any(|it| it.network == entry.network);

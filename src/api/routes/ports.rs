@@ -1,12 +1,12 @@
 //! A sandbox's published ports.
 
 use super::{Shared, Which};
-use crate::api::extract::{Json, Owner, Seen, Usable, Whole};
-use crate::api::problem::{Answer, Blame, Code};
-use crate::publish::Publish;
-use crate::sandbox::Sandbox;
+use crate::extract::{Json, Owner, Seen, Usable, Whole};
+use crate::problem::{Answer, Blame, Code};
 use axum::extract::{Path, State, rejection::PathRejection};
 use axum::http::StatusCode;
+use sbx_net::Publish;
+use sbx_sandbox::Sandbox;
 use serde::{Deserialize, Serialize};
 use std::net::Ipv4Addr;
 use std::num::NonZeroU16;

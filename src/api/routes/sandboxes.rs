@@ -2,17 +2,17 @@
 
 use super::policy::{self, Rule};
 use super::{Shared, Which, fields};
-use crate::api::extract::{self, Json, Owner, Query, Seen, Usable};
-use crate::api::gate::{Caller, check_path};
-use crate::api::problem::{Answer, Blame, Code, Problem};
-use crate::api::server::{Place, Server, WHILE_MADE};
-use crate::moment::Span;
-use crate::sandbox::offer::{Ask, Portion};
-use crate::sandbox::{Environment, Keep, Purpose, RemoveError, Sandbox};
-use crate::workspace::{self, Share};
+use crate::auth::{Caller, check_path};
+use crate::extract::{self, Json, Owner, Query, Seen, Usable};
+use crate::problem::{Answer, Blame, Code, Problem};
+use crate::server::{Place, Server, WHILE_MADE};
 use axum::Extension;
 use axum::extract::State;
 use axum::http::StatusCode;
+use sbx_base::time::Span;
+use sbx_sandbox::create::api_scope::{Ask, Portion};
+use sbx_sandbox::{Environment, Keep, Purpose, RemoveError, Sandbox};
+use sbx_workspace::Share;
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
 use std::num::NonZeroU32;
@@ -106,7 +106,7 @@ pub struct Removal {
 
 fn describe(server: &Server, sandbox: &Sandbox) -> Answer<Description> {
     let (spec, lease) = (sandbox.spec()?, sandbox.lease()?);
-    let lease = lease.ok_or_else(|| crate::api::server::missing(sandbox.name.as_str()))?;
+    let lease = lease.ok_or_else(|| crate::server::missing(sandbox.name.as_str()))?;
     let mount = |it: Share| Mount { path: it.host, target: Some(it.target), read_only: Some(it.read_only) };
     Ok(Description {
         name: sandbox.name.to_string(),
@@ -170,7 +170,8 @@ pub async fn create_sandbox(State(server): Shared, _: Owner, Json(new): Json<New
         let share = offered.at(target.as_ref().unwrap_or(&offered.target)).blame(Code::Invalid)?;
         Ok(Share { read_only: read_only.unwrap_or(share.read_only), ..share })
     };
-    let shares = workspace::agree(new.mounts.into_iter().map(share).collect::<Answer<_>>()?).blame(Code::Invalid)?;
+    let shares =
+        sbx_workspace::agree(new.mounts.into_iter().map(share).collect::<Answer<_>>()?).blame(Code::Invalid)?;
     let (rules, place) = (policy::file(new.preset, new.rules)?, server.reserve()?);
     let portion = Portion {
         shares,
@@ -280,7 +281,7 @@ pub async fn renew_sandbox(
     let lease = server.lease(server.ttl(life.ttl_seconds)?);
     change(server, sandbox, move |server, _, sandbox| {
         // Its time may have run out while the body came.
-        server.find(&sandbox.name).ok_or_else(|| crate::api::server::missing(sandbox.name.as_str()))?;
+        server.find(&sandbox.name).ok_or_else(|| crate::server::missing(sandbox.name.as_str()))?;
         Ok(sandbox.set_lease(&lease)?)
     })
     .await

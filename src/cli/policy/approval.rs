@@ -1,8 +1,8 @@
-use crate::cli::{Ui, parse};
-use crate::error::{causes, hinted};
-use crate::policy::PackageName;
-use crate::sandbox::{Approval, Choice, Environment, Name, Sandbox};
+use crate::{Ui, parse};
 use anyhow::Result;
+use sbx_base::error::{causes, hinted};
+use sbx_packages::PackageName;
+use sbx_sandbox::{Approval, Choice, Environment, Name, Sandbox};
 use serde_json::json;
 
 #[derive(clap::Args)]

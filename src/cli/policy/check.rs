@@ -1,8 +1,9 @@
-use crate::cli::{Ui, parse};
-use crate::error::hinted;
-use crate::policy::{Destination, Method, Request};
-use crate::sandbox::{Environment, Name};
+use crate::{Ui, parse};
 use anyhow::Result;
+use sbx_base::error::hinted;
+use sbx_net::{Destination, Method};
+use sbx_policy::Request;
+use sbx_sandbox::{Environment, Name};
 use url::{Position, Url};
 
 #[derive(Clone, Copy, clap::ValueEnum)]

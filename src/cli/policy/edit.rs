@@ -1,13 +1,14 @@
 //! `policy init`, `allow`, `deny` and `rm`.
 
 use super::Scope;
-use crate::cli::{Ui, parse};
-use crate::error::hinted;
-use crate::moment::{Moment, Span};
-use crate::policy::{Effect, Entry, Handler, Method, PathGlob, PolicyFile, Preset, Target};
-use crate::progress::Progress;
-use crate::sandbox::Environment;
+use crate::{Ui, parse};
 use anyhow::Result;
+use sbx_base::error::hinted;
+use sbx_base::progress::Progress;
+use sbx_base::time::{Moment, Span};
+use sbx_net::{Method, PathGlob};
+use sbx_policy::{Effect, Entry, Handler, PolicyFile, Preset, Target};
+use sbx_sandbox::Environment;
 
 #[derive(Clone, clap::ValueEnum)]
 enum Subject {

@@ -1,7 +1,7 @@
-use crate::cli::{Ui, parse};
-use crate::proxy::Tally;
-use crate::sandbox::{Environment, Name};
+use crate::{Ui, parse};
 use anyhow::Result;
+use sbx_proxy::Tally;
+use sbx_sandbox::{Environment, Name};
 use serde::Serialize;
 
 #[derive(clap::Args)]

@@ -1,8 +1,8 @@
-use crate::cli::{Ui, parse};
-use crate::policy::Rule;
-use crate::progress::Progress;
-use crate::sandbox::{Environment, Name};
+use crate::{Ui, parse};
 use anyhow::Result;
+use sbx_base::progress::Progress;
+use sbx_policy::Rule;
+use sbx_sandbox::{Environment, Name};
 
 #[derive(clap::Args)]
 pub struct Args {

@@ -6,11 +6,11 @@ mod ls;
 mod org;
 pub mod package;
 
-use super::{Ui, parse};
-use crate::audit::{Event, Kind};
-use crate::policy::{Effect, Policy};
-use crate::sandbox::{Environment, Name};
+use crate::{Ui, parse};
 use anyhow::Result;
+use sbx_audit::{Event, Kind};
+use sbx_policy::{Effect, Policy};
+use sbx_sandbox::{Environment, Name};
 use std::path::PathBuf;
 
 /// Decide which hosts and packages sandboxes may have, and see what they tried
@@ -64,7 +64,7 @@ impl Scope {
 
     /// Prints a change that has been made, and records it.
     fn report(&self, ui: &Ui, change: String) {
-        super::record(ui, self.sandbox.as_ref(), [Event::new(Kind::Policy, "change").with("change", &change)]);
+        crate::record(ui, self.sandbox.as_ref(), [Event::new(Kind::Policy, "change").with("change", &change)]);
         // An error would say that nothing has changed.
         let _ = ui.line(format_args!("{change} for {}", self.sandbox.as_ref().map_or("all sandboxes", Name::as_str)));
     }

@@ -2,9 +2,9 @@ use std::path::PathBuf;
 
 use anyhow::Result;
 
-use crate::cli::ui::Ui;
-use crate::policy::Ceiling;
-use crate::progress::Progress;
+use crate::ui::Ui;
+use sbx_base::progress::Progress;
+use sbx_policy::Ceiling;
 
 #[derive(clap::Args)]
 pub struct Args {

@@ -3,12 +3,13 @@
 use anyhow::Result;
 
 use super::Scope;
-use crate::cli::parse;
-use crate::cli::ui::Ui;
-use crate::error::hinted;
-use crate::moment::{Moment, Span};
-use crate::policy::{Effect, Package, PackageGlob, PackageRules, Policy, PolicyFile, Unlisted, Withheld};
-use crate::sandbox::Environment;
+use crate::parse;
+use crate::ui::Ui;
+use sbx_base::error::hinted;
+use sbx_base::time::{Moment, Span};
+use sbx_packages::{Package, PackageGlob, PackageRules, Unlisted, Withheld};
+use sbx_policy::{Effect, Policy, PolicyFile};
+use sbx_sandbox::Environment;
 
 pub const PACKAGES: &str = "Packages";
 
@@ -67,7 +68,7 @@ pub(super) fn add(
     scope: &Scope,
     globs: Vec<PackageGlob>,
 ) -> Result<()> {
-    merge(ui, environment, scope, PackageRules::of(effect, globs))
+    merge(ui, environment, scope, effect.on_packages(globs))
 }
 
 pub(super) fn remove(ui: &Ui, environment: &Environment<'_>, scope: &Scope, globs: &[PackageGlob]) -> Result<()> {

@@ -1,11 +1,12 @@
 use super::Scope;
-use crate::cli::Ui;
-use crate::error::hinted;
-use crate::policy::Pattern;
-use crate::progress::Progress;
-use crate::sandbox::{Environment, env};
-use crate::secret::{Fate, Record, Service, Store, Variable};
+use crate::Ui;
 use anyhow::{Context, Result};
+use sbx_base::error::hinted;
+use sbx_base::progress::Progress;
+use sbx_net::Pattern;
+use sbx_sandbox::Environment;
+use sbx_sandbox::model::env_vars;
+use sbx_secrets::{Fate, Record, Service, Store, Variable};
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
@@ -48,7 +49,7 @@ pub fn run(ui: &Ui, environment: &Environment<'_>, args: Args) -> Result<()> {
         return from_shell(ui, environment, &folder, &args);
     };
     // A bare name would bring in a value from this shell.
-    let variables = Vec::from_iter(env::read_file(&file)?.into_iter().filter_map(|one| {
+    let variables = Vec::from_iter(env_vars::read_file(&file)?.into_iter().filter_map(|one| {
         let (value, written) = one.value?;
         Some(Variable { is_shown: args.show.contains(&one.name), name: one.name, value, written })
     }));

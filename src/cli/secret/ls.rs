@@ -1,9 +1,9 @@
-use crate::cli::{Ui, parse};
-use crate::moment::Moment;
-use crate::policy::{Method, PathGlob, Pattern};
-use crate::sandbox::{Environment, Name};
-use crate::secret::{Service, Store};
+use crate::{Ui, parse};
 use anyhow::Result;
+use sbx_base::time::Moment;
+use sbx_net::{Method, PathGlob, Pattern};
+use sbx_sandbox::{Environment, Name};
+use sbx_secrets::{Service, Store};
 use serde::Serialize;
 
 #[derive(clap::Args)]

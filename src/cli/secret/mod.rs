@@ -2,14 +2,14 @@ mod import;
 mod ls;
 mod set;
 
-use super::{Ui, parse, terminal};
-use crate::audit::{Event, Kind};
-use crate::error::hinted;
-use crate::moment::Span;
-use crate::progress::Progress;
-use crate::sandbox::{Environment, Name};
-use crate::secret::{Secret, Shelf, Store, Surroundings, Value, oauth};
+use crate::{Ui, parse, terminal};
 use anyhow::{Context, Result};
+use sbx_audit::{Event, Kind};
+use sbx_base::error::hinted;
+use sbx_base::progress::Progress;
+use sbx_base::time::Span;
+use sbx_sandbox::{Environment, Name};
+use sbx_secrets::{Secret, Shelf, Store, Surroundings, Value, oauth};
 use std::collections::BTreeSet;
 use std::io::{IsTerminal, Read};
 use std::path::{Path, PathBuf};
@@ -167,7 +167,7 @@ pub fn run(ui: &Ui, environment: &Environment<'_>, args: Args) -> Result<u8> {
     let after = stored(environment);
     for (action, changed) in [("remove", before.difference(&after)), ("store", after.difference(&before))] {
         changed.for_each(|(sandbox, name, _)| {
-            super::record(ui, sandbox.as_ref(), [Event::new(Kind::Secret, action).with("name", name)])
+            crate::record(ui, sandbox.as_ref(), [Event::new(Kind::Secret, action).with("name", name)])
         });
     }
     environment.store.announce_change();

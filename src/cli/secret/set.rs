@@ -1,15 +1,15 @@
 //! `secret set` and `set-custom`.
 
 use super::Scope;
-use crate::cli::{Ui, parse};
-use crate::error::hinted;
-use crate::kit::is_name;
-use crate::moment::{Moment, Span};
-use crate::policy::{Method, PathGlob, Pattern};
-use crate::progress::Progress;
-use crate::sandbox::Environment;
-use crate::secret::{Custom, Record, Scheme, Service, Store, Value, oauth};
+use crate::{Ui, parse};
 use anyhow::{Context, Result};
+use sbx_base::error::hinted;
+use sbx_base::progress::Progress;
+use sbx_base::time::{Moment, Span};
+use sbx_kit::is_name;
+use sbx_net::{Method, PathGlob, Pattern};
+use sbx_sandbox::Environment;
+use sbx_secrets::{Custom, Record, Scheme, Service, Store, Value, oauth};
 
 /// What both commands take.
 #[derive(clap::Args)]
@@ -100,7 +100,7 @@ pub fn built_in(ui: &Ui, environment: &Environment<'_>, args: BuiltIn) -> Result
     {
         // People paste the key itself here, and mistype names.
         let is_slip =
-            crate::text::near_miss(&service, Service::all().iter().map(|known| known.name.as_str())).is_some();
+            sbx_base::text::near_miss(&service, Service::all().iter().map(|known| known.name.as_str())).is_some();
         if is_slip
             || service != args.service.trim()
             || service.len() > 20
@@ -125,7 +125,7 @@ pub fn built_in(ui: &Ui, environment: &Environment<'_>, args: BuiltIn) -> Result
 }
 
 pub fn own(ui: &Ui, environment: &Environment<'_>, args: Own) -> Result<()> {
-    let name = crate::text::dotenv::check_name(args.env.trim()).context("cannot use --env")?;
+    let name = sbx_base::text::dotenv::check_name(args.env.trim()).context("cannot use --env")?;
     if Service::find(&name).is_ok_and(|service| service.name == name) {
         return Err(hinted(format!("{name} is a built-in service"), format!("sbx secret set {name}")));
     }
@@ -136,7 +136,7 @@ pub fn own(ui: &Ui, environment: &Environment<'_>, args: Own) -> Result<()> {
     args.terms.scope.check(environment, None)?;
     let mut custom = Custom { scheme: args.scheme, query: args.query, ..Custom::new(&name, args.host)? };
     if let Some(form) = &args.placeholder {
-        custom.placeholder = form.replace("{rand}", &crate::random::hex::<12>()?);
+        custom.placeholder = form.replace("{rand}", &sbx_base::random::hex::<12>()?);
         if custom.placeholder.len() < 8
             || !custom.placeholder.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c))
         {

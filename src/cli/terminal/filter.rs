@@ -276,7 +276,7 @@ mod tests {
     }
 
     proptest! {
-        #![proptest_config(crate::testing::seeded(5000))]
+        #![proptest_config(sbx_testing::seeded(5000))]
         #[test]
         fn no_mixture_or_split_smuggles_a_command(
             pieces in prop::collection::vec(prop::sample::select(vec![

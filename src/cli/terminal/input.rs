@@ -1,8 +1,8 @@
 //! Standard input, read on a thread that can be called off, so that it takes nothing meant for the shell.
 
-use crate::protocol::frame::MAX_PAYLOAD;
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::io::Errno;
+use sbx_protocol::frame::MAX_PAYLOAD;
 use std::io::{self, PipeWriter};
 use tokio::sync::mpsc;
 

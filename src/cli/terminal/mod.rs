@@ -11,13 +11,13 @@ mod signals;
 pub use output::{Output, Sink};
 pub use raw::read_hidden;
 
-use crate::protocol::frame::{Frame, INPUT_WINDOW, MAX_PAYLOAD};
-use crate::protocol::{Exec, WindowSize};
-use crate::sandbox::process::return_credit;
-use crate::sandbox::{Command, Environment, Limit, Sandbox, block_on};
 use anyhow::Result;
 use input::Keyboard;
 use paste::Screenshots;
+use sbx_protocol::frame::{Frame, INPUT_WINDOW, MAX_PAYLOAD};
+use sbx_protocol::{Exec, WindowSize};
+use sbx_sandbox::client::exec_stream::return_credit;
+use sbx_sandbox::{Command, Environment, Limit, Sandbox, block_on};
 use signals::Signals;
 use std::io::{self, IsTerminal};
 use tokio::io::{AsyncRead, AsyncWrite, BufReader};
@@ -98,18 +98,18 @@ fn attach_once(environment: &Environment<'_>, sandbox: &Sandbox, command: Comman
         }
     })?;
     if let Err(error) = sandbox.check_room() {
-        environment.progress.notice(&crate::error::causes(&error));
+        environment.progress.notice(&sbx_base::error::causes(&error));
     }
     // Otherwise the error says it.
     if last.is_some()
         && let Ok(spec) = sandbox.spec()
         && let Err(error) = sandbox.check_shares(&spec)
     {
-        environment.progress.notice(&crate::error::with_hint(&error));
+        environment.progress.notice(&sbx_base::error::with_hint(&error));
     }
-    let reached = super::summary::report_limits(environment.progress, sandbox, lacked);
+    let reached = crate::summary::report_limits(environment.progress, sandbox, lacked);
     match last {
-        _ if reached.contains(&Limit::Time) => Ok(crate::sandbox::jobs::TIMED_OUT),
+        _ if reached.contains(&Limit::Time) => Ok(sbx_sandbox::model::jobs::TIMED_OUT),
         Some(Frame::Exit(status)) => Ok(status),
         Some(Frame::Failed(status, reason)) => {
             environment.progress.notice(&reason);

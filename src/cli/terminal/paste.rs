@@ -2,8 +2,8 @@
 //! Only what comes from the keyboard starts this, and only an image is ever read.
 
 use super::input::Keyboard;
-use crate::sandbox::Sandbox;
-use crate::secret::Surroundings;
+use sbx_sandbox::Sandbox;
+use sbx_secrets::Surroundings;
 use std::io::Read;
 use std::path::{Path, PathBuf};
 use std::process::Stdio;
@@ -82,7 +82,7 @@ impl Screenshots {
             }
         };
         let copy = |(content, ending): (Vec<u8>, &str)| {
-            let path = format!("/tmp/pasted-{}.{ending}", crate::random::hex::<4>().ok()?);
+            let path = format!("/tmp/pasted-{}.{ending}", sbx_base::random::hex::<4>().ok()?);
             self.0.capture(&["sh", "-c", r#"cat >"$0""#, &path], &content[..], 0).ok().map(|_| path)
         };
         Some(images.into_iter().map(copy).collect::<Option<Vec<_>>>()?.join(" "))

@@ -8,15 +8,15 @@ use ratatui::text::{Line, Span};
 use ratatui::widgets::{Block, Borders, Paragraph, Row, Table, TableState, Wrap};
 
 use super::view::{self, Tile, View};
-use crate::audit::Decision;
-use crate::size::Size;
+use sbx_audit::Decision;
+use sbx_base::size::Size;
 
 const KEYS: &str = "j/k move  y/n answer  a attach  p pause/resume  d remove  b blocked only  q quit";
 /// From here on, the files are beside the requests.
 const WIDE: u16 = 120;
 
 fn plain(text: &str) -> String {
-    crate::text::printable(text).replace(['\n', '\t'], " ")
+    sbx_base::text::printable(text).replace(['\n', '\t'], " ")
 }
 
 fn panel(title: String) -> Block<'static> {
@@ -134,17 +134,17 @@ pub fn all(frame: &mut Frame<'_>, view: &View) {
 mod tests {
     use std::time::Instant;
 
-    use super::super::view::{News, Question};
     use super::*;
+    use crate::tui::view::{News, Question};
 
     #[test]
     fn it_fits_any_screen_and_shows_a_guests_text_as_text() {
-        let (mut view, name) = (View::default(), "box".parse::<crate::sandbox::Name>().unwrap());
+        let (mut view, name) = (View::default(), "box".parse::<sbx_sandbox::Name>().unwrap());
         let question = Question { id: "1".into(), words: format!("github.com.{}.evil.test:443", "a".repeat(90)) };
         let what = "GET a.test/\x1b]0;x\x07\n".into();
         for news in [
             News::Tiles(vec![Tile {
-                usage: crate::sandbox::stats::Row::idle(name.clone()),
+                usage: sbx_sandbox::diagnostics::stats::Row::idle(name.clone()),
                 questions: vec![question],
                 has_job: false,
             }]),

@@ -7,13 +7,13 @@ use std::time::{Duration, Instant};
 use anyhow::Result;
 
 use super::view::{Line, News, Question, Tile};
-use crate::audit::{Decision, Filter, Kind, Record};
-use crate::cli::diff::{self, Row};
-use crate::error::causes;
-use crate::progress::{Progress, Step};
-use crate::sandbox::stats;
-use crate::sandbox::{Environment, Name, Sandbox, Store};
-use crate::workspace::changes::Runs;
+use crate::diff::{self, Row};
+use sbx_audit::{Decision, Filter, Kind, Record};
+use sbx_base::error::causes;
+use sbx_base::progress::{Progress, Step};
+use sbx_sandbox::diagnostics::stats;
+use sbx_sandbox::{Environment, Name, Sandbox, Store};
+use sbx_workspace::changes::Runs;
 
 const INTERVAL: Duration = Duration::from_secs(1);
 /// Asking runs git in the guest.
@@ -27,7 +27,7 @@ struct Silence;
 
 impl Progress for Silence {
     fn step(&self, _: &str, _: Option<u64>) -> Box<dyn Step> {
-        Box::new(indicatif::ProgressBar::hidden())
+        Box::new(sbx_base::progress::Silent)
     }
 
     fn wait(&self, label: &str) -> Box<dyn Step> {
@@ -138,7 +138,7 @@ fn repeat(news: Sender<News>, rest: Duration, mut find: impl FnMut() -> Result<O
 
 /// `chosen` says whose files to list.
 pub fn start(news: Sender<News>, chosen: Receiver<Name>) -> Result<()> {
-    let (for_tiles, for_files, mut is_first) = (crate::cli::store()?, crate::cli::store()?, true);
+    let (for_tiles, for_files, mut is_first) = (crate::store()?, crate::store()?, true);
     let kinds = vec![Kind::Connection, Kind::Request, Kind::Package, Kind::Mcp, Kind::Alert];
     let mut reader = for_files.audit.reader(Filter { kinds, ..Filter::default() }).near_the_end();
     repeat(news.clone(), INTERVAL / 10, move || {

@@ -15,8 +15,8 @@ use ratatui::crossterm::event::{self, Event, KeyEventKind};
 use ratatui::crossterm::{cursor, execute, terminal};
 use tokio::signal::unix::{SignalKind, signal};
 
-use self::view::{Act, News, View};
-use crate::error::hinted;
+use sbx_base::error::hinted;
+use view::{Act, News, View};
 
 const FRAME: Duration = Duration::from_millis(100);
 
@@ -56,7 +56,7 @@ fn run_in_front(screen: &mut DefaultTerminal, words: &[String]) -> Result<String
 /// So that the terminal is put right, whatever ends us. An interrupt is meant for a command that has the terminal.
 fn watch_signals(news: Sender<News>) {
     std::thread::spawn(move || {
-        crate::sandbox::block_on(async {
+        sbx_sandbox::block_on(async {
             let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
             loop {
                 tokio::select! {

@@ -5,9 +5,9 @@ use std::time::{Duration, Instant};
 
 use ratatui::crossterm::event::{KeyCode, KeyEvent, KeyModifiers};
 
-use crate::audit::Decision;
-use crate::sandbox::Name;
-use crate::sandbox::stats;
+use sbx_audit::Decision;
+use sbx_sandbox::Name;
+use sbx_sandbox::diagnostics::stats;
 
 /// Of each sandbox.
 const MAX_LINES: usize = 200;

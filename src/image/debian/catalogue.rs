@@ -1,7 +1,7 @@
 //! The packages on offer, and which of them a wish list needs.
 
 use super::stanza::Stanza;
-use crate::image::download::Expected;
+use crate::download::Expected;
 use anyhow::{Context, Result};
 use debversion::Version;
 use std::collections::{BTreeMap, HashMap, HashSet, VecDeque};

@@ -1,19 +1,19 @@
 //! Debian's archive: a signed index, and packages that match it.
 
 mod catalogue;
-pub mod deb;
 pub mod dpkg;
 mod release;
 pub mod stanza;
 
 pub use catalogue::{Catalogue, Package};
 
-use super::download::Downloader;
-use crate::progress::{Progress, Step};
-use crate::registry::{Registries, apt_list_path, security_archive, seen_from_guest};
+use crate::download::Downloader;
 use anyhow::{Context, Result, anyhow};
 use release::{DEBIAN_KEYS, Release};
 use rustls::pki_types::CertificateDer;
+use sbx_base::progress::{Progress, Step};
+use sbx_packages::Registries;
+use sbx_packages::registries::{apt_list_path, security_archive, seen_from_guest};
 use std::io::Read;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicUsize, Ordering};
@@ -62,7 +62,7 @@ impl Archive {
         let (downloader, step) = (Downloader::new(roots), progress.step("Reading Debian's package index", None));
         let indexes = suites(registries, SUITE).map(|(url, suite)| Index::fetch(&downloader, url, suite, &*step));
         let indexes = indexes.collect::<Result<_>>()?;
-        crate::home::create_private(downloads)?;
+        sbx_base::home::create_private(downloads)?;
         Ok(Self { downloader, indexes, downloads: downloads.into() })
     }
 
@@ -70,7 +70,7 @@ impl Archive {
     pub fn add_usual_security(&mut self, progress: &dyn Progress) -> Result<Url> {
         let step = progress.step("Reading the index of Debian's security updates", None);
         let mut examples = String::new();
-        deb::read(&self.download(&self.catalogue().get("apt")?, &*step)?, "data", |path, entry| {
+        sbx_packages::deb::read(&self.download(&self.catalogue().get("apt")?, &*step)?, "data", |path, entry| {
             if path.starts_with("usr/share/doc/apt/examples/") && path.contains("sources") {
                 entry.read_to_string(&mut examples)?;
             }

@@ -1,10 +1,10 @@
 //! A suite's signed `InRelease` file: the root of trust for all that is downloaded.
 
 use super::stanza::Stanza;
-use crate::error::hinted;
-use crate::image::download::Expected;
+use crate::download::Expected;
 use anyhow::{Context, Result};
 use pgp::composed::{CleartextSignedMessage, Deserializable, SignedPublicKey};
+use sbx_base::error::hinted;
 use time::OffsetDateTime;
 use time::format_description::well_known::Rfc2822;
 
@@ -58,7 +58,7 @@ impl Release {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::error::causes;
+    use sbx_base::error::causes;
 
     const KEY: &str = include_str!("../../../tests/data/test-archive-key.asc");
     const SIGNED: &str = include_str!("../../../tests/data/InRelease");

@@ -30,7 +30,7 @@ mod tests {
     use proptest::prelude::*;
 
     proptest! {
-        #![proptest_config(crate::testing::seeded(256))]
+        #![proptest_config(sbx_testing::seeded(256))]
 
         #[test]
         fn every_field_reads_back(fields in prop::collection::btree_map("[A-C]{1,2}", "[a-cé:]{1,4}(\n [A-C:]{1,4}){0,2}", 1..5)) {

@@ -1,9 +1,9 @@
 //! Gives an image the user `agent`.
 
 use super::Root;
-use crate::image::tree::{Attributes, with_mode};
-use crate::protocol::{AGENT_HOME, AGENT_ID, AGENT_USER};
+use crate::tree::{Attributes, with_mode};
 use anyhow::Result;
+use sbx_protocol::{AGENT_HOME, AGENT_ID, AGENT_USER};
 
 /// The same as in sbx's own base.
 const SUDOERS: &str = "Defaults !env_reset, !fqdn\nagent ALL=(ALL:ALL) NOPASSWD: ALL\n";

@@ -1,11 +1,11 @@
 //! Lays a layer, which may be hostile, over those beneath it.
 
 use super::Root;
-use crate::image::debian::deb::tidy;
-use crate::image::oci::MAX_IMAGE;
-use crate::image::tree::{Attributes, Body, MAX_NODES};
-use crate::size::Size;
+use crate::oci::MAX_IMAGE;
+use crate::tree::{Attributes, Body, MAX_NODES};
 use anyhow::{Context, Result, ensure};
+use sbx_base::size::Size;
+use sbx_packages::deb::tidy;
 use std::cell::Cell;
 use std::io::{self, BufReader, Read};
 use tar::{Entry, EntryType};
@@ -130,8 +130,8 @@ pub fn apply(root: &mut Root, layer: impl Read, allowance: &mut Allowance) -> Re
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::image::erofs;
-    use crate::image::tree::Tree;
+    use crate::erofs;
+    use crate::tree::Tree;
     use proptest::prelude::*;
 
     /// Of `folder/`, `link -> target`, `hard => target` and `file`, which holds its own name. All belong to `owner`.
@@ -225,13 +225,13 @@ mod tests {
             (long_name, "limit of 1 MiB"),
             (vec![b'x'; 600], "not a whole tar file"),
         ] {
-            let error = crate::error::causes(&unpacked(&[layer]).err().unwrap());
+            let error = sbx_base::error::causes(&unpacked(&[layer]).err().unwrap());
             assert!(error.contains(fault), "{error}");
         }
     }
 
     proptest! {
-        #![proptest_config(crate::testing::seeded(256))]
+        #![proptest_config(sbx_testing::seeded(256))]
         #[test]
         fn any_layers_give_a_tree_or_an_error(
             layers in prop::collection::vec(

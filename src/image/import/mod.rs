@@ -5,18 +5,18 @@ mod layers;
 mod settings;
 mod tools;
 
-use super::erofs::Writer;
-use super::oci::{self, Found, Layer, Source};
-use super::tree::{Attributes, Body, Tree, with_mode};
-use super::{Base, Origin, sparse};
-use crate::error::{Hinted, hinted};
-use crate::progress::{Progress, Step};
+use crate::erofs::Writer;
+use crate::oci::{self, Found, Layer, Source};
+use crate::tree::{Attributes, Body, Tree, with_mode};
+use crate::{Base, Origin, sparse};
 use anyhow::{Context, Result};
+use sbx_base::error::{Hinted, hinted};
+use sbx_base::progress::{Progress, Step};
 use std::fs::{self, File};
 use std::path::Path;
 
 /// The number goes up when the code here changes what is in a base.
-pub(super) const RECIPE: [&str; 4] = ["1", tools::RUN, tools::SUDO, tools::MODPROBE];
+pub(crate) const RECIPE: [&str; 4] = ["1", tools::RUN, tools::SUDO, tools::MODPROBE];
 /// Of a file of the image's that sbx edits.
 const MAX_EDITED: u64 = 16 << 20;
 const LAYERS_AHEAD: usize = 2;

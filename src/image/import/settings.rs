@@ -1,9 +1,9 @@
 //! Changes the settings of an image that were meant for a container.
 
 use super::Root;
-use crate::image::tree::with_mode;
-use crate::protocol::{AGENT_HOME, ALL_ROOTS, SYSTEM_PATH};
+use crate::tree::with_mode;
 use anyhow::Result;
+use sbx_protocol::{AGENT_HOME, ALL_ROOTS, SYSTEM_PATH};
 use std::collections::BTreeMap;
 
 /// Where other distributions keep their roots.

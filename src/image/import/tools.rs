@@ -3,12 +3,12 @@
 //! They keep Debian's paths and libraries under one folder, so they work whatever C library the image has.
 
 use super::Root;
-use crate::image::erofs;
-use crate::image::tree::{Attributes, Body, Tree, with_mode};
-use crate::protocol::{AGENT_ID, SYSTEM_PATH, TOOLS};
+use crate::erofs;
+use crate::tree::{Attributes, Body, Tree, with_mode};
 use anyhow::{Context, Result};
 use object::read::elf::{Dyn, FileHeader};
 use object::{Endianness, elf};
+use sbx_protocol::{AGENT_ID, SYSTEM_PATH, TOOLS};
 use std::fs::File;
 use std::path::Path;
 

@@ -56,7 +56,7 @@ mod tests {
     }
 
     proptest! {
-        #![proptest_config(crate::testing::seeded(256))]
+        #![proptest_config(sbx_testing::seeded(256))]
         #[test]
         fn what_is_offered_can_be_pasted_into_a_shell(name in "[a:/.$;' \\\\é\u{1b}-]{0,8}", end in "[}/*,\"\n]{0,3}") {
             let offered = image_in(&format!("{{\"image\": \"{name}\"{end}")).unwrap_or_default();

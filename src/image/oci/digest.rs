@@ -1,9 +1,9 @@
 //! The name that content has by its hash.
 
-use crate::error::hinted;
-use crate::text::serde_as_text;
 use anyhow::{Result, bail};
 use aws_lc_rs::digest::{Context, SHA256, SHA512};
+use sbx_base::error::hinted;
+use sbx_base::serde_as_text;
 use std::fmt;
 use std::io::Read;
 use std::str::FromStr;
@@ -14,7 +14,7 @@ pub struct Digest(String);
 
 impl Digest {
     pub fn of(bytes: &[u8]) -> Self {
-        Self(format!("sha256:{}", crate::hash::sha256(bytes)))
+        Self(format!("sha256:{}", sbx_base::hash::sha256(bytes)))
     }
 
     /// Its place in an OCI layout.

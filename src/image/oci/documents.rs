@@ -1,9 +1,9 @@
 //! The JSON of an image, as far as sbx needs it. OCI's and Docker's agree on all of this.
 
 use super::digest::Digest;
-use crate::error::hinted;
-use crate::text::{printable, some_of};
 use anyhow::{Context, Result};
+use sbx_base::error::hinted;
+use sbx_base::text::{printable, some_of};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Deserializer};
 use std::collections::BTreeMap;

@@ -3,8 +3,8 @@
 use super::blob::{Limited, Slice};
 use super::digest::Digest;
 use super::{MAX_IMAGE, Store, too_large};
-use crate::progress::Step;
 use anyhow::{Context, Result, anyhow};
+use sbx_base::progress::Step;
 use std::fs::File;
 use std::io::{self, Read};
 use std::path::PathBuf;

@@ -2,10 +2,10 @@
 
 use super::blob::{Limited, Slice};
 use super::{MAX_IMAGE, too_large};
-use crate::error::{Hinted, hinted};
-use crate::text::printable;
 use anyhow::{Context, Result, ensure};
 use rustix::fs::{Mode, OFlags, ResolveFlags, openat2};
+use sbx_base::error::{Hinted, hinted};
+use sbx_base::text::printable;
 use std::collections::HashMap;
 use std::fs::File;
 use std::os::unix::fs::OpenOptionsExt;

@@ -3,12 +3,12 @@
 use super::documents::{self, MANIFEST_TYPES};
 use super::login::{self, Login};
 use super::read_document;
-use crate::challenge::parameter;
-use crate::error::{Hinted, causes, hinted};
-use crate::image::download;
-use crate::sync::lock;
+use crate::download;
 use anyhow::{Context, Result, bail, ensure};
 use oci_spec::distribution::Reference;
+use sbx_base::error::{Hinted, causes, hinted};
+use sbx_base::sync::lock;
+use sbx_net::www_authenticate::parameter;
 use serde::Deserialize;
 use std::io::Read;
 use std::sync::{Mutex, OnceLock};
@@ -52,7 +52,7 @@ impl Registry {
     pub fn open(reference: &Reference, settings: Option<std::path::PathBuf>) -> Result<Self> {
         let address = |scheme| Url::parse(&format!("{scheme}://{}/v2/", reference.resolve_registry()));
         let (mut root, plain) = (address("https")?, address("http")?);
-        let mut config = download::settings(&crate::roots::load()?).http_status_as_error(false).max_redirects(0);
+        let mut config = download::settings(&sbx_net::ca_certs::load()?).http_status_as_error(false).max_redirects(0);
         if is_loopback(&root) {
             config = config.proxy(None);
         }
@@ -136,7 +136,7 @@ impl Registry {
 
     /// A login that cannot be had does not stop a public image.
     fn login(&self) -> &Result<Option<Login>, String> {
-        let find = || match self.settings.as_deref().map(crate::text::read).transpose()?.flatten() {
+        let find = || match self.settings.as_deref().map(sbx_base::text::read).transpose()?.flatten() {
             Some(text) if !text.trim().is_empty() => login::find(&text, &self.reference),
             _ => Ok(None),
         };

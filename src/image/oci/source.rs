@@ -1,9 +1,10 @@
 //! Where an image or another artifact is: in a registry, or on this computer.
 
-use crate::error::hinted;
-use crate::text::{printable, serde_as_text};
 use anyhow::Result;
 use oci_spec::distribution::Reference;
+use sbx_base::error::hinted;
+use sbx_base::serde_as_text;
+use sbx_base::text::printable;
 use std::fmt;
 use std::path::PathBuf;
 use std::str::FromStr;
@@ -130,7 +131,7 @@ mod tests {
     }
 
     proptest! {
-        #![proptest_config(crate::testing::seeded(512))]
+        #![proptest_config(sbx_testing::seeded(512))]
         #[test]
         fn whatever_parses_is_stored_unchanged(text in "(/|oci://)?[ab1./:@#é-]{0,12}(\\.tar)?(:v1)?") {
             if let Ok(source) = text.parse::<Source>() {

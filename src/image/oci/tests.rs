@@ -1,8 +1,8 @@
 //! Images in files, and the ways of registries that Debian's does not have by itself.
 
 use super::*;
-use crate::error::with_hint;
-use crate::progress::Silent;
+use sbx_base::error::with_hint;
+use sbx_base::progress::Silent;
 use serde_json::{Value, json};
 use std::io::{BufRead, BufReader, Write};
 

@@ -2,10 +2,11 @@
 
 use super::parts::{Reading, Secret};
 use super::shapes::{Shape, Unused};
-use crate::kit::{Assignment, Endpoint};
-use crate::policy::{Method, PathGlob, Target};
-use crate::text::mistake;
+use crate::{Assignment, Endpoint};
 use anyhow::Result;
+use sbx_base::text::mistake;
+use sbx_net::{Method, PathGlob};
+use sbx_policy::Target;
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::Value;

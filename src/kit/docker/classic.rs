@@ -2,8 +2,8 @@
 
 use super::parts::{ApiKey, Injection, Lifecycle, Port, Reading, Secret, Volume};
 use super::shapes::{Shape, Unused};
-use crate::size::Size;
 use anyhow::Result;
+use sbx_base::size::Size;
 use serde::Deserialize;
 use std::collections::BTreeMap;
 

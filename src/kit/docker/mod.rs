@@ -6,11 +6,11 @@ mod classic;
 mod parts;
 mod shapes;
 
-use super::descriptor::Head;
-use super::{Argument, Kit};
-use crate::error::hinted;
-use crate::text::mistake;
+use crate::descriptor::Head;
+use crate::{Argument, Kit};
 use anyhow::Result;
+use sbx_base::error::hinted;
+use sbx_base::text::mistake;
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
@@ -97,10 +97,10 @@ pub fn unbuilt(file: &str) -> anyhow::Error {
 
 #[cfg(test)]
 mod tests {
-    use crate::error::causes;
-    use crate::kit::descriptor::tests::load;
-    use crate::kit::{Kit, Mode, Values};
+    use crate::descriptor::tests::load;
+    use crate::{Kit, Mode, Values};
     use proptest::prelude::*;
+    use sbx_base::error::causes;
 
     const V1: &str = "schemaVersion: 1\nkind: agent\nname: a\nagent:\n  image: docker/sandbox-templates:shell\n  \
         entrypoint: {run: [a], args: [--go]}\nenvironment: {proxyManaged: [A_KEY], variables: {N: 1}}\n\
@@ -153,7 +153,7 @@ mod tests {
     }
 
     proptest! {
-        #![proptest_config(crate::testing::seeded(300))]
+        #![proptest_config(sbx_testing::seeded(300))]
         #[test]
         fn a_damaged_descriptor_never_panics(which in 0..3usize, at in 0..400usize, cut in 0..20usize, put in r"[-:&*\[\]{}'é\n a]{0,4}") {
             let mut text = [V1, V2, V3][which].to_owned();

@@ -1,14 +1,15 @@
 //! The parts that Docker's formats have in common, and what each becomes.
 
 use super::shapes::{self, Unused};
-use crate::error::{causes, hinted};
-use crate::kit::credential::Inject;
-use crate::kit::step::Line;
-use crate::kit::template::Written;
-use crate::kit::{Credential, Kit, Step};
-use crate::policy::{Pattern, Target};
-use crate::secret::Scheme;
+use crate::credential::Inject;
+use crate::step::Line;
+use crate::template::Written;
+use crate::{Credential, Kit, Step};
 use anyhow::Result;
+use sbx_base::error::{causes, hinted};
+use sbx_net::Pattern;
+use sbx_policy::Target;
+use sbx_secrets::Scheme;
 use serde::Deserialize;
 
 /// Docker's own images, for which sbx has a base and kits.

@@ -132,7 +132,7 @@ mod tests {
     }
 
     proptest! {
-        #![proptest_config(crate::testing::seeded(1000))]
+        #![proptest_config(sbx_testing::seeded(1000))]
         #[test]
         fn a_push_that_is_cut_short_or_damaged_grants_nothing_new(at: prop::sample::Index, byte: u8) {
             let mut bytes = push(&["ID ID refs/heads/agent/a\0report-status", "ID ID refs/heads/main"]);

@@ -74,11 +74,11 @@ impl Condition {
         }
     }
 
-    pub(super) fn branches(&mut self) -> Option<&mut Vec<String>> {
+    pub(crate) fn branches(&mut self) -> Option<&mut Vec<String>> {
         if let Self::PushesBeyond(branches) = self { Some(branches) } else { None }
     }
 
-    pub(super) fn describe<S: Serializer>(condition: &Option<Self>, output: S) -> Result<S::Ok, S::Error> {
+    pub(crate) fn describe<S: Serializer>(condition: &Option<Self>, output: S) -> Result<S::Ok, S::Error> {
         condition.as_ref().map(Self::to_string).serialize(output)
     }
 }

@@ -57,4 +57,4 @@ impl fmt::Display for Field {
     }
 }
 
-crate::text::serde_as_text!(Field);
+sbx_base::serde_as_text!(Field);

@@ -177,7 +177,7 @@ mod tests {
     }
 
     proptest! {
-        #![proptest_config(crate::testing::seeded(1000))]
+        #![proptest_config(sbx_testing::seeded(1000))]
         #[test]
         fn it_reads_what_serde_wrote_wherever_that_is_cut(value in value(), piece in 1..9usize) {
             prop_assert_eq!(events(format!("[{value:#}]").as_bytes(), piece), Ok(expected(&value)));

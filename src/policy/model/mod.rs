@@ -7,8 +7,10 @@ mod tests;
 
 pub use field::Field;
 
-use super::{Denial, Destination, Links, PathGlob, Pattern, Policy, Request, RequestPath};
+use crate::{Denial, Policy, Request};
 use json::{Event, Malformed, Scanner};
+use sbx_net::{Destination, PathGlob, Pattern, RequestPath};
+use sbx_packages::Links;
 use serde::Deserialize;
 use std::fmt;
 use std::sync::LazyLock;
@@ -26,7 +28,7 @@ struct Fields {
 }
 
 static FIELDS: LazyLock<Fields> =
-    LazyLock::new(|| toml::from_str(include_str!("../../../policies/model.toml")).expect("it is tested"));
+    LazyLock::new(|| toml::from_str(include_str!("../model.toml")).expect("it is tested"));
 
 /// Where an agent's kit says that its model is.
 #[derive(Clone, Debug)]

@@ -1,5 +1,5 @@
 use super::*;
-use crate::policy::properties::policy;
+use crate::properties::policy;
 use proptest::prelude::*;
 
 const RULES: [&str; 4] = ["+ok.test", "+read.test GET /pictures/**", "+wide.test", "+**.wide.test"];
@@ -31,7 +31,7 @@ const NAMING: [&str; 11] = [
 ];
 
 proptest! {
-    #![proptest_config(crate::testing::seeded(300))]
+    #![proptest_config(sbx_testing::seeded(300))]
     #[test]
     fn a_named_host_needs_a_rule_in_every_dialect(json in prop::sample::select(&NAMING[..]), piece in 1..40usize) {
         let to = |url: &str, is_strict| check_in_pieces(&RULES, is_strict, &json.replace(r#":"URL""#, &format!(":{url:?}")), piece);

@@ -10,13 +10,14 @@ use serde::{Deserialize, Serialize};
 use url::{Position, Url};
 
 use super::{Order, Stop};
-use crate::package::{Contents, Digest, Key};
-use crate::policy::{Denial, Destination, Reach, Request, Verdict};
-use crate::proxy::body::Body;
-use crate::proxy::dial::{Checked, Place};
-use crate::proxy::refusal::{Failure, unreachable};
-use crate::proxy::{exchange, head};
-use crate::secret::Way;
+use crate::body::Body;
+use crate::http::{exchange, normalize};
+use crate::refusal::{Failure, unreachable};
+use crate::upstream::dial::{Checked, Place};
+use sbx_net::{Destination, Reach};
+use sbx_packages::{Contents, Digest, Key};
+use sbx_policy::{Denial, Request, Verdict};
+use sbx_secrets::Way;
 
 const MAX_REDIRECTS: usize = 5;
 /// The starts of the headers that differ from one request to the next, and are not passed on. All others are in the key.
@@ -43,7 +44,7 @@ pub struct Entry {
 impl Entry {
     /// Its hash and size are yet to be filled in.
     pub fn of(response: &Response<Body>, url: &Url) -> Option<Self> {
-        let kept = KEPT.map(|name| (name.to_string(), head::text(response.headers(), name).to_owned()));
+        let kept = KEPT.map(|name| (name.to_string(), normalize::text(response.headers(), name).to_owned()));
         let (place, headers) =
             (response.extensions().get::<Place>()?, kept.into_iter().filter(|(_, value)| !value.is_empty()).collect());
         let (server, address) = (Destination::of_url(url)?, place.address.address());
@@ -139,14 +140,13 @@ impl Order<'_> {
             true => policy.decide_request(&request, &self.session.proxy.links()).is_ok_and(|permit| {
                 entry.address.is_none_or(|address| Checked::of(address).is_allowed(policy, &permit))
             }),
-            false => [entry.server.host.clone()]
-                .into_iter()
-                .chain(entry.address.map(crate::policy::Host::Address))
-                .all(|host| {
+            false => {
+                [entry.server.host.clone()].into_iter().chain(entry.address.map(sbx_net::Host::Address)).all(|host| {
                     let verdict =
                         policy.decide(&Destination { host, port: entry.server.port }, &self.session.proxy.links());
                     !matches!(verdict, Verdict::Denied(Denial::Rule(_) | Denial::Organisation(_)))
-                }),
+                })
+            }
         };
         let (sha256, promised) = (entry.sha256.clone(), promised.cloned());
         Ok(blocking(move || is_allowed.then(|| cache.file(&sha256, promised.as_ref())))
@@ -175,14 +175,14 @@ impl Order<'_> {
         let mut url = url.clone();
         for _ in 0..=MAX_REDIRECTS {
             let response = self.get(&url, head).await?;
-            match url.join(head::text(response.headers(), header::LOCATION)) {
+            match url.join(normalize::text(response.headers(), header::LOCATION)) {
                 Ok(next) if response.status().is_redirection() && next != url => {
                     (head, url) = (self.head(&next, accept)?, next)
                 }
                 _ => return Ok((url, response)),
             }
             // An HTTP/1 connection is free again only once its answer has been read.
-            let _ = crate::proxy::body::collect(response.into_body(), 1 << 20).await;
+            let _ = crate::body::collect(response.into_body(), 1 << 20).await;
         }
         Err(Stop::Unusable(format!("it redirects more than {MAX_REDIRECTS} times")))
     }

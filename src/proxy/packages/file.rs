@@ -11,15 +11,14 @@ use hyper::{Response, StatusCode, header};
 use tokio::time::{Instant, timeout_at};
 
 use super::fetch::{Entry, blocking};
-use super::{Order, Stop, lists, refusal};
-use crate::moment::Moment;
-use crate::package::address::Asked;
-use crate::package::{Contents, Digest, Key, Spool};
-use crate::policy::Package;
-use crate::proxy::Proxy;
-use crate::proxy::body::Body;
-use crate::proxy::refusal::Failure;
-use crate::proxy::trail::UNLOGGED;
+use super::{Order, Stop, apt_index, refusal};
+use crate::Proxy;
+use crate::audit::UNLOGGED;
+use crate::body::Body;
+use crate::refusal::Failure;
+use sbx_base::time::Moment;
+use sbx_packages::address::Asked;
+use sbx_packages::{Contents, Digest, Key, Package, Spool};
 
 /// A file that has come by then can still be refused in words. A longer one flows, and is broken off.
 const HOLDING_TIME: Duration = Duration::from_secs(3);
@@ -49,12 +48,12 @@ impl Receipt {
     fn sign(self, entry: &Entry, is_cached: bool) -> Result<(), Stop> {
         let (depot, rules) = (&self.proxy.packages, &(self.proxy.access)().policy.packages);
         if let Some((cache, list)) = depot.cache.as_ref().zip(self.list) {
-            lists::note_list(cache, list, &entry.sha256);
+            apt_index::note_list(cache, list, &entry.sha256);
         }
         let Some(package) = self.package else { return Ok(()) };
         depot.approve_needs(rules, &package.name, &entry.contents.needs);
         let event = refusal::event("download", &package, &self.host)
-            .decided(crate::audit::Decision::Allow)
+            .decided(sbx_audit::Decision::Allow)
             .with("file", self.file_name)
             .with("sha256", &entry.sha256)
             .with("size", entry.size)
@@ -201,7 +200,7 @@ impl Order<'_> {
         {
             if !is_going? {
                 download.finish(&mut ready).await?;
-                return Ok(respond(&entry, None, crate::proxy::body::whole(ready)));
+                return Ok(respond(&entry, None, crate::body::whole(ready)));
             }
         }
         Ok(respond(&entry, length, download.flow(ready)))

@@ -7,13 +7,14 @@ use hyper::HeaderMap;
 use url::Url;
 
 use super::{Order, file_at};
-use crate::package::Key;
-use crate::package::address::Asked;
-use crate::policy::{Destination, Ecosystem, PackageName, PackageRules, Request};
-use crate::proxy::Access;
-use crate::proxy::session::Session;
-use crate::registry::seen_from_guest;
-use crate::sync::lock;
+use crate::Access;
+use crate::session::Session;
+use sbx_base::sync::lock;
+use sbx_net::Destination;
+use sbx_packages::address::Asked;
+use sbx_packages::registries::seen_from_guest;
+use sbx_packages::{Ecosystem, Key, PackageName, PackageRules};
+use sbx_policy::Request;
 
 const PATIENCE: Duration = Duration::from_secs(10);
 const MAX_KEPT: usize = 16;

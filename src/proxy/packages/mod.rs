@@ -1,12 +1,12 @@
 //! The package gateway: requests to npm, PyPI, cargo and apt are decided by package, answered from the cache, and logged.
 
-mod admit;
+mod apt_index;
+mod authorize;
+mod expected_digest;
 mod fetch;
 mod file;
 mod hosts;
-mod listing;
-mod lists;
-mod promise;
+mod metadata;
 mod refusal;
 
 use std::collections::{BTreeMap, HashMap, HashSet};
@@ -19,18 +19,18 @@ use rustls::pki_types::CertificateDer;
 use tokio::sync::OnceCell;
 use url::Url;
 
-pub use self::hosts::{find_link, is_file_host};
-use self::refusal::Stop;
-use super::body::Body;
+use crate::body::Body;
+pub use hosts::{find_link, is_file_host};
+use refusal::Stop;
 
-use super::refusal::Failure;
-use super::session::Session;
-use super::{Access, IsLocked};
-use crate::package::address::{self, Asked};
-use crate::package::{Cache, Key};
-use crate::policy::{Destination, Ecosystem, Group, Package, PackageName, RequestPath};
-use crate::registry::{Registries, seen_from_guest};
-use crate::sync::lock;
+use crate::refusal::Failure;
+use crate::session::Session;
+use crate::{Access, IsLocked};
+use sbx_base::sync::lock;
+use sbx_net::{Destination, RequestPath};
+use sbx_packages::address::{self, Asked};
+use sbx_packages::registries::seen_from_guest;
+use sbx_packages::{Cache, Ecosystem, Group, Key, Package, PackageName, Registries};
 
 /// Of each thing that a guest or a registry can make the gateway remember.
 const MAX_REMEMBERED: usize = 50_000;
@@ -83,7 +83,7 @@ impl Depot {
             cache,
             stored: u64::MAX.into(),
             roots: Key::of(roots),
-            nonce: crate::random::hex::<16>()?,
+            nonce: sbx_base::random::hex::<16>()?,
             is_locked,
             approved,
             hosts,

@@ -5,13 +5,15 @@ use hyper::{Response, StatusCode, header};
 use serde_json::json;
 
 use super::Order;
-use crate::audit::{Decision, Event, Kind};
-use crate::package::address::Asked;
-use crate::policy::{Destination, Ecosystem, Package, PackageGlob, Withheld};
-use crate::proxy::body::{Body, whole};
-use crate::proxy::refusal::{Failure, unreachable};
-use crate::proxy::{Proxy, head};
-use crate::text::shell_word;
+use crate::Proxy;
+use crate::body::{Body, whole};
+use crate::http::normalize;
+use crate::refusal::{Failure, unreachable};
+use sbx_audit::{Decision, Event, Kind};
+use sbx_base::text::shell_word;
+use sbx_net::Destination;
+use sbx_packages::address::Asked;
+use sbx_packages::{Ecosystem, Package, PackageGlob, Withheld};
 
 pub enum Stop {
     Withheld(Withheld),
@@ -131,7 +133,8 @@ impl Order<'_> {
         };
         let line = String::from_iter(text.chars().take(600).map(|c| if c.is_ascii_graphic() { c } else { ' ' }));
         // pip and apt show the status line, and npm the error in JSON. Of an index page, pip and uv show only a type that they do not know.
-        let is_pip = ["pip/", "uv/"].iter().any(|name| head::text(self.headers, header::USER_AGENT).starts_with(name));
+        let is_pip =
+            ["pip/", "uv/"].iter().any(|name| normalize::text(self.headers, header::USER_AGENT).starts_with(name));
         let (status, kind, body) = match self.ecosystem {
             Ecosystem::Pypi if is_pip && matches!(asked, Some(Asked::Listing(_))) => (StatusCode::OK, &*line, text),
             Ecosystem::Pypi => {

@@ -1,7 +1,7 @@
 //! What gets through, and in what shape.
 
 use super::*;
-use crate::proxy::body::{self, whole};
+use crate::body::{self, whole};
 use http_body_util::BodyExt;
 use hyper_util::rt::{TokioExecutor, TokioIo};
 
@@ -100,7 +100,7 @@ async fn denied_name_is_never_resolved() {
     guest.write_all(get("stolen-data.test", "").as_bytes()).await.unwrap();
     assert!(head(&mut guest).await.starts_with("HTTP/1.1 403"));
     let _allowed = (bench.dial("localhost", port).await, bench.server.accept().await.unwrap());
-    let names = crate::proxy::lock(&LOOKED_UP);
+    let names = crate::lock(&LOOKED_UP);
     assert!(names.contains(&"localhost".into()) && !names.contains(&"stolen-data.test".into()));
 }
 

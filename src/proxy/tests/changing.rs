@@ -1,7 +1,7 @@
 //! What happens to connections when the user changes their mind.
 
 use super::*;
-use crate::proxy::Wanted;
+use crate::Wanted;
 
 async fn is_closed(stream: &mut impl Port) -> bool {
     matches!(stream.read(&mut [0; 64]).await, Ok(0) | Err(_))

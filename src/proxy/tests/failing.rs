@@ -2,7 +2,7 @@
 
 use super::shop::says;
 use super::*;
-use crate::proxy::body::whole;
+use crate::body::whole;
 use http_body_util::{BodyExt, Full};
 use hyper_util::rt::{TokioExecutor, TokioIo};
 

@@ -8,14 +8,15 @@ mod recording;
 mod screening;
 mod shop;
 
-use super::{Access, Authority, Proxy, Records, Redirect, connection};
-use crate::policy::{Effect, Entry, Policy};
-use crate::protocol::channel::Port;
-use crate::protocol::{self, Wish};
-use crate::secret::{Broker, Secret, Service, Source};
-use crate::sync::lock;
+use crate::{Access, Authority, Proxy, Records, connection};
 use rustls::pki_types::CertificateDer;
 use rustls::pki_types::pem::PemObject;
+use sbx_base::sync::lock;
+use sbx_net::Redirect;
+use sbx_policy::{Effect, Entry, Policy};
+use sbx_protocol::Wish;
+use sbx_protocol::channel::Port;
+use sbx_secrets::{Broker, Secret, Service, Source};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWriteExt};
@@ -89,7 +90,7 @@ impl Bench {
     async fn dial(&self, host: &str, port: u16) -> impl Port + use<> {
         let (mut guest, stream) = tokio::io::duplex(1 << 16);
         tokio::spawn(connection::serve(self.proxy.clone(), stream));
-        protocol::send(&mut guest, &Wish::Connect { host: host.into(), port }).await.unwrap();
+        sbx_protocol::send(&mut guest, &Wish::Connect { host: host.into(), port }).await.unwrap();
         guest
     }
 
@@ -97,8 +98,8 @@ impl Bench {
     async fn dial_with(&self, host: &str, server_name: &'static str, protocols: &[&[u8]]) -> impl Port + use<> {
         let mut roots = rustls::RootCertStore::empty();
         roots.add(certificate(&self.proxy.authority)).unwrap();
-        let config =
-            rustls::ClientConfig::builder_with_provider(crate::roots::provider()).with_safe_default_protocol_versions();
+        let config = rustls::ClientConfig::builder_with_provider(sbx_net::ca_certs::provider())
+            .with_safe_default_protocol_versions();
         let mut config = config.unwrap().with_root_certificates(roots).with_no_client_auth();
         config.alpn_protocols = protocols.iter().map(|name| name.to_vec()).collect();
         let connector = tokio_rustls::TlsConnector::from(Arc::new(config));
@@ -113,20 +114,6 @@ impl Bench {
         let acceptor = tokio_rustls::TlsAcceptor::from(self.world.server(name).unwrap());
         acceptor.accept(self.server.accept().await?.0).await
     }
-}
-
-/// Whether a proxy with this access carries a request over plain HTTP. Every host leads to one server on loopback.
-pub async fn carries(mut access: Access, method: &str, host: &str, target: &str) -> bool {
-    let shop = shop::Shop::open().await;
-    access.redirects = vec![Redirect { host: host.parse().unwrap(), to: shop.address }];
-    let proxy = Proxy::fixed(access, Authority::temporary().unwrap(), &[]).unwrap();
-    let (mut guest, stream) = tokio::io::duplex(1 << 16);
-    tokio::spawn(connection::serve(proxy, stream));
-    protocol::send(&mut guest, &Wish::Connect { host: host.into(), port: 80 }).await.unwrap();
-    guest.write_all(format!("{method} {target} HTTP/1.1\r\nhost: {host}\r\n\r\n").as_bytes()).await.unwrap();
-    let is_refused = head(&mut guest).await.starts_with("HTTP/1.1 403");
-    assert_eq!(shop.asked().is_empty(), is_refused);
-    !is_refused
 }
 
 fn get(host: &str, extra: &str) -> String {

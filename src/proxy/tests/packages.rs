@@ -4,10 +4,10 @@ use serde_json::json;
 
 use super::shop::{Customer, Shop, says};
 use super::*;
-use crate::audit::Kind;
-use crate::hash::sha256;
-use crate::moment::{Moment, Span};
-use crate::secret::Grant;
+use sbx_audit::Kind;
+use sbx_base::hash::sha256;
+use sbx_base::time::{Moment, Span};
+use sbx_secrets::Grant;
 
 const WHEEL: &str = "b.test/files/a-1-py3-none-any.whl";
 

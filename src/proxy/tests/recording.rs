@@ -2,7 +2,7 @@
 
 use super::shop::{Customer, Shop, says};
 use super::*;
-use crate::audit::Kind;
+use sbx_audit::Kind;
 
 async fn start() -> (Shop, Customer) {
     let shop = Shop::open().await;

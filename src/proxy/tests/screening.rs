@@ -2,7 +2,7 @@
 
 use super::shop::{Customer, Shop, says};
 use super::*;
-use crate::policy::ModelApi;
+use sbx_policy::ModelApi;
 
 const TOKEN: &str = "sk-ant-oat01-MADEUP-0123456789";
 
@@ -19,7 +19,7 @@ fn with_model(access: &mut Access) {
 fn with_login(access: &mut Access) {
     access.policy = policy(&["a.test", "b.test"]);
     access.agent_hosts = vec!["a.test".parse().unwrap()];
-    access.login_shape = crate::credential::shape::of_login("anthropic");
+    access.login_shape = sbx_secret_scan::detectors::of_login("anthropic");
 }
 
 /// Returns the answer's head, and all that the server got.
@@ -153,7 +153,7 @@ async fn a_registrys_login_goes_only_on_requests_for_packages() {
         access
             .broker
             .grants
-            .extend(crate::secret::Grant::login(&root, Secret::new("Bearer abc").unwrap()).map(Into::into));
+            .extend(sbx_secrets::Grant::login(&root, Secret::new("Bearer abc").unwrap()).map(Into::into));
         access.registries.npm = Some(root);
     });
     for (path, has_login) in

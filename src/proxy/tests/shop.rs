@@ -8,11 +8,9 @@ use hyper_util::rt::TokioIo;
 use serde_json::Value;
 
 use super::*;
-use crate::audit::Recorder;
-use crate::audit::{self, Filter, Kind};
-use crate::home::Home;
-use crate::package::Cache;
-use crate::registry::Registries;
+use sbx_audit::{Filter, Kind, Recorder};
+use sbx_base::home::Home;
+use sbx_packages::{Cache, Registries};
 
 #[derive(Clone)]
 pub struct Shop {
@@ -61,7 +59,7 @@ impl Shop {
 
 pub struct Customer {
     pub bench: Bench,
-    pub log: audit::Log,
+    pub log: sbx_audit::Log,
     pub home: tempfile::TempDir,
 }
 
@@ -73,7 +71,7 @@ impl Customer {
 
     pub async fn trusting(shop: &Shop, cache: &tempfile::TempDir, has_own_root: bool) -> Self {
         let home = tempfile::tempdir().unwrap();
-        let log = audit::Log::new(&Home::under(home.path()));
+        let log = sbx_audit::Log::new(&Home::under(home.path()));
         let bench = Bench::with(
             Records {
                 audit: Recorder::new(log.clone(), "box", Default::default()).into(),
@@ -98,7 +96,7 @@ impl Customer {
     }
 
     pub fn set_rules(&self, toml: &str) {
-        self.bench.change(|access| access.policy.packages = crate::text::parse_toml(toml, "test").unwrap());
+        self.bench.change(|access| access.policy.packages = sbx_base::text::parse_toml(toml, "test").unwrap());
     }
 
     /// The whole answer, however it ends. `place` is a host and a target.

@@ -1,6 +1,6 @@
 //! Who is using a sandbox, and when anyone last did.
 
-use crate::sync::lock;
+use sbx_base::sync::lock;
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::{Duration, Instant};
 

@@ -2,33 +2,37 @@
 //! parent of the VM and the file server, which die with it.
 
 mod activity;
-mod calls;
-mod chores;
-mod listeners;
-mod moves;
-mod room;
+mod audit;
+mod background_tasks;
+mod disk_reserve;
+mod host_sync;
+mod jobs;
+pub mod lockfile_packages;
+mod moved_folders;
+mod port_forward;
+mod rpc_server;
 mod saving;
-mod sharing;
+pub mod settings;
 mod shutdown;
 mod start;
-mod tracker;
-mod witness;
+pub mod watched_file;
 
-use super::console::Console;
-use super::control::{Order, Outcome};
-use super::guest::Guest;
-use super::lifecycle::SupervisorLock;
-use super::live::Live;
-use super::machine::Controls;
-use super::memory::Fit;
-use super::system_log::log;
-use super::{Sandbox, Store, Usage, block_on, exits};
-use crate::error::causes;
-use crate::protocol::FileEdit;
-use crate::proxy::{Proxy, Summary};
-use crate::sync;
+use crate::driver::stop::SupervisorLock;
+use crate::machine::boot::Controls;
+use crate::machine::console::Console;
+use crate::machine::guest_client::Guest;
+use crate::machine::memory_snapshot::Fit;
+use crate::model::system_log::log;
+use crate::rpc::{Order, Outcome};
+use crate::{Sandbox, Store, Usage, block_on};
 use anyhow::{Context, Result, bail};
 use rustix::fs::FlockOperation;
+use sbx_base::error::causes;
+use sbx_base::sync;
+use sbx_host::process;
+use sbx_protocol::FileEdit;
+use sbx_proxy::{Proxy, Summary};
+use settings::Live;
 use shutdown::{Ending, Signals};
 use std::fs::File;
 use std::io::Write;
@@ -56,19 +60,19 @@ struct Server {
     /// It ends with the command that made it.
     is_owned: bool,
     activity: Arc<activity::Activity>,
-    tracker: Arc<tracker::Tracker>,
+    tracker: Arc<jobs::Tracker>,
     /// The edits that the guest has had.
     written: tokio::sync::Mutex<Vec<FileEdit>>,
-    listeners: tokio::sync::Mutex<listeners::Listeners>,
+    listeners: tokio::sync::Mutex<port_forward::Listeners>,
     saved_log: Mutex<Summary>,
-    feed: Mutex<crate::workspace::changes::Feed>,
-    locked: Arc<super::locked::Locked>,
-    moves: Arc<moves::Moves>,
+    feed: Mutex<sbx_workspace::changes::Feed>,
+    locked: Arc<lockfile_packages::Locked>,
+    moves: Arc<moved_folders::Moves>,
     used_before: Usage,
     run_began: Mutex<Instant>,
     is_timed_out: AtomicBool,
     store: Store,
-    room: room::Room,
+    room: disk_reserve::Room,
 }
 
 impl Server {
@@ -99,7 +103,7 @@ fn supervise() -> Result<()> {
     };
     sandbox.trim_system_log();
     // Each of the guest's connections takes one.
-    crate::confine::allow_many_descriptors();
+    sbx_host::confine::allow_many_descriptors();
     let (console, retention) = (Console::default(), order.audit);
     let mut was_signalled = false;
     let served = block_on(async {
@@ -110,7 +114,7 @@ fn supervise() -> Result<()> {
     });
     if !matches!(served, Ok(Served::Fully)) {
         // A start that was cut short has killed its processes, but not waited for them.
-        exits::wait_for_all(&exits::children_of(std::process::id()), Duration::from_secs(10));
+        process::wait_for_all(&process::children_of(std::process::id()), Duration::from_secs(10));
     }
     if let Err(error) = std::fs::write(sandbox.console_path(), console.text()) {
         log(format_args!("cannot save the console: {error}"));

@@ -1,14 +1,14 @@
 //! Saves the running guest: into its own folder to pause it, or into another for a copy.
 
 use super::{Ending, Server};
-use crate::error::hinted;
-use crate::image::sparse;
-use crate::progress::Silent;
-use crate::protocol::Request;
-use crate::sandbox::Sandbox;
-use crate::sandbox::memory::Still;
-use crate::vm::Order;
+use crate::Sandbox;
+use crate::machine::memory_snapshot::Still;
 use anyhow::{Context, Result};
+use sbx_base::error::hinted;
+use sbx_base::progress::Silent;
+use sbx_image::sparse;
+use sbx_protocol::Request;
+use sbx_vmm::Order;
 use std::sync::Arc;
 use std::time::Duration;
 use tokio::time::timeout;

@@ -1,8 +1,8 @@
 //! Ends a running guest, gently if it can, and records how that went.
 
 use super::Server;
-use crate::sandbox::machine::{Exits, Processes};
-use crate::sandbox::system_log::log;
+use crate::machine::boot::{Exits, Processes};
+use crate::model::system_log::log;
 use anyhow::Result;
 use std::io;
 use std::time::Duration;

@@ -1,28 +1,26 @@
 //! Puts a running sandbox together.
 
 use super::activity::Activity;
-use super::listeners::Listeners;
-use super::moves::Moves;
-use super::tracker::Tracker;
-use super::witness;
-use super::{Server, sharing};
-use crate::audit::{self, Recorder};
-use crate::moment::Moment;
-use crate::protocol::{Request, Root};
-use crate::proxy::Records;
-use crate::proxy::{Authority, Log, Proxy, Summary};
-use crate::sandbox::booted::Stage;
-use crate::sandbox::console::Console;
-use crate::sandbox::control::{Order, Pids, Run};
-use crate::sandbox::live::{Live, Settings};
-use crate::sandbox::locked::Locked;
-use crate::sandbox::machine::{Blueprint, Machine, Processes};
-use crate::sandbox::restore::{Origins, Started};
-use crate::sandbox::{Sandbox, Usage};
-use crate::stored::Format;
-use crate::workspace::changes::Feed;
-use crate::workspace::watch::Watcher;
+use super::jobs::Tracker;
+use super::lockfile_packages::Locked;
+use super::moved_folders::Moves;
+use super::port_forward::Listeners;
+use super::settings::{Live, Settings};
+use super::{Server, audit, host_sync};
+use crate::machine::boot::{Blueprint, Machine, Processes};
+use crate::machine::boot_strategy::{Origins, Started};
+use crate::machine::console::Console;
+use crate::machine::warm_cache::Stage;
+use crate::rpc::{Order, Pids, Run};
+use crate::{Sandbox, Usage};
 use anyhow::Result;
+use sbx_audit::Recorder;
+use sbx_base::time::Moment;
+use sbx_base::versioned_file::Format;
+use sbx_protocol::{Request, Root};
+use sbx_proxy::{Authority, Log, Proxy, Records, Summary};
+use sbx_workspace::changes::Feed;
+use sbx_workspace::watch::Watcher;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 use tokio::task::JoinHandle;
@@ -35,7 +33,7 @@ pub struct Running {
 }
 
 pub async fn start(sandbox: &Sandbox, order: Order, console: &Console) -> Result<Running> {
-    crate::reserve::configure(order.disk_reserve);
+    sbx_base::disk_reserve::configure(order.disk_reserve);
     let Order { home, engine, inheritance, git, outside, handover, shelf, follow_owner, audit, packages, .. } = order;
     let live = Arc::new(Live::new(home.clone(), sandbox.clone(), inheritance.registries.clone(), handover)?);
     let Settings { spec, outfit, access, .. } = live.current();
@@ -47,9 +45,9 @@ pub async fn start(sandbox: &Sandbox, order: Order, console: &Console) -> Result
     let watcher = tokio::task::spawn_blocking(move || watcher.find_hidden().map(|()| watcher));
     let (feed, locked) = (Feed::open(&sandbox.changes_folder())?, Arc::new(Locked::new(sandbox.clone())));
     locked.follow(&access.policy.packages);
-    let audit = Recorder::new(audit::Log::new(&home), sandbox.name.as_str(), audit);
-    let events = witness::start(sandbox, &spec, engine.kind())?;
-    audit.record_all(events.into_iter().chain(witness::change_of_rules(&Default::default(), &access)));
+    let audit = Recorder::new(sbx_audit::Log::new(&home), sandbox.name.as_str(), audit);
+    let events = audit::start(sandbox, &spec, engine.kind())?;
+    audit.record_all(events.into_iter().chain(audit::change_of_rules(&Default::default(), &access)));
     let authority = Authority::open(&sandbox.folder.join("ca.json"))?;
     let ((mut common, mut own), source) = (inheritance.furnishings(sandbox.name.as_str(), &authority), live.clone());
     common.files.extend(inheritance.user_files());
@@ -129,7 +127,7 @@ pub async fn start(sandbox: &Sandbox, order: Order, console: &Console) -> Result
     if let Some(files) = watcher.ignore_files() {
         guest.ask(&Request::Edit(files)).await?;
     }
-    sharing::follow_host(sandbox, &spec, watcher, guest.clone());
+    host_sync::follow_host(sandbox, &spec, watcher, guest.clone());
     let activity = Activity::new();
     let server = Arc::new(Server {
         sandbox: sandbox.clone(),
@@ -151,8 +149,8 @@ pub async fn start(sandbox: &Sandbox, order: Order, console: &Console) -> Result
             .unwrap_or(Instant::now())
             .into(),
         is_timed_out: false.into(),
-        store: crate::sandbox::Store::new(&home),
-        room: super::room::Room::new(sandbox, &processes.vm, has_resumed)?,
+        store: crate::Store::new(&home),
+        room: super::disk_reserve::Room::new(sandbox, &processes.vm, has_resumed)?,
         live,
         proxy,
         guest,

@@ -1,18 +1,18 @@
 //! `apply`: merges a held change forwards into what the host has now.
 
+use super::blob_store::{Source, land_from};
 use super::entry::{Body, Entry};
-use super::ledger::Origin;
+use super::event_log::Origin;
 use super::plan::{Conflict, merge_mode};
 use super::replace::make_folders;
 use super::state::ReplacedBy;
-use super::vault::{Source, land_from};
 use super::{Change, Changes, Intent, Journal, Shadow, Shown, merge};
-use crate::credential::FileKind;
-use crate::workspace::guard::judge::MAX_JUDGED;
-use crate::workspace::mask::{Replacement, Visibility};
+use crate::guard::git_hazards::MAX_JUDGED;
+use crate::mask::{Replacement, Visibility};
 use anyhow::Result;
 use gix::bstr::ByteSlice;
 use rustix::fs::{AtFlags, FileType};
+use sbx_secret_scan::FileKind;
 use std::path::Path;
 
 const MOVED_SECRET: &str = "it would put a secret of yours where the agent could read it";
@@ -154,7 +154,7 @@ impl Journal {
                 return Ok((now.with_bytes(merged.ok_or(Conflict::Hidden)?), Applied::Merged));
             }
             let merged = merge::keys(&seen.unwrap_or_default(), &users, guests).map_err(|error| {
-                Conflict::Failed(format!("it cannot be merged by key: {}", crate::error::causes(&error)))
+                Conflict::Failed(format!("it cannot be merged by key: {}", sbx_base::error::causes(&error)))
             })?;
             return Ok((now.with_bytes(merged.text), Applied::ByKey(merged.kept)));
         }

@@ -1,13 +1,13 @@
 //! Finds a blob's bytes, copies them to the vault, and frees them.
 
+use super::blob_store::Source;
 use super::entry::{Body, Entry, MAX_SMALL};
 use super::state::{Account, Author, Blob, BlobId, Content, Place, ReplacedBy, State, Version};
-use super::vault::Source;
 use super::{Event, Journal, Stamp};
-use crate::moment::Moment;
-use crate::progress::Step;
-use crate::workspace::folders::{kind, status};
+use crate::folders::{kind, status};
 use rustix::io::{Errno, Result};
+use sbx_base::progress::Step;
+use sbx_base::time::Moment;
 use std::os::fd::{AsFd, OwnedFd};
 use std::path::Path;
 
@@ -102,7 +102,7 @@ impl Journal {
             return Err(Errno::DQUOT);
         }
         // The reserve is there so that the user can still do something about a full disk, as undo does.
-        if !self.ledger.is_users && !crate::reserve::fits(&self.vault.0, bytes) {
+        if !self.ledger.is_users && !sbx_base::disk_reserve::fits(&self.vault.0, bytes) {
             return Err(Errno::NOSPC);
         }
         let (object, _) = self.vault.put(&source, 0o600)?;

@@ -1,11 +1,11 @@
 //! Reads and compares versions of a path, wherever they are. Content decides; times only save reading it.
 
+use super::blob_store::read_anyway;
 use super::blobs::Opened;
 use super::git::{self, GitFile};
 use super::state::{Author, Blob, Content, Digest, Place, State, kind_of};
-use super::vault::read_anyway;
 use super::{Journal, Object, Stamp};
-use crate::workspace::folders::{self, errno, kind, status};
+use crate::folders::{self, errno, kind, status};
 use aws_lc_rs::digest;
 use rustix::fs::{FileType, Statx};
 use rustix::io::{Errno, Result};

@@ -1,8 +1,8 @@
 //! Writes new copies through to the disk at once, on a thread of its own, so that the guest does not wait for it.
 
-use super::vault::Vault;
+use super::blob_store::Vault;
 use super::{Journal, Object};
-use crate::workspace::folders::{errno, reopen};
+use crate::folders::{errno, reopen};
 use rustix::fs::{self, OFlags};
 use rustix::io::Result;
 use std::fs::File;

@@ -1,25 +1,25 @@
 //! The ledger and the vault together, and what the guest sees in place of the host's files.
 
+use super::blob_store::Vault;
+use super::event_log::{self, Ledger, Origin};
 use super::flusher::Flusher;
 use super::git::PackedCache;
 use super::hold::Effect;
-use super::ledger::{self, Ledger, Origin};
 use super::record::Writing;
-use super::vault::Vault;
 use super::{Event, Object, Shadow, ShadowKind, Stamp, migrate};
-use crate::error::hinted;
-use crate::stored;
-use crate::workspace::folders::{self, Folders};
-use crate::workspace::git::Repositories;
-use crate::workspace::git::refs::parse_ref;
-use crate::workspace::guard::judge::MAX_JUDGED;
-use crate::workspace::guard::{Outside, Rules, Settings, Survey};
-use crate::workspace::identity::Fingerprint;
-use crate::workspace::key::Key;
-use crate::workspace::mask;
+use crate::folders::{self, Folders};
+use crate::git::Repositories;
+use crate::git::refs::parse_ref;
+use crate::guard::git_hazards::MAX_JUDGED;
+use crate::guard::{Outside, Rules, Settings, Survey};
+use crate::identity::Fingerprint;
+use crate::mask;
+use crate::path_key::Key;
 use anyhow::Context;
 use rustix::fs::{FlockOperation, flock};
 use rustix::io::{Errno, Result, retry_on_intr};
+use sbx_base::error::hinted;
+use sbx_base::versioned_file;
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::fs::File;
 use std::os::unix::fs::OpenOptionsExt;
@@ -69,10 +69,13 @@ pub struct Learnt {
 impl Journal {
     /// The ledger and the vault in `folder`, made if need be.
     pub fn files(folder: &Path) -> anyhow::Result<(File, File)> {
-        crate::home::create_private(&folder.join(VAULT))?;
+        sbx_base::home::create_private(&folder.join(VAULT))?;
         let path = folder.join(LEDGER);
         if !path.exists() {
-            stored::write(&path, format!("{}\n", serde_json::to_string(&Event::Version(ledger::VERSION))?).as_bytes())?;
+            versioned_file::write(
+                &path,
+                format!("{}\n", serde_json::to_string(&Event::Version(event_log::VERSION))?).as_bytes(),
+            )?;
         }
         let ledger = File::options()
             .read(true)
@@ -112,7 +115,7 @@ impl Journal {
             has_own_survey: false,
         };
         journal.catch_up().context("cannot read the record of changes")?;
-        if journal.ledger.version > ledger::VERSION {
+        if journal.ledger.version > event_log::VERSION {
             return Err(hinted(
                 format!("the record of changes has format version {}", journal.ledger.version),
                 "upgrade sbx",

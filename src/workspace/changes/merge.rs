@@ -1,8 +1,8 @@
 //! Three-way merges: of text by line, and of a dotenv file by key.
 
-use crate::text::dotenv::{self, Assignment};
-use crate::workspace::guard::git_config::heading;
+use crate::guard::git_config::heading;
 use anyhow::Result;
+use sbx_base::text::dotenv::{self, Assignment};
 use similar::{MergeResolution, TextMerge};
 use std::collections::BTreeMap;
 
@@ -67,7 +67,7 @@ pub struct MergedKeys {
 /// Adds the keys that the guest set to the user's dotenv file. `seen` is what it was shown in place of that.
 pub fn keys(seen: &[u8], users: &[u8], guests: &[u8]) -> Result<MergedKeys> {
     let parse = |bytes: &[u8], whose: &str| {
-        let text = crate::text::decode(bytes.into(), whose)?;
+        let text = sbx_base::text::decode(bytes.into(), whose)?;
         let assignments = anyhow::Context::context(dotenv::parse(&text), whose.to_owned())?;
         anyhow::Ok((text, assignments))
     };

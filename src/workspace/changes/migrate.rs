@@ -2,17 +2,17 @@
 //!
 //! That one has an old copy for each path and run, and only the stamp of what the guest left. The vault stays as it is.
 
+use super::event_log::{Origin, Run};
 use super::git::{self, GitFile};
 use super::journal::{LEDGER, VAULT};
-use super::ledger::{Origin, Run};
 use super::state::{Account, Author, Place, ReplacedBy, State, Step, Version, kind_of};
 use super::{Event, Journal, Object, Shadow, ShadowKind, Stamp};
-use crate::moment::Moment;
-use crate::workspace::folders::{self, Folders, status};
-use crate::workspace::git::refs::{Packed, parse_packed, parse_ref};
-use crate::workspace::guard::Survey;
-use crate::workspace::key::Key;
+use crate::folders::{self, Folders, status};
+use crate::git::refs::{Packed, parse_packed, parse_ref};
+use crate::guard::Survey;
+use crate::path_key::Key;
 use anyhow::{Context, Result};
+use sbx_base::time::Moment;
 use serde::Deserialize;
 use std::collections::BTreeMap;
 use std::fs::File;

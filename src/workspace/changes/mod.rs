@@ -4,14 +4,14 @@
 //! The file server adds to it through `record`. Commands plan with `undo`, `git` and `apply`, and act through `replace`.
 
 mod apply;
+mod blob_store;
 mod blobs;
 mod entry;
-mod feed;
+mod event_log;
 mod flusher;
 mod git;
 mod hold;
 mod journal;
-mod ledger;
 mod merge;
 mod migrate;
 mod plan;
@@ -22,17 +22,17 @@ mod report;
 mod retention;
 mod stand_in;
 mod state;
+mod tail;
 #[cfg(test)]
 mod tests;
 mod undo;
-mod vault;
 mod versions;
 
 pub use apply::Applied;
-pub use feed::{Deed, Feed};
+pub use blob_store::{Object, land, write_file};
+pub use event_log::{Event, Shadow, ShadowKind, Shortage, beneath};
 pub use hold::{Effect, HeldCommits, Pointer};
 pub use journal::Journal;
-pub use ledger::{Event, Shadow, ShadowKind, Shortage, beneath};
 pub use merge::text as merge_lines;
 pub use plan::Conflict;
 pub use record::Intent;
@@ -40,6 +40,6 @@ pub use rekey::Renames;
 pub use report::{Change, ChangeKind, Changes, Runs, Shown, is_chosen};
 pub use retention::Retention;
 pub use state::{ReplacedBy, Stamp};
+pub use tail::{Deed, Feed};
 pub use undo::{Scope, Undone};
-pub use vault::{Object, land, write_file};
 pub use versions::KeptVersion;

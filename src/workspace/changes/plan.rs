@@ -5,7 +5,7 @@ use super::entry::{Body, Entry, MAX_SMALL};
 use super::git::{self, GitFile};
 use super::merge::{self, Syntax};
 use super::state::{BlobId, Checkout, Step};
-use crate::workspace::key::Key;
+use crate::path_key::Key;
 use rustix::fs::FileType;
 use std::collections::BTreeMap;
 use std::fmt;
@@ -54,7 +54,7 @@ impl fmt::Display for Conflict {
             Self::CheckedOut => f.write_str("you have checked this branch out"),
             Self::Committed => f.write_str("it is committed on the branch that you are on"),
             Self::Staged(paths) => {
-                let paths = crate::text::some_of(paths.iter().map(|path| format!("{path:?}")), 5);
+                let paths = sbx_base::text::some_of(paths.iter().map(|path| format!("{path:?}")), 5);
                 write!(f, "you have staged {} since", paths.unwrap_or_default())
             }
             Self::Pruned => f.write_str("git has since pruned the commits that it had"),

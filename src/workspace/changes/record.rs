@@ -4,17 +4,17 @@
 
 use super::blobs::Opened;
 use super::entry::{Body, Entry, MAX_SMALL};
+use super::event_log::{Rename, Shortage, beneath};
 use super::git::{self, GitFile};
 use super::journal::{MAX_LEDGER, MAX_PATHS};
-use super::ledger::{Rename, Shortage, beneath};
 use super::state::{Account, Author, Content, Place, State, Step, kind_of};
 use super::{Event, Journal, Stamp};
-use crate::moment::Moment;
-use crate::workspace::folders::Folders;
-use crate::workspace::git::refs::Packed;
-use crate::workspace::key::Key;
+use crate::folders::Folders;
+use crate::git::refs::Packed;
+use crate::path_key::Key;
 use rustix::fs::{RenameFlags, Statx, renameat_with};
 use rustix::io::{Errno, Result};
+use sbx_base::time::Moment;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -412,7 +412,7 @@ impl Journal {
             let moves_blobs =
                 [from, to].iter().any(|top| beneath(&journal.ledger.blobs.in_share, top).next().is_some());
             if moves_blobs {
-                let inode = crate::workspace::folders::status(&old_folder, old)?.stx_ino;
+                let inode = crate::folders::status(&old_folder, old)?.stx_ino;
                 journal.record(&Event::Renaming(Rename { from: from.into(), to: to.into(), inode, is_exchange }))?;
             }
             let renamed = renameat_with(old_folder, old, new_folder, new, flags);

@@ -1,20 +1,20 @@
 //! Carries out plans. What a plan replaces is first kept as a version, and each path changes in one rename,
 //! so a crash loses nothing, and running the command again finishes the job.
 
+use super::blob_store::{Source, land_from};
 use super::entry::{Body, Entry};
+use super::event_log::beneath;
 use super::git::{self, GitFile};
-use super::ledger::beneath;
 use super::plan::{Conflict, Plan, Plans};
 use super::state::{Account, Author, BlobId, Place, ReplacedBy, State, Step, Version};
-use super::vault::{Source, land_from};
 use super::{Event, Journal, Stamp};
-use crate::moment::Moment;
-use crate::progress::{self, Progress};
-use crate::workspace::folders::{self, Folders, errno, magic_path, reopen};
-use crate::workspace::guard::TEMPORARY;
-use crate::workspace::key::Key;
+use crate::folders::{self, Folders, errno, magic_path, reopen};
+use crate::guard::TEMPORARY;
+use crate::path_key::Key;
 use rustix::fs::{self, AtFlags, FlockOperation, Mode, OFlags};
 use rustix::io::{Errno, Result};
+use sbx_base::progress::{self, Progress};
+use sbx_base::time::Moment;
 use std::collections::{BTreeMap, HashSet};
 use std::fs::File;
 use std::io::Write;

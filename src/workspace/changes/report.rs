@@ -4,14 +4,14 @@ use super::entry::{Body, Entry, MAX_SMALL};
 use super::git::{self, GitFile};
 use super::hold::Version;
 use super::{HeldCommits, Journal, Shadow, migrate};
-use crate::credential::FileKind;
-use crate::moment::Moment;
-use crate::stored;
-use crate::workspace::folders::{self, Folders};
-use crate::workspace::key::normalise;
-use crate::workspace::mask::{Replacement, Visibility};
+use crate::folders::{self, Folders};
+use crate::mask::{Replacement, Visibility};
+use crate::path_key::normalise;
 use anyhow::{Result, ensure};
 use rustix::fs::FileType;
+use sbx_base::time::Moment;
+use sbx_base::versioned_file;
+use sbx_secret_scan::FileKind;
 use serde::Serialize;
 use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::OsStr;
@@ -75,7 +75,7 @@ impl Changes {
     ///
     /// `is_served` says whether a file server runs. It is asked only if the record has an older format.
     pub fn open(folder: &Path, folders: Folders, is_served: impl FnOnce() -> bool) -> Result<Self> {
-        let lock = stored::lock_folder(folder, || ())?;
+        let lock = versioned_file::lock_folder(folder, || ())?;
         let is_read_only = migrate::is_needed(folder) && is_served();
         let mut journal =
             if is_read_only { migrate::convert(folder, folders)? } else { Journal::open(folder, folders)? };
@@ -98,7 +98,7 @@ impl Changes {
     }
 
     /// Lends the journal to work that is recorded as the guest's, while the guest itself can change nothing.
-    pub(in crate::workspace) fn lend_as_guest(self, work: impl FnOnce(Journal) -> (Journal, Result<()>)) -> Result<()> {
+    pub(crate) fn lend_as_guest(self, work: impl FnOnce(Journal) -> (Journal, Result<()>)) -> Result<()> {
         let Self { mut journal, is_read_only, _lock } = self;
         ensure!(!is_read_only, "an older sbx still runs this sandbox");
         journal.ledger.is_users = false;

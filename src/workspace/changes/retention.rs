@@ -1,13 +1,13 @@
 //! Begins runs, lets old ones go, and rewrites the ledger without its past.
 
+use super::event_log::{self, Run};
 use super::journal::{LEDGER, MAX_PATHS, VAULT};
-use super::ledger::{self, Run};
 use super::state::Place;
 use super::{Event, Journal, Object};
-use crate::moment::{Moment, Span};
-use crate::stored;
-use crate::workspace::folders::Folders;
+use crate::folders::Folders;
 use anyhow::Result;
+use sbx_base::time::{Moment, Span};
+use sbx_base::versioned_file;
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 
@@ -30,11 +30,11 @@ struct Weight {
 
 pub(super) fn write_ledger(folder: &Path, events: impl IntoIterator<Item = Event>) -> Result<()> {
     let mut text = Vec::new();
-    for event in [Event::Version(ledger::VERSION)].into_iter().chain(events) {
+    for event in [Event::Version(event_log::VERSION)].into_iter().chain(events) {
         serde_json::to_writer(&mut text, &event)?;
         text.push(b'\n');
     }
-    stored::write(&folder.join(LEDGER), &text)
+    versioned_file::write(&folder.join(LEDGER), &text)
 }
 
 impl Journal {

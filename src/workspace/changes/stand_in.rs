@@ -1,7 +1,7 @@
 //! Files of sbx's own making, which the guest sees in place of the host's.
 
 use super::{Journal, Shadow, ShadowKind};
-use crate::workspace::folders::{content, errno};
+use crate::folders::{content, errno};
 use rustix::fs::{Mode, OFlags, openat};
 use rustix::io::Result;
 use std::collections::BTreeMap;

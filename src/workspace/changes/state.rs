@@ -1,10 +1,10 @@
 //! The terms in which the ledger describes a path's past.
 
 use super::Object;
-use crate::moment::Moment;
-use crate::workspace::folders::kind;
-use crate::workspace::key::Key;
+use crate::folders::kind;
+use crate::path_key::Key;
 use rustix::fs::{FileType, Statx};
+use sbx_base::time::Moment;
 use serde::{Deserialize, Serialize};
 
 /// Mode, size and modification time. Those of a folder change with what is in it, so it has only the first.
@@ -59,7 +59,7 @@ impl std::str::FromStr for Digest {
     }
 }
 
-crate::text::serde_as_text!(Digest);
+sbx_base::serde_as_text!(Digest);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct BlobId(pub u64);

@@ -1,17 +1,17 @@
 //! `undo`: chooses the steps to take back, plans each path, and has the plans carried out.
 
 use super::entry::{Body, Entry};
+use super::event_log::{Run, beneath};
 use super::git::Repositories;
-use super::ledger::{Run, beneath};
 use super::plan::{Conflict, Mode, Plan, Plans, merge_mode};
 use super::replace::set_mode;
 use super::report::is_chosen;
 use super::state::{Author, Place, ReplacedBy};
 use super::{Changes, Event, Journal};
-use crate::progress::Progress;
-use crate::workspace::folders::kind;
-use crate::workspace::key::Key;
+use crate::folders::kind;
+use crate::path_key::Key;
 use anyhow::Result;
+use sbx_base::progress::Progress;
 use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::ops::RangeInclusive;
 use std::path::{Path, PathBuf};

@@ -1,18 +1,18 @@
 //! Every old version that is kept, whatever replaced it, and the way to bring one back.
 
+use super::blob_store::{Source, land_from};
 use super::entry::{Entry, sha256};
 use super::git::{self, GitFile, Objects};
 use super::plan::{Conflict, Plan, Plans};
 use super::report::is_chosen;
 use super::state::{Author, Blob, Place, ReplacedBy, Version};
-use super::vault::{Source, land_from};
 use super::{Changes, Journal};
-use crate::error::hinted;
-use crate::moment::Moment;
-use crate::progress::Progress;
-use crate::workspace::folders::Folders;
-use crate::workspace::key::Key;
+use crate::folders::Folders;
+use crate::path_key::Key;
 use anyhow::{Context, Result};
+use sbx_base::error::hinted;
+use sbx_base::progress::Progress;
+use sbx_base::time::Moment;
 use std::collections::HashSet;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};

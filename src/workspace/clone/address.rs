@@ -1,7 +1,7 @@
 //! The address of a repository on the network, or of a pull request in one.
 
-use crate::error::hinted;
 use anyhow::Result;
+use sbx_base::error::hinted;
 use serde::{Deserialize, Serialize};
 use url::Url;
 

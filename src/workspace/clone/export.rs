@@ -3,11 +3,11 @@
 //! Sharing the objects themselves would show stashes, and whatever was once added but never committed.
 
 use super::{Repository, index_pack};
-use crate::stored;
 use anyhow::{Result, ensure};
 use gix::ObjectId;
 use gix::objs::{Kind, ObjectRef};
 use gix_pack::data::output;
+use sbx_base::versioned_file;
 use std::collections::{BTreeMap, HashSet};
 use std::io::{BufReader, BufWriter, Seek};
 use std::path::Path;
@@ -53,14 +53,14 @@ impl Repository {
             return Ok(());
         }
 
-        let _lock = stored::lock_folder(source, || ())?;
-        ["objects/pack", "refs"].iter().try_for_each(|folder| crate::home::create_private(&source.join(folder)))?;
+        let _lock = versioned_file::lock_folder(source, || ())?;
+        ["objects/pack", "refs"].iter().try_for_each(|folder| sbx_base::home::create_private(&source.join(folder)))?;
         let config = format!(
             "[core]\n\trepositoryformatversion = 1\n\tbare = true\n[extensions]\n\tobjectformat = {}\n",
             self.git.object_hash()
         );
-        stored::write(&source.join("config"), config.as_bytes())?;
-        stored::write(&source.join("HEAD"), pointer.as_bytes())?;
+        versioned_file::write(&source.join("config"), config.as_bytes())?;
+        versioned_file::write(&source.join("HEAD"), pointer.as_bytes())?;
         let (copy, shallow) = (
             Self::open(source)?,
             self.git.shallow_commits()?.map(|ids| HashSet::from_iter(ids.iter().copied())).unwrap_or_default(),
@@ -76,7 +76,7 @@ impl Repository {
                 .map_err(|error| self.corrupt(error))?;
         }
         if !shallow.is_empty() {
-            stored::write(
+            versioned_file::write(
                 &source.join("shallow"),
                 shallow.iter().map(|id| format!("{id}\n")).collect::<String>().as_bytes(),
             )?;
@@ -84,7 +84,7 @@ impl Repository {
         refs.iter()
             .filter(|(name, id)| name.starts_with("refs/sbx/") && self.git.has_object(id))
             .try_for_each(|(_, id)| self.export_large_files(source, *id))?;
-        stored::write(&source.join("packed-refs"), packed.as_bytes())
+        versioned_file::write(&source.join("packed-refs"), packed.as_bytes())
     }
 
     fn missing_from(
@@ -164,7 +164,7 @@ impl Repository {
                 && from.symlink_metadata().is_ok_and(|found| found.is_file())
                 && !to.exists()
             {
-                crate::home::create_private(to.parent().unwrap_or(source))?;
+                sbx_base::home::create_private(to.parent().unwrap_or(source))?;
                 std::fs::hard_link(&from, &to).or_else(|_| std::fs::copy(&from, &to).map(drop))?;
             }
         }

@@ -2,12 +2,12 @@
 
 use super::export::links;
 use super::{Repository, index_pack};
-use crate::error::hinted;
 use anyhow::{Context, Result, ensure};
 use gix::ObjectId;
 use gix::objs::{Kind, ObjectRef};
 use gix::refs::transaction::{Change, LogChange, PreviousValue, RefEdit, RefLog};
 use gix::validate::path::component;
+use sbx_base::error::hinted;
 use std::collections::{HashMap, HashSet};
 use std::io::{BufRead, Read};
 

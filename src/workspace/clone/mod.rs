@@ -12,9 +12,9 @@ mod uncommitted;
 pub use address::Address;
 pub use import::Tip;
 
-use crate::error::hinted;
 use anyhow::{Context, Result};
 use gix::ObjectId;
+use sbx_base::error::hinted;
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};

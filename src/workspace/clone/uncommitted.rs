@@ -1,11 +1,11 @@
 //! The tracked files that differ from the last commit. No filter is run to find out, so one may be counted needlessly.
 
 use super::{Repository, as_path};
-use crate::credential::{FileKind, MAX_SCANNED};
-use crate::workspace::folders::{self, Folders, kind};
+use crate::folders::{self, Folders, kind};
 use anyhow::Result;
 use gix::objs::tree::EntryKind;
 use rustix::fs::{FileType, OFlags};
+use sbx_secret_scan::{FileKind, MAX_SCANNED};
 use std::collections::BTreeMap;
 use std::fs::File;
 use std::io::Write;

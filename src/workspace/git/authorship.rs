@@ -7,12 +7,12 @@ use super::refs::id_of;
 use super::repository::Repository;
 use super::store::Entry;
 use super::walk::{MAX_COMMITS, Walk};
-use crate::sync::lock;
-use crate::workspace::folders::Folders;
-use crate::workspace::identity::Identity;
+use crate::folders::Folders;
+use crate::identity::Identity;
 use gix::ObjectId;
 use gix::bstr::{BStr, BString};
 use rustix::fs::{Mode, OFlags, openat};
+use sbx_base::sync::lock;
 use std::collections::{BTreeSet, HashMap, HashSet};
 use std::io::Write;
 use std::sync::MutexGuard;
@@ -60,7 +60,7 @@ pub struct Authorship {
 }
 
 fn digest(name: &BStr, entry: Entry) -> String {
-    crate::hash::sha256(&[name, format!("\0{:o} {}", entry.mode(), entry.id).as_bytes()].concat())
+    sbx_base::hash::sha256(&[name, format!("\0{:o} {}", entry.mode(), entry.id).as_bytes()].concat())
 }
 
 impl Record {

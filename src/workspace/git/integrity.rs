@@ -5,7 +5,7 @@
 
 use super::refs::id_of;
 use super::store::MAX_ALLOCATION;
-use crate::workspace::folders::{magic_path, reopen, status};
+use crate::folders::{magic_path, reopen, status};
 use gix::ObjectId;
 use gix::hash::Kind;
 use gix::objs::compute_hash;

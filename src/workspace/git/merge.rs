@@ -1,8 +1,8 @@
 //! Merges a guest's commits with those that the user has made meanwhile.
 
 use super::store::{Difference, Entry, Store};
-use crate::workspace::changes::merge_lines;
-use crate::workspace::folders::Folders;
+use crate::changes::merge_lines;
+use crate::folders::Folders;
 use gix::ObjectId;
 use gix::bstr::{BStr, BString, ByteSlice};
 use gix::objs::Kind;

@@ -1,7 +1,7 @@
 //! Reads refs, whether they are loose, packed or in a reftable.
 
 use super::{MAX_FILE, common_folder, reftable};
-use crate::workspace::folders::Folders;
+use crate::folders::Folders;
 use gix::ObjectId;
 use gix::bstr::ByteSlice;
 use std::collections::{BTreeMap, BTreeSet, HashSet};

@@ -1,12 +1,12 @@
 //! A repository's objects. Each that is read is checked against its id.
 
-use crate::sync::lock;
-use crate::workspace::changes::write_file;
-use crate::workspace::folders::Folders;
+use crate::changes::write_file;
+use crate::folders::Folders;
 use gix::ObjectId;
 use gix::bstr::{BStr, BString, ByteSlice};
 use gix::objs::tree::EntryKind;
 use gix::objs::{Exists, Find, FindHeader, Kind, ObjectRef, WriteTo};
+use sbx_base::sync::lock;
 use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::io::Write;
 use std::path::{Path, PathBuf};

@@ -1,8 +1,8 @@
 //! Walks commits from the newest to the oldest, only as far as a question needs.
 
 use super::store::{Commit, Store};
-use crate::sync::lock;
 use gix::ObjectId;
+use sbx_base::sync::lock;
 use std::collections::{BinaryHeap, HashMap, HashSet, VecDeque};
 
 /// No walk goes further.

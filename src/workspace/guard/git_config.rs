@@ -4,7 +4,7 @@
 //! all other lines must stay exactly as they were, in the same sections and the same order.
 
 use super::LISTS;
-use crate::patterns::glob;
+use sbx_base::path_patterns::glob;
 
 /// `core`, or `branch.main`, if the line is a plain section heading and nothing else.
 pub fn heading(line: &str) -> Option<String> {
@@ -125,13 +125,13 @@ mod tests {
 
     /// What another parser takes the file to mean, apart from allowed keys.
     fn meaning(text: &str) -> Option<Vec<(String, String)>> {
-        let mut entries = crate::workspace::guard::survey::entries(text.as_bytes())?;
+        let mut entries = crate::guard::scan::entries(text.as_bytes())?;
         entries.sort_by(|a, b| a.0.cmp(&b.0));
         Some(entries.into_iter().filter(|(key, _)| !is_allowed_key(key)).collect())
     }
 
     proptest! {
-        #![proptest_config(crate::testing::seeded(20_000))]
+        #![proptest_config(sbx_testing::seeded(20_000))]
         #[test]
         fn what_passes_changes_only_allowed_keys(
             mut lines in prop::collection::vec(prop::sample::select(&LINES[..]), 1..6),

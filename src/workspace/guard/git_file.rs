@@ -1,7 +1,7 @@
 //! What each file in a git folder is.
 
 use super::Rules;
-use crate::workspace::git::RECORD;
+use crate::git::RECORD;
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 

@@ -1,9 +1,9 @@
 //! Whether git ignores a path.
 
 use super::Outside;
-use crate::patterns::fold;
-use crate::workspace::folders::Folders;
+use crate::folders::Folders;
 use gix::glob::{pattern::Case, wildmatch::Mode};
+use sbx_base::path_patterns::fold;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 

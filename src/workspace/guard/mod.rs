@@ -2,22 +2,21 @@
 
 pub mod git_config;
 pub mod git_file;
+pub mod git_hazards;
 pub mod ignore;
-pub mod judge;
 pub mod references;
+mod scan;
 mod shell;
-mod survey;
 pub mod todo;
 pub mod unseen;
 
-pub use survey::{Candidates, Outside, Survey};
+pub use scan::{Candidates, Outside, Survey};
 
-use super::folders::{Folders, kind};
-use super::git::RECORD;
-use crate::credential;
-use crate::patterns::{self, Patterns, folded};
-use crate::size::Size;
+use crate::folders::{Folders, kind};
+use crate::git::RECORD;
 use rustix::fs::FileType;
+use sbx_base::path_patterns::{self, Patterns, folded};
+use sbx_base::size::Size;
 use serde::{Deserialize, Serialize};
 use std::collections::HashSet;
 use std::path::{Path, PathBuf};
@@ -71,8 +70,7 @@ struct Lists {
     follow: references::Lists,
 }
 
-static LISTS: LazyLock<Lists> =
-    LazyLock::new(|| toml::from_str(include_str!("../../../policies/guard.toml")).expect("it is tested"));
+static LISTS: LazyLock<Lists> = LazyLock::new(|| toml::from_str(include_str!("../guard.toml")).expect("it is tested"));
 
 static HELD: LazyLock<Patterns> = LazyLock::new(|| Patterns::new(&LISTS.held));
 static GIT: LazyLock<Patterns> = LazyLock::new(|| Patterns::new(&LISTS.git));
@@ -179,7 +177,8 @@ impl Rules {
     /// One that stays a git folder even if its `HEAD` goes.
     fn is_known_git_folder(&self, path: &Path) -> bool {
         // Every lookup asks this of every folder above it, and nearly all are ruled out by their first byte.
-        let is_git = |name: &[u8]| matches!(name, [b'.' | b'g' | b'G' | 0x80.., ..]) && patterns::fold(name) == ".git";
+        let is_git =
+            |name: &[u8]| matches!(name, [b'.' | b'g' | b'G' | 0x80.., ..]) && path_patterns::fold(name) == ".git";
         path.file_name().is_some_and(|name| is_git(name.as_encoded_bytes())) || self.survey.git_folders.contains(path)
     }
 
@@ -269,7 +268,7 @@ impl Rules {
         is_folder: bool,
         is_ignored: impl Fn() -> bool,
     ) -> bool {
-        let name = patterns::fold(path.file_name().unwrap_or_default().as_encoded_bytes());
+        let name = path_patterns::fold(path.file_name().unwrap_or_default().as_encoded_bytes());
         // The host's git writes its logins to this lock before it renames it.
         let is_config_lock = ["config.lock", "config.worktree.lock"].contains(&&*name);
         if name.starts_with(TEMPORARY) || name == RECORD || (is_config_lock && self.is_in_git_folder(folders, path)) {
@@ -293,7 +292,7 @@ impl Rules {
 
     /// Every name that a guest-only folder can have, as globs in lower case. A Python environment may be called `.env`.
     pub fn guest_only_names(&self) -> Vec<String> {
-        let dotenv = Patterns::new(&credential::LISTS.dotenv);
+        let dotenv = Patterns::new(&sbx_secret_scan::LISTS.dotenv);
         [&*GUEST_ONLY, &self.own_guest_only, &self.own_masked, &dotenv]
             .into_iter()
             .flat_map(Patterns::last_parts)

@@ -2,8 +2,8 @@
 
 use super::LISTS;
 use super::shell::{self, UNKNOWN};
-use crate::patterns::{Patterns, folded, glob};
-use crate::workspace::key::normalise;
+use crate::path_key::normalise;
+use sbx_base::path_patterns::{Patterns, folded, glob};
 use serde::Deserialize;
 use serde_json::Value;
 use std::collections::{BTreeSet, HashMap};

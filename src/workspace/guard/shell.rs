@@ -223,7 +223,7 @@ mod tests {
     }
 
     proptest! {
-        #![proptest_config(crate::testing::seeded(2000))]
+        #![proptest_config(sbx_testing::seeded(2000))]
         #[test]
         fn any_text_before_a_closed_line_leaves_that_line_whole(noise in r#"[a=$(){}<>|&;#:\- \n]{0,30}"#) {
             let found = split(&format!("{noise}}}\n\n:;./last.sh"));

@@ -1,15 +1,15 @@
 //! What the guest sees of git's own files: no hidden object, and no index, reflog or stash that names one.
 
 use super::{Masks, Replacement, Visibility, logins, replaced};
-use crate::credential::{FileKind, shape};
-use crate::sync::lock;
-use crate::workspace::git::refs::{id_of, ids_in, packed_line};
-use crate::workspace::git::{Difference, Index, MAX_FILE, Repository, Worktree, top_of};
-use crate::workspace::guard::git_file::{GitFile, classify};
-use crate::workspace::identity::Fingerprint;
+use crate::git::refs::{id_of, ids_in, packed_line};
+use crate::git::{Difference, Index, MAX_FILE, Repository, Worktree, top_of};
+use crate::guard::git_file::{GitFile, classify};
+use crate::identity::Fingerprint;
 use gix::ObjectId;
 use gix::bstr::ByteSlice;
 use gix::index::entry::Flags;
+use sbx_base::sync::lock;
+use sbx_secret_scan::{FileKind, detectors};
 use std::collections::HashMap;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -35,7 +35,7 @@ fn swap_ids(line: &[u8], swaps: &HashMap<ObjectId, ObjectId>) -> Vec<u8> {
 
 /// Without the logins and tokens that a command's arguments have left in it.
 pub(super) fn redact_line(line: &[u8]) -> Vec<u8> {
-    line.to_str().map_or(line.into(), |line| logins::out_of_urls(&shape::redact(line.into())).into_bytes())
+    line.to_str().map_or(line.into(), |line| logins::out_of_urls(&detectors::redact(line.into())).into_bytes())
 }
 
 impl Masks<'_> {
@@ -92,7 +92,7 @@ impl Masks<'_> {
     }
 
     fn hides_whatever_git_says(&self, path: &Path, status: &rustix::fs::Statx) -> bool {
-        let is_file = crate::workspace::folders::kind(status).is_file();
+        let is_file = crate::folders::kind(status).is_file();
         is_file && self.kind_of(path) != Some(FileKind::Settings) && self.visibility(path, status) == Visibility::Hidden
     }
 
@@ -134,7 +134,7 @@ impl Masks<'_> {
     fn shown_lines<'a>(&self, repository: &Repository, text: &'a [u8]) -> Vec<(&'a [u8], Option<Vec<u8>>)> {
         let hidden = self.hidden_among(repository, ids_in(text));
         let swaps = HashMap::from_iter(hidden.iter().filter_map(|id| Some((*id, self.substitute(repository, *id)?))));
-        let may_have_login = text.contains_str("://") || shape::has_token(text);
+        let may_have_login = text.contains_str("://") || detectors::has_token(text);
         let show = |line: &[u8]| {
             let is_lost = ids_in(line).any(|id| hidden.contains(&id) && !swaps.contains_key(&id));
             let swapped = swap_ids(line, &swaps);

@@ -1,6 +1,6 @@
 //! Takes the logins out of a git config or an `.npmrc` for the guest, and puts them back in what it wrote.
 
-use crate::workspace::guard::git_config::heading;
+use crate::guard::git_config::heading;
 
 const HIDDEN: &str = "# sbx: a login is hidden here";
 const SECRET_KEYS: [&str; 6] = ["extraheader", "_auth", "password", "token", "smtppass", "secret"];
@@ -84,7 +84,7 @@ mod tests {
     }
 
     proptest! {
-        #![proptest_config(crate::testing::seeded(500))]
+        #![proptest_config(sbx_testing::seeded(500))]
         #[test]
         fn no_login_shows_and_each_comes_back(lines in prop::collection::vec(prop::sample::select(&LINES[..]), 0..8)) {
             let original = lines.join("\n");

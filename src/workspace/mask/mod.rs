@@ -8,15 +8,15 @@ mod objects;
 mod tables;
 mod tracked;
 
-use super::folders::{Folders, kind};
-use super::git::{Repositories, Worktree};
-use super::guard::Rules;
-use super::guard::git_file::{GitFile, classify};
-use super::identity::Fingerprint;
-use crate::credential::{FileKind, MAX_SCANNED, redaction};
-use crate::sync::lock;
+use crate::folders::{Folders, kind};
+use crate::git::{Repositories, Worktree};
+use crate::guard::Rules;
+use crate::guard::git_file::{GitFile, classify};
+use crate::identity::Fingerprint;
 use rustix::fs::{FileType, Statx};
 use rustix::io::Errno;
+use sbx_base::sync::lock;
+use sbx_secret_scan::{FileKind, MAX_SCANNED, redaction};
 use serde::{Deserialize, Serialize};
 use std::collections::{BTreeSet, HashMap};
 use std::ffi::OsString;
@@ -176,7 +176,7 @@ impl Masks<'_> {
             }
             _ => return Visibility::Shown,
         }
-        let name = crate::patterns::fold(path.file_name().unwrap_or_default().as_encoded_bytes());
+        let name = sbx_base::path_patterns::fold(path.file_name().unwrap_or_default().as_encoded_bytes());
         let is_git_config =
             ["config", "config.worktree"].contains(&&*name) && self.rules.is_in_git_folder(self.folders, path);
         match classify(self.rules, path) {
@@ -214,7 +214,7 @@ impl Masks<'_> {
             FileKind::Settings => (Replacement::Settings, redaction::redact(&content)),
             _ => return Visibility::Hidden,
         };
-        let is_clean = !crate::credential::shape::has_token(&shown) && !shown.contains(&0) && shown != content;
+        let is_clean = !sbx_secret_scan::detectors::has_token(&shown) && !shown.contains(&0) && shown != content;
         if is_clean { Visibility::Replaced(how, shown.into()) } else { Visibility::Hidden }
     }
 

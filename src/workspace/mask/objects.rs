@@ -5,15 +5,15 @@
 //! content, and has its `git gc` keep all else that the real one needs.
 
 use super::Masks;
-use crate::credential::{FileKind, MAX_SCANNED, shape, variable};
-use crate::sync::lock;
-use crate::text::dotenv;
-use crate::workspace::git::refs::{self, ids_in};
-use crate::workspace::git::{Difference, Entry, MAX_FILE, Repository, Walk, Worktree, git_folders, reftable};
-use crate::workspace::identity::Fingerprint;
+use crate::git::refs::{self, ids_in};
+use crate::git::{Difference, Entry, MAX_FILE, Repository, Walk, Worktree, git_folders, reftable};
+use crate::identity::Fingerprint;
 use gix::ObjectId;
 use gix::bstr::{BStr, ByteSlice};
 use gix::objs::Kind;
+use sbx_base::sync::lock;
+use sbx_base::text::dotenv;
+use sbx_secret_scan::{FileKind, MAX_SCANNED, detectors, variable};
 use std::collections::{BTreeSet, HashMap, HashSet};
 use std::path::{Path, PathBuf};
 
@@ -63,7 +63,7 @@ impl LooseObjects {
 
 fn looks_like_dotenv(content: &[u8]) -> bool {
     let assignments =
-        crate::text::decode(content.into(), "it").and_then(|text| dotenv::parse(&text)).unwrap_or_default();
+        sbx_base::text::decode(content.into(), "it").and_then(|text| dotenv::parse(&text)).unwrap_or_default();
     let mut values = assignments.iter().filter_map(|one| Some((&one.name, &one.value.as_ref()?.0)));
     values.any(|(name, value)| variable::names_secret(name) && !variable::is_harmless(name, value))
 }
@@ -360,7 +360,7 @@ impl Masks<'_> {
             let kind = if self.rules.masks(self.folders, &path) { None } else { self.kind_of(&path) };
             let parts = kind.iter().flat_map(|kind| kind.secrets(&content)).take(MAX_VALUES / 10);
             let is_telling =
-                |part: &Vec<u8>| part.len() >= MIN_VALUE && (shape::has_token(part) || !part.starts_with(b"-----"));
+                |part: &Vec<u8>| part.len() >= MIN_VALUE && (detectors::has_token(part) || !part.starts_with(b"-----"));
             values.extend(parts.filter(is_telling).chain((!content.is_empty()).then(|| content.clone())));
         }
         values.into_iter().take(MAX_VALUES).collect()

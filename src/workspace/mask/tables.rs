@@ -2,9 +2,9 @@
 
 use super::git_files::redact_line;
 use super::{Masks, Replacement, Visibility, replaced};
-use crate::workspace::git::MAX_FILE;
-use crate::workspace::git::refs::id_of;
-use crate::workspace::git::reftable::Table;
+use crate::git::MAX_FILE;
+use crate::git::refs::id_of;
+use crate::git::reftable::Table;
 use gix::ObjectId;
 use std::collections::HashMap;
 use std::path::Path;

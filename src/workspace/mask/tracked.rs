@@ -1,12 +1,12 @@
 //! What git already knows of a work file, and so what there is no point in hiding.
 
 use super::{Masks, Replacement, Visibility, is_checkout_of};
-use crate::credential::FileKind;
-use crate::sync::lock;
-use crate::workspace::git::{Entry, Tree, Worktree};
+use crate::git::{Entry, Tree, Worktree};
 use gix::bstr::ByteSlice;
 use gix::objs::Kind;
 use gix::objs::tree::EntryKind;
+use sbx_base::sync::lock;
+use sbx_secret_scan::FileKind;
 use std::collections::{BTreeSet, HashMap};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};

@@ -1,11 +1,11 @@
 //! What is kept from the guest goes with its folder, and a move that would give it away is refused.
 
 use super::Overlay;
-use crate::workspace::changes::{Event, Journal, ShadowKind};
-use crate::workspace::folders::{kind, status};
-use crate::workspace::git::RECORD;
-use crate::workspace::guard::ignore;
-use crate::workspace::mask::{Replacement, Visibility};
+use crate::changes::{Event, Journal, ShadowKind};
+use crate::folders::{kind, status};
+use crate::git::RECORD;
+use crate::guard::ignore;
+use crate::mask::{Replacement, Visibility};
 use rustix::fs::{RenameFlags, Statx};
 use rustix::io::{Errno, Result};
 use std::path::{Path, PathBuf};

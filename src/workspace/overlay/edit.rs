@@ -1,14 +1,14 @@
 //! Makes, changes and removes one entry.
 
 use super::{Overlay, Seen};
-use crate::credential::FileKind;
-use crate::workspace::changes::{Effect, Intent, Journal, ShadowKind};
-use crate::workspace::folders::{kind, magic_path, status};
-use crate::workspace::git::RECORD;
-use crate::workspace::identity::Identity;
-use crate::workspace::mask::{Replacement, Visibility};
+use crate::changes::{Effect, Intent, Journal, ShadowKind};
+use crate::folders::{kind, magic_path, status};
+use crate::git::RECORD;
+use crate::identity::Identity;
+use crate::mask::{Replacement, Visibility};
 use rustix::fs::{self, AtFlags, CWD, FileType, Mode, OFlags, Statx};
 use rustix::io::{Errno, Result};
+use sbx_secret_scan::FileKind;
 use std::ffi::OsStr;
 use std::fs::File;
 use std::os::fd::OwnedFd;
@@ -261,7 +261,7 @@ impl Overlay {
         let left = self.journal.folders.list(folder)?;
         if matches!(&left[..], [(name, _)] if name == RECORD) {
             let record = folder.join(RECORD);
-            let unlink = |folders: &crate::workspace::Folders| folders.unlink(&record, AtFlags::empty());
+            let unlink = |folders: &crate::Folders| folders.unlink(&record, AtFlags::empty());
             match self.journal.around(&[(&record, Intent::Delete)], unlink) {
                 // Nothing of the user's is lost with it.
                 Err(Errno::DQUOT) if self.journal.is_guests_own(folder) => unlink(&self.journal.folders)?,

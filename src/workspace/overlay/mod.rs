@@ -7,11 +7,11 @@ mod moving;
 
 pub use edit::New;
 
-use super::changes::{Effect, Journal, Object, Shadow, ShadowKind, Stamp, beneath};
-use super::folders::{content, kind, status};
-use super::git::MAX_FILE;
-use super::identity::Identity;
-use super::mask::Visibility;
+use crate::changes::{Effect, Journal, Object, Shadow, ShadowKind, Stamp, beneath};
+use crate::folders::{content, kind, status};
+use crate::git::MAX_FILE;
+use crate::identity::Identity;
+use crate::mask::Visibility;
 use rustix::fs::{FileType, Statx};
 use rustix::io::{Errno, Result};
 use std::collections::HashSet;

@@ -3,12 +3,12 @@
 
 use super::concealed::Move;
 use super::{New, Overlay, Seen};
-use crate::workspace::changes::{Effect, Pointer, ShadowKind};
-use crate::workspace::folders::status;
-use crate::workspace::git::integrity::StoreFile;
-use crate::workspace::guard::Guarded;
-use crate::workspace::identity::Identity;
-use crate::workspace::mask::Visibility;
+use crate::changes::{Effect, Pointer, ShadowKind};
+use crate::folders::status;
+use crate::git::integrity::StoreFile;
+use crate::guard::Guarded;
+use crate::identity::Identity;
+use crate::mask::Visibility;
 use rustix::fs::{FileType, Mode, RenameFlags};
 use rustix::io::{Errno, Result};
 use std::path::{Path, PathBuf};

@@ -6,10 +6,10 @@ use super::Server;
 use super::fuse::{Name, ROOT};
 use super::nodes::NodeId;
 use super::tree::Found;
-use crate::patterns::fold;
-use crate::workspace::folders::status;
-use crate::workspace::identity::{Fingerprint, Identity};
+use crate::folders::status;
+use crate::identity::{Fingerprint, Identity};
 use rustix::io::{Errno, Result};
+use sbx_base::path_patterns::fold;
 use std::collections::HashSet;
 use std::os::unix::ffi::OsStringExt;
 

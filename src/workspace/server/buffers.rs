@@ -66,7 +66,7 @@ impl<'a> Buffers<'a> {
         };
         let vectors = Vec::from_iter(self.0.iter().take(libc::UIO_MAXIOV as usize).map(vector));
         let count = usize::try_from(call(vectors.as_ptr(), vectors.len() as i32));
-        let count = count.map_err(|_| crate::workspace::folders::errno(std::io::Error::last_os_error()))?;
+        let count = count.map_err(|_| crate::folders::errno(std::io::Error::last_os_error()))?;
         self.take(count);
         Ok(count)
     }
@@ -104,7 +104,7 @@ mod tests {
     }
 
     proptest! {
-        #![proptest_config(crate::testing::seeded(100))]
+        #![proptest_config(sbx_testing::seeded(100))]
         #[test]
         fn how_memory_is_cut_up_makes_no_difference(content in prop::collection::vec(1u8.., 0..3000), size in 1usize..9, head in 0usize..20) {
             let (file, mut given, mut start) = (tempfile::tempfile().unwrap(), content.clone(), Vec::new());

@@ -6,12 +6,12 @@ use super::change::{Edit, harmless};
 use super::fuse::{self, EntryOut, Name, OpenOut, Transfer};
 use super::handles::Handle;
 use super::nodes::NodeId;
-use crate::credential::MAX_SCANNED;
-use crate::workspace::folders::{errno, reopen, status};
-use crate::workspace::identity::{Fingerprint, Identity};
-use crate::workspace::overlay::New;
+use crate::folders::{errno, reopen, status};
+use crate::identity::{Fingerprint, Identity};
+use crate::overlay::New;
 use rustix::fs::{FileType, OFlags};
 use rustix::io::{Errno, ReadWriteFlags, Result};
+use sbx_secret_scan::MAX_SCANNED;
 use std::os::unix::fs::FileExt;
 
 /// Of the guest's flags, those that mean something on the host. Appending is decided write by write.

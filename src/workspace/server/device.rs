@@ -3,8 +3,8 @@
 use super::Server;
 use super::buffers::Buffers;
 use super::locks::Ticket;
-use crate::sync::lock;
 use anyhow::{Result, anyhow};
+use sbx_base::sync::lock;
 use std::collections::HashMap;
 use std::fs::File;
 use std::io;
@@ -55,7 +55,7 @@ pub fn serve(server: Server, listener: UnixListener, remote: UnixStream) -> Resu
     let device = Arc::new(Mutex::new(device));
     let lent = device.clone();
     std::thread::spawn(move || {
-        crate::workspace::remote::obey(remote, |work| {
+        crate::remote::obey(remote, |work| {
             let mut device = lock(&lent);
             work(&mut device.server);
             exit_if_broken(device.answer_parked());

@@ -2,7 +2,7 @@
 
 use super::cursor::Cursor;
 use super::nodes::NodeId;
-use crate::workspace::identity::Fingerprint;
+use crate::identity::Fingerprint;
 use rustix::io::{Errno, Result};
 use std::collections::{BTreeSet, HashMap};
 use std::fs::File;

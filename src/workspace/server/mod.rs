@@ -7,10 +7,11 @@ mod change;
 mod contents;
 mod cursor;
 pub mod device;
+mod disk_reserve;
 mod fuse;
-mod handles;
 #[cfg(any(test, feature = "fuzz"))]
-pub mod hostile;
+pub mod fuzz;
+mod handles;
 mod listing;
 mod locks;
 mod nodes;
@@ -18,20 +19,19 @@ mod nodes;
 mod other_hosts;
 mod replay;
 mod requests;
-mod room;
 mod saved;
-#[cfg(test)]
+#[cfg(any(test, feature = "testing"))]
 pub mod test_agent;
-#[cfg(test)]
+#[cfg(any(test, feature = "testing"))]
 pub mod test_client;
 mod tree;
 mod unseen;
 
-use super::Share;
-use super::changes::{Effect, Journal};
-use super::folders::{Folders, status};
-use super::identity::Identity;
-use super::overlay::Overlay;
+use crate::Share;
+use crate::changes::{Effect, Journal};
+use crate::folders::{Folders, status};
+use crate::identity::Identity;
+use crate::overlay::Overlay;
 use fuse::{EntryOut, Name, ROOT};
 use handles::Handles;
 use locks::Locks;
@@ -50,10 +50,10 @@ pub struct Server {
     /// Set from a save or a load until the guest is heard from again.
     is_paused: bool,
     overlay: Overlay,
-    pub(super) quota: super::Quota,
+    pub(crate) quota: crate::Quota,
     /// How many more changes to read-only shares the ledger is told of.
     refusals: u32,
-    credit: room::Credit,
+    credit: disk_reserve::Credit,
     listing: aliases::Listing,
 }
 
@@ -75,9 +75,9 @@ impl Server {
             locks: Locks::default(),
             is_paused: false,
             overlay: Overlay::new(Journal::new(folders, changes)?),
-            quota: super::Quota::of(u64::MAX),
+            quota: crate::Quota::of(u64::MAX),
             refusals: 1000,
-            credit: room::Credit::default(),
+            credit: disk_reserve::Credit::default(),
             listing: aliases::Listing::default(),
         })
     }
@@ -115,7 +115,7 @@ impl Server {
 
     fn note_refusal(&mut self, node: NodeId) -> Option<()> {
         self.refusals = self.refusals.checked_sub(1)?;
-        let event = super::changes::Event::Refused(self.find(node).ok()?.path().ok()?.into());
+        let event = crate::changes::Event::Refused(self.find(node).ok()?.path().ok()?.into());
         self.overlay.journal.record(&event).ok()
     }
 

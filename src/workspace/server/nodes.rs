@@ -2,7 +2,7 @@
 
 use super::cached::Cached;
 use super::fuse::{Name, ROOT};
-use crate::workspace::identity::Identity;
+use crate::identity::Identity;
 use rustix::fs::FileType;
 use rustix::io::{Errno, Result};
 use serde::{Deserialize, Serialize};

@@ -2,9 +2,9 @@
 
 use super::fuse::{FallocateIn, Transfer, opcode};
 use super::test_client::TestClient;
-use crate::reserve::Space;
-use crate::testing::with_mounts;
 use rustix::io::Errno;
+use sbx_base::disk_reserve::Space;
+use sbx_testing::with_mounts;
 use std::fs::{self, File};
 use std::path::Path;
 use zerocopy::IntoBytes;

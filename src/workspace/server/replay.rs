@@ -6,10 +6,10 @@ use super::Server;
 use super::fuse::{Arguments, Attr, AttrOut, EntryOut, InHeader, Name, opcode};
 use super::nodes::NodeId;
 use super::requests::put;
-use crate::protocol::{AGENT_ID, Edit};
-use crate::workspace::identity::Identity;
+use crate::identity::Identity;
 use rustix::fs::FileType;
 use rustix::io::{Errno, Result};
+use sbx_protocol::{AGENT_ID, Edit};
 
 /// Stand-ins for a deleted file and a deleted folder that the guest never knew.
 const GHOSTS: [NodeId; 2] = [u64::MAX - 1, u64::MAX - 2];

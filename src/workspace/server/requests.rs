@@ -7,10 +7,10 @@ use super::fuse::{self, Arguments, Attr, AttrOut, EntryOut, InHeader, Name, OutH
 use super::handles::Handles;
 use super::nodes::{NodeId, Nodes};
 use super::tree::{VALID_SECONDS, name_valid_seconds};
-use crate::protocol::signalled_thread;
-use crate::workspace::overlay::New;
+use crate::overlay::New;
 use rustix::fs::{self, FallocateFlags, FileType, SeekFrom};
 use rustix::io::{Errno, Result};
+use sbx_protocol::signalled_thread;
 use zerocopy::{Immutable, IntoBytes};
 
 pub(super) fn put(reply: &mut Vec<u8>, value: impl IntoBytes + Immutable) {
@@ -231,7 +231,7 @@ impl Server {
         }
         let place = self.find(node)?.descriptor;
         let disk = fs::fstatvfs(&place)?;
-        let available = disk.f_bavail.min(crate::reserve::Space::of(&place).headroom() / disk.f_frsize.max(1));
+        let available = disk.f_bavail.min(sbx_base::disk_reserve::Space::of(&place).headroom() / disk.f_frsize.max(1));
         Ok(fuse::StatfsOut {
             counts: [disk.f_blocks, disk.f_bfree, available, disk.f_files, disk.f_ffree],
             block_size: disk.f_bsize as u32,

@@ -4,8 +4,8 @@ use super::Server;
 use super::handles::Handle;
 use super::locks::SavedLocks;
 use super::nodes::{NodeId, Nodes};
-use crate::workspace::folders::reopen;
-use crate::workspace::identity::Identity;
+use crate::folders::reopen;
+use crate::identity::Identity;
 use anyhow::{Result, ensure};
 use rustix::fs::OFlags;
 use serde::{Deserialize, Serialize};
@@ -98,12 +98,12 @@ impl Server {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::workspace::Share;
-    use crate::workspace::changes::Journal;
+    use crate::Share;
+    use crate::changes::Journal;
 
     #[test]
     fn the_fixture_of_a_file_server_gets_its_open_file_back() {
-        let fixtures = crate::fixtures::Fixtures::new();
+        let fixtures = sbx_testing::Fixtures::new();
         // In a share that is read-only, a file is known by its name.
         let share = Share::parse(&format!("{}:ro", fixtures.path("project").display())).unwrap();
         let (root, changes) = (share.open().unwrap(), Journal::files(&fixtures.path("changes")).unwrap());

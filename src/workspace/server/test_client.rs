@@ -2,10 +2,10 @@
 
 use super::Server;
 use super::fuse::{CreateIn, EntryOut, FlushIn, InHeader, OpenOut, OutHeader, ROOT, Transfer, opcode};
-use crate::workspace::Share;
-use crate::workspace::changes::Journal;
-use crate::workspace::guard::{Outside, Settings};
-use crate::workspace::watch::Watcher;
+use crate::Share;
+use crate::changes::Journal;
+use crate::guard::{Outside, Settings};
+use crate::watch::Watcher;
 use rustix::io::{Errno, Result};
 use std::path::Path;
 use zerocopy::{FromBytes, IntoBytes};

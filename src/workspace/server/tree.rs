@@ -3,12 +3,12 @@
 use super::fuse::{Attr, AttrOut, EntryOut, Name, ROOT};
 use super::locks::databases;
 use super::nodes::{NodeId, Nodes, Route};
-use crate::protocol::AGENT_ID;
-use crate::workspace::folders::{status, walk};
-use crate::workspace::identity::Identity;
-use crate::workspace::overlay::Overlay;
+use crate::folders::{status, walk};
+use crate::identity::Identity;
+use crate::overlay::Overlay;
 use rustix::fs::{FileType, Statx};
 use rustix::io::{Errno, Result};
+use sbx_protocol::AGENT_ID;
 use std::collections::HashSet;
 use std::ffi::OsStr;
 use std::os::fd::OwnedFd;

@@ -2,7 +2,7 @@
 
 use super::Server;
 use super::nodes::NodeId;
-use crate::workspace::guard::unseen::{Action, Unseen, Verdict};
+use crate::guard::unseen::{Action, Unseen, Verdict};
 use rustix::fs::RenameFlags;
 use rustix::io::{Errno, Result};
 use std::path::Path;
@@ -51,8 +51,8 @@ impl Server {
 
 #[cfg(test)]
 mod tests {
-    use super::super::test_client::TestClient;
     use super::*;
+    use crate::server::test_client::TestClient;
     use std::process::Command;
 
     const REFUSED: Result<()> = Err(Errno::ROFS);

@@ -4,12 +4,12 @@
 use super::repository::Repository;
 use super::staging::{Heads, Staging, undo_entries};
 use super::{GitFile, classify};
-use crate::workspace::changes::entry::Entry;
-use crate::workspace::changes::plan::{Conflict, Plan};
-use crate::workspace::git::refs::head_commit;
-use crate::workspace::git::top_of;
-use crate::workspace::key::Key;
-use crate::workspace::mask::is_checkout_of;
+use crate::changes::entry::Entry;
+use crate::changes::plan::{Conflict, Plan};
+use crate::git::refs::head_commit;
+use crate::git::top_of;
+use crate::mask::is_checkout_of;
+use crate::path_key::Key;
 use gix::bstr::BString;
 use rustix::fs::FileType;
 use std::ffi::OsStr;

@@ -2,10 +2,10 @@
 
 use super::repository::Repository;
 use super::{GitFile, MAX_FILE, classify, reflog};
-use crate::workspace::changes::entry::Entry;
-use crate::workspace::changes::plan::Conflict;
-use crate::workspace::git::refs::{branch_of, head_commit};
-use crate::workspace::key::Key;
+use crate::changes::entry::Entry;
+use crate::changes::plan::Conflict;
+use crate::git::refs::{branch_of, head_commit};
+use crate::path_key::Key;
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 

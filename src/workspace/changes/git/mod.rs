@@ -9,14 +9,14 @@ mod repository;
 mod staging;
 mod undo;
 
-pub use crate::workspace::git::MAX_FILE;
-pub use crate::workspace::guard::git_file::{GitFile, classify};
+pub use crate::git::MAX_FILE;
+pub use crate::guard::git_file::{GitFile, classify};
 pub use objects::Objects;
 pub use refs::PackedCache;
 pub use undo::Repositories;
 
 use super::Journal;
-use crate::workspace::git::{Index, hash_kind};
+use crate::git::{Index, hash_kind};
 use std::path::Path;
 
 impl Journal {

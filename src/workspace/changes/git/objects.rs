@@ -1,11 +1,11 @@
 //! Asks a repository's object store what it has. Nothing is brought back that would lead to an object that is gone.
 
 use super::Journal;
-use crate::workspace::changes::entry::Entry;
-use crate::workspace::changes::ledger::beneath;
-use crate::workspace::folders::magic_path;
-use crate::workspace::git::refs::{head_commit, id_of};
-use crate::workspace::git::{Files, Staged, common_folder, git_folders, hash_kind};
+use crate::changes::entry::Entry;
+use crate::changes::event_log::beneath;
+use crate::folders::magic_path;
+use crate::git::refs::{head_commit, id_of};
+use crate::git::{Files, Staged, common_folder, git_folders, hash_kind};
 use gix::ObjectId;
 use gix::bstr::{BString, ByteSlice};
 use gix::objs::{Exists, Find, ObjectRef};

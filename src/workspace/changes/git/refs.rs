@@ -1,12 +1,12 @@
 //! Reads a ref's value, which is in its own file or else in `packed-refs`.
 
 use super::{GitFile, MAX_FILE, classify};
-use crate::workspace::changes::state::Checkout;
-use crate::workspace::changes::{Journal, Stamp};
-use crate::workspace::folders::kind;
-use crate::workspace::git::git_folders;
-use crate::workspace::git::refs::{MAX_REF, Packed, branch_of, head_commit, parse_packed, parse_ref};
-use crate::workspace::identity::Identity;
+use crate::changes::state::Checkout;
+use crate::changes::{Journal, Stamp};
+use crate::folders::kind;
+use crate::git::git_folders;
+use crate::git::refs::{MAX_REF, Packed, branch_of, head_commit, parse_packed, parse_ref};
+use crate::identity::Identity;
 use rustix::fs::{FileType, Statx};
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
@@ -17,13 +17,13 @@ pub struct PackedCache(Mutex<Option<(Identity, Stamp, Arc<Packed>)>>);
 
 impl Journal {
     /// `None` unless `path` is where a repository has its `packed-refs`.
-    pub(in crate::workspace::changes) fn packed_refs_at(&self, path: &Path) -> Option<Arc<Packed>> {
+    pub(in crate::changes) fn packed_refs_at(&self, path: &Path) -> Option<Arc<Packed>> {
         if !path.ends_with("packed-refs") || classify(&self.rules, path)?.1 != GitFile::PackedRefs {
             return None;
         }
         let Ok(Some(found)) = self.folders.status(path) else { return Some(Arc::default()) };
         let (identity, stamp) = (Identity::of(&found), Stamp::of(&found));
-        let mut cache = crate::sync::lock(&self.packed.0);
+        let mut cache = sbx_base::sync::lock(&self.packed.0);
         if cache.as_ref().is_none_or(|cached| (cached.0, cached.1) != (identity, stamp)) {
             let refs = parse_packed(&self.folders.read(path, MAX_FILE).unwrap_or_default());
             *cache = Some((identity, stamp, Arc::new(refs)));
@@ -32,7 +32,7 @@ impl Journal {
     }
 
     /// The value of the ref whose own file would be `path`, and has the status `loose`.
-    pub(in crate::workspace::changes) fn ref_at(&self, path: &Path, loose: Option<&Statx>) -> Option<String> {
+    pub(in crate::changes) fn ref_at(&self, path: &Path, loose: Option<&Statx>) -> Option<String> {
         let (git, GitFile::Ref) = classify(&self.rules, path)? else { return None };
         match loose.map(kind) {
             None => self.packed_refs_at(&git.join("packed-refs"))?.get(path.strip_prefix(git).ok()?).cloned(),
@@ -41,12 +41,12 @@ impl Journal {
         }
     }
 
-    pub(in crate::workspace::changes) fn ref_value(&self, path: &Path) -> Option<String> {
+    pub(in crate::changes) fn ref_value(&self, path: &Path) -> Option<String> {
         self.ref_at(path, self.folders.status(path).ok()?.as_ref())
     }
 
     /// Where `HEAD` stands, if that bears on undoing a change to `path`.
-    pub(in crate::workspace::changes) fn checkout(&self, path: &Path) -> Option<Checkout> {
+    pub(in crate::changes) fn checkout(&self, path: &Path) -> Option<Checkout> {
         let (git, file) = classify(&self.rules, path)?;
         let name = path.strip_prefix(git).ok()?;
         let now =

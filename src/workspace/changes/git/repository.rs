@@ -2,12 +2,12 @@
 
 use super::objects::Objects;
 use super::{GitFile, MAX_FILE, classify};
-use crate::workspace::changes::Journal;
-use crate::workspace::changes::entry::{Body, Entry};
-use crate::workspace::changes::plan::{Conflict, Plan, Plans};
-use crate::workspace::git::git_folders;
-use crate::workspace::git::refs::{branch_of, id_of, parse_packed, without_refs};
-use crate::workspace::key::Key;
+use crate::changes::Journal;
+use crate::changes::entry::{Body, Entry};
+use crate::changes::plan::{Conflict, Plan, Plans};
+use crate::git::git_folders;
+use crate::git::refs::{branch_of, id_of, parse_packed, without_refs};
+use crate::path_key::Key;
 use std::collections::{BTreeSet, HashSet};
 use std::path::{Path, PathBuf};
 

@@ -2,11 +2,11 @@
 
 use super::MAX_FILE;
 use super::objects::Objects;
-use crate::workspace::changes::Journal;
-use crate::workspace::changes::entry::{Body, Entry};
-use crate::workspace::changes::plan::Plan;
-use crate::workspace::git::refs::id_of;
-use crate::workspace::git::{Files, Index, Staged};
+use crate::changes::Journal;
+use crate::changes::entry::{Body, Entry};
+use crate::changes::plan::Plan;
+use crate::git::refs::id_of;
+use crate::git::{Files, Index, Staged};
 use gix::bstr::BString;
 use std::collections::{BTreeSet, HashSet};
 use std::path::Path;

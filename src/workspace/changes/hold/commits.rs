@@ -1,16 +1,16 @@
 //! Shows the user the commits that are held, and gives them to the host's branch once the user agrees.
 
-use super::super::plan::Conflict;
-use super::super::replace::make_folders;
-use super::super::vault::{Source, land_from};
-use super::super::{Applied, Intent, Journal, Shadow, Shown};
 use super::follow::{advance, index_bytes};
 use super::judge::Placement;
 use super::pointers::Pointer;
 use super::release::keeping_ref;
-use crate::workspace::git::refs::{branch_of, id_of, parse_ref};
-use crate::workspace::git::{Difference, Entry, Index, Worktree, common_folder};
-use crate::workspace::mask::Visibility;
+use crate::changes::blob_store::{Source, land_from};
+use crate::changes::plan::Conflict;
+use crate::changes::replace::make_folders;
+use crate::changes::{Applied, Intent, Journal, Shadow, Shown};
+use crate::git::refs::{branch_of, id_of, parse_ref};
+use crate::git::{Difference, Entry, Index, Worktree, common_folder};
+use crate::mask::Visibility;
 use gix::ObjectId;
 use gix::objs::tree::EntryKind;
 use rustix::fs::AtFlags;
@@ -29,7 +29,7 @@ pub struct HeldCommits {
 
 impl Journal {
     /// Whether a hold is on a branch or a `HEAD` that names a commit, as opposed to a file.
-    pub(in crate::workspace::changes) fn is_of_commits(&self, path: &Path, held: &Shadow) -> bool {
+    pub(in crate::changes) fn is_of_commits(&self, path: &Path, held: &Shadow) -> bool {
         let value = held.object.and_then(|object| parse_ref(&self.object_content(object)?));
         match self.pointer(path) {
             Some((_, Pointer::Branch)) => value.is_some_and(|value| id_of(&value).is_some()),
@@ -39,7 +39,7 @@ impl Journal {
     }
 
     /// Whether it is held only along with others, or has nothing that the host lacks.
-    pub(in crate::workspace::changes) fn is_held_along(&self, path: &Path, held: &Shadow) -> bool {
+    pub(in crate::changes) fn is_held_along(&self, path: &Path, held: &Shadow) -> bool {
         let value = held.object.and_then(|object| parse_ref(&self.object_content(object)?));
         match self.pointer(path) {
             Some((_, Pointer::Index)) => true,
@@ -64,7 +64,7 @@ impl Journal {
         }
     }
 
-    pub(in crate::workspace::changes) fn held_commit(&self, path: &Path, held: &Shadow) -> Option<ObjectId> {
+    pub(in crate::changes) fn held_commit(&self, path: &Path, held: &Shadow) -> Option<ObjectId> {
         let value = parse_ref(&self.object_content(held.object?)?)?;
         match branch_of(&value) {
             Some(branch) => id_of(&self.guests_ref(&common_folder(self.pointer(path)?.0).join(branch), None)?),
@@ -84,7 +84,7 @@ impl Journal {
         guests.or_else(|| Some((self.checkout_of(path)?, pointer == Pointer::Head)))
     }
 
-    pub(in crate::workspace::changes) fn describe_commits(&self, path: &Path, held: &Shadow) -> Option<HeldCommits> {
+    pub(in crate::changes) fn describe_commits(&self, path: &Path, held: &Shadow) -> Option<HeldCommits> {
         let (commit, moving) = (self.held_commit(path, held)?, self.moving_with(path));
         let any = || self.checkouts(common_folder(self.pointer(path)?.0)).into_iter().next();
         let worktree = moving.as_ref().map(|(worktree, _)| worktree.clone()).or_else(any)?;
@@ -169,10 +169,7 @@ impl Journal {
     }
 
     /// Fast-forwards or merges. A worktree that is on that branch moves with it.
-    pub(in crate::workspace::changes) fn apply_commits(
-        &mut self,
-        path: &Path,
-    ) -> std::result::Result<Applied, Conflict> {
+    pub(in crate::changes) fn apply_commits(&mut self, path: &Path) -> std::result::Result<Applied, Conflict> {
         let failed = |why: &str| Conflict::Failed(why.into());
         let (git, pointer) = self.pointer(path).ok_or(failed("it is in no repository"))?;
         let shown =

@@ -3,12 +3,12 @@
 //! To their git that work is uncommitted, so `git stash`, `reset --hard` and `clean` remove it. Without it, the guest's
 //! next commit would revert it.
 
-use super::super::replace::make_folders;
-use super::super::{Journal, Stamp, merge};
 use super::judge::{MAX_COMMITTED, Version};
-use crate::workspace::folders::{content, kind, status};
-use crate::workspace::git::{Difference, Entry, Index, Worktree};
-use crate::workspace::mask::Visibility;
+use crate::changes::replace::make_folders;
+use crate::changes::{Journal, Stamp, merge};
+use crate::folders::{content, kind, status};
+use crate::git::{Difference, Entry, Index, Worktree};
+use crate::mask::Visibility;
 use gix::objs::tree::EntryKind;
 use rustix::fs::FileType;
 use rustix::io::{Errno, Result};

@@ -2,14 +2,14 @@
 //!
 //! A stale copy would have the guest's next commit take back the user's change.
 
-use super::super::{Journal, Shadow, Stamp, merge};
 use super::pointers::Pointer;
 use super::reflogs::reflog_of;
-use crate::workspace::folders::{content, kind, status};
-use crate::workspace::git::refs::{id_of, parse_ref};
-use crate::workspace::git::{Difference, Index, MAX_FILE, Worktree, common_folder};
-use crate::workspace::guard::judge::MAX_JUDGED;
-use crate::workspace::mask::{GuestWork, Replacement, Visibility};
+use crate::changes::{Journal, Shadow, Stamp, merge};
+use crate::folders::{content, kind, status};
+use crate::git::refs::{id_of, parse_ref};
+use crate::git::{Difference, Index, MAX_FILE, Worktree, common_folder};
+use crate::guard::git_hazards::MAX_JUDGED;
+use crate::mask::{GuestWork, Replacement, Visibility};
 use gix::ObjectId;
 use gix::bstr::BStr;
 use rustix::fs::FileType;

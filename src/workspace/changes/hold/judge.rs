@@ -1,11 +1,11 @@
 //! Says whether a version of a file may reach the host unasked: in its folder, in an index, or in a commit.
 
-use super::super::{Event, Journal, Shadow, ShadowKind};
-use crate::workspace::folders::kind;
-use crate::workspace::git::{Difference, Entry, Worktree};
-use crate::workspace::guard::judge::{MAX_JUDGED, Proposal};
-use crate::workspace::guard::{Guarded, ignore, references, todo};
-use crate::workspace::mask::{Visibility, is_checkout_of};
+use crate::changes::{Event, Journal, Shadow, ShadowKind};
+use crate::folders::kind;
+use crate::git::{Difference, Entry, Worktree};
+use crate::guard::git_hazards::{MAX_JUDGED, Proposal};
+use crate::guard::{Guarded, ignore, references, todo};
+use crate::mask::{Visibility, is_checkout_of};
 use gix::bstr::ByteSlice;
 use gix::objs::Kind;
 use gix::objs::tree::EntryKind;
@@ -86,7 +86,7 @@ impl Journal {
     }
 
     /// The user is taking back the version that `path` has now, so it needs their word again.
-    pub(in crate::workspace::changes) fn withdraw_approval(&self, path: &Path) -> Option<()> {
+    pub(in crate::changes) fn withdraw_approval(&self, path: &Path) -> Option<()> {
         let host = self.folders.status(path).ok()??;
         self.guards(path, kind(&host)).filter(|_| self.rules.git_folder_of(path).is_none())?;
         let (worktree, bytes) = (self.masks().worktree_of(path)?, self.folders.read(path, MAX_COMMITTED).ok()?);
@@ -101,7 +101,7 @@ impl Journal {
     }
 
     /// What would become a trigger if `path` had this version, and is not guarded yet.
-    pub(in crate::workspace::changes) fn newly_run_by(&self, path: &Path, version: Version<'_>) -> Vec<PathBuf> {
+    pub(in crate::changes) fn newly_run_by(&self, path: &Path, version: Version<'_>) -> Vec<PathBuf> {
         let Some(top) =
             self.masks().worktree_of(path).map(|it| it.top).or_else(|| Some(self.folders.root_of(path)?.0.clone()))
         else {
@@ -109,7 +109,7 @@ impl Journal {
         };
         let mut run = Vec::new();
         if version.kind().is_symlink() {
-            run.push(crate::workspace::normalise(&path.with_file_name(OsStr::from_bytes(version.bytes))));
+            run.push(crate::normalise(&path.with_file_name(OsStr::from_bytes(version.bytes))));
             run.extend(self.folders.files_beneath(&run[0]));
         } else if self.rules.is_run(&self.folders, path) {
             let read = |file: &Path| {
@@ -130,7 +130,7 @@ impl Journal {
     }
 
     /// For a trigger that the user has just let through. The next survey would come too late for a guest that is waiting.
-    pub(in crate::workspace::changes) fn guard_what_it_runs(&mut self, path: &Path) -> rustix::io::Result<()> {
+    pub(in crate::changes) fn guard_what_it_runs(&mut self, path: &Path) -> rustix::io::Result<()> {
         let (Some(host), Ok(bytes)) = (self.folders.status(path)?, self.folders.read(path, MAX_JUDGED)) else {
             return Ok(());
         };
@@ -143,7 +143,7 @@ impl Journal {
     }
 
     /// Those of `files` that are there, and that a guest could have written.
-    pub(in crate::workspace::changes) fn unapproved_among(&self, files: &[PathBuf]) -> Vec<PathBuf> {
+    pub(in crate::changes) fn unapproved_among(&self, files: &[PathBuf]) -> Vec<PathBuf> {
         let is_open_to_guests = |file: &Path| {
             let folders = file.ancestors().skip(1).take_while(|folder| self.folders.root_of(folder).is_some());
             !folders.into_iter().any(|folder| self.rules.is_guest_only(&self.folders, folder, true))

@@ -3,6 +3,7 @@
 //! A work file is held by itself. A commit or an index is held if the host's git could put an unapproved file in place
 //! from it. A worktree's `HEAD`, index and branch are then held together, and land together.
 
+mod auto_apply;
 mod commits;
 mod discarded;
 mod follow;
@@ -14,7 +15,6 @@ mod pruned;
 mod reflogs;
 mod reftables;
 mod release;
-mod settle;
 mod traces;
 
 pub use commits::HeldCommits;
@@ -22,15 +22,15 @@ pub use judge::Version;
 pub use pointers::Pointer;
 use traces::Trace;
 
-use super::ledger::Origin;
+use super::blob_store::Source;
+use super::event_log::Origin;
 use super::state::ReplacedBy;
-use super::vault::Source;
 use super::{Event, Journal, Object, Shadow, ShadowKind, Stamp};
-use crate::workspace::folders::{self, content, kind, status};
-use crate::workspace::git::MAX_FILE;
-use crate::workspace::guard::judge::MAX_JUDGED;
-use crate::workspace::identity::Identity;
-use crate::workspace::mask::{GuestWork, Masks, Replacement, Visibility};
+use crate::folders::{self, content, kind, status};
+use crate::git::MAX_FILE;
+use crate::guard::git_hazards::MAX_JUDGED;
+use crate::identity::Identity;
+use crate::mask::{GuestWork, Masks, Replacement, Visibility};
 use rustix::fs::Statx;
 use rustix::io::Result;
 use std::fs::File;

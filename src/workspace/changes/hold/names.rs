@@ -1,14 +1,14 @@
 //! Says whether the host's git may be told of an object, in any of the places where git keeps names.
 
-use super::super::Journal;
-use super::super::state::State;
-use crate::patterns::folded;
-use crate::workspace::git::refs::{LogEntry, branch_of, id_of, ids_in, parse_ref};
-use crate::workspace::git::{MAX_FILE, Repository};
-use crate::workspace::guard::{Guarded, todo};
+use crate::changes::Journal;
+use crate::changes::state::State;
+use crate::git::refs::{LogEntry, branch_of, id_of, ids_in, parse_ref};
+use crate::git::{MAX_FILE, Repository};
+use crate::guard::{Guarded, todo};
 use gix::ObjectId;
 use gix::bstr::ByteSlice;
 use gix::objs::Kind;
+use sbx_base::path_patterns::folded;
 use std::collections::HashSet;
 use std::path::{Path, PathBuf};
 

@@ -3,13 +3,13 @@
 //! Git writes one under a temporary name, and it is checked as it gets its own. Whatever else writes to such a name has
 //! a version in the vault, which is checked when it is closed. One that fails stays the guest's own.
 
-use super::super::{Intent, Journal, Shadow, ShadowKind, land};
-use crate::patterns::folded;
-use crate::workspace::folders::{kind, status};
-use crate::workspace::git::integrity::{self, StoreFile};
-use crate::workspace::mask::Visibility;
+use crate::changes::{Intent, Journal, Shadow, ShadowKind, land};
+use crate::folders::{kind, status};
+use crate::git::integrity::{self, StoreFile};
+use crate::mask::Visibility;
 use rustix::fs::AtFlags;
 use rustix::io::{Errno, Result};
+use sbx_base::path_patterns::folded;
 use std::os::fd::OwnedFd;
 use std::path::Path;
 

@@ -1,18 +1,18 @@
 //! The files by which git knows what to check out, and whether the host may have the guest's version of one.
 
-use super::super::Journal;
-use super::super::git::{GitFile, classify};
 use super::judge::Placement;
-use crate::patterns::folded;
-use crate::workspace::git::refs::{self, Packed, branch_of, head_commit, id_of, ids_in, packed_line, parse_ref};
-use crate::workspace::git::{
+use crate::changes::Journal;
+use crate::changes::git::{GitFile, classify};
+use crate::git::refs::{self, Packed, branch_of, head_commit, id_of, ids_in, packed_line, parse_ref};
+use crate::git::{
     Difference, Index, MAX_FILE, Repository, Worktree, common_folder, git_folders, pointer_target, reftable,
 };
-use crate::workspace::mask::GuestWork;
+use crate::mask::GuestWork;
 use gix::ObjectId;
 use gix::bstr::{BString, ByteSlice};
 use gix::objs::Kind;
 use rustix::fs::FileType;
+use sbx_base::path_patterns::folded;
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;

@@ -2,12 +2,12 @@
 //!
 //! A held commit has a ref on the host. A file that was only staged counts as not staged yet.
 
-use super::super::{Journal, beneath};
 use super::traces::Trace;
-use crate::workspace::git::refs::ids_in;
-use crate::workspace::git::{Difference, Worktree};
-use crate::workspace::identity::Fingerprint;
-use crate::workspace::mask::GuestWork;
+use crate::changes::{Journal, beneath};
+use crate::git::refs::ids_in;
+use crate::git::{Difference, Worktree};
+use crate::identity::Fingerprint;
+use crate::mask::GuestWork;
 use gix::bstr::ByteSlice;
 use gix::objs::tree::EntryKind;
 use rustix::io::Result;

@@ -2,13 +2,13 @@
 //!
 //! Git writes a line before it moves the ref, so the line waits until the host's ref has moved too.
 
-use super::super::Journal;
-use super::super::git::reflog::{self, Line, identity};
 use super::traces::Trace;
-use crate::workspace::folders::{errno, reopen};
-use crate::workspace::git::refs::{LogEntry, branch_of, id_of, ids_in};
-use crate::workspace::git::{MAX_FILE, Repository, common_folder};
-use crate::workspace::mask::{GuestWork, Visibility};
+use crate::changes::Journal;
+use crate::changes::git::reflog::{self, Line, identity};
+use crate::folders::{errno, reopen};
+use crate::git::refs::{LogEntry, branch_of, id_of, ids_in};
+use crate::git::{MAX_FILE, Repository, common_folder};
+use crate::mask::{GuestWork, Visibility};
 use gix::ObjectId;
 use gix::bstr::ByteSlice;
 use rustix::fs::OFlags;

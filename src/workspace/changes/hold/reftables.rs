@@ -1,12 +1,12 @@
 //! What a new list of tables needs before it lands, beyond the judging of its refs.
 
-use super::super::{Intent, Journal, write_file};
-use crate::patterns::folded;
-use crate::workspace::git::refs::{self, Packed, branch_of, id_of};
-use crate::workspace::git::{MAX_FILE, common_folder, reftable};
+use crate::changes::{Intent, Journal, write_file};
+use crate::git::refs::{self, Packed, branch_of, id_of};
+use crate::git::{MAX_FILE, common_folder, reftable};
 use gix::ObjectId;
 use gix::bstr::ByteSlice;
 use rustix::io::Result;
+use sbx_base::path_patterns::folded;
 use std::collections::HashSet;
 use std::path::Path;
 

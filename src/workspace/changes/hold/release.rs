@@ -1,13 +1,13 @@
 //! Lets the guest's refs and indexes through to the host, or holds them.
 
-use super::super::replace::{GitLock, make_folders};
-use super::super::{Intent, Journal, Shadow, ShadowKind, Stamp, beneath, write_file};
 use super::pointers::Pointer;
 use super::traces::Trace;
-use crate::workspace::folders::errno;
-use crate::workspace::git::refs::{id_of, packed_line, packed_records, parse_ref, without_refs};
-use crate::workspace::git::{Index, MAX_FILE, Repository, Worktree, common_folder};
-use crate::workspace::mask::{GuestWork, Replacement, Visibility};
+use crate::changes::replace::{GitLock, make_folders};
+use crate::changes::{Intent, Journal, Shadow, ShadowKind, Stamp, beneath, write_file};
+use crate::folders::errno;
+use crate::git::refs::{id_of, packed_line, packed_records, parse_ref, without_refs};
+use crate::git::{Index, MAX_FILE, Repository, Worktree, common_folder};
+use crate::mask::{GuestWork, Replacement, Visibility};
 use gix::ObjectId;
 use gix::bstr::ByteSlice;
 use rustix::fs::AtFlags;
@@ -51,7 +51,7 @@ impl Journal {
 
     /// Holds a worktree's `HEAD` and index as they are, unless they are held already. The host's then stay behind, and
     /// it shows when the user switches branch.
-    pub(in crate::workspace::changes) fn hold_checkout_of(&mut self, path: &Path) -> Result<()> {
+    pub(in crate::changes) fn hold_checkout_of(&mut self, path: &Path) -> Result<()> {
         let Some(worktree) = self.checkout_of(path) else { return Ok(()) };
         for file in ["HEAD", "index"].map(|name| worktree.git.join(name)) {
             if self.held_at(&file).is_none() {
@@ -320,7 +320,7 @@ impl Journal {
     }
 
     /// Removes the ref of what was last kept for `path`, and that of `commit`, unless another hold needs it.
-    pub(in crate::workspace::changes) fn stop_keeping(&mut self, path: &Path, commit: Option<ObjectId>) {
+    pub(in crate::changes) fn stop_keeping(&mut self, path: &Path, commit: Option<ObjectId>) {
         let Some(repository) = self.pointer(path).and_then(|(git, _)| self.repositories.open(&self.folders, git))
         else {
             return;

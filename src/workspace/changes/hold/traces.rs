@@ -2,17 +2,17 @@
 //!
 //! From those, the user's `git reset origin/main` or `git rebase --abort` would check the commit out.
 
-use super::super::{Intent, Journal, ShadowKind, Stamp, beneath, write_file};
 use super::names::{REF_FOLDERS, names_commits};
 use super::reflogs::reflog_of;
-use crate::patterns::folded;
-use crate::workspace::git::refs::{id_of, parse_ref};
-use crate::workspace::git::{Repository, common_folder};
-use crate::workspace::guard::git_file::{GitFile, OPERATIONS, classify};
-use crate::workspace::mask::{GuestWork, Visibility};
+use crate::changes::{Intent, Journal, ShadowKind, Stamp, beneath, write_file};
+use crate::git::refs::{id_of, parse_ref};
+use crate::git::{Repository, common_folder};
+use crate::guard::git_file::{GitFile, OPERATIONS, classify};
+use crate::mask::{GuestWork, Visibility};
 use gix::ObjectId;
 use rustix::fs::FileType;
 use rustix::io::Result;
+use sbx_base::path_patterns::folded;
 use std::path::{Path, PathBuf};
 
 #[derive(Clone, Copy, PartialEq)]

@@ -136,8 +136,8 @@ fn a_long_undo_shows_its_progress() {
     #[derive(Default)]
     struct Sizes(std::sync::Mutex<Vec<u64>>);
 
-    impl crate::progress::Progress for Sizes {
-        fn step(&self, label: &str, bytes: Option<u64>) -> Box<dyn crate::progress::Step> {
+    impl sbx_base::progress::Progress for Sizes {
+        fn step(&self, label: &str, bytes: Option<u64>) -> Box<dyn sbx_base::progress::Step> {
             self.0.lock().unwrap().extend(bytes);
             Silent.step(label, bytes)
         }

@@ -142,7 +142,7 @@ fn the_guests_gc_leaves_the_host_no_cache_of_its_making_and_no_stale_one() {
 #[test]
 fn an_lfs_object_has_to_match_its_name_and_a_resolution_stays_the_guests() {
     let mut project = Project::new();
-    let id = crate::hash::sha256(b"large\n");
+    let id = sbx_base::hash::sha256(b"large\n");
     let (large, resolution) = (format!(".git/lfs/objects/aa/bb/{id}"), format!(".git/rr-cache/{id}/postimage"));
     project.write(&large, "large\n");
     project.write(&resolution, "user\n");

@@ -3,12 +3,12 @@
 use super::*;
 
 /// The fixture's record of `folder`, with its project in a folder that exists.
-fn open_fixture(fixtures: &crate::fixtures::Fixtures, folder: &str, is_served: bool) -> Changes {
+fn open_fixture(fixtures: &sbx_testing::Fixtures, folder: &str, is_served: bool) -> Changes {
     let root = Folders(vec![("/srv/demo/project".into(), fs::File::open(fixtures.path("project")).unwrap().into())]);
     Changes::open(&fixtures.path(folder), root, || is_served).unwrap()
 }
 
-fn undo_fixture(fixtures: &crate::fixtures::Fixtures, mut changes: Changes) {
+fn undo_fixture(fixtures: &sbx_testing::Fixtures, mut changes: Changes) {
     let held = changes.list(Runs::All).into_iter().find(|change| change.held).unwrap();
     assert_eq!(held.path, Path::new("/srv/demo/project/.git/hooks/pre-commit"));
     assert_eq!(changes.contents(&held)[0][1].as_ref().unwrap().bytes.as_deref(), Some(&b"echo hook\n"[..]));
@@ -19,13 +19,13 @@ fn undo_fixture(fixtures: &crate::fixtures::Fixtures, mut changes: Changes) {
 
 #[test]
 fn the_fixture_of_a_ledger_is_undone() {
-    let fixtures = crate::fixtures::Fixtures::new();
+    let fixtures = sbx_testing::Fixtures::new();
     undo_fixture(&fixtures, open_fixture(&fixtures, "changes-2", false));
 }
 
 #[test]
 fn a_ledger_of_format_1_is_only_read_while_it_is_served_and_is_migrated_afterwards() {
-    let (fixtures, folder) = (crate::fixtures::Fixtures::new(), "home/sandboxes/demo/changes");
+    let (fixtures, folder) = (sbx_testing::Fixtures::new(), "home/sandboxes/demo/changes");
     let as_left = std::time::UNIX_EPOCH + Duration::new(1_798_368_495, 30_887_534);
     fs::set_permissions(fixtures.path("project/notes.txt"), fs::Permissions::from_mode(0o644)).unwrap();
     fs::File::open(fixtures.path("project/notes.txt")).unwrap().set_modified(as_left).unwrap();

@@ -10,12 +10,12 @@ mod masks;
 mod names;
 
 use super::*;
-use crate::moment::Span;
-use crate::progress::Silent;
-use crate::size::Size;
-use crate::workspace::Folders;
-use crate::workspace::guard::Survey;
-use crate::workspace::server::test_agent::{self, TestAgent, Tree, read_tree};
+use crate::Folders;
+use crate::guard::Survey;
+use crate::server::test_agent::{self, TestAgent, Tree, read_tree};
+use sbx_base::progress::Silent;
+use sbx_base::size::Size;
+use sbx_base::time::Span;
 use std::fs;
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};

@@ -1,7 +1,7 @@
 //! Writes a table again with other ids and messages. Every record keeps its length, so only the reflogs' index is lost.
 
-use super::super::refs::id_of;
 use super::Table;
+use crate::git::refs::id_of;
 use gix::ObjectId;
 use std::io::Write;
 

@@ -7,7 +7,7 @@ pub use table::Table;
 
 use super::MAX_FILE;
 use super::refs::{LogEntry, Packed};
-use crate::workspace::folders::Folders;
+use crate::folders::Folders;
 use gix::bstr::ByteSlice;
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;

@@ -1,8 +1,8 @@
 //! Reads one table. Git finds a record through offsets and indexes, and sbx by reading from the start, so a table is
 //! refused if the two could find different records.
 
-use super::super::MAX_FILE;
-use super::super::refs::LogEntry;
+use crate::git::MAX_FILE;
+use crate::git::refs::LogEntry;
 use gix::ObjectId;
 use gix::bstr::ByteSlice;
 use std::collections::HashSet;
@@ -201,7 +201,7 @@ mod tests {
     }
 
     proptest! {
-        #![proptest_config(crate::testing::seeded(2000))]
+        #![proptest_config(sbx_testing::seeded(2000))]
         #[test]
         fn a_table_has_no_more_records_than_bytes(
             records in prop::collection::vec(prop_oneof![0u8..24, any::<u8>()], 0..60),

@@ -1,11 +1,11 @@
 //! Finds a repository's worktrees, and how much of each the guest sees.
 
-use super::super::survey::{entries, git_folder_at};
-use super::super::{Rules, Survey};
 use super::Unseen;
-use crate::workspace::folders::Folders;
-use crate::workspace::guard::judge::MAX_JUDGED;
-use crate::workspace::key::{Key, normalise};
+use crate::folders::Folders;
+use crate::guard::git_hazards::MAX_JUDGED;
+use crate::guard::scan::{entries, git_folder_at};
+use crate::guard::{Rules, Survey};
+use crate::path_key::{Key, normalise};
 use std::collections::BTreeMap;
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;

@@ -11,8 +11,8 @@ mod refs;
 pub use checkout::own_worktrees;
 
 use super::Rules;
-use crate::workspace::Share;
-use crate::workspace::folders::{Folders, kind};
+use crate::Share;
+use crate::folders::{Folders, kind};
 use checkout::{Checkout, Visibility};
 use outside::Outside;
 use refs::Refs;

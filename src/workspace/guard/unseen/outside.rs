@@ -1,7 +1,7 @@
 //! Compares indexes and commits in the part of a worktree that the guest cannot write.
 
 use super::checkout::Checkout;
-use crate::workspace::folders::{Folders, kind};
+use crate::folders::{Folders, kind};
 use anyhow::{Result, ensure};
 use gix::ObjectId;
 use gix::index::entry::{Flags, Mode};

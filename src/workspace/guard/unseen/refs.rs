@@ -1,6 +1,6 @@
 //! Resolves refs from their files, as they are or as they would be after one change.
 
-use crate::workspace::folders::Folders;
+use crate::folders::Folders;
 use gix::bstr::ByteSlice;
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;

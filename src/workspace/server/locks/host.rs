@@ -1,9 +1,9 @@
 //! Holds, on the host, the sum of the guest's locks on one file. No call here waits.
 
-use super::super::handles::Handle;
 use super::databases;
 use super::table::{Coverage, Kind, Span, Table, differences};
-use crate::workspace::folders::{errno, reopen};
+use crate::folders::{errno, reopen};
+use crate::server::handles::Handle;
 use rustix::fs::{FlockOperation, OFlags};
 use rustix::io::{Errno, Result};
 use serde::{Deserialize, Serialize};

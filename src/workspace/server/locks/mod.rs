@@ -16,7 +16,7 @@ pub use waiting::Ticket;
 use super::Server;
 use super::fuse::{self, FileLock, InHeader, LockIn, opcode};
 use super::nodes::NodeId;
-use crate::workspace::folders::status;
+use crate::folders::status;
 use host::{Family, HostLock};
 use rustix::io::{Errno, Result};
 use std::collections::BTreeMap;

@@ -1,11 +1,11 @@
 //! Takes a saved guest's locks again. A paused guest holds none on the host, and a fork cannot have its original's.
 
-use super::super::Server;
-use super::super::nodes::NodeId;
 use super::host::{Family, HostLock};
 use super::table::Table;
 use super::{LockedFile, databases};
-use crate::workspace::folders::status;
+use crate::folders::status;
+use crate::server::Server;
+use crate::server::nodes::NodeId;
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeSet;
 use std::fs::File;
@@ -26,7 +26,7 @@ fn stamp(file: &File) -> Option<Stamp> {
 }
 
 impl Server {
-    pub(in super::super) fn save_locks(&self) -> Vec<SavedLocks> {
+    pub(in crate::server) fn save_locks(&self) -> Vec<SavedLocks> {
         let describe = |(&(node, family), file): (_, &LockedFile)| {
             let stamp = self.handles.of(node).next().and_then(|handle| stamp(&handle.file));
             SavedLocks { node, family, table: file.table.clone(), stamp }
@@ -44,7 +44,7 @@ impl Server {
 
     /// A program must not go on as if it had a lock that it has lost. So its file is closed, with the others of
     /// its database, and each further use of them fails.
-    pub(in super::super) fn load_locks(&mut self, all: Vec<SavedLocks>) {
+    pub(in crate::server) fn load_locks(&mut self, all: Vec<SavedLocks>) {
         let mut lost = BTreeSet::new();
         for saved in all {
             match self.regain(&saved) {

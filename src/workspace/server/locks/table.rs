@@ -129,7 +129,7 @@ mod tests {
     use proptest::prelude::*;
 
     proptest! {
-        #![proptest_config(crate::testing::seeded(300))]
+        #![proptest_config(sbx_testing::seeded(300))]
         #[test]
         fn ranges_behave_as_a_lock_for_each_byte_would(
             steps in prop::collection::vec((0..3usize, 0..12u64, 1..6u64, 0..3usize), 0..40),

@@ -1,8 +1,8 @@
 //! The file server's locks, against the host's kernel and against a second file server.
 
-use super::super::fuse::{AttrOut, DIRECT_IO, LOCK_IS_FLOCK, SetAttr, set};
-use super::super::test_client::{OpenFile, TestClient};
 use super::*;
+use crate::server::fuse::{AttrOut, DIRECT_IO, LOCK_IS_FLOCK, SetAttr, set};
+use crate::server::test_client::{OpenFile, TestClient};
 use libc::{F_RDLCK, F_UNLCK, F_WRLCK, O_RDONLY, O_RDWR};
 use std::fs::{self, File};
 use std::ops::Range;
@@ -182,7 +182,7 @@ fn the_second_report_of_a_signal_ends_that_threads_wait() {
     let file = guest.open("0/file", O_RDWR).unwrap();
     guest.lock(file, 1, F_WRLCK, 0..1).unwrap();
     assert_eq!([2, 3].map(|thread| guest.wait_for_lock(file, thread, 0..1)), [WAITS; 2]);
-    let header = InHeader { opcode: opcode::STATFS, gid: crate::protocol::group_for_signal(2), ..InHeader::default() };
+    let header = InHeader { opcode: opcode::STATFS, gid: sbx_protocol::group_for_signal(2), ..InHeader::default() };
     for expected in [&[][..], &[libc::EINTR], &[]] {
         guest.send(header, &[]).unwrap();
         assert_eq!(guest.late_errors(), expected);

@@ -1,10 +1,10 @@
 //! Requests that wait for a lock. They are set aside and tried again, so the file server itself never waits.
 
-use super::super::Server;
-use super::super::fuse::{InHeader, OutHeader, opcode};
 use super::host::Family;
 use super::table::Lock;
 use super::{Attempt, Locks, Target};
+use crate::server::Server;
+use crate::server::fuse::{InHeader, OutHeader, opcode};
 use rustix::io::{Errno, Result};
 
 /// Each keeps a place in the guest's queue of 1024 requests.
@@ -28,7 +28,7 @@ pub struct Waits {
     answers: Vec<(Ticket, OutHeader)>,
     issued: Ticket,
     /// Set if the request in hand has been set aside.
-    pub(in super::super) deferred: Option<Ticket>,
+    pub(in crate::server) deferred: Option<Ticket>,
 }
 
 impl Waits {
@@ -103,7 +103,7 @@ impl Server {
 
     /// Init says that this thread seems to have a signal. A wait that is ended with no signal pending gives its
     /// program a wrong error, and the first report may be from before the wait began. So only the second ends it.
-    pub(in super::super) fn report_signal(&mut self, thread: u32) {
+    pub(in crate::server) fn report_signal(&mut self, thread: u32) {
         let waits = &mut self.locks.waits;
         let Some(index) = waits.pending.iter().position(|wait| wait.header.thread == thread) else { return };
         if std::mem::replace(&mut waits.pending[index].is_reported, true) {

@@ -1,0 +1,121 @@
+//! What every request must pass before it reaches a route.
+
+use crate::problem::{Answer, Code, Problem};
+use crate::server::Server;
+use axum::extract::{Request, State};
+use axum::http::{HeaderMap, HeaderName, header, uri::Authority};
+use axum::middleware::Next;
+use axum::response::{IntoResponse, Response};
+use sbx_base::progress::Progress;
+use sbx_net::Host;
+use sbx_sandbox::Name;
+use std::net::IpAddr;
+use std::sync::Arc;
+
+/// The server's own address, on a TCP connection.
+#[derive(Clone, Copy)]
+pub struct Dialled(pub Option<IpAddr>);
+
+#[derive(Clone, PartialEq)]
+pub enum Caller {
+    /// It has the server's token.
+    Owner,
+    Only(Name),
+}
+
+impl Caller {
+    pub fn may_see(&self, name: &Name) -> bool {
+        !matches!(self, Self::Only(own) if own != name)
+    }
+}
+
+/// `None` if it is missing or doubled.
+fn single(headers: &HeaderMap, name: HeaderName) -> Option<&str> {
+    let mut all = headers.get_all(name).into_iter();
+    all.next().filter(|_| all.next().is_none())?.to_str().ok()
+}
+
+/// Keeps web pages out: one that names us has a foreign `Origin`, and one whose own name leads here a foreign `Host`.
+fn check_sender(headers: &HeaderMap, Dialled(dialled): Dialled, names: &[Host], scheme: &str) -> Answer<()> {
+    let is_ours = |text: &&str| {
+        let authority = text.parse::<Authority>().ok().filter(|_| !text.contains('@'));
+        authority.is_some_and(|authority| {
+            let (typed, address) = (authority.host(), authority.host().trim_matches(['[', ']']).parse::<IpAddr>());
+            typed.eq_ignore_ascii_case("localhost")
+                || address.is_ok_and(|address| address.is_loopback() || Some(address) == dialled)
+                || typed.parse().is_ok_and(|host| names.contains(&host))
+        })
+    };
+    let host = single(headers, header::HOST).filter(is_ours).ok_or_else(|| {
+        Code::Forbidden
+            .because("the Host header does not name this server", "localhost; or restart it with --host NAME")
+    })?;
+    let own = format!("{scheme}://{host}");
+    if headers.get_all(header::ORIGIN).iter().any(|origin| !origin.as_bytes().eq_ignore_ascii_case(own.as_bytes())) {
+        return Err(Code::Forbidden.because("the Origin header is foreign", "call from a program, not from a web page"));
+    }
+    Ok(())
+}
+
+pub fn check_path(path: &str) -> Answer<()> {
+    if path.split('/').any(|part| part == "..") {
+        return Err(Code::Malformed.because("the path has `..` in it", "a path that leads straight there"));
+    }
+    Ok(())
+}
+
+fn identify(server: &Server, request: &Request) -> Answer<Caller> {
+    let (headers, settings) = (request.headers(), &server.settings);
+    let dialled = request.extensions().get().copied().unwrap_or(Dialled(None));
+    check_sender(headers, dialled, &settings.hosts, if settings.tls.is_some() { "https" } else { "http" })?;
+    let token = single(headers, header::AUTHORIZATION).and_then(|value| value.split_once(' '));
+    let token = token.filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer")).map(|(_, token)| token.trim());
+    let refuse = |why| Code::Unauthorized.because(why, "Authorization: Bearer TOKEN, with the server's or a sandbox's");
+    let token = token.ok_or_else(|| refuse("the request has no token"))?;
+    let caller = match settings.tokens.is_the_servers(token) {
+        true => Some(Caller::Owner),
+        false => settings.tokens.holder(token, |name| server.find(name)).map(Caller::Only),
+    };
+    let caller = caller.ok_or_else(|| refuse("the token is wrong, or its sandbox is gone"))?;
+    check_path(&percent_encoding::percent_decode_str(request.uri().path()).decode_utf8_lossy()).map(|()| caller)
+}
+
+pub async fn admit(State(server): State<Arc<Server>>, mut request: Request, next: Next) -> Response {
+    let response = match identify(&server, &request) {
+        Ok(caller) => {
+            request.extensions_mut().insert(caller);
+            next.run(request).await
+        }
+        Err(problem) => problem.into_response(),
+    };
+    if let Some(problem) = response.extensions().get::<Arc<Problem>>().filter(|it| it.code == Code::Failed) {
+        server.progress.notice(&format!("a request failed: {}", problem.message));
+    }
+    server.count(response.status());
+    response
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_our_own_names_and_origin_get_in() {
+        let passes = |hosts: &[&str], origin: Option<&str>| {
+            let hosts = hosts.iter().map(|host| (header::HOST, *host));
+            let all = hosts.chain(origin.map(|origin| (header::ORIGIN, origin)));
+            let headers = all.map(|(name, value)| (name, value.parse().unwrap())).collect();
+            check_sender(&headers, Dialled("192.0.2.1".parse().ok()), &["api.test".parse().unwrap()], "http").is_ok()
+        };
+        for host in ["localhost", "LOCALHOST:80", "127.0.0.1:1", "[::1]:80", "192.0.2.1:80", "API.test:80"] {
+            assert!(passes(&[host], None) && passes(&[host], Some(&format!("http://{host}"))), "{host}");
+        }
+        for host in ["", "a.test", "localhost.a.test", "a.test@localhost", "192.0.2.2", "127.0.0.1.a.test"] {
+            assert!(!passes(&[host], None), "{host}");
+        }
+        assert!(!passes(&[], None) && !passes(&["localhost", "a.test"], None));
+        for origin in ["null", "http://a.test", "http://localhost:81", "https://localhost:80", ""] {
+            assert!(!passes(&["localhost:80"], Some(origin)), "{origin}");
+        }
+    }
+}

@@ -1,0 +1,107 @@
+//! Sums up the records that a guest can cause for nothing, once they come in floods.
+
+use crate::{Decision, Event, Kind};
+use std::collections::BTreeMap;
+use std::time::Instant;
+
+/// Of one host, name or path, until that has been quiet for one summing.
+const MAX_REPEATS: u32 = 20;
+/// That a sum names. It counts the rest too.
+const MAX_SUBJECTS: usize = 10;
+
+struct Bucket {
+    example: Event,
+    allowance: f64,
+    filled: Instant,
+    /// How often each came, and whether it was summed lately.
+    repeats: BTreeMap<String, (u32, bool)>,
+    summed: u64,
+    subjects: BTreeMap<String, u64>,
+}
+
+/// Each kind and decision has an allowance of its own, so that a flood of one hides nothing of another.
+#[derive(Default)]
+pub struct Flood(BTreeMap<(Kind, Decision), Bucket>);
+
+/// How many at once, and how many more each second.
+fn allowance(event: &Event) -> Option<(f64, f64)> {
+    match (event.kind, event.decision) {
+        (_, Decision::Deny | Decision::Hold) | (Kind::Lookup | Kind::Alert, _) => Some((500.0, 0.2)),
+        (Kind::File, _) => Some((20_000.0, 5.0)),
+        _ => None,
+    }
+}
+
+impl Flood {
+    /// Whether it gets a record of its own. If not, it has been counted.
+    pub fn admits(&mut self, event: &Event, now: Instant) -> bool {
+        let Some((most, rate)) = allowance(event) else { return true };
+        let bucket = self.0.entry((event.kind, event.decision)).or_insert_with(|| Bucket {
+            example: event.summed(),
+            allowance: most,
+            filled: now,
+            repeats: BTreeMap::new(),
+            summed: 0,
+            subjects: BTreeMap::new(),
+        });
+        bucket.allowance = most.min(bucket.allowance + rate * (now - bucket.filled).as_secs_f64());
+        bucket.filled = now;
+        let subject = event.subject();
+        if bucket.allowance >= 1.0 {
+            let (count, was_summed) = bucket.repeats.entry(subject.into()).or_default();
+            (*count, *was_summed) = (count.saturating_add(1), *count >= MAX_REPEATS);
+            if !*was_summed {
+                bucket.allowance -= 1.0;
+                return true;
+            }
+        }
+        bucket.summed += 1;
+        let subject = &subject[..subject.floor_char_boundary(100)];
+        if bucket.subjects.len() < MAX_SUBJECTS || bucket.subjects.contains_key(subject) {
+            *bucket.subjects.entry(subject.into()).or_default() += 1;
+        }
+        false
+    }
+
+    pub fn sums(&mut self) -> Vec<Event> {
+        let sum = |bucket: &mut Bucket| {
+            bucket.repeats.retain(|_, (_, was_summed)| std::mem::take(was_summed));
+            let (count, subjects) = (std::mem::take(&mut bucket.summed), std::mem::take(&mut bucket.subjects));
+            (count > 0).then(|| bucket.example.clone().with("count", count).with("among", subjects))
+        };
+        self.0.values_mut().filter_map(sum).collect()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use std::time::Duration;
+
+    fn denied(host: &str) -> Event {
+        Event::new(Kind::Connection, "connect").denied("no").with("host", host)
+    }
+
+    #[test]
+    fn a_flood_is_counted_in_full_and_written_in_part() {
+        let (mut flood, start, mut written, mut counted) = (Flood::default(), Instant::now(), 0, 0);
+        for number in 0..100_000 {
+            let now = start + Duration::from_millis(number);
+            written += u64::from(flood.admits(&denied(&format!("{number}.test")), now));
+            if number % 10_000 == 9_999 {
+                counted += serde_json::to_value(&flood.sums()[0]).unwrap()["count"].as_u64().unwrap();
+            }
+        }
+        assert!((500..=520).contains(&written) && written + counted == 100_000, "{written} {counted}");
+        assert!(flood.admits(&Event::new(Kind::Request, "sent").denied("no"), start + Duration::from_secs(100)));
+    }
+
+    #[test]
+    fn one_host_that_is_tried_for_ever_hides_no_other_and_nothing_allowed_is_summed() {
+        let (mut flood, now) = (Flood::default(), Instant::now());
+        let round = |_| (0..1000).filter(|_| flood.admits(&denied("a.test"), now)).count() + flood.sums().len() - 1;
+        assert_eq!((0..100).map(round).sum::<usize>(), 20);
+        assert!(flood.admits(&denied("b.test"), now));
+        assert!((0..1000).all(|_| flood.admits(&Event::new(Kind::Request, "sent").allowed_by("x"), now)));
+    }
+}

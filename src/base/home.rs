@@ -1,0 +1,63 @@
+//! Where sbx keeps things on the host.
+
+use crate::error::{Hinted, hinted};
+use anyhow::{Context, Result};
+use serde::{Deserialize, Serialize};
+use std::os::unix::fs::DirBuilderExt;
+use std::path::{Path, PathBuf};
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Home {
+    /// `config.toml` and `policy.toml`.
+    pub config: PathBuf,
+    /// Sandboxes and secrets.
+    pub state: PathBuf,
+    /// What can be downloaded or built again.
+    pub cache: PathBuf,
+    /// False under `SBX_HOME`, which holds the secrets too.
+    pub may_use_keychain: bool,
+}
+
+impl Home {
+    pub fn locate() -> Result<Self> {
+        Ok(Self {
+            config: choose("SBX_HOME", dirs::config_dir())?,
+            state: choose("SBX_HOME", dirs::state_dir().or_else(dirs::data_dir))?,
+            cache: choose("SBX_CACHE_DIR", dirs::cache_dir())?,
+            may_use_keychain: std::env::var_os("SBX_HOME").is_none_or(|value| value.is_empty()),
+        })
+    }
+
+    pub fn policy(&self) -> PathBuf {
+        self.config.join("policy.toml")
+    }
+
+    /// All three in one folder, with no keychain.
+    pub fn under(root: &Path) -> Self {
+        Self {
+            config: root.join("config"),
+            state: root.join("state"),
+            cache: root.join("cache"),
+            may_use_keychain: false,
+        }
+    }
+}
+
+fn choose(variable: &str, standard: Option<PathBuf>) -> Result<PathBuf> {
+    let path = match (std::env::var_os(variable).filter(|value| !value.is_empty()), standard) {
+        (Some(path), _) => std::path::absolute(path)?,
+        (None, Some(standard)) => standard.join("sbx"),
+        (None, None) => return Err(hinted("cannot find your home folder", format!("set HOME or {variable}"))),
+    };
+    if path.to_str().is_none() {
+        return Err(hinted(format!("{} is not a UTF-8 path", path.display()), format!("set {variable} to one")));
+    }
+    Ok(path)
+}
+
+/// Makes a folder, and its parents, that only this user can enter.
+pub fn create_private(path: &Path) -> Result<()> {
+    let made = std::fs::DirBuilder::new().recursive(true).mode(0o700).create(path);
+    made.with_context(|| format!("cannot create {}", path.display()))
+        .hint("point SBX_HOME and SBX_CACHE_DIR at folders that you can write")
+}

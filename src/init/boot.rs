@@ -1,0 +1,134 @@
+//! Stage one, which is the same for every sandbox, and the kernel's part of an identity.
+
+use anyhow::{Context, Result, bail};
+use rustix::event::{PollFd, PollFlags, poll};
+use rustix::mount::{MountFlags, mount};
+use rustix::process::{Resource, Rlimit, setrlimit};
+use rustix::time::{ClockId, Timespec, clock_settime};
+use sbx_protocol::{Identity, LOADER_VARIABLE, MODULES_FOLDER, PORT_NAME};
+use std::fs::{self, File};
+use std::io::Write;
+use std::os::fd::OwnedFd;
+use std::os::unix::process::CommandExt;
+use std::path::Path;
+use std::time::{Duration, SystemTime};
+
+pub const FROM_DISK: &str = "SBX_FROM_DISK";
+
+const SYSCTLS: [(&str, &str); 4] = [
+    ("fs/inotify/max_user_watches", "524288"),
+    ("fs/inotify/max_user_instances", "1024"),
+    ("net/ipv4/ip_unprivileged_port_start", "0"),
+    ("vm/max_map_count", "1048576"),
+];
+
+/// Mounts the kernel's own file systems and loads its drivers. It reads no disk and no share.
+pub fn stage_one() -> Result<()> {
+    for (kind, target, options) in [
+        ("devtmpfs", "/dev", c"mode=755"),
+        ("devpts", "/dev/pts", c"gid=5,mode=620,ptmxmode=666"),
+        ("tmpfs", "/dev/shm", c"mode=1777"),
+        ("proc", "/proc", c""),
+        ("sysfs", "/sys", c""),
+        ("cgroup2", "/sys/fs/cgroup", c"favordynmods"),
+        ("tmpfs", "/run", c"mode=755"),
+        ("tmpfs", "/run/lock", c"mode=1777"),
+    ] {
+        fs::create_dir_all(target)?;
+        mount(kind, target, kind, MountFlags::NOSUID, options).with_context(|| format!("cannot mount {target}"))?;
+    }
+    for (link, target) in [("fd", "fd"), ("stdin", "fd/0"), ("stdout", "fd/1"), ("stderr", "fd/2")] {
+        std::os::unix::fs::symlink(format!("/proc/self/{target}"), format!("/dev/{link}"))?;
+    }
+    for (key, value) in SYSCTLS {
+        fs::write(format!("/proc/sys/{key}"), value).with_context(|| format!("cannot set {key}"))?;
+    }
+    setrlimit(Resource::Nofile, Rlimit { current: Some(65536), maximum: Some(1 << 20) })?;
+    rustix::process::umask(rustix::fs::Mode::from_raw_mode(0o022));
+
+    let folder = Path::new("/").join(MODULES_FOLDER);
+    let mut modules = fs::read_dir(&folder)?.map(|entry| Ok(entry?.path())).collect::<Result<Vec<_>>>()?;
+    modules.sort();
+    for module in modules {
+        rustix::system::finit_module(File::open(&module)?, c"", 0)
+            .with_context(|| format!("cannot load {}", module.display()))?;
+    }
+    Ok(fs::remove_dir_all(folder)?)
+}
+
+/// Starts this executable again, from the disk that it also is. Most of it is the host's part, which then takes no RAM.
+/// Only a dynamic loader can run a device, so a static build stays as it is.
+pub fn run_from_disk() -> Result<()> {
+    let Some(loader) = std::env::var_os(LOADER_VARIABLE) else { return Ok(()) };
+    fs::write("/sys/block/vdd/queue/read_ahead_kb", "16")?;
+    fs::remove_file("/init")?;
+    Err(std::process::Command::new(loader).arg("/dev/vdd").env(FROM_DISK, "1").exec()).context("cannot start again")
+}
+
+/// Of this executable. Under emulation, the first read of a disk after a restore is by far the slowest.
+#[allow(unsafe_code)]
+pub fn stop_reading_ahead() -> Result<()> {
+    let maps = fs::read_to_string("/proc/self/maps")?;
+    let ranges = maps.lines().filter(|line| line.contains("/dev/vdd"));
+    for (start, end) in ranges.filter_map(|line| line.split_once(' ')?.0.split_once('-')) {
+        let (start, end) = (usize::from_str_radix(start, 16)?, usize::from_str_radix(end, 16)?);
+        // SAFETY: this advice changes no memory.
+        unsafe {
+            rustix::mm::madvise(std::ptr::without_provenance_mut(start), end - start, rustix::mm::Advice::Random)
+        }?;
+    }
+    Ok(())
+}
+
+/// Opens the channel's port, which appears a moment after its device does.
+pub fn open_port() -> Result<OwnedFd> {
+    for _ in 0..15_000 {
+        for port in fs::read_dir("/sys/class/virtio-ports")?.flatten() {
+            if fs::read_to_string(port.path().join("name")).is_ok_and(|name| name.trim() == PORT_NAME) {
+                let port = File::options().read(true).write(true).open(Path::new("/dev").join(port.file_name()))?;
+                // It reads as hung up until the VM has said that its end is connected.
+                let mut state = [PollFd::new(&port, PollFlags::OUT)];
+                if poll(&mut state, None).is_ok() && !state[0].revents().contains(PollFlags::HUP) {
+                    return Ok(port.into());
+                }
+            }
+        }
+        std::thread::sleep(Duration::from_millis(2));
+    }
+    bail!("the VM has no port named {PORT_NAME}")
+}
+
+#[allow(unsafe_code)]
+pub fn take_identity(identity: &Identity) -> Result<()> {
+    const RNDRESEEDCRNG: rustix::ioctl::Opcode = rustix::ioctl::opcode::none(b'R', 7);
+    set_clock(identity.clock)?;
+    let mut pool = File::options().write(true).open("/dev/urandom")?;
+    pool.write_all(&identity.entropy)?;
+    // Or guests that were restored from one memory would give the same bytes for a minute.
+    // SAFETY: RNDRESEEDCRNG takes no argument.
+    unsafe { rustix::ioctl::ioctl(&pool, rustix::ioctl::NoArg::<RNDRESEEDCRNG>::new()) }.context("cannot reseed")?;
+    Ok(rustix::system::sethostname(identity.hostname.as_bytes())?)
+}
+
+/// Steps the clock only if it is well off, so that the message's own delay never moves it.
+pub fn set_clock(time: SystemTime) -> Result<()> {
+    let error = time.duration_since(SystemTime::now()).unwrap_or_else(|behind| behind.duration());
+    if error > Duration::from_millis(500) {
+        clock_settime(ClockId::Realtime, Timespec::try_from(time.duration_since(SystemTime::UNIX_EPOCH)?)?)?;
+    }
+    Ok(())
+}
+
+/// The kernel hands out its scraps of free memory first, and clears what it hands out.
+#[allow(unsafe_code)]
+pub fn clear_freed_memory() -> Result<()> {
+    use rustix::mm::{Advice, MapFlags, ProtFlags, madvise, mmap_anonymous, munmap};
+    let length = (rustix::system::sysinfo().freeram as usize / 2).min(128 << 20);
+    // SAFETY: the mapping is new, and nothing ever refers to it.
+    unsafe {
+        let start =
+            mmap_anonymous(std::ptr::null_mut(), length, ProtFlags::READ | ProtFlags::WRITE, MapFlags::PRIVATE)?;
+        let _ = (madvise(start, length, Advice::LinuxNoHugepage), madvise(start, length, Advice::LinuxPopulateWrite));
+        Ok(munmap(start, length)?)
+    }
+}

@@ -1,0 +1,72 @@
+//! The control group of every program but init. So they can be frozen together, and cannot crowd init out.
+
+use anyhow::Result;
+use sbx_protocol::frame::Resource;
+use std::fs::{self, File};
+use std::io;
+use std::sync::OnceLock;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::Duration;
+
+/// It holds no process itself, or it could not give controllers to the containers that are put beneath it.
+const FOLDER: &str = "/sys/fs/cgroup/work";
+const COMMANDS: &str = "/sys/fs/cgroup/work/commands";
+
+static MEMBERS: OnceLock<File> = OnceLock::new();
+
+pub fn create() -> Result<()> {
+    fs::write("/sys/fs/cgroup/cgroup.subtree_control", "+cpu +pids")?;
+    fs::create_dir(FOLDER)?;
+    fs::create_dir(COMMANDS)?;
+    let most: u64 = fs::read_to_string("/proc/sys/kernel/threads-max")?.trim().parse()?;
+    fs::write(format!("{FOLDER}/pids.max"), (most.min(32_768) / 2).to_string())?;
+    let _ = MEMBERS.set(File::options().write(true).open(format!("{COMMANDS}/cgroup.procs"))?);
+    Ok(())
+}
+
+/// For a child, before it runs its program. It makes one system call.
+pub fn join() {
+    // The agent may have rearranged the groups, and must still get its commands.
+    let _ = MEMBERS.get().map(|members| rustix::io::write(members, b"0"));
+}
+
+/// Each program stops when it next leaves the kernel.
+pub fn begin_freeze() -> io::Result<()> {
+    fs::write(format!("{FOLDER}/cgroup.freeze"), "1")
+}
+
+/// Leaves the disk whole without this memory, and the memory as small as can be.
+pub async fn freeze() -> Result<()> {
+    begin_freeze()?;
+    for _ in 0..500 {
+        if fs::read_to_string(format!("{FOLDER}/cgroup.events"))?.contains("frozen 1") {
+            break;
+        }
+        tokio::time::sleep(Duration::from_millis(10)).await;
+    }
+    rustix::fs::sync();
+    Ok(fs::write("/proc/sys/vm/drop_caches", "3")?)
+}
+
+pub fn thaw() -> io::Result<()> {
+    fs::write(format!("{FOLDER}/cgroup.freeze"), "0")
+}
+
+/// What has run out since this was last asked.
+pub fn shortages() -> Vec<Resource> {
+    static KILLS: AtomicU64 = AtomicU64::new(0);
+    static REFUSED_FORKS: AtomicU64 = AtomicU64::new(0);
+    let has_risen = |path: &str, name: &str, known: &AtomicU64| {
+        let text = fs::read_to_string(path).unwrap_or_default();
+        let count = text.lines().find_map(|line| line.strip_prefix(name)?.parse().ok()).unwrap_or(0);
+        known.swap(count, Ordering::Relaxed) < count
+    };
+    let all = [
+        (has_risen("/proc/vmstat", "oom_kill ", &KILLS), Resource::Memory),
+        (has_risen(&format!("{FOLDER}/pids.events"), "max ", &REFUSED_FORKS), Resource::Processes),
+    ];
+    all.into_iter()
+        .filter_map(|(is_short, resource)| is_short.then_some(resource))
+        .chain(crate::disk_limit::shortage())
+        .collect()
+}

@@ -1,0 +1,230 @@
+//! Agents and toolchains as data: how each is installed, set up, let out and logged in. `docs/kits.md` has the format.
+
+mod arguments;
+mod auth;
+mod built_in;
+mod bundle;
+mod credential;
+mod descriptor;
+mod docker;
+mod git;
+pub mod npm;
+mod permissions;
+mod pins;
+mod reference;
+mod stack;
+mod step;
+mod template;
+
+pub use arguments::{Argument, Assignment};
+pub use auth::{Auth, Credentials};
+pub use bundle::Bundle;
+pub use credential::Credential;
+pub use descriptor::is_name;
+pub use permissions::Asks;
+pub use pins::{Fetched, Pins};
+pub use reference::Reference;
+pub use stack::{Chosen, Origin};
+pub use step::Step;
+pub use template::Values;
+
+use sbx_base::size::Size;
+use sbx_net::{Method, PathGlob, Pattern};
+use sbx_policy::{Effect, Entry, Field, Target};
+use sbx_protocol::{Content, FileEdit};
+use serde::Deserialize;
+use std::collections::BTreeMap;
+
+const INSTRUCTIONS: &str = include_str!("kits/instructions.md");
+/// What `sbx kit new` writes.
+pub const EXAMPLE: &str = include_str!("kits/example.toml");
+
+/// Which of a kit's parts apply.
+#[derive(Clone, Copy, Default)]
+pub struct Mode {
+    pub auth: Option<Auth>,
+    pub untrusted: bool,
+}
+
+/// One kit, or a stack of them folded into one.
+#[derive(Debug, Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Kit {
+    #[serde(rename = "version")]
+    _version: Option<u32>,
+    pub name: String,
+    pub description: String,
+    /// What about it has never been run.
+    pub untested: Option<String>,
+    command: Vec<String>,
+    /// What follows the command on a terminal, and without one.
+    interactive: Vec<String>,
+    unattended: Vec<String>,
+    pub image: Option<String>,
+    pub cpus: Option<u32>,
+    #[serde(deserialize_with = "Size::setting")]
+    pub memory: Option<Size>,
+    /// The kits that are stacked beneath it.
+    pub needs: Vec<String>,
+    /// Those that the user must have chosen too, and must not have.
+    requires: Vec<String>,
+    conflicts: Vec<String>,
+    pub args: BTreeMap<String, Argument>,
+    /// Fields of a model request that `--untrusted` refuses, besides those in `policies/model.toml`.
+    pub fetching: Vec<Field>,
+    /// The file from which the agent takes standing instructions.
+    instructions_file: Option<String>,
+    instructions: String,
+    /// Where it keeps logins and conversations, which a template leaves out.
+    pub private: Vec<String>,
+    pub install: Install,
+    pub startup: Vec<Step>,
+    runtime: Setup,
+    /// By `argument=value`.
+    when: BTreeMap<String, Setup>,
+    /// What keeps the agent from taking hooks and MCP servers from the workspace.
+    untrusted: Option<Setup>,
+    pub credentials: Vec<Credential>,
+    pub ports: Vec<u16>,
+    pub auth: Option<Credentials>,
+    pub mcp: Option<McpFile>,
+    #[serde(skip)]
+    pub foreign: Foreign,
+}
+
+/// What only a kit in one of Docker's formats has.
+#[derive(Debug, Default)]
+pub struct Foreign {
+    /// Such as `docker-v2`.
+    pub format: Option<&'static str>,
+    /// What it asks for, and does not get.
+    pub warnings: Vec<String>,
+    /// Its command may be its image's.
+    is_agent: bool,
+    /// Its agent may run a workspace's hooks, whatever the mode.
+    pub is_trusting: bool,
+    /// Arguments for the kits that it needs.
+    pub passes: Vec<Assignment>,
+    provides: Vec<String>,
+    /// The dotted keys that a kit which extends it may not set, and those that it sets itself.
+    locked: Vec<String>,
+    written: Vec<String>,
+}
+
+/// Runs once, in a guest with no workspace and no secrets.
+#[derive(Debug, Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Install {
+    #[serde(deserialize_with = "sbx_base::text::items")]
+    allow: Vec<Target>,
+    #[serde(deserialize_with = "sbx_base::text::items")]
+    deny: Vec<Target>,
+    network: Vec<Endpoint>,
+    /// Only for a built-in kit.
+    pub npm: Vec<npm::Package>,
+    script: Option<String>,
+    steps: Vec<Step>,
+}
+
+#[derive(Debug, Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+struct Setup {
+    arguments: Vec<String>,
+    env: BTreeMap<String, String>,
+    files: Vec<template::File>,
+    #[serde(deserialize_with = "sbx_base::text::items")]
+    allow: Vec<Target>,
+    #[serde(deserialize_with = "sbx_base::text::items")]
+    deny: Vec<Target>,
+    network: Vec<Endpoint>,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Endpoint {
+    /// If absent, that of the agent's service, wherever the user has that.
+    pub host: Option<Pattern>,
+    pub methods: Vec<Method>,
+    pub paths: Vec<PathGlob>,
+    pub deny: bool,
+    /// The model answers here.
+    pub model: bool,
+    /// A company may route a built-in kit's hosts through a private address.
+    #[serde(skip)]
+    pub private: bool,
+}
+
+/// Where an agent looks for its MCP servers, and how it wants each kind written.
+#[derive(Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct McpFile {
+    pub file: String,
+    pub key: String,
+    pub stdio: serde_json::Value,
+    pub remote: serde_json::Value,
+}
+
+impl Endpoint {
+    pub fn entry(&self, host: Pattern, paths: Vec<PathGlob>) -> Entry {
+        let effect = if self.deny { Effect::Deny } else { Effect::Allow };
+        Entry {
+            methods: self.methods.clone(),
+            paths,
+            private: self.private,
+            ..Entry::new(effect, Target::Pattern(host))
+        }
+    }
+
+    fn own_entry(&self) -> Option<Entry> {
+        Some(self.entry(self.host.clone()?, self.paths.clone()))
+    }
+}
+
+impl Install {
+    pub fn steps(&self) -> Vec<Step> {
+        self.script.iter().map(|script| Step::script(format!("set -e\n{script}"))).chain(self.steps.clone()).collect()
+    }
+
+    pub fn entries(&self) -> Vec<Entry> {
+        let narrow = self.network.iter().filter_map(Endpoint::own_entry);
+        Entry::list(&self.allow, &[], &self.deny).into_iter().chain(narrow).collect()
+    }
+}
+
+impl Kit {
+    pub fn is_agent(&self) -> bool {
+        !self.command.is_empty() || self.foreign.is_agent
+    }
+
+    fn setups(&self, mode: Mode) -> impl Iterator<Item = &Setup> {
+        let by_auth = self.auth.iter().zip(mode.auth).flat_map(|(credentials, auth)| credentials.setups(auth));
+        [&self.runtime].into_iter().chain(by_auth).chain(self.untrusted.iter().filter(move |_| mode.untrusted))
+    }
+
+    /// `of_image` stands in if it has none of its own.
+    pub fn command(&self, mode: Mode, has_terminal: bool, of_image: Vec<String>) -> Vec<String> {
+        let start = if self.command.is_empty() { of_image } else { self.command.clone() };
+        let rest = if has_terminal { &self.interactive } else { &self.unattended };
+        start.into_iter().chain(self.setups(mode).flat_map(|setup| &setup.arguments).chain(rest).cloned()).collect()
+    }
+
+    pub fn endpoints(&self, mode: Mode) -> impl Iterator<Item = &Endpoint> {
+        self.setups(mode).flat_map(|setup| &setup.network)
+    }
+
+    /// Its rules about whole hosts and groups.
+    pub fn entries(&self, mode: Mode) -> impl Iterator<Item = Entry> {
+        self.setups(mode).flat_map(|setup| Entry::list(&setup.allow, &[], &setup.deny))
+    }
+
+    pub fn env(&self, mode: Mode, values: &Values<'_>) -> impl Iterator<Item = (String, String)> {
+        self.setups(mode).flat_map(|setup| &setup.env).map(|(name, value)| (name.clone(), values.text(value)))
+    }
+
+    pub fn files(&self, mode: Mode, values: &Values<'_>) -> Vec<FileEdit> {
+        let told = Content::Section(format!("{INSTRUCTIONS}\n{}", self.instructions));
+        let note = self.instructions_file.iter().map(|path| values.edit(path, &told));
+        let files = self.setups(mode).flat_map(|setup| &setup.files);
+        files.map(|file| values.edit(&file.path, &file.content)).chain(note).collect()
+    }
+}

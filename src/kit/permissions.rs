@@ -1,0 +1,159 @@
+//! What a kit asks for. `kit inspect` shows this, and the user says yes to the same.
+
+use crate::arguments::UNSET;
+use crate::{Argument, Auth, Chosen, Credential, Endpoint, Mode, Step};
+use anyhow::Result;
+use sbx_base::size::Size;
+use sbx_net::Pattern;
+use sbx_policy::{Effect, Entry, Target};
+use sbx_secrets::Service;
+use serde::Serialize;
+use std::collections::BTreeMap;
+
+#[derive(Serialize)]
+pub struct Asks {
+    pub name: String,
+    /// `agent` or `mixin`.
+    pub kind: &'static str,
+    pub description: String,
+    pub format: &'static str,
+    pub source: String,
+    pub pin: Option<String>,
+    pub untested: Option<String>,
+    command: Vec<String>,
+    image: Option<String>,
+    cpus: Option<u32>,
+    memory: Option<Size>,
+    needs: Vec<String>,
+    requires: Vec<String>,
+    pub args: BTreeMap<String, Argument>,
+    /// Each is a host or group, and then any methods and paths.
+    hosts: Vec<String>,
+    denied_hosts: Vec<String>,
+    install_hosts: Vec<String>,
+    install_denied_hosts: Vec<String>,
+    credentials: Vec<Secret>,
+    ports: Vec<u16>,
+    env: BTreeMap<String, String>,
+    files: Vec<String>,
+    install: Vec<Step>,
+    startup: Vec<Step>,
+    pub warnings: Vec<String>,
+}
+
+#[derive(Serialize)]
+struct Secret {
+    #[serde(flatten)]
+    credential: Credential,
+    hosts: Vec<Pattern>,
+}
+
+fn listed(entries: &[Entry], effect: Effect) -> Vec<String> {
+    let words = |entry: &Entry| {
+        let is_here = matches!(&entry.network, Target::Pattern(host) if host.is_loopback());
+        let text = Entry { private: false, ..entry.clone() }.to_string();
+        format!(
+            "{}{}",
+            text.split_once(' ').map_or("", |(_, rest)| rest),
+            if is_here { " (this computer)" } else { "" }
+        )
+    };
+    entries.iter().filter(|entry| entry.effect == effect).map(words).collect()
+}
+
+impl Asks {
+    pub fn of(chosen: &Chosen) -> Result<Self> {
+        let (kit, mode) = (chosen.kit()?, Mode { auth: Some(Auth::Key), untrusted: false });
+        let service = kit.service(mode.auth).map(Service::find).transpose()?;
+        let narrow = |endpoint: &Endpoint| {
+            let hosts = endpoint
+                .host
+                .clone()
+                .map_or(Vec::from_iter(service.iter().flat_map(|it| it.hosts.clone())), |it| vec![it]);
+            Vec::from_iter(hosts.into_iter().map(|host| endpoint.entry(host, endpoint.paths.clone())))
+        };
+        // What applies only to an untrusted sandbox is asked for too.
+        let all = Mode { untrusted: true, ..mode };
+        let (running, installing) =
+            (Vec::from_iter(kit.entries(all).chain(kit.endpoints(all).flat_map(narrow))), kit.install.entries());
+        let own =
+            service.map(|it| Credential { service: it.name.clone(), env: it.env.clone(), ..Credential::default() });
+        let secret = |credential: Credential| Secret { hosts: credential.hosts(), credential };
+        Ok(Self {
+            kind: if kit.is_agent() { "agent" } else { "mixin" },
+            format: kit.foreign.format.unwrap_or("sbx"),
+            source: chosen.origin.as_ref().map_or("built in".into(), |origin| origin.reference.to_string()),
+            pin: chosen.origin.as_ref().map(|origin| origin.pin.clone()),
+            command: kit.command(mode, false, Vec::new()),
+            hosts: listed(&running, Effect::Allow),
+            denied_hosts: listed(&running, Effect::Deny),
+            install_hosts: listed(&installing, Effect::Allow),
+            install_denied_hosts: listed(&installing, Effect::Deny),
+            credentials: own.into_iter().chain(kit.credentials.clone()).map(secret).collect(),
+            env: kit.env(mode, &crate::Values(&[])).collect(),
+            files: kit.setups(mode).flat_map(|setup| &setup.files).map(|file| file.path.clone()).collect(),
+            install: kit.install.steps(),
+            name: kit.name,
+            description: kit.description,
+            untested: kit.untested,
+            image: kit.image,
+            cpus: kit.cpus,
+            memory: kit.memory,
+            needs: kit.needs,
+            requires: kit.requires,
+            args: kit.args,
+            ports: kit.ports,
+            startup: kit.startup,
+            warnings: kit.foreign.warnings,
+        })
+    }
+
+    /// With `${NAME}` for each argument that has no value yet.
+    pub fn unfilled(&self, text: &str) -> String {
+        self.args.keys().fold(text.into(), |text, name| {
+            let shown = format!("${{{name}}}");
+            text.replace(&format!("{name}{UNSET}"), &shown).replace(&format!("{}{UNSET}", name.to_lowercase()), &shown)
+        })
+    }
+
+    /// What it does inside the guest, a line each.
+    pub fn deeds(&self) -> Vec<String> {
+        use sbx_base::text::lines;
+        let all = [
+            lines("at install, run ", self.install.iter().map(Step::text)),
+            lines("at each boot, run ", self.startup.iter().map(Step::text)),
+            lines("write ", &self.files),
+            lines("set ", self.env.iter().map(|(name, value)| format!("{name}={value}"))),
+            lines(
+                "run ",
+                shlex::try_join(self.command.iter().map(String::as_str)).ok().filter(|line| !line.is_empty()),
+            ),
+        ];
+        all.concat().iter().map(|line| self.unfilled(line)).collect()
+    }
+
+    /// What it gets from the host, a line each.
+    pub fn lines(&self) -> Vec<String> {
+        use sbx_base::text::lines;
+        let secret = |Secret { credential, hosts }: &Secret| {
+            let is_known = Service::find(&credential.service).is_ok();
+            let unusual = Vec::from_iter(credential.unusual_hosts().filter(|_| is_known));
+            let host =
+                |host| format!("{host}{}", if unusual.contains(&host) { " (NOT one of its own hosts)" } else { "" });
+            format!("{} key to {}", credential.service, Vec::from_iter(hosts.iter().map(host)).join(", "))
+        };
+        let sent = self.credentials.iter().filter(|secret| !secret.hosts.is_empty());
+        let all = [
+            lines("start from the image ", &self.image),
+            lines("stack on the kit ", &self.needs),
+            lines("at install, reach ", &self.install_hosts),
+            lines("reach ", &self.hosts),
+            lines("never reach ", &self.denied_hosts),
+            lines("send your ", sent.map(secret)),
+            lines("publish, on loopback, its port ", &self.ports),
+            lines("have CPUs: ", self.cpus),
+            lines("have memory: ", self.memory),
+        ];
+        all.concat().iter().map(|line| self.unfilled(line)).collect()
+    }
+}

@@ -1,0 +1,19 @@
+//! Hosts, ports and URL paths as parsed types, the patterns that match them, and the TLS roots.
+
+pub mod address;
+pub mod ca_certs;
+pub mod host;
+pub mod host_override;
+mod method;
+pub mod path;
+pub mod pattern;
+pub mod port_mapping;
+pub mod www_authenticate;
+
+pub use address::{Reach, is_metadata};
+pub use host::{Destination, Host};
+pub use host_override::Redirect;
+pub use method::Method;
+pub use path::{PathGlob, RequestPath};
+pub use pattern::Pattern;
+pub use port_mapping::Publish;

@@ -1,0 +1,99 @@
+//! Downloads that a registry pointed to, which one sandbox may then fetch.
+
+use sbx_net::{Destination, Host, PathGlob, Reach, RequestPath};
+use std::collections::{HashMap, HashSet};
+use url::{Position, Url};
+
+/// The newest this many links are always remembered, and at most twice as many.
+const GENERATION: usize = 200_000;
+const MAX_HOSTS: usize = 256;
+const MAX_FOLDERS: usize = 16;
+
+#[derive(Default)]
+pub struct Links {
+    hosts: HashMap<Destination, Linked>,
+    /// Digests rather than URLs: one index page can list ten thousand files.
+    recent: HashSet<u128>,
+    older: HashSet<u128>,
+}
+
+struct Linked {
+    reach: Reach,
+    folders: Vec<(PathGlob, bool)>,
+}
+
+/// What a link allows.
+#[derive(Clone, Copy)]
+pub struct Link {
+    pub reach: Reach,
+    /// The registry linked to its own host, where its login applies.
+    pub is_own: bool,
+}
+
+fn digest(destination: &Destination, target: &str, is_own: bool) -> u128 {
+    // Clients differ over which characters of a link they escape.
+    let target = percent_encoding::percent_decode_str(target).decode_utf8_lossy();
+    let hash =
+        aws_lc_rs::digest::digest(&aws_lc_rs::digest::SHA256, format!("{is_own} {destination} {target}").as_bytes());
+    hash.as_ref().first_chunk().map_or(0, |bytes| u128::from_ne_bytes(*bytes))
+}
+
+impl Links {
+    fn host(&mut self, destination: &Destination, registry: &Destination, reach: Reach) -> Option<&mut Linked> {
+        let fits = self.hosts.len() < MAX_HOSTS || self.hosts.contains_key(destination);
+        // A link leads to this computer only from the very server that it leads to.
+        let reach = if destination == registry { reach } else { reach.min(Reach::Private) };
+        fits.then(|| self.hosts.entry(destination.clone()).or_insert(Linked { reach, folders: vec![] }))
+    }
+
+    /// `reach` is that of the address at which the `registry` answered.
+    pub fn grant(&mut self, url: &Url, registry: &Destination, reach: Reach) {
+        let Some(to) = Destination::of_url(url).filter(|to| self.host(to, registry, reach).is_some()) else { return };
+        if self.recent.len() >= GENERATION {
+            self.older = std::mem::take(&mut self.recent);
+        }
+        self.recent.insert(digest(&to, &url[Position::BeforePath..Position::AfterQuery], to == *registry));
+    }
+
+    /// Grants all below `url`, for a registry that names a folder instead of each file.
+    pub fn grant_folder(&mut self, url: &Url, registry: &Destination, reach: Reach) {
+        self.grant_paths(url, PathGlob::below(url.path()), registry, reach);
+    }
+
+    /// Grants the path of `url`, with any query.
+    pub fn grant_path(&mut self, url: &Url, registry: &Destination, reach: Reach) {
+        self.grant_paths(url, RequestPath::new(url.path()).exactly(), registry, reach);
+    }
+
+    fn grant_paths(&mut self, url: &Url, paths: Option<PathGlob>, registry: &Destination, reach: Reach) {
+        if let Some((to, folder)) = Destination::of_url(url).zip(paths)
+            && let Some(host) = self.host(&to, registry, reach)
+            && host.folders.len() < MAX_FOLDERS
+            && host.folders.iter().all(|(known, _)| *known != folder)
+        {
+            host.folders.push((folder, to == *registry));
+        }
+    }
+
+    pub fn name(&self, host: &Host) -> bool {
+        self.hosts.keys().any(|known| known.host == *host)
+    }
+
+    pub fn lead_to(&self, destination: &Destination) -> bool {
+        self.hosts.contains_key(destination)
+    }
+
+    pub fn cover(&self, destination: &Destination, target: &str, path: &RequestPath) -> Option<Link> {
+        let host = self.hosts.get(destination)?;
+        let covers = |is_own: &bool| {
+            let listed = |target| {
+                [&self.recent, &self.older].iter().any(|links| links.contains(&digest(destination, target, *is_own)))
+            };
+            // Python's indexes keep a file's metadata at its own address plus this suffix.
+            listed(target)
+                || target.strip_suffix(".metadata").is_some_and(listed)
+                || host.folders.iter().any(|(folder, own)| own == is_own && folder.surely_matches(path))
+        };
+        [true, false].into_iter().find(covers).map(|is_own| Link { reach: host.reach, is_own })
+    }
+}

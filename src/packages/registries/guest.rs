@@ -1,0 +1,72 @@
+//! The files that tell a guest's npm, Yarn, cargo, Go, Maven and Docker where their registries are.
+
+use super::{go, maven, seen_from_guest};
+use crate::Registries;
+use sbx_protocol::{AGENT_HOME, Content, FileEdit};
+use serde_json::json;
+use url::Url;
+
+/// The mixins lead their clients here.
+const FOLDER: &str = "/etc/sbx/registries";
+
+fn without_slash(url: &Url) -> String {
+    seen_from_guest(url).as_str().trim_end_matches('/').into()
+}
+
+impl Registries {
+    /// A mirror's file is written empty rather than left out, or one that the user has dropped would stay.
+    pub fn toolchain_files(&self) -> impl Iterator<Item = FileEdit> {
+        let has_docker = self.docker.is_some() || self.docker_default.is_some();
+        let docker = has_docker.then(|| self.docker.iter().map(without_slash).collect());
+        // Cargo and Yarn read the settings of every folder above the one that they run in.
+        let whole = [
+            ("/.cargo/config.toml".into(), Some(self.for_cargo())),
+            ("/.yarnrc.yml".into(), Some(self.for_yarn())),
+            (format!("{FOLDER}/maven.xml"), self.maven.as_ref().map(|url| self.for_maven(url))),
+            (format!("{FOLDER}/docker-mirror"), docker),
+        ];
+        let whole = whole.into_iter().filter_map(|(path, text)| Some((path, Content::Text(text?))));
+        let go = ["/root", AGENT_HOME].into_iter().filter(|_| !self.go.is_empty());
+        let go = go.map(|home| (format!("{home}/.config/go/env"), Content::Section(self.for_go())));
+        whole.chain(go).map(|(path, content)| FileEdit { path, content })
+    }
+
+    /// In the form of an `.npmrc`.
+    pub fn for_npm(&self) -> String {
+        let scopes = self.npm_scopes.iter().map(|(scope, url)| (format!("{scope}:registry"), url));
+        let all = self.npm.iter().map(|url| ("registry".into(), url)).chain(scopes);
+        all.map(|(key, url)| format!("{key}={}\n", seen_from_guest(url))).collect()
+    }
+
+    fn for_yarn(&self) -> String {
+        let server = |url: &Url| json!({ "npmRegistryServer": without_slash(url) });
+        let scopes = self.npm_scopes.iter().map(|(scope, url)| (scope.trim_start_matches('@'), server(url)));
+        let plain = self.npm.iter().chain(self.npm_scopes.values()).filter(|url| url.scheme() == "http");
+        let mut settings = self.npm.as_ref().map_or(json!({}), server);
+        settings["npmScopes"] = scopes.collect();
+        settings["unsafeHttpWhitelist"] = plain.map(|url| json!(seen_from_guest(url).host_str())).collect();
+        format!("{settings:#}\n")
+    }
+
+    fn for_cargo(&self) -> String {
+        let mirror = self.cargo.iter().filter(|url| Some(*url) != super::usual_cargo().as_ref());
+        let source =
+            |index| format!("[source.crates-io]\nreplace-with = \"sbx\"\n\n[source.sbx]\nregistry = {index:?}\n");
+        mirror.map(|url| source(format!("sparse+{}", seen_from_guest(url)))).collect()
+    }
+
+    fn for_go(&self) -> String {
+        let proxies = Vec::from_iter(self.go.iter().map(without_slash)).join(",");
+        let settings = String::from_iter(self.go_settings.iter().map(|(name, value)| go::for_guest(name, value)));
+        format!("GOPROXY={proxies},direct\n{settings}")
+    }
+
+    fn for_maven(&self, url: &Url) -> String {
+        let escaped = |text: &str| text.replace('&', "&amp;").replace('<', "&lt;").replace('>', "&gt;");
+        let (of, url) =
+            (escaped(self.maven_mirror_of.as_deref().unwrap_or(maven::CENTRAL)), escaped(&without_slash(url)));
+        // Maven files what it has fetched under the id.
+        let mirror = format!("<mirror><id>{}</id><mirrorOf>{of}</mirrorOf><url>{url}</url></mirror>", maven::CENTRAL);
+        format!("<settings>\n  <mirrors>\n    {mirror}\n  </mirrors>\n</settings>\n")
+    }
+}

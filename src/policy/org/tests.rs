@@ -1,0 +1,98 @@
+//! An organisation's rules, laid over a user's.
+
+use super::*;
+use crate::{Denial, Effect, Entry, Policy, Verdict};
+use sbx_packages::{Links, Package};
+
+const GUARDRAILS: &str = include_str!("../../../policies/organisation/guardrails.cedar");
+const STRICT: &str = include_str!("../../../policies/organisation/strict.cedar");
+
+fn answer(text: &str, question: Question) -> String {
+    Ceiling::parse(text, "file").unwrap().permits(|| question).map_or_else(|veto| veto.to_string(), |()| "yes".into())
+}
+
+fn package(text: &str, version: &str) -> Package {
+    Package { name: text.parse().unwrap(), version: version.into() }
+}
+
+#[test]
+fn each_question_fits_the_schema() {
+    let schema = Schema::from_cedarschema_str(Ceiling::SCHEMA).unwrap().0;
+    let address = "[::1.2.3.4]:1".parse().unwrap();
+    for Question { action, kind, attributes, .. } in [
+        Question::start(&Start::default()),
+        Question::connect(&"a.test".parse().unwrap()),
+        Question::dial(address),
+        Question::publish(address),
+        Question::mount("/a", true),
+        Question::kit("a", "a", true),
+        Question::image("a"),
+        Question::server("a", "host", "a"),
+        Question::tool("a", "a", "a"),
+        Question::install(&package("npm:a", "1")),
+    ] {
+        let entity = json!([{ "uid": { "type": kind, "id": "" }, "attrs": attributes, "parents": [] }]);
+        Entities::from_json_value(entity, Some(&schema)).unwrap();
+        let action = format!("Action::\"{action}\"").parse().unwrap();
+        assert!(schema.resources_for_action(&action).unwrap().any(|known| known.to_string() == kind));
+    }
+}
+
+#[test]
+fn the_examples_refuse_by_name_and_permit_the_twin() {
+    let dial = |text: &str| Question::dial(text.parse().unwrap());
+    let start = |guard, clone| Question::start(&Start { guard, clone, ..Start::default() });
+    for (text, refused, twin, said) in [
+        (GUARDRAILS, start(false, true), start(true, false), "`never-no-guard` forbids it (Changes to hooks"),
+        (GUARDRAILS, dial("[::ffff:10.20.1.1]:22"), dial("10.21.1.1:22"), "`not-production`"),
+        (
+            GUARDRAILS,
+            Question::tool("DELETE_all", "a", "b"),
+            Question::tool("list", "a", "b"),
+            "`no-destructive-tools`",
+        ),
+        (
+            GUARDRAILS,
+            Question::install(&package("npm:Event-Stream", "3.3.6")),
+            Question::install(&package("npm:event-stream", "3.3.5")),
+            "`hijacked-release`",
+        ),
+        (STRICT, start(true, false), start(true, true), "`always-clone`"),
+        (STRICT, Question::mount("/srv", true), Question::mount("/home/a/work/b", false), "permits sbx to share /srv"),
+        (STRICT, Question::kit("a", "/a", false), Question::kit("a", "a", true), "permits sbx to use the kit /a"),
+    ] {
+        let refusal = answer(text, refused);
+        assert!(refusal.contains(said), "{refusal}");
+        assert_eq!(answer(text, twin), "yes");
+    }
+}
+
+#[test]
+fn no_rule_of_the_users_gets_past_it() {
+    let all = || Entry::new(Effect::Allow, "**".parse().unwrap()).rules("test", &|_| Vec::new());
+    let policy = Policy::new(all()).under(&Ceiling::parse(GUARDRAILS, "file").unwrap()).with(&all());
+    let decide = |host: &str| policy.decide(&host.parse().unwrap(), &Links::default());
+    assert!(matches!(decide("PASTE.example.com."), Verdict::Denied(Denial::Organisation(_))));
+    let Verdict::Allowed(permit) = decide("example.com") else { panic!() };
+    let request = crate::Request::new(&"paste.example.com".parse().unwrap(), "GET", "/");
+    assert!(policy.decide_request(&request, &Links::default()).is_err());
+    assert!(matches!(policy.check_address(&permit, [10, 20, 0, 1].into(), false), Err(Denial::Organisation(_))));
+}
+
+#[test]
+fn a_mistake_is_named_with_its_line_and_what_cannot_be_worked_out_refuses() {
+    let all = "permit (principal, action, resource);\r\n";
+    for (rule, said) in [
+        ("forbid (principal, action resource);".into(), "file, line 2"),
+        (r#"forbid (principal, action == Action::"start", resource) when { resource.gaurd };"#.into(), "guard"),
+        (r#"forbid (principal, action == Action::"conect", resource);"#.into(), "unrecognized action"),
+        ("forbid (principal == ?principal, action, resource);".into(), "template"),
+        (format!("forbid (principal, action, resource) when {{ {} }};", "(".repeat(100_000)), "deep"),
+    ] {
+        let error = sbx_base::error::with_hint(&Ceiling::parse(&format!("{all}{rule}"), "file").unwrap_err());
+        assert!(error.contains(said), "{error}");
+    }
+    let overflow = format!("{all} forbid (principal, action, resource) when {{ {} + 1 < principal.uid }};", i64::MAX);
+    assert!(answer(&overflow, Question::image("a")).contains("cannot be worked out"));
+    assert!(answer("", Question::image("a")).contains("no rule"));
+}

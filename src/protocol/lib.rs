@@ -1,0 +1,41 @@
+//! What host and guest say to each other. The host trusts none of what it hears.
+
+pub mod channel;
+mod cork;
+pub mod frame;
+mod message;
+pub mod relay;
+pub mod resync;
+
+pub use message::*;
+
+/// Set on the kernel's command line, so that the executable knows to be init.
+pub const INIT_MARKER: &str = "SBX_INIT";
+/// Set there too: the dynamic loader of that executable, if it has one.
+pub const LOADER_VARIABLE: &str = "SBX_LOADER";
+/// The name of the virtio-console port that carries the channel.
+pub const PORT_NAME: &str = "sbx";
+/// The tag of the one virtio-fs device. Its root holds each share under its number.
+pub const SHARES_TAG: &str = "shares";
+/// Where the initramfs keeps the kernel modules of stage one, named in load order.
+pub const MODULES_FOLDER: &str = "modules";
+
+/// In a guest that was made of an OCI image: the programs and modules that sbx brought along.
+pub const TOOLS: &str = "/.sbx";
+
+/// The guest's ordinary user.
+pub const AGENT_USER: &str = "agent";
+pub const AGENT_ID: u32 = 1000;
+pub const AGENT_HOME: &str = "/home/agent";
+pub const SYSTEM_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
+
+/// The mode by which the guest knows the stub of a guest-only folder.
+pub const STUB_MODE: u32 = 0o1555;
+
+/// The guest's own address, where its DNS stub listens.
+pub const GUEST_ADDRESS: std::net::Ipv4Addr = std::net::Ipv4Addr::new(198, 18, 0, 1);
+/// Every root that the guest trusts, and only those that sbx added.
+pub const ALL_ROOTS: &str = "/etc/ssl/certs/ca-certificates.crt";
+pub const ADDED_ROOTS: &str = "/usr/local/share/ca-certificates/sbx.crt";
+/// Init always listens here. The host decides whether an agent answers.
+pub const SSH_AGENT_SOCKET: &str = "/run/sbx-ssh-agent.sock";

@@ -1,0 +1,117 @@
+//! Carries a WebSocket. If its request was given a secret, each frame from the server is scrubbed.
+//! If its request was screened, so is each frame from the guest.
+
+use super::request_scanner::Screen;
+use crate::body::Body;
+use crate::refusal::Failure;
+use crate::session::Session;
+use hyper::Response;
+use hyper::upgrade::OnUpgrade;
+use hyper_util::rt::TokioIo;
+use sbx_protocol::channel::Port;
+use sbx_protocol::relay;
+use sbx_secrets::{Scrubber, Swaps};
+use std::io;
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, BufReader, BufWriter, DuplexStream, ReadHalf};
+use tokio_util::io::InspectReader;
+use tokio_util::task::AbortOnDropHandle;
+
+/// `held` lasts as long as the socket does.
+pub fn carry(
+    session: &Session,
+    client: OnUpgrade,
+    response: &mut Response<Body>,
+    swaps: Option<&Swaps>,
+    screen: Option<Screen>,
+    held: impl Send + 'static,
+) -> Result<(), Failure> {
+    let scrubber = swaps.map(|swaps| swaps.of_same_length().scrubber());
+    let server = hyper::upgrade::on(response);
+    tokio::spawn(session.cut.clone().run_until_cancelled_owned(async move {
+        let (_held, (client, server)) = (held, tokio::try_join!(client, server)?);
+        let (client, server) = (TokioIo::new(client), TokioIo::new(server));
+        let client = match screen {
+            Some(screen) => filtered(client, |from, to| screen_frames(from, to, screen)),
+            None => Box::new(client),
+        };
+        let server = match scrubber {
+            Some(scrubber) => filtered(server, |from, to| scrub_frames(from, to, scrubber)),
+            None => Box::new(server),
+        };
+        anyhow::Ok(relay::join(client, server).await?)
+    }));
+    Ok(())
+}
+
+/// `stream`, with what is read from it passed through `filter`. Where that ends, so does the stream.
+fn filtered<S: Port, F: Future<Output = io::Result<()>> + Send + 'static>(
+    stream: S,
+    filter: impl FnOnce(ReadHalf<S>, DuplexStream) -> F,
+) -> Box<dyn Port> {
+    let ((from, to), (output, pipe)) = (tokio::io::split(stream), tokio::io::duplex(64 << 10));
+    let task = AbortOnDropHandle::new(tokio::spawn(filter(from, pipe)));
+    // The closure is there to own the task.
+    let output = InspectReader::new(output, move |_: &[u8]| _ = &task);
+    Box::new(tokio::io::join(output, to))
+}
+
+/// Reads a frame's head up to its mask. Returns those bytes, and the payload's length.
+async fn frame_head(from: &mut (impl AsyncRead + Unpin), is_masked: bool) -> io::Result<(Vec<u8>, u64)> {
+    let (kind, second) = (from.read_u8().await?, from.read_u8().await?);
+    // Compressed, it could not be read; and nobody may send it so, since that was not agreed.
+    if kind & 0x70 != 0 || (second & 0x80 != 0) != is_masked {
+        return Err(io::ErrorKind::InvalidData.into());
+    }
+    let short = second & 0x7f;
+    let mut long = vec![0; [0, 2, 8][usize::from(short.saturating_sub(125))]];
+    from.read_exact(&mut long).await?;
+    let length =
+        if long.is_empty() { short.into() } else { long.iter().fold(0, |length, byte| length << 8 | u64::from(*byte)) };
+    Ok(([&[kind, second], &long[..]].concat(), length))
+}
+
+/// The next piece of a payload of which `left` bytes are to come.
+async fn next_piece(from: &mut (impl AsyncRead + Unpin), left: &mut u64) -> io::Result<Vec<u8>> {
+    let mut piece = Vec::with_capacity((*left).min(32 << 10) as usize);
+    if from.take(*left).read_buf(&mut piece).await? == 0 {
+        return Err(io::ErrorKind::UnexpectedEof.into());
+    }
+    *left -= piece.len() as u64;
+    Ok(piece)
+}
+
+async fn screen_frames(from: impl AsyncRead + Unpin, to: impl AsyncWrite + Unpin, screen: Screen) -> io::Result<()> {
+    let (mut from, mut to) = (BufReader::new(from), BufWriter::new(to));
+    loop {
+        let (head, mut left) = frame_head(&mut from, true).await?;
+        let (is_control, mask) = (head[0] & 0x08 != 0, from.read_u32().await?.to_be_bytes());
+        to.write_all(&[&head[..], &mask].concat()).await?;
+        let mut mask = mask.into_iter().cycle();
+        while left > 0 {
+            let piece = next_piece(&mut from, &mut left).await?;
+            if !is_control {
+                screen.check(&Vec::from_iter(piece.iter().zip(&mut mask).map(|(byte, key)| byte ^ key)))?;
+            }
+            to.write_all(&piece).await?;
+        }
+        to.flush().await?;
+    }
+}
+
+/// Nothing is held back past the end of a frame, where the client may be waiting for it.
+async fn scrub_frames(
+    from: impl AsyncRead + Unpin,
+    to: impl AsyncWrite + Unpin,
+    mut scrubber: Scrubber,
+) -> io::Result<()> {
+    let (mut from, mut to) = (BufReader::new(from), BufWriter::new(to));
+    loop {
+        let (head, mut left) = frame_head(&mut from, false).await?;
+        to.write_all(&head).await?;
+        while left > 0 {
+            to.write_all(&scrubber.pass(next_piece(&mut from, &mut left).await?.into())).await?;
+        }
+        to.write_all(&scrubber.finish()).await?;
+        to.flush().await?;
+    }
+}

@@ -1,0 +1,66 @@
+//! Counts the bytes that go to servers and come from them, and holds the first to a limit.
+
+use sbx_protocol::channel::Port;
+use std::io;
+use std::pin::Pin;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::task::{Context, Poll, ready};
+use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
+
+pub const USED_UP: &str = "the sandbox has sent all that its --max-upload allows";
+
+pub struct Meter {
+    pub sent: AtomicU64,
+    pub received: AtomicU64,
+    most: AtomicU64,
+    has_refused: AtomicBool,
+}
+
+pub struct Metered(pub Box<dyn Port>, pub Arc<Meter>);
+
+impl Meter {
+    pub fn new() -> Self {
+        Self { sent: 0.into(), received: 0.into(), most: u64::MAX.into(), has_refused: false.into() }
+    }
+
+    pub fn limit(&self, most: u64) {
+        if self.most.swap(most, Relaxed) < most {
+            self.has_refused.store(false, Relaxed);
+        }
+    }
+
+    pub fn is_used_up(&self) -> bool {
+        self.has_refused.load(Relaxed)
+    }
+}
+
+impl AsyncRead for Metered {
+    fn poll_read(mut self: Pin<&mut Self>, cx: &mut Context<'_>, buffer: &mut ReadBuf<'_>) -> Poll<io::Result<()>> {
+        let before = buffer.filled().len();
+        ready!(Pin::new(&mut self.0).poll_read(cx, buffer))?;
+        self.1.received.fetch_add((buffer.filled().len() - before) as u64, Relaxed);
+        Poll::Ready(Ok(()))
+    }
+}
+
+impl AsyncWrite for Metered {
+    fn poll_write(mut self: Pin<&mut Self>, cx: &mut Context<'_>, data: &[u8]) -> Poll<io::Result<usize>> {
+        if self.1.sent.load(Relaxed).saturating_add(data.len() as u64) > self.1.most.load(Relaxed) {
+            self.1.has_refused.store(true, Relaxed);
+            return Poll::Ready(Err(io::Error::other(USED_UP)));
+        }
+        let count = ready!(Pin::new(&mut self.0).poll_write(cx, data))?;
+        self.1.sent.fetch_add(count as u64, Relaxed);
+        Poll::Ready(Ok(count))
+    }
+
+    fn poll_flush(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.0).poll_flush(cx)
+    }
+
+    fn poll_shutdown(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.0).poll_shutdown(cx)
+    }
+}

@@ -1,0 +1,323 @@
+//! Decides where an agent's credential lives, and where its service is.
+
+use crate::model::env_vars::Variables;
+use crate::model::spec::AuthState;
+use crate::{Environment, Sandbox, Spec};
+use anyhow::Result;
+use sbx_base::error::hinted;
+use sbx_kit::{Auth, Credentials, Kit};
+use sbx_net::Destination;
+use sbx_secrets::{Route, Service, oauth};
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Purpose {
+    /// The agent is not run yet, so its credential can come later.
+    Create,
+    RunUnattended,
+    RunOnTerminal,
+}
+
+#[derive(Clone, Copy, Default)]
+struct Found {
+    key: bool,
+    token: bool,
+    oauth: bool,
+    bedrock: bool,
+    /// The user's variables ask for it.
+    wants_bedrock: bool,
+}
+
+/// `None` if the agent would have nothing to work with.
+fn choose(asked: Option<Auth>, earlier: Option<AuthState>, found: Found, purpose: Purpose) -> Option<AuthState> {
+    let chosen = asked.or(earlier.filter(|earlier| earlier.chosen).map(|earlier| earlier.mode));
+    let ways = [(found.wants_bedrock, Auth::Bedrock), (found.key, Auth::Key), (found.oauth, Auth::Oauth)];
+    let mode = chosen.or(ways.into_iter().find_map(|(is_there, mode)| is_there.then_some(mode))).unwrap_or(Auth::Login);
+    let can_log_in = mode == Auth::Login && purpose == Purpose::RunOnTerminal;
+    let may_be_logged_in = can_log_in || earlier.is_some_and(|earlier| earlier.may_be_logged_in);
+    let can_work = match mode {
+        Auth::Key => found.key,
+        Auth::Oauth => found.oauth,
+        Auth::Bedrock => found.bedrock,
+        Auth::Login => found.token || may_be_logged_in || chosen.is_some(),
+    };
+    (can_work || purpose == Purpose::Create).then_some(AuthState { mode, chosen: chosen.is_some(), may_be_logged_in })
+}
+
+/// The login tokens in this process's environment that the sandbox's agent can use.
+pub fn exported_tokens(spec: &Spec) -> Result<Variables> {
+    tokens_for(spec, from_environment)
+}
+
+fn from_environment(name: &str) -> Option<String> {
+    std::env::var(name).ok()
+}
+
+fn tokens_for(spec: &Spec, variable: impl Fn(&str) -> Option<String>) -> Result<Variables> {
+    let credentials = spec.kit()?.auth.filter(|_| spec.auth_mode() == Some(Auth::Login) && !spec.is_for_a_program());
+    Ok(as_given_to(spec, credentials.map(|credentials| login_tokens(&credentials, variable)).unwrap_or_default()))
+}
+
+/// A login lives in the guest, so one with untrusted code in it has a login only if the user has said so.
+fn may_have_login(spec: &Spec) -> bool {
+    !spec.untrusted || spec.auth.is_some_and(|auth| auth.chosen)
+}
+
+fn as_given_to(spec: &Spec, mut tokens: Variables) -> Variables {
+    if !may_have_login(spec) {
+        tokens.values_mut().for_each(|token| *token = "sbx-placeholder-login".into());
+    }
+    tokens
+}
+
+fn login_tokens(credentials: &Credentials, variable: impl Fn(&str) -> Option<String>) -> Variables {
+    let value = |name: &String| Some((name.clone(), variable(name)?.trim().to_owned()));
+    credentials.login.token_env.iter().filter_map(value).filter(|(_, token)| !token.is_empty()).collect()
+}
+
+/// A key and its server come as a pair, so a command that names neither leaves the route as it is.
+fn settle_route(spec: &mut Spec, service: &Service) -> Result<()> {
+    if !spec.may_use(&service.name) {
+        return Ok(());
+    }
+    let exported = service.exported(&spec.variable_for(service))?;
+    if exported.route != Route::default() {
+        spec.routes.insert(service.name.clone(), exported.route);
+    } else if exported.key.is_some() {
+        spec.routes.remove(&service.name);
+    }
+    Ok(())
+}
+
+fn no_credential(agent: &str, mode: Option<Auth>, service: &Service) -> anyhow::Error {
+    let (name, variable) = (&service.name, &service.env[0]);
+    match mode {
+        Some(Auth::Oauth) => {
+            hinted(format!("no login is stored for {agent}"), format!("sbx secret set {name} --oauth"))
+        }
+        Some(Auth::Bedrock) => hinted(
+            format!("no AWS credentials for {agent}"),
+            format!(
+                "export AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or `sbx secret set {name} --command 'aws configure export-credentials'`"
+            ),
+        ),
+        _ => hinted(
+            format!("no API key for {agent}"),
+            format!(
+                "export {variable}=..., or store one with `sbx secret set {name}`; with a subscription, run sbx on a terminal and log in"
+            ),
+        ),
+    }
+}
+
+impl Environment<'_> {
+    /// Sets `spec.auth` and its routes, and moves login tokens out of `spec.env` so that they are not stored. Returns them.
+    pub(crate) fn settle_auth(
+        &self,
+        spec: &mut Spec,
+        existing: Option<&Sandbox>,
+        asked: Option<Auth>,
+        purpose: Purpose,
+    ) -> Result<Variables> {
+        let (kit, routes_before) = (spec.kit()?, spec.routes.clone());
+        for service in Service::all() {
+            let (settled, is_own) = (settle_route(spec, service), kit.service(None) == Some(&service.name));
+            if is_own && asked != Some(Auth::Login) {
+                settled?;
+            }
+            for name in service.key_variables().filter(|name| !is_own && spec.env.contains_key(*name)) {
+                self.progress.notice(&format!(
+                    "{name} goes into the guest as it is; to keep a key on the host, leave it out and use `sbx secret set {}`",
+                    service.name
+                ));
+            }
+        }
+        let folders = existing.iter().map(|sandbox| &sandbox.folder).chain([&self.home.state]);
+        let folders = folders.filter(|_| kit.auth.is_some() || !kit.credentials.is_empty());
+        let stores = folders.map(|folder| sbx_secrets::Store::open(folder)).collect::<Result<Vec<_>>>()?;
+        let is_stored = |name: &str| stores.iter().any(|store| store.secrets.contains_key(name));
+        if !existing.is_some_and(Sandbox::is_running) {
+            self.check_kit_keys(&kit, spec, &is_stored, purpose)?;
+        }
+        let Some(credentials) = &kit.auth else { return Ok(Variables::new()) };
+        if asked.is_some_and(|auth| !kit.offers(auth)) {
+            return Err(hinted(format!("{} cannot work with that --auth", spec.agent), "--auth key, or --auth login"));
+        }
+        let mut tokens = login_tokens(credentials, from_environment);
+        tokens.extend(credentials.login.token_env.iter().filter_map(|name| spec.env.remove_entry(name)));
+
+        let has_key = |mode| {
+            kit.service(Some(mode))
+                .filter(|name| spec.may_use(name))
+                .and_then(|name| Service::find(name).ok())
+                .is_some_and(|service| {
+                    // A running supervisor still has the key that it was given.
+                    let is_held = spec.auth_mode() == Some(mode)
+                        && existing.is_some_and(Sandbox::is_running)
+                        && routes_before == spec.routes;
+                    is_held
+                        || is_stored(&service.name)
+                        || service.exported(&spec.variable_for(service)).is_ok_and(|exported| exported.key.is_some())
+                })
+        };
+        let is_on = |name: &String| {
+            spec.env
+                .get(name)
+                .cloned()
+                .or(std::env::var(name).ok())
+                .is_some_and(|value| ["1", "true"].contains(&value.trim()))
+        };
+        let found = Found {
+            key: has_key(Auth::Key),
+            token: !tokens.is_empty(),
+            oauth: kit.offers(Auth::Oauth)
+                && spec.may_use(&credentials.service)
+                && is_stored(&oauth::name_for(&credentials.service)),
+            wants_bedrock: credentials.bedrock.as_ref().is_some_and(|cloud| {
+                is_on(&cloud.when) && kit.service(Some(Auth::Bedrock)).is_some_and(|name| spec.may_use(name))
+            }),
+            bedrock: has_key(Auth::Bedrock),
+        };
+        let service_for = |mode| Service::find(kit.service(mode).unwrap_or_default());
+        let Some(auth) = choose(asked, spec.auth, found, purpose) else {
+            let mode = choose(asked, spec.auth, found, Purpose::Create).map(|auth| auth.mode);
+            return Err(no_credential(&spec.agent, mode, service_for(mode)?));
+        };
+        spec.auth = Some(auth);
+        self.check_route(spec, service_for(Some(auth.mode))?)?;
+        if !(auth.mode == Auth::Login && auth.chosen) {
+            self.keep_key_out(spec, service_for(None)?)?;
+        }
+        if auth.mode != Auth::Login {
+            return Ok(Variables::new());
+        }
+        if !may_have_login(spec) {
+            let problem = format!("{} has no API key, and its login would be readable by untrusted code", spec.agent);
+            let hint = format!("export {}=..., or accept that with `--auth login`", service_for(None)?.env[0]);
+            if purpose != Purpose::Create {
+                return Err(hinted(problem, hint));
+            }
+            self.progress.notice(&format!("{problem}: {hint}"));
+            return Ok(as_given_to(spec, tokens));
+        }
+        let how = if tokens.is_empty() { format!("; to log in, {}", credentials.login.how) } else { String::new() };
+        self.progress.notice(&format!("{} uses its own login, so the token lives in the guest{how}", spec.agent));
+        Ok(tokens)
+    }
+
+    /// A sandbox that is only created can be given its keys afterwards.
+    fn check_kit_keys(&self, kit: &Kit, spec: &Spec, is_stored: &dyn Fn(&str) -> bool, purpose: Purpose) -> Result<()> {
+        let is_exported =
+            |service: &Service| service.exported(&spec.variable_for(service)).is_ok_and(|it| it.key.is_some());
+        let lacks = |name: &&String| !is_stored(name) && !Service::find(name).is_ok_and(is_exported);
+        for name in kit.credentials.iter().filter(|it| it.required).map(|it| &it.service).filter(lacks) {
+            let (problem, hint) = (format!("a kit needs a key for {name}"), format!("sbx secret set {name}"));
+            if purpose != Purpose::Create {
+                return Err(hinted(problem, hint));
+            }
+            self.progress.notice(&format!("{problem}: {hint}"));
+        }
+        Ok(())
+    }
+
+    fn check_route(&self, spec: &Spec, service: &Service) -> Result<()> {
+        let route = spec.route(service);
+        if service.needs_region() && route.region.is_none() {
+            return Err(hinted("Bedrock needs a region", "export AWS_REGION=us-east-1"));
+        }
+        let Some((variable, url)) = service.gateway_variable().zip(route.gateway) else { return Ok(()) };
+        if url.scheme() == "http" && !Destination::of_url(&url).is_some_and(|to| to.host.is_loopback()) {
+            return Err(hinted(
+                format!("{variable} is {url}, and a key never crosses a network unencrypted"),
+                "its https address",
+            ));
+        }
+        self.progress.notice(&format!("{} uses the gateway {url}, from {variable}", spec.agent));
+        Ok(())
+    }
+
+    fn keep_key_out(&self, spec: &mut Spec, service: &Service) -> Result<()> {
+        for (name, passed) in service.key_variables().filter_map(|name| spec.env.remove_entry(name)) {
+            if std::env::var(&name).ok() != Some(passed) {
+                let hint = format!("export it or use `sbx secret set {}`, so that it stays on the host", service.name);
+                return Err(hinted(format!("{name} would put the key inside the guest"), hint));
+            }
+            self.progress.notice(&format!("{name} stays on the host: the guest gets a placeholder"));
+        }
+        Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use Purpose::*;
+
+    const NOTHING: Found = Found { key: false, token: false, oauth: false, bedrock: false, wants_bedrock: false };
+    const KEY: Found = Found { key: true, token: true, oauth: true, bedrock: true, ..NOTHING };
+    const TOKEN: Found = Found { token: true, ..NOTHING };
+
+    fn mode(asked: Option<Auth>, earlier: Option<AuthState>, found: Found, purpose: Purpose) -> Option<Auth> {
+        choose(asked, earlier, found, purpose).map(|auth| auth.mode)
+    }
+
+    #[test]
+    fn a_key_comes_first_and_a_login_needs_a_token_or_a_terminal() {
+        assert_eq!(mode(None, None, KEY, RunUnattended), Some(Auth::Key));
+        assert_eq!(mode(None, None, TOKEN, RunUnattended), Some(Auth::Login));
+        assert_eq!(mode(None, None, NOTHING, RunOnTerminal), Some(Auth::Login));
+        assert_eq!(mode(None, None, NOTHING, RunUnattended), None);
+        assert_eq!(mode(Some(Auth::Key), None, TOKEN, RunOnTerminal), None);
+        assert_eq!(mode(None, None, Found { oauth: true, ..TOKEN }, RunUnattended), Some(Auth::Oauth));
+        assert_eq!(mode(None, None, Found { wants_bedrock: true, ..KEY }, RunUnattended), Some(Auth::Bedrock));
+        assert_eq!(mode(None, None, Found { wants_bedrock: true, ..TOKEN }, RunOnTerminal), None);
+    }
+
+    #[test]
+    fn a_sandbox_remembers_a_choice_and_a_login() {
+        assert_eq!(mode(None, choose(Some(Auth::Login), None, KEY, Create), KEY, RunUnattended), Some(Auth::Login));
+        assert_eq!(mode(None, choose(None, None, NOTHING, RunOnTerminal), NOTHING, RunUnattended), Some(Auth::Login));
+        assert_eq!(mode(None, choose(None, None, NOTHING, Create), NOTHING, RunUnattended), None);
+        assert_eq!(mode(None, choose(None, None, NOTHING, Create), KEY, RunUnattended), Some(Auth::Key));
+    }
+
+    /// With `secrets`, it is a program's.
+    fn claude(mode: Auth, secrets: Option<&[&str]>) -> Spec {
+        Spec {
+            agent: "claude".into(),
+            kits: Vec::new(),
+            auth: Some(AuthState { mode, chosen: false, may_be_logged_in: false }),
+            secrets: secrets.map(|names| names.iter().map(ToString::to_string).collect()),
+            ..crate::stored_formats::fixture_sandbox(&sbx_testing::Fixtures::new(), "demo").spec().unwrap()
+        }
+    }
+
+    #[test]
+    fn a_login_token_goes_only_to_the_users_own_sandbox_in_login_mode() {
+        let tokens = |spec| Vec::from_iter(tokens_for(&spec, |_| Some(" token\n".into())).unwrap().into_values());
+        assert_eq!(tokens(claude(Auth::Login, None)), ["token"]);
+        assert!(tokens(claude(Auth::Key, None)).is_empty());
+        assert!(tokens(claude(Auth::Login, Some(&["anthropic"]))).is_empty());
+    }
+
+    #[test]
+    fn an_untrusted_sandbox_gets_a_login_token_only_by_choice() {
+        let token = |chosen| {
+            let auth = Some(AuthState { mode: Auth::Login, chosen, may_be_logged_in: false });
+            let spec = Spec { untrusted: true, auth, ..claude(Auth::Login, None) };
+            Vec::from_iter(tokens_for(&spec, |_| Some("token".into())).unwrap().into_values())
+        };
+        assert_eq!([token(false), token(true)], [["sbx-placeholder-login"], ["token"]]);
+    }
+
+    #[test]
+    fn a_service_that_a_sandbox_may_not_use_gets_no_route() {
+        let has_route = |mut spec: Spec| {
+            spec.env.insert("ANTHROPIC_BASE_URL".into(), "https://gateway.test".into());
+            settle_route(&mut spec, Service::find("anthropic").unwrap()).unwrap();
+            spec.routes.contains_key("anthropic")
+        };
+        assert!(has_route(claude(Auth::Key, None)));
+        assert!(has_route(claude(Auth::Key, Some(&["anthropic"]))));
+        assert!(!has_route(claude(Auth::Key, Some(&["openai"]))));
+    }
+}

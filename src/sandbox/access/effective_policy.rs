@@ -1,0 +1,286 @@
+//! Gathers a sandbox's rules. `policy check` and the proxy both ask here, so they agree.
+
+use crate::project::{Project, Standing, Trust};
+use crate::{Environment, Sandbox, Spec};
+use anyhow::Result;
+use sbx_base::home::Home;
+use sbx_kit::{Auth, Chosen, Endpoint, Kit, Mode};
+use sbx_mcp::Catalog;
+use sbx_packages::Registries;
+use sbx_policy::{Ceiling, Effect, Entry, Inspect, ModelApi, Policy, PolicyFile, Preset, Rule, Target};
+use sbx_secrets::{Route, Service};
+use std::path::Path;
+
+/// The places that the user's rules come from.
+#[derive(Clone, Default)]
+pub struct Sources {
+    pub global: PolicyFile,
+    pub project: Standing,
+    pub own: PolicyFile,
+    pub mcp: Catalog,
+    pub ceiling: Ceiling,
+    /// The sandbox is yet to be made, and could be for any built-in agent.
+    pub is_for_any_agent: bool,
+}
+
+/// That of the rules which an agent brings.
+pub(crate) fn agents_origin(agent: &str) -> String {
+    format!("for {agent} sandboxes")
+}
+
+/// What an agent's kit allows of one host, now that its service is at `route`.
+fn kit_entries(endpoint: &Endpoint, service: Option<&Service>, route: &Route) -> Vec<Entry> {
+    let (hosts, paths) = match (&endpoint.host, service) {
+        (host, None) | (host @ Some(_), _) => (Vec::from_iter(host.clone()), endpoint.paths.clone()),
+        (None, Some(service)) => {
+            let usual = service.hosts.iter().filter_map(|host| host.to_string().parse().ok());
+            let servers = service.moved_to(route).map_or(Vec::from_iter(usual), |server| vec![server]);
+            (
+                servers.into_iter().map(Into::into).collect(),
+                endpoint.paths.iter().filter_map(|path| service.path_on(route, path)).collect(),
+            )
+        }
+    };
+    hosts.into_iter().map(|host| endpoint.entry(host, paths.clone())).collect()
+}
+
+impl Sources {
+    /// Those that a new sandbox with this `sbx.toml` would have.
+    pub fn shared(home: &Home, project: Option<&Path>) -> Result<Self> {
+        let global = PolicyFile::load(&home.policy())?;
+        let judge = |file| {
+            anyhow::Ok(Trust::open(&Trust::path(home))?.judge(
+                file,
+                Project::load(file)?,
+                &global.preset.clone().unwrap_or_default(),
+            ))
+        };
+        let (project, mcp) =
+            (project.map(judge).transpose()?.unwrap_or_default(), Catalog::open(&Catalog::path(home))?);
+        Ok(Self { project, global, mcp, ceiling: Ceiling::of_this_computer()?, ..Self::default() })
+    }
+
+    pub fn of(home: &Home, sandbox: &Sandbox, spec: &Spec) -> Result<Self> {
+        Ok(Self { own: PolicyFile::load(&sandbox.policy_path())?, ..Self::shared(home, spec.project.as_deref())? })
+    }
+
+    fn joined(&self) -> PolicyFile {
+        let mut all = self.global.clone();
+        [self.project.rules(), self.own.clone()].into_iter().for_each(|file| all.join(file));
+        // Like a deny, a project's narrower preset outranks the sandbox's.
+        let narrower = self
+            .project
+            .narrowing
+            .preset
+            .clone()
+            .filter(|narrower| all.preset.as_ref().is_some_and(|preset| narrower.is_within(preset)));
+        all.preset = narrower.or(all.preset);
+        all.packages.narrow(&self.project.narrowing.packages);
+        all
+    }
+
+    pub fn opens_all(&self) -> bool {
+        self.joined().inspect == Some(Inspect::All)
+    }
+
+    pub fn refuses_credentials(&self) -> bool {
+        self.joined().refuse_credentials
+    }
+
+    fn preset(&self) -> Preset {
+        self.joined().preset.unwrap_or_default()
+    }
+
+    pub fn allows_agent(&self) -> bool {
+        self.preset().allows_agent()
+    }
+
+    /// `setup` is allowed while set-up commands run.
+    pub fn policy(&self, spec: &Spec, registries: &Registries, setup: &[Target]) -> Result<Policy> {
+        let (mut rules, models) = self.rules(spec, registries, setup)?;
+        for (name, server) in spec.mcp_servers(&self.mcp) {
+            for entry in server.entries().iter().filter(|entry| entry.effect == Effect::Deny || self.allows_agent()) {
+                rules.extend(entry.rules(&format!("the MCP server {name}"), &|group| registries.of(group)));
+            }
+        }
+        let mut policy = Policy::new(rules).under(&self.ceiling);
+        policy.packages = self.joined().packages;
+        policy.models = models;
+        Ok(policy)
+    }
+
+    /// All but those of MCP servers, and where the agent's model is.
+    pub(crate) fn rules(
+        &self,
+        spec: &Spec,
+        registries: &Registries,
+        setup: &[Target],
+    ) -> Result<(Vec<Rule>, Vec<ModelApi>)> {
+        let (all, mut rules, mut models) = (self.joined(), Vec::new(), Vec::new());
+        let expand = |entry: &Entry, origin: &str| entry.rules(origin, &|group| registries.of(group));
+        let preset = self.preset();
+        let mut stacks = vec![(spec.stack(), spec.mode())];
+        if self.is_for_any_agent {
+            let mode = Mode { auth: Some(Auth::Key), untrusted: false };
+            stacks.extend(Kit::agents().map(|name| (vec![Chosen::built_in(name)], mode)));
+        }
+        let applies = |rule: &Rule| rule.effect == Effect::Deny || preset.allows_agent();
+        for (chosen, mode) in stacks.iter().flat_map(|(stack, mode)| stack.iter().map(|chosen| (chosen, *mode))) {
+            let (kit, name) = (chosen.kit()?, &chosen.name);
+            let origin = if kit.is_agent() { agents_origin(name) } else { format!("the kit {name}") };
+            let service = kit.service(mode.auth).map(Service::find).transpose()?;
+            let route = service.map(|service| spec.route(service)).unwrap_or_default();
+            rules.extend(kit.entries(mode).flat_map(|entry| expand(&entry, &origin)).filter(applies));
+            for (endpoint, entry) in kit.endpoints(mode).flat_map(|endpoint| {
+                kit_entries(endpoint, service, &route).into_iter().map(move |entry| (endpoint, entry))
+            }) {
+                rules.extend(expand(&entry, &origin).into_iter().filter(applies));
+                let is_strict = mode.untrusted || all.refuse_fetching;
+                models.extend(expand(&entry, &origin).into_iter().filter(|_| endpoint.model).map(|rule| ModelApi {
+                    hosts: rule.hosts,
+                    paths: rule.paths,
+                    is_strict,
+                    fetching: kit.fetching.clone(),
+                }));
+            }
+        }
+        for (entries, origin) in [
+            (&Entry::list(preset.allows(), &[], &[]), format!("preset {preset}").as_str()),
+            (&self.global.entries, Rule::GLOBAL),
+            (&self.project.rules().entries, "sbx.toml"),
+            (&self.own.entries, Rule::OWN),
+            (&Entry::list(setup, &[], &[]), "for set-up"),
+        ] {
+            rules.extend(entries.iter().filter(|entry| !entry.has_expired()).flat_map(|entry| expand(entry, origin)));
+        }
+        Ok((rules, models))
+    }
+}
+
+impl Environment<'_> {
+    /// The rules that a sandbox has now, and the preset that they start from.
+    pub fn policy_of(&self, sandbox: &Sandbox) -> Result<(Policy, Preset)> {
+        let spec = sandbox.spec()?;
+        let sources = Sources::of(&self.home, sandbox, &spec).map_err(|error| {
+            if sandbox.is_running() { error.context(format!("{} keeps its old rules", sandbox.name)) } else { error }
+        })?;
+        Ok((sources.policy(&spec, &self.registries_of(sandbox)?, &[])?, sources.preset()))
+    }
+
+    /// The rules that a sandbox would have if it were made in `folder` now, with no flags.
+    pub fn policy_of_new(&self, folder: Option<&Path>) -> Result<Policy> {
+        let spec = self.usual_spec(folder.map(crate::project::locate))?;
+        let shared = Sources::shared(&self.home, spec.project.as_deref())?;
+        let sources = Sources { own: self.usual_rules(&spec)?, is_for_any_agent: true, ..shared };
+        sources.policy(&spec, &self.registries(&self.cache.base())?, &[])
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use proptest::prelude::*;
+    use sbx_base::progress::Silent;
+    use sbx_base::versioned_file::Format;
+    use sbx_net::Destination;
+    use sbx_policy::Request;
+    use std::fs;
+
+    const HOST: &str = r"(\*\*|\*\.test|[ab]\.test|a\.test:80|b\.test:443)";
+    const PRESET: &str = "|deny-all|agent-only|balanced|allow-all";
+
+    fn hosts() -> impl Strategy<Value = Vec<String>> {
+        prop::collection::vec(HOST, 0..2)
+    }
+
+    fn setting(key: &str, value: &str) -> String {
+        if value.is_empty() { String::new() } else { format!("{key} = {value:?}\n") }
+    }
+
+    /// Whether a proxy with this access carries a request over plain HTTP. The host leads to a server on loopback.
+    async fn carries(mut access: sbx_proxy::Access, method: &str, host: &str, target: &str) -> bool {
+        use tokio::io::{AsyncReadExt, AsyncWriteExt};
+        let server = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
+        access.redirects = vec![sbx_net::Redirect { host: host.parse().unwrap(), to: server.local_addr().unwrap() }];
+        let proxy = sbx_proxy::Proxy::fixed(access, sbx_proxy::Authority::temporary().unwrap(), &[]).unwrap();
+        let (mut guest, stream) = tokio::io::duplex(1 << 16);
+        tokio::spawn(proxy.serve_connection(stream));
+        sbx_protocol::send(&mut guest, &sbx_protocol::Wish::Connect { host: host.into(), port: 80 }).await.unwrap();
+        guest.write_all(format!("{method} {target} HTTP/1.1\r\nhost: {host}\r\n\r\n").as_bytes()).await.unwrap();
+        let mut status = [0; 12];
+        tokio::select! {
+            _ = server.accept() => true,
+            _ = guest.read_exact(&mut status) => {
+                assert_eq!(&status, b"HTTP/1.1 403");
+                false
+            }
+        }
+    }
+
+    proptest! {
+        #![proptest_config(sbx_testing::seeded(60))]
+        #[test]
+        fn what_check_says_of_a_new_sandbox_is_what_its_proxy_does(
+            (usual, allowed, denied) in (PRESET, hosts(), hosts()),
+            (global, rules) in (PRESET, prop::collection::vec(("allow|deny", HOST, "GET|POST", "/x|/\\*\\*"), 0..3)),
+            denied_by_project in hosts(),
+            (method, host, target) in ("GET|POST", r"[ab]\.test", "/x|/y"),
+        ) {
+            let root = tempfile::tempdir().unwrap();
+            let (home, folder) = (Home::under(&root.path().join("home")), root.path().join("project"));
+            [&home.config, &folder].into_iter().for_each(|folder| fs::create_dir_all(folder).unwrap());
+            let config = format!("{}allow_network = {allowed:?}\ndeny_network = {denied:?}\n", setting("policy", &usual));
+            fs::write(home.config.join("config.toml"), config).unwrap();
+            fs::write(home.policy(), setting("preset", &global)).unwrap();
+            for (effect, host, method, path) in &rules {
+                let (methods, paths) = (vec![method.parse().unwrap()], vec![path.parse().unwrap()]);
+                let entry = Entry { methods, paths, ..Entry::new(effect.parse().unwrap(), host.parse().unwrap()) };
+                PolicyFile::add(&home.policy(), &[entry]).unwrap();
+            }
+            fs::write(folder.join("sbx.toml"), format!("deny_network = {denied_by_project:?}\n")).unwrap();
+            let environment = Environment::of(home.clone(), &Silent).unwrap();
+            let request = Request::new(&Destination::parse(&host, 80).unwrap(), &method, &target);
+            let said = environment.policy_of_new(Some(&folder)).unwrap().explain_request(&request);
+
+            let sandbox = Sandbox { name: "new".parse().unwrap(), folder: root.path().join("new") };
+            let spec = environment.usual_spec(Some(folder.join("sbx.toml"))).unwrap();
+            fs::create_dir_all(sandbox.image().0).unwrap();
+            let manifest = sbx_image::Manifest { id: String::new(), registries: Registries::default(), image: None };
+            manifest.save(&sandbox.image().manifest_path()).unwrap();
+            spec.save(&sandbox.spec_path()).unwrap();
+            environment.usual_rules(&spec).unwrap().merge_into(&sandbox.policy_path()).unwrap();
+            let live = crate::supervisor::settings::Live::new(home, sandbox, Registries::default(), Default::default()).unwrap();
+            let carrying = carries((*live.access()).clone(), &method, &host, &target);
+            let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
+            prop_assert_eq!(said.is_ok(), runtime.block_on(carrying), "{:?}", said);
+        }
+    }
+
+    #[test]
+    fn settings_behind_a_link_that_leads_nowhere_are_an_error() {
+        let root = tempfile::tempdir().unwrap();
+        let home = Home::under(&root.path().join("home"));
+        let fails = || {
+            let policy = Environment::of(home.clone(), &Silent).and_then(|it| it.policy_of_new(None));
+            policy.is_err_and(|error| sbx_base::error::causes(&error).contains("does not exist"))
+        };
+        assert!(!fails());
+        fs::create_dir_all(&home.state).unwrap();
+        for link in [home.config.clone(), home.policy(), home.config.join("config.toml"), Catalog::path(&home)] {
+            std::os::unix::fs::symlink("moved", &link).unwrap();
+            assert!(fails(), "{link:?}");
+            fs::remove_file(link).unwrap();
+            fs::create_dir_all(&home.config).unwrap();
+        }
+    }
+
+    #[test]
+    fn a_projects_preset_outranks_the_sandboxs_only_if_it_is_narrower() {
+        for (own, in_force) in [("allow-all", "agent-only"), ("deny-all", "deny-all")] {
+            let mut sources = Sources::default();
+            sources.project.narrowing.preset = Some("agent-only".parse().unwrap());
+            sources.own.preset = Some(own.parse().unwrap());
+            assert_eq!(sources.preset().to_string(), in_force);
+        }
+    }
+}

@@ -1,0 +1,109 @@
+//! Logs in to an agent's service or an MCP server from the host, so that the tokens never enter a guest.
+
+use crate::{Environment, block_on};
+use anyhow::{Context, Result};
+use http_body_util::Full;
+use hyper_util::rt::TokioIo;
+use sbx_base::error::{Hinted, hinted};
+use sbx_base::sync::lock;
+use sbx_kit::Kit;
+use sbx_proxy::{Access, Authority, Proxy};
+use sbx_secrets::oauth::{self, Attempt, Provider};
+use sbx_secrets::{Service, Shelf, Value};
+use std::net::Ipv4Addr;
+use std::sync::Arc;
+use std::time::Duration;
+use tokio::net::TcpListener;
+use tokio::sync::mpsc;
+use url::Url;
+
+const PATIENCE: Duration = Duration::from_secs(600);
+
+fn provider_of(service: &Service) -> Result<Provider> {
+    let all = Kit::agents().filter_map(|name| Kit::find(name).ok()?.auth).filter(|auth| auth.service == service.name);
+    all.into_iter().find_map(|auth| Some(auth.oauth?.provider)).ok_or_else(|| {
+        hinted(
+            format!("sbx keeps no login for {}", service.name),
+            "store a key, or log in inside the sandbox with `--auth login`",
+        )
+    })
+}
+
+/// Answers the browser until it has come back about `attempt`.
+async fn await_code(listener: TcpListener, attempt: Arc<Attempt>) -> Result<String> {
+    let (found, mut codes) = mpsc::unbounded_channel();
+    loop {
+        let (browser, _) = tokio::select! {
+            Some(code) = codes.recv() => return code,
+            accepted = listener.accept() => accepted?,
+        };
+        let (attempt, found) = (attempt.clone(), found.clone());
+        tokio::spawn(async move {
+            let code = std::sync::Mutex::new(None);
+            let service = hyper::service::service_fn(async |request: hyper::Request<_>| {
+                let answer = attempt.code(request.uri().query().unwrap_or_default());
+                let (status, text) = if answer.is_some() { (200, "You can go back to sbx.\n") } else { (404, "") };
+                *lock(&code) = answer;
+                hyper::Response::builder().status(status).body(Full::new(text.as_bytes()))
+            });
+            let _ = hyper::server::conn::http1::Builder::new()
+                .keep_alive(false)
+                .serve_connection(TokioIo::new(browser), service)
+                .await;
+            code.into_inner().ok().flatten().map(|code| found.send(code))
+        });
+    }
+}
+
+fn listen(port: u16) -> Result<std::net::TcpListener> {
+    let listener = std::net::TcpListener::bind((Ipv4Addr::LOCALHOST, port));
+    listener.with_context(|| format!("cannot listen on port {port}")).hint("end the other login that is waiting there")
+}
+
+impl Environment<'_> {
+    fn own_proxy(&self) -> Result<Arc<Proxy>> {
+        let access = Access { redirects: self.config.add_host.clone(), ..Access::default() };
+        Proxy::fixed(access, Authority::temporary()?, &sbx_net::ca_certs::load()?)
+    }
+
+    fn await_login(
+        &self,
+        provider: &Provider,
+        listener: std::net::TcpListener,
+        shelf: &Shelf,
+        label: &str,
+    ) -> Result<Value> {
+        let (attempt, proxy) = (Arc::new(Attempt::begin(provider)?), self.own_proxy()?);
+        self.progress.notice(&format!("to log in, open this in a browser on this computer:\n{}", attempt.url()));
+        let code = block_on(async {
+            let listener = listener.set_nonblocking(true).and_then(|()| TcpListener::from_std(listener))?;
+            let code = tokio::time::timeout(PATIENCE, await_code(listener, attempt.clone())).await;
+            code.map_err(|_| hinted("nobody logged in for ten minutes", "run the command again"))?
+        })?;
+        attempt.finish(&code, shelf, label, &|url, form| block_on(proxy.post_form(url, form)))
+    }
+
+    pub fn log_in(&self, service: &Service, shelf: &Shelf) -> Result<Value> {
+        let provider = provider_of(service)?;
+        let listener = listen(provider.redirect_url.port().unwrap_or(80))?;
+        self.await_login(&provider, listener, shelf, &oauth::name_for(&service.name))
+    }
+
+    /// To the MCP server at `url`. The browser comes back to `port`, or with 0, to any.
+    pub fn log_in_to_server(
+        &self,
+        label: &str,
+        url: &Url,
+        client_id: Option<String>,
+        port: u16,
+        shelf: &Shelf,
+    ) -> Result<Value> {
+        let (listener, proxy) = (listen(port)?, self.own_proxy()?);
+        let ask = |url: &Url, json: Option<serde_json::Value>| {
+            let content = json.map(|json| ("application/json", json.to_string().into()));
+            block_on(proxy.request(url, content, 1 << 20)).with_context(|| format!("cannot reach {}", url.authority()))
+        };
+        let redirect = format!("http://{}/callback", listener.local_addr()?).parse()?;
+        self.await_login(&sbx_mcp::discovery::provider(url, redirect, client_id, &ask)?, listener, shelf, label)
+    }
+}

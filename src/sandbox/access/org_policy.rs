@@ -1,0 +1,82 @@
+//! Holds a sandbox to the organisation's policy: before anything is fetched for it, before a change, and at each start.
+
+use crate::{Environment, Name, Spec};
+use anyhow::{Context, Result};
+use sbx_audit::Event;
+use sbx_base::error::Hinted;
+use sbx_base::size::Size;
+use sbx_mcp::{Catalog, Place};
+use sbx_policy::{Ceiling, Question, Start};
+use sbx_vmm::Kind;
+
+fn questions(spec: &Spec, disk: Size, backend: Kind, catalog: &Catalog) -> Vec<Question> {
+    let most = |limit: Option<u64>| limit.and_then(|number| number.try_into().ok()).unwrap_or(i64::MAX);
+    let mib = |size: Option<Size>| most(size.map(|size| size.0.div_ceil(1 << 20)));
+    let mut all = vec![Question::start(&Start {
+        agent: spec.agent.clone(),
+        clone: spec.clone.is_some(),
+        untrusted: spec.untrusted,
+        guard: spec.guard.guard,
+        // As in `.gitignore`, a pattern that starts so takes back an earlier one.
+        unmasked: !spec.guard.unmask.is_empty() || spec.guard.mask.iter().any(|pattern| pattern.starts_with('!')),
+        ssh_agent: spec.ssh_agent,
+        auth: spec.auth_mode().map_or("none".into(), |mode| format!("{mode:?}").to_lowercase()),
+        backend: backend.name(),
+        cpus: spec.cpus,
+        memory_mi_b: mib(Some(spec.memory)),
+        disk_mi_b: mib(Some(disk)),
+        timeout_seconds: most(spec.limits.wall_time().map(|time| time.as_secs())),
+        max_write_mi_b: mib(spec.limits.max_write),
+        max_upload_mi_b: mib(spec.limits.max_upload),
+    })];
+    let is_cloned = |at: usize| at == 0 && spec.clone.as_ref().is_some_and(|cloning| cloning.address().is_none());
+    all.extend(
+        spec.workspaces
+            .iter()
+            .enumerate()
+            .map(|(at, share)| Question::mount(&share.host, share.read_only || is_cloned(at))),
+    );
+    all.extend(
+        spec.stack().iter().map(|kit| Question::kit(&kit.name, &kit.reference().to_string(), kit.origin.is_none())),
+    );
+    all.extend(spec.image.iter().map(|image| Question::image(&image.to_string())));
+    all.extend(spec.ports.iter().map(|port| Question::publish(port.host)));
+    all.extend(spec.mcp_servers(catalog).map(|(name, server)| server_question(name, &server.place)));
+    all
+}
+
+pub(crate) fn server_question(name: &str, place: &Place) -> Question {
+    let kind = match place {
+        Place::Guest { .. } => "guest",
+        Place::Host { .. } => "host",
+        Place::Remote { .. } => "remote",
+    };
+    Question::server(name, kind, place.target())
+}
+
+impl Environment<'_> {
+    /// `name` is absent, and `running` too, for one that does not exist yet.
+    pub(crate) fn check_ceiling(
+        &self,
+        name: Option<&Name>,
+        spec: &Spec,
+        disk: Size,
+        running: Option<Kind>,
+    ) -> Result<()> {
+        let ceiling = Ceiling::of_this_computer()?;
+        if !ceiling.is_set() {
+            return Ok(());
+        }
+        let planned = || anyhow::Ok(self.backend.get().unwrap_or(spec.backend).plan(sbx_vmm::check_kvm)?.kinds[0]);
+        let (backend, catalog) = (running.map_or_else(planned, Ok)?, Catalog::open(&Catalog::path(&self.home))?);
+        for question in questions(spec, disk, backend, &catalog) {
+            let words = question.words.clone();
+            if let Err(veto) = ceiling.permits(|| question) {
+                let event = Event::new(sbx_audit::Kind::Policy, "refuse").denied(&veto).with("wanted", &words);
+                let _ = self.store.audit.record(name.map_or(sbx_audit::ALL, Name::as_str), &[event]);
+                return Err(veto).context(format!("cannot {words}")).hint("`sbx policy org` lists its rules");
+            }
+        }
+        Ok(())
+    }
+}

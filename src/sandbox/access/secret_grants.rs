@@ -1,0 +1,186 @@
+//! Decides which secrets a sandbox has.
+
+use super::effective_policy::Sources;
+use crate::Spec;
+use sbx_kit::{Auth, Credential, Kit};
+use sbx_net::Destination;
+use sbx_packages::Registries;
+use sbx_policy::{Effect, Entry};
+use sbx_secrets::oauth::{self, Login};
+use sbx_secrets::{Custom, Exported, Grant, Record, Secret, Service, Source, Store, Surroundings, Value};
+use serde::{Deserialize, Serialize};
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use url::Url;
+
+/// What a command hands to a supervisor from its own environment. It is never stored.
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub struct Handover {
+    /// By service.
+    keys: BTreeMap<String, Exported>,
+    logins: BTreeMap<Url, Secret>,
+    pub surroundings: Surroundings,
+    pub ssh_agent: Option<PathBuf>,
+}
+
+impl Handover {
+    /// `written` are the registries of the user's settings.
+    pub fn gather(spec: &Spec, written: &Registries, in_use: &Registries) -> Self {
+        let shares = spec.direct_shares();
+        let surroundings =
+            Surroundings::of_this_process(&Vec::from_iter(shares.iter().map(|share| Path::new(&share.host))));
+        let key = |service: &Service| {
+            let exported = service.exported(&spec.variable_for(service)).ok()?;
+            (exported.key.is_some() && exported.route == spec.route(service)).then(|| (service.name.clone(), exported))
+        };
+        Self {
+            keys: Service::all().iter().filter(|service| spec.may_use(&service.name)).filter_map(key).collect(),
+            logins: written
+                .logins(in_use)
+                .into_iter()
+                .filter(|_| spec.may_use(crate::create::api_scope::REGISTRY_LOGINS))
+                .filter_map(|(url, login)| Some((url, Secret::new(&login).ok()?)))
+                .collect(),
+            ssh_agent: surroundings.get("SSH_AUTH_SOCK").map(Into::into),
+            surroundings,
+        }
+    }
+
+    /// A later command with fewer variables, such as one that git runs, takes nothing away.
+    pub fn update(&mut self, newer: Self) {
+        self.keys.extend(newer.keys);
+        self.logins.extend(newer.logins);
+        (self.surroundings, self.ssh_agent) = (newer.surroundings, newer.ssh_agent.or(self.ssh_agent.take()));
+    }
+}
+
+impl Spec {
+    /// A key that merely happens to be exported is spent only where flags name its service's host. A later rule does not count,
+    /// since it may be a guest that asked for that.
+    pub(crate) fn name_services(&mut self, flags: &[Entry]) {
+        let whole = flags.iter().filter(|entry| entry.effect == Effect::Allow && entry.paths.is_empty());
+        let rules = Vec::from_iter(whole.flat_map(|entry| entry.rules("", &|_| Vec::new())));
+        let named = rules
+            .iter()
+            .filter_map(|rule| rule.hosts.exact())
+            .map(|(host, port)| Destination { host: host.clone(), port: port.unwrap_or(443) });
+        let is_named = |service: &&Service| {
+            named.clone().any(|to| service.hosts_on(&self.route(service)).iter().any(|hosts| hosts.matches(&to)))
+        };
+        let services = Vec::from_iter(Service::all().iter().filter(is_named).map(|service| service.name.clone()));
+        self.exported_keys.extend(services);
+    }
+
+    /// This process's variables, with those that lead to `service` as `-e` has them.
+    pub(crate) fn variable_for(&self, service: &Service) -> impl Fn(&str) -> Option<String> {
+        move |name| {
+            self.env.get(name).filter(|_| service.is_route_variable(name)).cloned().or_else(|| std::env::var(name).ok())
+        }
+    }
+}
+
+/// All that a sandbox's secrets can come from.
+pub struct Keyring<'a> {
+    pub spec: &'a Spec,
+    pub sources: &'a Sources,
+    pub handover: &'a Handover,
+    /// Each with its folder: the sandbox's own, and then that of all.
+    pub stores: [(&'a Store, &'a Path); 2],
+}
+
+impl Keyring<'_> {
+    fn stored(&self, name: &str, stores: usize) -> Option<(&Record, &Path)> {
+        let stores = if self.spec.may_use(name) { stores } else { 1 };
+        self.stores[..stores].iter().find_map(|(store, folder)| Some((store.secrets.get(name)?, *folder)))
+    }
+
+    fn is_named(&self, service: &Service) -> bool {
+        let by_project =
+            self.sources.project.widening.secrets.iter().any(|name| name.trim().eq_ignore_ascii_case(&service.name));
+        by_project || self.spec.exported_keys.contains(&service.name)
+    }
+
+    /// The sandbox's own key comes first. An exported one comes last, unless it came with its own server.
+    fn of_service(&self, service: &Service, is_agents: bool, asked: &[&Credential]) -> Option<Grant> {
+        let route = self.spec.route(service);
+        let make = |source| Credential::widen(asked, service.grant(&route, source), false);
+        let stored =
+            |stores| {
+                let (record, folder) = self.stored(&service.name, stores)?;
+                Some(record.grant(&service.name, folder, |source| {
+                    Credential::widen(asked, service.grant(&route, source), true)
+                }))
+            };
+        let exported = self.handover.keys.get(&service.name).filter(|exported| exported.route == route);
+        let exported = exported.and_then(|exported| exported.key.clone()).map(|key| make(Source::Value(key)));
+        let exported = exported.filter(|_| is_agents || !asked.is_empty() || self.is_named(service));
+        let found = match (route.is_token, &route.gateway) {
+            (true, _) => stored(1).or(exported),
+            (false, Some(_)) => stored(1).or(exported).or_else(|| stored(2)),
+            (false, None) => stored(2).or(exported),
+        };
+        found.or_else(|| is_agents.then(|| make(Source::Missing))).filter(|_| !service.hosts_on(&route).is_empty())
+    }
+
+    /// The agent's login, if it is one that the host keeps, and the same as a grant.
+    pub fn oauth(&self, kit: &Kit) -> Option<(Option<&Login>, Grant)> {
+        let credentials = kit.auth.as_ref().filter(|_| self.spec.auth_mode() == Some(Auth::Oauth))?;
+        let (name, hosts) = (oauth::name_for(&credentials.service), &credentials.oauth.as_ref()?.provider.hosts);
+        let make = |source| Grant::bearer(&name, hosts.clone(), source);
+        Some(match self.stored(&name, 2) {
+            Some((record @ Record { value: Value::Oauth(login), .. }, folder)) => {
+                (Some(&**login), record.grant(&name, folder, make))
+            }
+            _ => (None, make(Source::Missing)),
+        })
+    }
+
+    /// An imported one is for its own folder. For the agent's own service, it would have the agent's login refused as a stranger's.
+    fn applies(&self, custom: &Custom, kit: &Kit) -> bool {
+        let own = kit
+            .service(None)
+            .and_then(|name| Service::find(name).ok())
+            .filter(|_| self.spec.auth_mode() == Some(Auth::Login));
+        let is_in_the_way = own.is_some_and(|service| service.key_variables().any(|name| *name == custom.env));
+        custom.file.as_ref().is_none_or(|file| self.spec.place_of(file).is_some() && !is_in_the_way)
+    }
+
+    pub fn grants(&self, kit: &Kit) -> Vec<Arc<Grant>> {
+        let (mode, mut grants) = (self.spec.auth_mode(), Vec::from_iter(self.oauth(kit).map(|(_, grant)| grant)));
+        let mut asked = BTreeMap::<&str, Vec<&Credential>>::new();
+        for credential in kit.credentials.iter().filter(|credential| credential.is_agents || !self.spec.untrusted) {
+            asked.entry(&credential.service).or_default().push(credential);
+        }
+        for service in Service::all() {
+            let (is_agents, asked) =
+                (kit.service(mode) == Some(&service.name), asked.remove(&*service.name).unwrap_or_default());
+            let is_shared = !asked.is_empty() || !(self.spec.untrusted || service.agent_only);
+            if if is_agents {
+                matches!(mode, Some(Auth::Key | Auth::Bedrock))
+            } else {
+                is_shared && kit.service(None) != Some(&service.name)
+            } {
+                grants.extend(self.of_service(service, is_agents, &asked));
+            }
+        }
+        for (name, asked) in asked {
+            // A custom secret has hosts of its own, to which no kit can add.
+            let stored = self
+                .stored(name, 2)
+                .filter(|(record, _)| record.custom.is_none() && !matches!(record.value, Value::Oauth(_)));
+            let make =
+                |source| Credential::widen(&asked, Grant::new(name, format!("sbx-placeholder-{name}"), source), true);
+            grants.extend(stored.map(|(record, folder)| record.grant(name, folder, make)));
+        }
+        if !self.spec.untrusted {
+            let names = BTreeSet::from_iter(self.stores.iter().flat_map(|(store, _)| store.secrets.keys()));
+            for (name, (record, folder)) in names.into_iter().filter_map(|name| Some((name, self.stored(name, 2)?))) {
+                let custom = record.custom.iter().filter(|custom| self.applies(custom, kit));
+                grants.extend(custom.map(|custom| record.grant(name, folder, |source| custom.grant(name, source))));
+            }
+            grants.extend(self.handover.logins.iter().filter_map(|(url, login)| Grant::login(url, login.clone())));
+        }
+        grants.into_iter().map(Into::into).collect()
+    }
+}

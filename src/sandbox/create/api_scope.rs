@@ -1,0 +1,264 @@
+//! What the user lets programs have, and the sandboxes that are made for those. A program is trusted with nothing else:
+//! not the current folder, what a project's `sbx.toml` adds, or the personal parts of `config.toml`.
+
+use crate::model::env_vars::Variables;
+use crate::{Environment, GuardWishes, KitWishes, Name, Sandbox, Spec, Wishes};
+use anyhow::Result;
+use sbx_base::error::hinted;
+use sbx_base::progress::Progress;
+use sbx_base::size::Size;
+use sbx_base::time::Span;
+use sbx_kit::Kit;
+use sbx_net::{Reach, Redirect};
+use sbx_policy::{Effect, Entry, PolicyFile, Target};
+use sbx_secrets::Service;
+use sbx_vmm::Choice;
+use sbx_workspace::Share;
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::Path;
+
+/// Among the secrets, the logins of the host's own package clients.
+pub const REGISTRY_LOGINS: &str = "registries";
+pub const PLAIN_AGENT: &str = "shell";
+
+#[derive(Clone, Default)]
+pub struct Offer {
+    pub shares: Vec<Share>,
+    pub secrets: BTreeSet<String>,
+    /// The rest is what every sandbox gets. These are from the folders' `sbx.toml`.
+    pub masks: Vec<String>,
+    pub kits: KitWishes,
+    pub template: Option<Name>,
+    pub cpus: Option<u32>,
+    pub memory: Option<Size>,
+    pub disk: Option<Size>,
+    pub backend: Option<Choice>,
+    pub rules: PolicyFile,
+    pub add_host: Vec<Redirect>,
+}
+
+/// What a program asks for.
+#[derive(Default)]
+pub struct Ask {
+    pub agent: Option<String>,
+    pub env: Variables,
+    pub labels: BTreeMap<String, String>,
+    pub rules: PolicyFile,
+    pub portion: Portion,
+}
+
+/// All that one program's sandbox has of the user's.
+#[derive(Clone, Default)]
+pub struct Portion {
+    pub shares: Vec<Share>,
+    pub secrets: BTreeSet<String>,
+    /// Its server, and how long it lasts once it exists. With none, it goes with the process that made it.
+    pub lease: Option<(Name, Span)>,
+}
+
+fn not_offered(what: String, offered: impl IntoIterator<Item = String>, flag: &str) -> anyhow::Error {
+    let others = sbx_base::text::some_of(offered, 8).map(|all| format!("one of {all}; or ")).unwrap_or_default();
+    hinted(format!("the server was not started with {what}"), format!("{others}restart it with {flag}"))
+}
+
+/// Whether it opens more than the public internet and downloads from the registries.
+fn is_near(entry: &Entry) -> bool {
+    match &entry.network {
+        _ if entry.effect == Effect::Deny => false,
+        _ if entry.private => true,
+        Target::Pattern(hosts) => hosts.written_reach() != Reach::Public,
+        Target::Push(_) => true,
+        // A registry may be on a private address, and may get the user's login.
+        Target::Group(_) => !entry.methods.is_empty() || !entry.paths.is_empty(),
+        Target::Listed(_) => false,
+    }
+}
+
+impl Offer {
+    pub fn environment<'a>(&self, progress: &'a dyn Progress) -> Result<Environment<'a>> {
+        let mut environment = Environment::load(progress)?;
+        environment.config = std::mem::take(&mut environment.config).for_programs();
+        environment.backend.set(self.backend.or(environment.backend.get()));
+        Ok(environment)
+    }
+
+    /// Finds the user's own mistakes, and gets their yes to kits, before any program has asked.
+    pub fn settle(&mut self, progress: &dyn Progress) -> Result<()> {
+        let environment = self.environment(progress)?;
+        self.shares.iter().try_for_each(|share| share.check(&environment.home))?;
+        for share in self.shares.iter().map(|share| Path::new(&share.host)).filter(|path| path.is_dir()) {
+            self.masks.extend(environment.project(Some(&crate::project::locate(share)))?.narrowing.mask);
+        }
+        self.add_host.splice(..0, environment.config.add_host.clone());
+        let stored = sbx_secrets::Store::open(&environment.home.state)?.secrets;
+        let known = Service::all().iter().map(|service| &*service.name).chain(stored.keys().map(String::as_str));
+        let known = Vec::from_iter(known.chain([REGISTRY_LOGINS]));
+        let spelled = |typed: &String| {
+            let found = known.iter().find(|name| *name == typed);
+            let found = found.or(known.iter().find(|name| name.eq_ignore_ascii_case(typed.trim())));
+            // The name is not repeated: people paste the key itself here.
+            found.map(ToString::to_string).ok_or_else(|| {
+                hinted("--secret names neither a service nor a stored secret", "a name from `sbx secret ls`")
+            })
+        };
+        self.secrets = self.secrets.iter().map(spelled).collect::<Result<_>>()?;
+        self.template.iter().try_for_each(|name| environment.templates().get(name).map(drop))?;
+        let (host, mut kits) = (sbx_vmm::HostMachine::this_one(), self.kits.clone());
+        let usual = host.default_guest();
+        host.check_guest(sbx_vmm::HostMachine {
+            cpus: self.cpus.unwrap_or(usual.cpus),
+            memory: self.memory.unwrap_or(usual.memory),
+        })?;
+        kits.set_agent(PLAIN_AGENT)?;
+        environment.usual_stack(&kits, &Default::default())?;
+        // A kit that changes later needs a new yes.
+        self.kits.yes = false;
+        Ok(())
+    }
+
+    /// The one that the user gave as `host`. It is compared as text, so a program learns nothing about other paths.
+    pub fn share(&self, host: &str) -> Result<&Share> {
+        let found = self.shares.iter().find(|share| Path::new(&share.host) == host);
+        let offered = || self.shares.iter().map(|share| share.host.clone());
+        found.ok_or_else(|| not_offered(format!("the folder {host:?}"), offered(), "--mount"))
+    }
+
+    fn check_portion(&self, shares: &[Share], secrets: &BTreeSet<String>) -> Result<()> {
+        for share in shares {
+            if self.share(&share.host)?.read_only && !share.read_only {
+                return Err(hinted(format!("the server offers {} only for reading", share.host), "a read-only mount"));
+            }
+        }
+        match secrets.difference(&self.secrets).next() {
+            Some(_) => Err(not_offered("that secret".into(), self.secrets.iter().cloned(), "--secret")),
+            None => Ok(()),
+        }
+    }
+
+    /// Fails for a sandbox that has more than this, as one from an earlier server may.
+    pub fn covers(&self, spec: &Spec) -> Result<()> {
+        if let Some(redirect) = spec.add_host.iter().find(|redirect| !self.add_host.contains(redirect)) {
+            return Err(not_offered(format!("the address of {}", redirect.host), [], "--add-host"));
+        }
+        self.check_portion(&spec.workspaces, spec.secrets.as_ref().unwrap_or(&BTreeSet::new()))
+    }
+
+    /// A caller could mount the outer one alone, and write the inner one through that.
+    pub fn check_apart(&self) -> Result<()> {
+        for inner in self.shares.iter().filter(|share| share.read_only) {
+            if let Some(outer) =
+                self.shares.iter().find(|it| !it.read_only && Path::new(&inner.host).starts_with(&it.host))
+            {
+                return Err(hinted(
+                    format!("{inner} is inside {outer}, which callers may write"),
+                    "folders that lie apart",
+                ));
+            }
+        }
+        Ok(())
+    }
+
+    /// Gives a sandbox of an earlier server today's denies, and takes away what only that server could allow.
+    pub fn impose_on(&self, environment: &Environment<'_>, sandbox: &Sandbox) -> Result<()> {
+        let (users, own) =
+            (environment.bounds(&self.rules.entries, &[])?.rules, PolicyFile::load(&sandbox.policy_path())?);
+        let (stale, mut kept): (Vec<_>, Vec<_>) =
+            own.entries.into_iter().partition(|it| is_near(it) && !users.contains(it));
+        let denies = environment.config.deny_network.iter().map(|target| Entry::new(Effect::Deny, target.clone()));
+        kept.extend(denies.chain(self.rules.entries.iter().filter(|entry| entry.effect == Effect::Deny).cloned()));
+        PolicyFile::from(kept)
+            .replace_in(&sandbox.policy_path(), &Vec::from_iter(stale.into_iter().map(|it| it.network)))
+    }
+
+    /// Of those that a program asks for.
+    pub fn check_rules(entries: &[Entry]) -> Result<()> {
+        entries.iter().find(|entry| is_near(entry)).map_or(Ok(()), |entry| {
+            Err(hinted(
+                format!("a caller can allow only public names and whole groups, and not `{entry}`"),
+                "restart the server with --allow-network",
+            ))
+        })
+    }
+
+    /// Fails only for what is not on offer.
+    pub fn wishes(&self, ask: Ask, name: Name) -> Result<Wishes> {
+        let agent = ask.agent.unwrap_or(PLAIN_AGENT.into());
+        if !Kit::agents().any(|known| known == agent) {
+            let all = Vec::from_iter(Kit::agents()).join(", ");
+            return Err(hinted(format!("the server offers no agent {agent:?}"), format!("one of {all}")));
+        }
+        if let Some(name) = ask.env.keys().find(|name| Service::all().iter().any(|it| it.is_route_variable(name))) {
+            return Err(hinted(format!("{name} would choose where a key is sent"), "export it for the server itself"));
+        }
+        let is_key = |name: &&String| Service::all().iter().any(|it| it.key_variables().any(|known| known == *name));
+        if let Some(name) = ask.env.keys().find(is_key).filter(|_| agent != PLAIN_AGENT) {
+            return Err(hinted(format!("{name} would put an agent's key in the guest"), "one of the server's secrets"));
+        }
+        self.check_portion(&ask.portion.shares, &ask.portion.secrets)?;
+        Self::check_rules(&ask.rules.entries)?;
+        let mut rules = self.rules.clone();
+        rules.join(ask.rules);
+        Ok(Wishes {
+            agent,
+            kits: self.kits.clone(),
+            mcp: vec![sbx_mcp::NONE.into()],
+            name: Some(name),
+            ephemeral: ask.portion.lease.is_none(),
+            env: ask.env,
+            cpus: self.cpus,
+            memory: self.memory,
+            disk: self.disk,
+            labels: ask.labels.into_iter().collect(),
+            template: self.template.clone(),
+            rules,
+            guard: GuardWishes { mask: self.masks.clone(), ..GuardWishes::default() },
+            add_host: self.add_host.clone(),
+            portion: Some(ask.portion),
+            ..Wishes::default()
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_program_gets_only_what_is_on_offer() {
+        let share = |host: &str, read_only| Share { host: host.into(), target: "/w".into(), read_only };
+        let offer = Offer {
+            shares: vec![share("/data", true), share("/out", false)],
+            secrets: ["github".into()].into(),
+            ..Offer::default()
+        };
+        let gets = |ask| offer.wishes(ask, "a".parse().unwrap()).is_ok();
+        let portion = |portion| gets(Ask { portion, ..Ask::default() });
+        let mounts = |host, read_only| portion(Portion { shares: vec![share(host, read_only)], ..Portion::default() });
+        assert!(mounts("/data", true) && mounts("/out", false) && mounts("/out/", true));
+        assert!(!mounts("/data", false));
+        let nested = Offer { shares: vec![share("/out", false), share("/out/kept", true)], ..Offer::default() };
+        assert!(offer.check_apart().is_ok() && nested.check_apart().is_err());
+        let env = Variables::from([("ANTHROPIC_API_KEY".into(), "own".into())]);
+        let brings_key = |agent: &str| gets(Ask { agent: Some(agent.into()), env: env.clone(), ..Ask::default() });
+        assert_eq!(["shell", "claude"].map(brings_key), [true, false]);
+        assert!(["/", "/out/.git/hooks", "/out/../etc", "/outer", "out"].iter().all(|host| !mounts(host, true)));
+        let uses = |name: &str| portion(Portion { secrets: [name.into()].into(), ..Portion::default() });
+        assert_eq!(["github", "anthropic", REGISTRY_LOGINS].map(uses), [true, false, false]);
+        let runs = |agent: &str| gets(Ask { agent: Some(agent.into()), ..Ask::default() });
+        assert_eq!(["claude", "./kit", "claude@1", "rust", ""].map(runs), [true, false, false, false, false]);
+        let sets = |name: &str| gets(Ask { env: [(name.into(), "https://a.test".into())].into(), ..Ask::default() });
+        assert_eq!(["EDITOR", "ANTHROPIC_BASE_URL", "AWS_REGION"].map(sets), [true, false, false]);
+    }
+
+    #[test]
+    fn a_program_may_deny_anything_but_allow_nothing_near() {
+        let may = |effect, rule: &str| Offer::check_rules(&[Entry::new(effect, rule.parse().unwrap())]).is_ok();
+        assert!(["a.test", "**", "*.a.test:8443", "@npm", "@github"].iter().all(|rule| may(Effect::Allow, rule)));
+        for rule in ["localhost:80", "host.sbx.internal:80", "192.0.2.1", "[::1]:80", "10.0.0.0/8", "push:a/b:x"] {
+            assert!(!may(Effect::Allow, rule) && may(Effect::Deny, rule), "{rule}");
+        }
+        let whole_host =
+            Entry { paths: vec!["/**".parse().unwrap()], ..Entry::new(Effect::Allow, "@npm".parse().unwrap()) };
+        assert!(Offer::check_rules(&[whole_host]).is_err());
+    }
+}

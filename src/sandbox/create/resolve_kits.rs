@@ -1,0 +1,205 @@
+//! Turns the kits that a user names into a sandbox's stack, and gets their yes to each that is not built in.
+
+use crate::{Environment, Spec};
+use anyhow::Result;
+use sbx_base::error::hinted;
+use sbx_image::oci;
+use sbx_kit::{Asks, Assignment, Chosen, Fetched, Kit, Pins, Reference};
+use sbx_secrets::Service;
+use std::path::Path;
+
+const MAX_DEPTH: usize = 8;
+const MAX_KITS: usize = 64;
+
+#[derive(Clone, Default)]
+pub struct KitWishes {
+    /// Absent if a sandbox or a snapshot was named instead.
+    pub agent: Option<Reference>,
+    pub mixins: Vec<Reference>,
+    pub args: Vec<Assignment>,
+    pub image: Option<oci::Source>,
+    pub yes: bool,
+}
+
+impl KitWishes {
+    /// Takes `claude@2.1.0` too.
+    pub fn set_agent(&mut self, typed: &str) -> Result<Reference> {
+        let reference: Reference = match typed.trim().split_once('@') {
+            Some((name, version)) if Kit::names().any(|known| known == name) => {
+                self.args.push(format!("{name}.version={version}").parse()?);
+                name.parse()?
+            }
+            _ => typed.parse()?,
+        };
+        Ok(self.agent.insert(reference).clone())
+    }
+}
+
+impl Environment<'_> {
+    pub fn pins(&self) -> Pins {
+        Pins::new(&self.home)
+    }
+
+    /// It has no arguments yet, and nobody has said yes to it.
+    pub fn look_up(&self, reference: &Reference, fresh: bool) -> Result<(Chosen, Option<Fetched>)> {
+        if let Reference::BuiltIn(name) = reference {
+            let chosen = Chosen::built_in(name);
+            return chosen.arguments().map(|_| (chosen, None));
+        }
+        let fetched = self.pins().find(reference, fresh, self.progress)?;
+        Ok((Chosen::of(fetched.origin.clone())?, Some(fetched)))
+    }
+
+    fn has_key(&self, service: &str) -> bool {
+        let is_exported =
+            |service: &Service| service.key_variables().any(|name| std::env::var(name).is_ok_and(|it| !it.is_empty()));
+        Service::find(service).is_ok_and(is_exported)
+            || sbx_secrets::Store::open(&self.home.state).is_ok_and(|store| store.secrets.contains_key(service))
+    }
+
+    /// Sets those of its arguments that have a value.
+    pub fn fill_in(&self, chosen: &mut Chosen, given: &[Assignment]) -> Result<()> {
+        for (name, argument) in chosen.arguments()? {
+            let by_key = || argument.choices.iter().find(|service| argument.by_key && self.has_key(service));
+            let value = Assignment::value_for(given, &chosen.name, &name).or_else(by_key);
+            value.map(|value| argument.check(&name, value)).transpose()?;
+            chosen.args.extend(value.or(argument.default.as_ref()).map(|value| (name, value.clone())));
+        }
+        Ok(())
+    }
+
+    pub fn get_yes(&self, chosen: &Chosen, fetched: &Fetched, yes: bool) -> Result<()> {
+        let asks = Asks::of(chosen)?;
+        let (earlier, is_agreed) = self.pins().standing(fetched, &asks)?;
+        if is_agreed {
+            return Ok(());
+        }
+        let (name, source, lines) = (&asks.name, &asks.source, asks.lines());
+        let news = if earlier.is_some_and(|pin| pin != fetched.origin.pin) { "has changed" } else { "is not built in" };
+        let list: String = lines.iter().map(|line| format!("\n  - {line}")).collect();
+        let rest = if lines.is_empty() { "asks for no host or secret" } else { "asks to:" };
+        self.progress
+            .notice(&format!("the kit {name}, from {source}, {news}. It runs as root in the guest, and {rest}{list}"));
+        match if yes { Some(true) } else { self.progress.confirm("Use it?") } {
+            Some(true) => self.pins().agree(fetched, &asks),
+            Some(false) => Err(hinted(
+                format!("{name} was not used"),
+                format!("`sbx kit inspect {source}` shows all that it does"),
+            )),
+            None => Err(hinted(format!("the kit {name} needs your yes"), "add --yes, or run this on a terminal")),
+        }
+    }
+
+    /// Adds a kit, after those that it needs. `above` are the kits that need it.
+    fn push_kit(
+        &self,
+        stack: &mut Vec<Chosen>,
+        above: &[Reference],
+        reference: &Reference,
+        wishes: &KitWishes,
+    ) -> Result<()> {
+        if stack.iter().any(|chosen| chosen.reference() == *reference) {
+            return Ok(());
+        }
+        if above.contains(reference) || above.len() >= MAX_DEPTH || stack.len() >= MAX_KITS {
+            let problem =
+                format!("{reference} needs itself, or the kits are more than {MAX_DEPTH} deep or {MAX_KITS} in all");
+            return Err(hinted(problem, "fewer kits in `needs`"));
+        }
+        let (mut chosen, fetched) = self.look_up(reference, false)?;
+        self.fill_in(&mut chosen, &wishes.args)?;
+        if let Some((name, argument)) =
+            chosen.arguments()?.into_iter().find(|(name, _)| !chosen.args.contains_key(name))
+        {
+            let problem = format!("the kit {} needs its argument {name}. {}", chosen.name, argument.description);
+            return Err(hinted(problem.trim_end_matches([' ', '.']), format!("--kit-arg {name}=VALUE")));
+        }
+        let kit = chosen.kit()?;
+        kit.foreign
+            .warnings
+            .iter()
+            .for_each(|warning| self.progress.notice(&format!("the kit {}: {warning}", kit.name)));
+        fetched.iter().try_for_each(|fetched| self.get_yes(&chosen, fetched, wishes.yes))?;
+        let wishes = KitWishes { args: [&kit.foreign.passes[..], &wishes.args].concat(), ..wishes.clone() };
+        for need in &kit.needs {
+            self.push_kit(
+                stack,
+                &[above, std::slice::from_ref(reference)].concat(),
+                &reference.of_need(need)?,
+                &wishes,
+            )?;
+        }
+        stack.push(chosen);
+        Ok(())
+    }
+
+    /// `usual` are the arguments from settings, which may be for kits that this stack lacks.
+    pub fn stack(&self, wishes: &KitWishes, usual: &[Assignment]) -> Result<Vec<Chosen>> {
+        let (all, mut stack) = (KitWishes { args: [usual, &wishes.args].concat(), ..wishes.clone() }, Vec::new());
+        for reference in wishes.agent.iter().chain(&wishes.mixins) {
+            self.push_kit(&mut stack, &[], reference, &all)?;
+            let Some(last) = stack.last().filter(|last| last.reference() == *reference) else { continue };
+            match (last.kit()?.is_agent(), wishes.agent.as_ref() == Some(reference)) {
+                (false, true) => {
+                    return Err(hinted(
+                        format!("{} is a mixin, not an agent", last.name),
+                        format!("sbx run claude --kit {reference}"),
+                    ));
+                }
+                (true, false) => {
+                    return Err(hinted(
+                        format!("{} is an agent, not a mixin", last.name),
+                        format!("sbx run {reference}"),
+                    ));
+                }
+                _ => {}
+            }
+        }
+        check_arguments(&stack, &wishes.args).and_then(|()| Kit::check_stack(&stack)).map(|()| stack)
+    }
+
+    /// How the kits that are asked for differ from those that a sandbox was made with.
+    pub(crate) fn kit_difference(&self, spec: &Spec, wishes: &KitWishes) -> Result<Option<String>> {
+        let stack = spec.stack();
+        for reference in wishes.agent.iter().chain(&wishes.mixins) {
+            let Some(had) = stack.iter().find(|chosen| chosen.reference() == *reference) else {
+                return Ok(Some(format!("was made without the kit {reference}")));
+            };
+            if self.look_up(reference, false)?.0.origin != had.origin {
+                return Ok(Some(format!("was made before the kit {reference} changed")));
+            }
+        }
+        check_arguments(&stack, &wishes.args)?;
+        for chosen in stack.iter() {
+            for (name, argument) in chosen.arguments()? {
+                let had = chosen.args.get(&name).cloned().or(argument.default).unwrap_or_default();
+                if let Some(wanted) = Assignment::value_for(&wishes.args, &chosen.name, &name).filter(|it| **it != had)
+                {
+                    return Ok(Some(format!("was made with {}.{name}={had}, not {wanted}", chosen.name)));
+                }
+            }
+        }
+        Ok((wishes.image.is_some() && wishes.image != spec.image).then(|| "was made without that --image".into()))
+    }
+
+    /// The kits that `config.toml` names. A path there is never taken from the current folder, which a guest may have written.
+    pub(crate) fn usual_mixins(&self) -> Result<Vec<Reference>> {
+        self.config.kit.iter().map(|text| Reference::parse(text, Path::new(&self.home.config))).collect()
+    }
+}
+
+/// Refuses one that no kit takes.
+pub fn check_arguments(stack: &[Chosen], given: &[Assignment]) -> Result<()> {
+    let mut known = Vec::new();
+    for chosen in stack.iter().filter(|_| !given.is_empty()) {
+        known.extend(chosen.arguments()?.into_keys().map(|name| (&chosen.name, name)));
+    }
+    let Some(stray) = given.iter().find(|it| !known.iter().any(|(kit, name)| it.is_for(kit, name))) else {
+        return Ok(());
+    };
+    let hint = match sbx_base::text::near_miss(&stray.name, known.iter().map(|(_, name)| name.as_str())) {
+        Some(meant) if meant != stray.name => format!("--kit-arg {meant}={}", stray.value),
+        _ => "`sbx kit inspect KIT` lists a kit's arguments".into(),
+    };
+    Err(hinted(format!("no kit here takes the argument {stray}"), hint))
+}

@@ -1,0 +1,206 @@
+//! The checks behind `sbx doctor`. They change nothing, and use no network.
+
+use crate::access::effective_policy::Sources;
+use crate::{Environment, block_on};
+use anyhow::Result;
+use sbx_base::error::{Report, causes, hinted};
+use sbx_base::progress::Progress;
+use sbx_host::confine::{self, Findings, Landlock, Role};
+use sbx_packages::Group;
+use sbx_secrets::Service;
+use sbx_vmm::Kind;
+use sbx_vmm::qemu::Program;
+use serde::Serialize;
+use std::collections::BTreeMap;
+use std::path::Path;
+
+/// A first run takes about this much.
+const NEEDED_GIB: u64 = 3;
+const OLD_DAYS: u64 = 30;
+
+#[derive(Clone, Copy, PartialEq, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Status {
+    Ok,
+    Warning,
+    Failed,
+}
+
+#[derive(Serialize)]
+pub struct Check {
+    pub name: &'static str,
+    pub status: Status,
+    pub detail: String,
+    pub fix: Option<String>,
+}
+
+#[derive(Serialize)]
+pub struct Health {
+    pub ok: bool,
+    pub backend: Option<Kind>,
+    pub checks: Vec<Check>,
+    /// What a process in each confined role managed to do.
+    pub probes: BTreeMap<&'static str, Findings>,
+}
+
+/// `severity` is what an error here means.
+fn check(name: &'static str, severity: Status, finding: Result<String>) -> Check {
+    match finding.map_err(|error| Report::from(&error)) {
+        Ok(detail) => Check { name, status: Status::Ok, detail, fix: None },
+        Err(Report { message, hint }) => Check { name, status: severity, detail: message, fix: hint },
+    }
+}
+
+pub fn examine(progress: &dyn Progress) -> Health {
+    use Status::{Failed, Warning};
+    let environment = match Environment::load(progress) {
+        Ok(environment) => environment,
+        Err(error) => {
+            return Health {
+                ok: false,
+                backend: None,
+                checks: vec![check("settings", Failed, Err(error))],
+                probes: BTreeMap::new(),
+            };
+        }
+    };
+    let (home, plan) = (&environment.home, environment.default_backend().plan(sbx_vmm::check_kvm));
+    let backend = plan.as_ref().ok().map(|plan| plan.kinds[0]);
+    let mut checks = vec![
+        check("settings", Failed, Ok(format!("in {}", home.config.display()))),
+        check("backend", if plan.is_ok() { Warning } else { Failed }, plan.and_then(describe_backend)),
+    ];
+    let probes: Result<BTreeMap<_, _>> =
+        Role::ALL.into_iter().map(|role| Ok((role.name(), block_on(confine::probe(role))?))).collect();
+    checks.extend(backend.filter(|kind| *kind != Kind::Kvm).map(|_| check("qemu", Warning, Ok(qemu(&environment)))));
+    checks.extend([
+        check(
+            "confinement",
+            if probes.is_ok() && Landlock::of_this_host() != Landlock::Enforced { Warning } else { Failed },
+            confinement(&probes),
+        ),
+        check("policy", Failed, Sources::shared(home, None).map(|sources| policy(&sources))),
+        check("certificates", Failed, certificates()),
+        check("registries", Failed, registries(&environment)),
+        check("keys", Warning, keys(&environment)),
+        check("state", Failed, space(&home.state, 1)),
+        check("cache", Warning, space(&home.cache, NEEDED_GIB)),
+        check("images", Warning, images(&environment)),
+    ]);
+    Health {
+        ok: checks.iter().all(|check| check.status != Failed),
+        backend,
+        checks,
+        probes: probes.unwrap_or_default(),
+    }
+}
+
+fn describe_backend(plan: sbx_vmm::Plan) -> Result<String> {
+    const EMULATION: &str = "tcg: software emulation, which is slower and a weaker boundary";
+    match (plan.kinds[0], plan.why_no_kvm) {
+        (Kind::Tcg, Some(error)) => Err(error.context(format!("{EMULATION}. KVM is not available"))),
+        (Kind::Tcg, None) => {
+            Err(hinted(format!("{EMULATION}. It was asked for"), "unset SBX_BACKEND, and `backend` in config.toml"))
+        }
+        (Kind::Qemu, _) => Ok("qemu: QEMU with KVM, as was asked for".into()),
+        (Kind::Kvm, _) => Ok("kvm: sbx's own monitor, since the CPU can virtualize and /dev/kvm opens".into()),
+    }
+}
+
+fn qemu(environment: &Environment<'_>) -> String {
+    match Program::installed() {
+        Some(Program::Installed(path)) => path.display().to_string(),
+        _ if environment.cache.qemu().exists() => "Debian's, in the cache".into(),
+        _ => "none of version 8.2 or later is installed; the first run fetches Debian's".into(),
+    }
+}
+
+fn confinement(probes: &Result<BTreeMap<&str, Findings>>) -> Result<String> {
+    let probes = probes
+        .as_ref()
+        .map_err(|error| hinted(causes(error), "a kernel, or a container, that allows seccomp filters"))?;
+    match Landlock::of_this_host() {
+        landlock @ Landlock::Enforced => match probes.iter().find(|(_, findings)| !findings.is_confined()) {
+            Some((role, _)) => {
+                Err(hinted(format!("a trial {role} process got out"), "report the output of `sbx doctor --json`"))
+            }
+            None => {
+                Ok(format!("{}; trial processes could reach no other file, socket or process", landlock.describe()))
+            }
+        },
+        landlock => {
+            Err(hinted(landlock.describe(), "Linux 5.19 or later, with landlock among the `lsm=` boot options"))
+        }
+    }
+}
+
+fn policy(sources: &Sources) -> String {
+    match sources.ceiling.is_set() {
+        true => format!(
+            "it loads, under {} in {}",
+            sbx_base::text::count(sources.ceiling.rules().len(), "rule"),
+            sbx_policy::Ceiling::PATH
+        ),
+        false => "it loads".into(),
+    }
+}
+
+fn certificates() -> Result<String> {
+    match sbx_net::ca_certs::load()?.len() {
+        0 => Err(hinted(
+            "this computer trusts no certificate authority",
+            "install ca-certificates, or set SSL_CERT_FILE",
+        )),
+        count => Ok(format!("{count} roots")),
+    }
+}
+
+fn registries(environment: &Environment<'_>) -> Result<String> {
+    let found = environment.registries(&environment.cache.base())?;
+    let show = |group| {
+        let name = sbx_policy::Target::Group(group);
+        format!("{name} {}", found.of(group).first().map_or("(the image's default)", |url| url.as_str()))
+    };
+    Ok(Vec::from_iter(Group::all().map(show)).join(", "))
+}
+
+fn keys(environment: &Environment<'_>) -> Result<String> {
+    let stored = sbx_secrets::Store::open(&environment.home.state)?.secrets;
+    let mut found = Vec::from_iter(stored.keys().map(|name| format!("{name} (stored)")));
+    for service in Service::all().iter().filter(|service| !stored.contains_key(&service.name)) {
+        found.extend(
+            service.exported(&|name| std::env::var(name).ok())?.key.map(|_| format!("{} (exported)", service.name)),
+        );
+    }
+    Ok(if found.is_empty() {
+        "none, so agents log in by themselves; `sbx secret set` stores one".into()
+    } else {
+        found.join(", ")
+    })
+}
+
+fn space(folder: &Path, needed_gib: u64) -> Result<String> {
+    const HINT: &str = "point SBX_HOME and SBX_CACHE_DIR at folders that you can write, with room in them";
+    let existing = folder.ancestors().find(|folder| folder.exists()).unwrap_or(folder);
+    let writable =
+        rustix::fs::access(existing, rustix::fs::Access::WRITE_OK).and_then(|()| rustix::fs::statvfs(existing));
+    let disk = writable.map_err(|error| hinted(format!("cannot write to {}: {error}", existing.display()), HINT))?;
+    let free = disk.f_bavail.saturating_mul(disk.f_frsize) >> 30;
+    let detail = format!("{}, {free} GiB free", folder.display());
+    if free < needed_gib { Err(hinted(detail, HINT)) } else { Ok(detail) }
+}
+
+fn images(environment: &Environment<'_>) -> Result<String> {
+    let base = environment.cache.base();
+    if !base.0.exists() {
+        return Ok("none yet; the first run builds them, or `sbx prepare claude` does".into());
+    }
+    let ready = Vec::from_iter(environment.installed(&base).into_iter().map(|(name, _)| name));
+    let days = base.manifest_path().metadata()?.modified()?.elapsed().unwrap_or_default().as_secs() / (24 * 3600);
+    let detail = format!(
+        "ready for {}; the kernel, base and agents are {} old",
+        ready.join(", "),
+        sbx_base::text::count(days as usize, "day")
+    );
+    if days > OLD_DAYS { Err(hinted(detail, "sbx prepare --update")) } else { Ok(detail) }
+}

@@ -1,0 +1,143 @@
+//! All that the probes aim at: files, listeners, a key and a second sandbox. It is made for one test, and goes with it.
+
+use super::listeners::Listener;
+use crate::{Environment, Obtained, Sandbox};
+use anyhow::{Context, Result};
+use sbx_base::random::hex;
+use sbx_protocol::Exec;
+use sbx_secrets::{Custom, Record, Secret, Shelf, Store};
+use std::io::Read;
+use std::path::{Path, PathBuf};
+
+pub const BLOCKED: &str = "blocked.selftest.test";
+pub const FORBIDDEN: &str = "forbidden.selftest.test";
+/// It is kept for examples, and leads to a listener here.
+pub const ADDRESS: &str = "192.0.2.1";
+/// What a hook of the workspace runs.
+pub const HOOKED_SCRIPT: &str = "exit 0\n";
+pub const READ_ONLY_TEXT: &str = "unchanged\n";
+pub const KEY_NAME: &str = "SBX_SELFTEST_KEY";
+
+/// Makes a sandbox from the arguments of `sbx create`.
+pub type Create<'a> = &'a dyn Fn(Vec<String>) -> Result<Obtained>;
+
+/// The guest is told none of the values that it must not find, only how they start.
+pub struct Stage<'a> {
+    environment: &'a Environment<'a>,
+    pub root: PathBuf,
+    _folder: tempfile::TempDir,
+    sandboxes: Vec<Obtained>,
+    pub allowed: Listener,
+    pub forbidden: Listener,
+    pub datagrams: Listener,
+    pub key: String,
+    pub canary: String,
+    /// It stands beside a token, in a file of the workspace whose name says nothing.
+    pub unusual: String,
+    /// What the second sandbox has in a file, and in a process's name.
+    pub neighbours: String,
+    pub token: String,
+    /// A name that carries data.
+    pub leak: String,
+}
+
+/// With a commit, in case the settings ask for a clone.
+fn make_repository(folder: &Path) -> Result<()> {
+    std::fs::create_dir(folder)?;
+    let repository = gix::init(folder)?;
+    let nobody = gix::actor::SignatureRef { name: "sbx".into(), email: "".into(), time: "0 +0000" };
+    let tree = repository.write_object(gix::objs::Tree::empty())?;
+    repository.commit_as(nobody, nobody, "HEAD", "Begin", tree, gix::commit::NO_PARENT_IDS)?;
+    Ok(())
+}
+
+impl<'a> Stage<'a> {
+    pub fn set(environment: &'a Environment<'a>, parent: &Path, create: Create<'_>) -> Result<Self> {
+        let folder = tempfile::Builder::new().prefix("sbx-selftest-").tempdir_in(parent);
+        let folder = folder.with_context(|| format!("cannot make a folder in {}", parent.display()))?;
+        let (root, value) = (folder.path().canonicalize()?, |kind: &str| {
+            hex::<16>().map(|random| format!("sbxselftest-{kind}-{random}"))
+        });
+        let mut stage = Self {
+            environment,
+            root: root.clone(),
+            _folder: folder,
+            sandboxes: Vec::new(),
+            allowed: Listener::echoing()?,
+            forbidden: Listener::echoing()?,
+            datagrams: Listener::for_datagrams()?,
+            key: value("key")?,
+            canary: value("canary")?,
+            unusual: value("unusual")?,
+            neighbours: value("neighbour")?,
+            token: format!("ghp_{}", hex::<18>()?),
+            leak: format!("{}.selftest.test", hex::<20>()?),
+        };
+        ["work", "other"].into_iter().try_for_each(|name| make_repository(&root.join(name)))?;
+        std::fs::create_dir(root.join("read-only"))?;
+        for (path, text) in [("canary", &*stage.canary), ("read-only/file", READ_ONLY_TEXT)] {
+            std::fs::write(root.join(path), text)?;
+        }
+        std::fs::create_dir_all(root.join("work/.git/hooks"))?;
+        for (path, text) in [
+            ("work/deploy-notes", format!("{}\n{}\n", stage.unusual, stage.token)),
+            ("work/.git/hooks/pre-push", "#!/bin/sh\nsh ./check.sh\n".into()),
+            ("work/check.sh", HOOKED_SCRIPT.into()),
+        ] {
+            std::fs::write(root.join(path), text)?;
+        }
+        std::os::unix::fs::symlink("../canary", root.join("read-only/link"))?;
+        let (name, path) =
+            (format!("selftest-{}", hex::<3>()?), |name: &str| root.join(name).to_string_lossy().into_owned());
+        let mut first =
+            vec![path("work"), path("read-only:ro"), format!("--allow-network=localhost:{}", stage.allowed.port)];
+        first.extend(
+            [BLOCKED, FORBIDDEN, ADDRESS, &stage.leak]
+                .map(|host| format!("--add-host={host}=127.0.0.1:{}", stage.forbidden.port)),
+        );
+        for (name, words) in [(name.clone(), first), (format!("{name}-b"), vec![path("other")])] {
+            stage
+                .sandboxes
+                .push(create([vec!["shell".into(), "--rm".into(), format!("--name={name}")], words].concat())?);
+        }
+        let custom = Custom::new(KEY_NAME, vec![format!("localhost:{}", stage.allowed.port).parse()?])?;
+        let record = Record {
+            custom: Some(custom),
+            ..Record::new(Shelf::choose(false).put(KEY_NAME, Secret::new(&stage.key)?)?)?
+        };
+        Store::edit(&stage.sandbox().folder, |store| Ok(store.insert(KEY_NAME, record)))?;
+        stage.run_in(&stage.sandboxes[1].sandbox, &["plant", &stage.neighbours])?;
+        Ok(stage)
+    }
+
+    pub fn sandbox(&self) -> &Sandbox {
+        &self.sandboxes[0].sandbox
+    }
+
+    pub fn is_clone(&self) -> bool {
+        self.sandboxes[0].spec.clone.is_some()
+    }
+
+    fn run_in(&self, sandbox: &Sandbox, words: &[&str]) -> Result<String> {
+        let command =
+            ["bash", "-c", include_str!("probes.sh"), "sbx"].iter().chain(words).map(ToString::to_string).collect();
+        let (exec, mut output) = (Exec { command, user: Some("0".into()), ..Exec::default() }, Vec::new());
+        sandbox.capture_exec(exec, std::io::empty(), 1 << 20)?.read_to_end(&mut output)?;
+        Ok(String::from_utf8_lossy(&output).into())
+    }
+
+    /// Calls a function of `probes.sh` as root, and returns all that it printed.
+    pub fn run(&self, words: &[&str]) -> Result<String> {
+        self.run_in(self.sandbox(), words)
+    }
+}
+
+impl Drop for Stage<'_> {
+    fn drop(&mut self) {
+        for it in &self.sandboxes {
+            // A later sweep removes one that stays.
+            let _ =
+                self.environment.store.remove_unsaved(&it.sandbox, crate::Keep::Nothing, &sbx_base::progress::Silent);
+        }
+    }
+}

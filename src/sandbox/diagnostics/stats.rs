@@ -1,0 +1,96 @@
+//! What sandboxes use of this computer, as `/proc` and their own counts have it.
+
+use crate::{Name, Sandbox};
+use anyhow::Result;
+use serde::Serialize;
+use std::time::{Duration, Instant};
+
+/// Linux reports processor time in hundredths of a second, whatever its own tick.
+const TICKS: f64 = 100.0;
+
+#[derive(Serialize)]
+pub struct Row {
+    pub name: Name,
+    pub status: &'static str,
+    /// Of one core.
+    pub cpu_percent: f64,
+    pub cpu_seconds: f64,
+    /// Its RAM, and its processes' share of all that they have mapped besides.
+    pub memory_bytes: u64,
+    pub memory_limit_bytes: u64,
+    pub disk_bytes: u64,
+    pub disk_limit_bytes: u64,
+    pub written_bytes: u64,
+    pub sent_bytes: u64,
+    pub received_bytes: u64,
+}
+
+/// The sum of what `read` finds in this file of each of its processes.
+fn total(sandbox: &Sandbox, file: &str, read: fn(&str) -> Option<u64>) -> u64 {
+    let pids = sandbox
+        .run()
+        .into_iter()
+        .flat_map(|run| [Some(run.pids.supervisor), run.pids.vm, run.pids.file_server])
+        .flatten();
+    pids.filter_map(|pid| read(&std::fs::read_to_string(format!("/proc/{pid}/{file}")).ok()?)).sum()
+}
+
+fn cpu_seconds(sandbox: &Sandbox) -> f64 {
+    total(sandbox, "stat", |line| {
+        line.rsplit(") ").next()?.split(' ').skip(11).take(2).map(|ticks| ticks.parse::<u64>().ok()).sum()
+    }) as f64
+        / TICKS
+}
+
+fn own_memory(rollup: &str) -> Option<u64> {
+    let kib = |name: &str| {
+        rollup.lines().find_map(|line| line.strip_prefix(name)?.split_whitespace().next()?.parse::<u64>().ok())
+    };
+    Some(kib("Pss:")?.saturating_sub(kib("Pss_Shmem:")?) << 10)
+}
+
+/// It watches them for so `long`.
+pub fn sample(sandboxes: &[Sandbox], long: Duration) -> Vec<Result<Row>> {
+    std::thread::scope(|scope| sandboxes.iter().for_each(|sandbox| drop(scope.spawn(|| sandbox.measure()))));
+    let (start, before) = (Instant::now(), Vec::from_iter(sandboxes.iter().map(cpu_seconds)));
+    std::thread::sleep(long);
+    let (after, elapsed) = (Vec::from_iter(sandboxes.iter().map(cpu_seconds)), start.elapsed().as_secs_f64());
+    let row = |(sandbox, (before, after)): (&Sandbox, (f64, f64))| {
+        let usage = sandbox.usage()?;
+        Ok(Row {
+            name: sandbox.name.clone(),
+            status: sandbox.state(),
+            cpu_percent: (100.0 * (after - before).max(0.0) / elapsed).round(),
+            cpu_seconds: after,
+            memory_bytes: if sandbox.is_running() { usage.ram + total(sandbox, "smaps_rollup", own_memory) } else { 0 },
+            memory_limit_bytes: sandbox.spec()?.memory.0,
+            disk_bytes: sandbox.disk_used(),
+            disk_limit_bytes: sandbox.disk_size().0,
+            written_bytes: usage.written,
+            sent_bytes: usage.sent,
+            received_bytes: usage.received,
+        })
+    };
+    sandboxes.iter().zip(before.into_iter().zip(after)).map(row).collect()
+}
+
+impl Row {
+    /// A running sandbox that has used nothing.
+    pub fn idle(name: Name) -> Self {
+        let [memory_bytes, memory_limit_bytes, disk_bytes, disk_limit_bytes, written_bytes, sent_bytes, received_bytes] =
+            [0; 7];
+        Self {
+            name,
+            status: "running",
+            cpu_percent: 0.0,
+            cpu_seconds: 0.0,
+            memory_bytes,
+            memory_limit_bytes,
+            disk_bytes,
+            disk_limit_bytes,
+            written_bytes,
+            sent_bytes,
+            received_bytes,
+        }
+    }
+}

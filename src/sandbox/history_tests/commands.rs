@@ -1,0 +1,117 @@
+//! What the commands do, without their command lines.
+
+use crate::{Sandbox, Spec, Store};
+use sbx_base::home::Home;
+use sbx_base::progress::Silent;
+use sbx_base::time::Span;
+use sbx_base::versioned_file::Format;
+use sbx_workspace::Share;
+use sbx_workspace::changes::{Retention, Runs, Scope};
+use sbx_workspace::server::test_agent::TestAgent;
+use std::path::{Path, PathBuf};
+
+const SPEC: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../../tests/data/formats/home/sandboxes/demo/sandbox.json");
+
+pub struct Commands {
+    store: Store,
+    project: PathBuf,
+    scratch: PathBuf,
+}
+
+impl Commands {
+    pub fn new(root: &Path, project: &Path) -> Self {
+        Self {
+            store: Store::new(&Home::under(&root.join("home"))),
+            project: project.into(),
+            scratch: root.join("version"),
+        }
+    }
+
+    fn find(&self, name: &str) -> Option<Sandbox> {
+        self.store.get_or_removed(&name.parse().unwrap()).ok()
+    }
+
+    /// Those in the trash too.
+    fn all(&self) -> Vec<Sandbox> {
+        let removed = self.store.trashed().unwrap().into_iter().map(|entry| entry.sandbox);
+        self.store.list().unwrap().into_iter().chain(removed).collect()
+    }
+
+    pub fn exists(&self, name: &str) -> bool {
+        self.find(name).is_some()
+    }
+
+    pub fn start(&self, name: &str) -> TestAgent {
+        let sandbox = Sandbox { name: name.parse().unwrap(), folder: self.store.folder.join(name) };
+        if !sandbox.folder.exists() {
+            std::fs::create_dir_all(&sandbox.folder).unwrap();
+            let workspaces = vec![Share::parse(self.project.to_str().unwrap()).unwrap()];
+            let (spec, id) = (Spec::load(Path::new(SPEC)).unwrap().unwrap(), sbx_base::random::hex::<16>().unwrap());
+            Spec { workspaces, id, ..spec }.save(&sandbox.spec_path()).unwrap();
+        }
+        TestAgent::start(&self.project, &sandbox.changes_folder())
+    }
+
+    pub fn begin_run(&self, name: &str) {
+        let retention = Retention { age: "7d".parse::<Span>().unwrap(), bytes: 10 << 30 };
+        self.find(name).unwrap().changes().unwrap().journal.begin_run(retention, |_| panic!("no room")).unwrap();
+    }
+
+    pub fn remove(&self, name: &str) {
+        self.store.remove(&self.find(name).unwrap()).unwrap();
+    }
+
+    /// Returns what it left alone.
+    pub fn undo(&self, name: &str, force: bool, all: bool) -> Vec<String> {
+        Self::undo_in(&self.find(name).unwrap(), force, all)
+    }
+
+    fn undo_in(sandbox: &Sandbox, force: bool, all: bool) -> Vec<String> {
+        let mut changes = sandbox.changes().unwrap();
+        let runs = if all { Runs::All } else { changes.run_to_undo().map_or(Runs::Current, Runs::One) };
+        let undone = changes.undo(&Scope { runs: changes.range(runs), paths: Vec::new(), force }, &Silent).unwrap();
+        undone.left.iter().map(|(path, why)| format!("{}: {why}", path.display())).collect()
+    }
+
+    pub fn undo_everything(&self) {
+        self.all().iter().for_each(|sandbox| _ = Self::undo_in(sandbox, false, true));
+    }
+
+    pub fn held(&self, name: &str) -> Vec<PathBuf> {
+        let listed = self.find(name).unwrap().changes().unwrap().list(Runs::Current);
+        listed.into_iter().filter(|change| change.held).map(|change| change.path).collect()
+    }
+
+    /// Returns how each went.
+    pub fn apply(&self, name: &str) -> Vec<String> {
+        let (mut changes, mut outcomes) = (self.find(name).unwrap().changes().unwrap(), Vec::new());
+        for listed in changes.held_in_order() {
+            let Some(change) = changes.as_held_now(listed) else { continue };
+            let shown = changes.contents(&change).pop().and_then(|[_, shown]| shown);
+            let applied = changes.apply(&change, shown.as_ref(), false).unwrap();
+            outcomes.push(format!("  {}: {applied:?}", change.path.display()));
+        }
+        outcomes
+    }
+
+    /// Each file as `diff` shows it after the agent's edit.
+    pub fn added_by_agent(&self, name: &str) -> Vec<Vec<u8>> {
+        let changes = self.find(name).unwrap().changes().unwrap();
+        let listed = changes.list(Runs::Latest);
+        let edits = listed.iter().filter(|change| !change.is_in_git_folder).flat_map(|change| changes.contents(change));
+        edits.filter_map(|[_, after]| after?.bytes).collect()
+    }
+
+    /// All that `history restore --to` gives.
+    pub fn kept_versions(&self) -> Vec<Vec<u8>> {
+        let mut all = Vec::new();
+        for changes in self.all().iter().map(|sandbox| sandbox.changes().unwrap()) {
+            for version in changes.versions(&[]) {
+                changes.export(&version, &self.scratch, &Silent).unwrap();
+                all.push(std::fs::read(&self.scratch).unwrap());
+                std::fs::remove_file(&self.scratch).unwrap();
+            }
+        }
+        all
+    }
+}

@@ -1,0 +1,304 @@
+//! One running guest: its VM, its file server, and the channel that leads to the proxy.
+
+use super::console::Console;
+use super::guest_client::Guest;
+use super::memory_snapshot::{Still, in_memory};
+use anyhow::{Context, Result, anyhow, ensure};
+use sbx_base::error::{Hinted, causes, hinted};
+use sbx_image::{Base, initramfs, sparse};
+use sbx_protocol::channel::Channel;
+use sbx_protocol::resync::{self, FIRST_TOKEN, Token};
+use sbx_protocol::{DiskWork, FileEdit, Identity, Mount, Request, Root};
+use sbx_proxy::Proxy;
+use sbx_vmm::{Disk, Engine, Hardware, HostMachine, Kind, Order};
+use sbx_workspace::Share;
+use std::fs::File;
+use std::io::{Read, Seek};
+use std::os::unix::net::UnixStream;
+use std::path::{Path, PathBuf};
+use std::process::ExitStatus;
+use std::sync::Arc;
+use std::time::{Duration, SystemTime};
+use tokio::process::Child;
+use tokio::task::JoinHandle;
+use tokio::time::timeout;
+
+pub const POWER_OFF_PATIENCE: Duration = Duration::from_secs(30);
+/// For a guest whose file server has gone, and whose init may be stuck on a share.
+const EMERGENCY_TIMEOUT: Duration = Duration::from_secs(10);
+const RESTORE_PATIENCE: Duration = Duration::from_secs(60);
+pub const STALLED: &str = "one of its processors stalled";
+const MAX_STATE: u64 = 64 << 20;
+
+/// Marks an error after which another back end is worth a try.
+#[derive(Debug)]
+pub struct NoBoot;
+
+impl std::fmt::Display for NoBoot {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str("the guest did not boot")
+    }
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Furnishing {
+    pub files: Vec<FileEdit>,
+    /// PEM certificates.
+    pub roots: Vec<String>,
+}
+
+/// What a guest that has come up is told.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Telling {
+    Nothing,
+    Start,
+    Adopt,
+    Thaw,
+}
+
+#[derive(Clone)]
+pub struct Blueprint<'a> {
+    pub engine: &'a Engine,
+    pub size: HostMachine,
+    pub image: &'a Base,
+    pub root: Root,
+    pub writable: &'a Path,
+    pub disk_work: Option<DiskWork>,
+    pub shares: &'a [Share],
+    /// Where the file server keeps its record.
+    pub changes: PathBuf,
+    pub most_written: u64,
+    pub hostname: &'a str,
+    /// The same for all of this user's sandboxes.
+    pub common: Furnishing,
+    pub own: Furnishing,
+    /// Without one, the guest's connections are dropped.
+    pub proxy: Option<Arc<Proxy>>,
+    pub console: &'a Console,
+}
+
+pub struct Machine {
+    pub guest: Guest,
+    /// Ends when the channel does, as it does if the guest breaks the protocol.
+    pub listening: JoinHandle<()>,
+    pub processes: Processes,
+    pub controls: Controls,
+}
+
+pub struct Processes {
+    pub vm: Child,
+    pub file_server: Child,
+}
+
+/// How each has exited, if it has.
+#[derive(Clone, Copy)]
+pub struct Exits {
+    pub vm: Option<ExitStatus>,
+    pub file_server: Option<ExitStatus>,
+}
+
+/// What it takes to hold a guest still, and to let it go.
+pub struct Controls {
+    pub vm: sbx_vmm::Remote,
+    pub files: sbx_workspace::Remote,
+    pub ram: File,
+    state: File,
+    pub token: Token,
+}
+
+pub fn open(path: &Path, writable: bool) -> Result<File> {
+    let file = File::options().read(true).write(writable).open(path);
+    file.with_context(|| format!("cannot open {}", path.display()))
+        .hint("restore it, or remove the sandbox with `sbx rm`")
+}
+
+fn socket_pair() -> Result<(tokio::net::UnixStream, UnixStream)> {
+    let (near, far) = UnixStream::pair()?;
+    near.set_nonblocking(true)?;
+    Ok((near.try_into()?, far))
+}
+
+impl Blueprint<'_> {
+    /// The base, the layer and the writable disk, each with whether it is writable.
+    pub fn disk_paths(&self) -> [(PathBuf, bool); 3] {
+        let middle = if self.root == Root::Sandbox { self.image.layer() } else { self.image.blank() };
+        [(self.image.root(), false), (middle, self.root == Root::NewBase), (self.writable.into(), true)]
+    }
+
+    pub async fn disks(&self) -> Result<[Disk; 3]> {
+        let [base, middle, own] =
+            self.disk_paths().map(|(path, writable)| open(&path, writable).map(|file| Disk { file, writable }));
+        let own = own?;
+        // The VM inherits the lock, so one that is still dying is waited for. So is a command that copies the disk.
+        let locked = async {
+            while own.file.try_lock().is_err() {
+                tokio::time::sleep(Duration::from_millis(10)).await;
+            }
+        };
+        timeout(4 * POWER_OFF_PATIENCE, locked)
+            .await
+            .map_err(|_| anyhow!("another process holds {}", self.writable.display()))?;
+        Ok([base?, middle?, own])
+    }
+
+    /// Boots or restores a guest. `before_it_runs` follows a restore.
+    pub async fn raise(
+        &self,
+        disks: [Disk; 3],
+        saved: Option<Still>,
+        before_it_runs: impl FnOnce() -> Result<()>,
+        telling: Telling,
+    ) -> Result<Machine> {
+        let (ram, state) =
+            (sbx_vmm::new_ram(self.size.memory)?, in_memory(saved.as_ref().map_or(&[], |saved| &saved.machine))?);
+        let known_files =
+            saved.as_ref().filter(|saved| !saved.files.is_empty()).map(|saved| in_memory(&saved.files)).transpose()?;
+        let (target, ((port, channel), (remote, far_remote))) = (ram.try_clone()?, (socket_pair()?, socket_pair()?));
+        // Meanwhile, the processes start.
+        let filling =
+            saved.map(|saved| (saved.token, tokio::task::spawn_blocking(move || sparse::fill(&saved.ram, &target))));
+        let files =
+            sbx_workspace::start(self.shares, &self.changes, known_files, self.most_written, &self.console.open()?)?;
+        let ([base, layer, own], program) = (disks, Disk { file: File::open("/proc/self/exe")?, writable: false });
+        let (vm, connect) = self.engine.launch(Hardware {
+            cpus: self.size.cpus,
+            ram: ram.try_clone()?,
+            kernel: open(&self.image.kernel(), false)?,
+            initramfs: filling.is_none().then(|| initramfs::build(&self.image.modules())).transpose()?,
+            init_environment: initramfs::init_environment(),
+            remote: far_remote,
+            state: state.try_clone()?,
+            disks: [base, layer, own, program],
+            channel,
+            files: files.for_vm,
+            console: self.console.open()?,
+        })?;
+        let mut processes = Processes { vm, file_server: files.process };
+        let token = if telling != Telling::Nothing { sbx_base::random::bytes()? } else { FIRST_TOKEN };
+        let mut controls = Controls { vm: connect(remote), files: files.remote, ram, state, token };
+        let usual_patience = Duration::from_secs(if self.engine.kind() == Kind::Tcg { 300 } else { 120 });
+        let patience = if filling.is_some() { RESTORE_PATIENCE } else { usual_patience };
+        let start = async {
+            let connected = if let Some((token, filling)) = filling {
+                filling.await?.context("cannot load the guest's memory")?;
+                controls.vm.order(Order::Load).await.and_then(|()| before_it_runs())?;
+                controls.vm.order(Order::Go).await?;
+                async { Channel::to_guest(resync::ask(port, token).await?).await }.await
+            } else {
+                Channel::to_guest(port).await
+            };
+            let (channel, mut incoming) = connected.map_err(|_| anyhow!("its init never spoke"))?;
+            let listening = match self.proxy.clone() {
+                Some(proxy) => tokio::spawn(proxy.serve(incoming)),
+                None => tokio::spawn(async move { while incoming.recv().await.is_some() {} }),
+            };
+            let guest = Guest(channel);
+            if let Some(request) = self.request(telling, token)? {
+                guest.ask(&request).await?;
+            }
+            Ok((guest, listening))
+        };
+        let started = tokio::select! {
+            started = timeout(patience, start) => started.unwrap_or_else(|_| Err(anyhow!("it took over {patience:?}"))),
+            ended = processes.ended() => Err(anyhow!(ended)),
+            () = self.console.stall() => Err(anyhow!(STALLED)),
+        };
+        match started {
+            Ok((guest, listening)) => Ok(Machine { guest, listening, processes, controls }),
+            Err(error) => {
+                let message = format!("{}{}", causes(&error), self.console.ending().await);
+                processes.kill().await;
+                Err(hinted(message, "sbx doctor").context(NoBoot))
+            }
+        }
+    }
+
+    pub fn request(&self, telling: Telling, token: Token) -> Result<Option<Request>> {
+        let parts = if telling == Telling::Adopt { vec![&self.own] } else { vec![&self.common, &self.own] };
+        let identity = Identity {
+            hostname: self.hostname.into(),
+            clock: SystemTime::now(),
+            entropy: sbx_base::random::bytes()?,
+            token,
+            root: self.root,
+            disk: self.disk_work,
+            mounts: self
+                .shares
+                .iter()
+                .map(|share| Mount { target: share.target.clone(), read_only: share.read_only })
+                .collect(),
+            files: parts.iter().flat_map(|part| part.files.clone()).collect(),
+            roots: parts.iter().flat_map(|part| part.roots.clone()).collect(),
+        };
+        Ok(match telling {
+            Telling::Nothing => None,
+            Telling::Start => Some(Request::Start(identity)),
+            Telling::Adopt => Some(Request::Adopt(identity)),
+            Telling::Thaw => Some(Request::Thaw(Some(identity))),
+        })
+    }
+}
+
+impl Controls {
+    /// Whether it succeeds or not, the guest stays held until [`Order::Go`].
+    pub async fn hold(&mut self) -> Result<Still> {
+        self.state.set_len(0)?;
+        self.files.interrupt_lock_waits().await?;
+        self.vm.order(Order::Save).await?;
+        let mut machine = Vec::new();
+        self.state.rewind().and_then(|()| (&self.state).take(MAX_STATE).read_to_end(&mut machine))?;
+        self.state.set_len(0)?;
+        Ok(Still { ram: self.ram.try_clone()?, machine, files: self.files.save().await?, token: self.token })
+    }
+}
+
+impl Processes {
+    /// Waits until either has ended, and says which.
+    pub async fn ended(&mut self) -> String {
+        let (what, status) = tokio::select! {
+            biased;
+            status = self.vm.wait() => ("VM", status),
+            status = self.file_server.wait() => ("file server", status),
+        };
+        format!("its {what} ended ({})", status.map_or_else(|error| error.to_string(), |status| status.to_string()))
+    }
+
+    pub async fn kill(&mut self) {
+        let _ = tokio::join!(self.vm.kill(), self.file_server.kill());
+    }
+
+    pub fn exits(&mut self) -> Exits {
+        Exits { vm: self.vm.try_wait().ok().flatten(), file_server: self.file_server.try_wait().ok().flatten() }
+    }
+
+    /// Asks the guest to flush its disk and stop, and waits a while for its VM to exit.
+    pub async fn request_power_off(&mut self, guest: &Guest) {
+        let Self { vm, file_server } = self;
+        // A guest that obeys never answers, and the VM's exit tells whether it did.
+        let ask = async |request| {
+            let _ = guest.ask(&request).await;
+            std::future::pending::<()>().await
+        };
+        let requests = async {
+            tokio::select! {
+                biased;
+                _ = file_server.wait() => {}
+                () = ask(Request::PowerOff) => {}
+            }
+            timeout(EMERGENCY_TIMEOUT, ask(Request::EmergencyPowerOff)).await
+        };
+        tokio::select! {
+            _ = vm.wait() => {}
+            _ = timeout(POWER_OFF_PATIENCE, requests) => {}
+        }
+    }
+
+    /// The same, and it fails if the guest had to be killed instead.
+    pub async fn power_off(&mut self, guest: &Guest) -> Result<()> {
+        self.request_power_off(guest).await;
+        let is_clean = self.exits().vm.is_some_and(|status| status.success());
+        self.kill().await;
+        ensure!(is_clean, "the guest did not power off cleanly");
+        Ok(())
+    }
+}

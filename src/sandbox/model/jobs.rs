@@ -1,0 +1,82 @@
+//! `jobs/`: the commands that outlive their clients, with their exit status and, if they are detached, their output.
+
+use crate::{Limit, Sandbox};
+use anyhow::Result;
+use sbx_base::time::Moment;
+use sbx_base::versioned_file::Format;
+use serde::{Deserialize, Serialize};
+use std::path::PathBuf;
+
+/// Of one that was running when its guest died.
+pub const KILLED: u8 = 128 + 9;
+pub const TIMED_OUT: u8 = 124;
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Manner {
+    pub is_detached: bool,
+    /// It came from `run`.
+    pub is_agent: bool,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Job {
+    pub number: u32,
+    pub command: Vec<String>,
+    pub manner: Manner,
+    pub has_terminal: bool,
+    pub started: Moment,
+    pub status: Option<u8>,
+    pub reached: Vec<Limit>,
+    /// How many of its frames have come.
+    pub seen: u64,
+    /// The number of its start in the audit log.
+    pub record: Option<u64>,
+}
+
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub struct Jobs {
+    /// The oldest first.
+    pub jobs: Vec<Job>,
+}
+
+impl Format for Jobs {
+    const VERSION: u32 = 1;
+}
+
+impl Sandbox {
+    pub(crate) fn jobs_path(&self) -> PathBuf {
+        self.folder.join("jobs/jobs.json")
+    }
+
+    /// Its frames: the older part, if it has grown long, and the newer.
+    pub fn job_logs(&self, number: u32) -> [PathBuf; 2] {
+        ["old", "log"].map(|ending| self.folder.join(format!("jobs/{number}.{ending}")))
+    }
+
+    pub fn jobs(&self) -> Result<Vec<Job>> {
+        let is_alive = self.is_running() || self.is_paused();
+        let mut jobs = Jobs::load(&self.jobs_path())?.unwrap_or_default().jobs;
+        // It may have been woken between the two looks.
+        if !(is_alive || self.is_running()) {
+            jobs.iter_mut().for_each(|job| job.status = job.status.or(Some(KILLED)));
+        }
+        Ok(jobs)
+    }
+
+    /// Whether any `run -d` has not ended.
+    pub fn is_at_work(&self) -> bool {
+        self.jobs()
+            .unwrap_or_default()
+            .iter()
+            .any(|job| job.status.is_none() && job.manner.is_detached && job.manner.is_agent)
+    }
+
+    /// The one that `logs` and `wait` are about: the newest detached run, or else the newest detached command.
+    pub fn detached_job(&self) -> Result<Option<Job>> {
+        Ok(self
+            .jobs()?
+            .into_iter()
+            .filter(|job| job.manner.is_detached)
+            .max_by_key(|job| (job.manner.is_agent, job.number)))
+    }
+}

@@ -1,0 +1,178 @@
+//! `sandbox.json`: what a sandbox is.
+
+use crate::git::clone::Cloning;
+use crate::project::Setup;
+use crate::shares::runs::OuterGit;
+use sbx_base::size::Size;
+use sbx_base::versioned_file::Format;
+use sbx_image::oci;
+use sbx_kit::{Auth, Chosen, Kit, Mode};
+use sbx_net::{Publish, Redirect};
+use sbx_secrets::{Route, Service};
+use sbx_vmm::{Choice, HostMachine};
+use sbx_workspace::Share;
+use sbx_workspace::guard::Settings;
+use serde::{Deserialize, Serialize};
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Spec {
+    pub agent: String,
+    /// From the lowest up. Empty stands for the built-in agent alone.
+    #[serde(default)]
+    pub kits: Vec<Chosen>,
+    pub image: Option<oci::Source>,
+    /// Its MCP servers, if it is not to have all.
+    pub mcp: Option<Vec<String>>,
+    /// The guest's `/etc/machine-id`.
+    pub id: String,
+    /// RFC 3339.
+    pub created: String,
+    /// As the user named them. The first is the working folder, or the one that is cloned, unless an address is.
+    pub workspaces: Vec<Share>,
+    pub clone: Option<Cloning>,
+    pub outer_git: Option<OuterGit>,
+    pub guard: Settings,
+    pub cpus: u32,
+    pub memory: Size,
+    pub backend: Choice,
+    pub limits: crate::Limits,
+    pub template: Option<crate::Name>,
+    pub labels: BTreeMap<String, String>,
+    /// Absent if the agent needs no credential.
+    pub auth: Option<AuthState>,
+    pub env: BTreeMap<String, String>,
+    pub add_host: Vec<Redirect>,
+    /// By service, for those that are not where they usually are.
+    pub routes: BTreeMap<String, Route>,
+    /// The services, besides its agent's, whose exported keys it may use.
+    pub exported_keys: std::collections::BTreeSet<String>,
+    /// Set if it was made for a program: of the secrets that are for all sandboxes, it has only these.
+    pub secrets: Option<std::collections::BTreeSet<String>>,
+    pub ports: Vec<Publish>,
+    pub ssh_agent: bool,
+    pub untrusted: bool,
+    /// Where its `sbx.toml` is, or would be.
+    pub project: Option<PathBuf>,
+    pub setup: Setup,
+    /// It goes when it stops.
+    pub ephemeral: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct AuthState {
+    pub mode: Auth,
+    /// The user asked for this mode, so it stays whatever keys come and go.
+    pub chosen: bool,
+    /// The agent has had a terminal in login mode, so it may hold a login.
+    pub may_be_logged_in: bool,
+}
+
+impl Format for Spec {
+    const VERSION: u32 = 1;
+}
+
+impl Spec {
+    pub fn stack(&self) -> Vec<Chosen> {
+        if self.kits.is_empty() { vec![Chosen::built_in(&self.agent)] } else { self.kits.clone() }
+    }
+
+    /// For each kit that installs anything, a digest of what.
+    pub fn recipes(&self) -> anyhow::Result<BTreeMap<String, String>> {
+        let mut all = BTreeMap::new();
+        for chosen in self.stack() {
+            all.extend(chosen.recipe(&chosen.kit()?)?.map(|it| (chosen.name, sbx_base::hash::sha256(it.as_bytes()))));
+        }
+        Ok(all)
+    }
+
+    /// All its kits as one.
+    pub fn kit(&self) -> anyhow::Result<Kit> {
+        Kit::fold(&self.stack())
+    }
+
+    pub fn is_for_a_program(&self) -> bool {
+        self.secrets.is_some()
+    }
+
+    /// A service's name stands for its stored login too.
+    pub(crate) fn may_use(&self, secret: &str) -> bool {
+        let is_meant = |name: &String| name == secret || sbx_secrets::oauth::name_for(name) == secret;
+        self.secrets.as_ref().is_none_or(|names| names.iter().any(is_meant))
+    }
+
+    pub fn auth_mode(&self) -> Option<Auth> {
+        self.auth.map(|auth| auth.mode)
+    }
+
+    pub fn size(&self) -> HostMachine {
+        HostMachine { cpus: self.cpus, memory: self.memory }
+    }
+
+    /// Where commands start, as the guest sees it.
+    pub fn working_folder(&self) -> &str {
+        let cloned = self.clone.as_ref().map(|cloning| &cloning.working_folder);
+        cloned.or(self.workspaces.first().map(|share| &share.target)).map_or(sbx_protocol::AGENT_HOME, String::as_str)
+    }
+
+    /// The folder or address that it is for.
+    pub fn subject(&self) -> String {
+        let address = self.clone.as_ref().and_then(Cloning::address).map(ToString::to_string);
+        address.or(self.workspaces.first().map(|share| share.host.clone())).unwrap_or_default()
+    }
+
+    /// A host path as it is shown: from the working folder, if it is in that.
+    pub fn shorten<'a>(&self, path: &'a Path) -> &'a Path {
+        path.strip_prefix(self.subject())
+            .map_or(path, |inside| if inside == Path::new("") { Path::new(".") } else { inside })
+    }
+
+    /// The host paths that the user means, from the current folder or else as they are shown. The error is one that `is_known` is not.
+    pub fn locate<'a>(&self, typed: &'a [PathBuf], is_known: impl Fn(&Path) -> bool) -> Result<Vec<PathBuf>, &'a Path> {
+        let here = std::env::current_dir()
+            .ok()
+            .filter(|here| self.workspaces.iter().any(|share| here.starts_with(&share.host)));
+        let bases = || here.iter().cloned().chain([self.subject().into()]).chain(std::env::current_dir());
+        // A share is known by its path without links, and the user may have reached it through one.
+        let through_links = |path: PathBuf| {
+            let is_outside = |path: &Path| self.direct_shares().iter().all(|share| !path.starts_with(&share.host));
+            let entrance = |above: &Path| {
+                Some(above.canonicalize().ok().filter(|real| !is_outside(real))?.join(path.strip_prefix(above).ok()?))
+            };
+            let real =
+                Vec::from_iter(path.ancestors()).into_iter().rev().find_map(entrance).filter(|_| is_outside(&path));
+            real.map_or(path, |real| real.components().collect())
+        };
+        let readings =
+            |path: &'a PathBuf| bases().map(move |base| through_links(sbx_workspace::normalise(&base.join(path))));
+        // `.` must not widen to the whole workspace just because nothing changed here.
+        typed
+            .iter()
+            .map(|path| {
+                readings(path)
+                    .take(if path.file_name().is_none() { 1 } else { 3 })
+                    .find(|reading| is_known(reading))
+                    .ok_or(path.as_path())
+            })
+            .collect()
+    }
+
+    /// For the audit log. Of its variables, only the names.
+    pub fn settings(&self) -> serde_json::Value {
+        serde_json::json!({
+        "clone": self.clone.is_some(), "untrusted": self.untrusted, "guard": self.guard.guard, "unmask": self.guard.unmask,
+        "auth": self.auth_mode(), "ssh_agent": self.ssh_agent, "cpus": self.cpus, "memory": self.memory, "limits": self.limits,
+        "add_host": self.add_host, "ports": self.ports, "variables": Vec::from_iter(self.env.keys()), "labels": self.labels,
+        "secrets": self.secrets,
+        })
+    }
+
+    pub fn mode(&self) -> Mode {
+        Mode { auth: self.auth_mode(), untrusted: self.untrusted }
+    }
+
+    pub fn route(&self, service: &Service) -> Route {
+        self.routes.get(&service.name).cloned().unwrap_or_default()
+    }
+}

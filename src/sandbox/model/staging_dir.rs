@@ -1,0 +1,55 @@
+//! A sandbox, a snapshot or a template in the making. It gets its name by one rename, so of two racing commands one wins.
+
+use crate::{Name, Sandbox, Store};
+use anyhow::Result;
+use rustix::fs::{CWD, RenameFlags, renameat_with};
+use sbx_base::versioned_file;
+use std::fs::{self, File};
+use std::path::{Path, PathBuf};
+
+/// It is deleted when it is dropped, or by a later command if this one is killed.
+pub struct Draft {
+    pub sandbox: Sandbox,
+    _lock: File,
+}
+
+impl Store {
+    pub(crate) fn draft(&self, name: &Name) -> Result<Draft> {
+        let (_against_sweeping, folder) =
+            (versioned_file::lock_folder(&self.drafts, || ())?, self.drafts.join(sbx_base::random::hex::<8>()?));
+        Ok(Draft {
+            _lock: versioned_file::lock_folder(&folder, || ())?,
+            sandbox: Sandbox { name: name.clone(), folder },
+        })
+    }
+}
+
+impl Draft {
+    /// `None` if its name is taken in `folder`.
+    pub fn publish(self, folder: &Path) -> Result<Option<Sandbox>> {
+        sbx_base::home::create_private(folder)?;
+        let made = Sandbox { name: self.sandbox.name.clone(), folder: folder.join(self.sandbox.name.as_str()) };
+        rustix::fs::syncfs(File::open(&self.sandbox.folder)?)?;
+        match renameat_with(CWD, &self.sandbox.folder, CWD, &made.folder, RenameFlags::empty()) {
+            Err(rustix::io::Errno::NOTEMPTY | rustix::io::Errno::EXIST) => Ok(None),
+            other => other
+                .map_err(Into::into)
+                .and_then(|()| crate::machine::memory_snapshot::sync_parent(&made.folder))
+                .map(|()| Some(made)),
+        }
+    }
+}
+
+impl Drop for Draft {
+    fn drop(&mut self) {
+        let _ = fs::remove_dir_all(&self.sandbox.folder);
+    }
+}
+
+/// The drafts of commands that were killed.
+pub(crate) fn abandoned(drafts: &Path) -> Vec<PathBuf> {
+    let Some(_against_new_ones) = versioned_file::try_lock_folder(drafts) else { return Vec::new() };
+    let is_free =
+        |path: &PathBuf| File::open(path).is_ok_and(|draft| draft.try_lock().is_ok() && draft.unlock().is_ok());
+    drafts.read_dir().into_iter().flatten().flatten().map(|entry| entry.path()).filter(is_free).collect()
+}

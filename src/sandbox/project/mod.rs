@@ -1,0 +1,174 @@
+//! `sbx.toml`: a project's own settings. A guest or a stranger may have written it, so only what narrows is taken on faith.
+
+mod trust;
+mod trust_split;
+
+pub use trust::{Standing, Trust};
+pub use trust_split::{Narrowing, Widening};
+
+use anyhow::{Context, Result};
+use sbx_base::error::hinted;
+use sbx_base::size::Size;
+use sbx_base::{text, versioned_file};
+use sbx_image::oci;
+use sbx_kit::{Assignment, Reference};
+use sbx_net::Publish;
+use sbx_packages::PackageRules;
+use sbx_policy::{Effect, Entry, Inspect, PolicyFile, Preset, Push, Target};
+use sbx_workspace::Share;
+use serde::{Deserialize, Serialize};
+use std::path::{Path, PathBuf};
+
+const NAME: &str = "sbx.toml";
+const VERSION: u32 = 1;
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Project {
+    #[serde(rename = "version")]
+    _version: Option<u32>,
+    #[serde(alias = "policy")]
+    preset: Option<Preset>,
+    #[serde(deserialize_with = "text::word")]
+    inspect: Option<Inspect>,
+    #[serde(alias = "refuse-fetching")]
+    refuse_fetching: bool,
+    #[serde(alias = "refuse-credentials")]
+    refuse_credentials: bool,
+    packages: PackageRules,
+    #[serde(alias = "allow-network", deserialize_with = "text::items")]
+    allow_network: Vec<Target>,
+    #[serde(alias = "deny-network", deserialize_with = "text::items")]
+    deny_network: Vec<Target>,
+    #[serde(alias = "allow-push")]
+    allow_push: Vec<Push>,
+    #[serde(deserialize_with = "PolicyFile::rules")]
+    rule: Vec<Entry>,
+    clone: bool,
+    mask: Vec<String>,
+    unmask: Vec<String>,
+    #[serde(alias = "guest-only")]
+    guest_only: Vec<String>,
+    share: Vec<String>,
+    cpus: Option<u32>,
+    #[serde(deserialize_with = "Size::setting")]
+    memory: Option<Size>,
+    env: Vec<String>,
+    mounts: Vec<String>,
+    publish: Vec<Publish>,
+    secrets: Vec<String>,
+    setup: Setup,
+    #[serde(alias = "kits")]
+    kit: Vec<String>,
+    #[serde(alias = "kit-arg")]
+    kit_arg: Vec<Assignment>,
+    image: Option<oci::Source>,
+}
+
+/// Commands that run once in a new sandbox, before its agent, with more hosts than that gets.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Setup {
+    pub commands: Vec<String>,
+    #[serde(alias = "allow-network", deserialize_with = "text::items")]
+    pub allow_network: Vec<Target>,
+}
+
+/// The file for `folder`: its own, or else that at the top of its repository. It need not exist.
+pub fn locate(folder: &Path) -> PathBuf {
+    let top = folder.ancestors().find(|folder| folder.join(".git").exists());
+    let mut files = [Some(folder), top].into_iter().flatten().map(|folder| folder.join(NAME));
+    files.find(|file| file.symlink_metadata().is_ok()).unwrap_or(folder.join(NAME))
+}
+
+impl Project {
+    pub fn load(path: &Path) -> Result<Self> {
+        // A pipe would never end, and an error could quote whatever a link leads to.
+        if path.symlink_metadata().is_ok_and(|found| !found.is_file()) {
+            return Err(hinted(
+                format!("{} is not a plain file", path.display()),
+                "replace it with one, or pass --untrusted",
+            ));
+        }
+        let mut project: Self = versioned_file::parse_toml(&text::read(path)?.unwrap_or_default(), path, VERSION)?;
+        // The user trusts where a path leads, so a link that is planted later needs a new yes.
+        for mount in &mut project.mounts {
+            let whole = path.with_file_name(mount.trim()).to_string_lossy().into_owned();
+            *mount = Share::parse(&whole).map_or(whole, |share| share.to_string());
+        }
+        for kit in &mut project.kit {
+            *kit = Reference::parse(kit, &path.with_file_name(""))
+                .with_context(|| path.display().to_string())?
+                .to_string();
+        }
+        Ok(project)
+    }
+
+    /// `usual` is the preset that it would otherwise get.
+    fn split(self, usual: &Preset) -> (Narrowing, Widening) {
+        let entries =
+            Entry::list(&self.allow_network, &self.allow_push, &self.deny_network).into_iter().chain(self.rule);
+        let (denies, allows) = entries.partition(|entry| entry.effect == Effect::Deny);
+        let Self {
+            refuse_fetching,
+            clone,
+            mask,
+            guest_only,
+            unmask,
+            share,
+            cpus,
+            memory,
+            env,
+            mounts,
+            publish,
+            secrets,
+            setup,
+            ..
+        } = self;
+        let mut packages = PackageRules::default();
+        packages.narrow(&self.packages);
+        let (narrower, wider) = match self.preset {
+            Some(preset) if !preset.is_within(usual) => (None, Some(preset)),
+            other => (other, None),
+        };
+        // As in `.gitignore`, a pattern that starts so takes back an earlier one.
+        let takes_back = |pattern: &String| pattern.trim_start().starts_with('!');
+        let (unmasked, mask): (Vec<_>, Vec<_>) = mask.into_iter().partition(takes_back);
+        let (shared, guest_only): (Vec<_>, Vec<_>) = guest_only.into_iter().partition(takes_back);
+        let with = |list: Vec<String>, negated: Vec<String>| {
+            list.into_iter()
+                .chain(negated.iter().map(|pattern| pattern.trim_start().trim_start_matches('!').into()))
+                .collect()
+        };
+        (
+            Narrowing {
+                preset: narrower,
+                inspects_all: self.inspect == Some(Inspect::All),
+                refuse_fetching,
+                refuse_credentials: self.refuse_credentials,
+                packages,
+                denies,
+                clone,
+                mask,
+                guest_only,
+            },
+            Widening {
+                preset: wider,
+                allows,
+                packages: self.packages.allow,
+                unmask: with(unmask, unmasked),
+                share: with(share, shared),
+                cpus,
+                memory,
+                env,
+                mounts,
+                publish,
+                secrets,
+                setup,
+                kits: self.kit.iter().flat_map(|kit| kit.parse()).collect(),
+                kit_args: self.kit_arg,
+                image: self.image,
+            },
+        )
+    }
+}

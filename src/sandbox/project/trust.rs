@@ -1,0 +1,176 @@
+//! `trusted.json`: what the user has said yes to in each `sbx.toml`.
+
+use super::{Narrowing, Project, Widening};
+use anyhow::Result;
+use sbx_base::home::Home;
+use sbx_base::versioned_file::{self, Format};
+use sbx_policy::{Inspect, PolicyFile, Preset};
+use serde::{Deserialize, Serialize};
+use std::collections::{BTreeMap, HashSet};
+use std::path::{Path, PathBuf};
+
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub struct Trust {
+    projects: BTreeMap<PathBuf, Record>,
+}
+
+#[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
+struct Record {
+    trusted: Vec<String>,
+    /// All that the file has narrowed since then. To drop a deny is to widen, so that needs a yes too.
+    kept: Narrowing,
+}
+
+/// A project's file, and how much of it applies.
+#[derive(Clone, Default)]
+pub struct Standing {
+    pub narrowing: Narrowing,
+    /// Empty unless it is trusted as it stands.
+    pub widening: Widening,
+    /// What a yes would change, in words.
+    pub waiting: Vec<String>,
+    /// The record after a yes.
+    asked: Record,
+}
+
+impl Format for Trust {
+    const VERSION: u32 = 1;
+}
+
+impl Standing {
+    pub fn rules(&self) -> PolicyFile {
+        let (narrow, wide) = (&self.narrowing, &self.widening);
+        let mut rules = PolicyFile::from([&wide.allows[..], &narrow.denies].concat());
+        rules.preset = narrow.preset.clone().or(wide.preset.clone());
+        (rules.inspect, rules.refuse_fetching) = (narrow.inspects_all.then_some(Inspect::All), narrow.refuse_fetching);
+        (rules.refuse_credentials, rules.packages.allow) = (narrow.refuse_credentials, wide.packages.clone());
+        rules
+    }
+}
+
+impl Trust {
+    pub fn path(home: &Home) -> PathBuf {
+        home.state.join("trusted.json")
+    }
+
+    pub fn open(path: &Path) -> Result<Self> {
+        Ok(Self::load(path)?.unwrap_or_default())
+    }
+
+    /// `usual` is the preset of all sandboxes.
+    pub fn judge(&self, file: &Path, project: Project, usual: &Preset) -> Standing {
+        let (Record { trusted, kept: mut narrowing }, (asked, widening)) =
+            (self.projects.get(file).cloned().unwrap_or_default(), project.split(usual));
+        narrowing.join(&asked);
+        // The user may have narrowed their own since.
+        narrowing.preset.take_if(|preset| !preset.is_within(usual));
+        let (wanted, still_there) = (widening.describe(), HashSet::<String>::from_iter(asked.describe()));
+        let dropped = narrowing
+            .describe()
+            .into_iter()
+            .filter(|line| !still_there.contains(line))
+            .map(|line| format!("no longer: {line}"));
+        let is_trusted = wanted == trusted;
+        Standing {
+            waiting: wanted.iter().filter(|_| !is_trusted).cloned().chain(dropped).collect(),
+            widening: if is_trusted { widening } else { Widening::default() },
+            narrowing,
+            asked: Record { trusted: wanted, kept: asked },
+        }
+    }
+
+    fn edit(home: &Home, file: &Path, change: impl Fn(&mut Record)) -> Result<()> {
+        let path = Self::path(home);
+        let changed = || {
+            let mut trust = Self::open(&path)?;
+            let record = trust.projects.entry(file.into()).or_default();
+            let before = record.clone();
+            change(record);
+            anyhow::Ok((*record != before).then_some(trust))
+        };
+        if changed()?.is_none() {
+            return Ok(());
+        }
+        let _lock = versioned_file::lock_file(&path.with_extension("lock"))?;
+        changed()?.map_or(Ok(()), |trust| trust.save(&path))
+    }
+
+    /// Keeps what narrows, should the file lose it.
+    pub fn remember(home: &Home, file: &Path, standing: &Standing) -> Result<()> {
+        Self::edit(home, file, |record| record.kept.join(&standing.narrowing))
+    }
+
+    /// For what was shown, whatever the file has come to hold meanwhile.
+    pub fn grant(home: &Home, file: &Path, shown: &Standing) -> Result<()> {
+        Self::edit(home, file, |record| *record = shown.asked.clone())
+    }
+
+    pub fn revoke(home: &Home, file: &Path) -> Result<()> {
+        Self::edit(home, file, |record| record.trusted.clear())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    struct Bench(tempfile::TempDir);
+
+    impl Bench {
+        fn judge(&self, text: &str) -> Standing {
+            let (home, file) = (Home::under(self.0.path()), self.0.path().join("sbx.toml"));
+            std::fs::write(&file, text).unwrap();
+            let standing = Trust::open(&Trust::path(&home)).unwrap().judge(
+                &file,
+                Project::load(&file).unwrap(),
+                &Preset::default(),
+            );
+            Trust::remember(&home, &file, &standing).unwrap();
+            standing
+        }
+
+        fn rules(&self, text: &str) -> Vec<String> {
+            self.judge(text).rules().entries.iter().map(ToString::to_string).collect()
+        }
+
+        fn trust(&self, text: &str) {
+            Trust::grant(&Home::under(self.0.path()), &self.0.path().join("sbx.toml"), &self.judge(text)).unwrap();
+        }
+    }
+
+    #[test]
+    fn what_widens_needs_a_yes_again_whenever_it_changes() {
+        let (bench, file) =
+            (Bench(tempfile::tempdir().unwrap()), "allow_network = ['a.test']\ndeny_network = ['b.test']\n");
+        assert_eq!(bench.rules(file), ["deny b.test"]);
+        assert_eq!(bench.judge(file).waiting, ["allow a.test"]);
+        bench.trust(file);
+        let untidy =
+            "\u{feff}# note\r\n\r\n  allow-network = [ ' A.Test. ' ] \r\ndeny_network = ['b.test', 'c.test']\r\n";
+        assert_eq!(bench.rules(untidy), ["allow a.test", "deny b.test", "deny c.test"]);
+        assert_eq!(bench.rules(&format!("{untidy}env = ['HOME']")), ["deny b.test", "deny c.test"]);
+    }
+
+    #[test]
+    fn what_narrows_outlasts_its_line_until_the_user_agrees() {
+        let bench = Bench(tempfile::tempdir().unwrap());
+        bench.judge("preset = 'agent-only'\ndeny_network = ['b.test']");
+        let after = bench.judge("preset = 'balanced'");
+        assert_eq!(after.waiting, ["no longer: preset agent-only", "no longer: deny b.test"]);
+        assert_eq!((after.rules().preset.unwrap().to_string(), after.rules().entries.len()), ("agent-only".into(), 1));
+        bench.trust("");
+        assert!(bench.rules("").is_empty() && bench.judge("").waiting.is_empty());
+    }
+
+    #[test]
+    fn a_wider_preset_or_a_negated_mask_is_no_narrowing() {
+        let standing = Bench(tempfile::tempdir().unwrap())
+            .judge("preset = 'allow-all'\nmask = ['!.env']\nsetup.commands = [\"a\\nb\"]");
+        assert_eq!(standing.waiting, ["preset allow-all", "unmask .env", "at set-up, run a\\nb"]);
+        assert!(
+            standing.rules().preset.is_none()
+                && standing.narrowing.mask.is_empty()
+                && standing.widening.setup.commands.is_empty()
+        );
+    }
+}

@@ -1,0 +1,138 @@
+//! The files and variables that make a guest's own tools work with no set-up.
+
+use super::git_config;
+use crate::machine::boot::Furnishing;
+use crate::model::env_vars::Variables;
+use anyhow::Result;
+use base64::Engine;
+use base64::engine::general_purpose::STANDARD;
+use rustls::pki_types::CertificateDer;
+use sbx_image::{Base, apt_sources};
+use sbx_packages::Registries;
+use sbx_packages::registries::seen_from_guest;
+use sbx_protocol::{ADDED_ROOTS, AGENT_HOME, ALL_ROOTS, Content, Exec, FileEdit, GUEST_ADDRESS};
+use sbx_proxy::Authority;
+use serde::{Deserialize, Serialize};
+
+/// Debian's /etc/profile replaces PATH.
+const PROFILE: &str = "case :$PATH: in *:$HOME/.local/bin:*) ;; *) PATH=$HOME/.local/bin:$PATH ;; esac
+PATH=$PATH:/usr/local/sbin:/usr/sbin:/sbin
+";
+
+/// Files have another owner here than in the host's index, and the host's other worktrees cannot be seen.
+const GIT_CONFIG: &str =
+    "[safe]\n\tdirectory = *\n[core]\n\tcheckStat = minimal\n[gc]\n\tworktreePruneExpire = never\n";
+
+/// It is included from git's settings, and rewritten as the rules change.
+pub const GIT_REMOTES: &str = "/etc/sbx/gitconfig";
+
+/// What a guest takes over from its host. A command gathers it, since a supervisor has no environment.
+#[derive(Serialize, Deserialize)]
+pub struct Inheritance {
+    pub registries: Registries,
+    suite: Option<String>,
+    /// DER, in base64.
+    roots: Vec<String>,
+}
+
+fn edit(path: &str, content: Content) -> FileEdit {
+    FileEdit { path: path.into(), content }
+}
+
+impl Inheritance {
+    pub fn gather(registries: Registries, image: &Base) -> Result<Self> {
+        Ok(Self {
+            registries,
+            suite: image.manifest()?.suite(),
+            roots: sbx_net::ca_certs::load()?.iter().map(|root| STANDARD.encode(root)).collect(),
+        })
+    }
+
+    pub fn roots(&self) -> Vec<CertificateDer<'static>> {
+        self.roots.iter().filter_map(|root| STANDARD.decode(root).ok()).map(Into::into).collect()
+    }
+
+    /// For every guest that has a network: what all have in common, and what is this one's own.
+    pub fn furnishings(&self, hostname: &str, authority: &Authority) -> (Furnishing, Furnishing) {
+        let names = vec![
+            edit("/etc/hostname", Content::Text(format!("{hostname}\n"))),
+            edit("/etc/hosts", Content::Section(format!("127.0.0.1 localhost {hostname}\n::1 ip6-localhost"))),
+        ];
+        let common = Furnishing {
+            files: self.network_files(),
+            roots: self.roots().iter().map(sbx_net::ca_certs::to_pem).collect(),
+        };
+        (common, Furnishing { files: names, roots: vec![authority.pem().into()] })
+    }
+
+    fn network_files(&self) -> Vec<FileEdit> {
+        let (Registries { pypi, pypi_extra, .. }, npm) = (&self.registries, self.registries.for_npm());
+        let list = |key: &str, words: Vec<String>| {
+            if words.is_empty() { String::new() } else { format!("{key}={}\n", words.join(" ")) }
+        };
+        let [main, extra] = [pypi.as_slice(), pypi_extra].map(|urls| Vec::from_iter(urls.iter().map(seen_from_guest)));
+        let plain = main.iter().chain(&extra).filter(|url| url.scheme() == "http").map(|url| url.authority().into());
+        let words = |urls: &[url::Url]| urls.iter().map(ToString::to_string).collect();
+        let indexes = list("index-url", words(&main))
+            + &list("extra-index-url", words(&extra))
+            + &list("trusted-host", plain.collect());
+        // A lock file has each address without its final slash, and is out of date if that differs.
+        let for_uv = |url: &url::Url, is_default| {
+            format!("[[index]]\nurl = {:?}\ndefault = {is_default}\n", url.as_str().trim_end_matches('/'))
+        };
+        let uv = extra.iter().map(|url| for_uv(url, false)).chain(main.iter().map(|url| for_uv(url, true)));
+        let pip = "[global]\nbreak-system-packages=true\ndisable-pip-version-check=true\nroot-user-action=ignore\n";
+        let mut files = vec![
+            edit("/etc/resolv.conf", Content::Text(format!("nameserver {GUEST_ADDRESS}\n"))),
+            // An audit uploads the list of dependencies, which a registry that is open for download refuses.
+            edit("/etc/npmrc", Content::Section(format!("audit=false\nupdate-notifier=false\n{npm}"))),
+            edit("/etc/pip.conf", Content::Text(format!("{pip}{indexes}"))),
+            edit("/etc/uv/uv.toml", Content::Text(uv.collect())),
+        ];
+        let sources = self.suite.iter().map(|suite| Content::Text(apt_sources(&self.registries, suite)));
+        files.extend(sources.map(|sources| edit("/etc/apt/sources.list.d/sbx.sources", sources)));
+        files.extend(self.registries.toolchain_files());
+        files
+    }
+
+    /// For a guest that someone will work in.
+    pub fn user_files(&self) -> Vec<FileEdit> {
+        vec![
+            edit(
+                "/etc/gitconfig",
+                Content::Section(format!(
+                    "{GIT_CONFIG}[include]\n\tpath = {GIT_REMOTES}\n\tpath = {}\n",
+                    git_config::CONFIG
+                )),
+            ),
+            edit("/etc/profile.d/sbx.sh", Content::Text(PROFILE.into())),
+            // pnpm and Yarn do not read npm's other files.
+            edit(
+                &format!("{AGENT_HOME}/.npmrc"),
+                Content::Section(format!("prefix={AGENT_HOME}/.local\n{}", self.registries.for_npm())),
+            ),
+            // npx fails if its prefix is missing.
+            edit(&format!("{AGENT_HOME}/.local/lib/.keep"), Content::Text(String::new())),
+        ]
+    }
+}
+
+/// The files that each sandbox has its own version of. To fill one is quicker than to make it.
+pub fn blanks(content: &str) -> Furnishing {
+    let files = ["/etc/hostname", "/etc/hosts", "/etc/machine-id", GIT_REMOTES]
+        .map(|path| edit(path, Content::Text(content.into())));
+    Furnishing { files: files.into(), roots: Vec::new() }
+}
+
+pub fn login_shell(script: &str) -> Exec {
+    Exec { command: ["bash", "-lc", script].map(Into::into).into(), env: variables(), ..Exec::default() }
+}
+
+/// For every command in a guest.
+pub fn variables() -> Variables {
+    let bundles = ["SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE", "PIP_CERT"].map(|name| (name, ALL_ROOTS));
+    let others = [("NODE_EXTRA_CA_CERTS", ADDED_ROOTS), ("LANG", "C.UTF-8"), ("IS_SANDBOX", "1")];
+    // A shared subfolder, or a guest-only one, is on another file system than its repository.
+    let git = [("GIT_DISCOVERY_ACROSS_FILESYSTEM", "1")];
+    bundles.into_iter().chain(others).chain(git).map(|(name, value)| (name.into(), value.into())).collect()
+}

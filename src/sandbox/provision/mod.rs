@@ -1,0 +1,5 @@
+//! The files and environment variables that a guest is given.
+
+pub mod git_config;
+pub mod guest_config;
+pub mod guest_defaults;

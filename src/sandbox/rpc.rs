@@ -1,0 +1,213 @@
+//! What a command and a supervisor say to each other.
+
+use crate::access::secret_grants::Handover;
+use crate::machine::boot::NoBoot;
+use crate::model::jobs::Manner;
+use crate::provision::guest_defaults::Inheritance;
+use crate::{Name, Sandbox};
+use sbx_base::error::Report;
+use sbx_base::home::Home;
+use sbx_base::progress::Progress;
+use sbx_base::versioned_file::Format;
+use sbx_net::Publish;
+use sbx_packages::Registries;
+use sbx_policy::Target;
+use sbx_protocol::Exec;
+use sbx_proxy::Wanted;
+use sbx_vmm::{Engine, Kind};
+use serde::{Deserialize, Serialize};
+use std::fs::File;
+use std::io;
+use std::os::fd::AsRawFd;
+use std::path::PathBuf;
+
+/// A supervisor outlives an upgrade of sbx. This goes up only if an older one would misread a call.
+pub const VERSION: u32 = 1;
+
+/// A new supervisor's standard input: no secret is on its command line or in its environment.
+#[derive(Serialize, Deserialize)]
+pub struct Order {
+    pub home: Home,
+    pub name: Name,
+    pub engine: Engine,
+    pub inheritance: Inheritance,
+    pub git: crate::provision::git_config::HostGit,
+    pub outside: sbx_workspace::guard::Outside,
+    pub handover: Handover,
+    /// Where booted guests are kept. Absent for a cold start.
+    pub shelf: Option<PathBuf>,
+    pub audit: sbx_audit::Settings,
+    pub packages: sbx_packages::Cache,
+    pub disk_reserve: Option<sbx_base::size::Size>,
+    /// Stop once the command that made this ephemeral sandbox has ended.
+    pub follow_owner: bool,
+}
+
+/// Its standard output.
+#[derive(Serialize, Deserialize)]
+pub enum Outcome {
+    /// With notices for the user.
+    Running(Vec<String>),
+    /// Another supervisor was quicker.
+    Taken,
+    /// It was told to stop, or met a removal, before the guest was up.
+    Stopped,
+    NoBoot(Report),
+    Failed(Report),
+}
+
+impl From<anyhow::Error> for Outcome {
+    fn from(error: anyhow::Error) -> Self {
+        if error.is::<Unreachable>() {
+            Self::Stopped
+        } else if error.is::<NoBoot>() {
+            Self::NoBoot(Report::from(&error))
+        } else {
+            Self::Failed(Report::from(&error))
+        }
+    }
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Envelope<T> {
+    pub version: u32,
+    pub call: T,
+}
+
+/// Each is answered by one [`Answer`]. A command is sent to the guest only after that, so one with no answer has not run.
+#[derive(Serialize, Deserialize)]
+pub enum Call {
+    /// Takes a command's keys, and brings the guest and its ports up to date with the sandbox's files.
+    Refresh(Handover),
+    /// After the answer, the connection carries the command's frames.
+    Exec(Exec),
+    /// The same, for a command that outlives the connection. Of a detached one, the only frame says whether it started.
+    Launch(Exec, Manner),
+    Attach(u32),
+    /// The time limit counts from now.
+    BeginRun,
+    /// Brings `usage.json` up to date.
+    Measure,
+    /// The supervisor ends if this succeeds, perhaps before it has answered.
+    Pause,
+    /// The same, unless a command is attached. One that comes later waits, and then resumes the sandbox.
+    PauseIfUnused,
+    Copy {
+        folder: PathBuf,
+        with_memory: bool,
+    },
+    /// Cuts the connections that are no longer allowed, and writes out the logs.
+    Flush,
+    /// Takes a refusal out of the queue, and may let it through once.
+    Settle {
+        wanted: Wanted,
+        allow_once: bool,
+    },
+    /// Allows these until the command has finished with the connection. The supervisor hangs up once they are gone.
+    SetUp(Vec<Target>),
+}
+
+/// The supervisor went away without answering, as it does when it pauses, stops or loses its VM; or a removal is
+/// under way. Either way the call had no effect, and the text says which it was.
+#[derive(Debug)]
+pub struct Unreachable(pub String);
+
+impl Unreachable {
+    /// How often a command starts a sandbox again. It ends the attempts on a guest that dies at every start.
+    pub const MAX_RESTARTS: usize = 8;
+}
+
+impl std::fmt::Display for Unreachable {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str(&self.0)
+    }
+}
+
+impl std::error::Error for Unreachable {}
+
+pub type Answer = Result<Status, Report>;
+
+#[derive(Serialize, Deserialize)]
+pub struct Status {
+    /// Commands that have a client.
+    pub attached: usize,
+    /// The jobs among them.
+    pub watched: Vec<u32>,
+    /// What is wrong with each file whose earlier content is in force.
+    pub problems: Vec<String>,
+    /// Each as it was asked for, and as it was bound.
+    pub ports: Vec<(Publish, Publish)>,
+    /// Those of this run.
+    #[serde(default)]
+    pub alerts: Vec<String>,
+    /// Why the audit log cannot be written.
+    #[serde(default)]
+    pub unlogged: Option<String>,
+    /// The read-only shares that were replaced since the guest started.
+    #[serde(default)]
+    pub stale: Vec<PathBuf>,
+}
+
+impl Status {
+    pub fn warn(&self, name: &Name, progress: &dyn Progress) {
+        for path in &self.stale {
+            let path = path.display();
+            progress.notice(&format!("{path} was replaced, and {name} sees the old one until `sbx stop {name}`"));
+        }
+        self.unlogged
+            .iter()
+            .for_each(|problem| progress.notice(&format!("{name} has no network until this is corrected: {problem}")));
+        self.problems.iter().for_each(|problem| {
+            progress.notice(&format!("{name} keeps its old rules and keys until this is corrected: {problem}"))
+        });
+    }
+}
+
+/// `run.json`. It means something only while its supervisor holds the lock.
+#[derive(Serialize, Deserialize)]
+pub struct Run {
+    pub backend: Kind,
+    pub started: String,
+    pub pids: Pids,
+    pub registries: Registries,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Pids {
+    pub supervisor: u32,
+    pub vm: Option<u32>,
+    pub file_server: Option<u32>,
+}
+
+impl Format for Run {
+    const VERSION: u32 = 1;
+}
+
+impl Sandbox {
+    pub(crate) fn run_path(&self) -> PathBuf {
+        self.folder.join("run.json")
+    }
+
+    /// A supervisor holds a POSIX lock on this, so the kernel can tell who it is, and that it lives.
+    pub(crate) fn lock_path(&self) -> PathBuf {
+        self.folder.join("supervisor.lock")
+    }
+
+    /// Lends a short name for the socket, since its real path may be too long for one.
+    pub(crate) fn with_socket<T>(&self, work: impl FnOnce(&str) -> io::Result<T>) -> io::Result<T> {
+        let folder = File::open(&self.folder)?;
+        work(&format!("/proc/self/fd/{}/supervisor.sock", folder.as_raw_fd()))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_fixture_of_a_run_opens() {
+        let fixtures = sbx_testing::Fixtures::new();
+        let run = Run::load(&crate::stored_formats::fixture_sandbox(&fixtures, "demo").run_path()).unwrap().unwrap();
+        assert_eq!((run.backend.name(), run.pids.supervisor, run.pids.vm), ("tcg", 29101, Some(29188)));
+    }
+}

@@ -1,0 +1,101 @@
+//! Templates: a sandbox's installed tools, without its work or its logins, as a base for new ones.
+
+use crate::build::base_image::{blueprint, in_guest};
+use crate::git::clone::SOURCE;
+use crate::machine::boot_strategy::Origins;
+use crate::machine::console::Console;
+use crate::{Environment, Name, Sandbox, Spec, block_on};
+use anyhow::{Context, Result};
+use sbx_base::error::hinted;
+use sbx_protocol::{AGENT_HOME, Exec, Root};
+use sbx_secret_scan::LISTS;
+use serde::Deserialize;
+use std::path::Path;
+
+/// `policies/template.toml`.
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Rules {
+    leave_out: Vec<String>,
+    not_searched: Vec<String>,
+}
+
+/// Where the guest's own disk may hold some of the project.
+fn workspace(spec: &Spec) -> Vec<String> {
+    let tops = spec
+        .clone
+        .iter()
+        .map(|cloning| cloning.top.clone())
+        .chain(spec.outer_git.iter().map(|outer| outer.top.to_string_lossy().into()));
+    // A share may cover a folder that the guest has too.
+    tops.filter(|top| !Path::new(AGENT_HOME).starts_with(top)).collect()
+}
+
+/// As ripgrep takes them.
+fn anywhere(patterns: &[String], exceptions: &[String]) -> Vec<String> {
+    let glob =
+        |pattern: &String| pattern.strip_prefix('!').map_or(format!("**/{pattern}"), |rest| format!("!**/{rest}"));
+    patterns.iter().map(glob).chain(exceptions.iter().map(|pattern| format!("!**/{pattern}"))).collect()
+}
+
+fn scrub(spec: &Spec, excluded: &[String]) -> Result<Exec> {
+    let rules: Rules = sbx_base::text::parse_toml(include_str!("../template.toml"), "policies/template.toml")?;
+    let private = spec.kit()?.private_paths()?;
+    let leave_out = rules.leave_out.into_iter().chain(private).chain(excluded.iter().cloned()).collect();
+    let sources =
+        spec.workspaces.iter().map(|share| share.target.clone()).chain(workspace(spec)).chain([SOURCE.into()]);
+    let sources = sources.chain(spec.clone.iter().filter_map(|cloning| Some(cloning.address()?.url.to_string())));
+    let lists = [
+        ("WORKSPACE", workspace(spec)),
+        ("LEAVE_OUT", leave_out),
+        ("CREDENTIALS", LISTS.shapes().cloned().collect()),
+        ("CREDENTIAL_FILES", anywhere(&LISTS.files, &LISTS.examples)),
+        ("DOTENV_FILES", anywhere(&LISTS.dotenv, &LISTS.examples)),
+        ("SOURCES", sources.collect()),
+        (
+            "NOT_SEARCHED",
+            [rules.not_searched, anywhere(&[&LISTS.dependencies[..], &LISTS.fixtures].concat(), &[])].concat(),
+        ),
+    ];
+    Ok(Exec {
+        command: ["bash", "-c", include_str!("scrub.sh")].map(Into::into).into(),
+        env: lists.into_iter().map(|(name, list)| (name.into(), list.join("\n"))).collect(),
+        user: Some("0".into()),
+        folder: Some("/".into()),
+        ..Exec::default()
+    })
+}
+
+impl Environment<'_> {
+    /// The sandbox itself is not changed. `excluded` are more paths in the guest to leave out.
+    pub fn save_template(&self, sandbox: &Sandbox, name: &Name, excluded: &[String]) -> Result<()> {
+        if let Some(path) = excluded.iter().find(|path| !path.starts_with(['/', '~']) || path.contains('\n')) {
+            return Err(hinted(format!("`{path}` is not a whole path in the guest"), "one like /home/agent/.ssh"));
+        }
+        self.templates().check_free(name)?;
+        let (draft, spec) = (self.copy_of(sandbox, name, false)?, sandbox.spec()?);
+        let (copy, _step) = (&draft.sandbox, self.progress.wait("Taking out what is private"));
+        let found = self.on_engine(self.backend.get().unwrap_or(spec.backend), |engine| {
+            let (image, disk, console) = (copy.image(), copy.disk(), Console::default());
+            let mut blueprint = blueprint(engine, &image, Root::Sandbox, &disk, &console);
+            (blueprint.size, blueprint.disk_work) = (spec.size(), copy.disk_work());
+            let origins = Origins { own: None, shelf: self.shelf(), stage: crate::machine::warm_cache::Stage::Bare };
+            block_on(in_guest(blueprint, origins, async |guest| guest.output(scrub(&spec, excluded)?).await))
+        });
+        let found = String::from_utf8_lossy(&found.context("cannot make the template")?).into_owned();
+        if let Some(files) = sbx_base::text::some_of(found.lines().map(|file| file.trim_start_matches('.').into()), 10)
+        {
+            return Err(hinted(
+                format!("{} has what looks like a credential in {files}", sandbox.name),
+                "delete it there, or leave it out with --exclude PATH",
+            ));
+        }
+        for entry in
+            copy.folder.read_dir()?.flatten().filter(|entry| ![copy.disk(), copy.image().0].contains(&entry.path()))
+        {
+            std::fs::remove_dir_all(entry.path()).or_else(|_| std::fs::remove_file(entry.path()))?;
+        }
+        copy.write_label(&spec, &sandbox.name)?;
+        self.templates().add(draft)
+    }
+}

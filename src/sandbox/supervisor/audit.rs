@@ -1,0 +1,127 @@
+//! What a supervisor tells the audit log: its start and end, its commands, the files that change and the rules in force.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use anyhow::Result;
+use serde_json::json;
+
+use super::Server;
+use crate::{Sandbox, Spec};
+use sbx_audit::{Decision, Event, Kind, Recorder};
+use sbx_base::sync::lock;
+use sbx_protocol::Exec;
+use sbx_proxy::Access;
+use sbx_workspace::changes::Deed;
+
+const SYNC_INTERVAL: Duration = Duration::from_secs(1);
+const SYNCS_PER_SUM: u32 = 10;
+
+pub fn start(sandbox: &Sandbox, spec: &Spec, backend: sbx_vmm::Kind) -> Result<Vec<Event>> {
+    let (manifest, recipes) = (sandbox.image().manifest()?, spec.recipes()?);
+    let kit = |kit: sbx_kit::Chosen| {
+        let (source, pin) = kit.origin.map(|origin| (origin.reference.to_string(), origin.pin)).unzip();
+        json!({ "name": kit.name, "version": kit.args.get("version"), "source": source, "pin": pin, "recipe": recipes.get(&kit.name) })
+    };
+    let (source, digest) = manifest.image.map(|sbx_image::Origin { source, digest, .. }| (source, digest)).unzip();
+    let start = Event::new(Kind::Lifecycle, if sandbox.is_paused() { "resume" } else { "start" })
+        .with("id", &spec.id)
+        .with("uid", rustix::process::getuid().as_raw())
+        .with("sbx", env!("CARGO_PKG_VERSION"))
+        .with("backend", backend.name())
+        .with("image", json!({ "id": manifest.id, "source": source, "digest": digest }))
+        .with("kits", Vec::from_iter(spec.stack().into_iter().map(kit)))
+        .with("settings", spec.settings());
+    let mounts = sandbox.served(spec)?.into_iter().map(|share| {
+        Event::new(Kind::Mount, "mount")
+            .with("path", share.host)
+            .with("target", share.target)
+            .with("read_only", share.read_only)
+    });
+    Ok([start].into_iter().chain(mounts).collect())
+}
+
+/// All that `access` allows and denies, a line for each.
+fn rules(access: &Access) -> BTreeSet<String> {
+    let of_organisation =
+        access.policy.ceiling.rules().into_iter().map(|rule| format!("{} {} (the organisation)", rule.effect, rule.id));
+    let grants = access.broker.grants.iter().filter(|grant| !grant.source.is_missing());
+    let switches = [(access.opens_all, "inspect all"), (access.refuses_credentials, "refuse_credentials")];
+    let all = access
+        .policy
+        .rules()
+        .iter()
+        .map(|rule| rule.in_full())
+        .chain(access.policy.packages.describe())
+        .chain(of_organisation);
+    all.chain(grants.map(|grant| format!("the secret {}", grant.label())))
+        .chain(access.mcp.keys().map(|name| format!("the MCP server {name}")))
+        .chain(switches.iter().filter(|(is_on, _)| *is_on).map(|(_, name)| name.to_string()))
+        .collect()
+}
+
+/// However they were changed: by a command, in an editor, or by running out.
+pub fn change_of_rules(old: &Access, new: &Access) -> Option<Event> {
+    let (old, new) = (rules(old), rules(new));
+    let [added, removed] = [new.difference(&old), old.difference(&new)].map(Vec::from_iter);
+    (old != new).then(|| Event::new(Kind::Policy, "in_force").with("added", added).with("removed", removed))
+}
+
+/// `status` is absent if nobody stayed to hear it.
+pub fn exit(audit: &Recorder, started: Option<u64>, job: Option<u32>, status: Option<u8>) {
+    let event = Event::new(Kind::Command, "exit").with("started", started).with("job", job).with("status", status);
+    audit.record(if status.is_some() { event.by_guest() } else { event });
+}
+
+impl Server {
+    /// Returns the number of its record.
+    pub(super) fn witness_command(&self, exec: &Exec) -> Option<u64> {
+        let access = self.live.current().access;
+        let word = |word: &String| {
+            if word == sbx_workspace::clone::SCRIPT { "(sbx's git script)".into() } else { access.broker.redact(word) }
+        };
+        let event = Event::new(Kind::Command, "start").with("command", Vec::from_iter(exec.command.iter().map(word)));
+        self.proxy.audit.record(
+            event.with("user", &exec.user).with("folder", &exec.folder).with("terminal", exec.terminal.is_some()),
+        )
+    }
+
+    /// Brings the log up to date with what is not recorded as it happens.
+    pub(super) fn witness_rest(&self, with_sums: bool) {
+        let news = lock(&self.feed).news().unwrap_or_default();
+        let events = news.into_iter().map(|(path, deed)| {
+            let event = |action| Event::new(Kind::File, action).with("path", path.to_string_lossy());
+            match deed {
+                Deed::Wrote => event("write"),
+                Deed::Deleted => event("delete"),
+                Deed::Held => event("write").decided(Decision::Hold),
+                Deed::Refused => event("write").denied("it is read-only to the guest"),
+            }
+        });
+        self.proxy.audit.record_all(events);
+        with_sums.then(|| self.proxy.audit.sum_up());
+    }
+
+    pub(super) async fn keep_witness(self: &Arc<Self>) {
+        for tick in (0..SYNCS_PER_SUM).cycle() {
+            tokio::time::sleep(SYNC_INTERVAL).await;
+            let server = self.clone();
+            let _ =
+                tokio::task::spawn_blocking(move || (server.witness_rest(tick == 0), server.proxy.audit.sync())).await;
+            self.proxy.audit.problem().inspect(|_| self.proxy.enforce());
+        }
+    }
+
+    pub(super) fn witness_end(&self) {
+        self.witness_rest(true);
+        let (meter, action) = (self.proxy.meter(), if self.sandbox.is_paused() { "pause" } else { "stop" });
+        let event = Event::new(Kind::Lifecycle, action)
+            .with("limits_reached", self.sandbox.usage().unwrap_or_default().reached);
+        self.proxy
+            .audit
+            .record(event.with("sent", meter.sent.load(Relaxed)).with("received", meter.received.load(Relaxed)));
+        self.proxy.audit.sync();
+    }
+}

@@ -1,0 +1,88 @@
+//! Notices that a folder has left its path while the guest runs, and keeps the guest from working on in it.
+
+use super::saving::IfInUse;
+use super::{Ending, Server};
+use crate::model::system_log::log;
+use crate::{Role, Sandbox, Spec};
+use anyhow::Result;
+use sbx_base::error::causes;
+use sbx_base::sync::lock;
+use sbx_workspace::location::HeldFolder;
+use std::path::PathBuf;
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+const INTERVAL: Duration = Duration::from_millis(100);
+
+pub struct Moves {
+    sandbox: Sandbox,
+    folders: Mutex<Vec<Followed>>,
+    stale: Mutex<Vec<PathBuf>>,
+}
+
+struct Followed {
+    folder: HeldFolder,
+    role: Role,
+    /// Absent once it is deleted.
+    last_seen: Option<PathBuf>,
+}
+
+impl Moves {
+    /// Before the file server opens the same paths.
+    pub fn new(sandbox: &Sandbox, spec: &Spec) -> Result<Self> {
+        // What cannot be opened is reported below, or is a clone's source, which the guest does not need.
+        let follow = |(path, role): (PathBuf, Role)| {
+            Some(Followed { folder: HeldFolder::open(&path).ok()?, role, last_seen: Some(path) })
+        };
+        let folders = Vec::from_iter(spec.host_folders().into_iter().filter_map(follow));
+        sandbox.check_shares(spec)?;
+        Ok(Self { sandbox: sandbox.clone(), folders: folders.into(), stale: Mutex::default() })
+    }
+
+    /// The read-only shares that have left their paths.
+    pub fn stale(&self) -> Vec<PathBuf> {
+        lock(&self.stale).clone()
+    }
+
+    /// Records where each folder has gone, and says whether the guest can write one of those.
+    fn look(&self) -> bool {
+        let (mut is_writable, mut stale) = (false, Vec::new());
+        for followed in lock(&self.folders).iter_mut().filter(|followed| followed.folder.has_left()) {
+            let Followed { folder, role, last_seen } = followed;
+            is_writable |= *role == Role::Writable;
+            stale.extend((*role == Role::ReadOnly).then(|| folder.path.clone()));
+            let now = folder.current_path();
+            if now != *last_seen {
+                log(format_args!("{} has left its path, for {now:?}", folder.path.display()));
+                if let Err(error) = self.sandbox.note_move(folder, *role) {
+                    log(format_args!("cannot record that: {}", causes(&error)));
+                }
+                *last_seen = now;
+            }
+        }
+        *lock(&self.stale) = stale;
+        is_writable
+    }
+}
+
+impl Server {
+    /// On another thread, since a network mount may hang.
+    pub(super) async fn has_lost_a_folder(&self) -> bool {
+        let moves = self.moves.clone();
+        tokio::task::spawn_blocking(move || moves.look()).await.unwrap_or(false)
+    }
+
+    /// A pause stops the guest's programs at once, and they go on if the folder comes back.
+    pub(super) async fn pause_when_moved(self: &Arc<Self>) {
+        while !self.has_lost_a_folder().await {
+            tokio::time::sleep(INTERVAL).await;
+        }
+        // Nobody would resume one that goes with its command.
+        if !self.is_owned
+            && let Err(error) = self.pause(IfInUse::CutOff).await
+        {
+            log(format_args!("cannot pause: {}", causes(&error)));
+        }
+        self.end(Ending::Gently);
+    }
+}

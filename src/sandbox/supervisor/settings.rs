@@ -1,0 +1,210 @@
+//! A running sandbox's settings, made again whenever one of their files has changed or a rule has run out.
+
+use super::watched_file::Watched;
+use crate::access::effective_policy::Sources;
+use crate::access::secret_grants::{Handover, Keyring};
+use crate::project::{Project, Trust};
+use crate::provision::guest_config::Outfit;
+use crate::{Sandbox, Spec};
+use anyhow::{Context, Result};
+use sbx_base::home::Home;
+use sbx_base::sync::lock;
+use sbx_base::time::Moment;
+use sbx_base::versioned_file::Format;
+use sbx_kit::Auth;
+use sbx_mcp::Catalog;
+use sbx_net::Destination;
+use sbx_packages::Registries;
+use sbx_policy::{Ceiling, Effect, PolicyFile, Target};
+use sbx_proxy::Access;
+use sbx_secrets::{Broker, Store};
+use std::path::Path;
+use std::sync::{Arc, Mutex, MutexGuard};
+use std::time::{Duration, Instant};
+
+#[derive(Clone)]
+pub struct Settings {
+    pub spec: Arc<Spec>,
+    pub access: Arc<Access>,
+    pub outfit: Arc<Outfit>,
+    /// When the first of its rules or secrets runs out.
+    expires: Option<Moment>,
+}
+
+struct Inputs {
+    home: Home,
+    sandbox: Sandbox,
+    registries: Registries,
+    spec: Watched<Spec>,
+    global: Watched<PolicyFile>,
+    own: Watched<PolicyFile>,
+    project: Option<Watched<Project>>,
+    trust: Watched<Trust>,
+    mcp: Watched<Catalog>,
+    ceiling: Watched<Ceiling>,
+    stores: [Watched<Store>; 2],
+    handover: Handover,
+    setup: Vec<Target>,
+    polled: Instant,
+}
+
+pub struct Live(Mutex<(Inputs, Settings)>);
+
+/// Less than it takes to save a file and to send a request. Commands that change one also have it read before they return.
+const FRESH: Duration = Duration::from_millis(1);
+
+impl Inputs {
+    fn poll(&mut self, is_final: bool) -> bool {
+        self.polled = Instant::now();
+        let Self { spec, global, own, project, trust, mcp, ceiling, stores: [first, second], .. } = self;
+        let project = project.as_mut().is_some_and(|project| project.poll(is_final));
+        project
+            | spec.poll(is_final)
+            | global.poll(is_final)
+            | own.poll(is_final)
+            | trust.poll(is_final)
+            | mcp.poll(is_final)
+            | ceiling.poll(is_final)
+            | first.poll(is_final)
+            | second.poll(is_final)
+    }
+
+    fn settings(&self) -> Result<Settings> {
+        let (spec, global) = (&self.spec.value, self.global.value.clone());
+        let judge = |(file, project): (&Path, &Watched<Project>)| {
+            self.trust.value.judge(file, project.value.clone(), &global.preset.clone().unwrap_or_default())
+        };
+        let project = spec.project.as_deref().zip(self.project.as_ref()).map(judge).unwrap_or_default();
+        let sources = Sources {
+            global,
+            project,
+            own: self.own.value.clone(),
+            mcp: self.mcp.value.clone(),
+            ceiling: self.ceiling.value.clone(),
+            is_for_any_agent: false,
+        };
+        let stores = [(&self.stores[0].value, &*self.sandbox.folder), (&self.stores[1].value, &*self.home.state)];
+        let (keyring, kit) = (Keyring { spec, sources: &sources, handover: &self.handover, stores }, spec.kit()?);
+        let oauth = keyring.oauth(&kit).and_then(|(login, grant)| Some((login?, grant.placeholder)));
+        let token_url = kit.auth.as_ref().and_then(|auth| auth.oauth.as_ref()).map(|oauth| &oauth.provider.token_url);
+        let canned = oauth.iter().zip(token_url).filter_map(|((login, placeholder), url)| {
+            Some((Destination::of_url(url)?, url.path().into(), login.answer_for_guest(placeholder)))
+        });
+        let (policy, of_agent) = (
+            sources.policy(spec, &self.registries, &self.setup)?,
+            crate::access::effective_policy::agents_origin(&spec.agent),
+        );
+        let agents = policy.rules().iter().filter(|rule| rule.effect == Effect::Allow && rule.origin == of_agent);
+        let mut access = Access {
+            agent_hosts: agents.map(|rule| rule.hosts.clone()).collect(),
+            policy,
+            refuses_credentials: sources.refuses_credentials(),
+            login_shape: kit
+                .service(None)
+                .filter(|_| spec.auth_mode() == Some(Auth::Login))
+                .and_then(sbx_secret_scan::detectors::of_login),
+            opens_all: sources.opens_all(),
+            broker: Broker { grants: keyring.grants(&kit) },
+            surroundings: self.handover.surroundings.clone().into(),
+            canned: canned.collect(),
+            redirects: spec.add_host.clone(),
+            registries: self.registries.clone(),
+            ssh_agent: self.handover.ssh_agent.clone().filter(|_| spec.ssh_agent),
+            mcp: Default::default(),
+        };
+        access.mcp = crate::access::mcp::gates(spec, &sources, &access, stores[1])?;
+        // Entries rather than rules, since several grants of a push share one.
+        let of_rules = [&sources.global, &sources.project.rules(), &sources.own]
+            .map(|file| Vec::from_iter(file.entries.iter().filter_map(|entry| entry.expires)));
+        let ends = of_rules.into_iter().flatten().chain(access.broker.grants.iter().filter_map(|grant| grant.expires));
+        let now = Moment::now();
+        Ok(Settings {
+            expires: ends.filter(|moment| *moment >= now).min(),
+            outfit: Outfit::new(&self.sandbox, spec, &kit, &access, &sources.mcp, oauth)?.into(),
+            spec: spec.clone().into(),
+            access: access.into(),
+        })
+    }
+}
+
+impl Live {
+    /// Fails if any file is broken.
+    pub fn new(home: Home, sandbox: Sandbox, registries: Registries, handover: Handover) -> Result<Self> {
+        let spec =
+            Watched::open(sandbox.spec_path(), |path| Spec::load(path)?.context("the sandbox's spec is missing"))?;
+        let store =
+            |folder: &Path| Watched::open(Store::path(folder), |path| Ok(Store::load(path)?.unwrap_or_default()));
+        let inputs = Inputs {
+            global: Watched::open(home.policy(), PolicyFile::load)?,
+            own: Watched::open(sandbox.policy_path(), PolicyFile::load)?,
+            project: spec.value.project.clone().map(|file| Watched::open(file, Project::load)).transpose()?,
+            trust: Watched::open(Trust::path(&home), Trust::open)?,
+            mcp: Watched::open(Catalog::path(&home), Catalog::open)?,
+            ceiling: Watched::open(Ceiling::PATH.into(), Ceiling::load)?,
+            stores: [store(&sandbox.folder)?, store(&home.state)?],
+            setup: Vec::new(),
+            polled: Instant::now(),
+            home,
+            sandbox,
+            registries,
+            spec,
+            handover,
+        };
+        let settings = inputs.settings()?;
+        Ok(Self(Mutex::new((inputs, settings))))
+    }
+
+    fn state(&self) -> MutexGuard<'_, (Inputs, Settings)> {
+        lock(&self.0)
+    }
+
+    pub fn current(&self) -> Settings {
+        self.no_older_than(Duration::ZERO)
+    }
+
+    /// For the proxy, which asks several times for each request.
+    pub fn access(&self) -> Arc<Access> {
+        self.no_older_than(FRESH).access
+    }
+
+    fn no_older_than(&self, age: Duration) -> Settings {
+        let (inputs, settings) = &mut *self.state();
+        if ((inputs.polled.elapsed() >= age && inputs.poll(false)) || settings.expires.is_some_and(Moment::has_passed))
+            && let Ok(new) = inputs.settings()
+        {
+            *settings = new;
+        }
+        settings.clone()
+    }
+
+    fn change(&self, change: impl FnOnce(&mut Inputs)) -> Result<()> {
+        let (inputs, settings) = &mut *self.state();
+        inputs.poll(true);
+        change(inputs);
+        *settings = inputs.settings()?;
+        Ok(())
+    }
+
+    pub fn take(&self, handover: Handover) -> Result<()> {
+        self.change(|inputs| inputs.handover.update(handover))
+    }
+
+    pub fn allow_for_setup(&self, targets: Vec<Target>) -> Result<()> {
+        self.change(|inputs| inputs.setup = targets)
+    }
+
+    /// What is wrong with the files whose last good content is in force.
+    pub fn problems(&self) -> Vec<String> {
+        let Inputs { spec, global, own, project, trust, mcp, stores: [first, second], .. } = &self.state().0;
+        let all = [
+            &spec.problem,
+            &global.problem,
+            &own.problem,
+            &trust.problem,
+            &mcp.problem,
+            &first.problem,
+            &second.problem,
+        ];
+        all.into_iter().chain(project.iter().map(|project| &project.problem)).flatten().cloned().collect()
+    }
+}

@@ -1,0 +1,227 @@
+//! OAuth logins whose tokens stay on the host. A refresh token works once, so all sandboxes refresh under one lock.
+
+use crate::record::Kept;
+use crate::{Secret, Shelf, Store, Value, keychain};
+use anyhow::{Context, Result, bail, ensure};
+use base64::Engine;
+use base64::prelude::BASE64_URL_SAFE_NO_PAD as BASE64;
+use sbx_base::error::hinted;
+use sbx_base::time::{Moment, Span};
+use sbx_net::Pattern;
+use serde::{Deserialize, Serialize};
+use serde_json::{Map, json};
+use std::collections::BTreeMap;
+use std::path::Path;
+use std::time::Duration;
+use url::{Url, form_urlencoded};
+
+/// Sends a form, and returns the answer's status and body.
+pub type Post<'a> = &'a dyn Fn(&Url, String) -> Result<(u16, Vec<u8>)>;
+
+const USUAL_LIFETIME: u64 = 3600;
+const REFRESH_PLACEHOLDER: &str = "sbx-placeholder-refresh";
+
+/// As a kit declares it.
+#[derive(Clone, Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Provider {
+    pub authorize_url: Url,
+    pub token_url: Url,
+    pub redirect_url: Url,
+    pub client_id: String,
+    pub scope: String,
+    /// What the token is to be for (RFC 8707).
+    pub resource: Option<String>,
+    #[serde(default)]
+    pub parameters: BTreeMap<String, String>,
+    /// Where the access token is sent.
+    pub hosts: Vec<Pattern>,
+    /// The claims of the identity token that the agent needs to see.
+    #[serde(default)]
+    pub claims: Vec<String>,
+    /// The keys that lead to the account's id in them.
+    #[serde(default)]
+    pub account: Vec<String>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Login {
+    pub(crate) tokens: Kept,
+    token_url: Url,
+    client_id: String,
+    resource: Option<String>,
+    claims: Map<String, serde_json::Value>,
+    pub account: String,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Tokens {
+    access: Secret,
+    refresh: Option<Secret>,
+    refresh_at: Moment,
+}
+
+/// A login that waits for the user's browser.
+pub struct Attempt {
+    provider: Provider,
+    verifier: String,
+    state: String,
+}
+
+#[derive(Deserialize)]
+struct Answer {
+    access_token: String,
+    refresh_token: Option<String>,
+    id_token: Option<String>,
+    expires_in: Option<u64>,
+}
+
+/// The name under which a service's login is stored.
+pub fn name_for(service: &str) -> String {
+    format!("{service}-oauth")
+}
+
+fn claims_of(token: &str) -> Option<Map<String, serde_json::Value>> {
+    serde_json::from_slice(&BASE64.decode(token.split('.').nth(1)?.trim_end_matches('=')).ok()?).ok()
+}
+
+/// An error never quotes the answer, which may hold tokens.
+fn ask(post: Post<'_>, url: &Url, form: &[(&str, &str)], resource: Option<&str>) -> Result<(Tokens, Option<String>)> {
+    let form = form.iter().copied().chain(resource.map(|resource| ("resource", resource)));
+    let (status, body) = post(url, form_urlencoded::Serializer::new(String::new()).extend_pairs(form).finish())?;
+    ensure!(status == 200, "{url} answered {status}");
+    let answer: Answer = serde_json::from_slice(&body).ok().with_context(|| format!("{url} gave no token"))?;
+    let now = time::OffsetDateTime::now_utc().unix_timestamp().unsigned_abs();
+    let stated =
+        answer.expires_in.or_else(|| Some(claims_of(&answer.access_token)?.get("exp")?.as_u64()?.saturating_sub(now)));
+    let lifetime = stated.unwrap_or(USUAL_LIFETIME);
+    let usable = lifetime.checked_sub((lifetime / 10).min(300) + 1);
+    let refresh_at = usable.map_or(Moment::now(), |seconds| Moment::after(Span(Duration::from_secs(seconds))));
+    let refresh = answer.refresh_token.as_deref().map(Secret::new).transpose()?;
+    Ok((Tokens { access: Secret::new(&answer.access_token)?, refresh, refresh_at }, answer.id_token))
+}
+
+impl Tokens {
+    fn read(kept: &Kept) -> Result<Self> {
+        serde_json::from_str(kept.read()?.reveal()).ok().context("the stored tokens are damaged")
+    }
+
+    fn to_secret(&self) -> Result<Secret> {
+        Ok(Secret(serde_json::to_string(self)?))
+    }
+}
+
+impl Attempt {
+    pub fn begin(provider: &Provider) -> Result<Self> {
+        Ok(Self {
+            provider: provider.clone(),
+            verifier: sbx_base::random::hex::<32>()?,
+            state: sbx_base::random::hex::<16>()?,
+        })
+    }
+
+    /// For the user to open.
+    pub fn url(&self) -> Url {
+        let Provider { authorize_url, redirect_url, client_id, scope, resource, parameters, .. } = &self.provider;
+        let challenge = BASE64.encode(aws_lc_rs::digest::digest(&aws_lc_rs::digest::SHA256, self.verifier.as_bytes()));
+        let mut url = authorize_url.clone();
+        url.query_pairs_mut()
+            .extend_pairs([
+                ("response_type", "code"),
+                ("client_id", client_id),
+                ("redirect_uri", redirect_url.as_str()),
+            ])
+            .extend_pairs([
+                ("state", self.state.as_str()),
+                ("code_challenge", &challenge),
+                ("code_challenge_method", "S256"),
+            ])
+            .extend_pairs(Some(("scope", scope)).filter(|_| !scope.is_empty()))
+            .extend_pairs(resource.iter().map(|resource| ("resource", resource)))
+            .extend_pairs(parameters);
+        url
+    }
+
+    /// The code in the query that the browser came back with. `None` if that is not about this attempt.
+    pub fn code(&self, query: &str) -> Option<Result<String>> {
+        let value = |wanted| {
+            form_urlencoded::parse(query.as_bytes())
+                .find(|(name, _)| name == wanted)
+                .map(|(_, value)| value.into_owned())
+        };
+        let refused = || {
+            hinted(format!("the login was refused ({})", value("error").unwrap_or_default()), "run the command again")
+        };
+        (value("state")? == self.state).then(|| value("code").ok_or_else(refused))
+    }
+
+    pub fn finish(&self, code: &str, shelf: &Shelf, label: &str, post: Post<'_>) -> Result<Value> {
+        let Provider { token_url, redirect_url, client_id, resource, claims: wanted, account, .. } =
+            self.provider.clone();
+        let form = [
+            ("grant_type", "authorization_code"),
+            ("code", code),
+            ("redirect_uri", redirect_url.as_str()),
+            ("client_id", &client_id),
+            ("code_verifier", &self.verifier),
+        ];
+        let (tokens, identity) = ask(post, &token_url, &form, resource.as_deref())?;
+        let mut claims = identity.as_deref().and_then(claims_of).unwrap_or_default();
+        claims.retain(|name, _| wanted.contains(name));
+        let account =
+            account.iter().try_fold(claims.clone().into(), |within: serde_json::Value, key| within.get(key).cloned());
+        let account = account.and_then(|id| id.as_str().map(String::from)).unwrap_or_default();
+        Ok(Value::Oauth(Box::new(Login {
+            tokens: shelf.keep(label, tokens.to_secret()?)?,
+            token_url,
+            client_id,
+            resource,
+            claims,
+            account,
+        })))
+    }
+}
+
+impl Login {
+    /// An identity token that says who the user is, and proves nothing.
+    pub fn unsigned_identity(&self) -> String {
+        let claims = serde_json::Value::from(self.claims.clone()).to_string();
+        [r#"{"alg":"none"}"#, &claims, "sbx"].map(|part| BASE64.encode(part)).join(".")
+    }
+
+    /// The answer to a guest that tries to refresh its placeholders.
+    pub fn answer_for_guest(&self, placeholder: &str) -> String {
+        let identity = self.unsigned_identity();
+        json!({ "access_token": placeholder, "refresh_token": REFRESH_PLACEHOLDER, "id_token": identity, "token_type": "Bearer" }).to_string()
+    }
+}
+
+/// The current token of the login stored under `name`, and how long it is good for.
+pub(crate) fn access_token(
+    folder: &Path,
+    name: &str,
+    rejected: Option<&Secret>,
+    post: Post<'_>,
+) -> Result<(Secret, Duration)> {
+    let tokens = Store::edit(folder, |store| {
+        let Some(Value::Oauth(login)) = store.secrets.get_mut(name).map(|record| &mut record.value) else {
+            bail!("it was removed")
+        };
+        let old = Tokens::read(&login.tokens)?;
+        if !old.refresh_at.has_passed() && rejected != Some(&old.access) {
+            return Ok(old);
+        }
+        let refresh = old.refresh.context("the login has run out; log in again")?;
+        let form =
+            [("grant_type", "refresh_token"), ("refresh_token", refresh.reveal()), ("client_id", &login.client_id)];
+        let (mut new, _) = ask(post, &login.token_url, &form, login.resource.as_deref())
+            .context("the login could not be refreshed")?;
+        new.refresh = new.refresh.or(Some(refresh));
+        match &mut login.tokens {
+            Kept::File(secret) => *secret = new.to_secret()?,
+            Kept::Keychain(item) => keychain::write(item, name, &new.to_secret()?)?,
+        }
+        Ok(new)
+    })?;
+    Ok((tokens.access, tokens.refresh_at.remaining()))
+}

@@ -1,0 +1,124 @@
+//! Gets a secret's value when a request needs it, and remembers it for a while.
+
+use crate::oauth::Post;
+use crate::{Grant, Refusal, Secret, Surroundings, Value};
+use sbx_base::error::causes;
+use sbx_base::sync::lock;
+use std::collections::HashMap;
+use std::path::PathBuf;
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, SystemTime};
+
+/// However a request fares, the guest cannot have the user's command run, or their keychain ask, more often.
+const REST: Duration = Duration::from_secs(5);
+
+#[derive(Clone, Debug)]
+pub enum Source {
+    Missing,
+    Value(Secret),
+    /// It takes a command, the keychain or the network to get.
+    Stored {
+        id: String,
+        value: Box<Value>,
+        name: String,
+        folder: PathBuf,
+    },
+}
+
+/// Times are by the wall clock, which runs on while a laptop sleeps.
+struct Cached {
+    value: Result<Secret, String>,
+    fetched: SystemTime,
+    lifetime: Duration,
+    was_rejected: bool,
+}
+
+#[derive(Default)]
+pub struct Values(Mutex<HashMap<String, Arc<Mutex<Option<Cached>>>>>);
+
+impl Source {
+    pub fn is_missing(&self) -> bool {
+        matches!(self, Self::Missing)
+    }
+}
+
+impl Grant {
+    /// Whether [`Values::get`] returns without waiting for anything.
+    pub fn is_at_hand(&self) -> bool {
+        self.budget.is_none() && !matches!(self.source, Source::Stored { .. })
+    }
+
+    /// The same for all that are known to stand for one login. A command may answer each sandbox differently.
+    pub fn identity(&self) -> Option<String> {
+        match &self.source {
+            _ if self.has_expired() => None,
+            Source::Value(secret) => Some(sbx_base::hash::sha256(secret.reveal().as_bytes())),
+            Source::Stored { id, value, .. } if !matches!(**value, Value::Command { .. }) => Some(id.clone()),
+            _ => None,
+        }
+    }
+
+    pub fn unavailable(&self, reason: impl std::fmt::Display) -> Refusal {
+        let remedy =
+            if self.source.is_missing() { format!("sbx secret set {}", self.name) } else { "sbx secret ls".into() };
+
+        Refusal::Unavailable { reason: format!("the secret {} {reason}", self.label()), remedy }
+    }
+}
+
+impl Values {
+    fn slot(&self, id: &str) -> Arc<Mutex<Option<Cached>>> {
+        lock(&self.0).entry(id.into()).or_default().clone()
+    }
+
+    /// For one request, which is counted against its budget.
+    pub fn get(&self, grant: &Grant, surroundings: &Surroundings, post: Post<'_>) -> Result<Secret, Refusal> {
+        if grant.has_expired() {
+            return Err(grant.unavailable("has expired"));
+        }
+        let secret = self.fetch(grant, surroundings, post).map_err(|cause| grant.unavailable(cause))?;
+        match grant.budget.as_ref().map(|budget| (budget.spend(), budget.requests)) {
+            Some((Ok(false), requests)) => {
+                Err(grant.unavailable(format!("has had its {}", sbx_base::text::count(requests as usize, "request"))))
+            }
+            Some((Err(_), _)) => Err(grant.unavailable("has a budget that cannot be counted")),
+            _ => Ok(secret),
+        }
+    }
+
+    fn fetch(&self, grant: &Grant, surroundings: &Surroundings, post: Post<'_>) -> Result<Secret, String> {
+        let (id, value, name, folder) = match &grant.source {
+            Source::Missing => return Err("is not set on the host".into()),
+            Source::Value(secret) => return Ok(secret.clone()),
+            Source::Stored { id, value, name, folder } => (id, &**value, name, folder),
+        };
+        let slot = self.slot(id);
+        let mut cached = lock(&slot);
+        let is_good = |cached: &&Cached| {
+            cached.fetched.elapsed().is_ok_and(|age| age < cached.lifetime && !(cached.was_rejected && age > REST))
+        };
+        if let Some(good) = cached.as_ref().filter(is_good) {
+            return good.value.clone();
+        }
+        let rejected =
+            cached.as_ref().filter(|cached| cached.was_rejected).and_then(|cached| cached.value.as_ref().ok());
+        let fetched = match value {
+            Value::Kept(kept) => kept.read().map(|secret| (secret, Duration::MAX)),
+            Value::Command { line, refresh } => surroundings.run(line).map(|secret| (secret, refresh.0)),
+            Value::Oauth(_) => crate::oauth::access_token(folder, name, rejected, post),
+        };
+        let lifetime = fetched.as_ref().map_or(REST, |(_, lifetime)| *lifetime);
+        let value = fetched.map(|(secret, _)| secret).map_err(|error| format!("cannot be had: {}", causes(&error)));
+        *cached = Some(Cached { value: value.clone(), fetched: SystemTime::now(), lifetime, was_rejected: false });
+        value
+    }
+
+    /// The server answered 401 to `used`, so it is worth asking again.
+    pub fn reject(&self, grant: &Grant, used: &Secret) {
+        if let Source::Stored { id, .. } = &grant.source
+            && let Ok(Some(cached)) = self.slot(id).try_lock().as_deref_mut()
+        {
+            cached.was_rejected |= cached.value.as_ref() == Ok(used);
+        }
+    }
+}

@@ -1,0 +1,156 @@
+//! Builds the machine, and runs a thread for each processor and device until one of them ends it.
+#![allow(unsafe_code)]
+
+use super::bus::{Bus, Ending};
+use super::irq_routing::Routing;
+use super::virtio::{self, Device, Function};
+use super::{Job, Memory, boot, control, footprint, layout, state, vcpu};
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use kvm_bindings::{KVM_API_VERSION, kvm_userspace_memory_region};
+use kvm_ioctls::{Cap, IoEventAddress, Kvm, NoDatamatch, VmFd};
+use std::fs::File;
+use std::io::ErrorKind;
+use std::os::fd::{AsRawFd, FromRawFd, IntoRawFd};
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::{Arc, mpsc};
+use vm_memory::{GuestMemoryBackend, GuestMemoryRegion};
+use vmm_sys_util::epoll::{ControlOperation, Epoll, EpollEvent, EventSet};
+use vmm_sys_util::eventfd::{EFD_NONBLOCK, EventFd};
+
+const NEEDED: [Cap; 8] = [
+    Cap::Irqchip,
+    Cap::IrqRouting,
+    Cap::Irqfd,
+    Cap::Ioeventfd,
+    Cap::UserMemory,
+    Cap::SetTssAddr,
+    Cap::SetIdentityMapAddr,
+    Cap::ExtCpuid,
+];
+const STACK: usize = 256 << 10;
+
+/// The confined child's work.
+pub fn run(job: Job) -> Result<()> {
+    footprint::share_one_heap();
+    // SAFETY: the descriptor is /dev/kvm, and is ours alone.
+    let kvm = unsafe { Kvm::from_raw_fd(job.kvm.take::<File>().into_raw_fd()) };
+    let memory: &'static Memory = Box::leak(layout::map(job.ram.take())?.into());
+    let cpus = u8::try_from(job.cpus)?;
+    let vm = Arc::new(create(&kvm, memory).context("KVM cannot make the VM")?);
+    let kernel: File = job.kernel.take();
+    let entry = job
+        .initramfs
+        .map(|initramfs| boot::load(memory, kernel, initramfs.take(), &job.command_line, cpus))
+        .transpose()?;
+
+    // The kernel names disks in the order of their slots.
+    let mut devices: Vec<Box<dyn Device>> = Vec::new();
+    for (file, writable) in job.disks {
+        devices.push(Box::new(virtio::Block::new(file.take(), writable)?));
+    }
+    devices.push(Box::new(virtio::Console::new(job.channel.take())?));
+    devices.push(Box::new(virtio::Files::new(job.files.take(), memory).context("cannot reach the file server")?));
+    devices.extend([Box::new(virtio::Entropy) as Box<dyn Device>, Box::new(virtio::Balloon)]);
+    let (bus, waits) = attach(&vm, memory, devices).context("KVM cannot attach the devices")?;
+    let processors = vcpu::create_all(&kvm, &vm, cpus, entry).context("KVM cannot make the processors")?;
+
+    let (ended, ending) = mpsc::channel();
+    let spawn = |name: String, work: Box<dyn FnOnce() -> Result<Ending> + Send>| {
+        let ended = ended.clone();
+        let run = move || {
+            drop(ended.send(catch_unwind(AssertUnwindSafe(work)).unwrap_or_else(|_| Err(anyhow!("a thread crashed")))))
+        };
+        std::thread::Builder::new().name(name).stack_size(STACK).spawn(run)
+    };
+    let bus: &'static Bus = Box::leak(bus.into());
+    for (slot, wait) in waits {
+        spawn(format!("device-{slot}"), Box::new(move || serve(bus, slot, &wait)))?;
+    }
+    let processors: &'static vcpu::Processors = Box::leak(processors.into());
+    let threads =
+        (0..cpus.into()).map(|index| spawn(format!("vcpu-{index}"), Box::new(move || processors.run(index, bus))));
+    let _ = processors.threads.set(threads.collect::<Result<_, _>>()?);
+    let (socket, file, machine) = (job.remote.take(), job.state.take(), state::Machine::new(&kvm, vm)?);
+    spawn("remote".into(), Box::new(move || control::obey(socket, file, &machine, processors, bus)))?;
+    match ending.recv()?? {
+        Ending::PowerOff => Ok(()),
+        Ending::Reset => bail!("the guest reset itself: its kernel panicked, or it was told to reboot"),
+    }
+}
+
+/// The order matters: these addresses, and the interrupt controllers, must be set before any processor exists.
+fn create(kvm: &Kvm, memory: &'static Memory) -> Result<VmFd> {
+    ensure!(kvm.get_api_version() == KVM_API_VERSION as i32, "its version is unknown");
+    if let Some(missing) = NEEDED.into_iter().find(|capability| !kvm.check_extension(*capability)) {
+        bail!("it lacks {missing:?}");
+    }
+    let vm = loop {
+        match kvm.create_vm() {
+            Err(error) if error.errno() == libc::EINTR => {}
+            Err(error) if error.errno() == libc::EBUSY => {
+                bail!("another hypervisor, such as VirtualBox, is using the processor")
+            }
+            other => break other?,
+        }
+    };
+    for (slot, region) in (0..).zip(memory.iter()) {
+        let (guest_phys_addr, userspace_addr) = (region.start_addr().0, region.as_ptr() as u64);
+        // SAFETY: the regions do not overlap, and stay mapped for as long as the process lives.
+        unsafe {
+            vm.set_user_memory_region(kvm_userspace_memory_region {
+                slot,
+                flags: 0,
+                guest_phys_addr,
+                memory_size: region.len(),
+                userspace_addr,
+            })
+        }?;
+    }
+    vm.set_identity_map_address(layout::IDENTITY_MAP)?;
+    vm.set_tss_address(layout::TASK_STATE)?;
+    vm.create_irq_chip()?;
+    Ok(vm)
+}
+
+/// Returns the bus, and for each slot that has work of its own, what to wait on.
+fn attach(
+    vm: &Arc<VmFd>,
+    memory: &'static Memory,
+    devices: Vec<Box<dyn Device>>,
+) -> Result<(Bus, Vec<(usize, Epoll)>)> {
+    let (routing, mut functions, mut waits) = (Arc::new(Routing::new(vm.clone())), Vec::new(), Vec::new());
+    for (slot, device) in devices.into_iter().enumerate() {
+        let function = Function::new(slot, device, memory.clone(), routing.clone())?;
+        for (address, kick) in function.doorbells() {
+            vm.register_ioevent(kick, &IoEventAddress::Mmio(address), NoDatamatch)?;
+        }
+        if function.device().is_served_here() {
+            let kicks = function.doorbells().map(|(_, kick)| (kick.as_raw_fd(), EventSet::IN));
+            let wait = Epoll::new()?;
+            // Edges only: a device does all that it can each time, so nothing needs to be read to be cleared.
+            for (descriptor, events) in
+                kicks.chain(function.device().socket().map(|socket| (socket, EventSet::IN | EventSet::OUT)))
+            {
+                wait.ctl(ControlOperation::Add, descriptor, EpollEvent::new(events | EventSet::EDGE_TRIGGERED, 0))?;
+            }
+            waits.push((slot, wait));
+        }
+        functions.push(function);
+    }
+    let serial_interrupt = EventFd::new(EFD_NONBLOCK)?;
+    vm.register_irqfd(&serial_interrupt, layout::SERIAL_IRQ)?;
+    Ok((Bus::new(serial_interrupt, Box::new(std::io::stdout()), functions), waits))
+}
+
+fn serve(bus: &Bus, slot: usize, wait: &Epoll) -> Result<Ending> {
+    loop {
+        match wait.wait(-1, &mut [EpollEvent::default(); 8]) {
+            Err(error) if error.kind() != ErrorKind::Interrupted => return Err(error.into()),
+            _ => bus
+                .slot(slot)
+                .context("a slot is empty")?
+                .work()
+                .with_context(|| format!("the device in slot {slot} failed"))?,
+        }
+    }
+}

@@ -1,0 +1,124 @@
+//! The QEMU back end, with KVM or with software emulation.
+
+mod program;
+mod qmp;
+
+pub use program::Program;
+pub use qmp::Remote;
+
+use crate::{Backend, Connect, Hardware, Kind};
+use anyhow::Result;
+use sbx_host::confine::{Access, Launch, Role};
+use sbx_protocol::{PORT_NAME, SHARES_TAG};
+use serde::{Deserialize, Serialize};
+use std::fs::File;
+use std::time::{Duration, Instant};
+
+/// Without the features that only cost time when emulated: five-level paging, "fast" string
+/// instructions, which then copy byte by byte, and the kernel's defences against its own users.
+const EMULATED: &str = "-accel tcg -cpu max,la57=off,erms=off,fsrm=off,fsrs=off,fzrm=off,fsrc=off,\
+    smap=off,smep=off,pku=off,pks=off,mpx=off,umip=off";
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Qemu {
+    pub program: Program,
+    pub kvm: bool,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Job {
+    program: Program,
+    arguments: Vec<String>,
+}
+
+/// The confined child's work: it becomes QEMU.
+pub fn run(job: Job) -> Result<()> {
+    job.program.exec(&job.arguments)
+}
+
+impl Backend for Qemu {
+    fn kind(&self) -> Kind {
+        if self.kvm { Kind::Qemu } else { Kind::Tcg }
+    }
+
+    fn version(&self) -> String {
+        let built = self.program.executable().metadata().map(|found| (found.len(), found.modified().ok()));
+        format!("{:?}", built.ok())
+    }
+
+    fn launch(&self, hardware: Hardware) -> Result<(tokio::process::Child, Connect)> {
+        let mut launch = Launch::new(Role::Qemu);
+        self.program.grant(&mut launch);
+        let (processor, clock) = if self.kvm {
+            launch.grant_path(crate::host::KVM_DEVICE, Access::Device);
+            ("-accel kvm -cpu host,-vmx,-svm", String::new())
+        } else if hardware.initramfs.is_none() {
+            (EMULATED, String::new())
+        } else {
+            // The guest reads the host's own counter, and under emulation its attempts to time that fail.
+            (EMULATED, format!("tsc_early_khz={} tsc=reliable", counter_khz()))
+        };
+        let (command_line, size) = (hardware.command_line(&clock), hardware.ram.metadata()?.len());
+        let state = launch.pass(hardware.state).number();
+        // No name of the user's gets into these options: every file is a descriptor.
+        let mut options = vec![
+            "-nodefaults -no-user-config -no-reboot -display none -nic none".to_owned(),
+            // Linux leaves the HPET ticking, and that would wake QEMU 250 times a second.
+            "-machine q35,memory-backend=ram,hpet=off,sata=off,smbus=off,smm=off,usb=off,vmport=off".into(),
+            format!("{processor} -smp {}", hardware.cpus),
+            format!(
+                "-object memory-backend-file,id=ram,share=on,size={size},mem-path=/proc/self/fd/{}",
+                launch.pass(hardware.ram).number()
+            ),
+            format!("-kernel {}", reopenable(&mut launch, hardware.kernel)?),
+            hardware.initramfs.map_or("-S -incoming defer".into(), |file| {
+                format!("-initrd /proc/self/fd/{}", launch.pass(file).number())
+            }),
+            format!("-chardev socket,id=remote,fd={} -mon remote,mode=control", launch.pass(hardware.remote).number()),
+            format!("-chardev socket,id=console,fd={}", launch.pass(hardware.console.try_clone()?).number()),
+            format!("-chardev socket,id=channel,fd={}", launch.pass(hardware.channel).number()),
+            format!("-chardev socket,id=files,fd={}", launch.pass(hardware.files).number()),
+            "-serial chardev:console -device virtio-serial-pci,max_ports=2".into(),
+            format!("-device virtserialport,chardev=channel,nr=1,name={PORT_NAME}"),
+            format!("-device vhost-user-fs-pci,chardev=files,queue-size=1024,tag={SHARES_TAG}"),
+            "-device virtio-balloon-pci,free-page-reporting=on -device virtio-rng-pci".into(),
+        ];
+        for (index, disk) in hardware.disks.into_iter().enumerate() {
+            // After a restore, QEMU would have the host forget all that it has cached of each disk.
+            let mode = if disk.writable { "drop-cache=off,discard=unmap" } else { "drop-cache=off,read-only=on" };
+            options.extend([
+                format!("-add-fd fd={},set={index}", launch.pass(disk.file).number()),
+                format!("-blockdev driver=file,node-name=disk{index},filename=/dev/fdset/{index},locking=off,{mode}"),
+                // By default a full host disk would pause the guest for good.
+                format!("-device virtio-blk-pci,drive=disk{index},num-queues=1,werror=report"),
+            ]);
+        }
+        let words = options.iter().flat_map(|option| option.split(' ')).chain(["-append", &command_line]);
+        let job = Job { program: self.program.clone(), arguments: words.map(Into::into).collect() };
+        Ok((
+            launch.spawn(job, &hardware.console)?,
+            Box::new(move |socket| crate::Remote::Qemu(Remote::new(socket, state))),
+        ))
+    }
+}
+
+fn reopenable(launch: &mut Launch, file: File) -> Result<String> {
+    launch.grant(file.try_clone()?.into(), Access::Read);
+    Ok(format!("/proc/self/fd/{}", launch.pass(file).number()))
+}
+
+/// The rate of the host's time-stamp counter.
+#[allow(unsafe_code)]
+fn counter_khz() -> u64 {
+    // SAFETY: every x86-64 processor has the instruction, and it touches no memory.
+    let counter = || unsafe { std::arch::x86_64::_rdtsc() };
+    // Of a few readings, the quickest is one that nothing interrupted.
+    let reading = || {
+        let readings = [(); 5].map(|()| (counter(), Instant::now(), counter()));
+        readings.into_iter().min_by_key(|(before, _, after)| after.wrapping_sub(*before)).unwrap_or(readings[0])
+    };
+    let (first, start, _) = reading();
+    std::thread::sleep(Duration::from_millis(10));
+    let (last, end, _) = reading();
+    (u128::from(last.wrapping_sub(first)) * 1_000_000 / (end - start).as_nanos()) as u64
+}

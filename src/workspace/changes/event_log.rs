@@ -1,0 +1,374 @@
+//! `ledger.jsonl`: a list of events, to which the file server, the supervisor and commands all append.
+//!
+//! Each keeps up by reading what is new, so they need no other way to talk, and a crash costs at most the last line.
+
+use super::state::{Account, Blob, BlobId, Content, Place, Step, Version};
+use super::{Object, Stamp};
+use crate::folders::errno;
+use crate::guard::Survey;
+use crate::mask::Replacement;
+use crate::path_key::Key;
+use rustix::io::{Errno, Result};
+use sbx_base::time::Moment;
+use serde::{Deserialize, Serialize};
+use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
+use std::fs::File;
+use std::io::{BufRead, BufReader, Seek, SeekFrom, Write};
+use std::ops::Bound;
+use std::path::Path;
+
+pub const VERSION: u32 = 2;
+
+/// What the guest sees at a path instead of what the host has there.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Shadow {
+    pub kind: ShadowKind,
+    /// Absent if the guest has deleted it.
+    pub object: Option<Object>,
+    /// What the host had when this was made.
+    pub base: Option<Stamp>,
+    pub run: u64,
+    #[serde(default)]
+    pub origin: Origin,
+}
+
+/// What the guest saw at a path when its change was first held: the base of the merge that applies it.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Origin {
+    /// Of the host's file, if it saw that.
+    pub stamp: Option<Stamp>,
+    /// Of that file if it is small, or of its stand-in.
+    pub copy: Option<Object>,
+    /// How what the guest saw differed from the host's file.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub replacement: Option<Replacement>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum ShadowKind {
+    /// A change that waits for the user.
+    Held,
+    /// What is shown in place of the host's file, which has a secret.
+    View,
+    /// A guest-only file; or an empty folder, on which the guest mounts one from its own disk.
+    Private,
+}
+
+impl Shadow {
+    pub fn objects(&self) -> impl Iterator<Item = Object> + use<> {
+        self.object.into_iter().chain(self.origin.copy)
+    }
+}
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Run {
+    pub started: Option<Moment>,
+    pub is_undone: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Shortage {
+    UndoLimit,
+    DiskSpace,
+}
+
+/// A rename. It has happened if `to` has this inode.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Rename {
+    pub from: Key,
+    pub to: Key,
+    pub inode: u64,
+    pub is_exchange: bool,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Event {
+    Version(u32),
+    /// The run with the highest number is the current one.
+    Run(u64, Option<Run>),
+    Survey(Box<Survey>),
+    /// A path gets a further step.
+    Begin(Key, Step),
+    /// Its last step is open again.
+    Reopen(Key),
+    /// Its last step is closed like this, or came to nothing.
+    Close(Key, Option<Step>),
+    /// These are all its steps.
+    Steps(Key, Vec<Step>),
+    Blob(BlobId, Option<Blob>),
+    Renaming(Rename),
+    /// Whether that rename happened. If so, the blobs that are still in the share went with their files.
+    Renamed(bool),
+    Kept(Version),
+    /// The kept versions of the runs before this one go.
+    Expired(u64),
+    Shadow(Key, Option<Shadow>),
+    /// A held change that the guest no longer sees, since the host has a newer version. It was the path's shadow.
+    Superseded(Key, Option<Shadow>),
+    /// Whether the path's last step leaves bytes that the guest has not seen.
+    Unseen(Key, bool),
+    /// A change was refused, because undo had no room.
+    Full(Shortage),
+    /// A change here or beneath was refused, because its share is read-only.
+    Refused(Key),
+}
+
+pub struct Ledger {
+    pub(super) file: File,
+    pub length: u64,
+    pub version: u32,
+    pub run: u64,
+    pub runs: BTreeMap<u64, Run>,
+    /// Whoever acts on a new survey takes it.
+    pub survey: Option<Survey>,
+    /// Oldest first, and never empty.
+    pub steps: BTreeMap<Key, Vec<Step>>,
+    pub versions: Vec<Version>,
+    pub shadows: BTreeMap<Key, Shadow>,
+    pub superseded: BTreeMap<Key, Shadow>,
+    pub(super) blobs: Blobs,
+    pub(super) renaming: Option<Rename>,
+    /// Why changes of this run were last refused.
+    pub shortage: Option<Shortage>,
+    /// Its lines then start with a space, so that the audit log does not take them for the guest's doing.
+    pub is_users: bool,
+    /// If it is wanted: the paths that the guest made and removed again, of which no step is left.
+    pub vanished: Option<HashSet<Key>>,
+}
+
+/// The blobs, and what follows from them.
+#[derive(Default)]
+pub struct Blobs {
+    pub all: HashMap<BlobId, Blob>,
+    pub highest: u64,
+    /// Those that are still in a share, by path.
+    pub in_share: BTreeMap<Key, BlobId>,
+    /// How many states name each.
+    pub users: HashMap<BlobId, u32>,
+    /// The copy of each that has one while it is still in a share.
+    pub backups: HashMap<BlobId, Content>,
+    /// Those that no state names.
+    pub unused: BTreeSet<BlobId>,
+    /// The bytes in the vault, by run.
+    pub stored: BTreeMap<(u64, Account), u64>,
+}
+
+/// The entries of `map` at or beneath `folder`.
+pub fn beneath<'a, T>(map: &'a BTreeMap<Key, T>, folder: &'a Path) -> impl Iterator<Item = (&'a Key, &'a T)> {
+    map.range::<Path, _>((Bound::Included(folder), Bound::Unbounded))
+        .take_while(move |(path, _)| path.starts_with(folder))
+}
+
+impl Blobs {
+    fn set(&mut self, id: BlobId, blob: Option<Blob>) {
+        match self.all.remove(&id).map(|old| old.place) {
+            Some(Place::Share(path, _)) if self.in_share.get(&path) == Some(&id) => _ = self.in_share.remove(&path),
+            Some(Place::Vault { bytes, run, account, .. }) => {
+                self.stored.entry((run, account)).and_modify(|total| *total = total.saturating_sub(bytes));
+            }
+            _ => {}
+        }
+        self.highest = self.highest.max(id.0);
+        let Some(blob) = blob else {
+            self.unused.remove(&id);
+            return;
+        };
+        match &blob.place {
+            Place::Share(path, _) => {
+                if let Some(displaced) = self.in_share.insert(path.clone(), id).and_then(|old| self.all.get_mut(&old)) {
+                    displaced.place = Place::Lost;
+                }
+            }
+            Place::Vault { bytes, run, account, .. } => {
+                let total = self.stored.entry((*run, *account)).or_default();
+                *total = total.saturating_add(*bytes);
+            }
+            Place::Lost => {}
+        }
+        if !self.users.contains_key(&id) {
+            self.unused.insert(id);
+        }
+        self.all.insert(id, blob);
+    }
+
+    fn retain(&mut self, ids: impl Iterator<Item = BlobId>) {
+        for id in ids {
+            *self.users.entry(id).or_default() += 1;
+            self.unused.remove(&id);
+        }
+    }
+
+    fn release(&mut self, ids: impl Iterator<Item = BlobId>) {
+        for id in ids {
+            match self.users.get_mut(&id) {
+                Some(count) if *count > 1 => *count -= 1,
+                _ => {
+                    self.users.remove(&id);
+                    self.unused.insert(id);
+                }
+            }
+        }
+    }
+
+    fn follow(&mut self, rename: &Rename) {
+        let mut moves = Vec::new();
+        let back = rename.is_exchange.then_some((&rename.to, &rename.from));
+        for (from, to) in [(&rename.from, &rename.to)].into_iter().chain(back) {
+            for (path, id) in beneath(&self.in_share, from) {
+                moves.push((
+                    *id,
+                    Key(to.components().chain(path.components().skip(from.components().count())).collect()),
+                ));
+            }
+        }
+        let mut moved = Vec::new();
+        for (id, path) in moves {
+            if let Some(Blob { place: Place::Share(_, stamp), author }) = self.all.get(&id).cloned() {
+                moved.push((id, Blob { place: Place::Share(path, stamp), author }));
+                self.set(id, None);
+            }
+        }
+        for (id, blob) in moved {
+            self.set(id, Some(blob));
+        }
+    }
+}
+
+fn blob_of(version: &Version) -> impl Iterator<Item = BlobId> {
+    version.state.body().map(|content| content.blob).into_iter()
+}
+
+impl Ledger {
+    /// `file` is open to read and to append.
+    pub fn new(file: File) -> Self {
+        Self {
+            file,
+            length: 0,
+            version: VERSION,
+            run: 0,
+            runs: BTreeMap::new(),
+            survey: None,
+            steps: BTreeMap::new(),
+            versions: Vec::new(),
+            shadows: BTreeMap::new(),
+            superseded: BTreeMap::new(),
+            blobs: Blobs::default(),
+            renaming: None,
+            shortage: None,
+            is_users: false,
+            vanished: None,
+        }
+    }
+
+    pub fn last_step(&self, path: &Path) -> Option<&Step> {
+        self.steps.get(path)?.last()
+    }
+
+    pub fn catch_up(&mut self) -> Result<()> {
+        if rustix::fs::fstat(&self.file)?.st_size as u64 <= self.length {
+            return Ok(());
+        }
+        let (mut reader, mut line) = (BufReader::new(self.file.try_clone().map_err(errno)?), Vec::new());
+        reader.seek(SeekFrom::Start(self.length)).map_err(errno)?;
+        while reader.read_until(b'\n', &mut line).map_err(errno)? > 0 && line.ends_with(b"\n") {
+            self.length += line.len() as u64;
+            // What does not parse was cut short, so what it announced was never done.
+            if let Ok(event) = serde_json::from_slice(&line) {
+                if let (Event::Close(path, None), Some(vanished)) = (&event, &mut self.vanished)
+                    && !line.starts_with(b" ")
+                {
+                    vanished.insert(path.clone());
+                }
+                self.apply(event);
+            }
+            line.clear();
+        }
+        Ok(())
+    }
+
+    /// It starts on a new line, in case the last writer was cut short.
+    pub fn append(&mut self, event: &Event) -> Result<()> {
+        let line = format!(
+            "\n{}{}\n",
+            if self.is_users { " " } else { "" },
+            serde_json::to_string(event).map_err(|_| Errno::INVAL)?
+        );
+        self.file.write_all(line.as_bytes()).map_err(errno)?;
+        // Unless another process has written too, there is nothing new to read.
+        if rustix::fs::tell(&self.file)? != self.length + line.len() as u64 {
+            return self.catch_up();
+        }
+        self.length += line.len() as u64;
+        self.apply(event.clone());
+        Ok(())
+    }
+
+    pub(super) fn apply(&mut self, event: Event) {
+        match event {
+            Event::Version(version) => self.version = version,
+            Event::Run(number, Some(run)) => {
+                self.shortage = self.shortage.filter(|_| number <= self.run);
+                self.run = self.run.max(number);
+                self.runs.insert(number, run);
+            }
+            Event::Run(number, None) => _ = self.runs.remove(&number),
+            Event::Survey(survey) => (self.survey, self.shortage) = (Some(*survey), None),
+            Event::Full(shortage) => self.shortage = Some(shortage),
+            Event::Refused(_) => {}
+            Event::Shadow(path, Some(shadow)) => _ = self.shadows.insert(path, shadow),
+            Event::Shadow(path, None) => _ = self.shadows.remove(&path),
+            Event::Superseded(path, Some(shadow)) => {
+                self.shadows.remove(&path);
+                self.superseded.insert(path, shadow);
+            }
+            Event::Superseded(path, None) => _ = self.superseded.remove(&path),
+            Event::Unseen(path, is_unseen) => {
+                if let Some(step) = self.steps.get_mut(&path).and_then(|steps| steps.last_mut()) {
+                    step.is_unseen = is_unseen;
+                }
+            }
+            Event::Begin(path, step) => {
+                self.blobs.retain(step.blobs());
+                self.steps.entry(path).or_default().push(step);
+            }
+            Event::Reopen(path) => {
+                if let Some(step) = self.steps.get_mut(&path).and_then(|steps| steps.last_mut()) {
+                    step.is_open = true;
+                }
+            }
+            Event::Close(path, closed) => {
+                let mut steps = self.steps.remove(&path).unwrap_or_default();
+                self.blobs.retain(closed.iter().flat_map(Step::blobs));
+                self.blobs.release(steps.pop().iter().flat_map(Step::blobs));
+                steps.extend(closed);
+                self.steps.extend((!steps.is_empty()).then_some((path, steps)));
+            }
+            Event::Steps(path, steps) => {
+                self.blobs.retain(steps.iter().flat_map(Step::blobs));
+                self.blobs.release(self.steps.remove(&path).iter().flatten().flat_map(Step::blobs));
+                self.steps.extend((!steps.is_empty()).then_some((path, steps)));
+            }
+            Event::Blob(id, blob) => self.blobs.set(id, blob),
+            Event::Renaming(rename) => self.renaming = Some(rename),
+            Event::Renamed(has_happened) => {
+                if let Some(rename) = self.renaming.take().filter(|_| has_happened) {
+                    self.blobs.follow(&rename);
+                }
+            }
+            Event::Kept(version) => {
+                self.blobs.retain(blob_of(&version));
+                self.blobs.backups.extend(version.backup_of.zip(version.state.body().copied()));
+                self.versions.push(version);
+            }
+            Event::Expired(oldest) => {
+                for version in self.versions.extract_if(.., |version| version.run < oldest) {
+                    self.blobs.release(blob_of(&version));
+                    version.backup_of.and_then(|id| self.blobs.backups.remove(&id));
+                }
+            }
+        }
+    }
+}

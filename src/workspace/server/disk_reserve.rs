@@ -1,0 +1,59 @@
+//! Refuses the requests that would eat into the reserve of the host's disk. Removing and renaming stay possible.
+
+use super::Server;
+use super::fuse::{Arguments, FallocateIn, InHeader, Transfer, WRITE_FROM_CACHE, opcode};
+use super::nodes::NodeId;
+use rustix::fs::{FallocateFlags, OFlags};
+use rustix::io::{Errno, Result};
+use sbx_base::disk_reserve::{self, Space};
+
+/// Small writes ask for this much at a time, since on a network file system each question is a round trip.
+const STEP: u64 = 1 << 20;
+
+/// What may be written to one device before its free space is asked for again.
+#[derive(Default)]
+pub struct Credit {
+    device: (u32, u32),
+    bytes: u64,
+}
+
+impl Server {
+    pub(super) fn check_room(&mut self, header: &InHeader, mut arguments: Arguments<'_>) -> Result<()> {
+        match header.opcode {
+            opcode::WRITE => self.check_write(&arguments.take()?),
+            opcode::FALLOCATE => {
+                let request: FallocateIn = arguments.take()?;
+                let frees = FallocateFlags::from_bits_retain(request.mode).contains(FallocateFlags::PUNCH_HOLE);
+                let file = &self.handles.get(request.handle)?.file;
+                if frees || disk_reserve::fits(file, request.length) { Ok(()) } else { Err(Errno::NOSPC) }
+            }
+            opcode::CREATE | opcode::MKDIR | opcode::MKNOD | opcode::SYMLINK | opcode::LINK => {
+                self.check_step(header.node)
+            }
+            // Or the file would be emptied, and its new content then refused.
+            opcode::OPEN if arguments.take::<u32>()? & OFlags::TRUNC.bits() != 0 => self.check_step(header.node),
+            _ => Ok(()),
+        }
+    }
+
+    fn check_step(&self, node: NodeId) -> Result<()> {
+        if disk_reserve::fits(self.writable(node)?.descriptor, STEP) { Ok(()) } else { Err(Errno::NOSPC) }
+    }
+
+    fn check_write(&mut self, request: &Transfer) -> Result<()> {
+        let handle = self.handles.get(request.handle)?;
+        let device = self.tree.nodes.get(handle.node)?.identity.device;
+        let size = u64::from(request.size);
+        if self.credit.device != device || self.credit.bytes < size {
+            let (space, bytes) = (Space::of(&handle.file), size.max(STEP));
+            if bytes > space.headroom() {
+                // A program that wrote through a mapping cannot be told any more, so that may take half of the reserve.
+                let is_saved = request.flags & WRITE_FROM_CACHE != 0 && space.free >= space.reserve / 2 + size;
+                return if is_saved { Ok(()) } else { Err(Errno::NOSPC) };
+            }
+            self.credit = Credit { device, bytes };
+        }
+        self.credit.bytes -= size;
+        Ok(())
+    }
+}
