@@ -13,7 +13,7 @@ fn main() -> std::process::ExitCode {
     let _ = rustix::thread::set_name(c"sbx");
     match Role::of_this_process() {
         Some(role @ Role::FileServer) => confine::enter(role, sbx_workspace::serve),
-        Some(role @ Role::Monitor) => confine::enter(role, sbx_vmm::ksbx_vmm::run),
+        Some(role @ Role::Monitor) => confine::enter(role, sbx_vmm::kvm::run),
         Some(role @ Role::Qemu) => confine::enter(role, sbx_vmm::qemu::run),
         None => sbx_cli::main(),
     }

@@ -5,7 +5,7 @@ use crate::process::{Running, cpu_seconds};
 use crate::rig::{self, Rig};
 use crate::seat::{self, Guest, Seat};
 use crate::tools;
-use crate::web::{Client, HOST, KEY, Server, Way, start_relay};
+use crate::web::{Client, HOST, KEY, RequestRoute, Server, start_relay};
 use std::net::{TcpListener, TcpStream};
 use std::process::Command;
 
@@ -31,7 +31,7 @@ impl Brokered {
         let guest = seat::take(&rig, &flags, Seat::play_guest);
         let variables: serde_json::Value = serde_json::from_str(&rig.line("exec box env").ok()).unwrap();
         let client = Client::new(
-            Way::Channel(guest.channel.clone()),
+            RequestRoute::Channel(guest.channel.clone()),
             guest.roots.get().unwrap(),
             variables["BENCH_KEY"].as_str().unwrap(),
         );
@@ -54,7 +54,7 @@ fn start_mitmproxy(rig: &Rig, server: &Server) -> (Running, Client) {
     let running = Running::start(&mut command);
     rig::eventually("mitmproxy listens", || TcpStream::connect(("127.0.0.1", port)).is_ok());
     let authority = rig.read("../mitmproxy/mitmproxy-ca-cert.pem");
-    (running, Client::new(Way::Proxy(port, server.port), &authority, "placeholder"))
+    (running, Client::new(RequestRoute::Proxy(port, server.port), &authority, "placeholder"))
 }
 
 pub fn measure() {
@@ -63,7 +63,7 @@ pub fn measure() {
     let (mitmproxy, through_mitmproxy) = start_mitmproxy(&ours.rig, &server);
     let (_relay, relay_port) = start_relay(server.port);
     let [direct, relayed] =
-        [server.port, relay_port].map(|port| Client::new(Way::Direct(port), &server.authority, KEY));
+        [server.port, relay_port].map(|port| Client::new(RequestRoute::Direct(port), &server.authority, KEY));
     let clients = [ours.client.clone(), through_mitmproxy, direct, relayed];
     let (peer, pids) =
         (format!("mitmproxy {}", tools::version(&tools::mitmdump())), [ours.supervisor, mitmproxy.pid()]);

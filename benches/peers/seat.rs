@@ -70,7 +70,7 @@ pub struct Guest {
 }
 
 async fn agree(mut stream: Stream, roots: Arc<OnceLock<String>>, vm: Arc<OwnedFd>) -> anyhow::Result<()> {
-    match protocol::receive(&mut stream, protocol::MAX_REQUEST).await? {
+    match sbx_protocol::receive(&mut stream, sbx_protocol::MAX_REQUEST).await? {
         Request::Exec(command) => {
             Frame::Output(serde_json::to_vec(&command.env)?).write(&mut stream).await?;
             return Ok(Frame::Exit(0).write(&mut stream).await?);
@@ -79,7 +79,7 @@ async fn agree(mut stream: Stream, roots: Arc<OnceLock<String>>, vm: Arc<OwnedFd
         Request::PowerOff => return Ok(pidfd_send_signal(&vm, Signal::KILL)?),
         _ => {}
     }
-    protocol::send(&mut stream, &Reply::Ok(())).await
+    sbx_protocol::send(&mut stream, &Reply::Ok(())).await
 }
 
 impl Seat {

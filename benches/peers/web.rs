@@ -10,7 +10,7 @@ use hyper_util::rt::TokioIo;
 use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, DnType, IsCa, KeyPair};
 use rustls::pki_types::{CertificateDer, PrivatePkcs8KeyDer, pem::PemObject};
 use sbx_protocol::channel::{Channel, Port};
-use sbx_protocol::{self, Wish};
+use sbx_protocol::{self, GuestRequest};
 use std::convert::Infallible;
 use std::sync::{Arc, LazyLock};
 use std::time::{Duration, Instant};
@@ -120,7 +120,7 @@ pub fn start_relay(server: u16) -> (Runtime, u16) {
 }
 
 #[derive(Clone)]
-pub enum Way {
+pub enum RequestRoute {
     Direct(u16),
     /// Through an HTTP proxy on the first port, to the second.
     Proxy(u16, u16),
@@ -129,7 +129,7 @@ pub enum Way {
 
 #[derive(Clone)]
 pub struct Client {
-    way: Way,
+    way: RequestRoute,
     tls: tokio_rustls::TlsConnector,
     authorization: String,
 }
@@ -144,7 +144,7 @@ async fn dial(port: u16) -> TcpStream {
 
 impl Client {
     /// It trusts `authority` alone.
-    pub fn new(way: Way, authority: &str, token: &str) -> Self {
+    pub fn new(way: RequestRoute, authority: &str, token: &str) -> Self {
         let mut roots = rustls::RootCertStore::empty();
         roots.add_parsable_certificates(CertificateDer::pem_slice_iter(authority.as_bytes()).flatten());
         let config = rustls::ClientConfig::builder_with_provider(provider()).with_safe_default_protocol_versions();
@@ -154,8 +154,8 @@ impl Client {
 
     async fn connect(&self) -> Connection {
         let (stream, name, port): (Box<dyn Port>, _, _) = match self.way {
-            Way::Direct(port) => (Box::new(dial(port).await), "localhost", port),
-            Way::Proxy(proxy, port) => {
+            RequestRoute::Direct(port) => (Box::new(dial(port).await), "localhost", port),
+            RequestRoute::Proxy(proxy, port) => {
                 let (mut stream, mut head) = (dial(proxy).await, Vec::new());
                 stream.write_all(format!("CONNECT localhost:{port} HTTP/1.1\r\n\r\n").as_bytes()).await.unwrap();
                 while !head.ends_with(b"\r\n\r\n") {
@@ -163,9 +163,9 @@ impl Client {
                 }
                 (Box::new(stream), "localhost", port)
             }
-            Way::Channel(ref channel) => {
+            RequestRoute::Channel(ref channel) => {
                 let mut stream = channel.open().await.unwrap();
-                protocol::send(&mut stream, &Wish::Connect { host: HOST.into(), port: 443 }).await.unwrap();
+                sbx_protocol::send(&mut stream, &GuestRequest::Connect { host: HOST.into(), port: 443 }).await.unwrap();
                 (Box::new(stream), HOST, 443)
             }
         };

@@ -3,7 +3,7 @@
 use crate::Settings;
 use crate::address::{Client, Listener, Tls};
 use crate::auth::Dialled;
-use crate::write_timeout::{Impatient, PATIENCE};
+use crate::write_timeout::{PATIENCE, WriteTimeout};
 use axum::Router;
 use hyper::service::{Service, service_fn};
 use hyper_util::rt::{TokioIo, TokioTimer};
@@ -48,7 +48,7 @@ async fn has_left(socket: OwnedFd) -> std::io::Result<()> {
 }
 
 async fn serve(Client { stream, socket, dialled }: Client, router: Router, tls: Option<Tls>) -> std::io::Result<()> {
-    let client = Impatient::new(stream);
+    let client = WriteTimeout::new(stream);
     let mut client: Box<dyn Port> = match tls {
         Some(Tls(acceptor)) => Box::new(timeout(PATIENCE, acceptor.accept(client)).await??),
         None => Box::new(client),

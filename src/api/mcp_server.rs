@@ -11,8 +11,8 @@ use rmcp::{ErrorData, RoleServer, ServerHandler, ServiceExt, schemars};
 use sbx_base::progress::Progress;
 use sbx_protocol::Exec;
 use sbx_sandbox::client::exec_stream::Finished;
-use sbx_sandbox::create::api_scope::{Ask, Offer, Portion};
-use sbx_sandbox::{Name, Obtained, Purpose, Sandbox, Unreachable};
+use sbx_sandbox::create::api_scope::{ApiScope, CreateRequest, GrantedScope};
+use sbx_sandbox::{Name, Purpose, RunningSandbox, Sandbox, Unreachable};
 use serde::Deserialize;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
@@ -47,25 +47,26 @@ enum Language {
     Bash,
 }
 
-struct Bench {
-    offer: Offer,
+struct McpSession {
+    offer: ApiScope,
     progress: Unattended,
     /// It is made at the first call, and goes with this process even if that is killed.
-    made: Mutex<Option<Obtained>>,
+    made: Mutex<Option<RunningSandbox>>,
 }
 
-struct Handler(Arc<Bench>);
+struct Handler(Arc<McpSession>);
 
-impl Bench {
+impl McpSession {
     fn running(&self) -> Result<Sandbox> {
         let environment = self.offer.environment(&self.progress)?;
         let mut made = sbx_base::sync::lock(&self.made);
-        if let Some(Obtained { sandbox, .. }) = made.as_ref().filter(|made| made.sandbox.folder.exists()) {
+        if let Some(RunningSandbox { sandbox, .. }) = made.as_ref().filter(|made| made.sandbox.folder.exists()) {
             return environment.start_for(sandbox, true).map(|()| sandbox.clone());
         }
-        let portion = Portion { shares: self.offer.shares.clone(), secrets: self.offer.secrets.clone(), lease: None };
+        let portion =
+            GrantedScope { shares: self.offer.shares.clone(), secrets: self.offer.secrets.clone(), lease: None };
         let name = Name::derive("mcp", &sbx_base::random::hex::<6>()?);
-        let wishes = self.offer.wishes(Ask { portion, ..Ask::default() }, name)?;
+        let wishes = self.offer.wishes(CreateRequest { portion, ..CreateRequest::default() }, name)?;
         Ok(made.insert(environment.obtain(wishes, Purpose::RunUnattended)?).sandbox.clone())
     }
 
@@ -158,8 +159,8 @@ impl ServerHandler for Handler {
 }
 
 /// Until the client hangs up.
-pub fn serve(offer: Offer, progress: Arc<dyn Progress + Send>) -> Result<()> {
-    let bench = Arc::new(Bench { offer, progress: Unattended::new(progress), made: Mutex::default() });
+pub fn serve(offer: ApiScope, progress: Arc<dyn Progress + Send>) -> Result<()> {
+    let bench = Arc::new(McpSession { offer, progress: Unattended::new(progress), made: Mutex::default() });
     let served = crate::until_stopped(async {
         match Handler(bench.clone()).serve((tokio::io::stdin(), tokio::io::stdout())).await {
             Err(rmcp::service::ServerInitializeError::ConnectionClosed(_)) => Ok(()),

@@ -6,10 +6,10 @@ use crate::{Address, Tls, Tokens};
 use axum::http::StatusCode;
 use sbx_base::progress::Progress;
 use sbx_base::sync::lock;
-use sbx_base::time::Span;
+use sbx_base::time::HumanDuration;
 use sbx_net::Host;
 use sbx_sandbox::client::exec_stream::Input;
-use sbx_sandbox::create::api_scope::Offer;
+use sbx_sandbox::create::api_scope::ApiScope;
 use sbx_sandbox::{Environment, Lease, Name, Sandbox, Store};
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::{Arc, Mutex, MutexGuard};
@@ -17,7 +17,7 @@ use std::time::Duration;
 
 const SWEEP_INTERVAL: Duration = Duration::from_secs(2);
 /// The lease of one that is still being made. Its real one begins when it is ready.
-pub const WHILE_MADE: Span = Span(Duration::from_secs(600));
+pub const WHILE_MADE: HumanDuration = HumanDuration(Duration::from_secs(600));
 
 pub struct Settings {
     pub name: Name,
@@ -25,10 +25,10 @@ pub struct Settings {
     pub tls: Option<Tls>,
     pub hosts: Vec<Host>,
     pub tokens: Tokens,
-    pub offer: Offer,
+    pub offer: ApiScope,
     pub max_sandboxes: usize,
-    pub ttl: Span,
-    pub max_ttl: Span,
+    pub ttl: HumanDuration,
+    pub max_ttl: HumanDuration,
 }
 
 pub struct Server {
@@ -88,13 +88,13 @@ impl Server {
         Ok(self.store.list()?.iter().filter_map(|sandbox| self.find(&sandbox.name)).collect())
     }
 
-    pub fn lease(&self, ttl: Span) -> Lease {
+    pub fn lease(&self, ttl: HumanDuration) -> Lease {
         Lease::from_now(&self.settings.name, ttl)
     }
 
-    pub fn ttl(&self, seconds: Option<std::num::NonZeroU32>) -> Answer<Span> {
+    pub fn ttl(&self, seconds: Option<std::num::NonZeroU32>) -> Answer<HumanDuration> {
         let (ttl, most) =
-            (seconds.map(|seconds| Span(Duration::from_secs(seconds.get().into()))), self.settings.max_ttl);
+            (seconds.map(|seconds| HumanDuration(Duration::from_secs(seconds.get().into()))), self.settings.max_ttl);
         if ttl.is_some_and(|ttl| ttl.0 > most.0) {
             let message = format!("a sandbox of this server lives for at most {most} at a time");
             return Err(Code::Forbidden.because(message, "renew it in time; or restart the server with --max-ttl"));

@@ -10,24 +10,24 @@ use tokio::time::Sleep;
 /// How long a client may go without reading what it asked for, or sending what it announced.
 pub const PATIENCE: Duration = Duration::from_secs(30);
 
-pub struct Impatient<S> {
+pub struct WriteTimeout<S> {
     stream: S,
     deadline: Option<Pin<Box<Sleep>>>,
 }
 
-impl<S> Impatient<S> {
+impl<S> WriteTimeout<S> {
     pub fn new(stream: S) -> Self {
         Self { stream, deadline: None }
     }
 }
 
-impl<S: AsyncRead + Unpin> AsyncRead for Impatient<S> {
+impl<S: AsyncRead + Unpin> AsyncRead for WriteTimeout<S> {
     fn poll_read(mut self: Pin<&mut Self>, context: &mut Context<'_>, to: &mut ReadBuf<'_>) -> Poll<io::Result<()>> {
         Pin::new(&mut self.stream).poll_read(context, to)
     }
 }
 
-impl<S: AsyncWrite + Unpin> AsyncWrite for Impatient<S> {
+impl<S: AsyncWrite + Unpin> AsyncWrite for WriteTimeout<S> {
     fn poll_write(mut self: Pin<&mut Self>, context: &mut Context<'_>, data: &[u8]) -> Poll<io::Result<usize>> {
         if let written @ Poll::Ready(_) = Pin::new(&mut self.stream).poll_write(context, data) {
             self.deadline = None;
@@ -54,7 +54,7 @@ mod tests {
     #[tokio::test(start_paused = true)]
     async fn a_slow_reader_is_served_and_one_that_stops_is_not() {
         let (ours, mut client) = tokio::io::duplex(1);
-        let mut ours = Impatient::new(ours);
+        let mut ours = WriteTimeout::new(ours);
         let slowly = async {
             for _ in 0..4 {
                 tokio::time::sleep(PATIENCE / 2).await;

@@ -21,7 +21,7 @@ use anyhow::{Context, Result};
 use chain::Chain;
 use sbx_base::home::Home;
 use sbx_base::size::Size;
-use sbx_base::time::Span;
+use sbx_base::time::HumanDuration;
 use serde::{Deserialize, Serialize};
 use std::path::PathBuf;
 use std::sync::OnceLock;
@@ -37,7 +37,7 @@ const VERSION: u32 = 1;
 #[serde(default, deny_unknown_fields)]
 pub struct Settings {
     /// Zero is for ever.
-    keep: Span,
+    keep: HumanDuration,
     /// Of each sandbox's log.
     #[serde(alias = "max-size")]
     max_size: Size,
@@ -47,7 +47,11 @@ pub struct Settings {
 
 impl Default for Settings {
     fn default() -> Self {
-        Self { keep: Span(Duration::from_secs(90 * 24 * 3600)), max_size: Size::mib(1024), large_upload: Size::mib(16) }
+        Self {
+            keep: HumanDuration(Duration::from_secs(90 * 24 * 3600)),
+            max_size: Size::mib(1024),
+            large_upload: Size::mib(16),
+        }
     }
 }
 

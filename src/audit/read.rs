@@ -38,8 +38,8 @@ pub struct Filter {
     pub kinds: Vec<Kind>,
     pub decisions: Vec<Decision>,
     pub hosts: Option<sbx_net::Pattern>,
-    pub since: Option<sbx_base::time::Moment>,
-    pub until: Option<sbx_base::time::Moment>,
+    pub since: Option<sbx_base::time::Timestamp>,
+    pub until: Option<sbx_base::time::Timestamp>,
 }
 
 struct Cursor {

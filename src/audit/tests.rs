@@ -164,7 +164,7 @@ fn retention_drops_old_files_and_old_logs_and_the_rest_still_passes() {
     let (bench, settings) = (Bench::new(), Settings::default());
     age(&bench.file(), 100);
     bench.add();
-    bench.log.trim("box", &Settings { keep: Span(Duration::ZERO), ..settings }).unwrap();
+    bench.log.trim("box", &Settings { keep: HumanDuration(Duration::ZERO), ..settings }).unwrap();
     assert_eq!(bench.actions().len(), 7);
     bench.log.trim("box", &settings).unwrap();
     assert_eq!((bench.actions(), bench.faults()), (vec!["sent".into(), "trimmed".into()], vec![]));

@@ -13,13 +13,13 @@ const CENTURY: Duration = Duration::from_secs(100 * 365 * DAY);
 
 /// To the second, and written in RFC 3339.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Moment(u64);
+pub struct Timestamp(u64);
 
 /// Such as `90s`, `1h30m` or `7d`.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Span(pub Duration);
+pub struct HumanDuration(pub Duration);
 
-impl Moment {
+impl Timestamp {
     pub fn now() -> Self {
         Self(SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_secs())
     }
@@ -36,7 +36,7 @@ impl Moment {
     }
 
     /// At least that long from now.
-    pub fn after(span: Span) -> Self {
+    pub fn after(span: HumanDuration) -> Self {
         Self(Self::now().0 + span.0.min(CENTURY).as_secs() + 1)
     }
 
@@ -50,7 +50,7 @@ impl Moment {
         Duration::from_secs(self.0.saturating_sub(earlier.0))
     }
 
-    pub fn before(span: Span) -> Self {
+    pub fn before(span: HumanDuration) -> Self {
         Self(Self::now().0.saturating_sub(span.0.as_secs()))
     }
 
@@ -59,7 +59,7 @@ impl Moment {
     }
 }
 
-impl FromStr for Moment {
+impl FromStr for Timestamp {
     type Err = anyhow::Error;
 
     fn from_str(text: &str) -> Result<Self> {
@@ -70,13 +70,13 @@ impl FromStr for Moment {
     }
 }
 
-impl fmt::Display for Moment {
+impl fmt::Display for Timestamp {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         humantime::format_rfc3339_seconds(UNIX_EPOCH + Duration::from_secs(self.0)).fmt(f)
     }
 }
 
-impl FromStr for Span {
+impl FromStr for HumanDuration {
     type Err = anyhow::Error;
 
     fn from_str(text: &str) -> Result<Self> {
@@ -92,7 +92,7 @@ impl FromStr for Span {
     }
 }
 
-impl fmt::Display for Span {
+impl fmt::Display for HumanDuration {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         // `humantime` would spell days out, and make months and years of them.
         let days = self.0.as_secs() / DAY;
@@ -105,8 +105,8 @@ impl fmt::Display for Span {
     }
 }
 
-crate::serde_as_text!(Moment);
-crate::serde_as_text!(Span);
+crate::serde_as_text!(Timestamp);
+crate::serde_as_text!(HumanDuration);
 
 #[cfg(test)]
 mod tests {
@@ -114,10 +114,10 @@ mod tests {
 
     #[test]
     fn times_are_read_as_people_write_them() {
-        assert_eq!(["1h30m", " 90M "].map(|text| text.parse::<Span>().unwrap().0.as_secs()), [5400; 2]);
-        assert!(["", "10", "-1s", "soon"].iter().all(|text| text.parse::<Span>().is_err()));
-        assert_eq!("2030-01-01T01:00:00.5+01:00".parse::<Moment>().unwrap().to_string(), "2030-01-01T00:00:00Z");
-        assert!(!Moment::after(Span(Duration::MAX)).has_passed() && Moment::now().has_passed());
+        assert_eq!(["1h30m", " 90M "].map(|text| text.parse::<HumanDuration>().unwrap().0.as_secs()), [5400; 2]);
+        assert!(["", "10", "-1s", "soon"].iter().all(|text| text.parse::<HumanDuration>().is_err()));
+        assert_eq!("2030-01-01T01:00:00.5+01:00".parse::<Timestamp>().unwrap().to_string(), "2030-01-01T00:00:00Z");
+        assert!(!Timestamp::after(HumanDuration(Duration::MAX)).has_passed() && Timestamp::now().has_passed());
     }
 
     #[test]
@@ -131,8 +131,8 @@ mod tests {
             ("2months 29days 2h 52m 48s", "90d"),
             ("400d 5ms", "400d 5ms"),
         ] {
-            let span = typed.parse::<Span>().unwrap();
-            assert_eq!((span.to_string().as_str(), shown.parse::<Span>().unwrap()), (shown, span));
+            let span = typed.parse::<HumanDuration>().unwrap();
+            assert_eq!((span.to_string().as_str(), shown.parse::<HumanDuration>().unwrap()), (shown, span));
         }
     }
 }

@@ -12,7 +12,7 @@ use sbx_audit::{Decision, Filter, Kind, Record};
 use sbx_base::error::{Hinted, hinted};
 use sbx_base::progress::Progress;
 use sbx_base::text::count;
-use sbx_base::time::{Moment, Span};
+use sbx_base::time::{HumanDuration, Timestamp};
 use sbx_net::Pattern;
 use sbx_sandbox::{Name, Store};
 
@@ -72,16 +72,16 @@ struct Choice {
     host: Option<Pattern>,
     /// Only those from this time on, such as 2h, 2030-01-31 or 2030-01-31T17:00:00Z
     #[arg(long, value_name = "TIME", value_parser = moment)]
-    since: Option<Moment>,
+    since: Option<Timestamp>,
     /// Only those up to this time, written as for --since
     #[arg(long, value_name = "TIME", value_parser = moment)]
-    until: Option<Moment>,
+    until: Option<Timestamp>,
 }
 
-fn moment(text: &str) -> Result<Moment, &'static str> {
+fn moment(text: &str) -> Result<Timestamp, &'static str> {
     let exact = text.parse().or_else(|_| format!("{}T00:00:00Z", text.trim()).parse());
     exact
-        .or_else(|_| text.parse::<Span>().map(Moment::before))
+        .or_else(|_| text.parse::<HumanDuration>().map(Timestamp::before))
         .map_err(|_| "it is neither a time, a date nor an age such as 2h")
 }
 

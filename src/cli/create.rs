@@ -4,15 +4,16 @@ use anyhow::Result;
 use clap::ValueHint;
 use clap::builder::{PossibleValue, StringValueParser, TypedValueParser};
 use sbx_base::size::Size;
-use sbx_base::time::Span;
+use sbx_base::time::HumanDuration;
 use sbx_image::oci;
 use sbx_kit::{Assignment, Auth, Kit, Reference};
-use sbx_net::{Publish, Redirect};
+use sbx_net::{HostOverride, PortMapping};
 use sbx_packages::{PackageGlob, PackageRules};
 use sbx_policy::{Push, Target};
 use sbx_sandbox::model::env_vars;
 use sbx_sandbox::{
-    Environment, GuardWishes, KitWishes, Limits, Name, Obtained, Purpose, Wishes, check_disk_size, wished_rules,
+    CreateOptions, Environment, GuardOptions, KitOptions, Limits, Name, Purpose, RunningSandbox, check_disk_size,
+    wished_rules,
 };
 use sbx_vmm::Choice;
 use std::path::{Path, PathBuf};
@@ -54,11 +55,11 @@ pub struct Args {
     #[arg(long, value_name = "SIZE", value_parser = parse::<Size>, help_heading = LIMITS)]
     disk: Option<Size>,
     /// Stop the sandbox this long after each run begins. 0 is never
-    #[arg(long, value_name = "TIME", value_parser = parse::<Span>, help_heading = LIMITS)]
-    timeout: Option<Span>,
+    #[arg(long, value_name = "TIME", value_parser = parse::<HumanDuration>, help_heading = LIMITS)]
+    timeout: Option<HumanDuration>,
     /// Pause it once nobody has used it for this long. 0 is never [default: 30m]
-    #[arg(long, value_name = "TIME", value_parser = parse::<Span>, help_heading = LIMITS)]
-    idle: Option<Span>,
+    #[arg(long, value_name = "TIME", value_parser = parse::<HumanDuration>, help_heading = LIMITS)]
+    idle: Option<HumanDuration>,
     /// The most that it may ever write to shared folders
     #[arg(long, value_name = "SIZE", value_parser = parse::<Size>, help_heading = LIMITS)]
     max_write: Option<Size>,
@@ -111,14 +112,14 @@ pub struct Args {
     #[arg(long, value_name = "RULE", value_delimiter = ',', value_parser = parse::<Target>, help_heading = NETWORK)]
     deny_network: Vec<Target>,
     /// Dial this address for HOST. It allows nothing, and TLS is still verified for HOST
-    #[arg(long, value_name = "HOST=ADDR:PORT", value_parser = parse::<Redirect>, help_heading = NETWORK)]
-    add_host: Vec<Redirect>,
+    #[arg(long, value_name = "HOST=ADDR:PORT", value_parser = parse::<HostOverride>, help_heading = NETWORK)]
+    add_host: Vec<HostOverride>,
     /// Allow pushes to these branches, as in 'owner/name:agent/*', and opening a pull request
     #[arg(long, value_name = "REPO:GLOB", value_parser = parse::<Push>, help_heading = NETWORK)]
     allow_push: Vec<Push>,
     /// Publish a port on loopback, as [[HOST_IP:]HOST_PORT:]PORT
-    #[arg(short, long, value_name = "SPEC", value_parser = parse::<Publish>, help_heading = NETWORK)]
-    publish: Vec<Publish>,
+    #[arg(short, long, value_name = "SPEC", value_parser = parse::<PortMapping>, help_heading = NETWORK)]
+    publish: Vec<PortMapping>,
     /// Let the guest list the keys of your SSH agent, and sign with them
     #[arg(long, overrides_with = "no_ssh_agent", help_heading = NETWORK)]
     ssh_agent: bool,
@@ -193,7 +194,7 @@ impl TypedValueParser for Agents {
 }
 
 impl Args {
-    pub fn obtain(self, environment: &Environment<'_>, purpose: Purpose, is_detached: bool) -> Result<Obtained> {
+    pub fn obtain(self, environment: &Environment<'_>, purpose: Purpose, is_detached: bool) -> Result<RunningSandbox> {
         let agent = match (self.agent, &self.name) {
             (None, Some(name)) if self.from.is_none() => environment.store.get(name)?.spec()?.agent,
             (agent, _) => agent.unwrap_or_default(),
@@ -213,9 +214,9 @@ impl Args {
             deny: self.deny_package,
             ..self.packages.rules()
         });
-        let wishes = Wishes {
+        let wishes = CreateOptions {
             agent,
-            kits: KitWishes { agent: None, mixins: self.kit, args: self.kit_arg, image: self.image, yes: self.yes },
+            kits: KitOptions { agent: None, mixins: self.kit, args: self.kit_arg, image: self.image, yes: self.yes },
             mcp: self.mcp,
             paths: self.paths,
             name: self.name,
@@ -243,7 +244,7 @@ impl Args {
             clone: (self.clone || self.direct).then_some(self.clone),
             wanted_ref: self.wanted_ref,
             include_changes: self.include_changes,
-            guard: GuardWishes {
+            guard: GuardOptions {
                 guard: (self.guard || self.no_guard).then_some(self.guard),
                 mask: self.mask,
                 unmask: self.unmask,

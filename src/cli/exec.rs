@@ -3,7 +3,7 @@ use crate::terminal::{self, Input};
 use anyhow::Result;
 use sbx_protocol::Exec;
 use sbx_sandbox::model::env_vars;
-use sbx_sandbox::model::jobs::Manner;
+use sbx_sandbox::model::jobs::JobOptions;
 use sbx_sandbox::{Command, Environment, Name};
 use std::io::{IsTerminal, stderr, stdin, stdout};
 use std::path::PathBuf;
@@ -56,7 +56,7 @@ pub fn run(environment: &Environment<'_>, args: Args) -> Result<u8> {
     let exec = Exec { command: args.command, env: variables, user: args.user, folder: args.workdir, terminal: None };
     let exec = terminal::with_terminal(exec, input == Input::Terminal || args.tty);
     let command = if args.detach {
-        Command::Job(exec, Manner { is_detached: true, is_agent: false })
+        Command::Job(exec, JobOptions { is_detached: true, is_agent: false })
     } else {
         Command::Tied(exec)
     };

@@ -23,10 +23,10 @@ pub fn text(data: &[u8]) {
     }
     let _ = (
         text.parse::<sbx_base::size::Size>(),
-        text.parse::<sbx_net::Redirect>(),
+        text.parse::<sbx_net::HostOverride>(),
         sbx_base::text::dotenv::parse(&text),
-        text.parse::<sbx_net::Publish>(),
-        text.parse::<sbx_base::time::Span>(),
+        text.parse::<sbx_net::PortMapping>(),
+        text.parse::<sbx_base::time::HumanDuration>(),
         sbx_secret_scan::variable::sort(&text, &text, "placeholder"),
     );
     let api =

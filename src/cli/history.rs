@@ -3,7 +3,7 @@ use anyhow::Result;
 use sbx_audit::{Event, Kind};
 use sbx_base::error::hinted;
 use sbx_base::progress::Progress;
-use sbx_base::time::Moment;
+use sbx_base::time::Timestamp;
 use sbx_sandbox::{Name, Spec};
 use sbx_workspace::changes::{KeptVersion, ReplacedBy};
 use serde::Serialize;
@@ -49,7 +49,7 @@ struct Row {
     id: String,
     path: String,
     run: u64,
-    replaced: Moment,
+    replaced: Timestamp,
     by: ReplacedBy,
     bytes: u64,
     /// Set if only the end of the file is kept, from there on.

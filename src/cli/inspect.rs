@@ -4,7 +4,7 @@ use sbx_base::error::with_hint;
 use sbx_base::size::Size;
 use sbx_host::confine::Landlock;
 use sbx_kit::Auth;
-use sbx_net::Publish;
+use sbx_net::PortMapping;
 use sbx_sandbox::{Environment, Limit, Limits, Name, Pids, Role, Sandbox, Status};
 use sbx_workspace::Share;
 use serde::Serialize;
@@ -69,7 +69,7 @@ pub struct Description {
     /// By service.
     gateways: BTreeMap<String, url::Url>,
     #[serde(serialize_with = "ports")]
-    ports: Vec<Publish>,
+    ports: Vec<PortMapping>,
     /// What is wrong with each file whose earlier content is in force.
     problems: Vec<String>,
     ephemeral: bool,
@@ -91,7 +91,7 @@ struct StackedKit {
     args: BTreeMap<String, String>,
 }
 
-fn ports<S: serde::Serializer>(ports: &[Publish], output: S) -> Result<S::Ok, S::Error> {
+fn ports<S: serde::Serializer>(ports: &[PortMapping], output: S) -> Result<S::Ok, S::Error> {
     output.collect_seq(ports.iter().map(crate::port::to_json))
 }
 

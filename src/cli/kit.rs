@@ -2,7 +2,7 @@ use crate::{Ui, parse};
 use anyhow::{Context, Result};
 use sbx_base::error::hinted;
 use sbx_base::progress::Progress;
-use sbx_kit::{Asks, Assignment, Chosen, EXAMPLE, Kit, Reference};
+use sbx_kit::{Assignment, EXAMPLE, Kit, KitRef, Permissions, Reference};
 use sbx_sandbox::{Environment, check_arguments};
 use std::path::PathBuf;
 
@@ -66,7 +66,7 @@ struct Subject {
 }
 
 impl Subject {
-    fn asks(&self, environment: &Environment<'_>) -> Result<Asks> {
+    fn asks(&self, environment: &Environment<'_>) -> Result<Permissions> {
         let (mut chosen, _) = environment.look_up(&self.kit, false)?;
         environment.fill_in(&mut chosen, &self.kit_arg)?;
         check_arguments(std::slice::from_ref(&chosen), &self.kit_arg)?;
@@ -75,22 +75,22 @@ impl Subject {
                 Kit::find(&name).with_context(|| format!("{} needs a kit that there is not", chosen.name))?;
             }
         }
-        Asks::of(&chosen)
+        Permissions::of(&chosen)
     }
 }
 
-fn as_json(asks: &Asks) -> Result<serde_json::Value> {
+fn as_json(asks: &Permissions) -> Result<serde_json::Value> {
     Ok(serde_json::from_str(&asks.unfilled(&serde_json::to_string(asks)?))?)
 }
 
 fn ls(ui: &Ui, environment: &Environment<'_>, json: bool) -> Result<()> {
-    let pinned = environment.pins().list()?.into_iter().map(Chosen::of);
-    let all = Kit::names().map(|name| Ok(Chosen::built_in(name))).chain(pinned).map(|chosen| Asks::of(&chosen?));
+    let pinned = environment.pins().list()?.into_iter().map(KitRef::of);
+    let all = Kit::names().map(|name| Ok(KitRef::built_in(name))).chain(pinned).map(|chosen| Permissions::of(&chosen?));
     let all = all.collect::<Result<Vec<_>>>()?;
     if json {
         return ui.json(&all.iter().map(as_json).collect::<Result<Vec<_>>>()?);
     }
-    let row = |asks: Asks| {
+    let row = |asks: Permissions| {
         let untested = asks.untested.map(|what| format!(" (untested: {what})")).unwrap_or_default();
         [asks.name, asks.kind.into(), asks.source, format!("{}{untested}", asks.description.trim())]
     };
@@ -112,7 +112,7 @@ fn new(ui: &Ui, folder: PathBuf) -> Result<()> {
     ui.line(path.display())
 }
 
-fn inspect(ui: &Ui, asks: &Asks) -> Result<()> {
+fn inspect(ui: &Ui, asks: &Permissions) -> Result<()> {
     let from = format!("{} in the {} format, {}", asks.kind, asks.format, asks.source);
     ui.line(format!("{}: {}\n  {from}", asks.name, asks.description.trim()))?;
     let argument = |(name, argument): (&String, &sbx_kit::Argument)| {
@@ -146,7 +146,7 @@ pub fn run(ui: &Ui, environment: &Environment<'_>, args: Args) -> Result<u8> {
         Command::Inspect(subject) if subject.json => ui.json(&as_json(&subject.asks(environment)?)?)?,
         Command::Inspect(subject) => inspect(ui, &subject.asks(environment)?)?,
         Command::Validate(subject) => {
-            let Asks { name, kind, format, warnings, .. } = subject.asks(environment)?;
+            let Permissions { name, kind, format, warnings, .. } = subject.asks(environment)?;
             if subject.json {
                 return ui.json(&serde_json::json!({"name": name, "valid": true, "warnings": warnings})).map(|()| 0);
             }

@@ -2,7 +2,7 @@ use crate::{Ui, parse};
 use anyhow::Result;
 use sbx_base::error::hinted;
 use sbx_base::progress::Progress;
-use sbx_base::time::Span;
+use sbx_base::time::HumanDuration;
 use sbx_mcp::{Catalog, Place, Program, Server, Token, ToolGlob, Tools};
 use sbx_policy::Target;
 use sbx_sandbox::Environment;
@@ -128,7 +128,7 @@ impl Add {
             let (shelf, port) = (crate::secret::shelf(ui, environment, folder), self.callback_port.unwrap_or(0));
             return environment.log_in_to_server(name, url, self.client_id.clone(), port, &shelf).map(Some);
         }
-        let command = self.token_command.clone().map(|line| (line, Span(std::time::Duration::from_secs(600))));
+        let command = self.token_command.clone().map(|line| (line, HumanDuration(std::time::Duration::from_secs(600))));
         (self.token_stdin || command.is_some())
             .then(|| crate::secret::value(ui, environment, folder, name, command))
             .transpose()

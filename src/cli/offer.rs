@@ -5,10 +5,10 @@ use anyhow::Result;
 use sbx_base::size::Size;
 use sbx_image::oci;
 use sbx_kit::{Assignment, Reference};
-use sbx_net::Redirect;
+use sbx_net::HostOverride;
 use sbx_policy::Target;
-use sbx_sandbox::create::api_scope::Offer;
-use sbx_sandbox::{KitWishes, Name, check_disk_size, wished_rules};
+use sbx_sandbox::create::api_scope::ApiScope;
+use sbx_sandbox::{KitOptions, Name, check_disk_size, wished_rules};
 use sbx_vmm::Choice;
 use std::path::Path;
 
@@ -61,18 +61,18 @@ pub struct Args {
     #[arg(long, value_name = "RULE", value_delimiter = ',', value_parser = parse::<Target>, help_heading = EACH)]
     deny_network: Vec<Target>,
     /// Dial this address for HOST. It allows nothing, and TLS is still verified for HOST
-    #[arg(long, value_name = "HOST=ADDR:PORT", value_parser = parse::<Redirect>, help_heading = EACH)]
-    add_host: Vec<Redirect>,
+    #[arg(long, value_name = "HOST=ADDR:PORT", value_parser = parse::<HostOverride>, help_heading = EACH)]
+    add_host: Vec<HostOverride>,
 }
 
 impl Args {
-    pub fn offer(self, ui: &Ui) -> Result<Offer> {
+    pub fn offer(self, ui: &Ui) -> Result<ApiScope> {
         let rules = wished_rules(self.policy.as_deref(), Path::new(""), &self.allow_network, &[], &self.deny_network)?;
-        let mut offer = Offer {
+        let mut offer = ApiScope {
             shares: sbx_workspace::parse_all(&self.mount)?,
             secrets: self.secret.into_iter().collect(),
             masks: Vec::new(),
-            kits: KitWishes { agent: None, mixins: self.kit, args: self.kit_arg, image: self.image, yes: self.yes },
+            kits: KitOptions { agent: None, mixins: self.kit, args: self.kit_arg, image: self.image, yes: self.yes },
             template: self.template,
             cpus: self.cpus,
             memory: self.memory,

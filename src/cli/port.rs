@@ -1,6 +1,6 @@
 use crate::{Ui, parse};
 use anyhow::Result;
-use sbx_net::Publish;
+use sbx_net::PortMapping;
 use sbx_sandbox::{Environment, Name};
 use serde_json::json;
 
@@ -35,17 +35,17 @@ struct Change {
     #[arg(value_parser = parse::<Name>)]
     name: Name,
     /// The ports, as [[HOST_IP:]HOST_PORT:]PORT. No HOST_PORT means any
-    #[arg(required = true, value_name = "SPEC", value_parser = parse::<Publish>)]
-    ports: Vec<Publish>,
+    #[arg(required = true, value_name = "SPEC", value_parser = parse::<PortMapping>)]
+    ports: Vec<PortMapping>,
 }
 
 /// While its sandbox is stopped, a port that is to be chosen has none yet.
-pub fn to_json(port: &Publish) -> serde_json::Value {
+pub fn to_json(port: &PortMapping) -> serde_json::Value {
     let host_port = Some(port.host.port()).filter(|port| *port != 0);
     json!({ "host_ip": port.host.ip(), "host_port": host_port, "sandbox_port": port.guest, "protocol": "tcp" })
 }
 
-pub fn describe(port: &Publish) -> String {
+pub fn describe(port: &PortMapping) -> String {
     let host = if port.host.port() == 0 { "a free port".into() } else { port.host.to_string() };
     format!("{host} -> {}", port.guest)
 }

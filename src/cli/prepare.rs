@@ -3,7 +3,7 @@ use anyhow::Result;
 use sbx_base::progress::Progress;
 use sbx_image::oci;
 use sbx_kit::{Assignment, Reference};
-use sbx_sandbox::{Environment, KitWishes};
+use sbx_sandbox::{Environment, KitOptions};
 
 /// Build now what a first run would: the base image, and each agent's layer
 #[derive(clap::Args)]
@@ -35,7 +35,7 @@ pub fn run(ui: &Ui, environment: &Environment<'_>, args: Args) -> Result<u8> {
     }
     for agent in agents {
         let (mixins, image) = (args.kit.clone(), args.image.clone());
-        let mut wishes = KitWishes { agent: None, mixins, args: args.kit_arg.clone(), image, yes: args.yes };
+        let mut wishes = KitOptions { agent: None, mixins, args: args.kit_arg.clone(), image, yes: args.yes };
         wishes.set_agent(&agent)?;
         stacks.push(environment.usual_stack(&wishes, &Default::default())?);
     }

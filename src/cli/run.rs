@@ -2,10 +2,10 @@ use crate::terminal::{self, Input};
 use crate::{Ui, summary};
 use anyhow::Result;
 use sbx_base::progress::Progress;
-use sbx_base::time::Moment;
+use sbx_base::time::Timestamp;
 use sbx_protocol::Exec;
-use sbx_sandbox::model::jobs::Manner;
-use sbx_sandbox::{Command, Environment, Obtained, Purpose};
+use sbx_sandbox::model::jobs::JobOptions;
+use sbx_sandbox::{Command, Environment, Purpose, RunningSandbox};
 use std::io::{IsTerminal, stdin, stdout};
 
 /// Run an agent in its sandbox for this folder, creating that if need be
@@ -25,8 +25,8 @@ pub struct Args {
 pub fn run(ui: &Ui, environment: &Environment<'_>, args: Args) -> Result<u8> {
     let has_terminal = stdin().is_terminal() && stdout().is_terminal();
     let purpose = if has_terminal && !args.detach { Purpose::RunOnTerminal } else { Purpose::RunUnattended };
-    let Obtained { sandbox, spec, tokens, owner } = args.sandbox.obtain(environment, purpose, args.detach)?;
-    let (is_plain, manner) = (args.arguments.is_empty(), Manner { is_detached: args.detach, is_agent: true });
+    let RunningSandbox { sandbox, spec, tokens, owner } = args.sandbox.obtain(environment, purpose, args.detach)?;
+    let (is_plain, manner) = (args.arguments.is_empty(), JobOptions { is_detached: args.detach, is_agent: true });
     // With no task to do, an agent waits for someone to attach.
     let gets_terminal = has_terminal || (args.detach && is_plain);
     let of_image = sandbox.image().manifest()?.image.map(|image| [image.entrypoint, image.cmd].concat());
@@ -46,7 +46,7 @@ pub fn run(ui: &Ui, environment: &Environment<'_>, args: Args) -> Result<u8> {
         None if has_terminal && owner.is_none() => Command::Job(exec, manner),
         None => Command::Tied(exec),
     };
-    let started = Moment::now().to_string();
+    let started = Timestamp::now().to_string();
     let status =
         terminal::attach(environment, &sandbox, command, if has_terminal { Input::Terminal } else { Input::IfPiped });
     // The command's own status matters more than a report about it.

@@ -4,7 +4,7 @@ use sbx_api::{Address, Settings, Tls, Tokens};
 use sbx_base::error::hinted;
 use sbx_base::home::Home;
 use sbx_base::progress::Progress;
-use sbx_base::time::Span;
+use sbx_base::time::HumanDuration;
 use sbx_net::Host;
 use sbx_sandbox::Name;
 use std::path::PathBuf;
@@ -37,11 +37,11 @@ pub struct Args {
     #[arg(long, value_name = "N", default_value = "16")]
     max_sandboxes: std::num::NonZeroU16,
     /// Remove a sandbox after this long, unless its caller says otherwise [default: 1h]
-    #[arg(long, value_name = "TIME", value_parser = parse::<Span>)]
-    ttl: Option<Span>,
+    #[arg(long, value_name = "TIME", value_parser = parse::<HumanDuration>)]
+    ttl: Option<HumanDuration>,
     /// The longest that a caller may ask for at a time
-    #[arg(long, value_name = "TIME", default_value = "24h", value_parser = parse::<Span>)]
-    max_ttl: Span,
+    #[arg(long, value_name = "TIME", default_value = "24h", value_parser = parse::<HumanDuration>)]
+    max_ttl: HumanDuration,
     /// Print the OpenAPI document instead
     #[arg(long, exclusive = true)]
     openapi: bool,
@@ -54,7 +54,7 @@ pub fn run(ui: &Ui, args: Args) -> Result<u8> {
         return ui.json(&sbx_api::document()).map(|()| 0);
     }
     let (home, max_ttl) = (Home::locate()?, args.max_ttl);
-    let ttl = args.ttl.unwrap_or(Span(USUAL_TTL.min(max_ttl.0)));
+    let ttl = args.ttl.unwrap_or(HumanDuration(USUAL_TTL.min(max_ttl.0)));
     if ttl.0.is_zero() || ttl.0 > max_ttl.0 {
         return Err(hinted("--ttl must be more than nothing, and at most --max-ttl", "--ttl 1h --max-ttl 24h"));
     }

@@ -1,7 +1,7 @@
 use crate::{Ui, parse};
 use anyhow::Result;
 use sbx_base::progress::Progress;
-use sbx_sandbox::{Name, Urgency};
+use sbx_sandbox::{Name, StopMode};
 
 /// Stop sandboxes. Their files stay
 #[derive(clap::Args)]
@@ -21,7 +21,7 @@ pub fn run(ui: &Ui, args: Args) -> Result<u8> {
             sandbox.check_room()?;
         }
         let _step = ui.wait(&format!("Stopping {}", sandbox.name));
-        sandbox.stop(Urgency::Gently)?;
+        sandbox.stop(StopMode::Graceful)?;
         if was_running && let Some(cause) = sandbox.unclean_stop() {
             ui.notice(&sandbox.describe_crash(&cause));
         }

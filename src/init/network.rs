@@ -4,7 +4,7 @@ use crate::addresses::Addresses;
 use crate::dns::Names;
 use anyhow::{Context, Result};
 use sbx_protocol::channel::{Channel, Port, Stream};
-use sbx_protocol::{GUEST_ADDRESS, SSH_AGENT_SOCKET, Wish, relay};
+use sbx_protocol::{GUEST_ADDRESS, GuestRequest, SSH_AGENT_SOCKET, relay};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use std::os::unix::fs::PermissionsExt;
 use std::time::Duration;
@@ -54,7 +54,7 @@ impl Network {
                             IpAddr::V6(address) => address.to_string(),
                         };
                         let _ = client.set_nodelay(true);
-                        tokio::spawn(carry(channel.borrow().clone(), Wish::Connect { host, port: dialled.port() }, client));
+                        tokio::spawn(carry(channel.borrow().clone(), GuestRequest::Connect { host, port: dialled.port() }, client));
                     }
                     Err(_) => tokio::time::sleep(Duration::from_millis(50)).await,
                 },
@@ -72,13 +72,14 @@ async fn report(channel: watch::Receiver<Channel>, mut queue: mpsc::Receiver<Str
             before != *name || when.elapsed() > Duration::from_secs(1)
         });
         if !names.is_empty() {
-            let sent = carry(channel.borrow().clone(), Wish::LookedUp(std::mem::take(&mut names)), tokio::io::empty());
+            let sent =
+                carry(channel.borrow().clone(), GuestRequest::LookedUp(std::mem::take(&mut names)), tokio::io::empty());
             let _ = tokio::time::timeout(Duration::from_secs(5), sent).await;
         }
     }
 }
 
-async fn carry(channel: Channel, wish: Wish, client: impl Port) -> Result<()> {
+async fn carry(channel: Channel, wish: GuestRequest, client: impl Port) -> Result<()> {
     let mut stream = channel.open().await?;
     sbx_protocol::send(&mut stream, &wish).await?;
     Ok(relay::join(client, stream).await?)
@@ -91,7 +92,7 @@ pub fn offer_ssh_agent(channel: watch::Receiver<Channel>) -> Result<()> {
     tokio::spawn(async move {
         loop {
             match listener.accept().await {
-                Ok((client, _)) => drop(tokio::spawn(carry(channel.borrow().clone(), Wish::SshAgent, client))),
+                Ok((client, _)) => drop(tokio::spawn(carry(channel.borrow().clone(), GuestRequest::SshAgent, client))),
                 Err(_) => tokio::time::sleep(Duration::from_millis(50)).await,
             }
         }

@@ -23,7 +23,7 @@ pub enum Call {
     RenameNoReplace(PathBuf, PathBuf),
 }
 
-type Wanted = fn(&Path) -> bool;
+type ApprovalRequest = fn(&Path) -> bool;
 /// It is also told which thread made the call.
 type Handler = fn(u32, Call) -> Option<io::Result<()>>;
 
@@ -77,7 +77,7 @@ pub fn make_folder(path: &Path) -> io::Result<()> {
 }
 
 /// `handle` gets the calls that name a path for which `is_wanted` holds.
-pub fn install(is_wanted: Wanted, handle: Handler) -> io::Result<()> {
+pub fn install(is_wanted: ApprovalRequest, handle: Handler) -> io::Result<()> {
     // It starts first, so that its own calls are not trapped.
     let (send, listener) = std::sync::mpsc::channel();
     std::thread::spawn(move || listener.recv().map(|listener| serve(listener, is_wanted, handle)));
@@ -93,7 +93,7 @@ pub fn install(is_wanted: Wanted, handle: Handler) -> io::Result<()> {
     }
 }
 
-fn serve(listener: RawFd, is_wanted: Wanted, handle: Handler) {
+fn serve(listener: RawFd, is_wanted: ApprovalRequest, handle: Handler) {
     loop {
         // SAFETY: it is plain numbers, which the kernel wants zeroed; the call writes only to it.
         let (received, notice) = unsafe {
@@ -122,7 +122,7 @@ fn serve(listener: RawFd, is_wanted: Wanted, handle: Handler) {
     }
 }
 
-fn decode(notice: &seccomp_notif, is_wanted: Wanted) -> Option<Call> {
+fn decode(notice: &seccomp_notif, is_wanted: ApprovalRequest) -> Option<Call> {
     let (process, [a, b, c, d, e, _], here) =
         (PathBuf::from(format!("/proc/{}", notice.pid)), notice.data.args, libc::AT_FDCWD as u64);
     let (names, mode) = match libc::c_long::from(notice.data.nr) {

@@ -1,7 +1,7 @@
 //! The kits in `kits/`.
 
 use crate::descriptor::Descriptor;
-use crate::{Chosen, Kit};
+use crate::{Kit, KitRef};
 use anyhow::Result;
 use sbx_base::error::hinted;
 
@@ -43,7 +43,7 @@ impl Kit {
 
     /// A built-in one, with its usual arguments.
     pub fn find(name: &str) -> Result<Self> {
-        Chosen::built_in(name).kit()
+        KitRef::built_in(name).kit()
     }
 }
 
@@ -61,7 +61,7 @@ mod tests {
             let choices = usual.args.iter().flat_map(|(key, argument)| {
                 argument.choices.iter().map(|choice| [(key.clone(), choice.clone())].into())
             });
-            let others = Vec::from_iter(choices.map(|args| Chosen { args, ..Chosen::built_in(name) }.kit().unwrap()));
+            let others = Vec::from_iter(choices.map(|args| KitRef { args, ..KitRef::built_in(name) }.kit().unwrap()));
             for kit in others.iter().chain([&usual]) {
                 for service in [None, Some(Auth::Bedrock)].into_iter().filter_map(|auth| kit.service(auth)) {
                     Service::find(service).unwrap();

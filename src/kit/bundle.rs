@@ -1,7 +1,7 @@
 //! The files of a kit, in memory. None is ever unpacked on the host.
 
 use crate::descriptor::{Descriptor, MAX_TEXT};
-use crate::{Chosen, arguments};
+use crate::{KitRef, arguments};
 use anyhow::{Context, Result};
 use sbx_base::error::hinted;
 use sbx_protocol::{AGENT_HOME, AGENT_ID};
@@ -189,8 +189,8 @@ impl Bundle {
     }
 
     /// An archive of each folder of `files/`, with its place in the guest and the user who unpacks it.
-    pub fn parcels(&self, chosen: &Chosen) -> Result<Vec<(String, u32, Vec<u8>)>> {
-        let seeds = format!("{}/{}", Chosen::SEEDS, chosen.name);
+    pub fn parcels(&self, chosen: &KitRef) -> Result<Vec<(String, u32, Vec<u8>)>> {
+        let seeds = format!("{}/{}", KitRef::SEEDS, chosen.name);
         let places = [("files/root/", "/", 0), ("files/home/", AGENT_HOME, AGENT_ID), ("files/workspace/", &seeds, 0)];
         let parcel = |(folder, place, owner): (&str, &str, u32)| {
             let inside = self.files.iter().filter_map(|(path, (runs, content))| {

@@ -21,10 +21,10 @@ pub use auth::{Auth, Credentials};
 pub use bundle::Bundle;
 pub use credential::Credential;
 pub use descriptor::is_name;
-pub use permissions::Asks;
+pub use permissions::Permissions;
 pub use pins::{Fetched, Pins};
 pub use reference::Reference;
-pub use stack::{Chosen, Origin};
+pub use stack::{KitRef, Origin};
 pub use step::Step;
 pub use template::Values;
 
@@ -89,12 +89,12 @@ pub struct Kit {
     pub auth: Option<Credentials>,
     pub mcp: Option<McpFile>,
     #[serde(skip)]
-    pub foreign: Foreign,
+    pub foreign: DockerFields,
 }
 
 /// What only a kit in one of Docker's formats has.
 #[derive(Debug, Default)]
-pub struct Foreign {
+pub struct DockerFields {
     /// Such as `docker-v2`.
     pub format: Option<&'static str>,
     /// What it asks for, and does not get.

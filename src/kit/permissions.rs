@@ -1,7 +1,7 @@
 //! What a kit asks for. `kit inspect` shows this, and the user says yes to the same.
 
 use crate::arguments::UNSET;
-use crate::{Argument, Auth, Chosen, Credential, Endpoint, Mode, Step};
+use crate::{Argument, Auth, Credential, Endpoint, KitRef, Mode, Step};
 use anyhow::Result;
 use sbx_base::size::Size;
 use sbx_net::Pattern;
@@ -11,7 +11,7 @@ use serde::Serialize;
 use std::collections::BTreeMap;
 
 #[derive(Serialize)]
-pub struct Asks {
+pub struct Permissions {
     pub name: String,
     /// `agent` or `mixin`.
     pub kind: &'static str,
@@ -61,8 +61,8 @@ fn listed(entries: &[Entry], effect: Effect) -> Vec<String> {
     entries.iter().filter(|entry| entry.effect == effect).map(words).collect()
 }
 
-impl Asks {
-    pub fn of(chosen: &Chosen) -> Result<Self> {
+impl Permissions {
+    pub fn of(chosen: &KitRef) -> Result<Self> {
         let (kit, mode) = (chosen.kit()?, Mode { auth: Some(Auth::Key), untrusted: false });
         let service = kit.service(mode.auth).map(Service::find).transpose()?;
         let narrow = |endpoint: &Endpoint| {

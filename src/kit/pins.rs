@@ -1,7 +1,7 @@
 //! Gets the kits that are not built in, keeps what each first was, and remembers what the user said yes to.
 
 use crate::descriptor::{Descriptor, MAX_TEXT};
-use crate::{Asks, Bundle, Chosen, Origin, Reference, git};
+use crate::{Bundle, KitRef, Origin, Permissions, Reference, git};
 use anyhow::{Context, Result, ensure};
 use sbx_base::error::Hinted;
 use sbx_base::hash::sha256;
@@ -41,7 +41,7 @@ impl Format for Stored {
     const VERSION: u32 = 1;
 }
 
-fn consent(asks: &Asks) -> String {
+fn consent(asks: &Permissions) -> String {
     sha256(asks.lines().join("\n").as_bytes())
 }
 
@@ -134,14 +134,14 @@ impl Pins {
     }
 
     /// The pin that it had when the user last said yes, and whether they did so to this very kit and these asks.
-    pub fn standing(&self, fetched: &Fetched, asks: &Asks) -> Result<(Option<String>, bool)> {
+    pub fn standing(&self, fetched: &Fetched, asks: &Permissions) -> Result<(Option<String>, bool)> {
         let known = self.load()?.kits.remove(&fetched.origin.reference.to_string());
         let is_agreed =
             known.as_ref().is_some_and(|pin| pin.origin == fetched.origin && pin.agreed.contains(&consent(asks)));
         Ok((known.map(|pin| pin.origin.pin), is_agreed))
     }
 
-    pub fn agree(&self, Fetched { origin, files }: &Fetched, asks: &Asks) -> Result<()> {
+    pub fn agree(&self, Fetched { origin, files }: &Fetched, asks: &Permissions) -> Result<()> {
         self.edit(|all| {
             files
                 .iter()
@@ -167,7 +167,7 @@ impl Pins {
 
     /// The services whose keys some pinned kit asks for.
     pub fn services(&self) -> Result<Vec<String>> {
-        let kits = self.list()?.into_iter().filter_map(|origin| Chosen::of(origin).ok()?.kit().ok());
+        let kits = self.list()?.into_iter().filter_map(|origin| KitRef::of(origin).ok()?.kit().ok());
         Ok(kits.flat_map(|kit| kit.credentials).map(|credential| credential.service).collect())
     }
 }

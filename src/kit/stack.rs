@@ -10,7 +10,7 @@ use std::collections::BTreeMap;
 
 /// A kit as a sandbox stores it.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Chosen {
+pub struct KitRef {
     pub name: String,
     pub args: BTreeMap<String, String>,
     /// Absent for one that is built in, whose rules are those of the sbx that runs it.
@@ -32,7 +32,7 @@ pub struct Origin {
     pub(crate) seeds: bool,
 }
 
-impl Chosen {
+impl KitRef {
     /// Where a layer keeps each kit's files for the workspace.
     pub const SEEDS: &str = "/usr/local/share/sbx/kits";
 
@@ -106,9 +106,9 @@ impl Chosen {
 
 impl Kit {
     /// Later variables and files win, and so does a later command.
-    pub fn fold(stack: &[Chosen]) -> Result<Self> {
+    pub fn fold(stack: &[KitRef]) -> Result<Self> {
         let mut all = Self::default();
-        for mut kit in stack.iter().map(Chosen::kit).collect::<Result<Vec<_>>>()? {
+        for mut kit in stack.iter().map(KitRef::kit).collect::<Result<Vec<_>>>()? {
             let is_agent = kit.is_agent();
             kit.credentials.iter_mut().for_each(|credential| credential.is_agents = is_agent);
             if is_agent {
@@ -139,8 +139,8 @@ impl Kit {
     }
 
     /// Whether these fit together.
-    pub fn check_stack(stack: &[Chosen]) -> Result<()> {
-        let kits = stack.iter().map(Chosen::kit).collect::<Result<Vec<_>>>()?;
+    pub fn check_stack(stack: &[KitRef]) -> Result<()> {
+        let kits = stack.iter().map(KitRef::kit).collect::<Result<Vec<_>>>()?;
         let has = |name: &String| kits.iter().any(|kit| kit.name == *name || kit.foreign.provides.contains(name));
         for (at, kit) in kits.iter().enumerate() {
             let name = &kit.name;
@@ -171,10 +171,10 @@ impl Kit {
 mod tests {
     use super::*;
 
-    fn from_git(files: &str, text: &str) -> Chosen {
+    fn from_git(files: &str, text: &str) -> KitRef {
         let descriptor = Descriptor { file: "kit.toml".into(), text: text.into(), name: "a".into() };
         let (reference, pin, files) = ("https://a.test/kits".parse().unwrap(), "commit".into(), files.into());
-        Chosen::of(Origin { reference, pin, files, descriptor, overlay: None, has_files: true, seeds: false }).unwrap()
+        KitRef::of(Origin { reference, pin, files, descriptor, overlay: None, has_files: true, seeds: false }).unwrap()
     }
 
     #[test]

@@ -4,7 +4,7 @@ use crate::{Message, Program};
 use anyhow::{Context, Result, ensure};
 use rustix::process::{Pid, Signal, kill_process_group};
 use sbx_base::sync::lock;
-use sbx_secrets::Surroundings;
+use sbx_secrets::CommandEnv;
 use serde_json::Value;
 use std::collections::HashMap;
 use std::process::Stdio;
@@ -52,7 +52,7 @@ async fn listen(output: ChildStdout, pending: Pending, unasked: broadcast::Sende
 }
 
 impl Bridge {
-    fn start(server: &str, program: &Program, session: String, surroundings: &Surroundings) -> Result<Self> {
+    fn start(server: &str, program: &Program, session: String, surroundings: &CommandEnv) -> Result<Self> {
         let mut shell = tokio::process::Command::from(surroundings.shell(&program.command));
         shell.envs(&program.env).stdin(Stdio::piped()).stdout(Stdio::piped());
         let mut child = shell.spawn().context("cannot start /bin/sh")?;
@@ -98,7 +98,7 @@ impl Bridge {
 
 impl Bridges {
     /// A client with no sessions has the empty one.
-    pub fn start(&self, server: &str, program: &Program, session: String, host: &Surroundings) -> Result<Arc<Bridge>> {
+    pub fn start(&self, server: &str, program: &Program, session: String, host: &CommandEnv) -> Result<Arc<Bridge>> {
         let (bridge, mut all) = (Arc::new(Bridge::start(server, program, session, host)?), lock(&self.0));
         if all.iter().filter(|other| other.server == server).count() >= MAX_SESSIONS {
             all.extract_if(.., |other| other.server == server).take(1).for_each(|oldest| oldest.end());

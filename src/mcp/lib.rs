@@ -7,7 +7,7 @@ mod tools;
 
 pub use bridge::{Bridge, Bridges};
 pub use message::Message;
-pub use tools::{Leave, ToolGlob, Tools};
+pub use tools::{ToolDecision, ToolGlob, Tools};
 
 use anyhow::Result;
 use sbx_base::error::hinted;

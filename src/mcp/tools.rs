@@ -15,7 +15,7 @@ pub struct Tools {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Leave {
+pub enum ToolDecision {
     Allow,
     Deny,
     Ask,
@@ -35,14 +35,16 @@ impl Tools {
     }
 
     /// Deny wins, and then ask. Both ignore letter case, as a server might.
-    pub fn leave(&self, tool: &str) -> Leave {
+    pub fn leave(&self, tool: &str) -> ToolDecision {
         let lower = tool.to_ascii_lowercase();
         let is_in = |list: &[ToolGlob]| list.iter().any(|glob| fits_glob(&glob.0.to_ascii_lowercase(), &lower));
         match () {
-            () if is_in(&self.deny) || (self.are_restricted() && !is_plain(tool)) => Leave::Deny,
-            () if is_in(&self.ask) => Leave::Ask,
-            () if self.allow.is_empty() || self.allow.iter().any(|glob| fits_glob(&glob.0, tool)) => Leave::Allow,
-            () => Leave::Deny,
+            () if is_in(&self.deny) || (self.are_restricted() && !is_plain(tool)) => ToolDecision::Deny,
+            () if is_in(&self.ask) => ToolDecision::Ask,
+            () if self.allow.is_empty() || self.allow.iter().any(|glob| fits_glob(&glob.0, tool)) => {
+                ToolDecision::Allow
+            }
+            () => ToolDecision::Deny,
         }
     }
 }
@@ -76,8 +78,18 @@ mod tests {
         let list = |words: &str| words.split(' ').map(|word| word.parse().unwrap()).collect();
         let tools = Tools { allow: list("get_* send"), deny: list("*_secret"), ask: list("send") };
         let leaves = ["get_a", "get_SECRET", "Send", "GET_a", "other", "get_a\0"].map(|name| tools.leave(name));
-        assert_eq!(leaves, [Leave::Allow, Leave::Deny, Leave::Ask, Leave::Deny, Leave::Deny, Leave::Deny]);
-        assert_eq!(Tools::default().leave("any name"), Leave::Allow);
+        assert_eq!(
+            leaves,
+            [
+                ToolDecision::Allow,
+                ToolDecision::Deny,
+                ToolDecision::Ask,
+                ToolDecision::Deny,
+                ToolDecision::Deny,
+                ToolDecision::Deny
+            ]
+        );
+        assert_eq!(Tools::default().leave("any name"), ToolDecision::Allow);
     }
 
     proptest! {

@@ -7,12 +7,12 @@ use std::net::SocketAddr;
 use std::str::FromStr;
 
 #[derive(Clone, Debug, PartialEq)]
-pub struct Redirect {
+pub struct HostOverride {
     pub host: Host,
     pub to: SocketAddr,
 }
 
-impl FromStr for Redirect {
+impl FromStr for HostOverride {
     type Err = anyhow::Error;
 
     fn from_str(text: &str) -> anyhow::Result<Self> {
@@ -23,10 +23,10 @@ impl FromStr for Redirect {
     }
 }
 
-impl fmt::Display for Redirect {
+impl fmt::Display for HostOverride {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{}={}", self.host, self.to)
     }
 }
 
-sbx_base::serde_as_text!(Redirect);
+sbx_base::serde_as_text!(HostOverride);

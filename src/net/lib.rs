@@ -12,8 +12,8 @@ pub mod www_authenticate;
 
 pub use address::{Reach, is_metadata};
 pub use host::{Destination, Host};
-pub use host_override::Redirect;
+pub use host_override::HostOverride;
 pub use method::Method;
 pub use path::{PathGlob, RequestPath};
 pub use pattern::Pattern;
-pub use port_mapping::Publish;
+pub use port_mapping::PortMapping;

@@ -7,13 +7,13 @@ use std::net::{IpAddr, Ipv4Addr, SocketAddr, TcpListener};
 use std::str::FromStr;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Publish {
+pub struct PortMapping {
     /// With port 0, any that is free.
     pub host: SocketAddr,
     pub guest: u16,
 }
 
-impl Publish {
+impl PortMapping {
     pub fn bind(&self) -> Result<TcpListener> {
         let bound = TcpListener::bind(self.host).with_context(|| format!("cannot listen on {}", self.host));
         bound.hint(format!(
@@ -28,7 +28,7 @@ impl Publish {
     }
 }
 
-impl FromStr for Publish {
+impl FromStr for PortMapping {
     type Err = anyhow::Error;
 
     fn from_str(text: &str) -> Result<Self> {
@@ -60,13 +60,13 @@ impl FromStr for Publish {
     }
 }
 
-impl fmt::Display for Publish {
+impl fmt::Display for PortMapping {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{}:{}", self.host, self.guest)
     }
 }
 
-sbx_base::serde_as_text!(Publish);
+sbx_base::serde_as_text!(PortMapping);
 
 #[cfg(test)]
 mod tests {
@@ -80,10 +80,10 @@ mod tests {
             ("[::1]:1:2", "[::1]:1:2"),
             ("localhost::2", "127.0.0.1:0:2"),
         ] {
-            assert_eq!(typed.parse::<Publish>().unwrap().to_string(), meant);
+            assert_eq!(typed.parse::<PortMapping>().unwrap().to_string(), meant);
         }
         for typed in ["0.0.0.0:1:2", "[::]:1:2", "192.0.2.1:1:2", "1:2/udp", "0", "70000", "a:b", ""] {
-            assert!(typed.parse::<Publish>().is_err(), "{typed}");
+            assert!(typed.parse::<PortMapping>().is_err(), "{typed}");
         }
     }
 }

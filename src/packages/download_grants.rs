@@ -10,7 +10,7 @@ const MAX_HOSTS: usize = 256;
 const MAX_FOLDERS: usize = 16;
 
 #[derive(Default)]
-pub struct Links {
+pub struct DownloadGrants {
     hosts: HashMap<Destination, Linked>,
     /// Digests rather than URLs: one index page can list ten thousand files.
     recent: HashSet<u128>,
@@ -38,7 +38,7 @@ fn digest(destination: &Destination, target: &str, is_own: bool) -> u128 {
     hash.as_ref().first_chunk().map_or(0, |bytes| u128::from_ne_bytes(*bytes))
 }
 
-impl Links {
+impl DownloadGrants {
     fn host(&mut self, destination: &Destination, registry: &Destination, reach: Reach) -> Option<&mut Linked> {
         let fits = self.hosts.len() < MAX_HOSTS || self.hosts.contains_key(destination);
         // A link leads to this computer only from the very server that it leads to.

@@ -24,13 +24,13 @@ use serde::{Deserialize, Serialize};
 pub use cache::{Cache, Key, Spool};
 pub use contents::Contents;
 pub use digest::{Digest, Hasher};
-pub use download_grants::Links;
+pub use download_grants::DownloadGrants;
 pub use group::Group;
 pub use name::{Ecosystem, Package, PackageGlob, PackageName};
 pub use registries::Registries;
 pub use rules::{PackageRules, Unlisted, Withheld};
 
-use sbx_base::time::Moment;
+use sbx_base::time::Timestamp;
 
 /// One file of one version, as its registry lists it.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -41,7 +41,7 @@ pub struct Release {
     pub digest: Option<Digest>,
     /// That of PyPI's `FILE.metadata`.
     pub metadata: Option<Digest>,
-    pub published: Option<Moment>,
+    pub published: Option<Timestamp>,
 }
 
 #[derive(Debug, Default)]

@@ -8,7 +8,7 @@ use toml_edit::{Array, DocumentMut, table, value};
 
 use crate::{Ecosystem, Package, PackageGlob, PackageName};
 use sbx_base::text;
-use sbx_base::time::{Moment, Span};
+use sbx_base::time::{HumanDuration, Timestamp};
 
 const TABLE: &str = "packages";
 
@@ -22,7 +22,7 @@ pub struct PackageRules {
     #[serde(deserialize_with = "text::items")]
     pub deny: Vec<PackageGlob>,
     #[serde(alias = "min-age")]
-    pub min_age: Option<Span>,
+    pub min_age: Option<HumanDuration>,
     #[serde(deserialize_with = "text::word", skip_serializing_if = "Option::is_none")]
     pub unlisted: Option<Unlisted>,
     pub offline: Option<bool>,
@@ -45,7 +45,7 @@ pub enum Withheld {
     /// With the reason that its policy gives.
     Organisation(String),
     /// When it was published, if its registry says, and how old it must be.
-    Young(Option<Moment>, Span),
+    Young(Option<Timestamp>, HumanDuration),
     Unlisted,
 }
 
@@ -162,12 +162,12 @@ impl PackageRules {
 
 impl PackageRules {
     /// Decides on one release, the lock files aside.
-    pub fn admit(&self, package: &Package, published: Option<Moment>, now: Moment) -> Result<(), Withheld> {
+    pub fn admit(&self, package: &Package, published: Option<Timestamp>, now: Timestamp) -> Result<(), Withheld> {
         self.deny.iter().find(|glob| glob.has(package)).map_or(Ok(()), |glob| Err(Withheld::Rule(glob.clone())))?;
         let is_old = published.is_some_and(|published| now.since(published) >= self.least_age());
         let is_excused = || self.allow.iter().any(|glob| glob.has_version() && glob.has(package));
         match self.needs_dates(package.name.ecosystem) && !is_old && !is_excused() {
-            true => Err(Withheld::Young(published, Span(self.least_age()))),
+            true => Err(Withheld::Young(published, HumanDuration(self.least_age()))),
             false => Ok(()),
         }
     }
@@ -184,7 +184,7 @@ mod tests {
     #[test]
     fn a_young_release_needs_an_allow_that_names_a_version_and_a_deny_wins() {
         let policy = rules("min-age = '7d'\nallow = ['npm:a, npm:b@2', 'npm:c@*']\ndeny = ['npm:c@3']");
-        let at = |day: u32| format!("2030-01-{day:02}T00:00:00Z").parse::<Moment>().unwrap();
+        let at = |day: u32| format!("2030-01-{day:02}T00:00:00Z").parse::<Timestamp>().unwrap();
         let admits =
             |package: &str, day: Option<u32>| policy.admit(&package.parse().unwrap(), day.map(at), at(10)).is_ok();
         assert!(

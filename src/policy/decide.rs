@@ -1,9 +1,9 @@
 //! The decision. Deny wins, and no rule means no.
 
-use crate::{Ceiling, Condition, Effect, Handler, ModelApi, Question, Rule, Veto};
-use sbx_base::time::Moment;
+use crate::{Condition, Effect, Handler, ModelApi, OrgPolicy, Question, Rule, Veto};
+use sbx_base::time::Timestamp;
 use sbx_net::{Destination, Host, Method, Reach, RequestPath};
-use sbx_packages::{Links, PackageRules};
+use sbx_packages::{DownloadGrants, PackageRules};
 use sbx_packages::{Package, Withheld};
 use std::fmt;
 use std::net::IpAddr;
@@ -13,7 +13,7 @@ use std::net::SocketAddr;
 pub struct Policy {
     rules: Vec<Rule>,
     pub packages: PackageRules,
-    pub ceiling: Ceiling,
+    pub org: OrgPolicy,
     pub models: Vec<ModelApi>,
 }
 
@@ -94,8 +94,8 @@ impl Policy {
         Self { rules, ..Self::default() }
     }
 
-    pub fn under(self, ceiling: &Ceiling) -> Self {
-        Self { ceiling: ceiling.clone(), ..self }
+    pub fn under(self, org: &OrgPolicy) -> Self {
+        Self { org: org.clone(), ..self }
     }
 
     pub fn with(&self, more: &[Rule]) -> Self {
@@ -110,17 +110,17 @@ impl Policy {
     }
 
     fn within_ceiling(&self, destination: &Destination) -> Result<(), Denial> {
-        self.ceiling.permits(|| Question::connect(destination)).map_err(Denial::Organisation)
+        self.org.permits(|| Question::connect(destination)).map_err(Denial::Organisation)
     }
 
     /// For any address that is dialled, even one that the user chose.
     pub fn may_dial(&self, address: SocketAddr) -> Result<(), Denial> {
-        self.ceiling.permits(|| Question::dial(address)).map_err(Denial::Organisation)
+        self.org.permits(|| Question::dial(address)).map_err(Denial::Organisation)
     }
 
     /// Decides on one release of a package, the lock files aside.
-    pub fn admit(&self, package: &Package, published: Option<Moment>, now: Moment) -> Result<(), Withheld> {
-        self.ceiling.permits(|| Question::install(package)).map_err(|veto| Withheld::Organisation(veto.to_string()))?;
+    pub fn admit(&self, package: &Package, published: Option<Timestamp>, now: Timestamp) -> Result<(), Withheld> {
+        self.org.permits(|| Question::install(package)).map_err(|veto| Withheld::Organisation(veto.to_string()))?;
         self.packages.admit(package, published, now)
     }
 
@@ -143,14 +143,14 @@ impl Policy {
             _ => None,
         };
         let allows = || self.rules.iter().filter(|rule| rule.effect == Effect::Allow && !rule.is_about_requests());
-        !self.ceiling.is_set()
+        !self.org.is_set()
             && !self.rules.iter().any(|rule| rule.effect == Effect::Deny && rule.hosts.has_some_of(name))
             && allows().any(|rule| rule.hosts.has_all_below(name))
             && domain.is_none_or(|host| allows().any(|rule| rule.hosts.has_host(host)))
     }
 
     /// Decides on a connection, before its name is looked up.
-    pub fn decide(&self, destination: &Destination, links: &Links) -> Verdict {
+    pub fn decide(&self, destination: &Destination, links: &DownloadGrants) -> Verdict {
         if let Err(denial) = self.within_ceiling(destination) {
             return Verdict::Denied(denial);
         }
@@ -198,7 +198,7 @@ impl Policy {
         handlers
     }
 
-    pub fn decide_request(&self, request: &Request, links: &Links) -> Result<Permit, Denial> {
+    pub fn decide_request(&self, request: &Request, links: &DownloadGrants) -> Result<Permit, Denial> {
         let Request { destination, method, target, met } = request;
         self.within_ceiling(destination)?;
         let applies = |rule: &&Rule| rule.condition.as_ref().is_none_or(|condition| met.contains(condition));
@@ -235,13 +235,13 @@ impl Policy {
     }
 
     /// Decides on the address that a permitted name turned out to have.
-    pub fn check_address(&self, permit: &Permit, address: IpAddr, is_this_computer: bool) -> Result<(), Denial> {
+    pub fn check_address(&self, permit: &Permit, address: IpAddr, is_this_host: bool) -> Result<(), Denial> {
         self.may_dial(SocketAddr::new(address, permit.destination.port))?;
         let resolved = Destination { host: Host::Address(address.to_canonical()), port: permit.destination.port };
         if let Some(rule) = self.about(&resolved, Effect::Deny).find(|rule| !rule.is_about_requests()) {
             return Err(Denial::Rule(rule.to_string()));
         }
-        let needed = if is_this_computer { Reach::Local } else { Reach::of(address) };
+        let needed = if is_this_host { Reach::Local } else { Reach::of(address) };
         if needed > permit.reach { Err(Denial::TooNear(address, needed)) } else { Ok(()) }
     }
 }

@@ -3,7 +3,7 @@
 use crate::{Condition, Effect, Push, Rule, Target};
 use anyhow::Result;
 use sbx_base::error::hinted;
-use sbx_base::time::Moment;
+use sbx_base::time::Timestamp;
 use sbx_net::{Destination, Method, PathGlob, Pattern, Reach};
 use sbx_packages::Group;
 use serde::{Deserialize, Serialize};
@@ -25,8 +25,8 @@ pub struct Entry {
     /// The name may resolve to a private address.
     #[serde(default)]
     pub private: bool,
-    #[serde(default, deserialize_with = "Moment::setting")]
-    pub expires: Option<Moment>,
+    #[serde(default, deserialize_with = "Timestamp::setting")]
+    pub expires: Option<Timestamp>,
     pub handler: Option<Handler>,
 }
 
@@ -84,7 +84,7 @@ impl Entry {
     }
 
     pub fn has_expired(&self) -> bool {
-        self.expires.is_some_and(Moment::has_passed)
+        self.expires.is_some_and(Timestamp::has_passed)
     }
 
     /// The rules that this stands for, given the addresses of each registry.

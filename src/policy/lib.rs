@@ -19,7 +19,7 @@ pub use decide::{Denial, Permit, Policy, Request, Verdict};
 pub use entry::{Entry, Handler};
 pub use file::{Inspect, PolicyFile};
 pub use model::{Field, ModelApi, ModelCheck, Relay};
-pub use org::{Ceiling, Question, Start, Veto};
+pub use org::{OrgPolicy, Question, Start, Veto};
 pub use preset::Preset;
 pub use push::Push;
 pub use rule::{Effect, Rule};

@@ -2,7 +2,7 @@
 
 use crate::{Condition, Handler};
 use sbx_base::error::hinted;
-use sbx_base::time::Moment;
+use sbx_base::time::Timestamp;
 use sbx_net::Method;
 use sbx_net::{PathGlob, Pattern, Reach, RequestPath};
 use sbx_packages::{PackageGlob, PackageRules};
@@ -57,7 +57,7 @@ pub struct Rule {
     /// The rule applies only to a request whose body meets it.
     #[serde(serialize_with = "Condition::describe")]
     pub condition: Option<Condition>,
-    pub expires: Option<Moment>,
+    pub expires: Option<Timestamp>,
     pub handler: Option<Handler>,
     /// The nearest kind of address that an allowed name may turn out to have.
     #[serde(skip)]

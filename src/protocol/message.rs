@@ -98,7 +98,7 @@ pub type Reply = Result<(), String>;
 
 /// Opens a stream from the guest; the connection's bytes follow. It is only a wish.
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
-pub enum Wish {
+pub enum GuestRequest {
     Connect {
         host: String,
         port: u16,
@@ -221,12 +221,12 @@ mod tests {
     #[tokio::test]
     async fn a_message_leaves_what_follows_it_and_an_oversized_one_is_not_read() {
         let mut wire = Vec::new();
-        send(&mut wire, &Wish::SshAgent).await.unwrap();
+        send(&mut wire, &GuestRequest::SshAgent).await.unwrap();
         wire.extend(b"rest");
         let mut reader = &wire[..];
-        assert_eq!(receive::<Wish>(&mut reader, 100).await.unwrap(), Wish::SshAgent);
+        assert_eq!(receive::<GuestRequest>(&mut reader, 100).await.unwrap(), GuestRequest::SshAgent);
         assert_eq!(reader, b"rest");
-        let error = receive::<Wish>(&mut &[0xff; 4][..], MAX_FROM_GUEST).await.unwrap_err();
+        let error = receive::<GuestRequest>(&mut &[0xff; 4][..], MAX_FROM_GUEST).await.unwrap_err();
         assert!(error.to_string().contains("over the limit"));
     }
 }

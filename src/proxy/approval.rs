@@ -4,7 +4,7 @@ use crate::{Access, Proxy};
 use sbx_audit::{Decision, Event, Kind};
 use sbx_base::sync::lock;
 use sbx_net::{Destination, Method, PathGlob, RequestPath};
-use sbx_packages::{Links, PackageName, Unlisted};
+use sbx_packages::{DownloadGrants, PackageName, Unlisted};
 use sbx_policy::{Effect, Entry, Policy, PolicyFile, Request, Rule, Target, Verdict};
 use serde::{Deserialize, Serialize};
 use std::fmt;
@@ -14,7 +14,7 @@ use std::sync::{Arc, Mutex};
 const MAX_PATH: usize = 512;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Wanted {
+pub struct ApprovalRequest {
     pub destination: Destination,
     /// Set where other requests to the host are allowed, so that a yes opens no more than this one.
     pub request: Option<(Method, PathGlob)>,
@@ -25,9 +25,9 @@ pub struct Wanted {
 }
 
 #[derive(Default)]
-pub struct Passes(Mutex<Vec<Wanted>>);
+pub struct Passes(Mutex<Vec<ApprovalRequest>>);
 
-impl Wanted {
+impl ApprovalRequest {
     pub(crate) fn host(destination: &Destination) -> Self {
         Self { destination: destination.clone(), request: None, detail: None, package: None }
     }
@@ -65,19 +65,19 @@ impl Wanted {
             None if let Some(name) = &self.package => {
                 policy.packages.unless_locked(name, None) == Unlisted::Ask && policy.packages.denial(name).is_none()
             }
-            None => matches!(policy.decide(&self.destination, &Links::default()), Verdict::Denied(NoRule)),
+            None => matches!(policy.decide(&self.destination, &DownloadGrants::default()), Verdict::Denied(NoRule)),
             Some((method, path)) => {
                 let request = Request::new(&self.destination, &method.to_string(), &path.to_string());
                 if self.detail.is_some() {
                     return crate::mcp::ruling(policy, &request).is_none();
                 }
-                matches!(policy.decide_request(&request, &Links::default()), Err(NoRule | NoRuleForRequest))
+                matches!(policy.decide_request(&request, &DownloadGrants::default()), Err(NoRule | NoRuleForRequest))
             }
         }
     }
 }
 
-impl fmt::Display for Wanted {
+impl fmt::Display for ApprovalRequest {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match &self.request {
             Some((_, path)) if let Some(detail) = &self.detail => {
@@ -92,18 +92,18 @@ impl fmt::Display for Wanted {
 
 impl Proxy {
     /// The next connection that wants this gets it.
-    pub fn allow_once(&self, wanted: Wanted) {
+    pub fn allow_once(&self, wanted: ApprovalRequest) {
         lock(&self.passes.0).push(wanted);
     }
 
     /// Uses up the pass for this, if there is one.
-    pub(crate) fn take_pass(&self, wanted: &Wanted) -> bool {
+    pub(crate) fn take_pass(&self, wanted: &ApprovalRequest) -> bool {
         let mut passes = lock(&self.passes.0);
         passes.iter().position(|pass| pass == wanted).map(|at| passes.remove(at)).is_some()
     }
 
     /// Puts it before the user.
-    pub(crate) fn ask(&self, wanted: Wanted) {
+    pub(crate) fn ask(&self, wanted: ApprovalRequest) {
         (!self.log.is_waiting(&wanted)).then(|| self.audit.record(wanted.event("ask").decided(Decision::Hold)));
         self.log.queue(wanted);
     }

@@ -17,7 +17,7 @@ use sbx_secrets::Grant;
 pub const UNLOGGED: Failure = Failure::Irregular("the audit log cannot be written, and nothing goes out until it can");
 
 /// A tunnel or a request that is under way. Its end is recorded when it is dropped.
-pub struct Passage {
+pub struct AuditSpan {
     proxy: Arc<Proxy>,
     end: Option<Event>,
     /// An agent sends its model the whole conversation each time, so there only one request's bytes count as an upload.
@@ -103,7 +103,7 @@ impl Proxy {
         permit: &Permit,
         request: Option<&Request>,
         secrets: &[Arc<Grant>],
-    ) -> Result<Passage, Failure> {
+    ) -> Result<AuditSpan, Failure> {
         let to = permit.destination();
         let (start, end) = match request {
             Some(request) => (of_request(request), about(Kind::Request, "end", to)),
@@ -114,7 +114,7 @@ impl Proxy {
             .map(|grant| about(Kind::Secret, "use", to).with("name", grant.label()).allowed_by(permit.rule()));
         let started = self.audit.record_all(uses.chain([start.allowed_by(permit.rule())])).ok_or(UNLOGGED)?;
         self.log.allow(to, permit.rule());
-        Ok(Passage {
+        Ok(AuditSpan {
             proxy: self.clone(),
             end: Some(end.with("started", started)),
             to: to.clone(),
@@ -126,7 +126,7 @@ impl Proxy {
     }
 }
 
-impl Passage {
+impl AuditSpan {
     /// The first cause stands.
     pub fn fail(&self, cause: String) {
         self.error.get_or_init(|| cause);
@@ -143,7 +143,7 @@ impl Passage {
     }
 }
 
-impl Drop for Passage {
+impl Drop for AuditSpan {
     fn drop(&mut self) {
         let (audit, [sent, received]) =
             (&self.proxy.audit, [&self.meter.sent, &self.meter.received].map(|count| count.load(Relaxed)));

@@ -16,7 +16,7 @@ use time::{Duration, OffsetDateTime};
 
 const MAX_CACHED: usize = 256;
 
-pub struct Authority {
+pub struct CertAuthority {
     pem: String,
     issuer: Issuer<'static, KeyPair>,
     leaf_key: KeyPair,
@@ -58,13 +58,13 @@ impl Stored {
         Ok(Self { certificate: authority_parameters()?.self_signed(&key)?.pem(), key: key.serialize_pem() })
     }
 
-    fn into_authority(self) -> Result<Authority> {
+    fn into_authority(self) -> Result<CertAuthority> {
         let issuer = Issuer::new(authority_parameters()?, KeyPair::from_pem(&self.key)?);
-        Ok(Authority { pem: self.certificate, issuer, leaf_key: KeyPair::generate()?, issued: Mutex::default() })
+        Ok(CertAuthority { pem: self.certificate, issuer, leaf_key: KeyPair::generate()?, issued: Mutex::default() })
     }
 }
 
-impl Authority {
+impl CertAuthority {
     /// One that is forgotten with this process.
     pub fn temporary() -> Result<Self> {
         Stored::generate()?.into_authority()
@@ -119,7 +119,7 @@ mod tests {
         let fixtures = sbx_testing::Fixtures::new();
         let path = fixtures.path("home/sandboxes/demo/ca.json");
         let certificate = Stored::load(&path).unwrap().unwrap().certificate;
-        let authority = Authority::open(&path).unwrap();
+        let authority = CertAuthority::open(&path).unwrap();
         assert_eq!(authority.pem(), certificate);
         assert!(authority.server("a.test").is_ok());
     }

@@ -4,14 +4,14 @@ use crate::Proxy;
 use crate::body::{self, whole};
 use crate::refusal::Failure;
 use crate::session::Version;
-use crate::upstream::dial::Cargo;
+use crate::upstream::dial::DialMode;
 use crate::upstream::pool::Server;
 use anyhow::{Context, Result, anyhow, bail};
 use bytes::Bytes;
 use hyper::Response;
 use hyper::header::{ACCEPT, CONTENT_TYPE, HOST, USER_AGENT};
 use sbx_net::Destination;
-use sbx_packages::Links;
+use sbx_packages::DownloadGrants;
 use sbx_policy::{Effect, Entry, Policy, Target, Verdict};
 use std::time::Duration;
 use url::{Position, Url};
@@ -29,8 +29,8 @@ impl Proxy {
             (Destination::of_url(url).context("it is not a web address")?, url.scheme() == "https");
         let entry = Entry { private: true, ..Entry::new(Effect::Allow, Target::Pattern(to.clone().into())) };
         let mut access = (*(self.access)()).clone();
-        access.policy = Policy::new(entry.rules("sbx", &|_| Vec::new())).under(&access.policy.ceiling);
-        let permit = match access.policy.decide(&to, &Links::default()) {
+        access.policy = Policy::new(entry.rules("sbx", &|_| Vec::new())).under(&access.policy.org);
+        let permit = match access.policy.decide(&to, &DownloadGrants::default()) {
             Verdict::Allowed(permit) => permit,
             Verdict::Denied(denial) => bail!("{to} cannot be reached: {denial}"),
             Verdict::PerRequest => bail!("{to} cannot be reached"),
@@ -46,10 +46,10 @@ impl Proxy {
             .header(ACCEPT, "application/json")
             .body(whole(body))?;
         let exchange = async {
-            let cargo = if is_encrypted { Cargo::Bytes } else { Cargo::PlainHttp };
-            let mut upstream = self.dialler.dial(&permit, &access, cargo).await.map_err(plain)?;
+            let cargo = if is_encrypted { DialMode::Bytes } else { DialMode::PlainHttp };
+            let mut upstream = self.dialer.dial(&permit, &access, cargo).await.map_err(plain)?;
             if is_encrypted {
-                upstream = self.dialler.encrypt(upstream, &to.host, Version::One).await.map_err(plain)?.0;
+                upstream = self.dialer.encrypt(upstream, &to.host, Version::One).await.map_err(plain)?.0;
             }
             let mut server = Server::start(upstream, Version::One).await.map_err(plain)?;
             let (head, body) = server.send(request, is_encrypted).await.map_err(plain)?.into_parts();

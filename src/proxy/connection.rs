@@ -4,15 +4,15 @@ use crate::audit::UNLOGGED;
 use crate::refusal::Failure;
 use crate::session::{Session, Version};
 use crate::sniff::{Client, Protocol};
-use crate::upstream::dial::{Cargo, Upstream};
+use crate::upstream::dial::{DialMode, Upstream};
 use crate::upstream::meter::Metered;
-use crate::{Access, Proxy, Wanted, mcp, packages, ssh_agent};
+use crate::{Access, ApprovalRequest, Proxy, mcp, packages, ssh_agent};
 use anyhow::Result;
 use sbx_audit::{Event, Kind};
 use sbx_net::{Destination, Host};
 use sbx_policy::{Denial, Permit, Verdict};
 use sbx_protocol::channel::Port;
-use sbx_protocol::{Wish, relay};
+use sbx_protocol::{GuestRequest, relay};
 use std::sync::Arc;
 use std::time::Duration;
 use tokio::time::timeout;
@@ -24,9 +24,9 @@ const OTHER_NAME: &str = "its TLS server name is not the host that was dialled";
 pub async fn serve(proxy: Arc<Proxy>, mut stream: impl Port) -> Result<()> {
     let (host, port) =
         match timeout(PATIENCE, sbx_protocol::receive(&mut stream, sbx_protocol::MAX_FROM_GUEST)).await?? {
-            Wish::Connect { host, port } => (host, port),
-            Wish::SshAgent => return ssh_agent::serve(&proxy, stream).await,
-            Wish::LookedUp(names) => {
+            GuestRequest::Connect { host, port } => (host, port),
+            GuestRequest::SshAgent => return ssh_agent::serve(&proxy, stream).await,
+            GuestRequest::LookedUp(names) => {
                 proxy.looked_up(&names);
                 return Ok(());
             }
@@ -48,7 +48,7 @@ async fn decide(session: Session, client: Client<impl Port>) -> Result<()> {
     } else if mcp::is_gateway(&session.destination) {
         return open(session, client).await;
     }
-    session.take_pass(&Wanted::host(&session.destination));
+    session.take_pass(&ApprovalRequest::host(&session.destination));
     let (access, to) = (session.access(), session.destination.clone());
     session.proxy.watch_name(&access, &to.host, false);
     let verdict = access.policy.decide(&to, &session.proxy.links());
@@ -79,13 +79,13 @@ fn opens_tls(access: &Access, destination: &Destination) -> bool {
 
 /// Carries the bytes unread, unless the start of them shows that they must be read.
 async fn tunnel(session: Session, mut client: Client<impl Port>, permit: &Permit, access: &Access) -> Result<()> {
-    let (dialler, to) = (&session.proxy.dialler, session.destination.clone());
-    let Upstream { stream, place } = match dialler.dial(permit, access, Cargo::Bytes).await {
+    let (dialer, to) = (&session.proxy.dialer, session.destination.clone());
+    let Upstream { stream, place } = match dialer.dial(permit, access, DialMode::Bytes).await {
         Ok(upstream) => upstream,
         Err(failure @ Failure::Unreachable(_)) => {
             session.proxy.unreached(permit, None, &failure);
             // A proxy that refuses a tunnel to this port may still carry plain HTTP.
-            return open(if dialler.uses_proxy(&to) { session } else { session.refused(failure) }, client).await;
+            return open(if dialer.uses_proxy(&to) { session } else { session.refused(failure) }, client).await;
         }
         Err(failure) => return open(session.refused(failure), client).await,
     };

@@ -1,8 +1,8 @@
 //! Counts what was allowed and blocked, for `sbx policy log`.
 
-use crate::Wanted;
+use crate::ApprovalRequest;
 use sbx_base::sync::lock;
-use sbx_base::time::Moment;
+use sbx_base::time::Timestamp;
 use sbx_base::versioned_file::Format;
 use sbx_net::Destination;
 use serde::{Deserialize, Serialize};
@@ -30,9 +30,9 @@ pub struct Tally {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Waiting {
     #[serde(flatten)]
-    pub wanted: Wanted,
+    pub wanted: ApprovalRequest,
     pub count: u64,
-    pub last_seen: Moment,
+    pub last_seen: Timestamp,
 }
 
 #[derive(Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -89,27 +89,27 @@ impl Log {
         self.count(&self.blocked, (host, port, reason));
     }
 
-    pub(crate) fn queue(&self, wanted: Wanted) {
+    pub(crate) fn queue(&self, wanted: ApprovalRequest) {
         let mut waiting = lock(&self.waiting);
         let count = waiting.extract_if(.., |row| row.wanted == wanted).map(|row| row.count).sum::<u64>() + 1;
         self.changed.notify_one();
-        waiting.push(Waiting { wanted, count, last_seen: Moment::now() });
+        waiting.push(Waiting { wanted, count, last_seen: Timestamp::now() });
         if waiting.len() > MAX_WAITING {
             waiting.remove(0);
         }
     }
 
-    pub(crate) fn is_waiting(&self, wanted: &Wanted) -> bool {
+    pub(crate) fn is_waiting(&self, wanted: &ApprovalRequest) -> bool {
         lock(&self.waiting).iter().any(|row| row.wanted == *wanted)
     }
 
-    pub fn dismiss(&self, wanted: &Wanted) {
+    pub fn dismiss(&self, wanted: &ApprovalRequest) {
         lock(&self.waiting).retain(|row| row.wanted != *wanted);
         self.changed.notify_one();
     }
 
     fn count(&self, rows: &Mutex<Rows>, mut key: (String, u16, String)) {
-        let now = Moment::now().to_string();
+        let now = Timestamp::now().to_string();
         let mut rows = lock(rows);
         if rows.len() >= MAX_ROWS && !rows.contains_key(&key) {
             key = ("(others)".into(), 0, format!("past the first {MAX_ROWS} rows"));

@@ -1,15 +1,15 @@
 //! A guest that sends whatever some bytes say, for the property test and the fuzzer.
 
-use crate::{Access, Authority, Proxy, connection};
+use crate::{Access, CertAuthority, Proxy, connection};
 use sbx_protocol::channel::Channel;
 use sbx_protocol::frame::Frame;
-use sbx_protocol::{Reply, Wish};
+use sbx_protocol::{GuestRequest, Reply};
 use std::sync::{Arc, LazyLock};
 use tokio::io::{AsyncWriteExt, DuplexStream};
 
 /// It has no rules, so it never dials.
 static PROXY: LazyLock<Arc<Proxy>> =
-    LazyLock::new(|| Proxy::fixed(Access::default(), Authority::temporary().unwrap(), &[]).unwrap());
+    LazyLock::new(|| Proxy::fixed(Access::default(), CertAuthority::temporary().unwrap(), &[]).unwrap());
 
 /// The host's end of a stream on which the guest has said `parts`, and then nothing. It hears every answer.
 async fn having_said(parts: &[&[u8]]) -> DuplexStream {
@@ -35,7 +35,9 @@ pub fn drive(script: &[u8]) {
             1 => drop(connection::serve(PROXY.clone(), having_said(&[rest]).await).await),
             2 => {
                 let mut wish = Vec::new();
-                sbx_protocol::send(&mut wish, &Wish::Connect { host: "a.test".into(), port: 443 }).await.unwrap();
+                sbx_protocol::send(&mut wish, &GuestRequest::Connect { host: "a.test".into(), port: 443 })
+                    .await
+                    .unwrap();
                 let _ = connection::serve(PROXY.clone(), having_said(&[&wish, rest]).await).await;
             }
             3 => {

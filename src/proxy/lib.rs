@@ -21,8 +21,8 @@ mod ssh_agent;
 mod tests;
 pub mod upstream;
 
-pub use approval::Wanted;
-pub use ca::Authority;
+pub use approval::ApprovalRequest;
+pub use ca::CertAuthority;
 pub use counters::{Log, Summary, Tally, Waiting};
 pub use mcp::Gate;
 pub use upstream::meter::Meter;
@@ -31,12 +31,12 @@ use anyhow::Result;
 use rustls::pki_types::CertificateDer;
 use sbx_audit::Recorder;
 use sbx_base::sync::lock;
-use sbx_net::Redirect;
+use sbx_net::HostOverride;
 use sbx_net::{Destination, Host, Pattern};
-use sbx_packages::{Cache, Links, PackageName, Registries};
+use sbx_packages::{Cache, DownloadGrants, PackageName, Registries};
 use sbx_policy::Policy;
 use sbx_protocol::channel::{Incoming, Port};
-use sbx_secrets::{Broker, Surroundings, Values};
+use sbx_secrets::{Broker, CommandEnv, Values};
 use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex, MutexGuard};
@@ -60,10 +60,10 @@ pub struct Access {
     pub login_shape: Option<regex::bytes::Regex>,
     pub broker: Broker,
     /// What a secret's command runs in.
-    pub surroundings: Arc<Surroundings>,
+    pub surroundings: Arc<CommandEnv>,
     /// Requests that sbx answers itself, with JSON: where they go, their path, and the answer.
     pub canned: Vec<(Destination, String, String)>,
-    pub redirects: Vec<Redirect>,
+    pub redirects: Vec<HostOverride>,
     /// The downloads that they point to are allowed. Those of npm, PyPI, cargo and apt are behind the package gateway.
     pub registries: Registries,
     pub ssh_agent: Option<PathBuf>,
@@ -73,7 +73,7 @@ pub struct Access {
 
 impl Access {
     /// Of several for one host, the last counts.
-    fn redirect(&self, host: &Host) -> Option<&Redirect> {
+    fn redirect(&self, host: &Host) -> Option<&HostOverride> {
         self.redirects.iter().rfind(|redirect| redirect.host == *host)
     }
 
@@ -102,14 +102,14 @@ pub struct Proxy {
     /// For the command that a refusal suggests.
     sandbox: Option<String>,
     access: AccessSource,
-    authority: Authority,
-    dialler: upstream::dial::Dialler,
-    links: Mutex<Links>,
+    authority: CertAuthority,
+    dialer: upstream::dial::Dialer,
+    links: Mutex<DownloadGrants>,
     values: Values,
     leases: revocation::Leases,
     passes: approval::Passes,
     gateway: mcp::Gateway,
-    packages: packages::Depot,
+    packages: packages::PackageGateway,
     /// A listing is held whole while it is read, so only a few are at once.
     index_readers: Semaphore,
     /// A permit for each byte of the requests' bodies that are held.
@@ -123,7 +123,7 @@ impl Proxy {
     pub fn new(
         sandbox: Option<String>,
         access: AccessSource,
-        authority: Authority,
+        authority: CertAuthority,
         roots: &[CertificateDer<'static>],
         Records { log, audit, cache, is_locked }: Records,
     ) -> Result<Arc<Self>> {
@@ -131,7 +131,7 @@ impl Proxy {
             sandbox,
             access,
             authority,
-            dialler: upstream::dial::Dialler::new(roots)?,
+            dialer: upstream::dial::Dialer::new(roots)?,
             links: Mutex::default(),
             values: Values::default(),
             leases: revocation::Leases::default(),
@@ -140,14 +140,14 @@ impl Proxy {
             index_readers: Semaphore::new(4),
             body_bytes: Semaphore::new(body::MAX_HELD).into(),
             requests: Semaphore::new(MAX_REQUESTS).into(),
-            packages: packages::Depot::new(cache, is_locked, roots)?,
+            packages: packages::PackageGateway::new(cache, is_locked, roots)?,
             log,
             audit,
         }))
     }
 
     /// For what sbx itself sends, or for a guest whose access never changes.
-    pub fn fixed(access: Access, authority: Authority, roots: &[CertificateDer<'static>]) -> Result<Arc<Self>> {
+    pub fn fixed(access: Access, authority: CertAuthority, roots: &[CertificateDer<'static>]) -> Result<Arc<Self>> {
         let access = Arc::new(access);
         Self::new(None, Box::new(move || access.clone()), authority, roots, Records::default())
     }
@@ -169,10 +169,10 @@ impl Proxy {
     }
 
     pub fn meter(&self) -> &Meter {
-        &self.dialler.meter
+        &self.dialer.meter
     }
 
-    fn links(&self) -> MutexGuard<'_, Links> {
+    fn links(&self) -> MutexGuard<'_, DownloadGrants> {
         lock(&self.links)
     }
 }

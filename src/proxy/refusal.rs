@@ -1,6 +1,6 @@
 //! Why a request was not carried, in words that an agent can act on.
 
-use crate::Wanted;
+use crate::ApprovalRequest;
 use hyper::StatusCode;
 use sbx_base::text::shell_word;
 use sbx_net::{Destination, Reach};
@@ -67,11 +67,11 @@ impl Failure {
     }
 
     /// What the user could approve. Not a push, since that would open every branch.
-    pub fn wanted(&self, subject: Subject<'_>) -> Option<Wanted> {
+    pub fn wanted(&self, subject: Subject<'_>) -> Option<ApprovalRequest> {
         match self {
-            Self::Denied(Denial::NoRule) => Some(Wanted::host(subject.destination)),
+            Self::Denied(Denial::NoRule) => Some(ApprovalRequest::host(subject.destination)),
             Self::Denied(Denial::NoRuleForRequest) if subject.pushed_to().is_none() => {
-                Wanted::request(subject.request?)
+                ApprovalRequest::request(subject.request?)
             }
             _ => None,
         }

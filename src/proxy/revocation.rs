@@ -2,13 +2,13 @@
 
 use crate::{Access, Proxy};
 use sbx_base::sync::lock;
-use sbx_packages::Links;
+use sbx_packages::DownloadGrants;
 use std::collections::HashMap;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex};
 use tokio_util::sync::CancellationToken;
 
-type Test = Box<dyn Fn(Arc<Access>, &Links) -> bool + Send>;
+type Test = Box<dyn Fn(Arc<Access>, &DownloadGrants) -> bool + Send>;
 
 #[derive(Default)]
 pub struct Leases {
@@ -24,7 +24,7 @@ impl Proxy {
     pub(crate) fn lease(
         self: &Arc<Self>,
         cut: &CancellationToken,
-        holds: impl Fn(Arc<Access>, &Links) -> bool + Send + 'static,
+        holds: impl Fn(Arc<Access>, &DownloadGrants) -> bool + Send + 'static,
     ) -> Lease {
         let mut held = lock(&self.leases.held);
         // Things may have changed while it was dialled.

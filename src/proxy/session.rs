@@ -5,12 +5,12 @@ use crate::body::{self, Body, whole};
 use crate::http::exchange::Exchange;
 use crate::http::half_close::{HalfClose, InFlight};
 use crate::http::normalize;
-use crate::http::request_scanner::Screen;
+use crate::http::request_scanner::RequestScanner;
 use crate::refusal::{Failure, Subject};
 use crate::revocation::Lease;
 use crate::upstream::dial::Upstream;
 use crate::upstream::pool::Pool;
-use crate::{Access, Proxy, Wanted, mcp};
+use crate::{Access, ApprovalRequest, Proxy, mcp};
 use anyhow::Result;
 use http_body_util::BodyExt;
 use hyper::body::Incoming;
@@ -20,7 +20,7 @@ use hyper::{Response, header};
 use hyper_util::rt::{TokioExecutor, TokioIo};
 use sbx_base::sync::lock;
 use sbx_net::Destination;
-use sbx_packages::Links;
+use sbx_packages::DownloadGrants;
 use sbx_policy::{Denial, Effect, Request, Rule};
 use sbx_protocol::channel::Port;
 use std::sync::{Arc, Mutex};
@@ -137,14 +137,14 @@ impl Session {
     }
 
     /// Whether there was one.
-    pub fn take_pass(&self, wanted: &Wanted) -> bool {
+    pub fn take_pass(&self, wanted: &ApprovalRequest) -> bool {
         let has_pass = self.proxy.take_pass(wanted);
         has_pass
             .then(|| lock(&self.passes).extend(wanted.entry(Effect::Allow).rules("approved once", &|_| Vec::new())));
         has_pass
     }
 
-    pub fn lease(&self, holds: impl Fn(&Access, &Links) -> bool + Send + 'static) -> Lease {
+    pub fn lease(&self, holds: impl Fn(&Access, &DownloadGrants) -> bool + Send + 'static) -> Lease {
         let (passes, server) = (lock(&self.passes).clone(), self.server.clone());
         let seen = move |access| with_passes(narrowed(access, server.as_deref()), &passes);
         self.proxy.lease(&self.cut, move |access, links| holds(&seen(access), links))
@@ -185,12 +185,12 @@ impl Session {
     }
 
     /// Checks the head. Returns the body as it may pass, whether a WebSocket is asked for, and what checks the rest.
-    fn admit(&self, head: &mut Parts, body: Body) -> Result<(Body, bool, Option<Screen>), Failure> {
+    fn admit(&self, head: &mut Parts, body: Body) -> Result<(Body, bool, Option<RequestScanner>), Failure> {
         if head.headers.keys_len() > MAX_HEADERS {
             return Err(Failure::HeadTooLarge);
         }
         let is_websocket = normalize::normalise(head, &self.destination)?;
-        match Screen::of(self, head, is_websocket)? {
+        match RequestScanner::of(self, head, is_websocket)? {
             Some(screen) => Ok((screen.wrap(body, &head.headers)?, is_websocket, Some(screen))),
             None => Ok((body, is_websocket, None)),
         }

@@ -3,11 +3,11 @@
 use anyhow::Result;
 use sbx_base::home::Home;
 use sbx_base::size::Size;
-use sbx_base::time::Span;
+use sbx_base::time::HumanDuration;
 use sbx_base::{text, versioned_file};
 use sbx_image::oci;
 use sbx_kit::{Assignment, Auth};
-use sbx_net::{Publish, Redirect};
+use sbx_net::{HostOverride, PortMapping};
 use sbx_packages::Registries;
 use sbx_policy::{Push, Target};
 use sbx_vmm::Choice;
@@ -32,8 +32,8 @@ pub struct Config {
     pub max_write: Option<Size>,
     #[serde(alias = "max-upload", deserialize_with = "Size::setting")]
     pub max_upload: Option<Size>,
-    pub timeout: Option<Span>,
-    pub idle: Option<Span>,
+    pub timeout: Option<HumanDuration>,
+    pub idle: Option<HumanDuration>,
     pub cold: bool,
     pub template: Option<String>,
     #[serde(alias = "kits")]
@@ -58,11 +58,11 @@ pub struct Config {
     pub allow_push: Vec<Push>,
     pub policy: Option<String>,
     pub untrusted: bool,
-    pub publish: Vec<Publish>,
+    pub publish: Vec<PortMapping>,
     #[serde(alias = "ssh-agent")]
     pub ssh_agent: bool,
     #[serde(alias = "add-host")]
-    pub add_host: Vec<Redirect>,
+    pub add_host: Vec<HostOverride>,
     pub clone: bool,
     #[serde(alias = "include-changes")]
     pub include_changes: bool,
@@ -100,7 +100,7 @@ pub struct Config {
 #[serde(default, deny_unknown_fields)]
 pub struct TrashSettings {
     /// Zero is for ever.
-    pub keep: Span,
+    pub keep: HumanDuration,
     /// Of the old copies of the user's files.
     #[serde(alias = "max-copies")]
     pub max_copies: Size,
@@ -111,7 +111,7 @@ pub struct TrashSettings {
 impl Default for TrashSettings {
     fn default() -> Self {
         let budget = Size::mib(10 * 1024);
-        Self { keep: Span(Duration::from_secs(7 * 24 * 3600)), max_copies: budget, max_disks: budget }
+        Self { keep: HumanDuration(Duration::from_secs(7 * 24 * 3600)), max_copies: budget, max_disks: budget }
     }
 }
 

@@ -1,19 +1,19 @@
 //! What a command and a supervisor say to each other.
 
-use crate::access::secret_grants::Handover;
+use crate::access::secret_grants::CallerSecrets;
 use crate::machine::boot::NoBoot;
-use crate::model::jobs::Manner;
-use crate::provision::guest_defaults::Inheritance;
+use crate::model::jobs::JobOptions;
+use crate::provision::guest_defaults::GuestDefaults;
 use crate::{Name, Sandbox};
 use sbx_base::error::Report;
 use sbx_base::home::Home;
 use sbx_base::progress::Progress;
 use sbx_base::versioned_file::Format;
-use sbx_net::Publish;
+use sbx_net::PortMapping;
 use sbx_packages::Registries;
 use sbx_policy::Target;
 use sbx_protocol::Exec;
-use sbx_proxy::Wanted;
+use sbx_proxy::ApprovalRequest;
 use sbx_vmm::{Engine, Kind};
 use serde::{Deserialize, Serialize};
 use std::fs::File;
@@ -26,14 +26,14 @@ pub const VERSION: u32 = 1;
 
 /// A new supervisor's standard input: no secret is on its command line or in its environment.
 #[derive(Serialize, Deserialize)]
-pub struct Order {
+pub struct SupervisorConfig {
     pub home: Home,
     pub name: Name,
     pub engine: Engine,
-    pub inheritance: Inheritance,
+    pub inheritance: GuestDefaults,
     pub git: crate::provision::git_config::HostGit,
     pub outside: sbx_workspace::guard::Outside,
-    pub handover: Handover,
+    pub handover: CallerSecrets,
     /// Where booted guests are kept. Absent for a cold start.
     pub shelf: Option<PathBuf>,
     pub audit: sbx_audit::Settings,
@@ -78,11 +78,11 @@ pub struct Envelope<T> {
 #[derive(Serialize, Deserialize)]
 pub enum Call {
     /// Takes a command's keys, and brings the guest and its ports up to date with the sandbox's files.
-    Refresh(Handover),
+    Refresh(CallerSecrets),
     /// After the answer, the connection carries the command's frames.
     Exec(Exec),
     /// The same, for a command that outlives the connection. Of a detached one, the only frame says whether it started.
-    Launch(Exec, Manner),
+    Launch(Exec, JobOptions),
     Attach(u32),
     /// The time limit counts from now.
     BeginRun,
@@ -100,7 +100,7 @@ pub enum Call {
     Flush,
     /// Takes a refusal out of the queue, and may let it through once.
     Settle {
-        wanted: Wanted,
+        wanted: ApprovalRequest,
         allow_once: bool,
     },
     /// Allows these until the command has finished with the connection. The supervisor hangs up once they are gone.
@@ -136,7 +136,7 @@ pub struct Status {
     /// What is wrong with each file whose earlier content is in force.
     pub problems: Vec<String>,
     /// Each as it was asked for, and as it was bound.
-    pub ports: Vec<(Publish, Publish)>,
+    pub ports: Vec<(PortMapping, PortMapping)>,
     /// Those of this run.
     #[serde(default)]
     pub alerts: Vec<String>,

@@ -140,7 +140,7 @@ fn a_kit_opens_and_has_the_pin_that_it_had() {
     let reference = fixtures.path("greeter").to_str().unwrap().parse().unwrap();
     let fresh = pins.find(&reference, true, &sbx_base::progress::Silent).unwrap().origin;
     assert_eq!(fresh.pin, pinned.pin);
-    assert_eq!(sbx_kit::Chosen::of(fresh).unwrap().kit().unwrap().description, "Says hello");
+    assert_eq!(sbx_kit::KitRef::of(fresh).unwrap().kit().unwrap().description, "Says hello");
 }
 
 #[test]

@@ -1,7 +1,7 @@
 //! Signs a request for AWS. The guest signs with the placeholder, and that signature is replaced.
 
 use crate::injection::sensitive;
-use crate::{Secret, Swaps};
+use crate::{Redactions, Secret};
 use anyhow::{Context, Result};
 use aws_sigv4::http_request::{SignableBody, SignableRequest, SigningSettings};
 use aws_sigv4::sign::v4::SigningParams;
@@ -44,7 +44,7 @@ pub fn region_of<'a>(authorization: &'a str, placeholder: &str) -> Option<&'a st
     scope.split('/').nth(1).filter(|region| region.chars().all(|c| c.is_ascii_alphanumeric() || c == '-'))
 }
 
-pub fn sign(secret: &Secret, placeholder: &str, service: &str, request: &mut Parts, body: &[u8]) -> Result<Swaps> {
+pub fn sign(secret: &Secret, placeholder: &str, service: &str, request: &mut Parts, body: &[u8]) -> Result<Redactions> {
     sign_at(SystemTime::now(), secret, placeholder, service, request, body)
 }
 
@@ -55,8 +55,8 @@ fn sign_at(
     service: &str,
     request: &mut Parts,
     body: &[u8],
-) -> Result<Swaps> {
-    let (old, mut swaps) = (request.headers.remove(AUTHORIZATION), Swaps::default());
+) -> Result<Redactions> {
+    let (old, mut swaps) = (request.headers.remove(AUTHORIZATION), Redactions::default());
     let region =
         old.as_ref().and_then(|old| region_of(old.to_str().ok()?, placeholder)).context("the request is not signed")?;
     for name in ["x-amz-date", "x-amz-security-token", "x-amz-content-sha256"] {

@@ -23,7 +23,7 @@ pub struct Broker {
 }
 
 /// How a request travels.
-pub struct Way<'a> {
+pub struct RequestRoute<'a> {
     pub destination: &'a Destination,
     pub is_encrypted: bool,
     pub is_own_link: bool,
@@ -75,7 +75,7 @@ impl Broker {
         })
     }
 
-    pub fn plan(&self, way: &Way<'_>, request: &mut Parts) -> Result<Vec<Injection>, Refusal> {
+    pub fn plan(&self, way: &RequestRoute<'_>, request: &mut Parts) -> Result<Vec<Injection>, Refusal> {
         let here = Vec::from_iter(self.grants.iter().filter(|grant| grant.reaches(way.destination)));
         let bound = Vec::from_iter(here.iter().filter_map(|&grant| {
             let (at, binding) = grant.bindings.iter().enumerate().find(|(_, binding)| binding.covers(way, request))?;
@@ -194,7 +194,7 @@ mod tests {
             .fold(hyper::Request::builder().method(method).uri(url), |to, (name, value)| to.header(*name, *value));
         let (mut parts, ()) = request.body(()).unwrap().into_parts();
         let destination = Destination::of_url(&url.parse().unwrap()).unwrap();
-        let way = Way {
+        let way = RequestRoute {
             destination: &destination,
             is_encrypted: url.starts_with("https"),
             is_own_link: url.ends_with(".whl"),

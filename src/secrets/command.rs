@@ -18,14 +18,14 @@ const PATIENCE: Duration = Duration::from_secs(60);
 /// The variables of the last command that the user ran. A supervisor has none of its own.
 #[derive(Clone, Default, Serialize, Deserialize)]
 #[serde(transparent)]
-pub struct Surroundings {
+pub struct CommandEnv {
     variables: BTreeMap<String, String>,
     /// False once it has been sent to a supervisor. What a program prints may be a secret, and must stay out of that one's log.
     #[serde(skip)]
     shows_errors: bool,
 }
 
-impl Surroundings {
+impl CommandEnv {
     /// Its `PATH` has no relative folder, and none in `shared`, where a guest could plant the program.
     pub fn of_this_process(shared: &[&Path]) -> Self {
         let text = |(name, value): (std::ffi::OsString, std::ffi::OsString)| {
@@ -86,7 +86,7 @@ mod tests {
     #[test]
     fn a_command_runs_away_from_the_workspace_and_its_failure_is_no_secret() {
         let first = std::env::split_paths(&std::env::var_os("PATH").unwrap()).next().unwrap();
-        let surroundings = Surroundings::of_this_process(&[&first]);
+        let surroundings = CommandEnv::of_this_process(&[&first]);
         assert_eq!(surroundings.run("pwd").unwrap().reveal(), "/");
         assert!(!surroundings.get("PATH").unwrap().split(':').any(|folder| Path::new(folder) == first));
         assert!(["echo hush; exit 1", "true", "echo a; echo b"].iter().all(|line| surroundings.run(line).is_err()));

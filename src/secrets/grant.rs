@@ -1,12 +1,12 @@
 //! One secret as one sandbox has it: where it may go, and how a request asks for it.
 
-use crate::{Budget, Secret, Source, Way};
+use crate::{Budget, RequestRoute, Secret, Source};
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
 use hyper::header::HeaderName;
 use hyper::http::request::Parts;
 use sbx_base::error::hinted;
-use sbx_base::time::Moment;
+use sbx_base::time::Timestamp;
 use sbx_net::{Destination, Method, PathGlob, Pattern, RequestPath};
 use std::fmt;
 use std::str::FromStr;
@@ -48,7 +48,7 @@ pub struct Grant {
     pub(crate) headers: Vec<String>,
     pub(crate) query: Option<String>,
     pub source: Source,
-    pub expires: Option<Moment>,
+    pub expires: Option<Timestamp>,
     pub budget: Option<Budget>,
 }
 
@@ -112,11 +112,11 @@ impl Binding {
     }
 
     /// Plain HTTP will do only for a service on this computer that the user spelled out.
-    pub(crate) fn is_safe(&self, way: &Way<'_>) -> bool {
+    pub(crate) fn is_safe(&self, way: &RequestRoute<'_>) -> bool {
         way.is_encrypted || self.hosts.iter().any(|hosts| hosts.is_loopback() && hosts.matches(way.destination))
     }
 
-    pub(crate) fn covers(&self, way: &Way<'_>, request: &Parts) -> bool {
+    pub(crate) fn covers(&self, way: &RequestRoute<'_>, request: &Parts) -> bool {
         let (raw, path) = (request.uri.path(), RequestPath::new(request.uri.path()));
         let is_git = || {
             let is_smart =
@@ -187,7 +187,7 @@ impl Grant {
     }
 
     pub(crate) fn has_expired(&self) -> bool {
-        self.expires.is_some_and(Moment::has_passed)
+        self.expires.is_some_and(Timestamp::has_passed)
     }
 
     pub fn reaches(&self, destination: &Destination) -> bool {

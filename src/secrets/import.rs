@@ -13,7 +13,7 @@ pub const HEADING: &str =
 
 /// What became of a variable.
 #[derive(Debug, PartialEq)]
-pub enum Fate {
+pub enum ImportResult {
     Copied,
     Brokered(Vec<Pattern>),
     /// The guest gets a placeholder that nothing is swapped for.
@@ -67,7 +67,7 @@ impl Store {
         variables: &[Variable],
         hosts: &BTreeMap<String, Vec<Pattern>>,
         shelf: &Shelf,
-    ) -> Result<Vec<Fate>> {
+    ) -> Result<Vec<ImportResult>> {
         let (earlier, mut copy, mut fates) = (self.take_imported(file), format!("{HEADING}\n"), Vec::new());
         let mut keys = BTreeMap::new();
         for Variable { name, value, written, is_shown } in variables {
@@ -76,12 +76,12 @@ impl Store {
             let mut custom = Custom { file: Some(file.into()), ..custom_for(name, given, variables)? };
             custom.placeholder = old.map_or(custom.placeholder, |old| old.placeholder.clone());
             let (shown, fate) = match variable::sort(name, value, &custom.placeholder) {
-                _ if *is_shown => (written.clone(), Fate::Copied),
-                Sort::Harmless if given.is_none() || value.is_empty() => (written.clone(), Fate::Copied),
-                Sort::Login(address) => (format!("\"{address}\""), Fate::Withheld),
-                _ if custom.hosts.is_empty() => (custom.placeholder, Fate::Withheld),
+                _ if *is_shown => (written.clone(), ImportResult::Copied),
+                Sort::Harmless if given.is_none() || value.is_empty() => (written.clone(), ImportResult::Copied),
+                Sort::Login(address) => (format!("\"{address}\""), ImportResult::Withheld),
+                _ if custom.hosts.is_empty() => (custom.placeholder, ImportResult::Withheld),
                 _ => {
-                    let outcome = (custom.placeholder.clone(), Fate::Brokered(custom.hosts.clone()));
+                    let outcome = (custom.placeholder.clone(), ImportResult::Brokered(custom.hosts.clone()));
                     keys.insert(
                         format!("{name}@{}", file.display()),
                         (Secret::new(value).with_context(|| format!("cannot use {name}"))?, custom),
@@ -126,11 +126,14 @@ mod tests {
         let (mut store, file, shelf) = (Store::default(), Path::new("/p/.env"), Shelf::choose(false));
         let to = |host: &str| vec![host.parse().unwrap()];
         let fates = store.import(file, &variables, &[("MINE".into(), to("mine.test"))].into(), &shelf).unwrap();
-        let brokered = ["gateway.test:443", "api.stripe.com", "mine.test"].map(|host| Fate::Brokered(to(host)));
+        let brokered = ["gateway.test:443", "api.stripe.com", "mine.test"].map(|host| ImportResult::Brokered(to(host)));
         assert_eq!(
             fates,
             Vec::from_iter(
-                [Fate::Copied, Fate::Copied].into_iter().chain(brokered).chain([Fate::Withheld, Fate::Withheld])
+                [ImportResult::Copied, ImportResult::Copied]
+                    .into_iter()
+                    .chain(brokered)
+                    .chain([ImportResult::Withheld, ImportResult::Withheld])
             )
         );
         let copy = store.stand_ins[file].clone();
@@ -139,7 +142,10 @@ mod tests {
         assert_eq!(store.import(file, &variables, &BTreeMap::new(), &shelf).unwrap(), fates);
         assert!(store.stand_ins[file].lines().take(6).eq(copy.lines().take(6)));
         let without_gateway = store.import(file, &variables[2..], &BTreeMap::new(), &shelf).unwrap();
-        assert_eq!((&without_gateway[0], &without_gateway[2]), (&Fate::Brokered(to("api.openai.com")), &fates[4]));
+        assert_eq!(
+            (&without_gateway[0], &without_gateway[2]),
+            (&ImportResult::Brokered(to("api.openai.com")), &fates[4])
+        );
         assert!(store.remove_import(file) && store.secrets.is_empty());
     }
 }

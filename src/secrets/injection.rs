@@ -1,7 +1,7 @@
 //! Puts one secret into one request.
 
 use crate::grant::{Kind, basic};
-use crate::{Grant, Scheme, Secret, Swaps, aws};
+use crate::{Grant, Redactions, Scheme, Secret, aws};
 use anyhow::{Context, Result};
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
@@ -28,8 +28,8 @@ impl Injection {
     }
 
     /// Returns what to look for in the answer.
-    pub fn apply(&self, secret: &Secret, request: &mut Parts, body: &[u8]) -> Result<Swaps> {
-        let (grant, real, mut swaps) = (&self.grant, secret.reveal(), Swaps::default());
+    pub fn apply(&self, secret: &Secret, request: &mut Parts, body: &[u8]) -> Result<Redactions> {
+        let (grant, real, mut swaps) = (&self.grant, secret.reveal(), Redactions::default());
         let placeholder = grant.placeholder.as_str();
         match &grant.kind {
             Kind::Aws(service) => return aws::sign(secret, placeholder, service, request, body),

@@ -15,14 +15,14 @@ mod service;
 mod source;
 mod store;
 
-pub use broker::{Broker, Refusal, Way};
+pub use broker::{Broker, Refusal, RequestRoute};
 pub use budget::Budget;
-pub use command::Surroundings;
+pub use command::CommandEnv;
 pub use grant::{Binding, Grant, Scheme};
-pub use import::{Fate, HEADING, Variable};
+pub use import::{HEADING, ImportResult, Variable};
 pub use injection::Injection;
 pub use record::{Custom, Record, Value};
-pub use scrub::{Scrubber, Swaps};
+pub use scrub::{Redactions, Scrubber};
 pub use service::{Exported, Route, Service};
 pub use source::{Source, Values};
 pub use store::{Shelf, Store};

@@ -6,7 +6,7 @@ use anyhow::{Context, Result, bail, ensure};
 use base64::Engine;
 use base64::prelude::BASE64_URL_SAFE_NO_PAD as BASE64;
 use sbx_base::error::hinted;
-use sbx_base::time::{Moment, Span};
+use sbx_base::time::{HumanDuration, Timestamp};
 use sbx_net::Pattern;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, json};
@@ -58,7 +58,7 @@ pub struct Login {
 struct Tokens {
     access: Secret,
     refresh: Option<Secret>,
-    refresh_at: Moment,
+    refresh_at: Timestamp,
 }
 
 /// A login that waits for the user's browser.
@@ -96,7 +96,8 @@ fn ask(post: Post<'_>, url: &Url, form: &[(&str, &str)], resource: Option<&str>)
         answer.expires_in.or_else(|| Some(claims_of(&answer.access_token)?.get("exp")?.as_u64()?.saturating_sub(now)));
     let lifetime = stated.unwrap_or(USUAL_LIFETIME);
     let usable = lifetime.checked_sub((lifetime / 10).min(300) + 1);
-    let refresh_at = usable.map_or(Moment::now(), |seconds| Moment::after(Span(Duration::from_secs(seconds))));
+    let refresh_at =
+        usable.map_or(Timestamp::now(), |seconds| Timestamp::after(HumanDuration(Duration::from_secs(seconds))));
     let refresh = answer.refresh_token.as_deref().map(Secret::new).transpose()?;
     Ok((Tokens { access: Secret::new(&answer.access_token)?, refresh, refresh_at }, answer.id_token))
 }

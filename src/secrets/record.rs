@@ -3,7 +3,7 @@
 use crate::oauth::Login;
 use crate::{Binding, Budget, Grant, Scheme, Secret, Source, keychain};
 use anyhow::Result;
-use sbx_base::time::{Moment, Span};
+use sbx_base::time::{HumanDuration, Timestamp};
 use sbx_net::{Method, PathGlob, Pattern};
 use serde::{Deserialize, Serialize};
 use std::path::{Path, PathBuf};
@@ -17,7 +17,7 @@ pub struct Record {
     pub custom: Option<Custom>,
     pub methods: Vec<Method>,
     pub paths: Vec<PathGlob>,
-    pub expires: Option<Moment>,
+    pub expires: Option<Timestamp>,
     pub max_requests: Option<u64>,
 }
 
@@ -25,7 +25,7 @@ pub struct Record {
 #[serde(rename_all = "snake_case")]
 pub enum Value {
     Kept(Kept),
-    Command { line: String, refresh: Span },
+    Command { line: String, refresh: HumanDuration },
     Oauth(Box<Login>),
 }
 

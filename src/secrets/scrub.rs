@@ -18,7 +18,7 @@ const ARCHIVES: [&[u8]; 6] = [b"\x1f\x8b", b"PK\x03\x04", b"\xfd7zXZ", b"\x28\xb
 
 /// What to look for, and what to put in its place.
 #[derive(Clone, Default)]
-pub struct Swaps(Vec<Swap<String>>);
+pub struct Redactions(Vec<Swap<String>>);
 
 #[derive(Clone)]
 struct Swap<T> {
@@ -75,7 +75,7 @@ fn is_in_word(byte: &u8) -> bool {
     byte.is_ascii_alphanumeric() || b"_-".contains(byte)
 }
 
-impl Swaps {
+impl Redactions {
     fn push(&mut self, real: String, shown: String, is_word: bool) {
         if !real.is_empty() && self.0.iter().all(|known| (&known.real, known.is_word) != (&real, is_word)) {
             self.0.push(Swap { real, shown, is_word });
@@ -185,7 +185,7 @@ mod tests {
     use proptest::prelude::*;
 
     fn scrubber(real: &str) -> Scrubber {
-        let mut swaps = Swaps::default();
+        let mut swaps = Redactions::default();
         swaps.add(real, "_");
         swaps.scrubber()
     }
@@ -202,7 +202,7 @@ mod tests {
     }
 
     fn hidden(real: &str, text: &[u8], piece: usize) -> Vec<u8> {
-        let mut swaps = Swaps::default();
+        let mut swaps = Redactions::default();
         swaps.hide(real);
         let mut scrubber = swaps.scrubber();
         let passed = Vec::from_iter(text.chunks(piece).flat_map(|piece| scrubber.pass(piece.to_vec().into())));
@@ -244,7 +244,7 @@ mod tests {
         #![proptest_config(sbx_testing::seeded(2000))]
         #[test]
         fn of_several_secrets_the_leftmost_and_longest_goes(mut reals in prop::collection::vec("[ab]{1,4}", 1..4), text in "[abc]{0,16}") {
-            let mut swaps = Swaps::default();
+            let mut swaps = Redactions::default();
             reals.iter().for_each(|real| swaps.add(real, "_"));
             reals.sort_by_key(|real| Reverse(real.len()));
             let expected = regex::Regex::new(&reals.join("|")).unwrap().replace_all(&text, "_");

@@ -1,7 +1,7 @@
 //! Gets a secret's value when a request needs it, and remembers it for a while.
 
 use crate::oauth::Post;
-use crate::{Grant, Refusal, Secret, Surroundings, Value};
+use crate::{CommandEnv, Grant, Refusal, Secret, Value};
 use sbx_base::error::causes;
 use sbx_base::sync::lock;
 use std::collections::HashMap;
@@ -72,7 +72,7 @@ impl Values {
     }
 
     /// For one request, which is counted against its budget.
-    pub fn get(&self, grant: &Grant, surroundings: &Surroundings, post: Post<'_>) -> Result<Secret, Refusal> {
+    pub fn get(&self, grant: &Grant, surroundings: &CommandEnv, post: Post<'_>) -> Result<Secret, Refusal> {
         if grant.has_expired() {
             return Err(grant.unavailable("has expired"));
         }
@@ -86,7 +86,7 @@ impl Values {
         }
     }
 
-    fn fetch(&self, grant: &Grant, surroundings: &Surroundings, post: Post<'_>) -> Result<Secret, String> {
+    fn fetch(&self, grant: &Grant, surroundings: &CommandEnv, post: Post<'_>) -> Result<Secret, String> {
         let (id, value, name, folder) = match &grant.source {
             Source::Missing => return Err("is not set on the host".into()),
             Source::Value(secret) => return Ok(secret.clone()),

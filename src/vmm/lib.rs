@@ -7,7 +7,7 @@ pub mod qemu;
 mod ram;
 
 pub use choice::{Choice, Kind, Plan};
-pub use host::{Machine as HostMachine, check_kvm, processor};
+pub use host::{Machine as Resources, check_kvm, processor};
 pub use ram::new_ram;
 
 use anyhow::Result;
@@ -32,11 +32,11 @@ pub struct Hardware {
     /// From [`new_ram`].
     pub ram: File,
     pub kernel: File,
-    /// Without one it does not boot, but waits for [`Order::Load`].
+    /// Without one it does not boot, but waits for [`VmCommand::Load`].
     pub initramfs: Option<File>,
     /// The far end of its [`Remote`].
     pub remote: UnixStream,
-    /// Where [`Order::Save`] writes all but the RAM, and [`Order::Load`] reads it.
+    /// Where [`VmCommand::Save`] writes all but the RAM, and [`VmCommand::Load`] reads it.
     pub state: File,
     /// Variables for init, which the kernel takes from its command line.
     pub init_environment: String,
@@ -57,7 +57,7 @@ impl Hardware {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Order {
+pub enum VmCommand {
     /// Holds the guest still, and writes its state.
     Save,
     Load,
@@ -72,7 +72,7 @@ pub enum Remote {
 }
 
 impl Remote {
-    pub async fn order(&mut self, order: Order) -> Result<()> {
+    pub async fn order(&mut self, order: VmCommand) -> Result<()> {
         match self {
             Self::Monitor(remote) => remote.order(order).await,
             Self::Qemu(remote) => remote.order(order).await,

@@ -6,10 +6,10 @@ use crate::problem::{Answer, Blame, Code};
 use crate::server::Server;
 use axum::extract::State;
 use sbx_audit::{Event, Kind};
-use sbx_base::time::{Moment, Span};
+use sbx_base::time::{HumanDuration, Timestamp};
 use sbx_net::{Method, PathGlob};
 use sbx_policy::{Entry, PolicyFile, Target};
-use sbx_sandbox::create::api_scope::Offer;
+use sbx_sandbox::create::api_scope::ApiScope;
 use sbx_sandbox::{Environment, Sandbox};
 use serde::{Deserialize, Serialize};
 use std::num::NonZeroU32;
@@ -93,7 +93,7 @@ pub struct RuleInForce {
     #[schema(value_type = Vec<String>)]
     paths: Vec<PathGlob>,
     #[schema(value_type = Option<String>, format = DateTime)]
-    expires_at: Option<Moment>,
+    expires_at: Option<Timestamp>,
     /// Who asked for it.
     origin: String,
 }
@@ -107,7 +107,8 @@ fn check_count(count: usize) -> Answer<()> {
 pub fn file(preset: Option<Preset>, rules: Vec<Rule>) -> Answer<PolicyFile> {
     check_count(rules.len())?;
     let entry = |Rule { effect, network, methods, paths, ttl_seconds }| {
-        let expires = ttl_seconds.map(|seconds| Moment::after(Span(Duration::from_secs(seconds.get().into()))));
+        let expires =
+            ttl_seconds.map(|seconds| Timestamp::after(HumanDuration(Duration::from_secs(seconds.get().into()))));
         Entry { methods, paths, expires, ..Entry::new(effect, network) }
     };
     let mut file = PolicyFile::from(Vec::from_iter(rules.into_iter().map(entry)));
@@ -145,7 +146,7 @@ pub async fn change_policy(
     Json(PolicyChange { preset, add, remove }): Json<PolicyChange>,
 ) -> Answer<axum::Json<Policy>> {
     let added = check_count(remove.len()).and(file(preset, add))?;
-    Offer::check_rules(&added.entries).blame(Code::Forbidden)?;
+    ApiScope::check_rules(&added.entries).blame(Code::Forbidden)?;
     let change = move |server: &Server, environment: &Environment<'_>, sandbox: &Sandbox| {
         let (users, own) = (
             environment.bounds(&server.settings.offer.rules.entries, &[])?.rules,

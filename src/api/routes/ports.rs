@@ -5,7 +5,7 @@ use crate::extract::{Json, Owner, Seen, Usable, Whole};
 use crate::problem::{Answer, Blame, Code};
 use axum::extract::{Path, State, rejection::PathRejection};
 use axum::http::StatusCode;
-use sbx_net::Publish;
+use sbx_net::PortMapping;
 use sbx_sandbox::Sandbox;
 use serde::{Deserialize, Serialize};
 use std::net::Ipv4Addr;
@@ -29,12 +29,12 @@ pub struct Port {
     host_port: Option<u16>,
 }
 
-fn on_any_port(guest: u16) -> Publish {
-    Publish { host: (Ipv4Addr::LOCALHOST, 0).into(), guest }
+fn on_any_port(guest: u16) -> PortMapping {
+    PortMapping { host: (Ipv4Addr::LOCALHOST, 0).into(), guest }
 }
 
 fn ports(sandbox: &Sandbox) -> Answer<Vec<Port>> {
-    let port = |(_, Publish { host, guest })| Port {
+    let port = |(_, PortMapping { host, guest })| Port {
         sandbox_port: guest,
         host_ip: host.ip().to_string(),
         host_port: Some(host.port()).filter(|port| *port != 0),

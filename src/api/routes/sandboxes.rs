@@ -9,8 +9,8 @@ use crate::server::{Place, Server, WHILE_MADE};
 use axum::Extension;
 use axum::extract::State;
 use axum::http::StatusCode;
-use sbx_base::time::Span;
-use sbx_sandbox::create::api_scope::{Ask, Portion};
+use sbx_base::time::HumanDuration;
+use sbx_sandbox::create::api_scope::{CreateRequest, GrantedScope};
 use sbx_sandbox::{Environment, Keep, Purpose, RemoveError, Sandbox};
 use sbx_workspace::Share;
 use serde::{Deserialize, Serialize};
@@ -128,7 +128,7 @@ fn describe(server: &Server, sandbox: &Sandbox) -> Answer<Description> {
 async fn fill(
     server: &Arc<Server>,
     place: Place,
-    ttl: Span,
+    ttl: HumanDuration,
     make: impl FnOnce(&Environment<'_>, &Place) -> Answer<()> + Send + 'static,
 ) -> Made {
     let work = move |server: &Server, environment: &Environment<'_>| {
@@ -173,12 +173,12 @@ pub async fn create_sandbox(State(server): Shared, _: Owner, Json(new): Json<New
     let shares =
         sbx_workspace::agree(new.mounts.into_iter().map(share).collect::<Answer<_>>()?).blame(Code::Invalid)?;
     let (rules, place) = (policy::file(new.preset, new.rules)?, server.reserve()?);
-    let portion = Portion {
+    let portion = GrantedScope {
         shares,
         secrets: new.secrets.into_iter().collect(),
         lease: Some((server.settings.name.clone(), WHILE_MADE)),
     };
-    let ask = Ask { agent: new.agent, env: new.env, labels: new.labels, rules, portion };
+    let ask = CreateRequest { agent: new.agent, env: new.env, labels: new.labels, rules, portion };
     let wishes = offer.wishes(ask, place.name.clone()).blame(Code::Forbidden)?;
     fill(&server, place, ttl, |environment, _| Ok(environment.obtain(wishes, Purpose::Create).map(drop)?)).await
 }

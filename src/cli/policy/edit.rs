@@ -5,7 +5,7 @@ use crate::{Ui, parse};
 use anyhow::Result;
 use sbx_base::error::hinted;
 use sbx_base::progress::Progress;
-use sbx_base::time::{Moment, Span};
+use sbx_base::time::{HumanDuration, Timestamp};
 use sbx_net::{Method, PathGlob};
 use sbx_policy::{Effect, Entry, Handler, PolicyFile, Preset, Target};
 use sbx_sandbox::Environment;
@@ -50,8 +50,8 @@ pub struct Add {
     #[arg(long)]
     private: bool,
     /// Drop the rule after this long, such as 10m
-    #[arg(long = "for", value_name = "TIME", value_parser = parse::<Span>)]
-    lifetime: Option<Span>,
+    #[arg(long = "for", value_name = "TIME", value_parser = parse::<HumanDuration>)]
+    lifetime: Option<HumanDuration>,
     /// Show its requests to this server on your computer, which may answer or change them
     #[arg(long, value_name = "URL", value_parser = parse::<Handler>)]
     handler: Option<Handler>,
@@ -97,7 +97,7 @@ pub fn add(ui: &Ui, environment: &Environment<'_>, effect: Effect, args: Add) ->
         methods: args.method.clone(),
         paths: args.path.clone(),
         private: args.private,
-        expires: args.lifetime.map(Moment::after),
+        expires: args.lifetime.map(Timestamp::after),
         handler: args.handler.clone(),
     };
     // Whatever can fail comes before the change. A deny does not wait for a broken file to be mended.

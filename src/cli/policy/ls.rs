@@ -23,7 +23,7 @@ pub fn run(ui: &Ui, environment: &Environment<'_>, args: Args) -> Result<()> {
     let rules = policy.rules();
     if args.json {
         return ui.json(
-            &serde_json::json!({ "rules": rules, "packages": policy.packages, "organisation": policy.ceiling.rules() }),
+            &serde_json::json!({ "rules": rules, "packages": policy.packages, "organisation": policy.org.rules() }),
         );
     }
     let row = |rule: &Rule| {
@@ -42,6 +42,6 @@ pub fn run(ui: &Ui, environment: &Environment<'_>, args: Args) -> Result<()> {
     };
     ui.table(["EFFECT", "RESOURCE", "ORIGIN", "METHODS", "PATHS", "TERMS"], rules.iter().map(row))?;
     policy.packages.describe().into_iter().try_for_each(|line| ui.line(line))?;
-    policy.ceiling.is_set().then(|| ui.notice("your organisation's rules bound these: `sbx policy org`"));
+    policy.org.is_set().then(|| ui.notice("your organisation's rules bound these: `sbx policy org`"));
     Ok(())
 }

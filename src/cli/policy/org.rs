@@ -4,7 +4,7 @@ use anyhow::Result;
 
 use crate::ui::Ui;
 use sbx_base::progress::Progress;
-use sbx_policy::Ceiling;
+use sbx_policy::OrgPolicy;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -20,14 +20,14 @@ pub struct Args {
 
 pub fn run(ui: &Ui, args: Args) -> Result<()> {
     if args.schema {
-        return ui.line(Ceiling::SCHEMA.trim_end());
+        return ui.line(OrgPolicy::SCHEMA.trim_end());
     }
-    let ceiling = args.file.as_deref().map_or_else(Ceiling::of_this_computer, Ceiling::read)?;
-    let rules = ceiling.rules();
+    let org = args.file.as_deref().map_or_else(OrgPolicy::of_this_host, OrgPolicy::read)?;
+    let rules = org.rules();
     if args.json {
-        return ui.json(&serde_json::json!({ "in_force": ceiling.is_set() && args.file.is_none(), "rules": rules }));
-    } else if !ceiling.is_set() {
-        return ui.line(format_args!("no organisation governs sbx here: there is no {}", Ceiling::PATH));
+        return ui.json(&serde_json::json!({ "in_force": org.is_set() && args.file.is_none(), "rules": rules }));
+    } else if !org.is_set() {
+        return ui.line(format_args!("no organisation governs sbx here: there is no {}", OrgPolicy::PATH));
     } else if rules.iter().all(|rule| rule.effect != "permit") {
         ui.notice(
             "it has no `permit`, so it refuses everything; begin it with `permit (principal, action, resource);`",

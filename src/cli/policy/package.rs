@@ -6,7 +6,7 @@ use super::Scope;
 use crate::parse;
 use crate::ui::Ui;
 use sbx_base::error::hinted;
-use sbx_base::time::{Moment, Span};
+use sbx_base::time::{HumanDuration, Timestamp};
 use sbx_packages::{Package, PackageGlob, PackageRules, Unlisted, Withheld};
 use sbx_policy::{Effect, Policy, PolicyFile};
 use sbx_sandbox::Environment;
@@ -23,8 +23,8 @@ pub struct Settings {
     #[arg(long, help_heading = PACKAGES)]
     online: bool,
     /// Pass over releases on npm and PyPI that are younger, such as 7d. 0 is any
-    #[arg(long, alias = "min-release-age", value_name = "TIME", value_parser = parse::<Span>, help_heading = PACKAGES)]
-    min_age: Option<Span>,
+    #[arg(long, alias = "min-release-age", value_name = "TIME", value_parser = parse::<HumanDuration>, help_heading = PACKAGES)]
+    min_age: Option<HumanDuration>,
     /// What becomes of a package that is in none of the project's lock files [default: allow]
     #[arg(long, value_name = "ACTION", ignore_case = true, help_heading = PACKAGES)]
     unlisted: Option<Unlisted>,
@@ -87,7 +87,7 @@ pub(super) fn remove(ui: &Ui, environment: &Environment<'_>, scope: &Scope, glob
 
 /// Why it is allowed, or why not. Its registry is not asked.
 pub fn check(policy: &Policy, package: &Package) -> Result<String, String> {
-    let age = match policy.admit(package, None, Moment::now()) {
+    let age = match policy.admit(package, None, Timestamp::now()) {
         Err(Withheld::Young(_, least)) => format!(", if it is {least} old"),
         other => other.map(|()| String::new()).map_err(|withheld| withheld.to_string())?,
     };

@@ -6,7 +6,7 @@ use sbx_base::progress::Progress;
 use sbx_net::Pattern;
 use sbx_sandbox::Environment;
 use sbx_sandbox::model::env_vars;
-use sbx_secrets::{Fate, Record, Service, Store, Variable};
+use sbx_secrets::{ImportResult, Record, Service, Store, Variable};
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
@@ -72,15 +72,15 @@ pub fn run(ui: &Ui, environment: &Environment<'_>, args: Args) -> Result<()> {
     }
     let shelf = super::shelf(ui, environment, &folder);
     let fates = Store::edit(&folder, |store| store.import(&file, &variables, &hosts, &shelf))?;
-    let row = |(Variable { name, .. }, fate): (&Variable, &Fate)| match fate {
-        Fate::Copied => [name.clone(), "its value".into(), String::new()],
-        Fate::Withheld => [name.clone(), "a placeholder".into(), "nowhere".into()],
-        Fate::Brokered(hosts) => {
+    let row = |(Variable { name, .. }, fate): (&Variable, &ImportResult)| match fate {
+        ImportResult::Copied => [name.clone(), "its value".into(), String::new()],
+        ImportResult::Withheld => [name.clone(), "a placeholder".into(), "nowhere".into()],
+        ImportResult::Brokered(hosts) => {
             [name.clone(), "a placeholder".into(), Vec::from_iter(hosts.iter().map(ToString::to_string)).join(",")]
         }
     };
     ui.table(["VARIABLE", "THE GUEST GETS", "THE KEY GOES TO"], variables.iter().zip(&fates).map(row))?;
-    if fates.contains(&Fate::Withheld) {
+    if fates.contains(&ImportResult::Withheld) {
         ui.notice("import again with --host VAR=HOST to have a key added to web requests, or with --show VAR if it is no secret");
     }
     environment

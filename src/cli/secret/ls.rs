@@ -1,6 +1,6 @@
 use crate::{Ui, parse};
 use anyhow::Result;
-use sbx_base::time::Moment;
+use sbx_base::time::Timestamp;
 use sbx_net::{Method, PathGlob, Pattern};
 use sbx_sandbox::{Environment, Name};
 use sbx_secrets::{Service, Store};
@@ -28,7 +28,7 @@ struct Row {
     methods: Vec<Method>,
     paths: Vec<PathGlob>,
     stored_in: &'static str,
-    expires_at: Option<Moment>,
+    expires_at: Option<Timestamp>,
     max_requests: Option<u64>,
     requests: Option<u64>,
 }

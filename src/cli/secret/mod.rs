@@ -7,9 +7,9 @@ use anyhow::{Context, Result};
 use sbx_audit::{Event, Kind};
 use sbx_base::error::hinted;
 use sbx_base::progress::Progress;
-use sbx_base::time::Span;
+use sbx_base::time::HumanDuration;
 use sbx_sandbox::{Environment, Name};
-use sbx_secrets::{Secret, Shelf, Store, Surroundings, Value, oauth};
+use sbx_secrets::{CommandEnv, Secret, Shelf, Store, Value, oauth};
 use std::collections::BTreeSet;
 use std::io::{IsTerminal, Read};
 use std::path::{Path, PathBuf};
@@ -86,10 +86,10 @@ pub fn value(
     environment: &Environment<'_>,
     folder: &Path,
     name: &str,
-    command: Option<(String, Span)>,
+    command: Option<(String, HumanDuration)>,
 ) -> Result<Value> {
     if let Some((line, refresh)) = command {
-        Surroundings::of_this_process(&[]).run(&line)?;
+        CommandEnv::of_this_process(&[]).run(&line)?;
         return Ok(Value::Command { line, refresh });
     }
     let typed = if std::io::stdin().is_terminal() {

@@ -5,7 +5,7 @@ use crate::{Ui, parse};
 use anyhow::{Context, Result};
 use sbx_base::error::hinted;
 use sbx_base::progress::Progress;
-use sbx_base::time::{Moment, Span};
+use sbx_base::time::{HumanDuration, Timestamp};
 use sbx_kit::is_name;
 use sbx_net::{Method, PathGlob, Pattern};
 use sbx_sandbox::Environment;
@@ -23,8 +23,8 @@ struct Terms {
     #[arg(long, value_name = "CMD")]
     command: Option<String>,
     /// How long the command's answer is used
-    #[arg(long, value_name = "TIME", default_value = "10m", requires = "command", value_parser = parse::<Span>)]
-    refresh: Span,
+    #[arg(long, value_name = "TIME", default_value = "10m", requires = "command", value_parser = parse::<HumanDuration>)]
+    refresh: HumanDuration,
     /// Only for requests with this method
     #[arg(long, value_delimiter = ',', value_parser = parse::<Method>)]
     method: Vec<Method>,
@@ -32,8 +32,8 @@ struct Terms {
     #[arg(long, value_name = "GLOB", value_parser = parse::<PathGlob>)]
     path: Vec<PathGlob>,
     /// Let it expire after this long
-    #[arg(long = "for", value_name = "TIME", value_parser = parse::<Span>)]
-    lifetime: Option<Span>,
+    #[arg(long = "for", value_name = "TIME", value_parser = parse::<HumanDuration>)]
+    lifetime: Option<HumanDuration>,
     /// Use it for at most this many requests
     #[arg(long, value_name = "N")]
     max_requests: Option<u64>,
@@ -88,7 +88,7 @@ impl Terms {
     }
 
     fn record(&self, value: Value) -> Result<Record> {
-        let (methods, paths, expires) = (self.method.clone(), self.path.clone(), self.lifetime.map(Moment::after));
+        let (methods, paths, expires) = (self.method.clone(), self.path.clone(), self.lifetime.map(Timestamp::after));
         Ok(Record { methods, paths, expires, max_requests: self.max_requests, ..Record::new(value)? })
     }
 }

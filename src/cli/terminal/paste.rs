@@ -3,7 +3,7 @@
 
 use super::input::Keyboard;
 use sbx_sandbox::Sandbox;
-use sbx_secrets::Surroundings;
+use sbx_secrets::CommandEnv;
 use std::io::Read;
 use std::path::{Path, PathBuf};
 use std::process::Stdio;
@@ -20,7 +20,7 @@ const CLIPBOARD: &str =
     "timeout 5 wl-paste --type image/png || timeout 5 xclip -selection clipboard -target image/png -out";
 
 #[derive(Debug, PartialEq)]
-enum Wish {
+enum GuestRequest {
     Clipboard,
     Files(Vec<PathBuf>),
 }
@@ -28,11 +28,11 @@ enum Wish {
 #[derive(Clone)]
 pub struct Screenshots(pub Sandbox);
 
-fn wish(keys: &[u8]) -> Option<Wish> {
+fn wish(keys: &[u8]) -> Option<GuestRequest> {
     let keys = str::from_utf8(keys).ok()?;
     // A terminal has nothing to paste when the clipboard holds an image.
     if CONTROL_V.contains(&keys) || keys.strip_prefix(BEGIN) == Some(END) {
-        return Some(Wish::Clipboard);
+        return Some(GuestRequest::Clipboard);
     }
     let text = keys.strip_prefix(BEGIN)?.strip_suffix(END)?.trim();
     let path = |word: &str| match word.starts_with("file://") {
@@ -42,7 +42,7 @@ fn wish(keys: &[u8]) -> Option<Wish> {
     // Terminals quote a name with spaces, escape it, or do neither.
     let words = shlex::split(&text.replace('\r', "\n")).filter(|words| (1..=MAX_IMAGES).contains(&words.len()));
     let quoted = words.and_then(|words| words.iter().map(|word| path(word)).collect());
-    quoted.or_else(|| Some(vec![path(text)?])).map(Wish::Files)
+    quoted.or_else(|| Some(vec![path(text)?])).map(GuestRequest::Files)
 }
 
 /// With the ending that its content calls for.
@@ -60,16 +60,16 @@ fn image(source: impl Read) -> Option<(Vec<u8>, &'static str)> {
 }
 
 impl Screenshots {
-    fn bring(&self, wish: Wish) -> Option<String> {
+    fn bring(&self, wish: GuestRequest) -> Option<String> {
         let shares = self.0.spec().ok()?.direct_shares();
         let shares = Vec::from_iter(shares.iter().map(|share| Path::new(&share.host)));
         let images = match wish {
-            Wish::Clipboard => {
-                let mut shell = Surroundings::of_this_process(&shares).shell(CLIPBOARD);
+            GuestRequest::Clipboard => {
+                let mut shell = CommandEnv::of_this_process(&shares).shell(CLIPBOARD);
                 let mut child = shell.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::null()).spawn().ok()?;
                 vec![(image(child.stdout.take()?), child.wait()).0?]
             }
-            Wish::Files(paths) => {
+            GuestRequest::Files(paths) => {
                 let open = |path: &PathBuf| {
                     let real = path.canonicalize().ok().filter(|real| real.is_file())?;
                     // A link in a workspace may be the guest's.
@@ -110,7 +110,10 @@ mod tests {
     #[test]
     fn a_drop_is_known_however_it_is_quoted_and_typed_text_is_none() {
         for text in ["'/a b/c.png' ", r"/a\ b/c.png", "/a b/c.png", "file:///a%20b/c.png\r\n"] {
-            assert_eq!(wish(format!("{BEGIN}{text}{END}").as_bytes()), Some(Wish::Files(vec!["/a b/c.png".into()])));
+            assert_eq!(
+                wish(format!("{BEGIN}{text}{END}").as_bytes()),
+                Some(GuestRequest::Files(vec!["/a b/c.png".into()]))
+            );
         }
         for keys in ["/a.png".into(), "\x1b]l/a.png\x1b\\".into(), "a\x16".into(), format!("{BEGIN}see /a.png{END}")] {
             assert_eq!(wish(keys.as_bytes()), None);

@@ -51,7 +51,7 @@ impl Role {
 }
 
 #[derive(Serialize, Deserialize)]
-struct Order<T> {
+struct ChildSpec<T> {
     grants: Vec<(Passed, Access)>,
     work: Work<T>,
 }
@@ -101,7 +101,7 @@ impl Launch {
 
     fn start(self, work: Work<impl Serialize>, output: &OwnedFd) -> Result<tokio::process::Child> {
         let mut order = File::from(rustix::fs::memfd_create("sbx-order", MemfdFlags::CLOEXEC)?);
-        order.write_all(&serde_json::to_vec(&Order { grants: self.grants, work })?)?;
+        order.write_all(&serde_json::to_vec(&ChildSpec { grants: self.grants, work })?)?;
         order.rewind()?;
         let mut command = own_executable(&[SUBCOMMAND, self.role.name()]);
         command.stdin(order).stdout(output.try_clone()?).stderr(output.try_clone()?);
@@ -114,7 +114,7 @@ impl Launch {
 /// The child's side: confines this process, and only then runs `work` on the job that it was sent.
 pub fn enter<T: DeserializeOwned>(role: Role, work: fn(T) -> Result<()>) -> ExitCode {
     let run = || {
-        let order: Order<T> = serde_json::from_reader(std::io::stdin().lock())?;
+        let order: ChildSpec<T> = serde_json::from_reader(std::io::stdin().lock())?;
         process::limit(role).context("cannot set limits")?;
         files::restrict(role, order.grants).context("cannot apply Landlock")?;
         syscalls::restrict(role).context("cannot apply seccomp")?;

@@ -45,9 +45,9 @@ impl Allowance {
 }
 
 /// Keeps the tar reader from taking more than was meant for it.
-struct Rationed<'a, R>(R, &'a Cell<u64>);
+struct LimitedReader<'a, R>(R, &'a Cell<u64>);
 
-impl<R: Read> Read for Rationed<'_, R> {
+impl<R: Read> Read for LimitedReader<'_, R> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         let length = self.0.read(buffer)?;
         let left = self.1.get().checked_sub(length as u64);
@@ -96,7 +96,7 @@ fn change(root: &Root, entry: &mut Entry<'_, impl Read>) -> Result<Change> {
 /// A whiteout hides only what is beneath its layer, wherever in that it comes. So all else waits for the end.
 pub fn apply(root: &mut Root, layer: impl Read, allowance: &mut Allowance) -> Result<()> {
     let (ration, mut changes) = (Cell::new(MAX_HEADERS), Vec::new());
-    let mut archive = tar::Archive::new(Rationed(BufReader::with_capacity(256 << 10, layer), &ration));
+    let mut archive = tar::Archive::new(LimitedReader(BufReader::with_capacity(256 << 10, layer), &ration));
     for entry in archive.entries()? {
         let mut entry = entry.context("it is not a whole tar file")?;
         let (path, headers) = (inside(&entry.path_bytes())?, MAX_HEADERS - ration.get());

@@ -28,7 +28,7 @@ const WHERE_LACKING: [(&str, &str); 4] = [("bash", "/bin"), ("rg", "/usr/bin"), 
 /// What bash needs to edit a line.
 const FOR_BASH: [&str; 2] = ["/usr/lib/locale/C.utf8", "/usr/share/terminfo"];
 
-struct Lender<'a> {
+struct ToolInjector<'a> {
     file: File,
     tree: Tree,
     root: &'a mut Root,
@@ -45,7 +45,7 @@ fn needed(program: &[u8]) -> Result<Vec<String>> {
     libraries.map(|entry| Ok(String::from_utf8_lossy(entry.string(endian, names)?).into())).collect()
 }
 
-impl Lender<'_> {
+impl ToolInjector<'_> {
     /// Links are followed. Returns a file's content.
     fn copy(&mut self, from: &str, to: &str) -> Result<Vec<u8>> {
         let node = self.tree.find(from).with_context(|| format!("the base image lacks {from}"))?;
@@ -94,7 +94,7 @@ pub fn lend(root: &mut Root, base: &Path) -> Result<()> {
         }
     }
 
-    let mut lender = Lender { file, tree, root };
+    let mut lender = ToolInjector { file, tree, root };
     for name in PROGRAMS {
         let from = Some(format!("/usr/bin/{name}")).filter(|path| lender.tree.find(path).is_some());
         lender.with_libraries(&from.unwrap_or(format!("/usr/sbin/{name}")), &at(&format!("/usr/sbin/{name}")))?;

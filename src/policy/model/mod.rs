@@ -10,7 +10,7 @@ pub use field::Field;
 use crate::{Denial, Policy, Request};
 use json::{Event, Malformed, Scanner};
 use sbx_net::{Destination, PathGlob, Pattern, RequestPath};
-use sbx_packages::Links;
+use sbx_packages::DownloadGrants;
 use serde::Deserialize;
 use std::fmt;
 use std::sync::LazyLock;
@@ -216,5 +216,8 @@ fn contact(policy: &Policy, method: &str, text: &str) -> Result<(), Relay> {
         return anywhere(policy);
     };
     let request = Request::new(&destination, method, &url[Position::BeforePath..Position::AfterQuery]);
-    policy.decide_request(&request, &Links::default()).map(drop).map_err(|denial| Relay::To(destination, denial.into()))
+    policy
+        .decide_request(&request, &DownloadGrants::default())
+        .map(drop)
+        .map_err(|denial| Relay::To(destination, denial.into()))
 }

@@ -6,7 +6,7 @@ use std::path::Path;
 
 use anyhow::{Context, Result};
 
-use super::Ceiling;
+use super::OrgPolicy;
 use sbx_base::error::{Hinted, hinted};
 
 /// Why someone other than root may have changed what has this owner and mode.
@@ -31,11 +31,11 @@ fn check_owners(path: &Path) -> Result<()> {
     Ok(())
 }
 
-impl Ceiling {
+impl OrgPolicy {
     /// No flag or variable moves it.
     pub const PATH: &str = "/etc/sbx/policy.cedar";
 
-    pub fn of_this_computer() -> Result<Self> {
+    pub fn of_this_host() -> Result<Self> {
         Self::load(Path::new(Self::PATH))
     }
 
@@ -74,8 +74,8 @@ mod tests {
     #[test]
     fn no_folder_is_no_ceiling_but_a_folder_that_others_can_write_stops_all() {
         let folder = tempfile::tempdir().unwrap();
-        assert!(Ceiling::load(&folder.path().join("sbx/policy.cedar")).unwrap().rules().is_empty());
+        assert!(OrgPolicy::load(&folder.path().join("sbx/policy.cedar")).unwrap().rules().is_empty());
         std::fs::set_permissions(folder.path(), std::os::unix::fs::PermissionsExt::from_mode(0o777)).unwrap();
-        assert!(Ceiling::load(&folder.path().join("policy.cedar")).is_err());
+        assert!(OrgPolicy::load(&folder.path().join("policy.cedar")).is_err());
     }
 }

@@ -25,7 +25,7 @@ const MAX_TEXT: usize = 1 << 20;
 
 /// The default one permits all.
 #[derive(Clone, Debug, Default)]
-pub struct Ceiling(Option<Arc<Parsed>>);
+pub struct OrgPolicy(Option<Arc<Parsed>>);
 
 #[derive(Debug)]
 struct Parsed {
@@ -82,7 +82,7 @@ fn describe(policy: &cedar_policy::Policy) -> Listed {
     }
 }
 
-impl Ceiling {
+impl OrgPolicy {
     pub const SCHEMA: &str = include_str!("../schema.cedarschema");
 
     /// A rule that does not fit the schema would never apply, so it is an error.

@@ -2,13 +2,13 @@
 
 use super::*;
 use crate::{Denial, Effect, Entry, Policy, Verdict};
-use sbx_packages::{Links, Package};
+use sbx_packages::{DownloadGrants, Package};
 
 const GUARDRAILS: &str = include_str!("../../../policies/organisation/guardrails.cedar");
 const STRICT: &str = include_str!("../../../policies/organisation/strict.cedar");
 
 fn answer(text: &str, question: Question) -> String {
-    Ceiling::parse(text, "file").unwrap().permits(|| question).map_or_else(|veto| veto.to_string(), |()| "yes".into())
+    OrgPolicy::parse(text, "file").unwrap().permits(|| question).map_or_else(|veto| veto.to_string(), |()| "yes".into())
 }
 
 fn package(text: &str, version: &str) -> Package {
@@ -17,7 +17,7 @@ fn package(text: &str, version: &str) -> Package {
 
 #[test]
 fn each_question_fits_the_schema() {
-    let schema = Schema::from_cedarschema_str(Ceiling::SCHEMA).unwrap().0;
+    let schema = Schema::from_cedarschema_str(OrgPolicy::SCHEMA).unwrap().0;
     let address = "[::1.2.3.4]:1".parse().unwrap();
     for Question { action, kind, attributes, .. } in [
         Question::start(&Start::default()),
@@ -70,12 +70,12 @@ fn the_examples_refuse_by_name_and_permit_the_twin() {
 #[test]
 fn no_rule_of_the_users_gets_past_it() {
     let all = || Entry::new(Effect::Allow, "**".parse().unwrap()).rules("test", &|_| Vec::new());
-    let policy = Policy::new(all()).under(&Ceiling::parse(GUARDRAILS, "file").unwrap()).with(&all());
-    let decide = |host: &str| policy.decide(&host.parse().unwrap(), &Links::default());
+    let policy = Policy::new(all()).under(&OrgPolicy::parse(GUARDRAILS, "file").unwrap()).with(&all());
+    let decide = |host: &str| policy.decide(&host.parse().unwrap(), &DownloadGrants::default());
     assert!(matches!(decide("PASTE.example.com."), Verdict::Denied(Denial::Organisation(_))));
     let Verdict::Allowed(permit) = decide("example.com") else { panic!() };
     let request = crate::Request::new(&"paste.example.com".parse().unwrap(), "GET", "/");
-    assert!(policy.decide_request(&request, &Links::default()).is_err());
+    assert!(policy.decide_request(&request, &DownloadGrants::default()).is_err());
     assert!(matches!(policy.check_address(&permit, [10, 20, 0, 1].into(), false), Err(Denial::Organisation(_))));
 }
 
@@ -89,7 +89,7 @@ fn a_mistake_is_named_with_its_line_and_what_cannot_be_worked_out_refuses() {
         ("forbid (principal == ?principal, action, resource);".into(), "template"),
         (format!("forbid (principal, action, resource) when {{ {} }};", "(".repeat(100_000)), "deep"),
     ] {
-        let error = sbx_base::error::with_hint(&Ceiling::parse(&format!("{all}{rule}"), "file").unwrap_err());
+        let error = sbx_base::error::with_hint(&OrgPolicy::parse(&format!("{all}{rule}"), "file").unwrap_err());
         assert!(error.contains(said), "{error}");
     }
     let overflow = format!("{all} forbid (principal, action, resource) when {{ {} + 1 < principal.uid }};", i64::MAX);

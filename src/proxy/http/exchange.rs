@@ -1,19 +1,19 @@
 //! One request: it is decided, shown to handlers, given its secrets and sent.
 
-use super::inject_secrets::Given;
-use super::request_scanner::Screen;
+use super::inject_secrets::InjectedSecrets;
+use super::request_scanner::RequestScanner;
 use super::{normalize, redact_response, registry_redirects, webhook, websocket};
 use crate::audit::UNLOGGED;
 use crate::body::{self, Body, Reading, typed};
 use crate::refusal::Failure;
 use crate::session::Session;
-use crate::{Access, Wanted, packages};
+use crate::{Access, ApprovalRequest, packages};
 use hyper::body::Body as _;
 use hyper::http::request::Parts;
 use hyper::upgrade::OnUpgrade;
 use hyper::{Response, StatusCode};
 use sbx_policy::{Denial, Permit, Request};
-use sbx_secrets::Way;
+use sbx_secrets::RequestRoute;
 use std::pin::Pin;
 use std::sync::Arc;
 
@@ -23,7 +23,7 @@ pub struct Exchange<'a> {
     pub(crate) body: Reading,
     /// As the guest asked, or a handler did. The head comes to hold secrets, and this never does.
     pub(crate) request: Request,
-    screen: Option<Screen>,
+    screen: Option<RequestScanner>,
 }
 
 /// So much of a model request is checked before any of it is sent, so that its provider hears nothing of a short one.
@@ -52,7 +52,7 @@ pub fn get<'a>(
 }
 
 impl<'a> Exchange<'a> {
-    pub fn new(session: &'a Session, head: Parts, body: Body, screen: Option<Screen>) -> Self {
+    pub fn new(session: &'a Session, head: Parts, body: Body, screen: Option<RequestScanner>) -> Self {
         Self { request: describe(session, &head), session, head, body: Reading::new(body), screen }
     }
 
@@ -68,7 +68,7 @@ impl<'a> Exchange<'a> {
             return Ok(typed(json.clone(), "application/json"));
         }
         let (mut permit, mut access) = self.decide(upgrade.is_some()).await?;
-        if self.screen.as_ref().is_some_and(Screen::is_of_model) {
+        if self.screen.as_ref().is_some_and(RequestScanner::is_of_model) {
             self.body.read(&self.session.proxy.body_bytes, |start| start.len() >= READ_AHEAD).await?;
         }
         if access.refuses_credentials {
@@ -101,7 +101,7 @@ impl<'a> Exchange<'a> {
         let overridden = normalize::other_method(&self.head)?.map(|method| Request { method, ..self.request() });
         let decide = |access: &Access, request: &Request| access.policy.decide_request(request, &session.proxy.links());
         if let Err(Denial::NoRule | Denial::NoRuleForRequest) = decide(&access, &self.request) {
-            if Wanted::request(&self.request).is_some_and(|wanted| session.take_pass(&wanted)) {
+            if ApprovalRequest::request(&self.request).is_some_and(|wanted| session.take_pass(&wanted)) {
                 access = session.access();
             } else {
                 packages::find_link(session, &self.request).await;
@@ -144,7 +144,7 @@ impl<'a> Exchange<'a> {
             .clone()
             .try_acquire_owned()
             .map_err(|_| Failure::Irregular("the sandbox has 2048 requests in flight"))?;
-        let way = Way {
+        let way = RequestRoute {
             destination: &session.destination,
             is_encrypted: session.is_encrypted,
             is_own_link: permit.is_own_link,
@@ -154,7 +154,7 @@ impl<'a> Exchange<'a> {
         let has_login = access.broker.covers(&session.destination);
         let registry =
             access.registries.serving(&session.destination, self.head.uri.path()).zip(session.url(&self.head.uri));
-        let given = Given::inject(self, injections, access).await?;
+        let given = InjectedSecrets::inject(self, injections, access).await?;
 
         let (turn, mut may_repeat) = (Arc::new(turn), self.head.method.is_idempotent());
         let (mut response, held, place) = loop {

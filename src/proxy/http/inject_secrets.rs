@@ -5,14 +5,14 @@ use crate::refusal::{Failure, unreachable};
 use crate::{Access, Proxy};
 use hyper::header::{self, HeaderValue};
 use sbx_base::error::causes;
-use sbx_secrets::{Grant, Injection, Secret, Swaps};
+use sbx_secrets::{Grant, Injection, Redactions, Secret};
 use std::sync::Arc;
 
 /// What one request was given.
 #[derive(Default)]
-pub struct Given {
+pub struct InjectedSecrets {
     secrets: Vec<(Arc<Grant>, Secret)>,
-    swaps: Swaps,
+    swaps: Redactions,
 }
 
 async fn value(proxy: &Arc<Proxy>, grant: &Arc<Grant>, access: &Access) -> Result<Secret, Failure> {
@@ -26,7 +26,7 @@ async fn value(proxy: &Arc<Proxy>, grant: &Arc<Grant>, access: &Access) -> Resul
         .map_err(Failure::Credential)
 }
 
-impl Given {
+impl InjectedSecrets {
     pub async fn inject(
         exchange: &mut Exchange<'_>,
         injections: Vec<Injection>,
@@ -56,7 +56,7 @@ impl Given {
     }
 
     /// `None` if it was given nothing, and so its answer passes unchanged.
-    pub fn swaps(&self) -> Option<&Swaps> {
+    pub fn swaps(&self) -> Option<&Redactions> {
         (!self.secrets.is_empty()).then_some(&self.swaps)
     }
 

@@ -9,7 +9,7 @@ use http_body_util::{BodyExt, BodyStream, StreamBody};
 use hyper::body::{Body as _, Frame};
 use hyper::header::{self, HeaderValue};
 use hyper::{HeaderMap, Method, Response};
-use sbx_secrets::{Scrubber, Swaps};
+use sbx_secrets::{Redactions, Scrubber};
 
 fn clean(headers: &HeaderMap, scrubber: &Scrubber) -> HeaderMap {
     let kept = headers.iter().filter_map(|(name, value)| {
@@ -19,7 +19,7 @@ fn clean(headers: &HeaderMap, scrubber: &Scrubber) -> HeaderMap {
     kept.collect()
 }
 
-pub fn scrub(response: Response<Body>, swaps: &Swaps, method: &Method) -> Result<Response<Body>, Failure> {
+pub fn scrub(response: Response<Body>, swaps: &Redactions, method: &Method) -> Result<Response<Body>, Failure> {
     let (mut head, mut body) = response.into_parts();
     // gRPC's messages, AWS's events and parts of a file all state their own lengths.
     let kind = normalize::text(&head.headers, header::CONTENT_TYPE);

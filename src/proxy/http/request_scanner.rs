@@ -33,7 +33,7 @@ const MAX_INFLATION: u64 = 200;
 
 /// The checks of one request.
 #[derive(Clone)]
-pub struct Screen(Arc<Mutex<Checks>>);
+pub struct RequestScanner(Arc<Mutex<Checks>>);
 
 struct Checks {
     proxy: Arc<Proxy>,
@@ -80,7 +80,7 @@ impl Drop for Checks {
     }
 }
 
-impl Screen {
+impl RequestScanner {
     /// Checks the head. `None` if there is nothing to look for in the body.
     pub fn of(session: &Session, head: &mut Parts, is_websocket: bool) -> Result<Option<Self>, Failure> {
         let (access, destination) = (session.access(), &session.destination);
@@ -156,12 +156,12 @@ impl Screen {
                 _ => decoder,
             };
         }
-        Ok(Body::new(Screened { body, decoder, screen: self.clone() }))
+        Ok(Body::new(ScannedBody { body, decoder, screen: self.clone() }))
     }
 }
 
 /// It takes what a decoder puts out, and never waits.
-impl AsyncWrite for Screen {
+impl AsyncWrite for RequestScanner {
     fn poll_write(self: Pin<&mut Self>, _: &mut Context<'_>, bytes: &[u8]) -> Poll<io::Result<usize>> {
         Poll::Ready(self.check_decoded(bytes).map(|()| bytes.len()))
     }
@@ -175,13 +175,13 @@ impl AsyncWrite for Screen {
     }
 }
 
-struct Screened {
+struct ScannedBody {
     body: Body,
     decoder: Pin<Box<dyn AsyncWrite + Send>>,
-    screen: Screen,
+    screen: RequestScanner,
 }
 
-impl Screened {
+impl ScannedBody {
     fn check(&mut self, frame: &Frame<Bytes>) -> io::Result<()> {
         let mut trailers = frame.trailers_ref().into_iter().flat_map(HeaderMap::values);
         let login = lock(&self.screen.0).login.as_ref().map(|(shape, _)| shape.clone());
@@ -201,7 +201,7 @@ impl Screened {
     }
 }
 
-impl hyper::body::Body for Screened {
+impl hyper::body::Body for ScannedBody {
     type Data = Bytes;
     type Error = anyhow::Error;
 

@@ -1,7 +1,7 @@
 //! Carries a WebSocket. If its request was given a secret, each frame from the server is scrubbed.
 //! If its request was screened, so is each frame from the guest.
 
-use super::request_scanner::Screen;
+use super::request_scanner::RequestScanner;
 use crate::body::Body;
 use crate::refusal::Failure;
 use crate::session::Session;
@@ -10,7 +10,7 @@ use hyper::upgrade::OnUpgrade;
 use hyper_util::rt::TokioIo;
 use sbx_protocol::channel::Port;
 use sbx_protocol::relay;
-use sbx_secrets::{Scrubber, Swaps};
+use sbx_secrets::{Redactions, Scrubber};
 use std::io;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, BufReader, BufWriter, DuplexStream, ReadHalf};
 use tokio_util::io::InspectReader;
@@ -21,8 +21,8 @@ pub fn carry(
     session: &Session,
     client: OnUpgrade,
     response: &mut Response<Body>,
-    swaps: Option<&Swaps>,
-    screen: Option<Screen>,
+    swaps: Option<&Redactions>,
+    screen: Option<RequestScanner>,
     held: impl Send + 'static,
 ) -> Result<(), Failure> {
     let scrubber = swaps.map(|swaps| swaps.of_same_length().scrubber());
@@ -80,7 +80,11 @@ async fn next_piece(from: &mut (impl AsyncRead + Unpin), left: &mut u64) -> io::
     Ok(piece)
 }
 
-async fn screen_frames(from: impl AsyncRead + Unpin, to: impl AsyncWrite + Unpin, screen: Screen) -> io::Result<()> {
+async fn screen_frames(
+    from: impl AsyncRead + Unpin,
+    to: impl AsyncWrite + Unpin,
+    screen: RequestScanner,
+) -> io::Result<()> {
     let (mut from, mut to) = (BufReader::new(from), BufWriter::new(to));
     loop {
         let (head, mut left) = frame_head(&mut from, true).await?;

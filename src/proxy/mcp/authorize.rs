@@ -1,8 +1,8 @@
 //! Decides on the call of a tool, and holds it while the user is asked.
 
-use crate::Wanted;
+use crate::ApprovalRequest;
 use crate::session::Session;
-use sbx_mcp::{Leave, Message};
+use sbx_mcp::{Message, ToolDecision};
 use sbx_net::RequestPath;
 use sbx_policy::{Effect, Policy, Request, Rule};
 use std::time::Duration;
@@ -29,17 +29,20 @@ pub fn ruling(policy: &Policy, request: &Request) -> Option<Effect> {
 /// The error says why not.
 pub async fn get(session: &Session, server: &str, tool: &str, message: &Message) -> Result<(), &'static str> {
     let request = Request::new(&session.destination, "POST", &format!("/{server}/{tool}"));
-    let wanted = Wanted::request(&request).map(|wanted| Wanted { detail: Some(message.arguments()), ..wanted });
+    let wanted = ApprovalRequest::request(&request)
+        .map(|wanted| ApprovalRequest { detail: Some(message.arguments()), ..wanted });
     let (proxy, mut asked) = (&session.proxy, None::<Instant>);
     loop {
         // An answer is in place before its question leaves the queue.
         let is_waiting = wanted.as_ref().is_some_and(|wanted| proxy.log.is_waiting(wanted));
         let access = session.access();
-        let leave = access.mcp.get(server).map_or(Leave::Deny, |gate| gate.server.tools.leave(tool));
+        let leave = access.mcp.get(server).map_or(ToolDecision::Deny, |gate| gate.server.tools.leave(tool));
         let wanted = match (leave, ruling(&access.policy, &request), &wanted) {
-            (Leave::Deny, ..) | (_, Some(Effect::Deny), _) | (Leave::Ask, _, None) => return Err("is denied"),
-            (Leave::Allow, ..) | (_, Some(Effect::Allow), _) => return Ok(()),
-            (Leave::Ask, None, Some(wanted)) => wanted,
+            (ToolDecision::Deny, ..) | (_, Some(Effect::Deny), _) | (ToolDecision::Ask, _, None) => {
+                return Err("is denied");
+            }
+            (ToolDecision::Allow, ..) | (_, Some(Effect::Allow), _) => return Ok(()),
+            (ToolDecision::Ask, None, Some(wanted)) => wanted,
         };
         match asked {
             _ if proxy.take_pass(wanted) => return Ok(()),

@@ -103,7 +103,7 @@ pub async fn answer(session: &Session, request: Parts, body: Body) -> Response<B
         _ => return refusal(StatusCode::METHOD_NOT_ALLOWED, ""),
     };
     if let Some((message, tool)) = message.as_ref().and_then(|message| Some((message, message.tool()?))) {
-        let leave = match access.policy.ceiling.permits(|| Question::tool(tool, &name, gate.server.place.target())) {
+        let leave = match access.policy.org.permits(|| Question::tool(tool, &name, gate.server.place.target())) {
             Ok(()) => authorize::get(session, &name, tool, message).await.map_err(String::from),
             Err(veto) => Err(format!("is denied: {veto}")),
         };

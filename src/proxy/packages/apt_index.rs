@@ -8,7 +8,7 @@ use http_body_util::BodyExt;
 use url::Url;
 
 use super::fetch::blocking;
-use super::{Order, segments};
+use super::{RegistryRequest, segments};
 use sbx_base::sync::lock;
 use sbx_image::debian::SUITE;
 use sbx_packages::address::Asked;
@@ -21,7 +21,7 @@ const MAX_LISTS: usize = 100;
 /// The hash of the newest list for each folder of an archive.
 type Lists = BTreeMap<String, String>;
 
-impl Order<'_> {
+impl RegistryRequest<'_> {
     /// Notes the suite that it is about, if any.
     pub(super) fn note_suite(&self) -> Option<()> {
         let (root, mut suites) = (self.root.clone()?, lock(&self.depot().suites));
@@ -52,8 +52,11 @@ impl Order<'_> {
 
     fn fetch_list(&self, url: Url) -> Pin<Box<dyn Future<Output = Option<()>> + Send + '_>> {
         Box::pin(async move {
-            let mut body =
-                Order { url, root: self.root.clone(), ..*self }.file(&Asked::Index(None), true).await.ok()?.into_body();
+            let mut body = RegistryRequest { url, root: self.root.clone(), ..*self }
+                .file(&Asked::Index(None), true)
+                .await
+                .ok()?
+                .into_body();
             while body.frame().await?.is_ok() {}
             None
         })

@@ -2,8 +2,8 @@
 
 use std::time::{Duration, Instant};
 
-use super::{MAX_REMEMBERED, Order, Stop};
-use crate::Wanted;
+use super::{MAX_REMEMBERED, RegistryRequest, Stop};
+use crate::ApprovalRequest;
 use sbx_base::sync::lock;
 use sbx_net::Destination;
 use sbx_packages::{Package, PackageName, Unlisted, Withheld};
@@ -13,14 +13,14 @@ const PATIENCE: Duration = Duration::from_secs(10);
 /// Each asks for its own listing unbidden, to see whether there is a newer one.
 const CLIENTS: [&str; 3] = ["npm:npm", "npm:pnpm", "pypi:pip"];
 
-impl Order<'_> {
+impl RegistryRequest<'_> {
     /// With no `version`, it is for the listing.
     pub(super) async fn admit(&self, name: &PackageName, version: Option<&Package>) -> Result<(), Stop> {
         let (proxy, folded, mut asked) = (&self.session.proxy, name.folded(), None::<Instant>);
         let registry = self.access.registries.of(name.ecosystem.group()).first().and_then(Destination::of_host_url);
-        let wanted = Wanted {
+        let wanted = ApprovalRequest {
             package: Some(folded.clone()),
-            ..Wanted::host(&registry.unwrap_or(self.session.destination.clone()))
+            ..ApprovalRequest::host(&registry.unwrap_or(self.session.destination.clone()))
         };
         loop {
             // An answer is in place before its question leaves the queue.
@@ -55,7 +55,7 @@ impl Order<'_> {
     }
 }
 
-impl super::Depot {
+impl super::PackageGateway {
     /// A yes to a package is one to what it `needs`. A lock file's word is not: a hijacked release may need anything.
     pub(super) fn approve_needs(&self, rules: &sbx_packages::PackageRules, name: &PackageName, needs: &[PackageName]) {
         let mut approved = lock(&self.approved);

@@ -5,8 +5,8 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 use url::Url;
 
-use super::{Order, Stop, place};
-use sbx_base::time::Moment;
+use super::{RegistryRequest, Stop, place};
+use sbx_base::time::Timestamp;
 use sbx_packages::{Ecosystem, Key, Listing, Package, PackageName, Release};
 
 /// For so long a listing vouches for its files. After that it is fetched again, since a private registry may replace one.
@@ -14,18 +14,18 @@ const FRESH: Duration = Duration::from_secs(600);
 
 /// What a listing said, whichever form it came in. Each address in it is a [`place`].
 #[derive(Serialize, Deserialize)]
-pub struct Sheet {
-    made: Moment,
+pub struct ReleaseIndex {
+    made: Timestamp,
     releases: Vec<Release>,
 }
 
-impl Sheet {
+impl ReleaseIndex {
     pub fn of(listing: &Listing, url: &Url) -> Self {
         let whole = |release: &Release| Release {
             url: url.join(&release.url).map(|url| place(&url)).unwrap_or_default(),
             ..release.clone()
         };
-        Self { made: Moment::now(), releases: listing.releases.iter().map(whole).collect() }
+        Self { made: Timestamp::now(), releases: listing.releases.iter().map(whole).collect() }
     }
 
     /// One version may have many wheels.
@@ -39,12 +39,12 @@ impl Sheet {
     }
 }
 
-impl Order<'_> {
+impl RegistryRequest<'_> {
     pub(super) fn key_in(&self, root: &Url, name: &str) -> Option<Key> {
         Some(self.key(root, &self.head(root, "").ok()?).ok()?.and(name))
     }
 
-    pub(super) fn keep_sheet(&self, root: &Url, name: &PackageName, sheet: &Sheet) -> Option<()> {
+    pub(super) fn keep_sheet(&self, root: &Url, name: &PackageName, sheet: &ReleaseIndex) -> Option<()> {
         self.depot().cache.as_ref()?.put(&self.key_in(root, &name.to_string())?, sheet)
     }
 
@@ -56,8 +56,8 @@ impl Order<'_> {
             return Ok(self.in_any_list().await);
         }
         let kept = |root: &Url| {
-            let sheet: Sheet = cache?.get(&self.key_in(root, &package.name.to_string())?)?;
-            let is_fresh = rules.is_offline() || Moment::now().since(sheet.made) < FRESH;
+            let sheet: ReleaseIndex = cache?.get(&self.key_in(root, &package.name.to_string())?)?;
+            let is_fresh = rules.is_offline() || Timestamp::now().since(sheet.made) < FRESH;
             sheet.find(package, &self.url).filter(|release| is_fresh && (release.published.is_some() || !needs_dates))
         };
         if let Some(release) = self.roots().iter().find_map(kept) {
@@ -84,7 +84,8 @@ mod tests {
     fn the_fixture_of_a_cache_leads_from_an_entry_to_its_file() {
         let fixtures = sbx_testing::Fixtures::new();
         let cache = Cache::new(&fixtures.home().cache, None);
-        let (sheet, entry): (Sheet, Entry) = cache.get(&Key::of(["sheet"])).zip(cache.get(&Key::of(["file"]))).unwrap();
+        let (sheet, entry): (ReleaseIndex, Entry) =
+            cache.get(&Key::of(["sheet"])).zip(cache.get(&Key::of(["file"]))).unwrap();
         assert_eq!((&*sheet.releases[0].version, entry.contents.has_scripts), ("1.0.0", Some(false)));
         let file = cache.file(&entry.sha256, Some(sheet.releases[0].digest.as_ref().unwrap())).unwrap();
         assert_eq!(file.metadata().unwrap().len(), entry.size);

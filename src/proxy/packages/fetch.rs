@@ -9,7 +9,7 @@ use hyper::{HeaderMap, Response};
 use serde::{Deserialize, Serialize};
 use url::{Position, Url};
 
-use super::{Order, Stop};
+use super::{RegistryRequest, Stop};
 use crate::body::Body;
 use crate::http::{exchange, normalize};
 use crate::refusal::{Failure, unreachable};
@@ -17,7 +17,7 @@ use crate::upstream::dial::{Checked, Place};
 use sbx_net::{Destination, Reach};
 use sbx_packages::{Contents, Digest, Key};
 use sbx_policy::{Denial, Request, Verdict};
-use sbx_secrets::Way;
+use sbx_secrets::RequestRoute;
 
 const MAX_REDIRECTS: usize = 5;
 /// The starts of the headers that differ from one request to the next, and are not passed on. All others are in the key.
@@ -72,7 +72,7 @@ pub async fn blocking<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'stat
     Ok(tokio::task::spawn_blocking(work).await.map_err(unreachable)?)
 }
 
-impl Order<'_> {
+impl RegistryRequest<'_> {
     /// A GET that has nothing of the client's but its login and the like, and that only for the host which it was meant for.
     pub(super) fn head(&self, url: &Url, accept: &'static str) -> Result<Parts, Stop> {
         let request =
@@ -102,7 +102,7 @@ impl Order<'_> {
         let permit =
             self.access.policy.decide_request(&request, &self.session.proxy.links()).map_err(Failure::Denied)?;
         let is_package = super::is_for_package(&self.access.registries, &to, url.path());
-        let way = Way {
+        let way = RequestRoute {
             destination: &to,
             is_encrypted: url.scheme() == "https",
             is_own_link: permit.is_own_link,

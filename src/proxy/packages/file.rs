@@ -11,12 +11,12 @@ use hyper::{Response, StatusCode, header};
 use tokio::time::{Instant, timeout_at};
 
 use super::fetch::{Entry, blocking};
-use super::{Order, Stop, apt_index, refusal};
+use super::{RegistryRequest, Stop, apt_index, refusal};
 use crate::Proxy;
 use crate::audit::UNLOGGED;
 use crate::body::Body;
 use crate::refusal::Failure;
-use sbx_base::time::Moment;
+use sbx_base::time::Timestamp;
 use sbx_packages::address::Asked;
 use sbx_packages::{Contents, Digest, Key, Package, Spool};
 
@@ -33,7 +33,7 @@ struct Receipt {
     host: String,
     file_name: String,
     promised: Option<Digest>,
-    published: Option<Moment>,
+    published: Option<Timestamp>,
     list: Option<(Key, String)>,
 }
 
@@ -128,7 +128,7 @@ fn respond(entry: &Entry, length: Option<header::HeaderValue>, body: Body) -> Re
     response
 }
 
-impl Order<'_> {
+impl RegistryRequest<'_> {
     async fn receipt(&self, asked: &Asked) -> Result<Receipt, Stop> {
         let (package, release) = match asked {
             Asked::File(package) | Asked::Metadata(package) => {
@@ -140,7 +140,7 @@ impl Order<'_> {
                     self.session
                         .access()
                         .policy
-                        .admit(spelling, release.published, Moment::now())
+                        .admit(spelling, release.published, Timestamp::now())
                         .map_err(Stop::Withheld)?;
                 }
                 (Some(listed), release)

@@ -6,7 +6,7 @@ use std::time::Duration;
 use hyper::HeaderMap;
 use url::Url;
 
-use super::{Order, file_at};
+use super::{RegistryRequest, file_at};
 use crate::Access;
 use crate::session::Session;
 use sbx_base::sync::lock;
@@ -26,7 +26,7 @@ fn key(session: &Session, access: &Access, ecosystem: Ecosystem) -> Key {
     session.proxy.packages.roots.and("hosts").and_all(roots.iter().map(Url::to_string).chain(redirects).map(Into::into))
 }
 
-impl Order<'_> {
+impl RegistryRequest<'_> {
     /// Also for later sandboxes that have the same registries.
     pub(super) fn note_host(&self, url: &Url) -> Option<()> {
         let (to, depot) = (Destination::of_url(url)?, self.depot());
@@ -42,8 +42,14 @@ async fn ask(session: &Session, name: &PackageName) -> Option<()> {
     let (access, headers, ecosystem) = (session.access(), HeaderMap::new(), name.ecosystem);
     for root in access.registries.of(ecosystem.group()).iter().map(seen_from_guest) {
         let (url, own) = (root.join("config.json").ok()?, session.beside(&root)?);
-        let order =
-            Order { session: &own, access: &access, ecosystem, url, root: Some(root.clone()), headers: &headers };
+        let order = RegistryRequest {
+            session: &own,
+            access: &access,
+            ecosystem,
+            url,
+            root: Some(root.clone()),
+            headers: &headers,
+        };
         let _ = if ecosystem == Ecosystem::Cargo {
             order.cargo_settings().await.map(drop)
         } else {
@@ -81,7 +87,7 @@ pub async fn is_file_host(session: &Session, access: &Access) -> bool {
         }
     };
     depot.recalled.get_or_init(recall).await;
-    if access.policy.packages != PackageRules::default() || access.policy.ceiling.is_set() {
+    if access.policy.packages != PackageRules::default() || access.policy.org.is_set() {
         depot.probed.get_or_init(probe).await;
     }
     lock(&depot.hosts).iter().any(|(to, _)| *to == session.destination)

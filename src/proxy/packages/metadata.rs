@@ -9,13 +9,13 @@ use serde::Deserialize;
 use tokio::sync::SemaphorePermit;
 use url::Url;
 
-use super::expected_digest::Sheet;
+use super::expected_digest::ReleaseIndex;
 use super::fetch::{Entry, blocking};
-use super::{MAX_REMEMBERED, Order, Stop, file_at, place, refusal};
+use super::{MAX_REMEMBERED, RegistryRequest, Stop, file_at, place, refusal};
 use crate::body::{self, Body, whole};
 use crate::http::normalize;
 use sbx_base::sync::lock;
-use sbx_base::time::Moment;
+use sbx_base::time::Timestamp;
 use sbx_packages::address::{self, Asked};
 use sbx_packages::{Ecosystem, Key, Listing, Package, PackageName, Spool};
 
@@ -39,7 +39,7 @@ fn unusable(error: anyhow::Error) -> Stop {
     Stop::Unusable(format!("its listing cannot be read: {}", sbx_base::error::causes(&error)))
 }
 
-impl Order<'_> {
+impl RegistryRequest<'_> {
     /// The cache's own is used if there is no network, or if the registry says that it has not changed.
     async fn hold(&self, url: &Url, accept: &'static str) -> Result<Held<'_>, Stop> {
         let mut head = self.head(url, accept)?;
@@ -119,7 +119,7 @@ impl Order<'_> {
         // A page with no file on it may well be one about an outage.
         if listing.has_files() && !self.access.policy.packages.is_offline() {
             self.keep(&held, url);
-            self.keep_sheet(root, name, &Sheet::of(&listing, &held.url));
+            self.keep_sheet(root, name, &ReleaseIndex::of(&listing, &held.url));
         }
         self.link(&held, root, name, &listing);
         self.depot().approve_needs(&self.session.access().policy.packages, name, &listing.needs);
@@ -127,10 +127,10 @@ impl Order<'_> {
     }
 
     /// For a file that is asked for without its listing.
-    pub(super) async fn look_up(&self, root: &Url, name: &PackageName) -> Result<Sheet, Stop> {
+    pub(super) async fn look_up(&self, root: &Url, name: &PackageName) -> Result<ReleaseIndex, Stop> {
         let url = root.join(&format!("./{}", address::of_listing(name))).map_err(|error| unusable(error.into()))?;
         let (held, listing) = self.read(root, &url, name, "install-v1+json").await?;
-        Ok(Sheet::of(&listing, &held.url))
+        Ok(ReleaseIndex::of(&listing, &held.url))
     }
 
     fn answer(&self, held: Held<'_>) -> Response<Body> {
@@ -147,7 +147,7 @@ impl Order<'_> {
     pub(super) async fn listing(&self, name: &PackageName) -> Result<Response<Body>, Stop> {
         self.admit(name, None).await?;
         let (accepts, root) = (normalize::text(self.headers, header::ACCEPT), self.root.as_ref().unwrap_or(&self.url));
-        let ((held, listing), now) = (self.read(root, &self.url, name, accepts).await?, Moment::now());
+        let ((held, listing), now) = (self.read(root, &self.url, name, accepts).await?, Timestamp::now());
         // Its links are relative to where it has moved.
         if held.url != self.url
             && self.ecosystem == Ecosystem::Pypi

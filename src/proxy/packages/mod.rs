@@ -36,7 +36,7 @@ use sbx_packages::{Cache, Ecosystem, Group, Key, Package, PackageName, Registrie
 const MAX_REMEMBERED: usize = 50_000;
 
 /// What the gateway of one sandbox has and knows.
-pub struct Depot {
+pub struct PackageGateway {
     cache: Option<Cache>,
     /// Since the cache was last trimmed.
     stored: AtomicU64,
@@ -59,7 +59,7 @@ pub struct Depot {
 }
 
 /// One request to a registry, the guest's or one that it makes necessary.
-struct Order<'a> {
+struct RegistryRequest<'a> {
     session: &'a Session,
     access: &'a Access,
     ecosystem: Ecosystem,
@@ -70,7 +70,7 @@ struct Order<'a> {
     headers: &'a HeaderMap,
 }
 
-impl Depot {
+impl PackageGateway {
     pub fn new(
         cache: Option<Cache>,
         is_locked: Option<IsLocked>,
@@ -157,7 +157,7 @@ fn recognise(session: &Session, access: &Access, url: &Url) -> Option<(Ecosystem
 pub async fn serve(session: &Session, head: &Parts, access: &Access) -> Result<Option<Response<Body>>, Failure> {
     let Some(url) = session.url(&head.uri) else { return Ok(None) };
     let Some((ecosystem, root, asked)) = recognise(session, access, &url) else { return Ok(None) };
-    let order = Order { session, access, ecosystem, url, root, headers: &head.headers };
+    let order = RegistryRequest { session, access, ecosystem, url, root, headers: &head.headers };
     let is_offline = access.policy.packages.is_offline();
     let served = match &asked {
         _ if head.method != Method::GET && !is_offline => return Ok(None),
@@ -180,8 +180,8 @@ pub async fn serve(session: &Session, head: &Parts, access: &Access) -> Result<O
     served.or_else(|stop| order.refuse(asked.as_ref(), stop)).map(Some)
 }
 
-impl Order<'_> {
-    fn depot(&self) -> &Depot {
+impl RegistryRequest<'_> {
+    fn depot(&self) -> &PackageGateway {
         &self.session.proxy.packages
     }
 

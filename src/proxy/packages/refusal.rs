@@ -4,7 +4,7 @@ use hyper::ext::ReasonPhrase;
 use hyper::{Response, StatusCode, header};
 use serde_json::json;
 
-use super::Order;
+use super::RegistryRequest;
 use crate::Proxy;
 use crate::body::{Body, whole};
 use crate::http::normalize;
@@ -93,7 +93,7 @@ impl Stop {
     }
 }
 
-impl Order<'_> {
+impl RegistryRequest<'_> {
     pub(super) fn refuse(&self, asked: Option<&Asked>, stop: Stop) -> Result<Response<Body>, Failure> {
         let (proxy, to) = (&self.session.proxy, &self.session.destination);
         let package = match asked {

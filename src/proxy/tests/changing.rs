@@ -1,7 +1,7 @@
 //! What happens to connections when the user changes their mind.
 
 use super::*;
-use crate::Wanted;
+use crate::ApprovalRequest;
 
 async fn is_closed(stream: &mut impl Port) -> bool {
     matches!(stream.read(&mut [0; 64]).await, Ok(0) | Err(_))
@@ -38,7 +38,7 @@ async fn a_refusal_queues_and_a_single_yes_is_good_for_one_connection() {
         guest
     };
     assert!(head(&mut ask().await).await.starts_with("HTTP/1.1 403"));
-    let wanted = Wanted::host(&"b.test:80".parse().unwrap());
+    let wanted = ApprovalRequest::host(&"b.test:80".parse().unwrap());
     assert_eq!(bench.proxy.log.summary().waiting[0].wanted, wanted);
     bench.proxy.allow_once(wanted);
     let (_guest, (mut server, _)) = (ask().await, bench.server.accept().await.unwrap());

@@ -8,13 +8,13 @@ mod recording;
 mod screening;
 mod shop;
 
-use crate::{Access, Authority, Proxy, Records, connection};
+use crate::{Access, CertAuthority, Proxy, Records, connection};
 use rustls::pki_types::CertificateDer;
 use rustls::pki_types::pem::PemObject;
 use sbx_base::sync::lock;
-use sbx_net::Redirect;
+use sbx_net::HostOverride;
 use sbx_policy::{Effect, Entry, Policy};
-use sbx_protocol::Wish;
+use sbx_protocol::GuestRequest;
 use sbx_protocol::channel::Port;
 use sbx_secrets::{Broker, Secret, Service, Source};
 use std::sync::{Arc, Mutex};
@@ -34,10 +34,10 @@ struct Bench {
     access: Arc<Mutex<Arc<Access>>>,
     server: TcpListener,
     /// Signs for the server, and is what the host trusts.
-    world: Authority,
+    world: CertAuthority,
 }
 
-fn certificate(authority: &Authority) -> CertificateDer<'static> {
+fn certificate(authority: &CertAuthority) -> CertificateDer<'static> {
     CertificateDer::from_pem_slice(authority.pem().as_bytes()).unwrap()
 }
 
@@ -62,12 +62,12 @@ impl Bench {
     }
 
     async fn with(records: Records, trusts_the_server: bool) -> Self {
-        let (server, world) = (TcpListener::bind("127.0.0.1:0").await.unwrap(), Authority::temporary().unwrap());
+        let (server, world) = (TcpListener::bind("127.0.0.1:0").await.unwrap(), CertAuthority::temporary().unwrap());
         let (to, key) = (server.local_addr().unwrap(), Source::Value(Secret::new(KEY).unwrap()));
         let access = Arc::new(Mutex::new(Arc::new(Access {
             policy: policy(&["a.test", API]),
             broker: Broker { grants: vec![Service::find("anthropic").unwrap().grant(&Default::default(), key).into()] },
-            redirects: ["a.test", "b.test", API].map(|host| Redirect { host: host.parse().unwrap(), to }).into(),
+            redirects: ["a.test", "b.test", API].map(|host| HostOverride { host: host.parse().unwrap(), to }).into(),
             ..Access::default()
         })));
         let shared = access.clone();
@@ -75,7 +75,7 @@ impl Bench {
         let proxy = Proxy::new(
             Some("box".into()),
             source,
-            Authority::temporary().unwrap(),
+            CertAuthority::temporary().unwrap(),
             &[certificate(&world)][..usize::from(trusts_the_server)],
             records,
         );
@@ -90,7 +90,7 @@ impl Bench {
     async fn dial(&self, host: &str, port: u16) -> impl Port + use<> {
         let (mut guest, stream) = tokio::io::duplex(1 << 16);
         tokio::spawn(connection::serve(self.proxy.clone(), stream));
-        sbx_protocol::send(&mut guest, &Wish::Connect { host: host.into(), port }).await.unwrap();
+        sbx_protocol::send(&mut guest, &GuestRequest::Connect { host: host.into(), port }).await.unwrap();
         guest
     }
 

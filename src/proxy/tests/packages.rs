@@ -6,7 +6,7 @@ use super::shop::{Customer, Shop, says};
 use super::*;
 use sbx_audit::Kind;
 use sbx_base::hash::sha256;
-use sbx_base::time::{Moment, Span};
+use sbx_base::time::{HumanDuration, Timestamp};
 use sbx_secrets::Grant;
 
 const WHEEL: &str = "b.test/files/a-1-py3-none-any.whl";
@@ -22,7 +22,8 @@ fn stock_npm(shop: &Shop, name: &str, needs: &str) {
         shop.stock(&path, format!("tarball {number}"));
         json!({ "dist": { "tarball": format!("http://a.test{path}") }, "dependencies": { needs: "*" } })
     };
-    let time = json!({ "1.0.0": "2020-01-01T00:00:00Z", "2.0.0": Moment::before("1d".parse::<Span>().unwrap()) });
+    let time =
+        json!({ "1.0.0": "2020-01-01T00:00:00Z", "2.0.0": Timestamp::before("1d".parse::<HumanDuration>().unwrap()) });
     let versions = json!({ "1.0.0": version("1.0.0"), "2.0.0": version("2.0.0") });
     shop.stock(
         &format!("/npm/{name}"),

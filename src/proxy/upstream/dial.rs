@@ -24,7 +24,7 @@ const TIMEOUT: Duration = Duration::from_secs(30);
 const STAGGER: Duration = Duration::from_millis(250);
 const READ_AHEAD: usize = 64 << 10;
 
-pub struct Dialler {
+pub struct Dialer {
     /// The second offers HTTP/2 as well.
     tls: [TlsConnector; 2],
     upstream_proxy: Matcher,
@@ -33,7 +33,7 @@ pub struct Dialler {
 
 /// What a connection is for.
 #[derive(Clone, Copy, PartialEq)]
-pub enum Cargo {
+pub enum DialMode {
     Bytes,
     /// An HTTP proxy takes this as it is, and seldom allows a tunnel for it.
     PlainHttp,
@@ -60,7 +60,7 @@ pub struct Checked(Option<(IpAddr, bool)>);
 
 impl Checked {
     pub fn of(address: IpAddr) -> Self {
-        Self(Some((address, is_this_computer(address))))
+        Self(Some((address, is_this_host(address))))
     }
 
     pub fn address(self) -> Option<IpAddr> {
@@ -82,7 +82,7 @@ impl Place {
     }
 }
 
-impl Dialler {
+impl Dialer {
     pub fn new(roots: &[CertificateDer<'static>]) -> Result<Self> {
         let mut store = rustls::RootCertStore::empty();
         store.add_parsable_certificates(roots.iter().cloned());
@@ -102,7 +102,7 @@ impl Dialler {
         })
     }
 
-    pub async fn dial(&self, permit: &Permit, access: &Access, cargo: Cargo) -> Result<Upstream, Failure> {
+    pub async fn dial(&self, permit: &Permit, access: &Access, cargo: DialMode) -> Result<Upstream, Failure> {
         if self.meter.is_used_up() {
             return Err(Failure::Irregular(USED_UP));
         }
@@ -110,7 +110,7 @@ impl Dialler {
         Ok(Upstream { stream: Box::new(Metered(stream, self.meter.clone())), place })
     }
 
-    async fn route(&self, permit: &Permit, access: &Access, cargo: Cargo) -> Result<Upstream, Failure> {
+    async fn route(&self, permit: &Permit, access: &Access, cargo: DialMode) -> Result<Upstream, Failure> {
         let named = permit.destination();
         let chosen = access.redirect(&named.host).map(|redirect| redirect.to);
         let via = self.proxy_for(named, cargo).filter(|_| chosen.is_none_or(|to| Reach::of(to.ip()) != Reach::Local));
@@ -131,7 +131,7 @@ impl Dialler {
         };
         let opened = async {
             let stream = via.connect(&self.tls[0]).await?;
-            if cargo == Cargo::PlainHttp && chosen.is_none() && via.is_http() {
+            if cargo == DialMode::PlainHttp && chosen.is_none() && via.is_http() {
                 place.proxy = Some(via.login());
                 return Ok(stream);
             }
@@ -141,13 +141,13 @@ impl Dialler {
     }
 
     pub fn uses_proxy(&self, destination: &Destination) -> bool {
-        self.proxy_for(destination, Cargo::Bytes).is_some()
+        self.proxy_for(destination, DialMode::Bytes).is_some()
     }
 
-    fn proxy_for(&self, destination: &Destination, cargo: Cargo) -> Option<Via> {
+    fn proxy_for(&self, destination: &Destination, cargo: DialMode) -> Option<Via> {
         let is_local = destination.host.is_localhost()
             || matches!(destination.host, Host::Address(address) if Reach::of(address) == Reach::Local);
-        let scheme = if cargo == Cargo::PlainHttp { "http" } else { "https" };
+        let scheme = if cargo == DialMode::PlainHttp { "http" } else { "https" };
         self.upstream_proxy
             .intercept(&format!("{scheme}://{destination}/").parse().ok().filter(|_| !is_local)?)
             .map(Via)
@@ -181,7 +181,7 @@ async fn resolve(permit: &Permit, policy: &Policy) -> Result<Vec<SocketAddr>, Fa
             tokio::net::lookup_host((name.as_str(), destination.port)).await.map_err(unreachable)?.collect()
         }
     };
-    let check = |address: &SocketAddr| policy.check_address(permit, address.ip(), is_this_computer(address.ip()));
+    let check = |address: &SocketAddr| policy.check_address(permit, address.ip(), is_this_host(address.ip()));
     let allowed: Vec<SocketAddr> = found.iter().copied().filter(|address| check(address).is_ok()).collect();
     match found.first().map(check) {
         Some(Err(denial)) if allowed.is_empty() => Err(Failure::Denied(denial)),
@@ -197,7 +197,7 @@ async fn in_time<T>(work: impl Future<Output = T>) -> Result<T, Failure> {
 /// Whether the address is on one of the host's own interfaces, for only those can be bound.
 /// A host set to bind anything, as it shows with an address kept for examples, is asked for its
 /// route instead. Neither sends a packet.
-fn is_this_computer(address: IpAddr) -> bool {
+fn is_this_host(address: IpAddr) -> bool {
     let (any, example): (IpAddr, IpAddr) = match address {
         IpAddr::V4(_) => ([0; 4].into(), [192, 0, 2, 1].into()),
         IpAddr::V6(_) => ([0; 16].into(), [0x2001, 0xdb8, 0, 0, 0, 0, 0, 1].into()),

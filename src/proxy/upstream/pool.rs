@@ -1,6 +1,6 @@
 //! The connections to the server that serve one connection from the guest.
 
-use super::dial::{Cargo, Place, Upstream};
+use super::dial::{DialMode, Place, Upstream};
 use crate::Access;
 use crate::body::Body;
 use crate::http::normalize;
@@ -136,14 +136,14 @@ impl Pool {
             }
         }
         let is_plain = !session.is_encrypted && session.version == Version::One;
-        let (dialler, cargo) = (&session.proxy.dialler, if is_plain { Cargo::PlainHttp } else { Cargo::Bytes });
+        let (dialer, cargo) = (&session.proxy.dialer, if is_plain { DialMode::PlainHttp } else { DialMode::Bytes });
         let upstream = match dialled.take().filter(|upstream| upstream.place.address.is_allowed(&access.policy, permit))
         {
             Some(upstream) => upstream,
-            None => dialler.dial(permit, access, cargo).await?,
+            None => dialer.dial(permit, access, cargo).await?,
         };
         let (upstream, version) = match session.is_encrypted {
-            true => dialler.encrypt(upstream, &session.destination.host, session.version).await?,
+            true => dialer.encrypt(upstream, &session.destination.host, session.version).await?,
             false => (upstream, session.version),
         };
         let server = Server::start(upstream, version).await?;
@@ -167,7 +167,7 @@ impl Pool {
         let mut response = server.send(request, session.is_encrypted).await?;
         // A proxy's own error page may quote the request, with the login that we added.
         if let Some(login) = login.filter(|_| !response.status().is_success() || method == hyper::Method::TRACE) {
-            let mut swaps = sbx_secrets::Swaps::default();
+            let mut swaps = sbx_secrets::Redactions::default();
             swaps.hide(login.to_str().unwrap_or_default().trim_start_matches("Basic ").trim_end_matches('='));
             let upgrade = response.extensions_mut().remove::<hyper::upgrade::OnUpgrade>();
             response = crate::http::redact_response::scrub(response, &swaps, &method)?;

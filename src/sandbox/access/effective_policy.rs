@@ -1,13 +1,13 @@
 //! Gathers a sandbox's rules. `policy check` and the proxy both ask here, so they agree.
 
-use crate::project::{Project, Standing, Trust};
+use crate::project::{EffectiveProject, Project, Trust};
 use crate::{Environment, Sandbox, Spec};
 use anyhow::Result;
 use sbx_base::home::Home;
-use sbx_kit::{Auth, Chosen, Endpoint, Kit, Mode};
+use sbx_kit::{Auth, Endpoint, Kit, KitRef, Mode};
 use sbx_mcp::Catalog;
 use sbx_packages::Registries;
-use sbx_policy::{Ceiling, Effect, Entry, Inspect, ModelApi, Policy, PolicyFile, Preset, Rule, Target};
+use sbx_policy::{Effect, Entry, Inspect, ModelApi, OrgPolicy, Policy, PolicyFile, Preset, Rule, Target};
 use sbx_secrets::{Route, Service};
 use std::path::Path;
 
@@ -15,10 +15,10 @@ use std::path::Path;
 #[derive(Clone, Default)]
 pub struct Sources {
     pub global: PolicyFile,
-    pub project: Standing,
+    pub project: EffectiveProject,
     pub own: PolicyFile,
     pub mcp: Catalog,
-    pub ceiling: Ceiling,
+    pub org: OrgPolicy,
     /// The sandbox is yet to be made, and could be for any built-in agent.
     pub is_for_any_agent: bool,
 }
@@ -57,7 +57,7 @@ impl Sources {
         };
         let (project, mcp) =
             (project.map(judge).transpose()?.unwrap_or_default(), Catalog::open(&Catalog::path(home))?);
-        Ok(Self { project, global, mcp, ceiling: Ceiling::of_this_computer()?, ..Self::default() })
+        Ok(Self { project, global, mcp, org: OrgPolicy::of_this_host()?, ..Self::default() })
     }
 
     pub fn of(home: &Home, sandbox: &Sandbox, spec: &Spec) -> Result<Self> {
@@ -103,7 +103,7 @@ impl Sources {
                 rules.extend(entry.rules(&format!("the MCP server {name}"), &|group| registries.of(group)));
             }
         }
-        let mut policy = Policy::new(rules).under(&self.ceiling);
+        let mut policy = Policy::new(rules).under(&self.org);
         policy.packages = self.joined().packages;
         policy.models = models;
         Ok(policy)
@@ -122,7 +122,7 @@ impl Sources {
         let mut stacks = vec![(spec.stack(), spec.mode())];
         if self.is_for_any_agent {
             let mode = Mode { auth: Some(Auth::Key), untrusted: false };
-            stacks.extend(Kit::agents().map(|name| (vec![Chosen::built_in(name)], mode)));
+            stacks.extend(Kit::agents().map(|name| (vec![KitRef::built_in(name)], mode)));
         }
         let applies = |rule: &Rule| rule.effect == Effect::Deny || preset.allows_agent();
         for (chosen, mode) in stacks.iter().flat_map(|(stack, mode)| stack.iter().map(|chosen| (chosen, *mode))) {
@@ -201,11 +201,14 @@ mod tests {
     async fn carries(mut access: sbx_proxy::Access, method: &str, host: &str, target: &str) -> bool {
         use tokio::io::{AsyncReadExt, AsyncWriteExt};
         let server = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
-        access.redirects = vec![sbx_net::Redirect { host: host.parse().unwrap(), to: server.local_addr().unwrap() }];
-        let proxy = sbx_proxy::Proxy::fixed(access, sbx_proxy::Authority::temporary().unwrap(), &[]).unwrap();
+        access.redirects =
+            vec![sbx_net::HostOverride { host: host.parse().unwrap(), to: server.local_addr().unwrap() }];
+        let proxy = sbx_proxy::Proxy::fixed(access, sbx_proxy::CertAuthority::temporary().unwrap(), &[]).unwrap();
         let (mut guest, stream) = tokio::io::duplex(1 << 16);
         tokio::spawn(proxy.serve_connection(stream));
-        sbx_protocol::send(&mut guest, &sbx_protocol::Wish::Connect { host: host.into(), port: 80 }).await.unwrap();
+        sbx_protocol::send(&mut guest, &sbx_protocol::GuestRequest::Connect { host: host.into(), port: 80 })
+            .await
+            .unwrap();
         guest.write_all(format!("{method} {target} HTTP/1.1\r\nhost: {host}\r\n\r\n").as_bytes()).await.unwrap();
         let mut status = [0; 12];
         tokio::select! {
@@ -249,7 +252,7 @@ mod tests {
             manifest.save(&sandbox.image().manifest_path()).unwrap();
             spec.save(&sandbox.spec_path()).unwrap();
             environment.usual_rules(&spec).unwrap().merge_into(&sandbox.policy_path()).unwrap();
-            let live = crate::supervisor::settings::Live::new(home, sandbox, Registries::default(), Default::default()).unwrap();
+            let live = crate::supervisor::settings::LiveSettings::new(home, sandbox, Registries::default(), Default::default()).unwrap();
             let carrying = carries((*live.access()).clone(), &method, &host, &target);
             let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
             prop_assert_eq!(said.is_ok(), runtime.block_on(carrying), "{:?}", said);

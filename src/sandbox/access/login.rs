@@ -7,7 +7,7 @@ use hyper_util::rt::TokioIo;
 use sbx_base::error::{Hinted, hinted};
 use sbx_base::sync::lock;
 use sbx_kit::Kit;
-use sbx_proxy::{Access, Authority, Proxy};
+use sbx_proxy::{Access, CertAuthority, Proxy};
 use sbx_secrets::oauth::{self, Attempt, Provider};
 use sbx_secrets::{Service, Shelf, Value};
 use std::net::Ipv4Addr;
@@ -63,7 +63,7 @@ fn listen(port: u16) -> Result<std::net::TcpListener> {
 impl Environment<'_> {
     fn own_proxy(&self) -> Result<Arc<Proxy>> {
         let access = Access { redirects: self.config.add_host.clone(), ..Access::default() };
-        Proxy::fixed(access, Authority::temporary()?, &sbx_net::ca_certs::load()?)
+        Proxy::fixed(access, CertAuthority::temporary()?, &sbx_net::ca_certs::load()?)
     }
 
     fn await_login(

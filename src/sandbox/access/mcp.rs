@@ -43,7 +43,7 @@ pub fn gates(
 ) -> Result<BTreeMap<String, Gate>> {
     let mut gates = BTreeMap::new();
     let is_permitted = |name: &str, server: &Server| {
-        sources.ceiling.permits(|| super::org_policy::server_question(name, &server.place)).is_ok()
+        sources.org.permits(|| super::org_policy::server_question(name, &server.place)).is_ok()
     };
     for (name, server) in
         spec.mcp_servers(&sources.mcp).filter(|(name, server)| sources.allows_agent() && is_permitted(name, server))
@@ -65,7 +65,7 @@ pub fn gates(
                     Some(grant.into())
                 });
                 Access {
-                    policy: Policy::new(rules).under(&sources.ceiling),
+                    policy: Policy::new(rules).under(&sources.org),
                     broker: Broker { grants: Vec::from_iter(token) },
                     ..guests.clone()
                 }

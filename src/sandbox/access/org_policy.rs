@@ -6,7 +6,7 @@ use sbx_audit::Event;
 use sbx_base::error::Hinted;
 use sbx_base::size::Size;
 use sbx_mcp::{Catalog, Place};
-use sbx_policy::{Ceiling, Question, Start};
+use sbx_policy::{OrgPolicy, Question, Start};
 use sbx_vmm::Kind;
 
 fn questions(spec: &Spec, disk: Size, backend: Kind, catalog: &Catalog) -> Vec<Question> {
@@ -63,15 +63,15 @@ impl Environment<'_> {
         disk: Size,
         running: Option<Kind>,
     ) -> Result<()> {
-        let ceiling = Ceiling::of_this_computer()?;
-        if !ceiling.is_set() {
+        let org = OrgPolicy::of_this_host()?;
+        if !org.is_set() {
             return Ok(());
         }
         let planned = || anyhow::Ok(self.backend.get().unwrap_or(spec.backend).plan(sbx_vmm::check_kvm)?.kinds[0]);
         let (backend, catalog) = (running.map_or_else(planned, Ok)?, Catalog::open(&Catalog::path(&self.home))?);
         for question in questions(spec, disk, backend, &catalog) {
             let words = question.words.clone();
-            if let Err(veto) = ceiling.permits(|| question) {
+            if let Err(veto) = org.permits(|| question) {
                 let event = Event::new(sbx_audit::Kind::Policy, "refuse").denied(&veto).with("wanted", &words);
                 let _ = self.store.audit.record(name.map_or(sbx_audit::ALL, Name::as_str), &[event]);
                 return Err(veto).context(format!("cannot {words}")).hint("`sbx policy org` lists its rules");

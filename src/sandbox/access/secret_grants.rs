@@ -7,7 +7,7 @@ use sbx_net::Destination;
 use sbx_packages::Registries;
 use sbx_policy::{Effect, Entry};
 use sbx_secrets::oauth::{self, Login};
-use sbx_secrets::{Custom, Exported, Grant, Record, Secret, Service, Source, Store, Surroundings, Value};
+use sbx_secrets::{CommandEnv, Custom, Exported, Grant, Record, Secret, Service, Source, Store, Value};
 use serde::{Deserialize, Serialize};
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
@@ -16,20 +16,20 @@ use url::Url;
 
 /// What a command hands to a supervisor from its own environment. It is never stored.
 #[derive(Clone, Default, Serialize, Deserialize)]
-pub struct Handover {
+pub struct CallerSecrets {
     /// By service.
     keys: BTreeMap<String, Exported>,
     logins: BTreeMap<Url, Secret>,
-    pub surroundings: Surroundings,
+    pub surroundings: CommandEnv,
     pub ssh_agent: Option<PathBuf>,
 }
 
-impl Handover {
+impl CallerSecrets {
     /// `written` are the registries of the user's settings.
     pub fn gather(spec: &Spec, written: &Registries, in_use: &Registries) -> Self {
         let shares = spec.direct_shares();
         let surroundings =
-            Surroundings::of_this_process(&Vec::from_iter(shares.iter().map(|share| Path::new(&share.host))));
+            CommandEnv::of_this_process(&Vec::from_iter(shares.iter().map(|share| Path::new(&share.host))));
         let key = |service: &Service| {
             let exported = service.exported(&spec.variable_for(service)).ok()?;
             (exported.key.is_some() && exported.route == spec.route(service)).then(|| (service.name.clone(), exported))
@@ -84,7 +84,7 @@ impl Spec {
 pub struct Keyring<'a> {
     pub spec: &'a Spec,
     pub sources: &'a Sources,
-    pub handover: &'a Handover,
+    pub handover: &'a CallerSecrets,
     /// Each with its folder: the sandbox's own, and then that of all.
     pub stores: [(&'a Store, &'a Path); 2],
 }

@@ -1,6 +1,6 @@
 //! Fills the cache: the base image, which is finished in a guest that has no workspace and no secrets.
 
-use crate::machine::boot::{Blueprint, Furnishing};
+use crate::machine::boot::{GuestFiles, VmConfig};
 use crate::machine::boot_strategy::Origins;
 use crate::machine::console::Console;
 use crate::machine::guest_client::Guest;
@@ -11,10 +11,10 @@ use anyhow::{Context, Result, anyhow};
 use sbx_base::error::{Hinted, causes};
 use sbx_base::versioned_file::Format;
 use sbx_image::{Base, Manifest};
-use sbx_kit::Chosen;
+use sbx_kit::KitRef;
 use sbx_packages::Registries;
 use sbx_protocol::{Exec, Root};
-use sbx_vmm::{Engine, HostMachine};
+use sbx_vmm::{Engine, Resources};
 use std::fs::File;
 use std::path::Path;
 use std::time::Duration;
@@ -33,7 +33,7 @@ pub(crate) fn as_root(script: &str, argument: &str) -> Exec {
 
 /// Boots, does `work`, and powers off so that the disk is whole.
 pub(crate) async fn in_guest<T>(
-    blueprint: Blueprint<'_>,
+    blueprint: VmConfig<'_>,
     origins: Origins,
     work: impl AsyncFnOnce(&Guest) -> Result<T>,
 ) -> Result<T> {
@@ -60,9 +60,9 @@ pub(crate) fn blueprint<'a>(
     root: Root,
     writable: &'a Path,
     console: &'a Console,
-) -> Blueprint<'a> {
-    let size = HostMachine::this_one().default_guest();
-    Blueprint {
+) -> VmConfig<'a> {
+    let size = Resources::this_one().default_guest();
+    VmConfig {
         engine,
         size,
         image,
@@ -73,8 +73,8 @@ pub(crate) fn blueprint<'a>(
         shares: &[],
         changes: writable.with_file_name("changes"),
         hostname: HOSTNAME,
-        common: Furnishing::default(),
-        own: Furnishing::default(),
+        common: GuestFiles::default(),
+        own: GuestFiles::default(),
         proxy: None,
         console,
     }
@@ -86,8 +86,8 @@ impl Environment<'_> {
     }
 
     /// Builds the base anew from today's packages. Returns the agents that the old one had.
-    pub fn update_base(&self) -> Result<Vec<Vec<Chosen>>> {
-        let agents = self.installed(&self.cache.base()).into_iter().map(|(name, _)| vec![Chosen::built_in(name)]);
+    pub fn update_base(&self) -> Result<Vec<Vec<KitRef>>> {
+        let agents = self.installed(&self.cache.base()).into_iter().map(|(name, _)| vec![KitRef::built_in(name)]);
         self.fill_base(self.cache.next_base()).map(|_| agents.collect())
     }
 

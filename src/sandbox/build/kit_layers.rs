@@ -2,22 +2,22 @@
 //! and no secrets but for a registry's login.
 
 use super::base_image::{COLD, HOSTNAME, as_root, blueprint, in_guest};
-use crate::machine::boot::Blueprint;
+use crate::machine::boot::VmConfig;
 use crate::machine::console::Console;
 use crate::machine::guest_client::Guest;
-use crate::provision::guest_defaults::{self, Inheritance};
+use crate::provision::guest_defaults::{self, GuestDefaults};
 use crate::{Environment, block_on};
 use anyhow::{Context, Result};
 use flate2::read::GzDecoder;
 use sbx_base::error::{Hinted, causes};
 use sbx_base::versioned_file::Format;
 use sbx_image::{Base, Downloader, Manifest, oci, sparse};
-use sbx_kit::{Chosen, Kit, Mode, Reference, Values, npm};
-use sbx_net::Redirect;
+use sbx_kit::{Kit, KitRef, Mode, Reference, Values, npm};
+use sbx_net::HostOverride;
 use sbx_packages::Registries;
-use sbx_policy::{Ceiling, Effect, Entry, Policy};
+use sbx_policy::{Effect, Entry, OrgPolicy, Policy};
 use sbx_protocol::{Exec, Root};
-use sbx_proxy::{Access, Authority, Proxy};
+use sbx_proxy::{Access, CertAuthority, Proxy};
 use sbx_secrets::{Broker, Grant, Secret};
 use sbx_vmm::Engine;
 use std::path::Path;
@@ -31,22 +31,22 @@ const OVERLAY: &str =
 
 /// What the user's settings and flags say about the network of an install that is not built in.
 #[derive(Default)]
-pub struct Bounds {
+pub struct BuildNetworkPolicy {
     pub rules: Vec<Entry>,
-    pub redirects: Vec<Redirect>,
+    pub redirects: Vec<HostOverride>,
 }
 
 struct Layer<'a> {
-    chosen: &'a Chosen,
+    chosen: &'a KitRef,
     kit: Kit,
     entries: Vec<Entry>,
-    redirects: Vec<Redirect>,
+    redirects: Vec<HostOverride>,
     folder: Base,
 }
 
 impl Environment<'_> {
     /// One for each kit that installs anything, from the lowest up.
-    fn layers<'a>(&self, base: &Manifest, stack: &'a [Chosen], bounds: &Bounds) -> Result<Vec<Layer<'a>>> {
+    fn layers<'a>(&self, base: &Manifest, stack: &'a [KitRef], bounds: &BuildNetworkPolicy) -> Result<Vec<Layer<'a>>> {
         let (mut beneath, mut layers) = (base.id.clone(), Vec::new());
         for chosen in stack {
             let (kit, is_foreign) = (chosen.kit()?, chosen.origin.is_some());
@@ -56,7 +56,7 @@ impl Environment<'_> {
             let entries = Vec::from_iter(kit.install.entries().into_iter().chain(denies.cloned()));
             let rules = Vec::from_iter(kit.install.entries().iter().flat_map(|entry| entry.rules("", &|_| Vec::new())));
             let is_used =
-                |redirect: &&Redirect| is_foreign && rules.iter().any(|rule| rule.hosts.has_host(&redirect.host));
+                |redirect: &&HostOverride| is_foreign && rules.iter().any(|rule| rule.hosts.has_host(&redirect.host));
             let redirects = Vec::from_iter(bounds.redirects.iter().filter(is_used).cloned());
             let name = if is_foreign { "kit" } else { &chosen.name };
             let folder = self.cache.layer(name, &[&beneath, &recipe, &serde_json::to_string(&redirects)?]);
@@ -70,15 +70,15 @@ impl Environment<'_> {
     pub(crate) fn installed(&self, base: &Base) -> Vec<(&'static str, Base)> {
         let Ok(manifest) = base.manifest() else { return Vec::new() };
         let folder = |name| {
-            let stack = [Chosen::built_in(name)];
-            let top = self.layers(&manifest, &stack, &Bounds::default()).ok()?.pop();
+            let stack = [KitRef::built_in(name)];
+            let top = self.layers(&manifest, &stack, &BuildNetworkPolicy::default()).ok()?.pop();
             Some((name, top.map_or(Base(base.0.clone()), |layer| layer.folder)))
         };
         Kit::names().filter_map(folder).filter(|(_, folder)| folder.0.exists()).collect()
     }
 
     /// Builds what is missing. With a full cache it starts nothing and needs no network.
-    pub fn prepare(&self, stack: &[Chosen], image: Option<&oci::Source>, bounds: &Bounds) -> Result<Base> {
+    pub fn prepare(&self, stack: &[KitRef], image: Option<&oci::Source>, bounds: &BuildNetworkPolicy) -> Result<Base> {
         let mut top = image.map_or_else(|| self.prepare_base(), |image| self.image_base(image, false))?;
         let mut layers = self.layers(&top.manifest()?, stack, bounds)?;
         layers.drain(..layers.iter().rposition(|layer| layer.folder.0.exists()).unwrap_or(0));
@@ -104,11 +104,11 @@ impl Environment<'_> {
         let (disk, new) = (scratch.join("new.ext4"), Base(scratch.into()));
         sparse::copy(&beneath.layer(), &disk)?;
         let (inheritance, authority) =
-            (Inheritance::gather(self.registries(beneath)?, beneath)?, Authority::temporary()?);
+            (GuestDefaults::gather(self.registries(beneath)?, beneath)?, CertAuthority::temporary()?);
         let registries = inheritance.registries.clone();
         let policy =
             Policy::new(layer.entries.iter().flat_map(|entry| entry.rules("the kit", &|group| registries.of(group))))
-                .under(&Ceiling::of_this_computer()?);
+                .under(&OrgPolicy::of_this_host()?);
         let logins = self.config.registries.logins(&registries);
         let grants = logins.iter().filter_map(|(url, login)| Grant::login(url, Secret::new(login).ok()?));
         let broker = Broker { grants: grants.map(Into::into).collect() };
@@ -118,7 +118,7 @@ impl Environment<'_> {
         let downloader = Downloader::new(&inheritance.roots());
         let npm =
             npm::Registry { downloader, registries: &inheritance.registries, logins: &logins, progress: self.progress };
-        let blueprint = Blueprint {
+        let blueprint = VmConfig {
             common,
             own,
             proxy: Some(proxy.clone()),

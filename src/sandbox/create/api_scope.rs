@@ -2,14 +2,14 @@
 //! not the current folder, what a project's `sbx.toml` adds, or the personal parts of `config.toml`.
 
 use crate::model::env_vars::Variables;
-use crate::{Environment, GuardWishes, KitWishes, Name, Sandbox, Spec, Wishes};
+use crate::{CreateOptions, Environment, GuardOptions, KitOptions, Name, Sandbox, Spec};
 use anyhow::Result;
 use sbx_base::error::hinted;
 use sbx_base::progress::Progress;
 use sbx_base::size::Size;
-use sbx_base::time::Span;
+use sbx_base::time::HumanDuration;
 use sbx_kit::Kit;
-use sbx_net::{Reach, Redirect};
+use sbx_net::{HostOverride, Reach};
 use sbx_policy::{Effect, Entry, PolicyFile, Target};
 use sbx_secrets::Service;
 use sbx_vmm::Choice;
@@ -22,38 +22,38 @@ pub const REGISTRY_LOGINS: &str = "registries";
 pub const PLAIN_AGENT: &str = "shell";
 
 #[derive(Clone, Default)]
-pub struct Offer {
+pub struct ApiScope {
     pub shares: Vec<Share>,
     pub secrets: BTreeSet<String>,
     /// The rest is what every sandbox gets. These are from the folders' `sbx.toml`.
     pub masks: Vec<String>,
-    pub kits: KitWishes,
+    pub kits: KitOptions,
     pub template: Option<Name>,
     pub cpus: Option<u32>,
     pub memory: Option<Size>,
     pub disk: Option<Size>,
     pub backend: Option<Choice>,
     pub rules: PolicyFile,
-    pub add_host: Vec<Redirect>,
+    pub add_host: Vec<HostOverride>,
 }
 
 /// What a program asks for.
 #[derive(Default)]
-pub struct Ask {
+pub struct CreateRequest {
     pub agent: Option<String>,
     pub env: Variables,
     pub labels: BTreeMap<String, String>,
     pub rules: PolicyFile,
-    pub portion: Portion,
+    pub portion: GrantedScope,
 }
 
 /// All that one program's sandbox has of the user's.
 #[derive(Clone, Default)]
-pub struct Portion {
+pub struct GrantedScope {
     pub shares: Vec<Share>,
     pub secrets: BTreeSet<String>,
     /// Its server, and how long it lasts once it exists. With none, it goes with the process that made it.
-    pub lease: Option<(Name, Span)>,
+    pub lease: Option<(Name, HumanDuration)>,
 }
 
 fn not_offered(what: String, offered: impl IntoIterator<Item = String>, flag: &str) -> anyhow::Error {
@@ -74,7 +74,7 @@ fn is_near(entry: &Entry) -> bool {
     }
 }
 
-impl Offer {
+impl ApiScope {
     pub fn environment<'a>(&self, progress: &'a dyn Progress) -> Result<Environment<'a>> {
         let mut environment = Environment::load(progress)?;
         environment.config = std::mem::take(&mut environment.config).for_programs();
@@ -103,9 +103,9 @@ impl Offer {
         };
         self.secrets = self.secrets.iter().map(spelled).collect::<Result<_>>()?;
         self.template.iter().try_for_each(|name| environment.templates().get(name).map(drop))?;
-        let (host, mut kits) = (sbx_vmm::HostMachine::this_one(), self.kits.clone());
+        let (host, mut kits) = (sbx_vmm::Resources::this_one(), self.kits.clone());
         let usual = host.default_guest();
-        host.check_guest(sbx_vmm::HostMachine {
+        host.check_guest(sbx_vmm::Resources {
             cpus: self.cpus.unwrap_or(usual.cpus),
             memory: self.memory.unwrap_or(usual.memory),
         })?;
@@ -181,7 +181,7 @@ impl Offer {
     }
 
     /// Fails only for what is not on offer.
-    pub fn wishes(&self, ask: Ask, name: Name) -> Result<Wishes> {
+    pub fn wishes(&self, ask: CreateRequest, name: Name) -> Result<CreateOptions> {
         let agent = ask.agent.unwrap_or(PLAIN_AGENT.into());
         if !Kit::agents().any(|known| known == agent) {
             let all = Vec::from_iter(Kit::agents()).join(", ");
@@ -198,7 +198,7 @@ impl Offer {
         Self::check_rules(&ask.rules.entries)?;
         let mut rules = self.rules.clone();
         rules.join(ask.rules);
-        Ok(Wishes {
+        Ok(CreateOptions {
             agent,
             kits: self.kits.clone(),
             mcp: vec![sbx_mcp::NONE.into()],
@@ -211,10 +211,10 @@ impl Offer {
             labels: ask.labels.into_iter().collect(),
             template: self.template.clone(),
             rules,
-            guard: GuardWishes { mask: self.masks.clone(), ..GuardWishes::default() },
+            guard: GuardOptions { mask: self.masks.clone(), ..GuardOptions::default() },
             add_host: self.add_host.clone(),
             portion: Some(ask.portion),
-            ..Wishes::default()
+            ..CreateOptions::default()
         })
     }
 }
@@ -226,39 +226,44 @@ mod tests {
     #[test]
     fn a_program_gets_only_what_is_on_offer() {
         let share = |host: &str, read_only| Share { host: host.into(), target: "/w".into(), read_only };
-        let offer = Offer {
+        let offer = ApiScope {
             shares: vec![share("/data", true), share("/out", false)],
             secrets: ["github".into()].into(),
-            ..Offer::default()
+            ..ApiScope::default()
         };
         let gets = |ask| offer.wishes(ask, "a".parse().unwrap()).is_ok();
-        let portion = |portion| gets(Ask { portion, ..Ask::default() });
-        let mounts = |host, read_only| portion(Portion { shares: vec![share(host, read_only)], ..Portion::default() });
+        let portion = |portion| gets(CreateRequest { portion, ..CreateRequest::default() });
+        let mounts =
+            |host, read_only| portion(GrantedScope { shares: vec![share(host, read_only)], ..GrantedScope::default() });
         assert!(mounts("/data", true) && mounts("/out", false) && mounts("/out/", true));
         assert!(!mounts("/data", false));
-        let nested = Offer { shares: vec![share("/out", false), share("/out/kept", true)], ..Offer::default() };
+        let nested = ApiScope { shares: vec![share("/out", false), share("/out/kept", true)], ..ApiScope::default() };
         assert!(offer.check_apart().is_ok() && nested.check_apart().is_err());
         let env = Variables::from([("ANTHROPIC_API_KEY".into(), "own".into())]);
-        let brings_key = |agent: &str| gets(Ask { agent: Some(agent.into()), env: env.clone(), ..Ask::default() });
+        let brings_key = |agent: &str| {
+            gets(CreateRequest { agent: Some(agent.into()), env: env.clone(), ..CreateRequest::default() })
+        };
         assert_eq!(["shell", "claude"].map(brings_key), [true, false]);
         assert!(["/", "/out/.git/hooks", "/out/../etc", "/outer", "out"].iter().all(|host| !mounts(host, true)));
-        let uses = |name: &str| portion(Portion { secrets: [name.into()].into(), ..Portion::default() });
+        let uses = |name: &str| portion(GrantedScope { secrets: [name.into()].into(), ..GrantedScope::default() });
         assert_eq!(["github", "anthropic", REGISTRY_LOGINS].map(uses), [true, false, false]);
-        let runs = |agent: &str| gets(Ask { agent: Some(agent.into()), ..Ask::default() });
+        let runs = |agent: &str| gets(CreateRequest { agent: Some(agent.into()), ..CreateRequest::default() });
         assert_eq!(["claude", "./kit", "claude@1", "rust", ""].map(runs), [true, false, false, false, false]);
-        let sets = |name: &str| gets(Ask { env: [(name.into(), "https://a.test".into())].into(), ..Ask::default() });
+        let sets = |name: &str| {
+            gets(CreateRequest { env: [(name.into(), "https://a.test".into())].into(), ..CreateRequest::default() })
+        };
         assert_eq!(["EDITOR", "ANTHROPIC_BASE_URL", "AWS_REGION"].map(sets), [true, false, false]);
     }
 
     #[test]
     fn a_program_may_deny_anything_but_allow_nothing_near() {
-        let may = |effect, rule: &str| Offer::check_rules(&[Entry::new(effect, rule.parse().unwrap())]).is_ok();
+        let may = |effect, rule: &str| ApiScope::check_rules(&[Entry::new(effect, rule.parse().unwrap())]).is_ok();
         assert!(["a.test", "**", "*.a.test:8443", "@npm", "@github"].iter().all(|rule| may(Effect::Allow, rule)));
         for rule in ["localhost:80", "host.sbx.internal:80", "192.0.2.1", "[::1]:80", "10.0.0.0/8", "push:a/b:x"] {
             assert!(!may(Effect::Allow, rule) && may(Effect::Deny, rule), "{rule}");
         }
         let whole_host =
             Entry { paths: vec!["/**".parse().unwrap()], ..Entry::new(Effect::Allow, "@npm".parse().unwrap()) };
-        assert!(Offer::check_rules(&[whole_host]).is_err());
+        assert!(ApiScope::check_rules(&[whole_host]).is_err());
     }
 }

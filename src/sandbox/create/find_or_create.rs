@@ -2,8 +2,8 @@
 
 use crate::access::effective_policy::Sources;
 use crate::model::env_vars::Variables;
-use crate::project::{self, Standing, Trust};
-use crate::{Environment, Name, Purpose, Sandbox, Spec, Wishes};
+use crate::project::{self, EffectiveProject, Trust};
+use crate::{CreateOptions, Environment, Name, Purpose, Sandbox, Spec};
 use anyhow::{Context, Result};
 use sbx_base::error::{Report, hinted};
 use sbx_base::size::Size;
@@ -15,7 +15,7 @@ use std::fs::File;
 use std::path::{Path, PathBuf};
 
 /// A running sandbox.
-pub struct Obtained {
+pub struct RunningSandbox {
     pub sandbox: Sandbox,
     pub spec: Spec,
     /// For the agent's process only.
@@ -51,7 +51,7 @@ impl Places {
 
 impl Environment<'_> {
     /// Checks all that can be checked before anything is downloaded, made or booted.
-    pub fn obtain(&self, mut wishes: Wishes, purpose: Purpose) -> Result<Obtained> {
+    pub fn obtain(&self, mut wishes: CreateOptions, purpose: Purpose) -> Result<RunningSandbox> {
         self.store.sweep();
         let Some(snapshot) = wishes.snapshot.as_ref().map(|name| self.snapshots().get(name)).transpose()? else {
             return self.find_or_create(wishes, purpose, None);
@@ -69,7 +69,12 @@ impl Environment<'_> {
     }
 
     /// `owner` is given for an ephemeral sandbox that has just been made from a snapshot.
-    fn find_or_create(&self, mut wishes: Wishes, purpose: Purpose, owner: Option<File>) -> Result<Obtained> {
+    fn find_or_create(
+        &self,
+        mut wishes: CreateOptions,
+        purpose: Purpose,
+        owner: Option<File>,
+    ) -> Result<RunningSandbox> {
         if !Kit::names().any(|name| name == wishes.agent)
             && wishes.name.is_none()
             && let Some(sandbox) = wishes.agent.parse().ok().and_then(|name| self.store.find(&name))
@@ -116,7 +121,7 @@ impl Environment<'_> {
             let _ = self.store.remove(&obtained.sandbox);
         }
         started?;
-        let Obtained { sandbox, spec, .. } = &obtained;
+        let RunningSandbox { sandbox, spec, .. } = &obtained;
         self.restart_for(sandbox, || self.begin_run(sandbox, spec))?;
         if let Err(error) = self.restart_for(sandbox, || self.bring_personal(sandbox, spec)) {
             let Report { message, hint } = (&error).into();
@@ -136,13 +141,13 @@ impl Environment<'_> {
     }
 
     /// What applies of this `sbx.toml`. It fails if that, or the rules of all sandboxes, cannot be read.
-    pub(crate) fn project(&self, file: Option<&Path>) -> Result<Standing> {
+    pub(crate) fn project(&self, file: Option<&Path>) -> Result<EffectiveProject> {
         let standing = Sources::shared(&self.home, file)?.project;
         file.map_or(Ok(()), |file| Trust::remember(&self.home, file, &standing)).map(|()| standing)
     }
 
     /// Fills in the user's defaults, unless the sandbox is named and so has its own.
-    fn complete(&self, wishes: &mut Wishes) -> Result<Places> {
+    fn complete(&self, wishes: &mut CreateOptions) -> Result<Places> {
         if let Some(portion) = &wishes.portion {
             return Ok(Places { address: None, shares: portion.shares.clone(), project: None });
         }
@@ -193,7 +198,7 @@ impl Environment<'_> {
         }
     }
 
-    fn existing(&self, wishes: &Wishes, places: &Places) -> Result<Option<Sandbox>> {
+    fn existing(&self, wishes: &CreateOptions, places: &Places) -> Result<Option<Sandbox>> {
         match wishes.name.as_ref().map(|name| self.store.find(name)) {
             Some(Some(found)) if wishes.ephemeral => {
                 return Err(hinted(format!("--rm makes a fresh sandbox, but {} exists", found.name), "another --name"));

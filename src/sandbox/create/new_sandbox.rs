@@ -1,25 +1,25 @@
 //! Makes a new sandbox.
 
-use super::find_or_create::{Obtained, Places};
-use super::options::GuardWishes;
-use crate::build::kit_layers::Bounds;
+use super::find_or_create::{Places, RunningSandbox};
+use super::options::GuardOptions;
+use crate::build::kit_layers::BuildNetworkPolicy;
 use crate::git::clone::Cloning;
 use crate::model::env_vars::{self, Variables};
 use crate::model::store::Locked;
 use crate::project::Widening;
-use crate::{Environment, KitWishes, Purpose, Spec, Wishes, check_disk_size, wished_rules};
+use crate::{CreateOptions, Environment, KitOptions, Purpose, Spec, check_disk_size, wished_rules};
 use anyhow::Result;
 use sbx_audit::{Event, Kind};
 use sbx_base::error::hinted;
 use sbx_base::size::Size;
-use sbx_base::time::Moment;
+use sbx_base::time::Timestamp;
 use sbx_base::versioned_file::Format;
 use sbx_image::{Base, oci, sparse};
-use sbx_kit::{Auth, Chosen, Kit};
-use sbx_net::Redirect;
+use sbx_kit::{Auth, Kit, KitRef};
+use sbx_net::HostOverride;
 use sbx_policy::{Entry, PolicyFile};
 use sbx_protocol::DiskWork;
-use sbx_vmm::HostMachine;
+use sbx_vmm::Resources;
 use std::fs::File;
 use std::path::PathBuf;
 
@@ -32,26 +32,26 @@ pub struct Prepared {
 
 impl Environment<'_> {
     /// The user's `rules` and `redirects`, with their rules for all sandboxes.
-    pub fn bounds(&self, rules: &[Entry], redirects: &[Redirect]) -> Result<Bounds> {
+    pub fn bounds(&self, rules: &[Entry], redirects: &[HostOverride]) -> Result<BuildNetworkPolicy> {
         let (global, denied) =
             (PolicyFile::load(&self.home.policy())?.entries, Entry::list(&[], &[], &self.config.deny_network));
         let named = self.config.policy.as_ref().map(|name| PolicyFile::named(name, &self.home.config)).transpose()?;
-        Ok(Bounds {
+        Ok(BuildNetworkPolicy {
             rules: [&global[..], &named.unwrap_or_default().entries, &denied, rules].concat(),
             redirects: redirects.into(),
         })
     }
 
     /// The kits and the image of a new sandbox: those of `config.toml`, then the project's, then those of the flags.
-    pub fn usual_stack(&self, wishes: &KitWishes, project: &Widening) -> Result<(Vec<Chosen>, Option<oci::Source>)> {
+    pub fn usual_stack(&self, wishes: &KitOptions, project: &Widening) -> Result<(Vec<KitRef>, Option<oci::Source>)> {
         let mixins = [self.usual_mixins()?, project.kits.clone(), wishes.mixins.clone()].concat();
         let stack = self
-            .stack(&KitWishes { mixins, ..wishes.clone() }, &[&self.config.kit_arg[..], &project.kit_args].concat())?;
+            .stack(&KitOptions { mixins, ..wishes.clone() }, &[&self.config.kit_arg[..], &project.kit_args].concat())?;
         let of_kit = Kit::fold(&stack)?.image.map(|image| image.parse()).transpose()?;
         Ok((stack, wishes.image.clone().or(of_kit).or(project.image.clone()).or(self.config.image.clone())))
     }
 
-    pub(crate) fn ingredients(&self, spec: &Spec, wishes: &Wishes) -> Result<Prepared> {
+    pub(crate) fn ingredients(&self, spec: &Spec, wishes: &CreateOptions) -> Result<Prepared> {
         let Some(template) = spec.template.as_ref().map(|name| self.templates().get(name)).transpose()? else {
             let rules = [self.project(spec.project.as_deref())?.rules().entries, wishes.rules.entries.clone()].concat();
             let base = self.prepare(&spec.kits, spec.image.as_ref(), &self.bounds(&rules, &spec.add_host)?)?;
@@ -88,9 +88,8 @@ impl Environment<'_> {
     }
 
     /// What the settings and the flags come to. It says nothing, and looks at neither credentials nor workspaces.
-    fn outline(&self, wishes: &Wishes, places: &Places) -> Result<Spec> {
-        let (config, usual, wanted) =
-            (&self.config, HostMachine::this_one().default_guest(), wishes.wanted_ref.clone());
+    fn outline(&self, wishes: &CreateOptions, places: &Places) -> Result<Spec> {
+        let (config, usual, wanted) = (&self.config, Resources::this_one().default_guest(), wishes.wanted_ref.clone());
         let clone = match (&places.address, places.shares.first().filter(|_| wishes.clone == Some(true))) {
             (Some(address), _) => Some(Cloning::of_address(address.clone(), wanted)?),
             (None, Some(folder)) => {
@@ -105,7 +104,7 @@ impl Environment<'_> {
             if wishes.untrusted { Variables::new() } else { env_vars::collect(&config.env_file, &config.env)? };
         env.extend(env_vars::collect(&[], &wide.env)?);
         let (kits, image) = self.usual_stack(&wishes.kits, wide)?;
-        let (kit, host) = (Kit::fold(&kits)?, HostMachine::this_one());
+        let (kit, host) = (Kit::fold(&kits)?, Resources::this_one());
         let secrets = wishes.portion.as_ref().map(|portion| portion.secrets.clone());
         let mut spec = Spec {
             agent: wishes.agent.clone(),
@@ -126,11 +125,11 @@ impl Environment<'_> {
                 .filter(|_| wishes.kits.image.is_none())
                 .map(str::parse)
                 .transpose()?),
-            created: Moment::now().to_string(),
+            created: Timestamp::now().to_string(),
             workspaces: places.shares.clone(),
             clone,
             outer_git: None,
-            guard: GuardWishes::usual(config, &standing)?,
+            guard: GuardOptions::usual(config, &standing)?,
             cpus: wide.cpus.or(config.cpus).unwrap_or(usual.cpus.max(kit.cpus.unwrap_or(0).min(host.cpus))),
             memory: wide
                 .memory
@@ -159,12 +158,12 @@ impl Environment<'_> {
 
     /// That of a shell, with this `sbx.toml` and no flags.
     pub(crate) fn usual_spec(&self, project: Option<PathBuf>) -> Result<Spec> {
-        let mut wishes = Wishes { agent: "shell".into(), ..Wishes::default() };
+        let mut wishes = CreateOptions { agent: "shell".into(), ..CreateOptions::default() };
         wishes.kits.set_agent("shell")?;
         self.outline(&wishes, &Places { address: None, shares: Vec::new(), project })
     }
 
-    pub(crate) fn draft(&self, wishes: &Wishes, places: &Places, purpose: Purpose) -> Result<(Spec, Variables)> {
+    pub(crate) fn draft(&self, wishes: &CreateOptions, places: &Places, purpose: Purpose) -> Result<(Spec, Variables)> {
         let mut spec = self.outline(wishes, places)?;
         self.remark(&spec, &spec.kit()?);
         let usual_rules = self.usual_rules(&spec)?.entries;
@@ -193,11 +192,11 @@ impl Environment<'_> {
     pub(crate) fn create(
         &self,
         locked: &Locked<'_>,
-        wishes: &Wishes,
+        wishes: &CreateOptions,
         places: &Places,
         (spec, tokens): (Spec, Variables),
         prepared: &Prepared,
-    ) -> Result<Obtained> {
+    ) -> Result<RunningSandbox> {
         let usual = places.usual_name(&spec.agent);
         let mut name = wishes.name.clone().unwrap_or(usual.clone());
         for number in 2.. {
@@ -238,6 +237,6 @@ impl Environment<'_> {
             .with("agent", &spec.agent)
             .with("for", spec.subject());
         self.store.note(&name, event.with("template", &spec.template));
-        Ok(Obtained { sandbox, spec, tokens, owner })
+        Ok(RunningSandbox { sandbox, spec, tokens, owner })
     }
 }

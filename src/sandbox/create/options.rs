@@ -2,23 +2,23 @@
 
 use crate::config::Config;
 use crate::model::env_vars::Variables;
-use crate::project::Standing;
-use crate::{KitWishes, Name, Spec};
+use crate::project::EffectiveProject;
+use crate::{KitOptions, Name, Spec};
 use anyhow::Result;
 use sbx_base::error::hinted;
 use sbx_base::size::Size;
 use sbx_kit::Auth;
-use sbx_net::{Publish, Redirect};
+use sbx_net::{HostOverride, PortMapping};
 use sbx_policy::{Effect, Entry, PolicyFile, Push, Target};
-use sbx_vmm::HostMachine;
+use sbx_vmm::Resources;
 use sbx_workspace::guard::Settings;
 use std::path::Path;
 
 #[derive(Default)]
-pub struct Wishes {
+pub struct CreateOptions {
     /// A kit, or a sandbox's name.
     pub agent: String,
-    pub kits: KitWishes,
+    pub kits: KitOptions,
     pub mcp: Vec<String>,
     pub paths: Vec<String>,
     pub name: Option<Name>,
@@ -35,20 +35,20 @@ pub struct Wishes {
     pub auth: Option<Auth>,
     pub rules: PolicyFile,
     pub untrusted: bool,
-    pub ports: Vec<Publish>,
+    pub ports: Vec<PortMapping>,
     pub ssh_agent: Option<bool>,
-    pub add_host: Vec<Redirect>,
+    pub add_host: Vec<HostOverride>,
     /// Absent if the user said neither `--clone` nor `--direct`.
     pub clone: Option<bool>,
     pub wanted_ref: Option<String>,
     pub include_changes: bool,
-    pub guard: GuardWishes,
+    pub guard: GuardOptions,
     /// Set if it is a program that asks. Its folders then take the place of `paths`.
-    pub portion: Option<super::api_scope::Portion>,
+    pub portion: Option<super::api_scope::GrantedScope>,
 }
 
 #[derive(Default)]
-pub struct GuardWishes {
+pub struct GuardOptions {
     pub guard: Option<bool>,
     pub mask: Vec<String>,
     pub unmask: Vec<String>,
@@ -90,7 +90,7 @@ pub fn wished_rules(
     Ok(rules)
 }
 
-impl GuardWishes {
+impl GuardOptions {
     pub fn apply(&self, settings: &mut Settings) -> Result<()> {
         settings.guard = self.guard.unwrap_or(settings.guard);
         settings.undo_limit = self.undo_limit.unwrap_or(settings.undo_limit);
@@ -100,7 +100,7 @@ impl GuardWishes {
         move_to(&mut settings.guest_only, &mut settings.share, &self.guest_only)
     }
 
-    pub fn usual(config: &Config, project: &Standing) -> Result<Settings> {
+    pub fn usual(config: &Config, project: &EffectiveProject) -> Result<Settings> {
         let mut settings = Settings { hold: config.hold.clone(), flag: config.flag.clone(), ..Settings::default() };
         let (mask, unmask, guest_only, share) =
             (config.mask.clone(), config.unmask.clone(), config.guest_only.clone(), config.share.clone());
@@ -119,7 +119,7 @@ impl GuardWishes {
     }
 }
 
-impl Wishes {
+impl CreateOptions {
     /// A host that it allows in vain, since `stored` denies just that.
     pub fn denied_by<'a>(&'a self, stored: &[Entry]) -> Option<&'a Target> {
         let allowed =
@@ -157,6 +157,6 @@ impl Wishes {
             spec.add_host.push(redirect.clone());
         }
         self.guard.apply(&mut spec.guard)?;
-        HostMachine::this_one().check_guest(spec.size())
+        Resources::this_one().check_guest(spec.size())
     }
 }

@@ -4,7 +4,7 @@ use crate::{Environment, Spec};
 use anyhow::Result;
 use sbx_base::error::hinted;
 use sbx_image::oci;
-use sbx_kit::{Asks, Assignment, Chosen, Fetched, Kit, Pins, Reference};
+use sbx_kit::{Assignment, Fetched, Kit, KitRef, Permissions, Pins, Reference};
 use sbx_secrets::Service;
 use std::path::Path;
 
@@ -12,7 +12,7 @@ const MAX_DEPTH: usize = 8;
 const MAX_KITS: usize = 64;
 
 #[derive(Clone, Default)]
-pub struct KitWishes {
+pub struct KitOptions {
     /// Absent if a sandbox or a snapshot was named instead.
     pub agent: Option<Reference>,
     pub mixins: Vec<Reference>,
@@ -21,7 +21,7 @@ pub struct KitWishes {
     pub yes: bool,
 }
 
-impl KitWishes {
+impl KitOptions {
     /// Takes `claude@2.1.0` too.
     pub fn set_agent(&mut self, typed: &str) -> Result<Reference> {
         let reference: Reference = match typed.trim().split_once('@') {
@@ -41,13 +41,13 @@ impl Environment<'_> {
     }
 
     /// It has no arguments yet, and nobody has said yes to it.
-    pub fn look_up(&self, reference: &Reference, fresh: bool) -> Result<(Chosen, Option<Fetched>)> {
+    pub fn look_up(&self, reference: &Reference, fresh: bool) -> Result<(KitRef, Option<Fetched>)> {
         if let Reference::BuiltIn(name) = reference {
-            let chosen = Chosen::built_in(name);
+            let chosen = KitRef::built_in(name);
             return chosen.arguments().map(|_| (chosen, None));
         }
         let fetched = self.pins().find(reference, fresh, self.progress)?;
-        Ok((Chosen::of(fetched.origin.clone())?, Some(fetched)))
+        Ok((KitRef::of(fetched.origin.clone())?, Some(fetched)))
     }
 
     fn has_key(&self, service: &str) -> bool {
@@ -58,7 +58,7 @@ impl Environment<'_> {
     }
 
     /// Sets those of its arguments that have a value.
-    pub fn fill_in(&self, chosen: &mut Chosen, given: &[Assignment]) -> Result<()> {
+    pub fn fill_in(&self, chosen: &mut KitRef, given: &[Assignment]) -> Result<()> {
         for (name, argument) in chosen.arguments()? {
             let by_key = || argument.choices.iter().find(|service| argument.by_key && self.has_key(service));
             let value = Assignment::value_for(given, &chosen.name, &name).or_else(by_key);
@@ -68,8 +68,8 @@ impl Environment<'_> {
         Ok(())
     }
 
-    pub fn get_yes(&self, chosen: &Chosen, fetched: &Fetched, yes: bool) -> Result<()> {
-        let asks = Asks::of(chosen)?;
+    pub fn get_yes(&self, chosen: &KitRef, fetched: &Fetched, yes: bool) -> Result<()> {
+        let asks = Permissions::of(chosen)?;
         let (earlier, is_agreed) = self.pins().standing(fetched, &asks)?;
         if is_agreed {
             return Ok(());
@@ -93,10 +93,10 @@ impl Environment<'_> {
     /// Adds a kit, after those that it needs. `above` are the kits that need it.
     fn push_kit(
         &self,
-        stack: &mut Vec<Chosen>,
+        stack: &mut Vec<KitRef>,
         above: &[Reference],
         reference: &Reference,
-        wishes: &KitWishes,
+        wishes: &KitOptions,
     ) -> Result<()> {
         if stack.iter().any(|chosen| chosen.reference() == *reference) {
             return Ok(());
@@ -120,7 +120,7 @@ impl Environment<'_> {
             .iter()
             .for_each(|warning| self.progress.notice(&format!("the kit {}: {warning}", kit.name)));
         fetched.iter().try_for_each(|fetched| self.get_yes(&chosen, fetched, wishes.yes))?;
-        let wishes = KitWishes { args: [&kit.foreign.passes[..], &wishes.args].concat(), ..wishes.clone() };
+        let wishes = KitOptions { args: [&kit.foreign.passes[..], &wishes.args].concat(), ..wishes.clone() };
         for need in &kit.needs {
             self.push_kit(
                 stack,
@@ -134,8 +134,8 @@ impl Environment<'_> {
     }
 
     /// `usual` are the arguments from settings, which may be for kits that this stack lacks.
-    pub fn stack(&self, wishes: &KitWishes, usual: &[Assignment]) -> Result<Vec<Chosen>> {
-        let (all, mut stack) = (KitWishes { args: [usual, &wishes.args].concat(), ..wishes.clone() }, Vec::new());
+    pub fn stack(&self, wishes: &KitOptions, usual: &[Assignment]) -> Result<Vec<KitRef>> {
+        let (all, mut stack) = (KitOptions { args: [usual, &wishes.args].concat(), ..wishes.clone() }, Vec::new());
         for reference in wishes.agent.iter().chain(&wishes.mixins) {
             self.push_kit(&mut stack, &[], reference, &all)?;
             let Some(last) = stack.last().filter(|last| last.reference() == *reference) else { continue };
@@ -159,7 +159,7 @@ impl Environment<'_> {
     }
 
     /// How the kits that are asked for differ from those that a sandbox was made with.
-    pub(crate) fn kit_difference(&self, spec: &Spec, wishes: &KitWishes) -> Result<Option<String>> {
+    pub(crate) fn kit_difference(&self, spec: &Spec, wishes: &KitOptions) -> Result<Option<String>> {
         let stack = spec.stack();
         for reference in wishes.agent.iter().chain(&wishes.mixins) {
             let Some(had) = stack.iter().find(|chosen| chosen.reference() == *reference) else {
@@ -189,7 +189,7 @@ impl Environment<'_> {
 }
 
 /// Refuses one that no kit takes.
-pub fn check_arguments(stack: &[Chosen], given: &[Assignment]) -> Result<()> {
+pub fn check_arguments(stack: &[KitRef], given: &[Assignment]) -> Result<()> {
     let mut known = Vec::new();
     for chosen in stack.iter().filter(|_| !given.is_empty()) {
         known.extend(chosen.arguments()?.into_keys().map(|name| (&chosen.name, name)));

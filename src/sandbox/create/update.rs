@@ -1,7 +1,7 @@
 //! Applies the flags of a `run` or `create` that re-attaches. Every one takes effect, or none does.
 
 use super::find_or_create::Places;
-use crate::{Environment, Obtained, Purpose, Sandbox, Spec, Wishes};
+use crate::{CreateOptions, Environment, Purpose, RunningSandbox, Sandbox, Spec};
 use anyhow::Result;
 use sbx_audit::{Event, Kind};
 use sbx_base::error::hinted;
@@ -15,7 +15,7 @@ fn paths(spec: &Spec) -> String {
 }
 
 /// What differs among the things that are settled when a sandbox is made.
-fn lasting_difference(spec: &Spec, wishes: &Wishes, places: &Places) -> Option<String> {
+fn lasting_difference(spec: &Spec, wishes: &CreateOptions, places: &Places) -> Option<String> {
     let cloning = spec.clone.as_ref();
     let is_moved = cloning.is_some_and(|cloning| cloning.address().is_none())
         && !wishes.paths.is_empty()
@@ -42,10 +42,10 @@ impl Environment<'_> {
     pub(crate) fn amend(
         &self,
         sandbox: Sandbox,
-        wishes: &Wishes,
+        wishes: &CreateOptions,
         places: &Places,
         purpose: Purpose,
-    ) -> Result<Obtained> {
+    ) -> Result<RunningSandbox> {
         let (old, name) = (sandbox.spec()?, &sandbox.name);
         if let Some(difference) = lasting_difference(&old, wishes, places) {
             return Err(hinted(format!("{name} {difference}"), "another --name"));
@@ -119,11 +119,11 @@ impl Environment<'_> {
             spec.save(&sandbox.spec_path())?;
             self.store.note(name, Event::new(Kind::Lifecycle, "change").with("settings", spec.settings()));
         }
-        Ok(Obtained { sandbox, spec, tokens, owner: None })
+        Ok(RunningSandbox { sandbox, spec, tokens, owner: None })
     }
 
     /// What differs among the things that only a boot can change.
-    fn boot_difference(&self, sandbox: &Sandbox, old: &Spec, new: &Spec, wishes: &Wishes) -> Option<String> {
+    fn boot_difference(&self, sandbox: &Sandbox, old: &Spec, new: &Spec, wishes: &CreateOptions) -> Option<String> {
         let running = sandbox
             .run()
             .map(|run| run.backend)

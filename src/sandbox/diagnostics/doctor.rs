@@ -135,11 +135,11 @@ fn confinement(probes: &Result<BTreeMap<&str, Findings>>) -> Result<String> {
 }
 
 fn policy(sources: &Sources) -> String {
-    match sources.ceiling.is_set() {
+    match sources.org.is_set() {
         true => format!(
             "it loads, under {} in {}",
-            sbx_base::text::count(sources.ceiling.rules().len(), "rule"),
-            sbx_policy::Ceiling::PATH
+            sbx_base::text::count(sources.org.rules().len(), "rule"),
+            sbx_policy::OrgPolicy::PATH
         ),
         false => "it loads".into(),
     }

@@ -5,11 +5,11 @@ use anyhow::Result;
 use sbx_audit::{Event, Kind};
 use sbx_base::error::hinted;
 use sbx_base::versioned_file::Format;
-use sbx_net::Publish;
+use sbx_net::PortMapping;
 
 impl Spec {
     /// Fails for a host port that is taken, so that none is stored that would keep the sandbox from starting.
-    pub(crate) fn publish(&mut self, ports: &[Publish]) -> Result<()> {
+    pub(crate) fn publish(&mut self, ports: &[PortMapping]) -> Result<()> {
         for port in ports {
             if let Some(other) =
                 self.ports.iter().find(|known| known.host == port.host && port.host.port() != 0 && *known != port)
@@ -29,7 +29,7 @@ impl Spec {
 
 impl Sandbox {
     /// Each as it was asked for, and as it is bound, if it is.
-    pub fn ports(&self) -> Result<Vec<(Publish, Publish)>> {
+    pub fn ports(&self) -> Result<Vec<(PortMapping, PortMapping)>> {
         self.status().map_or_else(
             || Ok(self.spec()?.ports.into_iter().map(|port| (port, port)).collect()),
             |status| Ok(status.ports),
@@ -48,11 +48,11 @@ impl Environment<'_> {
         if sandbox.is_running() { self.start(sandbox) } else { Ok(()) }
     }
 
-    pub fn publish(&self, sandbox: &Sandbox, ports: &[Publish]) -> Result<()> {
+    pub fn publish(&self, sandbox: &Sandbox, ports: &[PortMapping]) -> Result<()> {
         self.change_ports(sandbox, |spec| spec.publish(ports))
     }
 
-    pub fn unpublish(&self, sandbox: &Sandbox, ports: &[Publish]) -> Result<()> {
+    pub fn unpublish(&self, sandbox: &Sandbox, ports: &[PortMapping]) -> Result<()> {
         let open = sandbox.ports()?;
         self.change_ports(sandbox, |spec| {
             for port in ports {

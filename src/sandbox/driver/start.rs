@@ -1,10 +1,10 @@
 //! A command's side of starting a sandbox.
 
-use crate::access::secret_grants::Handover;
+use crate::access::secret_grants::CallerSecrets;
 use crate::machine::boot::NoBoot;
 use crate::provision::git_config::HostGit;
-use crate::provision::guest_defaults::Inheritance;
-use crate::rpc::{Call, Order, Outcome, Unreachable};
+use crate::provision::guest_defaults::GuestDefaults;
+use crate::rpc::{Call, Outcome, SupervisorConfig, Unreachable};
 use crate::{Environment, Sandbox, Spec, block_on, supervisor};
 use anyhow::{Context, Result};
 use sbx_base::error::{Report, hinted};
@@ -45,7 +45,7 @@ impl Environment<'_> {
         let spec = sandbox.spec()?;
         sandbox.check_shares(&spec)?;
         self.check_ceiling(Some(&sandbox.name), &spec, sandbox.disk_size(), sandbox.run().map(|run| run.backend))?;
-        let handover = Handover::gather(&spec, &self.config.registries, &self.registries_of(sandbox)?);
+        let handover = CallerSecrets::gather(&spec, &self.config.registries, &self.registries_of(sandbox)?);
         spec.clone.iter().try_for_each(|cloning| self.update_source(sandbox, cloning))?;
         drop(present);
         loop {
@@ -72,17 +72,17 @@ impl Environment<'_> {
     }
 
     /// False if another command started it first.
-    fn launch(&self, sandbox: &Sandbox, spec: &Spec, handover: &Handover, follow_owner: bool) -> Result<bool> {
+    fn launch(&self, sandbox: &Sandbox, spec: &Spec, handover: &CallerSecrets, follow_owner: bool) -> Result<bool> {
         self.on_engine(self.backend.get().unwrap_or(spec.backend), |engine| {
             // This may be the back end that the planned one fell back to.
             self.check_ceiling(Some(&sandbox.name), spec, sandbox.disk_size(), Some(engine.kind()))?;
-            let inheritance = Inheritance::gather(self.registries(&sandbox.image())?, &sandbox.image())?;
+            let inheritance = GuestDefaults::gather(self.registries(&sandbox.image())?, &sandbox.image())?;
             let git = HostGit::gather(spec);
             let outside = self.outside(&git, &spec.direct_shares());
             let (home, name, engine, handover) =
                 (self.home.clone(), sandbox.name.clone(), engine.clone(), handover.clone());
             let _step = self.progress.wait(&format!("Starting {name}"));
-            let order = Order {
+            let order = SupervisorConfig {
                 home,
                 name,
                 engine,
@@ -123,7 +123,7 @@ fn retry_if_unreachable<T>(mut work: impl FnMut() -> Result<T>, restart: impl Fn
     work()
 }
 
-fn spawn(sandbox: &Sandbox, order: &Order) -> Result<Outcome> {
+fn spawn(sandbox: &Sandbox, order: &SupervisorConfig) -> Result<Outcome> {
     let mut command = sbx_host::confine::own_executable(&[supervisor::SUBCOMMAND, order.name.as_str()]);
     let is_passed_on = |name: &std::ffi::OsStr| PASSED_ON.iter().any(|known| name.eq_ignore_ascii_case(known));
     command.envs(std::env::vars_os().filter(|(name, _)| is_passed_on(name)));

@@ -3,7 +3,7 @@
 //! Listing and stopping need only the supervisor's lock, so they work on one that hangs.
 
 use crate::machine::boot::POWER_OFF_PATIENCE;
-use crate::model::jobs::Manner;
+use crate::model::jobs::JobOptions;
 use crate::rpc::{self, Answer, Call, Envelope, Run, Status, Unreachable};
 use crate::{Role, Sandbox, block_on};
 use anyhow::{Result, anyhow};
@@ -27,15 +27,15 @@ pub enum Command {
     Tied(Exec),
     /// The same, for a script of sbx's own that makes no work, and so may run while the sandbox is being removed.
     Own(Exec),
-    Job(Exec, Manner),
+    Job(Exec, JobOptions),
     Running(u32),
 }
 
 #[derive(Clone, Copy, PartialEq)]
-pub enum Urgency {
+pub enum StopMode {
     /// The guest gets to flush its disk.
-    Gently,
-    Now,
+    Graceful,
+    Force,
 }
 
 /// The device and inode of the supervisor's lock file, in the process that holds it.
@@ -222,12 +222,12 @@ impl Sandbox {
     }
 
     /// A paused one has flushed its disk, so its memory is simply dropped.
-    pub fn stop(&self, urgency: Urgency) -> Result<()> {
+    pub fn stop(&self, urgency: StopMode) -> Result<()> {
         self.end_processes(urgency)?;
-        if urgency == Urgency::Gently { self.memory().discard() } else { Ok(()) }
+        if urgency == StopMode::Graceful { self.memory().discard() } else { Ok(()) }
     }
 
-    fn end_processes(&self, urgency: Urgency) -> Result<()> {
+    fn end_processes(&self, urgency: StopMode) -> Result<()> {
         let Some(holder) = self.supervisor() else { return Ok(()) };
         let pid = holder
             .ok_or_else(|| hinted(format!("{} was started from another container", self.name), "stop it there"))?;
@@ -239,7 +239,7 @@ impl Sandbox {
             (Signal::QUIT, Duration::from_secs(3)),
             (Signal::KILL, POWER_OFF_PATIENCE),
         ];
-        for (signal, timeout) in steps.into_iter().skip(usize::from(urgency == Urgency::Now)) {
+        for (signal, timeout) in steps.into_iter().skip(usize::from(urgency == StopMode::Force)) {
             // Either fails only if it has just ended, or is not ours to end. The wait tells which.
             let _ = (rustix::process::kill_process(pid, signal), rustix::process::kill_process(pid, Signal::CONT));
             if process::wait_for_all(&all, timeout) && self.supervisor() != Some(holder) {

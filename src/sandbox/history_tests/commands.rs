@@ -3,7 +3,7 @@
 use crate::{Sandbox, Spec, Store};
 use sbx_base::home::Home;
 use sbx_base::progress::Silent;
-use sbx_base::time::Span;
+use sbx_base::time::HumanDuration;
 use sbx_base::versioned_file::Format;
 use sbx_workspace::Share;
 use sbx_workspace::changes::{Retention, Runs, Scope};
@@ -53,7 +53,7 @@ impl Commands {
     }
 
     pub fn begin_run(&self, name: &str) {
-        let retention = Retention { age: "7d".parse::<Span>().unwrap(), bytes: 10 << 30 };
+        let retention = Retention { age: "7d".parse::<HumanDuration>().unwrap(), bytes: 10 << 30 };
         self.find(name).unwrap().changes().unwrap().journal.begin_run(retention, |_| panic!("no room")).unwrap();
     }
 

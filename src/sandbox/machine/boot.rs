@@ -2,7 +2,7 @@
 
 use super::console::Console;
 use super::guest_client::Guest;
-use super::memory_snapshot::{Still, in_memory};
+use super::memory_snapshot::{VmSnapshot, in_memory};
 use anyhow::{Context, Result, anyhow, ensure};
 use sbx_base::error::{Hinted, causes, hinted};
 use sbx_image::{Base, initramfs, sparse};
@@ -10,7 +10,7 @@ use sbx_protocol::channel::Channel;
 use sbx_protocol::resync::{self, FIRST_TOKEN, Token};
 use sbx_protocol::{DiskWork, FileEdit, Identity, Mount, Request, Root};
 use sbx_proxy::Proxy;
-use sbx_vmm::{Disk, Engine, Hardware, HostMachine, Kind, Order};
+use sbx_vmm::{Disk, Engine, Hardware, Kind, Resources, VmCommand};
 use sbx_workspace::Share;
 use std::fs::File;
 use std::io::{Read, Seek};
@@ -41,7 +41,7 @@ impl std::fmt::Display for NoBoot {
 }
 
 #[derive(Clone, Debug, Default)]
-pub struct Furnishing {
+pub struct GuestFiles {
     pub files: Vec<FileEdit>,
     /// PEM certificates.
     pub roots: Vec<String>,
@@ -49,7 +49,7 @@ pub struct Furnishing {
 
 /// What a guest that has come up is told.
 #[derive(Clone, Copy, PartialEq)]
-pub enum Telling {
+pub enum InitMode {
     Nothing,
     Start,
     Adopt,
@@ -57,9 +57,9 @@ pub enum Telling {
 }
 
 #[derive(Clone)]
-pub struct Blueprint<'a> {
+pub struct VmConfig<'a> {
     pub engine: &'a Engine,
-    pub size: HostMachine,
+    pub size: Resources,
     pub image: &'a Base,
     pub root: Root,
     pub writable: &'a Path,
@@ -70,8 +70,8 @@ pub struct Blueprint<'a> {
     pub most_written: u64,
     pub hostname: &'a str,
     /// The same for all of this user's sandboxes.
-    pub common: Furnishing,
-    pub own: Furnishing,
+    pub common: GuestFiles,
+    pub own: GuestFiles,
     /// Without one, the guest's connections are dropped.
     pub proxy: Option<Arc<Proxy>>,
     pub console: &'a Console,
@@ -118,7 +118,7 @@ fn socket_pair() -> Result<(tokio::net::UnixStream, UnixStream)> {
     Ok((near.try_into()?, far))
 }
 
-impl Blueprint<'_> {
+impl VmConfig<'_> {
     /// The base, the layer and the writable disk, each with whether it is writable.
     pub fn disk_paths(&self) -> [(PathBuf, bool); 3] {
         let middle = if self.root == Root::Sandbox { self.image.layer() } else { self.image.blank() };
@@ -142,12 +142,12 @@ impl Blueprint<'_> {
     }
 
     /// Boots or restores a guest. `before_it_runs` follows a restore.
-    pub async fn raise(
+    pub async fn boot(
         &self,
         disks: [Disk; 3],
-        saved: Option<Still>,
+        saved: Option<VmSnapshot>,
         before_it_runs: impl FnOnce() -> Result<()>,
-        telling: Telling,
+        telling: InitMode,
     ) -> Result<Machine> {
         let (ram, state) =
             (sbx_vmm::new_ram(self.size.memory)?, in_memory(saved.as_ref().map_or(&[], |saved| &saved.machine))?);
@@ -174,15 +174,15 @@ impl Blueprint<'_> {
             console: self.console.open()?,
         })?;
         let mut processes = Processes { vm, file_server: files.process };
-        let token = if telling != Telling::Nothing { sbx_base::random::bytes()? } else { FIRST_TOKEN };
+        let token = if telling != InitMode::Nothing { sbx_base::random::bytes()? } else { FIRST_TOKEN };
         let mut controls = Controls { vm: connect(remote), files: files.remote, ram, state, token };
         let usual_patience = Duration::from_secs(if self.engine.kind() == Kind::Tcg { 300 } else { 120 });
         let patience = if filling.is_some() { RESTORE_PATIENCE } else { usual_patience };
         let start = async {
             let connected = if let Some((token, filling)) = filling {
                 filling.await?.context("cannot load the guest's memory")?;
-                controls.vm.order(Order::Load).await.and_then(|()| before_it_runs())?;
-                controls.vm.order(Order::Go).await?;
+                controls.vm.order(VmCommand::Load).await.and_then(|()| before_it_runs())?;
+                controls.vm.order(VmCommand::Go).await?;
                 async { Channel::to_guest(resync::ask(port, token).await?).await }.await
             } else {
                 Channel::to_guest(port).await
@@ -213,8 +213,8 @@ impl Blueprint<'_> {
         }
     }
 
-    pub fn request(&self, telling: Telling, token: Token) -> Result<Option<Request>> {
-        let parts = if telling == Telling::Adopt { vec![&self.own] } else { vec![&self.common, &self.own] };
+    pub fn request(&self, telling: InitMode, token: Token) -> Result<Option<Request>> {
+        let parts = if telling == InitMode::Adopt { vec![&self.own] } else { vec![&self.common, &self.own] };
         let identity = Identity {
             hostname: self.hostname.into(),
             clock: SystemTime::now(),
@@ -231,24 +231,24 @@ impl Blueprint<'_> {
             roots: parts.iter().flat_map(|part| part.roots.clone()).collect(),
         };
         Ok(match telling {
-            Telling::Nothing => None,
-            Telling::Start => Some(Request::Start(identity)),
-            Telling::Adopt => Some(Request::Adopt(identity)),
-            Telling::Thaw => Some(Request::Thaw(Some(identity))),
+            InitMode::Nothing => None,
+            InitMode::Start => Some(Request::Start(identity)),
+            InitMode::Adopt => Some(Request::Adopt(identity)),
+            InitMode::Thaw => Some(Request::Thaw(Some(identity))),
         })
     }
 }
 
 impl Controls {
-    /// Whether it succeeds or not, the guest stays held until [`Order::Go`].
-    pub async fn hold(&mut self) -> Result<Still> {
+    /// Whether it succeeds or not, the guest stays held until [`VmCommand::Go`].
+    pub async fn hold(&mut self) -> Result<VmSnapshot> {
         self.state.set_len(0)?;
         self.files.interrupt_lock_waits().await?;
-        self.vm.order(Order::Save).await?;
+        self.vm.order(VmCommand::Save).await?;
         let mut machine = Vec::new();
         self.state.rewind().and_then(|()| (&self.state).take(MAX_STATE).read_to_end(&mut machine))?;
         self.state.set_len(0)?;
-        Ok(Still { ram: self.ram.try_clone()?, machine, files: self.files.save().await?, token: self.token })
+        Ok(VmSnapshot { ram: self.ram.try_clone()?, machine, files: self.files.save().await?, token: self.token })
     }
 }
 

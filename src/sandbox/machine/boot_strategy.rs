@@ -1,7 +1,7 @@
 //! Starts a guest the quickest way that works: from its own memory, from that of a guest that has booted, or cold.
 
-use super::boot::{Blueprint, Machine, NoBoot, STALLED, Telling};
-use super::memory_snapshot::{Fit, Memory, Still};
+use super::boot::{InitMode, Machine, NoBoot, STALLED, VmConfig};
+use super::memory_snapshot::{CompatKey, Memory, VmSnapshot};
 use super::warm_cache::{DISK, Stage};
 use anyhow::{Context, Result, anyhow};
 use sbx_base::error::causes;
@@ -29,16 +29,16 @@ fn reason(error: &anyhow::Error) -> String {
     causes(error).trim_start_matches(&format!("{NoBoot}: ")).into()
 }
 
-impl Blueprint<'_> {
+impl VmConfig<'_> {
     /// What its own saved memory depends on.
-    pub fn fit(&self) -> Result<Fit> {
+    pub fn fit(&self) -> Result<CompatKey> {
         let places = Vec::from_iter(self.shares.iter().map(|share| (&share.target, share.read_only)));
         Ok(self.machine_fit()?.into_iter().chain([("set of folders".into(), format!("{places:?}"))]).collect())
     }
 
-    async fn restore(&self, stage: Stage, memory: &Memory, still: Still) -> Result<Machine> {
+    async fn restore(&self, stage: Stage, memory: &Memory, still: VmSnapshot) -> Result<Machine> {
         if stage == Stage::Bare {
-            return self.raise(self.disks().await?, Some(still), || Ok(()), Telling::Start).await;
+            return self.boot(self.disks().await?, Some(still), || Ok(()), InitMode::Start).await;
         }
         let (saved, disks) = (File::open(memory.0.join(DISK))?, self.disks().await?);
         let disk = disks[2].file.try_clone()?;
@@ -47,7 +47,7 @@ impl Blueprint<'_> {
         sparse::clear(&disk, disk.metadata()?.len())?;
         let copying = std::thread::spawn(move || sparse::fill(&saved, &disk));
         let copied = || copying.join().map_err(|_| anyhow!("its disk was not copied"))?;
-        self.raise(disks, Some(still), copied, Telling::Adopt).await
+        self.boot(disks, Some(still), copied, InitMode::Adopt).await
     }
 
     pub async fn start(&self, origins: Origins) -> Result<Started> {
@@ -55,7 +55,7 @@ impl Blueprint<'_> {
         if let Some(own) = origins.own.filter(Memory::exists) {
             let disks = self.disks().await?;
             let resumed =
-                async { self.raise(disks, Some(own.read_for(&self.fit()?)?), || own.discard(), Telling::Thaw).await };
+                async { self.boot(disks, Some(own.read_for(&self.fit()?)?), || own.discard(), InitMode::Thaw).await };
             match resumed.await {
                 Ok(machine) => return Ok(Started { machine, has_resumed: true, notices }),
                 Err(error) => notices.push(format!(
@@ -82,7 +82,7 @@ impl Blueprint<'_> {
         if origins.stage != Stage::Bare {
             sparse::overwrite(&File::open(self.image.blank())?, &disks[2].file).context("cannot write its disk")?;
         }
-        let machine = self.raise(disks, None, || Ok(()), Telling::Start).await?;
+        let machine = self.boot(disks, None, || Ok(()), InitMode::Start).await?;
         // Only now is it clear that the fault was not this sandbox's. The later saved guest is made from the bare one.
         for (shelf, stage) in origins.shelf.iter().flat_map(|shelf| [(shelf, origins.stage), (shelf, Stage::Bare)]) {
             let _ = self.place(stage, shelf).and_then(|(memory, _)| memory.discard());

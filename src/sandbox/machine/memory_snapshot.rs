@@ -12,13 +12,13 @@ use std::io::{Seek, Write};
 use std::path::{Path, PathBuf};
 
 /// All that must be as it was for a memory to be of use, by what the user would call it.
-pub type Fit = BTreeMap<String, String>;
+pub type CompatKey = BTreeMap<String, String>;
 
 #[derive(Clone)]
 pub struct Memory(pub PathBuf);
 
 /// All of a guest that is held still, but for its disk.
-pub struct Still {
+pub struct VmSnapshot {
     pub ram: File,
     pub machine: Vec<u8>,
     pub files: Vec<u8>,
@@ -27,7 +27,7 @@ pub struct Still {
 
 #[derive(Serialize, Deserialize)]
 struct Manifest {
-    fit: Fit,
+    fit: CompatKey,
     token: Token,
     ram_size: u64,
     /// Of `machine` and `files`.
@@ -58,19 +58,19 @@ impl Memory {
         Manifest::load(&self.0.join("memory.json"))?.context("it has no memory.json")
     }
 
-    pub fn fit(&self) -> Result<Fit> {
+    pub fn fit(&self) -> Result<CompatKey> {
         Ok(self.manifest()?.fit)
     }
 
-    pub fn write(&self, fit: Fit, still: &Still) -> Result<()> {
+    pub fn write(&self, fit: CompatKey, still: &VmSnapshot) -> Result<()> {
         self.write_with(fit, still, |_| Ok(()))
     }
 
     /// `more` adds files to its folder.
     pub fn write_with(
         &self,
-        fit: Fit,
-        Still { ram, machine, files, token }: &Still,
+        fit: CompatKey,
+        VmSnapshot { ram, machine, files, token }: &VmSnapshot,
         more: impl FnOnce(&Path) -> Result<()>,
     ) -> Result<()> {
         let draft = self.0.with_extension("unfinished");
@@ -92,7 +92,7 @@ impl Memory {
     }
 
     /// Fails if a part of it is damaged or cut short.
-    pub fn read(&self) -> Result<Still> {
+    pub fn read(&self) -> Result<VmSnapshot> {
         let Manifest { token, ram_size, digests, .. } = self.manifest()?;
         let (ram, machine, files) =
             (File::open(self.0.join("ram"))?, fs::read(self.0.join("machine"))?, fs::read(self.0.join("files"))?);
@@ -100,11 +100,11 @@ impl Memory {
             ram.metadata()?.len() == ram_size && [&machine, &files].map(|bytes| sha256(bytes)) == digests,
             "its saved memory is cut short or damaged"
         );
-        Ok(Still { ram, machine, files, token })
+        Ok(VmSnapshot { ram, machine, files, token })
     }
 
     /// The same, if it was saved from a machine like this.
-    pub fn read_for(&self, fit: &Fit) -> Result<Still> {
+    pub fn read_for(&self, fit: &CompatKey) -> Result<VmSnapshot> {
         let saved = self.fit()?;
         if let Some((what, _)) = fit.iter().find(|(what, now)| saved.get(*what) != Some(now)) {
             bail!("it was saved with another {what}");
@@ -139,13 +139,14 @@ mod tests {
 
     #[test]
     fn a_memory_that_is_foreign_or_cut_short_is_refused() {
-        let (folder, fit) = (tempfile::tempdir().unwrap(), |name: &str| Fit::from([("processor".into(), name.into())]));
+        let (folder, fit) =
+            (tempfile::tempdir().unwrap(), |name: &str| CompatKey::from([("processor".into(), name.into())]));
         for part in ["ram", "machine", "files", "memory.json"] {
             let memory = Memory(folder.path().join("memory"));
             memory
                 .write(
                     fit("a"),
-                    &Still {
+                    &VmSnapshot {
                         ram: in_memory(&[7; 9000]).unwrap(),
                         machine: "mm".into(),
                         files: "ff".into(),
@@ -166,7 +167,8 @@ mod tests {
     fn the_fixture_of_a_memory_opens() {
         let fixtures = sbx_testing::Fixtures::new();
         let memory = crate::stored_formats::fixture_sandbox(&fixtures, "demo").memory();
-        let still = memory.read_for(&Fit::from([("image".into(), "05600d97d0faeb5a9cb99d7bf210f620".into())])).unwrap();
+        let still =
+            memory.read_for(&CompatKey::from([("image".into(), "05600d97d0faeb5a9cb99d7bf210f620".into())])).unwrap();
         assert_eq!((&still.machine[..4], still.token[0], still.files[0]), (&b"QEVM"[..], 250, b'{'));
     }
 }

@@ -1,7 +1,7 @@
 //! Guests that were booted once and saved, so that sandboxes need not boot. Nothing of one sandbox's is ever in one.
 
-use super::boot::{Blueprint, Machine, Telling};
-use super::memory_snapshot::{Fit, Memory, Still, in_memory};
+use super::boot::{InitMode, Machine, VmConfig};
+use super::memory_snapshot::{CompatKey, Memory, VmSnapshot, in_memory};
 use crate::provision::guest_defaults;
 use anyhow::Result;
 use sbx_base::hash::sha256;
@@ -43,7 +43,7 @@ fn reopen(file: &File, writable: bool) -> Result<Disk> {
 }
 
 /// It then counts as used last.
-fn take(memory: Memory, fit: &Fit) -> Result<(Memory, Still)> {
+fn take(memory: Memory, fit: &CompatKey) -> Result<(Memory, VmSnapshot)> {
     let still = memory.read_for(fit)?;
     let _ = File::open(&memory.0).and_then(|folder| folder.set_modified(SystemTime::now()));
     Ok((memory, still))
@@ -59,9 +59,9 @@ fn make_room(shelf: &Path) -> Result<()> {
     Ok(())
 }
 
-impl Blueprint<'_> {
+impl VmConfig<'_> {
     /// What any saved guest depends on.
-    pub fn machine_fit(&self) -> Result<Fit> {
+    pub fn machine_fit(&self) -> Result<CompatKey> {
         let sizes = self.disk_paths().map(|(path, _)| path.metadata().map(|found| found.len()).ok());
         let parts = [
             (BUILD, initramfs::build_id()?),
@@ -73,7 +73,7 @@ impl Blueprint<'_> {
         Ok(parts.into_iter().map(|(what, value)| (what.into(), value)).collect())
     }
 
-    fn fit_at(&self, stage: Stage) -> Result<Fit> {
+    fn fit_at(&self, stage: Stage) -> Result<CompatKey> {
         let mut fit = self.machine_fit()?;
         if stage != Stage::Bare {
             let layer = self.image.layer().metadata()?;
@@ -84,8 +84,8 @@ impl Blueprint<'_> {
     }
 
     /// Returns it with its writable disk. A bare one gets empty disks of the right sizes.
-    async fn raise_nameless(&self, stage: Stage, shelf: &Path, changes: PathBuf) -> Result<(Machine, File)> {
-        let nameless = Blueprint {
+    async fn boot_template(&self, stage: Stage, shelf: &Path, changes: PathBuf) -> Result<(Machine, File)> {
+        let nameless = VmConfig {
             shares: &[],
             changes,
             proxy: None,
@@ -106,16 +106,16 @@ impl Blueprint<'_> {
         let disks = [base?, layer?, own?];
         let disk = disks[2].file.try_clone()?;
         if stage == Stage::Bare {
-            let machine = nameless.raise(disks, None, || Ok(()), Telling::Nothing).await?;
+            let machine = nameless.boot(disks, None, || Ok(()), InitMode::Nothing).await?;
             tokio::time::sleep(SETTLING).await;
             return Ok((machine, disk));
         }
         sparse::fill(&File::open(self.image.blank())?, &disk)?;
         let (_, bare) = Box::pin(self.find_or_save(Stage::Bare, shelf)).await?;
-        let machine = nameless.raise(disks, Some(bare), || Ok(()), Telling::Start).await?;
+        let machine = nameless.boot(disks, Some(bare), || Ok(()), InitMode::Start).await?;
         // So that what a start reads is in memory.
-        let filled = Blueprint { own: guest_defaults::blanks("\n"), ..nameless };
-        if let Some(adoption) = filled.request(Telling::Adopt, machine.controls.token)? {
+        let filled = VmConfig { own: guest_defaults::blanks("\n"), ..nameless };
+        if let Some(adoption) = filled.request(InitMode::Adopt, machine.controls.token)? {
             machine.guest.ask(&adoption).await?;
         }
         if self.engine.kind() == Kind::Tcg && self.size.cpus > 1 {
@@ -128,18 +128,18 @@ impl Blueprint<'_> {
         Ok((machine, disk))
     }
 
-    pub fn place(&self, stage: Stage, shelf: &Path) -> Result<(Memory, Fit)> {
+    pub fn place(&self, stage: Stage, shelf: &Path) -> Result<(Memory, CompatKey)> {
         let fit = self.fit_at(stage)?;
         Ok((Memory(shelf.join(format!("{BOOTED}{}", &sha256(format!("{fit:?}").as_bytes())[..12]))), fit))
     }
 
     /// Under the shelf's lock.
-    async fn find_or_save(&self, stage: Stage, shelf: &Path) -> Result<(Memory, Still)> {
+    async fn find_or_save(&self, stage: Stage, shelf: &Path) -> Result<(Memory, VmSnapshot)> {
         let (memory, fit) = self.place(stage, shelf)?;
         if memory.read_for(&fit).is_err() {
             make_room(shelf).and_then(|()| memory.discard())?;
             let changes = tempfile::Builder::new().prefix(&format!("{BOOTED}000000000000")).tempdir_in(shelf)?;
-            let (mut machine, disk) = self.raise_nameless(stage, shelf, changes.path().into()).await?;
+            let (mut machine, disk) = self.boot_template(stage, shelf, changes.path().into()).await?;
             let still = async { machine.guest.ask(&Request::Tidy).await.and(machine.controls.hold().await) };
             let still = tokio::time::timeout(Duration::from_secs(120), still).await;
             machine.processes.kill().await;
@@ -147,7 +147,7 @@ impl Blueprint<'_> {
                 // The kernel fills its initramfs with this when it frees that, and takes half a minute to report it.
                 sparse::punch_out(&machine.controls.ram, &vec![0xcc; 2 << 20])?;
             }
-            memory.write_with(fit.clone(), &Still { files: Vec::new(), ..still?? }, |folder| {
+            memory.write_with(fit.clone(), &VmSnapshot { files: Vec::new(), ..still?? }, |folder| {
                 sparse::squeeze(&disk, &folder.join(DISK))
             })?;
         }
@@ -155,7 +155,7 @@ impl Blueprint<'_> {
     }
 
     /// Makes it if there is none that fits.
-    pub async fn booted(&self, stage: Stage, shelf: &Path) -> Result<(Memory, Still)> {
+    pub async fn booted(&self, stage: Stage, shelf: &Path) -> Result<(Memory, VmSnapshot)> {
         let (memory, fit) = self.place(stage, shelf)?;
         if let Ok(found) = take(memory, &fit) {
             return Ok(found);

@@ -2,7 +2,7 @@
 
 use crate::{Limit, Sandbox};
 use anyhow::Result;
-use sbx_base::time::Moment;
+use sbx_base::time::Timestamp;
 use sbx_base::versioned_file::Format;
 use serde::{Deserialize, Serialize};
 use std::path::PathBuf;
@@ -12,7 +12,7 @@ pub const KILLED: u8 = 128 + 9;
 pub const TIMED_OUT: u8 = 124;
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Manner {
+pub struct JobOptions {
     pub is_detached: bool,
     /// It came from `run`.
     pub is_agent: bool,
@@ -22,9 +22,9 @@ pub struct Manner {
 pub struct Job {
     pub number: u32,
     pub command: Vec<String>,
-    pub manner: Manner,
+    pub manner: JobOptions,
     pub has_terminal: bool,
-    pub started: Moment,
+    pub started: Timestamp,
     pub status: Option<u8>,
     pub reached: Vec<Limit>,
     /// How many of its frames have come.

@@ -2,7 +2,7 @@
 
 use crate::{Name, Sandbox};
 use anyhow::Result;
-use sbx_base::time::{Moment, Span};
+use sbx_base::time::{HumanDuration, Timestamp};
 use sbx_base::versioned_file::Format;
 use serde::{Deserialize, Serialize};
 use std::path::PathBuf;
@@ -11,7 +11,7 @@ use std::path::PathBuf;
 pub struct Lease {
     /// The `--name` of the server that made it.
     pub server: Name,
-    pub expires: Moment,
+    pub expires: Timestamp,
 }
 
 impl Format for Lease {
@@ -19,8 +19,8 @@ impl Format for Lease {
 }
 
 impl Lease {
-    pub fn from_now(server: &Name, ttl: Span) -> Self {
-        Self { server: server.clone(), expires: Moment::after(ttl) }
+    pub fn from_now(server: &Name, ttl: HumanDuration) -> Self {
+        Self { server: server.clone(), expires: Timestamp::after(ttl) }
     }
 }
 

@@ -5,7 +5,7 @@ use anyhow::Result;
 use sbx_base::disk_reserve;
 use sbx_base::error::hinted;
 use sbx_base::size::Size;
-use sbx_base::time::Span;
+use sbx_base::time::HumanDuration;
 use sbx_base::versioned_file::{self, Format};
 use sbx_protocol::DiskWork;
 use sbx_protocol::frame::Resource;
@@ -19,8 +19,8 @@ const DISK_SIZES: std::ops::RangeInclusive<Size> = Size::mib(128)..=Size::mib(4 
 /// A time of zero means never.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Limits {
-    pub timeout: Option<Span>,
-    pub idle: Option<Span>,
+    pub timeout: Option<HumanDuration>,
+    pub idle: Option<HumanDuration>,
     pub max_write: Option<Size>,
     pub max_upload: Option<Size>,
 }
@@ -148,7 +148,7 @@ impl Sandbox {
         match limit {
             Limit::Time => format!(
                 "{name} was stopped at its time limit (--timeout {})",
-                spec.limits.timeout.unwrap_or(Span(Duration::ZERO))
+                spec.limits.timeout.unwrap_or(HumanDuration(Duration::ZERO))
             ),
             Limit::Write => format!(
                 "{name} reached its limit of {} written to the workspace; --max-write raises it",

@@ -1,11 +1,11 @@
 //! Snapshots and templates: folders like a sandbox's, which never run.
 
-use super::staging_dir::Draft;
+use super::staging_dir::StagingDir;
 use super::store::entries;
 use crate::{Environment, Name, Sandbox};
 use anyhow::{Context, Result, ensure};
 use sbx_base::error::{Hinted, hinted};
-use sbx_base::time::Moment;
+use sbx_base::time::Timestamp;
 use sbx_base::versioned_file::Format;
 use serde::{Deserialize, Serialize};
 use std::path::PathBuf;
@@ -25,7 +25,7 @@ pub struct Label {
     pub kits: std::collections::BTreeMap<String, String>,
     /// The sandbox that it was made from.
     pub source: Name,
-    pub created: Moment,
+    pub created: Timestamp,
     pub has_memory: bool,
     /// Of the kernel and the three disks.
     lengths: [u64; 4],
@@ -55,7 +55,7 @@ impl Sandbox {
             agent: spec.agent.clone(),
             kits: spec.recipes()?,
             source: source.clone(),
-            created: Moment::now(),
+            created: Timestamp::now(),
             has_memory: self.is_paused(),
             lengths: self.lengths(),
         }
@@ -103,7 +103,7 @@ impl Shelf {
         )
     }
 
-    pub(crate) fn add(&self, draft: Draft) -> Result<()> {
+    pub(crate) fn add(&self, draft: StagingDir) -> Result<()> {
         let name = draft.sandbox.name.clone();
         draft.publish(&self.folder)?.map(drop).ok_or_else(|| self.taken(&name))
     }

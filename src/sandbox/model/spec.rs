@@ -6,10 +6,10 @@ use crate::shares::runs::OuterGit;
 use sbx_base::size::Size;
 use sbx_base::versioned_file::Format;
 use sbx_image::oci;
-use sbx_kit::{Auth, Chosen, Kit, Mode};
-use sbx_net::{Publish, Redirect};
+use sbx_kit::{Auth, Kit, KitRef, Mode};
+use sbx_net::{HostOverride, PortMapping};
 use sbx_secrets::{Route, Service};
-use sbx_vmm::{Choice, HostMachine};
+use sbx_vmm::{Choice, Resources};
 use sbx_workspace::Share;
 use sbx_workspace::guard::Settings;
 use serde::{Deserialize, Serialize};
@@ -21,7 +21,7 @@ pub struct Spec {
     pub agent: String,
     /// From the lowest up. Empty stands for the built-in agent alone.
     #[serde(default)]
-    pub kits: Vec<Chosen>,
+    pub kits: Vec<KitRef>,
     pub image: Option<oci::Source>,
     /// Its MCP servers, if it is not to have all.
     pub mcp: Option<Vec<String>>,
@@ -43,14 +43,14 @@ pub struct Spec {
     /// Absent if the agent needs no credential.
     pub auth: Option<AuthState>,
     pub env: BTreeMap<String, String>,
-    pub add_host: Vec<Redirect>,
+    pub add_host: Vec<HostOverride>,
     /// By service, for those that are not where they usually are.
     pub routes: BTreeMap<String, Route>,
     /// The services, besides its agent's, whose exported keys it may use.
     pub exported_keys: std::collections::BTreeSet<String>,
     /// Set if it was made for a program: of the secrets that are for all sandboxes, it has only these.
     pub secrets: Option<std::collections::BTreeSet<String>>,
-    pub ports: Vec<Publish>,
+    pub ports: Vec<PortMapping>,
     pub ssh_agent: bool,
     pub untrusted: bool,
     /// Where its `sbx.toml` is, or would be.
@@ -74,8 +74,8 @@ impl Format for Spec {
 }
 
 impl Spec {
-    pub fn stack(&self) -> Vec<Chosen> {
-        if self.kits.is_empty() { vec![Chosen::built_in(&self.agent)] } else { self.kits.clone() }
+    pub fn stack(&self) -> Vec<KitRef> {
+        if self.kits.is_empty() { vec![KitRef::built_in(&self.agent)] } else { self.kits.clone() }
     }
 
     /// For each kit that installs anything, a digest of what.
@@ -106,8 +106,8 @@ impl Spec {
         self.auth.map(|auth| auth.mode)
     }
 
-    pub fn size(&self) -> HostMachine {
-        HostMachine { cpus: self.cpus, memory: self.memory }
+    pub fn size(&self) -> Resources {
+        Resources { cpus: self.cpus, memory: self.memory }
     }
 
     /// Where commands start, as the guest sees it.

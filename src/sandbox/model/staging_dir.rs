@@ -8,23 +8,23 @@ use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 
 /// It is deleted when it is dropped, or by a later command if this one is killed.
-pub struct Draft {
+pub struct StagingDir {
     pub sandbox: Sandbox,
     _lock: File,
 }
 
 impl Store {
-    pub(crate) fn draft(&self, name: &Name) -> Result<Draft> {
+    pub(crate) fn draft(&self, name: &Name) -> Result<StagingDir> {
         let (_against_sweeping, folder) =
             (versioned_file::lock_folder(&self.drafts, || ())?, self.drafts.join(sbx_base::random::hex::<8>()?));
-        Ok(Draft {
+        Ok(StagingDir {
             _lock: versioned_file::lock_folder(&folder, || ())?,
             sandbox: Sandbox { name: name.clone(), folder },
         })
     }
 }
 
-impl Draft {
+impl StagingDir {
     /// `None` if its name is taken in `folder`.
     pub fn publish(self, folder: &Path) -> Result<Option<Sandbox>> {
         sbx_base::home::create_private(folder)?;
@@ -40,7 +40,7 @@ impl Draft {
     }
 }
 
-impl Drop for Draft {
+impl Drop for StagingDir {
     fn drop(&mut self) {
         let _ = fs::remove_dir_all(&self.sandbox.folder);
     }

@@ -2,7 +2,7 @@
 
 use crate::Sandbox;
 use anyhow::{Context, Result};
-use sbx_base::time::Moment;
+use sbx_base::time::Timestamp;
 use std::fmt::Display;
 use std::fs::File;
 use std::io::{self, Write};
@@ -14,7 +14,7 @@ const MAX_BYTES: u64 = 256 << 10;
 
 /// Adds a line. Only for a supervisor.
 pub fn log(message: impl Display) {
-    let line = format!("{} {}\n", Moment::now(), sbx_base::text::printable(&message.to_string()));
+    let line = format!("{} {}\n", Timestamp::now(), sbx_base::text::printable(&message.to_string()));
     // There is nowhere else to say that the log cannot be written.
     let _ = io::stderr().write_all(line.as_bytes());
 }

@@ -3,7 +3,7 @@
 mod trust;
 mod trust_split;
 
-pub use trust::{Standing, Trust};
+pub use trust::{EffectiveProject, Trust};
 pub use trust_split::{Narrowing, Widening};
 
 use anyhow::{Context, Result};
@@ -12,7 +12,7 @@ use sbx_base::size::Size;
 use sbx_base::{text, versioned_file};
 use sbx_image::oci;
 use sbx_kit::{Assignment, Reference};
-use sbx_net::Publish;
+use sbx_net::PortMapping;
 use sbx_packages::PackageRules;
 use sbx_policy::{Effect, Entry, Inspect, PolicyFile, Preset, Push, Target};
 use sbx_workspace::Share;
@@ -55,7 +55,7 @@ pub struct Project {
     memory: Option<Size>,
     env: Vec<String>,
     mounts: Vec<String>,
-    publish: Vec<Publish>,
+    publish: Vec<PortMapping>,
     secrets: Vec<String>,
     setup: Setup,
     #[serde(alias = "kits")]

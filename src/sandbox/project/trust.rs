@@ -23,7 +23,7 @@ struct Record {
 
 /// A project's file, and how much of it applies.
 #[derive(Clone, Default)]
-pub struct Standing {
+pub struct EffectiveProject {
     pub narrowing: Narrowing,
     /// Empty unless it is trusted as it stands.
     pub widening: Widening,
@@ -37,7 +37,7 @@ impl Format for Trust {
     const VERSION: u32 = 1;
 }
 
-impl Standing {
+impl EffectiveProject {
     pub fn rules(&self) -> PolicyFile {
         let (narrow, wide) = (&self.narrowing, &self.widening);
         let mut rules = PolicyFile::from([&wide.allows[..], &narrow.denies].concat());
@@ -58,7 +58,7 @@ impl Trust {
     }
 
     /// `usual` is the preset of all sandboxes.
-    pub fn judge(&self, file: &Path, project: Project, usual: &Preset) -> Standing {
+    pub fn judge(&self, file: &Path, project: Project, usual: &Preset) -> EffectiveProject {
         let (Record { trusted, kept: mut narrowing }, (asked, widening)) =
             (self.projects.get(file).cloned().unwrap_or_default(), project.split(usual));
         narrowing.join(&asked);
@@ -71,7 +71,7 @@ impl Trust {
             .filter(|line| !still_there.contains(line))
             .map(|line| format!("no longer: {line}"));
         let is_trusted = wanted == trusted;
-        Standing {
+        EffectiveProject {
             waiting: wanted.iter().filter(|_| !is_trusted).cloned().chain(dropped).collect(),
             widening: if is_trusted { widening } else { Widening::default() },
             narrowing,
@@ -96,12 +96,12 @@ impl Trust {
     }
 
     /// Keeps what narrows, should the file lose it.
-    pub fn remember(home: &Home, file: &Path, standing: &Standing) -> Result<()> {
+    pub fn remember(home: &Home, file: &Path, standing: &EffectiveProject) -> Result<()> {
         Self::edit(home, file, |record| record.kept.join(&standing.narrowing))
     }
 
     /// For what was shown, whatever the file has come to hold meanwhile.
-    pub fn grant(home: &Home, file: &Path, shown: &Standing) -> Result<()> {
+    pub fn grant(home: &Home, file: &Path, shown: &EffectiveProject) -> Result<()> {
         Self::edit(home, file, |record| *record = shown.asked.clone())
     }
 
@@ -117,7 +117,7 @@ mod tests {
     struct Bench(tempfile::TempDir);
 
     impl Bench {
-        fn judge(&self, text: &str) -> Standing {
+        fn judge(&self, text: &str) -> EffectiveProject {
             let (home, file) = (Home::under(self.0.path()), self.0.path().join("sbx.toml"));
             std::fs::write(&file, text).unwrap();
             let standing = Trust::open(&Trust::path(&home)).unwrap().judge(

@@ -5,7 +5,7 @@ use sbx_base::size::Size;
 use sbx_base::text::lines;
 use sbx_image::oci;
 use sbx_kit::{Assignment, Reference};
-use sbx_net::Publish;
+use sbx_net::PortMapping;
 use sbx_packages::{PackageGlob, PackageRules};
 use sbx_policy::{Entry, Preset};
 use serde::{Deserialize, Serialize};
@@ -38,7 +38,7 @@ pub struct Widening {
     pub memory: Option<Size>,
     pub env: Vec<String>,
     pub mounts: Vec<String>,
-    pub publish: Vec<Publish>,
+    pub publish: Vec<PortMapping>,
     /// Services whose exported keys may be used.
     pub secrets: Vec<String>,
     pub setup: Setup,

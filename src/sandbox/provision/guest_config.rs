@@ -18,7 +18,7 @@ use std::path::Path;
 /// So that a refusal can be read, even if no rule names them.
 const GIT_HOSTS: [&str; 3] = ["github.com", "gitlab.com", "bitbucket.org"];
 
-pub struct Outfit {
+pub struct GuestConfig {
     pub files: Vec<FileEdit>,
     variables: Variables,
     placeholders: Variables,
@@ -55,7 +55,7 @@ fn above(spec: &Spec) -> String {
     top.ancestors().skip(1).find(is_own).map_or(String::new(), |it| it.to_string_lossy().trim_end_matches('/').into())
 }
 
-impl Outfit {
+impl GuestConfig {
     /// `oauth` is the login that the host keeps, and the placeholder for its token.
     pub fn new(
         sandbox: &Sandbox,

@@ -1,7 +1,7 @@
 //! The files and variables that make a guest's own tools work with no set-up.
 
 use super::git_config;
-use crate::machine::boot::Furnishing;
+use crate::machine::boot::GuestFiles;
 use crate::model::env_vars::Variables;
 use anyhow::Result;
 use base64::Engine;
@@ -11,7 +11,7 @@ use sbx_image::{Base, apt_sources};
 use sbx_packages::Registries;
 use sbx_packages::registries::seen_from_guest;
 use sbx_protocol::{ADDED_ROOTS, AGENT_HOME, ALL_ROOTS, Content, Exec, FileEdit, GUEST_ADDRESS};
-use sbx_proxy::Authority;
+use sbx_proxy::CertAuthority;
 use serde::{Deserialize, Serialize};
 
 /// Debian's /etc/profile replaces PATH.
@@ -28,7 +28,7 @@ pub const GIT_REMOTES: &str = "/etc/sbx/gitconfig";
 
 /// What a guest takes over from its host. A command gathers it, since a supervisor has no environment.
 #[derive(Serialize, Deserialize)]
-pub struct Inheritance {
+pub struct GuestDefaults {
     pub registries: Registries,
     suite: Option<String>,
     /// DER, in base64.
@@ -39,7 +39,7 @@ fn edit(path: &str, content: Content) -> FileEdit {
     FileEdit { path: path.into(), content }
 }
 
-impl Inheritance {
+impl GuestDefaults {
     pub fn gather(registries: Registries, image: &Base) -> Result<Self> {
         Ok(Self {
             registries,
@@ -53,16 +53,16 @@ impl Inheritance {
     }
 
     /// For every guest that has a network: what all have in common, and what is this one's own.
-    pub fn furnishings(&self, hostname: &str, authority: &Authority) -> (Furnishing, Furnishing) {
+    pub fn furnishings(&self, hostname: &str, authority: &CertAuthority) -> (GuestFiles, GuestFiles) {
         let names = vec![
             edit("/etc/hostname", Content::Text(format!("{hostname}\n"))),
             edit("/etc/hosts", Content::Section(format!("127.0.0.1 localhost {hostname}\n::1 ip6-localhost"))),
         ];
-        let common = Furnishing {
+        let common = GuestFiles {
             files: self.network_files(),
             roots: self.roots().iter().map(sbx_net::ca_certs::to_pem).collect(),
         };
-        (common, Furnishing { files: names, roots: vec![authority.pem().into()] })
+        (common, GuestFiles { files: names, roots: vec![authority.pem().into()] })
     }
 
     fn network_files(&self) -> Vec<FileEdit> {
@@ -118,10 +118,10 @@ impl Inheritance {
 }
 
 /// The files that each sandbox has its own version of. To fill one is quicker than to make it.
-pub fn blanks(content: &str) -> Furnishing {
+pub fn blanks(content: &str) -> GuestFiles {
     let files = ["/etc/hostname", "/etc/hosts", "/etc/machine-id", GIT_REMOTES]
         .map(|path| edit(path, Content::Text(content.into())));
-    Furnishing { files: files.into(), roots: Vec::new() }
+    GuestFiles { files: files.into(), roots: Vec::new() }
 }
 
 pub fn login_shell(script: &str) -> Exec {

@@ -1,6 +1,6 @@
 //! Removes a sandbox: keeps other commands out, ends its programs, saves its work, and only then moves it to the trash.
 
-use crate::{Environment, Sandbox, Spec, Store, Unreachable, Urgency};
+use crate::{Environment, Sandbox, Spec, StopMode, Store, Unreachable};
 use anyhow::{Context, Result, anyhow};
 use sbx_audit::{Event, Kind};
 use sbx_base::error::{Report, hinted, with_next_step};
@@ -87,17 +87,17 @@ impl Sandbox {
     }
 
     /// The same for one that may hang, with a command waiting for it. A stop ends that wait.
-    pub(crate) fn seize(&self, urgency: Urgency) -> Result<Option<RemovalLock>> {
+    pub(crate) fn seize(&self, urgency: StopMode) -> Result<Option<RemovalLock>> {
         self.lock_for_removal(|| self.stop_if_running(urgency).map(|()| true))
     }
 
     /// A paused one keeps its memory, in case the removal goes no further.
-    fn stop_if_running(&self, urgency: Urgency) -> Result<()> {
+    fn stop_if_running(&self, urgency: StopMode) -> Result<()> {
         if self.is_running() { self.stop(urgency) } else { Ok(()) }
     }
 
     /// Stops it, and waits for whatever still has its disk: a VM that is dying, or a command that makes a copy.
-    pub(crate) fn release_disk(&self, _lock: &RemovalLock, urgency: Urgency) -> Result<()> {
+    pub(crate) fn release_disk(&self, _lock: &RemovalLock, urgency: StopMode) -> Result<()> {
         self.stop_if_running(urgency)?;
         match File::open(self.disk()) {
             Ok(disk) => disk.lock().context("cannot lock the sandbox's disk"),
@@ -130,8 +130,8 @@ impl Sandbox {
 
 impl Keep {
     /// A disk that is kept has to be flushed first.
-    fn urgency(self) -> Urgency {
-        if self == Self::Everything { Urgency::Gently } else { Urgency::Now }
+    fn urgency(self) -> StopMode {
+        if self == Self::Everything { StopMode::Graceful } else { StopMode::Force }
     }
 }
 
@@ -242,7 +242,7 @@ impl Environment<'_> {
         };
         let saved = save();
         if saved.is_err() && was_stopped && sandbox.attached() == Some(0) {
-            sandbox.stop(Urgency::Gently)?;
+            sandbox.stop(StopMode::Graceful)?;
         }
         saved
     }
@@ -259,7 +259,7 @@ impl Environment<'_> {
             Err(RemoveError::Failed(error)) => Err(error),
             Err(RemoveError::Unsaved(reason)) => {
                 sandbox.keep()?;
-                sandbox.stop(Urgency::Gently)?;
+                sandbox.stop(StopMode::Graceful)?;
                 Ok(Some(reason))
             }
         }

@@ -2,7 +2,7 @@
 
 use crate::git::clone::Origin;
 use crate::model::folder_ids::{self, Displaced, Known, Record, Records, Role};
-use crate::{Environment, Sandbox, Spec, Urgency};
+use crate::{Environment, Sandbox, Spec, StopMode};
 use anyhow::{Context, Result};
 use sbx_audit::{Event, Kind};
 use sbx_base::error::hinted;
@@ -102,7 +102,7 @@ impl Sandbox {
         // A supervisor that starts now waits for this lock before it opens the ledger.
         let _ledger = loop {
             if renames.is_some() {
-                self.stop(Urgency::Gently)?;
+                self.stop(StopMode::Graceful)?;
             }
             let lock = versioned_file::lock_folder(&self.changes_folder(), || ())?;
             if renames.is_none() || !self.is_running() {

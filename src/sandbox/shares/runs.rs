@@ -72,7 +72,7 @@ impl Sandbox {
         let is_outdated = self.run().is_some() && Changes::is_outdated(&self.changes_folder());
         if is_outdated && self.attached() == Some(0) && self.jobs()?.iter().all(|job| job.status.is_some()) {
             progress.notice(&format!("stopping {}, which an older sbx started", self.name));
-            self.stop(crate::Urgency::Gently)?;
+            self.stop(crate::StopMode::Graceful)?;
         }
         Ok(())
     }

@@ -1,12 +1,12 @@
 //! Copies a sandbox, for a fork or a snapshot, and makes a sandbox of such a copy.
 
-use crate::model::staging_dir::Draft;
+use crate::model::staging_dir::StagingDir;
 use crate::rpc::Call;
 use crate::{Environment, Lease, Name, Sandbox, Spec, block_on};
 use anyhow::{Context, Result};
 use sbx_audit::{Event, Kind};
 use sbx_base::error::hinted;
-use sbx_base::time::Moment;
+use sbx_base::time::Timestamp;
 use sbx_base::versioned_file::Format;
 use sbx_image::sparse;
 use sbx_kit::Auth;
@@ -64,7 +64,7 @@ impl Sandbox {
 
 impl Environment<'_> {
     /// Of a sandbox in any state, or of a snapshot. It is left in that state.
-    pub(crate) fn copy_of(&self, source: &Sandbox, name: &Name, with_memory: bool) -> Result<Draft> {
+    pub(crate) fn copy_of(&self, source: &Sandbox, name: &Name, with_memory: bool) -> Result<StagingDir> {
         let _step = self.progress.wait(&format!("Copying {}", source.name));
         let has_room = source.size_of_copy(with_memory).and_then(|bytes| self.store.make_room(bytes, self.progress));
         has_room.with_context(|| format!("cannot copy {}", source.name))?;
@@ -115,7 +115,7 @@ impl Environment<'_> {
         let draft = self.copy_of(source, name, true)?;
         let mut spec = Spec {
             id: sbx_base::random::hex::<16>()?,
-            created: Moment::now().to_string(),
+            created: Timestamp::now().to_string(),
             ephemeral,
             ..draft.sandbox.spec()?
         };

@@ -1,6 +1,6 @@
 //! Saves a sandbox as it is, and takes it back there.
 
-use crate::{Environment, Keep, Name, Sandbox, Urgency};
+use crate::{Environment, Keep, Name, Sandbox, StopMode};
 use anyhow::Result;
 use sbx_audit::{Event, Kind};
 use sbx_base::error::hinted;
@@ -34,11 +34,11 @@ impl Environment<'_> {
         let saved = if forced { None } else { self.save_clone(sandbox, &force)? };
         let lock = match saved {
             Some(lock) => lock,
-            None => {
-                sandbox.seize(Urgency::Gently)?.ok_or_else(|| hinted(format!("{name} was removed"), "sbx trash ls"))?
-            }
+            None => sandbox
+                .seize(StopMode::Graceful)?
+                .ok_or_else(|| hinted(format!("{name} was removed"), "sbx trash ls"))?,
         };
-        sandbox.release_disk(&lock, Urgency::Gently)?;
+        sandbox.release_disk(&lock, StopMode::Graceful)?;
         // A command that makes a copy meanwhile waits for one of the two disks.
         let disks =
             [crate::machine::boot::open(&sandbox.disk(), false)?, crate::machine::boot::open(&copy.disk(), false)?];

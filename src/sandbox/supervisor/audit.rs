@@ -8,20 +8,20 @@ use std::time::Duration;
 use anyhow::Result;
 use serde_json::json;
 
-use super::Server;
+use super::Supervisor;
 use crate::{Sandbox, Spec};
 use sbx_audit::{Decision, Event, Kind, Recorder};
 use sbx_base::sync::lock;
 use sbx_protocol::Exec;
 use sbx_proxy::Access;
-use sbx_workspace::changes::Deed;
+use sbx_workspace::changes::FileEvent;
 
 const SYNC_INTERVAL: Duration = Duration::from_secs(1);
 const SYNCS_PER_SUM: u32 = 10;
 
 pub fn start(sandbox: &Sandbox, spec: &Spec, backend: sbx_vmm::Kind) -> Result<Vec<Event>> {
     let (manifest, recipes) = (sandbox.image().manifest()?, spec.recipes()?);
-    let kit = |kit: sbx_kit::Chosen| {
+    let kit = |kit: sbx_kit::KitRef| {
         let (source, pin) = kit.origin.map(|origin| (origin.reference.to_string(), origin.pin)).unzip();
         json!({ "name": kit.name, "version": kit.args.get("version"), "source": source, "pin": pin, "recipe": recipes.get(&kit.name) })
     };
@@ -46,7 +46,7 @@ pub fn start(sandbox: &Sandbox, spec: &Spec, backend: sbx_vmm::Kind) -> Result<V
 /// All that `access` allows and denies, a line for each.
 fn rules(access: &Access) -> BTreeSet<String> {
     let of_organisation =
-        access.policy.ceiling.rules().into_iter().map(|rule| format!("{} {} (the organisation)", rule.effect, rule.id));
+        access.policy.org.rules().into_iter().map(|rule| format!("{} {} (the organisation)", rule.effect, rule.id));
     let grants = access.broker.grants.iter().filter(|grant| !grant.source.is_missing());
     let switches = [(access.opens_all, "inspect all"), (access.refuses_credentials, "refuse_credentials")];
     let all = access
@@ -75,7 +75,7 @@ pub fn exit(audit: &Recorder, started: Option<u64>, job: Option<u32>, status: Op
     audit.record(if status.is_some() { event.by_guest() } else { event });
 }
 
-impl Server {
+impl Supervisor {
     /// Returns the number of its record.
     pub(super) fn witness_command(&self, exec: &Exec) -> Option<u64> {
         let access = self.live.current().access;
@@ -94,10 +94,10 @@ impl Server {
         let events = news.into_iter().map(|(path, deed)| {
             let event = |action| Event::new(Kind::File, action).with("path", path.to_string_lossy());
             match deed {
-                Deed::Wrote => event("write"),
-                Deed::Deleted => event("delete"),
-                Deed::Held => event("write").decided(Decision::Hold),
-                Deed::Refused => event("write").denied("it is read-only to the guest"),
+                FileEvent::Wrote => event("write"),
+                FileEvent::Deleted => event("delete"),
+                FileEvent::Held => event("write").decided(Decision::Hold),
+                FileEvent::Refused => event("write").denied("it is read-only to the guest"),
             }
         });
         self.proxy.audit.record_all(events);

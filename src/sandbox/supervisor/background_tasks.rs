@@ -1,7 +1,7 @@
 //! What a supervisor does by itself: it follows the settings, the clock and the limits, and keeps its records saved.
 
 use super::saving::IfInUse;
-use super::{Ending, Server};
+use super::{Ending, Supervisor};
 use crate::model::jobs::TIMED_OUT;
 use crate::model::system_log::log;
 use crate::{Limit, Usage};
@@ -20,7 +20,7 @@ const TICK: Duration = Duration::from_millis(250);
 const LOG_INTERVAL: Duration = Duration::from_secs(1);
 const CLOCK_INTERVAL: Duration = Duration::from_secs(5);
 
-impl Server {
+impl Supervisor {
     pub(super) async fn do_chores(self: &Arc<Self>) {
         tokio::join!(
             self.follow_settings(),
@@ -68,7 +68,7 @@ impl Server {
         let _ = Usage { reached: vec![Limit::Time], ..self.sandbox.usage().unwrap_or_default() }
             .save(&self.sandbox.usage_path());
         self.tracker.end_all(TIMED_OUT, Some(Limit::Time));
-        self.end(Ending::Gently);
+        self.end(Ending::Graceful);
     }
 
     /// It does not count on the server that made it, which may be gone. The sweep at its end then removes it.
@@ -76,7 +76,7 @@ impl Server {
         while self.sandbox.lease_path().exists() {
             if self.sandbox.has_expired() {
                 log("its time to live has run out");
-                return self.end(Ending::Gently);
+                return self.end(Ending::Graceful);
             }
             sleep(4 * TICK).await;
         }

@@ -3,7 +3,7 @@
 //! The guest is told how much it may still write, and fails its programs' writes past that, so nothing is lost.
 //! Root in the guest can ignore it. So the disk is also watched, and a guest that goes on writing is stopped.
 
-use super::{Ending, Server};
+use super::{Ending, Supervisor};
 use crate::{Limit, Sandbox};
 use anyhow::{Context, Result};
 use rustix::process::{Pid, PidfdFlags, Signal, pidfd_open, pidfd_send_signal};
@@ -100,7 +100,7 @@ impl Room {
     }
 }
 
-impl Server {
+impl Supervisor {
     /// The two are apart, since a guest need not answer.
     pub(super) async fn keep_reserve(self: &Arc<Self>) {
         tokio::join!(self.tell_allowance(), self.watch_disk());
@@ -158,7 +158,7 @@ impl Server {
             // The guest must be stopped even if this finds no room.
             let _ = usage.save(&self.sandbox.usage_path());
         }
-        self.end(Ending::Gently);
+        self.end(Ending::Graceful);
     }
 }
 

@@ -2,12 +2,12 @@
 
 use super::activity::Activity;
 use crate::machine::guest_client::Guest;
-use crate::model::jobs::{Job, Jobs, KILLED, Manner};
+use crate::model::jobs::{Job, JobOptions, Jobs, KILLED};
 use crate::{Limit, Sandbox};
 use anyhow::Result;
 use sbx_audit::Recorder;
 use sbx_base::sync::lock;
-use sbx_base::time::Moment;
+use sbx_base::time::Timestamp;
 use sbx_base::versioned_file::Format;
 use sbx_protocol::frame::Frame;
 use sbx_protocol::{Exec, Request};
@@ -19,7 +19,7 @@ use std::sync::{Arc, Mutex, MutexGuard};
 const MAX_LOG: u64 = 32 << 20;
 const KEPT_ENDED: usize = 10;
 
-pub struct Tracker {
+pub struct JobTracker {
     sandbox: Sandbox,
     guest: Guest,
     activity: Arc<Activity>,
@@ -27,7 +27,7 @@ pub struct Tracker {
     jobs: Mutex<Jobs>,
 }
 
-impl Tracker {
+impl JobTracker {
     /// Unless the guest `has_resumed`, the jobs that it had are over.
     pub fn new(
         sandbox: Sandbox,
@@ -80,7 +80,7 @@ impl Tracker {
     pub async fn launch(
         self: &Arc<Self>,
         exec: Exec,
-        manner: Manner,
+        manner: JobOptions,
         record: Option<u64>,
     ) -> Result<Result<u32, Frame>> {
         let number = {
@@ -92,7 +92,7 @@ impl Tracker {
                 command,
                 manner,
                 has_terminal,
-                started: Moment::now(),
+                started: Timestamp::now(),
                 status: None,
                 reached: Vec::new(),
                 seen: 0,

@@ -21,9 +21,9 @@ use crate::driver::stop::SupervisorLock;
 use crate::machine::boot::Controls;
 use crate::machine::console::Console;
 use crate::machine::guest_client::Guest;
-use crate::machine::memory_snapshot::Fit;
+use crate::machine::memory_snapshot::CompatKey;
 use crate::model::system_log::log;
-use crate::rpc::{Order, Outcome};
+use crate::rpc::{Outcome, SupervisorConfig};
 use crate::{Sandbox, Store, Usage, block_on};
 use anyhow::{Context, Result, bail};
 use rustix::fs::FlockOperation;
@@ -32,7 +32,7 @@ use sbx_base::sync;
 use sbx_host::process;
 use sbx_protocol::FileEdit;
 use sbx_proxy::{Proxy, Summary};
-use settings::Live;
+use settings::LiveSettings;
 use shutdown::{Ending, Signals};
 use std::fs::File;
 use std::io::Write;
@@ -46,24 +46,24 @@ use tokio::sync::{oneshot, watch};
 pub const SUBCOMMAND: &str = "__supervisor";
 
 /// A running sandbox, as its calls and chores share it.
-struct Server {
+struct Supervisor {
     sandbox: Sandbox,
-    live: Arc<Live>,
+    live: Arc<LiveSettings>,
     proxy: Arc<Proxy>,
     guest: Guest,
     console: Console,
     controls: tokio::sync::Mutex<Controls>,
-    fit: Fit,
+    fit: CompatKey,
     /// Held for writing while the guest is saved, and for ever once it is paused.
     gate: tokio::sync::RwLock<()>,
     ending: watch::Sender<Option<Ending>>,
     /// It ends with the command that made it.
     is_owned: bool,
     activity: Arc<activity::Activity>,
-    tracker: Arc<jobs::Tracker>,
+    tracker: Arc<jobs::JobTracker>,
     /// The edits that the guest has had.
     written: tokio::sync::Mutex<Vec<FileEdit>>,
-    listeners: tokio::sync::Mutex<port_forward::Listeners>,
+    listeners: tokio::sync::Mutex<port_forward::PortForwarder>,
     saved_log: Mutex<Summary>,
     feed: Mutex<sbx_workspace::changes::Feed>,
     locked: Arc<lockfile_packages::Locked>,
@@ -75,7 +75,7 @@ struct Server {
     room: disk_reserve::Room,
 }
 
-impl Server {
+impl Supervisor {
     fn begin_run(&self) {
         *sync::lock(&self.run_began) = Instant::now();
     }
@@ -85,7 +85,7 @@ impl Server {
     }
 }
 
-/// Reads its [`Order`], reports the [`Outcome`], and serves until it is stopped.
+/// Reads its [`SupervisorConfig`], reports the [`Outcome`], and serves until it is stopped.
 pub fn main() {
     if let Err(error) = supervise() {
         log(format_args!("failed: {}", causes(&error)));
@@ -94,7 +94,7 @@ pub fn main() {
 }
 
 fn supervise() -> Result<()> {
-    let order: Order = serde_json::from_str(&std::io::read_to_string(std::io::stdin())?)?;
+    let order: SupervisorConfig = serde_json::from_str(&std::io::read_to_string(std::io::stdin())?)?;
     let store = Store::new(&order.home);
     let sandbox = store.get(&order.name)?;
     let Some(lock) = take_lock(&sandbox)? else {
@@ -164,7 +164,7 @@ enum Served {
     StoppedWhileStarting,
 }
 
-async fn serve(sandbox: &Sandbox, order: Order, console: &Console, signals: &mut Signals) -> Result<Served> {
+async fn serve(sandbox: &Sandbox, order: SupervisorConfig, console: &Console, signals: &mut Signals) -> Result<Served> {
     log(format_args!(
         "starting: sbx {}, {}, pid {}",
         env!("CARGO_PKG_VERSION"),
@@ -201,7 +201,7 @@ async fn serve(sandbox: &Sandbox, order: Order, console: &Console, signals: &mut
         () = orphaned => {
             log("the command that made it has ended");
             // A clone is kept, since its owner did not get to save its work.
-            if sandbox.cloned_mark().exists() { Ending::Gently } else { Ending::Now }
+            if sandbox.cloned_mark().exists() { Ending::Graceful } else { Ending::Now }
         }
         _ = processes.ended() => Ending::Crashed,
         _ = &mut listening => Ending::Crashed,

@@ -1,7 +1,7 @@
 //! Notices that a folder has left its path while the guest runs, and keeps the guest from working on in it.
 
 use super::saving::IfInUse;
-use super::{Ending, Server};
+use super::{Ending, Supervisor};
 use crate::model::system_log::log;
 use crate::{Role, Sandbox, Spec};
 use anyhow::Result;
@@ -65,7 +65,7 @@ impl Moves {
     }
 }
 
-impl Server {
+impl Supervisor {
     /// On another thread, since a network mount may hang.
     pub(super) async fn has_lost_a_folder(&self) -> bool {
         let moves = self.moves.clone();
@@ -83,6 +83,6 @@ impl Server {
         {
             log(format_args!("cannot pause: {}", causes(&error)));
         }
-        self.end(Ending::Gently);
+        self.end(Ending::Graceful);
     }
 }

@@ -3,7 +3,7 @@
 use super::activity::{Activity, Use};
 use crate::machine::guest_client::Guest;
 use anyhow::Result;
-use sbx_net::Publish;
+use sbx_net::PortMapping;
 use sbx_protocol::{Request, relay};
 use std::sync::Arc;
 use std::time::Duration;
@@ -14,8 +14,8 @@ use tokio::task::{JoinHandle, JoinSet};
 /// Over all ports. Further clients wait, so that the channel always has room for a terminal.
 const MAX_CONNECTIONS: usize = 512;
 
-pub struct Listeners {
-    open: Vec<(Publish, Publish, JoinHandle<()>)>,
+pub struct PortForwarder {
+    open: Vec<(PortMapping, PortMapping, JoinHandle<()>)>,
     places: Arc<Semaphore>,
 }
 
@@ -35,13 +35,13 @@ async fn carry(listener: TcpListener, port: u16, guest: Guest, places: Arc<Semap
     }
 }
 
-impl Listeners {
+impl PortForwarder {
     pub fn new() -> Self {
         Self { open: Vec::new(), places: Semaphore::new(MAX_CONNECTIONS).into() }
     }
 
     /// A port that is no longer `wanted` is closed, and so are its connections.
-    pub async fn follow(&mut self, wanted: &[Publish], guest: &Guest, activity: &Arc<Activity>) -> Result<()> {
+    pub async fn follow(&mut self, wanted: &[PortMapping], guest: &Guest, activity: &Arc<Activity>) -> Result<()> {
         for (.., task) in Vec::from_iter(self.open.extract_if(.., |(asked, ..)| !wanted.contains(asked))) {
             task.abort();
             let _ = task.await;
@@ -50,7 +50,7 @@ impl Listeners {
             if self.open.iter().all(|(known, ..)| known != asked) {
                 let listener = asked.bind()?;
                 listener.set_nonblocking(true)?;
-                let bound = Publish { host: listener.local_addr()?, ..*asked };
+                let bound = PortMapping { host: listener.local_addr()?, ..*asked };
                 self.open.push((
                     *asked,
                     bound,
@@ -68,7 +68,7 @@ impl Listeners {
     }
 
     /// Each as it was asked for, and as it was bound.
-    pub fn list(&self) -> Vec<(Publish, Publish)> {
+    pub fn list(&self) -> Vec<(PortMapping, PortMapping)> {
         self.open.iter().map(|(asked, bound, _)| (*asked, *bound)).collect()
     }
 }

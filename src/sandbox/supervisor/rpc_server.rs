@@ -2,7 +2,7 @@
 
 use super::activity::{Use, Using};
 use super::saving::IfInUse;
-use super::{Server, audit};
+use super::{Supervisor, audit};
 use crate::model::system_log::log;
 use crate::rpc::{self, Answer, Call, Envelope, Status};
 use crate::{Command, Sandbox};
@@ -24,7 +24,7 @@ const EXIT_TIMEOUT: Duration = Duration::from_secs(10);
 const NOT_STARTED: u8 = 125;
 
 /// What a call's connection is used for after the answer.
-enum Sequel {
+enum AfterReply {
     Nothing,
     Command(Command, Using),
     SetUp,
@@ -38,7 +38,7 @@ enum Started {
     Frame(Frame),
 }
 
-impl Server {
+impl Supervisor {
     pub async fn accept(self: Arc<Self>, listener: UnixListener) {
         loop {
             match listener.accept().await {
@@ -72,8 +72,8 @@ impl Server {
         let answer: Answer = result.as_ref().map(|_| status).map_err(Report::from);
         let sent = sbx_protocol::send(&mut client, &answer).await;
         match result {
-            Ok(Sequel::Command(command, using)) if sent.is_ok() => self.run_command(command, using, client).await?,
-            Ok(Sequel::SetUp) => {
+            Ok(AfterReply::Command(command, using)) if sent.is_ok() => self.run_command(command, using, client).await?,
+            Ok(AfterReply::SetUp) => {
                 let _ = client.read_u8().await;
                 self.live.allow_for_setup(Vec::new())?;
                 self.proxy.enforce();
@@ -83,7 +83,7 @@ impl Server {
         sent
     }
 
-    async fn carry_out(self: &Arc<Self>, envelope: Envelope<serde_json::Value>) -> Result<Sequel> {
+    async fn carry_out(self: &Arc<Self>, envelope: Envelope<serde_json::Value>) -> Result<AfterReply> {
         let call = serde_json::from_value(envelope.call).ok().filter(|_| envelope.version == rpc::VERSION);
         let name = &self.sandbox.name;
         let call = call.ok_or_else(|| {
@@ -129,9 +129,9 @@ impl Server {
         Ok(())
     }
 
-    async fn dispatch(self: &Arc<Self>, call: Call) -> Result<Sequel> {
+    async fn dispatch(self: &Arc<Self>, call: Call) -> Result<AfterReply> {
         // A command counts from here on, with no wait since the gate: so a pause either sees it, or has held it back.
-        let accept = |command, kind| Ok(Sequel::Command(command, self.activity.begin(kind)));
+        let accept = |command, kind| Ok(AfterReply::Command(command, self.activity.begin(kind)));
         match call {
             Call::Refresh(handover) => {
                 self.live.take(handover)?;
@@ -164,9 +164,9 @@ impl Server {
                 allow_once.then(|| self.proxy.allow_once(wanted.clone()));
                 self.proxy.log.dismiss(&wanted);
             }
-            Call::SetUp(targets) => return self.live.allow_for_setup(targets).map(|()| Sequel::SetUp),
+            Call::SetUp(targets) => return self.live.allow_for_setup(targets).map(|()| AfterReply::SetUp),
         }
-        Ok(Sequel::Nothing)
+        Ok(AfterReply::Nothing)
     }
 
     async fn run_command(&self, command: Command, using: Using, mut client: UnixStream) -> Result<()> {

@@ -1,14 +1,14 @@
 //! Saves the running guest: into its own folder to pause it, or into another for a copy.
 
-use super::{Ending, Server};
+use super::{Ending, Supervisor};
 use crate::Sandbox;
-use crate::machine::memory_snapshot::Still;
+use crate::machine::memory_snapshot::VmSnapshot;
 use anyhow::{Context, Result};
 use sbx_base::error::hinted;
 use sbx_base::progress::Silent;
 use sbx_image::sparse;
 use sbx_protocol::Request;
-use sbx_vmm::Order;
+use sbx_vmm::VmCommand;
 use std::sync::Arc;
 use std::time::Duration;
 use tokio::time::timeout;
@@ -30,12 +30,12 @@ enum Saving {
     Pause(IfInUse),
 }
 
-impl Server {
+impl Supervisor {
     /// Runs `work` while the guest is still. It goes on afterwards, unless that was a pause and has succeeded.
     async fn while_still(
         self: &Arc<Self>,
         saving: Saving,
-        work: impl FnOnce(&Self, &Still) -> Result<()> + Send + 'static,
+        work: impl FnOnce(&Self, &VmSnapshot) -> Result<()> + Send + 'static,
     ) -> Result<()> {
         let (name, server) = (&self.sandbox.name, self.clone());
         let silent = || hinted(format!("{name} does not answer"), format!("sbx stop {name}"));
@@ -61,7 +61,7 @@ impl Server {
             self.end(Ending::Now);
             return Ok(());
         }
-        if is_held && self.controls.lock().await.vm.order(Order::Go).await.is_err() {
+        if is_held && self.controls.lock().await.vm.order(VmCommand::Go).await.is_err() {
             self.end(Ending::Crashed);
             return result.and(Err(silent()));
         }
@@ -73,7 +73,7 @@ impl Server {
     pub(super) async fn pause(self: &Arc<Self>, if_in_use: IfInUse) -> Result<()> {
         // A full disk is reported by the save itself.
         let _ = self.measure(false).await;
-        let write = |server: &Self, still: &Still| {
+        let write = |server: &Self, still: &VmSnapshot| {
             server.store.make_room(sparse::allocated(&still.ram)?, &Silent)?;
             std::fs::File::open(server.sandbox.disk())?.sync_all()?;
             server.sandbox.memory().write(server.fit.clone(), still)
@@ -82,7 +82,7 @@ impl Server {
     }
 
     pub(super) async fn copy(self: &Arc<Self>, target: Sandbox, with_memory: bool) -> Result<()> {
-        let write = move |server: &Self, still: &Still| {
+        let write = move |server: &Self, still: &VmSnapshot| {
             server.sandbox.copy_files(&target)?;
             if with_memory { target.memory().write(server.fit.clone(), still) } else { Ok(()) }
         };

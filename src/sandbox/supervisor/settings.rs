@@ -2,20 +2,20 @@
 
 use super::watched_file::Watched;
 use crate::access::effective_policy::Sources;
-use crate::access::secret_grants::{Handover, Keyring};
+use crate::access::secret_grants::{CallerSecrets, Keyring};
 use crate::project::{Project, Trust};
-use crate::provision::guest_config::Outfit;
+use crate::provision::guest_config::GuestConfig;
 use crate::{Sandbox, Spec};
 use anyhow::{Context, Result};
 use sbx_base::home::Home;
 use sbx_base::sync::lock;
-use sbx_base::time::Moment;
+use sbx_base::time::Timestamp;
 use sbx_base::versioned_file::Format;
 use sbx_kit::Auth;
 use sbx_mcp::Catalog;
 use sbx_net::Destination;
 use sbx_packages::Registries;
-use sbx_policy::{Ceiling, Effect, PolicyFile, Target};
+use sbx_policy::{Effect, OrgPolicy, PolicyFile, Target};
 use sbx_proxy::Access;
 use sbx_secrets::{Broker, Store};
 use std::path::Path;
@@ -26,9 +26,9 @@ use std::time::{Duration, Instant};
 pub struct Settings {
     pub spec: Arc<Spec>,
     pub access: Arc<Access>,
-    pub outfit: Arc<Outfit>,
+    pub outfit: Arc<GuestConfig>,
     /// When the first of its rules or secrets runs out.
-    expires: Option<Moment>,
+    expires: Option<Timestamp>,
 }
 
 struct Inputs {
@@ -41,14 +41,14 @@ struct Inputs {
     project: Option<Watched<Project>>,
     trust: Watched<Trust>,
     mcp: Watched<Catalog>,
-    ceiling: Watched<Ceiling>,
+    org: Watched<OrgPolicy>,
     stores: [Watched<Store>; 2],
-    handover: Handover,
+    handover: CallerSecrets,
     setup: Vec<Target>,
     polled: Instant,
 }
 
-pub struct Live(Mutex<(Inputs, Settings)>);
+pub struct LiveSettings(Mutex<(Inputs, Settings)>);
 
 /// Less than it takes to save a file and to send a request. Commands that change one also have it read before they return.
 const FRESH: Duration = Duration::from_millis(1);
@@ -56,7 +56,7 @@ const FRESH: Duration = Duration::from_millis(1);
 impl Inputs {
     fn poll(&mut self, is_final: bool) -> bool {
         self.polled = Instant::now();
-        let Self { spec, global, own, project, trust, mcp, ceiling, stores: [first, second], .. } = self;
+        let Self { spec, global, own, project, trust, mcp, org, stores: [first, second], .. } = self;
         let project = project.as_mut().is_some_and(|project| project.poll(is_final));
         project
             | spec.poll(is_final)
@@ -64,7 +64,7 @@ impl Inputs {
             | own.poll(is_final)
             | trust.poll(is_final)
             | mcp.poll(is_final)
-            | ceiling.poll(is_final)
+            | org.poll(is_final)
             | first.poll(is_final)
             | second.poll(is_final)
     }
@@ -80,7 +80,7 @@ impl Inputs {
             project,
             own: self.own.value.clone(),
             mcp: self.mcp.value.clone(),
-            ceiling: self.ceiling.value.clone(),
+            org: self.org.value.clone(),
             is_for_any_agent: false,
         };
         let stores = [(&self.stores[0].value, &*self.sandbox.folder), (&self.stores[1].value, &*self.home.state)];
@@ -117,19 +117,19 @@ impl Inputs {
         let of_rules = [&sources.global, &sources.project.rules(), &sources.own]
             .map(|file| Vec::from_iter(file.entries.iter().filter_map(|entry| entry.expires)));
         let ends = of_rules.into_iter().flatten().chain(access.broker.grants.iter().filter_map(|grant| grant.expires));
-        let now = Moment::now();
+        let now = Timestamp::now();
         Ok(Settings {
             expires: ends.filter(|moment| *moment >= now).min(),
-            outfit: Outfit::new(&self.sandbox, spec, &kit, &access, &sources.mcp, oauth)?.into(),
+            outfit: GuestConfig::new(&self.sandbox, spec, &kit, &access, &sources.mcp, oauth)?.into(),
             spec: spec.clone().into(),
             access: access.into(),
         })
     }
 }
 
-impl Live {
+impl LiveSettings {
     /// Fails if any file is broken.
-    pub fn new(home: Home, sandbox: Sandbox, registries: Registries, handover: Handover) -> Result<Self> {
+    pub fn new(home: Home, sandbox: Sandbox, registries: Registries, handover: CallerSecrets) -> Result<Self> {
         let spec =
             Watched::open(sandbox.spec_path(), |path| Spec::load(path)?.context("the sandbox's spec is missing"))?;
         let store =
@@ -140,7 +140,7 @@ impl Live {
             project: spec.value.project.clone().map(|file| Watched::open(file, Project::load)).transpose()?,
             trust: Watched::open(Trust::path(&home), Trust::open)?,
             mcp: Watched::open(Catalog::path(&home), Catalog::open)?,
-            ceiling: Watched::open(Ceiling::PATH.into(), Ceiling::load)?,
+            org: Watched::open(OrgPolicy::PATH.into(), OrgPolicy::load)?,
             stores: [store(&sandbox.folder)?, store(&home.state)?],
             setup: Vec::new(),
             polled: Instant::now(),
@@ -169,7 +169,8 @@ impl Live {
 
     fn no_older_than(&self, age: Duration) -> Settings {
         let (inputs, settings) = &mut *self.state();
-        if ((inputs.polled.elapsed() >= age && inputs.poll(false)) || settings.expires.is_some_and(Moment::has_passed))
+        if ((inputs.polled.elapsed() >= age && inputs.poll(false))
+            || settings.expires.is_some_and(Timestamp::has_passed))
             && let Ok(new) = inputs.settings()
         {
             *settings = new;
@@ -185,7 +186,7 @@ impl Live {
         Ok(())
     }
 
-    pub fn take(&self, handover: Handover) -> Result<()> {
+    pub fn take(&self, handover: CallerSecrets) -> Result<()> {
         self.change(|inputs| inputs.handover.update(handover))
     }
 

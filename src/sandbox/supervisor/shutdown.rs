@@ -1,6 +1,6 @@
 //! Ends a running guest, gently if it can, and records how that went.
 
-use super::Server;
+use super::Supervisor;
 use crate::machine::boot::{Exits, Processes};
 use crate::model::system_log::log;
 use anyhow::Result;
@@ -15,7 +15,7 @@ const NEW_COMMAND_GRACE: Duration = Duration::from_secs(2);
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Ending {
     /// The guest gets to flush its disk.
-    Gently,
+    Graceful,
     /// The same, as far as it still can: the VM, the file server or the channel has gone.
     Crashed,
     /// Its disk is flushed already, or not wanted.
@@ -44,9 +44,9 @@ impl Signals {
 
     pub async fn next(&mut self) -> Ending {
         let (name, ending) = tokio::select! {
-            _ = self.terminate.recv() => ("SIGTERM", Ending::Gently),
-            _ = self.hang_up.recv() => ("SIGHUP", Ending::Gently),
-            _ = self.interrupt.recv() => ("SIGINT", Ending::Gently),
+            _ = self.terminate.recv() => ("SIGTERM", Ending::Graceful),
+            _ = self.hang_up.recv() => ("SIGHUP", Ending::Graceful),
+            _ = self.interrupt.recv() => ("SIGINT", Ending::Graceful),
             _ = self.quit.recv() => ("SIGQUIT", Ending::Now),
         };
         log(format_args!("got {name}"));
@@ -60,14 +60,14 @@ fn failure(ending: Ending, exits: Exits) -> Option<String> {
     match (ending, exits.vm, exits.file_server) {
         (Ending::Now, ..) => None,
         (_, Some(vm), _) if !vm.success() => Some(format!("its VM ended ({vm})")),
-        (Ending::Gently, Some(_), _) => None,
+        (Ending::Graceful, Some(_), _) => None,
         (_, _, Some(file_server)) if !file_server.success() => Some(format!("its file server ended ({file_server})")),
         (Ending::Crashed, Some(_), _) => Some("the guest powered off or reset by itself".into()),
         (_, None, _) => Some("the guest did not power off when it was asked to".into()),
     }
 }
 
-impl Server {
+impl Supervisor {
     /// From now on, calls wait for this process to end, and their commands then start another.
     pub(super) fn end(&self, ending: Ending) {
         self.ending.send_modify(|known| *known = Some(ending).max(*known));
@@ -81,7 +81,7 @@ impl Server {
     ) -> Result<()> {
         self.end(ending);
         let mut orders = self.ending.subscribe();
-        let is_asked_for = ending == Ending::Gently && signals.has_arrived;
+        let is_asked_for = ending == Ending::Graceful && signals.has_arrived;
         let power_off = async {
             if is_asked_for {
                 self.activity.wait_for_new_commands(NEW_COMMAND_GRACE).await;
@@ -140,11 +140,11 @@ mod tests {
     fn a_stop_is_clean_only_if_the_guest_obeyed_and_the_blame_goes_to_what_died_first() {
         let [ok, killed, failed] = [0, 9, 1 << 8].map(|raw| Some(ExitStatus::from_raw(raw)));
         let cases = [
-            (Ending::Gently, ok, ok, None),
-            (Ending::Gently, ok, None, None),
+            (Ending::Graceful, ok, ok, None),
+            (Ending::Graceful, ok, None, None),
             (Ending::Now, None, None, None),
-            (Ending::Gently, None, None, Some("did not power off")),
-            (Ending::Gently, killed, ok, Some("its VM ended (signal: 9")),
+            (Ending::Graceful, None, None, Some("did not power off")),
+            (Ending::Graceful, killed, ok, Some("its VM ended (signal: 9")),
             (Ending::Crashed, killed, failed, Some("its VM ended (signal: 9")),
             (Ending::Crashed, ok, killed, Some("its file server ended (signal: 9")),
             (Ending::Crashed, None, killed, Some("its file server ended (signal: 9")),

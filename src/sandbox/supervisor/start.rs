@@ -1,24 +1,24 @@
 //! Puts a running sandbox together.
 
 use super::activity::Activity;
-use super::jobs::Tracker;
+use super::jobs::JobTracker;
 use super::lockfile_packages::Locked;
 use super::moved_folders::Moves;
-use super::port_forward::Listeners;
-use super::settings::{Live, Settings};
-use super::{Server, audit, host_sync};
-use crate::machine::boot::{Blueprint, Machine, Processes};
+use super::port_forward::PortForwarder;
+use super::settings::{LiveSettings, Settings};
+use super::{Supervisor, audit, host_sync};
+use crate::machine::boot::{Machine, Processes, VmConfig};
 use crate::machine::boot_strategy::{Origins, Started};
 use crate::machine::console::Console;
 use crate::machine::warm_cache::Stage;
-use crate::rpc::{Order, Pids, Run};
+use crate::rpc::{Pids, Run, SupervisorConfig};
 use crate::{Sandbox, Usage};
 use anyhow::Result;
 use sbx_audit::Recorder;
-use sbx_base::time::Moment;
+use sbx_base::time::Timestamp;
 use sbx_base::versioned_file::Format;
 use sbx_protocol::{Request, Root};
-use sbx_proxy::{Authority, Log, Proxy, Records, Summary};
+use sbx_proxy::{CertAuthority, Log, Proxy, Records, Summary};
 use sbx_workspace::changes::Feed;
 use sbx_workspace::watch::Watcher;
 use std::sync::Arc;
@@ -26,16 +26,28 @@ use std::time::{Duration, Instant};
 use tokio::task::JoinHandle;
 
 pub struct Running {
-    pub(super) server: Arc<Server>,
+    pub(super) server: Arc<Supervisor>,
     pub processes: Processes,
     pub listening: JoinHandle<()>,
     pub notices: Vec<String>,
 }
 
-pub async fn start(sandbox: &Sandbox, order: Order, console: &Console) -> Result<Running> {
+pub async fn start(sandbox: &Sandbox, order: SupervisorConfig, console: &Console) -> Result<Running> {
     sbx_base::disk_reserve::configure(order.disk_reserve);
-    let Order { home, engine, inheritance, git, outside, handover, shelf, follow_owner, audit, packages, .. } = order;
-    let live = Arc::new(Live::new(home.clone(), sandbox.clone(), inheritance.registries.clone(), handover)?);
+    let SupervisorConfig {
+        home,
+        engine,
+        inheritance,
+        git,
+        outside,
+        handover,
+        shelf,
+        follow_owner,
+        audit,
+        packages,
+        ..
+    } = order;
+    let live = Arc::new(LiveSettings::new(home.clone(), sandbox.clone(), inheritance.registries.clone(), handover)?);
     let Settings { spec, outfit, access, .. } = live.current();
     spec.ports.iter().try_for_each(|port| port.bind().map(drop))?;
     let direct = spec.direct_shares();
@@ -48,7 +60,7 @@ pub async fn start(sandbox: &Sandbox, order: Order, console: &Console) -> Result
     let audit = Recorder::new(sbx_audit::Log::new(&home), sandbox.name.as_str(), audit);
     let events = audit::start(sandbox, &spec, engine.kind())?;
     audit.record_all(events.into_iter().chain(audit::change_of_rules(&Default::default(), &access)));
-    let authority = Authority::open(&sandbox.folder.join("ca.json"))?;
+    let authority = CertAuthority::open(&sandbox.folder.join("ca.json"))?;
     let ((mut common, mut own), source) = (inheritance.furnishings(sandbox.name.as_str(), &authority), live.clone());
     common.files.extend(inheritance.user_files());
     own.files.extend(outfit.files.iter().cloned().chain(git.files()));
@@ -73,7 +85,7 @@ pub async fn start(sandbox: &Sandbox, order: Order, console: &Console) -> Result
     }
     let [most_written, most_sent] = spec.limits.left(&used_before);
     proxy.meter().limit(most_sent);
-    let blueprint = Blueprint {
+    let blueprint = VmConfig {
         engine: &engine,
         size: spec.size(),
         image: &sandbox.image(),
@@ -129,9 +141,9 @@ pub async fn start(sandbox: &Sandbox, order: Order, console: &Console) -> Result
     }
     host_sync::follow_host(sandbox, &spec, watcher, guest.clone());
     let activity = Activity::new();
-    let server = Arc::new(Server {
+    let server = Arc::new(Supervisor {
         sandbox: sandbox.clone(),
-        tracker: Tracker::new(sandbox.clone(), guest.clone(), activity.clone(), proxy.audit.clone(), has_resumed)?,
+        tracker: JobTracker::new(sandbox.clone(), guest.clone(), activity.clone(), proxy.audit.clone(), has_resumed)?,
         feed: feed.into(),
         locked,
         saved_log: proxy.log.summary().into(),
@@ -142,7 +154,7 @@ pub async fn start(sandbox: &Sandbox, order: Order, console: &Console) -> Result
         ending: Default::default(),
         is_owned: follow_owner,
         written: outfit.files.clone().into(),
-        listeners: Listeners::new().into(),
+        listeners: PortForwarder::new().into(),
         run_began: Instant::now()
             .checked_sub(Duration::from_secs(used_before.seconds))
             .filter(|_| has_resumed)
@@ -160,7 +172,7 @@ pub async fn start(sandbox: &Sandbox, order: Order, console: &Console) -> Result
     });
     server.publish().await?;
     let pids = Pids { supervisor: std::process::id(), vm: processes.vm.id(), file_server: processes.file_server.id() };
-    Run { backend: engine.kind(), started: Moment::now().to_string(), pids, registries: inheritance.registries }
+    Run { backend: engine.kind(), started: Timestamp::now().to_string(), pids, registries: inheritance.registries }
         .save(&sandbox.run_path())?;
     Ok(Running { server, processes, listening, notices })
 }

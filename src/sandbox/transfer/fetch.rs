@@ -2,7 +2,7 @@
 
 use crate::client::exec_capture::MAX_DATA;
 use crate::git::clone::{Cloning, Part};
-use crate::{Environment, Sandbox, Urgency};
+use crate::{Environment, Sandbox, StopMode};
 use anyhow::Result;
 use sbx_base::error::hinted;
 use sbx_base::versioned_file::{self, Format};
@@ -117,7 +117,7 @@ impl Environment<'_> {
         self.start(sandbox)?;
         let result = self.restart_for(sandbox, work);
         if !was_running && sandbox.attached() == Some(0) {
-            sandbox.stop(Urgency::Gently)?;
+            sandbox.stop(StopMode::Graceful)?;
         }
         result
     }

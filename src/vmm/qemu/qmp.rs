@@ -1,6 +1,6 @@
 //! Saves and restores a guest through QMP. Its RAM is shared, so QEMU leaves that out.
 
-use crate::Order;
+use crate::VmCommand;
 use anyhow::{Result, bail, ensure};
 use serde_json::{Value, json};
 use std::time::Duration;
@@ -55,17 +55,17 @@ impl Remote {
         }
     }
 
-    pub async fn order(&mut self, order: Order) -> Result<()> {
+    pub async fn order(&mut self, order: VmCommand) -> Result<()> {
         if self.sent == 0 {
             self.call("qmp_capabilities", json!({})).await?;
         }
         match order {
-            Order::Save => {
+            VmCommand::Save => {
                 self.call("stop", json!({})).await?;
                 self.migrate("migrate").await
             }
-            Order::Load => self.migrate("migrate-incoming").await,
-            Order::Go => self.call("cont", json!({})).await.map(drop),
+            VmCommand::Load => self.migrate("migrate-incoming").await,
+            VmCommand::Go => self.call("cont", json!({})).await.map(drop),
         }
     }
 }

@@ -7,7 +7,7 @@ use super::{Event, Journal, Stamp};
 use crate::folders::{kind, status};
 use rustix::io::{Errno, Result};
 use sbx_base::progress::Step;
-use sbx_base::time::Moment;
+use sbx_base::time::Timestamp;
 use std::os::fd::{AsFd, OwnedFd};
 use std::path::Path;
 
@@ -149,7 +149,7 @@ impl Journal {
             path: path.into(),
             state: State::File { mode: stamp.mode(), body },
             run: self.ledger.run,
-            time: Moment::now(),
+            time: Timestamp::now(),
             replaced_by: ReplacedBy::Agent,
             offset: None,
             backup_of: Some(id),

@@ -9,7 +9,7 @@ use crate::guard::Survey;
 use crate::mask::Replacement;
 use crate::path_key::Key;
 use rustix::io::{Errno, Result};
-use sbx_base::time::Moment;
+use sbx_base::time::Timestamp;
 use serde::{Deserialize, Serialize};
 use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::fs::File;
@@ -63,7 +63,7 @@ impl Shadow {
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct Run {
-    pub started: Option<Moment>,
+    pub started: Option<Timestamp>,
     pub is_undone: bool,
 }
 

@@ -12,7 +12,7 @@ use crate::git::refs::{Packed, parse_packed, parse_ref};
 use crate::guard::Survey;
 use crate::path_key::Key;
 use anyhow::{Context, Result};
-use sbx_base::time::Moment;
+use sbx_base::time::Timestamp;
 use serde::Deserialize;
 use std::collections::BTreeMap;
 use std::fs::File;
@@ -153,7 +153,7 @@ fn read(journal: &Journal, object: Object) -> Option<Vec<u8>> {
 fn closed(run: u64, before: State, after: State) -> Step {
     Step {
         run,
-        time: Moment::now(),
+        time: Timestamp::now(),
         before,
         after,
         stamp: None,
@@ -229,7 +229,7 @@ fn import_replaced(journal: &mut Journal, replaced: &Path) -> Result<()> {
             continue;
         }
         let mut parts = entry.path().strip_prefix(replaced)?.iter();
-        let time = parts.next().and_then(|time| time.to_str()?.parse().ok()).unwrap_or_else(Moment::now);
+        let time = parts.next().and_then(|time| time.to_str()?.parse().ok()).unwrap_or_else(Timestamp::now);
         let is_held = parts.next().is_some_and(|side| side == "held");
         let (object, found) = (
             journal

@@ -40,6 +40,6 @@ pub use rekey::Renames;
 pub use report::{Change, ChangeKind, Changes, Runs, Shown, is_chosen};
 pub use retention::Retention;
 pub use state::{ReplacedBy, Stamp};
-pub use tail::{Deed, Feed};
+pub use tail::{Feed, FileEvent};
 pub use undo::{Scope, Undone};
 pub use versions::KeptVersion;

@@ -14,7 +14,7 @@ use crate::git::refs::Packed;
 use crate::path_key::Key;
 use rustix::fs::{RenameFlags, Statx, renameat_with};
 use rustix::io::{Errno, Result};
-use sbx_base::time::Moment;
+use sbx_base::time::Timestamp;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -132,7 +132,7 @@ impl Journal {
     pub(super) fn new_step(&self, path: &Path, before: State) -> Step {
         Step {
             run: self.ledger.run,
-            time: Moment::now(),
+            time: Timestamp::now(),
             after: before.clone(),
             before,
             stamp: None,

@@ -14,7 +14,7 @@ use crate::path_key::Key;
 use rustix::fs::{self, AtFlags, FlockOperation, Mode, OFlags};
 use rustix::io::{Errno, Result};
 use sbx_base::progress::{self, Progress};
-use sbx_base::time::Moment;
+use sbx_base::time::Timestamp;
 use std::collections::{BTreeMap, HashSet};
 use std::fs::File;
 use std::io::Write;
@@ -128,7 +128,7 @@ impl Journal {
         if state.is_absent() || state.is_folder() {
             return Ok(());
         }
-        let (run, time) = (self.ledger.run, Moment::now());
+        let (run, time) = (self.ledger.run, Timestamp::now());
         self.record(&Event::Kept(Version { path: path.into(), state, run, time, replaced_by, offset, backup_of: None }))
     }
 

@@ -9,7 +9,7 @@ use crate::mask::{Replacement, Visibility};
 use crate::path_key::normalise;
 use anyhow::{Result, ensure};
 use rustix::fs::FileType;
-use sbx_base::time::Moment;
+use sbx_base::time::Timestamp;
 use sbx_base::versioned_file;
 use sbx_secret_scan::FileKind;
 use serde::Serialize;
@@ -148,7 +148,7 @@ impl Changes {
     }
 
     /// The outer `None` is for a run that is not kept.
-    pub fn started(&self, run: u64) -> Option<Option<Moment>> {
+    pub fn started(&self, run: u64) -> Option<Option<Timestamp>> {
         let known = self.journal.ledger.runs.get(&run).map(|run| run.started);
         known.or_else(|| self.runs_with_steps(&[]).contains(&run).then_some(None))
     }

@@ -6,7 +6,7 @@ use super::state::Place;
 use super::{Event, Journal, Object};
 use crate::folders::Folders;
 use anyhow::Result;
-use sbx_base::time::{Moment, Span};
+use sbx_base::time::{HumanDuration, Timestamp};
 use sbx_base::versioned_file;
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
@@ -17,13 +17,13 @@ const KEPT_RUNS: usize = 10;
 #[derive(Clone, Copy)]
 pub struct Retention {
     /// Zero is for ever.
-    pub age: Span,
+    pub age: HumanDuration,
     pub bytes: u64,
 }
 
 #[derive(Default)]
 struct Weight {
-    latest: Option<Moment>,
+    latest: Option<Timestamp>,
     paths: usize,
     bytes: u64,
 }
@@ -59,7 +59,7 @@ impl Journal {
     /// The oldest run to keep, and those before it that go only for want of room. The last with changes always stays.
     fn oldest_kept(&self, retention: Retention) -> (u64, Vec<u64>) {
         let budget = retention.bytes.max(self.rules.survey.settings.undo_limit.0);
-        let cutoff = Some(Moment::before(retention.age)).filter(|_| !retention.age.0.is_zero());
+        let cutoff = Some(Timestamp::before(retention.age)).filter(|_| !retention.age.0.is_zero());
         let (mut oldest, mut crowded_out) = (self.ledger.run, Vec::new());
         let (mut bytes, mut paths) = (0u64, 0);
         for (rank, (run, weight)) in self.weights().into_iter().rev().enumerate() {
@@ -92,7 +92,7 @@ impl Journal {
             let kept = steps.partition_point(|step| step.run < oldest);
             events.extend((kept > 0).then(|| Event::Steps(path.clone(), steps[kept..].into())));
         }
-        events.push(Event::Run(self.ledger.run + 1, Some(Run { started: Some(Moment::now()), is_undone: false })));
+        events.push(Event::Run(self.ledger.run + 1, Some(Run { started: Some(Timestamp::now()), is_undone: false })));
         Ok(events.iter().try_for_each(|event| self.record(event))?)
     }
 
@@ -100,7 +100,7 @@ impl Journal {
     pub fn copy_view(&self, folder: &Path) -> Result<()> {
         let mut copy = Self::new(Folders(Vec::new()), Self::files(folder)?)?;
         copy.ledger
-            .append(&Event::Run(self.ledger.run, Some(Run { started: Some(Moment::now()), is_undone: false })))?;
+            .append(&Event::Run(self.ledger.run, Some(Run { started: Some(Timestamp::now()), is_undone: false })))?;
         copy.ledger.append(&Event::Survey(self.rules.survey.clone().into()))?;
         for (path, shadow) in &self.ledger.shadows {
             shadow.objects().try_for_each(|object| self.vault.copy_to(&copy.vault, object))?;

@@ -4,7 +4,7 @@ use super::Object;
 use crate::folders::kind;
 use crate::path_key::Key;
 use rustix::fs::{FileType, Statx};
-use sbx_base::time::Moment;
+use sbx_base::time::Timestamp;
 use serde::{Deserialize, Serialize};
 
 /// Mode, size and modification time. Those of a folder change with what is in it, so it has only the first.
@@ -169,7 +169,7 @@ impl<Body> State<Body> {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Step {
     pub run: u64,
-    pub time: Moment,
+    pub time: Timestamp,
     pub before: State,
     /// While the step is open, this is only how the path was when it was opened.
     pub after: State,
@@ -218,7 +218,7 @@ pub struct Version {
     pub path: Key,
     pub state: State,
     pub run: u64,
-    pub time: Moment,
+    pub time: Timestamp,
     pub replaced_by: ReplacedBy,
     /// It is only the end of the file, which was cut off at this length.
     #[serde(default, skip_serializing_if = "Option::is_none")]

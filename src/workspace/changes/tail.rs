@@ -10,7 +10,7 @@ use anyhow::Result;
 use super::{Event, Journal, Shadow, ShadowKind};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Deed {
+pub enum FileEvent {
     Wrote,
     Deleted,
     /// It waits for the user.
@@ -32,7 +32,7 @@ impl Feed {
     }
 
     /// The last that was done to each path since the last call.
-    pub fn news(&mut self) -> std::io::Result<BTreeMap<PathBuf, Deed>> {
+    pub fn news(&mut self) -> std::io::Result<BTreeMap<PathBuf, FileEvent>> {
         let (mut lines, mut line, mut news) = (BufReader::new(&self.file), Vec::new(), BTreeMap::new());
         lines.seek(SeekFrom::Start(self.offset))?;
         while lines.read_until(b'\n', &mut line)? > 0 && line.ends_with(b"\n") {
@@ -41,13 +41,17 @@ impl Feed {
                 Some(Event::Begin(path, step) | Event::Close(path, Some(step)))
                     if !step.is_open && step.after.is_absent() =>
                 {
-                    Some((path.0, Deed::Deleted))
+                    Some((path.0, FileEvent::Deleted))
                 }
                 // A ref that is as it was, or an index that was only refreshed, is still there.
-                Some(Event::Close(path, None)) if path.symlink_metadata().is_err() => Some((path.0, Deed::Deleted)),
-                Some(Event::Begin(path, _) | Event::Reopen(path)) => Some((path.0, Deed::Wrote)),
-                Some(Event::Shadow(path, Some(Shadow { kind: ShadowKind::Held, .. }))) => Some((path.0, Deed::Held)),
-                Some(Event::Refused(path)) => Some((path.0, Deed::Refused)),
+                Some(Event::Close(path, None)) if path.symlink_metadata().is_err() => {
+                    Some((path.0, FileEvent::Deleted))
+                }
+                Some(Event::Begin(path, _) | Event::Reopen(path)) => Some((path.0, FileEvent::Wrote)),
+                Some(Event::Shadow(path, Some(Shadow { kind: ShadowKind::Held, .. }))) => {
+                    Some((path.0, FileEvent::Held))
+                }
+                Some(Event::Refused(path)) => Some((path.0, FileEvent::Refused)),
                 _ => None,
             });
             line.clear();

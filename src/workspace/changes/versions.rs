@@ -12,7 +12,7 @@ use crate::path_key::Key;
 use anyhow::{Context, Result};
 use sbx_base::error::hinted;
 use sbx_base::progress::Progress;
-use sbx_base::time::Moment;
+use sbx_base::time::Timestamp;
 use std::collections::HashSet;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
@@ -22,7 +22,7 @@ pub struct KeptVersion {
     pub id: String,
     pub path: PathBuf,
     pub run: u64,
-    pub time: Moment,
+    pub time: Timestamp,
     pub replaced_by: ReplacedBy,
     pub bytes: u64,
     /// It is only the end of the file, which was cut off at this length.

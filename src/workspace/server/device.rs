@@ -195,8 +195,8 @@ impl VhostUserBackendMut for Device {
     }
 
     fn protocol_features(&self) -> VhostUserProtocolFeatures {
-        use VhostUserProtocolFeatures as Offer;
-        Offer::MQ | Offer::REPLY_ACK | Offer::LOG_SHMFD | Offer::DEVICE_STATE
+        use VhostUserProtocolFeatures as ApiScope;
+        ApiScope::MQ | ApiScope::REPLY_ACK | ApiScope::LOG_SHMFD | ApiScope::DEVICE_STATE
     }
 
     /// QEMU gets none: the supervisor asks for the state itself, whichever the back end.

@@ -1,7 +1,7 @@
 //! All that the probes aim at: files, listeners, a key and a second sandbox. It is made for one test, and goes with it.
 
 use super::listeners::Listener;
-use crate::{Environment, Obtained, Sandbox};
+use crate::{Environment, RunningSandbox, Sandbox};
 use anyhow::{Context, Result};
 use sbx_base::random::hex;
 use sbx_protocol::Exec;
@@ -19,14 +19,14 @@ pub const READ_ONLY_TEXT: &str = "unchanged\n";
 pub const KEY_NAME: &str = "SBX_SELFTEST_KEY";
 
 /// Makes a sandbox from the arguments of `sbx create`.
-pub type Create<'a> = &'a dyn Fn(Vec<String>) -> Result<Obtained>;
+pub type Create<'a> = &'a dyn Fn(Vec<String>) -> Result<RunningSandbox>;
 
 /// The guest is told none of the values that it must not find, only how they start.
 pub struct Stage<'a> {
     environment: &'a Environment<'a>,
     pub root: PathBuf,
     _folder: tempfile::TempDir,
-    sandboxes: Vec<Obtained>,
+    sandboxes: Vec<RunningSandbox>,
     pub allowed: Listener,
     pub forbidden: Listener,
     pub datagrams: Listener,

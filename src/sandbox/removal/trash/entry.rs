@@ -5,7 +5,7 @@
 use crate::diagnostics::disk_usage::size_of_tree;
 use crate::{Name, Sandbox};
 use sbx_base::size::Size;
-use sbx_base::time::Moment;
+use sbx_base::time::Timestamp;
 use std::path::Path;
 use std::time::{Duration, UNIX_EPOCH};
 
@@ -32,8 +32,8 @@ impl TrashEntry {
         format!("{:x}", self.millis)
     }
 
-    pub fn removed(&self) -> Moment {
-        Moment::from_unix_seconds(self.millis / 1000)
+    pub fn removed(&self) -> Timestamp {
+        Timestamp::from_unix_seconds(self.millis / 1000)
     }
 
     pub(super) fn age(&self) -> Duration {

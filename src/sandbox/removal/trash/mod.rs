@@ -17,7 +17,7 @@ use anyhow::{Context, Result};
 use sbx_audit::{Event, Kind};
 use sbx_base::error::{causes, hinted};
 use sbx_base::progress::{Progress, Silent};
-use sbx_base::time::Span;
+use sbx_base::time::HumanDuration;
 use sbx_base::versioned_file::{self, Format};
 use std::fs::{self, File};
 use std::io::ErrorKind;
@@ -345,7 +345,7 @@ fn announce(entry: &TrashEntry, settings: &TrashSettings, progress: &dyn Progres
              (`sbx trash restore {name}`, or raise `trash.max_disks` in config.toml)",
             disk.rounded(),
             settings.max_disks,
-            Span(budget::GRACE)
+            HumanDuration(budget::GRACE)
         ));
     } else {
         let time = if settings.keep.0.is_zero() { String::new() } else { format!(" for {}", settings.keep) };

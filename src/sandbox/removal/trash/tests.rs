@@ -168,7 +168,7 @@ fn secrets_go_at_once_or_with_the_next_sweep_if_the_removal_is_killed() {
         ["secrets.json", "ca.json", "memory"].map(|file| folder.join(file).exists())
     };
     bench.remove(&whole, Keep::Everything);
-    let lock = killed.seize(crate::Urgency::Now).unwrap();
+    let lock = killed.seize(crate::StopMode::Force).unwrap();
     bench.store.trash().unwrap().take_in(&killed.name, &killed.folder).unwrap();
     drop(lock);
     assert_eq!([has_secrets("whole"), has_secrets("killed")], [[false; 3], [true; 3]]);
@@ -292,7 +292,7 @@ async fn a_sandbox_that_is_being_removed_takes_no_command() {
     let bench = Bench::new("");
     let sandbox = bench.make("box", "cloned");
     assert!(sandbox.hold_off_removal().is_ok());
-    let _lock = sandbox.seize(crate::Urgency::Now).unwrap();
+    let _lock = sandbox.seize(crate::StopMode::Force).unwrap();
     let refusal = sandbox.exec(Command::Tied(Default::default())).await.unwrap_err();
     assert_eq!(causes(&refusal), "box is being removed or rolled back");
 }

@@ -15,13 +15,13 @@ use crate::guard::Survey;
 use crate::server::test_agent::{self, TestAgent, Tree, read_tree};
 use sbx_base::progress::Silent;
 use sbx_base::size::Size;
-use sbx_base::time::Span;
+use sbx_base::time::HumanDuration;
 use std::fs;
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-const WEEK: Retention = Retention { age: Span(Duration::from_secs(7 * 24 * 3600)), bytes: 1 << 30 };
+const WEEK: Retention = Retention { age: HumanDuration(Duration::from_secs(7 * 24 * 3600)), bytes: 1 << 30 };
 const POEM: &str = "1\n2\n3\n4\n5\n";
 
 struct Project {
