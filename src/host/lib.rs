@@ -1,4 +1,9 @@
 //! The host's operating system. Besides init and the KVM code, only this crate names Linux's interfaces.
+//!
+//! Each system has a folder with the same modules, and callers name none of them.
 
-pub mod confine;
-pub mod process;
+#[cfg(target_os = "linux")]
+mod linux;
+
+#[cfg(target_os = "linux")]
+pub use linux::*;

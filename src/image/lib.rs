@@ -12,7 +12,6 @@ mod kernel;
 pub mod oci;
 pub mod qemu;
 pub mod rootfs;
-pub mod sparse;
 mod tree;
 
 pub use debian::{Archive, sources as apt_sources};

@@ -8,10 +8,11 @@ mod tools;
 use crate::erofs::Writer;
 use crate::oci::{self, Found, Layer, Source};
 use crate::tree::{Attributes, Body, Tree, with_mode};
-use crate::{Base, Origin, sparse};
+use crate::{Base, Origin};
 use anyhow::{Context, Result};
 use sbx_base::error::{Hinted, hinted};
 use sbx_base::progress::{Progress, Step};
+use sbx_host::sparse;
 use std::fs::{self, File};
 use std::path::Path;
 

@@ -4,8 +4,8 @@ use super::*;
 use crate::{Denial, Effect, Entry, Policy, Verdict};
 use sbx_packages::{DownloadGrants, Package};
 
-const GUARDRAILS: &str = include_str!("../../../policies/organisation/guardrails.cedar");
-const STRICT: &str = include_str!("../../../policies/organisation/strict.cedar");
+const GUARDRAILS: &str = include_str!("../guardrails.cedar");
+const STRICT: &str = include_str!("../strict.cedar");
 
 fn answer(text: &str, question: Question) -> String {
     OrgPolicy::parse(text, "file").unwrap().permits(|| question).map_or_else(|veto| veto.to_string(), |()| "yes".into())

@@ -5,7 +5,7 @@ use super::memory_snapshot::{CompatKey, Memory, VmSnapshot};
 use super::warm_cache::{DISK, Stage};
 use anyhow::{Context, Result, anyhow};
 use sbx_base::error::causes;
-use sbx_image::sparse;
+use sbx_host::sparse;
 use std::fs::File;
 use std::path::PathBuf;
 

@@ -3,7 +3,7 @@
 use anyhow::{Context, Result, bail, ensure};
 use sbx_base::hash::sha256;
 use sbx_base::versioned_file::Format;
-use sbx_image::sparse;
+use sbx_host::sparse;
 use sbx_protocol::resync::Token;
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;

@@ -59,7 +59,7 @@ impl Sandbox {
     pub(crate) fn settle_disk(&self) -> Result<()> {
         if self.unused_mark().exists() {
             let disk = crate::machine::boot::open(&self.disk(), true)?;
-            sbx_image::sparse::overwrite(&File::open(self.image().blank())?, &disk)?;
+            sbx_host::sparse::overwrite(&File::open(self.image().blank())?, &disk)?;
             disk.sync_all().and_then(|()| fs::remove_file(self.unused_mark()))?;
         }
         Ok(())

@@ -4,7 +4,7 @@ use crate::{Environment, Sandbox, Spec, Store};
 use anyhow::{Context, Result};
 use sbx_base::disk_reserve::{self, Space};
 use sbx_base::progress::Progress;
-use sbx_image::sparse;
+use sbx_host::sparse;
 use std::fs::File;
 use std::path::Path;
 

@@ -8,7 +8,7 @@ use sbx_audit::{Event, Kind};
 use sbx_base::error::hinted;
 use sbx_base::time::Timestamp;
 use sbx_base::versioned_file::Format;
-use sbx_image::sparse;
+use sbx_host::sparse;
 use sbx_kit::Auth;
 use std::fs::{self, File};
 use std::io::ErrorKind;

@@ -4,7 +4,7 @@ use crate::{Environment, Keep, Name, Sandbox, StopMode};
 use anyhow::Result;
 use sbx_audit::{Event, Kind};
 use sbx_base::error::hinted;
-use sbx_image::sparse;
+use sbx_host::sparse;
 use std::fs;
 
 impl Environment<'_> {

@@ -10,7 +10,7 @@ use rustix::process::{Pid, PidfdFlags, Signal, pidfd_open, pidfd_send_signal};
 use sbx_base::disk_reserve::Space;
 use sbx_base::progress::Silent;
 use sbx_base::versioned_file::Format;
-use sbx_image::sparse;
+use sbx_host::sparse;
 use sbx_protocol::Request;
 use std::fs::File;
 use std::os::fd::OwnedFd;

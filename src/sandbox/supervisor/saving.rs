@@ -6,7 +6,7 @@ use crate::machine::memory_snapshot::VmSnapshot;
 use anyhow::{Context, Result};
 use sbx_base::error::hinted;
 use sbx_base::progress::Silent;
-use sbx_image::sparse;
+use sbx_host::sparse;
 use sbx_protocol::Request;
 use sbx_vmm::VmCommand;
 use std::sync::Arc;

@@ -6,7 +6,7 @@ use anyhow::{Context, Result};
 use sbx_audit::{Event, Kind};
 use sbx_base::error::hinted;
 use sbx_base::versioned_file::{self, Format};
-use sbx_image::sparse;
+use sbx_host::sparse;
 use std::fs;
 use std::os::unix::fs::MetadataExt;
 

@@ -1,0 +1,1 @@
+//! Files and folders: contained opening, metadata, renames, locks and watching.

@@ -1,0 +1,6 @@
+//! Linux.
+
+pub mod confine;
+pub mod fs;
+pub mod process;
+pub mod sparse;

@@ -1,0 +1,1 @@
+../../policies/organisation/strict.cedar
