@@ -4,7 +4,7 @@ use ratatui::Frame;
 use ratatui::layout::Constraint::{Fill, Length};
 use ratatui::layout::{Layout, Rect};
 use ratatui::style::{Color, Style, Stylize};
-use ratatui::text::{HumanDuration, Line};
+use ratatui::text::{Line, Span};
 use ratatui::widgets::{Block, Borders, Paragraph, Row, Table, TableState, Wrap};
 
 use super::view::{self, Tile, View};
@@ -64,7 +64,7 @@ fn requests(frame: &mut Frame<'_>, area: Rect, view: &View, name: &str) {
             Decision::Note => ("ALERT", Color::Magenta),
         };
         Line::from_iter([
-            HumanDuration::from(plain(&line.time)).dim(),
+            Span::from(plain(&line.time)).dim(),
             format!(" {word} ").fg(colour),
             plain(&line.what).into(),
             plain(&format!("  {}", line.reason)).dim(),
