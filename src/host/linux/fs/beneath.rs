@@ -1,0 +1,65 @@
+//! Opens a file by a path that cannot leave its folder.
+
+use rustix::fs::{Mode, OFlags, ResolveFlags, openat2};
+use std::fs::File;
+use std::io;
+use std::os::fd::AsFd;
+use std::path::Path;
+
+/// What [`open_beneath`] does with a symbolic link at any step of the path.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Symlinks {
+    Refuse,
+    /// Follows a relative link that stays within the folder, and refuses any other.
+    FollowWithin,
+}
+
+/// Opens `path` below `folder` for reading, even while somebody else changes the folder.
+///
+/// It does not wait for the writer of a FIFO. The result may be any type of file, so check that before reading.
+pub fn open_beneath(folder: impl AsFd, path: impl AsRef<Path>, symlinks: Symlinks) -> io::Result<File> {
+    let resolve = match symlinks {
+        Symlinks::Refuse => ResolveFlags::BENEATH | ResolveFlags::NO_SYMLINKS,
+        Symlinks::FollowWithin => ResolveFlags::BENEATH,
+    };
+    let flags = OFlags::RDONLY | OFlags::NONBLOCK | OFlags::CLOEXEC;
+    Ok(openat2(folder, path.as_ref(), flags, Mode::empty(), resolve)?.into())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use std::os::unix::fs::symlink;
+
+    /// A folder with a file, a link to it, and two links to a file beside the folder.
+    fn folder() -> (tempfile::TempDir, File) {
+        let top = tempfile::tempdir().unwrap();
+        let inner = top.path().join("inner");
+        std::fs::create_dir(&inner).unwrap();
+        std::fs::write(inner.join("file"), "inside").unwrap();
+        std::fs::write(top.path().join("other"), "outside").unwrap();
+        symlink("file", inner.join("within")).unwrap();
+        symlink("../other", inner.join("relative")).unwrap();
+        symlink(top.path().join("other"), inner.join("absolute")).unwrap();
+        (top, File::open(inner).unwrap())
+    }
+
+    #[test]
+    fn no_path_leaves_the_folder() {
+        let (_top, folder) = folder();
+        for symlinks in [Symlinks::Refuse, Symlinks::FollowWithin] {
+            assert!(open_beneath(&folder, "file", symlinks).is_ok());
+            for path in ["../other", "relative", "absolute"] {
+                assert!(open_beneath(&folder, path, symlinks).is_err(), "{path} with {symlinks:?}");
+            }
+        }
+    }
+
+    #[test]
+    fn a_link_within_the_folder_is_followed_only_on_request() {
+        let (_top, folder) = folder();
+        assert!(open_beneath(&folder, "within", Symlinks::Refuse).is_err());
+        let file = open_beneath(&folder, "within", Symlinks::FollowWithin).unwrap();
+        assert_eq!(io::read_to_string(file).unwrap(), "inside");
+    }
+}
