@@ -5,7 +5,7 @@
 use anyhow::{Context, Result};
 use object::read::elf::{FileHeader, ProgramHeader};
 use object::{Endianness, ReadCache, elf};
-use sbx_protocol::{INIT_MARKER, LOADER_VARIABLE, MODULES_FOLDER};
+use sbx_protocol::{INIT_MARKER, MODULES_FOLDER};
 use std::collections::BTreeSet;
 use std::ffi::{CStr, OsStr, c_int, c_void};
 use std::fs::File;
@@ -17,9 +17,7 @@ const LIBRARIES: &str = "sbx-lib";
 
 /// What the kernel must put in init's environment.
 pub fn init_environment() -> String {
-    let loader = inspect(Path::new("/proc/self/exe")).ok().and_then(|(_, loader)| loader);
-    let loader = loader.map(|path| format!(" {LOADER_VARIABLE}={}", path.display())).unwrap_or_default();
-    format!("{INIT_MARKER}=1 LD_LIBRARY_PATH=/{LIBRARIES}{loader}")
+    format!("{INIT_MARKER}=1 LD_LIBRARY_PATH=/{LIBRARIES}")
 }
 
 /// A `newc` cpio archive, in memory.

@@ -5,15 +5,12 @@ use rustix::event::{PollFd, PollFlags, poll};
 use rustix::mount::{MountFlags, mount};
 use rustix::process::{Resource, Rlimit, setrlimit};
 use rustix::time::{ClockId, Timespec, clock_settime};
-use sbx_protocol::{Identity, LOADER_VARIABLE, MODULES_FOLDER, PORT_NAME};
+use sbx_protocol::{Identity, MODULES_FOLDER, PORT_NAME};
 use std::fs::{self, File};
 use std::io::Write;
 use std::os::fd::OwnedFd;
-use std::os::unix::process::CommandExt;
 use std::path::Path;
 use std::time::{Duration, SystemTime};
-
-pub const FROM_DISK: &str = "SBX_FROM_DISK";
 
 const SYSCTLS: [(&str, &str); 4] = [
     ("fs/inotify/max_user_watches", "524288"),
@@ -54,30 +51,6 @@ pub fn stage_one() -> Result<()> {
             .with_context(|| format!("cannot load {}", module.display()))?;
     }
     Ok(fs::remove_dir_all(folder)?)
-}
-
-/// Starts this executable again, from the disk that it also is. Most of it is the host's part, which then takes no RAM.
-/// Only a dynamic loader can run a device, so a static build stays as it is.
-pub fn run_from_disk() -> Result<()> {
-    let Some(loader) = std::env::var_os(LOADER_VARIABLE) else { return Ok(()) };
-    fs::write("/sys/block/vdd/queue/read_ahead_kb", "16")?;
-    fs::remove_file("/init")?;
-    Err(std::process::Command::new(loader).arg("/dev/vdd").env(FROM_DISK, "1").exec()).context("cannot start again")
-}
-
-/// Of this executable. Under emulation, the first read of a disk after a restore is by far the slowest.
-#[allow(unsafe_code)]
-pub fn stop_reading_ahead() -> Result<()> {
-    let maps = fs::read_to_string("/proc/self/maps")?;
-    let ranges = maps.lines().filter(|line| line.contains("/dev/vdd"));
-    for (start, end) in ranges.filter_map(|line| line.split_once(' ')?.0.split_once('-')) {
-        let (start, end) = (usize::from_str_radix(start, 16)?, usize::from_str_radix(end, 16)?);
-        // SAFETY: this advice changes no memory.
-        unsafe {
-            rustix::mm::madvise(std::ptr::without_provenance_mut(start), end - start, rustix::mm::Advice::Random)
-        }?;
-    }
-    Ok(())
 }
 
 /// Opens the channel's port, which appears a moment after its device does.

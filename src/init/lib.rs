@@ -55,10 +55,7 @@ pub fn main() -> ExitCode {
 }
 
 fn run() -> Result<()> {
-    if std::env::var_os(boot::FROM_DISK).is_none() {
-        boot::stage_one()?;
-        boot::run_from_disk()?;
-    }
+    boot::stage_one()?;
     cgroup::create().context("cannot make the control group")?;
     // One thread: it starts sooner, and nothing can reap a child before its parent has asked for it.
     tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(async {

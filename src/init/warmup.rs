@@ -1,8 +1,8 @@
 //! A command that waits in a saved guest, and goes on as soon as that is restored.
 
 use crate::children::Children;
+use crate::root;
 use crate::spawn::{self, Ends};
-use crate::{boot, root};
 use anyhow::{Context, Result};
 use sbx_protocol::{Exec, Mount};
 use std::sync::Mutex;
@@ -16,7 +16,7 @@ impl Rehearsal {
         let (_, mut ends) = spawn::start(children, request)?;
         ends.output.as_mut().context("it has no output")?.read_u8().await?;
         let _ = self.0.lock().map(|mut waiting| *waiting = Some(ends));
-        root::try_out(mount).and_then(|()| boot::stop_reading_ahead())
+        root::try_out(mount)
     }
 
     pub fn cue(&self) {

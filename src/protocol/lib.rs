@@ -11,8 +11,6 @@ pub use message::*;
 
 /// Set on the kernel's command line, so that the executable knows to be init.
 pub const INIT_MARKER: &str = "SBX_INIT";
-/// Set there too: the dynamic loader of that executable, if it has one.
-pub const LOADER_VARIABLE: &str = "SBX_LOADER";
 /// The name of the virtio-console port that carries the channel.
 pub const PORT_NAME: &str = "sbx";
 /// The tag of the one virtio-fs device. Its root holds each share under its number.

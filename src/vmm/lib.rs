@@ -40,8 +40,8 @@ pub struct Hardware {
     pub state: File,
     /// Variables for init, which the kernel takes from its command line.
     pub init_environment: String,
-    /// The base, the layer, the writable disk, and sbx's executable.
-    pub disks: [Disk; 4],
+    /// The base, the layer and the writable disk.
+    pub disks: [Disk; 3],
     /// The far end of the virtio-console port.
     pub channel: UnixStream,
     /// A vhost-user connection to the file server.

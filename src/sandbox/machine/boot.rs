@@ -160,7 +160,6 @@ impl VmConfig<'_> {
             saved.map(|saved| (saved.token, tokio::task::spawn_blocking(move || sparse::fill(&saved.ram, &target))));
         let files =
             sbx_workspace::start(self.shares, &self.changes, known_files, self.most_written, &self.console.open()?)?;
-        let ([base, layer, own], program) = (disks, Disk { file: File::open("/proc/self/exe")?, writable: false });
         let (vm, connect) = self.engine.launch(Hardware {
             cpus: self.size.cpus,
             ram: ram.try_clone()?,
@@ -169,7 +168,7 @@ impl VmConfig<'_> {
             init_environment: initramfs::init_environment(),
             remote: far_remote,
             state: state.try_clone()?,
-            disks: [base, layer, own, program],
+            disks,
             channel,
             files: files.for_vm,
             console: self.console.open()?,

@@ -46,7 +46,7 @@ pub struct Job {
     state: Passed,
     command_line: String,
     /// Each with whether it is writable.
-    disks: [(Passed, bool); 4],
+    disks: [(Passed, bool); 3],
     channel: Passed,
     files: Passed,
 }
