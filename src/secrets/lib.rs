@@ -7,7 +7,6 @@ mod command;
 mod grant;
 mod import;
 mod injection;
-mod keychain;
 pub mod oauth;
 mod record;
 mod scrub;

@@ -1,12 +1,13 @@
 //! OAuth logins whose tokens stay on the host. A refresh token works once, so all sandboxes refresh under one lock.
 
 use crate::record::Kept;
-use crate::{Secret, Shelf, Store, Value, keychain};
+use crate::{Secret, Shelf, Store, Value};
 use anyhow::{Context, Result, bail, ensure};
 use base64::Engine;
 use base64::prelude::BASE64_URL_SAFE_NO_PAD as BASE64;
 use sbx_base::error::hinted;
 use sbx_base::time::{HumanDuration, Timestamp};
+use sbx_host::keychain;
 use sbx_net::Pattern;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, json};
@@ -220,7 +221,7 @@ pub(crate) fn access_token(
         new.refresh = new.refresh.or(Some(refresh));
         match &mut login.tokens {
             Kept::File(secret) => *secret = new.to_secret()?,
-            Kept::Keychain(item) => keychain::write(item, name, &new.to_secret()?)?,
+            Kept::Keychain(item) => keychain::write(item, name, new.to_secret()?.reveal())?,
         }
         Ok(new)
     })?;

@@ -1,9 +1,10 @@
 //! One stored secret.
 
 use crate::oauth::Login;
-use crate::{Binding, Budget, Grant, Scheme, Secret, Source, keychain};
+use crate::{Binding, Budget, Grant, Scheme, Secret, Source};
 use anyhow::Result;
 use sbx_base::time::{HumanDuration, Timestamp};
+use sbx_host::keychain;
 use sbx_net::{Method, PathGlob, Pattern};
 use serde::{Deserialize, Serialize};
 use std::path::{Path, PathBuf};
@@ -56,7 +57,7 @@ impl Kept {
     pub(crate) fn read(&self) -> Result<Secret> {
         match self {
             Self::File(secret) => Ok(secret.clone()),
-            Self::Keychain(item) => keychain::read(item),
+            Self::Keychain(item) => keychain::read(item).map(Secret),
         }
     }
 }

@@ -1,9 +1,10 @@
 //! Stored secrets. Their values are in the keychain, or else in this file, which only its owner can read.
 
 use crate::record::Kept;
-use crate::{Record, Secret, Value, keychain};
+use crate::{Record, Secret, Value};
 use anyhow::Result;
 use sbx_base::versioned_file::{self, Format};
+use sbx_host::keychain;
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
@@ -28,7 +29,7 @@ impl Format for Store {
 
 impl Shelf {
     pub fn choose(may_use_keychain: bool) -> Self {
-        Self { has_keychain: may_use_keychain && keychain::is_there() }
+        Self { has_keychain: may_use_keychain && keychain::is_available() }
     }
 
     pub fn is_keychain(&self) -> bool {
@@ -40,7 +41,7 @@ impl Shelf {
             return Ok(Kept::File(secret));
         }
         let item = sbx_base::random::hex::<8>()?;
-        keychain::write(&item, label, &secret).map(|()| Kept::Keychain(item))
+        keychain::write(&item, label, secret.reveal()).map(|()| Kept::Keychain(item))
     }
 
     pub fn put(&self, label: &str, secret: Secret) -> Result<Value> {

@@ -2,5 +2,9 @@
 
 pub mod confine;
 pub mod fs;
+pub mod keychain;
+pub mod memory;
 pub mod process;
+pub mod socket;
 pub mod sparse;
+pub mod system;

@@ -6,7 +6,6 @@ use sbx_base::disk_reserve;
 use std::fs::File;
 use std::io::{self, Read};
 use std::ops::Range;
-use std::os::fd::AsRawFd;
 use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::Path;
 
@@ -36,7 +35,7 @@ pub fn allocated(file: &File) -> io::Result<u64> {
 
 /// A duplicate of a descriptor shares its offset, which a VM that has the same file moves. This has one of its own.
 fn reopen(file: &File, writable: bool) -> io::Result<File> {
-    File::options().read(!writable).write(writable).open(format!("/proc/self/fd/{}", file.as_raw_fd()))
+    File::options().read(!writable).write(writable).open(crate::process::descriptor_path(file))
 }
 
 /// `before_extent` is told the length of each.
