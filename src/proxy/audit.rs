@@ -7,6 +7,7 @@ use http_body_util::BodyExt;
 use hyper::http::request::Parts;
 
 use crate::body::Body;
+use crate::diagnostics::{error_summary, log_failure};
 use crate::refusal::{Failure, Subject};
 use crate::{Access, Meter, Proxy};
 use sbx_audit::{Event, Kind};
@@ -76,6 +77,7 @@ impl Proxy {
 
     /// Logs it, and asks the user if they could approve it. With no `request`, the connection as a whole was refused.
     pub(crate) fn refused(&self, to: &Destination, request: Option<&Request>, failure: &Failure) {
+        log_failure(to, failure);
         if let Failure::Denied(Denial::TooNear(address, _)) = failure {
             self.watch_name(&Access::default(), &Host::Address(*address), false);
         }
@@ -139,7 +141,14 @@ impl AuditSpan {
             let count = if is_sent { &meter.sent } else { &meter.received };
             count.fetch_add(frame.data_ref().map_or(0, |data| data.len() as u64), Relaxed);
         });
-        counted.inspect_err(move |error| _ = cause.set(sbx_base::error::causes(error))).boxed_unsync()
+        let to = self.to.clone();
+        let note_error = move |error: &anyhow::Error| {
+            cause.get_or_init(|| sbx_base::error::causes(error));
+            if !is_sent {
+                tracing::warn!("the response from {to} broke off: {}", error_summary(error));
+            }
+        };
+        counted.inspect_err(note_error).boxed_unsync()
     }
 }
 

@@ -29,16 +29,16 @@ pub fn drive(script: &[u8]) {
                 let (_channel, mut incoming) =
                     Channel::to_guest(having_said(&[b"sbx/ch1\n", rest]).await).await.unwrap();
                 while let Some(stream) = incoming.recv().await {
-                    let _ = connection::serve(PROXY.clone(), stream).await;
+                    connection::serve(PROXY.clone(), stream).await;
                 }
             }
-            1 => drop(connection::serve(PROXY.clone(), having_said(&[rest]).await).await),
+            1 => connection::serve(PROXY.clone(), having_said(&[rest]).await).await,
             2 => {
                 let mut wish = Vec::new();
                 sbx_protocol::send(&mut wish, &GuestRequest::Connect { host: "a.test".into(), port: 443 })
                     .await
                     .unwrap();
-                let _ = connection::serve(PROXY.clone(), having_said(&[&wish, rest]).await).await;
+                connection::serve(PROXY.clone(), having_said(&[&wish, rest]).await).await;
             }
             3 => {
                 let _ = sbx_protocol::receive::<Reply>(&mut &*rest, sbx_protocol::MAX_FROM_GUEST).await;

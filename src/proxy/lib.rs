@@ -7,6 +7,7 @@ mod ca;
 mod client;
 mod connection;
 mod counters;
+mod diagnostics;
 #[cfg(any(test, feature = "fuzz"))]
 pub mod fuzz;
 pub mod http;
@@ -159,12 +160,14 @@ impl Proxy {
             if let Ok(place) = places.clone().try_acquire_owned() {
                 let serving = connection::serve(self.clone(), stream);
                 tokio::spawn(async move { (serving.await, drop(place)) });
+            } else {
+                tracing::warn!("dropped a connection: the guest already has {MAX_CONNECTIONS} open");
             }
         }
     }
 
     /// Serves one stream of the guest's channel.
-    pub async fn serve_connection(self: Arc<Self>, stream: impl Port) -> Result<()> {
+    pub async fn serve_connection(self: Arc<Self>, stream: impl Port) {
         connection::serve(self, stream).await
     }
 

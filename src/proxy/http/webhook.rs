@@ -4,12 +4,13 @@ use super::exchange::Exchange;
 use super::normalize;
 use crate::body::{Body, MAX_READ, whole};
 use crate::refusal::Failure;
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
 use hyper::header::{CONTENT_LENGTH, HOST, HeaderName, HeaderValue, TRANSFER_ENCODING, UPGRADE};
 use hyper::{HeaderMap, Response};
 use sbx_base::error::causes;
+use sbx_net::Destination;
 use sbx_policy::Handler;
 use serde::Deserialize;
 use serde_json::json;
@@ -109,10 +110,17 @@ fn carry_out(exchange: &mut Exchange<'_>, json: &[u8]) -> Result<Option<Response
 pub async fn consult(exchange: &mut Exchange<'_>, handler: &Handler) -> Result<Option<Response<Body>>, Failure> {
     exchange.read_body().await?;
     let (proxy, question) = (&exchange.session.proxy, question(exchange));
+    let to = &exchange.session.destination;
     let answered = proxy.request(&handler.0, Some(("application/json", question.into())), 2 * MAX_READ).await;
-    let result = answered.and_then(|answer| {
-        ensure!(answer.status() == 200, "it answered {}", answer.status().as_u16());
-        carry_out(exchange, answer.body())
-    });
-    result.map_err(|error| Failure::Handler(causes(&error)))
+    let fail = |summary: &str, error: anyhow::Error| {
+        let webhook = Destination::of_url(&handler.0).map(|to| to.to_string()).unwrap_or_default();
+        tracing::warn!("the webhook at {webhook} failed for a request to {to}: {summary}");
+        Failure::Handler(causes(&error))
+    };
+    let response = answered.map_err(|error| fail("it cannot be reached, or did not respond in time", error))?;
+    let status = response.status().as_u16();
+    if status != 200 {
+        return Err(fail(&format!("it responded with status {status}"), anyhow!("it answered {status}")));
+    }
+    carry_out(exchange, response.body()).map_err(|error| fail("its response is not valid", error))
 }

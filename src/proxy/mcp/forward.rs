@@ -51,6 +51,7 @@ pub async fn to_remote(
     match Exchange::new(&session, head, text.map(whole).unwrap_or_default(), None).run(None).await {
         // On a 401, the agent would try to log in by itself.
         Ok(response) if response.status() == StatusCode::UNAUTHORIZED => {
+            tracing::warn!("the MCP server {name} at {} wants a login", session.destination);
             let text = format!("{name} wants a login. The user can add it again, with --oauth or --token-stdin.");
             refusal(StatusCode::BAD_GATEWAY, &text)
         }
@@ -59,6 +60,7 @@ pub async fn to_remote(
             response
         }
         Err(failure) => {
+            crate::diagnostics::log_failure(&session.destination, &failure);
             let cause = failure.cause();
             if failure.reason().is_some() {
                 guest.proxy.log.block(sbx_mcp::secret_name(name), 0, cause.clone());
@@ -112,6 +114,9 @@ pub async fn to_host(
         }
         anyhow::Ok(response)
     };
-    let failed = |error| refusal(StatusCode::BAD_GATEWAY, &format!("sbx did not reach {name}: {}.", causes(&error)));
-    carry.await.unwrap_or_else(failed)
+    carry.await.unwrap_or_else(|error| {
+        let cause = causes(&error);
+        tracing::warn!("the MCP server {name} on the host failed: {cause}");
+        refusal(StatusCode::BAD_GATEWAY, &format!("sbx did not reach {name}: {cause}."))
+    })
 }

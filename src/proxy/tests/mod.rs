@@ -3,6 +3,7 @@
 mod carrying;
 mod changing;
 mod failing;
+mod logging;
 mod packages;
 mod recording;
 mod screening;
@@ -39,6 +40,16 @@ struct Bench {
 
 fn certificate(authority: &CertAuthority) -> CertificateDer<'static> {
     CertificateDer::from_pem_slice(authority.pem().as_bytes()).unwrap()
+}
+
+fn connector(trusted: Vec<CertificateDer<'static>>, protocols: &[&[u8]]) -> tokio_rustls::TlsConnector {
+    let mut roots = rustls::RootCertStore::empty();
+    roots.add_parsable_certificates(trusted);
+    let config = rustls::ClientConfig::builder_with_provider(sbx_net::ca_certs::provider());
+    let config = config.with_safe_default_protocol_versions().unwrap();
+    let mut config = config.with_root_certificates(roots).with_no_client_auth();
+    config.alpn_protocols = protocols.iter().map(|name| name.to_vec()).collect();
+    Arc::new(config).into()
 }
 
 fn policy(allowed: &[&str]) -> Policy {
@@ -96,13 +107,7 @@ impl Bench {
 
     /// Trusts only the sandbox's CA, so it succeeds only if the proxy opened the connection.
     async fn dial_with(&self, host: &str, server_name: &'static str, protocols: &[&[u8]]) -> impl Port + use<> {
-        let mut roots = rustls::RootCertStore::empty();
-        roots.add(certificate(&self.proxy.authority)).unwrap();
-        let config = rustls::ClientConfig::builder_with_provider(sbx_net::ca_certs::provider())
-            .with_safe_default_protocol_versions();
-        let mut config = config.unwrap().with_root_certificates(roots).with_no_client_auth();
-        config.alpn_protocols = protocols.iter().map(|name| name.to_vec()).collect();
-        let connector = tokio_rustls::TlsConnector::from(Arc::new(config));
+        let connector = connector(vec![certificate(&self.proxy.authority)], protocols);
         connector.connect(server_name.try_into().unwrap(), self.dial(host, 443).await).await.unwrap()
     }
 

@@ -1,6 +1,9 @@
 //! One connection from the guest, from its wish to its end.
 
+mod tls_intercept;
+
 use crate::audit::UNLOGGED;
+use crate::diagnostics::{error_summary, is_hang_up, log_failure};
 use crate::refusal::Failure;
 use crate::session::{Session, Version};
 use crate::sniff::{Client, Protocol};
@@ -16,16 +19,41 @@ use sbx_protocol::{GuestRequest, relay};
 use std::sync::Arc;
 use std::time::Duration;
 use tokio::time::timeout;
+use tracing::{debug, info, warn};
 
 /// How long the guest may take over its wish, or over a TLS handshake.
 const PATIENCE: Duration = Duration::from_secs(60);
 const OTHER_NAME: &str = "its TLS server name is not the host that was dialled";
 
-pub async fn serve(proxy: Arc<Proxy>, mut stream: impl Port) -> Result<()> {
+pub async fn serve(proxy: Arc<Proxy>, stream: impl Port) {
+    if let Err(error) = dispatch(proxy, stream).await {
+        log_end("the proxy", &error);
+    }
+}
+
+/// Clients hang up in many ways, none of which is worth a warning.
+fn log_end(peer: impl std::fmt::Display, error: &anyhow::Error) {
+    let is_ordinary = error.chain().any(|cause| {
+        cause.downcast_ref().is_some_and(is_hang_up)
+            || cause.downcast_ref::<hyper::Error>().is_some_and(|error| !error.is_parse())
+    });
+    if is_ordinary {
+        debug!("the guest's connection to {peer} closed: {}", error_summary(error));
+    } else {
+        warn!("the guest's connection to {peer} failed: {}", error_summary(error));
+    }
+}
+
+async fn dispatch(proxy: Arc<Proxy>, mut stream: impl Port) -> Result<()> {
     let (host, port) =
         match timeout(PATIENCE, sbx_protocol::receive(&mut stream, sbx_protocol::MAX_FROM_GUEST)).await?? {
             GuestRequest::Connect { host, port } => (host, port),
-            GuestRequest::SshAgent => return ssh_agent::serve(&proxy, stream).await,
+            GuestRequest::SshAgent => {
+                if let Err(error) = ssh_agent::serve(&proxy, stream).await {
+                    log_end("the SSH agent", &error);
+                }
+                return Ok(());
+            }
             GuestRequest::LookedUp(names) => {
                 proxy.looked_up(&names);
                 return Ok(());
@@ -35,11 +63,18 @@ pub async fn serve(proxy: Arc<Proxy>, mut stream: impl Port) -> Result<()> {
         let (host, reason) =
             (String::from_iter(host.chars().take(253).flat_map(char::escape_default)), "it is not a valid host name");
         proxy.audit.record(Event::new(Kind::Connection, "open").with("host", &host).with("port", port).denied(reason));
+        info!("refused {host}:{port}: {reason}");
         proxy.log.block(host, port, reason.into());
         return Ok(());
     };
     let (session, client) = (Session::new(proxy, Destination { host: parsed, port }), Client::new(stream));
-    session.cut.clone().run_until_cancelled(decide(session, client)).await.unwrap_or(Ok(()))
+    let to = session.destination.clone();
+    match session.cut.clone().run_until_cancelled(decide(session, client)).await {
+        Some(Ok(())) => debug!("the guest's connection to {to} closed"),
+        Some(Err(error)) => log_end(&to, &error),
+        None => info!("cut the guest's connection to {to}, which is no longer allowed"),
+    }
+    Ok(())
 }
 
 async fn decide(session: Session, client: Client<impl Port>) -> Result<()> {
@@ -85,7 +120,11 @@ async fn tunnel(session: Session, mut client: Client<impl Port>, permit: &Permit
         Err(failure @ Failure::Unreachable(_)) => {
             session.proxy.unreached(permit, None, &failure);
             // A proxy that refuses a tunnel to this port may still carry plain HTTP.
-            return open(if dialer.uses_proxy(&to) { session } else { session.refused(failure) }, client).await;
+            if dialer.uses_proxy(&to) {
+                log_failure(&to, &failure);
+                return open(session, client).await;
+            }
+            return open(session.refused(failure), client).await;
         }
         Err(failure) => return open(session.refused(failure), client).await,
     };
@@ -130,9 +169,10 @@ async fn open(mut session: Session, mut client: Client<impl Port>) -> Result<()>
             if !agrees(server_name.as_deref(), &session.destination.host) {
                 session = session.refused(Failure::Irregular(OTHER_NAME));
             }
-            let config =
-                session.proxy.authority.server(&server_name.unwrap_or_else(|| session.destination.host.bare()))?;
-            let stream = timeout(PATIENCE, tokio_rustls::TlsAcceptor::from(config).accept(client.rewind())).await??;
+            let (authority, to) = (&session.proxy.authority, &session.destination);
+            let Some(stream) = tls_intercept::accept(authority, client.rewind(), to, server_name).await else {
+                return Ok(());
+            };
             let version = Version::of_alpn(stream.get_ref().1.alpn_protocol());
             session.encrypted().serve(stream, version).await
         }
@@ -142,6 +182,7 @@ async fn open(mut session: Session, mut client: Client<impl Port>) -> Result<()>
             session.refused(Failure::Irregular("it is not HTTP, and requests to this host must be read"));
             Ok(())
         }
-        _ => Ok(()),
+        Ok(Err(error)) => Err(error.into()),
+        Ok(Ok(Protocol::Other)) | Err(_) => Ok(()),
     }
 }

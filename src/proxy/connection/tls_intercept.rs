@@ -1,0 +1,78 @@
+//! Intercepts TLS: completes the client's handshake with a certificate from the sandbox's CA, so that requests can be read.
+
+use crate::ca::CertAuthority;
+use crate::diagnostics::{is_hang_up, tls_error};
+use rustls::AlertDescription;
+use sbx_net::Destination;
+use sbx_protocol::channel::Port;
+use std::io;
+use std::time::Duration;
+use tokio::io::AsyncBufReadExt;
+use tokio::time::timeout;
+use tokio_rustls::TlsAcceptor;
+use tokio_rustls::server::TlsStream;
+use tracing::warn;
+
+const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(60);
+/// Node checks the certificate only after the handshake, and then hangs up. A client that closes later was just idle.
+const REJECTION_WINDOW: Duration = Duration::from_secs(5);
+const ADVICE: &str = "sbx intercepts TLS to this host, so the client must use the guest's system CA certificates";
+
+/// `sni` is the name that the client asked for. `None` if the handshake failed, which has then been logged.
+pub async fn accept<S: Port>(
+    authority: &CertAuthority,
+    client: S,
+    to: &Destination,
+    sni: Option<String>,
+) -> Option<TlsStream<S>> {
+    let config = match authority.server(&sni.unwrap_or_else(|| to.host.bare())) {
+        Ok(config) => config,
+        Err(error) => {
+            warn!("cannot issue a certificate for {to}: {error:#}");
+            return None;
+        }
+    };
+    let handshake = timeout(HANDSHAKE_TIMEOUT, TlsAcceptor::from(config).accept(client)).await;
+    let mut stream = match handshake.unwrap_or_else(|_| Err(io::ErrorKind::TimedOut.into())) {
+        Ok(stream) => stream,
+        Err(error) => {
+            log_handshake_error(to, &error, "during");
+            return None;
+        }
+    };
+    let error = match timeout(REJECTION_WINDOW, stream.fill_buf()).await {
+        Ok(Ok([])) => io::ErrorKind::UnexpectedEof.into(),
+        Ok(Err(error)) => error,
+        Ok(Ok(_)) | Err(_) => return Some(stream),
+    };
+    log_handshake_error(to, &error, "straight after");
+    None
+}
+
+fn log_handshake_error(to: &Destination, error: &io::Error, when: &str) {
+    match tls_error(error) {
+        Some(rustls::Error::AlertReceived(alert)) if is_about_certificate(*alert) => {
+            warn!(
+                "a client in the guest does not trust the sandbox's CA, for {to}: it sent the TLS alert {alert:?}; {ADVICE}"
+            );
+        }
+        // OpenSSL may send its alert before it has switched to the handshake's keys.
+        Some(rustls::Error::DecryptError) => {
+            warn!(
+                "a client in the guest probably does not trust the sandbox's CA, for {to}: it broke off the TLS handshake; {ADVICE}"
+            );
+        }
+        None if is_hang_up(error) => {
+            warn!(
+                "a client in the guest probably does not trust the sandbox's CA, for {to}: it hung up {when} the TLS handshake; {ADVICE}"
+            );
+        }
+        Some(error) => warn!("the TLS handshake with a client in the guest failed, for {to}: {error}"),
+        None => warn!("the TLS handshake with a client in the guest failed, for {to}: {}", error.kind()),
+    }
+}
+
+fn is_about_certificate(alert: AlertDescription) -> bool {
+    use AlertDescription::{BadCertificate, CertificateUnknown, DecryptError, UnknownCA, UnsupportedCertificate};
+    matches!(alert, UnknownCA | BadCertificate | CertificateUnknown | UnsupportedCertificate | DecryptError)
+}
