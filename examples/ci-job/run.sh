@@ -1,6 +1,6 @@
 #!/bin/sh
 # Runs a checked-out commit's tests where they can reach neither the runner's files and tokens, nor any host but the
-# package registries. It ends with the command's status, or 124 at the time limit. workflow.yml shows it in use.
+# package registries. It exits with the command's status, or 124 at the time limit. workflow.yml shows it in use.
 #
 #   run.sh reports 'npm ci && npm test'
 set -eu
@@ -8,7 +8,7 @@ set -eu
 reports=$1
 mkdir -p "$reports"
 
-# A clone has only what is committed, so not the token that a checkout may leave in .git/config.
+# A clone has only what is committed, so it lacks the token that a checkout may leave in .git/config.
 name=$(sbx create shell --clone --name "ci-$$" --policy balanced --timeout "${TIME_LIMIT:-30m}" --env CI=true)
 trap 'sbx rm -f "$name" >/dev/null' EXIT
 trap 'exit 130' HUP INT TERM

@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""A code interpreter: runs a program that you do not trust on a copy of your data, and brings back what it makes.
+"""A code interpreter: runs an untrusted program on a copy of your data, and copies its output files back.
 
 Start `sbx serve`, and `pip install .` at the root of the repository. Then: run.py PROGRAM.py [DATA...]
 The program finds the data in its folder. The files that it writes to out/ arrive in ./out.
@@ -15,12 +15,12 @@ MOST_BYTES = 64 << 20
 
 
 def harmless(text: str) -> str:
-    """What the program prints is shown, and not obeyed, by your terminal."""
+    """Replaces control characters, so that the program's output cannot send escape sequences to your terminal."""
     return "".join(c if c.isprintable() or c in "\n\t" else "?" for c in text)
 
 
 def main(program: Path, data: list[Path]) -> int:
-    # No folder, no secret and no host. If this script is killed, the sandbox goes after ten minutes.
+    # No mounts, no secrets and no network. If this script is killed, the sandbox expires after ten minutes.
     with Sandbox(deny=["**"], ttl=600, labels={"app": "interpreter"}) as sandbox:
         sandbox.run(["mkdir", "-p", f"{WORK}/out"], check=True)
         for file in [program, *data]:
@@ -29,7 +29,7 @@ def main(program: Path, data: list[Path]) -> int:
         print(harmless(result.stdout), end="")
         print(harmless(result.stderr), end="", file=sys.stderr)
         for entry in sandbox.listdir(f"{WORK}/out"):
-            # The guest chose these names.
+            # These names come from the guest, and are untrusted.
             if entry.kind == "file" and not entry.name.startswith("."):
                 Path("out").mkdir(exist_ok=True)
                 Path("out", entry.name).write_bytes(sandbox.read(f"{WORK}/out/{entry.name}", limit=MOST_BYTES))

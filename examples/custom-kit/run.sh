@@ -9,5 +9,5 @@ set -eu
 [ $# -eq 1 ] || [ $# -eq 2 ] || { echo "usage: $0 FOLDER [LINE_LENGTH]" >&2; exit 2; }
 kit=$(cd "$(dirname "$0")/lint" && pwd)
 
-# --yes agrees to what the kit asks for. For a kit that you did not write, read `sbx kit inspect` first.
+# --yes approves the permissions that the kit requests. For a kit that you did not write, read `sbx kit inspect` first.
 exec sbx run shell "$1:ro" --rm --kit "$kit" --kit-arg "line_length=${2:-120}" --yes -- -c 'pycodestyle .'

@@ -7,7 +7,7 @@ set -eu
 [ $# -eq 2 ] || { echo "usage: $0 URL|FOLDER COMMAND" >&2; exit 2; }
 
 # With --clone the guest gets the committed history, and no way to write to a folder of yours.
-# With --untrusted the repository's sbx.toml has no say, and your secrets stay out.
+# With --untrusted the repository's sbx.toml is ignored, and the sandbox gets none of your secrets.
 name=$(sbx create shell --clone --untrusted --name "unfamiliar-$$" "$1")
 trap 'sbx rm -f "$name" >/dev/null' EXIT
 trap 'exit 130' HUP INT TERM

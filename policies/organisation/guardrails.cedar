@@ -1,4 +1,4 @@
-// Leaves developers free, but for a few things. Install it as /etc/sbx/policy.cedar.
+// A denylist: permits everything except a few things. Install it as /etc/sbx/policy.cedar.
 
 permit (principal, action, resource);
 

@@ -1,4 +1,4 @@
-// Permits only what it lists. Install it as /etc/sbx/policy.cedar, with your own names.
+// An allowlist: permits only what it lists. Install it as /etc/sbx/policy.cedar, with your own names.
 
 @id("sandboxes")
 permit (principal, action == Action::"start", resource);

@@ -1,4 +1,4 @@
-"""Run code in microVMs on your own computer, through `sbx serve`."""
+"""Run code in microVMs on your own machine, through `sbx serve`."""
 
 from ._client import ApiError, Client, SbxError
 from ._process import CommandError, Output, Process, Result

@@ -14,11 +14,11 @@ from urllib.parse import urlencode, urlsplit
 
 
 class SbxError(Exception):
-    """Whatever this package raises about the server or a command."""
+    """The base class of this package's errors about the server or a command."""
 
 
 class ApiError(SbxError):
-    """The server refused, or failed."""
+    """An error response from the server."""
 
     def __init__(self, status: int, code: str, message: str, hint: str | None) -> None:
         super().__init__(status, code, message, hint)
@@ -60,9 +60,9 @@ def _refusal(status: int, body: bytes) -> ApiError:
 
 
 class Client:
-    """One server. It keeps no connection, so threads may share it.
+    """A client for one server. It keeps no connection open, so threads may share it.
 
-    `url` is `unix:PATH`, `http://...` or `https://...`: by default $SBX_API_URL, or else the socket of a plain
+    `url` is `unix:PATH`, `http://...` or `https://...`: by default $SBX_API_URL, or else the socket of a default
     `sbx serve`. `token` is by default $SBX_API_TOKEN, or else the one that such a server has stored.
     """
 
@@ -103,7 +103,7 @@ class Client:
     def open(
         self, method: str, path: str, body: Mapping[str, object] | bytes | None = None, /, **query: object
     ) -> Iterator[http.client.HTTPResponse]:
-        """Sends a request, and gives the answer while it arrives. A value of None is left out."""
+        """Sends a request, and yields the streaming response. Body fields and query parameters of None are omitted."""
         headers = {"Authorization": f"Bearer {self._bearer()}"}
         if body is not None:
             headers["Content-Type"] = "application/json" if isinstance(body, Mapping) else "application/octet-stream"
@@ -119,7 +119,7 @@ class Client:
             try:
                 connection.request(method, f"{path}?{urlencode(given)}" if given else path, body, headers)
             except (BrokenPipeError, ConnectionResetError):
-                pass  # It may have refused a large body early, and said why.
+                pass  # The server may have rejected a large body early; its response says why.
             with connection.getresponse() as response:
                 if response.status >= 300:
                     raise _refusal(response.status, response.read())
@@ -130,6 +130,6 @@ class Client:
             connection.close()
 
     def call(self, method: str, path: str, body: Mapping[str, object] | bytes | None = None, /, **query: object) -> Any:
-        """The same, for an answer that is JSON or nothing."""
+        """Like `open`, but returns the parsed JSON response, or None if it is empty."""
         with self.open(method, path, body, **query) as response:
             return json.loads(response.read() or "null")

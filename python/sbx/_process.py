@@ -12,7 +12,7 @@ from ._client import Client, SbxError
 
 @dataclass(frozen=True)
 class Result:
-    """`problem` is what the sandbox had to do with a failure, such as running out of memory."""
+    """A command's result. `problem` is set if the sandbox caused a failure, such as by running out of memory."""
 
     exit_code: int
     stdout: str = ""
@@ -40,14 +40,14 @@ class CommandError(SbxError):
 
 @dataclass(frozen=True)
 class Output:
-    """A piece of a command's output, which may end in the middle of a line or a character."""
+    """A chunk of a command's output, which may end in the middle of a line or a character."""
 
     stream: Literal["stdout", "stderr"]
     data: bytes
 
 
 class Process:
-    """Iterate over it for its output as that comes. Afterwards `result` is set, without the output.
+    """A running command. Iterate over it to stream its output. Afterwards `result` is set, without the output.
 
     Leaving its `with` block kills it, and so does leaving its output unread for 30 seconds.
     """
@@ -72,7 +72,7 @@ class Process:
                 yield Output(event["type"], base64.b64decode(event["base64"]))
 
     def write(self, data: bytes | str, *, close: bool = False) -> None:
-        """Waits for the command to read, so write much only while another thread takes the output."""
+        """Writes to stdin. Blocks until the command reads, so for large input read the output in another thread."""
         self._client.call("POST", f"{self._path}/stdin", data.encode() if isinstance(data, str) else data, close=close)
 
     def close_stdin(self) -> None:
@@ -82,7 +82,7 @@ class Process:
         self._client.call("POST", f"{self._path}/signal", {"signal": int(number)})
 
     def wait(self) -> Result:
-        """Throws the rest of the output away."""
+        """Waits for the command to exit, discarding the rest of its output."""
         for _ in self:
             pass
         if self.result is None:
@@ -90,7 +90,7 @@ class Process:
         return self.result
 
     def close(self) -> None:
-        """Kills it, if it still runs."""
+        """Kills the command if it is still running."""
         self._events.close()
 
     def __enter__(self) -> Self:

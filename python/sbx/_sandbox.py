@@ -1,4 +1,4 @@
-"""One sandbox, and all that can be asked of it."""
+"""A sandbox and its operations."""
 
 import math
 import os
@@ -16,7 +16,7 @@ _ALL = "/v1/sandboxes"
 
 @dataclass(frozen=True)
 class Mount:
-    """One of the server's `--mount` folders, by its absolute path there. What is None is as that flag has it."""
+    """One of the server's `--mount` folders, by its absolute path there. Fields of None default to that flag's."""
 
     path: str | os.PathLike[str]
     target: str | None = None
@@ -25,7 +25,7 @@ class Mount:
 
 @dataclass(frozen=True)
 class Rule:
-    """A host, a wildcard or a group such as `@npm`, for only some requests or only some time."""
+    """A network rule for a host, a wildcard or a group such as `@npm`, optionally limited by method, path or TTL."""
 
     network: str
     methods: Sequence[str] = ()
@@ -41,7 +41,7 @@ class Entry:
 
 
 def _many(items: Any) -> list[Any]:
-    """To a type checker a string is a sequence of strings, but nobody means its letters."""
+    """Treats a lone string as one item: type checkers accept it as a sequence of strings."""
     return [items] if isinstance(items, str) else list(items)
 
 
@@ -68,11 +68,11 @@ def _command(command: str | Sequence[str], timeout: float | None, **rest: object
 
 
 class Sandbox:
-    """Makes a sandbox. It goes at the end of a `with` block, at `remove()`, or after `ttl` seconds."""
+    """Creates a sandbox. It is removed at the end of a `with` block, at `remove()`, or after `ttl` seconds."""
 
     name: str
     token: str
-    """Good for this sandbox alone."""
+    """An API token scoped to this sandbox."""
 
     def __init__(
         self,
@@ -108,13 +108,13 @@ class Sandbox:
 
     @classmethod
     def connect(cls, name: str, *, client: Client | None = None) -> Self:
-        """One that is there already."""
+        """Returns an existing sandbox."""
         client = client or Client()
         return cls.__new__(cls)._adopt(client, client.call("GET", f"{_ALL}/{quote(name, safe='')}"))
 
     @classmethod
     def all(cls, label: str | None = None, *, client: Client | None = None) -> list[Self]:
-        """`label` is `KEY` or `KEY=VALUE`."""
+        """Lists sandboxes. The `label` filter is `KEY` or `KEY=VALUE`."""
         client = client or Client()
         return [cls.__new__(cls)._adopt(client, found) for found in client.call("GET", _ALL, label=label)]
 
@@ -150,12 +150,12 @@ class Sandbox:
         workdir: str | None = None,
         timeout: float | None = None,
     ) -> Process:
-        """The same, with its output streamed and its input open."""
+        """Like `run`, but streams the output and keeps stdin open."""
         request = _command(command, timeout, env=dict(env or {}), user=user, workdir=workdir)
         return Process(self._client, self._path, request)
 
     def read(self, path: str, *, limit: int = 1 << 30) -> bytes:
-        """It fails past `limit` bytes, since a guest can send more than its file has."""
+        """Reads a file. Fails past `limit` bytes, since a guest can send more than the file's size."""
         with self._client.open("GET", f"{self._path}/files", path=path) as response:
             content = response.read(limit + 1)
         if len(content) > limit:
@@ -163,7 +163,7 @@ class Sandbox:
         return content
 
     def write(self, path: str, content: bytes | str) -> None:
-        """Makes the folders that are missing."""
+        """Writes a file, creating missing parent folders."""
         data = content.encode() if isinstance(content, str) else content
         self._client.call("PUT", f"{self._path}/files", data, path=path)
 
@@ -186,12 +186,12 @@ class Sandbox:
         deny: Sequence[Rule | str] = (),
         remove: Sequence[str] = (),
     ) -> None:
-        """It takes effect at once. `deny=["**"]` cuts the sandbox off."""
+        """Changes the network policy, with immediate effect. `deny=["**"]` blocks all egress."""
         change = {"preset": preset, "add": _rules(allow, deny), "remove": _many(remove)}
         self._client.call("PATCH", f"{self._path}/policy", change)
 
     def publish(self, port: int) -> int:
-        """Returns the port on the server's loopback that leads to this one. Ask again after a pause."""
+        """Returns the port on the server's loopback that forwards to this guest port. Call it again after a pause."""
         return int(self._client.call("POST", f"{self._path}/ports", {"sandbox_port": port})["host_port"])
 
     def unpublish(self, port: int) -> None:
@@ -200,7 +200,7 @@ class Sandbox:
     def events(
         self, *, after: int = 0, kind: str | None = None, decision: str | None = None
     ) -> Iterator[dict[str, Any]]:
-        """Its audit log, from after the event with this `seq` until now."""
+        """Yields the audit log, from after the event with this `seq` until now."""
         while page := self._client.call("GET", f"{self._path}/events", after=after, kind=kind, decision=decision):
             yield from page
             after = page[-1]["seq"]
@@ -212,20 +212,20 @@ class Sandbox:
         self._client.call("POST", f"{self._path}/resume")
 
     def fork(self, *, ttl: float | None = None) -> Self:
-        """A copy, with its disk and running programs."""
+        """Returns a copy of the sandbox, with its disk and running processes."""
         made = self._client.call("POST", f"{self._path}/fork", {"ttl_seconds": _seconds(ttl)})
         return type(self).__new__(type(self))._adopt(self._client, made)
 
     def renew(self, ttl: float | None = None) -> None:
-        """It now goes this many seconds from now."""
+        """Resets the TTL: the sandbox expires this many seconds from now."""
         self._client.call("POST", f"{self._path}/renew", {"ttl_seconds": _seconds(ttl)})
 
     def remove(self, *, force: bool = False) -> None:
-        """Without `force` it refuses while changes to a mount are held. One that is gone already is no error."""
+        """Without `force`, fails while changes to a mount are held. Succeeds if the sandbox is already gone."""
         try:
             self._client.call("DELETE", self._path, force=force)
         except ApiError as error:
-            # A sandbox's own token stops working when it goes.
+            # A sandbox's own token stops working once the sandbox is removed.
             if error.status != 404 and not (error.status == 401 and self._client._token == self.token):
                 raise
 
