@@ -1,6 +1,7 @@
 //! Hosts, ports and URL paths as parsed types, the patterns that match them, and the TLS roots.
 
 pub mod address;
+pub mod body;
 pub mod ca_certs;
 pub mod host;
 pub mod host_override;

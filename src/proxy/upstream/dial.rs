@@ -177,7 +177,7 @@ async fn resolve(permit: &Permit, policy: &Policy) -> Result<Vec<SocketAddr>, Fa
         Host::Address(address) => vec![SocketAddr::new(*address, destination.port)],
         Host::Name(name) => {
             #[cfg(test)]
-            crate::lock(&crate::tests::LOOKED_UP).push(name.as_str().into());
+            sbx_base::sync::lock(&crate::tests::LOOKED_UP).push(name.as_str().into());
             tokio::net::lookup_host((name.as_str(), destination.port)).await.map_err(unreachable)?.collect()
         }
     };
