@@ -1,9 +1,10 @@
 //! Adds records to a chain. A record is written before the head names it, so a crash leaves too much and never too little.
 
-use crate::chain::{self, BOOT, Chain, Head, Link, Position};
+use crate::chain::{self, Chain, Head, Link, Position};
 use crate::hmac::Key;
 use crate::{Event, Kind, VERSION, verify};
 use anyhow::Result;
+use sbx_host::system::boot_id;
 use serde::Serialize;
 use std::fs::File;
 use std::io::{BufReader, ErrorKind, Seek, SeekFrom};
@@ -56,7 +57,7 @@ impl<'a> Writer<'a> {
         let head = found.unwrap_or_else(|| Head {
             version: VERSION,
             sandbox: chain.sandbox.clone(),
-            boot: BOOT.clone(),
+            boot: boot_id().into(),
             first: files.first().copied().unwrap_or(1),
             last: start.clone(),
             synced: start,
@@ -92,9 +93,9 @@ impl<'a> Writer<'a> {
 
     /// Takes in what a writer that was killed has left behind the head.
     fn catch_up(&mut self) -> Result<()> {
-        let (named, has_restarted) = (self.last(), self.head.boot != *BOOT);
+        let (named, has_restarted) = (self.last(), self.head.boot != boot_id());
         if has_restarted {
-            (self.head.last, self.head.boot) = (self.head.synced.clone(), BOOT.clone());
+            (self.head.last, self.head.boot) = (self.head.synced.clone(), boot_id().into());
         }
         let mut torn = self.take_in(has_restarted)?;
         while self.head.last.file != self.last() + 1 && self.chain.path(self.last() + 1).exists() {

@@ -8,7 +8,6 @@ use std::fs::{File, TryLockError};
 use std::io::BufRead;
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
-use std::sync::LazyLock;
 use std::time::{Duration, Instant};
 
 /// No sandbox's name starts so.
@@ -18,10 +17,7 @@ const HEAD_SIZE: usize = 640;
 /// Above any record, whose fields are limited.
 const MAX_LINE: u64 = 4 << 20;
 /// Each holds the lock for a few writes. One that was stopped meanwhile must not hang the others.
-const PATIENCE: Duration = Duration::from_secs(5);
-
-pub static BOOT: LazyLock<String> =
-    LazyLock::new(|| std::fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default().trim().into());
+const LOCK_TIMEOUT: Duration = Duration::from_secs(5);
 
 pub struct Chain {
     pub sandbox: String,
@@ -122,7 +118,7 @@ pub fn lock(head: &File) -> Result<()> {
     let start = Instant::now();
     loop {
         match head.try_lock() {
-            Err(TryLockError::WouldBlock) if start.elapsed() < PATIENCE => {
+            Err(TryLockError::WouldBlock) if start.elapsed() < LOCK_TIMEOUT => {
                 std::thread::sleep(Duration::from_micros(200))
             }
             Err(TryLockError::WouldBlock) => bail!("another sbx does not let go of it"),

@@ -1,10 +1,11 @@
 //! Finds what has been done to the logs, and tells that from what a crash leaves.
 
-use crate::chain::{self, BOOT, Chain, Head, Link};
+use crate::chain::{self, Chain, Head, Link};
 use crate::hmac::Key;
 use crate::{ALL, Log};
 use anyhow::{Context, Result};
 use sbx_base::error::hinted;
+use sbx_host::system::boot_id;
 use serde::Serialize;
 use std::collections::BTreeMap;
 use std::fs::File;
@@ -81,7 +82,7 @@ impl Walk {
             }
             _ => {}
         }
-        if head.is_some_and(|head| head.last.seq == seq && head.last.mac != mac && head.boot == *BOOT) {
+        if head.is_some_and(|head| head.last.seq == seq && head.last.mac != mac && head.boot == boot_id()) {
             self.find(Fault::Edited, format!("{}: record {seq} is not the one that was written", place()));
         }
         if self.records == 1 {
@@ -115,7 +116,7 @@ impl Walk {
                 _ if whole.is_none() || line.contains(&0) => {
                     self.find(Fault::Torn, format!("{} was not written to its end", place()));
                     // Whatever follows a hole was not yet synced either.
-                    if head.is_some_and(|head| head.boot != *BOOT && self.highest >= head.synced.seq) {
+                    if head.is_some_and(|head| head.boot != boot_id() && self.highest >= head.synced.seq) {
                         break;
                     }
                 }
@@ -152,7 +153,7 @@ impl Walk {
                 format!("{} is gone or changed, so the end cannot be checked", chain.head_path().display()),
             ),
             Some(head) if end.max(head.first - 1) >= head.last.seq => {}
-            Some(head) if head.boot != *BOOT && end >= head.synced.seq => walk.find(
+            Some(head) if head.boot != boot_id() && end >= head.synced.seq => walk.find(
                 Fault::Torn,
                 format!("{} lost, having not reached the disk before a restart", range(end + 1, head.last.seq)),
             ),
