@@ -1,6 +1,6 @@
 //! Lists of path patterns, matched so that no spelling that a file system treats as the same gets past them.
 
-use gix::glob::{wildmatch, wildmatch::Mode};
+use gix_glob::{wildmatch, wildmatch::Mode};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Component, Path};
 use unicode_normalization::UnicodeNormalization;
@@ -45,6 +45,7 @@ fn is_literal(byte: &&u8) -> bool {
     !b"*?[]\\".contains(byte)
 }
 
+/// Whether `name` matches `pattern`, which has git's wildcards. A `*` also matches a slash.
 pub fn glob(pattern: &str, name: &str) -> bool {
     let (wanted, given) = (pattern.as_bytes(), name.as_bytes());
     // Nearly every name is ruled out by one of its ends.

@@ -1,15 +1,13 @@
 //! Fetches files over HTTP, with retries, and checks them against a known hash.
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Result, ensure};
 use rustls::pki_types::CertificateDer;
 use sbx_base::error::{Hinted, hinted};
 use sbx_base::hash::sha256;
 use sbx_base::progress::Step;
-use std::io::Read;
+use sbx_net::http_client::{HttpClient, read_body};
+use std::fmt;
 use std::time::Duration;
-use ureq::config::ConfigBuilder;
-use ureq::tls::{Certificate, RootCerts, TlsConfig};
-use ureq::typestate::AgentScope;
 use url::Url;
 
 const ATTEMPTS: u32 = 4;
@@ -28,28 +26,23 @@ impl Expected {
     }
 }
 
-/// How sbx itself speaks HTTP: with the host's roots, and through the proxy that its variables name.
-pub fn settings(roots: &[CertificateDer<'static>]) -> ConfigBuilder<AgentScope> {
-    let roots: Vec<_> = roots.iter().map(|root| Certificate::from_der(root).to_owned()).collect();
-    let tls = TlsConfig::builder()
-        .unversioned_rustls_crypto_provider(sbx_net::ca_certs::provider())
-        .root_certs(RootCerts::new_with_certs(&roots))
-        .build();
-    ureq::Agent::config_builder()
-        .tls_config(tls)
-        .user_agent(concat!("sbx/", env!("CARGO_PKG_VERSION")))
-        .max_idle_connections_per_host(16)
-        .timeout_resolve(Some(Duration::from_secs(20)))
-        .timeout_connect(Some(Duration::from_secs(20)))
-        .timeout_recv_response(Some(Duration::from_secs(120)))
-        .timeout_recv_body(Some(Duration::from_secs(900)))
+/// A status other than success.
+#[derive(Debug)]
+struct Status(u16);
+
+impl fmt::Display for Status {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "http status: {}", self.0)
+    }
 }
 
-pub struct Downloader(ureq::Agent);
+impl std::error::Error for Status {}
+
+pub struct Downloader(HttpClient);
 
 impl Downloader {
     pub fn new(roots: &[CertificateDer<'static>]) -> Self {
-        Self(settings(roots).build().into())
+        Self(HttpClient::new(roots))
     }
 
     /// A file whose hash is not known, of at most `limit` bytes.
@@ -77,28 +70,34 @@ impl Downloader {
     }
 
     fn read(&self, url: &Url, headers: &[(&str, &str)], limit: u64, seen: &mut dyn FnMut(u64)) -> Result<Vec<u8>> {
-        let request =
-            headers.iter().fold(self.0.get(url.as_str()), |request, &(name, value)| request.header(name, value));
-        let mut body = request.call()?.into_body().into_reader().take(limit + 1);
-        let mut bytes = Vec::new();
-        while body.by_ref().take(256 << 10).read_to_end(&mut bytes)? > 0 {
-            seen(bytes.len() as u64);
-        }
-        if bytes.len() as u64 > limit { Err(anyhow!("it is longer than {limit} bytes")) } else { Ok(bytes) }
+        let request = headers.iter().fold(self.0.get(url), |request, &(name, value)| request.header(name, value));
+        let response = request.send_following_redirects()?;
+        ensure!(response.status().is_success(), Status(response.status().as_u16()));
+        read_body(response.into_body(), limit, seen)
     }
 }
 
 fn retry(url: &Url, mut attempt: impl FnMut() -> Result<Vec<u8>>) -> Result<Vec<u8>> {
-    let is_final = |error: &anyhow::Error| matches!(error.downcast_ref(), Some(ureq::Error::StatusCode(401..=404)));
-    let mut result = attempt();
-    for count in 1..ATTEMPTS {
-        if result.as_ref().err().is_none_or(is_final) {
-            break;
+    let host = url.host_str().unwrap_or_default();
+    let mut number = 1;
+    loop {
+        let error = match attempt() {
+            Ok(bytes) => {
+                tracing::debug!(host, bytes = bytes.len(), "downloaded a file");
+                return Ok(bytes);
+            }
+            Err(error) => error,
+        };
+        // The error itself may quote the URL.
+        let status = error.downcast_ref().map(|Status(status)| *status);
+        if number == ATTEMPTS || matches!(status, Some(401..=404)) {
+            tracing::warn!(host, status, attempts = number, "a download failed");
+            return Err(error.context(format!("cannot download {url}")));
         }
-        std::thread::sleep(Duration::from_millis(100 * 3u64.pow(count)));
-        result = attempt();
+        tracing::info!(host, status, attempt = number, "retrying a download");
+        std::thread::sleep(Duration::from_millis(100 * 3u64.pow(number)));
+        number += 1;
     }
-    result.with_context(|| format!("cannot download {url}"))
 }
 
 #[cfg(test)]
@@ -107,21 +106,21 @@ mod tests {
     use sbx_base::progress::Silent;
     use std::io::{BufRead, BufReader, Write};
 
-    /// Answers one request with each of `answers`, then stops listening.
-    fn server(answers: &'static [&'static str]) -> Url {
+    /// Responds to one request with each of `responses`, then stops listening.
+    fn server(responses: &'static [&'static str]) -> Url {
         let listener = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
         let url = format!("http://{}/file", listener.local_addr().unwrap()).parse().unwrap();
         std::thread::spawn(move || {
-            for (answer, client) in answers.iter().zip(listener.incoming().flatten()) {
+            for (response, client) in responses.iter().zip(listener.incoming().flatten()) {
                 BufReader::new(&client).lines().map_while(Result::ok).find(String::is_empty);
-                write!(&client, "HTTP/1.0 {answer}").unwrap();
+                write!(&client, "HTTP/1.0 {response}").unwrap();
             }
         });
         url
     }
 
-    fn fetch(answers: &'static [&'static str]) -> Result<Vec<u8>> {
-        Downloader::new(&[]).checked(&server(answers), &Expected { sha256: sha256(b"good"), size: 4 }, &Silent)
+    fn fetch(responses: &'static [&'static str]) -> Result<Vec<u8>> {
+        Downloader::new(&[]).checked(&server(responses), &Expected { sha256: sha256(b"good"), size: 4 }, &Silent)
     }
 
     #[test]

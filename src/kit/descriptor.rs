@@ -4,7 +4,7 @@ use crate::arguments::{self, Argument};
 use crate::{Kit, Setup, docker};
 use anyhow::{Context, Result};
 use sbx_base::error::hinted;
-use sbx_base::text::{mistake, parse_toml};
+use sbx_base::text::{Mistake, parse_toml};
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
 use std::path::Path;
@@ -62,10 +62,8 @@ impl Descriptor {
             }
         }
         let value = |name: &str| Some(given.get(name).cloned().unwrap_or(args.get(name)?.sample(name)));
-        let text = arguments::fill(&self.text, value).map_err(|(line, name)| {
-            let known = Vec::from_iter(args.keys().map(|name| format!("`{name}`"))).join(", ");
-            mistake(&self.file, &self.text, line, &format!("unknown argument `{name}`, expected {known}"))
-        })?;
+        let text = arguments::fill(&self.text, value)
+            .map_err(|(line, name)| Mistake::unknown("argument", &name, args.keys()).at(&self.file, line))?;
         let mut kit: Kit = match self.is_ours() {
             true => sbx_base::versioned_file::parse_toml(&text, Path::new(&self.file), VERSION)?,
             false => docker::kit(&text, &self.file, &value)?,

@@ -4,7 +4,7 @@ use anyhow::{Context, Result, ensure};
 use bytes::Bytes;
 use hyper::Response;
 use sbx_base::error::hinted;
-use sbx_net::www_authenticate::parameter;
+use sbx_net::www_authenticate::Bearer;
 use sbx_net::{Destination, Host};
 use sbx_secrets::oauth::Provider;
 use serde::{Deserialize, de::DeserializeOwned};
@@ -98,8 +98,10 @@ impl Search<'_> {
 pub fn provider(server: &Url, redirect: Url, client_id: Option<String>, ask: Ask<'_>) -> Result<Provider> {
     let (search, kind) = (Search { server, ask }, "oauth-protected-resource");
     let refusal = ask(server, Some(json!({"jsonrpc": "2.0", "id": 1, "method": "ping"})))?;
-    let challenge = refusal.headers().get("www-authenticate").and_then(|value| value.to_str().ok()).unwrap_or_default();
-    let named = parameter(challenge, "resource_metadata").and_then(|url| url.parse().ok());
+    let mut challenges = refusal.headers().get_all("www-authenticate").iter();
+    let challenge = challenges.find_map(|header| Bearer::find(header.to_str().ok()?));
+    let parameter = |name| challenge.as_ref()?.parameter(name);
+    let named = parameter("resource_metadata").and_then(|url| url.parse().ok());
     let found = search.first([named, well_known(server, kind, server.path()), well_known(server, kind, "")])?;
     // Older servers are their own issuer.
     let own = Resource {
@@ -116,7 +118,7 @@ pub fn provider(server: &Url, redirect: Url, client_id: Option<String>, ask: Ask
         authorize_url: issuer.authorization_endpoint,
         token_url: issuer.token_endpoint,
         redirect_url: redirect,
-        scope: parameter(challenge, "scope").unwrap_or(scopes_supported.join(" ")),
+        scope: parameter("scope").unwrap_or(scopes_supported.join(" ")),
         resource: Some(resource),
         parameters: Default::default(),
         hosts: Vec::new(),

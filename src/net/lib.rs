@@ -1,10 +1,11 @@
-//! Hosts, ports and URL paths as parsed types, the patterns that match them, and the TLS roots.
+//! Hosts, ports and URL paths as parsed types, the patterns that match them, the TLS roots, and sbx's own HTTP client.
 
 pub mod address;
 pub mod body;
 pub mod ca_certs;
 pub mod host;
 pub mod host_override;
+pub mod http_client;
 mod method;
 pub mod path;
 pub mod pattern;

@@ -1,7 +1,7 @@
 //! Says from a file's name and its content whether it holds a credential.
 
 use crate::{LISTS, detectors, redaction, variable};
-use gix::bstr::ByteSlice;
+use bstr::ByteSlice;
 use sbx_base::path_patterns::{Patterns, folded};
 use sbx_base::text::dotenv;
 use std::collections::BTreeSet;
@@ -110,10 +110,8 @@ impl FileKind {
             Self::KeyFile if is_public(content) => Vec::new(),
             Self::Credential | Self::KeyFile => lines(content),
             Self::Dotenv => dotenv_secrets(content).unwrap_or_else(|| lines(content)),
-            // UTF-16, as PowerShell writes it.
-            _ if content.starts_with(b"\xff\xfe") || content.starts_with(b"\xfe\xff") => {
-                self.secrets(&content[2..].replace([0], []))
-            }
+            // UTF-16, as PowerShell writes it. Decoding would garble what another shell appended in UTF-8.
+            _ if let Some(wide) = sbx_base::text::strip_utf16_bom(content) => self.secrets(&wide.replace([0], [])),
             Self::Settings => redaction::secrets(content).chain(detectors::all(content)).map(Into::into).collect(),
             // Text may be padded so. Programs and their caches only repeat what is in a project's tests.
             _ if content.contains(&0) => match content.replace([0], []) {
@@ -170,6 +168,13 @@ mod tests {
                 assert!(holds("notes.txt", &content), "{:?}", content.as_bstr());
             }
         }
+    }
+
+    #[test]
+    fn a_credential_is_found_in_utf8_that_was_appended_to_utf16() {
+        let mut content = Vec::from_iter("\u{feff}notes\r\n".encode_utf16().flat_map(u16::to_le_bytes));
+        content.extend(format!("ghp_{}\n", "a1".repeat(18)).bytes());
+        assert!(holds("notes.txt", content));
     }
 
     #[test]

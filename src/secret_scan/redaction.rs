@@ -90,7 +90,7 @@ pub fn restore(original: &[u8], edited: &[u8]) -> Option<Vec<u8>> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use gix::bstr::ByteSlice;
+    use bstr::ByteSlice;
     use proptest::prelude::*;
 
     const SECRET: [&str; 11] = [

@@ -1,6 +1,6 @@
 //! Reads files as people save them, and says where a mistake is.
 
-use super::near_miss;
+use super::{Mistake, decode};
 use crate::error::hinted;
 use anyhow::{Context, Result};
 use serde::de::{DeserializeOwned, Error};
@@ -39,51 +39,20 @@ pub fn read(path: &Path) -> Result<Option<String>> {
     decode(bytes, path.display()).map(Some)
 }
 
-pub fn decode(bytes: Vec<u8>, origin: impl std::fmt::Display) -> Result<String> {
-    let text = String::from_utf8(bytes).ok().filter(|text| !text.contains('\0'));
-    let text = text.ok_or_else(|| hinted(format!("{origin} is not UTF-8 text"), "save it as UTF-8"))?;
-    Ok(text.trim_start_matches('\u{feff}').to_owned())
-}
-
-/// A parser's `message` about a `line` of `text`, with the key that it is about, and the one that may have been meant.
-pub fn mistake(origin: impl std::fmt::Display, text: &str, line: usize, message: &str) -> anyhow::Error {
-    let (at, usual) = (format!("{origin}, line {line}"), format!("correct that line of {origin}"));
-    if let Some((what, rest)) = message.strip_prefix("unknown ").and_then(|rest| rest.split_once(" `"))
-        && let Some((typed, expected)) = rest.split_once('`')
-    {
-        let expected =
-            expected.trim_start_matches([',', ' ']).trim_start_matches("expected ").trim_start_matches("one of ");
-        let known = Vec::from_iter(expected.split([',', ' ', '`']).filter(|word| !matches!(*word, "" | "or")));
-        let hint = match near_miss(typed, known.clone()) {
-            Some(meant) => format!("`{meant}`"),
-            None if expected.contains('`') || expected.contains(',') => format!("one of {}", known.join(", ")),
-            None => usual,
-        };
-        return hinted(
-            format!("{at}: unknown {} `{typed}`", what.replace("field", "key").replace("variant", "value")),
-            hint,
-        );
-    }
-    let is_key = |key: &&str| !key.is_empty() && key.chars().all(|c| c.is_ascii_alphanumeric() || "_-.".contains(c));
-    let key_of = |line: &str| {
-        let (key, _) = line.trim_start_matches([' ', '\t', '-']).split_once(['=', ':'])?;
-        Some(key.trim()).filter(is_key).map(|key| format!("{key}: "))
-    };
-    let key = Vec::from_iter(text.lines().take(line))
-        .into_iter()
-        .rev()
-        .take_while(|line| !line.starts_with('['))
-        .find_map(key_of);
-    hinted(format!("{at}: {}{message}", key.unwrap_or_default()), usual)
-}
-
 /// Parses TOML. An error names `origin` and the line.
 pub fn parse_toml<T: DeserializeOwned>(text: &str, origin: impl std::fmt::Display) -> Result<T> {
     // Or a string of several lines would keep them.
     let text = text.replace("\r\n", "\n");
-    toml::from_str(&text).map_err(|error| {
+    let line_of = |error: &toml::de::Error| {
         let before = error.span().and_then(|span| text.get(..span.start)).unwrap_or_default();
-        mistake(origin, &text, before.matches('\n').count() + 1, error.message())
+        before.matches('\n').count() + 1
+    };
+    let parser = toml::Deserializer::parse(&text)
+        .map_err(|error| Mistake::invalid(error.message()).at(&origin, line_of(&error)))?;
+    serde_path_to_error::deserialize(parser).map_err(|error| {
+        // Without the document, only the hint for an unknown value is lost.
+        let document = toml::from_str(&text).unwrap_or_default();
+        Mistake::explain::<T>(&document, error.path(), error.inner().message()).at(&origin, line_of(error.inner()))
     })
 }
 
@@ -107,6 +76,48 @@ pub fn items<'de, D: Deserializer<'de>, T: std::str::FromStr<Err = anyhow::Error
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::error::with_hint;
+
+    #[derive(Debug, Deserialize)]
+    #[serde(deny_unknown_fields)]
+    #[expect(dead_code, reason = "only its errors are looked at")]
+    struct Settings {
+        #[serde(default)]
+        steps: Vec<Settings>,
+        speed: Option<Speed>,
+        count: Option<u8>,
+    }
+
+    #[derive(Debug, Deserialize)]
+    #[serde(rename_all = "lowercase")]
+    enum Speed {
+        Slow,
+        Quick,
+    }
+
+    fn error(text: &str) -> String {
+        with_hint(&parse_toml::<Settings>(text, "f").unwrap_err())
+    }
+
+    #[test]
+    fn an_unknown_key_gets_its_near_miss_at_any_depth() {
+        assert_eq!(error("[[steps]]\n[[steps]]\nsped = 1"), "f, line 3: unknown key `sped` (try: `speed`)");
+    }
+
+    #[test]
+    fn an_unknown_key_with_no_near_miss_gets_the_list() {
+        assert_eq!(error("x = 1"), "f, line 1: unknown key `x` (try: one of steps, speed, count)");
+    }
+
+    #[test]
+    fn an_unknown_value_gets_its_near_miss() {
+        assert_eq!(error("\nspeed = 'quik'"), "f, line 2: unknown value `quik` (try: `quick`)");
+    }
+
+    #[test]
+    fn a_wrong_value_names_its_key() {
+        assert!(error("steps = [\n{ count = 300 }]").starts_with("f, line 2: count: "));
+    }
 
     #[test]
     fn a_toml_error_names_its_line() {

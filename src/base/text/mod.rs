@@ -1,18 +1,23 @@
 //! Text that people write and read.
 
 pub mod dotenv;
+mod encoding;
 mod input;
+mod mistake;
 mod output;
 
-pub use input::{decode, ensure_absent, items, mistake, parse_toml, read, word};
+pub use encoding::{decode, decode_lossy, strip_utf16_bom};
+pub use input::{ensure_absent, items, parse_toml, read, word};
+pub use mistake::Mistake;
 pub use output::{count, harmless_json, lines, printable, shell_word, some_of, tail};
 
-/// In `glob`, `*` stands for any text.
+/// Whether `name` matches `glob`, in which `*` stands for any text and no other character is special.
 pub fn fits_glob(glob: &str, name: &str) -> bool {
-    let Some(((first, _), (_, last))) = glob.split_once('*').zip(glob.rsplit_once('*')) else { return glob == name };
-    let middle = name.strip_prefix(first).and_then(|rest| rest.strip_suffix(last));
-    let mut inner = glob[first.len()..glob.len() - last.len()].split('*');
-    middle.and_then(|middle| inner.try_fold(middle, |rest, part| Some(rest.split_once(part)?.1))).is_some()
+    if !glob.contains('*') {
+        return glob == name;
+    }
+    let escaped = glob.replace('\\', r"\\").replace('?', r"\?").replace('[', r"\[");
+    crate::path_patterns::glob(&escaped, name)
 }
 
 /// The known word that `typed` is most likely a slip for.

@@ -152,7 +152,7 @@ impl Index {
         let get = |file: &str| downloader.checked(&url.join(&format!("{COMPONENT}/{file}"))?, &expected, step);
         let compressed = get(&format!("by-hash/SHA256/{}", expected.sha256)).or_else(|_| get("Packages.xz"))?;
         let mut packages = String::new();
-        liblzma::read::XzDecoder::new(&compressed[..]).read_to_string(&mut packages)?;
+        sbx_base::decompress::reader(&compressed[..])?.read_to_string(&mut packages)?;
         Ok(Self { archive: archive.clone(), suite, release, packages })
     }
 }

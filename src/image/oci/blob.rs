@@ -1,7 +1,8 @@
 //! Content that is read from part of a file, and may be compressed.
 
+use sbx_base::decompress::{self, Compression};
 use std::fs::File;
-use std::io::{self, BufReader, Read};
+use std::io::{self, Read};
 use std::os::unix::fs::FileExt;
 use std::sync::Arc;
 
@@ -18,25 +19,13 @@ impl Slice {
         Ok(Self { start: 0, size: file.metadata()?.len(), file: Arc::new(file) })
     }
 
-    fn magic(&self) -> [u8; 4] {
-        let mut magic = [0; 4];
-        self.clone().read_exact(&mut magic).map_or([0; 4], |()| magic)
+    pub fn is_compressed(&self) -> io::Result<bool> {
+        Ok(Compression::of(self.clone())?.is_some())
     }
 
-    /// Undoes gzip or zstd. Media types are too often wrong to go by.
-    pub fn decompressed(&self) -> io::Result<Option<Box<dyn Read>>> {
-        let packed = BufReader::with_capacity(256 << 10, self.clone());
-        Ok(match self.magic() {
-            [0x1f, 0x8b, 8, _] => Some(Box::new(flate2::bufread::MultiGzDecoder::new(packed))),
-            [0x28, 0xb5, 0x2f, 0xfd] | [0x50..=0x5f, 0x2a, 0x4d, 0x18] => {
-                Some(Box::new(zstd::stream::read::Decoder::with_buffer(packed)?))
-            }
-            _ => None,
-        })
-    }
-
+    /// Its content, decompressed if need be.
     pub fn plain(&self) -> io::Result<Box<dyn Read>> {
-        Ok(self.decompressed()?.unwrap_or_else(|| Box::new(self.clone())))
+        decompress::reader(self.clone())
     }
 }
 

@@ -41,14 +41,14 @@ fn tidy(path: &str) -> String {
 
 fn list(file: File, scratch: &Path) -> Result<HashMap<String, Member>> {
     let whole = Slice::whole(file)?;
-    let file = match whole.decompressed()? {
-        None => whole.file,
-        Some(inner) => {
-            let mut plain = tempfile::tempfile_in(scratch)?;
-            std::io::copy(&mut Limited { inner, left: MAX_IMAGE.0, complaint: too_large(MAX_IMAGE) }, &mut plain)?;
-            std::io::Seek::rewind(&mut plain)?;
-            Arc::new(plain)
-        }
+    let file = if whole.is_compressed()? {
+        let mut limited = Limited { inner: whole.plain()?, left: MAX_IMAGE.0, complaint: too_large(MAX_IMAGE) };
+        let mut plain = tempfile::tempfile_in(scratch)?;
+        std::io::copy(&mut limited, &mut plain)?;
+        std::io::Seek::rewind(&mut plain)?;
+        Arc::new(plain)
+    } else {
+        whole.file
     };
     let (mut archive, mut members) = (tar::Archive::new(&*file), HashMap::new());
     // Raw, or a long name of any size would be read into memory. Those that matter here are short.

@@ -3,25 +3,23 @@
 use super::documents::{self, MANIFEST_TYPES};
 use super::login::{self, Login};
 use super::read_document;
-use crate::download;
 use anyhow::{Context, Result, bail, ensure};
 use oci_spec::distribution::Reference;
 use sbx_base::error::{Hinted, causes, hinted};
 use sbx_base::sync::lock;
-use sbx_net::www_authenticate::parameter;
+use sbx_net::http_client::{FORM, HttpClient, Response, redirect_target};
+use sbx_net::www_authenticate::Bearer;
 use serde::Deserialize;
 use std::io::Read;
 use std::sync::{Mutex, OnceLock};
 use std::time::Duration;
-use url::{Host, Url};
+use url::{Host, Url, form_urlencoded};
 
 const MAX_REDIRECTS: u32 = 8;
 const NETWORK_HINT: &str = "check the image's name, the network, HTTPS_PROXY and SSL_CERT_FILE";
 
-type Response = ureq::http::Response<ureq::Body>;
-
 pub struct Registry {
-    agent: ureq::Agent,
+    client: HttpClient,
     reference: Reference,
     /// Up to and with `/v2/`.
     root: Url,
@@ -42,7 +40,7 @@ fn is_loopback(url: &Url) -> bool {
 /// Whether the registry at `root` may send us on to `next`.
 fn check_next(root: &Url, next: &Url) -> Result<()> {
     let place = next.origin().ascii_serialization();
-    ensure!(is_loopback(root) || !is_loopback(next), "the registry leads to {place}, which is this computer");
+    ensure!(is_loopback(root) || !is_loopback(next), "the registry leads to {place}, which is the host itself");
     let is_safe = next.scheme() == "https" || (next.scheme() == "http" && is_loopback(next));
     ensure!(is_safe, "the registry leads to {place}, which is not HTTPS");
     Ok(())
@@ -50,34 +48,29 @@ fn check_next(root: &Url, next: &Url) -> Result<()> {
 
 impl Registry {
     pub fn open(reference: &Reference, settings: Option<std::path::PathBuf>) -> Result<Self> {
-        let address = |scheme| Url::parse(&format!("{scheme}://{}/v2/", reference.resolve_registry()));
-        let (mut root, plain) = (address("https")?, address("http")?);
-        let mut config = download::settings(&sbx_net::ca_certs::load()?).http_status_as_error(false).max_redirects(0);
-        if is_loopback(&root) {
-            config = config.proxy(None);
-        }
-        let agent = ureq::Agent::from(config.build());
+        let root_with = |scheme| Url::parse(&format!("{scheme}://{}/v2/", reference.resolve_registry()));
+        let client = HttpClient::new(&sbx_net::ca_certs::load()?);
+        let plain = root_with("http")?;
         // A server that wants TLS hangs up, or calls this a bad request.
-        if is_loopback(&root) && agent.get(plain.as_str()).call().is_ok_and(|answer| answer.status() != 400) {
-            root = plain;
-        }
+        let is_plain = is_loopback(&plain) && client.get(&plain).send().is_ok_and(|response| response.status() != 400);
+        let root = if is_plain { plain } else { root_with("https")? };
         let (login, authorization) = Default::default();
-        Ok(Self { agent, reference: reference.clone(), root, settings, login, authorization })
+        Ok(Self { client, reference: reference.clone(), root, settings, login, authorization })
     }
 
     /// `name` is a tag or a digest.
     pub fn manifest(&self, name: &str) -> Result<Vec<u8>> {
-        let answer = self.get(&format!("manifests/{name}"), ("Accept", MANIFEST_TYPES))?;
-        read_document(answer.into_body().into_reader())
+        let response = self.get(&format!("manifests/{name}"), ("Accept", MANIFEST_TYPES))?;
+        read_document(response.into_body())
     }
 
     /// Without its first `skipped` bytes.
     pub fn blob(&self, digest: &str, skipped: u64) -> Result<impl Read + use<>> {
         let range = format!("bytes={skipped}-");
-        let answer =
+        let response =
             self.get(&format!("blobs/{digest}"), if skipped > 0 { ("Range", &range) } else { ("Accept", "*/*") })?;
-        let repeated = if answer.status() == 206 { 0 } else { skipped };
-        let mut body = answer.into_body().into_reader();
+        let repeated = if response.status() == 206 { 0 } else { skipped };
+        let mut body = response.into_body();
         std::io::copy(&mut body.by_ref().take(repeated), &mut std::io::sink())?;
         Ok(body)
     }
@@ -86,52 +79,51 @@ impl Registry {
         let url = self.root.join(&format!("./{}/{path}", self.reference.repository()))?;
         let authorization = || lock(&self.authorization);
         let known = authorization().clone();
-        let (mut answer, is_own) = self.follow(&url, header, known.as_deref())?;
-        if answer.status() == 401 && is_own {
-            let fresh = self.answer_challenge(&answer)?;
-            answer = self.follow(&url, header, Some(&fresh))?.0;
+        let (mut response, is_own) = self.follow(&url, header, known.as_deref())?;
+        if response.status() == 401 && is_own {
+            let fresh = self.authorize(&response)?;
+            response = self.follow(&url, header, Some(&fresh))?.0;
             *authorization() = Some(fresh);
         }
-        match answer.status().as_u16() {
-            200 | 206 => Ok(answer),
+        match response.status().as_u16() {
+            200 | 206 => Ok(response),
             401 | 403 => Err(self.refusal()),
             404 if path.starts_with("blobs") => Err(hinted(format!("the registry lacks its {path}"), "push it again")),
             404 => Err(hinted("the registry has no such image", "check its name and tag")),
             429 => Err(hinted("the registry limits how often it is asked", "wait, or use `docker login`")),
-            _ => Err(hinted(format!("the registry answered {}", answer.status()), "run this again later")),
+            _ => Err(hinted(format!("the registry responded with {}", response.status()), "run this again later")),
         }
     }
 
-    /// `authorization` goes to the origin of `start` alone. Also returns whether that is who answered.
+    /// `authorization` goes to the origin of `start` alone. Also returns whether that is who responded.
     fn follow(&self, start: &Url, header: (&str, &str), authorization: Option<&str>) -> Result<(Response, bool)> {
         let mut url = start.clone();
         for _ in 0..=MAX_REDIRECTS {
             let is_own = url.origin() == start.origin();
-            let answer = self.ask(&url, header, authorization.filter(|_| is_own))?;
-            let Some(location) = answer.headers().get("location").filter(|_| answer.status().is_redirection()) else {
-                return Ok((answer, is_own));
-            };
-            url = url.join(location.to_str()?)?;
+            let response = self.send(&url, header, authorization.filter(|_| is_own))?;
+            let Some(next) = redirect_target(&url, &response)? else { return Ok((response, is_own)) };
+            url = next;
             check_next(&self.root, &url)?;
         }
         bail!("the registry redirects more than {MAX_REDIRECTS} times")
     }
 
     /// Tries again while the server is busy.
-    fn ask(&self, url: &Url, (name, value): (&str, &str), authorization: Option<&str>) -> Result<Response> {
-        let attempt = || {
-            let request = self.agent.get(url.as_str()).header(name, value);
-            authorization.iter().fold(request, |request, value| request.header("Authorization", *value)).call()
-        };
-        let mut answer = attempt();
+    fn send(&self, url: &Url, (name, value): (&str, &str), authorization: Option<&str>) -> Result<Response> {
+        let mut request = self.client.get(url).header(name, value);
+        if let Some(authorization) = authorization {
+            request = request.header("Authorization", authorization);
+        }
+        let mut response = request.send();
         for pause in [300, 1500] {
-            if !answer.as_ref().is_ok_and(|answer| answer.status().is_server_error()) {
+            if !response.as_ref().is_ok_and(|response| response.status().is_server_error()) {
                 break;
             }
+            tracing::info!(host = url.host_str(), "the registry is busy; retrying");
             std::thread::sleep(Duration::from_millis(pause));
-            answer = attempt();
+            response = request.send();
         }
-        answer.with_context(|| format!("cannot reach {}", url.origin().ascii_serialization())).hint(NETWORK_HINT)
+        response.with_context(|| format!("cannot reach {}", url.origin().ascii_serialization())).hint(NETWORK_HINT)
     }
 
     /// A login that cannot be had does not stop a public image.
@@ -152,41 +144,43 @@ impl Registry {
         hinted(message, format!("check the name, or `docker login {}`", self.reference.registry()))
     }
 
-    fn answer_challenge(&self, answer: &Response) -> Result<String> {
+    fn authorize(&self, response: &Response) -> Result<String> {
         let login = self.login().as_ref().ok().and_then(Option::as_ref);
-        let mut challenges = answer.headers().get_all("www-authenticate").iter().filter_map(|text| text.to_str().ok());
-        match (challenges.find(|text| text.to_ascii_lowercase().starts_with("bearer ")), login) {
-            (Some(challenge), _) => self.token(challenge, login).map(|token| format!("Bearer {token}")),
+        let mut challenges =
+            response.headers().get_all("www-authenticate").iter().filter_map(|text| text.to_str().ok());
+        match (challenges.find_map(Bearer::find), login) {
+            (Some(challenge), _) => self.token(&challenge, login).map(|token| format!("Bearer {token}")),
             (None, Some(Login::Basic(header))) => Ok(header.clone()),
             (None, _) => Err(self.refusal()),
         }
     }
 
-    fn token(&self, challenge: &str, login: Option<&Login>) -> Result<String> {
+    fn token(&self, challenge: &Bearer<'_>, login: Option<&Login>) -> Result<String> {
         #[derive(Deserialize)]
         struct Issued {
             token: Option<String>,
             access_token: Option<String>,
         }
-        let realm = parameter(challenge, "realm").and_then(|realm| Url::parse(&realm).ok());
+        let realm = challenge.parameter("realm").and_then(|realm| Url::parse(&realm).ok());
         let mut realm = realm.context("the registry names no token service")?;
         check_next(&self.root, &realm)?;
-        let (scope, service) =
-            (format!("repository:{}:pull", self.reference.repository()), parameter(challenge, "service"));
-        let wish = [("scope", scope.as_str())].into_iter().chain(service.as_deref().map(|name| ("service", name)));
-        let answer = if let Some(Login::Identity(token)) = login {
+        let scope = format!("repository:{}:pull", self.reference.repository());
+        let service = challenge.parameter("service");
+        let query = [("scope", scope.as_str())].into_iter().chain(service.as_deref().map(|name| ("service", name)));
+        let response = if let Some(Login::Identity(token)) = login {
             let grant = [("grant_type", "refresh_token"), ("client_id", "sbx"), ("refresh_token", token)];
-            self.agent.post(realm.as_str()).send_form(wish.chain(grant)).hint(NETWORK_HINT)?
+            let form = form_urlencoded::Serializer::new(String::new()).extend_pairs(query.chain(grant)).finish();
+            self.client.post(&realm, FORM, form.as_bytes()).send().hint(NETWORK_HINT)?
         } else {
-            realm.query_pairs_mut().extend_pairs(wish);
+            realm.query_pairs_mut().extend_pairs(query);
             let header = if let Some(Login::Basic(header)) = login { Some(header.as_str()) } else { None };
             self.follow(&realm, ("Accept", "application/json"), header)?.0
         };
-        if answer.status().is_client_error() {
+        if response.status().is_client_error() {
             return Err(self.refusal());
         }
-        ensure!(answer.status() == 200, "the registry's token service answered {}", answer.status());
-        let issued = documents::parse::<Issued>(&read_document(answer.into_body().into_reader())?, "token").ok();
+        ensure!(response.status() == 200, "the registry's token service responded with {}", response.status());
+        let issued = documents::parse::<Issued>(&read_document(response.into_body())?, "token").ok();
         let token = issued.and_then(|issued| issued.token.filter(|token| !token.is_empty()).or(issued.access_token));
         token.context("the registry's token service gave no token")
     }
@@ -202,12 +196,5 @@ mod tests {
         assert!(allows("https://a.test", "https://b.test") && allows("http://localhost:1", "http://127.0.0.1:2"));
         assert!(!allows("https://a.test", "http://a.test") && !allows("http://localhost:1", "http://b.test"));
         assert!(!allows("https://a.test", "https://localhost") && !allows("https://a.test", "file:///etc/passwd"));
-    }
-
-    #[test]
-    fn a_challenge_may_quote_commas_and_other_names() {
-        let challenge = r#"Bearer scope="a:pull,push realm=x", Realm="https://a.test/t",service=b"#;
-        assert_eq!(parameter(challenge, "realm").unwrap(), "https://a.test/t");
-        assert_eq!((parameter(challenge, "service").unwrap().as_str(), parameter(challenge, "error")), ("b", None));
     }
 }

@@ -4,7 +4,7 @@ use super::parts::{Reading, Secret};
 use super::shapes::{Shape, Unused};
 use crate::{Assignment, Endpoint};
 use anyhow::Result;
-use sbx_base::text::mistake;
+use sbx_base::text::Mistake;
 use sbx_net::{Method, PathGlob};
 use sbx_policy::Target;
 use serde::Deserialize;
@@ -121,10 +121,12 @@ fn rules(reading: &mut Reading<'_>, list: Vec<Shape<(), Narrow>>, deny: bool) ->
 
 impl Capability {
     fn config<T: DeserializeOwned>(&self, reading: &Reading<'_>) -> Result<T> {
-        T::deserialize(self.config.clone().unwrap_or(serde_json::json!({}))).map_err(|error| {
-            let (message, start) = (error.to_string(), self.r#type.referenced.line() as usize);
-            let named = message.split(['`', '"']).nth(1).filter(|_| !message.starts_with("missing"));
-            mistake(reading.file, reading.text, named.map_or(start, |word| reading.line_of(word, start)), &message)
+        let config = self.config.clone().unwrap_or(serde_json::json!({}));
+        serde_path_to_error::deserialize(&config).map_err(|error| {
+            let mistake = Mistake::explain::<T>(&config, error.path(), error.inner());
+            let start = self.r#type.referenced.line() as usize;
+            let line = mistake.word().map_or(start, |word| reading.line_of(word, start));
+            mistake.at(reading.file, line)
         })
     }
 

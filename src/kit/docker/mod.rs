@@ -10,10 +10,11 @@ use crate::descriptor::Head;
 use crate::{Argument, Kit};
 use anyhow::Result;
 use sbx_base::error::hinted;
-use sbx_base::text::mistake;
+use sbx_base::text::Mistake;
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
+use serde_saphyr::{DefaultMessageFormatter, MessageFormatter};
 use std::collections::BTreeMap;
 
 pub const V3: &str = "docker-v3";
@@ -42,10 +43,16 @@ struct Parameter {
 }
 
 fn parse<T: DeserializeOwned>(text: &str, file: &str) -> Result<T> {
-    serde_saphyr::from_str(text).map_err(|error| {
-        let (line, whole) = (error.location().map_or(1, |at| at.line()), error.without_snippet().to_string());
-        let message = whole.rsplit_once(" at line ").map_or(&*whole, |(message, _)| message);
-        mistake(file, text, line as usize, message)
+    let mut track = serde_path_to_error::Track::new();
+    let parsed = serde_saphyr::with_deserializer_from_str(text, |parser| {
+        T::deserialize(serde_path_to_error::Deserializer::new(parser, &mut track))
+    });
+    parsed.map_err(|error| {
+        let line = error.location().map_or(1, |at| at.line());
+        let message = DefaultMessageFormatter.format_message(error.without_snippet());
+        // Without the document, only the hint for an unknown value is lost.
+        let document = serde_saphyr::from_str(text).unwrap_or_default();
+        Mistake::explain::<T>(&document, &track.path(), message).at(file, line as usize)
     })
 }
 

@@ -1,6 +1,6 @@
 //! The commands at the start of a git push, and the report that refuses them.
 
-use gix::glob::wildmatch;
+use gix_glob::wildmatch;
 
 #[derive(Debug, PartialEq)]
 pub struct Commands {
@@ -60,7 +60,7 @@ impl Commands {
         self.capabilities.extend(capabilities.split_whitespace().map(Into::into));
         match command.split(' ').collect::<Vec<_>>()[..] {
             ["shallow", id] if is_id(id) => {}
-            [old, new, name] if is_id(old) && is_id(new) && gix::validate::reference::name(name.into()).is_ok() => {
+            [old, new, name] if is_id(old) && is_id(new) && gix_validate::reference::name(name.into()).is_ok() => {
                 self.refs.push(name.into())
             }
             _ => return None,
