@@ -1,9 +1,9 @@
 //! Opens a file by a path that cannot leave its folder.
 
-use rustix::fs::{Mode, OFlags, ResolveFlags, openat2};
+use rustix::fs::{CWD, Mode, OFlags, ResolveFlags, openat2};
 use std::fs::File;
 use std::io;
-use std::os::fd::AsFd;
+use std::os::fd::{AsFd, OwnedFd};
 use std::path::Path;
 
 /// What [`open_beneath`] does with a symbolic link at any step of the path.
@@ -24,6 +24,13 @@ pub fn open_beneath(folder: impl AsFd, path: impl AsRef<Path>, symlinks: Symlink
     };
     let flags = OFlags::RDONLY | OFlags::NONBLOCK | OFlags::CLOEXEC;
     Ok(openat2(folder, path.as_ref(), flags, Mode::empty(), resolve)?.into())
+}
+
+/// Opens a folder, or a single file, as the root for [`FileRef::beneath`](super::FileRef::beneath).
+///
+/// `LOOP` if any step of `path` is a symbolic link. To read through the result, [`reopen`](super::reopen) it.
+pub fn open_root(path: &Path) -> rustix::io::Result<OwnedFd> {
+    openat2(CWD, path, OFlags::PATH | OFlags::CLOEXEC, Mode::empty(), ResolveFlags::NO_SYMLINKS)
 }
 
 #[cfg(test)]
