@@ -2,15 +2,15 @@
 
 use crate::figures::{Must, Unit, compare, interleave};
 use crate::front_end::FrontEnd;
-use crate::fuse::{CreateIn, EntryOut, MAX_DATA, OpenOut, ROOT, Transfer, opcode};
+use crate::fuse::{CreateIn, EntryOut, MAX_DATA, OpenOut, ROOT, Transfer, file_type, opcode, open_flag};
 use crate::process::{Running, cpu_seconds};
 use crate::rig::{self, Rig};
 use crate::seat::{self, Seat};
 use crate::tools;
-use rustix::fs::OFlags;
 use std::os::unix::net::UnixStream;
 use std::path::Path;
 use std::process::Command;
+use zerocopy::FromBytes;
 
 pub const PER_FOLDER: usize = 100;
 const FILES: usize = 10_000;
@@ -88,10 +88,11 @@ impl Share {
     }
 
     fn write(&mut self, file: &str, pieces: usize, piece: &[u8]) -> u64 {
-        let how = CreateIn { flags: (OFlags::WRONLY | OFlags::EXCL).bits(), mode: 0o100644, unused: [0; 2] };
+        let how =
+            CreateIn { flags: open_flag::WRONLY | open_flag::EXCL, mode: file_type::REGULAR | 0o644, unused: [0; 2] };
         let (made, _) = self.front_end.ask::<[u8; 144]>(opcode::CREATE, self.root, &how, &name(file));
-        let mut made = crate::fuse::Arguments(&made);
-        let (node, handle) = (made.take::<EntryOut>().unwrap().node, made.take::<OpenOut>().unwrap().handle);
+        let (EntryOut { node, .. }, rest) = EntryOut::read_from_prefix(&made).unwrap();
+        let handle = OpenOut::read_from_bytes(rest).unwrap().handle;
         for offset in (0..pieces).map(|number| (number * piece.len()) as u64) {
             let given = Transfer { handle, offset, size: piece.len() as u32, ..Transfer::default() };
             assert_eq!(self.front_end.ask::<u32>(opcode::WRITE, node, &given, piece).0, given.size);

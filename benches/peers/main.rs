@@ -6,7 +6,7 @@ mod file_server;
 mod first_run;
 mod front_end;
 #[allow(dead_code)]
-#[path = "../../src/workspace/server/fuse.rs"]
+#[path = "../../src/workspace/fuse/wire.rs"]
 mod fuse;
 mod growth;
 #[path = "../../tests/sbx/laboratory.rs"]

@@ -2,11 +2,11 @@
 //! written anywhere but at the destination.
 
 use crate::changes::{Changes, Journal};
-use crate::folders::{errno, kind, reopen};
 use crate::overlay::{New, Overlay};
 use anyhow::{Context, Result, ensure};
-use rustix::fs::{FileType, Mode, OFlags, RenameFlags};
+use rustix::fs::{FileType, Mode, OFlags};
 use sbx_base::error::hinted;
+use sbx_host::fs::{RenameMode, errno};
 use std::collections::HashSet;
 use std::io::Read;
 use std::path::{Component, Path, PathBuf};
@@ -39,7 +39,7 @@ impl Unpacker {
         let mut put_in_place = || {
             let length = copied?;
             ensure!(size.is_none_or(|size| size == length), "the archive was cut short");
-            Ok(self.overlay.rename(&draft, path, RenameFlags::empty())?)
+            Ok(self.overlay.rename(&draft, path, RenameMode::Replace)?)
         };
         // A draft that stays is listed as a change, and goes with an undo.
         let held = put_in_place().inspect_err(|_| _ = self.overlay.remove(&draft, false))?;
@@ -53,7 +53,7 @@ impl Unpacker {
         let link = entry.link_name()?.unwrap_or_default().into_owned();
         let (file, size) = (New::File(mode, OFlags::WRONLY), entry.size());
         match entry.header().entry_type() {
-            EntryType::Directory if self.overlay.journal.folders.status(path)?.is_some_and(|it| kind(&it).is_dir()) => {
+            EntryType::Directory if self.overlay.journal.folders.status(path)?.is_some_and(|it| it.kind().is_dir()) => {
             }
             EntryType::Directory => self.overlay.make_hosts_folder(path, mode | Mode::RWXU)?,
             EntryType::Regular | EntryType::GNUSparse => {
@@ -71,7 +71,7 @@ impl Unpacker {
                     .context("it is a link to no file of the archive")?
                     .object
                     .map_or_else(|| folders.open(&source), |it| vault.open(it))?;
-                self.replace(path, file, &mut reopen(opened, OFlags::RDONLY)?, None)?;
+                self.replace(path, file, &mut opened.reopen(OFlags::RDONLY)?, None)?;
             }
             EntryType::Symlink => {
                 self.replace(path, New::Symlink(link.as_os_str().as_encoded_bytes()), &mut std::io::empty(), None)?

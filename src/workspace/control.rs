@@ -1,5 +1,6 @@
 //! What a supervisor and its file server say to each other: how much has been written, and the state to save.
 
+use crate::quota::Quota;
 use crate::server::Server;
 use anyhow::{Result, ensure};
 use std::io::{Read, Write};
@@ -11,27 +12,7 @@ const SAVE: u8 = 1;
 const INTERRUPT_WAITS: u8 = 2;
 const MAX_STATE: u64 = 1 << 30;
 
-/// Bytes written to the shares since the file server started.
-#[derive(Clone, Copy)]
-pub struct Quota {
-    pub used: u64,
-    pub most: u64,
-    pub has_refused: bool,
-}
-
 pub struct Remote(pub(crate) tokio::net::UnixStream);
-
-impl Quota {
-    pub(crate) fn of(most: u64) -> Self {
-        Self { used: 0, most, has_refused: false }
-    }
-
-    pub(crate) fn spend(&mut self, bytes: u64) -> rustix::io::Result<()> {
-        let used = self.used.checked_add(bytes).filter(|used| *used <= self.most);
-        self.has_refused |= used.is_none();
-        used.map(|used| self.used = used).ok_or(rustix::io::Errno::DQUOT)
-    }
-}
 
 impl Remote {
     /// Sets the limit, and says how things stand.
@@ -61,7 +42,7 @@ impl Remote {
 }
 
 /// The file server's side. `with_server` lends it the server between two of the guest's requests.
-pub(crate) fn obey(mut socket: UnixStream, with_server: impl Fn(&mut dyn FnMut(&mut Server))) -> Result<()> {
+pub(crate) fn serve(mut socket: UnixStream, with_server: impl Fn(&mut dyn FnMut(&mut Server))) -> Result<()> {
     loop {
         let (mut order, mut answer) = ([0; 9], Ok(Vec::new()));
         socket.read_exact(&mut order)?;

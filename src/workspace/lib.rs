@@ -5,7 +5,9 @@
 pub mod archive;
 pub mod changes;
 pub mod clone;
+mod control;
 mod folders;
+mod fuse;
 mod git;
 pub mod guard;
 mod identity;
@@ -13,89 +15,16 @@ pub mod location;
 pub mod mask;
 mod overlay;
 mod path_key;
-mod remote;
+mod process;
+mod quota;
 pub mod server;
 mod share;
+mod transport;
 pub mod watch;
 
+pub use control::Remote;
 pub use folders::Folders;
 pub use path_key::{Key, normalise};
-pub use remote::{Quota, Remote};
+pub use process::{Job, Started, serve, start};
+pub use quota::Quota;
 pub use share::{Share, agree, parse_all};
-
-use anyhow::Result;
-use changes::Journal;
-use sbx_host::confine::{Access, Launch, Passed, Role};
-use serde::{Deserialize, Serialize};
-use std::fs::File;
-use std::os::fd::OwnedFd;
-use std::os::unix::net::{UnixListener, UnixStream};
-use std::path::Path;
-use tokio::process::Child;
-
-#[derive(Serialize, Deserialize)]
-pub struct Job {
-    listener: Passed,
-    shares: Vec<(Share, Passed)>,
-    ledger: Passed,
-    vault: Passed,
-    remote: Passed,
-    saved: Option<Passed>,
-    most_written: u64,
-    disk_reserve: Option<sbx_base::size::Size>,
-}
-
-pub struct Started {
-    pub process: Child,
-    pub for_vm: UnixStream,
-    pub remote: Remote,
-}
-
-/// Starts a file server. `changes` is the private folder of its [`Journal`], and `saved` what [`Remote::save`] gave.
-pub fn start(
-    shares: &[Share],
-    changes: &Path,
-    saved: Option<File>,
-    most_written: u64,
-    output: &OwnedFd,
-) -> Result<Started> {
-    let (ledger, vault) = Journal::files(changes)?;
-    // vhost-user wants to accept its connection. The socket has a name only until that is queued.
-    let path = format!("{}/files.sock", folders::magic_path(&vault));
-    let _ = std::fs::remove_file(&path);
-    let (listener, connection) = (UnixListener::bind(&path)?, UnixStream::connect(&path)?);
-    std::fs::remove_file(&path)?;
-
-    let mut launch = Launch::new(Role::FileServer);
-    launch.grant(vault.try_clone()?.into(), Access::Write);
-    let (near, far) = UnixStream::pair()?;
-    near.set_nonblocking(true)?;
-    let mut job = Job {
-        listener: launch.pass(listener),
-        shares: Vec::new(),
-        ledger: launch.pass(ledger),
-        vault: launch.pass(vault),
-        remote: launch.pass(far),
-        saved: saved.map(|file| launch.pass(file)),
-        most_written,
-        disk_reserve: sbx_base::disk_reserve::setting(),
-    };
-    for share in shares {
-        let root = share.open()?;
-        launch.grant(root.try_clone()?, if share.read_only { Access::Read } else { Access::Write });
-        job.shares.push((share.clone(), launch.pass(root)));
-    }
-    Ok(Started { process: launch.spawn(job, output)?, for_vm: connection, remote: Remote(near.try_into()?) })
-}
-
-/// The confined child's work.
-pub fn serve(job: Job) -> Result<()> {
-    // The guest has applied its own.
-    rustix::process::umask(rustix::fs::Mode::empty());
-    sbx_base::disk_reserve::configure(job.disk_reserve);
-    let shares = job.shares.into_iter().map(|(share, descriptor)| (share, descriptor.take())).collect();
-    let mut server = server::Server::new(shares, (job.ledger.take(), job.vault.take()))?;
-    server.quota = Quota::of(job.most_written);
-    job.saved.map_or(Ok(()), |saved| server.load(std::io::read_to_string(saved.take::<File>())?.as_bytes()))?;
-    server::device::serve(server, job.listener.take(), job.remote.take())
-}

@@ -1,16 +1,13 @@
 //! Tells a folder from another that has taken its path, and finds one that was moved.
 
-use crate::folders::{magic_path, status};
-use rustix::fs::{self, AtFlags, CWD, Mode, OFlags, ResolveFlags, StatxFlags, Timespec, Timestamps};
+use rustix::fs;
 use rustix::io::{Errno, Result};
+use sbx_host::fs::{Metadata, current_path, fix_birth_time, has_stable_inodes, open_root};
 use serde::{Deserialize, Serialize};
 use std::os::fd::OwnedFd;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
-const EXFAT_SUPER_MAGIC: libc::c_long = 0x2011_bab0;
-/// These number a file anew whenever the kernel has forgotten it.
-const UNSTABLE_INODES: [libc::c_long; 3] = [libc::MSDOS_SUPER_MAGIC, EXFAT_SUPER_MAGIC, libc::FUSE_SUPER_MAGIC];
 /// Of each folder that is searched.
 const MAX_ENTRIES: usize = 2000;
 
@@ -23,7 +20,7 @@ pub struct FolderId {
 
 /// Whatever is at `path` itself. A link there, or on the way, counts as nothing.
 pub fn open(path: &Path) -> Result<Option<OwnedFd>> {
-    match fs::openat2(CWD, path, OFlags::PATH | OFlags::CLOEXEC, Mode::empty(), ResolveFlags::NO_SYMLINKS) {
+    match open_root(path) {
         Err(Errno::NOENT | Errno::NOTDIR | Errno::LOOP) => Ok(None),
         other => other.map(Some),
     }
@@ -31,27 +28,19 @@ pub fn open(path: &Path) -> Result<Option<OwnedFd>> {
 
 impl FolderId {
     pub fn of(folder: &OwnedFd) -> Result<Self> {
-        let found = status(folder, "")?;
-        let has_birth_time = StatxFlags::from_bits_retain(found.stx_mask).contains(StatxFlags::BTIME);
-        let seconds = u64::try_from(found.stx_btime.tv_sec).ok().filter(|_| has_birth_time);
-        let age = seconds.map(|seconds| Duration::new(seconds, found.stx_btime.tv_nsec));
+        let found = Metadata::of(folder)?;
+        let age = found.born.and_then(|born| Some(Duration::new(born.seconds.try_into().ok()?, born.nanoseconds)));
         Ok(Self {
-            inode: (!UNSTABLE_INODES.contains(&fs::fstatfs(folder)?.f_type)).then_some(found.stx_ino),
+            inode: has_stable_inodes(folder)?.then_some(found.inode),
             born: age.and_then(|age| SystemTime::UNIX_EPOCH.checked_add(age)),
         })
     }
 
-    /// The same, to be stored. On overlayfs a folder is born anew at its first change, so that is made now.
+    /// The same, to be stored. It has no birth time if that could still change.
     pub fn lasting(folder: &OwnedFd) -> Result<Self> {
-        if fs::fstatfs(folder)?.f_type != libc::OVERLAYFS_SUPER_MAGIC {
-            return Self::of(folder);
-        }
-        let found = status(folder, "")?;
-        let time = |at: fs::StatxTimestamp| Timespec { tv_sec: at.tv_sec, tv_nsec: at.tv_nsec.into() };
-        let same = Timestamps { last_access: time(found.stx_atime), last_modification: time(found.stx_mtime) };
-        let is_copied_up = fs::utimensat(CWD, magic_path(folder), &same, AtFlags::empty()).is_ok();
+        let is_fixed = fix_birth_time(folder)?;
         let id = Self::of(folder)?;
-        Ok(Self { born: id.born.filter(|_| is_copied_up), ..id })
+        Ok(Self { born: id.born.filter(|_| is_fixed), ..id })
     }
 
     /// Nothing that is known of both differs.
@@ -112,7 +101,6 @@ impl HeldFolder {
 
     /// `None` if it was deleted.
     pub fn current_path(&self) -> Option<PathBuf> {
-        let is_linked = fs::fstat(&self.folder).is_ok_and(|found| found.st_nlink > 0);
-        std::fs::read_link(magic_path(&self.folder)).ok().filter(|_| is_linked)
+        current_path(&self.folder)
     }
 }

@@ -1,7 +1,7 @@
 //! A host folder that the guest may see, and the folders that it never may.
 
 use anyhow::{Context, Result};
-use rustix::fs::{CWD, Mode, OFlags, ResolveFlags};
+
 use sbx_base::error::{Hinted, hinted};
 use sbx_base::home::Home;
 use sbx_protocol::AGENT_HOME;
@@ -109,8 +109,7 @@ impl Share {
 
     /// Follows no link: a guest may since have put one where the folder was.
     pub fn open(&self) -> Result<OwnedFd> {
-        let flags = OFlags::PATH | OFlags::CLOEXEC;
-        let opened = match rustix::fs::openat2(CWD, &self.host, flags, Mode::empty(), ResolveFlags::NO_SYMLINKS) {
+        let opened = match sbx_host::fs::open_root(Path::new(&self.host)) {
             Err(rustix::io::Errno::LOOP) => Err(anyhow::anyhow!("it now resolves somewhere else, through a link")),
             Err(rustix::io::Errno::NOSYS) => Err(hinted("this kernel has no openat2", "Linux 5.6 or later")),
             other => other.map_err(Into::into),

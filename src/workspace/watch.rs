@@ -1,27 +1,24 @@
 //! Follows the host's side of the shares: keeps the survey true, and reports edits for the guest's file watchers.
 
 use crate::changes::{Event, Journal, ShadowKind};
-use crate::folders::{Folders, kind, magic_path};
+use crate::folders::Folders;
 use crate::guard::{Candidates, Guarded, Outside, Settings, Survey};
 use crate::mask::Visibility;
 use crate::{Key, Share};
 use anyhow::{Context, Result};
-use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::io::Errno;
+use sbx_host::fs::Metadata;
+
 use rustix::fs::FileType;
-use rustix::fs::inotify::{self, CreateFlags, ReadFlags, WatchFlags};
 use sbx_base::versioned_file;
+use sbx_host::fs::{self as host, WatchBatch, WatchEvent};
 use sbx_protocol::{Content, Edit, FileEdit, Request};
 use sbx_secret_scan::{FileKind, MAX_SCANNED};
-use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
-use std::ffi::OsStr;
-use std::mem::MaybeUninit;
-use std::os::fd::OwnedFd;
-use std::os::unix::ffi::OsStrExt;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
+use tracing::{debug, warn};
 
-/// The user's editor needs watches too, from the same allowance.
-const MAX_WATCHES: usize = 30_000;
 /// Of one burst of edits, such as a checkout, this many are passed on.
 const MAX_EDITS: usize = 2000;
 const MAX_EVENTS: usize = 100_000;
@@ -29,14 +26,14 @@ const MAX_EVENTS: usize = 100_000;
 /// for at least a thousandth of that.
 const MAX_SCANNED_BYTES: u64 = 32 << 20;
 const BURST: Duration = Duration::from_millis(60);
+/// With no watches, only time tells that the survey may be stale.
+const POLL_INTERVAL: Duration = Duration::from_secs(5);
 
 pub struct Watcher {
     journal: Journal,
     shares: Vec<Share>,
     /// Absent if the user has too many already.
-    inotify: Option<OwnedFd>,
-    watched: HashMap<i32, PathBuf>,
-    room: usize,
+    host: Option<host::Watcher>,
     next_survey: Instant,
     candidates: Candidates,
 }
@@ -47,19 +44,15 @@ impl Watcher {
         let _lock = versioned_file::lock_folder(changes, || ())?;
         let open = || Journal::open(changes, Folders::of(shares)?);
         open()?.compact(changes)?;
-        let allowance = std::fs::read_to_string("/proc/sys/fs/inotify/max_user_watches")
-            .ok()
-            .and_then(|text| text.trim().parse::<usize>().ok());
-        let (inotify, room) = (
-            inotify::init(CreateFlags::CLOEXEC | CreateFlags::NONBLOCK).ok(),
-            MAX_WATCHES.min(allowance.unwrap_or(0) / 4),
-        );
+        let host = host::Watcher::new()
+            .inspect_err(
+                |error| warn!(%error, "cannot watch the shares, so edits on the host raise no events in the guest"),
+            )
+            .ok();
         let mut watcher = Self {
             journal: open()?,
             shares: shares.into(),
-            inotify,
-            watched: HashMap::new(),
-            room,
+            host,
             next_survey: Instant::now(),
             candidates: Candidates::default(),
         };
@@ -81,7 +74,7 @@ impl Watcher {
         }
         for path in journal.rules.survey.guest_only.clone() {
             let is_there =
-                journal.folders.status(&path).is_ok_and(|found| found.is_some_and(|found| kind(&found).is_dir()));
+                journal.folders.status(&path).is_ok_and(|found| found.is_some_and(|found| found.kind().is_dir()));
             match (
                 journal.rules.is_guest_only(&journal.folders, &path, true),
                 journal.ledger.shadows.get(&path).map(|shadow| shadow.kind),
@@ -95,7 +88,9 @@ impl Watcher {
         // If there is not room for all, git's folders and the shallow ones matter most.
         folders
             .sort_by_cached_key(|folder| (journal.rules.git_folder_of(folder).is_none(), folder.components().count()));
-        folders.iter().for_each(|folder| self.watch(folder));
+        for folder in &folders {
+            self.watch(folder);
+        }
         self.next_survey = Instant::now() + 10 * start.elapsed();
         self.candidates = candidates;
         Ok(())
@@ -107,7 +102,7 @@ impl Watcher {
         let (Candidates { named, others, .. }, journal) = (std::mem::take(&mut self.candidates), &self.journal);
         let mut budget = MAX_SCANNED_BYTES;
         let is_affordable = |path: &PathBuf| {
-            let size = journal.folders.status(path).ok().flatten().map_or(0, |found| found.stx_size);
+            let size = journal.folders.status(path).ok().flatten().map_or(0, |found| found.size);
             budget = budget.saturating_sub(if size > MAX_SCANNED { 0 } else { size.max(MAX_SCANNED_BYTES / 1000) });
             budget > 0
         };
@@ -148,18 +143,13 @@ impl Watcher {
     }
 
     fn watch(&mut self, folder: &Path) {
-        let events = WatchFlags::CREATE
-            | WatchFlags::DELETE
-            | WatchFlags::MOVE
-            | WatchFlags::MODIFY
-            | WatchFlags::ATTRIB
-            | WatchFlags::ONLYDIR;
-        if let Some((inotify, opened)) =
-            self.inotify.as_ref().filter(|_| self.watched.len() < self.room).zip(self.journal.folders.open(folder).ok())
-        {
-            self.watched.extend(
-                inotify::add_watch(inotify, magic_path(&opened), events).ok().map(|number| (number, folder.into())),
-            );
+        let Some(host) = self.host.as_mut().filter(|host| !host.is_full()) else { return };
+        match self.journal.folders.open(folder).and_then(|opened| host.add(&opened, folder)) {
+            Ok(()) if host.is_full() => warn!("the shares have too many folders, so some are not watched"),
+            // It has gone meanwhile.
+            Ok(()) | Err(Errno::NOENT | Errno::NOTDIR | Errno::LOOP) => {}
+            Err(error @ Errno::ACCESS) => debug!(%error, ?folder, "cannot watch a folder"),
+            Err(error) => warn!(%error, ?folder, "cannot watch a folder"),
         }
     }
 
@@ -180,40 +170,57 @@ impl Watcher {
 
     /// Ends only if the record of changes cannot be read.
     pub fn run(mut self, mut send: impl FnMut(Request)) -> Result<()> {
-        let (mut is_stale, mut ignore_files) = (false, self.ignore_files());
+        let mut is_stale = false;
+        let mut ignore_files = self.ignore_files();
         loop {
-            // With no watches, only time tells that the survey may be stale.
-            let pause = self.next_survey.saturating_duration_since(Instant::now())
-                + if self.inotify.is_some() { BURST } else { Duration::from_secs(5) };
-            let patience = Some(Timespec::try_from(pause)?).filter(|_| is_stale || self.inotify.is_none());
-            let _ = poll(
-                &mut Vec::from_iter(self.inotify.iter().map(|inotify| PollFd::new(inotify, PollFlags::IN))),
-                patience.as_ref(),
-            );
-            std::thread::sleep(BURST);
-            let (events, has_lost_some) = self.read_events();
+            let WatchBatch { events, has_overflowed } = self.next_events(is_stale);
             self.journal.catch_up()?;
-            is_stale |= has_lost_some || events.iter().any(|(path, flags)| self.bears_on_survey(path, *flags));
+            is_stale |= has_overflowed || events.iter().any(|(path, event)| self.bears_on_survey(path, *event));
             let edits = self.edits(events);
             // What is left is mostly from folders that are not watched.
-            self.journal.ledger.vanished.iter_mut().filter(|left| left.len() > MAX_EVENTS).for_each(HashSet::clear);
+            if let Some(vanished) = &mut self.journal.ledger.vanished
+                && vanished.len() > MAX_EVENTS
+            {
+                vanished.clear();
+            }
             if !edits.is_empty() {
                 send(Request::Replay(edits));
             }
-            if is_stale && Instant::now() >= self.next_survey && self.survey(self.journal.rules.survey.clone()).is_ok()
-            {
-                is_stale = false;
-                send(self.guest_only());
-                self.find_hidden()?;
-                let files = self.ignore_files();
-                if std::mem::replace(&mut ignore_files, files.clone()) != files {
-                    files.into_iter().for_each(|files| send(Request::Edit(files)));
-                }
+            if !is_stale || Instant::now() < self.next_survey {
+                continue;
             }
+            if let Err(error) = self.survey(self.journal.rules.survey.clone()) {
+                warn!("cannot scan the shares again, so a new trigger may not be guarded yet: {error:#}");
+                continue;
+            }
+            is_stale = false;
+            send(self.guest_only());
+            self.find_hidden()?;
+            let files = self.ignore_files();
+            if files != ignore_files
+                && let Some(files) = files.clone()
+            {
+                send(Request::Edit(files));
+            }
+            ignore_files = files;
         }
     }
 
-    fn bears_on_survey(&self, path: &Path, flags: ReadFlags) -> bool {
+    /// Waits for a burst of edits or, if the survey is stale, at most until the next is due.
+    fn next_events(&mut self, is_stale: bool) -> WatchBatch {
+        let until_due = self.next_survey.saturating_duration_since(Instant::now());
+        let Some(host) = &mut self.host else {
+            std::thread::sleep(until_due + POLL_INTERVAL);
+            return WatchBatch { has_overflowed: true, ..WatchBatch::default() };
+        };
+        if let Err(error) = host.wait(is_stale.then_some(until_due + BURST)) {
+            warn!(%error, "cannot wait for edits on the host");
+        }
+        std::thread::sleep(BURST);
+        host.read(MAX_EVENTS)
+    }
+
+    fn bears_on_survey(&self, path: &Path, event: WatchEvent) -> bool {
         let Journal { rules, folders, .. } = &self.journal;
         let is_guarded = rules.guards(folders, path, FileType::Symlink).is_some_and(|why| match why {
             // A link there would matter, and git makes none.
@@ -222,9 +229,7 @@ impl Watcher {
         });
         let is_work = rules.git_folder_of(path).is_none();
         // A folder that arrives whole may bring triggers with it.
-        let has_arrived = flags.contains(ReadFlags::ISDIR)
-            && flags.intersects(ReadFlags::MOVED_TO | ReadFlags::CREATE)
-            && !self.journal.is_as_left(path);
+        let has_arrived = event.is_folder && event.is_new && !self.journal.is_as_left(path);
         let is_new_secret = || {
             !rules.survey.masked.contains(path)
                 && (self.journal.visibility(path) != Visibility::Shown
@@ -233,34 +238,15 @@ impl Watcher {
         is_guarded || (is_work && (has_arrived || is_new_secret()))
     }
 
-    fn read_events(&mut self) -> (BTreeMap<PathBuf, ReadFlags>, bool) {
-        let (mut events, mut buffer) = (BTreeMap::<PathBuf, ReadFlags>::new(), [MaybeUninit::uninit(); 16 << 10]);
-        let Some(inotify) = &self.inotify else { return (events, true) };
-        let (mut reader, mut has_lost_some) = (inotify::Reader::new(inotify, &mut buffer), false);
-        while let (Ok(event), ..MAX_EVENTS) = (reader.next(), events.len()) {
-            has_lost_some |= event.events().contains(ReadFlags::QUEUE_OVERFLOW);
-            if event.events().contains(ReadFlags::IGNORED) {
-                self.watched.remove(&event.wd());
-            }
-            if let Some((folder, name)) = self.watched.get(&event.wd()).zip(event.file_name()) {
-                *events.entry(folder.join(OsStr::from_bytes(name.to_bytes()))).or_insert(ReadFlags::empty()) |=
-                    event.events();
-            }
-        }
-        (events, has_lost_some)
-    }
-
     /// Leaves out the guest's own doings, and what it cannot see.
-    fn edits(&mut self, mut events: BTreeMap<PathBuf, ReadFlags>) -> Vec<(Edit, String)> {
+    fn edits(&mut self, mut events: BTreeMap<PathBuf, WatchEvent>) -> Vec<(Edit, String)> {
         let mut edits = Vec::new();
-        while let Some((path, flags)) = events.pop_first() {
+        while let Some((path, event)) = events.pop_first() {
             let has_vanished = self.journal.ledger.vanished.as_mut().is_some_and(|all| all.remove(&*path));
             let Journal { rules, folders, .. } = &self.journal;
-            let now = folders.status(&path).unwrap_or_default().as_ref().map(kind);
-            let (is_folder, is_new) = (
-                now.map_or(flags.contains(ReadFlags::ISDIR), FileType::is_dir),
-                flags.intersects(ReadFlags::CREATE | ReadFlags::MOVED_TO),
-            );
+            let now = folders.status(&path).unwrap_or_default().as_ref().map(Metadata::kind);
+            let is_folder = now.map_or(event.is_folder, FileType::is_dir);
+            let is_new = event.is_new;
             let git = rules.git_folder_of(&path).map(|git| git == path);
             if git == Some(false)
                 || self.journal.visibility(&path) == Visibility::Hidden
@@ -276,7 +262,7 @@ impl Watcher {
                         .list(&path)
                         .unwrap_or_default()
                         .into_iter()
-                        .map(|(name, _)| (path.join(name), ReadFlags::CREATE)),
+                        .map(|(name, _)| (path.join(name), WatchEvent { is_new: true, is_folder: false })),
                 );
             }
             let steps: &[Edit] = match (now.is_some(), is_folder, is_new) {

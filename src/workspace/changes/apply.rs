@@ -12,6 +12,7 @@ use crate::mask::{Replacement, Visibility};
 use anyhow::Result;
 use gix::bstr::ByteSlice;
 use rustix::fs::{AtFlags, FileType};
+use sbx_host::fs::{errno, sync_file_system};
 use sbx_secret_scan::FileKind;
 use std::path::Path;
 
@@ -184,7 +185,7 @@ impl Journal {
         self.before(path, Intent::Destroy)?;
         self.mark_unseen(path, is_unseen)?;
         let land = || {
-            rustix::fs::syncfs(&self.vault.0)?;
+            sync_file_system(&self.vault.0).map_err(errno)?;
             if self.present(path)? != *now {
                 return Err(Conflict::Failed("it changed while sbx was at work".into()));
             }

@@ -1,17 +1,18 @@
 //! Copies of files: the old versions that undo needs, and the guest's own versions of what is held.
 
 use super::replace::make_folders;
-use crate::folders::{self, Folders, errno, kind, reopen, status};
+use crate::folders::Folders;
 use crate::guard::TEMPORARY;
-use rustix::fs::{self, AtFlags, FileType, Mode, OFlags, SeekFrom, Statx, Timespec, Timestamps};
+use rustix::fs::{self, AtFlags, FileType, Mode, OFlags, SeekFrom, Timespec, Timestamps};
 use rustix::io::{Errno, Result};
 use sbx_base::progress::Step;
+use sbx_host::fs::{FileRef, Metadata, RenameMode, SeekTo, errno};
 use sbx_protocol::STUB_MODE;
 use serde::{Deserialize, Serialize};
 use std::fs::File;
 use std::io::{Read, Write};
 use std::ops::Range;
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, OwnedFd};
 use std::path::Path;
 
 /// Progress is reported this often.
@@ -38,7 +39,7 @@ fn with_new_name<T>(mut make: impl FnMut(u64) -> Result<T>) -> Result<(u64, T)> 
 pub enum Source<'a> {
     /// These bytes of a regular file, or the whole of a link or a pipe.
     Part {
-        file: BorrowedFd<'a>,
+        file: &'a FileRef,
         range: Range<u64>,
         progress: Option<&'a dyn Step>,
     },
@@ -53,19 +54,19 @@ impl<'a> Source<'a> {
     }
 
     /// All of `file`, or something of its kind with `content`.
-    fn like(file: BorrowedFd<'a>, content: Option<&'a [u8]>) -> Result<Self> {
-        let found = status(file, "")?;
-        Ok(match (kind(&found), content) {
+    fn like(file: &'a FileRef, content: Option<&'a [u8]>) -> Result<Self> {
+        let found = file.metadata()?;
+        Ok(match (found.kind(), content) {
             (FileType::RegularFile, Some(bytes)) => Self::Bytes(bytes),
             (FileType::Symlink, Some(target)) => Self::Link(target),
-            _ => Self::Part { file, range: 0..found.stx_size, progress: None },
+            _ => Self::Part { file, range: 0..found.size, progress: None },
         })
     }
 
     /// At most; holes take no room.
     pub fn bytes_on_disk(&self) -> Result<u64> {
         match self {
-            Self::Part { file, range, .. } => Ok((range.end - range.start).min(status(file, "")?.stx_blocks * 512)),
+            Self::Part { file, range, .. } => Ok((range.end - range.start).min(file.metadata()?.blocks * 512)),
             Self::Bytes(bytes) | Self::Link(bytes) => Ok(bytes.len() as u64),
         }
     }
@@ -75,12 +76,12 @@ impl<'a> Source<'a> {
 fn copy_bytes(source: &File, mut target: &File, range: &Range<u64>, progress: Option<&dyn Step>) -> Result<()> {
     let mut done = range.start;
     while done < range.end {
-        let start = match fs::seek(source, SeekFrom::Data(done)) {
+        let start = match sbx_host::fs::seek(source, SeekTo::Data, done) {
             Ok(start) if start < range.end => start,
             Ok(_) | Err(Errno::NXIO) => break,
             Err(error) => return Err(error),
         };
-        let end = fs::seek(source, SeekFrom::Hole(start))?.min(range.end).min(start + COPY_CHUNK);
+        let end = sbx_host::fs::seek(source, SeekTo::Hole, start)?.min(range.end).min(start + COPY_CHUNK);
         fs::seek(source, SeekFrom::Start(start))?;
         fs::seek(target, SeekFrom::Start(start - range.start))?;
         std::io::copy(&mut source.take(end - start), &mut target).map_err(errno)?;
@@ -103,13 +104,15 @@ fn duplicate(source: &Source<'_>, folder: impl AsFd, name: &str, mode: u16) -> R
         Source::Bytes(bytes) => create(&|mut file| file.write_all(bytes).map_err(errno)),
         Source::Link(target) => fs::symlinkat(*target, &folder, name).map(|()| None),
         Source::Part { file: original, range, progress } => {
-            let found = status(original, "")?;
-            match kind(&found) {
+            let found = original.metadata()?;
+            match found.kind() {
                 FileType::RegularFile => {
                     create(&|file| copy_bytes(&read_anyway(original, &found)?, file, range, *progress))
                 }
-                FileType::Symlink => fs::symlinkat(folders::content(original, 0)?, &folder, name).map(|()| None),
-                kind @ (FileType::Fifo | FileType::Socket) => fs::mknodat(&folder, name, kind, mode, 0).map(|()| None),
+                FileType::Symlink => fs::symlinkat(original.read(0)?, &folder, name).map(|()| None),
+                kind @ (FileType::Fifo | FileType::Socket) => {
+                    sbx_host::fs::make_node(&folder, name, kind, mode).map(|()| None)
+                }
                 _ => Err(Errno::PERM),
             }
         }
@@ -117,14 +120,12 @@ fn duplicate(source: &Source<'_>, folder: impl AsFd, name: &str, mode: u16) -> R
 }
 
 /// Its owner may delete a file that has no permissions, so it has to be copied too.
-pub fn read_anyway(source: impl AsFd, found: &Statx) -> Result<File> {
-    let set_mode = |mode: u16| {
-        fs::chmodat(fs::CWD, folders::magic_path(&source), Mode::from_raw_mode(mode.into()), AtFlags::empty())
-    };
-    reopen(&source, OFlags::RDONLY).or_else(|error| {
-        set_mode(found.stx_mode | 0o400).map_err(|_| error)?;
-        let file = reopen(&source, OFlags::RDONLY);
-        set_mode(found.stx_mode).and(file)
+pub fn read_anyway(source: &FileRef, found: &Metadata) -> Result<File> {
+    let set_mode = |mode: u16| source.set_mode(Mode::from_raw_mode(mode.into()));
+    source.reopen(OFlags::RDONLY).or_else(|error| {
+        set_mode(found.mode | 0o400).map_err(|_| error)?;
+        let file = source.reopen(OFlags::RDONLY);
+        set_mode(found.mode).and(file)
     })
 }
 
@@ -132,10 +133,6 @@ pub fn read_anyway(source: impl AsFd, found: &Statx) -> Result<File> {
 fn make_folder(parent: &OwnedFd, name: &str, mode: u32) -> Result<()> {
     fs::mkdirat(parent, name, Mode::empty())?;
     fs::chmodat(parent, name, Mode::from_raw_mode(mode), AtFlags::empty())
-}
-
-fn modified(status: &Statx) -> Timespec {
-    Timespec { tv_sec: status.stx_mtime.tv_sec, tv_nsec: status.stx_mtime.tv_nsec.into() }
 }
 
 fn set_times(folder: &OwnedFd, name: &str, time: Timespec) -> Result<()> {
@@ -148,9 +145,9 @@ impl Vault {
     }
 
     /// A copy of `source`, with its modification time. A regular file is returned open.
-    pub fn add(&self, source: impl AsFd, mode: u16, content: Option<&[u8]>) -> Result<(Object, Option<File>)> {
-        let time = modified(&status(&source, "")?);
-        let (object, file) = self.put(&Source::like(source.as_fd(), content)?, mode)?;
+    pub fn add(&self, source: &FileRef, mode: u16, content: Option<&[u8]>) -> Result<(Object, Option<File>)> {
+        let time = source.metadata()?.modified.into();
+        let (object, file) = self.put(&Source::like(source, content)?, mode)?;
         set_times(&self.0, &object.0.to_string(), time).map(|()| (object, file))
     }
 
@@ -168,21 +165,21 @@ impl Vault {
     /// Gives `other` the same object, with the same name and modification time.
     pub fn copy_to(&self, other: &Self, object: Object) -> Result<()> {
         let (source, name) = (self.open(object)?, object.0.to_string());
-        let found = status(&source, "")?;
-        if kind(&found).is_dir() {
-            make_folder(&other.0, &name, u32::from(found.stx_mode) & 0o7777)?;
+        let found = source.metadata()?;
+        if found.kind().is_dir() {
+            make_folder(&other.0, &name, u32::from(found.mode) & 0o7777)?;
         } else {
-            duplicate(&Source::like(source.as_fd(), None)?, &other.0, &name, found.stx_mode)?;
+            duplicate(&Source::like(&source, None)?, &other.0, &name, found.mode)?;
         }
-        set_times(&other.0, &name, modified(&found))
+        set_times(&other.0, &name, found.modified.into())
     }
 
-    pub fn open(&self, object: Object) -> Result<OwnedFd> {
-        folders::walk(&self.0, &[object.0.to_string().as_bytes()])
+    pub fn open(&self, object: Object) -> Result<FileRef> {
+        FileRef::beneath(&self.0, &[object.0.to_string().as_bytes()])
     }
 
     pub fn is_regular(&self, object: Object) -> bool {
-        status(&self.0, object.0.to_string()).is_ok_and(|found| kind(&found).is_file())
+        Metadata::at(&self.0, object.0.to_string()).is_ok_and(|found| found.kind().is_file())
     }
 
     pub fn remove(&self, object: Object) {
@@ -194,12 +191,12 @@ impl Vault {
 pub fn land(
     folders: &Folders,
     path: &Path,
-    source: impl AsFd,
+    source: &FileRef,
     mode: u16,
     content: Option<&[u8]>,
     durably: bool,
 ) -> Result<()> {
-    land_from(folders, path, &Source::like(source.as_fd(), content)?, mode, durably)
+    land_from(folders, path, &Source::like(source, content)?, mode, durably)
 }
 
 /// Puts a file with these bytes at `path` in one step, and makes its folders if need be.
@@ -215,6 +212,6 @@ pub fn land_from(folders: &Folders, path: &Path, source: &Source<'_>, mode: u16,
     let landed = file
         .filter(|_| durably)
         .map_or(Ok(()), fs::fsync)
-        .and_then(|()| fs::renameat_with(&folder, &temporary, &folder, name, fs::RenameFlags::empty()));
+        .and_then(|()| sbx_host::fs::rename((&folder, &temporary), (&folder, name), RenameMode::Replace));
     landed.inspect_err(|_| _ = fs::unlinkat(&folder, &temporary, AtFlags::empty()))
 }

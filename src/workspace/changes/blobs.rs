@@ -4,29 +4,28 @@ use super::blob_store::Source;
 use super::entry::{Body, Entry, MAX_SMALL};
 use super::state::{Account, Author, Blob, BlobId, Content, Place, ReplacedBy, State, Version};
 use super::{Event, Journal, Stamp};
-use crate::folders::{kind, status};
 use rustix::io::{Errno, Result};
 use sbx_base::progress::Step;
 use sbx_base::time::Timestamp;
-use std::os::fd::{AsFd, OwnedFd};
+use sbx_host::fs::FileRef;
 use std::path::Path;
 
 /// The least room that a copy takes.
 const BLOCK_SIZE: u64 = 4096;
 
-/// A descriptor for its path alone, and how many of its bytes are meant.
+/// A file, and how many of its bytes are meant.
 pub struct Opened {
-    pub file: OwnedFd,
+    pub file: FileRef,
     pub size: u64,
 }
 
 impl Opened {
-    pub fn whole(file: OwnedFd) -> Result<Self> {
-        Ok(Self { size: status(&file, "")?.stx_size, file })
+    pub fn whole(file: FileRef) -> Result<Self> {
+        Ok(Self { size: file.metadata()?.size, file })
     }
 
     pub fn source<'a>(&'a self, progress: Option<&'a dyn Step>) -> Source<'a> {
-        Source::Part { file: self.file.as_fd(), range: 0..self.size, progress }
+        Source::Part { file: &self.file, range: 0..self.size, progress }
     }
 }
 
@@ -62,7 +61,7 @@ impl Journal {
             Place::Vault { object, .. } => self.vault.open(*object)?,
             Place::Share(path, stamp) => {
                 let file = self.folders.open(path)?;
-                let now = Stamp::of(&status(&file, "")?);
+                let now = Stamp::of(&file.metadata()?);
                 let is_same_kind = super::state::kind_of(now.mode()) == super::state::kind_of(stamp.mode());
                 let may_differ = blob.author != Author::Fixed || self.is_busy(path);
                 if !(now.has_same_content(*stamp) || (may_differ && is_same_kind)) {
@@ -113,7 +112,7 @@ impl Journal {
     pub(super) fn store_blob_at(&mut self, path: &Path, account: Account, progress: Option<&dyn Step>) -> Result<()> {
         let Some((id, _, author)) = self.blob_at(path) else { return Ok(()) };
         let opened = Opened::whole(self.folders.open(path)?)?;
-        if kind(&status(&opened.file, "")?).is_dir() {
+        if opened.file.metadata()?.kind().is_dir() {
             return self.set_blob(id, Place::Lost, author);
         }
         let place = self.copy_to_vault(opened.source(progress), account)?;

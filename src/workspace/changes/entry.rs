@@ -5,10 +5,10 @@ use super::blobs::Opened;
 use super::git::{self, GitFile};
 use super::state::{Author, Blob, Content, Digest, Place, State, kind_of};
 use super::{Journal, Object, Stamp};
-use crate::folders::{self, errno, kind, status};
 use aws_lc_rs::digest;
-use rustix::fs::{FileType, Statx};
+use rustix::fs::FileType;
 use rustix::io::{Errno, Result};
+use sbx_host::fs::{Metadata, errno};
 use std::io::{BufRead, BufReader, Read};
 use std::path::Path;
 
@@ -64,9 +64,9 @@ fn finish(digest: digest::Digest) -> Digest {
 impl Opened {
     /// `FBIG` past `limit`.
     pub fn read(&self, limit: u64) -> Result<Vec<u8>> {
-        let found = status(&self.file, "")?;
-        match kind(&found) {
-            FileType::Symlink => folders::content(&self.file, 0),
+        let found = self.file.metadata()?;
+        match found.kind() {
+            FileType::Symlink => self.file.read(0),
             FileType::RegularFile if self.size > limit => Err(Errno::FBIG),
             FileType::RegularFile => {
                 let mut bytes = Vec::with_capacity(self.size as usize);
@@ -78,7 +78,7 @@ impl Opened {
     }
 
     fn reader(&self) -> Result<impl BufRead> {
-        let file = read_anyway(&self.file, &status(&self.file, "")?)?;
+        let file = read_anyway(&self.file, &self.file.metadata()?)?;
         Ok(BufReader::with_capacity(MAX_SMALL as usize, file.take(self.size)))
     }
 
@@ -118,12 +118,12 @@ impl Journal {
         Ok(self.present_given(path, self.folders.status(path)?.as_ref()))
     }
 
-    pub(super) fn present_given(&self, path: &Path, now: Option<&Statx>) -> Entry {
+    pub(super) fn present_given(&self, path: &Path, now: Option<&Metadata>) -> Entry {
         match (self.ref_at(path, now), now) {
             (Some(value), _) => Entry::Ref(value),
             (None, None) => Entry::Absent,
-            (None, Some(now)) if kind(now).is_dir() => Entry::Folder { mode: now.stx_mode },
-            (None, Some(now)) => Entry::File { mode: now.stx_mode, body: Body::Host(Stamp::of(now)) },
+            (None, Some(now)) if now.kind().is_dir() => Entry::Folder { mode: now.mode },
+            (None, Some(now)) => Entry::File { mode: now.mode, body: Body::Host(Stamp::of(now)) },
         }
     }
 

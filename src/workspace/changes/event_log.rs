@@ -4,12 +4,12 @@
 
 use super::state::{Account, Blob, BlobId, Content, Place, Step, Version};
 use super::{Object, Stamp};
-use crate::folders::errno;
 use crate::guard::Survey;
 use crate::mask::Replacement;
 use crate::path_key::Key;
 use rustix::io::{Errno, Result};
 use sbx_base::time::Timestamp;
+use sbx_host::fs::errno;
 use serde::{Deserialize, Serialize};
 use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::fs::File;

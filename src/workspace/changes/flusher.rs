@@ -2,9 +2,9 @@
 
 use super::blob_store::Vault;
 use super::{Journal, Object};
-use crate::folders::{errno, reopen};
 use rustix::fs::{self, OFlags};
 use rustix::io::Result;
+use sbx_host::fs::errno;
 use std::fs::File;
 use std::sync::mpsc::{Receiver, Sender, channel};
 
@@ -17,10 +17,10 @@ pub struct Flusher(Option<Sender<Object>>);
 
 fn flush(vault: &Vault, ledger: &File, objects: &[Object]) -> Result<()> {
     if objects.len() > MAX_SINGLE_FLUSHES {
-        return fs::syncfs(&vault.0);
+        return sbx_host::fs::sync_file_system(&vault.0).map_err(errno);
     }
     // A link has no data of its own, and a copy may be gone again already.
-    for file in objects.iter().filter_map(|object| reopen(vault.open(*object).ok()?, OFlags::RDONLY).ok()) {
+    for file in objects.iter().filter_map(|object| vault.open(*object).ok()?.reopen(OFlags::RDONLY).ok()) {
         fs::fsync(file)?;
     }
     fs::fsync(&vault.0)?;

@@ -7,7 +7,7 @@ use super::git::PackedCache;
 use super::hold::Effect;
 use super::record::Writing;
 use super::{Event, Object, Shadow, ShadowKind, Stamp, migrate};
-use crate::folders::{self, Folders};
+use crate::folders::Folders;
 use crate::git::Repositories;
 use crate::git::refs::parse_ref;
 use crate::guard::git_hazards::MAX_JUDGED;
@@ -254,7 +254,7 @@ impl Journal {
         let now = self.folders.status(path)?.as_ref().map(Stamp::of);
         match (now, origin.stamp, origin.copy) {
             (Some(now), Some(then), Some(copy)) if now.mode() == then.mode() && now.size() == then.size() => {
-                Ok(self.folders.read(path, MAX_JUDGED)? == folders::content(self.vault.open(copy)?, MAX_JUDGED)?)
+                Ok(self.folders.read(path, MAX_JUDGED)? == self.vault.open(copy)?.read(MAX_JUDGED)?)
             }
             // Git may have packed a ref.
             (None, Some(_), Some(copy)) if let Some(value) = self.ref_value(path) => {

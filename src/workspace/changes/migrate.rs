@@ -7,12 +7,13 @@ use super::git::{self, GitFile};
 use super::journal::{LEDGER, VAULT};
 use super::state::{Account, Author, Place, ReplacedBy, State, Step, Version, kind_of};
 use super::{Event, Journal, Object, Shadow, ShadowKind, Stamp};
-use crate::folders::{self, Folders, status};
+use crate::folders::Folders;
 use crate::git::refs::{Packed, parse_packed, parse_ref};
 use crate::guard::Survey;
 use crate::path_key::Key;
 use anyhow::{Context, Result};
 use sbx_base::time::Timestamp;
+use sbx_host::fs::Metadata;
 use serde::Deserialize;
 use std::collections::BTreeMap;
 use std::fs::File;
@@ -73,7 +74,7 @@ pub fn migrate(folder: &Path, folders: Folders) -> Result<()> {
     let mut journal = convert(folder, folders)?;
     import_replaced(&mut journal, &folder.join(REPLACED))?;
     journal.close_all_steps()?;
-    rustix::fs::syncfs(&journal.vault.0)?;
+    sbx_host::fs::sync_file_system(&journal.vault.0)?;
     journal.compact(folder)?;
     match std::fs::remove_dir_all(folder.join(REPLACED)) {
         Err(error) if error.kind() != std::io::ErrorKind::NotFound => Err(error.into()),
@@ -147,7 +148,7 @@ fn old_packed_refs(journal: &Journal, histories: &BTreeMap<Key, OldHistory>) -> 
 }
 
 fn read(journal: &Journal, object: Object) -> Option<Vec<u8>> {
-    folders::content(journal.vault.open(object).ok()?, git::MAX_FILE).ok()
+    journal.vault.open(object).ok()?.read(git::MAX_FILE).ok()
 }
 
 fn closed(run: u64, before: State, after: State) -> Step {
@@ -182,7 +183,7 @@ fn state_of(journal: &mut Journal, path: &Path, version: &OldVersion, old_packed
         (None, OldState::Absent) => State::Absent,
         (None, OldState::Folder { mode }) => State::Folder { mode },
         (None, OldState::Kept { object, mode, size: bytes }) => {
-            let size = journal.vault.open(object).and_then(|file| status(file, "")).map_or(0, |found| found.stx_size);
+            let size = journal.vault.open(object).and_then(|file| file.metadata()).map_or(0, |found| found.size);
             let place = Place::Vault { object, bytes, run: version.run, account: Account::Destroyed };
             State::File { mode, body: journal.new_content(place, Author::Fixed, size)? }
         }
@@ -238,14 +239,14 @@ fn import_replaced(journal: &mut Journal, replaced: &Path) -> Result<()> {
                     rustix::fs::linkat(rustix::fs::CWD, entry.path(), vault, name, rustix::fs::AtFlags::empty())
                 })?
                 .0,
-            status(rustix::fs::CWD, entry.path())?,
+            Metadata::at(rustix::fs::CWD, entry.path())?,
         );
         let run = journal.ledger.run;
-        let place = Place::Vault { object, bytes: found.stx_size, run, account: Account::Replaced };
-        let body = journal.new_content(place, Author::Fixed, found.stx_size)?;
+        let place = Place::Vault { object, bytes: found.size, run, account: Account::Replaced };
+        let body = journal.new_content(place, Author::Fixed, found.size)?;
         journal.record(&Event::Kept(Version {
             path: Key(Path::new("/").join(parts.as_path())),
-            state: State::File { mode: found.stx_mode, body },
+            state: State::File { mode: found.mode, body },
             run,
             time,
             replaced_by: if is_held { ReplacedBy::Dropped } else { ReplacedBy::Command },

@@ -12,9 +12,9 @@ use super::{Event, Journal, Stamp};
 use crate::folders::Folders;
 use crate::git::refs::Packed;
 use crate::path_key::Key;
-use rustix::fs::{RenameFlags, Statx, renameat_with};
 use rustix::io::{Errno, Result};
 use sbx_base::time::Timestamp;
+use sbx_host::fs::{Metadata, RenameMode};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -53,7 +53,7 @@ impl Journal {
     }
 
     /// The same, for a caller who has the host's status already.
-    pub fn before_given(&mut self, path: &Path, now: Option<&Statx>, intent: Intent) -> Result<()> {
+    pub fn before_given(&mut self, path: &Path, now: Option<&Metadata>, intent: Intent) -> Result<()> {
         let stamp = now.map(Stamp::of);
         let is_undisturbed = self.writing.get(path).is_some_and(|writing| writing.stamp == stamp);
         let continues = self.ledger.last_step(path).is_some_and(|step| step.is_open && step.run == self.ledger.run);
@@ -81,7 +81,7 @@ impl Journal {
         if self.ledger.steps.len() > MAX_PATHS || self.ledger.length > MAX_LEDGER { Err(Errno::DQUOT) } else { Ok(()) }
     }
 
-    fn open_step(&mut self, path: &Path, now: Option<&Statx>, intent: Intent) -> Result<()> {
+    fn open_step(&mut self, path: &Path, now: Option<&Metadata>, intent: Intent) -> Result<()> {
         self.check_limits()?;
         let present = self.present_given(path, now);
         let stamp = now.map(Stamp::of);
@@ -219,7 +219,7 @@ impl Journal {
     }
 
     /// To be called after each write to a file that stays open, with its new status.
-    pub fn wrote(&mut self, path: &Path, now: &Statx, bytes: u64) {
+    pub fn wrote(&mut self, path: &Path, now: &Metadata, bytes: u64) {
         if let Some(writing) = self.writing.get_mut(path) {
             writing.stamp = Some(Stamp::of(now));
             writing.bytes_written = writing.bytes_written.saturating_add(bytes);
@@ -396,9 +396,9 @@ impl Journal {
 
     /// Renames on the host. `moves` has every path that this moves, with its new one, and `from` itself is the first.
     /// `is_unseen` is for what is hidden from the guest.
-    pub fn rename(&mut self, moves: &[(PathBuf, PathBuf)], flags: RenameFlags, is_unseen: bool) -> Result<()> {
+    pub fn rename(&mut self, moves: &[(PathBuf, PathBuf)], mode: RenameMode, is_unseen: bool) -> Result<()> {
         let (from, to) = moves.first().ok_or(Errno::INVAL)?;
-        let is_exchange = flags.contains(RenameFlags::EXCHANGE);
+        let is_exchange = mode == RenameMode::Exchange;
         let at_target = if is_exchange { Intent::Keep } else { Intent::Destroy };
         // What is open for writing gets its content named, so that the name can go with it.
         moves.iter().for_each(|(old, _)| self.close(old));
@@ -412,10 +412,10 @@ impl Journal {
             let moves_blobs =
                 [from, to].iter().any(|top| beneath(&journal.ledger.blobs.in_share, top).next().is_some());
             if moves_blobs {
-                let inode = crate::folders::status(&old_folder, old)?.stx_ino;
+                let inode = Metadata::at(&old_folder, old)?.inode;
                 journal.record(&Event::Renaming(Rename { from: from.into(), to: to.into(), inode, is_exchange }))?;
             }
-            let renamed = renameat_with(old_folder, old, new_folder, new, flags);
+            let renamed = sbx_host::fs::rename((old_folder, old), (new_folder, new), mode);
             if moves_blobs {
                 journal.record(&Event::Renamed(renamed.is_ok()))?;
             }
@@ -479,7 +479,7 @@ impl Journal {
     /// Finishes what is under way, or was when a file server was killed. Only with the ledger locked.
     pub fn close_all_steps(&mut self) -> Result<()> {
         if let Some(Rename { to, inode, .. }) = &self.ledger.renaming {
-            let has_happened = matches!(self.folders.status(to), Ok(Some(found)) if found.stx_ino == *inode);
+            let has_happened = matches!(self.folders.status(to), Ok(Some(found)) if found.inode == *inode);
             self.record(&Event::Renamed(has_happened))?;
         }
         let open = self.ledger.steps.keys().filter(|path| self.is_busy(path) && self.folders.root_of(path).is_some());

@@ -1,7 +1,7 @@
 //! Rewrites a ledger for folders that go by other paths now.
 
 use super::journal::LEDGER;
-use crate::Key;
+use crate::path_key::Key;
 use anyhow::{Context, Result};
 use serde_json::Value;
 use std::fs::File;

@@ -8,17 +8,17 @@ use super::git::{self, GitFile};
 use super::plan::{Conflict, Plan, Plans};
 use super::state::{Account, Author, BlobId, Place, ReplacedBy, State, Step, Version};
 use super::{Event, Journal, Stamp};
-use crate::folders::{self, Folders, errno, magic_path, reopen};
+use crate::folders::Folders;
 use crate::guard::TEMPORARY;
 use crate::path_key::Key;
 use rustix::fs::{self, AtFlags, FlockOperation, Mode, OFlags};
 use rustix::io::{Errno, Result};
 use sbx_base::progress::{self, Progress};
 use sbx_base::time::Timestamp;
+use sbx_host::fs::{Metadata, errno, reopen, sync_file_system};
 use std::collections::{BTreeMap, HashSet};
 use std::fs::File;
 use std::io::Write;
-use std::os::fd::AsFd;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
@@ -40,7 +40,7 @@ enum Method {
 }
 
 pub(super) fn set_mode(folders: &Folders, path: &Path, mode: u16) -> Result<()> {
-    fs::chmodat(fs::CWD, magic_path(&folders.open(path)?), Mode::from_raw_mode(mode.into()), AtFlags::empty())
+    folders.open(path)?.set_mode(Mode::from_raw_mode(mode.into()))
 }
 
 pub(super) fn make_folders(folders: &Folders, path: &Path) -> Result<()> {
@@ -48,11 +48,7 @@ pub(super) fn make_folders(folders: &Folders, path: &Path) -> Result<()> {
     missing.into_iter().rev().try_for_each(|path| {
         // The file server has no umask, so a folder takes the permissions of the one above.
         let (folder, name) = folders.parent(path)?;
-        fs::mkdirat(
-            &folder,
-            name,
-            Mode::from_raw_mode(u32::from(folders::status(&folder, "")?.stx_mode) & 0o775 | 0o700),
-        )
+        fs::mkdirat(&folder, name, Mode::from_raw_mode(u32::from(Metadata::of(&folder)?.mode) & 0o775 | 0o700))
     })
 }
 
@@ -113,7 +109,7 @@ impl Journal {
     }
 
     fn is_stale_lock(&self, path: &Path) -> bool {
-        let file = self.folders.open(path).and_then(|found| reopen(found, OFlags::RDONLY));
+        let file = self.folders.open(path).and_then(|found| found.reopen(OFlags::RDONLY));
         self.folders.read(path, LOCK_MARK.len() as u64).is_ok_and(|text| text == LOCK_MARK)
             && file.is_ok_and(|file| fs::flock(file, FlockOperation::NonBlockingLockExclusive).is_ok())
     }
@@ -183,7 +179,7 @@ impl Journal {
         if changing.is_empty() {
             return self.retire_steps(plans);
         }
-        fs::syncfs(&self.vault.0)?;
+        sync_file_system(&self.vault.0).map_err(errno)?;
         for path in &changing {
             attempt(self, path, &|journal, _, method| Ok(journal.set_aside(method)?));
         }
@@ -204,7 +200,7 @@ impl Journal {
         }
         // Only then may the vault let go of its copies.
         for (_, root) in &self.folders.0 {
-            reopen(root, OFlags::RDONLY).and_then(fs::syncfs)?;
+            sync_file_system(reopen(root, OFlags::RDONLY)?).map_err(errno)?;
         }
         self.retire_steps(plans)
     }
@@ -246,12 +242,11 @@ impl Journal {
     fn link(&self, file: &Path, aside: &Path, destination: &Path) -> Result<()> {
         let source = self.folders.open(file)?;
         let nearest = destination.ancestors().skip(1).find_map(|folder| self.folders.status(folder).ok()?);
-        let device = |found: &fs::Statx| (found.stx_dev_major, found.stx_dev_minor);
-        if nearest.as_ref().map(device) != Some(device(&folders::status(&source, "")?)) {
+        if nearest.map(|folder| folder.device) != Some(source.metadata()?.device) {
             return Err(Errno::XDEV);
         }
         let (folder, name) = self.folders.parent(aside)?;
-        fs::linkat(fs::CWD, magic_path(&source), folder, name, AtFlags::SYMLINK_FOLLOW)
+        source.hard_link(folder, name)
     }
 
     /// Keeps what is at `path`, and notes the plan itself as a step where the old ones could not tell that it was done.
@@ -298,14 +293,14 @@ impl Journal {
     /// Keeps what `file` has after `length`, as the end of `path`.
     fn keep_end(&mut self, path: &Path, file: &Path, length: u64, progress: Option<&dyn progress::Step>) -> Result<()> {
         let opened = self.folders.open(file)?;
-        let found = folders::status(&opened, "")?;
-        if found.stx_size <= length {
+        let found = opened.metadata()?;
+        if found.size <= length {
             return Ok(());
         }
-        let source = Source::Part { file: opened.as_fd(), range: length..found.stx_size, progress };
+        let source = Source::Part { file: &opened, range: length..found.size, progress };
         let place = self.copy_to_vault(source, Account::Replaced)?;
-        let body = self.new_content(place, Author::Fixed, found.stx_size - length)?;
-        self.keep_version(path, State::File { mode: found.stx_mode, body }, ReplacedBy::Command, Some(length))
+        let body = self.new_content(place, Author::Fixed, found.size - length)?;
+        self.keep_version(path, State::File { mode: found.mode, body }, ReplacedBy::Command, Some(length))
     }
 
     /// The user's versions that these steps lead back to, unless that is what the path gets.
@@ -415,13 +410,13 @@ impl Journal {
     /// Leaves a file with at most `length` bytes, and with `mode`.
     fn cut(&self, path: &Path, length: u64, mode: u16) -> Result<()> {
         let file = self.folders.open(path)?;
-        let found = folders::status(&file, "")?;
-        if folders::kind(&found).is_symlink() {
+        let found = file.metadata()?;
+        if found.kind().is_symlink() {
             return Ok(());
         }
-        if found.stx_size > length {
-            set_mode(&self.folders, path, found.stx_mode | 0o200)?;
-            fs::ftruncate(reopen(&file, OFlags::WRONLY)?, length)?;
+        if found.size > length {
+            set_mode(&self.folders, path, found.mode | 0o200)?;
+            fs::ftruncate(file.reopen(OFlags::WRONLY)?, length)?;
         }
         set_mode(&self.folders, path, mode)
     }

@@ -4,7 +4,7 @@ use super::entry::{Body, Entry, MAX_SMALL};
 use super::git::{self, GitFile};
 use super::hold::Version;
 use super::{HeldCommits, Journal, Shadow, migrate};
-use crate::folders::{self, Folders};
+use crate::folders::Folders;
 use crate::mask::{Replacement, Visibility};
 use crate::path_key::normalise;
 use anyhow::{Result, ensure};
@@ -66,7 +66,7 @@ pub struct Shown {
 impl Journal {
     pub(super) fn held_entry(&self, shadow: &Shadow) -> rustix::io::Result<Entry> {
         let Some(object) = shadow.object else { return Ok(Entry::Absent) };
-        Ok(Entry::File { mode: folders::status(self.vault.open(object)?, "")?.stx_mode, body: Body::Vault(object) })
+        Ok(Entry::File { mode: self.vault.open(object)?.metadata()?.mode, body: Body::Vault(object) })
     }
 }
 

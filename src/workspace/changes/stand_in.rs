@@ -1,9 +1,9 @@
 //! Files of sbx's own making, which the guest sees in place of the host's.
 
 use super::{Journal, Shadow, ShadowKind};
-use crate::folders::{content, errno};
 use rustix::fs::{Mode, OFlags, openat};
 use rustix::io::Result;
+use sbx_host::fs::errno;
 use std::collections::BTreeMap;
 use std::io::Write;
 use std::path::PathBuf;
@@ -13,7 +13,7 @@ const MAX_SIZE: u64 = 32 << 20;
 impl Journal {
     /// Shows the guest each of `files`, and no others that start with `heading`. A version that the guest has made stays.
     pub fn stand_in(&mut self, heading: &str, files: &BTreeMap<PathBuf, String>) -> Result<()> {
-        let read = |shadow: &Shadow| content(self.vault.open(shadow.object?).ok()?, MAX_SIZE).ok();
+        let read = |shadow: &Shadow| self.vault.open(shadow.object?).ok()?.read(MAX_SIZE).ok();
         let private = self.ledger.shadows.iter().filter(|(_, shadow)| shadow.kind == ShadowKind::Private);
         let outdated = private.filter(|(path, shadow)| {
             read(shadow).is_some_and(|old| {

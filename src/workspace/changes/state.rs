@@ -1,10 +1,10 @@
 //! The terms in which the ledger describes a path's past.
 
 use super::Object;
-use crate::folders::kind;
 use crate::path_key::Key;
-use rustix::fs::{FileType, Statx};
+use rustix::fs::FileType;
 use sbx_base::time::Timestamp;
+use sbx_host::fs::Metadata;
 use serde::{Deserialize, Serialize};
 
 /// Mode, size and modification time. Those of a folder change with what is in it, so it has only the first.
@@ -12,10 +12,10 @@ use serde::{Deserialize, Serialize};
 pub struct Stamp(u16, u64, i64, u32);
 
 impl Stamp {
-    pub fn of(status: &Statx) -> Self {
-        match kind(status) {
-            FileType::Directory => Self(status.stx_mode, 0, 0, 0),
-            _ => Self(status.stx_mode, status.stx_size, status.stx_mtime.tv_sec, status.stx_mtime.tv_nsec),
+    pub fn of(status: &Metadata) -> Self {
+        match status.kind() {
+            FileType::Directory => Self(status.mode, 0, 0, 0),
+            _ => Self(status.mode, status.size, status.modified.seconds, status.modified.nanoseconds),
         }
     }
 

@@ -8,7 +8,6 @@ use super::replace::set_mode;
 use super::report::is_chosen;
 use super::state::{Author, Place, ReplacedBy};
 use super::{Changes, Event, Journal};
-use crate::folders::kind;
 use crate::path_key::Key;
 use anyhow::Result;
 use sbx_base::progress::Progress;
@@ -64,7 +63,7 @@ impl Journal {
             let is_folder = self
                 .folders
                 .status(path)
-                .is_ok_and(|now| now.is_some_and(|now| kind(&now).is_dir() && now.stx_mode != *mode));
+                .is_ok_and(|now| now.is_some_and(|now| now.kind().is_dir() && now.mode != *mode));
             if is_folder && let Err(error) = set_mode(&self.folders, path, *mode) {
                 undone.left.push((path.0.clone(), error.into()));
             }
@@ -98,11 +97,11 @@ impl Journal {
         let inside = paths.iter().flat_map(|path| path.ancestors()).filter(|path| self.folders.root_of(path).is_some());
         for folder in BTreeSet::from_iter(inside) {
             if let Ok(Some(now)) = self.folders.status(folder)
-                && kind(&now).is_dir()
-                && now.stx_mode & 0o700 != 0o700
-                && set_mode(&self.folders, folder, now.stx_mode | 0o700).is_ok()
+                && now.kind().is_dir()
+                && now.mode & 0o700 != 0o700
+                && set_mode(&self.folders, folder, now.mode | 0o700).is_ok()
             {
-                modes.insert(folder.into(), now.stx_mode);
+                modes.insert(folder.into(), now.mode);
             }
         }
         modes

@@ -203,7 +203,7 @@ impl Repository {
 
     /// Makes what has been imported survive a power cut.
     pub fn sync(&self) -> Result<()> {
-        Ok(rustix::fs::syncfs(std::fs::File::open(self.git.common_dir())?)?)
+        Ok(sbx_host::fs::sync_file_system(std::fs::File::open(self.git.common_dir())?)?)
     }
 
     /// Sets `refs/remotes/REMOTE/*`. Returns the names that moved.

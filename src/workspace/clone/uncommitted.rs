@@ -1,7 +1,7 @@
 //! The tracked files that differ from the last commit. No filter is run to find out, so one may be counted needlessly.
 
 use super::{Repository, as_path};
-use crate::folders::{self, Folders, kind};
+use crate::folders::Folders;
 use anyhow::Result;
 use gix::objs::tree::EntryKind;
 use rustix::fs::{FileType, OFlags};
@@ -30,14 +30,14 @@ impl Repository {
                 continue;
             }
             let is_same = then.zip(tree.status(&path).unwrap_or_default()).is_some_and(|((then, id), now)| {
-                let (stat, time) = (entry.stat, now.stx_mtime);
+                let (stat, time) = (entry.stat, now.modified);
                 let is_untouched = (stat.size, stat.mtime.secs, stat.mtime.nsecs)
-                    == (now.stx_size as u32, time.tv_sec as u32, time.tv_nsec);
+                    == (now.size as u32, time.seconds as u32, time.nanoseconds);
                 let hash = || {
                     gix::objs::compute_hash(id.kind(), gix::objs::Kind::Blob, &tree.read(&path, 64 << 20).ok()?).ok()
                 };
                 let has_same_mode =
-                    then == EntryKind::Link || (then == EntryKind::BlobExecutable) == (now.stx_mode & 0o100 != 0);
+                    then == EntryKind::Link || (then == EntryKind::BlobExecutable) == (now.mode & 0o100 != 0);
                 (has_same_mode || self.git.config_snapshot().boolean("core.filemode") == Some(false))
                     && ((is_untouched && entry.id == id) || hash() == Some(id))
             });
@@ -69,16 +69,16 @@ impl Repository {
         for (name, path) in names.iter().map(|name| (name, self.top.join(name))) {
             // After `git rm --cached`, the file that is still there is no longer tracked, and is not shown.
             let (now, mut header) = (tree.status(&path)?.filter(|_| tracked.contains(&path)), tar::Header::new_gnu());
-            header.set_mode(now.map_or(0, |now| u32::from(now.stx_mode) & 0o777));
-            header.set_mtime(now.map_or(0, |now| now.stx_mtime.tv_sec.max(0) as u64));
+            header.set_mode(now.map_or(0, |now| u32::from(now.mode) & 0o777));
+            header.set_mtime(now.map_or(0, |now| now.modified.seconds.max(0) as u64));
             header.set_size(0);
-            match now.map(|now| (kind(&now), now.stx_size)) {
+            match now.map(|now| (now.kind(), now.size)) {
                 Some((FileType::RegularFile, size)) => {
                     header.set_size(size);
                     archive.append_data(
                         &mut header,
                         name,
-                        std::io::Read::take(folders::reopen(tree.open(&path)?, OFlags::RDONLY)?, size),
+                        std::io::Read::take(tree.open(&path)?.reopen(OFlags::RDONLY)?, size),
                     )?;
                 }
                 Some((FileType::Symlink, _)) => {

@@ -1,7 +1,5 @@
-//! The FUSE messages that virtio-fs carries, as `linux/fuse.h` lays them out.
+//! The FUSE messages and their numbers, as Linux's headers have them. The guest is Linux, whatever the host is.
 
-use rustix::io::{Errno, Result};
-use std::ffi::CStr;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 pub const VERSION: (u32, u32) = (7, 38);
@@ -91,6 +89,61 @@ pub mod set {
     pub const MTIME_NOW: u32 = 1 << 8;
 }
 
+/// Of `open(2)`. These are the same in x86-64 and arm64 guests. `O_DIRECT`, `O_DIRECTORY`, `O_NOFOLLOW` and
+/// `O_LARGEFILE` are not, so to use one of those takes the guest's architecture.
+pub mod open_flag {
+    pub const RDONLY: u32 = 0;
+    pub const WRONLY: u32 = 1;
+    pub const RDWR: u32 = 2;
+    pub const ACCMODE: u32 = 3;
+    pub const EXCL: u32 = 0o200;
+    pub const TRUNC: u32 = 0o1000;
+    pub const APPEND: u32 = 0o2000;
+}
+
+pub mod rename_flag {
+    pub const NOREPLACE: u32 = 1;
+    pub const EXCHANGE: u32 = 1 << 1;
+}
+
+pub mod whence {
+    pub const DATA: u32 = 3;
+    pub const HOLE: u32 = 4;
+}
+
+pub mod fallocate_flag {
+    pub const KEEP_SIZE: u32 = 0x01;
+    pub const PUNCH_HOLE: u32 = 0x02;
+    pub const ZERO_RANGE: u32 = 0x10;
+}
+
+pub mod lock_type {
+    pub const READ: u32 = 0;
+    pub const WRITE: u32 = 1;
+    pub const UNLOCK: u32 = 2;
+}
+
+/// The upper bits of a mode.
+pub mod file_type {
+    pub const MASK: u32 = 0o170000;
+    pub const FIFO: u32 = 0o010000;
+    pub const CHARACTER_DEVICE: u32 = 0o020000;
+    pub const DIRECTORY: u32 = 0o040000;
+    pub const BLOCK_DEVICE: u32 = 0o060000;
+    pub const REGULAR: u32 = 0o100000;
+    pub const SYMLINK: u32 = 0o120000;
+    pub const SOCKET: u32 = 0o140000;
+}
+
+/// The lower bits of a mode.
+pub mod permission {
+    /// Read, write and execute, for the owner, the group and others. POSIX fixes these, and the three below.
+    pub const ACCESS: u32 = 0o777;
+    pub const STICKY: u32 = 0o1000;
+    pub const SETGID: u32 = 0o2000;
+    pub const SETUID: u32 = 0o4000;
+}
+
 pub const DIRECT_IO: u32 = 1;
 pub const KEEP_CACHE: u32 = 1 << 1;
 pub const NO_FLUSH: u32 = 1 << 5;
@@ -133,61 +186,4 @@ messages! {
     LockIn { handle: u64, owner: u64, lock: FileLock, flags: u32, padding: u32 }
     StatfsOut { counts: [u64; 5], block_size: u32, name_length: u32, fragment_size: u32, unused: [u32; 7] }
     Dirent { inode: u64, next_offset: u64, name_length: u32, kind: u32 }
-}
-
-impl OutHeader {
-    /// For an answer with this many more bytes, or for an error.
-    pub fn new(unique: u64, outcome: Result<usize>) -> Self {
-        let (length, error) = match outcome {
-            Ok(length) => (length, 0),
-            // It is the server that has run out, not the program in the guest.
-            Err(Errno::MFILE) => (0, -Errno::NFILE.raw_os_error()),
-            Err(error) => (0, -error.raw_os_error()),
-        };
-        Self { length: (size_of::<Self>() + length) as u32, error, unique }
-    }
-}
-
-/// One name within a folder: never empty, `.` or `..`, and with no slash. No other reaches a system call.
-#[derive(Clone, Copy, Debug)]
-pub struct Name<'a>(&'a [u8]);
-
-impl<'a> Name<'a> {
-    pub fn new(bytes: &'a [u8]) -> Result<Self> {
-        match bytes {
-            b"" | b"." | b".." => Err(Errno::INVAL),
-            _ if bytes.contains(&b'/') => Err(Errno::INVAL),
-            _ if bytes.len() > 255 => Err(Errno::NAMETOOLONG),
-            _ => Ok(Self(bytes)),
-        }
-    }
-
-    pub fn bytes(self) -> &'a [u8] {
-        self.0
-    }
-
-    pub fn within(self, folder: &std::path::Path) -> std::path::PathBuf {
-        folder.join(<std::ffi::OsStr as std::os::unix::ffi::OsStrExt>::from_bytes(self.0))
-    }
-}
-
-/// What is left of a request.
-pub struct Arguments<'a>(pub &'a [u8]);
-
-impl<'a> Arguments<'a> {
-    pub fn take<T: FromBytes>(&mut self) -> Result<T> {
-        let (value, rest) = T::read_from_prefix(self.0).map_err(|_| Errno::INVAL)?;
-        self.0 = rest;
-        Ok(value)
-    }
-
-    pub fn text(&mut self) -> Result<&'a [u8]> {
-        let text = CStr::from_bytes_until_nul(self.0).map_err(|_| Errno::INVAL)?.to_bytes();
-        self.0 = &self.0[text.len() + 1..];
-        Ok(text)
-    }
-
-    pub fn name(&mut self) -> Result<Name<'a>> {
-        Name::new(self.text()?)
-    }
 }

@@ -85,7 +85,7 @@ impl Record {
 impl Repository {
     fn authorship(&self, folders: &Folders) -> MutexGuard<'_, Authorship> {
         let (mut authorship, path) = (lock(&self.authorship), self.common.join(RECORD));
-        let now = folders.status(&path).ok().flatten().map(|found| (Identity::of(&found), found.stx_size));
+        let now = folders.status(&path).ok().flatten().map(|found| (Identity::of(&found), found.size));
         if now != authorship.read_as {
             authorship.read_as = now;
             authorship.record = match folders.read(&path, MAX_RECORD) {
@@ -102,7 +102,7 @@ impl Repository {
         }
         let flags =
             OFlags::WRONLY | OFlags::APPEND | OFlags::CREATE | OFlags::NOFOLLOW | OFlags::NONBLOCK | OFlags::CLOEXEC;
-        let opened = openat(folders.open(&self.common).ok()?, RECORD, flags, Mode::from_raw_mode(0o644));
+        let opened = openat(folders.open(&self.common).ok()?.into_folder(), RECORD, flags, Mode::from_raw_mode(0o644));
         let mut file = std::fs::File::from(opened.ok()?);
         let start = if file.metadata().ok()?.len() == 0 { heading() } else { String::new() };
         file.write_all(format!("{start}\n{lines}").as_bytes()).ok()

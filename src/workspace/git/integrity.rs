@@ -5,13 +5,12 @@
 
 use super::refs::id_of;
 use super::store::MAX_ALLOCATION;
-use crate::folders::{magic_path, reopen, status};
 use gix::ObjectId;
 use gix::hash::Kind;
 use gix::objs::compute_hash;
 use rustix::fs::OFlags;
+use sbx_host::fs::{FileRef, Metadata};
 use std::io::Read;
-use std::os::fd::OwnedFd;
 use std::os::unix::fs::FileExt;
 
 const HASHES: [Kind; 2] = [Kind::Sha1, Kind::Sha256];
@@ -59,29 +58,29 @@ fn hash_of(mut content: impl Read, hash: Kind) -> Option<ObjectId> {
     hasher.hash.try_finalize().ok()
 }
 
-pub fn is_loose_object(file: &OwnedFd, id: ObjectId) -> bool {
-    reopen(file, OFlags::RDONLY).is_ok_and(|file| hash_of(flate2::read::ZlibDecoder::new(file), id.kind()) == Some(id))
+pub fn is_loose_object(file: &FileRef, id: ObjectId) -> bool {
+    file.reopen(OFlags::RDONLY).is_ok_and(|file| hash_of(flate2::read::ZlibDecoder::new(file), id.kind()) == Some(id))
 }
 
-pub fn is_lfs_object(file: &OwnedFd, id: ObjectId) -> bool {
-    reopen(file, OFlags::RDONLY).is_ok_and(|file| hash_of(file, Kind::Sha256) == Some(id))
+pub fn is_lfs_object(file: &FileRef, id: ObjectId) -> bool {
+    file.reopen(OFlags::RDONLY).is_ok_and(|file| hash_of(file, Kind::Sha256) == Some(id))
 }
 
 /// The checksum that a pack or an index ends with, if that is the one of all before it.
-pub fn checksum(file: &OwnedFd) -> Option<ObjectId> {
+pub fn checksum(file: &FileRef) -> Option<ObjectId> {
     HASHES.into_iter().find_map(|hash| {
-        let (file, mut stated) = (reopen(file, OFlags::RDONLY).ok()?, hash.null());
-        let length = status(&file, "").ok()?.stx_size.checked_sub(hash.len_in_bytes() as u64)?;
+        let (file, mut stated) = (file.reopen(OFlags::RDONLY).ok()?, hash.null());
+        let length = Metadata::of(&file).ok()?.size.checked_sub(hash.len_in_bytes() as u64)?;
         file.read_exact_at(stated.as_mut_slice(), length).ok()?;
         hash_of(file.take(length), hash).filter(|found| *found == stated)
     })
 }
 
 /// Whether each object that `index` lists is where it says in `pack`. Git uses it with no pack of another checksum.
-pub fn is_index_of(index: &OwnedFd, pack: &OwnedFd) -> bool {
+pub fn is_index_of(index: &FileRef, pack: &FileRef) -> bool {
     let check = |hash: Kind| {
-        let index = gix_pack::index::File::at(magic_path(index), hash).ok()?;
-        let pack = gix_pack::data::File::at(magic_path(pack), hash).ok()?.with_alloc_limit_bytes(Some(MAX_ALLOCATION));
+        let index = gix_pack::index::File::at(index.path(), hash).ok()?;
+        let pack = gix_pack::data::File::at(pack.path(), hash).ok()?.with_alloc_limit_bytes(Some(MAX_ALLOCATION));
         let bundle =
             Some(gix_pack::Bundle { pack, index }).filter(|it| it.index.pack_checksum() == it.pack.checksum())?;
         // In the pack's order, a delta's base is mostly still in the cache.

@@ -20,3 +20,6 @@ pub use walk::Walk;
 
 /// A larger index, reflog or `packed-refs` is treated as any other file.
 pub const MAX_FILE: u64 = 256 << 20;
+
+/// The longest path, or name of a ref, that git on Linux can use.
+pub const MAX_PATH: usize = 4096;

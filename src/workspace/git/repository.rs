@@ -4,7 +4,7 @@ use super::authorship::Authorship;
 use super::index::Index;
 use super::refs::{self, MAX_REF, branch_of, id_of};
 use super::store::Store;
-use crate::folders::{Folders, kind};
+use crate::folders::Folders;
 use crate::identity::Identity;
 use crate::path_key::{Key, normalise};
 use gix::ObjectId;
@@ -69,7 +69,7 @@ pub fn top_of(folders: &Folders, git: &Path) -> Option<PathBuf> {
     if git.ends_with(".git") {
         return git.parent().map(Into::into);
     }
-    let named = match folders.read(&git.join("gitdir"), libc::PATH_MAX as u64) {
+    let named = match folders.read(&git.join("gitdir"), crate::git::MAX_PATH as u64) {
         Ok(pointer) => Path::new(OsStr::from_bytes(pointer.trim_ascii_end())).parent()?.to_owned(),
         Err(_) => OsStr::from_bytes(&setting(folders, git, "core.worktree")?).into(),
     };
@@ -85,7 +85,7 @@ impl Repositories {
     /// That of the git folder `git`.
     pub fn open(&self, folders: &Folders, git: &Path) -> Option<Arc<Repository>> {
         let common = common_folder(git);
-        let objects = folders.status(&common.join("objects")).ok()?.filter(|found| kind(found).is_dir())?;
+        let objects = folders.status(&common.join("objects")).ok()?.filter(|found| found.kind().is_dir())?;
         let mut open = lock(&self.0);
         if let Some((_, known)) = open.get(common).filter(|(identity, _)| *identity == Identity::of(&objects)) {
             return Some(known.clone());
@@ -102,7 +102,7 @@ impl Repositories {
     /// The innermost that `path` is in. `known` has the top of each git folder, and is needed for tops above the shares.
     pub fn worktree_of(&self, folders: &Folders, known: &BTreeMap<Key, Key>, path: &Path) -> Option<Worktree> {
         let git_folder = |top: &Path| match folders.status(&top.join(".git")) {
-            Ok(Some(found)) if kind(&found).is_dir() => Some(top.join(".git")),
+            Ok(Some(found)) if found.kind().is_dir() => Some(top.join(".git")),
             Ok(Some(_)) => pointer_target(top, &folders.read(&top.join(".git"), MAX_REF).ok()?),
             Ok(None) => None,
             Err(_) => known.iter().find(|(_, its_top)| its_top.0 == top).map(|(git, _)| git.0.clone()),

@@ -186,7 +186,7 @@ impl Store {
             }
             let (old, new) = (self.tree(old)?, self.tree(new)?);
             count += old.len() + new.len();
-            if count > MAX_ENTRIES || folder.len() > libc::PATH_MAX as usize {
+            if count > MAX_ENTRIES || folder.len() > crate::git::MAX_PATH {
                 return None;
             }
             for name in BTreeSet::from_iter(old.keys().chain(new.keys())) {

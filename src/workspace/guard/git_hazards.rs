@@ -1,7 +1,7 @@
 //! Tells git's everyday files from those that would make it run something.
 
 use super::{GIT, Guarded, Rules, git_config, references, todo};
-use crate::folders::{Folders, kind};
+use crate::folders::Folders;
 use crate::path_key::normalise;
 use rustix::fs::FileType;
 use sbx_base::path_patterns::folded;
@@ -89,7 +89,7 @@ impl Rules {
             .status(file)
             .ok()
             .flatten()
-            .filter(|status| kind(status) == FileType::RegularFile && status.stx_nlink == 1);
+            .filter(|status| status.kind() == FileType::RegularFile && status.links == 1);
         let text = folders.read(file, MAX_JUDGED).ok().and_then(|bytes| String::from_utf8(bytes).ok());
         let why = Guarded::InGitFolder(folder, file.strip_prefix(folder).map(folded).unwrap_or_default());
         status.zip(text).is_some_and(|(status, new)| {
@@ -97,7 +97,7 @@ impl Rules {
                 folders,
                 file,
                 &why,
-                &Proposal { old: "", new: &new, is_executable: status.stx_mode & 0o111 != 0, is_guests_own: false },
+                &Proposal { old: "", new: &new, is_executable: status.mode & 0o111 != 0, is_guests_own: false },
             )
         })
     }
@@ -141,6 +141,6 @@ impl Rules {
         };
         is_plain
             && target.ancestors().skip(1).any(is_part)
-            && folders.status(&target).is_ok_and(|found| found.is_some_and(|found| kind(&found).is_dir()))
+            && folders.status(&target).is_ok_and(|found| found.is_some_and(|found| found.kind().is_dir()))
     }
 }

@@ -12,7 +12,7 @@ pub mod unseen;
 
 pub use scan::{Candidates, Outside, Survey};
 
-use crate::folders::{Folders, kind};
+use crate::folders::Folders;
 use crate::git::RECORD;
 use rustix::fs::FileType;
 use sbx_base::path_patterns::{self, Patterns, folded};
@@ -169,7 +169,7 @@ impl Rules {
     fn is_referenced(&self, folders: &Folders, path: &Path, names: &[String]) -> bool {
         let is_in_worktree = |script: &Vec<String>| {
             let top = path.ancestors().nth(script.len()).filter(|_| names.ends_with(script));
-            top.is_some_and(|top| matches!(folders.status(&top.join(".git")), Ok(Some(it)) if !kind(&it).is_dir()))
+            top.is_some_and(|top| matches!(folders.status(&top.join(".git")), Ok(Some(it)) if !it.kind().is_dir()))
         };
         self.referenced.contains(names) || self.run_from_top.iter().any(is_in_worktree)
     }
@@ -185,7 +185,7 @@ impl Rules {
     fn is_git_folder(&self, folders: &Folders, path: &Path) -> bool {
         // If that cannot be told, it is taken for one.
         let has_head =
-            || folders.status(&path.join("HEAD")).map_or(true, |head| head.is_some_and(|head| !kind(&head).is_dir()));
+            || folders.status(&path.join("HEAD")).map_or(true, |head| head.is_some_and(|head| !head.kind().is_dir()));
         self.is_known_git_folder(path) || (folders.root_of(path).is_some() && has_head())
     }
 

@@ -9,6 +9,7 @@ use gix::ObjectId;
 use gix::bstr::ByteSlice;
 use gix::index::entry::Flags;
 use sbx_base::sync::lock;
+use sbx_host::fs::Metadata;
 use sbx_secret_scan::{FileKind, detectors};
 use std::collections::HashMap;
 use std::path::{Path, PathBuf};
@@ -91,8 +92,8 @@ impl Masks<'_> {
         Some(shown)
     }
 
-    fn hides_whatever_git_says(&self, path: &Path, status: &rustix::fs::Statx) -> bool {
-        let is_file = crate::folders::kind(status).is_file();
+    fn hides_whatever_git_says(&self, path: &Path, status: &Metadata) -> bool {
+        let is_file = status.kind().is_file();
         is_file && self.kind_of(path) != Some(FileKind::Settings) && self.visibility(path, status) == Visibility::Hidden
     }
 
@@ -113,7 +114,7 @@ impl Masks<'_> {
     fn judge_index(&self, git: &Path) -> Option<Visibility> {
         let worktree = self.worktree_at(git)?;
         let (real, shown) = (self.hosts_index(&worktree)?, self.shown_index(&worktree)?);
-        let written = self.folders.status(&git.join("index")).ok()??.stx_mtime.tv_sec;
+        let written = self.folders.status(&git.join("index")).ok()??.modified.seconds;
         let bytes = (!Arc::ptr_eq(&real, &shown)).then(|| shown.to_bytes(written))??;
         Some(Visibility::Replaced(Replacement::Index, bytes.into()))
     }

@@ -8,14 +8,15 @@ mod objects;
 mod tables;
 mod tracked;
 
-use crate::folders::{Folders, kind};
+use crate::folders::Folders;
 use crate::git::{Repositories, Worktree};
 use crate::guard::Rules;
 use crate::guard::git_file::{GitFile, classify};
 use crate::identity::Fingerprint;
-use rustix::fs::{FileType, Statx};
+use rustix::fs::FileType;
 use rustix::io::Errno;
 use sbx_base::sync::lock;
+use sbx_host::fs::Metadata;
 use sbx_secret_scan::{FileKind, MAX_SCANNED, redaction};
 use serde::{Deserialize, Serialize};
 use std::collections::{BTreeSet, HashMap};
@@ -54,7 +55,7 @@ pub enum Replacement {
 /// What the guest has done, as far as masks depend on it.
 pub trait GuestWork {
     /// Whether it left the file at `path` with this status, having seen all that is in it.
-    fn has_written(&self, path: &Path, status: &Statx) -> bool;
+    fn has_written(&self, path: &Path, status: &Metadata) -> bool;
     /// Its own version of a file that is held.
     fn held_content(&self, path: &Path) -> Option<Vec<u8>>;
     /// The imported dotenv files, for which it has a copy with placeholders.
@@ -98,7 +99,7 @@ pub fn is_checkout_of(file: &[u8], blob: &[u8]) -> bool {
 
 impl Masks<'_> {
     /// Of the host's entry at `path`, which has this status.
-    pub fn visibility(&self, path: &Path, status: &Statx) -> Visibility {
+    pub fn visibility(&self, path: &Path, status: &Metadata) -> Visibility {
         let fingerprint = Fingerprint::of(status);
         if lock(&self.cache.harmless).get(path.as_os_str()) == Some(&fingerprint) {
             return Visibility::Shown;
@@ -106,12 +107,12 @@ impl Masks<'_> {
         if self.rules.masks(self.folders, path) {
             return Visibility::Hidden;
         }
-        if kind(status).is_dir() || self.guest.has_written(path, status) {
+        if status.kind().is_dir() || self.guest.has_written(path, status) {
             return Visibility::Shown;
         }
         let (file_kind, is_in_git_folder) = (self.kind_of(path), self.rules.git_folder_of(path).is_some());
         let is_plain = !is_in_git_folder && !file_kind.is_some_and(FileKind::is_suspect);
-        if is_plain && status.stx_size == 0 {
+        if is_plain && status.size == 0 {
             return Visibility::Shown;
         }
         let is_settled = fingerprint.is_settled();
@@ -132,7 +133,7 @@ impl Masks<'_> {
     }
 
     /// Whether the file at `source` would still be kept from the guest if it were at `path`.
-    pub fn would_conceal(&self, source: &Path, path: &Path, status: &Statx) -> bool {
+    pub fn would_conceal(&self, source: &Path, path: &Path, status: &Metadata) -> bool {
         self.rules.masks(self.folders, path)
             || self.judge(source, path, self.kind_of(path), status) != Visibility::Shown
     }
@@ -166,9 +167,9 @@ impl Masks<'_> {
         }
     }
 
-    fn judge(&self, source: &Path, path: &Path, file_kind: Option<FileKind>, status: &Statx) -> Visibility {
+    fn judge(&self, source: &Path, path: &Path, file_kind: Option<FileKind>, status: &Metadata) -> Visibility {
         let Some(file_kind) = file_kind else { return Visibility::Shown };
-        match kind(status) {
+        match status.kind() {
             FileType::RegularFile => {}
             // Without it, its target would be a file like any other.
             FileType::Symlink if matches!(file_kind, FileKind::Dotenv | FileKind::Credential) => {
@@ -189,9 +190,9 @@ impl Masks<'_> {
         }
     }
 
-    fn judge_work_file(&self, source: &Path, path: &Path, kind: FileKind, status: &Statx) -> Visibility {
+    fn judge_work_file(&self, source: &Path, path: &Path, kind: FileKind, status: &Metadata) -> Visibility {
         let is_plain = !kind.is_suspect();
-        if kind == FileKind::Exempt || (is_plain && (status.stx_size > MAX_SCANNED || self.is_tracked(path, false))) {
+        if kind == FileKind::Exempt || (is_plain && (status.size > MAX_SCANNED || self.is_tracked(path, false))) {
             return Visibility::Shown;
         }
         let limit = if is_plain { MAX_SCANNED } else { tracked::MAX_COMPARED };

@@ -2,12 +2,11 @@
 
 use super::Overlay;
 use crate::changes::{Event, Journal, ShadowKind};
-use crate::folders::{kind, status};
 use crate::git::RECORD;
 use crate::guard::ignore;
 use crate::mask::{Replacement, Visibility};
-use rustix::fs::{RenameFlags, Statx};
 use rustix::io::{Errno, Result};
+use sbx_host::fs::{Metadata, RenameMode};
 use std::path::{Path, PathBuf};
 
 /// A folder's old path and its new one.
@@ -30,19 +29,19 @@ impl Move<'_> {
 }
 
 impl Overlay {
-    fn stays_concealed(&self, moving: Move<'_>, [old, new]: [&Path; 2], host: &Statx) -> bool {
+    fn stays_concealed(&self, moving: Move<'_>, [old, new]: [&Path; 2], host: &Metadata) -> bool {
         let Journal { rules, folders, .. } = &self.journal;
         if rules.git_folder_of(old).is_some() {
             return old.ends_with(RECORD) || moving.takes_repository_of(&self.journal, old);
         }
-        let (outside, is_folder) = (&rules.survey.outside, kind(host).is_dir());
+        let (outside, is_folder) = (&rules.survey.outside, host.kind().is_dir());
         let read = |file: PathBuf| ignore::rules_in(folders, &moving.source_of(file));
         let is_ignored = ignore::is_ignored_by(folders, outside, new, is_folder, &read);
         let is_concealed = rules.masks(folders, new)
             || rules.is_guest_only_if(folders, new, is_folder, || is_ignored)
             || (!is_folder && self.journal.masks().would_conceal(old, new, host));
         let becomes_trigger =
-            !is_folder && [old, new].map(|path| rules.guards(folders, path, kind(host)).is_some()) == [false, true];
+            !is_folder && [old, new].map(|path| rules.guards(folders, path, host.kind()).is_some()) == [false, true];
         is_concealed && !becomes_trigger && (is_ignored || !ignore::is_ignored(folders, outside, old, is_folder))
     }
 
@@ -54,10 +53,10 @@ impl Overlay {
         while let Some((folder, target)) = pending.pop() {
             let opened = folders.open(&folder)?;
             for (name, _) in folders.list(&folder)? {
-                let (old, new, host) = (folder.join(&name), target.join(&name), status(&opened, &name)?);
+                let (old, new, host) = (folder.join(&name), target.join(&name), opened.metadata_at(&name)?);
                 let is_in_git_folder = self.journal.rules.git_folder_of(&old).is_some();
                 match self.visibility(&old, &host) {
-                    Visibility::Shown => pending.extend(kind(&host).is_dir().then_some((old, new))),
+                    Visibility::Shown => pending.extend(host.kind().is_dir().then_some((old, new))),
                     // A config is judged at its new place, as the guest's own.
                     Visibility::Replaced(Replacement::Logins, _)
                         if is_in_git_folder && !moving.takes_repository_of(&self.journal, &old) => {}
@@ -78,7 +77,7 @@ impl Overlay {
         }
         let (mut moves, mut next) = (vec![(old.to_owned(), new.to_owned())], 0);
         while let Some((folder, target)) = moves.get(next).cloned() {
-            if self.journal.folders.status(&folder)?.is_some_and(|host| kind(&host).is_dir()) {
+            if self.journal.folders.status(&folder)?.is_some_and(|host| host.kind().is_dir()) {
                 moves.extend(
                     self.journal.folders.list(&folder)?.iter().map(|(name, _)| (folder.join(name), target.join(name))),
                 );
@@ -93,6 +92,6 @@ impl Overlay {
         if survey != self.journal.rules.survey {
             self.journal.record(&Event::Survey(survey.into()))?;
         }
-        self.journal.rename(&moves, RenameFlags::empty(), true)
+        self.journal.rename(&moves, RenameMode::Replace, true)
     }
 }

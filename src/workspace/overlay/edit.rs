@@ -2,12 +2,12 @@
 
 use super::{Overlay, Seen};
 use crate::changes::{Effect, Intent, Journal, ShadowKind};
-use crate::folders::{kind, magic_path, status};
 use crate::git::RECORD;
 use crate::identity::Identity;
 use crate::mask::{Replacement, Visibility};
-use rustix::fs::{self, AtFlags, CWD, FileType, Mode, OFlags, Statx};
+use rustix::fs::{self, AtFlags, FileType, Mode, OFlags};
 use rustix::io::{Errno, Result};
+use sbx_host::fs::Metadata;
 use sbx_secret_scan::FileKind;
 use std::ffi::OsStr;
 use std::fs::File;
@@ -42,7 +42,7 @@ impl New<'_> {
                 ));
             }
             Self::Folder(mode) => fs::mkdirat(folder, name, mode),
-            Self::Node(kind, mode) => fs::mknodat(folder, name, kind, mode, 0),
+            Self::Node(kind, mode) => sbx_host::fs::make_node(folder, name, kind, mode),
             Self::Symlink(target) => fs::symlinkat(target, folder, name),
         }
         .map(|()| None)
@@ -56,7 +56,7 @@ impl Overlay {
         if self.see_given(path, host)?.is_some() {
             return Err(Errno::EXIST);
         }
-        let diverted = match (new, host.as_ref().map(kind)) {
+        let diverted = match (new, host.as_ref().map(Metadata::kind)) {
             (New::Folder(_), _)
                 if self.is_apart(path, true)
                     || host.is_some_and(|host| self.visibility(path, &host) == Visibility::Hidden) =>
@@ -84,7 +84,7 @@ impl Overlay {
                 self.journal.mark_unseen(path, false)?;
                 let made = self.journal.folders.parent(path).and_then(|(folder, name)| new.make(&folder, name));
                 match &made {
-                    Ok(Some(file)) => self.journal.wrote(path, &status(file, "")?, 0),
+                    Ok(Some(file)) => self.journal.wrote(path, &Metadata::of(file)?, 0),
                     Ok(None) => self.journal.after(path),
                     // The host may have made it meanwhile.
                     Err(_) => self.journal.close(path),
@@ -133,17 +133,17 @@ impl Overlay {
             None => {
                 self.journal.before_given(path, Some(&seen.status), intent)?;
                 // A change of mode may be what lets it be read at all.
-                let is_unread = intent == Intent::Keep && seen.status.stx_mode & 0o400 == 0;
+                let is_unread = intent == Intent::Keep && seen.status.mode & 0o400 == 0;
                 self.journal.mark_unseen(path, is_unread)
             }
         }
     }
 
     /// Those may be guarded, or outside the share. So such a file is replaced when it is closed, not written to.
-    pub fn has_other_names(&self, file: &Statx) -> bool {
+    pub fn has_other_names(&self, file: &Metadata) -> bool {
         let is_linked_by_guest =
             || self.linked.0 == self.journal.ledger.run && self.linked.1.contains(&Identity::of(file));
-        file.stx_nlink > 1 && kind(file) == FileType::RegularFile && !is_linked_by_guest()
+        file.links > 1 && file.kind() == FileType::RegularFile && !is_linked_by_guest()
     }
 
     /// Gives the guest a copy of what it sees at `from`, at `to`. With `is_same`, open files follow it there.
@@ -157,11 +157,11 @@ impl Overlay {
     ) -> Result<()> {
         let Journal { vault, folders, .. } = &self.journal;
         let (object, file) = vault.add(
-            seen.object.map_or_else(|| folders.open(from), |object| vault.open(object))?,
-            seen.status.stx_mode & 0o1777,
+            &seen.object.map_or_else(|| folders.open(from), |object| vault.open(object))?,
+            seen.status.mode & 0o1777,
             None,
         )?;
-        let copy = Identity::of(&status(vault.open(object)?, "")?);
+        let copy = Identity::of(&vault.open(object)?.metadata()?);
         self.journal.replace_shadow(to, Some((shadow, Some(object))))?;
         self.journal.being_written.insert(to.into());
         self.journal.effects.extend(is_same.then(|| Effect::Became(Identity::of(&seen.status), copy, file)));
@@ -193,7 +193,7 @@ impl Overlay {
         // It may be overwritten through its new name, after the guest has forgotten the old one.
         self.journal.around(&[(from, Intent::Destroy), (to, Intent::Keep)], |folders| {
             let (source, (folder, name)) = (folders.open(from)?, folders.parent(to)?);
-            fs::linkat(CWD, magic_path(&source), folder, name, AtFlags::SYMLINK_FOLLOW)
+            source.hard_link(folder, name)
         })?;
         if enters_store {
             self.closed(to);
@@ -201,7 +201,7 @@ impl Overlay {
         if self.linked.0 != self.journal.ledger.run {
             self.linked = (self.journal.ledger.run, Default::default());
         }
-        let is_writable = seen.status.stx_nlink == 1 && !enters_store && self.journal.store_file(from).is_none();
+        let is_writable = seen.status.links == 1 && !enters_store && self.journal.store_file(from).is_none();
         self.linked.1.extend(is_writable.then(|| Identity::of(&seen.status)));
         Ok(())
     }
@@ -230,7 +230,7 @@ impl Overlay {
     }
 
     pub(super) fn note_unlinked(&mut self, seen: &Seen) {
-        if seen.status.stx_nlink <= 1 || seen.kind().is_dir() {
+        if seen.status.links <= 1 || seen.kind().is_dir() {
             self.linked.1.remove(&Identity::of(&seen.status));
             self.journal.effects.push(Effect::Deleted(Identity::of(&seen.status)));
         }
@@ -238,7 +238,7 @@ impl Overlay {
 
     /// Leaves the guest with nothing at `path`. The host's entry goes too, unless it is hidden or guarded, or holds what is.
     pub(super) fn take_from_host(&mut self, path: &Path) -> Result<()> {
-        let found = self.journal.folders.status(path)?.map(|host| (kind(&host), self.visibility(path, &host)));
+        let found = self.journal.folders.status(path)?.map(|host| (host.kind(), self.visibility(path, &host)));
         let Some((host, visibility)) = found.filter(|(_, visibility)| *visibility != Visibility::Hidden) else {
             return self.journal.replace_shadow(path, None);
         };

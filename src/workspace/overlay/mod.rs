@@ -8,12 +8,12 @@ mod moving;
 pub use edit::New;
 
 use crate::changes::{Effect, Journal, Object, Shadow, ShadowKind, Stamp, beneath};
-use crate::folders::{content, kind, status};
 use crate::git::MAX_FILE;
 use crate::identity::Identity;
 use crate::mask::Visibility;
-use rustix::fs::{FileType, Statx};
+use rustix::fs::FileType;
 use rustix::io::{Errno, Result};
+use sbx_host::fs::Metadata;
 use std::collections::HashSet;
 use std::ffi::OsString;
 use std::path::Path;
@@ -31,14 +31,14 @@ pub struct Overlay {
 /// What the guest finds at a path.
 #[derive(Clone, Copy)]
 pub struct Seen {
-    pub status: Statx,
+    pub status: Metadata,
     /// Set if it is in the vault.
     pub object: Option<Object>,
 }
 
 impl Seen {
     pub fn kind(&self) -> FileType {
-        kind(&self.status)
+        self.status.kind()
     }
 }
 
@@ -85,8 +85,8 @@ impl Overlay {
     }
 
     /// Of the host's entry at `path`, which has this status.
-    fn visibility(&self, path: &Path, host: &Statx) -> Visibility {
-        if self.is_guest_only(path, kind(host).is_dir()) {
+    fn visibility(&self, path: &Path, host: &Metadata) -> Visibility {
+        if self.is_guest_only(path, host.kind().is_dir()) {
             Visibility::Hidden
         } else {
             self.journal.masks().visibility(path, host)
@@ -94,18 +94,18 @@ impl Overlay {
     }
 
     /// Whether the guest has deleted the host's entry, or has one of its own there.
-    fn is_covered(&self, path: &Path, host: &Statx) -> bool {
+    fn is_covered(&self, path: &Path, host: &Metadata) -> bool {
         match self.shadow(path) {
             None | Some(Shadow { kind: ShadowKind::View, .. }) => false,
             Some(Shadow { object: Some(_), .. }) => true,
             // A deletion ends if the host has since put something there that the guest should see.
-            Some(_) if kind(host).is_dir() => self.names(path).is_ok_and(|names| names.is_empty()),
+            Some(_) if host.kind().is_dir() => self.names(path).is_ok_and(|names| names.is_empty()),
             Some(Shadow { base, .. }) => Some(Stamp::of(host)) == base,
         }
     }
 
     /// Whether the guest sees the host's entry at `path`, be it with its secrets taken out.
-    pub fn shows(&self, path: &Path, host: &Statx) -> bool {
+    pub fn shows(&self, path: &Path, host: &Metadata) -> bool {
         !self.is_covered(path, host) && self.visibility(path, host) != Visibility::Hidden
     }
 
@@ -113,12 +113,13 @@ impl Overlay {
     fn names(&self, folder: &Path) -> Result<Vec<OsString>> {
         let opened = self.journal.folders.open(folder)?;
         let listed = self.journal.folders.list(folder)?.into_iter().map(|(name, _)| name);
-        let shown = listed.filter(|name| status(&opened, name).is_ok_and(|host| self.shows(&folder.join(name), &host)));
+        let shown =
+            listed.filter(|name| opened.metadata_at(name).is_ok_and(|host| self.shows(&folder.join(name), &host)));
         Ok(shown.chain(self.own_names(folder)).collect())
     }
 
     fn in_vault(&self, object: Object) -> Result<Seen> {
-        Ok(Seen { status: status(self.journal.vault.open(object)?, "")?, object: Some(object) })
+        Ok(Seen { status: self.journal.vault.open(object)?.metadata()?, object: Some(object) })
     }
 
     pub fn see(&mut self, path: &Path) -> Result<Option<Seen>> {
@@ -127,7 +128,7 @@ impl Overlay {
     }
 
     /// The same, for a caller who has the host's status already.
-    pub fn see_given(&mut self, path: &Path, host: Option<Statx>) -> Result<Option<Seen>> {
+    pub fn see_given(&mut self, path: &Path, host: Option<Metadata>) -> Result<Option<Seen>> {
         let mut shadow = self.shadow(path);
         if shadow.is_some_and(|shadow| shadow.kind == ShadowKind::Held) {
             self.journal.follow_host(path)?;
@@ -152,17 +153,17 @@ impl Overlay {
     }
 
     /// `view` is what the guest was last shown there.
-    fn show_in_place(&mut self, path: &Path, host: &Statx, view: Option<Object>, shown: &[u8]) -> Result<Seen> {
+    fn show_in_place(&mut self, path: &Path, host: &Metadata, view: Option<Object>, shown: &[u8]) -> Result<Seen> {
         let Journal { folders, vault, .. } = &self.journal;
         let old = view.and_then(|view| self.in_vault(view).ok());
         let is_current = |old: &Seen| {
-            let bytes = old.object.and_then(|object| content(vault.open(object).ok()?, MAX_FILE).ok());
-            old.status.stx_mode == host.stx_mode && bytes.as_deref() == Some(shown)
+            let bytes = old.object.and_then(|object| vault.open(object).ok()?.read(MAX_FILE).ok());
+            old.status.mode == host.mode && bytes.as_deref() == Some(shown)
         };
         if let Some(old) = old.filter(is_current) {
             return Ok(old);
         }
-        let (object, file) = vault.add(folders.open(path)?, host.stx_mode, Some(shown))?;
+        let (object, file) = vault.add(&folders.open(path)?, host.mode, Some(shown))?;
         self.journal.replace_shadow(path, Some((ShadowKind::View, Some(object))))?;
         let new = self.in_vault(object)?;
         // It may have been an ordinary file when the guest opened it.
@@ -176,7 +177,7 @@ impl Overlay {
     }
 
     /// How a change to anything but a folder is kept from the host, if it is. `host` is what the host has there.
-    fn diverts(&self, path: &Path, kind: FileType, host: Option<&Statx>) -> Option<ShadowKind> {
+    fn diverts(&self, path: &Path, kind: FileType, host: Option<&Metadata>) -> Option<ShadowKind> {
         let journal = &self.journal;
         if self.is_guest_only(path, false) {
             return Some(ShadowKind::Private);
@@ -203,7 +204,7 @@ impl Overlay {
     }
 
     /// The same for new content, which git's object store takes only once it is checked.
-    fn diverts_content(&self, path: &Path, kind: FileType, host: Option<&Statx>) -> Option<ShadowKind> {
+    fn diverts_content(&self, path: &Path, kind: FileType, host: Option<&Metadata>) -> Option<ShadowKind> {
         self.journal.store_file(path).map(|_| ShadowKind::Private).or_else(|| self.diverts(path, kind, host))
     }
 

@@ -4,13 +4,13 @@
 use super::concealed::Move;
 use super::{New, Overlay, Seen};
 use crate::changes::{Effect, Pointer, ShadowKind};
-use crate::folders::status;
 use crate::git::integrity::StoreFile;
 use crate::guard::Guarded;
 use crate::identity::Identity;
 use crate::mask::Visibility;
-use rustix::fs::{FileType, Mode, RenameFlags};
+use rustix::fs::{FileType, Mode};
 use rustix::io::{Errno, Result};
+use sbx_host::fs::RenameMode;
 use std::path::{Path, PathBuf};
 
 /// Deeper than this, the guest is told to copy instead.
@@ -27,11 +27,11 @@ struct Carrying<'a> {
 
 impl Overlay {
     /// Returns the paths of files that are now held, and may land once nobody writes to them.
-    pub fn rename(&mut self, from: &Path, to: &Path, flags: RenameFlags) -> Result<Vec<PathBuf>> {
+    pub fn rename(&mut self, from: &Path, to: &Path, mode: RenameMode) -> Result<Vec<PathBuf>> {
         let (moved, replaced) = (self.existing(from)?, self.see(to)?);
-        let is_exchange = flags.contains(RenameFlags::EXCHANGE);
+        let is_exchange = mode == RenameMode::Exchange;
         match replaced {
-            Some(_) if flags.contains(RenameFlags::NOREPLACE) => return Err(Errno::EXIST),
+            Some(_) if mode == RenameMode::NoReplace => return Err(Errno::EXIST),
             Some(replaced) if Identity::of(&replaced.status) == Identity::of(&moved.status) => return Ok(Vec::new()),
             _ if to.starts_with(from) || (is_exchange && from.starts_with(to)) => return Err(Errno::INVAL),
             None if is_exchange => return Err(Errno::NOENT),
@@ -62,9 +62,9 @@ impl Overlay {
         if let Some((there, back)) =
             self.plain_paths(forth, from, moved, to)?.zip(self.plain_paths(back, to, other, from)?)
         {
-            return self.journal.rename(&[there, back].concat(), RenameFlags::EXCHANGE, false).map(|()| Vec::new());
+            return self.journal.rename(&[there, back].concat(), RenameMode::Exchange, false).map(|()| Vec::new());
         }
-        let aside = to.with_file_name(format!(".sbx-exchange-{}", moved.status.stx_ino));
+        let aside = to.with_file_name(format!(".sbx-exchange-{}", moved.status.inode));
         self.see(&aside)?.map_or(Ok(()), |_| Err(Errno::EXIST))?;
         let steps = [(to, &*aside), (from, to), (&aside, from)];
         // None of the three may fail for what is hidden, once the first is made.
@@ -81,11 +81,11 @@ impl Overlay {
 
     fn move_one(&mut self, from: &Path, to: &Path) -> Result<Vec<PathBuf>> {
         let (moved, moving) = (self.existing(from)?, Move { from, to });
-        let is_plain_file = moved.kind().is_file() && moved.object.is_none() && moved.status.stx_nlink == 1;
+        let is_plain_file = moved.kind().is_file() && moved.object.is_none() && moved.status.links == 1;
         if let Some((git, pointer)) = self.journal.pointer(to) {
             let is_plain = is_plain_file && self.diverts(from, moved.kind(), Some(&moved.status)).is_none();
             if is_plain && self.journal.admits_rename(from, to)? {
-                self.journal.rename(&[(from.into(), to.into())], RenameFlags::empty(), false)?;
+                self.journal.rename(&[(from.into(), to.into())], RenameMode::Replace, false)?;
                 match pointer {
                     Pointer::Head | Pointer::Branch => self.journal.release_reflogs(git)?,
                     // A reftable's `HEAD` has moved, for which its index may have waited.
@@ -96,15 +96,15 @@ impl Overlay {
             }
         }
         if is_plain_file && self.journal.admits_reflog(from, to) {
-            return self.journal.rename(&[(from.into(), to.into())], RenameFlags::empty(), false).map(|()| Vec::new());
+            return self.journal.rename(&[(from.into(), to.into())], RenameMode::Replace, false).map(|()| Vec::new());
         }
         if self.enters_store(from, &moved, to)? {
-            self.journal.rename(&[(from.into(), to.into())], RenameFlags::empty(), false)?;
+            self.journal.rename(&[(from.into(), to.into())], RenameMode::Replace, false)?;
             self.closed(to);
             return Ok(Vec::new());
         }
         if let Some(paths) = self.plain_paths(moving, from, &moved, to)? {
-            return self.journal.rename(&paths, RenameFlags::empty(), false).map(|()| Vec::new());
+            return self.journal.rename(&paths, RenameMode::Replace, false).map(|()| Vec::new());
         }
         let is_hosts_folder = moved.kind().is_dir() && moved.object.is_none();
         let concealed = if is_hosts_folder { self.concealed_in(moving)? } else { Vec::new() };
@@ -161,7 +161,7 @@ impl Overlay {
         }
         let (mut paths, mut pending) = (Vec::new(), vec![(from.to_owned(), to.to_owned(), moved.status)]);
         while let Some((old, new, host)) = pending.pop() {
-            let kind = super::kind(&host);
+            let kind = host.kind();
             let is_plain =
                 if kind.is_dir() { !self.is_apart(&new, true) } else { self.moves_plainly(moving, [&old, &new], kind) };
             if !is_plain || self.visibility(&old, &host) != Visibility::Shown {
@@ -170,7 +170,7 @@ impl Overlay {
             if kind.is_dir() {
                 let opened = folders.open(&old)?;
                 for (name, _) in folders.list(&old)? {
-                    pending.push((old.join(&name), new.join(&name), status(&opened, &name)?));
+                    pending.push((old.join(&name), new.join(&name), opened.metadata_at(&name)?));
                 }
             }
             paths.push((old, new));
@@ -183,7 +183,7 @@ impl Overlay {
         if let Some(paths) =
             (depth > 0).then(|| self.plain_paths(carrying.moving, from, &moved, to)).transpose()?.flatten()
         {
-            return self.journal.rename(&paths, RenameFlags::empty(), false);
+            return self.journal.rename(&paths, RenameMode::Replace, false);
         }
         match (moved.kind().is_dir(), moved.object) {
             (true, None) => {
@@ -191,7 +191,7 @@ impl Overlay {
                     return Err(Errno::XDEV);
                 }
                 if self.see(to)?.is_none() {
-                    self.make(to, New::Folder(Mode::from_raw_mode(u32::from(moved.status.stx_mode) & 0o3777)))?;
+                    self.make(to, New::Folder(Mode::from_raw_mode(u32::from(moved.status.mode) & 0o3777)))?;
                 }
                 let new = Some(self.existing(to)?).filter(|new| new.object.is_none()).ok_or(Errno::XDEV)?;
                 for (old, new) in

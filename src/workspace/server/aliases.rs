@@ -3,10 +3,9 @@
 //! All else goes by path, so a file must have only one.
 
 use super::Server;
-use super::fuse::{Name, ROOT};
 use super::nodes::NodeId;
 use super::tree::Found;
-use crate::folders::status;
+use crate::fuse::{Name, ROOT};
 use crate::identity::{Fingerprint, Identity};
 use rustix::io::{Errno, Result};
 use sbx_base::path_patterns::fold;
@@ -38,13 +37,13 @@ impl Server {
             return Ok(given.into());
         }
         let folder = self.find(parent)?;
-        let Some(file) = status(&folder.descriptor, given).ok().map(|found| Identity::of(&found)) else {
+        let Some(file) = folder.file.metadata_at(given).ok().map(|found| Identity::of(&found)) else {
             return Ok(given.into());
         };
         let other = in_other_case(given);
         if ignores_case.is_none() && other != given {
             // Two links to one file may be named so too, and the listing then has the name.
-            let is_found = status(&folder.descriptor, &other[..]).is_ok();
+            let is_found = folder.file.metadata_at(&other[..]).is_ok();
             self.tree.nodes.get_mut(parent)?.ignores_case = Some(is_found);
             if !is_found && is_plain(given) {
                 return Ok(given.into());
@@ -65,7 +64,7 @@ impl Server {
             return Ok(given.into());
         }
         let is_it =
-            |name: &&Vec<u8>| status(&folder.descriptor, &name[..]).is_ok_and(|found| Identity::of(&found) == file);
+            |name: &&Vec<u8>| folder.file.metadata_at(&name[..]).is_ok_and(|found| Identity::of(&found) == file);
         let (folded, names) = (fold(given), &self.listing.names);
         let alike = names.iter().filter(|name| fold(name) == folded);
         alike.chain(names).find(is_it).cloned().ok_or(Errno::STALE)

@@ -1,10 +1,14 @@
 //! The guest's memory that one request names. Files' contents go straight between that and the host's kernel.
 
-use rustix::io::{Errno, ReadWriteFlags, Result};
+use rustix::io::{Errno, Result};
+use sbx_host::fs::{WriteAt, errno, write_vectored};
 use std::collections::VecDeque;
 use std::fs::File;
 use std::os::fd::AsRawFd;
 use vm_memory::VolatileSlice;
+
+/// `IOV_MAX`, on Linux and macOS.
+const MAX_VECTORS: usize = 1024;
 
 /// They are used up from the front.
 #[derive(Default)]
@@ -58,15 +62,13 @@ impl<'a> Buffers<'a> {
         })
     }
 
-    /// One vectored call, of which `call` gets the list and its length.
-    fn transfer(&mut self, call: impl FnOnce(*const libc::iovec, i32) -> isize) -> Result<usize> {
+    /// One vectored call, which returns how many bytes it has used.
+    fn transfer(&mut self, call: impl FnOnce(&[libc::iovec]) -> Result<usize>) -> Result<usize> {
         let vector = |slice: &VolatileSlice<'_>| libc::iovec {
             iov_base: slice.ptr_guard_mut().as_ptr().cast(),
             iov_len: slice.len(),
         };
-        let vectors = Vec::from_iter(self.0.iter().take(libc::UIO_MAXIOV as usize).map(vector));
-        let count = usize::try_from(call(vectors.as_ptr(), vectors.len() as i32));
-        let count = count.map_err(|_| crate::folders::errno(std::io::Error::last_os_error()))?;
+        let count = call(&Vec::from_iter(self.0.iter().take(MAX_VECTORS).map(vector)))?;
         self.take(count);
         Ok(count)
     }
@@ -77,8 +79,12 @@ impl<'a> Buffers<'a> {
         let mut done = 0;
         while !self.0.is_empty() {
             let at = i64::try_from(offset.saturating_add(done as u64)).map_err(|_| Errno::INVAL)?;
-            // SAFETY: the vectors are slices that stay mapped for 'a, and to which no reference exists.
-            match self.transfer(|vectors, count| unsafe { libc::preadv(file.as_raw_fd(), vectors, count, at) })? {
+            let read = |vectors: &[libc::iovec]| {
+                // SAFETY: the vectors are slices that stay mapped for 'a, and to which no reference exists.
+                let count = unsafe { libc::preadv(file.as_raw_fd(), vectors.as_ptr(), vectors.len() as i32, at) };
+                usize::try_from(count).map_err(|_| errno(std::io::Error::last_os_error()))
+            };
+            match self.transfer(read)? {
                 0 => break,
                 count => done += count,
             }
@@ -87,10 +93,9 @@ impl<'a> Buffers<'a> {
     }
 
     #[allow(unsafe_code)]
-    pub fn write_to(mut self, file: &File, offset: u64, flags: ReadWriteFlags) -> Result<usize> {
-        let (at, flags) = (i64::try_from(offset).map_err(|_| Errno::INVAL)?, flags.bits() as i32);
+    pub fn write_to(mut self, file: &File, at: WriteAt) -> Result<usize> {
         // SAFETY: the vectors are slices that stay mapped for 'a, and the call only reads them.
-        self.transfer(|vectors, count| unsafe { libc::pwritev2(file.as_raw_fd(), vectors, count, at, flags) })
+        self.transfer(|vectors| unsafe { write_vectored(file, vectors, at) })
     }
 }
 
@@ -112,7 +117,7 @@ mod tests {
             request.copy_out(head, &mut start);
             let mut written = 0;
             while request.size() > 0 {
-                written += request.take(1000).write_to(&file, written as u64, ReadWriteFlags::empty()).unwrap();
+                written += request.take(1000).write_to(&file, WriteAt::Offset(written as u64)).unwrap();
             }
             let mut room = vec![0; content.len() + 5];
             let mut reply = in_pieces(&mut room, size);

@@ -3,10 +3,11 @@
 //! FUSE drops no cache when a lock is taken, and virtio-fs cannot be told to. But once a file's attributes have
 //! expired, each read asks for them, and the file's pages are dropped if its size or modification time is new.
 
-use super::tree::VALID_SECONDS;
-use rustix::fs::Statx;
+use sbx_host::fs::{FileTime, Metadata};
 use std::time::{Duration, Instant, SystemTime};
 
+/// How long the guest may trust what it was told. virtio-fs cannot tell it of a change.
+pub const VALID_SECONDS: u64 = 1;
 /// The guest starts counting only when it gets to our answer.
 const TRUSTED_FOR: Duration = Duration::from_millis(VALID_SECONDS * 1000 + 500);
 /// Two writes this close together may leave the same modification time, on the coarsest file system and on most.
@@ -16,7 +17,7 @@ const USUAL_TICK: Duration = Duration::from_millis(20);
 #[derive(Default)]
 pub struct Cached {
     /// As the guest was last told.
-    modified: (i64, u32),
+    modified: FileTime,
     size: u64,
     /// Until then, the guest may go on without asking again.
     expires: Option<Instant>,
@@ -39,24 +40,21 @@ enum Pages {
     ToBeDropped,
 }
 
-fn modified(status: &Statx) -> (i64, u32) {
-    (status.stx_mtime.tv_sec, status.stx_mtime.tv_nsec)
-}
-
-fn is_modified_within(status: &Statx, tick: Duration) -> bool {
+fn is_modified_within(status: &Metadata, tick: Duration) -> bool {
     let now = SystemTime::now().duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default();
-    let (seconds, nanoseconds) = modified(status);
+    let FileTime { seconds, nanoseconds } = status.modified;
     u64::try_from(seconds).is_ok_and(|seconds| now.abs_diff(Duration::new(seconds, nanoseconds)) < tick)
 }
 
 impl Cached {
     /// Notes that the guest is being given `status`. Returns for how many seconds it may keep that, and the
     /// nanoseconds of the modification time to give it.
-    pub fn tell(&mut self, status: &Statx) -> (u64, u32) {
-        if self.modified != modified(status) {
+    pub fn tell(&mut self, status: &Metadata) -> (u64, u32) {
+        if self.modified != status.modified {
             self.skew = 0;
         }
-        (self.modified, self.size) = (modified(status), status.stx_size);
+        self.modified = status.modified;
+        self.size = status.size;
         if self.pages == Pages::ToBeDropped {
             self.skew = self.skew % 999 + 1;
             self.pages = Pages::Dated;
@@ -68,7 +66,7 @@ impl Cached {
         self.was_racy = !is_own_write && is_modified_within(status, USUAL_TICK);
         self.expires = (!self.is_uncacheable).then(|| Instant::now() + TRUSTED_FOR);
         let seconds = if self.is_uncacheable { 0 } else { VALID_SECONDS };
-        (seconds, (self.modified.1 + u32::from(self.skew)) % 1_000_000_000)
+        (seconds, (self.modified.nanoseconds + u32::from(self.skew)) % 1_000_000_000)
     }
 
     pub fn stop_caching(&mut self) {
@@ -104,13 +102,13 @@ impl Cached {
         self.expires.is_some_and(|time| Instant::now() < time)
     }
 
-    pub fn has_stale_size(&self, now: &Statx) -> bool {
-        self.is_trusted() && self.size != now.stx_size
+    pub fn has_stale_size(&self, now: &Metadata) -> bool {
+        self.is_trusted() && self.size != now.size
     }
 
     /// Whether the guest could read something other than the file's content, without asking first.
-    pub fn is_stale(&self, now: &Statx) -> bool {
-        let may_differ = self.was_racy || self.modified != modified(now);
+    pub fn is_stale(&self, now: &Metadata) -> bool {
+        let may_differ = self.was_racy || self.modified != now.modified;
         self.has_stale_size(now) || (self.is_trusted() && may_differ && self.size > 0)
     }
 }

@@ -1,24 +1,21 @@
 //! Every request that alters something. Each starts from [`Server::writable`], and is carried out by the overlay.
 
 use super::Server;
-use super::fuse::{EntryOut, Name, SetAttr, set};
 use super::handles::Handle;
 use super::nodes::NodeId;
 use super::tree::Found;
 use crate::changes::Intent;
-use crate::folders::{magic_path, reopen, status};
+use crate::fuse::translate::safe_permissions;
+use crate::fuse::{EntryOut, Name, SetAttr, set};
 use crate::guard::unseen::Action;
 use crate::identity::Identity;
 use crate::overlay::New;
-use rustix::fs::{self, AtFlags, CWD, FileType, Mode, OFlags, RenameFlags, Statx, Timespec, Timestamps};
+use rustix::fs::Mode;
+use rustix::fs::{self, FileType, OFlags, Timespec, Timestamps};
 use rustix::io::{Errno, Result};
+use sbx_host::fs::{Metadata, RenameMode};
 use std::fs::File;
 use std::path::PathBuf;
-
-/// A guest must not leave a program that runs as the user for anyone else on the host.
-pub fn harmless(mode: u32, kind: FileType) -> Mode {
-    Mode::from_raw_mode(mode & if kind == FileType::Directory { 0o3777 } else { 0o1777 })
-}
 
 /// What part of a file a request changes.
 #[derive(Clone, Copy)]
@@ -42,7 +39,7 @@ impl Server {
         match self.find(node)? {
             found if found.read_only => Err(Errno::ROFS),
             // The host has moved it, perhaps to a guarded name or out of the share.
-            Found { path: None, status, .. } if status.stx_nlink > 0 => Err(Errno::STALE),
+            Found { path: None, status, .. } if status.links > 0 => Err(Errno::STALE),
             found => Ok(found),
         }
     }
@@ -56,13 +53,13 @@ impl Server {
         }
         let intent = match edit {
             Edit::Mode => Intent::Keep,
-            Edit::From(offset) if offset < found.status.stx_size => Intent::Destroy,
+            Edit::From(offset) if offset < found.status.size => Intent::Destroy,
             Edit::From(_) | Edit::AtEnd => Intent::Append,
         };
         self.overlay.admit(path, intent)?;
         self.follow_effects();
         let found = if self.overlay.shadow(path).is_some() { self.tree.find(node, &self.overlay)? } else { found };
-        if found.status.stx_nlink > 1 && !found.kind().is_dir() {
+        if found.status.links > 1 && !found.kind().is_dir() {
             self.tree.paths(node).iter().try_for_each(|path| self.overlay.journal.before(path, intent))?;
         }
         Ok(found)
@@ -70,7 +67,7 @@ impl Server {
 
     /// Tells the journal that what it finds in this file now is the guest's doing.
     pub(super) fn changed(&mut self, node: NodeId, file: &Found, bytes: u64) {
-        if let Ok(now) = status(&file.descriptor, "") {
+        if let Ok(now) = file.file.metadata() {
             self.tree.paths(node).iter().for_each(|path| self.overlay.journal.wrote(path, &now, bytes));
         }
     }
@@ -97,7 +94,7 @@ impl Server {
     /// A handle's file, if that is the one that was admitted.
     fn file_to_write(&self, number: u64, admitted: &Found) -> Result<&File> {
         let file = &self.writing_handle(number)?.file;
-        if Identity::of(&status(file, "")?) == Identity::of(&admitted.status) { Ok(file) } else { Err(Errno::STALE) }
+        if Identity::of(&Metadata::of(file)?) == Identity::of(&admitted.status) { Ok(file) } else { Err(Errno::STALE) }
     }
 
     /// Does `work` while no command changes the shares.
@@ -143,7 +140,7 @@ impl Server {
     fn place(&mut self, folder: NodeId, name: Name<'_>) -> Result<Place> {
         let found = self.writable(folder)?;
         let path = found.join(name)?;
-        if status(&found.descriptor, name.bytes()).is_ok_and(|host| self.tree.pinned.contains(&Identity::of(&host))) {
+        if found.file.metadata_at(name.bytes()).is_ok_and(|host| self.tree.pinned.contains(&Identity::of(&host))) {
             return Err(Errno::BUSY);
         }
         let occupant = self.overlay.see(&path)?.map(|seen| Identity::of(&seen.status));
@@ -183,27 +180,23 @@ impl Server {
         Ok(())
     }
 
-    pub(super) fn rename(&mut self, from: (NodeId, Name<'_>), to: (NodeId, Name<'_>), flags: u32) -> Result<()> {
-        let flags = RenameFlags::from_bits_retain(flags);
-        if ![RenameFlags::empty(), RenameFlags::NOREPLACE, RenameFlags::EXCHANGE].contains(&flags) {
-            return Err(Errno::INVAL);
-        }
+    pub(super) fn rename(&mut self, from: (NodeId, Name<'_>), to: (NodeId, Name<'_>), mode: RenameMode) -> Result<()> {
         let (old, new) = (self.place(from.0, from.1)?, self.place(to.0, to.1)?);
         let share = Some(old.share).filter(|share| *share == new.share).ok_or(Errno::XDEV)?;
-        if self.discards_rename(&old.path, &new.path, flags)? {
+        if self.discards_rename(&old.path, &new.path, mode)? {
             return self.remove(from.0, from.1, false);
         }
-        let held = self.overlay.rename(&old.path, &new.path, flags)?;
+        let held = self.overlay.rename(&old.path, &new.path, mode)?;
         // Two links to one file both stay.
         if old.occupant != new.occupant {
-            let moves = [(old.occupant, from, to), (new.occupant.filter(|_| flags == RenameFlags::EXCHANGE), to, from)];
+            let moves = [(old.occupant, from, to), (new.occupant.filter(|_| mode == RenameMode::Exchange), to, from)];
             for (identity, from, to) in moves.into_iter().filter_map(|(identity, from, to)| Some((identity?, from, to)))
             {
                 self.tree.nodes.placed(share, identity, to.0, to.1);
                 self.tree.nodes.removed(share, identity, from.0, from.1);
             }
             new.occupant
-                .filter(|_| flags != RenameFlags::EXCHANGE)
+                .filter(|_| mode != RenameMode::Exchange)
                 .inspect(|identity| self.tree.nodes.removed(share, *identity, to.0, to.1));
         }
         self.follow_effects();
@@ -220,12 +213,12 @@ impl Server {
     }
 
     /// A change of owner succeeds and does nothing, so that `tar` and `cp -p` work for guest root.
-    pub(super) fn set_attributes(&mut self, node: NodeId, wanted: &SetAttr) -> Result<Statx> {
+    pub(super) fn set_attributes(&mut self, node: NodeId, wanted: &SetAttr) -> Result<Metadata> {
         self.find_shown(node)?;
         let (found, has) = (self.writable(node)?, |field| wanted.valid & field != 0);
         let is_change = has(set::SIZE)
             || (has(set::MODE)
-                && harmless(wanted.mode, found.kind()).bits() != u32::from(found.status.stx_mode) & 0o7777);
+                && safe_permissions(wanted.mode, found.kind()) != Mode::from_raw_mode(found.status.mode.into()));
         if is_change {
             let edit = if has(set::SIZE) { Edit::From(wanted.size) } else { Edit::Mode };
             let changed = self.admit(node, edit).and_then(|found| {
@@ -241,7 +234,7 @@ impl Server {
             Some(path) => self.overlay.journal.retime(path, || set_times(&found, wanted))?,
             None => set_times(&found, wanted)?,
         }
-        status(&found.descriptor, "")
+        found.file.metadata()
     }
 
     fn change(&self, node: NodeId, found: &Found, wanted: &SetAttr) -> Result<()> {
@@ -249,14 +242,14 @@ impl Server {
         if has(set::MODE) {
             match found.kind() {
                 FileType::Symlink => Err(Errno::OPNOTSUPP),
-                kind => fs::chmodat(CWD, magic_path(&found.descriptor), harmless(wanted.mode, kind), AtFlags::empty()),
+                kind => found.file.set_mode(safe_permissions(wanted.mode, kind)),
             }?;
         }
         if has(set::SIZE) {
             // Through its handle, a file can be cut even after it has lost its write permission.
             match has(set::HANDLE) && self.handles.get(wanted.handle).is_ok_and(|handle| handle.node == node) {
                 true => fs::ftruncate(self.file_to_write(wanted.handle, found)?, wanted.size),
-                false => fs::ftruncate(reopen(&found.descriptor, OFlags::WRONLY)?, wanted.size),
+                false => fs::ftruncate(found.file.reopen(OFlags::WRONLY)?, wanted.size),
             }?;
         }
         set_times(found, wanted)
@@ -265,12 +258,18 @@ impl Server {
 
 fn set_times(found: &Found, wanted: &SetAttr) -> Result<()> {
     let time = |index: usize, given, now| match wanted.valid {
-        valid if valid & now != 0 => Timespec { tv_sec: 0, tv_nsec: fs::UTIME_NOW },
+        valid if valid & now != 0 => Ok(Timespec { tv_sec: 0, tv_nsec: fs::UTIME_NOW }),
         valid if valid & given != 0 => {
-            Timespec { tv_sec: wanted.seconds[index], tv_nsec: wanted.nanoseconds[index].into() }
+            let nanoseconds = wanted.nanoseconds[index];
+            // Above this lie the host's own markers for "now" and "leave it".
+            if nanoseconds >= 1_000_000_000 {
+                return Err(Errno::INVAL);
+            }
+            Ok(Timespec { tv_sec: wanted.seconds[index], tv_nsec: nanoseconds.into() })
         }
-        _ => Timespec { tv_sec: 0, tv_nsec: fs::UTIME_OMIT },
+        _ => Ok(Timespec { tv_sec: 0, tv_nsec: fs::UTIME_OMIT }),
     };
-    let (last_access, last_modification) = (time(0, set::ATIME, set::ATIME_NOW), time(1, set::MTIME, set::MTIME_NOW));
-    fs::utimensat(CWD, magic_path(&found.descriptor), &Timestamps { last_access, last_modification }, AtFlags::empty())
+    let last_access = time(0, set::ATIME, set::ATIME_NOW)?;
+    let last_modification = time(1, set::MTIME, set::MTIME_NOW)?;
+    found.file.set_times(&Timestamps { last_access, last_modification })
 }

@@ -2,60 +2,56 @@
 
 use super::Server;
 use super::buffers::Buffers;
-use super::change::{Edit, harmless};
-use super::fuse::{self, EntryOut, Name, OpenOut, Transfer};
+use super::change::Edit;
 use super::handles::Handle;
 use super::nodes::NodeId;
-use crate::folders::{errno, reopen, status};
+use crate::fuse::translate::{OpenFlags, safe_permissions};
+use crate::fuse::{self, EntryOut, Name, OpenOut, Transfer};
 use crate::identity::{Fingerprint, Identity};
 use crate::overlay::New;
 use rustix::fs::{FileType, OFlags};
-use rustix::io::{Errno, ReadWriteFlags, Result};
+use rustix::io::{Errno, Result};
+use sbx_host::fs::{Metadata, WriteAt, errno};
 use sbx_secret_scan::MAX_SCANNED;
 use std::os::unix::fs::FileExt;
 
-/// Of the guest's flags, those that mean something on the host. Appending is decided write by write.
-fn host_flags(flags: u32) -> OFlags {
-    OFlags::from_bits_retain(flags) & (OFlags::RWMODE | OFlags::TRUNC)
-}
-
 impl Server {
-    pub(super) fn open(&mut self, node: NodeId, flags: u32) -> Result<OpenOut> {
-        let (flags, can_write) = (host_flags(flags), host_flags(flags) != OFlags::RDONLY);
+    pub(super) fn open(&mut self, node: NodeId, flags: OpenFlags) -> Result<OpenOut> {
+        let can_write = flags.host != OFlags::RDONLY;
         let (known, shown) = (self.tree.nodes.get(node)?.identity, self.find_shown(node)?);
         // What stands in for a host's file has just been made anew. The guest looks it up again, and so learns its size.
         if self.tree.nodes.get(node)?.identity != known {
             return Err(Errno::STALE);
         }
         // Until it is written to, a file that is open to write has not changed.
-        let found = if flags.contains(OFlags::TRUNC) {
+        let found = if flags.truncates() {
             self.admit(node, Edit::From(0))
         } else if can_write {
             self.writable(node)
         } else {
             Ok(shown)
         }?;
-        let opened = reopen(&found.descriptor, flags).and_then(|file| {
+        let opened = found.file.reopen(flags.host).and_then(|file| {
             // Opened to write, one of several hard links on overlayfs becomes a file of its own. The guest looks it up again.
             let is_split = can_write
-                && found.status.stx_nlink > 1
-                && Identity::of(&status(&file, "")?) != Identity::of(&found.status);
+                && found.status.links > 1
+                && Identity::of(&Metadata::of(&file)?) != Identity::of(&found.status);
             if is_split { Err(Errno::STALE) } else { Ok(file) }
         });
         let file = opened.inspect_err(|_| {
-            if flags.contains(OFlags::TRUNC) {
+            if flags.truncates() {
                 self.finish(node)
             }
         })?;
-        if flags.contains(OFlags::TRUNC) {
+        if flags.truncates() {
             self.changed(node, &found, 0);
         }
-        let state = Some((found.status.stx_ctime.tv_sec, found.status.stx_ctime.tv_nsec, found.status.stx_size));
+        let state = Some((found.status.changed.seconds, found.status.changed.nanoseconds, found.status.size));
         let is_unchanged = std::mem::replace(&mut self.tree.nodes.get_mut(node)?.opened_as, state) == state;
         // A page that was cached just as a write went past the cache could hide that write.
         let has_direct_writer = self.handles.of(node).any(|handle| handle.is_direct && handle.can_write);
         let cached = &mut self.tree.nodes.get_mut(node)?.cached;
-        if flags.contains(OFlags::TRUNC) {
+        if flags.truncates() {
             cached.note_write();
         }
         // Through its cache, the guest would read only as far as the size that it remembers.
@@ -65,7 +61,7 @@ impl Server {
             false if is_unchanged => fuse::KEEP_CACHE,
             false => 0,
         };
-        let judged = Some(Fingerprint::of(&found.status)).filter(|_| !flags.contains(OFlags::TRUNC));
+        let judged = Some(Fingerprint::of(&found.status)).filter(|_| !flags.truncates());
         let handle = self.handles.add(Handle { node, file, read_only: found.read_only, can_write, is_direct, judged });
         // Most files are only read, and a flush would cost each of them another request. A read lock that was taken
         // through such a handle ends with its release instead.
@@ -77,13 +73,13 @@ impl Server {
         &mut self,
         folder: NodeId,
         name: Name<'_>,
-        flags: u32,
+        flags: OpenFlags,
         mode: u32,
     ) -> Result<(EntryOut, OpenOut)> {
-        match self.make(folder, name, New::File(harmless(mode, FileType::RegularFile), host_flags(flags))) {
+        match self.make(folder, name, New::File(safe_permissions(mode, FileType::RegularFile), flags.host)) {
             Ok((entry, file)) => {
                 // The guest drops what it has cached of a changed file at the next open, so it need not fill that cache.
-                let is_direct = host_flags(flags) & OFlags::RWMODE == OFlags::WRONLY;
+                let is_direct = flags.host & OFlags::RWMODE == OFlags::WRONLY;
                 let handle = self.handles.add(Handle {
                     node: entry.node,
                     file: file.ok_or(Errno::IO)?,
@@ -95,7 +91,7 @@ impl Server {
                 Ok((entry, OpenOut { handle, flags: if is_direct { fuse::DIRECT_IO } else { 0 }, padding: 0 }))
             }
             // The host made it since the guest last looked. This has the guest look again, and open that.
-            Err(Errno::EXIST) if flags & OFlags::EXCL.bits() == 0 => Err(Errno::STALE),
+            Err(Errno::EXIST) if !flags.is_exclusive => Err(Errno::STALE),
             Err(error) => Err(error),
         }
     }
@@ -104,15 +100,15 @@ impl Server {
     /// before the guest gets what was read.
     pub(super) fn read(&mut self, request: &Transfer, room: &mut Buffers<'_>) -> Result<usize> {
         let (handle, wanted) = (self.handles.get(request.handle)?, (request.size as usize).min(fuse::MAX_DATA));
-        let size = status(&handle.file, "")?.stx_size;
+        let size = Metadata::of(&handle.file)?.size;
         if size > MAX_SCANNED {
             return room.take(wanted).read_from(&handle.file, request.offset);
         }
         let mut bytes = vec![0; wanted.min(size.saturating_sub(request.offset) as usize)];
         let count = handle.file.read_at(&mut bytes, request.offset).map_err(errno)?;
-        let (node, judged, now) = (handle.node, handle.judged, status(&handle.file, "")?);
+        let (node, judged, now) = (handle.node, handle.judged, Metadata::of(&handle.file)?);
         let fingerprint = Fingerprint::of(&now);
-        if (judged != Some(fingerprint) || !fingerprint.is_settled()) && now.stx_nlink > 0 {
+        if (judged != Some(fingerprint) || !fingerprint.is_settled()) && now.links > 0 {
             let found = self.find_shown(node)?;
             let is_same_file = Identity::of(&found.status) == Identity::of(&now);
             // The host has moved it, perhaps to a name that would hide it.
@@ -137,13 +133,13 @@ impl Server {
             return Err(Errno::INVAL);
         }
         // The guest's idea of the end may be a second old, and the host may be appending too.
-        let appends = request.open_flags & OFlags::APPEND.bits() != 0 && request.flags & fuse::WRITE_FROM_CACHE == 0;
-        let (edit, offset, flags) = if appends {
-            (Edit::AtEnd, 0, ReadWriteFlags::APPEND)
+        let appends = OpenFlags::from_wire(request.open_flags).appends && request.flags & fuse::WRITE_FROM_CACHE == 0;
+        let (edit, at) = if appends {
+            (Edit::AtEnd, WriteAt::End)
         } else {
-            (Edit::From(request.offset), request.offset, ReadWriteFlags::empty())
+            (Edit::From(request.offset), WriteAt::Offset(request.offset))
         };
-        self.write_through(request.handle, edit, request.size.into(), |file| data.write_to(file, offset, flags))
+        self.write_through(request.handle, edit, request.size.into(), |file| data.write_to(file, at))
     }
 
     pub(super) fn release(&mut self, number: u64) -> Result<()> {

@@ -3,26 +3,18 @@
 //! The host's descriptor is not moved while the guest reads on. After a seek, btrfs also lists what was made since the
 //! folder was opened, so a program that rewrites each file as it is listed would never come to the end.
 
-use rustix::fs::{FileType, RawDir, SeekFrom};
 use rustix::io::Result;
+use sbx_host::fs::{DirEntry, read_entries, seek_entries};
 use std::collections::VecDeque;
-use std::mem::MaybeUninit;
-use std::os::fd::AsFd;
 
-pub struct Entry {
-    pub name: Vec<u8>,
-    pub inode: u64,
-    pub kind: FileType,
-    /// What the guest asks for to get the entries after this one.
-    pub next_offset: u64,
-}
+use std::os::fd::AsFd;
 
 #[derive(Default)]
 pub struct Cursor {
     /// The offset that leads to the first of `entries`.
     offset: u64,
     /// Those of the last reply, of which the guest may have had room for only some, and then those not yet sent.
-    entries: VecDeque<Entry>,
+    entries: VecDeque<DirEntry>,
 }
 
 impl Cursor {
@@ -36,7 +28,7 @@ impl Cursor {
         match taken {
             Some(count) => drop(self.entries.drain(..count)),
             None => {
-                rustix::fs::seek(folder, SeekFrom::Start(offset))?;
+                seek_entries(folder, offset)?;
                 self.entries.clear();
             }
         }
@@ -45,21 +37,9 @@ impl Cursor {
     }
 
     /// `index` is at most one past the last that was asked for. `None` at the end of the folder.
-    pub fn get(&mut self, folder: impl AsFd, index: usize) -> Result<Option<&Entry>> {
+    pub fn get(&mut self, folder: impl AsFd, index: usize) -> Result<Option<&DirEntry>> {
         if index >= self.entries.len() {
-            let mut buffer = [MaybeUninit::uninit(); 4096];
-            let mut batch = RawDir::new(folder, &mut buffer);
-            while let Some(entry) = batch.next().transpose()? {
-                self.entries.push_back(Entry {
-                    name: entry.file_name().to_bytes().into(),
-                    inode: entry.ino(),
-                    kind: entry.file_type(),
-                    next_offset: entry.next_entry_cookie(),
-                });
-                if batch.is_buffer_empty() {
-                    break;
-                }
-            }
+            read_entries(folder, |entry| self.entries.push_back(entry))?;
         }
         Ok(self.entries.get(index))
     }

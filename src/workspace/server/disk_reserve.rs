@@ -1,11 +1,12 @@
 //! Refuses the requests that would eat into the reserve of the host's disk. Removing and renaming stay possible.
 
 use super::Server;
-use super::fuse::{Arguments, FallocateIn, InHeader, Transfer, WRITE_FROM_CACHE, opcode};
 use super::nodes::NodeId;
-use rustix::fs::{FallocateFlags, OFlags};
+use crate::fuse::translate::{self, OpenFlags};
+use crate::fuse::{Arguments, FallocateIn, InHeader, Transfer, WRITE_FROM_CACHE, opcode};
 use rustix::io::{Errno, Result};
 use sbx_base::disk_reserve::{self, Space};
+use sbx_host::fs::{Allocation, DeviceId};
 
 /// Small writes ask for this much at a time, since on a network file system each question is a round trip.
 const STEP: u64 = 1 << 20;
@@ -13,7 +14,7 @@ const STEP: u64 = 1 << 20;
 /// What may be written to one device before its free space is asked for again.
 #[derive(Default)]
 pub struct Credit {
-    device: (u32, u32),
+    device: DeviceId,
     bytes: u64,
 }
 
@@ -23,7 +24,7 @@ impl Server {
             opcode::WRITE => self.check_write(&arguments.take()?),
             opcode::FALLOCATE => {
                 let request: FallocateIn = arguments.take()?;
-                let frees = FallocateFlags::from_bits_retain(request.mode).contains(FallocateFlags::PUNCH_HOLE);
+                let frees = translate::allocation(request.mode)? == Allocation::PunchHole;
                 let file = &self.handles.get(request.handle)?.file;
                 if frees || disk_reserve::fits(file, request.length) { Ok(()) } else { Err(Errno::NOSPC) }
             }
@@ -31,13 +32,13 @@ impl Server {
                 self.check_step(header.node)
             }
             // Or the file would be emptied, and its new content then refused.
-            opcode::OPEN if arguments.take::<u32>()? & OFlags::TRUNC.bits() != 0 => self.check_step(header.node),
+            opcode::OPEN if OpenFlags::from_wire(arguments.take()?).truncates() => self.check_step(header.node),
             _ => Ok(()),
         }
     }
 
     fn check_step(&self, node: NodeId) -> Result<()> {
-        if disk_reserve::fits(self.writable(node)?.descriptor, STEP) { Ok(()) } else { Err(Errno::NOSPC) }
+        if disk_reserve::fits(self.writable(node)?.file.file_system(), STEP) { Ok(()) } else { Err(Errno::NOSPC) }
     }
 
     fn check_write(&mut self, request: &Transfer) -> Result<()> {

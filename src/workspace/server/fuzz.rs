@@ -1,9 +1,9 @@
 //! The file server against a guest that sends whatever some bytes say, for tests and the fuzzer.
 
 use super::Server;
-use super::fuse::{CreateIn, EntryOut, InHeader, OutHeader, ROOT, SetAttr, opcode, set};
-use crate::Share;
 use crate::changes::{Changes, Journal, Runs, Scope};
+use crate::fuse::{CreateIn, EntryOut, InHeader, OutHeader, ROOT, SetAttr, opcode, set};
+use crate::share::Share;
 use rustix::io::Errno;
 use std::collections::BTreeMap;
 use std::fs;
@@ -56,7 +56,7 @@ impl Host {
         let [given, room] = [&mut request, &mut reply].map(|bytes| FromIterator::from_iter([(&mut bytes[..]).into()]));
         let length = self.server.answer(given, room);
         match OutHeader::read_from_prefix(&reply[..length]) {
-            Ok((header, _)) if header.error != 0 => Err(Errno::from_raw_os_error(-header.error)),
+            Ok((header, _)) if header.error != 0 => Err(crate::fuse::errors::from_wire(-header.error)),
             Ok((_, body)) => Ok(body.into()),
             Err(_) => Ok(Vec::new()),
         }
@@ -224,7 +224,7 @@ mod tests {
     #[test]
     fn read_only_holds_even_through_the_writable_share_around_it() {
         let mut host = Host::new();
-        let write = [libc::O_WRONLY, 0];
+        let write = [crate::fuse::open_flag::WRONLY, 0];
         for (path, expected) in [("0/file", Ok(())), ("0/locked/file", Err(Errno::ROFS)), ("2/file", Err(Errno::ROFS))]
         {
             let node = host.node(path);

@@ -2,13 +2,13 @@
 
 use super::Server;
 use super::cursor::Cursor;
-use super::fuse::{Dirent, EntryOut, Name, Transfer};
 use super::nodes::NodeId;
 use super::tree::Found;
-use crate::folders::{kind, status};
+use crate::fuse::{Dirent, EntryOut, Name, Transfer, translate};
 use crate::identity::Identity;
 use rustix::fs::FileType;
 use rustix::io::Result;
+use sbx_host::fs::{DeviceId, Metadata};
 use std::ops::Range;
 use std::os::fd::OwnedFd;
 use zerocopy::IntoBytes;
@@ -34,7 +34,7 @@ impl Server {
         let (node, file, start) = (handle.node, rustix::io::fcntl_dupfd_cloexec(&handle.file, 0)?, reply.len());
         // A folder that has left its share must not lead to what is put in it there.
         let folder = match self.find(node)? {
-            gone if gone.status.stx_nlink == 0 => return Ok(()),
+            gone if gone.status.links == 0 => return Ok(()),
             folder => folder,
         };
         let (path, end) = (folder.path()?, start + (request.size as usize).min(MAX_PAGE));
@@ -51,7 +51,7 @@ impl Server {
                     && !self.add(
                         &mut page,
                         name.as_encoded_bytes(),
-                        (Identity::of(&seen.status).device, seen.status.stx_ino),
+                        (Identity::of(&seen.status).device, seen.status.inode),
                         seen.kind(),
                         next,
                     )
@@ -75,12 +75,13 @@ impl Server {
         let mut index = 0;
         while let Some(entry) = cursor.get(file, index)? {
             let name = &entry.name[..];
-            let (kind, is_shown) = match Name::new(name).map(|name| (name.within(path), status(file, name.bytes()))) {
-                Ok((path, Ok(host))) => (kind(&host), self.overlay.shows(&path, &host)),
-                // It has gone meanwhile, or its folder cannot be searched, so it cannot be opened either.
-                Ok((_, Err(_))) => (entry.kind, false),
-                Err(_) => (FileType::Directory, true),
-            };
+            let (kind, is_shown) =
+                match Name::new(name).map(|name| (name.within(path), Metadata::at(file, name.bytes()))) {
+                    Ok((path, Ok(host))) => (host.kind(), self.overlay.shows(&path, &host)),
+                    // It has gone meanwhile, or its folder cannot be searched, so it cannot be opened either.
+                    Ok((_, Err(_))) => (entry.kind, false),
+                    Err(_) => (FileType::Directory, true),
+                };
             if !is_shown {
                 cursor.skip(index);
             } else if self.add(page, name, (device, entry.inode), kind, entry.next_offset) {
@@ -97,7 +98,7 @@ impl Server {
         &mut self,
         page: &mut Page<'_>,
         name: &[u8],
-        (device, inode): ((u32, u32), u64),
+        (device, inode): (DeviceId, u64),
         kind: FileType,
         next_offset: u64,
     ) -> bool {
@@ -116,7 +117,7 @@ impl Server {
                     .as_bytes(),
             );
         }
-        let kind = if kind == FileType::Unknown { 0 } else { kind.as_raw_mode() >> 12 };
+        let kind = translate::dirent_type(kind);
         let dirent =
             Dirent { inode: self.tree.inode_number(device, inode), next_offset, name_length: name.len() as u32, kind };
         page.reply.extend(dirent.as_bytes().iter().chain(name));

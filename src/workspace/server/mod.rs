@@ -1,4 +1,4 @@
-//! The file server: FUSE over virtio, on top of the [`Overlay`].
+//! The file server: handles FUSE requests on top of the [`Overlay`], whatever transport brings them.
 
 mod aliases;
 mod buffers;
@@ -6,9 +6,9 @@ mod cached;
 mod change;
 mod contents;
 mod cursor;
-pub mod device;
+
 mod disk_reserve;
-mod fuse;
+
 #[cfg(any(test, feature = "fuzz"))]
 pub mod fuzz;
 mod handles;
@@ -27,20 +27,24 @@ pub mod test_client;
 mod tree;
 mod unseen;
 
-use crate::Share;
 use crate::changes::{Effect, Journal};
-use crate::folders::{Folders, status};
+use crate::folders::Folders;
+use crate::fuse::{EntryOut, Name, ROOT};
 use crate::identity::Identity;
 use crate::overlay::Overlay;
-use fuse::{EntryOut, Name, ROOT};
+use crate::share::Share;
 use handles::Handles;
 use locks::Locks;
 use nodes::NodeId;
 use rustix::io::{Errno, Result};
+use sbx_host::fs::{FileRef, Metadata};
 use std::fs::File;
 use std::os::fd::OwnedFd;
 use std::path::Path;
 use tree::{Found, Root, Tree};
+
+pub use buffers::Buffers;
+pub use locks::Ticket;
 
 pub struct Server {
     shares: Vec<Share>,
@@ -50,7 +54,7 @@ pub struct Server {
     /// Set from a save or a load until the guest is heard from again.
     is_paused: bool,
     overlay: Overlay,
-    pub(crate) quota: crate::Quota,
+    pub(crate) quota: crate::quota::Quota,
     /// How many more changes to read-only shares the ledger is told of.
     refusals: u32,
     credit: disk_reserve::Credit,
@@ -63,7 +67,7 @@ impl Server {
         let (mut roots, mut folders) = (Vec::new(), Folders(Vec::new()));
         let (shares, descriptors): (Vec<_>, Vec<_>) = shares.into_iter().unzip();
         for (share, descriptor) in shares.iter().cloned().zip(descriptors) {
-            let identity = |folder: &Path| status(rustix::fs::CWD, folder).ok().as_ref().map(Identity::of);
+            let identity = |folder: &Path| Metadata::at(rustix::fs::CWD, folder).ok().as_ref().map(Identity::of);
             let ancestors = Path::new(&share.host).ancestors().filter_map(identity).collect();
             folders.0.push((share.host.clone().into(), descriptor.try_clone()?));
             roots.push(Root { path: share.host.into(), descriptor, read_only: share.read_only, ancestors });
@@ -75,7 +79,7 @@ impl Server {
             locks: Locks::default(),
             is_paused: false,
             overlay: Overlay::new(Journal::new(folders, changes)?),
-            quota: crate::Quota::of(u64::MAX),
+            quota: crate::quota::Quota::of(u64::MAX),
             refusals: 1000,
             credit: disk_reserve::Credit::default(),
             listing: aliases::Listing::default(),
@@ -86,10 +90,9 @@ impl Server {
     fn find(&self, node: NodeId) -> Result<Found> {
         self.tree.find(node, &self.overlay).or_else(|error| {
             let handle = self.handles.of(node).next().ok_or(error)?;
-            let (status, descriptor) = (status(&handle.file, "")?, rustix::io::fcntl_dupfd_cloexec(&handle.file, 0)?);
             Ok(Found {
-                descriptor,
-                status,
+                status: Metadata::of(&handle.file)?,
+                file: FileRef::of_open(&handle.file)?,
                 share: self.tree.nodes.get(node)?.share,
                 path: None,
                 read_only: handle.read_only,
@@ -124,7 +127,7 @@ impl Server {
     }
 
     fn look_in(&mut self, folder: &Found, parent: NodeId, name: Name<'_>) -> Result<EntryOut> {
-        let host = match status(&folder.descriptor, name.bytes()) {
+        let host = match folder.file.metadata_at(name.bytes()) {
             Err(Errno::NOENT) => None,
             other => Some(other?),
         };

@@ -1,7 +1,7 @@
 //! The files that the guest knows of. A node is a parent, a name and an identity, and holds no descriptor.
 
 use super::cached::Cached;
-use super::fuse::{Name, ROOT};
+use crate::fuse::{Name, ROOT};
 use crate::identity::Identity;
 use rustix::fs::FileType;
 use rustix::io::{Errno, Result};

@@ -1,7 +1,7 @@
 //! The file server on a host's less usual file systems: overlayfs, and one that is nearly full.
 
-use super::fuse::{FallocateIn, Transfer, opcode};
 use super::test_client::TestClient;
+use crate::fuse::{FallocateIn, Transfer, opcode, open_flag};
 use rustix::io::Errno;
 use sbx_base::disk_reserve::Space;
 use sbx_testing::with_mounts;
@@ -34,8 +34,8 @@ fn on_overlayfs_one_of_two_hard_links_can_be_written() {
     with_mounts("on_overlayfs_one_of_two_hard_links", OVERLAY, |root| {
         let mut guest = TestClient::start(root, "changes", &["merged/work"]);
         // The guest's kernel tries an open once more after this error, but never a write.
-        let file = match guest.open("0/first", libc::O_WRONLY) {
-            Err(Errno::STALE) => guest.open("0/first", libc::O_WRONLY),
+        let file = match guest.open("0/first", open_flag::WRONLY) {
+            Err(Errno::STALE) => guest.open("0/first", open_flag::WRONLY),
             opened => opened,
         };
         guest.write_to(file.unwrap(), b"new").unwrap();
@@ -46,14 +46,10 @@ fn on_overlayfs_one_of_two_hard_links_can_be_written() {
 
 /// Appends to `0/large` until that is refused.
 fn fill(guest: &mut TestClient) -> Errno {
-    let file = guest.open("0/large", libc::O_WRONLY).unwrap();
+    let file = guest.open("0/large", open_flag::WRONLY).unwrap();
     let chunk = vec![7; 64 << 10];
-    let append = Transfer {
-        handle: file.handle,
-        size: chunk.len() as u32,
-        open_flags: libc::O_APPEND as u32,
-        ..Default::default()
-    };
+    let append =
+        Transfer { handle: file.handle, size: chunk.len() as u32, open_flags: open_flag::APPEND, ..Default::default() };
     loop {
         if let Err(error) = guest.ask(opcode::WRITE, file.node, &[append.as_bytes(), &chunk]) {
             guest.release(file);
@@ -95,7 +91,7 @@ fn at_the_reserve_a_file_is_neither_emptied_nor_made_until_there_is_room() {
 fn fallocate_cannot_take_the_reserve() {
     with_mounts("fallocate_cannot_take_the_reserve", SMALL_DISK, |root| {
         let mut guest = TestClient::start(root, "changes", &["work"]);
-        let file = guest.open("0/large", libc::O_WRONLY).unwrap();
+        let file = guest.open("0/large", open_flag::WRONLY).unwrap();
         let mut allocate = |mib: u64| {
             let request = FallocateIn { handle: file.handle, length: mib << 20, ..FallocateIn::default() };
             guest.ask(opcode::FALLOCATE, file.node, &[request.as_bytes()]).map(drop)

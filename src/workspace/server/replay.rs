@@ -3,9 +3,10 @@
 //! Init marks such requests with a group id. None of them changes anything, so it does not matter who else does.
 
 use super::Server;
-use super::fuse::{Arguments, Attr, AttrOut, EntryOut, InHeader, Name, opcode};
 use super::nodes::NodeId;
 use super::requests::put;
+use crate::fuse::translate::{self, OpenFlags};
+use crate::fuse::{Arguments, Attr, AttrOut, EntryOut, InHeader, Name, opcode};
 use crate::identity::Identity;
 use rustix::fs::FileType;
 use rustix::io::{Errno, Result};
@@ -49,7 +50,7 @@ impl Server {
             (opcode::SETATTR | opcode::GETATTR, _) => {
                 put(reply, AttrOut { attr: self.last_known(node), ..AttrOut::default() })
             }
-            (opcode::OPEN, _) => put(reply, self.open(node, 0)?),
+            (opcode::OPEN, _) => put(reply, self.open(node, OpenFlags::READ)?),
             _ => return Ok(false),
         }
         Ok(true)
@@ -81,7 +82,7 @@ impl Server {
             });
         let gone = Attr {
             inode: node,
-            mode: kind.as_raw_mode() | 0o700,
+            mode: translate::file_kind_to_wire(kind) | 0o700,
             links: 1,
             uid: AGENT_ID,
             gid: AGENT_ID,

@@ -2,14 +2,17 @@
 
 use super::Server;
 use super::buffers::Buffers;
-use super::change::{Edit, harmless};
-use super::fuse::{self, Arguments, Attr, AttrOut, EntryOut, InHeader, Name, OutHeader, ROOT, feature, opcode};
+use super::cached::VALID_SECONDS;
+use super::change::Edit;
 use super::handles::Handles;
 use super::nodes::{NodeId, Nodes};
-use super::tree::{VALID_SECONDS, name_valid_seconds};
+use super::tree::name_valid_seconds;
+use crate::fuse::translate::{self, OpenFlags, safe_permissions};
+use crate::fuse::{self, Arguments, Attr, AttrOut, EntryOut, InHeader, Name, OutHeader, ROOT, feature, opcode};
 use crate::overlay::New;
-use rustix::fs::{self, FallocateFlags, FileType, SeekFrom};
+use rustix::fs::{self, FileType};
 use rustix::io::{Errno, Result};
+use sbx_host::fs::Allocation;
 use sbx_protocol::signalled_thread;
 use zerocopy::{Immutable, IntoBytes};
 
@@ -98,7 +101,7 @@ impl Server {
                 }
             }
             opcode::GETATTR if node == ROOT => {
-                let attr = Attr { inode: ROOT, mode: 0o040555, links: 2, ..Attr::default() };
+                let attr = Attr { inode: ROOT, mode: fuse::file_type::DIRECTORY | 0o555, links: 2, ..Attr::default() };
                 put(reply, AttrOut { valid_seconds: VALID_SECONDS, unused: 0, attr })
             }
             opcode::GETATTR => {
@@ -114,7 +117,7 @@ impl Server {
                 let status = self.set_attributes(node, &wanted)?;
                 put(reply, self.tree.describe(node, &status)?);
             }
-            opcode::READLINK => reply.extend(fs::readlinkat(self.find(node)?.descriptor, c"", Vec::new())?.as_bytes()),
+            opcode::READLINK => reply.extend(self.find(node)?.file.read_link()?),
             opcode::STATFS if let Some(thread) = signalled_thread(header.gid) => {
                 self.report_signal(thread);
                 put(reply, fuse::StatfsOut::default());
@@ -123,16 +126,16 @@ impl Server {
 
             opcode::SYMLINK => put(reply, self.make(node, arguments.name()?, New::Symlink(arguments.text()?))?.0),
             opcode::MKDIR => {
-                let mode = harmless(arguments.take::<[u32; 2]>()?[0], FileType::Directory);
+                let mode = safe_permissions(arguments.take::<[u32; 2]>()?[0], FileType::Directory);
                 put(reply, self.make(node, arguments.name()?, New::Folder(mode))?.0);
             }
             opcode::MKNOD => {
                 let mode = arguments.take::<[u32; 4]>()?[0];
-                let kind @ (FileType::RegularFile | FileType::Fifo | FileType::Socket) = FileType::from_raw_mode(mode)
+                let kind @ (FileType::RegularFile | FileType::Fifo | FileType::Socket) = translate::file_kind(mode)
                 else {
                     return Err(Errno::PERM);
                 };
-                put(reply, self.make(node, arguments.name()?, New::Node(kind, harmless(mode, kind)))?.0);
+                put(reply, self.make(node, arguments.name()?, New::Node(kind, safe_permissions(mode, kind)))?.0);
             }
             opcode::LINK => put(reply, self.link(arguments.take()?, node, arguments.name()?)?),
             opcode::UNLINK | opcode::RMDIR => {
@@ -143,14 +146,15 @@ impl Server {
                 let folder = arguments.take()?;
                 let flags = if header.opcode == opcode::RENAME2 { arguments.take::<[u32; 2]>()?[0] } else { 0 };
                 let (old, new) = (self.real_name(node, arguments.name()?)?, self.real_name(folder, arguments.name()?)?);
-                self.rename((node, Name::new(&old)?), (folder, Name::new(&new)?), flags)?;
+                self.rename((node, Name::new(&old)?), (folder, Name::new(&new)?), translate::rename_mode(flags)?)?;
             }
 
-            opcode::OPEN => put(reply, self.open(node, arguments.take()?)?),
-            opcode::OPENDIR => put(reply, fuse::OpenOut { flags: 0, ..self.open(node, 0)? }),
+            opcode::OPEN => put(reply, self.open(node, OpenFlags::from_wire(arguments.take()?))?),
+            opcode::OPENDIR => put(reply, fuse::OpenOut { flags: 0, ..self.open(node, OpenFlags::READ)? }),
             opcode::CREATE => {
                 let request: fuse::CreateIn = arguments.take()?;
-                let (entry, opened) = self.create_and_open(node, arguments.name()?, request.flags, request.mode)?;
+                let (entry, opened) =
+                    self.create_and_open(node, arguments.name()?, OpenFlags::from_wire(request.flags), request.mode)?;
                 put(reply, entry);
                 put(reply, opened);
             }
@@ -167,19 +171,19 @@ impl Server {
             opcode::FSYNC | opcode::FSYNCDIR => fs::fsync(&self.handles.get(arguments.take()?)?.file)?,
             opcode::FALLOCATE => {
                 let request: fuse::FallocateIn = arguments.take()?;
-                let mode = FallocateFlags::from_bits_retain(request.mode);
-                self.quota.spend(if mode.contains(FallocateFlags::PUNCH_HOLE) { 0 } else { request.length })?;
+                let mode = translate::allocation(request.mode)?;
+                self.quota.spend(if mode == Allocation::PunchHole { 0 } else { request.length })?;
                 // Only to reserve room destroys nothing, wherever that is.
-                let only_reserves = (mode - FallocateFlags::KEEP_SIZE).is_empty();
+                let only_reserves = matches!(mode, Allocation::Reserve { .. });
                 let edit = if only_reserves { Edit::AtEnd } else { Edit::From(request.offset) };
                 self.write_through(request.handle, edit, 0, |file| {
-                    fs::fallocate(file, mode, request.offset, request.length)
+                    sbx_host::fs::allocate(file, mode, request.offset, request.length)
                 })?;
             }
             opcode::LSEEK => {
                 let request: fuse::SeekIn = arguments.take()?;
-                let from = if request.whence == libc::SEEK_DATA as u32 { SeekFrom::Data } else { SeekFrom::Hole };
-                put(reply, fs::seek(&self.handles.get(request.handle)?.file, from(request.offset))?);
+                let target = translate::seek_target(request.whence)?;
+                put(reply, sbx_host::fs::seek(&self.handles.get(request.handle)?.file, target, request.offset)?);
             }
             // The guest then does without, as it does for extended attributes.
             _ => return Err(Errno::NOSYS),
@@ -229,9 +233,10 @@ impl Server {
         if node == ROOT {
             return Ok(fuse::StatfsOut::default());
         }
-        let place = self.find(node)?.descriptor;
-        let disk = fs::fstatvfs(&place)?;
-        let available = disk.f_bavail.min(sbx_base::disk_reserve::Space::of(&place).headroom() / disk.f_frsize.max(1));
+        let place = self.find(node)?.file;
+        let disk = fs::fstatvfs(place.file_system())?;
+        let available =
+            disk.f_bavail.min(sbx_base::disk_reserve::Space::of(place.file_system()).headroom() / disk.f_frsize.max(1));
         Ok(fuse::StatfsOut {
             counts: [disk.f_blocks, disk.f_bfree, available, disk.f_files, disk.f_ffree],
             block_size: disk.f_bsize as u32,

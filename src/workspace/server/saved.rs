@@ -4,16 +4,19 @@ use super::Server;
 use super::handles::Handle;
 use super::locks::SavedLocks;
 use super::nodes::{NodeId, Nodes};
-use crate::folders::reopen;
+use crate::fuse::translate;
 use crate::identity::Identity;
 use anyhow::{Result, ensure};
 use rustix::fs::OFlags;
 use serde::{Deserialize, Serialize};
 
+/// Marks a handle that bypasses the guest's page cache. It is the same on every host and for every guest.
+const IS_DIRECT: u32 = 0o40000;
+
 #[derive(Serialize, Deserialize)]
 struct Saved<N> {
     nodes: N,
-    /// Each with its number, its node, and its access mode, to which `O_DIRECT` is added for a direct one.
+    /// Each with its number, its node, and its access mode as on the wire, to which [`IS_DIRECT`] may be added.
     handles: Vec<(u64, NodeId, u32)>,
     issued: u64,
     #[serde(default)]
@@ -24,12 +27,9 @@ impl Server {
     pub fn save(&mut self) -> Result<Vec<u8>> {
         self.is_paused = true;
         let describe = |(number, handle): (u64, &Handle)| {
-            let mode = if handle.can_write {
-                rustix::fs::fcntl_getfl(&handle.file).ok()? & OFlags::RWMODE
-            } else {
-                OFlags::RDONLY
-            };
-            Some((number, handle.node, if handle.is_direct { mode | OFlags::DIRECT } else { mode }.bits()))
+            let mode = if handle.can_write { rustix::fs::fcntl_getfl(&handle.file).ok()? } else { OFlags::RDONLY };
+            let direct = if handle.is_direct { IS_DIRECT } else { 0 };
+            Some((number, handle.node, translate::access_mode_to_wire(mode) | direct))
         };
         let handles = self.handles.iter().filter_map(describe).collect();
         Ok(serde_json::to_vec(&Saved {
@@ -52,12 +52,12 @@ impl Server {
             }
         }
         self.follow_effects();
-        for (number, node, mode) in saved.handles {
-            let flags = OFlags::from_bits_retain(mode);
-            let (mode, is_direct) = (flags & OFlags::RWMODE, flags.contains(OFlags::DIRECT));
+        for (number, node, flags) in saved.handles {
+            let mode = translate::access_mode(flags);
+            let is_direct = flags & IS_DIRECT != 0;
             let can_write = mode != OFlags::RDONLY;
             if let Ok(found) = if can_write { self.writable(node) } else { self.find(node) }
-                && let Ok(file) = reopen(&found.descriptor, mode)
+                && let Ok(file) = found.file.reopen(mode)
             {
                 self.handles
                     .put(number, Handle { node, file, read_only: found.read_only, can_write, is_direct, judged: None });
@@ -98,8 +98,8 @@ impl Server {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::Share;
     use crate::changes::Journal;
+    use crate::share::Share;
 
     #[test]
     fn the_fixture_of_a_file_server_gets_its_open_file_back() {

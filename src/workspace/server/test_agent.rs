@@ -2,8 +2,8 @@
 //!
 //! Git runs in a copy of what the guest sees. What it changed there is then sent in the order, and the manner, that git uses.
 
-use super::fuse::{Dirent, EntryOut, OpenOut, SetAttr, Transfer, opcode, set};
 use super::test_client::{OpenFile, TestClient};
+use crate::fuse::{Dirent, EntryOut, OpenOut, SetAttr, Transfer, file_type, opcode, open_flag, set};
 use gix::bstr::ByteSlice;
 use std::collections::BTreeMap;
 use std::fs;
@@ -86,7 +86,7 @@ impl TestAgent {
     /// `None` if it sees no file there.
     pub fn read(&mut self, path: &str) -> Option<Vec<u8>> {
         let size = Some(self.guest.look_up(&shared(path))).filter(|entry| entry.node != 0)?.attr.size;
-        let file = self.guest.open(&shared(path), libc::O_RDONLY).unwrap();
+        let file = self.guest.open(&shared(path), open_flag::RDONLY).unwrap();
         let mut content = Vec::new();
         while (content.len() as u64) < size {
             let request =
@@ -132,8 +132,8 @@ impl TestAgent {
         while let Some(folder) = folders.pop() {
             for (name, mode) in self.list(&folder).into_iter().filter(|(name, _)| is_for_git(name)) {
                 let path = format!("{folder}{name}");
-                let content = (mode & libc::S_IFMT == libc::S_IFREG).then(|| self.read(&path).unwrap());
-                folders.extend((mode & libc::S_IFMT == libc::S_IFDIR).then(|| format!("{path}/")));
+                let content = (mode & file_type::MASK == file_type::REGULAR).then(|| self.read(&path).unwrap());
+                folders.extend((mode & file_type::MASK == file_type::DIRECTORY).then(|| format!("{path}/")));
                 tree.insert(path, (mode & 0o777, content));
             }
         }
@@ -141,11 +141,11 @@ impl TestAgent {
     }
 
     pub fn open(&mut self, path: &str) -> OpenFile {
-        self.guest.open(&shared(path), libc::O_WRONLY).unwrap()
+        self.guest.open(&shared(path), open_flag::WRONLY).unwrap()
     }
 
     pub fn append_to(&mut self, file: OpenFile, content: &[u8]) {
-        let open_flags = (libc::O_WRONLY | libc::O_APPEND) as u32;
+        let open_flags = open_flag::WRONLY | open_flag::APPEND;
         let request = Transfer { handle: file.handle, size: content.len() as u32, open_flags, ..Transfer::default() };
         self.guest.ask(opcode::WRITE, file.node, &[request.as_bytes(), content]).unwrap();
     }
@@ -190,7 +190,7 @@ impl TestAgent {
 
     /// As `rm -r` does, with all that it sees there.
     pub fn remove(&mut self, path: &str) {
-        if self.guest.look_up(&shared(path)).attr.mode & libc::S_IFMT != libc::S_IFDIR {
+        if self.guest.look_up(&shared(path)).attr.mode & file_type::MASK != file_type::DIRECTORY {
             return self.guest.unlink(&shared(path)).unwrap_or_else(|error| panic!("rm {path}: {error}"));
         }
         for name in self.list(path).into_keys() {

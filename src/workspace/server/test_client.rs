@@ -1,10 +1,12 @@
 //! Sends the file server the requests that a guest's kernel would, for tests with no VM.
 
 use super::Server;
-use super::fuse::{CreateIn, EntryOut, FlushIn, InHeader, OpenOut, OutHeader, ROOT, Transfer, opcode};
-use crate::Share;
 use crate::changes::Journal;
+use crate::fuse::{
+    CreateIn, EntryOut, FlushIn, InHeader, OpenOut, OutHeader, ROOT, Transfer, errors, opcode, open_flag,
+};
 use crate::guard::{Outside, Settings};
+use crate::share::Share;
 use crate::watch::Watcher;
 use rustix::io::{Errno, Result};
 use std::path::Path;
@@ -41,7 +43,7 @@ impl TestClient {
         let length = self.server.answer(given, room);
         match OutHeader::read_from_prefix(&reply[..length]) {
             Ok((header, body)) if header.error == 0 => Ok(body.into()),
-            Ok((header, _)) => Err(Errno::from_raw_os_error(-header.error)),
+            Ok((header, _)) => Err(errors::from_wire(-header.error)),
             Err(_) => Err(Errno::INPROGRESS),
         }
     }
@@ -62,13 +64,13 @@ impl TestClient {
         (self.look_up(folder).node, [name.as_bytes(), b"\0"].concat())
     }
 
-    /// Creates it if need be.
     pub fn open_node(&mut self, node: u64, flags: u32) -> Result<Vec<u8>> {
         self.ask(opcode::OPEN, node, &[[flags, 0].as_bytes()])
     }
 
-    pub fn open(&mut self, path: &str, flags: i32) -> Result<OpenFile> {
-        let (mut node, flags) = (self.look_up(path).node, flags as u32);
+    /// Creates it if need be. `flags` are the wire's.
+    pub fn open(&mut self, path: &str, flags: u32) -> Result<OpenFile> {
+        let mut node = self.look_up(path).node;
         let reply = if node == 0 {
             let (folder, name) = self.place(path);
             let request = CreateIn { flags, mode: 0o644, unused: [0; 2] };
@@ -99,7 +101,7 @@ impl TestClient {
     }
 
     pub fn write(&mut self, path: &str, content: &[u8]) -> Result<()> {
-        let file = self.open(path, libc::O_WRONLY | libc::O_TRUNC)?;
+        let file = self.open(path, open_flag::WRONLY | open_flag::TRUNC)?;
         let outcome = self.write_to(file, content).and_then(|()| self.flush(file, 0));
         self.release(file);
         outcome

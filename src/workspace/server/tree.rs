@@ -1,22 +1,20 @@
 //! The shares as one tree, and the only way from a node to a host file.
 
-use super::fuse::{Attr, AttrOut, EntryOut, Name, ROOT};
+use super::cached::VALID_SECONDS;
 use super::locks::databases;
 use super::nodes::{NodeId, Nodes, Route};
-use crate::folders::{status, walk};
+use crate::fuse::{Attr, AttrOut, EntryOut, Name, ROOT, translate};
 use crate::identity::Identity;
 use crate::overlay::Overlay;
-use rustix::fs::{FileType, Statx};
+use rustix::fs::FileType;
 use rustix::io::{Errno, Result};
+use sbx_host::fs::{DeviceId, FileRef, Metadata};
 use sbx_protocol::AGENT_ID;
 use std::collections::HashSet;
 use std::ffi::OsStr;
 use std::os::fd::OwnedFd;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
-
-/// How long the guest may trust what it was told. virtio-fs cannot tell it of a change.
-pub const VALID_SECONDS: u64 = 1;
 
 /// How long it may trust that a name leads to a file, or to none.
 pub fn name_valid_seconds(name: Name<'_>) -> u64 {
@@ -40,10 +38,10 @@ pub struct Tree {
     pub nodes: Nodes,
 }
 
-/// A node's file, opened for its path alone.
+/// A node's file, found but not opened.
 pub struct Found {
-    pub descriptor: OwnedFd,
-    pub status: Statx,
+    pub file: FileRef,
+    pub status: Metadata,
     pub share: usize,
     /// Absent for a file that only a handle still leads to.
     pub path: Option<PathBuf>,
@@ -52,7 +50,7 @@ pub struct Found {
 
 impl Tree {
     pub fn new(roots: Vec<Root>) -> Result<Self> {
-        let identify = |root: Root| status(&root.descriptor, "").map(|found| (root, Identity::of(&found)));
+        let identify = |root: Root| Metadata::of(&root.descriptor).map(|found| (root, Identity::of(&found)));
         let roots: Vec<_> = roots.into_iter().map(identify).collect::<Result<_>>()?;
         let protected = || roots.iter().filter(|(root, _)| root.read_only);
         let read_only = protected().map(|(_, identity)| *identity).collect();
@@ -99,11 +97,11 @@ impl Tree {
             let object = overlay.shadow(&path).and_then(|shadow| shadow.object).filter(|_| !route.is_empty());
             let opened = match object {
                 Some(object) => overlay.journal.vault.open(object),
-                None => walk(&root.descriptor, &Vec::from_iter(route.iter().map(|(name, _)| *name))),
+                None => FileRef::beneath(&root.descriptor, &Vec::from_iter(route.iter().map(|(name, _)| *name))),
             };
-            match opened.and_then(|found| Ok((status(&found, "")?, found))) {
+            match opened.and_then(|found| Ok((found.metadata()?, found))) {
                 // A root's descriptor is held, so it is the same folder whatever its file system says of it now.
-                Ok((status, descriptor)) if route.is_empty() || Identity::of(&status) == node.identity => {
+                Ok((status, file)) if route.is_empty() || Identity::of(&status) == node.identity => {
                     let is_stub = object.is_some() && node.identity.kind().is_dir();
                     let is_protected = route.iter().any(|(_, step)| self.read_only.contains(&step.identity))
                         || self
@@ -111,7 +109,7 @@ impl Tree {
                             .iter()
                             .any(|(other, _)| object.is_some() && other.read_only && other.path == path);
                     let read_only = root.read_only || is_stub || is_protected;
-                    return Ok(Found { descriptor, status, share: node.share, path: Some(path), read_only });
+                    return Ok(Found { file, status, share: node.share, path: Some(path), read_only });
                 }
                 // The host moved or replaced it. On this answer the guest looks the name up again.
                 Ok(_) | Err(Errno::NOENT | Errno::NOTDIR | Errno::LOOP) => {}
@@ -126,11 +124,11 @@ impl Tree {
         let number = std::str::from_utf8(name.bytes()).ok().and_then(|name| name.parse::<usize>().ok());
         let (share, (root, _)) =
             number.and_then(|number| Some((number, self.roots.get(number)?))).ok_or(Errno::NOENT)?;
-        self.enter(share, ROOT, name, &status(&root.descriptor, "")?)
+        self.enter(share, ROOT, name, &Metadata::of(&root.descriptor)?)
     }
 
     /// Tells the guest of a file, which it will later forget.
-    pub fn enter(&mut self, share: usize, parent: NodeId, name: Name<'_>, status: &Statx) -> Result<EntryOut> {
+    pub fn enter(&mut self, share: usize, parent: NodeId, name: Name<'_>, status: &Metadata) -> Result<EntryOut> {
         let node = self.nodes.remember(share, Identity::of(status), parent, name)?;
         let name_seconds = name_valid_seconds(name);
         if name_seconds == 0 {
@@ -141,7 +139,7 @@ impl Tree {
     }
 
     /// A node's attributes, for the guest to cache.
-    pub fn describe(&mut self, node: NodeId, status: &Statx) -> Result<AttrOut> {
+    pub fn describe(&mut self, node: NodeId, status: &Metadata) -> Result<AttrOut> {
         let mut described = AttrOut { valid_seconds: VALID_SECONDS, unused: 0, attr: self.attributes(status) };
         if Identity::of(status).kind().is_file() {
             (described.valid_seconds, described.attr.nanoseconds[1]) = self.nodes.get_mut(node)?.cached.tell(status);
@@ -150,25 +148,25 @@ impl Tree {
     }
 
     /// Every file is shown as the agent's. On the host, every change is made as the user.
-    pub fn attributes(&self, status: &Statx) -> Attr {
-        let times = [status.stx_atime, status.stx_mtime, status.stx_ctime];
+    pub fn attributes(&self, status: &Metadata) -> Attr {
+        let times = [status.accessed, status.modified, status.changed];
         Attr {
-            inode: self.inode_number(Identity::of(status).device, status.stx_ino),
-            size: status.stx_size,
-            blocks: status.stx_blocks,
-            seconds: times.map(|time| time.tv_sec),
-            nanoseconds: times.map(|time| time.tv_nsec),
-            mode: status.stx_mode.into(),
-            links: status.stx_nlink,
+            inode: self.inode_number(Identity::of(status).device, status.inode),
+            size: status.size,
+            blocks: status.blocks,
+            seconds: times.map(|time| time.seconds),
+            nanoseconds: times.map(|time| time.nanoseconds),
+            mode: translate::mode_to_wire(status),
+            links: status.links,
             uid: AGENT_ID,
             gid: AGENT_ID,
-            block_size: status.stx_blksize,
+            block_size: status.block_size,
             ..Attr::default()
         }
     }
 
     /// The guest sees one device, so numbers from the host's other devices are moved out of the way.
-    pub fn inode_number(&self, device: (u32, u32), inode: u64) -> u64 {
+    pub fn inode_number(&self, device: DeviceId, inode: u64) -> u64 {
         let is_first = self.roots.first().is_some_and(|(_, identity)| identity.device == device);
         if is_first { inode } else { inode ^ (u64::from(device.0) << 52) ^ (u64::from(device.1) << 40) }
     }

@@ -3,8 +3,8 @@
 use super::Server;
 use super::nodes::NodeId;
 use crate::guard::unseen::{Action, Unseen, Verdict};
-use rustix::fs::RenameFlags;
 use rustix::io::{Errno, Result};
+use sbx_host::fs::RenameMode;
 use std::path::Path;
 
 impl Server {
@@ -25,9 +25,9 @@ impl Server {
     }
 
     /// Whether the rename is to be reported as done, with `from` deleted and `to` as it was.
-    pub(super) fn discards_rename(&self, from: &Path, to: &Path, flags: RenameFlags) -> Result<bool> {
+    pub(super) fn discards_rename(&self, from: &Path, to: &Path, mode: RenameMode) -> Result<bool> {
         self.protect_unseen(from, Action::Alter)?;
-        match self.judge(to, if flags == RenameFlags::EXCHANGE { Action::Alter } else { Action::ReplaceWith(from) }) {
+        match self.judge(to, if mode == RenameMode::Exchange { Action::Alter } else { Action::ReplaceWith(from) }) {
             Verdict::Allow => Ok(false),
             Verdict::Discard => Ok(true),
             Verdict::Refuse => Err(Errno::ROFS),
@@ -40,7 +40,7 @@ impl Server {
         let is_lock_file = |path: &Path| path.extension().is_some_and(|extension| extension == "lock");
         let Some(lock_file) = self.tree.paths(node).into_iter().find(|path| is_lock_file(path)) else { return Ok(()) };
         // An empty one only keeps others out.
-        let has_content = self.find(node).is_ok_and(|found| found.status.stx_size > 0);
+        let has_content = self.find(node).is_ok_and(|found| found.status.size > 0);
         if has_content && self.judge(&lock_file.with_extension(""), Action::ReplaceWith(&lock_file)) == Verdict::Refuse
         {
             return Err(Errno::ROFS);
@@ -102,7 +102,7 @@ mod tests {
     /// As a guest that ignores errors before the rename.
     fn replace(guest: &mut TestClient, path: &str, content: &[u8]) -> Result<()> {
         let lock_file = format!("{path}.lock");
-        let file = guest.open(&lock_file, libc::O_WRONLY | libc::O_TRUNC)?;
+        let file = guest.open(&lock_file, crate::fuse::open_flag::WRONLY | crate::fuse::open_flag::TRUNC)?;
         guest.write_to(file, content)?;
         guest.release(file);
         guest.rename(&lock_file, path)

@@ -1,8 +1,6 @@
 //! The file server as a vhost-user device: it takes requests off the guest's queues.
 
-use super::Server;
-use super::buffers::Buffers;
-use super::locks::Ticket;
+use crate::server::{Buffers, Server, Ticket};
 use anyhow::{Result, anyhow};
 use sbx_base::sync::lock;
 use std::collections::HashMap;
@@ -46,8 +44,20 @@ struct Parked {
     descriptors: Vec<Descriptor>,
 }
 
+/// The listener for [`serve`], and the VMM's end of a connection that is waiting on it. `private` is a private folder.
+pub fn connect(private: &File) -> io::Result<(UnixListener, UnixStream)> {
+    // vhost-user wants to accept its connection. The socket has a name only until that is queued.
+    let path = format!("{}/files.sock", sbx_host::fs::path_to(private));
+    // A start that was killed may have left one. If it stays, binding fails and says so.
+    let _ = std::fs::remove_file(&path);
+    let listener = UnixListener::bind(&path)?;
+    let connection = UnixStream::connect(&path)?;
+    std::fs::remove_file(&path)?;
+    Ok((listener, connection))
+}
+
 /// Serves the one VM that is waiting on `listener`, until it hangs up.
-pub fn serve(server: Server, listener: UnixListener, remote: UnixStream) -> Result<()> {
+pub fn serve(server: Server, listener: UnixListener, control: UnixStream) -> Result<()> {
     let (memory, retry_timer) = (GuestMemoryAtomic::new(GuestMemoryMmap::new()), TimerFd::new()?);
     let timer_descriptor = retry_timer.as_raw_fd();
     let device = Device { server, memory: memory.clone(), parked: HashMap::new(), retry_timer };
@@ -55,7 +65,7 @@ pub fn serve(server: Server, listener: UnixListener, remote: UnixStream) -> Resu
     let device = Arc::new(Mutex::new(device));
     let lent = device.clone();
     std::thread::spawn(move || {
-        crate::remote::obey(remote, |work| {
+        crate::control::serve(control, |work| {
             let mut device = lock(&lent);
             work(&mut device.server);
             exit_if_broken(device.answer_parked());
@@ -195,8 +205,8 @@ impl VhostUserBackendMut for Device {
     }
 
     fn protocol_features(&self) -> VhostUserProtocolFeatures {
-        use VhostUserProtocolFeatures as ApiScope;
-        ApiScope::MQ | ApiScope::REPLY_ACK | ApiScope::LOG_SHMFD | ApiScope::DEVICE_STATE
+        use VhostUserProtocolFeatures as Features;
+        Features::MQ | Features::REPLY_ACK | Features::LOG_SHMFD | Features::DEVICE_STATE
     }
 
     /// QEMU gets none: the supervisor asks for the state itself, whichever the back end.

@@ -3,15 +3,14 @@
 use super::Journal;
 use crate::changes::entry::Entry;
 use crate::changes::event_log::beneath;
-use crate::folders::magic_path;
 use crate::git::refs::{head_commit, id_of};
 use crate::git::{Files, Staged, common_folder, git_folders, hash_kind};
 use gix::ObjectId;
 use gix::bstr::{BString, ByteSlice};
 use gix::objs::{Exists, Find, ObjectRef};
 use rustix::fs::FileType;
+use sbx_host::fs::FileRef;
 use std::collections::{HashMap, HashSet, VecDeque};
-use std::os::fd::OwnedFd;
 use std::path::Path;
 use std::rc::Rc;
 
@@ -21,7 +20,7 @@ const MAX_FILES: usize = 5 << 20;
 pub struct Objects {
     store: gix::odb::Handle,
     /// The store's path leads through this.
-    _folder: OwnedFd,
+    _folder: FileRef,
     pub hash: gix::hash::Kind,
     /// The commits whose parents are missing on purpose.
     shallow: HashSet<ObjectId>,
@@ -85,7 +84,7 @@ impl Objects {
         let shallow = journal.folders.read(&common.join("shallow"), super::MAX_FILE).unwrap_or_default();
         let packs = journal.folders.list(&common.join("objects/pack")).unwrap_or_default();
         let mut objects = Self {
-            store: gix::odb::at(magic_path(&folder), hash).ok()?,
+            store: gix::odb::at(folder.path(), hash).ok()?,
             _folder: folder,
             hash,
             shallow: shallow.lines().filter_map(|line| ObjectId::from_hex(line).ok()).collect(),
@@ -178,7 +177,7 @@ impl Objects {
             for entry in decode(&self.store, tree, &mut buffer)?.into_tree()?.entries {
                 let mut path = BString::from([&folder[..], entry.filename].concat());
                 count += 1;
-                if count > MAX_FILES || path.len() > libc::PATH_MAX as usize {
+                if count > MAX_FILES || path.len() > crate::git::MAX_PATH {
                     return None;
                 }
                 if entry.mode.is_tree() {
@@ -200,7 +199,7 @@ impl Objects {
             return loose_id(path).is_some_and(|id| self.has(id));
         }
         let opened = entry.body().and_then(|body| journal.open_body(path, body).ok());
-        let index = opened.and_then(|opened| gix_pack::index::File::at(magic_path(&opened.file), self.hash).ok());
+        let index = opened.and_then(|opened| gix_pack::index::File::at(opened.file.path(), self.hash).ok());
         index.is_some_and(|index| index.iter().all(|object| self.has(object.oid)))
     }
 }

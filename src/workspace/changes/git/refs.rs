@@ -3,11 +3,11 @@
 use super::{GitFile, MAX_FILE, classify};
 use crate::changes::state::Checkout;
 use crate::changes::{Journal, Stamp};
-use crate::folders::kind;
 use crate::git::git_folders;
 use crate::git::refs::{MAX_REF, Packed, branch_of, head_commit, parse_packed, parse_ref};
 use crate::identity::Identity;
-use rustix::fs::{FileType, Statx};
+use rustix::fs::FileType;
+use sbx_host::fs::Metadata;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
 
@@ -32,9 +32,9 @@ impl Journal {
     }
 
     /// The value of the ref whose own file would be `path`, and has the status `loose`.
-    pub(in crate::changes) fn ref_at(&self, path: &Path, loose: Option<&Statx>) -> Option<String> {
+    pub(in crate::changes) fn ref_at(&self, path: &Path, loose: Option<&Metadata>) -> Option<String> {
         let (git, GitFile::Ref) = classify(&self.rules, path)? else { return None };
-        match loose.map(kind) {
+        match loose.map(Metadata::kind) {
             None => self.packed_refs_at(&git.join("packed-refs"))?.get(path.strip_prefix(git).ok()?).cloned(),
             Some(FileType::RegularFile) => parse_ref(&self.folders.read(path, MAX_REF).ok()?),
             Some(_) => None,

@@ -2,21 +2,22 @@
 
 use super::judge::{MAX_COMMITTED, Version};
 use crate::changes::{Intent, Journal, Shadow, ShadowKind, beneath, land};
-use crate::folders::{Folders, content, kind, status};
+use crate::folders::Folders;
 use crate::git::refs::id_of;
 use crate::git::{Worktree, pointer_target};
 use crate::guard::Guarded;
 use crate::mask::{Replacement, Visibility};
 use gix::ObjectId;
-use rustix::fs::{AtFlags, Statx, Timespec, Timestamps, UTIME_OMIT, utimensat};
+use rustix::fs::{AtFlags, Timespec, Timestamps, UTIME_OMIT, utimensat};
 use rustix::io::Result;
+use sbx_host::fs::Metadata;
 use std::path::{Path, PathBuf};
 
 /// The guest's git has noted the time of the file that it wrote. With another, it would take the file for edited.
-fn copy_time(folders: &Folders, path: &Path, guests: &Statx) {
+fn copy_time(folders: &Folders, path: &Path, guests: &Metadata) {
     let times = Timestamps {
         last_access: Timespec { tv_sec: 0, tv_nsec: UTIME_OMIT },
-        last_modification: Timespec { tv_sec: guests.stx_mtime.tv_sec, tv_nsec: guests.stx_mtime.tv_nsec.into() },
+        last_modification: guests.modified.into(),
     };
     // Only a file's owner may, and its content is right either way.
     let _ = folders.parent(path).and_then(|(folder, name)| utimensat(folder, name, &times, AtFlags::SYMLINK_NOFOLLOW));
@@ -36,27 +37,27 @@ impl Journal {
     fn settle_file(&mut self, path: &Path) -> Result<()> {
         let Some(held @ Shadow { object: Some(object), origin, .. }) = self.held_at(path) else { return Ok(()) };
         let (source, host) = (self.vault.open(object)?, self.folders.status(path)?);
-        let (ours, visibility) = (status(&source, "")?, self.visibility(path));
+        let (ours, visibility) = (source.metadata()?, self.visibility(path));
         let is_of_stand_in = origin.stamp.is_none() && origin.copy.is_some() && origin.replacement.is_none();
-        let is_in_the_way = host.is_some_and(|host| kind(&host).is_dir())
-            || self.is_irregular(path, kind(&ours))
+        let is_in_the_way = host.is_some_and(|host| host.kind().is_dir())
+            || self.is_irregular(path, ours.kind())
             || self.is_live_table(path);
         if visibility == Visibility::Hidden || is_of_stand_in || is_in_the_way {
             return Ok(());
         }
-        let why = self.guards(path, kind(&ours));
-        let has_same_mode = host.is_some_and(|host| host.stx_mode == ours.stx_mode);
+        let why = self.guards(path, ours.kind());
+        let has_same_mode = host.is_some_and(|host| host.mode == ours.mode);
         // What is judged is what lands, whatever happens to the file meanwhile.
         let mut judged = None;
         if why.is_some() || visibility != Visibility::Shown {
-            let mut new = content(&source, MAX_COMMITTED)?;
+            let mut new = source.read(MAX_COMMITTED)?;
             let old = host.map(|_| self.folders.read(path, MAX_COMMITTED)).transpose()?;
             let seen = if let Visibility::Replaced(_, shown) = &visibility { Some(&shown[..]) } else { old.as_deref() };
             // Git writes a file anew with the usual permissions.
-            let is_as_shown = has_same_mode || host.is_some_and(|host| (host.stx_mode ^ ours.stx_mode) & 0o170100 == 0);
+            let is_as_shown = has_same_mode || host.is_some_and(|host| (host.mode ^ ours.mode) & 0o170100 == 0);
             if seen == Some(&new) && has_same_mode && visibility == Visibility::Shown {
                 // Another name of it may be outside the share.
-                if host.is_some_and(|host| host.stx_nlink == 1 && host.stx_mtime.tv_sec != ours.stx_mtime.tv_sec) {
+                if host.is_some_and(|host| host.links == 1 && host.modified.seconds != ours.modified.seconds) {
                     self.around(&[(path, Intent::Keep)], |folders| {
                         copy_time(folders, path, &ours);
                         Ok(())
@@ -69,14 +70,13 @@ impl Journal {
             }
             new = self.with_whole_ids(why.as_ref(), new);
             if let Visibility::Replaced(how, _) = visibility {
-                let restorable = old.filter(|_| how != Replacement::Settings && kind(&ours).is_file());
+                let restorable = old.filter(|_| how != Replacement::Settings && ours.kind().is_file());
                 let Some(whole) = restorable.and_then(|old| self.masks().restore(how, path, &old, &new)) else {
                     return Ok(());
                 };
                 new = whole;
             }
-            if !why.as_ref().is_none_or(|why| self.is_harmless(path, why, Version { mode: ours.stx_mode, bytes: &new }))
-            {
+            if !why.as_ref().is_none_or(|why| self.is_harmless(path, why, Version { mode: ours.mode, bytes: &new })) {
                 return Ok(());
             }
             judged = Some(new);
@@ -86,12 +86,11 @@ impl Journal {
             return Ok(());
         }
         if let Some((why, bytes)) = why.zip(judged.as_deref()) {
-            self.learn_from(path, &why, Version { mode: ours.stx_mode, bytes });
+            self.learn_from(path, &why, Version { mode: ours.mode, bytes });
         }
         let is_unseen = visibility != Visibility::Shown;
         self.around_unseen(&[(path, Intent::Destroy)], is_unseen, |folders| {
-            land(folders, path, &source, ours.stx_mode, judged.as_deref(), false)
-                .map(|()| copy_time(folders, path, &ours))
+            land(folders, path, &source, ours.mode, judged.as_deref(), false).map(|()| copy_time(folders, path, &ours))
         })?;
         self.end_hold(path)
     }
@@ -155,8 +154,8 @@ impl Journal {
         let deleted =
             beneath(&self.ledger.shadows, folder).filter(|(path, shadow)| shadow.object.is_none() && path.0 != folder);
         for path in Vec::<PathBuf>::from_iter(deleted.map(|(path, _)| path.0.clone())).iter().rev() {
-            let Some(host) = self.folders.status(path)?.filter(|host| !kind(host).is_dir()) else { continue };
-            let is_harmless = self.guards(path, kind(&host)).is_some_and(|why| self.is_harmless_to_remove(path, &why));
+            let Some(host) = self.folders.status(path)?.filter(|host| !host.kind().is_dir()) else { continue };
+            let is_harmless = self.guards(path, host.kind()).is_some_and(|why| self.is_harmless_to_remove(path, &why));
             if is_harmless && self.is_guests_own(path) && self.visibility(path) == Visibility::Shown {
                 self.land_deletion(path)?;
             }

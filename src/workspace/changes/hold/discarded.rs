@@ -6,7 +6,6 @@
 use super::judge::{MAX_COMMITTED, Version};
 use crate::changes::replace::make_folders;
 use crate::changes::{Journal, Stamp, merge};
-use crate::folders::{content, kind, status};
 use crate::git::{Difference, Entry, Index, Worktree};
 use crate::mask::Visibility;
 use gix::objs::tree::EntryKind;
@@ -46,7 +45,7 @@ impl Journal {
             return whole();
         }
         let users = self.folders.read(&path, MAX_COMMITTED).ok()?;
-        let is_file = kind(&self.folders.status(&path).ok()??).is_file();
+        let is_file = self.folders.status(&path).ok()??.kind().is_file();
         let new = change.new.filter(|new| is_file && ![old.kind, new.kind].contains(&EntryKind::Link));
         let merged = || merge::lines(&blob(old)?, &users, &blob(new?)?, self.syntax(&path)?);
         Some(match merged() {
@@ -92,7 +91,7 @@ impl Journal {
     pub(super) fn is_kept_work(&self, path: &Path) -> bool {
         let is_unapproved = || {
             let file = self.vault.open(self.held_at(path)?.object?).ok()?;
-            let (mode, bytes) = (status(&file, "").ok()?.stx_mode, content(&file, MAX_COMMITTED).ok()?);
+            let (mode, bytes) = (file.metadata().ok()?.mode, file.read(MAX_COMMITTED).ok()?);
             Some(!self.is_approved(path, Version { mode, bytes: &bytes }))
         };
         // A script stops being a trigger in the middle of a checkout of a commit that does not run it.

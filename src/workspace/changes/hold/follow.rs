@@ -5,7 +5,6 @@
 use super::pointers::Pointer;
 use super::reflogs::reflog_of;
 use crate::changes::{Journal, Shadow, Stamp, merge};
-use crate::folders::{content, kind, status};
 use crate::git::refs::{id_of, parse_ref};
 use crate::git::{Difference, Index, MAX_FILE, Worktree, common_folder};
 use crate::guard::git_hazards::MAX_JUDGED;
@@ -51,7 +50,7 @@ impl Journal {
 
     fn follow_file(&mut self, path: &Path) -> Result<()> {
         let Some(Shadow { object: Some(object), origin, .. }) = self.held_at(path) else { return Ok(()) };
-        let (host, ours) = (self.folders.status(path)?, status(self.vault.open(object)?, "")?);
+        let (host, ours) = (self.folders.status(path)?, self.vault.open(object)?.metadata()?);
         let base = origin.copy.and_then(|copy| self.object_content(copy));
         let is_of_stand_in = origin.stamp.is_none() && base.is_some() && origin.replacement.is_none();
         let seen = match origin.replacement {
@@ -70,25 +69,23 @@ impl Journal {
             return self.note_host(path);
         }
         let is_shown = origin.replacement.is_none() && self.visibility(path) == Visibility::Shown;
-        let has_kind = host.is_some_and(|host| kind(&host) == kind(&ours));
-        let both =
-            || self.folders.read(path, MAX_JUDGED).ok().zip(content(self.vault.open(object).ok()?, MAX_FILE).ok());
+        let has_kind = host.is_some_and(|host| host.kind() == ours.kind());
+        let both = || self.folders.read(path, MAX_JUDGED).ok().zip(self.vault.open(object).ok()?.read(MAX_FILE).ok());
         let merged = || {
             let (users, guests) = both()?;
             if users == guests {
                 return Some(users);
             }
-            let syntax = self.syntax(path).filter(|_| self.pointer(path).is_none() && kind(&ours).is_file())?;
+            let syntax = self.syntax(path).filter(|_| self.pointer(path).is_none() && ours.kind().is_file())?;
             merge::lines(base.as_ref()?, &users, &guests, syntax)
         };
         match (is_shown && has_kind).then(merged).flatten() {
             Some(merged)
-                if self.folders.read(path, MAX_JUDGED)? == merged
-                    && host.is_some_and(|it| it.stx_mode == ours.stx_mode) =>
+                if self.folders.read(path, MAX_JUDGED)? == merged && host.is_some_and(|it| it.mode == ours.mode) =>
             {
                 self.end_hold(path)
             }
-            Some(merged) => self.hold_anew(path, Some(&merged), ours.stx_mode),
+            Some(merged) => self.hold_anew(path, Some(&merged), ours.mode),
             None => {
                 self.supersede(path)?;
                 // On top of a commit that has its own version, the user's would look like an edit that reverts that.

@@ -1,7 +1,6 @@
 //! Says whether a version of a file may reach the host unasked: in its folder, in an index, or in a commit.
 
 use crate::changes::{Event, Journal, Shadow, ShadowKind};
-use crate::folders::kind;
 use crate::git::{Difference, Entry, Worktree};
 use crate::guard::git_hazards::{MAX_JUDGED, Proposal};
 use crate::guard::{Guarded, ignore, references, todo};
@@ -77,7 +76,7 @@ impl Journal {
         let Some(name) = worktree.name_of(path) else { return false };
         // On some file systems every file is executable.
         let keeps_mode =
-            matches!(self.folders.status(path), Ok(Some(host)) if (host.stx_mode ^ version.mode) & 0o170100 == 0);
+            matches!(self.folders.status(path), Ok(Some(host)) if (host.mode ^ version.mode) & 0o170100 == 0);
         let other_kind = (kind == EntryKind::BlobExecutable && keeps_mode).then_some(EntryKind::Blob);
         let blobs = BTreeSet::from([version.bytes.to_vec(), version.bytes.replace("\r\n", "\n")]);
         let ids = blobs.iter().filter_map(|blob| worktree.store().id_of(Kind::Blob, blob));
@@ -88,16 +87,16 @@ impl Journal {
     /// The user is taking back the version that `path` has now, so it needs their word again.
     pub(in crate::changes) fn withdraw_approval(&self, path: &Path) -> Option<()> {
         let host = self.folders.status(path).ok()??;
-        self.guards(path, kind(&host)).filter(|_| self.rules.git_folder_of(path).is_none())?;
+        self.guards(path, host.kind()).filter(|_| self.rules.git_folder_of(path).is_none())?;
         let (worktree, bytes) = (self.masks().worktree_of(path)?, self.folders.read(path, MAX_COMMITTED).ok()?);
-        let kind = Version { mode: host.stx_mode, bytes: &bytes }.entry_kind()?;
+        let kind = Version { mode: host.mode, bytes: &bytes }.entry_kind()?;
         let entry = Entry { kind, id: worktree.store().id_of(Kind::Blob, &bytes)? };
         worktree.repository.withdraw(&self.folders, worktree.name_of(path)?, entry)
     }
 
     pub(super) fn has_approved_file(&self, path: &Path) -> bool {
         let host = self.folders.status(path).ok().flatten().zip(self.folders.read(path, MAX_COMMITTED).ok());
-        host.is_some_and(|(host, bytes)| self.is_approved(path, Version { mode: host.stx_mode, bytes: &bytes }))
+        host.is_some_and(|(host, bytes)| self.is_approved(path, Version { mode: host.mode, bytes: &bytes }))
     }
 
     /// What would become a trigger if `path` had this version, and is not guarded yet.
@@ -109,7 +108,7 @@ impl Journal {
         };
         let mut run = Vec::new();
         if version.kind().is_symlink() {
-            run.push(crate::normalise(&path.with_file_name(OsStr::from_bytes(version.bytes))));
+            run.push(crate::path_key::normalise(&path.with_file_name(OsStr::from_bytes(version.bytes))));
             run.extend(self.folders.files_beneath(&run[0]));
         } else if self.rules.is_run(&self.folders, path) {
             let read = |file: &Path| {
@@ -134,8 +133,8 @@ impl Journal {
         let (Some(host), Ok(bytes)) = (self.folders.status(path)?, self.folders.read(path, MAX_JUDGED)) else {
             return Ok(());
         };
-        let is_trigger = self.guards(path, kind(&host)).is_some();
-        let run = is_trigger.then(|| self.newly_run_by(path, Version { mode: host.stx_mode, bytes: &bytes }));
+        let is_trigger = self.guards(path, host.kind()).is_some();
+        let run = is_trigger.then(|| self.newly_run_by(path, Version { mode: host.mode, bytes: &bytes }));
         let Some(run) = run.filter(|run| !run.is_empty()) else { return Ok(()) };
         let mut survey = self.rules.survey.clone();
         survey.referenced.extend(run.iter().map(Into::into));
@@ -148,7 +147,7 @@ impl Journal {
             let folders = file.ancestors().skip(1).take_while(|folder| self.folders.root_of(folder).is_some());
             !folders.into_iter().any(|folder| self.rules.is_guest_only(&self.folders, folder, true))
         };
-        let is_there = |file: &Path| matches!(self.folders.status(file), Ok(Some(found)) if !kind(&found).is_dir());
+        let is_there = |file: &Path| matches!(self.folders.status(file), Ok(Some(found)) if !found.kind().is_dir());
         let unapproved =
             files.iter().filter(|file| is_there(file) && is_open_to_guests(file) && !self.has_approved_file(file));
         unapproved.cloned().collect()
@@ -158,7 +157,7 @@ impl Journal {
     pub(super) fn is_harmless(&self, path: &Path, why: &Guarded<'_>, new: Version<'_>) -> bool {
         let Ok(host) = self.folders.status(path) else { return false };
         let is_plain =
-            new.kind().is_file() && new.bytes.len() as u64 <= MAX_JUDGED && host.is_none_or(|it| kind(&it).is_file());
+            new.kind().is_file() && new.bytes.len() as u64 <= MAX_JUDGED && host.is_none_or(|it| it.kind().is_file());
         let by_content = || {
             let old = host.map_or(Ok(Vec::new()), |_| self.folders.read(path, MAX_JUDGED)).ok()?;
             let proposal = Proposal {
@@ -200,8 +199,8 @@ impl Journal {
     /// Whether the host's file is what git would write for `entry`.
     pub(super) fn has_checked_out(&self, worktree: &Worktree, path: &Path, entry: Entry) -> bool {
         let Ok(Some(host)) = self.folders.status(path) else { return false };
-        let has_its_mode = kind(&host) == FileType::from_raw_mode(entry.mode().into())
-            && (entry.kind != EntryKind::BlobExecutable || host.stx_mode & 0o100 != 0);
+        let has_its_mode = host.kind() == FileType::from_raw_mode(entry.mode().into())
+            && (entry.kind != EntryKind::BlobExecutable || host.mode & 0o100 != 0);
         let both = || self.folders.read(path, MAX_COMMITTED).ok().zip(worktree.store().blob(entry.id));
         has_its_mode && both().is_some_and(|(file, blob)| is_checkout_of(&file, &blob))
     }
@@ -217,7 +216,7 @@ impl Journal {
         let visibility = self.visibility(&path);
         let Some(new) = change.new else {
             let is_deletion_held = matches!(shadow, Some(Shadow { kind: ShadowKind::Held, object: None, .. }));
-            let is_file_there = matches!(self.folders.status(&path), Ok(Some(host)) if !kind(&host).is_dir());
+            let is_file_there = matches!(self.folders.status(&path), Ok(Some(host)) if !host.kind().is_dir());
             return placement == Placement::Aside
                 || !is_file_there
                 || !(is_deletion_held || visibility == Visibility::Hidden);

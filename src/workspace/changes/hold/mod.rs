@@ -20,18 +20,17 @@ mod traces;
 pub use commits::HeldCommits;
 pub use judge::Version;
 pub use pointers::Pointer;
+use sbx_host::fs::Metadata;
 use traces::Trace;
 
 use super::blob_store::Source;
 use super::event_log::Origin;
 use super::state::ReplacedBy;
 use super::{Event, Journal, Object, Shadow, ShadowKind, Stamp};
-use crate::folders::{self, content, kind, status};
 use crate::git::MAX_FILE;
 use crate::guard::git_hazards::MAX_JUDGED;
 use crate::identity::Identity;
 use crate::mask::{GuestWork, Masks, Replacement, Visibility};
-use rustix::fs::Statx;
 use rustix::io::Result;
 use std::fs::File;
 use std::path::{Path, PathBuf};
@@ -45,7 +44,7 @@ pub enum Effect {
 }
 
 impl GuestWork for Journal {
-    fn has_written(&self, path: &Path, status: &Statx) -> bool {
+    fn has_written(&self, path: &Path, status: &Metadata) -> bool {
         let stamp = Some(Stamp::of(status));
         self.ledger.last_step(path).is_some_and(|step| {
             let left = if step.is_open { self.last_written(path).unwrap_or(stamp) } else { step.stamp };
@@ -94,7 +93,7 @@ impl Journal {
     }
 
     pub(super) fn object_content(&self, object: Object) -> Option<Vec<u8>> {
-        self.vault.is_regular(object).then(|| content(self.vault.open(object).ok()?, MAX_FILE).ok())?
+        self.vault.is_regular(object).then(|| self.vault.open(object).ok()?.read(MAX_FILE).ok())?
     }
 
     /// What the host has at `path` now is no news to the change that is held there.
@@ -105,7 +104,7 @@ impl Journal {
     }
 
     /// What the guest sees at `path` as a change to it begins to be held.
-    pub(super) fn origin(&self, path: &Path, host: Option<&Statx>) -> Result<Origin> {
+    pub(super) fn origin(&self, path: &Path, host: Option<&Metadata>) -> Result<Origin> {
         let copy_of = |bytes: &[u8]| self.vault.put(&Source::Bytes(bytes), 0o600).map(|(object, _)| Some(object));
         let pointer = self.pointer(path).map(|(_, pointer)| pointer);
         if let Some(Shadow { kind: ShadowKind::Private, object: Some(stand_in), .. }) = self.ledger.shadows.get(path) {
@@ -132,8 +131,8 @@ impl Journal {
             Visibility::Shown => None,
         };
         let limit = if pointer.is_some() || self.trace(path).is_some() { MAX_FILE } else { MAX_JUDGED };
-        let is_copied = !kind(host).is_dir() && host.stx_size <= limit;
-        let copy = is_copied.then(|| self.vault.add(self.folders.open(path)?, 0o600, None)).transpose()?;
+        let is_copied = !host.kind().is_dir() && host.size <= limit;
+        let copy = is_copied.then(|| self.vault.add(&self.folders.open(path)?, 0o600, None)).transpose()?;
         Ok(Origin { stamp, copy: copy.map(|(object, _)| object), replacement })
     }
 
@@ -142,7 +141,7 @@ impl Journal {
         let made = bytes.map(|bytes| self.vault.put(&Source::of(bytes, mode), mode)).transpose()?;
         let (object, file) = made.map_or((None, None), |(object, file)| (Some(object), file));
         let (old, host) = (self.ledger.shadows.get(path).copied(), self.folders.status(path)?);
-        let identity = |object: Option<Object>| Some(Identity::of(&status(self.vault.open(object?).ok()?, "").ok()?));
+        let identity = |object: Option<Object>| Some(Identity::of(&self.vault.open(object?).ok()?.metadata().ok()?));
         let seen = identity(old.and_then(|old| old.object)).or(host.as_ref().map(Identity::of));
         let effect = seen.zip(identity(object)).map(|(old, new)| Effect::Became(old, new, file));
         let run = self.held_at(path).map_or(self.ledger.run, |old| old.run);
@@ -186,7 +185,7 @@ impl Journal {
     /// From now on the guest sees the host's file, as the same that it had.
     fn end_shadow(&mut self, path: &Path) -> Result<()> {
         let object = self.ledger.shadows.get(path).and_then(|shadow| shadow.object);
-        let ours = object.and_then(|object| folders::status(self.vault.open(object).ok()?, "").ok());
+        let ours = object.and_then(|object| self.vault.open(object).ok()?.metadata().ok());
         self.replace_shadow(path, None)?;
         let landed = self.folders.status(path)?.filter(|host| self.masks().visibility(path, host) == Visibility::Shown);
         self.effects.extend(

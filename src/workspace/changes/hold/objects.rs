@@ -4,13 +4,12 @@
 //! a version in the vault, which is checked when it is closed. One that fails stays the guest's own.
 
 use crate::changes::{Intent, Journal, Shadow, ShadowKind, land};
-use crate::folders::{kind, status};
 use crate::git::integrity::{self, StoreFile};
 use crate::mask::Visibility;
 use rustix::fs::AtFlags;
 use rustix::io::{Errno, Result};
 use sbx_base::path_patterns::folded;
-use std::os::fd::OwnedFd;
+use sbx_host::fs::FileRef;
 use std::path::Path;
 
 #[derive(Clone, Copy, PartialEq)]
@@ -32,7 +31,7 @@ impl Journal {
     }
 
     /// `was` is what the host has it as now, under another name.
-    fn check(&self, source: &OwnedFd, was: Option<StoreFile>, path: &Path, file: StoreFile) -> Verdict {
+    fn check(&self, source: &FileRef, was: Option<StoreFile>, path: &Path, file: StoreFile) -> Verdict {
         let has_multi_pack_index = || {
             let names = ["multi-pack-index", "multi-pack-index.d/multi-pack-index-chain"];
             names.iter().any(|name| !self.folders.is_absent(&path.with_file_name(name)))
@@ -50,7 +49,7 @@ impl Journal {
             StoreFile::SharedIndex(id) => integrity::checksum(source) == Some(id),
             StoreFile::Pack => integrity::checksum(source).is_some(),
             StoreFile::PackIndex => match self.folders.open(&path.with_extension("pack")) {
-                Ok(pack) if status(&pack, "").is_ok_and(|found| kind(&found).is_file()) => {
+                Ok(pack) if pack.metadata().is_ok_and(|found| found.kind().is_file()) => {
                     integrity::is_index_of(source, &pack)
                 }
                 _ => return Verdict::Unchecked,
@@ -80,7 +79,7 @@ impl Journal {
             match self.check(&source, None, path, file) {
                 Verdict::Forged | Verdict::Unchecked => return Ok(()),
                 Verdict::Genuine => {
-                    let mode = status(&source, "")?.stx_mode;
+                    let mode = source.metadata()?.mode;
                     self.around(&[(path, Intent::Destroy)], |folders| land(folders, path, &source, mode, None, false))?
                 }
                 Verdict::Dispensable if self.folders.is_absent(path) => {}

@@ -5,7 +5,6 @@
 use super::traces::Trace;
 use crate::changes::Journal;
 use crate::changes::git::reflog::{self, Line, identity};
-use crate::folders::{errno, reopen};
 use crate::git::refs::{LogEntry, branch_of, id_of, ids_in};
 use crate::git::{MAX_FILE, Repository, common_folder};
 use crate::mask::{GuestWork, Visibility};
@@ -13,6 +12,7 @@ use gix::ObjectId;
 use gix::bstr::ByteSlice;
 use rustix::fs::OFlags;
 use rustix::io::Result;
+use sbx_host::fs::errno;
 use std::collections::{HashMap, HashSet};
 use std::io::Write;
 use std::path::{Path, PathBuf};
@@ -136,7 +136,7 @@ impl Journal {
     pub(super) fn log_merge(&mut self, log: &Path, [old, new]: [ObjectId; 2]) -> Result<()> {
         let Some(held) = self.held_at(log).filter(|_| !self.being_written.contains(log)) else { return Ok(()) };
         let append = |object| {
-            let mut file = reopen(self.vault.open(object)?, OFlags::WRONLY | OFlags::APPEND)?;
+            let mut file = self.vault.open(object)?.reopen(OFlags::WRONLY | OFlags::APPEND)?;
             file.write_all(&reflog::own_line(old, new, "merge")).map_err(errno)
         };
         held.object.filter(|object| self.vault.is_regular(*object)).map_or(Ok(()), append)

@@ -4,7 +4,6 @@ use super::pointers::Pointer;
 use super::traces::Trace;
 use crate::changes::replace::{GitLock, make_folders};
 use crate::changes::{Intent, Journal, Shadow, ShadowKind, Stamp, beneath, write_file};
-use crate::folders::errno;
 use crate::git::refs::{id_of, packed_line, packed_records, parse_ref, without_refs};
 use crate::git::{Index, MAX_FILE, Repository, Worktree, common_folder};
 use crate::mask::{GuestWork, Replacement, Visibility};
@@ -12,6 +11,7 @@ use gix::ObjectId;
 use gix::bstr::ByteSlice;
 use rustix::fs::AtFlags;
 use rustix::io::{Errno, Result};
+use sbx_host::fs::errno;
 use std::collections::{BTreeSet, HashMap, HashSet};
 use std::path::{Path, PathBuf};
 
@@ -234,7 +234,7 @@ impl Journal {
         let folders = self.folders.try_clone().map_err(errno)?;
         make_folders(&folders, path.parent().unwrap_or(path))?;
         let _lock = self.ledger.is_users.then(|| GitLock::take(&folders, path)).transpose().map_err(|_| Errno::BUSY)?;
-        let mode = self.folders.status(path)?.map_or(0o100644, |host| host.stx_mode);
+        let mode = self.folders.status(path)?.map_or(0o100644, |host| host.mode);
         self.around_unseen(&[(path, Intent::Destroy)], is_unseen, |folders| write_file(folders, path, bytes, mode))
     }
 

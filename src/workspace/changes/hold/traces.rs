@@ -72,7 +72,7 @@ impl Journal {
     /// A reflog keeps the user's lines, which the guest may not have seen as they are.
     pub(super) fn write_trace(&mut self, path: &Path, bytes: &[u8]) -> Result<()> {
         let is_unseen = self.visibility(path) != Visibility::Shown;
-        let mode = self.folders.status(path)?.map_or(0o100644, |host| host.stx_mode);
+        let mode = self.folders.status(path)?.map_or(0o100644, |host| host.mode);
         self.around_unseen(&[(path, Intent::Destroy)], is_unseen, |folders| write_file(folders, path, bytes, mode))
     }
 

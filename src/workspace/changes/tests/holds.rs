@@ -1,6 +1,7 @@
 //! What a trigger leads to is held, and so is a commit that carries it.
 
 use super::*;
+use crate::fuse::{file_type, open_flag};
 
 pub const TRIGGER: &str = ".tool-versions";
 
@@ -309,7 +310,7 @@ fn a_link_that_a_held_commit_adds_or_changes_outlasts_the_users_stash() {
     project.agent_git(&["commit -qm more --allow-empty"]);
     let on_host = |project: &Project| ["old", "new"].map(|name| fs::read_link(project.path(name)).ok());
     let seen = ["0/old", "0/new"].map(|name| project.agent.guest.look_up(name).attr);
-    assert_eq!(seen.map(|it| (it.mode & libc::S_IFMT, it.size)), [(libc::S_IFLNK, 9); 2]);
+    assert_eq!(seen.map(|it| (it.mode & file_type::MASK, it.size)), [(file_type::SYMLINK, 9); 2]);
     assert_eq!(on_host(&project), [Some("a".into()), None]);
     project.git(&["stash pop -q"]);
     assert_eq!(project.agent.git("log -1 --format=%s").unwrap(), "more\n");
@@ -349,7 +350,7 @@ fn a_trigger_that_git_writes_keeps_its_time_as_it_lands() {
     for text in [POEM, "side\n"] {
         let old = std::time::UNIX_EPOCH + Duration::from_secs(1_000_000_000);
         fs::File::open(project.path(TRIGGER)).unwrap().set_modified(old).unwrap();
-        let file = project.agent.guest.open(&format!("0/{TRIGGER}"), libc::O_WRONLY | libc::O_TRUNC).unwrap();
+        let file = project.agent.guest.open(&format!("0/{TRIGGER}"), open_flag::WRONLY | open_flag::TRUNC).unwrap();
         project.agent.guest.write_to(file, text.as_bytes()).unwrap();
         let time = |project: &mut Project| project.agent.guest.look_up(&format!("0/{TRIGGER}")).attr.seconds[1];
         let written = time(&mut project);

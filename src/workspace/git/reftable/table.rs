@@ -1,14 +1,13 @@
 //! Reads one table. Git finds a record through offsets and indexes, and sbx by reading from the start, so a table is
 //! refused if the two could find different records.
 
-use crate::git::MAX_FILE;
 use crate::git::refs::LogEntry;
+use crate::git::{MAX_FILE, MAX_PATH};
 use gix::ObjectId;
 use gix::bstr::ByteSlice;
 use std::collections::HashSet;
 use std::io::Read;
 
-const MAX_KEY: usize = libc::PATH_MAX as usize;
 /// The footer repeats the header, and then has five positions and a checksum.
 const FOOTER_REST: usize = 5 * 8 + 4;
 
@@ -97,7 +96,7 @@ impl Table {
             whole_keys.extend((shared == 0).then_some(at));
             let length_and_kind = records.varint()?;
             key = [key.get(..shared)?, records.take(length_and_kind >> 3)?].concat();
-            if key.len() > MAX_KEY {
+            if key.len() > MAX_PATH {
                 return None;
             }
             match (block[first - 4], length_and_kind & 7) {

@@ -11,8 +11,8 @@ mod refs;
 pub use checkout::own_worktrees;
 
 use super::Rules;
-use crate::Share;
-use crate::folders::{Folders, kind};
+use crate::folders::Folders;
+use crate::share::Share;
 use checkout::{Checkout, Visibility};
 use outside::Outside;
 use refs::Refs;
@@ -167,7 +167,7 @@ impl Unseen<'_> {
     /// With a second name, it could be rewritten through that.
     fn is_plain_file(&self, path: &Path) -> bool {
         let found = self.folders.status(path).ok().flatten();
-        found.is_some_and(|found| kind(&found) == FileType::RegularFile && found.stx_nlink == 1)
+        found.is_some_and(|found| found.kind() == FileType::RegularFile && found.links == 1)
     }
 }
 

@@ -1,7 +1,7 @@
 //! Compares indexes and commits in the part of a worktree that the guest cannot write.
 
 use super::checkout::Checkout;
-use crate::folders::{Folders, kind};
+use crate::folders::Folders;
 use anyhow::{Result, ensure};
 use gix::ObjectId;
 use gix::index::entry::{Flags, Mode};
@@ -48,7 +48,7 @@ impl Outside<'_> {
 
     fn staged(&self, index: &Path) -> Result<Vec<Staged>> {
         let Some(found) = self.folders.status(index)? else { return Ok(Vec::new()) };
-        ensure!(kind(&found) == FileType::RegularFile, "the index is not a file");
+        ensure!(found.kind() == FileType::RegularFile, "the index is not a file");
         let options = gix::index::decode::Options {
             thread_limit: Some(1),
             alloc_limit_bytes: Some(MAX_ALLOCATION),

@@ -2,13 +2,12 @@
 
 use super::databases;
 use super::table::{Coverage, Kind, Span, Table, differences};
-use crate::folders::{errno, reopen};
 use crate::server::handles::Handle;
 use rustix::fs::{FlockOperation, OFlags};
 use rustix::io::{Errno, Result};
+use sbx_host::fs::{RangeLock, conflicting_range_lock, errno, reopen, set_range_lock};
 use serde::{Deserialize, Serialize};
 use std::fs::File;
-use std::os::fd::AsRawFd;
 use std::path::PathBuf;
 
 /// Locks of one family never conflict with those of the other.
@@ -29,28 +28,10 @@ pub struct HostLock {
     held: Coverage,
 }
 
-#[allow(unsafe_code)]
-fn fcntl(file: &File, command: i32, span: Span, kind: Option<Kind>) -> Result<libc::flock> {
-    let mut lock = libc::flock {
-        l_type: super::kind_number(kind) as i16,
-        l_whence: libc::SEEK_SET as i16,
-        l_start: span.start as i64,
-        l_len: if span.end == Span::WHOLE.end { 0 } else { (span.end - span.start) as i64 },
-        l_pid: 0,
-    };
-    // SAFETY: both lock commands read and write only `lock`, which outlives the call.
-    match unsafe { libc::fcntl(file.as_raw_fd(), command, &raw mut lock) } {
-        0 => Ok(lock),
-        _ => Err(errno(std::io::Error::last_os_error())),
-    }
-}
-
 /// A record lock of the host's, or of another sandbox's, that is in the way.
 pub fn conflict(file: &File, span: Span, kind: Kind) -> Result<Option<(Span, Kind)>> {
-    let found = fcntl(file, libc::F_OFD_GETLK, span, Some(kind))?;
-    let start = found.l_start as u64;
-    let end = if found.l_len == 0 { Span::WHOLE.end } else { start + found.l_len as u64 };
-    Ok(super::kind_of(found.l_type as u32)?.map(|kind| (Span { start, end }, kind)))
+    let found = conflicting_range_lock(file, RangeLock { bytes: span.start..span.end, kind: kind.into() })?;
+    Ok(found.map(|lock| (Span { start: lock.bytes.start, end: lock.bytes.end }, lock.kind.into())))
 }
 
 /// Opened for reading and writing, if that is allowed.
@@ -75,7 +56,7 @@ impl HostLock {
 
     fn set(&self, span: Span, kind: Option<Kind>) -> Result<()> {
         let outcome = match (self.family, kind) {
-            (Family::Record, _) => fcntl(&self.file, libc::F_OFD_SETLK, span, kind).map(drop),
+            (Family::Record, _) => set_range_lock(&self.file, span.start..span.end, kind.map(Into::into)),
             (Family::Flock, Some(Kind::Read)) => rustix::fs::flock(&self.file, FlockOperation::NonBlockingLockShared),
             (Family::Flock, Some(Kind::Write)) => {
                 rustix::fs::flock(&self.file, FlockOperation::NonBlockingLockExclusive)

@@ -14,11 +14,12 @@ pub use saved::SavedLocks;
 pub use waiting::Ticket;
 
 use super::Server;
-use super::fuse::{self, FileLock, InHeader, LockIn, opcode};
 use super::nodes::NodeId;
-use crate::folders::status;
+use crate::fuse::translate::{lock_kind, lock_kind_to_wire};
+use crate::fuse::{self, FileLock, InHeader, LockIn, opcode};
 use host::{Family, HostLock};
 use rustix::io::{Errno, Result};
+use sbx_host::fs::Metadata;
 use std::collections::BTreeMap;
 use std::collections::btree_map::Entry;
 use table::{Holder, Kind, Lock, Span, Table};
@@ -46,24 +47,6 @@ enum Attempt {
     Taken,
     /// The guest's cache of the file is stale, and has yet to expire.
     TooEarly,
-}
-
-fn kind_of(number: u32) -> Result<Option<Kind>> {
-    match number as i32 {
-        libc::F_RDLCK => Ok(Some(Kind::Read)),
-        libc::F_WRLCK => Ok(Some(Kind::Write)),
-        libc::F_UNLCK => Ok(None),
-        _ => Err(Errno::INVAL),
-    }
-}
-
-fn kind_number(kind: Option<Kind>) -> u32 {
-    let number = match kind {
-        Some(Kind::Read) => libc::F_RDLCK,
-        Some(Kind::Write) => libc::F_WRLCK,
-        None => libc::F_UNLCK,
-    };
-    number as u32
 }
 
 impl Locks {
@@ -95,7 +78,8 @@ impl Locks {
 impl Server {
     fn parse_lock(&self, request: &LockIn) -> Result<(Target, Holder, Span, Option<Kind>)> {
         let FileLock { first, last, kind, pid } = request.lock;
-        let (node, kind) = (self.handles.get(request.handle)?.node, kind_of(kind)?);
+        let node = self.handles.get(request.handle)?.node;
+        let kind = lock_kind(kind)?.map(Kind::from);
         let holder = Holder { owner: request.owner, handle: request.handle, pid };
         if request.flags & fuse::LOCK_IS_FLOCK != 0 {
             return Ok(((node, Family::Flock), Holder { owner: request.handle, ..holder }, Span::WHOLE, kind));
@@ -120,9 +104,9 @@ impl Server {
         };
         Ok(match found {
             Some((span, kind, pid)) => {
-                FileLock { first: span.start, last: span.end - 1, kind: kind_number(Some(kind)), pid }
+                FileLock { first: span.start, last: span.end - 1, kind: lock_kind_to_wire(Some(kind.into())), pid }
             }
-            None => FileLock { kind: kind_number(None), ..request.lock },
+            None => FileLock { kind: lock_kind_to_wire(None), ..request.lock },
         })
     }
 
@@ -155,7 +139,7 @@ impl Server {
                 return Err(Errno::BADF);
             }
             // The guest would write to a copy, which no lock of the host's covers.
-            if self.overlay.has_other_names(&status(&handle.file, "")?) {
+            if self.overlay.has_other_names(&Metadata::of(&handle.file)?) {
                 return Err(Errno::NOLCK);
             }
         }
@@ -183,7 +167,7 @@ impl Server {
             let cached = &mut self.tree.nodes.get_mut(node)?.cached;
             cached.stop_caching();
             if has_gained {
-                if cached.is_stale(&status(&handle.file, "")?) {
+                if cached.is_stale(&Metadata::of(&handle.file)?) {
                     return Ok(Attempt::TooEarly);
                 }
                 cached.note_lock();

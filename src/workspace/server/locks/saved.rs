@@ -3,9 +3,9 @@
 use super::host::{Family, HostLock};
 use super::table::Table;
 use super::{LockedFile, databases};
-use crate::folders::status;
 use crate::server::Server;
 use crate::server::nodes::NodeId;
+use sbx_host::fs::Metadata;
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeSet;
 use std::fs::File;
@@ -22,7 +22,7 @@ pub struct SavedLocks {
 }
 
 fn stamp(file: &File) -> Option<Stamp> {
-    status(file, "").ok().map(|found| (found.stx_ctime.tv_sec, found.stx_ctime.tv_nsec, found.stx_size))
+    Metadata::of(file).ok().map(|found| (found.changed.seconds, found.changed.nanoseconds, found.size))
 }
 
 impl Server {

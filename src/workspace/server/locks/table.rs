@@ -1,5 +1,6 @@
 //! The locks that the guest's programs hold on one file, with POSIX's rules for ranges.
 
+use sbx_host::fs::{LockKind, RangeLock};
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
 
@@ -7,6 +8,24 @@ use std::collections::BTreeMap;
 pub enum Kind {
     Read,
     Write,
+}
+
+impl From<LockKind> for Kind {
+    fn from(kind: LockKind) -> Self {
+        match kind {
+            LockKind::Read => Self::Read,
+            LockKind::Write => Self::Write,
+        }
+    }
+}
+
+impl From<Kind> for LockKind {
+    fn from(kind: Kind) -> Self {
+        match kind {
+            Kind::Read => Self::Read,
+            Kind::Write => Self::Write,
+        }
+    }
 }
 
 /// The bytes from `start` up to, but not including, `end`.
@@ -17,7 +36,7 @@ pub struct Span {
 }
 
 impl Span {
-    pub const WHOLE: Self = Self { start: 0, end: 1 << 63 };
+    pub const WHOLE: Self = Self { start: 0, end: RangeLock::UNBOUNDED };
 
     pub fn overlaps(self, other: Self) -> bool {
         self.start < other.end && other.start < self.end

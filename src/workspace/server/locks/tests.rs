@@ -1,9 +1,10 @@
 //! The file server's locks, against the host's kernel and against a second file server.
 
 use super::*;
-use crate::server::fuse::{AttrOut, DIRECT_IO, LOCK_IS_FLOCK, SetAttr, set};
+use crate::fuse::lock_type::{READ, UNLOCK, WRITE};
+use crate::fuse::open_flag::{RDONLY, RDWR};
+use crate::fuse::{AttrOut, DIRECT_IO, LOCK_IS_FLOCK, SetAttr, set};
 use crate::server::test_client::{OpenFile, TestClient};
-use libc::{F_RDLCK, F_UNLCK, F_WRLCK, O_RDONLY, O_RDWR};
 use std::fs::{self, File};
 use std::ops::Range;
 use std::time::{Duration, SystemTime};
@@ -57,23 +58,23 @@ impl Host {
     }
 }
 
-fn request(file: OpenFile, owner: u64, kind: i32, bytes: Range<u64>) -> LockIn {
-    let lock = FileLock { first: bytes.start, last: bytes.end - 1, kind: kind as u32, pid: owner as u32 };
+fn request(file: OpenFile, owner: u64, kind: u32, bytes: Range<u64>) -> LockIn {
+    let lock = FileLock { first: bytes.start, last: bytes.end - 1, kind, pid: owner as u32 };
     LockIn { handle: file.handle, owner, lock, ..LockIn::default() }
 }
 
 impl TestClient {
-    fn lock(&mut self, file: OpenFile, owner: u64, kind: i32, bytes: Range<u64>) -> Result<()> {
+    fn lock(&mut self, file: OpenFile, owner: u64, kind: u32, bytes: Range<u64>) -> Result<()> {
         self.ask(opcode::SETLK, file.node, &[request(file, owner, kind, bytes).as_bytes()]).map(drop)
     }
 
     /// The owner's number is its thread's too.
     fn wait_for_lock(&mut self, file: OpenFile, owner: u64, bytes: Range<u64>) -> Result<()> {
         let header = InHeader { opcode: opcode::SETLKW, node: file.node, thread: owner as u32, ..InHeader::default() };
-        self.send(header, &[request(file, owner, F_WRLCK, bytes).as_bytes()]).map(drop)
+        self.send(header, &[request(file, owner, WRITE, bytes).as_bytes()]).map(drop)
     }
 
-    fn flock(&mut self, file: OpenFile, kind: i32) -> Result<()> {
+    fn flock(&mut self, file: OpenFile, kind: u32) -> Result<()> {
         let request = LockIn { flags: LOCK_IS_FLOCK, ..request(file, 0, kind, 0..1) };
         self.ask(opcode::SETLK, file.node, &[request.as_bytes()]).map(drop)
     }
@@ -92,9 +93,9 @@ impl TestClient {
 fn a_guests_range_is_locked_on_the_host_and_the_rest_is_free() {
     let host = Host::new();
     let mut guest = host.guest("a");
-    let file = guest.open("0/file", O_RDWR).unwrap();
-    guest.lock(file, 1, F_WRLCK, 0..10).unwrap();
-    guest.lock(file, 1, F_UNLCK, 4..6).unwrap();
+    let file = guest.open("0/file", RDWR).unwrap();
+    guest.lock(file, 1, WRITE, 0..10).unwrap();
+    guest.lock(file, 1, UNLOCK, 4..6).unwrap();
     assert_eq!(
         [0..4, 4..6, 6..10, 10..99].map(|it| host.could_lock("file", it, Kind::Read)),
         [false, true, false, true]
@@ -105,9 +106,9 @@ fn a_guests_range_is_locked_on_the_host_and_the_rest_is_free() {
 fn two_guests_share_a_read_lock_but_not_a_write_lock() {
     let host = Host::new();
     let (mut first, mut second) = (host.guest("a"), host.guest("b"));
-    let (one, other) = (first.open("0/file", O_RDWR).unwrap(), second.open("0/file", O_RDWR).unwrap());
-    first.lock(one, 1, F_RDLCK, 0..10).unwrap();
-    assert_eq!([F_RDLCK, F_WRLCK].map(|kind| second.lock(other, 1, kind, 5..15)), [Ok(()), TAKEN]);
+    let (one, other) = (first.open("0/file", RDWR).unwrap(), second.open("0/file", RDWR).unwrap());
+    first.lock(one, 1, READ, 0..10).unwrap();
+    assert_eq!([READ, WRITE].map(|kind| second.lock(other, 1, kind, 5..15)), [Ok(()), TAKEN]);
     assert!(host.could_lock("file", 10..15, Kind::Read), "a lock that fails takes no part of its range");
 }
 
@@ -115,11 +116,11 @@ fn two_guests_share_a_read_lock_but_not_a_write_lock() {
 fn a_test_names_a_holder_in_the_guest_but_not_one_outside() {
     let host = Host::new();
     let (mut guest, mut other) = (host.guest("a"), host.guest("b"));
-    let (file, others) = (guest.open("0/file", O_RDWR).unwrap(), other.open("0/file", O_RDWR).unwrap());
-    guest.lock(file, 7, F_WRLCK, 0..1).unwrap();
-    other.lock(others, 8, F_RDLCK, 1..2).unwrap();
-    let found = [0..1, 1..2, 2..3].map(|bytes| guest.server.test_lock(&request(file, 1, F_WRLCK, bytes)).unwrap());
-    assert_eq!(found.map(|lock| lock.kind as i32), [F_WRLCK, F_RDLCK, F_UNLCK]);
+    let (file, others) = (guest.open("0/file", RDWR).unwrap(), other.open("0/file", RDWR).unwrap());
+    guest.lock(file, 7, WRITE, 0..1).unwrap();
+    other.lock(others, 8, READ, 1..2).unwrap();
+    let found = [0..1, 1..2, 2..3].map(|bytes| guest.server.test_lock(&request(file, 1, WRITE, bytes)).unwrap());
+    assert_eq!(found.map(|lock| lock.kind), [WRITE, READ, UNLOCK]);
     assert_eq!((found[0].pid, found[1].pid), (7, 0));
 }
 
@@ -127,10 +128,10 @@ fn a_test_names_a_holder_in_the_guest_but_not_one_outside() {
 fn a_reader_can_become_a_writer_through_another_descriptor() {
     let host = Host::new();
     let mut guest = host.guest("a");
-    let (reading, writing) = (guest.open("0/file", O_RDONLY).unwrap(), guest.open("0/file", O_RDWR).unwrap());
-    guest.lock(reading, 1, F_RDLCK, 0..10).unwrap();
-    assert_eq!(guest.lock(reading, 1, F_WRLCK, 0..5), Err(Errno::BADF));
-    guest.lock(writing, 1, F_WRLCK, 0..5).unwrap();
+    let (reading, writing) = (guest.open("0/file", RDONLY).unwrap(), guest.open("0/file", RDWR).unwrap());
+    guest.lock(reading, 1, READ, 0..10).unwrap();
+    assert_eq!(guest.lock(reading, 1, WRITE, 0..5), Err(Errno::BADF));
+    guest.lock(writing, 1, WRITE, 0..5).unwrap();
     assert!(!host.could_lock("file", 0..5, Kind::Read) && !host.could_lock("file", 5..10, Kind::Write));
 }
 
@@ -138,9 +139,9 @@ fn a_reader_can_become_a_writer_through_another_descriptor() {
 fn closing_ends_the_locks_of_a_process_and_the_last_close_those_of_the_open_file() {
     let host = Host::new();
     let mut guest = host.guest("a");
-    let (file, process, description) = (guest.open("0/file", O_RDWR).unwrap(), 1, 2);
-    guest.lock(file, process, F_WRLCK, 0..1).unwrap();
-    guest.lock(file, description, F_WRLCK, 1..2).unwrap();
+    let (file, process, description) = (guest.open("0/file", RDWR).unwrap(), 1, 2);
+    guest.lock(file, process, WRITE, 0..1).unwrap();
+    guest.lock(file, description, WRITE, 1..2).unwrap();
     guest.flush(file, process).unwrap();
     assert_eq!([0..1, 1..2].map(|bytes| host.could_lock("file", bytes, Kind::Write)), [true, false]);
     guest.release(file);
@@ -151,11 +152,11 @@ fn closing_ends_the_locks_of_a_process_and_the_last_close_those_of_the_open_file
 fn flock_holds_both_ways_until_the_file_is_released() {
     let host = Host::new();
     let (mut guest, on_host) = (host.guest("a"), host.open("file"));
-    let file = guest.open("0/file", O_RDONLY).unwrap();
+    let file = guest.open("0/file", RDONLY).unwrap();
     on_host.lock_shared().unwrap();
-    assert_eq!([F_RDLCK, F_WRLCK].map(|kind| guest.flock(file, kind)), [Ok(()), TAKEN]);
+    assert_eq!([READ, WRITE].map(|kind| guest.flock(file, kind)), [Ok(()), TAKEN]);
     on_host.unlock().unwrap();
-    guest.flock(file, F_WRLCK).unwrap();
+    guest.flock(file, WRITE).unwrap();
     assert!(on_host.try_lock_shared().is_err());
     guest.release(file);
     on_host.try_lock().unwrap();
@@ -165,8 +166,8 @@ fn flock_holds_both_ways_until_the_file_is_released() {
 fn a_wait_holds_up_no_other_request_and_ends_with_the_lock() {
     let host = Host::new();
     let (mut holder, mut guest) = (host.guest("a"), host.guest("b"));
-    let (held, file) = (holder.open("0/file", O_RDWR).unwrap(), guest.open("0/file", O_RDWR).unwrap());
-    holder.lock(held, 1, F_WRLCK, 0..1).unwrap();
+    let (held, file) = (holder.open("0/file", RDWR).unwrap(), guest.open("0/file", RDWR).unwrap());
+    holder.lock(held, 1, WRITE, 0..1).unwrap();
     assert_eq!(guest.wait_for_lock(file, 1, 0..1), WAITS);
     guest.write("0/other", b"served").unwrap();
     assert_eq!(guest.late_errors(), [0; 0]);
@@ -179,11 +180,11 @@ fn a_wait_holds_up_no_other_request_and_ends_with_the_lock() {
 fn the_second_report_of_a_signal_ends_that_threads_wait() {
     let host = Host::new();
     let mut guest = host.guest("a");
-    let file = guest.open("0/file", O_RDWR).unwrap();
-    guest.lock(file, 1, F_WRLCK, 0..1).unwrap();
+    let file = guest.open("0/file", RDWR).unwrap();
+    guest.lock(file, 1, WRITE, 0..1).unwrap();
     assert_eq!([2, 3].map(|thread| guest.wait_for_lock(file, thread, 0..1)), [WAITS; 2]);
     let header = InHeader { opcode: opcode::STATFS, gid: sbx_protocol::group_for_signal(2), ..InHeader::default() };
-    for expected in [&[][..], &[libc::EINTR], &[]] {
+    for expected in [&[][..], &[crate::fuse::errors::to_wire(Errno::INTR)], &[]] {
         guest.send(header, &[]).unwrap();
         assert_eq!(guest.late_errors(), expected);
     }
@@ -193,9 +194,9 @@ fn the_second_report_of_a_signal_ends_that_threads_wait() {
 fn a_wait_that_would_never_end_is_refused() {
     let host = Host::new();
     let mut guest = host.guest("a");
-    let file = guest.open("0/file", O_RDWR).unwrap();
-    guest.lock(file, 1, F_WRLCK, 0..1).unwrap();
-    guest.lock(file, 2, F_WRLCK, 1..2).unwrap();
+    let file = guest.open("0/file", RDWR).unwrap();
+    guest.lock(file, 1, WRITE, 0..1).unwrap();
+    guest.lock(file, 2, WRITE, 1..2).unwrap();
     assert_eq!(guest.wait_for_lock(file, 1, 1..2), WAITS);
     assert_eq!([3, 2].map(|owner| guest.wait_for_lock(file, owner, 0..1)), [WAITS, Err(Errno::DEADLK)]);
 }
@@ -204,8 +205,8 @@ fn a_wait_that_would_never_end_is_refused() {
 fn waits_are_limited() {
     let host = Host::new();
     let mut guest = host.guest("a");
-    let file = guest.open("0/file", O_RDWR).unwrap();
-    guest.lock(file, 0, F_WRLCK, 0..1).unwrap();
+    let file = guest.open("0/file", RDWR).unwrap();
+    guest.lock(file, 0, WRITE, 0..1).unwrap();
     assert!((1..=256).all(|owner| guest.wait_for_lock(file, owner, 0..1) == WAITS));
     assert_eq!(guest.wait_for_lock(file, 257, 0..1), Err(Errno::NOLCK));
 }
@@ -214,13 +215,13 @@ fn waits_are_limited() {
 fn locks_are_limited() {
     let host = Host::new();
     let mut guest = host.guest("a");
-    let file = guest.open("0/file", O_RDWR).unwrap();
-    guest.lock(file, 0, F_RDLCK, 0..1).unwrap();
+    let file = guest.open("0/file", RDWR).unwrap();
+    guest.lock(file, 0, READ, 0..1).unwrap();
     let table = &mut guest.server.locks.files.values_mut().next().unwrap().table;
     table.0.resize(MAX_LOCKS - 1, table.0[0]);
-    assert_eq!([1, 2].map(|owner| guest.lock(file, owner, F_RDLCK, 0..1)), [Ok(()), Err(Errno::NOLCK)]);
-    guest.lock(file, 1, F_UNLCK, 0..1).unwrap();
-    guest.lock(file, 2, F_RDLCK, 0..1).unwrap();
+    assert_eq!([1, 2].map(|owner| guest.lock(file, owner, READ, 0..1)), [Ok(()), Err(Errno::NOLCK)]);
+    guest.lock(file, 1, UNLOCK, 0..1).unwrap();
+    guest.lock(file, 2, READ, 0..1).unwrap();
 }
 
 #[test]
@@ -231,12 +232,12 @@ fn only_one_side_can_read_a_wal_database_but_both_can_read_another() {
     let (mut first, mut second) = (host.guest("a"), host.guest("b"));
     for (name, expected) in [("wal.db", TAKEN), ("rollback.db", Ok(()))] {
         let path = format!("0/{name}");
-        let (one, other) = (first.open(&path, O_RDONLY).unwrap(), second.open(&path, O_RDWR).unwrap());
-        assert_eq!([1, 2].map(|process| first.lock(one, process, F_RDLCK, SHARED_BYTES)), [Ok(()); 2]);
-        assert_eq!(second.lock(other, 1, F_RDLCK, SHARED_BYTES), expected, "{name}");
+        let (one, other) = (first.open(&path, RDONLY).unwrap(), second.open(&path, RDWR).unwrap());
+        assert_eq!([1, 2].map(|process| first.lock(one, process, READ, SHARED_BYTES)), [Ok(()); 2]);
+        assert_eq!(second.lock(other, 1, READ, SHARED_BYTES), expected, "{name}");
         assert_eq!(host.could_lock(name, SHARED_BYTES, Kind::Read), expected.is_ok(), "{name}");
         first.release(one);
-        second.lock(other, 1, F_RDLCK, SHARED_BYTES).unwrap();
+        second.lock(other, 1, READ, SHARED_BYTES).unwrap();
     }
 }
 
@@ -246,8 +247,8 @@ fn only_one_side_can_attach_to_a_databases_shared_memory() {
     let mut guest = host.guest("a");
     let files = [("encrypted.db-shm", 128), ("lock.mdb", 0), ("cache-lock", 0), ("block.mdb", 200)];
     for (name, exclusive) in files {
-        let file = guest.open(&format!("0/{name}"), O_RDWR).unwrap();
-        guest.lock(file, 1, F_RDLCK, 0..129).unwrap();
+        let file = guest.open(&format!("0/{name}"), RDWR).unwrap();
+        guest.lock(file, 1, READ, 0..129).unwrap();
         for byte in [0, 1, 127, 128] {
             assert_eq!(host.could_lock(name, byte..byte + 1, Kind::Read), byte != exclusive, "{name}, {byte}");
         }
@@ -260,19 +261,19 @@ fn a_file_with_another_hard_link_can_be_locked_to_read_but_not_to_write() {
     let backup = host.0.path().join("backup");
     fs::hard_link(host.0.path().join("work/file"), &backup).unwrap();
     let mut guest = host.guest("a");
-    let file = guest.open("0/file", O_RDWR).unwrap();
-    assert_eq!([F_RDLCK, F_WRLCK].map(|kind| guest.lock(file, 1, kind, 0..1)), [Ok(()), Err(Errno::NOLCK)]);
+    let file = guest.open("0/file", RDWR).unwrap();
+    assert_eq!([READ, WRITE].map(|kind| guest.lock(file, 1, kind, 0..1)), [Ok(()), Err(Errno::NOLCK)]);
     fs::remove_file(backup).unwrap();
-    assert_eq!(guest.lock(file, 1, F_WRLCK, 0..1), Ok(()));
+    assert_eq!(guest.lock(file, 1, WRITE, 0..1), Ok(()));
 }
 
 #[test]
 fn a_lock_is_put_off_while_the_guest_trusts_stale_attributes() {
     let host = Host::new();
     let mut guest = host.guest("a");
-    let file = guest.open("0/file", O_RDWR).unwrap();
+    let file = guest.open("0/file", RDWR).unwrap();
     host.write("file", b"longer content");
-    assert_eq!(guest.lock(file, 1, F_RDLCK, 0..1), WAITS);
+    assert_eq!(guest.lock(file, 1, READ, 0..1), WAITS);
     assert!(host.could_lock("file", 0..1, Kind::Write), "the host does not wait meanwhile");
     assert_eq!(guest.attributes(file).valid_seconds, 0);
     assert_eq!(guest.late_errors(), [0]);
@@ -282,10 +283,10 @@ fn a_lock_is_put_off_while_the_guest_trusts_stale_attributes() {
 fn a_lock_drops_the_pages_of_a_file_whose_time_may_hide_a_write() {
     let host = Host::new();
     let mut guest = host.guest("a");
-    let (old, fresh) = (guest.open("0/file", O_RDWR).unwrap(), guest.open("0/fresh", O_RDWR).unwrap());
+    let (old, fresh) = (guest.open("0/file", RDWR).unwrap(), guest.open("0/fresh", RDWR).unwrap());
     let is_dropped = [fresh, old].map(|file| {
         let before = guest.attributes(file).attr.nanoseconds[1];
-        guest.lock(file, 1, F_RDLCK, 0..1).unwrap();
+        guest.lock(file, 1, READ, 0..1).unwrap();
         guest.attributes(file).attr.nanoseconds[1] != before
     });
     assert_eq!(is_dropped, [true, false]);
@@ -295,7 +296,7 @@ fn a_lock_drops_the_pages_of_a_file_whose_time_may_hide_a_write() {
 fn a_file_that_grew_on_the_host_is_read_past_the_cache() {
     let host = Host::new();
     let mut guest = host.guest("a");
-    let file = guest.open("0/file", O_RDONLY).unwrap();
+    let file = guest.open("0/file", RDONLY).unwrap();
     host.write("file", b"longer content");
     let reply = guest.ask(opcode::OPEN, file.node, &[[0u32; 2].as_bytes()]).unwrap();
     let flags = [file.flags, fuse::OpenOut::read_from_bytes(&reply).unwrap().flags];
@@ -312,8 +313,8 @@ fn the_guest_never_remembers_that_a_journal_is_missing() {
 /// A guest with a write lock on `file`, which also has its journal and another file open.
 fn in_a_transaction(host: &Host) -> (TestClient, [OpenFile; 3]) {
     let mut guest = host.guest("a");
-    let files = ["0/file", "0/file-journal", "0/other"].map(|path| guest.open(path, O_RDWR).unwrap());
-    guest.lock(files[0], 1, F_WRLCK, 0..1).unwrap();
+    let files = ["0/file", "0/file-journal", "0/other"].map(|path| guest.open(path, RDWR).unwrap());
+    guest.lock(files[0], 1, WRITE, 0..1).unwrap();
     (guest, files)
 }
 
@@ -347,8 +348,8 @@ fn lmdb_cannot_write_its_data_once_it_has_lost_its_lock_file() {
     for (lock, data) in [("lock.mdb", "data.mdb"), ("cache-lock", "cache")] {
         let host = Host::new();
         let mut original = host.guest("a");
-        let files = [lock, data, "file"].map(|name| original.open(&format!("0/{name}"), O_RDWR).unwrap());
-        original.lock(files[0], 1, F_RDLCK, 0..1).unwrap();
+        let files = [lock, data, "file"].map(|name| original.open(&format!("0/{name}"), RDWR).unwrap());
+        original.lock(files[0], 1, READ, 0..1).unwrap();
         let mut fork = host.resume("b", &original.server.save().unwrap());
         assert_eq!(files.map(|file| fork.write_to(file, b"x")), [Err(Errno::BADF), Err(Errno::BADF), Ok(())]);
     }

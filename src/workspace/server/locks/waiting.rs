@@ -3,8 +3,8 @@
 use super::host::Family;
 use super::table::Lock;
 use super::{Attempt, Locks, Target};
+use crate::fuse::{InHeader, OutHeader, opcode};
 use crate::server::Server;
-use crate::server::fuse::{InHeader, OutHeader, opcode};
 use rustix::io::{Errno, Result};
 
 /// Each keeps a place in the guest's queue of 1024 requests.
