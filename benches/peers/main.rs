@@ -9,22 +9,20 @@ mod front_end;
 #[path = "../../src/workspace/fuse/wire.rs"]
 mod fuse;
 mod growth;
-#[path = "../../tests/sbx/laboratory.rs"]
-mod laboratory;
 mod masks;
 mod monitor;
 mod process;
 mod proxy;
 mod qemu;
-#[allow(dead_code)]
-#[path = "../../tests/sbx/rig.rs"]
-mod rig;
 mod seat;
+#[path = "../../tests/support/mod.rs"]
+mod support;
 mod tools;
 mod web;
 mod workspace;
 
 use std::process::ExitCode;
+use support::{nested_kvm, rig};
 
 const PARTS: [(&str, fn()); 12] = [
     ("start", commands::start),

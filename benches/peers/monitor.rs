@@ -1,7 +1,7 @@
 //! Our monitor beside QEMU with KVM. Where guests are emulated, both run in the lab.
 
 use crate::figures::{self, Must, Unit, interleave};
-use crate::laboratory::{Lab, STALL};
+use crate::nested_kvm::{Lab, STALL};
 use crate::process::{RESIDENT, own_memory};
 use crate::rig::{self, Rig};
 use std::time::Instant;

@@ -2,7 +2,7 @@
 
 use crate::mock::{KEY, Mock};
 use crate::rig::Rig;
-use crate::script::{configure, example};
+use crate::example::{configure, example};
 use serde_json::{Value, json};
 
 /// A command that prints the status of a request.

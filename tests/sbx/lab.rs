@@ -1,6 +1,6 @@
 //! Runs other tests of this program again, on KVM, in the lab.
 
-use crate::laboratory::{Lab, STALL};
+use crate::nested_kvm::{Lab, STALL};
 use crate::rig;
 
 /// `SBX_LAB="BACKEND TEST..."` chooses others.

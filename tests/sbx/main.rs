@@ -1,47 +1,43 @@
 //! Tests of the real binary. Most boot a real guest, under emulation; only remote services are mocked.
 
+#[path = "../support/mod.rs"]
+mod support;
+
 mod agents;
 mod api;
 mod audit;
+mod bad_input;
 mod clone;
-mod commands;
-mod company;
 mod confinement;
+mod corporate_proxy;
 mod crashes;
+mod detached;
+mod disk_reserve;
+mod dotfiles;
 mod essentials;
 mod examples;
+mod exec;
+mod github;
 mod guard;
 mod images;
 mod kits;
 mod lab;
-mod laboratory;
 mod lifecycle;
 mod locks;
 mod mcp;
-mod mock;
-mod model;
-mod moves;
+mod moved_folder;
 mod network;
 mod organisation;
-mod personal;
 mod project;
-mod pty;
-mod pushing;
-mod python;
-mod refusals;
-mod registry;
-mod reserve;
-mod rig;
-mod saving;
-mod script;
 mod secrets;
 mod selftest;
-mod services;
+mod snapshots;
+mod subfolder;
 mod terminal;
 mod trash;
 mod triggers;
-mod unattended;
 mod undo;
-mod unseen;
 mod visibility;
 mod workspace;
+
+use support::*;

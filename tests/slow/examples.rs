@@ -2,7 +2,7 @@
 
 use crate::mock::{KEY, Mock};
 use crate::rig::Rig;
-use crate::script::{configure, example};
+use crate::example::{configure, example};
 
 #[test]
 fn three_agents_share_one_set_up_and_bring_back_a_commit_each() {

@@ -1,6 +1,6 @@
 //! Hosts that are unlike the one that runs the tests: a small disk, Fedora's libraries, overlayfs and btrfs.
 
-use crate::laboratory::Lab;
+use crate::nested_kvm::Lab;
 use crate::rig::{self, Rig};
 use sbx_testing::with_mounts;
 use std::path::Path;

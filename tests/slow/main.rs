@@ -1,25 +1,7 @@
 //! Tests that take minutes each under emulation, such as those that install a whole agent or toolchain in a guest.
 
-#[allow(dead_code)]
-#[path = "../sbx/laboratory.rs"]
-mod laboratory;
-#[allow(dead_code)]
-#[path = "../sbx/mock.rs"]
-mod mock;
-#[path = "../sbx/model.rs"]
-mod model;
-#[path = "../sbx/python.rs"]
-mod python;
-#[allow(dead_code)]
-#[path = "../sbx/registry.rs"]
-mod registry;
-#[allow(dead_code)]
-#[path = "../sbx/rig.rs"]
-mod rig;
-#[path = "../sbx/script.rs"]
-mod script;
-#[path = "../sbx/services.rs"]
-mod services;
+#[path = "../support/mod.rs"]
+mod support;
 
 mod agents;
 mod api;
@@ -33,3 +15,5 @@ mod soak;
 mod toolchains;
 mod vmm;
 mod workspace;
+
+use support::*;

@@ -2,7 +2,7 @@
 //!
 //! `SBX_SOAK_SECONDS` says for how long, and `SBX_SOAK_LAB="BACKEND:MEMORY ..."` on what in the lab.
 
-use crate::laboratory::Lab;
+use crate::nested_kvm::Lab;
 use crate::rig::{self, Rig};
 use std::time::{Duration, Instant};
 

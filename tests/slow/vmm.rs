@@ -1,6 +1,6 @@
 //! What only our VMM does, and so only the lab can show.
 
-use crate::laboratory::Lab;
+use crate::nested_kvm::Lab;
 
 #[test]
 fn a_triple_fault_leaves_the_registers_in_the_log() {

@@ -1,7 +1,7 @@
 //! Runs the Python tests in `tests/api`, with the client installed as a user would install it.
 
-use crate::mock::Mock;
-use crate::rig::Rig;
+use super::mock::Mock;
+use super::rig::Rig;
 
 /// `tools` are further packages that they need.
 pub fn passes(rig: &mut Rig, tools: &str, tests: &str) -> Mock {

@@ -1,7 +1,7 @@
 //! Runs a script of `examples/`, as it is.
 
-use crate::mock::Mock;
-use crate::rig::{self, Ran, Rig};
+use super::mock::Mock;
+use super::rig::{self, Ran, Rig};
 use serde_json::json;
 use std::path::Path;
 use std::process::Command;

@@ -1,7 +1,7 @@
 //! Stands in for the remote services: HTTP and HTTPS on one loopback port, under a CA of its own.
 
-use crate::rig::Rig;
-use crate::services::{self, World};
+use super::rig::Rig;
+use super::services::{self, World};
 use hyper::server::conn::{http1, http2};
 use hyper_util::rt::{TokioExecutor, TokioIo};
 use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, DnType, IsCa, KeyPair};

@@ -1,7 +1,7 @@
 //! What the mock answers: a model, a git server, a package index, a login server, an MCP server, and an echo.
 
-use crate::mock::{KEY, Seen};
-use crate::model;
+use super::mock::{KEY, Seen};
+use super::model;
 use base64::Engine;
 use base64::prelude::{BASE64_STANDARD, BASE64_URL_SAFE_NO_PAD};
 use bytes::Bytes;

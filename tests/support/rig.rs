@@ -50,7 +50,6 @@ pub fn backend() -> String {
     std::env::var("SBX_TEST_BACKEND").unwrap_or("tcg".into())
 }
 
-#[allow(dead_code)]
 pub fn is_emulated() -> bool {
     backend() == "tcg"
 }

@@ -1,6 +1,6 @@
 //! A real registry, Debian's docker-registry, on loopback and behind a login. And an image to put in it.
 
-use crate::rig::{Rig, eventually};
+use super::rig::{Rig, eventually};
 use base64::Engine;
 use serde_json::{Value, json};
 use std::path::{Path, PathBuf};

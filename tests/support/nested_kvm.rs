@@ -2,7 +2,7 @@
 //!
 //! It is an ordinary sandbox. This computer's own `/dev/kvm` is never touched.
 
-use crate::rig::{self, Rig};
+use super::rig::{self, Rig};
 use std::path::Path;
 use std::process::Command;
 
@@ -56,7 +56,6 @@ impl Lab {
     }
 
     /// Runs a script in the lab, as its ordinary user. `sbx` there uses our VMM.
-    #[allow(dead_code)]
     pub fn sh(&self, script: &str) -> rig::Ran {
         let built = Path::new(env!("CARGO_BIN_EXE_sbx")).parent().unwrap().display();
         self.rig.sh(&format!("export PATH='{built}':$PATH SBX_CACHE_DIR=/cache SBX_BACKEND=kvm\n{script}"))

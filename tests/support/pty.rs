@@ -1,6 +1,6 @@
 //! Runs a command on a pseudo-terminal, as a user's terminal would.
 
-use crate::rig;
+use super::rig;
 use rustix::pty::{self, OpenptFlags};
 use rustix::termios::{self, Winsize};
 use std::fs::File;

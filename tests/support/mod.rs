@@ -1,0 +1,13 @@
+//! What `tests/sbx`, `tests/slow` and the benchmark share.
+
+#![allow(dead_code, reason = "each program uses only a part")]
+
+pub mod example;
+pub mod mock;
+pub mod model;
+pub mod nested_kvm;
+pub mod pty;
+pub mod python;
+pub mod registry;
+pub mod rig;
+pub mod services;
