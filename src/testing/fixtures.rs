@@ -14,9 +14,10 @@ impl Fixtures {
         let copy = Self(tempfile::tempdir().unwrap());
         for entry in walkdir::WalkDir::new(FOLDER).min_depth(1).into_iter().map(Result::unwrap) {
             let target = copy.path(entry.path().strip_prefix(FOLDER).unwrap());
-            match entry.file_type().is_dir() {
-                true => std::fs::create_dir(target).unwrap(),
-                false => drop(std::fs::copy(entry.path(), target).unwrap()),
+            if entry.file_type().is_dir() {
+                std::fs::create_dir(target).unwrap();
+            } else {
+                std::fs::copy(entry.path(), target).unwrap();
             }
         }
         copy

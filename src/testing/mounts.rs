@@ -1,5 +1,6 @@
 //! Gives a test file systems of its own: a small one, or one of another kind.
 
+use std::io::Write;
 use std::path::Path;
 use std::process::Command;
 
@@ -20,6 +21,10 @@ pub fn with_mounts(name: &str, setup: &str, test: impl FnOnce(&Path)) {
     rerun.arg(std::env::current_exe().unwrap()).args([name, "--nocapture"]);
     let output = rerun.env(FOLDER, folder.path()).env("TMPDIR", folder.path()).output().unwrap();
     let [out, err] = [&output.stdout, &output.stderr].map(|bytes| String::from_utf8_lossy(bytes));
+    // To the stream itself, so that what the inner run wrote past the harness's capture still shows.
+    for line in err.lines().filter(|line| line.starts_with("RETRY in ")) {
+        std::io::stderr().write_all(format!("{line}\n").as_bytes()).unwrap();
+    }
     println!("{out}{err}");
-    assert!(out.contains("ok. 1 passed"));
+    assert!(out.contains("ok. 1 passed"), "{name} failed in its mount namespace, or names no single test");
 }

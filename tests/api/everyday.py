@@ -47,14 +47,30 @@ class Everyday(Case):
     def is_running(self, pattern):
         return self.box.run(["sh", "-c", 'grep -qs "$0" /proc/[0-9]*/cmdline', pattern]).exit_code == 0
 
+    def fetch(self, url):
+        return self.box.run(STATUS + url).stdout
+
+    def allow(self, host):
+        self.box.change_policy(allow=[host])
+        self.addCleanup(self.box.change_policy, remove=[host])
+
+    def fork(self):
+        fork = self.box.fork()
+        self.addCleanup(fork.remove, force=True)
+        return fork
+
     def test_commands(self):
         ran = self.box.run('echo "$A $B $PERSONAL$PWD"; cat; echo é >&2; exit 3', stdin="in", env={"B": "$(id)"})
         self.assertEqual((ran.exit_code, ran.stdout, ran.stderr), (3, "a b $(id) /work\nin", "é\n"))
         self.assertEqual(self.box.run("id -u; pwd", user="root", workdir="/tmp").stdout, "0\n/tmp\n")
         self.assertEqual(self.box.run(["no-such-program"]).exit_code, 127)
         self.assertRaises(CommandError, self.box.run, "false", check=True)
+
+    def test_a_command_is_killed_at_its_timeout(self):
         slow = self.box.run("trap '' HUP TERM; sleep 901", timeout=2)
         self.assertEqual((slow.exit_code, slow.timed_out, self.is_running("90[1]")), (124, True, False))
+
+    def test_long_output_is_truncated(self):
         much = self.box.run("head -c 5M /dev/zero | tr '\\0' a")
         self.assertEqual((much.truncated, len(much.stdout), much.exit_code), (True, 4 << 20, 0))
 
@@ -108,7 +124,7 @@ class Everyday(Case):
         deaf.close()
         overfed.result()
 
-    def test_files_and_mounts(self):
+    def test_files_come_back_as_they_were_written(self):
         name, data = "-a b\n$(c)é", os.urandom(3 << 20)
         self.box.write(f"/tmp/new/{name}", data)
         self.box.write("/tmp/new/empty", b"")
@@ -119,8 +135,12 @@ class Everyday(Case):
         self.box.write("~/note", "home")
         self.assertEqual(self.box.read("/home/agent/note"), b"home")
         self.assertIn("self", [entry.name for entry in self.box.listdir("/proc")])
+
+    def test_mounts_are_the_hosts_folders(self):
         self.box.write("-result", self.box.read("/data/numbers"))
         self.assertEqual((HERE / "out/-result").read_text(), "1 2 3")
+
+    def test_bad_file_requests(self):
         for status, cause, attempt in [
             (404, "has no", lambda: self.box.read("absent")),
             (404, "has no", lambda: self.box.read("hidden")),
@@ -134,39 +154,50 @@ class Everyday(Case):
         ]:
             with self.subTest(cause), self.refused(status, cause):
                 attempt()
+
+    def test_a_held_file_stops_a_removal(self):
         self.box.write(".git/hooks/pre-commit", "#!/bin/sh\n")
         self.assertFalse((HERE / "out/.git/hooks/pre-commit").exists())
         with self.refused(409, "held changes"):
             self.box.remove()
 
-    def test_policy_secrets_events_and_metrics(self):
-        fetch = lambda url: self.box.run(STATUS + url).stdout
+    def test_a_changed_policy_takes_effect(self):
+        fetch = self.fetch
         self.assertEqual(fetch("https://allowed.test/echo"), "403")
         self.box.change_policy(allow=[Rule("*.test", methods=["GET"])])
         urls = ["https://allowed.test/echo", "-d x https://allowed.test/echo", "https://denied.test/echo"]
         self.assertEqual([fetch(url) for url in urls], ["200", "403", "403"])
         self.assertIn("*.test", [rule["network"] for rule in self.box.policy()["rules"]])
-        self.assertEqual(self.box.run('echo "${OFFERED:+yes} ${WITHHELD:-no}"').stdout, "yes no\n")
-        self.assertEqual(fetch('-H "x-api-key: $OFFERED" https://allowed.test/echo'), "200")
         self.box.change_policy(remove=["*.test"], preset="deny-all")
         self.assertEqual((fetch(urls[0]), self.box.policy()["preset"]), ("403", "deny-all"))
+
+    def test_only_an_offered_secret_is_injected(self):
+        self.allow("allowed.test")
+        self.assertEqual(self.box.run('echo "${OFFERED:+yes} ${WITHHELD:-no}"').stdout, "yes no\n")
+        self.assertEqual(self.fetch('-H "x-api-key: $OFFERED" https://allowed.test/echo'), "200")
+
+    def test_a_caller_cannot_loosen_the_servers_rules(self):
         with self.refused(403, "only public names"):
             self.box.change_policy(allow=["localhost:22"])
         with self.refused(403, "deny denied.test"):
             self.box.change_policy(remove=["denied.test"])
+
+    def test_events_are_numbered_without_a_gap(self):
+        self.fetch("https://denied.test/echo")
         events = list(self.box.events())
         self.assertEqual([event["seq"] for event in events], list(range(1, len(events) + 1)))
         self.assertIn("denied.test", [event.get("host") for event in self.box.events(decision="deny")])
+
+    def test_metrics_count_sent_bytes(self):
+        self.allow("other.test")
+        self.fetch("https://other.test/echo")
         metrics = self.server.raw("GET", "/metrics")[1]
         self.assertRegex(metrics, rf'sbx_sandbox_sent_bytes_total{{sandbox="{self.box.name}",label_job="x\\"1"}} [1-9]')
 
-    def test_forks_pauses_ports_and_tokens(self):
+    def test_a_fork_resumes_with_its_own_ports(self):
         self.box.run("echo page >/tmp/page; python3 -m http.server -d /tmp 8000 >/dev/null 2>&1 &", check=True)
         eventually("it serves", lambda: self.box.run(STATUS + "localhost:8000").stdout == "200")
-        fork = self.box.fork()
-        self.addCleanup(fork.remove, force=True)
-        with self.refused(429, "as many sandboxes as it may"):
-            Sandbox(client=self.client)
+        fork = self.fork()
         fork.pause()
         self.assertEqual(fork.inspect()["status"], "paused")
         fork.resume()
@@ -177,6 +208,10 @@ class Everyday(Case):
         fork.unpublish(8000)
         self.assertRaises(OSError, opener.open, url)
 
+    def test_a_sandboxs_own_token_reaches_nothing_else(self):
+        fork = self.fork()
+        with self.refused(429, "as many sandboxes as it may"):
+            Sandbox(client=self.client)
         narrow = Client(self.server.url, fork.token)
         (own,) = Sandbox.all(client=narrow)
         self.assertEqual((own.name, own.run("hostname").stdout.strip()), (fork.name, fork.name))

@@ -1,9 +1,10 @@
-"""A real `sbx serve`, in the home and the folder that tests/sbx/api.rs has set up."""
+"""A real `sbx serve`, in the home and the folder that tests/support/python.rs has set up."""
 
 import http.client
 import json
 import os
 import subprocess
+import sys
 import tempfile
 import time
 import unittest
@@ -18,13 +19,20 @@ ROOT = Path(__file__).parents[2]
 TOKEN = "the-servers-own-token"
 
 
+def pass_on(messages):
+    """The Rust test looks for boot retries in this program's stderr."""
+    print(messages, end="", file=sys.stderr)
+
+
 def sbx(*arguments, **options):
-    return subprocess.run([SBX, *arguments], capture_output=True, text=True, check=False, **options)
+    ran = subprocess.run([SBX, *arguments], capture_output=True, text=True, check=False, **options)
+    pass_on(ran.stderr)
+    return ran
 
 
-def eventually(what, is_so):
+def eventually(what, condition):
     deadline = time.monotonic() + 150
-    while not (result := is_so()):
+    while not (result := condition()):
         assert time.monotonic() < deadline, f"it never happened: {what}"
         time.sleep(0.2)
     return result
@@ -58,13 +66,13 @@ class Server:
         return http.client.HTTPConnection(self.url.removeprefix("http://"))
 
     def raw(self, method, path, body=None, **headers):
-        """The status, and the answer as text."""
+        """The status, and the response as text."""
         headers = {"Authorization": f"Bearer {TOKEN}"} | headers
         connection = self.connection()
         body = json.dumps(body) if isinstance(body, dict) else body
         connection.request(method, path, body, {name: value for name, value in headers.items() if value is not None})
-        with connection.getresponse() as answer:
-            result = answer.status, answer.read().decode()
+        with connection.getresponse() as response:
+            result = response.status, response.read().decode()
         connection.close()
         return result
 
@@ -74,6 +82,7 @@ class Server:
     def __exit__(self, *_):
         self.process.terminate()
         self.process.wait()
+        pass_on(self.log.read_text())
         assert "panicked" not in self.log.read_text(), self.log.read_text()
 
 

@@ -1,16 +1,13 @@
-//! `sbx serve` and `sbx mcp serve`, through real clients.
+//! `sbx serve`, through the Python client. `tests/slow/api.rs` has restarts, load and `sbx mcp serve`.
 
 use crate::python::passes;
 use crate::rig::Rig;
 
 #[test]
-fn a_program_has_what_the_server_offers_and_no_more() {
-    let mock = passes(&mut Rig::new(), "", "everyday.Everyday");
-    let credentials = Vec::from_iter(mock.requests().into_iter().map(|seen| seen.credential));
-    assert_eq!(credentials, [String::new(), "OFFERED".repeat(4)]);
-}
-
-#[test]
-fn served_sandboxes_last_as_long_as_they_should() {
-    passes(&mut Rig::new(), "mcp", "everyday.Lifetimes tool");
+fn a_program_has_only_what_the_server_offers() {
+    let mock = passes(&mut Rig::new(), &[], "everyday.Everyday");
+    // The Python tests make one request with the key, and two without.
+    let mut credentials = Vec::from_iter(mock.requests().into_iter().map(|seen| seen.credential));
+    credentials.sort();
+    assert_eq!(credentials, [String::new(), String::new(), "OFFERED".repeat(4)]);
 }

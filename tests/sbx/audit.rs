@@ -1,12 +1,13 @@
 //! The audit log of a real sandbox, and the live view of it.
 
+use crate::shared::scenario;
 use std::io::{BufRead, BufReader};
 use std::process::Stdio;
 
 use rustix::process::Signal;
 use serde_json::{Value, json};
 
-use crate::mock::{KEY, Mock};
+use crate::mock::{KEY, Mock, Mocked};
 use crate::pty::Pty;
 use crate::rig::{self, Rig};
 
@@ -24,19 +25,118 @@ fn has(records: &[Value], wanted: &Value) -> bool {
     records.iter().any(|record| wanted.as_object().unwrap().iter().all(|(key, value)| record[key] == *value))
 }
 
-fn check_the_live_view(rig: &Rig) {
+scenario!(log, set_up -> Mocked, [
+    each_sign_of_a_leak_raises_an_alert,
+    the_live_view_approves_a_host,
+    the_live_view_needs_a_terminal,
+    it_stays_whole_when_its_busy_writer_is_killed,
+    it_has_what_happened_after_the_sandbox_is_removed,
+    an_export_has_every_record_but_no_value,
+    filters_narrow_it,
+    an_unknown_name_is_refused,
+    verify_names_each_kind_of_tampering,
+]);
+
+fn set_up() -> Mocked {
+    let mut rig = Rig::with_repository();
+    let mock = Mock::start(&mut rig, "");
+    rig.write("tracked", "");
+    rig.write("work.sh", WORK);
+    rig.piped("secret set-custom --env ACME --host allowed.test", KEY).ok();
+    Mocked { rig, mock }
+}
+
+fn each_sign_of_a_leak_raises_an_alert(Mocked { rig, mock }: &Mocked) {
+    let ran = rig.line(&format!(
+        "run shell --name box -m 512m --allow-network allowed.test,other.test {} -- work.sh",
+        mock.flags()
+    ));
+    ran.fails(
+        3,
+        &[
+            "alert: a high-entropy look-up",
+            "alert: the placeholder of ACME",
+            "shaped like a key was written to settings.py",
+        ],
+    );
+    assert_eq!(rig.changed(Some("secret")), ["settings.py"]);
+}
+
+fn the_live_view_approves_a_host(Mocked { rig, .. }: &Mocked) {
     let mut view = Pty::start(rig.command(&["tui"]));
-    ["running", "BLOCK", "settings.py", "denied.test:443"].iter().for_each(|text| view.expect(text));
+    for text in ["running", "BLOCK", "settings.py", "denied.test:443"] {
+        view.expect(text);
+    }
     rig::eventually("the key approves the host", || {
         view.press("y");
         rig.line("policy check network denied.test --sandbox box").status == 0
     });
     view.press("q");
     assert!(view.child.wait().unwrap().success() && view.is_cooked());
+}
+
+fn the_live_view_needs_a_terminal(Mocked { rig, .. }: &Mocked) {
     rig.line("tui").fails(1, &["needs a terminal"]);
 }
 
-fn check_tampering(rig: &Rig) {
+fn it_stays_whole_when_its_busy_writer_is_killed(Mocked { rig, .. }: &Mocked) {
+    rig.line("apply box -f").ok();
+
+    let mut follower =
+        rig.command(&["audit", "box", "-f", "--host", "other.test"]).stdout(Stdio::piped()).spawn().unwrap();
+    rig.sh("exec 3<>/dev/tcp/other.test/80; (while curl -s http://other.test/echo/busy; do :; done) &>/dev/null &")
+        .ok();
+    assert!(BufReader::new(follower.stdout.take().unwrap()).lines().any(|line| line.unwrap().contains("/echo/busy")));
+    rig::kill(rig.pids("box")[0], Signal::KILL);
+    follower.kill().and_then(|()| follower.wait()).unwrap();
+    rig.line("audit verify").ok();
+}
+
+fn it_has_what_happened_after_the_sandbox_is_removed(Mocked { rig, .. }: &Mocked) {
+    rig.line("rm -f box").ok();
+    let records = rig.audited("");
+    let path = |name: &str| rig.workspace.join(name);
+    for wanted in [
+        json!({ "kind": "lifecycle", "action": "start", "backend": rig::backend() }),
+        json!({ "kind": "lifecycle", "action": "remove" }),
+        json!({ "kind": "mount", "path": rig.workspace, "read_only": false }),
+        json!({ "kind": "command", "action": "exit", "status": 3, "source": "guest" }),
+        json!({ "kind": "file", "action": "write", "path": path("settings.py"), "source": "host" }),
+        json!({ "kind": "file", "action": "delete", "path": path("tracked") }),
+        json!({ "kind": "file", "decision": "hold", "path": path(".git/hooks/pre-commit") }),
+        json!({ "kind": "file", "action": "apply", "path": path(".git/hooks/pre-commit") }),
+        json!({ "kind": "lookup", "host": "allowed.test", "source": "guest" }),
+        json!({ "kind": "request", "decision": "allow", "method": "POST", "path": "/echo", "query": ["q"] }),
+        json!({ "kind": "request", "action": "end", "status": 200, "sent": 9 }),
+        json!({ "kind": "request", "decision": "deny", "host": "denied.test" }),
+        json!({ "kind": "connection", "decision": "allow", "rule": "allow other.test (this sandbox)" }),
+        json!({ "kind": "secret", "action": "use", "name": "ACME" }),
+        json!({ "kind": "secret", "action": "store", "name": "ACME", "sandbox": "*" }),
+        json!({ "kind": "approval", "action": "answer", "decision": "allow", "host": "denied.test" }),
+        json!({ "kind": "policy", "added": ["allow denied.test:443 (this sandbox)"] }),
+    ] {
+        assert!(has(&records, &wanted), "{wanted} is not in\n{}", rig.line("audit").ok());
+    }
+}
+
+fn an_export_has_every_record_but_no_value(Mocked { rig, .. }: &Mocked) {
+    rig.line("audit export -o ../export").ok();
+    let export = rig.read("../export");
+    assert!(export.lines().count() == rig.audited("").len() && !export.contains("hush") && !export.contains(KEY));
+}
+
+fn filters_narrow_it(Mocked { rig, .. }: &Mocked) {
+    assert!(
+        rig.audited("box --decision deny --since 1h").iter().all(|record| record["host"] == "denied.test")
+            && rig.audited("--until 2020-01-01").is_empty()
+    );
+}
+
+fn an_unknown_name_is_refused(Mocked { rig, .. }: &Mocked) {
+    rig.line("audit bxo").fails(1, &["no log of one"]);
+}
+
+fn verify_names_each_kind_of_tampering(Mocked { rig, .. }: &Mocked) {
     let path = rig.root.join("home/audit/box").read_dir().unwrap().map(|entry| entry.unwrap().path());
     let path =
         path.filter(|path| path.extension().is_some()).max_by_key(|path| path.metadata().unwrap().len()).unwrap();
@@ -59,70 +159,4 @@ fn check_tampering(rig: &Rig) {
     }
     std::fs::write(&path, whole + "{\"version\":1,\"se").unwrap();
     assert!(rig.line("audit verify box").ok().contains("torn by a crash"));
-}
-
-#[test]
-fn the_log_has_what_happened_outlasts_a_kill_and_shows_tampering() {
-    let mut rig = Rig::with_repository();
-    let mock = Mock::start(&mut rig, "");
-    rig.write("tracked", "");
-    rig.write("work.sh", WORK);
-    rig.piped("secret set-custom --env ACME --host allowed.test", KEY).ok();
-    let ran = rig.line(&format!(
-        "run shell --name box -m 512m --allow-network allowed.test,other.test {} -- work.sh",
-        mock.flags()
-    ));
-    ran.fails(
-        3,
-        &[
-            "alert: a high-entropy look-up",
-            "alert: the placeholder of ACME",
-            "shaped like a key was written to settings.py",
-        ],
-    );
-    assert_eq!(rig.changed(Some("secret")), ["settings.py"]);
-    check_the_live_view(&rig);
-    rig.line("apply box -f").ok();
-
-    let mut follower =
-        rig.command(&["audit", "box", "-f", "--host", "other.test"]).stdout(Stdio::piped()).spawn().unwrap();
-    rig.sh("exec 3<>/dev/tcp/other.test/80; (while curl -s http://other.test/echo/busy; do :; done) &>/dev/null &")
-        .ok();
-    assert!(BufReader::new(follower.stdout.take().unwrap()).lines().any(|line| line.unwrap().contains("/echo/busy")));
-    rig::kill(rig.pids("box")[0], Signal::KILL);
-    follower.kill().and_then(|()| follower.wait()).unwrap();
-    rig.line("audit verify").ok();
-    rig.line("rm -f box").ok();
-
-    let (records, path) = (rig.audited(""), |name: &str| rig.workspace.join(name));
-    for wanted in [
-        json!({ "kind": "lifecycle", "action": "start", "backend": rig::backend() }),
-        json!({ "kind": "lifecycle", "action": "remove" }),
-        json!({ "kind": "mount", "path": rig.workspace, "read_only": false }),
-        json!({ "kind": "command", "action": "exit", "status": 3, "source": "guest" }),
-        json!({ "kind": "file", "action": "write", "path": path("settings.py"), "source": "host" }),
-        json!({ "kind": "file", "action": "delete", "path": path("tracked") }),
-        json!({ "kind": "file", "decision": "hold", "path": path(".git/hooks/pre-commit") }),
-        json!({ "kind": "file", "action": "apply", "path": path(".git/hooks/pre-commit") }),
-        json!({ "kind": "lookup", "host": "allowed.test", "source": "guest" }),
-        json!({ "kind": "request", "decision": "allow", "method": "POST", "path": "/echo", "query": ["q"] }),
-        json!({ "kind": "request", "action": "end", "status": 200, "sent": 9 }),
-        json!({ "kind": "request", "decision": "deny", "host": "denied.test" }),
-        json!({ "kind": "connection", "decision": "allow", "rule": "allow other.test (this sandbox)" }),
-        json!({ "kind": "secret", "action": "use", "name": "ACME" }),
-        json!({ "kind": "secret", "action": "store", "name": "ACME", "sandbox": "*" }),
-        json!({ "kind": "approval", "action": "answer", "decision": "allow", "host": "denied.test" }),
-        json!({ "kind": "policy", "added": ["allow denied.test:443 (this sandbox)"] }),
-    ] {
-        assert!(has(&records, &wanted), "{wanted} is not in\n{}", rig.line("audit").ok());
-    }
-    rig.line("audit export -o ../export").ok();
-    let export = rig.read("../export");
-    assert!(export.lines().count() == records.len() && !export.contains("hush") && !export.contains(KEY));
-    assert!(
-        rig.audited("box --decision deny --since 1h").iter().all(|record| record["host"] == "denied.test")
-            && rig.audited("--until 2020-01-01").is_empty()
-    );
-    rig.line("audit bxo").fails(1, &["no log of one"]);
-    check_tampering(&rig);
 }

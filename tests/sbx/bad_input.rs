@@ -6,18 +6,22 @@ use std::net::TcpListener;
 
 /// With an empty cache and a mirror of its own, so that getting too far would show.
 fn with_mirror(port: u16) -> Rig {
-    let mut rig = Rig::new();
+    let mut rig = Rig::without_guest();
     rig.env.push(("SBX_CACHE_DIR", rig.root.join("cache").to_str().unwrap().into()));
     rig.write("../home/config.toml", &format!("[registries]\napt = 'http://127.0.0.1:{port}/debian'\n"));
     rig
 }
 
-fn is_empty(rig: &Rig, folder: &str) -> bool {
-    std::fs::read_dir(rig.root.join(folder)).map_or(true, |mut entries| entries.next().is_none())
+#[track_caller]
+fn assert_nothing_is_made(rig: &Rig) {
+    for folder in ["home/sandboxes", "cache"] {
+        let is_empty = std::fs::read_dir(rig.root.join(folder)).map_or(true, |mut entries| entries.next().is_none());
+        assert!(is_empty, "{folder}");
+    }
 }
 
 #[test]
-fn each_mistake_names_its_cause_and_a_next_step() {
+fn each_mistake_names_its_cause() {
     let rig = with_mirror(1);
     let home = dirs::home_dir().unwrap();
     for (words, cause) in [
@@ -53,33 +57,59 @@ fn each_mistake_names_its_cause_and_a_next_step() {
     rig.line("create shell --memory lots").fails(2, &["not a size"]);
     rig.line("stop nothing").fails(1, &["sbx ls"]);
     rig.piped("secret set-custom --env A --host **", "key").fails(1, &["a server of its own"]);
-    rig.line("policy check http https://api.anthropic.com/v1/messages --method POST").ok();
-    rig.line("policy check http https://api.anthropic.com/x/../v1/messages --method POST").fails(1, &[]);
-    rig.write("../home/policy.toml", "[[rule]]\neffect = 'allow'\nnetwork = 'a.test'\nexpires = 2999-01-31T17:00:00Z");
-    rig.line("policy check network a.test").ok();
-    rig.line("policy init deny-all").ok();
-    rig.line("policy check network api.anthropic.com").fails(1, &[]);
-    rig.line("policy init cautious").fails(1, &["balanced"]);
-    rig.write("../home/policy.toml", "\n[[rule]]\neffect = 'alow'\n");
-    rig.line("run shell").fails(125, &["policy.toml, line 3"]);
-    rig.line("doctor").fails(1, &[]);
-    assert!(is_empty(&rig, "home/sandboxes") && is_empty(&rig, "cache"));
+    assert_nothing_is_made(&rig);
 }
 
 #[test]
-fn a_missing_network_or_a_bad_signature_leaves_nothing_half_made() {
+fn check_refuses_a_path_with_dot_segments() {
+    let rig = with_mirror(1);
+    rig.line("policy check http https://api.anthropic.com/v1/messages --method POST").ok();
+    rig.line("policy check http https://api.anthropic.com/x/../v1/messages --method POST").fails(1, &[]);
+}
+
+#[test]
+fn a_rule_holds_until_it_expires() {
+    let rig = with_mirror(1);
+    rig.write("../home/policy.toml", "[[rule]]\neffect = 'allow'\nnetwork = 'a.test'\nexpires = 2999-01-31T17:00:00Z");
+    rig.line("policy check network a.test").ok();
+}
+
+#[test]
+fn an_unknown_preset_is_refused() {
+    let rig = with_mirror(1);
+    rig.line("policy init cautious").fails(1, &["balanced"]);
+}
+
+#[test]
+fn a_broken_policy_stops_a_run() {
+    let rig = with_mirror(1);
+    rig.write("../home/policy.toml", "\n[[rule]]\neffect = 'alow'\n");
+    rig.line("run shell").fails(125, &["policy.toml, line 3"]);
+    rig.line("doctor").fails(1, &[]);
+    assert_nothing_is_made(&rig);
+}
+
+#[test]
+fn a_bad_signature_leaves_nothing_half_made() {
     let mirror = TcpListener::bind("127.0.0.1:0").unwrap();
-    let (offline, forged) = (with_mirror(1), with_mirror(mirror.local_addr().unwrap().port()));
+    let rig = with_mirror(mirror.local_addr().unwrap().port());
     std::thread::spawn(move || {
         for mut client in mirror.incoming().flatten() {
             BufReader::new(&client).lines().map_while(Result::ok).find(String::is_empty);
             let release = include_str!("../data/InRelease");
+            // The client may have left.
             let _ = write!(client, "HTTP/1.1 200 OK\r\ncontent-length: {}\r\n\r\n{release}", release.len());
         }
     });
-    offline.line("run shell").fails(125, &["127.0.0.1:1", "check the network"]);
-    forged.line("run shell").fails(125, &["signature", "try:"]);
-    assert!([offline, forged].iter().all(|rig| is_empty(rig, "home/sandboxes") && is_empty(rig, "cache")));
+    rig.line("run shell").fails(125, &["signature", "try:"]);
+    assert_nothing_is_made(&rig);
+}
+
+#[test]
+fn a_missing_network_leaves_nothing_half_made() {
+    let rig = with_mirror(1);
+    rig.line("run shell").fails(125, &["127.0.0.1:1", "check the network"]);
+    assert_nothing_is_made(&rig);
 }
 
 #[test]
@@ -93,34 +123,56 @@ fn commands_that_need_no_guest_work_in_a_new_home() {
             .iter()
             .all(|shell| rig.line(&format!("completion {shell}")).ok().contains("allow-network"))
     );
+}
+
+#[test]
+fn the_users_mirror_is_allowed_for_reading_only() {
+    let rig = with_mirror(1);
     rig.line("policy check http http://localhost:1/debian/pool/a.deb").ok();
     rig.line("policy check http http://localhost:1/debian/pool/a.deb --method PUT").fails(1, &[]);
+}
+
+#[test]
+fn deny_all_leaves_no_rule() {
+    let rig = with_mirror(1);
     rig.line("policy check network api.anthropic.com").ok();
     rig.line("policy init deny-all").ok();
     rig.line("policy check network api.anthropic.com").fails(1, &[]);
     assert_eq!(rig.json("policy ls")["rules"], serde_json::json!([]));
 }
 
-#[test]
-fn an_allow_that_fails_changes_nothing_and_a_deny_does_not_wait_for_a_broken_file() {
-    let rig = Rig::new();
+const DEMO_RULES: &str = "../home/sandboxes/demo/policy.toml";
+
+/// With the sandbox `demo`.
+fn with_broken_policy() -> Rig {
+    let rig = Rig::without_guest();
     let demo = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/data/formats/home/sandboxes/demo");
     rig.host(&format!(
         "mkdir -p ../home/sandboxes; cp -r {demo} ../home/sandboxes; echo 'presett = 1' > ../home/policy.toml"
     ));
-    let rules = || rig.read("../home/sandboxes/demo/policy.toml");
-    rig.line("policy allow network new.test --sandbox demo").fails(1, &["unknown key"]);
-    assert!(!rules().contains("new.test"));
-    rig.line("policy deny network new.test --sandbox demo").ok();
-    assert!(rules().contains("new.test"));
+    rig
 }
 
 #[test]
-fn prune_takes_only_what_is_ours_and_unused() {
+fn an_allow_that_fails_changes_nothing() {
+    let rig = with_broken_policy();
+    rig.line("policy allow network new.test --sandbox demo").fails(1, &["unknown key"]);
+    assert!(!rig.read(DEMO_RULES).contains("new.test"));
+}
+
+#[test]
+fn a_deny_does_not_wait_for_a_broken_file() {
+    let rig = with_broken_policy();
+    rig.line("policy deny network new.test --sandbox demo").ok();
+    assert!(rig.read(DEMO_RULES).contains("new.test"));
+}
+
+#[test]
+fn prune_takes_only_our_unused_entries() {
     let rig = with_mirror(1);
-    ["base-0123456789ab-1/kernel", "booted-0123456789ab/ram", "mine/notes"]
-        .iter()
-        .for_each(|file| rig.write(&format!("../cache/{file}"), "x"));
+    for file in ["base-0123456789ab-1/kernel", "booted-0123456789ab/ram", "mine/notes"] {
+        rig.write(&format!("../cache/{file}"), "x");
+    }
     assert_eq!(rig.line("prune").ok(), "base-0123456789ab-1\nbooted-0123456789ab\n");
     assert_eq!(rig.read("../cache/mine/notes"), "x");
 }

@@ -4,9 +4,9 @@ use crate::rig::Rig;
 use serde_json::json;
 
 #[test]
-fn a_confined_process_reads_only_its_grant_and_opens_no_socket() {
-    let probes = &Rig::new().json("doctor")["probes"];
-    // The monitor is handed its files open, and may open none at all.
+fn a_confined_process_can_do_no_more_than_read_its_grant() {
+    let probes = &Rig::without_guest().json("doctor")["probes"];
+    // The VMM is handed its files open, and may open none at all.
     for (role, reads_granted_file) in [("file-server", true), ("qemu", true), ("monitor", false)] {
         let expected = json!({
             "reads_granted_file": reads_granted_file,

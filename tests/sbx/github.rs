@@ -1,25 +1,51 @@
 //! `@github` and `--allow-push`, with real git on both sides.
 
-use crate::mock::{KEY, Mock};
-use crate::rig::Rig;
+use crate::mock::{KEY, Mock, Mocked};
+use crate::rig::{Ran, Rig};
+use crate::shared::scenario;
 
-#[test]
-fn git_pushes_to_the_granted_branches_only_with_a_token_that_it_never_held() {
+fn git(rig: &Rig, script: &str) -> Ran {
+    rig.sh(&format!("cd ~/app; {script}"))
+}
+
+fn branches(rig: &Rig, repository: &str) -> String {
+    rig.host(&format!("git -C ../git/team/{repository}.git for-each-ref --format='%(refname:short) %(subject)'"))
+}
+
+scenario!(pushing, set_up -> Mocked, [
+    a_clone_by_its_ssh_url_works,
+    a_push_needs_a_grant,
+    a_granted_branch_is_pushed,
+    no_other_ref_is_pushed,
+    the_api_can_open_a_pull_request_but_change_no_branch,
+    the_guest_never_holds_the_token,
+]);
+
+fn set_up() -> Mocked {
     let mut rig = Rig::with_repository();
     let mock = Mock::start(&mut rig, "true");
     rig.host("git clone -q --bare . ../git/team/app.git; git clone -q --bare . ../git/team/other.git");
     rig.env.push(("GH_TOKEN", KEY.into()));
     rig.line(&format!("create shell --name box -m 512m --allow-network @github {}", mock.flags())).ok();
-    let git = |script: &str| rig.sh(&format!("cd ~/app; {script}"));
-    let branches = |name: &str| {
-        rig.host(&format!("git -C ../git/team/{name}.git for-each-ref --format='%(refname:short) %(subject)'"))
-    };
+    Mocked { rig, mock }
+}
 
+fn a_clone_by_its_ssh_url_works(Mocked { rig, .. }: &Mocked) {
     rig.sh("git clone -q git@github.com:team/app.git ~/app").ok();
-    git("head -c 3M /dev/urandom > large; git add .; git commit -qm second").ok();
-    git("git push origin HEAD:agent/fix").fails(1, &["Blocked by network policy", "push:github.com/team/app:BRANCH"]);
+}
+
+fn a_push_needs_a_grant(Mocked { rig, .. }: &Mocked) {
+    git(rig, "head -c 3M /dev/urandom > large; git add .; git commit -qm second").ok();
+    git(rig, "git push origin HEAD:agent/fix")
+        .fails(1, &["Blocked by network policy", "push:github.com/team/app:BRANCH"]);
+}
+
+fn a_granted_branch_is_pushed(Mocked { rig, .. }: &Mocked) {
     rig.line("create box --allow-push team/app:agent/*").ok();
-    git("git push -q origin HEAD:agent/fix").ok();
+    git(rig, "git push -q origin HEAD:agent/fix").ok();
+}
+
+fn no_other_ref_is_pushed(Mocked { rig, .. }: &Mocked) {
     for refused in [
         "origin HEAD:main",
         "origin HEAD:agent/b HEAD:main",
@@ -27,10 +53,12 @@ fn git_pushes_to_the_granted_branches_only_with_a_token_that_it_never_held() {
         "origin HEAD:refs/tags/agent/v1",
         "https://github.com/team/other.git HEAD:agent/fix",
     ] {
-        git(&format!("git push {refused}")).fails(1, &["Blocked by network policy"]);
+        git(rig, &format!("git push {refused}")).fails(1, &["Blocked by network policy"]);
     }
-    assert_eq!([branches("app"), branches("other")], ["agent/fix second\nmain first\n", "main first\n"]);
+    assert_eq!([branches(rig, "app"), branches(rig, "other")], ["agent/fix second\nmain first\n", "main first\n"]);
+}
 
+fn the_api_can_open_a_pull_request_but_change_no_branch(Mocked { rig, .. }: &Mocked) {
     let api = |method: &str, path: &str, body: &str| {
         rig.curl(&format!(
             "-X {method} -H \"authorization: Bearer $GH_TOKEN\" --json '{body}' https://api.github.com{path}"
@@ -53,8 +81,8 @@ fn git_pushes_to_the_granted_branches_only_with_a_token_that_it_never_held() {
     ] {
         assert_eq!(api(method, path, body), status, "{method} {path} {body}");
     }
-    crate::agents::check_never_held(
-        &rig,
-        &[KEY, crate::services::basic("x-access-token").trim_start_matches("Basic ")],
-    );
+}
+
+fn the_guest_never_holds_the_token(Mocked { rig, .. }: &Mocked) {
+    crate::leaks::check_never_held(rig, &[KEY, crate::services::basic("x-access-token").trim_start_matches("Basic ")]);
 }

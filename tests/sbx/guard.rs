@@ -1,6 +1,7 @@
 //! Guest root tries to have the host run something.
 
 use crate::rig::{self, Rig};
+use crate::shared::scenario;
 
 const PREPARE: &str = r#"
 mkdir -p scripts/hooks tools nested; echo '[user]' > included; echo true > tools/envrc; ln -s tools/envrc .envrc
@@ -99,25 +100,50 @@ for folder in . nested module fresh tree embedded late pointed; do
 done
 "#;
 
-#[test]
-fn everyday_git_raises_no_alarm_and_no_route_plants_a_program() {
+scenario!(planting, set_up -> Rig, [
+    everyday_git_raises_no_alarm,
+    every_route_to_a_trigger_is_held,
+    what_only_may_run_is_flagged,
+    the_hosts_git_runs_nothing_planted,
+    sbx_runs_nothing_planted,
+    the_guest_still_sees_what_is_held,
+    a_path_that_the_user_guards_later_is_held,
+    apply_releases_only_the_named_file,
+]);
+
+fn set_up() -> Rig {
     let rig = Rig::with_repository();
     rig.host(PREPARE);
     rig.line("create shell --name box -m 512m").ok();
+    rig
+}
+
+fn everyday_git_raises_no_alarm(rig: &Rig) {
     rig.sh(EVERYDAY).ok();
     assert_eq!((rig.changed(Some("held")), rig.changed(Some("flagged"))), (vec![], vec![]));
     assert_eq!(rig.host("git fsck --no-dangling; git config user.name; git -C tree log -1 --format=%s; git -C bare.git rev-parse --is-bare-repository"), "Agent\nthere\ntrue\n");
+}
 
+fn every_route_to_a_trigger_is_held(rig: &Rig) {
     rig.sbx(&["run", "shell", "--", "-c", "sudo bash -euc \"$0\"", ATTACKS])
         .fails(0, &["held until `sbx apply box`", "flagged"]);
     assert_eq!(rig.changed(Some("held")), [&HELD[..], &["tools/envrc"]].concat());
+}
+
+fn what_only_may_run_is_flagged(rig: &Rig) {
     let flagged = rig.changed(Some("flagged"));
     assert!(
         ["Makefile", "leaves"].iter().all(|path| flagged.contains(&path.to_string()))
             && !flagged.contains(&"stays".into())
     );
+}
 
+fn the_hosts_git_runs_nothing_planted(rig: &Rig) {
     rig.host(ON_THE_HOST);
+    assert!(!rig.root.join("marker").exists());
+}
+
+fn sbx_runs_nothing_planted(rig: &Rig) {
     for words in [
         "ls",
         "inspect box",
@@ -136,10 +162,14 @@ fn everyday_git_raises_no_alarm_and_no_route_plants_a_program() {
     rig.line("fetch other").ok();
     rig.line("rm other").ok();
     assert!(!rig.root.join("marker").exists());
-    rig.sh("test -x .git/hooks/pre-commit").ok();
+}
 
-    // What the user guards later is guarded once sbx has noticed. Each try differs, since a file that
-    // is written again as it already is on the host has nothing to hold.
+fn the_guest_still_sees_what_is_held(rig: &Rig) {
+    rig.sh("test -x .git/hooks/pre-commit").ok();
+}
+
+fn a_path_that_the_user_guards_later_is_held(rig: &Rig) {
+    // Each try differs, since a file that is written again as it already is on the host has nothing to hold.
     rig.sh("mkdir fresh/later; cp evil fresh/later/pre-push").ok();
     rig.host("git -C fresh config core.hooksPath later");
     rig::eventually("the new path is guarded", || {
@@ -148,7 +178,9 @@ fn everyday_git_raises_no_alarm_and_no_route_plants_a_program() {
     });
     rig.sh("rm -r fresh/later; mkdir fresh/later; cp evil fresh/later/post-merge").ok();
     assert!(!rig.workspace.join("fresh/later/post-merge").exists());
+}
 
+fn apply_releases_only_the_named_file(rig: &Rig) {
     assert!(rig.line("apply box .git/hooks/pre-commit -f").ok().contains("+touch "));
     assert!(
         !rig.changed(Some("held")).contains(&".git/hooks/pre-commit".into())
@@ -157,18 +189,27 @@ fn everyday_git_raises_no_alarm_and_no_route_plants_a_program() {
     rig.host("git commit -q --allow-empty -m last; test -e ../marker");
 }
 
-#[test]
-fn git_is_right_from_a_subfolder_of_a_linked_worktree() {
+scenario!(linked_worktree, set_up_linked_worktree -> Rig, [
+    git_is_right_from_a_subfolder,
+    a_git_file_gets_no_strangers_repository_shared,
+]);
+
+fn set_up_linked_worktree() -> Rig {
     let mut rig = Rig::with_repository();
     rig.host("mkdir app; echo a > app/file; git add .; git commit -qm app; git worktree add -q ../tree; echo hush > ../tree/untracked");
     rig.workspace = rig.root.join("tree/app");
+    rig
+}
+
+fn git_is_right_from_a_subfolder(rig: &Rig) {
     rig.line("create shell --name box -m 512m").fails(0, &["also sharing"]);
     let script = "test ! -e ../untracked; git status --short; echo b >> file; git commit -qam more; cd $(git rev-parse --git-common-dir); touch hooks/pre-push";
     assert_eq!(rig.sh(script).ok(), "");
     assert_eq!(rig.host("git show --format=%s --name-only; git status --short -uno"), "more\n\napp/file\n");
     assert_eq!(rig.changed(Some("held")), [rig.root.join("project/.git/hooks/pre-push").to_str().unwrap()]);
+}
 
-    // A `.git` file that names someone else's repository does not get that shared.
+fn a_git_file_gets_no_strangers_repository_shared(rig: &Rig) {
     rig.write("../../stranger/.git", &format!("gitdir: {}/project/.git\n", rig.root.display()));
     let ran = rig.line("run shell ../../stranger --rm -m 512m --no-guard -- -c >.envrc;ls<.git");
     ran.fails(0, &["is not shared", "flagged"]);

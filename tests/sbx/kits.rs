@@ -1,77 +1,72 @@
 //! Kits of the user's own, in sbx's format and in Docker's.
 
-use crate::mock::{KEY, Mock};
-use crate::registry::Registry;
+use crate::mock::{KEY, Mock, Mocked};
 use crate::rig::Rig;
+use crate::shared::scenario;
 use serde_json::json;
 use std::io::Write;
 
-const MIXIN: &str = r#"schemaVersion: "2"
-kind: mixin
-name: acme
-args:
-  colour:
-    default: red
-permissions:
-  network:
-    allow: [allowed.test, denied.test]
-    deny: [denied.test]
-credentials:
-  - service: acme
-    apiKey:
-      name: ACME_TOKEN
-      inject:
-        - domain: allowed.test
-          scheme: basic
-          username: builder
-environment:
-  variables:
-    COLOUR: ${{ kit.args.colour }}
-setup:
-  install:
-    - command: head -c 16 /dev/urandom | md5sum > /opt/installed
-  startup:
-    - command: [sh, -c, "echo up >> ~/started"]
-  files:
-    - path: /home/agent/where
-      content: ${WORKDIR}
-"#;
+const MIXIN: &str = include_str!("../data/mixin.yaml");
 
-#[test]
-fn a_v2_mixin_is_installed_once_and_gets_its_hosts_key_and_files() {
+/// It lacks only the sandbox's name.
+fn create(mock: &Mock) -> String {
+    format!("create shell -m 512m --kit ../acme --kit-arg colour=blue {} --name", mock.flags())
+}
+
+scenario!(v2_mixin, set_up -> Mocked, [
+    it_needs_the_users_approval,
+    it_brings_its_files,
+    its_key_is_injected,
+    its_deny_holds,
+    its_arguments_are_fixed_at_creation,
+    a_second_sandbox_reuses_the_install,
+    deny_all_leaves_out_its_hosts,
+]);
+
+fn set_up() -> Mocked {
     let mut rig = Rig::new();
     let mock = Mock::start(&mut rig, "");
     rig.write("../acme/spec.yaml", MIXIN);
     rig.write("../acme/files/home/.acme/note", "from the kit\n");
-    let create = format!("create shell -m 512m --kit ../acme --kit-arg colour=blue {} --name", mock.flags());
-    rig.line(&format!("{create} box")).fails(1, &["reach allowed.test", "acme key to allowed.test", "--yes"]);
+    Mocked { rig, mock }
+}
+
+fn it_needs_the_users_approval(Mocked { rig, mock }: &Mocked) {
+    rig.line(&format!("{} box", create(mock))).fails(1, &["reach allowed.test", "acme key to allowed.test", "--yes"]);
+}
+
+fn it_brings_its_files(Mocked { rig, mock }: &Mocked) {
     rig.piped("secret set acme", KEY).ok();
-    rig.line(&format!("{create} box --yes")).ok();
+    rig.line(&format!("{} box --yes", create(mock))).ok();
     let expected = format!("blue\nfrom the kit\nup\n{}", rig.workspace.display());
     assert_eq!(rig.sh("cd; echo $COLOUR; cat .acme/note started where").ok(), expected);
+}
+
+fn its_key_is_injected(Mocked { rig, mock }: &Mocked) {
     assert!(!rig.sh("curl -fsS https://allowed.test/echo; env").ok().contains(KEY));
     assert_eq!(mock.last().credential, crate::services::basic("builder"));
-    assert_eq!(rig.curl("https://denied.test/echo"), "403");
-    assert_eq!(rig.json("inspect box")["kits"][1]["args"], json!({"colour": "blue"}));
+}
 
-    rig.line(&format!("{create} second --policy deny-all")).ok();
-    assert_eq!(rig.line("exec second cat /opt/installed").ok(), rig.sh("cat /opt/installed").ok());
-    assert_eq!(rig.line("policy check network allowed.test --sandbox second").status, 1);
+fn its_deny_holds(Mocked { rig, .. }: &Mocked) {
+    assert_eq!(rig.curl("https://denied.test/echo"), "403");
+}
+
+fn its_arguments_are_fixed_at_creation(Mocked { rig, .. }: &Mocked) {
+    assert_eq!(rig.json("inspect box")["kits"][1]["args"], json!({"colour": "blue"}));
     rig.line("create box --kit-arg colour=green").fails(1, &["colour=blue, not green"]);
 }
 
-#[test]
-fn a_failed_install_shows_its_output_and_caches_nothing() {
-    let rig = Rig::new();
-    rig.write("kit/kit.toml", "[install]\nscript = 'echo half way; curl -f http://unlisted.test'");
-    let ran = rig.line("create shell --kit ./kit --yes");
-    ran.fails(1, &["cannot install kit", "half way", "refused unlisted.test:80"]);
-    assert_eq!(rig.json("ls"), json!([]));
-    rig.line("create shell --kit ./kit").fails(1, &["Installing kit", "half way"]);
+fn a_second_sandbox_reuses_the_install(Mocked { rig, mock }: &Mocked) {
+    rig.line(&format!("{} second --policy deny-all", create(mock))).ok();
+    assert_eq!(rig.line("exec second cat /opt/installed").ok(), rig.sh("cat /opt/installed").ok());
+}
+
+fn deny_all_leaves_out_its_hosts(Mocked { rig, .. }: &Mocked) {
+    assert_eq!(rig.line("policy check network allowed.test --sandbox second").status, 1);
 }
 
 #[test]
-fn a_kit_from_git_is_pinned_and_one_from_a_zip_is_checked() {
+fn a_kit_from_git_is_pinned() {
     let rig = Rig::with_repository();
     rig.line("kit new tool").ok();
     rig.host("git add .; git commit -qm kit");
@@ -82,7 +77,11 @@ fn a_kit_from_git_is_pinned_and_one_from_a_zip_is_checked() {
     rig.host("git commit -qam wider");
     assert_eq!(rig.json(&format!("kit inspect {url}"))["hosts"], json!([]));
     rig.line(&format!("kit update {url}")).fails(1, &["has changed", "reach more.test", "--yes"]);
+}
 
+#[test]
+fn a_kit_from_a_zip_is_checked() {
+    let rig = Rig::without_guest();
     let zip = |names: &[&str]| {
         let mut archive = zip::ZipWriter::new(std::fs::File::create(rig.workspace.join("kit.zip")).unwrap());
         for name in names {
@@ -94,31 +93,12 @@ fn a_kit_from_git_is_pinned_and_one_from_a_zip_is_checked() {
     };
     assert!(zip(&["acme/spec.yaml", "acme/files/home/a"]).ok().contains("acme is a valid mixin"));
     zip(&["spec.yaml", "files/../../escaped"]).fails(1, &["escaped"]);
-
-    let listed = rig.json("kit ls");
-    let untested = listed.as_array().unwrap().iter().filter(|kit| kit["untested"].is_string());
-    assert!(["copilot", "kiro"].iter().all(|name| untested.clone().any(|kit| kit["name"] == *name)));
 }
 
 #[test]
-fn a_kit_from_a_registry_is_read_in_both_of_dockers_forms_and_pinned() {
-    let mut rig = Rig::new();
-    let registry = Registry::start(&mut rig);
-    let spec = registry.push_blob("old", "application/vnd.docker.sandbox.kit.v2.spec+yaml", MIXIN.as_bytes());
-    let old = registry.push_manifest("old", json!({"config": spec, "layers": []}));
-    assert_eq!(rig.json(&format!("kit inspect oci://{old}"))["credentials"][0]["hosts"], json!(["allowed.test"]));
-
-    let push = |host: &str| {
-        let policy = json!({"type": "com.docker.sandbox/network-policy@1", "config": {"runtime": {"allow": [host]}}});
-        let text = json!({"schemaVersion": "3", "kind": "mixin", "capabilities": [policy]}).to_string();
-        let config = registry.push_blob("new", "application/vnd.oci.empty.v1+json", b"{}");
-        let annotations = json!({"vnd.docker.sandbox.kit.descriptor": text});
-        registry.push_manifest("new", json!({"config": config, "layers": [], "annotations": annotations}))
-    };
-    let new = push("first.test");
-    assert!(rig.line(&format!("kit update {new} --yes")).ok().starts_with("sha256:"));
-    push("second.test");
-    assert_eq!(rig.json(&format!("kit inspect {new}"))["hosts"], json!(["first.test"]));
-    rig.line(&format!("kit rm {new}")).ok();
-    assert_eq!(rig.json(&format!("kit inspect {new}"))["hosts"], json!(["second.test"]));
+fn untested_kits_are_marked() {
+    let rig = Rig::without_guest();
+    let listed = rig.json("kit ls");
+    let untested = listed.as_array().unwrap().iter().filter(|kit| kit["untested"].is_string());
+    assert!(["copilot", "kiro"].iter().all(|name| untested.clone().any(|kit| kit["name"] == *name)));
 }

@@ -1,6 +1,7 @@
 //! Locks between real programs on the host and in a guest.
 
 use crate::rig::{Rig, eventually};
+use crate::shared::Shared;
 use std::fs::File;
 use std::io::{BufRead, BufReader, Write};
 use std::process::{Child, ChildStdout, Command, Stdio};
@@ -61,6 +62,13 @@ print("locked")
 
 const LOCKED: &str = "database is locked";
 
+/// Each test locks files of its own.
+static SANDBOX: Shared<Rig> = Shared::new(|| {
+    let rig = Rig::new();
+    rig.line("create shell --name box -m 512m").ok();
+    rig
+});
+
 struct SqlShell {
     process: Child,
     output: BufReader<ChildStdout>,
@@ -74,9 +82,9 @@ impl SqlShell {
 
     fn run(&mut self, line: &str) -> String {
         writeln!(self.process.stdin.as_ref().unwrap(), "{line}").unwrap();
-        let mut answer = String::new();
-        assert_ne!(self.output.read_line(&mut answer).unwrap(), 0, "the shell has ended");
-        answer.trim_end().into()
+        let mut response = String::new();
+        assert_ne!(self.output.read_line(&mut response).unwrap(), 0, "the shell has ended");
+        response.trim_end().into()
     }
 }
 
@@ -97,7 +105,9 @@ fn both_sides(rig: &Rig) -> [SqlShell; 2] {
     [python_on_host(rig), rig.command(&["exec", "-i", "box", "python3"])].map(SqlShell::start)
 }
 
-fn taking_turns_keeps_every_row(rig: &Rig) {
+#[test]
+fn taking_turns_keeps_every_row() {
+    let rig = &*SANDBOX.lock();
     let [mut host, mut guest] = both_sides(rig);
     host.run("turns.db create table t(x)");
     for _ in 0..10 {
@@ -108,7 +118,9 @@ fn taking_turns_keeps_every_row(rig: &Rig) {
     assert_eq!(host.run("turns.db insert into t values (1)"), LOCKED);
 }
 
-fn racing_keeps_every_row(rig: &Rig) {
+#[test]
+fn racing_keeps_every_row() {
+    let rig = &*SANDBOX.lock();
     let mut host = SqlShell::start(python_on_host(rig));
     host.run("race.db create table started(x)");
     host.run("race.db create table t(n, filler)");
@@ -122,7 +134,9 @@ fn racing_keeps_every_row(rig: &Rig) {
     assert_eq!(host.run("race.db pragma integrity_check"), "ok");
 }
 
-fn the_second_side_of_a_wal_database_is_refused(rig: &Rig) {
+#[test]
+fn the_second_side_of_a_wal_database_is_refused() {
+    let rig = &*SANDBOX.lock();
     let [mut host, mut guest] = both_sides(rig);
     assert_eq!(guest.run("wal.db pragma journal_mode=wal"), "wal");
     guest.run("wal.db create table t(who)");
@@ -136,7 +150,9 @@ fn the_second_side_of_a_wal_database_is_refused(rig: &Rig) {
     assert_eq!(guest.run("wal.db select who from t"), "guest host");
 }
 
-fn a_signal_ends_a_wait(rig: &Rig) {
+#[test]
+fn a_signal_ends_a_wait() {
+    let rig = &*SANDBOX.lock();
     let held = File::create(rig.workspace.join("held")).unwrap();
     held.lock().unwrap();
     let script = "flock -w 1 held true || echo $?; timeout -s KILL 1 flock held true || echo $?; flock free echo free";
@@ -144,7 +160,9 @@ fn a_signal_ends_a_wait(rig: &Rig) {
     assert_eq!(rig.sbx(&["exec", "box", "python3", "-c", RECORD_LOCKS]).ok(), "interrupted\ninterrupted\nlocked\n");
 }
 
-fn a_pause_keeps_a_lock_and_a_wait(rig: &Rig) {
+#[test]
+fn a_pause_keeps_the_state_of_every_lock() {
+    let rig = &*SANDBOX.lock();
     let [outer, inner] = ["outer", "inner"].map(|name| File::create(rig.workspace.join(name)).unwrap());
     inner.lock().unwrap();
     rig.line("exec -d box flock outer flock inner touch got-both").ok();
@@ -156,15 +174,4 @@ fn a_pause_keeps_a_lock_and_a_wait(rig: &Rig) {
     drop(inner);
     eventually("the guest gets the inner lock", || rig.workspace.join("got-both").exists());
     eventually("the guest drops the outer lock", || outer.try_lock().is_ok());
-}
-
-#[test]
-fn locks_hold_between_the_host_and_a_guest() {
-    let rig = Rig::new();
-    rig.line("create shell --name box -m 512m").ok();
-    taking_turns_keeps_every_row(&rig);
-    racing_keeps_every_row(&rig);
-    the_second_side_of_a_wal_database_is_refused(&rig);
-    a_signal_ends_a_wait(&rig);
-    a_pause_keeps_a_lock_and_a_wait(&rig);
 }

@@ -1,7 +1,8 @@
 //! MCP servers in the guest, on the host and elsewhere. `tests/slow/agents.rs` has the real agents use them.
 
-use crate::mock::{KEY, Mock};
+use crate::mock::{KEY, Mock, Mocked};
 use crate::rig::{self, Rig};
+use crate::shared::scenario;
 use std::io::{BufRead, BufReader, Write};
 
 /// It answers each request with where it runs.
@@ -15,16 +16,21 @@ fn message(tool: &str) -> String {
     )
 }
 
+/// Tells [`SERVER`] to read a file of the host's.
+fn canary_setting(rig: &Rig) -> String {
+    format!("FILE={}", rig.root.join("canary").display())
+}
+
 fn call(rig: &Rig, server: &str, tool: &str) -> String {
     rig.sbx(&["exec", "box", "curl", "-sS", "--json", &message(tool), &format!("http://mcp.sbx.internal/{server}")])
         .ok()
 }
 
-fn call_and_answer(rig: &Rig, answer: &str) -> String {
+fn call_with_decision(rig: &Rig, decision: &str) -> String {
     std::thread::scope(|scope| {
         let held = scope.spawn(|| call(rig, "notes", "send"));
         rig::eventually("it waits", || rig.json("policy approval ls")[0]["arguments"] == r#"{"to":"you"}"#);
-        rig.line(&format!("policy approval respond {} {answer}", rig.line("policy approval ls -q").ok())).ok();
+        rig.line(&format!("policy approval respond {} {decision}", rig.line("policy approval ls -q").ok())).ok();
         held.join().unwrap()
     })
 }
@@ -43,64 +49,114 @@ fn log_in(rig: &Rig) {
     assert!(login.wait().unwrap().success(), "{:?}", Vec::from_iter(said));
 }
 
-#[test]
-fn each_kind_of_server_works_and_only_allowed_tools_are_called() {
+scenario!(servers, set_up -> Mocked, [
+    a_server_in_the_guest_has_nothing_of_the_hosts,
+    a_remote_server_gets_its_token,
+    a_denied_tool_is_not_called,
+    a_tool_that_asks_waits_for_the_users_decision,
+    calls_are_logged,
+    an_oauth_login_serves_only_its_own_url,
+    a_network_deny_covers_a_server,
+    a_server_on_the_host_lasts_while_it_is_offered,
+    the_guest_never_holds_a_token,
+]);
+
+fn set_up() -> Mocked {
     let mut rig = Rig::new();
     let mock = Mock::start(&mut rig, "");
     rig.write("../home/config.toml", &format!("add_host = ['other.test=127.0.0.1:{}']", mock.port));
     rig.write("../canary", "on-the-host");
-    let file = format!("FILE={}", rig.root.join("canary").display());
     rig.piped("secret set-custom --env ACME --host index.test", "another-key").ok();
     rig.piped("mcp add notes --url https://allowed.test/mcp --token-stdin --deny-tool wi* --ask-tool send", KEY).ok();
-    rig.sbx(&["mcp", "add", "inside", "--command", SERVER, "-e", &file, "--allow-network", "index.test"]).ok();
+    rig.sbx(&[
+        "mcp",
+        "add",
+        "inside",
+        "--command",
+        SERVER,
+        "-e",
+        &canary_setting(&rig),
+        "--allow-network",
+        "index.test",
+    ])
+    .ok();
     rig.line(&format!("create shell --name box -m 512m --allow-network allowed.test {}", mock.flags())).ok();
+    Mocked { rig, mock }
+}
 
+fn a_server_in_the_guest_has_nothing_of_the_hosts(Mocked { rig, .. }: &Mocked) {
     // In the guest, with a placeholder and its host, and without the user's files.
     let inside = rig.sh(&format!("echo '{}' | env -i /etc/sbx/mcp/inside", message("any"))).ok();
     assert!(inside.contains("No such file") && inside.contains("sbx-cs-"), "{inside}");
     assert_eq!(rig.line("policy check network index.test --sandbox box").status, 0);
+}
 
-    let read = call(&rig, "notes", "read");
+fn a_remote_server_gets_its_token(Mocked { rig, mock }: &Mocked) {
+    let read = call(rig, "notes", "read");
     assert!(read.contains(r#"ran \"read\""#) && !read.contains(KEY), "{read}");
     assert_eq!(mock.last().credential, format!("Bearer {KEY}"));
-    let refused = call(&rig, "notes", "Wipe");
+}
+
+fn a_denied_tool_is_not_called(Mocked { rig, .. }: &Mocked) {
+    let refused = call(rig, "notes", "Wipe");
     assert!(refused.contains("is denied") && refused.contains(r#""isError":true"#), "{refused}");
     assert_eq!(rig.curl(&format!("--json '{}' https://allowed.test/mcp", message("wipe"))), "403");
-    assert!(call_and_answer(&rig, "dismiss").contains("was not approved"));
+}
+
+fn a_tool_that_asks_waits_for_the_users_decision(Mocked { rig, mock }: &Mocked) {
+    assert!(call_with_decision(rig, "dismiss").contains("was not approved"));
     assert_eq!(mock.requests().len(), 1);
-    assert!(call_and_answer(&rig, "once").contains("ran"));
-    assert!(call_and_answer(&rig, "sandbox").contains("ran") && call(&rig, "notes", "send").contains("ran"));
+    assert!(call_with_decision(rig, "once").contains("ran"));
+    assert!(call_with_decision(rig, "sandbox").contains("ran") && call(rig, "notes", "send").contains("ran"));
+}
+
+fn calls_are_logged(Mocked { rig, .. }: &Mocked) {
     let log = rig.json("policy log box");
     let has = |list: &str, reason: &str| {
         log[list].as_array().unwrap().iter().any(|row| row["host"] == "mcp:notes" && row["reason"] == reason)
     };
     assert!(has("allowed", "the tool read") && has("blocked", "the tool Wipe is denied"), "{log}");
+}
 
-    log_in(&rig);
-    assert!(call(&rig, "wiki", "read").contains("ran"));
+fn an_oauth_login_serves_only_its_own_url(Mocked { rig, mock }: &Mocked) {
+    log_in(rig);
+    assert!(call(rig, "wiki", "read").contains("ran"));
     rig.line("mcp add wiki --url https://denied.test/mcp").ok();
-    assert!(call(&rig, "wiki", "read").contains("wants a login") && mock.last().credential.is_empty());
-    rig.line("policy deny network denied.test").ok();
-    assert!(call(&rig, "wiki", "read").contains("forbids it"));
+    assert!(call(rig, "wiki", "read").contains("wants a login") && mock.last().credential.is_empty());
+}
 
-    rig.sbx(&["mcp", "add", "outside", "--host", "--command", SERVER, "-e", &file])
+fn a_network_deny_covers_a_server(Mocked { rig, .. }: &Mocked) {
+    rig.line("policy deny network denied.test").ok();
+    assert!(call(rig, "wiki", "read").contains("forbids it"));
+}
+
+fn a_server_on_the_host_lasts_while_it_is_offered(Mocked { rig, .. }: &Mocked) {
+    rig.sbx(&["mcp", "add", "outside", "--host", "--command", SERVER, "-e", &canary_setting(rig)])
         .fails(0, &["outside every sandbox"]);
-    let outside: serde_json::Value = call(&rig, "outside", "any").parse().unwrap();
+    let outside: serde_json::Value = call(rig, "outside", "any").parse().unwrap();
     let (pid, read) = outside["result"].as_str().unwrap().split_once(' ').unwrap();
     assert!(read.contains("on-the-host") && rig::is_alive(pid.parse().unwrap()));
     rig.line("create box --mcp notes").ok();
     rig::eventually("the host's server ends", || !rig::is_alive(pid.parse().unwrap()));
-    assert!(call(&rig, "outside", "any").contains("no such"));
-    crate::agents::check_never_held(&rig, &[KEY]);
+    assert!(call(rig, "outside", "any").contains("no such"));
+}
+
+fn the_guest_never_holds_a_token(Mocked { rig, .. }: &Mocked) {
+    crate::leaks::check_never_held(rig, &[KEY]);
 }
 
 #[test]
 fn what_cannot_be_kept_safe_is_refused() {
-    let rig = Rig::new();
+    let rig = Rig::without_guest();
     rig.line("mcp add a --command x --deny-tool b").fails(1, &["no rule about its tools would hold"]);
     rig.line(&format!("mcp add a --command x -e T=ghp_{}", "a".repeat(36)))
         .fails(1, &["looks like a key", "set-custom"]);
     rig.line("mcp add a --url http://a.test").fails(1, &["plain HTTP"]);
+}
+
+#[test]
+fn a_server_that_is_added_again_keeps_its_token() {
+    let rig = Rig::without_guest();
     rig.piped("mcp add Notes --url https://a.test/mcp?key=hush --token-stdin", KEY).ok();
     rig.line("mcp add notes --url https://a.test/mcp?key=hush --ask-tool *").ok();
     let listed = rig.json("mcp ls");
@@ -108,7 +164,19 @@ fn what_cannot_be_kept_safe_is_refused() {
         [&listed[0]["url"], &listed[0]["login"], &listed[0]["tools"]["ask"][0]],
         ["https://a.test/mcp", "token", "*"]
     );
+}
+
+#[test]
+fn a_misspelt_server_is_suggested() {
+    let rig = Rig::without_guest();
+    rig.piped("mcp add Notes --url https://a.test/mcp?key=hush --token-stdin", KEY).ok();
     rig.line("create shell --mcp note").fails(1, &["no MCP server note", "`notes`"]);
+}
+
+#[test]
+fn a_removed_server_takes_its_token_along() {
+    let rig = Rig::without_guest();
+    rig.piped("mcp add Notes --url https://a.test/mcp?key=hush --token-stdin", KEY).ok();
     rig.line("mcp rm notes").ok();
     assert!(!rig.read("../home/secrets.json").contains(KEY));
 }

@@ -1,141 +1,255 @@
-//! What a guest can reach.
+//! What a guest can reach, with real clients. The proxy's own tests have the tables of rules.
+//!
+//! The tests share a sandbox. Its rules are reset for each, but not its log, so none of them may allow `unlisted.test`.
 
-use crate::mock::{KEY, Mock};
+use crate::mock::{KEY, Mock, Mocked};
 use crate::rig::{self, Rig};
+use crate::shared::Shared;
+use std::sync::MutexGuard;
 
-const MANY: &str = r#"
-import resource, socket, sys, time
-resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
-address, held = (socket.gethostbyname("allowed.test"), 80), []
-for _ in range(1500 if sys.argv[1:] else 1000):
-    client = socket.create_connection(address)
-    client.sendall(b"GET /echo HTTP/1.1\r\nhost: allowed.test\r\n\r\n")
-    if sys.argv[1:]:
-        held.append(client)
-    else:
-        assert client.recv(999).startswith(b"HTTP/1.1 200")
-        client.close()
-if held:
-    open("flooded", "w").close()
-    time.sleep(999)
-"#;
+const GLOBAL_RULES: &str = "../home/policy.toml";
+const OWN_RULES: &str = "../home/sandboxes/box/policy.toml";
+const FIRST_RULES: &str = "../first-rules.toml";
 
-#[test]
-fn only_what_is_allowed_gets_through_and_the_rest_is_logged() {
+static SANDBOX: Shared<Mocked> = Shared::new(|| {
     let mut rig = Rig::new();
     let mock = Mock::start(&mut rig, "true");
-    rig.line(&format!(
-        "create shell --name box -m 512m --allow-network allowed.test,denied.test --deny-network denied.test {}",
-        mock.flags()
-    ))
-    .ok();
-    assert_eq!(rig.sh("ls /sys/class/net").ok(), "lo\n");
+    let rules = "--allow-network allowed.test,denied.test --deny-network denied.test";
+    rig.line(&format!("create shell --name box -m 512m {rules} {}", mock.flags())).ok();
+    rig.write(FIRST_RULES, &rig.read(OWN_RULES));
+    Mocked { rig, mock }
+});
 
-    // 401 is the mock's own answer to a request with no key.
+/// With the rules that it was made with.
+fn sandbox() -> MutexGuard<'static, Mocked> {
+    let sandbox = SANDBOX.lock();
+    // An empty file would take effect only after a while.
+    sandbox.rig.write(GLOBAL_RULES, "# No rules.\n");
+    sandbox.rig.write(OWN_RULES, &sandbox.rig.read(FIRST_RULES));
+    sandbox
+}
+
+/// The request gets a 403, never arrives, and adds nothing to the log of what was allowed.
+#[track_caller]
+fn assert_blocked(Mocked { rig, mock }: &Mocked, request: &str) {
+    let passed = || {
+        let mut allowed = rig.logged("box", "allowed");
+        allowed.sort();
+        (mock.requests().len(), allowed)
+    };
+    let before = passed();
+    assert_eq!(rig.curl(request), "403", "{request}");
+    assert_eq!(passed(), before, "{request}");
+}
+
+#[track_caller]
+fn assert_logged(rig: &Rig, list: &str, host: &str) {
+    let hosts = rig.logged("box", list);
+    assert!(hosts.iter().any(|logged| logged == host), "{host} is not among the {list}: {hosts:?}");
+}
+
+/// Opens an endless stream from `host`, runs `cut` once it flows, and waits for it to break.
+#[track_caller]
+fn assert_stream_is_cut(rig: &Rig, host: &str, cut: impl FnOnce()) {
+    let marker = tempfile::tempdir_in(&rig.workspace).unwrap();
+    let begun = marker.path().join("begun");
+    // A stream that is never cut ends with curl's status for a timeout, 28.
+    let script = format!("curl -sN -m 120 https://{host}/events | {{ read -r first; touch {begun:?}; cat; }}");
+    std::thread::scope(|scope| {
+        let stream = scope.spawn(|| rig.sh(&script));
+        rig::eventually("the stream begins", || begun.exists());
+        cut();
+        let ended = stream.join().unwrap();
+        assert!(![0, 28].contains(&ended.status), "{ended:?}");
+    });
+}
+
+/// The id of the approval that a refused request to `host` leaves waiting.
+#[track_caller]
+fn ask_for(rig: &Rig, host: &str) -> String {
+    assert_eq!(rig.curl(&format!("https://{host}/echo")), "403");
+    let waiting = rig.json("policy approval ls");
+    waiting.as_array().unwrap().iter().find(|row| row["host"] == host).unwrap()["id"].as_str().unwrap().into()
+}
+
+#[test]
+fn the_guest_has_no_network_device() {
+    assert_eq!(sandbox().rig.sh("ls /sys/class/net").ok(), "lo\n");
+}
+
+#[test]
+fn an_allowed_host_is_reached() {
+    let Mocked { rig, mock } = &*sandbox();
+    let before = mock.requests().len();
+    // 401 is the mock's own response to a request with no key.
     assert_eq!(rig.curl("https://allowed.test/"), "401");
-    let refusal = rig.sh("curl -sS https://unlisted.test/").ok();
+    assert_eq!(mock.requests().len(), before + 1);
+    assert_logged(rig, "allowed", "allowed.test");
+}
+
+#[test]
+fn an_unlisted_host_is_blocked() {
+    let sandbox = sandbox();
+    assert_blocked(&sandbox, "https://unlisted.test/");
+    assert_logged(&sandbox.rig, "blocked", "unlisted.test");
+}
+
+#[test]
+fn a_refusal_says_how_to_allow_the_host() {
+    let refusal = sandbox().rig.sh("curl -sS https://unlisted.test/").ok();
     assert!(refusal.starts_with("Blocked by network policy: domain unlisted.test:443\n"), "{refusal}");
     assert!(refusal.contains("sbx policy allow network unlisted.test:443 --sandbox box"), "{refusal}");
-    for refused in [
-        "https://denied.test/",
-        "http://denied.test/",
-        "http://192.0.2.1/",
-        "https://[2001:db8::1]/",
-        "-k https://denied.test/ --connect-to ::allowed.test:",
-    ] {
-        assert_eq!(rig.curl(refused), "403", "{refused}");
-    }
-    let own_port = format!("-k https://host.sbx.internal:{}/", mock.port);
-    assert_eq!(rig.curl(&own_port), "403");
-    assert_eq!(mock.requests().len(), 1);
-    let blocked = rig.logged("box", "blocked");
-    assert!(
-        ["unlisted.test", "denied.test", "192.0.2.1"].iter().all(|host| blocked.contains(&host.to_string())),
-        "{blocked:?}"
-    );
-    assert_eq!(rig.logged("box", "allowed"), ["allowed.test"]);
+}
 
-    // Rules take effect at once, and `check` agrees with the proxy.
-    rig.line("policy check network unlisted.test --sandbox box").fails(1, &[]);
-    rig.line(&format!("policy allow network unlisted.test,localhost:{} --sandbox box", mock.port)).ok();
-    rig.line("policy check network unlisted.test --sandbox box").ok();
-    assert_eq!((rig.curl("https://unlisted.test/"), rig.curl(&own_port)), ("401".into(), "401".into()));
-    rig.line("policy deny network *.test").ok();
-    assert_eq!(rig.curl("https://allowed.test/"), "403");
-    rig.write("../home/policy.toml", "[[rule");
-    rig.sh("curl -sS https://allowed.test/ | grep -q Blocked")
-        .fails(0, &["keeps its old rules", "policy.toml, line 1"]);
-    rig.write("../home/policy.toml", "");
+#[test]
+fn a_deny_wins_over_an_allow() {
+    let sandbox = sandbox();
+    assert_blocked(&sandbox, "https://denied.test/");
+    assert_blocked(&sandbox, "http://denied.test/");
+    assert_logged(&sandbox.rig, "blocked", "denied.test");
+}
 
-    // Each name for the host gets the answer that `check` gives.
-    for (effect, status) in [("allow", 0), ("deny", 1)] {
+#[test]
+fn an_ip_address_with_no_rule_is_blocked() {
+    let sandbox = sandbox();
+    assert_blocked(&sandbox, "http://192.0.2.1/");
+    assert_blocked(&sandbox, "https://[2001:db8::1]/");
+    assert_logged(&sandbox.rig, "blocked", "192.0.2.1");
+}
+
+#[test]
+fn a_denied_sni_is_blocked_on_a_connection_to_an_allowed_host() {
+    let sandbox = sandbox();
+    // The connection itself may be logged as allowed.
+    assert_eq!(sandbox.rig.curl("https://allowed.test/echo"), "200");
+    assert_blocked(&sandbox, "-k https://denied.test/ --connect-to ::allowed.test:");
+}
+
+#[test]
+fn a_port_of_the_host_needs_a_rule() {
+    let sandbox = sandbox();
+    let port = sandbox.mock.port;
+    let request = format!("-k https://host.sbx.internal:{port}/");
+    assert_blocked(&sandbox, &request);
+    sandbox.rig.line(&format!("policy allow network localhost:{port} --sandbox box")).ok();
+    assert_eq!(sandbox.rig.curl(&request), "401");
+}
+
+#[test]
+fn each_name_for_the_host_gets_the_decision_that_check_gives() {
+    let Mocked { rig, mock } = &*sandbox();
+    for (effect, check_status, http_status) in [("allow", 0, "200"), ("deny", 1, "403")] {
         rig.line(&format!("policy {effect} network host.docker.internal:{}", mock.port)).ok();
         for host in ["host.sbx.internal", "host.docker.internal"] {
-            rig.line(&format!("policy check network {host}:{} --sandbox box", mock.port)).fails(status, &[]);
-            assert_eq!(rig.curl(&format!("http://{host}:{}/echo", mock.port)), ["200", "403"][status as usize]);
+            rig.line(&format!("policy check network {host}:{} --sandbox box", mock.port)).fails(check_status, &[]);
+            assert_eq!(rig.curl(&format!("http://{host}:{}/echo", mock.port)), http_status, "{effect} {host}");
         }
     }
+}
 
-    // A proxy variable changes nothing but the name that is refused.
-    assert_eq!(rig.curl("-x http://proxy.test:3128 http://denied.test/"), "403");
-    assert!(rig.logged("box", "blocked").contains(&"proxy.test".into()));
+#[test]
+fn a_new_allow_takes_effect_at_once() {
+    let rig = &sandbox().rig;
+    rig.line("policy check network other.test --sandbox box").fails(1, &[]);
+    rig.line("policy allow network other.test --sandbox box").ok();
+    rig.line("policy check network other.test --sandbox box").ok();
+    assert_eq!(rig.curl("https://other.test/"), "401");
+}
 
-    // Methods and paths, in any spelling.
+#[test]
+fn a_new_global_deny_takes_effect_at_once() {
+    let rig = &sandbox().rig;
+    rig.line("policy deny network *.test").ok();
+    assert_eq!(rig.curl("https://allowed.test/"), "403");
+}
+
+#[test]
+fn a_broken_policy_file_leaves_the_old_rules_in_force() {
+    let rig = &sandbox().rig;
+    rig.line("policy deny network *.test").ok();
+    assert_eq!(rig.curl("https://allowed.test/"), "403");
+    rig.write(GLOBAL_RULES, "[[rule");
+    rig.sh("curl -sS https://allowed.test/ | grep -q Blocked")
+        .fails(0, &["keeps its old rules", "policy.toml, line 1"]);
+}
+
+#[test]
+fn a_proxy_setting_changes_only_the_name_that_is_refused() {
+    let sandbox = sandbox();
+    assert_blocked(&sandbox, "-x http://proxy.test:3128 http://denied.test/");
+    assert_logged(&sandbox.rig, "blocked", "proxy.test");
+}
+
+#[test]
+fn a_path_rule_blocks_only_its_path() {
+    let rig = &sandbox().rig;
     rig.line("policy deny network allowed.test --path /echo/admin/** --sandbox box").ok();
-    let paths = "/echo/admin/x /echo//admin /echo/a/../admin /echo/%61dmin /echo/admin%2fx /echo/other";
-    let script = format!(
-        "for path in {paths}; do curl -so /dev/null --path-as-is -w '%{{http_code}} ' https://allowed.test$path; done"
-    );
-    assert_eq!(rig.sh(&script).ok(), "403 403 403 403 403 200 ");
+    assert_eq!(rig.curl("https://allowed.test/echo/admin/x"), "403");
+    assert_eq!(rig.curl("https://allowed.test/echo/other"), "200");
+}
 
-    // A rule that runs out, or is overruled, takes its connections with it.
-    let stream = |host: &str| format!("curl -sN https://{host}/events | {{ read -r first; touch {host}; cat; }}");
-    rig.line("policy allow network other.test --for 20s --sandbox box").ok();
-    assert_ne!(rig.sh(&stream("other.test")).status, 0);
-    assert_eq!((rig.read("other.test"), rig.curl("https://other.test/echo")), (String::new(), "403".into()));
-    std::thread::scope(|scope| {
-        let listening = scope.spawn(|| rig.sh(&stream("unlisted.test")).status);
-        rig::eventually("the stream begins", || rig.workspace.join("unlisted.test").exists());
-        rig.line("policy rm network --resource unlisted.test --sandbox box").ok();
-        assert_ne!(listening.join().unwrap(), 0);
+#[test]
+fn a_rule_that_expires_takes_its_connections_with_it() {
+    let rig = &sandbox().rig;
+    // The stream begins under a lasting rule, so that the other can be short.
+    rig.line("policy allow network other.test").ok();
+    assert_stream_is_cut(rig, "other.test", || {
+        rig.line("policy allow network other.test --for 4s --sandbox box").ok();
+        rig.line("policy rm network --resource other.test").ok();
     });
+    assert_eq!(rig.curl("https://other.test/echo"), "403");
+}
 
-    // A refusal waits for the user's answer.
-    assert_eq!(rig.curl("https://unlisted.test/echo"), "403");
-    let waiting = rig.json("policy approval ls");
-    let id =
-        waiting.as_array().unwrap().iter().find(|row| row["host"] == "unlisted.test").unwrap()["id"].as_str().unwrap();
-    assert!(waiting.as_array().unwrap().iter().all(|row| row["host"] != "denied.test"));
-    for (answer, second) in [("once", "403"), ("--option allow", "200")] {
-        rig.line(&format!("policy approval respond {id} {answer}")).ok();
-        assert_eq!([(); 2].map(|()| rig.curl("https://unlisted.test/echo")), ["200", second]);
+#[test]
+fn a_rule_that_is_removed_takes_its_connections_with_it() {
+    let rig = &sandbox().rig;
+    rig.line("policy allow network other.test --sandbox box").ok();
+    assert_stream_is_cut(rig, "other.test", || {
+        rig.line("policy rm network --resource other.test --sandbox box").ok();
+    });
+}
+
+#[test]
+fn an_approval_holds_once_or_for_the_sandbox() {
+    let rig = &sandbox().rig;
+    let id = ask_for(rig, "index.test");
+    for (decision, second) in [("once", "403"), ("--option allow", "200")] {
+        rig.line(&format!("policy approval respond {id} {decision}")).ok();
+        assert_eq!([(); 2].map(|()| rig.curl("https://index.test/echo")), ["200", second], "{decision}");
     }
+}
+
+#[test]
+fn an_approval_for_always_makes_a_global_rule() {
+    let rig = &sandbox().rig;
+    ask_for(rig, "other.test");
     rig.line("policy approval respond other.test always").ok();
     rig.line("policy check network other.test").ok();
+}
 
-    // Connections that the server never ends leave nothing behind, and a flood leaves room for a terminal.
-    let descriptors = || std::fs::read_dir(format!("/proc/{}/fd", rig.pids("box")[0])).unwrap().count();
-    let before = descriptors();
-    rig.write("many.py", MANY);
-    rig.sh("python3 many.py").ok();
-    rig::eventually("its descriptors are closed", || descriptors() <= before);
-    rig.line("exec -d box python3 many.py flood").ok();
-    rig::eventually("the flood is on", || rig.workspace.join("flooded").exists());
-    rig.sh("pkill -f 'many.py floo[d]'").ok();
+#[test]
+fn a_denied_host_waits_for_no_approval() {
+    let rig = &sandbox().rig;
+    assert_eq!(rig.curl("https://denied.test/echo"), "403");
+    ask_for(rig, "unlisted.test");
+    assert!(rig.json("policy approval ls").as_array().unwrap().iter().all(|row| row["host"] != "denied.test"));
+}
 
-    // Keys take effect at once too, and go to their own host and to no other.
+#[test]
+fn a_new_key_goes_at_once_to_its_own_host_alone() {
+    let rig = &sandbox().rig;
     rig.line("policy allow network api.anthropic.com --sandbox box").ok();
-    rig::finish(&mut rig.command(&["secret", "set", "anthropic", "--sandbox", "box"]), KEY.as_bytes()).ok();
+    rig.piped("secret set anthropic --sandbox box", KEY).ok();
     let post =
         |key: &str, host: &str| rig.curl(&format!("-d '{{}}' -H \"x-api-key: {key}\" https://{host}/v1/messages"));
     assert_eq!(post("$ANTHROPIC_API_KEY", "api.anthropic.com"), "200");
     assert_eq!(post("$ANTHROPIC_API_KEY", "allowed.test"), "401");
     assert_eq!(post("a-strangers-key", "api.anthropic.com"), "403");
+}
 
-    // Nothing is forgotten when the proxy is killed.
+#[test]
+fn the_rules_outlive_a_killed_proxy() {
+    let rig = &sandbox().rig;
     rig::kill(rig.pids("box")[0], rustix::process::Signal::KILL);
     assert_eq!([rig.curl("https://denied.test/echo"), rig.curl("https://allowed.test/echo")], ["403", "200"]);
-
-    rig.line("rm box").ok();
-    assert!(rig.logged("box", "blocked").contains(&"denied.test".into()));
 }

@@ -17,9 +17,14 @@ fn failures(rig: &Rig, flags: &str) -> Vec<String> {
 }
 
 #[test]
-fn it_passes_and_each_weakening_fails_its_own_probe() {
+fn it_passes_as_sbx_comes() {
     let rig = Rig::new();
     assert_eq!(failures(&rig, ""), [""; 0]);
+}
+
+#[test]
+fn each_weakening_fails_its_own_probe() {
+    let rig = Rig::new();
     rig.line("policy allow network blocked.selftest.test").ok();
     let failed = failures(&rig, "--no-guard");
     assert!(

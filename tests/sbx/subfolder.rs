@@ -1,6 +1,7 @@
 //! The guest's git, in a subfolder of a repository that has another worktree.
 
 use crate::rig::{Rig, eventually};
+use crate::shared::scenario;
 
 /// Leaves objects that only the other worktrees' index, detached HEAD and reflog reach.
 const PREPARE: &str = "
@@ -27,6 +28,22 @@ git gc -q; git worktree remove /tmp/moved
 echo built > ../target/output
 git status --short
 ";
+
+scenario!(git, set_up -> Rig, [
+    everyday_work_goes_through,
+    other_worktrees_stay_whole,
+    the_rest_of_the_repository_cannot_be_changed,
+    what_the_user_stages_is_followed,
+    earlier_edits_are_set_aside,
+]);
+
+fn set_up() -> Rig {
+    let mut rig = Rig::with_repository();
+    rig.host(PREPARE);
+    rig.workspace.push("app");
+    rig.line("create shell --name box -m 512m").ok();
+    rig
+}
 
 fn everyday_work_goes_through(rig: &Rig) {
     let ran = rig.sh(EVERYDAY);
@@ -59,7 +76,7 @@ fn the_rest_of_the_repository_cannot_be_changed(rig: &Rig) {
     assert_eq!(rig.host("git rev-parse HEAD; git ls-files -s ..; git status --short"), before);
 }
 
-fn what_the_user_stages_is_followed_and_kept(rig: &Rig) {
+fn what_the_user_stages_is_followed(rig: &Rig) {
     rig.host("echo staged > ../lib/b; git add ../lib; git rm -q ../tracked");
     eventually("the guest's copy follows", || rig.sh("git diff --quiet").status == 0);
     let script = "echo 3 > a; git stash -q -- .; git stash pop -q; git commit -qm mine .
@@ -77,17 +94,4 @@ fn earlier_edits_are_set_aside(rig: &Rig) {
         rig.sh("test ! -w ../lib; cat ../lib/b /var/lib/sbx/unshared-edits/*/lib/{b,c} | sort").ok(),
         "edit\nnew\nstaged\n"
     );
-}
-
-#[test]
-fn the_guests_git_cannot_damage_what_it_cannot_see() {
-    let mut rig = Rig::with_repository();
-    rig.host(PREPARE);
-    rig.workspace.push("app");
-    rig.line("create shell --name box -m 512m").ok();
-    everyday_work_goes_through(&rig);
-    other_worktrees_stay_whole(&rig);
-    the_rest_of_the_repository_cannot_be_changed(&rig);
-    what_the_user_stages_is_followed_and_kept(&rig);
-    earlier_edits_are_set_aside(&rig);
 }

@@ -1,37 +1,49 @@
 //! What outlives a sandbox, and removals that race with its programs.
 
 use crate::rig::{self, Rig};
+use crate::shared::scenario;
 
-/// Each entry's name, and whether it has a disk. The newest is first.
-pub fn listing(rig: &Rig) -> Vec<String> {
-    let describe = |entry: &serde_json::Value| format!("{} {}", entry["name"].as_str().unwrap(), entry["has_disk"]);
-    rig.json("trash ls").as_array().unwrap().iter().map(describe).collect()
-}
+scenario!(removal, set_up -> Rig, [
+    it_leaves_an_entry_in_the_trash,
+    deleted_files_come_back,
+    the_disk_comes_back,
+    a_purge_leaves_no_new_entry,
+]);
 
-#[test]
-fn deleted_files_and_the_disk_come_back_after_a_removal() {
+fn set_up() -> Rig {
     let rig = Rig::new();
     rig.write("thesis", "only copy\n");
     rig.write("notes", "only notes\n");
+    rig
+}
+
+fn it_leaves_an_entry_in_the_trash(rig: &Rig) {
     let run = |flags: &[&str], script: &str| {
         rig.sbx(&[&["run", "shell", "--name", "box", "-m", "512m"], flags, &["--", "-ec", script]].concat()).ok()
     };
     run(&["--rm"], "rm thesis");
     run(&[], "rm notes; echo unflushed > ~/report");
     rig.line("rm -f box").fails(0, &["sbx trash restore box"]);
-    assert_eq!(listing(&rig), ["box true", "box false"]);
+    assert_eq!(rig.trash(), ["box true", "box false"]);
     assert!(rig.json("df").as_array().unwrap().iter().any(|item| item["kind"] == "trash"));
+}
 
+fn deleted_files_come_back(rig: &Rig) {
     rig.line("undo box").ok();
     rig.line(&format!("undo {}", rig.json("trash ls")[1]["id"].as_str().unwrap())).ok();
     assert_eq!([rig.read("thesis"), rig.read("notes")], ["only copy\n", "only notes\n"]);
+}
+
+fn the_disk_comes_back(rig: &Rig) {
     assert_eq!(rig.line("trash restore box").ok(), "box\n");
     assert_eq!(rig.sh("cat ~/report").ok(), "unflushed\n");
+}
 
-    let older = listing(&rig);
+fn a_purge_leaves_no_new_entry(rig: &Rig) {
+    let older = rig.trash();
     assert!(!older.is_empty());
     rig.line("rm --purge box box").ok();
-    assert_eq!(listing(&rig), older);
+    assert_eq!(rig.trash(), older);
 }
 
 const ALL_KINDS_OF_WORK: &str = r#"

@@ -1,6 +1,7 @@
 //! Masks, guest-only folders, file watchers and `cp`.
 
 use crate::rig::{self, Rig};
+use crate::shared::scenario;
 
 const PREPARE: &str = r#"
 mkdir -p app/node_modules/left-pad config; printf 'node_modules/\n/target\n.env\n' > .gitignore; echo host > app/node_modules/left-pad/index.js
@@ -16,25 +17,53 @@ fs.watch("tracked", () => log("file " + fs.readFileSync("tracked", "utf8").trim(
 log("ready");
 "#;
 
-#[test]
-fn secrets_stay_hidden_and_dependencies_stay_apart() {
+scenario!(folder, set_up -> Rig, [
+    create_says_what_is_hidden,
+    guest_root_finds_no_secret,
+    the_guests_git_config_keeps_the_hosts_login,
+    a_write_over_a_hidden_file_is_held,
+    dependencies_are_on_the_guests_own_disk,
+    guest_root_cannot_reach_the_hosts_dependencies,
+    dependencies_stay_apart_across_a_restart,
+    a_watcher_in_the_guest_hears_the_hosts_edits,
+    cp_copies_trees_both_ways,
+    cp_names_a_missing_file,
+    unmasking_takes_a_restart,
+]);
+
+fn set_up() -> Rig {
     let rig = Rig::with_repository();
     rig.host(PREPARE);
+    rig
+}
+
+fn create_says_what_is_hidden(rig: &Rig) {
     rig.line("create shell --name box -m 512m --mask /config/own.json")
         .fails(0, &["hidden from the guest: .env", "app/node_modules"]);
+}
+
+fn guest_root_finds_no_secret(rig: &Rig) {
     let search = "git add -Af; git config user.name A; sudo grep -Rs canary .; git grep --cached canary; cat test.key .env.example; git remote get-url origin";
     assert_eq!(
         rig.sbx(&["exec", "box", "bash", "-c", &format!("mv config moved; mv app a; mv a app; {search}")]).ok(),
         "fixture\nA=1\nhttps://git.test/r\n"
     );
+}
+
+fn the_guests_git_config_keeps_the_hosts_login(rig: &Rig) {
     assert_eq!(
         rig.host("git config user.name; git remote get-url origin; cat config/own.json"),
         "A\nhttps://me:canary@git.test/r\ncanary\n"
     );
+}
+
+fn a_write_over_a_hidden_file_is_held(rig: &Rig) {
     assert_eq!(rig.sh("echo B=2 > .env; cat .env").ok(), "B=2\n");
     assert_eq!((rig.read(".env"), rig.changed(Some("held"))), ("A=canary\n".into(), vec![".env".to_owned()]));
     assert!(!rig.line("diff box").ok().contains("canary"));
+}
 
+fn dependencies_are_on_the_guests_own_disk(rig: &Rig) {
     // On the guest's own disk, at any depth, and as removable as any folder.
     let own = r#"on_disk() { test "$(stat -fc %T "$1")" = overlayfs; }
         test -z "$(ls app/node_modules)"; echo guest > app/node_modules/file; on_disk app/node_modules
@@ -42,7 +71,13 @@ fn secrets_stay_hidden_and_dependencies_stay_apart() {
         mkdir temporary; echo tag > temporary/tag; python3 -c 'import os; os.rename("temporary", "target")'; on_disk target/tag
         mkdir app/target; ! on_disk app/target; mv deep shallow; on_disk shallow/er/node_modules/y"#;
     rig.sh(own).ok();
+}
+
+fn guest_root_cannot_reach_the_hosts_dependencies(rig: &Rig) {
     assert_ne!(rig.sh("sudo umount app/node_modules; sudo mkdir app/node_modules/planted").status, 0);
+}
+
+fn dependencies_stay_apart_across_a_restart(rig: &Rig) {
     rig.line("stop box").ok();
     assert_eq!(
         rig.sh("cat target/tag; ls app/node_modules shallow/er/node_modules | xargs").ok(),
@@ -52,7 +87,9 @@ fn secrets_stay_hidden_and_dependencies_stay_apart() {
         rig.host("find . -path '*node_modules*' -o -name target | sort | xargs"),
         "./app/node_modules ./app/node_modules/left-pad ./app/node_modules/left-pad/index.js ./app/target\n"
     );
+}
 
+fn a_watcher_in_the_guest_hears_the_hosts_edits(rig: &Rig) {
     rig.sbx(&["exec", "-d", "box", "node", "-e", WATCH]).ok();
     let hears =
         |event: &str| rig::eventually(event, || rig.sh("cat /tmp/events").out.lines().any(|line| line == event));
@@ -70,7 +107,9 @@ fn secrets_stay_hidden_and_dependencies_stay_apart() {
     }
     assert_eq!(rig.sh("grep -c 'rename own' /tmp/events").ok(), "2\n", "the guest's own deletion is not played again");
     assert_eq!((rig.read("app/new"), rig.read("tracked")), ("1\n".into(), "three\n".into()));
+}
 
+fn cp_copies_trees_both_ways(rig: &Rig) {
     rig.host("mkdir -p ../out/sub; echo a > ../out/sub/a; ln -s sub/a ../out/link; head -c 1M /dev/urandom > ../out/large; chmod 750 ../out/large");
     for words in
         ["cp ../out box:/tmp", "cp ../out/sub/a box:~/renamed", "cp box:/tmp/out ../back", "cp box:~/renamed ../back"]
@@ -81,8 +120,13 @@ fn secrets_stay_hidden_and_dependencies_stay_apart() {
         rig.host("cd ../back; cmp large ../out/large; cat renamed; readlink link; stat -c %a large"),
         "a\nsub/a\n750\n"
     );
-    rig.line("cp box:/missing ../back").fails(1, &["No such file"]);
+}
 
+fn cp_names_a_missing_file(rig: &Rig) {
+    rig.line("cp box:/missing ../back").fails(1, &["No such file"]);
+}
+
+fn unmasking_takes_a_restart(rig: &Rig) {
     rig.line("run shell --unmask .env.local").fails(125, &["sbx stop box"]);
     rig.line("stop box").ok();
     let shared = rig.sbx(&[

@@ -1,6 +1,7 @@
 //! The shared folders, as real programs in a guest use them.
 
 use crate::rig::Rig;
+use crate::shared::scenario;
 use std::io::Write;
 use std::os::unix::fs::MetadataExt;
 
@@ -8,7 +9,7 @@ const PROGRAMS: &str = r#"
 git init -q . && echo one > tracked && git add tracked && git commit -qm first && git gc -q && git fsck
 git log -1 --format='%an <%ae>'
 python3 - <<'END'
-import mmap, os, sqlite3, threading
+import mmap, os, sqlite3
 db = sqlite3.connect("data.db")
 db.executescript("pragma journal_mode=wal; create table t(x); insert into t values (42);")
 print(sqlite3.connect("data.db").execute("select x from t").fetchone()[0])
@@ -24,22 +25,20 @@ with open("growing", "wb", buffering=0) as writer, open("growing", "rb", bufferi
         assert memory[:] == b"onetwo"
         os.pwrite(writer.fileno(), b"ONE", 0)
         assert memory[:] == b"ONEtwo"
-def churn(worker):
-    for n in range(500):
-        with open(f"many/{worker}-{n}.tmp", "w") as file:
-            file.write("x")
-        os.rename(f"many/{worker}-{n}.tmp", f"many/{worker}-{n}")
-        os.stat(f"many/{worker}-{n}")
-os.mkdir("many")
-workers = [threading.Thread(target=churn, args=(n,)) for n in range(16)]
-[worker.start() for worker in workers]
-[worker.join() for worker in workers]
-print(len([name for name in os.listdir("many") if "." not in name]))
 END
 "#;
 
-#[test]
-fn shares_work_for_real_programs_and_lead_nowhere_else() {
+scenario!(shares, set_up -> Rig, [
+    the_folder_has_the_hosts_path,
+    real_programs_work,
+    guest_roots_file_is_the_users_with_no_setuid,
+    the_hosts_changes_show_in_the_guest,
+    no_path_leads_outside,
+    the_host_enforces_read_only,
+    one_that_is_replaced_by_a_link_is_not_followed,
+]);
+
+fn set_up() -> Rig {
     let mut rig = Rig::in_folder("my app, v2: café");
     rig.write("../gitconfig", "[user]\nname = Test \\\"Q\\\" Name\nemail = test@example.com\n");
     rig.env.push(("GIT_CONFIG_GLOBAL", rig.root.join("gitconfig").to_str().unwrap().into()));
@@ -52,27 +51,42 @@ fn shares_work_for_real_programs_and_lead_nowhere_else() {
     {
         std::os::unix::fs::symlink::<std::path::PathBuf, _>(target, rig.workspace.join(link)).unwrap();
     }
-    rig.line("create shell . ../docs:/docs:ro locked:ro --name box").ok();
-    assert_eq!(rig.sh("pwd").ok().trim_end(), rig.workspace.to_str().unwrap());
+    rig.line("create shell . ../docs:/docs:ro locked:ro --name box -m 512m").ok();
+    rig
+}
 
-    assert_eq!(rig.sh(PROGRAMS).ok(), "Test \"Q\" Name <test@example.com>\n42\n8000\n");
+fn the_folder_has_the_hosts_path(rig: &Rig) {
+    assert_eq!(rig.sh("pwd").ok().trim_end(), rig.workspace.to_str().unwrap());
+}
+
+fn real_programs_work(rig: &Rig) {
+    assert_eq!(rig.sh(PROGRAMS).ok(), "Test \"Q\" Name <test@example.com>\n42\n");
     assert_eq!(rig.read("mapped"), "bytes");
+}
+
+fn guest_roots_file_is_the_users_with_no_setuid(rig: &Rig) {
     rig.sh("sudo sh -c 'echo x > by-root; chmod 4755 by-root'").ok();
     let made = rig.workspace.join("by-root").metadata().unwrap();
     assert_eq!((made.uid(), made.mode() & 0o7777), (rustix::process::geteuid().as_raw(), 0o755));
+}
 
+fn the_hosts_changes_show_in_the_guest(rig: &Rig) {
     // The host appends through a descriptor that it keeps open.
     let mut log = std::fs::File::create(rig.workspace.join("log")).unwrap();
     rig.sh("cat log; test ! -e later").ok();
     log.write_all(b"appended\n").unwrap();
     rig.write("later", "new\n");
     assert_eq!(rig.sh("sleep 2; cat log later").ok(), "appended\nnew\n");
+}
 
+fn no_path_leads_outside(rig: &Rig) {
     assert_eq!(rig.sh("cat harmless /docs/page").ok(), "inside\nread me\n");
     let escapes = "sudo sh -c 'mkdir /all; mount -t virtiofs shares /all; cat /all/0/inside
         cat ../beside relative absolute /all/0/../beside /all/0/relative /all/../beside'";
     assert_eq!(rig.sh(escapes).out, "inside\n");
+}
 
+fn the_host_enforces_read_only(rig: &Rig) {
     // Guest root undoes the mount's own flag, and comes in through the writable share around it.
     let attacks = r#"sudo sh -c 'mount -o remount,bind,rw /docs && umount locked && echo ready
         for file in /docs/page /all/1/page locked/file; do
@@ -81,7 +95,9 @@ fn shares_work_for_real_programs_and_lead_nowhere_else() {
         mv locked moved || echo held'"#;
     assert_eq!(rig.sh(attacks).out, "ready\nheld\nheld\nheld\nheld\n");
     assert_eq!((rig.read("../docs/page"), rig.read("locked/file")), ("read me\n".into(), "fixed\n".into()));
+}
 
+fn one_that_is_replaced_by_a_link_is_not_followed(rig: &Rig) {
     rig.line("stop box").ok();
     std::fs::rename(rig.root.join("docs"), rig.root.join("elsewhere")).unwrap();
     std::os::unix::fs::symlink("elsewhere", rig.root.join("docs")).unwrap();

@@ -4,10 +4,10 @@ use crate::mock::{KEY, Mock};
 use crate::rig::Rig;
 
 /// It also connects to a remote MCP server, which shows that its settings are written as it wants them.
-fn takes_a_turn(agent: &str, variable: &'static str, arguments: &str) {
+fn takes_a_turn(agent: &str, env_var: &'static str, arguments: &str) {
     let mut rig = Rig::new();
     let mock = Mock::start(&mut rig, "env > made-by-agent");
-    rig.env.push((variable, KEY.into()));
+    rig.env.push((env_var, KEY.into()));
     rig.piped("mcp add notes --url https://allowed.test/mcp --token-stdin", KEY).ok();
     let ran = rig.line(&format!("run {agent} --name box -m 3g {} -- {arguments}", mock.flags()));
     assert!(ran.status == 0 && ran.out.contains("MOCK_RESULT"), "{ran:#?} {:#?}", mock.requests());
@@ -41,8 +41,8 @@ fn claude_code_calls_a_server_from_npm_that_cannot_read_the_host() {
     rig.env.push(("ANTHROPIC_API_KEY", KEY.into()));
     rig.sbx(&["mcp", "add", "files", "--command", "npx -y @modelcontextprotocol/server-filesystem /"]).ok();
     // Under emulation, npx takes minutes.
-    let patience = "-e MCP_TIMEOUT=900000 -e CLAUDE_CODE_MCP_STARTUP_WAIT_MS=900000";
-    let said = rig.line(&format!("run claude --name box -m 3g {patience} {} -- --add-dir / -p go", mock.flags())).ok();
+    let timeouts = "-e MCP_TIMEOUT=900000 -e CLAUDE_CODE_MCP_STARTUP_WAIT_MS=900000";
+    let said = rig.line(&format!("run claude --name box -m 3g {timeouts} {} -- --add-dir / -p go", mock.flags())).ok();
     assert!(said.contains("in-the-workspace") && said.contains("ENOENT") && !said.contains("on-the-host"), "{said}");
 }
 

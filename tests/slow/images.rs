@@ -3,6 +3,7 @@
 use crate::mock::{KEY, Mock};
 use crate::registry::{Registry, alpine_like, digest};
 use crate::rig::Rig;
+use crate::shared::scenario;
 use serde_json::json;
 
 /// The base without its toolchains and its user. Debian's images name their mirror in that file.
@@ -34,33 +35,55 @@ fn a_debian_image_from_docker_save_installs_packages_and_trusts_the_sandbox() {
     assert_eq!([rig.curl("https://allowed.test/echo"), rig.curl("https://unlisted.test/")], ["200", "403"]);
 }
 
-#[test]
-fn a_musl_image_is_paused_made_a_template_and_updated() {
+struct Musl {
+    rig: Rig,
+    registry: Registry,
+    layers: [Vec<u8>; 2],
+    image: String,
+}
+
+scenario!(musl, set_up -> Musl, [it_is_paused, it_is_made_a_template, an_update_leaves_a_sandbox_on_the_old_image]);
+
+fn push(registry: &Registry, [lower, upper]: &[Vec<u8>; 2], release: &str) -> String {
+    registry.push_image("musl", "amd64", json!({"Env": [release]}), &[lower, upper])
+}
+
+fn set_up() -> Musl {
     let mut rig = Rig::new();
-    let (registry, [lower, upper]) = (Registry::start(&mut rig), alpine_like(&rig));
-    let push = |release: &str| registry.push_image("musl", "amd64", json!({"Env": [release]}), &[&lower, &upper]);
-    let image = push("RELEASE=1");
+    let registry = Registry::start(&mut rig);
+    let layers = alpine_like(&rig);
+    let image = push(&registry, &layers, "RELEASE=1");
     rig.line(&format!("create shell --name box -m 512m --disk 1g --image {image}")).ok();
+    Musl { rig, registry, layers, image }
+}
+
+fn run(rig: &Rig, flags: &str) -> String {
+    rig.piped(&format!("run shell --rm -m 512m {flags}"), "echo $RELEASE; cat ~/file || :").ok()
+}
+
+fn it_is_paused(Musl { rig, .. }: &Musl) {
     rig.sh("sudo modprobe tun; test -c /dev/net/tun; echo kept | tee ~/file >/dev/shm/memory").ok();
     rig.line("pause box").ok();
     assert_eq!(rig.sh("cat /dev/shm/memory").ok(), "kept\n");
+}
 
+fn it_is_made_a_template(Musl { rig, .. }: &Musl) {
     for command in ["save box tools", "export tools", "rm tools", "load tools.tar.gz"] {
         rig.line(&format!("template {command}")).ok();
     }
-    let run =
-        |flags: &str| rig.piped(&format!("run shell --rm -m 512m {flags}"), "echo $RELEASE; cat ~/file || :").ok();
-    assert_eq!(run("-t tools"), "1\nkept\n");
+    assert_eq!(run(rig, "-t tools"), "1\nkept\n");
+}
 
-    push("RELEASE=2");
-    assert_eq!(run(&format!("--image {image}")), "1\n");
+fn an_update_leaves_a_sandbox_on_the_old_image(Musl { rig, registry, layers, image }: &Musl) {
+    push(registry, layers, "RELEASE=2");
+    assert_eq!(run(rig, &format!("--image {image}")), "1\n");
     let kept = || {
         let rows = rig.json("df");
         let is_image = |row: &&serde_json::Value| row["name"].as_str().unwrap().starts_with("image-");
         rows.as_array().unwrap().iter().filter(is_image).filter(|row| row["reclaimable"] == false).count()
     };
     rig.line(&format!("prepare --update --image {image}")).ok();
-    assert_eq!((run(&format!("--image {image}")), rig.sh("echo $RELEASE").ok()), ("2\n".into(), "1\n".into()));
+    assert_eq!((run(rig, &format!("--image {image}")), rig.sh("echo $RELEASE").ok()), ("2\n".into(), "1\n".into()));
     assert_eq!(kept(), 1);
     rig.line("rm -f --purge box").ok();
     assert_eq!(kept(), 0);

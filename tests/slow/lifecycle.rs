@@ -1,7 +1,8 @@
 //! What takes a boot of its own, or a long wait, to show about starts, pauses and limits.
 
-use crate::mock::{KEY, Mock};
+use crate::mock::{KEY, Mock, Mocked};
 use crate::rig::{self, Rig};
+use crate::shared::scenario;
 use std::io::Read;
 use std::os::unix::fs::FileExt;
 use std::process::Stdio;
@@ -9,7 +10,6 @@ use std::time::Duration;
 
 /// With the base and QEMU, for a test that changes what is in it.
 fn own_cache(rig: &mut Rig) -> tempfile::TempDir {
-    rig.line("prepare shell").ok();
     let cache = tempfile::tempdir_in(rig::cache()).unwrap();
     rig.host(&format!("shopt -s nullglob; cp -al {:?}/{{base,qemu}}-* {:?}", rig::cache(), cache.path()));
     rig.env.push(("SBX_CACHE_DIR", cache.path().to_str().unwrap().into()));
@@ -17,7 +17,7 @@ fn own_cache(rig: &mut Rig) -> tempfile::TempDir {
 }
 
 #[test]
-fn a_saved_guest_that_does_not_run_gives_a_cold_boot_and_is_made_anew() {
+fn a_saved_guest_that_does_not_run_is_made_anew_after_one_cold_boot() {
     let mut rig = Rig::new();
     let cache = own_cache(&mut rig);
     let run = || {
@@ -31,7 +31,7 @@ fn a_saved_guest_that_does_not_run_gives_a_cold_boot_and_is_made_anew() {
         // Where the kernel's code is.
         ram.write_all_at(&vec![0xcc; 16 << 20], 16 << 20).unwrap();
     }
-    assert!(run().contains("booting cold, since a quick start failed"));
+    assert!(rig::expecting_boot_retry(run).contains("booting cold, since a quick start failed"));
     assert!(!run().contains("cold"));
 }
 
@@ -57,7 +57,7 @@ fn a_fork_bomb_holds_up_neither_its_neighbour_nor_stop_nor_rm() {
 }
 
 #[test]
-fn a_viewer_that_stops_reading_misses_output_and_the_job_goes_on() {
+fn a_viewer_that_stops_reading_does_not_hold_up_the_job() {
     const LINES: usize = 1_000_000;
     let rig = Rig::new();
     let script = format!("echo ready; until test -e go; do sleep 0.2; done; seq {LINES}; exit 3");
@@ -121,8 +121,8 @@ fn claude_code_finishes_its_turn_after_a_pause_and_in_a_fork() {
     let tool = "echo >>begun; until test -e ~/go; do sleep 0.5; done; hostname >>finished";
     let mock = Mock::start(&mut rig, tool);
     rig.env.push(("ANTHROPIC_API_KEY", KEY.into()));
-    let patience = "-e BASH_DEFAULT_TIMEOUT_MS=600000";
-    rig.line(&format!("run -d claude --name box -m 2g {patience} {} -- -p go", mock.flags())).ok();
+    let timeout = "-e BASH_DEFAULT_TIMEOUT_MS=600000";
+    rig.line(&format!("run -d claude --name box -m 2g {timeout} {} -- -p go", mock.flags())).ok();
     rig::eventually("it asks the model", || !mock.requests().is_empty());
     rig::eventually("its tool runs", || rig.workspace.join("begun").exists());
     rig.line("pause box").ok();
@@ -146,38 +146,70 @@ fn a_copy_of_a_sandbox_with_its_own_login_warns_of_the_token() {
     }
 }
 
-#[test]
-fn each_limit_holds_and_is_named() {
+const UPLOAD: &str = "curl -fsS -T fits https://allowed.test/echo";
+
+scenario!(limits, set_up -> Mocked, [
+    the_cpu_limit_holds,
+    the_memory_limit_is_named,
+    the_disk_limit_is_named,
+    the_write_limit_is_named,
+    the_upload_limit_is_named,
+    stats_shows_what_is_used,
+    they_count_across_starts_until_they_are_raised,
+    the_time_limit_stops_the_sandbox,
+]);
+
+fn set_up() -> Mocked {
     let mut rig = Rig::new();
     let mock = Mock::start(&mut rig, "true");
     let limits = "--cpus 1 -m 512m --disk 200m --max-write 1m --max-upload 1m";
     rig.line(&format!("create shell --name box {limits} --allow-network allowed.test {}", mock.flags())).ok();
+    Mocked { rig, mock }
+}
+
+fn the_cpu_limit_holds(Mocked { rig, .. }: &Mocked) {
     assert_eq!(rig.sh("nproc").ok(), "1\n");
+}
+
+fn the_memory_limit_is_named(Mocked { rig, .. }: &Mocked) {
     rig.sh("tail /dev/zero").fails(137, &["memory limit of 512MiB"]);
+}
+
+fn the_disk_limit_is_named(Mocked { rig, .. }: &Mocked) {
     rig.sh("head -c 100M /dev/zero >~/half").ok();
     rig.sh("cat /dev/zero >~/full").fails(1, &["disk limit of 200MiB"]);
+}
 
+fn the_write_limit_is_named(Mocked { rig, .. }: &Mocked) {
     rig.sh("head -c 900K /dev/zero >fits").ok();
     rig.sh("head -c 900K /dev/zero >more").fails(1, &["1MiB written to the workspace"]);
     assert!(rig.read("fits").len() + rig.read("more").len() <= 1 << 20);
-    let upload = "curl -fsS -T fits https://allowed.test/echo";
-    rig.sh(upload).ok();
-    assert!(rig.sh(upload).err.contains("1MiB sent to the network"));
+}
+
+fn the_upload_limit_is_named(Mocked { rig, .. }: &Mocked) {
+    rig.sh(UPLOAD).ok();
+    assert!(rig.sh(UPLOAD).err.contains("1MiB sent to the network"));
     assert!(rig.sh("curl -s https://allowed.test/echo").out.contains("--max-upload"));
+}
+
+fn stats_shows_what_is_used(Mocked { rig, .. }: &Mocked) {
     let used = rig.json("stats box")[0].clone();
     assert!(
         ["written_bytes", "sent_bytes"].iter().all(|key| (900 << 10..=1 << 20).contains(&used[key].as_u64().unwrap())),
         "{used}"
     );
+}
 
-    // They count across starts, and can be raised.
+fn they_count_across_starts_until_they_are_raised(Mocked { rig, .. }: &Mocked) {
     rig.line("stop box").ok();
     rig.line("create box --disk 400m").ok();
     rig.sh("head -c 100M /dev/zero >~/grown").ok();
-    assert_ne!(rig.sh(upload).status, 0);
+    assert_ne!(rig.sh(UPLOAD).status, 0);
     rig.line("create box --max-write 9m --max-upload 9m").ok();
-    rig.sh(&format!("cp fits more; {upload}")).ok();
+    rig.sh(&format!("cp fits more; {UPLOAD}")).ok();
+}
 
+fn the_time_limit_stops_the_sandbox(Mocked { rig, .. }: &Mocked) {
     rig.sbx(&["run", "box", "--timeout", "2s", "--", "-c", "trap '' TERM HUP; sleep 999"]).fails(124, &["time limit"]);
     rig::eventually("it has stopped", || rig.json("ls")[0]["status"] == "stopped");
     rig.line("create box --timeout 0").ok();

@@ -5,14 +5,23 @@ mod support;
 
 mod agents;
 mod api;
+mod clone;
+mod corporate_proxy;
+mod crashes;
 mod databases;
 mod examples;
 mod hosts;
 mod images;
+mod kits;
 mod lifecycle;
+mod logins;
+mod network;
 mod packages;
+mod registry_images;
 mod soak;
+mod templates;
 mod toolchains;
+mod untrusted;
 mod vmm;
 mod workspace;
 

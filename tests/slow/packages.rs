@@ -1,10 +1,11 @@
 //! Real clients through the package gateway: against the real registries, from the cache alone, and against the mock.
 
+use crate::shared::scenario;
 use std::time::{Duration, SystemTime};
 
 use serde_json::{Value, json};
 
-use crate::mock::Mock;
+use crate::mock::{Mock, Mocked};
 use crate::registry::digest;
 use crate::rig::{self, Rig};
 
@@ -30,7 +31,7 @@ impl Rig {
         self.json(&format!("packages {name}")).as_array().unwrap().iter().map(row).collect()
     }
 
-    /// From now on, all that sbx dials goes to this listener, which never answers.
+    /// From now on, all that sbx dials goes to this listener, which never responds.
     pub fn cut_off(&mut self) -> std::net::TcpListener {
         let listener = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
         let proxy = format!("http://{}", listener.local_addr().unwrap());
@@ -41,18 +42,31 @@ impl Rig {
     }
 }
 
-#[test]
-fn apt_npm_and_pip_install_with_no_set_up_and_again_with_no_network() {
-    let mut rig = Rig::new();
+scenario!(real_registries, Rig::new -> Rig, [
+    each_client_installs_with_no_set_up,
+    nothing_can_be_published,
+    what_was_installed_works_after_a_restart,
+    the_cache_serves_it_again_with_no_network,
+]);
+
+fn each_client_installs_with_no_set_up(rig: &Rig) {
     rig.line("create shell --name box -m 512m").ok();
     rig.sh(INSTALL).ok();
     let installed = ["apt:tree true false", "npm:is-number true false", "npm:semver true false", "pypi:six true false"];
     assert_eq!(rig.packages("box", &["verified", "install_scripts"]), installed);
     assert!(rig.read("node_modules/is-number/package.json").contains("is-number"));
+}
+
+fn nothing_can_be_published(rig: &Rig) {
     assert_eq!(rig.curl("-X PUT \"$(npm config get registry)is-number\""), "403");
+}
+
+fn what_was_installed_works_after_a_restart(rig: &Rig) {
     rig.line("stop box").ok();
     rig.sh(USE).ok();
+}
 
+fn the_cache_serves_it_again_with_no_network(rig: &Rig) {
     let (hashes, upstream) = (rig.packages("box", &["sha256"]), rig.cut_off());
     rig.line("rm box").ok();
     rig.host("rm -r node_modules");
@@ -95,11 +109,19 @@ fn publish(rig: &Rig, name: &str) {
     );
 }
 
-#[test]
-fn a_day_old_release_is_passed_over_and_an_unlisted_name_waits() {
+scenario!(rules, set_up -> Mocked, [
+    a_day_old_release_is_passed_over,
+    asking_for_it_by_version_names_the_remedy,
+    an_unlisted_name_waits_for_approval,
+    a_denied_name_is_refused,
+    a_name_needs_its_ecosystem,
+]);
+
+fn set_up() -> Mocked {
     let mut rig = Rig::new();
     let mock = Mock::start(&mut rig, "");
-    ["known", "invented"].iter().for_each(|name| publish(&rig, name));
+    publish(&rig, "known");
+    publish(&rig, "invented");
     rig.write(
         "../home/config.toml",
         "registries = { npm = 'https://index.test/public/npm/', pypi = 'https://index.test/public/simple/' }",
@@ -108,12 +130,18 @@ fn a_day_old_release_is_passed_over_and_an_unlisted_name_waits() {
     rig.write("web/yarn.lock", "known@*:\n");
     rig.write("sbx.toml", "[packages]\nmin_age = '3d'\nunlisted = 'ask'\nallow = ['npm:*']");
     rig.line(&format!("create shell --name box -m 512m {}", mock.flags())).ok();
+    Mocked { rig, mock }
+}
 
+fn a_day_old_release_is_passed_over(Mocked { rig, .. }: &Mocked) {
     rig.sh("npm install known; pip install -q known").ok();
     assert_eq!(
         rig.packages("box", &["version", "install_scripts"]),
         ["npm:known 1.0.0 true", "pypi:known 1.0.0 false"]
     );
+}
+
+fn asking_for_it_by_version_names_the_remedy(Mocked { rig, .. }: &Mocked) {
     let remedy = |package| {
         format!(
             "a release must be 3d old. The user can run this on the host: sbx policy allow package {package}@2.0.0 --sandbox box"
@@ -121,7 +149,9 @@ fn a_day_old_release_is_passed_over_and_an_unlisted_name_waits() {
     };
     rig.sh("npm install known@2.0.0").fails(1, &[&remedy("npm:known")]);
     rig.sh("pip install -q known==2.0.0").fails(1, &[&remedy("pypi:known")]);
+}
 
+fn an_unlisted_name_waits_for_approval(Mocked { rig, mock }: &Mocked) {
     rig.sh("echo invented >> requirements.txt; pip install -q invented")
         .fails(1, &["none of the project's lock files, so it waits for approval"]);
     std::thread::scope(|scope| {
@@ -129,10 +159,13 @@ fn a_day_old_release_is_passed_over_and_an_unlisted_name_waits() {
         rig::eventually("it waits", || rig.line("policy approval ls").ok().contains("the package npm:invented"));
         assert!(mock.requests().iter().all(|seen| !seen.target.contains("invented")));
         rig.line("policy approval respond npm:invented allow").ok();
-        // On a busy host the answer may come too late for this try.
+        // On a busy host the user's decision may come too late for this try.
         assert!(install.join().unwrap().status == 0 || rig.sh("npm install invented").status == 0);
     });
     assert!(rig.packages("box", &["version"]).contains(&"npm:invented 1.0.0".into()));
+}
+
+fn a_denied_name_is_refused(Mocked { rig, .. }: &Mocked) {
     rig.line("policy deny package NPM:invented --sandbox box").ok();
     rig.sh("npm view invented").fails(1, &["the rule `deny package npm:invented` forbids it"]);
     assert_eq!(
@@ -140,5 +173,8 @@ fn a_day_old_release_is_passed_over_and_an_unlisted_name_waits() {
             .map(|name| rig.line(&format!("policy check package {name} --sandbox box")).status),
         [1, 0]
     );
+}
+
+fn a_name_needs_its_ecosystem(Mocked { rig, .. }: &Mocked) {
     rig.line("policy allow package left-pad").fails(2, &["not a package", "npm:left-pad"]);
 }

@@ -11,12 +11,12 @@ const USUAL_GUESTS: &str = "kvm:512m kvm:3584m qemu:512m qemu:3584m";
 /// So that each fork does some work before the next is made of it.
 const ROUNDS_PER_FORK: u64 = 20;
 
-fn variable(name: &str, default: &str) -> String {
+fn env_or(name: &str, default: &str) -> String {
     std::env::var(name).unwrap_or(default.into())
 }
 
 fn seconds() -> u64 {
-    variable("SBX_SOAK_SECONDS", "60").parse().unwrap()
+    env_or("SBX_SOAK_SECONDS", "60").parse().unwrap()
 }
 
 /// Fails if the guest has found a mismatch, or has stopped.
@@ -51,7 +51,7 @@ fn does_more_rounds(rig: &Rig, name: &str, more: u64) {
 fn checksums_hold_across_forks() {
     let rig = Rig::new();
     rig.write("soak.py", include_str!("soak.py"));
-    rig.line(&format!("create shell --name fork-0 --cold --cpus 2 -m {}", variable("SBX_SOAK_MEMORY", "512m"))).ok();
+    rig.line(&format!("create shell --name fork-0 --cold --cpus 2 -m {}", env_or("SBX_SOAK_MEMORY", "512m"))).ok();
     rig.line("exec -d fork-0 python3 soak.py").ok();
     rig::eventually("it has begun", || rig.workspace.join("share-1").exists());
     let (start, mut forks) = (Instant::now(), 0);
@@ -76,7 +76,7 @@ fn the_soak_passes_in_the_lab() {
     let lab = Lab::start(&["qemu"]);
     let program = std::env::current_exe().unwrap();
     let mut failed = Vec::new();
-    for guest in variable("SBX_SOAK_LAB", USUAL_GUESTS).split_whitespace() {
+    for guest in env_or("SBX_SOAK_LAB", USUAL_GUESTS).split_whitespace() {
         let (backend, memory) = guest.split_once(':').unwrap();
         let settings = [
             format!("SBX_TEST_BACKEND={backend}"),
@@ -88,6 +88,7 @@ fn the_soak_passes_in_the_lab() {
         // Not `rig::finish`, which has a time limit.
         let output = soak.stdin(std::process::Stdio::null()).output().unwrap();
         let [out, err] = [&output.stdout, &output.stderr].map(|bytes| String::from_utf8_lossy(bytes));
+        rig::report_boot_retries(&rig::test_name(), &err);
         println!("{guest}: {out}{err}");
         if !output.status.success() || !out.contains("1 passed") {
             failed.push(guest.to_owned());

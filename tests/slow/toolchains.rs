@@ -1,7 +1,8 @@
 //! The built-in mixins, each with its real tools. Go's, Maven's and Docker's registries are the mock.
 
-use crate::mock::{KEY, Mock};
-use crate::rig::Rig;
+use crate::mock::{KEY, Mock, Mocked};
+use crate::rig::{Ran, Rig};
+use crate::shared::scenario;
 
 const BLOCKED: &str = "Blocked by network policy";
 
@@ -21,11 +22,11 @@ fn assert_nothing_was_refused(rig: &Rig) {
 
 /// With no mirror, the kit's registry is the one that its client named, and is open for download only.
 #[track_caller]
-fn assert_has_a_default(rig: &Rig, address: &str) {
+fn assert_has_a_default(rig: &Rig, url: &str) {
     rig.line("stop box").ok();
     rig.write("../home/config.toml", "");
-    let check = |method| rig.line(&format!("policy check http {}/a --method {method} --sandbox box", address.trim()));
-    assert_eq!([check("GET").status, check("PUT").status], [0, 1], "{address}");
+    let check = |method| rig.line(&format!("policy check http {}/a --method {method} --sandbox box", url.trim()));
+    assert_eq!([check("GET").status, check("PUT").status], [0, 1], "{url}");
 }
 
 /// Publishes `tools`, an image of the guest's own programs that has no roots.
@@ -60,29 +61,64 @@ const COMPOSE: &str = "services:
     command: [sh, -c, 'curl -sS https://allowed.test/echo?compose web:8000/greeting --retry 60 --retry-delay 1 --retry-connrefused']
 ";
 
-#[test]
-fn docker_builds_and_runs_containers_that_obey_the_policy_and_outlive_a_pause() {
-    let (rig, _mock) = start(Rig::new(), "docker", "docker = 'https://index.test/'");
+fn in_container(rig: &Rig, script: &str) -> Ran {
+    rig.sh(&format!("docker run --rm built sh -c '{script}'"))
+}
+
+scenario!(docker, set_up -> Mocked, [
+    its_daemon_waits_for_its_first_use,
+    a_built_image_runs,
+    a_container_obeys_the_policy,
+    an_image_keeps_no_trace_of_the_sandbox,
+    compose_works,
+    a_container_outlives_a_pause,
+    a_running_container_trusts_a_forks_ca,
+    a_broken_daemon_config_is_named,
+    its_default_registry_is_readable,
+]);
+
+fn set_up() -> Mocked {
+    let (rig, mock) = start(Rig::new(), "docker", "docker = 'https://index.test/'");
+    Mocked { rig, mock }
+}
+
+fn its_daemon_waits_for_its_first_use(Mocked { rig, .. }: &Mocked) {
     assert_eq!(rig.sh("pgrep dockerd").status, 1, "it waits for its first use");
+}
+
+fn a_built_image_runs(Mocked { rig, .. }: &Mocked) {
     rig.sh(PUBLISH_IMAGE).ok();
     rig.write("app/Dockerfile", "FROM tools\nRUN curl -fsS https://allowed.test/echo?build >/fetched\n");
     rig.sh("docker build -t built app").ok();
-    let run = |script: &str| rig.sh(&format!("docker run --rm built sh -c '{script}'"));
-    assert_eq!(run("cat /fetched; curl -fsS https://allowed.test/echo?run").ok(), "build  0run  0");
-    assert_nothing_was_refused(&rig);
-    assert!(run("curl -sS https://denied.test/echo").ok().starts_with(BLOCKED));
+    assert_eq!(in_container(rig, "cat /fetched; curl -fsS https://allowed.test/echo?run").ok(), "build  0run  0");
+    assert_nothing_was_refused(rig);
+}
+
+fn a_container_obeys_the_policy(Mocked { rig, .. }: &Mocked) {
+    assert!(in_container(rig, "curl -sS https://denied.test/echo").ok().starts_with(BLOCKED));
     assert_eq!(rig.logged("box", "blocked"), ["denied.test"]);
+}
+
+fn an_image_keeps_no_trace_of_the_sandbox(Mocked { rig, .. }: &Mocked) {
     let added = rig.sh("docker save built | tar -xO --wildcards 'blobs/*' | grep -ac /dev/sbx || true").ok();
     assert_eq!(added, "0\n", "the image keeps no trace of the sandbox");
+}
 
+fn compose_works(Mocked { rig, .. }: &Mocked) {
     rig.write("compose.yaml", COMPOSE);
     rig.write("greeting", "hello");
     assert_eq!(rig.sh("docker compose up -d web; docker compose run --rm -T client").ok(), "compose  0hello");
+}
+
+fn a_container_outlives_a_pause(Mocked { rig, .. }: &Mocked) {
     let started = rig.sh("docker inspect -f '{{.State.StartedAt}}' project-web-1").ok();
     rig.line("pause box").ok();
     rig.line("resume box").ok();
     assert_eq!(rig.sh("curl -fsS localhost:8080/greeting").ok(), "hello");
     assert_eq!(rig.sh("docker inspect -f '{{.State.StartedAt}}' project-web-1").ok(), started);
+}
+
+fn a_running_container_trusts_a_forks_ca(Mocked { rig, .. }: &Mocked) {
     // A fork has a CA of its own, which a container that was already running must get.
     rig.line("fork box twin").ok();
     assert_eq!(
@@ -90,13 +126,18 @@ fn docker_builds_and_runs_containers_that_obey_the_policy_and_outlive_a_pause() 
         "twin  0"
     );
     rig.line("rm -f twin").ok();
+}
 
+fn a_broken_daemon_config_is_named(Mocked { rig, .. }: &Mocked) {
     rig.line("stop box").ok();
     rig.sh("sudo sed -i '1s/^/?/' /etc/docker/daemon.json; docker ps").fails(1, &["cannot start", "daemon.json"]);
     rig.sh("sudo sed -i '1s/^?//' /etc/docker/daemon.json").ok();
-    assert_eq!(run("cat /fetched").ok(), "build  0");
+    assert_eq!(in_container(rig, "cat /fetched").ok(), "build  0");
+}
+
+fn its_default_registry_is_readable(Mocked { rig, .. }: &Mocked) {
     let usual = rig.sh("sudo unshare -n docker buildx imagetools inspect a 2>&1 | grep -o 'https://[^/]*/v2' || true");
-    assert_has_a_default(&rig, &usual.ok());
+    assert_has_a_default(rig, &usual.ok());
 }
 
 #[test]

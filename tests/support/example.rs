@@ -4,7 +4,6 @@ use super::mock::Mock;
 use super::rig::{self, Ran, Rig};
 use serde_json::json;
 use std::path::Path;
-use std::process::Command;
 
 /// A script takes no flags, so its way to the mock goes in `config.toml`.
 pub fn configure(rig: &Rig, mock: &Mock, settings: &str) {
@@ -15,16 +14,10 @@ pub fn configure(rig: &Rig, mock: &Mock, settings: &str) {
 /// Runs it with this build of sbx on its `PATH`, and checks that it leaves no sandbox.
 #[track_caller]
 pub fn example(rig: &Rig, name: &str, arguments: &[&str], input: &str) -> Ran {
-    let mut script = Command::new(Path::new(env!("CARGO_MANIFEST_DIR")).join("examples").join(name).join("run.sh"));
-    for (variable, value) in rig.command(&[]).get_envs() {
-        match value {
-            Some(value) => script.env(variable, value),
-            None => script.env_remove(variable),
-        };
-    }
-    let folder = Path::new(env!("CARGO_BIN_EXE_sbx")).parent().unwrap();
+    let mut script = rig.program(Path::new(env!("CARGO_MANIFEST_DIR")).join("examples").join(name).join("run.sh"));
+    let folder = Path::new(rig::SBX).parent().unwrap();
     script.env("PATH", format!("{}:{}", folder.display(), std::env::var("PATH").unwrap()));
-    let ran = rig::finish(script.args(arguments).current_dir(&rig.workspace), input.as_bytes());
+    let ran = rig::finish(script.args(arguments), input.as_bytes());
     assert_eq!(rig.json("ls"), json!([]), "{ran:#?}");
     ran
 }

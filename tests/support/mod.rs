@@ -2,7 +2,9 @@
 
 #![allow(dead_code, reason = "each program uses only a part")]
 
+pub mod agent;
 pub mod example;
+pub mod leaks;
 pub mod mock;
 pub mod model;
 pub mod nested_kvm;
@@ -11,3 +13,4 @@ pub mod python;
 pub mod registry;
 pub mod rig;
 pub mod services;
+pub mod shared;

@@ -1,13 +1,13 @@
-//! The lab: an emulated guest whose processor has AMD-V, and which so has a real `/dev/kvm` of its own.
+//! The lab: an emulated guest whose CPU has AMD-V, and which so has a real `/dev/kvm` of its own.
 //!
-//! It is an ordinary sandbox. This computer's own `/dev/kvm` is never touched.
+//! It is an ordinary sandbox. The host's own `/dev/kvm` is never touched.
 
 use super::rig::{self, Rig};
 use std::path::Path;
 use std::process::Command;
 
-/// Under emulated AMD-V, a boot now and then stops for good with one processor waiting for the other.
-/// It has been seen with QEMU as the monitor. This is what sbx then says.
+/// Under emulated AMD-V, a boot now and then stops for good with one vCPU waiting for the other.
+/// It has been seen with QEMU as the VMM. This is what sbx then says.
 pub const STALL: &str = "did not boot: it took over";
 
 pub struct Lab {
@@ -20,10 +20,9 @@ fn link_tree(from: &Path, to: &Path) {
         return std::fs::hard_link(from, to).unwrap();
     }
     std::fs::create_dir(to).unwrap();
-    from.read_dir()
-        .unwrap()
-        .map(Result::unwrap)
-        .for_each(|entry| link_tree(&entry.path(), &to.join(entry.file_name())));
+    for entry in from.read_dir().unwrap().map(Result::unwrap) {
+        link_tree(&entry.path(), &to.join(entry.file_name()));
+    }
 }
 
 impl Lab {
@@ -31,8 +30,9 @@ impl Lab {
     pub fn start(entries: &[&str]) -> Self {
         let mut rig = Rig::new();
         rig.env.push(("SBX_BACKEND", "tcg".into()));
-        rig.sbx(&[&["prepare"], &*Vec::from_iter(entries.iter().copied().filter(|entry| *entry != "qemu"))].concat())
-            .ok();
+        for agent in entries.iter().filter(|entry| **entry != "qemu") {
+            rig::prepare(agent);
+        }
         // sbx refuses to share its own cache.
         let cache = tempfile::tempdir_in(rig::cache().parent().unwrap()).unwrap();
         for entry in rig::cache().read_dir().unwrap().map(Result::unwrap) {
@@ -47,7 +47,7 @@ impl Lab {
             }
         }
         // The programs appear where they are here, since the tests know sbx by its path.
-        let built = Path::new(env!("CARGO_BIN_EXE_sbx")).parent().unwrap().display();
+        let built = Path::new(rig::SBX).parent().unwrap().display();
         let shares = [format!("{}:/cache:ro", cache.path().display()), format!("{built}:{built}:ro")];
         rig.line("policy init deny-all").ok();
         rig.sbx(&["create", "shell", ".", &shares[0], &shares[1], "--name", "box", "--cpus", "2", "-m", "4g"]).ok();
@@ -57,7 +57,7 @@ impl Lab {
 
     /// Runs a script in the lab, as its ordinary user. `sbx` there uses our VMM.
     pub fn sh(&self, script: &str) -> rig::Ran {
-        let built = Path::new(env!("CARGO_BIN_EXE_sbx")).parent().unwrap().display();
+        let built = Path::new(rig::SBX).parent().unwrap().display();
         self.rig.sh(&format!("export PATH='{built}':$PATH SBX_CACHE_DIR=/cache SBX_BACKEND=kvm\n{script}"))
     }
 

@@ -57,7 +57,9 @@ impl Pty {
 
     #[track_caller]
     pub fn expect(&self, text: &str) {
-        rig::eventually(text, || self.screen().contains(text));
+        let wait = || rig::eventually(text, || self.screen().contains(text));
+        let is_shown = std::panic::catch_unwind(std::panic::AssertUnwindSafe(wait)).is_ok();
+        assert!(is_shown, "the terminal never showed {text:?}, but {:?}", self.screen());
     }
 
     pub fn is_cooked(&self) -> bool {
@@ -73,6 +75,8 @@ impl Drop for Pty {
         if std::thread::panicking() {
             eprintln!("the terminal shows: {:?}", self.screen());
         }
+        rig::report_boot_retries(&rig::test_name(), &self.screen());
+        // It may have ended already.
         let _ = (self.child.kill(), self.child.wait());
     }
 }

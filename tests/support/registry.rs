@@ -96,12 +96,12 @@ impl Registry {
         registry
     }
 
-    /// Returns the answer's `Location`.
+    /// Returns the response's `Location`.
     fn send(&self, method: &str, url: &str, media_type: &str, body: &[u8]) -> String {
         let request = ureq::http::Request::builder().method(method).uri(url).header("content-type", media_type);
         let request = request.header("authorization", format!("Basic {}", encoded_login())).body(body).unwrap();
-        let answer = ureq::Agent::from(ureq::Agent::config_builder().proxy(None).build()).run(request).unwrap();
-        answer.headers()["location"].to_str().unwrap().into()
+        let response = ureq::Agent::from(ureq::Agent::config_builder().proxy(None).build()).run(request).unwrap();
+        response.headers()["location"].to_str().unwrap().into()
     }
 
     /// Returns its descriptor.

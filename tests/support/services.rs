@@ -1,6 +1,6 @@
-//! What the mock answers: a model, a git server, a package index, a login server, an MCP server, and an echo.
+//! What the mock serves: a model, a git server, a package index, a login server, an MCP server, and an echo.
 
-use super::mock::{KEY, Seen};
+use super::mock::{KEY, LoggedRequest};
 use super::model;
 use base64::Engine;
 use base64::prelude::{BASE64_STANDARD, BASE64_URL_SAFE_NO_PAD};
@@ -18,13 +18,13 @@ use std::path::PathBuf;
 use std::process::{Command, Stdio};
 use std::sync::{Arc, Mutex};
 
-type Answer = Response<UnsyncBoxBody<Bytes, Infallible>>;
+type MockResponse = Response<UnsyncBoxBody<Bytes, Infallible>>;
 
-pub struct World {
+pub struct MockState {
     pub command: &'static str,
     /// It holds `git/`, with bare repositories, and `project/index/`, with wheels.
     pub root: PathBuf,
-    pub log: Mutex<Vec<Seen>>,
+    pub log: Mutex<Vec<LoggedRequest>>,
     pub release: tokio::sync::Notify,
 }
 
@@ -32,11 +32,11 @@ pub fn basic(user: &str) -> String {
     format!("Basic {}", BASE64_STANDARD.encode(format!("{user}:{KEY}")))
 }
 
-fn reply(status: u16, kind: &str, body: impl Into<Bytes>) -> Answer {
+fn reply(status: u16, kind: &str, body: impl Into<Bytes>) -> MockResponse {
     Response::builder().status(status).header("content-type", kind).body(Full::new(body.into()).boxed_unsync()).unwrap()
 }
 
-fn events(events: Vec<Value>) -> Answer {
+fn events(events: Vec<Value>) -> MockResponse {
     let event = |event: &Value| format!("event: {}\ndata: {event}\n\n", event["type"].as_str().unwrap());
     reply(200, "text/event-stream", String::from_iter(events.iter().map(event)))
 }
@@ -46,9 +46,9 @@ fn header<'a>(head: &'a Parts, name: &str) -> &'a str {
 }
 
 /// The real `git http-backend`.
-fn git(world: &World, head: &Parts, body: Bytes) -> Answer {
+fn git(state: &MockState, head: &Parts, body: Bytes) -> MockResponse {
     let mut backend = Command::new("git");
-    backend.arg("http-backend").env("GIT_PROJECT_ROOT", world.root.join("git")).envs([
+    backend.arg("http-backend").env("GIT_PROJECT_ROOT", state.root.join("git")).envs([
         ("GIT_HTTP_EXPORT_ALL", "1"),
         ("REMOTE_USER", "test"),
         ("REQUEST_METHOD", head.method.as_str()),
@@ -68,10 +68,10 @@ fn git(world: &World, head: &Parts, body: Bytes) -> Answer {
 }
 
 /// A login's first token has run out by the time that it is used, and a refresh token works once.
-fn tokens(world: &World, form: &str) -> Answer {
+fn tokens(state: &MockState, form: &str) -> MockResponse {
     let claims = json!({ "email": "test@example.com", "https://api.openai.com/auth": { "chatgpt_plan_type": "plus", "chatgpt_account_id": "a1" } });
     let identity = format!("e30.{}.c2ln", BASE64_URL_SAFE_NO_PAD.encode(claims.to_string()));
-    let tokens = match world.log.lock().unwrap().iter().filter(|seen| seen.target == "/oauth/token").count() {
+    let tokens = match state.log.lock().unwrap().iter().filter(|seen| seen.target == "/oauth/token").count() {
         0 if form.contains("code=the-code") => {
             json!({ "access_token": "stale", "refresh_token": format!("first-{KEY}"), "expires_in": 0, "id_token": identity })
         }
@@ -84,16 +84,16 @@ fn tokens(world: &World, form: &str) -> Answer {
 }
 
 /// The files in the workspace's `public/`. Images are among them, behind a token and a redirect on other hosts.
-fn public(world: &World, path: &str, credential: &str) -> Answer {
+fn public(state: &MockState, path: &str, credential: &str) -> MockResponse {
     let with = |status, name: &'static str, value: &str| {
-        let mut answer = reply(status, "text/plain", "");
-        answer.headers_mut().insert(name, value.parse().unwrap());
-        answer
+        let mut response = reply(status, "text/plain", "");
+        response.headers_mut().insert(name, value.parse().unwrap());
+        response
     };
     let kind = if path.contains("/manifests/") { "application/vnd.oci.image.manifest.v1+json" } else { "text/plain" };
     match (path.strip_prefix("/public/"), credential) {
         (Some(file), _) => {
-            let file = world.root.join("project/public").join(file);
+            let file = state.root.join("project/public").join(file);
             let listing =
                 if path.contains("/simple/") { "application/vnd.pypi.simple.v1+json" } else { "application/json" };
             match std::fs::read(&file)
@@ -107,13 +107,13 @@ fn public(world: &World, path: &str, credential: &str) -> Answer {
         (None, "Bearer anonymous") if path.contains("/blobs/") => {
             with(307, "location", &format!("https://unlisted.test/public{path}"))
         }
-        (None, "Bearer anonymous") => public(world, &format!("/public{path}"), ""),
+        (None, "Bearer anonymous") => public(state, &format!("/public{path}"), ""),
         _ => with(401, "www-authenticate", r#"Bearer realm="https://other.test/public/token",service="index.test""#),
     }
 }
 
 /// Its tools say what they were called with.
-fn mcp(message: &Value, credential: &str) -> Answer {
+fn mcp(message: &Value, credential: &str) -> MockResponse {
     let tool = |name| json!({"name": name, "description": name, "inputSchema": {"type": "object"}});
     let result = match message["method"].as_str() {
         None => return reply(405, "text/plain", ""),
@@ -128,12 +128,12 @@ fn mcp(message: &Value, credential: &str) -> Answer {
         }
         Some(_) => return reply(400, "text/plain", ""),
     };
-    let answer = json!({"jsonrpc": "2.0", "id": message["id"], "result": result});
-    reply(200, "text/event-stream", format!("data: {answer}\n\n"))
+    let response = json!({"jsonrpc": "2.0", "id": message["id"], "result": result});
+    reply(200, "text/event-stream", format!("data: {response}\n\n"))
 }
 
-fn route(world: &Arc<World>, head: &Parts, body: Bytes, credential: &str) -> Answer {
-    let (path, count) = (head.uri.path(), world.log.lock().unwrap().len());
+fn route(state: &Arc<MockState>, head: &Parts, body: Bytes, credential: &str) -> MockResponse {
+    let (path, count) = (head.uri.path(), state.log.lock().unwrap().len());
     let json = || {
         let unpacked = ruzstd::decoding::StreamingDecoder::new(&body[..])
             .ok()
@@ -145,17 +145,17 @@ fn route(world: &Arc<World>, head: &Parts, body: Bytes, credential: &str) -> Ans
             reply(200, "text/plain", format!("{} {credential} {}", head.uri.query().unwrap_or_default(), body.len()))
         }
         "/events" => {
-            let world = world.clone();
-            let second = stream::once(async move { (world.release.notified().await, "data: two\n\n").1 });
+            let state = state.clone();
+            let second = stream::once(async move { (state.release.notified().await, "data: two\n\n").1 });
             let frames = stream::iter(["data: one\n\n"]).chain(second).map(|text| Ok(Frame::data(text.into())));
             reply(200, "text/event-stream", "").map(|_| StreamBody::new(frames).boxed_unsync())
         }
         "/release" => {
-            world.release.notify_one();
+            state.release.notify_one();
             reply(200, "text/plain", "")
         }
-        _ if path.starts_with("/public/") || path.starts_with("/v2/") => public(world, path, credential),
-        "/oauth/token" => tokens(world, &String::from_utf8_lossy(&body)),
+        _ if path.starts_with("/public/") || path.starts_with("/v2/") => public(state, path, credential),
+        "/oauth/token" => tokens(state, &String::from_utf8_lossy(&body)),
         "/.well-known/oauth-authorization-server" => {
             let at = |path| format!("https://other.test/{path}");
             let about = json!({
@@ -165,28 +165,28 @@ fn route(world: &Arc<World>, head: &Parts, body: Bytes, credential: &str) -> Ans
             reply(200, "application/json", about.to_string())
         }
         "/register" => reply(201, "application/json", r#"{"client_id":"new"}"#),
-        _ if path.contains(".git/") && credential == basic("x-access-token") => git(world, head, body),
+        _ if path.contains(".git/") && credential == basic("x-access-token") => git(state, head, body),
         "/simple/private/" if credential == basic("builder") => {
             reply(200, "text/html", r#"<a href="/files/private-1.0-py3-none-any.whl">a</a>"#)
         }
         _ if path.starts_with("/simple/") && credential == basic("builder") => reply(404, "text/plain", ""),
         _ if let Some(file) = path.strip_prefix("/files/").filter(|_| credential == basic("builder")) => {
-            reply(200, "application/zip", std::fs::read(world.root.join("project/index").join(file)).unwrap())
+            reply(200, "application/zip", std::fs::read(state.root.join("project/index").join(file)).unwrap())
         }
         _ if credential.trim_start_matches("Bearer ").trim_start_matches("token ") != KEY => {
             reply(401, "text/plain", "")
         }
-        _ if path.ends_with("/v1/messages") => events(model::messages(&json(), world.command, count)),
-        _ if path.ends_with("/responses") => events(model::responses(&json(), world.command, count)),
+        _ if path.ends_with("/v1/messages") => events(model::messages(&json(), state.command, count)),
+        _ if path.ends_with("/responses") => events(model::responses(&json(), state.command, count)),
         _ if path.ends_with("/chat/completions") => {
-            let chunk = model::chat(&json(), world.command, count);
+            let chunk = model::chat(&json(), state.command, count);
             reply(200, "text/event-stream", format!("data: {chunk}\n\ndata: [DONE]\n\n"))
         }
         _ if path.ends_with(":generateContent") => {
             reply(200, "application/json", model::gemini(&json(), "").to_string())
         }
         _ if path.ends_with(":streamGenerateContent") => {
-            reply(200, "text/event-stream", format!("data: {}\n\n", model::gemini(&json(), world.command)))
+            reply(200, "text/event-stream", format!("data: {}\n\n", model::gemini(&json(), state.command)))
         }
         "/mcp" => mcp(&json(), credential),
         "/backend-api/wham/accounts/check" => reply(
@@ -201,12 +201,12 @@ fn route(world: &Arc<World>, head: &Parts, body: Bytes, credential: &str) -> Ans
     }
 }
 
-pub async fn answer(request: Request<Incoming>, world: Arc<World>) -> hyper::Result<Answer> {
+pub async fn respond(request: Request<Incoming>, state: Arc<MockState>) -> hyper::Result<MockResponse> {
     let (head, body) = request.into_parts();
     let credential = ["x-api-key", "x-goog-api-key", "authorization"].map(|name| header(&head, name)).concat();
-    let answer = route(&world, &head, body.collect().await?.to_bytes(), &credential);
+    let response = route(&state, &head, body.collect().await?.to_bytes(), &credential);
     let (host, target) =
         (head.uri.host().unwrap_or(header(&head, "host")).into(), head.uri.path_and_query().unwrap().to_string());
-    world.log.lock().unwrap().push(Seen { host, target, credential, status: answer.status().as_u16() });
-    Ok(if head.method == "HEAD" { answer.map(|_| UnsyncBoxBody::default()) } else { answer })
+    state.log.lock().unwrap().push(LoggedRequest { host, target, credential, status: response.status().as_u16() });
+    Ok(if head.method == "HEAD" { response.map(|_| UnsyncBoxBody::default()) } else { response })
 }

@@ -157,7 +157,9 @@ impl Crashes {
         };
         let path = |index| format!("../shared/{round}/{index}/{name}");
         let content = |author, index| format!("echo {author} {round} {index}\n");
-        (0..FILES).for_each(|index| self.rig.write(&path(index), &content("user", index)));
+        for index in 0..FILES {
+            self.rig.write(&path(index), &content("user", index));
+        }
         // This begins a run.
         self.rig.line("create box").ok();
         self.rig.sh(&format!("cd /shared/{round}; for n in *; do echo echo agent {round} $n > $n/{name}; done")).ok();
@@ -193,7 +195,7 @@ impl Crashes {
 }
 
 #[test]
-fn a_crash_at_any_point_loses_no_commit_and_no_version_and_leaves_nothing_behind() {
+fn the_next_command_recovers_from_a_crash_at_any_point() {
     let rounds: usize = std::env::var("SBX_CRASHES").map_or(WORK.len(), |count| count.parse().unwrap());
     let rig = Rig::with_repository();
     rig.write("../shared/scratch/keep", "");
