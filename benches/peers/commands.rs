@@ -67,12 +67,12 @@ fn watch(rig: &Rig, names: &[String], which: &str) {
     let memory = Vec::from_iter(running.map(|row| row["memory_bytes"].as_f64().unwrap()));
     assert_eq!(memory.len(), names.len());
     let work = |what| in_guest(&format!("{what} of an idle 1 GiB sandbox, {which}"));
-    state(&work("Processor time"), &load, Unit::Plain("% of a core"), Must::AtMost(1.0));
+    state(&work("CPU time"), &load, Unit::Plain("% of a core"), Must::AtMost(1.0));
     state(&work("Host memory"), &memory, Unit::Bytes, Must::AtMost(200.0 * MIB));
 
-    let is_monitor_ours = !rig::is_emulated() && rig.json("inspect box-0")["backend"] == "kvm";
+    let is_vmm_ours = !rig::is_emulated() && rig.json("inspect box-0")["backend"] == "kvm";
     let own = Vec::from_iter(all.iter().map(|&[supervisor, vm, file_server]| {
-        let pids = [supervisor, file_server].into_iter().chain(is_monitor_ours.then_some(vm));
+        let pids = [supervisor, file_server].into_iter().chain(is_vmm_ours.then_some(vm));
         pids.map(|pid| process::own_memory(pid, process::SHARE)).sum()
     }));
     state("Of that memory, sbx's own processes", &own, Unit::Bytes, Must::AtMost(30.0 * MIB));

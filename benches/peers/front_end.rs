@@ -12,7 +12,7 @@ use vm_memory::{Bytes, FileOffset, GuestAddress, GuestMemoryBackend, GuestMemory
 use vmm_sys_util::eventfd::EventFd;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
-/// The first is for requests that take no answer.
+/// The first is for requests that take no response.
 const QUEUE: usize = 1;
 const QUEUE_SIZE: u16 = 16;
 /// Where things are in its memory. Every place of the available ring holds zero, the one chain's head.
@@ -63,7 +63,7 @@ impl FrontEnd {
             .set_vring_call(QUEUE, &done)
             .and(server.set_vring_kick(QUEUE, &kick))
             .and(server.set_vring_enable(QUEUE, true))?;
-        // Its answer shows that all of that has been taken in.
+        // Its response shows that all of that has been taken in.
         server.get_features()?;
 
         let mut front_end = Self { _server: server, memory, kick, done, sent: 0 };
@@ -108,7 +108,7 @@ impl FrontEnd {
         }
     }
 
-    /// The request must succeed. Returns the start of the answer, and the length of all of it.
+    /// The request must succeed. Returns the start of the response, and the length of all of it.
     pub fn ask<T: FromBytes + IntoBytes>(
         &mut self,
         opcode: u32,
@@ -117,10 +117,10 @@ impl FrontEnd {
         rest: &[u8],
     ) -> (T, usize) {
         self.tell(opcode, node, arguments, rest);
-        let (memory, mut header, mut answer) = (&self.memory, OutHeader::default(), T::new_zeroed());
+        let (memory, mut header, mut response) = (&self.memory, OutHeader::default(), T::new_zeroed());
         memory.read_slice(header.as_mut_bytes(), GuestAddress(REPLY)).unwrap();
-        memory.read_slice(answer.as_mut_bytes(), GuestAddress(REPLY + size_of::<OutHeader>() as u64)).unwrap();
+        memory.read_slice(response.as_mut_bytes(), GuestAddress(REPLY + size_of::<OutHeader>() as u64)).unwrap();
         assert_eq!(header.error, 0, "request {opcode} about node {node}");
-        (answer, header.length as usize - size_of::<OutHeader>())
+        (response, header.length as usize - size_of::<OutHeader>())
     }
 }

@@ -10,7 +10,6 @@ mod front_end;
 mod fuse;
 mod growth;
 mod masks;
-mod monitor;
 mod process;
 mod proxy;
 mod qemu;
@@ -18,6 +17,7 @@ mod seat;
 #[path = "../../tests/support/mod.rs"]
 mod support;
 mod tools;
+mod vmm;
 mod web;
 mod workspace;
 
@@ -34,7 +34,7 @@ const PARTS: [(&str, fn()); 12] = [
     ("workspace", workspace::beside_virtiofsd),
     ("builds", workspace::builds),
     ("clone", workspace::clone),
-    ("monitor", monitor::measure),
+    ("vmm", vmm::measure),
     ("growth", growth::measure),
     ("first-run", first_run::measure),
 ];
@@ -44,8 +44,8 @@ fn main() -> ExitCode {
         return seat::stand_in();
     }
     let wanted = Vec::from_iter(std::env::args().skip(1).filter(|word| word != "--bench"));
-    if wanted == [monitor::INSIDE] {
-        monitor::compare(" †");
+    if wanted == [vmm::INSIDE] {
+        vmm::compare(" †");
         return figures::outcome();
     }
     if let Some(unknown) = wanted.iter().find(|word| PARTS.iter().all(|(name, _)| name != word)) {

@@ -3,7 +3,7 @@
 use rustix::process::{Resource, Rlimit, getpid, getrlimit, set_child_subreaper, setrlimit};
 use std::process::{Child, Command, Stdio};
 
-/// Linux reports processor time in hundredths of a second.
+/// Linux reports CPU time in hundredths of a second.
 const TICKS: f64 = 100.0;
 
 pub struct Running(pub Child);

@@ -29,11 +29,11 @@ impl Brokered {
         rig.piped(&format!("secret set-custom --env BENCH_KEY --host {HOST} --value-stdin"), KEY).ok();
         let flags = format!("--allow-network {HOST} --add-host {HOST}=127.0.0.1:{}", server.port);
         let guest = seat::take(&rig, &flags, Seat::play_guest);
-        let variables: serde_json::Value = serde_json::from_str(&rig.line("exec box env").ok()).unwrap();
+        let env: serde_json::Value = serde_json::from_str(&rig.line("exec box env").ok()).unwrap();
         let client = Client::new(
             RequestRoute::Channel(guest.channel.clone()),
             guest.roots.get().unwrap(),
-            variables["BENCH_KEY"].as_str().unwrap(),
+            env["BENCH_KEY"].as_str().unwrap(),
         );
         Self { supervisor: rig.pids("box")[0], rig, guest, client }
     }
@@ -73,9 +73,9 @@ pub fn measure() {
         let (time, count) = (ours.run(clients[side].clone().load(CONNECTIONS, each)), (CONNECTIONS * each) as f64);
         [count / time, (cpu_seconds(pids[side]) - before) / count]
     });
-    let work = format!("Opened HTTPS, small requests on {CONNECTIONS} connections");
+    let work = format!("Intercepted HTTPS, small requests on {CONNECTIONS} connections");
     compare(&work, &rates[0], (&peer, &rates[1]), Unit::Plain("/s"), Must::AtLeast(10.0));
-    compare("The proxy's processor time for one", &costs[0], (&peer, &costs[1]), Unit::Seconds, Must::Nothing);
+    compare("The proxy's CPU time for one", &costs[0], (&peer, &costs[1]), Unit::Seconds, Must::Nothing);
 
     let medians = interleave(ROUNDS, |side| {
         [ours.run(clients[side].clone().latencies()), ours.run(clients[side].clone().delays())]
@@ -95,9 +95,9 @@ pub fn measure() {
         let time = ours.run(clients[[0, 2, 3][side]].clone().download(1024));
         [1024.0 / time, cpu_seconds(everyone[whose]) - before[whose]]
     });
-    let work = "Opened HTTPS, a download of 1 GiB";
+    let work = "Intercepted HTTPS, a download of 1 GiB";
     compare(work, &speeds[0], ("no proxy", &speeds[1]), Unit::Plain(" MiB/s"), Must::AtLeast(0.6));
     compare("The same", &speeds[0], (RELAY, &speeds[2]), Unit::Plain(" MiB/s"), Must::Nothing);
     let peer = ("client's and server's with no proxy", &*costs[1]);
-    compare("The proxy's processor time for that", &costs[0], peer, Unit::Seconds, Must::Nothing);
+    compare("The proxy's CPU time for that", &costs[0], peer, Unit::Seconds, Must::Nothing);
 }

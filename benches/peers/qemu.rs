@@ -9,7 +9,7 @@ pub struct Qemu {
     /// Up to the first option that is about the machine.
     program: Vec<String>,
     folder: PathBuf,
-    variables: Vec<String>,
+    env: Vec<String>,
     options: Vec<String>,
     kernel: PathBuf,
     _rig: Rig,
@@ -33,20 +33,19 @@ impl Qemu {
         rig.line(&format!("run shell --cold --name box --backend {} -- -c true", backend())).ok();
         let pid = rig.pids("box")[1];
         let (program, options) = split(process::words(pid, "cmdline"));
-        let (folder, variables) =
-            (std::fs::read_link(format!("/proc/{pid}/cwd")).unwrap(), process::words(pid, "environ"));
+        let (folder, env) = (std::fs::read_link(format!("/proc/{pid}/cwd")).unwrap(), process::words(pid, "environ"));
         rig.line("stop box").ok();
-        Self { program, folder, variables, options, kernel: rig.folder_of("box").join("image/kernel"), _rig: rig }
+        Self { program, folder, env, options, kernel: rig.folder_of("box").join("image/kernel"), _rig: rig }
     }
 
     pub fn command(&self) -> Command {
         let mut command = Command::new(&self.program[0]);
         command.args(&self.program[1..]).current_dir(&self.folder).env_clear();
-        command.envs(self.variables.iter().filter_map(|variable| variable.split_once('=')));
+        command.envs(self.env.iter().filter_map(|entry| entry.split_once('=')));
         command
     }
 
-    /// The same kernel and processors with no device. It ends where the kernel looks for init.
+    /// The same kernel and vCPUs with no device. It ends where the kernel looks for init.
     pub fn bare(&self) -> Command {
         let mut command = self.command();
         command

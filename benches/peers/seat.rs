@@ -60,7 +60,7 @@ pub fn take<T>(rig: &Rig, flags: &str, occupy: impl FnOnce(Seat) -> T) -> T {
     occupant
 }
 
-/// A guest that agrees to everything. Its every command prints its own variables.
+/// A guest that agrees to everything. Its every command prints its own environment.
 pub struct Guest {
     pub runtime: Runtime,
     pub channel: Channel,

@@ -19,7 +19,7 @@ use tokio::net::{TcpListener, TcpStream};
 use tokio::runtime::Runtime;
 
 pub const HOST: &str = "api.bench.test";
-/// The server answers no request without it.
+/// The server serves no request without it.
 pub const KEY: &str = "sk-bench-3d9f0c1e7b5a48268e14c7a9f02b6d35";
 const EVENTS: usize = 200;
 const EVENT_GAP: Duration = Duration::from_millis(3);
@@ -47,7 +47,7 @@ pub struct Server {
     pub authority: String,
 }
 
-fn answer(request: &Request<Incoming>) -> Response<BoxBody<Bytes, Infallible>> {
+fn respond(request: &Request<Incoming>) -> Response<BoxBody<Bytes, Infallible>> {
     let (response, frame) = (Response::builder(), |data| Ok(Frame::data(data)));
     let has_key =
         request.headers().get("authorization").is_some_and(|value| value.as_bytes().ends_with(KEY.as_bytes()));
@@ -93,7 +93,7 @@ impl Server {
                 client.set_nodelay(true).unwrap();
                 let handshake = tls.accept(client);
                 tokio::spawn(async {
-                    let service = hyper::service::service_fn(async |request| Ok::<_, Infallible>(answer(&request)));
+                    let service = hyper::service::service_fn(async |request| Ok::<_, Infallible>(respond(&request)));
                     let client = TokioIo::new(handshake.await.ok()?);
                     hyper::server::conn::http1::Builder::new().serve_connection(client, service).await.ok()
                 });

@@ -1,4 +1,4 @@
-//! Our monitor beside QEMU with KVM. Where guests are emulated, both run in the lab.
+//! Our VMM beside QEMU with KVM. Where guests are emulated, both run in the lab.
 
 use crate::figures::{self, Must, Unit, interleave};
 use crate::nested_kvm::{Lab, STALL};
@@ -26,8 +26,12 @@ fn start(rig: &Rig, flags: &str) -> [f64; 2] {
             (Instant::now(), rig.line(&format!("run shell --name box --cpus 2 -m 512m {flags} -- -c true")));
         let is_sound =
             ran.status == 0 && ![STALL, "trying again", "booting cold"].iter().any(|it| ran.err.contains(it));
-        let figures = is_sound.then(|| [start.elapsed().as_secs_f64(), own_memory(rig.pids("box")[1], RESIDENT)]);
-        figures.is_none().then(|| eprintln!("a start with {flags} is left out: {}", ran.err));
+        let mut figures = None;
+        if is_sound {
+            figures = Some([start.elapsed().as_secs_f64(), own_memory(rig.pids("box")[1], RESIDENT)]);
+        } else {
+            eprintln!("a start with {flags} is left out: {}", ran.err);
+        }
         rig.line("rm -f --all").ok();
         figures
     };
@@ -43,7 +47,7 @@ pub fn compare(mark: &str) {
         [boot, memory, restore]
     });
     for (work, [ours, theirs]) in [("boot", boot), ("restore", restore)] {
-        let work = format!("Our monitor, from {work} to a first command{mark}");
+        let work = format!("Our VMM, from {work} to a first command{mark}");
         figures::compare(&work, &ours, (peer, &theirs), Unit::Seconds, Must::AtMost(1.0));
     }
     figures::compare(
