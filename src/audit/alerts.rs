@@ -39,14 +39,14 @@ fn may_carry_data(name: &str) -> bool {
 
 impl Alerts {
     /// Each is raised once in a run.
-    pub fn raise(&mut self, sort: &'static str, host: &str, message: String) -> Option<Event> {
-        let alike = Vec::from_iter(self.raised.iter().filter(|(known, ..)| *known == sort));
+    pub fn raise(&mut self, action: &'static str, host: &str, message: String) -> Option<Event> {
+        let alike = Vec::from_iter(self.raised.iter().filter(|(known, ..)| *known == action));
         if alike.len() >= MAX_ALERTS || alike.iter().any(|(_, known, _)| known == host) {
             return None;
         }
-        let event = Event::new(Kind::Alert, sort).with("host", Some(host).filter(|host| !host.is_empty()));
+        let event = Event::new(Kind::Alert, action).with("host", Some(host).filter(|host| !host.is_empty()));
         let event = event.with("message", message);
-        self.raised.push((sort, host.into(), event.text("message").unwrap_or_default().into()));
+        self.raised.push((action, host.into(), event.text("message").unwrap_or_default().into()));
         Some(event)
     }
 
@@ -81,11 +81,11 @@ impl Alerts {
 
     /// The first of each sort, and how many more there are.
     pub fn messages(&self) -> Vec<String> {
-        let mut sorts = Vec::from_iter(self.raised.iter().map(|(sort, ..)| *sort));
-        sorts.sort_unstable();
-        sorts.dedup();
-        let of = |sort| self.raised.iter().filter(move |(known, ..)| *known == sort).map(|(.., text)| text.clone());
-        sorts.into_iter().filter_map(|sort| sbx_base::text::some_of(of(sort), 1)).collect()
+        let mut actions = Vec::from_iter(self.raised.iter().map(|(action, ..)| *action));
+        actions.sort_unstable();
+        actions.dedup();
+        let of = |action| self.raised.iter().filter(move |(known, ..)| *known == action).map(|(.., text)| text.clone());
+        actions.into_iter().filter_map(|action| sbx_base::text::some_of(of(action), 1)).collect()
     }
 }
 

@@ -8,6 +8,9 @@ use std::sync::LazyLock;
 
 const MAX_TEXT: usize = 2048;
 const MAX_ITEMS: usize = 100;
+/// The keys that every record has.
+pub(crate) const COMMON_KEYS: [&str; 10] =
+    ["version", "seq", "time", "sandbox", "kind", "action", "decision", "source", "prev", "mac"];
 static QUERY_VALUE: LazyLock<Regex> =
     LazyLock::new(|| Regex::new(r#"([?&][A-Za-z0-9_.%$:\[\]-]+=)[^&\x00-\x20'"]+"#).expect("it is tested"));
 
@@ -112,7 +115,7 @@ impl Event {
 
     /// What is absent or an empty list is left out.
     pub fn with(mut self, key: &'static str, value: impl Serialize) -> Self {
-        debug_assert!(!crate::read::COMMON.contains(&key), "every record has a {key} already");
+        debug_assert!(!COMMON_KEYS.contains(&key), "every record has a {key} already");
         let value = serde_json::to_value(value).unwrap_or_default();
         if !value.is_null() && value.as_array().is_none_or(|items| !items.is_empty()) {
             self.fields.insert(key.into(), clean(value));

@@ -21,7 +21,7 @@ struct Bucket {
 
 /// Each kind and decision has an allowance of its own, so that a flood of one hides nothing of another.
 #[derive(Default)]
-pub struct Flood(BTreeMap<(Kind, Decision), Bucket>);
+pub struct RateLimiter(BTreeMap<(Kind, Decision), Bucket>);
 
 /// How many at once, and how many more each second.
 fn allowance(event: &Event) -> Option<(f64, f64)> {
@@ -32,7 +32,7 @@ fn allowance(event: &Event) -> Option<(f64, f64)> {
     }
 }
 
-impl Flood {
+impl RateLimiter {
     /// Whether it gets a record of its own. If not, it has been counted.
     pub fn admits(&mut self, event: &Event, now: Instant) -> bool {
         let Some((most, rate)) = allowance(event) else { return true };
@@ -84,24 +84,24 @@ mod tests {
 
     #[test]
     fn a_flood_is_counted_in_full_and_written_in_part() {
-        let (mut flood, start, mut written, mut counted) = (Flood::default(), Instant::now(), 0, 0);
+        let (mut limiter, start, mut written, mut counted) = (RateLimiter::default(), Instant::now(), 0, 0);
         for number in 0..100_000 {
             let now = start + Duration::from_millis(number);
-            written += u64::from(flood.admits(&denied(&format!("{number}.test")), now));
+            written += u64::from(limiter.admits(&denied(&format!("{number}.test")), now));
             if number % 10_000 == 9_999 {
-                counted += serde_json::to_value(&flood.sums()[0]).unwrap()["count"].as_u64().unwrap();
+                counted += serde_json::to_value(&limiter.sums()[0]).unwrap()["count"].as_u64().unwrap();
             }
         }
         assert!((500..=520).contains(&written) && written + counted == 100_000, "{written} {counted}");
-        assert!(flood.admits(&Event::new(Kind::Request, "sent").denied("no"), start + Duration::from_secs(100)));
+        assert!(limiter.admits(&Event::new(Kind::Request, "sent").denied("no"), start + Duration::from_secs(100)));
     }
 
     #[test]
     fn one_host_that_is_tried_for_ever_hides_no_other_and_nothing_allowed_is_summed() {
-        let (mut flood, now) = (Flood::default(), Instant::now());
-        let round = |_| (0..1000).filter(|_| flood.admits(&denied("a.test"), now)).count() + flood.sums().len() - 1;
+        let (mut limiter, now) = (RateLimiter::default(), Instant::now());
+        let round = |_| (0..1000).filter(|_| limiter.admits(&denied("a.test"), now)).count() + limiter.sums().len() - 1;
         assert_eq!((0..100).map(round).sum::<usize>(), 20);
-        assert!(flood.admits(&denied("b.test"), now));
-        assert!((0..1000).all(|_| flood.admits(&Event::new(Kind::Request, "sent").allowed_by("x"), now)));
+        assert!(limiter.admits(&denied("b.test"), now));
+        assert!((0..1000).all(|_| limiter.admits(&Event::new(Kind::Request, "sent").allowed_by("x"), now)));
     }
 }

@@ -1,6 +1,7 @@
 //! Reads the logs in order of time, and goes on where it left off. It vouches for nothing: that is for `verify`.
 
 use crate::chain::{self, Chain};
+use crate::event::COMMON_KEYS;
 use crate::{Decision, Kind, Log};
 use anyhow::{Context, Result};
 use serde::Deserialize;
@@ -12,9 +13,6 @@ use std::io::{BufReader, ErrorKind, Seek, SeekFrom};
 
 /// There may be thousands of logs, so each is read a little at a time, and none is kept open.
 const BATCH: u64 = 32 << 10;
-/// Those of every record, which [`Record::details`] leaves out.
-pub(crate) const COMMON: [&str; 10] =
-    ["version", "seq", "time", "sandbox", "kind", "action", "decision", "source", "prev", "mac"];
 
 #[derive(Clone, Deserialize)]
 pub struct Record {
@@ -59,7 +57,7 @@ impl Record {
     /// Its own fields, in their order.
     pub fn details(&self) -> Map<String, Value> {
         let mut fields: Map<String, Value> = serde_json::from_str(&self.line).unwrap_or_default();
-        fields.retain(|key, _| !COMMON.contains(&key.as_str()));
+        fields.retain(|key, _| !COMMON_KEYS.contains(&key.as_str()));
         fields
     }
 }

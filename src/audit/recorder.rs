@@ -1,7 +1,7 @@
 //! A running sandbox's way to its log. It sums up floods, raises alerts, and knows when the log cannot be written.
 
 use crate::alerts::Alerts;
-use crate::rate_limit::Flood;
+use crate::rate_limit::RateLimiter;
 use crate::{Event, Kind, Log, Settings};
 use sbx_base::size::Size;
 use sbx_base::sync::lock;
@@ -18,7 +18,7 @@ pub struct Recorder {
 
 #[derive(Default)]
 struct State {
-    flood: Flood,
+    limiter: RateLimiter,
     alerts: Alerts,
     /// They go with the next write.
     waiting: Vec<Event>,
@@ -55,7 +55,7 @@ impl Recorder {
     /// Returns the number of the last. If there is none, they were not written, and what they announce must not happen.
     pub fn record_all(&self, events: impl IntoIterator<Item = Event>) -> Option<u64> {
         let (mut state, now) = (self.state(), Instant::now());
-        let events = Vec::from_iter(events.into_iter().filter(|event| state.flood.admits(event, now)));
+        let events = Vec::from_iter(events.into_iter().filter(|event| state.limiter.admits(event, now)));
         self.write(&mut state, events)
     }
 
@@ -85,7 +85,7 @@ impl Recorder {
     /// Writes the sums of what was not recorded one by one.
     pub fn sum_up(&self) {
         let mut state = self.state();
-        let sums = state.flood.sums();
+        let sums = state.limiter.sums();
         self.write(&mut state, sums);
     }
 
@@ -97,8 +97,8 @@ impl Recorder {
         }
     }
 
-    pub fn alert(&self, sort: &'static str, host: &str, message: String) {
-        let raised = self.state().alerts.raise(sort, host, message);
+    pub fn alert(&self, action: &'static str, host: &str, message: String) {
+        let raised = self.state().alerts.raise(action, host, message);
         self.record_all(raised);
     }
 

@@ -3,6 +3,7 @@
 //! The format is in the kernel's `fs/erofs/erofs_fs.h`. It lets an ordinary user make root-owned
 //! and setuid files, and no package is ever unpacked onto the host's own file system.
 
+use crate::extent::{BLOCK, Extent};
 use crate::tree::{Attributes, Body, Node, ROOT, Tree};
 use anyhow::{Context, Result, ensure};
 use std::collections::BTreeMap;
@@ -11,24 +12,10 @@ use std::io::{self, Read};
 use std::os::unix::fs::FileExt;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-const BLOCK: u64 = 4096;
 const MAGIC: u32 = 0xe0f5_e1e2;
 const SUPERBLOCK_AT: u64 = 1024;
 const INODE_SIZE: usize = 64;
 const ENTRY_SIZE: usize = 12;
-
-#[derive(Clone, Copy)]
-pub struct Extent {
-    block: u64,
-    pub size: u64,
-}
-
-impl Extent {
-    pub fn read(self, image: &File) -> io::Result<Vec<u8>> {
-        let mut bytes = vec![0; self.size as usize];
-        image.read_exact_at(&mut bytes, self.block * BLOCK).map(|()| bytes)
-    }
-}
 
 pub struct Writer {
     pub file: File,

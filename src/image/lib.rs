@@ -6,6 +6,7 @@
 pub mod debian;
 mod download;
 mod erofs;
+mod extent;
 pub mod import;
 pub mod initramfs;
 mod kernel;

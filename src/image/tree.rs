@@ -1,6 +1,6 @@
 //! The names and attributes of a file system that is being assembled. Nothing here touches the host's.
 
-use crate::erofs::Extent;
+use crate::extent::Extent;
 use anyhow::{Context, Result, bail, ensure};
 use std::collections::BTreeMap;
 

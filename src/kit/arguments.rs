@@ -24,6 +24,14 @@ pub struct Argument {
     pub by_key: bool,
 }
 
+/// The part of a kit that can be read before its arguments have values.
+#[derive(Default, Deserialize)]
+#[serde(default)]
+pub struct Head {
+    pub name: Option<String>,
+    pub args: BTreeMap<String, Argument>,
+}
+
 /// `--kit-arg`.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Assignment {

@@ -1,7 +1,7 @@
 //! The kits in `kits/`.
 
+use crate::Kit;
 use crate::descriptor::Descriptor;
-use crate::{Kit, KitRef};
 use anyhow::Result;
 use sbx_base::error::hinted;
 
@@ -34,22 +34,12 @@ impl Kit {
     pub fn names() -> impl Iterator<Item = &'static str> + Clone {
         AGENTS.iter().chain(MIXINS).map(|(name, _)| *name)
     }
-
-    /// Its own, and those of every built-in kit, which the user may have installed by hand.
-    pub fn private_paths(self) -> Result<Vec<String>> {
-        let all = Self::names().map(Self::find).collect::<Result<Vec<_>>>()?;
-        Ok(all.into_iter().chain([self]).flat_map(|kit| kit.private).collect())
-    }
-
-    /// A built-in one, with its usual arguments.
-    pub fn find(name: &str) -> Result<Self> {
-        KitRef::built_in(name).kit()
-    }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::KitRef;
     use crate::{Auth, Mode};
     use sbx_secrets::Service;
 

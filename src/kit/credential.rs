@@ -37,7 +37,7 @@ pub struct Inject {
 impl Credential {
     pub(crate) fn check(&self) -> Result<()> {
         let service = &self.service;
-        if !crate::descriptor::is_name(service) {
+        if !crate::is_name(service) {
             return Err(hinted(
                 format!("`{service}` is not a service's name"),
                 "lower-case letters, digits and dashes",

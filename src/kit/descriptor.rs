@@ -1,7 +1,7 @@
 //! The text of a kit, in any format, and the kit that it stands for.
 
-use crate::arguments::{self, Argument};
-use crate::{Kit, Setup, docker};
+use crate::arguments::{self, Head};
+use crate::{Kit, Setup, docker, is_name};
 use anyhow::{Context, Result};
 use sbx_base::error::hinted;
 use sbx_base::text::{Mistake, parse_toml};
@@ -19,20 +19,6 @@ pub struct Descriptor {
     pub text: String,
     /// For a kit that gives none itself.
     pub name: String,
-}
-
-/// What can be known before the arguments are.
-#[derive(Default, Deserialize)]
-#[serde(default)]
-pub struct Head {
-    pub name: Option<String>,
-    pub args: BTreeMap<String, Argument>,
-}
-
-pub fn is_name(name: &str) -> bool {
-    (1..=64).contains(&name.len())
-        && !name.starts_with('-')
-        && name.chars().all(|c| c.is_ascii_lowercase() || c.is_ascii_digit() || "-_".contains(c))
 }
 
 impl Descriptor {

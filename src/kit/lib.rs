@@ -8,6 +8,7 @@ mod credential;
 mod descriptor;
 mod docker;
 mod git;
+mod name;
 pub mod npm;
 mod permissions;
 mod pins;
@@ -20,13 +21,13 @@ pub use arguments::{Argument, Assignment};
 pub use auth::{Auth, Credentials};
 pub use bundle::Bundle;
 pub use credential::Credential;
-pub use descriptor::is_name;
+pub use name::is_name;
 pub use permissions::Permissions;
 pub use pins::{Fetched, Pins};
 pub use reference::Reference;
 pub use stack::{KitRef, Origin};
 pub use step::Step;
-pub use template::Values;
+pub use template::{TemplateValues, TemplateValues as Values};
 
 use sbx_base::size::Size;
 use sbx_net::{Method, PathGlob, Pattern};
@@ -217,11 +218,11 @@ impl Kit {
         self.setups(mode).flat_map(|setup| Entry::list(&setup.allow, &[], &setup.deny))
     }
 
-    pub fn env(&self, mode: Mode, values: &Values<'_>) -> impl Iterator<Item = (String, String)> {
+    pub fn env(&self, mode: Mode, values: &TemplateValues<'_>) -> impl Iterator<Item = (String, String)> {
         self.setups(mode).flat_map(|setup| &setup.env).map(|(name, value)| (name.clone(), values.text(value)))
     }
 
-    pub fn files(&self, mode: Mode, values: &Values<'_>) -> Vec<FileEdit> {
+    pub fn files(&self, mode: Mode, values: &TemplateValues<'_>) -> Vec<FileEdit> {
         let told = Content::Section(format!("{INSTRUCTIONS}\n{}", self.instructions));
         let note = self.instructions_file.iter().map(|path| values.edit(path, &told));
         let files = self.setups(mode).flat_map(|setup| &setup.files);

@@ -50,12 +50,12 @@ struct Secret {
 
 fn listed(entries: &[Entry], effect: Effect) -> Vec<String> {
     let words = |entry: &Entry| {
-        let is_here = matches!(&entry.network, Target::Pattern(host) if host.is_loopback());
+        let is_on_host = matches!(&entry.network, Target::Pattern(host) if host.is_loopback());
         let text = Entry { private: false, ..entry.clone() }.to_string();
         format!(
             "{}{}",
             text.split_once(' ').map_or("", |(_, rest)| rest),
-            if is_here { " (this computer)" } else { "" }
+            if is_on_host { " (this computer)" } else { "" }
         )
     };
     entries.iter().filter(|entry| entry.effect == effect).map(words).collect()
@@ -90,7 +90,7 @@ impl Permissions {
             install_hosts: listed(&installing, Effect::Allow),
             install_denied_hosts: listed(&installing, Effect::Deny),
             credentials: own.into_iter().chain(kit.credentials.clone()).map(secret).collect(),
-            env: kit.env(mode, &crate::Values(&[])).collect(),
+            env: kit.env(mode, &crate::TemplateValues(&[])).collect(),
             files: kit.setups(mode).flat_map(|setup| &setup.files).map(|file| file.path.clone()).collect(),
             install: kit.install.steps(),
             name: kit.name,

@@ -41,8 +41,8 @@ impl Format for Stored {
     const VERSION: u32 = 1;
 }
 
-fn consent(asks: &Permissions) -> String {
-    sha256(asks.lines().join("\n").as_bytes())
+fn consent(permissions: &Permissions) -> String {
+    sha256(permissions.lines().join("\n").as_bytes())
 }
 
 /// Docker has published kits in three ways: as an image with an annotation, as a descriptor with a layer, and as a ZIP.
@@ -134,20 +134,21 @@ impl Pins {
     }
 
     /// The pin that it had when the user last said yes, and whether they did so to this very kit and these asks.
-    pub fn standing(&self, fetched: &Fetched, asks: &Permissions) -> Result<(Option<String>, bool)> {
+    pub fn standing(&self, fetched: &Fetched, permissions: &Permissions) -> Result<(Option<String>, bool)> {
         let known = self.load()?.kits.remove(&fetched.origin.reference.to_string());
-        let is_agreed =
-            known.as_ref().is_some_and(|pin| pin.origin == fetched.origin && pin.agreed.contains(&consent(asks)));
+        let is_agreed = known
+            .as_ref()
+            .is_some_and(|pin| pin.origin == fetched.origin && pin.agreed.contains(&consent(permissions)));
         Ok((known.map(|pin| pin.origin.pin), is_agreed))
     }
 
-    pub fn agree(&self, Fetched { origin, files }: &Fetched, asks: &Permissions) -> Result<()> {
+    pub fn agree(&self, Fetched { origin, files }: &Fetched, permissions: &Permissions) -> Result<()> {
         self.edit(|all| {
             files
                 .iter()
                 .try_for_each(|files| versioned_file::write(&self.0.join(format!("{}.tar", origin.files)), files))?;
             let earlier = all.kits.remove(&origin.reference.to_string()).filter(|pin| pin.origin == *origin);
-            let agreed = earlier.into_iter().flat_map(|pin| pin.agreed).chain([consent(asks)]).collect();
+            let agreed = earlier.into_iter().flat_map(|pin| pin.agreed).chain([consent(permissions)]).collect();
             all.kits.insert(origin.reference.to_string(), Pin { origin: origin.clone(), agreed });
             Ok(())
         })

@@ -73,7 +73,7 @@ impl Reference {
     }
 
     /// Whether it is on this computer.
-    pub(crate) fn is_here(&self) -> bool {
+    pub(crate) fn is_on_host(&self) -> bool {
         match self {
             Self::Path(_) | Self::Image(oci::Source::Local { .. }) => true,
             Self::Git(repository) => repository.url.starts_with("file:"),
@@ -85,7 +85,7 @@ impl Reference {
     pub fn of_need(&self, need: &str) -> Result<Self> {
         let folder = if let Self::Path(path) = self { path.ancestors().find(|path| path.is_dir()) } else { None };
         match Self::parse(need, folder.unwrap_or(Path::new("/dev/null")))? {
-            other if other.is_here() && folder.is_none() => Err(hinted(
+            other if other.is_on_host() && folder.is_none() => Err(hinted(
                 format!("{self} needs {need}, which is a path on this computer"),
                 "a git URL or an image there",
             )),

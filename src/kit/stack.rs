@@ -84,7 +84,7 @@ impl KitRef {
             let problem = format!("{}: [auth] and [[install.npm]] are only for built-in kits", origin.descriptor.file);
             return Err(hinted(problem, "[[credentials]] and a script, or `needs` with a built-in agent"));
         }
-        if let Some(image) = kit.image.as_ref().filter(|_| !origin.reference.is_here())
+        if let Some(image) = kit.image.as_ref().filter(|_| !origin.reference.is_on_host())
             && let Ok(oci::Source::Local { .. }) = image.parse()
         {
             let problem = format!("{}: its image, {image}, is a path on this computer", origin.descriptor.file);
@@ -105,6 +105,17 @@ impl KitRef {
 }
 
 impl Kit {
+    /// Its own, and those of every built-in kit, which the user may have installed by hand.
+    pub fn private_paths(self) -> Result<Vec<String>> {
+        let all = Self::names().map(Self::find).collect::<Result<Vec<_>>>()?;
+        Ok(all.into_iter().chain([self]).flat_map(|kit| kit.private).collect())
+    }
+
+    /// A built-in one, with its usual arguments.
+    pub fn find(name: &str) -> Result<Self> {
+        KitRef::built_in(name).kit()
+    }
+
     /// Later variables and files win, and so does a later command.
     pub fn fold(stack: &[KitRef]) -> Result<Self> {
         let mut all = Self::default();

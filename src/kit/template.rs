@@ -46,9 +46,9 @@ impl TryFrom<Written> for File {
 }
 
 /// By name.
-pub struct Values<'a>(pub &'a [(&'a str, String)]);
+pub struct TemplateValues<'a>(pub &'a [(&'a str, String)]);
 
-impl Values<'_> {
+impl TemplateValues<'_> {
     /// Structured files are filled key by key, so that no folder name can break their syntax.
     pub fn edit(&self, path: &str, content: &Content) -> FileEdit {
         let content = match content {
@@ -94,7 +94,7 @@ mod tests {
     #[test]
     fn a_folder_name_stays_text() {
         let workspace = "/a \"b\"/${sandbox}";
-        let edit = Values(&[("workspace", workspace.into()), ("sandbox", "s".into())])
+        let edit = TemplateValues(&[("workspace", workspace.into()), ("sandbox", "s".into())])
             .edit("~/f", &Content::Json(json!({"${workspace}": ["${sandbox}"]})));
         assert_eq!(edit, FileEdit { path: "/home/agent/f".into(), content: Content::Json(json!({workspace: ["s"]})) });
     }

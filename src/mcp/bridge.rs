@@ -42,8 +42,9 @@ async fn listen(output: ChildStdout, pending: Pending, unasked: broadcast::Sende
         if let Ok(message @ Value::Object(_)) = serde_json::from_slice(&line) {
             if message.get("method").is_some() {
                 let _ = unasked.send(message.to_string());
-            } else if let Some(asker) = lock(&pending).as_mut().and_then(|all| all.remove(&message["id"].to_string())) {
-                let _ = asker.send(message.to_string());
+            } else if let Some(waiter) = lock(&pending).as_mut().and_then(|all| all.remove(&message["id"].to_string()))
+            {
+                let _ = waiter.send(message.to_string());
             }
         }
         line.clear();
@@ -52,8 +53,8 @@ async fn listen(output: ChildStdout, pending: Pending, unasked: broadcast::Sende
 }
 
 impl Bridge {
-    fn start(server: &str, program: &Program, session: String, surroundings: &CommandEnv) -> Result<Self> {
-        let mut shell = tokio::process::Command::from(surroundings.shell(&program.command));
+    fn start(server: &str, program: &Program, session: String, env: &CommandEnv) -> Result<Self> {
+        let mut shell = tokio::process::Command::from(env.shell(&program.command));
         shell.envs(&program.env).stdin(Stdio::piped()).stdout(Stdio::piped());
         let mut child = shell.spawn().context("cannot start /bin/sh")?;
         let (input, output) = child.stdin.take().zip(child.stdout.take()).context("it has pipes")?;
@@ -73,16 +74,16 @@ impl Bridge {
 
     /// Returns the answer, if the message wants one.
     pub async fn send(&self, message: &Message) -> Result<Option<String>> {
-        let (asker, answer) = oneshot::channel();
+        let (waiter, response) = oneshot::channel();
         if let Some(id) = message.request_id().map(Value::to_string) {
             let mut pending = lock(&self.pending);
             let pending = pending.as_mut().context(ENDED)?;
-            pending.retain(|_, asker| !asker.is_closed());
+            pending.retain(|_, waiter| !waiter.is_closed());
             ensure!(!pending.contains_key(&id), "another request has that id");
-            pending.insert(id, asker);
+            pending.insert(id, waiter);
         }
         self.input.lock().await.write_all((message.text() + "\n").as_bytes()).await.ok().context(ENDED)?;
-        if message.request_id().is_some() { answer.await.ok().context(ENDED).map(Some) } else { Ok(None) }
+        if message.request_id().is_some() { response.await.ok().context(ENDED).map(Some) } else { Ok(None) }
     }
 
     /// What the server says of its own accord from now on.

@@ -12,7 +12,7 @@ use serde_json::{Value, json};
 use url::Url;
 
 /// Posts the JSON, or else gets.
-pub type Ask<'a> = &'a dyn Fn(&Url, Option<Value>) -> Result<Response<Bytes>>;
+pub type Fetch<'a> = &'a dyn Fn(&Url, Option<Value>) -> Result<Response<Bytes>>;
 
 #[derive(Deserialize)]
 struct Resource {
@@ -34,7 +34,7 @@ struct Issuer {
 
 struct Search<'a> {
     server: &'a Url,
-    ask: Ask<'a>,
+    fetch: Fetch<'a>,
 }
 
 fn well_known(url: &Url, kind: &str, path: &str) -> Option<Url> {
@@ -54,8 +54,8 @@ impl Search<'_> {
 
     fn first<T: DeserializeOwned>(&self, places: impl IntoIterator<Item = Option<Url>>) -> Result<Option<T>> {
         for url in places.into_iter().flatten() {
-            let answer = self.check(&url).and_then(|()| (self.ask)(&url, None))?;
-            if let (true, Ok(found)) = (answer.status() == 200, serde_json::from_slice(answer.body())) {
+            let response = self.check(&url).and_then(|()| (self.fetch)(&url, None))?;
+            if let (true, Ok(found)) = (response.status() == 200, serde_json::from_slice(response.body())) {
                 return Ok(Some(found));
             }
         }
@@ -88,16 +88,16 @@ impl Search<'_> {
             "response_types": ["code"],
             "token_endpoint_auth_method": "none",
         });
-        let answer = (self.ask)(url, Some(client))?;
+        let response = (self.fetch)(url, Some(client))?;
         let id =
-            serde_json::from_slice(answer.body()).ok().and_then(|it: Value| Some(it["client_id"].as_str()?.into()));
-        id.ok_or_else(|| by_hand(format!("{url} did not register sbx ({})", answer.status())))
+            serde_json::from_slice(response.body()).ok().and_then(|it: Value| Some(it["client_id"].as_str()?.into()));
+        id.ok_or_else(|| by_hand(format!("{url} did not register sbx ({})", response.status())))
     }
 }
 
-pub fn provider(server: &Url, redirect: Url, client_id: Option<String>, ask: Ask<'_>) -> Result<Provider> {
-    let (search, kind) = (Search { server, ask }, "oauth-protected-resource");
-    let refusal = ask(server, Some(json!({"jsonrpc": "2.0", "id": 1, "method": "ping"})))?;
+pub fn provider(server: &Url, redirect: Url, client_id: Option<String>, fetch: Fetch<'_>) -> Result<Provider> {
+    let (search, kind) = (Search { server, fetch }, "oauth-protected-resource");
+    let refusal = fetch(server, Some(json!({"jsonrpc": "2.0", "id": 1, "method": "ping"})))?;
     let mut challenges = refusal.headers().get_all("www-authenticate").iter();
     let challenge = challenges.find_map(|header| Bearer::find(header.to_str().ok()?));
     let parameter = |name| challenge.as_ref()?.parameter(name);
@@ -132,7 +132,7 @@ mod tests {
     use super::*;
 
     fn discover(resource: &str, token_endpoint: &str) -> Result<Provider> {
-        let ask = |url: &Url, _| {
+        let fetch = |url: &Url, _| {
             let body = match url.as_str() {
                 "https://a.test/about" => json!({"resource": resource, "authorization_servers": ["https://b.test/t"]}),
                 "https://b.test/t/.well-known/openid-configuration" => json!({
@@ -145,7 +145,7 @@ mod tests {
             let challenge = r#"Bearer scope="read write", resource_metadata="https://a.test/about""#;
             Ok(Response::builder().header("www-authenticate", challenge).body(body.to_string().into())?)
         };
-        provider(&"https://a.test/mcp".parse()?, "http://127.0.0.1:1/".parse()?, None, &ask)
+        provider(&"https://a.test/mcp".parse()?, "http://127.0.0.1:1/".parse()?, None, &fetch)
     }
 
     #[test]

@@ -1,6 +1,6 @@
 //! The decision. Deny wins, and no rule means no.
 
-use crate::{Condition, Effect, Handler, ModelApi, OrgPolicy, Question, Rule, Veto};
+use crate::{Condition, Effect, Handler, ModelApi, OrgDenial, OrgPolicy, OrgRequest, Rule};
 use sbx_base::time::Timestamp;
 use sbx_net::{Destination, Host, Method, Reach, RequestPath};
 use sbx_packages::{DownloadGrants, PackageRules};
@@ -56,7 +56,7 @@ pub enum Denial {
     /// Its body is of a kind that is denied.
     Condition(Condition),
     Rule(String),
-    Organisation(Veto),
+    Organisation(OrgDenial),
     TooNear(IpAddr, Reach),
 }
 
@@ -109,18 +109,20 @@ impl Policy {
             .any(|rule| rule.effect == Effect::Allow && rule.hosts.exact().is_some_and(|(known, _)| known == host))
     }
 
-    fn within_ceiling(&self, destination: &Destination) -> Result<(), Denial> {
-        self.org.permits(|| Question::connect(destination)).map_err(Denial::Organisation)
+    fn check_org_policy(&self, destination: &Destination) -> Result<(), Denial> {
+        self.org.permits(|| OrgRequest::connect(destination)).map_err(Denial::Organisation)
     }
 
     /// For any address that is dialled, even one that the user chose.
     pub fn may_dial(&self, address: SocketAddr) -> Result<(), Denial> {
-        self.org.permits(|| Question::dial(address)).map_err(Denial::Organisation)
+        self.org.permits(|| OrgRequest::dial(address)).map_err(Denial::Organisation)
     }
 
     /// Decides on one release of a package, the lock files aside.
     pub fn admit(&self, package: &Package, published: Option<Timestamp>, now: Timestamp) -> Result<(), Withheld> {
-        self.org.permits(|| Question::install(package)).map_err(|veto| Withheld::Organisation(veto.to_string()))?;
+        self.org
+            .permits(|| OrgRequest::install(package))
+            .map_err(|denial| Withheld::Organisation(denial.to_string()))?;
         self.packages.admit(package, published, now)
     }
 
@@ -151,7 +153,7 @@ impl Policy {
 
     /// Decides on a connection, before its name is looked up.
     pub fn decide(&self, destination: &Destination, links: &DownloadGrants) -> Verdict {
-        if let Err(denial) = self.within_ceiling(destination) {
+        if let Err(denial) = self.check_org_policy(destination) {
             return Verdict::Denied(denial);
         }
         if let Some(rule) = self.about(destination, Effect::Deny).find(|rule| !rule.is_about_requests()) {
@@ -200,7 +202,7 @@ impl Policy {
 
     pub fn decide_request(&self, request: &Request, links: &DownloadGrants) -> Result<Permit, Denial> {
         let Request { destination, method, target, met } = request;
-        self.within_ceiling(destination)?;
+        self.check_org_policy(destination)?;
         let applies = |rule: &&Rule| rule.condition.as_ref().is_none_or(|condition| met.contains(condition));
         if let Some(rule) = self.covering(request, Effect::Deny).find(applies) {
             return Err(rule.condition.clone().map_or(Denial::Rule(rule.to_string()), Denial::Condition));
@@ -257,7 +259,7 @@ impl fmt::Display for Denial {
             }
             Self::Condition(condition) => write!(f, "{condition} is not allowed"),
             Self::Rule(rule) => write!(f, "the rule `{rule}` forbids it"),
-            Self::Organisation(veto) => veto.fmt(f),
+            Self::Organisation(denial) => denial.fmt(f),
             Self::TooNear(address, Reach::Local) => write!(f, "{address} is the host computer or on its link"),
             Self::TooNear(address, _) => write!(f, "{address} is a private address"),
         }

@@ -1,6 +1,6 @@
 //! A rule as it is written in a file, and the rules that it stands for.
 
-use crate::{Condition, Effect, Push, Rule, Target};
+use crate::{Condition, Effect, Handler, Push, Rule, Target};
 use anyhow::Result;
 use sbx_base::error::hinted;
 use sbx_base::time::Timestamp;
@@ -9,7 +9,6 @@ use sbx_packages::Group;
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
 use std::fmt;
-use std::str::FromStr;
 use std::sync::LazyLock;
 use url::Url;
 
@@ -29,10 +28,6 @@ pub struct Entry {
     pub expires: Option<Timestamp>,
     pub handler: Option<Handler>,
 }
-
-/// A server on this computer that is shown a rule's requests, and answers or changes them.
-#[derive(Clone, Debug, PartialEq)]
-pub struct Handler(pub Url);
 
 /// One part of a group in `policies/groups.toml`.
 #[derive(Deserialize)]
@@ -149,21 +144,3 @@ impl fmt::Display for Entry {
         self.expires.iter().try_for_each(|moment| write!(f, ", until {moment}"))
     }
 }
-
-impl FromStr for Handler {
-    type Err = anyhow::Error;
-
-    fn from_str(text: &str) -> Result<Self> {
-        let is_here = |url: &Url| Destination::of_url(url).is_some_and(|to| to.host.is_loopback());
-        let url = Url::parse(text.trim()).ok().filter(is_here).map(Self);
-        url.ok_or_else(|| hinted("a handler must be a URL on this computer", "one like http://localhost:9000/hook"))
-    }
-}
-
-impl fmt::Display for Handler {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.0.fmt(f)
-    }
-}
-
-sbx_base::serde_as_text!(Handler);

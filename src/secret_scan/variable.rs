@@ -6,7 +6,7 @@ use std::sync::LazyLock;
 use url::Url;
 
 #[derive(Debug, PartialEq)]
-pub enum Sort {
+pub enum Sensitivity {
     Harmless,
     Key,
     /// An address with a password in it, and the same with a placeholder for that.
@@ -81,17 +81,17 @@ pub fn is_harmless(name: &str, value: &str) -> bool {
 }
 
 /// What is not known to be harmless is a key.
-pub fn sort(name: &str, value: &str, placeholder: &str) -> Sort {
+pub fn classify(name: &str, value: &str, placeholder: &str) -> Sensitivity {
     if is_harmless(name, value) {
-        return Sort::Harmless;
+        return Sensitivity::Harmless;
     }
     let without_password = || {
         let mut url = Url::parse(value).ok().filter(|url| url.password().is_some() && !names_secret(name))?;
         url.set_password(None).ok().filter(|()| !has_key(url.as_str()))?;
         url.set_password(Some(placeholder)).ok()?;
-        Some(Sort::Login(url.into()))
+        Some(Sensitivity::Login(url.into()))
     };
-    without_password().unwrap_or(Sort::Key)
+    without_password().unwrap_or(Sensitivity::Key)
 }
 
 /// In any text: the random values that a line, or a pair of strings, gives to a name that says "secret", and those in URLs.
@@ -126,7 +126,7 @@ mod tests {
 
     #[test]
     fn only_what_is_known_to_be_harmless_is_not_a_key() {
-        let sorted = |line: &str| line.split_once('=').map(|(name, value)| sort(name, value, "ph")).unwrap();
+        let sorted = |line: &str| line.split_once('=').map(|(name, value)| classify(name, value, "ph")).unwrap();
         for line in [
             "PORT=3000",
             "NODE_ENV=development",
@@ -138,7 +138,7 @@ mod tests {
             "AUTHOR=me@example.com",
             "REDIS_URL=redis://localhost:6379/0",
         ] {
-            assert_eq!(sorted(line), Sort::Harmless, "{line}");
+            assert_eq!(sorted(line), Sensitivity::Harmless, "{line}");
         }
         for line in [
             "STRIPE_KEY=abc",
@@ -163,8 +163,11 @@ mod tests {
             "DB=user:hush@tcp(db)/app",
             "URL=https://u:p@a.test/?token=hush",
         ] {
-            assert_eq!(sorted(line), Sort::Key, "{line}");
+            assert_eq!(sorted(line), Sensitivity::Key, "{line}");
         }
-        assert_eq!(sorted("DATABASE_URL=postgres://app:hush@db/app"), Sort::Login("postgres://app:ph@db/app".into()));
+        assert_eq!(
+            sorted("DATABASE_URL=postgres://app:hush@db/app"),
+            Sensitivity::Login("postgres://app:ph@db/app".into())
+        );
     }
 }

@@ -1,6 +1,6 @@
 //! Signs a request for AWS. The guest signs with the placeholder, and that signature is replaced.
 
-use crate::injection::sensitive;
+use crate::header::sensitive;
 use crate::{Redactions, Secret};
 use anyhow::{Context, Result};
 use aws_sigv4::http_request::{SignableBody, SignableRequest, SigningSettings};
@@ -56,7 +56,7 @@ fn sign_at(
     request: &mut Parts,
     body: &[u8],
 ) -> Result<Redactions> {
-    let (old, mut swaps) = (request.headers.remove(AUTHORIZATION), Redactions::default());
+    let (old, mut redactions) = (request.headers.remove(AUTHORIZATION), Redactions::default());
     let region =
         old.as_ref().and_then(|old| region_of(old.to_str().ok()?, placeholder)).context("the request is not signed")?;
     for name in ["x-amz-date", "x-amz-security-token", "x-amz-content-sha256"] {
@@ -65,14 +65,14 @@ fn sign_at(
     let Some(Credentials { access_key_id, secret_access_key, session_token }) = Credentials::parse(secret.reveal())
     else {
         request.headers.insert(AUTHORIZATION, sensitive(&format!("Bearer {}", secret.reveal()))?);
-        swaps.add(secret.reveal(), placeholder);
-        return Ok(swaps);
+        redactions.add(secret.reveal(), placeholder);
+        return Ok(redactions);
     };
     // AWS quotes the token when it rejects a signature.
     [&access_key_id, &secret_access_key]
         .into_iter()
         .chain(&session_token)
-        .for_each(|part| swaps.add(part, placeholder));
+        .for_each(|part| redactions.add(part, placeholder));
     let identity =
         aws_credential_types::Credentials::new(access_key_id, secret_access_key, session_token, None, "sbx").into();
     let parameters = SigningParams::builder().identity(&identity).region(region).name(service).time(now);
@@ -88,7 +88,7 @@ fn sign_at(
     for (name, value) in instructions.headers() {
         request.headers.insert(HeaderName::try_from(name)?, sensitive(value)?);
     }
-    Ok(swaps)
+    Ok(redactions)
 }
 
 #[cfg(test)]

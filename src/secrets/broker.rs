@@ -1,11 +1,10 @@
 //! Decides which secrets a request gets, and refuses one that brings a stranger's.
 
 use crate::grant::Kind;
-use crate::{Grant, Injection};
+use crate::{Grant, Injection, Refusal, RequestRoute};
 use hyper::header;
 use hyper::http::request::Parts;
 use sbx_net::Destination;
-use std::fmt;
 use std::sync::Arc;
 
 /// Query parameters in which services take a key.
@@ -20,28 +19,6 @@ const DOCKER_PLACEHOLDER: &str = "proxy-managed";
 pub struct Broker {
     /// A service stays here while its key is missing, so that no other key can stand in.
     pub grants: Vec<Arc<Grant>>,
-}
-
-/// How a request travels.
-pub struct RequestRoute<'a> {
-    pub destination: &'a Destination,
-    pub is_encrypted: bool,
-    pub is_own_link: bool,
-    /// It asks a registry for a package or a listing, and not for some other page.
-    pub is_package: bool,
-}
-
-#[derive(Debug, PartialEq, Eq)]
-pub enum Refusal {
-    ForeignCredential,
-    NotEncrypted,
-    /// The server would send the key straight back.
-    Echo,
-    Unavailable {
-        reason: String,
-        /// What the user can run about it.
-        remedy: String,
-    },
 }
 
 impl Broker {
@@ -75,10 +52,11 @@ impl Broker {
         })
     }
 
-    pub fn plan(&self, way: &RequestRoute<'_>, request: &mut Parts) -> Result<Vec<Injection>, Refusal> {
-        let here = Vec::from_iter(self.grants.iter().filter(|grant| grant.reaches(way.destination)));
+    pub fn plan(&self, route: &RequestRoute<'_>, request: &mut Parts) -> Result<Vec<Injection>, Refusal> {
+        let here = Vec::from_iter(self.grants.iter().filter(|grant| grant.reaches(route.destination)));
         let bound = Vec::from_iter(here.iter().filter_map(|&grant| {
-            let (at, binding) = grant.bindings.iter().enumerate().find(|(_, binding)| binding.covers(way, request))?;
+            let (at, binding) =
+                grant.bindings.iter().enumerate().find(|(_, binding)| binding.covers(route, request))?;
             Some((grant, binding, at))
         }));
         // A service's host is its alone. Any other secret has a say only where it is bound.
@@ -101,14 +79,14 @@ impl Broker {
         }
 
         let asked = Vec::from_iter(bound.iter().filter(|(grant, ..)| asks_for(request, grant)));
-        if asked.iter().any(|(_, binding, _)| !binding.is_safe(way)) {
+        if asked.iter().any(|(_, binding, _)| !binding.is_safe(route)) {
             return Err(Refusal::NotEncrypted);
         }
         let mut injections =
             Vec::from_iter(asked.iter().map(|(grant, ..)| Injection { grant: Arc::clone(grant), add: None }));
         if !here.iter().any(|grant| asks_for(request, grant)) {
             let adds = bound.iter().filter(|(grant, binding, _)| {
-                binding.add.is_some() && binding.is_safe(way) && !grant.source.is_missing()
+                binding.add.is_some() && binding.is_safe(route) && !grant.source.is_missing()
             });
             let best = adds.min_by_key(|(.., at)| *at);
             injections.extend(
@@ -143,17 +121,6 @@ fn has_foreign_credential(request: &Parts, here: &[&Arc<Grant>], guards: &[&Arc<
                     && PARAMETERS.iter().any(|known| known.eq_ignore_ascii_case(name.trim_start_matches('$'))));
             is_guarded && !here.iter().any(|grant| grant.query.as_deref() == Some(&name) && grant.placeholder == value)
         })
-}
-
-impl fmt::Display for Refusal {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(match self {
-            Self::ForeignCredential => "it carries a credential other than the sandbox's placeholder",
-            Self::NotEncrypted => "a key is only sent over HTTPS",
-            Self::Echo => "a key is never sent with TRACE",
-            Self::Unavailable { reason, .. } => reason,
-        })
-    }
 }
 
 #[cfg(test)]
@@ -194,13 +161,13 @@ mod tests {
             .fold(hyper::Request::builder().method(method).uri(url), |to, (name, value)| to.header(*name, *value));
         let (mut parts, ()) = request.body(()).unwrap().into_parts();
         let destination = Destination::of_url(&url.parse().unwrap()).unwrap();
-        let way = RequestRoute {
+        let route = RequestRoute {
             destination: &destination,
             is_encrypted: url.starts_with("https"),
             is_own_link: url.ends_with(".whl"),
             is_package: !url.contains("/auth/"),
         };
-        for injection in broker().plan(&way, &mut parts)? {
+        for injection in broker().plan(&route, &mut parts)? {
             let Source::Value(secret) = &injection.grant.source else { unreachable!() };
             injection.apply(secret, &mut parts, &[]).unwrap();
         }

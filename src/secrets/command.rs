@@ -13,7 +13,7 @@ use std::process::{Command, Stdio};
 use std::sync::mpsc::{RecvTimeoutError, channel};
 use std::time::Duration;
 
-const PATIENCE: Duration = Duration::from_secs(60);
+const COMMAND_TIMEOUT: Duration = Duration::from_secs(60);
 
 /// The variables of the last command that the user ran. A supervisor has none of its own.
 #[derive(Clone, Default, Serialize, Deserialize)]
@@ -63,7 +63,7 @@ impl CommandEnv {
         let mut child = shell.stdin(Stdio::null()).stdout(Stdio::piped()).spawn().context("cannot start /bin/sh")?;
         let (group, (running, ended)) = (Pid::from_child(&child), channel::<()>());
         let watch = std::thread::spawn(move || {
-            ended.recv_timeout(PATIENCE) == Err(RecvTimeoutError::Timeout)
+            ended.recv_timeout(COMMAND_TIMEOUT) == Err(RecvTimeoutError::Timeout)
                 && kill_process_group(group, Signal::KILL).is_ok()
         });
         let mut output = Vec::new();
@@ -86,9 +86,9 @@ mod tests {
     #[test]
     fn a_command_runs_away_from_the_workspace_and_its_failure_is_no_secret() {
         let first = std::env::split_paths(&std::env::var_os("PATH").unwrap()).next().unwrap();
-        let surroundings = CommandEnv::of_this_process(&[&first]);
-        assert_eq!(surroundings.run("pwd").unwrap().reveal(), "/");
-        assert!(!surroundings.get("PATH").unwrap().split(':').any(|folder| Path::new(folder) == first));
-        assert!(["echo hush; exit 1", "true", "echo a; echo b"].iter().all(|line| surroundings.run(line).is_err()));
+        let env = CommandEnv::of_this_process(&[&first]);
+        assert_eq!(env.run("pwd").unwrap().reveal(), "/");
+        assert!(!env.get("PATH").unwrap().split(':').any(|folder| Path::new(folder) == first));
+        assert!(["echo hush; exit 1", "true", "echo a; echo b"].iter().all(|line| env.run(line).is_err()));
     }
 }

@@ -1,8 +1,7 @@
 //! One secret as one sandbox has it: where it may go, and how a request asks for it.
 
-use crate::{Budget, RequestRoute, Secret, Source};
-use base64::Engine;
-use base64::prelude::BASE64_STANDARD;
+use crate::header::basic;
+use crate::{Budget, Secret, Source};
 use hyper::header::HeaderName;
 use hyper::http::request::Parts;
 use sbx_base::error::hinted;
@@ -13,7 +12,7 @@ use std::str::FromStr;
 
 const BARE: &str = "%s";
 /// Every host takes a key in these.
-const USUAL_HEADERS: [&str; 2] = ["authorization", "x-api-key"];
+const CREDENTIAL_HEADERS: [&str; 2] = ["authorization", "x-api-key"];
 /// Servers repeat, store or act on these, so no secret goes into one. Each is the start of a name.
 const REFLECTED: [&str; 17] = [
     "accept",
@@ -70,13 +69,13 @@ pub struct Binding {
     /// Empty means any, as for `paths`.
     pub methods: Vec<Method>,
     pub paths: Vec<PathGlob>,
-    pub(crate) only: Option<Only>,
+    pub(crate) only: Option<RequestKind>,
     /// How the secret is added to a request that brings none.
     pub add: Option<Scheme>,
 }
 
 #[derive(Clone, Copy, Debug)]
-pub(crate) enum Only {
+pub(crate) enum RequestKind {
     Git,
     /// A download that a registry on this host linked to.
     OwnLink,
@@ -91,15 +90,17 @@ pub enum Scheme {
     Header(HeaderName, String),
 }
 
-fn is_reflected(name: &HeaderName) -> bool {
-    REFLECTED.iter().any(|start| name.as_str().starts_with(start))
+/// How a request travels.
+pub struct RequestRoute<'a> {
+    pub destination: &'a Destination,
+    pub is_encrypted: bool,
+    pub is_own_link: bool,
+    /// It asks a registry for a package or a listing, and not for some other page.
+    pub is_package: bool,
 }
 
-/// The user and the password.
-pub(crate) fn basic(value: &str) -> Option<(String, String)> {
-    let (_, encoded) = value.split_once(' ').filter(|(scheme, _)| scheme.eq_ignore_ascii_case("basic"))?;
-    let decoded = String::from_utf8(BASE64_STANDARD.decode(encoded.trim()).ok()?).ok()?;
-    decoded.split_once(':').map(|(user, password)| (user.into(), password.into()))
+fn is_reflected(name: &HeaderName) -> bool {
+    REFLECTED.iter().any(|start| name.as_str().starts_with(start))
 }
 
 impl Binding {
@@ -112,24 +113,24 @@ impl Binding {
     }
 
     /// Plain HTTP will do only for a service on this computer that the user spelled out.
-    pub(crate) fn is_safe(&self, way: &RequestRoute<'_>) -> bool {
-        way.is_encrypted || self.hosts.iter().any(|hosts| hosts.is_loopback() && hosts.matches(way.destination))
+    pub(crate) fn is_safe(&self, route: &RequestRoute<'_>) -> bool {
+        route.is_encrypted || self.hosts.iter().any(|hosts| hosts.is_loopback() && hosts.matches(route.destination))
     }
 
-    pub(crate) fn covers(&self, way: &RequestRoute<'_>, request: &Parts) -> bool {
+    pub(crate) fn covers(&self, route: &RequestRoute<'_>, request: &Parts) -> bool {
         let (raw, path) = (request.uri.path(), RequestPath::new(request.uri.path()));
         let is_git = || {
             let is_smart =
                 ["/info/refs", "/git-upload-pack", "/git-receive-pack"].iter().any(|ending| raw.ends_with(ending));
             path.exactly().is_some() && (is_smart || raw.contains("/info/lfs/"))
         };
-        self.reaches(way.destination)
+        self.reaches(route.destination)
             && (self.methods.is_empty() || self.methods.iter().any(|method| method.is(request.method.as_str())))
             && (self.paths.is_empty() || self.paths.iter().any(|glob| glob.surely_matches(&path)))
             && self.only.is_none_or(|only| match only {
-                Only::Git => is_git(),
-                Only::OwnLink => way.is_own_link,
-                Only::Package => way.is_package,
+                RequestKind::Git => is_git(),
+                RequestKind::OwnLink => route.is_own_link,
+                RequestKind::Package => route.is_package,
             })
     }
 }
@@ -162,8 +163,8 @@ impl Grant {
             (Destination::of_host_url(url)?, Some(Scheme::Header(hyper::header::AUTHORIZATION, BARE.into())));
         let download = Binding { methods: Method::DOWNLOAD.into(), add, ..Binding::to(vec![server.into()]) };
         let bindings = vec![
-            Binding { paths: vec![PathGlob::below(url.path())?], only: Some(Only::Package), ..download.clone() },
-            Binding { only: Some(Only::OwnLink), ..download },
+            Binding { paths: vec![PathGlob::below(url.path())?], only: Some(RequestKind::Package), ..download.clone() },
+            Binding { only: Some(RequestKind::OwnLink), ..download },
         ];
         Some(Self {
             kind: Kind::Login,
@@ -197,7 +198,7 @@ impl Grant {
     /// Whether the host would read a credential from this header. Some read `x_api_key` as `x-api-key`.
     pub(crate) fn guards(&self, name: &HeaderName) -> bool {
         let name = name.as_str().replace('_', "-");
-        USUAL_HEADERS.contains(&name.as_str()) || self.headers.contains(&name)
+        CREDENTIAL_HEADERS.contains(&name.as_str()) || self.headers.contains(&name)
     }
 
     /// Whether this header asks for the secret.

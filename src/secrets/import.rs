@@ -1,9 +1,9 @@
 //! Turns a `.env` file into stored secrets, and a copy for guests that has none of them.
 
-use crate::{Custom, Record, Secret, Service, Shelf, Store};
+use crate::{Custom, Record, Secret, SecretBackend, Service, Store};
 use anyhow::{Context, Result};
 use sbx_net::Pattern;
-use sbx_secret_scan::variable::{self, Sort};
+use sbx_secret_scan::variable::{self, Sensitivity};
 use std::collections::BTreeMap;
 use std::path::Path;
 
@@ -66,19 +66,19 @@ impl Store {
         file: &Path,
         variables: &[Variable],
         hosts: &BTreeMap<String, Vec<Pattern>>,
-        shelf: &Shelf,
+        backend: &SecretBackend,
     ) -> Result<Vec<ImportResult>> {
-        let (earlier, mut copy, mut fates) = (self.take_imported(file), format!("{HEADING}\n"), Vec::new());
+        let (earlier, mut copy, mut results) = (self.take_imported(file), format!("{HEADING}\n"), Vec::new());
         let mut keys = BTreeMap::new();
         for Variable { name, value, written, is_shown } in variables {
             let old = earlier.get(name);
             let given = hosts.get(name).or(old.filter(|old| old.were_hosts_given).map(|old| &old.hosts));
             let mut custom = Custom { file: Some(file.into()), ..custom_for(name, given, variables)? };
             custom.placeholder = old.map_or(custom.placeholder, |old| old.placeholder.clone());
-            let (shown, fate) = match variable::sort(name, value, &custom.placeholder) {
+            let (shown, result) = match variable::classify(name, value, &custom.placeholder) {
                 _ if *is_shown => (written.clone(), ImportResult::Copied),
-                Sort::Harmless if given.is_none() || value.is_empty() => (written.clone(), ImportResult::Copied),
-                Sort::Login(address) => (format!("\"{address}\""), ImportResult::Withheld),
+                Sensitivity::Harmless if given.is_none() || value.is_empty() => (written.clone(), ImportResult::Copied),
+                Sensitivity::Login(url) => (format!("\"{url}\""), ImportResult::Withheld),
                 _ if custom.hosts.is_empty() => (custom.placeholder, ImportResult::Withheld),
                 _ => {
                     let outcome = (custom.placeholder.clone(), ImportResult::Brokered(custom.hosts.clone()));
@@ -90,15 +90,15 @@ impl Store {
                 }
             };
             copy += &format!("{name}={shown}\n");
-            fates.push(fate);
+            results.push(result);
         }
         // Only now, so that a bad value leaves no other behind in the keychain.
         for (name, (secret, custom)) in keys {
-            let record = Record { custom: Some(custom), ..Record::new(shelf.put(&name, secret)?)? };
+            let record = Record { custom: Some(custom), ..Record::new(backend.put(&name, secret)?)? };
             self.secrets.insert(name, record);
         }
         self.stand_ins.insert(file.into(), copy);
-        Ok(fates)
+        Ok(results)
     }
 }
 
@@ -123,12 +123,12 @@ mod tests {
             written: value.into(),
             is_shown: false,
         });
-        let (mut store, file, shelf) = (Store::default(), Path::new("/p/.env"), Shelf::choose(false));
+        let (mut store, file, backend) = (Store::default(), Path::new("/p/.env"), SecretBackend::choose(false));
         let to = |host: &str| vec![host.parse().unwrap()];
-        let fates = store.import(file, &variables, &[("MINE".into(), to("mine.test"))].into(), &shelf).unwrap();
+        let results = store.import(file, &variables, &[("MINE".into(), to("mine.test"))].into(), &backend).unwrap();
         let brokered = ["gateway.test:443", "api.stripe.com", "mine.test"].map(|host| ImportResult::Brokered(to(host)));
         assert_eq!(
-            fates,
+            results,
             Vec::from_iter(
                 [ImportResult::Copied, ImportResult::Copied]
                     .into_iter()
@@ -139,12 +139,12 @@ mod tests {
         let copy = store.stand_ins[file].clone();
         assert!(copy.contains("\nPORT=3000\n") && copy.contains("@db.test/app") && !copy.contains("hush"), "{copy}");
 
-        assert_eq!(store.import(file, &variables, &BTreeMap::new(), &shelf).unwrap(), fates);
+        assert_eq!(store.import(file, &variables, &BTreeMap::new(), &backend).unwrap(), results);
         assert!(store.stand_ins[file].lines().take(6).eq(copy.lines().take(6)));
-        let without_gateway = store.import(file, &variables[2..], &BTreeMap::new(), &shelf).unwrap();
+        let without_gateway = store.import(file, &variables[2..], &BTreeMap::new(), &backend).unwrap();
         assert_eq!(
             (&without_gateway[0], &without_gateway[2]),
-            (&ImportResult::Brokered(to("api.openai.com")), &fates[4])
+            (&ImportResult::Brokered(to("api.openai.com")), &results[4])
         );
         assert!(store.remove_import(file) && store.secrets.is_empty());
     }

@@ -1,11 +1,12 @@
 //! Puts one secret into one request.
 
-use crate::grant::{Kind, basic};
+use crate::grant::Kind;
+use crate::header::{basic, sensitive};
 use crate::{Grant, Redactions, Scheme, Secret, aws};
 use anyhow::{Context, Result};
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
-use hyper::header::{AUTHORIZATION, HeaderValue};
+use hyper::header::AUTHORIZATION;
 use hyper::http::request::Parts;
 use std::sync::Arc;
 use url::form_urlencoded;
@@ -16,12 +17,6 @@ pub struct Injection {
     pub(crate) add: Option<Scheme>,
 }
 
-pub(crate) fn sensitive(text: &str) -> Result<HeaderValue> {
-    let mut value = HeaderValue::try_from(text).ok().context("no header can carry it")?;
-    value.set_sensitive(true);
-    Ok(value)
-}
-
 impl Injection {
     pub fn needs_body(&self) -> bool {
         matches!(self.grant.kind, Kind::Aws(_))
@@ -29,7 +24,7 @@ impl Injection {
 
     /// Returns what to look for in the answer.
     pub fn apply(&self, secret: &Secret, request: &mut Parts, body: &[u8]) -> Result<Redactions> {
-        let (grant, real, mut swaps) = (&self.grant, secret.reveal(), Redactions::default());
+        let (grant, real, mut redactions) = (&self.grant, secret.reveal(), Redactions::default());
         let placeholder = grant.placeholder.as_str();
         match &grant.kind {
             Kind::Aws(service) => return aws::sign(secret, placeholder, service, request, body),
@@ -43,13 +38,13 @@ impl Injection {
                     .flatten()
                     .map(String::as_str)
                     .chain(real.rsplit(' ').next())
-                    .for_each(|part| swaps.hide(part));
+                    .for_each(|part| redactions.hide(part));
             }
-            Kind::Custom | Kind::Service { .. } => swaps.add(real, placeholder),
+            Kind::Custom | Kind::Service { .. } => redactions.add(real, placeholder),
         }
         let mut login = |user: &str, password: &str| {
             let with = |value: &str| BASE64_STANDARD.encode(format!("{user}:{password}").replace(placeholder, value));
-            swaps.add(with(real).trim_end_matches('='), with(placeholder).trim_end_matches('='));
+            redactions.add(with(real).trim_end_matches('='), with(placeholder).trim_end_matches('='));
             format!("Basic {}", with(real))
         };
         match &self.add {
@@ -73,7 +68,7 @@ impl Injection {
                 self.swap_parameter(real, request)?;
             }
         }
-        Ok(swaps)
+        Ok(redactions)
     }
 
     /// The rest of the query stays as it was written.

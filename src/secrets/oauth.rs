@@ -1,7 +1,9 @@
 //! OAuth logins whose tokens stay on the host. A refresh token works once, so all sandboxes refresh under one lock.
 
-use crate::record::Kept;
-use crate::{Secret, Shelf, Store, Value};
+pub use crate::login::Login;
+
+use crate::stored::StoredSecret;
+use crate::{Secret, SecretBackend, Store, Value};
 use anyhow::{Context, Result, bail, ensure};
 use base64::Engine;
 use base64::prelude::BASE64_URL_SAFE_NO_PAD as BASE64;
@@ -10,7 +12,7 @@ use sbx_base::time::{HumanDuration, Timestamp};
 use sbx_host::keychain;
 use sbx_net::Pattern;
 use serde::{Deserialize, Serialize};
-use serde_json::{Map, json};
+use serde_json::Map;
 use std::collections::BTreeMap;
 use std::path::Path;
 use std::time::Duration;
@@ -19,8 +21,7 @@ use url::{Url, form_urlencoded};
 /// Sends a form, and returns the answer's status and body.
 pub type Post<'a> = &'a dyn Fn(&Url, String) -> Result<(u16, Vec<u8>)>;
 
-const USUAL_LIFETIME: u64 = 3600;
-const REFRESH_PLACEHOLDER: &str = "sbx-placeholder-refresh";
+const DEFAULT_LIFETIME: u64 = 3600;
 
 /// As a kit declares it.
 #[derive(Clone, Debug, Deserialize)]
@@ -45,16 +46,6 @@ pub struct Provider {
     pub account: Vec<String>,
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Login {
-    pub(crate) tokens: Kept,
-    token_url: Url,
-    client_id: String,
-    resource: Option<String>,
-    claims: Map<String, serde_json::Value>,
-    pub account: String,
-}
-
 #[derive(Serialize, Deserialize)]
 struct Tokens {
     access: Secret,
@@ -70,7 +61,7 @@ pub struct Attempt {
 }
 
 #[derive(Deserialize)]
-struct Answer {
+struct TokenResponse {
     access_token: String,
     refresh_token: Option<String>,
     id_token: Option<String>,
@@ -87,25 +78,31 @@ fn claims_of(token: &str) -> Option<Map<String, serde_json::Value>> {
 }
 
 /// An error never quotes the answer, which may hold tokens.
-fn ask(post: Post<'_>, url: &Url, form: &[(&str, &str)], resource: Option<&str>) -> Result<(Tokens, Option<String>)> {
+fn request_tokens(
+    post: Post<'_>,
+    url: &Url,
+    form: &[(&str, &str)],
+    resource: Option<&str>,
+) -> Result<(Tokens, Option<String>)> {
     let form = form.iter().copied().chain(resource.map(|resource| ("resource", resource)));
     let (status, body) = post(url, form_urlencoded::Serializer::new(String::new()).extend_pairs(form).finish())?;
     ensure!(status == 200, "{url} answered {status}");
-    let answer: Answer = serde_json::from_slice(&body).ok().with_context(|| format!("{url} gave no token"))?;
+    let response: TokenResponse = serde_json::from_slice(&body).ok().with_context(|| format!("{url} gave no token"))?;
     let now = time::OffsetDateTime::now_utc().unix_timestamp().unsigned_abs();
-    let stated =
-        answer.expires_in.or_else(|| Some(claims_of(&answer.access_token)?.get("exp")?.as_u64()?.saturating_sub(now)));
-    let lifetime = stated.unwrap_or(USUAL_LIFETIME);
+    let stated = response
+        .expires_in
+        .or_else(|| Some(claims_of(&response.access_token)?.get("exp")?.as_u64()?.saturating_sub(now)));
+    let lifetime = stated.unwrap_or(DEFAULT_LIFETIME);
     let usable = lifetime.checked_sub((lifetime / 10).min(300) + 1);
     let refresh_at =
         usable.map_or(Timestamp::now(), |seconds| Timestamp::after(HumanDuration(Duration::from_secs(seconds))));
-    let refresh = answer.refresh_token.as_deref().map(Secret::new).transpose()?;
-    Ok((Tokens { access: Secret::new(&answer.access_token)?, refresh, refresh_at }, answer.id_token))
+    let refresh = response.refresh_token.as_deref().map(Secret::new).transpose()?;
+    Ok((Tokens { access: Secret::new(&response.access_token)?, refresh, refresh_at }, response.id_token))
 }
 
 impl Tokens {
-    fn read(kept: &Kept) -> Result<Self> {
-        serde_json::from_str(kept.read()?.reveal()).ok().context("the stored tokens are damaged")
+    fn read(stored: &StoredSecret) -> Result<Self> {
+        serde_json::from_str(stored.read()?.reveal()).ok().context("the stored tokens are damaged")
     }
 
     fn to_secret(&self) -> Result<Secret> {
@@ -157,7 +154,7 @@ impl Attempt {
         (value("state")? == self.state).then(|| value("code").ok_or_else(refused))
     }
 
-    pub fn finish(&self, code: &str, shelf: &Shelf, label: &str, post: Post<'_>) -> Result<Value> {
+    pub fn finish(&self, code: &str, backend: &SecretBackend, label: &str, post: Post<'_>) -> Result<Value> {
         let Provider { token_url, redirect_url, client_id, resource, claims: wanted, account, .. } =
             self.provider.clone();
         let form = [
@@ -167,34 +164,20 @@ impl Attempt {
             ("client_id", &client_id),
             ("code_verifier", &self.verifier),
         ];
-        let (tokens, identity) = ask(post, &token_url, &form, resource.as_deref())?;
+        let (tokens, identity) = request_tokens(post, &token_url, &form, resource.as_deref())?;
         let mut claims = identity.as_deref().and_then(claims_of).unwrap_or_default();
         claims.retain(|name, _| wanted.contains(name));
         let account =
             account.iter().try_fold(claims.clone().into(), |within: serde_json::Value, key| within.get(key).cloned());
         let account = account.and_then(|id| id.as_str().map(String::from)).unwrap_or_default();
         Ok(Value::Oauth(Box::new(Login {
-            tokens: shelf.keep(label, tokens.to_secret()?)?,
+            tokens: backend.keep(label, tokens.to_secret()?)?,
             token_url,
             client_id,
             resource,
             claims,
             account,
         })))
-    }
-}
-
-impl Login {
-    /// An identity token that says who the user is, and proves nothing.
-    pub fn unsigned_identity(&self) -> String {
-        let claims = serde_json::Value::from(self.claims.clone()).to_string();
-        [r#"{"alg":"none"}"#, &claims, "sbx"].map(|part| BASE64.encode(part)).join(".")
-    }
-
-    /// The answer to a guest that tries to refresh its placeholders.
-    pub fn answer_for_guest(&self, placeholder: &str) -> String {
-        let identity = self.unsigned_identity();
-        json!({ "access_token": placeholder, "refresh_token": REFRESH_PLACEHOLDER, "id_token": identity, "token_type": "Bearer" }).to_string()
     }
 }
 
@@ -216,12 +199,12 @@ pub(crate) fn access_token(
         let refresh = old.refresh.context("the login has run out; log in again")?;
         let form =
             [("grant_type", "refresh_token"), ("refresh_token", refresh.reveal()), ("client_id", &login.client_id)];
-        let (mut new, _) = ask(post, &login.token_url, &form, login.resource.as_deref())
+        let (mut new, _) = request_tokens(post, &login.token_url, &form, login.resource.as_deref())
             .context("the login could not be refreshed")?;
         new.refresh = new.refresh.or(Some(refresh));
         match &mut login.tokens {
-            Kept::File(secret) => *secret = new.to_secret()?,
-            Kept::Keychain(item) => keychain::write(item, name, new.to_secret()?.reveal())?,
+            StoredSecret::File(secret) => *secret = new.to_secret()?,
+            StoredSecret::Keychain(item) => keychain::write(item, name, new.to_secret()?.reveal())?,
         }
         Ok(new)
     })?;

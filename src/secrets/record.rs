@@ -1,10 +1,9 @@
 //! One stored secret.
 
-use crate::oauth::Login;
-use crate::{Binding, Budget, Grant, Scheme, Secret, Source};
+use crate::stored::StoredSecret;
+use crate::{Binding, Budget, Grant, Scheme, Source, Value};
 use anyhow::Result;
-use sbx_base::time::{HumanDuration, Timestamp};
-use sbx_host::keychain;
+use sbx_base::time::Timestamp;
 use sbx_net::{Method, PathGlob, Pattern};
 use serde::{Deserialize, Serialize};
 use std::path::{Path, PathBuf};
@@ -23,22 +22,6 @@ pub struct Record {
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Value {
-    Kept(Kept),
-    Command { line: String, refresh: HumanDuration },
-    Oauth(Box<Login>),
-}
-
-#[derive(Clone, Debug, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Kept {
-    File(Secret),
-    /// The name of the item.
-    Keychain(String),
-}
-
-#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Custom {
     pub env: String,
     pub placeholder: String,
@@ -51,30 +34,6 @@ pub struct Custom {
     pub headers: Vec<String>,
     /// The file that it was imported from. Only sandboxes of that file's folder get it, and only in that file.
     pub file: Option<PathBuf>,
-}
-
-impl Kept {
-    pub(crate) fn read(&self) -> Result<Secret> {
-        match self {
-            Self::File(secret) => Ok(secret.clone()),
-            Self::Keychain(item) => keychain::read(item).map(Secret),
-        }
-    }
-}
-
-impl Value {
-    pub(crate) fn kept(&self) -> Option<&Kept> {
-        match self {
-            Self::Kept(kept) => Some(kept),
-            Self::Oauth(login) => Some(&login.tokens),
-            Self::Command { .. } => None,
-        }
-    }
-
-    /// Where it is, in a word.
-    pub fn place(&self) -> &'static str {
-        self.kept().map_or("command", |kept| if let Kept::File(_) = kept { "file" } else { "keychain" })
-    }
 }
 
 impl Custom {
@@ -116,7 +75,7 @@ impl Record {
     /// Gives `make` the source, and adds this record's limits to its grant. It is stored under `name` in `folder`.
     pub fn grant(&self, name: &str, folder: &Path, make: impl FnOnce(Source) -> Grant) -> Grant {
         let mut grant = make(match &self.value {
-            Value::Kept(Kept::File(secret)) => Source::Value(secret.clone()),
+            Value::Stored(StoredSecret::File(secret)) => Source::Value(secret.clone()),
             value => Source::Stored {
                 id: self.id.clone(),
                 value: value.clone().into(),

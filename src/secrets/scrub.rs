@@ -18,10 +18,10 @@ const ARCHIVES: [&[u8]; 6] = [b"\x1f\x8b", b"PK\x03\x04", b"\xfd7zXZ", b"\x28\xb
 
 /// What to look for, and what to put in its place.
 #[derive(Clone, Default)]
-pub struct Redactions(Vec<Swap<String>>);
+pub struct Redactions(Vec<Redaction<String>>);
 
 #[derive(Clone)]
-struct Swap<T> {
+struct Redaction<T> {
     real: T,
     shown: String,
     is_word: bool,
@@ -29,7 +29,7 @@ struct Swap<T> {
 
 pub struct Scrubber {
     /// No secret is empty.
-    swaps: Vec<Swap<Finder<'static>>>,
+    redactions: Vec<Redaction<Finder<'static>>>,
     /// The last byte that was passed on.
     before: Option<u8>,
     /// The end of the last piece, which could be the start of a secret.
@@ -47,9 +47,9 @@ fn spellings(real: &str) -> [String; 5] {
 /// In hex, in HTML, in a URL as other libraries write it, and in base64.
 fn encodings(real: &str) -> impl Iterator<Item = String> {
     let html = real.replace('&', "&amp;").replace('<', "&lt;").replace('>', "&gt;").replace('"', "&quot;");
-    let in_url = |kept: &str, is_upper: bool| {
+    let in_url = |stored: &str, is_upper: bool| {
         String::from_iter(real.bytes().map(|byte| match byte {
-            _ if byte.is_ascii_alphanumeric() || kept.as_bytes().contains(&byte) => char::from(byte).to_string(),
+            _ if byte.is_ascii_alphanumeric() || stored.as_bytes().contains(&byte) => char::from(byte).to_string(),
             _ if is_upper => format!("%{byte:02X}"),
             _ => format!("%{byte:02x}"),
         }))
@@ -78,7 +78,7 @@ fn is_in_word(byte: &u8) -> bool {
 impl Redactions {
     fn push(&mut self, real: String, shown: String, is_word: bool) {
         if !real.is_empty() && self.0.iter().all(|known| (&known.real, known.is_word) != (&real, is_word)) {
-            self.0.push(Swap { real, shown, is_word });
+            self.0.push(Redaction { real, shown, is_word });
         }
     }
 
@@ -104,20 +104,25 @@ impl Redactions {
 
     /// For where a length cannot be corrected afterwards.
     pub fn of_same_length(&self) -> Self {
-        Self(self.0.iter().map(|swap| Swap { shown: "*".repeat(swap.real.len()), ..swap.clone() }).collect())
+        Self(
+            self.0
+                .iter()
+                .map(|redaction| Redaction { shown: "*".repeat(redaction.real.len()), ..redaction.clone() })
+                .collect(),
+        )
     }
 
     pub fn keeps_length(&self) -> bool {
-        self.0.iter().all(|swap| swap.real.len() == swap.shown.len())
+        self.0.iter().all(|redaction| redaction.real.len() == redaction.shown.len())
     }
 
     pub fn scrubber(&self) -> Scrubber {
-        let searchable = |swap: &Swap<String>| Swap {
-            real: Finder::new(&swap.real).into_owned(),
-            shown: swap.shown.clone(),
-            is_word: swap.is_word,
+        let searchable = |redaction: &Redaction<String>| Redaction {
+            real: Finder::new(&redaction.real).into_owned(),
+            shown: redaction.shown.clone(),
+            is_word: redaction.is_word,
         };
-        Scrubber { swaps: self.0.iter().map(searchable).collect(), before: None, held: Bytes::new() }
+        Scrubber { redactions: self.0.iter().map(searchable).collect(), before: None, held: Bytes::new() }
     }
 }
 
@@ -125,7 +130,8 @@ impl Scrubber {
     /// Replaces the leftmost secret, and of those the longest, and so on. Returns that text, and how much of `text` it is for.
     fn replace(&self, text: &[u8], before: Option<u8>, is_end: bool) -> (Vec<u8>, usize) {
         let find = |number: usize, mut from: usize| {
-            let (Swap { real, is_word, .. }, length) = (&self.swaps[number], self.swaps[number].real.needle().len());
+            let (Redaction { real, is_word, .. }, length) =
+                (&self.redactions[number], self.redactions[number].real.needle().len());
             loop {
                 let start = from + real.find(&text[from..])?;
                 let previous = text[..start].last().or(before.as_ref());
@@ -136,11 +142,11 @@ impl Scrubber {
                 from = start + 1;
             }
         };
-        let mut next = BTreeSet::from_iter((0..self.swaps.len()).filter_map(|number| find(number, 0)));
+        let mut next = BTreeSet::from_iter((0..self.redactions.len()).filter_map(|number| find(number, 0)));
         let (mut clean, mut done) = (Vec::new(), 0);
         while let Some((start, Reverse(length), number)) = next.pop_first() {
             if start >= done {
-                clean.extend([&text[done..start], self.swaps[number].shown.as_bytes()].into_iter().flatten());
+                clean.extend([&text[done..start], self.redactions[number].shown.as_bytes()].into_iter().flatten());
                 done = start + length;
             }
             next.extend(find(number, done));
@@ -152,10 +158,10 @@ impl Scrubber {
     pub fn pass(&mut self, piece: Bytes) -> Bytes {
         let mut text = if self.held.is_empty() { piece } else { [&self.held[..], &piece].concat().into() };
         if self.before.is_none() && ARCHIVES.iter().any(|start| text.starts_with(start)) {
-            self.swaps.retain(|swap| !swap.is_word);
+            self.redactions.retain(|redaction| !redaction.is_word);
         }
         let (clean, done) = self.replace(&text, self.before, false);
-        let begun = self.swaps.iter().map(|swap| swap.real.needle()).filter_map(|real| {
+        let begun = self.redactions.iter().map(|redaction| redaction.real.needle()).filter_map(|real| {
             let earliest = done.max(text.len().saturating_sub(real.len()));
             memchr_iter(real[0], &text[earliest..]).map(|at| earliest + at).find(|at| real.starts_with(&text[*at..]))
         });
@@ -185,9 +191,9 @@ mod tests {
     use proptest::prelude::*;
 
     fn scrubber(real: &str) -> Scrubber {
-        let mut swaps = Redactions::default();
-        swaps.add(real, "_");
-        swaps.scrubber()
+        let mut redactions = Redactions::default();
+        redactions.add(real, "_");
+        redactions.scrubber()
     }
 
     #[test]
@@ -202,9 +208,9 @@ mod tests {
     }
 
     fn hidden(real: &str, text: &[u8], piece: usize) -> Vec<u8> {
-        let mut swaps = Redactions::default();
-        swaps.hide(real);
-        let mut scrubber = swaps.scrubber();
+        let mut redactions = Redactions::default();
+        redactions.hide(real);
+        let mut scrubber = redactions.scrubber();
         let passed = Vec::from_iter(text.chunks(piece).flat_map(|piece| scrubber.pass(piece.to_vec().into())));
         [passed, scrubber.finish().into()].concat()
     }
@@ -244,11 +250,11 @@ mod tests {
         #![proptest_config(sbx_testing::seeded(2000))]
         #[test]
         fn of_several_secrets_the_leftmost_and_longest_goes(mut reals in prop::collection::vec("[ab]{1,4}", 1..4), text in "[abc]{0,16}") {
-            let mut swaps = Redactions::default();
-            reals.iter().for_each(|real| swaps.add(real, "_"));
+            let mut redactions = Redactions::default();
+            reals.iter().for_each(|real| redactions.add(real, "_"));
             reals.sort_by_key(|real| Reverse(real.len()));
             let expected = regex::Regex::new(&reals.join("|")).unwrap().replace_all(&text, "_");
-            prop_assert_eq!(&*swaps.scrubber().whole(text.as_bytes()), expected.as_bytes());
+            prop_assert_eq!(&*redactions.scrubber().whole(text.as_bytes()), expected.as_bytes());
         }
 
         #[test]

@@ -1,6 +1,6 @@
 //! The services of `policies/services.toml`, and what the host's variables say about each.
 
-use crate::grant::{Kind, Only};
+use crate::grant::{Kind, RequestKind};
 use crate::{Binding, Grant, Scheme, Secret, Source, aws};
 use anyhow::{Context, Result};
 use sbx_base::error::hinted;
@@ -173,7 +173,7 @@ impl Service {
             ..Binding::to(self.hosts_on(route))
         };
         let git = self.git_user.clone().map(|user| Binding {
-            only: Some(Only::Git),
+            only: Some(RequestKind::Git),
             add: Some(Scheme::Basic(user)),
             ..whole.clone()
         });

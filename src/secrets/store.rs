@@ -1,6 +1,6 @@
 //! Stored secrets. Their values are in the keychain, or else in this file, which only its owner can read.
 
-use crate::record::Kept;
+use crate::stored::StoredSecret;
 use crate::{Record, Secret, Value};
 use anyhow::Result;
 use sbx_base::versioned_file::{self, Format};
@@ -19,7 +19,7 @@ pub struct Store {
 }
 
 /// Where values are put.
-pub struct Shelf {
+pub struct SecretBackend {
     has_keychain: bool,
 }
 
@@ -27,7 +27,7 @@ impl Format for Store {
     const VERSION: u32 = 1;
 }
 
-impl Shelf {
+impl SecretBackend {
     pub fn choose(may_use_keychain: bool) -> Self {
         Self { has_keychain: may_use_keychain && keychain::is_available() }
     }
@@ -36,16 +36,16 @@ impl Shelf {
         self.has_keychain
     }
 
-    pub(crate) fn keep(&self, label: &str, secret: Secret) -> Result<Kept> {
+    pub(crate) fn keep(&self, label: &str, secret: Secret) -> Result<StoredSecret> {
         if !self.has_keychain {
-            return Ok(Kept::File(secret));
+            return Ok(StoredSecret::File(secret));
         }
         let item = sbx_base::random::hex::<8>()?;
-        keychain::write(&item, label, secret.reveal()).map(|()| Kept::Keychain(item))
+        keychain::write(&item, label, secret.reveal()).map(|()| StoredSecret::Keychain(item))
     }
 
     pub fn put(&self, label: &str, secret: Secret) -> Result<Value> {
-        self.keep(label, secret).map(Value::Kept)
+        self.keep(label, secret).map(Value::Stored)
     }
 }
 
@@ -59,8 +59,9 @@ impl Store {
     }
 
     fn items(&self) -> Vec<String> {
-        let item = |kept: &Kept| if let Kept::Keychain(item) = kept { Some(item.clone()) } else { None };
-        self.secrets.values().filter_map(|record| item(record.value.kept()?)).collect()
+        let item =
+            |stored: &StoredSecret| if let StoredSecret::Keychain(item) = stored { Some(item.clone()) } else { None };
+        self.secrets.values().filter_map(|record| item(record.value.stored()?)).collect()
     }
 
     /// Changes it under a lock. What it no longer names then leaves the keychain.

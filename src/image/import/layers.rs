@@ -95,16 +95,16 @@ fn change(root: &Root, entry: &mut Entry<'_, impl Read>) -> Result<Change> {
 
 /// A whiteout hides only what is beneath its layer, wherever in that it comes. So all else waits for the end.
 pub fn apply(root: &mut Root, layer: impl Read, allowance: &mut Allowance) -> Result<()> {
-    let (ration, mut changes) = (Cell::new(MAX_HEADERS), Vec::new());
-    let mut archive = tar::Archive::new(LimitedReader(BufReader::with_capacity(256 << 10, layer), &ration));
+    let (limit, mut changes) = (Cell::new(MAX_HEADERS), Vec::new());
+    let mut archive = tar::Archive::new(LimitedReader(BufReader::with_capacity(256 << 10, layer), &limit));
     for entry in archive.entries()? {
         let mut entry = entry.context("it is not a whole tar file")?;
-        let (path, headers) = (inside(&entry.path_bytes())?, MAX_HEADERS - ration.get());
+        let (path, headers) = (inside(&entry.path_bytes())?, MAX_HEADERS - limit.get());
         allowance.spend(
             entry.size().saturating_add(headers),
             path.len() + entry.link_name_bytes().map_or(0, |to| to.len()),
         )?;
-        ration.set(entry.size());
+        limit.set(entry.size());
         let (folder, name) = path.rsplit_once('/').unwrap_or(("", &path));
         match (name.strip_prefix(WHITEOUT), root.tree.entries(folder)) {
             (Some(OPAQUE), Some(entries)) => entries.clear(),
@@ -114,7 +114,7 @@ pub fn apply(root: &mut Root, layer: impl Read, allowance: &mut Allowance) -> Re
             (None, _) => changes.push((change(root, &mut entry).with_context(|| format!("/{path}"))?, path)),
         }
         io::copy(&mut entry, &mut io::sink())?;
-        ration.set(MAX_HEADERS);
+        limit.set(MAX_HEADERS);
     }
     for (change, path) in changes {
         match change {

@@ -94,21 +94,21 @@ pub fn lend(root: &mut Root, base: &Path) -> Result<()> {
         }
     }
 
-    let mut lender = ToolInjector { file, tree, root };
+    let mut injector = ToolInjector { file, tree, root };
     for name in PROGRAMS {
-        let from = Some(format!("/usr/bin/{name}")).filter(|path| lender.tree.find(path).is_some());
-        lender.with_libraries(&from.unwrap_or(format!("/usr/sbin/{name}")), &at(&format!("/usr/sbin/{name}")))?;
-        lender.root.link(&at(&format!("/bin/{name}")), "../run")?;
+        let from = Some(format!("/usr/bin/{name}")).filter(|path| injector.tree.find(path).is_some());
+        injector.with_libraries(&from.unwrap_or(format!("/usr/sbin/{name}")), &at(&format!("/usr/sbin/{name}")))?;
+        injector.root.link(&at(&format!("/bin/{name}")), "../run")?;
     }
-    lender.library(UNLISTED_LIBRARY)?;
-    DATA.iter().try_for_each(|path| lender.copy(path, &at(path)).map(drop))?;
-    let loader = lender.copy(LOADER, &at(LOADER))?;
+    injector.library(UNLISTED_LIBRARY)?;
+    DATA.iter().try_for_each(|path| injector.copy(path, &at(path)).map(drop))?;
+    let loader = injector.copy(LOADER, &at(LOADER))?;
     let for_agent = Attributes { gid: AGENT_ID, ..with_mode(0o4750) };
-    lender.root.put(&at("/as-root"), for_agent, Body::File(lender.root.image.store_bytes(&loader)?))?;
+    injector.root.put(&at("/as-root"), for_agent, Body::File(injector.root.image.store_bytes(&loader)?))?;
 
     for path in FOR_BASH {
-        if !lender.root.has("/bin/bash") && !lender.root.has(path) {
-            lender.copy(path, path)?;
+        if !injector.root.has("/bin/bash") && !injector.root.has(path) {
+            injector.copy(path, path)?;
         }
     }
     for (name, folder) in WHERE_LACKING {

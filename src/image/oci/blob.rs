@@ -42,13 +42,13 @@ impl Read for Slice {
 pub struct Limited<R> {
     pub inner: R,
     pub left: u64,
-    pub complaint: String,
+    pub message: String,
 }
 
 impl<R: Read> Read for Limited<R> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         let length = self.inner.read(buffer)?;
-        self.left = self.left.checked_sub(length as u64).ok_or_else(|| io::Error::other(self.complaint.clone()))?;
+        self.left = self.left.checked_sub(length as u64).ok_or_else(|| io::Error::other(self.message.clone()))?;
         Ok(length)
     }
 }

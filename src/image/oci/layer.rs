@@ -43,7 +43,7 @@ impl Layer {
         let fetched = self.download(step).and_then(|file| {
             let slice = Slice::whole(file)?;
             let inner = if self.saved_as.is_some() { slice.plain()? } else { Box::new(slice.clone()) };
-            self.digest.check(Limited { inner, left: MAX_IMAGE.0, complaint: too_large(MAX_IMAGE) })?;
+            self.digest.check(Limited { inner, left: MAX_IMAGE.0, message: too_large(MAX_IMAGE) })?;
             Ok(slice)
         });
         let slice = fetched.context("cannot read a layer")?;

@@ -42,7 +42,7 @@ fn tidy(path: &str) -> String {
 fn list(file: File, scratch: &Path) -> Result<HashMap<String, Member>> {
     let whole = Slice::whole(file)?;
     let file = if whole.is_compressed()? {
-        let mut limited = Limited { inner: whole.plain()?, left: MAX_IMAGE.0, complaint: too_large(MAX_IMAGE) };
+        let mut limited = Limited { inner: whole.plain()?, left: MAX_IMAGE.0, message: too_large(MAX_IMAGE) };
         let mut plain = tempfile::tempfile_in(scratch)?;
         std::io::copy(&mut limited, &mut plain)?;
         std::io::Seek::rewind(&mut plain)?;

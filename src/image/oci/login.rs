@@ -70,14 +70,14 @@ pub fn find(text: &str, reference: &Reference) -> Result<Option<Login>> {
     let key = if name == host { name.to_owned() } else { format!("https://{host}/v1/") };
     match own.unwrap_or(&settings.creds_store).as_str() {
         "" => Ok(stored),
-        helper => match ask(helper, &key) {
+        helper => match run_helper(helper, &key) {
             Ok(None) | Err(_) if stored.is_some() => Ok(stored),
-            answer => answer,
+            output => output,
         },
     }
 }
 
-fn ask(helper: &str, key: &str) -> Result<Option<Login>> {
+fn run_helper(helper: &str, key: &str) -> Result<Option<Login>> {
     let program = format!("docker-credential-{helper}");
     ensure!(!helper.contains('/'), "`{helper}` is no name of a credential helper");
     let mut command = Command::new(&program);
@@ -85,13 +85,13 @@ fn ask(helper: &str, key: &str) -> Result<Option<Login>> {
     command.arg("get").current_dir("/").stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::null());
     let mut child = command.spawn().with_context(|| format!("cannot run {program}"))?;
     let _ = child.stdin.take().map(|mut input| input.write_all(key.as_bytes()));
-    let answer = child.wait_with_output()?;
-    if !answer.status.success() {
-        let has_none = String::from_utf8_lossy(&answer.stdout).contains("credentials not found");
-        ensure!(has_none, "{program} failed ({})", answer.status);
+    let output = child.wait_with_output()?;
+    if !output.status.success() {
+        let has_none = String::from_utf8_lossy(&output.stdout).contains("credentials not found");
+        ensure!(has_none, "{program} failed ({})", output.status);
         return Ok(None);
     }
-    let stored = documents::parse::<Stored>(&answer.stdout, "answer").ok();
+    let stored = documents::parse::<Stored>(&output.stdout, "answer").ok();
     Ok(stored.with_context(|| format!("the answer of {program} cannot be read"))?.login())
 }
 

@@ -98,9 +98,9 @@ fn too_large(limit: Size) -> String {
 }
 
 fn read_document(inner: impl Read) -> Result<Vec<u8>> {
-    let (complaint, mut bytes) =
+    let (message, mut bytes) =
         (format!("a manifest or config is over the limit of {}", MAX_DOCUMENT.rounded()), Vec::new());
-    blob::Limited { inner, left: MAX_DOCUMENT.0, complaint }.read_to_end(&mut bytes)?;
+    blob::Limited { inner, left: MAX_DOCUMENT.0, message }.read_to_end(&mut bytes)?;
     Ok(bytes)
 }
 

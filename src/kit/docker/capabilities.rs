@@ -180,8 +180,8 @@ impl Descriptor {
             return Err(super::unbuilt(reading.file));
         }
         let name = |text: &String| text.split([' ', '@', '<', '>', '=']).next().unwrap_or_default().to_owned();
-        for wish in self.requires.iter().filter(|wish| name(wish) != **wish) {
-            reading.warn(format!("the version in `{wish}` is not checked"));
+        for requirement in self.requires.iter().filter(|requirement| name(requirement) != **requirement) {
+            reading.warn(format!("the version in `{requirement}` is not checked"));
         }
         let kit = &mut reading.kit;
         (kit.foreign.format, kit.foreign.is_agent) = (Some(super::V3), self.kind == "workload");

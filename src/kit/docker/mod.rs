@@ -6,7 +6,7 @@ mod classic;
 mod parts;
 mod shapes;
 
-use crate::descriptor::Head;
+use crate::arguments::Head;
 use crate::{Argument, Kit};
 use anyhow::Result;
 use sbx_base::error::hinted;
@@ -105,7 +105,7 @@ pub fn unbuilt(file: &str) -> anyhow::Error {
 #[cfg(test)]
 mod tests {
     use crate::descriptor::tests::load;
-    use crate::{Kit, Mode, Values};
+    use crate::{Kit, Mode, TemplateValues};
     use proptest::prelude::*;
     use sbx_base::error::causes;
 
@@ -127,7 +127,7 @@ mod tests {
 
     fn meaning(kit: &Kit) -> String {
         let (mode, credential) = (Mode::default(), &kit.credentials[0]);
-        let (rules, env) = (kit.entries(mode).map(|it| it.to_string()), kit.env(mode, &Values(&[])));
+        let (rules, env) = (kit.entries(mode).map(|it| it.to_string()), kit.env(mode, &TemplateValues(&[])));
         let (inject, user) = (&credential.inject[0], kit.install.steps()[0].exec("0").user);
         let sent = format!("{:?} {} {}", credential.env, inject.host, inject.scheme.as_ref().unwrap());
         format!("{:?} {:?} {:?} {user:?} {sent}", Vec::from_iter(rules), Vec::from_iter(env), kit.ports)

@@ -259,12 +259,12 @@ impl Reading<'_> {
             }
         }
         let mut inject = Vec::new();
-        for wish in api_key.inject {
-            match pattern(&wish.domain).and_then(|host| Ok(Inject { host, scheme: wish.scheme()? })) {
+        for injection in api_key.inject {
+            match pattern(&injection.domain).and_then(|host| Ok(Inject { host, scheme: injection.scheme()? })) {
                 Ok(usable) => inject.push(usable),
                 Err(error) => {
-                    let what = format!("the key for {service} at {} ({})", wish.domain, causes(&error));
-                    self.lack(&wish.domain, &what, required)?
+                    let what = format!("the key for {service} at {} ({})", injection.domain, causes(&error));
+                    self.lack(&injection.domain, &what, required)?
                 }
             }
         }

@@ -1,15 +1,12 @@
 //! A model request can have the provider contact another host. It may only where the guest could do that itself.
 
-mod field;
 mod json;
 #[cfg(test)]
 mod tests;
 
-pub use field::Field;
-
-use crate::{Denial, Policy, Request};
+use crate::{Denial, Field, ModelApi, Policy, Request};
 use json::{Event, Malformed, Scanner};
-use sbx_net::{Destination, PathGlob, Pattern, RequestPath};
+use sbx_net::Destination;
 use sbx_packages::DownloadGrants;
 use serde::Deserialize;
 use std::fmt;
@@ -29,18 +26,6 @@ struct Fields {
 
 static FIELDS: LazyLock<Fields> =
     LazyLock::new(|| toml::from_str(include_str!("../model.toml")).expect("it is tested"));
-
-/// Where an agent's kit says that its model is.
-#[derive(Clone, Debug)]
-pub struct ModelApi {
-    pub hosts: Pattern,
-    /// Empty means any.
-    pub paths: Vec<PathGlob>,
-    /// The provider may contact nobody, whatever the rules allow, and may not search the web.
-    pub is_strict: bool,
-    /// What the kit adds to the fields that a strict one refuses.
-    pub fetching: Vec<Field>,
-}
 
 /// Why a model request is refused.
 #[derive(Clone, Debug, PartialEq)]
@@ -71,12 +56,6 @@ impl fmt::Display for Relay {
             Self::Strict => write!(f, "a request that could make the provider fetch a URL is not allowed"),
             Self::Unreadable => write!(f, "a model request must be JSON in UTF-8, nested at most 256 deep"),
         }
-    }
-}
-
-impl ModelApi {
-    pub fn has_path(&self, target: &str) -> bool {
-        self.paths.is_empty() || self.paths.iter().any(|glob| glob.may_match(&RequestPath::new(target)))
     }
 }
 
@@ -145,7 +124,7 @@ impl Cursor {
 
     fn key(&mut self, key: &str) {
         self.leave_key();
-        let (Some(object), folded) = (self.objects.last_mut(), field::fold_key(key)) else { return };
+        let (Some(object), folded) = (self.objects.last_mut(), crate::field::fold_key(key)) else { return };
         object.has_key = true;
         object.is_in_domain_list = key == "allowed_domains";
         object.domain_lists = object.domain_lists.saturating_add((folded == "alloweddomains").into());

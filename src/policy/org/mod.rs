@@ -1,7 +1,7 @@
 //! An organisation's policy, in Cedar. It allows nothing: it bounds what the user's own rules can.
 
 mod file;
-mod question;
+mod request;
 #[cfg(test)]
 mod tests;
 
@@ -14,7 +14,7 @@ use miette::Diagnostic;
 use serde::Serialize;
 use serde_json::json;
 
-pub use question::{Question, Start};
+pub use request::{OrgRequest, SandboxAttributes};
 
 use sbx_base::error::hinted;
 
@@ -34,7 +34,7 @@ struct Parsed {
 }
 
 #[derive(Serialize)]
-pub struct Listed {
+pub struct OrgRule {
     pub id: String,
     pub effect: String,
     pub reason: Option<String>,
@@ -42,15 +42,15 @@ pub struct Listed {
 
 /// A refusal, in words that name its rule.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Veto(String);
+pub struct OrgDenial(String);
 
-impl fmt::Display for Veto {
+impl fmt::Display for OrgDenial {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(&self.0)
     }
 }
 
-impl std::error::Error for Veto {}
+impl std::error::Error for OrgDenial {}
 
 fn mistake(text: &str, origin: &str, error: &dyn Diagnostic) -> anyhow::Error {
     let label = error.labels().and_then(|mut labels| labels.next());
@@ -74,8 +74,8 @@ fn depth(text: &str) -> usize {
     text.chars().scan(0, step).max().unwrap_or(0)
 }
 
-fn describe(policy: &cedar_policy::Policy) -> Listed {
-    Listed {
+fn describe(policy: &cedar_policy::Policy) -> OrgRule {
+    OrgRule {
         id: policy.annotation("id").map_or(policy.id().to_string(), Into::into),
         effect: policy.effect().to_string(),
         reason: policy.annotation("reason").map(Into::into),
@@ -117,31 +117,32 @@ impl OrgPolicy {
         self.0.is_some()
     }
 
-    pub fn rules(&self) -> Vec<Listed> {
+    pub fn rules(&self) -> Vec<OrgRule> {
         self.0.iter().flat_map(|parsed| parsed.policies.policies()).map(describe).collect()
     }
 
     /// The question is only made if there is someone to ask. A rule that cannot be worked out refuses.
-    pub fn permits(&self, question: impl FnOnce() -> Question) -> Result<(), Veto> {
+    pub fn permits(&self, request: impl FnOnce() -> OrgRequest) -> Result<(), OrgDenial> {
         let Some(Parsed { policies, user }) = self.0.as_deref() else { return Ok(()) };
-        let Question { action, kind, attributes, words } = question();
-        let ask = || {
+        let OrgRequest { action, kind, attributes, words } = request();
+        let evaluate = || {
             let resource = json!({ "uid": { "type": kind, "id": "" }, "attrs": attributes, "parents": [] });
             let entities = Entities::from_json_value(json!([user, resource]), None)?;
             let [user, action, resource] =
                 ["User::\"\"".into(), format!("Action::\"{action}\""), format!("{kind}::\"\"")];
-            let request = Request::new(user.parse()?, action.parse()?, resource.parse()?, Context::empty(), None)?;
-            let response = Authorizer::new().is_authorized(&request, policies, &entities);
+            let cedar_request =
+                Request::new(user.parse()?, action.parse()?, resource.parse()?, Context::empty(), None)?;
+            let response = Authorizer::new().is_authorized(&cedar_request, policies, &entities);
             response.diagnostics().errors().next().map_or(Ok(()), |error| Err(anyhow!("{error}")))?;
             anyhow::Ok(response)
         };
-        let response =
-            ask().map_err(|error| Veto(format!("the organisation's policy cannot be worked out: {error}")))?;
+        let response = evaluate()
+            .map_err(|error| OrgDenial(format!("the organisation's policy cannot be worked out: {error}")))?;
         let forbidding = || response.diagnostics().reason().filter_map(|id| policies.policy(id)).map(describe);
         match response.decision() {
             Decision::Allow => Ok(()),
-            Decision::Deny => Err(Veto(match forbidding().min_by(|a, b| a.id.cmp(&b.id)) {
-                Some(Listed { id, reason, .. }) => {
+            Decision::Deny => Err(OrgDenial(match forbidding().min_by(|a, b| a.id.cmp(&b.id)) {
+                Some(OrgRule { id, reason, .. }) => {
                     let reason = reason.map(|reason| format!(" ({reason})")).unwrap_or_default();
                     format!("the organisation's rule `{id}` forbids it{reason}")
                 }

@@ -7,8 +7,11 @@ use sbx_packages::{DownloadGrants, Package};
 const GUARDRAILS: &str = include_str!("../guardrails.cedar");
 const STRICT: &str = include_str!("../strict.cedar");
 
-fn answer(text: &str, question: Question) -> String {
-    OrgPolicy::parse(text, "file").unwrap().permits(|| question).map_or_else(|veto| veto.to_string(), |()| "yes".into())
+fn decision(text: &str, request: OrgRequest) -> String {
+    OrgPolicy::parse(text, "file")
+        .unwrap()
+        .permits(|| request)
+        .map_or_else(|denial| denial.to_string(), |()| "yes".into())
 }
 
 fn package(text: &str, version: &str) -> Package {
@@ -19,17 +22,17 @@ fn package(text: &str, version: &str) -> Package {
 fn each_question_fits_the_schema() {
     let schema = Schema::from_cedarschema_str(OrgPolicy::SCHEMA).unwrap().0;
     let address = "[::1.2.3.4]:1".parse().unwrap();
-    for Question { action, kind, attributes, .. } in [
-        Question::start(&Start::default()),
-        Question::connect(&"a.test".parse().unwrap()),
-        Question::dial(address),
-        Question::publish(address),
-        Question::mount("/a", true),
-        Question::kit("a", "a", true),
-        Question::image("a"),
-        Question::server("a", "host", "a"),
-        Question::tool("a", "a", "a"),
-        Question::install(&package("npm:a", "1")),
+    for OrgRequest { action, kind, attributes, .. } in [
+        OrgRequest::start(&SandboxAttributes::default()),
+        OrgRequest::connect(&"a.test".parse().unwrap()),
+        OrgRequest::dial(address),
+        OrgRequest::publish(address),
+        OrgRequest::mount("/a", true),
+        OrgRequest::kit("a", "a", true),
+        OrgRequest::image("a"),
+        OrgRequest::server("a", "host", "a"),
+        OrgRequest::tool("a", "a", "a"),
+        OrgRequest::install(&package("npm:a", "1")),
     ] {
         let entity = json!([{ "uid": { "type": kind, "id": "" }, "attrs": attributes, "parents": [] }]);
         Entities::from_json_value(entity, Some(&schema)).unwrap();
@@ -40,30 +43,35 @@ fn each_question_fits_the_schema() {
 
 #[test]
 fn the_examples_refuse_by_name_and_permit_the_twin() {
-    let dial = |text: &str| Question::dial(text.parse().unwrap());
-    let start = |guard, clone| Question::start(&Start { guard, clone, ..Start::default() });
+    let dial = |text: &str| OrgRequest::dial(text.parse().unwrap());
+    let start = |guard, clone| OrgRequest::start(&SandboxAttributes { guard, clone, ..SandboxAttributes::default() });
     for (text, refused, twin, said) in [
         (GUARDRAILS, start(false, true), start(true, false), "`never-no-guard` forbids it (Changes to hooks"),
         (GUARDRAILS, dial("[::ffff:10.20.1.1]:22"), dial("10.21.1.1:22"), "`not-production`"),
         (
             GUARDRAILS,
-            Question::tool("DELETE_all", "a", "b"),
-            Question::tool("list", "a", "b"),
+            OrgRequest::tool("DELETE_all", "a", "b"),
+            OrgRequest::tool("list", "a", "b"),
             "`no-destructive-tools`",
         ),
         (
             GUARDRAILS,
-            Question::install(&package("npm:Event-Stream", "3.3.6")),
-            Question::install(&package("npm:event-stream", "3.3.5")),
+            OrgRequest::install(&package("npm:Event-Stream", "3.3.6")),
+            OrgRequest::install(&package("npm:event-stream", "3.3.5")),
             "`hijacked-release`",
         ),
         (STRICT, start(true, false), start(true, true), "`always-clone`"),
-        (STRICT, Question::mount("/srv", true), Question::mount("/home/a/work/b", false), "permits sbx to share /srv"),
-        (STRICT, Question::kit("a", "/a", false), Question::kit("a", "a", true), "permits sbx to use the kit /a"),
+        (
+            STRICT,
+            OrgRequest::mount("/srv", true),
+            OrgRequest::mount("/home/a/work/b", false),
+            "permits sbx to share /srv",
+        ),
+        (STRICT, OrgRequest::kit("a", "/a", false), OrgRequest::kit("a", "a", true), "permits sbx to use the kit /a"),
     ] {
-        let refusal = answer(text, refused);
+        let refusal = decision(text, refused);
         assert!(refusal.contains(said), "{refusal}");
-        assert_eq!(answer(text, twin), "yes");
+        assert_eq!(decision(text, twin), "yes");
     }
 }
 
@@ -93,6 +101,6 @@ fn a_mistake_is_named_with_its_line_and_what_cannot_be_worked_out_refuses() {
         assert!(error.contains(said), "{error}");
     }
     let overflow = format!("{all} forbid (principal, action, resource) when {{ {} + 1 < principal.uid }};", i64::MAX);
-    assert!(answer(&overflow, Question::image("a")).contains("cannot be worked out"));
-    assert!(answer("", Question::image("a")).contains("no rule"));
+    assert!(decision(&overflow, OrgRequest::image("a")).contains("cannot be worked out"));
+    assert!(decision("", OrgRequest::image("a")).contains("no rule"));
 }

@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 use sbx_net::Destination;
 use sbx_packages::Package;
 
-pub struct Question {
+pub struct OrgRequest {
     pub(super) action: &'static str,
     pub(super) kind: &'static str,
     pub(super) attributes: Value,
@@ -19,7 +19,7 @@ pub struct Question {
 /// The schema's `Sandbox`.
 #[derive(Default, Serialize)]
 #[serde(rename_all = "camelCase")]
-pub struct Start {
+pub struct SandboxAttributes {
     pub agent: String,
     pub clone: bool,
     pub untrusted: bool,
@@ -45,12 +45,12 @@ fn address(address: SocketAddr) -> Value {
     json!({ "ip": { "__extn": { "fn": "ip", "arg": ip } }, "port": address.port() })
 }
 
-impl Question {
+impl OrgRequest {
     fn new(action: &'static str, kind: &'static str, attributes: Value, words: String) -> Self {
         Self { action, kind, attributes, words }
     }
 
-    pub fn start(sandbox: &Start) -> Self {
+    pub fn start(sandbox: &SandboxAttributes) -> Self {
         Self::new("start", "Sandbox", json!(sandbox), "start such a sandbox".into())
     }
 

@@ -1,29 +1,15 @@
 //! Gets a secret's value when a request needs it, and remembers it for a while.
 
 use crate::oauth::Post;
-use crate::{CommandEnv, Grant, Refusal, Secret, Value};
+use crate::{CommandEnv, Grant, Refusal, Secret, Source, Value};
 use sbx_base::error::causes;
 use sbx_base::sync::lock;
 use std::collections::HashMap;
-use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, SystemTime};
 
 /// However a request fares, the guest cannot have the user's command run, or their keychain ask, more often.
-const REST: Duration = Duration::from_secs(5);
-
-#[derive(Clone, Debug)]
-pub enum Source {
-    Missing,
-    Value(Secret),
-    /// It takes a command, the keychain or the network to get.
-    Stored {
-        id: String,
-        value: Box<Value>,
-        name: String,
-        folder: PathBuf,
-    },
-}
+const MIN_REFETCH_INTERVAL: Duration = Duration::from_secs(5);
 
 /// Times are by the wall clock, which runs on while a laptop sleeps.
 struct Cached {
@@ -34,16 +20,10 @@ struct Cached {
 }
 
 #[derive(Default)]
-pub struct Values(Mutex<HashMap<String, Arc<Mutex<Option<Cached>>>>>);
-
-impl Source {
-    pub fn is_missing(&self) -> bool {
-        matches!(self, Self::Missing)
-    }
-}
+pub struct SecretCache(Mutex<HashMap<String, Arc<Mutex<Option<Cached>>>>>);
 
 impl Grant {
-    /// Whether [`Values::get`] returns without waiting for anything.
+    /// Whether [`SecretCache::get`] returns without waiting for anything.
     pub fn is_at_hand(&self) -> bool {
         self.budget.is_none() && !matches!(self.source, Source::Stored { .. })
     }
@@ -66,17 +46,17 @@ impl Grant {
     }
 }
 
-impl Values {
+impl SecretCache {
     fn slot(&self, id: &str) -> Arc<Mutex<Option<Cached>>> {
         lock(&self.0).entry(id.into()).or_default().clone()
     }
 
     /// For one request, which is counted against its budget.
-    pub fn get(&self, grant: &Grant, surroundings: &CommandEnv, post: Post<'_>) -> Result<Secret, Refusal> {
+    pub fn get(&self, grant: &Grant, env: &CommandEnv, post: Post<'_>) -> Result<Secret, Refusal> {
         if grant.has_expired() {
             return Err(grant.unavailable("has expired"));
         }
-        let secret = self.fetch(grant, surroundings, post).map_err(|cause| grant.unavailable(cause))?;
+        let secret = self.fetch(grant, env, post).map_err(|cause| grant.unavailable(cause))?;
         match grant.budget.as_ref().map(|budget| (budget.spend(), budget.requests)) {
             Some((Ok(false), requests)) => {
                 Err(grant.unavailable(format!("has had its {}", sbx_base::text::count(requests as usize, "request"))))
@@ -86,7 +66,7 @@ impl Values {
         }
     }
 
-    fn fetch(&self, grant: &Grant, surroundings: &CommandEnv, post: Post<'_>) -> Result<Secret, String> {
+    fn fetch(&self, grant: &Grant, env: &CommandEnv, post: Post<'_>) -> Result<Secret, String> {
         let (id, value, name, folder) = match &grant.source {
             Source::Missing => return Err("is not set on the host".into()),
             Source::Value(secret) => return Ok(secret.clone()),
@@ -95,7 +75,10 @@ impl Values {
         let slot = self.slot(id);
         let mut cached = lock(&slot);
         let is_good = |cached: &&Cached| {
-            cached.fetched.elapsed().is_ok_and(|age| age < cached.lifetime && !(cached.was_rejected && age > REST))
+            cached
+                .fetched
+                .elapsed()
+                .is_ok_and(|age| age < cached.lifetime && !(cached.was_rejected && age > MIN_REFETCH_INTERVAL))
         };
         if let Some(good) = cached.as_ref().filter(is_good) {
             return good.value.clone();
@@ -103,11 +86,11 @@ impl Values {
         let rejected =
             cached.as_ref().filter(|cached| cached.was_rejected).and_then(|cached| cached.value.as_ref().ok());
         let fetched = match value {
-            Value::Kept(kept) => kept.read().map(|secret| (secret, Duration::MAX)),
-            Value::Command { line, refresh } => surroundings.run(line).map(|secret| (secret, refresh.0)),
+            Value::Stored(stored) => stored.read().map(|secret| (secret, Duration::MAX)),
+            Value::Command { line, refresh } => env.run(line).map(|secret| (secret, refresh.0)),
             Value::Oauth(_) => crate::oauth::access_token(folder, name, rejected, post),
         };
-        let lifetime = fetched.as_ref().map_or(REST, |(_, lifetime)| *lifetime);
+        let lifetime = fetched.as_ref().map_or(MIN_REFETCH_INTERVAL, |(_, lifetime)| *lifetime);
         let value = fetched.map(|(secret, _)| secret).map_err(|error| format!("cannot be had: {}", causes(&error)));
         *cached = Some(Cached { value: value.clone(), fetched: SystemTime::now(), lifetime, was_rejected: false });
         value
