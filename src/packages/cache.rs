@@ -1,5 +1,5 @@
 //! What registries have served. A file is kept once, under its hash, and is only ever reached through an entry, whose key
-//! is made of all that could have changed the answer. Anything in here may go at any time.
+//! is made of all that could have changed the response. Anything in here may go at any time.
 
 use std::fs::File;
 use std::io::{Read, Seek, Write};
@@ -15,7 +15,7 @@ use sbx_base::size::Size;
 
 /// Each format has folders of its own, and those of an older one are trimmed away.
 const VERSION: &str = "1";
-const USUAL_LIMIT: Size = Size::mib(10 << 10);
+const DEFAULT_LIMIT: Size = Size::mib(10 << 10);
 
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Cache {
@@ -53,45 +53,65 @@ impl Key {
     }
 }
 
-/// It is then the last to go.
+/// Marks it as used, so that it is the last to be trimmed.
 fn open(path: &Path) -> Option<File> {
-    File::open(path).ok().inspect(|file| drop(file.set_modified(SystemTime::now())))
+    let file = File::open(path).ok()?;
+    // If this fails, the file is only trimmed sooner.
+    let _ = file.set_modified(SystemTime::now());
+    Some(file)
+}
+
+/// Packages are still served without a cache.
+fn log_write_error(error: &anyhow::Error) {
+    tracing::warn!("cannot write to the package cache: {error:#}");
 }
 
 impl Cache {
     pub const FOLDER: &str = "packages";
 
     pub fn new(cache: &Path, limit: Option<Size>) -> Self {
-        Self { folder: cache.join(Self::FOLDER), limit: limit.unwrap_or(USUAL_LIMIT) }
+        Self { folder: cache.join(Self::FOLDER), limit: limit.unwrap_or(DEFAULT_LIMIT) }
     }
 
     fn path(&self, kind: &str, name: &str) -> PathBuf {
         self.folder.join(VERSION).join(kind).join(name)
     }
 
+    /// `None` if the cache is turned off, or cannot be written.
     fn scratch(&self, kind: &str) -> Option<NamedTempFile> {
-        let folder = Some(self.path(kind, "")).filter(|_| self.limit.0 > 0)?;
-        NamedTempFile::new_in(&folder)
-            .ok()
-            .or_else(|| sbx_base::home::create_private(&folder).ok().and(NamedTempFile::new_in(&folder).ok()))
+        if self.limit.0 == 0 {
+            return None;
+        }
+        let folder = self.path(kind, "");
+        let create = || {
+            sbx_base::home::create_private(&folder)?;
+            anyhow::Ok(NamedTempFile::new_in(&folder)?)
+        };
+        NamedTempFile::new_in(&folder).or_else(|_| create()).inspect_err(log_write_error).ok()
     }
 
     /// One that a crash has torn is not there.
-    pub fn get<T: DeserializeOwned>(&self, key: &Key) -> Option<T> {
+    pub(crate) fn get<T: DeserializeOwned>(&self, key: &Key) -> Option<T> {
         serde_json::from_str(&std::io::read_to_string(open(&self.path("entries", &key.0))?).ok()?).ok()
     }
 
-    pub fn put(&self, key: &Key, entry: &impl Serialize) -> Option<()> {
-        let mut file = self.scratch("entries")?;
-        file.write_all(&serde_json::to_vec(entry).ok()?).ok()?;
-        file.persist(self.path("entries", &key.0)).ok().map(drop)
+    pub(crate) fn put(&self, key: &Key, entry: &impl Serialize) {
+        let Some(mut file) = self.scratch("entries") else { return };
+        let write = || {
+            file.write_all(&serde_json::to_vec(entry)?)?;
+            anyhow::Ok(file.persist(self.path("entries", &key.0))?)
+        };
+        if let Err(error) = write() {
+            log_write_error(&error);
+        }
     }
 
-    /// Reads it through, and opens it only if it still is what its name says, and what was `promised`.
-    pub fn file(&self, sha256: &str, promised: Option<&Digest>) -> Option<File> {
+    /// Reads it through, and opens it only if it still is what its name says, and what was `expected`.
+    pub(crate) fn file(&self, sha256: &str, expected: Option<&Digest>) -> Option<File> {
         Digest::from_hex("sha256", sha256)?;
-        let (mut file, mut hasher, mut buffer) =
-            (open(&self.path("files", sha256))?, Hasher::new(promised), vec![0; 128 << 10]);
+        let mut file = open(&self.path("files", sha256))?;
+        let mut hasher = Hasher::new(expected);
+        let mut buffer = vec![0; 128 << 10];
         while let count @ 1.. = file.read(&mut buffer).ok()? {
             hasher.update(&buffer[..count]);
         }
@@ -116,22 +136,22 @@ impl Cache {
     }
 
     /// How much may be added between two trims.
-    pub fn slack(&self) -> u64 {
+    pub(crate) fn slack(&self) -> u64 {
         (self.limit.0 / 32).max(1)
     }
 }
 
 impl Spool {
-    pub fn new(cache: Option<&Cache>, promised: Option<&Digest>) -> Self {
+    pub fn new(cache: Option<&Cache>, expected: Option<&Digest>) -> Self {
         Self {
             file: cache.and_then(|cache| cache.scratch("files")),
-            hasher: Hasher::new(promised),
+            hasher: Hasher::new(expected),
             size: 0,
             cache: cache.cloned(),
         }
     }
 
-    /// Keeps it, and returns its hash, with the file if there was room. The error is the promise that it has broken.
+    /// Keeps it, and returns its hash, with the file if there was room. The error is the expected digest, which it does not have.
     pub fn finish(self) -> Result<(String, Option<File>), Digest> {
         let sha256 = self.hasher.finish()?;
         let file = self.file.zip(self.cache).and_then(|(file, cache)| file.persist(cache.path("files", &sha256)).ok());

@@ -1,4 +1,4 @@
-//! The hash that a registry promises for a file.
+//! The hash that a registry lists for a file.
 
 use std::fmt;
 use std::str::FromStr;
@@ -18,10 +18,10 @@ pub struct Digest {
     bytes: Vec<u8>,
 }
 
-/// Finds a file's SHA-256, and whether it is what was promised.
+/// Finds a file's SHA-256, and whether it is the expected one.
 pub struct Hasher {
     own: Context,
-    promised: Option<(Digest, Option<Context>)>,
+    expected: Option<(Digest, Option<Context>)>,
 }
 
 impl Digest {
@@ -44,24 +44,24 @@ impl Digest {
 }
 
 impl Hasher {
-    pub fn new(promised: Option<&Digest>) -> Self {
+    pub fn new(expected: Option<&Digest>) -> Self {
         let other = |digest: &Digest| {
             Some(ALGORITHMS[digest.algorithm].1).filter(|algorithm| **algorithm != SHA256).map(Context::new)
         };
-        Self { own: Context::new(&SHA256), promised: promised.map(|digest| (digest.clone(), other(digest))) }
+        Self { own: Context::new(&SHA256), expected: expected.map(|digest| (digest.clone(), other(digest))) }
     }
 
     pub fn update(&mut self, bytes: &[u8]) {
         self.own.update(bytes);
-        if let Some((_, Some(other))) = &mut self.promised {
+        if let Some((_, Some(other))) = &mut self.expected {
             other.update(bytes);
         }
     }
 
-    /// In hexadecimal. The error is the promise that was broken.
+    /// In hexadecimal. The error is the expected digest, if the file has another.
     pub fn finish(self) -> Result<String, Digest> {
         let own = self.own.finish();
-        match self.promised.map(|(digest, other)| (digest, other.map_or(own, Context::finish))) {
+        match self.expected.map(|(digest, other)| (digest, other.map_or(own, Context::finish))) {
             Some((digest, found)) if digest.bytes != found.as_ref() => Err(digest),
             _ => Ok(hex::encode(own)),
         }

@@ -11,15 +11,21 @@ const MAX_FOLDERS: usize = 16;
 
 #[derive(Default)]
 pub struct DownloadGrants {
-    hosts: HashMap<Destination, Linked>,
+    hosts: HashMap<Destination, GrantedHost>,
     /// Digests rather than URLs: one index page can list ten thousand files.
     recent: HashSet<u128>,
     older: HashSet<u128>,
 }
 
-struct Linked {
+struct GrantedHost {
     reach: Reach,
-    folders: Vec<(PathGlob, bool)>,
+    folders: Vec<GrantedPaths>,
+}
+
+struct GrantedPaths {
+    paths: PathGlob,
+    /// As in [`Link`].
+    is_own: bool,
 }
 
 /// What a link allows.
@@ -39,11 +45,11 @@ fn digest(destination: &Destination, target: &str, is_own: bool) -> u128 {
 }
 
 impl DownloadGrants {
-    fn host(&mut self, destination: &Destination, registry: &Destination, reach: Reach) -> Option<&mut Linked> {
+    fn host(&mut self, destination: &Destination, registry: &Destination, reach: Reach) -> Option<&mut GrantedHost> {
         let fits = self.hosts.len() < MAX_HOSTS || self.hosts.contains_key(destination);
-        // A link leads to this computer only from the very server that it leads to.
+        // A link leads to the host only from the very server that it leads to.
         let reach = if destination == registry { reach } else { reach.min(Reach::Private) };
-        fits.then(|| self.hosts.entry(destination.clone()).or_insert(Linked { reach, folders: vec![] }))
+        fits.then(|| self.hosts.entry(destination.clone()).or_insert(GrantedHost { reach, folders: vec![] }))
     }
 
     /// `reach` is that of the address at which the `registry` answered.
@@ -69,9 +75,9 @@ impl DownloadGrants {
         if let Some((to, folder)) = Destination::of_url(url).zip(paths)
             && let Some(host) = self.host(&to, registry, reach)
             && host.folders.len() < MAX_FOLDERS
-            && host.folders.iter().all(|(known, _)| *known != folder)
+            && host.folders.iter().all(|known| known.paths != folder)
         {
-            host.folders.push((folder, to == *registry));
+            host.folders.push(GrantedPaths { paths: folder, is_own: to == *registry });
         }
     }
 
@@ -89,10 +95,10 @@ impl DownloadGrants {
             let listed = |target| {
                 [&self.recent, &self.older].iter().any(|links| links.contains(&digest(destination, target, *is_own)))
             };
-            // Python's indexes keep a file's metadata at its own address plus this suffix.
+            // Python's indexes keep a file's metadata at its own URL plus this suffix.
             listed(target)
                 || target.strip_suffix(".metadata").is_some_and(listed)
-                || host.folders.iter().any(|(folder, own)| own == is_own && folder.surely_matches(path))
+                || host.folders.iter().any(|folder| folder.is_own == *is_own && folder.paths.surely_matches(path))
         };
         [true, false].into_iter().find(covers).map(|is_own| Link { reach: host.reach, is_own })
     }

@@ -41,19 +41,19 @@ pub struct PackageGlob {
 }
 
 impl Ecosystem {
-    const ALL: [(Self, Group, &str); 4] = [
-        (Self::Npm, Group::Npm, "npm"),
-        (Self::Pypi, Group::Pypi, "pypi"),
-        (Self::Cargo, Group::Cargo, "cargo"),
-        (Self::Apt, Group::Apt, "apt"),
-    ];
+    const ALL: [Self; 4] = [Self::Npm, Self::Pypi, Self::Cargo, Self::Apt];
 
     pub fn of(group: Group) -> Option<Self> {
-        Self::ALL.iter().find(|(_, known, _)| *known == group).map(|(ecosystem, ..)| *ecosystem)
+        Self::ALL.into_iter().find(|ecosystem| ecosystem.group() == group)
     }
 
     pub fn group(self) -> Group {
-        Self::ALL[self as usize].1
+        match self {
+            Self::Npm => Group::Npm,
+            Self::Pypi => Group::Pypi,
+            Self::Cargo => Group::Cargo,
+            Self::Apt => Group::Apt,
+        }
     }
 
     /// The one spelling of all that its registry, or one on Windows, takes for the same name.
@@ -69,7 +69,7 @@ impl Ecosystem {
 
 impl fmt::Display for Ecosystem {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(Self::ALL[*self as usize].2)
+        f.write_str(self.group().name())
     }
 }
 
@@ -142,8 +142,8 @@ impl FromStr for PackageGlob {
     fn from_str(text: &str) -> Result<Self> {
         let parse = || {
             let (kind, rest) = text.trim().split_once(':')?;
-            let (ecosystem, ..) =
-                Ecosystem::ALL.into_iter().find(|(.., known)| known.eq_ignore_ascii_case(kind.trim()))?;
+            let ecosystem =
+                Ecosystem::ALL.into_iter().find(|known| known.group().name().eq_ignore_ascii_case(kind.trim()))?;
             let (name, version) = match rest.trim().rsplit_once('@') {
                 Some((name, version)) if !name.is_empty() => (name, Some(version.to_ascii_lowercase())),
                 _ => (rest.trim(), None),

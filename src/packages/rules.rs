@@ -83,9 +83,14 @@ impl PackageRules {
     /// Lays `other` over it.
     pub fn join(&mut self, other: Self) {
         for (list, more) in [(&mut self.allow, other.allow), (&mut self.deny, other.deny)] {
-            more.into_iter().for_each(|glob| list.extend((!list.contains(&glob)).then_some(glob)));
+            for glob in more {
+                if !list.contains(&glob) {
+                    list.push(glob);
+                }
+            }
         }
-        (self.min_age, self.unlisted) = (other.min_age.or(self.min_age), other.unlisted.or(self.unlisted));
+        self.min_age = other.min_age.or(self.min_age);
+        self.unlisted = other.unlisted.or(self.unlisted);
         self.offline = other.offline.or(self.offline);
     }
 
@@ -153,23 +158,25 @@ impl PackageRules {
             if let Some(item) = item.filter(|_| is_new)
                 && let Some(table) = document.entry(TABLE).or_insert_with(table).as_table_like_mut()
             {
-                key.contains('_').then(|| table.remove(&key.replace('_', "-")));
+                if key.contains('_') {
+                    table.remove(&key.replace('_', "-"));
+                }
                 table.insert(key, item);
             }
         }
     }
-}
 
-impl PackageRules {
     /// Decides on one release, the lock files aside.
     pub fn admit(&self, package: &Package, published: Option<Timestamp>, now: Timestamp) -> Result<(), Withheld> {
-        self.deny.iter().find(|glob| glob.has(package)).map_or(Ok(()), |glob| Err(Withheld::Rule(glob.clone())))?;
+        if let Some(glob) = self.deny.iter().find(|glob| glob.has(package)) {
+            return Err(Withheld::Rule(glob.clone()));
+        }
         let is_old = published.is_some_and(|published| now.since(published) >= self.least_age());
         let is_excused = || self.allow.iter().any(|glob| glob.has_version() && glob.has(package));
-        match self.needs_dates(package.name.ecosystem) && !is_old && !is_excused() {
-            true => Err(Withheld::Young(published, HumanDuration(self.least_age()))),
-            false => Ok(()),
+        if self.needs_dates(package.name.ecosystem) && !is_old && !is_excused() {
+            return Err(Withheld::Young(published, HumanDuration(self.least_age())));
         }
+        Ok(())
     }
 }
 

@@ -1,4 +1,4 @@
-//! Registries' addresses, listings and files, lock files, and the cache.
+//! Registries' URLs, listings and files, lock files, and the cache.
 
 use std::io::Write;
 use std::path::Path;
@@ -7,7 +7,10 @@ use proptest::prelude::*;
 use serde_json::{Value, json};
 
 use crate::Ecosystem::{Apt, Cargo, Npm, Pypi};
-use crate::address::{Asked, within};
+use crate::cache::Spool;
+use crate::formats::apt;
+use crate::formats::contents::Contents;
+use crate::formats::url_path::{self, Resource, within};
 use crate::*;
 use sbx_base::size::Size;
 
@@ -42,20 +45,20 @@ fn a_path_names_its_package() {
         (Apt, "dists/trixie/InRelease", "index"),
     ] {
         let found = match within(ecosystem, &Vec::from_iter(path.split('/'))) {
-            Some(Asked::Listing(name)) => {
+            Some(Resource::Listing(name)) => {
                 assert_eq!(
                     within(
                         ecosystem,
-                        &Vec::from_iter(address::of_listing(&name).replace("%2f", "/").split_terminator('/'))
+                        &Vec::from_iter(url_path::of_listing(&name).replace("%2f", "/").split_terminator('/'))
                     ),
-                    Some(Asked::Listing(name.clone()))
+                    Some(Resource::Listing(name.clone()))
                 );
                 format!("listing {name}")
             }
-            Some(Asked::File(package)) => format!("file {package}"),
-            Some(Asked::Metadata(package)) => format!("metadata {package}"),
-            Some(Asked::About(name)) => format!("about {name}"),
-            Some(Asked::Index(_)) => "index".into(),
+            Some(Resource::File(package)) => format!("file {package}"),
+            Some(Resource::Metadata(package)) => format!("metadata {package}"),
+            Some(Resource::About(name)) => format!("about {name}"),
+            Some(Resource::Index(_)) => "index".into(),
             None => "nothing".into(),
         };
         assert_eq!(found, expected);
@@ -209,7 +212,7 @@ fn each_lock_file_gives_its_registry_packages_however_it_was_saved() {
     ] {
         let wide = Vec::from_iter(format!("\u{feff}{text}").encode_utf16().flat_map(u16::to_le_bytes));
         for bytes in [text.into(), format!("\u{feff}{}", text.replace('\n', "\r\n")).into_bytes(), wide] {
-            let names = locks::reader(Path::new(file)).unwrap()(&locks::decode(&bytes));
+            let names = lockfiles::parse::reader(Path::new(file)).unwrap()(&lockfiles::search::decode(&bytes));
             assert_eq!(Vec::from_iter(names.iter().map(ToString::to_string)).join(" "), expected, "{file}");
         }
     }
@@ -218,20 +221,22 @@ fn each_lock_file_gives_its_registry_packages_however_it_was_saved() {
 #[test]
 fn the_cache_keeps_only_what_was_promised_and_gives_back_only_what_is_whole() {
     let folder = tempfile::tempdir().unwrap();
-    let (cache, promised) =
+    let (cache, expected) =
         (Cache::new(folder.path(), Some(Size(12 << 10))), Digest::from_integrity("sha1-hvfkN/qlp/zhXR3cuerq6jd2Z7g="));
-    let keep = |text: &str, promised| {
-        let mut spool = Spool::new(Some(&cache), promised);
+    let keep = |text: &str, expected| {
+        let mut spool = Spool::new(Some(&cache), expected);
         spool.add(text.as_bytes());
         spool.finish().map(|(sha256, _)| sha256)
     };
     let files = folder.path().join("packages/1/files");
-    assert!(keep("b", promised.as_ref()).is_err() && files.read_dir().unwrap().count() == 0);
-    let (a, b) = (keep("a", promised.as_ref()).unwrap(), keep("b", None).unwrap());
-    assert!(cache.file(&a, promised.as_ref()).is_some() && cache.file(&b, promised.as_ref()).is_none());
+    assert!(keep("b", expected.as_ref()).is_err() && files.read_dir().unwrap().count() == 0);
+    let (a, b) = (keep("a", expected.as_ref()).unwrap(), keep("b", None).unwrap());
+    assert!(cache.file(&a, expected.as_ref()).is_some() && cache.file(&b, expected.as_ref()).is_none());
     std::fs::write(files.join(&b), "c").unwrap();
     assert!(cache.file(&b, None).is_none() && cache.file(&keep(&"x".repeat(7 << 10), None).unwrap(), None).is_none());
-    ["d", "e", "f"].into_iter().for_each(|text| drop(keep(text, None)));
+    for text in ["d", "e", "f"] {
+        keep(text, None).unwrap();
+    }
     cache
         .file(&a, None)
         .unwrap()
@@ -258,12 +263,12 @@ proptest! {
     #[test]
     fn no_path_and_no_lock_file_breaks_a_parser(text in r"(/|-|@|a|é|1\.0\.0|\.tgz|\.whl|\.crate|_|\.deb|npm:|\n| ){0,12}") {
         for ecosystem in [Npm, Pypi, Cargo, Apt] {
-            if let Some(Asked::File(package)) = within(ecosystem, &Vec::from_iter(text.split('/'))) {
+            if let Some(Resource::File(package)) = within(ecosystem, &Vec::from_iter(text.split('/'))) {
                 prop_assert!(package.to_string().chars().all(|c| c.is_ascii_graphic()));
             }
         }
         for file in ["yarn.lock", "pnpm-lock.yaml", "bun.lock", "requirements.txt"] {
-            locks::reader(Path::new(file)).unwrap()(&text);
+            lockfiles::parse::reader(Path::new(file)).unwrap()(&text);
         }
     }
 }

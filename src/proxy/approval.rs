@@ -1,14 +1,13 @@
-//! What a guest was refused for want of a rule, and the user's leave to have it once.
+//! What a guest was refused for want of a rule, and the user's approvals of it.
 
-use crate::{Access, Proxy};
-use sbx_audit::{Decision, Event, Kind};
+use sbx_audit::{Event, Kind};
 use sbx_base::sync::lock;
 use sbx_net::{Destination, Method, PathGlob, RequestPath};
 use sbx_packages::{DownloadGrants, PackageName, Unlisted};
 use sbx_policy::{Effect, Entry, Policy, PolicyFile, Request, Rule, Target, Verdict};
 use serde::{Deserialize, Serialize};
 use std::fmt;
-use std::sync::{Arc, Mutex};
+use std::sync::Mutex;
 
 /// A path that is longer is not offered for approval, since nobody would read it.
 const MAX_PATH: usize = 512;
@@ -16,7 +15,7 @@ const MAX_PATH: usize = 512;
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct ApprovalRequest {
     pub destination: Destination,
-    /// Set where other requests to the host are allowed, so that a yes opens no more than this one.
+    /// Set where other requests to the host are allowed, so that an approval allows no more than this one.
     pub request: Option<(Method, PathGlob)>,
     /// The arguments, if it is the call of an MCP tool.
     pub detail: Option<String>,
@@ -24,8 +23,9 @@ pub struct ApprovalRequest {
     pub package: Option<PackageName>,
 }
 
+/// Each is good for one connection.
 #[derive(Default)]
-pub struct Passes(Mutex<Vec<ApprovalRequest>>);
+pub struct OneTimeApprovals(Mutex<Vec<ApprovalRequest>>);
 
 impl ApprovalRequest {
     pub(crate) fn host(destination: &Destination) -> Self {
@@ -69,7 +69,7 @@ impl ApprovalRequest {
             Some((method, path)) => {
                 let request = Request::new(&self.destination, &method.to_string(), &path.to_string());
                 if self.detail.is_some() {
-                    return crate::mcp::ruling(policy, &request).is_none();
+                    return tool_rule(policy, &request).is_none();
                 }
                 matches!(policy.decide_request(&request, &DownloadGrants::default()), Err(NoRule | NoRuleForRequest))
             }
@@ -90,28 +90,50 @@ impl fmt::Display for ApprovalRequest {
     }
 }
 
-impl Proxy {
-    /// The next connection that wants this gets it.
-    pub fn allow_once(&self, wanted: ApprovalRequest) {
-        lock(&self.passes.0).push(wanted);
+impl OneTimeApprovals {
+    pub fn add(&self, wanted: ApprovalRequest) {
+        lock(&self.0).push(wanted);
     }
 
-    /// Uses up the pass for this, if there is one.
-    pub(crate) fn take_pass(&self, wanted: &ApprovalRequest) -> bool {
-        let mut passes = lock(&self.passes.0);
-        passes.iter().position(|pass| pass == wanted).map(|at| passes.remove(at)).is_some()
-    }
-
-    /// Puts it before the user.
-    pub(crate) fn ask(&self, wanted: ApprovalRequest) {
-        (!self.log.is_waiting(&wanted)).then(|| self.audit.record(wanted.event("ask").decided(Decision::Hold)));
-        self.log.queue(wanted);
+    /// Uses up the approval of this, if there is one.
+    pub fn take(&self, wanted: &ApprovalRequest) -> bool {
+        lock(&self.0).extract_if(.., |approved| approved == wanted).next().is_some()
     }
 }
 
-pub fn with_passes(access: Arc<Access>, passes: &[Rule]) -> Arc<Access> {
-    if passes.is_empty() {
-        return access;
+/// The user's lasting answer is a rule for `/SERVER/TOOL` at the gateway. A wider allow, or a kit's, is none.
+pub fn tool_rule(policy: &Policy, request: &Request) -> Option<Effect> {
+    let path = RequestPath::new(&request.target);
+    let about =
+        policy.rules().iter().filter(|rule| rule.hosts.matches(&request.destination) && rule.condition.is_none());
+    let covering = Vec::from_iter(about.filter(|rule| rule.covers(&request.method, &path)));
+    if covering.iter().any(|rule| rule.effect == Effect::Deny) {
+        return Some(Effect::Deny);
     }
-    Arc::new(Access { policy: access.policy.with(passes), ..(*access).clone() })
+    let is_answer = |rule: &&Rule| {
+        let is_for_tool = rule.hosts.exact().is_some() && path.exactly().is_some_and(|it| rule.paths.contains(&it));
+        is_for_tool && [Rule::GLOBAL, Rule::OWN].contains(&rule.origin.as_str())
+    };
+    covering.iter().any(is_answer).then_some(Effect::Allow)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_the_users_rule_for_that_tool_answers_yes() {
+        let request = Request::new(&"mcp.sbx.internal:80".parse().unwrap(), "POST", "/notes/send");
+        let by = |origin, effect, hosts: &str, paths: &[&str]| {
+            let paths = paths.iter().map(|path| path.parse().unwrap()).collect();
+            let entry = Entry { paths, ..Entry::new(effect, hosts.parse().unwrap()) };
+            tool_rule(&Policy::new(entry.rules(origin, &|_| Vec::new())), &request)
+        };
+        let of = |effect, hosts: &str, paths: &[&str]| by(Rule::OWN, effect, hosts, paths);
+        assert_eq!(by("the kit a", Effect::Allow, "mcp.sbx.internal:80", &["/notes/send"]), None);
+        assert_eq!(of(Effect::Allow, "mcp.sbx.internal:80", &["/notes/send"]), Some(Effect::Allow));
+        assert_eq!(of(Effect::Allow, "mcp.sbx.internal:80", &["/notes/other", "/**"]), None);
+        assert_eq!([of(Effect::Allow, "mcp.sbx.internal", &[]), of(Effect::Allow, "**", &["/**"])], [None; 2]);
+        assert_eq!(of(Effect::Deny, "**", &[]), Some(Effect::Deny));
+    }
 }

@@ -1,30 +1,30 @@
 //! What the proxy tells the audit log. What goes out is recorded before it does, and does not go if that fails.
 
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
 
 use http_body_util::BodyExt;
 use hyper::http::request::Parts;
 
-use crate::body::Body;
+use crate::access::Access;
 use crate::diagnostics::{error_summary, log_failure};
-use crate::refusal::{Failure, Subject};
-use crate::{Access, Meter, Proxy};
+use crate::failure::{AUDIT_LOG_DOWN, Failure, Subject};
+use crate::state::Proxy;
+use crate::upstream::meter::Meter;
 use sbx_audit::{Event, Kind};
+use sbx_net::body::Body;
 use sbx_net::{Destination, Host, is_metadata};
 use sbx_policy::{Denial, Permit, Request};
 use sbx_secrets::Grant;
-
-pub const UNLOGGED: Failure = Failure::Irregular("the audit log cannot be written, and nothing goes out until it can");
 
 /// A tunnel or a request that is under way. Its end is recorded when it is dropped.
 pub struct AuditSpan {
     proxy: Arc<Proxy>,
     end: Option<Event>,
     /// An agent sends its model the whole conversation each time, so there only one request's bytes count as an upload.
-    is_agents: bool,
+    is_to_agent_host: bool,
     pub meter: Arc<Meter>,
-    pub status: OnceLock<u16>,
+    status: OnceLock<u16>,
     error: Arc<OnceLock<String>>,
     to: Destination,
 }
@@ -51,13 +51,13 @@ impl Proxy {
     pub(crate) fn watch_name(&self, access: &Access, host: &Host, is_by_guest: bool) {
         if is_metadata(host) && !is_by_guest {
             self.audit.alert("metadata_address", &host.bare(), format!("a cloud's metadata address was tried: {host}"));
-        } else if matches!(host, Host::Name(_)) && !access.policy.names(host) && !self.links().name(host) {
+        } else if matches!(host, Host::Name(_)) && !access.policy.names(host) && !self.grants().name(host) {
             self.audit.named(&host.bare(), is_by_guest);
         }
     }
 
     pub(crate) fn looked_up(&self, names: &[String]) {
-        let access = (self.access)();
+        let access = self.access();
         for name in names.iter().take(100).map(|name| &name[..name.floor_char_boundary(300)]) {
             self.audit.record(Event::new(Kind::Lookup, "ask").with("host", name).by_guest());
             match name.parse() {
@@ -75,8 +75,8 @@ impl Proxy {
         }
     }
 
-    /// Logs it, and asks the user if they could approve it. With no `request`, the connection as a whole was refused.
-    pub(crate) fn refused(&self, to: &Destination, request: Option<&Request>, failure: &Failure) {
+    /// Records it, and asks the user if they could approve it. With no `request`, the connection as a whole was refused.
+    pub(crate) fn record_failure(&self, to: &Destination, request: Option<&Request>, failure: &Failure) {
         log_failure(to, failure);
         if let Failure::Denied(Denial::TooNear(address, _)) = failure {
             self.watch_name(&Access::default(), &Host::Address(*address), false);
@@ -85,13 +85,13 @@ impl Proxy {
             self.audit.record(request.map_or_else(|| about(Kind::Connection, "open", to), of_request).denied(&reason));
             self.log.block(to.host.bare(), to.port, reason);
         }
-        if let Some(wanted) = failure.wanted(Subject { destination: to, request }) {
-            self.ask(wanted);
+        if let Some(wanted) = failure.approvable(Subject { destination: to, request }) {
+            self.ask_for_approval(wanted);
         }
     }
 
     /// It was allowed, and did not get through.
-    pub(crate) fn unreached(&self, permit: &Permit, request: Option<&Request>, failure: &Failure) {
+    pub(crate) fn record_unreachable(&self, permit: &Permit, request: Option<&Request>, failure: &Failure) {
         let event = request.map_or_else(|| about(Kind::Connection, "open", permit.destination()), of_request);
         self.audit.record(event.allowed_by(permit.rule()).with("error", failure.cause()));
         self.log.allow(permit.destination(), permit.rule());
@@ -99,7 +99,7 @@ impl Proxy {
     }
 
     /// With no `request`, it is a tunnel.
-    pub(crate) fn pass(
+    pub(crate) fn record_start(
         self: &Arc<Self>,
         access: &Access,
         permit: &Permit,
@@ -114,14 +114,14 @@ impl Proxy {
         let uses = secrets
             .iter()
             .map(|grant| about(Kind::Secret, "use", to).with("name", grant.label()).allowed_by(permit.rule()));
-        let started = self.audit.record_all(uses.chain([start.allowed_by(permit.rule())])).ok_or(UNLOGGED)?;
+        let started = self.audit.record_all(uses.chain([start.allowed_by(permit.rule())])).ok_or(AUDIT_LOG_DOWN)?;
         self.log.allow(to, permit.rule());
         Ok(AuditSpan {
             proxy: self.clone(),
             end: Some(end.with("started", started)),
             to: to.clone(),
             error: Arc::default(),
-            is_agents: request.is_some() && access.is_agent_host(to),
+            is_to_agent_host: request.is_some() && access.is_agent_host(to),
             meter: Meter::new().into(),
             status: Default::default(),
         })
@@ -134,28 +134,38 @@ impl AuditSpan {
         self.error.get_or_init(|| cause);
     }
 
-    /// Counts `body` as sent, or else as received.
-    pub fn count(&self, body: Body, is_sent: bool) -> Body {
-        let (meter, cause) = (self.meter.clone(), self.error.clone());
-        let counted = body.inspect_frame(move |frame| {
-            let count = if is_sent { &meter.sent } else { &meter.received };
-            count.fetch_add(frame.data_ref().map_or(0, |data| data.len() as u64), Relaxed);
-        });
+    pub fn set_status(&self, status: hyper::StatusCode) {
+        self.status.get_or_init(|| status.as_u16());
+    }
+
+    pub fn count_sent(&self, body: Body) -> Body {
+        self.count(body, |meter| &meter.sent)
+    }
+
+    pub fn count_received(&self, body: Body) -> Body {
         let to = self.to.clone();
-        let note_error = move |error: &anyhow::Error| {
+        let log = move |error: &_| tracing::warn!("the response from {to} broke off: {}", error_summary(error));
+        self.count(body.inspect_err(log).boxed_unsync(), |meter| &meter.received)
+    }
+
+    fn count(&self, body: Body, counter: fn(&Meter) -> &AtomicU64) -> Body {
+        let meter = self.meter.clone();
+        let counted = body.inspect_frame(move |frame| {
+            counter(&meter).fetch_add(frame.data_ref().map_or(0, |data| data.len() as u64), Relaxed);
+        });
+        let cause = self.error.clone();
+        let keep_cause = move |error: &_| {
             cause.get_or_init(|| sbx_base::error::causes(error));
-            if !is_sent {
-                tracing::warn!("the response from {to} broke off: {}", error_summary(error));
-            }
         };
-        counted.inspect_err(note_error).boxed_unsync()
+        counted.inspect_err(keep_cause).boxed_unsync()
     }
 }
 
 impl Drop for AuditSpan {
     fn drop(&mut self) {
-        let (audit, [sent, received]) =
-            (&self.proxy.audit, [&self.meter.sent, &self.meter.received].map(|count| count.load(Relaxed)));
+        let audit = &self.proxy.audit;
+        let sent = self.meter.sent.load(Relaxed);
+        let received = self.meter.received.load(Relaxed);
         if let Some(mut end) = self.end.take() {
             if let Some(cause) = self.error.get() {
                 self.proxy.log.fail(&self.to, cause);
@@ -163,7 +173,7 @@ impl Drop for AuditSpan {
             }
             audit.record_soon(end.with("status", self.status.get()).with("sent", sent).with("received", received));
         }
-        if sent > 0 && (!self.is_agents || sent > audit.large_upload().0) {
+        if sent > 0 && (!self.is_to_agent_host || sent > audit.large_upload().0) {
             audit.uploaded(&self.to.host.bare(), sent);
         }
     }

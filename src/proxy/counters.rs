@@ -1,6 +1,6 @@
 //! Counts what was allowed and blocked, for `sbx policy log`.
 
-use crate::ApprovalRequest;
+use crate::approval::ApprovalRequest;
 use sbx_base::sync::lock;
 use sbx_base::time::Timestamp;
 use sbx_base::versioned_file::Format;
@@ -49,14 +49,14 @@ impl Format for Summary {
 type Rows = BTreeMap<(String, u16, String), Tally>;
 
 #[derive(Default)]
-pub struct Log {
+pub struct Counters {
     allowed: Mutex<Rows>,
     blocked: Mutex<Rows>,
     waiting: Mutex<Vec<Waiting>>,
     changed: Notify,
 }
 
-impl From<Summary> for Log {
+impl From<Summary> for Counters {
     fn from(earlier: Summary) -> Self {
         let rows = |tallies: Vec<Tally>| {
             Mutex::new(tallies.into_iter().map(|row| ((row.host.clone(), row.port, row.reason.clone()), row)).collect())
@@ -70,7 +70,7 @@ impl From<Summary> for Log {
     }
 }
 
-impl Log {
+impl Counters {
     pub(crate) fn allow(&self, destination: &Destination, rule: &str) {
         self.count(&self.allowed, (destination.host.bare(), destination.port, rule.into()));
     }
@@ -143,8 +143,10 @@ mod tests {
 
     #[test]
     fn a_flood_of_hosts_is_counted_in_bounded_space() {
-        let log = Log::default();
-        (0..3 * MAX_ROWS).for_each(|n| log.block(format!("{n}.test"), 1, "no".into()));
+        let log = Counters::default();
+        for n in 0..3 * MAX_ROWS {
+            log.block(format!("{n}.test"), 1, "no".into());
+        }
         let blocked = log.summary().blocked;
         assert_eq!(
             (blocked.len(), blocked.iter().map(|row| row.count).sum::<u64>()),

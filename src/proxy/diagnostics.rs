@@ -2,22 +2,22 @@
 //!
 //! What the guest and the audit log are told may quote a path, a body or a server's own text, so it is not reused here.
 
-use crate::refusal::Failure;
-use sbx_net::Destination;
+use crate::failure::Failure;
 use sbx_policy::Denial;
 use sbx_secrets::Refusal;
+use std::fmt::Display;
 use std::io;
 use tracing::{info, warn};
 
-pub fn log_failure(to: &Destination, failure: &Failure) {
+pub fn log_failure(to: &dyn Display, failure: &Failure) {
     match failure {
         Failure::Denied(denial) => info!("refused {to}: {}", denial_summary(denial)),
         Failure::Relay(_) => info!("refused {to}: the model request cannot be checked, or names a host with no rule"),
         Failure::Credential(Refusal::Unavailable { .. }) => warn!("refused {to}: its secret is unavailable"),
         Failure::Credential(refusal) => info!("refused {to}: {refusal}"),
         Failure::HeadTooLarge => info!("refused {to}: the request's headers are too large"),
-        Failure::Irregular(reason) => info!("refused {to}: {reason}"),
-        Failure::Handler(_) => info!("refused {to}: its webhook failed"),
+        Failure::Rejected(reason) => info!("refused {to}: {reason}"),
+        Failure::Webhook(_) => info!("refused {to}: its webhook failed"),
         Failure::Unreachable(cause) => warn!("cannot reach {to}: {cause}"),
         Failure::Broken(error) => warn!("the exchange with {to} broke off: {}", error_summary(error)),
     }

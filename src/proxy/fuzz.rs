@@ -1,6 +1,6 @@
 //! A guest that sends whatever some bytes say, for the property test and the fuzzer.
 
-use crate::{Access, CertAuthority, Proxy, connection};
+use crate::{Access, CertAuthority, Proxy};
 use sbx_protocol::channel::Channel;
 use sbx_protocol::frame::Frame;
 use sbx_protocol::{GuestRequest, Reply};
@@ -11,7 +11,7 @@ use tokio::io::{AsyncWriteExt, DuplexStream};
 static PROXY: LazyLock<Arc<Proxy>> =
     LazyLock::new(|| Proxy::fixed(Access::default(), CertAuthority::temporary().unwrap(), &[]).unwrap());
 
-/// The host's end of a stream on which the guest has said `parts`, and then nothing. It hears every answer.
+/// The host's end of a stream on which the guest has said `parts`, and then nothing. It reads every response.
 async fn having_said(parts: &[&[u8]]) -> DuplexStream {
     let (mut guest, host) = tokio::io::duplex(1 << 20);
     guest.write_all(&parts.concat()).await.unwrap();
@@ -29,16 +29,16 @@ pub fn drive(script: &[u8]) {
                 let (_channel, mut incoming) =
                     Channel::to_guest(having_said(&[b"sbx/ch1\n", rest]).await).await.unwrap();
                 while let Some(stream) = incoming.recv().await {
-                    connection::serve(PROXY.clone(), stream).await;
+                    PROXY.clone().serve_connection(stream).await;
                 }
             }
-            1 => connection::serve(PROXY.clone(), having_said(&[rest]).await).await,
+            1 => PROXY.clone().serve_connection(having_said(&[rest]).await).await,
             2 => {
-                let mut wish = Vec::new();
-                sbx_protocol::send(&mut wish, &GuestRequest::Connect { host: "a.test".into(), port: 443 })
+                let mut first_message = Vec::new();
+                sbx_protocol::send(&mut first_message, &GuestRequest::Connect { host: "a.test".into(), port: 443 })
                     .await
                     .unwrap();
-                connection::serve(PROXY.clone(), having_said(&[&wish, rest]).await).await;
+                PROXY.clone().serve_connection(having_said(&[&first_message, rest]).await).await;
             }
             3 => {
                 let _ = sbx_protocol::receive::<Reply>(&mut &*rest, sbx_protocol::MAX_FROM_GUEST).await;

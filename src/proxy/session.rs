@@ -1,72 +1,75 @@
-//! An opened connection: it speaks HTTP with the guest, and puts each refusal into words.
+//! What the requests of one connection share: where they go, how they are treated, and the connections to the server.
 
-use crate::approval::with_passes;
-use crate::body::{self, Body, whole};
-use crate::http::exchange::Exchange;
-use crate::http::half_close::{HalfClose, InFlight};
-use crate::http::normalize;
-use crate::http::request_scanner::RequestScanner;
-use crate::refusal::{Failure, Subject};
-use crate::revocation::Lease;
-use crate::upstream::dial::Upstream;
+use crate::access::Access;
+use crate::approval::ApprovalRequest;
+use crate::failure::Failure;
+use crate::revocation::{Check, WatchGuard};
+use crate::state::Proxy;
 use crate::upstream::pool::Pool;
-use crate::{Access, ApprovalRequest, Proxy, mcp};
-use anyhow::Result;
-use http_body_util::BodyExt;
-use hyper::body::Incoming;
-use hyper::http::request::Parts;
-use hyper::server::conn::{http1, http2};
-use hyper::{Response, header};
-use hyper_util::rt::{TokioExecutor, TokioIo};
+use crate::upstream::version::HttpVersion;
 use sbx_base::sync::lock;
 use sbx_net::Destination;
 use sbx_packages::DownloadGrants;
-use sbx_policy::{Denial, Effect, Request, Rule};
-use sbx_protocol::channel::Port;
+use sbx_policy::{Denial, Effect, Rule};
+use std::ops::Deref;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 use tokio_util::sync::CancellationToken;
-
-/// The most that a request's or a response's head may take.
-pub const MAX_HEAD: usize = 128 << 10;
-const MAX_HEADERS: usize = 100;
-const MAX_STREAMS: u32 = 100;
-/// What a guest may have sent on one HTTP/2 connection that no server has taken yet.
-const WINDOW: u32 = 512 << 10;
-
-#[derive(Clone, Copy, PartialEq)]
-pub enum Version {
-    One,
-    Two,
-}
+use url::Url;
 
 pub struct Session {
     pub proxy: Arc<Proxy>,
     pub destination: Destination,
+    pub state: State,
     pub is_encrypted: bool,
     /// What the guest speaks, and so what the server is offered.
-    pub version: Version,
+    pub version: HttpVersion,
     /// Ends the connection.
     pub cut: CancellationToken,
     pub pool: Pool,
     /// What the user approved for this connection alone.
-    passes: Mutex<Vec<Rule>>,
-    /// Set if it is the gateway's own, to the MCP server of this name.
-    server: Option<String>,
-    /// Set if the connection as a whole failed. Every request then gets this answer.
-    failure: Option<Failure>,
-    /// To be logged if the connection ends without a request.
-    unheard: Mutex<Option<Denial>>,
+    approved_once: Mutex<Vec<Rule>>,
 }
 
-impl Version {
-    /// What a TLS handshake agreed on.
-    pub fn of_alpn(protocol: Option<&[u8]>) -> Self {
-        if protocol == Some(b"h2") { Self::Two } else { Self::One }
+pub enum State {
+    /// Each request is decided by the policy.
+    Open,
+    /// No rule allows the host, but a request may yet turn out to be a download that a registry links to.
+    /// If none comes, the connection itself is recorded as refused.
+    NoRule { has_had_request: AtomicBool },
+    /// The connection as a whole failed, and every request gets this for its response.
+    Refused(Failure),
+    /// From the guest to sbx's MCP gateway.
+    McpGateway,
+    /// From that gateway to the remote MCP server of this name, under that server's own access.
+    McpServer(String),
+}
+
+/// One session's [`Access`] at one moment. A request is decided, given its secrets and sent under one of these.
+#[derive(Clone)]
+pub struct Snapshot {
+    /// The sandbox's own, which tells whether the settings have changed since.
+    source: Arc<Access>,
+    effective: Arc<Access>,
+}
+
+impl Deref for Snapshot {
+    type Target = Access;
+
+    fn deref(&self) -> &Access {
+        &self.effective
     }
 }
 
-fn narrowed(access: Arc<Access>, server: Option<&str>) -> Arc<Access> {
-    server.map_or(access.clone(), |name| access.mcp.get(name).map(|gate| gate.access.clone()).unwrap_or_default())
+fn effective(source: &Arc<Access>, mcp_server: Option<&str>, approved_once: &[Rule]) -> Arc<Access> {
+    let access = match mcp_server {
+        Some(name) => source.mcp.get(name).map(|server| server.access.clone()).unwrap_or_default(),
+        None => source.clone(),
+    };
+    if approved_once.is_empty() {
+        return access;
+    }
+    Arc::new(Access { policy: access.policy.with(approved_once), ..(*access).clone() })
 }
 
 impl Session {
@@ -74,172 +77,100 @@ impl Session {
         Self {
             proxy,
             destination,
+            state: State::Open,
             is_encrypted: false,
-            version: Version::One,
+            version: HttpVersion::Http1,
             cut: CancellationToken::new(),
             pool: Pool::default(),
-            passes: Mutex::default(),
-            server: None,
-            failure: None,
-            unheard: Mutex::default(),
+            approved_once: Mutex::default(),
         }
     }
 
-    /// One that ends with this one, and has only what that MCP server does.
-    pub fn towards(&self, server: &str, destination: Destination, is_encrypted: bool) -> Self {
+    /// One for the proxy's own requests on this one's behalf. They are cut together.
+    pub fn sibling(&self, destination: Destination, is_encrypted: bool, state: State) -> Arc<Self> {
         let mut session = Self::new(self.proxy.clone(), destination);
-        (session.server, session.is_encrypted, session.cut) = (Some(server.into()), is_encrypted, self.cut.clone());
-        session
+        session.is_encrypted = is_encrypted;
+        session.state = state;
+        session.cut = self.cut.clone();
+        Arc::new(session)
     }
 
-    /// One for a request of the proxy's own to `url`, which ends with this one.
-    pub fn beside(&self, url: &url::Url) -> Option<Self> {
-        let mut session = Self::new(self.proxy.clone(), Destination::of_url(url)?);
-        (session.is_encrypted, session.cut) = (url.scheme() == "https", self.cut.clone());
-        Some(session)
+    pub fn scheme(&self) -> &'static str {
+        if self.is_encrypted { "https" } else { "http" }
     }
 
-    pub fn url(&self, target: &hyper::Uri) -> Option<url::Url> {
-        format!("{}://{}{target}", if self.is_encrypted { "https" } else { "http" }, self.destination).parse().ok()
+    /// `target` is a path and a query.
+    pub fn url(&self, target: &str) -> Option<Url> {
+        format!("{}://{}{target}", self.scheme(), self.destination).parse().ok()
     }
 
-    pub fn encrypted(mut self) -> Self {
-        self.is_encrypted = true;
-        self
-    }
-
-    pub fn dialled(mut self, upstream: Upstream) -> Self {
-        self.pool = Pool::with(upstream);
-        self
-    }
-
-    /// Logs the failure now, whether or not the client stays to hear it. The first one stands.
-    pub fn refused(mut self, failure: Failure) -> Self {
-        if self.failure.is_none() {
-            lock(&self.unheard).take();
-            self.log(&failure, None);
-            self.failure = Some(failure);
+    /// Records the failure now, whether or not the client stays to hear it. The first one stands.
+    pub fn refuse(&mut self, failure: Failure) {
+        if !matches!(self.state, State::Refused(_)) {
+            self.proxy.record_failure(&self.destination, None, &failure);
+            self.state = State::Refused(failure);
         }
-        self
-    }
-
-    pub fn unless_heard(self, denial: Denial) -> Self {
-        *lock(&self.unheard) = Some(denial);
-        self
     }
 
     pub fn is_refused(&self) -> bool {
-        self.failure.is_some() || lock(&self.unheard).is_some()
+        matches!(self.state, State::Refused(_) | State::NoRule { .. })
     }
 
-    pub fn access(&self) -> Arc<Access> {
-        with_passes(narrowed((self.proxy.access)(), self.server.as_deref()), &lock(&self.passes))
+    pub fn mcp_server(&self) -> Option<&str> {
+        match &self.state {
+            State::McpServer(name) => Some(name),
+            _ => None,
+        }
     }
 
-    /// Whether there was one.
-    pub fn take_pass(&self, wanted: &ApprovalRequest) -> bool {
-        let has_pass = self.proxy.take_pass(wanted);
-        has_pass
-            .then(|| lock(&self.passes).extend(wanted.entry(Effect::Allow).rules("approved once", &|_| Vec::new())));
-        has_pass
+    pub fn snapshot(&self) -> Snapshot {
+        let source = self.proxy.access();
+        Snapshot { effective: effective(&source, self.mcp_server(), &lock(&self.approved_once)), source }
     }
 
-    pub fn lease(&self, holds: impl Fn(&Access, &DownloadGrants) -> bool + Send + 'static) -> Lease {
-        let (passes, server) = (lock(&self.passes).clone(), self.server.clone());
-        let seen = move |access| with_passes(narrowed(access, server.as_deref()), &passes);
-        self.proxy.lease(&self.cut, move |access, links| holds(&seen(access), links))
+    pub fn is_current(&self, snapshot: &Snapshot) -> bool {
+        Arc::ptr_eq(&snapshot.source, &self.proxy.access())
     }
 
-    fn log(&self, failure: &Failure, request: Option<&Request>) {
-        self.proxy.refused(&self.destination, request, failure);
+    /// Uses up the user's one-time approval, if there is one. Later snapshots then allow it.
+    pub fn take_approval(&self, wanted: &ApprovalRequest) -> bool {
+        let is_approved = self.proxy.approvals.take(wanted);
+        if is_approved {
+            lock(&self.approved_once).extend(wanted.entry(Effect::Allow).rules("approved once", &|_| Vec::new()));
+        }
+        is_approved
     }
 
-    pub async fn serve(mut self, client: impl Port, version: Version) -> Result<()> {
-        self.version = version;
-        let (session, requests) = (Arc::new(self), InFlight::default());
-        let (client, outer) = (TokioIo::new(HalfClose::new(client, &requests)), session.clone());
-        let service = hyper::service::service_fn(move |request: hyper::Request<Incoming>| {
-            let (is_head, in_flight) = (request.method() == hyper::Method::HEAD, requests.clone());
-            let answer = session.clone().answer(request);
-            // Over HTTP/2, hyper would send the body of an answer of our own, and the client would see a broken stream.
-            let finish = move |body| body::keeping(if is_head { Body::default() } else { body }, in_flight);
-            async move { answer.await.map(|response| response.map(finish)) }
+    /// Has the connection cut as soon as `is_allowed` no longer holds. That is checked now too, since the settings may
+    /// have changed during the dial, unless it is known to hold under a snapshot that is still current.
+    pub fn watch(
+        &self,
+        holds_under: Option<&Snapshot>,
+        is_allowed: impl Fn(&Access, &DownloadGrants) -> bool + Send + Sync + 'static,
+    ) -> Result<WatchGuard, Failure> {
+        let approved_once = lock(&self.approved_once).clone();
+        let mcp_server = self.mcp_server().map(str::to_owned);
+        let check: Check = Arc::new(move |source, grants| {
+            is_allowed(&effective(source, mcp_server.as_deref(), &approved_once), grants)
         });
-        if version == Version::One {
-            let mut http = http1::Builder::new();
-            // Past its own limits hyper answers, and cannot say why.
-            http.preserve_header_case(true)
-                .auto_date_header(false)
-                .max_buf_size(MAX_HEAD)
-                .max_headers(MAX_HEADERS * 10);
-            let served = http.serve_connection(client, service).with_upgrades().await;
-            if served.as_ref().is_err_and(hyper::Error::is_parse_too_large) {
-                outer.log(&Failure::HeadTooLarge, None);
-            }
-            return Ok(served?);
+        // It goes on the list first, so that no change can fall between the check and the list.
+        let guard = self.proxy.watchlist.add(self.cut.clone(), check.clone());
+        let current = self.proxy.access();
+        let is_unchanged = holds_under.is_some_and(|snapshot| Arc::ptr_eq(&snapshot.source, &current));
+        if !is_unchanged && !check(&current, &self.proxy.grants()) {
+            self.cut.cancel();
+            return Err(Failure::Rejected("the sandbox's settings changed before it could be sent"));
         }
-        let mut http = http2::Builder::new(TokioExecutor::new());
-        http.auto_date_header(false).max_concurrent_streams(MAX_STREAMS).max_header_list_size(MAX_HEAD as u32);
-        http.initial_connection_window_size(WINDOW).initial_stream_window_size(WINDOW / 2).max_send_buf_size(64 << 10);
-        Ok(http.serve_connection(client, service).await?)
-    }
-
-    /// Checks the head. Returns the body as it may pass, whether a WebSocket is asked for, and what checks the rest.
-    fn admit(&self, head: &mut Parts, body: Body) -> Result<(Body, bool, Option<RequestScanner>), Failure> {
-        if head.headers.keys_len() > MAX_HEADERS {
-            return Err(Failure::HeadTooLarge);
-        }
-        let is_websocket = normalize::normalise(head, &self.destination)?;
-        match RequestScanner::of(self, head, is_websocket)? {
-            Some(screen) => Ok((screen.wrap(body, &head.headers)?, is_websocket, Some(screen))),
-            None => Ok((body, is_websocket, None)),
-        }
-    }
-
-    async fn answer(self: Arc<Self>, mut request: hyper::Request<Incoming>) -> Result<Response<Body>> {
-        lock(&self.unheard).take();
-        let upgrade = hyper::upgrade::on(&mut request);
-        let (mut parts, body) = request.into_parts();
-        self.proxy.watch_placeholders(&self.access(), &self.destination, &parts);
-        if let Some(failure) = &self.failure {
-            return self.refusal(failure, None);
-        }
-        let (result, mut exchange, screen) = match self.admit(&mut parts, body.map_err(Into::into).boxed_unsync()) {
-            Ok((body, _, screen)) if mcp::is_gateway(&self.destination) => {
-                (Ok(mcp::answer(&self, parts, body).await), None, screen)
-            }
-            Ok((body, is_websocket, screen)) => {
-                let mut exchange = Exchange::new(&self, parts, body, screen.clone());
-                (exchange.run(is_websocket.then_some(upgrade)).await, Some(exchange), screen)
-            }
-            Err(failure) => (Err(failure), None, None),
-        };
-        match screen.and_then(|screen| screen.take_refusal()).map_or(result, Err) {
-            Ok(response) => Ok(response),
-            Err(failure) => {
-                let request = exchange.as_ref().map(Exchange::request);
-                self.log(&failure, request.as_ref());
-                if let Some(exchange) = &mut exchange
-                    && let Some(report) = exchange.refuse_push(&failure).await
-                {
-                    return Ok(report);
-                }
-                self.refusal(&failure, request.as_ref())
-            }
-        }
-    }
-
-    fn refusal(&self, failure: &Failure, request: Option<&Request>) -> Result<Response<Body>> {
-        let (status, text) =
-            failure.response(Subject { destination: &self.destination, request }, self.proxy.sandbox.as_deref());
-        let response = Response::builder().status(status).header(header::CONTENT_TYPE, "text/plain; charset=utf-8");
-        Ok(response.header(header::CONNECTION, "close").body(whole(text))?)
+        Ok(guard)
     }
 }
 
 impl Drop for Session {
     fn drop(&mut self) {
-        let unheard = lock(&self.unheard).take();
-        unheard.into_iter().for_each(|denial| self.log(&Failure::Denied(denial), None));
+        if let State::NoRule { has_had_request } = &self.state
+            && !has_had_request.load(Relaxed)
+        {
+            self.proxy.record_failure(&self.destination, None, &Failure::Denied(Denial::NoRule));
+        }
     }
 }

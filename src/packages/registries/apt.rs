@@ -1,6 +1,6 @@
 //! Picks Debian's own archives out of the host's apt sources.
 
-use super::clients::read;
+use super::read;
 use std::path::{Path, PathBuf};
 use url::Url;
 

@@ -1,12 +1,12 @@
-//! Reads registry addresses from the host's own npm, pip, uv, cargo and apt settings.
+//! Reads registry URLs from the host's own npm, pip, uv, cargo and apt settings.
 
-use super::apt;
+use super::{apt, read};
 use crate::Registries;
 use std::collections::BTreeMap;
 use std::path::PathBuf;
 use url::Url;
 
-pub struct Host<'a> {
+pub struct HostClients<'a> {
     pub variable: &'a dyn Fn(&str) -> Option<String>,
     pub root: PathBuf,
     pub home: Option<PathBuf>,
@@ -19,8 +19,8 @@ pub struct Index {
     is_default: bool,
 }
 
-impl Host<'_> {
-    pub fn this_one() -> Self {
+impl HostClients<'_> {
+    pub fn of_this_host() -> Self {
         Self { variable: &|name| std::env::var(name).ok(), root: "/".into(), home: dirs::home_dir() }
     }
 
@@ -58,7 +58,7 @@ impl Host<'_> {
         Some(self.variable("XDG_CONFIG_HOME").map(PathBuf::from).or(self.in_home(".config"))?.join(path))
     }
 
-    /// The addresses in the first of `variables`, else under `key` in the first of `files` that has it.
+    /// The URLs in the first of the environment `variables`, else under `key` in the first of `files` that has it.
     fn setting(&self, variables: &[&str], files: &[String], key: &str) -> Vec<Url> {
         let in_files = || files.iter().find_map(|text| ini_value(text, key));
         let value = variables.iter().find_map(|name| self.variable(name)).or_else(in_files).unwrap_or_default();
@@ -100,7 +100,7 @@ impl Host<'_> {
         self.npm_settings().into_iter().filter_map(scope).collect()
     }
 
-    /// From its variables, and then from its files.
+    /// From its environment variables, and then from its files.
     pub fn uv_indexes(&self) -> Vec<Index> {
         let index = |text: &str, is_default| {
             let named = text.split_once('=').filter(|(name, _)| !name.contains(':'));
@@ -150,7 +150,7 @@ impl Host<'_> {
         let main = of_pip(&[]).or_else(of_uv).or_else(|| of_pip(&files));
         let mut others = self.setting(&["PIP_EXTRA_INDEX_URL"], &files, "extra-index-url");
         others.extend(uv.into_iter().map(|index| index.url));
-        // An index may also be a folder on this computer.
+        // An index may also be a folder on the host.
         others.retain(|url| Some(url) != main.as_ref() && url.scheme().starts_with("http"));
         others.dedup();
         (main, others)
@@ -170,11 +170,7 @@ impl Host<'_> {
     }
 }
 
-pub fn read(path: PathBuf) -> Option<String> {
-    sbx_base::text::read(&path).ok().flatten()
-}
-
-/// The last value of `key`, in whatever section, with the indented addresses that follow it.
+/// The last value of `key`, in whatever section, with the indented URLs that follow it.
 fn ini_value(text: &str, key: &str) -> Option<String> {
     let lines = Vec::from_iter(text.lines());
     let (at, value) = lines.iter().enumerate().rev().find_map(|(at, line)| {
@@ -222,7 +218,7 @@ mod tests {
             std::fs::write(path, content).unwrap();
         }
         let found = |variable| {
-            Host { variable, root: folder.path().into(), home: Some(folder.path().join("home")) }.registries()
+            HostClients { variable, root: folder.path().into(), home: Some(folder.path().join("home")) }.registries()
         };
         let Registries { npm, npm_scopes, pypi, pypi_extra, cargo, apt, .. } = found(&|_| None);
         assert_eq!(

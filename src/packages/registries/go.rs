@@ -1,14 +1,15 @@
 //! Reads the module proxies and the checksum database from the host's Go settings.
 
-use super::clients::{Host, read};
-use super::web_address;
+use super::clients::HostClients;
+use super::http_url;
+use super::read;
 use std::collections::BTreeMap;
 use url::Url;
 
 /// They keep the names of private modules from public servers, so a guest needs them too.
 const SETTINGS: [&str; 4] = ["GOSUMDB", "GOPRIVATE", "GONOPROXY", "GONOSUMDB"];
 
-impl Host<'_> {
+impl HostClients<'_> {
     /// The variable, else what `go env -w` stored.
     fn go_env(&self, name: &str) -> Option<String> {
         let stored = || {
@@ -21,8 +22,8 @@ impl Host<'_> {
     pub fn go_proxies(&self) -> Vec<Url> {
         // Go takes a bare name with a dot in it for HTTPS. `direct` and `off` have none.
         let address = |word: &str| match word.trim() {
-            word if word.contains(":/") => web_address(word),
-            word => web_address(&format!("https://{word}")).filter(|_| word.contains('.')),
+            word if word.contains(":/") => http_url(word),
+            word => http_url(&format!("https://{word}")).filter(|_| word.contains('.')),
         };
         self.go_env("GOPROXY").unwrap_or_default().split([',', '|']).filter_map(address).collect()
     }

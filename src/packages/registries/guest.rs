@@ -49,7 +49,7 @@ impl Registries {
     }
 
     fn for_cargo(&self) -> String {
-        let mirror = self.cargo.iter().filter(|url| Some(*url) != super::usual_cargo().as_ref());
+        let mirror = self.cargo.iter().filter(|url| Some(*url) != super::default_cargo().as_ref());
         let source =
             |index| format!("[source.crates-io]\nreplace-with = \"sbx\"\n\n[source.sbx]\nregistry = {index:?}\n");
         mirror.map(|url| source(format!("sparse+{}", seen_from_guest(url)))).collect()

@@ -1,6 +1,7 @@
 //! Finds a registry's login where the host's own clients keep it.
 
-use super::clients::{Host, read};
+use super::clients::HostClients;
+use super::read;
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
 use percent_encoding::percent_decode_str;
@@ -45,7 +46,7 @@ fn in_netrc(text: &str, url: &Url) -> Option<String> {
     Some(basic(&user, &password?))
 }
 
-impl Host<'_> {
+impl HostClients<'_> {
     /// A whole `Authorization`. `url` is as the user wrote it.
     pub fn login(&self, url: &Url) -> Option<String> {
         let plain = |text| percent_decode_str(text).decode_utf8_lossy();
@@ -60,7 +61,7 @@ impl Host<'_> {
         own.or_else(|| self.in_npmrc(url)).or_else(|| self.for_uv(url)).or_else(maven).or_else(netrc).or_else(token)
     }
 
-    /// npm keeps a login under the registry's address, or under a start of it.
+    /// npm keeps a login under the registry's URL, or under a start of it.
     fn in_npmrc(&self, url: &Url) -> Option<String> {
         let (settings, place) =
             (self.npm_settings(), url[Position::BeforeHost..Position::AfterPath].trim_end_matches('/'));
@@ -111,7 +112,7 @@ mod tests {
             std::fs::write(folder.path().join(path), content).unwrap();
         }
         let variable = |name: &str| ["TOKEN", "UV_INDEX_MY_INDEX_PASSWORD"].contains(&name).then(|| "t".to_owned());
-        let host = Host { variable: &variable, root: folder.path().into(), home: Some(folder.path().into()) };
+        let host = HostClients { variable: &variable, root: folder.path().into(), home: Some(folder.path().into()) };
         for (url, login) in [
             ("https://me:p%40ss@n.test/", Some(basic("me", "p@ss"))),
             ("https://n.test:8443/simple/", Some(basic("u", "a \"b"))),

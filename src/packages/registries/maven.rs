@@ -1,6 +1,7 @@
 //! Reads the mirror of Maven's central repository from the host's `settings.xml`.
 
-use super::clients::{Host, read};
+use super::clients::HostClients;
+use super::read;
 use roxmltree::{Document, Node};
 use url::Url;
 
@@ -23,7 +24,7 @@ fn covers_central(of: &str) -> bool {
     !has("!central") && [CENTRAL, "*", "external:*"].into_iter().any(has)
 }
 
-impl Host<'_> {
+impl HostClients<'_> {
     pub fn maven_mirror(&self) -> Option<Mirror> {
         let installed = self.variable("MAVEN_HOME").map(|home| format!("{home}/conf/settings.xml").into());
         let files = [self.in_home(".m2/settings.xml"), installed, Some(self.root.join("etc/maven/settings.xml"))];
@@ -43,7 +44,7 @@ impl Host<'_> {
         // A password in braces is encrypted.
         let login = server.and_then(|server| field(server, "username").zip(field(server, "password")));
         let login = login.filter(|(_, password)| !(password.starts_with('{') && password.ends_with('}')));
-        Some(Mirror { url: super::web_address(&field(mirror, "url")?)?, of, login })
+        Some(Mirror { url: super::http_url(&field(mirror, "url")?)?, of, login })
     }
 }
 
@@ -53,7 +54,7 @@ mod tests {
 
     #[test]
     fn the_mirror_that_maven_would_take_is_found_with_its_login() {
-        let host = Host { variable: &|name| (name == "WORD").then(|| "p".into()), root: "/".into(), home: None };
+        let host = HostClients { variable: &|name| (name == "WORD").then(|| "p".into()), root: "/".into(), home: None };
         let found = |mirrors: &[(&str, &str)]| {
             let mirror = |(id, of): &(&str, &str)| {
                 format!("<mirror><id>{id}</id><mirrorOf>{of}</mirrorOf><url>https://{id}.test/</url></mirror>")

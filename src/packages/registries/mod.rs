@@ -22,7 +22,7 @@ use url::Url;
 /// For a host with no Debian sources of its own. What it serves is checked against Debian's keys.
 const FALLBACK_MIRROR: &str = "https://mirrors.kernel.org/debian/";
 
-/// Addresses from one source. It is also `[registries]` in `config.toml`.
+/// URLs from one source. It is also `[registries]` in `config.toml`.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Registries {
@@ -57,7 +57,7 @@ pub struct Registries {
 impl Registries {
     /// `self`, completed from the host's clients. A workspace's files are never read.
     pub fn or_from_host(self) -> Result<Self> {
-        let mut found = self.or(&clients::Host::this_one().registries());
+        let mut found = self.or(&clients::HostClients::of_this_host().registries());
         found.apt = found.apt.or(FALLBACK_MIRROR.parse().ok());
         for url in found.all() {
             *url = as_folder(url)?;
@@ -68,7 +68,7 @@ impl Registries {
     /// The `Authorization` that the host's own clients would send to each of `in_use` that needs one.
     /// `self` is from the user's settings, logins and all.
     pub fn logins(&self, in_use: &Self) -> Vec<(Url, String)> {
-        let host = clients::Host::this_one();
+        let host = clients::HostClients::of_this_host();
         let written = Vec::from_iter(self.clone().or(&host.registries()).all().map(|url| url.clone()));
         let login = |url: &mut Url| {
             let own = written.iter().find(|written| as_folder(written).is_ok_and(|folder| folder == *url));
@@ -93,7 +93,7 @@ impl Registries {
 
     /// `self`, completed with the defaults that the image's clients reported.
     pub fn or_defaults(self, image: &Self) -> Self {
-        self.or(image).or(&Self { cargo: usual_cargo(), ..Self::default() })
+        self.or(image).or(&Self { cargo: default_cargo(), ..Self::default() })
     }
 
     fn or(self, other: &Self) -> Self {
@@ -156,19 +156,26 @@ impl Registries {
     }
 }
 
-/// A client's setting may also name a folder on this computer.
-fn web_address(text: &str) -> Option<Url> {
+/// One of a client's settings files. One that cannot be read is passed over, as if the client had none.
+fn read(path: std::path::PathBuf) -> Option<String> {
+    sbx_base::text::read(&path).ok().flatten()
+}
+
+/// A client's setting may also name a folder on the host.
+fn http_url(text: &str) -> Option<Url> {
     text.trim().parse().ok().filter(|url| Destination::of_url(url).is_some())
 }
 
-fn usual_cargo() -> Option<Url> {
+fn default_cargo() -> Option<Url> {
     crates_index::sparse::URL.trim_start_matches("sparse+").parse().ok()
 }
 
 /// With a final slash and no login, which must never reach a guest or a log.
 fn as_folder(url: &Url) -> Result<Url> {
     let mut folder = url.clone();
-    let _ = (folder.set_username(""), folder.set_password(None));
+    // These fail only for a URL that has no host, and so no login. That is refused below.
+    let _ = folder.set_username("");
+    let _ = folder.set_password(None);
     folder.set_query(None);
     folder.set_fragment(None);
     if Destination::of_url(&folder).is_none() {
@@ -185,6 +192,7 @@ fn as_folder(url: &Url) -> Result<Url> {
 pub fn seen_from_guest(url: &Url) -> Url {
     let mut url = url.clone();
     if Destination::of_url(&url).is_some_and(|to| to.host.is_loopback()) {
+        // An HTTP URL takes any valid name.
         let _ = url.set_host(Some(Host::GUEST_NAME_FOR_HOST));
     }
     url

@@ -1,9 +1,13 @@
 //! Intercepts TLS: completes the client's handshake with a certificate from the sandbox's CA, so that requests can be read.
 
+use crate::access::Access;
 use crate::ca::CertAuthority;
 use crate::diagnostics::{is_hang_up, tls_error};
+use crate::failure::Failure;
+use crate::upstream::version::HttpVersion;
 use rustls::AlertDescription;
-use sbx_net::Destination;
+use sbx_net::{Destination, Host};
+use sbx_packages::gateway::is_registry;
 use sbx_protocol::channel::Port;
 use std::io;
 use std::time::Duration;
@@ -18,13 +22,24 @@ const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(60);
 const REJECTION_WINDOW: Duration = Duration::from_secs(5);
 const ADVICE: &str = "sbx intercepts TLS to this host, so the client must use the guest's system CA certificates";
 
+pub const SNI_MISMATCH: Failure = Failure::Rejected("its TLS server name is not the host that was dialled");
+
+/// Whether TLS is intercepted even though a rule allows the whole host.
+pub fn is_needed(access: &Access, to: &Destination) -> bool {
+    access.opens_all || access.broker.covers(to) || is_registry(&access.registries, to)
+}
+
+pub fn sni_matches(sni: Option<&str>, host: &Host) -> bool {
+    sni.is_none_or(|name| name.parse::<Host>().is_ok_and(|name| name == *host))
+}
+
 /// `sni` is the name that the client asked for. `None` if the handshake failed, which has then been logged.
 pub async fn accept<S: Port>(
     authority: &CertAuthority,
     client: S,
     to: &Destination,
     sni: Option<String>,
-) -> Option<TlsStream<S>> {
+) -> Option<(TlsStream<S>, HttpVersion)> {
     let config = match authority.server(&sni.unwrap_or_else(|| to.host.bare())) {
         Ok(config) => config,
         Err(error) => {
@@ -40,10 +55,12 @@ pub async fn accept<S: Port>(
             return None;
         }
     };
+    let (_, tls) = stream.get_ref();
+    let version = HttpVersion::of_alpn(tls.alpn_protocol());
     let error = match timeout(REJECTION_WINDOW, stream.fill_buf()).await {
         Ok(Ok([])) => io::ErrorKind::UnexpectedEof.into(),
         Ok(Err(error)) => error,
-        Ok(Ok(_)) | Err(_) => return Some(stream),
+        Ok(Ok(_)) | Err(_) => return Some((stream, version)),
     };
     log_handshake_error(to, &error, "straight after");
     None

@@ -1,13 +1,20 @@
-//! One intercepted HTTP request, from its decision to its response.
+//! One HTTP request that the proxy reads. `pipeline.rs` has the order of the stages.
 
-pub mod body_rules;
+mod body_rules;
+mod decide;
 pub mod exchange;
-pub mod half_close;
-pub mod inject_secrets;
-pub mod leak_check;
+mod inject_secrets;
+mod leak_check;
 pub mod normalize;
-pub mod redact_response;
-pub mod registry_redirects;
-pub mod request_scanner;
-pub mod webhook;
-pub mod websocket;
+mod own_request;
+pub mod package_gateway;
+pub mod pipeline;
+mod redact_response;
+pub mod refuse;
+mod registry_redirects;
+pub mod request_body;
+pub mod scan;
+mod scanner;
+mod send;
+mod webhook;
+mod websocket;

@@ -1,14 +1,13 @@
-//! Takes the secrets that a request was given out of its answer, and keeps headers and body in agreement.
+//! Takes the secrets that a request was given out of its response, and keeps headers and body in agreement.
 
-use super::normalize;
-use crate::body::{self, Body};
-use crate::refusal::Failure;
+use crate::failure::Failure;
 use bytes::Bytes;
 use futures_util::{StreamExt, stream};
 use http_body_util::{BodyExt, BodyStream, StreamBody};
 use hyper::body::{Body as _, Frame};
 use hyper::header::{self, HeaderValue};
 use hyper::{HeaderMap, Method, Response};
+use sbx_net::body::{self, Body, header_text};
 use sbx_secrets::{Redactions, Scrubber};
 
 fn clean(headers: &HeaderMap, scrubber: &Scrubber) -> HeaderMap {
@@ -19,14 +18,39 @@ fn clean(headers: &HeaderMap, scrubber: &Scrubber) -> HeaderMap {
     kept.collect()
 }
 
-pub fn scrub(response: Response<Body>, swaps: &Redactions, method: &Method) -> Result<Response<Body>, Failure> {
+/// The host's proxy may quote the request in an error page of its own, with the login that sbx added.
+pub fn redact_proxy_login(
+    mut response: Response<Body>,
+    login: &HeaderValue,
+    method: &Method,
+) -> Result<Response<Body>, Failure> {
+    if response.status().is_success() && method != Method::TRACE {
+        return Ok(response);
+    }
+    let mut redactions = Redactions::default();
+    redactions.hide(login.to_str().unwrap_or_default().trim_start_matches("Basic ").trim_end_matches('='));
+    let upgrade = response.extensions_mut().remove::<hyper::upgrade::OnUpgrade>();
+    response = redact(response, Some(&redactions), method)?;
+    if let Some(upgrade) = upgrade {
+        response.extensions_mut().insert(upgrade);
+    }
+    Ok(response)
+}
+
+/// With no `redactions`, the response passes untouched.
+pub fn redact(
+    response: Response<Body>,
+    redactions: Option<&Redactions>,
+    method: &Method,
+) -> Result<Response<Body>, Failure> {
+    let Some(redactions) = redactions else { return Ok(response) };
     let (mut head, mut body) = response.into_parts();
     // gRPC's messages, AWS's events and parts of a file all state their own lengths.
-    let kind = normalize::text(&head.headers, header::CONTENT_TYPE);
-    let is_framed = ["grpc", "proto", "eventstream"].iter().any(|word| kind.contains(word))
+    let content_type = header_text(&head.headers, header::CONTENT_TYPE);
+    let is_framed = ["grpc", "proto", "eventstream"].iter().any(|word| content_type.contains(word))
         || head.headers.contains_key(header::CONTENT_RANGE);
-    let swaps = if is_framed { &swaps.of_same_length() } else { swaps };
-    let mut scrubber = swaps.scrubber();
+    let redactions = if is_framed { &redactions.of_same_length() } else { redactions };
+    let mut scrubber = redactions.scrubber();
     head.headers = clean(&head.headers, &scrubber);
     // The reason phrase and the headers' original spelling are in there.
     head.extensions.clear();
@@ -41,7 +65,7 @@ pub fn scrub(response: Response<Body>, swaps: &Redactions, method: &Method) -> R
         head.headers.remove(header::CONTENT_ENCODING);
         head.headers.remove(header::TRANSFER_ENCODING);
     }
-    if !encodings.is_empty() || !swaps.keeps_length() {
+    if !encodings.is_empty() || !redactions.keeps_length() {
         for name in ["content-length", "content-md5", "content-digest"] {
             head.headers.remove(name);
         }

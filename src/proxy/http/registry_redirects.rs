@@ -1,23 +1,37 @@
-//! Reads the head of any registry's answer for where it sends its client, which may be another host.
+//! Reads the head of any registry's response for where it sends its client, which may be another host.
 
-use hyper::{Response, StatusCode, header};
+use hyper::{StatusCode, header};
 use url::Url;
 
-use super::normalize;
-use crate::Proxy;
-use crate::body::Body;
-use sbx_net::{Destination, Reach};
+use super::exchange::Exchange;
+use super::send::Sent;
+use sbx_net::Destination;
+use sbx_net::body::header_text;
 use sbx_packages::Group;
+use sbx_policy::Permit;
 
-/// Grants that before the client can see it. `url` is what was asked for, and `reach` that of the address which answered.
-pub fn grant(proxy: &Proxy, group: Group, url: &Url, response: &Response<Body>, reach: Reach) -> Option<()> {
-    let (text, registry) = (|name| normalize::text(response.headers(), name), Destination::of_url(url)?);
-    if response.status().is_redirection() {
-        proxy.links().grant(&url.join(text(header::LOCATION)).ok()?, &registry, reach);
-    } else if group == Group::Docker && response.status() == StatusCode::UNAUTHORIZED {
-        proxy.links().grant_path(&token_server(text(header::WWW_AUTHENTICATE))?, &registry, reach);
+/// Grants that download before the client can see it.
+pub fn grant(exchange: &Exchange<'_>, permit: &Permit, sent: &Sent) {
+    let Exchange { session, access, .. } = exchange;
+    let Some((group, _)) = access.registries.serving(&session.destination, exchange.path()) else { return };
+    // Or a redirect from any other page would get that page the login.
+    if access.broker.covers(&session.destination) && !permit.is_own_link && !exchange.is_for_package() {
+        return;
     }
-    Some(())
+    let Some(url) = session.url(&exchange.request.target) else { return };
+    let Some(registry) = Destination::of_url(&url) else { return };
+    let status = sent.response.status();
+    let headers = sent.response.headers();
+    if status.is_redirection() {
+        if let Ok(location) = url.join(header_text(headers, header::LOCATION)) {
+            session.proxy.grants().grant(&location, &registry, sent.endpoint.reach);
+        }
+    } else if group == Group::Docker
+        && status == StatusCode::UNAUTHORIZED
+        && let Some(server) = token_server(header_text(headers, header::WWW_AUTHENTICATE))
+    {
+        session.proxy.grants().grant_path(&server, &registry, sent.endpoint.reach);
+    }
 }
 
 /// Where an image registry sends its clients for a token, which even anonymous ones need.

@@ -1,15 +1,15 @@
-//! Carries a WebSocket. If its request was given a secret, each frame from the server is scrubbed.
-//! If its request was screened, so is each frame from the guest.
+//! Relays a WebSocket. If its request was given a secret, each frame from the server is redacted.
+//! If its request was scanned, so is each frame from the guest.
 
-use super::request_scanner::RequestScanner;
-use crate::body::Body;
-use crate::refusal::Failure;
-use crate::session::Session;
+use super::exchange::Exchange;
+use super::scanner::RequestScanner;
+use crate::diagnostics::error_summary;
+use crate::failure::Failure;
 use hyper::Response;
 use hyper::upgrade::OnUpgrade;
 use hyper_util::rt::TokioIo;
+use sbx_net::body::Body;
 use sbx_protocol::channel::Port;
-use sbx_protocol::relay;
 use sbx_secrets::{Redactions, Scrubber};
 use std::io;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, BufReader, BufWriter, DuplexStream, ReadHalf};
@@ -17,30 +17,42 @@ use tokio_util::io::InspectReader;
 use tokio_util::task::AbortOnDropHandle;
 
 /// `held` lasts as long as the socket does.
-pub fn carry(
-    session: &Session,
-    client: OnUpgrade,
+pub fn relay(
+    exchange: &mut Exchange<'_>,
     response: &mut Response<Body>,
-    swaps: Option<&Redactions>,
-    screen: Option<RequestScanner>,
+    redactions: Option<&Redactions>,
     held: impl Send + 'static,
 ) -> Result<(), Failure> {
-    let scrubber = swaps.map(|swaps| swaps.of_same_length().scrubber());
+    let client = exchange.upgrade.take().ok_or_else(|| Failure::Unreachable("it switched protocols unasked".into()))?;
     let server = hyper::upgrade::on(response);
-    tokio::spawn(session.cut.clone().run_until_cancelled_owned(async move {
-        let (_held, (client, server)) = (held, tokio::try_join!(client, server)?);
-        let (client, server) = (TokioIo::new(client), TokioIo::new(server));
-        let client = match screen {
-            Some(screen) => filtered(client, |from, to| screen_frames(from, to, screen)),
-            None => Box::new(client),
-        };
-        let server = match scrubber {
-            Some(scrubber) => filtered(server, |from, to| scrub_frames(from, to, scrubber)),
-            None => Box::new(server),
-        };
-        anyhow::Ok(relay::join(client, server).await?)
+    let scanner = exchange.scanner.clone();
+    let scrubber = redactions.map(|redactions| redactions.of_same_length().scrubber());
+    let to = exchange.session.destination.clone();
+    tokio::spawn(exchange.session.cut.clone().run_until_cancelled_owned(async move {
+        let _held = held;
+        if let Err(error) = join(client, server, scanner, scrubber).await {
+            tracing::debug!("the WebSocket to {to} closed: {}", error_summary(&error));
+        }
     }));
     Ok(())
+}
+
+async fn join(
+    client: OnUpgrade,
+    server: OnUpgrade,
+    scanner: Option<RequestScanner>,
+    scrubber: Option<Scrubber>,
+) -> anyhow::Result<()> {
+    let (client, server) = tokio::try_join!(client, server)?;
+    let client = match scanner {
+        Some(scanner) => filtered(TokioIo::new(client), |from, to| scan_frames(from, to, scanner)),
+        None => Box::new(TokioIo::new(client)),
+    };
+    let server = match scrubber {
+        Some(scrubber) => filtered(TokioIo::new(server), |from, to| scrub_frames(from, to, scrubber)),
+        None => Box::new(TokioIo::new(server)),
+    };
+    Ok(sbx_protocol::relay::join(client, server).await?)
 }
 
 /// `stream`, with what is read from it passed through `filter`. Where that ends, so does the stream.
@@ -48,7 +60,8 @@ fn filtered<S: Port, F: Future<Output = io::Result<()>> + Send + 'static>(
     stream: S,
     filter: impl FnOnce(ReadHalf<S>, DuplexStream) -> F,
 ) -> Box<dyn Port> {
-    let ((from, to), (output, pipe)) = (tokio::io::split(stream), tokio::io::duplex(64 << 10));
+    let (from, to) = tokio::io::split(stream);
+    let (output, pipe) = tokio::io::duplex(64 << 10);
     let task = AbortOnDropHandle::new(tokio::spawn(filter(from, pipe)));
     // The closure is there to own the task.
     let output = InspectReader::new(output, move |_: &[u8]| _ = &task);
@@ -57,7 +70,8 @@ fn filtered<S: Port, F: Future<Output = io::Result<()>> + Send + 'static>(
 
 /// Reads a frame's head up to its mask. Returns those bytes, and the payload's length.
 async fn frame_head(from: &mut (impl AsyncRead + Unpin), is_masked: bool) -> io::Result<(Vec<u8>, u64)> {
-    let (kind, second) = (from.read_u8().await?, from.read_u8().await?);
+    let kind = from.read_u8().await?;
+    let second = from.read_u8().await?;
     // Compressed, it could not be read; and nobody may send it so, since that was not agreed.
     if kind & 0x70 != 0 || (second & 0x80 != 0) != is_masked {
         return Err(io::ErrorKind::InvalidData.into());
@@ -80,21 +94,23 @@ async fn next_piece(from: &mut (impl AsyncRead + Unpin), left: &mut u64) -> io::
     Ok(piece)
 }
 
-async fn screen_frames(
+async fn scan_frames(
     from: impl AsyncRead + Unpin,
     to: impl AsyncWrite + Unpin,
-    screen: RequestScanner,
+    scanner: RequestScanner,
 ) -> io::Result<()> {
-    let (mut from, mut to) = (BufReader::new(from), BufWriter::new(to));
+    let mut from = BufReader::new(from);
+    let mut to = BufWriter::new(to);
     loop {
         let (head, mut left) = frame_head(&mut from, true).await?;
-        let (is_control, mask) = (head[0] & 0x08 != 0, from.read_u32().await?.to_be_bytes());
+        let is_control = head[0] & 0x08 != 0;
+        let mask = from.read_u32().await?.to_be_bytes();
         to.write_all(&[&head[..], &mask].concat()).await?;
         let mut mask = mask.into_iter().cycle();
         while left > 0 {
             let piece = next_piece(&mut from, &mut left).await?;
             if !is_control {
-                screen.check(&Vec::from_iter(piece.iter().zip(&mut mask).map(|(byte, key)| byte ^ key)))?;
+                scanner.check(&Vec::from_iter(piece.iter().zip(&mut mask).map(|(byte, key)| byte ^ key)))?;
             }
             to.write_all(&piece).await?;
         }
@@ -108,7 +124,8 @@ async fn scrub_frames(
     to: impl AsyncWrite + Unpin,
     mut scrubber: Scrubber,
 ) -> io::Result<()> {
-    let (mut from, mut to) = (BufReader::new(from), BufWriter::new(to));
+    let mut from = BufReader::new(from);
+    let mut to = BufWriter::new(to);
     loop {
         let (head, mut left) = frame_head(&mut from, false).await?;
         to.write_all(&head).await?;

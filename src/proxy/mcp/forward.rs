@@ -1,10 +1,10 @@
 //! Takes a message that has been allowed to its server.
 
-use super::{json, refusal, reply, session_of};
-use crate::Proxy;
-use crate::body::{Body, whole};
+use super::response::{json, refusal, reply};
 use crate::http::exchange::Exchange;
-use crate::session::Session;
+use crate::http::pipeline;
+use crate::session::{Session, State};
+use crate::state::Proxy;
 use anyhow::{Context, Result};
 use futures_util::stream;
 use http_body_util::{BodyExt, StreamBody};
@@ -15,6 +15,7 @@ use hyper::{HeaderMap, Method, Response, StatusCode};
 use sbx_base::error::causes;
 use sbx_mcp::{Bridge, Message, Program};
 use sbx_net::Destination;
+use sbx_net::body::{Body, header_text, whole};
 use tokio::sync::broadcast::error::RecvError;
 use url::{Position, Url};
 
@@ -24,9 +25,9 @@ fn passed(headers: &HeaderMap, others: &[&str]) -> HeaderMap {
     kept.map(|(name, value)| (name.clone(), value.clone())).collect()
 }
 
-fn addressed(url: &Url, request: Parts, body: Option<&str>) -> Result<Parts> {
+fn addressed(url: &Url, request: &Parts, body: Option<&str>) -> Result<Parts> {
     let mut new =
-        hyper::Request::builder().method(request.method).uri(&url[Position::BeforePath..Position::AfterQuery]);
+        hyper::Request::builder().method(&request.method).uri(&url[Position::BeforePath..Position::AfterQuery]);
     new = new.header(HOST, &url[Position::BeforeHost..Position::AfterPort]).header(USER_AGENT, "sbx");
     if let Some(body) = body {
         new = new.header(CONTENT_TYPE, "application/json").header(CONTENT_LENGTH, body.len());
@@ -40,15 +41,16 @@ pub async fn to_remote(
     guest: &Session,
     name: &str,
     url: &Url,
-    request: Parts,
+    request: &Parts,
     message: Option<Message>,
 ) -> Response<Body> {
     let text = message.map(|message| message.text());
     let (Some(to), Ok(head)) = (Destination::of_host_url(url), addressed(url, request, text.as_deref())) else {
         return refusal(StatusCode::BAD_GATEWAY, "The server's address cannot be used.");
     };
-    let session = guest.towards(name, to, url.scheme() == "https");
-    match Exchange::new(&session, head, text.map(whole).unwrap_or_default(), None).run(None).await {
+    let session = guest.sibling(to, url.scheme() == "https", State::McpServer(name.into()));
+    let mut exchange = Exchange::new(&session, head, text.map(whole).unwrap_or_default());
+    match pipeline::run(&mut exchange).await {
         // On a 401, the agent would try to log in by itself.
         Ok(response) if response.status() == StatusCode::UNAUTHORIZED => {
             tracing::warn!("the MCP server {name} at {} wants a login", session.destination);
@@ -89,8 +91,10 @@ pub async fn to_host(
     request: &Parts,
     message: Option<Message>,
 ) -> Response<Body> {
-    let (bridges, session, access) = (&proxy.gateway.bridges, session_of(request), (proxy.access)());
-    let carry = async {
+    let bridges = &proxy.mcp_bridges;
+    let session = header_text(&request.headers, "mcp-session-id");
+    let access = proxy.access();
+    let forward = async {
         let start = |session| bridges.start(name, program, session, &access.surroundings);
         let bridge = match (bridges.find(name, session), &message) {
             (_, Some(message)) if message.method() == Some("initialize") => start(sbx_base::random::hex::<16>()?)?,
@@ -114,7 +118,7 @@ pub async fn to_host(
         }
         anyhow::Ok(response)
     };
-    carry.await.unwrap_or_else(|error| {
+    forward.await.unwrap_or_else(|error| {
         let cause = causes(&error);
         tracing::warn!("the MCP server {name} on the host failed: {cause}");
         refusal(StatusCode::BAD_GATEWAY, &format!("sbx did not reach {name}: {cause}."))

@@ -2,64 +2,28 @@
 
 mod authorize;
 mod forward;
+mod response;
 
-pub(crate) use authorize::ruling;
-
-use crate::audit::UNLOGGED;
-use crate::body::{self, Body, typed};
-use crate::http::normalize;
-use crate::session::Session;
-use crate::{Access, Proxy};
-use hyper::header::HeaderName;
+use crate::failure::{AUDIT_LOG_DOWN, Failure};
+use crate::http::exchange::Exchange;
+use crate::http::normalize::normalize;
+use crate::http::scan;
+use crate::session::{Session, Snapshot};
 use hyper::http::request::Parts;
 use hyper::{Method, Response, StatusCode};
+use response::{json, refusal};
 use sbx_audit::{Decision, Event, Kind};
-use sbx_mcp::{Bridges, Message, Place};
+use sbx_mcp::{Message, Place};
 use sbx_net::Destination;
+use sbx_net::body::{self, Body};
 use sbx_policy::{Question, Verdict};
-use std::sync::Arc;
-use tokio::sync::Semaphore;
+use tracing::info;
 
-/// Each holds a whole message.
-const MAX_MESSAGES: usize = 64;
 /// Besides the calls of tools. The rest is the protocol's own chatter.
-const LOGGED: [&str; 2] = ["resources/read", "prompts/get"];
-
-/// One server, as one sandbox has it.
-#[derive(Clone)]
-pub struct Gate {
-    pub server: sbx_mcp::Server,
-    /// What the requests to a remote one go out under. Only this has its token.
-    pub access: Arc<Access>,
-}
-
-pub struct Gateway {
-    bridges: Bridges,
-    messages: Semaphore,
-}
-
-impl Default for Gateway {
-    fn default() -> Self {
-        Self { bridges: Bridges::default(), messages: Semaphore::new(MAX_MESSAGES) }
-    }
-}
+const AUDITED: [&str; 2] = ["resources/read", "prompts/get"];
 
 pub fn is_gateway(destination: &Destination) -> bool {
     destination.port == 80 && destination.host.bare() == sbx_mcp::GATEWAY
-}
-
-fn reply(status: StatusCode, kind: &'static str, text: String) -> Response<Body> {
-    let mut response = typed(text, kind);
-    *response.status_mut() = status;
-    response
-}
-
-fn refusal(status: StatusCode, text: &str) -> Response<Body> {
-    reply(status, "text/plain; charset=utf-8", format!("{text}\n"))
-}
-
-fn json(text: String) -> Response<Body> {
-    reply(StatusCode::OK, "application/json", text)
 }
 
 async fn read(request: &Parts, body: Body) -> Result<Message, &'static str> {
@@ -68,78 +32,73 @@ async fn read(request: &Parts, body: Body) -> Result<Message, &'static str> {
     // A server may route by these.
     let agrees =
         |name, value: Option<&str>| request.headers.get_all(name).iter().all(|given| given.to_str().ok() == value);
-    match agrees("mcp-method", message.method()) && (message.tool().is_none() || agrees("mcp-name", message.tool())) {
-        true => Ok(message),
-        false => Err("its headers name another call than its body"),
+    if !agrees("mcp-method", message.method()) || (message.tool().is_some() && !agrees("mcp-name", message.tool())) {
+        return Err("its headers name another call than its body");
     }
+    Ok(message)
 }
 
-pub async fn answer(session: &Session, request: Parts, body: Body) -> Response<Body> {
-    let (proxy, name) = (&session.proxy, request.uri.path().trim_matches('/').to_owned());
-    let access = session.access();
-    let Some(gate) = access.mcp.get(&name) else {
+pub async fn serve(exchange: &mut Exchange<'_>) -> Result<Response<Body>, Failure> {
+    normalize(exchange)?;
+    scan::start(exchange)?;
+    let body = exchange.body.take();
+    Ok(respond(exchange.session, &exchange.access, &exchange.head, body).await)
+}
+
+async fn respond(session: &Session, access: &Snapshot, request: &Parts, body: Body) -> Response<Body> {
+    let proxy = &session.proxy;
+    let name = request.uri.path().trim_matches('/').to_owned();
+    let Some(target) = access.mcp.get(&name) else {
         return refusal(StatusCode::NOT_FOUND, "This sandbox has no such MCP server, or its policy is deny-all.");
     };
     let event = |action| Event::new(Kind::Mcp, action).with("server", &name);
-    let block = |status, reason: &str| {
+    let block = |status: StatusCode, reason: &str| {
+        info!("refused a message to the MCP server {name}, with status {}", status.as_u16());
         proxy.audit.record(event("request").denied(reason));
         proxy.log.block(sbx_mcp::secret_name(&name), 0, reason.into());
         refusal(status, &format!("Blocked by sbx: {reason}."))
     };
     if let Verdict::Denied(denial @ sbx_policy::Denial::Rule(_)) =
-        access.policy.clone().under(&Default::default()).decide(&session.destination, &proxy.links())
+        access.policy.clone().under(&Default::default()).decide(&session.destination, &proxy.grants())
     {
         return block(StatusCode::FORBIDDEN, &denial.to_string());
     }
-    let Ok(_turn) = proxy.gateway.messages.try_acquire() else {
+    let Ok(_slot) = proxy.limits.mcp_messages.try_acquire() else {
         return block(StatusCode::TOO_MANY_REQUESTS, "the sandbox has 64 messages in flight");
     };
     let message = match request.method {
         Method::GET | Method::DELETE => None,
-        Method::POST => match read(&request, body).await {
+        Method::POST => match read(request, body).await {
             Ok(message) => Some(message),
             Err(reason) => return block(StatusCode::BAD_REQUEST, reason),
         },
         _ => return refusal(StatusCode::METHOD_NOT_ALLOWED, ""),
     };
     if let Some((message, tool)) = message.as_ref().and_then(|message| Some((message, message.tool()?))) {
-        let leave = match access.policy.org.permits(|| Question::tool(tool, &name, gate.server.place.target())) {
-            Ok(()) => authorize::get(session, &name, tool, message).await.map_err(String::from),
+        let verdict = match access.policy.org.permits(|| Question::tool(tool, &name, target.server.place.target())) {
+            Ok(()) => authorize::tool_call(session, &name, tool, message).await.map_err(String::from),
             Err(veto) => Err(format!("is denied: {veto}")),
         };
         let event = event("call").with("tool", tool);
-        if let Err(reason) = leave {
+        if let Err(reason) = verdict {
+            info!("refused the call of a tool of the MCP server {name}");
             proxy.audit.record(event.denied(format!("it {reason}")));
             proxy.log.block(sbx_mcp::secret_name(&name), 0, format!("the tool {tool} {reason}"));
             return json(message.refusal(&format!("Blocked by sbx: the tool {tool} of {name} {reason}.")));
         }
         if proxy.audit.record(event.decided(Decision::Allow)).is_none() {
-            return block(StatusCode::FORBIDDEN, &UNLOGGED.cause());
+            return block(StatusCode::FORBIDDEN, &AUDIT_LOG_DOWN.cause());
         }
         proxy.log.note(&sbx_mcp::secret_name(&name), &format!("the tool {tool}"));
-    } else if let Some(method) = message.as_ref().and_then(Message::method).filter(|method| LOGGED.contains(method)) {
+    } else if let Some(method) = message.as_ref().and_then(Message::method).filter(|method| AUDITED.contains(method)) {
         if proxy.audit.record(event("request").with("method", method).decided(Decision::Allow)).is_none() {
-            return block(StatusCode::FORBIDDEN, &UNLOGGED.cause());
+            return block(StatusCode::FORBIDDEN, &AUDIT_LOG_DOWN.cause());
         }
         proxy.log.note(&sbx_mcp::secret_name(&name), method);
     }
-    match &gate.server.place {
+    match &target.server.place {
         Place::Remote { url, .. } => forward::to_remote(session, &name, url, request, message).await,
-        Place::Host { program } => forward::to_host(proxy, &name, program, &request, message).await,
+        Place::Host { program } => forward::to_host(proxy, &name, program, request, message).await,
         Place::Guest { .. } => refusal(StatusCode::NOT_FOUND, "That server runs in the guest."),
-    }
-}
-
-fn session_of(request: &Parts) -> &str {
-    normalize::text(&request.headers, HeaderName::from_static("mcp-session-id"))
-}
-
-impl Proxy {
-    /// Those that `access` no longer has. With none, all.
-    pub fn end_host_servers(&self, access: Option<&Access>) {
-        self.gateway.bridges.keep(|name, running| {
-            let place = access.and_then(|access| access.mcp.get(name)).map(|gate| &gate.server.place);
-            matches!(place, Some(Place::Host { program }) if program == running)
-        });
     }
 }

@@ -1,9 +1,11 @@
 //! What gets through, and in what shape.
 
 use super::*;
-use crate::body::{self, whole};
+use crate::http::request_body::MAX_READ;
+use crate::upstream::dial::LOOKED_UP;
 use http_body_util::BodyExt;
 use hyper_util::rt::{TokioExecutor, TokioIo};
+use sbx_net::body::{self, whole};
 
 #[tokio::test]
 async fn an_event_reaches_the_guest_before_the_server_sends_the_next_however_long_the_silence() {
@@ -100,7 +102,7 @@ async fn denied_name_is_never_resolved() {
     guest.write_all(get("stolen-data.test", "").as_bytes()).await.unwrap();
     assert!(head(&mut guest).await.starts_with("HTTP/1.1 403"));
     let _allowed = (bench.dial("localhost", port).await, bench.server.accept().await.unwrap());
-    let names = crate::lock(&LOOKED_UP);
+    let names = lock(&LOOKED_UP);
     assert!(names.contains(&"localhost".into()) && !names.contains(&"stolen-data.test".into()));
 }
 
@@ -181,10 +183,10 @@ async fn a_huge_head_is_refused_and_a_huge_upload_streams() {
 
     // The server has each piece before the guest sends the next.
     let (piece, mut arrived) = (vec![7; 16 << 10], vec![0; 16 << 10]);
-    guest.write_all(post(API, &format!("content-length: {}\r\n", 2 * body::MAX_READ)).as_bytes()).await.unwrap();
+    guest.write_all(post(API, &format!("content-length: {}\r\n", 2 * MAX_READ)).as_bytes()).await.unwrap();
     let mut server = bench.accept_tls(API).await.unwrap();
     head(&mut server).await;
-    for _ in 0..2 * body::MAX_READ / piece.len() {
+    for _ in 0..2 * MAX_READ / piece.len() {
         guest.write_all(&piece).await.and(guest.flush().await).unwrap();
         server.read_exact(&mut arrived).await.unwrap();
     }

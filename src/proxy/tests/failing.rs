@@ -2,9 +2,9 @@
 
 use super::shop::says;
 use super::*;
-use crate::body::whole;
 use http_body_util::{BodyExt, Full};
 use hyper_util::rt::{TokioExecutor, TokioIo};
+use sbx_net::body::whole;
 
 const OK: &[u8] = b"HTTP/1.1 200 OK\r\ncontent-length: 0\r\n\r\n";
 

@@ -9,7 +9,7 @@ mod recording;
 mod screening;
 mod shop;
 
-use crate::{Access, CertAuthority, Proxy, Records, connection};
+use crate::{Access, CertAuthority, Proxy, Records};
 use rustls::pki_types::CertificateDer;
 use rustls::pki_types::pem::PemObject;
 use sbx_base::sync::lock;
@@ -26,9 +26,6 @@ use tokio::net::TcpListener;
 const API: &str = "api.anthropic.com";
 const KEY: &str = "the-real-key-123";
 const PLACEHOLDER: &str = "sbx-placeholder-anthropic";
-
-/// Every name that any test's proxy has asked the resolver for.
-pub static LOOKED_UP: Mutex<Vec<String>> = Mutex::new(Vec::new());
 
 struct Bench {
     proxy: Arc<Proxy>,
@@ -100,12 +97,12 @@ impl Bench {
 
     async fn dial(&self, host: &str, port: u16) -> impl Port + use<> {
         let (mut guest, stream) = tokio::io::duplex(1 << 16);
-        tokio::spawn(connection::serve(self.proxy.clone(), stream));
+        tokio::spawn(self.proxy.clone().serve_connection(stream));
         sbx_protocol::send(&mut guest, &GuestRequest::Connect { host: host.into(), port }).await.unwrap();
         guest
     }
 
-    /// Trusts only the sandbox's CA, so it succeeds only if the proxy opened the connection.
+    /// Trusts only the sandbox's CA, so it succeeds only if the proxy intercepts TLS.
     async fn dial_with(&self, host: &str, server_name: &'static str, protocols: &[&[u8]]) -> impl Port + use<> {
         let connector = connector(vec![certificate(&self.proxy.authority)], protocols);
         connector.connect(server_name.try_into().unwrap(), self.dial(host, 443).await).await.unwrap()

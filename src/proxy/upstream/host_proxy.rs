@@ -12,9 +12,9 @@ use tokio_rustls::TlsConnector;
 use tokio_socks::TargetAddr;
 use tokio_socks::tcp::Socks5Stream;
 
-pub struct Via(pub Intercept);
+pub struct HostProxy(pub Intercept);
 
-impl Via {
+impl HostProxy {
     fn scheme(&self) -> &str {
         self.0.uri().scheme_str().unwrap_or_default()
     }
@@ -33,15 +33,15 @@ impl Via {
     }
 
     pub async fn connect(&self, tls: &TlsConnector) -> Result<Box<dyn Port>> {
-        let usual_port = match self.scheme() {
+        let default_port = match self.scheme() {
             "http" => 80,
             "https" => 443,
             "socks5" | "socks5h" => 1080,
             other => bail!("{other}:// is not supported; http, https, socks5 and socks5h are"),
         };
         let host = self.0.uri().host().context("it has no host")?.trim_matches(['[', ']']);
-        let stream = TcpStream::connect((host, self.0.uri().port_u16().unwrap_or(usual_port))).await?;
-        super::dial::tune(&stream);
+        let stream = TcpStream::connect((host, self.0.uri().port_u16().unwrap_or(default_port))).await?;
+        super::tcp::tune(&stream);
         Ok(if self.scheme() == "https" {
             Box::new(tls.connect(host.to_owned().try_into()?, stream).await?)
         } else {
@@ -65,6 +65,7 @@ impl Via {
         }
         let (mut sender, connection) =
             hyper::client::conn::http1::Builder::new().title_case_headers(true).handshake(TokioIo::new(stream)).await?;
+        // Its error, if any, is also that of the request.
         tokio::spawn(connection.with_upgrades());
         let mut request = hyper::Request::connect(destination.to_string()).header(HOST, destination.to_string());
         if let Some(login) = self.login() {

@@ -14,19 +14,22 @@ pub const USED_UP: &str = "the sandbox has sent all that its --max-upload allows
 pub struct Meter {
     pub sent: AtomicU64,
     pub received: AtomicU64,
-    most: AtomicU64,
+    max_sent: AtomicU64,
     has_refused: AtomicBool,
 }
 
-pub struct Metered(pub Box<dyn Port>, pub Arc<Meter>);
+pub struct Metered {
+    pub stream: Box<dyn Port>,
+    pub meter: Arc<Meter>,
+}
 
 impl Meter {
-    pub fn new() -> Self {
-        Self { sent: 0.into(), received: 0.into(), most: u64::MAX.into(), has_refused: false.into() }
+    pub(crate) fn new() -> Self {
+        Self { sent: 0.into(), received: 0.into(), max_sent: u64::MAX.into(), has_refused: false.into() }
     }
 
-    pub fn limit(&self, most: u64) {
-        if self.most.swap(most, Relaxed) < most {
+    pub fn limit(&self, max_sent: u64) {
+        if self.max_sent.swap(max_sent, Relaxed) < max_sent {
             self.has_refused.store(false, Relaxed);
         }
     }
@@ -39,28 +42,28 @@ impl Meter {
 impl AsyncRead for Metered {
     fn poll_read(mut self: Pin<&mut Self>, cx: &mut Context<'_>, buffer: &mut ReadBuf<'_>) -> Poll<io::Result<()>> {
         let before = buffer.filled().len();
-        ready!(Pin::new(&mut self.0).poll_read(cx, buffer))?;
-        self.1.received.fetch_add((buffer.filled().len() - before) as u64, Relaxed);
+        ready!(Pin::new(&mut self.stream).poll_read(cx, buffer))?;
+        self.meter.received.fetch_add((buffer.filled().len() - before) as u64, Relaxed);
         Poll::Ready(Ok(()))
     }
 }
 
 impl AsyncWrite for Metered {
     fn poll_write(mut self: Pin<&mut Self>, cx: &mut Context<'_>, data: &[u8]) -> Poll<io::Result<usize>> {
-        if self.1.sent.load(Relaxed).saturating_add(data.len() as u64) > self.1.most.load(Relaxed) {
-            self.1.has_refused.store(true, Relaxed);
+        if self.meter.sent.load(Relaxed).saturating_add(data.len() as u64) > self.meter.max_sent.load(Relaxed) {
+            self.meter.has_refused.store(true, Relaxed);
             return Poll::Ready(Err(io::Error::other(USED_UP)));
         }
-        let count = ready!(Pin::new(&mut self.0).poll_write(cx, data))?;
-        self.1.sent.fetch_add(count as u64, Relaxed);
+        let count = ready!(Pin::new(&mut self.stream).poll_write(cx, data))?;
+        self.meter.sent.fetch_add(count as u64, Relaxed);
         Poll::Ready(Ok(count))
     }
 
     fn poll_flush(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        Pin::new(&mut self.0).poll_flush(cx)
+        Pin::new(&mut self.stream).poll_flush(cx)
     }
 
     fn poll_shutdown(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        Pin::new(&mut self.0).poll_shutdown(cx)
+        Pin::new(&mut self.stream).poll_shutdown(cx)
     }
 }

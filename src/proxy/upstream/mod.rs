@@ -1,6 +1,9 @@
 //! Connections to servers.
 
 pub mod dial;
-pub mod host_proxy;
+pub mod endpoint;
+mod host_proxy;
 pub mod meter;
 pub mod pool;
+mod tcp;
+pub mod version;

@@ -1,0 +1,143 @@
+//! A Python index's listing of a project, in JSON or in HTML.
+
+use std::sync::LazyLock;
+
+use anyhow::{Context, Result, ensure};
+use regex::{Captures, Regex};
+use serde_json::Value;
+
+use super::listing::{Listing, Page, Release};
+use super::url_path;
+use crate::{Digest, Ecosystem, PackageName};
+
+const JSON: &str = "application/vnd.pypi.simple.v1+json";
+/// The version of a link that leads to no known kind of file.
+pub const UNKNOWN: &str = "unknown";
+/// Only JSON is sure to have dates.
+pub const JSON_FIRST: &str =
+    "application/vnd.pypi.simple.v1+json, application/vnd.pypi.simple.v1+html; q=0.1, text/html; q=0.01";
+
+/// A quoted value may hold `>`, as in a version of Python.
+static ANCHOR: LazyLock<Regex> =
+    LazyLock::new(|| Regex::new(r#"<[aA][\x00-\x20]((?:"[^"]*"|'[^']*'|[^"'<>])*)>"#).expect("it is tested"));
+static ATTRIBUTE: LazyLock<Regex> = LazyLock::new(|| {
+    Regex::new(r#"([a-zA-Z-]+)[\x00-\x20]*=[\x00-\x20]*(?:"([^"]*)"|'([^']*)'|([^\x00-\x20]+))"#).expect("it is tested")
+});
+
+/// The project in one of Python's requirements.
+pub fn requirement(line: &str) -> Option<PackageName> {
+    let line = line.trim_start();
+    let (name, rest) =
+        line.split_at(line.find(|c: char| !c.is_ascii_alphanumeric() && !"-_.".contains(c)).unwrap_or(line.len()));
+    let is_plain = name.starts_with(|c: char| c.is_ascii_alphanumeric()) && !rest.starts_with([':', '/', '+']);
+    PackageName::new(Ecosystem::Pypi, name).filter(|_| is_plain)
+}
+
+pub fn is_json(text: &[u8]) -> bool {
+    text.trim_ascii_start().starts_with(b"{")
+}
+
+fn attribute(anchor: &str, name: &str) -> Option<String> {
+    let found = ATTRIBUTE.captures_iter(anchor).find(|found| found[1].eq_ignore_ascii_case(name))?;
+    Some((2..=4).find_map(|group| found.get(group))?.as_str().replace("&amp;", "&"))
+}
+
+fn escaped(text: &str) -> String {
+    text.replace('&', "&amp;").replace('<', "&lt;").replace('>', "&gt;").replace('"', "&quot;")
+}
+
+/// From `NAME=HEX`.
+fn digest(text: &str) -> Option<Digest> {
+    text.split_once('=').and_then(|(name, hex)| Digest::from_hex(name, hex))
+}
+
+fn strongest(hashes: &Value) -> Option<Digest> {
+    hashes.as_object()?.iter().filter_map(|(name, hex)| Digest::from_hex(name, hex.as_str()?)).max()
+}
+
+fn metadata(file: &Value) -> &Value {
+    ["core-metadata", "dist-info-metadata"].iter().find_map(|name| file.get(name)).unwrap_or(&Value::Null)
+}
+
+/// An old source archive may have a dash in its version, which only its project's name tells apart.
+fn version(name: &PackageName, url: &str) -> String {
+    let last = url.split(['#', '?']).next().and_then(|path| path.rsplit('/').next()).unwrap_or_default();
+    let file = percent_encoding::percent_decode_str(last).decode_utf8_lossy();
+    url_path::python_file(&file).map_or(UNKNOWN.into(), |found| {
+        let rest = found.name.as_str().strip_prefix(name.as_str()).and_then(|rest| rest.strip_prefix('-'));
+        rest.map_or(found.version.clone(), |start| format!("{}-{}", start.replace('-', "."), found.version))
+    })
+}
+
+pub fn parse(name: &PackageName, text: &[u8]) -> Result<Listing> {
+    let release = |url: String, listed: Option<Digest>, metadata, time: Option<&str>| Release {
+        version: version(name, &url),
+        digest: listed.or_else(|| digest(url.rsplit_once('#')?.1)),
+        published: time.and_then(|time| time.parse().ok()),
+        url,
+        metadata,
+    };
+    let releases = if is_json(text) {
+        let project: Value = serde_json::from_slice(text)?;
+        let file = |file: &Value| {
+            let url = file["url"].as_str().context("a file has no URL")?.into();
+            Ok(release(url, strongest(&file["hashes"]), strongest(metadata(file)), file["upload-time"].as_str()))
+        };
+        project["files"].as_array().context("it has no list of files")?.iter().map(file).collect::<Result<_>>()?
+    } else {
+        let html = str::from_utf8(text).ok().context("it is not text")?;
+        ensure!(html.contains('<') || html.trim().is_empty(), "it is neither JSON nor HTML");
+        let anchor = |found: Captures<'_>| {
+            let get = |name| attribute(&found[1], name);
+            let metadata =
+                get("data-core-metadata").or_else(|| get("data-dist-info-metadata")).and_then(|text| digest(&text));
+            release(get("href").unwrap_or_default(), None, metadata, get("data-upload-time").as_deref())
+        };
+        ANCHOR.captures_iter(html).map(anchor).collect()
+    };
+    Ok(Listing { releases, needs: Vec::new() })
+}
+
+/// For a client that reads nothing else.
+fn html(files: &[Value]) -> String {
+    let anchor = |file: &Value| {
+        let pair = |digest: Digest| digest.to_string().replace(':', "=");
+        let (url, hash) = (file["url"].as_str().unwrap_or_default(), strongest(&file["hashes"]).map(pair));
+        let attributes = [
+            ("href", Some(hash.filter(|_| !url.contains('#')).map_or(url.into(), |hash| format!("{url}#{hash}")))),
+            ("data-requires-python", file["requires-python"].as_str().map(Into::into)),
+            ("data-core-metadata", strongest(metadata(file)).map(pair)),
+            ("data-yanked", file["yanked"].as_str().map(Into::into).or((file["yanked"] == true).then(String::new))),
+        ];
+        let attributes =
+            attributes.into_iter().filter_map(|(name, value)| Some(format!(" {name}=\"{}\"", escaped(&value?))));
+        format!("<a{}>{}</a>\n", String::from_iter(attributes), escaped(file["filename"].as_str().unwrap_or_default()))
+    };
+    format!("<!DOCTYPE html>\n<html><body>\n{}</body></html>\n", String::from_iter(files.iter().map(anchor)))
+}
+
+/// A client passes over a yanked file, unless it was asked for that very version, and then it shows the reason.
+pub fn withhold(text: &[u8], reasons: &[Option<String>], takes_json: bool) -> Result<Page> {
+    let mut reasons = reasons.iter();
+    if !is_json(text) {
+        let yank = |found: &Captures<'_>| match reasons.next() {
+            Some(Some(reason)) => format!("<a {} data-yanked=\"{}\">", found[1].trim_end_matches('/'), escaped(reason)),
+            _ => found[0].into(),
+        };
+        return Ok(Page {
+            content_type: "text/html".into(),
+            text: ANCHOR.replace_all(str::from_utf8(text)?, yank).into_owned().into(),
+        });
+    }
+    let mut project: Value = serde_json::from_slice(text)?;
+    let files = project["files"].as_array_mut().context("it has no list of files")?;
+    for (file, reason) in files.iter_mut().zip(reasons) {
+        if let (Some(file), Some(reason)) = (file.as_object_mut(), reason) {
+            file.insert("yanked".into(), reason.as_str().into());
+        }
+    }
+    Ok(match takes_json {
+        true => Page { content_type: JSON.into(), text: serde_json::to_vec(&project)? },
+        false => Page { content_type: "text/html".into(), text: html(files).into() },
+    })
+}

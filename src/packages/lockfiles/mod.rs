@@ -1,0 +1,8 @@
+//! Which packages a project's lock files name.
+
+pub(crate) mod parse;
+mod record;
+pub(crate) mod search;
+
+pub use record::{LockedPackages, Workspace};
+pub use search::search;

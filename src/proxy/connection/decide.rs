@@ -1,0 +1,52 @@
+//! Decides on a connection, before its name is looked up: it is tunnelled, or its requests are read, or it is refused.
+
+use super::sniff::Sniffer;
+use super::{http_server, tunnel};
+use crate::approval::ApprovalRequest;
+use crate::failure::{AUDIT_LOG_DOWN, Failure};
+use crate::http::package_gateway;
+use crate::mcp;
+use crate::session::{Session, Snapshot, State};
+use anyhow::Result;
+use sbx_policy::{Denial, Verdict};
+use sbx_protocol::channel::Port;
+
+pub async fn serve(mut session: Session, stream: impl Port) -> Result<()> {
+    let client = Sniffer::new(stream);
+    if session.proxy.audit.problem().is_some() {
+        session.refuse(AUDIT_LOG_DOWN);
+        return http_server::serve(session, client).await;
+    }
+    if mcp::is_gateway(&session.destination) {
+        session.state = State::McpGateway;
+        return http_server::serve(session, client).await;
+    }
+    let to = session.destination.clone();
+    session.take_approval(&ApprovalRequest::host(&to));
+    let access = session.snapshot();
+    session.proxy.watch_name(&access, &to.host, false);
+    let verdict = access.policy.decide(&to, &session.proxy.grants());
+    let _watch = match verdict {
+        Verdict::Denied(_) => None,
+        _ => Some(session.watch(Some(&access), move |access, grants| {
+            !matches!(access.policy.decide(&to, grants), Verdict::Denied(_))
+        })?),
+    };
+    match verdict {
+        Verdict::Allowed(permit) if !must_read_requests(&session, &access).await => {
+            return tunnel::serve(session, client, &permit, &access).await;
+        }
+        Verdict::Allowed(_) | Verdict::PerRequest => {}
+        Verdict::Denied(Denial::NoRule) => session.state = State::NoRule { has_had_request: false.into() },
+        Verdict::Denied(denial) => session.refuse(Failure::Denied(denial)),
+    }
+    http_server::serve(session, client).await
+}
+
+/// For a host that a rule allows whole. On other ports, the tunnel finds that out from the client's first bytes.
+async fn must_read_requests(session: &Session, access: &Snapshot) -> bool {
+    let to = &session.destination;
+    package_gateway::is_file_host(session, access).await
+        || to.port == 80
+        || (to.port == 443 && access.broker.covers(to))
+}

@@ -1,0 +1,59 @@
+//! Records a request that failed, and tells its client why.
+
+use super::body_rules::read_push_commands;
+use super::exchange::Exchange;
+use super::scanner::RequestScanner;
+use crate::failure::{Failure, Subject};
+use crate::session::Session;
+use hyper::Response;
+use hyper::header::{self, HeaderValue};
+use sbx_net::body::{Body, header_text, typed};
+use sbx_policy::Request;
+use sbx_policy::git::{Commands, Start};
+
+const PUSH_RESULT: &str = "application/x-git-receive-pack-result";
+
+/// The response that the guest gets, however the request went.
+pub async fn on_failure(exchange: &mut Exchange<'_>, result: Result<Response<Body>, Failure>) -> Response<Body> {
+    // If the scanner broke the body off, whatever else happened followed from that.
+    let failure = match (exchange.scanner.as_ref().and_then(RequestScanner::take_refusal), result) {
+        (None, Ok(response)) => return response,
+        (Some(failure), _) | (None, Err(failure)) => failure,
+    };
+    let session = exchange.session;
+    let request = exchange.has_reached_policy.then(|| exchange.request.clone());
+    session.proxy.record_failure(&session.destination, request.as_ref(), &failure);
+    match push_rejection(exchange, &failure).await {
+        Some(report) => report,
+        None => response(session, &failure, request.as_ref()),
+    }
+}
+
+pub fn response(session: &Session, failure: &Failure, request: Option<&Request>) -> Response<Body> {
+    let subject = Subject { destination: &session.destination, request };
+    let (status, text) = failure.response(subject, session.proxy.sandbox.as_deref());
+    let mut response = typed(text, "text/plain; charset=utf-8");
+    *response.status_mut() = status;
+    response.headers_mut().insert(header::CONNECTION, HeaderValue::from_static("close"));
+    response
+}
+
+/// Refuses git's push in git's own protocol. `None` if it is not one.
+async fn push_rejection(exchange: &mut Exchange<'_>, failure: &Failure) -> Option<Response<Body>> {
+    let is_git = header_text(&exchange.head.headers, header::USER_AGENT).starts_with("git/");
+    if !is_git || !matches!(failure, Failure::Denied(_)) || !exchange.request.target.ends_with("/git-receive-pack") {
+        return None;
+    }
+    read_push_commands(exchange).await.ok()?;
+    // Before a large push, git tries an empty one. It shows the reason only if the real one is refused.
+    if exchange.body.as_ref() == b"0000" {
+        return Some(typed("", PUSH_RESULT));
+    }
+    let Start::Whole(commands) = Commands::parse(exchange.body.as_ref()) else { return None };
+    let subject = Subject { destination: &exchange.session.destination, request: Some(&exchange.request) };
+    let remedy = exchange.session.proxy.sandbox.as_deref().and_then(|sandbox| failure.remedy(subject, sandbox));
+    let remedy = remedy.map(|command| format!("; the user can run `{command}`")).unwrap_or_default();
+    let report = commands.rejection(&format!("Blocked by network policy: {}{remedy}", failure.reason()?))?;
+    exchange.body.drain().await;
+    Some(typed(report, PUSH_RESULT))
+}

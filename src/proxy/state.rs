@@ -1,0 +1,150 @@
+//! What all of one sandbox's connections share.
+
+use crate::access::{Access, AccessSource};
+use crate::approval::{ApprovalRequest, OneTimeApprovals};
+use crate::ca::CertAuthority;
+use crate::counters::Counters;
+use crate::revocation::Watchlist;
+use crate::upstream::dial::Dialer;
+use crate::upstream::meter::Meter;
+use anyhow::Result;
+use rustls::pki_types::CertificateDer;
+use sbx_audit::{Decision, Recorder};
+use sbx_mcp::{Bridges, Place};
+use sbx_packages::gateway::{Gateway, IsLocked};
+use sbx_packages::{Cache, DownloadGrants};
+use sbx_policy::{Denial, Permit, Request};
+use sbx_secrets::Values;
+use std::sync::{Arc, MutexGuard};
+use tokio::sync::Semaphore;
+
+const MAX_REQUESTS: usize = 2048;
+const MAX_BUFFERED_BYTES: usize = 256 << 20;
+const MAX_MCP_MESSAGES: usize = 64;
+
+/// What a sandbox's proxy keeps and looks up on the host. One that only builds an image has none of it.
+#[derive(Default)]
+pub struct Records {
+    pub log: Counters,
+    pub audit: Arc<Recorder>,
+    pub cache: Option<Cache>,
+    pub is_locked: Option<IsLocked>,
+}
+
+pub struct Proxy {
+    /// For the command that a refusal suggests.
+    pub(crate) sandbox: Option<String>,
+    access: AccessSource,
+    pub(crate) authority: CertAuthority,
+    pub(crate) dialer: Dialer,
+    pub(crate) secret_values: Values,
+    pub(crate) watchlist: Watchlist,
+    pub(crate) approvals: OneTimeApprovals,
+    pub(crate) packages: Arc<Gateway>,
+    pub(crate) mcp_bridges: Bridges,
+    pub(crate) limits: Limits,
+    pub log: Counters,
+    pub audit: Arc<Recorder>,
+    #[cfg(test)]
+    pub(crate) request_decisions: std::sync::atomic::AtomicUsize,
+}
+
+/// What a guest may have in flight, over all its connections. Past a limit a request is refused: were it to wait, its
+/// unread bytes could stall the others of its connection.
+pub struct Limits {
+    pub requests: Arc<Semaphore>,
+    /// A permit for each byte of the requests' bodies that are buffered.
+    pub buffered_bytes: Arc<Semaphore>,
+    /// Each is held whole.
+    pub mcp_messages: Semaphore,
+}
+
+impl Proxy {
+    pub fn new(
+        sandbox: Option<String>,
+        access: AccessSource,
+        authority: CertAuthority,
+        roots: &[CertificateDer<'static>],
+        Records { log, audit, cache, is_locked }: Records,
+    ) -> Result<Arc<Self>> {
+        Ok(Arc::new(Self {
+            packages: Gateway::new(sandbox.clone(), audit.clone(), cache, is_locked, roots)?.into(),
+            sandbox,
+            access,
+            authority,
+            dialer: Dialer::new(roots)?,
+            secret_values: Values::default(),
+            watchlist: Watchlist::default(),
+            approvals: OneTimeApprovals::default(),
+            mcp_bridges: Bridges::default(),
+            limits: Limits {
+                requests: Semaphore::new(MAX_REQUESTS).into(),
+                buffered_bytes: Semaphore::new(MAX_BUFFERED_BYTES).into(),
+                mcp_messages: Semaphore::new(MAX_MCP_MESSAGES),
+            },
+            log,
+            audit,
+            #[cfg(test)]
+            request_decisions: 0.into(),
+        }))
+    }
+
+    /// For a guest whose access never changes.
+    pub fn fixed(access: Access, authority: CertAuthority, roots: &[CertificateDer<'static>]) -> Result<Arc<Self>> {
+        let access = Arc::new(access);
+        Self::new(None, Box::new(move || access.clone()), authority, roots, Records::default())
+    }
+
+    pub fn meter(&self) -> &Meter {
+        &self.dialer.meter
+    }
+
+    /// The next connection that wants this gets it.
+    pub fn allow_once(&self, wanted: ApprovalRequest) {
+        self.approvals.add(wanted);
+    }
+
+    /// Cuts the connections that are no longer allowed.
+    pub fn enforce(&self) {
+        let access = self.access();
+        self.end_host_servers(Some(&access));
+        if self.audit.problem().is_some() {
+            self.watchlist.cut_unless(|_| false);
+        } else {
+            // Fetched again with the list locked, so that nothing on it was decided under newer settings.
+            let mut current = None;
+            self.watchlist.cut_unless(|check| check(current.get_or_insert_with(|| self.access()), &self.grants()));
+        }
+    }
+
+    /// Ends the MCP servers on the host that `access` no longer has. With none, all.
+    pub fn end_host_servers(&self, access: Option<&Access>) {
+        self.mcp_bridges.keep(|name, running| {
+            let place = access.and_then(|access| access.mcp.get(name)).map(|it| &it.server.place);
+            matches!(place, Some(Place::Host { program }) if program == running)
+        });
+    }
+
+    /// The settings that are in force now.
+    pub(crate) fn access(&self) -> Arc<Access> {
+        (self.access)()
+    }
+
+    pub(crate) fn grants(&self) -> MutexGuard<'_, DownloadGrants> {
+        self.packages.grants()
+    }
+
+    pub(crate) fn decide_request(&self, access: &Access, request: &Request) -> Result<Permit, Denial> {
+        #[cfg(test)]
+        self.request_decisions.fetch_add(1, std::sync::atomic::Ordering::Relaxed);
+        access.policy.decide_request(request, &self.grants())
+    }
+
+    /// Queues it for the user.
+    pub(crate) fn ask_for_approval(&self, wanted: ApprovalRequest) {
+        if !self.log.is_waiting(&wanted) {
+            self.audit.record(wanted.event("ask").decided(Decision::Hold));
+        }
+        self.log.queue(wanted);
+    }
+}
