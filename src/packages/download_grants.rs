@@ -52,7 +52,7 @@ impl DownloadGrants {
         fits.then(|| self.hosts.entry(destination.clone()).or_insert(GrantedHost { reach, folders: vec![] }))
     }
 
-    /// `reach` is that of the address at which the `registry` answered.
+    /// `reach` is that of the address at which the `registry` responded.
     pub fn grant(&mut self, url: &Url, registry: &Destination, reach: Reach) {
         let Some(to) = Destination::of_url(url).filter(|to| self.host(to, registry, reach).is_some()) else { return };
         if self.recent.len() >= GENERATION {

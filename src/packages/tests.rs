@@ -111,6 +111,15 @@ fn a_python_release_is_yanked_in_the_form_that_its_client_reads() {
 }
 
 #[test]
+fn a_python_index_is_read_as_html() {
+    let html = "<!-- <a href='a-0.tar.gz'> --><a href='a-1%2Bx.tar.gz?p=&#49;&amp;q=2' href=a-9.tar.gz>é</a><a href='a-2.tar.gz'/>";
+    let (listing, page) = without_last("pypi:a", html, "");
+    let urls = Vec::from_iter(listing.releases.iter().map(|release| &*release.url));
+    assert_eq!(urls, ["a-1%2Bx.tar.gz?p=1&q=2", "a-2.tar.gz"]);
+    assert_eq!(page, html.replace("'/>", "' data-yanked=\"too &quot;new&quot;\">"));
+}
+
+#[test]
 fn a_crate_is_yanked_and_needs_nothing_for_its_tests() {
     let line = |version| json!({ "vers": version, "cksum": EMPTY, "deps": [{ "name": "a", "package": "b" }, { "name": "c", "kind": "dev" }] });
     let (listing, page) = without_last("cargo:x", &format!("{}\r\n{}\n", line("1.0.0"), line("1.0.1")), "");
@@ -212,7 +221,7 @@ fn each_lock_file_gives_its_registry_packages_however_it_was_saved() {
     ] {
         let wide = Vec::from_iter(format!("\u{feff}{text}").encode_utf16().flat_map(u16::to_le_bytes));
         for bytes in [text.into(), format!("\u{feff}{}", text.replace('\n', "\r\n")).into_bytes(), wide] {
-            let names = lockfiles::parse::reader(Path::new(file)).unwrap()(&lockfiles::search::decode(&bytes));
+            let names = lockfiles::parse::reader(Path::new(file)).unwrap()(&sbx_base::text::decode_lossy(&bytes));
             assert_eq!(Vec::from_iter(names.iter().map(ToString::to_string)).join(" "), expected, "{file}");
         }
     }

@@ -1,4 +1,4 @@
-//! sbx's own requests, to a server that the user or a kit named. They take the same way out as a guest's.
+//! The requests of a login on the host, to a server that the user or a kit named. They take the same way out as a guest's.
 
 use crate::failure::Failure;
 use crate::state::Proxy;

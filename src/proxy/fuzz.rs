@@ -20,7 +20,7 @@ async fn having_said(parts: &[&[u8]]) -> DuplexStream {
     host
 }
 
-/// The first byte chooses the layer that gets the rest.
+/// The first byte chooses the layer that gets the rest. Errors are expected: only a panic, or anything allowed, is a fault.
 pub fn drive(script: &[u8]) {
     let Some((layer, mut rest)) = script.split_first() else { return };
     tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap().block_on(async {

@@ -5,6 +5,7 @@ use crate::approval::{ApprovalRequest, OneTimeApprovals};
 use crate::ca::CertAuthority;
 use crate::counters::Counters;
 use crate::revocation::Watchlist;
+use crate::upstream::api_client::ApiClient;
 use crate::upstream::dial::Dialer;
 use crate::upstream::meter::Meter;
 use anyhow::Result;
@@ -20,6 +21,7 @@ use tokio::sync::Semaphore;
 
 const MAX_REQUESTS: usize = 2048;
 const MAX_BUFFERED_BYTES: usize = 256 << 20;
+const MAX_WEBHOOK_CALLS: usize = 64;
 const MAX_MCP_MESSAGES: usize = 64;
 
 /// What a sandbox's proxy keeps and looks up on the host. One that only builds an image has none of it.
@@ -37,6 +39,7 @@ pub struct Proxy {
     access: AccessSource,
     pub(crate) authority: CertAuthority,
     pub(crate) dialer: Dialer,
+    pub(crate) api_client: ApiClient,
     pub(crate) secret_values: Values,
     pub(crate) watchlist: Watchlist,
     pub(crate) approvals: OneTimeApprovals,
@@ -57,6 +60,8 @@ pub struct Limits {
     pub buffered_bytes: Arc<Semaphore>,
     /// Each is held whole.
     pub mcp_messages: Semaphore,
+    /// Each takes a thread. These do wait, since their bodies have been read.
+    pub webhook_calls: Arc<Semaphore>,
 }
 
 impl Proxy {
@@ -67,12 +72,14 @@ impl Proxy {
         roots: &[CertificateDer<'static>],
         Records { log, audit, cache, is_locked }: Records,
     ) -> Result<Arc<Self>> {
+        let dialer = Dialer::new(roots)?;
         Ok(Arc::new(Self {
             packages: Gateway::new(sandbox.clone(), audit.clone(), cache, is_locked, roots)?.into(),
             sandbox,
             access,
             authority,
-            dialer: Dialer::new(roots)?,
+            api_client: ApiClient { roots: roots.to_vec(), meter: dialer.meter.clone() },
+            dialer,
             secret_values: Values::default(),
             watchlist: Watchlist::default(),
             approvals: OneTimeApprovals::default(),
@@ -81,6 +88,7 @@ impl Proxy {
                 requests: Semaphore::new(MAX_REQUESTS).into(),
                 buffered_bytes: Semaphore::new(MAX_BUFFERED_BYTES).into(),
                 mcp_messages: Semaphore::new(MAX_MCP_MESSAGES),
+                webhook_calls: Semaphore::new(MAX_WEBHOOK_CALLS).into(),
             },
             log,
             audit,

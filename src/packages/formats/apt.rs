@@ -20,13 +20,7 @@ pub fn listed_folder(path: &str) -> Option<&str> {
 
 /// Makes a table of `list` that is quick to search: a line for each file, with its hash and its version.
 pub fn tabulate(list: impl Read, mut table: impl Write) -> Result<()> {
-    let mut list = BufReader::new(list);
-    let plain: Box<dyn Read> = match list.fill_buf()? {
-        [0xfd, b'7', b'z', ..] => Box::new(liblzma::read::XzDecoder::new(list)),
-        [0x1f, 0x8b, ..] => Box::new(flate2::read::MultiGzDecoder::new(list)),
-        _ => Box::new(list),
-    };
-    let mut lines = BufReader::new(plain.take(MAX_LIST));
+    let mut lines = BufReader::new(sbx_base::decompress::reader(list)?.take(MAX_LIST));
     let mut line = Vec::new();
     let mut row = <[Vec<u8>; 3]>::default();
     loop {

@@ -25,13 +25,13 @@ pub struct Contents {
 fn text(file: impl Read) -> Result<String> {
     let mut bytes = Vec::new();
     file.take(MAX_MANIFEST).read_to_end(&mut bytes)?;
-    Ok(String::from_utf8_lossy(&bytes).trim_start_matches('\u{feff}').into())
+    Ok(sbx_base::text::decode_lossy(&bytes).into())
 }
 
 /// The text of each of `names` that lies in the archive's top folder. Of two with one name, unpacking leaves the last.
 fn top_files<const N: usize>(file: File, names: [&str; N]) -> Result<[Option<String>; N]> {
     let mut found = [const { None }; N];
-    let mut archive = tar::Archive::new(flate2::read::MultiGzDecoder::new(file).take(MAX_UNPACKED));
+    let mut archive = tar::Archive::new(sbx_base::decompress::reader(file)?.take(MAX_UNPACKED));
     for entry in archive.entries()? {
         let entry = entry?;
         let path = deb::tidy(&entry.path_bytes());

@@ -1,6 +1,7 @@
 //! The two archives inside a `.deb`.
 
 use anyhow::{Context, Result, bail};
+use sbx_base::decompress;
 use std::io::Read;
 
 pub type Entry<'a, 'b> = tar::Entry<'a, Box<dyn Read + 'b>>;
@@ -11,15 +12,12 @@ pub fn read(deb: &[u8], part: &str, mut each: impl FnMut(&str, &mut Entry<'_, '_
     while let Some(member) = members.next_entry() {
         let member = member?;
         let name = String::from_utf8_lossy(member.header().identifier()).into_owned();
-        let stream: Box<dyn Read> = match name.strip_prefix(part) {
+        match name.strip_prefix(part) {
             None => continue,
-            Some(".tar") => Box::new(member),
-            Some(".tar.xz") => Box::new(liblzma::read::XzDecoder::new(member)),
-            Some(".tar.gz") => Box::new(flate2::read::GzDecoder::new(member)),
-            Some(".tar.zst") => Box::new(ruzstd::decoding::StreamingDecoder::new(member)?),
+            Some(".tar" | ".tar.xz" | ".tar.gz" | ".tar.zst") => {}
             Some(_) => bail!("{name} is compressed in an unknown way"),
-        };
-        for entry in tar::Archive::new(stream).entries()? {
+        }
+        for entry in tar::Archive::new(decompress::reader(member)?).entries()? {
             let mut entry = entry?;
             let path = tidy(&entry.path_bytes());
             each(&path, &mut entry).with_context(|| format!("/{path}"))?;

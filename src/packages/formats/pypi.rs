@@ -1,9 +1,7 @@
 //! A Python index's listing of a project, in JSON or in HTML.
 
-use std::sync::LazyLock;
-
 use anyhow::{Context, Result, ensure};
-use regex::{Captures, Regex};
+use html5gum::{DefaultEmitter, StartTag, Token, Tokenizer};
 use serde_json::Value;
 
 use super::listing::{Listing, Page, Release};
@@ -16,13 +14,6 @@ pub const UNKNOWN: &str = "unknown";
 /// Only JSON is sure to have dates.
 pub const JSON_FIRST: &str =
     "application/vnd.pypi.simple.v1+json, application/vnd.pypi.simple.v1+html; q=0.1, text/html; q=0.01";
-
-/// A quoted value may hold `>`, as in a version of Python.
-static ANCHOR: LazyLock<Regex> =
-    LazyLock::new(|| Regex::new(r#"<[aA][\x00-\x20]((?:"[^"]*"|'[^']*'|[^"'<>])*)>"#).expect("it is tested"));
-static ATTRIBUTE: LazyLock<Regex> = LazyLock::new(|| {
-    Regex::new(r#"([a-zA-Z-]+)[\x00-\x20]*=[\x00-\x20]*(?:"([^"]*)"|'([^']*)'|([^\x00-\x20]+))"#).expect("it is tested")
-});
 
 /// The project in one of Python's requirements.
 pub fn requirement(line: &str) -> Option<PackageName> {
@@ -37,9 +28,16 @@ pub fn is_json(text: &[u8]) -> bool {
     text.trim_ascii_start().starts_with(b"{")
 }
 
-fn attribute(anchor: &str, name: &str) -> Option<String> {
-    let found = ATTRIBUTE.captures_iter(anchor).find(|found| found[1].eq_ignore_ascii_case(name))?;
-    Some((2..=4).find_map(|group| found.get(group))?.as_str().replace("&amp;", "&"))
+/// Each `<a>` tag, with where it is in the text.
+fn anchors(html: &str) -> impl Iterator<Item = StartTag<usize>> {
+    Tokenizer::new_with_emitter(html, DefaultEmitter::<usize>::new_with_span()).filter_map(|token| match token {
+        Ok(Token::StartTag(tag)) if tag.name == b"a" => Some(tag),
+        _ => None,
+    })
+}
+
+fn attribute(anchor: &StartTag<usize>, name: &str) -> Option<String> {
+    Some(String::from_utf8_lossy(anchor.attributes.get(name.as_bytes())?).into())
 }
 
 fn escaped(text: &str) -> String {
@@ -87,13 +85,13 @@ pub fn parse(name: &PackageName, text: &[u8]) -> Result<Listing> {
     } else {
         let html = str::from_utf8(text).ok().context("it is not text")?;
         ensure!(html.contains('<') || html.trim().is_empty(), "it is neither JSON nor HTML");
-        let anchor = |found: Captures<'_>| {
-            let get = |name| attribute(&found[1], name);
+        let anchor = |tag: StartTag<usize>| {
+            let get = |name| attribute(&tag, name);
             let metadata =
                 get("data-core-metadata").or_else(|| get("data-dist-info-metadata")).and_then(|text| digest(&text));
             release(get("href").unwrap_or_default(), None, metadata, get("data-upload-time").as_deref())
         };
-        ANCHOR.captures_iter(html).map(anchor).collect()
+        anchors(html).map(anchor).collect()
     };
     Ok(Listing { releases, needs: Vec::new() })
 }
@@ -116,17 +114,26 @@ fn html(files: &[Value]) -> String {
     format!("<!DOCTYPE html>\n<html><body>\n{}</body></html>\n", String::from_iter(files.iter().map(anchor)))
 }
 
+/// `html`, with each anchor for which there is a reason marked as yanked.
+fn yank_in_html(html: &str, reasons: &[Option<String>]) -> Result<String> {
+    let mut page = String::with_capacity(html.len());
+    let mut copied = 0;
+    for (anchor, reason) in anchors(html).zip(reasons) {
+        let Some(reason) = reason else { continue };
+        let up_to_end = html.get(copied..anchor.span.end).and_then(|text| text.strip_suffix('>'));
+        page += up_to_end.context("a link has no end")?.trim_end_matches('/');
+        page += &format!(" data-yanked=\"{}\">", escaped(reason));
+        copied = anchor.span.end;
+    }
+    Ok(page + &html[copied..])
+}
+
 /// A client passes over a yanked file, unless it was asked for that very version, and then it shows the reason.
 pub fn withhold(text: &[u8], reasons: &[Option<String>], takes_json: bool) -> Result<Page> {
-    let mut reasons = reasons.iter();
     if !is_json(text) {
-        let yank = |found: &Captures<'_>| match reasons.next() {
-            Some(Some(reason)) => format!("<a {} data-yanked=\"{}\">", found[1].trim_end_matches('/'), escaped(reason)),
-            _ => found[0].into(),
-        };
         return Ok(Page {
             content_type: "text/html".into(),
-            text: ANCHOR.replace_all(str::from_utf8(text)?, yank).into_owned().into(),
+            text: yank_in_html(str::from_utf8(text)?, reasons)?.into(),
         });
     }
     let mut project: Value = serde_json::from_slice(text)?;

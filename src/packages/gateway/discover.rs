@@ -11,7 +11,6 @@ use sbx_base::sync::lock;
 use sbx_net::Destination;
 use std::sync::Arc;
 use std::time::Duration;
-use tracing::debug;
 use url::Url;
 
 const PROBE_TIMEOUT: Duration = Duration::from_secs(10);
@@ -60,12 +59,12 @@ impl Gateway {
                 root: Some(root.clone()),
                 headers: &headers,
             };
-            let has_responded = match ecosystem {
-                Ecosystem::Cargo => request.serve_cargo_config().await.is_ok(),
-                _ => request.look_up(&root, name).await.is_ok(),
+            let failure = match ecosystem {
+                Ecosystem::Cargo => request.serve_cargo_config().await.err(),
+                _ => request.look_up(&root, name).await.err(),
             };
-            if !has_responded {
-                debug!("the registry at {destination} did not say where it keeps a package's files");
+            if let Some(failure) = failure {
+                failure.log_lookup(&root);
             }
         }
     }

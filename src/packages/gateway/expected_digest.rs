@@ -27,7 +27,8 @@ impl RegistryRequest<'_> {
                 Ok(index) if let Some(release) = index.find(package, &self.url) => return Ok(Some(release)),
                 Err(error @ (NotServed::BadResponse(_) | NotServed::Offline)) if needs_dates => failure = Some(error),
                 // Another registry may list it. If none does, the file is served unverified.
-                _ => {}
+                Err(error) => error.log_lookup(root),
+                Ok(_) => {}
             }
         }
         failure.map_or(Ok(None), Err)

@@ -11,7 +11,8 @@ use sbx_audit::{Decision, Event, Kind};
 use sbx_base::text::shell_word;
 use sbx_net::body::{Body, header_text, whole};
 use serde_json::json;
-use tracing::{info, warn};
+use tracing::{debug, info, warn};
+use url::Url;
 
 pub fn event(action: &'static str, package: &Package, host: &str) -> Event {
     let event =
@@ -74,6 +75,18 @@ impl NotServed {
             }
             // The proxy logs its own failures.
             Self::PassThrough(_) | Self::Failed(_) | Self::FailedElsewhere(..) => {}
+        }
+    }
+
+    /// For a request of the gateway's own, whose failure no client and so not the proxy hears of.
+    pub fn log_lookup(&self, root: &Url) {
+        let registry = root.origin().ascii_serialization();
+        match self {
+            Self::Failed(Failure::Unreachable(error)) | Self::FailedElsewhere(_, Failure::Unreachable(error)) => {
+                warn!("cannot reach the registry at {registry}: {error:#}");
+            }
+            Self::BadResponse(_) => self.log(&registry),
+            _ => debug!("the registry at {registry} gave no listing"),
         }
     }
 

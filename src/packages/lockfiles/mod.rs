@@ -2,7 +2,7 @@
 
 pub(crate) mod parse;
 mod record;
-pub(crate) mod search;
+mod search;
 
 pub use record::{LockedPackages, Workspace};
 pub use search::search;

@@ -13,16 +13,6 @@ const MAX_ENTRIES: usize = 500_000;
 /// Their lock files are those of other people's packages.
 const NOT_SEARCHED: [&str; 6] = ["node_modules", "target", "vendor", "venv", "site-packages", "__pycache__"];
 
-/// PowerShell writes `pip freeze` in UTF-16.
-pub(crate) fn decode(bytes: &[u8]) -> String {
-    match bytes {
-        [0xff, 0xfe, rest @ ..] => {
-            String::from_utf16_lossy(&Vec::from_iter(rest.as_chunks().0.iter().map(|pair| u16::from_le_bytes(*pair))))
-        }
-        _ => String::from_utf8_lossy(bytes).trim_start_matches('\u{feff}').into(),
-    }
-}
-
 /// Each lock file in `folder` or near its top, with its names. A guest may swap one for a link or a pipe meanwhile.
 pub fn search(folder: &Path) -> Vec<(PathBuf, Vec<PackageName>)> {
     let is_searched = |entry: &walkdir::DirEntry| {
@@ -38,7 +28,8 @@ pub fn search(folder: &Path) -> Vec<(PathBuf, Vec<PackageName>)> {
             .open(entry.path())
             .ok()?;
         file.take(MAX_FILE).read_to_end(&mut bytes).ok()?;
-        Some((entry.into_path(), reader(&decode(&bytes))))
+        // PowerShell writes `pip freeze` in UTF-16.
+        Some((entry.into_path(), reader(&sbx_base::text::decode_lossy(&bytes))))
     };
     let entries = walkdir::WalkDir::new(folder).max_depth(MAX_DEPTH).into_iter().filter_entry(is_searched);
     entries.take(MAX_ENTRIES).flatten().filter(|entry| entry.file_type().is_file()).filter_map(read).collect()

@@ -1,8 +1,8 @@
 //! Injects keys: gets the values of a request's secrets, and puts them where the guest sent placeholders.
 
 use super::exchange::Exchange;
-use crate::access::Access;
 use crate::failure::{Failure, unreachable};
+use crate::session::Snapshot;
 use crate::state::Proxy;
 use hyper::header::{self, HeaderValue};
 use sbx_base::error::causes;
@@ -45,14 +45,14 @@ pub async fn inject_secrets(exchange: &mut Exchange<'_>, permit: &Permit) -> Res
     Ok(injected)
 }
 
-async fn value(proxy: &Arc<Proxy>, grant: &Arc<Grant>, access: &Access) -> Result<Secret, Failure> {
+async fn value(proxy: &Arc<Proxy>, grant: &Arc<Grant>, access: &Snapshot) -> Result<Secret, Failure> {
     let is_at_hand = grant.is_at_hand();
     let proxy = proxy.clone();
     let grant = grant.clone();
-    let command_env = access.surroundings.clone();
-    let runtime = tokio::runtime::Handle::current();
+    let access = access.clone();
     let get = move || {
-        proxy.secret_values.get(&grant, &command_env, &|url, form| runtime.block_on(proxy.post_form(url, form)))
+        let refresh = |url: &_, form| proxy.api_client.post_form(&access, url, form);
+        proxy.secret_values.get(&grant, &access.surroundings, &refresh)
     };
     // A thread goes on if the guest hangs up, so a refresh that has begun is also stored.
     let value = if is_at_hand { get() } else { tokio::task::spawn_blocking(get).await.map_err(unreachable)? };

@@ -12,7 +12,7 @@ use hyper::http::request::Parts;
 use hyper::{Method, Response};
 use sbx_base::time::Timestamp;
 use sbx_net::body::Body;
-use sbx_net::{Destination, Host};
+use sbx_net::{Destination, Host, HostOverride};
 use sbx_packages::gateway::{self, Approval, Egress, Fetched, Settings};
 use sbx_packages::{Package, PackageName, Withheld};
 use sbx_policy::{Denial, Request, Verdict};
@@ -54,6 +54,16 @@ fn egress(session: Arc<Session>, access: Snapshot) -> Arc<dyn Egress> {
 /// Its requests use neither the connections nor the one-time approvals of `session`.
 fn detached_egress(session: &Session, access: &Snapshot) -> Arc<dyn Egress> {
     egress(session.sibling(session.destination.clone(), session.is_encrypted, State::Open), access.clone())
+}
+
+/// Stored cache keys are made of this very text, so it must not follow the names of types.
+fn override_in_key(host_override: Option<&HostOverride>) -> String {
+    let Some(HostOverride { host, to }) = host_override else { return "None".into() };
+    let host = match host {
+        Host::Name(name) => format!("Name(HostName({:?}))", name.as_str()),
+        Host::Address(address) => format!("Address({address})"),
+    };
+    format!("Some(Redirect {{ host: {host}, to: {to} }})")
 }
 
 impl GuestEgress {
@@ -99,7 +109,7 @@ impl Egress for GuestEgress {
             access.policy.may_dial(host_override.to).map_err(Failure::Denied)?;
         }
         let mut parts = vec![
-            format!("{} {to} {host_override:?}", url.scheme()).into(),
+            format!("{} {to} {}", url.scheme(), override_in_key(host_override)).into(),
             percent_encoding::percent_decode_str(&request.target).collect(),
         ];
         let route = RequestRoute {
@@ -196,5 +206,16 @@ impl From<gateway::Failure> for Failure {
             gateway::Failure::Broken(error) => Self::Broken(error),
             gateway::Failure::AuditLogDown => AUDIT_LOG_DOWN,
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_host_override_is_spelled_as_in_stored_cache_keys() {
+        let spelled = override_in_key(Some(&"a.test=127.0.0.1:8080".parse().unwrap()));
+        assert_eq!(spelled, r#"Some(Redirect { host: Name(HostName("a.test")), to: 127.0.0.1:8080 })"#);
     }
 }

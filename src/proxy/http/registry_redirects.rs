@@ -7,6 +7,7 @@ use super::exchange::Exchange;
 use super::send::Sent;
 use sbx_net::Destination;
 use sbx_net::body::header_text;
+use sbx_net::www_authenticate::Bearer;
 use sbx_packages::Group;
 use sbx_policy::Permit;
 
@@ -34,16 +35,8 @@ pub fn grant(exchange: &Exchange<'_>, permit: &Permit, sent: &Sent) {
     }
 }
 
-/// Where an image registry sends its clients for a token, which even anonymous ones need.
 fn token_server(challenge: &str) -> Option<Url> {
-    let (_, parameters) = challenge.split_once(' ').filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer"))?;
-    // A scope repeats a name that the guest chose, so what is inside quotes is never taken for a key.
-    let parts = Vec::from_iter(parameters.split('"'));
-    let is_realm =
-        |before: &str| before.rsplit(',').next().is_some_and(|key| key.trim().eq_ignore_ascii_case("realm="));
-    let mut realms = parts.chunks_exact(2).filter(|pair| is_realm(pair[0]));
-    let realm = realms.next().filter(|_| realms.next().is_none() && !parameters.contains('\\'))?;
-    realm[1].parse().ok()
+    Bearer::find(challenge)?.token_server()
 }
 
 #[cfg(test)]

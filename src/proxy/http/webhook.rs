@@ -1,11 +1,12 @@
 //! Shows a request to the user's own server, which responds to it or changes it. `docs/network.md` has the format.
 
 use super::exchange::{Exchange, describe};
-use super::request_body::MAX_READ;
+use super::request_body::{MAX_READ, RequestBody};
 use crate::failure::Failure;
 use anyhow::{Context, Result, anyhow, ensure};
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
+use bytes::Bytes;
 use hyper::header::{CONTENT_LENGTH, HOST, HeaderName, HeaderValue, TRANSFER_ENCODING, UPGRADE};
 use hyper::{HeaderMap, Response};
 use sbx_base::error::causes;
@@ -15,6 +16,11 @@ use sbx_policy::{Handler, Permit};
 use serde::Deserialize;
 use serde_json::json;
 use std::collections::BTreeMap;
+use std::time::Duration;
+use tokio::time::timeout;
+
+/// With the wait for a thread.
+const CALL_TIMEOUT: Duration = Duration::from_secs(30);
 
 pub enum Outcome {
     Unchanged,
@@ -145,18 +151,35 @@ pub async fn call_all(exchange: &mut Exchange<'_>, permit: &Permit) -> Result<Ou
 
 async fn call(exchange: &mut Exchange<'_>, handler: &Handler) -> Result<Outcome, Failure> {
     exchange.read_body().await?;
-    let (proxy, payload) = (&exchange.session.proxy, payload(exchange));
     let to = &exchange.session.destination;
-    let answered = proxy.request(&handler.0, Some(("application/json", payload.into())), 2 * MAX_READ).await;
+    let posted = timeout(CALL_TIMEOUT, post(exchange, handler)).await;
+    let posted = posted.unwrap_or_else(|_| Err(anyhow!("no answer in 30 s")));
     let fail = |summary: &str, error: anyhow::Error| {
         let webhook = Destination::of_url(&handler.0).map(|to| to.to_string()).unwrap_or_default();
         tracing::warn!("the webhook at {webhook} failed for a request to {to}: {summary}");
         Failure::Webhook(causes(&error))
     };
-    let response = answered.map_err(|error| fail("it cannot be reached, or did not respond in time", error))?;
+    let response = posted.map_err(|error| fail("it cannot be reached, or did not respond in time", error))?;
     let status = response.status().as_u16();
     if status != 200 {
         return Err(fail(&format!("it responded with status {status}"), anyhow!("it answered {status}")));
     }
     apply(exchange, response.body()).map_err(|error| fail("its response is not valid", error))
+}
+
+async fn post(exchange: &mut Exchange<'_>, handler: &Handler) -> Result<Response<Bytes>> {
+    let proxy = exchange.session.proxy.clone();
+    let slot = proxy.limits.webhook_calls.clone().acquire_owned().await?;
+    let access = exchange.access.clone();
+    let url = handler.0.clone();
+    let payload = payload(exchange);
+    // The thread goes on if the guest hangs up. It takes the body along, so that its memory still counts as buffered.
+    let body = std::mem::replace(&mut exchange.body, RequestBody::new(Body::default()));
+    let (response, body) = tokio::task::spawn_blocking(move || {
+        let _slot = slot;
+        (proxy.api_client.post_json(&access, &url, &payload, 2 * MAX_READ), body)
+    })
+    .await?;
+    exchange.body = body;
+    response
 }

@@ -34,6 +34,24 @@ impl Meter {
         }
     }
 
+    fn check_room(&self, bytes: usize) -> io::Result<()> {
+        if self.sent.load(Relaxed).saturating_add(bytes as u64) > self.max_sent.load(Relaxed) {
+            self.has_refused.store(true, Relaxed);
+            return Err(io::Error::other(USED_UP));
+        }
+        Ok(())
+    }
+
+    /// Counts what is about to be sent on a connection that is not [`Metered`].
+    pub(crate) fn charge(&self, bytes: usize) -> io::Result<()> {
+        if self.is_used_up() {
+            return Err(io::Error::other(USED_UP));
+        }
+        self.check_room(bytes)?;
+        self.sent.fetch_add(bytes as u64, Relaxed);
+        Ok(())
+    }
+
     pub fn is_used_up(&self) -> bool {
         self.has_refused.load(Relaxed)
     }
@@ -50,10 +68,7 @@ impl AsyncRead for Metered {
 
 impl AsyncWrite for Metered {
     fn poll_write(mut self: Pin<&mut Self>, cx: &mut Context<'_>, data: &[u8]) -> Poll<io::Result<usize>> {
-        if self.meter.sent.load(Relaxed).saturating_add(data.len() as u64) > self.meter.max_sent.load(Relaxed) {
-            self.meter.has_refused.store(true, Relaxed);
-            return Poll::Ready(Err(io::Error::other(USED_UP)));
-        }
+        self.meter.check_room(data.len())?;
         let count = ready!(Pin::new(&mut self.stream).poll_write(cx, data))?;
         self.meter.sent.fetch_add(count as u64, Relaxed);
         Poll::Ready(Ok(count))

@@ -1,5 +1,6 @@
 //! Connections to servers.
 
+pub mod api_client;
 pub mod dial;
 pub mod endpoint;
 mod host_proxy;

@@ -1,0 +1,59 @@
+//! sbx's own calls on a sandbox's behalf, to a webhook or an OAuth server that the user or a kit named.
+//!
+//! They need no rule of the sandbox's, but the organisation's policy and the upload limit hold for them too.
+
+use super::endpoint::ResolvedAddress;
+use super::meter::Meter;
+use crate::access::Access;
+use anyhow::{Result, anyhow, bail};
+use bytes::Bytes;
+use hyper::Response;
+use rustls::pki_types::CertificateDer;
+use sbx_net::Destination;
+use sbx_net::http_client::{HttpClient, JSON, Routing, Stage};
+use sbx_packages::DownloadGrants;
+use sbx_policy::{Effect, Entry, OrgPolicy, Policy, Target, Verdict};
+use std::sync::Arc;
+use url::Url;
+
+/// Its calls block.
+pub struct ApiClient {
+    pub roots: Vec<CertificateDer<'static>>,
+    pub meter: Arc<Meter>,
+}
+
+impl ApiClient {
+    /// The response has at most `limit` bytes.
+    pub fn post_json(&self, access: &Access, url: &Url, json: &str, limit: usize) -> Result<Response<Bytes>> {
+        self.meter.charge(json.len())?;
+        self.client(access).call(url, Some((JSON, json.as_bytes())), limit)
+    }
+
+    pub fn post_form(&self, access: &Access, url: &Url, form: String) -> Result<(u16, Vec<u8>)> {
+        self.meter.charge(form.len())?;
+        self.client(access).post_form(url, form)
+    }
+
+    fn client(&self, access: &Access) -> HttpClient {
+        let org = access.policy.org.clone();
+        let check = Box::new(move |to: &Destination, stage| check(&org, to, stage));
+        HttpClient::routed(&self.roots, Routing { overrides: access.redirects.clone(), check: Some(check) })
+    }
+}
+
+/// As if a rule allowed `to`, even at a private address.
+fn check(org: &OrgPolicy, to: &Destination, stage: Stage) -> Result<()> {
+    let entry = Entry { private: true, ..Entry::new(Effect::Allow, Target::Pattern(to.clone().into())) };
+    let policy = Policy::new(entry.rules("sbx", &|_| Vec::new())).under(org);
+    let permit = match policy.decide(to, &DownloadGrants::default()) {
+        Verdict::Allowed(permit) => permit,
+        Verdict::Denied(denial) => bail!("{to} cannot be reached: {denial}"),
+        Verdict::PerRequest => bail!("{to} cannot be reached"),
+    };
+    let verdict = match stage {
+        Stage::Named => Ok(()),
+        Stage::Overridden(address) => policy.may_dial(address),
+        Stage::Resolved(address) => ResolvedAddress::new(address.ip()).check(&policy, &permit),
+    };
+    verdict.map_err(|denial| anyhow!("{denial}"))
+}
