@@ -75,9 +75,9 @@ fn with_canaries(host: &str) -> String {
 #[tokio::test]
 async fn the_log_has_each_failure_with_its_host_and_nothing_of_the_request() {
     Capture::start();
-    let bench = Bench::new().await;
+    let harness = Harness::new().await;
     let send = async |host: &'static str| {
-        let mut guest = bench.dial_tls(host, host).await;
+        let mut guest = harness.dial_tls(host, host).await;
         guest.write_all(with_canaries(host).as_bytes()).await.unwrap();
         guest
     };
@@ -88,7 +88,7 @@ async fn the_log_has_each_failure_with_its_host_and_nothing_of_the_request() {
         [(format!("HTTP/1.1 204 {KEY}\r\nx: {KEY}\r\n\r\n"), "204"), (format!("{KEY}\r\n\r\n"), "502")]
     {
         let mut guest = send(API).await;
-        let mut server = bench.accept_tls(API).await.unwrap();
+        let mut server = harness.accept_tls(API).await.unwrap();
         assert!(head(&mut server).await.contains(KEY));
         server.write_all(response.as_bytes()).await.unwrap();
         assert!(head(&mut guest).await.contains(status));
@@ -96,7 +96,7 @@ async fn the_log_has_each_failure_with_its_host_and_nothing_of_the_request() {
     logged(&["WARN", &api, "broke off", "invalid HTTP"]).await;
 
     let _guest = send(API).await;
-    assert!(bench.accept_tls("a.test").await.is_err());
+    assert!(harness.accept_tls("a.test").await.is_err());
     logged(&["WARN", "cannot reach", &api, "certificate"]).await;
 
     let _guest = send("b.test").await;
@@ -106,7 +106,7 @@ async fn the_log_has_each_failure_with_its_host_and_nothing_of_the_request() {
         paths: vec![format!("/{CANARY}-path").parse().unwrap()],
         ..Entry::new(Effect::Deny, API.parse().unwrap())
     };
-    bench.change(|access| access.policy = access.policy.with(&rule.rules("test", &|_| vec![])));
+    harness.change(|access| access.policy = access.policy.with(&rule.rules("test", &|_| vec![])));
     let _guest = send(API).await;
     logged(&["INFO", "refused", &api, "a deny rule"]).await;
 
@@ -116,11 +116,11 @@ async fn the_log_has_each_failure_with_its_host_and_nothing_of_the_request() {
     let closed = closed.local_addr().unwrap();
     let url = format!("http://{closed}/{CANARY}-hook?q={CANARY}");
     let rule = Entry { handler: Some(url.parse().unwrap()), ..Entry::new(Effect::Allow, API.parse().unwrap()) };
-    bench.change(|access| access.policy = Policy::new(rule.rules("test", &|_| vec![])));
+    harness.change(|access| access.policy = Policy::new(rule.rules("test", &|_| vec![])));
     let _guest = send(API).await;
     logged(&["WARN", "webhook", &closed.port().to_string(), &api]).await;
 
-    bench.change(|access| {
+    harness.change(|access| {
         access.policy = policy(&[API]);
         access.redirects[2].to = closed;
     });
@@ -136,10 +136,10 @@ async fn the_log_has_each_failure_with_its_host_and_nothing_of_the_request() {
 #[tokio::test]
 async fn a_client_that_rejects_the_certificate_is_said_to_distrust_the_ca() {
     Capture::start();
-    let bench = Bench::new().await;
+    let harness = Harness::new().await;
     // One that has never heard of the CA sends unknown_ca. One that trusts another sandbox's sends decrypt_error.
-    for (roots, alert) in [(vec![], "UnknownCA"), (vec![certificate(&bench.world)], "DecryptError")] {
-        assert!(connector(roots, &[]).connect(API.try_into().unwrap(), bench.dial(API, 443).await).await.is_err());
+    for (roots, alert) in [(vec![], "UnknownCA"), (vec![certificate(&harness.server_ca)], "DecryptError")] {
+        assert!(connector(roots, &[]).connect(API.try_into().unwrap(), harness.dial(API, 443).await).await.is_err());
         logged(&["WARN", "does not trust the sandbox's CA", &format!("{API}:443"), alert]).await;
     }
 }
@@ -147,11 +147,11 @@ async fn a_client_that_rejects_the_certificate_is_said_to_distrust_the_ca() {
 #[tokio::test]
 async fn a_client_that_hangs_up_during_the_handshake_is_said_to_distrust_the_ca() {
     Capture::start();
-    let bench = Bench::new().await;
+    let harness = Harness::new().await;
     let config = connector(vec![], &[]).config().clone();
     let mut hello = Vec::new();
     rustls::ClientConnection::new(config, API.try_into().unwrap()).unwrap().write_tls(&mut hello).unwrap();
-    let mut guest = bench.dial(API, 443).await;
+    let mut guest = harness.dial(API, 443).await;
     guest.write_all(&hello).await.unwrap();
     guest.read_u8().await.unwrap();
     drop(guest);
@@ -161,8 +161,8 @@ async fn a_client_that_hangs_up_during_the_handshake_is_said_to_distrust_the_ca(
 #[tokio::test]
 async fn a_client_that_hangs_up_straight_after_the_handshake_is_said_to_distrust_the_ca() {
     Capture::start();
-    let bench = Bench::new().await;
-    let mut guest = bench.dial_tls(API, API).await;
+    let harness = Harness::new().await;
+    let mut guest = harness.dial_tls(API, API).await;
     guest.shutdown().await.unwrap();
     logged(&["WARN", "does not trust the sandbox's CA", &format!("{API}:443"), "hung up straight after"]).await;
 }
@@ -170,10 +170,10 @@ async fn a_client_that_hangs_up_straight_after_the_handshake_is_said_to_distrust
 #[tokio::test]
 async fn an_ordinary_request_and_close_log_nothing_above_debug() {
     Capture::start();
-    let bench = Bench::new().await;
-    let mut guest = bench.dial_tls(API, API).await;
+    let harness = Harness::new().await;
+    let mut guest = harness.dial_tls(API, API).await;
     guest.write_all(post(API, "").as_bytes()).await.unwrap();
-    let mut server = bench.accept_tls(API).await.unwrap();
+    let mut server = harness.accept_tls(API).await.unwrap();
     head(&mut server).await;
     server.write_all(b"HTTP/1.1 204 No Content\r\n\r\n").await.unwrap();
     head(&mut guest).await;

@@ -1,13 +1,16 @@
 //! The proxy between a scripted guest and a server on loopback, with no VM.
 
-mod carrying;
-mod changing;
-mod failing;
+mod api_client;
+mod audit;
+mod failures;
+mod forwarding;
 mod logging;
+mod mock_server;
 mod packages;
-mod recording;
-mod screening;
-mod shop;
+mod revocation;
+mod rules;
+mod scanning;
+mod secrets;
 
 use crate::{Access, CertAuthority, Proxy, Records};
 use rustls::pki_types::CertificateDer;
@@ -27,12 +30,12 @@ const API: &str = "api.anthropic.com";
 const KEY: &str = "the-real-key-123";
 const PLACEHOLDER: &str = "sbx-placeholder-anthropic";
 
-struct Bench {
+struct Harness {
     proxy: Arc<Proxy>,
     access: Arc<Mutex<Arc<Access>>>,
     server: TcpListener,
     /// Signs for the server, and is what the host trusts.
-    world: CertAuthority,
+    server_ca: CertAuthority,
 }
 
 fn certificate(authority: &CertAuthority) -> CertificateDer<'static> {
@@ -63,14 +66,15 @@ async fn head(stream: &mut (impl AsyncRead + Unpin)) -> String {
     String::from_utf8(bytes).unwrap()
 }
 
-impl Bench {
+impl Harness {
     /// Allows `a.test` and the API, and sends `a.test`, `b.test` and the API to the server.
     async fn new() -> Self {
         Self::with(Records::default(), true).await
     }
 
     async fn with(records: Records, trusts_the_server: bool) -> Self {
-        let (server, world) = (TcpListener::bind("127.0.0.1:0").await.unwrap(), CertAuthority::temporary().unwrap());
+        let (server, server_ca) =
+            (TcpListener::bind("127.0.0.1:0").await.unwrap(), CertAuthority::temporary().unwrap());
         let (to, key) = (server.local_addr().unwrap(), Source::Value(Secret::new(KEY).unwrap()));
         let access = Arc::new(Mutex::new(Arc::new(Access {
             policy: policy(&["a.test", API]),
@@ -84,10 +88,10 @@ impl Bench {
             Some("box".into()),
             source,
             CertAuthority::temporary().unwrap(),
-            &[certificate(&world)][..usize::from(trusts_the_server)],
+            &[certificate(&server_ca)][..usize::from(trusts_the_server)],
             records,
         );
-        Self { proxy: proxy.unwrap(), access, server, world }
+        Self { proxy: proxy.unwrap(), access, server, server_ca }
     }
 
     fn change(&self, change: impl FnOnce(&mut Access)) {
@@ -113,7 +117,7 @@ impl Bench {
     }
 
     async fn accept_tls(&self, name: &str) -> std::io::Result<impl Port + use<>> {
-        let acceptor = tokio_rustls::TlsAcceptor::from(self.world.server(name).unwrap());
+        let acceptor = tokio_rustls::TlsAcceptor::from(self.server_ca.server(name).unwrap());
         acceptor.accept(self.server.accept().await?.0).await
     }
 }

@@ -9,54 +9,54 @@ async fn is_closed(stream: &mut impl Port) -> bool {
 
 #[tokio::test]
 async fn a_change_cuts_what_it_no_longer_allows_and_nothing_else() {
-    let bench = Bench::new().await;
-    let mut tunnel = bench.dial("a.test", 5432).await;
-    let mut database = bench.server.accept().await.unwrap().0;
+    let harness = Harness::new().await;
+    let mut tunnel = harness.dial("a.test", 5432).await;
+    let mut database = harness.server.accept().await.unwrap().0;
     database.write_all(b"1").await.unwrap();
     tunnel.read_u8().await.unwrap();
-    let mut stream = bench.dial_tls(API, API).await;
+    let mut stream = harness.dial_tls(API, API).await;
     stream.write_all(post(API, "").as_bytes()).await.unwrap();
-    let mut model = bench.accept_tls(API).await.unwrap();
+    let mut model = harness.accept_tls(API).await.unwrap();
     head(&mut model).await;
     model.write_all(b"HTTP/1.1 200 OK\r\n\r\n").await.unwrap();
     head(&mut stream).await;
 
-    bench.change(|access| access.broker = Broker::default());
+    harness.change(|access| access.broker = Broker::default());
     assert!(is_closed(&mut stream).await && is_closed(&mut model).await);
     database.write_all(b"2").await.unwrap();
     assert_eq!(tunnel.read_u8().await.unwrap(), b'2');
-    bench.change(|access| access.policy = policy(&[API]));
+    harness.change(|access| access.policy = policy(&[API]));
     assert!(is_closed(&mut tunnel).await && is_closed(&mut database).await);
 }
 
 #[tokio::test]
 async fn a_refusal_queues_and_a_single_yes_is_good_for_one_connection() {
-    let bench = Bench::new().await;
+    let harness = Harness::new().await;
     let ask = async || {
-        let mut guest = bench.dial("b.test", 80).await;
+        let mut guest = harness.dial("b.test", 80).await;
         guest.write_all(get("b.test", "").as_bytes()).await.unwrap();
         guest
     };
     assert!(head(&mut ask().await).await.starts_with("HTTP/1.1 403"));
     let wanted = ApprovalRequest::host(&"b.test:80".parse().unwrap());
-    assert_eq!(bench.proxy.log.summary().waiting[0].wanted, wanted);
-    bench.proxy.allow_once(wanted);
-    let (_guest, (mut server, _)) = (ask().await, bench.server.accept().await.unwrap());
+    assert_eq!(harness.proxy.log.summary().waiting[0].wanted, wanted);
+    harness.proxy.allow_once(wanted);
+    let (_guest, (mut server, _)) = (ask().await, harness.server.accept().await.unwrap());
     assert!(head(&mut server).await.starts_with("GET / "));
     assert!(head(&mut ask().await).await.starts_with("HTTP/1.1 403"));
 }
 
 #[tokio::test]
-async fn a_handler_answers_or_changes_a_request_and_cannot_be_done_without() {
-    let (bench, handler) = (Bench::new().await, TcpListener::bind("127.0.0.1:0").await.unwrap());
+async fn a_webhook_responds_to_or_changes_a_request_and_cannot_be_done_without() {
+    let (harness, handler) = (Harness::new().await, TcpListener::bind("127.0.0.1:0").await.unwrap());
     let url = format!("http://{}/hook", handler.local_addr().unwrap());
     let handled = Entry { handler: Some(url.parse().unwrap()), ..Entry::new(Effect::Allow, API.parse().unwrap()) };
     let denied = Entry { paths: vec!["/admin".parse().unwrap()], ..Entry::new(Effect::Deny, API.parse().unwrap()) };
-    bench.change(|access| {
+    harness.change(|access| {
         access.policy = Policy::new([handled, denied].iter().flat_map(|entry| entry.rules("test", &|_| vec![])))
     });
     let ask = async || {
-        let mut guest = bench.dial_tls(API, API).await;
+        let mut guest = harness.dial_tls(API, API).await;
         guest.write_all(post(API, "").as_bytes()).await.unwrap();
         guest
     };
@@ -77,7 +77,7 @@ async fn a_handler_answers_or_changes_a_request_and_cannot_be_done_without() {
         assert!(head(&mut answered(refused).await).await.starts_with("HTTP/1.1 403"));
     }
     let _guest = answered(r#"{"action":"continue","path":"/other","headers":{"x-new":"1"}}"#).await;
-    let sent = head(&mut bench.accept_tls(API).await.unwrap()).await;
+    let sent = head(&mut harness.accept_tls(API).await.unwrap()).await;
     assert!(sent.starts_with("POST /other ") && sent.contains("x-new: 1") && sent.contains(KEY), "{sent}");
     drop(handler);
     assert!(head(&mut ask().await).await.starts_with("HTTP/1.1 403"));

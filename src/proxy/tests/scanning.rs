@@ -1,6 +1,6 @@
 //! What a request may not carry: a URL for the model's provider, and the agent's own login.
 
-use super::shop::{Customer, Shop, says};
+use super::mock_server::{MockServer, TestSandbox, assert_has};
 use super::*;
 use sbx_policy::ModelApi;
 
@@ -22,15 +22,15 @@ fn with_login(access: &mut Access) {
     access.login_shape = sbx_secret_scan::detectors::of_login("anthropic");
 }
 
-/// Returns the answer's head, and all that the server got.
-async fn upload(bench: &Bench, host: &str, headers: &str, body: Vec<u8>) -> (String, Vec<u8>) {
+/// Returns the response's head, and all that the server got.
+async fn upload(harness: &Harness, host: &str, headers: &str, body: Vec<u8>) -> (String, Vec<u8>) {
     let start =
         format!("POST /v1/messages HTTP/1.1\r\nhost: {host}\r\ncontent-length: {}\r\n{headers}\r\n", body.len());
-    let ((mut from, mut to), length) = (tokio::io::split(bench.dial(host, 80).await), body.len());
+    let ((mut from, mut to), length) = (tokio::io::split(harness.dial(host, 80).await), body.len());
     tokio::spawn(async move { to.write_all(&[start.as_bytes(), &body].concat()).await });
     let mut heard = Vec::new();
     let serve = async {
-        let mut server = bench.server.accept().await.unwrap().0;
+        let mut server = harness.server.accept().await.unwrap().0;
         if tokio::io::AsyncBufReadExt::fill_buf(&mut tokio::io::BufReader::with_capacity(1, &mut server))
             .await
             .is_ok_and(|start| !start.is_empty())
@@ -53,61 +53,61 @@ fn gzip(text: &str) -> Vec<u8> {
 
 #[tokio::test]
 async fn a_model_request_that_names_a_host_with_no_rule_never_reaches_the_provider() {
-    let (shop, cache) = (Shop::open().await, tempfile::tempdir().unwrap());
-    let customer = Customer::new(&shop, &cache).await;
-    customer.bench.change(with_model);
-    let refused = customer.send("POST", "a.test/v1/messages", "", &picture("b.test")).await;
-    says(&refused, &["403", "provider contact b.test:443", "sbx policy allow network b.test:443 --sandbox box"]);
+    let (mock, cache) = (MockServer::open().await, tempfile::tempdir().unwrap());
+    let sandbox = TestSandbox::new(&mock, &cache).await;
+    sandbox.harness.change(with_model);
+    let refused = sandbox.send("POST", "a.test/v1/messages", "", &picture("b.test")).await;
+    assert_has(&refused, &["403", "provider contact b.test:443", "sbx policy allow network b.test:443 --sandbox box"]);
     let json = "content-type: application/json\r\n";
-    says(&customer.send("POST", "a.test/v1/batches", json, &picture("b.test")).await, &["403"]);
-    says(
-        &customer.send("POST", "a.test/v1/messages", "content-type: text/json; charset=utf-7\r\n", "{}").await,
+    assert_has(&sandbox.send("POST", "a.test/v1/batches", json, &picture("b.test")).await, &["403"]);
+    assert_has(
+        &sandbox.send("POST", "a.test/v1/messages", "content-type: text/json; charset=utf-7\r\n", "{}").await,
         &["403"],
     );
-    assert_eq!(shop.asked(), [""; 0]);
-    customer.send("POST", "a.test/v1/messages", "", &picture("a.test")).await;
-    customer.send("POST", "a.test/v1/files", "", "any text").await;
-    assert_eq!(shop.asked(), ["/v1/messages", "/v1/files"]);
+    assert_eq!(mock.asked(), [""; 0]);
+    sandbox.send("POST", "a.test/v1/messages", "", &picture("a.test")).await;
+    sandbox.send("POST", "a.test/v1/files", "", "any text").await;
+    assert_eq!(mock.asked(), ["/v1/messages", "/v1/files"]);
 }
 
 #[tokio::test]
 async fn a_long_conversation_streams_and_is_broken_off_before_a_url_at_its_end() {
-    let bench = Bench::new().await;
-    bench.change(with_model);
+    let harness = Harness::new().await;
+    harness.change(with_model);
     let long =
         |megabytes: usize, host| format!(r#"{{"system":"{}",{}"#, "a".repeat(megabytes << 20), &picture(host)[1..]);
-    let (answer, heard) = upload(&bench, "a.test", "", long(40, "a.test").into()).await;
+    let (answer, heard) = upload(&harness, "a.test", "", long(40, "a.test").into()).await;
     assert!(answer.starts_with("HTTP/1.1 200") && heard == long(40, "a.test").as_bytes(), "{answer}");
-    let (answer, heard) = upload(&bench, "a.test", "", long(2, "b.test").into()).await;
+    let (answer, heard) = upload(&harness, "a.test", "", long(2, "b.test").into()).await;
     assert!(answer.starts_with("HTTP/1.1 403") && !heard.ends_with(b"}"), "{answer}");
 }
 
 #[tokio::test]
 async fn a_compressed_model_request_is_checked_and_arrives_as_it_was_sent() {
-    let (bench, header) = (Bench::new().await, "content-encoding: gzip\r\n");
-    bench.change(with_model);
-    assert_eq!(upload(&bench, "a.test", header, gzip(&picture("a.test"))).await.1, gzip(&picture("a.test")));
+    let (harness, header) = (Harness::new().await, "content-encoding: gzip\r\n");
+    harness.change(with_model);
+    assert_eq!(upload(&harness, "a.test", header, gzip(&picture("a.test"))).await.1, gzip(&picture("a.test")));
     for (header, body) in [
         (header, gzip(&picture("b.test"))),
         (header, [gzip(" "), gzip(&picture("b.test"))].concat()),
         ("content-encoding: other\r\n", b"{}".into()),
     ] {
-        let (answer, heard) = upload(&bench, "a.test", header, body).await;
+        let (answer, heard) = upload(&harness, "a.test", header, body).await;
         assert!(answer.starts_with("HTTP/1.1 403") && heard.is_empty(), "{answer}");
     }
 }
 
 #[tokio::test]
 async fn a_websocket_to_the_model_ends_at_a_message_that_names_a_host_with_no_rule() {
-    let bench = Bench::new().await;
-    bench.change(with_model);
+    let harness = Harness::new().await;
+    harness.change(with_model);
     let upgrade = "connection: upgrade\r\nupgrade: websocket\r\n";
-    let mut guest = bench.dial("a.test", 80).await;
+    let mut guest = harness.dial("a.test", 80).await;
     guest
         .write_all(get("a.test", &format!("{upgrade}sec-websocket-extensions: permessage-deflate\r\n")).as_bytes())
         .await
         .unwrap();
-    let mut server = bench.server.accept().await.unwrap().0;
+    let mut server = harness.server.accept().await.unwrap().0;
     assert!(!head(&mut server).await.contains("deflate"));
     server.write_all(format!("HTTP/1.1 101 Switching Protocols\r\n{upgrade}\r\n").as_bytes()).await.unwrap();
     head(&mut guest).await;
@@ -119,7 +119,7 @@ async fn a_websocket_to_the_model_ends_at_a_message_that_names_a_host_with_no_ru
     let mut heard = Vec::new();
     server.read_to_end(&mut heard).await.unwrap();
     assert_eq!(heard, frame(picture("a.test")));
-    assert!(bench.proxy.log.summary().blocked[0].reason.contains("b.test:443"));
+    assert!(harness.proxy.log.summary().blocked[0].reason.contains("b.test:443"));
 }
 
 #[tokio::test]
@@ -133,22 +133,22 @@ async fn the_agents_login_goes_to_its_own_hosts_alone() {
         ("content-encoding: gzip\r\n".into(), gzip(TOKEN)),
     ] {
         for (host, status) in [("a.test", "200"), ("b.test", "403")] {
-            let bench = Bench::new().await;
-            bench.change(with_login);
-            let (answer, heard) = upload(&bench, host, &headers, body.clone()).await;
+            let harness = Harness::new().await;
+            harness.change(with_login);
+            let (answer, heard) = upload(&harness, host, &headers, body.clone()).await;
             assert!(answer.contains(status) && (heard.len() == body.len() || host == "b.test"), "{headers} {answer}");
             assert!(host == "a.test" || !heard.ends_with(TOKEN.as_bytes()));
         }
     }
-    let bench = Bench::new().await;
-    bench.change(with_login);
-    says(&upload(&bench, "b.test", "authorization: Bearer other\r\n", b"text".into()).await.0, &["200"]);
+    let harness = Harness::new().await;
+    harness.change(with_login);
+    assert_has(&upload(&harness, "b.test", "authorization: Bearer other\r\n", b"text".into()).await.0, &["200"]);
 }
 
 #[tokio::test]
 async fn a_registrys_login_goes_only_on_requests_for_packages() {
-    let bench = Bench::new().await;
-    bench.change(|access| {
+    let harness = Harness::new().await;
+    harness.change(|access| {
         let root: url::Url = "https://a.test/npm/".parse().unwrap();
         access
             .broker
@@ -159,9 +159,9 @@ async fn a_registrys_login_goes_only_on_requests_for_packages() {
     for (path, has_login) in
         [("a", true), ("a/1.0.0", true), ("auth/corp", false), ("-/whoami", false), ("auth/corp/", false)]
     {
-        let mut guest = bench.dial_tls("a.test", "a.test").await;
+        let mut guest = harness.dial_tls("a.test", "a.test").await;
         guest.write_all(get("a.test", "").replacen('/', &format!("/npm/{path}"), 1).as_bytes()).await.unwrap();
-        let mut server = bench.accept_tls("a.test").await.unwrap();
+        let mut server = harness.accept_tls("a.test").await.unwrap();
         assert_eq!(head(&mut server).await.contains("Bearer abc"), has_login, "{path}");
         let answer = if has_login { "404 No\r\nx-login: YWJj" } else { "302 Found\r\nlocation: /npm/auth/corp/" };
         server.write_all(format!("HTTP/1.1 {answer}\r\ncontent-length: 0\r\n\r\n").as_bytes()).await.unwrap();
