@@ -138,7 +138,7 @@ mod tests {
             ["outside", "into/copy"].iter().for_each(|folder| std::fs::create_dir_all(path(folder)).unwrap());
             std::fs::write(path("outside/secret"), "hush").unwrap();
             std::os::unix::fs::symlink("../../outside", path("into/copy/up")).unwrap();
-            let changes = || Changes::open(&path("changes"), crate::Folders::at(&path("into")).unwrap(), || false).unwrap();
+            let changes = || Changes::open(&path("changes"), crate::rooted_dirs::Folders::at(&path("into")).unwrap(), || false).unwrap();
             unpack(&archive(&[(b'0', "t/plain", "")])[..], &path("into/copy"), changes()).unwrap();
             let _ = unpack(&archive(&entries)[..], &path("into/copy"), changes());
             prop_assert_eq!(["", "outside", "into"].map(|folder| path(folder).read_dir().unwrap().count()), [3, 1, 1]);

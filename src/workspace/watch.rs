@@ -1,10 +1,11 @@
 //! Follows the host's side of the shares: keeps the survey true, and reports edits for the guest's file watchers.
 
 use crate::changes::{Event, Journal, ShadowKind};
-use crate::folders::Folders;
 use crate::guard::{Candidates, Guarded, Outside, Settings, Survey};
 use crate::mask::Visibility;
-use crate::{Key, Share};
+use crate::path_key::Key;
+use crate::rooted_dirs::Folders;
+use crate::share::Share;
 use anyhow::{Context, Result};
 use rustix::io::Errno;
 use sbx_host::fs::Metadata;

@@ -1,12 +1,14 @@
 //! `apply`: merges a held change forwards into what the host has now.
 
-use super::blob_store::{Source, land_from};
 use super::entry::{Body, Entry};
 use super::event_log::Origin;
-use super::plan::{Conflict, merge_mode};
-use super::replace::make_folders;
+use super::outcome::Applied;
+use super::plan::merge_mode;
 use super::state::ReplacedBy;
-use super::{Change, Changes, Intent, Journal, Shadow, Shown, merge};
+use super::{Change, Changes, Intent, Journal, Shadow, Shown};
+use crate::changes::outcome::Conflict;
+use crate::copy::{Source, land_from, make_folders};
+use crate::git::text_merge;
 use crate::guard::git_hazards::MAX_JUDGED;
 use crate::mask::{Replacement, Visibility};
 use anyhow::Result;
@@ -17,18 +19,6 @@ use sbx_secret_scan::FileKind;
 use std::path::Path;
 
 const MOVED_SECRET: &str = "it would put a secret of yours where the agent could read it";
-
-#[derive(Debug, PartialEq)]
-pub enum Applied {
-    /// The host has the guest's version.
-    Whole,
-    /// It has that with the user's own changes.
-    Merged,
-    /// It has the guest's new keys. Of these others, it keeps the user's values.
-    ByKey(Vec<String>),
-    /// It stays held.
-    Refused(Conflict),
-}
 
 impl Changes {
     /// Commits come last, since they mostly land with the files that they were held for.
@@ -147,14 +137,14 @@ impl Journal {
             let (users, guests) = read(now).zip(shown).ok_or(Conflict::Hidden)?;
             if !is_dotenv {
                 let base = seen.filter(|_| is_staged && is_text(ours));
-                let merged = base.and_then(|base| merge::text(&base, &users, guests)).filter(|merged| {
+                let merged = base.and_then(|base| text_merge::text(&base, &users, guests)).filter(|merged| {
                     // Each secret must still be taken for one.
                     let [before, after] = [&users, merged].map(|text| FileKind::of(path).secrets(text));
                     before.iter().all(|secret| after.contains(secret) || !merged.contains_str(secret))
                 });
                 return Ok((now.with_bytes(merged.ok_or(Conflict::Hidden)?), Applied::Merged));
             }
-            let merged = merge::keys(&seen.unwrap_or_default(), &users, guests).map_err(|error| {
+            let merged = super::dotenv_merge::keys(&seen.unwrap_or_default(), &users, guests).map_err(|error| {
                 Conflict::Failed(format!("it cannot be merged by key: {}", sbx_base::error::causes(&error)))
             })?;
             return Ok((now.with_bytes(merged.text), Applied::ByKey(merged.kept)));
@@ -168,7 +158,7 @@ impl Journal {
                 .zip(origin.stamp.map(|stamp| stamp.mode()).or(now.mode()))
                 .filter(|_| is_text(now) && is_text(ours))?;
             let theirs = read(&with_secrets_of(Some(base))?).filter(|_| shown.is_some())?;
-            let bytes = merge::lines(base, &read(now)?, &theirs, self.syntax(path)?)?;
+            let bytes = text_merge::lines(base, &read(now)?, &theirs, self.syntax(path)?)?;
             Some(Entry::File { mode: merge_mode(mode, now.mode()?, whole.mode()?), body: Body::Bytes(bytes) })
         };
         match merged() {

@@ -1,133 +1,22 @@
 //! Copies of files: the old versions that undo needs, and the guest's own versions of what is held.
 
-use super::replace::make_folders;
-use crate::folders::Folders;
-use crate::guard::TEMPORARY;
-use rustix::fs::{self, AtFlags, FileType, Mode, OFlags, SeekFrom, Timespec, Timestamps};
+use crate::copy::{Source, duplicate, with_new_name};
+use rustix::fs::{self, AtFlags, Mode, Timespec, Timestamps};
 use rustix::io::{Errno, Result};
-use sbx_base::progress::Step;
-use sbx_host::fs::{FileRef, Metadata, RenameMode, SeekTo, errno};
+use sbx_host::fs::{FileRef, Metadata};
 use sbx_protocol::STUB_MODE;
 use serde::{Deserialize, Serialize};
 use std::fs::File;
-use std::io::{Read, Write};
-use std::ops::Range;
-use std::os::fd::{AsFd, OwnedFd};
-use std::path::Path;
+use std::os::fd::OwnedFd;
 
-/// Progress is reported this often.
-const COPY_CHUNK: u64 = 64 << 20;
+/// The folder of the copies.
+pub const VAULT: &str = "vault";
 
 /// Named by the time at which it was made, so that two processes need not agree on a counter.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Object(pub u64);
 
 pub struct Vault(pub OwnedFd);
-
-/// Tries names until `make` finds one free.
-fn with_new_name<T>(mut make: impl FnMut(u64) -> Result<T>) -> Result<(u64, T)> {
-    let mut number = std::time::UNIX_EPOCH.elapsed().unwrap_or_default().as_nanos() as u64;
-    loop {
-        match make(number) {
-            Err(Errno::EXIST) => number += 1,
-            other => return other.map(|made| (number, made)),
-        }
-    }
-}
-
-/// What a new file is made from.
-pub enum Source<'a> {
-    /// These bytes of a regular file, or the whole of a link or a pipe.
-    Part {
-        file: &'a FileRef,
-        range: Range<u64>,
-        progress: Option<&'a dyn Step>,
-    },
-    Bytes(&'a [u8]),
-    Link(&'a [u8]),
-}
-
-impl<'a> Source<'a> {
-    /// A link's target or a file's content, as `mode` says.
-    pub fn of(bytes: &'a [u8], mode: u16) -> Self {
-        if FileType::from_raw_mode(mode.into()).is_symlink() { Self::Link(bytes) } else { Self::Bytes(bytes) }
-    }
-
-    /// All of `file`, or something of its kind with `content`.
-    fn like(file: &'a FileRef, content: Option<&'a [u8]>) -> Result<Self> {
-        let found = file.metadata()?;
-        Ok(match (found.kind(), content) {
-            (FileType::RegularFile, Some(bytes)) => Self::Bytes(bytes),
-            (FileType::Symlink, Some(target)) => Self::Link(target),
-            _ => Self::Part { file, range: 0..found.size, progress: None },
-        })
-    }
-
-    /// At most; holes take no room.
-    pub fn bytes_on_disk(&self) -> Result<u64> {
-        match self {
-            Self::Part { file, range, .. } => Ok((range.end - range.start).min(file.metadata()?.blocks * 512)),
-            Self::Bytes(bytes) | Self::Link(bytes) => Ok(bytes.len() as u64),
-        }
-    }
-}
-
-/// Keeps the holes, and shares the blocks where the file system can.
-fn copy_bytes(source: &File, mut target: &File, range: &Range<u64>, progress: Option<&dyn Step>) -> Result<()> {
-    let mut done = range.start;
-    while done < range.end {
-        let start = match sbx_host::fs::seek(source, SeekTo::Data, done) {
-            Ok(start) if start < range.end => start,
-            Ok(_) | Err(Errno::NXIO) => break,
-            Err(error) => return Err(error),
-        };
-        let end = sbx_host::fs::seek(source, SeekTo::Hole, start)?.min(range.end).min(start + COPY_CHUNK);
-        fs::seek(source, SeekFrom::Start(start))?;
-        fs::seek(target, SeekFrom::Start(start - range.start))?;
-        std::io::copy(&mut source.take(end - start), &mut target).map_err(errno)?;
-        progress.inspect(|progress| progress.advance(end - done));
-        done = end;
-    }
-    fs::ftruncate(target, range.end - range.start)
-}
-
-/// Makes `name` from `source`. A regular file is returned open.
-fn duplicate(source: &Source<'_>, folder: impl AsFd, name: &str, mode: u16) -> Result<Option<File>> {
-    let mode = Mode::from_raw_mode(u32::from(mode) & 0o7777);
-    let create = |fill: &dyn Fn(&File) -> Result<()>| {
-        let flags = OFlags::RDWR | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC;
-        let file = File::from(fs::openat(&folder, name, flags, Mode::RUSR | Mode::WUSR)?);
-        let filled = fill(&file).and_then(|()| fs::fchmod(&file, mode));
-        filled.map(|()| Some(file)).inspect_err(|_| _ = fs::unlinkat(&folder, name, AtFlags::empty()))
-    };
-    match source {
-        Source::Bytes(bytes) => create(&|mut file| file.write_all(bytes).map_err(errno)),
-        Source::Link(target) => fs::symlinkat(*target, &folder, name).map(|()| None),
-        Source::Part { file: original, range, progress } => {
-            let found = original.metadata()?;
-            match found.kind() {
-                FileType::RegularFile => {
-                    create(&|file| copy_bytes(&read_anyway(original, &found)?, file, range, *progress))
-                }
-                FileType::Symlink => fs::symlinkat(original.read(0)?, &folder, name).map(|()| None),
-                kind @ (FileType::Fifo | FileType::Socket) => {
-                    sbx_host::fs::make_node(&folder, name, kind, mode).map(|()| None)
-                }
-                _ => Err(Errno::PERM),
-            }
-        }
-    }
-}
-
-/// Its owner may delete a file that has no permissions, so it has to be copied too.
-pub fn read_anyway(source: &FileRef, found: &Metadata) -> Result<File> {
-    let set_mode = |mode: u16| source.set_mode(Mode::from_raw_mode(mode.into()));
-    source.reopen(OFlags::RDONLY).or_else(|error| {
-        set_mode(found.mode | 0o400).map_err(|_| error)?;
-        let file = source.reopen(OFlags::RDONLY);
-        set_mode(found.mode).and(file)
-    })
-}
 
 /// With exactly this mode, whatever the umask.
 fn make_folder(parent: &OwnedFd, name: &str, mode: u32) -> Result<()> {
@@ -182,36 +71,15 @@ impl Vault {
         Metadata::at(&self.0, object.0.to_string()).is_ok_and(|found| found.kind().is_file())
     }
 
+    /// One that stays only takes room, until the ledger is next compacted.
     pub fn remove(&self, object: Object) {
-        let _ = [AtFlags::empty(), AtFlags::REMOVEDIR].map(|flags| fs::unlinkat(&self.0, object.0.to_string(), flags));
+        let unlink = |flags| fs::unlinkat(&self.0, object.0.to_string(), flags);
+        // It may be a stub, which is a folder.
+        if let Err(error) = unlink(AtFlags::empty())
+            && error != Errno::NOENT
+            && unlink(AtFlags::REMOVEDIR).is_err()
+        {
+            tracing::warn!(%error, object = object.0, "cannot delete a copy that undo no longer needs");
+        }
     }
-}
-
-/// Puts a copy of `source` at `path` in one step. What was there is replaced, not written to, so its other names keep it.
-pub fn land(
-    folders: &Folders,
-    path: &Path,
-    source: &FileRef,
-    mode: u16,
-    content: Option<&[u8]>,
-    durably: bool,
-) -> Result<()> {
-    land_from(folders, path, &Source::like(source, content)?, mode, durably)
-}
-
-/// Puts a file with these bytes at `path` in one step, and makes its folders if need be.
-pub fn write_file(folders: &Folders, path: &Path, bytes: &[u8], mode: u16) -> Result<()> {
-    make_folders(folders, path.parent().unwrap_or(path))?;
-    land_from(folders, path, &Source::Bytes(bytes), mode, false)
-}
-
-pub fn land_from(folders: &Folders, path: &Path, source: &Source<'_>, mode: u16, durably: bool) -> Result<()> {
-    let (folder, name) = folders.parent(path)?;
-    let (number, file) = with_new_name(|number| duplicate(source, &folder, &format!("{TEMPORARY}{number}"), mode))?;
-    let temporary = format!("{TEMPORARY}{number}");
-    let landed = file
-        .filter(|_| durably)
-        .map_or(Ok(()), fs::fsync)
-        .and_then(|()| sbx_host::fs::rename((&folder, &temporary), (&folder, name), RenameMode::Replace));
-    landed.inspect_err(|_| _ = fs::unlinkat(&folder, &temporary, AtFlags::empty()))
 }

@@ -1,33 +1,17 @@
 //! Finds a blob's bytes, copies them to the vault, and frees them.
 
-use super::blob_store::Source;
-use super::entry::{Body, Entry, MAX_SMALL};
+use super::entry::{Body, Entry};
+use super::opened::{MAX_SMALL, Opened};
 use super::state::{Account, Author, Blob, BlobId, Content, Place, ReplacedBy, State, Version};
 use super::{Event, Journal, Stamp};
+use crate::copy::Source;
 use rustix::io::{Errno, Result};
 use sbx_base::progress::Step;
 use sbx_base::time::Timestamp;
-use sbx_host::fs::FileRef;
 use std::path::Path;
 
 /// The least room that a copy takes.
 const BLOCK_SIZE: u64 = 4096;
-
-/// A file, and how many of its bytes are meant.
-pub struct Opened {
-    pub file: FileRef,
-    pub size: u64,
-}
-
-impl Opened {
-    pub fn whole(file: FileRef) -> Result<Self> {
-        Ok(Self { size: file.metadata()?.size, file })
-    }
-
-    pub fn source<'a>(&'a self, progress: Option<&'a dyn Step>) -> Source<'a> {
-        Source::Part { file: &self.file, range: 0..self.size, progress }
-    }
-}
 
 impl Journal {
     pub(super) fn blob(&self, id: BlobId) -> Option<&Blob> {

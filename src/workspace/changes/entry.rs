@@ -1,19 +1,14 @@
 //! Reads and compares versions of a path, wherever they are. Content decides; times only save reading it.
 
-use super::blob_store::read_anyway;
-use super::blobs::Opened;
-use super::git::{self, GitFile};
+use super::opened::{MAX_SMALL, Opened, sha256};
 use super::state::{Author, Blob, Content, Digest, Place, State, kind_of};
 use super::{Journal, Object, Stamp};
-use aws_lc_rs::digest;
+use crate::git::MAX_FILE;
+use crate::guard::git_file::{GitFile, classify};
 use rustix::fs::FileType;
 use rustix::io::{Errno, Result};
-use sbx_host::fs::{Metadata, errno};
-use std::io::{BufRead, BufReader, Read};
+use sbx_host::fs::Metadata;
 use std::path::Path;
-
-/// Up to this size, a file is always compared by content, and text is shown and merged.
-pub const MAX_SMALL: u64 = 1 << 20;
 
 /// A version of a path.
 pub type Entry = State<Body>;
@@ -26,6 +21,13 @@ pub enum Body {
     /// A held file, or its origin.
     Vault(Object),
     Bytes(Vec<u8>),
+}
+
+/// One side of a change.
+pub struct Shown {
+    pub mode: u16,
+    /// Absent if it is too large, is hidden, is no file or link, or has no copy.
+    pub bytes: Option<Vec<u8>>,
 }
 
 impl From<&State> for Entry {
@@ -48,68 +50,6 @@ impl Entry {
     pub fn with_bytes(&self, bytes: Vec<u8>) -> Self {
         let mode = self.mode().filter(|mode| kind_of(*mode) == FileType::RegularFile).unwrap_or(0o100644);
         Self::File { mode, body: Body::Bytes(bytes) }
-    }
-}
-
-pub fn sha256(bytes: &[u8]) -> Digest {
-    finish(digest::digest(&digest::SHA256, bytes))
-}
-
-fn finish(digest: digest::Digest) -> Digest {
-    let mut bytes = [0; 32];
-    bytes.copy_from_slice(digest.as_ref());
-    Digest(bytes)
-}
-
-impl Opened {
-    /// `FBIG` past `limit`.
-    pub fn read(&self, limit: u64) -> Result<Vec<u8>> {
-        let found = self.file.metadata()?;
-        match found.kind() {
-            FileType::Symlink => self.file.read(0),
-            FileType::RegularFile if self.size > limit => Err(Errno::FBIG),
-            FileType::RegularFile => {
-                let mut bytes = Vec::with_capacity(self.size as usize);
-                read_anyway(&self.file, &found)?.take(self.size).read_to_end(&mut bytes).map_err(errno)?;
-                Ok(bytes)
-            }
-            _ => Ok(Vec::new()),
-        }
-    }
-
-    fn reader(&self) -> Result<impl BufRead> {
-        let file = read_anyway(&self.file, &self.file.metadata()?)?;
-        Ok(BufReader::with_capacity(MAX_SMALL as usize, file.take(self.size)))
-    }
-
-    fn has_same_bytes(&self, other: &Self) -> Result<bool> {
-        let (mut ours, mut theirs) = (self.reader()?, other.reader()?);
-        loop {
-            let (a, b) = (ours.fill_buf().map_err(errno)?, theirs.fill_buf().map_err(errno)?);
-            let length = a.len().min(b.len());
-            if length == 0 || a[..length] != b[..length] {
-                return Ok(a.is_empty() && b.is_empty());
-            }
-            ours.consume(length);
-            theirs.consume(length);
-        }
-    }
-
-    pub fn digest(&self) -> Result<Digest> {
-        if self.size <= MAX_SMALL {
-            return self.read(MAX_SMALL).map(|bytes| sha256(&bytes));
-        }
-        let mut reader = self.reader()?;
-        let mut context = digest::Context::new(&digest::SHA256);
-        loop {
-            let chunk = reader.fill_buf().map_err(errno)?;
-            let length = chunk.len();
-            if length == 0 {
-                return Ok(finish(context.finish()));
-            }
-            context.update(chunk);
-            reader.consume(length);
-        }
     }
 }
 
@@ -163,7 +103,7 @@ impl Journal {
     }
 
     pub(super) fn is_index(&self, path: &Path) -> bool {
-        path.ends_with("index") && matches!(git::classify(&self.rules, path), Some((_, GitFile::Index)))
+        path.ends_with("index") && matches!(classify(&self.rules, path), Some((_, GitFile::Index)))
     }
 
     /// That of an index leaves out the times in it, so refreshing one does not change it.
@@ -180,7 +120,7 @@ impl Journal {
             {
                 self.open_body(path, body).and_then(|opened| opened.digest()).ok()
             }
-            _ => self.read(path, entry, git::MAX_FILE).ok().map(|bytes| self.digest_of_bytes(path, &bytes)),
+            _ => self.read(path, entry, MAX_FILE).ok().map(|bytes| self.digest_of_bytes(path, &bytes)),
         }
     }
 

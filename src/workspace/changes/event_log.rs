@@ -18,6 +18,10 @@ use std::ops::Bound;
 use std::path::Path;
 
 pub const VERSION: u32 = 2;
+pub const LEDGER: &str = "ledger.jsonl";
+/// Past either, changes are refused as they are at the undo limit.
+pub const MAX_PATHS: usize = 2 << 20;
+pub const MAX_LEDGER: u64 = 2 << 30;
 
 /// What the guest sees at a path instead of what the host has there.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]

@@ -2,15 +2,16 @@
 //!
 //! That one has an old copy for each path and run, and only the stamp of what the guest left. The vault stays as it is.
 
-use super::event_log::{Origin, Run};
-use super::git::{self, GitFile};
-use super::journal::{LEDGER, VAULT};
+use super::blob_store::VAULT;
+use super::event_log::{LEDGER, Origin, Run};
 use super::state::{Account, Author, Place, ReplacedBy, State, Step, Version, kind_of};
 use super::{Event, Journal, Object, Shadow, ShadowKind, Stamp};
-use crate::folders::Folders;
+use crate::git::MAX_FILE;
 use crate::git::refs::{Packed, parse_packed, parse_ref};
 use crate::guard::Survey;
+use crate::guard::git_file::{GitFile, classify};
 use crate::path_key::Key;
+use crate::rooted_dirs::Folders;
 use anyhow::{Context, Result};
 use sbx_base::time::Timestamp;
 use sbx_host::fs::Metadata;
@@ -142,13 +143,13 @@ fn old_packed_refs(journal: &Journal, histories: &BTreeMap<Key, OldHistory>) -> 
     };
     histories
         .iter()
-        .filter(|(path, _)| matches!(git::classify(&journal.rules, path), Some((_, GitFile::PackedRefs))))
+        .filter(|(path, _)| matches!(classify(&journal.rules, path), Some((_, GitFile::PackedRefs))))
         .map(|(path, history)| (path.clone(), history.versions.iter().map(|old| (old.run, refs_in(old))).collect()))
         .collect()
 }
 
 fn read(journal: &Journal, object: Object) -> Option<Vec<u8>> {
-    journal.vault.open(object).ok()?.read(git::MAX_FILE).ok()
+    journal.vault.open(object).ok()?.read(MAX_FILE).ok()
 }
 
 fn closed(run: u64, before: State, after: State) -> Step {
@@ -166,7 +167,7 @@ fn closed(run: u64, before: State, after: State) -> Step {
 }
 
 fn state_of(journal: &mut Journal, path: &Path, version: &OldVersion, old_packed: &OldPacked) -> Result<State> {
-    let git_folder = git::classify(&journal.rules, path).filter(|(_, file)| *file == GitFile::Ref).map(|(git, _)| git);
+    let git_folder = classify(&journal.rules, path).filter(|(_, file)| *file == GitFile::Ref).map(|(git, _)| git);
     let value = git_folder.and_then(|git| match version.state {
         OldState::Kept { object, .. } => parse_ref(&read(journal, object)?),
         OldState::Folder { .. } => None,

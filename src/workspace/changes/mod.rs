@@ -6,40 +6,90 @@
 mod apply;
 mod blob_store;
 mod blobs;
+mod dotenv_merge;
 mod entry;
 mod event_log;
+mod execute;
 mod flusher;
 mod git;
-mod hold;
-mod journal;
-mod merge;
+mod held;
 mod migrate;
+mod moved_folders;
+mod opened;
+mod outcome;
+mod placeholders;
 mod plan;
-mod record;
-mod rekey;
-mod replace;
+mod recorder;
 mod report;
 mod retention;
-mod stand_in;
 mod state;
+mod steps;
 mod tail;
 #[cfg(test)]
 mod tests;
 mod undo;
 mod versions;
 
-pub use apply::Applied;
-pub use blob_store::{Object, land, write_file};
+pub use blob_store::Object;
+pub use entry::Shown;
 pub use event_log::{Event, Shadow, ShadowKind, Shortage, beneath};
-pub use hold::{Effect, HeldCommits, Pointer};
-pub use journal::Journal;
-pub use merge::text as merge_lines;
-pub use plan::Conflict;
-pub use record::Intent;
-pub use rekey::Renames;
-pub use report::{Change, ChangeKind, Changes, Runs, Shown, is_chosen};
+pub use held::{Effect, HeldCommits, Pointer};
+
+pub use moved_folders::Renames;
+pub use outcome::{Applied, Conflict};
+pub use report::{Change, ChangeKind, Changes, Runs, is_chosen};
 pub use retention::Retention;
 pub use state::{ReplacedBy, Stamp};
+pub use steps::Intent;
 pub use tail::{Feed, FileEvent};
 pub use undo::{Scope, Undone};
 pub use versions::KeptVersion;
+
+use crate::git::Repositories;
+use crate::guard::Rules;
+use crate::identity::Fingerprint;
+use crate::mask;
+use crate::path_key::Key;
+use crate::rooted_dirs::Folders;
+use blob_store::Vault;
+use event_log::Ledger;
+use flusher::Flusher;
+use git::PackedCache;
+use std::collections::{BTreeMap, HashMap, HashSet};
+use std::path::PathBuf;
+use steps::Writing;
+
+/// The shares, the rules about them, and the record of what was done to them.
+pub struct Journal {
+    pub folders: Folders,
+    pub ledger: Ledger,
+    pub vault: Vault,
+    pub rules: Rules,
+    /// The open steps that this process is making.
+    writing: HashMap<Key, Writing>,
+    packed: PackedCache,
+    flusher: Flusher,
+    repositories: Repositories,
+    mask_cache: mask::Cache,
+    learnt: Learnt,
+    /// The held files that the guest has open to write.
+    pub being_written: HashSet<Key>,
+    /// The held refs that the guest's git believes it has packed. It deletes their files next, which must stay.
+    pub left_loose: HashSet<PathBuf>,
+    /// For each ref that is held, the commit to which this process has given a ref of its own.
+    kept_commits: HashMap<Key, gix::ObjectId>,
+    /// By git folder, its folder of packs as it was when what is held there was last checked.
+    packs_seen: HashMap<PathBuf, Option<Fingerprint>>,
+    pub effects: Vec<Effect>,
+    is_locked: bool,
+    has_own_survey: bool,
+}
+
+/// What this process has let land, and the survey may not know yet.
+#[derive(Default)]
+struct Learnt {
+    /// The files that triggers run.
+    references: Vec<PathBuf>,
+    /// The top of each git folder's worktree.
+    worktrees: BTreeMap<PathBuf, PathBuf>,
+}

@@ -1,76 +1,17 @@
 //! Works out what a path is to become: the guest's changes, applied backwards to what is there now.
 
 use super::Journal;
-use super::entry::{Body, Entry, MAX_SMALL};
-use super::git::{self, GitFile};
-use super::merge::{self, Syntax};
+use super::entry::{Body, Entry};
+use super::opened::MAX_SMALL;
+use super::outcome::Conflict;
 use super::state::{BlobId, Checkout, Step};
+use crate::git::text_merge::{self, Syntax};
+use crate::guard::git_file::{GitFile, classify};
 use crate::path_key::Key;
 use rustix::fs::FileType;
 use std::collections::BTreeMap;
-use std::fmt;
 use std::ops::{Range, RangeInclusive};
 use std::path::Path;
-
-/// Why a path is left alone.
-#[derive(Clone, Debug, PartialEq)]
-pub enum Conflict {
-    Edited,
-    Deleted,
-    /// The guest moved it or appended to it, which needs no copy, and the user has replaced it since.
-    NoCopy,
-    CannotMoveBack,
-    Moved,
-    CheckedOut,
-    Committed,
-    /// These paths of an index.
-    Staged(Vec<String>),
-    Pruned,
-    RepositoryInUse,
-    /// The guest could not see what is there.
-    Hidden,
-    /// Why held commits do not merge, and the ref that has them.
-    Diverged(String, String),
-    Failed(String),
-}
-
-impl Conflict {
-    /// Whether `--force` would replace what is there.
-    pub fn can_be_forced(&self) -> bool {
-        matches!(self, Self::Edited | Self::Deleted | Self::CannotMoveBack | Self::Committed | Self::Staged(_))
-    }
-}
-
-impl fmt::Display for Conflict {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Edited => f.write_str("edited since, in a way that does not merge"),
-            Self::Deleted => f.write_str("deleted since"),
-            Self::NoCopy => f.write_str("the agent moved it or appended to it, and that file has since been replaced"),
-            Self::CannotMoveBack => f.write_str("the agent moved it here, and its old place is left alone"),
-            Self::Moved => {
-                f.write_str("you have committed or switched since, so what came before that stays; `git revert` takes back a commit")
-            }
-            Self::CheckedOut => f.write_str("you have checked this branch out"),
-            Self::Committed => f.write_str("it is committed on the branch that you are on"),
-            Self::Staged(paths) => {
-                let paths = sbx_base::text::some_of(paths.iter().map(|path| format!("{path:?}")), 5);
-                write!(f, "you have staged {} since", paths.unwrap_or_default())
-            }
-            Self::Pruned => f.write_str("git has since pruned the commits that it had"),
-            Self::RepositoryInUse => f.write_str("the agent made this repository, and you have worked in it"),
-            Self::Hidden => f.write_str("yours is hidden from the agent, so it is never replaced"),
-            Self::Diverged(why, name) => write!(f, "{why}; the agent's commits are at {name}"),
-            Self::Failed(cause) => f.write_str(cause),
-        }
-    }
-}
-
-impl From<rustix::io::Errno> for Conflict {
-    fn from(error: rustix::io::Errno) -> Self {
-        Self::Failed(std::io::Error::from(error).to_string())
-    }
-}
 
 /// Steps that follow one another with nobody else's change between them, taken as one.
 #[derive(Clone, Debug)]
@@ -201,7 +142,7 @@ impl Journal {
     }
 
     pub(super) fn syntax(&self, path: &Path) -> Option<Syntax> {
-        match git::classify(&self.rules, path) {
+        match classify(&self.rules, path) {
             None => Some(Syntax::Text),
             Some(_) if path.ends_with("config") || path.ends_with("config.worktree") => Some(Syntax::GitConfig),
             Some((_, GitFile::Other)) => Some(Syntax::Text),
@@ -285,6 +226,6 @@ impl Journal {
     fn merge(&self, path: &Path, base: &Entry, ours: &Entry, theirs: &Entry) -> Option<Vec<u8>> {
         let syntax = self.syntax(path).filter(|_| ours.kind() == Some(FileType::RegularFile))?;
         let read = |entry| self.read(path, entry, MAX_SMALL).ok();
-        merge::lines(&read(base)?, &read(ours)?, &read(theirs)?, syntax)
+        text_merge::lines(&read(base)?, &read(ours)?, &read(theirs)?, syntax)
     }
 }

@@ -1,12 +1,13 @@
 //! What the guest changed, as a list for the user.
 
-use super::entry::{Body, Entry, MAX_SMALL};
-use super::git::{self, GitFile};
-use super::hold::Version;
+use super::entry::{Body, Entry, Shown};
+use super::held::Version;
+use super::opened::MAX_SMALL;
 use super::{HeldCommits, Journal, Shadow, migrate};
-use crate::folders::Folders;
+use crate::guard::git_file::{GitFile, classify};
 use crate::mask::{Replacement, Visibility};
 use crate::path_key::normalise;
+use crate::rooted_dirs::Folders;
 use anyhow::{Result, ensure};
 use rustix::fs::FileType;
 use sbx_base::time::Timestamp;
@@ -54,13 +55,6 @@ pub struct Change {
     /// Each before and after. There are several if the user edited the path between them.
     pub(super) edits: Vec<[Entry; 2]>,
     pub(super) shadow: Option<Shadow>,
-}
-
-/// One side of a change.
-pub struct Shown {
-    pub mode: u16,
-    /// Absent if it is too large, is hidden, is no file or link, or has no copy.
-    pub bytes: Option<Vec<u8>>,
 }
 
 impl Journal {
@@ -158,7 +152,7 @@ impl Changes {
         let reachable = journal.ledger.steps.iter().filter(|(path, _)| journal.folders.root_of(path).is_some());
         reachable.filter_map(move |(path, steps)| {
             steps.iter().find(|step| runs.contains(&step.run))?;
-            let is_bookkeeping = match git::classify(&journal.rules, path) {
+            let is_bookkeeping = match classify(&journal.rules, path) {
                 None | Some((_, GitFile::Other)) => false,
                 Some((_, GitFile::Ref | GitFile::Index | GitFile::Reftable)) => {
                     steps.iter().any(|step| step.before.is_folder() || step.after.is_folder())

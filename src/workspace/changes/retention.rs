@@ -1,10 +1,10 @@
 //! Begins runs, lets old ones go, and rewrites the ledger without its past.
 
-use super::event_log::{self, Run};
-use super::journal::{LEDGER, MAX_PATHS, VAULT};
+use super::blob_store::VAULT;
+use super::event_log::{self, LEDGER, MAX_PATHS, Run};
 use super::state::Place;
 use super::{Event, Journal, Object};
-use crate::folders::Folders;
+use crate::rooted_dirs::Folders;
 use anyhow::Result;
 use sbx_base::time::{HumanDuration, Timestamp};
 use sbx_base::versioned_file;

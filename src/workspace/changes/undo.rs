@@ -2,12 +2,13 @@
 
 use super::entry::{Body, Entry};
 use super::event_log::{Run, beneath};
+use super::execute::set_mode;
 use super::git::Repositories;
-use super::plan::{Conflict, Mode, Plan, Plans, merge_mode};
-use super::replace::set_mode;
+use super::plan::{Mode, Plan, Plans, merge_mode};
 use super::report::is_chosen;
 use super::state::{Author, Place, ReplacedBy};
 use super::{Changes, Event, Journal};
+use crate::changes::outcome::Conflict;
 use crate::path_key::Key;
 use anyhow::Result;
 use sbx_base::progress::Progress;

@@ -1,14 +1,17 @@
 //! Every old version that is kept, whatever replaced it, and the way to bring one back.
 
-use super::blob_store::{Source, land_from};
-use super::entry::{Entry, sha256};
-use super::git::{self, GitFile, Objects};
-use super::plan::{Conflict, Plan, Plans};
+use super::entry::Entry;
+use super::git::Objects;
+use super::opened::sha256;
+use super::plan::{Plan, Plans};
 use super::report::is_chosen;
 use super::state::{Author, Blob, Place, ReplacedBy, Version};
 use super::{Changes, Journal};
-use crate::folders::Folders;
+use crate::changes::outcome::Conflict;
+use crate::copy::{Source, land_from};
+use crate::guard::git_file::{GitFile, classify};
 use crate::path_key::Key;
+use crate::rooted_dirs::Folders;
 use anyhow::{Context, Result};
 use sbx_base::error::hinted;
 use sbx_base::progress::Progress;
@@ -45,7 +48,7 @@ impl Journal {
         {
             return None;
         }
-        let is_worth_listing = match git::classify(&self.rules, path) {
+        let is_worth_listing = match classify(&self.rules, path) {
             Some((
                 _,
                 GitFile::Object | GitFile::Cache | GitFile::Operation | GitFile::PackedRefs | GitFile::Reftable,
@@ -151,7 +154,7 @@ impl Changes {
                 Ok(now) => now,
                 Err(conflict) => return Ok(Some(conflict)),
             };
-            if let Some((value, (git, _))) = version.ref_value().zip(git::classify(&journal.rules, path))
+            if let Some((value, (git, _))) = version.ref_value().zip(classify(&journal.rules, path))
                 && !Objects::open(journal, git).is_some_and(|mut objects| objects.can_be_named(value))
             {
                 return Ok(Some(Conflict::Pruned));

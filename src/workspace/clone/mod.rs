@@ -1,16 +1,16 @@
 //! Git on the host, with gix, which runs no program that a repository names.
 
-mod address;
 mod export;
 mod import;
 mod quarantine;
 mod remote;
+mod repository_url;
 #[cfg(test)]
 mod tests;
 mod uncommitted;
 
-pub use address::Address;
 pub use import::Tip;
+pub use repository_url::Address;
 
 use anyhow::{Context, Result};
 use gix::ObjectId;

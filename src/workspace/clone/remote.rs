@@ -1,7 +1,7 @@
 //! The remote through which `git fetch` reaches a sandbox.
 
 use super::Repository;
-use crate::guard::git_config::heading;
+use crate::git::config::heading;
 use anyhow::{Context, Result};
 use std::io::Write;
 

@@ -1,7 +1,7 @@
 //! The tracked files that differ from the last commit. No filter is run to find out, so one may be counted needlessly.
 
 use super::{Repository, as_path};
-use crate::folders::Folders;
+use crate::rooted_dirs::Folders;
 use anyhow::Result;
 use gix::objs::tree::EntryKind;
 use rustix::fs::{FileType, OFlags};

@@ -2,7 +2,7 @@
 
 use super::MAX_FILE;
 use super::store::{Difference, Entry, Store};
-use crate::folders::Folders;
+use crate::rooted_dirs::Folders;
 use gix::ObjectId;
 use gix::bstr::{BStr, BString, ByteSlice};
 use gix::index::entry::{Flags, Mode, Stat};

@@ -4,23 +4,8 @@
 //! all other lines must stay exactly as they were, in the same sections and the same order.
 
 use super::LISTS;
+use crate::git::config::{heading, is_word};
 use sbx_base::path_patterns::glob;
-
-/// `core`, or `branch.main`, if the line is a plain section heading and nothing else.
-pub fn heading(line: &str) -> Option<String> {
-    let inside = line.trim_matches([' ', '\t', '\r']).strip_prefix('[')?.strip_suffix(']')?;
-    let (section, sub) = match inside.split_once(" \"") {
-        Some((section, rest)) => {
-            (section, format!(".{}", rest.strip_suffix('"').filter(|sub| !sub.contains(['"', '\\']))?))
-        }
-        None => (inside, String::new()),
-    };
-    is_word(section).then(|| format!("{}{sub}", section.to_ascii_lowercase()))
-}
-
-fn is_word(text: &str) -> bool {
-    !text.is_empty() && text.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'-')
-}
 
 pub fn is_allowed_key(key: &str) -> bool {
     LISTS.git_keys.iter().any(|known| glob(known, key))
@@ -125,7 +110,7 @@ mod tests {
 
     /// What another parser takes the file to mean, apart from allowed keys.
     fn meaning(text: &str) -> Option<Vec<(String, String)>> {
-        let mut entries = crate::guard::scan::entries(text.as_bytes())?;
+        let mut entries = crate::git::config::entries(text.as_bytes())?;
         entries.sort_by(|a, b| a.0.cmp(&b.0));
         Some(entries.into_iter().filter(|(key, _)| !is_allowed_key(key)).collect())
     }

@@ -1,8 +1,8 @@
 //! Tells git's everyday files from those that would make it run something.
 
-use super::{GIT, Guarded, Rules, git_config, references, todo};
-use crate::folders::Folders;
+use super::{GIT, Guarded, Rules, git_config, rebase_todo, references};
 use crate::path_key::normalise;
+use crate::rooted_dirs::Folders;
 use rustix::fs::FileType;
 use sbx_base::path_patterns::folded;
 use std::path::{Component, Path, PathBuf};
@@ -53,7 +53,7 @@ impl Rules {
                     new.trim_end_matches('\n') == "../.."
                         && list.and_then(Path::parent).is_some_and(|common| self.is_known_git_folder(common))
                 }
-                _ if todo::is_list(names) => todo::adds_only_picks(change.old.as_bytes(), new.as_bytes()),
+                _ if rebase_todo::is_list(names) => rebase_todo::adds_only_picks(change.old.as_bytes(), new.as_bytes()),
                 ["rebase-merge", "strategy"] => STRATEGIES.contains(&new.trim_end_matches('\n')),
                 // A strategy with a slash in it is a path to a program.
                 ["sequencer", "opts"] => !new.contains(['/', '\\']),

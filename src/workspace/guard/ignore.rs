@@ -1,7 +1,7 @@
 //! Whether git ignores a path.
 
 use super::Outside;
-use crate::folders::Folders;
+use crate::rooted_dirs::Folders;
 use gix::glob::{pattern::Case, wildmatch::Mode};
 use sbx_base::path_patterns::fold;
 use std::os::unix::ffi::OsStrExt;

@@ -4,16 +4,17 @@ pub mod git_config;
 pub mod git_file;
 pub mod git_hazards;
 pub mod ignore;
+pub mod rebase_todo;
 pub mod references;
 mod scan;
 mod shell;
-pub mod todo;
-pub mod unseen;
+pub mod worktrees;
 
 pub use scan::{Candidates, Outside, Survey};
 
-use crate::folders::Folders;
+use crate::copy::TEMPORARY;
 use crate::git::RECORD;
+use crate::rooted_dirs::Folders;
 use rustix::fs::FileType;
 use sbx_base::path_patterns::{self, Patterns, folded};
 use sbx_base::size::Size;
@@ -21,9 +22,6 @@ use serde::{Deserialize, Serialize};
 use std::collections::HashSet;
 use std::path::{Path, PathBuf};
 use std::sync::LazyLock;
-
-/// sbx's own files on their way into a share. No guest sees them.
-pub const TEMPORARY: &str = ".sbx-landing-";
 
 /// What the user has said about one sandbox.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

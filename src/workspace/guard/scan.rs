@@ -1,15 +1,17 @@
 //! Walks the shares for what no pattern can tell: where configs, triggers and guarded links lead.
 
-use super::unseen::own_worktrees;
 use super::{GUEST_ONLY, Guarded, Rules, Settings, git_config, references};
-use crate::folders::Folders;
+use crate::git::config::entries;
 use crate::path_key::{Key, normalise};
+use crate::rooted_dirs::Folders;
 use rustix::fs::FileType;
 use sbx_base::home::Home;
 use sbx_base::path_patterns::fold;
 use sbx_secret_scan::FileKind;
 use serde::{Deserialize, Serialize};
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::ffi::OsStr;
+use std::os::unix::ffi::OsStrExt;
 use std::path::{Component, Path, PathBuf};
 
 const MAX_LINKS: usize = 40;
@@ -74,21 +76,6 @@ pub struct Survey {
     pub own_worktrees: BTreeMap<Key, Key>,
 }
 
-/// A config's keys, in lower case but for the subsection, and values. Includes are not followed.
-pub(super) fn entries(text: &[u8]) -> Option<Vec<(String, String)>> {
-    let file =
-        gix::config::File::from_bytes_no_includes(text, gix::config::file::Metadata::api(), Default::default()).ok()?;
-    let mut entries = Vec::new();
-    for section in file.sections() {
-        let sub = section.header().subsection_name().map(|sub| format!(".{sub}")).unwrap_or_default();
-        let prefix = format!("{}{sub}", section.header().name().to_string().to_ascii_lowercase());
-        for name in BTreeSet::from_iter(section.value_names().map(|name| name.to_string().to_ascii_lowercase())) {
-            entries.extend(section.values(&name).iter().map(|value| (format!("{prefix}.{name}"), value.to_string())));
-        }
-    }
-    Some(entries)
-}
-
 /// Only a regular file: a guest may have left a pipe.
 fn read_text(path: &Path) -> String {
     let is_small_file =
@@ -101,7 +88,7 @@ fn read_text(path: &Path) -> String {
 }
 
 /// Every link on the way to `path`, and then where it ends, which need not exist.
-pub(super) fn trail(path: &Path) -> Vec<PathBuf> {
+fn trail(path: &Path) -> Vec<PathBuf> {
     let (mut links, mut reached) = (Vec::new(), PathBuf::new());
     let parts = |path: &Path| path.components().rev().map(|part| PathBuf::from(part.as_os_str())).collect::<Vec<_>>();
     let mut pending = parts(path);
@@ -372,7 +359,7 @@ fn is_tracked(folder: &Path) -> bool {
 }
 
 /// Where `tree/.git` is, or leads.
-pub(super) fn git_folder_at(tree: &Path) -> Option<PathBuf> {
+fn git_folder_at(tree: &Path) -> Option<PathBuf> {
     let entry = tree.join(".git");
     let target = read_text(&entry).strip_prefix("gitdir: ").map(|target| tree.join(target.trim_end()));
     target.unwrap_or(entry).canonicalize().ok()
@@ -411,4 +398,23 @@ fn named_by_configs(outside: &Outside, repository: Option<(&Path, &Path)>) -> Ve
         }
     }
     named
+}
+
+/// Where an admin folder says that its worktree's `.git` file is. The path may be relative to that folder.
+pub(super) fn worktree_pointer(folders: &Folders, admin: &Path) -> Option<PathBuf> {
+    let text = folders.read(&admin.join("gitdir"), super::git_hazards::MAX_JUDGED).ok()?;
+    Some(OsStr::from_bytes(text.trim_ascii_end()).into())
+}
+
+/// The worktrees that this guest made on its own disk. They stay its own after the record of that has aged.
+fn own_worktrees(folders: &Folders, survey: &Survey, is_guests_own: &dyn Fn(&Path) -> bool) -> BTreeMap<Key, Key> {
+    let mut own = BTreeMap::new();
+    for admin in survey.git_folders.iter().filter(|it| survey.own_worktrees.contains_key(*it) || is_guests_own(it)) {
+        let Some(pointer) = worktree_pointer(folders, admin) else { continue };
+        let is_on_host = git_folder_at(&admin.join(&pointer).with_file_name("")).is_some_and(|found| found == **admin);
+        if !is_on_host {
+            own.insert(admin.clone(), Key(pointer));
+        }
+    }
+    own
 }

@@ -1,6 +1,6 @@
 //! Takes the logins out of a git config or an `.npmrc` for the guest, and puts them back in what it wrote.
 
-use crate::guard::git_config::heading;
+use crate::git::config::heading;
 
 const HIDDEN: &str = "# sbx: a login is hidden here";
 const SECRET_KEYS: [&str; 6] = ["extraheader", "_auth", "password", "token", "smtppass", "secret"];

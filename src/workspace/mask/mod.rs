@@ -5,14 +5,14 @@
 mod git_files;
 mod logins;
 mod objects;
-mod tables;
+mod reftables;
 mod tracked;
 
-use crate::folders::Folders;
 use crate::git::{Repositories, Worktree};
 use crate::guard::Rules;
 use crate::guard::git_file::{GitFile, classify};
 use crate::identity::Fingerprint;
+use crate::rooted_dirs::Folders;
 use rustix::fs::FileType;
 use rustix::io::Errno;
 use sbx_base::sync::lock;

@@ -5,8 +5,8 @@
 //! content, and has its `git gc` keep all else that the real one needs.
 
 use super::Masks;
-use crate::git::refs::{self, ids_in};
-use crate::git::{Difference, Entry, MAX_FILE, Repository, Walk, Worktree, git_folders, reftable};
+use crate::git::refs::ids_in;
+use crate::git::{Difference, Entry, MAX_FILE, Repository, Walk, Worktree, git_folders, ref_store, reftable};
 use crate::identity::Fingerprint;
 use gix::ObjectId;
 use gix::bstr::{BStr, ByteSlice};
@@ -379,7 +379,7 @@ impl Masks<'_> {
             packed.extend((is_known && !self.is_committed(&worktree, path, &content)).then(|| path.clone()));
         }
         for (git, top) in &self.rules.survey.worktrees {
-            let stashes = refs::stashes(self.folders, git);
+            let stashes = ref_store::stashes(self.folders, git);
             let repository = (!stashes.is_empty()).then(|| self.repositories.open(self.folders, git));
             let Some(repository) = repository.flatten() else { continue };
             let worktree = Worktree { top: top.0.clone(), git: git.0.clone(), repository };

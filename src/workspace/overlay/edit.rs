@@ -69,7 +69,7 @@ impl Overlay {
             }
             (New::Folder(_), Some(_)) => return Err(Errno::PERM),
             (New::Folder(_), None) => self.journal.forget_operation(path).map(|()| None)?,
-            _ => self.diverts_content(path, new.kind(), host.as_ref()).or(host.map(|_| ShadowKind::Held)),
+            _ => self.hold_for_content(path, new.kind(), host.as_ref()).or(host.map(|_| ShadowKind::Held)),
         };
         let made = match diverted {
             Some(shadow) => {
@@ -125,8 +125,10 @@ impl Overlay {
             return self.journal.before_given(path, Some(&seen.status), Intent::Keep);
         }
         let diverted = match intent {
-            Intent::Keep if !self.has_other_names(&seen.status) => self.diverts(path, seen.kind(), Some(&seen.status)),
-            _ => self.diverts_content(path, seen.kind(), Some(&seen.status)),
+            Intent::Keep if !self.has_other_names(&seen.status) => {
+                self.hold_for_write(path, seen.kind(), Some(&seen.status))
+            }
+            _ => self.hold_for_content(path, seen.kind(), Some(&seen.status)),
         };
         match diverted.or(self.has_other_names(&seen.status).then_some(ShadowKind::Held)) {
             Some(shadow) => self.copy_to_shadow(path, &seen, path, shadow, true),
@@ -177,10 +179,10 @@ impl Overlay {
             _ => {}
         }
         let (host, enters_store) = (self.journal.folders.status(to)?, self.enters_store(from, &seen, to)?);
-        let diverted = self.diverts_content(to, seen.kind(), host.as_ref()).filter(|_| !enters_store);
+        let diverted = self.hold_for_content(to, seen.kind(), host.as_ref()).filter(|_| !enters_store);
         if diverted.is_some()
             || seen.object.is_some()
-            || self.diverts_at(from, seen.kind()).is_some()
+            || self.hold_for_write_at(from, seen.kind()).is_some()
             // Under its other name, a secret that the user puts in it later would not be taken for one.
             || FileKind::of(from).is_suspect()
             || host.is_some()
@@ -261,7 +263,7 @@ impl Overlay {
         let left = self.journal.folders.list(folder)?;
         if matches!(&left[..], [(name, _)] if name == RECORD) {
             let record = folder.join(RECORD);
-            let unlink = |folders: &crate::Folders| folders.unlink(&record, AtFlags::empty());
+            let unlink = |folders: &crate::rooted_dirs::Folders| folders.unlink(&record, AtFlags::empty());
             match self.journal.around(&[(&record, Intent::Delete)], unlink) {
                 // Nothing of the user's is lost with it.
                 Err(Errno::DQUOT) if self.journal.is_guests_own(folder) => unlink(&self.journal.folders)?,

@@ -1,9 +1,10 @@
 //! The shares as the guest sees them: the host's files, less what is hidden, with the guest's own
 //! versions of guarded files laid over them. Every change to a share is made here, by path.
 
-mod concealed;
 mod edit;
-mod moving;
+mod hidden_files;
+mod hold_write;
+mod rename;
 
 pub use edit::New;
 
@@ -176,45 +177,13 @@ impl Overlay {
         self.see(path)?.ok_or(Errno::NOENT)
     }
 
-    /// How a change to anything but a folder is kept from the host, if it is. `host` is what the host has there.
-    fn diverts(&self, path: &Path, kind: FileType, host: Option<&Metadata>) -> Option<ShadowKind> {
-        let journal = &self.journal;
-        if self.is_guest_only(path, false) {
-            return Some(ShadowKind::Private);
-        }
-        let is_concealed = match host {
-            Some(host) => journal.masks().visibility(path, host) != Visibility::Shown,
-            None => journal.rules.masks(&journal.folders, path),
-        };
-        // The host has that very object, or the guest has a wrong one, which is its own affair.
-        if is_concealed && journal.store_of(path).is_some() {
-            return Some(ShadowKind::Private);
-        }
-        let is_gits = journal.rules.git_folder_of(path).is_some()
-            && (journal.pointer(path).is_some()
-                || journal.is_irregular(path, kind)
-                || journal.is_live_table(path)
-                || journal.holds_trace(path));
-        (is_concealed || is_gits || journal.guards(path, kind).is_some()).then_some(ShadowKind::Held)
-    }
-
-    /// The same, for a caller who does not have the host's status.
-    fn diverts_at(&self, path: &Path, kind: FileType) -> Option<ShadowKind> {
-        self.diverts(path, kind, self.journal.folders.status(path).ok().flatten().as_ref())
-    }
-
-    /// The same for new content, which git's object store takes only once it is checked.
-    fn diverts_content(&self, path: &Path, kind: FileType, host: Option<&Metadata>) -> Option<ShadowKind> {
-        self.journal.store_file(path).map(|_| ShadowKind::Private).or_else(|| self.diverts(path, kind, host))
-    }
-
     /// Whether the file that the guest sees at `from` can itself get the name `to` in git's object store.
     fn enters_store(&mut self, from: &Path, seen: &Seen, to: &Path) -> Result<bool> {
         let Some(file) = self.journal.store_file(to) else { return Ok(false) };
         let is_plain = seen.kind().is_file()
             && [from, to]
                 .iter()
-                .all(|path| self.shadow(path).is_none() && self.diverts_at(path, seen.kind()).is_none());
+                .all(|path| self.shadow(path).is_none() && self.hold_for_write_at(path, seen.kind()).is_none());
         let enters = is_plain && self.journal.admits_to_store(from, to, file)?;
         if enters {
             // From now on, a write through any other name goes to a copy.

@@ -2,8 +2,8 @@
 
 use super::Server;
 use super::buffers::Buffers;
-use super::change::Edit;
 use super::handles::Handle;
+use super::mutations::Edit;
 use super::nodes::NodeId;
 use crate::fuse::translate::{OpenFlags, safe_permissions};
 use crate::fuse::{self, EntryOut, Name, OpenOut, Transfer};

@@ -199,7 +199,8 @@ pub fn drive(mut script: &[u8]) {
         assert!(!is_planted || before.get(path).is_some_and(|then| then.1 == now.1), "{path:?} was planted");
     }
     let mut changes =
-        Changes::open(&host.path("changes"), crate::Folders::at(&host.path("work")).unwrap(), || false).unwrap();
+        Changes::open(&host.path("changes"), crate::rooted_dirs::Folders::at(&host.path("work")).unwrap(), || false)
+            .unwrap();
     changes.list(Runs::All);
     let everything = Scope { runs: changes.range(Runs::All), paths: Vec::new(), force: false };
     assert_eq!(changes.undo(&everything, &sbx_base::progress::Silent).unwrap().left, []);

@@ -1,37 +1,37 @@
 //! The file server: handles FUSE requests on top of the [`Overlay`], whatever transport brings them.
 
-mod aliases;
 mod buffers;
-mod cached;
-mod change;
 mod contents;
 mod cursor;
+mod guest_cache;
+mod mutations;
+mod name_aliases;
 
 mod disk_reserve;
 
+#[cfg(test)]
+mod file_system_tests;
 #[cfg(any(test, feature = "fuzz"))]
 pub mod fuzz;
 mod handles;
+mod host_edit_replay;
 mod listing;
 mod locks;
 mod nodes;
-#[cfg(test)]
-mod other_hosts;
-mod replay;
 mod requests;
-mod saved;
+mod snapshot;
 #[cfg(any(test, feature = "testing"))]
 pub mod test_agent;
 #[cfg(any(test, feature = "testing"))]
 pub mod test_client;
 mod tree;
-mod unseen;
+mod worktree_guard;
 
 use crate::changes::{Effect, Journal};
-use crate::folders::Folders;
 use crate::fuse::{EntryOut, Name, ROOT};
 use crate::identity::Identity;
 use crate::overlay::Overlay;
+use crate::rooted_dirs::Folders;
 use crate::share::Share;
 use handles::Handles;
 use locks::Locks;
@@ -58,7 +58,7 @@ pub struct Server {
     /// How many more changes to read-only shares the ledger is told of.
     refusals: u32,
     credit: disk_reserve::Credit,
-    listing: aliases::Listing,
+    listing: name_aliases::Listing,
 }
 
 impl Server {
@@ -82,7 +82,7 @@ impl Server {
             quota: crate::quota::Quota::of(u64::MAX),
             refusals: 1000,
             credit: disk_reserve::Credit::default(),
-            listing: aliases::Listing::default(),
+            listing: name_aliases::Listing::default(),
         })
     }
 

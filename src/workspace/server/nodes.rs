@@ -1,6 +1,6 @@
 //! The files that the guest knows of. A node is a parent, a name and an identity, and holds no descriptor.
 
-use super::cached::Cached;
+use super::guest_cache::Cached;
 use crate::fuse::{Name, ROOT};
 use crate::identity::Identity;
 use rustix::fs::FileType;

@@ -2,9 +2,9 @@
 
 use super::Server;
 use super::buffers::Buffers;
-use super::cached::VALID_SECONDS;
-use super::change::Edit;
+use super::guest_cache::VALID_SECONDS;
 use super::handles::Handles;
+use super::mutations::Edit;
 use super::nodes::{NodeId, Nodes};
 use super::tree::name_valid_seconds;
 use crate::fuse::translate::{self, OpenFlags, safe_permissions};

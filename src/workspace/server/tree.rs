@@ -1,6 +1,6 @@
 //! The shares as one tree, and the only way from a node to a host file.
 
-use super::cached::VALID_SECONDS;
+use super::guest_cache::VALID_SECONDS;
 use super::locks::databases;
 use super::nodes::{NodeId, Nodes, Route};
 use crate::fuse::{Attr, AttrOut, EntryOut, Name, ROOT, translate};

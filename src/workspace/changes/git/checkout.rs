@@ -3,11 +3,12 @@
 
 use super::repository::Repository;
 use super::staging::{Heads, Staging, undo_entries};
-use super::{GitFile, classify};
 use crate::changes::entry::Entry;
-use crate::changes::plan::{Conflict, Plan};
+use crate::changes::outcome::Conflict;
+use crate::changes::plan::Plan;
 use crate::git::refs::head_commit;
 use crate::git::top_of;
+use crate::guard::git_file::{GitFile, classify};
 use crate::mask::is_checkout_of;
 use crate::path_key::Key;
 use gix::bstr::BString;

@@ -1,10 +1,12 @@
 //! Plans a repository's reflogs and its list of stashes.
 
+use super::reflog;
 use super::repository::Repository;
-use super::{GitFile, MAX_FILE, classify, reflog};
 use crate::changes::entry::Entry;
-use crate::changes::plan::Conflict;
+use crate::changes::outcome::Conflict;
+use crate::git::MAX_FILE;
 use crate::git::refs::{branch_of, head_commit};
+use crate::guard::git_file::{GitFile, classify};
 use crate::path_key::Key;
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};

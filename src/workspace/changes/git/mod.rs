@@ -9,8 +9,6 @@ mod repository;
 mod staging;
 mod undo;
 
-pub use crate::git::MAX_FILE;
-pub use crate::guard::git_file::{GitFile, classify};
 pub use objects::Objects;
 pub use refs::PackedCache;
 pub use undo::Repositories;

@@ -1,6 +1,6 @@
 //! Asks a repository's object store what it has. Nothing is brought back that would lead to an object that is gone.
 
-use super::Journal;
+use crate::changes::Journal;
 use crate::changes::entry::Entry;
 use crate::changes::event_log::beneath;
 use crate::git::refs::{head_commit, id_of};
@@ -81,7 +81,7 @@ impl Objects {
             return None;
         }
         let (folder, hash) = (journal.folders.open(&store).ok()?, hash_kind(&journal.folders, git));
-        let shallow = journal.folders.read(&common.join("shallow"), super::MAX_FILE).unwrap_or_default();
+        let shallow = journal.folders.read(&common.join("shallow"), crate::git::MAX_FILE).unwrap_or_default();
         let packs = journal.folders.list(&common.join("objects/pack")).unwrap_or_default();
         let mut objects = Self {
             store: gix::odb::at(folder.path(), hash).ok()?,

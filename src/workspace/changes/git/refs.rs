@@ -1,10 +1,10 @@
 //! Reads a ref's value, which is in its own file or else in `packed-refs`.
 
-use super::{GitFile, MAX_FILE, classify};
 use crate::changes::state::Checkout;
 use crate::changes::{Journal, Stamp};
-use crate::git::git_folders;
 use crate::git::refs::{MAX_REF, Packed, branch_of, head_commit, parse_packed, parse_ref};
+use crate::git::{MAX_FILE, git_folders};
+use crate::guard::git_file::{GitFile, classify};
 use crate::identity::Identity;
 use rustix::fs::FileType;
 use sbx_host::fs::Metadata;

@@ -1,12 +1,13 @@
 //! Amends the plans for one repository's files, so that together they leave one that makes sense.
 
 use super::objects::Objects;
-use super::{GitFile, MAX_FILE, classify};
 use crate::changes::Journal;
 use crate::changes::entry::{Body, Entry};
-use crate::changes::plan::{Conflict, Plan, Plans};
-use crate::git::git_folders;
+use crate::changes::outcome::Conflict;
+use crate::changes::plan::{Plan, Plans};
 use crate::git::refs::{branch_of, id_of, parse_packed, without_refs};
+use crate::git::{MAX_FILE, git_folders};
+use crate::guard::git_file::{GitFile, classify};
 use crate::path_key::Key;
 use std::collections::{BTreeSet, HashSet};
 use std::path::{Path, PathBuf};

@@ -1,12 +1,11 @@
 //! Undoes the guest's changes to an index entry by entry, and never so that it would stage the reverse of a commit.
 
-use super::MAX_FILE;
 use super::objects::Objects;
 use crate::changes::Journal;
 use crate::changes::entry::{Body, Entry};
 use crate::changes::plan::Plan;
 use crate::git::refs::id_of;
-use crate::git::{Files, Index, Staged};
+use crate::git::{Files, Index, MAX_FILE, Staged};
 use gix::bstr::BString;
 use std::collections::{BTreeSet, HashSet};
 use std::path::Path;

@@ -2,13 +2,14 @@
 
 use super::objects::{Objects, is_trap, loose_id};
 use super::repository::Repository;
-use super::{GitFile, classify};
 use crate::changes::Journal;
 use crate::changes::entry::Entry;
 use crate::changes::event_log::beneath;
-use crate::changes::plan::{Conflict, Plan, Plans};
+use crate::changes::outcome::Conflict;
+use crate::changes::plan::{Plan, Plans};
 use crate::git::refs::head_commit;
 use crate::git::{common_folder, top_of};
+use crate::guard::git_file::{GitFile, classify};
 use crate::path_key::Key;
 use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::os::unix::ffi::OsStrExt;

@@ -10,8 +10,8 @@ mod masks;
 mod names;
 
 use super::*;
-use crate::Folders;
 use crate::guard::Survey;
+use crate::rooted_dirs::Folders;
 use crate::server::test_agent::{self, TestAgent, Tree, read_tree};
 use sbx_base::progress::Silent;
 use sbx_base::size::Size;

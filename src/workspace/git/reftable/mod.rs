@@ -7,7 +7,7 @@ pub use table::Table;
 
 use super::MAX_FILE;
 use super::refs::{LogEntry, Packed};
-use crate::folders::Folders;
+use crate::rooted_dirs::Folders;
 use gix::bstr::ByteSlice;
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
@@ -58,6 +58,6 @@ pub fn logs(folders: &Folders, git: &Path) -> Vec<(Vec<u8>, LogEntry)> {
 /// `None` if `git` has no such stack. A guest that adds one to a repository of files does not make git read it.
 pub fn read(folders: &Folders, git: &Path) -> Option<Packed> {
     let list = folders.read(&git.join("reftable/tables.list"), MAX_LIST).ok()?;
-    let storage = super::repository::setting(folders, git, "extensions.refstorage")?;
+    let storage = super::config::setting(folders, git, "extensions.refstorage")?;
     (storage == "reftable").then(|| read_stack(folders, git, &list).unwrap_or_default())
 }

@@ -4,13 +4,13 @@
 
 pub mod databases;
 mod host;
-mod saved;
+mod snapshot;
 mod table;
 #[cfg(test)]
 mod tests;
 mod waiting;
 
-pub use saved::SavedLocks;
+pub use snapshot::SavedLocks;
 pub use waiting::Ticket;
 
 use super::Server;

@@ -1,0 +1,192 @@
+//! What else names a commit is held with it: tags, remote branches, reflogs, `ORIG_HEAD`, and the state of a rebase.
+//!
+//! From those, the user's `git reset origin/main` or `git rebase --abort` would check the commit out.
+
+use super::object_names::{REF_FOLDERS, names_commits};
+use crate::changes::{Intent, Journal, ShadowKind, Stamp, beneath};
+use crate::copy::write_file;
+use crate::git::refs::{id_of, parse_ref};
+use crate::git::{Repository, common_folder, reflog_of};
+use crate::guard::git_file::{GitFile, OPERATIONS, classify};
+use crate::mask::{GuestWork, Visibility};
+use gix::ObjectId;
+use rustix::fs::FileType;
+use rustix::io::Result;
+use sbx_base::path_patterns::folded;
+use std::path::{Path, PathBuf};
+
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Trace {
+    /// Any but `HEAD`, a branch and the stash.
+    Ref,
+    Reflog,
+    Operation,
+}
+
+impl Journal {
+    /// Its git folder, and which kind it is.
+    pub(super) fn trace<'a>(&self, path: &'a Path) -> Option<(&'a Path, Trace)> {
+        let (git, file) = classify(&self.rules, path)?;
+        let names = folded(path.strip_prefix(git).ok()?);
+        let trace = match file {
+            GitFile::Ref => Trace::Ref,
+            GitFile::Other | GitFile::Operation if self.passes_for_ref(git, path) => Trace::Ref,
+            GitFile::Reflog => Trace::Reflog,
+            GitFile::Operation => Trace::Operation,
+            // Some file systems take these for git's own spelling.
+            GitFile::Other if names[0] == "logs" => Trace::Reflog,
+            GitFile::Other if (names.len() == 1 || OPERATIONS.contains(&&*names[0])) && names_commits(path) => {
+                Trace::Operation
+            }
+            _ => return None,
+        };
+        let is_judged_otherwise = self.pointer(path).is_some()
+            || self.guards(path, FileType::RegularFile).is_some()
+            || self.is_irregular(path, FileType::RegularFile);
+        (!is_judged_otherwise).then_some((git, trace))
+    }
+
+    /// Git looks for `main` right in its folder before it looks among the refs.
+    fn passes_for_ref(&self, git: &Path, path: &Path) -> bool {
+        let Ok(name) = path.strip_prefix(git) else { return false };
+        let refs = REF_FOLDERS.map(|folder| common_folder(git).join(folder).join(name));
+        let is_gits_own = ["shallow", "description", "gitdir", "locked"].iter().any(|own| name == Path::new(own));
+        folded(name).first().is_some_and(|first| first == "refs")
+            || (!is_gits_own && refs.iter().any(|path| self.was_ref(path)))
+    }
+
+    /// In a repository that it has made, the guest chooses the remotes too, and so all that a fetch brings.
+    pub(super) fn judges_names_in(&self, git: &Path) -> bool {
+        self.rules.survey.settings.guard && !self.is_guests_own(common_folder(git))
+    }
+
+    /// Whether the guest's next change to `path` is for its own eyes, until it has been judged.
+    pub fn holds_trace(&self, path: &Path) -> bool {
+        self.trace(path).is_some_and(|(git, trace)| match trace {
+            Trace::Ref => self.judges_names_in(git),
+            Trace::Operation if !names_commits(path) => self.has_held_pointers(git),
+            Trace::Reflog | Trace::Operation => self.judges_names_in(git) || self.has_held_pointers(git),
+        })
+    }
+
+    /// A reflog keeps the user's lines, which the guest may not have seen as they are.
+    pub(super) fn write_trace(&mut self, path: &Path, bytes: &[u8]) -> Result<()> {
+        let is_unseen = self.visibility(path) != Visibility::Shown;
+        let mode = self.folders.status(path)?.map_or(0o100644, |host| host.mode);
+        self.around_unseen(&[(path, Intent::Destroy)], is_unseen, |folders| write_file(folders, path, bytes, mode))
+    }
+
+    /// The guest's `git gc` would prune what only the host's value of the ref at `path` leads to.
+    fn keep_hosts_value(&self, repository: &Repository, path: &Path, guests: ObjectId) -> Result<()> {
+        let hosts = self.ref_value(path).and_then(|value| id_of(&value));
+        let lost = hosts.filter(|hosts| !repository.store.is_ancestor(*hosts, guests));
+        lost.map_or(Ok(()), |hosts| self.add_keeping_ref(repository, hosts))
+    }
+
+    fn end_trace(&mut self, path: &Path) -> Result<()> {
+        let kept = self.held_at(path).and_then(|held| id_of(&self.base_value(&held)?));
+        let repository = self.trace(path).and_then(|(git, _)| self.repositories.open(&self.folders, git));
+        if let Some((kept, (_, Trace::Ref))) = kept.zip(self.trace(path))
+            && let Some(repository) = repository
+            && self.kept_commits.values().all(|commit| *commit != kept)
+        {
+            // Mostly there is no such ref.
+            let _ = self.remove_keeping_ref(&repository, kept);
+        }
+        self.end_hold(path)
+    }
+
+    /// A reflog gains the user's lines. Any other is the user's once their git has written it.
+    pub(super) fn follow_trace(&mut self, path: &Path) -> Result<()> {
+        let Some(((git, trace), held)) = self.trace(path).zip(self.held_at(path)) else { return Ok(()) };
+        // Nothing keeps what the guest has fetched from the user's `git gc`.
+        let is_pruned = || {
+            let id = self.guests_ref(path, None).and_then(|value| id_of(&value));
+            id.zip(self.repositories.open(&self.folders, git)).is_some_and(|(id, it)| !it.store.has(id))
+        };
+        let is_outdated = match trace {
+            Trace::Ref => self.base_value(&held) != self.ref_value(path) || is_pruned(),
+            Trace::Reflog | Trace::Operation => self.folders.status(path)?.as_ref().map(Stamp::of) != held.base,
+        };
+        match (is_outdated, trace) {
+            (false, _) => Ok(()),
+            (true, Trace::Reflog) => self.while_locked(|it| it.release_due(common_folder(git), vec![path.into()])),
+            (true, _) => self.while_locked(|journal| journal.end_trace(path)),
+        }
+    }
+
+    /// What names a commit that the user never lets through never lands.
+    fn release_trace(&mut self, path: &Path) -> Result<()> {
+        let Some((git, trace)) = self.trace(path) else { return Ok(()) };
+        let Some(repository) = self.repositories.open(&self.folders, git) else { return Ok(()) };
+        if trace == Trace::Reflog {
+            return self.release_reflog(&repository, git, path);
+        }
+        self.follow_trace(path)?;
+        let Some(bytes) = self.held_content(path) else { return Ok(()) };
+        let is_admitted = match trace {
+            _ if !self.judges_names_in(git) => true,
+            Trace::Ref => parse_ref(&bytes)
+                .is_some_and(|value| self.has_had(path, &value) || self.admits_value(&repository, &value)),
+            _ => self.admits_operation(&repository, path, &bytes),
+        };
+        if !is_admitted {
+            let id = parse_ref(&bytes).and_then(|value| id_of(&value)).filter(|_| trace == Trace::Ref);
+            return id.map_or(Ok(()), |id| self.keep_hosts_value(&repository, path, id));
+        }
+        // Its folder may have gone with a branch or a rebase.
+        if path.parent().is_some_and(|folder| !self.folders.is_absent(folder)) {
+            self.write_trace(path, &bytes)?;
+        }
+        self.end_trace(path)
+    }
+
+    /// The guest has finished writing the trace at `path`.
+    pub(super) fn settle_trace(&mut self, path: &Path) -> Result<()> {
+        let Some((git, trace)) = self.trace(path) else { return Ok(()) };
+        match trace {
+            Trace::Ref => {
+                self.release_trace(path)?;
+                let log = reflog_of(git, path).filter(|log| self.held_at(log).is_some());
+                self.release_due(common_folder(git), Vec::from_iter(log))
+            }
+            Trace::Reflog if self.is_ahead_of_its_ref(git, path) => Ok(()),
+            Trace::Reflog | Trace::Operation => self.release_due(common_folder(git), vec![path.into()]),
+        }
+    }
+
+    /// Whether `folder` had the state of a rebase or the like, which is over.
+    pub(super) fn is_past_operation(&self, folder: &Path) -> bool {
+        OPERATIONS.iter().any(|name| folder.ends_with(name))
+            && self.rules.git_folder_of(folder).is_some()
+            && self.folders.is_absent(folder)
+    }
+
+    /// The guest is about to make `folder`. What it left held in there went with the user's `--abort`.
+    pub fn forget_operation(&mut self, folder: &Path) -> Result<()> {
+        let held = self.is_past_operation(folder).then(|| self.held().filter(|(path, _)| path.starts_with(folder)));
+        let held = Vec::from_iter(held.into_iter().flatten().map(|(path, _)| path.to_owned()));
+        held.iter().try_for_each(|path| self.end_hold(path))
+    }
+
+    /// Judges again the held traces of a repository that are of these kinds.
+    pub(super) fn release_traces(&mut self, common: &Path, kinds: &[Trace]) -> Result<()> {
+        let held = beneath(&self.ledger.shadows, common).filter(|(_, shadow)| shadow.kind == ShadowKind::Held);
+        let is_due = |path: &PathBuf| {
+            self.trace(path).is_some_and(|(git, trace)| common_folder(git) == common && kinds.contains(&trace))
+        };
+        let mut due = Vec::from_iter(held.map(|(path, _)| path.0.clone()).filter(is_due));
+        // By their paths, refs then come before their reflogs.
+        due.reverse();
+        self.release_due(common, due)
+    }
+
+    /// Only while no commit is held.
+    fn release_due(&mut self, common: &Path, mut due: Vec<PathBuf>) -> Result<()> {
+        due.retain(|path| !self.being_written.contains(&**path));
+        if due.is_empty() || self.has_held_pointers(common) {
+            return Ok(());
+        }
+        due.iter().try_for_each(|path| self.release_trace(path))
+    }
+}

@@ -1,0 +1,45 @@
+//! Decides whether a write is held for the user's approval, stays the guest's own, or goes to the host.
+//!
+//! `guard` has the rules for paths. `changes::held` has what becomes of a write once it is held.
+
+use super::Overlay;
+use crate::changes::ShadowKind;
+use crate::mask::Visibility;
+use rustix::fs::FileType;
+use sbx_host::fs::Metadata;
+use std::path::Path;
+
+impl Overlay {
+    /// How a change to anything but a folder is kept from the host, or `None` if it goes through.
+    /// `host` is what the host has there.
+    pub(super) fn hold_for_write(&self, path: &Path, kind: FileType, host: Option<&Metadata>) -> Option<ShadowKind> {
+        let journal = &self.journal;
+        if self.is_guest_only(path, false) {
+            return Some(ShadowKind::Private);
+        }
+        let is_concealed = match host {
+            Some(host) => journal.masks().visibility(path, host) != Visibility::Shown,
+            None => journal.rules.masks(&journal.folders, path),
+        };
+        // The host has that very object, or the guest has a wrong one, which is its own affair.
+        if is_concealed && journal.store_of(path).is_some() {
+            return Some(ShadowKind::Private);
+        }
+        let is_gits = journal.rules.git_folder_of(path).is_some()
+            && (journal.pointer(path).is_some()
+                || journal.is_irregular(path, kind)
+                || journal.is_live_table(path)
+                || journal.holds_trace(path));
+        (is_concealed || is_gits || journal.guards(path, kind).is_some()).then_some(ShadowKind::Held)
+    }
+
+    /// The same, for a caller who does not have the host's status.
+    pub(super) fn hold_for_write_at(&self, path: &Path, kind: FileType) -> Option<ShadowKind> {
+        self.hold_for_write(path, kind, self.journal.folders.status(path).ok().flatten().as_ref())
+    }
+
+    /// The same for new content, which git's object store takes only once it is checked.
+    pub(super) fn hold_for_content(&self, path: &Path, kind: FileType, host: Option<&Metadata>) -> Option<ShadowKind> {
+        self.journal.store_file(path).map(|_| ShadowKind::Private).or_else(|| self.hold_for_write(path, kind, host))
+    }
+}

@@ -1,0 +1,275 @@
+//! Every request that alters something. Each starts from [`Server::writable`], and is carried out by the overlay.
+
+use super::Server;
+use super::handles::Handle;
+use super::nodes::NodeId;
+use super::tree::Found;
+use crate::changes::Intent;
+use crate::fuse::translate::safe_permissions;
+use crate::fuse::{EntryOut, Name, SetAttr, set};
+use crate::guard::worktrees::Action;
+use crate::identity::Identity;
+use crate::overlay::New;
+use rustix::fs::Mode;
+use rustix::fs::{self, FileType, OFlags, Timespec, Timestamps};
+use rustix::io::{Errno, Result};
+use sbx_host::fs::{Metadata, RenameMode};
+use std::fs::File;
+use std::path::PathBuf;
+
+/// What part of a file a request changes.
+#[derive(Clone, Copy)]
+pub(super) enum Edit {
+    Mode,
+    /// Its content, from this offset on.
+    From(u64),
+    /// Nothing that it has now, however long that is.
+    AtEnd,
+}
+
+/// A name that may be taken away, and what the guest sees under it.
+struct Place {
+    share: usize,
+    path: PathBuf,
+    occupant: Option<Identity>,
+}
+
+impl Server {
+    pub(super) fn writable(&self, node: NodeId) -> Result<Found> {
+        match self.find(node)? {
+            found if found.read_only => Err(Errno::ROFS),
+            // The host has moved it, perhaps to a guarded name or out of the share.
+            Found { path: None, status, .. } if status.links > 0 => Err(Errno::STALE),
+            found => Ok(found),
+        }
+    }
+
+    /// Readies a node to be changed, and returns the file to change. [`Self::changed`] and [`Self::finish`] follow.
+    pub(super) fn admit(&mut self, node: NodeId, edit: Edit) -> Result<Found> {
+        let found = self.writable(node)?;
+        let Some(path) = &found.path else { return Ok(found) };
+        if !found.kind().is_dir() {
+            self.protect_unseen(path, Action::Alter)?;
+        }
+        let intent = match edit {
+            Edit::Mode => Intent::Keep,
+            Edit::From(offset) if offset < found.status.size => Intent::Destroy,
+            Edit::From(_) | Edit::AtEnd => Intent::Append,
+        };
+        self.overlay.admit(path, intent)?;
+        self.follow_effects();
+        let found = if self.overlay.shadow(path).is_some() { self.tree.find(node, &self.overlay)? } else { found };
+        if found.status.links > 1 && !found.kind().is_dir() {
+            self.tree.paths(node).iter().try_for_each(|path| self.overlay.journal.before(path, intent))?;
+        }
+        Ok(found)
+    }
+
+    /// Tells the journal that what it finds in this file now is the guest's doing.
+    pub(super) fn changed(&mut self, node: NodeId, file: &Found, bytes: u64) {
+        if let Ok(now) = file.file.metadata() {
+            self.tree.paths(node).iter().for_each(|path| self.overlay.journal.wrote(path, &now, bytes));
+        }
+    }
+
+    /// Each write is admitted anew, since a file may have been renamed, or become guarded, while it was open.
+    pub(super) fn write_through<T>(
+        &mut self,
+        number: u64,
+        edit: Edit,
+        length: u64,
+        write: impl FnOnce(&File) -> Result<T>,
+    ) -> Result<T> {
+        let node = self.writing_handle(number)?.node;
+        let admitted = self.admit(node, edit)?;
+        let written = write(self.file_to_write(number, &admitted)?);
+        self.changed(node, &admitted, length);
+        written
+    }
+
+    fn writing_handle(&self, number: u64) -> Result<&Handle> {
+        Some(self.handles.get(number)?).filter(|handle| handle.can_write).ok_or(Errno::BADF)
+    }
+
+    /// A handle's file, if that is the one that was admitted.
+    fn file_to_write(&self, number: u64, admitted: &Found) -> Result<&File> {
+        let file = &self.writing_handle(number)?.file;
+        if Identity::of(&Metadata::of(file)?) == Identity::of(&admitted.status) { Ok(file) } else { Err(Errno::STALE) }
+    }
+
+    /// Does `work` while no command changes the shares.
+    pub(super) fn exclusively<T>(&mut self, work: impl FnOnce(&mut Self) -> Result<T>) -> Result<T> {
+        let done = self.overlay.journal.lock().and_then(|()| work(self));
+        self.overlay.journal.unlock();
+        done
+    }
+
+    /// To be called every second or so.
+    pub fn tidy(&mut self) -> Result<()> {
+        if !self.overlay.is_untidy() {
+            return Ok(());
+        }
+        let tidied = self.exclusively(|server| server.overlay.tidy());
+        self.follow_effects();
+        tidied
+    }
+
+    /// To be called when the guest stops running, with files open or not.
+    pub fn close_all_steps(&mut self) -> Result<()> {
+        self.exclusively(|server| server.overlay.journal.close_all_steps().and_then(|()| server.overlay.tidy()))
+    }
+
+    fn has_writer(&self, node: NodeId) -> bool {
+        self.handles.of(node).any(|handle| handle.can_write)
+    }
+
+    pub(super) fn finish(&mut self, node: NodeId) {
+        if !self.has_writer(node) {
+            // A place that the node has lost may be another's by now.
+            let is_busy = |path: &PathBuf| self.overlay.journal.is_busy(path) || self.overlay.shadow(path).is_some();
+            let identity = self.tree.nodes.get(node).map(|node| node.identity).ok();
+            for path in Vec::from_iter(self.tree.paths(node).into_iter().filter(is_busy)) {
+                if self.overlay.see(&path).ok().flatten().map(|seen| Identity::of(&seen.status)) == identity {
+                    self.overlay.closed(&path);
+                }
+            }
+            self.follow_effects();
+        }
+    }
+
+    fn place(&mut self, folder: NodeId, name: Name<'_>) -> Result<Place> {
+        let found = self.writable(folder)?;
+        let path = found.join(name)?;
+        if found.file.metadata_at(name.bytes()).is_ok_and(|host| self.tree.pinned.contains(&Identity::of(&host))) {
+            return Err(Errno::BUSY);
+        }
+        let occupant = self.overlay.see(&path)?.map(|seen| Identity::of(&seen.status));
+        self.follow_effects();
+        Ok(Place { share: found.share, occupant, path })
+    }
+
+    pub(super) fn make(&mut self, folder: NodeId, name: Name<'_>, new: New<'_>) -> Result<(EntryOut, Option<File>)> {
+        let name = self.real_name(folder, name)?;
+        let (found, name) = (self.writable(folder)?, Name::new(&name)?);
+        let action = if matches!(new, New::Folder(_)) { Action::MakeFolder } else { Action::Alter };
+        self.protect_unseen(&found.join(name)?, action)?;
+        let file = self.overlay.make(&found.join(name)?, new)?;
+        self.follow_effects();
+        Ok((self.look_in(&found, folder, name)?, file))
+    }
+
+    /// The new name could be written through, so the old one must be writable too.
+    pub(super) fn link(&mut self, source: NodeId, folder: NodeId, name: Name<'_>) -> Result<EntryOut> {
+        let name = self.real_name(folder, name)?;
+        let (source, found, name) = (self.writable(source)?, self.writable(folder)?, Name::new(&name)?);
+        if source.share != found.share {
+            return Err(Errno::XDEV);
+        }
+        self.protect_unseen(source.path().map_err(|_| Errno::NOENT)?, Action::Alter)?;
+        self.protect_unseen(&found.join(name)?, Action::Alter)?;
+        self.overlay.link(source.path().map_err(|_| Errno::NOENT)?, &found.join(name)?)?;
+        self.follow_effects();
+        self.look_in(&found, folder, name)
+    }
+
+    pub(super) fn remove(&mut self, folder: NodeId, name: Name<'_>, is_folder: bool) -> Result<()> {
+        let place = self.place(folder, name)?;
+        self.protect_unseen(&place.path, Action::Remove)?;
+        self.overlay.remove(&place.path, is_folder)?;
+        place.occupant.inspect(|identity| self.tree.nodes.removed(place.share, *identity, folder, name));
+        Ok(())
+    }
+
+    pub(super) fn rename(&mut self, from: (NodeId, Name<'_>), to: (NodeId, Name<'_>), mode: RenameMode) -> Result<()> {
+        let (old, new) = (self.place(from.0, from.1)?, self.place(to.0, to.1)?);
+        let share = Some(old.share).filter(|share| *share == new.share).ok_or(Errno::XDEV)?;
+        if self.discards_rename(&old.path, &new.path, mode)? {
+            return self.remove(from.0, from.1, false);
+        }
+        let held = self.overlay.rename(&old.path, &new.path, mode)?;
+        // Two links to one file both stay.
+        if old.occupant != new.occupant {
+            let moves = [(old.occupant, from, to), (new.occupant.filter(|_| mode == RenameMode::Exchange), to, from)];
+            for (identity, from, to) in moves.into_iter().filter_map(|(identity, from, to)| Some((identity?, from, to)))
+            {
+                self.tree.nodes.placed(share, identity, to.0, to.1);
+                self.tree.nodes.removed(share, identity, from.0, from.1);
+            }
+            new.occupant
+                .filter(|_| mode != RenameMode::Exchange)
+                .inspect(|identity| self.tree.nodes.removed(share, *identity, to.0, to.1));
+        }
+        self.follow_effects();
+        for path in held {
+            let node = self
+                .overlay
+                .see(&path)?
+                .and_then(|seen| self.tree.nodes.with_identity(share, Identity::of(&seen.status)));
+            if !node.is_some_and(|node| self.has_writer(node)) {
+                self.overlay.closed(&path);
+            }
+        }
+        Ok(())
+    }
+
+    /// A change of owner succeeds and does nothing, so that `tar` and `cp -p` work for guest root.
+    pub(super) fn set_attributes(&mut self, node: NodeId, wanted: &SetAttr) -> Result<Metadata> {
+        self.find_shown(node)?;
+        let (found, has) = (self.writable(node)?, |field| wanted.valid & field != 0);
+        let is_change = has(set::SIZE)
+            || (has(set::MODE)
+                && safe_permissions(wanted.mode, found.kind()) != Mode::from_raw_mode(found.status.mode.into()));
+        if is_change {
+            let edit = if has(set::SIZE) { Edit::From(wanted.size) } else { Edit::Mode };
+            let changed = self.admit(node, edit).and_then(|found| {
+                let changed = self.change(node, &found, wanted);
+                self.changed(node, &found, 0);
+                changed
+            });
+            self.finish(node);
+            changed?;
+            return self.find(node).map(|found| found.status);
+        }
+        match &found.path {
+            Some(path) => self.overlay.journal.retime(path, || set_times(&found, wanted))?,
+            None => set_times(&found, wanted)?,
+        }
+        found.file.metadata()
+    }
+
+    fn change(&self, node: NodeId, found: &Found, wanted: &SetAttr) -> Result<()> {
+        let has = |field| wanted.valid & field != 0;
+        if has(set::MODE) {
+            match found.kind() {
+                FileType::Symlink => Err(Errno::OPNOTSUPP),
+                kind => found.file.set_mode(safe_permissions(wanted.mode, kind)),
+            }?;
+        }
+        if has(set::SIZE) {
+            // Through its handle, a file can be cut even after it has lost its write permission.
+            match has(set::HANDLE) && self.handles.get(wanted.handle).is_ok_and(|handle| handle.node == node) {
+                true => fs::ftruncate(self.file_to_write(wanted.handle, found)?, wanted.size),
+                false => fs::ftruncate(found.file.reopen(OFlags::WRONLY)?, wanted.size),
+            }?;
+        }
+        set_times(found, wanted)
+    }
+}
+
+fn set_times(found: &Found, wanted: &SetAttr) -> Result<()> {
+    let time = |index: usize, given, now| match wanted.valid {
+        valid if valid & now != 0 => Ok(Timespec { tv_sec: 0, tv_nsec: fs::UTIME_NOW }),
+        valid if valid & given != 0 => {
+            let nanoseconds = wanted.nanoseconds[index];
+            // Above this lie the host's own markers for "now" and "leave it".
+            if nanoseconds >= 1_000_000_000 {
+                return Err(Errno::INVAL);
+            }
+            Ok(Timespec { tv_sec: wanted.seconds[index], tv_nsec: nanoseconds.into() })
+        }
+        _ => Ok(Timespec { tv_sec: 0, tv_nsec: fs::UTIME_OMIT }),
+    };
+    let last_access = time(0, set::ATIME, set::ATIME_NOW)?;
+    let last_modification = time(1, set::MTIME, set::MTIME_NOW)?;
+    found.file.set_times(&Timestamps { last_access, last_modification })
+}
