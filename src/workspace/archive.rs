@@ -1,7 +1,7 @@
 //! Unpacks an archive from a guest, as that guest's own change: it is guarded, and can be undone. Nothing in it can be
 //! written anywhere but at the destination.
 
-use crate::changes::{Changes, Journal};
+use crate::changes::{Changes, Recorder};
 use crate::overlay::{New, Overlay};
 use anyhow::{Context, Result, ensure};
 use rustix::fs::{FileType, Mode, OFlags};
@@ -53,8 +53,8 @@ impl Unpacker {
         let link = entry.link_name()?.unwrap_or_default().into_owned();
         let (file, size) = (New::File(mode, OFlags::WRONLY), entry.size());
         match entry.header().entry_type() {
-            EntryType::Directory if self.overlay.journal.folders.status(path)?.is_some_and(|it| it.kind().is_dir()) => {
-            }
+            EntryType::Directory
+                if self.overlay.journal.folders.metadata(path)?.is_some_and(|it| it.kind().is_dir()) => {}
             EntryType::Directory => self.overlay.make_hosts_folder(path, mode | Mode::RWXU)?,
             EntryType::Regular | EntryType::GNUSparse => {
                 self.replace(path, file, entry, Some(size))?;
@@ -66,11 +66,11 @@ impl Unpacker {
                     .overlay
                     .see(&source)?
                     .filter(|seen| self.written.contains(&source) && seen.kind() == FileType::RegularFile);
-                let Journal { vault, folders, .. } = &self.overlay.journal;
+                let Recorder { blob_store, folders, .. } = &self.overlay.journal;
                 let opened = seen
                     .context("it is a link to no file of the archive")?
                     .object
-                    .map_or_else(|| folders.open(&source), |it| vault.open(it))?;
+                    .map_or_else(|| folders.open(&source), |it| blob_store.open(it))?;
                 self.replace(path, file, &mut opened.reopen(OFlags::RDONLY)?, None)?;
             }
             EntryType::Symlink => {
@@ -138,7 +138,7 @@ mod tests {
             ["outside", "into/copy"].iter().for_each(|folder| std::fs::create_dir_all(path(folder)).unwrap());
             std::fs::write(path("outside/secret"), "hush").unwrap();
             std::os::unix::fs::symlink("../../outside", path("into/copy/up")).unwrap();
-            let changes = || Changes::open(&path("changes"), crate::rooted_dirs::Folders::at(&path("into")).unwrap(), || false).unwrap();
+            let changes = || Changes::open(&path("changes"), crate::rooted_dirs::RootedDirs::at(&path("into")).unwrap(), || false).unwrap();
             unpack(&archive(&[(b'0', "t/plain", "")])[..], &path("into/copy"), changes()).unwrap();
             let _ = unpack(&archive(&entries)[..], &path("into/copy"), changes());
             prop_assert_eq!(["", "outside", "into"].map(|folder| path(folder).read_dir().unwrap().count()), [3, 1, 1]);

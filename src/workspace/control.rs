@@ -1,4 +1,4 @@
-//! What a supervisor and its file server say to each other: how much has been written, and the state to save.
+//! The control socket between a supervisor and its file server: the write quota, and snapshots.
 
 use crate::quota::Quota;
 use crate::server::Server;
@@ -12,9 +12,9 @@ const SAVE: u8 = 1;
 const INTERRUPT_WAITS: u8 = 2;
 const MAX_STATE: u64 = 1 << 30;
 
-pub struct Remote(pub(crate) tokio::net::UnixStream);
+pub struct FileServerControl(pub(crate) tokio::net::UnixStream);
 
-impl Remote {
+impl FileServerControl {
     /// Sets the limit, and says how things stand.
     pub async fn count(&mut self, most: u64) -> Result<Quota> {
         self.0.write_all(&[&[COUNT][..], &most.to_be_bytes()].concat()).await?;

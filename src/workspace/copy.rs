@@ -1,6 +1,6 @@
 //! Copies files, and puts a new file in a share in one step.
 
-use crate::rooted_dirs::Folders;
+use crate::rooted_dirs::RootedDirs;
 use rustix::fs::{self, AtFlags, FileType, Mode, OFlags, SeekFrom};
 use rustix::io::{Errno, Result};
 use sbx_base::progress::Step;
@@ -122,7 +122,7 @@ pub fn read_anyway(source: &FileRef, found: &Metadata) -> Result<File> {
     })
 }
 
-pub fn make_folders(folders: &Folders, path: &Path) -> Result<()> {
+pub fn make_folders(folders: &RootedDirs, path: &Path) -> Result<()> {
     let missing: Vec<&Path> = path.ancestors().take_while(|folder| folders.is_absent(folder)).collect();
     missing.into_iter().rev().try_for_each(|path| {
         // The file server has no umask, so a folder takes the permissions of the one above.
@@ -133,7 +133,7 @@ pub fn make_folders(folders: &Folders, path: &Path) -> Result<()> {
 
 /// Puts a copy of `source` at `path` in one step. What was there is replaced, not written to, so its other names keep it.
 pub fn land(
-    folders: &Folders,
+    folders: &RootedDirs,
     path: &Path,
     source: &FileRef,
     mode: u16,
@@ -144,12 +144,12 @@ pub fn land(
 }
 
 /// Puts a file with these bytes at `path` in one step, and makes its folders if need be.
-pub fn write_file(folders: &Folders, path: &Path, bytes: &[u8], mode: u16) -> Result<()> {
+pub fn write_file(folders: &RootedDirs, path: &Path, bytes: &[u8], mode: u16) -> Result<()> {
     make_folders(folders, path.parent().unwrap_or(path))?;
     land_from(folders, path, &Source::Bytes(bytes), mode, false)
 }
 
-pub fn land_from(folders: &Folders, path: &Path, source: &Source<'_>, mode: u16, durably: bool) -> Result<()> {
+pub fn land_from(folders: &RootedDirs, path: &Path, source: &Source<'_>, mode: u16, durably: bool) -> Result<()> {
     let (folder, name) = folders.parent(path)?;
     let (number, file) = with_new_name(|number| duplicate(source, &folder, &format!("{TEMPORARY}{number}"), mode))?;
     let temporary = format!("{TEMPORARY}{number}");

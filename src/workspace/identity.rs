@@ -1,4 +1,4 @@
-//! Which file a name leads to, and whether that has changed.
+//! Tells one file from another, and whether a file has changed, by metadata alone.
 
 use rustix::fs::FileType;
 use sbx_host::fs::{DeviceId, FileTime, Metadata};
@@ -27,12 +27,17 @@ pub struct Fingerprint {
 }
 
 impl Fingerprint {
-    pub fn of(status: &Metadata) -> Self {
-        Self { identity: Identity::of(status), changed: status.changed, modified: status.modified, size: status.size }
+    pub fn of(metadata: &Metadata) -> Self {
+        Self {
+            identity: Identity::of(metadata),
+            changed: metadata.changed,
+            modified: metadata.modified,
+            size: metadata.size,
+        }
     }
 
     /// Whether any further write is sure to give the file another.
-    pub fn is_settled(&self) -> bool {
+    pub fn is_stable(&self) -> bool {
         let now = UNIX_EPOCH.elapsed().unwrap_or_default().as_secs() as i64;
         let tick =
             if self.changed.nanoseconds == 0 || self.modified.nanoseconds == 0 { COARSEST_TICK.as_secs() } else { 1 };
@@ -45,13 +50,13 @@ impl Fingerprint {
 }
 
 impl Identity {
-    pub fn of(status: &Metadata) -> Self {
-        let born = status.born.unwrap_or_default();
+    pub fn of(metadata: &Metadata) -> Self {
+        let born = metadata.born.unwrap_or_default();
         Self {
-            device: status.device,
-            inode: status.inode,
+            device: metadata.device,
+            inode: metadata.inode,
             born: (born.seconds, born.nanoseconds),
-            format: status.mode & 0o170000,
+            format: metadata.mode & 0o170000,
         }
     }
 

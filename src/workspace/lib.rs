@@ -1,6 +1,10 @@
 //! The host folders that a guest sees, and the file server that shows them.
 //!
 //! Read-only, containment, masks and the guard are enforced here. A mount flag in the guest enforces nothing.
+//!
+//! A request comes in through `transport`, is decoded with `fuse`, and is handled by `server`. That makes every change
+//! through `overlay`, where `hold_write` decides whether it is held for the user's approval. `guard` has the rules
+//! for that, `mask` decides what is hidden, and `changes` records it all for `diff`, `apply` and `undo`.
 
 pub mod archive;
 pub mod changes;
@@ -23,9 +27,13 @@ mod share;
 mod transport;
 pub mod watch;
 
-pub use control::Remote;
-pub use path_key::{Key, normalise};
-pub use process::{Job, Started, serve, start};
+pub use control::FileServerControl as Remote;
+pub use path_key::PathKey as Key;
+pub use rooted_dirs::RootedDirs as Folders;
+
+pub use control::FileServerControl;
+pub use path_key::{PathKey, normalise};
+pub use process::{FileServerConfig, FileServerProcess, serve, start};
 pub use quota::Quota;
-pub use rooted_dirs::Folders;
+pub use rooted_dirs::RootedDirs;
 pub use share::{Share, agree, parse_all};

@@ -1,7 +1,7 @@
 //! Starts the file server as a confined child process, and is that child's entry point.
 
-use crate::changes::Journal;
-use crate::control::Remote;
+use crate::changes::Recorder;
+use crate::control::FileServerControl;
 use crate::quota::Quota;
 use crate::server::Server;
 use crate::share::Share;
@@ -15,44 +15,45 @@ use std::os::unix::net::UnixStream;
 use std::path::Path;
 use tokio::process::Child;
 
+/// What the child is started with.
 #[derive(Serialize, Deserialize)]
-pub struct Job {
+pub struct FileServerConfig {
     listener: Passed,
     shares: Vec<(Share, Passed)>,
-    ledger: Passed,
-    vault: Passed,
+    event_log: Passed,
+    blob_store: Passed,
     control: Passed,
     saved: Option<Passed>,
     most_written: u64,
     disk_reserve: Option<sbx_base::size::Size>,
 }
 
-pub struct Started {
+pub struct FileServerProcess {
     pub process: Child,
     pub for_vm: UnixStream,
-    pub remote: Remote,
+    pub remote: FileServerControl,
 }
 
-/// Starts a file server. `changes` is the private folder of its [`Journal`], and `saved` what [`Remote::save`] gave.
+/// Starts a file server. `changes` is the private folder of its [`Recorder`], and `saved` what [`FileServerControl::save`] gave.
 pub fn start(
     shares: &[Share],
     changes: &Path,
     saved: Option<File>,
     most_written: u64,
     output: &OwnedFd,
-) -> Result<Started> {
-    let (ledger, vault) = Journal::files(changes)?;
-    let (listener, connection) = transport::connect(&vault)?;
+) -> Result<FileServerProcess> {
+    let (event_log, blob_store) = Recorder::files(changes)?;
+    let (listener, connection) = transport::connect(&blob_store)?;
 
     let mut launch = Launch::new(Role::FileServer);
-    launch.grant(vault.try_clone()?.into(), Access::Write);
+    launch.grant(blob_store.try_clone()?.into(), Access::Write);
     let (near, far) = UnixStream::pair()?;
     near.set_nonblocking(true)?;
-    let mut job = Job {
+    let mut config = FileServerConfig {
         listener: launch.pass(listener),
         shares: Vec::new(),
-        ledger: launch.pass(ledger),
-        vault: launch.pass(vault),
+        event_log: launch.pass(event_log),
+        blob_store: launch.pass(blob_store),
         control: launch.pass(far),
         saved: saved.map(|file| launch.pass(file)),
         most_written,
@@ -61,21 +62,25 @@ pub fn start(
     for share in shares {
         let root = share.open()?;
         launch.grant(root.try_clone()?, if share.read_only { Access::Read } else { Access::Write });
-        job.shares.push((share.clone(), launch.pass(root)));
+        config.shares.push((share.clone(), launch.pass(root)));
     }
-    Ok(Started { process: launch.spawn(job, output)?, for_vm: connection, remote: Remote(near.try_into()?) })
+    Ok(FileServerProcess {
+        process: launch.spawn(config, output)?,
+        for_vm: connection,
+        remote: FileServerControl(near.try_into()?),
+    })
 }
 
-/// The confined child's work.
-pub fn serve(job: Job) -> Result<()> {
-    // The guest has applied its own.
+/// Runs in the confined child, until the VM hangs up.
+pub fn serve(config: FileServerConfig) -> Result<()> {
+    // The guest has applied its own umask.
     rustix::process::umask(rustix::fs::Mode::empty());
-    sbx_base::disk_reserve::configure(job.disk_reserve);
-    let shares = job.shares.into_iter().map(|(share, descriptor)| (share, descriptor.take())).collect();
-    let mut server = Server::new(shares, (job.ledger.take(), job.vault.take()))?;
-    server.quota = Quota::of(job.most_written);
-    if let Some(saved) = job.saved {
+    sbx_base::disk_reserve::configure(config.disk_reserve);
+    let shares = config.shares.into_iter().map(|(share, descriptor)| (share, descriptor.take())).collect();
+    let mut server = Server::new(shares, (config.event_log.take(), config.blob_store.take()))?;
+    server.quota = Quota::of(config.most_written);
+    if let Some(saved) = config.saved {
         server.load(std::io::read_to_string(saved.take::<File>())?.as_bytes())?;
     }
-    transport::serve(server, job.listener.take(), job.control.take())
+    transport::serve(server, config.listener.take(), config.control.take())
 }

@@ -1,4 +1,4 @@
-//! Reaches host files by path, but only beneath a share's root and through no link.
+//! Reaches host files by path, but only beneath a share's root and through no symbolic link.
 
 use crate::share::Share;
 use rustix::fs::{self, AtFlags, Dir, FileType, OFlags};
@@ -10,9 +10,10 @@ use std::os::fd::OwnedFd;
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::{Component, Path, PathBuf};
 
-pub struct Folders(pub Vec<(PathBuf, OwnedFd)>);
+/// The path and the descriptor of each root.
+pub struct RootedDirs(pub Vec<(PathBuf, OwnedFd)>);
 
-impl Folders {
+impl RootedDirs {
     pub fn of<'a>(shares: impl IntoIterator<Item = &'a Share>) -> anyhow::Result<Self> {
         shares
             .into_iter()
@@ -58,7 +59,7 @@ impl Folders {
     }
 
     /// `None` if nothing is there.
-    pub fn status(&self, path: &Path) -> Result<Option<Metadata>> {
+    pub fn metadata(&self, path: &Path) -> Result<Option<Metadata>> {
         match self.open(path).and_then(|found| found.metadata()) {
             Err(Errno::NOENT | Errno::NOTDIR | Errno::LOOP) => Ok(None),
             other => other.map(Some),
@@ -67,7 +68,7 @@ impl Folders {
 
     /// False if that cannot be told.
     pub fn is_absent(&self, path: &Path) -> bool {
-        matches!(self.status(path), Ok(None))
+        matches!(self.metadata(path), Ok(None))
     }
 
     pub fn read(&self, path: &Path, limit: u64) -> Result<Vec<u8>> {

@@ -1,10 +1,10 @@
-//! Follows the host's side of the shares: keeps the survey true, and reports edits for the guest's file watchers.
+//! Watches the host's side of the shares: keeps the scan current, and reports edits to the guest's file watchers.
 
-use crate::changes::{Event, Journal, ShadowKind};
-use crate::guard::{Candidates, Guarded, Outside, Settings, Survey};
+use crate::changes::{Event, OverlayKind, Recorder};
+use crate::guard::{Candidates, Guarded, Scan, ScanContext, Settings};
 use crate::mask::Visibility;
-use crate::path_key::Key;
-use crate::rooted_dirs::Folders;
+use crate::path_key::PathKey;
+use crate::rooted_dirs::RootedDirs;
 use crate::share::Share;
 use anyhow::{Context, Result};
 use rustix::io::Errno;
@@ -27,23 +27,23 @@ const MAX_EVENTS: usize = 100_000;
 /// for at least a thousandth of that.
 const MAX_SCANNED_BYTES: u64 = 32 << 20;
 const BURST: Duration = Duration::from_millis(60);
-/// With no watches, only time tells that the survey may be stale.
+/// With no watches, only time tells that the scan may be stale.
 const POLL_INTERVAL: Duration = Duration::from_secs(5);
 
 pub struct Watcher {
-    journal: Journal,
+    journal: Recorder,
     shares: Vec<Share>,
     /// Absent if the user has too many already.
     host: Option<host::Watcher>,
-    next_survey: Instant,
+    next_scan: Instant,
     candidates: Candidates,
 }
 
 impl Watcher {
-    /// Tidies the record of changes and takes the first survey. To be done before the file server starts.
-    pub fn new(changes: &Path, shares: &[Share], settings: Settings, outside: Outside) -> Result<Self> {
+    /// Tidies the record of changes and takes the first scan. To be done before the file server starts.
+    pub fn new(changes: &Path, shares: &[Share], settings: Settings, outside: ScanContext) -> Result<Self> {
         let _lock = versioned_file::lock_folder(changes, || ())?;
-        let open = || Journal::open(changes, Folders::of(shares)?);
+        let open = || Recorder::open(changes, RootedDirs::of(shares)?);
         open()?.compact(changes)?;
         let host = host::Watcher::new()
             .inspect_err(
@@ -54,35 +54,35 @@ impl Watcher {
             journal: open()?,
             shares: shares.into(),
             host,
-            next_survey: Instant::now(),
+            next_scan: Instant::now(),
             candidates: Candidates::default(),
         };
         watcher.journal.ledger.vanished = Some(Default::default());
-        let read_only = shares.iter().filter(|share| share.read_only).map(|share| Key::from(&share.host)).collect();
-        let roots = shares.iter().map(|share| Key::from(&share.host)).collect();
+        let read_only = shares.iter().filter(|share| share.read_only).map(|share| PathKey::from(&share.host)).collect();
+        let roots = shares.iter().map(|share| PathKey::from(&share.host)).collect();
         watcher
-            .survey(Survey { settings, outside, read_only, roots, ..watcher.journal.rules.survey.clone() })
-            .context("cannot survey the workspace")?;
+            .rescan(Scan { settings, outside, read_only, roots, ..watcher.journal.rules.survey.clone() })
+            .context("cannot scan the workspace")?;
         Ok(watcher)
     }
 
-    fn survey(&mut self, earlier: Survey) -> Result<()> {
+    fn rescan(&mut self, earlier: Scan) -> Result<()> {
         let (start, journal) = (Instant::now(), &mut self.journal);
-        let (survey, mut candidates) = Survey::take(&journal.folders, earlier, &|path| journal.is_guests_own(path));
+        let (survey, mut candidates) = Scan::take(&journal.folders, earlier, &|path| journal.is_guests_own(path));
         let mut folders = std::mem::take(&mut candidates.folders);
         if survey != journal.rules.survey {
             journal.record(&Event::Survey(survey.into()))?;
         }
         for path in journal.rules.survey.guest_only.clone() {
             let is_there =
-                journal.folders.status(&path).is_ok_and(|found| found.is_some_and(|found| found.kind().is_dir()));
+                journal.folders.metadata(&path).is_ok_and(|found| found.is_some_and(|found| found.kind().is_dir()));
             match (
                 journal.rules.is_guest_only(&journal.folders, &path, true),
-                journal.ledger.shadows.get(&path).map(|shadow| shadow.kind),
+                journal.ledger.shadows.get(&path).map(|overlaid| overlaid.kind),
             ) {
                 (true, None) if is_there => journal.add_stub(&path)?,
                 // The user has since asked to share it.
-                (false, Some(ShadowKind::Private)) => journal.replace_shadow(&path, None)?,
+                (false, Some(OverlayKind::Private)) => journal.replace_overlay(&path, None)?,
                 _ => {}
             }
         }
@@ -92,18 +92,18 @@ impl Watcher {
         for folder in &folders {
             self.watch(folder);
         }
-        self.next_survey = Instant::now() + 10 * start.elapsed();
+        self.next_scan = Instant::now() + 10 * start.elapsed();
         self.candidates = candidates;
         Ok(())
     }
 
-    /// Notes which of the files that the last survey saw are hidden. No mask waits for this, so a guest may boot meanwhile.
+    /// Notes which of the files that the last scan saw are hidden. No mask waits for this, so a guest may boot meanwhile.
     pub fn find_hidden(&mut self) -> Result<()> {
         self.journal.catch_up()?;
         let (Candidates { named, others, .. }, journal) = (std::mem::take(&mut self.candidates), &self.journal);
         let mut budget = MAX_SCANNED_BYTES;
         let is_affordable = |path: &PathBuf| {
-            let size = journal.folders.status(path).ok().flatten().map_or(0, |found| found.size);
+            let size = journal.folders.metadata(path).ok().flatten().map_or(0, |found| found.size);
             budget = budget.saturating_sub(if size > MAX_SCANNED { 0 } else { size.max(MAX_SCANNED_BYTES / 1000) });
             budget > 0
         };
@@ -115,10 +115,10 @@ impl Watcher {
             all.into_iter()
                 .filter(|path| !journal.folders.is_absent(path) && journal.visibility(path) != Visibility::Shown),
         );
-        let packed = journal.masks().packed_secrets(&hidden).into_iter().map(Key).collect();
-        let (masked, old) = (hidden.into_iter().map(Key).collect(), &journal.rules.survey);
+        let packed = journal.masks().packed_secrets(&hidden).into_iter().map(PathKey).collect();
+        let (masked, old) = (hidden.into_iter().map(PathKey).collect(), &journal.rules.survey);
         if (&masked, &packed) != (&old.masked, &old.packed) {
-            self.journal.record(&Event::Survey(Survey { masked, packed, ..old.clone() }.into()))?;
+            self.journal.record(&Event::Survey(Scan { masked, packed, ..old.clone() }.into()))?;
         }
         Ok(())
     }
@@ -130,7 +130,7 @@ impl Watcher {
         let is_replaced = |path: &Path| {
             FileKind::of(path) == FileKind::Dotenv || matches!(self.journal.visibility(path), Visibility::Replaced(..))
         };
-        let pattern = |path: &Key| {
+        let pattern = |path: &PathKey| {
             let name = masks.worktree_of(path)?.name_of(path)?.to_string();
             let escaped = name.chars().flat_map(|c| "\\*?[ ".contains(c).then_some('\\').into_iter().chain([c]));
             (!name.contains('\n')).then(|| format!("/{}\n", String::from_iter(escaped)))
@@ -162,7 +162,7 @@ impl Watcher {
 
     /// Tells the guest where to mount folders of its own.
     pub fn guest_only(&self) -> Request {
-        let stubs = self.journal.ledger.shadows.iter().filter(|(_, shadow)| shadow.kind == ShadowKind::Private);
+        let stubs = self.journal.ledger.shadows.iter().filter(|(_, overlaid)| overlaid.kind == OverlayKind::Private);
         Request::GuestOnly {
             names: self.journal.rules.guest_only_names(),
             paths: stubs.filter_map(|(path, _)| self.in_guest(path)).collect(),
@@ -176,7 +176,7 @@ impl Watcher {
         loop {
             let WatchBatch { events, has_overflowed } = self.next_events(is_stale);
             self.journal.catch_up()?;
-            is_stale |= has_overflowed || events.iter().any(|(path, event)| self.bears_on_survey(path, *event));
+            is_stale |= has_overflowed || events.iter().any(|(path, event)| self.needs_rescan(path, *event));
             let edits = self.edits(events);
             // What is left is mostly from folders that are not watched.
             if let Some(vanished) = &mut self.journal.ledger.vanished
@@ -187,10 +187,10 @@ impl Watcher {
             if !edits.is_empty() {
                 send(Request::Replay(edits));
             }
-            if !is_stale || Instant::now() < self.next_survey {
+            if !is_stale || Instant::now() < self.next_scan {
                 continue;
             }
-            if let Err(error) = self.survey(self.journal.rules.survey.clone()) {
+            if let Err(error) = self.rescan(self.journal.rules.survey.clone()) {
                 warn!("cannot scan the shares again, so a new trigger may not be guarded yet: {error:#}");
                 continue;
             }
@@ -207,9 +207,9 @@ impl Watcher {
         }
     }
 
-    /// Waits for a burst of edits or, if the survey is stale, at most until the next is due.
+    /// Waits for a burst of edits or, if the scan is stale, at most until the next is due.
     fn next_events(&mut self, is_stale: bool) -> WatchBatch {
-        let until_due = self.next_survey.saturating_duration_since(Instant::now());
+        let until_due = self.next_scan.saturating_duration_since(Instant::now());
         let Some(host) = &mut self.host else {
             std::thread::sleep(until_due + POLL_INTERVAL);
             return WatchBatch { has_overflowed: true, ..WatchBatch::default() };
@@ -221,8 +221,8 @@ impl Watcher {
         host.read(MAX_EVENTS)
     }
 
-    fn bears_on_survey(&self, path: &Path, event: WatchEvent) -> bool {
-        let Journal { rules, folders, .. } = &self.journal;
+    fn needs_rescan(&self, path: &Path, event: WatchEvent) -> bool {
+        let Recorder { rules, folders, .. } = &self.journal;
         let is_guarded = rules.guards(folders, path, FileType::Symlink).is_some_and(|why| match why {
             // A link there would matter, and git makes none.
             Guarded::InGitFolder(_, names) => !["refs", "info", "objects"].contains(&&*names[0]) || names.len() > 1,
@@ -244,8 +244,8 @@ impl Watcher {
         let mut edits = Vec::new();
         while let Some((path, event)) = events.pop_first() {
             let has_vanished = self.journal.ledger.vanished.as_mut().is_some_and(|all| all.remove(&*path));
-            let Journal { rules, folders, .. } = &self.journal;
-            let now = folders.status(&path).unwrap_or_default().as_ref().map(Metadata::kind);
+            let Recorder { rules, folders, .. } = &self.journal;
+            let now = folders.metadata(&path).unwrap_or_default().as_ref().map(Metadata::kind);
             let is_folder = now.map_or(event.is_folder, FileType::is_dir);
             let is_new = event.is_new;
             let git = rules.git_folder_of(&path).map(|git| git == path);

@@ -5,11 +5,11 @@ use super::event_log::Origin;
 use super::outcome::Applied;
 use super::plan::merge_mode;
 use super::state::ReplacedBy;
-use super::{Change, Changes, Intent, Journal, Shadow, Shown};
+use super::{Change, Changes, Intent, OverlayEntry, Recorder, Shown};
 use crate::changes::outcome::Conflict;
 use crate::copy::{Source, land_from, make_folders};
 use crate::git::text_merge;
-use crate::guard::git_hazards::MAX_JUDGED;
+use crate::guard::git_hazards::MAX_CHECKED;
 use crate::mask::{Replacement, Visibility};
 use anyhow::Result;
 use gix::bstr::ByteSlice;
@@ -38,12 +38,12 @@ impl Changes {
     pub fn apply(&mut self, change: &Change, shown: Option<&Shown>, overwrite: bool) -> Result<Applied> {
         self.edit(|journal| {
             let path = &*change.path;
-            let Some((shadow, ours)) = change.shadow.zip(change.edits.last().map(|[_, ours]| ours)) else {
+            let Some((overlaid, ours)) = change.overlaid.zip(change.edits.last().map(|[_, ours]| ours)) else {
                 return Ok(Applied::Refused(Conflict::Failed("it is not held".into())));
             };
             let shown = shown.and_then(|shown| shown.bytes.as_deref());
             journal.sweep([path]);
-            let applied = journal.apply(change, shadow, ours, shown, overwrite).unwrap_or_else(Applied::Refused);
+            let applied = journal.apply(change, overlaid, ours, shown, overwrite).unwrap_or_else(Applied::Refused);
             // A commit may have waited only for this file. If it cannot land now, it stays held.
             let _ = journal.release_all();
             Ok(applied)
@@ -51,11 +51,11 @@ impl Changes {
     }
 }
 
-impl Journal {
+impl Recorder {
     fn apply(
         &mut self,
         change: &Change,
-        shadow: Shadow,
+        overlaid: OverlayEntry,
         ours: &Entry,
         shown: Option<&[u8]>,
         overwrite: bool,
@@ -63,9 +63,10 @@ impl Journal {
         let path = &*change.path;
         // The guest may have replaced or freed either copy since it was listed.
         let is_as_listed =
-            self.hold_at(path).is_some_and(|now| (now.object, now.origin) == (shadow.object, shadow.origin));
-        let is_as_shown = || shown.is_none_or(|shown| self.read(path, ours, MAX_JUDGED).ok().as_deref() == Some(shown));
-        let is_of_commits = self.is_of_commits(path, &shadow);
+            self.hold_at(path).is_some_and(|now| (now.object, now.origin) == (overlaid.object, overlaid.origin));
+        let is_as_shown =
+            || shown.is_none_or(|shown| self.read(path, ours, MAX_CHECKED).ok().as_deref() == Some(shown));
+        let is_of_commits = self.is_of_commits(path, &overlaid);
         if !is_as_listed || (is_of_commits && !is_as_shown()) {
             return Err(Conflict::Failed("the agent has changed it again; look at it once more".into()));
         }
@@ -73,7 +74,7 @@ impl Journal {
             return self.apply_commits(path);
         }
         let now = self.present(path)?;
-        let (wanted, applied) = self.merge_held(path, shadow.origin, &now, ours, shown, overwrite)?;
+        let (wanted, applied) = self.merge_held(path, overlaid.origin, &now, ours, shown, overwrite)?;
         if matches!(&applied, Applied::ByKey(kept) if !kept.is_empty()) {
             let version = self.keep_copy(path, ours)?;
             self.keep_version(path, version, ReplacedBy::Dropped, None)?;
@@ -83,10 +84,10 @@ impl Journal {
             self.land_held(path, &now, &wanted, !is_guests)?;
             self.guard_what_it_runs(path)?;
         }
-        if shown.is_some_and(|shown| self.read(path, ours, MAX_JUDGED).ok().as_deref() != Some(shown)) {
+        if shown.is_some_and(|shown| self.read(path, ours, MAX_CHECKED).ok().as_deref() != Some(shown)) {
             return Ok(applied);
         }
-        self.stop_keeping(path, self.held_commit(path, &shadow));
+        self.stop_keeping(path, self.held_commit(path, &overlaid));
         self.end_hold(path)?;
         self.remove_emptied_folders(path)?;
         Ok(applied)
@@ -101,8 +102,8 @@ impl Journal {
         shown: Option<&[u8]>,
         overwrite: bool,
     ) -> Result<(Entry, Applied), Conflict> {
-        let read = |entry: &Entry| self.read(path, entry, MAX_JUDGED).ok();
-        let seen = origin.copy.and_then(|copy| read(&Entry::File { mode: 0, body: Body::Vault(copy) }));
+        let read = |entry: &Entry| self.read(path, entry, MAX_CHECKED).ok();
+        let seen = origin.copy.and_then(|copy| read(&Entry::File { mode: 0, body: Body::Stored(copy) }));
         let is_text = |entry: &Entry| entry.kind() == Some(FileType::RegularFile);
         let visibility = self.visibility(path);
         let how = match (origin.replacement, &visibility) {
@@ -123,9 +124,9 @@ impl Journal {
         // Placeholders are numbered as the file was when the guest saw it.
         let source = if how == Some(Replacement::Settings) { seen.clone() } else { read(now) };
         let whole = with_secrets_of(source.as_deref()).ok_or(Conflict::Failed(MOVED_SECRET.into()))?;
-        let was_of_stand_in = origin.stamp.is_none() && seen.is_some() && origin.replacement.is_none();
+        let was_of_placeholder = origin.stamp.is_none() && seen.is_some() && origin.replacement.is_none();
         let is_staged = matches!(visibility, Visibility::Replaced(Replacement::Staged, _));
-        let is_hidden = visibility == Visibility::Hidden || was_of_stand_in || is_staged;
+        let is_hidden = visibility == Visibility::Hidden || was_of_placeholder || is_staged;
         if now.is_folder() {
             return Err(Conflict::Failed("you have a folder there".into()));
         }
@@ -175,7 +176,7 @@ impl Journal {
         self.before(path, Intent::Destroy)?;
         self.mark_unseen(path, is_unseen)?;
         let land = || {
-            sync_file_system(&self.vault.0).map_err(errno)?;
+            sync_file_system(&self.blob_store.0).map_err(errno)?;
             if self.present(path)? != *now {
                 return Err(Conflict::Failed("it changed while sbx was at work".into()));
             }

@@ -1,4 +1,4 @@
-//! Copies of files: the old versions that undo needs, and the guest's own versions of what is held.
+//! The blob store, `vault/`: the old versions that undo needs, and the guest's own versions of what is held.
 
 use crate::copy::{Source, duplicate, with_new_name};
 use rustix::fs::{self, AtFlags, Mode, Timespec, Timestamps};
@@ -10,13 +10,13 @@ use std::fs::File;
 use std::os::fd::OwnedFd;
 
 /// The folder of the copies.
-pub const VAULT: &str = "vault";
+pub const BLOB_STORE_FOLDER: &str = "vault";
 
 /// Named by the time at which it was made, so that two processes need not agree on a counter.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Object(pub u64);
 
-pub struct Vault(pub OwnedFd);
+pub struct BlobStore(pub OwnedFd);
 
 /// With exactly this mode, whatever the umask.
 fn make_folder(parent: &OwnedFd, name: &str, mode: u32) -> Result<()> {
@@ -28,7 +28,7 @@ fn set_times(folder: &OwnedFd, name: &str, time: Timespec) -> Result<()> {
     fs::utimensat(folder, name, &Timestamps { last_access: time, last_modification: time }, AtFlags::SYMLINK_NOFOLLOW)
 }
 
-impl Vault {
+impl BlobStore {
     pub fn make<T>(&self, mut make: impl FnMut(&OwnedFd, &str) -> Result<T>) -> Result<(Object, T)> {
         with_new_name(|number| make(&self.0, &number.to_string())).map(|(number, made)| (Object(number), made))
     }
@@ -71,7 +71,7 @@ impl Vault {
         Metadata::at(&self.0, object.0.to_string()).is_ok_and(|found| found.kind().is_file())
     }
 
-    /// One that stays only takes room, until the ledger is next compacted.
+    /// One that stays only takes room, until the event log is next compacted.
     pub fn remove(&self, object: Object) {
         let unlink = |flags| fs::unlinkat(&self.0, object.0.to_string(), flags);
         // It may be a stub, which is a folder.

@@ -1,9 +1,9 @@
-//! Finds a blob's bytes, copies them to the vault, and frees them.
+//! Finds a blob's bytes, copies them to the blob store, and frees them.
 
 use super::entry::{Body, Entry};
 use super::opened::{MAX_SMALL, Opened};
 use super::state::{Account, Author, Blob, BlobId, Content, Place, ReplacedBy, State, Version};
-use super::{Event, Journal, Stamp};
+use super::{Event, Recorder, Stamp};
 use crate::copy::Source;
 use rustix::io::{Errno, Result};
 use sbx_base::progress::Step;
@@ -13,7 +13,7 @@ use std::path::Path;
 /// The least room that a copy takes.
 const BLOCK_SIZE: u64 = 4096;
 
-impl Journal {
+impl Recorder {
     pub(super) fn blob(&self, id: BlobId) -> Option<&Blob> {
         self.ledger.blobs.all.get(&id)
     }
@@ -42,7 +42,7 @@ impl Journal {
     pub(super) fn open_content(&self, content: &Content) -> Result<Opened> {
         let blob = self.blob(content.blob).ok_or(Errno::NOENT)?;
         let file = match &blob.place {
-            Place::Vault { object, .. } => self.vault.open(*object)?,
+            Place::Vault { object, .. } => self.blob_store.open(*object)?,
             Place::Share(path, stamp) => {
                 let file = self.folders.open(path)?;
                 let now = Stamp::of(&file.metadata()?);
@@ -66,7 +66,7 @@ impl Journal {
         match self.blob(id) {
             Some(Blob { author: Author::UserSince, .. }) => true,
             Some(Blob { author: Author::User, place: Place::Share(path, stamp) }) => {
-                !matches!(self.folders.status(path), Ok(Some(now)) if Stamp::of(&now).has_same_content(*stamp))
+                !matches!(self.folders.metadata(path), Ok(Some(now)) if Stamp::of(&now).has_same_content(*stamp))
             }
             _ => false,
         }
@@ -79,27 +79,27 @@ impl Journal {
     }
 
     /// `DQUOT` past the undo limit, and `NOSPC` if it would take from the reserve.
-    pub(super) fn copy_to_vault(&mut self, source: Source<'_>, account: Account) -> Result<Place> {
+    pub(super) fn copy_to_blob_store(&mut self, source: Source<'_>, account: Account) -> Result<Place> {
         let bytes = source.bytes_on_disk()?;
         if !self.has_room(account, bytes) {
             return Err(Errno::DQUOT);
         }
         // The reserve is there so that the user can still do something about a full disk, as undo does.
-        if !self.ledger.is_users && !sbx_base::disk_reserve::fits(&self.vault.0, bytes) {
+        if !self.ledger.is_users && !sbx_base::disk_reserve::fits(&self.blob_store.0, bytes) {
             return Err(Errno::NOSPC);
         }
-        let (object, _) = self.vault.put(&source, 0o600)?;
+        let (object, _) = self.blob_store.put(&source, 0o600)?;
         Ok(Place::Vault { object, bytes, run: self.ledger.run, account })
     }
 
-    /// Gives the blob at `path`, if there is one, a copy in the vault.
+    /// Gives the blob at `path`, if there is one, a copy in the blob store.
     pub(super) fn store_blob_at(&mut self, path: &Path, account: Account, progress: Option<&dyn Step>) -> Result<()> {
         let Some((id, _, author)) = self.blob_at(path) else { return Ok(()) };
         let opened = Opened::whole(self.folders.open(path)?)?;
         if opened.file.metadata()?.kind().is_dir() {
             return self.set_blob(id, Place::Lost, author);
         }
-        let place = self.copy_to_vault(opened.source(progress), account)?;
+        let place = self.copy_to_blob_store(opened.source(progress), account)?;
         self.set_blob(id, place.clone(), author)?;
         match place {
             Place::Vault { object, .. } if account == Account::Destroyed => self.flush_soon(object),
@@ -126,7 +126,7 @@ impl Journal {
             return Ok(());
         }
         let opened = Opened::whole(self.folders.open(path)?)?;
-        let place = self.copy_to_vault(opened.source(None), Account::MergeBase)?;
+        let place = self.copy_to_blob_store(opened.source(None), Account::MergeBase)?;
         let body = self.new_content(place, Author::Fixed, opened.size)?;
         self.record(&Event::Kept(Version {
             path: path.into(),
@@ -151,12 +151,12 @@ impl Journal {
     pub(super) fn collect_blobs(&mut self) {
         for id in Vec::from_iter(self.ledger.blobs.unused.iter().copied()) {
             let place = self.blob(id).map(|blob| blob.place.clone());
-            // On a full disk it stays, until the ledger is next compacted.
+            // On a full disk it stays, until the event log is next compacted.
             if self.record(&Event::Blob(id, None)).is_err() {
                 return;
             }
             if let Some(Place::Vault { object, .. }) = place {
-                self.vault.remove(object);
+                self.blob_store.remove(object);
             }
         }
     }

@@ -17,7 +17,7 @@ pub fn keys(seen: &[u8], users: &[u8], guests: &[u8]) -> Result<MergedKeys> {
         let assignments = anyhow::Context::context(dotenv::parse(&text), whose.to_owned())?;
         anyhow::Ok((text, assignments))
     };
-    let (_, seen) = parse(seen, "its stand-in")?;
+    let (_, seen) = parse(seen, "its placeholder file")?;
     let ((users_text, users_keys), (guests_text, guests_keys)) =
         (parse(users, "your file")?, parse(guests, "the agent's file")?);
     // The last assignment to a name counts.

@@ -2,7 +2,7 @@
 
 use super::opened::{MAX_SMALL, Opened, sha256};
 use super::state::{Author, Blob, Content, Digest, Place, State, kind_of};
-use super::{Journal, Object, Stamp};
+use super::{Object, Recorder, Stamp};
 use crate::git::MAX_FILE;
 use crate::guard::git_file::{GitFile, classify};
 use rustix::fs::FileType;
@@ -19,7 +19,7 @@ pub enum Body {
     /// What is at the path now.
     Host(Stamp),
     /// A held file, or its origin.
-    Vault(Object),
+    Stored(Object),
     Bytes(Vec<u8>),
 }
 
@@ -53,9 +53,9 @@ impl Entry {
     }
 }
 
-impl Journal {
+impl Recorder {
     pub(super) fn present(&self, path: &Path) -> Result<Entry> {
-        Ok(self.present_given(path, self.folders.status(path)?.as_ref()))
+        Ok(self.present_given(path, self.folders.metadata(path)?.as_ref()))
     }
 
     pub(super) fn present_given(&self, path: &Path, now: Option<&Metadata>) -> Entry {
@@ -72,7 +72,7 @@ impl Journal {
         match body {
             Body::Kept(content) => self.open_content(content),
             Body::Host(_) => Opened::whole(self.folders.open(path)?),
-            Body::Vault(object) => Opened::whole(self.vault.open(*object)?),
+            Body::Stored(object) => Opened::whole(self.blob_store.open(*object)?),
             Body::Bytes(_) => Err(Errno::NOENT),
         }
     }
@@ -115,7 +115,7 @@ impl Journal {
     fn digest(&self, path: &Path, entry: &Entry) -> Option<Digest> {
         match entry {
             Entry::File { body: Body::Kept(Content { digest: Some(digest), .. }), .. } => Some(*digest),
-            Entry::File { body: body @ (Body::Kept(_) | Body::Host(_) | Body::Vault(_)), .. }
+            Entry::File { body: body @ (Body::Kept(_) | Body::Host(_) | Body::Stored(_)), .. }
                 if !self.is_index(path) =>
             {
                 self.open_body(path, body).and_then(|opened| opened.digest()).ok()

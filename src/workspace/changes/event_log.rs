@@ -1,12 +1,12 @@
-//! `ledger.jsonl`: a list of events, to which the file server, the supervisor and commands all append.
+//! The event log, `ledger.jsonl`, to which the file server, the supervisor and commands all append.
 //!
 //! Each keeps up by reading what is new, so they need no other way to talk, and a crash costs at most the last line.
 
 use super::state::{Account, Blob, BlobId, Content, Place, Step, Version};
 use super::{Object, Stamp};
-use crate::guard::Survey;
+use crate::guard::Scan;
 use crate::mask::Replacement;
-use crate::path_key::Key;
+use crate::path_key::PathKey;
 use rustix::io::{Errno, Result};
 use sbx_base::time::Timestamp;
 use sbx_host::fs::errno;
@@ -18,15 +18,15 @@ use std::ops::Bound;
 use std::path::Path;
 
 pub const VERSION: u32 = 2;
-pub const LEDGER: &str = "ledger.jsonl";
+pub const EVENT_LOG_FILE: &str = "ledger.jsonl";
 /// Past either, changes are refused as they are at the undo limit.
 pub const MAX_PATHS: usize = 2 << 20;
-pub const MAX_LEDGER: u64 = 2 << 30;
+pub const MAX_EVENT_LOG: u64 = 2 << 30;
 
 /// What the guest sees at a path instead of what the host has there.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Shadow {
-    pub kind: ShadowKind,
+pub struct OverlayEntry {
+    pub kind: OverlayKind,
     /// Absent if the guest has deleted it.
     pub object: Option<Object>,
     /// What the host had when this was made.
@@ -41,7 +41,7 @@ pub struct Shadow {
 pub struct Origin {
     /// Of the host's file, if it saw that.
     pub stamp: Option<Stamp>,
-    /// Of that file if it is small, or of its stand-in.
+    /// Of that file if it is small, or of its placeholder.
     pub copy: Option<Object>,
     /// How what the guest saw differed from the host's file.
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -50,7 +50,7 @@ pub struct Origin {
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub enum ShadowKind {
+pub enum OverlayKind {
     /// A change that waits for the user.
     Held,
     /// What is shown in place of the host's file, which has a secret.
@@ -59,7 +59,7 @@ pub enum ShadowKind {
     Private,
 }
 
-impl Shadow {
+impl OverlayEntry {
     pub fn objects(&self) -> impl Iterator<Item = Object> + use<> {
         self.object.into_iter().chain(self.origin.copy)
     }
@@ -81,8 +81,8 @@ pub enum Shortage {
 /// A rename. It has happened if `to` has this inode.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Rename {
-    pub from: Key,
-    pub to: Key,
+    pub from: PathKey,
+    pub to: PathKey,
     pub inode: u64,
     pub is_exchange: bool,
 }
@@ -93,15 +93,16 @@ pub enum Event {
     Version(u32),
     /// The run with the highest number is the current one.
     Run(u64, Option<Run>),
-    Survey(Box<Survey>),
+    /// A new scan of the shares.
+    Survey(Box<Scan>),
     /// A path gets a further step.
-    Begin(Key, Step),
+    Begin(PathKey, Step),
     /// Its last step is open again.
-    Reopen(Key),
+    Reopen(PathKey),
     /// Its last step is closed like this, or came to nothing.
-    Close(Key, Option<Step>),
+    Close(PathKey, Option<Step>),
     /// These are all its steps.
-    Steps(Key, Vec<Step>),
+    Steps(PathKey, Vec<Step>),
     Blob(BlobId, Option<Blob>),
     Renaming(Rename),
     /// Whether that rename happened. If so, the blobs that are still in the share went with their files.
@@ -109,30 +110,31 @@ pub enum Event {
     Kept(Version),
     /// The kept versions of the runs before this one go.
     Expired(u64),
-    Shadow(Key, Option<Shadow>),
-    /// A held change that the guest no longer sees, since the host has a newer version. It was the path's shadow.
-    Superseded(Key, Option<Shadow>),
+    /// The overlay entry at a path is set or removed.
+    Shadow(PathKey, Option<OverlayEntry>),
+    /// A held change that the guest no longer sees, since the host has a newer version. It was the path's overlay entry.
+    Superseded(PathKey, Option<OverlayEntry>),
     /// Whether the path's last step leaves bytes that the guest has not seen.
-    Unseen(Key, bool),
+    Unseen(PathKey, bool),
     /// A change was refused, because undo had no room.
     Full(Shortage),
     /// A change here or beneath was refused, because its share is read-only.
-    Refused(Key),
+    Refused(PathKey),
 }
 
-pub struct Ledger {
+pub struct EventLog {
     pub(super) file: File,
     pub length: u64,
     pub version: u32,
     pub run: u64,
     pub runs: BTreeMap<u64, Run>,
-    /// Whoever acts on a new survey takes it.
-    pub survey: Option<Survey>,
+    /// A new scan, until the recorder takes it.
+    pub survey: Option<Scan>,
     /// Oldest first, and never empty.
-    pub steps: BTreeMap<Key, Vec<Step>>,
+    pub steps: BTreeMap<PathKey, Vec<Step>>,
     pub versions: Vec<Version>,
-    pub shadows: BTreeMap<Key, Shadow>,
-    pub superseded: BTreeMap<Key, Shadow>,
+    pub shadows: BTreeMap<PathKey, OverlayEntry>,
+    pub superseded: BTreeMap<PathKey, OverlayEntry>,
     pub(super) blobs: Blobs,
     pub(super) renaming: Option<Rename>,
     /// Why changes of this run were last refused.
@@ -140,7 +142,7 @@ pub struct Ledger {
     /// Its lines then start with a space, so that the audit log does not take them for the guest's doing.
     pub is_users: bool,
     /// If it is wanted: the paths that the guest made and removed again, of which no step is left.
-    pub vanished: Option<HashSet<Key>>,
+    pub vanished: Option<HashSet<PathKey>>,
 }
 
 /// The blobs, and what follows from them.
@@ -149,19 +151,19 @@ pub struct Blobs {
     pub all: HashMap<BlobId, Blob>,
     pub highest: u64,
     /// Those that are still in a share, by path.
-    pub in_share: BTreeMap<Key, BlobId>,
+    pub in_share: BTreeMap<PathKey, BlobId>,
     /// How many states name each.
     pub users: HashMap<BlobId, u32>,
     /// The copy of each that has one while it is still in a share.
     pub backups: HashMap<BlobId, Content>,
     /// Those that no state names.
     pub unused: BTreeSet<BlobId>,
-    /// The bytes in the vault, by run.
+    /// The bytes in the blob store, by run.
     pub stored: BTreeMap<(u64, Account), u64>,
 }
 
 /// The entries of `map` at or beneath `folder`.
-pub fn beneath<'a, T>(map: &'a BTreeMap<Key, T>, folder: &'a Path) -> impl Iterator<Item = (&'a Key, &'a T)> {
+pub fn beneath<'a, T>(map: &'a BTreeMap<PathKey, T>, folder: &'a Path) -> impl Iterator<Item = (&'a PathKey, &'a T)> {
     map.range::<Path, _>((Bound::Included(folder), Bound::Unbounded))
         .take_while(move |(path, _)| path.starts_with(folder))
 }
@@ -224,7 +226,7 @@ impl Blobs {
             for (path, id) in beneath(&self.in_share, from) {
                 moves.push((
                     *id,
-                    Key(to.components().chain(path.components().skip(from.components().count())).collect()),
+                    PathKey(to.components().chain(path.components().skip(from.components().count())).collect()),
                 ));
             }
         }
@@ -245,7 +247,7 @@ fn blob_of(version: &Version) -> impl Iterator<Item = BlobId> {
     version.state.body().map(|content| content.blob).into_iter()
 }
 
-impl Ledger {
+impl EventLog {
     /// `file` is open to read and to append.
     pub fn new(file: File) -> Self {
         Self {
@@ -322,11 +324,11 @@ impl Ledger {
             Event::Survey(survey) => (self.survey, self.shortage) = (Some(*survey), None),
             Event::Full(shortage) => self.shortage = Some(shortage),
             Event::Refused(_) => {}
-            Event::Shadow(path, Some(shadow)) => _ = self.shadows.insert(path, shadow),
+            Event::Shadow(path, Some(overlaid)) => _ = self.shadows.insert(path, overlaid),
             Event::Shadow(path, None) => _ = self.shadows.remove(&path),
-            Event::Superseded(path, Some(shadow)) => {
+            Event::Superseded(path, Some(overlaid)) => {
                 self.shadows.remove(&path);
-                self.superseded.insert(path, shadow);
+                self.superseded.insert(path, overlaid);
             }
             Event::Superseded(path, None) => _ = self.superseded.remove(&path),
             Event::Unseen(path, is_unseen) => {

@@ -1,4 +1,4 @@
-//! Carries out plans. What a plan replaces is first kept as a version, and each path changes in one rename,
+//! Carries out the plans of an undo. What a plan replaces is first kept, and each path changes in one rename,
 //! so a crash loses nothing, and running the command again finishes the job.
 
 use super::entry::{Body, Entry};
@@ -6,11 +6,11 @@ use super::event_log::beneath;
 use super::outcome::Conflict;
 use super::plan::{Plan, Plans};
 use super::state::{Account, Author, BlobId, Place, ReplacedBy, State, Step, Version};
-use super::{Event, Journal, Stamp};
+use super::{Event, Recorder, Stamp};
 use crate::copy::{Source, TEMPORARY, land_from, make_folders};
 use crate::guard::git_file::{GitFile, classify};
-use crate::path_key::Key;
-use crate::rooted_dirs::Folders;
+use crate::path_key::PathKey;
+use crate::rooted_dirs::RootedDirs;
 use rustix::fs::{self, AtFlags, FlockOperation, Mode, OFlags};
 use rustix::io::{Errno, Result};
 use sbx_base::progress::{self, Progress};
@@ -39,7 +39,7 @@ enum Method {
     MoveBack(BlobId, PathBuf),
 }
 
-pub(super) fn set_mode(folders: &Folders, path: &Path, mode: u16) -> Result<()> {
+pub(super) fn set_mode(folders: &RootedDirs, path: &Path, mode: u16) -> Result<()> {
     folders.open(path)?.set_mode(Mode::from_raw_mode(mode.into()))
 }
 
@@ -49,13 +49,13 @@ fn lock_path(path: &Path) -> PathBuf {
 
 /// Keeps git from changing a file, by git's own convention, until it is dropped.
 pub(super) struct GitLock<'a> {
-    folders: &'a Folders,
+    folders: &'a RootedDirs,
     path: PathBuf,
     _file: File,
 }
 
 impl<'a> GitLock<'a> {
-    pub(super) fn take(folders: &'a Folders, locked: &Path) -> std::result::Result<Self, Conflict> {
+    pub(super) fn take(folders: &'a RootedDirs, locked: &Path) -> std::result::Result<Self, Conflict> {
         let path = lock_path(locked);
         let (folder, name) = folders.parent(&path)?;
         let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC;
@@ -79,7 +79,7 @@ impl Drop for GitLock<'_> {
     }
 }
 
-impl Journal {
+impl Recorder {
     /// Removes the locks and half-made copies that a killed command left beside `paths`.
     pub(super) fn sweep<'a>(&self, paths: impl IntoIterator<Item = &'a Path>) {
         let mut places = HashSet::<&Path>::from_iter(self.folders.0.iter().map(|(root, _)| &**root));
@@ -119,7 +119,7 @@ impl Journal {
         self.record(&Event::Kept(Version { path: path.into(), state, run, time, replaced_by, offset, backup_of: None }))
     }
 
-    /// Gives bytes that are in memory, held or at `path` a copy in the vault that a state can name.
+    /// Gives bytes that are in memory, held or at `path` a copy in the blob store that a state can name.
     pub(super) fn keep_copy(&mut self, path: &Path, entry: &Entry) -> Result<State> {
         let (mode, body) = match entry {
             Entry::File { mode, body } => (*mode, body),
@@ -129,10 +129,12 @@ impl Journal {
         };
         let (place, size) = match body {
             Body::Kept(content) => return Ok(State::File { mode, body: *content }),
-            Body::Bytes(bytes) => (self.copy_to_vault(Source::Bytes(bytes), Account::Replaced)?, bytes.len() as u64),
-            Body::Host(_) | Body::Vault(_) => {
+            Body::Bytes(bytes) => {
+                (self.copy_to_blob_store(Source::Bytes(bytes), Account::Replaced)?, bytes.len() as u64)
+            }
+            Body::Host(_) | Body::Stored(_) => {
                 let opened = self.open_body(path, body)?;
-                (self.copy_to_vault(opened.source(None), Account::Replaced)?, opened.size)
+                (self.copy_to_blob_store(opened.source(None), Account::Replaced)?, opened.size)
             }
         };
         Ok(State::File { mode, body: self.new_content(place, Author::Fixed, size)? })
@@ -155,7 +157,7 @@ impl Journal {
 
         let mut attempt =
             |journal: &mut Self,
-             path: &Key,
+             path: &PathKey,
              work: &dyn Fn(&mut Self, &Plan, &Method) -> std::result::Result<(), Conflict>| {
                 if let Some((plan, method)) = plans.get_mut(path).zip(methods.get(path))
                     && let Err(conflict) = work(journal, plan, method)
@@ -170,13 +172,13 @@ impl Journal {
         if changing.is_empty() {
             return self.retire_steps(plans);
         }
-        sync_file_system(&self.vault.0).map_err(errno)?;
+        sync_file_system(&self.blob_store.0).map_err(errno)?;
         for path in &changing {
             attempt(self, path, &|journal, _, method| Ok(journal.set_aside(method)?));
         }
         // Or the packed value of a ref that goes would show meanwhile.
         let is_first = |journal: &Self, path: &Path| journal.packed_refs_at(path).is_some_and(|refs| !refs.is_empty());
-        let (first, rest): (Vec<&Key>, Vec<&Key>) = changing.iter().partition(|path| is_first(self, path));
+        let (first, rest): (Vec<&PathKey>, Vec<&PathKey>) = changing.iter().partition(|path| is_first(self, path));
         for path in first {
             attempt(self, path, &|journal, plan, method| journal.put(path, plan, method, step));
         }
@@ -184,19 +186,20 @@ impl Journal {
             attempt(self, path, &|journal, plan, _| journal.clear(path, plan));
         }
         // A `packed-refs` that comes back does so after the refs that override it.
-        let (last, rest): (Vec<&Key>, Vec<&Key>) = rest.into_iter().partition(|path| path.ends_with("packed-refs"));
+        let (last, rest): (Vec<&PathKey>, Vec<&PathKey>) =
+            rest.into_iter().partition(|path| path.ends_with("packed-refs"));
         for path in rest.into_iter().chain(last) {
             attempt(self, path, &|journal, plan, method| journal.put(path, plan, method, step));
             step.inspect(|step| step.advance(BYTES_PER_FILE));
         }
-        // Only then may the vault let go of its copies.
+        // Only then may the blob store let go of its copies.
         for (_, root) in &self.folders.0 {
             sync_file_system(reopen(root, OFlags::RDONLY)?).map_err(errno)?;
         }
         self.retire_steps(plans)
     }
 
-    fn choose_methods(&self, plans: &Plans, changing: &[Key]) -> BTreeMap<Key, Method> {
+    fn choose_methods(&self, plans: &Plans, changing: &[PathKey]) -> BTreeMap<PathKey, Method> {
         let (mut methods, mut taken) = (BTreeMap::new(), HashSet::new());
         for path in changing {
             let plan = &plans[path];
@@ -232,7 +235,7 @@ impl Journal {
     /// Gives `file` the further name `aside`, if it could go from there to `destination`.
     fn link(&self, file: &Path, aside: &Path, destination: &Path) -> Result<()> {
         let source = self.folders.open(file)?;
-        let nearest = destination.ancestors().skip(1).find_map(|folder| self.folders.status(folder).ok()?);
+        let nearest = destination.ancestors().skip(1).find_map(|folder| self.folders.metadata(folder).ok()?);
         if nearest.map(|folder| folder.device) != Some(source.metadata()?.device) {
             return Err(Errno::XDEV);
         }
@@ -289,7 +292,7 @@ impl Journal {
             return Ok(());
         }
         let source = Source::Part { file: &opened, range: length..found.size, progress };
-        let place = self.copy_to_vault(source, Account::Replaced)?;
+        let place = self.copy_to_blob_store(source, Account::Replaced)?;
         let body = self.new_content(place, Author::Fixed, found.size - length)?;
         self.keep_version(path, State::File { mode: found.mode, body }, ReplacedBy::Command, Some(length))
     }
@@ -312,7 +315,7 @@ impl Journal {
         Ok(())
     }
 
-    /// From now on the ledger finds a file that is moving back under its further name.
+    /// From now on the event log finds a file that is moving back under its further name.
     fn set_aside(&mut self, method: &Method) -> Result<()> {
         match method {
             Method::MoveBack(blob, aside) => self.relocate(*blob, aside),
@@ -324,7 +327,7 @@ impl Journal {
         let has_later_edits = self.has_later_edits(id);
         let author =
             self.blob(id).map_or(Author::Fixed, |blob| if has_later_edits { Author::UserSince } else { blob.author });
-        let now = self.folders.status(path)?.ok_or(Errno::NOENT)?;
+        let now = self.folders.metadata(path)?.ok_or(Errno::NOENT)?;
         self.set_blob(id, Place::Share(path.into(), Stamp::of(&now)), author)
     }
 
@@ -332,7 +335,7 @@ impl Journal {
     fn claim(&self, path: &Path, expected: &Entry) -> std::result::Result<Option<GitLock<'_>>, Conflict> {
         let needs_lock =
             matches!(classify(&self.rules, path), Some((_, GitFile::Ref | GitFile::PackedRefs | GitFile::Index)));
-        let has_folder = || path.parent().is_some_and(|folder| matches!(self.folders.status(folder), Ok(Some(_))));
+        let has_folder = || path.parent().is_some_and(|folder| matches!(self.folders.metadata(folder), Ok(Some(_))));
         let lock = if needs_lock && has_folder() { Some(GitLock::take(&self.folders, path)?) } else { None };
         match self.present(path)? {
             now if now == *expected || (now.is_folder() && expected.is_folder()) => Ok(lock),
@@ -418,7 +421,7 @@ impl Journal {
             let mut steps = self.ledger.steps.get(path).cloned().unwrap_or_default();
             let undone = Vec::from_iter(steps.drain(plan.undone_steps()));
             let has_stayed = plan.now.is_folder() && plan.wanted.is_absent() && !self.folders.is_absent(path);
-            let is_unfinished = |(inside, plan): (&Key, &Plan)| inside != path && plan.undone < plan.segments.len();
+            let is_unfinished = |(inside, plan): (&PathKey, &Plan)| inside != path && plan.undone < plan.segments.len();
             if has_stayed && beneath(plans, path).any(is_unfinished) {
                 continue;
             }

@@ -1,7 +1,7 @@
 //! Writes new copies through to the disk at once, on a thread of its own, so that the guest does not wait for it.
 
-use super::blob_store::Vault;
-use super::{Journal, Object};
+use super::blob_store::BlobStore;
+use super::{Object, Recorder};
 use rustix::fs::{self, OFlags};
 use rustix::io::Result;
 use sbx_host::fs::errno;
@@ -15,34 +15,34 @@ const MAX_SINGLE_FLUSHES: usize = 16;
 #[derive(Default)]
 pub struct Flusher(Option<Sender<Object>>);
 
-fn flush(vault: &Vault, ledger: &File, objects: &[Object]) -> Result<()> {
+fn flush(blob_store: &BlobStore, ledger: &File, objects: &[Object]) -> Result<()> {
     if objects.len() > MAX_SINGLE_FLUSHES {
-        return sbx_host::fs::sync_file_system(&vault.0).map_err(errno);
+        return sbx_host::fs::sync_file_system(&blob_store.0).map_err(errno);
     }
     // A link has no data of its own, and a copy may be gone again already.
-    for file in objects.iter().filter_map(|object| vault.open(*object).ok()?.reopen(OFlags::RDONLY).ok()) {
+    for file in objects.iter().filter_map(|object| blob_store.open(*object).ok()?.reopen(OFlags::RDONLY).ok()) {
         fs::fsync(file)?;
     }
-    fs::fsync(&vault.0)?;
+    fs::fsync(&blob_store.0)?;
     fs::fdatasync(ledger)
 }
 
-fn run(vault: &Vault, ledger: &File, queue: &Receiver<Object>) {
+fn run(blob_store: &BlobStore, ledger: &File, queue: &Receiver<Object>) {
     while let Ok(first) = queue.recv() {
         let objects = Vec::from_iter([first].into_iter().chain(queue.try_iter()));
-        if let Err(error) = flush(vault, ledger, &objects) {
+        if let Err(error) = flush(blob_store, ledger, &objects) {
             eprintln!("sbx file-server: cannot flush the copies for undo: {error}");
         }
     }
 }
 
-impl Journal {
+impl Recorder {
     pub(super) fn flush_soon(&mut self, object: Object) -> Result<()> {
         if self.flusher.0.is_none() {
-            let vault = Vault(self.vault.0.try_clone().map_err(errno)?);
+            let blob_store = BlobStore(self.blob_store.0.try_clone().map_err(errno)?);
             let ledger = self.ledger.file.try_clone().map_err(errno)?;
             let (sender, queue) = channel();
-            std::thread::Builder::new().spawn(move || run(&vault, &ledger, &queue)).map_err(errno)?;
+            std::thread::Builder::new().spawn(move || run(&blob_store, &ledger, &queue)).map_err(errno)?;
             self.flusher.0 = Some(sender);
         }
         self.flusher.0.iter().try_for_each(|sender| sender.send(object)).map_err(|_| rustix::io::Errno::IO)

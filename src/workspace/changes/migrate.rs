@@ -1,17 +1,17 @@
-//! Turns a ledger of format 1 into today's.
+//! Turns an event log of format 1 into today's.
 //!
-//! That one has an old copy for each path and run, and only the stamp of what the guest left. The vault stays as it is.
+//! That one has an old copy for each path and run, and only the stamp of what the guest left. The blob store stays as it is.
 
-use super::blob_store::VAULT;
-use super::event_log::{LEDGER, Origin, Run};
+use super::blob_store::BLOB_STORE_FOLDER;
+use super::event_log::{EVENT_LOG_FILE, Origin, Run};
 use super::state::{Account, Author, Place, ReplacedBy, State, Step, Version, kind_of};
-use super::{Event, Journal, Object, Shadow, ShadowKind, Stamp};
+use super::{Event, Object, OverlayEntry, OverlayKind, Recorder, Stamp};
 use crate::git::MAX_FILE;
 use crate::git::refs::{Packed, parse_packed, parse_ref};
-use crate::guard::Survey;
+use crate::guard::Scan;
 use crate::guard::git_file::{GitFile, classify};
-use crate::path_key::Key;
-use crate::rooted_dirs::Folders;
+use crate::path_key::PathKey;
+use crate::rooted_dirs::RootedDirs;
 use anyhow::{Context, Result};
 use sbx_base::time::Timestamp;
 use sbx_host::fs::Metadata;
@@ -28,10 +28,10 @@ const REPLACED: &str = "replaced";
 #[serde(rename_all = "snake_case")]
 enum OldEvent {
     Run(u64),
-    Survey(Box<Survey>),
-    History(Key, Option<OldHistory>),
-    Left(Key, OldLeft),
-    Shadow(Key, Option<Shadow>),
+    Survey(Box<Scan>),
+    History(PathKey, Option<OldHistory>),
+    Left(PathKey, OldLeft),
+    Shadow(PathKey, Option<OverlayEntry>),
 }
 
 #[derive(Deserialize)]
@@ -66,16 +66,17 @@ enum OldLeft {
 
 /// Whether the record in `folder` has format 1.
 pub fn is_needed(folder: &Path) -> bool {
-    let first_line = File::open(folder.join(LEDGER)).ok().and_then(|file| BufReader::new(file).lines().next()?.ok());
+    let first_line =
+        File::open(folder.join(EVENT_LOG_FILE)).ok().and_then(|file| BufReader::new(file).lines().next()?.ok());
     first_line.is_some_and(|line| matches!(serde_json::from_str(&line), Ok(Event::Version(1))))
 }
 
 /// Only while no file server runs, and with the folder locked. It can be killed and done again.
-pub fn migrate(folder: &Path, folders: Folders) -> Result<()> {
+pub fn migrate(folder: &Path, folders: RootedDirs) -> Result<()> {
     let mut journal = convert(folder, folders)?;
     import_replaced(&mut journal, &folder.join(REPLACED))?;
     journal.close_all_steps()?;
-    sbx_host::fs::sync_file_system(&journal.vault.0)?;
+    sbx_host::fs::sync_file_system(&journal.blob_store.0)?;
     journal.compact(folder)?;
     match std::fs::remove_dir_all(folder.join(REPLACED)) {
         Err(error) if error.kind() != std::io::ErrorKind::NotFound => Err(error.into()),
@@ -83,15 +84,16 @@ pub fn migrate(folder: &Path, folders: Folders) -> Result<()> {
     }
 }
 
-/// The same record in today's format, in a ledger that has no name. Nothing in `folder` changes.
-pub fn convert(folder: &Path, folders: Folders) -> Result<Journal> {
-    let mut journal = Journal::new(folders, (tempfile::tempfile_in(folder)?, File::open(folder.join(VAULT))?))?;
+/// The same record in today's format, in an event log that has no name. Nothing in `folder` changes.
+pub fn convert(folder: &Path, folders: RootedDirs) -> Result<Recorder> {
+    let mut journal =
+        Recorder::new(folders, (tempfile::tempfile_in(folder)?, File::open(folder.join(BLOB_STORE_FOLDER))?))?;
     journal.ledger.is_users = true;
     let mut histories = BTreeMap::new();
-    let old_ledger = File::open(folder.join(LEDGER)).context("cannot read the record of changes")?;
+    let old_log = File::open(folder.join(EVENT_LOG_FILE)).context("cannot read the record of changes")?;
     let run_event = |run| Event::Run(run, Some(Run { started: None, is_undone: false }));
     let mut newest_run = 0;
-    for line in BufReader::new(old_ledger).split(b'\n') {
+    for line in BufReader::new(old_log).split(b'\n') {
         // The other events have no lasting effect, and what does not parse was cut short.
         match serde_json::from_slice(&line?) {
             Ok(OldEvent::Run(run)) => newest_run = run,
@@ -99,12 +101,14 @@ pub fn convert(folder: &Path, folders: Folders) -> Result<Journal> {
             Ok(OldEvent::History(path, Some(history))) => _ = histories.insert(path, history),
             Ok(OldEvent::History(path, None)) => _ = histories.remove(&path),
             Ok(OldEvent::Left(path, left)) => _ = histories.entry(path).and_modify(|history| history.left = left),
-            Ok(OldEvent::Shadow(path, shadow)) => {
-                let with_origin = |shadow: Shadow| match shadow.kind {
-                    ShadowKind::Held => Shadow { origin: Origin { stamp: shadow.base, ..Origin::default() }, ..shadow },
-                    _ => shadow,
+            Ok(OldEvent::Shadow(path, overlaid)) => {
+                let with_origin = |overlaid: OverlayEntry| match overlaid.kind {
+                    OverlayKind::Held => {
+                        OverlayEntry { origin: Origin { stamp: overlaid.base, ..Origin::default() }, ..overlaid }
+                    }
+                    _ => overlaid,
                 };
-                journal.record(&Event::Shadow(path, shadow.map(with_origin)))?;
+                journal.record(&Event::Shadow(path, overlaid.map(with_origin)))?;
             }
             Err(_) => {}
         }
@@ -125,7 +129,8 @@ pub fn convert(folder: &Path, folders: Folders) -> Result<Journal> {
                 let path = file.with_file_name(name);
                 if !journal.ledger.steps.contains_key(&*path) && journal.present(&path).is_ok_and(|now| now.is_absent())
                 {
-                    journal.record(&Event::Begin(Key(path), closed(*run, State::Ref(value.clone()), State::Absent)))?;
+                    journal
+                        .record(&Event::Begin(PathKey(path), closed(*run, State::Ref(value.clone()), State::Absent)))?;
                 }
             }
         }
@@ -134,9 +139,9 @@ pub fn convert(folder: &Path, folders: Folders) -> Result<Journal> {
 }
 
 /// Each `packed-refs` that the guest changed, as it was before each run that did.
-type OldPacked = BTreeMap<Key, Vec<(u64, Packed)>>;
+type OldPacked = BTreeMap<PathKey, Vec<(u64, Packed)>>;
 
-fn old_packed_refs(journal: &Journal, histories: &BTreeMap<Key, OldHistory>) -> OldPacked {
+fn old_packed_refs(journal: &Recorder, histories: &BTreeMap<PathKey, OldHistory>) -> OldPacked {
     let refs_in = |version: &OldVersion| match version.state {
         OldState::Kept { object, .. } => parse_packed(&read(journal, object).unwrap_or_default()),
         _ => Packed::new(),
@@ -148,8 +153,8 @@ fn old_packed_refs(journal: &Journal, histories: &BTreeMap<Key, OldHistory>) -> 
         .collect()
 }
 
-fn read(journal: &Journal, object: Object) -> Option<Vec<u8>> {
-    journal.vault.open(object).ok()?.read(MAX_FILE).ok()
+fn read(journal: &Recorder, object: Object) -> Option<Vec<u8>> {
+    journal.blob_store.open(object).ok()?.read(MAX_FILE).ok()
 }
 
 fn closed(run: u64, before: State, after: State) -> Step {
@@ -166,7 +171,7 @@ fn closed(run: u64, before: State, after: State) -> Step {
     }
 }
 
-fn state_of(journal: &mut Journal, path: &Path, version: &OldVersion, old_packed: &OldPacked) -> Result<State> {
+fn state_of(journal: &mut Recorder, path: &Path, version: &OldVersion, old_packed: &OldPacked) -> Result<State> {
     let git_folder = classify(&journal.rules, path).filter(|(_, file)| *file == GitFile::Ref).map(|(git, _)| git);
     let value = git_folder.and_then(|git| match version.state {
         OldState::Kept { object, .. } => parse_ref(&read(journal, object)?),
@@ -184,7 +189,7 @@ fn state_of(journal: &mut Journal, path: &Path, version: &OldVersion, old_packed
         (None, OldState::Absent) => State::Absent,
         (None, OldState::Folder { mode }) => State::Folder { mode },
         (None, OldState::Kept { object, mode, size: bytes }) => {
-            let size = journal.vault.open(object).and_then(|file| file.metadata()).map_or(0, |found| found.size);
+            let size = journal.blob_store.open(object).and_then(|file| file.metadata()).map_or(0, |found| found.size);
             let place = Place::Vault { object, bytes, run: version.run, account: Account::Destroyed };
             State::File { mode, body: journal.new_content(place, Author::Fixed, size)? }
         }
@@ -192,17 +197,17 @@ fn state_of(journal: &mut Journal, path: &Path, version: &OldVersion, old_packed
 }
 
 /// What format 1 did not record is a version that equals no other, so undoing it is a conflict, as it was.
-fn unknown(journal: &mut Journal, mode: u16) -> Result<State> {
+fn unknown(journal: &mut Recorder, mode: u16) -> Result<State> {
     if kind_of(mode).is_dir() {
         return Ok(State::Folder { mode });
     }
     Ok(State::File { mode, body: journal.new_content(Place::Lost, Author::Fixed, 0)? })
 }
 
-fn steps_of(journal: &mut Journal, path: &Path, history: &OldHistory, old_packed: &OldPacked) -> Result<Vec<Step>> {
+fn steps_of(journal: &mut Recorder, path: &Path, history: &OldHistory, old_packed: &OldPacked) -> Result<Vec<Step>> {
     let befores: Vec<State> =
         history.versions.iter().map(|version| state_of(journal, path, version, old_packed)).collect::<Result<_>>()?;
-    let now = journal.folders.status(path).ok().map(|now| now.as_ref().map(Stamp::of));
+    let now = journal.folders.metadata(path).ok().map(|now| now.as_ref().map(Stamp::of));
     let mut steps = Vec::new();
     for (index, version) in history.versions.iter().enumerate() {
         let mut step = closed(version.run, befores[index].clone(), befores[index].clone());
@@ -221,7 +226,7 @@ fn steps_of(journal: &mut Journal, path: &Path, history: &OldHistory, old_packed
     Ok(steps)
 }
 
-fn import_replaced(journal: &mut Journal, replaced: &Path) -> Result<()> {
+fn import_replaced(journal: &mut Recorder, replaced: &Path) -> Result<()> {
     if !replaced.exists() {
         return Ok(());
     }
@@ -235,9 +240,9 @@ fn import_replaced(journal: &mut Journal, replaced: &Path) -> Result<()> {
         let is_held = parts.next().is_some_and(|side| side == "held");
         let (object, found) = (
             journal
-                .vault
-                .make(|vault, name| {
-                    rustix::fs::linkat(rustix::fs::CWD, entry.path(), vault, name, rustix::fs::AtFlags::empty())
+                .blob_store
+                .make(|blob_store, name| {
+                    rustix::fs::linkat(rustix::fs::CWD, entry.path(), blob_store, name, rustix::fs::AtFlags::empty())
                 })?
                 .0,
             Metadata::at(rustix::fs::CWD, entry.path())?,
@@ -246,7 +251,7 @@ fn import_replaced(journal: &mut Journal, replaced: &Path) -> Result<()> {
         let place = Place::Vault { object, bytes: found.size, run, account: Account::Replaced };
         let body = journal.new_content(place, Author::Fixed, found.size)?;
         journal.record(&Event::Kept(Version {
-            path: Key(Path::new("/").join(parts.as_path())),
+            path: PathKey(Path::new("/").join(parts.as_path())),
             state: State::File { mode: found.mode, body },
             run,
             time,

@@ -1,7 +1,7 @@
-//! Rewrites a ledger for folders that go by other paths now.
+//! Rewrites the paths in an event log, after shared folders have moved.
 
-use super::event_log::LEDGER;
-use crate::path_key::Key;
+use super::event_log::EVENT_LOG_FILE;
+use crate::path_key::PathKey;
 use anyhow::{Context, Result};
 use serde_json::Value;
 use std::fs::File;
@@ -19,12 +19,12 @@ impl Renames {
         Some(PathBuf::from_iter(new.join(path.strip_prefix(old).ok()?).components()))
     }
 
-    /// Every absolute path in an event is a [`Key`] of the host's, in each version of the format.
+    /// Every absolute path in an event is a [`PathKey`] of the host's, in each version of the format.
     fn rewrite(&self, value: &mut Value) -> Result<()> {
         match value {
             Value::String(text) if text.starts_with('/') => {
-                if let Some(new) = self.apply(&serde_json::from_value::<Key>(value.clone())?) {
-                    *value = serde_json::to_value(Key(new))?;
+                if let Some(new) = self.apply(&serde_json::from_value::<PathKey>(value.clone())?) {
+                    *value = serde_json::to_value(PathKey(new))?;
                 }
                 Ok(())
             }
@@ -42,13 +42,14 @@ impl Renames {
         }
     }
 
-    /// Writes the ledger of the folder `from`, if it has one, into the folder `to`. No file server may be running.
+    /// Writes the event log of the folder `from`, if it has one, into the folder `to`. No file server may be running.
     pub fn copy_ledger(&self, from: &Path, to: &Path) -> Result<()> {
-        let old = match File::open(from.join(LEDGER)) {
+        let old = match File::open(from.join(EVENT_LOG_FILE)) {
             Err(error) if error.kind() == ErrorKind::NotFound => return Ok(()),
             other => other.context("cannot read the record of changes")?,
         };
-        let mut new = BufWriter::new(File::options().write(true).create_new(true).mode(0o600).open(to.join(LEDGER))?);
+        let mut new =
+            BufWriter::new(File::options().write(true).create_new(true).mode(0o600).open(to.join(EVENT_LOG_FILE))?);
         for line in BufReader::new(old).split(b'\n') {
             let line = line?;
             match serde_json::from_slice::<Value>(&line) {
@@ -76,11 +77,11 @@ mod tests {
         let [from, to] = [(); 2].map(|()| tempfile::tempdir().unwrap());
         let old =
             "{\"a\":[\"/p/app\",\"/p/app/x%25\",\"/p/app2/x\"]}\n {\"b\":\"/p/app/in/y\",\"/q/k\":\"/q/z\"}\n{\"torn\n";
-        std::fs::write(from.path().join(LEDGER), old).unwrap();
+        std::fs::write(from.path().join(EVENT_LOG_FILE), old).unwrap();
         let pairs = [("/p/app", "/q"), ("/q", "/p/app"), ("/p/app/in", "/p/app/in")];
         Renames(pairs.map(|(old, new)| (old.into(), new.into())).into()).copy_ledger(from.path(), to.path()).unwrap();
         assert_eq!(
-            std::fs::read_to_string(to.path().join(LEDGER)).unwrap(),
+            std::fs::read_to_string(to.path().join(EVENT_LOG_FILE)).unwrap(),
             "{\"a\":[\"/q\",\"/q/x%25\",\"/p/app2/x\"]}\n {\"b\":\"/p/app/in/y\",\"/p/app/k\":\"/p/app/z\"}\n{\"torn\n"
         );
     }

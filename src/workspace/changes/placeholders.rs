@@ -1,6 +1,6 @@
-//! Files of sbx's own making, which the guest sees in place of the host's.
+//! Placeholder files, which sbx makes for the guest to see instead of the host's.
 
-use super::{Journal, Shadow, ShadowKind};
+use super::{OverlayEntry, OverlayKind, Recorder};
 use rustix::fs::{Mode, OFlags, openat};
 use rustix::io::Result;
 use sbx_host::fs::errno;
@@ -10,26 +10,26 @@ use std::path::PathBuf;
 
 const MAX_SIZE: u64 = 32 << 20;
 
-impl Journal {
+impl Recorder {
     /// Shows the guest each of `files`, and no others that start with `heading`. A version that the guest has made stays.
     pub fn stand_in(&mut self, heading: &str, files: &BTreeMap<PathBuf, String>) -> Result<()> {
-        let read = |shadow: &Shadow| self.vault.open(shadow.object?).ok()?.read(MAX_SIZE).ok();
-        let private = self.ledger.shadows.iter().filter(|(_, shadow)| shadow.kind == ShadowKind::Private);
-        let outdated = private.filter(|(path, shadow)| {
-            read(shadow).is_some_and(|old| {
+        let read = |overlaid: &OverlayEntry| self.blob_store.open(overlaid.object?).ok()?.read(MAX_SIZE).ok();
+        let private = self.ledger.shadows.iter().filter(|(_, overlaid)| overlaid.kind == OverlayKind::Private);
+        let outdated = private.filter(|(path, overlaid)| {
+            read(overlaid).is_some_and(|old| {
                 old.starts_with(heading.as_bytes()) && files.get(&***path).is_none_or(|new| new.as_bytes() != old)
             })
         });
         for path in Vec::from_iter(outdated.map(|(path, _)| path.clone())) {
-            self.replace_shadow(&path, None)?;
+            self.replace_overlay(&path, None)?;
         }
         for (path, text) in files {
-            if self.ledger.shadows.get(&**path).is_none_or(|shadow| shadow.kind == ShadowKind::View) {
+            if self.ledger.shadows.get(&**path).is_none_or(|overlaid| overlaid.kind == OverlayKind::View) {
                 let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC;
                 let (object, file) =
-                    self.vault.make(|folder, name| openat(folder, name, flags, Mode::RUSR | Mode::WUSR))?;
+                    self.blob_store.make(|folder, name| openat(folder, name, flags, Mode::RUSR | Mode::WUSR))?;
                 std::fs::File::from(file).write_all(text.as_bytes()).map_err(errno)?;
-                self.replace_shadow(path, Some((ShadowKind::Private, Some(object))))?;
+                self.replace_overlay(path, Some((OverlayKind::Private, Some(object))))?;
             }
         }
         Ok(())

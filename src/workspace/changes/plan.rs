@@ -1,13 +1,13 @@
 //! Works out what a path is to become: the guest's changes, applied backwards to what is there now.
 
-use super::Journal;
+use super::Recorder;
 use super::entry::{Body, Entry};
 use super::opened::MAX_SMALL;
 use super::outcome::Conflict;
 use super::state::{BlobId, Checkout, Step};
 use crate::git::text_merge::{self, Syntax};
 use crate::guard::git_file::{GitFile, classify};
-use crate::path_key::Key;
+use crate::path_key::PathKey;
 use rustix::fs::FileType;
 use std::collections::BTreeMap;
 use std::ops::{Range, RangeInclusive};
@@ -21,10 +21,10 @@ pub struct Segment {
     /// Its places among the path's steps.
     pub steps: Range<usize>,
     pub checkout: Option<Checkout>,
-    pub moved_from: Vec<Key>,
+    pub moved_from: Vec<PathKey>,
 }
 
-pub type Plans = BTreeMap<Key, Plan>;
+pub type Plans = BTreeMap<PathKey, Plan>;
 
 pub struct Plan {
     pub now: Entry,
@@ -58,7 +58,7 @@ impl Plan {
     }
 
     /// For a path that has no steps, and may have to change with others that do.
-    pub fn of_present(journal: &Journal, path: &Path) -> Self {
+    pub fn of_present(journal: &Recorder, path: &Path) -> Self {
         Self { is_counted: false, ..Self::new(journal.present(path).unwrap_or(Entry::Absent), Vec::new()) }
     }
 
@@ -113,7 +113,7 @@ pub fn merge_mode(from: u16, now: u16, to: u16) -> u16 {
     (now & !changed) | (to & changed)
 }
 
-impl Journal {
+impl Recorder {
     /// What the guest did to `path` in these runs.
     pub(super) fn segments(&self, path: &Path, steps: &[Step], runs: &RangeInclusive<u64>) -> Vec<Segment> {
         let mut segments: Vec<Segment> = Vec::new();

@@ -1,16 +1,16 @@
-//! Opens and locks the [`Journal`], and sets what the guest sees in place of the host's files.
+//! Opens and locks the [`Recorder`], and sets what the guest sees in place of the host's files.
 
-use super::blob_store::{VAULT, Vault};
-use super::event_log::{self, LEDGER, Ledger, MAX_LEDGER, Origin};
+use super::blob_store::{BLOB_STORE_FOLDER, BlobStore};
+use super::event_log::{self, EVENT_LOG_FILE, EventLog, MAX_EVENT_LOG, Origin};
 use super::flusher::Flusher;
 use super::git::PackedCache;
-use super::{Event, Journal, Learnt, Object, Shadow, ShadowKind, Stamp, migrate};
+use super::{Event, Object, OverlayEntry, OverlayKind, Recorder, Stamp, Unscanned, migrate};
 use crate::git::Repositories;
 use crate::git::refs::parse_ref;
-use crate::guard::git_hazards::MAX_JUDGED;
-use crate::guard::{Outside, Rules, Settings, Survey};
+use crate::guard::git_hazards::MAX_CHECKED;
+use crate::guard::{Rules, Scan, ScanContext, Settings};
 use crate::mask;
-use crate::rooted_dirs::Folders;
+use crate::rooted_dirs::RootedDirs;
 use anyhow::Context;
 use rustix::fs::{FlockOperation, flock};
 use rustix::io::{Errno, Result, retry_on_intr};
@@ -21,11 +21,11 @@ use std::fs::File;
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
 
-impl Journal {
-    /// The ledger and the vault in `folder`, made if need be.
+impl Recorder {
+    /// The event log and the blob store in `folder`, made if need be.
     pub fn files(folder: &Path) -> anyhow::Result<(File, File)> {
-        sbx_base::home::create_private(&folder.join(VAULT))?;
-        let path = folder.join(LEDGER);
+        sbx_base::home::create_private(&folder.join(BLOB_STORE_FOLDER))?;
+        let path = folder.join(EVENT_LOG_FILE);
         if !path.exists() {
             versioned_file::write(
                 &path,
@@ -38,36 +38,36 @@ impl Journal {
             .mode(0o600)
             .open(&path)
             .with_context(|| format!("cannot open {}", path.display()))?;
-        Ok((ledger, File::open(folder.join(VAULT))?))
+        Ok((ledger, File::open(folder.join(BLOB_STORE_FOLDER))?))
     }
 
     /// Brings the record in `folder` to today's format. Only while no older file server runs, and with the folder locked.
-    pub fn open(folder: &Path, folders: Folders) -> anyhow::Result<Self> {
+    pub fn open(folder: &Path, folders: RootedDirs) -> anyhow::Result<Self> {
         if migrate::is_needed(folder) {
             migrate::migrate(folder, folders.try_clone()?).context("cannot bring the record of changes up to date")?;
         }
         Self::new(folders, Self::files(folder)?)
     }
 
-    pub fn new(folders: Folders, (ledger, vault): (File, File)) -> anyhow::Result<Self> {
+    pub fn new(folders: RootedDirs, (ledger, blob_store): (File, File)) -> anyhow::Result<Self> {
         let mut journal = Self {
             folders,
-            ledger: Ledger::new(ledger),
-            vault: Vault(vault.into()),
-            rules: Rules::new(Survey::default()),
+            ledger: EventLog::new(ledger),
+            blob_store: BlobStore(blob_store.into()),
+            rules: Rules::new(Scan::default()),
             writing: HashMap::new(),
             packed: PackedCache::default(),
             flusher: Flusher::default(),
             repositories: Repositories::default(),
             mask_cache: mask::Cache::default(),
-            learnt: Learnt::default(),
+            unscanned: Unscanned::default(),
             being_written: HashSet::new(),
             left_loose: HashSet::new(),
             kept_commits: HashMap::new(),
             packs_seen: HashMap::new(),
             effects: Vec::new(),
             is_locked: false,
-            has_own_survey: false,
+            has_own_scan: false,
         };
         journal.catch_up().context("cannot read the record of changes")?;
         if journal.ledger.version > event_log::VERSION {
@@ -80,37 +80,37 @@ impl Journal {
     }
 
     pub fn catch_up(&mut self) -> Result<()> {
-        self.ledger.catch_up().map(|()| self.follow_survey())
+        self.ledger.catch_up().map(|()| self.follow_scan())
     }
 
-    fn follow_survey(&mut self) {
-        if let Some(survey) = self.ledger.survey.take().filter(|_| !self.has_own_survey) {
+    fn follow_scan(&mut self) {
+        if let Some(survey) = self.ledger.survey.take().filter(|_| !self.has_own_scan) {
             let old = std::mem::replace(&mut self.rules, Rules::new(survey)).survey;
             let new = &self.rules.survey;
             if (&old.settings, &old.linked, &old.masked) != (&new.settings, &new.linked, &new.masked) {
                 self.mask_cache.forget_verdicts();
             }
-            self.apply_learnt();
+            self.apply_unscanned();
         }
     }
 
-    /// Has this process alone go by a survey of `folders`, which may be more than the shares.
-    pub fn survey_for_copying(&mut self, folders: &Folders, settings: Settings, outside: Outside) {
-        let earlier = Survey { settings, outside, ..self.rules.survey.clone() };
-        let (survey, _) = Survey::take(folders, earlier, &|path| self.is_guests_own(path));
-        self.has_own_survey = true;
+    /// Has this process alone go by a scan of `folders`, which may be more than the shares.
+    pub fn survey_for_copying(&mut self, folders: &RootedDirs, settings: Settings, outside: ScanContext) {
+        let earlier = Scan { settings, outside, ..self.rules.survey.clone() };
+        let (survey, _) = Scan::take(folders, earlier, &|path| self.is_guests_own(path));
+        self.has_own_scan = true;
         self.rules = Rules::new(survey);
     }
 
-    pub(super) fn apply_learnt(&mut self) {
-        self.rules.add_references(&self.learnt.references);
-        for (git, top) in &self.learnt.worktrees {
+    pub(super) fn apply_unscanned(&mut self) {
+        self.rules.add_references(&self.unscanned.references);
+        for (git, top) in &self.unscanned.worktrees {
             self.rules.survey.worktrees.entry(git.into()).or_insert(top.into());
         }
     }
 
     pub fn record(&mut self, event: &Event) -> Result<()> {
-        self.ledger.append(event).map(|()| self.follow_survey())
+        self.ledger.append(event).map(|()| self.follow_scan())
     }
 
     /// Waits until no other process is changing the shares or their steps, and keeps it so until [`Self::unlock`].
@@ -160,17 +160,17 @@ impl Journal {
     /// Whether the last to touch what is there now was the guest, going by times alone.
     pub fn is_as_left(&self, path: &Path) -> bool {
         self.ledger.last_step(path).is_some_and(|step| {
-            step.is_open || self.folders.status(path).is_ok_and(|now| now.as_ref().map(Stamp::of) == step.stamp)
+            step.is_open || self.folders.metadata(path).is_ok_and(|now| now.as_ref().map(Stamp::of) == step.stamp)
         })
     }
 
-    /// Replaces or ends the shadow at `path`. Its old object is left in the vault.
-    pub fn shadow(&mut self, path: &Path, new: Option<(ShadowKind, Option<Object>)>) -> Result<()> {
-        if new.is_some() && self.ledger.length > MAX_LEDGER {
+    /// Replaces or ends the overlay entry at `path`. Its old object is left in the blob store.
+    pub fn set_overlay(&mut self, path: &Path, new: Option<(OverlayKind, Option<Object>)>) -> Result<()> {
+        if new.is_some() && self.ledger.length > MAX_EVENT_LOG {
             return Err(Errno::DQUOT);
         }
-        let host = self.folders.status(path).unwrap_or_default();
-        let (is_held, earlier) = (matches!(new, Some((ShadowKind::Held, _))), self.held_at(path));
+        let host = self.folders.metadata(path).unwrap_or_default();
+        let (is_held, earlier) = (matches!(new, Some((OverlayKind::Held, _))), self.held_at(path));
         let origin = match earlier {
             _ if !is_held => Origin::default(),
             Some(earlier) => earlier.origin,
@@ -178,9 +178,12 @@ impl Journal {
         };
         let old_copy = self.ledger.shadows.get(path).and_then(|old| old.origin.copy);
         let (base, run) = (host.as_ref().map(Stamp::of), self.ledger.run);
-        self.record(&Event::Shadow(path.into(), new.map(|(kind, object)| Shadow { kind, object, base, run, origin })))?;
+        self.record(&Event::Shadow(
+            path.into(),
+            new.map(|(kind, object)| OverlayEntry { kind, object, base, run, origin }),
+        ))?;
         if let Some(copy) = old_copy.filter(|copy| Some(*copy) != origin.copy) {
-            self.vault.remove(copy);
+            self.blob_store.remove(copy);
         }
         if new.is_none() {
             self.being_written.remove(path);
@@ -189,27 +192,27 @@ impl Journal {
     }
 
     /// The same, and its old object is deleted.
-    pub fn replace_shadow(&mut self, path: &Path, new: Option<(ShadowKind, Option<Object>)>) -> Result<()> {
-        let old = self.ledger.shadows.get(path).map(|shadow| shadow.object);
+    pub fn replace_overlay(&mut self, path: &Path, new: Option<(OverlayKind, Option<Object>)>) -> Result<()> {
+        let old = self.ledger.shadows.get(path).map(|overlaid| overlaid.object);
         if old.is_some() || new.is_some() {
-            self.shadow(path, new)?;
+            self.set_overlay(path, new)?;
         }
-        old.flatten().filter(|old| Some(*old) != new.and_then(|new| new.1)).inspect(|old| self.vault.remove(*old));
+        old.flatten().filter(|old| Some(*old) != new.and_then(|new| new.1)).inspect(|old| self.blob_store.remove(*old));
         Ok(())
     }
 
     /// Shows the guest an empty folder at `path`, to mount its own on.
     pub fn add_stub(&mut self, path: &Path) -> Result<()> {
-        let object = self.vault.add_stub()?;
-        self.replace_shadow(path, Some((ShadowKind::Private, Some(object))))
+        let object = self.blob_store.add_stub()?;
+        self.replace_overlay(path, Some((OverlayKind::Private, Some(object))))
     }
 
     /// Whether the host has at `path` what the guest saw there when its change was first held.
     pub fn is_as_seen(&self, path: &Path, origin: Origin) -> Result<bool> {
-        let now = self.folders.status(path)?.as_ref().map(Stamp::of);
+        let now = self.folders.metadata(path)?.as_ref().map(Stamp::of);
         match (now, origin.stamp, origin.copy) {
             (Some(now), Some(then), Some(copy)) if now.mode() == then.mode() && now.size() == then.size() => {
-                Ok(self.folders.read(path, MAX_JUDGED)? == self.vault.open(copy)?.read(MAX_JUDGED)?)
+                Ok(self.folders.read(path, MAX_CHECKED)? == self.blob_store.open(copy)?.read(MAX_CHECKED)?)
             }
             // Git may have packed a ref.
             (None, Some(_), Some(copy)) if let Some(value) = self.ref_value(path) => {

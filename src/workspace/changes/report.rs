@@ -1,13 +1,13 @@
 //! What the guest changed, as a list for the user.
 
 use super::entry::{Body, Entry, Shown};
-use super::held::Version;
+use super::held::Candidate;
 use super::opened::MAX_SMALL;
-use super::{HeldCommits, Journal, Shadow, migrate};
+use super::{HeldCommits, OverlayEntry, Recorder, migrate};
 use crate::guard::git_file::{GitFile, classify};
 use crate::mask::{Replacement, Visibility};
 use crate::path_key::normalise;
-use crate::rooted_dirs::Folders;
+use crate::rooted_dirs::RootedDirs;
 use anyhow::{Result, ensure};
 use rustix::fs::FileType;
 use sbx_base::time::Timestamp;
@@ -22,7 +22,7 @@ use std::path::{Path, PathBuf};
 
 /// One sandbox's changes, locked against other commands.
 pub struct Changes {
-    pub journal: Journal,
+    pub journal: Recorder,
     /// The file server of an older sbx is still writing the record, so it can only be read.
     pub is_read_only: bool,
     _lock: std::fs::File,
@@ -54,25 +54,25 @@ pub struct Change {
     pub is_in_git_folder: bool,
     /// Each before and after. There are several if the user edited the path between them.
     pub(super) edits: Vec<[Entry; 2]>,
-    pub(super) shadow: Option<Shadow>,
+    pub(super) overlaid: Option<OverlayEntry>,
 }
 
-impl Journal {
-    pub(super) fn held_entry(&self, shadow: &Shadow) -> rustix::io::Result<Entry> {
-        let Some(object) = shadow.object else { return Ok(Entry::Absent) };
-        Ok(Entry::File { mode: self.vault.open(object)?.metadata()?.mode, body: Body::Vault(object) })
+impl Recorder {
+    pub(super) fn held_entry(&self, overlaid: &OverlayEntry) -> rustix::io::Result<Entry> {
+        let Some(object) = overlaid.object else { return Ok(Entry::Absent) };
+        Ok(Entry::File { mode: self.blob_store.open(object)?.metadata()?.mode, body: Body::Stored(object) })
     }
 }
 
 impl Changes {
-    /// It reaches only `folders`, which are those that the guest can write, whatever the ledger says.
+    /// It reaches only `folders`, which are those that the guest can write, whatever the event log says.
     ///
     /// `is_served` says whether a file server runs. It is asked only if the record has an older format.
-    pub fn open(folder: &Path, folders: Folders, is_served: impl FnOnce() -> bool) -> Result<Self> {
+    pub fn open(folder: &Path, folders: RootedDirs, is_served: impl FnOnce() -> bool) -> Result<Self> {
         let lock = versioned_file::lock_folder(folder, || ())?;
         let is_read_only = migrate::is_needed(folder) && is_served();
         let mut journal =
-            if is_read_only { migrate::convert(folder, folders)? } else { Journal::open(folder, folders)? };
+            if is_read_only { migrate::convert(folder, folders)? } else { Recorder::open(folder, folders)? };
         journal.ledger.is_users = true;
         Ok(Self { journal, is_read_only, _lock: lock })
     }
@@ -83,7 +83,7 @@ impl Changes {
     }
 
     /// Does `work` while the guest can change nothing.
-    pub(super) fn edit<T>(&mut self, work: impl FnOnce(&mut Journal) -> Result<T>) -> Result<T> {
+    pub(super) fn edit<T>(&mut self, work: impl FnOnce(&mut Recorder) -> Result<T>) -> Result<T> {
         ensure!(!self.is_read_only, "an older sbx still runs this sandbox");
         self.journal.locked(|journal| {
             journal.close_all_steps()?;
@@ -91,8 +91,8 @@ impl Changes {
         })
     }
 
-    /// Lends the journal to work that is recorded as the guest's, while the guest itself can change nothing.
-    pub(crate) fn lend_as_guest(self, work: impl FnOnce(Journal) -> (Journal, Result<()>)) -> Result<()> {
+    /// Lends the recorder to work that is recorded as the guest's, while the guest itself can change nothing.
+    pub(crate) fn lend_as_guest(self, work: impl FnOnce(Recorder) -> (Recorder, Result<()>)) -> Result<()> {
         let Self { mut journal, is_read_only, _lock } = self;
         ensure!(!is_read_only, "an older sbx still runs this sandbox");
         journal.ledger.is_users = false;
@@ -117,7 +117,7 @@ impl Changes {
     pub fn runs_with_steps(&self, paths: &[PathBuf]) -> BTreeSet<u64> {
         let steps =
             self.journal.ledger.steps.iter().flat_map(|(path, steps)| steps.iter().map(|step| (&**path, step.run)));
-        let all = steps.chain(self.journal.held().map(|(path, shadow)| (path, shadow.run)));
+        let all = steps.chain(self.journal.held().map(|(path, overlaid)| (path, overlaid.run)));
         all.filter(|(path, _)| is_chosen(path, paths) && self.journal.folders.root_of(path).is_some())
             .map(|(_, run)| run)
             .collect()
@@ -125,7 +125,8 @@ impl Changes {
 
     /// The last run before `end` that changed anything there. One that only looked, with `git status` say, did not.
     pub fn last_run_with_changes(&self, end: u64, paths: &[PathBuf]) -> Option<u64> {
-        let is_held_in = |run| self.journal.held().any(|(path, shadow)| shadow.run == run && is_chosen(path, paths));
+        let is_held_in =
+            |run| self.journal.held().any(|(path, overlaid)| overlaid.run == run && is_chosen(path, paths));
         let has_landed = |run| self.landed(&(run..=run)).any(|change| is_chosen(&change.path, paths));
         self.runs_with_steps(paths).range(..end).rev().copied().find(|run| is_held_in(*run) || has_landed(*run))
     }
@@ -182,35 +183,35 @@ impl Changes {
         })
     }
 
-    fn held_change(&self, path: &Path, shadow: &Shadow) -> Option<Change> {
+    fn held_change(&self, path: &Path, overlaid: &OverlayEntry) -> Option<Change> {
         let journal = &self.journal;
-        if journal.is_held_along(path, shadow) {
+        if journal.is_held_along(path, overlaid) {
             return None;
         }
         // If the host's side cannot be read, the change is listed all the same.
         let now = journal.present(path).unwrap_or(Entry::Absent);
-        let ours = journal.held_entry(shadow).ok()?;
+        let ours = journal.held_entry(overlaid).ok()?;
         // A folder stays for what is in it, and that is listed by itself, if it is not hidden.
         if (now.is_folder() && ours.is_absent()) || journal.is_same(path, &now, &ours) {
             return None;
         }
-        let seen = match (shadow.origin.copy, shadow.origin.stamp) {
-            _ if journal.is_of_commits(path, shadow) => now,
-            (Some(copy), Some(stamp)) => Entry::File { mode: stamp.mode(), body: Body::Vault(copy) },
-            (Some(stand_in), None) => {
-                Entry::File { mode: ours.mode().unwrap_or(0o100600), body: Body::Vault(stand_in) }
+        let seen = match (overlaid.origin.copy, overlaid.origin.stamp) {
+            _ if journal.is_of_commits(path, overlaid) => now,
+            (Some(copy), Some(stamp)) => Entry::File { mode: stamp.mode(), body: Body::Stored(copy) },
+            (Some(placeholder), None) => {
+                Entry::File { mode: ours.mode().unwrap_or(0o100600), body: Body::Stored(placeholder) }
             }
             (None, None) if journal.visibility(path) == Visibility::Shown && !ours.is_absent() => Entry::Absent,
             (None, _) => now,
         };
-        self.change(path, vec![[seen, ours]], Some(*shadow))
+        self.change(path, vec![[seen, ours]], Some(*overlaid))
     }
 
     /// In order of path. What is held is listed from whichever run it is.
     pub fn list(&self, runs: Runs) -> Vec<Change> {
         let held = self.journal.held().filter(|(path, _)| self.journal.folders.root_of(path).is_some());
         let runs = self.range(runs);
-        let all = self.landed(&runs).chain(held.filter_map(|(path, shadow)| self.held_change(path, shadow)));
+        let all = self.landed(&runs).chain(held.filter_map(|(path, overlaid)| self.held_change(path, overlaid)));
         let by_path = BTreeMap::from_iter(all.map(|change| (change.path.clone(), change)));
         let mut changes = Vec::<Change>::new();
         for change in by_path.into_values().rev() {
@@ -224,9 +225,9 @@ impl Changes {
         changes
     }
 
-    fn change(&self, path: &Path, edits: Vec<[Entry; 2]>, shadow: Option<Shadow>) -> Option<Change> {
-        let Journal { rules, folders, .. } = &self.journal;
-        let (first, last, held) = (&edits.first()?[0], &edits.last()?[1], shadow.is_some());
+    fn change(&self, path: &Path, edits: Vec<[Entry; 2]>, overlaid: Option<OverlayEntry>) -> Option<Change> {
+        let Recorder { rules, folders, .. } = &self.journal;
+        let (first, last, held) = (&edits.first()?[0], &edits.last()?[1], overlaid.is_some());
         let kind = match (first, last) {
             (_, Entry::Absent) => ChangeKind::Deleted,
             (Entry::Absent, _) => ChangeKind::Added,
@@ -247,7 +248,7 @@ impl Changes {
                 && !(kind == ChangeKind::Added && self.is_worktree_copy(path)))
                 || (last.kind() == Some(FileType::Symlink) && leaves()));
         let is_in_git_folder = is_in_git_folder && !flagged;
-        Some(Change { path: path.into(), kind, held, flagged, is_in_git_folder, edits, shadow })
+        Some(Change { path: path.into(), kind, held, flagged, is_in_git_folder, edits, overlaid })
     }
 
     /// Whether this is a new worktree's copy of a file in the share, which is either the user's or flagged itself.
@@ -271,17 +272,17 @@ impl Changes {
     }
 
     pub fn is_of_commits(&self, change: &Change) -> bool {
-        change.shadow.is_some_and(|held| self.journal.is_of_commits(&change.path, &held))
+        change.overlaid.is_some_and(|held| self.journal.is_of_commits(&change.path, &held))
     }
 
     /// What a held branch or `HEAD` would bring.
     pub fn commits(&self, change: &Change) -> Option<HeldCommits> {
-        self.journal.describe_commits(&change.path, &change.shadow.filter(|_| self.is_of_commits(change))?)
+        self.journal.describe_commits(&change.path, &change.overlaid.filter(|_| self.is_of_commits(change))?)
     }
 
     /// The files that a held trigger would run, and that are there although the user has not committed them so.
     pub fn newly_run(&self, change: &Change, shown: &Shown) -> Vec<PathBuf> {
-        let version = Version { mode: shown.mode, bytes: shown.bytes.as_deref().unwrap_or_default() };
+        let version = Candidate { mode: shown.mode, bytes: shown.bytes.as_deref().unwrap_or_default() };
         self.journal.unapproved_among(&self.journal.newly_run_by(&change.path, version))
     }
 
@@ -289,7 +290,7 @@ impl Changes {
     pub fn contents(&self, change: &Change) -> Vec<[Option<Shown>; 2]> {
         let (journal, path) = (&self.journal, &*change.path);
         let (kind, visibility) = (FileKind::of(path), journal.visibility(path));
-        let origin = change.shadow.map(|shadow| shadow.origin).unwrap_or_default();
+        let origin = change.overlaid.map(|overlaid| overlaid.origin).unwrap_or_default();
         let is_unseen = journal.ledger.steps.get(path).is_some_and(|steps| steps.iter().any(|step| step.is_unseen));
         let is_gone = change.kind == ChangeKind::Deleted && !change.held;
         let how = match (origin.replacement, &visibility) {
@@ -299,11 +300,12 @@ impl Changes {
             _ => None,
         };
         let show = |entry: &Entry| {
-            let is_guests = change.shadow.is_some_and(|shadow| shadow.object.map(Body::Vault).as_ref() == entry.body());
-            let is_stand_in = origin.stamp.is_none() && matches!(entry.body(), Some(Body::Vault(_)));
+            let is_guests =
+                change.overlaid.is_some_and(|overlaid| overlaid.object.map(Body::Stored).as_ref() == entry.body());
+            let is_placeholder = origin.stamp.is_none() && matches!(entry.body(), Some(Body::Stored(_)));
             let is_file = matches!(entry.kind(), Some(FileType::RegularFile | FileType::Symlink));
             let bytes = journal.read(path, entry, MAX_SMALL).ok().filter(|_| is_file).and_then(|bytes| match how {
-                _ if is_guests || is_stand_in => Some(bytes),
+                _ if is_guests || is_placeholder => Some(bytes),
                 Some(how) => journal.masks().redact(how, &bytes),
                 None if visibility != Visibility::Shown => None,
                 // It may have gone with its folder, unseen.

@@ -1,10 +1,10 @@
-//! Begins runs, lets old ones go, and rewrites the ledger without its past.
+//! Begins runs, lets old ones go, and rewrites the event log without its past.
 
-use super::blob_store::VAULT;
-use super::event_log::{self, LEDGER, MAX_PATHS, Run};
+use super::blob_store::BLOB_STORE_FOLDER;
+use super::event_log::{self, EVENT_LOG_FILE, MAX_PATHS, Run};
 use super::state::Place;
-use super::{Event, Journal, Object};
-use crate::rooted_dirs::Folders;
+use super::{Event, Object, Recorder};
+use crate::rooted_dirs::RootedDirs;
 use anyhow::Result;
 use sbx_base::time::{HumanDuration, Timestamp};
 use sbx_base::versioned_file;
@@ -28,16 +28,16 @@ struct Weight {
     bytes: u64,
 }
 
-pub(super) fn write_ledger(folder: &Path, events: impl IntoIterator<Item = Event>) -> Result<()> {
+pub(super) fn write_event_log(folder: &Path, events: impl IntoIterator<Item = Event>) -> Result<()> {
     let mut text = Vec::new();
     for event in [Event::Version(event_log::VERSION)].into_iter().chain(events) {
         serde_json::to_writer(&mut text, &event)?;
         text.push(b'\n');
     }
-    versioned_file::write(&folder.join(LEDGER), &text)
+    versioned_file::write(&folder.join(EVENT_LOG_FILE), &text)
 }
 
-impl Journal {
+impl Recorder {
     /// Of each run that has anything to keep.
     fn weights(&self) -> BTreeMap<u64, Weight> {
         let mut weights = BTreeMap::<u64, Weight>::new();
@@ -98,18 +98,18 @@ impl Journal {
 
     /// Starts a record in `folder` for a copy of the guest. It sees what this one does, and has nothing to undo yet.
     pub fn copy_view(&self, folder: &Path) -> Result<()> {
-        let mut copy = Self::new(Folders(Vec::new()), Self::files(folder)?)?;
+        let mut copy = Self::new(RootedDirs(Vec::new()), Self::files(folder)?)?;
         copy.ledger
             .append(&Event::Run(self.ledger.run, Some(Run { started: Some(Timestamp::now()), is_undone: false })))?;
         copy.ledger.append(&Event::Survey(self.rules.survey.clone().into()))?;
-        for (path, shadow) in &self.ledger.shadows {
-            shadow.objects().try_for_each(|object| self.vault.copy_to(&copy.vault, object))?;
-            copy.ledger.append(&Event::Shadow(path.clone(), Some(*shadow)))?;
+        for (path, overlaid) in &self.ledger.shadows {
+            overlaid.objects().try_for_each(|object| self.blob_store.copy_to(&copy.blob_store, object))?;
+            copy.ledger.append(&Event::Shadow(path.clone(), Some(*overlaid)))?;
         }
         Ok(())
     }
 
-    /// Rewrites the ledger without its past. Only while no file server runs, and with the folder locked.
+    /// Rewrites the event log without its past. Only while no file server runs, and with the folder locked.
     pub fn compact(mut self, folder: &Path) -> Result<()> {
         // After a crash, the user may have written to a file that the guest had open.
         for path in Vec::from_iter(self.ledger.steps.keys().filter(|path| self.is_busy(path)).cloned()) {
@@ -119,7 +119,7 @@ impl Journal {
         self.collect_blobs();
         let ledger = self.ledger;
         let mut wanted = BTreeSet::from_iter(
-            ledger.shadows.values().chain(ledger.superseded.values()).flat_map(|shadow| shadow.objects()),
+            ledger.shadows.values().chain(ledger.superseded.values()).flat_map(|overlaid| overlaid.objects()),
         );
         for blob in ledger.blobs.all.values() {
             if let Place::Vault { object, .. } = blob.place {
@@ -131,13 +131,13 @@ impl Journal {
         events.extend(ledger.blobs.all.into_iter().map(|(id, blob)| Event::Blob(id, Some(blob))));
         events.extend(ledger.steps.into_iter().map(|(path, steps)| Event::Steps(path, steps)));
         events.extend(ledger.versions.into_iter().map(Event::Kept));
-        events.extend(ledger.superseded.into_iter().map(|(path, shadow)| Event::Superseded(path, Some(shadow))));
-        events.extend(ledger.shadows.into_iter().map(|(path, shadow)| Event::Shadow(path, Some(shadow))));
-        write_ledger(folder, events)?;
-        for entry in folder.join(VAULT).read_dir()?.flatten() {
+        events.extend(ledger.superseded.into_iter().map(|(path, overlaid)| Event::Superseded(path, Some(overlaid))));
+        events.extend(ledger.shadows.into_iter().map(|(path, overlaid)| Event::Shadow(path, Some(overlaid))));
+        write_event_log(folder, events)?;
+        for entry in folder.join(BLOB_STORE_FOLDER).read_dir()?.flatten() {
             let object = entry.file_name().to_str().and_then(|name| name.parse().ok()).map(Object);
             if let Some(object) = object.filter(|object| !wanted.contains(object)) {
-                self.vault.remove(object);
+                self.blob_store.remove(object);
             }
         }
         Ok(())

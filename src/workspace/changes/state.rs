@@ -1,7 +1,7 @@
-//! The terms in which the ledger describes a path's past.
+//! The types in which the event log describes a path's past.
 
 use super::Object;
-use crate::path_key::Key;
+use crate::path_key::PathKey;
 use rustix::fs::FileType;
 use sbx_base::time::Timestamp;
 use sbx_host::fs::Metadata;
@@ -12,10 +12,10 @@ use serde::{Deserialize, Serialize};
 pub struct Stamp(u16, u64, i64, u32);
 
 impl Stamp {
-    pub fn of(status: &Metadata) -> Self {
-        match status.kind() {
-            FileType::Directory => Self(status.mode, 0, 0, 0),
-            _ => Self(status.mode, status.size, status.modified.seconds, status.modified.nanoseconds),
+    pub fn of(metadata: &Metadata) -> Self {
+        match metadata.kind() {
+            FileType::Directory => Self(metadata.mode, 0, 0, 0),
+            _ => Self(metadata.mode, metadata.size, metadata.modified.seconds, metadata.modified.nanoseconds),
         }
     }
 
@@ -84,13 +84,9 @@ pub struct Blob {
 #[serde(rename_all = "snake_case")]
 pub enum Place {
     /// The file at this path, as it was last seen.
-    Share(Key, Stamp),
-    Vault {
-        object: Object,
-        bytes: u64,
-        run: u64,
-        account: Account,
-    },
+    Share(PathKey, Stamp),
+    /// In the blob store.
+    Vault { object: Object, bytes: u64, run: u64, account: Account },
     /// The user replaced it before there was a copy.
     Lost,
 }
@@ -106,7 +102,7 @@ pub enum Author {
     Fixed,
 }
 
-/// What a copy in the vault counts against.
+/// What a copy in the blob store counts against.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Account {
@@ -180,8 +176,8 @@ pub struct Step {
     pub checkout: Option<Box<Checkout>>,
     /// Where the guest found the file that it has moved here. A move is undone at both ends or at neither.
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub moved_from: Option<Key>,
-    /// What it leaves at the path may have bytes that the guest has not seen, so masks judge that as the user's.
+    pub moved_from: Option<PathKey>,
+    /// What it leaves at the path may have bytes that the guest has not seen, so masks treat the file as the user's.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub is_unseen: bool,
 }
@@ -215,7 +211,7 @@ pub enum ReplacedBy {
 /// A version that no step leads back to any more.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Version {
-    pub path: Key,
+    pub path: PathKey,
     pub state: State,
     pub run: u64,
     pub time: Timestamp,

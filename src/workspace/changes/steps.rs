@@ -1,17 +1,17 @@
 //! Records the guest's changes as steps, and keeps whatever one would destroy.
 //!
-//! Every change to a share goes between [`Journal::before`] and [`Journal::after`].
+//! Every change to a share goes between [`Recorder::before`] and [`Recorder::after`].
 
 use super::entry::{Body, Entry};
-use super::event_log::{MAX_LEDGER, MAX_PATHS, Rename, Shortage, beneath};
+use super::event_log::{MAX_EVENT_LOG, MAX_PATHS, Rename, Shortage, beneath};
 use super::opened::{MAX_SMALL, Opened};
 use super::state::{Account, Author, Content, Place, State, Step, kind_of};
-use super::{Event, Journal, Stamp};
+use super::{Event, Recorder, Stamp};
 use crate::git::MAX_FILE;
 use crate::git::refs::Packed;
 use crate::guard::git_file::{GitFile, classify};
-use crate::path_key::Key;
-use crate::rooted_dirs::Folders;
+use crate::path_key::PathKey;
+use crate::rooted_dirs::RootedDirs;
 use rustix::io::{Errno, Result};
 use sbx_base::time::Timestamp;
 use sbx_host::fs::{Metadata, RenameMode};
@@ -42,17 +42,17 @@ pub struct Writing {
     is_idle: bool,
     /// If the path is a `packed-refs`, what it had.
     packed: Option<Arc<Packed>>,
-    moved_from: Option<Key>,
+    moved_from: Option<PathKey>,
 }
 
-impl Journal {
+impl Recorder {
     /// To be called before any change to `path`, which must not be made if this fails.
     pub fn before(&mut self, path: &Path, intent: Intent) -> Result<()> {
-        let now = self.folders.status(path)?;
+        let now = self.folders.metadata(path)?;
         self.before_given(path, now.as_ref(), intent)
     }
 
-    /// The same, for a caller who has the host's status already.
+    /// The same, for a caller who has the host's metadata already.
     pub fn before_given(&mut self, path: &Path, now: Option<&Metadata>, intent: Intent) -> Result<()> {
         let stamp = now.map(Stamp::of);
         let is_undisturbed = self.writing.get(path).is_some_and(|writing| writing.stamp == stamp);
@@ -78,7 +78,11 @@ impl Journal {
     }
 
     fn check_limits(&self) -> Result<()> {
-        if self.ledger.steps.len() > MAX_PATHS || self.ledger.length > MAX_LEDGER { Err(Errno::DQUOT) } else { Ok(()) }
+        if self.ledger.steps.len() > MAX_PATHS || self.ledger.length > MAX_EVENT_LOG {
+            Err(Errno::DQUOT)
+        } else {
+            Ok(())
+        }
     }
 
     fn open_step(&mut self, path: &Path, now: Option<&Metadata>, intent: Intent) -> Result<()> {
@@ -218,7 +222,7 @@ impl Journal {
         classify(&self.rules, path).filter(|(_, file)| *file == GitFile::Object).map(|(git, _)| git)
     }
 
-    /// To be called after each write to a file that stays open, with its new status.
+    /// To be called after each write to a file that stays open, with its new metadata.
     pub fn wrote(&mut self, path: &Path, now: &Metadata, bytes: u64) {
         if let Some(writing) = self.writing.get_mut(path) {
             writing.stamp = Some(Stamp::of(now));
@@ -229,7 +233,7 @@ impl Journal {
 
     /// To be called as soon as a change is over, whether or not it was made.
     pub fn after(&mut self, path: &Path) {
-        if let Ok(now) = self.folders.status(path) {
+        if let Ok(now) = self.folders.metadata(path) {
             self.close_as(path, now.as_ref().map(Stamp::of), Some(self.present_given(path, now.as_ref())));
         }
     }
@@ -237,7 +241,7 @@ impl Journal {
     /// Closes the step of a file that was open for a while, and that someone else may have changed since its last write.
     pub fn close(&mut self, path: &Path) {
         match self.last_written(path) {
-            Some(stamp) if self.folders.status(path).map(|now| now.as_ref().map(Stamp::of)) != Ok(stamp) => {
+            Some(stamp) if self.folders.metadata(path).map(|now| now.as_ref().map(Stamp::of)) != Ok(stamp) => {
                 self.close_as(path, stamp, None)
             }
             _ => self.after(path),
@@ -340,9 +344,11 @@ impl Journal {
             }
             let event = match last.filter(|last| last.after == before && last.stamp.is_none()) {
                 Some(last) => {
-                    Event::Close(Key(path), Some(Step { after, ..last }).filter(|step| step.before != step.after))
+                    Event::Close(PathKey(path), Some(Step { after, ..last }).filter(|step| step.before != step.after))
                 }
-                None => Event::Begin(Key::from(&path), Step { after, is_open: false, ..self.new_step(&path, before) }),
+                None => {
+                    Event::Begin(PathKey::from(&path), Step { after, is_open: false, ..self.new_step(&path, before) })
+                }
             };
             self.record(&event)?;
         }
@@ -350,7 +356,7 @@ impl Journal {
     }
 
     /// Makes one change, of which each of `paths` is part.
-    pub fn around<T>(&mut self, paths: &[(&Path, Intent)], change: impl FnOnce(&Folders) -> Result<T>) -> Result<T> {
+    pub fn around<T>(&mut self, paths: &[(&Path, Intent)], change: impl FnOnce(&RootedDirs) -> Result<T>) -> Result<T> {
         self.around_unseen(paths, false, change)
     }
 
@@ -359,7 +365,7 @@ impl Journal {
         &mut self,
         paths: &[(&Path, Intent)],
         is_unseen: bool,
-        change: impl FnOnce(&Folders) -> Result<T>,
+        change: impl FnOnce(&RootedDirs) -> Result<T>,
     ) -> Result<T> {
         self.around_with(paths, |journal| {
             // What is deleted, or only gets a second name, is as seen as it was.
@@ -429,7 +435,8 @@ impl Journal {
             let content = self.writing.get_mut(&**old).and_then(|writing| writing.unchanged.take());
             // The digest of an index is of another kind.
             let content = content.filter(|_| !self.is_index(old) && !self.is_index(new));
-            let found_at = |step: &Step| step.moved_from.clone().or((!step.before.is_absent()).then(|| Key::from(old)));
+            let found_at =
+                |step: &Step| step.moved_from.clone().or((!step.before.is_absent()).then(|| PathKey::from(old)));
             carried.push((new, content, self.ledger.last_step(old).and_then(found_at)));
         }
         for (path, content, moved_from) in carried {
@@ -444,9 +451,9 @@ impl Journal {
         if !self.is_as_left(path) {
             return set_times();
         }
-        let old = self.folders.status(path)?.as_ref().map(Stamp::of);
+        let old = self.folders.metadata(path)?.as_ref().map(Stamp::of);
         set_times()?;
-        let Some(now) = self.folders.status(path)? else { return Ok(()) };
+        let Some(now) = self.folders.metadata(path)? else { return Ok(()) };
         let stamp = Stamp::of(&now);
         if let Some((id, _, author)) = self.blob_at(path).filter(|(_, last_seen, _)| Some(*last_seen) == old) {
             self.set_blob(id, Place::Share(path.into(), stamp), author)?;
@@ -464,7 +471,7 @@ impl Journal {
         !self.writing.is_empty()
     }
 
-    /// Closes the steps of open files that have had no write since the last call. Then the ledger has the guest's
+    /// Closes the steps of open files that have had no write since the last call. Then the event log has the guest's
     /// result, before a user who edits such a file can be taken for the guest.
     pub fn close_idle_steps(&mut self) {
         let mut idle = Vec::new();
@@ -476,10 +483,10 @@ impl Journal {
         idle.iter().for_each(|path| self.close(path));
     }
 
-    /// Finishes what is under way, or was when a file server was killed. Only with the ledger locked.
+    /// Finishes what is under way, or was when a file server was killed. Only with the event log locked.
     pub fn close_all_steps(&mut self) -> Result<()> {
         if let Some(Rename { to, inode, .. }) = &self.ledger.renaming {
-            let has_happened = matches!(self.folders.status(to), Ok(Some(found)) if found.inode == *inode);
+            let has_happened = matches!(self.folders.metadata(to), Ok(Some(found)) if found.inode == *inode);
             self.record(&Event::Renamed(has_happened))?;
         }
         let open = self.ledger.steps.keys().filter(|path| self.is_busy(path) && self.folders.root_of(path).is_some());

@@ -1,4 +1,4 @@
-//! Follows the ledger for what the guest does to its shares.
+//! Follows the event log as it grows, to tell the audit log what the guest does to its shares.
 
 use std::collections::BTreeMap;
 use std::fs::File;
@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 
-use super::{Event, Journal, Shadow, ShadowKind};
+use super::{Event, OverlayEntry, OverlayKind, Recorder};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum FileEvent {
@@ -19,15 +19,15 @@ pub enum FileEvent {
     Refused,
 }
 
-pub struct Feed {
+pub struct EventTail {
     file: File,
     offset: u64,
 }
 
-impl Feed {
+impl EventTail {
     /// From now on.
     pub fn open(folder: &Path) -> Result<Self> {
-        let (file, _) = Journal::files(folder)?;
+        let (file, _) = Recorder::files(folder)?;
         Ok(Self { offset: file.metadata()?.len(), file })
     }
 
@@ -48,7 +48,7 @@ impl Feed {
                     Some((path.0, FileEvent::Deleted))
                 }
                 Some(Event::Begin(path, _) | Event::Reopen(path)) => Some((path.0, FileEvent::Wrote)),
-                Some(Event::Shadow(path, Some(Shadow { kind: ShadowKind::Held, .. }))) => {
+                Some(Event::Shadow(path, Some(OverlayEntry { kind: OverlayKind::Held, .. }))) => {
                     Some((path.0, FileEvent::Held))
                 }
                 Some(Event::Refused(path)) => Some((path.0, FileEvent::Refused)),

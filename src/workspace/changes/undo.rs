@@ -7,9 +7,9 @@ use super::git::Repositories;
 use super::plan::{Mode, Plan, Plans, merge_mode};
 use super::report::is_chosen;
 use super::state::{Author, Place, ReplacedBy};
-use super::{Changes, Event, Journal};
+use super::{Changes, Event, Recorder};
 use crate::changes::outcome::Conflict;
-use crate::path_key::Key;
+use crate::path_key::PathKey;
 use anyhow::Result;
 use sbx_base::progress::Progress;
 use std::collections::{BTreeMap, BTreeSet, HashSet};
@@ -48,7 +48,7 @@ impl Changes {
     }
 }
 
-impl Journal {
+impl Recorder {
     fn undo(&mut self, scope: &Scope, progress: &dyn Progress) -> Result<Undone> {
         let in_scope = |path: &Path| is_chosen(path, &scope.paths) && self.folders.root_of(path).is_some();
         let changed = self
@@ -63,7 +63,7 @@ impl Journal {
         for (path, mode) in folder_modes.iter().rev() {
             let is_folder = self
                 .folders
-                .status(path)
+                .metadata(path)
                 .is_ok_and(|now| now.is_some_and(|now| now.kind().is_dir() && now.mode != *mode));
             if is_folder && let Err(error) = set_mode(&self.folders, path, *mode) {
                 undone.left.push((path.0.clone(), error.into()));
@@ -93,11 +93,11 @@ impl Journal {
     }
 
     /// The guest may have locked a folder against its owner. Returns the modes that they had.
-    fn unlock_folders(&self, paths: &[Key]) -> BTreeMap<Key, u16> {
+    fn unlock_folders(&self, paths: &[PathKey]) -> BTreeMap<PathKey, u16> {
         let mut modes = BTreeMap::new();
         let inside = paths.iter().flat_map(|path| path.ancestors()).filter(|path| self.folders.root_of(path).is_some());
         for folder in BTreeSet::from_iter(inside) {
-            if let Ok(Some(now)) = self.folders.status(folder)
+            if let Ok(Some(now)) = self.folders.metadata(folder)
                 && now.kind().is_dir()
                 && now.mode & 0o700 != 0o700
                 && set_mode(&self.folders, folder, now.mode | 0o700).is_ok()
@@ -111,9 +111,9 @@ impl Journal {
     /// Leaves in `folder_modes` the mode that each folder is to get.
     fn restore(
         &mut self,
-        paths: &[Key],
+        paths: &[PathKey],
         scope: &Scope,
-        folder_modes: &mut BTreeMap<Key, u16>,
+        folder_modes: &mut BTreeMap<PathKey, u16>,
         progress: &dyn Progress,
     ) -> Result<Plans> {
         self.sweep(paths.iter().map(|path| &**path));
@@ -205,12 +205,12 @@ impl Journal {
         Ok(())
     }
 
-    fn plan_path(&self, path: &Key, scope: &Scope, mode: Mode) -> Plan {
+    fn plan_path(&self, path: &PathKey, scope: &Scope, mode: Mode) -> Plan {
         let steps = self.ledger.steps.get(path).map_or(&[][..], |steps| steps);
         self.plan(path, self.segments(path, steps, &scope.runs), mode)
     }
 
-    fn plan_all(&self, paths: &[Key], scope: &Scope) -> Plans {
+    fn plan_all(&self, paths: &[PathKey], scope: &Scope) -> Plans {
         let mode = if scope.force { Mode::Force } else { Mode::Usual };
         let mut plans = Plans::from_iter(paths.iter().map(|path| (path.clone(), self.plan_path(path, scope, mode))));
         for path in paths {
@@ -225,7 +225,7 @@ impl Journal {
     }
 
     /// A file that was moved may leave its place only for its old one. If it stays, that may strand others in turn.
-    fn keep_moves_whole(&self, paths: &[Key], plans: &mut Plans, scope: &Scope) {
+    fn keep_moves_whole(&self, paths: &[PathKey], plans: &mut Plans, scope: &Scope) {
         let mut staying = HashSet::new();
         loop {
             let arriving = HashSet::<_>::from_iter(plans.values().filter_map(|plan| Some(plan.wanted.kept()?.blob)));
@@ -262,16 +262,16 @@ impl Journal {
     /// Returns how many files that was.
     fn drop_held(&mut self, scope: &Scope) -> Result<usize> {
         let held =
-            self.held().filter(|(path, shadow)| scope.runs.contains(&shadow.run) && is_chosen(path, &scope.paths));
+            self.held().filter(|(path, overlaid)| scope.runs.contains(&overlaid.run) && is_chosen(path, &scope.paths));
         let mut dropped = 0;
-        let held = held.map(|(path, shadow)| (path.to_owned(), *shadow, self.is_held_along(path, shadow)));
-        for (path, shadow, is_along) in Vec::from_iter(held) {
+        let held = held.map(|(path, overlaid)| (path.to_owned(), *overlaid, self.is_held_along(path, overlaid)));
+        for (path, overlaid, is_along) in Vec::from_iter(held) {
             if !is_along {
-                let version = self.keep_copy(&path, &self.held_entry(&shadow)?)?;
+                let version = self.keep_copy(&path, &self.held_entry(&overlaid)?)?;
                 self.keep_version(&path, version, ReplacedBy::Dropped, None)?;
                 dropped += usize::from(!self.present(&path).is_ok_and(|now| now.is_folder()));
             }
-            self.stop_keeping(&path, self.held_commit(&path, &shadow));
+            self.stop_keeping(&path, self.held_commit(&path, &overlaid));
             self.end_hold(&path)?;
         }
         Ok(dropped)

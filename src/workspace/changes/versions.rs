@@ -6,12 +6,12 @@ use super::opened::sha256;
 use super::plan::{Plan, Plans};
 use super::report::is_chosen;
 use super::state::{Author, Blob, Place, ReplacedBy, Version};
-use super::{Changes, Journal};
+use super::{Changes, Recorder};
 use crate::changes::outcome::Conflict;
 use crate::copy::{Source, land_from};
 use crate::guard::git_file::{GitFile, classify};
-use crate::path_key::Key;
-use crate::rooted_dirs::Folders;
+use crate::path_key::PathKey;
+use crate::rooted_dirs::RootedDirs;
 use anyhow::{Context, Result};
 use sbx_base::error::hinted;
 use sbx_base::progress::Progress;
@@ -40,7 +40,7 @@ impl KeptVersion {
     }
 }
 
-impl Journal {
+impl Recorder {
     fn kept_version(&self, version: &Version) -> Option<KeptVersion> {
         let Version { path, state, run, time, replaced_by, offset, backup_of } = version;
         if let Some(Blob { place: Place::Vault { .. }, author: Author::User | Author::Fixed }) =
@@ -117,7 +117,7 @@ impl Changes {
         }
         let write = || {
             let file = std::path::absolute(file)?;
-            let folders = Folders::at(file.parent().unwrap_or(&file))?;
+            let folders = RootedDirs::at(file.parent().unwrap_or(&file))?;
             let (journal, mode) = (&self.journal, version.entry.mode().unwrap_or(0) & 0o777 | 0o600);
             let _step = progress.wait("Copying");
             match version.entry.body() {
@@ -164,7 +164,7 @@ impl Changes {
             }
             journal.sweep([path]);
             let plan = Plan { wanted: version.entry.clone(), ..Plan::new(now, Vec::new()) };
-            let mut plans = Plans::from([(Key::from(path), plan)]);
+            let mut plans = Plans::from([(PathKey::from(path), plan)]);
             journal.carry_out(&mut plans, progress)?;
             Ok(plans.into_values().find_map(|plan| plan.conflict))
         })

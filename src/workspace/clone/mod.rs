@@ -10,7 +10,8 @@ mod tests;
 mod uncommitted;
 
 pub use import::Tip;
-pub use repository_url::Address;
+pub use repository_url::RepositoryUrl as Address;
+pub use repository_url::RepositoryUrl;
 
 use anyhow::{Context, Result};
 use gix::ObjectId;
@@ -187,12 +188,12 @@ impl Repository {
         Ok(refs)
     }
 
-    /// Each remote on the network, without the login that its address may hold.
+    /// Each remote on the network, without the login that its URL may hold.
     pub fn remotes(&self) -> Vec<(String, String)> {
         let config = self.git.config_snapshot();
         let address = |name: String| {
             let url = config.string(format!("remote.{name}.url").as_str())?.to_string();
-            Some((name, Address::without_login(&url)?))
+            Some((name, RepositoryUrl::without_login(&url)?))
         };
         self.git.remote_names().iter().map(ToString::to_string).filter_map(address).collect()
     }

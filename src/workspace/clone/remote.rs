@@ -10,12 +10,12 @@ fn quoted(value: &str) -> String {
 }
 
 impl Repository {
-    /// `link` is an address and the command that serves it. `None` removes the remote, and leaves its branches.
+    /// `link` is a URL and the command that serves it. `None` removes the remote, and leaves its branches.
     pub fn set_remote(&self, name: &str, link: Option<(&str, &str)>) -> Result<()> {
         let path = self.git.common_dir().join("config").canonicalize()?;
-        let patience = gix::lock::acquire::Fail::AfterDurationWithBackoff(std::time::Duration::from_secs(5));
+        let lock_timeout = gix::lock::acquire::Fail::AfterDurationWithBackoff(std::time::Duration::from_secs(5));
         let edit = || {
-            let mut lock = gix::lock::File::acquire_to_update_resource(&path, patience, None, Default::default())?;
+            let mut lock = gix::lock::File::acquire_to_update_resource(&path, lock_timeout, None, Default::default())?;
             let (old, mut is_ours) = (std::fs::read(&path)?, false);
             for line in old.split_inclusive(|byte| *byte == b'\n') {
                 if line.trim_ascii_start().starts_with(b"[") {

@@ -1,4 +1,4 @@
-//! The address of a repository on the network, or of a pull request in one.
+//! The URL of a repository on the network, or of a pull request in one.
 
 use anyhow::Result;
 use sbx_base::error::hinted;
@@ -6,13 +6,13 @@ use serde::{Deserialize, Serialize};
 use url::Url;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Address {
+pub struct RepositoryUrl {
     pub url: Url,
     /// Where the server keeps a pull request, such as `refs/pull/7`.
     pub request: Option<String>,
 }
 
-/// `user@host:path` is short for an SSH address.
+/// `user@host:path` is short for an SSH URL.
 fn as_url(text: &str) -> Option<Url> {
     let short = || {
         text.split_once(':')
@@ -22,8 +22,8 @@ fn as_url(text: &str) -> Option<Url> {
     Url::parse(text).ok().filter(|url| matches!(url.scheme(), "http" | "https" | "ssh" | "git")).or_else(short)
 }
 
-impl Address {
-    /// `None` if `text` is no address, and so may be a path. SSH becomes HTTPS, since a guest has no SSH key.
+impl RepositoryUrl {
+    /// `None` if `text` is no URL, and so may be a path. SSH becomes HTTPS, since a guest has no SSH key.
     pub fn parse(text: &str) -> Result<Option<Self>> {
         let Some(mut url) = as_url(text.trim()) else { return Ok(None) };
         if !url.scheme().starts_with("http") {
@@ -31,7 +31,7 @@ impl Address {
         }
         if !url.username().is_empty() || url.password().is_some() {
             return Err(hinted(
-                "that address holds a login, which would end up in the guest",
+                "that URL holds a login, which would end up in the guest",
                 "leave it out; or clone it here, and use --clone in that folder",
             ));
         }
@@ -68,7 +68,7 @@ impl Address {
     }
 }
 
-impl std::fmt::Display for Address {
+impl std::fmt::Display for RepositoryUrl {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         write!(f, "{}{}", self.url, self.request.as_ref().map(|request| format!(" ({request})")).unwrap_or_default())
     }
@@ -80,7 +80,7 @@ mod tests {
 
     #[test]
     fn what_people_paste_is_understood() {
-        let parse = |text| Address::parse(text).unwrap().map(|address| address.to_string());
+        let parse = |text| RepositoryUrl::parse(text).unwrap().map(|address| address.to_string());
         assert_eq!(parse("https://a.test/o/r/pull/7/files?w=1#x").unwrap(), "https://a.test/o/r (refs/pull/7)");
         assert_eq!(
             parse("https://a.test/g/o/r/-/merge_requests/8").unwrap(),
@@ -88,7 +88,7 @@ mod tests {
         );
         assert_eq!(parse(" git@a.test:o/r.git").unwrap(), "https://a.test/o/r.git");
         assert_eq!([parse("app:/src"), parse("./a@b:ro")], [None, None]);
-        assert!(Address::parse("https://hush@a.test/r").is_err());
-        assert_eq!(Address::without_login("https://me:hush@a.test/r?t=hush").unwrap(), "https://a.test/r");
+        assert!(RepositoryUrl::parse("https://hush@a.test/r").is_err());
+        assert_eq!(RepositoryUrl::without_login("https://me:hush@a.test/r?t=hush").unwrap(), "https://a.test/r");
     }
 }

@@ -1,7 +1,7 @@
 //! The tracked files that differ from the last commit. No filter is run to find out, so one may be counted needlessly.
 
 use super::{Repository, as_path};
-use crate::rooted_dirs::Folders;
+use crate::rooted_dirs::RootedDirs;
 use anyhow::Result;
 use gix::objs::tree::EntryKind;
 use rustix::fs::{FileType, OFlags};
@@ -19,7 +19,7 @@ impl Repository {
         };
         let committed = self.head()?.map(|head| self.files(head)).transpose()?.unwrap_or_default();
         let mut committed: BTreeMap<_, _> = committed.into_iter().map(|(path, kind, id)| (path, (kind, id))).collect();
-        let (tree, mut changed) = (Folders::at(&self.top)?, Vec::new());
+        let (tree, mut changed) = (RootedDirs::at(&self.top)?, Vec::new());
         for entry in index.entries() {
             let (name, path) = (as_path(entry.path(&index)), self.top.join(as_path(entry.path(&index))));
             if entry.mode.is_sparse() {
@@ -29,7 +29,7 @@ impl Repository {
             if entry.mode.is_submodule() || entry.flags.contains(gix::index::entry::Flags::SKIP_WORKTREE) {
                 continue;
             }
-            let is_same = then.zip(tree.status(&path).unwrap_or_default()).is_some_and(|((then, id), now)| {
+            let is_same = then.zip(tree.metadata(&path).unwrap_or_default()).is_some_and(|((then, id), now)| {
                 let (stat, time) = (entry.stat, now.modified);
                 let is_untouched = (stat.size, stat.mtime.secs, stat.mtime.nsecs)
                     == (now.size as u32, time.seconds as u32, time.nanoseconds);
@@ -51,7 +51,7 @@ impl Repository {
     /// Whether the file has a secret that the last commit has not, and so would be kept from a guest that shares it.
     pub fn adds_secret(&self, name: &Path) -> bool {
         let kind = FileKind::of(name);
-        let content = Folders::at(&self.top).ok().and_then(|tree| tree.read(&self.top.join(name), MAX_SCANNED).ok());
+        let content = RootedDirs::at(&self.top).ok().and_then(|tree| tree.read(&self.top.join(name), MAX_SCANNED).ok());
         let Some(content) = content else { return kind.is_suspect() && self.top.join(name).is_file() };
         let committed = || {
             let entry = self.git.head_commit().ok()?.tree().ok()?.lookup_entry_by_path(name).ok()??;
@@ -62,13 +62,15 @@ impl Repository {
 
     /// Writes `changes.tar` with those files as they are now, and `deleted` with the names of those that are no more.
     pub fn export_uncommitted(&self, names: &[PathBuf], source: &Path) -> Result<()> {
-        let (tree, tracked) =
-            (Folders::at(&self.top)?, std::collections::HashSet::<PathBuf>::from_iter(super::tracked_files(&self.top)));
+        let (tree, tracked) = (
+            RootedDirs::at(&self.top)?,
+            std::collections::HashSet::<PathBuf>::from_iter(super::tracked_files(&self.top)),
+        );
         let (mut archive, mut deleted) =
             (tar::Builder::new(File::create(source.join("changes.tar"))?), File::create(source.join("deleted"))?);
         for (name, path) in names.iter().map(|name| (name, self.top.join(name))) {
             // After `git rm --cached`, the file that is still there is no longer tracked, and is not shown.
-            let (now, mut header) = (tree.status(&path)?.filter(|_| tracked.contains(&path)), tar::Header::new_gnu());
+            let (now, mut header) = (tree.metadata(&path)?.filter(|_| tracked.contains(&path)), tar::Header::new_gnu());
             header.set_mode(now.map_or(0, |now| u32::from(now.mode) & 0o777));
             header.set_mtime(now.map_or(0, |now| now.modified.seconds.max(0) as u64));
             header.set_size(0);

@@ -1,7 +1,7 @@
 //! Reads a git config. Includes are never followed.
 
 use super::layout::common_folder;
-use crate::rooted_dirs::Folders;
+use crate::rooted_dirs::RootedDirs;
 use gix::bstr::BString;
 use std::collections::BTreeSet;
 use std::path::Path;
@@ -9,13 +9,13 @@ use std::path::Path;
 const MAX_CONFIG: u64 = 1 << 20;
 
 /// A value from a repository's own config.
-pub fn setting(folders: &Folders, git: &Path, key: &str) -> Option<BString> {
+pub fn setting(folders: &RootedDirs, git: &Path, key: &str) -> Option<BString> {
     let text = folders.read(&common_folder(git).join("config"), MAX_CONFIG).ok()?;
     let metadata = gix::config::file::Metadata::api();
     gix::config::File::from_bytes_no_includes(&text, metadata, Default::default()).ok()?.string(key)
 }
 
-pub fn hash_kind(folders: &Folders, git: &Path) -> gix::hash::Kind {
+pub fn hash_kind(folders: &RootedDirs, git: &Path) -> gix::hash::Kind {
     match setting(folders, git, "extensions.objectformat") {
         Some(name) if name == "sha256" => gix::hash::Kind::Sha256,
         _ => gix::hash::Kind::Sha1,

@@ -2,7 +2,7 @@
 
 use super::MAX_FILE;
 use super::store::{Difference, Entry, Store};
-use crate::rooted_dirs::Folders;
+use crate::rooted_dirs::RootedDirs;
 use gix::ObjectId;
 use gix::bstr::{BStr, BString, ByteSlice};
 use gix::index::entry::{Flags, Mode, Stat};
@@ -105,7 +105,7 @@ impl Index {
     }
 
     /// `None` if it is damaged. `git` is its folder, where a split index has the rest of its entries.
-    pub fn parse(bytes: &[u8], hash: gix::hash::Kind, folders: &Folders, git: &Path) -> Option<Self> {
+    pub fn parse(bytes: &[u8], hash: gix::hash::Kind, folders: &RootedDirs, git: &Path) -> Option<Self> {
         let state = decode(bytes, hash)?;
         let mut entries = entries_of(&state);
         if let Some(link) = state.link().filter(|link| !link.shared_index_checksum.is_null()) {

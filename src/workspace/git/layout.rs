@@ -1,7 +1,7 @@
 //! Where a repository keeps the folders of its worktrees.
 
 use crate::path_key::normalise;
-use crate::rooted_dirs::Folders;
+use crate::rooted_dirs::RootedDirs;
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
@@ -12,7 +12,7 @@ pub fn common_folder(git: &Path) -> &Path {
 }
 
 /// The git folders of all of a repository's worktrees, its own among them.
-pub fn git_folders(folders: &Folders, common: &Path) -> Vec<PathBuf> {
+pub fn git_folders(folders: &RootedDirs, common: &Path) -> Vec<PathBuf> {
     let list = common.join("worktrees");
     let linked = folders.list(&list).unwrap_or_default().into_iter().map(|(name, _)| list.join(name));
     linked.chain([common.into()]).collect()

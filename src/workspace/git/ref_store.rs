@@ -2,7 +2,7 @@
 
 use super::refs::{MAX_REF, Packed, ids_in, packed_line, parse_packed, parse_ref};
 use super::{MAX_FILE, reftable};
-use crate::rooted_dirs::Folders;
+use crate::rooted_dirs::RootedDirs;
 use gix::ObjectId;
 use gix::bstr::ByteSlice;
 use std::collections::BTreeSet;
@@ -10,10 +10,10 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 /// The refs beneath `prefix` of the repository in `common`.
-pub fn list(folders: &Folders, common: &Path, prefix: &str) -> Packed {
+pub fn list(folders: &RootedDirs, common: &Path, prefix: &str) -> Packed {
     let mut refs = reftable::read(folders, common).unwrap_or_else(|| {
         let mut refs = parse_packed(&folders.read(&common.join("packed-refs"), MAX_FILE).unwrap_or_default());
-        // A lock has what a ref may be about to become, which nobody has judged.
+        // A lock has what a ref may be about to become, which nobody has checked.
         let is_lock = |path: &PathBuf| path.as_os_str().as_bytes().ends_with(b".lock");
         for path in folders.files_beneath(&common.join(prefix)).into_iter().filter(|path| !is_lock(path)) {
             let value = folders.read(&path, MAX_REF).ok().and_then(|bytes| parse_ref(&bytes));
@@ -26,7 +26,7 @@ pub fn list(folders: &Folders, common: &Path, prefix: &str) -> Packed {
 }
 
 /// The value of the ref `name` in the git folder `git`.
-pub fn value(folders: &Folders, git: &Path, name: &Path) -> Option<String> {
+pub fn value(folders: &RootedDirs, git: &Path, name: &Path) -> Option<String> {
     if let Some(mut refs) = reftable::read(folders, git) {
         return refs.remove(name);
     }
@@ -41,7 +41,7 @@ pub fn value(folders: &Folders, git: &Path, name: &Path) -> Option<String> {
 }
 
 /// All that the repository in `common` has.
-pub fn stashes(folders: &Folders, common: &Path) -> BTreeSet<ObjectId> {
+pub fn stashes(folders: &RootedDirs, common: &Path) -> BTreeSet<ObjectId> {
     let log = folders.read(&common.join("logs/refs/stash"), MAX_FILE).unwrap_or_default();
     let stored = reftable::logs(folders, common).into_iter().filter(|(name, _)| name == b"refs/stash");
     ids_in(&log).chain(stored.map(|(_, entry)| entry.ids[1])).collect()

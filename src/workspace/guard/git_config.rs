@@ -1,4 +1,4 @@
-//! Judges a change to a git config.
+//! Checks a change to a git config.
 //!
 //! It does not try to read the file as git would. It knows a few very plain kinds of line, and
 //! all other lines must stay exactly as they were, in the same sections and the same order.
@@ -11,7 +11,7 @@ pub fn is_allowed_key(key: &str) -> bool {
     LISTS.git_keys.iter().any(|known| glob(known, key))
 }
 
-/// An address would let the guest choose where the user's next push goes, so only its own repositories get one.
+/// A URL would let the guest choose where the user's next push goes, so only its own repositories get one.
 fn is_allowed(section: &str, line: &str, may_have_remotes: bool) -> bool {
     let Some((name, value)) = line.split_once('=').map(|(name, value)| (name.trim_matches([' ', '\t']), value.trim()))
     else {

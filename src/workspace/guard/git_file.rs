@@ -36,7 +36,7 @@ fn folder_of<'a>(rules: &Rules, path: &'a Path) -> Option<&'a Path> {
     let outermost = rules.git_folder_of(path.parent()?)?;
     let is_known = |folder: &&Path| *folder == outermost || rules.survey.git_folders.contains(*folder);
     let mut folder = path.ancestors().skip(1).find(is_known)?;
-    // The survey may not have seen a new worktree or submodule yet.
+    // The scan may not have seen a new worktree or submodule yet.
     loop {
         let names =
             Vec::from_iter(path.strip_prefix(folder).ok()?.iter().map(|name| name.to_str().unwrap_or_default()));

@@ -2,13 +2,13 @@
 
 use super::{GIT, Guarded, Rules, git_config, rebase_todo, references};
 use crate::path_key::normalise;
-use crate::rooted_dirs::Folders;
+use crate::rooted_dirs::RootedDirs;
 use rustix::fs::FileType;
 use sbx_base::path_patterns::folded;
 use std::path::{Component, Path, PathBuf};
 
-/// A larger file is never judged harmless.
-pub const MAX_JUDGED: u64 = 4 << 20;
+/// A larger file is never checked harmless.
+pub const MAX_CHECKED: u64 = 4 << 20;
 const STRATEGIES: [&str; 6] = ["ort", "recursive", "resolve", "octopus", "ours", "subtree"];
 
 /// A regular file as it would be after a change.
@@ -26,7 +26,7 @@ fn is_ref(text: &str) -> bool {
 }
 
 impl Rules {
-    pub fn is_harmless(&self, folders: &Folders, path: &Path, why: &Guarded<'_>, change: &Proposal<'_>) -> bool {
+    pub fn is_harmless(&self, folders: &RootedDirs, path: &Path, why: &Guarded<'_>, change: &Proposal<'_>) -> bool {
         let new = change.new;
         match why {
             Guarded::Listed | Guarded::IgnoreRules => false,
@@ -65,7 +65,7 @@ impl Rules {
     /// Taking away a pointer or a rebase's state runs nothing. Taking away the user's hook or setting is theirs to allow.
     pub fn is_harmless_to_remove(
         &self,
-        folders: &Folders,
+        folders: &RootedDirs,
         path: &Path,
         why: &Guarded<'_>,
         is_guests_own: bool,
@@ -73,7 +73,7 @@ impl Rules {
         match why {
             Guarded::Listed | Guarded::IgnoreRules => false,
             Guarded::Manifest => {
-                let text = folders.read(path, MAX_JUDGED).unwrap_or_default();
+                let text = folders.read(path, MAX_CHECKED).unwrap_or_default();
                 references::hook_settings(&String::from_utf8_lossy(&text)).is_none()
             }
             Guarded::InGitFolder(folder, names) if names[0] == "hooks" || names[0].starts_with("config") => {
@@ -83,27 +83,27 @@ impl Rules {
         }
     }
 
-    fn is_harmless_as_it_is(&self, folders: &Folders, folder: &Path, file: &Path) -> bool {
+    fn is_harmless_as_it_is(&self, folders: &RootedDirs, folder: &Path, file: &Path) -> bool {
         // With a second name, it could be rewritten through that.
-        let status = folders
-            .status(file)
+        let metadata = folders
+            .metadata(file)
             .ok()
             .flatten()
-            .filter(|status| status.kind() == FileType::RegularFile && status.links == 1);
-        let text = folders.read(file, MAX_JUDGED).ok().and_then(|bytes| String::from_utf8(bytes).ok());
+            .filter(|metadata| metadata.kind() == FileType::RegularFile && metadata.links == 1);
+        let text = folders.read(file, MAX_CHECKED).ok().and_then(|bytes| String::from_utf8(bytes).ok());
         let why = Guarded::InGitFolder(folder, file.strip_prefix(folder).map(folded).unwrap_or_default());
-        status.zip(text).is_some_and(|(status, new)| {
+        metadata.zip(text).is_some_and(|(metadata, new)| {
             self.is_harmless(
                 folders,
                 file,
                 &why,
-                &Proposal { old: "", new: &new, is_executable: status.mode & 0o111 != 0, is_guests_own: false },
+                &Proposal { old: "", new: &new, is_executable: metadata.mode & 0o111 != 0, is_guests_own: false },
             )
         })
     }
 
     /// What would be guarded if `folder` were a git folder.
-    pub(super) fn git_files(&self, folders: &Folders, folder: &Path) -> Vec<PathBuf> {
+    pub(super) fn git_files(&self, folders: &RootedDirs, folder: &Path) -> Vec<PathBuf> {
         let (mut files, mut pending) = (Vec::new(), vec![folder.to_owned()]);
         while let Some(at) = pending.pop() {
             // What cannot be listed counts as a file, which is then not found harmless.
@@ -121,7 +121,7 @@ impl Rules {
     }
 
     /// Whether a `.git` file leads to a worktree's or a submodule's part of a git folder that is guarded.
-    fn points_home(&self, folders: &Folders, path: &Path, text: &str) -> bool {
+    fn points_home(&self, folders: &RootedDirs, path: &Path, text: &str) -> bool {
         let Some(target) = text
             .strip_prefix("gitdir: ")
             .map(|rest| Path::new(rest.trim_end_matches('\n')))
@@ -141,6 +141,6 @@ impl Rules {
         };
         is_plain
             && target.ancestors().skip(1).any(is_part)
-            && folders.status(&target).is_ok_and(|found| found.is_some_and(|found| found.kind().is_dir()))
+            && folders.metadata(&target).is_ok_and(|found| found.is_some_and(|found| found.kind().is_dir()))
     }
 }

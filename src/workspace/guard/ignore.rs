@@ -1,7 +1,7 @@
 //! Whether git ignores a path.
 
-use super::Outside;
-use crate::rooted_dirs::Folders;
+use super::ScanContext;
+use crate::rooted_dirs::RootedDirs;
 use gix::glob::{pattern::Case, wildmatch::Mode};
 use sbx_base::path_patterns::fold;
 use std::os::unix::ffi::OsStrExt;
@@ -36,18 +36,18 @@ pub fn folder_ruled_by(file: &Path) -> Option<&Path> {
     }
 }
 
-pub fn rules_in(folders: &Folders, file: &Path) -> Vec<u8> {
+pub fn rules_in(folders: &RootedDirs, file: &Path) -> Vec<u8> {
     folders.read(file, MAX_FILE).unwrap_or_default()
 }
 
-pub fn is_ignored(folders: &Folders, outside: &Outside, path: &Path, is_folder: bool) -> bool {
+pub fn is_ignored(folders: &RootedDirs, outside: &ScanContext, path: &Path, is_folder: bool) -> bool {
     is_ignored_by(folders, outside, path, is_folder, &|file| rules_in(folders, &file))
 }
 
 /// `read` gives what each file with rules has in it.
 pub fn is_ignored_by(
-    folders: &Folders,
-    outside: &Outside,
+    folders: &RootedDirs,
+    outside: &ScanContext,
     path: &Path,
     is_folder: bool,
     read: &dyn Fn(PathBuf) -> Vec<u8>,

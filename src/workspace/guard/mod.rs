@@ -10,11 +10,12 @@ mod scan;
 mod shell;
 pub mod worktrees;
 
-pub use scan::{Candidates, Outside, Survey};
+pub use scan::ScanContext as Outside;
+pub use scan::{Candidates, Scan, ScanContext};
 
 use crate::copy::TEMPORARY;
 use crate::git::RECORD;
-use crate::rooted_dirs::Folders;
+use crate::rooted_dirs::RootedDirs;
 use rustix::fs::FileType;
 use sbx_base::path_patterns::{self, Patterns, folded};
 use sbx_base::size::Size;
@@ -91,14 +92,14 @@ pub enum Guarded<'a> {
 }
 
 pub struct Rules {
-    pub survey: Survey,
+    pub survey: Scan,
     own_held: Patterns,
     flagged: Patterns,
     own_masked: Patterns,
     unmasked: Patterns,
     own_guest_only: Patterns,
     shared: Patterns,
-    /// The survey's held paths, folded, and the folders above them.
+    /// The scan's held paths, folded, and the folders above them.
     found: HashSet<Vec<String>>,
     above_found: HashSet<Vec<String>>,
     /// The files that triggers run, folded: by their whole paths, and by those from the top of any worktree.
@@ -109,10 +110,10 @@ pub struct Rules {
 impl Rules {
     /// With nothing known of any folder.
     pub fn of(settings: Settings) -> Self {
-        Self::new(Survey { settings, ..Survey::default() })
+        Self::new(Scan { settings, ..Scan::default() })
     }
 
-    pub fn new(survey: Survey) -> Self {
+    pub fn new(survey: Scan) -> Self {
         let own = &survey.settings;
         let found: HashSet<_> = survey.held.iter().map(|path| folded(path)).collect();
         let referenced = Vec::from_iter(survey.referenced.iter().map(|path| path.0.clone()));
@@ -134,14 +135,14 @@ impl Rules {
     }
 
     /// A path's folded names, from its share's root.
-    pub fn relative(&self, folders: &Folders, path: &Path) -> Vec<String> {
+    pub fn relative(&self, folders: &RootedDirs, path: &Path) -> Vec<String> {
         let share = self.survey.roots.iter().map(|root| &root.0).find(|root| path.starts_with(root));
         let root = share.or_else(|| folders.root_of(path).map(|(root, _)| root));
         root.and_then(|root| path.strip_prefix(root).ok()).map(folded).unwrap_or_default()
     }
 
     /// Whether the host runs the commands in this file, as opposed to only reading it.
-    pub fn is_run(&self, folders: &Folders, path: &Path) -> bool {
+    pub fn is_run(&self, folders: &RootedDirs, path: &Path) -> bool {
         let names = folded(path);
         let is_hook = || {
             let folder = path.parent().unwrap_or(path);
@@ -163,11 +164,11 @@ impl Rules {
         }
     }
 
-    /// A repository's hooks run in each of its worktrees, even in one that the survey has not seen yet.
-    fn is_referenced(&self, folders: &Folders, path: &Path, names: &[String]) -> bool {
+    /// A repository's hooks run in each of its worktrees, even in one that the scan has not seen yet.
+    fn is_referenced(&self, folders: &RootedDirs, path: &Path, names: &[String]) -> bool {
         let is_in_worktree = |script: &Vec<String>| {
             let top = path.ancestors().nth(script.len()).filter(|_| names.ends_with(script));
-            top.is_some_and(|top| matches!(folders.status(&top.join(".git")), Ok(Some(it)) if !it.kind().is_dir()))
+            top.is_some_and(|top| matches!(folders.metadata(&top.join(".git")), Ok(Some(it)) if !it.kind().is_dir()))
         };
         self.referenced.contains(names) || self.run_from_top.iter().any(is_in_worktree)
     }
@@ -180,10 +181,10 @@ impl Rules {
         path.file_name().is_some_and(|name| is_git(name.as_encoded_bytes())) || self.survey.git_folders.contains(path)
     }
 
-    fn is_git_folder(&self, folders: &Folders, path: &Path) -> bool {
+    fn is_git_folder(&self, folders: &RootedDirs, path: &Path) -> bool {
         // If that cannot be told, it is taken for one.
         let has_head =
-            || folders.status(&path.join("HEAD")).map_or(true, |head| head.is_some_and(|head| !head.kind().is_dir()));
+            || folders.metadata(&path.join("HEAD")).map_or(true, |head| head.is_some_and(|head| !head.kind().is_dir()));
         self.is_known_git_folder(path) || (folders.root_of(path).is_some() && has_head())
     }
 
@@ -193,7 +194,7 @@ impl Rules {
     }
 
     /// For anything but a folder, which does nothing by being there.
-    pub fn guards<'a>(&self, folders: &Folders, path: &'a Path, kind: FileType) -> Option<Guarded<'a>> {
+    pub fn guards<'a>(&self, folders: &RootedDirs, path: &'a Path, kind: FileType) -> Option<Guarded<'a>> {
         let (names, is_link) = (folded(path), kind.is_symlink());
         let own = self.relative(folders, path);
         let is_listed = [(&*HELD, &names), (&self.own_held, &own)]
@@ -223,19 +224,19 @@ impl Rules {
         }
     }
 
-    /// Whether moving this folder would move a path that the survey found.
+    /// Whether moving this folder would move a path that the scan found.
     pub fn is_pinned(&self, path: &Path) -> bool {
         self.above_found.contains(&folded(path))
             || self.survey.git_folders.iter().any(|folder| folder.starts_with(path))
     }
 
     /// Whether it is right inside one.
-    pub fn is_in_git_folder(&self, folders: &Folders, path: &Path) -> bool {
+    pub fn is_in_git_folder(&self, folders: &RootedDirs, path: &Path) -> bool {
         path.parent().is_some_and(|folder| self.is_git_folder(folders, folder))
     }
 
     /// Whether the user has said to hide it, or a folder above it.
-    pub fn masks(&self, folders: &Folders, path: &Path) -> bool {
+    pub fn masks(&self, folders: &RootedDirs, path: &Path) -> bool {
         self.has_masks() && self.masks_names(&self.relative(folders, path))
     }
 
@@ -253,7 +254,7 @@ impl Rules {
     }
 
     /// Host and guest each have their own, and neither sees the other's.
-    pub fn is_guest_only(&self, folders: &Folders, path: &Path, is_folder: bool) -> bool {
+    pub fn is_guest_only(&self, folders: &RootedDirs, path: &Path, is_folder: bool) -> bool {
         let is_ignored = || ignore::is_ignored(folders, &self.survey.outside, path, true);
         self.is_guest_only_if(folders, path, is_folder, is_ignored)
     }
@@ -261,7 +262,7 @@ impl Rules {
     /// The same, for a caller who knows whether git ignores it.
     pub fn is_guest_only_if(
         &self,
-        folders: &Folders,
+        folders: &RootedDirs,
         path: &Path,
         is_folder: bool,
         is_ignored: impl Fn() -> bool,
@@ -297,7 +298,7 @@ impl Rules {
             .collect()
     }
 
-    pub fn flags(&self, folders: &Folders, path: &Path) -> bool {
+    pub fn flags(&self, folders: &RootedDirs, path: &Path) -> bool {
         self.flagged.covers(&self.relative(folders, path))
     }
 

@@ -60,7 +60,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn only_a_pick_by_a_whole_id_can_be_judged() {
+    fn only_a_pick_by_a_whole_id_can_be_checked() {
         let id = "a".repeat(40);
         let plain = format!("# exec\n\npick {id} one\n  fixup -C {id}\r\nlabel x\n");
         assert_eq!((adds_only_picks(b"", plain.as_bytes()), picks(plain.as_bytes()).count()), (true, 2));

@@ -1,9 +1,9 @@
-//! Walks the shares for what no pattern can tell: where configs, triggers and guarded links lead.
+//! Scans the shares for what no pattern can tell: where configs, triggers and guarded links lead.
 
 use super::{GUEST_ONLY, Guarded, Rules, Settings, git_config, references};
 use crate::git::config::entries;
-use crate::path_key::{Key, normalise};
-use crate::rooted_dirs::Folders;
+use crate::path_key::{PathKey, normalise};
+use crate::rooted_dirs::RootedDirs;
 use rustix::fs::FileType;
 use sbx_base::home::Home;
 use sbx_base::path_patterns::fold;
@@ -19,67 +19,68 @@ const MAX_INCLUDES: usize = 64;
 /// Of the files whose names say nothing, so many are offered for a look at their content.
 const MAX_CANDIDATES: usize = 5000;
 
-/// What bears on the shares from outside them. A command gathers it, since a supervisor has no environment.
+/// What bears on the shares from outside them. A command gathers it, since a supervisor has no environment variables.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct Outside {
-    home: Option<Key>,
+pub struct ScanContext {
+    home: Option<PathKey>,
     /// The user's own git configs, which apply to every repository.
-    git_configs: Vec<Key>,
+    git_configs: Vec<PathKey>,
     /// sbx itself, and the links by which the home folder or sbx's settings may lead into a share.
-    programs: Vec<Key>,
+    programs: Vec<PathKey>,
     /// Ignore rules, each with the folder that it is relative to.
-    pub(super) ignores: Vec<(Key, String)>,
+    pub(super) ignores: Vec<(PathKey, String)>,
     /// Where in the guest its git reads the user's own ignore rules, without the first slash, and those rules.
     #[serde(default)]
     pub ignore_files: Vec<(String, String)>,
 }
 
+/// What a walk of the shares has found. The event log keeps the latest.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct Survey {
+pub struct Scan {
     pub settings: Settings,
-    pub outside: Outside,
+    pub outside: ScanContext,
     /// The shares that need no protecting.
-    pub read_only: BTreeSet<Key>,
+    pub read_only: BTreeSet<PathKey>,
     /// All the shares. A command may reach folders around them too.
     #[serde(default)]
-    pub roots: BTreeSet<Key>,
-    pub held: BTreeSet<Key>,
+    pub roots: BTreeSet<PathKey>,
+    pub held: BTreeSet<PathKey>,
     /// The files that triggers run.
     #[serde(default)]
-    pub referenced: BTreeSet<Key>,
+    pub referenced: BTreeSet<PathKey>,
     /// Those of git's hooks again, from the top of a worktree.
     #[serde(default)]
-    pub run_from_top: BTreeSet<Key>,
+    pub run_from_top: BTreeSet<PathKey>,
     /// The first trigger that runs the project itself, and its command.
     #[serde(default)]
-    pub unfollowed: Option<(Key, String)>,
+    pub unfollowed: Option<(PathKey, String)>,
     #[serde(default)]
     pub has_hooks_in_manifests: bool,
-    /// What was found to be hidden, in whole or in part. The file server judges each file for itself.
-    pub masked: BTreeSet<Key>,
+    /// What was found to be hidden, in whole or in part. The file server checks each file for itself.
+    pub masked: BTreeSet<PathKey>,
     /// Those of them that git has in a pack, where they cannot be hidden.
     #[serde(default)]
-    pub packed: BTreeSet<Key>,
+    pub packed: BTreeSet<PathKey>,
     /// Where the links with a credential's name lead.
     #[serde(default)]
-    pub linked: BTreeSet<Key>,
+    pub linked: BTreeSet<PathKey>,
     /// The top of the worktree of each git folder.
     #[serde(default)]
-    pub worktrees: BTreeMap<Key, Key>,
-    pub git_folders: BTreeSet<Key>,
+    pub worktrees: BTreeMap<PathKey, PathKey>,
+    pub git_folders: BTreeSet<PathKey>,
     /// Once here, always here: the guest can edit `.gitignore`.
-    pub guest_only: BTreeSet<Key>,
+    pub guest_only: BTreeSet<PathKey>,
     /// Folders with a guest-only name that the guest has been shown.
-    pub shared: BTreeSet<Key>,
+    pub shared: BTreeSet<PathKey>,
     /// The admin folder of each worktree on the guest's own disk, and the `.git` file that it names.
     #[serde(default)]
-    pub own_worktrees: BTreeMap<Key, Key>,
+    pub own_worktrees: BTreeMap<PathKey, PathKey>,
 }
 
 /// Only a regular file: a guest may have left a pipe.
 fn read_text(path: &Path) -> String {
     let is_small_file =
-        path.metadata().is_ok_and(|found| found.is_file() && found.len() <= super::git_hazards::MAX_JUDGED);
+        path.metadata().is_ok_and(|found| found.is_file() && found.len() <= super::git_hazards::MAX_CHECKED);
     is_small_file
         .then(|| std::fs::read(path).ok())
         .flatten()
@@ -104,7 +105,7 @@ fn trail(path: &Path) -> Vec<PathBuf> {
     links
 }
 
-impl Outside {
+impl ScanContext {
     pub fn home(&self) -> Option<&Path> {
         self.home.as_deref()
     }
@@ -112,7 +113,7 @@ impl Outside {
     /// Each of `roots` comes with the user's own ignore rules for it.
     pub fn gather(home: &Home, git_configs: Vec<PathBuf>, roots: &[(&Path, &str)]) -> Self {
         let (user, config) = (dirs::home_dir(), dirs::config_dir());
-        let mut programs: Vec<Key> = std::env::current_exe().into_iter().map(Key).collect();
+        let mut programs: Vec<PathKey> = std::env::current_exe().into_iter().map(PathKey).collect();
         for folder in user.iter().chain(&config).chain([&home.config]) {
             programs.extend(
                 folder
@@ -122,22 +123,22 @@ impl Outside {
                     .flatten()
                     .map(|entry| entry.path())
                     .filter(|path| is_setting_link(path, user.as_deref()))
-                    .map(Key),
+                    .map(PathKey),
             );
         }
         let mut ignores = Vec::new();
         for (root, excludes) in roots {
-            ignores.push((Key::from(root), excludes.to_string()));
+            ignores.push((PathKey::from(root), excludes.to_string()));
             let top = root.ancestors().position(|folder| folder.join(".git").exists()).unwrap_or(0);
             for base in Vec::from_iter(root.ancestors().take(top + 1).skip(1)).into_iter().rev() {
                 ignores.extend(
-                    [".git/info/exclude", ".gitignore"].map(|file| (Key::from(base), read_text(&base.join(file)))),
+                    [".git/info/exclude", ".gitignore"].map(|file| (PathKey::from(base), read_text(&base.join(file)))),
                 );
             }
         }
         Self {
-            home: user.map(Key),
-            git_configs: git_configs.into_iter().map(Key).collect(),
+            home: user.map(PathKey),
+            git_configs: git_configs.into_iter().map(PathKey).collect(),
             programs,
             ignores,
             ignore_files: Vec::new(),
@@ -155,7 +156,7 @@ fn expand(path: &str, home: Option<&Path>) -> PathBuf {
     path.strip_prefix("~/").zip(home).map_or(path.into(), |(rest, home)| home.join(rest))
 }
 
-/// What a survey has seen besides.
+/// What a scan has seen besides.
 #[derive(Default)]
 pub struct Candidates {
     /// Those that are worth watching.
@@ -167,7 +168,7 @@ pub struct Candidates {
 }
 
 #[derive(Default)]
-struct Sightings {
+struct WalkResult {
     links: Vec<PathBuf>,
     /// Each git folder, and where git runs programs for it.
     repositories: Vec<(PathBuf, PathBuf)>,
@@ -176,9 +177,9 @@ struct Sightings {
     candidates: Candidates,
 }
 
-impl Survey {
+impl Scan {
     /// `is_guests_own` knows the folders that the guest made.
-    pub fn take(folders: &Folders, earlier: Self, is_guests_own: &dyn Fn(&Path) -> bool) -> (Self, Candidates) {
+    pub fn take(folders: &RootedDirs, earlier: Self, is_guests_own: &dyn Fn(&Path) -> bool) -> (Self, Candidates) {
         let lasting = Self {
             settings: earlier.settings,
             outside: earlier.outside,
@@ -203,11 +204,11 @@ impl Survey {
         (survey, seen.candidates)
     }
 
-    fn hold_trail(&mut self, folders: &Folders, path: &Path) {
-        self.held.extend(trail(path).into_iter().filter(|step| folders.root_of(step).is_some()).map(Key));
+    fn hold_trail(&mut self, folders: &RootedDirs, path: &Path) {
+        self.held.extend(trail(path).into_iter().filter(|step| folders.root_of(step).is_some()).map(PathKey));
     }
 
-    fn follow_triggers(&mut self, folders: &Folders, seen: &Sightings) {
+    fn follow_triggers(&mut self, folders: &RootedDirs, seen: &WalkResult) {
         let programs = self.outside.programs.iter().map(|path| path.0.clone());
         for path in Vec::from_iter(programs.chain(named_by_configs(&self.outside, None))) {
             self.hold_trail(folders, &path);
@@ -228,7 +229,7 @@ impl Survey {
             scripts.retain(|script| references::is_program(script, &read_text(script)));
             for trigger in hooks.iter().chain(&scripts).chain([&manifest]) {
                 let run = self.follow(folders, trigger, top);
-                self.run_from_top.extend(run.iter().filter_map(|path| path.strip_prefix(top).ok()).map(Key::from));
+                self.run_from_top.extend(run.iter().filter_map(|path| path.strip_prefix(top).ok()).map(PathKey::from));
             }
         }
         for trigger in &seen.triggers {
@@ -239,7 +240,7 @@ impl Survey {
     }
 
     /// Returns the files that it runs.
-    fn follow(&mut self, folders: &Folders, trigger: &Path, top: &Path) -> Vec<PathBuf> {
+    fn follow(&mut self, folders: &RootedDirs, trigger: &Path, top: &Path) -> Vec<PathBuf> {
         let read = |path: &Path| read_text(path).into_bytes();
         let found = references::follow(trigger, top, self.outside.home(), &read);
         self.has_hooks_in_manifests |= found.reads_manifests;
@@ -247,12 +248,12 @@ impl Survey {
         found.folders.iter().for_each(|folder| self.hold_trail(folders, folder));
         let files = found.files.iter().flat_map(|file| trail(file)).filter(|step| folders.root_of(step).is_some());
         let files = Vec::from_iter(files);
-        self.referenced.extend(files.iter().map(Key::from));
+        self.referenced.extend(files.iter().map(PathKey::from));
         files
     }
 
     /// A guarded link may lead to a folder that holds more links.
-    fn follow_links(&mut self, folders: &Folders, links: &[PathBuf]) {
+    fn follow_links(&mut self, folders: &RootedDirs, links: &[PathBuf]) {
         while !links.is_empty() {
             let rules = Rules::new(self.clone());
             for link in links {
@@ -265,7 +266,7 @@ impl Survey {
                 if (is_named && !rules.unmasks(&names)) || rules.masks_names(&names) {
                     let target =
                         trail(link).pop().filter(|target| folders.root_of(target).is_some() && !target.is_dir());
-                    self.linked.extend(target.filter(|target| FileKind::of(target) != FileKind::Example).map(Key));
+                    self.linked.extend(target.filter(|target| FileKind::of(target) != FileKind::Example).map(PathKey));
                 }
             }
             if *self == rules.survey {
@@ -275,8 +276,8 @@ impl Survey {
     }
 }
 
-fn walk(folders: &Folders, rules: &mut Rules, is_guests_own: &dyn Fn(&Path) -> bool) -> Sightings {
-    let mut seen = Sightings::default();
+fn walk(folders: &RootedDirs, rules: &mut Rules, is_guests_own: &dyn Fn(&Path) -> bool) -> WalkResult {
+    let mut seen = WalkResult::default();
     let roots = folders
         .0
         .iter()
@@ -294,7 +295,7 @@ fn walk(folders: &Folders, rules: &mut Rules, is_guests_own: &dyn Fn(&Path) -> b
         let has = |wanted: &str| entries.iter().any(|(name, _)| name == wanted);
         let is_git_folder = has("HEAD") && (has("objects") || has("commondir"));
         if is_git_folder {
-            rules.survey.git_folders.insert(Key::from(&folder));
+            rules.survey.git_folders.insert(PathKey::from(&folder));
             seen.repositories.push((folder.clone(), folder.clone()));
         }
         seen.repositories
@@ -338,7 +339,7 @@ fn walk(folders: &Folders, rules: &mut Rules, is_guests_own: &dyn Fn(&Path) -> b
 
 /// Notes whether a folder is guest-only, and says whether the walk goes into it.
 fn enters(
-    folders: &Folders,
+    folders: &RootedDirs,
     rules: &mut Rules,
     path: &Path,
     names: &[String],
@@ -350,7 +351,7 @@ fn enters(
         rules.survey.guest_only.insert(path.into());
         return false;
     }
-    rules.survey.shared.extend(has_the_name.then(|| Key::from(path)));
+    rules.survey.shared.extend(has_the_name.then(|| PathKey::from(path)));
     true
 }
 
@@ -366,7 +367,7 @@ fn git_folder_at(tree: &Path) -> Option<PathBuf> {
 }
 
 /// The files and folders that a repository's configs, and the user's, have git read or run.
-fn named_by_configs(outside: &Outside, repository: Option<(&Path, &Path)>) -> Vec<PathBuf> {
+fn named_by_configs(outside: &ScanContext, repository: Option<(&Path, &Path)>) -> Vec<PathBuf> {
     let mut configs: Vec<PathBuf> = outside.git_configs.iter().map(|path| path.0.clone()).collect();
     let (mut named, tree) = (configs.clone(), repository.map_or(Path::new("/"), |(_, tree)| tree));
     if let Some((folder, _)) = repository {
@@ -401,19 +402,23 @@ fn named_by_configs(outside: &Outside, repository: Option<(&Path, &Path)>) -> Ve
 }
 
 /// Where an admin folder says that its worktree's `.git` file is. The path may be relative to that folder.
-pub(super) fn worktree_pointer(folders: &Folders, admin: &Path) -> Option<PathBuf> {
-    let text = folders.read(&admin.join("gitdir"), super::git_hazards::MAX_JUDGED).ok()?;
+pub(super) fn worktree_pointer(folders: &RootedDirs, admin: &Path) -> Option<PathBuf> {
+    let text = folders.read(&admin.join("gitdir"), super::git_hazards::MAX_CHECKED).ok()?;
     Some(OsStr::from_bytes(text.trim_ascii_end()).into())
 }
 
 /// The worktrees that this guest made on its own disk. They stay its own after the record of that has aged.
-fn own_worktrees(folders: &Folders, survey: &Survey, is_guests_own: &dyn Fn(&Path) -> bool) -> BTreeMap<Key, Key> {
+fn own_worktrees(
+    folders: &RootedDirs,
+    survey: &Scan,
+    is_guests_own: &dyn Fn(&Path) -> bool,
+) -> BTreeMap<PathKey, PathKey> {
     let mut own = BTreeMap::new();
     for admin in survey.git_folders.iter().filter(|it| survey.own_worktrees.contains_key(*it) || is_guests_own(it)) {
         let Some(pointer) = worktree_pointer(folders, admin) else { continue };
         let is_on_host = git_folder_at(&admin.join(&pointer).with_file_name("")).is_some_and(|found| found == **admin);
         if !is_on_host {
-            own.insert(admin.clone(), Key(pointer));
+            own.insert(admin.clone(), PathKey(pointer));
         }
     }
     own

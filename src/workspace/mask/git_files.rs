@@ -43,15 +43,15 @@ impl Masks<'_> {
     /// The host's, with all that is in it.
     pub fn hosts_index(&self, worktree: &Worktree) -> Option<Arc<Index>> {
         let (path, hash) = (worktree.git.join("index"), worktree.store().hash);
-        let Some(status) = self.folders.status(&path).ok()? else { return Some(Arc::new(Index::empty(hash))) };
+        let Some(metadata) = self.folders.metadata(&path).ok()? else { return Some(Arc::new(Index::empty(hash))) };
         let mut indexes = lock(&self.cache.indexes);
-        if indexes.get(&worktree.git).is_none_or(|(known, _)| *known != Fingerprint::of(&status)) {
+        if indexes.get(&worktree.git).is_none_or(|(known, _)| *known != Fingerprint::of(&metadata)) {
             if indexes.len() >= MAX_INDEXES {
                 indexes.clear();
             }
             let index =
                 self.folders.read(&path, MAX_FILE).ok().and_then(|bytes| worktree.parse_index(self.folders, &bytes));
-            indexes.insert(worktree.git.clone(), (Fingerprint::of(&status), index.map(Arc::new)));
+            indexes.insert(worktree.git.clone(), (Fingerprint::of(&metadata), index.map(Arc::new)));
         }
         indexes.get(&worktree.git)?.1.clone()
     }
@@ -77,24 +77,27 @@ impl Masks<'_> {
         for name in real.files.keys().filter(|_| self.rules.has_masks() || hides_by_name) {
             let path = worktree.path_of(name.as_ref());
             let is_hidden_by_name = || {
-                let suspect = self.kind_of(&path).is_some_and(FileKind::is_suspect).then(|| self.folders.status(&path));
-                matches!(suspect, Some(Ok(Some(status))) if self.hides_whatever_git_says(&path, &status))
+                let suspect =
+                    self.kind_of(&path).is_some_and(FileKind::is_suspect).then(|| self.folders.metadata(&path));
+                matches!(suspect, Some(Ok(Some(metadata))) if self.hides_whatever_git_says(&path, &metadata))
             };
             if self.rules.masks(self.folders, &path) || (hides_by_name && is_hidden_by_name()) {
                 flag(name.as_ref(), Flags::SKIP_WORKTREE);
             }
         }
         self.guest
-            .stand_ins()
+            .placeholder_files()
             .iter()
             .filter_map(|path| worktree.name_of(path))
             .for_each(|name| flag(name, Flags::ASSUME_VALID));
         Some(shown)
     }
 
-    fn hides_whatever_git_says(&self, path: &Path, status: &Metadata) -> bool {
-        let is_file = status.kind().is_file();
-        is_file && self.kind_of(path) != Some(FileKind::Settings) && self.visibility(path, status) == Visibility::Hidden
+    fn hides_whatever_git_says(&self, path: &Path, metadata: &Metadata) -> bool {
+        let is_file = metadata.kind().is_file();
+        is_file
+            && self.kind_of(path) != Some(FileKind::Settings)
+            && self.visibility(path, metadata) == Visibility::Hidden
     }
 
     /// The one that the guest's git reads.
@@ -111,10 +114,10 @@ impl Masks<'_> {
         Some(Worktree { top, git: git.into(), repository: self.repositories.open(self.folders, git)? })
     }
 
-    fn judge_index(&self, git: &Path) -> Option<Visibility> {
+    fn index_visibility(&self, git: &Path) -> Option<Visibility> {
         let worktree = self.worktree_at(git)?;
         let (real, shown) = (self.hosts_index(&worktree)?, self.shown_index(&worktree)?);
-        let written = self.folders.status(&git.join("index")).ok()??.modified.seconds;
+        let written = self.folders.metadata(&git.join("index")).ok()??.modified.seconds;
         let bytes = (!Arc::ptr_eq(&real, &shown)).then(|| shown.to_bytes(written))??;
         Some(Visibility::Replaced(Replacement::Index, bytes.into()))
     }
@@ -144,7 +147,7 @@ impl Masks<'_> {
         text.lines_with_terminator().map(|line| (line, show(line))).collect()
     }
 
-    fn judge_text(&self, git: &Path, path: &Path) -> Option<Visibility> {
+    fn text_visibility(&self, git: &Path, path: &Path) -> Option<Visibility> {
         let (repository, text) = (self.repositories.open(self.folders, git)?, self.folders.read(path, MAX_FILE).ok()?);
         let shown =
             Vec::from_iter(self.shown_lines(&repository, &text).into_iter().filter_map(|(_, shown)| shown).flatten());
@@ -175,32 +178,32 @@ impl Masks<'_> {
         Some(edited.lines_with_terminator().flat_map(restore).collect())
     }
 
-    pub(super) fn judge_git_file(&self, git: &Path, file: GitFile, path: &Path) -> Visibility {
+    pub(super) fn git_file_visibility(&self, git: &Path, file: GitFile, path: &Path) -> Visibility {
         let is_in = |name: &str| path.parent() == Some(&git.join(name));
-        let judged = match file {
-            GitFile::Index => self.judge_index(git),
-            GitFile::Reflog => self.judge_text(git, path),
-            GitFile::Reftable => self.judge_table(git, path),
+        let visibility = match file {
+            GitFile::Index => self.index_visibility(git),
+            GitFile::Reflog => self.text_visibility(git, path),
+            GitFile::Reftable => self.table_visibility(git, path),
             GitFile::PackedRefs
                 if self.folders.read(path, MAX_FILE).is_ok_and(|text| text.contains_str(" refs/stash")) =>
             {
-                self.judge_text(git, path)
+                self.text_visibility(git, path)
             }
-            GitFile::Ref if is_in("refs") && path.ends_with("stash") => self.judge_text(git, path),
+            GitFile::Ref if is_in("refs") && path.ends_with("stash") => self.text_visibility(git, path),
             // The rest of a rebase's state is what it is going to commit.
-            GitFile::Operation if is_in("") || path.ends_with("autostash") => self.judge_text(git, path),
-            GitFile::Object => self.judge_object(git, path),
-            // The host's git is still writing an object, so it cannot be judged yet.
+            GitFile::Operation if is_in("") || path.ends_with("autostash") => self.text_visibility(git, path),
+            GitFile::Object => self.object_visibility(git, path),
+            // The host's git is still writing an object, so it cannot be checked yet.
             GitFile::Cache => path
                 .file_name()
                 .filter(|name| name.as_encoded_bytes().starts_with(b"tmp_obj_"))
                 .map(|_| Visibility::Hidden),
             _ => None,
         };
-        judged.unwrap_or(Visibility::Shown)
+        visibility.unwrap_or(Visibility::Shown)
     }
 
-    fn judge_object(&self, git: &Path, path: &Path) -> Option<Visibility> {
+    fn object_visibility(&self, git: &Path, path: &Path) -> Option<Visibility> {
         let id = id_of(&[path.parent()?.file_name()?.to_str()?, path.file_name()?.to_str()?].concat())?;
         self.hides_object(&*self.repositories.open(self.folders, git)?, id).then_some(Visibility::Hidden)
     }

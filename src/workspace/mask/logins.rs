@@ -22,7 +22,7 @@ pub fn out_of_urls(line: &str) -> String {
     let mut scrubbed = parts.next().unwrap_or_default().to_owned();
     for rest in parts {
         let authority = &rest[..rest.find(['/', ' ', '"']).unwrap_or(rest.len())];
-        // The user of an SSH address is no secret, and is needed.
+        // The user of an SSH URL is no secret, and is needed.
         let start = authority.rfind('@').filter(|_| !scrubbed.ends_with("ssh")).map_or(0, |at| at + 1);
         scrubbed += &format!("://{}", &rest[start..]);
     }

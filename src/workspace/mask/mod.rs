@@ -12,7 +12,7 @@ use crate::git::{Repositories, Worktree};
 use crate::guard::Rules;
 use crate::guard::git_file::{GitFile, classify};
 use crate::identity::Fingerprint;
-use crate::rooted_dirs::Folders;
+use crate::rooted_dirs::RootedDirs;
 use rustix::fs::FileType;
 use rustix::io::Errno;
 use sbx_base::sync::lock;
@@ -54,15 +54,15 @@ pub enum Replacement {
 
 /// What the guest has done, as far as masks depend on it.
 pub trait GuestWork {
-    /// Whether it left the file at `path` with this status, having seen all that is in it.
-    fn has_written(&self, path: &Path, status: &Metadata) -> bool;
+    /// Whether it left the file at `path` with this metadata, having seen all that is in it.
+    fn has_written(&self, path: &Path, metadata: &Metadata) -> bool;
     /// Its own version of a file that is held.
     fn held_content(&self, path: &Path) -> Option<Vec<u8>>;
     /// The imported dotenv files, for which it has a copy with placeholders.
-    fn stand_ins(&self) -> Vec<PathBuf>;
+    fn placeholder_files(&self) -> Vec<PathBuf>;
 }
 
-/// What one process has learnt. It lasts as long as the rules do.
+/// What one process has learned. It lasts as long as the rules do.
 #[derive(Default)]
 pub struct Cache {
     harmless: Mutex<HashMap<OsString, Fingerprint>>,
@@ -74,7 +74,7 @@ pub struct Cache {
 
 #[derive(Clone, Copy)]
 pub struct Masks<'a> {
-    pub folders: &'a Folders,
+    pub folders: &'a RootedDirs,
     pub rules: &'a Rules,
     pub repositories: &'a Repositories,
     pub cache: &'a Cache,
@@ -98,31 +98,32 @@ pub fn is_checkout_of(file: &[u8], blob: &[u8]) -> bool {
 }
 
 impl Masks<'_> {
-    /// Of the host's entry at `path`, which has this status.
-    pub fn visibility(&self, path: &Path, status: &Metadata) -> Visibility {
-        let fingerprint = Fingerprint::of(status);
+    /// Of the host's entry at `path`, which has this metadata.
+    pub fn visibility(&self, path: &Path, metadata: &Metadata) -> Visibility {
+        let fingerprint = Fingerprint::of(metadata);
         if lock(&self.cache.harmless).get(path.as_os_str()) == Some(&fingerprint) {
             return Visibility::Shown;
         }
         if self.rules.masks(self.folders, path) {
             return Visibility::Hidden;
         }
-        if status.kind().is_dir() || self.guest.has_written(path, status) {
+        if metadata.kind().is_dir() || self.guest.has_written(path, metadata) {
             return Visibility::Shown;
         }
         let (file_kind, is_in_git_folder) = (self.kind_of(path), self.rules.git_folder_of(path).is_some());
         let is_plain = !is_in_git_folder && !file_kind.is_some_and(FileKind::is_suspect);
-        if is_plain && status.size == 0 {
+        if is_plain && metadata.size == 0 {
             return Visibility::Shown;
         }
-        let is_settled = fingerprint.is_settled();
+        let is_stable = fingerprint.is_stable();
         let is_source = is_plain && self.is_tracked(path, false);
-        let visibility = if is_source { Visibility::Shown } else { self.judge(path, path, file_kind, status) };
+        let visibility =
+            if is_source { Visibility::Shown } else { self.file_visibility(path, path, file_kind, metadata) };
         if visibility != Visibility::Shown && !is_in_git_folder {
             lock(&self.cache.hidden).insert(path.into());
         }
         // The verdict on one of git's own files also depends on the others.
-        if visibility == Visibility::Shown && is_settled && !is_in_git_folder {
+        if visibility == Visibility::Shown && is_stable && !is_in_git_folder {
             let mut harmless = lock(&self.cache.harmless);
             if harmless.len() >= MAX_REMEMBERED {
                 harmless.clear();
@@ -133,16 +134,16 @@ impl Masks<'_> {
     }
 
     /// Whether the file at `source` would still be kept from the guest if it were at `path`.
-    pub fn would_conceal(&self, source: &Path, path: &Path, status: &Metadata) -> bool {
+    pub fn would_conceal(&self, source: &Path, path: &Path, metadata: &Metadata) -> bool {
         self.rules.masks(self.folders, path)
-            || self.judge(source, path, self.kind_of(path), status) != Visibility::Shown
+            || self.file_visibility(source, path, self.kind_of(path), metadata) != Visibility::Shown
     }
 
     /// The work files beneath `folder` that are known to be kept from the guest, in whole or in part.
     pub fn concealed_beneath(&self, folder: &Path) -> BTreeSet<PathBuf> {
-        let surveyed = self.rules.survey.masked.iter().map(|path| path.0.clone());
+        let scanned = self.rules.survey.masked.iter().map(|path| path.0.clone());
         let known = Vec::from_iter(lock(&self.cache.hidden).iter().cloned());
-        surveyed.chain(known).filter(|path| path.starts_with(folder) && !self.folders.is_absent(path)).collect()
+        scanned.chain(known).filter(|path| path.starts_with(folder) && !self.folders.is_absent(path)).collect()
     }
 
     pub fn worktree_of(&self, path: &Path) -> Option<Worktree> {
@@ -167,9 +168,15 @@ impl Masks<'_> {
         }
     }
 
-    fn judge(&self, source: &Path, path: &Path, file_kind: Option<FileKind>, status: &Metadata) -> Visibility {
+    fn file_visibility(
+        &self,
+        source: &Path,
+        path: &Path,
+        file_kind: Option<FileKind>,
+        metadata: &Metadata,
+    ) -> Visibility {
         let Some(file_kind) = file_kind else { return Visibility::Shown };
-        match status.kind() {
+        match metadata.kind() {
             FileType::RegularFile => {}
             // Without it, its target would be a file like any other.
             FileType::Symlink if matches!(file_kind, FileKind::Dotenv | FileKind::Credential) => {
@@ -181,24 +188,24 @@ impl Masks<'_> {
         let is_git_config =
             ["config", "config.worktree"].contains(&&*name) && self.rules.is_in_git_folder(self.folders, path);
         match classify(self.rules, path) {
-            Some((git, file)) if file != GitFile::Other => self.judge_git_file(git, file, path),
+            Some((git, file)) if file != GitFile::Other => self.git_file_visibility(git, file, path),
             _ if is_git_config => match self.folders.read(source, MAX_SCANNED) {
                 Ok(content) => replaced(Replacement::Logins, &content, logins::scrub(&content)),
                 Err(_) => Visibility::Hidden,
             },
-            _ => self.judge_work_file(source, path, file_kind, status),
+            _ => self.work_file_visibility(source, path, file_kind, metadata),
         }
     }
 
-    fn judge_work_file(&self, source: &Path, path: &Path, kind: FileKind, status: &Metadata) -> Visibility {
+    fn work_file_visibility(&self, source: &Path, path: &Path, kind: FileKind, metadata: &Metadata) -> Visibility {
         let is_plain = !kind.is_suspect();
-        if kind == FileKind::Exempt || (is_plain && (status.size > MAX_SCANNED || self.is_tracked(path, false))) {
+        if kind == FileKind::Exempt || (is_plain && (metadata.size > MAX_SCANNED || self.is_tracked(path, false))) {
             return Visibility::Shown;
         }
         let limit = if is_plain { MAX_SCANNED } else { tracked::MAX_COMPARED };
         let content = match self.folders.read(source, limit) {
             Ok(content) => content,
-            // The guest cannot read it either, until it changes the mode, after which it is judged again.
+            // The guest cannot read it either, until it changes the mode, after which it is checked again.
             Err(Errno::ACCESS | Errno::FBIG) if is_plain => return Visibility::Shown,
             Err(_) => return Visibility::Hidden,
         };
@@ -207,7 +214,7 @@ impl Masks<'_> {
             return Visibility::Shown;
         }
         let ignores_git = self.rules.survey.settings.hides_committed && !is_plain && kind != FileKind::Settings;
-        if let Some(known) = (!ignores_git).then(|| self.judge_by_git(path, kind, &content)).flatten() {
+        if let Some(known) = (!ignores_git).then(|| self.visibility_by_git(path, kind, &content)).flatten() {
             return known;
         }
         let (how, shown) = match kind {

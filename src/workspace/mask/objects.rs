@@ -68,13 +68,13 @@ fn looks_like_dotenv(content: &[u8]) -> bool {
     values.any(|(name, value)| variable::names_secret(name) && !variable::is_harmless(name, value))
 }
 
-struct Survey<'a> {
+struct LooseScan<'a> {
     masks: Masks<'a>,
     repository: &'a Repository,
     known: &'a mut LooseObjects,
 }
 
-impl Survey<'_> {
+impl LooseScan<'_> {
     fn tips(&self) -> BTreeSet<ObjectId> {
         let Self { masks, repository, .. } = self;
         repository.tips(masks.folders, "refs").into_iter().chain(repository.left(masks.folders)).collect()
@@ -87,7 +87,7 @@ impl Survey<'_> {
             for path in ["index", "logs/HEAD", "logs/refs/stash", "ORIG_HEAD", "reftable/tables.list"]
                 .map(|name| git.join(name))
             {
-                let now = self.masks.folders.status(&path).ok().flatten();
+                let now = self.masks.folders.metadata(&path).ok().flatten();
                 let fingerprint = now.as_ref().map(Fingerprint::of);
                 let is_guests = now.is_some_and(|now| self.masks.guest.has_written(&path, &now));
                 has_changed |= self.known.watched.insert(path, fingerprint) != Some(fingerprint) && !is_guests;
@@ -150,11 +150,16 @@ impl Survey<'_> {
 
     fn is_guests(&self, id: ObjectId) -> bool {
         let path = self.repository.store.loose_path(id);
-        self.masks.folders.status(&path).ok().flatten().is_some_and(|found| self.masks.guest.has_written(&path, &found))
+        self.masks
+            .folders
+            .metadata(&path)
+            .ok()
+            .flatten()
+            .is_some_and(|found| self.masks.guest.has_written(&path, &found))
     }
 
-    /// Judges a blob as the work file that it was made from would be.
-    fn judge_named(&mut self, worktree: &Worktree, name: &BStr, entry: Entry) {
+    /// Checks a blob as the work file that it was made from would be.
+    fn check_named(&mut self, worktree: &Worktree, name: &BStr, entry: Entry) {
         if !self.known.is_private(entry.id) || self.known.verdicts.get(&entry.id) == Some(&true) {
             return;
         }
@@ -176,7 +181,7 @@ impl Survey<'_> {
                 staged
                     .iter()
                     .filter_map(|it| it.entry())
-                    .for_each(|entry| self.judge_named(worktree, name.as_ref(), entry));
+                    .for_each(|entry| self.check_named(worktree, name.as_ref(), entry));
             }
             let notes = NOTES
                 .map(|name| worktree.git.join(name))
@@ -193,7 +198,7 @@ impl Survey<'_> {
                 continue;
             }
             for change in self.changes_of(id).unwrap_or_default() {
-                change.new.inspect(|entry| self.judge_named(worktree, change.path.as_ref(), *entry));
+                change.new.inspect(|entry| self.check_named(worktree, change.path.as_ref(), *entry));
             }
             pending.extend(
                 store.commit(id).into_iter().flat_map(|commit| commit.parents).map(|parent| (parent, worktree)),
@@ -219,15 +224,15 @@ impl Survey<'_> {
     }
 
     /// Whether it is a secret blob, or leads to one.
-    fn judge(&mut self, start: ObjectId) -> bool {
+    fn leads_to_secret(&mut self, start: ObjectId) -> bool {
         let store = &self.repository.store;
         let mut pending = vec![(start, false)];
-        while let Some((id, are_children_judged)) = pending.pop() {
+        while let Some((id, are_children_checked)) = pending.pop() {
             if !self.known.is_private(id) || self.known.verdicts.contains_key(&id) {
                 continue;
             }
             let children = store.children(id);
-            if !are_children_judged && !children.is_empty() {
+            if !are_children_checked && !children.is_empty() {
                 pending.push((id, true));
                 pending.extend(children.into_iter().map(|child| (child, false)));
                 continue;
@@ -248,7 +253,7 @@ impl Survey<'_> {
         let shown = |parent: &ObjectId| self.known.substitutes.get(parent).copied().unwrap_or(Some(*parent));
         let parents: Vec<ObjectId> = commit.parents.iter().map(shown).collect::<Option<_>>()?;
         let mut changes = self.changes_of(id)?;
-        changes.retain(|change| change.new.is_none_or(|entry| !self.judge(entry.id)));
+        changes.retain(|change| change.new.is_none_or(|entry| !self.leads_to_secret(entry.id)));
         let tree = store.edit(folders, store.tree_of(parents.first().copied())?, &changes)?;
         let mut text = format!("tree {tree}\n").into_bytes();
         text.extend(parents.iter().flat_map(|parent| format!("parent {parent}\n").into_bytes()));
@@ -259,7 +264,7 @@ impl Survey<'_> {
     fn substitute(&mut self, start: ObjectId) -> Option<ObjectId> {
         let mut pending = vec![(start, false)];
         while let Some((id, are_parents_done)) = pending.pop() {
-            if !self.judge(id) {
+            if !self.leads_to_secret(id) {
                 self.known.substitutes.remove(&id);
             } else if self.known.substitutes.contains_key(&id) {
                 continue;
@@ -278,15 +283,15 @@ impl Survey<'_> {
 
 impl Masks<'_> {
     /// `question` is put with what is known of the repository's loose objects brought up to date.
-    fn survey<T>(&self, repository: &Repository, question: impl FnOnce(&mut Survey<'_>) -> T) -> T {
+    fn with_loose_scan<T>(&self, repository: &Repository, query: impl FnOnce(&mut LooseScan<'_>) -> T) -> T {
         let mut known = lock(&self.cache.objects).remove(&repository.common).unwrap_or_default();
-        let mut survey = Survey { masks: *self, repository, known: &mut known };
-        if survey.has_user_been_there() || !survey.known.is_fresh {
-            survey.refresh(&self.worktrees_of(repository));
+        let mut loose_scan = LooseScan { masks: *self, repository, known: &mut known };
+        if loose_scan.has_user_been_there() || !loose_scan.known.is_fresh {
+            loose_scan.refresh(&self.worktrees_of(repository));
         }
-        let answer = question(&mut survey);
+        let result = query(&mut loose_scan);
         lock(&self.cache.objects).insert(repository.common.clone(), known);
-        answer
+        result
     }
 
     fn worktrees_of(&self, repository: &Repository) -> Vec<Worktree> {
@@ -300,16 +305,17 @@ impl Masks<'_> {
         {
             return false;
         }
-        self.survey(repository, |survey| {
-            let is_new = !survey.known.loose.contains(&id) && !self.folders.is_absent(&repository.store.loose_path(id));
+        self.with_loose_scan(repository, |loose_scan| {
+            let is_new =
+                !loose_scan.known.loose.contains(&id) && !self.folders.is_absent(&repository.store.loose_path(id));
             if is_new {
-                survey.known.loose.extend(repository.store.loose(self.folders));
+                loose_scan.known.loose.extend(repository.store.loose(self.folders));
             }
             // A fetch, or another sandbox, may have put it on a ref since.
-            if survey.judge(id) && survey.tips() != survey.known.tips {
-                survey.refresh(&self.worktrees_of(repository));
+            if loose_scan.leads_to_secret(id) && loose_scan.tips() != loose_scan.known.tips {
+                loose_scan.refresh(&self.worktrees_of(repository));
             }
-            survey.judge(id)
+            loose_scan.leads_to_secret(id)
         })
     }
 
@@ -319,13 +325,15 @@ impl Masks<'_> {
         repository: &Repository,
         ids: impl Iterator<Item = ObjectId>,
     ) -> HashSet<ObjectId> {
-        let suspects = self.survey(repository, |survey| HashSet::<_>::from_iter(ids.filter(|id| survey.judge(*id))));
+        let suspects = self.with_loose_scan(repository, |loose_scan| {
+            HashSet::<_>::from_iter(ids.filter(|id| loose_scan.leads_to_secret(*id)))
+        });
         suspects.into_iter().filter(|id| self.hides_object(repository, *id)).collect()
     }
 
     /// The commit that the guest gets for a hidden one.
     pub(super) fn substitute(&self, repository: &Repository, id: ObjectId) -> Option<ObjectId> {
-        self.survey(repository, |survey| survey.substitute(id))
+        self.with_loose_scan(repository, |loose_scan| loose_scan.substitute(id))
     }
 
     /// Each real commit by its substitute.

@@ -11,7 +11,7 @@ use std::path::Path;
 
 impl Masks<'_> {
     /// `None` if there is nothing to go by.
-    pub(super) fn judge_table(&self, git: &Path, path: &Path) -> Option<Visibility> {
+    pub(super) fn table_visibility(&self, git: &Path, path: &Path) -> Option<Visibility> {
         // The host's git is still writing any other.
         if path.extension().is_none_or(|extension| extension != "ref") {
             return (!path.ends_with("tables.list")).then_some(Visibility::Hidden);

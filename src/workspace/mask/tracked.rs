@@ -1,4 +1,4 @@
-//! What git already knows of a work file, and so what there is no point in hiding.
+//! Finds what git already has of a work file, since there is no point in hiding that.
 
 use super::{Masks, Replacement, Visibility, is_checkout_of};
 use crate::git::{Entry, Tree, Worktree};
@@ -85,7 +85,7 @@ impl Masks<'_> {
     }
 
     /// For a file that holds a credential. `None` if git has no version of it to go by.
-    pub(super) fn judge_by_git(&self, path: &Path, kind: FileKind, content: &[u8]) -> Option<Visibility> {
+    pub(super) fn visibility_by_git(&self, path: &Path, kind: FileKind, content: &[u8]) -> Option<Visibility> {
         let worktree = self.worktree_of(path)?;
         if self.adds_secret(&worktree, path, kind, content) == Some(false)
             || self.is_committed(&worktree, path, content)

@@ -1,7 +1,7 @@
 //! Makes, changes and removes one entry.
 
-use super::{Overlay, Seen};
-use crate::changes::{Effect, Intent, Journal, ShadowKind};
+use super::{GuestFile, Overlay};
+use crate::changes::{Effect, Intent, OverlayKind, Recorder};
 use crate::git::RECORD;
 use crate::identity::Identity;
 use crate::mask::{Replacement, Visibility};
@@ -52,7 +52,7 @@ impl New<'_> {
 impl Overlay {
     /// A file that is made open stays busy until [`Self::closed`].
     pub fn make(&mut self, path: &Path, new: New<'_>) -> Result<Option<File>> {
-        let host = self.journal.folders.status(path)?;
+        let host = self.journal.folders.metadata(path)?;
         if self.see_given(path, host)?.is_some() {
             return Err(Errno::EXIST);
         }
@@ -65,21 +65,21 @@ impl Overlay {
             }
             // The guest deleted it, but it stayed for what is hidden or held in it.
             (New::Folder(_), Some(FileType::Directory)) => {
-                return self.journal.replace_shadow(path, None).map(|()| None);
+                return self.journal.replace_overlay(path, None).map(|()| None);
             }
             (New::Folder(_), Some(_)) => return Err(Errno::PERM),
             (New::Folder(_), None) => self.journal.forget_operation(path).map(|()| None)?,
-            _ => self.hold_for_content(path, new.kind(), host.as_ref()).or(host.map(|_| ShadowKind::Held)),
+            _ => self.hold_for_content(path, new.kind(), host.as_ref()).or(host.map(|_| OverlayKind::Held)),
         };
         let made = match diverted {
-            Some(shadow) => {
-                let (object, file) = self.journal.vault.make(|folder, name| new.make(folder, name.as_ref()))?;
-                self.journal.replace_shadow(path, Some((shadow, Some(object))))?;
+            Some(overlaid) => {
+                let (object, file) = self.journal.blob_store.make(|folder, name| new.make(folder, name.as_ref()))?;
+                self.journal.replace_overlay(path, Some((overlaid, Some(object))))?;
                 self.journal.being_written.insert(path.into());
                 Ok(file)
             }
             None => {
-                self.journal.replace_shadow(path, None)?;
+                self.journal.replace_overlay(path, None)?;
                 self.journal.before_given(path, None, Intent::Keep)?;
                 self.journal.mark_unseen(path, false)?;
                 let made = self.journal.folders.parent(path).and_then(|(folder, name)| new.make(&folder, name));
@@ -110,32 +110,32 @@ impl Overlay {
         let seen = self.existing(path)?;
         if seen.object.is_some() {
             self.journal.being_written.insert(path.into());
-            return match self.shadow(path) {
-                Some(shadow) if shadow.kind == ShadowKind::View => {
-                    self.journal.shadow(path, Some((ShadowKind::Held, seen.object)))
+            return match self.entry_at(path) {
+                Some(overlaid) if overlaid.kind == OverlayKind::View => {
+                    self.journal.set_overlay(path, Some((OverlayKind::Held, seen.object)))
                 }
                 // It is this run's change now.
-                Some(shadow) if shadow.kind == ShadowKind::Held && shadow.run != self.journal.ledger.run => {
-                    self.journal.shadow(path, Some((ShadowKind::Held, seen.object)))
+                Some(overlaid) if overlaid.kind == OverlayKind::Held && overlaid.run != self.journal.ledger.run => {
+                    self.journal.set_overlay(path, Some((OverlayKind::Held, seen.object)))
                 }
                 _ => Ok(()),
             };
         }
         if seen.kind().is_dir() {
-            return self.journal.before_given(path, Some(&seen.status), Intent::Keep);
+            return self.journal.before_given(path, Some(&seen.metadata), Intent::Keep);
         }
         let diverted = match intent {
-            Intent::Keep if !self.has_other_names(&seen.status) => {
-                self.hold_for_write(path, seen.kind(), Some(&seen.status))
+            Intent::Keep if !self.has_other_names(&seen.metadata) => {
+                self.hold_for_write(path, seen.kind(), Some(&seen.metadata))
             }
-            _ => self.hold_for_content(path, seen.kind(), Some(&seen.status)),
+            _ => self.hold_for_content(path, seen.kind(), Some(&seen.metadata)),
         };
-        match diverted.or(self.has_other_names(&seen.status).then_some(ShadowKind::Held)) {
-            Some(shadow) => self.copy_to_shadow(path, &seen, path, shadow, true),
+        match diverted.or(self.has_other_names(&seen.metadata).then_some(OverlayKind::Held)) {
+            Some(overlaid) => self.copy_up(path, &seen, path, overlaid, true),
             None => {
-                self.journal.before_given(path, Some(&seen.status), intent)?;
+                self.journal.before_given(path, Some(&seen.metadata), intent)?;
                 // A change of mode may be what lets it be read at all.
-                let is_unread = intent == Intent::Keep && seen.status.mode & 0o400 == 0;
+                let is_unread = intent == Intent::Keep && seen.metadata.mode & 0o400 == 0;
                 self.journal.mark_unseen(path, is_unread)
             }
         }
@@ -149,24 +149,24 @@ impl Overlay {
     }
 
     /// Gives the guest a copy of what it sees at `from`, at `to`. With `is_same`, open files follow it there.
-    pub(super) fn copy_to_shadow(
+    pub(super) fn copy_up(
         &mut self,
         from: &Path,
-        seen: &Seen,
+        seen: &GuestFile,
         to: &Path,
-        shadow: ShadowKind,
+        overlaid: OverlayKind,
         is_same: bool,
     ) -> Result<()> {
-        let Journal { vault, folders, .. } = &self.journal;
-        let (object, file) = vault.add(
-            &seen.object.map_or_else(|| folders.open(from), |object| vault.open(object))?,
-            seen.status.mode & 0o1777,
+        let Recorder { blob_store, folders, .. } = &self.journal;
+        let (object, file) = blob_store.add(
+            &seen.object.map_or_else(|| folders.open(from), |object| blob_store.open(object))?,
+            seen.metadata.mode & 0o1777,
             None,
         )?;
-        let copy = Identity::of(&vault.open(object)?.metadata()?);
-        self.journal.replace_shadow(to, Some((shadow, Some(object))))?;
+        let copy = Identity::of(&blob_store.open(object)?.metadata()?);
+        self.journal.replace_overlay(to, Some((overlaid, Some(object))))?;
         self.journal.being_written.insert(to.into());
-        self.journal.effects.extend(is_same.then(|| Effect::Became(Identity::of(&seen.status), copy, file)));
+        self.journal.effects.extend(is_same.then(|| Effect::Became(Identity::of(&seen.metadata), copy, file)));
         Ok(())
     }
 
@@ -178,7 +178,7 @@ impl Overlay {
             (_, Some(_)) => return Err(Errno::EXIST),
             _ => {}
         }
-        let (host, enters_store) = (self.journal.folders.status(to)?, self.enters_store(from, &seen, to)?);
+        let (host, enters_store) = (self.journal.folders.metadata(to)?, self.enters_store(from, &seen, to)?);
         let diverted = self.hold_for_content(to, seen.kind(), host.as_ref()).filter(|_| !enters_store);
         if diverted.is_some()
             || seen.object.is_some()
@@ -187,11 +187,11 @@ impl Overlay {
             || FileKind::of(from).is_suspect()
             || host.is_some()
         {
-            self.copy_to_shadow(from, &seen, to, diverted.unwrap_or(ShadowKind::Held), false)?;
+            self.copy_up(from, &seen, to, diverted.unwrap_or(OverlayKind::Held), false)?;
             self.closed(to);
             return Ok(());
         }
-        self.journal.replace_shadow(to, None)?;
+        self.journal.replace_overlay(to, None)?;
         // It may be overwritten through its new name, after the guest has forgotten the old one.
         self.journal.around(&[(from, Intent::Destroy), (to, Intent::Keep)], |folders| {
             let (source, (folder, name)) = (folders.open(from)?, folders.parent(to)?);
@@ -203,8 +203,8 @@ impl Overlay {
         if self.linked.0 != self.journal.ledger.run {
             self.linked = (self.journal.ledger.run, Default::default());
         }
-        let is_writable = seen.status.links == 1 && !enters_store && self.journal.store_file(from).is_none();
-        self.linked.1.extend(is_writable.then(|| Identity::of(&seen.status)));
+        let is_writable = seen.metadata.links == 1 && !enters_store && self.journal.store_file(from).is_none();
+        self.linked.1.extend(is_writable.then(|| Identity::of(&seen.metadata)));
         Ok(())
     }
 
@@ -231,18 +231,18 @@ impl Overlay {
         Ok(())
     }
 
-    pub(super) fn note_unlinked(&mut self, seen: &Seen) {
-        if seen.status.links <= 1 || seen.kind().is_dir() {
-            self.linked.1.remove(&Identity::of(&seen.status));
-            self.journal.effects.push(Effect::Deleted(Identity::of(&seen.status)));
+    pub(super) fn note_unlinked(&mut self, seen: &GuestFile) {
+        if seen.metadata.links <= 1 || seen.kind().is_dir() {
+            self.linked.1.remove(&Identity::of(&seen.metadata));
+            self.journal.effects.push(Effect::Deleted(Identity::of(&seen.metadata)));
         }
     }
 
     /// Leaves the guest with nothing at `path`. The host's entry goes too, unless it is hidden or guarded, or holds what is.
     pub(super) fn take_from_host(&mut self, path: &Path) -> Result<()> {
-        let found = self.journal.folders.status(path)?.map(|host| (host.kind(), self.visibility(path, &host)));
+        let found = self.journal.folders.metadata(path)?.map(|host| (host.kind(), self.visibility(path, &host)));
         let Some((host, visibility)) = found.filter(|(_, visibility)| *visibility != Visibility::Hidden) else {
-            return self.journal.replace_shadow(path, None);
+            return self.journal.replace_overlay(path, None);
         };
         let stays = match (visibility, self.journal.guards(path, host)) {
             _ if host.is_dir() => !self.clear_folder(path)?,
@@ -254,16 +254,16 @@ impl Overlay {
             let flags = if host.is_dir() { AtFlags::REMOVEDIR } else { AtFlags::empty() };
             self.journal.around(&[(path, Intent::Delete)], |folders| folders.unlink(path, flags))?;
         }
-        self.journal.replace_shadow(path, stays.then_some((ShadowKind::Held, None)))
+        self.journal.replace_overlay(path, stays.then_some((OverlayKind::Held, None)))
     }
 
     /// Takes what need not stay from a folder that the guest sees as empty. True if nothing is left.
     fn clear_folder(&mut self, folder: &Path) -> Result<bool> {
-        self.journal.settle_removed_folder(folder)?;
+        self.journal.auto_apply_removed_folder(folder)?;
         let left = self.journal.folders.list(folder)?;
         if matches!(&left[..], [(name, _)] if name == RECORD) {
             let record = folder.join(RECORD);
-            let unlink = |folders: &crate::rooted_dirs::Folders| folders.unlink(&record, AtFlags::empty());
+            let unlink = |folders: &crate::rooted_dirs::RootedDirs| folders.unlink(&record, AtFlags::empty());
             match self.journal.around(&[(&record, Intent::Delete)], unlink) {
                 // Nothing of the user's is lost with it.
                 Err(Errno::DQUOT) if self.journal.is_guests_own(folder) => unlink(&self.journal.folders)?,

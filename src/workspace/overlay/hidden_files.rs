@@ -1,7 +1,7 @@
-//! What is kept from the guest goes with its folder, and a move that would give it away is refused.
+//! Moves hidden files with their folder, and refuses a move that would reveal one.
 
 use super::Overlay;
-use crate::changes::{Event, Journal, ShadowKind};
+use crate::changes::{Event, OverlayKind, Recorder};
 use crate::git::RECORD;
 use crate::guard::ignore;
 use crate::mask::{Replacement, Visibility};
@@ -18,7 +18,7 @@ pub struct Move<'a> {
 
 impl Move<'_> {
     /// Whether the whole repository that `path` is a git file of goes along, with its worktree.
-    pub fn takes_repository_of(&self, journal: &Journal, path: &Path) -> bool {
+    pub fn takes_repository_of(&self, journal: &Recorder, path: &Path) -> bool {
         let git = journal.rules.git_folder_of(path);
         git.is_some_and(|git| git.ends_with(".git") && git != self.from && git.starts_with(self.from))
     }
@@ -30,7 +30,7 @@ impl Move<'_> {
 
 impl Overlay {
     fn stays_concealed(&self, moving: Move<'_>, [old, new]: [&Path; 2], host: &Metadata) -> bool {
-        let Journal { rules, folders, .. } = &self.journal;
+        let Recorder { rules, folders, .. } = &self.journal;
         if rules.git_folder_of(old).is_some() {
             return old.ends_with(RECORD) || moving.takes_repository_of(&self.journal, old);
         }
@@ -57,7 +57,7 @@ impl Overlay {
                 let is_in_git_folder = self.journal.rules.git_folder_of(&old).is_some();
                 match self.visibility(&old, &host) {
                     Visibility::Shown => pending.extend(host.kind().is_dir().then_some((old, new))),
-                    // A config is judged at its new place, as the guest's own.
+                    // A config is checked at its new place, as the guest's own.
                     Visibility::Replaced(Replacement::Logins, _)
                         if is_in_git_folder && !moving.takes_repository_of(&self.journal, &old) => {}
                     _ if self.stays_concealed(moving, [&old, &new], &host) && folders.is_absent(&new) => {
@@ -72,12 +72,12 @@ impl Overlay {
 
     /// Moves one of them on the host. Its new folder is there.
     pub(super) fn carry_concealed(&mut self, old: &Path, new: &Path) -> Result<()> {
-        if self.shadow(old).is_some_and(|shadow| shadow.kind == ShadowKind::View) {
-            self.journal.replace_shadow(old, None)?;
+        if self.entry_at(old).is_some_and(|overlaid| overlaid.kind == OverlayKind::View) {
+            self.journal.replace_overlay(old, None)?;
         }
         let (mut moves, mut next) = (vec![(old.to_owned(), new.to_owned())], 0);
         while let Some((folder, target)) = moves.get(next).cloned() {
-            if self.journal.folders.status(&folder)?.is_some_and(|host| host.kind().is_dir()) {
+            if self.journal.folders.metadata(&folder)?.is_some_and(|host| host.kind().is_dir()) {
                 moves.extend(
                     self.journal.folders.list(&folder)?.iter().map(|(name, _)| (folder.join(name), target.join(name))),
                 );

@@ -3,7 +3,7 @@
 //! `guard` has the rules for paths. `changes::held` has what becomes of a write once it is held.
 
 use super::Overlay;
-use crate::changes::ShadowKind;
+use crate::changes::OverlayKind;
 use crate::mask::Visibility;
 use rustix::fs::FileType;
 use sbx_host::fs::Metadata;
@@ -12,10 +12,10 @@ use std::path::Path;
 impl Overlay {
     /// How a change to anything but a folder is kept from the host, or `None` if it goes through.
     /// `host` is what the host has there.
-    pub(super) fn hold_for_write(&self, path: &Path, kind: FileType, host: Option<&Metadata>) -> Option<ShadowKind> {
+    pub(super) fn hold_for_write(&self, path: &Path, kind: FileType, host: Option<&Metadata>) -> Option<OverlayKind> {
         let journal = &self.journal;
         if self.is_guest_only(path, false) {
-            return Some(ShadowKind::Private);
+            return Some(OverlayKind::Private);
         }
         let is_concealed = match host {
             Some(host) => journal.masks().visibility(path, host) != Visibility::Shown,
@@ -23,23 +23,23 @@ impl Overlay {
         };
         // The host has that very object, or the guest has a wrong one, which is its own affair.
         if is_concealed && journal.store_of(path).is_some() {
-            return Some(ShadowKind::Private);
+            return Some(OverlayKind::Private);
         }
         let is_gits = journal.rules.git_folder_of(path).is_some()
             && (journal.pointer(path).is_some()
                 || journal.is_irregular(path, kind)
                 || journal.is_live_table(path)
-                || journal.holds_trace(path));
-        (is_concealed || is_gits || journal.guards(path, kind).is_some()).then_some(ShadowKind::Held)
+                || journal.holds_aux_ref(path));
+        (is_concealed || is_gits || journal.guards(path, kind).is_some()).then_some(OverlayKind::Held)
     }
 
-    /// The same, for a caller who does not have the host's status.
-    pub(super) fn hold_for_write_at(&self, path: &Path, kind: FileType) -> Option<ShadowKind> {
-        self.hold_for_write(path, kind, self.journal.folders.status(path).ok().flatten().as_ref())
+    /// The same, for a caller who does not have the host's metadata.
+    pub(super) fn hold_for_write_at(&self, path: &Path, kind: FileType) -> Option<OverlayKind> {
+        self.hold_for_write(path, kind, self.journal.folders.metadata(path).ok().flatten().as_ref())
     }
 
     /// The same for new content, which git's object store takes only once it is checked.
-    pub(super) fn hold_for_content(&self, path: &Path, kind: FileType, host: Option<&Metadata>) -> Option<ShadowKind> {
-        self.journal.store_file(path).map(|_| ShadowKind::Private).or_else(|| self.hold_for_write(path, kind, host))
+    pub(super) fn hold_for_content(&self, path: &Path, kind: FileType, host: Option<&Metadata>) -> Option<OverlayKind> {
+        self.journal.store_file(path).map(|_| OverlayKind::Private).or_else(|| self.hold_for_write(path, kind, host))
     }
 }

@@ -2,8 +2,8 @@
 //! so each passes the guard, and what is held back stays where the host has it.
 
 use super::hidden_files::Move;
-use super::{New, Overlay, Seen};
-use crate::changes::{Effect, Pointer, ShadowKind};
+use super::{GuestFile, New, Overlay};
+use crate::changes::{Effect, OverlayKind, Pointer};
 use crate::git::integrity::StoreFile;
 use crate::guard::Guarded;
 use crate::identity::Identity;
@@ -32,7 +32,9 @@ impl Overlay {
         let is_exchange = mode == RenameMode::Exchange;
         match replaced {
             Some(_) if mode == RenameMode::NoReplace => return Err(Errno::EXIST),
-            Some(replaced) if Identity::of(&replaced.status) == Identity::of(&moved.status) => return Ok(Vec::new()),
+            Some(replaced) if Identity::of(&replaced.metadata) == Identity::of(&moved.metadata) => {
+                return Ok(Vec::new());
+            }
             _ if to.starts_with(from) || (is_exchange && from.starts_with(to)) => return Err(Errno::INVAL),
             None if is_exchange => return Err(Errno::NOENT),
             Some(replaced) if !is_exchange => match (moved.kind().is_dir(), replaced.kind().is_dir()) {
@@ -57,14 +59,14 @@ impl Overlay {
         Ok(held)
     }
 
-    fn exchange(&mut self, [(from, moved), (to, other)]: [(&Path, &Seen); 2]) -> Result<Vec<PathBuf>> {
+    fn exchange(&mut self, [(from, moved), (to, other)]: [(&Path, &GuestFile); 2]) -> Result<Vec<PathBuf>> {
         let [forth, back] = [Move { from, to }, Move { from: to, to: from }];
         if let Some((there, back)) =
             self.plain_paths(forth, from, moved, to)?.zip(self.plain_paths(back, to, other, from)?)
         {
             return self.journal.rename(&[there, back].concat(), RenameMode::Exchange, false).map(|()| Vec::new());
         }
-        let aside = to.with_file_name(format!(".sbx-exchange-{}", moved.status.inode));
+        let aside = to.with_file_name(format!(".sbx-exchange-{}", moved.metadata.inode));
         self.see(&aside)?.map_or(Ok(()), |_| Err(Errno::EXIST))?;
         let steps = [(to, &*aside), (from, to), (&aside, from)];
         // None of the three may fail for what is hidden, once the first is made.
@@ -81,9 +83,9 @@ impl Overlay {
 
     fn move_one(&mut self, from: &Path, to: &Path) -> Result<Vec<PathBuf>> {
         let (moved, moving) = (self.existing(from)?, Move { from, to });
-        let is_plain_file = moved.kind().is_file() && moved.object.is_none() && moved.status.links == 1;
+        let is_plain_file = moved.kind().is_file() && moved.object.is_none() && moved.metadata.links == 1;
         if let Some((git, pointer)) = self.journal.pointer(to) {
-            let is_plain = is_plain_file && self.hold_for_write(from, moved.kind(), Some(&moved.status)).is_none();
+            let is_plain = is_plain_file && self.hold_for_write(from, moved.kind(), Some(&moved.metadata)).is_none();
             if is_plain && self.journal.admits_rename(from, to)? {
                 self.journal.rename(&[(from.into(), to.into())], RenameMode::Replace, false)?;
                 match pointer {
@@ -121,9 +123,9 @@ impl Overlay {
         if self.is_apart(new, false) {
             return false;
         }
-        // It was judged in that same place of its repository.
+        // It was checked in that same place of its repository.
         let (takes_repository, stored) = (moving.takes_repository_of(journal, old), journal.store_file(new));
-        if takes_repository && (journal.pointer(old).is_some() || journal.holds_trace(old) || stored.is_some()) {
+        if takes_repository && (journal.pointer(old).is_some() || journal.holds_aux_ref(old) || stored.is_some()) {
             return true;
         }
         // What it says of other files need not be true in another folder.
@@ -131,7 +133,7 @@ impl Overlay {
         if stored.is_some_and(|file| old == moving.from || journal.store_file(old) != stored || says_more(file)) {
             return false;
         }
-        // These were judged for what is in them, wherever they were made.
+        // These were checked for what is in them, wherever they were made.
         let is_for_content =
             |path| matches!(journal.guards(path, kind), Some(Guarded::Manifest | Guarded::IgnoreRules));
         [old, new].into_iter().all(|path| {
@@ -145,21 +147,21 @@ impl Overlay {
         &self,
         moving: Move<'_>,
         from: &Path,
-        moved: &Seen,
+        moved: &GuestFile,
         to: &Path,
     ) -> Result<Option<Vec<(PathBuf, PathBuf)>>> {
         let (rules, folders, is_folder) = (&self.journal.rules, &self.journal.folders, moved.kind().is_dir());
         let is_special = |path: &Path| {
-            self.shadow(path).is_some()
-                || (is_folder && (self.shadows_under(path).next().is_some() || rules.is_pinned(path)))
+            self.entry_at(path).is_some()
+                || (is_folder && (self.entries_under(path).next().is_some() || rules.is_pinned(path)))
         };
-        let is_occupied = folders.status(to)?.is_some_and(|host| self.visibility(to, &host) != Visibility::Shown)
+        let is_occupied = folders.metadata(to)?.is_some_and(|host| self.visibility(to, &host) != Visibility::Shown)
             || (is_folder
                 && folders.list(to).is_ok_and(|all| self.names(to).is_ok_and(|names| names.len() != all.len())));
         if is_special(from) || is_special(to) || is_occupied {
             return Ok(None);
         }
-        let (mut paths, mut pending) = (Vec::new(), vec![(from.to_owned(), to.to_owned(), moved.status)]);
+        let (mut paths, mut pending) = (Vec::new(), vec![(from.to_owned(), to.to_owned(), moved.metadata)]);
         while let Some((old, new, host)) = pending.pop() {
             let kind = host.kind();
             let is_plain =
@@ -191,7 +193,7 @@ impl Overlay {
                     return Err(Errno::XDEV);
                 }
                 if self.see(to)?.is_none() {
-                    self.make(to, New::Folder(Mode::from_raw_mode(u32::from(moved.status.mode) & 0o3777)))?;
+                    self.make(to, New::Folder(Mode::from_raw_mode(u32::from(moved.metadata.mode) & 0o3777)))?;
                 }
                 let new = Some(self.existing(to)?).filter(|new| new.object.is_none()).ok_or(Errno::XDEV)?;
                 for (old, new) in
@@ -203,23 +205,27 @@ impl Overlay {
                 let mut names = self.names(from)?;
                 names.sort_by_key(|name| name == ".gitignore");
                 names.iter().try_for_each(|name| self.carry(carrying, &from.join(name), &to.join(name), depth + 1))?;
-                self.journal.effects.push(Effect::Became(Identity::of(&moved.status), Identity::of(&new.status), None));
+                self.journal.effects.push(Effect::Became(
+                    Identity::of(&moved.metadata),
+                    Identity::of(&new.metadata),
+                    None,
+                ));
             }
             // The guest's mount goes wherever its folder does.
             (true, object) => {
-                self.journal.replace_shadow(to, Some((ShadowKind::Private, object)))?;
-                self.journal.shadow(from, None)?;
+                self.journal.replace_overlay(to, Some((OverlayKind::Private, object)))?;
+                self.journal.set_overlay(from, None)?;
             }
             (false, _) => {
-                let is_stand_in =
-                    depth > 0 && self.shadow(from).is_some_and(|shadow| shadow.kind == ShadowKind::Private);
-                let host = self.journal.folders.status(to)?;
-                let diverted = if is_stand_in {
-                    Some(ShadowKind::Private)
+                let is_placeholder =
+                    depth > 0 && self.entry_at(from).is_some_and(|overlaid| overlaid.kind == OverlayKind::Private);
+                let host = self.journal.folders.metadata(to)?;
+                let diverted = if is_placeholder {
+                    Some(OverlayKind::Private)
                 } else {
                     self.hold_for_content(to, moved.kind(), host.as_ref())
                 };
-                self.copy_to_shadow(from, &moved, to, diverted.unwrap_or(ShadowKind::Held), true)?;
+                self.copy_up(from, &moved, to, diverted.unwrap_or(OverlayKind::Held), true)?;
                 carrying.held.push(to.into());
             }
         }

@@ -34,8 +34,8 @@ impl Server {
         let opened = found.file.reopen(flags.host).and_then(|file| {
             // Opened to write, one of several hard links on overlayfs becomes a file of its own. The guest looks it up again.
             let is_split = can_write
-                && found.status.links > 1
-                && Identity::of(&Metadata::of(&file)?) != Identity::of(&found.status);
+                && found.metadata.links > 1
+                && Identity::of(&Metadata::of(&file)?) != Identity::of(&found.metadata);
             if is_split { Err(Errno::STALE) } else { Ok(file) }
         });
         let file = opened.inspect_err(|_| {
@@ -46,7 +46,7 @@ impl Server {
         if flags.truncates() {
             self.changed(node, &found, 0);
         }
-        let state = Some((found.status.changed.seconds, found.status.changed.nanoseconds, found.status.size));
+        let state = Some((found.metadata.changed.seconds, found.metadata.changed.nanoseconds, found.metadata.size));
         let is_unchanged = std::mem::replace(&mut self.tree.nodes.get_mut(node)?.opened_as, state) == state;
         // A page that was cached just as a write went past the cache could hide that write.
         let has_direct_writer = self.handles.of(node).any(|handle| handle.is_direct && handle.can_write);
@@ -55,14 +55,14 @@ impl Server {
             cached.note_write();
         }
         // Through its cache, the guest would read only as far as the size that it remembers.
-        let is_direct = has_direct_writer || cached.has_stale_size(&found.status);
+        let is_direct = has_direct_writer || cached.has_stale_size(&found.metadata);
         let caching = match is_direct {
             true => fuse::DIRECT_IO,
             false if is_unchanged => fuse::KEEP_CACHE,
             false => 0,
         };
-        let judged = Some(Fingerprint::of(&found.status)).filter(|_| !flags.truncates());
-        let handle = self.handles.add(Handle { node, file, read_only: found.read_only, can_write, is_direct, judged });
+        let checked = Some(Fingerprint::of(&found.metadata)).filter(|_| !flags.truncates());
+        let handle = self.handles.add(Handle { node, file, read_only: found.read_only, can_write, is_direct, checked });
         // Most files are only read, and a flush would cost each of them another request. A read lock that was taken
         // through such a handle ends with its release instead.
         let flushing = if can_write { 0 } else { fuse::NO_FLUSH };
@@ -86,7 +86,7 @@ impl Server {
                     read_only: false,
                     can_write: true,
                     is_direct,
-                    judged: None,
+                    checked: None,
                 });
                 Ok((entry, OpenOut { handle, flags: if is_direct { fuse::DIRECT_IO } else { 0 }, padding: 0 }))
             }
@@ -96,7 +96,7 @@ impl Server {
         }
     }
 
-    /// The user may put a secret in a file that the guest has open. So a small one is judged after it is read, and
+    /// The user may put a secret in a file that the guest has open. So a small one is checked after it is read, and
     /// before the guest gets what was read.
     pub(super) fn read(&mut self, request: &Transfer, room: &mut Buffers<'_>) -> Result<usize> {
         let (handle, wanted) = (self.handles.get(request.handle)?, (request.size as usize).min(fuse::MAX_DATA));
@@ -106,17 +106,17 @@ impl Server {
         }
         let mut bytes = vec![0; wanted.min(size.saturating_sub(request.offset) as usize)];
         let count = handle.file.read_at(&mut bytes, request.offset).map_err(errno)?;
-        let (node, judged, now) = (handle.node, handle.judged, Metadata::of(&handle.file)?);
+        let (node, checked, now) = (handle.node, handle.checked, Metadata::of(&handle.file)?);
         let fingerprint = Fingerprint::of(&now);
-        if (judged != Some(fingerprint) || !fingerprint.is_settled()) && now.links > 0 {
+        if (checked != Some(fingerprint) || !fingerprint.is_stable()) && now.links > 0 {
             let found = self.find_shown(node)?;
-            let is_same_file = Identity::of(&found.status) == Identity::of(&now);
+            let is_same_file = Identity::of(&found.metadata) == Identity::of(&now);
             // The host has moved it, perhaps to a name that would hide it.
-            let is_unchanged = judged.is_some_and(|judged| judged.has_same_content(&fingerprint));
+            let is_unchanged = checked.is_some_and(|checked| checked.has_same_content(&fingerprint));
             if !is_same_file || (found.path.is_none() && !is_unchanged) {
                 return Err(Errno::STALE);
             }
-            self.handles.note_judged(request.handle, fingerprint);
+            self.handles.note_checked(request.handle, fingerprint);
         }
         Ok(room.copy_in(&bytes[..count]))
     }

@@ -1,7 +1,7 @@
 //! The file server against a guest that sends whatever some bytes say, for tests and the fuzzer.
 
 use super::Server;
-use crate::changes::{Changes, Journal, Runs, Scope};
+use crate::changes::{Changes, Recorder, Runs, Scope};
 use crate::fuse::{CreateIn, EntryOut, InHeader, OutHeader, ROOT, SetAttr, opcode, set};
 use crate::share::Share;
 use rustix::io::Errno;
@@ -43,7 +43,7 @@ impl Host {
         let shares =
             ["work", "work/locked:ro", "docs:ro"].map(|name| Share::parse(path(name).to_str().unwrap()).unwrap());
         let roots = shares.iter().map(|share| (share.clone(), share.open().unwrap())).collect();
-        Self { server: Server::new(roots, Journal::files(&path("changes")).unwrap()).unwrap(), folder }
+        Self { server: Server::new(roots, Recorder::files(&path("changes")).unwrap()).unwrap(), folder }
     }
 
     fn path(&self, name: &str) -> PathBuf {
@@ -54,7 +54,7 @@ impl Host {
         let mut request = [InHeader { opcode, node, ..InHeader::default() }.as_bytes(), &body.concat()].concat();
         let mut reply = vec![0; 16 << 10];
         let [given, room] = [&mut request, &mut reply].map(|bytes| FromIterator::from_iter([(&mut bytes[..]).into()]));
-        let length = self.server.answer(given, room);
+        let length = self.server.handle_request(given, room);
         match OutHeader::read_from_prefix(&reply[..length]) {
             Ok((header, _)) if header.error != 0 => Err(crate::fuse::errors::from_wire(-header.error)),
             Ok((_, body)) => Ok(body.into()),
@@ -199,7 +199,7 @@ pub fn drive(mut script: &[u8]) {
         assert!(!is_planted || before.get(path).is_some_and(|then| then.1 == now.1), "{path:?} was planted");
     }
     let mut changes =
-        Changes::open(&host.path("changes"), crate::rooted_dirs::Folders::at(&host.path("work")).unwrap(), || false)
+        Changes::open(&host.path("changes"), crate::rooted_dirs::RootedDirs::at(&host.path("work")).unwrap(), || false)
             .unwrap();
     changes.list(Runs::All);
     let everything = Scope { runs: changes.range(Runs::All), paths: Vec::new(), force: false };

@@ -8,14 +8,14 @@ use std::time::{Duration, Instant, SystemTime};
 
 /// How long the guest may trust what it was told. virtio-fs cannot tell it of a change.
 pub const VALID_SECONDS: u64 = 1;
-/// The guest starts counting only when it gets to our answer.
-const TRUSTED_FOR: Duration = Duration::from_millis(VALID_SECONDS * 1000 + 500);
+/// The guest starts counting only when it gets to our reply.
+const CACHE_LIFETIME: Duration = Duration::from_millis(VALID_SECONDS * 1000 + 500);
 /// Two writes this close together may leave the same modification time, on the coarsest file system and on most.
 const COARSEST_TICK: Duration = Duration::from_secs(3);
 const USUAL_TICK: Duration = Duration::from_millis(20);
 
 #[derive(Default)]
-pub struct Cached {
+pub struct GuestCache {
     /// As the guest was last told.
     modified: FileTime,
     size: u64,
@@ -40,31 +40,31 @@ enum Pages {
     ToBeDropped,
 }
 
-fn is_modified_within(status: &Metadata, tick: Duration) -> bool {
+fn is_modified_within(metadata: &Metadata, tick: Duration) -> bool {
     let now = SystemTime::now().duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default();
-    let FileTime { seconds, nanoseconds } = status.modified;
+    let FileTime { seconds, nanoseconds } = metadata.modified;
     u64::try_from(seconds).is_ok_and(|seconds| now.abs_diff(Duration::new(seconds, nanoseconds)) < tick)
 }
 
-impl Cached {
+impl GuestCache {
     /// Notes that the guest is being given `status`. Returns for how many seconds it may keep that, and the
     /// nanoseconds of the modification time to give it.
-    pub fn tell(&mut self, status: &Metadata) -> (u64, u32) {
-        if self.modified != status.modified {
+    pub fn tell(&mut self, metadata: &Metadata) -> (u64, u32) {
+        if self.modified != metadata.modified {
             self.skew = 0;
         }
-        self.modified = status.modified;
-        self.size = status.size;
+        self.modified = metadata.modified;
+        self.size = metadata.size;
         if self.pages == Pages::ToBeDropped {
             self.skew = self.skew % 999 + 1;
             self.pages = Pages::Dated;
         }
-        if is_modified_within(status, COARSEST_TICK) {
+        if is_modified_within(metadata, COARSEST_TICK) {
             self.pages = Pages::Doubtful;
         }
         let is_own_write = self.own_write.is_some_and(|time| time.elapsed() < USUAL_TICK);
-        self.was_racy = !is_own_write && is_modified_within(status, USUAL_TICK);
-        self.expires = (!self.is_uncacheable).then(|| Instant::now() + TRUSTED_FOR);
+        self.was_racy = !is_own_write && is_modified_within(metadata, USUAL_TICK);
+        self.expires = (!self.is_uncacheable).then(|| Instant::now() + CACHE_LIFETIME);
         let seconds = if self.is_uncacheable { 0 } else { VALID_SECONDS };
         (seconds, (self.modified.nanoseconds + u32::from(self.skew)) % 1_000_000_000)
     }
@@ -79,7 +79,7 @@ impl Cached {
         self.own_write = Some(Instant::now());
     }
 
-    /// The guest takes the times in the answer to a `SETATTR` for its own doing, and keeps its pages.
+    /// The guest takes the times in the reply to a `SETATTR` for its own doing, and keeps its pages.
     pub fn note_setattr(&mut self) {
         self.pages = if self.is_uncacheable { Pages::ToBeDropped } else { Pages::Doubtful };
     }
@@ -87,7 +87,7 @@ impl Cached {
     /// The guest's clock stood still, so what it was told before the pause counts from now.
     pub fn note_resume(&mut self) {
         if !self.is_uncacheable {
-            self.expires = Some(Instant::now() + TRUSTED_FOR);
+            self.expires = Some(Instant::now() + CACHE_LIFETIME);
             self.pages = Pages::Doubtful;
         }
     }

@@ -16,7 +16,7 @@ pub struct Handle {
     /// Whether the guest was told to leave its page cache out.
     pub is_direct: bool,
     /// The file as it was when the masks last let it be seen.
-    pub judged: Option<Fingerprint>,
+    pub checked: Option<Fingerprint>,
 }
 
 #[derive(Default)]
@@ -48,8 +48,8 @@ impl Handles {
         self.by_number.get(&number).ok_or(Errno::BADF)
     }
 
-    pub fn note_judged(&mut self, number: u64, fingerprint: Fingerprint) {
-        self.by_number.entry(number).and_modify(|handle| handle.judged = Some(fingerprint));
+    pub fn note_checked(&mut self, number: u64, fingerprint: Fingerprint) {
+        self.by_number.entry(number).and_modify(|handle| handle.checked = Some(fingerprint));
     }
 
     pub fn of(&self, node: NodeId) -> impl Iterator<Item = &Handle> {

@@ -1,4 +1,4 @@
-//! Plays along when the guest's init acts out a host edit, so that the guest's kernel tells its file watchers.
+//! Responds when the guest's init replays a host edit, so that the guest's kernel tells its file watchers.
 //!
 //! Init marks such requests with a group id. None of them changes anything, so it does not matter who else does.
 
@@ -12,11 +12,11 @@ use rustix::fs::FileType;
 use rustix::io::{Errno, Result};
 use sbx_protocol::{AGENT_ID, Edit};
 
-/// Stand-ins for a deleted file and a deleted folder that the guest never knew.
-const GHOSTS: [NodeId; 2] = [u64::MAX - 1, u64::MAX - 2];
+/// Placeholders for a deleted file and a deleted folder that the guest never knew.
+const PLACEHOLDER_NODES: [NodeId; 2] = [u64::MAX - 1, u64::MAX - 2];
 
 impl Server {
-    /// True if the request was one, and has been answered.
+    /// True if the request was one, and has its reply.
     pub(super) fn replay(
         &mut self,
         header: &InHeader,
@@ -58,7 +58,7 @@ impl Server {
 
     fn current(&mut self, parent: NodeId, name: Name<'_>) -> Result<Option<Identity>> {
         let name = self.real_name(parent, name)?;
-        Ok(self.overlay.see(&self.find(parent)?.join(Name::new(&name)?)?)?.map(|seen| Identity::of(&seen.status)))
+        Ok(self.overlay.see(&self.find(parent)?.join(Name::new(&name)?)?)?.map(|seen| Identity::of(&seen.metadata)))
     }
 
     /// Watchers are attached to the file that was there, not to its name. The guest is to remember none of this.
@@ -67,19 +67,17 @@ impl Server {
         let node = match self.tree.nodes.recall(parent, name, current) {
             Some(node) => node,
             None if edit == Edit::Replaced => return Err(Errno::NOENT),
-            None => GHOSTS[usize::from(edit == Edit::RemovedFolder)],
+            None => PLACEHOLDER_NODES[usize::from(edit == Edit::RemovedFolder)],
         };
         Ok(EntryOut { node, attr: self.last_known(node), ..EntryOut::default() })
     }
 
     fn last_known(&self, node: NodeId) -> Attr {
-        let kind = self
-            .tree
-            .nodes
-            .get(node)
-            .map_or(if node == GHOSTS[1] { FileType::Directory } else { FileType::RegularFile }, |node| {
-                node.identity.kind()
-            });
+        let kind =
+            self.tree.nodes.get(node).map_or(
+                if node == PLACEHOLDER_NODES[1] { FileType::Directory } else { FileType::RegularFile },
+                |node| node.identity.kind(),
+            );
         let gone = Attr {
             inode: node,
             mode: translate::file_kind_to_wire(kind) | 0o700,
@@ -88,6 +86,6 @@ impl Server {
             gid: AGENT_ID,
             ..Attr::default()
         };
-        self.find(node).map_or(gone, |found| self.tree.attributes(&found.status))
+        self.find(node).map_or(gone, |found| self.tree.attributes(&found.metadata))
     }
 }

@@ -3,7 +3,7 @@
 use super::Server;
 use super::cursor::Cursor;
 use super::nodes::NodeId;
-use super::tree::Found;
+use super::tree::Resolved;
 use crate::fuse::{Dirent, EntryOut, Name, Transfer, translate};
 use crate::identity::Identity;
 use rustix::fs::FileType;
@@ -20,7 +20,7 @@ const OWN_OFFSETS: Range<u64> = 0x7fff_fff0_0000_0000..0x7fff_fff0_1000_0000;
 const MAX_PAGE: usize = 32 << 10;
 
 struct Page<'a> {
-    folder: &'a Found,
+    folder: &'a Resolved,
     node: NodeId,
     /// Each entry is also looked up.
     plus: bool,
@@ -34,7 +34,7 @@ impl Server {
         let (node, file, start) = (handle.node, rustix::io::fcntl_dupfd_cloexec(&handle.file, 0)?, reply.len());
         // A folder that has left its share must not lead to what is put in it there.
         let folder = match self.find(node)? {
-            gone if gone.status.links == 0 => return Ok(()),
+            gone if gone.metadata.links == 0 => return Ok(()),
             folder => folder,
         };
         let (path, end) = (folder.path()?, start + (request.size as usize).min(MAX_PAGE));
@@ -51,7 +51,7 @@ impl Server {
                     && !self.add(
                         &mut page,
                         name.as_encoded_bytes(),
-                        (Identity::of(&seen.status).device, seen.status.inode),
+                        (Identity::of(&seen.metadata).device, seen.metadata.inode),
                         seen.kind(),
                         next,
                     )
@@ -71,7 +71,7 @@ impl Server {
 
     /// Fills the page with the host's entries.
     fn add_hosts(&mut self, page: &mut Page<'_>, cursor: &mut Cursor, file: &OwnedFd) -> Result<()> {
-        let (path, device) = (page.folder.path()?, Identity::of(&page.folder.status).device);
+        let (path, device) = (page.folder.path()?, Identity::of(&page.folder.metadata).device);
         let mut index = 0;
         while let Some(entry) = cursor.get(file, index)? {
             let name = &entry.name[..];

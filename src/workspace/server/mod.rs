@@ -27,11 +27,11 @@ pub mod test_client;
 mod tree;
 mod worktree_guard;
 
-use crate::changes::{Effect, Journal};
+use crate::changes::{Effect, Recorder};
 use crate::fuse::{EntryOut, Name, ROOT};
 use crate::identity::Identity;
 use crate::overlay::Overlay;
-use crate::rooted_dirs::Folders;
+use crate::rooted_dirs::RootedDirs;
 use crate::share::Share;
 use handles::Handles;
 use locks::Locks;
@@ -41,7 +41,7 @@ use sbx_host::fs::{FileRef, Metadata};
 use std::fs::File;
 use std::os::fd::OwnedFd;
 use std::path::Path;
-use tree::{Found, Root, Tree};
+use tree::{Resolved, Root, Tree};
 
 pub use buffers::Buffers;
 pub use locks::Ticket;
@@ -55,16 +55,16 @@ pub struct Server {
     is_paused: bool,
     overlay: Overlay,
     pub(crate) quota: crate::quota::Quota,
-    /// How many more changes to read-only shares the ledger is told of.
+    /// How many more changes to read-only shares the event log is told of.
     refusals: u32,
     credit: disk_reserve::Credit,
     listing: name_aliases::Listing,
 }
 
 impl Server {
-    /// `changes` is what [`Journal::files`] gives.
+    /// `changes` is what [`Recorder::files`] gives.
     pub fn new(shares: Vec<(Share, OwnedFd)>, changes: (File, File)) -> anyhow::Result<Self> {
-        let (mut roots, mut folders) = (Vec::new(), Folders(Vec::new()));
+        let (mut roots, mut folders) = (Vec::new(), RootedDirs(Vec::new()));
         let (shares, descriptors): (Vec<_>, Vec<_>) = shares.into_iter().unzip();
         for (share, descriptor) in shares.iter().cloned().zip(descriptors) {
             let identity = |folder: &Path| Metadata::at(rustix::fs::CWD, folder).ok().as_ref().map(Identity::of);
@@ -78,7 +78,7 @@ impl Server {
             handles: Handles::default(),
             locks: Locks::default(),
             is_paused: false,
-            overlay: Overlay::new(Journal::new(folders, changes)?),
+            overlay: Overlay::new(Recorder::new(folders, changes)?),
             quota: crate::quota::Quota::of(u64::MAX),
             refusals: 1000,
             credit: disk_reserve::Credit::default(),
@@ -87,11 +87,11 @@ impl Server {
     }
 
     /// A node's file. One that was deleted or moved away is still there while the guest holds it open.
-    fn find(&self, node: NodeId) -> Result<Found> {
+    fn find(&self, node: NodeId) -> Result<Resolved> {
         self.tree.find(node, &self.overlay).or_else(|error| {
             let handle = self.handles.of(node).next().ok_or(error)?;
-            Ok(Found {
-                status: Metadata::of(&handle.file)?,
+            Ok(Resolved {
+                metadata: Metadata::of(&handle.file)?,
                 file: FileRef::of_open(&handle.file)?,
                 share: self.tree.nodes.get(node)?.share,
                 path: None,
@@ -101,16 +101,16 @@ impl Server {
     }
 
     /// The same, once the masks have been asked again: the host may have changed the file since the guest looked it up.
-    fn find_shown(&mut self, node: NodeId) -> Result<Found> {
+    fn find_shown(&mut self, node: NodeId) -> Result<Resolved> {
         let found = self.find(node)?;
         let Some(path) = found.path.as_deref().filter(|_| found.kind().is_file()) else { return Ok(found) };
-        let seen = match self.overlay.shadow(path) {
+        let seen = match self.overlay.entry_at(path) {
             Some(_) => self.overlay.see(path),
-            None => self.overlay.see_given(path, Some(found.status)),
+            None => self.overlay.see_given(path, Some(found.metadata)),
         };
         self.follow_effects();
         match seen? {
-            Some(seen) if Identity::of(&seen.status) == Identity::of(&found.status) => Ok(found),
+            Some(seen) if Identity::of(&seen.metadata) == Identity::of(&found.metadata) => Ok(found),
             Some(_) => self.tree.find(node, &self.overlay),
             None => Err(Errno::STALE),
         }
@@ -126,14 +126,14 @@ impl Server {
         if parent == ROOT { self.tree.look_up_share(name) } else { self.look_in(&self.find(parent)?, parent, name) }
     }
 
-    fn look_in(&mut self, folder: &Found, parent: NodeId, name: Name<'_>) -> Result<EntryOut> {
+    fn look_in(&mut self, folder: &Resolved, parent: NodeId, name: Name<'_>) -> Result<EntryOut> {
         let host = match folder.file.metadata_at(name.bytes()) {
             Err(Errno::NOENT) => None,
             other => Some(other?),
         };
         let seen = self.overlay.see_given(&name.within(folder.path()?), host)?.ok_or(Errno::NOENT)?;
         self.follow_effects();
-        self.tree.enter(folder.share, parent, name, &seen.status)
+        self.tree.enter(folder.share, parent, name, &seen.metadata)
     }
 
     fn follow_effects(&mut self) {

@@ -3,7 +3,7 @@
 use super::Server;
 use super::handles::Handle;
 use super::nodes::NodeId;
-use super::tree::Found;
+use super::tree::Resolved;
 use crate::changes::Intent;
 use crate::fuse::translate::safe_permissions;
 use crate::fuse::{EntryOut, Name, SetAttr, set};
@@ -35,38 +35,38 @@ struct Place {
 }
 
 impl Server {
-    pub(super) fn writable(&self, node: NodeId) -> Result<Found> {
+    pub(super) fn writable(&self, node: NodeId) -> Result<Resolved> {
         match self.find(node)? {
             found if found.read_only => Err(Errno::ROFS),
             // The host has moved it, perhaps to a guarded name or out of the share.
-            Found { path: None, status, .. } if status.links > 0 => Err(Errno::STALE),
+            Resolved { path: None, metadata, .. } if metadata.links > 0 => Err(Errno::STALE),
             found => Ok(found),
         }
     }
 
     /// Readies a node to be changed, and returns the file to change. [`Self::changed`] and [`Self::finish`] follow.
-    pub(super) fn admit(&mut self, node: NodeId, edit: Edit) -> Result<Found> {
+    pub(super) fn admit(&mut self, node: NodeId, edit: Edit) -> Result<Resolved> {
         let found = self.writable(node)?;
         let Some(path) = &found.path else { return Ok(found) };
         if !found.kind().is_dir() {
-            self.protect_unseen(path, Action::Alter)?;
+            self.protect_worktrees(path, Action::Alter)?;
         }
         let intent = match edit {
             Edit::Mode => Intent::Keep,
-            Edit::From(offset) if offset < found.status.size => Intent::Destroy,
+            Edit::From(offset) if offset < found.metadata.size => Intent::Destroy,
             Edit::From(_) | Edit::AtEnd => Intent::Append,
         };
         self.overlay.admit(path, intent)?;
         self.follow_effects();
-        let found = if self.overlay.shadow(path).is_some() { self.tree.find(node, &self.overlay)? } else { found };
-        if found.status.links > 1 && !found.kind().is_dir() {
+        let found = if self.overlay.entry_at(path).is_some() { self.tree.find(node, &self.overlay)? } else { found };
+        if found.metadata.links > 1 && !found.kind().is_dir() {
             self.tree.paths(node).iter().try_for_each(|path| self.overlay.journal.before(path, intent))?;
         }
         Ok(found)
     }
 
-    /// Tells the journal that what it finds in this file now is the guest's doing.
-    pub(super) fn changed(&mut self, node: NodeId, file: &Found, bytes: u64) {
+    /// Tells the recorder that what it finds in this file now is the guest's doing.
+    pub(super) fn changed(&mut self, node: NodeId, file: &Resolved, bytes: u64) {
         if let Ok(now) = file.file.metadata() {
             self.tree.paths(node).iter().for_each(|path| self.overlay.journal.wrote(path, &now, bytes));
         }
@@ -92,9 +92,13 @@ impl Server {
     }
 
     /// A handle's file, if that is the one that was admitted.
-    fn file_to_write(&self, number: u64, admitted: &Found) -> Result<&File> {
+    fn file_to_write(&self, number: u64, admitted: &Resolved) -> Result<&File> {
         let file = &self.writing_handle(number)?.file;
-        if Identity::of(&Metadata::of(file)?) == Identity::of(&admitted.status) { Ok(file) } else { Err(Errno::STALE) }
+        if Identity::of(&Metadata::of(file)?) == Identity::of(&admitted.metadata) {
+            Ok(file)
+        } else {
+            Err(Errno::STALE)
+        }
     }
 
     /// Does `work` while no command changes the shares.
@@ -105,18 +109,18 @@ impl Server {
     }
 
     /// To be called every second or so.
-    pub fn tidy(&mut self) -> Result<()> {
-        if !self.overlay.is_untidy() {
+    pub fn flush_idle(&mut self) -> Result<()> {
+        if !self.overlay.has_idle_work() {
             return Ok(());
         }
-        let tidied = self.exclusively(|server| server.overlay.tidy());
+        let flushed = self.exclusively(|server| server.overlay.flush_idle());
         self.follow_effects();
-        tidied
+        flushed
     }
 
     /// To be called when the guest stops running, with files open or not.
     pub fn close_all_steps(&mut self) -> Result<()> {
-        self.exclusively(|server| server.overlay.journal.close_all_steps().and_then(|()| server.overlay.tidy()))
+        self.exclusively(|server| server.overlay.journal.close_all_steps().and_then(|()| server.overlay.flush_idle()))
     }
 
     fn has_writer(&self, node: NodeId) -> bool {
@@ -126,10 +130,10 @@ impl Server {
     pub(super) fn finish(&mut self, node: NodeId) {
         if !self.has_writer(node) {
             // A place that the node has lost may be another's by now.
-            let is_busy = |path: &PathBuf| self.overlay.journal.is_busy(path) || self.overlay.shadow(path).is_some();
+            let is_busy = |path: &PathBuf| self.overlay.journal.is_busy(path) || self.overlay.entry_at(path).is_some();
             let identity = self.tree.nodes.get(node).map(|node| node.identity).ok();
             for path in Vec::from_iter(self.tree.paths(node).into_iter().filter(is_busy)) {
-                if self.overlay.see(&path).ok().flatten().map(|seen| Identity::of(&seen.status)) == identity {
+                if self.overlay.see(&path).ok().flatten().map(|seen| Identity::of(&seen.metadata)) == identity {
                     self.overlay.closed(&path);
                 }
             }
@@ -143,7 +147,7 @@ impl Server {
         if found.file.metadata_at(name.bytes()).is_ok_and(|host| self.tree.pinned.contains(&Identity::of(&host))) {
             return Err(Errno::BUSY);
         }
-        let occupant = self.overlay.see(&path)?.map(|seen| Identity::of(&seen.status));
+        let occupant = self.overlay.see(&path)?.map(|seen| Identity::of(&seen.metadata));
         self.follow_effects();
         Ok(Place { share: found.share, occupant, path })
     }
@@ -152,7 +156,7 @@ impl Server {
         let name = self.real_name(folder, name)?;
         let (found, name) = (self.writable(folder)?, Name::new(&name)?);
         let action = if matches!(new, New::Folder(_)) { Action::MakeFolder } else { Action::Alter };
-        self.protect_unseen(&found.join(name)?, action)?;
+        self.protect_worktrees(&found.join(name)?, action)?;
         let file = self.overlay.make(&found.join(name)?, new)?;
         self.follow_effects();
         Ok((self.look_in(&found, folder, name)?, file))
@@ -165,8 +169,8 @@ impl Server {
         if source.share != found.share {
             return Err(Errno::XDEV);
         }
-        self.protect_unseen(source.path().map_err(|_| Errno::NOENT)?, Action::Alter)?;
-        self.protect_unseen(&found.join(name)?, Action::Alter)?;
+        self.protect_worktrees(source.path().map_err(|_| Errno::NOENT)?, Action::Alter)?;
+        self.protect_worktrees(&found.join(name)?, Action::Alter)?;
         self.overlay.link(source.path().map_err(|_| Errno::NOENT)?, &found.join(name)?)?;
         self.follow_effects();
         self.look_in(&found, folder, name)
@@ -174,7 +178,7 @@ impl Server {
 
     pub(super) fn remove(&mut self, folder: NodeId, name: Name<'_>, is_folder: bool) -> Result<()> {
         let place = self.place(folder, name)?;
-        self.protect_unseen(&place.path, Action::Remove)?;
+        self.protect_worktrees(&place.path, Action::Remove)?;
         self.overlay.remove(&place.path, is_folder)?;
         place.occupant.inspect(|identity| self.tree.nodes.removed(place.share, *identity, folder, name));
         Ok(())
@@ -204,7 +208,7 @@ impl Server {
             let node = self
                 .overlay
                 .see(&path)?
-                .and_then(|seen| self.tree.nodes.with_identity(share, Identity::of(&seen.status)));
+                .and_then(|seen| self.tree.nodes.with_identity(share, Identity::of(&seen.metadata)));
             if !node.is_some_and(|node| self.has_writer(node)) {
                 self.overlay.closed(&path);
             }
@@ -218,7 +222,7 @@ impl Server {
         let (found, has) = (self.writable(node)?, |field| wanted.valid & field != 0);
         let is_change = has(set::SIZE)
             || (has(set::MODE)
-                && safe_permissions(wanted.mode, found.kind()) != Mode::from_raw_mode(found.status.mode.into()));
+                && safe_permissions(wanted.mode, found.kind()) != Mode::from_raw_mode(found.metadata.mode.into()));
         if is_change {
             let edit = if has(set::SIZE) { Edit::From(wanted.size) } else { Edit::Mode };
             let changed = self.admit(node, edit).and_then(|found| {
@@ -228,7 +232,7 @@ impl Server {
             });
             self.finish(node);
             changed?;
-            return self.find(node).map(|found| found.status);
+            return self.find(node).map(|found| found.metadata);
         }
         match &found.path {
             Some(path) => self.overlay.journal.retime(path, || set_times(&found, wanted))?,
@@ -237,7 +241,7 @@ impl Server {
         found.file.metadata()
     }
 
-    fn change(&self, node: NodeId, found: &Found, wanted: &SetAttr) -> Result<()> {
+    fn change(&self, node: NodeId, found: &Resolved, wanted: &SetAttr) -> Result<()> {
         let has = |field| wanted.valid & field != 0;
         if has(set::MODE) {
             match found.kind() {
@@ -256,7 +260,7 @@ impl Server {
     }
 }
 
-fn set_times(found: &Found, wanted: &SetAttr) -> Result<()> {
+fn set_times(found: &Resolved, wanted: &SetAttr) -> Result<()> {
     let time = |index: usize, given, now| match wanted.valid {
         valid if valid & now != 0 => Ok(Timespec { tv_sec: 0, tv_nsec: fs::UTIME_NOW }),
         valid if valid & given != 0 => {

@@ -4,7 +4,7 @@
 
 use super::Server;
 use super::nodes::NodeId;
-use super::tree::Found;
+use super::tree::Resolved;
 use crate::fuse::{Name, ROOT};
 use crate::identity::{Fingerprint, Identity};
 use rustix::io::{Errno, Result};
@@ -52,8 +52,8 @@ impl Server {
         self.listed_name(&folder, given, file)
     }
 
-    fn listed_name(&mut self, folder: &Found, given: &[u8], file: Identity) -> Result<Vec<u8>> {
-        let fingerprint = Fingerprint::of(&folder.status);
+    fn listed_name(&mut self, folder: &Resolved, given: &[u8], file: Identity) -> Result<Vec<u8>> {
+        let fingerprint = Fingerprint::of(&folder.metadata);
         let is_current = self.listing.folder == Some(fingerprint);
         if !is_current || !self.listing.names.contains(given) {
             let entries = self.overlay.journal.folders.list(folder.path()?)?;

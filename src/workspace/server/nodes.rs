@@ -1,6 +1,6 @@
 //! The files that the guest knows of. A node is a parent, a name and an identity, and holds no descriptor.
 
-use super::guest_cache::Cached;
+use super::guest_cache::GuestCache;
 use crate::fuse::{Name, ROOT};
 use crate::identity::Identity;
 use rustix::fs::FileType;
@@ -27,7 +27,7 @@ pub struct Node {
     /// The change time and size when it was last opened.
     pub opened_as: Option<(i64, u32, u64)>,
     #[serde(skip)]
-    pub cached: Cached,
+    pub cached: GuestCache,
     /// For a folder: whether it takes a name in other letter case for the same. Absent until that has been tried.
     #[serde(skip)]
     pub ignores_case: Option<bool>,
@@ -81,7 +81,7 @@ impl Nodes {
         self.by_id.get_mut(&id).ok_or(Errno::STALE)
     }
 
-    pub fn cached(&mut self, id: NodeId) -> Option<&mut Cached> {
+    pub fn cached(&mut self, id: NodeId) -> Option<&mut GuestCache> {
         self.by_id.get_mut(&id).map(|node| &mut node.cached)
     }
 
@@ -93,7 +93,7 @@ impl Nodes {
             None => {
                 self.issued += 1;
                 let id = ROOT + self.issued;
-                let cached = Cached::default();
+                let cached = GuestCache::default();
                 self.by_id.insert(
                     id,
                     Node {

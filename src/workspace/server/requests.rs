@@ -1,4 +1,4 @@
-//! Answers one FUSE request at a time: bytes in, bytes out. Every byte in is the guest's.
+//! Handles one FUSE request at a time: bytes in, bytes out. Every byte in is the guest's.
 
 use super::Server;
 use super::buffers::Buffers;
@@ -21,9 +21,9 @@ pub(super) fn put(reply: &mut Vec<u8>, value: impl IntoBytes + Immutable) {
 }
 
 impl Server {
-    /// Returns the length of its answer in `room`: none if the request takes none, is too short to have one, or is
+    /// Returns the length of its reply in `room`: none if the request takes none, is too short to have one, or is
     /// [`Self::deferred`].
-    pub fn answer(&mut self, mut given: Buffers<'_>, mut room: Buffers<'_>) -> usize {
+    pub fn handle_request(&mut self, mut given: Buffers<'_>, mut room: Buffers<'_>) -> usize {
         self.locks.waits.deferred = None;
         self.note_resume();
         // All but a file's content is copied out first, so the guest cannot change it once it has been checked.
@@ -52,13 +52,13 @@ impl Server {
             }
             Ok(room.copy_in(&reply))
         };
-        let answered = if opcode::READING.contains(&header.opcode) {
+        let outcome = if opcode::READING.contains(&header.opcode) {
             self.overlay.journal.catch_up().and_then(|()| carry_out(self))
         } else {
             self.exclusively(carry_out)
         };
         self.follow_effects();
-        if answered == Err(Errno::ROFS) {
+        if outcome == Err(Errno::ROFS) {
             self.note_refusal(header.node);
         }
         if header.opcode == opcode::SETATTR
@@ -69,7 +69,7 @@ impl Server {
         if self.deferred().is_some() {
             return 0;
         }
-        for_header.copy_in(OutHeader::new(header.unique, answered).as_bytes()) + answered.unwrap_or(0)
+        for_header.copy_in(OutHeader::new(header.unique, outcome).as_bytes()) + outcome.unwrap_or(0)
     }
 
     fn forget(&mut self, header: &InHeader, mut arguments: Arguments<'_>) -> Result<()> {
@@ -105,8 +105,8 @@ impl Server {
                 put(reply, AttrOut { valid_seconds: VALID_SECONDS, unused: 0, attr })
             }
             opcode::GETATTR => {
-                let status = self.find(node)?.status;
-                put(reply, self.tree.describe(node, &status)?);
+                let metadata = self.find(node)?.metadata;
+                put(reply, self.tree.describe(node, &metadata)?);
             }
             opcode::SETATTR => {
                 let wanted: fuse::SetAttr = arguments.take()?;
@@ -114,8 +114,8 @@ impl Server {
                 if wanted.valid & fuse::set::HANDLE != 0 {
                     self.handles.get(wanted.handle)?;
                 }
-                let status = self.set_attributes(node, &wanted)?;
-                put(reply, self.tree.describe(node, &status)?);
+                let metadata = self.set_attributes(node, &wanted)?;
+                put(reply, self.tree.describe(node, &metadata)?);
             }
             opcode::READLINK => reply.extend(self.find(node)?.file.read_link()?),
             opcode::STATFS if let Some(thread) = signalled_thread(header.gid) => {

@@ -1,8 +1,8 @@
-//! What the guest knows of the shares, kept with its memory. A file that has gone meanwhile is an error for that file only.
+//! Saves and restores nodes and handles with a memory snapshot. A file that has gone is an error for that file only.
 
 use super::Server;
 use super::handles::Handle;
-use super::locks::SavedLocks;
+use super::locks::LocksSnapshot;
 use super::nodes::{NodeId, Nodes};
 use crate::fuse::translate;
 use crate::identity::Identity;
@@ -14,13 +14,13 @@ use serde::{Deserialize, Serialize};
 const IS_DIRECT: u32 = 0o40000;
 
 #[derive(Serialize, Deserialize)]
-struct Saved<N> {
+struct ServerSnapshot<N> {
     nodes: N,
     /// Each with its number, its node, and its access mode as on the wire, to which [`IS_DIRECT`] may be added.
     handles: Vec<(u64, NodeId, u32)>,
     issued: u64,
     #[serde(default)]
-    locks: Vec<SavedLocks>,
+    locks: Vec<LocksSnapshot>,
 }
 
 impl Server {
@@ -32,7 +32,7 @@ impl Server {
             Some((number, handle.node, translate::access_mode_to_wire(mode) | direct))
         };
         let handles = self.handles.iter().filter_map(describe).collect();
-        Ok(serde_json::to_vec(&Saved {
+        Ok(serde_json::to_vec(&ServerSnapshot {
             nodes: &self.tree.nodes,
             handles,
             issued: self.handles.issued,
@@ -42,7 +42,7 @@ impl Server {
 
     /// It opens only what the guest could open now.
     pub fn load(&mut self, saved: &[u8]) -> Result<()> {
-        let saved: Saved<Nodes> = serde_json::from_slice(saved)?;
+        let saved: ServerSnapshot<Nodes> = serde_json::from_slice(saved)?;
         (self.tree.nodes, self.handles.issued) = (saved.nodes, saved.issued);
         for id in self.tree.nodes.ids() {
             ensure!(self.tree.shares().contains(&self.tree.nodes.get(id)?.share), "it had other shares");
@@ -59,8 +59,10 @@ impl Server {
             if let Ok(found) = if can_write { self.writable(node) } else { self.find(node) }
                 && let Ok(file) = found.file.reopen(mode)
             {
-                self.handles
-                    .put(number, Handle { node, file, read_only: found.read_only, can_write, is_direct, judged: None });
+                self.handles.put(
+                    number,
+                    Handle { node, file, read_only: found.read_only, can_write, is_direct, checked: None },
+                );
             }
         }
         self.load_locks(saved.locks);
@@ -80,7 +82,7 @@ impl Server {
         }
     }
 
-    /// A fork has its own copy of the vault and of a clone's source, so there the name is enough.
+    /// A fork has its own copy of the blob store and of a clone's source, so there the name is enough.
     fn recognise(&mut self, id: NodeId) -> Option<Identity> {
         let (share, earlier) = self.tree.nodes.get(id).map(|node| (node.share, node.identity)).ok()?;
         let (root, at_root) = &self.tree.roots[share];
@@ -89,7 +91,7 @@ impl Server {
                 return Some(*at_root);
             }
             let seen = self.overlay.see(&path).ok()??;
-            let (now, is_copy) = (Identity::of(&seen.status), seen.object.is_some() || root.read_only);
+            let (now, is_copy) = (Identity::of(&seen.metadata), seen.object.is_some() || root.read_only);
             (now.outlasts(earlier) || (is_copy && now.kind() == earlier.kind())).then_some(now)
         })
     }
@@ -98,7 +100,7 @@ impl Server {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::changes::Journal;
+    use crate::changes::Recorder;
     use crate::share::Share;
 
     #[test]
@@ -106,7 +108,7 @@ mod tests {
         let fixtures = sbx_testing::Fixtures::new();
         // In a share that is read-only, a file is known by its name.
         let share = Share::parse(&format!("{}:ro", fixtures.path("project").display())).unwrap();
-        let (root, changes) = (share.open().unwrap(), Journal::files(&fixtures.path("changes")).unwrap());
+        let (root, changes) = (share.open().unwrap(), Recorder::files(&fixtures.path("changes")).unwrap());
         let mut server = Server::new(vec![(share, root)], changes).unwrap();
         server.load(&std::fs::read(fixtures.path("home/sandboxes/demo/memory/files")).unwrap()).unwrap();
         assert_eq!(std::io::read_to_string(&server.handles.get(3).unwrap().file).unwrap(), "after\n");

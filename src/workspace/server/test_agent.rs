@@ -45,7 +45,7 @@ static GIT: LazyLock<PathBuf> = LazyLock::new(|| {
         .expect("git is installed")
 });
 
-/// Runs git with none of this computer's settings. The error is all that it printed.
+/// Runs git with none of the host's settings. The error is all that it printed.
 pub fn git(folder: &Path, line: &str) -> Result<String, String> {
     let settings = ["user.name=T", "user.email=t@t.invalid", "gc.auto=0", "maintenance.auto=false", "core.fsync=none"];
     let output = std::process::Command::new(&*GIT)

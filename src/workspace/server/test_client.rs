@@ -1,11 +1,11 @@
 //! Sends the file server the requests that a guest's kernel would, for tests with no VM.
 
 use super::Server;
-use crate::changes::Journal;
+use crate::changes::Recorder;
 use crate::fuse::{
     CreateIn, EntryOut, FlushIn, InHeader, OpenOut, OutHeader, ROOT, Transfer, errors, opcode, open_flag,
 };
-use crate::guard::{Outside, Settings};
+use crate::guard::{ScanContext, Settings};
 use crate::share::Share;
 use crate::watch::Watcher;
 use rustix::io::{Errno, Result};
@@ -30,17 +30,17 @@ impl TestClient {
         let parse = |share: &&str| Share::parse(root.join(share).to_str().unwrap()).unwrap();
         let (shares, changes) = (Vec::from_iter(shares.iter().map(parse)), root.join(changes));
         std::fs::create_dir_all(&changes).unwrap();
-        Watcher::new(&changes, &shares, Settings::default(), Outside::default()).unwrap().find_hidden().unwrap();
+        Watcher::new(&changes, &shares, Settings::default(), ScanContext::default()).unwrap().find_hidden().unwrap();
         let roots = shares.iter().map(|share| (share.clone(), share.open().unwrap())).collect();
-        Self { server: Server::new(roots, Journal::files(&changes).unwrap()).unwrap() }
+        Self { server: Server::new(roots, Recorder::files(&changes).unwrap()).unwrap() }
     }
 
-    /// `INPROGRESS` if the answer is put off.
+    /// `INPROGRESS` if the reply is put off.
     pub fn send(&mut self, header: InHeader, body: &[&[u8]]) -> Result<Vec<u8>> {
         let room = if matches!(header.opcode, opcode::READ | opcode::READDIRPLUS) { 20 << 10 } else { 4096 };
         let (mut request, mut reply) = ([header.as_bytes(), &body.concat()].concat(), vec![0; room]);
         let [given, room] = [&mut request, &mut reply].map(|bytes| FromIterator::from_iter([(&mut bytes[..]).into()]));
-        let length = self.server.answer(given, room);
+        let length = self.server.handle_request(given, room);
         match OutHeader::read_from_prefix(&reply[..length]) {
             Ok((header, body)) if header.error == 0 => Ok(body.into()),
             Ok((header, _)) => Err(errors::from_wire(-header.error)),

@@ -39,9 +39,9 @@ pub struct Tree {
 }
 
 /// A node's file, found but not opened.
-pub struct Found {
+pub struct Resolved {
     pub file: FileRef,
-    pub status: Metadata,
+    pub metadata: Metadata,
     pub share: usize,
     /// Absent for a file that only a handle still leads to.
     pub path: Option<PathBuf>,
@@ -79,7 +79,7 @@ impl Tree {
     }
 
     /// Opens a node afresh, beneath its share's root and through no link, and checks that it is the same file.
-    pub fn find(&self, id: NodeId, overlay: &Overlay) -> Result<Found> {
+    pub fn find(&self, id: NodeId, overlay: &Overlay) -> Result<Resolved> {
         let node = self.nodes.get(id)?;
         let root = &self.roots[node.share].0;
         let mut failure = Errno::STALE;
@@ -90,18 +90,18 @@ impl Tree {
                 .ancestors()
                 .take(route.len())
                 .skip(1)
-                .any(|above| overlay.shadow(above).is_some_and(|shadow| shadow.object.is_some()))
+                .any(|above| overlay.entry_at(above).is_some_and(|overlaid| overlaid.object.is_some()))
             {
                 continue;
             }
-            let object = overlay.shadow(&path).and_then(|shadow| shadow.object).filter(|_| !route.is_empty());
+            let object = overlay.entry_at(&path).and_then(|overlaid| overlaid.object).filter(|_| !route.is_empty());
             let opened = match object {
-                Some(object) => overlay.journal.vault.open(object),
+                Some(object) => overlay.journal.blob_store.open(object),
                 None => FileRef::beneath(&root.descriptor, &Vec::from_iter(route.iter().map(|(name, _)| *name))),
             };
             match opened.and_then(|found| Ok((found.metadata()?, found))) {
                 // A root's descriptor is held, so it is the same folder whatever its file system says of it now.
-                Ok((status, file)) if route.is_empty() || Identity::of(&status) == node.identity => {
+                Ok((metadata, file)) if route.is_empty() || Identity::of(&metadata) == node.identity => {
                     let is_stub = object.is_some() && node.identity.kind().is_dir();
                     let is_protected = route.iter().any(|(_, step)| self.read_only.contains(&step.identity))
                         || self
@@ -109,9 +109,9 @@ impl Tree {
                             .iter()
                             .any(|(other, _)| object.is_some() && other.read_only && other.path == path);
                     let read_only = root.read_only || is_stub || is_protected;
-                    return Ok(Found { file, status, share: node.share, path: Some(path), read_only });
+                    return Ok(Resolved { file, metadata, share: node.share, path: Some(path), read_only });
                 }
-                // The host moved or replaced it. On this answer the guest looks the name up again.
+                // The host moved or replaced it. On this error the guest looks the name up again.
                 Ok(_) | Err(Errno::NOENT | Errno::NOTDIR | Errno::LOOP) => {}
                 Err(error) => failure = error,
             }
@@ -128,39 +128,39 @@ impl Tree {
     }
 
     /// Tells the guest of a file, which it will later forget.
-    pub fn enter(&mut self, share: usize, parent: NodeId, name: Name<'_>, status: &Metadata) -> Result<EntryOut> {
-        let node = self.nodes.remember(share, Identity::of(status), parent, name)?;
+    pub fn enter(&mut self, share: usize, parent: NodeId, name: Name<'_>, metadata: &Metadata) -> Result<EntryOut> {
+        let node = self.nodes.remember(share, Identity::of(metadata), parent, name)?;
         let name_seconds = name_valid_seconds(name);
         if name_seconds == 0 {
             self.nodes.get_mut(node)?.cached.stop_caching();
         }
-        let AttrOut { valid_seconds, attr, .. } = self.describe(node, status)?;
+        let AttrOut { valid_seconds, attr, .. } = self.describe(node, metadata)?;
         Ok(EntryOut { node, valid_seconds: [name_seconds, valid_seconds], attr, ..EntryOut::default() })
     }
 
     /// A node's attributes, for the guest to cache.
-    pub fn describe(&mut self, node: NodeId, status: &Metadata) -> Result<AttrOut> {
-        let mut described = AttrOut { valid_seconds: VALID_SECONDS, unused: 0, attr: self.attributes(status) };
-        if Identity::of(status).kind().is_file() {
-            (described.valid_seconds, described.attr.nanoseconds[1]) = self.nodes.get_mut(node)?.cached.tell(status);
+    pub fn describe(&mut self, node: NodeId, metadata: &Metadata) -> Result<AttrOut> {
+        let mut described = AttrOut { valid_seconds: VALID_SECONDS, unused: 0, attr: self.attributes(metadata) };
+        if Identity::of(metadata).kind().is_file() {
+            (described.valid_seconds, described.attr.nanoseconds[1]) = self.nodes.get_mut(node)?.cached.tell(metadata);
         }
         Ok(described)
     }
 
     /// Every file is shown as the agent's. On the host, every change is made as the user.
-    pub fn attributes(&self, status: &Metadata) -> Attr {
-        let times = [status.accessed, status.modified, status.changed];
+    pub fn attributes(&self, metadata: &Metadata) -> Attr {
+        let times = [metadata.accessed, metadata.modified, metadata.changed];
         Attr {
-            inode: self.inode_number(Identity::of(status).device, status.inode),
-            size: status.size,
-            blocks: status.blocks,
+            inode: self.inode_number(Identity::of(metadata).device, metadata.inode),
+            size: metadata.size,
+            blocks: metadata.blocks,
             seconds: times.map(|time| time.seconds),
             nanoseconds: times.map(|time| time.nanoseconds),
-            mode: translate::mode_to_wire(status),
-            links: status.links,
+            mode: translate::mode_to_wire(metadata),
+            links: metadata.links,
             uid: AGENT_ID,
             gid: AGENT_ID,
-            block_size: status.block_size,
+            block_size: metadata.block_size,
             ..Attr::default()
         }
     }
@@ -172,9 +172,9 @@ impl Tree {
     }
 }
 
-impl Found {
+impl Resolved {
     pub fn kind(&self) -> FileType {
-        Identity::of(&self.status).kind()
+        Identity::of(&self.metadata).kind()
     }
 
     /// The path of `name` in this folder.

@@ -1,33 +1,35 @@
-//! Asks the guard whether a change to a git folder would damage what the guest cannot see.
+//! Asks the guard whether a change to a git folder would damage a worktree that the guest cannot see.
 
 use super::Server;
 use super::nodes::NodeId;
-use crate::guard::worktrees::{Action, Unseen, Verdict};
+use crate::guard::worktrees::{Action, Verdict, WorktreeGuard};
 use rustix::io::{Errno, Result};
 use sbx_host::fs::RenameMode;
 use std::path::Path;
 
 impl Server {
-    fn judge(&self, path: &Path, action: Action<'_>) -> Verdict {
+    fn worktree_verdict(&self, path: &Path, action: Action<'_>) -> Verdict {
         let journal = &self.overlay.journal;
-        let unseen = Unseen {
+        let guard = WorktreeGuard {
             shares: &self.shares,
             folders: &journal.folders,
             rules: &journal.rules,
             is_guests_own: &|path| journal.is_guests_own(path),
             is_as_left: &|path| journal.is_as_left(path),
         };
-        unseen.judge(path, action)
+        guard.check(path, action)
     }
 
-    pub(super) fn protect_unseen(&self, path: &Path, action: Action<'_>) -> Result<()> {
-        if self.judge(path, action) == Verdict::Allow { Ok(()) } else { Err(Errno::ROFS) }
+    pub(super) fn protect_worktrees(&self, path: &Path, action: Action<'_>) -> Result<()> {
+        if self.worktree_verdict(path, action) == Verdict::Allow { Ok(()) } else { Err(Errno::ROFS) }
     }
 
     /// Whether the rename is to be reported as done, with `from` deleted and `to` as it was.
     pub(super) fn discards_rename(&self, from: &Path, to: &Path, mode: RenameMode) -> Result<bool> {
-        self.protect_unseen(from, Action::Alter)?;
-        match self.judge(to, if mode == RenameMode::Exchange { Action::Alter } else { Action::ReplaceWith(from) }) {
+        self.protect_worktrees(from, Action::Alter)?;
+        match self
+            .worktree_verdict(to, if mode == RenameMode::Exchange { Action::Alter } else { Action::ReplaceWith(from) })
+        {
             Verdict::Allow => Ok(false),
             Verdict::Discard => Ok(true),
             Verdict::Refuse => Err(Errno::ROFS),
@@ -40,8 +42,9 @@ impl Server {
         let is_lock_file = |path: &Path| path.extension().is_some_and(|extension| extension == "lock");
         let Some(lock_file) = self.tree.paths(node).into_iter().find(|path| is_lock_file(path)) else { return Ok(()) };
         // An empty one only keeps others out.
-        let has_content = self.find(node).is_ok_and(|found| found.status.size > 0);
-        if has_content && self.judge(&lock_file.with_extension(""), Action::ReplaceWith(&lock_file)) == Verdict::Refuse
+        let has_content = self.find(node).is_ok_and(|found| found.metadata.size > 0);
+        if has_content
+            && self.worktree_verdict(&lock_file.with_extension(""), Action::ReplaceWith(&lock_file)) == Verdict::Refuse
         {
             return Err(Errno::ROFS);
         }

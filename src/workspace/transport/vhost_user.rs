@@ -28,7 +28,7 @@ const RETRY_INTERVAL: Duration = Duration::from_millis(20);
 const RETRY_EVENT: u16 = 3;
 
 /// A file that stays open counts as written once it has had no write for this long.
-const IDLE_WRITER: Duration = Duration::from_secs(1);
+const WRITER_IDLE_TIMEOUT: Duration = Duration::from_secs(1);
 
 struct Device {
     server: Server,
@@ -68,14 +68,14 @@ pub fn serve(server: Server, listener: UnixListener, control: UnixStream) -> Res
         crate::control::serve(control, |work| {
             let mut device = lock(&lent);
             work(&mut device.server);
-            exit_if_broken(device.answer_parked());
+            exit_if_broken(device.complete_parked());
         })
     });
     let watched = device.clone();
     std::thread::spawn(move || {
         loop {
-            std::thread::sleep(IDLE_WRITER);
-            if let Err(error) = lock(&watched).server.tidy() {
+            std::thread::sleep(WRITER_IDLE_TIMEOUT);
+            if let Err(error) = lock(&watched).server.flush_idle() {
                 eprintln!("sbx file-server: cannot update the record of changes: {error}");
             }
         }
@@ -103,7 +103,7 @@ fn exit_if_broken(outcome: Result<()>) {
     }
 }
 
-/// What the guest gave to read, and the room that it gave for the answer.
+/// What the guest gave to read, and the room that it gave for the reply.
 fn buffers<'a>(memory: &'a GuestMemoryMmap, descriptors: &[Descriptor]) -> Result<(Buffers<'a>, Buffers<'a>)> {
     let (mut given, mut room) = (Buffers::default(), Buffers::default());
     for descriptor in descriptors {
@@ -137,7 +137,7 @@ impl Device {
                 let head = chain.head_index();
                 let descriptors = Vec::from_iter(chain);
                 let (given, room) = buffers(&memory, &descriptors)?;
-                let length = self.server.answer(given, room);
+                let length = self.server.handle_request(given, room);
                 match self.server.deferred() {
                     Some(ticket) => {
                         if self.parked.is_empty() {
@@ -157,15 +157,15 @@ impl Device {
         }
     }
 
-    /// Answers the requests that have stopped waiting.
-    fn answer_parked(&mut self) -> Result<()> {
+    /// Replies to the requests that have stopped waiting.
+    fn complete_parked(&mut self) -> Result<()> {
         let memory = self.memory.memory();
-        for (ticket, answer) in self.server.take_late_answers() {
+        for (ticket, reply) in self.server.take_late_replies() {
             let Some(parked) = self.parked.remove(&ticket) else { continue };
             let mut ring = parked.ring.get_mut();
             // Every wait is ended before a guest is held still, so a queue that has stopped has been reset.
             if ring.get_queue().ready() {
-                let length = buffers(&memory, &parked.descriptors)?.1.copy_in(answer.as_bytes());
+                let length = buffers(&memory, &parked.descriptors)?.1.copy_in(reply.as_bytes());
                 complete(&mut ring, parked.head, length)?;
             }
         }
@@ -188,7 +188,7 @@ impl VhostUserBackendMut for Device {
     type Bitmap = ();
     type Vring = VringMutex;
 
-    /// One for requests, and one for those that take no answer.
+    /// One for requests, and one for those that take no reply.
     fn num_queues(&self) -> usize {
         2
     }
@@ -235,7 +235,7 @@ impl VhostUserBackendMut for Device {
             Some(ring) => self.drain(ring),
             None => self.retry(),
         };
-        exit_if_broken(outcome.and_then(|()| self.answer_parked()));
+        exit_if_broken(outcome.and_then(|()| self.complete_parked()));
         Ok(())
     }
 }

@@ -10,7 +10,7 @@ use crate::git::refs::head_commit;
 use crate::git::top_of;
 use crate::guard::git_file::{GitFile, classify};
 use crate::mask::is_checkout_of;
-use crate::path_key::Key;
+use crate::path_key::PathKey;
 use gix::bstr::BString;
 use rustix::fs::FileType;
 use std::ffi::OsStr;
@@ -33,7 +33,7 @@ impl Repository<'_> {
     fn staging(&mut self, git: &Path, heads: &Heads) -> Option<Staging> {
         let has_reftable = !self.journal.folders.is_absent(&self.common.join("reftable"));
         let path = git.join("index");
-        let plan = self.plans.entry(Key::from(&path)).or_insert_with(|| Plan::of_present(self.journal, &path));
+        let plan = self.plans.entry(PathKey::from(&path)).or_insert_with(|| Plan::of_present(self.journal, &path));
         let objects = self.objects.as_mut().filter(|_| !has_reftable)?;
         undo_entries(self.journal, objects, &path, plan, heads, self.made_objects, self.force)
     }

@@ -7,7 +7,7 @@ use crate::changes::outcome::Conflict;
 use crate::git::MAX_FILE;
 use crate::git::refs::{branch_of, head_commit};
 use crate::guard::git_file::{GitFile, classify};
-use crate::path_key::Key;
+use crate::path_key::PathKey;
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
@@ -82,7 +82,7 @@ impl Repository<'_> {
 
     /// A reflog keeps the agent's lines, gets back those that it removed, and says where its ref now goes.
     pub(super) fn amend_reflogs(&mut self, worktrees: &BTreeSet<PathBuf>) {
-        let log_of = |git: &Path, name: &Path| Key(git.join("logs").join(name));
+        let log_of = |git: &Path, name: &Path| PathKey(git.join("logs").join(name));
         let mut logs = BTreeSet::from_iter(self.paths(GitFile::Reflog));
         for path in self.paths(GitFile::Ref).iter().filter(|path| self.plans[*path].changes()) {
             logs.extend(

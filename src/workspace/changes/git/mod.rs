@@ -13,11 +13,11 @@ pub use objects::Objects;
 pub use refs::PackedCache;
 pub use undo::Repositories;
 
-use super::Journal;
+use super::Recorder;
 use crate::git::{Index, hash_kind};
 use std::path::Path;
 
-impl Journal {
+impl Recorder {
     /// `None` if it is damaged, or is sparse, and so does not list every file.
     pub(super) fn parse_index(&self, path: &Path, bytes: &[u8]) -> Option<Index> {
         let git = path.parent()?;

@@ -1,6 +1,6 @@
 //! Asks a repository's object store what it has. Nothing is brought back that would lead to an object that is gone.
 
-use crate::changes::Journal;
+use crate::changes::Recorder;
 use crate::changes::entry::Entry;
 use crate::changes::event_log::beneath;
 use crate::git::refs::{head_commit, id_of};
@@ -31,7 +31,7 @@ pub struct Objects {
     in_use: Ancestors,
 }
 
-/// The commits that some tips lead to, walked only as far as a question needs.
+/// The commits that some tips lead to, walked only as far as a query needs.
 #[derive(Default)]
 struct Ancestors {
     seen: HashSet<ObjectId>,
@@ -72,7 +72,7 @@ impl Ancestors {
 }
 
 impl Objects {
-    pub fn open(journal: &Journal, git: &Path) -> Option<Self> {
+    pub fn open(journal: &Recorder, git: &Path) -> Option<Self> {
         let common = common_folder(git);
         let store = common.join("objects");
         let mut odd = beneath(&journal.ledger.steps, &store)
@@ -194,7 +194,7 @@ impl Objects {
 
     /// Whether a deleted file of the store had only objects that it still has, as after `git gc`.
     /// For a part of a pack, `entry` is that pack's index.
-    pub fn has_all_of(&self, journal: &Journal, path: &Path, entry: &Entry) -> bool {
+    pub fn has_all_of(&self, journal: &Recorder, path: &Path, entry: &Entry) -> bool {
         if path.extension().is_none() {
             return loose_id(path).is_some_and(|id| self.has(id));
         }

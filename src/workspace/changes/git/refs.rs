@@ -1,7 +1,7 @@
 //! Reads a ref's value, which is in its own file or else in `packed-refs`.
 
 use crate::changes::state::Checkout;
-use crate::changes::{Journal, Stamp};
+use crate::changes::{Recorder, Stamp};
 use crate::git::refs::{MAX_REF, Packed, branch_of, head_commit, parse_packed, parse_ref};
 use crate::git::{MAX_FILE, git_folders};
 use crate::guard::git_file::{GitFile, classify};
@@ -15,13 +15,13 @@ use std::sync::{Arc, Mutex};
 #[derive(Default)]
 pub struct PackedCache(Mutex<Option<(Identity, Stamp, Arc<Packed>)>>);
 
-impl Journal {
+impl Recorder {
     /// `None` unless `path` is where a repository has its `packed-refs`.
     pub(in crate::changes) fn packed_refs_at(&self, path: &Path) -> Option<Arc<Packed>> {
         if !path.ends_with("packed-refs") || classify(&self.rules, path)?.1 != GitFile::PackedRefs {
             return None;
         }
-        let Ok(Some(found)) = self.folders.status(path) else { return Some(Arc::default()) };
+        let Ok(Some(found)) = self.folders.metadata(path) else { return Some(Arc::default()) };
         let (identity, stamp) = (Identity::of(&found), Stamp::of(&found));
         let mut cache = sbx_base::sync::lock(&self.packed.0);
         if cache.as_ref().is_none_or(|cached| (cached.0, cached.1) != (identity, stamp)) {
@@ -31,7 +31,7 @@ impl Journal {
         cache.as_ref().map(|(.., refs)| refs.clone())
     }
 
-    /// The value of the ref whose own file would be `path`, and has the status `loose`.
+    /// The value of the ref whose own file would be `path`, and has the metadata `loose`.
     pub(in crate::changes) fn ref_at(&self, path: &Path, loose: Option<&Metadata>) -> Option<String> {
         let (git, GitFile::Ref) = classify(&self.rules, path)? else { return None };
         match loose.map(Metadata::kind) {
@@ -42,7 +42,7 @@ impl Journal {
     }
 
     pub(in crate::changes) fn ref_value(&self, path: &Path) -> Option<String> {
-        self.ref_at(path, self.folders.status(path).ok()?.as_ref())
+        self.ref_at(path, self.folders.metadata(path).ok()?.as_ref())
     }
 
     /// Where `HEAD` stands, if that bears on undoing a change to `path`.

@@ -1,23 +1,23 @@
 //! Amends the plans for one repository's files, so that together they leave one that makes sense.
 
 use super::objects::Objects;
-use crate::changes::Journal;
+use crate::changes::Recorder;
 use crate::changes::entry::{Body, Entry};
 use crate::changes::outcome::Conflict;
 use crate::changes::plan::{Plan, Plans};
 use crate::git::refs::{branch_of, id_of, parse_packed, without_refs};
 use crate::git::{MAX_FILE, git_folders};
 use crate::guard::git_file::{GitFile, classify};
-use crate::path_key::Key;
+use crate::path_key::PathKey;
 use std::collections::{BTreeSet, HashSet};
 use std::path::{Path, PathBuf};
 
 /// One of the user's, with all its worktrees.
 pub struct Repository<'a> {
-    pub journal: &'a Journal,
+    pub journal: &'a Recorder,
     pub plans: &'a mut Plans,
     pub common: &'a Path,
-    pub files: &'a [(Key, GitFile)],
+    pub files: &'a [(PathKey, GitFile)],
     pub objects: Option<Objects>,
     /// The loose ones that the guest wrote.
     pub made_objects: &'a HashSet<gix::ObjectId>,
@@ -27,8 +27,8 @@ pub struct Repository<'a> {
 }
 
 impl Repository<'_> {
-    pub(super) fn paths(&self, wanted: GitFile) -> Vec<Key> {
-        let is_file = |path: &Key| self.plans.get(path).is_some_and(|plan| !plan.is_about_a_folder());
+    pub(super) fn paths(&self, wanted: GitFile) -> Vec<PathKey> {
+        let is_file = |path: &PathKey| self.plans.get(path).is_some_and(|plan| !plan.is_about_a_folder());
         self.files
             .iter()
             .filter(|(path, file)| *file == wanted && is_file(path))

@@ -1,7 +1,7 @@
 //! Undoes the guest's changes to an index entry by entry, and never so that it would stage the reverse of a commit.
 
 use super::objects::Objects;
-use crate::changes::Journal;
+use crate::changes::Recorder;
 use crate::changes::entry::{Body, Entry};
 use crate::changes::plan::Plan;
 use crate::git::refs::id_of;
@@ -62,7 +62,7 @@ fn base_of(objects: &mut Objects, head: Option<&str>, made_objects: &HashSet<gix
 
 /// `None` if an index or a commit cannot be read.
 pub fn undo_entries(
-    journal: &Journal,
+    journal: &Recorder,
     objects: &mut Objects,
     path: &Path,
     plan: &Plan,
@@ -82,7 +82,7 @@ pub fn undo_entries(
     let unchanged = index.files.clone();
     let (head_now, head_wanted) = (objects.files(heads.now.as_deref())?, objects.files(heads.wanted.as_deref())?);
     let earlier = Vec::from_iter(heads.earlier.iter().filter_map(|commit| objects.files(Some(commit))));
-    let (mut conflicts, mut settled, mut checked_out) = (BTreeSet::new(), BTreeSet::new(), Vec::new());
+    let (mut conflicts, mut resolved, mut checked_out) = (BTreeSet::new(), BTreeSet::new(), Vec::new());
 
     for segment in plan.segments.iter().rev().skip(usize::from(deletion.is_some())) {
         let before = parse(&segment.before)?.files;
@@ -102,12 +102,12 @@ pub fn undo_entries(
             let can_return =
                 wanted.into_iter().flatten().all(|entry| entry.mode.is_submodule() || objects.has_blob(entry.id));
             if staged == wanted {
-                settled.insert(file.clone());
+                resolved.insert(file.clone());
             } else if !is_agents && (is_same(staged, committed) || staged == before.get(file)) {
                 continue;
             } else if is_agents || force {
                 set(&mut index.files, file, if can_return { wanted } else { committed });
-                settled.insert(file.clone());
+                resolved.insert(file.clone());
             } else {
                 conflicts.insert(file.clone());
             }
@@ -123,7 +123,7 @@ pub fn undo_entries(
     if !drops_commits && heads.now.is_some() {
         let base = base_of(objects, heads.now.as_deref(), made_objects);
         let base = objects.files(base.as_deref()).unwrap_or_else(|| head_now.clone());
-        let is_inherited = |file: &&BString| !settled.contains(*file) && base.get(*file) == head_now.get(*file);
+        let is_inherited = |file: &&BString| !resolved.contains(*file) && base.get(*file) == head_now.get(*file);
         for file in differing(&head_now, &head_wanted).into_iter().filter(is_inherited) {
             if is_same(index.files.get(file), head_now.get(file)) || force {
                 set(&mut index.files, file, head_wanted.get(file));

@@ -2,7 +2,7 @@
 
 use super::objects::{Objects, is_trap, loose_id};
 use super::repository::Repository;
-use crate::changes::Journal;
+use crate::changes::Recorder;
 use crate::changes::entry::Entry;
 use crate::changes::event_log::beneath;
 use crate::changes::outcome::Conflict;
@@ -10,7 +10,7 @@ use crate::changes::plan::{Plan, Plans};
 use crate::git::refs::head_commit;
 use crate::git::{common_folder, top_of};
 use crate::guard::git_file::{GitFile, classify};
-use crate::path_key::Key;
+use crate::path_key::PathKey;
 use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
@@ -21,14 +21,14 @@ const MAX_COMPARED: u64 = 64 << 20;
 /// The repositories that an undo touches, each by the folder that has its refs and objects.
 pub struct Repositories {
     /// The user's, with the files that have plans, and whether the guest deleted its objects whole.
-    users: BTreeMap<PathBuf, (Vec<(Key, GitFile)>, bool)>,
+    users: BTreeMap<PathBuf, (Vec<(PathKey, GitFile)>, bool)>,
     /// The git folders that the guest made, those of worktrees too.
     made: BTreeSet<PathBuf>,
     made_objects: HashSet<gix::ObjectId>,
 }
 
 impl Repositories {
-    pub fn find(journal: &Journal, plans: &Plans) -> Self {
+    pub fn find(journal: &Recorder, plans: &Plans) -> Self {
         let (mut users, mut made) = (BTreeMap::new(), BTreeSet::new());
         let is_new = |path: &Path| plans.get(path).is_some_and(Plan::was_absent);
         for path in plans.keys() {
@@ -61,7 +61,7 @@ impl Repositories {
     }
 
     /// Takes out the plans for objects. They are carried out first, since the rest is planned by reading objects.
-    pub fn take_objects(&self, journal: &Journal, plans: &mut Plans) -> Plans {
+    pub fn take_objects(&self, journal: &Recorder, plans: &mut Plans) -> Plans {
         let mut taken = Plans::new();
         for (common, (files, was_deleted)) in &self.users {
             let mut own = Plans::from_iter(
@@ -90,7 +90,7 @@ impl Repositories {
             let needless = own.iter().filter(|(path, plan)| {
                 (plan.wanted.is_absent() && !is_trap(plan.now.kind())) || is_repacked(path, plan)
             });
-            let needless = HashSet::<Key>::from_iter(needless.map(|(path, _)| path.clone()));
+            let needless = HashSet::<PathKey>::from_iter(needless.map(|(path, _)| path.clone()));
             for (path, plan) in &mut own {
                 if needless.contains(path) || plan.conflict.is_some() {
                     plan.dismiss();
@@ -101,7 +101,7 @@ impl Repositories {
         taken
     }
 
-    pub fn amend(&self, journal: &Journal, plans: &mut Plans, force: bool) {
+    pub fn amend(&self, journal: &Recorder, plans: &mut Plans, force: bool) {
         let mut staying = Vec::new();
         for git in &self.made {
             let is_nested = git.ancestors().skip(1).any(|above| self.made.contains(above));
@@ -123,7 +123,7 @@ impl Repositories {
 }
 
 /// A repository that the guest made goes whole, or stays whole if the user has worked in it.
-fn remove_whole(journal: &Journal, plans: &mut Plans, git: &Path) -> bool {
+fn remove_whole(journal: &Recorder, plans: &mut Plans, git: &Path) -> bool {
     let (mut pending, mut litter, mut is_used) = (vec![git.to_owned()], Vec::new(), false);
     while let Some(folder) = pending.pop() {
         for (name, kind) in journal.folders.list(&folder).unwrap_or_default() {
@@ -152,7 +152,7 @@ fn remove_whole(journal: &Journal, plans: &mut Plans, git: &Path) -> bool {
         plan.conflict = is_used.then_some(Conflict::RepositoryInUse);
     }
     for path in litter.into_iter().filter(|_| !is_used) {
-        let plan = plans.entry(Key::from(&path)).or_insert_with(|| Plan::of_present(journal, &path));
+        let plan = plans.entry(PathKey::from(&path)).or_insert_with(|| Plan::of_present(journal, &path));
         plan.dismiss();
         plan.wanted = Entry::Absent;
     }
@@ -160,7 +160,7 @@ fn remove_whole(journal: &Journal, plans: &mut Plans, git: &Path) -> bool {
 }
 
 /// The worktree of `git` stays on its commit. So what it has of that commit stays too, or the next would revert it.
-fn keep_checkout(journal: &Journal, plans: &mut Plans, git: &Path, force: bool) -> Option<()> {
+fn keep_checkout(journal: &Recorder, plans: &mut Plans, git: &Path, force: bool) -> Option<()> {
     let top = top_of(&journal.folders, git)?;
     if let Some(pointer) =
         plans.get_mut(&*top.join(".git")).filter(|plan| plan.wanted.is_absent() && plan.now.body().is_some())

@@ -1,8 +1,8 @@
-//! Says whether a version of a file may reach the host unasked: in its folder, in an index, or in a commit.
+//! Says whether a version of a file needs the user's approval to reach the host: in its folder, an index or a commit.
 
-use crate::changes::{Event, Journal, Shadow, ShadowKind};
+use crate::changes::{Event, OverlayEntry, OverlayKind, Recorder};
 use crate::git::{Difference, Entry, Worktree};
-use crate::guard::git_hazards::{MAX_JUDGED, Proposal};
+use crate::guard::git_hazards::{MAX_CHECKED, Proposal};
 use crate::guard::{Guarded, ignore, rebase_todo, references};
 use crate::mask::{Visibility, is_checkout_of};
 use gix::bstr::ByteSlice;
@@ -26,12 +26,12 @@ pub enum Placement {
 
 /// A file's content or a link's target, with its mode.
 #[derive(Clone, Copy)]
-pub struct Version<'a> {
+pub struct Candidate<'a> {
     pub mode: u16,
     pub bytes: &'a [u8],
 }
 
-impl Version<'_> {
+impl Candidate<'_> {
     fn kind(&self) -> FileType {
         FileType::from_raw_mode(self.mode.into())
     }
@@ -46,8 +46,8 @@ impl Version<'_> {
     }
 }
 
-impl Journal {
-    /// Why a change to anything but a folder at `path` is judged, if the guard is on.
+impl Recorder {
+    /// Why a change to anything but a folder at `path` is checked, if the guard is on.
     pub fn guards<'a>(&self, path: &'a Path, kind: FileType) -> Option<Guarded<'a>> {
         if !self.rules.survey.settings.guard {
             return None;
@@ -70,13 +70,13 @@ impl Journal {
     }
 
     /// Whether the user has committed this version at this very path, or has had it in place there.
-    pub(super) fn is_approved(&self, path: &Path, version: Version<'_>) -> bool {
+    pub(super) fn is_approved(&self, path: &Path, version: Candidate<'_>) -> bool {
         let worktree = self.masks().worktree_of(path).filter(|_| self.rules.git_folder_of(path).is_none());
         let Some((worktree, kind)) = worktree.zip(version.entry_kind()) else { return false };
         let Some(name) = worktree.name_of(path) else { return false };
         // On some file systems every file is executable.
         let keeps_mode =
-            matches!(self.folders.status(path), Ok(Some(host)) if (host.mode ^ version.mode) & 0o170100 == 0);
+            matches!(self.folders.metadata(path), Ok(Some(host)) if (host.mode ^ version.mode) & 0o170100 == 0);
         let other_kind = (kind == EntryKind::BlobExecutable && keeps_mode).then_some(EntryKind::Blob);
         let blobs = BTreeSet::from([version.bytes.to_vec(), version.bytes.replace("\r\n", "\n")]);
         let ids = blobs.iter().filter_map(|blob| worktree.store().id_of(Kind::Blob, blob));
@@ -86,21 +86,21 @@ impl Journal {
 
     /// The user is taking back the version that `path` has now, so it needs their word again.
     pub(in crate::changes) fn withdraw_approval(&self, path: &Path) -> Option<()> {
-        let host = self.folders.status(path).ok()??;
+        let host = self.folders.metadata(path).ok()??;
         self.guards(path, host.kind()).filter(|_| self.rules.git_folder_of(path).is_none())?;
         let (worktree, bytes) = (self.masks().worktree_of(path)?, self.folders.read(path, MAX_COMMITTED).ok()?);
-        let kind = Version { mode: host.mode, bytes: &bytes }.entry_kind()?;
+        let kind = Candidate { mode: host.mode, bytes: &bytes }.entry_kind()?;
         let entry = Entry { kind, id: worktree.store().id_of(Kind::Blob, &bytes)? };
         worktree.repository.withdraw(&self.folders, worktree.name_of(path)?, entry)
     }
 
     pub(super) fn has_approved_file(&self, path: &Path) -> bool {
-        let host = self.folders.status(path).ok().flatten().zip(self.folders.read(path, MAX_COMMITTED).ok());
-        host.is_some_and(|(host, bytes)| self.is_approved(path, Version { mode: host.mode, bytes: &bytes }))
+        let host = self.folders.metadata(path).ok().flatten().zip(self.folders.read(path, MAX_COMMITTED).ok());
+        host.is_some_and(|(host, bytes)| self.is_approved(path, Candidate { mode: host.mode, bytes: &bytes }))
     }
 
     /// What would become a trigger if `path` had this version, and is not guarded yet.
-    pub(in crate::changes) fn newly_run_by(&self, path: &Path, version: Version<'_>) -> Vec<PathBuf> {
+    pub(in crate::changes) fn newly_run_by(&self, path: &Path, version: Candidate<'_>) -> Vec<PathBuf> {
         let Some(top) =
             self.masks().worktree_of(path).map(|it| it.top).or_else(|| Some(self.folders.root_of(path)?.0.clone()))
         else {
@@ -115,7 +115,7 @@ impl Journal {
                 if file == path {
                     version.bytes.into()
                 } else {
-                    self.folders.read(file, MAX_JUDGED).unwrap_or_default()
+                    self.folders.read(file, MAX_CHECKED).unwrap_or_default()
                 }
             };
             let found = references::follow(path, &top, self.rules.survey.outside.home(), &read);
@@ -128,13 +128,13 @@ impl Journal {
         run
     }
 
-    /// For a trigger that the user has just let through. The next survey would come too late for a guest that is waiting.
+    /// For a trigger that the user has just let through. The next scan would come too late for a guest that is waiting.
     pub(in crate::changes) fn guard_what_it_runs(&mut self, path: &Path) -> rustix::io::Result<()> {
-        let (Some(host), Ok(bytes)) = (self.folders.status(path)?, self.folders.read(path, MAX_JUDGED)) else {
+        let (Some(host), Ok(bytes)) = (self.folders.metadata(path)?, self.folders.read(path, MAX_CHECKED)) else {
             return Ok(());
         };
         let is_trigger = self.guards(path, host.kind()).is_some();
-        let run = is_trigger.then(|| self.newly_run_by(path, Version { mode: host.mode, bytes: &bytes }));
+        let run = is_trigger.then(|| self.newly_run_by(path, Candidate { mode: host.mode, bytes: &bytes }));
         let Some(run) = run.filter(|run| !run.is_empty()) else { return Ok(()) };
         let mut survey = self.rules.survey.clone();
         survey.referenced.extend(run.iter().map(Into::into));
@@ -147,19 +147,19 @@ impl Journal {
             let folders = file.ancestors().skip(1).take_while(|folder| self.folders.root_of(folder).is_some());
             !folders.into_iter().any(|folder| self.rules.is_guest_only(&self.folders, folder, true))
         };
-        let is_there = |file: &Path| matches!(self.folders.status(file), Ok(Some(found)) if !found.kind().is_dir());
+        let is_there = |file: &Path| matches!(self.folders.metadata(file), Ok(Some(found)) if !found.kind().is_dir());
         let unapproved =
             files.iter().filter(|file| is_there(file) && is_open_to_guests(file) && !self.has_approved_file(file));
         unapproved.cloned().collect()
     }
 
     /// Whether `path`, which is guarded for the reason `why`, may have this version unasked.
-    pub(super) fn is_harmless(&self, path: &Path, why: &Guarded<'_>, new: Version<'_>) -> bool {
-        let Ok(host) = self.folders.status(path) else { return false };
+    pub(super) fn is_harmless(&self, path: &Path, why: &Guarded<'_>, new: Candidate<'_>) -> bool {
+        let Ok(host) = self.folders.metadata(path) else { return false };
         let is_plain =
-            new.kind().is_file() && new.bytes.len() as u64 <= MAX_JUDGED && host.is_none_or(|it| it.kind().is_file());
+            new.kind().is_file() && new.bytes.len() as u64 <= MAX_CHECKED && host.is_none_or(|it| it.kind().is_file());
         let by_content = || {
-            let old = host.map_or(Ok(Vec::new()), |_| self.folders.read(path, MAX_JUDGED)).ok()?;
+            let old = host.map_or(Ok(Vec::new()), |_| self.folders.read(path, MAX_CHECKED)).ok()?;
             let proposal = Proposal {
                 old: old.to_str().ok()?,
                 new: new.bytes.to_str().ok()?,
@@ -198,7 +198,7 @@ impl Journal {
 
     /// Whether the host's file is what git would write for `entry`.
     pub(super) fn has_checked_out(&self, worktree: &Worktree, path: &Path, entry: Entry) -> bool {
-        let Ok(Some(host)) = self.folders.status(path) else { return false };
+        let Ok(Some(host)) = self.folders.metadata(path) else { return false };
         let has_its_mode = host.kind() == FileType::from_raw_mode(entry.mode().into())
             && (entry.kind != EntryKind::BlobExecutable || host.mode & 0o100 != 0);
         let both = || self.folders.read(path, MAX_COMMITTED).ok().zip(worktree.store().blob(entry.id));
@@ -212,25 +212,25 @@ impl Journal {
             return false;
         }
         let path = worktree.path_of(change.path.as_ref());
-        let shadow = self.ledger.shadows.get(&*path).filter(|shadow| shadow.kind != ShadowKind::View);
+        let overlaid = self.ledger.shadows.get(&*path).filter(|overlaid| overlaid.kind != OverlayKind::View);
         let visibility = self.visibility(&path);
         let Some(new) = change.new else {
-            let is_deletion_held = matches!(shadow, Some(Shadow { kind: ShadowKind::Held, object: None, .. }));
-            let is_file_there = matches!(self.folders.status(&path), Ok(Some(host)) if !host.kind().is_dir());
+            let is_deletion_held = matches!(overlaid, Some(OverlayEntry { kind: OverlayKind::Held, object: None, .. }));
+            let is_file_there = matches!(self.folders.metadata(&path), Ok(Some(host)) if !host.kind().is_dir());
             return placement == Placement::Aside
                 || !is_file_there
                 || !(is_deletion_held || visibility == Visibility::Hidden);
         };
-        if new.kind == EntryKind::Commit && shadow.is_none() {
+        if new.kind == EntryKind::Commit && overlaid.is_none() {
             return true;
         }
-        let is_stand_in = shadow.is_some_and(|shadow| shadow.kind == ShadowKind::Private);
-        if visibility != Visibility::Shown || is_stand_in {
+        let is_placeholder = overlaid.is_some_and(|overlaid| overlaid.kind == OverlayKind::Private);
+        if visibility != Visibility::Shown || is_placeholder {
             return placement == Placement::Aside
                 && worktree.repository.is_approved(&self.folders, change.path.as_ref(), new);
         }
         let why = self.guards(&path, FileType::from_raw_mode(new.mode().into()));
-        if shadow.is_none() && why.is_none() {
+        if overlaid.is_none() && why.is_none() {
             return true;
         }
         if self.has_checked_out(worktree, &path, new) {
@@ -238,9 +238,9 @@ impl Journal {
         }
         let is_harmless = |why: Guarded<'_>| {
             let blob = worktree.store().blob(new.id);
-            blob.is_some_and(|bytes| self.is_harmless(&path, &why, Version { mode: new.mode(), bytes: &bytes }))
+            blob.is_some_and(|bytes| self.is_harmless(&path, &why, Candidate { mode: new.mode(), bytes: &bytes }))
         };
-        (shadow.is_none() || placement == Placement::Aside) && why.is_none_or(is_harmless)
+        (overlaid.is_none() || placement == Placement::Aside) && why.is_none_or(is_harmless)
     }
 
     /// Notes that the host has had both versions of each trigger among `changes`, so that either may come back.

@@ -1,13 +1,13 @@
-//! Lets a held work file through by itself, if the guest has finished with it and it does no harm.
+//! Applies a held work file without asking, once the guest has finished with it, if it does no harm.
 
-use super::approval::{MAX_COMMITTED, Version};
-use crate::changes::{Intent, Journal, Shadow, ShadowKind, beneath};
+use super::approval::{Candidate, MAX_COMMITTED};
+use crate::changes::{Intent, OverlayEntry, OverlayKind, Recorder, beneath};
 use crate::copy::land;
 use crate::git::refs::id_of;
 use crate::git::{Worktree, pointer_target};
 use crate::guard::Guarded;
 use crate::mask::{Replacement, Visibility};
-use crate::rooted_dirs::Folders;
+use crate::rooted_dirs::RootedDirs;
 use gix::ObjectId;
 use rustix::fs::{AtFlags, Timespec, Timestamps, UTIME_OMIT, utimensat};
 use rustix::io::Result;
@@ -15,7 +15,7 @@ use sbx_host::fs::Metadata;
 use std::path::{Path, PathBuf};
 
 /// The guest's git has noted the time of the file that it wrote. With another, it would take the file for edited.
-fn copy_time(folders: &Folders, path: &Path, guests: &Metadata) {
+fn copy_time(folders: &RootedDirs, path: &Path, guests: &Metadata) {
     let times = Timestamps {
         last_access: Timespec { tv_sec: 0, tv_nsec: UTIME_OMIT },
         last_modification: guests.modified.into(),
@@ -24,32 +24,32 @@ fn copy_time(folders: &Folders, path: &Path, guests: &Metadata) {
     let _ = folders.parent(path).and_then(|(folder, name)| utimensat(folder, name, &times, AtFlags::SYMLINK_NOFOLLOW));
 }
 
-impl Journal {
+impl Recorder {
     /// The guest has no more to write to the file that is held at `path`, for now.
-    pub fn settle(&mut self, path: &Path) -> Result<()> {
+    pub fn auto_apply(&mut self, path: &Path) -> Result<()> {
         self.being_written.remove(path);
         match self.pointer(path) {
             Some((git, _)) => self.release_git(git),
-            None if self.trace(path).is_some() => self.settle_trace(path),
-            None => self.follow_host(path).and_then(|()| self.settle_file(path)),
+            None if self.aux_ref(path).is_some() => self.auto_apply_aux_ref(path),
+            None => self.follow_host(path).and_then(|()| self.auto_apply_file(path)),
         }
     }
 
-    fn settle_file(&mut self, path: &Path) -> Result<()> {
-        let Some(held @ Shadow { object: Some(object), origin, .. }) = self.held_at(path) else { return Ok(()) };
-        let (source, host) = (self.vault.open(object)?, self.folders.status(path)?);
+    fn auto_apply_file(&mut self, path: &Path) -> Result<()> {
+        let Some(held @ OverlayEntry { object: Some(object), origin, .. }) = self.held_at(path) else { return Ok(()) };
+        let (source, host) = (self.blob_store.open(object)?, self.folders.metadata(path)?);
         let (ours, visibility) = (source.metadata()?, self.visibility(path));
-        let is_of_stand_in = origin.stamp.is_none() && origin.copy.is_some() && origin.replacement.is_none();
+        let is_of_placeholder = origin.stamp.is_none() && origin.copy.is_some() && origin.replacement.is_none();
         let is_in_the_way = host.is_some_and(|host| host.kind().is_dir())
             || self.is_irregular(path, ours.kind())
             || self.is_live_table(path);
-        if visibility == Visibility::Hidden || is_of_stand_in || is_in_the_way {
+        if visibility == Visibility::Hidden || is_of_placeholder || is_in_the_way {
             return Ok(());
         }
         let why = self.guards(path, ours.kind());
         let has_same_mode = host.is_some_and(|host| host.mode == ours.mode);
-        // What is judged is what lands, whatever happens to the file meanwhile.
-        let mut judged = None;
+        // What is checked is what lands, whatever happens to the file meanwhile.
+        let mut checked = None;
         if why.is_some() || visibility != Visibility::Shown {
             let mut new = source.read(MAX_COMMITTED)?;
             let old = host.map(|_| self.folders.read(path, MAX_COMMITTED)).transpose()?;
@@ -67,7 +67,7 @@ impl Journal {
                 return self.end_hold(path);
             }
             if seen == Some(&new) && is_as_shown && visibility != Visibility::Shown {
-                return self.shadow(path, Some((ShadowKind::View, Some(object))));
+                return self.set_overlay(path, Some((OverlayKind::View, Some(object))));
             }
             new = self.with_whole_ids(why.as_ref(), new);
             if let Visibility::Replaced(how, _) = visibility {
@@ -77,36 +77,36 @@ impl Journal {
                 };
                 new = whole;
             }
-            if !why.as_ref().is_none_or(|why| self.is_harmless(path, why, Version { mode: ours.mode, bytes: &new })) {
+            if !why.as_ref().is_none_or(|why| self.is_harmless(path, why, Candidate { mode: ours.mode, bytes: &new })) {
                 return Ok(());
             }
-            judged = Some(new);
+            checked = Some(new);
         }
         // It would take back what the user has changed meanwhile. `apply` merges the two.
         if !self.is_as_seen(path, held.origin)? {
             return Ok(());
         }
-        if let Some((why, bytes)) = why.zip(judged.as_deref()) {
-            self.learn_from(path, &why, Version { mode: ours.mode, bytes });
+        if let Some((why, bytes)) = why.zip(checked.as_deref()) {
+            self.guard_targets_of(path, &why, Candidate { mode: ours.mode, bytes });
         }
         let is_unseen = visibility != Visibility::Shown;
         self.around_unseen(&[(path, Intent::Destroy)], is_unseen, |folders| {
-            land(folders, path, &source, ours.mode, judged.as_deref(), false).map(|()| copy_time(folders, path, &ours))
+            land(folders, path, &source, ours.mode, checked.as_deref(), false).map(|()| copy_time(folders, path, &ours))
         })?;
         self.end_hold(path)
     }
 
-    /// Guards what a file that is about to land leads to, since the next survey comes too late for that.
-    fn learn_from(&mut self, path: &Path, why: &Guarded<'_>, version: Version<'_>) {
+    /// Guards what a file that is about to land leads to, since the next scan comes too late for that.
+    fn guard_targets_of(&mut self, path: &Path, why: &Guarded<'_>, version: Candidate<'_>) {
         if *why == Guarded::Pointer {
             let top = path.with_file_name("");
-            self.learnt
+            self.unscanned
                 .worktrees
                 .extend(pointer_target(&top, version.bytes).map(|git| (git, top.components().collect())));
         } else {
-            self.learnt.references.extend(self.newly_run_by(path, version));
+            self.unscanned.references.extend(self.newly_run_by(path, version));
         }
-        self.apply_learnt();
+        self.apply_unscanned();
     }
 
     /// Whether the user's own commits, on which `commit` is built or from which it is being rebased, lack this file.
@@ -124,19 +124,19 @@ impl Journal {
             && tips.into_iter().flatten().flat_map(|tip| repository.bases_of_new(&self.folders, tip)).any(lacks_it)
     }
 
-    /// Settles once more what is held in a worktree, now that the guest's git is on `commit` there.
-    pub(super) fn settle_worktree(&mut self, worktree: &Worktree, commit: Option<ObjectId>) -> Result<()> {
+    /// Tries again to apply what is held in a worktree, now that the guest's git is on `commit` there.
+    pub(super) fn auto_apply_worktree(&mut self, worktree: &Worktree, commit: Option<ObjectId>) -> Result<()> {
         let held = beneath(&self.ledger.shadows, &worktree.top).map(|(path, _)| path.0.clone());
         let held = Vec::from_iter(held.filter(|path| self.rules.git_folder_of(path).is_none()));
         for path in held.iter().rev() {
             match self.held_at(path) {
                 // If that fails, it simply stays held.
-                Some(Shadow { object: Some(_), .. })
+                Some(OverlayEntry { object: Some(_), .. })
                     if !self.being_written.contains(&**path) && !self.ledger.is_users && !self.is_kept_work(path) =>
                 {
-                    _ = self.settle_file(path)
+                    _ = self.auto_apply_file(path)
                 }
-                Some(Shadow { object: None, origin, .. })
+                Some(OverlayEntry { object: None, origin, .. })
                     if self.visibility(path) == Visibility::Shown
                         && self.is_as_seen(path, origin)?
                         && self.has_approved_file(path)
@@ -151,11 +151,11 @@ impl Journal {
     }
 
     /// The guest has removed `folder`, and so the repository that tracked its own triggers in there.
-    pub fn settle_removed_folder(&mut self, folder: &Path) -> Result<()> {
-        let deleted =
-            beneath(&self.ledger.shadows, folder).filter(|(path, shadow)| shadow.object.is_none() && path.0 != folder);
+    pub fn auto_apply_removed_folder(&mut self, folder: &Path) -> Result<()> {
+        let deleted = beneath(&self.ledger.shadows, folder)
+            .filter(|(path, overlaid)| overlaid.object.is_none() && path.0 != folder);
         for path in Vec::<PathBuf>::from_iter(deleted.map(|(path, _)| path.0.clone())).iter().rev() {
-            let Some(host) = self.folders.status(path)?.filter(|host| !host.kind().is_dir()) else { continue };
+            let Some(host) = self.folders.metadata(path)?.filter(|host| !host.kind().is_dir()) else { continue };
             let is_harmless = self.guards(path, host.kind()).is_some_and(|why| self.is_harmless_to_remove(path, &why));
             if is_harmless && self.is_guests_own(path) && self.visibility(path) == Visibility::Shown {
                 self.land_deletion(path)?;
@@ -166,20 +166,20 @@ impl Journal {
 
     fn land_deletion(&mut self, path: &Path) -> Result<()> {
         self.around(&[(path, Intent::Delete)], |folders| folders.unlink(path, AtFlags::empty()))?;
-        self.replace_shadow(path, None)?;
+        self.replace_overlay(path, None)?;
         self.remove_emptied_folders(path)
     }
 
     /// Those that the guest has deleted, and that stayed only for the file at `path`.
     pub(in crate::changes) fn remove_emptied_folders(&mut self, path: &Path) -> Result<()> {
         for folder in path.ancestors().skip(1) {
-            let is_deleted = self.ledger.shadows.get(folder).is_some_and(|shadow| shadow.object.is_none());
+            let is_deleted = self.ledger.shadows.get(folder).is_some_and(|overlaid| overlaid.object.is_none());
             if !is_deleted
                 || self.around(&[(folder, Intent::Keep)], |folders| folders.unlink(folder, AtFlags::REMOVEDIR)).is_err()
             {
                 break;
             }
-            self.replace_shadow(folder, None)?;
+            self.replace_overlay(folder, None)?;
         }
         Ok(())
     }

@@ -1,9 +1,9 @@
-//! What else names a commit is held with it: tags, remote branches, reflogs, `ORIG_HEAD`, and the state of a rebase.
+//! Auxiliary refs are held with the commit that they name: tags, remote branches, reflogs, `ORIG_HEAD` and rebase state.
 //!
 //! From those, the user's `git reset origin/main` or `git rebase --abort` would check the commit out.
 
 use super::object_names::{REF_FOLDERS, names_commits};
-use crate::changes::{Intent, Journal, ShadowKind, Stamp, beneath};
+use crate::changes::{Intent, OverlayKind, Recorder, Stamp, beneath};
 use crate::copy::write_file;
 use crate::git::refs::{id_of, parse_ref};
 use crate::git::{Repository, common_folder, reflog_of};
@@ -16,34 +16,34 @@ use sbx_base::path_patterns::folded;
 use std::path::{Path, PathBuf};
 
 #[derive(Clone, Copy, PartialEq)]
-pub(super) enum Trace {
+pub(super) enum AuxRef {
     /// Any but `HEAD`, a branch and the stash.
     Ref,
     Reflog,
     Operation,
 }
 
-impl Journal {
+impl Recorder {
     /// Its git folder, and which kind it is.
-    pub(super) fn trace<'a>(&self, path: &'a Path) -> Option<(&'a Path, Trace)> {
+    pub(super) fn aux_ref<'a>(&self, path: &'a Path) -> Option<(&'a Path, AuxRef)> {
         let (git, file) = classify(&self.rules, path)?;
         let names = folded(path.strip_prefix(git).ok()?);
-        let trace = match file {
-            GitFile::Ref => Trace::Ref,
-            GitFile::Other | GitFile::Operation if self.passes_for_ref(git, path) => Trace::Ref,
-            GitFile::Reflog => Trace::Reflog,
-            GitFile::Operation => Trace::Operation,
+        let aux_ref = match file {
+            GitFile::Ref => AuxRef::Ref,
+            GitFile::Other | GitFile::Operation if self.passes_for_ref(git, path) => AuxRef::Ref,
+            GitFile::Reflog => AuxRef::Reflog,
+            GitFile::Operation => AuxRef::Operation,
             // Some file systems take these for git's own spelling.
-            GitFile::Other if names[0] == "logs" => Trace::Reflog,
+            GitFile::Other if names[0] == "logs" => AuxRef::Reflog,
             GitFile::Other if (names.len() == 1 || OPERATIONS.contains(&&*names[0])) && names_commits(path) => {
-                Trace::Operation
+                AuxRef::Operation
             }
             _ => return None,
         };
-        let is_judged_otherwise = self.pointer(path).is_some()
+        let is_checked_otherwise = self.pointer(path).is_some()
             || self.guards(path, FileType::RegularFile).is_some()
             || self.is_irregular(path, FileType::RegularFile);
-        (!is_judged_otherwise).then_some((git, trace))
+        (!is_checked_otherwise).then_some((git, aux_ref))
     }
 
     /// Git looks for `main` right in its folder before it looks among the refs.
@@ -56,23 +56,23 @@ impl Journal {
     }
 
     /// In a repository that it has made, the guest chooses the remotes too, and so all that a fetch brings.
-    pub(super) fn judges_names_in(&self, git: &Path) -> bool {
+    pub(super) fn checks_names_in(&self, git: &Path) -> bool {
         self.rules.survey.settings.guard && !self.is_guests_own(common_folder(git))
     }
 
-    /// Whether the guest's next change to `path` is for its own eyes, until it has been judged.
-    pub fn holds_trace(&self, path: &Path) -> bool {
-        self.trace(path).is_some_and(|(git, trace)| match trace {
-            Trace::Ref => self.judges_names_in(git),
-            Trace::Operation if !names_commits(path) => self.has_held_pointers(git),
-            Trace::Reflog | Trace::Operation => self.judges_names_in(git) || self.has_held_pointers(git),
+    /// Whether the guest's next change to `path` is for its own eyes, until it has been checked.
+    pub fn holds_aux_ref(&self, path: &Path) -> bool {
+        self.aux_ref(path).is_some_and(|(git, aux_ref)| match aux_ref {
+            AuxRef::Ref => self.checks_names_in(git),
+            AuxRef::Operation if !names_commits(path) => self.has_held_pointers(git),
+            AuxRef::Reflog | AuxRef::Operation => self.checks_names_in(git) || self.has_held_pointers(git),
         })
     }
 
     /// A reflog keeps the user's lines, which the guest may not have seen as they are.
-    pub(super) fn write_trace(&mut self, path: &Path, bytes: &[u8]) -> Result<()> {
+    pub(super) fn write_aux_ref(&mut self, path: &Path, bytes: &[u8]) -> Result<()> {
         let is_unseen = self.visibility(path) != Visibility::Shown;
-        let mode = self.folders.status(path)?.map_or(0o100644, |host| host.mode);
+        let mode = self.folders.metadata(path)?.map_or(0o100644, |host| host.mode);
         self.around_unseen(&[(path, Intent::Destroy)], is_unseen, |folders| write_file(folders, path, bytes, mode))
     }
 
@@ -83,10 +83,10 @@ impl Journal {
         lost.map_or(Ok(()), |hosts| self.add_keeping_ref(repository, hosts))
     }
 
-    fn end_trace(&mut self, path: &Path) -> Result<()> {
+    fn end_aux_ref(&mut self, path: &Path) -> Result<()> {
         let kept = self.held_at(path).and_then(|held| id_of(&self.base_value(&held)?));
-        let repository = self.trace(path).and_then(|(git, _)| self.repositories.open(&self.folders, git));
-        if let Some((kept, (_, Trace::Ref))) = kept.zip(self.trace(path))
+        let repository = self.aux_ref(path).and_then(|(git, _)| self.repositories.open(&self.folders, git));
+        if let Some((kept, (_, AuxRef::Ref))) = kept.zip(self.aux_ref(path))
             && let Some(repository) = repository
             && self.kept_commits.values().all(|commit| *commit != kept)
         {
@@ -97,61 +97,61 @@ impl Journal {
     }
 
     /// A reflog gains the user's lines. Any other is the user's once their git has written it.
-    pub(super) fn follow_trace(&mut self, path: &Path) -> Result<()> {
-        let Some(((git, trace), held)) = self.trace(path).zip(self.held_at(path)) else { return Ok(()) };
+    pub(super) fn follow_aux_ref(&mut self, path: &Path) -> Result<()> {
+        let Some(((git, aux_ref), held)) = self.aux_ref(path).zip(self.held_at(path)) else { return Ok(()) };
         // Nothing keeps what the guest has fetched from the user's `git gc`.
         let is_pruned = || {
             let id = self.guests_ref(path, None).and_then(|value| id_of(&value));
             id.zip(self.repositories.open(&self.folders, git)).is_some_and(|(id, it)| !it.store.has(id))
         };
-        let is_outdated = match trace {
-            Trace::Ref => self.base_value(&held) != self.ref_value(path) || is_pruned(),
-            Trace::Reflog | Trace::Operation => self.folders.status(path)?.as_ref().map(Stamp::of) != held.base,
+        let is_outdated = match aux_ref {
+            AuxRef::Ref => self.base_value(&held) != self.ref_value(path) || is_pruned(),
+            AuxRef::Reflog | AuxRef::Operation => self.folders.metadata(path)?.as_ref().map(Stamp::of) != held.base,
         };
-        match (is_outdated, trace) {
+        match (is_outdated, aux_ref) {
             (false, _) => Ok(()),
-            (true, Trace::Reflog) => self.while_locked(|it| it.release_due(common_folder(git), vec![path.into()])),
-            (true, _) => self.while_locked(|journal| journal.end_trace(path)),
+            (true, AuxRef::Reflog) => self.while_locked(|it| it.release_due(common_folder(git), vec![path.into()])),
+            (true, _) => self.while_locked(|journal| journal.end_aux_ref(path)),
         }
     }
 
     /// What names a commit that the user never lets through never lands.
-    fn release_trace(&mut self, path: &Path) -> Result<()> {
-        let Some((git, trace)) = self.trace(path) else { return Ok(()) };
+    fn release_aux_ref(&mut self, path: &Path) -> Result<()> {
+        let Some((git, aux_ref)) = self.aux_ref(path) else { return Ok(()) };
         let Some(repository) = self.repositories.open(&self.folders, git) else { return Ok(()) };
-        if trace == Trace::Reflog {
+        if aux_ref == AuxRef::Reflog {
             return self.release_reflog(&repository, git, path);
         }
-        self.follow_trace(path)?;
+        self.follow_aux_ref(path)?;
         let Some(bytes) = self.held_content(path) else { return Ok(()) };
-        let is_admitted = match trace {
-            _ if !self.judges_names_in(git) => true,
-            Trace::Ref => parse_ref(&bytes)
+        let is_admitted = match aux_ref {
+            _ if !self.checks_names_in(git) => true,
+            AuxRef::Ref => parse_ref(&bytes)
                 .is_some_and(|value| self.has_had(path, &value) || self.admits_value(&repository, &value)),
             _ => self.admits_operation(&repository, path, &bytes),
         };
         if !is_admitted {
-            let id = parse_ref(&bytes).and_then(|value| id_of(&value)).filter(|_| trace == Trace::Ref);
+            let id = parse_ref(&bytes).and_then(|value| id_of(&value)).filter(|_| aux_ref == AuxRef::Ref);
             return id.map_or(Ok(()), |id| self.keep_hosts_value(&repository, path, id));
         }
         // Its folder may have gone with a branch or a rebase.
         if path.parent().is_some_and(|folder| !self.folders.is_absent(folder)) {
-            self.write_trace(path, &bytes)?;
+            self.write_aux_ref(path, &bytes)?;
         }
-        self.end_trace(path)
+        self.end_aux_ref(path)
     }
 
-    /// The guest has finished writing the trace at `path`.
-    pub(super) fn settle_trace(&mut self, path: &Path) -> Result<()> {
-        let Some((git, trace)) = self.trace(path) else { return Ok(()) };
-        match trace {
-            Trace::Ref => {
-                self.release_trace(path)?;
+    /// The guest has finished writing the auxiliary ref at `path`.
+    pub(super) fn auto_apply_aux_ref(&mut self, path: &Path) -> Result<()> {
+        let Some((git, aux_ref)) = self.aux_ref(path) else { return Ok(()) };
+        match aux_ref {
+            AuxRef::Ref => {
+                self.release_aux_ref(path)?;
                 let log = reflog_of(git, path).filter(|log| self.held_at(log).is_some());
                 self.release_due(common_folder(git), Vec::from_iter(log))
             }
-            Trace::Reflog if self.is_ahead_of_its_ref(git, path) => Ok(()),
-            Trace::Reflog | Trace::Operation => self.release_due(common_folder(git), vec![path.into()]),
+            AuxRef::Reflog if self.is_ahead_of_its_ref(git, path) => Ok(()),
+            AuxRef::Reflog | AuxRef::Operation => self.release_due(common_folder(git), vec![path.into()]),
         }
     }
 
@@ -169,11 +169,11 @@ impl Journal {
         held.iter().try_for_each(|path| self.end_hold(path))
     }
 
-    /// Judges again the held traces of a repository that are of these kinds.
-    pub(super) fn release_traces(&mut self, common: &Path, kinds: &[Trace]) -> Result<()> {
-        let held = beneath(&self.ledger.shadows, common).filter(|(_, shadow)| shadow.kind == ShadowKind::Held);
+    /// Checks again the held auxiliary refs of a repository that are of these kinds.
+    pub(super) fn release_aux_refs(&mut self, common: &Path, kinds: &[AuxRef]) -> Result<()> {
+        let held = beneath(&self.ledger.shadows, common).filter(|(_, overlaid)| overlaid.kind == OverlayKind::Held);
         let is_due = |path: &PathBuf| {
-            self.trace(path).is_some_and(|(git, trace)| common_folder(git) == common && kinds.contains(&trace))
+            self.aux_ref(path).is_some_and(|(git, aux_ref)| common_folder(git) == common && kinds.contains(&aux_ref))
         };
         let mut due = Vec::from_iter(held.map(|(path, _)| path.0.clone()).filter(is_due));
         // By their paths, refs then come before their reflogs.
@@ -187,6 +187,6 @@ impl Journal {
         if due.is_empty() || self.has_held_pointers(common) {
             return Ok(());
         }
-        due.iter().try_for_each(|path| self.release_trace(path))
+        due.iter().try_for_each(|path| self.release_aux_ref(path))
     }
 }

@@ -5,7 +5,7 @@ use super::follow_host::{advance, index_bytes};
 use super::pointers::Pointer;
 use super::release::keeping_ref;
 use crate::changes::outcome::{Applied, Conflict};
-use crate::changes::{Intent, Journal, Shadow, Shown};
+use crate::changes::{Intent, OverlayEntry, Recorder, Shown};
 use crate::copy::{Source, land_from, make_folders};
 use crate::git::refs::{branch_of, id_of, parse_ref};
 use crate::git::{Difference, Entry, Index, Worktree, common_folder};
@@ -26,9 +26,9 @@ pub struct HeldCommits {
     pub files: Vec<(PathBuf, [Option<Shown>; 2])>,
 }
 
-impl Journal {
+impl Recorder {
     /// Whether a hold is on a branch or a `HEAD` that names a commit, as opposed to a file.
-    pub(in crate::changes) fn is_of_commits(&self, path: &Path, held: &Shadow) -> bool {
+    pub(in crate::changes) fn is_of_commits(&self, path: &Path, held: &OverlayEntry) -> bool {
         let value = held.object.and_then(|object| parse_ref(&self.object_content(object)?));
         match self.pointer(path) {
             Some((_, Pointer::Branch)) => value.is_some_and(|value| id_of(&value).is_some()),
@@ -38,7 +38,7 @@ impl Journal {
     }
 
     /// Whether it is held only along with others, or has nothing that the host lacks.
-    pub(in crate::changes) fn is_held_along(&self, path: &Path, held: &Shadow) -> bool {
+    pub(in crate::changes) fn is_held_along(&self, path: &Path, held: &OverlayEntry) -> bool {
         let value = held.object.and_then(|object| parse_ref(&self.object_content(object)?));
         match self.pointer(path) {
             Some((_, Pointer::Index)) => true,
@@ -59,11 +59,11 @@ impl Journal {
                     .is_some_and(|(it, (guests, users))| it.store.is_ancestor(guests, users));
                 value.is_some() && (guests == users || is_merged)
             }
-            _ => self.trace(path).is_some() || path.parent().is_some_and(|folder| self.is_past_operation(folder)),
+            _ => self.aux_ref(path).is_some() || path.parent().is_some_and(|folder| self.is_past_operation(folder)),
         }
     }
 
-    pub(in crate::changes) fn held_commit(&self, path: &Path, held: &Shadow) -> Option<ObjectId> {
+    pub(in crate::changes) fn held_commit(&self, path: &Path, held: &OverlayEntry) -> Option<ObjectId> {
         let value = parse_ref(&self.object_content(held.object?)?)?;
         match branch_of(&value) {
             Some(branch) => id_of(&self.guests_ref(&common_folder(self.pointer(path)?.0).join(branch), None)?),
@@ -83,7 +83,7 @@ impl Journal {
         guests.or_else(|| Some((self.checkout_of(path)?, pointer == Pointer::Head)))
     }
 
-    pub(in crate::changes) fn describe_commits(&self, path: &Path, held: &Shadow) -> Option<HeldCommits> {
+    pub(in crate::changes) fn describe_commits(&self, path: &Path, held: &OverlayEntry) -> Option<HeldCommits> {
         let (commit, moving) = (self.held_commit(path, held)?, self.moving_with(path));
         let any = || self.checkouts(common_folder(self.pointer(path)?.0)).into_iter().next();
         let worktree = moving.as_ref().map(|(worktree, _)| worktree.clone()).or_else(any)?;

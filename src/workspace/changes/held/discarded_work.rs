@@ -3,8 +3,8 @@
 //! To their git that work is uncommitted, so `git stash`, `reset --hard` and `clean` remove it. Without it, the guest's
 //! next commit would revert it.
 
-use super::approval::{MAX_COMMITTED, Version};
-use crate::changes::{Journal, Stamp};
+use super::approval::{Candidate, MAX_COMMITTED};
+use crate::changes::{Recorder, Stamp};
 use crate::copy::make_folders;
 use crate::git::{Difference, Entry, Index, Worktree, text_merge};
 use crate::mask::Visibility;
@@ -14,7 +14,7 @@ use rustix::io::{Errno, Result};
 use std::path::Path;
 
 /// What has become of the guest's committed change to a file.
-enum Fate {
+enum WorkState {
     /// It is in the folder, or the user has changed it by hand.
     InPlace,
     /// The guest should have this there, or nothing.
@@ -23,59 +23,59 @@ enum Fate {
     Disputed,
 }
 
-impl Journal {
+impl Recorder {
     /// `indexes` are the host's as it was last looked at and as it is, if it has changed.
-    fn fate_of(&self, worktree: &Worktree, change: &Difference, indexes: Option<[&Index; 2]>) -> Option<Fate> {
+    fn work_state(&self, worktree: &Worktree, change: &Difference, indexes: Option<[&Index; 2]>) -> Option<WorkState> {
         let (name, path) = (change.path.as_ref(), worktree.path_of(change.path.as_ref()));
         let blob = |entry: Entry| worktree.store().blob(entry.id);
-        let whole = || Some(Fate::Discarded(change.new.map_or(Some(None), |new| blob(new).map(Some))?));
+        let whole = || Some(WorkState::Discarded(change.new.map_or(Some(None), |new| blob(new).map(Some))?));
         let Some(old) = change.old else {
             let is_removed = self.ledger.last_step(&path).is_some()
                 && !self.ledger.shadows.contains_key(&*path)
                 && self.folders.is_absent(&path)
                 && !self.is_as_left(&path);
-            return if is_removed { whole() } else { Some(Fate::InPlace) };
+            return if is_removed { whole() } else { Some(WorkState::InPlace) };
         };
         let [earlier, now] = indexes?;
-        // Git notes a file's status when it has written it, or has found it to be as staged.
+        // Git notes a file's metadata when it has written it, or has found it to be as staged.
         if now.entry(name) != Some(old) || !now.has_newer_stat(earlier, name) || self.is_as_left(&path) {
-            return Some(Fate::InPlace);
+            return Some(WorkState::InPlace);
         }
         if self.has_checked_out(worktree, &path, old) {
             return whole();
         }
         let users = self.folders.read(&path, MAX_COMMITTED).ok()?;
-        let is_file = self.folders.status(&path).ok()??.kind().is_file();
+        let is_file = self.folders.metadata(&path).ok()??.kind().is_file();
         let new = change.new.filter(|new| is_file && ![old.kind, new.kind].contains(&EntryKind::Link));
         let merged = || text_merge::lines(&blob(old)?, &users, &blob(new?)?, self.syntax(&path)?);
         Some(match merged() {
-            Some(merged) if merged != users => Fate::Discarded(Some(merged)),
-            None if !self.has_in_place(worktree, &path, change.new) => Fate::Disputed,
-            _ => Fate::InPlace,
+            Some(merged) if merged != users => WorkState::Discarded(Some(merged)),
+            None if !self.has_in_place(worktree, &path, change.new) => WorkState::Disputed,
+            _ => WorkState::InPlace,
         })
     }
 
     /// Returns whether the guest can stay on its commits.
     pub(super) fn keep_discarded_work(&mut self, worktree: &Worktree) -> Result<bool> {
         let index = worktree.git.join("index");
-        let stamp = self.folders.status(&index)?.as_ref().map(Stamp::of);
+        let stamp = self.folders.metadata(&index)?.as_ref().map(Stamp::of);
         let indexes = self.held_at(&index).filter(|held| held.origin.stamp != stamp).and_then(|held| {
             let earlier = self.object_content(held.origin.copy?)?;
             worktree.parse_index(&self.folders, &earlier).zip(self.masks().hosts_index(worktree))
         });
         for change in self.held_changes(worktree).unwrap_or_default() {
             let path = worktree.path_of(change.path.as_ref());
-            let fate = self.fate_of(worktree, &change, indexes.as_ref().map(|(earlier, now)| [earlier, now]));
+            let state = self.work_state(worktree, &change, indexes.as_ref().map(|(earlier, now)| [earlier, now]));
             // A file that is held keeps up with the host's by itself.
-            let is_settled = || {
+            let needs_no_keeping = || {
                 self.held_at(&path).is_some_and(|held| held.object.is_some())
                     || self.visibility(&path) != Visibility::Shown
             };
-            match fate {
-                None | Some(Fate::InPlace) => {}
-                _ if is_settled() => {}
-                Some(Fate::Disputed) => return Ok(false),
-                Some(Fate::Discarded(kept)) => {
+            match state {
+                None | Some(WorkState::InPlace) => {}
+                _ if needs_no_keeping() => {}
+                Some(WorkState::Disputed) => return Ok(false),
+                Some(WorkState::Discarded(kept)) => {
                     // The user may have put a file where its folder was.
                     if make_folders(&self.folders, path.parent().ok_or(Errno::INVAL)?).is_err() {
                         return Ok(false);
@@ -90,9 +90,9 @@ impl Journal {
     /// Whether what is held at `path` is the guest's own work on an ordinary file, which was kept so.
     pub(super) fn is_kept_work(&self, path: &Path) -> bool {
         let is_unapproved = || {
-            let file = self.vault.open(self.held_at(path)?.object?).ok()?;
+            let file = self.blob_store.open(self.held_at(path)?.object?).ok()?;
             let (mode, bytes) = (file.metadata().ok()?.mode, file.read(MAX_COMMITTED).ok()?);
-            Some(!self.is_approved(path, Version { mode, bytes: &bytes }))
+            Some(!self.is_approved(path, Candidate { mode, bytes: &bytes }))
         };
         // A script stops being a trigger in the middle of a checkout of a commit that does not run it.
         self.guards(path, FileType::RegularFile).is_none()

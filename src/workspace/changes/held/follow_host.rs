@@ -3,10 +3,10 @@
 //! A stale copy would have the guest's next commit take back the user's change.
 
 use super::pointers::Pointer;
-use crate::changes::{Journal, Shadow, Stamp};
+use crate::changes::{OverlayEntry, Recorder, Stamp};
 use crate::git::refs::{id_of, parse_ref};
 use crate::git::{Difference, Index, MAX_FILE, Worktree, common_folder, reflog_of, text_merge};
-use crate::guard::git_hazards::MAX_JUDGED;
+use crate::guard::git_hazards::MAX_CHECKED;
 use crate::mask::{GuestWork, Replacement, Visibility};
 use gix::ObjectId;
 use gix::bstr::BStr;
@@ -31,27 +31,27 @@ pub fn index_bytes(index: &Index) -> Option<Vec<u8>> {
     index.to_bytes(std::time::UNIX_EPOCH.elapsed().ok()?.as_secs() as i64 - 1)
 }
 
-impl Journal {
+impl Recorder {
     /// To be called before the guest is shown what is held at `path`.
     pub fn follow_host(&mut self, path: &Path) -> Result<()> {
         let Some(held) = self.held_at(path) else { return Ok(()) };
-        if self.trace(path).is_some() {
-            return self.follow_trace(path);
+        if self.aux_ref(path).is_some() {
+            return self.follow_aux_ref(path);
         }
         match self.pointer(path) {
             Some((git, Pointer::Head | Pointer::Index | Pointer::Branch)) => {
                 self.while_locked(|it| it.follow_git(common_folder(git)))
             }
-            _ if held.object.is_none() || self.folders.status(path)?.as_ref().map(Stamp::of) == held.base => Ok(()),
+            _ if held.object.is_none() || self.folders.metadata(path)?.as_ref().map(Stamp::of) == held.base => Ok(()),
             _ => self.while_locked(|journal| journal.follow_file(path)),
         }
     }
 
     fn follow_file(&mut self, path: &Path) -> Result<()> {
-        let Some(Shadow { object: Some(object), origin, .. }) = self.held_at(path) else { return Ok(()) };
-        let (host, ours) = (self.folders.status(path)?, self.vault.open(object)?.metadata()?);
+        let Some(OverlayEntry { object: Some(object), origin, .. }) = self.held_at(path) else { return Ok(()) };
+        let (host, ours) = (self.folders.metadata(path)?, self.blob_store.open(object)?.metadata()?);
         let base = origin.copy.and_then(|copy| self.object_content(copy));
-        let is_of_stand_in = origin.stamp.is_none() && base.is_some() && origin.replacement.is_none();
+        let is_of_placeholder = origin.stamp.is_none() && base.is_some() && origin.replacement.is_none();
         let seen = match origin.replacement {
             Some(how @ (Replacement::Logins | Replacement::Settings)) => {
                 base.as_ref().and_then(|base| self.masks().redact(how, base))
@@ -59,7 +59,7 @@ impl Journal {
             _ => base.clone(),
         };
         let is_news = match self.visibility(path) {
-            _ if is_of_stand_in => false,
+            _ if is_of_placeholder => false,
             Visibility::Hidden => false,
             Visibility::Replaced(_, shown) => seen.as_deref() != Some(&*shown) && !self.is_as_seen(path, origin)?,
             Visibility::Shown => origin.replacement == Some(Replacement::Staged) || !self.is_as_seen(path, origin)?,
@@ -69,7 +69,8 @@ impl Journal {
         }
         let is_shown = origin.replacement.is_none() && self.visibility(path) == Visibility::Shown;
         let has_kind = host.is_some_and(|host| host.kind() == ours.kind());
-        let both = || self.folders.read(path, MAX_JUDGED).ok().zip(self.vault.open(object).ok()?.read(MAX_FILE).ok());
+        let both =
+            || self.folders.read(path, MAX_CHECKED).ok().zip(self.blob_store.open(object).ok()?.read(MAX_FILE).ok());
         let merged = || {
             let (users, guests) = both()?;
             if users == guests {
@@ -80,7 +81,7 @@ impl Journal {
         };
         match (is_shown && has_kind).then(merged).flatten() {
             Some(merged)
-                if self.folders.read(path, MAX_JUDGED)? == merged && host.is_some_and(|it| it.mode == ours.mode) =>
+                if self.folders.read(path, MAX_CHECKED)? == merged && host.is_some_and(|it| it.mode == ours.mode) =>
             {
                 self.end_hold(path)
             }
@@ -106,7 +107,7 @@ impl Journal {
     }
 
     /// The value that the host had for a ref when its hold began, or last caught up.
-    pub(super) fn base_value(&self, held: &Shadow) -> Option<String> {
+    pub(super) fn base_value(&self, held: &OverlayEntry) -> Option<String> {
         parse_ref(&self.object_content(held.origin.copy?)?)
     }
 
@@ -126,12 +127,12 @@ impl Journal {
         if is_detached.is_some() && is_detached != was_detached_there {
             self.supersede(&head)?;
         }
-        self.replace_shadow(&head, None)?;
-        self.replace_shadow(&worktree.git.join("index"), None)
+        self.replace_overlay(&head, None)?;
+        self.replace_overlay(&worktree.git.join("index"), None)
     }
 
     /// The commit that has both the user's and the guest's for a branch. The error is why there is none.
-    pub(super) fn merge_branch(&self, path: &Path, held: &Shadow) -> std::result::Result<ObjectId, String> {
+    pub(super) fn merge_branch(&self, path: &Path, held: &OverlayEntry) -> std::result::Result<ObjectId, String> {
         let guests =
             held.object.and_then(|object| parse_ref(&self.object_content(object)?)).and_then(|value| id_of(&value));
         let repository = self.pointer(path).and_then(|(git, _)| self.repositories.open(&self.folders, git));
@@ -243,7 +244,7 @@ impl Journal {
         let path = worktree.git.join("index");
         match self.held_at(&path) {
             _ if self.held_at(&worktree.git.join("HEAD")).is_none() || self.being_written.contains(&*path) => Ok(()),
-            Some(held) if held.origin.stamp == self.folders.status(&path)?.as_ref().map(Stamp::of) => {
+            Some(held) if held.origin.stamp == self.folders.metadata(&path)?.as_ref().map(Stamp::of) => {
                 if self.keep_discarded_work(worktree)? { Ok(()) } else { self.leave_checkout(worktree) }
             }
             Some(_) => self.edit_guests_index(worktree, |_| Some(())),

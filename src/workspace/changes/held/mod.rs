@@ -1,4 +1,6 @@
-//! Changes that wait for the user: what is held, when it may land by itself, and how it keeps up with the host.
+//! What becomes of a held change: when it may land by itself, and how it keeps up with the host.
+//!
+//! A write is first held in `overlay::hold_write`. To land is to be written to the host.
 //!
 //! A work file is held by itself. A commit or an index is held if the host's git could put an unapproved file in place
 //! from it. A worktree's `HEAD`, index and branch are then held together, and land together.
@@ -19,16 +21,16 @@ mod release;
 
 use crate::copy::Source;
 use crate::git::MAX_FILE;
-pub use approval::Version;
-use aux_refs::Trace;
+pub use approval::Candidate;
+use aux_refs::AuxRef;
 pub use commits::HeldCommits;
 pub use pointers::Pointer;
 use sbx_host::fs::Metadata;
 
 use super::event_log::Origin;
 use super::state::ReplacedBy;
-use super::{Event, Journal, Object, Shadow, ShadowKind, Stamp};
-use crate::guard::git_hazards::MAX_JUDGED;
+use super::{Event, Object, OverlayEntry, OverlayKind, Recorder, Stamp};
+use crate::guard::git_hazards::MAX_CHECKED;
 use crate::identity::Identity;
 use crate::mask::{GuestWork, Masks, Replacement, Visibility};
 use rustix::io::Result;
@@ -43,9 +45,9 @@ pub enum Effect {
     Deleted(Identity),
 }
 
-impl GuestWork for Journal {
-    fn has_written(&self, path: &Path, status: &Metadata) -> bool {
-        let stamp = Some(Stamp::of(status));
+impl GuestWork for Recorder {
+    fn has_written(&self, path: &Path, metadata: &Metadata) -> bool {
+        let stamp = Some(Stamp::of(metadata));
         self.ledger.last_step(path).is_some_and(|step| {
             let left = if step.is_open { self.last_written(path).unwrap_or(stamp) } else { step.stamp };
             !step.is_unseen && left == stamp
@@ -56,13 +58,13 @@ impl GuestWork for Journal {
         self.object_content(self.held_at(path)?.object?)
     }
 
-    fn stand_ins(&self) -> Vec<PathBuf> {
-        let private = self.ledger.shadows.iter().filter(|(_, shadow)| shadow.kind == ShadowKind::Private);
+    fn placeholder_files(&self) -> Vec<PathBuf> {
+        let private = self.ledger.shadows.iter().filter(|(_, overlaid)| overlaid.kind == OverlayKind::Private);
         private.filter(|(path, _)| self.rules.git_folder_of(path).is_none()).map(|(path, _)| path.0.clone()).collect()
     }
 }
 
-impl Journal {
+impl Recorder {
     pub fn masks(&self) -> Masks<'_> {
         let Self { folders, rules, repositories, mask_cache, .. } = self;
         Masks { folders, rules, repositories, cache: mask_cache, guest: self }
@@ -70,7 +72,7 @@ impl Journal {
 
     /// Of whatever the host has at `path`. Where it has nothing, only the user's own masks count.
     pub fn visibility(&self, path: &Path) -> Visibility {
-        match self.folders.status(path) {
+        match self.folders.metadata(path) {
             Ok(Some(host)) => self.masks().visibility(path, &host),
             _ if self.rules.masks(&self.folders, path) => Visibility::Hidden,
             _ => Visibility::Shown,
@@ -78,41 +80,44 @@ impl Journal {
     }
 
     /// The held change that the guest sees there.
-    pub fn held_at(&self, path: &Path) -> Option<Shadow> {
-        self.ledger.shadows.get(path).filter(|shadow| shadow.kind == ShadowKind::Held).copied()
+    pub fn held_at(&self, path: &Path) -> Option<OverlayEntry> {
+        self.ledger.shadows.get(path).filter(|overlaid| overlaid.kind == OverlayKind::Held).copied()
     }
 
     /// Also one that it no longer sees.
-    pub(super) fn hold_at(&self, path: &Path) -> Option<Shadow> {
+    pub(super) fn hold_at(&self, path: &Path) -> Option<OverlayEntry> {
         self.held_at(path).or(self.ledger.superseded.get(path).copied())
     }
 
-    pub(super) fn held(&self) -> impl Iterator<Item = (&Path, &Shadow)> {
-        let held = self.ledger.shadows.iter().filter(|(_, shadow)| shadow.kind == ShadowKind::Held);
-        held.chain(&self.ledger.superseded).map(|(path, shadow)| (&**path, shadow))
+    pub(super) fn held(&self) -> impl Iterator<Item = (&Path, &OverlayEntry)> {
+        let held = self.ledger.shadows.iter().filter(|(_, overlaid)| overlaid.kind == OverlayKind::Held);
+        held.chain(&self.ledger.superseded).map(|(path, overlaid)| (&**path, overlaid))
     }
 
     pub(super) fn object_content(&self, object: Object) -> Option<Vec<u8>> {
-        self.vault.is_regular(object).then(|| self.vault.open(object).ok()?.read(MAX_FILE).ok())?
+        self.blob_store.is_regular(object).then(|| self.blob_store.open(object).ok()?.read(MAX_FILE).ok())?
     }
 
     /// What the host has at `path` now is no news to the change that is held there.
     fn note_host(&mut self, path: &Path) -> Result<()> {
-        let base = self.folders.status(path)?.as_ref().map(Stamp::of);
+        let base = self.folders.metadata(path)?.as_ref().map(Stamp::of);
         self.held_at(path)
-            .map_or(Ok(()), |held| self.record(&Event::Shadow(path.into(), Some(Shadow { base, ..held }))))
+            .map_or(Ok(()), |held| self.record(&Event::Shadow(path.into(), Some(OverlayEntry { base, ..held }))))
     }
 
     /// What the guest sees at `path` as a change to it begins to be held.
     pub(super) fn origin(&self, path: &Path, host: Option<&Metadata>) -> Result<Origin> {
-        let copy_of = |bytes: &[u8]| self.vault.put(&Source::Bytes(bytes), 0o600).map(|(object, _)| Some(object));
+        let copy_of = |bytes: &[u8]| self.blob_store.put(&Source::Bytes(bytes), 0o600).map(|(object, _)| Some(object));
         let pointer = self.pointer(path).map(|(_, pointer)| pointer);
-        if let Some(Shadow { kind: ShadowKind::Private, object: Some(stand_in), .. }) = self.ledger.shadows.get(path) {
-            let copy = self.object_content(*stand_in).map_or(Ok(None), |bytes| copy_of(&bytes))?;
+        if let Some(OverlayEntry { kind: OverlayKind::Private, object: Some(placeholder), .. }) =
+            self.ledger.shadows.get(path)
+        {
+            let copy = self.object_content(*placeholder).map_or(Ok(None), |bytes| copy_of(&bytes))?;
             return Ok(Origin { copy, ..Origin::default() });
         }
         // A ref goes by its value, since git may pack it.
-        if matches!(pointer, Some(Pointer::Head | Pointer::Branch)) || matches!(self.trace(path), Some((_, Trace::Ref)))
+        if matches!(pointer, Some(Pointer::Head | Pointer::Branch))
+            || matches!(self.aux_ref(path), Some((_, AuxRef::Ref)))
         {
             let copy = self.ref_value(path).map_or(Ok(None), |value| copy_of(format!("{value}\n").as_bytes()))?;
             return Ok(Origin { copy, ..Origin::default() });
@@ -130,25 +135,29 @@ impl Journal {
             Visibility::Replaced(how, _) => Some(how),
             Visibility::Shown => None,
         };
-        let limit = if pointer.is_some() || self.trace(path).is_some() { MAX_FILE } else { MAX_JUDGED };
+        let limit = if pointer.is_some() || self.aux_ref(path).is_some() { MAX_FILE } else { MAX_CHECKED };
         let is_copied = !host.kind().is_dir() && host.size <= limit;
-        let copy = is_copied.then(|| self.vault.add(&self.folders.open(path)?, 0o600, None)).transpose()?;
+        let copy = is_copied.then(|| self.blob_store.add(&self.folders.open(path)?, 0o600, None)).transpose()?;
         Ok(Origin { stamp, copy: copy.map(|(object, _)| object), replacement })
     }
 
     /// Holds `bytes` at `path`, as a change to what the host has there now.
     fn hold_anew(&mut self, path: &Path, bytes: Option<&[u8]>, mode: u16) -> Result<()> {
-        let made = bytes.map(|bytes| self.vault.put(&Source::of(bytes, mode), mode)).transpose()?;
+        let made = bytes.map(|bytes| self.blob_store.put(&Source::of(bytes, mode), mode)).transpose()?;
         let (object, file) = made.map_or((None, None), |(object, file)| (Some(object), file));
-        let (old, host) = (self.ledger.shadows.get(path).copied(), self.folders.status(path)?);
-        let identity = |object: Option<Object>| Some(Identity::of(&self.vault.open(object?).ok()?.metadata().ok()?));
+        let (old, host) = (self.ledger.shadows.get(path).copied(), self.folders.metadata(path)?);
+        let identity =
+            |object: Option<Object>| Some(Identity::of(&self.blob_store.open(object?).ok()?.metadata().ok()?));
         let seen = identity(old.and_then(|old| old.object)).or(host.as_ref().map(Identity::of));
         let effect = seen.zip(identity(object)).map(|(old, new)| Effect::Became(old, new, file));
         let run = self.held_at(path).map_or(self.ledger.run, |old| old.run);
         self.drop_superseded(path)?;
         let (origin, base) = (self.origin(path, host.as_ref())?, host.as_ref().map(Stamp::of));
-        self.record(&Event::Shadow(path.into(), Some(Shadow { kind: ShadowKind::Held, object, base, run, origin })))?;
-        old.iter().flat_map(Shadow::objects).for_each(|object| self.vault.remove(object));
+        self.record(&Event::Shadow(
+            path.into(),
+            Some(OverlayEntry { kind: OverlayKind::Held, object, base, run, origin }),
+        ))?;
+        old.iter().flat_map(OverlayEntry::objects).for_each(|object| self.blob_store.remove(object));
         self.effects.extend(effect);
         Ok(())
     }
@@ -173,21 +182,22 @@ impl Journal {
     fn end_superseded(&mut self, path: &Path) -> Result<()> {
         let Some(old) = self.ledger.superseded.get(path).copied() else { return Ok(()) };
         self.record(&Event::Superseded(path.into(), None))?;
-        old.objects().for_each(|object| self.vault.remove(object));
+        old.objects().for_each(|object| self.blob_store.remove(object));
         Ok(())
     }
 
     /// Whether the guest sees it or not.
     pub(super) fn end_hold(&mut self, path: &Path) -> Result<()> {
-        if self.held_at(path).is_some() { self.end_shadow(path) } else { self.end_superseded(path) }
+        if self.held_at(path).is_some() { self.end_overlay(path) } else { self.end_superseded(path) }
     }
 
     /// From now on the guest sees the host's file, as the same that it had.
-    fn end_shadow(&mut self, path: &Path) -> Result<()> {
-        let object = self.ledger.shadows.get(path).and_then(|shadow| shadow.object);
-        let ours = object.and_then(|object| self.vault.open(object).ok()?.metadata().ok());
-        self.replace_shadow(path, None)?;
-        let landed = self.folders.status(path)?.filter(|host| self.masks().visibility(path, host) == Visibility::Shown);
+    fn end_overlay(&mut self, path: &Path) -> Result<()> {
+        let object = self.ledger.shadows.get(path).and_then(|overlaid| overlaid.object);
+        let ours = object.and_then(|object| self.blob_store.open(object).ok()?.metadata().ok());
+        self.replace_overlay(path, None)?;
+        let landed =
+            self.folders.metadata(path)?.filter(|host| self.masks().visibility(path, host) == Visibility::Shown);
         self.effects.extend(
             ours.zip(landed).map(|(ours, host)| Effect::Became(Identity::of(&ours), Identity::of(&host), None)),
         );

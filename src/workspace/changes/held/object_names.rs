@@ -1,6 +1,6 @@
 //! Says whether the host's git may be told of an object, in any of the places where git keeps names.
 
-use crate::changes::Journal;
+use crate::changes::Recorder;
 use crate::changes::state::State;
 use crate::git::refs::{LogEntry, branch_of, id_of, ids_in, parse_ref};
 use crate::git::{MAX_FILE, Repository};
@@ -21,7 +21,7 @@ pub(super) fn names_commits(path: &Path) -> bool {
     folded(path).last().is_some_and(|name| name.ends_with("_head") || STARTING_POINTS.contains(&&**name))
 }
 
-impl Journal {
+impl Recorder {
     /// Whether the host has a ref at `path`, or had one until the guest deleted it.
     pub(super) fn was_ref(&self, path: &Path) -> bool {
         self.ref_value(path).is_some() || self.ledger.steps.contains_key(path)
@@ -113,7 +113,7 @@ impl Journal {
             (self.folders.read(path, MAX_FILE).unwrap_or_default(), self.repositories.open(&self.folders, git));
         let known = HashSet::<_>::from_iter(rebase_todo::picks(&hosts));
         let is_admitted = |id| known.contains(&id) || repository.as_ref().is_some_and(|it| self.admits_object(it, id));
-        !self.judges_names_in(git) || rebase_todo::picks(text).all(is_admitted)
+        !self.checks_names_in(git) || rebase_todo::picks(text).all(is_admitted)
     }
 }
 

@@ -1,9 +1,9 @@
 //! Lets a file into a repository's object store only if it is what its name says.
 //!
 //! Git writes one under a temporary name, and it is checked as it gets its own. Whatever else writes to such a name has
-//! a version in the vault, which is checked when it is closed. One that fails stays the guest's own.
+//! a version in the blob store, which is checked when it is closed. One that fails stays the guest's own.
 
-use crate::changes::{Intent, Journal, Shadow, ShadowKind};
+use crate::changes::{Intent, OverlayEntry, OverlayKind, Recorder};
 use crate::copy::land;
 use crate::git::integrity::{self, StoreFile};
 use crate::mask::Visibility;
@@ -23,7 +23,7 @@ enum Verdict {
     Dispensable,
 }
 
-impl Journal {
+impl Recorder {
     /// What `path` is, if git takes it on trust and the guard is on.
     pub fn store_file(&self, path: &Path) -> Option<StoreFile> {
         let git = self.rules.git_folder_of(path).filter(|_| self.rules.survey.settings.guard)?;
@@ -70,13 +70,14 @@ impl Journal {
     }
 
     /// The guest has no more to write to the store's file at `path`, for now.
-    pub fn settle_store_file(&mut self, path: &Path, file: StoreFile) -> Result<()> {
+    pub fn auto_apply_store_file(&mut self, path: &Path, file: StoreFile) -> Result<()> {
         self.being_written.remove(path);
-        if let Some(Shadow { kind: ShadowKind::Private, object: Some(object), .. }) = self.ledger.shadows.get(path)
-            && self.vault.is_regular(*object)
+        if let Some(OverlayEntry { kind: OverlayKind::Private, object: Some(object), .. }) =
+            self.ledger.shadows.get(path)
+            && self.blob_store.is_regular(*object)
             && self.visibility(path) == Visibility::Shown
         {
-            let source = self.vault.open(*object)?;
+            let source = self.blob_store.open(*object)?;
             match self.check(&source, None, path, file) {
                 Verdict::Forged | Verdict::Unchecked => return Ok(()),
                 Verdict::Genuine => {
@@ -89,11 +90,11 @@ impl Journal {
                     self.around(&[(path, Intent::Delete)], |folders| folders.unlink(path, AtFlags::empty()))?
                 }
             }
-            self.end_shadow(path)?;
+            self.end_overlay(path)?;
         }
         let index = path.with_extension("idx");
         if file == StoreFile::Pack && !self.being_written.contains(&*index) {
-            self.settle_store_file(&index, StoreFile::PackIndex)?;
+            self.auto_apply_store_file(&index, StoreFile::PackIndex)?;
         }
         Ok(())
     }

@@ -1,7 +1,7 @@
-//! The files by which git knows what to check out, and whether the host may have the guest's version of one.
+//! Checks the guest's version of a pointer: `HEAD`, an index, a branch, the stash, or a file of many refs.
 
 use super::approval::Placement;
-use crate::changes::Journal;
+use crate::changes::Recorder;
 use crate::git::refs::{Packed, branch_of, head_commit, id_of, ids_in, packed_line, parse_ref};
 use crate::git::{
     Difference, Index, MAX_FILE, Repository, Worktree, common_folder, git_folders, pointer_target, ref_store, reftable,
@@ -17,8 +17,8 @@ use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-/// A branch that gains more at once is held, unjudged.
-const MAX_JUDGED_COMMITS: usize = 5000;
+/// A branch that gains more at once is held, unchecked.
+const MAX_CHECKED_COMMITS: usize = 5000;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Pointer {
@@ -69,7 +69,7 @@ fn staged_changes(worktree: &Worktree, old: &Index, new: &Index) -> Option<Vec<D
     Some(changes)
 }
 
-impl Journal {
+impl Recorder {
     /// What `path` is, and its git folder.
     pub fn pointer<'a>(&self, path: &'a Path) -> Option<(&'a Path, Pointer)> {
         let (git, _) = classify(&self.rules, path)?;
@@ -133,7 +133,7 @@ impl Journal {
 
     pub(super) fn changes_between(worktree: &Worktree, commits: [Option<ObjectId>; 2]) -> Option<Vec<Difference>> {
         let store = worktree.store();
-        // The host's may have been pruned, and then all of the guest's is judged.
+        // The host's may have been pruned, and then all of the guest's is checked.
         store.diff(store.tree_of(commits[0]).unwrap_or(store.hash.empty_tree()), store.tree_of(commits[1])?)
     }
 
@@ -160,7 +160,7 @@ impl Journal {
         let (repository, store) = (&worktree.repository, worktree.store());
         let branches = ref_store::list(&self.folders, &repository.common, "refs/heads").into_values();
         let known = branches.filter_map(|value| id_of(&value)).chain(self.hosts_commit(worktree));
-        let new = store.commits_beyond(commit, known.collect(), MAX_JUDGED_COMMITS + 1);
+        let new = store.commits_beyond(commit, known.collect(), MAX_CHECKED_COMMITS + 1);
         let mut found = Vec::new();
         for id in new.iter().filter(|id| **id != commit) {
             let parent = store.commit(*id)?.parents.first().copied();
@@ -170,11 +170,11 @@ impl Journal {
                     && !self.admits(worktree, change, Placement::Aside)
             }));
         }
-        (new.len() <= MAX_JUDGED_COMMITS).then_some(found)
+        (new.len() <= MAX_CHECKED_COMMITS).then_some(found)
     }
 
     fn admitted_index(&self, worktree: &Worktree, bytes: &[u8]) -> Option<Vec<Difference>> {
-        // If the user's is damaged, all of the guest's is judged.
+        // If the user's is damaged, all of the guest's is checked.
         let old = self.masks().shown_index(worktree).unwrap_or_else(|| Index::empty(worktree.store().hash).into());
         let changes = staged_changes(worktree, &old, &worktree.parse_index(&self.folders, bytes)?)?;
         changes.iter().all(|change| self.admits(worktree, change, Placement::CheckedOut)).then_some(changes)
@@ -284,7 +284,7 @@ impl Journal {
                     repository
                         .map_or(id_of(value).is_none(), |it| self.admits_stored_move(&it, git, (name, value), &new))
                 }
-                _ => !self.judges_names_in(git) || self.admits_value(&*repository?, value),
+                _ => !self.checks_names_in(git) || self.admits_value(&*repository?, value),
             };
             if !is_admitted {
                 return None;

@@ -2,8 +2,8 @@
 //!
 //! A held commit has a ref on the host. A file that was only staged counts as not staged yet.
 
-use super::aux_refs::Trace;
-use crate::changes::{Journal, beneath};
+use super::aux_refs::AuxRef;
+use crate::changes::{Recorder, beneath};
 use crate::git::refs::ids_in;
 use crate::git::{Difference, Worktree};
 use crate::identity::Fingerprint;
@@ -12,9 +12,9 @@ use gix::bstr::ByteSlice;
 use gix::objs::tree::EntryKind;
 use rustix::io::Result;
 
-impl Journal {
+impl Recorder {
     pub(super) fn forget_pruned(&mut self, worktree: &Worktree) -> Result<()> {
-        let packs = self.folders.status(&worktree.store().folder.join("pack"))?.as_ref().map(Fingerprint::of);
+        let packs = self.folders.metadata(&worktree.store().folder.join("pack"))?.as_ref().map(Fingerprint::of);
         if self.held_at(&worktree.git.join("HEAD")).is_none()
             || self.packs_seen.insert(worktree.git.clone(), packs) == Some(packs)
         {
@@ -27,7 +27,7 @@ impl Journal {
             })?;
         }
         let held = beneath(&self.ledger.shadows, &worktree.repository.common).map(|(path, _)| path.0.clone());
-        for log in Vec::from_iter(held.filter(|path| matches!(self.trace(path), Some((_, Trace::Reflog))))) {
+        for log in Vec::from_iter(held.filter(|path| matches!(self.aux_ref(path), Some((_, AuxRef::Reflog))))) {
             let text = self.held_content(&log).filter(|_| !self.being_written.contains(&*log)).unwrap_or_default();
             let is_whole = |line: &&[u8]| ids_in(line).all(|id| worktree.store().has(id));
             let rest = Vec::from_iter(text.lines_with_terminator().filter(is_whole)).concat();

@@ -2,8 +2,8 @@
 //!
 //! Git writes a line before it moves the ref, so the line waits until the host's ref has moved too.
 
-use super::aux_refs::Trace;
-use crate::changes::Journal;
+use super::aux_refs::AuxRef;
+use crate::changes::Recorder;
 use crate::changes::git::reflog::{self, Line, identity};
 use crate::git::refs::{LogEntry, branch_of, id_of, ids_in};
 use crate::git::{MAX_FILE, Repository, common_folder};
@@ -39,9 +39,9 @@ fn are_added(lines: &[Line], old: [&[u8]; 2]) -> Vec<bool> {
     lines.iter().map(is_added).collect()
 }
 
-impl Journal {
+impl Recorder {
     fn reflog_folder<'a>(&self, path: &'a Path) -> Option<&'a Path> {
-        self.trace(path).filter(|(_, trace)| *trace == Trace::Reflog).map(|(git, _)| git)
+        self.aux_ref(path).filter(|(_, aux_ref)| *aux_ref == AuxRef::Reflog).map(|(git, _)| git)
     }
 
     /// Where the host has the ref that `log` is about.
@@ -61,7 +61,7 @@ impl Journal {
 
     /// Those of `lines` that may follow the host's, which are `before`.
     fn admitted_lines(&self, repository: &Repository, before: &[u8], lines: &[Line]) -> Vec<u8> {
-        if !self.judges_names_in(&repository.common) {
+        if !self.checks_names_in(&repository.common) {
             return lines.concat();
         }
         let (mut known, mut last) = (HashSet::from_iter(ids_in(before)), last_id(before));
@@ -91,7 +91,7 @@ impl Journal {
         let value = self.reflog_folder(log).and_then(|git| self.logged_value(git, log));
         let unlogged = last_id(&whole).zip(value).filter(|(last, value)| last != value && !last.is_null());
         whole.extend(unlogged.into_iter().flat_map(|(last, value)| reflog::own_line(last, value, "apply")));
-        self.write_trace(log, &whole)
+        self.write_aux_ref(log, &whole)
     }
 
     /// The guest sees the host's reflog from now on, with its own lines that have not landed in their places.
@@ -107,7 +107,7 @@ impl Journal {
         if self.folders.is_absent(if held.base.is_some() { log } else { log.parent().unwrap_or(log) }) {
             return self.end_hold(log);
         }
-        // An earlier line has been judged already.
+        // An earlier line has been checked already.
         let newest = added.iter().rposition(|is_added| !is_added).map_or(0, |last| last + 1);
         self.land_lines(repository, log, &seen, &guests[newest..])?;
 
@@ -132,16 +132,16 @@ impl Journal {
     pub(super) fn log_merge(&mut self, log: &Path, [old, new]: [ObjectId; 2]) -> Result<()> {
         let Some(held) = self.held_at(log).filter(|_| !self.being_written.contains(log)) else { return Ok(()) };
         let append = |object| {
-            let mut file = self.vault.open(object)?.reopen(OFlags::WRONLY | OFlags::APPEND)?;
+            let mut file = self.blob_store.open(object)?.reopen(OFlags::WRONLY | OFlags::APPEND)?;
             file.write_all(&reflog::own_line(old, new, "merge")).map_err(errno)
         };
-        held.object.filter(|object| self.vault.is_regular(*object)).map_or(Ok(()), append)
+        held.object.filter(|object| self.blob_store.is_regular(*object)).map_or(Ok(()), append)
     }
 
     /// Whether the guest may simply rename `source` to the reflog at `path`, as `git branch -m` and `reflog expire` do.
     pub fn admits_reflog(&self, source: &Path, path: &Path) -> bool {
         let is_free = |git: &&Path| {
-            self.judges_names_in(git)
+            self.checks_names_in(git)
                 && !self.has_held_pointers(git)
                 && !self.ledger.shadows.contains_key(path)
                 && [source, path].iter().all(|path| self.visibility(path) == Visibility::Shown)
@@ -159,7 +159,7 @@ impl Journal {
 
     /// To be called once a branch or a `HEAD` has moved on the host.
     pub fn release_reflogs(&mut self, git: &Path) -> Result<()> {
-        self.release_traces(common_folder(git), &[Trace::Reflog])
+        self.release_aux_refs(common_folder(git), &[AuxRef::Reflog])
     }
 }
 

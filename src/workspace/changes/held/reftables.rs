@@ -1,6 +1,6 @@
-//! What a new list of tables needs before it lands, beyond the judging of its refs.
+//! What a new list of tables needs before it lands, beyond the checking of its refs.
 
-use crate::changes::{Intent, Journal};
+use crate::changes::{Intent, Recorder};
 use crate::copy::write_file;
 use crate::git::refs::{Packed, branch_of, id_of};
 use crate::git::{MAX_FILE, common_folder, ref_store, reftable};
@@ -11,13 +11,13 @@ use sbx_base::path_patterns::folded;
 use std::collections::HashSet;
 use std::path::Path;
 
-impl Journal {
-    /// A reftable moves `HEAD` in the same step as the branch, so the files that its checkout deleted are settled first.
+impl Recorder {
+    /// A reftable moves `HEAD` in the same step as the branch, so the files that its checkout deleted are applied first.
     pub(super) fn prepare_stack(&mut self, git: &Path, list: &[u8]) -> Result<()> {
         self.restore_tables(git, list)?;
         if let Some((worktree, commit)) = self.masks().worktree_at(git).zip(self.commit_in_stack(git, list)) {
-            // What fails to settle stays held, and is judged with the refs.
-            let _ = self.settle_worktree(&worktree, Some(commit));
+            // What fails to apply stays held, and is checked with the refs.
+            let _ = self.auto_apply_worktree(&worktree, Some(commit));
         }
         Ok(())
     }
@@ -55,7 +55,7 @@ impl Journal {
         let (mut added, merged) = (logs_only_in(list, &old)?, logs_only_in(&old, list).unwrap_or_default());
         let merged = HashSet::<_>::from_iter(&merged);
         added.retain(|entry| !merged.contains(entry) && entry.0 != b"AUTO_MERGE");
-        if added.is_empty() || !self.judges_names_in(git) {
+        if added.is_empty() || !self.checks_names_in(git) {
             return Some(true);
         }
         let repository = self.repositories.open(&self.folders, git)?;
@@ -66,9 +66,9 @@ impl Journal {
             ref_store::list(&self.folders, &repository.common, "refs")
         };
         let is_branch = |name: &Path| stacks.iter().chain([&shared]).any(|refs| refs.contains_key(name));
-        // The new values of the other refs are judged as such.
-        let is_judged = |name: &Path| !name.starts_with("refs/sbx") && folded(name) != ["auto_merge"];
-        let named = stacks.iter().chain([&shared]).flatten().filter(|(name, _)| is_judged(name));
+        // The new values of the other refs are checked as such.
+        let is_checked = |name: &Path| !name.starts_with("refs/sbx") && folded(name) != ["auto_merge"];
+        let named = stacks.iter().chain([&shared]).flatten().filter(|(name, _)| is_checked(name));
         let mut known = HashSet::from_iter(named.filter_map(|(_, value)| id_of(value)));
         added.retain(|(_, entry)| !self.admits_entry(&repository, entry, &mut known, is_branch));
         let hosts = if added.is_empty() { Vec::new() } else { reftable::logs(&self.folders, git) };

@@ -1,9 +1,9 @@
 //! Lets the guest's refs and indexes through to the host, or holds them.
 
-use super::aux_refs::Trace;
+use super::aux_refs::AuxRef;
 use super::pointers::Pointer;
 use crate::changes::execute::GitLock;
-use crate::changes::{Intent, Journal, Shadow, ShadowKind, Stamp, beneath};
+use crate::changes::{Intent, OverlayEntry, OverlayKind, Recorder, Stamp, beneath};
 use crate::copy::{make_folders, write_file};
 use crate::git::refs::{id_of, packed_line, packed_records, parse_ref, without_refs};
 use crate::git::{Index, MAX_FILE, Repository, Worktree, common_folder};
@@ -21,14 +21,15 @@ pub fn keeping_ref(commit: ObjectId) -> PathBuf {
     format!("refs/sbx/held/{commit}").into()
 }
 
-impl Journal {
+impl Recorder {
     /// The pointers of a repository that the guest has a held version of.
     pub(super) fn held_pointers(&self, common: &Path) -> Vec<(PathBuf, Pointer)> {
-        let held = beneath(&self.ledger.shadows, common).filter(|(_, shadow)| shadow.kind == ShadowKind::Held);
-        let is_regular = |shadow: &Shadow| shadow.object.is_none_or(|object| self.vault.is_regular(object));
-        let pointers = held.filter_map(|(path, shadow)| {
+        let held = beneath(&self.ledger.shadows, common).filter(|(_, overlaid)| overlaid.kind == OverlayKind::Held);
+        let is_regular =
+            |overlaid: &OverlayEntry| overlaid.object.is_none_or(|object| self.blob_store.is_regular(object));
+        let pointers = held.filter_map(|(path, overlaid)| {
             let (_, pointer) = self.pointer(path).filter(|(git, _)| common_folder(git) == common)?;
-            is_regular(shadow).then(|| (path.0.clone(), pointer))
+            is_regular(overlaid).then(|| (path.0.clone(), pointer))
         });
         pointers.collect()
     }
@@ -235,7 +236,7 @@ impl Journal {
         let folders = self.folders.try_clone().map_err(errno)?;
         make_folders(&folders, path.parent().unwrap_or(path))?;
         let _lock = self.ledger.is_users.then(|| GitLock::take(&folders, path)).transpose().map_err(|_| Errno::BUSY)?;
-        let mode = self.folders.status(path)?.map_or(0o100644, |host| host.mode);
+        let mode = self.folders.metadata(path)?.map_or(0o100644, |host| host.mode);
         self.around_unseen(&[(path, Intent::Destroy)], is_unseen, |folders| write_file(folders, path, bytes, mode))
     }
 
@@ -246,7 +247,7 @@ impl Journal {
         if let Some(bytes) = bytes.as_ref().filter(|bytes| self.shown_content(path).as_ref() != Some(bytes)) {
             let whole = self.restored(path, pointer, bytes).ok_or(Errno::INVAL)?;
             if !matches!(pointer, Pointer::Head | Pointer::Branch)
-                && held.origin.stamp != self.folders.status(path)?.as_ref().map(Stamp::of)
+                && held.origin.stamp != self.folders.metadata(path)?.as_ref().map(Stamp::of)
                 && !self.is_as_seen(path, held.origin)?
             {
                 return Err(Errno::STALE);
@@ -266,7 +267,7 @@ impl Journal {
             return Ok(());
         }
         let commits = [self.hosts_commit(worktree), self.guests_commit(worktree, None)];
-        self.settle_worktree(worktree, commits[1])?;
+        self.auto_apply_worktree(worktree, commits[1])?;
         let Some(changes) = self.admitted_checkout(worktree, None) else { return Ok(()) };
         self.approve(worktree, &changes);
         held.into_iter().try_for_each(|path| self.land_pointer(path))?;
@@ -293,13 +294,13 @@ impl Journal {
             }
         }
         // A fetch can leave many refs held.
-        let kinds = [Trace::Reflog, Trace::Operation, Trace::Ref];
-        self.release_traces(common, if may_have_approved { &kinds } else { &kinds[..2] })
+        let kinds = [AuxRef::Reflog, AuxRef::Operation, AuxRef::Ref];
+        self.release_aux_refs(common, if may_have_approved { &kinds } else { &kinds[..2] })
     }
 
     /// Every repository with a pointer that is held.
     pub fn release_all(&mut self) -> Result<()> {
-        let held = self.ledger.shadows.iter().filter(|(_, shadow)| shadow.kind == ShadowKind::Held);
+        let held = self.ledger.shadows.iter().filter(|(_, overlaid)| overlaid.kind == OverlayKind::Held);
         let repositories =
             BTreeSet::from_iter(held.filter_map(|(path, _)| Some(common_folder(self.pointer(path)?.0).to_owned())));
         repositories.iter().try_for_each(|common| self.release_git(common))

@@ -171,7 +171,7 @@ fn a_tree_that_the_index_has_cached_gets_into_no_commit_unless_it_is_true() {
 }
 
 #[test]
-fn a_split_index_is_judged_like_any_other() {
+fn a_split_index_is_checked_like_any_other() {
     let mut project = Project::new();
     project.write("b", "b\n");
     project.git(&["add b", "commit -qm b", "config core.splitIndex true", "update-index --split-index"]);

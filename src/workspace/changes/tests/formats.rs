@@ -4,7 +4,7 @@ use super::*;
 
 /// The fixture's record of `folder`, with its project in a folder that exists.
 fn open_fixture(fixtures: &sbx_testing::Fixtures, folder: &str, is_served: bool) -> Changes {
-    let root = Folders(vec![("/srv/demo/project".into(), fs::File::open(fixtures.path("project")).unwrap().into())]);
+    let root = RootedDirs(vec![("/srv/demo/project".into(), fs::File::open(fixtures.path("project")).unwrap().into())]);
     Changes::open(&fixtures.path(folder), root, || is_served).unwrap()
 }
 

@@ -37,7 +37,7 @@ fn a_file_is_hidden_by_its_name_or_its_content_unless_it_is_public() {
 }
 
 #[test]
-fn a_file_is_judged_again_when_the_user_changes_it_and_never_for_what_the_guest_wrote() {
+fn a_file_is_checked_again_when_the_user_changes_it_and_never_for_what_the_guest_wrote() {
     let mut project = Project::new();
     project.agent.write("own", TOKEN.as_bytes());
     project.write("notes", POEM);
@@ -150,7 +150,7 @@ fn a_reflog_stays_masked_after_the_agent_has_added_to_it() {
 }
 
 #[test]
-fn a_guest_must_look_again_before_it_opens_a_file_whose_stand_in_is_out_of_date() {
+fn a_guest_must_look_again_before_it_opens_a_file_whose_placeholder_is_out_of_date() {
     let mut project = Project::new();
     project.write(".npmrc", format!("//a.test/:_authToken={TOKEN}\nfund=false\n"));
     let node = project.agent.guest.look_up("0/.npmrc").node;

@@ -10,8 +10,8 @@ mod masks;
 mod names;
 
 use super::*;
-use crate::guard::Survey;
-use crate::rooted_dirs::Folders;
+use crate::guard::Scan;
+use crate::rooted_dirs::RootedDirs;
 use crate::server::test_agent::{self, TestAgent, Tree, read_tree};
 use sbx_base::progress::Silent;
 use sbx_base::size::Size;
@@ -68,7 +68,7 @@ impl Project {
     }
 
     fn changes(&self) -> Changes {
-        Changes::open(&self.root.path().join("changes"), Folders::at(&self.path("")).unwrap(), || false).unwrap()
+        Changes::open(&self.root.path().join("changes"), RootedDirs::at(&self.path("")).unwrap(), || false).unwrap()
     }
 
     fn begin_run(&self) {
@@ -77,7 +77,7 @@ impl Project {
 
     fn limit_undo(&self, limit: Size) {
         let mut changes = self.changes();
-        let mut survey: Survey = changes.journal.rules.survey.clone();
+        let mut survey: Scan = changes.journal.rules.survey.clone();
         survey.settings.undo_limit = limit;
         changes.journal.record(&Event::Survey(survey.into())).unwrap();
     }

@@ -7,7 +7,7 @@ pub use table::Table;
 
 use super::MAX_FILE;
 use super::refs::{LogEntry, Packed};
-use crate::rooted_dirs::Folders;
+use crate::rooted_dirs::RootedDirs;
 use gix::bstr::ByteSlice;
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
@@ -20,12 +20,12 @@ pub fn table_path(git: &Path, name: &[u8]) -> Option<PathBuf> {
     (!name.contains(&b'/') && name.ends_with(b".ref")).then(|| git.join("reftable").join(OsStr::from_bytes(name)))
 }
 
-fn read_table(folders: &Folders, git: &Path, name: &[u8], is_whole: bool) -> Option<Table> {
+fn read_table(folders: &RootedDirs, git: &Path, name: &[u8], is_whole: bool) -> Option<Table> {
     Table::read(&folders.read(&table_path(git, name)?, MAX_FILE).ok()?, is_whole)
 }
 
 /// The refs of the stack in `git` that `list` names. `None` if one of its tables cannot be read.
-pub fn read_stack(folders: &Folders, git: &Path, list: &[u8]) -> Option<Packed> {
+pub fn read_stack(folders: &RootedDirs, git: &Path, list: &[u8]) -> Option<Packed> {
     let mut refs = Packed::new();
     for table in list.lines() {
         for table::Ref { name, value, .. } in read_table(folders, git, table, false)?.refs {
@@ -41,7 +41,7 @@ pub fn read_stack(folders: &Folders, git: &Path, list: &[u8]) -> Option<Packed> 
 
 /// All the reflog entries in these tables, each with its ref's name. `None` if any part of one is not as it should be.
 pub fn read_logs<'a>(
-    folders: &Folders,
+    folders: &RootedDirs,
     git: &Path,
     tables: impl Iterator<Item = &'a [u8]>,
 ) -> Option<Vec<(Vec<u8>, LogEntry)>> {
@@ -50,13 +50,13 @@ pub fn read_logs<'a>(
 }
 
 /// Those of the whole stack in `git`, or none.
-pub fn logs(folders: &Folders, git: &Path) -> Vec<(Vec<u8>, LogEntry)> {
+pub fn logs(folders: &RootedDirs, git: &Path) -> Vec<(Vec<u8>, LogEntry)> {
     let list = folders.read(&git.join("reftable/tables.list"), MAX_LIST).unwrap_or_default();
     read_logs(folders, git, list.lines()).unwrap_or_default()
 }
 
 /// `None` if `git` has no such stack. A guest that adds one to a repository of files does not make git read it.
-pub fn read(folders: &Folders, git: &Path) -> Option<Packed> {
+pub fn read(folders: &RootedDirs, git: &Path) -> Option<Packed> {
     let list = folders.read(&git.join("reftable/tables.list"), MAX_LIST).ok()?;
     let storage = super::config::setting(folders, git, "extensions.refstorage")?;
     (storage == "reftable").then(|| read_stack(folders, git, &list).unwrap_or_default())

@@ -4,7 +4,7 @@ use super::Repository;
 use crate::git::authorship::{Authorship, History, RECORD, Record, digest, heading};
 use crate::git::store::{Entry, MAX_COMMITS, Walk};
 use crate::identity::Identity;
-use crate::rooted_dirs::Folders;
+use crate::rooted_dirs::RootedDirs;
 use gix::ObjectId;
 use gix::bstr::BStr;
 use rustix::fs::{Mode, OFlags, openat};
@@ -19,9 +19,9 @@ const MAX_RECORD: u64 = 32 << 20;
 const MAX_SEARCHED: usize = 50_000;
 
 impl Repository {
-    fn authorship(&self, folders: &Folders) -> MutexGuard<'_, Authorship> {
+    fn authorship(&self, folders: &RootedDirs) -> MutexGuard<'_, Authorship> {
         let (mut authorship, path) = (lock(&self.authorship), self.common.join(RECORD));
-        let now = folders.status(&path).ok().flatten().map(|found| (Identity::of(&found), found.size));
+        let now = folders.metadata(&path).ok().flatten().map(|found| (Identity::of(&found), found.size));
         if now != authorship.read_as {
             authorship.read_as = now;
             authorship.record = match folders.read(&path, MAX_RECORD) {
@@ -32,7 +32,7 @@ impl Repository {
         authorship
     }
 
-    fn append(&self, folders: &Folders, lines: &str) -> Option<()> {
+    fn append(&self, folders: &RootedDirs, lines: &str) -> Option<()> {
         if lines.is_empty() {
             return Some(());
         }
@@ -45,7 +45,7 @@ impl Repository {
     }
 
     /// To be called before a guest moves a branch or a `HEAD` from `old` to `new`, which it must not do if this fails.
-    pub fn record_move(&self, folders: &Folders, old: Option<ObjectId>, new: Option<ObjectId>) -> Option<()> {
+    pub fn record_move(&self, folders: &RootedDirs, old: Option<ObjectId>, new: Option<ObjectId>) -> Option<()> {
         let authorship = self.authorship(folders);
         let record = &authorship.record;
         if record.is_void {
@@ -80,17 +80,17 @@ impl Repository {
     }
 
     /// The commits that guests have taken branches off.
-    pub fn left(&self, folders: &Folders) -> Vec<ObjectId> {
+    pub fn left(&self, folders: &RootedDirs) -> Vec<ObjectId> {
         self.authorship(folders).record.left.iter().copied().collect()
     }
 
-    pub fn approve(&self, folders: &Folders, name: &BStr, entry: Entry) -> Option<()> {
+    pub fn approve(&self, folders: &RootedDirs, name: &BStr, entry: Entry) -> Option<()> {
         let digest = digest(name, entry);
         let is_known = self.authorship(folders).record.approved.contains(&digest);
         if is_known { Some(()) } else { self.append(folders, &format!("approved {digest}\n")) }
     }
 
-    pub fn withdraw(&self, folders: &Folders, name: &BStr, entry: Entry) -> Option<()> {
+    pub fn withdraw(&self, folders: &RootedDirs, name: &BStr, entry: Entry) -> Option<()> {
         let digest = digest(name, entry);
         let is_known = self.authorship(folders).record.approved.contains(&digest);
         if is_known { self.append(folders, &format!("withdrawn {digest}\n")) } else { Some(()) }
@@ -112,12 +112,12 @@ impl Repository {
     }
 
     /// The user's commits on which guests have built `tip`, that by first parents first. `tip` is or was on a branch.
-    pub fn bases(&self, folders: &Folders, tip: ObjectId) -> Vec<ObjectId> {
+    pub fn bases(&self, folders: &RootedDirs, tip: ObjectId) -> Vec<ObjectId> {
         self.first_of_the_user(&self.authorship(folders).record, vec![tip])
     }
 
     /// The same for a commit that a guest is about to put on a branch.
-    pub fn bases_of_new(&self, folders: &Folders, tip: ObjectId) -> Vec<ObjectId> {
+    pub fn bases_of_new(&self, folders: &RootedDirs, tip: ObjectId) -> Vec<ObjectId> {
         let authorship = self.authorship(folders);
         let record = &authorship.record;
         let tips = self.tips(folders, "refs/heads").into_iter().chain(record.left.iter().copied());
@@ -137,13 +137,13 @@ impl Repository {
         self.first_of_the_user(record, reached)
     }
 
-    pub fn is_approved(&self, folders: &Folders, name: &BStr, entry: Entry) -> bool {
+    pub fn is_approved(&self, folders: &RootedDirs, name: &BStr, entry: Entry) -> bool {
         self.authorship(folders).record.approved.contains(&digest(name, entry))
             || self.is_committed(folders, name, entry)
     }
 
     /// Whether one of the user's commits has `entry` at `name`.
-    pub fn is_committed(&self, folders: &Folders, name: &BStr, entry: Entry) -> bool {
+    pub fn is_committed(&self, folders: &RootedDirs, name: &BStr, entry: Entry) -> bool {
         if !self.store.has(entry.id) {
             return false;
         }

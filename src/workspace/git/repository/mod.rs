@@ -10,8 +10,8 @@ use super::ref_store;
 use super::refs::{MAX_REF, branch_of, id_of};
 use super::store::Store;
 use crate::identity::Identity;
-use crate::path_key::{Key, normalise};
-use crate::rooted_dirs::Folders;
+use crate::path_key::{PathKey, normalise};
+use crate::rooted_dirs::RootedDirs;
 use gix::ObjectId;
 use gix::bstr::{BStr, ByteSlice};
 use sbx_base::sync::lock;
@@ -43,7 +43,7 @@ pub struct Worktree {
 pub struct Repositories(Mutex<HashMap<PathBuf, (Identity, Arc<Repository>)>>);
 
 /// Where a git folder says that its worktree is.
-pub fn top_of(folders: &Folders, git: &Path) -> Option<PathBuf> {
+pub fn top_of(folders: &RootedDirs, git: &Path) -> Option<PathBuf> {
     if git.ends_with(".git") {
         return git.parent().map(Into::into);
     }
@@ -56,9 +56,9 @@ pub fn top_of(folders: &Folders, git: &Path) -> Option<PathBuf> {
 
 impl Repositories {
     /// That of the git folder `git`.
-    pub fn open(&self, folders: &Folders, git: &Path) -> Option<Arc<Repository>> {
+    pub fn open(&self, folders: &RootedDirs, git: &Path) -> Option<Arc<Repository>> {
         let common = common_folder(git);
-        let objects = folders.status(&common.join("objects")).ok()?.filter(|found| found.kind().is_dir())?;
+        let objects = folders.metadata(&common.join("objects")).ok()?.filter(|found| found.kind().is_dir())?;
         let mut open = lock(&self.0);
         if let Some((_, known)) = open.get(common).filter(|(identity, _)| *identity == Identity::of(&objects)) {
             return Some(known.clone());
@@ -73,8 +73,13 @@ impl Repositories {
     }
 
     /// The innermost that `path` is in. `known` has the top of each git folder, and is needed for tops above the shares.
-    pub fn worktree_of(&self, folders: &Folders, known: &BTreeMap<Key, Key>, path: &Path) -> Option<Worktree> {
-        let git_folder = |top: &Path| match folders.status(&top.join(".git")) {
+    pub fn worktree_of(
+        &self,
+        folders: &RootedDirs,
+        known: &BTreeMap<PathKey, PathKey>,
+        path: &Path,
+    ) -> Option<Worktree> {
+        let git_folder = |top: &Path| match folders.metadata(&top.join(".git")) {
             Ok(Some(found)) if found.kind().is_dir() => Some(top.join(".git")),
             Ok(Some(_)) => pointer_target(top, &folders.read(&top.join(".git"), MAX_REF).ok()?),
             Ok(None) => None,
@@ -87,7 +92,7 @@ impl Repositories {
 
 impl Repository {
     /// The commit that the worktree of `git` is on.
-    pub fn head(&self, folders: &Folders, git: &Path) -> Option<ObjectId> {
+    pub fn head(&self, folders: &RootedDirs, git: &Path) -> Option<ObjectId> {
         let head = ref_store::value(folders, git, Path::new("HEAD"))?;
         match branch_of(&head) {
             Some(branch) => id_of(&ref_store::value(folders, &self.common, branch)?),
@@ -96,7 +101,7 @@ impl Repository {
     }
 
     /// What the refs beneath `prefix` name, but for the stash, and what the worktrees are on.
-    pub fn tips(&self, folders: &Folders, prefix: &str) -> Vec<ObjectId> {
+    pub fn tips(&self, folders: &RootedDirs, prefix: &str) -> Vec<ObjectId> {
         let mut named = ref_store::list(folders, &self.common, prefix);
         named.remove(Path::new("refs/stash"));
         let heads = git_folders(folders, &self.common)
@@ -119,7 +124,7 @@ impl Worktree {
         self.top.join(OsStr::from_bytes(name))
     }
 
-    pub fn parse_index(&self, folders: &Folders, bytes: &[u8]) -> Option<Index> {
+    pub fn parse_index(&self, folders: &RootedDirs, bytes: &[u8]) -> Option<Index> {
         Index::parse(bytes, self.store().hash, folders, &self.git)
     }
 

@@ -2,7 +2,7 @@
 
 use super::{Difference, Entry, Store};
 use crate::git::text_merge;
-use crate::rooted_dirs::Folders;
+use crate::rooted_dirs::RootedDirs;
 use gix::ObjectId;
 use gix::bstr::{BStr, BString, ByteSlice};
 use gix::objs::Kind;
@@ -12,7 +12,7 @@ use std::collections::BTreeMap;
 const MESSAGE: &str = "Merge the commits that sbx held";
 
 impl Store {
-    fn merge_file(&self, folders: &Folders, [base, users, guests]: [Option<Entry>; 3]) -> Option<Entry> {
+    fn merge_file(&self, folders: &RootedDirs, [base, users, guests]: [Option<Entry>; 3]) -> Option<Entry> {
         let text = |entry: Option<Entry>| {
             self.blob(entry.filter(|entry| matches!(entry.kind, EntryKind::Blob | EntryKind::BlobExecutable))?.id)
         };
@@ -22,7 +22,7 @@ impl Store {
     }
 
     /// It has the name and the date of the user's commit, so the same merge always has the same id.
-    fn write_merge(&self, folders: &Folders, tree: ObjectId, parents: [ObjectId; 2]) -> Option<ObjectId> {
+    fn write_merge(&self, folders: &RootedDirs, tree: ObjectId, parents: [ObjectId; 2]) -> Option<ObjectId> {
         let [users, guests] = parents;
         let bytes = self.read(users, Kind::Commit)?;
         let committer = bytes.lines().find_map(|line| line.strip_prefix(b"committer "))?;
@@ -39,7 +39,7 @@ impl Store {
     /// version stays if `users_wins` says so. The error is why there is no such commit.
     pub fn merge(
         &self,
-        folders: &Folders,
+        folders: &RootedDirs,
         base: Option<ObjectId>,
         [users, guests]: [ObjectId; 2],
         users_wins: impl Fn(&BStr) -> bool,

@@ -6,7 +6,7 @@ mod walk;
 pub use walk::{MAX_COMMITS, Walk};
 
 use crate::copy::write_file;
-use crate::rooted_dirs::Folders;
+use crate::rooted_dirs::RootedDirs;
 use gix::ObjectId;
 use gix::bstr::{BStr, BString, ByteSlice};
 use gix::objs::tree::EntryKind;
@@ -246,7 +246,7 @@ impl Store {
     }
 
     /// The objects that have a file of their own.
-    pub fn loose(&self, folders: &Folders) -> HashSet<ObjectId> {
+    pub fn loose(&self, folders: &RootedDirs) -> HashSet<ObjectId> {
         let mut ids = HashSet::new();
         for (start, _) in folders.list(&self.folder).unwrap_or_default().iter().filter(|(name, _)| name.len() == 2) {
             for (rest, _) in folders.list(&self.folder.join(start)).unwrap_or_default() {
@@ -256,7 +256,7 @@ impl Store {
         ids
     }
 
-    pub fn write(&self, folders: &Folders, kind: Kind, bytes: &[u8]) -> Option<ObjectId> {
+    pub fn write(&self, folders: &RootedDirs, kind: Kind, bytes: &[u8]) -> Option<ObjectId> {
         let id = self.id_of(kind, bytes)?;
         if !self.has(id) {
             let mut deflated = flate2::write::ZlibEncoder::new(Vec::new(), flate2::Compression::fast());
@@ -268,7 +268,7 @@ impl Store {
     }
 
     /// Writes `tree` with the new side of each of `changes`.
-    pub fn edit(&self, folders: &Folders, tree: ObjectId, changes: &[Difference]) -> Option<ObjectId> {
+    pub fn edit(&self, folders: &RootedDirs, tree: ObjectId, changes: &[Difference]) -> Option<ObjectId> {
         let objects = lock(&self.objects).clone();
         let root = if tree.is_empty_tree() {
             gix::objs::Tree::empty()

@@ -1,4 +1,4 @@
-//! Walks commits from the newest to the oldest, only as far as a question needs.
+//! Walks commits from the newest to the oldest, only as far as a query needs.
 
 use super::{Commit, Store};
 use gix::ObjectId;
@@ -63,16 +63,16 @@ impl Store {
         &self,
         tips: Vec<ObjectId>,
         ends: &HashSet<ObjectId>,
-        question: impl FnOnce(&mut Walk) -> T,
+        query: impl FnOnce(&mut Walk) -> T,
     ) -> T {
         let mut walks = lock(&self.walks);
         let place = walks.iter().position(|(kept_tips, walk)| *kept_tips == tips && walk.ends == *ends);
         let kept = place.and_then(|place| walks.remove(place));
         let mut walk = kept.map_or_else(|| Walk::new(self, tips.iter().copied(), ends.clone()), |(_, walk)| walk);
-        let answer = question(&mut walk);
+        let result = query(&mut walk);
         walks.push_front((tips, walk));
         walks.truncate(MAX_KEPT_WALKS);
-        answer
+        result
     }
 
     /// A commit counts as its own.

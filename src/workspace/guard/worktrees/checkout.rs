@@ -1,12 +1,12 @@
 //! Finds a repository's worktrees, and how much of each the guest sees.
 
-use super::Unseen;
+use super::WorktreeGuard;
 use crate::git::config::entries;
 use crate::guard::Rules;
-use crate::guard::git_hazards::MAX_JUDGED;
+use crate::guard::git_hazards::MAX_CHECKED;
 use crate::guard::scan::worktree_pointer;
 use crate::path_key::normalise;
-use crate::rooted_dirs::Folders;
+use crate::rooted_dirs::RootedDirs;
 use std::path::{Path, PathBuf};
 
 /// The main worktree's admin files, which lie among those that all worktrees have in common.
@@ -66,13 +66,13 @@ impl Checkout {
     }
 
     /// A key of the repository's own config.
-    pub fn setting(&self, folders: &Folders, key: &str) -> Option<String> {
+    pub fn setting(&self, folders: &RootedDirs, key: &str) -> Option<String> {
         setting(folders, &self.common, key)
     }
 }
 
-fn setting(folders: &Folders, common: &Path, key: &str) -> Option<String> {
-    let config = folders.read(&common.join("config"), MAX_JUDGED).ok()?;
+fn setting(folders: &RootedDirs, common: &Path, key: &str) -> Option<String> {
+    let config = folders.read(&common.join("config"), MAX_CHECKED).ok()?;
     entries(&config)?.into_iter().rfind(|(name, _)| name == key).map(|(_, value)| value)
 }
 
@@ -82,7 +82,7 @@ impl Rules {
     }
 }
 
-impl Unseen<'_> {
+impl WorktreeGuard<'_> {
     /// They are read afresh, since the user may add a worktree or switch its branch at any time.
     pub(super) fn checkouts(&self, common: &Path) -> Vec<Checkout> {
         let list = common.join("worktrees");
@@ -120,7 +120,7 @@ impl Unseen<'_> {
             setting(self.folders, common, "core.worktree").map(|top| normalise(&common.join(top)))
         };
         let is_seen = self.folders.root_of(top.as_deref().or(common.parent())?).is_some();
-        if !is_seen && self.folders.status(&common.join("index")).is_ok_and(|index| index.is_none()) {
+        if !is_seen && self.folders.metadata(&common.join("index")).is_ok_and(|index| index.is_none()) {
             return None;
         }
         let visibility = if is_seen { Visibility::Whole } else { Visibility::Nothing };

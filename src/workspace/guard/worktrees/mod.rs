@@ -1,7 +1,7 @@
 //! Keeps the guest's git from damaging what it cannot see: the user's other worktrees, and the files outside a
 //! shared subfolder.
 //!
-//! Git replaces a ref or an index by renaming a lock file over it. So such a change is judged by what it would mean,
+//! Git replaces a ref or an index by renaming a lock file over it. So such a change is checked by what it would mean,
 //! and one that is made in any other way is refused.
 
 mod checkout;
@@ -9,16 +9,16 @@ mod refs;
 mod unshared;
 
 use super::Rules;
-use crate::rooted_dirs::Folders;
+use crate::rooted_dirs::RootedDirs;
 use crate::share::Share;
 use checkout::{Checkout, Visibility};
 use refs::Refs;
 use rustix::fs::FileType;
 use std::ops::Bound;
 use std::path::{Path, PathBuf};
-use unshared::Outside;
+use unshared::UnsharedFiles;
 
-/// Folders of a git folder that say nothing of any worktree. A submodule's git folder is judged by itself.
+/// Folders of a git folder that say nothing of any worktree. A submodule's git folder is checked by itself.
 const UNRELATED: [&str; 5] = ["objects", "lfs", "hooks", "rr-cache", "modules"];
 
 /// What the guest wants to do to one path.
@@ -41,9 +41,9 @@ pub enum Verdict {
     Refuse,
 }
 
-pub struct Unseen<'a> {
+pub struct WorktreeGuard<'a> {
     pub shares: &'a [Share],
-    pub folders: &'a Folders,
+    pub folders: &'a RootedDirs,
     pub rules: &'a Rules,
     /// Whether the guest made a path, and whether it was the last to change one.
     pub is_guests_own: &'a dyn Fn(&Path) -> bool,
@@ -56,9 +56,9 @@ impl Verdict {
     }
 }
 
-impl Unseen<'_> {
-    pub fn judge(&self, path: &Path, action: Action<'_>) -> Verdict {
-        if matches!(action, Action::Alter | Action::ReplaceWith(_)) && self.holds_unseen_checkout(path) {
+impl WorktreeGuard<'_> {
+    pub fn check(&self, path: &Path, action: Action<'_>) -> Verdict {
+        if matches!(action, Action::Alter | Action::ReplaceWith(_)) && self.contains_invisible_checkout(path) {
             return Verdict::Refuse;
         }
         let mut verdict = Verdict::Allow;
@@ -69,8 +69,8 @@ impl Unseen<'_> {
             for checkout in self.checkouts(common) {
                 verdict = verdict.max(match &checkout.visibility {
                     Visibility::Whole => Verdict::Allow,
-                    Visibility::Part(shared) => self.judge_partly_seen(&checkout, shared, path, action),
-                    Visibility::Nothing => self.judge_unseen(&checkout, path, action),
+                    Visibility::Part(shared) => self.check_partly_visible(&checkout, shared, path, action),
+                    Visibility::Nothing => self.check_invisible(&checkout, path, action),
                 });
             }
         }
@@ -85,7 +85,7 @@ impl Unseen<'_> {
     }
 
     /// Whether moving this folder would take a git folder away from a worktree that the guest cannot see.
-    fn holds_unseen_checkout(&self, folder: &Path) -> bool {
+    fn contains_invisible_checkout(&self, folder: &Path) -> bool {
         let from_here = self.rules.survey.git_folders.range::<Path, _>((Bound::Included(folder), Bound::Unbounded));
         from_here
             .take_while(|inner| inner.starts_with(folder))
@@ -95,7 +95,7 @@ impl Unseen<'_> {
     }
 
     /// Nothing of such a worktree may change: its admin files, its branch, or their reflogs.
-    fn judge_unseen(&self, checkout: &Checkout, path: &Path, action: Action<'_>) -> Verdict {
+    fn check_invisible(&self, checkout: &Checkout, path: &Path, action: Action<'_>) -> Verdict {
         // `git gc` locks each HEAD, and its reflog.
         if path.ends_with("HEAD.lock") && !matches!(action, Action::MakeFolder) {
             return Verdict::Allow;
@@ -122,13 +122,19 @@ impl Unseen<'_> {
     }
 
     /// The guest works in such a worktree, but its index and HEAD must stay true to the files outside `shared`.
-    fn judge_partly_seen(&self, checkout: &Checkout, shared: &[PathBuf], path: &Path, action: Action<'_>) -> Verdict {
+    fn check_partly_visible(
+        &self,
+        checkout: &Checkout,
+        shared: &[PathBuf],
+        path: &Path,
+        action: Action<'_>,
+    ) -> Verdict {
         let (head, index) = (checkout.admin.join("HEAD"), checkout.admin.join("index"));
-        let outside = Outside { folders: self.folders, checkout, shared };
+        let unshared = UnsharedFiles { folders: self.folders, checkout, shared };
         if path == index {
             return match action {
                 Action::ReplaceWith(new) => {
-                    Verdict::allow_if(self.is_plain_file(new) && outside.is_kept_by_index(new).unwrap_or(false))
+                    Verdict::allow_if(self.is_plain_file(new) && unshared.is_kept_by_index(new).unwrap_or(false))
                 }
                 _ => Verdict::Refuse,
             };
@@ -145,7 +151,7 @@ impl Unseen<'_> {
         let Some(after) = self.refs_after(checkout, path, action) else { return Verdict::Refuse };
         match (refs.resolve(&head), after.resolve(&head)) {
             (Some(old), Some(new)) if old != new => {
-                Verdict::allow_if(outside.is_kept_by_commit(&old, &new).unwrap_or(false))
+                Verdict::allow_if(unshared.is_kept_by_commit(&old, &new).unwrap_or(false))
             }
             // A branch that is being renamed has no commit for a moment.
             _ => Verdict::Allow,
@@ -164,7 +170,7 @@ impl Unseen<'_> {
 
     /// With a second name, it could be rewritten through that.
     fn is_plain_file(&self, path: &Path) -> bool {
-        let found = self.folders.status(path).ok().flatten();
+        let found = self.folders.metadata(path).ok().flatten();
         found.is_some_and(|found| found.kind() == FileType::RegularFile && found.links == 1)
     }
 }

@@ -1,6 +1,6 @@
 //! Resolves refs from their files, as they are or as they would be after one change.
 
-use crate::rooted_dirs::Folders;
+use crate::rooted_dirs::RootedDirs;
 use gix::bstr::ByteSlice;
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
@@ -12,14 +12,14 @@ const MAX_PACKED_BYTES: u64 = 512 << 20;
 const MAX_SYMBOLIC_DEPTH: usize = 5;
 
 pub struct Refs<'a> {
-    folders: &'a Folders,
+    folders: &'a RootedDirs,
     common: &'a Path,
     /// A file, and the one that is read in its place, if any.
     replaced: Option<(&'a Path, Option<&'a Path>)>,
 }
 
 impl<'a> Refs<'a> {
-    pub fn new(folders: &'a Folders, common: &'a Path) -> Self {
+    pub fn new(folders: &'a RootedDirs, common: &'a Path) -> Self {
         Self { folders, common, replaced: None }
     }
 

@@ -1,7 +1,7 @@
 //! Compares indexes and commits in the part of a worktree that the guest cannot write.
 
 use super::checkout::Checkout;
-use crate::rooted_dirs::Folders;
+use crate::rooted_dirs::RootedDirs;
 use anyhow::{Result, ensure};
 use gix::ObjectId;
 use gix::index::entry::{Flags, Mode};
@@ -28,13 +28,13 @@ struct Staged {
 
 type Tree = BTreeMap<OsString, (EntryKind, ObjectId)>;
 
-pub struct Outside<'a> {
-    pub folders: &'a Folders,
+pub struct UnsharedFiles<'a> {
+    pub folders: &'a RootedDirs,
     pub checkout: &'a Checkout,
     pub shared: &'a [PathBuf],
 }
 
-impl Outside<'_> {
+impl UnsharedFiles<'_> {
     fn contains(&self, path: &Path) -> bool {
         !self.shared.iter().any(|shared| path.starts_with(shared))
     }
@@ -47,7 +47,7 @@ impl Outside<'_> {
     }
 
     fn staged(&self, index: &Path) -> Result<Vec<Staged>> {
-        let Some(found) = self.folders.status(index)? else { return Ok(Vec::new()) };
+        let Some(found) = self.folders.metadata(index)? else { return Ok(Vec::new()) };
         ensure!(found.kind() == FileType::RegularFile, "the index is not a file");
         let options = gix::index::decode::Options {
             thread_limit: Some(1),

@@ -63,7 +63,7 @@ impl HostLock {
             }
             (Family::Flock, None) => rustix::fs::flock(&self.file, FlockOperation::Unlock),
         };
-        // POSIX allows either answer for a lock that is taken.
+        // POSIX allows either error for a lock that is taken.
         outcome.map_err(|error| if error == Errno::ACCESS { Errno::AGAIN } else { error })
     }
 

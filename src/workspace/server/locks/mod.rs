@@ -10,7 +10,7 @@ mod table;
 mod tests;
 mod waiting;
 
-pub use snapshot::SavedLocks;
+pub use snapshot::LocksSnapshot;
 pub use waiting::Ticket;
 
 use super::Server;
@@ -110,7 +110,7 @@ impl Server {
         })
     }
 
-    /// Takes or drops a lock. If it has to wait, the answer is put off: see [`Self::deferred`].
+    /// Takes or drops a lock. If it has to wait, the reply is put off: see [`Self::deferred`].
     pub(super) fn set_lock(&mut self, header: &InHeader, request: &LockIn) -> Result<()> {
         let (target, holder, span, kind) = self.parse_lock(request)?;
         let Some(kind) = kind else {

@@ -1,4 +1,4 @@
-//! Takes a saved guest's locks again. A paused guest holds none on the host, and a fork cannot have its original's.
+//! Takes a restored guest's locks again. A paused guest holds none on the host, and a fork cannot have its original's.
 
 use super::host::{Family, HostLock};
 use super::table::Table;
@@ -14,7 +14,7 @@ use std::fs::File;
 type Stamp = (i64, u32, u64);
 
 #[derive(Serialize, Deserialize)]
-pub struct SavedLocks {
+pub struct LocksSnapshot {
     node: NodeId,
     family: Family,
     table: Table,
@@ -26,16 +26,16 @@ fn stamp(file: &File) -> Option<Stamp> {
 }
 
 impl Server {
-    pub(in crate::server) fn save_locks(&self) -> Vec<SavedLocks> {
+    pub(in crate::server) fn save_locks(&self) -> Vec<LocksSnapshot> {
         let describe = |(&(node, family), file): (_, &LockedFile)| {
             let stamp = self.handles.of(node).next().and_then(|handle| stamp(&handle.file));
-            SavedLocks { node, family, table: file.table.clone(), stamp }
+            LocksSnapshot { node, family, table: file.table.clone(), stamp }
         };
         self.locks.files.iter().map(describe).collect()
     }
 
     /// `None` if another has the lock now, or has changed the file since.
-    fn regain(&self, saved: &SavedLocks) -> Option<LockedFile> {
+    fn regain(&self, saved: &LocksSnapshot) -> Option<LockedFile> {
         let handle = self.handles.of(saved.node).max_by_key(|handle| handle.can_write)?;
         let mut host = HostLock::new(saved.family, handle, &self.tree.paths(saved.node)).ok()?;
         host.acquire(&saved.table, handle).ok()?;
@@ -44,7 +44,7 @@ impl Server {
 
     /// A program must not go on as if it had a lock that it has lost. So its file is closed, with the others of
     /// its database, and each further use of them fails.
-    pub(in crate::server) fn load_locks(&mut self, all: Vec<SavedLocks>) {
+    pub(in crate::server) fn load_locks(&mut self, all: Vec<LocksSnapshot>) {
         let mut lost = BTreeSet::new();
         for saved in all {
             match self.regain(&saved) {

@@ -81,7 +81,7 @@ impl TestClient {
 
     fn late_errors(&mut self) -> Vec<i32> {
         self.server.retry_waits();
-        self.server.take_late_answers().iter().map(|(_, answer)| -answer.error).collect()
+        self.server.take_late_replies().iter().map(|(_, reply)| -reply.error).collect()
     }
 
     fn attributes(&mut self, file: OpenFile) -> AttrOut {

@@ -10,7 +10,7 @@ use rustix::io::{Errno, Result};
 /// Each keeps a place in the guest's queue of 1024 requests.
 const MAX_WAITS: usize = 256;
 
-/// Names a request whose answer comes later.
+/// Names a request whose reply comes later.
 pub type Ticket = u64;
 
 struct Wait {
@@ -25,7 +25,7 @@ struct Wait {
 #[derive(Default)]
 pub struct Waits {
     pending: Vec<Wait>,
-    answers: Vec<(Ticket, OutHeader)>,
+    replies: Vec<(Ticket, OutHeader)>,
     issued: Ticket,
     /// Set if the request in hand has been set aside.
     pub(in crate::server) deferred: Option<Ticket>,
@@ -33,7 +33,7 @@ pub struct Waits {
 
 impl Waits {
     fn end(&mut self, wait: &Wait, outcome: Result<()>) {
-        self.answers.push((wait.ticket, OutHeader::new(wait.header.unique, outcome.map(|()| 0))));
+        self.replies.push((wait.ticket, OutHeader::new(wait.header.unique, outcome.map(|()| 0))));
     }
 }
 
@@ -70,14 +70,14 @@ impl Locks {
 }
 
 impl Server {
-    /// If the last request got no answer because it waits, the ticket that its answer will have.
+    /// If the last request got no reply because it waits, the ticket that its reply will have.
     pub fn deferred(&self) -> Option<Ticket> {
         self.locks.waits.deferred
     }
 
-    /// The answers to requests that have stopped waiting.
-    pub fn take_late_answers(&mut self) -> Vec<(Ticket, OutHeader)> {
-        std::mem::take(&mut self.locks.waits.answers)
+    /// The replies to requests that have stopped waiting.
+    pub fn take_late_replies(&mut self) -> Vec<(Ticket, OutHeader)> {
+        std::mem::take(&mut self.locks.waits.replies)
     }
 
     /// To be called now and then while any request waits, since the host does not say when it drops a lock.
