@@ -34,16 +34,25 @@ impl Unpacker {
     fn replace(&mut self, path: &Path, new: New<'_>, content: &mut dyn Read, size: Option<u64>) -> Result<()> {
         let draft = path.with_file_name(format!(".sbx-copy-{}", sbx_base::random::hex::<8>()?));
         let file = self.overlay.make(&draft, new)?;
-        let copied = file.map_or(Ok(0), |mut file| std::io::copy(content, &mut file)).map_err(errno);
+        let copied = match file {
+            Some(mut file) => std::io::copy(content, &mut file).map_err(errno),
+            None => Ok(0),
+        };
         self.overlay.journal.after(&draft);
         let mut put_in_place = || {
             let length = copied?;
             ensure!(size.is_none_or(|size| size == length), "the archive was cut short");
             Ok(self.overlay.rename(&draft, path, RenameMode::Replace)?)
         };
-        // A draft that stays is listed as a change, and goes with an undo.
-        let held = put_in_place().inspect_err(|_| _ = self.overlay.remove(&draft, false))?;
-        held.iter().for_each(|path| self.overlay.closed(path));
+        let held = put_in_place().inspect_err(|_| {
+            // A draft that stays is listed as a change, and goes with an undo.
+            if let Err(error) = self.overlay.remove(&draft, false) {
+                tracing::warn!(%error, ?draft, "cannot delete an unfinished copy");
+            }
+        })?;
+        for path in &held {
+            self.overlay.closed(path);
+        }
         self.overlay.journal.effects.clear();
         Ok(())
     }
@@ -51,7 +60,8 @@ impl Unpacker {
     fn add(&mut self, entry: &mut tar::Entry<'_, impl Read>, path: &Path, destination: &Path) -> Result<()> {
         let mode = Mode::from_raw_mode(entry.header().mode()? & 0o777);
         let link = entry.link_name()?.unwrap_or_default().into_owned();
-        let (file, size) = (New::File(mode, OFlags::WRONLY), entry.size());
+        let file = New::File(mode, OFlags::WRONLY);
+        let size = entry.size();
         match entry.header().entry_type() {
             EntryType::Directory
                 if self.overlay.journal.folders.metadata(path)?.is_some_and(|it| it.kind().is_dir()) => {}
@@ -140,6 +150,7 @@ mod tests {
             std::os::unix::fs::symlink("../../outside", path("into/copy/up")).unwrap();
             let changes = || Changes::open(&path("changes"), crate::rooted_dirs::RootedDirs::at(&path("into")).unwrap(), || false).unwrap();
             unpack(&archive(&[(b'0', "t/plain", "")])[..], &path("into/copy"), changes()).unwrap();
+            // Most of these are refused part of the way through.
             let _ = unpack(&archive(&entries)[..], &path("into/copy"), changes());
             prop_assert_eq!(["", "outside", "into"].map(|folder| path(folder).read_dir().unwrap().count()), [3, 1, 1]);
             prop_assert_eq!(["outside/secret", "into/copy/plain"].map(|file| std::fs::read_to_string(path(file)).unwrap()), ["hush", "x"]);

@@ -2,7 +2,7 @@
 
 use crate::quota::Quota;
 use crate::server::Server;
-use anyhow::{Result, ensure};
+use anyhow::{Result, bail, ensure};
 use std::io::{Read, Write};
 use std::os::unix::net::UnixStream;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
@@ -12,26 +12,28 @@ const SAVE: u8 = 1;
 const INTERRUPT_WAITS: u8 = 2;
 const MAX_STATE: u64 = 1 << 30;
 
+/// The supervisor's side.
 pub struct FileServerControl(pub(crate) tokio::net::UnixStream);
 
 impl FileServerControl {
-    /// Sets the limit, and says how things stand.
+    /// Sets the limit, and returns how much is used.
     pub async fn count(&mut self, most: u64) -> Result<Quota> {
         self.0.write_all(&[&[COUNT][..], &most.to_be_bytes()].concat()).await?;
         Ok(Quota { used: self.0.read_u64().await?, most, has_refused: self.0.read_u8().await? != 0 })
     }
 
-    /// Between freezing the guest's programs and holding it still, since a request in progress cannot be saved.
+    /// Between freezing the guest's programs and pausing the VM, since a request in progress cannot be saved.
     pub async fn interrupt_lock_waits(&mut self) -> Result<()> {
         self.0.write_all(&[INTERRUPT_WAITS; 9]).await?;
         self.0.read_u8().await?;
         Ok(())
     }
 
-    /// While the guest is held still.
+    /// The file server's part of a memory snapshot. Only while the VM is paused.
     pub async fn save(&mut self) -> Result<Vec<u8>> {
         self.0.write_all(&[SAVE; 9]).await?;
-        let (length, mut state) = (self.0.read_u64().await?, Vec::new());
+        let length = self.0.read_u64().await?;
+        let mut state = Vec::new();
         ensure!(length <= MAX_STATE, "the guest has too many files in use");
         ensure!(
             (&mut self.0).take(length).read_to_end(&mut state).await? as u64 == length,
@@ -44,24 +46,31 @@ impl FileServerControl {
 /// The file server's side. `with_server` lends it the server between two of the guest's requests.
 pub(crate) fn serve(mut socket: UnixStream, with_server: impl Fn(&mut dyn FnMut(&mut Server))) -> Result<()> {
     loop {
-        let (mut order, mut answer) = ([0; 9], Ok(Vec::new()));
-        socket.read_exact(&mut order)?;
-        let [kind, most @ ..] = order;
-        with_server(&mut |server| {
-            answer = if kind == SAVE {
-                let closed = server.close_all_steps().map_err(Into::into);
-                closed
-                    .and_then(|()| server.save())
-                    .map(|state| [&(state.len() as u64).to_be_bytes()[..], &state].concat())
-            } else if kind == INTERRUPT_WAITS {
-                server.interrupt_waits();
-                Ok(vec![0])
-            } else {
-                let (quota, most) = (&mut server.quota, u64::from_be_bytes(most));
-                (quota.has_refused, quota.most) = (quota.has_refused && most <= quota.most, most);
-                Ok([&quota.used.to_be_bytes()[..], &[quota.has_refused.into()]].concat())
-            }
-        });
-        socket.write_all(&answer?)?;
+        let mut request = [0; 9];
+        socket.read_exact(&mut request)?;
+        let mut response = Ok(Vec::new());
+        with_server(&mut |server| response = respond(server, request));
+        socket.write_all(&response?)?;
+    }
+}
+
+/// A request is a command's number, and eight bytes that only [`COUNT`] uses.
+fn respond(server: &mut Server, [command, argument @ ..]: [u8; 9]) -> Result<Vec<u8>> {
+    match command {
+        COUNT => {
+            let quota = &mut server.quota;
+            quota.set_limit(u64::from_be_bytes(argument));
+            Ok([&quota.used.to_be_bytes()[..], &[quota.has_refused.into()]].concat())
+        }
+        SAVE => {
+            server.close_all_steps()?;
+            let state = server.save()?;
+            Ok([&(state.len() as u64).to_be_bytes()[..], &state].concat())
+        }
+        INTERRUPT_WAITS => {
+            server.interrupt_waits();
+            Ok(vec![0])
+        }
+        _ => bail!("unknown command {command}"),
     }
 }

@@ -17,6 +17,20 @@ pub const TEMPORARY: &str = ".sbx-landing-";
 /// Progress is reported this often.
 const COPY_CHUNK: u64 = 64 << 20;
 
+/// Whether a new file's content is on the disk before it takes the old one's place.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Durability {
+    Synced,
+    Buffered,
+}
+
+/// For a caller who has an error to return already.
+fn remove_unfinished(folder: impl AsFd, name: &str) {
+    if let Err(error) = fs::unlinkat(folder, name, AtFlags::empty()) {
+        tracing::warn!(%error, name, "cannot delete an unfinished copy");
+    }
+}
+
 /// Tries names until `make` finds one free.
 pub fn with_new_name<T>(mut make: impl FnMut(u64) -> Result<T>) -> Result<(u64, T)> {
     let mut number = std::time::UNIX_EPOCH.elapsed().unwrap_or_default().as_nanos() as u64;
@@ -78,7 +92,9 @@ fn copy_bytes(source: &File, mut target: &File, range: &Range<u64>, progress: Op
         fs::seek(source, SeekFrom::Start(start))?;
         fs::seek(target, SeekFrom::Start(start - range.start))?;
         std::io::copy(&mut source.take(end - start), &mut target).map_err(errno)?;
-        progress.inspect(|progress| progress.advance(end - done));
+        if let Some(progress) = progress {
+            progress.advance(end - done);
+        }
         done = end;
     }
     fs::ftruncate(target, range.end - range.start)
@@ -91,7 +107,7 @@ pub fn duplicate(source: &Source<'_>, folder: impl AsFd, name: &str, mode: u16) 
         let flags = OFlags::RDWR | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC;
         let file = File::from(fs::openat(&folder, name, flags, Mode::RUSR | Mode::WUSR)?);
         let filled = fill(&file).and_then(|()| fs::fchmod(&file, mode));
-        filled.map(|()| Some(file)).inspect_err(|_| _ = fs::unlinkat(&folder, name, AtFlags::empty()))
+        filled.map(|()| Some(file)).inspect_err(|_| remove_unfinished(&folder, name))
     };
     match source {
         Source::Bytes(bytes) => create(&|mut file| file.write_all(bytes).map_err(errno)),
@@ -131,31 +147,42 @@ pub fn make_folders(folders: &RootedDirs, path: &Path) -> Result<()> {
     })
 }
 
-/// Puts a copy of `source` at `path` in one step. What was there is replaced, not written to, so its other names keep it.
+/// Puts a copy of `source` at `path` in one step. What was there is replaced, not written to, so its other names keep
+/// it.
 pub fn land(
     folders: &RootedDirs,
     path: &Path,
     source: &FileRef,
     mode: u16,
     content: Option<&[u8]>,
-    durably: bool,
+    durability: Durability,
 ) -> Result<()> {
-    land_from(folders, path, &Source::like(source, content)?, mode, durably)
+    land_from(folders, path, &Source::like(source, content)?, mode, durability)
 }
 
 /// Puts a file with these bytes at `path` in one step, and makes its folders if need be.
 pub fn write_file(folders: &RootedDirs, path: &Path, bytes: &[u8], mode: u16) -> Result<()> {
     make_folders(folders, path.parent().unwrap_or(path))?;
-    land_from(folders, path, &Source::Bytes(bytes), mode, false)
+    land_from(folders, path, &Source::Bytes(bytes), mode, Durability::Buffered)
 }
 
-pub fn land_from(folders: &RootedDirs, path: &Path, source: &Source<'_>, mode: u16, durably: bool) -> Result<()> {
+pub fn land_from(
+    folders: &RootedDirs,
+    path: &Path,
+    source: &Source<'_>,
+    mode: u16,
+    durability: Durability,
+) -> Result<()> {
     let (folder, name) = folders.parent(path)?;
     let (number, file) = with_new_name(|number| duplicate(source, &folder, &format!("{TEMPORARY}{number}"), mode))?;
     let temporary = format!("{TEMPORARY}{number}");
-    let landed = file
-        .filter(|_| durably)
-        .map_or(Ok(()), fs::fsync)
-        .and_then(|()| sbx_host::fs::rename((&folder, &temporary), (&folder, name), RenameMode::Replace));
-    landed.inspect_err(|_| _ = fs::unlinkat(&folder, &temporary, AtFlags::empty()))
+    let put_in_place = || {
+        if let Some(file) = file
+            && durability == Durability::Synced
+        {
+            fs::fsync(file)?;
+        }
+        sbx_host::fs::rename((&folder, &temporary), (&folder, name), RenameMode::Replace)
+    };
+    put_in_place().inspect_err(|_| remove_unfinished(&folder, &temporary))
 }

@@ -34,7 +34,8 @@ pub struct FileServerProcess {
     pub remote: FileServerControl,
 }
 
-/// Starts a file server. `changes` is the private folder of its [`Recorder`], and `saved` what [`FileServerControl::save`] gave.
+/// Starts a file server. `changes` is the private folder of its [`Recorder`], and `saved` what
+/// [`FileServerControl::save`] gave.
 pub fn start(
     shares: &[Share],
     changes: &Path,

@@ -13,6 +13,12 @@ impl Quota {
         Self { used: 0, most, has_refused: false }
     }
 
+    /// A higher limit clears the refusal.
+    pub(crate) fn set_limit(&mut self, most: u64) {
+        self.has_refused &= most <= self.most;
+        self.most = most;
+    }
+
     pub(crate) fn spend(&mut self, bytes: u64) -> rustix::io::Result<()> {
         let Some(used) = self.used.checked_add(bytes).filter(|used| *used <= self.most) else {
             self.has_refused = true;

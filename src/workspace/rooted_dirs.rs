@@ -77,7 +77,8 @@ impl RootedDirs {
 
     /// All but folders, at any depth. What cannot be listed is left out.
     pub fn files_beneath(&self, top: &Path) -> Vec<PathBuf> {
-        let (mut files, mut pending) = (Vec::new(), vec![top.to_owned()]);
+        let mut files = Vec::new();
+        let mut pending = vec![top.to_owned()];
         while let Some(folder) = pending.pop() {
             for (name, kind) in self.list(&folder).unwrap_or_default() {
                 if kind.is_dir() { pending.push(folder.join(name)) } else { files.push(folder.join(name)) }

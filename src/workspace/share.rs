@@ -66,7 +66,8 @@ impl Share {
 
     /// The same folder, at an absolute path in the guest.
     pub fn at(&self, target: &str) -> Result<Self> {
-        let (host, target) = (&self.host, PathBuf::from_iter(Path::new(target).components()));
+        let host = &self.host;
+        let target = PathBuf::from_iter(Path::new(target).components());
         let hides = GUEST_NEEDS.iter().any(|needed| Path::new(needed).starts_with(&target))
             || (target != Path::new(host) && KERNEL_FOLDERS.iter().any(|folder| target.starts_with(folder)));
         let is_name =

@@ -45,15 +45,14 @@ impl Watcher {
         let _lock = versioned_file::lock_folder(changes, || ())?;
         let open = || Recorder::open(changes, RootedDirs::of(shares)?);
         open()?.compact(changes)?;
-        let host = host::Watcher::new()
-            .inspect_err(
-                |error| warn!(%error, "cannot watch the shares, so edits on the host raise no events in the guest"),
-            )
-            .ok();
+        let host = host::Watcher::new();
+        if let Err(error) = &host {
+            warn!(%error, "cannot watch the shares, so edits on the host raise no events in the guest");
+        }
         let mut watcher = Self {
             journal: open()?,
             shares: shares.into(),
-            host,
+            host: host.ok(),
             next_scan: Instant::now(),
             candidates: Candidates::default(),
         };
@@ -67,7 +66,8 @@ impl Watcher {
     }
 
     fn rescan(&mut self, earlier: Scan) -> Result<()> {
-        let (start, journal) = (Instant::now(), &mut self.journal);
+        let start = Instant::now();
+        let journal = &mut self.journal;
         let (survey, mut candidates) = Scan::take(&journal.folders, earlier, &|path| journal.is_guests_own(path));
         let mut folders = std::mem::take(&mut candidates.folders);
         if survey != journal.rules.survey {
@@ -97,10 +97,12 @@ impl Watcher {
         Ok(())
     }
 
-    /// Notes which of the files that the last scan saw are hidden. No mask waits for this, so a guest may boot meanwhile.
+    /// Notes which of the files that the last scan saw are hidden. No mask waits for this, so a guest may boot
+    /// meanwhile.
     pub fn find_hidden(&mut self) -> Result<()> {
         self.journal.catch_up()?;
-        let (Candidates { named, others, .. }, journal) = (std::mem::take(&mut self.candidates), &self.journal);
+        let Candidates { named, others, .. } = std::mem::take(&mut self.candidates);
+        let journal = &self.journal;
         let mut budget = MAX_SCANNED_BYTES;
         let is_affordable = |path: &PathBuf| {
             let size = journal.folders.metadata(path).ok().flatten().map_or(0, |found| found.size);
@@ -116,7 +118,8 @@ impl Watcher {
                 .filter(|path| !journal.folders.is_absent(path) && journal.visibility(path) != Visibility::Shown),
         );
         let packed = journal.masks().packed_secrets(&hidden).into_iter().map(PathKey).collect();
-        let (masked, old) = (hidden.into_iter().map(PathKey).collect(), &journal.rules.survey);
+        let masked = hidden.into_iter().map(PathKey).collect();
+        let old = &journal.rules.survey;
         if (&masked, &packed) != (&old.masked, &old.packed) {
             self.journal.record(&Event::Survey(Scan { masked, packed, ..old.clone() }.into()))?;
         }
@@ -126,7 +129,8 @@ impl Watcher {
     /// Has the guest's git ignore what may be shown in place of an untracked file, so that no `git add -A` takes that.
     /// `None` if there is no such file.
     pub fn ignore_files(&self) -> Option<Vec<FileEdit>> {
-        let (masks, survey) = (self.journal.masks(), &self.journal.rules.survey);
+        let masks = self.journal.masks();
+        let survey = &self.journal.rules.survey;
         let is_replaced = |path: &Path| {
             FileKind::of(path) == FileKind::Dotenv || matches!(self.journal.visibility(path), Visibility::Replaced(..))
         };

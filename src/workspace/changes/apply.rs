@@ -7,7 +7,7 @@ use super::plan::merge_mode;
 use super::state::ReplacedBy;
 use super::{Change, Changes, Intent, OverlayEntry, Recorder, Shown};
 use crate::changes::outcome::Conflict;
-use crate::copy::{Source, land_from, make_folders};
+use crate::copy::{Durability, Source, land_from, make_folders};
 use crate::git::text_merge;
 use crate::guard::git_hazards::MAX_CHECKED;
 use crate::mask::{Replacement, Visibility};
@@ -44,8 +44,10 @@ impl Changes {
             let shown = shown.and_then(|shown| shown.bytes.as_deref());
             journal.sweep([path]);
             let applied = journal.apply(change, overlaid, ours, shown, overwrite).unwrap_or_else(Applied::Refused);
-            // A commit may have waited only for this file. If it cannot land now, it stays held.
-            let _ = journal.release_all();
+            // A commit may have waited only for this file.
+            if let Err(error) = journal.release_all() {
+                tracing::warn!(%error, "cannot check the held commits again, so they stay held");
+            }
             Ok(applied)
         })
     }
@@ -182,8 +184,12 @@ impl Recorder {
             }
             let Entry::File { mode, body } = wanted else { return Ok(self.folders.unlink(path, AtFlags::empty())?) };
             Ok(match body {
-                Body::Bytes(bytes) => land_from(&self.folders, path, &Source::of(bytes, *mode), *mode, true),
-                _ => land_from(&self.folders, path, &self.open_body(path, body)?.source(None), *mode, true),
+                Body::Bytes(bytes) => {
+                    land_from(&self.folders, path, &Source::of(bytes, *mode), *mode, Durability::Synced)
+                }
+                _ => {
+                    land_from(&self.folders, path, &self.open_body(path, body)?.source(None), *mode, Durability::Synced)
+                }
             }?)
         };
         let landed = land();

@@ -53,7 +53,8 @@ impl BlobStore {
 
     /// Gives `other` the same object, with the same name and modification time.
     pub fn copy_to(&self, other: &Self, object: Object) -> Result<()> {
-        let (source, name) = (self.open(object)?, object.0.to_string());
+        let source = self.open(object)?;
+        let name = object.0.to_string();
         let found = source.metadata()?;
         if found.kind().is_dir() {
             make_folder(&other.0, &name, u32::from(found.mode) & 0o7777)?;

@@ -152,7 +152,8 @@ impl Recorder {
         for id in Vec::from_iter(self.ledger.blobs.unused.iter().copied()) {
             let place = self.blob(id).map(|blob| blob.place.clone());
             // On a full disk it stays, until the event log is next compacted.
-            if self.record(&Event::Blob(id, None)).is_err() {
+            if let Err(error) = self.record(&Event::Blob(id, None)) {
+                tracing::warn!(%error, "cannot free the copies that undo no longer needs");
                 return;
             }
             if let Some(Place::Vault { object, .. }) = place {

@@ -18,18 +18,21 @@ pub fn keys(seen: &[u8], users: &[u8], guests: &[u8]) -> Result<MergedKeys> {
         anyhow::Ok((text, assignments))
     };
     let (_, seen) = parse(seen, "its placeholder file")?;
-    let ((users_text, users_keys), (guests_text, guests_keys)) =
-        (parse(users, "your file")?, parse(guests, "the agent's file")?);
+    let (users_text, users_keys) = parse(users, "your file")?;
+    let (guests_text, guests_keys) = parse(guests, "the agent's file")?;
     // The last assignment to a name counts.
     let by_name =
         |all| BTreeMap::<&str, &Assignment>::from_iter(<[Assignment]>::iter(all).map(|one| (&*one.name, one)));
-    let (seen, users_by_name, guests_by_name) = (by_name(&seen), by_name(&users_keys), by_name(&guests_keys));
+    let seen = by_name(&seen);
+    let users_by_name = by_name(&users_keys);
+    let guests_by_name = by_name(&guests_keys);
     let value = |assignment: &Assignment| assignment.value.as_ref().map(|(meant, _)| meant.clone());
     let line_break = if users_text.contains("\r\n") { "\r\n" } else { "\n" };
     let guests_lines = dotenv::lines(&guests_text);
     let mut lines = Vec::from_iter(dotenv::lines(&users_text).into_iter().map(Some));
     lines.pop_if(|last| *last == Some(""));
-    let (mut replacements, mut kept) = (BTreeMap::new(), Vec::new());
+    let mut replacements = BTreeMap::new();
+    let mut kept = Vec::new();
     for new in guests_keys.iter().filter(|one| std::ptr::eq(guests_by_name[&*one.name], *one)) {
         let was_shown = seen.get(&*new.name).map(|old| value(old));
         let written = &guests_lines[new.lines.clone()];
@@ -70,6 +73,10 @@ mod tests {
             (text.as_str(), kept),
             ("\u{feff}# mine\r\nKEY=real\r\nPORT=1\r\nNEW='a\r\nb'\r\n", vec!["KEY".into()])
         );
+    }
+
+    #[test]
+    fn a_file_that_does_not_parse_is_not_merged() {
         assert!(keys(b"", b"KEY='open\n", b"A=1\n").is_err());
     }
 

@@ -112,7 +112,8 @@ pub enum Event {
     Expired(u64),
     /// The overlay entry at a path is set or removed.
     Shadow(PathKey, Option<OverlayEntry>),
-    /// A held change that the guest no longer sees, since the host has a newer version. It was the path's overlay entry.
+    /// A held change that the guest no longer sees, since the host has a newer version. It was the path's overlay
+    /// entry.
     Superseded(PathKey, Option<OverlayEntry>),
     /// Whether the path's last step leaves bytes that the guest has not seen.
     Unseen(PathKey, bool),
@@ -277,7 +278,8 @@ impl EventLog {
         if rustix::fs::fstat(&self.file)?.st_size as u64 <= self.length {
             return Ok(());
         }
-        let (mut reader, mut line) = (BufReader::new(self.file.try_clone().map_err(errno)?), Vec::new());
+        let mut reader = BufReader::new(self.file.try_clone().map_err(errno)?);
+        let mut line = Vec::new();
         reader.seek(SeekFrom::Start(self.length)).map_err(errno)?;
         while reader.read_until(b'\n', &mut line).map_err(errno)? > 0 && line.ends_with(b"\n") {
             self.length += line.len() as u64;
@@ -321,7 +323,10 @@ impl EventLog {
                 self.runs.insert(number, run);
             }
             Event::Run(number, None) => _ = self.runs.remove(&number),
-            Event::Survey(survey) => (self.survey, self.shortage) = (Some(*survey), None),
+            Event::Survey(survey) => {
+                self.survey = Some(*survey);
+                self.shortage = None;
+            }
             Event::Full(shortage) => self.shortage = Some(shortage),
             Event::Refused(_) => {}
             Event::Shadow(path, Some(overlaid)) => _ = self.shadows.insert(path, overlaid),
@@ -350,12 +355,16 @@ impl EventLog {
                 self.blobs.retain(closed.iter().flat_map(Step::blobs));
                 self.blobs.release(steps.pop().iter().flat_map(Step::blobs));
                 steps.extend(closed);
-                self.steps.extend((!steps.is_empty()).then_some((path, steps)));
+                if !steps.is_empty() {
+                    self.steps.insert(path, steps);
+                }
             }
             Event::Steps(path, steps) => {
                 self.blobs.retain(steps.iter().flat_map(Step::blobs));
                 self.blobs.release(self.steps.remove(&path).iter().flatten().flat_map(Step::blobs));
-                self.steps.extend((!steps.is_empty()).then_some((path, steps)));
+                if !steps.is_empty() {
+                    self.steps.insert(path, steps);
+                }
             }
             Event::Blob(id, blob) => self.blobs.set(id, blob),
             Event::Renaming(rename) => self.renaming = Some(rename),
@@ -372,7 +381,9 @@ impl EventLog {
             Event::Expired(oldest) => {
                 for version in self.versions.extract_if(.., |version| version.run < oldest) {
                     self.blobs.release(blob_of(&version));
-                    version.backup_of.and_then(|id| self.blobs.backups.remove(&id));
+                    if let Some(id) = version.backup_of {
+                        self.blobs.backups.remove(&id);
+                    }
                 }
             }
         }

@@ -7,7 +7,7 @@ use super::outcome::Conflict;
 use super::plan::{Plan, Plans};
 use super::state::{Account, Author, BlobId, Place, ReplacedBy, State, Step, Version};
 use super::{Event, Recorder, Stamp};
-use crate::copy::{Source, TEMPORARY, land_from, make_folders};
+use crate::copy::{Durability, Source, TEMPORARY, land_from, make_folders};
 use crate::guard::git_file::{GitFile, classify};
 use crate::path_key::PathKey;
 use crate::rooted_dirs::RootedDirs;
@@ -15,7 +15,7 @@ use rustix::fs::{self, AtFlags, FlockOperation, Mode, OFlags};
 use rustix::io::{Errno, Result};
 use sbx_base::progress::{self, Progress};
 use sbx_base::time::Timestamp;
-use sbx_host::fs::{Metadata, errno, reopen, sync_file_system};
+use sbx_host::fs::{errno, reopen, sync_file_system};
 use std::collections::{BTreeMap, HashSet};
 use std::fs::File;
 use std::io::Write;
@@ -75,7 +75,9 @@ impl<'a> GitLock<'a> {
 impl Drop for GitLock<'_> {
     fn drop(&mut self) {
         // If it stays, the next command takes it away.
-        let _ = self.folders.unlink(&self.path, AtFlags::empty());
+        if let Err(error) = self.folders.unlink(&self.path, AtFlags::empty()) {
+            tracing::warn!(%error, path = ?self.path, "cannot delete sbx's lock on a file of git's");
+        }
     }
 }
 
@@ -92,8 +94,9 @@ impl Recorder {
                 let path = folder.join(&name);
                 let is_copy = name.as_bytes().starts_with(TEMPORARY.as_bytes()) && self.blob_at(&path).is_none();
                 if is_copy || (name.as_bytes().ends_with(b".lock") && self.is_stale_lock(&path)) {
-                    // If it cannot go, whatever it is in the way of says so.
-                    let _ = self.folders.unlink(&path, AtFlags::empty());
+                    if let Err(error) = self.folders.unlink(&path, AtFlags::empty()) {
+                        tracing::warn!(%error, ?path, "cannot delete what a killed command has left");
+                    }
                 }
             }
         }
@@ -115,7 +118,8 @@ impl Recorder {
         if state.is_absent() || state.is_folder() {
             return Ok(());
         }
-        let (run, time) = (self.ledger.run, Timestamp::now());
+        let run = self.ledger.run;
+        let time = Timestamp::now();
         self.record(&Event::Kept(Version { path: path.into(), state, run, time, replaced_by, offset, backup_of: None }))
     }
 
@@ -190,7 +194,9 @@ impl Recorder {
             rest.into_iter().partition(|path| path.ends_with("packed-refs"));
         for path in rest.into_iter().chain(last) {
             attempt(self, path, &|journal, plan, method| journal.put(path, plan, method, step));
-            step.inspect(|step| step.advance(BYTES_PER_FILE));
+            if let Some(step) = step {
+                step.advance(BYTES_PER_FILE);
+            }
         }
         // Only then may the blob store let go of its copies.
         for (_, root) in &self.folders.0 {
@@ -200,7 +206,8 @@ impl Recorder {
     }
 
     fn choose_methods(&self, plans: &Plans, changing: &[PathKey]) -> BTreeMap<PathKey, Method> {
-        let (mut methods, mut taken) = (BTreeMap::new(), HashSet::new());
+        let mut methods = BTreeMap::new();
+        let mut taken = HashSet::new();
         for path in changing {
             let plan = &plans[path];
             let in_share =
@@ -278,7 +285,8 @@ impl Recorder {
         self.keep_befores(path, plan, &steps[range.clone()])?;
         // The steps keep their places, and all but the last become none.
         for step in &mut steps[range.clone()] {
-            (step.before, step.after) = (before.clone(), before.clone());
+            step.before = before.clone();
+            step.after = before.clone();
         }
         steps[range.end - 1].after = now;
         self.record(&Event::Steps(path.into(), steps))
@@ -376,7 +384,9 @@ impl Recorder {
         if let Method::MoveBack(_, aside) = method {
             length =
                 plan.wanted.kept().map(|content| self.open_content(&content)).transpose()?.map(|opened| opened.size);
-            length.map_or(Ok(()), |length| self.keep_end(path, aside, length, progress))?;
+            if let Some(length) = length {
+                self.keep_end(path, aside, length, progress)?;
+            }
         }
         let lock = self.claim(path, &plan.now)?;
         match (method, plan.wanted.body()) {
@@ -384,15 +394,24 @@ impl Recorder {
             (Method::Truncate(length), _) => self.cut(path, *length, mode)?,
             (Method::MoveBack(_, aside), _) => {
                 self.cut(aside, length.unwrap_or(u64::MAX), mode)?;
-                let ((old_folder, old), (folder, name)) = (self.folders.parent(aside)?, self.folders.parent(path)?);
+                let (old_folder, old) = self.folders.parent(aside)?;
+                let (folder, name) = self.folders.parent(path)?;
                 fs::renameat(old_folder, old, folder, name)?;
             }
-            (Method::Write, None | Some(Body::Bytes(_))) => {
-                land_from(&self.folders, path, &Source::Bytes(&self.read(path, &plan.wanted, u64::MAX)?), mode, false)?
-            }
-            (Method::Write, Some(body)) => {
-                land_from(&self.folders, path, &self.open_body(path, body)?.source(progress), mode, false)?
-            }
+            (Method::Write, None | Some(Body::Bytes(_))) => land_from(
+                &self.folders,
+                path,
+                &Source::Bytes(&self.read(path, &plan.wanted, u64::MAX)?),
+                mode,
+                Durability::Buffered,
+            )?,
+            (Method::Write, Some(body)) => land_from(
+                &self.folders,
+                path,
+                &self.open_body(path, body)?.source(progress),
+                mode,
+                Durability::Buffered,
+            )?,
         }
         drop(lock);
         match (method, plan.wanted.kept()) {

@@ -31,7 +31,7 @@ fn run(blob_store: &BlobStore, ledger: &File, queue: &Receiver<Object>) {
     while let Ok(first) = queue.recv() {
         let objects = Vec::from_iter([first].into_iter().chain(queue.try_iter()));
         if let Err(error) = flush(blob_store, ledger, &objects) {
-            eprintln!("sbx file-server: cannot flush the copies for undo: {error}");
+            tracing::warn!(%error, "cannot flush the copies for undo");
         }
     }
 }

@@ -1,6 +1,7 @@
 //! Turns an event log of format 1 into today's.
 //!
-//! That one has an old copy for each path and run, and only the stamp of what the guest left. The blob store stays as it is.
+//! That one has an old copy for each path and run, and only the stamp of what the guest left. The blob store stays as
+//! it is.
 
 use super::blob_store::BLOB_STORE_FOLDER;
 use super::event_log::{EVENT_LOG_FILE, Origin, Run};
@@ -177,7 +178,8 @@ fn state_of(journal: &mut Recorder, path: &Path, version: &OldVersion, old_packe
         OldState::Kept { object, .. } => parse_ref(&read(journal, object)?),
         OldState::Folder { .. } => None,
         OldState::Absent => {
-            let (file, name) = (git.join("packed-refs"), path.strip_prefix(git).ok()?);
+            let file = git.join("packed-refs");
+            let name = path.strip_prefix(git).ok()?;
             match old_packed.get(&*file).into_iter().flatten().find(|(run, _)| *run >= version.run) {
                 Some((_, refs)) => refs.get(name).cloned(),
                 None => journal.packed_refs_at(&file)?.get(name).cloned(),
@@ -238,15 +240,13 @@ fn import_replaced(journal: &mut Recorder, replaced: &Path) -> Result<()> {
         let mut parts = entry.path().strip_prefix(replaced)?.iter();
         let time = parts.next().and_then(|time| time.to_str()?.parse().ok()).unwrap_or_else(Timestamp::now);
         let is_held = parts.next().is_some_and(|side| side == "held");
-        let (object, found) = (
-            journal
-                .blob_store
-                .make(|blob_store, name| {
-                    rustix::fs::linkat(rustix::fs::CWD, entry.path(), blob_store, name, rustix::fs::AtFlags::empty())
-                })?
-                .0,
-            Metadata::at(rustix::fs::CWD, entry.path())?,
-        );
+        let object = journal
+            .blob_store
+            .make(|blob_store, name| {
+                rustix::fs::linkat(rustix::fs::CWD, entry.path(), blob_store, name, rustix::fs::AtFlags::empty())
+            })?
+            .0;
+        let found = Metadata::at(rustix::fs::CWD, entry.path())?;
         let run = journal.ledger.run;
         let place = Place::Vault { object, bytes: found.size, run, account: Account::Replaced };
         let body = journal.new_content(place, Author::Fixed, found.size)?;

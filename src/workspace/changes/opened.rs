@@ -48,9 +48,11 @@ impl Opened {
     }
 
     pub fn has_same_bytes(&self, other: &Self) -> Result<bool> {
-        let (mut ours, mut theirs) = (self.reader()?, other.reader()?);
+        let mut ours = self.reader()?;
+        let mut theirs = other.reader()?;
         loop {
-            let (a, b) = (ours.fill_buf().map_err(errno)?, theirs.fill_buf().map_err(errno)?);
+            let a = ours.fill_buf().map_err(errno)?;
+            let b = theirs.fill_buf().map_err(errno)?;
             let length = a.len().min(b.len());
             if length == 0 || a[..length] != b[..length] {
                 return Ok(a.is_empty() && b.is_empty());

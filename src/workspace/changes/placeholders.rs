@@ -11,7 +11,8 @@ use std::path::PathBuf;
 const MAX_SIZE: u64 = 32 << 20;
 
 impl Recorder {
-    /// Shows the guest each of `files`, and no others that start with `heading`. A version that the guest has made stays.
+    /// Shows the guest each of `files`, and no others that start with `heading`. A version that the guest has made
+    /// stays.
     pub fn stand_in(&mut self, heading: &str, files: &BTreeMap<PathBuf, String>) -> Result<()> {
         let read = |overlaid: &OverlayEntry| self.blob_store.open(overlaid.object?).ok()?.read(MAX_SIZE).ok();
         let private = self.ledger.shadows.iter().filter(|(_, overlaid)| overlaid.kind == OverlayKind::Private);

@@ -78,13 +78,17 @@ impl Plan {
 
     /// The path stays as it is, and so do its steps.
     pub fn leave(&mut self, conflict: Option<Conflict>) {
-        (self.wanted, self.undone, self.conflict) = (self.now.clone(), 0, conflict);
+        self.wanted = self.now.clone();
+        self.undone = 0;
+        self.conflict = conflict;
         self.moves_away.clear();
     }
 
     /// The path stays as it is, and there is nothing more to undo.
     pub fn dismiss(&mut self) {
-        (self.wanted, self.undone, self.conflict) = (self.now.clone(), self.segments.len(), None);
+        self.wanted = self.now.clone();
+        self.undone = self.segments.len();
+        self.conflict = None;
     }
 
     pub fn undone_segments(&self) -> &[Segment] {
@@ -123,7 +127,8 @@ impl Recorder {
                 if step.is_open { self.present(path).ok() } else { None }.unwrap_or_else(|| (&step.after).into());
             match segments.last_mut() {
                 Some(last) if self.is_same(path, &last.after, &before) => {
-                    (last.after, last.steps.end) = (after, at + 1);
+                    last.after = after;
+                    last.steps.end = at + 1;
                     last.moved_from.extend(step.moved_from.clone());
                     if let Some((whole, latest)) = last.checkout.as_mut().zip(step.checkout.as_ref()) {
                         whole.commit_after.clone_from(&latest.commit_after);
@@ -177,7 +182,8 @@ impl Recorder {
             match reversed.and_then(|entry| if self.is_available(&entry) { Ok(entry) } else { Err(Conflict::NoCopy) }) {
                 Ok(entry) => {
                     plan.moves_away.extend(moved_in.filter(|_| entry != plan.wanted));
-                    (plan.wanted, plan.conflict) = (entry, None);
+                    plan.wanted = entry;
+                    plan.conflict = None;
                 }
                 // An older version may have a copy.
                 Err(Conflict::NoCopy) if mode == Mode::Force => plan.conflict = Some(Conflict::NoCopy),

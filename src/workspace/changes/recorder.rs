@@ -41,7 +41,8 @@ impl Recorder {
         Ok((ledger, File::open(folder.join(BLOB_STORE_FOLDER))?))
     }
 
-    /// Brings the record in `folder` to today's format. Only while no older file server runs, and with the folder locked.
+    /// Brings the record in `folder` to today's format. Only while no older file server runs, and with the folder
+    /// locked.
     pub fn open(folder: &Path, folders: RootedDirs) -> anyhow::Result<Self> {
         if migrate::is_needed(folder) {
             migrate::migrate(folder, folders.try_clone()?).context("cannot bring the record of changes up to date")?;
@@ -170,14 +171,16 @@ impl Recorder {
             return Err(Errno::DQUOT);
         }
         let host = self.folders.metadata(path).unwrap_or_default();
-        let (is_held, earlier) = (matches!(new, Some((OverlayKind::Held, _))), self.held_at(path));
+        let is_held = matches!(new, Some((OverlayKind::Held, _)));
+        let earlier = self.held_at(path);
         let origin = match earlier {
             _ if !is_held => Origin::default(),
             Some(earlier) => earlier.origin,
             None => self.drop_superseded(path).and_then(|()| self.origin(path, host.as_ref()))?,
         };
         let old_copy = self.ledger.shadows.get(path).and_then(|old| old.origin.copy);
-        let (base, run) = (host.as_ref().map(Stamp::of), self.ledger.run);
+        let base = host.as_ref().map(Stamp::of);
+        let run = self.ledger.run;
         self.record(&Event::Shadow(
             path.into(),
             new.map(|(kind, object)| OverlayEntry { kind, object, base, run, origin }),
@@ -197,7 +200,11 @@ impl Recorder {
         if old.is_some() || new.is_some() {
             self.set_overlay(path, new)?;
         }
-        old.flatten().filter(|old| Some(*old) != new.and_then(|new| new.1)).inspect(|old| self.blob_store.remove(*old));
+        if let Some(old) = old.flatten()
+            && Some(old) != new.and_then(|(_, object)| object)
+        {
+            self.blob_store.remove(old);
+        }
         Ok(())
     }
 

@@ -227,7 +227,9 @@ impl Changes {
 
     fn change(&self, path: &Path, edits: Vec<[Entry; 2]>, overlaid: Option<OverlayEntry>) -> Option<Change> {
         let Recorder { rules, folders, .. } = &self.journal;
-        let (first, last, held) = (&edits.first()?[0], &edits.last()?[1], overlaid.is_some());
+        let first = &edits.first()?[0];
+        let last = &edits.last()?[1];
+        let held = overlaid.is_some();
         let kind = match (first, last) {
             (_, Entry::Absent) => ChangeKind::Deleted,
             (Entry::Absent, _) => ChangeKind::Added,
@@ -288,8 +290,10 @@ impl Changes {
 
     /// Before and after each of the guest's edits, without what was hidden from it.
     pub fn contents(&self, change: &Change) -> Vec<[Option<Shown>; 2]> {
-        let (journal, path) = (&self.journal, &*change.path);
-        let (kind, visibility) = (FileKind::of(path), journal.visibility(path));
+        let journal = &self.journal;
+        let path = &*change.path;
+        let kind = FileKind::of(path);
+        let visibility = journal.visibility(path);
         let origin = change.overlaid.map(|overlaid| overlaid.origin).unwrap_or_default();
         let is_unseen = journal.ledger.steps.get(path).is_some_and(|steps| steps.iter().any(|step| step.is_unseen));
         let is_gone = change.kind == ChangeKind::Deleted && !change.held;

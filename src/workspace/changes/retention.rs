@@ -60,8 +60,10 @@ impl Recorder {
     fn oldest_kept(&self, retention: Retention) -> (u64, Vec<u64>) {
         let budget = retention.bytes.max(self.rules.survey.settings.undo_limit.0);
         let cutoff = Some(Timestamp::before(retention.age)).filter(|_| !retention.age.0.is_zero());
-        let (mut oldest, mut crowded_out) = (self.ledger.run, Vec::new());
-        let (mut bytes, mut paths) = (0u64, 0);
+        let mut oldest = self.ledger.run;
+        let mut crowded_out = Vec::new();
+        let mut bytes = 0u64;
+        let mut paths = 0;
         for (rank, (run, weight)) in self.weights().into_iter().rev().enumerate() {
             bytes = bytes.saturating_add(weight.bytes);
             paths += weight.paths;
@@ -90,7 +92,9 @@ impl Recorder {
         events.extend(self.ledger.runs.range(..oldest).map(|(run, _)| Event::Run(*run, None)));
         for (path, steps) in &self.ledger.steps {
             let kept = steps.partition_point(|step| step.run < oldest);
-            events.extend((kept > 0).then(|| Event::Steps(path.clone(), steps[kept..].into())));
+            if kept > 0 {
+                events.push(Event::Steps(path.clone(), steps[kept..].into()));
+            }
         }
         events.push(Event::Run(self.ledger.run + 1, Some(Run { started: Some(Timestamp::now()), is_undone: false })));
         Ok(events.iter().try_for_each(|event| self.record(event))?)

@@ -45,6 +45,16 @@ pub struct Writing {
     moved_from: Option<PathKey>,
 }
 
+/// For a copy that undo can do without.
+fn log_missing_copy(path: &Path, outcome: Result<()>) {
+    match outcome {
+        Ok(()) => {}
+        // Past the undo limit, or at the disk's reserve, that is so for every file.
+        Err(error @ (Errno::DQUOT | Errno::NOSPC)) => tracing::debug!(%error, ?path, "no room for a spare copy"),
+        Err(error) => tracing::warn!(%error, ?path, "cannot keep a spare copy, so undo may meet a conflict"),
+    }
+}
+
 impl Recorder {
     /// To be called before any change to `path`, which must not be made if this fails.
     pub fn before(&mut self, path: &Path, intent: Intent) -> Result<()> {
@@ -233,12 +243,14 @@ impl Recorder {
 
     /// To be called as soon as a change is over, whether or not it was made.
     pub fn after(&mut self, path: &Path) {
-        if let Ok(now) = self.folders.metadata(path) {
-            self.close_as(path, now.as_ref().map(Stamp::of), Some(self.present_given(path, now.as_ref())));
+        match self.folders.metadata(path) {
+            Ok(now) => self.close_as(path, now.as_ref().map(Stamp::of), Some(self.present_given(path, now.as_ref()))),
+            Err(error) => tracing::warn!(%error, ?path, "cannot record the end of a change"),
         }
     }
 
-    /// Closes the step of a file that was open for a while, and that someone else may have changed since its last write.
+    /// Closes the step of a file that was open for a while, and that someone else may have changed since its last
+    /// write.
     pub fn close(&mut self, path: &Path) {
         match self.last_written(path) {
             Some(stamp) if self.folders.metadata(path).map(|now| now.as_ref().map(Stamp::of)) != Ok(stamp) => {
@@ -255,7 +267,10 @@ impl Recorder {
         let moved_from = writing.as_mut().and_then(|writing| writing.moved_from.take()).or(step.moved_from);
         let moved_from = moved_from.filter(|source| **source != *path);
         // If this fails the step stays open, and whoever closes it takes what is there for the guest's.
-        let _ = self.try_close(path, Step { stamp, is_open: false, moved_from, ..step }, present, writing);
+        let step = Step { stamp, is_open: false, moved_from, ..step };
+        if let Err(error) = self.try_close(path, step, present, writing) {
+            tracing::warn!(%error, ?path, "cannot record the end of a change");
+        }
     }
 
     fn try_close(
@@ -322,7 +337,7 @@ impl Recorder {
         if let Ok(bytes) = opened.read(limit) {
             content.digest = Some(self.digest_of_bytes(path, &bytes));
             if limit > MAX_SMALL || !bytes.contains(&0) {
-                let _ = self.store_blob_at(path, Account::MergeBase, None);
+                log_missing_copy(path, self.store_blob_at(path, Account::MergeBase, None));
             }
         } else if stamp.size() <= MAX_HASHED.min(bytes_written.saturating_mul(2)) {
             content.digest = opened.digest().ok();
@@ -407,14 +422,17 @@ impl Recorder {
         let is_exchange = mode == RenameMode::Exchange;
         let at_target = if is_exchange { Intent::Keep } else { Intent::Destroy };
         // What is open for writing gets its content named, so that the name can go with it.
-        moves.iter().for_each(|(old, _)| self.close(old));
+        for (old, _) in moves {
+            self.close(old);
+        }
         let paths =
             Vec::from_iter(moves.iter().flat_map(|(old, new)| [(&**old, Intent::MoveAway), (&**new, at_target)]));
         self.around_with(&paths, |journal| {
-            let ((old_folder, old), (new_folder, new)) = (journal.folders.parent(from)?, journal.folders.parent(to)?);
+            let (old_folder, old) = journal.folders.parent(from)?;
+            let (new_folder, new) = journal.folders.parent(to)?;
             moves.iter().try_for_each(|(_, new)| journal.mark_unseen(new, is_unseen))?;
-            // The move destroys nothing, so it goes ahead without one.
-            let _ = journal.back_up(moves.iter().map(|(old, _)| &**old));
+            // The move destroys nothing, so it goes ahead even without a backup.
+            log_missing_copy(from, journal.back_up(moves.iter().map(|(old, _)| &**old)));
             let moves_blobs =
                 [from, to].iter().any(|top| beneath(&journal.ledger.blobs.in_share, top).next().is_some());
             if moves_blobs {
@@ -441,7 +459,8 @@ impl Recorder {
         }
         for (path, content, moved_from) in carried {
             if let Some(writing) = self.writing.get_mut(&**path) {
-                (writing.unchanged, writing.moved_from) = (content, moved_from);
+                writing.unchanged = content;
+                writing.moved_from = moved_from;
             }
         }
     }
@@ -480,7 +499,9 @@ impl Recorder {
                 idle.push(path.clone());
             }
         }
-        idle.iter().for_each(|path| self.close(path));
+        for path in &idle {
+            self.close(path);
+        }
     }
 
     /// Finishes what is under way, or was when a file server was killed. Only with the event log locked.

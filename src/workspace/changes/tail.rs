@@ -33,7 +33,9 @@ impl EventTail {
 
     /// The last that was done to each path since the last call.
     pub fn news(&mut self) -> std::io::Result<BTreeMap<PathBuf, FileEvent>> {
-        let (mut lines, mut line, mut news) = (BufReader::new(&self.file), Vec::new(), BTreeMap::new());
+        let mut lines = BufReader::new(&self.file);
+        let mut line = Vec::new();
+        let mut news = BTreeMap::new();
         lines.seek(SeekFrom::Start(self.offset))?;
         while lines.read_until(b'\n', &mut line)? > 0 && line.ends_with(b"\n") {
             self.offset += line.len() as u64;

@@ -161,7 +161,9 @@ impl Recorder {
                 let Some(at) = steps.iter().rposition(|step| scope.runs.contains(&step.run)) else { continue };
                 if steps[at].after.is_absent() {
                     let mut deletion = self.segments(path, &steps[at..=at], &scope.runs);
-                    deletion.iter_mut().for_each(|segment| segment.steps = at..at + 1);
+                    for segment in &mut deletion {
+                        segment.steps = at..at + 1;
+                    }
                     revival.insert(path.clone(), self.plan(path, deletion, Mode::Usual));
                 }
             }
@@ -179,13 +181,19 @@ impl Recorder {
         let files = Vec::from_iter(plans.keys().filter(|path| self.rules.git_folder_of(path).is_none()).cloned());
         self.keep_moves_whole(&files, plans, scope);
         drop(comparing);
-        plans.iter().filter(|(_, plan)| plan.changes()).for_each(|(path, _)| _ = self.withdraw_approval(path));
+        for (path, _) in plans.iter().filter(|(_, plan)| plan.changes()) {
+            self.withdraw_approval(path);
+        }
         self.carry_out(plans, progress)?;
         // However many objects came back, that is one change.
         let mut returned = objects.values_mut().filter(|plan| plan.changes() && !plan.is_about_a_folder());
         returned.next();
-        returned.for_each(|plan| plan.is_counted = false);
-        objects.values_mut().filter(|plan| plan.is_about_a_folder()).for_each(|plan| plan.is_counted = false);
+        for plan in returned {
+            plan.is_counted = false;
+        }
+        for plan in objects.values_mut().filter(|plan| plan.is_about_a_folder()) {
+            plan.is_counted = false;
+        }
         plans.append(&mut objects);
         Ok(())
     }

@@ -8,7 +8,7 @@ use super::report::is_chosen;
 use super::state::{Author, Blob, Place, ReplacedBy, Version};
 use super::{Changes, Recorder};
 use crate::changes::outcome::Conflict;
-use crate::copy::{Source, land_from};
+use crate::copy::{Durability, Source, land_from};
 use crate::guard::git_file::{GitFile, classify};
 use crate::path_key::PathKey;
 use crate::rooted_dirs::RootedDirs;
@@ -118,18 +118,23 @@ impl Changes {
         let write = || {
             let file = std::path::absolute(file)?;
             let folders = RootedDirs::at(file.parent().unwrap_or(&file))?;
-            let (journal, mode) = (&self.journal, version.entry.mode().unwrap_or(0) & 0o777 | 0o600);
+            let journal = &self.journal;
+            let mode = version.entry.mode().unwrap_or(0) & 0o777 | 0o600;
             let _step = progress.wait("Copying");
             match version.entry.body() {
-                Some(body) => {
-                    land_from(&folders, &file, &journal.open_body(&version.path, body)?.source(None), mode, true)?
-                }
+                Some(body) => land_from(
+                    &folders,
+                    &file,
+                    &journal.open_body(&version.path, body)?.source(None),
+                    mode,
+                    Durability::Synced,
+                )?,
                 None => land_from(
                     &folders,
                     &file,
                     &Source::Bytes(&journal.read(&version.path, &version.entry, 0)?),
                     mode,
-                    true,
+                    Durability::Synced,
                 )?,
             }
             std::io::Result::Ok(())

@@ -61,10 +61,9 @@ impl Repository {
         );
         versioned_file::write(&source.join("config"), config.as_bytes())?;
         versioned_file::write(&source.join("HEAD"), pointer.as_bytes())?;
-        let (copy, shallow) = (
-            Self::open(source)?,
-            self.git.shallow_commits()?.map(|ids| HashSet::from_iter(ids.iter().copied())).unwrap_or_default(),
-        );
+        let copy = Self::open(source)?;
+        let shallow =
+            self.git.shallow_commits()?.map(|ids| HashSet::from_iter(ids.iter().copied())).unwrap_or_default();
         let missing = self
             .missing_from(&copy, refs.values().copied().collect(), &shallow)
             .map_err(|error| self.corrupt(error))?;
@@ -95,7 +94,8 @@ impl Repository {
     ) -> Result<Vec<ObjectId>> {
         let mut known = copy.git.objects.clone();
         known.refresh_never();
-        let (mut seen, mut missing) = (HashSet::new(), Vec::new());
+        let mut seen = HashSet::new();
+        let mut missing = Vec::new();
         let mut is_new = |id: ObjectId| seen.insert(id) && !gix::objs::Exists::exists(&known, &id);
         pending.retain(|id| is_new(*id));
         while let Some(id) = pending.pop() {
@@ -119,7 +119,8 @@ impl Repository {
     fn write_pack(&self, ids: Vec<ObjectId>, pack: &mut std::fs::File) -> Result<()> {
         let mut objects = self.git.objects.clone().into_inner().into_arc()?;
         objects.prevent_pack_unload();
-        let (progress, as_is) = (gix::progress::Discard, output::count::objects::ObjectExpansion::AsIs);
+        let progress = gix::progress::Discard;
+        let as_is = output::count::objects::ObjectExpansion::AsIs;
         let (counts, _) = output::count::objects_unthreaded(
             &objects,
             &mut ids.into_iter().map(Ok),

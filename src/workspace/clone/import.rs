@@ -18,8 +18,8 @@ const MAX_TIPS: usize = 10_000;
 
 /// A name that a checkout would refuse, or worse, obey: `..`, or `.git` in any spelling.
 fn check_names(tree: &gix::objs::TreeRef<'_>) -> Result<()> {
-    let (options, mut names) =
-        (component::Options { protect_windows: false, protect_hfs: true, protect_ntfs: true }, HashSet::new());
+    let options = component::Options { protect_windows: false, protect_hfs: true, protect_ntfs: true };
+    let mut names = HashSet::new();
     for entry in &tree.entries {
         let is_safe =
             component(entry.filename, entry.mode.is_link().then_some(component::Mode::Symlink), options).is_ok();
@@ -98,8 +98,12 @@ impl Repository {
     }
 
     fn check(&self, index: &std::path::Path) -> Result<()> {
-        let (hash, mut kinds, mut wanted) = (self.git.object_hash(), HashMap::new(), HashSet::new());
-        let (bundle, mut buffer, mut inflate) = (gix_pack::Bundle::at(index, hash)?, Vec::new(), Default::default());
+        let hash = self.git.object_hash();
+        let mut kinds = HashMap::new();
+        let mut wanted = HashSet::new();
+        let bundle = gix_pack::Bundle::at(index, hash)?;
+        let mut buffer = Vec::new();
+        let mut inflate = Default::default();
         let mut cache = gix_pack::cache::lru::MemoryCappedHashmap::new(64 << 20);
         for place in 0..bundle.index.num_objects() {
             let (object, _) = bundle.get_object_by_index(place, &mut buffer, &mut inflate, &mut cache)?;
@@ -123,8 +127,9 @@ impl Repository {
     pub fn import_large_files(&self, archive: impl Read) -> Result<()> {
         let quarantine = self.quarantine()?;
         for entry in tar::Archive::new(archive).entries()? {
-            let (mut entry, mut digest, mut buffer) =
-                (entry?, aws_lc_rs::digest::Context::new(&aws_lc_rs::digest::SHA256), vec![0; 64 << 10]);
+            let mut entry = entry?;
+            let mut digest = aws_lc_rs::digest::Context::new(&aws_lc_rs::digest::SHA256);
+            let mut buffer = vec![0; 64 << 10];
             let mut file = tempfile::NamedTempFile::new_in(quarantine.path())?;
             while let count @ 1.. = entry.read(&mut buffer)? {
                 digest.update(&buffer[..count]);
@@ -149,8 +154,8 @@ impl Repository {
             };
             anyhow::Ok(RefEdit { change, name: name.try_into()?, deref: false })
         };
-        let (edits, now) =
-            (changes.into_iter().map(edit).collect::<Result<Vec<_>>>()?, gix::date::Time::now_utc().to_string());
+        let edits = changes.into_iter().map(edit).collect::<Result<Vec<_>>>()?;
+        let now = gix::date::Time::now_utc().to_string();
         let done = self.git.edit_references_as(
             edits,
             Some(gix::actor::SignatureRef { name: "sbx".into(), email: "".into(), time: &now }),

@@ -93,7 +93,8 @@ impl Repository {
         Ok([self.git.git_dir().canonicalize()?, self.git.common_dir().canonicalize()?])
     }
 
-    /// Whether the git folder agrees that this is its work tree. A `.git` file alone could name any of the user's repositories.
+    /// Whether the git folder agrees that this is its work tree. A `.git` file alone could name any of the user's
+    /// repositories.
     pub fn is_rightful(&self) -> bool {
         let Ok([own, common]) = self.git_folders() else { return false };
         let leads_to = |path: &Path, wanted: &Path| own.join(path).canonicalize().is_ok_and(|found| found == wanted);
@@ -153,9 +154,11 @@ impl Repository {
             .collect())
     }
 
-    /// The submodules that are checked out, at any depth and outer ones first, each with the commit that `commit` wants.
+    /// The submodules that are checked out, at any depth and outer ones first, each with the commit that `commit`
+    /// wants.
     pub fn submodules(&self, commit: &str) -> Result<Vec<(PathBuf, String)>> {
-        let (mut found, mut next) = (vec![(PathBuf::new(), commit.to_owned())], 0);
+        let mut found = vec![(PathBuf::new(), commit.to_owned())];
+        let mut next = 0;
         while let Some((outer, commit)) = found.get(next).cloned().filter(|_| next < MAX_SUBMODULES) {
             for (path, _, id) in Self::open(&self.top.join(&outer))?
                 .files(commit.parse()?)?
@@ -166,7 +169,9 @@ impl Repository {
                 let is_usable = top.join(".git").exists()
                     && top.canonicalize()? == top
                     && Self::open(&top).is_ok_and(|inner| inner.is_rightful() && inner.git.has_object(id));
-                found.extend(is_usable.then(|| (outer.join(path), id.to_string())));
+                if is_usable {
+                    found.push((outer.join(path), id.to_string()));
+                }
             }
             next += 1;
         }
@@ -213,10 +218,8 @@ fn corrupt(top: &Path, error: anyhow::Error) -> anyhow::Error {
 
 /// Reads a pack, checks each object against its name, and writes it with its index into `folder`.
 fn index_pack(pack: &mut dyn std::io::BufRead, folder: &Path, bases: &gix::Repository) -> Result<Option<PathBuf>> {
-    let (options, stop) = (
-        gix_pack::bundle::write::Options { alloc_limit_bytes: Some(2 << 30), ..Default::default() },
-        Default::default(),
-    );
+    let options = gix_pack::bundle::write::Options { alloc_limit_bytes: Some(2 << 30), ..Default::default() };
+    let stop = Default::default();
     let outcome = gix_pack::Bundle::write_to_directory(
         pack,
         Some(folder),
@@ -226,6 +229,8 @@ fn index_pack(pack: &mut dyn std::io::BufRead, folder: &Path, bases: &gix::Repos
         bases.object_hash(),
         options,
     )?;
-    outcome.keep_path.map(std::fs::remove_file).transpose().context("cannot finish the pack")?;
+    if let Some(keep) = outcome.keep_path {
+        std::fs::remove_file(keep).context("cannot finish the pack")?;
+    }
     Ok(outcome.index_path)
 }

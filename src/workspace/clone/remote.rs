@@ -16,7 +16,8 @@ impl Repository {
         let lock_timeout = gix::lock::acquire::Fail::AfterDurationWithBackoff(std::time::Duration::from_secs(5));
         let edit = || {
             let mut lock = gix::lock::File::acquire_to_update_resource(&path, lock_timeout, None, Default::default())?;
-            let (old, mut is_ours) = (std::fs::read(&path)?, false);
+            let old = std::fs::read(&path)?;
+            let mut is_ours = false;
             for line in old.split_inclusive(|byte| *byte == b'\n') {
                 if line.trim_ascii_start().starts_with(b"[") {
                     is_ours = heading(String::from_utf8_lossy(line).trim()) == Some(format!("remote.{name}"));

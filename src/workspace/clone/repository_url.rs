@@ -53,6 +53,7 @@ impl RepositoryUrl {
 
     pub(super) fn without_login(text: &str) -> Option<String> {
         let mut url = as_url(text)?;
+        // That fails only for a URL with no host, which has no password.
         let _ = url.set_password(None);
         if url.scheme() != "ssh" {
             url.set_username("").ok()?;
@@ -88,6 +89,10 @@ mod tests {
         );
         assert_eq!(parse(" git@a.test:o/r.git").unwrap(), "https://a.test/o/r.git");
         assert_eq!([parse("app:/src"), parse("./a@b:ro")], [None, None]);
+    }
+
+    #[test]
+    fn a_login_in_a_url_never_reaches_the_guest() {
         assert!(RepositoryUrl::parse("https://hush@a.test/r").is_err());
         assert_eq!(RepositoryUrl::without_login("https://me:hush@a.test/r?t=hush").unwrap(), "https://a.test/r");
     }

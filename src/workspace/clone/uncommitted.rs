@@ -19,9 +19,11 @@ impl Repository {
         };
         let committed = self.head()?.map(|head| self.files(head)).transpose()?.unwrap_or_default();
         let mut committed: BTreeMap<_, _> = committed.into_iter().map(|(path, kind, id)| (path, (kind, id))).collect();
-        let (tree, mut changed) = (RootedDirs::at(&self.top)?, Vec::new());
+        let tree = RootedDirs::at(&self.top)?;
+        let mut changed = Vec::new();
         for entry in index.entries() {
-            let (name, path) = (as_path(entry.path(&index)), self.top.join(as_path(entry.path(&index))));
+            let name = as_path(entry.path(&index));
+            let path = self.top.join(as_path(entry.path(&index)));
             if entry.mode.is_sparse() {
                 committed.retain(|inside, _| !inside.starts_with(name));
             }
@@ -30,7 +32,8 @@ impl Repository {
                 continue;
             }
             let is_same = then.zip(tree.metadata(&path).unwrap_or_default()).is_some_and(|((then, id), now)| {
-                let (stat, time) = (entry.stat, now.modified);
+                let stat = entry.stat;
+                let time = now.modified;
                 let is_untouched = (stat.size, stat.mtime.secs, stat.mtime.nsecs)
                     == (now.size as u32, time.seconds as u32, time.nanoseconds);
                 let hash = || {
@@ -41,7 +44,9 @@ impl Repository {
                 (has_same_mode || self.git.config_snapshot().boolean("core.filemode") == Some(false))
                     && ((is_untouched && entry.id == id) || hash() == Some(id))
             });
-            changed.extend((!is_same).then(|| name.to_owned()));
+            if !is_same {
+                changed.push(name.to_owned());
+            }
         }
         changed.extend(committed.into_iter().filter(|(_, (kind, _))| *kind != EntryKind::Commit).map(|(path, _)| path));
         changed.dedup();
@@ -62,15 +67,14 @@ impl Repository {
 
     /// Writes `changes.tar` with those files as they are now, and `deleted` with the names of those that are no more.
     pub fn export_uncommitted(&self, names: &[PathBuf], source: &Path) -> Result<()> {
-        let (tree, tracked) = (
-            RootedDirs::at(&self.top)?,
-            std::collections::HashSet::<PathBuf>::from_iter(super::tracked_files(&self.top)),
-        );
-        let (mut archive, mut deleted) =
-            (tar::Builder::new(File::create(source.join("changes.tar"))?), File::create(source.join("deleted"))?);
+        let tree = RootedDirs::at(&self.top)?;
+        let tracked = std::collections::HashSet::<PathBuf>::from_iter(super::tracked_files(&self.top));
+        let mut archive = tar::Builder::new(File::create(source.join("changes.tar"))?);
+        let mut deleted = File::create(source.join("deleted"))?;
         for (name, path) in names.iter().map(|name| (name, self.top.join(name))) {
             // After `git rm --cached`, the file that is still there is no longer tracked, and is not shown.
-            let (now, mut header) = (tree.metadata(&path)?.filter(|_| tracked.contains(&path)), tar::Header::new_gnu());
+            let now = tree.metadata(&path)?.filter(|_| tracked.contains(&path));
+            let mut header = tar::Header::new_gnu();
             header.set_mode(now.map_or(0, |now| u32::from(now.mode) & 0o777));
             header.set_mtime(now.map_or(0, |now| now.modified.seconds.max(0) as u64));
             header.set_size(0);

@@ -62,7 +62,8 @@ fn entries_of(state: &State) -> Entries {
 
 /// The first entries of a split index replace some of the shared one's, and have no paths. The rest are new.
 fn join(shared: Entries, own: Entries, link: &extension::Link) -> Option<Entries> {
-    let (mut shared, mut own) = (Vec::from_iter(shared.into_iter().map(Some)), own.into_iter());
+    let mut shared = Vec::from_iter(shared.into_iter().map(Some));
+    let mut own = own.into_iter();
     if let Some(bitmaps) = &link.bitmaps {
         bitmaps.replace.for_each_set_bit(|place| {
             let (_, staged, stat) = shared.get_mut(place)?.as_mut()?;
@@ -153,7 +154,9 @@ impl Index {
     }
 
     pub fn add_flag(&mut self, path: &BStr, flag: Flags) {
-        self.files.get_mut(path).into_iter().flatten().for_each(|staged| staged.flags |= flag);
+        for staged in self.files.get_mut(path).into_iter().flatten() {
+            staged.flags |= flag;
+        }
     }
 
     /// Stages the new side of `change`.

@@ -1,7 +1,7 @@
 //! The files that git takes on trust when it reads an object, and how each is checked.
 //!
-//! Git hashes what it fetches, but not what it finds in its own folder. A forged file there would give one of the user's
-//! own commits other content.
+//! Git hashes what it fetches, but not what it finds in its own folder. A forged file there would give one of the
+//! user's own commits other content.
 
 use super::refs::id_of;
 use super::store::MAX_ALLOCATION;
@@ -69,7 +69,8 @@ pub fn is_lfs_object(file: &FileRef, id: ObjectId) -> bool {
 /// The checksum that a pack or an index ends with, if that is the one of all before it.
 pub fn checksum(file: &FileRef) -> Option<ObjectId> {
     HASHES.into_iter().find_map(|hash| {
-        let (file, mut stated) = (file.reopen(OFlags::RDONLY).ok()?, hash.null());
+        let file = file.reopen(OFlags::RDONLY).ok()?;
+        let mut stated = hash.null();
         let length = Metadata::of(&file).ok()?.size.checked_sub(hash.len_in_bytes() as u64)?;
         file.read_exact_at(stated.as_mut_slice(), length).ok()?;
         hash_of(file.take(length), hash).filter(|found| *found == stated)
@@ -87,7 +88,8 @@ pub fn is_index_of(index: &FileRef, pack: &FileRef) -> bool {
         let mut places = Vec::from_iter(0..bundle.index.num_objects());
         places.sort_by_cached_key(|place| bundle.index.pack_offset_at_index(*place));
         let mut cache = gix_pack::cache::lru::MemoryCappedHashmap::new(DELTA_CACHE_BYTES);
-        let (mut buffer, mut inflate) = (Vec::new(), Default::default());
+        let mut buffer = Vec::new();
+        let mut inflate = Default::default();
         for place in places {
             let (object, _) = bundle.get_object_by_index(place, &mut buffer, &mut inflate, &mut cache).ok()?;
             if compute_hash(hash, object.kind, object.data).ok()? != bundle.index.oid_at_index(place) {

@@ -102,7 +102,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_packed_ref_goes_with_its_peeled_line_and_no_name_leads_out() {
+    fn a_packed_ref_goes_with_its_peeled_line() {
         let id = "a".repeat(40);
         let text = format!("# pack-refs\n{id} refs/../../x\n{id} refs/tags/a\n^{id}\n{id} refs/tags/b\n^{id}\n");
         assert_eq!(
@@ -111,6 +111,10 @@ mod tests {
         );
         let rest = without_refs(text.as_bytes(), &HashSet::from([Path::new("refs/tags/a")]));
         assert_eq!(rest, text.replace(&format!("{id} refs/tags/a\n^{id}\n"), "").as_bytes());
+    }
+
+    #[test]
+    fn no_symbolic_ref_leads_out_of_refs() {
         assert_eq!(
             [&b"ref: refs/heads/a\n"[..], b"ref: refs/../a\n", b"a\n"].map(|text| parse_ref(text).is_some()),
             [true, false, false]

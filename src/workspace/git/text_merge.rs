@@ -74,8 +74,9 @@ mod tests {
 
     #[test]
     fn sections_that_both_sides_add_to_a_git_config_both_stay_and_keys_keep_their_section() {
-        let (core, mine, theirs) =
-            ("[core]\n\ta = 1\n", "[remote \"mine\"]\n\turl = m\n", "[remote \"up\"]\n\turl = u\n");
+        let core = "[core]\n\ta = 1\n";
+        let mine = "[remote \"mine\"]\n\turl = m\n";
+        let theirs = "[remote \"up\"]\n\turl = u\n";
         let config = |base: &[&str], ours: &[&str], theirs: &[&str]| {
             merged(&base.concat(), &ours.concat(), &theirs.concat(), Syntax::GitConfig)
         };

@@ -31,9 +31,12 @@ fn is_allowed(section: &str, line: &str, may_have_remotes: bool) -> bool {
 
 /// The lines that are not known to be harmless, each with its section.
 fn others(text: &str, may_have_remotes: bool) -> Vec<(Option<String>, &str)> {
-    let (mut others, mut section, mut is_continued) = (Vec::new(), None, false);
+    let mut others = Vec::new();
+    let mut section = None;
+    let mut is_continued = false;
     for line in text.split('\n') {
-        let (bare, continues) = (line.trim_matches([' ', '\t', '\r']), line.trim_end_matches('\r').ends_with('\\'));
+        let bare = line.trim_matches([' ', '\t', '\r']);
+        let continues = line.trim_end_matches('\r').ends_with('\\');
         let is_simple = !std::mem::replace(&mut is_continued, continues)
             && !continues
             && !bare.contains(|c: char| c.is_control() && c != '\t');
@@ -123,7 +126,7 @@ mod tests {
             added in prop::collection::vec((any::<prop::sample::Index>(), prop::sample::select(&LINES[..])), 1..3),
         ) {
             let old = lines.join("\n") + "\n";
-            added.into_iter().for_each(|(place, line)| lines.insert(place.index(lines.len() + 1), line));
+            for (place, line) in added { lines.insert(place.index(lines.len() + 1), line); }
             let new = lines.join("\n") + "\n";
             if let (true, Some(old), Some(new)) = (is_harmless(&old, &new, false), meaning(&old), meaning(&new)) {
                 prop_assert_eq!(old, new);

@@ -7,7 +7,7 @@ use rustix::fs::FileType;
 use sbx_base::path_patterns::folded;
 use std::path::{Component, Path, PathBuf};
 
-/// A larger file is never checked harmless.
+/// A larger file is never found harmless.
 pub const MAX_CHECKED: u64 = 4 << 20;
 const STRATEGIES: [&str; 6] = ["ort", "recursive", "resolve", "octopus", "ours", "subtree"];
 
@@ -62,7 +62,8 @@ impl Rules {
         }
     }
 
-    /// Taking away a pointer or a rebase's state runs nothing. Taking away the user's hook or setting is theirs to allow.
+    /// Taking away a pointer or a rebase's state runs nothing. Taking away the user's hook or setting is theirs to
+    /// allow.
     pub fn is_harmless_to_remove(
         &self,
         folders: &RootedDirs,
@@ -104,7 +105,8 @@ impl Rules {
 
     /// What would be guarded if `folder` were a git folder.
     pub(super) fn git_files(&self, folders: &RootedDirs, folder: &Path) -> Vec<PathBuf> {
-        let (mut files, mut pending) = (Vec::new(), vec![folder.to_owned()]);
+        let mut files = Vec::new();
+        let mut pending = vec![folder.to_owned()];
         while let Some(at) = pending.pop() {
             // What cannot be listed counts as a file, which is then not found harmless.
             let Ok(entries) = folders.list(&at).inspect_err(|_| files.push(at.clone())) else { continue };

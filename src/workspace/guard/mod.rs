@@ -1,14 +1,14 @@
 //! Decides what a path in a share is: held, flagged, masked, guest-only, or none of those.
 
-pub mod git_config;
-pub mod git_file;
-pub mod git_hazards;
-pub mod ignore;
-pub mod rebase_todo;
-pub mod references;
+pub(crate) mod git_config;
+pub(crate) mod git_file;
+pub(crate) mod git_hazards;
+pub(crate) mod ignore;
+pub(crate) mod rebase_todo;
+pub(crate) mod references;
 mod scan;
 mod shell;
-pub mod worktrees;
+pub(crate) mod worktrees;
 
 pub use scan::ScanContext as Outside;
 pub use scan::{Candidates, Scan, ScanContext};
@@ -43,7 +43,8 @@ pub struct Settings {
 
 impl Default for Settings {
     fn default() -> Self {
-        let (none, undo_limit) = (Vec::new, Size::mib(8 << 10));
+        let none = Vec::new;
+        let undo_limit = Size::mib(8 << 10);
         Self {
             guard: true,
             hold: none(),
@@ -195,7 +196,8 @@ impl Rules {
 
     /// For anything but a folder, which does nothing by being there.
     pub fn guards<'a>(&self, folders: &RootedDirs, path: &'a Path, kind: FileType) -> Option<Guarded<'a>> {
-        let (names, is_link) = (folded(path), kind.is_symlink());
+        let names = folded(path);
+        let is_link = kind.is_symlink();
         let own = self.relative(folders, path);
         let is_listed = [(&*HELD, &names), (&self.own_held, &own)]
             .iter()

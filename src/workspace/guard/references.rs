@@ -117,7 +117,10 @@ fn joined<'a>(words: impl IntoIterator<Item = &'a str>) -> String {
 
 fn add_commands(value: &Value, keys: &[String], commands: &mut Vec<String>) {
     let Value::Object(fields) = value else {
-        return value.as_array().into_iter().flatten().for_each(|item| add_commands(item, keys, commands));
+        for item in value.as_array().into_iter().flatten() {
+            add_commands(item, keys, commands);
+        }
+        return;
     };
     let folder = fields.get("cwd").or_else(|| fields.get("options")?.get("cwd")).and_then(Value::as_str);
     let start = folder.map(|folder| format!("cd {}\n", joined([folder]))).unwrap_or_default();
@@ -184,7 +187,9 @@ impl Follower<'_> {
         for place in self.places(word, bases) {
             let folder = place.parent().filter(|_| word.rsplit('/').next().is_some_and(|name| name.contains('*')));
             if let Some(folder) = folder {
-                self.found.folders.extend(bases.iter().all(|base| !base.starts_with(folder)).then(|| folder.into()));
+                if bases.iter().all(|base| !base.starts_with(folder)) {
+                    self.found.folders.insert(folder.into());
+                }
             } else if self.found.files.len() < MAX_FILES && self.found.files.insert(place.clone()) {
                 self.pending.push((place, is_shell));
             }
@@ -208,14 +213,17 @@ impl Follower<'_> {
     fn program(&mut self, text: &str, bases: &[PathBuf]) {
         let words =
             text.lines().flat_map(|line| line.split(['"', '\'']).skip(1).step_by(2)).flat_map(str::split_whitespace);
-        words.filter(|word| word.ends_with(".sh") && !word.contains('*')).for_each(|word| self.add(word, bases, true));
+        for word in words.filter(|word| word.ends_with(".sh") && !word.contains('*')) {
+            self.add(word, bases, true);
+        }
     }
 
     fn command(&mut self, mut words: &[String], bases: &[PathBuf], depth: usize) {
         let lists = &LISTS.follow;
         let is_in = |list: &[String], name: &str| list.iter().any(|known| glob(known, name));
         self.found.reads_manifests |= words.iter().take(4).any(|word| word.ends_with("-staged"));
-        let (mut bases, mut is_wrapped) = (bases.to_vec(), false);
+        let mut bases = bases.to_vec();
+        let mut is_wrapped = false;
         // Past the wrappers, their options and their variables.
         let (program, operands) = loop {
             words = match words {
@@ -247,7 +255,9 @@ impl Follower<'_> {
         if is_in(&lists.project_commands, &name) {
             self.note_unfollowed(words);
         } else if name == "run-parts" {
-            operands.last().inspect(|folder| self.add(&format!("{folder}/*"), &bases, false));
+            if let Some(folder) = operands.last() {
+                self.add(&format!("{folder}/*"), &bases, false);
+            }
         } else if is_shell || is_in(&lists.interpreters, &name) {
             self.interpreter(words, is_shell, &bases, depth);
         }
@@ -258,17 +268,22 @@ impl Follower<'_> {
         while let Some(word) = words.next() {
             match word.as_str() {
                 option if is_shell && option.starts_with('-') && !option.starts_with("--") && option.contains('c') => {
-                    let inline = words.next().filter(|_| depth < MAX_NESTING);
-                    return inline.into_iter().for_each(|text| self.script(text, bases, depth + 1));
+                    if let Some(text) = words.next()
+                        && depth < MAX_NESTING
+                    {
+                        self.script(text, bases, depth + 1);
+                    }
+                    return;
                 }
                 option if is_shell && option.starts_with('-') && option.ends_with('o') => _ = words.next(),
                 "-c" | "-e" | "-p" | "--eval" if !is_shell => return,
                 module if module.starts_with("-m") && !is_shell => return,
                 "-r" | "--require" | "--import" | "--loader" if !is_shell => {
-                    words
-                        .next()
-                        .filter(|loaded| loaded.starts_with(['.', '/']))
-                        .inspect(|loaded| self.add(loaded, bases, false));
+                    if let Some(loaded) = words.next()
+                        && loaded.starts_with(['.', '/'])
+                    {
+                        self.add(loaded, bases, false);
+                    }
                 }
                 option if !is_shell && OPTIONS_WITH_VALUE.contains(&option) => _ = words.next(),
                 option if option.starts_with('-') => {}
@@ -285,7 +300,8 @@ impl Follower<'_> {
 
 /// The commands in a trigger, and how many names its path has beneath the folder that they run in.
 fn commands_of(trigger: &Path, text: &str) -> (Vec<String>, usize) {
-    let (names, mut commands) = (folded(trigger), Vec::new());
+    let names = folded(trigger);
+    let mut commands = Vec::new();
     let mut known = LISTS.follow.settings.iter().zip(&*SETTINGS);
     if let Some((files, depth)) = known.find_map(|(files, patterns)| Some((files, patterns.depth_of_match(&names)?))) {
         let settings = parse_settings(trigger, text).unwrap_or_default();
@@ -311,7 +327,9 @@ pub fn follow(trigger: &Path, top: &Path, home: Option<&Path>, read: &dyn Fn(&Pa
     let bases = |script: &Path| {
         Vec::from_iter(BTreeSet::from([top, project, script.parent().unwrap_or(top)].map(PathBuf::from)))
     };
-    commands.iter().for_each(|command| follower.script(command, &bases(trigger), 0));
+    for command in &commands {
+        follower.script(command, &bases(trigger), 0);
+    }
     if commands.is_empty() && text_of(trigger).starts_with("#!") {
         follower.program(&text_of(trigger), &bases(trigger));
     }

@@ -90,7 +90,8 @@ fn read_text(path: &Path) -> String {
 
 /// Every link on the way to `path`, and then where it ends, which need not exist.
 fn trail(path: &Path) -> Vec<PathBuf> {
-    let (mut links, mut reached) = (Vec::new(), PathBuf::new());
+    let mut links = Vec::new();
+    let mut reached = PathBuf::new();
     let parts = |path: &Path| path.components().rev().map(|part| PathBuf::from(part.as_os_str())).collect::<Vec<_>>();
     let mut pending = parts(path);
     while let Some(part) = pending.pop() {
@@ -112,7 +113,8 @@ impl ScanContext {
 
     /// Each of `roots` comes with the user's own ignore rules for it.
     pub fn gather(home: &Home, git_configs: Vec<PathBuf>, roots: &[(&Path, &str)]) -> Self {
-        let (user, config) = (dirs::home_dir(), dirs::config_dir());
+        let user = dirs::home_dir();
+        let config = dirs::config_dir();
         let mut programs: Vec<PathKey> = std::env::current_exe().into_iter().map(PathKey).collect();
         for folder in user.iter().chain(&config).chain([&home.config]) {
             programs.extend(
@@ -215,7 +217,9 @@ impl Scan {
         }
         for (git, top) in &seen.repositories {
             let named = named_by_configs(&self.outside, Some((git, top)));
-            named.iter().for_each(|path| self.hold_trail(folders, path));
+            for path in &named {
+                self.hold_trail(folders, path);
+            }
             if git == top {
                 continue;
             }
@@ -245,7 +249,9 @@ impl Scan {
         let found = references::follow(trigger, top, self.outside.home(), &read);
         self.has_hooks_in_manifests |= found.reads_manifests;
         self.unfollowed = self.unfollowed.take().or(found.unfollowed.map(|command| (trigger.into(), command)));
-        found.folders.iter().for_each(|folder| self.hold_trail(folders, folder));
+        for folder in &found.folders {
+            self.hold_trail(folders, folder);
+        }
         let files = found.files.iter().flat_map(|file| trail(file)).filter(|step| folders.root_of(step).is_some());
         let files = Vec::from_iter(files);
         self.referenced.extend(files.iter().map(PathKey::from));
@@ -298,10 +304,14 @@ fn walk(folders: &RootedDirs, rules: &mut Rules, is_guests_own: &dyn Fn(&Path) -
             rules.survey.git_folders.insert(PathKey::from(&folder));
             seen.repositories.push((folder.clone(), folder.clone()));
         }
-        seen.repositories
-            .extend(has(".git").then(|| git_folder_at(&folder)).flatten().map(|git| (git, folder.clone())));
+        if has(".git")
+            && let Some(git) = git_folder_at(&folder)
+        {
+            seen.repositories.push((git, folder.clone()));
+        }
         let is_in_git_folder = rules.git_folder_of(&folder).is_some();
-        let (mut names, mut whole) = (rules.relative(folders, &folder), sbx_base::path_patterns::folded(&folder));
+        let mut names = rules.relative(folders, &folder);
+        let mut whole = sbx_base::path_patterns::folded(&folder);
         let depths = (names.len(), whole.len());
         for (name, kind) in &entries {
             if is_git_folder && ["objects", "refs", "logs", "lfs"].iter().any(|bulk| name == bulk) {
@@ -322,7 +332,9 @@ fn walk(folders: &RootedDirs, rules: &mut Rules, is_guests_own: &dyn Fn(&Path) -
                 named.push(folder.join(name));
             } else if kind.is_dir() {
                 let path = folder.join(name);
-                pending.extend(enters(folders, rules, &path, &names, is_guests_own).then_some(path));
+                if enters(folders, rules, &path, &names, is_guests_own) {
+                    pending.push_back(path);
+                }
             } else if !is_in_git_folder {
                 match FileKind::of_names(&names) {
                     FileKind::Exempt => {}
@@ -351,7 +363,9 @@ fn enters(
         rules.survey.guest_only.insert(path.into());
         return false;
     }
-    rules.survey.shared.extend(has_the_name.then(|| PathKey::from(path)));
+    if has_the_name {
+        rules.survey.shared.insert(path.into());
+    }
     true
 }
 
@@ -369,7 +383,8 @@ fn git_folder_at(tree: &Path) -> Option<PathBuf> {
 /// The files and folders that a repository's configs, and the user's, have git read or run.
 fn named_by_configs(outside: &ScanContext, repository: Option<(&Path, &Path)>) -> Vec<PathBuf> {
     let mut configs: Vec<PathBuf> = outside.git_configs.iter().map(|path| path.0.clone()).collect();
-    let (mut named, tree) = (configs.clone(), repository.map_or(Path::new("/"), |(_, tree)| tree));
+    let mut named = configs.clone();
+    let tree = repository.map_or(Path::new("/"), |(_, tree)| tree);
     if let Some((folder, _)) = repository {
         configs.extend([
             folder.join(read_text(&folder.join("commondir")).trim_end()).join("config"),

@@ -61,7 +61,8 @@ impl<'a> Parser<'a> {
     /// At the start of a line. One that never ends is taken for commands.
     fn skip_documents(&mut self, depth: usize) {
         for (end, is_run) in std::mem::take(&mut self.documents) {
-            let (mut rest, mut text) = (self.input.clone(), String::new());
+            let mut rest = self.input.clone();
+            let mut text = String::new();
             while rest.peek().is_some() {
                 let line = String::from_iter(rest.by_ref().take_while(|next| *next != '\n'));
                 if line.trim() == end {
@@ -102,7 +103,8 @@ impl<'a> Parser<'a> {
     }
 
     fn word(&mut self, end: Option<char>, depth: usize) -> String {
-        let (mut word, mut is_quoted) = (String::new(), false);
+        let mut word = String::new();
+        let mut is_quoted = false;
         let ends_word = |next: char| next.is_whitespace() || ";&|()<>".contains(next) || Some(next) == end;
         while let Some(next) = self.input.next_if(|next| is_quoted || !ends_word(*next)) {
             match next {
@@ -157,7 +159,9 @@ impl<'a> Parser<'a> {
 
     /// Reads commands up to `end`.
     fn list(&mut self, end: Option<char>, depth: usize) {
-        let (mut words, mut is_redirected, mut subshells) = (Vec::new(), false, 0usize);
+        let mut words = Vec::new();
+        let mut is_redirected = false;
+        let mut subshells = 0usize;
         while let Some(next) = self.input.peek().copied().filter(|_| depth <= MAX_DEPTH) {
             if next == '#' {
                 self.until(|next| next == '\n');

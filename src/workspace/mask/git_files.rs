@@ -42,7 +42,8 @@ pub(super) fn redact_line(line: &[u8]) -> Vec<u8> {
 impl Masks<'_> {
     /// The host's, with all that is in it.
     pub fn hosts_index(&self, worktree: &Worktree) -> Option<Arc<Index>> {
-        let (path, hash) = (worktree.git.join("index"), worktree.store().hash);
+        let path = worktree.git.join("index");
+        let hash = worktree.store().hash;
         let Some(metadata) = self.folders.metadata(&path).ok()? else { return Some(Arc::new(Index::empty(hash))) };
         let mut indexes = lock(&self.cache.indexes);
         if indexes.get(&worktree.git).is_none_or(|(known, _)| *known != Fingerprint::of(&metadata)) {
@@ -59,7 +60,8 @@ impl Masks<'_> {
     /// The host's, as the guest is shown it. A secret is not staged, and a file that the guest lacks is not missed.
     pub fn shown_index(&self, worktree: &Worktree) -> Option<Arc<Index>> {
         let real = self.hosts_index(worktree)?;
-        let (mut shown, store) = (real.clone(), worktree.store());
+        let mut shown = real.clone();
+        let store = worktree.store();
         let hidden = self.hidden_among(&worktree.repository, real.files.values().flatten().map(|staged| staged.id));
         let hides_by_name = self.rules.survey.settings.hides_committed;
         if !hidden.is_empty() {
@@ -85,11 +87,9 @@ impl Masks<'_> {
                 flag(name.as_ref(), Flags::SKIP_WORKTREE);
             }
         }
-        self.guest
-            .placeholder_files()
-            .iter()
-            .filter_map(|path| worktree.name_of(path))
-            .for_each(|name| flag(name, Flags::ASSUME_VALID));
+        for name in self.guest.placeholder_files().iter().filter_map(|path| worktree.name_of(path)) {
+            flag(name, Flags::ASSUME_VALID);
+        }
         Some(shown)
     }
 
@@ -116,7 +116,8 @@ impl Masks<'_> {
 
     fn index_visibility(&self, git: &Path) -> Option<Visibility> {
         let worktree = self.worktree_at(git)?;
-        let (real, shown) = (self.hosts_index(&worktree)?, self.shown_index(&worktree)?);
+        let real = self.hosts_index(&worktree)?;
+        let shown = self.shown_index(&worktree)?;
         let written = self.folders.metadata(&git.join("index")).ok()??.modified.seconds;
         let bytes = (!Arc::ptr_eq(&real, &shown)).then(|| shown.to_bytes(written))??;
         Some(Visibility::Replaced(Replacement::Index, bytes.into()))
@@ -124,7 +125,8 @@ impl Masks<'_> {
 
     pub(super) fn restore_index(&self, path: &Path, edited: &[u8]) -> Option<Vec<u8>> {
         let worktree = self.worktree_at(path.parent()?)?;
-        let (real, shown) = (self.hosts_index(&worktree)?, self.shown_index(&worktree)?);
+        let real = self.hosts_index(&worktree)?;
+        let shown = self.shown_index(&worktree)?;
         let mut index = worktree.parse_index(self.folders, edited)?;
         for name in real.differing(&shown) {
             if index.entry(name.as_ref()) == shown.entry(name.as_ref()) {
@@ -148,7 +150,8 @@ impl Masks<'_> {
     }
 
     fn text_visibility(&self, git: &Path, path: &Path) -> Option<Visibility> {
-        let (repository, text) = (self.repositories.open(self.folders, git)?, self.folders.read(path, MAX_FILE).ok()?);
+        let repository = self.repositories.open(self.folders, git)?;
+        let text = self.folders.read(path, MAX_FILE).ok()?;
         let shown =
             Vec::from_iter(self.shown_lines(&repository, &text).into_iter().filter_map(|(_, shown)| shown).flatten());
         Some(if shown.is_empty() && !text.is_empty() {

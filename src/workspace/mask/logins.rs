@@ -47,7 +47,8 @@ pub fn scrub(original: &[u8]) -> Vec<u8> {
 
 /// A login only ever goes back to the line, and the section, that it came from.
 pub fn restore(original: &[u8], edited: &[u8]) -> Vec<u8> {
-    let (original, text) = (String::from_utf8_lossy(original), String::from_utf8_lossy(edited));
+    let original = String::from_utf8_lossy(original);
+    let text = String::from_utf8_lossy(edited);
     let mut hidden: Vec<_> = with_sections(&original)
         .map(|(section, line)| (section, scrub(line), line))
         .filter(|(_, shown, line)| shown != line)

@@ -84,7 +84,9 @@ pub struct Masks<'a> {
 impl Cache {
     pub fn forget_verdicts(&self) {
         lock(&self.harmless).clear();
-        lock(&self.objects).values_mut().for_each(objects::LooseObjects::mark_stale);
+        for objects in lock(&self.objects).values_mut() {
+            objects.mark_stale();
+        }
     }
 }
 
@@ -110,7 +112,8 @@ impl Masks<'_> {
         if metadata.kind().is_dir() || self.guest.has_written(path, metadata) {
             return Visibility::Shown;
         }
-        let (file_kind, is_in_git_folder) = (self.kind_of(path), self.rules.git_folder_of(path).is_some());
+        let file_kind = self.kind_of(path);
+        let is_in_git_folder = self.rules.git_folder_of(path).is_some();
         let is_plain = !is_in_git_folder && !file_kind.is_some_and(FileKind::is_suspect);
         if is_plain && metadata.size == 0 {
             return Visibility::Shown;

@@ -97,7 +97,8 @@ impl LooseScan<'_> {
     }
 
     fn find_reachable(&mut self) {
-        let (tips, store) = (self.tips(), &self.repository.store);
+        let tips = self.tips();
+        let store = &self.repository.store;
         let is_kept = |old: &ObjectId| {
             tips.contains(old) || tips.difference(&self.known.tips).any(|new| store.is_ancestor(*old, *new))
         };
@@ -169,19 +170,21 @@ impl LooseScan<'_> {
     }
 
     fn refresh(&mut self, worktrees: &[Worktree]) {
-        let (folders, store) = (self.masks.folders, &self.repository.store);
+        let folders = self.masks.folders;
+        let store = &self.repository.store;
         self.known.loose = store.loose(folders);
         self.known.verdicts.clear();
         self.known.substitutes.retain(|_, substitute| substitute.is_some_and(|id| store.has(id)));
-        (self.known.values, self.known.is_fresh) = (None, true);
+        self.known.values = None;
+        self.known.is_fresh = true;
         self.find_reachable();
-        let (mut pending, mut seen) = (Vec::new(), HashSet::new());
+        let mut pending = Vec::new();
+        let mut seen = HashSet::new();
         for worktree in worktrees {
             for (name, staged) in self.masks.hosts_index(worktree).iter().flat_map(|index| &index.files) {
-                staged
-                    .iter()
-                    .filter_map(|it| it.entry())
-                    .for_each(|entry| self.check_named(worktree, name.as_ref(), entry));
+                for entry in staged.iter().filter_map(|it| it.entry()) {
+                    self.check_named(worktree, name.as_ref(), entry);
+                }
             }
             let notes = NOTES
                 .map(|name| worktree.git.join(name))
@@ -198,7 +201,9 @@ impl LooseScan<'_> {
                 continue;
             }
             for change in self.changes_of(id).unwrap_or_default() {
-                change.new.inspect(|entry| self.check_named(worktree, change.path.as_ref(), *entry));
+                if let Some(entry) = change.new {
+                    self.check_named(worktree, change.path.as_ref(), entry);
+                }
             }
             pending.extend(
                 store.commit(id).into_iter().flat_map(|commit| commit.parents).map(|parent| (parent, worktree)),
@@ -248,7 +253,8 @@ impl LooseScan<'_> {
 
     /// Its parents have their substitutes already.
     fn write_substitute(&mut self, id: ObjectId) -> Option<ObjectId> {
-        let (store, folders) = (&self.repository.store, self.masks.folders);
+        let store = &self.repository.store;
+        let folders = self.masks.folders;
         let commit = store.commit(id)?;
         let shown = |parent: &ObjectId| self.known.substitutes.get(parent).copied().unwrap_or(Some(*parent));
         let parents: Vec<ObjectId> = commit.parents.iter().map(shown).collect::<Option<_>>()?;
@@ -384,7 +390,9 @@ impl Masks<'_> {
             let found = self.worktree_of(path).zip(self.folders.read(path, super::tracked::MAX_COMPARED).ok());
             let Some((worktree, content)) = found.filter(|(_, content)| !content.is_empty()) else { continue };
             let is_known = worktree.store().id_of(Kind::Blob, &content).is_some_and(|id| is_packed(&worktree, id));
-            packed.extend((is_known && !self.is_committed(&worktree, path, &content)).then(|| path.clone()));
+            if is_known && !self.is_committed(&worktree, path, &content) {
+                packed.insert(path.clone());
+            }
         }
         for (git, top) in &self.rules.survey.worktrees {
             let stashes = ref_store::stashes(self.folders, git);
@@ -395,7 +403,9 @@ impl Masks<'_> {
                 let is_secret = |entry: Entry| {
                     is_packed(&worktree, entry.id) && self.is_secret_blob(&worktree, change.path.as_ref(), entry.id)
                 };
-                packed.extend(change.new.is_some_and(is_secret).then(|| worktree.path_of(change.path.as_ref())));
+                if change.new.is_some_and(is_secret) {
+                    packed.insert(worktree.path_of(change.path.as_ref()));
+                }
             }
         }
         packed

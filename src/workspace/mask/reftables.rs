@@ -16,7 +16,8 @@ impl Masks<'_> {
         if path.extension().is_none_or(|extension| extension != "ref") {
             return (!path.ends_with("tables.list")).then_some(Visibility::Hidden);
         }
-        let (repository, bytes) = (self.repositories.open(self.folders, git)?, self.folders.read(path, MAX_FILE).ok()?);
+        let repository = self.repositories.open(self.folders, git)?;
+        let bytes = self.folders.read(path, MAX_FILE).ok()?;
         let table = Table::read(&bytes, true)?;
         let named = table.refs.iter().filter_map(|named| id_of(named.value.as_ref()?));
         let hidden = self.hidden_among(&repository, named.chain(table.logs.iter().flat_map(|entry| entry.ids)));

@@ -144,7 +144,7 @@ impl Overlay {
     /// Those may be guarded, or outside the share. So such a file is replaced when it is closed, not written to.
     pub fn has_other_names(&self, file: &Metadata) -> bool {
         let is_linked_by_guest =
-            || self.linked.0 == self.journal.ledger.run && self.linked.1.contains(&Identity::of(file));
+            || self.linked.run == self.journal.ledger.run && self.linked.files.contains(&Identity::of(file));
         file.links > 1 && file.kind() == FileType::RegularFile && !is_linked_by_guest()
     }
 
@@ -166,7 +166,9 @@ impl Overlay {
         let copy = Identity::of(&blob_store.open(object)?.metadata()?);
         self.journal.replace_overlay(to, Some((overlaid, Some(object))))?;
         self.journal.being_written.insert(to.into());
-        self.journal.effects.extend(is_same.then(|| Effect::Became(Identity::of(&seen.metadata), copy, file)));
+        if is_same {
+            self.journal.effects.push(Effect::Became(Identity::of(&seen.metadata), copy, file));
+        }
         Ok(())
     }
 
@@ -178,7 +180,8 @@ impl Overlay {
             (_, Some(_)) => return Err(Errno::EXIST),
             _ => {}
         }
-        let (host, enters_store) = (self.journal.folders.metadata(to)?, self.enters_store(from, &seen, to)?);
+        let host = self.journal.folders.metadata(to)?;
+        let enters_store = self.enters_store(from, &seen, to)?;
         let diverted = self.hold_for_content(to, seen.kind(), host.as_ref()).filter(|_| !enters_store);
         if diverted.is_some()
             || seen.object.is_some()
@@ -194,17 +197,20 @@ impl Overlay {
         self.journal.replace_overlay(to, None)?;
         // It may be overwritten through its new name, after the guest has forgotten the old one.
         self.journal.around(&[(from, Intent::Destroy), (to, Intent::Keep)], |folders| {
-            let (source, (folder, name)) = (folders.open(from)?, folders.parent(to)?);
+            let source = folders.open(from)?;
+            let (folder, name) = folders.parent(to)?;
             source.hard_link(folder, name)
         })?;
         if enters_store {
             self.closed(to);
         }
-        if self.linked.0 != self.journal.ledger.run {
-            self.linked = (self.journal.ledger.run, Default::default());
+        if self.linked.run != self.journal.ledger.run {
+            self.linked = super::LinkedFiles { run: self.journal.ledger.run, files: Default::default() };
         }
         let is_writable = seen.metadata.links == 1 && !enters_store && self.journal.store_file(from).is_none();
-        self.linked.1.extend(is_writable.then(|| Identity::of(&seen.metadata)));
+        if is_writable {
+            self.linked.files.insert(Identity::of(&seen.metadata));
+        }
         Ok(())
     }
 
@@ -233,12 +239,13 @@ impl Overlay {
 
     pub(super) fn note_unlinked(&mut self, seen: &GuestFile) {
         if seen.metadata.links <= 1 || seen.kind().is_dir() {
-            self.linked.1.remove(&Identity::of(&seen.metadata));
+            self.linked.files.remove(&Identity::of(&seen.metadata));
             self.journal.effects.push(Effect::Deleted(Identity::of(&seen.metadata)));
         }
     }
 
-    /// Leaves the guest with nothing at `path`. The host's entry goes too, unless it is hidden or guarded, or holds what is.
+    /// Leaves the guest with nothing at `path`. The host's entry goes too, unless it is hidden or guarded, or holds
+    /// what is.
     pub(super) fn take_from_host(&mut self, path: &Path) -> Result<()> {
         let found = self.journal.folders.metadata(path)?.map(|host| (host.kind(), self.visibility(path, &host)));
         let Some((host, visibility)) = found.filter(|(_, visibility)| *visibility != Visibility::Hidden) else {

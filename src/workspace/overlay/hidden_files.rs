@@ -34,7 +34,8 @@ impl Overlay {
         if rules.git_folder_of(old).is_some() {
             return old.ends_with(RECORD) || moving.takes_repository_of(&self.journal, old);
         }
-        let (outside, is_folder) = (&rules.survey.outside, host.kind().is_dir());
+        let outside = &rules.survey.outside;
+        let is_folder = host.kind().is_dir();
         let read = |file: PathBuf| ignore::rules_in(folders, &moving.source_of(file));
         let is_ignored = ignore::is_ignored_by(folders, outside, new, is_folder, &read);
         let is_concealed = rules.masks(folders, new)
@@ -49,14 +50,18 @@ impl Overlay {
     /// `ACCESS` if one would be shown there, or would no longer be ignored by git.
     pub(super) fn concealed_in(&self, moving: Move<'_>) -> Result<Vec<(PathBuf, PathBuf)>> {
         let folders = &self.journal.folders;
-        let (mut concealed, mut pending) = (Vec::new(), vec![(moving.from.to_owned(), moving.to.to_owned())]);
+        let mut concealed = Vec::new();
+        let mut pending = vec![(moving.from.to_owned(), moving.to.to_owned())];
         while let Some((folder, target)) = pending.pop() {
             let opened = folders.open(&folder)?;
             for (name, _) in folders.list(&folder)? {
-                let (old, new, host) = (folder.join(&name), target.join(&name), opened.metadata_at(&name)?);
+                let old = folder.join(&name);
+                let new = target.join(&name);
+                let host = opened.metadata_at(&name)?;
                 let is_in_git_folder = self.journal.rules.git_folder_of(&old).is_some();
                 match self.visibility(&old, &host) {
-                    Visibility::Shown => pending.extend(host.kind().is_dir().then_some((old, new))),
+                    Visibility::Shown if host.kind().is_dir() => pending.push((old, new)),
+                    Visibility::Shown => {}
                     // A config is checked at its new place, as the guest's own.
                     Visibility::Replaced(Replacement::Logins, _)
                         if is_in_git_folder && !moving.takes_repository_of(&self.journal, &old) => {}
@@ -75,7 +80,8 @@ impl Overlay {
         if self.entry_at(old).is_some_and(|overlaid| overlaid.kind == OverlayKind::View) {
             self.journal.replace_overlay(old, None)?;
         }
-        let (mut moves, mut next) = (vec![(old.to_owned(), new.to_owned())], 0);
+        let mut moves = vec![(old.to_owned(), new.to_owned())];
+        let mut next = 0;
         while let Some((folder, target)) = moves.get(next).cloned() {
             if self.journal.folders.metadata(&folder)?.is_some_and(|host| host.kind().is_dir()) {
                 moves.extend(
@@ -87,7 +93,9 @@ impl Overlay {
         // The rules that make git ignore it may not have arrived yet.
         let mut survey = self.journal.rules.survey.clone();
         for known in [&mut survey.guest_only, &mut survey.masked] {
-            known.extend(known.contains(old).then(|| new.into()));
+            if known.contains(old) {
+                known.insert(new.into());
+            }
         }
         if survey != self.journal.rules.survey {
             self.journal.record(&Event::Survey(survey.into()))?;

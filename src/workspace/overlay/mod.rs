@@ -21,12 +21,18 @@ use std::path::Path;
 
 pub struct Overlay {
     pub journal: Recorder,
-    /// Files to which the guest gave a second name in this run, so all their names are in the recorder.
-    linked: (u64, HashSet<Identity>),
+    linked: LinkedFiles,
     /// A ref may have been held only because its objects had not been written yet.
     has_new_objects: bool,
     /// The user has asked for these files on the host, so nothing is guest-only.
     is_copying: bool,
+}
+
+/// Files to which the guest gave a second name in one run, so that the recorder knows all their names.
+#[derive(Default)]
+struct LinkedFiles {
+    run: u64,
+    files: HashSet<Identity>,
 }
 
 /// What the guest finds at a path.
@@ -146,10 +152,17 @@ impl Overlay {
         match host.map(|host| (host, self.visibility(path, &host))) {
             Some((host, Visibility::Replaced(_, shown))) => self.show_in_place(path, &host, view, &shown).map(Some),
             Some((host, Visibility::Shown)) => {
-                overlaid.map_or(Ok(()), |_| self.journal.replace_overlay(path, None))?;
+                if overlaid.is_some() {
+                    self.journal.replace_overlay(path, None)?;
+                }
                 Ok(Some(GuestFile { metadata: host, object: None }))
             }
-            _ => view.map_or(Ok(()), |_| self.journal.replace_overlay(path, None)).map(|()| None),
+            _ => {
+                if view.is_some() {
+                    self.journal.replace_overlay(path, None)?;
+                }
+                Ok(None)
+            }
         }
     }
 
@@ -187,7 +200,7 @@ impl Overlay {
         let enters = is_plain && self.journal.admits_to_store(from, to, file)?;
         if enters {
             // From now on, a write through any other name goes to a copy.
-            self.linked.1.remove(&Identity::of(&seen.metadata));
+            self.linked.files.remove(&Identity::of(&seen.metadata));
         }
         Ok(enters)
     }
@@ -195,13 +208,17 @@ impl Overlay {
     /// The guest has no more to write to `path`, for now.
     pub fn closed(&mut self, path: &Path) {
         match self.entry_at(path) {
-            // If that fails, it simply stays held.
-            Some(OverlayEntry { kind: OverlayKind::Held, object: Some(_), .. }) => _ = self.journal.auto_apply(path),
+            Some(OverlayEntry { kind: OverlayKind::Held, object: Some(_), .. }) => {
+                if let Err(error) = self.journal.auto_apply(path) {
+                    tracing::warn!(%error, ?path, "cannot check a held change, so it stays held");
+                }
+            }
             _ => self.journal.close(path),
         }
-        if let Some(file) = self.journal.store_file(path) {
-            // If that fails, it simply stays the guest's own.
-            _ = self.journal.auto_apply_store_file(path, file);
+        if let Some(file) = self.journal.store_file(path)
+            && let Err(error) = self.journal.auto_apply_store_file(path, file)
+        {
+            tracing::warn!(%error, ?path, "cannot give the host a git object, so only the guest has it");
         }
         self.has_new_objects |= self.journal.store_of(path).is_some();
     }

@@ -28,7 +28,8 @@ struct Carrying<'a> {
 impl Overlay {
     /// Returns the paths of files that are now held, and may land once nobody writes to them.
     pub fn rename(&mut self, from: &Path, to: &Path, mode: RenameMode) -> Result<Vec<PathBuf>> {
-        let (moved, replaced) = (self.existing(from)?, self.see(to)?);
+        let moved = self.existing(from)?;
+        let replaced = self.see(to)?;
         let is_exchange = mode == RenameMode::Exchange;
         match replaced {
             Some(_) if mode == RenameMode::NoReplace => return Err(Errno::EXIST),
@@ -51,10 +52,12 @@ impl Overlay {
             return self.exchange([(from, &moved), (to, &other)]);
         }
         let held = self.move_one(from, to)?;
-        // Before the moved file's own news, in case it has been given the number of the one that it replaced.
-        let news = std::mem::take(&mut self.journal.effects);
-        replaced.inspect(|replaced| self.note_unlinked(replaced));
-        self.journal.effects.extend(news);
+        // Before the moved file's own effects, in case it has been given the number of the one that it replaced.
+        let effects = std::mem::take(&mut self.journal.effects);
+        if let Some(replaced) = &replaced {
+            self.note_unlinked(replaced);
+        }
+        self.journal.effects.extend(effects);
         self.has_new_objects |= self.journal.store_of(to).is_some();
         Ok(held)
     }
@@ -67,7 +70,9 @@ impl Overlay {
             return self.journal.rename(&[there, back].concat(), RenameMode::Exchange, false).map(|()| Vec::new());
         }
         let aside = to.with_file_name(format!(".sbx-exchange-{}", moved.metadata.inode));
-        self.see(&aside)?.map_or(Ok(()), |_| Err(Errno::EXIST))?;
+        if self.see(&aside)?.is_some() {
+            return Err(Errno::EXIST);
+        }
         let steps = [(to, &*aside), (from, to), (&aside, from)];
         // None of the three may fail for what is hidden, once the first is made.
         for (folder, seen) in [(from, moved), (to, other)] {
@@ -82,7 +87,8 @@ impl Overlay {
     }
 
     fn move_one(&mut self, from: &Path, to: &Path) -> Result<Vec<PathBuf>> {
-        let (moved, moving) = (self.existing(from)?, Move { from, to });
+        let moved = self.existing(from)?;
+        let moving = Move { from, to };
         let is_plain_file = moved.kind().is_file() && moved.object.is_none() && moved.metadata.links == 1;
         if let Some((git, pointer)) = self.journal.pointer(to) {
             let is_plain = is_plain_file && self.hold_for_write(from, moved.kind(), Some(&moved.metadata)).is_none();
@@ -124,7 +130,8 @@ impl Overlay {
             return false;
         }
         // It was checked in that same place of its repository.
-        let (takes_repository, stored) = (moving.takes_repository_of(journal, old), journal.store_file(new));
+        let takes_repository = moving.takes_repository_of(journal, old);
+        let stored = journal.store_file(new);
         if takes_repository && (journal.pointer(old).is_some() || journal.holds_aux_ref(old) || stored.is_some()) {
             return true;
         }
@@ -150,7 +157,9 @@ impl Overlay {
         moved: &GuestFile,
         to: &Path,
     ) -> Result<Option<Vec<(PathBuf, PathBuf)>>> {
-        let (rules, folders, is_folder) = (&self.journal.rules, &self.journal.folders, moved.kind().is_dir());
+        let rules = &self.journal.rules;
+        let folders = &self.journal.folders;
+        let is_folder = moved.kind().is_dir();
         let is_special = |path: &Path| {
             self.entry_at(path).is_some()
                 || (is_folder && (self.entries_under(path).next().is_some() || rules.is_pinned(path)))
@@ -161,7 +170,8 @@ impl Overlay {
         if is_special(from) || is_special(to) || is_occupied {
             return Ok(None);
         }
-        let (mut paths, mut pending) = (Vec::new(), vec![(from.to_owned(), to.to_owned(), moved.metadata)]);
+        let mut paths = Vec::new();
+        let mut pending = vec![(from.to_owned(), to.to_owned(), moved.metadata)];
         while let Some((old, new, host)) = pending.pop() {
             let kind = host.kind();
             let is_plain =
@@ -182,8 +192,8 @@ impl Overlay {
 
     fn carry(&mut self, carrying: &mut Carrying<'_>, from: &Path, to: &Path, depth: usize) -> Result<()> {
         let moved = self.existing(from)?;
-        if let Some(paths) =
-            (depth > 0).then(|| self.plain_paths(carrying.moving, from, &moved, to)).transpose()?.flatten()
+        if depth > 0
+            && let Some(paths) = self.plain_paths(carrying.moving, from, &moved, to)?
         {
             return self.journal.rename(&paths, RenameMode::Replace, false);
         }

@@ -37,7 +37,9 @@ impl<'a> Buffers<'a> {
         {
             let Ok((taken, rest)) = slice.split_at(count.min(slice.len())) else { break };
             count -= taken.len();
-            front.0.extend((!taken.is_empty()).then_some(taken));
+            if !taken.is_empty() {
+                front.0.push_back(taken);
+            }
             if !rest.is_empty() {
                 self.0.push_front(rest);
             }
@@ -112,7 +114,9 @@ mod tests {
         #![proptest_config(sbx_testing::seeded(100))]
         #[test]
         fn how_memory_is_cut_up_makes_no_difference(content in prop::collection::vec(1u8.., 0..3000), size in 1usize..9, head in 0usize..20) {
-            let (file, mut given, mut start) = (tempfile::tempfile().unwrap(), content.clone(), Vec::new());
+            let file = tempfile::tempfile().unwrap();
+            let mut given = content.clone();
+            let mut start = Vec::new();
             let mut request = in_pieces(&mut given, size);
             request.copy_out(head, &mut start);
             let mut written = 0;

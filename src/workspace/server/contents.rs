@@ -18,8 +18,10 @@ use std::os::unix::fs::FileExt;
 impl Server {
     pub(super) fn open(&mut self, node: NodeId, flags: OpenFlags) -> Result<OpenOut> {
         let can_write = flags.host != OFlags::RDONLY;
-        let (known, shown) = (self.tree.nodes.get(node)?.identity, self.find_shown(node)?);
-        // What stands in for a host's file has just been made anew. The guest looks it up again, and so learns its size.
+        let known = self.tree.nodes.get(node)?.identity;
+        let shown = self.find_shown(node)?;
+        // What is shown in place of a host's file has just been made anew. The guest looks it up again, and so learns
+        // its size.
         if self.tree.nodes.get(node)?.identity != known {
             return Err(Errno::STALE);
         }
@@ -32,7 +34,8 @@ impl Server {
             Ok(shown)
         }?;
         let opened = found.file.reopen(flags.host).and_then(|file| {
-            // Opened to write, one of several hard links on overlayfs becomes a file of its own. The guest looks it up again.
+            // Opened to write, one of several hard links on overlayfs becomes a file of its own. The guest looks it up
+            // again.
             let is_split = can_write
                 && found.metadata.links > 1
                 && Identity::of(&Metadata::of(&file)?) != Identity::of(&found.metadata);
@@ -78,7 +81,8 @@ impl Server {
     ) -> Result<(EntryOut, OpenOut)> {
         match self.make(folder, name, New::File(safe_permissions(mode, FileType::RegularFile), flags.host)) {
             Ok((entry, file)) => {
-                // The guest drops what it has cached of a changed file at the next open, so it need not fill that cache.
+                // The guest drops what it has cached of a changed file at the next open, so it need not fill that
+                // cache.
                 let is_direct = flags.host & OFlags::RWMODE == OFlags::WRONLY;
                 let handle = self.handles.add(Handle {
                     node: entry.node,
@@ -99,14 +103,17 @@ impl Server {
     /// The user may put a secret in a file that the guest has open. So a small one is checked after it is read, and
     /// before the guest gets what was read.
     pub(super) fn read(&mut self, request: &Transfer, room: &mut Buffers<'_>) -> Result<usize> {
-        let (handle, wanted) = (self.handles.get(request.handle)?, (request.size as usize).min(fuse::MAX_DATA));
+        let handle = self.handles.get(request.handle)?;
+        let wanted = (request.size as usize).min(fuse::MAX_DATA);
         let size = Metadata::of(&handle.file)?.size;
         if size > MAX_SCANNED {
             return room.take(wanted).read_from(&handle.file, request.offset);
         }
         let mut bytes = vec![0; wanted.min(size.saturating_sub(request.offset) as usize)];
         let count = handle.file.read_at(&mut bytes, request.offset).map_err(errno)?;
-        let (node, checked, now) = (handle.node, handle.checked, Metadata::of(&handle.file)?);
+        let node = handle.node;
+        let checked = handle.checked;
+        let now = Metadata::of(&handle.file)?;
         let fingerprint = Fingerprint::of(&now);
         if (checked != Some(fingerprint) || !fingerprint.is_stable()) && now.links > 0 {
             let found = self.find_shown(node)?;

@@ -26,7 +26,9 @@ impl Cursor {
             last => last.map(|index| index + 1),
         };
         match taken {
-            Some(count) => drop(self.entries.drain(..count)),
+            Some(count) => {
+                self.entries.drain(..count);
+            }
             None => {
                 seek_entries(folder, offset)?;
                 self.entries.clear();
@@ -94,7 +96,8 @@ mod tests {
         let (_folder, file) = folder_of_files();
         // A seek would fail on this.
         let (pipe, _writer) = std::io::pipe().unwrap();
-        let (mut cursor, mut count) = (Cursor::default(), 0);
+        let mut cursor = Cursor::default();
+        let mut count = 0;
         while let Some(offset) = cursor.get(&file, 0).unwrap().map(|entry| entry.next_offset) {
             cursor.go_to(&pipe, offset).unwrap();
             count += 1;
@@ -105,7 +108,8 @@ mod tests {
 
     #[test]
     fn the_guest_can_go_back_to_an_offset_or_start_afresh() {
-        let ((folder, file), mut cursor) = (folder_of_files(), Cursor::default());
+        let (folder, file) = folder_of_files();
+        let mut cursor = Cursor::default();
         let listed = list(&mut cursor, &file, 0);
         assert_eq!(list(&mut cursor, &file, listed[99].1), listed[100..]);
         fs::write(folder.path().join("new"), "").unwrap();

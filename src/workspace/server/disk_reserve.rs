@@ -46,7 +46,8 @@ impl Server {
         let device = self.tree.nodes.get(handle.node)?.identity.device;
         let size = u64::from(request.size);
         if self.credit.device != device || self.credit.bytes < size {
-            let (space, bytes) = (Space::of(&handle.file), size.max(STEP));
+            let space = Space::of(&handle.file);
+            let bytes = size.max(STEP);
             if bytes > space.headroom() {
                 // A program that wrote through a mapping cannot be told any more, so that may take half of the reserve.
                 let is_saved = request.flags & WRITE_FROM_CACHE != 0 && space.free >= space.reserve / 2 + size;

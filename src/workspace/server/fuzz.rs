@@ -128,11 +128,13 @@ const FLAGS: [u32; 7] = [0, 1, 2, 0o1001, 0o1000, 0o2002, u32::MAX];
 fn contents(folder: &Path) -> BTreeMap<PathBuf, (u32, Vec<u8>)> {
     let mut all = BTreeMap::new();
     for path in fs::read_dir(folder).unwrap().map(|entry| entry.unwrap().path()) {
-        let (found, mut bytes) = (path.symlink_metadata().unwrap(), Vec::new());
+        let found = path.symlink_metadata().unwrap();
+        let mut bytes = Vec::new();
         match found.file_type() {
             kind if kind.is_dir() => all.extend(contents(&path)),
             kind if kind.is_symlink() => bytes = path.read_link().unwrap().into_os_string().into_encoded_bytes(),
             kind if kind.is_file() => {
+                // A file that the guest has made unreadable is compared by its mode.
                 drop(fs::File::open(&path).and_then(|file| file.take(1 << 16).read_to_end(&mut bytes)))
             }
             _ => {}
@@ -160,7 +162,8 @@ pub fn drive(mut script: &[u8]) {
         return;
     }
     let mut host = Host::new();
-    let (protected, before) = (host.protected(), contents(&host.path("work")));
+    let protected = host.protected();
+    let before = contents(&host.path("work"));
     for path in [
         "0/sub/file",
         "0/.git/hooks/file",

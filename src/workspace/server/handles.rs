@@ -59,14 +59,20 @@ impl Handles {
     /// Has every handle of `node` lead to `file` instead.
     pub fn redirect(&mut self, node: NodeId, file: &File) {
         for (_, number) in self.by_node.range((node, 0)..=(node, u64::MAX)) {
-            if let Some((handle, file)) = self.by_number.get_mut(number).zip(file.try_clone().ok()) {
-                handle.file = file;
+            let Some(handle) = self.by_number.get_mut(number) else { continue };
+            match file.try_clone() {
+                Ok(file) => handle.file = file,
+                Err(error) => {
+                    tracing::warn!(%error, "cannot move a handle to a file's new copy, so writes through it fail")
+                }
             }
         }
     }
 
     pub fn release(&mut self, number: u64) -> Option<Handle> {
         self.cursors.remove(&number);
-        self.by_number.remove(&number).inspect(|handle| _ = self.by_node.remove(&(handle.node, number)))
+        let handle = self.by_number.remove(&number)?;
+        self.by_node.remove(&(handle.node, number));
+        Some(handle)
     }
 }

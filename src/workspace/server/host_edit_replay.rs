@@ -16,7 +16,7 @@ use sbx_protocol::{AGENT_ID, Edit};
 const PLACEHOLDER_NODES: [NodeId; 2] = [u64::MAX - 1, u64::MAX - 2];
 
 impl Server {
-    /// True if the request was one, and has its reply.
+    /// True if the request was part of a replay, and has its reply.
     pub(super) fn replay(
         &mut self,
         header: &InHeader,
@@ -45,7 +45,9 @@ impl Server {
                 put(reply, self.look_up(node, Name::new(&name)?)?);
             }
             (opcode::UNLINK | opcode::RMDIR, _) => {
-                self.current(node, arguments.name()?)?.map_or(Ok(()), |_| Err(Errno::BUSY))?
+                if self.current(node, arguments.name()?)?.is_some() {
+                    return Err(Errno::BUSY);
+                }
             }
             (opcode::SETATTR | opcode::GETATTR, _) => {
                 put(reply, AttrOut { attr: self.last_known(node), ..AttrOut::default() })

@@ -13,7 +13,8 @@ use std::ops::Range;
 use std::os::fd::OwnedFd;
 use zerocopy::IntoBytes;
 
-/// The offsets of the guest's own names. A file system's are small numbers, or hashes that are all but sure to miss these.
+/// The offsets of the guest's own names. A file system's are small numbers, or hashes that are all but sure to miss
+/// these.
 const OWN_OFFSETS: Range<u64> = 0x7fff_fff0_0000_0000..0x7fff_fff0_1000_0000;
 
 /// Each open folder's cursor keeps the entries of one reply.
@@ -31,18 +32,25 @@ struct Page<'a> {
 impl Server {
     pub(super) fn list(&mut self, request: &Transfer, plus: bool, reply: &mut Vec<u8>) -> Result<()> {
         let handle = self.handles.get(request.handle)?;
-        let (node, file, start) = (handle.node, rustix::io::fcntl_dupfd_cloexec(&handle.file, 0)?, reply.len());
+        let node = handle.node;
+        let file = rustix::io::fcntl_dupfd_cloexec(&handle.file, 0)?;
+        let start = reply.len();
         // A folder that has left its share must not lead to what is put in it there.
         let folder = match self.find(node)? {
             gone if gone.metadata.links == 0 => return Ok(()),
             folder => folder,
         };
-        let (path, end) = (folder.path()?, start + (request.size as usize).min(MAX_PAGE));
+        let path = folder.path()?;
+        let end = start + (request.size as usize).min(MAX_PAGE);
         let mut page = Page { folder: &folder, node, plus, reply, end };
         let is_at_own = request.offset == 0 || OWN_OFFSETS.contains(&request.offset);
         if request.offset == 0 {
             // One may give way to the host's newer file, and would then be listed twice.
-            self.overlay.own_names(path).iter().for_each(|name| _ = self.overlay.see(&path.join(name)));
+            for name in self.overlay.own_names(path) {
+                if let Err(error) = self.overlay.see(&path.join(&name)) {
+                    tracing::warn!(%error, ?path, ?name, "cannot bring a held file up to date with the host");
+                }
+            }
         }
         if is_at_own {
             let done = request.offset.saturating_sub(OWN_OFFSETS.start) as usize;
@@ -71,7 +79,8 @@ impl Server {
 
     /// Fills the page with the host's entries.
     fn add_hosts(&mut self, page: &mut Page<'_>, cursor: &mut Cursor, file: &OwnedFd) -> Result<()> {
-        let (path, device) = (page.folder.path()?, Identity::of(&page.folder.metadata).device);
+        let path = page.folder.path()?;
+        let device = Identity::of(&page.folder.metadata).device;
         let mut index = 0;
         while let Some(entry) = cursor.get(file, index)? {
             let name = &entry.name[..];

@@ -27,7 +27,7 @@ pub mod test_client;
 mod tree;
 mod worktree_guard;
 
-use crate::changes::{Effect, Recorder};
+use crate::changes::{Effect, Event, Recorder};
 use crate::fuse::{EntryOut, Name, ROOT};
 use crate::identity::Identity;
 use crate::overlay::Overlay;
@@ -43,8 +43,8 @@ use std::os::fd::OwnedFd;
 use std::path::Path;
 use tree::{Resolved, Root, Tree};
 
-pub use buffers::Buffers;
-pub use locks::Ticket;
+pub(crate) use buffers::Buffers;
+pub(crate) use locks::Ticket;
 
 pub struct Server {
     shares: Vec<Share>,
@@ -64,7 +64,8 @@ pub struct Server {
 impl Server {
     /// `changes` is what [`Recorder::files`] gives.
     pub fn new(shares: Vec<(Share, OwnedFd)>, changes: (File, File)) -> anyhow::Result<Self> {
-        let (mut roots, mut folders) = (Vec::new(), RootedDirs(Vec::new()));
+        let mut roots = Vec::new();
+        let mut folders = RootedDirs(Vec::new());
         let (shares, descriptors): (Vec<_>, Vec<_>) = shares.into_iter().unzip();
         for (share, descriptor) in shares.iter().cloned().zip(descriptors) {
             let identity = |folder: &Path| Metadata::at(rustix::fs::CWD, folder).ok().as_ref().map(Identity::of);
@@ -116,10 +117,13 @@ impl Server {
         }
     }
 
-    fn note_refusal(&mut self, node: NodeId) -> Option<()> {
-        self.refusals = self.refusals.checked_sub(1)?;
-        let event = crate::changes::Event::Refused(self.find(node).ok()?.path().ok()?.into());
-        self.overlay.journal.record(&event).ok()
+    fn note_refusal(&mut self, node: NodeId) {
+        let Some(left) = self.refusals.checked_sub(1) else { return };
+        self.refusals = left;
+        let Ok(Resolved { path: Some(path), .. }) = self.find(node) else { return };
+        if let Err(error) = self.overlay.journal.record(&Event::Refused((&path).into())) {
+            tracing::warn!(%error, ?path, "cannot record a refused write");
+        }
     }
 
     fn look_up(&mut self, parent: NodeId, name: Name<'_>) -> Result<EntryOut> {
@@ -142,11 +146,11 @@ impl Server {
                 match &effect {
                     Effect::Deleted(identity) => self.tree.nodes.deleted(share, *identity),
                     Effect::Became(old, new, file) => {
-                        self.tree
-                            .nodes
-                            .rebind(share, *old, *new)
-                            .zip(file.as_ref())
-                            .inspect(|(node, file)| self.handles.redirect(*node, file));
+                        if let Some(node) = self.tree.nodes.rebind(share, *old, *new)
+                            && let Some(file) = file
+                        {
+                            self.handles.redirect(node, file);
+                        }
                     }
                 }
             }

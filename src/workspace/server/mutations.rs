@@ -66,9 +66,16 @@ impl Server {
     }
 
     /// Tells the recorder that what it finds in this file now is the guest's doing.
-    pub(super) fn changed(&mut self, node: NodeId, file: &Resolved, bytes: u64) {
-        if let Ok(now) = file.file.metadata() {
-            self.tree.paths(node).iter().for_each(|path| self.overlay.journal.wrote(path, &now, bytes));
+    pub(super) fn changed(&mut self, node: NodeId, found: &Resolved, bytes: u64) {
+        match found.file.metadata() {
+            Ok(now) => {
+                for path in self.tree.paths(node) {
+                    self.overlay.journal.wrote(&path, &now, bytes);
+                }
+            }
+            Err(error) => {
+                tracing::warn!(%error, path = ?found.path, "cannot record a write, so undo will take it for the user's")
+            }
         }
     }
 
@@ -154,7 +161,8 @@ impl Server {
 
     pub(super) fn make(&mut self, folder: NodeId, name: Name<'_>, new: New<'_>) -> Result<(EntryOut, Option<File>)> {
         let name = self.real_name(folder, name)?;
-        let (found, name) = (self.writable(folder)?, Name::new(&name)?);
+        let found = self.writable(folder)?;
+        let name = Name::new(&name)?;
         let action = if matches!(new, New::Folder(_)) { Action::MakeFolder } else { Action::Alter };
         self.protect_worktrees(&found.join(name)?, action)?;
         let file = self.overlay.make(&found.join(name)?, new)?;
@@ -165,7 +173,9 @@ impl Server {
     /// The new name could be written through, so the old one must be writable too.
     pub(super) fn link(&mut self, source: NodeId, folder: NodeId, name: Name<'_>) -> Result<EntryOut> {
         let name = self.real_name(folder, name)?;
-        let (source, found, name) = (self.writable(source)?, self.writable(folder)?, Name::new(&name)?);
+        let source = self.writable(source)?;
+        let found = self.writable(folder)?;
+        let name = Name::new(&name)?;
         if source.share != found.share {
             return Err(Errno::XDEV);
         }
@@ -180,28 +190,40 @@ impl Server {
         let place = self.place(folder, name)?;
         self.protect_worktrees(&place.path, Action::Remove)?;
         self.overlay.remove(&place.path, is_folder)?;
-        place.occupant.inspect(|identity| self.tree.nodes.removed(place.share, *identity, folder, name));
+        if let Some(identity) = place.occupant {
+            self.tree.nodes.removed(place.share, identity, folder, name);
+        }
         Ok(())
     }
 
-    pub(super) fn rename(&mut self, from: (NodeId, Name<'_>), to: (NodeId, Name<'_>), mode: RenameMode) -> Result<()> {
-        let (old, new) = (self.place(from.0, from.1)?, self.place(to.0, to.1)?);
-        let share = Some(old.share).filter(|share| *share == new.share).ok_or(Errno::XDEV)?;
+    pub(super) fn rename(
+        &mut self,
+        (old_folder, old_name): (NodeId, Name<'_>),
+        (new_folder, new_name): (NodeId, Name<'_>),
+        mode: RenameMode,
+    ) -> Result<()> {
+        let old = self.place(old_folder, old_name)?;
+        let new = self.place(new_folder, new_name)?;
+        let share = old.share;
+        if new.share != share {
+            return Err(Errno::XDEV);
+        }
         if self.discards_rename(&old.path, &new.path, mode)? {
-            return self.remove(from.0, from.1, false);
+            return self.remove(old_folder, old_name, false);
         }
         let held = self.overlay.rename(&old.path, &new.path, mode)?;
         // Two links to one file both stay.
         if old.occupant != new.occupant {
-            let moves = [(old.occupant, from, to), (new.occupant.filter(|_| mode == RenameMode::Exchange), to, from)];
-            for (identity, from, to) in moves.into_iter().filter_map(|(identity, from, to)| Some((identity?, from, to)))
-            {
-                self.tree.nodes.placed(share, identity, to.0, to.1);
-                self.tree.nodes.removed(share, identity, from.0, from.1);
+            if let Some(moved) = old.occupant {
+                self.tree.nodes.placed(share, moved, new_folder, new_name);
+                self.tree.nodes.removed(share, moved, old_folder, old_name);
             }
-            new.occupant
-                .filter(|_| mode != RenameMode::Exchange)
-                .inspect(|identity| self.tree.nodes.removed(share, *identity, to.0, to.1));
+            if let Some(displaced) = new.occupant {
+                if mode == RenameMode::Exchange {
+                    self.tree.nodes.placed(share, displaced, old_folder, old_name);
+                }
+                self.tree.nodes.removed(share, displaced, new_folder, new_name);
+            }
         }
         self.follow_effects();
         for path in held {
@@ -219,7 +241,8 @@ impl Server {
     /// A change of owner succeeds and does nothing, so that `tar` and `cp -p` work for guest root.
     pub(super) fn set_attributes(&mut self, node: NodeId, wanted: &SetAttr) -> Result<Metadata> {
         self.find_shown(node)?;
-        let (found, has) = (self.writable(node)?, |field| wanted.valid & field != 0);
+        let found = self.writable(node)?;
+        let has = |field| wanted.valid & field != 0;
         let is_change = has(set::SIZE)
             || (has(set::MODE)
                 && safe_permissions(wanted.mode, found.kind()) != Mode::from_raw_mode(found.metadata.mode.into()));
@@ -251,10 +274,11 @@ impl Server {
         }
         if has(set::SIZE) {
             // Through its handle, a file can be cut even after it has lost its write permission.
-            match has(set::HANDLE) && self.handles.get(wanted.handle).is_ok_and(|handle| handle.node == node) {
-                true => fs::ftruncate(self.file_to_write(wanted.handle, found)?, wanted.size),
-                false => fs::ftruncate(found.file.reopen(OFlags::WRONLY)?, wanted.size),
-            }?;
+            if has(set::HANDLE) && self.handles.get(wanted.handle).is_ok_and(|handle| handle.node == node) {
+                fs::ftruncate(self.file_to_write(wanted.handle, found)?, wanted.size)?;
+            } else {
+                fs::ftruncate(found.file.reopen(OFlags::WRONLY)?, wanted.size)?;
+            }
         }
         set_times(found, wanted)
     }

@@ -65,7 +65,8 @@ impl Server {
         }
         let is_it =
             |name: &&Vec<u8>| folder.file.metadata_at(&name[..]).is_ok_and(|found| Identity::of(&found) == file);
-        let (folded, names) = (fold(given), &self.listing.names);
+        let folded = fold(given);
+        let names = &self.listing.names;
         let alike = names.iter().filter(|name| fold(name) == folded);
         alike.chain(names).find(is_it).cloned().ok_or(Errno::STALE)
     }

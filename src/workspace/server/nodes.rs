@@ -189,7 +189,8 @@ impl Nodes {
     /// The ways to a node, newest first. The way to a share's root is empty.
     pub fn routes<'a>(&'a self, node: &'a Node) -> impl Iterator<Item = Route<'a>> {
         node.places.iter().filter_map(move |mut place| {
-            let (mut route, mut at) = (Route::new(), node);
+            let mut route = Route::new();
+            let mut at = node;
             while place.0 != ROOT {
                 route.push((&place.1, at));
                 at = self.by_id.get(&place.0).filter(|_| route.len() <= MAX_DEPTH)?;

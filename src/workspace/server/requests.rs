@@ -27,7 +27,8 @@ impl Server {
         self.locks.waits.deferred = None;
         self.note_resume();
         // All but a file's content is copied out first, so the guest cannot change it once it has been checked.
-        let (mut request, mut reply) = (Vec::with_capacity(512), Vec::with_capacity(512));
+        let mut request = Vec::with_capacity(512);
+        let mut reply = Vec::with_capacity(512);
         given.copy_out(size_of::<InHeader>(), &mut request);
         let Ok(header) = Arguments(&request).take::<InHeader>() else { return 0 };
         request.clear();
@@ -37,7 +38,10 @@ impl Server {
         );
         let mut arguments = Arguments(&request);
         if matches!(header.opcode, opcode::FORGET | opcode::BATCH_FORGET) {
-            let _ = self.forget(&header, arguments);
+            // These take no reply, so the guest cannot be told.
+            if let Err(error) = self.forget(&header, arguments) {
+                tracing::debug!(%error, "a FORGET request is cut short");
+            }
             return 0;
         }
         let mut for_header = room.take(size_of::<OutHeader>());
@@ -145,7 +149,8 @@ impl Server {
             opcode::RENAME | opcode::RENAME2 => {
                 let folder = arguments.take()?;
                 let flags = if header.opcode == opcode::RENAME2 { arguments.take::<[u32; 2]>()?[0] } else { 0 };
-                let (old, new) = (self.real_name(node, arguments.name()?)?, self.real_name(folder, arguments.name()?)?);
+                let old = self.real_name(node, arguments.name()?)?;
+                let new = self.real_name(folder, arguments.name()?)?;
                 self.rename((node, Name::new(&old)?), (folder, Name::new(&new)?), translate::rename_mode(flags)?)?;
             }
 
@@ -193,7 +198,8 @@ impl Server {
 
     fn reset(&mut self) {
         self.unlock_all();
-        (self.tree.nodes, self.handles) = (Nodes::default(), Handles::default());
+        self.tree.nodes = Nodes::default();
+        self.handles = Handles::default();
     }
 
     /// There is no write-back cache, so what the guest writes is on the host when `write` returns.

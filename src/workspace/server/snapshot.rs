@@ -43,7 +43,8 @@ impl Server {
     /// It opens only what the guest could open now.
     pub fn load(&mut self, saved: &[u8]) -> Result<()> {
         let saved: ServerSnapshot<Nodes> = serde_json::from_slice(saved)?;
-        (self.tree.nodes, self.handles.issued) = (saved.nodes, saved.issued);
+        self.tree.nodes = saved.nodes;
+        self.handles.issued = saved.issued;
         for id in self.tree.nodes.ids() {
             ensure!(self.tree.shares().contains(&self.tree.nodes.get(id)?.share), "it had other shares");
             match self.recognise(id) {
@@ -91,7 +92,8 @@ impl Server {
                 return Some(*at_root);
             }
             let seen = self.overlay.see(&path).ok()??;
-            let (now, is_copy) = (Identity::of(&seen.metadata), seen.object.is_some() || root.read_only);
+            let now = Identity::of(&seen.metadata);
+            let is_copy = seen.object.is_some() || root.read_only;
             (now.outlasts(earlier) || (is_copy && now.kind() == earlier.kind())).then_some(now)
         })
     }
@@ -108,7 +110,8 @@ mod tests {
         let fixtures = sbx_testing::Fixtures::new();
         // In a share that is read-only, a file is known by its name.
         let share = Share::parse(&format!("{}:ro", fixtures.path("project").display())).unwrap();
-        let (root, changes) = (share.open().unwrap(), Recorder::files(&fixtures.path("changes")).unwrap());
+        let root = share.open().unwrap();
+        let changes = Recorder::files(&fixtures.path("changes")).unwrap();
         let mut server = Server::new(vec![(share, root)], changes).unwrap();
         server.load(&std::fs::read(fixtures.path("home/sandboxes/demo/memory/files")).unwrap()).unwrap();
         assert_eq!(std::io::read_to_string(&server.handles.get(3).unwrap().file).unwrap(), "after\n");

@@ -1,6 +1,7 @@
 //! An agent for tests with no VM: it changes a project through the real file server, and runs real git.
 //!
-//! Git runs in a copy of what the guest sees. What it changed there is then sent in the order, and the manner, that git uses.
+//! Git runs in a copy of what the guest sees. What it changed there is then sent in the order, and the manner, that git
+//! uses.
 
 use super::test_client::{OpenFile, TestClient};
 use crate::fuse::{Dirent, EntryOut, OpenOut, SetAttr, Transfer, file_type, opcode, open_flag, set};
@@ -128,12 +129,15 @@ impl TestAgent {
 
     /// All that it sees, but for logs.
     pub fn tree(&mut self) -> Tree {
-        let (mut tree, mut folders) = (Tree::new(), vec![String::new()]);
+        let mut tree = Tree::new();
+        let mut folders = vec![String::new()];
         while let Some(folder) = folders.pop() {
             for (name, mode) in self.list(&folder).into_iter().filter(|(name, _)| is_for_git(name)) {
                 let path = format!("{folder}{name}");
                 let content = (mode & file_type::MASK == file_type::REGULAR).then(|| self.read(&path).unwrap());
-                folders.extend((mode & file_type::MASK == file_type::DIRECTORY).then(|| format!("{path}/")));
+                if mode & file_type::MASK == file_type::DIRECTORY {
+                    folders.push(format!("{path}/"));
+                }
                 tree.insert(path, (mode & 0o777, content));
             }
         }
@@ -208,7 +212,8 @@ impl TestAgent {
     pub fn git(&mut self, line: &str) -> Result<String, String> {
         // Git reads its index before any work file.
         self.guest.look_up(&shared(".git/index"));
-        let (copy, before) = (self.project.with_added_extension("copy"), self.tree());
+        let copy = self.project.with_added_extension("copy");
+        let before = self.tree();
         write_tree(&copy, &before);
         let outcome = git(&copy, line);
         let after = read_tree(&copy, is_for_git);
@@ -243,7 +248,9 @@ impl TestAgent {
         let mut is_index_locked = false;
         for (path, (mode, content)) in changed {
             if !is_early(path) {
-                gone.by_ref().for_each(|path| self.remove(path));
+                for path in gone.by_ref() {
+                    self.remove(path);
+                }
             }
             let Some(content) = content else {
                 self.make_folder(path);
@@ -259,17 +266,23 @@ impl TestAgent {
                 }
                 _ if path.starts_with(".git/") => self.replace(path, &content, *mode),
                 _ => {
-                    old.inspect(|_| self.remove(path));
+                    if old.is_some() {
+                        self.remove(path);
+                    }
                     self.write(path, &content);
                     self.set_mode(path, *mode);
                 }
             }
         }
-        gone.for_each(|path| self.remove(path));
+        for path in gone {
+            self.remove(path);
+        }
         if is_index_locked {
             self.rename(".git/index.lock", ".git/index");
         }
-        gone_from_git.into_iter().for_each(|path| self.remove(path));
+        for path in gone_from_git {
+            self.remove(path);
+        }
         outcome
     }
 }

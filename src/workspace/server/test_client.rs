@@ -28,7 +28,8 @@ impl TestClient {
     /// `changes` is the sandbox's private folder. Each share is written as on the command line, from `root`.
     pub fn start(root: &Path, changes: &str, shares: &[&str]) -> Self {
         let parse = |share: &&str| Share::parse(root.join(share).to_str().unwrap()).unwrap();
-        let (shares, changes) = (Vec::from_iter(shares.iter().map(parse)), root.join(changes));
+        let shares = Vec::from_iter(shares.iter().map(parse));
+        let changes = root.join(changes);
         std::fs::create_dir_all(&changes).unwrap();
         Watcher::new(&changes, &shares, Settings::default(), ScanContext::default()).unwrap().find_hidden().unwrap();
         let roots = shares.iter().map(|share| (share.clone(), share.open().unwrap())).collect();
@@ -38,7 +39,8 @@ impl TestClient {
     /// `INPROGRESS` if the reply is put off.
     pub fn send(&mut self, header: InHeader, body: &[&[u8]]) -> Result<Vec<u8>> {
         let room = if matches!(header.opcode, opcode::READ | opcode::READDIRPLUS) { 20 << 10 } else { 4096 };
-        let (mut request, mut reply) = ([header.as_bytes(), &body.concat()].concat(), vec![0; room]);
+        let mut request = [header.as_bytes(), &body.concat()].concat();
+        let mut reply = vec![0; room];
         let [given, room] = [&mut request, &mut reply].map(|bytes| FromIterator::from_iter([(&mut bytes[..]).into()]));
         let length = self.server.handle_request(given, room);
         match OutHeader::read_from_prefix(&reply[..length]) {
@@ -118,12 +120,14 @@ impl TestClient {
     }
 
     pub fn rename(&mut self, from: &str, to: &str) -> Result<()> {
-        let ((old_folder, old), (new_folder, new)) = (self.place(from), self.place(to));
+        let (old_folder, old) = self.place(from);
+        let (new_folder, new) = self.place(to);
         self.ask(opcode::RENAME, old_folder, &[new_folder.as_bytes(), &old, &new]).map(drop)
     }
 
     pub fn link(&mut self, from: &str, to: &str) -> Result<()> {
-        let (source, (folder, name)) = (self.look_up(from).node, self.place(to));
+        let source = self.look_up(from).node;
+        let (folder, name) = self.place(to);
         self.ask(opcode::LINK, folder, &[source.as_bytes(), &name]).map(drop)
     }
 }

@@ -161,7 +161,8 @@ mod tests {
     #[test]
     fn only_a_branch_that_is_not_checked_out_unseen_can_be_moved_or_deleted() {
         let repository = Repository::new();
-        let (mut guest, older) = (repository.guest("main"), repository.run("git rev-parse HEAD~"));
+        let mut guest = repository.guest("main");
+        let older = repository.run("git rev-parse HEAD~");
         for (branch, expected) in [("0/refs/heads/feature", REFUSED), ("0/refs/heads/spare", Ok(()))] {
             let outcomes = [replace(&mut guest, branch, &older), guest.write(branch, &older), guest.unlink(branch)];
             assert_eq!(outcomes, [expected; 3], "{branch}");

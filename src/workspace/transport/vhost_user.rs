@@ -10,6 +10,7 @@ use std::os::fd::AsRawFd;
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
+use tracing::{debug, warn};
 use vhost::vhost_user::message::{VhostTransferStateDirection, VhostTransferStatePhase};
 use vhost::vhost_user::{Listener, VhostUserProtocolFeatures, VhostUserVirtioFeatures};
 use vhost_user_backend::{VhostUserBackendMut, VhostUserDaemon, VringMutex, VringState, VringT};
@@ -58,25 +59,32 @@ pub fn connect(private: &File) -> io::Result<(UnixListener, UnixStream)> {
 
 /// Serves the one VM that is waiting on `listener`, until it hangs up.
 pub fn serve(server: Server, listener: UnixListener, control: UnixStream) -> Result<()> {
-    let (memory, retry_timer) = (GuestMemoryAtomic::new(GuestMemoryMmap::new()), TimerFd::new()?);
+    let memory = GuestMemoryAtomic::new(GuestMemoryMmap::new());
+    let retry_timer = TimerFd::new()?;
     let timer_descriptor = retry_timer.as_raw_fd();
     let device = Device { server, memory: memory.clone(), parked: HashMap::new(), retry_timer };
     let failed = |error: vhost_user_backend::Error| anyhow!("{error}");
     let device = Arc::new(Mutex::new(device));
     let lent = device.clone();
     std::thread::spawn(move || {
-        crate::control::serve(control, |work| {
+        let ended = crate::control::serve(control, |work| {
             let mut device = lock(&lent);
             work(&mut device.server);
             exit_if_broken(device.complete_parked());
-        })
+        });
+        let Err(error) = ended else { return };
+        if error.downcast_ref::<io::Error>().is_some_and(|error| error.kind() == io::ErrorKind::UnexpectedEof) {
+            debug!("the supervisor has closed the control socket");
+        } else {
+            warn!("the file server's control socket has failed: {error:#}");
+        }
     });
     let watched = device.clone();
     std::thread::spawn(move || {
         loop {
             std::thread::sleep(WRITER_IDLE_TIMEOUT);
             if let Err(error) = lock(&watched).server.flush_idle() {
-                eprintln!("sbx file-server: cannot update the record of changes: {error}");
+                warn!(%error, "cannot update the record of changes");
             }
         }
     });
@@ -97,7 +105,7 @@ pub fn serve(server: Server, listener: UnixListener, control: UnixStream) -> Res
 
 fn exit_if_broken(outcome: Result<()>) {
     if let Err(error) = outcome {
-        // The supervisor sees us end, and stops the VM.
+        // The supervisor sees this process end, and stops the VM.
         eprintln!("sbx file-server: the guest broke its queue: {error}");
         std::process::exit(1);
     }
@@ -105,7 +113,8 @@ fn exit_if_broken(outcome: Result<()>) {
 
 /// What the guest gave to read, and the room that it gave for the reply.
 fn buffers<'a>(memory: &'a GuestMemoryMmap, descriptors: &[Descriptor]) -> Result<(Buffers<'a>, Buffers<'a>)> {
-    let (mut given, mut room) = (Buffers::default(), Buffers::default());
+    let mut given = Buffers::default();
+    let mut room = Buffers::default();
     for descriptor in descriptors {
         let buffers = if descriptor.is_write_only() { &mut room } else { &mut given };
         for slice in GuestMemoryBackend::get_slices(memory, descriptor.addr(), descriptor.len() as usize) {
@@ -125,7 +134,8 @@ fn complete(ring: &mut VringState, head: u16, length: usize) -> Result<()> {
 
 impl Device {
     fn drain(&mut self, shared_ring: &VringMutex) -> Result<()> {
-        let (memory, mut ring) = (self.memory.memory(), shared_ring.get_mut());
+        let memory = self.memory.memory();
+        let mut ring = shared_ring.get_mut();
         if !ring.get_queue().ready() {
             return Ok(());
         }
@@ -163,7 +173,7 @@ impl Device {
         for (ticket, reply) in self.server.take_late_replies() {
             let Some(parked) = self.parked.remove(&ticket) else { continue };
             let mut ring = parked.ring.get_mut();
-            // Every wait is ended before a guest is held still, so a queue that has stopped has been reset.
+            // Every wait is ended before a guest is paused, so a queue that has stopped has been reset.
             if ring.get_queue().ready() {
                 let length = buffers(&memory, &parked.descriptors)?.1.copy_in(reply.as_bytes());
                 complete(&mut ring, parked.head, length)?;
@@ -200,7 +210,7 @@ impl VhostUserBackendMut for Device {
     fn features(&self) -> u64 {
         let virtio: u64 =
             [VIRTIO_F_VERSION_1, VIRTIO_RING_F_INDIRECT_DESC, VIRTIO_RING_F_EVENT_IDX].iter().map(|bit| 1 << bit).sum();
-        // QEMU saves a guest only if its writes could be logged. It never asks for that of one that is held still.
+        // QEMU saves a guest only if its writes could be logged. It never asks for that of one that is paused.
         virtio | (VhostUserVirtioFeatures::PROTOCOL_FEATURES | VhostUserVirtioFeatures::LOG_ALL).bits()
     }
 
@@ -209,7 +219,7 @@ impl VhostUserBackendMut for Device {
         Features::MQ | Features::REPLY_ACK | Features::LOG_SHMFD | Features::DEVICE_STATE
     }
 
-    /// QEMU gets none: the supervisor asks for the state itself, whichever the back end.
+    /// QEMU gets none: the supervisor asks for the state itself, whichever the backend.
     fn set_device_state_fd(
         &mut self,
         _: VhostTransferStateDirection,

@@ -179,7 +179,9 @@ impl Repository<'_> {
         if !self.plans.contains_key(&*path) && heads.now == heads.wanted {
             return;
         }
-        let (journal, force, has_ref_conflict) = (self.journal, self.force, self.has_ref_conflict(git));
+        let journal = self.journal;
+        let force = self.force;
+        let has_ref_conflict = self.has_ref_conflict(git);
         let reftable_goes_back = self.plans.get(&*self.common.join("reftable/tables.list")).is_some_and(Plan::changes);
         let staging = self.staging(git, heads);
         let plan = self.plan(&path);

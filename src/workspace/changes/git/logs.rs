@@ -26,7 +26,8 @@ impl Repository<'_> {
             _ => journal.read(path, entry, MAX_FILE).ok().map(|bytes| reflog::lines(&bytes)),
         };
         let plan = self.plan(path);
-        let (mut now, segments) = (lines(&plan.now)?, plan.segments.clone());
+        let mut now = lines(&plan.now)?;
+        let segments = plan.segments.clone();
         for segment in segments.iter().rev() {
             let Some(before) = lines(&segment.before) else { continue };
             let after = lines(&segment.after).unwrap_or_default();
@@ -55,7 +56,8 @@ impl Repository<'_> {
     /// Stashes are a list, in which the user's own may have come and gone since.
     /// Returns those of the user's that come back.
     pub(super) fn amend_stash(&mut self) -> Vec<String> {
-        let (tip, log) = (self.common.join("refs/stash"), self.common.join("logs/refs/stash"));
+        let tip = self.common.join("refs/stash");
+        let log = self.common.join("logs/refs/stash");
         let Some(plan) = self.plans.get(&*log) else { return Vec::new() };
         let present = reflog::lines(&self.journal.read(&log, &plan.now, MAX_FILE).unwrap_or_default());
         // A stash of the agent's may have work of the user's, so it goes only once every file is back.

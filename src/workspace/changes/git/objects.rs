@@ -64,7 +64,9 @@ impl Ancestors {
         while !self.seen.contains(&id) {
             let Some(next) = self.pending.pop_front() else { return false };
             if let Some(ObjectRef::Commit(commit)) = decode(store, next, &mut buffer) {
-                commit.parents().for_each(|parent| self.add(parent));
+                for parent in commit.parents() {
+                    self.add(parent);
+                }
             }
         }
         true
@@ -80,7 +82,8 @@ impl Objects {
         if odd.any(|(path, _)| journal.present(path).is_ok_and(|now| is_trap(now.kind()))) {
             return None;
         }
-        let (folder, hash) = (journal.folders.open(&store).ok()?, hash_kind(&journal.folders, git));
+        let folder = journal.folders.open(&store).ok()?;
+        let hash = hash_kind(&journal.folders, git);
         let shallow = journal.folders.read(&common.join("shallow"), crate::git::MAX_FILE).unwrap_or_default();
         let packs = journal.folders.list(&common.join("objects/pack")).unwrap_or_default();
         let mut objects = Self {
@@ -133,7 +136,9 @@ impl Objects {
     }
 
     fn is_complete(&mut self, tip: ObjectId) -> Option<()> {
-        let (mut seen, mut pending, mut buffer) = (HashSet::new(), vec![tip], Vec::new());
+        let mut seen = HashSet::new();
+        let mut pending = vec![tip];
+        let mut buffer = Vec::new();
         while let Some(id) = pending.pop() {
             if self.complete.contains(&id) || !seen.insert(id) {
                 continue;
@@ -142,7 +147,9 @@ impl Objects {
                 ObjectRef::Commit(_) if self.in_use.contains(&self.store, id) => {}
                 ObjectRef::Commit(commit) => {
                     pending.extend(commit.parents().filter(|_| !self.shallow.contains(&id)));
-                    pending.extend((!self.is_partial).then(|| commit.tree()));
+                    if !self.is_partial {
+                        pending.push(commit.tree());
+                    }
                 }
                 ObjectRef::Tag(tag) => pending.push(tag.target()),
                 ObjectRef::Tree(tree) => {
@@ -164,12 +171,15 @@ impl Objects {
     /// A commit's files, as an index would have them. Those of no commit are none.
     pub fn files(&mut self, commit: Option<&str>) -> Option<Rc<Files>> {
         let Some(commit) = commit else { return Some(Rc::default()) };
-        let (id, mut buffer) = (id_of(commit)?, Vec::new());
+        let id = id_of(commit)?;
+        let mut buffer = Vec::new();
         if let Some(known) = self.trees.get(&id) {
             return Some(known.clone());
         }
         let root = decode(&self.store, id, &mut buffer)?.into_commit()?.tree();
-        let (mut files, mut count, mut pending) = (Files::new(), 0, vec![(BString::default(), root)]);
+        let mut files = Files::new();
+        let mut count = 0;
+        let mut pending = vec![(BString::default(), root)];
         while let Some((folder, tree)) = pending.pop() {
             if tree.is_empty_tree() {
                 continue;

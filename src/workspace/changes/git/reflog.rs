@@ -33,8 +33,10 @@ pub fn with_removed_lines(
     now: &[Line],
     mut can_return: impl FnMut(&[u8]) -> bool,
 ) -> Vec<Line> {
-    let (kept, present) = (identities(after), identities(now));
-    let (mut returning, mut previous) = (HashMap::<Option<&[u8]>, Vec<Line>>::new(), None);
+    let kept = identities(after);
+    let present = identities(now);
+    let mut returning = HashMap::<Option<&[u8]>, Vec<Line>>::new();
+    let mut previous = None;
     for line in before {
         if present.contains(identity(line)) {
             previous = Some(identity(line));
@@ -52,7 +54,8 @@ pub fn with_removed_lines(
 
 /// `now`, without the lines that came between `before` and `after`.
 pub fn without_added_lines(before: &[Line], after: &[Line], now: &[Line]) -> Vec<Line> {
-    let (old, new) = (identities(before), identities(after));
+    let old = identities(before);
+    let new = identities(after);
     now.iter().filter(|line| old.contains(identity(line)) || !new.contains(identity(line))).cloned().collect()
 }
 
@@ -81,7 +84,9 @@ mod tests {
         let log = |names: &str| {
             chained(&Vec::from_iter(names.chars().map(|name| format!("0 {name} who\twhy\n").into_bytes())))
         };
-        let (before, after, now) = (log("abc"), log("acx"), log("acxu"));
+        let before = log("abc");
+        let after = log("acx");
+        let now = log("acxu");
         let undone = with_removed_lines(&before, &after, &without_added_lines(&before, &after, &now), |_| true);
         assert_eq!(chained(&undone), log("abcu"));
     }

@@ -22,7 +22,8 @@ impl Recorder {
             return None;
         }
         let Ok(Some(found)) = self.folders.metadata(path) else { return Some(Arc::default()) };
-        let (identity, stamp) = (Identity::of(&found), Stamp::of(&found));
+        let identity = Identity::of(&found);
+        let stamp = Stamp::of(&found);
         let mut cache = sbx_base::sync::lock(&self.packed.0);
         if cache.as_ref().is_none_or(|cached| (cached.0, cached.1) != (identity, stamp)) {
             let refs = parse_packed(&self.folders.read(path, MAX_FILE).unwrap_or_default());

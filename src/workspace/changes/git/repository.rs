@@ -113,7 +113,9 @@ impl Repository<'_> {
         let paths = self.paths(GitFile::Reftable);
         let list = self.common.join("reftable/tables.list");
         if self.plans.get(&*list).is_some_and(|plan| plan.conflict.is_some()) {
-            paths.iter().filter(|path| path.0 != list).for_each(|path| self.plan(path).leave(None));
+            for path in paths.iter().filter(|path| path.0 != list) {
+                self.plan(path).leave(None);
+            }
         } else if let Some(plan) = self.plans.get_mut(&*list) {
             plan.is_counted = true;
         }
@@ -121,7 +123,8 @@ impl Repository<'_> {
 
     /// Refs come back as loose files, so `packed-refs` only has to lose those that go.
     fn amend_packed_refs(&mut self) {
-        let (journal, common) = (self.journal, self.common);
+        let journal = self.journal;
+        let common = self.common;
         let path = common.join("packed-refs");
         let refs = self.paths(GitFile::Ref);
         let plan = self.plan(&path);

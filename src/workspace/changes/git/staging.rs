@@ -80,9 +80,12 @@ pub fn undo_entries(
     let start = deletion.map_or(&plan.now, |deletion| &deletion.before).clone();
     let mut index = parse(&start)?;
     let unchanged = index.files.clone();
-    let (head_now, head_wanted) = (objects.files(heads.now.as_deref())?, objects.files(heads.wanted.as_deref())?);
+    let head_now = objects.files(heads.now.as_deref())?;
+    let head_wanted = objects.files(heads.wanted.as_deref())?;
     let earlier = Vec::from_iter(heads.earlier.iter().filter_map(|commit| objects.files(Some(commit))));
-    let (mut conflicts, mut resolved, mut checked_out) = (BTreeSet::new(), BTreeSet::new(), Vec::new());
+    let mut conflicts = BTreeSet::new();
+    let mut resolved = BTreeSet::new();
+    let mut checked_out = Vec::new();
 
     for segment in plan.segments.iter().rev().skip(usize::from(deletion.is_some())) {
         let before = parse(&segment.before)?.files;
@@ -90,7 +93,8 @@ pub fn undo_entries(
         let after = parse(&segment.after).map_or_else(|| Files::clone(&head_now), |after| after.files);
         let head_then = segment.checkout.as_ref().and_then(|checkout| objects.files(checkout.commit_before.as_deref()));
         for file in differing(&before, &after) {
-            let (staged, committed) = (index.files.get(file), head_wanted.get(file));
+            let staged = index.files.get(file);
+            let committed = head_wanted.get(file);
             let has_moved = head_then.as_ref().is_none_or(|then| then.get(file) != committed);
             let was_committed = earlier.iter().any(|commit| commit.get(file) == before.get(file));
             let wanted = if has_moved || was_committed { committed } else { before.get(file) };

@@ -20,16 +20,23 @@ const MAX_COMPARED: u64 = 64 << 20;
 
 /// The repositories that an undo touches, each by the folder that has its refs and objects.
 pub struct Repositories {
-    /// The user's, with the files that have plans, and whether the guest deleted its objects whole.
-    users: BTreeMap<PathBuf, (Vec<(PathKey, GitFile)>, bool)>,
+    users: BTreeMap<PathBuf, UsersRepository>,
     /// The git folders that the guest made, those of worktrees too.
     made: BTreeSet<PathBuf>,
     made_objects: HashSet<gix::ObjectId>,
 }
 
+struct UsersRepository {
+    /// Those that have plans.
+    files: Vec<(PathKey, GitFile)>,
+    /// The guest deleted its objects whole.
+    was_deleted: bool,
+}
+
 impl Repositories {
     pub fn find(journal: &Recorder, plans: &Plans) -> Self {
-        let (mut users, mut made) = (BTreeMap::new(), BTreeSet::new());
+        let mut users = BTreeMap::new();
+        let mut made = BTreeSet::new();
         let is_new = |path: &Path| plans.get(path).is_some_and(Plan::was_absent);
         for path in plans.keys() {
             let Some((git, file)) = classify(&journal.rules, path) else { continue };
@@ -41,8 +48,8 @@ impl Repositories {
                 let was_deleted = || journal.folders.is_absent(&common.join("objects"));
                 users
                     .entry(common.to_owned())
-                    .or_insert_with(|| (Vec::new(), was_deleted()))
-                    .0
+                    .or_insert_with(|| UsersRepository { files: Vec::new(), was_deleted: was_deleted() })
+                    .files
                     .push((path.clone(), file));
             }
         }
@@ -56,14 +63,14 @@ impl Repositories {
             |common: &Path| plans.get(&*common.join("objects")).is_some_and(|plan| plan.wanted.is_folder());
         self.users
             .iter()
-            .filter(move |(common, (_, was_deleted))| *was_deleted && had_objects(common))
+            .filter(move |(common, repository)| repository.was_deleted && had_objects(common))
             .map(|(common, _)| &**common)
     }
 
     /// Takes out the plans for objects. They are carried out first, since the rest is planned by reading objects.
     pub fn take_objects(&self, journal: &Recorder, plans: &mut Plans) -> Plans {
         let mut taken = Plans::new();
-        for (common, (files, was_deleted)) in &self.users {
+        for (common, UsersRepository { files, was_deleted }) in &self.users {
             let mut own = Plans::from_iter(
                 files
                     .iter()
@@ -109,9 +116,10 @@ impl Repositories {
                 staying.push(git.clone());
             }
         }
-        for (common, (files, was_deleted)) in &self.users {
+        for (common, UsersRepository { files, was_deleted }) in &self.users {
             let objects = Objects::open(journal, common);
-            let (was_deleted, made_objects) = (*was_deleted, &self.made_objects);
+            let was_deleted = *was_deleted;
+            let made_objects = &self.made_objects;
             staying.extend(
                 Repository { journal, plans, common, files, objects, made_objects, was_deleted, force }.amend(),
             );
@@ -124,7 +132,9 @@ impl Repositories {
 
 /// A repository that the guest made goes whole, or stays whole if the user has worked in it.
 fn remove_whole(journal: &Recorder, plans: &mut Plans, git: &Path) -> bool {
-    let (mut pending, mut litter, mut is_used) = (vec![git.to_owned()], Vec::new(), false);
+    let mut pending = vec![git.to_owned()];
+    let mut litter = Vec::new();
+    let mut is_used = false;
     while let Some(folder) = pending.pop() {
         for (name, kind) in journal.folders.list(&folder).unwrap_or_default() {
             let path = folder.join(name);

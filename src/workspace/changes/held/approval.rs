@@ -60,7 +60,8 @@ impl Recorder {
 
     /// Whether git would still ignore the hidden files that it ignores now, with `rules` at `path`.
     pub(super) fn keeps_ignored(&self, path: &Path, rules: &[u8]) -> bool {
-        let (folders, outside) = (&self.folders, &self.rules.survey.outside);
+        let folders = &self.folders;
+        let outside = &self.rules.survey.outside;
         let read = |file: PathBuf| if file == path { rules.into() } else { ignore::rules_in(folders, &file) };
         let hidden = ignore::folder_ruled_by(path).map(|folder| self.masks().concealed_beneath(folder));
         hidden.iter().flatten().all(|file| {
@@ -88,7 +89,8 @@ impl Recorder {
     pub(in crate::changes) fn withdraw_approval(&self, path: &Path) -> Option<()> {
         let host = self.folders.metadata(path).ok()??;
         self.guards(path, host.kind()).filter(|_| self.rules.git_folder_of(path).is_none())?;
-        let (worktree, bytes) = (self.masks().worktree_of(path)?, self.folders.read(path, MAX_COMMITTED).ok()?);
+        let worktree = self.masks().worktree_of(path)?;
+        let bytes = self.folders.read(path, MAX_COMMITTED).ok()?;
         let kind = Candidate { mode: host.mode, bytes: &bytes }.entry_kind()?;
         let entry = Entry { kind, id: worktree.store().id_of(Kind::Blob, &bytes)? };
         worktree.repository.withdraw(&self.folders, worktree.name_of(path)?, entry)
@@ -179,7 +181,8 @@ impl Recorder {
         is_harmless || (self.is_approved(path, new) && self.unapproved_among(&self.newly_run_by(path, new)).is_empty())
     }
 
-    /// Taking away the user's hook or setting is theirs to allow. One that the guest made, and git does not have, may go.
+    /// Taking away the user's hook or setting is theirs to allow. One that the guest made, and git does not have, may
+    /// go.
     pub fn is_harmless_to_remove(&self, path: &Path, why: &Guarded<'_>) -> bool {
         let is_tracked = |worktree: Worktree| {
             let index = self.masks().hosts_index(&worktree);
@@ -246,13 +249,14 @@ impl Recorder {
     /// Notes that the host has had both versions of each trigger among `changes`, so that either may come back.
     pub(super) fn approve(&self, worktree: &Worktree, changes: &[Difference]) {
         for change in changes {
-            let (path, name) = (worktree.path_of(change.path.as_ref()), change.path.as_ref());
+            let path = worktree.path_of(change.path.as_ref());
+            let name = change.path.as_ref();
             for entry in [change.old, change.new].into_iter().flatten() {
                 let is_trigger =
                     matches!(self.guards(&path, FileType::from_raw_mode(entry.mode().into())), Some(Guarded::Listed));
                 if is_trigger && !worktree.repository.is_committed(&self.folders, name, entry) {
                     // Without the note, that version is only held once more.
-                    let _ = worktree.repository.approve(&self.folders, name, entry);
+                    worktree.repository.approve(&self.folders, name, entry);
                 }
             }
         }

@@ -2,7 +2,7 @@
 
 use super::approval::{Candidate, MAX_COMMITTED};
 use crate::changes::{Intent, OverlayEntry, OverlayKind, Recorder, beneath};
-use crate::copy::land;
+use crate::copy::{Durability, land};
 use crate::git::refs::id_of;
 use crate::git::{Worktree, pointer_target};
 use crate::guard::Guarded;
@@ -37,8 +37,10 @@ impl Recorder {
 
     fn auto_apply_file(&mut self, path: &Path) -> Result<()> {
         let Some(held @ OverlayEntry { object: Some(object), origin, .. }) = self.held_at(path) else { return Ok(()) };
-        let (source, host) = (self.blob_store.open(object)?, self.folders.metadata(path)?);
-        let (ours, visibility) = (source.metadata()?, self.visibility(path));
+        let source = self.blob_store.open(object)?;
+        let host = self.folders.metadata(path)?;
+        let ours = source.metadata()?;
+        let visibility = self.visibility(path);
         let is_of_placeholder = origin.stamp.is_none() && origin.copy.is_some() && origin.replacement.is_none();
         let is_in_the_way = host.is_some_and(|host| host.kind().is_dir())
             || self.is_irregular(path, ours.kind())
@@ -91,7 +93,8 @@ impl Recorder {
         }
         let is_unseen = visibility != Visibility::Shown;
         self.around_unseen(&[(path, Intent::Destroy)], is_unseen, |folders| {
-            land(folders, path, &source, ours.mode, checked.as_deref(), false).map(|()| copy_time(folders, path, &ours))
+            land(folders, path, &source, ours.mode, checked.as_deref(), Durability::Buffered)
+                .map(|()| copy_time(folders, path, &ours))
         })?;
         self.end_hold(path)
     }
@@ -111,7 +114,8 @@ impl Recorder {
 
     /// Whether the user's own commits, on which `commit` is built or from which it is being rebased, lack this file.
     fn is_absent_by_the_user(&self, worktree: &Worktree, commit: ObjectId, path: &Path) -> bool {
-        let (repository, store) = (&worktree.repository, worktree.store());
+        let repository = &worktree.repository;
+        let store = worktree.store();
         let lacks_it = |commit: ObjectId| {
             store
                 .tree_of(Some(commit))
@@ -130,11 +134,12 @@ impl Recorder {
         let held = Vec::from_iter(held.filter(|path| self.rules.git_folder_of(path).is_none()));
         for path in held.iter().rev() {
             match self.held_at(path) {
-                // If that fails, it simply stays held.
                 Some(OverlayEntry { object: Some(_), .. })
                     if !self.being_written.contains(&**path) && !self.ledger.is_users && !self.is_kept_work(path) =>
                 {
-                    _ = self.auto_apply_file(path)
+                    if let Err(error) = self.auto_apply_file(path) {
+                        tracing::warn!(%error, ?path, "cannot check a held change, so it stays held");
+                    }
                 }
                 Some(OverlayEntry { object: None, origin, .. })
                     if self.visibility(path) == Visibility::Shown

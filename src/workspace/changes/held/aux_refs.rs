@@ -1,4 +1,4 @@
-//! Auxiliary refs are held with the commit that they name: tags, remote branches, reflogs, `ORIG_HEAD` and rebase state.
+//! Holds auxiliary refs with the commit that they name: tags, remote branches, reflogs, `ORIG_HEAD`, rebase state.
 //!
 //! From those, the user's `git reset origin/main` or `git rebase --abort` would check the commit out.
 
@@ -90,8 +90,7 @@ impl Recorder {
             && let Some(repository) = repository
             && self.kept_commits.values().all(|commit| *commit != kept)
         {
-            // Mostly there is no such ref.
-            let _ = self.remove_keeping_ref(&repository, kept);
+            self.remove_keeping_ref(&repository, kept);
         }
         self.end_hold(path)
     }

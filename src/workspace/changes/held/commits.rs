@@ -6,7 +6,7 @@ use super::pointers::Pointer;
 use super::release::keeping_ref;
 use crate::changes::outcome::{Applied, Conflict};
 use crate::changes::{Intent, OverlayEntry, Recorder, Shown};
-use crate::copy::{Source, land_from, make_folders};
+use crate::copy::{Durability, Source, land_from, make_folders};
 use crate::git::refs::{branch_of, id_of, parse_ref};
 use crate::git::{Difference, Entry, Index, Worktree, common_folder};
 use crate::mask::Visibility;
@@ -84,10 +84,12 @@ impl Recorder {
     }
 
     pub(in crate::changes) fn describe_commits(&self, path: &Path, held: &OverlayEntry) -> Option<HeldCommits> {
-        let (commit, moving) = (self.held_commit(path, held)?, self.moving_with(path));
+        let commit = self.held_commit(path, held)?;
+        let moving = self.moving_with(path);
         let any = || self.checkouts(common_folder(self.pointer(path)?.0)).into_iter().next();
         let worktree = moving.as_ref().map(|(worktree, _)| worktree.clone()).or_else(any)?;
-        let (repository, store) = (&worktree.repository, worktree.store());
+        let repository = &worktree.repository;
+        let store = worktree.store();
         let base = self.base_value(held).and_then(|value| id_of(&value)).or(self.hosts_commit(&worktree));
         let (changes, placement) = match moving {
             Some(_) => (Self::changes_between(&worktree, [base, Some(commit)])?, Placement::CheckedOut),
@@ -150,7 +152,9 @@ impl Recorder {
             let has_folder = make_folders(&self.folders, folder).and_then(|()| self.folders.list(folder)).is_ok();
             let Some(blob) = worktree.store().blob(new.id).filter(|_| has_folder) else { continue };
             let source = Source::of(&blob, new.mode());
-            self.around(&[(&path, Intent::Destroy)], |folders| land_from(folders, &path, &source, new.mode(), true))?;
+            self.around(&[(&path, Intent::Destroy)], |folders| {
+                land_from(folders, &path, &source, new.mode(), Durability::Synced)
+            })?;
             self.guard_what_it_runs(&path)?;
             self.follow_host(&path)?;
         }
@@ -229,7 +233,9 @@ impl Recorder {
             }
             self.check_out(worktree, &changes)?;
         }
-        [shown, commit].into_iter().for_each(|kept| self.stop_keeping(path, Some(kept)));
+        for kept in [shown, commit] {
+            self.stop_keeping(path, Some(kept));
+        }
         self.release_git(git)?;
         Ok(if commit == shown { Applied::Whole } else { Applied::Merged })
     }

@@ -26,7 +26,8 @@ enum WorkState {
 impl Recorder {
     /// `indexes` are the host's as it was last looked at and as it is, if it has changed.
     fn work_state(&self, worktree: &Worktree, change: &Difference, indexes: Option<[&Index; 2]>) -> Option<WorkState> {
-        let (name, path) = (change.path.as_ref(), worktree.path_of(change.path.as_ref()));
+        let name = change.path.as_ref();
+        let path = worktree.path_of(change.path.as_ref());
         let blob = |entry: Entry| worktree.store().blob(entry.id);
         let whole = || Some(WorkState::Discarded(change.new.map_or(Some(None), |new| blob(new).map(Some))?));
         let Some(old) = change.old else {
@@ -91,7 +92,8 @@ impl Recorder {
     pub(super) fn is_kept_work(&self, path: &Path) -> bool {
         let is_unapproved = || {
             let file = self.blob_store.open(self.held_at(path)?.object?).ok()?;
-            let (mode, bytes) = (file.metadata().ok()?.mode, file.read(MAX_COMMITTED).ok()?);
+            let mode = file.metadata().ok()?.mode;
+            let bytes = file.read(MAX_COMMITTED).ok()?;
             Some(!self.is_approved(path, Candidate { mode, bytes: &bytes }))
         };
         // A script stops being a trigger in the middle of a checkout of a commit that does not run it.

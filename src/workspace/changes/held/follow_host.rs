@@ -49,7 +49,8 @@ impl Recorder {
 
     fn follow_file(&mut self, path: &Path) -> Result<()> {
         let Some(OverlayEntry { object: Some(object), origin, .. }) = self.held_at(path) else { return Ok(()) };
-        let (host, ours) = (self.folders.metadata(path)?, self.blob_store.open(object)?.metadata()?);
+        let host = self.folders.metadata(path)?;
+        let ours = self.blob_store.open(object)?.metadata()?;
         let base = origin.copy.and_then(|copy| self.object_content(copy));
         let is_of_placeholder = origin.stamp.is_none() && base.is_some() && origin.replacement.is_none();
         let seen = match origin.replacement {
@@ -111,7 +112,8 @@ impl Recorder {
         parse_ref(&self.object_content(held.origin.copy?)?)
     }
 
-    /// The guest goes back to the host's `HEAD` and index. Its files stay as they are, and its commits wait for `apply`.
+    /// The guest goes back to the host's `HEAD` and index. Its files stay as they are, and its commits wait for
+    /// `apply`.
     fn leave_checkout(&mut self, worktree: &Worktree) -> Result<()> {
         let head = worktree.git.join("HEAD");
         let heads = [self.held_at(&head).and_then(|held| self.base_value(&held)), self.ref_value(&head)];
@@ -180,7 +182,11 @@ impl Recorder {
         let checkout = affected.filter(|(_, [is_guests, _])| *is_guests).map(|(worktree, _)| worktree);
         let logs = self.pointer(path).and_then(|(git, _)| reflog_of(git, path));
         for log in logs.into_iter().chain(checkout.map(|worktree| worktree.git.join("logs/HEAD"))) {
-            old.filter(|old| *old != merged).map_or(Ok(()), |old| self.log_merge(&log, [old, merged]))?;
+            if let Some(old) = old
+                && old != merged
+            {
+                self.log_merge(&log, [old, merged])?;
+            }
         }
         let Some(worktree) = checkout else { return Ok(()) };
         let changes = Self::changes_between(worktree, [old, Some(merged)]);
@@ -196,7 +202,8 @@ impl Recorder {
         if !self.keep_discarded_work(worktree)? {
             return self.leave_checkout(worktree);
         }
-        let (path, hash) = (worktree.git.join("index"), worktree.store().hash);
+        let path = worktree.git.join("index");
+        let hash = worktree.store().hash;
         let edited = || {
             let parse = |bytes: Option<Vec<u8>>| {
                 bytes.map_or(Some(Index::empty(hash)), |bytes| worktree.parse_index(&self.folders, &bytes))

@@ -101,8 +101,8 @@ impl Recorder {
     /// What the host has at `path` now is no news to the change that is held there.
     fn note_host(&mut self, path: &Path) -> Result<()> {
         let base = self.folders.metadata(path)?.as_ref().map(Stamp::of);
-        self.held_at(path)
-            .map_or(Ok(()), |held| self.record(&Event::Shadow(path.into(), Some(OverlayEntry { base, ..held }))))
+        let Some(held) = self.held_at(path) else { return Ok(()) };
+        self.record(&Event::Shadow(path.into(), Some(OverlayEntry { base, ..held })))
     }
 
     /// What the guest sees at `path` as a change to it begins to be held.
@@ -137,7 +137,7 @@ impl Recorder {
         };
         let limit = if pointer.is_some() || self.aux_ref(path).is_some() { MAX_FILE } else { MAX_CHECKED };
         let is_copied = !host.kind().is_dir() && host.size <= limit;
-        let copy = is_copied.then(|| self.blob_store.add(&self.folders.open(path)?, 0o600, None)).transpose()?;
+        let copy = if is_copied { Some(self.blob_store.add(&self.folders.open(path)?, 0o600, None)?) } else { None };
         Ok(Origin { stamp, copy: copy.map(|(object, _)| object), replacement })
     }
 
@@ -145,19 +145,23 @@ impl Recorder {
     fn hold_anew(&mut self, path: &Path, bytes: Option<&[u8]>, mode: u16) -> Result<()> {
         let made = bytes.map(|bytes| self.blob_store.put(&Source::of(bytes, mode), mode)).transpose()?;
         let (object, file) = made.map_or((None, None), |(object, file)| (Some(object), file));
-        let (old, host) = (self.ledger.shadows.get(path).copied(), self.folders.metadata(path)?);
+        let old = self.ledger.shadows.get(path).copied();
+        let host = self.folders.metadata(path)?;
         let identity =
             |object: Option<Object>| Some(Identity::of(&self.blob_store.open(object?).ok()?.metadata().ok()?));
         let seen = identity(old.and_then(|old| old.object)).or(host.as_ref().map(Identity::of));
         let effect = seen.zip(identity(object)).map(|(old, new)| Effect::Became(old, new, file));
         let run = self.held_at(path).map_or(self.ledger.run, |old| old.run);
         self.drop_superseded(path)?;
-        let (origin, base) = (self.origin(path, host.as_ref())?, host.as_ref().map(Stamp::of));
+        let origin = self.origin(path, host.as_ref())?;
+        let base = host.as_ref().map(Stamp::of);
         self.record(&Event::Shadow(
             path.into(),
             Some(OverlayEntry { kind: OverlayKind::Held, object, base, run, origin }),
         ))?;
-        old.iter().flat_map(OverlayEntry::objects).for_each(|object| self.blob_store.remove(object));
+        for object in old.iter().flat_map(OverlayEntry::objects) {
+            self.blob_store.remove(object);
+        }
         self.effects.extend(effect);
         Ok(())
     }
@@ -182,7 +186,9 @@ impl Recorder {
     fn end_superseded(&mut self, path: &Path) -> Result<()> {
         let Some(old) = self.ledger.superseded.get(path).copied() else { return Ok(()) };
         self.record(&Event::Superseded(path.into(), None))?;
-        old.objects().for_each(|object| self.blob_store.remove(object));
+        for object in old.objects() {
+            self.blob_store.remove(object);
+        }
         Ok(())
     }
 

@@ -109,8 +109,8 @@ impl Recorder {
 
     /// Whether the commits that the todo list at `path` gains with this text may be picked.
     pub(super) fn admits_picks(&self, git: &Path, path: &Path, text: &[u8]) -> bool {
-        let (hosts, repository) =
-            (self.folders.read(path, MAX_FILE).unwrap_or_default(), self.repositories.open(&self.folders, git));
+        let hosts = self.folders.read(path, MAX_FILE).unwrap_or_default();
+        let repository = self.repositories.open(&self.folders, git);
         let known = HashSet::<_>::from_iter(rebase_todo::picks(&hosts));
         let is_admitted = |id| known.contains(&id) || repository.as_ref().is_some_and(|it| self.admits_object(it, id));
         !self.checks_names_in(git) || rebase_todo::picks(text).all(is_admitted)

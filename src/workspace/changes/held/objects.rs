@@ -4,7 +4,7 @@
 //! a version in the blob store, which is checked when it is closed. One that fails stays the guest's own.
 
 use crate::changes::{Intent, OverlayEntry, OverlayKind, Recorder};
-use crate::copy::land;
+use crate::copy::{Durability, land};
 use crate::git::integrity::{self, StoreFile};
 use crate::mask::Visibility;
 use rustix::fs::AtFlags;
@@ -82,7 +82,9 @@ impl Recorder {
                 Verdict::Forged | Verdict::Unchecked => return Ok(()),
                 Verdict::Genuine => {
                     let mode = source.metadata()?.mode;
-                    self.around(&[(path, Intent::Destroy)], |folders| land(folders, path, &source, mode, None, false))?
+                    self.around(&[(path, Intent::Destroy)], |folders| {
+                        land(folders, path, &source, mode, None, Durability::Buffered)
+                    })?
                 }
                 Verdict::Dispensable if self.folders.is_absent(path) => {}
                 // The host's may name what the guest's git has just pruned.

@@ -48,7 +48,8 @@ fn pointer_named(names: &[&str]) -> Option<Pointer> {
 
 /// What the new side stages differently. A path in conflict is listed once for each of its versions.
 fn staged_changes(worktree: &Worktree, old: &Index, new: &Index) -> Option<Vec<Difference>> {
-    let (store, mut changes) = (worktree.store(), Vec::new());
+    let store = worktree.store();
+    let mut changes = Vec::new();
     for name in old.differing(new) {
         let known = Vec::from_iter(old.files.get(name).into_iter().flatten().filter_map(|staged| staged.entry()));
         let change = |new| Difference { path: name.clone(), old: known.first().copied(), new };
@@ -79,8 +80,8 @@ impl Recorder {
         (!is_shared || common_folder(git) == git).then_some((git, pointer))
     }
 
-    /// Whether git would read it as a ref, a reflog, an index or an object, while sbx could not: it is a link or a pipe, or has a
-    /// name that only some file systems take for git's.
+    /// Whether git would read it as a ref, a reflog, an index or an object, while sbx could not: it is a link or a
+    /// pipe, or has a name that only some file systems take for git's.
     pub fn is_irregular(&self, path: &Path, kind: FileType) -> bool {
         let Some((git, file)) = classify(&self.rules, path) else { return false };
         let names = path.strip_prefix(git).map(folded).unwrap_or_default();
@@ -157,7 +158,8 @@ impl Recorder {
     /// The versions of triggers, in the commits before `commit` that no branch has yet, which may not reach the host
     /// unasked. A later commit may have taken one back, but a reset, a rebase or a bisection would put it in place.
     pub(super) fn unapproved_on_the_way(&self, worktree: &Worktree, commit: ObjectId) -> Option<Vec<Difference>> {
-        let (repository, store) = (&worktree.repository, worktree.store());
+        let repository = &worktree.repository;
+        let store = worktree.store();
         let branches = ref_store::list(&self.folders, &repository.common, "refs/heads").into_values();
         let known = branches.filter_map(|value| id_of(&value)).chain(self.hosts_commit(worktree));
         let new = store.commits_beyond(commit, known.collect(), MAX_CHECKED_COMMITS + 1);
@@ -182,7 +184,8 @@ impl Recorder {
 
     /// What the guest's `HEAD`, branch and index would change in a worktree. `None` if they have to be held.
     pub(super) fn admitted_checkout(&self, worktree: &Worktree, proposed: Proposed<'_>) -> Option<Vec<Difference>> {
-        let (head, index) = (worktree.git.join("HEAD"), worktree.git.join("index"));
+        let head = worktree.git.join("HEAD");
+        let index = worktree.git.join("index");
         let branch = Self::branch_of(worktree, self.guests_ref(&head, proposed));
         let is_there = |path: &Path| {
             proposed.is_some_and(|(own, _)| own == path)
@@ -255,7 +258,8 @@ impl Recorder {
 
     /// The moves of branches and of `HEAD` that a new `packed-refs` or reftable would make. `None` if one must not be.
     pub(super) fn admitted_store(&self, git: &Path, path: &Path, bytes: &[u8]) -> Option<Vec<[Option<ObjectId>; 2]>> {
-        let (new, common) = (self.stored_refs(git, path, bytes)?, common_folder(git));
+        let new = self.stored_refs(git, path, bytes)?;
+        let common = common_folder(git);
         let mut current: Packed = ref_store::list(&self.folders, common, "refs");
         current.extend(ref_store::value(&self.folders, git, "HEAD".as_ref()).map(|head| ("HEAD".into(), head)));
         let stored = self.folders.read(path, MAX_FILE).ok().and_then(|old| self.stored_refs(git, path, &old));

@@ -22,7 +22,9 @@ impl Recorder {
         }
         if let Some(unstaged) = self.pruned_entries(worktree).filter(|entries| !entries.is_empty()) {
             self.edit_guests_index(worktree, |index| {
-                unstaged.iter().for_each(|change| index.stage(change));
+                for change in &unstaged {
+                    index.stage(change);
+                }
                 Some(())
             })?;
         }
@@ -40,10 +42,11 @@ impl Recorder {
 
     /// For each staged file whose blob has gone, the change back to what the guest has committed.
     fn pruned_entries(&self, worktree: &Worktree) -> Option<Vec<Difference>> {
-        let (store, path) = (worktree.store(), worktree.git.join("index"));
+        let store = worktree.store();
+        let path = worktree.git.join("index");
         let bytes = self.held_content(&path).filter(|_| !self.being_written.contains(&*path))?;
-        let (index, tree) =
-            (worktree.parse_index(&self.folders, &bytes)?, store.tree_of(self.guests_commit(worktree, None))?);
+        let index = worktree.parse_index(&self.folders, &bytes)?;
+        let tree = store.tree_of(self.guests_commit(worktree, None))?;
         let pruned = index.files.keys().filter_map(|name| {
             let old = index.entry(name.as_ref()).filter(|it| it.kind != EntryKind::Commit && !it.id.is_empty_blob())?;
             let new = (!store.has(old.id)).then(|| store.entry(tree, name.as_ref()))?;

@@ -29,7 +29,9 @@ fn last_id(log: &[u8]) -> Option<ObjectId> {
 fn are_added(lines: &[Line], old: [&[u8]; 2]) -> Vec<bool> {
     let mut counts = HashMap::<&[u8], [usize; 2]>::new();
     for (side, old) in old.into_iter().enumerate() {
-        old.lines_with_terminator().for_each(|line| counts.entry(identity(line)).or_default()[side] += 1);
+        for line in old.lines_with_terminator() {
+            counts.entry(identity(line)).or_default()[side] += 1;
+        }
     }
     let is_added = |line: &Line| {
         let Some(left) = counts.get_mut(identity(line)).filter(|left| **left != [0, 0]) else { return true };
@@ -64,7 +66,8 @@ impl Recorder {
         if !self.checks_names_in(&repository.common) {
             return lines.concat();
         }
-        let (mut known, mut last) = (HashSet::from_iter(ids_in(before)), last_id(before));
+        let mut known = HashSet::from_iter(ids_in(before));
+        let mut last = last_id(before);
         let is_branch = |name: &Path| self.was_ref(&repository.common.join(name));
         let admitted = lines.iter().filter_map(|line| {
             let mut entry = LogEntry::parse(line)?;
@@ -100,7 +103,8 @@ impl Recorder {
         if ref_of(git, log).is_some_and(|path| self.held_at(&path).is_some()) {
             return Ok(());
         }
-        let (guests, seen) = (reflog::lines(&guests), held.origin.copy.and_then(|copy| self.object_content(copy)));
+        let guests = reflog::lines(&guests);
+        let seen = held.origin.copy.and_then(|copy| self.object_content(copy));
         let seen = seen.unwrap_or_default();
         let added = are_added(&guests, [&self.shown_content(log).unwrap_or_default(), &seen]);
         // It may have gone with its branch, or its folder with another.
@@ -112,7 +116,8 @@ impl Recorder {
         self.land_lines(repository, log, &seen, &guests[newest..])?;
 
         let own = guests.iter().zip(added).filter_map(|(line, is_added)| is_added.then_some(&line[..]));
-        let (own, shown) = (HashSet::<_>::from_iter(own), reflog::lines(&self.shown_content(log).unwrap_or_default()));
+        let own = HashSet::<_>::from_iter(own);
+        let shown = reflog::lines(&self.shown_content(log).unwrap_or_default());
         let is_whole = |line: &[u8]| LogEntry::parse(line).is_some() && ids_in(line).all(|id| repository.store.has(id));
         let mut view = reflog::with_removed_lines(&guests, &[], &shown, |line| own.contains(line) && is_whole(line));
         if view.len() == shown.len() {
@@ -123,19 +128,20 @@ impl Recorder {
         let as_written =
             guests.iter().filter(|line| !hosts.contains(line) && is_whole(line)).map(|line| (identity(line), line));
         let as_written = HashMap::<_, _>::from_iter(as_written);
-        view.iter_mut()
-            .for_each(|line| as_written.get(identity(line)).into_iter().for_each(|own| line.clone_from(own)));
+        for line in &mut view {
+            if let Some(own) = as_written.get(identity(line)) {
+                line.clone_from(own);
+            }
+        }
         if view == guests { self.note_host(log) } else { self.hold_anew(log, Some(&view.concat()), 0o644) }
     }
 
     /// Tells the guest's own reflog of a move that sbx has made for it.
     pub(super) fn log_merge(&mut self, log: &Path, [old, new]: [ObjectId; 2]) -> Result<()> {
         let Some(held) = self.held_at(log).filter(|_| !self.being_written.contains(log)) else { return Ok(()) };
-        let append = |object| {
-            let mut file = self.blob_store.open(object)?.reopen(OFlags::WRONLY | OFlags::APPEND)?;
-            file.write_all(&reflog::own_line(old, new, "merge")).map_err(errno)
-        };
-        held.object.filter(|object| self.blob_store.is_regular(*object)).map_or(Ok(()), append)
+        let Some(object) = held.object.filter(|object| self.blob_store.is_regular(*object)) else { return Ok(()) };
+        let mut file = self.blob_store.open(object)?.reopen(OFlags::WRONLY | OFlags::APPEND)?;
+        file.write_all(&reflog::own_line(old, new, "merge")).map_err(errno)
     }
 
     /// Whether the guest may simply rename `source` to the reflog at `path`, as `git branch -m` and `reflog expire` do.
@@ -148,8 +154,10 @@ impl Recorder {
         };
         let Some(git) = self.reflog_folder(path).filter(is_free) else { return false };
         let only_drops_lines = || {
-            let (new, hosts) = (self.folders.read(source, MAX_FILE).ok()?, self.folders.read(path, MAX_FILE).ok()?);
-            let (lines, known) = (reflog::lines(&new), HashSet::<_>::from_iter(ids_in(&hosts)));
+            let new = self.folders.read(source, MAX_FILE).ok()?;
+            let hosts = self.folders.read(path, MAX_FILE).ok()?;
+            let lines = reflog::lines(&new);
+            let known = HashSet::<_>::from_iter(ids_in(&hosts));
             let is_added = are_added(&lines, [&hosts, b""]).contains(&true) || lines.concat() != new;
             Some(!is_added && ids_in(&new).all(|id| known.contains(&id)))
         };

@@ -12,12 +12,15 @@ use std::collections::HashSet;
 use std::path::Path;
 
 impl Recorder {
-    /// A reftable moves `HEAD` in the same step as the branch, so the files that its checkout deleted are applied first.
+    /// A reftable moves `HEAD` in the same step as the branch, so the files that its checkout deleted are applied
+    /// first.
     pub(super) fn prepare_stack(&mut self, git: &Path, list: &[u8]) -> Result<()> {
         self.restore_tables(git, list)?;
-        if let Some((worktree, commit)) = self.masks().worktree_at(git).zip(self.commit_in_stack(git, list)) {
-            // What fails to apply stays held, and is checked with the refs.
-            let _ = self.auto_apply_worktree(&worktree, Some(commit));
+        if let Some((worktree, commit)) = self.masks().worktree_at(git).zip(self.commit_in_stack(git, list))
+            && let Err(error) = self.auto_apply_worktree(&worktree, Some(commit))
+        {
+            // They are checked with the refs.
+            tracing::warn!(%error, top = ?worktree.top, "cannot check a worktree's held files, so they stay held");
         }
         Ok(())
     }
@@ -52,7 +55,8 @@ impl Recorder {
             reftable::read_logs(&self.folders, git, list.lines().filter(|table| !other.contains(table)))
         };
         // Git merges tables into one, and renames a reflog by writing it again.
-        let (mut added, merged) = (logs_only_in(list, &old)?, logs_only_in(&old, list).unwrap_or_default());
+        let mut added = logs_only_in(list, &old)?;
+        let merged = logs_only_in(&old, list).unwrap_or_default();
         let merged = HashSet::<_>::from_iter(&merged);
         added.retain(|entry| !merged.contains(entry) && entry.0 != b"AUTO_MERGE");
         if added.is_empty() || !self.checks_names_in(git) {

@@ -34,7 +34,8 @@ impl Recorder {
         pointers.collect()
     }
 
-    /// Whether the guest sees other branches or another index than the host, and so cannot tell which objects are in use.
+    /// Whether the guest sees other branches or another index than the host, and so cannot tell which objects are in
+    /// use.
     pub fn has_held_pointers(&self, git: &Path) -> bool {
         !self.held_pointers(common_folder(git)).is_empty()
     }
@@ -111,7 +112,8 @@ impl Recorder {
     /// Whether a pointer that is no part of a host's checkout may have these bytes.
     fn admits_alone(&self, path: &Path, bytes: &[u8]) -> bool {
         let Some((git, pointer)) = self.pointer(path) else { return false };
-        let (repository, value) = (self.repositories.open(&self.folders, git), parse_ref(bytes));
+        let repository = self.repositories.open(&self.folders, git);
+        let value = parse_ref(bytes);
         let commit = value.as_deref().and_then(id_of);
         match (pointer, repository) {
             (Pointer::Head, _) if commit.is_none_or(|commit| commit.is_null()) => value.is_some(),
@@ -202,10 +204,9 @@ impl Recorder {
             return Err(Errno::ROFS);
         }
         // Without the note, its commits no longer count as the user's, which errs on the safe side.
-        let _ = self
-            .repositories
-            .open(&self.folders, git)
-            .map(|it| it.record_move(&self.folders, value.and_then(|it| id_of(&it)), None));
+        if let Some(repository) = self.repositories.open(&self.folders, git) {
+            repository.record_move(&self.folders, value.and_then(|it| id_of(&it)), None);
+        }
         Ok(())
     }
 
@@ -215,10 +216,9 @@ impl Recorder {
             self.rules.survey.git_folders.get(folder).and_then(|git| self.repositories.open(&self.folders, git));
         if let Some(repository) = repository {
             // Without the note they would count as the guest's, which errs on the safe side.
-            repository
-                .tips(&self.folders, "refs/heads")
-                .into_iter()
-                .for_each(|tip| _ = repository.record_move(&self.folders, Some(tip), None));
+            for tip in repository.tips(&self.folders, "refs/heads") {
+                repository.record_move(&self.folders, Some(tip), None);
+            }
         }
     }
 
@@ -317,7 +317,9 @@ impl Recorder {
         if self.kept_commits.get(path) != Some(&commit) {
             self.stop_keeping(path, None);
         }
-        self.kept_commits.extend((!is_hosts).then(|| (path.into(), commit)));
+        if !is_hosts {
+            self.kept_commits.insert(path.into(), commit);
+        }
         Ok(())
     }
 
@@ -329,8 +331,7 @@ impl Recorder {
         };
         for commit in BTreeSet::from_iter(self.kept_commits.remove(path).into_iter().chain(commit)) {
             if self.kept_commits.values().all(|other| *other != commit) {
-                // A ref that stays keeps a commit for too long, and no more.
-                let _ = self.remove_keeping_ref(&repository, commit);
+                self.remove_keeping_ref(&repository, commit);
             }
         }
     }
@@ -343,15 +344,28 @@ impl Recorder {
         }
     }
 
-    pub(super) fn remove_keeping_ref(&self, repository: &Repository, commit: ObjectId) -> Option<()> {
-        let (name, packed) = (keeping_ref(commit), repository.common.join("packed-refs"));
-        if self.packed_refs_at(&packed)?.contains_key(&name) {
-            let _lock = GitLock::take(&self.folders, &packed).ok()?;
-            let rest = without_refs(&self.folders.read(&packed, MAX_FILE).ok()?, &HashSet::from([&*name]));
-            write_file(&self.folders, &packed, &rest, 0o100644).ok()?;
+    /// Often there is no such ref. One that stays keeps a commit for too long, and does no other harm.
+    pub(super) fn remove_keeping_ref(&self, repository: &Repository, commit: ObjectId) {
+        match self.try_remove_keeping_ref(repository, commit) {
+            Ok(()) | Err(Errno::NOENT) => {}
+            Err(error) => tracing::warn!(%error, %commit, "cannot delete the ref that kept a held commit"),
+        }
+    }
+
+    fn try_remove_keeping_ref(&self, repository: &Repository, commit: ObjectId) -> Result<()> {
+        let name = keeping_ref(commit);
+        let packed = repository.common.join("packed-refs");
+        if self.packed_refs_at(&packed).ok_or(Errno::NOENT)?.contains_key(&name) {
+            let _lock = GitLock::take(&self.folders, &packed).map_err(|_| Errno::BUSY)?;
+            let rest = without_refs(&self.folders.read(&packed, MAX_FILE)?, &HashSet::from([&*name]));
+            write_file(&self.folders, &packed, &rest, 0o100644)?;
         }
         let file = repository.common.join(name);
-        self.folders.unlink(&file, AtFlags::empty()).ok()?;
-        file.ancestors().skip(1).take(2).try_for_each(|folder| self.folders.unlink(folder, AtFlags::REMOVEDIR)).ok()
+        self.folders.unlink(&file, AtFlags::empty())?;
+        // Its folders stay while they have other refs.
+        match file.ancestors().skip(1).take(2).try_for_each(|folder| self.folders.unlink(folder, AtFlags::REMOVEDIR)) {
+            Err(Errno::NOTEMPTY) => Ok(()),
+            other => other,
+        }
     }
 }

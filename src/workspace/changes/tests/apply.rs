@@ -3,18 +3,6 @@
 use super::*;
 
 #[test]
-fn apply_adds_keys_to_a_hidden_dotenv_file_and_replaces_nothing_else_that_is_hidden() {
-    let mut project = Project::new();
-    project.write(".env", "KEY=real\n");
-    project.write("tls.pem", "mine\n");
-    project.agent.append(".env", b"KEY=changeme\nNEW=1\n");
-    project.agent.write("tls.pem", b"agent\n");
-    assert_eq!(project.apply(true), [Applied::ByKey(vec!["KEY".into()]), Applied::Refused(Conflict::Hidden)]);
-    assert_eq!((project.read(".env"), project.read("tls.pem")), ("KEY=real\nNEW=1\n".into(), "mine\n".into()));
-    assert_eq!((project.undo(), project.read(".env")), (vec![], "KEY=real\n".into()));
-}
-
-#[test]
 fn apply_merges_with_the_users_settings_and_keeps_their_logins() {
     let mut project = Project::new();
     project.git(&["remote add origin https://me:hush@a.invalid/r"]);
@@ -52,4 +40,23 @@ fn a_held_file_that_turns_harmless_does_not_land_over_the_users_edit() {
     project.agent.git("config --unset core.pager").unwrap();
     assert_eq!(project.git(&["config --local pull.rebase"]), "true\n");
     assert!(project.git(&["config --local --list"]).lines().all(|line| !line.contains("pager")));
+}
+
+#[test]
+fn apply_adds_keys_to_a_hidden_dotenv_file() {
+    let mut project = Project::new();
+    project.write(".env", "KEY=real\n");
+    project.agent.append(".env", b"KEY=changeme\nNEW=1\n");
+    assert_eq!(project.apply(true), [Applied::ByKey(vec!["KEY".into()])]);
+    assert_eq!(project.read(".env"), "KEY=real\nNEW=1\n");
+    assert_eq!((project.undo(), project.read(".env")), (vec![], "KEY=real\n".into()));
+}
+
+#[test]
+fn apply_replaces_no_other_hidden_file() {
+    let mut project = Project::new();
+    project.write("tls.pem", "mine\n");
+    project.agent.write("tls.pem", b"agent\n");
+    assert_eq!(project.apply(true), [Applied::Refused(Conflict::Hidden)]);
+    assert_eq!(project.read("tls.pem"), "mine\n");
 }

@@ -68,7 +68,7 @@ fn to_move_a_large_file_append_to_it_or_change_its_mode_takes_no_copy_either_way
     }
     let restored = project.path("data/big").metadata().unwrap();
     assert_eq!((restored.ino(), restored.mode() & 0o777, project.path("moved").exists()), (inode, 0o644, false));
-    assert!(fs::read(project.path("data/big")).unwrap() == content && project.vault_bytes() < 100);
+    assert!(fs::read(project.path("data/big")).unwrap() == content && project.stored_bytes() < 100);
 }
 
 #[test]
@@ -113,9 +113,11 @@ fn a_small_folder_that_the_agent_moved_comes_back_after_the_user_has_cleared_tha
 #[test]
 fn to_move_a_folder_of_many_small_files_takes_no_copy() {
     let mut project = Project::new();
-    (0..300).for_each(|number| project.write(&format!("many/{number}"), "mine\n"));
+    for number in 0..300 {
+        project.write(&format!("many/{number}"), "mine\n");
+    }
     project.agent.rename("many", "moved");
-    assert_eq!(project.vault_bytes(), 0);
+    assert_eq!(project.stored_bytes(), 0);
     assert_eq!((project.undo(), project.read("many/299")), (vec![], "mine\n".into()));
 }
 
@@ -146,30 +148,13 @@ fn a_long_undo_shows_its_progress() {
     }
 
     for size in [1, 1 << 30] {
-        let (mut project, shown) = (Project::new(), Sizes::default());
+        let mut project = Project::new();
+        let shown = Sizes::default();
         fs::File::create(project.path("sparse")).unwrap().set_len(size).unwrap();
         project.agent.remove("sparse");
         project.changes().undo(&Scope { runs: 1..=1, paths: Vec::new(), force: false }, &shown).unwrap();
         assert_eq!(shown.0.into_inner().unwrap().iter().any(|total| *total >= size), size > 1);
     }
-}
-
-#[test]
-fn a_folder_that_the_agent_locked_is_undone_and_a_path_that_cannot_be_spoils_nothing_else() {
-    let mut project = Project::new();
-    project.write("src/s", "s\n");
-    project.write("lib/l", "l\n");
-    project.agent.remove("a");
-    project.agent.write("src/s", b"x\n");
-    project.agent.set_mode("src", 0o644);
-    project.agent.remove("lib/l");
-    fs::remove_dir(project.path("lib")).unwrap();
-    project.write("lib", "a file now\n");
-    assert_eq!(project.changes().list(Runs::Latest).len(), 4);
-    let left = project.undo();
-    assert!(matches!(&left[..], [(name, Conflict::Failed(_))] if name == "lib/l"), "{left:?}");
-    assert_eq!((project.read("a"), project.read("src/s")), (POEM.into(), "s\n".into()));
-    assert_eq!(project.path("src").metadata().unwrap().permissions().mode() & 0o777, 0o755);
 }
 
 #[test]
@@ -207,5 +192,30 @@ fn recent_runs_go_only_for_want_of_room_and_that_is_said_first() {
     let mut gone = Vec::new();
     project.changes().journal.begin_run(Retention { bytes: 20_000, ..WEEK }, |runs| gone = runs.to_vec()).unwrap();
     assert_eq!((gone, project.kept("a").len()), (Vec::from_iter((1..=12).rev()), 3));
-    assert!(project.vault_bytes() < 20_000);
+    assert!(project.stored_bytes() < 20_000);
+}
+
+#[test]
+fn a_folder_that_the_agent_locked_is_undone() {
+    let mut project = Project::new();
+    project.write("src/s", "s\n");
+    project.agent.write("src/s", b"x\n");
+    project.agent.set_mode("src", 0o644);
+    assert_eq!(project.changes().list(Runs::Latest).len(), 2);
+    assert_eq!((project.undo(), project.read("src/s")), (vec![], "s\n".into()));
+    assert_eq!(project.path("src").metadata().unwrap().permissions().mode() & 0o777, 0o755);
+}
+
+#[test]
+fn a_path_that_cannot_be_undone_spoils_no_other() {
+    let mut project = Project::new();
+    project.write("lib/l", "l\n");
+    project.agent.remove("a");
+    project.agent.remove("lib/l");
+    fs::remove_dir(project.path("lib")).unwrap();
+    project.write("lib", "a file now\n");
+    assert_eq!(project.changes().list(Runs::Latest).len(), 2);
+    let left = project.undo();
+    assert!(matches!(&left[..], [(name, Conflict::Failed(_))] if name == "lib/l"), "{left:?}");
+    assert_eq!(project.read("a"), POEM);
 }

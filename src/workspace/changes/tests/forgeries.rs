@@ -52,7 +52,8 @@ impl Forger {
 #[test]
 fn a_loose_object_cannot_be_given_other_content_by_any_name() {
     let mut forger = Forger::new();
-    let (path, bytes) = (loose(&forger.genuine), fs::read(forger.project.path(&loose(&forger.forged))).unwrap());
+    let path = loose(&forger.genuine);
+    let bytes = fs::read(forger.project.path(&loose(&forger.forged))).unwrap();
     let genuine = fs::read(forger.project.path(&path)).unwrap();
     assert_eq!([&bytes, &genuine].map(|bytes| forger.move_in(bytes, &path)), [Err(Errno::ROFS), Ok(())]);
     let agent = &mut forger.project.agent;
@@ -77,8 +78,10 @@ fn a_loose_object_cannot_be_given_other_content_by_any_name() {
 #[test]
 fn a_folder_of_objects_is_checked_as_it_is_moved_in() {
     let mut forger = Forger::new();
-    let (path, bytes) = (loose(&forger.genuine), fs::read(forger.project.path(&loose(&forger.forged))).unwrap());
-    let ((folder, name), agent) = (path.rsplit_once('/').unwrap(), &mut forger.project.agent);
+    let path = loose(&forger.genuine);
+    let bytes = fs::read(forger.project.path(&loose(&forger.forged))).unwrap();
+    let (folder, name) = path.rsplit_once('/').unwrap();
+    let agent = &mut forger.project.agent;
     agent.rename(folder, "outside");
     agent.rename("outside", folder);
     forger.assert_harmless();
@@ -140,20 +143,6 @@ fn the_guests_gc_leaves_the_host_no_cache_of_its_making_and_no_stale_one() {
 }
 
 #[test]
-fn an_lfs_object_has_to_match_its_name_and_a_resolution_stays_the_guests() {
-    let mut project = Project::new();
-    let id = sbx_base::hash::sha256(b"large\n");
-    let (large, resolution) = (format!(".git/lfs/objects/aa/bb/{id}"), format!(".git/rr-cache/{id}/postimage"));
-    project.write(&large, "large\n");
-    project.write(&resolution, "user\n");
-    [&large, &resolution].into_iter().for_each(|path| project.agent.write(path, b"other\n"));
-    assert_eq!([&large, &resolution].map(|path| project.read(path)), ["large\n", "user\n"]);
-    project.agent.remove(&large);
-    project.agent.write(&large, b"large\n");
-    assert_eq!(project.read(&large), "large\n");
-}
-
-#[test]
 fn a_tree_that_the_index_has_cached_gets_into_no_commit_unless_it_is_true() {
     let mut project = Project::new();
     project.write("tools/.envrc", "forged\n");
@@ -189,7 +178,9 @@ fn a_split_index_is_checked_like_any_other() {
 #[test]
 fn a_sparse_index_can_be_written_anew() {
     let mut project = Project::new();
-    ["in/a", "out/a", ".vscode/tasks.json"].into_iter().for_each(|name| project.write(name, POEM));
+    for name in ["in/a", "out/a", ".vscode/tasks.json"] {
+        project.write(name, POEM);
+    }
     project.git(&["add -A", "commit -qm more", "config index.threads true", "sparse-checkout set --sparse-index in"]);
     project.restart();
     project.agent.append("in/a", b"6\n");
@@ -197,4 +188,25 @@ fn a_sparse_index_can_be_written_anew() {
     assert_eq!(project.git(&["status --short", "ls-files --sparse"]), ".vscode/\na\nin/a\nout/\n");
     project.agent_git(&["sparse-checkout disable"]);
     assert_eq!((project.git(&["status --short", "ls-files -t out"]), project.held()), ("H out/a\n".into(), vec![]));
+}
+
+#[test]
+fn an_lfs_object_has_to_match_its_name() {
+    let mut project = Project::new();
+    let large = format!(".git/lfs/objects/aa/bb/{}", sbx_base::hash::sha256(b"large\n"));
+    project.write(&large, "large\n");
+    project.agent.write(&large, b"other\n");
+    assert_eq!(project.read(&large), "large\n");
+    project.agent.remove(&large);
+    project.agent.write(&large, b"large\n");
+    assert_eq!(project.read(&large), "large\n");
+}
+
+#[test]
+fn a_rerere_resolution_stays_the_guests() {
+    let mut project = Project::new();
+    let resolution = format!(".git/rr-cache/{}/postimage", sbx_base::hash::sha256(b"conflict"));
+    project.write(&resolution, "user\n");
+    project.agent.write(&resolution, b"other\n");
+    assert_eq!(project.read(&resolution), "user\n");
 }

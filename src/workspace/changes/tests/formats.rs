@@ -25,7 +25,8 @@ fn the_fixture_of_a_ledger_is_undone() {
 
 #[test]
 fn a_ledger_of_format_1_is_only_read_while_it_is_served_and_is_migrated_afterwards() {
-    let (fixtures, folder) = (sbx_testing::Fixtures::new(), "home/sandboxes/demo/changes");
+    let fixtures = sbx_testing::Fixtures::new();
+    let folder = "home/sandboxes/demo/changes";
     let as_left = std::time::UNIX_EPOCH + Duration::new(1_798_368_495, 30_887_534);
     fs::set_permissions(fixtures.path("project/notes.txt"), fs::Permissions::from_mode(0o644)).unwrap();
     fs::File::open(fixtures.path("project/notes.txt")).unwrap().set_modified(as_left).unwrap();

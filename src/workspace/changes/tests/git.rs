@@ -45,7 +45,9 @@ fn what_the_user_had_staged_is_staged_again_once_the_agents_commit_of_everything
 fn what_the_user_had_staged_is_staged_again_once_the_agents_amend_is_undone() {
     for commits_before in [0, 1] {
         let mut project = Project::new();
-        (0..commits_before).for_each(|_| _ = project.git(&["commit -qm two --allow-empty"]));
+        for _ in 0..commits_before {
+            _ = project.git(&["commit -qm two --allow-empty"]);
+        }
         project.write("a", "staged\n");
         project.write("new", "staged\n");
         project.git(&["add a new"]);

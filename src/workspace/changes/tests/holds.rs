@@ -282,7 +282,8 @@ fn whatever_the_user_does_after_discarding_it_the_agents_next_commit_reverts_not
             project.write(name, edit);
             project.git(&[users]);
             project.agent_git(&[&format!("commit --allow-empty {agents} more")]);
-            let (shown, case) = (project.agent.git("show -U0").unwrap(), format!("{name} {edit:?} {users} {agents}"));
+            let shown = project.agent.git("show -U0").unwrap();
+            let case = format!("{name} {edit:?} {users} {agents}");
             // Once it is staged, it is the user's own version, as if they had taken the line out by hand.
             let is_users_choice = name == "a" && users == "add -u";
             assert_eq!(shown.contains("\n-agent"), is_users_choice, "{case}: {shown}");
@@ -298,7 +299,9 @@ fn a_link_that_a_held_commit_adds_or_changes_outlasts_the_users_stash() {
     project.git(&["add old", "commit -qm link"]);
     project.agent.write("target", b"elsewhere");
     project.agent.guest.unlink("0/old").unwrap();
-    ["old", "new"].into_iter().for_each(|name| project.agent.link(name, "elsewhere"));
+    for name in ["old", "new"] {
+        project.agent.link(name, "elsewhere");
+    }
     commit_trigger(&mut project);
     // The test agent's git is shown no links.
     let blob = project.agent.git("hash-object -w target").unwrap();

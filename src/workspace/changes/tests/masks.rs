@@ -37,16 +37,6 @@ fn a_file_is_hidden_by_its_name_or_its_content_unless_it_is_public() {
 }
 
 #[test]
-fn a_file_is_checked_again_when_the_user_changes_it_and_never_for_what_the_guest_wrote() {
-    let mut project = Project::new();
-    project.agent.write("own", TOKEN.as_bytes());
-    project.write("notes", POEM);
-    assert!(project.agent.read("notes").is_some());
-    project.write("notes", format!("{POEM}{TOKEN}\n"));
-    assert_eq!((project.agent.read("notes"), project.agent.read("own")), (None, Some(TOKEN.into())));
-}
-
-#[test]
 fn what_the_user_has_committed_is_shown_and_the_agents_commit_keeps_it() {
     let mut project = Project::new();
     project.write("test.key", KEY);
@@ -123,7 +113,9 @@ fn a_guest_cannot_make_a_hidden_file_pass_for_a_committed_one() {
 fn hiding_moves_with_a_folder_and_a_move_that_would_end_it_is_refused() {
     let mut project = Project::new();
     project.write(".gitignore", ".env\n/fixed/prod.tfvars\n");
-    ["app/.env", "fixed/prod.tfvars"].into_iter().for_each(|name| project.write(name, TOKEN));
+    for name in ["app/.env", "fixed/prod.tfvars"] {
+        project.write(name, TOKEN);
+    }
     project.restart();
     project.agent.rename("app", "web");
     assert_eq!(project.read("web/.env"), TOKEN);
@@ -157,4 +149,20 @@ fn a_guest_must_look_again_before_it_opens_a_file_whose_placeholder_is_out_of_da
     project.write(".npmrc", format!("//a.test/:_authToken={TOKEN}\n"));
     let opened = [(); 2].map(|()| project.agent.guest.open_node(node, 0).map(drop));
     assert_eq!(opened, [Err(rustix::io::Errno::STALE), Ok(())]);
+}
+
+#[test]
+fn a_file_is_checked_again_when_the_user_changes_it() {
+    let mut project = Project::new();
+    project.write("notes", POEM);
+    assert!(project.agent.read("notes").is_some());
+    project.write("notes", format!("{POEM}{TOKEN}\n"));
+    assert_eq!(project.agent.read("notes"), None);
+}
+
+#[test]
+fn what_the_guest_wrote_is_never_hidden_from_it() {
+    let mut project = Project::new();
+    project.agent.write("own", TOKEN.as_bytes());
+    assert_eq!(project.agent.read("own"), Some(TOKEN.into()));
 }

@@ -96,7 +96,9 @@ impl Project {
     }
 
     fn agent_git(&mut self, lines: &[&str]) {
-        lines.iter().for_each(|line| _ = self.agent.git(line).unwrap());
+        for line in lines {
+            _ = self.agent.git(line).unwrap();
+        }
     }
 
     fn tree(&self) -> Tree {
@@ -127,7 +129,8 @@ impl Project {
     }
 
     fn kept(&self, name: &str) -> Vec<String> {
-        let (changes, file) = (self.changes(), self.root.path().join("version"));
+        let changes = self.changes();
+        let file = self.root.path().join("version");
         let export = |version: &KeptVersion| {
             changes.export(version, &file, &Silent).unwrap();
             (fs::read_to_string(&file).unwrap(), fs::remove_file(&file).unwrap()).0
@@ -135,7 +138,7 @@ impl Project {
         changes.versions(&[self.path(name)]).iter().map(export).collect()
     }
 
-    fn vault_bytes(&self) -> u64 {
+    fn stored_bytes(&self) -> u64 {
         self.root
             .path()
             .join("changes/vault")

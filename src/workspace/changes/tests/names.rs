@@ -68,7 +68,8 @@ fn no_name_that_the_user_might_type_leads_to_a_commit_made_by_hand() {
         "rebase-merge/orig-head",
     ];
     for name in names.map(|name| format!(".git/{name}")) {
-        let (side, missing) = (project.git(&["rev-parse side"]), format!("{}\n", "1".repeat(40)));
+        let side = project.git(&["rev-parse side"]);
+        let missing = format!("{}\n", "1".repeat(40));
         let refused =
             [&commit, &format!("{side}{commit}"), &missing, "ref: refs/sbx/held/x\n", "ref:refs/sbx/held/x\n"];
         let unmerged = format!("{side}{}\tnot-for-merge\t\n", commit.trim());
@@ -130,7 +131,8 @@ fn a_stash_on_top_of_a_held_commit_waits_with_it() {
 #[test]
 fn a_reflog_takes_no_line_that_leads_to_a_commit_made_by_hand() {
     let mut project = project();
-    let (commit, missing) = (commit_by_hand(&mut project), "1".repeat(40));
+    let commit = commit_by_hand(&mut project);
+    let missing = "1".repeat(40);
     let [main, side] = ["main", "side"].map(|name| project.git(&[&format!("rev-parse {name}")]).trim().to_owned());
     let line = |old: &str, new: &str, why: &str| format!("{old} {new} T <t@t.invalid> 1900000000 +0000\t{why}\n");
     let from = |name: &str| line(&main, &main, &format!("checkout: moving from {name} to main"));
@@ -229,7 +231,8 @@ fn a_reftable_takes_no_reflog_that_leads_to_a_commit_made_by_hand() {
 #[test]
 fn an_operation_that_the_agent_has_paused_goes_on_only_with_what_may_land() {
     let mut project = project();
-    let (commit, side) = (commit_by_hand(&mut project), project.git(&["rev-parse side"]));
+    let commit = commit_by_hand(&mut project);
+    let side = project.git(&["rev-parse side"]);
     for list in [".git/rebase-merge/git-rebase-todo", ".git/sequencer/todo"] {
         project.agent.make_folder(list.rsplit_once('/').unwrap().0);
         for (picked, lands) in [(&*commit, false), (&commit[..8], false), (side.trim(), true)] {

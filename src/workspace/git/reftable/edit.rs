@@ -17,18 +17,21 @@ impl Table {
         id: impl Fn(Option<&[u8]>, ObjectId) -> ObjectId,
         message: impl Fn(&[u8]) -> Vec<u8>,
     ) -> Option<Vec<u8>> {
-        let (mut table, mut have_logs_changed) = (bytes.to_vec(), false);
+        let mut table = bytes.to_vec();
+        let mut have_logs_changed = false;
         for (named, old) in self.refs.iter().filter_map(|named| Some((named, id_of(named.value.as_ref()?)?))) {
             table[named.at..][..old.as_bytes().len()].copy_from_slice(id(Some(&named.name), old).as_bytes());
         }
         for (entry, place) in self.logs.iter().zip(&self.places) {
             // Git allows a line break only at the very end.
             let (line, end) = entry.text.split_at(entry.text.trim_ascii_end().len());
-            let (ids, mut text) = (entry.ids.map(|old| id(None, old)), message(line));
+            let ids = entry.ids.map(|old| id(None, old));
+            let mut text = message(line);
             text.resize(line.len(), b' ');
             text.extend(end);
             have_logs_changed |= ids != entry.ids || text != entry.text;
-            let (block, ids) = (&mut self.log_blocks[place.block].0, [ids[0].as_bytes(), ids[1].as_bytes()].concat());
+            let block = &mut self.log_blocks[place.block].0;
+            let ids = [ids[0].as_bytes(), ids[1].as_bytes()].concat();
             block[place.ids..][..ids.len()].copy_from_slice(&ids);
             block[place.end - text.len()..place.end].copy_from_slice(&text);
         }
@@ -39,8 +42,8 @@ impl Table {
             let mut deflated = flate2::write::ZlibEncoder::new(&mut table, flate2::Compression::fast());
             deflated.write_all(&block[*first..]).and_then(|()| deflated.finish()).ok()?;
         }
-        let (footer, mut checksum) =
-            ([&bytes[self.footer_at..bytes.len() - FOOTER_END], &[0; 8]].concat(), flate2::Crc::new());
+        let footer = [&bytes[self.footer_at..bytes.len() - FOOTER_END], &[0; 8]].concat();
+        let mut checksum = flate2::Crc::new();
         checksum.update(&footer);
         Some([table, footer, checksum.sum().to_be_bytes().into()].concat())
     }

@@ -80,7 +80,10 @@ impl<'a> Reader<'a> {
     fn log_entry(&mut self, id_length: usize) -> Option<LogEntry> {
         let mut id = || ObjectId::try_from(self.take(id_length)?).ok();
         let ids = [id()?, id()?];
-        let (_name, _email, _time, _zone) = (self.text()?, self.text()?, self.varint()?, self.take(2)?);
+        let _name = self.text()?;
+        let _email = self.text()?;
+        let _time = self.varint()?;
+        let _zone = self.take(2)?;
         Some(LogEntry { ids, text: self.text()?.into() })
     }
 }
@@ -90,10 +93,15 @@ impl Table {
     fn read_block(&mut self, block: &[u8], start: usize, first: usize, id_length: usize) -> Option<()> {
         let count = Reader(block.last_chunk::<2>()?).number(2)?;
         let end = block.len().checked_sub(2 + 3 * count)?;
-        let (mut records, mut key, mut whole_keys) = (Reader(block.get(first..end)?), Vec::new(), HashSet::new());
+        let mut records = Reader(block.get(first..end)?);
+        let mut key = Vec::new();
+        let mut whole_keys = HashSet::new();
         while !records.0.is_empty() {
-            let (at, shared) = (end - records.0.len(), records.varint()?);
-            whole_keys.extend((shared == 0).then_some(at));
+            let at = end - records.0.len();
+            let shared = records.varint()?;
+            if shared == 0 {
+                whole_keys.insert(at);
+            }
             let length_and_kind = records.varint()?;
             key = [key.get(..shared)?, records.take(length_and_kind >> 3)?].concat();
             if key.len() > MAX_PATH {
@@ -130,11 +138,15 @@ impl Table {
         let (blocks, footer) = bytes.split_at_checked(bytes.len().checked_sub(header + FOOTER_REST)?)?;
         let block_size = Reader(blocks.get(5..)?).number(3)?;
         // The first block includes the header.
-        let (mut table, mut starts, mut inflated) =
-            (Self { footer_at: blocks.len(), ..Self::default() }, HashSet::from([0]), 0);
-        let (mut start, mut at, mut is_past_refs) = (0, header, false);
+        let mut table = Self { footer_at: blocks.len(), ..Self::default() };
+        let mut starts = HashSet::from([0]);
+        let mut inflated = 0;
+        let mut start = 0;
+        let mut at = header;
+        let mut is_past_refs = false;
         while let Some(kind) = blocks.get(at).filter(|kind| is_whole || **kind == b'r') {
-            let (length, first) = (Reader(blocks.get(at + 1..)?).number(3)?, at + 4 - start);
+            let length = Reader(blocks.get(at + 1..)?).number(3)?;
+            let first = at + 4 - start;
             let mut end = start + length;
             match kind {
                 b'r' if is_past_refs => return None,
@@ -147,7 +159,9 @@ impl Table {
                     let mut deflated = flate2::bufread::ZlibDecoder::new(&blocks[at + 4..]);
                     deflated.by_ref().take(length as u64).read_to_end(&mut block).ok()?;
                     inflated += length as u64;
-                    (block.len() == length && inflated <= MAX_FILE).then_some(())?;
+                    if block.len() != length || inflated > MAX_FILE {
+                        return None;
+                    }
                     table.read_block(&block, start, first, id_length)?;
                     table.log_blocks.push((block, first));
                     table.logs_at.get_or_insert(start);
@@ -159,8 +173,11 @@ impl Table {
             is_past_refs |= *kind != b'r';
             // Git takes one zero to mean that the block is padded to its full size.
             let padding = blocks.get(end..)?.iter().take_while(|byte| **byte == 0).count();
-            (padding == 0 || (*kind != b'g' && length + padding == block_size)).then_some(())?;
-            (start, at) = (end + padding, end + padding);
+            if padding != 0 && (*kind == b'g' || length + padding != block_size) {
+                return None;
+            }
+            start = end + padding;
+            at = start;
         }
         if is_whole {
             let mut sections = Reader(footer.strip_prefix(blocks.get(..header)?)?);
@@ -187,7 +204,8 @@ mod tests {
 
     #[test]
     fn a_table_in_which_git_could_find_other_records_is_refused() {
-        let (head, branch) = (b"\0\x23HEAD\0\x0crefs/heads/a", [b"\0\x61refs/heads/a\0", &[1; 20][..]].concat());
+        let head = b"\0\x23HEAD\0\x0crefs/heads/a";
+        let branch = [b"\0\x61refs/heads/a\0", &[1; 20][..]].concat();
         let records = [&head[..], &branch, b"\x0b\x08b\0"].concat();
         let values = [Some("ref: refs/heads/a".into()), Some("01".repeat(20)), None];
         let names = ["HEAD", "refs/heads/a", "refs/heads/b"].map(Vec::from);

@@ -20,7 +20,8 @@ const MAX_SEARCHED: usize = 50_000;
 
 impl Repository {
     fn authorship(&self, folders: &RootedDirs) -> MutexGuard<'_, Authorship> {
-        let (mut authorship, path) = (lock(&self.authorship), self.common.join(RECORD));
+        let mut authorship = lock(&self.authorship);
+        let path = self.common.join(RECORD);
         let now = folders.metadata(&path).ok().flatten().map(|found| (Identity::of(&found), found.size));
         if now != authorship.read_as {
             authorship.read_as = now;
@@ -32,16 +33,25 @@ impl Repository {
         authorship
     }
 
+    /// A failure is logged, since some callers go on without the record.
     fn append(&self, folders: &RootedDirs, lines: &str) -> Option<()> {
+        let appended = self.try_append(folders, lines);
+        if let Err(error) = &appended {
+            tracing::warn!(%error, git = ?self.common, "cannot add to the record of authorship and approvals");
+        }
+        appended.ok()
+    }
+
+    fn try_append(&self, folders: &RootedDirs, lines: &str) -> std::io::Result<()> {
         if lines.is_empty() {
-            return Some(());
+            return Ok(());
         }
         let flags =
             OFlags::WRONLY | OFlags::APPEND | OFlags::CREATE | OFlags::NOFOLLOW | OFlags::NONBLOCK | OFlags::CLOEXEC;
-        let opened = openat(folders.open(&self.common).ok()?.into_folder(), RECORD, flags, Mode::from_raw_mode(0o644));
-        let mut file = std::fs::File::from(opened.ok()?);
-        let start = if file.metadata().ok()?.len() == 0 { heading() } else { String::new() };
-        file.write_all(format!("{start}\n{lines}").as_bytes()).ok()
+        let folder = folders.open(&self.common)?.into_folder();
+        let mut file = std::fs::File::from(openat(folder, RECORD, flags, Mode::from_raw_mode(0o644))?);
+        let start = if file.metadata()?.len() == 0 { heading() } else { String::new() };
+        file.write_all(format!("{start}\n{lines}").as_bytes())
     }
 
     /// To be called before a guest moves a branch or a `HEAD` from `old` to `new`, which it must not do if this fails.
@@ -53,7 +63,9 @@ impl Repository {
         }
         let tips = self.tips(folders, "refs/heads").into_iter().chain(record.left.iter().copied());
         let mut known = Walk::new(&self.store, tips, record.missing.clone());
-        let (mut lines, mut seen, mut pending) = (String::new(), HashSet::new(), Vec::from_iter(new));
+        let mut lines = String::new();
+        let mut seen = HashSet::new();
+        let mut pending = Vec::from_iter(new);
         while let Some(id) = pending.pop() {
             if !seen.insert(id)
                 || record.guests.contains(&id)
@@ -97,7 +109,9 @@ impl Repository {
     }
 
     fn first_of_the_user(&self, record: &Record, tips: Vec<ObjectId>) -> Vec<ObjectId> {
-        let (mut found, mut seen, mut pending) = (Vec::new(), HashSet::new(), tips);
+        let mut found = Vec::new();
+        let mut seen = HashSet::new();
+        let mut pending = tips;
         while let Some(id) = pending.pop().filter(|_| !record.is_void) {
             if !seen.insert(id) || record.missing.contains(&id) {
                 continue;
@@ -121,7 +135,9 @@ impl Repository {
         let authorship = self.authorship(folders);
         let record = &authorship.record;
         let tips = self.tips(folders, "refs/heads").into_iter().chain(record.left.iter().copied());
-        let (mut reached, mut seen, mut pending) = (Vec::new(), HashSet::new(), vec![tip]);
+        let mut reached = Vec::new();
+        let mut seen = HashSet::new();
+        let mut pending = vec![tip];
         self.store.walk_from(tips.collect(), &record.missing, |known| {
             while let Some(id) = pending.pop().filter(|_| seen.len() < MAX_COMMITS) {
                 if !seen.insert(id) {
@@ -164,7 +180,9 @@ impl Repository {
                 continue;
             }
             let Some((id, commit)) = walk.next(&self.store) else { break };
-            trees.extend((!record.guests.contains(&id)).then_some(commit.tree));
+            if !record.guests.contains(&id) {
+                trees.push(commit.tree);
+            }
         }
         found.contains(&entry)
     }

@@ -72,7 +72,8 @@ impl Repositories {
         Some(repository)
     }
 
-    /// The innermost that `path` is in. `known` has the top of each git folder, and is needed for tops above the shares.
+    /// The innermost that `path` is in. `known` has the top of each git folder, and is needed for tops above the
+    /// shares.
     pub fn worktree_of(
         &self,
         folders: &RootedDirs,

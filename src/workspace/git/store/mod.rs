@@ -159,7 +159,8 @@ impl Store {
         if let Some(known) = lock(&self.trees).get(&id) {
             return Some(known.clone());
         }
-        let (bytes, mut tree) = (self.read(id, Kind::Tree)?, Tree::new());
+        let bytes = self.read(id, Kind::Tree)?;
+        let mut tree = Tree::new();
         for entry in ObjectRef::from_bytes(&bytes, Kind::Tree, self.hash).ok()?.into_tree()?.entries {
             let is_name = !entry.filename.contains(&b'/') && !matches!(&**entry.filename, b"" | b"." | b"..");
             let earlier = tree.insert(entry.filename.into(), Entry { kind: entry.mode.kind(), id: entry.oid.into() });
@@ -184,12 +185,15 @@ impl Store {
 
     /// `None` if one of the trees cannot be read.
     pub fn diff(&self, old: ObjectId, new: ObjectId) -> Option<Vec<Difference>> {
-        let (mut differences, mut pending, mut count) = (Vec::new(), vec![(BString::default(), old, new)], 0);
+        let mut differences = Vec::new();
+        let mut pending = vec![(BString::default(), old, new)];
+        let mut count = 0;
         while let Some((folder, old, new)) = pending.pop() {
             if old == new {
                 continue;
             }
-            let (old, new) = (self.tree(old)?, self.tree(new)?);
+            let old = self.tree(old)?;
+            let new = self.tree(new)?;
             count += old.len() + new.len();
             if count > MAX_ENTRIES || folder.len() > crate::git::MAX_PATH {
                 return None;

@@ -25,7 +25,9 @@ pub struct Walk {
 impl Walk {
     pub fn new(store: &Store, tips: impl IntoIterator<Item = ObjectId>, ends: HashSet<ObjectId>) -> Self {
         let mut walk = Self { ends, ..Self::default() };
-        tips.into_iter().for_each(|tip| walk.add(store, tip));
+        for tip in tips {
+            walk.add(store, tip);
+        }
         walk
     }
 
@@ -43,7 +45,9 @@ impl Walk {
     pub fn next(&mut self, store: &Store) -> Option<(ObjectId, Commit)> {
         let (_, id) = self.by_time.pop()?;
         let commit = self.pending.remove(&id)?;
-        commit.parents.iter().for_each(|parent| self.add(store, *parent));
+        for parent in &commit.parents {
+            self.add(store, *parent);
+        }
         Some((id, commit))
     }
 
@@ -82,7 +86,9 @@ impl Store {
 
     /// Up to `limit` commits that `tip` leads to and none of `known` does, the newest first.
     pub fn commits_beyond(&self, tip: ObjectId, known: Vec<ObjectId>, limit: usize) -> Vec<ObjectId> {
-        let (mut pending, mut seen, mut found) = (VecDeque::from([tip]), HashSet::new(), Vec::new());
+        let mut pending = VecDeque::from([tip]);
+        let mut seen = HashSet::new();
+        let mut found = Vec::new();
         self.walk_from(known, &HashSet::new(), |known| {
             while let Some(id) = pending.pop_front().filter(|_| found.len() < limit) {
                 if seen.insert(id) && !known.reaches(self, id) {

@@ -1,7 +1,7 @@
 //! Keeps the guest's git from damaging what it cannot see: the user's other worktrees, and the files outside a
 //! shared subfolder.
 //!
-//! Git replaces a ref or an index by renaming a lock file over it. So such a change is checked by what it would mean,
+//! Git replaces a ref or an index by renaming a lock file over it. So such a change is checked for what it would mean,
 //! and one that is made in any other way is refused.
 
 mod checkout;
@@ -129,7 +129,8 @@ impl WorktreeGuard<'_> {
         path: &Path,
         action: Action<'_>,
     ) -> Verdict {
-        let (head, index) = (checkout.admin.join("HEAD"), checkout.admin.join("index"));
+        let head = checkout.admin.join("HEAD");
+        let index = checkout.admin.join("index");
         let unshared = UnsharedFiles { folders: self.folders, checkout, shared };
         if path == index {
             return match action {

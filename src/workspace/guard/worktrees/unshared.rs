@@ -91,7 +91,8 @@ impl UnsharedFiles<'_> {
         let mut pending = vec![(PathBuf::new(), Some(root(old)?), Some(root(new)?))];
         for _ in 0..MAX_TREES {
             let Some((folder, old, new)) = pending.pop() else { return Ok(true) };
-            let (old, new) = (read_tree(&objects, old)?, read_tree(&objects, new)?);
+            let old = read_tree(&objects, old)?;
+            let new = read_tree(&objects, new)?;
             for name in BTreeSet::from_iter(old.keys().chain(new.keys())) {
                 let path = folder.join(name);
                 let sides = [old.get(name).copied(), new.get(name).copied()];

@@ -121,7 +121,8 @@ impl Server {
             self.retry_waits();
             return Ok(());
         };
-        let (lock, may_block) = (Lock { holder, span, kind }, header.opcode == opcode::SETLKW);
+        let lock = Lock { holder, span, kind };
+        let may_block = header.opcode == opcode::SETLKW;
         let outcome = match self.try_lock(target, lock)? {
             Attempt::Granted => Ok(()),
             Attempt::Taken if !may_block => Err(Errno::AGAIN),
@@ -133,7 +134,8 @@ impl Server {
     }
 
     fn try_lock(&mut self, target: Target, lock: Lock) -> Result<Attempt> {
-        let ((node, family), handle) = (target, self.handles.get(lock.holder.handle)?);
+        let (node, family) = target;
+        let handle = self.handles.get(lock.holder.handle)?;
         if family == Family::Record && lock.kind == Kind::Write {
             if !handle.can_write {
                 return Err(Errno::BADF);

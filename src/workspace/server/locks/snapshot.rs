@@ -48,8 +48,13 @@ impl Server {
         let mut lost = BTreeSet::new();
         for saved in all {
             match self.regain(&saved) {
-                Some(file) => drop(self.locks.files.insert((saved.node, saved.family), file)),
-                None => drop(lost.insert(saved.node)),
+                Some(file) => {
+                    self.locks.files.insert((saved.node, saved.family), file);
+                }
+                None => {
+                    tracing::warn!(paths = ?self.tree.paths(saved.node), "a restored guest has lost a lock, so its file is closed");
+                    lost.insert(saved.node);
+                }
             }
         }
         let names_of = |node| self.tree.paths(node).into_iter().map(|path| databases::database_of(&path));

@@ -114,7 +114,10 @@ impl Table {
             steps.entry(span.start).or_default()[kind as usize] += 1;
             steps.entry(span.end).or_default()[kind as usize] -= 1;
         }
-        let (mut coverage, mut start, mut readers, mut writers) = (Coverage::new(), 0, 0, 0);
+        let mut coverage = Coverage::new();
+        let mut start = 0;
+        let mut readers = 0;
+        let mut writers = 0;
         for (end, [more_readers, more_writers]) in steps {
             if readers + writers > 0 {
                 coverage.push((Span { start, end }, if writers > 0 { Kind::Write } else { Kind::Read }));
@@ -153,9 +156,12 @@ mod tests {
         fn ranges_behave_as_a_lock_for_each_byte_would(
             steps in prop::collection::vec((0..3usize, 0..12u64, 1..6u64, 0..3usize), 0..40),
         ) {
-            let (mut table, mut model, mut on_host) = (Table::default(), [[None; 20]; 3], [None; 20]);
+            let mut table = Table::default();
+            let mut model = [[None; 20]; 3];
+            let mut on_host = [None; 20];
             for (owner, start, length, kind) in steps {
-                let (span, kind) = (Span { start, end: start + length }, [None, Some(Kind::Read), Some(Kind::Write)][kind]);
+                let span = Span { start, end: start + length };
+                let kind = [None, Some(Kind::Read), Some(Kind::Write)][kind];
                 let bytes = span.start as usize..span.end as usize;
                 let before = table.coverage(None);
                 if let Some(kind) = kind {

@@ -105,8 +105,10 @@ fn a_guests_range_is_locked_on_the_host_and_the_rest_is_free() {
 #[test]
 fn two_guests_share_a_read_lock_but_not_a_write_lock() {
     let host = Host::new();
-    let (mut first, mut second) = (host.guest("a"), host.guest("b"));
-    let (one, other) = (first.open("0/file", RDWR).unwrap(), second.open("0/file", RDWR).unwrap());
+    let mut first = host.guest("a");
+    let mut second = host.guest("b");
+    let one = first.open("0/file", RDWR).unwrap();
+    let other = second.open("0/file", RDWR).unwrap();
     first.lock(one, 1, READ, 0..10).unwrap();
     assert_eq!([READ, WRITE].map(|kind| second.lock(other, 1, kind, 5..15)), [Ok(()), TAKEN]);
     assert!(host.could_lock("file", 10..15, Kind::Read), "a lock that fails takes no part of its range");
@@ -115,7 +117,8 @@ fn two_guests_share_a_read_lock_but_not_a_write_lock() {
 #[test]
 fn a_test_names_a_holder_in_the_guest_but_not_one_outside() {
     let host = Host::new();
-    let (mut guest, mut other) = (host.guest("a"), host.guest("b"));
+    let mut guest = host.guest("a");
+    let mut other = host.guest("b");
     let (file, others) = (guest.open("0/file", RDWR).unwrap(), other.open("0/file", RDWR).unwrap());
     guest.lock(file, 7, WRITE, 0..1).unwrap();
     other.lock(others, 8, READ, 1..2).unwrap();
@@ -128,7 +131,8 @@ fn a_test_names_a_holder_in_the_guest_but_not_one_outside() {
 fn a_reader_can_become_a_writer_through_another_descriptor() {
     let host = Host::new();
     let mut guest = host.guest("a");
-    let (reading, writing) = (guest.open("0/file", RDONLY).unwrap(), guest.open("0/file", RDWR).unwrap());
+    let reading = guest.open("0/file", RDONLY).unwrap();
+    let writing = guest.open("0/file", RDWR).unwrap();
     guest.lock(reading, 1, READ, 0..10).unwrap();
     assert_eq!(guest.lock(reading, 1, WRITE, 0..5), Err(Errno::BADF));
     guest.lock(writing, 1, WRITE, 0..5).unwrap();
@@ -139,7 +143,9 @@ fn a_reader_can_become_a_writer_through_another_descriptor() {
 fn closing_ends_the_locks_of_a_process_and_the_last_close_those_of_the_open_file() {
     let host = Host::new();
     let mut guest = host.guest("a");
-    let (file, process, description) = (guest.open("0/file", RDWR).unwrap(), 1, 2);
+    let file = guest.open("0/file", RDWR).unwrap();
+    let process = 1;
+    let description = 2;
     guest.lock(file, process, WRITE, 0..1).unwrap();
     guest.lock(file, description, WRITE, 1..2).unwrap();
     guest.flush(file, process).unwrap();
@@ -151,7 +157,8 @@ fn closing_ends_the_locks_of_a_process_and_the_last_close_those_of_the_open_file
 #[test]
 fn flock_holds_both_ways_until_the_file_is_released() {
     let host = Host::new();
-    let (mut guest, on_host) = (host.guest("a"), host.open("file"));
+    let mut guest = host.guest("a");
+    let on_host = host.open("file");
     let file = guest.open("0/file", RDONLY).unwrap();
     on_host.lock_shared().unwrap();
     assert_eq!([READ, WRITE].map(|kind| guest.flock(file, kind)), [Ok(()), TAKEN]);
@@ -165,8 +172,10 @@ fn flock_holds_both_ways_until_the_file_is_released() {
 #[test]
 fn a_wait_holds_up_no_other_request_and_ends_with_the_lock() {
     let host = Host::new();
-    let (mut holder, mut guest) = (host.guest("a"), host.guest("b"));
-    let (held, file) = (holder.open("0/file", RDWR).unwrap(), guest.open("0/file", RDWR).unwrap());
+    let mut holder = host.guest("a");
+    let mut guest = host.guest("b");
+    let held = holder.open("0/file", RDWR).unwrap();
+    let file = guest.open("0/file", RDWR).unwrap();
     holder.lock(held, 1, WRITE, 0..1).unwrap();
     assert_eq!(guest.wait_for_lock(file, 1, 0..1), WAITS);
     guest.write("0/other", b"served").unwrap();
@@ -229,10 +238,12 @@ fn only_one_side_can_read_a_wal_database_but_both_can_read_another() {
     let host = Host::new();
     host.write_database("wal.db", 2);
     host.write_database("rollback.db", 1);
-    let (mut first, mut second) = (host.guest("a"), host.guest("b"));
+    let mut first = host.guest("a");
+    let mut second = host.guest("b");
     for (name, expected) in [("wal.db", TAKEN), ("rollback.db", Ok(()))] {
         let path = format!("0/{name}");
-        let (one, other) = (first.open(&path, RDONLY).unwrap(), second.open(&path, RDWR).unwrap());
+        let one = first.open(&path, RDONLY).unwrap();
+        let other = second.open(&path, RDWR).unwrap();
         assert_eq!([1, 2].map(|process| first.lock(one, process, READ, SHARED_BYTES)), [Ok(()); 2]);
         assert_eq!(second.lock(other, 1, READ, SHARED_BYTES), expected, "{name}");
         assert_eq!(host.could_lock(name, SHARED_BYTES, Kind::Read), expected.is_ok(), "{name}");
@@ -283,7 +294,8 @@ fn a_lock_is_put_off_while_the_guest_trusts_stale_attributes() {
 fn a_lock_drops_the_pages_of_a_file_whose_time_may_hide_a_write() {
     let host = Host::new();
     let mut guest = host.guest("a");
-    let (old, fresh) = (guest.open("0/file", RDWR).unwrap(), guest.open("0/fresh", RDWR).unwrap());
+    let old = guest.open("0/file", RDWR).unwrap();
+    let fresh = guest.open("0/fresh", RDWR).unwrap();
     let is_dropped = [fresh, old].map(|file| {
         let before = guest.attributes(file).attr.nanoseconds[1];
         guest.lock(file, 1, READ, 0..1).unwrap();
