@@ -30,7 +30,7 @@ struct Unpacker {
 }
 
 impl Unpacker {
-    /// Makes it under another name first, so that it takes the place of what is there in one step.
+    /// Makes the file under another name first, so that it replaces what is at `path` in one step.
     fn replace(&mut self, path: &Path, new: New<'_>, content: &mut dyn Read, size: Option<u64>) -> Result<()> {
         let draft = path.with_file_name(format!(".sbx-copy-{}", sbx_base::random::hex::<8>()?));
         let file = self.overlay.make(&draft, new)?;

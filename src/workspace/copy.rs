@@ -128,7 +128,7 @@ pub fn duplicate(source: &Source<'_>, folder: impl AsFd, name: &str, mode: u16) 
     }
 }
 
-/// Its owner may delete a file that has no permissions, so it has to be copied too.
+/// Opens a file even without read permission. Its owner may delete such a file, so undo has to copy it too.
 pub fn read_anyway(source: &FileRef, found: &Metadata) -> Result<File> {
     let set_mode = |mode: u16| source.set_mode(Mode::from_raw_mode(mode.into()));
     source.reopen(OFlags::RDONLY).or_else(|error| {

@@ -14,7 +14,7 @@ pub struct Identity {
     format: u16,
 }
 
-/// The longest that a file system's clock stands still.
+/// The coarsest resolution of any file system's timestamps.
 const COARSEST_TICK: Duration = Duration::from_secs(3);
 
 /// A file as it is now. Unlike its modification time, its change time cannot be set back.
@@ -36,7 +36,7 @@ impl Fingerprint {
         }
     }
 
-    /// Whether any further write is sure to give the file another.
+    /// Whether the file's times are old enough that any further write is sure to change its fingerprint.
     pub fn is_stable(&self) -> bool {
         let now = UNIX_EPOCH.elapsed().unwrap_or_default().as_secs() as i64;
         let tick =

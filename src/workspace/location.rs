@@ -43,13 +43,14 @@ impl FolderId {
         Ok(Self { born: id.born.filter(|_| is_fixed), ..id })
     }
 
-    /// Nothing that is known of both differs.
+    /// Whether they could be one folder: nothing that is known of both differs.
     pub fn may_be(self, other: Self) -> bool {
         self.inode.zip(other.inode).is_none_or(|(ours, theirs)| ours == theirs)
             && self.born.zip(other.born).is_none_or(|(ours, theirs)| ours == theirs)
     }
 
-    /// An inode's number alone is no proof, since it is used again, and on other devices.
+    /// Whether they are one folder for certain. An inode number alone is no proof, since it is reused, and is not
+    /// unique across devices.
     pub fn is_surely(self, other: Self) -> bool {
         self.inode.is_some() && self.born.is_some() && self == other
     }

@@ -26,7 +26,7 @@ const GUEST_NEEDS: [&str; 12] = [
     "/run/sbx",
     AGENT_HOME,
 ];
-/// These lead to other processes' memory and descriptors.
+/// The kernel's own folders, which lead to other processes' memory and descriptors.
 const KERNEL_FOLDERS: [&str; 3] = ["/proc", "/sys", "/dev"];
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -112,7 +112,7 @@ impl Share {
     pub fn open(&self) -> Result<OwnedFd> {
         let opened = match sbx_host::fs::open_root(Path::new(&self.host)) {
             Err(rustix::io::Errno::LOOP) => Err(anyhow::anyhow!("it now resolves somewhere else, through a link")),
-            Err(rustix::io::Errno::NOSYS) => Err(hinted("this kernel has no openat2", "Linux 5.6 or later")),
+            Err(rustix::io::Errno::NOSYS) => Err(sbx_host::fs::kernel_too_old()),
             other => other.map_err(Into::into),
         };
         opened

@@ -20,7 +20,7 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 use tracing::{debug, warn};
 
-/// Of one burst of edits, such as a checkout, this many are passed on.
+/// At most this many edits of one burst, such as a checkout, are passed on to the guest.
 const MAX_EDITS: usize = 2000;
 const MAX_EVENTS: usize = 100_000;
 /// For the notice at the start, files whose names say nothing are read until this many bytes have been. Each counts
@@ -33,7 +33,7 @@ const POLL_INTERVAL: Duration = Duration::from_secs(5);
 pub struct Watcher {
     journal: Recorder,
     shares: Vec<Share>,
-    /// Absent if the user has too many already.
+    /// Absent if the user has too many watchers already.
     host: Option<host::Watcher>,
     next_scan: Instant,
     candidates: Candidates,
@@ -243,7 +243,7 @@ impl Watcher {
         is_guarded || (is_work && (has_arrived || is_new_secret()))
     }
 
-    /// Leaves out the guest's own doings, and what it cannot see.
+    /// The edits to replay in the guest. That leaves out its own changes, and what it cannot see.
     fn edits(&mut self, mut events: BTreeMap<PathBuf, WatchEvent>) -> Vec<(Edit, String)> {
         let mut edits = Vec::new();
         while let Some((path, event)) = events.pop_first() {

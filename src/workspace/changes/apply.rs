@@ -28,7 +28,7 @@ impl Changes {
         held
     }
 
-    /// To apply a file may have landed a commit, or have brought it up to date with the user's.
+    /// `listed` as it is now. Applying an earlier file may have landed a commit, or merged it with the user's.
     pub fn as_held_now(&self, listed: Change) -> Option<Change> {
         if self.journal.pointer(&listed.path).is_some() { self.held_at(&listed.path) } else { Some(listed) }
     }
@@ -172,7 +172,7 @@ impl Recorder {
         }
     }
 
-    /// It is recorded as the agent's change, so `undo` takes it back.
+    /// Writes an approved change to the host. It is recorded as the agent's change, so `undo` takes it back.
     fn land_held(&mut self, path: &Path, now: &Entry, wanted: &Entry, is_unseen: bool) -> Result<(), Conflict> {
         make_folders(&self.folders, path.parent().unwrap_or(path))?;
         self.before(path, Intent::Destroy)?;

@@ -106,7 +106,7 @@ impl Recorder {
         path.ends_with("index") && matches!(classify(&self.rules, path), Some((_, GitFile::Index)))
     }
 
-    /// That of an index leaves out the times in it, so refreshing one does not change it.
+    /// The digest of a git index leaves out the times in it, so that refreshing the index does not change it.
     pub(super) fn digest_of_bytes(&self, path: &Path, bytes: &[u8]) -> Digest {
         let index = self.is_index(path).then(|| self.parse_index(path, bytes)).flatten();
         index.map_or_else(|| sha256(bytes), |index| sha256(&index.meaning()))
@@ -136,7 +136,7 @@ impl Recorder {
         }
     }
 
-    /// Whatever their permissions. What cannot be read is the same as nothing else.
+    /// Compares two versions, whatever their permissions. One that cannot be read equals no other.
     pub(super) fn is_same_content(&self, path: &Path, a: &Entry, b: &Entry) -> bool {
         match (a, b) {
             _ if a.kind() != b.kind() => return false,

@@ -140,9 +140,10 @@ pub struct EventLog {
     pub(super) renaming: Option<Rename>,
     /// Why changes of this run were last refused.
     pub shortage: Option<Shortage>,
-    /// Its lines then start with a space, so that the audit log does not take them for the guest's doing.
+    /// Whether a command of the user's is writing. Its lines start with a space, so that the audit log does not take
+    /// them for the guest's doing.
     pub is_users: bool,
-    /// If it is wanted: the paths that the guest made and removed again, of which no step is left.
+    /// Only for the watcher: the paths that the guest made and removed again, of which no step is left.
     pub vanished: Option<HashSet<PathKey>>,
 }
 

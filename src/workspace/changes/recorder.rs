@@ -121,7 +121,7 @@ impl Recorder {
         self.catch_up()
     }
 
-    /// Also frees the copies that nothing needs any more.
+    /// Ends [`Self::lock`], and frees the copies that nothing needs any more.
     pub fn unlock(&mut self) {
         self.collect_blobs();
         self.is_locked = false;
@@ -146,7 +146,7 @@ impl Recorder {
         done
     }
 
-    /// Nothing was there before the guest came.
+    /// Whether the guest made `path`, where the host had nothing before.
     pub fn is_guests_own(&self, path: &Path) -> bool {
         self.ledger.steps.get(path).and_then(|steps| steps.first()).is_some_and(|first| {
             // What is hidden stays the user's when its folder is moved.

@@ -102,7 +102,7 @@ pub enum Author {
     Fixed,
 }
 
-/// What a copy in the blob store counts against.
+/// Which budget a copy in the blob store counts against.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Account {

@@ -25,13 +25,13 @@ pub struct EventTail {
 }
 
 impl EventTail {
-    /// From now on.
+    /// Starts at the present end of the event log in `folder`.
     pub fn open(folder: &Path) -> Result<Self> {
         let (file, _) = Recorder::files(folder)?;
         Ok(Self { offset: file.metadata()?.len(), file })
     }
 
-    /// The last that was done to each path since the last call.
+    /// The latest event for each path since the last call.
     pub fn news(&mut self) -> std::io::Result<BTreeMap<PathBuf, FileEvent>> {
         let mut lines = BufReader::new(&self.file);
         let mut line = Vec::new();

@@ -20,7 +20,7 @@ use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
-/// These run in the guest.
+/// The shell functions that run in the guest.
 pub const SCRIPT: &str = include_str!("guest.sh");
 const MAX_SUBMODULES: usize = 500;
 

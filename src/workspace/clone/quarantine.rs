@@ -45,7 +45,7 @@ impl Repository {
         make().with_context(|| format!("cannot write to {}", self.git.common_dir().display()))
     }
 
-    /// Those of fetches that were killed.
+    /// The quarantines of fetches that were killed.
     pub fn abandoned_quarantines(&self) -> Vec<PathBuf> {
         let Ok((objects, _lock)) = self.lock_objects() else { return Vec::new() };
         let entries = objects.read_dir().into_iter().flatten().flatten();

@@ -174,7 +174,7 @@ impl Rules {
         self.referenced.contains(names) || self.run_from_top.iter().any(is_in_worktree)
     }
 
-    /// One that stays a git folder even if its `HEAD` goes.
+    /// Whether `path` is a git folder by its name or by the scan, and so stays one even if its `HEAD` goes.
     fn is_known_git_folder(&self, path: &Path) -> bool {
         // Every lookup asks this of every folder above it, and nearly all are ruled out by their first byte.
         let is_git =
@@ -194,7 +194,7 @@ impl Rules {
         path.ancestors().filter(|folder| self.is_known_git_folder(folder)).last()
     }
 
-    /// For anything but a folder, which does nothing by being there.
+    /// Why a change to `path` needs checking, if it does. It is not for folders, which do nothing by being there.
     pub fn guards<'a>(&self, folders: &RootedDirs, path: &'a Path, kind: FileType) -> Option<Guarded<'a>> {
         let names = folded(path);
         let is_link = kind.is_symlink();
@@ -232,7 +232,7 @@ impl Rules {
             || self.survey.git_folders.iter().any(|folder| folder.starts_with(path))
     }
 
-    /// Whether it is right inside one.
+    /// Whether `path` is directly inside a git folder.
     pub fn is_in_git_folder(&self, folders: &RootedDirs, path: &Path) -> bool {
         path.parent().is_some_and(|folder| self.is_git_folder(folders, folder))
     }
@@ -255,7 +255,7 @@ impl Rules {
         self.unmasked.covers(names) || self.own_masked.excepts(names)
     }
 
-    /// Host and guest each have their own, and neither sees the other's.
+    /// Whether host and guest each have their own file or folder at `path`, and neither sees the other's.
     pub fn is_guest_only(&self, folders: &RootedDirs, path: &Path, is_folder: bool) -> bool {
         let is_ignored = || ignore::is_ignored(folders, &self.survey.outside, path, true);
         self.is_guest_only_if(folders, path, is_folder, is_ignored)

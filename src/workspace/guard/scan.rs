@@ -161,7 +161,7 @@ fn expand(path: &str, home: Option<&Path>) -> PathBuf {
 /// What a scan has seen besides.
 #[derive(Default)]
 pub struct Candidates {
-    /// Those that are worth watching.
+    /// The folders that are worth watching.
     pub folders: Vec<PathBuf>,
     /// What the user has masked, and the files whose names say that they may hold a credential.
     pub named: Vec<PathBuf>,

@@ -40,7 +40,7 @@ pub(super) fn redact_line(line: &[u8]) -> Vec<u8> {
 }
 
 impl Masks<'_> {
-    /// The host's, with all that is in it.
+    /// The host's index, with all that is in it.
     pub fn hosts_index(&self, worktree: &Worktree) -> Option<Arc<Index>> {
         let path = worktree.git.join("index");
         let hash = worktree.store().hash;
@@ -57,7 +57,7 @@ impl Masks<'_> {
         indexes.get(&worktree.git)?.1.clone()
     }
 
-    /// The host's, as the guest is shown it. A secret is not staged, and a file that the guest lacks is not missed.
+    /// The host's index as the guest sees it: no secret is staged, and no hidden file shows as deleted.
     pub fn shown_index(&self, worktree: &Worktree) -> Option<Arc<Index>> {
         let real = self.hosts_index(worktree)?;
         let mut shown = real.clone();
@@ -100,7 +100,7 @@ impl Masks<'_> {
             && self.visibility(path, metadata) == Visibility::Hidden
     }
 
-    /// The one that the guest's git reads.
+    /// The index that the guest's git reads.
     pub fn guests_index(&self, worktree: &Worktree) -> Option<Arc<Index>> {
         match self.guest.held_content(&worktree.git.join("index")) {
             Some(held) => worktree.parse_index(self.folders, &held).map(Arc::new),

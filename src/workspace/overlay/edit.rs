@@ -98,7 +98,7 @@ impl Overlay {
         made
     }
 
-    /// Makes it on the host, even where the guest has one of its own.
+    /// Makes a folder on the host, even where the guest has one of its own.
     pub fn make_hosts_folder(&mut self, path: &Path, mode: Mode) -> Result<()> {
         self.journal.around(&[(path, Intent::Keep)], |folders| {
             folders.parent(path).and_then(|(folder, name)| fs::mkdirat(folder, name, mode))
@@ -141,7 +141,8 @@ impl Overlay {
         }
     }
 
-    /// Those may be guarded, or outside the share. So such a file is replaced when it is closed, not written to.
+    /// Whether the file has hard links that the guest did not make. Those may be guarded, or outside the share, so such
+    /// a file is replaced when it is closed, and not written to.
     pub fn has_other_names(&self, file: &Metadata) -> bool {
         let is_linked_by_guest =
             || self.linked.run == self.journal.ledger.run && self.linked.files.contains(&Identity::of(file));

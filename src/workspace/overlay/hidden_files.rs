@@ -75,7 +75,7 @@ impl Overlay {
         Ok(concealed)
     }
 
-    /// Moves one of them on the host. Its new folder is there.
+    /// Moves one entry that [`Self::concealed_in`] has found, on the host. Its new folder must exist.
     pub(super) fn carry_concealed(&mut self, old: &Path, new: &Path) -> Result<()> {
         if self.entry_at(old).is_some_and(|overlaid| overlaid.kind == OverlayKind::View) {
             self.journal.replace_overlay(old, None)?;

@@ -86,7 +86,7 @@ impl Overlay {
         rules.is_guest_only(folders, path, is_folder) && !(is_folder && self.journal.is_guests_own(path))
     }
 
-    /// Whether a rule keeps the host's entry from the guest, whatever is in it.
+    /// Whether a mask or a guest-only rule keeps the host's entry from the guest, whatever is in it.
     fn is_apart(&self, path: &Path, is_folder: bool) -> bool {
         self.journal.rules.masks(&self.journal.folders, path) || self.is_guest_only(path, is_folder)
     }

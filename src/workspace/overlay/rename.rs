@@ -123,7 +123,7 @@ impl Overlay {
         self.carry(&mut carrying, from, to, 0).map(|()| carrying.held)
     }
 
-    /// Whether a file that goes with its folder needs no care.
+    /// Whether a file can move with its folder in one rename on the host, without passing the guard by itself.
     fn moves_plainly(&self, moving: Move<'_>, [old, new]: [&Path; 2], kind: FileType) -> bool {
         let journal = &self.journal;
         if self.is_apart(new, false) {
@@ -149,7 +149,7 @@ impl Overlay {
         })
     }
 
-    /// Every path that would move, with its new one, if none of them needs care.
+    /// Every path that would move, with its new one. `None` if any of them has to pass the guard by itself.
     fn plain_paths(
         &self,
         moving: Move<'_>,

@@ -10,7 +10,7 @@ use vm_memory::VolatileSlice;
 /// `IOV_MAX`, on Linux and macOS.
 const MAX_VECTORS: usize = 1024;
 
-/// They are used up from the front.
+/// Slices of guest memory, which are used up from the front.
 #[derive(Default)]
 pub struct Buffers<'a>(VecDeque<VolatileSlice<'a>>);
 
@@ -75,7 +75,7 @@ impl<'a> Buffers<'a> {
         Ok(count)
     }
 
-    /// Until they are full or the file ends, since the guest takes a short read for its end.
+    /// Reads until the buffers are full or the file ends, since the guest takes a short read for the end.
     #[allow(unsafe_code)]
     pub fn read_from(mut self, file: &File, offset: u64) -> Result<usize> {
         let mut done = 0;

@@ -23,7 +23,7 @@ pub struct Handle {
 pub struct Handles {
     by_number: HashMap<u64, Handle>,
     by_node: BTreeSet<(NodeId, u64)>,
-    /// Of the folders that are being listed, by handle.
+    /// The position in each folder that is being listed, by handle.
     pub cursors: HashMap<u64, Cursor>,
     pub issued: u64,
 }

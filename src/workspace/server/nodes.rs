@@ -72,7 +72,7 @@ impl Nodes {
         }
     }
 
-    /// Says that it stands for none, so that no file that the guest may not see can be taken for it.
+    /// Makes a restored node match no file, so that none that the guest may not see can be taken for it.
     pub fn lose(&mut self, id: NodeId) {
         self.by_id.entry(id).and_modify(|node| node.identity.device = (u32::MAX, u32::MAX));
     }

@@ -40,7 +40,7 @@ impl Server {
         })?)
     }
 
-    /// It opens only what the guest could open now.
+    /// Restores what [`Self::save`] returned. It opens only what the guest could open now.
     pub fn load(&mut self, saved: &[u8]) -> Result<()> {
         let saved: ServerSnapshot<Nodes> = serde_json::from_slice(saved)?;
         self.tree.nodes = saved.nodes;

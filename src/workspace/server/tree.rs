@@ -25,7 +25,7 @@ pub struct Root {
     pub path: PathBuf,
     pub descriptor: OwnedFd,
     pub read_only: bool,
-    /// Of the folders above it on the host.
+    /// The identities of the folders above it on the host.
     pub ancestors: Vec<Identity>,
 }
 
@@ -33,7 +33,7 @@ pub struct Tree {
     pub(super) roots: Vec<(Root, Identity)>,
     /// Read-only shares, which stay so when reached through a writable one around them.
     pub(super) read_only: HashSet<Identity>,
-    /// Those and the folders above them: moving one would let the guest put another in its place.
+    /// Read-only shares and the folders above them: moving one would let the guest put another in its place.
     pub(super) pinned: HashSet<Identity>,
     pub nodes: Nodes,
 }

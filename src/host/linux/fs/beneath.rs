@@ -33,6 +33,11 @@ pub fn open_root(path: &Path) -> rustix::io::Result<OwnedFd> {
     openat2(CWD, path, OFlags::PATH | OFlags::CLOEXEC, Mode::empty(), ResolveFlags::NO_SYMLINKS)
 }
 
+/// What to tell the user if [`open_root`] fails with `NOSYS`.
+pub fn kernel_too_old() -> anyhow::Error {
+    sbx_base::error::hinted("this kernel has no openat2", "Linux 5.6 or later")
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

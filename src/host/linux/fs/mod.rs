@@ -12,7 +12,7 @@ mod sync;
 mod volume;
 mod watch;
 
-pub use beneath::{Symlinks, open_beneath, open_root};
+pub use beneath::{Symlinks, kernel_too_old, open_beneath, open_root};
 pub use contents::{Allocation, SeekTo, WriteAt, allocate, seek, write_vectored};
 pub use entries::{DirEntry, RenameMode, make_node, read_entries, rename, seek_entries};
 pub use file_ref::{FileRef, current_path, path_to, reopen};

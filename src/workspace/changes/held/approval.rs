@@ -85,7 +85,8 @@ impl Recorder {
         entries.any(|entry| worktree.repository.is_approved(&self.folders, name, entry))
     }
 
-    /// The user is taking back the version that `path` has now, so it needs their word again.
+    /// The user is undoing the version that `path` has now, so it needs their approval again. `None` if nothing was
+    /// done.
     pub(in crate::changes) fn withdraw_approval(&self, path: &Path) -> Option<()> {
         let host = self.folders.metadata(path).ok()??;
         self.guards(path, host.kind()).filter(|_| self.rules.git_folder_of(path).is_none())?;
@@ -143,7 +144,7 @@ impl Recorder {
         self.record(&Event::Survey(survey.into()))
     }
 
-    /// Those of `files` that are there, and that a guest could have written.
+    /// The `files` that exist, that a guest could have written, and that the user has not approved as they are.
     pub(in crate::changes) fn unapproved_among(&self, files: &[PathBuf]) -> Vec<PathBuf> {
         let is_open_to_guests = |file: &Path| {
             let folders = file.ancestors().skip(1).take_while(|folder| self.folders.root_of(folder).is_some());

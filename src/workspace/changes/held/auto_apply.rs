@@ -175,7 +175,7 @@ impl Recorder {
         self.remove_emptied_folders(path)
     }
 
-    /// Those that the guest has deleted, and that stayed only for the file at `path`.
+    /// Removes the folders that the guest has deleted, and that stayed only for the file at `path`.
     pub(in crate::changes) fn remove_emptied_folders(&mut self, path: &Path) -> Result<()> {
         for folder in path.ancestors().skip(1) {
             let is_deleted = self.ledger.shadows.get(folder).is_some_and(|overlaid| overlaid.object.is_none());

@@ -24,7 +24,7 @@ pub(super) enum AuxRef {
 }
 
 impl Recorder {
-    /// Its git folder, and which kind it is.
+    /// If `path` is an auxiliary ref: its git folder, and which kind it is.
     pub(super) fn aux_ref<'a>(&self, path: &'a Path) -> Option<(&'a Path, AuxRef)> {
         let (git, file) = classify(&self.rules, path)?;
         let names = folded(path.strip_prefix(git).ok()?);
@@ -60,7 +60,7 @@ impl Recorder {
         self.rules.survey.settings.guard && !self.is_guests_own(common_folder(git))
     }
 
-    /// Whether the guest's next change to `path` is for its own eyes, until it has been checked.
+    /// Whether `path` is an auxiliary ref whose next change is held until it has been checked.
     pub fn holds_aux_ref(&self, path: &Path) -> bool {
         self.aux_ref(path).is_some_and(|(git, aux_ref)| match aux_ref {
             AuxRef::Ref => self.checks_names_in(git),
@@ -114,7 +114,7 @@ impl Recorder {
         }
     }
 
-    /// What names a commit that the user never lets through never lands.
+    /// Lands one auxiliary ref if all that it names may reach the host. Otherwise it stays held.
     fn release_aux_ref(&mut self, path: &Path) -> Result<()> {
         let Some((git, aux_ref)) = self.aux_ref(path) else { return Ok(()) };
         let Some(repository) = self.repositories.open(&self.folders, git) else { return Ok(()) };
@@ -180,7 +180,7 @@ impl Recorder {
         self.release_due(common, due)
     }
 
-    /// Only while no commit is held.
+    /// Releases the auxiliary refs in `due`, unless a commit is held.
     fn release_due(&mut self, common: &Path, mut due: Vec<PathBuf>) -> Result<()> {
         due.retain(|path| !self.being_written.contains(&**path));
         if due.is_empty() || self.has_held_pointers(common) {

@@ -70,7 +70,7 @@ impl Recorder {
         Masks { folders, rules, repositories, cache: mask_cache, guest: self }
     }
 
-    /// Of whatever the host has at `path`. Where it has nothing, only the user's own masks count.
+    /// The visibility of what the host has at `path`. Where it has nothing, only the user's own masks count.
     pub fn visibility(&self, path: &Path) -> Visibility {
         match self.folders.metadata(path) {
             Ok(Some(host)) => self.masks().visibility(path, &host),
@@ -79,12 +79,12 @@ impl Recorder {
         }
     }
 
-    /// The held change that the guest sees there.
+    /// The held change that the guest sees at `path`.
     pub fn held_at(&self, path: &Path) -> Option<OverlayEntry> {
         self.ledger.shadows.get(path).filter(|overlaid| overlaid.kind == OverlayKind::Held).copied()
     }
 
-    /// Also one that it no longer sees.
+    /// The held change at `path`, even a superseded one that the guest no longer sees.
     pub(super) fn hold_at(&self, path: &Path) -> Option<OverlayEntry> {
         self.held_at(path).or(self.ledger.superseded.get(path).copied())
     }
@@ -98,14 +98,14 @@ impl Recorder {
         self.blob_store.is_regular(object).then(|| self.blob_store.open(object).ok()?.read(MAX_FILE).ok())?
     }
 
-    /// What the host has at `path` now is no news to the change that is held there.
+    /// Notes that the change held at `path` is up to date with what the host has there now.
     fn note_host(&mut self, path: &Path) -> Result<()> {
         let base = self.folders.metadata(path)?.as_ref().map(Stamp::of);
         let Some(held) = self.held_at(path) else { return Ok(()) };
         self.record(&Event::Shadow(path.into(), Some(OverlayEntry { base, ..held })))
     }
 
-    /// What the guest sees at `path` as a change to it begins to be held.
+    /// What the guest sees at `path` when a change to it is first held, as the base of a later merge.
     pub(super) fn origin(&self, path: &Path, host: Option<&Metadata>) -> Result<Origin> {
         let copy_of = |bytes: &[u8]| self.blob_store.put(&Source::Bytes(bytes), 0o600).map(|(object, _)| Some(object));
         let pointer = self.pointer(path).map(|(_, pointer)| pointer);
@@ -175,7 +175,7 @@ impl Recorder {
         self.record(&Event::Superseded(path.into(), Some(held)))
     }
 
-    /// To the history, since another change is held there now.
+    /// Moves the superseded change at `path` to the kept versions, since another change is held there now.
     pub(super) fn drop_superseded(&mut self, path: &Path) -> Result<()> {
         let Some(old) = self.ledger.superseded.get(path).copied() else { return Ok(()) };
         let version = self.keep_copy(path, &self.held_entry(&old)?)?;
@@ -192,7 +192,7 @@ impl Recorder {
         Ok(())
     }
 
-    /// Whether the guest sees it or not.
+    /// Ends the hold at `path`, whether it is current or superseded.
     pub(super) fn end_hold(&mut self, path: &Path) -> Result<()> {
         if self.held_at(path).is_some() { self.end_overlay(path) } else { self.end_superseded(path) }
     }

@@ -34,7 +34,8 @@ impl Recorder {
             || steps.any(|step| matches!(&step.before, State::Ref(before) if before == value))
     }
 
-    /// One that is missing is not admitted, since the guest could write it afterwards.
+    /// Whether a ref on the host may name this object. It may not name a missing one, which the guest could write
+    /// later.
     pub(super) fn admits_object(&self, repository: &Repository, id: ObjectId) -> bool {
         match repository.store.peel(id) {
             Some((commit, Kind::Commit)) => self.admits_aside(repository, commit),

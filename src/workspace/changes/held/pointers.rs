@@ -101,7 +101,7 @@ impl Recorder {
         list.lines().any(|name| path.file_name().is_some_and(|own| own.as_encoded_bytes() == name))
     }
 
-    /// Those of a repository's worktrees that the host has, the main one first.
+    /// The worktrees of a repository that are on the host, the main one first.
     pub(super) fn checkouts(&self, common: &Path) -> Vec<Worktree> {
         let is_on_host =
             |top: &Path| self.folders.0.iter().any(|(root, _)| top.starts_with(root) || root.starts_with(top));

@@ -146,7 +146,7 @@ impl Store {
         Some(String::from_utf8_lossy(message.lines().next().unwrap_or_default()).into_owned())
     }
 
-    /// That of no commit is the empty one.
+    /// A commit's tree, or the empty tree for `None`.
     pub fn tree_of(&self, commit: Option<ObjectId>) -> Option<ObjectId> {
         commit.map_or(Some(self.hash.empty_tree()), |commit| Some(self.commit(commit)?.tree))
     }

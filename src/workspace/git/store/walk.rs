@@ -79,7 +79,7 @@ impl Store {
         result
     }
 
-    /// A commit counts as its own.
+    /// A commit counts as its own ancestor.
     pub fn is_ancestor(&self, old: ObjectId, new: ObjectId) -> bool {
         Walk::new(self, [new], HashSet::new()).reaches(self, old)
     }

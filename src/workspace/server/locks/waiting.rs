@@ -7,7 +7,7 @@ use crate::fuse::{InHeader, OutHeader, opcode};
 use crate::server::Server;
 use rustix::io::{Errno, Result};
 
-/// Each keeps a place in the guest's queue of 1024 requests.
+/// Each waiting request keeps a place in the guest's queue of 1024.
 const MAX_WAITS: usize = 256;
 
 /// Names a request whose reply comes later.
