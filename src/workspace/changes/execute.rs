@@ -93,10 +93,9 @@ impl Recorder {
             for (name, _) in self.folders.list(folder).unwrap_or_default() {
                 let path = folder.join(&name);
                 let is_copy = name.as_bytes().starts_with(TEMPORARY.as_bytes()) && self.blob_at(&path).is_none();
-                if is_copy || (name.as_bytes().ends_with(b".lock") && self.is_stale_lock(&path)) {
-                    if let Err(error) = self.folders.unlink(&path, AtFlags::empty()) {
-                        tracing::warn!(%error, ?path, "cannot delete what a killed command has left");
-                    }
+                let is_leftover = is_copy || (name.as_bytes().ends_with(b".lock") && self.is_stale_lock(&path));
+                if is_leftover && let Err(error) = self.folders.unlink(&path, AtFlags::empty()) {
+                    tracing::warn!(%error, ?path, "cannot delete what a killed command has left");
                 }
             }
         }
