@@ -1,14 +1,14 @@
 //! Virtual machines. Every back end gives the guest the same kernel and the same fixed devices.
 
-mod choice;
-mod host;
+mod backend_choice;
 pub mod kvm;
 pub mod qemu;
-mod ram;
+mod resources;
 
-pub use choice::{Choice, Kind, Plan};
-pub use host::{Machine as Resources, check_kvm, processor};
-pub use ram::new_ram;
+pub use backend_choice::{Choice, Kind, Plan};
+pub use kvm::device::check_kvm;
+pub use resources::Resources;
+pub use sbx_host::memory::guest_ram as new_ram;
 
 use anyhow::Result;
 use serde::{Deserialize, Serialize};
@@ -21,6 +21,11 @@ use std::os::unix::net::UnixStream;
 const KERNEL_OPTIONS: &str = "console=ttyS0 quiet panic=-1 mitigations=off audit=0 cryptomgr.notests no_timer_check \
     init_on_alloc=0 lsm=landlock psi=0 rcupdate.rcu_expedited=1";
 
+/// The host CPU's make and features, which a saved guest relies on.
+pub fn processor() -> String {
+    sbx_host::system::Cpu::of_host().unwrap_or_default().identity
+}
+
 pub struct Disk {
     pub file: File,
     pub writable: bool,
@@ -29,7 +34,7 @@ pub struct Disk {
 /// All that a VM is given. It has no network device, and opens nothing by name.
 pub struct Hardware {
     pub cpus: u32,
-    /// From [`new_ram`].
+    /// From [`sbx_host::memory::guest_ram`].
     pub ram: File,
     pub kernel: File,
     /// Without one it does not boot, but waits for [`VmCommand::Load`].
@@ -38,7 +43,7 @@ pub struct Hardware {
     pub remote: UnixStream,
     /// Where [`VmCommand::Save`] writes all but the RAM, and [`VmCommand::Load`] reads it.
     pub state: File,
-    /// Variables for init, which the kernel takes from its command line.
+    /// Environment variables for init, which the kernel takes from its command line.
     pub init_environment: String,
     /// The base, the layer and the writable disk.
     pub disks: [Disk; 3],
@@ -46,7 +51,7 @@ pub struct Hardware {
     pub channel: UnixStream,
     /// A vhost-user connection to the file server.
     pub files: UnixStream,
-    /// A socket for the serial console, and for the VM process's own complaints.
+    /// A socket for the serial console, and for the VM process's own error output.
     pub console: OwnedFd,
 }
 
@@ -58,24 +63,24 @@ impl Hardware {
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum VmCommand {
-    /// Holds the guest still, and writes its state.
+    /// Pauses the guest, and writes its state.
     Save,
     Load,
     /// Lets it run, after either.
     Go,
 }
 
-/// Gives orders to a VM process.
+/// The control handle of a VM process.
 pub enum Remote {
-    Monitor(kvm::Remote),
-    Qemu(qemu::Remote),
+    Kvm(kvm::Control),
+    Qemu(qemu::Qmp),
 }
 
 impl Remote {
-    pub async fn order(&mut self, order: VmCommand) -> Result<()> {
+    pub async fn order(&mut self, command: VmCommand) -> Result<()> {
         match self {
-            Self::Monitor(remote) => remote.order(order).await,
-            Self::Qemu(remote) => remote.order(order).await,
+            Self::Kvm(control) => control.execute(command).await,
+            Self::Qemu(qmp) => qmp.execute(command).await,
         }
     }
 }
@@ -105,7 +110,7 @@ impl std::ops::Deref for Engine {
 
     fn deref(&self) -> &Self::Target {
         match self {
-            Self::Kvm => &kvm::Monitor,
+            Self::Kvm => &kvm::Vmm,
             Self::Qemu(qemu) => qemu,
         }
     }

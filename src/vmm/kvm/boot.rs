@@ -14,7 +14,7 @@ const USABLE: u32 = 1;
 const RESERVED: u32 = 2;
 const MAX_COMMAND_LINE: usize = 2048;
 
-/// Returns where the first processor starts.
+/// Returns where the first vCPU starts.
 pub fn load(memory: &Memory, mut kernel: File, mut initramfs: File, command_line: &str, cpus: u8) -> Result<u64> {
     let loaded =
         Elf::load(memory, None, &mut kernel, Some(GuestAddress(MEGABYTE))).context("cannot load the kernel")?;
@@ -28,7 +28,8 @@ pub fn load(memory: &Memory, mut kernel: File, mut initramfs: File, command_line
     }
 
     let size = initramfs.seek(std::io::SeekFrom::End(0))?;
-    let start = map[2].1.saturating_sub(size) & !0xfff;
+    let (_, low_ram_end, _) = map[2];
+    let start = low_ram_end.saturating_sub(size) & !0xfff;
     ensure!(start >= loaded.kernel_end, "the kernel and the initramfs do not fit in memory");
     initramfs.rewind()?;
     memory

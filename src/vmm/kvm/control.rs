@@ -1,56 +1,86 @@
-//! Orders to the monitor, from both ends: each is one byte, and is answered with the same.
+//! Both ends of the VMM's control socket. A command is one byte, and the response is the same byte if it succeeded.
 
-use super::bus::{Bus, Ending};
+use super::bus::{Bus, StopReason};
+use super::footprint;
 use super::state::Machine;
-use super::vcpu::Processors;
+use super::vcpu::Vcpus;
 use crate::VmCommand;
-use anyhow::{Result, bail, ensure};
+use anyhow::{Context, Result, bail, ensure};
+use kvm_ioctls::VcpuFd;
 use std::fs::File;
 use std::io::{BufReader, BufWriter, Read, Seek, Write};
 use std::os::unix::net::UnixStream;
+use std::sync::MutexGuard;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
-pub struct Remote(pub(super) tokio::net::UnixStream);
+const FAILED: u8 = u8::MAX;
 
-impl Remote {
-    pub async fn order(&mut self, order: VmCommand) -> Result<()> {
-        self.0.write_u8(order as u8).await?;
-        ensure!(self.0.read_u8().await.is_ok_and(|answer| answer == order as u8), "the monitor could not do it");
+/// The supervisor's end.
+pub struct Control(tokio::net::UnixStream);
+
+impl Control {
+    pub(super) fn new(socket: tokio::net::UnixStream) -> Self {
+        Self(socket)
+    }
+
+    pub(crate) async fn execute(&mut self, command: VmCommand) -> Result<()> {
+        self.0.write_u8(command as u8).await?;
+        let response = self.0.read_u8().await.context("the VMM has ended")?;
+        ensure!(response == command as u8, "the VMM failed at the command {command:?}");
         Ok(())
     }
 }
 
-/// The monitor's side. A save that fails is answered with another byte; a load that fails ends the monitor.
-pub fn obey(
+/// The VMM's end. After a save that fails the guest can go on, but a load that fails ends the VMM.
+pub fn serve(
     mut socket: UnixStream,
     mut file: File,
     machine: &Machine,
-    processors: &Processors,
+    vcpus: &Vcpus,
     bus: &Bus,
-) -> Result<Ending> {
-    let mut held = None;
+) -> Result<StopReason> {
+    let mut paused = None;
     loop {
-        let mut order = [0];
-        socket.read_exact(&mut order)?;
-        if order[0] == VmCommand::Go as u8 {
-            held.take().map_or(Ok(()), |_processors| bus.resume())?;
-            super::footprint::shed_start_up();
-        } else {
-            let processors = held.get_or_insert_with(|| processors.hold());
-            file.rewind()?;
-            if order[0] == VmCommand::Load as u8 {
-                machine.load(serde_json::from_reader(BufReader::new(&file))?, processors, bus)?;
-            } else if order[0] != VmCommand::Save as u8 {
-                bail!("an unknown order");
-            } else if let Err(error) = machine.save(processors, bus).and_then(|state| {
-                let mut writer = BufWriter::new(&file);
-                serde_json::to_writer(&mut writer, &state)?;
-                Ok(writer.flush()?)
-            }) {
-                eprintln!("sbx monitor: cannot save: {error:#}");
-                order = [u8::MAX];
+        let command = read_command(&mut socket)?;
+        let mut response = command as u8;
+        match command {
+            VmCommand::Go => {
+                // The vCPUs run only once the devices do.
+                if let Some(_vcpus) = paused.take() {
+                    bus.resume()?;
+                }
+                footprint::release_start_up_pages();
+            }
+            VmCommand::Load => {
+                let vcpus = paused.get_or_insert_with(|| vcpus.pause());
+                file.rewind()?;
+                machine.load(serde_json::from_reader(BufReader::new(&file))?, vcpus, bus)?;
+            }
+            VmCommand::Save => {
+                let vcpus = paused.get_or_insert_with(|| vcpus.pause());
+                file.rewind()?;
+                if let Err(error) = save(&file, machine, vcpus, bus) {
+                    tracing::warn!("the VMM cannot save the guest: {error:#}");
+                    response = FAILED;
+                }
             }
         }
-        socket.write_all(&order)?;
+        socket.write_all(&[response])?;
     }
+}
+
+fn read_command(socket: &mut UnixStream) -> Result<VmCommand> {
+    let mut byte = [0];
+    socket.read_exact(&mut byte).context("cannot read the control socket")?;
+    match [VmCommand::Save, VmCommand::Load, VmCommand::Go].into_iter().find(|command| *command as u8 == byte[0]) {
+        Some(command) => Ok(command),
+        None => bail!("an unknown command on the control socket"),
+    }
+}
+
+fn save(file: &File, machine: &Machine, vcpus: &[MutexGuard<'_, VcpuFd>], bus: &Bus) -> Result<()> {
+    let state = machine.save(vcpus, bus)?;
+    let mut writer = BufWriter::new(file);
+    serde_json::to_writer(&mut writer, &state)?;
+    Ok(writer.flush()?)
 }

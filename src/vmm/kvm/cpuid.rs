@@ -1,4 +1,4 @@
-//! What a guest's processors say of themselves.
+//! The CPUID leaves of a guest's vCPUs.
 //!
 //! KVM lists what it can offer, but with the host's topology in it. The guest gets one package
 //! of cores that have one thread each, and none of the features that we could not run or save.
@@ -28,7 +28,7 @@ fn set_field(register: &mut u32, low: u32, high: u32, value: u32) {
 }
 
 impl Host {
-    /// Made once for all processors, since the cores of a hybrid host differ.
+    /// Made once for all vCPUs, since the cores of a hybrid host differ.
     pub fn new(supported: &[Leaf], has_deadline_timer: bool) -> Self {
         let mut leaves = supported.to_vec();
         for leaf in leaves
@@ -42,10 +42,13 @@ impl Host {
     }
 
     pub fn leaves_for(&self, id: u8, count: u8) -> Vec<Leaf> {
-        let (id, count) = (u32::from(id), u32::from(count));
+        let id = u32::from(id);
+        let count = u32::from(count);
         let mut leaves: Vec<Leaf> =
             self.leaves.iter().filter(|leaf| !TOPOLOGY.contains(&leaf.function)).copied().collect();
-        leaves.iter_mut().for_each(|leaf| self.adjust(leaf, id, count));
+        for leaf in &mut leaves {
+            self.adjust(leaf, id, count);
+        }
         // Threads in a core, cores in the package, and the end of the list. Since Linux 6.2, KVM gives only the first.
         let levels = [(0, 1, 1), (count.next_power_of_two().ilog2(), count, 2), (0, 0, 0)];
         for function in
@@ -67,7 +70,8 @@ impl Host {
 
     fn adjust(&self, leaf: &mut Leaf, id: u32, count: u32) {
         let is_amd = self.leaves.iter().any(|leaf| leaf.function == 0 && LIKE_AMD.contains(&leaf.ebx));
-        let (ids, Leaf { function, index, eax, ebx, ecx, edx, .. }) = (count.next_power_of_two(), leaf);
+        let ids = count.next_power_of_two();
+        let Leaf { function, index, eax, ebx, ecx, edx, .. } = leaf;
         match (*function, *index) {
             (1, _) => {
                 // Cache lines of 64 bytes.
@@ -112,7 +116,7 @@ impl Host {
 mod tests {
     use super::*;
 
-    /// A host that has every bit of every leaf, as seen by the last of six processors.
+    /// A host that has every bit of every leaf, as seen by the last of six vCPUs.
     fn guest_of(vendor: &[u8; 4]) -> impl Fn(u32, u32) -> [u32; 4] + use<> {
         let full = |function, eax| Leaf { function, eax, ebx: !0, ecx: !0, edx: !0, ..Leaf::default() };
         let mut host = [1, 7, 0xa, 0xb, 0xd, 0x1a, 0x1f, 0x8000_0001, 0x8000_0008, 0x8000_001e]

@@ -1,4 +1,4 @@
-//! Keeps the monitor's own memory small. The executable is all of sbx, and starting it maps far more than running a guest needs.
+//! Keeps the VMM's own memory small. The executable is all of sbx, whose start maps far more than running a guest needs.
 #![allow(unsafe_code)]
 
 use libc::{c_int, c_void, dl_phdr_info};
@@ -15,7 +15,7 @@ pub fn share_one_heap() {
 }
 
 /// Unmaps the code and constants of every loaded file. What is still used comes back from the page cache.
-pub fn shed_start_up() {
+pub fn release_start_up_pages() {
     unsafe extern "C" fn each(object: *mut dl_phdr_info, _: usize, _: *mut c_void) -> c_int {
         // SAFETY: the loader passes a valid description, with that many headers.
         let (base, headers) = unsafe {

@@ -3,7 +3,7 @@
 use super::Memory;
 use super::bus::Bus;
 use super::layout::{self, PCI_ADDRESS_PORT, PCI_DATA_PORT};
-use super::virtio::{Balloon, Block, Console, Device, Entropy, Function, Message, Router};
+use super::virtio::{Balloon, Block, Console, Device, MsiMessage, PciDevice, Rng, Router};
 use anyhow::{Context, Result};
 use std::collections::BTreeSet;
 use std::fs::File;
@@ -27,7 +27,7 @@ const NEXT: u16 = 1;
 struct Lines(Mutex<BTreeSet<u32>>);
 
 impl Router for Lines {
-    fn connect(&self, line: u32, _: &EventFd, _: Message) -> Result<()> {
+    fn connect(&self, line: u32, _: &EventFd, _: MsiMessage) -> Result<()> {
         assert!(self.0.lock().unwrap().insert(line));
         Ok(())
     }
@@ -53,23 +53,23 @@ fn table(slot: u8, queue: u8) -> u64 {
 
 impl Driver {
     fn new() -> Result<Self> {
-        let (memory, (host, port), lines) =
-            (layout::map(crate::new_ram(sbx_base::size::Size(RAM))?)?, UnixStream::pair()?, Arc::new(Lines::default()));
+        let memory = layout::map(sbx_host::memory::guest_ram(sbx_base::size::Size(RAM))?)?;
+        let lines = Arc::new(Lines::default());
+        let (host, port) = UnixStream::pair()?;
         host.set_nonblocking(true)?;
-        let disk = || anyhow::Ok(File::from(rustix::fs::memfd_create("disk", rustix::fs::MemfdFlags::CLOEXEC)?));
+        let disk = || sbx_host::memory::file("disk", &[7; DISK]);
         let disks = [disk()?, disk()?];
-        disks.iter().try_for_each(|disk| disk.write_all_at(&[7; DISK], 0))?;
         let devices: [Box<dyn Device>; SLOTS as usize] = [
             Box::new(Block::new(disks[0].try_clone()?, false)?),
             Box::new(Block::new(disks[1].try_clone()?, true)?),
             Box::new(Console::new(port)?),
-            Box::new(Entropy),
+            Box::new(Rng),
             Box::new(Balloon),
         ];
         let functions = devices
             .into_iter()
             .enumerate()
-            .map(|(slot, device)| Function::new(slot, device, memory.clone(), lines.clone()));
+            .map(|(slot, device)| PciDevice::new(slot, device, memory.clone(), lines.clone()));
         let bus = Bus::new(EventFd::new(0)?, Box::new(std::io::sink()), functions.collect::<Result<_>>()?);
         Ok(Self { bus, memory, disks, host })
     }
@@ -120,8 +120,11 @@ impl Driver {
     }
 
     fn step(&self, [action, slot, a, b, c, d, e, f]: [u8; 8]) -> Result<()> {
-        let (slot, word, size) = (slot % SLOTS, u16::from_le_bytes([a, b]), 1 << (f % 3));
-        let (register, data) = (layout::bar(slot.into()) + u64::from(a % 8) * 0x1000 + u64::from(b % 96), [c, d, e, f]);
+        let slot = slot % SLOTS;
+        let word = u16::from_le_bytes([a, b]);
+        let size = 1 << (f % 3);
+        let register = layout::bar(slot.into()) + u64::from(a % 8) * 0x1000 + u64::from(b % 96);
+        let data = [c, d, e, f];
         let far = |value: u8| {
             [u64::from(value) << 8, BUFFERS, RAM - u64::from(value), u64::MAX - u64::from(value)]
                 [usize::from(value % 4)]
@@ -145,6 +148,7 @@ impl Driver {
                 GuestAddress(BUFFERS),
             )?),
             7 => {
+                // The socket may well be full, or empty.
                 let _ = ((&self.host).write(&[a; 300]), (&self.host).read(&mut vec![0; word.into()]));
                 Ok(())
             }
@@ -171,7 +175,10 @@ impl Driver {
 pub fn drive(script: &[u8]) {
     let driver = Driver::new().unwrap();
     (0..SLOTS).try_for_each(|slot| driver.prepare(slot, 0x3000_0000).and_then(|()| driver.go_live(slot))).unwrap();
-    script.as_chunks().0.iter().for_each(|step| drop(driver.step(*step)));
+    for step in script.as_chunks().0 {
+        // An error would stop a real VM. Going on reaches more states.
+        let _ = driver.step(*step);
+    }
     let mut content = [0; DISK];
     driver.disks[0].read_exact_at(&mut content, 0).unwrap();
     assert!(content == [7; DISK], "the read-only disk was written");
@@ -200,15 +207,23 @@ mod tests {
     }
 
     #[test]
-    fn a_write_past_the_end_or_to_a_read_only_disk_gets_an_error() {
+    fn a_write_past_the_end_gets_an_error() {
         let driver = live(1);
         assert_eq!([31, 32, u64::MAX / 512 + 1].map(|sector| write_sector(&driver, 1, sector)), [0, 1, 1]);
+    }
+
+    #[test]
+    fn a_write_to_a_read_only_disk_gets_an_error() {
         assert_eq!(write_sector(&live(0), 0, 0), 1);
     }
 
     #[test]
-    fn a_loop_or_an_address_outside_ram_stops_the_vm() {
+    fn a_loop_of_descriptors_stops_the_vm() {
         assert!(live(1).submit(1, 0, &[(BUFFERS, 16, NEXT, 0)]).is_err());
+    }
+
+    #[test]
+    fn an_address_outside_ram_stops_the_vm() {
         assert!(live(3).submit(3, 0, &[(RAM - 1, 2, WRITTEN, 0)]).is_err());
         assert!(live(3).submit(3, 0, &[(RAM - 2, 2, WRITTEN, 0)]).is_ok());
     }

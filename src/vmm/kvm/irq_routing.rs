@@ -1,7 +1,7 @@
 //! Has KVM turn a queue's "done" event into the interrupt that the guest asked for.
 
 use super::layout::SERIAL_IRQ;
-use super::virtio::{Message, Router};
+use super::virtio::{MsiMessage, Router};
 use anyhow::Result;
 use kvm_bindings::{
     KVM_IRQ_ROUTING_IRQCHIP, KVM_IRQ_ROUTING_MSI, KVM_IRQCHIP_IOAPIC, KvmIrqRouting, kvm_irq_routing_entry,
@@ -14,12 +14,12 @@ use std::sync::{Arc, Mutex};
 use vmm_sys_util::eventfd::EventFd;
 
 /// The numbers below this are the I/O APIC's pins.
-const FIRST_MESSAGE: u32 = 24;
+const FIRST_MSI_GSI: u32 = 24;
 
 pub struct Routing {
     vm: Arc<VmFd>,
     /// KVM only takes the table whole.
-    table: Mutex<BTreeMap<u32, Message>>,
+    table: Mutex<BTreeMap<u32, MsiMessage>>,
 }
 
 impl Routing {
@@ -28,7 +28,7 @@ impl Routing {
     }
 }
 
-fn entry(gsi: u32, message: Option<&Message>) -> kvm_irq_routing_entry {
+fn entry(gsi: u32, message: Option<&MsiMessage>) -> kvm_irq_routing_entry {
     let mut entry = kvm_irq_routing_entry { gsi, type_: KVM_IRQ_ROUTING_IRQCHIP, ..Default::default() };
     match message {
         Some(&[address_lo, address_hi, data]) => {
@@ -42,8 +42,9 @@ fn entry(gsi: u32, message: Option<&Message>) -> kvm_irq_routing_entry {
 
 impl Router for Routing {
     /// An event that came while the line was disconnected is delivered now, as MSI-X promises of a masked one.
-    fn connect(&self, line: u32, event: &EventFd, message: Message) -> Result<()> {
-        let (mut table, gsi) = (lock(&self.table), FIRST_MESSAGE + line);
+    fn connect(&self, line: u32, event: &EventFd, message: MsiMessage) -> Result<()> {
+        let mut table = lock(&self.table);
+        let gsi = FIRST_MSI_GSI + line;
         if table.insert(gsi, message) != Some(message) {
             let entries: Vec<_> = table
                 .iter()
@@ -52,12 +53,12 @@ impl Router for Routing {
                 .collect();
             self.vm.set_gsi_routing(&KvmIrqRouting::from_entries(&entries)?)?;
             // A new route is the last step of setting a device up.
-            super::footprint::shed_start_up();
+            super::footprint::release_start_up_pages();
         }
         Ok(self.vm.register_irqfd(event, gsi)?)
     }
 
     fn disconnect(&self, line: u32, event: &EventFd) -> Result<()> {
-        Ok(self.vm.unregister_irqfd(event, FIRST_MESSAGE + line)?)
+        Ok(self.vm.unregister_irqfd(event, FIRST_MSI_GSI + line)?)
     }
 }

@@ -23,7 +23,7 @@ pub const BAR_SIZE: u64 = 0x8000;
 pub const SLOTS: u64 = 32;
 pub const IO_APIC: u32 = 0xfec0_0000;
 pub const LOCAL_APIC: u32 = 0xfee0_0000;
-/// Intel processors need one page and three pages to run a guest that has paging off, or is in real mode.
+/// Intel CPUs need one page and three pages to run a guest that has paging off, or is in real mode.
 pub const IDENTITY_MAP: u64 = 0xfffb_c000;
 pub const TASK_STATE: usize = 0xfffb_d000;
 
@@ -41,7 +41,8 @@ pub fn bar(slot: usize) -> u64 {
 
 pub fn map(file: File) -> Result<Memory> {
     let size = rustix::fs::fstat(&file)?.st_size as u64;
-    let (file, low) = (Arc::new(file), size.min(DEVICES));
+    let file = Arc::new(file);
+    let low = size.min(DEVICES);
     let parts = [(0, low, 0), (HIGH_RAM, size - low, low)].into_iter().filter(|(_, length, _)| *length > 0);
     let ranges = parts.map(|(start, length, offset)| {
         (GuestAddress(start), length as usize, Some(FileOffset::from_arc(file.clone(), offset)))

@@ -1,13 +1,14 @@
-//! Our own monitor on KVM: a PC with no firmware, a serial port, and virtio devices on one PCI bus.
+//! sbx's own VMM on KVM: a PC with no firmware, a serial port, and virtio devices on one PCI bus.
 //!
-//! It runs as a confined process that can open nothing. Only `monitor`, `vcpu`, `dump`, `routing` and
-//! `state` speak to KVM; all that a guest's driver can reach is plain data, and is tested without it.
+//! It runs as a confined process that can open nothing. Only `vmm`, `vcpu`, `dump`, `irq_routing` and
+//! `state` call KVM; all that a guest's driver can reach is plain data, and is tested without it.
 
 mod acpi;
 mod boot;
 mod bus;
 mod control;
 mod cpuid;
+pub(crate) mod device;
 mod dump;
 mod footprint;
 #[cfg(any(test, feature = "fuzz"))]
@@ -19,7 +20,7 @@ mod vcpu;
 mod virtio;
 mod vmm;
 
-pub use control::Remote;
+pub use control::Control;
 pub use vmm::run;
 
 use crate::{Backend, Connect, Hardware, Kind};
@@ -33,7 +34,7 @@ const KERNEL_OPTIONS: &str = "pci=conf1,noearly 8250.nr_uarts=1 reboot=acpi";
 
 type Memory = vm_memory::GuestMemoryMmap;
 
-pub struct Monitor;
+pub(crate) struct Vmm;
 
 #[derive(Serialize, Deserialize)]
 pub struct Job {
@@ -42,16 +43,21 @@ pub struct Job {
     ram: Passed,
     kernel: Passed,
     initramfs: Option<Passed>,
-    remote: Passed,
+    control: Passed,
     state: Passed,
     command_line: String,
-    /// Each with whether it is writable.
-    disks: [(Passed, bool); 3],
+    disks: [PassedDisk; 3],
     channel: Passed,
     files: Passed,
 }
 
-impl Backend for Monitor {
+#[derive(Serialize, Deserialize)]
+struct PassedDisk {
+    file: Passed,
+    writable: bool,
+}
+
+impl Backend for Vmm {
     fn kind(&self) -> Kind {
         Kind::Kvm
     }
@@ -64,18 +70,18 @@ impl Backend for Monitor {
     fn launch(&self, hardware: Hardware) -> Result<(tokio::process::Child, Connect)> {
         let mut launch = Launch::new(Role::Monitor);
         let job = Job {
-            kvm: launch.pass(crate::host::open_kvm()?),
+            kvm: launch.pass(device::open()?),
             command_line: hardware.command_line(KERNEL_OPTIONS),
             cpus: hardware.cpus,
             ram: launch.pass(hardware.ram),
             kernel: launch.pass(hardware.kernel),
             initramfs: hardware.initramfs.map(|file| launch.pass(file)),
-            remote: launch.pass(hardware.remote),
+            control: launch.pass(hardware.remote),
             state: launch.pass(hardware.state),
-            disks: hardware.disks.map(|disk| (launch.pass(disk.file), disk.writable)),
+            disks: hardware.disks.map(|disk| PassedDisk { file: launch.pass(disk.file), writable: disk.writable }),
             channel: launch.pass(hardware.channel),
             files: launch.pass(hardware.files),
         };
-        Ok((launch.spawn(job, &hardware.console)?, Box::new(|socket| crate::Remote::Monitor(Remote(socket)))))
+        Ok((launch.spawn(job, &hardware.console)?, Box::new(|socket| crate::Remote::Kvm(Control::new(socket)))))
     }
 }

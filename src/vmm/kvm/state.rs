@@ -1,7 +1,7 @@
 //! All of a machine but its RAM, taken from KVM and given back.
 #![allow(unsafe_code)]
 
-use super::bus::{Bus, Devices};
+use super::bus::{Bus, BusState};
 use anyhow::{Context, Result, ensure};
 use kvm_bindings::*;
 use kvm_ioctls::{Kvm, VcpuFd, VmFd};
@@ -20,14 +20,15 @@ pub struct Machine {
 
 #[derive(Serialize, Deserialize)]
 pub struct State {
-    processors: Vec<Processor>,
+    #[serde(rename = "processors")]
+    vcpus: Vec<VcpuState>,
     controllers: Vec<kvm_irqchip>,
     clock: u64,
-    devices: Devices,
+    devices: BusState,
 }
 
 #[derive(Serialize, Deserialize)]
-struct Processor {
+struct VcpuState {
     activity: kvm_mp_state,
     general: kvm_regs,
     special: kvm_sregs,
@@ -39,13 +40,14 @@ struct Processor {
     events: kvm_vcpu_events,
 }
 
-fn one(index: u32, data: u64) -> Result<Msrs> {
+fn one_msr(index: u32, data: u64) -> Result<Msrs> {
     Ok(Msrs::from_entries(&[kvm_msr_entry { index, data, ..Default::default() }])?)
 }
 
-fn read(processor: &VcpuFd, index: u32) -> Option<u64> {
-    let mut entry = one(index, 0).ok()?;
-    (processor.get_msrs(&mut entry).ok()? == 1).then(|| entry.as_slice()[0].data)
+fn read_msr(vcpu: &VcpuFd, index: u32) -> Option<u64> {
+    let mut entry = one_msr(index, 0).ok()?;
+    let count = vcpu.get_msrs(&mut entry).ok()?;
+    entry.as_slice()[..count].first().map(|entry| entry.data)
 }
 
 /// The local APIC, and those of the model-specific `registers` that the vCPU has, in their order.
@@ -64,41 +66,41 @@ fn read_apic_and_msrs<A>(
     Ok((apic, registers.iter().filter_map(|&index| Some((index, value(index)?))).collect()))
 }
 
-impl Processor {
-    fn of(processor: &VcpuFd, registers: &[u32]) -> Result<Self> {
+impl VcpuState {
+    fn of(vcpu: &VcpuFd, registers: &[u32]) -> Result<Self> {
         // First, since asking may deliver events which change the rest.
-        let activity = processor.get_mp_state()?;
+        let activity = vcpu.get_mp_state()?;
         let (apic, model_specific) =
-            read_apic_and_msrs(registers, || Ok(processor.get_lapic()?), |index| read(processor, index))?;
+            read_apic_and_msrs(registers, || Ok(vcpu.get_lapic()?), |index| read_msr(vcpu, index))?;
         Ok(Self {
             activity,
-            general: processor.get_regs()?,
-            special: processor.get_sregs()?,
-            extended: processor.get_xsave()?.into(),
-            extended_control: processor.get_xcrs()?,
-            debug: processor.get_debug_regs()?,
+            general: vcpu.get_regs()?,
+            special: vcpu.get_sregs()?,
+            extended: vcpu.get_xsave()?.into(),
+            extended_control: vcpu.get_xcrs()?,
+            debug: vcpu.get_debug_regs()?,
             apic,
             model_specific,
-            events: processor.get_vcpu_events()?,
+            events: vcpu.get_vcpu_events()?,
         })
     }
 
     /// The special registers hold the APIC's mode, and setting the general ones clears pending events.
-    fn restore(&self, processor: &VcpuFd) -> Result<()> {
-        processor.set_mp_state(self.activity)?;
-        processor.set_regs(&self.general)?;
-        processor.set_sregs(&self.special)?;
+    fn restore(&self, vcpu: &VcpuFd) -> Result<()> {
+        vcpu.set_mp_state(self.activity)?;
+        vcpu.set_regs(&self.general)?;
+        vcpu.set_sregs(&self.special)?;
         // SAFETY: the guest is offered no feature whose state lies beyond this structure.
-        unsafe { processor.set_xsave(&self.extended) }?;
-        processor.set_xcrs(&self.extended_control)?;
-        processor.set_debug_regs(&self.debug)?;
-        processor.set_lapic(&self.apic)?;
+        unsafe { vcpu.set_xsave(&self.extended) }?;
+        vcpu.set_xcrs(&self.extended_control)?;
+        vcpu.set_debug_regs(&self.debug)?;
+        vcpu.set_lapic(&self.apic)?;
         for &(index, data) in &self.model_specific {
             // Some can be read and not written.
-            let is_set = processor.set_msrs(&one(index, data)?)? == 1 || read(processor, index) == Some(data);
+            let is_set = vcpu.set_msrs(&one_msr(index, data)?)? == 1 || read_msr(vcpu, index) == Some(data);
             ensure!(is_set, "the model-specific register {index:#x} was refused");
         }
-        Ok(processor.set_vcpu_events(&self.events)?)
+        Ok(vcpu.set_vcpu_events(&self.events)?)
     }
 }
 
@@ -112,32 +114,28 @@ impl Machine {
     }
 
     /// The devices stop first, since until then they may interrupt.
-    pub fn save(&self, processors: &[MutexGuard<'_, VcpuFd>], bus: &Bus) -> Result<State> {
-        let devices = bus.hold()?;
+    pub fn save(&self, vcpus: &[MutexGuard<'_, VcpuFd>], bus: &Bus) -> Result<State> {
+        let devices = bus.pause()?;
         let controller = |chip_id| {
             let mut chip = kvm_irqchip { chip_id, ..Default::default() };
             self.vm.get_irqchip(&mut chip).map(|()| chip)
         };
         Ok(State {
-            processors: processors
-                .iter()
-                .map(|processor| Processor::of(processor, &self.registers))
-                .collect::<Result<_>>()?,
+            vcpus: vcpus.iter().map(|vcpu| VcpuState::of(vcpu, &self.registers)).collect::<Result<_>>()?,
             controllers: CONTROLLERS.into_iter().map(controller).collect::<Result<_, _>>()?,
             clock: self.vm.get_clock()?.clock,
             devices,
         })
     }
 
-    pub fn load(&self, state: State, processors: &[MutexGuard<'_, VcpuFd>], bus: &Bus) -> Result<()> {
-        ensure!(state.processors.len() == processors.len(), "it had another number of processors");
-        state
-            .processors
-            .iter()
-            .zip(processors)
-            .try_for_each(|(saved, processor)| saved.restore(processor))
-            .context("a processor")?;
-        state.controllers.iter().try_for_each(|chip| self.vm.set_irqchip(chip))?;
+    pub fn load(&self, state: State, vcpus: &[MutexGuard<'_, VcpuFd>], bus: &Bus) -> Result<()> {
+        ensure!(state.vcpus.len() == vcpus.len(), "it had another number of vCPUs");
+        for (index, (saved, vcpu)) in state.vcpus.iter().zip(vcpus).enumerate() {
+            saved.restore(vcpu).with_context(|| format!("cannot restore vCPU {index}"))?;
+        }
+        for chip in &state.controllers {
+            self.vm.set_irqchip(chip)?;
+        }
         self.vm.set_clock(&kvm_clock_data { clock: state.clock, ..Default::default() })?;
         bus.load(state.devices)
     }
@@ -164,7 +162,7 @@ mod tests {
         let fixtures = sbx_testing::Fixtures::new();
         let saved = std::fs::read_to_string(fixtures.path("kvm-machine.json")).unwrap();
         let state: State = serde_json::from_str(&saved).unwrap();
-        assert_eq!((state.clock, state.processors[0].general.rip), (5_000_000_000, 0x100_0000));
+        assert_eq!((state.clock, state.vcpus[0].general.rip), (5_000_000_000, 0x100_0000));
         assert_eq!(serde_json::to_string(&state).unwrap(), saved);
     }
 }

@@ -1,10 +1,10 @@
-//! Builds the machine, and runs a thread for each processor and device until one of them ends it.
+//! Builds the machine, and runs a thread for each vCPU and device until one of them ends it.
 #![allow(unsafe_code)]
 
-use super::bus::{Bus, Ending};
+use super::bus::{Bus, StopReason};
 use super::irq_routing::Routing;
-use super::virtio::{self, Device, Function};
-use super::{Job, Memory, boot, control, footprint, layout, state, vcpu};
+use super::virtio::{self, Device, PciDevice};
+use super::{Job, Memory, PassedDisk, boot, control, footprint, layout, state, vcpu};
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use kvm_bindings::{KVM_API_VERSION, kvm_userspace_memory_region};
 use kvm_ioctls::{Cap, IoEventAddress, Kvm, NoDatamatch, VmFd};
@@ -31,6 +31,15 @@ const STACK: usize = 256 << 10;
 
 /// The confined child's work.
 pub fn run(job: Job) -> Result<()> {
+    let result = run_guest(job);
+    match &result {
+        Ok(()) => tracing::debug!("the guest powered off"),
+        Err(error) => tracing::warn!("the VMM stopped the guest: {error:#}"),
+    }
+    result
+}
+
+fn run_guest(job: Job) -> Result<()> {
     footprint::share_one_heap();
     // SAFETY: the descriptor is /dev/kvm, and is ours alone.
     let kvm = unsafe { Kvm::from_raw_fd(job.kvm.take::<File>().into_raw_fd()) };
@@ -45,20 +54,23 @@ pub fn run(job: Job) -> Result<()> {
 
     // The kernel names disks in the order of their slots.
     let mut devices: Vec<Box<dyn Device>> = Vec::new();
-    for (file, writable) in job.disks {
+    for PassedDisk { file, writable } in job.disks {
         devices.push(Box::new(virtio::Block::new(file.take(), writable)?));
     }
     devices.push(Box::new(virtio::Console::new(job.channel.take())?));
-    devices.push(Box::new(virtio::Files::new(job.files.take(), memory).context("cannot reach the file server")?));
-    devices.extend([Box::new(virtio::Entropy) as Box<dyn Device>, Box::new(virtio::Balloon)]);
+    devices.push(Box::new(virtio::Fs::new(job.files.take(), memory).context("cannot reach the file server")?));
+    devices.push(Box::new(virtio::Rng));
+    devices.push(Box::new(virtio::Balloon));
     let (bus, waits) = attach(&vm, memory, devices).context("KVM cannot attach the devices")?;
-    let processors = vcpu::create_all(&kvm, &vm, cpus, entry).context("KVM cannot make the processors")?;
+    let vcpus = vcpu::create_all(&kvm, &vm, cpus, entry).context("KVM cannot make the vCPUs")?;
 
-    let (ended, ending) = mpsc::channel();
-    let spawn = |name: String, work: Box<dyn FnOnce() -> Result<Ending> + Send>| {
-        let ended = ended.clone();
+    let (stop, stopped) = mpsc::channel();
+    let spawn = |name: String, work: Box<dyn FnOnce() -> Result<StopReason> + Send>| {
+        let stop = stop.clone();
         let run = move || {
-            drop(ended.send(catch_unwind(AssertUnwindSafe(work)).unwrap_or_else(|_| Err(anyhow!("a thread crashed")))))
+            let reason = catch_unwind(AssertUnwindSafe(work)).unwrap_or_else(|_| Err(anyhow!("a thread panicked")));
+            // Only the first reason is received.
+            let _ = stop.send(reason);
         };
         std::thread::Builder::new().name(name).stack_size(STACK).spawn(run)
     };
@@ -66,19 +78,21 @@ pub fn run(job: Job) -> Result<()> {
     for (slot, wait) in waits {
         spawn(format!("device-{slot}"), Box::new(move || serve(bus, slot, &wait)))?;
     }
-    let processors: &'static vcpu::Processors = Box::leak(processors.into());
-    let threads =
-        (0..cpus.into()).map(|index| spawn(format!("vcpu-{index}"), Box::new(move || processors.run(index, bus))));
-    let _ = processors.threads.set(threads.collect::<Result<_, _>>()?);
-    let (socket, file, machine) = (job.remote.take(), job.state.take(), state::Machine::new(&kvm, vm)?);
-    spawn("remote".into(), Box::new(move || control::obey(socket, file, &machine, processors, bus)))?;
-    match ending.recv()?? {
-        Ending::PowerOff => Ok(()),
-        Ending::Reset => bail!("the guest reset itself: its kernel panicked, or it was told to reboot"),
+    let vcpus: &'static vcpu::Vcpus = Box::leak(vcpus.into());
+    let threads = (0..cpus.into()).map(|index| spawn(format!("vcpu-{index}"), Box::new(move || vcpus.run(index, bus))));
+    let threads = threads.collect::<Result<_, _>>()?;
+    vcpus.threads.get_or_init(|| threads);
+    let socket = job.control.take();
+    let file = job.state.take();
+    let machine = state::Machine::new(&kvm, vm)?;
+    spawn("control".into(), Box::new(move || control::serve(socket, file, &machine, vcpus, bus)))?;
+    match stopped.recv()?? {
+        StopReason::PowerOff => Ok(()),
+        StopReason::Reset => bail!("the guest reset itself: its kernel panicked, or it was told to reboot"),
     }
 }
 
-/// The order matters: these addresses, and the interrupt controllers, must be set before any processor exists.
+/// The order matters: these addresses, and the interrupt controllers, must be set before any vCPU exists.
 fn create(kvm: &Kvm, memory: &'static Memory) -> Result<VmFd> {
     ensure!(kvm.get_api_version() == KVM_API_VERSION as i32, "its version is unknown");
     if let Some(missing) = NEEDED.into_iter().find(|capability| !kvm.check_extension(*capability)) {
@@ -88,21 +102,20 @@ fn create(kvm: &Kvm, memory: &'static Memory) -> Result<VmFd> {
         match kvm.create_vm() {
             Err(error) if error.errno() == libc::EINTR => {}
             Err(error) if error.errno() == libc::EBUSY => {
-                bail!("another hypervisor, such as VirtualBox, is using the processor")
+                bail!("another hypervisor, such as VirtualBox, is using the CPU")
             }
             other => break other?,
         }
     };
     for (slot, region) in (0..).zip(memory.iter()) {
-        let (guest_phys_addr, userspace_addr) = (region.start_addr().0, region.as_ptr() as u64);
         // SAFETY: the regions do not overlap, and stay mapped for as long as the process lives.
         unsafe {
             vm.set_user_memory_region(kvm_userspace_memory_region {
                 slot,
                 flags: 0,
-                guest_phys_addr,
+                guest_phys_addr: region.start_addr().0,
                 memory_size: region.len(),
-                userspace_addr,
+                userspace_addr: region.as_ptr() as u64,
             })
         }?;
     }
@@ -118,9 +131,11 @@ fn attach(
     memory: &'static Memory,
     devices: Vec<Box<dyn Device>>,
 ) -> Result<(Bus, Vec<(usize, Epoll)>)> {
-    let (routing, mut functions, mut waits) = (Arc::new(Routing::new(vm.clone())), Vec::new(), Vec::new());
+    let routing = Arc::new(Routing::new(vm.clone()));
+    let mut functions = Vec::new();
+    let mut waits = Vec::new();
     for (slot, device) in devices.into_iter().enumerate() {
-        let function = Function::new(slot, device, memory.clone(), routing.clone())?;
+        let function = PciDevice::new(slot, device, memory.clone(), routing.clone())?;
         for (address, kick) in function.doorbells() {
             vm.register_ioevent(kick, &IoEventAddress::Mmio(address), NoDatamatch)?;
         }
@@ -142,7 +157,7 @@ fn attach(
     Ok((Bus::new(serial_interrupt, Box::new(std::io::stdout()), functions), waits))
 }
 
-fn serve(bus: &Bus, slot: usize, wait: &Epoll) -> Result<Ending> {
+fn serve(bus: &Bus, slot: usize, wait: &Epoll) -> Result<StopReason> {
     loop {
         match wait.wait(-1, &mut [EpollEvent::default(); 8]) {
             Err(error) if error.kind() != ErrorKind::Interrupted => return Err(error.into()),

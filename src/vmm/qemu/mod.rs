@@ -4,11 +4,12 @@ mod program;
 mod qmp;
 
 pub use program::Program;
-pub use qmp::Remote;
+pub use qmp::Qmp;
 
 use crate::{Backend, Connect, Hardware, Kind};
 use anyhow::Result;
 use sbx_host::confine::{Access, Launch, Role};
+use sbx_host::process::descriptor_path;
 use sbx_protocol::{PORT_NAME, SHARES_TAG};
 use serde::{Deserialize, Serialize};
 use std::fs::File;
@@ -49,8 +50,8 @@ impl Backend for Qemu {
     fn launch(&self, hardware: Hardware) -> Result<(tokio::process::Child, Connect)> {
         let mut launch = Launch::new(Role::Qemu);
         self.program.grant(&mut launch);
-        let (processor, clock) = if self.kvm {
-            launch.grant_path(crate::host::KVM_DEVICE, Access::Device);
+        let (accelerator, clock) = if self.kvm {
+            launch.grant_path(crate::kvm::device::PATH, Access::Device);
             ("-accel kvm -cpu host,-vmx,-svm", String::new())
         } else if hardware.initramfs.is_none() {
             (EMULATED, String::new())
@@ -58,22 +59,25 @@ impl Backend for Qemu {
             // The guest reads the host's own counter, and under emulation its attempts to time that fail.
             (EMULATED, format!("tsc_early_khz={} tsc=reliable", counter_khz()))
         };
-        let (command_line, size) = (hardware.command_line(&clock), hardware.ram.metadata()?.len());
-        let state = launch.pass(hardware.state).number();
+        let command_line = hardware.command_line(&clock);
+        let ram_bytes = hardware.ram.metadata()?.len();
+        let ram = pass_by_path(&mut launch, hardware.ram);
+        let state = pass_by_path(&mut launch, hardware.state);
+        // Landlock checks a file that is opened again, unless it is one in memory like the others.
+        launch.grant(hardware.kernel.try_clone()?.into(), Access::Read);
+        let kernel = pass_by_path(&mut launch, hardware.kernel);
+        let start = match hardware.initramfs {
+            Some(initramfs) => format!("-initrd {}", pass_by_path(&mut launch, initramfs)),
+            None => "-S -incoming defer".into(),
+        };
         // No name of the user's gets into these options: every file is a descriptor.
         let mut options = vec![
             "-nodefaults -no-user-config -no-reboot -display none -nic none".to_owned(),
             // Linux leaves the HPET ticking, and that would wake QEMU 250 times a second.
             "-machine q35,memory-backend=ram,hpet=off,sata=off,smbus=off,smm=off,usb=off,vmport=off".into(),
-            format!("{processor} -smp {}", hardware.cpus),
-            format!(
-                "-object memory-backend-file,id=ram,share=on,size={size},mem-path=/proc/self/fd/{}",
-                launch.pass(hardware.ram).number()
-            ),
-            format!("-kernel {}", reopenable(&mut launch, hardware.kernel)?),
-            hardware.initramfs.map_or("-S -incoming defer".into(), |file| {
-                format!("-initrd /proc/self/fd/{}", launch.pass(file).number())
-            }),
+            format!("{accelerator} -smp {}", hardware.cpus),
+            format!("-object memory-backend-file,id=ram,share=on,size={ram_bytes},mem-path={ram}"),
+            format!("-kernel {kernel} {start}"),
             format!("-chardev socket,id=remote,fd={} -mon remote,mode=control", launch.pass(hardware.remote).number()),
             format!("-chardev socket,id=console,fd={}", launch.pass(hardware.console.try_clone()?).number()),
             format!("-chardev socket,id=channel,fd={}", launch.pass(hardware.channel).number()),
@@ -97,20 +101,20 @@ impl Backend for Qemu {
         let job = Job { program: self.program.clone(), arguments: words.map(Into::into).collect() };
         Ok((
             launch.spawn(job, &hardware.console)?,
-            Box::new(move |socket| crate::Remote::Qemu(Remote::new(socket, state))),
+            Box::new(move |socket| crate::Remote::Qemu(Qmp::new(socket, &state))),
         ))
     }
 }
 
-fn reopenable(launch: &mut Launch, file: File) -> Result<String> {
-    launch.grant(file.try_clone()?.into(), Access::Read);
-    Ok(format!("/proc/self/fd/{}", launch.pass(file).number()))
+/// Hands `file` to QEMU, for an option that takes only a path.
+fn pass_by_path(launch: &mut Launch, file: File) -> String {
+    descriptor_path(&launch.pass(file).number())
 }
 
 /// The rate of the host's time-stamp counter.
 #[allow(unsafe_code)]
 fn counter_khz() -> u64 {
-    // SAFETY: every x86-64 processor has the instruction, and it touches no memory.
+    // SAFETY: every x86-64 CPU has the instruction, and it touches no memory.
     let counter = || unsafe { std::arch::x86_64::_rdtsc() };
     // Of a few readings, the quickest is one that nothing interrupted.
     let reading = || {

@@ -51,10 +51,12 @@ impl Program {
                     .into_iter()
                     .chain(path.ancestors().nth(2))
                 {
-                    ["lib", "lib64"].iter().for_each(|folder| launch.grant_path(prefix.join(folder), Access::Execute));
-                    ["share/qemu", "share/seabios"]
-                        .iter()
-                        .for_each(|folder| launch.grant_path(prefix.join(folder), Access::Read));
+                    for folder in ["lib", "lib64"] {
+                        launch.grant_path(prefix.join(folder), Access::Execute);
+                    }
+                    for folder in ["share/qemu", "share/seabios"] {
+                        launch.grant_path(prefix.join(folder), Access::Read);
+                    }
                 }
             }
         }

@@ -9,17 +9,17 @@ use tokio::net::UnixStream;
 
 const MAX_LINE: u64 = 64 << 10;
 
-pub struct Remote {
+pub struct Qmp {
     socket: BufReader<UnixStream>,
     /// The state's file, as QEMU opens it.
-    address: String,
-    /// Numbers each command, so that the answer to one that was given up on is not taken for the next's.
+    state_uri: String,
+    /// Numbers each command, so that the response to one that was given up on is not taken for the next's.
     sent: u64,
 }
 
-impl Remote {
-    pub(super) fn new(socket: UnixStream, state: i32) -> Self {
-        Self { socket: BufReader::new(socket), address: format!("file:/proc/self/fd/{state}"), sent: 0 }
+impl Qmp {
+    pub(super) fn new(socket: UnixStream, state_path: &str) -> Self {
+        Self { socket: BufReader::new(socket), state_uri: format!("file:{state_path}"), sent: 0 }
     }
 
     async fn call(&mut self, command: &str, arguments: Value) -> Result<Value> {
@@ -30,10 +30,10 @@ impl Remote {
         loop {
             let mut line = Vec::new();
             ensure!((&mut self.socket).take(MAX_LINE).read_until(b'\n', &mut line).await? > 0, "QEMU has ended");
-            let mut answer: Value = serde_json::from_slice(&line)?;
-            if answer["id"] == self.sent {
-                ensure!(answer["error"].is_null(), "QEMU refused {command}: {}", answer["error"]["desc"]);
-                return Ok(answer["return"].take());
+            let mut response: Value = serde_json::from_slice(&line)?;
+            if response["id"] == self.sent {
+                ensure!(response["error"].is_null(), "QEMU refused {command}: {}", response["error"]["desc"]);
+                return Ok(response["return"].take());
             }
         }
     }
@@ -41,11 +41,11 @@ impl Remote {
     async fn migrate(&mut self, command: &str) -> Result<()> {
         let capabilities = json!({ "capabilities": [{ "capability": "x-ignore-shared", "state": true }] });
         self.call("migrate-set-capabilities", capabilities).await?;
-        self.call(command, json!({ "uri": self.address })).await?;
+        self.call(command, json!({ "uri": self.state_uri })).await?;
         loop {
             let progress = self.call("query-migrate", json!({})).await?;
             match progress["status"].as_str() {
-                // It reports that a moment before it takes orders again.
+                // It reports that a moment before it takes commands again.
                 Some("completed") if self.call("query-status", json!({})).await?["status"] != "finish-migrate" => {
                     return Ok(());
                 }
@@ -55,11 +55,11 @@ impl Remote {
         }
     }
 
-    pub async fn order(&mut self, order: VmCommand) -> Result<()> {
+    pub(crate) async fn execute(&mut self, command: VmCommand) -> Result<()> {
         if self.sent == 0 {
             self.call("qmp_capabilities", json!({})).await?;
         }
-        match order {
+        match command {
             VmCommand::Save => {
                 self.call("stop", json!({})).await?;
                 self.migrate("migrate").await

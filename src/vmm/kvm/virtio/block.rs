@@ -46,8 +46,9 @@ impl Block {
             .try_for_each(|done| each(&self.file, &mut self.buffer[..CHUNK.min(length - done)], start + done as u64))
     }
 
-    fn carry_out(&mut self, request: &mut Reader<'_>, data: &mut Writer<'_>) -> io::Result<()> {
-        let ([kind, _], sector): ([u32; 2], u64) = (request.read_obj()?, request.read_obj()?);
+    fn execute(&mut self, request: &mut Reader<'_>, data: &mut Writer<'_>) -> io::Result<()> {
+        let [kind, _reserved]: [u32; 2] = request.read_obj()?;
+        let sector: u64 = request.read_obj()?;
         match kind {
             VIRTIO_BLK_T_IN => self.in_chunks(sector, data.available_bytes(), |file, chunk, offset| {
                 file.read_exact_at(chunk, offset).and_then(|()| data.write_all(chunk))
@@ -58,7 +59,8 @@ impl Block {
             }),
             VIRTIO_BLK_T_FLUSH => self.file.sync_data(),
             VIRTIO_BLK_T_DISCARD => {
-                let (sector, length) = (request.read_obj()?, u64::from(request.read_obj::<u32>()?) * SECTOR);
+                let sector = request.read_obj()?;
+                let length = u64::from(request.read_obj::<u32>()?) * SECTOR;
                 // It is only advice, which the host's file system may not take.
                 let _ = rustix::fs::fallocate(
                     &self.file,
@@ -72,15 +74,23 @@ impl Block {
         }
     }
 
-    fn answer(&mut self, chain: Chain<'_>, memory: &Memory) -> Result<u32> {
-        let (mut request, mut data) = (chain.clone().reader(memory)?, chain.writer(memory)?);
+    fn handle(&mut self, chain: Chain<'_>, memory: &Memory) -> Result<u32> {
+        let mut request = chain.clone().reader(memory)?;
+        let mut data = chain.writer(memory)?;
         let mut status =
             data.split_at(data.available_bytes().checked_sub(1).context("a request has no room for its status")?)?;
-        status.write_all(&[match self.carry_out(&mut request, &mut data) {
+        let code = match self.execute(&mut request, &mut data) {
             Ok(()) => VIRTIO_BLK_S_OK,
             Err(error) if error.kind() == ErrorKind::Unsupported => VIRTIO_BLK_S_UNSUPP,
-            Err(_) => VIRTIO_BLK_S_IOERR,
-        } as u8])?;
+            Err(error) => {
+                // The guest can fail requests at will, so only the host's own errors are worth a line.
+                if error.raw_os_error().is_some() {
+                    tracing::warn!("a request to one of the guest's disks failed: {error}");
+                }
+                VIRTIO_BLK_S_IOERR
+            }
+        };
+        status.write_all(&[code as u8])?;
         Ok(data.bytes_written() as u32 + 1)
     }
 }
@@ -88,16 +98,21 @@ impl Block {
 impl Device for Block {
     fn describe(&self) -> Description {
         let mut words = [0u32; 15];
-        (words[0], words[1]) = ((self.size / SECTOR) as u32, ((self.size / SECTOR) >> 32) as u32);
-        // The most segments in a request; and for a discard, the most sectors, one range, and a page's alignment.
-        (words[3], words[9], words[10], words[11]) = (u32::from(QUEUE) - 2, 1 << 22, 1, 8);
+        let sectors = self.size / SECTOR;
+        words[0] = sectors as u32;
+        words[1] = (sectors >> 32) as u32;
+        words[3] = u32::from(QUEUE) - 2; // seg_max
+        words[9] = 1 << 22; // max_discard_sectors
+        words[10] = 1; // max_discard_seg
+        words[11] = 8; // discard_sector_alignment: one page
         let own =
             if self.writable { 1 << VIRTIO_BLK_F_FLUSH | 1 << VIRTIO_BLK_F_DISCARD } else { 1 << VIRTIO_BLK_F_RO };
-        let (id, config) = (virtio_bindings::virtio_ids::VIRTIO_ID_BLOCK, words.map(u32::to_le_bytes).concat());
+        let id = virtio_bindings::virtio_ids::VIRTIO_ID_BLOCK;
+        let config = words.map(u32::to_le_bytes).concat();
         Description { id, features: own | 1 << VIRTIO_BLK_F_SEG_MAX, queues: &[QUEUE], config }
     }
 
     fn work(&mut self, rings: &mut [Ring], memory: &Memory) -> Result<()> {
-        rings[0].serve(memory, |chain| self.answer(chain, memory).map(Some))
+        rings[0].serve(memory, |chain| self.handle(chain, memory).map(Some))
     }
 }

@@ -20,7 +20,7 @@ const PORT_NAMED: u16 = 7;
 
 pub struct Console {
     socket: UnixStream,
-    /// What is to be said on the control queue, last first. A new question replaces it.
+    /// The events to send on the control queue, last first. The guest's next event replaces them.
     announcements: &'static [u16],
     /// Read from the socket; `unread` is the part that the guest has yet to get.
     inbox: Vec<u8>,
@@ -31,7 +31,7 @@ pub struct Console {
 }
 
 /// `None` if the socket has to be waited for.
-fn moved(result: std::io::Result<usize>) -> Result<Option<usize>> {
+fn transferred(result: std::io::Result<usize>) -> Result<Option<usize>> {
     match result {
         Ok(0) => bail!("the channel was closed"),
         Err(error) if error.kind() == ErrorKind::WouldBlock => Ok(None),
@@ -68,7 +68,7 @@ impl Console {
     fn receive(&mut self, ring: &mut Ring, memory: &Memory) -> Result<()> {
         ring.serve(memory, |chain| {
             if self.unread.is_empty() {
-                let Some(count) = moved(self.socket.read(&mut self.inbox))? else { return Ok(None) };
+                let Some(count) = transferred(self.socket.read(&mut self.inbox))? else { return Ok(None) };
                 self.unread = 0..count;
             }
             let count = chain.writer::<()>(memory)?.write(&self.inbox[self.unread.clone()])?;
@@ -82,7 +82,7 @@ impl Console {
             let whole = chain.reader::<()>(memory)?;
             while self.sent < whole.available_bytes() {
                 let count = whole.clone().split_at(self.sent)?.read(&mut self.outbox)?;
-                let Some(count) = moved(self.socket.write(&self.outbox[..count]))? else { return Ok(None) };
+                let Some(count) = transferred(self.socket.write(&self.outbox[..count]))? else { return Ok(None) };
                 self.sent += count;
             }
             self.sent = 0;
@@ -93,9 +93,9 @@ impl Console {
 
 impl Device for Console {
     fn describe(&self) -> Description {
+        let id = virtio_bindings::virtio_ids::VIRTIO_ID_CONSOLE;
         // No columns or rows, and at most one port.
-        let (id, config) =
-            (virtio_bindings::virtio_ids::VIRTIO_ID_CONSOLE, [0u32, 1, 0].map(u32::to_le_bytes).concat());
+        let config = [0u32, 1, 0].map(u32::to_le_bytes).concat();
         Description { id, features: MULTIPORT, queues: &[128, 128, 8, 8], config }
     }
 
@@ -107,7 +107,8 @@ impl Device for Console {
     }
 
     fn stop(&mut self) -> Result<()> {
-        (self.announcements, self.sent) = (&[], 0);
+        self.announcements = &[];
+        self.sent = 0;
         Ok(())
     }
 

@@ -9,13 +9,13 @@ use vhost::{VhostBackend, VhostUserMemoryRegionInfo, VringConfigData};
 use virtio_queue::QueueT;
 use vm_memory::{GuestAddress, GuestMemoryBackend};
 
-/// One for what takes no answer, and one for requests.
+/// The high-priority queue, and one for requests.
 const QUEUES: [u16; 2] = [1024; 2];
 const TAG_SIZE: usize = 36;
 
-pub struct Files(Frontend);
+pub struct Fs(Frontend);
 
-impl Files {
+impl Fs {
     pub fn new(socket: UnixStream, memory: &Memory) -> Result<Self> {
         let mut server = Frontend::from_stream(socket, QUEUES.len() as u64);
         server.set_owner()?;
@@ -29,7 +29,7 @@ impl Files {
     }
 }
 
-impl Device for Files {
+impl Device for Fs {
     fn describe(&self) -> Description {
         let mut config = SHARES_TAG.as_bytes().to_vec();
         config.resize(TAG_SIZE, 0);

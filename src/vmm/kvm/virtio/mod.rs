@@ -13,9 +13,9 @@ mod rng;
 pub use balloon::Balloon;
 pub use block::Block;
 pub use console::Console;
-pub use fs::Files;
-pub use pci_device::{Function, Saved};
-pub use rng::Entropy;
+pub use fs::Fs;
+pub use pci_device::{PciDevice, PciDeviceState};
+pub use rng::Rng;
 
 use super::Memory;
 use anyhow::Result;
@@ -24,10 +24,10 @@ use std::os::fd::RawFd;
 use vmm_sys_util::eventfd::EventFd;
 
 /// An MSI: the two halves of its address, and its data.
-pub type Message = [u32; 3];
+pub type MsiMessage = [u32; 3];
 
 pub trait Router: Send + Sync {
-    fn connect(&self, line: u32, event: &EventFd, message: Message) -> Result<()>;
+    fn connect(&self, line: u32, event: &EventFd, message: MsiMessage) -> Result<()>;
     fn disconnect(&self, line: u32, event: &EventFd) -> Result<()>;
 }
 
@@ -67,7 +67,7 @@ pub trait Device: Send {
     }
 }
 
-/// Answers a read of `data.len()` bytes at `offset`. One that is out of range is left as it is.
+/// Serves a read of `data.len()` bytes at `offset`. One that is out of range is left as it is.
 fn read_from(source: &[u8], offset: usize, data: &mut [u8]) {
     if let Some(bytes) = source.get(offset..offset + data.len()) {
         data.copy_from_slice(bytes);

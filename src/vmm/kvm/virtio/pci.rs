@@ -1,6 +1,6 @@
 //! A function's PCI configuration space, and its MSI-X table.
 
-use super::{Message, read_from, registers};
+use super::{MsiMessage, read_from, registers};
 use crate::kvm::layout::BAR_SIZE;
 
 /// The pages of the BAR.
@@ -41,22 +41,21 @@ impl Pci {
     pub fn new(id: u16, address: u32, queues: usize, config_size: usize) -> Self {
         let mut space = [0; 256];
         let mut put = |offset: usize, words: &[u32]| {
-            words
-                .iter()
-                .flat_map(|word| word.to_le_bytes())
-                .enumerate()
-                .for_each(|(index, byte)| space[offset + index] = byte);
+            let bytes = Vec::from_iter(words.iter().flat_map(|word| word.to_le_bytes()));
+            space[offset..][..bytes.len()].copy_from_slice(&bytes);
         };
-        let (identity, place) =
-            (u32::from(FIRST_DEVICE + id) << 16 | u32::from(VENDOR), |page: usize| (page * PAGE) as u32);
-        // It has capabilities and answers at its BAR; its class is "other", and its revision 1.
+        let identity = u32::from(FIRST_DEVICE + id) << 16 | u32::from(VENDOR);
+        let place = |page: usize| (page * PAGE) as u32;
+        // It has capabilities and decodes its BAR; its class is "other", and its revision 1.
         put(0x00, &[identity, 0x0010_0002, 0xff00_0001, 0, address]);
         put(0x2c, &[identity, 0, MSIX as u32]);
         put(MSIX, &[(queues as u32) << 16 | 0x50 << 8 | 0x11, place(VECTORS), place(PENDING)]);
         // Virtio's own capabilities, by type. A device with no configuration must not list that one.
         let mut parts =
             vec![(1, COMMON, registers::SIZE), (2, DOORBELLS, queues * DOORBELL_SIZE), (3, INTERRUPT_STATUS, 1)];
-        parts.extend((config_size > 0).then_some((4, DEVICE, config_size)));
+        if config_size > 0 {
+            parts.push((4, DEVICE, config_size));
+        }
         for (index, &(kind, page, length)) in parts.iter().enumerate() {
             let offset = 0x50 + 20 * index;
             let next = if index + 1 < parts.len() { offset as u32 + 20 } else { 0 };
@@ -80,10 +79,11 @@ impl Pci {
     }
 
     /// What `vector` sends, unless it is switched off or masked.
-    pub fn message(&self, vector: u16) -> Option<Message> {
+    pub fn message(&self, vector: u16) -> Option<MsiMessage> {
         let entry = self.vectors.as_chunks::<VECTOR_SIZE>().0.get(usize::from(vector))?.as_chunks::<4>().0;
         let [low, high, data, control] = std::array::from_fn(|index| u32::from_le_bytes(entry[index]));
-        (self.space.get(MSIX + 3)? & (MSIX_ENABLED | MSIX_MASKED) == MSIX_ENABLED && control & 1 == 0)
-            .then_some([low, high, data])
+        let is_enabled = self.space.get(MSIX + 3)? & (MSIX_ENABLED | MSIX_MASKED) == MSIX_ENABLED;
+        let is_masked = control & 1 != 0;
+        (is_enabled && !is_masked).then_some([low, high, data])
     }
 }

@@ -2,7 +2,7 @@
 
 use super::pci::{self, Pci};
 use super::registers::Registers;
-use super::{Description, Device, Memory, Message, Ring, Router, read_from};
+use super::{Description, Device, Memory, MsiMessage, Ring, Router, read_from};
 use crate::kvm::layout;
 use anyhow::{Context, Result};
 use serde::{Deserialize, Serialize};
@@ -17,12 +17,12 @@ const LINES_PER_SLOT: usize = 8;
 
 /// The rest follows from these, and from the rings in the guest's memory.
 #[derive(Serialize, Deserialize)]
-pub struct Saved {
+pub struct PciDeviceState {
     pci: Pci,
     registers: Registers,
 }
 
-pub struct Function {
+pub struct PciDevice {
     slot: usize,
     device: Box<dyn Device>,
     config: Vec<u8>,
@@ -31,22 +31,22 @@ pub struct Function {
     rings: Vec<Ring>,
     /// Whether the device has accepted the rings.
     is_started: bool,
-    is_held: bool,
-    /// What each ring's answers are connected to.
-    connected: Vec<Option<Message>>,
+    is_paused: bool,
+    /// The interrupt that each ring's `done` event is connected to.
+    connected: Vec<Option<MsiMessage>>,
     memory: Memory,
     router: Arc<dyn Router>,
 }
 
-impl Function {
+impl PciDevice {
     pub fn new(slot: usize, device: Box<dyn Device>, memory: Memory, router: Arc<dyn Router>) -> Result<Self> {
         let Description { id, features, queues, config } = device.describe();
         Ok(Self {
             pci: Pci::new(id as u16, layout::bar(slot) as u32, queues.len(), config.len()),
             registers: Registers::new(features | TRANSPORT_FEATURES, queues),
-            rings: queues.iter().map(|&most| Ring::new(most)).collect::<Result<_>>()?,
+            rings: queues.iter().map(|&max_size| Ring::new(max_size)).collect::<Result<_>>()?,
             is_started: false,
-            is_held: false,
+            is_paused: false,
             connected: vec![None; queues.len()],
             slot,
             device,
@@ -67,18 +67,20 @@ impl Function {
     }
 
     pub fn work(&mut self) -> Result<()> {
-        if self.is_started && !self.is_held { self.device.work(&mut self.rings, &self.memory) } else { Ok(()) }
+        if self.is_started && !self.is_paused { self.device.work(&mut self.rings, &self.memory) } else { Ok(()) }
     }
 
-    pub fn hold(&mut self) -> Result<Saved> {
-        if !std::mem::replace(&mut self.is_held, true) && self.is_started && !self.device.is_served_here() {
+    pub fn pause(&mut self) -> Result<PciDeviceState> {
+        let was_paused = std::mem::replace(&mut self.is_paused, true);
+        if !was_paused && self.is_started && !self.device.is_served_here() {
             self.device.stop()?;
         }
-        Ok(Saved { pci: self.pci.clone(), registers: self.registers.clone() })
+        Ok(PciDeviceState { pci: self.pci.clone(), registers: self.registers.clone() })
     }
 
-    pub fn load(&mut self, saved: Saved) -> Result<()> {
-        (self.pci, self.is_held) = (saved.pci, true);
+    pub fn load(&mut self, saved: PciDeviceState) -> Result<()> {
+        self.pci = saved.pci;
+        self.is_paused = true;
         self.registers.restore(saved.registers)?;
         self.is_started = self.registers.is_live();
         if self.is_started {
@@ -87,9 +89,9 @@ impl Function {
         self.follow_driver()
     }
 
-    /// An announcement or an interrupt may have been on its way, and one too many does no harm.
+    /// A notification or an interrupt may have been on its way, and one too many does no harm.
     pub fn resume(&mut self) -> Result<()> {
-        if std::mem::take(&mut self.is_held) && self.is_started {
+        if std::mem::take(&mut self.is_paused) && self.is_started {
             self.rings.iter_mut().try_for_each(|ring| ring.catch_up(&self.memory))?;
             self.device.start(self.registers.accepted, &self.rings, &self.memory)?;
             self.rings.iter().try_for_each(|ring| ring.kick.write(1).and(ring.done.write(1)))?;
@@ -117,7 +119,8 @@ impl Function {
     }
 
     pub fn write_bar(&mut self, offset: usize, data: &[u8]) -> Result<()> {
-        let (page, offset) = (offset / pci::PAGE, offset % pci::PAGE);
+        let page = offset / pci::PAGE;
+        let offset = offset % pci::PAGE;
         match (page, self.pci.vectors.get_mut(offset..offset + data.len())) {
             (pci::COMMON, _) => self.registers.write(offset, data),
             (pci::VECTORS, Some(target)) => target.copy_from_slice(data),
@@ -139,14 +142,16 @@ impl Function {
             _ => {}
         }
         for (index, (ring, setup)) in self.rings.iter().zip(&self.registers.queues).enumerate() {
-            let (wanted, line) = (
-                self.pci.message(setup.vector).filter(|_| self.is_started),
-                (self.slot * LINES_PER_SLOT + index) as u32,
-            );
+            let wanted = self.pci.message(setup.vector).filter(|_| self.is_started);
+            let line = (self.slot * LINES_PER_SLOT + index) as u32;
             let before = std::mem::replace(&mut self.connected[index], wanted);
             if before != wanted {
-                before.map_or(Ok(()), |_| self.router.disconnect(line, &ring.done))?;
-                wanted.map_or(Ok(()), |message| self.router.connect(line, &ring.done, message))?;
+                if before.is_some() {
+                    self.router.disconnect(line, &ring.done)?;
+                }
+                if let Some(message) = wanted {
+                    self.router.connect(line, &ring.done, message)?;
+                }
             }
         }
         Ok(())

@@ -1,4 +1,4 @@
-//! One queue, with the events that announce requests and answers.
+//! One virtqueue, with the events that signal requests and completions.
 
 use super::Memory;
 use super::registers::QueueSetup;
@@ -16,13 +16,14 @@ pub struct Ring {
 }
 
 impl Ring {
-    pub fn new(most: u16) -> Result<Self> {
-        Ok(Self { queue: Queue::new(most)?, kick: EventFd::new(EFD_NONBLOCK)?, done: EventFd::new(EFD_NONBLOCK)? })
+    pub fn new(max_size: u16) -> Result<Self> {
+        Ok(Self { queue: Queue::new(max_size)?, kick: EventFd::new(EFD_NONBLOCK)?, done: EventFd::new(EFD_NONBLOCK)? })
     }
 
     /// Takes a copy of the driver's settings, so that no later write can change what was checked.
     pub fn open(&mut self, setup: &QueueSetup, event_index: bool, memory: &Memory) -> Result<()> {
-        let (queue, [descriptors, available, used]) = (&mut self.queue, setup.addresses.map(GuestAddress));
+        let queue = &mut self.queue;
+        let [descriptors, available, used] = setup.addresses.map(GuestAddress);
         queue.reset();
         if setup.is_enabled {
             queue.try_set_size(setup.size)?;
@@ -36,7 +37,7 @@ impl Ring {
         Ok(())
     }
 
-    /// Goes on from the last answer. Every device answers in order, and has no request in hand while it is held.
+    /// Goes on from the last used entry. Every device completes requests in order, and has none in flight while paused.
     pub fn catch_up(&mut self, memory: &Memory) -> Result<()> {
         if self.queue.ready() {
             let position = self.queue.used_idx(memory, std::sync::atomic::Ordering::Acquire)?.0;
@@ -46,11 +47,11 @@ impl Ring {
         Ok(())
     }
 
-    /// Hands each request to `answer`, which says how much it wrote, or `None` to leave it for later.
+    /// Hands each request to `handle`, which says how much it wrote, or `None` to leave it for later.
     pub fn serve<'a>(
         &mut self,
         memory: &'a Memory,
-        mut answer: impl FnMut(Chain<'a>) -> Result<Option<u32>>,
+        mut handle: impl FnMut(Chain<'a>) -> Result<Option<u32>>,
     ) -> Result<()> {
         if !self.queue.ready() {
             return Ok(());
@@ -63,7 +64,7 @@ impl Ring {
                 if was_announced { continue } else { return Ok(()) }
             };
             let head = chain.head_index();
-            let Some(written) = answer(chain)? else {
+            let Some(written) = handle(chain)? else {
                 self.queue.go_to_previous_position();
                 return Ok(());
             };

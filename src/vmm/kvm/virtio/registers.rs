@@ -4,6 +4,18 @@ use serde::{Deserialize, Serialize};
 use virtio_bindings::virtio_config::{VIRTIO_CONFIG_S_DRIVER_OK, VIRTIO_CONFIG_S_FEATURES_OK, VIRTIO_F_VERSION_1};
 
 pub const SIZE: usize = 56;
+// The offsets in `struct virtio_pci_common_cfg`.
+const DEVICE_FEATURE_SELECT: usize = 0;
+const DRIVER_FEATURE_SELECT: usize = 8;
+const DRIVER_FEATURE: usize = 12;
+const CONFIG_MSIX_VECTOR: usize = 16;
+const DEVICE_STATUS: usize = 20;
+const QUEUE_SELECT: usize = 22;
+const QUEUE_SIZE: usize = 24;
+const QUEUE_MSIX_VECTOR: usize = 26;
+const QUEUE_ENABLE: usize = 28;
+const QUEUE_ADDRESSES: usize = 32;
+
 const NO_VECTOR: u16 = 0xffff;
 const FEATURES_OK: u8 = VIRTIO_CONFIG_S_FEATURES_OK as u8;
 const LIVE: u8 = FEATURES_OK | VIRTIO_CONFIG_S_DRIVER_OK as u8;
@@ -83,21 +95,23 @@ impl Registers {
         let vector = if (value as usize) <= self.queues.len() { value as u16 } else { NO_VECTOR };
         let is_live = self.is_live();
         match (offset, data.len(), self.queues.get_mut(usize::from(self.selected))) {
-            (0 | 8, 4, _) => self.halves[offset / 8] = value,
-            (12, 4, _) if self.status & FEATURES_OK == 0 => set_half(&mut self.accepted, self.halves[1], value),
-            (16, 2, _) => self.config_vector = vector,
-            (20, 1, _) if value == 0 => *self = Self::new(self.offered, self.largest),
-            (20, 1, _) => {
+            (DEVICE_FEATURE_SELECT | DRIVER_FEATURE_SELECT, 4, _) => self.halves[offset / 8] = value,
+            (DRIVER_FEATURE, 4, _) if self.status & FEATURES_OK == 0 => {
+                set_half(&mut self.accepted, self.halves[1], value)
+            }
+            (CONFIG_MSIX_VECTOR, 2, _) => self.config_vector = vector,
+            (DEVICE_STATUS, 1, _) if value == 0 => *self = Self::new(self.offered, self.largest),
+            (DEVICE_STATUS, 1, _) => {
                 let is_agreeable = self.accepted & !self.offered == 0 && self.accepted & 1 << VIRTIO_F_VERSION_1 != 0;
                 self.status |= value as u8 & if is_agreeable { !0 } else { !FEATURES_OK };
             }
-            (22, 2, _) => self.selected = value as u16,
-            (26, 2, Some(queue)) => queue.vector = vector,
+            (QUEUE_SELECT, 2, _) => self.selected = value as u16,
+            (QUEUE_MSIX_VECTOR, 2, Some(queue)) => queue.vector = vector,
             (_, _, Some(_)) if is_live => {}
-            (24, 2, Some(queue)) => queue.size = value as u16,
-            (28, 2, Some(queue)) => queue.is_enabled = value == 1,
-            (32..SIZE, 4, Some(queue)) if offset.is_multiple_of(4) => {
-                set_half(&mut queue.addresses[offset / 8 - 4], offset as u32 / 4 % 2, value)
+            (QUEUE_SIZE, 2, Some(queue)) => queue.size = value as u16,
+            (QUEUE_ENABLE, 2, Some(queue)) => queue.is_enabled = value == 1,
+            (QUEUE_ADDRESSES..SIZE, 4, Some(queue)) if offset.is_multiple_of(4) => {
+                set_half(&mut queue.addresses[(offset - QUEUE_ADDRESSES) / 8], offset as u32 / 4 % 2, value)
             }
             _ => {}
         }

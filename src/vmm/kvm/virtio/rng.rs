@@ -4,9 +4,9 @@ use super::{Description, Device, Memory, Ring};
 use anyhow::Result;
 use std::io::Write;
 
-pub struct Entropy;
+pub struct Rng;
 
-impl Device for Entropy {
+impl Device for Rng {
     fn describe(&self) -> Description {
         Description { id: virtio_bindings::virtio_ids::VIRTIO_ID_RNG, features: 0, queues: &[8], config: Vec::new() }
     }

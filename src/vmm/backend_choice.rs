@@ -3,14 +3,14 @@
 use anyhow::{Context, Result};
 use serde::{Deserialize, Serialize};
 
-/// What the user asks for.
+/// The back end that the user asks for.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, clap::ValueEnum)]
 #[serde(rename_all = "snake_case")]
 pub enum Choice {
-    /// The best that this computer offers
+    /// The best that the host offers
     #[default]
     Auto,
-    /// sbx's own monitor on KVM, or fail
+    /// sbx's own VMM on KVM, or fail
     Kvm,
     /// QEMU, with KVM if there is any
     Qemu,
@@ -18,11 +18,11 @@ pub enum Choice {
     Tcg,
 }
 
-/// What runs.
+/// The back end that runs.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Kind {
-    /// Our own monitor.
+    /// sbx's own VMM.
     Kvm,
     /// QEMU with KVM.
     Qemu,
@@ -39,6 +39,7 @@ impl Kind {
     }
 }
 
+/// The back ends to try for a [`Choice`].
 pub struct Plan {
     /// To be tried in order.
     pub kinds: &'static [Kind],
@@ -66,15 +67,17 @@ impl Choice {
 
     /// `check_kvm` is not called if the user asked for emulation.
     pub fn plan(self, check_kvm: impl FnOnce() -> Result<()>) -> Result<Plan> {
-        let (kinds, why_no_kvm): (&[Kind], _) = match (self, (self != Self::Tcg).then(check_kvm)) {
-            (_, None) => (&[Kind::Tcg], None),
-            (Self::Kvm, Some(Err(error))) => return Err(error).context("cannot use KVM"),
-            (_, Some(Err(error))) => (&[Kind::Tcg], Some(error)),
-            (Self::Kvm, Some(Ok(()))) => (&[Kind::Kvm], None),
-            (Self::Qemu, Some(Ok(()))) => (&[Kind::Qemu], None),
-            (_, Some(Ok(()))) => (&[Kind::Kvm, Kind::Qemu], None),
+        if self == Self::Tcg {
+            return Ok(Plan { kinds: &[Kind::Tcg], why_no_kvm: None });
+        }
+        let kinds: &[Kind] = match (self, check_kvm()) {
+            (Self::Kvm, Err(error)) => return Err(error).context("cannot use KVM"),
+            (_, Err(error)) => return Ok(Plan { kinds: &[Kind::Tcg], why_no_kvm: Some(error) }),
+            (Self::Kvm, Ok(())) => &[Kind::Kvm],
+            (Self::Qemu, Ok(())) => &[Kind::Qemu],
+            (_, Ok(())) => &[Kind::Kvm, Kind::Qemu],
         };
-        Ok(Plan { kinds, why_no_kvm })
+        Ok(Plan { kinds, why_no_kvm: None })
     }
 }
 
