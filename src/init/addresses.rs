@@ -12,6 +12,12 @@ const HEADERS: usize = 16 + 8;
 
 pub struct Addresses(Fd);
 
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Change {
+    Added(Ipv4Addr),
+    Removed(Ipv4Addr),
+}
+
 impl Addresses {
     pub fn watch() -> io::Result<Self> {
         let socket = socket_with(AddressFamily::NETLINK, SocketType::RAW, SocketFlags::CLOEXEC, None)?;
@@ -19,20 +25,20 @@ impl Addresses {
         Fd::new(socket).map(Self)
     }
 
-    /// Waits for an address to come (true) or go.
-    pub async fn changes(&mut self) -> Option<(Ipv4Addr, bool)> {
+    /// Waits for the kernel's next message. `None` if it is lost, or names no local address.
+    pub async fn next_change(&mut self) -> Option<Change> {
         let mut message = [0; 512];
         let length = self.0.read(&mut message).await.ok()?;
         change(&message[..length])
     }
 }
 
-fn change(message: &[u8]) -> Option<(Ipv4Addr, bool)> {
+fn change(message: &[u8]) -> Option<Change> {
     let number = |at: usize| Some(u16::from_ne_bytes(*message.get(at..)?.first_chunk()?));
     let next = |at: &usize| Some(at + usize::from(number(*at)?).max(4).next_multiple_of(4));
     let local = std::iter::successors(Some(HEADERS), next).find(|at| number(at + 2) == Some(libc::IFA_LOCAL))?;
     let octets: [u8; 4] = *message.get(local + 4..)?.first_chunk()?;
-    Some((octets.into(), number(4)? == libc::RTM_NEWADDR))
+    Some(if number(4)? == libc::RTM_NEWADDR { Change::Added(octets.into()) } else { Change::Removed(octets.into()) })
 }
 
 #[cfg(test)]
@@ -42,11 +48,14 @@ mod tests {
     #[test]
     fn the_local_address_is_taken_from_a_whole_message_only() {
         let attribute = |kind: u16, value| [&8u16.to_ne_bytes()[..], &kind.to_ne_bytes(), value].concat();
-        for (kind, is_new) in [(libc::RTM_NEWADDR, true), (libc::RTM_DELADDR, false)] {
-            let (peer, own) =
-                (attribute(libc::IFA_ADDRESS, &[10, 0, 0, 2]), attribute(libc::IFA_LOCAL, &[10, 0, 0, 1]));
+        let address = Ipv4Addr::new(10, 0, 0, 1);
+        for (kind, expected) in
+            [(libc::RTM_NEWADDR, Change::Added(address)), (libc::RTM_DELADDR, Change::Removed(address))]
+        {
+            let peer = attribute(libc::IFA_ADDRESS, &[10, 0, 0, 2]);
+            let own = attribute(libc::IFA_LOCAL, &[10, 0, 0, 1]);
             let message = [&[0; 4][..], &kind.to_ne_bytes(), &[0; HEADERS - 6], &peer, &own].concat();
-            assert_eq!(change(&message), Some((Ipv4Addr::new(10, 0, 0, 1), is_new)));
+            assert_eq!(change(&message), Some(expected));
             assert!((0..message.len()).all(|length| change(&message[..length]).is_none()));
         }
     }

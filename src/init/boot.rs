@@ -1,4 +1,4 @@
-//! Stage one, which is the same for every sandbox, and the kernel's part of an identity.
+//! Sets the kernel up: stage one of the boot, which is the same for every sandbox, and the clock, entropy and host name.
 
 use anyhow::{Context, Result, bail};
 use rustix::event::{PollFd, PollFlags, poll};
@@ -77,7 +77,7 @@ pub fn take_identity(identity: &Identity) -> Result<()> {
     set_clock(identity.clock)?;
     let mut pool = File::options().write(true).open("/dev/urandom")?;
     pool.write_all(&identity.entropy)?;
-    // Or guests that were restored from one memory would give the same bytes for a minute.
+    // Otherwise guests restored from one snapshot would give the same random bytes for a minute.
     // SAFETY: RNDRESEEDCRNG takes no argument.
     unsafe { rustix::ioctl::ioctl(&pool, rustix::ioctl::NoArg::<RNDRESEEDCRNG>::new()) }.context("cannot reseed")?;
     Ok(rustix::system::sethostname(identity.hostname.as_bytes())?)
@@ -92,7 +92,7 @@ pub fn set_clock(time: SystemTime) -> Result<()> {
     Ok(())
 }
 
-/// The kernel hands out its scraps of free memory first, and clears what it hands out.
+/// Zeroes freed pages by allocating them: the kernel hands out recently freed memory first, and clears what it hands out.
 #[allow(unsafe_code)]
 pub fn clear_freed_memory() -> Result<()> {
     use rustix::mm::{Advice, MapFlags, ProtFlags, madvise, mmap_anonymous, munmap};
@@ -101,7 +101,17 @@ pub fn clear_freed_memory() -> Result<()> {
     unsafe {
         let start =
             mmap_anonymous(std::ptr::null_mut(), length, ProtFlags::READ | ProtFlags::WRITE, MapFlags::PRIVATE)?;
-        let _ = (madvise(start, length, Advice::LinuxNoHugepage), madvise(start, length, Advice::LinuxPopulateWrite));
+        for advice in [Advice::LinuxNoHugepage, Advice::LinuxPopulateWrite] {
+            // A failure only makes the snapshot larger.
+            if let Err(error) = madvise(start, length, advice) {
+                tracing::debug!("cannot clear freed memory: {error}");
+            }
+        }
         Ok(munmap(start, length)?)
     }
+}
+
+/// Returns only if it fails. It flushes nothing.
+pub fn power_off() -> Result<()> {
+    rustix::system::reboot(rustix::system::RebootCommand::PowerOff).context("cannot power off")
 }

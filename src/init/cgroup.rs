@@ -18,16 +18,19 @@ pub fn create() -> Result<()> {
     fs::write("/sys/fs/cgroup/cgroup.subtree_control", "+cpu +pids")?;
     fs::create_dir(FOLDER)?;
     fs::create_dir(COMMANDS)?;
-    let most: u64 = fs::read_to_string("/proc/sys/kernel/threads-max")?.trim().parse()?;
-    fs::write(format!("{FOLDER}/pids.max"), (most.min(32_768) / 2).to_string())?;
-    let _ = MEMBERS.set(File::options().write(true).open(format!("{COMMANDS}/cgroup.procs"))?);
+    let max_threads: u64 = fs::read_to_string("/proc/sys/kernel/threads-max")?.trim().parse()?;
+    fs::write(format!("{FOLDER}/pids.max"), (max_threads.min(32_768) / 2).to_string())?;
+    let members = File::options().write(true).open(format!("{COMMANDS}/cgroup.procs"))?;
+    MEMBERS.get_or_init(|| members);
     Ok(())
 }
 
 /// For a child, before it runs its program. It makes one system call.
 pub fn join() {
-    // The agent may have rearranged the groups, and must still get its commands.
-    let _ = MEMBERS.get().map(|members| rustix::io::write(members, b"0"));
+    if let Some(members) = MEMBERS.get() {
+        // The agent may have rearranged the groups, and must still get its commands.
+        let _ = rustix::io::write(members, b"0");
+    }
 }
 
 /// Each program stops when it next leaves the kernel.
@@ -35,7 +38,7 @@ pub fn begin_freeze() -> io::Result<()> {
     fs::write(format!("{FOLDER}/cgroup.freeze"), "1")
 }
 
-/// Leaves the disk whole without this memory, and the memory as small as can be.
+/// Prepares for a snapshot: leaves the disk consistent without the RAM, and as little as possible in the RAM.
 pub async fn freeze() -> Result<()> {
     begin_freeze()?;
     for _ in 0..500 {
@@ -61,12 +64,12 @@ pub fn shortages() -> Vec<Resource> {
         let count = text.lines().find_map(|line| line.strip_prefix(name)?.parse().ok()).unwrap_or(0);
         known.swap(count, Ordering::Relaxed) < count
     };
-    let all = [
-        (has_risen("/proc/vmstat", "oom_kill ", &KILLS), Resource::Memory),
-        (has_risen(&format!("{FOLDER}/pids.events"), "max ", &REFUSED_FORKS), Resource::Processes),
-    ];
-    all.into_iter()
-        .filter_map(|(is_short, resource)| is_short.then_some(resource))
-        .chain(crate::disk_limit::shortage())
-        .collect()
+    let mut shortages = Vec::new();
+    if has_risen("/proc/vmstat", "oom_kill ", &KILLS) {
+        shortages.push(Resource::Memory);
+    }
+    if has_risen(&format!("{FOLDER}/pids.events"), "max ", &REFUSED_FORKS) {
+        shortages.push(Resource::Processes);
+    }
+    shortages
 }

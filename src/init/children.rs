@@ -1,4 +1,4 @@
-//! Starts processes and collects every one that ends, as init must.
+//! Starts processes and reaps every one that ends, as init must.
 
 use rustix::process::{Pid, WaitOptions, wait};
 use std::collections::HashMap;
@@ -23,7 +23,8 @@ pub struct Child {
 impl Children {
     pub fn reap() -> io::Result<Arc<Self>> {
         let children = Arc::new(Self::default());
-        let (reaper, mut ended) = (children.clone(), signal(SignalKind::child())?);
+        let reaper = children.clone();
+        let mut ended = signal(SignalKind::child())?;
         tokio::spawn(async move {
             while ended.recv().await.is_some() {
                 reaper.collect();
@@ -43,6 +44,7 @@ impl Children {
                 Ok(Some((pid, status))) => {
                     let code = status.exit_status().or(status.terminating_signal().map(|signal| 128 + signal));
                     if let Some(parent) = self.awaited().remove(&pid) {
+                        // Not every caller waits for the status.
                         let _ = parent.send(code.unwrap_or(255) as u8);
                     }
                 }
@@ -59,7 +61,7 @@ impl Children {
         Ok(Child { pid, status })
     }
 
-    /// Asks every process to end, and insists after three seconds.
+    /// Asks every process to end, and kills it after three seconds.
     #[allow(unsafe_code)]
     pub async fn end_all(&self) {
         // Interactive shells ignore SIGTERM, and save their history on SIGHUP.

@@ -4,7 +4,7 @@
 //! up to five seconds. So init makes the rename itself, and flushes the disk before git goes on. The disk is mounted
 //! with `nodelalloc`, so a rename never reaches it before the objects and files that were written earlier.
 
-use crate::guest_only::is_on_share;
+use crate::shares::is_on_share;
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::process::{Pid, PidfdFlags, pidfd_open};
 use std::collections::BTreeSet;
@@ -24,7 +24,7 @@ fn unflushed() -> MutexGuard<'static, BTreeSet<u32>> {
 /// Flushes the guest's own disk, and touches no share.
 pub fn flush_disk() {
     if let Err(error) = File::open("/").and_then(|root| Ok(rustix::fs::syncfs(root)?)) {
-        eprintln!("sbx init: cannot flush the disk: {error}");
+        tracing::warn!("cannot flush the disk: {error}");
     }
 }
 
@@ -50,7 +50,7 @@ pub fn move_ref(pid: u32, lock: &Path, target: &Path) -> Option<()> {
     fs::rename(lock, target).ok()?;
     flush_disk();
     if let Err(error) = flush_after_exit(pid) {
-        eprintln!("sbx init: cannot watch process {pid}: {error}");
+        tracing::warn!("cannot watch process {pid}: {error}");
     }
     Some(())
 }
@@ -79,7 +79,7 @@ fn flush_after_exit(pid: u32) -> io::Result<()> {
 pub async fn settle() {
     let is_pending = !unflushed().is_empty();
     if is_pending && let Err(error) = tokio::task::spawn_blocking(flush_disk).await {
-        eprintln!("sbx init: {error}");
+        tracing::warn!("cannot flush the disk: {error}");
     }
 }
 

@@ -2,7 +2,8 @@
 
 use crate::children::{Child, Children};
 use crate::fd::Fd;
-use crate::spawn::{self, Ends};
+use crate::spawn::{self, Streams};
+use crate::{cgroup, commits, disk_limit};
 use anyhow::Result;
 use rustix::process::{Pid, Signal, kill_process_group};
 use sbx_protocol::Exec;
@@ -17,15 +18,21 @@ use tokio::sync::{mpsc, watch};
 const LINGER: Duration = Duration::from_millis(300);
 /// A command whose client has gone has this long to end by itself.
 const HANG_UP_GRACE: Duration = Duration::from_secs(3);
+/// A terminal has no end of input, only this key for it.
+const CTRL_D: u8 = 4;
 
 pub async fn serve(children: &Children, request: Exec, mut stream: Stream) -> Result<()> {
     match spawn::start(children, &request) {
-        Ok(started) => carry(started, stream).await,
+        Ok((child, streams)) => {
+            relay(child, streams, stream).await;
+            Ok(())
+        }
         Err(error) => Ok(spawn::failure(&error).write(&mut stream).await?),
     }
 }
 
-pub async fn carry((child, Ends { input, output, errors, terminal }): (Child, Ends), stream: impl Port) -> Result<()> {
+pub async fn relay(child: Child, streams: Streams, stream: impl Port) {
+    let Streams { input, output, errors, terminal } = streams;
     let (from_host, mut to_host) = tokio::io::split(stream);
     let (frames, mut outgoing) = mpsc::channel::<Frame>(2);
     // Bounded by the input window, which the host keeps to.
@@ -41,10 +48,16 @@ pub async fn carry((child, Ends { input, output, errors, terminal }): (Child, En
         );
         let code = status.clone().wait_for(Option::is_some).await.map(|code| *code);
         let code = code.ok().flatten().unwrap_or(255);
-        crate::commits::settle().await;
-        let shortages = if code == 0 { Vec::new() } else { crate::cgroup::shortages() };
+        commits::settle().await;
+        let mut shortages = Vec::new();
+        if code != 0 {
+            shortages.extend(cgroup::shortages());
+            shortages.extend(disk_limit::shortage());
+        }
         for frame in shortages.into_iter().map(Frame::Lacked).chain([Frame::Exit(code)]) {
-            let _ = frames.send(frame).await;
+            if frames.send(frame).await.is_err() {
+                break;
+            }
         }
     };
     let deliver = async {
@@ -64,12 +77,16 @@ pub async fn carry((child, Ends { input, output, errors, terminal }): (Child, En
         () = work => {}
     }
     if status.borrow().is_none() {
-        let _ = kill_process_group(child.pid, Signal::HUP);
+        signal_group(child.pid, Signal::HUP);
         if tokio::time::timeout(HANG_UP_GRACE, status.changed()).await.is_err() {
-            let _ = kill_process_group(child.pid, Signal::KILL);
+            signal_group(child.pid, Signal::KILL);
         }
     }
-    Ok(())
+}
+
+fn signal_group(group: Pid, signal: Signal) {
+    // It fails only if the group has already ended.
+    let _ = kill_process_group(group, signal);
 }
 
 /// Acts on the host's frames until it hangs up.
@@ -82,13 +99,19 @@ async fn listen(
     let mut typed = Some(typed);
     while let Ok(frame) = Frame::read(&mut host).await {
         match (frame, &typed, &terminal) {
+            // Sending fails once the command has closed its input, and the rest is then of no use.
             (Frame::Input(data), Some(typed), _) => drop(typed.send(data)),
-            // A terminal has no end of input, only the key for it.
-            (Frame::InputEnd, Some(typed), Some(_)) => drop(typed.send(vec![4])),
+            (Frame::InputEnd, Some(typed), Some(_)) => drop(typed.send(vec![CTRL_D])),
             (Frame::InputEnd, _, None) => typed = None,
-            (Frame::Resize(size), _, Some(terminal)) => drop(spawn::resize(terminal, size)),
+            (Frame::Resize(size), _, Some(terminal)) => {
+                if let Err(error) = spawn::resize(terminal, size) {
+                    tracing::debug!("cannot resize a terminal: {error}");
+                }
+            }
             (Frame::Signal(number), _, _) => {
-                let _ = Signal::from_named_raw(number.into()).map(|signal| kill_process_group(group, signal));
+                if let Some(signal) = Signal::from_named_raw(number.into()) {
+                    signal_group(group, signal);
+                }
             }
             _ => {}
         }
@@ -115,6 +138,7 @@ async fn pump(
     let Some(mut source) = source else { return };
     let mut buffer = vec![0; MAX_PAYLOAD];
     let lingered = async {
+        // An error means that the status will never come, which is an end too.
         let _ = status.wait_for(Option::is_some).await;
         tokio::time::sleep(LINGER).await;
     };
@@ -129,11 +153,15 @@ async fn pump(
             return;
         }
     }
-    // A slow client may have kept us from the command's last words. A pipe holds at most 1 MiB.
+    // A slow client may have kept us from reading the command's last output. A pipe holds at most 1 MiB.
     let mut left: usize = 1 << 20;
-    while let (1.., Ok(count @ 1..)) = (left, rustix::io::read(&source, &mut buffer[..])) {
+    while left > 0
+        && let Ok(count @ 1..) = rustix::io::read(&source, &mut buffer[..])
+    {
         left = left.saturating_sub(count);
-        let _ = frames.send(frame(buffer[..count].to_vec())).await;
+        if frames.send(frame(buffer[..count].to_vec())).await.is_err() {
+            break;
+        }
     }
     if keep_open {
         // A server started with `&` would die of SIGPIPE at its next log line.

@@ -1,6 +1,6 @@
 //! Applies the host's edits to files in the guest, keeping what the user or the agent put there.
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, anyhow};
 use sbx_protocol::{AGENT_HOME, AGENT_ID, Content, FileEdit};
 use serde_json::Value;
 use std::fs;
@@ -11,14 +11,16 @@ use std::path::Path;
 pub fn apply(edit: &FileEdit) -> Result<()> {
     let path = fs::canonicalize(&edit.path).unwrap_or_else(|_| edit.path.clone().into());
     let old = fs::read(&path).map(|bytes| String::from_utf8_lossy(&bytes).into_owned()).ok();
+    let cannot_write = || format!("cannot write {}", edit.path);
     if let Content::Own { text, mode, only_if_missing } = &edit.content {
         if old.is_some() && *only_if_missing {
             return Ok(());
         }
-        let written = if old.as_ref() == Some(text) { Ok(()) } else { replace(&path, text) }
-            .and_then(|()| std::os::unix::fs::chown(&path, Some(AGENT_ID), Some(AGENT_ID)))
-            .and_then(|()| fs::set_permissions(&path, fs::Permissions::from_mode(*mode)));
-        return written.with_context(|| format!("cannot write {}", edit.path));
+        if old.as_ref() != Some(text) {
+            replace(&path, text).with_context(cannot_write)?;
+        }
+        std::os::unix::fs::chown(&path, Some(AGENT_ID), Some(AGENT_ID)).with_context(cannot_write)?;
+        return fs::set_permissions(&path, fs::Permissions::from_mode(*mode)).with_context(cannot_write);
     }
     let new =
         edited(old.as_deref().unwrap_or_default(), edit).with_context(|| format!("cannot update {}", edit.path))?;
@@ -29,14 +31,18 @@ pub fn apply(edit: &FileEdit) -> Result<()> {
     }
     // Under emulation, making a file is a large part of a start. These are written whole at each one anyway.
     if old.is_some() && matches!(edit.content, Content::Text(_)) || edit.path == "/etc/hosts" {
-        let file = fs::File::options().write(true).create(true).truncate(false).open(&path);
-        let written = file.and_then(|mut file| {
-            file.write_all(new.as_bytes())?;
-            if file.metadata()?.len() > new.len() as u64 { file.set_len(new.len() as u64) } else { Ok(()) }
-        });
-        return written.with_context(|| format!("cannot write {}", edit.path));
+        return overwrite(&path, &new).with_context(cannot_write);
     }
-    replace(&path, &new).with_context(|| format!("cannot write {}", edit.path))
+    replace(&path, &new).with_context(cannot_write)
+}
+
+fn overwrite(path: &Path, content: &str) -> io::Result<()> {
+    let mut file = fs::File::options().write(true).create(true).truncate(false).open(path)?;
+    file.write_all(content.as_bytes())?;
+    if file.metadata()?.len() > content.len() as u64 {
+        file.set_len(content.len() as u64)?;
+    }
+    Ok(())
 }
 
 fn replace(path: &Path, content: &str) -> io::Result<()> {
@@ -52,45 +58,62 @@ fn replace(path: &Path, content: &str) -> io::Result<()> {
 
 pub fn create_folders(path: &Path) -> io::Result<()> {
     let missing: Vec<&Path> = path.ancestors().take_while(|folder| !folder.exists()).collect();
-    missing
-        .into_iter()
-        .rev()
-        .try_for_each(|folder| crate::seccomp_notify::make_folder(folder).and_then(|()| give_to_owner(folder)))
+    for folder in missing.into_iter().rev() {
+        crate::seccomp_notify::make_folder(folder)?;
+        give_to_owner(folder)?;
+    }
+    Ok(())
 }
 
 fn give_to_owner(path: &Path) -> io::Result<()> {
     if path.starts_with(AGENT_HOME) { std::os::unix::fs::chown(path, Some(AGENT_ID), Some(AGENT_ID)) } else { Ok(()) }
 }
 
-fn edited(old: &str, edit: &FileEdit) -> Result<String> {
-    let changed = |is_toml: bool, change: &dyn Fn(&mut Value)| {
-        let before: Value = match is_toml {
-            true => toml::from_str(old)?,
-            false if old.trim().is_empty() => Value::Null,
-            false => serde_json::from_str(old)?,
+#[derive(Clone, Copy)]
+enum Format {
+    Json,
+    Toml,
+}
+
+impl Format {
+    fn of(path: &str) -> Self {
+        if path.ends_with(".toml") { Self::Toml } else { Self::Json }
+    }
+
+    /// If `change` changes nothing, the text stays as it is, with its comments.
+    fn update(self, old: &str, change: impl FnOnce(&mut Value)) -> Result<String> {
+        let before: Value = match self {
+            // The whole error would quote the file's line, which may hold a secret.
+            Self::Toml => toml::from_str(old).map_err(|error| anyhow!("it is not valid TOML: {}", error.message()))?,
+            Self::Json if old.trim().is_empty() => Value::Null,
+            Self::Json => serde_json::from_str(old)?,
         };
         let mut after = before.clone();
         change(&mut after);
-        anyhow::Ok(match is_toml {
+        Ok(match self {
             _ if after == before => old.to_owned(),
-            true => toml::to_string(&after)?,
-            false => format!("{after:#}\n"),
+            Self::Toml => toml::to_string(&after)?,
+            Self::Json => format!("{after:#}\n"),
         })
-    };
+    }
+}
+
+fn edited(old: &str, edit: &FileEdit) -> Result<String> {
     Ok(match &edit.content {
         Content::Text(text) | Content::Own { text, .. } => text.clone(),
         Content::Section(text) => {
-            let (rest, [begin, end]) = (without_section(old, &edit.path), markers(&edit.path));
+            let rest = without_section(old, &edit.path);
+            let [begin, end] = markers(&edit.path);
             format!("{begin}\n{}\n{end}\n{rest}", text.trim_end())
         }
-        Content::Json(keys) => changed(false, &|value| merge(value, keys))?,
-        Content::Toml(keys) => changed(true, &|value| merge(value, keys))?,
+        Content::Json(keys) => Format::Json.update(old, |value| merge(value, keys))?,
+        Content::Toml(keys) => Format::Toml.update(old, |value| merge(value, keys))?,
         Content::Entries { marks, entries, .. }
             if entries.is_empty() && !marks.iter().any(|mark| old.contains(mark)) =>
         {
             old.into()
         }
-        Content::Entries { table, marks, entries } => changed(edit.path.ends_with(".toml"), &|value| {
+        Content::Entries { table, marks, entries } => Format::of(&edit.path).update(old, |value| {
             let is_ours = |entry: &Value| marks.iter().any(|mark| entry.to_string().contains(mark));
             if let Some(Value::Object(known)) = value.get_mut(table) {
                 known.retain(|name, entry| entries.get(name).map_or(!is_ours(entry), |new| new == entry));
@@ -123,7 +146,9 @@ pub fn without_section(text: &str, path: &str) -> String {
 fn merge(target: &mut Value, keys: &Value) {
     match (target, keys) {
         (Value::Object(target), Value::Object(keys)) => {
-            keys.iter().for_each(|(key, value)| merge(target.entry(key).or_insert(Value::Null), value));
+            for (key, value) in keys {
+                merge(target.entry(key).or_insert(Value::Null), value);
+            }
         }
         (Value::Array(target), Value::Array(items)) => {
             let new: Vec<Value> = items.iter().filter(|item| !target.contains(item)).cloned().collect();
@@ -150,9 +175,13 @@ mod tests {
     }
 
     #[test]
-    fn merging_keeps_other_keys_and_leaves_a_satisfied_file_alone() {
+    fn merging_keeps_other_keys() {
         let new = edit(r#"{"a":{"x":1},"l":[1]}"#, Content::Json(json!({"a":{"y":2},"l":[1,2]}))).unwrap();
         assert_eq!(serde_json::from_str::<Value>(&new).unwrap(), json!({"a":{"x":1,"y":2},"l":[1,2]}));
+    }
+
+    #[test]
+    fn a_file_that_has_the_keys_is_left_alone() {
         let toml = "# mine\n[p.\"/a b\"]\nt = true\n";
         assert_eq!(edit(toml, Content::Toml(json!({"p":{"/a b":{"t":true}}}))).unwrap(), toml);
     }
@@ -163,6 +192,12 @@ mod tests {
         let content = Content::Entries { table: "t".into(), marks: vec!["ours/".into()], entries };
         let new = edit(r#"{"t":{"old":{"c":"ours/1"},"new":{"a":1},"mine":1}}"#, content).unwrap();
         assert_eq!(serde_json::from_str::<Value>(&new).unwrap(), json!({"t":{"mine":1,"new":"ours/2"}}));
+    }
+
+    #[test]
+    fn the_error_for_broken_toml_does_not_quote_the_file() {
+        let error = edit("token = 'canary", Content::Toml(json!({"a":1}))).unwrap_err();
+        assert!(!format!("{error:#}").contains("canary"), "{error:#}");
     }
 
     #[test]

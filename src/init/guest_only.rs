@@ -1,31 +1,23 @@
 //! Guest-only folders. The file server shows an empty stub for each, on which a folder of the guest's own disk is mounted.
 //!
-//! A mount point cannot be made, removed or renamed as a folder can, so init steps into those calls.
+//! A mount point cannot be made, removed or renamed as a folder can, so init intercepts those calls.
 
-use crate::seccomp_notify::Call;
-use rustix::fs::{Mode, OFlags};
+use crate::seccomp_notify::{Call, Outcome};
+use crate::shares::is_on_share;
 use rustix::io::Errno;
 use rustix::mount::{UnmountFlags, mount_bind, unmount};
 use sbx_protocol::{AGENT_ID, STUB_MODE};
+use std::ffi::{CStr, CString};
 use std::fs;
 use std::io;
-use std::os::fd::AsFd;
 use std::os::unix::fs::{DirBuilderExt, MetadataExt};
 use std::path::{Path, PathBuf};
 use std::sync::{PoisonError, RwLock};
 
 const STORE: &str = "/var/lib/sbx/guest-only";
 
-/// Globs in lower case. A call about any other name is waved through unread.
-static NAMES: RwLock<Vec<String>> = RwLock::new(Vec::new());
-
-pub fn is_share(place: impl AsFd) -> bool {
-    rustix::fs::fstatfs(place).is_ok_and(|found| found.f_type == libc::FUSE_SUPER_MAGIC)
-}
-
-pub fn is_on_share(path: &Path) -> bool {
-    rustix::fs::open(path, OFlags::PATH | OFlags::CLOEXEC, Mode::empty()).is_ok_and(is_share)
-}
+/// Globs in lower case. A call about any other name goes on untouched.
+static NAMES: RwLock<Vec<CString>> = RwLock::new(Vec::new());
 
 /// Where the content of the stub at `path` is kept, if that is a bare stub.
 fn backing(path: &Path) -> Option<PathBuf> {
@@ -36,25 +28,38 @@ fn backing(path: &Path) -> Option<PathBuf> {
     Some(Path::new(STORE).join(format!("{}.{}", stub.mtime(), stub.mtime_nsec())))
 }
 
-/// False if it is no stub.
+/// Returns false if `path` is not a stub.
 fn mount(path: &Path) -> io::Result<bool> {
     let Some(backing) = backing(path) else { return Ok(false) };
     fs::create_dir_all(&backing)?;
     std::os::unix::fs::chown(&backing, Some(AGENT_ID), Some(AGENT_ID))?;
-    Ok(mount_bind(&backing, path).map(|()| true)?)
+    mount_bind(&backing, path)?;
+    Ok(true)
 }
 
 pub fn set_up(names: Vec<String>, paths: &[String]) {
-    *NAMES.write().unwrap_or_else(PoisonError::into_inner) = names;
-    paths.iter().for_each(|path| drop(mount(Path::new(path))));
+    // No file's name has a NUL, so neither has a glob that could match one.
+    let globs = names.into_iter().filter_map(|name| CString::new(name).ok());
+    *NAMES.write().unwrap_or_else(PoisonError::into_inner) = globs.collect();
+    for path in paths {
+        if let Err(error) = mount(Path::new(path)) {
+            tracing::warn!("cannot mount the guest-only folder {path}: {error}");
+        }
+    }
 }
 
-pub fn is_wanted(path: &Path) -> bool {
+/// Whether `path` is named like a guest-only folder. The file server decides whether it is one.
+pub fn has_matching_name(path: &Path) -> bool {
     let name = path.file_name().unwrap_or_default().to_string_lossy().to_lowercase();
-    let matches = |glob: &String| {
-        gix::glob::wildmatch(glob.as_str().into(), name.as_str().into(), gix::glob::wildmatch::Mode::empty())
-    };
-    NAMES.read().unwrap_or_else(PoisonError::into_inner).iter().any(matches)
+    let Ok(name) = CString::new(name) else { return false };
+    NAMES.read().unwrap_or_else(PoisonError::into_inner).iter().any(|glob| matches_glob(glob, &name))
+}
+
+/// The host matches with git's `wildmatch`, which agrees with `fnmatch` on a single name.
+#[allow(unsafe_code)]
+fn matches_glob(glob: &CStr, name: &CStr) -> bool {
+    // SAFETY: the call only reads the two strings.
+    unsafe { libc::fnmatch(glob.as_ptr(), name.as_ptr(), 0) == 0 }
 }
 
 fn is_mounted(path: &Path) -> bool {
@@ -70,11 +75,11 @@ fn remove(path: &Path) -> io::Result<()> {
     }
     unmount(path, UnmountFlags::DETACH)?;
     let backing = backing(path);
-    fs::remove_dir(path).and_then(|()| backing.map_or(Ok(()), fs::remove_dir))
+    fs::remove_dir(path)?;
+    backing.map_or(Ok(()), fs::remove_dir)
 }
 
-/// `None` lets the call go on as usual.
-pub fn step_in(call: Call) -> Option<io::Result<()>> {
+pub fn intercept(call: Call) -> Outcome {
     let is_folder = |path: &Path| path.symlink_metadata().is_ok_and(|found| found.is_dir());
     match call {
         Call::Make(path, mode) if is_on_share(path.parent()?) => {
@@ -90,7 +95,9 @@ pub fn step_in(call: Call) -> Option<io::Result<()>> {
         {
             let is_new = fs::create_dir(&to).is_ok();
             if !mount(&to).ok()? && !is_mounted(&to) {
-                is_new.then(|| fs::remove_dir(&to));
+                if is_new && let Err(error) = fs::remove_dir(&to) {
+                    tracing::debug!("cannot remove the folder that was made for a rename: {error}");
+                }
                 return None;
             }
             let is_empty = to.read_dir().ok()?.next().is_none();
@@ -106,9 +113,9 @@ pub fn step_in(call: Call) -> Option<io::Result<()>> {
 
 fn copy_into(from: &Path, to: &Path) -> io::Result<()> {
     for entry in from.read_dir()? {
-        let (entry, kind) = entry.and_then(|entry| entry.file_type().map(|kind| (entry, kind)))?;
+        let entry = entry?;
         let copy = to.join(entry.file_name());
-        match kind {
+        match entry.file_type()? {
             kind if kind.is_dir() => fs::create_dir(&copy).and_then(|()| copy_into(&entry.path(), &copy)),
             kind if kind.is_symlink() => std::os::unix::fs::symlink(entry.path().read_link()?, &copy),
             kind if kind.is_file() => fs::copy(entry.path(), &copy).map(drop),
@@ -117,4 +124,21 @@ fn copy_into(from: &Path, to: &Path) -> io::Result<()> {
         std::os::unix::fs::lchown(&copy, Some(AGENT_ID), Some(AGENT_ID))?;
     }
     Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn globs_have_gits_syntax() {
+        let matching =
+            [(c"*env", c".venv"), (c"build-?", c"build-1"), (c"[!a]out", c"bout"), (c"a\\*", c"a*"), (c"**", c"a")];
+        for (glob, name) in matching {
+            assert!(matches_glob(glob, name), "{glob:?}");
+        }
+        for (glob, name) in [(c"target", c"targets"), (c"[^a]out", c"aout"), (c"a\\*", c"ab")] {
+            assert!(!matches_glob(glob, name), "{glob:?}");
+        }
+    }
 }

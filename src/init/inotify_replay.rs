@@ -1,32 +1,32 @@
-//! Acts out the host's edits, since a file watcher only hears of what its own kernel does.
+//! Replays the host's edits, since inotify reports only what goes through the guest's own kernel.
 //!
-//! The file server knows these requests by their group id, plays along, and changes nothing.
+//! The file server knows these requests by their group id, reports success, and changes nothing.
 
+use crate::shares::is_share;
 use rustix::fs::{self, AtFlags, FileType, Gid, Mode, OFlags, Timespec, Timestamps};
 use sbx_protocol::Edit;
 use std::path::Path;
 
 /// For a thread of its own, whose group it changes.
-pub fn act_out(edits: &[(Edit, String)]) {
+pub fn replay(edits: &[(Edit, String)]) {
     for (edit, path) in edits {
-        let _ = act(*edit, Path::new(path));
-        let _ = rustix::thread::set_thread_gid(Gid::ROOT);
+        // It often fails, since the host has changed the path again. A later edit then covers that.
+        let _ = replay_one(*edit, Path::new(path));
+        if let Err(error) = rustix::thread::set_thread_gid(Gid::ROOT) {
+            tracing::warn!("cannot return to root's group: {error}");
+        }
     }
 }
 
-fn act(edit: Edit, path: &Path) -> Option<()> {
-    let (folder, name) =
-        (fs::open(path.parent()?, OFlags::PATH | OFlags::CLOEXEC, Mode::empty()).ok()?, path.file_name()?);
-    // On any other file system, this would be no play.
-    crate::guest_only::is_share(&folder).then_some(())?;
-    if edit == Edit::Changed {
-        // It may be a file that is mounted there.
-        crate::guest_only::is_share(
-            fs::openat(&folder, name, OFlags::PATH | OFlags::NOFOLLOW | OFlags::CLOEXEC, Mode::empty()).ok()?,
-        )
-        .then_some(())?;
+fn replay_one(edit: Edit, path: &Path) -> rustix::io::Result<()> {
+    let Some((parent, name)) = path.parent().zip(path.file_name()) else { return Ok(()) };
+    let folder = fs::open(parent, OFlags::PATH | OFlags::CLOEXEC, Mode::empty())?;
+    let open = |flags| fs::openat(&folder, name, flags | OFlags::NOFOLLOW | OFlags::CLOEXEC, Mode::empty());
+    // On any other file system the edit would really happen. A file of one may also be mounted on the share.
+    if !is_share(&folder) || (edit == Edit::Changed && !is_share(open(OFlags::PATH)?)) {
+        return Ok(());
     }
-    rustix::thread::set_thread_gid(Gid::from_raw(edit.group())).ok()?;
+    rustix::thread::set_thread_gid(Gid::from_raw(edit.group()))?;
     // The kernel reports a new modification time, by itself, as a write.
     let times = Timestamps {
         last_access: Timespec { tv_sec: 0, tv_nsec: fs::UTIME_OMIT },
@@ -37,17 +37,8 @@ fn act(edit: Edit, path: &Path) -> Option<()> {
         Edit::Created => fs::mknodat(&folder, name, FileType::RegularFile, Mode::empty(), 0),
         Edit::CreatedFolder => fs::mkdirat(&folder, name, Mode::empty()),
         Edit::Replaced => touch(),
-        Edit::Changed => touch().and_then(|()| {
-            fs::openat(
-                &folder,
-                name,
-                OFlags::WRONLY | OFlags::NONBLOCK | OFlags::NOFOLLOW | OFlags::CLOEXEC,
-                Mode::empty(),
-            )
-            .map(drop)
-        }),
+        Edit::Changed => touch().and_then(|()| open(OFlags::WRONLY | OFlags::NONBLOCK).map(drop)),
         Edit::Removed => fs::unlinkat(&folder, name, AtFlags::empty()),
         Edit::RemovedFolder => fs::unlinkat(&folder, name, AtFlags::REMOVEDIR),
     }
-    .ok()
 }

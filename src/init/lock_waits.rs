@@ -56,12 +56,12 @@ impl Wait {
         Some(())
     }
 
-    /// The file server finds the thread in the group id of a `statfs`, which any other file system simply answers.
+    /// The file server finds the thread in the group id of a `statfs`, which any other file system handles as usual.
     fn report_signal(&self) -> Option<()> {
         let path = format!("/proc/{}/fd/{}", self.thread, self.descriptor);
         let file = rustix::fs::open(path, OFlags::PATH | OFlags::CLOEXEC, Mode::empty()).ok()?;
         rustix::thread::set_thread_gid(Gid::from_raw(group_for_signal(self.thread))).ok()?;
-        // Only the request matters, and not its answer.
+        // Only the request matters, and not its result.
         let _ = rustix::fs::fstatfs(file);
         rustix::thread::set_thread_gid(Gid::ROOT).ok()
     }

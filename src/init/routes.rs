@@ -24,7 +24,8 @@ const FRA_IP_PROTO: u16 = 22;
 
 pub fn install() -> io::Result<()> {
     let socket = socket_with(AddressFamily::NETLINK, SocketType::RAW, SocketFlags::CLOEXEC, None)?;
-    let (up, own) = ((libc::IFF_UP as u32).to_ne_bytes(), GUEST_ADDRESS.octets());
+    let up = (libc::IFF_UP as u32).to_ne_bytes();
+    let own = GUEST_ADDRESS.octets();
     request(&socket, libc::RTM_SETLINK, &[[0; 4], LOOPBACK, up, up], &[])?;
     let address = [[libc::AF_INET as u8, 32, 0, libc::RT_SCOPE_UNIVERSE], LOOPBACK];
     request(&socket, libc::RTM_NEWADDR, &address, &[(libc::IFA_LOCAL, &own)])?;

@@ -23,11 +23,14 @@ pub enum Call {
     RenameNoReplace(PathBuf, PathBuf),
 }
 
-type ApprovalRequest = fn(&Path) -> bool;
-/// It is also told which thread made the call.
-type Handler = fn(u32, Call) -> Option<io::Result<()>>;
+/// The result of a call that init has made in the caller's place. `None` leaves the call to the kernel.
+pub type Outcome = Option<io::Result<()>>;
 
-const X86_64: u32 = 0xc000_003e;
+type PathFilter = fn(&Path) -> bool;
+/// It is also told which thread made the call.
+type Handler = fn(u32, Call) -> Outcome;
+
+const AUDIT_ARCH_X86_64: u32 = 0xc000_003e;
 /// As a sixth argument, which none of these calls has, it lets one through.
 const PASS: u32 = u32::from_le_bytes(*b"init");
 const TRAPPED: [libc::c_long; 6] =
@@ -36,8 +39,9 @@ const TRAPPED: [libc::c_long; 6] =
 fn program() -> Vec<sock_filter> {
     let step =
         |code: u32, k: u32, jt: usize, jf: usize| sock_filter { code: code as u16, k, jt: jt as u8, jf: jf as u8 };
-    let (load, equals, count) =
-        (|offset| step(BPF_LD | BPF_W | BPF_ABS, offset, 0, 0), BPF_JMP | BPF_JEQ | BPF_K, TRAPPED.len());
+    let load = |offset| step(BPF_LD | BPF_W | BPF_ABS, offset, 0, 0);
+    let equals = BPF_JMP | BPF_JEQ | BPF_K;
+    let count = TRAPPED.len();
     // The fields are the call's number at 0, the architecture at 4, and the second, third and sixth arguments at 24,
     // 32 and 56.
     let blocking_locks = [
@@ -51,7 +55,7 @@ fn program() -> Vec<sock_filter> {
         step(BPF_JMP | BPF_JSET | BPF_K, (libc::LOCK_NB | libc::LOCK_UN) as u32, 1, 0),
         step(BPF_RET | BPF_K, libc::SECCOMP_RET_USER_NOTIF, 0, 0),
     ];
-    let mut program = vec![load(4), step(equals, X86_64, 0, blocking_locks.len() + count + 6)];
+    let mut program = vec![load(4), step(equals, AUDIT_ARCH_X86_64, 0, blocking_locks.len() + count + 6)];
     program.extend(blocking_locks);
     program.extend([load(56), step(equals, PASS, count + 4, 0), load(0)]);
     program.extend(TRAPPED.iter().enumerate().map(|(index, call)| step(equals, *call as u32, count - index + 3, 0)));
@@ -68,7 +72,8 @@ fn program() -> Vec<sock_filter> {
 
 /// For init's own folders, about which it need not be asked.
 pub fn make_folder(path: &Path) -> io::Result<()> {
-    let (path, [mode, unused, pass]) = (CString::new(path.as_os_str().as_bytes())?, [0o777, 0, u64::from(PASS)]);
+    let path = CString::new(path.as_os_str().as_bytes())?;
+    let [mode, unused, pass] = [0o777, 0, u64::from(PASS)];
     // SAFETY: the call reads only the string, which outlives it.
     match unsafe { libc::syscall(libc::SYS_mkdir, path.as_ptr(), mode, unused, unused, unused, pass) } {
         0 => Ok(()),
@@ -77,7 +82,7 @@ pub fn make_folder(path: &Path) -> io::Result<()> {
 }
 
 /// `handle` gets the calls that name a path for which `is_wanted` holds.
-pub fn install(is_wanted: ApprovalRequest, handle: Handler) -> io::Result<()> {
+pub fn install(is_wanted: PathFilter, handle: Handler) -> io::Result<()> {
     // It starts first, so that its own calls are not trapped.
     let (send, listener) = std::sync::mpsc::channel();
     std::thread::spawn(move || listener.recv().map(|listener| serve(listener, is_wanted, handle)));
@@ -93,7 +98,7 @@ pub fn install(is_wanted: ApprovalRequest, handle: Handler) -> io::Result<()> {
     }
 }
 
-fn serve(listener: RawFd, is_wanted: ApprovalRequest, handle: Handler) {
+fn serve(listener: RawFd, is_wanted: PathFilter, handle: Handler) {
     loop {
         // SAFETY: it is plain numbers, which the kernel wants zeroed; the call writes only to it.
         let (received, notice) = unsafe {
@@ -110,7 +115,7 @@ fn serve(listener: RawFd, is_wanted: ApprovalRequest, handle: Handler) {
             };
             let flags = if outcome.is_none() { libc::SECCOMP_USER_NOTIF_FLAG_CONTINUE as u32 } else { 0 };
             let error = -outcome.and_then(Result::err).map_or(0, |error| error.raw_os_error().unwrap_or(libc::EIO));
-            // SAFETY: the call only reads the response. It fails if the caller has died, which is no matter.
+            // SAFETY: the call only reads the response. It fails if the caller has died, which does not matter.
             unsafe {
                 libc::ioctl(
                     listener,
@@ -122,9 +127,11 @@ fn serve(listener: RawFd, is_wanted: ApprovalRequest, handle: Handler) {
     }
 }
 
-fn decode(notice: &seccomp_notif, is_wanted: ApprovalRequest) -> Option<Call> {
-    let (process, [a, b, c, d, e, _], here) =
-        (PathBuf::from(format!("/proc/{}", notice.pid)), notice.data.args, libc::AT_FDCWD as u64);
+fn decode(notice: &seccomp_notif, is_wanted: PathFilter) -> Option<Call> {
+    let process = PathBuf::from(format!("/proc/{}", notice.pid));
+    let [a, b, c, d, e, _] = notice.data.args;
+    let here = libc::AT_FDCWD as u64;
+    // Each name is a folder's descriptor and the address of a path.
     let (names, mode) = match libc::c_long::from(notice.data.nr) {
         libc::SYS_mkdir => (vec![(here, a)], Some(b)),
         libc::SYS_mkdirat => (vec![(a, b)], Some(c)),
@@ -151,7 +158,7 @@ fn decode(notice: &seccomp_notif, is_wanted: ApprovalRequest) -> Option<Call> {
         .map(path)
         .collect::<Option<Vec<_>>>()
         .filter(|paths| paths.iter().any(|path| is_wanted(path)))?;
-    // Init means its own calls as they are.
+    // Init's own calls are left to the kernel.
     if Path::new(&format!("/proc/self/task/{}", notice.pid)).exists() {
         return None;
     }

@@ -1,6 +1,6 @@
 //! Steers connections for any foreign address and any port to one listener.
 //!
-//! A BPF `sk_lookup` program does this with no NAT, no connection tracking and no modules, and
+//! An eBPF `sk_lookup` program does this with no NAT, no connection tracking and no modules, and
 //! leaves the firewall to the guest's own use. The dialled address stays the socket's own.
 #![allow(unsafe_code)]
 
@@ -13,21 +13,24 @@ use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
 /// Steering lasts as long as this does.
 pub struct Steering {
     _link: OwnedFd,
-    spared: OwnedFd,
+    exempt: OwnedFd,
 }
 
 impl Steering {
-    /// Has connections to `address` left alone, or steered again.
-    pub fn spare(&self, own: Ipv4Addr, is_spared: bool) -> io::Result<()> {
-        let (map, key) = (self.spared.as_raw_fd() as u64, own.octets());
-        match is_spared {
-            true => bpf(MAP_UPDATE_ELEM, &[map, address(&key), address(&key), 0]).map(drop),
-            false => bpf(MAP_DELETE_ELEM, &[map, address(&key)]).map(drop),
-        }
+    /// Leaves connections to one of the guest's own addresses alone.
+    pub fn exempt(&self, own: Ipv4Addr) -> io::Result<()> {
+        let key = own.octets();
+        bpf(MAP_UPDATE_ELEM, &[self.exempt.as_raw_fd() as u64, address(&key), address(&key), 0]).map(drop)
+    }
+
+    /// Undoes [`Self::exempt`].
+    pub fn intercept(&self, former: Ipv4Addr) -> io::Result<()> {
+        let key = former.octets();
+        bpf(MAP_DELETE_ELEM, &[self.exempt.as_raw_fd() as u64, address(&key)]).map(drop)
     }
 }
 
-const MOST_SPARED: u32 = 256;
+const MAX_EXEMPT: u32 = 256;
 
 // From linux/bpf.h.
 const MAP_CREATE: i32 = 0;
@@ -43,12 +46,13 @@ const ATTACH_SK_LOOKUP: u32 = 36;
 pub fn catch_all() -> io::Result<(TcpListener, Steering)> {
     let listener = listener()?;
     let map = bpf_fd(MAP_CREATE, &[pair(MAP_TYPE_SOCKMAP, 4), pair(8, 1)])?;
-    let (key, value) = (0u32, listener.as_raw_fd() as u64);
+    let key = 0u32;
+    let value = listener.as_raw_fd() as u64;
     bpf(MAP_UPDATE_ELEM, &[map.as_raw_fd() as u64, address(&key), address(&value), 0])?;
 
-    let spared = bpf_fd(MAP_CREATE, &[pair(MAP_TYPE_HASH, 4), pair(4, MOST_SPARED)])?;
+    let exempt = bpf_fd(MAP_CREATE, &[pair(MAP_TYPE_HASH, 4), pair(4, MAX_EXEMPT)])?;
 
-    let code = program(map.as_raw_fd(), spared.as_raw_fd());
+    let code = program(map.as_raw_fd(), exempt.as_raw_fd());
     let mut load = [0; 9];
     load[..3].copy_from_slice(&[
         pair(PROG_TYPE_SK_LOOKUP, code.len() as u32),
@@ -59,14 +63,14 @@ pub fn catch_all() -> io::Result<(TcpListener, Steering)> {
     let program = bpf_fd(PROG_LOAD, &load)?;
     let namespace = File::open("/proc/self/ns/net")?;
     let link = [pair(program.as_raw_fd() as u32, namespace.as_raw_fd() as u32), pair(ATTACH_SK_LOOKUP, 0)];
-    Ok((listener.into(), Steering { _link: bpf_fd(LINK_CREATE, &link)?, spared }))
+    Ok((listener.into(), Steering { _link: bpf_fd(LINK_CREATE, &link)?, exempt }))
 }
 
 fn listener() -> io::Result<OwnedFd> {
     let socket =
         socket_with(AddressFamily::INET6, SocketType::STREAM, SocketFlags::CLOEXEC | SocketFlags::NONBLOCK, None)?;
     let on: libc::c_int = 1;
-    // Lets it answer from addresses that are not its own.
+    // Lets it respond from addresses that are not its own.
     // SAFETY: the pointer and length describe `on`, which outlives the call.
     if unsafe { libc::setsockopt(socket.as_raw_fd(), libc::SOL_IP, libc::IP_TRANSPARENT, (&raw const on).cast(), 4) }
         < 0
@@ -80,49 +84,69 @@ fn listener() -> io::Result<OwnedFd> {
 }
 
 /// ```text
-/// if protocol != TCP or the destination is 127.0.0.0/8, ::1 or in `spared`: pass
+/// if protocol != TCP or the destination is 127.0.0.0/8, ::1 or in `exempt`: pass
 /// assign map[0]
 /// ```
-fn program(map: i32, spared: i32) -> Vec<u64> {
-    // Opcodes, and offsets into `struct bpf_sk_lookup`.
-    let (load, copy, set, add, and, store, store_register) = (0x61, 0xbf, 0xb7, 0x07, 0x57, 0x62, 0x63);
-    let (if_equal, if_not, if_null, if_found, load_wide, call, exit) = (0x16, 0x56, 0x15, 0x55, 0x18, 0x85, 0x95);
-    let (protocol, ipv4, ipv6) = (12, 40, 44);
-    let (map_lookup_elem, sk_release, sk_assign) = (1, 86, 124);
+fn program(map: i32, exempt: i32) -> Vec<u64> {
+    // Opcodes.
+    const LOAD: u8 = 0x61;
+    const LOAD_WIDE: u8 = 0x18;
+    const STORE: u8 = 0x62;
+    const STORE_REGISTER: u8 = 0x63;
+    const COPY: u8 = 0xbf;
+    const SET: u8 = 0xb7;
+    const ADD: u8 = 0x07;
+    const AND: u8 = 0x57;
+    const IF_EQUAL: u8 = 0x16;
+    const IF_NOT: u8 = 0x56;
+    const IF_NULL: u8 = 0x15;
+    const IF_FOUND: u8 = 0x55;
+    const CALL: u8 = 0x85;
+    const EXIT: u8 = 0x95;
+    // Offsets into `struct bpf_sk_lookup`.
+    const PROTOCOL: i16 = 12;
+    const IPV4: i16 = 40;
+    const IPV6: i16 = 44;
+    // The kernel's helper functions.
+    const MAP_LOOKUP_ELEM: i32 = 1;
+    const SK_RELEASE: i32 = 86;
+    const SK_ASSIGN: i32 = 124;
+    // In place of a jump's offset: to the last two instructions.
     const PASS: i16 = i16::MAX;
+    // Each is an opcode, a destination register, a source register, an offset and a value.
     let code: [(u8, u8, u8, i16, i32); _] = [
-        (copy, 6, 1, 0, 0),
-        (load, 2, 6, protocol, 0),
-        (if_not, 2, 0, PASS, libc::IPPROTO_TCP),
-        (load, 2, 6, ipv4, 0),
-        (store_register, 10, 2, -4, 0),
-        (and, 2, 0, 0, 0xff),
-        (if_equal, 2, 0, PASS, 127),
-        (if_not, 2, 0, 2, 0), // IPv4: skip the IPv6 test
-        (load, 2, 6, ipv6, 0),
-        (if_equal, 2, 0, PASS, 0), // no routable IPv6 address starts with 32 zero bits
-        (copy, 2, 10, 0, 0),
-        (add, 2, 0, 0, -4),
-        (load_wide, 1, 1, 0, spared),
+        (COPY, 6, 1, 0, 0),
+        (LOAD, 2, 6, PROTOCOL, 0),
+        (IF_NOT, 2, 0, PASS, libc::IPPROTO_TCP),
+        (LOAD, 2, 6, IPV4, 0),
+        (STORE_REGISTER, 10, 2, -4, 0),
+        (AND, 2, 0, 0, 0xff),
+        (IF_EQUAL, 2, 0, PASS, 127),
+        (IF_NOT, 2, 0, 2, 0), // IPv4: skip the IPv6 test
+        (LOAD, 2, 6, IPV6, 0),
+        (IF_EQUAL, 2, 0, PASS, 0), // no routable IPv6 address starts with 32 zero bits
+        (COPY, 2, 10, 0, 0),
+        (ADD, 2, 0, 0, -4),
+        (LOAD_WIDE, 1, 1, 0, exempt),
         (0, 0, 0, 0, 0),
-        (call, 0, 0, 0, map_lookup_elem),
-        (if_found, 0, 0, PASS, 0),
-        (store, 10, 0, -4, 0),
-        (copy, 2, 10, 0, 0),
-        (add, 2, 0, 0, -4),
-        (load_wide, 1, 1, 0, map),
+        (CALL, 0, 0, 0, MAP_LOOKUP_ELEM),
+        (IF_FOUND, 0, 0, PASS, 0),
+        (STORE, 10, 0, -4, 0),
+        (COPY, 2, 10, 0, 0),
+        (ADD, 2, 0, 0, -4),
+        (LOAD_WIDE, 1, 1, 0, map),
         (0, 0, 0, 0, 0),
-        (call, 0, 0, 0, map_lookup_elem),
-        (if_null, 0, 0, PASS, 0),
-        (copy, 7, 0, 0, 0),
-        (copy, 1, 6, 0, 0),
-        (copy, 2, 7, 0, 0),
-        (set, 3, 0, 0, 0),
-        (call, 0, 0, 0, sk_assign),
-        (copy, 1, 7, 0, 0),
-        (call, 0, 0, 0, sk_release),
-        (set, 0, 0, 0, 1), // PASS
-        (exit, 0, 0, 0, 0),
+        (CALL, 0, 0, 0, MAP_LOOKUP_ELEM),
+        (IF_NULL, 0, 0, PASS, 0),
+        (COPY, 7, 0, 0, 0),
+        (COPY, 1, 6, 0, 0),
+        (COPY, 2, 7, 0, 0),
+        (SET, 3, 0, 0, 0),
+        (CALL, 0, 0, 0, SK_ASSIGN),
+        (COPY, 1, 7, 0, 0),
+        (CALL, 0, 0, 0, SK_RELEASE),
+        (SET, 0, 0, 0, 1), // PASS
+        (EXIT, 0, 0, 0, 0),
     ];
     let encode = |(at, &(op, to, from, offset, value)): (usize, &(u8, u8, u8, i16, i32))| {
         let offset = if offset == PASS { (code.len() - 3 - at) as i16 } else { offset };

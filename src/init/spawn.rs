@@ -16,7 +16,7 @@ use std::os::unix::process::CommandExt;
 use std::process::Command;
 
 /// Our ends of a command's standard streams.
-pub struct Ends {
+pub struct Streams {
     pub input: Option<Fd>,
     pub output: Option<Fd>,
     pub errors: Option<Fd>,
@@ -43,7 +43,7 @@ pub fn failure(error: &anyhow::Error) -> Frame {
     Frame::Failed(error.downcast_ref::<NotRun>().map_or(125, |error| error.status), format!("{error:#}"))
 }
 
-pub fn start(children: &Children, request: &Exec) -> Result<(Child, Ends)> {
+pub fn start(children: &Children, request: &Exec) -> Result<(Child, Streams)> {
     let user = User::find(request.user.as_deref().unwrap_or(AGENT_USER))?;
     let (program, arguments) = request.command.split_first().context("no command was given")?;
     let folder = request.folder.as_deref().unwrap_or(&user.home);
@@ -53,16 +53,16 @@ pub fn start(children: &Children, request: &Exec) -> Result<(Child, Ends)> {
     command.args(arguments).current_dir(folder).env_clear();
     command.envs([("HOME", &user.home), ("USER", &user.name), ("LOGNAME", &user.name), ("SHELL", &user.shell)]);
     command.env("PATH", format!("{}/.local/bin:{SYSTEM_PATH}", user.home)).envs(&request.env);
-    let ends = match request.terminal {
+    let streams = match request.terminal {
         Some(size) => on_terminal(&mut command, &user, size)?,
         None => on_pipes(&mut command, &user)?,
     };
-    become_user(&mut command, &user, ends.terminal.is_some());
+    become_user(&mut command, &user, streams.terminal.is_some());
     let child = children.spawn(&mut command).map_err(|error| match error.kind() {
         io::ErrorKind::NotFound => NotRun { status: 127, reason: format!("{program}: command not found") },
         _ => NotRun { status: 126, reason: format!("{program}: {error}") },
     })?;
-    Ok((child, ends))
+    Ok((child, streams))
 }
 
 /// Gives `fd` to the user, who could not otherwise reopen it as `/dev/stdout`.
@@ -71,16 +71,23 @@ fn hand_over(fd: OwnedFd, user: &User) -> io::Result<OwnedFd> {
     Ok(fd)
 }
 
-fn on_pipes(command: &mut Command, user: &User) -> io::Result<Ends> {
-    let ((stdin, input), (output, stdout), (errors, stderr)) = (io::pipe()?, io::pipe()?, io::pipe()?);
+fn on_pipes(command: &mut Command, user: &User) -> io::Result<Streams> {
+    let (stdin, input) = io::pipe()?;
+    let (output, stdout) = io::pipe()?;
+    let (errors, stderr) = io::pipe()?;
     command.stdin(hand_over(stdin.into(), user)?);
     command.stdout(hand_over(stdout.into(), user)?);
     command.stderr(hand_over(stderr.into(), user)?);
     let ours = |fd: OwnedFd| Fd::new(fd).map(Some);
-    Ok(Ends { input: ours(input.into())?, output: ours(output.into())?, errors: ours(errors.into())?, terminal: None })
+    Ok(Streams {
+        input: ours(input.into())?,
+        output: ours(output.into())?,
+        errors: ours(errors.into())?,
+        terminal: None,
+    })
 }
 
-fn on_terminal(command: &mut Command, user: &User, size: WindowSize) -> io::Result<Ends> {
+fn on_terminal(command: &mut Command, user: &User, size: WindowSize) -> io::Result<Streams> {
     let flags = OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC;
     let ours = rustix::pty::openpt(flags)?;
     rustix::pty::unlockpt(&ours)?;
@@ -90,8 +97,9 @@ fn on_terminal(command: &mut Command, user: &User, size: WindowSize) -> io::Resu
     termios::tcsetattr(&theirs, OptionalActions::Now, &modes)?;
     resize(&ours, size)?;
     command.stdin(theirs.try_clone()?).stdout(theirs.try_clone()?).stderr(theirs);
-    let (input, output) = (Fd::new(ours.try_clone()?)?, Fd::new(ours.try_clone()?)?);
-    Ok(Ends { input: Some(input), output: Some(output), errors: None, terminal: Some(ours) })
+    let input = Fd::new(ours.try_clone()?)?;
+    let output = Fd::new(ours.try_clone()?)?;
+    Ok(Streams { input: Some(input), output: Some(output), errors: None, terminal: Some(ours) })
 }
 
 pub fn resize(terminal: impl AsFd, size: WindowSize) -> io::Result<()> {
@@ -101,7 +109,8 @@ pub fn resize(terminal: impl AsFd, size: WindowSize) -> io::Result<()> {
 
 #[allow(unsafe_code)]
 fn become_user(command: &mut Command, user: &User, take_terminal: bool) {
-    let (uid, gid) = (Uid::from_raw_unchecked(user.uid), Gid::from_raw_unchecked(user.gid));
+    let uid = Uid::from_raw_unchecked(user.uid);
+    let gid = Gid::from_raw_unchecked(user.gid);
     let groups: Vec<Gid> = user.groups.iter().map(|&group| Gid::from_raw_unchecked(group)).collect();
     let prepare = move || {
         crate::cgroup::join();
@@ -119,7 +128,7 @@ fn become_user(command: &mut Command, user: &User, take_terminal: bool) {
 
 /// Runs `command` with `root` as its root folder.
 #[allow(unsafe_code)]
-pub fn inside(command: &mut Command, root: CString) {
+pub fn chroot(command: &mut Command, root: CString) {
     // SAFETY: the closure makes one system call, with a string that needs no conversion.
     unsafe { command.pre_exec(move || Ok(rustix::process::chroot(root.as_c_str())?)) };
 }

@@ -13,7 +13,8 @@ pub fn install(roots: &[String]) -> Result<()> {
         return Ok(());
     }
     let read = |path| std::fs::read_to_string(path).unwrap_or_default();
-    let (bundle, previous) = (files::without_section(&read(ALL_ROOTS), ALL_ROOTS), read(ADDED_ROOTS));
+    let bundle = files::without_section(&read(ALL_ROOTS), ALL_ROOTS);
+    let previous = read(ADDED_ROOTS);
     // `update-ca-certificates` copies our roots into the bundle proper; they are still ours.
     let ours: HashSet<&str> = previous.split_inclusive(END).collect();
     let stock: HashSet<&str> = bundle.split_inclusive(END).filter(|root| !ours.contains(root)).collect();
@@ -26,9 +27,10 @@ pub fn install(roots: &[String]) -> Result<()> {
     })
 }
 
-/// Straight after [`install`], whose section is last so that this need not write the bundle again.
+/// Appends to what [`install`] wrote. That section is last in the bundle, so that the rest need not be written again.
 pub fn add(roots: &[String]) -> Result<()> {
-    let ([_, end], roots) = (files::markers(ALL_ROOTS), roots.concat());
+    let [_, end] = files::markers(ALL_ROOTS);
+    let roots = roots.concat();
     for (path, ending) in [(ADDED_ROOTS, String::new()), (ALL_ROOTS, format!("{end}\n"))] {
         let file = std::fs::File::options().write(true).open(path)?;
         file.write_all_at(

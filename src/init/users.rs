@@ -1,4 +1,4 @@
-//! Looks users up in the image's own files: our C library is the host's, and must not load its modules.
+//! Looks users up in the image's own files: init's C library is not the image's, and cannot load its NSS modules.
 
 use anyhow::{Result, anyhow};
 

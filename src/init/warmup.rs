@@ -1,25 +1,31 @@
-//! A command that waits in a saved guest, and goes on as soon as that is restored.
+//! A command that waits in a saved guest, and goes on as soon as that is restored, to warm it up for the user's.
 
 use crate::children::Children;
-use crate::root;
-use crate::spawn::{self, Ends};
+use crate::shares;
+use crate::spawn::{self, Streams};
 use anyhow::{Context, Result};
 use sbx_protocol::{Exec, Mount};
-use std::sync::Mutex;
+use std::sync::{Mutex, MutexGuard, PoisonError};
 use tokio::io::AsyncReadExt;
 
 #[derive(Default)]
-pub struct Rehearsal(Mutex<Option<Ends>>);
+pub struct Warmup(Mutex<Option<Streams>>);
 
-impl Rehearsal {
-    pub async fn prepare(&self, children: &Children, mount: &Mount, request: &Exec) -> Result<()> {
-        let (_, mut ends) = spawn::start(children, request)?;
-        ends.output.as_mut().context("it has no output")?.read_u8().await?;
-        let _ = self.0.lock().map(|mut waiting| *waiting = Some(ends));
-        root::try_out(mount)
+impl Warmup {
+    fn waiting(&self) -> MutexGuard<'_, Option<Streams>> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    pub fn cue(&self) {
-        let _ = self.0.lock().map(|mut waiting| waiting.take());
+    /// Returns once the command has written its first byte.
+    pub async fn prepare(&self, children: &Children, mount: &Mount, request: &Exec) -> Result<()> {
+        let (_, mut streams) = spawn::start(children, request)?;
+        streams.output.as_mut().context("it has no output")?.read_u8().await?;
+        *self.waiting() = Some(streams);
+        shares::warm_up(mount)
+    }
+
+    /// Closes the command's input, for which it waits.
+    pub fn release(&self) {
+        *self.waiting() = None;
     }
 }

@@ -5,12 +5,14 @@ use std::future::poll_fn;
 use std::io;
 use std::pin::Pin;
 use std::sync::Arc;
-use std::task::{Context, Poll};
+use std::task::{Context, Poll, ready};
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, ReadBuf};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc, oneshot};
 use tokio_util::compat::{Compat, FuturesAsyncReadCompatExt, TokioAsyncReadCompatExt};
+use tracing::{debug, warn};
+use yamux::{ConnectionError, FrameDecodeError};
 
-/// The guest speaks first, because bytes sent before it opens the port are lost.
+/// The guest sends first, because bytes sent before it opens the port are lost.
 const GREETING: &[u8; 8] = b"sbx/ch1\n";
 /// Each side opens at most this many streams; more wait their turn. So a flood of
 /// connections cannot keep the host from opening a terminal.
@@ -20,11 +22,11 @@ const MAX_STREAMS: usize = 2 * STREAMS_PER_SIDE + 256;
 /// Every stream has yamux's default window. Busy ones share this much more.
 const SHARED_WINDOW: usize = 32 << 20;
 
-type Opened = oneshot::Sender<yamux::Stream>;
+type OpenRequest = oneshot::Sender<yamux::Stream>;
 
 #[derive(Clone)]
 pub struct Channel {
-    wanted: mpsc::UnboundedSender<Opened>,
+    open_requests: mpsc::UnboundedSender<OpenRequest>,
     slots: Arc<Semaphore>,
 }
 
@@ -54,41 +56,55 @@ impl Channel {
         // yamux flushes after every frame.
         let port = Corked::new(port);
         let mut connection = yamux::Connection::new(port.clone().compat(), config, mode);
-        let (wanted, mut wishes) = mpsc::unbounded_channel::<Opened>();
+        let (open_requests, mut requests) = mpsc::unbounded_channel::<OpenRequest>();
         let (arrived, incoming) = mpsc::unbounded_channel();
         let mut waiting = None;
-        tokio::spawn(poll_fn(move |cx| {
+        let drive = move |cx: &mut Context<'_>| -> Poll<Result<(), ConnectionError>> {
             loop {
                 if waiting.is_none()
-                    && let Poll::Ready(wish) = wishes.poll_recv(cx)
+                    && let Poll::Ready(request) = requests.poll_recv(cx)
                 {
-                    waiting = wish;
+                    waiting = request;
                 }
-                if let Some(wish) = waiting.take() {
-                    match connection.poll_new_outbound(cx) {
-                        Poll::Ready(Ok(stream)) => {
-                            let _ = wish.send(stream);
+                if let Some(request) = waiting.take() {
+                    match connection.poll_new_outbound(cx)? {
+                        Poll::Ready(stream) => {
+                            // If the caller has given up, the stream is dropped, which resets it.
+                            let _ = request.send(stream);
                             continue;
                         }
-                        Poll::Ready(Err(_)) => return Poll::Ready(()),
-                        Poll::Pending => waiting = Some(wish),
+                        Poll::Pending => waiting = Some(request),
                     }
                 }
-                match connection.poll_next_inbound(cx) {
-                    Poll::Ready(Some(Ok(stream))) => drop(arrived.send(Stream::new(stream, None))),
-                    Poll::Pending if !matches!(port.poll_uncork(cx), Poll::Ready(Err(_))) => return Poll::Pending,
-                    _ => return Poll::Ready(()),
+                match connection.poll_next_inbound(cx)? {
+                    // The same goes for a stream that nobody is there to accept.
+                    Poll::Ready(Some(stream)) => drop(arrived.send(Stream::new(stream, None))),
+                    Poll::Ready(None) => return Poll::Ready(Ok(())),
+                    Poll::Pending => {
+                        ready!(port.poll_uncork(cx))?;
+                        return Poll::Pending;
+                    }
                 }
             }
-        }));
-        (Self { wanted, slots: Arc::new(Semaphore::new(STREAMS_PER_SIDE)) }, incoming)
+        };
+        tokio::spawn(async move {
+            match poll_fn(drive).await {
+                Ok(()) | Err(ConnectionError::Closed) => debug!("the channel was closed"),
+                // A guest that is stopped or restored ends its channel like this, also in the middle of a frame.
+                Err(ConnectionError::Io(error) | ConnectionError::Decode(FrameDecodeError::Io(error))) => {
+                    debug!("the channel ended: {error}");
+                }
+                Err(error) => warn!("the channel ended, because its other side broke the protocol: {error}"),
+            }
+        });
+        (Self { open_requests, slots: Arc::new(Semaphore::new(STREAMS_PER_SIDE)) }, incoming)
     }
 
     pub async fn open(&self) -> io::Result<Stream> {
         let closed = || io::Error::new(io::ErrorKind::BrokenPipe, "the channel is closed");
         let slot = self.slots.clone().acquire_owned().await.map_err(|_| closed())?;
         let (opened, stream) = oneshot::channel();
-        self.wanted.send(opened).map_err(|_| closed())?;
+        self.open_requests.send(opened).map_err(|_| closed())?;
         Ok(Stream::new(stream.await.map_err(|_| closed())?, Some(slot)))
     }
 }
@@ -116,13 +132,15 @@ impl Stream {
 
 impl Drop for Stream {
     /// yamux does not reset a stream that is dropped half closed, and a peer that is still
-    /// writing would wait for credit for ever. So what it has left to say is read and thrown away.
+    /// writing would wait for credit for ever. So what it has left to send is read and thrown away.
     fn drop(&mut self) {
-        if let (true, Some(mut inner), Ok(runtime)) =
-            (self.shut_down, self.inner.take(), tokio::runtime::Handle::try_current())
+        if let Some(mut inner) = self.inner.take()
+            && self.shut_down
+            && let Ok(runtime) = tokio::runtime::Handle::try_current()
         {
             let slot = self.slot.take();
             runtime.spawn(async move {
+                // An error ends the stream just as well.
                 let _ = tokio::io::copy(&mut inner, &mut tokio::io::sink()).await;
                 drop(slot);
             });
@@ -173,7 +191,7 @@ mod tests {
     }
 
     #[tokio::test]
-    async fn a_writer_is_not_stranded_by_a_peer_that_answers_and_leaves() {
+    async fn a_writer_is_not_stranded_by_a_peer_that_responds_and_leaves() {
         let ((_host, mut at_host), (guest, _at_guest)) = pair().await;
         tokio::spawn(async move {
             while let Some(mut stream) = at_host.recv().await {
@@ -184,9 +202,9 @@ mod tests {
         for round in 0..2 * MAX_STREAMS {
             let mut stream = guest.open().await.unwrap();
             stream.write_all(&vec![0; if round == 0 { 4 << 20 } else { 1 }]).await.unwrap();
-            let mut answer = Vec::new();
-            stream.read_to_end(&mut answer).await.unwrap();
-            assert_eq!(answer, b"no");
+            let mut response = Vec::new();
+            stream.read_to_end(&mut response).await.unwrap();
+            assert_eq!(response, b"no");
         }
     }
 }

@@ -1,4 +1,4 @@
-//! What host and guest say to each other. The host trusts none of what it hears.
+//! The protocol between host and guest. The host trusts nothing that it receives.
 
 pub mod channel;
 mod cork;
@@ -9,8 +9,10 @@ pub mod resync;
 
 pub use message::*;
 
-/// Set on the kernel's command line, so that the executable knows to be init.
-pub const INIT_MARKER: &str = "SBX_INIT";
+/// An environment variable on the kernel's command line, by which init knows that it is in a guest.
+pub const INIT_MARKER: &str = "SBX_GUEST";
+/// Another. With it, init also logs details.
+pub const INIT_VERBOSE: &str = "SBX_VERBOSE";
 /// The name of the virtio-console port that carries the channel.
 pub const PORT_NAME: &str = "sbx";
 /// The tag of the one virtio-fs device. Its root holds each share under its number.
@@ -32,8 +34,9 @@ pub const STUB_MODE: u32 = 0o1555;
 
 /// The guest's own address, where its DNS stub listens.
 pub const GUEST_ADDRESS: std::net::Ipv4Addr = std::net::Ipv4Addr::new(198, 18, 0, 1);
-/// Every root that the guest trusts, and only those that sbx added.
+/// The bundle of every CA certificate that the guest trusts.
 pub const ALL_ROOTS: &str = "/etc/ssl/certs/ca-certificates.crt";
+/// Those of them that sbx added.
 pub const ADDED_ROOTS: &str = "/usr/local/share/ca-certificates/sbx.crt";
-/// Init always listens here. The host decides whether an agent answers.
+/// Init always listens here. The host decides whether an SSH agent is behind it.
 pub const SSH_AGENT_SOCKET: &str = "/run/sbx-ssh-agent.sock";

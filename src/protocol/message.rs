@@ -6,12 +6,12 @@ use std::collections::BTreeMap;
 use std::time::SystemTime;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 
-/// The most that the host sends in one message: a command line, or its roots.
+/// The most that the host sends in one message: a command line, or its CA certificates.
 pub const MAX_REQUEST: usize = 8 << 20;
 /// The most that the host accepts from a guest in one message.
 pub const MAX_FROM_GUEST: usize = 16 << 10;
 
-/// Opens a stream from the host. Unless it says otherwise, each is answered by one [`Reply`].
+/// Opens a stream from the host. Unless it says otherwise, each gets one [`Reply`].
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Request {
     /// Stage two of the boot.
@@ -20,7 +20,7 @@ pub enum Request {
     Adopt(Identity),
     /// Clears the memory that it has freed, so that this need not be saved.
     Tidy,
-    /// Tries a mount out, starts a command, and is answered at its first output. The next restore ends its input.
+    /// Warms a guest up: tries a mount, starts a command, and replies at its first output. The next restore ends its input.
     Rehearse(Mount, Exec),
     /// Stops every program and flushes the disk, so that the guest can be saved.
     Freeze,
@@ -50,9 +50,9 @@ pub enum Request {
     /// How many more bytes the host has room for. Past them, writes to the guest's disk fail.
     LimitDisk(u64),
     SetClock(SystemTime),
-    /// Shows that the guest still answers.
+    /// Shows that the guest still responds.
     Ping,
-    /// Ends the programs, flushes everything and powers off. It is answered only if that fails.
+    /// Ends the programs, flushes everything and powers off. There is a reply only if that fails.
     PowerOff,
     /// The same once the file server has gone: it waits for no program, and flushes only the disk.
     EmergencyPowerOff,
@@ -70,7 +70,7 @@ pub enum Edit {
 }
 
 impl Edit {
-    /// The group id under which init acts it out.
+    /// The group id under which init replays it.
     pub fn group(self) -> u32 {
         0x7fff_ff00 + self as u32
     }
@@ -96,7 +96,7 @@ pub fn signalled_thread(group: u32) -> Option<u32> {
 
 pub type Reply = Result<(), String>;
 
-/// Opens a stream from the guest; the connection's bytes follow. It is only a wish.
+/// Opens a stream from the guest; the connection's bytes follow. The host decides whether to grant it.
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
 pub enum GuestRequest {
     Connect {
@@ -104,7 +104,7 @@ pub enum GuestRequest {
         port: u16,
     },
     SshAgent,
-    /// No wish, but names that programs have looked up. No bytes follow.
+    /// Names that programs have looked up, for the audit log. No bytes follow.
     LookedUp(Vec<String>),
 }
 
@@ -200,7 +200,7 @@ pub struct WindowSize {
 
 pub async fn send<T: Serialize>(stream: &mut (impl AsyncWrite + Unpin), message: &T) -> Result<()> {
     let body = serde_json::to_vec(message)?;
-    ensure!(body.len() <= MAX_REQUEST, "a command and its variables may take at most 8 MiB");
+    ensure!(body.len() <= MAX_REQUEST, "a command and its environment variables may take at most 8 MiB");
     stream.write_all(&[&(body.len() as u32).to_be_bytes()[..], &body].concat()).await?;
     Ok(stream.flush().await?)
 }
@@ -219,13 +219,17 @@ mod tests {
     use super::*;
 
     #[tokio::test]
-    async fn a_message_leaves_what_follows_it_and_an_oversized_one_is_not_read() {
+    async fn a_message_leaves_what_follows_it() {
         let mut wire = Vec::new();
         send(&mut wire, &GuestRequest::SshAgent).await.unwrap();
         wire.extend(b"rest");
         let mut reader = &wire[..];
         assert_eq!(receive::<GuestRequest>(&mut reader, 100).await.unwrap(), GuestRequest::SshAgent);
         assert_eq!(reader, b"rest");
+    }
+
+    #[tokio::test]
+    async fn an_oversized_message_is_not_read() {
         let error = receive::<GuestRequest>(&mut &[0xff; 4][..], MAX_FROM_GUEST).await.unwrap_err();
         assert!(error.to_string().contains("over the limit"));
     }

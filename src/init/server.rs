@@ -1,0 +1,177 @@
+//! Keeps the channel to the host, and dispatches each of its requests.
+
+use crate::children::Children;
+use crate::fd::Fd;
+use crate::jobs::Jobs;
+use crate::network::{self, Network};
+use crate::seccomp_notify::{self, Call, Outcome};
+use crate::warmup::Warmup;
+use crate::{
+    boot, cgroup, commits, disk_limit, exec, files, guest_only, inotify_replay, keystore, root, shares, trust,
+};
+use anyhow::{Context, Result};
+use sbx_protocol::channel::{Channel, Stream};
+use sbx_protocol::resync::GuestPort;
+use sbx_protocol::{Identity, Reply, Request, Root};
+use std::path::Path;
+use std::sync::{Arc, OnceLock};
+use tokio::sync::watch;
+use tracing::{debug, warn};
+
+struct Server {
+    port: GuestPort<Fd>,
+    /// It is a new one after each restore.
+    channel: watch::Sender<Channel>,
+    jobs: Jobs,
+    warmup: Warmup,
+    children: Arc<Children>,
+    disk: OnceLock<root::Disk>,
+}
+
+/// Serves the host until it has gone, and then powers off.
+pub async fn run() -> Result<()> {
+    let network = Network::prepare().context("cannot set up the network")?;
+    let mut port = GuestPort::new(Fd::new(boot::open_port()?)?);
+    let (channel, mut requests) = Channel::to_host(port.clone()).await?;
+    let server = Arc::new(Server {
+        port: port.clone(),
+        channel: watch::Sender::new(channel),
+        jobs: Jobs::default(),
+        warmup: Warmup::default(),
+        children: Children::reap()?,
+        disk: OnceLock::new(),
+    });
+    tokio::spawn(network.serve(server.channel.subscribe()));
+    loop {
+        while let Some(stream) = requests.recv().await {
+            let server = server.clone();
+            tokio::spawn(async move {
+                if let Err(error) = server.handle(stream).await {
+                    debug!("a stream from the host failed: {error:#}");
+                }
+            });
+        }
+        server.warmup.release();
+        match port.resync().await {
+            Ok(true) => debug!("the guest was restored"),
+            Ok(false) => break,
+            Err(error) => {
+                warn!("the port to the host failed: {error}");
+                break;
+            }
+        }
+        let channel;
+        (channel, requests) = Channel::to_host(port.clone()).await?;
+        server.channel.send_replace(channel);
+    }
+    server.power_off().await
+}
+
+impl Server {
+    async fn handle(&self, mut stream: Stream) -> Result<()> {
+        let result = match sbx_protocol::receive(&mut stream, sbx_protocol::MAX_REQUEST).await? {
+            Request::Exec(request) => return exec::serve(&self.children, request, stream).await,
+            Request::Launch(job, request) => return self.jobs.launch(&self.children, job, request, stream).await,
+            Request::Follow { job, seen, is_viewer } => return self.jobs.follow(job, seen, is_viewer, stream).await,
+            Request::Connect(port) => return network::forward_port(port, stream).await,
+            Request::Start(identity) => self.stage_two(&identity).await,
+            Request::Adopt(identity) => self.adopt(&identity),
+            Request::Rehearse(mount, request) => self.warmup.prepare(&self.children, &mount, &request).await,
+            Request::Tidy => boot::clear_freed_memory(),
+            Request::Freeze => cgroup::freeze().await,
+            Request::Thaw(identity) => self.thaw(identity.as_ref()),
+            Request::Edit(edits) => edits.iter().try_for_each(files::apply),
+            Request::GuestOnly { names, paths } => {
+                guest_only::set_up(names, &paths);
+                Ok(())
+            }
+            Request::Replay(edits) => Ok(tokio::task::spawn_blocking(move || inotify_replay::replay(&edits)).await?),
+            Request::LimitDisk(bytes) => disk_limit::limit(bytes),
+            Request::SetClock(time) => boot::set_clock(time),
+            Request::Ping => Ok(()),
+            Request::PowerOff => self.power_off().await,
+            Request::EmergencyPowerOff => emergency_power_off(),
+        };
+        let reply: Reply = result.map_err(|error| format!("{error:#}"));
+        sbx_protocol::send(&mut stream, &reply).await
+    }
+
+    async fn stage_two(&self, identity: &Identity) -> Result<()> {
+        boot::take_identity(identity)?;
+        let disk = root::switch(identity.root, identity.disk, &self.children).await?;
+        self.disk.get_or_init(|| disk);
+        self.configure(identity, trust::install);
+        network::listen_for_ssh_agent(self.channel.subscribe())?;
+        shares::mount_device()?;
+        shares::mount_all(&identity.mounts)?;
+        if identity.root == Root::Sandbox {
+            seccomp_notify::install(is_intercepted, intercept).context("cannot trap renames")?;
+        }
+        Ok(())
+    }
+
+    fn adopt(&self, identity: &Identity) -> Result<()> {
+        boot::take_identity(identity)?;
+        self.configure(identity, trust::add);
+        shares::mount_all(&identity.mounts)
+    }
+
+    fn thaw(&self, identity: Option<&Identity>) -> Result<()> {
+        if let Some(identity) = identity {
+            boot::take_identity(identity)?;
+            self.configure(identity, trust::install);
+        }
+        Ok(cgroup::thaw()?)
+    }
+
+    /// Takes on the identity's token, files and CA certificates.
+    fn configure(&self, identity: &Identity, trust: fn(&[String]) -> Result<()>) {
+        self.port.set_token(identity.token);
+        // A guest whose disk is full must still start, so that its user can clear it.
+        let log_failure = |result: Result<()>| {
+            if let Err(error) = result {
+                warn!("{error:#}");
+            }
+        };
+        log_failure(trust(&identity.roots));
+        log_failure(keystore::refresh());
+        for edit in &identity.files {
+            log_failure(files::apply(edit));
+        }
+    }
+
+    async fn power_off(&self) -> Result<()> {
+        if let Err(error) = cgroup::thaw() {
+            warn!("cannot thaw the programs before ending them: {error}");
+        }
+        self.children.end_all().await;
+        rustix::fs::sync();
+        if let Some(disk) = self.disk.get() {
+            disk.freeze()?;
+        }
+        boot::power_off()
+    }
+}
+
+/// Programs may be stuck on a share for good, so they are not waited for.
+fn emergency_power_off() -> Result<()> {
+    // If they cannot be frozen, the disk is still worth flushing.
+    if let Err(error) = cgroup::begin_freeze() {
+        warn!("cannot freeze the programs: {error}");
+    }
+    commits::flush_disk();
+    boot::power_off()
+}
+
+fn is_intercepted(path: &Path) -> bool {
+    commits::is_ref_lock(path) || guest_only::has_matching_name(path)
+}
+
+fn intercept(pid: u32, call: Call) -> Outcome {
+    if let Call::Rename(from, to) = &call
+        && commits::is_ref_lock(from)
+    {
+        return commits::move_ref(pid, from, to).map(Ok);
+    }
+    guest_only::intercept(call)
+}
