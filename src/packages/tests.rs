@@ -142,6 +142,10 @@ fn a_debs_hash_is_found_in_its_list() {
         ["pool/a.deb", "pool/b.deb", "a.deb"].map(find),
         [Some(("1:2".into(), true)), Some(("3".into(), false)), None]
     );
+}
+
+#[test]
+fn a_list_of_packages_is_told_by_its_path() {
     let folders = [
         "/d/binary-all/by-hash/SHA256/0",
         "/d/binary-all/Packages.xz",
@@ -178,6 +182,10 @@ fn install_scripts_are_told_from_the_file_itself() {
     ] {
         assert_eq!(Contents::of(ecosystem, "a.tar.gz", archive(files)).has_scripts, expected, "{files:?}");
     }
+}
+
+#[test]
+fn a_wheel_tells_its_needs_and_whether_it_runs_at_start() {
     for (file, has_scripts) in [("a/weights.pth", false), ("a.pth", true)] {
         let mut wheel = zip::ZipWriter::new(tempfile::tempfile().unwrap());
         for path in [file, "a-1.dist-info/METADATA"] {
@@ -227,30 +235,51 @@ fn each_lock_file_gives_its_registry_packages_however_it_was_saved() {
     }
 }
 
+/// A cache of 12 KiB, and the folder that has its files.
+fn small_cache(folder: &tempfile::TempDir) -> (Cache, std::path::PathBuf) {
+    (Cache::new(folder.path(), Some(Size(12 << 10))), folder.path().join("packages/1/files"))
+}
+
+fn keep(cache: &Cache, text: &str, expected: Option<&Digest>) -> Result<String, Digest> {
+    let mut spool = Spool::new(Some(cache), expected);
+    spool.add(text.as_bytes());
+    spool.finish().map(|(sha256, _)| sha256)
+}
+
 #[test]
-fn the_cache_keeps_only_what_was_promised_and_gives_back_only_what_is_whole() {
+fn the_cache_keeps_and_gives_back_only_what_has_the_expected_digest() {
     let folder = tempfile::tempdir().unwrap();
-    let (cache, expected) =
-        (Cache::new(folder.path(), Some(Size(12 << 10))), Digest::from_integrity("sha1-hvfkN/qlp/zhXR3cuerq6jd2Z7g="));
-    let keep = |text: &str, expected| {
-        let mut spool = Spool::new(Some(&cache), expected);
-        spool.add(text.as_bytes());
-        spool.finish().map(|(sha256, _)| sha256)
-    };
-    let files = folder.path().join("packages/1/files");
-    assert!(keep("b", expected.as_ref()).is_err() && files.read_dir().unwrap().count() == 0);
-    let (a, b) = (keep("a", expected.as_ref()).unwrap(), keep("b", None).unwrap());
-    assert!(cache.file(&a, expected.as_ref()).is_some() && cache.file(&b, expected.as_ref()).is_none());
+    let (cache, files) = small_cache(&folder);
+    let of_a = Digest::from_integrity("sha1-hvfkN/qlp/zhXR3cuerq6jd2Z7g=");
+    assert!(keep(&cache, "b", of_a.as_ref()).is_err() && files.read_dir().unwrap().count() == 0);
+    let a = keep(&cache, "a", of_a.as_ref()).unwrap();
+    let b = keep(&cache, "b", None).unwrap();
+    assert!(cache.file(&a, of_a.as_ref()).is_some() && cache.file(&b, of_a.as_ref()).is_none());
+}
+
+#[test]
+fn the_cache_does_not_give_back_a_damaged_file() {
+    let folder = tempfile::tempdir().unwrap();
+    let (cache, files) = small_cache(&folder);
+    let b = keep(&cache, "b", None).unwrap();
     std::fs::write(files.join(&b), "c").unwrap();
-    assert!(cache.file(&b, None).is_none() && cache.file(&keep(&"x".repeat(7 << 10), None).unwrap(), None).is_none());
-    for text in ["d", "e", "f"] {
-        keep(text, None).unwrap();
-    }
-    cache
-        .file(&a, None)
-        .unwrap()
-        .set_modified(std::time::SystemTime::now() + std::time::Duration::from_secs(9))
-        .unwrap();
+    assert!(cache.file(&b, None).is_none());
+}
+
+#[test]
+fn the_cache_takes_no_file_of_over_half_its_size() {
+    let folder = tempfile::tempdir().unwrap();
+    let (cache, _) = small_cache(&folder);
+    assert!(cache.file(&keep(&cache, &"x".repeat(7 << 10), None).unwrap(), None).is_none());
+}
+
+#[test]
+fn trimming_the_cache_spares_what_was_used_last() {
+    let folder = tempfile::tempdir().unwrap();
+    let (cache, files) = small_cache(&folder);
+    let [a, ..] = ["a", "b", "d", "e", "f"].map(|text| keep(&cache, text, None).unwrap());
+    let later = std::time::SystemTime::now() + std::time::Duration::from_secs(9);
+    cache.file(&a, None).unwrap().set_modified(later).unwrap();
     cache.trim();
     assert!(files.read_dir().unwrap().count() == 3 && cache.file(&a, None).is_some());
 }

@@ -3,6 +3,7 @@
 //! What the guest and the audit log are told may quote a path, a body or a server's own text, so it is not reused here.
 
 use crate::failure::Failure;
+use crate::upstream::meter::USED_UP;
 use sbx_policy::Denial;
 use sbx_secrets::Refusal;
 use std::fmt::Display;
@@ -39,7 +40,11 @@ pub fn error_summary(error: &anyhow::Error) -> String {
         if let Some(error) = cause.downcast_ref::<hyper::Error>() {
             parts.push(error.to_string());
         } else if let Some(error) = cause.downcast_ref::<io::Error>() {
-            parts.push(tls_error(error).map_or_else(|| error.kind().to_string(), ToString::to_string));
+            parts.push(match tls_error(error) {
+                Some(error) => error.to_string(),
+                None if error.kind() == io::ErrorKind::QuotaExceeded => USED_UP.into(),
+                None => error.kind().to_string(),
+            });
         } else if cause.is::<tokio::time::error::Elapsed>() {
             parts.push("timed out".into());
         }

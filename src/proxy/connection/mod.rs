@@ -15,6 +15,7 @@ use sbx_audit::{Event, Kind};
 use sbx_net::Destination;
 use sbx_protocol::GuestRequest;
 use sbx_protocol::channel::{Incoming, Port};
+use std::io::ErrorKind;
 use std::sync::Arc;
 use std::time::Duration;
 use tokio::sync::Semaphore;
@@ -58,7 +59,7 @@ impl Proxy {
 }
 
 async fn first_message(stream: &mut impl Port) -> anyhow::Result<GuestRequest> {
-    Ok(timeout(FIRST_MESSAGE_TIMEOUT, sbx_protocol::receive(stream, sbx_protocol::MAX_FROM_GUEST)).await??)
+    timeout(FIRST_MESSAGE_TIMEOUT, sbx_protocol::receive(stream, sbx_protocol::MAX_FROM_GUEST)).await?
 }
 
 async fn connect(proxy: Arc<Proxy>, host: &str, port: u16, stream: impl Port) {
@@ -84,7 +85,8 @@ fn refuse_invalid_host(proxy: &Proxy, host: &str, port: u16) {
 /// Clients hang up in many ways, none of which is worth a warning.
 fn log_end(peer: impl std::fmt::Display, error: &anyhow::Error) {
     let is_ordinary = error.chain().any(|cause| {
-        cause.downcast_ref().is_some_and(is_hang_up)
+        // A tunnel times out once one side has closed and the other stays silent.
+        cause.downcast_ref().is_some_and(|error| is_hang_up(error) || error.kind() == ErrorKind::TimedOut)
             || cause.downcast_ref::<hyper::Error>().is_some_and(|error| !error.is_parse())
     });
     if let Some(failure) = error.downcast_ref() {

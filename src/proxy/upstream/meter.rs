@@ -37,7 +37,7 @@ impl Meter {
     fn check_room(&self, bytes: usize) -> io::Result<()> {
         if self.sent.load(Relaxed).saturating_add(bytes as u64) > self.max_sent.load(Relaxed) {
             self.has_refused.store(true, Relaxed);
-            return Err(io::Error::other(USED_UP));
+            return Err(io::Error::new(io::ErrorKind::QuotaExceeded, USED_UP));
         }
         Ok(())
     }
@@ -45,7 +45,7 @@ impl Meter {
     /// Counts what is about to be sent on a connection that is not [`Metered`].
     pub(crate) fn charge(&self, bytes: usize) -> io::Result<()> {
         if self.is_used_up() {
-            return Err(io::Error::other(USED_UP));
+            return Err(io::Error::new(io::ErrorKind::QuotaExceeded, USED_UP));
         }
         self.check_room(bytes)?;
         self.sent.fetch_add(bytes as u64, Relaxed);
