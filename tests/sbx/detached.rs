@@ -88,6 +88,8 @@ fn a_shell_outlives_its_terminal(rig: &Rig) {
         terminal.expect("still 42");
         assert!(terminal.child.wait().unwrap().code() == Some(5) && terminal.is_cooked());
     }
+    // The supervisor may hear of the end a moment after the terminals do.
+    rig::eventually("the shell's end is recorded", || rig.line("attach box").status != 5);
     rig.line("attach box").fails(125, &["nothing in box runs by itself"]);
 }
 

@@ -16,6 +16,7 @@ mod essentials;
 mod exec;
 mod github;
 mod guard;
+mod harness;
 mod kits;
 mod lab;
 mod lifecycle;
