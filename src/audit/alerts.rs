@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 const MANY_NAMES: usize = 100;
 const WINDOW: Duration = Duration::from_secs(60);
-/// Of each sort in one run.
+/// Of each action in one run.
 const MAX_ALERTS: usize = 20;
 const MAX_HOSTS: usize = 4096;
 
@@ -16,14 +16,22 @@ pub struct Alerts {
     names: HashSet<String>,
     names_since: Option<Instant>,
     uploads: HashMap<String, u64>,
-    /// The sort, the subject and the message of each in this run.
-    raised: Vec<(&'static str, String, String)>,
+    /// In this run.
+    raised: Vec<Alert>,
+}
+
+struct Alert {
+    action: &'static str,
+    host: String,
+    message: String,
 }
 
 /// In bits for each character.
 fn entropy(text: &str) -> f64 {
     let mut counts = [0u32; 256];
-    text.bytes().for_each(|byte| counts[usize::from(byte)] += 1);
+    for byte in text.bytes() {
+        counts[usize::from(byte)] += 1;
+    }
     let shares = counts.into_iter().filter(|count| *count > 0).map(|count| f64::from(count) / text.len() as f64);
     shares.map(|share| -share * share.log2()).sum()
 }
@@ -40,13 +48,17 @@ fn may_carry_data(name: &str) -> bool {
 impl Alerts {
     /// Each is raised once in a run.
     pub fn raise(&mut self, action: &'static str, host: &str, message: String) -> Option<Event> {
-        let alike = Vec::from_iter(self.raised.iter().filter(|(known, ..)| *known == action));
-        if alike.len() >= MAX_ALERTS || alike.iter().any(|(_, known, _)| known == host) {
+        let alike = Vec::from_iter(self.raised.iter().filter(|alert| alert.action == action));
+        if alike.len() >= MAX_ALERTS || alike.iter().any(|alert| alert.host == host) {
             return None;
         }
         let event = Event::new(Kind::Alert, action).with("host", Some(host).filter(|host| !host.is_empty()));
         let event = event.with("message", message);
-        self.raised.push((action, host.into(), event.text("message").unwrap_or_default().into()));
+        self.raised.push(Alert {
+            action,
+            host: host.into(),
+            message: event.text("message").unwrap_or_default().into(),
+        });
         Some(event)
     }
 
@@ -58,33 +70,35 @@ impl Alerts {
         if self.names.len() < MANY_NAMES {
             self.names.insert(name.into());
         }
-        let many = (self.names.len() >= MANY_NAMES).then(|| {
-            self.raise(
-                "many_lookups",
-                "",
-                format!("many look-ups: {MANY_NAMES} names that no rule names, within a minute"),
-            )
-        });
-        let coded = may_carry_data(name).then(|| {
-            self.raise("high_entropy_lookup", name, format!("a high-entropy look-up, which may carry data: {name}"))
-        });
-        [many, coded].into_iter().flatten().flatten().collect()
+        let mut events = Vec::new();
+        if self.names.len() >= MANY_NAMES {
+            let message = format!("many look-ups: {MANY_NAMES} names that no rule names, within a minute");
+            events.extend(self.raise("many_lookups", "", message));
+        }
+        if may_carry_data(name) {
+            let message = format!("a high-entropy look-up, which may carry data: {name}");
+            events.extend(self.raise("high_entropy_lookup", name, message));
+        }
+        events
     }
 
     pub fn uploaded(&mut self, host: &str, bytes: u64, large: Size) -> Option<Event> {
         let host = if self.uploads.len() < MAX_HOSTS || self.uploads.contains_key(host) { host } else { "other hosts" };
         let total = self.uploads.entry(host.into()).or_default();
         *total += bytes;
-        (*total > large.0)
-            .then(|| self.raise("large_upload", host, format!("a large upload: over {large} to {host}")))?
+        if *total <= large.0 {
+            return None;
+        }
+        self.raise("large_upload", host, format!("a large upload: over {large} to {host}"))
     }
 
-    /// The first of each sort, and how many more there are.
+    /// The first of each action, and how many more there are.
     pub fn messages(&self) -> Vec<String> {
-        let mut actions = Vec::from_iter(self.raised.iter().map(|(action, ..)| *action));
+        let mut actions = Vec::from_iter(self.raised.iter().map(|alert| alert.action));
         actions.sort_unstable();
         actions.dedup();
-        let of = |action| self.raised.iter().filter(move |(known, ..)| *known == action).map(|(.., text)| text.clone());
+        let of =
+            |action| self.raised.iter().filter(move |alert| alert.action == action).map(|alert| alert.message.clone());
         actions.into_iter().filter_map(|action| sbx_base::text::some_of(of(action), 1)).collect()
     }
 }

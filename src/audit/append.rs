@@ -146,14 +146,17 @@ impl<'a> Writer<'a> {
     }
 
     pub fn write(&mut self, events: &[Event]) -> Result<()> {
-        let (mut last, time) =
-            (self.head.last.clone(), humantime::format_rfc3339_micros(SystemTime::now()).to_string());
+        let mut last = self.head.last.clone();
+        let time = humantime::format_rfc3339_micros(SystemTime::now()).to_string();
         let file = match self.file.take() {
             Some(file) => file,
             None => {
                 // Only the newest file is ever synced later.
-                if last != self.head.synced {
-                    let _ = File::open(self.chain.path(last.file)).map(|file| file.sync_data());
+                if last != self.head.synced
+                    && let Err(error) = File::open(self.chain.path(last.file)).and_then(|file| file.sync_data())
+                {
+                    // The file may have been removed, which must not stop later records.
+                    tracing::warn!(%error, "cannot sync the previous file of the audit log");
                 }
                 (last.file, last.length) = (last.seq + 1, 0);
                 open(&self.chain.path(last.file), true)?
@@ -167,7 +170,11 @@ impl<'a> Writer<'a> {
             text.extend([&line, "\n"]);
             (last.seq, last.mac, last.length) = (seq, mac, start + text.len() as u64);
         }
-        file.write_all_at(text.as_bytes(), start).inspect_err(|_| drop(file.set_len(start)))?;
+        if let Err(error) = file.write_all_at(text.as_bytes(), start) {
+            // If this fails too, the next writer finds a torn record and says so.
+            let _ = file.set_len(start);
+            return Err(error.into());
+        }
         (self.head.last, self.file) = (last, Some(file));
         self.save_head()
     }

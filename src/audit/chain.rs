@@ -38,7 +38,7 @@ pub struct Position {
 pub struct Head {
     pub version: u32,
     pub sandbox: String,
-    /// If the computer has been restarted since, what was not yet `synced` may be lost.
+    /// If the host has been restarted since, what was not yet `synced` may be lost.
     pub boot: String,
     /// Retention has dropped those before it.
     pub first: u64,
@@ -121,7 +121,7 @@ pub fn lock(head: &File) -> Result<()> {
             Err(TryLockError::WouldBlock) if start.elapsed() < LOCK_TIMEOUT => {
                 std::thread::sleep(Duration::from_micros(200))
             }
-            Err(TryLockError::WouldBlock) => bail!("another sbx does not let go of it"),
+            Err(TryLockError::WouldBlock) => bail!("another sbx still holds its lock"),
             other => return Ok(other?),
         }
     }

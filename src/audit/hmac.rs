@@ -1,4 +1,4 @@
-//! The host's key, and the code that it puts at the end of each line.
+//! The host's key, and the HMAC that it puts at the end of each line.
 
 use anyhow::{Context, Result};
 use aws_lc_rs::hmac;
@@ -43,7 +43,7 @@ impl Key {
         format!("{:032x}", u128::from_be_bytes(std::array::from_fn(|index| code.as_ref()[index])))
     }
 
-    /// Returns the object as one line, without its end, and the code in it.
+    /// Returns the object as one line, without its end, and the HMAC in it.
     pub fn seal(&self, object: &impl Serialize) -> Result<(String, String)> {
         let mut line = sbx_base::text::harmless_json(serde_json::to_string(object)?);
         line.pop();
@@ -52,7 +52,7 @@ impl Key {
         Ok((line, mac))
     }
 
-    /// The object and its code, if this key sealed just that.
+    /// The object and its HMAC, if this key sealed just that.
     pub fn unseal<'a, T: Deserialize<'a>>(&self, line: &'a [u8]) -> Option<(T, &'a str)> {
         let line = str::from_utf8(line).ok()?;
         let (start, mac) = line.strip_suffix(END)?.rsplit_once(FIELD)?;

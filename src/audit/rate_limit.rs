@@ -97,11 +97,16 @@ mod tests {
     }
 
     #[test]
-    fn one_host_that_is_tried_for_ever_hides_no_other_and_nothing_allowed_is_summed() {
+    fn one_host_that_is_tried_for_ever_hides_no_other() {
         let (mut limiter, now) = (RateLimiter::default(), Instant::now());
         let round = |_| (0..1000).filter(|_| limiter.admits(&denied("a.test"), now)).count() + limiter.sums().len() - 1;
         assert_eq!((0..100).map(round).sum::<usize>(), 20);
         assert!(limiter.admits(&denied("b.test"), now));
+    }
+
+    #[test]
+    fn an_allowed_request_is_never_summed() {
+        let (mut limiter, now) = (RateLimiter::default(), Instant::now());
         assert!((0..1000).all(|_| limiter.admits(&Event::new(Kind::Request, "sent").allowed_by("x"), now)));
     }
 }

@@ -116,7 +116,9 @@ fn offset_before(path: &std::path::Path, seq: u64) -> std::io::Result<u64> {
     let (mut low, mut high) = (0, lines.get_ref().metadata()?.len());
     while high - low > BATCH {
         let middle = lines.seek(SeekFrom::Start(low.midpoint(high)))?;
-        (0..2).try_for_each(|_| chain::read_line(&mut lines, &mut line).map(drop))?;
+        // The first line is cut, so the second is the one to read.
+        chain::read_line(&mut lines, &mut line)?;
+        chain::read_line(&mut lines, &mut line)?;
         match serde_json::from_slice::<Record>(&line) {
             Ok(record) if record.seq <= seq => low = middle,
             _ => high = middle,
@@ -170,7 +172,9 @@ impl Reader {
             queue.extend(cursor.peek(&self.filter)?.map(|record| Reverse((record.time.clone(), at))));
         }
         while let Some(Reverse((_, at))) = queue.pop() {
-            cursors[at].ready.pop_front().map_or(Ok(()), &mut each)?;
+            if let Some(record) = cursors[at].ready.pop_front() {
+                each(record)?;
+            }
             queue.extend(cursors[at].peek(&self.filter)?.map(|record| Reverse((record.time.clone(), at))));
         }
         Ok(())

@@ -1,8 +1,9 @@
-//! A running sandbox's way to its log. It sums up floods, raises alerts, and knows when the log cannot be written.
+//! Writes a running sandbox's log. It sums up floods, raises alerts, and knows when the log cannot be written.
 
 use crate::alerts::Alerts;
 use crate::rate_limit::RateLimiter;
 use crate::{Event, Kind, Log, Settings};
+use sbx_base::error::causes;
 use sbx_base::size::Size;
 use sbx_base::sync::lock;
 use std::sync::{Arc, Mutex, MutexGuard};
@@ -23,8 +24,13 @@ struct State {
     /// They go with the next write.
     waiting: Vec<Event>,
     is_unsynced: bool,
-    /// Why the log cannot be written, and how many records that has cost.
-    problem: Option<(String, usize)>,
+    outage: Option<Outage>,
+}
+
+/// Why the log cannot be written, and how many records that has cost.
+struct Outage {
+    reason: String,
+    lost_records: usize,
 }
 
 impl Recorder {
@@ -39,17 +45,32 @@ impl Recorder {
     fn write(&self, state: &mut State, new: Vec<Event>) -> Option<u64> {
         let mut events = std::mem::take(&mut state.waiting);
         events.extend(new);
-        let Some((log, sandbox)) = self.target.as_ref().filter(|_| !events.is_empty() || state.problem.is_some())
-        else {
+        let Some((log, sandbox)) = self.target.as_ref().filter(|_| !events.is_empty() || state.outage.is_some()) else {
             return Some(0);
         };
-        let mut lost = events.len();
-        if let Some((reason, count)) = state.problem.take() {
+        let mut lost_records = events.len();
+        let earlier = state.outage.take();
+        if let Some(Outage { reason, lost_records: count }) = &earlier {
             events.insert(0, Event::new(Kind::Log, "resumed").with("reason", reason).with("lost_records", count));
-            lost += count;
+            lost_records += count;
         }
         state.is_unsynced = true;
-        log.append(sandbox, &events).map_err(|error| state.problem = Some((sbx_base::error::causes(&error), lost))).ok()
+        match log.append(sandbox, &events) {
+            Ok(last) => {
+                if let Some(outage) = earlier {
+                    tracing::info!(lost_records = outage.lost_records, "the audit log can be written again");
+                }
+                Some(last)
+            }
+            Err(error) => {
+                let reason = causes(&error);
+                if earlier.is_none() {
+                    tracing::warn!(reason, "the audit log cannot be written");
+                }
+                state.outage = Some(Outage { reason, lost_records });
+                None
+            }
+        }
     }
 
     /// Returns the number of the last. If there is none, they were not written, and what they announce must not happen.
@@ -69,17 +90,21 @@ impl Recorder {
         state.waiting.push(event);
         match tokio::runtime::Handle::try_current() {
             Ok(_) if state.waiting.len() > 1 => {}
-            Ok(runtime) => drop(runtime.spawn(async move {
-                tokio::task::yield_now().await;
-                recorder.record_all([]);
-            })),
-            Err(_) => drop(self.write(&mut state, Vec::new())),
+            Ok(runtime) => {
+                runtime.spawn(async move {
+                    tokio::task::yield_now().await;
+                    recorder.record_all([]);
+                });
+            }
+            Err(_) => {
+                self.write(&mut state, Vec::new());
+            }
         }
     }
 
     /// Why the log cannot be written, if the last try failed.
     pub fn problem(&self) -> Option<String> {
-        self.state().problem.as_ref().map(|(reason, _)| reason.clone())
+        self.state().outage.as_ref().map(|outage| outage.reason.clone())
     }
 
     /// Writes the sums of what was not recorded one by one.
@@ -93,7 +118,12 @@ impl Recorder {
     pub fn sync(&self) {
         let is_unsynced = std::mem::take(&mut self.state().is_unsynced);
         if let Some((log, sandbox)) = self.target.as_ref().filter(|_| is_unsynced) {
-            let _ = (log.trim(sandbox, &self.settings), log.sync(sandbox));
+            if let Err(error) = log.trim(sandbox, &self.settings) {
+                tracing::warn!(error = causes(&error), "cannot trim the audit log");
+            }
+            if let Err(error) = log.sync(sandbox) {
+                tracing::warn!(error = causes(&error), "cannot sync the audit log");
+            }
         }
     }
 

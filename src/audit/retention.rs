@@ -27,10 +27,10 @@ impl Log {
         let mut writer = Writer::open(chain, self.key()?)?;
         writer.head.first = writer.head.first.max(first);
         writer.write(&[Event::new(Kind::Log, "trimmed").with("first", first)])?;
-        Ok(files
-            .iter()
-            .filter(|file| **file < first)
-            .try_for_each(|file| std::fs::remove_file(writer.chain.path(*file)))?)
+        for file in files.into_iter().filter(|file| *file < first) {
+            std::fs::remove_file(writer.chain.path(file))?;
+        }
+        Ok(())
     }
 
     /// Does that to all, at most once a day, and removes the logs of sandboxes that are long gone.
@@ -48,7 +48,9 @@ impl Log {
                 let mut writer = Writer::open(chain, self.key()?)?;
                 writer.head.first = writer.last() + 1;
                 writer.save_head()?;
-                writer.chain.files().into_iter().try_for_each(|file| std::fs::remove_file(writer.chain.path(file)))?;
+                for file in writer.chain.files() {
+                    std::fs::remove_file(writer.chain.path(file))?;
+                }
                 std::fs::remove_dir_all(&writer.chain.folder)?;
             } else {
                 self.trim(&name, settings)?;

@@ -76,7 +76,9 @@ impl Walk {
         self.records += 1;
         match (link.kind, link.action, link.log) {
             ("log", OPENED, Some(log)) => *self.opened.entry(log.into()).or_default() += 1,
-            ("log", EXPIRED, Some(log)) => drop(self.opened.remove(log)),
+            ("log", EXPIRED, Some(log)) => {
+                self.opened.remove(log);
+            }
             ("log", HEAD_LOST, _) => {
                 self.find(Fault::CutOff, format!("its head was gone or changed before record {seq}"))
             }

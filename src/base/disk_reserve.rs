@@ -60,7 +60,7 @@ impl Space {
 
 /// Whether `bytes` more fit above the reserve, on the file system that `place` is on.
 ///
-/// It makes one `fstatfs` call, which the confined file server may make. That answers `ENOSPC` if they do not.
+/// It makes one `fstatfs` call, which the confined file server may make. The file server replies `ENOSPC` if they do not.
 pub fn fits(place: impl AsFd, bytes: u64) -> bool {
     bytes <= Space::of(place).headroom()
 }

@@ -143,19 +143,24 @@ mod tests {
     }
 
     #[test]
-    fn depth_anchors_and_exceptions() {
-        assert!(
-            covers(&["a/b"], "x/a/b/c")
-                && covers(&[" ./a/ "], "a/b")
-                && covers(&["a/**/z"], "a/b/c/z")
-                && covers(&["**/a/**"], "x/a")
-        );
-        assert!(
-            !covers(&["/a"], "x/a")
-                && !covers(&["a/b"], "a")
-                && !covers(&["*.env", "!my.*"], "my.env")
-                && !covers(&["", "/"], "a")
-        );
+    fn a_pattern_matches_at_any_depth_unless_it_is_anchored() {
+        assert!(covers(&["a/b"], "x/a/b/c") && !covers(&["a/b"], "a"));
+        assert!(covers(&[" ./a/ "], "a/b") && !covers(&["/a"], "x/a"));
+    }
+
+    #[test]
+    fn two_stars_stand_for_any_number_of_folders() {
+        assert!(covers(&["a/**/z"], "a/b/c/z") && covers(&["**/a/**"], "x/a"));
+    }
+
+    #[test]
+    fn a_later_exception_wins() {
+        assert!(!covers(&["*.env", "!my.*"], "my.env"));
+    }
+
+    #[test]
+    fn an_empty_pattern_covers_nothing() {
+        assert!(!covers(&["", "/"], "a"));
     }
 
     #[test]

@@ -83,6 +83,7 @@ mod tests {
         fn what_is_printed_parses_back(count in 0u64..1 << 20, shift in 0u32..33, noise in "\\PC{0,8}") {
             let size = Size(count << shift);
             prop_assert_eq!(size.to_string().parse::<Size>().unwrap(), size);
+            // Whatever it makes of noise, it must not panic.
             let _ = noise.parse::<Size>();
         }
     }

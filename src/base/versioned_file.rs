@@ -124,7 +124,9 @@ pub fn try_lock_folder(path: &Path) -> Option<File> {
 
 /// The same with a file of its own, for a folder that has other uses for its lock.
 pub fn lock_file(path: &Path) -> Result<File> {
-    path.parent().into_iter().try_for_each(crate::home::create_private)?;
+    if let Some(folder) = path.parent() {
+        crate::home::create_private(folder)?;
+    }
     let locked = File::create(path).and_then(|file| file.lock().map(|()| file));
     locked.with_context(|| format!("cannot lock {}", path.display())).hint("keep sbx's folders on a local disk")
 }

@@ -62,7 +62,9 @@ impl Writer {
         let listings: Vec<_> =
             reached.map(|(index, is_reached)| if is_reached { listing(tree, index) } else { Vec::new() }).collect();
         let mut links = vec![0u32; tree.nodes.len()];
-        listings.iter().flatten().for_each(|(_, node)| links[*node] += 1);
+        for (_, node) in listings.iter().flatten() {
+            links[*node] += 1;
+        }
 
         let mut inodes = vec![0; INODE_SIZE];
         for (index, node) in tree.nodes.iter().enumerate() {

@@ -108,7 +108,9 @@ impl Base {
         let mut pairs = vec![(layer.to_owned(), target.layer())];
         pairs.extend([Self::kernel, Self::root, Self::manifest_path].map(|file| (file(self), file(target))));
         // A template from a file has none.
-        pairs.extend(self.blank().exists().then(|| (self.blank(), target.blank())));
+        if self.blank().exists() {
+            pairs.push((self.blank(), target.blank()));
+        }
         for module in fs::read_dir(self.modules())? {
             let module = module?;
             pairs.push((module.path(), target.modules().join(module.file_name())));
@@ -123,6 +125,15 @@ impl Base {
 
 fn digest(parts: &[&str]) -> String {
     sbx_base::hash::sha256(parts.join("\0").as_bytes())[..12].into()
+}
+
+/// What stays only takes up room, and the next build tries again.
+fn remove_leftovers(folder: &Path) {
+    if let Err(error) = fs::remove_dir_all(folder)
+        && error.kind() != std::io::ErrorKind::NotFound
+    {
+        tracing::warn!(folder = %folder.display(), %error, "cannot remove what an image build left");
+    }
 }
 
 impl Cache {
@@ -194,13 +205,18 @@ impl Cache {
             return Ok(());
         }
         let scratch = self.0.join("unfinished");
-        let _ = fs::remove_dir_all(&scratch);
+        remove_leftovers(&scratch);
         sbx_base::home::create_private(&scratch)?;
         let built = build(&scratch).and_then(|()| {
-            rustix::fs::syncfs(File::open(&scratch)?)?;
+            sbx_host::fs::sync_file_system(File::open(&scratch)?)?;
             Ok(fs::rename(&scratch, entry)?)
         });
-        let _ = fs::remove_dir_all(if built.is_ok() { self.downloads() } else { scratch });
+        if built.is_ok() {
+            tracing::info!(entry = %entry.display(), "added an entry to the image cache");
+            remove_leftovers(&self.downloads());
+        } else {
+            remove_leftovers(&scratch);
+        }
         built
     }
 }
@@ -223,16 +239,27 @@ mod tests {
     }
 
     #[test]
-    fn failed_build_leaves_nothing_and_racing_builds_run_once() {
+    fn a_failed_build_leaves_nothing() {
+        let folder = tempfile::tempdir().unwrap();
+        let build = |scratch: &Path| {
+            fs::write(scratch.join("file"), "half")?;
+            anyhow::bail!("cut short")
+        };
+        assert!(Cache::new(folder.path()).fill(&folder.path().join("entry"), &Silent, build).is_err());
+        assert_eq!(fs::read_dir(folder.path()).unwrap().count(), 0);
+    }
+
+    #[test]
+    fn racing_builds_run_once() {
         let folder = tempfile::tempdir().unwrap();
         let (cache, entry, builds) = (Cache::new(folder.path()), folder.path().join("entry"), AtomicU32::new(0));
         let build =
             |scratch: &Path| Ok(fs::write(scratch.join("file"), builds.fetch_add(1, Ordering::SeqCst).to_string())?);
-        assert!(cache.fill(&entry, &Silent, |scratch| build(scratch).and(Err(anyhow::anyhow!("cut short")))).is_err());
-        assert_eq!(fs::read_dir(folder.path()).unwrap().count(), 0);
         std::thread::scope(|scope| {
-            (0..4).for_each(|_| drop(scope.spawn(|| cache.fill(&entry, &Silent, build).unwrap())))
+            for _ in 0..4 {
+                scope.spawn(|| cache.fill(&entry, &Silent, build).unwrap());
+            }
         });
-        assert_eq!((fs::read_to_string(entry.join("file")).unwrap().as_str(), builds.into_inner()), ("1", 2));
+        assert_eq!((fs::read_to_string(entry.join("file")).unwrap().as_str(), builds.into_inner()), ("0", 1));
     }
 }

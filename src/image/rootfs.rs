@@ -68,7 +68,10 @@ fn unpack_package(package: &[u8], image: &Writer) -> Result<(dpkg::Record, Items
     deb::read(package, "data", |path, entry| {
         record.paths.push(path.into());
         let content = record.is_conffile(path).then(|| deb::content(entry)).transpose()?;
-        record.conffiles.extend(content.iter().map(|bytes| (format!("/{path}"), hex::encode(Md5::digest(bytes)))));
+        if let Some(bytes) = &content {
+            // dpkg tells by this digest whether the user has edited the file.
+            record.conffiles.insert(format!("/{path}"), hex::encode(Md5::digest(bytes)));
+        }
         items.extend(item(entry, content, image)?.map(|item| (path.to_owned(), item)));
         Ok(())
     })?;

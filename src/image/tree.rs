@@ -71,7 +71,9 @@ impl Tree {
         let old = if name.is_empty() { Some(parent) } else { self.children(parent)?.get(name).copied() };
         match old.filter(|&old| matches!((&self.nodes[old].body, &body), (Body::Folder(_), Body::Folder(_)))) {
             Some(folder) => self.nodes[folder].attributes = attributes,
-            None => drop(self.adopt(name, Node { attributes, body, parent })?),
+            None => {
+                self.adopt(name, Node { attributes, body, parent })?;
+            }
         }
         Ok(())
     }

@@ -55,7 +55,9 @@ impl FromStr for Assignment {
 
 impl std::fmt::Display for Assignment {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        self.kit.iter().try_for_each(|kit| write!(f, "{kit}."))?;
+        if let Some(kit) = &self.kit {
+            write!(f, "{kit}.")?;
+        }
         write!(f, "{}={}", self.name, self.value)
     }
 }

@@ -44,7 +44,7 @@ pub struct Oauth {
 #[derive(Debug, Deserialize)]
 pub struct Cloud {
     pub service: String,
-    /// The host variable with which a user of the agent asks for it.
+    /// The host's environment variable with which a user of the agent asks for it.
     pub when: String,
     #[serde(flatten)]
     setup: Setup,
@@ -54,7 +54,7 @@ pub struct Cloud {
 pub struct Login {
     /// Completes "to log in, ...".
     pub how: String,
-    /// Host variables that hold a login token. They are handed on, and never stored.
+    /// The host's environment variables that hold a login token. They are handed on, and never stored.
     #[serde(default)]
     pub token_env: Vec<String>,
     #[serde(flatten)]

@@ -4,6 +4,7 @@ use crate::descriptor::{Descriptor, MAX_TEXT};
 use crate::{KitRef, arguments};
 use anyhow::{Context, Result};
 use sbx_base::error::hinted;
+use sbx_host::fs::{Symlinks, open_beneath};
 use sbx_protocol::{AGENT_HOME, AGENT_ID};
 use std::collections::BTreeMap;
 use std::fs::File;
@@ -73,9 +74,8 @@ impl Bundle {
             let entry = entry?;
             if entry.file_type().is_file() {
                 // The folder may be one that a guest writes, so a link could appear at any moment.
-                let how = rustix::fs::ResolveFlags::BENEATH | rustix::fs::ResolveFlags::NO_SYMLINKS;
-                let (flags, name) = (rustix::fs::OFlags::NONBLOCK | rustix::fs::OFlags::CLOEXEC, name(entry.path()));
-                let file = File::from(rustix::fs::openat2(File::open(top)?, &name, flags, 0.into(), how)?);
+                let name = name(entry.path());
+                let file = open_beneath(File::open(top)?, &name, Symlinks::Refuse)?;
                 bundle.add(&name, file.metadata()?.permissions().mode(), file)?;
             } else if !entry.file_type().is_dir() {
                 return Err(no_link(&name(entry.path())));
@@ -139,14 +139,12 @@ impl Bundle {
         let tops = || self.files.iter().filter(|(path, _)| !path.contains('/'));
         let is_docker = |text: &[u8]| text.windows(13).any(|word| word == b"schemaVersion");
         let mut found = Vec::from_iter(tops().filter(|(path, _)| origin.ends_with(&format!("/{path}"))));
-        for is_it in
-            [&(|path: &str, _: &[u8]| DESCRIPTORS.contains(&path)) as &dyn Fn(&str, &[u8]) -> bool, &|path, text| {
-                (path.ends_with(".yaml") || path.ends_with(".yml")) && is_docker(text)
-            }]
-        {
-            if found.is_empty() {
-                found.extend(tops().filter(|(path, (_, text))| is_it(&path.to_ascii_lowercase(), text)));
-            }
+        if found.is_empty() {
+            found.extend(tops().filter(|(path, _)| DESCRIPTORS.contains(&path.to_ascii_lowercase().as_str())));
+        }
+        if found.is_empty() {
+            let is_yaml = |path: &str| [".yaml", ".yml"].iter().any(|it| path.to_ascii_lowercase().ends_with(it));
+            found.extend(tops().filter(|(path, (_, text))| is_yaml(path) && is_docker(text)));
         }
         let [(path, (_, text))] = found[..] else {
             let problem = if found.is_empty() { "has no kit.toml or spec.yaml" } else { "has several descriptors" };
@@ -217,13 +215,18 @@ mod tests {
     }
 
     #[test]
-    fn a_zip_is_read_from_its_one_folder_and_a_hostile_one_is_refused() {
+    fn a_zip_is_read_from_its_one_folder() {
         let options = SimpleFileOptions::default();
         let good = zipped(|zip| {
             zip.start_file("mine/Kit.toml", options).unwrap();
             zip.write_all(b"\xef\xbb\xbfports = [1]\r\n").unwrap();
         });
         assert_eq!(good.unwrap().descriptor("a.zip", "a".into()).unwrap().text, "ports = [1]\n");
+    }
+
+    #[test]
+    fn a_hostile_zip_is_refused() {
+        let options = SimpleFileOptions::default();
         let problem = |bundle: Result<Bundle>| causes(&bundle.err().unwrap());
         for name in ["../x", "files/../../x", "/etc/x", "..\\x"] {
             assert!(problem(zipped(|zip| zip.start_file(name, options).unwrap())).contains("leads out"), "{name}");

@@ -13,7 +13,7 @@ pub struct Credential {
     pub service: String,
     #[serde(default)]
     pub description: String,
-    /// The guest's variables for its placeholder.
+    /// The guest's environment variables for its placeholder.
     #[serde(default)]
     pub env: Vec<String>,
     #[serde(default)]

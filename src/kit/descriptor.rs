@@ -32,7 +32,7 @@ impl Descriptor {
         Ok(Head { name: head.name.or(Some(self.name.clone())), ..head })
     }
 
-    /// An argument that is not `given` has its default, or else a stand-in.
+    /// An argument that is not `given` has its default, or else a sample value.
     pub fn kit(&self, given: &BTreeMap<String, String>) -> Result<Kit> {
         if self.text.trim().is_empty() {
             return Err(hinted(format!("{} is empty", self.file), "`sbx kit new` writes one to start from"));
@@ -87,7 +87,7 @@ impl Kit {
             if name.is_empty() || name.contains(['=', '\0']) {
                 return refuse(
                     "env",
-                    &format!("`{name}` cannot be a variable's name"),
+                    &format!("`{name}` cannot be an environment variable's name"),
                     "letters, digits and underscores",
                 );
             }

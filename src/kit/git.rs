@@ -20,12 +20,14 @@ fn git(folder: &Path, arguments: &[&str]) -> Result<()> {
     }
     let ran = git.arg("--git-dir").arg(folder).args(arguments).current_dir(folder).stdin(Stdio::null()).output();
     let ran = ran.context("cannot run git").hint("install git, or download the kit and give its path")?;
-    match ran.status.success() {
-        true => Ok(()),
-        false => {
-            Err(hinted(format!("git failed:{}", sbx_base::text::tail(&ran.stderr, 5)), "check the URL and the ref"))
-        }
+    if !ran.status.success() {
+        tracing::warn!(status = %ran.status, "git failed to fetch a kit");
+        return Err(hinted(
+            format!("git failed:{}", sbx_base::text::tail(&ran.stderr, 5)),
+            "check the URL and the ref",
+        ));
     }
+    Ok(())
 }
 
 /// `left` counts folders too, since one tree can be named any number of times.

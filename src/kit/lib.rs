@@ -148,7 +148,7 @@ pub struct Endpoint {
     pub methods: Vec<Method>,
     pub paths: Vec<PathGlob>,
     pub deny: bool,
-    /// The model answers here.
+    /// The model's API is here.
     pub model: bool,
     /// A company may route a built-in kit's hosts through a private address.
     #[serde(skip)]

@@ -30,7 +30,7 @@ pub struct Package {
 pub struct Registry<'a> {
     pub downloader: Downloader,
     pub registries: &'a sbx_packages::Registries,
-    /// `Authorization`, by the address that it is for.
+    /// `Authorization`, by the URL that it is for.
     pub logins: &'a [(Url, String)],
     pub progress: &'a dyn Progress,
 }
@@ -73,7 +73,7 @@ impl Registry<'_> {
         let index =
             self.get(&registry.join(&name.replace('/', "%2f"))?, "application/vnd.npm.install-v1+json", MAX_INDEX)?;
         let Index { tags, mut versions } =
-            serde_json::from_slice(&index).context("the registry's answer is no index")?;
+            serde_json::from_slice(&index).context("the registry's response is not a package index")?;
         let found = versions.remove(tags.get(wanted).map_or(wanted.trim_start_matches('v'), String::as_str));
         let newest = || format!("another, such as {}", tags.get("latest").map_or("latest", String::as_str));
         Ok(serde_json::from_value(found.ok_or_else(|| hinted(format!("{name} has no version {wanted}"), newest()))?)?)
@@ -93,11 +93,12 @@ impl Registry<'_> {
         let _step = self.progress.step(&format!("Downloading {label}"), None);
         let bytes = self.get(&release.dist.tarball, "*/*", MAX_ARCHIVE)?;
         let found = format!("sha512-{}", BASE64_STANDARD.encode(digest(&SHA512, &bytes)));
-        match release.dist.integrity.split(' ').any(|listed| listed == found) {
-            true => Ok(bytes),
-            false => {
-                Err(hinted(format!("{label} does not match its checksum"), "run this again, or use another registry"))
-            }
+        if !release.dist.integrity.split(' ').any(|listed| listed == found) {
+            return Err(hinted(
+                format!("{label} does not match its checksum"),
+                "run this again, or use another registry",
+            ));
         }
+        Ok(bytes)
     }
 }

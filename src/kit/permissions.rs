@@ -1,4 +1,4 @@
-//! What a kit asks for. `kit inspect` shows this, and the user says yes to the same.
+//! What a kit asks for. `kit inspect` shows this, and the user approves the same.
 
 use crate::arguments::UNSET;
 use crate::{Argument, Auth, Credential, Endpoint, KitRef, Mode, Step};
@@ -132,7 +132,7 @@ impl Permissions {
         all.concat().iter().map(|line| self.unfilled(line)).collect()
     }
 
-    /// What it gets from the host, a line each.
+    /// What it gets from the host, a line each. A stored approval is the digest of these, so other words would void it.
     pub fn lines(&self) -> Vec<String> {
         use sbx_base::text::lines;
         let secret = |Secret { credential, hosts }: &Secret| {

@@ -1,6 +1,6 @@
-//! Gets the kits that are not built in, keeps what each first was, and remembers what the user said yes to.
+//! Gets the kits that are not built in, pins each to what it first was, and remembers what the user approved.
 
-use crate::descriptor::{Descriptor, MAX_TEXT};
+use crate::descriptor::MAX_TEXT;
 use crate::{Bundle, KitRef, Origin, Permissions, Reference, git};
 use anyhow::{Context, Result, ensure};
 use sbx_base::error::Hinted;
@@ -27,7 +27,7 @@ struct Stored {
 #[derive(Serialize, Deserialize)]
 struct Pin {
     origin: Origin,
-    /// The digest of each list of asks that the user agreed to.
+    /// The digest of each list of permissions that the user approved.
     agreed: BTreeSet<String>,
 }
 
@@ -83,9 +83,11 @@ fn fetch(reference: &Reference, scratch: &Path, progress: &dyn Progress) -> Resu
             (Some(found.digest.clone()), of_image(found, reference)?)
         }
     };
-    let (descriptor, packed): (Descriptor, _) =
-        (bundle.descriptor(&reference.to_string(), reference.stem())?, bundle.pack()?);
-    let (files, has_files, seeds) = (sha256(&packed), bundle.has("files/"), bundle.has("files/workspace/"));
+    let descriptor = bundle.descriptor(&reference.to_string(), reference.stem())?;
+    let packed = bundle.pack()?;
+    let files = sha256(&packed);
+    let has_files = bundle.has("files/");
+    let seeds = bundle.has("files/workspace/");
     let pin = pin.unwrap_or(format!("sha256:{files}"));
     Ok(Fetched {
         origin: Origin { reference: reference.clone(), pin, files, descriptor, overlay, has_files, seeds },
@@ -120,7 +122,7 @@ impl Pins {
         Ok(self.load()?.kits.into_values().map(|pin| pin.origin).collect())
     }
 
-    /// What is on this computer is read anew. What is elsewhere stays as it was pinned, unless it is to be `fresh`.
+    /// What is on the host is read anew. What is elsewhere stays as it was pinned, unless it is to be `fresh`.
     pub fn find(&self, reference: &Reference, fresh: bool, progress: &dyn Progress) -> Result<Fetched> {
         let is_pinned = !fresh && !matches!(reference, Reference::Path(_));
         if let Some(Pin { origin, .. }) = self.load()?.kits.remove(&reference.to_string()).filter(|_| is_pinned) {
@@ -133,7 +135,7 @@ impl Pins {
         )
     }
 
-    /// The pin that it had when the user last said yes, and whether they did so to this very kit and these asks.
+    /// The pin that it had when the user last approved it, and whether that was this very kit with these permissions.
     pub fn standing(&self, fetched: &Fetched, permissions: &Permissions) -> Result<(Option<String>, bool)> {
         let known = self.load()?.kits.remove(&fetched.origin.reference.to_string());
         let is_agreed = known
@@ -144,9 +146,9 @@ impl Pins {
 
     pub fn agree(&self, Fetched { origin, files }: &Fetched, permissions: &Permissions) -> Result<()> {
         self.edit(|all| {
-            files
-                .iter()
-                .try_for_each(|files| versioned_file::write(&self.0.join(format!("{}.tar", origin.files)), files))?;
+            if let Some(files) = files {
+                versioned_file::write(&self.0.join(format!("{}.tar", origin.files)), files)?;
+            }
             let earlier = all.kits.remove(&origin.reference.to_string()).filter(|pin| pin.origin == *origin);
             let agreed = earlier.into_iter().flat_map(|pin| pin.agreed).chain([consent(permissions)]).collect();
             all.kits.insert(origin.reference.to_string(), Pin { origin: origin.clone(), agreed });

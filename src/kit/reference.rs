@@ -72,7 +72,7 @@ impl Reference {
         }
     }
 
-    /// Whether it is on this computer.
+    /// Whether it is on the host.
     pub(crate) fn is_on_host(&self) -> bool {
         match self {
             Self::Path(_) | Self::Image(oci::Source::Local { .. }) => true,
@@ -81,14 +81,13 @@ impl Reference {
         }
     }
 
-    /// A kit that this one needs. Only a kit on this computer can name a path.
+    /// A kit that this one needs. Only a kit on the host can name a path.
     pub fn of_need(&self, need: &str) -> Result<Self> {
         let folder = if let Self::Path(path) = self { path.ancestors().find(|path| path.is_dir()) } else { None };
         match Self::parse(need, folder.unwrap_or(Path::new("/dev/null")))? {
-            other if other.is_on_host() && folder.is_none() => Err(hinted(
-                format!("{self} needs {need}, which is a path on this computer"),
-                "a git URL or an image there",
-            )),
+            other if other.is_on_host() && folder.is_none() => {
+                Err(hinted(format!("{self} needs {need}, which is a path on the host"), "a git URL or an image there"))
+            }
             other => Ok(other),
         }
     }

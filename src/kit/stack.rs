@@ -25,7 +25,7 @@ pub struct Origin {
     /// The digest of its packed files.
     pub(crate) files: String,
     pub(crate) descriptor: Descriptor,
-    /// The variables of its image, if that is laid over the guest's files.
+    /// The environment variables of its image, if that is laid over the guest's files.
     pub overlay: Option<BTreeMap<String, String>>,
     pub(crate) has_files: bool,
     /// Some of them are for the workspace.
@@ -79,7 +79,7 @@ impl KitRef {
             return Ok(kit);
         };
         let mut kit = origin.descriptor.kit(&self.args)?;
-        // It names variables of the host's to hand in, and servers to send tokens to.
+        // It names environment variables of the host's to hand in, and servers to send tokens to.
         if kit.auth.is_some() || !kit.install.npm.is_empty() {
             let problem = format!("{}: [auth] and [[install.npm]] are only for built-in kits", origin.descriptor.file);
             return Err(hinted(problem, "[[credentials]] and a script, or `needs` with a built-in agent"));
@@ -87,7 +87,7 @@ impl KitRef {
         if let Some(image) = kit.image.as_ref().filter(|_| !origin.reference.is_on_host())
             && let Ok(oci::Source::Local { .. }) = image.parse()
         {
-            let problem = format!("{}: its image, {image}, is a path on this computer", origin.descriptor.file);
+            let problem = format!("{}: its image, {image}, is a path on the host", origin.descriptor.file);
             return Err(hinted(problem, "an image in a registry"));
         }
         if let (Reference::Image(image), true) = (&origin.reference, kit.foreign.is_agent && kit.image.is_none()) {
@@ -116,15 +116,19 @@ impl Kit {
         KitRef::built_in(name).kit()
     }
 
-    /// Later variables and files win, and so does a later command.
+    /// Later environment variables and files win, and so does a later command.
     pub fn fold(stack: &[KitRef]) -> Result<Self> {
         let mut all = Self::default();
         for mut kit in stack.iter().map(KitRef::kit).collect::<Result<Vec<_>>>()? {
             let is_agent = kit.is_agent();
-            kit.credentials.iter_mut().for_each(|credential| credential.is_agents = is_agent);
+            for credential in &mut kit.credentials {
+                credential.is_agents = is_agent;
+            }
             if is_agent {
                 all.foreign.is_trusting = kit.untrusted.is_none() && !kit.command.is_empty();
-                (all.name, all.description, all.foreign.is_agent) = (kit.name, kit.description, true);
+                all.foreign.is_agent = true;
+                all.name = kit.name;
+                all.description = kit.description;
                 if !kit.command.is_empty() {
                     all.command = kit.command;
                 }
@@ -132,14 +136,19 @@ impl Kit {
             if !kit.interactive.is_empty() || !kit.unattended.is_empty() {
                 (all.interactive, all.unattended) = (kit.interactive, kit.unattended);
             }
-            (all.image, all.mcp, all.auth) = (kit.image.or(all.image), kit.mcp.or(all.mcp), all.auth.or(kit.auth));
-            (all.cpus, all.memory) = (kit.cpus.max(all.cpus), kit.memory.max(all.memory));
+            all.image = kit.image.or(all.image);
+            all.mcp = kit.mcp.or(all.mcp);
+            all.auth = all.auth.or(kit.auth);
+            all.cpus = kit.cpus.max(all.cpus);
+            all.memory = kit.memory.max(all.memory);
             all.instructions_file = all.instructions_file.or(kit.instructions_file);
             if !kit.instructions.trim().is_empty() {
                 all.instructions += &format!("{}\n\n", kit.instructions.trim());
             }
             all.runtime.join(kit.runtime);
-            kit.untrusted.into_iter().for_each(|setup| all.untrusted.get_or_insert_default().join(setup));
+            if let Some(setup) = kit.untrusted {
+                all.untrusted.get_or_insert_default().join(setup);
+            }
             all.fetching.extend(kit.fetching);
             all.private.extend(kit.private);
             all.startup.extend(kit.startup);
@@ -198,7 +207,7 @@ mod tests {
     }
 
     #[test]
-    fn a_kit_from_elsewhere_names_no_image_on_this_computer() {
+    fn a_kit_from_elsewhere_names_no_image_on_the_host() {
         assert!(from_git("", "image = '/a.tar'").kit().is_err() && from_git("", "image = 'a.test/b'").kit().is_ok());
     }
 }

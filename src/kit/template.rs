@@ -45,7 +45,7 @@ impl TryFrom<Written> for File {
     }
 }
 
-/// By name.
+/// What each `${NAME}` stands for.
 pub struct TemplateValues<'a>(pub &'a [(&'a str, String)]);
 
 impl TemplateValues<'_> {

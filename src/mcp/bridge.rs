@@ -2,13 +2,14 @@
 
 use crate::{Message, Program};
 use anyhow::{Context, Result, ensure};
-use rustix::process::{Pid, Signal, kill_process_group};
+use rustix::process::{Pid, Signal, WaitId, WaitIdOptions, WaitIdStatus, kill_process_group, waitid};
 use sbx_base::sync::lock;
 use sbx_secrets::CommandEnv;
 use serde_json::Value;
 use std::collections::HashMap;
 use std::process::Stdio;
 use std::sync::{Arc, Mutex};
+use std::time::Duration;
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::process::{Child, ChildStdin, ChildStdout};
 use tokio::sync::{broadcast, oneshot};
@@ -25,8 +26,9 @@ pub struct Bridge {
     server: String,
     program: Program,
     pub session: String,
-    /// It is never waited for, so its group's number stays its own.
-    child: Child,
+    /// It is never reaped, so its group's number stays its own.
+    _child: Child,
+    pid: Pid,
     input: tokio::sync::Mutex<ChildStdin>,
     pending: Pending,
     unasked: broadcast::WeakSender<String>,
@@ -41,9 +43,11 @@ async fn listen(output: ChildStdout, pending: Pending, unasked: broadcast::Sende
         // Many servers print other things as well.
         if let Ok(message @ Value::Object(_)) = serde_json::from_slice(&line) {
             if message.get("method").is_some() {
+                // It fails only if no client is listening.
                 let _ = unasked.send(message.to_string());
             } else if let Some(waiter) = lock(&pending).as_mut().and_then(|all| all.remove(&message["id"].to_string()))
             {
+                // It fails only if the client has given up.
                 let _ = waiter.send(message.to_string());
             }
         }
@@ -52,27 +56,61 @@ async fn listen(output: ChildStdout, pending: Pending, unasked: broadcast::Sende
     lock(&pending).take();
 }
 
+/// How `pid` ended, without reaping it. `None` if it only closed its output, or has been reaped already.
+async fn exit_status(pid: Pid) -> Option<WaitIdStatus> {
+    // A process closes its output just before it can be waited for.
+    for _ in 0..50 {
+        let options = WaitIdOptions::EXITED | WaitIdOptions::NOHANG | WaitIdOptions::NOWAIT;
+        if let Some(status) = waitid(WaitId::Pid(pid), options).ok()? {
+            return Some(status);
+        }
+        tokio::time::sleep(Duration::from_millis(20)).await;
+    }
+    None
+}
+
+async fn log_exit(server: &str, pid: Pid) {
+    let status = exit_status(pid).await;
+    let code = status.as_ref().and_then(WaitIdStatus::exit_status);
+    let signal = status.as_ref().and_then(WaitIdStatus::terminating_signal);
+    let pid = pid.as_raw_pid();
+    if code.is_some_and(|code| code != 0) || signal.is_some_and(|signal| signal != Signal::KILL.as_raw()) {
+        tracing::warn!(server, pid, code, signal, "an MCP server failed");
+    } else {
+        tracing::info!(server, pid, code, signal, "an MCP server ended");
+    }
+}
+
 impl Bridge {
     fn start(server: &str, program: &Program, session: String, env: &CommandEnv) -> Result<Self> {
         let mut shell = tokio::process::Command::from(env.shell(&program.command));
         shell.envs(&program.env).stdin(Stdio::piped()).stdout(Stdio::piped());
         let mut child = shell.spawn().context("cannot start /bin/sh")?;
         let (input, output) = child.stdin.take().zip(child.stdout.take()).context("it has pipes")?;
-        let (pending, sender) = (Arc::new(Mutex::new(Some(HashMap::new()))), broadcast::Sender::new(16));
+        let pid = child.id().and_then(|id| Pid::from_raw(id as i32)).context(ENDED)?;
+        tracing::info!(server, pid = pid.as_raw_pid(), "started an MCP server on the host");
+        let pending = Arc::new(Mutex::new(Some(HashMap::new())));
+        let sender = broadcast::Sender::new(16);
         let unasked = sender.downgrade();
-        tokio::spawn(listen(output, pending.clone(), sender));
+        let listening = listen(output, pending.clone(), sender);
+        let name = server.to_owned();
+        tokio::spawn(async move {
+            listening.await;
+            log_exit(&name, pid).await;
+        });
         Ok(Self {
             server: server.into(),
             program: program.clone(),
             session,
-            child,
+            _child: child,
+            pid,
             input: input.into(),
             pending,
             unasked,
         })
     }
 
-    /// Returns the answer, if the message wants one.
+    /// Returns the response, if the message wants one.
     pub async fn send(&self, message: &Message) -> Result<Option<String>> {
         let (waiter, response) = oneshot::channel();
         if let Some(id) = message.request_id().map(Value::to_string) {
@@ -93,16 +131,21 @@ impl Bridge {
 
     pub fn end(&self) {
         lock(&self.pending).take();
-        let _ = self.child.id().and_then(|id| Pid::from_raw(id as i32)).map(|id| kill_process_group(id, Signal::KILL));
+        if let Err(error) = kill_process_group(self.pid, Signal::KILL) {
+            tracing::debug!(server = self.server, %error, "cannot kill an MCP server");
+        }
     }
 }
 
 impl Bridges {
     /// A client with no sessions has the empty one.
     pub fn start(&self, server: &str, program: &Program, session: String, host: &CommandEnv) -> Result<Arc<Bridge>> {
-        let (bridge, mut all) = (Arc::new(Bridge::start(server, program, session, host)?), lock(&self.0));
-        if all.iter().filter(|other| other.server == server).count() >= MAX_SESSIONS {
-            all.extract_if(.., |other| other.server == server).take(1).for_each(|oldest| oldest.end());
+        let bridge = Arc::new(Bridge::start(server, program, session, host)?);
+        let mut all = lock(&self.0);
+        if all.iter().filter(|other| other.server == server).count() >= MAX_SESSIONS
+            && let Some(oldest) = all.iter().position(|other| other.server == server)
+        {
+            all.remove(oldest).end();
         }
         all.push(bridge.clone());
         Ok(bridge)
@@ -119,6 +162,22 @@ impl Bridges {
     /// Ends the others.
     pub fn keep(&self, is_wanted: impl Fn(&str, &Program) -> bool) {
         let is_over = |it: &mut Arc<Bridge>| lock(&it.pending).is_none() || !is_wanted(&it.server, &it.program);
-        lock(&self.0).extract_if(.., is_over).for_each(|bridge| bridge.end());
+        for bridge in lock(&self.0).extract_if(.., is_over) {
+            bridge.end();
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test]
+    async fn a_servers_exit_status_is_read_without_reaping_it() {
+        let mut child = std::process::Command::new("sh").args(["-c", "exit 3"]).spawn().unwrap();
+        let pid = Pid::from_child(&child);
+        waitid(WaitId::Pid(pid), WaitIdOptions::EXITED | WaitIdOptions::NOWAIT).unwrap();
+        assert_eq!(exit_status(pid).await.unwrap().exit_status(), Some(3));
+        assert_eq!(child.wait().unwrap().code(), Some(3));
     }
 }

@@ -11,7 +11,7 @@ use serde::{Deserialize, de::DeserializeOwned};
 use serde_json::{Value, json};
 use url::Url;
 
-/// Posts the JSON, or else gets.
+/// Posts the JSON, or else gets, as `HttpClient::call_json` does.
 pub type Fetch<'a> = &'a dyn Fn(&Url, Option<Value>) -> Result<Response<Bytes>>;
 
 #[derive(Deserialize)]
@@ -42,7 +42,7 @@ fn well_known(url: &Url, kind: &str, path: &str) -> Option<Url> {
 }
 
 impl Search<'_> {
-    /// A remote server must not send sbx, or the user's browser, to this computer or to a bare address.
+    /// A remote server must not send sbx, or the user's browser, to the host or to a bare address.
     fn check(&self, url: &Url) -> Result<()> {
         let (to, own) = (crate::check_url(url).ok(), crate::check_url(self.server)?);
         let is_named = |host: &Host| matches!(host, Host::Name(_)) && !host.is_localhost();
@@ -72,7 +72,9 @@ impl Search<'_> {
         ensure!(found.code_challenge_methods_supported.iter().any(|it| it == "S256"), "{named} does not offer PKCE");
         let used =
             [&found.authorization_endpoint, &found.token_endpoint].into_iter().chain(&found.registration_endpoint);
-        used.into_iter().try_for_each(|url| self.check(url))?;
+        for url in used {
+            self.check(url)?;
+        }
         Ok(found)
     }
 
@@ -149,7 +151,7 @@ mod tests {
     }
 
     #[test]
-    fn a_login_is_found_but_leads_neither_to_this_computer_nor_to_anothers_token() {
+    fn a_login_is_found_but_leads_neither_to_the_host_nor_to_anothers_token() {
         let found = discover("https://a.test/mcp", "https://b.test/token").unwrap();
         assert_eq!((&*found.client_id, &*found.scope), ("c", "read write"));
         assert!(discover("https://c.test/mcp", "https://b.test/token").is_err());

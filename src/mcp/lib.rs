@@ -56,7 +56,7 @@ pub struct Program {
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Token {
-    /// That of its stored secret, so that a token for one address never goes to another.
+    /// That of its stored secret, so that a token for one URL never goes to another.
     pub id: String,
     pub scheme: Scheme,
 }
@@ -92,18 +92,18 @@ pub fn secret_name(server: &str) -> String {
 
 pub fn check_url(url: &Url) -> Result<Destination> {
     let Some(to) = Destination::of_url(url).filter(|_| PathGlob::below(url.path()).is_some()) else {
-        return Err(hinted("that is not the address of an MCP server", "one like https://mcp.example.com/mcp"));
+        return Err(hinted("that is not the URL of an MCP server", "one like https://mcp.example.com/mcp"));
     };
     if !url.username().is_empty() || url.password().is_some() {
-        return Err(hinted("the address has a login in it", "--token-stdin --scheme basic:USER"));
+        return Err(hinted("the URL has a login in it", "--token-stdin --scheme basic:USER"));
     }
     if url.scheme() == "http" && !to.host.is_loopback() {
-        return Err(hinted(format!("plain HTTP to {} could be read on the way", to.host), "its https:// address"));
+        return Err(hinted(format!("plain HTTP to {} could be read on the way", to.host), "its https:// URL"));
     }
     Ok(to)
 }
 
-/// A rule for the address of a remote server.
+/// A rule for the URL of a remote server.
 pub fn entry(effect: Effect, url: &Url) -> Option<Entry> {
     let (hosts, paths) = (Target::Pattern(Destination::of_host_url(url)?.into()), vec![PathGlob::below(url.path())?]);
     Some(Entry { paths, private: effect == Effect::Allow, ..Entry::new(effect, hosts) })
@@ -156,7 +156,7 @@ mod tests {
     use crate::*;
 
     #[test]
-    fn an_address_is_encrypted_or_local_and_holds_no_login() {
+    fn a_url_is_encrypted_or_local_and_holds_no_login() {
         let is_fine = |url: &str| check_url(&url.parse().unwrap()).is_ok();
         assert!(["https://a.test/mcp?x=1", "http://localhost:3000", "http://127.0.0.1:1/"].map(is_fine) == [true; 3]);
         assert!(

@@ -39,7 +39,7 @@ impl Message {
         self.0.get("method")?.as_str()
     }
 
-    /// Set if it wants an answer.
+    /// Set if it wants a response.
     pub fn request_id(&self) -> Option<&Value> {
         self.method().and(self.0.get("id"))
     }
@@ -67,7 +67,7 @@ impl Message {
         serde_json::to_string(&self.0).unwrap_or_default()
     }
 
-    /// An answer that the model gets to read.
+    /// A response that the model gets to read.
     pub fn refusal(&self, text: &str) -> String {
         let id = self.0.get("id");
         match self.tool() {

@@ -38,13 +38,14 @@ impl Tools {
     pub fn leave(&self, tool: &str) -> ToolDecision {
         let lower = tool.to_ascii_lowercase();
         let is_in = |list: &[ToolGlob]| list.iter().any(|glob| fits_glob(&glob.0.to_ascii_lowercase(), &lower));
-        match () {
-            () if is_in(&self.deny) || (self.are_restricted() && !is_plain(tool)) => ToolDecision::Deny,
-            () if is_in(&self.ask) => ToolDecision::Ask,
-            () if self.allow.is_empty() || self.allow.iter().any(|glob| fits_glob(&glob.0, tool)) => {
-                ToolDecision::Allow
-            }
-            () => ToolDecision::Deny,
+        if is_in(&self.deny) || (self.are_restricted() && !is_plain(tool)) {
+            ToolDecision::Deny
+        } else if is_in(&self.ask) {
+            ToolDecision::Ask
+        } else if self.allow.is_empty() || self.allow.iter().any(|glob| fits_glob(&glob.0, tool)) {
+            ToolDecision::Allow
+        } else {
+            ToolDecision::Deny
         }
     }
 }

@@ -1,4 +1,4 @@
-//! How close to home an address is.
+//! Classifies an IP address as public, private or local.
 
 use crate::Host;
 use ipnet::IpNet;
@@ -10,7 +10,7 @@ use std::sync::LazyLock;
 pub enum Reach {
     Public,
     Private,
-    /// This computer, its link, and cloud metadata services.
+    /// The host, its link, and cloud metadata services.
     Local,
 }
 

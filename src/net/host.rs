@@ -6,7 +6,7 @@ use std::fmt;
 use std::net::IpAddr;
 use std::str::FromStr;
 
-/// What the guest calls the host computer. In rules, that is `localhost`.
+/// What the guest calls the host. In rules, that is `localhost`.
 const HOST_ALIASES: [&str; 2] = ["host.sbx.internal", "host.docker.internal"];
 
 /// A DNS name: lower case, no trailing dot. Policy, injection and dialling all take this

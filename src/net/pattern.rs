@@ -110,7 +110,7 @@ impl Pattern {
         }
     }
 
-    /// Whether it spells out this computer, so that what is sent there never crosses a network.
+    /// Whether it spells out the host itself, so that what is sent there never crosses a network.
     pub fn is_loopback(&self) -> bool {
         matches!(&self.hosts, Hosts::Exact(host) if host.is_loopback())
     }
@@ -122,7 +122,7 @@ impl Pattern {
     /// How near an address the user has asked for just by writing this.
     pub fn written_reach(&self) -> Reach {
         match &self.hosts {
-            // An address may be one of this computer's own, which no range can tell.
+            // An address may be one of the host's own, which no range can tell.
             Hosts::Exact(host) if host.is_localhost() || matches!(host, Host::Address(_)) => Reach::Local,
             Hosts::Network(network) => Reach::of_network(*network),
             _ => Reach::Public,
@@ -205,10 +205,14 @@ mod tests {
     }
 
     #[test]
-    fn an_inner_wildcard_is_one_label_and_a_whole_top_level_domain_has_no_owner() {
+    fn an_inner_wildcard_is_one_label() {
         let pattern = Pattern::with_inner_wildcard("a.*.b.test").unwrap();
         let matches = |host: &str| pattern.has_host(&host.parse().unwrap());
         assert_eq!(["a.x.b.test", "a.b.test", "a.x.y.b.test", "aa.x.b.test"].map(matches), [true, false, false, false]);
+    }
+
+    #[test]
+    fn a_whole_top_level_domain_has_no_owner() {
         assert_eq!(["**.com", "*.a.com"].map(|text| text.parse::<Pattern>().unwrap().is_boundless()), [true, false]);
     }
 }

@@ -1,4 +1,4 @@
-//! `-p`: a port of the guest's that can be reached from this computer, and from no other.
+//! `-p`: a port of the guest's that can be reached from the host, and from no other machine.
 
 use anyhow::{Context, Result};
 use sbx_base::error::{Hinted, hinted};

@@ -1,4 +1,4 @@
-//! The decision. Deny wins, and no rule means no.
+//! Decides on connections, requests and addresses. Deny wins, and no rule means no.
 
 use crate::{Condition, Effect, Handler, ModelApi, OrgDenial, OrgPolicy, OrgRequest, Rule};
 use sbx_base::time::Timestamp;
@@ -41,7 +41,7 @@ pub struct Permit {
 pub enum Verdict {
     /// Anything may be sent.
     Allowed(Permit),
-    /// It depends on each request, so the connection must be opened.
+    /// It depends on each request, so the proxy must intercept TLS and read them.
     PerRequest,
     Denied(Denial),
 }

@@ -82,7 +82,7 @@ impl Entry {
         self.expires.is_some_and(Timestamp::has_passed)
     }
 
-    /// The rules that this stands for, given the addresses of each registry.
+    /// The rules that this stands for, given the URLs of each registry.
     pub fn rules(&self, origin: &str, registries: &dyn Fn(Group) -> Vec<Url>) -> Vec<Rule> {
         let rule = |hosts: Pattern, private: bool| Rule {
             effect: self.effect,
@@ -140,7 +140,12 @@ impl fmt::Display for Entry {
         self.methods.iter().try_for_each(|method| write!(f, " {method}"))?;
         self.paths.iter().try_for_each(|path| write!(f, " {path}"))?;
         f.write_str(if self.private { ", on a private address too" } else { "" })?;
-        self.handler.iter().try_for_each(|handler| write!(f, ", through {handler}"))?;
-        self.expires.iter().try_for_each(|moment| write!(f, ", until {moment}"))
+        if let Some(handler) = &self.handler {
+            write!(f, ", through {handler}")?;
+        }
+        if let Some(expires) = self.expires {
+            write!(f, ", until {expires}")?;
+        }
+        Ok(())
     }
 }

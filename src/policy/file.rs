@@ -24,7 +24,7 @@ pub struct PolicyFile {
     /// Refuse the request fields that make the agent's provider fetch a URL.
     #[serde(alias = "refuse-fetching")]
     pub refuse_fetching: bool,
-    /// Refuse the opened requests that carry something shaped like a private key or a token.
+    /// Refuse the intercepted requests that carry something shaped like a private key or a token.
     #[serde(alias = "refuse-credentials")]
     pub refuse_credentials: bool,
     pub packages: PackageRules,
@@ -32,7 +32,7 @@ pub struct PolicyFile {
     pub entries: Vec<Entry>,
 }
 
-/// Whose TLS the proxy opens.
+/// Whose TLS the proxy intercepts.
 #[derive(Clone, Copy, Debug, PartialEq, clap::ValueEnum)]
 pub enum Inspect {
     Needed,
@@ -62,7 +62,9 @@ fn to_table(entry: &Entry) -> Table {
             table[key] = value(list);
         }
     }
-    table.extend(entry.private.then(|| ("private", value(true))));
+    if entry.private {
+        table["private"] = value(true);
+    }
     table.extend(entry.expires.map(|moment| ("expires", value(moment.to_string()))));
     table.extend(entry.handler.as_ref().map(|handler| ("handler", value(handler.to_string()))));
     table
@@ -187,7 +189,8 @@ impl PolicyFile {
     pub fn remove_packages(path: &Path, glob: &PackageGlob) -> Result<bool> {
         Self::edit(path, |file, document| {
             let mut kept = file.packages.clone();
-            [&mut kept.allow, &mut kept.deny].into_iter().for_each(|list| list.retain(|known| known != glob));
+            kept.allow.retain(|known| known != glob);
+            kept.deny.retain(|known| known != glob);
             kept.write(&file.packages, document);
             Ok(kept != file.packages)
         })

@@ -7,7 +7,7 @@ use std::fmt;
 use std::str::FromStr;
 use url::Url;
 
-/// A server on this computer that is shown a rule's requests, and answers or changes them.
+/// A server on the host that is shown a rule's requests, and responds to or changes them.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Handler(pub Url);
 
@@ -17,7 +17,7 @@ impl FromStr for Handler {
     fn from_str(text: &str) -> Result<Self> {
         let is_loopback = |url: &Url| Destination::of_url(url).is_some_and(|to| to.host.is_loopback());
         let url = Url::parse(text.trim()).ok().filter(is_loopback).map(Self);
-        url.ok_or_else(|| hinted("a handler must be a URL on this computer", "one like http://localhost:9000/hook"))
+        url.ok_or_else(|| hinted("a handler must be a URL on the host", "one like http://localhost:9000/hook"))
     }
 }
 

@@ -57,7 +57,7 @@ impl Push {
     }
 }
 
-/// `owner/name`, `host/path`, or an address as git takes it.
+/// `owner/name`, `host/path`, or a URL as git takes it.
 fn locate(repository: &str) -> Option<(Destination, String)> {
     let first = repository.split('/').next()?;
     let url = match repository.split_once("://") {
@@ -93,7 +93,7 @@ impl FromStr for Push {
             let (server, repository) = locate(repository).filter(|_| is_usable)?;
             Some(Self { server, repository, branches: branches.into() })
         });
-        // The text is not repeated: an address may have a token in it.
+        // The text is not repeated: a URL may have a token in it.
         parsed.ok_or_else(|| {
             hinted(
                 "it is not REPOSITORY:BRANCHES",

@@ -1,4 +1,4 @@
-//! Recognises credentials by their shapes, and by the names of files and variables, as `policies/credentials.toml` has them.
+//! Recognises credentials by their shapes, and by the names of files and environment variables, as `policies/credentials.toml` has them.
 
 pub mod detectors;
 mod file;

@@ -1,4 +1,4 @@
-//! Tells a variable that is known to be harmless from one that may be a secret.
+//! Tells an environment variable that is known to be harmless from one that may be a secret.
 
 pub use self::classify as sort;
 
@@ -11,7 +11,7 @@ use url::Url;
 pub enum Sensitivity {
     Harmless,
     Key,
-    /// An address with a password in it, and the same with a placeholder for that.
+    /// A URL with a password in it, and the same with a placeholder for that.
     Login(String),
 }
 
@@ -47,7 +47,7 @@ pub fn names_secret(name: &str) -> bool {
         LISTS.secret_words.contains(word) || LISTS.secret_endings.iter().any(|ending| word.ends_with(ending))
     };
     let is_only_about_one = words.last().is_some_and(|last| LISTS.about_secrets.contains(last));
-    // The address of a webhook is all that it takes to use it.
+    // The URL of a webhook is all that it takes to use it.
     words.iter().any(says_so) && (!is_only_about_one || words.iter().any(|word| word == "WEBHOOK"))
 }
 
@@ -72,7 +72,7 @@ pub fn is_harmless(name: &str, value: &str) -> bool {
         return is_switch;
     }
     let is_known = |last: String| LISTS.about_secrets.contains(&last) || LISTS.harmless_words.contains(&last);
-    // An address that does not parse may still have a login.
+    // A URL that does not parse may still have a login.
     let has_login = value.split_once('@').is_some_and(|(before, _)| before.contains([':', '/']));
     let is_pair = !value.contains("://")
         && value.rsplit_once(':').is_some_and(|(_, last)| last.contains(char::is_alphabetic))

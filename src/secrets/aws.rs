@@ -69,10 +69,9 @@ fn sign_at(
         return Ok(redactions);
     };
     // AWS quotes the token when it rejects a signature.
-    [&access_key_id, &secret_access_key]
-        .into_iter()
-        .chain(&session_token)
-        .for_each(|part| redactions.add(part, placeholder));
+    for part in [&access_key_id, &secret_access_key].into_iter().chain(&session_token) {
+        redactions.add(part, placeholder);
+    }
     let identity =
         aws_credential_types::Credentials::new(access_key_id, secret_access_key, session_token, None, "sbx").into();
     let parameters = SigningParams::builder().identity(&identity).region(region).name(service).time(now);

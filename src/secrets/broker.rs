@@ -67,7 +67,9 @@ impl Broker {
         if bound.iter().any(|(_, binding, _)| binding.add.is_some()) {
             let has_sentinel = |value: &header::HeaderValue| value.as_bytes().ends_with(DOCKER_PLACEHOLDER.as_bytes());
             let names = request.headers.iter().filter(|(_, value)| has_sentinel(value)).map(|(name, _)| name.clone());
-            Vec::from_iter(names).into_iter().for_each(|name| drop(request.headers.remove(name)));
+            for name in Vec::from_iter(names) {
+                request.headers.remove(name);
+            }
         }
         if has_foreign_credential(request, &here, &guards, here.iter().any(|grant| is_service(grant))) {
             return Err(Refusal::ForeignCredential);

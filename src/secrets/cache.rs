@@ -19,6 +19,7 @@ struct Cached {
     was_rejected: bool,
 }
 
+/// The values that were fetched, by the id of their record.
 #[derive(Default)]
 pub struct SecretCache(Mutex<HashMap<String, Arc<Mutex<Option<Cached>>>>>);
 
@@ -28,7 +29,7 @@ impl Grant {
         self.budget.is_none() && !matches!(self.source, Source::Stored { .. })
     }
 
-    /// The same for all that are known to stand for one login. A command may answer each sandbox differently.
+    /// The same for all that are known to stand for one login. A command may print another value for each sandbox.
     pub fn identity(&self) -> Option<String> {
         match &self.source {
             _ if self.has_expired() => None,
@@ -57,12 +58,17 @@ impl SecretCache {
             return Err(grant.unavailable("has expired"));
         }
         let secret = self.fetch(grant, env, post).map_err(|cause| grant.unavailable(cause))?;
-        match grant.budget.as_ref().map(|budget| (budget.spend(), budget.requests)) {
-            Some((Ok(false), requests)) => {
-                Err(grant.unavailable(format!("has had its {}", sbx_base::text::count(requests as usize, "request"))))
+        let Some(budget) = &grant.budget else { return Ok(secret) };
+        match budget.spend() {
+            Ok(true) => Ok(secret),
+            Ok(false) => {
+                let requests = sbx_base::text::count(budget.requests as usize, "request");
+                Err(grant.unavailable(format!("has had its {requests}")))
             }
-            Some((Err(_), _)) => Err(grant.unavailable("has a budget that cannot be counted")),
-            _ => Ok(secret),
+            Err(error) => {
+                tracing::warn!(secret = grant.label(), error = causes(&error), "cannot count a secret's requests");
+                Err(grant.unavailable("has a budget that cannot be counted"))
+            }
         }
     }
 
@@ -90,13 +96,17 @@ impl SecretCache {
             Value::Command { line, refresh } => env.run(line).map(|secret| (secret, refresh.0)),
             Value::Oauth(_) => crate::oauth::access_token(folder, name, rejected, post),
         };
+        if fetched.is_err() {
+            // The error may quote a URL or a program's output. The refusal has it.
+            tracing::warn!(secret = grant.label(), source = value.place(), "cannot fetch a secret");
+        }
         let lifetime = fetched.as_ref().map_or(MIN_REFETCH_INTERVAL, |(_, lifetime)| *lifetime);
         let value = fetched.map(|(secret, _)| secret).map_err(|error| format!("cannot be had: {}", causes(&error)));
         *cached = Some(Cached { value: value.clone(), fetched: SystemTime::now(), lifetime, was_rejected: false });
         value
     }
 
-    /// The server answered 401 to `used`, so it is worth asking again.
+    /// The server responded with 401 to `used`, so it is worth asking again.
     pub fn reject(&self, grant: &Grant, used: &Secret) {
         if let Source::Stored { id, .. } = &grant.source
             && let Ok(Some(cached)) = self.slot(id).try_lock().as_deref_mut()

@@ -15,7 +15,7 @@ use std::time::Duration;
 
 const COMMAND_TIMEOUT: Duration = Duration::from_secs(60);
 
-/// The variables of the last command that the user ran. A supervisor has none of its own.
+/// The environment variables of the last command that the user ran. A supervisor has none of its own.
 #[derive(Clone, Default, Serialize, Deserialize)]
 #[serde(transparent)]
 pub struct CommandEnv {
@@ -61,8 +61,9 @@ impl CommandEnv {
     pub fn run(&self, line: &str) -> Result<Secret> {
         let mut shell = self.shell(line);
         let mut child = shell.stdin(Stdio::null()).stdout(Stdio::piped()).spawn().context("cannot start /bin/sh")?;
-        let (group, (running, ended)) = (Pid::from_child(&child), channel::<()>());
-        let watch = std::thread::spawn(move || {
+        let group = Pid::from_child(&child);
+        let (running, ended) = channel::<()>();
+        let watchdog = std::thread::spawn(move || {
             ended.recv_timeout(COMMAND_TIMEOUT) == Err(RecvTimeoutError::Timeout)
                 && kill_process_group(group, Signal::KILL).is_ok()
         });
@@ -71,8 +72,9 @@ impl CommandEnv {
         let status = child.wait()?;
         drop(running);
         if !status.success() {
-            let how =
-                if watch.join().unwrap_or(false) { "took over 60 s".into() } else { format!("failed ({status})") };
+            let timed_out = watchdog.join().unwrap_or(false);
+            tracing::warn!(%status, timed_out, "a secret's command failed");
+            let how = if timed_out { "took over 60 s".into() } else { format!("failed ({status})") };
             return Err(hinted(format!("the secret's command {how}"), "run it yourself, in /; it gets no terminal"));
         }
         Secret::new(&String::from_utf8_lossy(&output)).context("cannot use what the secret's command printed")
@@ -84,11 +86,16 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_command_runs_away_from_the_workspace_and_its_failure_is_no_secret() {
+    fn a_command_runs_away_from_the_workspace() {
         let first = std::env::split_paths(&std::env::var_os("PATH").unwrap()).next().unwrap();
         let env = CommandEnv::of_this_process(&[&first]);
         assert_eq!(env.run("pwd").unwrap().reveal(), "/");
         assert!(!env.get("PATH").unwrap().split(':').any(|folder| Path::new(folder) == first));
+    }
+
+    #[test]
+    fn a_command_that_fails_or_prints_no_key_gives_no_secret() {
+        let env = CommandEnv::of_this_process(&[]);
         assert!(["echo hush; exit 1", "true", "echo a; echo b"].iter().all(|line| env.run(line).is_err()));
     }
 }

@@ -37,7 +37,7 @@ const REFLECTED: [&str; 17] = [
 #[derive(Clone, Debug)]
 pub struct Grant {
     pub name: String,
-    /// The guest's variables that hold the placeholder.
+    /// The guest's environment variables that hold the placeholder.
     pub variables: Vec<String>,
     pub placeholder: String,
     /// The first that covers a request is used.
@@ -112,7 +112,7 @@ impl Binding {
         self.hosts.iter().any(|hosts| hosts.matches(destination))
     }
 
-    /// Plain HTTP will do only for a service on this computer that the user spelled out.
+    /// Plain HTTP will do only for a service on the host that the user spelled out.
     pub(crate) fn is_safe(&self, route: &RequestRoute<'_>) -> bool {
         route.is_encrypted || self.hosts.iter().any(|hosts| hosts.is_loopback() && hosts.matches(route.destination))
     }

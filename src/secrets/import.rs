@@ -11,7 +11,7 @@ use std::path::Path;
 pub const HEADING: &str =
     "# Written by sbx. Its keys are placeholders, and the real ones are added outside the sandbox.";
 
-/// What became of a variable.
+/// What became of an environment variable.
 #[derive(Debug, PartialEq)]
 pub enum ImportResult {
     Copied,

@@ -22,23 +22,22 @@ impl Injection {
         matches!(self.grant.kind, Kind::Aws(_))
     }
 
-    /// Returns what to look for in the answer.
+    /// Returns what to look for in the response.
     pub fn apply(&self, secret: &Secret, request: &mut Parts, body: &[u8]) -> Result<Redactions> {
         let (grant, real, mut redactions) = (&self.grant, secret.reveal(), Redactions::default());
         let placeholder = grant.placeholder.as_str();
         match &grant.kind {
             Kind::Aws(service) => return aws::sign(secret, placeholder, service, request, body),
             Kind::Login => {
-                let parts = basic(real).map(|(user, password)| match password.is_empty() {
-                    true => vec![user],
-                    false => vec![format!("{user}:{password}"), password],
-                });
-                parts
-                    .iter()
-                    .flatten()
-                    .map(String::as_str)
-                    .chain(real.rsplit(' ').next())
-                    .for_each(|part| redactions.hide(part));
+                match basic(real) {
+                    Some((user, password)) if password.is_empty() => redactions.hide(&user),
+                    Some((user, password)) => {
+                        redactions.hide(&format!("{user}:{password}"));
+                        redactions.hide(&password);
+                    }
+                    None => {}
+                }
+                redactions.hide(real.rsplit_once(' ').map_or(real, |(_, token)| token));
             }
             Kind::Custom | Kind::Service { .. } => redactions.add(real, placeholder),
         }
@@ -48,12 +47,13 @@ impl Injection {
             format!("Basic {}", with(real))
         };
         match &self.add {
-            Some(Scheme::Bearer) => drop(request.headers.insert(AUTHORIZATION, sensitive(&format!("Bearer {real}"))?)),
-            Some(Scheme::Basic(user)) => {
-                drop(request.headers.insert(AUTHORIZATION, sensitive(&login(user, placeholder))?))
-            }
-            Some(Scheme::Header(name, form)) => {
-                drop(request.headers.insert(name, sensitive(&form.replace("%s", real))?))
+            Some(scheme) => {
+                let (name, value) = match scheme {
+                    Scheme::Bearer => (AUTHORIZATION, format!("Bearer {real}")),
+                    Scheme::Basic(user) => (AUTHORIZATION, login(user, placeholder)),
+                    Scheme::Header(name, form) => (name.clone(), form.replace("%s", real)),
+                };
+                request.headers.insert(name, sensitive(&value)?);
             }
             None => {
                 for (name, value) in &mut request.headers {

@@ -54,7 +54,7 @@ impl Secret {
             _ if let Some(credentials) = aws::Credentials::parse(value) => return credentials.to_secret(),
             _ if value.starts_with(['"', '\'']) => "starts with a quote",
             _ if value.split_once('=').is_some_and(|(name, _)| name.contains("_KEY") || name.contains("_TOKEN")) => {
-                "starts with a variable's name"
+                "starts with an environment variable's name"
             }
             _ if value.len() > MAX_LENGTH => "is longer than 16 KiB",
             _ if value.contains(['\r', '\n']) => "has a line break inside",
@@ -64,7 +64,7 @@ impl Secret {
         Err(hinted(format!("the key {problem}"), "copy the key again, and nothing else"))
     }
 
-    /// Only this module's files see a value: to store it, to put it in a request, and to find it in an answer.
+    /// Only this crate sees a value: to store it, to put it in a request, and to find it in a response.
     fn reveal(&self) -> &str {
         &self.0
     }
@@ -84,6 +84,10 @@ mod tests {
     fn a_pasted_value_is_trimmed_and_never_printed() {
         let secret = Secret::new("\u{feff} hush\r\n").unwrap();
         assert_eq!((secret.reveal(), format!("{secret:?}").as_str()), ("hush", "Secret(..)"));
+    }
+
+    #[test]
+    fn what_cannot_be_a_key_is_refused() {
         assert!(
             ["", "\n", "a\nb", "a\0b", "\"a\"", "A_KEY=a", "é"].into_iter().all(|typed| Secret::new(typed).is_err())
         );

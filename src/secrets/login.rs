@@ -26,7 +26,7 @@ impl Login {
         [r#"{"alg":"none"}"#, &claims, "sbx"].map(|part| BASE64.encode(part)).join(".")
     }
 
-    /// The answer to a guest that tries to refresh its placeholders.
+    /// The response to a guest that tries to refresh its placeholders.
     pub fn answer_for_guest(&self, placeholder: &str) -> String {
         let identity = self.unsigned_identity();
         json!({ "access_token": placeholder, "refresh_token": REFRESH_PLACEHOLDER, "id_token": identity, "token_type": "Bearer" }).to_string()

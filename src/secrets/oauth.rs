@@ -4,7 +4,7 @@ pub use crate::login::Login;
 
 use crate::stored::StoredSecret;
 use crate::{Secret, SecretBackend, Store, Value};
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, bail};
 use base64::Engine;
 use base64::prelude::BASE64_URL_SAFE_NO_PAD as BASE64;
 use sbx_base::error::hinted;
@@ -15,10 +15,10 @@ use serde::{Deserialize, Serialize};
 use serde_json::Map;
 use std::collections::BTreeMap;
 use std::path::Path;
-use std::time::Duration;
+use std::time::{Duration, UNIX_EPOCH};
 use url::{Url, form_urlencoded};
 
-/// Sends a form, and returns the answer's status and body.
+/// Sends a form, and returns the response's status and body, as `HttpClient::post_form` does.
 pub type Post<'a> = &'a dyn Fn(&Url, String) -> Result<(u16, Vec<u8>)>;
 
 const DEFAULT_LIFETIME: u64 = 3600;
@@ -77,7 +77,7 @@ fn claims_of(token: &str) -> Option<Map<String, serde_json::Value>> {
     serde_json::from_slice(&BASE64.decode(token.split('.').nth(1)?.trim_end_matches('=')).ok()?).ok()
 }
 
-/// An error never quotes the answer, which may hold tokens.
+/// An error never quotes the response, which may hold tokens.
 fn request_tokens(
     post: Post<'_>,
     url: &Url,
@@ -86,9 +86,12 @@ fn request_tokens(
 ) -> Result<(Tokens, Option<String>)> {
     let form = form.iter().copied().chain(resource.map(|resource| ("resource", resource)));
     let (status, body) = post(url, form_urlencoded::Serializer::new(String::new()).extend_pairs(form).finish())?;
-    ensure!(status == 200, "{url} answered {status}");
+    if status != 200 {
+        tracing::warn!(host = url.host_str(), status, "an OAuth token request was refused");
+        bail!("{url} responded with {status}");
+    }
     let response: TokenResponse = serde_json::from_slice(&body).ok().with_context(|| format!("{url} gave no token"))?;
-    let now = time::OffsetDateTime::now_utc().unix_timestamp().unsigned_abs();
+    let now = UNIX_EPOCH.elapsed().unwrap_or_default().as_secs();
     let stated = response
         .expires_in
         .or_else(|| Some(claims_of(&response.access_token)?.get("exp")?.as_u64()?.saturating_sub(now)));
@@ -196,11 +199,12 @@ pub(crate) fn access_token(
         if !old.refresh_at.has_passed() && rejected != Some(&old.access) {
             return Ok(old);
         }
-        let refresh = old.refresh.context("the login has run out; log in again")?;
+        let refresh = old.refresh.context("the login has expired; log in again")?;
         let form =
             [("grant_type", "refresh_token"), ("refresh_token", refresh.reveal()), ("client_id", &login.client_id)];
         let (mut new, _) = request_tokens(post, &login.token_url, &form, login.resource.as_deref())
             .context("the login could not be refreshed")?;
+        tracing::info!(host = login.token_url.host_str(), "refreshed an OAuth token");
         new.refresh = new.refresh.or(Some(refresh));
         match &mut login.tokens {
             StoredSecret::File(secret) => *secret = new.to_secret()?,

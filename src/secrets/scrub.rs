@@ -1,4 +1,4 @@
-//! Takes a secret out of an answer that repeats it, however the answer is cut into pieces.
+//! Takes a secret out of a response that repeats it, however the response is cut into pieces.
 
 use base64::Engine;
 use base64::prelude::{BASE64_STANDARD_NO_PAD, BASE64_URL_SAFE_NO_PAD};
@@ -83,7 +83,9 @@ impl Redactions {
     }
 
     pub fn add(&mut self, real: &str, shown: &str) {
-        spellings(real).into_iter().for_each(|spelling| self.push(spelling, shown.into(), false));
+        for spelling in spellings(real) {
+            self.push(spelling, shown.into(), false);
+        }
     }
 
     /// With asterisks, for what has no placeholder.
@@ -216,13 +218,17 @@ mod tests {
     }
 
     #[test]
-    fn a_short_password_is_hidden_as_a_word_and_leaves_names_and_archives_whole() {
+    fn a_short_password_is_hidden_only_as_a_word() {
         for piece in [1, 3, 100] {
             assert_eq!(
                 hidden("test", b"test latest test-utils me:test@a test", piece),
                 b"**** latest test-utils me:****@a ****"
             );
         }
+    }
+
+    #[test]
+    fn a_short_password_leaves_an_archive_whole() {
         assert_eq!(hidden("test", b"PK\x03\x04 test/a", 100), b"PK\x03\x04 test/a");
     }
 

@@ -1,4 +1,4 @@
-//! The services of `policies/services.toml`, and what the host's variables say about each.
+//! The services of `policies/services.toml`, and what the host's environment variables say about each.
 
 use crate::grant::{Kind, RequestKind};
 use crate::{Binding, Grant, Scheme, Secret, Source, aws};
@@ -85,12 +85,12 @@ impl Service {
         self.gateway.as_ref().map(|gateway| gateway.env.as_str())
     }
 
-    /// Whether the variable says where it is.
+    /// Whether this environment variable says where it is.
     pub fn is_route_variable(&self, name: &str) -> bool {
         self.gateway_variable() == Some(name) || (self.aws.is_some() && name == "AWS_REGION")
     }
 
-    /// Every variable that may hold its key, the one that wins first.
+    /// Every environment variable that may hold its key, the one that wins first.
     pub fn key_variables(&self) -> impl Iterator<Item = &String> {
         self.gateway.iter().flat_map(|gateway| &gateway.token).chain(&self.env)
     }
@@ -142,7 +142,7 @@ impl Service {
         }
     }
 
-    /// The API's address, as a guest must write it.
+    /// The API's URL, as a guest must write it.
     pub fn address_on(&self, route: &Route) -> Option<String> {
         let usual = || Some(format!("https://{}{}", self.hosts.first()?, self.gateway.as_ref()?.path));
         let moved = route.gateway.as_ref().map(sbx_packages::registries::seen_from_guest);
@@ -200,10 +200,7 @@ fn parse_gateway(name: &str, text: &str) -> Result<Url> {
     };
     let url = Url::parse(text.trim()).ok().filter(is_usable);
     url.ok_or_else(|| {
-        hinted(
-            format!("{name} is not a plain address"),
-            "one like https://gateway.example.com/llm, with no login or query",
-        )
+        hinted(format!("{name} is not a plain URL"), "one like https://gateway.example.com/llm, with no login or query")
     })
 }
 

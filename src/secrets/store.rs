@@ -12,15 +12,17 @@ use std::path::{Path, PathBuf};
 /// The secrets of one folder: sbx's state for all sandboxes, or a sandbox's own, which go with it.
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub struct Store {
-    /// By service, or by variable.
+    /// By service, or by environment variable.
     pub secrets: BTreeMap<String, Record>,
     /// What guests see in place of each imported file.
     pub stand_ins: BTreeMap<PathBuf, String>,
 }
 
-/// Where values are put.
-pub struct SecretBackend {
-    has_keychain: bool,
+/// Where new values are stored.
+#[derive(Clone, Copy, PartialEq)]
+pub enum SecretBackend {
+    Keychain,
+    File,
 }
 
 impl Format for Store {
@@ -29,15 +31,15 @@ impl Format for Store {
 
 impl SecretBackend {
     pub fn choose(may_use_keychain: bool) -> Self {
-        Self { has_keychain: may_use_keychain && keychain::is_available() }
+        if may_use_keychain && keychain::is_available() { Self::Keychain } else { Self::File }
     }
 
     pub fn is_keychain(&self) -> bool {
-        self.has_keychain
+        *self == Self::Keychain
     }
 
     pub(crate) fn keep(&self, label: &str, secret: Secret) -> Result<StoredSecret> {
-        if !self.has_keychain {
+        if *self == Self::File {
             return Ok(StoredSecret::File(secret));
         }
         let item = sbx_base::random::hex::<8>()?;
@@ -68,10 +70,13 @@ impl Store {
     pub fn edit<T>(folder: &Path, change: impl FnOnce(&mut Self) -> Result<T>) -> Result<T> {
         let _lock = versioned_file::lock_file(&folder.join("secrets.lock"))?;
         let mut store = Self::open(folder)?;
-        let (before, result) = (store.items(), change(&mut store)?);
+        let before = store.items();
+        let result = change(&mut store)?;
         store.save(&Self::path(folder))?;
         let after = store.items();
-        before.iter().filter(|item| !after.contains(item)).try_for_each(|item| keychain::remove(item))?;
+        for item in before.iter().filter(|item| !after.contains(item)) {
+            keychain::remove(item)?;
+        }
         Ok(result)
     }
 

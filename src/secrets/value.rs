@@ -53,3 +53,16 @@ impl Source {
         matches!(self, Self::Missing)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_stored_value_keeps_the_form_that_stores_on_disk_have() {
+        let json = r#"{"kept":{"keychain":"item"}}"#;
+        let value: Value = serde_json::from_str(json).unwrap();
+        assert_eq!(value.place(), "keychain");
+        assert_eq!(serde_json::to_string(&value).unwrap(), json);
+    }
+}

@@ -7,9 +7,9 @@ use std::ops::Range;
 #[derive(Debug)]
 pub struct Assignment {
     pub name: String,
-    /// As it is meant, and as it was written. A bare name has none.
+    /// The value without its quotes and escapes, and as it was written. A bare name has none.
     pub value: Option<(String, String)>,
-    /// Its places among the file's [`lines`].
+    /// Which of the file's [`lines`] it takes up.
     pub lines: Range<usize>,
 }
 
@@ -20,12 +20,12 @@ pub fn check_name(name: &str) -> Result<String> {
         return Ok(name.into());
     }
     Err(hinted(
-        "it does not start with a variable's name",
+        "it does not start with an environment variable's name",
         "NAME=VALUE, with letters, digits and underscores in the name",
     ))
 }
 
-/// Whatever ends them.
+/// Splits at LF, CR LF or CR.
 pub fn lines(text: &str) -> Vec<&str> {
     text.split("\r\n").flat_map(|part| part.split(['\n', '\r'])).collect()
 }
@@ -125,6 +125,7 @@ mod tests {
         fn any_quoted_value_comes_back(value in "[a é=#'\"\\\\\n]{0,12}", noise in "[a=é'\"\\\\ #\r\n]{0,12}") {
             let text = format!("A=\"{}\"\n", value.replace('\\', "\\\\").replace('"', "\\\""));
             prop_assert_eq!(meant(&text), [("A".to_owned(), Some(value))]);
+            // Whatever it makes of noise, it must not panic.
             let _ = parse(&noise);
         }
     }

@@ -19,7 +19,7 @@ pub fn ensure_absent(path: &Path) -> Result<()> {
         {
             Err(hinted(
                 format!("{} is a link to {target}, which does not exist", link.display()),
-                "mend the link, or remove it",
+                "fix the link, or remove it",
             ))
         }
         _ => Ok(()),

@@ -44,3 +44,14 @@ macro_rules! serde_as_text {
         }
     };
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_star_is_special_in_a_glob() {
+        assert!(fits_glob(r"@a/*[?\*", r"@a/b/c[?\d"));
+        assert!(!fits_glob("a?*", "ab") && !fits_glob("[a]*", "a") && !fits_glob(r"\**", "*"));
+    }
+}

@@ -1,4 +1,4 @@
-//! The packages on offer, and which of them a wish list needs.
+//! The packages in Debian's index, and the dependency closure of a list of them.
 
 use super::stanza::Stanza;
 use crate::download::Expected;

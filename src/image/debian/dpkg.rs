@@ -2,7 +2,6 @@
 
 use super::stanza::Stanza;
 use std::collections::BTreeMap;
-use std::fmt::Write;
 
 const FOLDER: &str = "var/lib/dpkg";
 
@@ -70,12 +69,11 @@ pub fn database(records: &[Record]) -> Vec<(String, u32, Vec<u8>)> {
                 "interest-noawait" => format!("{name}/noawait"),
                 _ => continue,
             };
-            let _ = match trigger.trim() {
-                path if path.starts_with('/') => {
-                    writeln!(texts.entry("triggers/File".into()).or_default(), "{path} {listener}")
-                }
-                named => writeln!(texts.entry(format!("triggers/{named}")).or_default(), "{listener}"),
+            let (file, line) = match trigger.trim() {
+                path if path.starts_with('/') => ("File", format!("{path} {listener}\n")),
+                named => (named, format!("{listener}\n")),
             };
+            texts.entry(format!("triggers/{file}")).or_default().push_str(&line);
         }
     }
     files.extend(texts.into_iter().map(|(path, text)| (format!("{FOLDER}/{path}"), 0o644, text.into_bytes())));

@@ -108,7 +108,9 @@ pub fn apply(root: &mut Root, layer: impl Read, allowance: &mut Allowance) -> Re
         let (folder, name) = path.rsplit_once('/').unwrap_or(("", &path));
         match (name.strip_prefix(WHITEOUT), root.tree.entries(folder)) {
             (Some(OPAQUE), Some(entries)) => entries.clear(),
-            (Some(hidden), Some(entries)) => drop(entries.remove(hidden)),
+            (Some(hidden), Some(entries)) => {
+                entries.remove(hidden);
+            }
             (Some(_), None) => {}
             (None, _) if entry.header().entry_type().is_pax_global_extensions() => {}
             (None, _) => changes.push((change(root, &mut entry).with_context(|| format!("/{path}"))?, path)),

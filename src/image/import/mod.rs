@@ -97,6 +97,7 @@ pub fn build(source: &Source, found: Found, debian: &Base, target: &Base, progre
     }
     fs::hard_link(debian.kernel(), target.kernel())
         .or_else(|_| fs::copy(debian.kernel(), target.kernel()).map(drop))?;
-    [target.blank(), target.layer()].iter().try_for_each(|disk| sparse::copy(&debian.blank(), disk))?;
+    sparse::copy(&debian.blank(), &target.blank())?;
+    sparse::copy(&debian.blank(), &target.layer())?;
     Ok(Origin { source: source.clone(), digest: found.digest, env, entrypoint, cmd, suite })
 }

@@ -101,7 +101,9 @@ pub fn lend(root: &mut Root, base: &Path) -> Result<()> {
         injector.root.link(&at(&format!("/bin/{name}")), "../run")?;
     }
     injector.library(UNLISTED_LIBRARY)?;
-    DATA.iter().try_for_each(|path| injector.copy(path, &at(path)).map(drop))?;
+    for path in DATA {
+        injector.copy(path, &at(path))?;
+    }
     let loader = injector.copy(LOADER, &at(LOADER))?;
     let for_agent = Attributes { gid: AGENT_ID, ..with_mode(0o4750) };
     injector.root.put(&at("/as-root"), for_agent, Body::File(injector.root.image.store_bytes(&loader)?))?;

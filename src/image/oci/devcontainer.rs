@@ -1,7 +1,7 @@
 //! The image that a project's `devcontainer.json` names.
 
 use super::Source;
-use rustix::fs::{Mode, OFlags, ResolveFlags, openat2};
+use sbx_host::fs::{Symlinks, open_beneath};
 use std::fs::File;
 use std::io::Read;
 use std::path::Path;
@@ -11,8 +11,7 @@ const MAX_FILE: u64 = 256 << 10;
 const MAX_BRACKETS: usize = 256;
 
 fn read(folder: &File, name: &str) -> Option<String> {
-    let flags = OFlags::RDONLY | OFlags::NONBLOCK | OFlags::CLOEXEC;
-    let file = File::from(openat2(folder, name, flags, Mode::empty(), ResolveFlags::NO_SYMLINKS).ok()?);
+    let file = open_beneath(folder, name, Symlinks::Refuse).ok()?;
     file.metadata().ok().filter(|found| found.is_file() && found.len() <= MAX_FILE)?;
     std::io::read_to_string(file.take(MAX_FILE)).ok()
 }

@@ -8,7 +8,7 @@ use std::fmt;
 use std::io::Read;
 use std::str::FromStr;
 
-/// Only an algorithm and hex digits, so it is safe in a path and in an address.
+/// Only an algorithm and hex digits, so it is safe in a path and in a URL.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Digest(String);
 

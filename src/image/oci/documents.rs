@@ -83,7 +83,7 @@ pub struct Manifest {
     pub annotations: BTreeMap<String, String>,
 }
 
-/// The entry for a guest: the one that asks least of its processor, or else one for any platform.
+/// The entry for a guest: the one that asks least of its CPU, or else one for any platform.
 pub fn choose(entries: &[Descriptor]) -> Result<&Descriptor> {
     let stated =
         || entries.iter().filter_map(|entry| Some((entry, entry.platform.as_ref().filter(|p| p.is_stated())?)));

@@ -26,7 +26,7 @@ pub struct Layer {
 }
 
 impl Layer {
-    /// Its content, with gzip or zstd undone. No byte comes before the digest has been checked.
+    /// Its content, decompressed. No byte comes before the digest has been checked.
     pub fn open(&self) -> Result<Box<dyn Read>> {
         Ok(self.fetch(None)?.plain()?)
     }
@@ -58,14 +58,20 @@ impl Layer {
         while done < self.size {
             let mut rest = self.store.blob(&self.digest, &name, done)?.take(self.size - done);
             let before = done;
+            // A read that fails ends this attempt, as an early end does.
             while let Ok(length @ 1..) = rest.read(&mut buffer) {
                 io::Write::write_all(&mut file, &buffer[..length])?;
                 done += length as u64;
-                step.inspect(|step| step.advance(length as u64));
+                if let Some(step) = step {
+                    step.advance(length as u64);
+                }
             }
             failures += u32::from(done - before < 1 << 20);
             if done < self.size && failures >= ATTEMPTS {
                 return Err(anyhow!("{} ends after {done} of its {} bytes", self.digest, self.size));
+            }
+            if done < self.size {
+                tracing::info!(digest = %self.digest, done, size = self.size, "resuming the download of a layer");
             }
         }
         Ok(file)

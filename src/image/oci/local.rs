@@ -3,9 +3,9 @@
 use super::blob::{Limited, Slice};
 use super::{MAX_IMAGE, too_large};
 use anyhow::{Context, Result, ensure};
-use rustix::fs::{Mode, OFlags, ResolveFlags, openat2};
 use sbx_base::error::{Hinted, hinted};
 use sbx_base::text::printable;
+use sbx_host::fs::{Symlinks, open_beneath};
 use std::collections::HashMap;
 use std::fs::File;
 use std::os::unix::fs::OpenOptionsExt;
@@ -32,7 +32,9 @@ fn tidy(path: &str) -> String {
     for name in path.split('/') {
         match name {
             "" | "." => {}
-            ".." => drop(names.pop()),
+            ".." => {
+                names.pop();
+            }
             _ => names.push(name),
         }
     }
@@ -84,9 +86,8 @@ impl Local {
     pub fn find(&self, name: &str) -> Option<Slice> {
         match self {
             Self::Folder(folder) => {
-                let flags = OFlags::RDONLY | OFlags::NONBLOCK | OFlags::CLOEXEC;
-                let file = File::from(openat2(folder, name, flags, Mode::empty(), ResolveFlags::BENEATH).ok()?);
-                file.metadata().ok()?.is_file().then(|| Slice::whole(file).ok())?
+                let file = open_beneath(folder, name, Symlinks::FollowWithin).ok()?;
+                if file.metadata().ok()?.is_file() { Slice::whole(file).ok() } else { None }
             }
             Self::Archive(members) => {
                 let member = match members.get(&tidy(name))? {

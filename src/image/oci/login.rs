@@ -1,7 +1,7 @@
 //! The login for a registry, from wherever `docker login` put it.
 
 use super::documents;
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
 use oci_spec::distribution::Reference;
@@ -66,7 +66,7 @@ pub fn find(text: &str, reference: &Reference) -> Result<Option<Login>> {
     };
     let own = settings.cred_helpers.iter().find(|(key, _)| is_ours(key)).map(|(_, helper)| helper);
     let stored = settings.auths.iter().filter(|(key, _)| is_ours(key)).find_map(|(_, stored)| stored.login());
-    // Docker keeps its default registry's login under the address of an older protocol.
+    // Docker keeps its default registry's login under the URL of an older protocol.
     let key = if name == host { name.to_owned() } else { format!("https://{host}/v1/") };
     match own.unwrap_or(&settings.creds_store).as_str() {
         "" => Ok(stored),
@@ -79,20 +79,27 @@ pub fn find(text: &str, reference: &Reference) -> Result<Option<Login>> {
 
 fn run_helper(helper: &str, key: &str) -> Result<Option<Login>> {
     let program = format!("docker-credential-{helper}");
-    ensure!(!helper.contains('/'), "`{helper}` is no name of a credential helper");
+    ensure!(!helper.contains('/'), "`{helper}` is not the name of a credential helper");
     let mut command = Command::new(&program);
     // Not in the workspace, where a guest may have left settings for it.
     command.arg("get").current_dir("/").stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::null());
     let mut child = command.spawn().with_context(|| format!("cannot run {program}"))?;
-    let _ = child.stdin.take().map(|mut input| input.write_all(key.as_bytes()));
+    if let Some(mut input) = child.stdin.take() {
+        // A helper may exit without reading it. Its exit status then says how it went.
+        let _ = input.write_all(key.as_bytes());
+    }
     let output = child.wait_with_output()?;
     if !output.status.success() {
-        let has_none = String::from_utf8_lossy(&output.stdout).contains("credentials not found");
-        ensure!(has_none, "{program} failed ({})", output.status);
-        return Ok(None);
+        // The helpers' protocol has no other sign for this.
+        if String::from_utf8_lossy(&output.stdout).contains("credentials not found") {
+            return Ok(None);
+        }
+        tracing::warn!(program, status = %output.status, "a credential helper failed");
+        bail!("{program} failed ({})", output.status);
     }
-    let stored = documents::parse::<Stored>(&output.stdout, "answer").ok();
-    Ok(stored.with_context(|| format!("the answer of {program} cannot be read"))?.login())
+    // A parser's message could quote a password.
+    let stored = documents::parse::<Stored>(&output.stdout, "output").ok();
+    Ok(stored.with_context(|| format!("the output of {program} cannot be read"))?.login())
 }
 
 #[cfg(test)]

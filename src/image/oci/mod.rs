@@ -98,8 +98,8 @@ fn too_large(limit: Size) -> String {
 }
 
 fn read_document(inner: impl Read) -> Result<Vec<u8>> {
-    let (message, mut bytes) =
-        (format!("a manifest or config is over the limit of {}", MAX_DOCUMENT.rounded()), Vec::new());
+    let message = format!("a manifest or config is over the limit of {}", MAX_DOCUMENT.rounded());
+    let mut bytes = Vec::new();
     blob::Limited { inner, left: MAX_DOCUMENT.0, message }.read_to_end(&mut bytes)?;
     Ok(bytes)
 }
@@ -181,7 +181,9 @@ fn from_saved(local: Local, name: Option<&str>, pin: Option<Digest>, scratch: &P
     let image = named(images, name, |image| image.repo_tags.clone())?.swap_remove(0);
     let bytes = config(&image)?;
     let stem = image.config.trim_end_matches(".json").rsplit(['/', ':']).next().unwrap_or_default();
-    format!("sha256:{stem}").parse().iter().try_for_each(|digest: &Digest| digest.check(&bytes[..]))?;
+    if let Ok(digest) = format!("sha256:{stem}").parse::<Digest>() {
+        digest.check(&bytes[..])?;
+    }
     let digests = parse::<ImageConfig>(&bytes, "config")?.rootfs.diff_ids;
     ensure!(digests.len() == image.layers.len(), "its config and its manifest.json list different layers");
     let mut layers = Vec::new();

@@ -180,6 +180,7 @@ impl Registry {
             return Err(self.refusal());
         }
         ensure!(response.status() == 200, "the registry's token service responded with {}", response.status());
+        // A parser's message could quote the token.
         let issued = documents::parse::<Issued>(&read_document(response.into_body())?, "token").ok();
         let token = issued.and_then(|issued| issued.token.filter(|token| !token.is_empty()).or(issued.access_token));
         token.context("the registry's token service gave no token")

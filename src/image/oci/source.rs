@@ -1,4 +1,4 @@
-//! Where an image or another artifact is: in a registry, or on this computer.
+//! Where an image or another artifact is: in a registry, or on the host.
 
 use anyhow::Result;
 use oci_spec::distribution::Reference;
@@ -96,8 +96,13 @@ impl fmt::Display for Source {
             Self::Registry(reference) => reference.fmt(f),
             Self::Local { path, name, digest } => {
                 write!(f, "{}", path.display())?;
-                name.iter().try_for_each(|name| write!(f, "#{name}"))?;
-                digest.iter().try_for_each(|digest| write!(f, "@{digest}"))
+                if let Some(name) = name {
+                    write!(f, "#{name}")?;
+                }
+                if let Some(digest) = digest {
+                    write!(f, "@{digest}")?;
+                }
+                Ok(())
             }
         }
     }

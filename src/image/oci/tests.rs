@@ -105,7 +105,7 @@ fn an_older_docker_save_file_is_checked_against_its_config() {
     }
 }
 
-/// Answers each request with what `answer` makes of its path and its head. Returns its address.
+/// Responds to each request with what `respond` makes of its path and its head. Returns its address.
 fn serve(respond: impl Fn(&str, &str) -> Vec<u8> + Send + 'static) -> String {
     let listener = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
     let address = listener.local_addr().unwrap().to_string();
@@ -113,6 +113,7 @@ fn serve(respond: impl Fn(&str, &str) -> Vec<u8> + Send + 'static) -> String {
         for mut client in listener.incoming().flatten() {
             let lines = BufReader::new(&client).lines().map_while(Result::ok).take_while(|line| !line.is_empty());
             let head = Vec::from_iter(lines).join("\n").to_lowercase();
+            // The client hangs up once it has had enough.
             let _ = client.write_all(&respond(head.split(' ').nth(1).unwrap_or_default(), &head));
         }
     });

@@ -162,7 +162,7 @@ struct Environment {
     proxy_managed: Words,
 }
 
-/// The service that a v1 variable is the key of.
+/// The service that a v1 environment variable is the key of.
 fn service_of(variable: &str) -> String {
     let name = variable.to_ascii_lowercase();
     let stem = ["_api_key", "_token", "_key", "_secret"].iter().find_map(|ending| name.strip_suffix(ending));
@@ -194,9 +194,13 @@ impl Sandbox {
         kit.cpus = resources.cpu.filter(|cpu| *cpu > 0.0).map(|cpu| cpu.ceil() as u32);
         kit.memory = resources.memory.or(resources.memory_mb.map(|mib| Size::mib(mib.into())));
         for (is_asked, what) in [(resources.gpu.is_some(), "a GPU"), (build.is_some(), "its Dockerfile built")] {
-            is_asked.then(|| reading.lack("", what, false)).transpose()?;
+            if is_asked {
+                reading.lack("", what, false)?;
+            }
         }
-        image.into_iter().for_each(|image| reading.image(image));
+        if let Some(image) = image {
+            reading.image(image);
+        }
         reading.instructions(ai_filename, None)
     }
 }
@@ -212,7 +216,9 @@ impl Spec {
             let owner = sources.iter().find(|(_, source)| source.env.contains(name)).map(|(owner, _)| owner.clone());
             let source = sources.entry(owner.unwrap_or(service_of(name))).or_default();
             source.required |= self.secrets.contains(name);
-            source.env.extend((!source.env.contains(name)).then(|| name.clone()));
+            if !source.env.contains(name) {
+                source.env.push(name.clone());
+            }
         }
         for (service, Source { env, required, file, .. }) in sources {
             if file.is_some() {
@@ -227,7 +233,9 @@ impl Spec {
             });
             let api_key = ApiKey { inject: inject.collect(), ..ApiKey::default() };
             reading.secret(Secret { service, required, api_key, ..Secret::default() })?;
-            reading.kit.credentials.last_mut().into_iter().for_each(|credential| credential.env = env.clone());
+            if let Some(credential) = reading.kit.credentials.last_mut() {
+                credential.env = env;
+            }
         }
         Ok(())
     }
@@ -240,7 +248,12 @@ impl Spec {
         };
         let sources = match std::mem::take(&mut self.credentials) {
             Shape::Word(_) => return Err(reading.refusal("credentials", "`credentials` must be a list")),
-            Shape::List(list) => list.into_iter().try_for_each(|it| reading.secret(it)).map(|()| BTreeMap::new())?,
+            Shape::List(list) => {
+                for secret in list {
+                    reading.secret(secret)?;
+                }
+                BTreeMap::new()
+            }
             Shape::Map(Sources { sources }) => sources,
         };
         self.read_old_secrets(sources, reading)?;
@@ -260,7 +273,9 @@ impl Spec {
         kit.needs.extend(self.mixins);
         kit.requires.extend(self.requires.agent);
         reading.lifecycle(self.setup)?;
-        self.ports.into_iter().chain(network.published_ports).for_each(|port| reading.port(port));
+        for port in self.ports.into_iter().chain(network.published_ports) {
+            reading.port(port);
+        }
         for (volumes, kind) in [(self.volumes, ""), (self.tmpfs, "tmpfs")] {
             let named = |path| Volume { path, ..Volume::default() };
             let volumes = match volumes {

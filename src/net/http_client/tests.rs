@@ -152,3 +152,35 @@ fn the_hosts_proxy_is_asked_for_an_overrides_address() {
     assert_eq!(get(&client, &"http://a.test/".parse().unwrap()).unwrap(), "ok");
     assert!(proxy.heads()[0].starts_with("connect 192.0.2.1:81 ") && proxy.heads()[1].contains("host: a.test"));
 }
+
+#[test]
+fn a_tls_server_must_have_a_trusted_certificate_for_the_name() {
+    let rcgen::CertifiedKey { cert, signing_key } = rcgen::generate_simple_self_signed(["a.test".into()]).unwrap();
+    let config = rustls::ServerConfig::builder_with_provider(crate::ca_certs::provider())
+        .with_safe_default_protocol_versions()
+        .unwrap()
+        .with_no_client_auth()
+        .with_single_cert(vec![cert.der().clone()], signing_key.serialize_der().try_into().unwrap())
+        .unwrap();
+    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+    let address = listener.local_addr().unwrap();
+    std::thread::spawn(move || {
+        for socket in listener.incoming().take(3) {
+            let session = rustls::ServerConnection::new(Arc::new(config.clone())).unwrap();
+            let mut stream = rustls::StreamOwned::new(session, socket.unwrap());
+            if BufReader::new(&mut stream).lines().map_while(Result::ok).any(|line| line.is_empty()) {
+                write!(stream, "HTTP/1.1 {OK}").unwrap();
+            }
+        }
+    });
+    let fetch = |roots: &[CertificateDer<'static>], name: &str| {
+        let routing = overriding(&format!("{name}={address}"));
+        let client = HttpClient::with_proxies(roots, Some(routing), Matcher::builder().build());
+        get(&client, &format!("https://{name}/").parse().unwrap())
+    };
+    let trusted = [cert.der().clone()];
+    assert_eq!(fetch(&trusted, "a.test").unwrap(), "ok");
+    for refused in [fetch(&trusted, "b.test"), fetch(&[], "a.test")] {
+        assert!(refused.unwrap_err().to_string().contains("certificate"));
+    }
+}

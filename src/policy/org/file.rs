@@ -11,10 +11,12 @@ use sbx_base::error::{Hinted, hinted};
 
 /// Why someone other than root may have changed what has this owner and mode.
 fn weakness(owner: u32, mode: u32) -> Option<&'static str> {
-    match () {
-        () if owner != 0 => Some("does not belong to root"),
-        () if mode & 0o022 != 0 => Some("can be written by others than root"),
-        () => None,
+    if owner != 0 {
+        Some("does not belong to root")
+    } else if mode & 0o022 != 0 {
+        Some("can be written by others than root")
+    } else {
+        None
     }
 }
 
@@ -32,7 +34,7 @@ fn check_owners(path: &Path) -> Result<()> {
 }
 
 impl OrgPolicy {
-    /// No flag or variable moves it.
+    /// No flag or environment variable moves it.
     pub const PATH: &str = "/etc/sbx/policy.cedar";
 
     pub fn of_this_host() -> Result<Self> {
@@ -72,7 +74,7 @@ mod tests {
     }
 
     #[test]
-    fn no_folder_is_no_ceiling_but_a_folder_that_others_can_write_stops_all() {
+    fn no_folder_is_no_policy_but_a_folder_that_others_can_write_stops_all() {
         let folder = tempfile::tempdir().unwrap();
         assert!(OrgPolicy::load(&folder.path().join("sbx/policy.cedar")).unwrap().rules().is_empty());
         std::fs::set_permissions(folder.path(), std::os::unix::fs::PermissionsExt::from_mode(0o777)).unwrap();

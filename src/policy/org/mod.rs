@@ -121,7 +121,7 @@ impl OrgPolicy {
         self.0.iter().flat_map(|parsed| parsed.policies.policies()).map(describe).collect()
     }
 
-    /// The question is only made if there is someone to ask. A rule that cannot be worked out refuses.
+    /// The request is only made if there is a policy. A rule that cannot be evaluated denies.
     pub fn permits(&self, request: impl FnOnce() -> OrgRequest) -> Result<(), OrgDenial> {
         let Some(Parsed { policies, user }) = self.0.as_deref() else { return Ok(()) };
         let OrgRequest { action, kind, attributes, words } = request();
@@ -133,7 +133,9 @@ impl OrgPolicy {
             let cedar_request =
                 Request::new(user.parse()?, action.parse()?, resource.parse()?, Context::empty(), None)?;
             let response = Authorizer::new().is_authorized(&cedar_request, policies, &entities);
-            response.diagnostics().errors().next().map_or(Ok(()), |error| Err(anyhow!("{error}")))?;
+            if let Some(error) = response.diagnostics().errors().next() {
+                return Err(anyhow!("{error}"));
+            }
             anyhow::Ok(response)
         };
         let response = evaluate()

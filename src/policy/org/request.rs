@@ -1,4 +1,4 @@
-//! What can be asked of an organisation's policy, in the terms of its schema.
+//! Authorization requests to an organisation's policy, in the terms of its schema.
 
 use std::net::SocketAddr;
 

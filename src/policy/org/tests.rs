@@ -88,7 +88,7 @@ fn no_rule_of_the_users_gets_past_it() {
 }
 
 #[test]
-fn a_mistake_is_named_with_its_line_and_what_cannot_be_worked_out_refuses() {
+fn a_mistake_is_named_with_its_line() {
     let all = "permit (principal, action, resource);\r\n";
     for (rule, said) in [
         ("forbid (principal, action resource);".into(), "file, line 2"),
@@ -100,7 +100,16 @@ fn a_mistake_is_named_with_its_line_and_what_cannot_be_worked_out_refuses() {
         let error = sbx_base::error::with_hint(&OrgPolicy::parse(&format!("{all}{rule}"), "file").unwrap_err());
         assert!(error.contains(said), "{error}");
     }
+}
+
+#[test]
+fn a_rule_that_cannot_be_evaluated_denies() {
+    let all = "permit (principal, action, resource);";
     let overflow = format!("{all} forbid (principal, action, resource) when {{ {} + 1 < principal.uid }};", i64::MAX);
     assert!(decision(&overflow, OrgRequest::image("a")).contains("cannot be worked out"));
+}
+
+#[test]
+fn an_empty_policy_denies() {
     assert!(decision("", OrgRequest::image("a")).contains("no rule"));
 }
