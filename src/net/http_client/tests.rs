@@ -111,7 +111,8 @@ fn an_override_is_dialled_under_the_name() {
 #[test]
 fn nothing_is_dialled_that_the_check_refuses() {
     let server = Server::start(&[OK]);
-    let stages: [(&str, fn(Stage) -> bool); 4] = [
+    type IsRefused = fn(Stage) -> bool;
+    let stages: [(&str, IsRefused); 4] = [
         ("localhost", |stage| stage == Stage::Named),
         ("localhost", |stage| matches!(stage, Stage::Resolved(_))),
         ("127.0.0.1", |stage| matches!(stage, Stage::Resolved(_))),
