@@ -12,9 +12,9 @@ fn main() -> std::process::ExitCode {
     // A child that was started through /proc/self/exe would be listed as "exe".
     let _ = rustix::thread::set_name(c"sbx");
     match Role::of_this_process() {
-        Some(role @ Role::FileServer) => confine::enter(role, sbx_workspace::serve),
-        Some(role @ Role::Monitor) => confine::enter(role, sbx_vmm::kvm::run),
-        Some(role @ Role::Qemu) => confine::enter(role, sbx_vmm::qemu::run),
+        Some(role @ Role::FileServer) => confine::enter(role, sbx_cli::init_confined, sbx_workspace::serve),
+        Some(role @ Role::Monitor) => confine::enter(role, sbx_cli::init_confined, sbx_vmm::kvm::run),
+        Some(role @ Role::Qemu) => confine::enter(role, sbx_cli::init_confined, sbx_vmm::qemu::run),
         None => sbx_cli::main(),
     }
 }

@@ -24,8 +24,8 @@ use tokio::signal::unix::{SignalKind, signal};
 
 /// Runs `work` until it ends, or until this process is told to.
 fn until_stopped(work: impl Future<Output = Result<()>>) -> Result<()> {
-    let runtime = tokio::runtime::Builder::new_multi_thread().enable_all().build()?;
-    let result = runtime.block_on(async {
+    sbx_base::runtime::use_all_cpus();
+    sbx_base::runtime::block_on(async {
         let [terminate, interrupt] = [SignalKind::terminate(), SignalKind::interrupt()].map(signal);
         let (mut terminate, mut interrupt) = (terminate?, interrupt?);
         tokio::select! {
@@ -33,10 +33,7 @@ fn until_stopped(work: impl Future<Output = Result<()>>) -> Result<()> {
             _ = terminate.recv() => Ok(()),
             _ = interrupt.recv() => Ok(()),
         }
-    });
-    // An image may be half built, and standard input may never end.
-    runtime.shutdown_background();
-    result
+    })
 }
 
 /// The sandboxes stay when it returns.

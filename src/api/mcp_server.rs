@@ -10,8 +10,13 @@ use rmcp::service::RequestContext;
 use rmcp::{ErrorData, RoleServer, ServerHandler, ServiceExt, schemars};
 use sbx_base::progress::Progress;
 use sbx_protocol::Exec;
+use sbx_sandbox::client;
 use sbx_sandbox::client::exec_stream::Finished;
-use sbx_sandbox::create::api_scope::{ApiScope, CreateRequest, GrantedScope};
+use sbx_sandbox::create;
+use sbx_sandbox::create::GrantedScope;
+use sbx_sandbox::create::api_scope::{ApiScope, CreateRequest};
+use sbx_sandbox::driver;
+use sbx_sandbox::removal;
 use sbx_sandbox::{Name, Purpose, RunningSandbox, Sandbox, Unreachable};
 use serde::Deserialize;
 use std::sync::{Arc, Mutex};
@@ -58,16 +63,16 @@ struct Handler(Arc<McpSession>);
 
 impl McpSession {
     fn running(&self) -> Result<Sandbox> {
-        let environment = self.offer.environment(&self.progress)?;
+        let ctx = self.offer.context(&self.progress)?;
         let mut made = sbx_base::sync::lock(&self.made);
         if let Some(RunningSandbox { sandbox, .. }) = made.as_ref().filter(|made| made.sandbox.folder.exists()) {
-            return environment.start_for(sandbox, true).map(|()| sandbox.clone());
+            return driver::start_for(&ctx, sandbox, true).map(|()| sandbox.clone());
         }
-        let portion =
+        let granted =
             GrantedScope { shares: self.offer.shares.clone(), secrets: self.offer.secrets.clone(), lease: None };
         let name = Name::derive("mcp", &sbx_base::random::hex::<6>()?);
-        let wishes = self.offer.wishes(CreateRequest { portion, ..CreateRequest::default() }, name)?;
-        Ok(made.insert(environment.obtain(wishes, Purpose::RunUnattended)?).sandbox.clone())
+        let wishes = self.offer.wishes(CreateRequest { granted, ..CreateRequest::default() }, name)?;
+        Ok(made.insert(create::find_or_create(&ctx, wishes, Purpose::RunUnattended)?).sandbox.clone())
     }
 
     async fn run(self: Arc<Self>, arguments: serde_json::Value) -> Result<Finished> {
@@ -88,7 +93,7 @@ impl McpSession {
         let process = loop {
             let bench = self.clone();
             let sandbox = tokio::task::spawn_blocking(move || bench.running()).await??;
-            match sandbox.spawn(exec.clone(), Some(timeout)).await {
+            match client::spawn(&sandbox, exec.clone(), Some(timeout)).await {
                 Err(error) if error.is::<Unreachable>() && restarts < Unreachable::MAX_RESTARTS => restarts += 1,
                 spawned => break spawned?,
             }
@@ -100,7 +105,7 @@ impl McpSession {
         // One that is still being made is left to its supervisor.
         let Some(made) = self.made.try_lock().ok().and_then(|mut made| made.take()) else { return Ok(()) };
         let owner = made.owner.as_ref().context("the sandbox is not this process's own")?;
-        self.offer.environment(&self.progress)?.remove_or_keep(&made.sandbox, owner)?.map_or(Ok(()), Err)
+        removal::remove_or_keep(&self.offer.context(&self.progress)?, &made.sandbox, owner)?.map_or(Ok(()), Err)
     }
 }
 

@@ -10,7 +10,10 @@ use sbx_base::time::HumanDuration;
 use sbx_net::Host;
 use sbx_sandbox::client::exec_stream::Input;
 use sbx_sandbox::create::api_scope::ApiScope;
-use sbx_sandbox::{Environment, Lease, Name, Sandbox, Store};
+use sbx_sandbox::driver;
+use sbx_sandbox::model::lease;
+use sbx_sandbox::removal;
+use sbx_sandbox::{Context, Lease, Name, Sandbox, Store};
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Duration;
@@ -52,8 +55,8 @@ pub struct Place {
 impl Server {
     pub fn new(settings: Settings, progress: Arc<dyn Progress + Send>) -> anyhow::Result<Self> {
         Ok(Self {
+            store: Store::new(&sbx_base::home::Home::locate(&settings.offer.env)?),
             settings,
-            store: Store::new(&sbx_base::home::Home::locate()?),
             progress: Unattended::new(progress),
             coming: Mutex::default(),
             inputs: Mutex::default(),
@@ -63,12 +66,12 @@ impl Server {
 
     /// Before any request, for the sandboxes of an earlier server. One that cannot be brought in line is paused.
     pub fn take_over(&self) -> anyhow::Result<()> {
-        let (offer, environment) = (&self.settings.offer, self.settings.offer.environment(&self.progress)?);
+        let (offer, ctx) = (&self.settings.offer, self.settings.offer.context(&self.progress)?);
         for sandbox in self.store.list()?.iter().filter(|sandbox| self.is_ours(sandbox)) {
-            let imposed = offer.impose_on(&environment, sandbox);
+            let imposed = offer.impose_on(&ctx, sandbox);
             if let Err(error) = imposed.and_then(|()| offer.covers(&sandbox.spec()?)) {
                 self.progress.notice(&format!("pausing {}: {}", sandbox.name, sbx_base::error::causes(&error)));
-                let _ = sandbox.pause();
+                let _ = driver::pause(&sandbox);
             }
         }
         Ok(())
@@ -80,7 +83,7 @@ impl Server {
     }
 
     fn is_ours(&self, sandbox: &Sandbox) -> bool {
-        let lease = sandbox.lease().ok().flatten();
+        let lease = lease::load(&sandbox).ok().flatten();
         lease.is_some_and(|lease| lease.server == self.settings.name && !lease.expires.has_passed())
     }
 
@@ -117,21 +120,20 @@ impl Server {
     /// Does what the command line would, on a thread that may wait. It is finished even if the caller leaves.
     pub async fn work<T: Send + 'static>(
         self: &Arc<Self>,
-        work: impl FnOnce(&Self, &Environment<'_>) -> Answer<T> + Send + 'static,
+        work: impl FnOnce(&Self, &Context<'_>) -> Answer<T> + Send + 'static,
     ) -> Answer<T> {
         let server = self.clone();
-        tokio::task::spawn_blocking(move || work(&server, &server.settings.offer.environment(&server.progress)?))
-            .await?
+        tokio::task::spawn_blocking(move || work(&server, &server.settings.offer.context(&server.progress)?)).await?
     }
 
     /// The same, for a sandbox that may go meanwhile.
     pub async fn work_on<T: Send + 'static>(
         self: &Arc<Self>,
         sandbox: &Sandbox,
-        work: impl FnOnce(&Self, &Environment<'_>, &Sandbox) -> Answer<T> + Send + 'static,
+        work: impl FnOnce(&Self, &Context<'_>, &Sandbox) -> Answer<T> + Send + 'static,
     ) -> Answer<T> {
         let own = sandbox.clone();
-        let done = self.work(move |server, environment| work(server, environment, &own)).await;
+        let done = self.work(move |server, ctx| work(server, ctx, &own)).await;
         done.map_err(|problem| self.unless_gone(&sandbox.name, problem))
     }
 
@@ -156,7 +158,7 @@ impl Server {
     pub async fn keep_sweeping(self: &Arc<Self>) {
         loop {
             let server = self.clone();
-            let _ = tokio::task::spawn_blocking(move || server.store.sweep()).await;
+            let _ = tokio::task::spawn_blocking(move || removal::sweep(&server.store)).await;
             tokio::time::sleep(SWEEP_INTERVAL).await;
         }
     }
@@ -177,7 +179,7 @@ impl Drop for Place {
         let (server, name) = (self.server.clone(), self.name.clone());
         match server.store.find(&name).filter(|_| !self.is_kept) {
             Some(sandbox) => drop(std::thread::spawn(move || {
-                let _ = server.store.remove(&sandbox);
+                let _ = removal::discard(&server.store, &sandbox);
                 lock(&server.coming).remove(&name);
             })),
             None => drop(lock(&server.coming).remove(&name)),

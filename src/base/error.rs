@@ -2,6 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 use std::fmt::{self, Display};
+use std::io;
 
 #[derive(Debug)]
 struct Hint(String);
@@ -45,6 +46,12 @@ pub struct Report {
     pub hint: Option<String>,
 }
 
+fn is_disk_full(cause: &(dyn std::error::Error + 'static)) -> bool {
+    let of_errno = cause.downcast_ref::<rustix::io::Errno>().map(|errno| errno.kind());
+    let kind = cause.downcast_ref::<io::Error>().map(io::Error::kind).or(of_errno);
+    matches!(kind, Some(io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded))
+}
+
 impl From<&anyhow::Error> for Report {
     fn from(error: &anyhow::Error) -> Self {
         let hint = error.downcast_ref::<Hint>();
@@ -53,8 +60,8 @@ impl From<&anyhow::Error> for Report {
         causes.retain(|cause| Some(cause) != hint_text.as_ref());
         causes.dedup();
         let message = causes.join(": ");
-        // A full disk can surface anywhere, even on a guest's console, and outranks other advice.
-        let hint = if message.contains("No space left on device") || message.contains("quota exceeded") {
+        // A full disk can surface anywhere, and outranks other advice.
+        let hint = if error.chain().any(is_disk_full) {
             Some("free some disk space, or point SBX_HOME and SBX_CACHE_DIR at a larger disk".into())
         } else {
             hint.map(|hint| hint.0.clone())

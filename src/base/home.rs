@@ -1,5 +1,6 @@
 //! Where sbx keeps things on the host.
 
+use crate::env::Env;
 use crate::error::{Hinted, hinted};
 use anyhow::{Context, Result};
 use serde::{Deserialize, Serialize};
@@ -19,12 +20,12 @@ pub struct Home {
 }
 
 impl Home {
-    pub fn locate() -> Result<Self> {
+    pub fn locate(env: &Env) -> Result<Self> {
         Ok(Self {
-            config: choose("SBX_HOME", dirs::config_dir())?,
-            state: choose("SBX_HOME", dirs::state_dir().or_else(dirs::data_dir))?,
-            cache: choose("SBX_CACHE_DIR", dirs::cache_dir())?,
-            may_use_keychain: std::env::var_os("SBX_HOME").is_none_or(|value| value.is_empty()),
+            config: choose(env, "SBX_HOME", env.config_dir.as_deref())?,
+            state: choose(env, "SBX_HOME", env.state_dir.as_deref())?,
+            cache: choose(env, "SBX_CACHE_DIR", env.cache_dir.as_deref())?,
+            may_use_keychain: env.non_empty("SBX_HOME").is_none(),
         })
     }
 
@@ -43,8 +44,8 @@ impl Home {
     }
 }
 
-fn choose(variable: &str, standard: Option<PathBuf>) -> Result<PathBuf> {
-    let path = match (std::env::var_os(variable).filter(|value| !value.is_empty()), standard) {
+fn choose(env: &Env, variable: &str, standard: Option<&Path>) -> Result<PathBuf> {
+    let path = match (env.non_empty(variable), standard) {
         (Some(path), _) => std::path::absolute(path)?,
         (None, Some(standard)) => standard.join("sbx"),
         (None, None) => return Err(hinted("cannot find your home folder", format!("set HOME or {variable}"))),

@@ -2,12 +2,14 @@
 
 pub mod decompress;
 pub mod disk_reserve;
+pub mod env;
 pub mod error;
 pub mod hash;
 pub mod home;
 pub mod path_patterns;
 pub mod progress;
 pub mod random;
+pub mod runtime;
 pub mod size;
 pub mod sync;
 pub mod text;

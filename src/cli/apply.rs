@@ -5,6 +5,8 @@ use sbx_audit::{Decision, Event, Kind};
 use sbx_base::error::hinted;
 use sbx_base::progress::Progress;
 use sbx_base::text::some_of;
+use sbx_sandbox::model::changes;
+use sbx_sandbox::shares;
 use sbx_sandbox::{Name, Sandbox, Spec};
 use sbx_workspace::changes::{Applied, Change, Changes, Conflict, Shown, is_chosen};
 use std::path::PathBuf;
@@ -45,7 +47,7 @@ fn question(spec: &Spec, changes: &Changes, change: &Change, row: &Row, shown: O
 
 /// As an agent ends. Until its commits are applied, the user's git shows them as uncommitted changes.
 pub fn offer(ui: &Ui, sandbox: &Sandbox) -> Result<()> {
-    let changes = sandbox.changes()?;
+    let changes = changes::open(&sandbox)?;
     let has_commits = changes.held_in_order().iter().any(|change| changes.is_of_commits(change));
     drop(changes);
     if has_commits && ui.confirm("The agent's commits wait for a held file. Review that now?") == Some(true) {
@@ -61,9 +63,11 @@ pub fn run(ui: &Ui, args: Args) -> Result<u8> {
 }
 
 fn apply(ui: &Ui, sandbox: &Sandbox, args: &Args) -> Result<u8> {
-    let (name, spec, mut changes) = (&args.name, sandbox.spec()?, sandbox.changes_to_edit(ui)?);
+    let (name, spec, mut changes) = (&args.name, sandbox.spec()?, shares::changes_to_edit(&sandbox, ui)?);
     let mut held = changes.held_in_order();
-    let paths = spec.locate(&args.paths, |path| held.iter().any(|change| change.path.starts_with(path)));
+    let paths = spec.locate(crate::env().current_dir.as_deref(), &args.paths, |path| {
+        held.iter().any(|change| change.path.starts_with(path))
+    });
     let paths = paths
         .map_err(|path| hinted(format!("nothing is held at {}", path.display()), format!("sbx diff {name} --stat")))?;
     let commits =

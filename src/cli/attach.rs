@@ -2,8 +2,11 @@ use crate::parse;
 use crate::terminal::{self, Input};
 use anyhow::Result;
 use sbx_base::error::hinted;
+use sbx_sandbox::client;
+use sbx_sandbox::driver;
+use sbx_sandbox::model::jobs;
 use sbx_sandbox::model::jobs::Job;
-use sbx_sandbox::{Command, Environment, Name, Sandbox};
+use sbx_sandbox::{Command, Context, Name, Sandbox};
 
 /// Join an agent or a command that runs detached, or whose terminal was closed
 #[derive(clap::Args)]
@@ -15,19 +18,18 @@ pub struct Args {
 
 /// The newest agent that is on a terminal which nobody is looking at.
 pub fn unattended(sandbox: &Sandbox) -> Result<Option<Job>> {
-    let mut jobs = sandbox.jobs()?;
+    let mut jobs = jobs::list(&sandbox)?;
     jobs.retain(|job| job.status.is_none() && job.has_terminal && job.manner.is_agent);
-    let watched = jobs.first().and_then(|_| sandbox.status()).map(|status| status.watched).unwrap_or_default();
+    let watched = jobs.first().and_then(|_| client::status(&sandbox)).map(|status| status.watched).unwrap_or_default();
     Ok(jobs.into_iter().rfind(|job| !watched.contains(&job.number)))
 }
 
-pub fn run(environment: &Environment<'_>, args: Args) -> Result<u8> {
-    let (sandbox, name) = (environment.store.get(&args.name)?, &args.name);
-    if sandbox.state() != "stopped" {
-        environment.start(&sandbox)?;
+pub fn run(ctx: &Context<'_>, args: Args) -> Result<u8> {
+    let (sandbox, name) = (ctx.store.get(&args.name)?, &args.name);
+    if !sandbox.is_stopped() {
+        driver::start(&ctx, &sandbox)?;
     }
-    let running = sandbox
-        .jobs()?
+    let running = jobs::list(&sandbox)?
         .into_iter()
         .filter(|job| job.status.is_none())
         .max_by_key(|job| (job.manner.is_agent, job.number));
@@ -39,7 +41,7 @@ pub fn run(environment: &Environment<'_>, args: Args) -> Result<u8> {
     };
     let job = unattended(&sandbox)?.or(running).ok_or_else(nothing)?;
     terminal::attach(
-        environment,
+        ctx,
         &sandbox,
         Command::Running(job.number),
         if job.has_terminal { Input::Terminal } else { Input::None },

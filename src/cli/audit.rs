@@ -1,3 +1,4 @@
+use sbx_sandbox::client;
 use std::io::{BufWriter, Write};
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::PathBuf;
@@ -88,11 +89,11 @@ fn moment(text: &str) -> Result<Timestamp, &'static str> {
 /// Fails for a name that never had a log, and has running sandboxes bring theirs up to date.
 pub fn prepare(store: &Store, name: Option<&Name>) -> Result<()> {
     let Some(name) = name else {
-        store.announce_change();
+        client::announce_change(&store);
         return Ok(());
     };
     let known = store.audit.names();
-    if store.find(name).map(|sandbox| sandbox.status()).is_none() && !known.contains(&name.to_string()) {
+    if store.find(name).map(|sandbox| client::status(&sandbox)).is_none() && !known.contains(&name.to_string()) {
         let meant = sbx_base::text::near_miss(name.as_str(), known.iter().map(String::as_str));
         return Err(hinted(
             format!("there is no sandbox named {name}, and no log of one"),

@@ -1,6 +1,7 @@
 use anyhow::Result;
 use sbx_base::error::hinted;
-use sbx_sandbox::{Environment, Name};
+use sbx_sandbox::transfer;
+use sbx_sandbox::{Context, Name};
 
 /// Copy files into a sandbox or out of it. Links are copied as links. What comes out is guarded, and can be undone
 #[derive(clap::Args)]
@@ -16,12 +17,10 @@ fn in_sandbox(text: &str) -> Option<(Name, &str)> {
     text.split_once(':').and_then(|(name, path)| Some((name.parse().ok()?, path)))
 }
 
-pub fn run(environment: &Environment<'_>, args: Args) -> Result<u8> {
+pub fn run(ctx: &Context<'_>, args: Args) -> Result<u8> {
     match (in_sandbox(&args.source), in_sandbox(&args.destination)) {
-        (Some((name, path)), None) => {
-            environment.copy_out(&environment.store.get(&name)?, path, args.destination.as_ref())
-        }
-        (None, Some((name, path))) => environment.copy_in(&environment.store.get(&name)?, args.source.as_ref(), path),
+        (Some((name, path)), None) => transfer::copy_out(&ctx, &ctx.store.get(&name)?, path, args.destination.as_ref()),
+        (None, Some((name, path))) => transfer::copy_in(&ctx, &ctx.store.get(&name)?, args.source.as_ref(), path),
         _ => Err(hinted("exactly one side must be in a sandbox", "sbx cp NAME:PATH HOST_PATH, or the other way round")),
     }
     .map(|()| 0)

@@ -12,8 +12,8 @@ use sbx_packages::{PackageGlob, PackageRules};
 use sbx_policy::{Push, Target};
 use sbx_sandbox::model::env_vars;
 use sbx_sandbox::{
-    CreateOptions, Environment, GuardOptions, KitOptions, Limits, Name, Purpose, RunningSandbox, check_disk_size,
-    wished_rules,
+    Context, CreateOptions, GuardOptions, KitOptions, Limits, Name, Purpose, RunningSandbox, check_disk_size,
+    network_rules,
 };
 use sbx_vmm::Choice;
 use std::path::{Path, PathBuf};
@@ -194,14 +194,12 @@ impl TypedValueParser for Agents {
 }
 
 impl Args {
-    pub fn obtain(self, environment: &Environment<'_>, purpose: Purpose, is_detached: bool) -> Result<RunningSandbox> {
-        let agent = match (self.agent, &self.name) {
-            (None, Some(name)) if self.from.is_none() => environment.store.get(name)?.spec()?.agent,
-            (agent, _) => agent.unwrap_or_default(),
-        };
-        environment.backend.set(self.backend.or(environment.backend.get()));
-        environment.is_cold.set(self.cold);
-        let mut rules = wished_rules(
+    pub fn with_boot_flags<'a>(&self, ctx: Context<'a>) -> Context<'a> {
+        ctx.with_boot_flags(self.backend, self.cold)
+    }
+
+    pub fn find_or_create(self, ctx: &Context<'_>, purpose: Purpose, is_detached: bool) -> Result<RunningSandbox> {
+        let mut rules = network_rules(
             self.policy.as_deref(),
             Path::new(""),
             &self.allow_network,
@@ -215,13 +213,13 @@ impl Args {
             ..self.packages.rules()
         });
         let wishes = CreateOptions {
-            agent,
+            agent: self.agent,
             kits: KitOptions { agent: None, mixins: self.kit, args: self.kit_arg, image: self.image, yes: self.yes },
             mcp: self.mcp,
             paths: self.paths,
             name: self.name,
             ephemeral: self.rm,
-            env: env_vars::collect(&self.env_file, &self.env)?,
+            env: env_vars::collect(crate::env(), &self.env_file, &self.env)?,
             cpus: self.cpus,
             memory: self.memory,
             disk: self.disk.map(check_disk_size).transpose()?,
@@ -252,12 +250,13 @@ impl Args {
                 share: self.share,
                 undo_limit: self.undo_limit,
             },
-            portion: None,
+            granted: None,
         };
-        environment.obtain(wishes, purpose)
+        sbx_sandbox::create::find_or_create(ctx, wishes, purpose)
     }
 }
 
-pub fn run(ui: &Ui, environment: &Environment<'_>, args: Args) -> Result<u8> {
-    ui.line(args.obtain(environment, Purpose::Create, false)?.sandbox.name).map(|()| 0)
+pub fn run(ui: &Ui, ctx: Context<'_>, args: Args) -> Result<u8> {
+    let ctx = &args.with_boot_flags(ctx);
+    ui.line(args.find_or_create(ctx, Purpose::Create, false)?.sandbox.name).map(|()| 0)
 }

@@ -2,7 +2,8 @@ use crate::Ui;
 use anyhow::Result;
 use sbx_base::progress::Progress;
 use sbx_base::size::Size;
-use sbx_sandbox::{Environment, Item};
+use sbx_sandbox::diagnostics;
+use sbx_sandbox::{Context, Item};
 
 /// Show what takes room on this computer's disk
 #[derive(clap::Args)]
@@ -12,8 +13,8 @@ pub struct Args {
     json: bool,
 }
 
-pub fn run(ui: &Ui, environment: &Environment<'_>, args: Args) -> Result<u8> {
-    let items = environment.space()?;
+pub fn run(ui: &Ui, ctx: &Context<'_>, args: Args) -> Result<u8> {
+    let items = diagnostics::disk_usage(&ctx)?;
     if args.json {
         return ui.json(&items).map(|()| 0);
     }

@@ -2,7 +2,10 @@ use crate::{Ui, parse, patch};
 use anyhow::Result;
 use sbx_base::progress::Progress;
 use sbx_base::text::count;
-use sbx_sandbox::{Environment, Name, Sandbox, Spec};
+use sbx_sandbox::git;
+use sbx_sandbox::model::changes;
+use sbx_sandbox::transfer;
+use sbx_sandbox::{Context, Name, Sandbox, Spec};
 use sbx_secret_scan::detectors;
 use sbx_workspace::changes::{Change, ChangeKind, Changes, Runs, Shortage};
 use sbx_workspace::guard::Rules;
@@ -110,13 +113,13 @@ impl Row {
 
 /// What differs in the guest's clone from the commit that it began with. The guest is the only witness to that.
 pub fn clone_rows(sandbox: &Sandbox, spec: &Spec) -> Result<Vec<Row>> {
-    let listing = sandbox.clone_changes(spec, &["--name-status", "-z"])?;
+    let listing = git::clone_changes(&sandbox, spec, &["--name-status", "-z"])?;
     let (fields, rules) =
         (Vec::from_iter(listing.split(|byte| *byte == 0).map(String::from_utf8_lossy)), Rules::of(spec.guard.clone()));
     let secrets = if listing.is_empty() {
         Vec::new()
     } else {
-        secrets_in(&sandbox.clone_changes(spec, &["-U0"]).unwrap_or_default())
+        secrets_in(&git::clone_changes(&sandbox, spec, &["-U0"]).unwrap_or_default())
     };
     let row = |(at, [status, path]): (usize, &[std::borrow::Cow<'_, str>; 2])| {
         let secret = secrets.get(at) == Some(&true);
@@ -165,8 +168,8 @@ pub fn warn_if_full(ui: &Ui, changes: &Changes, name: &Name) {
     }
 }
 
-pub fn run(ui: &Ui, environment: &Environment<'_>, args: Args) -> Result<u8> {
-    let sandbox = environment.store.get_or_removed(&args.name)?;
+pub fn run(ui: &Ui, ctx: &Context<'_>, args: Args) -> Result<u8> {
+    let sandbox = ctx.store.get_or_removed(&args.name)?;
     crate::check_history_folders(ui, &sandbox)?;
     let (spec, is_brief, mut rows) = (sandbox.spec()?, args.stat || args.json, Vec::new());
     if spec.clone.is_some() && sandbox.is_removed() {
@@ -175,13 +178,13 @@ pub fn run(ui: &Ui, environment: &Environment<'_>, args: Args) -> Result<u8> {
             sandbox.name
         ));
     } else if spec.clone.is_some() {
-        environment.while_running(&sandbox, || {
+        transfer::while_running(&ctx, &sandbox, || {
             rows = clone_rows(&sandbox, &spec)?;
-            let patch = if is_brief { Vec::new() } else { sandbox.clone_changes(&spec, &[])? };
+            let patch = if is_brief { Vec::new() } else { git::clone_changes(&sandbox, &spec, &[])? };
             String::from_utf8_lossy(&patch).lines().try_for_each(|line| ui.line(line))
         })?;
     }
-    let changes = sandbox.changes()?;
+    let changes = changes::open(&sandbox)?;
     let latest = if args.all || args.run.is_some() { None } else { changes.last_run_with_changes(u64::MAX, &[]) };
     let runs = match args.run.or(latest) {
         Some(run) => Runs::One(crate::undo::known_run(&changes, &args.name, run)?),

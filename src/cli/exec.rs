@@ -2,9 +2,10 @@ use crate::parse;
 use crate::terminal::{self, Input};
 use anyhow::Result;
 use sbx_protocol::Exec;
+use sbx_sandbox::driver;
 use sbx_sandbox::model::env_vars;
 use sbx_sandbox::model::jobs::JobOptions;
-use sbx_sandbox::{Command, Environment, Name};
+use sbx_sandbox::{Command, Context, Name};
 use std::io::{IsTerminal, stderr, stdin, stdout};
 use std::path::PathBuf;
 
@@ -40,11 +41,11 @@ pub struct Args {
     command: Vec<String>,
 }
 
-pub fn run(environment: &Environment<'_>, args: Args) -> Result<u8> {
-    let sandbox = environment.store.get(&args.name)?;
-    let mut variables = sbx_sandbox::exported_tokens(&sandbox.spec()?)?;
-    variables.extend(env_vars::collect(&args.env_file, &args.env)?);
-    environment.start(&sandbox)?;
+pub fn run(ctx: &Context<'_>, args: Args) -> Result<u8> {
+    let sandbox = ctx.store.get(&args.name)?;
+    let mut variables = sbx_sandbox::exported_tokens(crate::env(), &sandbox.spec()?)?;
+    variables.extend(env_vars::collect(crate::env(), &args.env_file, &args.env)?);
+    driver::start(&ctx, &sandbox)?;
     let input = match args {
         Args { detach: true, .. } => Input::None,
         Args { tty, .. } if tty || (stdin().is_terminal() && stdout().is_terminal() && stderr().is_terminal()) => {
@@ -60,5 +61,5 @@ pub fn run(environment: &Environment<'_>, args: Args) -> Result<u8> {
     } else {
         Command::Tied(exec)
     };
-    terminal::attach(environment, &sandbox, command, input)
+    terminal::attach(ctx, &sandbox, command, input)
 }

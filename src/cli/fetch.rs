@@ -1,7 +1,8 @@
 use crate::{Ui, parse};
-use anyhow::{Context, Result};
+use anyhow::{Context as _, Result};
 use sbx_base::progress::Progress;
-use sbx_sandbox::{Environment, Fetch, Name};
+use sbx_sandbox::transfer;
+use sbx_sandbox::{Context, Fetch, Name};
 use std::io::{Read, Write};
 use std::path::PathBuf;
 
@@ -13,8 +14,8 @@ pub struct Args {
     name: Name,
 }
 
-pub fn run(ui: &Ui, environment: &Environment<'_>, args: Args) -> Result<u8> {
-    let moved = environment.fetch(&environment.store.get(&args.name)?, Fetch::Branches)?.moved;
+pub fn run(ui: &Ui, ctx: &Context<'_>, args: Args) -> Result<u8> {
+    let moved = transfer::fetch_commits(&ctx, &ctx.store.get(&args.name)?, Fetch::Branches)?.moved;
     if moved.is_empty() {
         ui.notice("nothing new");
     }
@@ -29,10 +30,10 @@ pub struct ForGit {
 }
 
 /// The objects are checked and stored first. Git is then only told the branches, finds that it has them, and asks for nothing.
-pub fn serve(environment: &Environment<'_>, args: ForGit) -> Result<u8> {
+pub fn serve(ctx: &Context<'_>, args: ForGit) -> Result<u8> {
     let name =
         args.folder.file_name().and_then(|name| name.to_str()).context("that is no sandbox's folder")?.parse()?;
-    let tips = environment.fetch(&environment.store.get(&name)?, Fetch::ForGit)?.tips;
+    let tips = transfer::fetch_commits(&ctx, &ctx.store.get(&name)?, Fetch::ForGit)?.tips;
     let mut output = std::io::stdout().lock();
     for (index, (branch, id)) in tips.iter().enumerate() {
         let abilities = if index == 0 { format!("\0object-format={}", id.kind()) } else { String::new() };

@@ -1,6 +1,7 @@
 use crate::{Ui, parse};
 use anyhow::Result;
-use sbx_sandbox::{Environment, Name};
+use sbx_sandbox::snapshot;
+use sbx_sandbox::{Context, Name};
 
 /// Make a new sandbox with a copy of another's disk and running programs
 #[derive(clap::Args)]
@@ -13,7 +14,7 @@ pub struct Args {
     new: Name,
 }
 
-pub fn run(ui: &Ui, environment: &Environment<'_>, args: Args) -> Result<u8> {
-    environment.fork(&environment.store.get(&args.name)?, &args.new, None)?;
+pub fn run(ui: &Ui, ctx: &Context<'_>, args: Args) -> Result<u8> {
+    snapshot::fork(&ctx, &ctx.store.get(&args.name)?, &args.new, None)?;
     ui.line(args.new).map(|()| 0)
 }

@@ -4,6 +4,8 @@ use sbx_audit::{Event, Kind};
 use sbx_base::error::hinted;
 use sbx_base::progress::Progress;
 use sbx_base::time::Timestamp;
+use sbx_sandbox::model::changes;
+use sbx_sandbox::shares;
 use sbx_sandbox::{Name, Spec};
 use sbx_workspace::changes::{KeptVersion, ReplacedBy};
 use serde::Serialize;
@@ -89,8 +91,9 @@ impl Row {
 
 fn list(ui: &Ui, name: &Name, typed: &[PathBuf], json: bool) -> Result<()> {
     let sandbox = crate::store()?.get_or_removed(name)?;
-    let (spec, changes) = (sandbox.spec()?, sandbox.changes()?);
-    let paths = spec.locate(typed, |path| !changes.versions(&[path.into()]).is_empty());
+    let (spec, changes) = (sandbox.spec()?, changes::open(&sandbox)?);
+    let paths =
+        spec.locate(crate::env().current_dir.as_deref(), typed, |path| !changes.versions(&[path.into()]).is_empty());
     let paths = paths.map_err(|path| {
         hinted(format!("{name} keeps no version of {}", path.display()), format!("sbx history ls {name}"))
     })?;
@@ -107,7 +110,7 @@ fn restore(ui: &Ui, name: &Name, id: &str, to: Option<&Path>) -> Result<()> {
     if to.is_none() {
         crate::check_history_folders(ui, &sandbox)?;
     }
-    let mut changes = if to.is_some() { sandbox.changes()? } else { sandbox.changes_to_edit(ui)? };
+    let mut changes = if to.is_some() { changes::open(&sandbox)? } else { shares::changes_to_edit(&sandbox, ui)? };
     let version = changes.versions(&[]).into_iter().find(|version| version.id.eq_ignore_ascii_case(id.trim()));
     let version =
         version.ok_or_else(|| hinted(format!("{name} keeps no version {id:?}"), format!("sbx history ls {name}")))?;

@@ -5,7 +5,15 @@ use sbx_base::size::Size;
 use sbx_host::confine::Landlock;
 use sbx_kit::Auth;
 use sbx_net::PortMapping;
-use sbx_sandbox::{Environment, Limit, Limits, Name, Pids, Role, Sandbox, Status};
+use sbx_sandbox::client;
+use sbx_sandbox::model::changes;
+use sbx_sandbox::model::crash_record;
+use sbx_sandbox::model::disk;
+use sbx_sandbox::model::folder_ids;
+use sbx_sandbox::model::jobs;
+use sbx_sandbox::model::lease;
+use sbx_sandbox::model::limits;
+use sbx_sandbox::{Context, Limit, Limits, Name, Pids, Role, Sandbox, Status};
 use sbx_workspace::Share;
 use serde::Serialize;
 use std::collections::BTreeMap;
@@ -97,18 +105,16 @@ fn ports<S: serde::Serializer>(ports: &[PortMapping], output: S) -> Result<S::Ok
 
 impl Description {
     /// Without a `status`, it is as the files have it.
-    pub fn of(sandbox: &Sandbox, status: Option<Status>, environment: Option<&Environment<'_>>) -> Result<Self> {
-        let (spec, run, job) = (sandbox.spec()?, sandbox.run(), sandbox.detached_job()?);
+    pub fn of(sandbox: &Sandbox, status: Option<Status>, ctx: Option<&Context<'_>>) -> Result<Self> {
+        let (spec, run, job) = (sandbox.spec()?, sandbox.run(), jobs::newest_detached(&sandbox)?);
         let address = spec.clone.as_ref().and_then(|cloning| cloning.address()).map(ToString::to_string);
         Ok(Self {
             name: sandbox.name.clone(),
             status: sandbox.state(),
-            unclean_stop: sandbox.unclean_stop(),
-            exit_status: job.as_ref().and_then(|job| job.status).filter(|_| !sandbox.is_at_work()),
+            unclean_stop: crash_record::unclean_stop(&sandbox),
+            exit_status: job.as_ref().and_then(|job| job.status).filter(|_| !jobs::has_detached_run(&sandbox)),
             detached: job.map(|job| job.command),
-            approvals_waiting: environment
-                .and_then(|environment| environment.approvals(sandbox).ok())
-                .map_or(0, |all| all.len()),
+            approvals_waiting: ctx.and_then(|ctx| client::approvals(&ctx, sandbox).ok()).map_or(0, |all| all.len()),
             labels: spec.labels.clone(),
             template: spec.template.clone(),
             kits: Vec::from_iter(spec.stack().into_iter().map(|chosen| StackedKit {
@@ -123,11 +129,11 @@ impl Description {
                 .as_ref()
                 .and_then(|_| Some(sandbox.image().manifest().ok()?.image?.digest.to_string())),
             mcp: if spec.untrusted { Some(Vec::new()) } else { spec.mcp.clone() },
-            disk: sandbox.disk_size(),
+            disk: disk::size(&sandbox),
             limits: spec.limits,
-            limits_reached: sandbox.usage()?.reached,
+            limits_reached: limits::usage(&sandbox)?.reached,
             workspaces: address.into_iter().chain(spec.workspaces.iter().map(Share::to_string)).collect(),
-            moved: match sandbox.displaced(&spec) {
+            moved: match folder_ids::displaced(&sandbox, &spec) {
                 Ok(all) => Vec::from_iter(
                     all.iter()
                         .filter(|lost| lost.keeps_from_starting() || lost.role == Role::CloneSource)
@@ -139,7 +145,7 @@ impl Description {
             guard: spec.guard.guard,
             masked: None,
             started_at: run.as_ref().map(|run| run.started.clone()),
-            expires_at: sandbox.lease()?.map(|lease| lease.expires.to_string()),
+            expires_at: lease::load(&sandbox)?.map(|lease| lease.expires.to_string()),
             cpus: spec.cpus,
             memory: spec.memory,
             memory_mib: spec.memory.as_mib(),
@@ -165,9 +171,9 @@ impl Description {
 
 pub fn run(ui: &Ui, args: Args) -> Result<u8> {
     let sandbox = crate::store()?.get(&args.name)?;
-    let mut it = Description::of(&sandbox, sandbox.status(), Environment::load(ui).ok().as_ref())?;
+    let mut it = Description::of(&sandbox, client::status(&sandbox), Context::load(crate::env(), ui).ok().as_ref())?;
     // If its folder has gone, `moved` says so.
-    it.masked = sandbox.hidden_files().ok();
+    it.masked = changes::hidden_files(&sandbox).ok();
     if args.json {
         return ui.json(&it).map(|()| 0);
     }

@@ -1,9 +1,10 @@
 use crate::{Ui, parse};
-use anyhow::{Context, Result};
+use anyhow::{Context as _, Result};
 use sbx_base::error::hinted;
 use sbx_base::progress::Progress;
 use sbx_kit::{Assignment, EXAMPLE, Kit, KitRef, Permissions, Reference};
-use sbx_sandbox::{Environment, check_arguments};
+use sbx_sandbox::create;
+use sbx_sandbox::{Context, check_arguments};
 use std::path::PathBuf;
 
 /// List, write and check kits: the agents and toolchains that a sandbox is made of
@@ -66,9 +67,9 @@ struct Subject {
 }
 
 impl Subject {
-    fn asks(&self, environment: &Environment<'_>) -> Result<Permissions> {
-        let (mut chosen, _) = environment.look_up(&self.kit, false)?;
-        environment.fill_in(&mut chosen, &self.kit_arg)?;
+    fn asks(&self, ctx: &Context<'_>) -> Result<Permissions> {
+        let (mut chosen, _) = create::look_up_kit(&ctx, &self.kit, false)?;
+        create::fill_in_arguments(&ctx, &mut chosen, &self.kit_arg)?;
         check_arguments(std::slice::from_ref(&chosen), &self.kit_arg)?;
         for need in chosen.kit()?.needs {
             if let Reference::BuiltIn(name) = self.kit.of_need(&need)? {
@@ -83,8 +84,8 @@ fn as_json(asks: &Permissions) -> Result<serde_json::Value> {
     Ok(serde_json::from_str(&asks.unfilled(&serde_json::to_string(asks)?))?)
 }
 
-fn ls(ui: &Ui, environment: &Environment<'_>, json: bool) -> Result<()> {
-    let pinned = environment.pins().list()?.into_iter().map(KitRef::of);
+fn ls(ui: &Ui, ctx: &Context<'_>, json: bool) -> Result<()> {
+    let pinned = ctx.pins().list()?.into_iter().map(KitRef::of);
     let all = Kit::names().map(|name| Ok(KitRef::built_in(name))).chain(pinned).map(|chosen| Permissions::of(&chosen?));
     let all = all.collect::<Result<Vec<_>>>()?;
     if json {
@@ -139,14 +140,14 @@ fn inspect(ui: &Ui, asks: &Permissions) -> Result<()> {
     Ok(())
 }
 
-pub fn run(ui: &Ui, environment: &Environment<'_>, args: Args) -> Result<u8> {
+pub fn run(ui: &Ui, ctx: &Context<'_>, args: Args) -> Result<u8> {
     match args.command {
-        Command::Ls { json } => ls(ui, environment, json)?,
+        Command::Ls { json } => ls(ui, ctx, json)?,
         Command::New { folder } => new(ui, folder)?,
-        Command::Inspect(subject) if subject.json => ui.json(&as_json(&subject.asks(environment)?)?)?,
-        Command::Inspect(subject) => inspect(ui, &subject.asks(environment)?)?,
+        Command::Inspect(subject) if subject.json => ui.json(&as_json(&subject.asks(ctx)?)?)?,
+        Command::Inspect(subject) => inspect(ui, &subject.asks(ctx)?)?,
         Command::Validate(subject) => {
-            let Permissions { name, kind, format, warnings, .. } = subject.asks(environment)?;
+            let Permissions { name, kind, format, warnings, .. } = subject.asks(ctx)?;
             if subject.json {
                 return ui.json(&serde_json::json!({"name": name, "valid": true, "warnings": warnings})).map(|()| 0);
             }
@@ -154,13 +155,13 @@ pub fn run(ui: &Ui, environment: &Environment<'_>, args: Args) -> Result<u8> {
             ui.line(format!("{name} is a valid {kind}, in the {format} format"))?
         }
         Command::Update { kit, kit_arg, yes } => {
-            let (mut chosen, fetched) = environment.look_up(&kit, true)?;
+            let (mut chosen, fetched) = create::look_up_kit(&ctx, &kit, true)?;
             let fetched = fetched.ok_or_else(|| hinted(format!("{kit} is built in"), "sbx prepare --update"))?;
-            environment.fill_in(&mut chosen, &kit_arg)?;
-            environment.get_yes(&chosen, &fetched, yes)?;
+            create::fill_in_arguments(&ctx, &mut chosen, &kit_arg)?;
+            create::get_approval(&ctx, &chosen, &fetched, yes)?;
             ui.line(fetched.origin.pin)?
         }
-        Command::Rm { kit } if environment.pins().forget(&kit)? => ui.line(kit)?,
+        Command::Rm { kit } if ctx.pins().forget(&kit)? => ui.line(kit)?,
         Command::Rm { kit } => {
             return Err(hinted(format!("{kit} is not pinned"), "one from the FROM column of `sbx kit ls`"));
         }

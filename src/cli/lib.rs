@@ -9,14 +9,17 @@ mod create;
 mod df;
 mod diff;
 mod doctor;
+mod env;
 mod exec;
 mod fetch;
 mod fork;
 #[cfg(any(test, feature = "fuzz"))]
 pub mod fuzz;
+mod help;
 mod history;
 mod inspect;
 mod kit;
+mod logging;
 mod logs;
 mod ls;
 mod man;
@@ -58,12 +61,19 @@ mod wait;
 pub use terminal::filter::{Filter, Purpose};
 
 use anyhow::Result;
-use clap::{Parser, Subcommand};
+use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
+use sbx_base::env::Env;
 use sbx_base::error::Report;
-use sbx_sandbox::{Environment, Name, Role, Sandbox, supervisor};
+use sbx_sandbox::client;
+use sbx_sandbox::model::folder_ids;
+use sbx_sandbox::model::jobs;
+use sbx_sandbox::{Context, Name, Role, Sandbox, supervisor};
 use std::process::ExitCode;
 use std::str::FromStr;
+use std::sync::OnceLock;
 use ui::Ui;
+
+pub use logging::init_confined;
 
 /// What `run` and `exec` end with when the fault is sbx's and not the command's.
 const OWN_FAILURE: u8 = 125;
@@ -72,6 +82,9 @@ const OWN_FAILURE: u8 = 125;
 #[derive(Parser)]
 #[command(name = "sbx", bin_name = "sbx", version, max_term_width = 110, after_help = "Start with: sbx run claude")]
 struct Cli {
+    /// Log what sbx is doing on stderr. SBX_LOG takes a finer filter
+    #[arg(short, long)]
+    verbose: bool,
     #[command(subcommand)]
     command: Command,
 }
@@ -129,77 +142,105 @@ enum Command {
     Version(version::Args),
 }
 
+static ENV: OnceLock<Env> = OnceLock::new();
+
+fn env() -> &'static Env {
+    ENV.get_or_init(env::read)
+}
+
 pub fn main() -> ExitCode {
-    let first = std::env::args_os().nth(1).unwrap_or_default();
-    if first == supervisor::SUBCOMMAND {
+    let first_word = std::env::args_os().skip(1).find(|word| word != "-v" && word != "--verbose").unwrap_or_default();
+    if first_word == sbx_sandbox::rpc::SUBCOMMAND {
+        logging::init_supervisor(env().var(logging::VARIABLE).as_deref());
         supervisor::main();
         return ExitCode::SUCCESS;
     }
-    let (ui, runs_a_command) = (Ui::new(), first == "run" || first == "exec" || first == "attach");
-    let status = match Cli::try_parse() {
-        Ok(cli) => dispatch(&ui, cli.command).unwrap_or_else(|error| match error.is::<ui::ReaderLeft>() {
-            true => terminal::BROKEN_PIPE,
-            false if let Some(usage) = error.downcast_ref::<clap::Error>() => {
-                let _ = usage.print();
-                usage.exit_code() as u8
-            }
-            false => {
-                ui.error(&error);
-                if runs_a_command { OWN_FAILURE } else { 1 }
-            }
-        }),
-        Err(usage) => {
-            let _ = usage.print();
-            if usage.use_stderr() && runs_a_command { OWN_FAILURE } else { usage.exit_code() as u8 }
+    let runs_a_command = first_word == "run" || first_word == "exec" || first_word == "attach";
+    let parsed = help::lay_out(Cli::command()).try_get_matches().and_then(|matches| Cli::from_arg_matches(&matches));
+    let cli = match parsed {
+        Ok(cli) => cli,
+        Err(usage) if usage.use_stderr() && runs_a_command => {
+            print_usage(&usage);
+            return OWN_FAILURE.into();
+        }
+        Err(usage) => return print_usage(&usage).into(),
+    };
+    let ui = Ui::new();
+    let status = match start_logging(cli.verbose).and_then(|()| dispatch(&ui, cli.command)) {
+        Ok(status) => status,
+        Err(error) if error.is::<ui::ReaderLeft>() => terminal::BROKEN_PIPE,
+        Err(error) if let Some(usage) = error.downcast_ref::<clap::Error>() => print_usage(usage),
+        Err(error) => {
+            ui.error(&error);
+            if runs_a_command { OWN_FAILURE } else { 1 }
         }
     };
     status.into()
 }
 
+/// Returns the exit status that goes with it.
+fn print_usage(usage: &clap::Error) -> u8 {
+    // Its reader may have left.
+    let _ = usage.print();
+    usage.exit_code() as u8
+}
+
+/// `-v` stands for `SBX_LOG=debug`, so a supervisor that this command starts follows it too.
+fn start_logging(is_verbose: bool) -> Result<()> {
+    let env = ENV.get_or_init(|| {
+        let mut env = env::read();
+        if is_verbose && env.non_empty(logging::VARIABLE).is_none() {
+            env.variables.insert(logging::VARIABLE.into(), "debug".into());
+        }
+        env
+    });
+    logging::init_command(env.var(logging::VARIABLE).filter(|filter| !filter.trim().is_empty()).as_deref())
+}
+
 fn dispatch(ui: &Ui, command: Command) -> Result<u8> {
-    let environment = || Environment::load(ui);
+    let ctx = || Context::load(env(), ui);
     match command {
-        Command::Run(args) => run::run(ui, &environment()?, args),
-        Command::Create(args) => create::run(ui, &environment()?, args),
-        Command::Exec(args) => exec::run(&environment()?, args),
-        Command::Attach(args) => attach::run(&environment()?, args),
-        Command::Logs(args) => logs::run(&environment()?, args),
-        Command::Wait(args) => wait::run(ui, &environment()?, args),
+        Command::Run(args) => run::run(ui, ctx()?, args),
+        Command::Create(args) => create::run(ui, ctx()?, args),
+        Command::Exec(args) => exec::run(&ctx()?, args),
+        Command::Attach(args) => attach::run(&ctx()?, args),
+        Command::Logs(args) => logs::run(ui, args),
+        Command::Wait(args) => wait::run(ui, &ctx()?, args),
         Command::Pause(args) => pause::pause(ui, args),
-        Command::Resume(args) => pause::resume(ui, &environment()?, args),
-        Command::Relink(args) => relink::run(ui, &environment()?, args),
-        Command::Fork(args) => fork::run(ui, &environment()?, args),
-        Command::Snapshot(args) => snapshot::run(ui, &environment()?, args),
-        Command::Template(args) => template::run(ui, &environment()?, args),
+        Command::Resume(args) => pause::resume(ui, &ctx()?, args),
+        Command::Relink(args) => relink::run(ui, &ctx()?, args),
+        Command::Fork(args) => fork::run(ui, &ctx()?, args),
+        Command::Snapshot(args) => snapshot::run(ui, &ctx()?, args),
+        Command::Template(args) => template::run(ui, &ctx()?, args),
         Command::Audit(args) => audit::run(ui, args),
         Command::Packages(args) => packages::run(ui, args),
-        Command::Selftest(args) => selftest::run(ui, &environment()?, args),
+        Command::Selftest(args) => selftest::run(ui, &ctx()?, args),
         Command::Tui(args) => tui::run(args),
         Command::Stats(args) => stats::run(ui, args),
-        Command::Df(args) => df::run(ui, &environment()?, args),
-        Command::Prune(args) => prune::run(ui, &environment()?, args),
+        Command::Df(args) => df::run(ui, &ctx()?, args),
+        Command::Prune(args) => prune::run(ui, &ctx()?, args),
         Command::Ls(args) => ls::run(ui, args),
         Command::Inspect(args) => inspect::run(ui, args),
-        Command::Start(args) => start::run(ui, &environment()?, args),
+        Command::Start(args) => start::run(ui, &ctx()?, args),
         Command::Stop(args) => stop::run(ui, args),
         Command::Rm(args) => rm::run(ui, args),
         Command::Trash(args) => trash::run(ui, args),
-        Command::Diff(args) => diff::run(ui, &environment()?, args),
+        Command::Diff(args) => diff::run(ui, &ctx()?, args),
         Command::Apply(args) => apply::run(ui, args),
         Command::Undo(args) => undo::run(ui, args),
         Command::History(args) => history::run(ui, args),
-        Command::Fetch(args) => fetch::run(ui, &environment()?, args),
-        Command::UploadPack(args) => fetch::serve(&environment()?, args),
-        Command::Cp(args) => cp::run(&environment()?, args),
-        Command::Policy(args) => policy::run(ui, &environment()?, args),
-        Command::Secret(args) => secret::run(ui, &environment()?, args),
-        Command::Port(args) => port::run(ui, &environment()?, args),
-        Command::Trust(args) => trust::run(ui, &environment()?, args),
-        Command::Kit(args) => kit::run(ui, &environment()?, args),
-        Command::Mcp(args) => mcp::run(ui, &environment()?, args).map(|()| 0),
+        Command::Fetch(args) => fetch::run(ui, &ctx()?, args),
+        Command::UploadPack(args) => fetch::serve(&ctx()?, args),
+        Command::Cp(args) => cp::run(&ctx()?, args),
+        Command::Policy(args) => policy::run(ui, &ctx()?, args),
+        Command::Secret(args) => secret::run(ui, &ctx()?, args),
+        Command::Port(args) => port::run(ui, &ctx()?, args),
+        Command::Trust(args) => trust::run(ui, &ctx()?, args),
+        Command::Kit(args) => kit::run(ui, &ctx()?, args),
+        Command::Mcp(args) => mcp::run(ui, &ctx()?, args).map(|()| 0),
         Command::Serve(args) => serve::run(ui, *args),
-        Command::Ssh(args) => ssh::run(ui, &environment()?, args),
-        Command::Prepare(args) => prepare::run(ui, &environment()?, args),
+        Command::Ssh(args) => ssh::run(ui, &ctx()?, args),
+        Command::Prepare(args) => prepare::run(ui, &ctx()?, args),
         Command::Doctor(args) => doctor::run(ui, args),
         Command::Completion(args) => completion::run(ui, args),
         Command::Man(args) => man::run(ui, args),
@@ -220,7 +261,7 @@ fn parse<T: FromStr<Err = anyhow::Error>>(text: &str) -> Result<T, String> {
 
 /// Looking and stopping need no settings, so a broken `config.toml` does not get in their way.
 fn store() -> Result<sbx_sandbox::Store> {
-    Ok(sbx_sandbox::Store::new(&sbx_base::home::Home::locate()?))
+    Ok(sbx_sandbox::Store::new(&sbx_base::home::Home::locate(env())?))
 }
 
 /// Records what the user has done. With no `sandbox`, that is for all. A broken log does not keep them from it.
@@ -236,7 +277,7 @@ fn record(ui: &Ui, sandbox: Option<&Name>, events: impl IntoIterator<Item = sbx_
 /// Names each of the sandbox's folders that has left its path.
 fn warn_of_moves(ui: &Ui, sandbox: &Sandbox) {
     // Damaged files must not keep anyone from stopping it.
-    for lost in sandbox.spec().and_then(|spec| sandbox.displaced(&spec)).unwrap_or_default() {
+    for lost in sandbox.spec().and_then(|spec| folder_ids::displaced(&sandbox, &spec)).unwrap_or_default() {
         if lost.role != Role::ReadOnly || lost.keeps_from_starting() {
             sbx_base::progress::Progress::notice(ui, &format!("{lost}; try {}", lost.next_step()));
         }
@@ -247,7 +288,7 @@ fn warn_of_moves(ui: &Ui, sandbox: &Sandbox) {
 fn check_history_folders(ui: &Ui, sandbox: &Sandbox) -> Result<()> {
     let spec = sandbox.spec()?;
     let writable = spec.direct_shares().iter().filter(|share| !share.read_only).count();
-    let mut displaced = sandbox.displaced(&spec)?;
+    let mut displaced = folder_ids::displaced(&sandbox, &spec)?;
     displaced.retain(|lost| lost.role == Role::Writable);
     if let Some(lost) = displaced.first().filter(|_| spec.clone.is_none() && displaced.len() == writable)
         && displaced.iter().all(|lost| lost.moved_to.is_none())
@@ -268,7 +309,7 @@ fn check_history_folders(ui: &Ui, sandbox: &Sandbox) -> Result<()> {
 
 /// Refuses to cut off an attached command, unless that is `forced`.
 fn check_unused(sandbox: &Sandbox, forced: bool, hint: &str) -> Result<()> {
-    if !forced && sandbox.attached().is_some_and(|count| count > 0) {
+    if !forced && client::attached(&sandbox).is_some_and(|count| count > 0) {
         return Err(sbx_base::error::hinted(format!("{} is in use", sandbox.name), hint));
     }
     Ok(())
@@ -276,7 +317,7 @@ fn check_unused(sandbox: &Sandbox, forced: bool, hint: &str) -> Result<()> {
 
 /// The same, and to end a detached run.
 fn check_finished(sandbox: &Sandbox, forced: bool, hint: &str) -> Result<()> {
-    if !forced && sandbox.is_at_work() {
+    if !forced && jobs::has_detached_run(&sandbox) {
         return Err(sbx_base::error::hinted(format!("{} has a detached run that has not ended", sandbox.name), hint));
     }
     check_unused(sandbox, forced, hint)

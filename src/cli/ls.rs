@@ -3,6 +3,7 @@ use crate::inspect::Description;
 use anyhow::Result;
 use sbx_base::error::causes;
 use sbx_base::progress::Progress;
+use sbx_sandbox::removal;
 
 /// List the sandboxes
 #[derive(clap::Args)]
@@ -38,8 +39,8 @@ fn news(it: &Description) -> String {
 
 pub fn run(ui: &Ui, args: Args) -> Result<u8> {
     let store = crate::store()?;
-    store.sweep();
-    let (mut sandboxes, environment) = (store.list()?, sbx_sandbox::Environment::load(ui).ok());
+    removal::sweep(&store);
+    let (mut sandboxes, ctx) = (store.list()?, sbx_sandbox::Context::load(crate::env(), ui).ok());
     for (key, wanted) in &args.label {
         sandboxes.retain(|sandbox| {
             sandbox
@@ -52,7 +53,7 @@ pub fn run(ui: &Ui, args: Args) -> Result<u8> {
     }
     let mut all = Vec::new();
     for sandbox in &sandboxes {
-        match Description::of(sandbox, None, environment.as_ref()) {
+        match Description::of(sandbox, None, ctx.as_ref()) {
             Ok(description) => all.push(description),
             Err(_) if !sandbox.folder.exists() => {}
             Err(error) => ui.notice(&format!("cannot list {}: {}", sandbox.name, causes(&error))),

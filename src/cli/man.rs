@@ -26,6 +26,7 @@ pub const GENERAL: [(&str, &[(&str, &str)]); 2] = [
             ),
             ("SBX_CACHE_DIR", "Holds what can be downloaded or built again"),
             ("SBX_BACKEND", "The default for --backend"),
+            ("SBX_LOG", "What to log on stderr: a level, or a filter such as info,sbx_proxy=debug"),
             ("SBX_API_TOKEN", "The token that callers of sbx serve need"),
             ("NO_COLOR", "Turns colour off"),
         ],

@@ -5,7 +5,9 @@ use sbx_base::progress::Progress;
 use sbx_base::time::HumanDuration;
 use sbx_mcp::{Catalog, Place, Program, Server, Token, ToolGlob, Tools};
 use sbx_policy::Target;
-use sbx_sandbox::Environment;
+use sbx_sandbox::Context;
+use sbx_sandbox::access;
+use sbx_sandbox::client;
 use sbx_sandbox::model::env_vars;
 use sbx_secrets::{Record, Scheme, Store, Value};
 use serde_json::json;
@@ -95,8 +97,10 @@ struct Add {
 impl Add {
     fn server(&self) -> Result<Server> {
         let tools = Tools { allow: self.allow_tool.clone(), deny: self.deny_tool.clone(), ask: self.ask_tool.clone() };
-        let program =
-            Program { command: self.command.clone().unwrap_or_default(), env: env_vars::collect(&[], &self.env)? };
+        let program = Program {
+            command: self.command.clone().unwrap_or_default(),
+            env: env_vars::collect(crate::env(), &[], &self.env)?,
+        };
         if let Some(url) = self.url.clone() {
             sbx_mcp::check_url(&url)?;
             return Ok(Server { place: Place::Remote { url, token: None }, tools });
@@ -122,26 +126,26 @@ impl Add {
         Ok(Server { place: Place::Guest { program, allow: self.allow_network.clone() }, tools })
     }
 
-    fn token(&self, ui: &Ui, environment: &Environment<'_>, name: &str) -> Result<Option<Value>> {
-        let folder = &environment.home.state;
+    fn token(&self, ui: &Ui, ctx: &Context<'_>, name: &str) -> Result<Option<Value>> {
+        let folder = &ctx.home.state;
         if let Some(url) = self.url.as_ref().filter(|_| self.oauth) {
-            let (shelf, port) = (crate::secret::shelf(ui, environment, folder), self.callback_port.unwrap_or(0));
-            return environment.log_in_to_server(name, url, self.client_id.clone(), port, &shelf).map(Some);
+            let (shelf, port) = (crate::secret::shelf(ui, ctx, folder), self.callback_port.unwrap_or(0));
+            return access::log_in_to_server(&ctx, name, url, self.client_id.clone(), port, &shelf).map(Some);
         }
         let command = self.token_command.clone().map(|line| (line, HumanDuration(std::time::Duration::from_secs(600))));
         (self.token_stdin || command.is_some())
-            .then(|| crate::secret::value(ui, environment, folder, name, command))
+            .then(|| crate::secret::value(ui, ctx, folder, name, command))
             .transpose()
     }
 }
 
-fn add(ui: &Ui, environment: &Environment<'_>, args: &Add) -> Result<()> {
-    let (name, mut server, home) = (sbx_mcp::name(&args.name)?, args.server()?, &environment.home);
+fn add(ui: &Ui, ctx: &Context<'_>, args: &Add) -> Result<()> {
+    let (name, mut server, home) = (sbx_mcp::name(&args.name)?, args.server()?, &ctx.home);
     if name == sbx_mcp::NONE {
         return Err(hinted("`--mcp none` means no server at all", "another name"));
     }
     let secret = sbx_mcp::secret_name(&name);
-    let record = args.token(ui, environment, &secret)?.map(Record::new).transpose()?;
+    let record = args.token(ui, ctx, &secret)?.map(Record::new).transpose()?;
     let was_there = Catalog::edit(home, |catalog| {
         let (old, mut is_kept) = (catalog.servers.get(&name).map(|old| &old.place), false);
         if let Place::Remote { url, token } = &mut server.place {
@@ -170,8 +174,8 @@ fn add(ui: &Ui, environment: &Environment<'_>, args: &Add) -> Result<()> {
     Ok(())
 }
 
-fn list(ui: &Ui, environment: &Environment<'_>, is_json: bool) -> Result<()> {
-    let (catalog, store) = (Catalog::open(&Catalog::path(&environment.home))?, Store::open(&environment.home.state)?);
+fn list(ui: &Ui, ctx: &Context<'_>, is_json: bool) -> Result<()> {
+    let (catalog, store) = (Catalog::open(&Catalog::path(&ctx.home))?, Store::open(&ctx.home.state)?);
     let (mut rows, mut cells) = (Vec::new(), Vec::new());
     for (name, Server { place, tools }) in &catalog.servers {
         let login = store.secrets.get(&sbx_mcp::secret_name(name));
@@ -197,21 +201,21 @@ fn list(ui: &Ui, environment: &Environment<'_>, is_json: bool) -> Result<()> {
     if is_json { ui.json(&rows) } else { ui.table(["NAME", "RUNS", "SERVER", "LOGIN", "TOOLS"], cells) }
 }
 
-pub fn run(ui: &Ui, environment: &Environment<'_>, args: Args) -> Result<()> {
+pub fn run(ui: &Ui, ctx: &Context<'_>, args: Args) -> Result<()> {
     match args.command {
-        Command::Add(args) => add(ui, environment, &args)?,
+        Command::Add(args) => add(ui, ctx, &args)?,
         Command::Serve(args) => return sbx_api::mcp_server::serve(args.offer(ui)?, std::sync::Arc::new(Ui::new())),
-        Command::Ls { json } => return list(ui, environment, json),
-        Command::Rm { names } => Catalog::edit(&environment.home, |catalog| {
+        Command::Ls { json } => return list(ui, ctx, json),
+        Command::Rm { names } => Catalog::edit(&ctx.home, |catalog| {
             let names = names.iter().map(|name| sbx_mcp::name(name)).collect::<Result<Vec<_>>>()?;
             names.iter().try_for_each(|name| catalog.get(name).map(drop))?;
             catalog.servers.retain(|name, _| !names.contains(name));
-            Store::edit(&environment.home.state, |store| {
+            Store::edit(&ctx.home.state, |store| {
                 names.iter().for_each(|name| drop(store.secrets.remove(&sbx_mcp::secret_name(name))));
                 Ok(())
             })
         })?,
     }
-    environment.store.announce_change();
+    client::announce_change(&ctx.store);
     Ok(())
 }

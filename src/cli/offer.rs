@@ -8,7 +8,7 @@ use sbx_kit::{Assignment, Reference};
 use sbx_net::HostOverride;
 use sbx_policy::Target;
 use sbx_sandbox::create::api_scope::ApiScope;
-use sbx_sandbox::{KitOptions, Name, check_disk_size, wished_rules};
+use sbx_sandbox::{KitOptions, Name, check_disk_size, network_rules};
 use sbx_vmm::Choice;
 use std::path::Path;
 
@@ -67,8 +67,9 @@ pub struct Args {
 
 impl Args {
     pub fn offer(self, ui: &Ui) -> Result<ApiScope> {
-        let rules = wished_rules(self.policy.as_deref(), Path::new(""), &self.allow_network, &[], &self.deny_network)?;
+        let rules = network_rules(self.policy.as_deref(), Path::new(""), &self.allow_network, &[], &self.deny_network)?;
         let mut offer = ApiScope {
+            env: crate::env().clone(),
             shares: sbx_workspace::parse_all(&self.mount)?,
             secrets: self.secret.into_iter().collect(),
             masks: Vec::new(),

@@ -3,7 +3,8 @@
 use crate::{Ui, parse};
 use anyhow::Result;
 use sbx_base::progress::Progress;
-use sbx_sandbox::{Environment, Name};
+use sbx_sandbox::driver;
+use sbx_sandbox::{Context, Name};
 
 /// Save sandboxes' memory to disk and end their processes. Their programs go on at the next command
 #[derive(clap::Args)]
@@ -28,10 +29,10 @@ pub fn pause(ui: &Ui, args: Pause) -> Result<u8> {
     crate::for_each(ui, &args.names, |sandbox| {
         crate::warn_of_moves(ui, sandbox);
         let _step = ui.wait(&format!("Pausing {}", sandbox.name));
-        if args.force { sandbox.pause() } else { sandbox.pause_if_unused() }
+        if args.force { driver::pause(&sandbox) } else { driver::pause_if_unused(&sandbox) }
     })
 }
 
-pub fn resume(ui: &Ui, environment: &Environment<'_>, args: Resume) -> Result<u8> {
-    crate::for_each(ui, &args.names, |sandbox| environment.start(sandbox))
+pub fn resume(ui: &Ui, ctx: &Context<'_>, args: Resume) -> Result<u8> {
+    crate::for_each(ui, &args.names, |sandbox| driver::start(&ctx, sandbox))
 }

@@ -1,7 +1,8 @@
 use crate::{Ui, parse};
 use anyhow::Result;
 use sbx_net::PortMapping;
-use sbx_sandbox::{Environment, Name};
+use sbx_sandbox::driver;
+use sbx_sandbox::{Context, Name};
 use serde_json::json;
 
 /// Reach a sandbox's servers from this computer
@@ -50,25 +51,24 @@ pub fn describe(port: &PortMapping) -> String {
     format!("{host} -> {}", port.guest)
 }
 
-pub fn run(ui: &Ui, environment: &Environment<'_>, args: Args) -> Result<u8> {
+pub fn run(ui: &Ui, ctx: &Context<'_>, args: Args) -> Result<u8> {
     match args.command {
         Command::Ls { name, json } => {
-            let ports = environment.store.get(&name)?.ports()?.into_iter().map(|(_, bound)| bound);
+            let ports = ctx.store.get(&name)?.ports()?.into_iter().map(|(_, bound)| bound);
             match json {
                 true => ui.json(&Vec::from_iter(ports.map(|port| to_json(&port))))?,
                 false => ports.into_iter().try_for_each(|port| ui.line(describe(&port)))?,
             }
         }
         Command::Publish(Change { name, ports }) => {
-            let sandbox = environment.store.get(&name)?;
-            environment.publish(&sandbox, &ports)?;
-            sandbox
-                .ports()?
+            let sandbox = ctx.store.get(&name)?;
+            driver::publish(&ctx, &sandbox, &ports)?;
+            driver::published_ports(&sandbox)?
                 .iter()
                 .filter(|(asked, _)| ports.contains(asked))
                 .try_for_each(|(_, bound)| ui.line(describe(bound)))?;
         }
-        Command::Unpublish(Change { name, ports }) => environment.unpublish(&environment.store.get(&name)?, &ports)?,
+        Command::Unpublish(Change { name, ports }) => driver::unpublish(&ctx, &ctx.store.get(&name)?, &ports)?,
     }
     Ok(0)
 }

@@ -3,7 +3,9 @@ use anyhow::Result;
 use sbx_base::progress::Progress;
 use sbx_image::oci;
 use sbx_kit::{Assignment, Reference};
-use sbx_sandbox::{Environment, KitOptions};
+use sbx_sandbox::build;
+use sbx_sandbox::create;
+use sbx_sandbox::{Context, KitOptions};
 
 /// Build now what a first run would: the base image, and each agent's layer
 #[derive(clap::Args)]
@@ -28,7 +30,7 @@ pub struct Args {
     update: bool,
 }
 
-pub fn run(ui: &Ui, environment: &Environment<'_>, args: Args) -> Result<u8> {
+pub fn run(ui: &Ui, ctx: &Context<'_>, args: Args) -> Result<u8> {
     let (mut agents, mut stacks) = (args.agents, Vec::new());
     if agents.is_empty() {
         agents.push("shell".into());
@@ -37,17 +39,17 @@ pub fn run(ui: &Ui, environment: &Environment<'_>, args: Args) -> Result<u8> {
         let (mixins, image) = (args.kit.clone(), args.image.clone());
         let mut wishes = KitOptions { agent: None, mixins, args: args.kit_arg.clone(), image, yes: args.yes };
         wishes.set_agent(&agent)?;
-        stacks.push(environment.usual_stack(&wishes, &Default::default())?);
+        stacks.push(create::usual_stack(&ctx, &wishes, &Default::default())?);
     }
-    environment.prepare_backend()?;
+    build::prepare_backend(&ctx)?;
     match args.image.as_ref().filter(|_| args.update) {
-        Some(image) => drop(environment.image_base(image, true)?),
-        None if args.update => stacks.extend(environment.update_base()?.into_iter().map(|stack| (stack, None))),
+        Some(image) => drop(build::image_base(&ctx, image, true)?),
+        None if args.update => stacks.extend(build::update_base(&ctx)?.into_iter().map(|stack| (stack, None))),
         None => {}
     }
-    let bounds = environment.bounds(&[], &environment.config.add_host)?;
-    stacks.iter().try_for_each(|(stack, image)| environment.prepare(stack, image.as_ref(), &bounds).map(drop))?;
-    environment.prepare_backend()?;
-    ui.notice(&format!("ready, in {}", environment.home.cache.display()));
+    let bounds = create::bounds(&ctx, &[], &ctx.config.add_host)?;
+    stacks.iter().try_for_each(|(stack, image)| build::prepare(&ctx, stack, image.as_ref(), &bounds).map(drop))?;
+    build::prepare_backend(&ctx)?;
+    ui.notice(&format!("ready, in {}", ctx.home.cache.display()));
     Ok(0)
 }

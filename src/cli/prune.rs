@@ -2,7 +2,9 @@ use crate::Ui;
 use anyhow::Result;
 use sbx_base::error::hinted;
 use sbx_base::progress::Progress;
-use sbx_sandbox::{Environment, Keep};
+use sbx_sandbox::diagnostics;
+use sbx_sandbox::removal;
+use sbx_sandbox::{Context, Keep};
 
 /// Move stopped sandboxes to the trash, offer to empty that, and delete what killed commands left and what nothing needs of the cache. A sandbox with work that cannot be saved stays
 #[derive(clap::Args)]
@@ -15,9 +17,9 @@ pub struct Args {
     force: bool,
 }
 
-pub fn run(ui: &Ui, environment: &Environment<'_>, args: Args) -> Result<u8> {
-    environment.store.sweep();
-    let stopped = environment.store.list()?.into_iter().filter(|sandbox| !args.cache && sandbox.state() == "stopped");
+pub fn run(ui: &Ui, ctx: &Context<'_>, args: Args) -> Result<u8> {
+    removal::sweep(&ctx.store);
+    let stopped = ctx.store.list()?.into_iter().filter(|sandbox| !args.cache && sandbox.is_stopped());
     let names = Vec::from_iter(stopped.map(|sandbox| sandbox.name));
     if let Some(list) = sbx_base::text::some_of(names.iter().map(ToString::to_string), 10).filter(|_| !args.force) {
         let unasked = || {
@@ -31,18 +33,18 @@ pub fn run(ui: &Ui, environment: &Environment<'_>, args: Args) -> Result<u8> {
         }
     }
     let status = crate::for_each(ui, &names, |sandbox| {
-        anyhow::ensure!(sandbox.state() == "stopped", "{} has been started meanwhile", sandbox.name);
-        Ok(environment.remove(sandbox, Keep::Everything)?)
+        anyhow::ensure!(sandbox.is_stopped(), "{} has been started meanwhile", sandbox.name);
+        Ok(removal::remove(&ctx, sandbox, Keep::Everything)?)
     })?;
-    environment.store.clear_leftovers()?;
-    let trashed = environment.store.trashed()?;
+    removal::clear_leftovers(&ctx.store)?;
+    let trashed = ctx.store.trashed()?;
     if !trashed.is_empty() && !args.cache {
         if !args.force && crate::trash::confirm_emptying(ui, &trashed) == Some(true) {
-            environment.store.empty_trash(&trashed)?;
+            removal::empty_trash(&ctx.store, &trashed)?;
         } else {
             ui.notice(&format!("the trash has {} (`sbx trash empty`)", crate::trash::contents(&trashed)));
         }
     }
-    environment.prune_cache()?.iter().try_for_each(|item| ui.line(&item.name))?;
+    diagnostics::prune_cache(&ctx)?.iter().try_for_each(|item| ui.line(&item.name))?;
     Ok(status)
 }

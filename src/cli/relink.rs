@@ -1,6 +1,7 @@
 use crate::{Ui, parse};
 use anyhow::Result;
-use sbx_sandbox::{Environment, History, Name};
+use sbx_sandbox::shares;
+use sbx_sandbox::{Context, History, Name};
 use std::path::PathBuf;
 
 /// Tell a sandbox which folder to use, after its own was moved or replaced
@@ -16,9 +17,9 @@ pub struct Args {
     keep_history: bool,
 }
 
-pub fn run(ui: &Ui, environment: &Environment<'_>, args: Args) -> Result<u8> {
-    let sandbox = environment.store.get(&args.name)?;
-    environment.relink(&sandbox, &args.folder, if args.keep_history { History::TakenOver } else { History::Fresh })?;
+pub fn run(ui: &Ui, ctx: &Context<'_>, args: Args) -> Result<u8> {
+    let sandbox = ctx.store.get(&args.name)?;
+    shares::relink(&ctx, &sandbox, &args.folder, if args.keep_history { History::TakenOver } else { History::Fresh })?;
     crate::warn_of_moves(ui, &sandbox);
     ui.line(&sandbox.name).map(|()| 0)
 }

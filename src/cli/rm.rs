@@ -1,7 +1,8 @@
 use crate::{Ui, parse};
 use anyhow::Result;
 use sbx_base::progress::Progress;
-use sbx_sandbox::{Environment, Keep, Name};
+use sbx_sandbox::removal;
+use sbx_sandbox::{Context, Keep, Name};
 use std::collections::HashSet;
 
 /// Move sandboxes to the trash. Shared folders stay, and a clone's work is fetched first
@@ -38,15 +39,15 @@ pub fn run(ui: &Ui, args: Args) -> Result<u8> {
     let (keep, flags) = if args.purge { (Keep::Nothing, "-f --purge") } else { (Keep::Everything, "-f") };
     let remove = |name: &Name| {
         if args.purge && !args.all && store.find(name).is_none() {
-            return store.purge_trashed(name);
+            return removal::purge_trashed(&store, name);
         }
         let sandbox = store.get(name)?;
         crate::check_finished(&sandbox, args.force, &format!("sbx rm {flags} {name}"))?;
         let _step = ui.wait(&format!("Removing {name}"));
         if args.force || args.purge {
-            return store.remove_unsaved(&sandbox, keep, ui);
+            return removal::remove_unsaved(&store, &sandbox, keep, ui);
         }
-        Ok(Environment::load(ui)?.remove(&sandbox, keep)?)
+        Ok(removal::remove(&Context::load(crate::env(), ui)?, &sandbox, keep)?)
     };
     Ok(crate::for_each_name(ui, &names, remove))
 }

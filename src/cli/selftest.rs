@@ -5,7 +5,7 @@ use clap::Parser;
 
 use crate::ui::Ui;
 use sbx_sandbox::diagnostics::selftest::{self, Outcome};
-use sbx_sandbox::{Environment, Purpose};
+use sbx_sandbox::{Context, Purpose};
 
 /// Try to break out of a throw-away sandbox that has your settings. Ends with 0 only if every try was blocked and logged
 #[derive(clap::Args)]
@@ -28,15 +28,15 @@ struct Creation {
     args: crate::create::Args,
 }
 
-pub fn run(ui: &Ui, environment: &Environment<'_>, args: Args) -> Result<u8> {
+pub fn run(ui: &Ui, ctx: &Context<'_>, args: Args) -> Result<u8> {
     let create = |words: Vec<String>| {
-        Creation::try_parse_from(words.iter().chain(&args.flags))?.args.obtain(
-            environment,
+        Creation::try_parse_from(words.iter().chain(&args.flags))?.args.find_or_create(
+            ctx,
             Purpose::RunUnattended,
             false,
         )
     };
-    let report = selftest::run(environment, &args.folder.clone().unwrap_or_else(std::env::temp_dir), &create)?;
+    let report = selftest::run(ctx, &args.folder.clone().unwrap_or_else(std::env::temp_dir), &create)?;
     if args.json {
         return ui.json(&report).map(|()| u8::from(!report.ok));
     }

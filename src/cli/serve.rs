@@ -53,7 +53,7 @@ pub fn run(ui: &Ui, args: Args) -> Result<u8> {
     if args.openapi {
         return ui.json(&sbx_api::document()).map(|()| 0);
     }
-    let (home, max_ttl) = (Home::locate()?, args.max_ttl);
+    let (home, max_ttl) = (Home::locate(crate::env())?, args.max_ttl);
     let ttl = args.ttl.unwrap_or(HumanDuration(USUAL_TTL.min(max_ttl.0)));
     if ttl.0.is_zero() || ttl.0 > max_ttl.0 {
         return Err(hinted("--ttl must be more than nothing, and at most --max-ttl", "--ttl 1h --max-ttl 24h"));

@@ -5,7 +5,10 @@ use anyhow::Result;
 use sbx_base::error::causes;
 use sbx_base::progress::Progress;
 use sbx_base::size::Size;
-use sbx_sandbox::{Environment, Name, Shelf};
+use sbx_sandbox::model::disk;
+use sbx_sandbox::model::snapshot_store;
+use sbx_sandbox::removal;
+use sbx_sandbox::{Context, Name, SnapshotStore};
 use serde_json::json;
 
 #[derive(clap::Subcommand)]
@@ -25,17 +28,19 @@ pub enum Command {
     },
 }
 
-pub fn run(ui: &Ui, environment: &Environment<'_>, shelf: &Shelf, command: Command) -> Result<()> {
+pub fn run(ui: &Ui, ctx: &Context<'_>, shelf: &SnapshotStore, command: Command) -> Result<()> {
     let json = match command {
         Command::Rm { names } => {
-            return names.iter().try_for_each(|name| environment.take_off(shelf, name).and_then(|()| ui.line(name)));
+            return names
+                .iter()
+                .try_for_each(|name| removal::remove_saved(&ctx, shelf, name).and_then(|()| ui.line(name)));
         }
         Command::Ls { json } => json,
     };
     let mut rows = Vec::new();
     for item in shelf.list()? {
-        match item.label() {
-            Ok(label) => rows.push((item.size(), item.name, label)),
+        match snapshot_store::load_label(&item) {
+            Ok(label) => rows.push((disk::sandbox_size(&item), item.name, label)),
             Err(error) => ui.notice(&format!("cannot list {}: {}", item.name, causes(&error))),
         }
     }

@@ -1,7 +1,8 @@
 use crate::{Ui, parse, shelf};
 use anyhow::Result;
 use sbx_base::progress::Progress;
-use sbx_sandbox::{Environment, Name};
+use sbx_sandbox::snapshot;
+use sbx_sandbox::{Context, Name};
 
 /// Save a sandbox with its running programs, to go back to or to start others from with --from
 #[derive(clap::Args)]
@@ -36,13 +37,13 @@ struct Pair {
     snapshot: Name,
 }
 
-pub fn run(ui: &Ui, environment: &Environment<'_>, args: Args) -> Result<u8> {
+pub fn run(ui: &Ui, ctx: &Context<'_>, args: Args) -> Result<u8> {
     match args.command {
         Command::Save(Pair { name, snapshot }) => {
-            environment.save_snapshot(&environment.store.get(&name)?, &snapshot).and_then(|()| ui.line(snapshot))?
+            snapshot::save_snapshot(&ctx, &ctx.store.get(&name)?, &snapshot).and_then(|()| ui.line(snapshot))?
         }
         Command::Restore { pair: Pair { name, snapshot }, force } => {
-            let (sandbox, saved) = (environment.store.get(&name)?, environment.snapshots().get(&snapshot)?);
+            let (sandbox, saved) = (ctx.store.get(&name)?, ctx.snapshots.get(&snapshot)?);
             crate::check_finished(&sandbox, force, &format!("sbx snapshot restore -f {name} {snapshot}"))?;
             if !force
                 && ui.confirm(&format!("Move all that {name} has done on its own disk since {snapshot} to the trash?"))
@@ -50,9 +51,9 @@ pub fn run(ui: &Ui, environment: &Environment<'_>, args: Args) -> Result<u8> {
             {
                 return Ok(1);
             }
-            environment.roll_back(&sandbox, &saved, force).and_then(|()| ui.line(name))?;
+            snapshot::roll_back(&ctx, &sandbox, &saved, force).and_then(|()| ui.line(name))?;
         }
-        Command::Shelf(command) => shelf::run(ui, environment, &environment.snapshots(), command)?,
+        Command::Shelf(command) => shelf::run(ui, ctx, &ctx.snapshots, command)?,
     }
     Ok(0)
 }

@@ -1,10 +1,12 @@
 use crate::Ui;
 use crate::terminal::{self, Input, Output, Sink};
-use anyhow::{Context, Result};
+use anyhow::{Context as _, Result};
 use sbx_base::error::Hinted;
 use sbx_base::progress::Progress;
+use sbx_base::runtime::block_on;
 use sbx_sandbox::client::ssh::{NO_CLIENT, SUFFIX, Ssh};
-use sbx_sandbox::{Command, Environment, block_on};
+use sbx_sandbox::driver;
+use sbx_sandbox::{Command, Context};
 use std::process::Stdio;
 use tokio::io::{AsyncRead, AsyncReadExt};
 
@@ -36,28 +38,28 @@ async fn show(mut source: impl AsyncRead + Unpin, sink: &mut Sink) {
     }
 }
 
-pub fn run(ui: &Ui, environment: &Environment<'_>, args: Args) -> Result<u8> {
+pub fn run(ui: &Ui, ctx: &Context<'_>, args: Args) -> Result<u8> {
     let Some(typed) = args.name else {
-        let ssh = Ssh::open(&environment.home)?;
+        let ssh = Ssh::open(&ctx.home)?;
         if args.config {
-            return ui.line(ssh.entry()?.trim_end()).map(|()| 0);
+            return ui.line(ssh.entry(crate::env())?.trim_end()).map(|()| 0);
         }
-        ui.notice(&format!("{} now has each sandbox as the host NAME{SUFFIX}", ssh.install()?.display()));
+        ui.notice(&format!("{} now has each sandbox as the host NAME{SUFFIX}", ssh.install(crate::env())?.display()));
         return Ok(0);
     };
     let name = typed.strip_suffix(SUFFIX).filter(|_| args.stdio).unwrap_or(&typed);
-    let (sandbox, ssh) = (environment.store.get(&name.parse()?)?, Ssh::open(&environment.home)?);
-    environment.start(&sandbox)?;
+    let (sandbox, ssh) = (ctx.store.get(&name.parse()?)?, Ssh::open(&ctx.home)?);
+    driver::start(&ctx, &sandbox)?;
     if args.stdio {
-        return terminal::attach(environment, &sandbox, Command::Tied(ssh.server()?), Input::Always);
+        return terminal::attach(ctx, &sandbox, Command::Tied(ssh.server()?), Input::Always);
     }
     let mut client = tokio::process::Command::new("ssh");
-    client.arg("-F").arg(ssh.write_entry()?).args(["--", &format!("{name}{SUFFIX}")]).args(args.command);
+    client.arg("-F").arg(ssh.write_entry(crate::env())?).args(["--", &format!("{name}{SUFFIX}")]).args(args.command);
     block_on(async {
         let started = client.stdout(Stdio::piped()).stderr(Stdio::piped()).kill_on_drop(true).spawn();
         let mut child = started.context("cannot run ssh").hint(NO_CLIENT)?;
         let (standard, errors) = child.stdout.take().zip(child.stderr.take()).context("it has pipes")?;
-        let mut output = Output::new(environment.config.clipboard);
+        let mut output = Output::new(ctx.config.clipboard);
         tokio::join!(show(standard, &mut output.standard), show(errors, &mut output.errors));
         Ok(child.wait().await?.code().map_or(255, |code| code as u8))
     })

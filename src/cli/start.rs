@@ -1,6 +1,7 @@
 use crate::{Ui, parse};
 use anyhow::Result;
-use sbx_sandbox::{Environment, Name};
+use sbx_sandbox::driver;
+use sbx_sandbox::{Context, Name};
 
 /// Start sandboxes, without running their agents
 #[derive(clap::Args)]
@@ -10,6 +11,6 @@ pub struct Args {
     names: Vec<Name>,
 }
 
-pub fn run(ui: &Ui, environment: &Environment<'_>, args: Args) -> Result<u8> {
-    crate::for_each(ui, &args.names, |sandbox| environment.start(sandbox))
+pub fn run(ui: &Ui, ctx: &Context<'_>, args: Args) -> Result<u8> {
+    crate::for_each(ui, &args.names, |sandbox| driver::start(&ctx, sandbox))
 }

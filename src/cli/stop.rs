@@ -1,6 +1,10 @@
 use crate::{Ui, parse};
 use anyhow::Result;
 use sbx_base::progress::Progress;
+use sbx_sandbox::driver;
+use sbx_sandbox::model::crash_record;
+use sbx_sandbox::model::disk;
+use sbx_sandbox::removal;
 use sbx_sandbox::{Name, StopMode};
 
 /// Stop sandboxes. Their files stay
@@ -18,16 +22,16 @@ pub fn run(ui: &Ui, args: Args) -> Result<u8> {
     let status = crate::for_each(ui, &args.names, |sandbox| {
         let was_running = sandbox.is_running();
         if was_running && !args.force {
-            sandbox.check_room()?;
+            disk::check_free_space(&sandbox)?;
         }
         let _step = ui.wait(&format!("Stopping {}", sandbox.name));
-        sandbox.stop(StopMode::Graceful)?;
-        if was_running && let Some(cause) = sandbox.unclean_stop() {
-            ui.notice(&sandbox.describe_crash(&cause));
+        driver::stop(&sandbox, StopMode::Graceful)?;
+        if was_running && let Some(cause) = crash_record::unclean_stop(&sandbox) {
+            ui.notice(&crash_record::describe(&sandbox, &cause));
         }
         crate::warn_of_moves(ui, sandbox);
         Ok(())
     });
-    crate::store()?.sweep();
+    removal::sweep(&crate::store()?);
     status
 }

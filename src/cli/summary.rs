@@ -6,7 +6,12 @@ use anyhow::Result;
 use sbx_audit::{Event, Kind};
 use sbx_base::progress::Progress;
 use sbx_base::text::count;
-use sbx_sandbox::{Environment, Limit, Sandbox, Spec};
+use sbx_sandbox::client;
+use sbx_sandbox::model::changes;
+use sbx_sandbox::model::limits;
+use sbx_sandbox::removal;
+use sbx_sandbox::transfer;
+use sbx_sandbox::{Context, Limit, Sandbox, Spec};
 use sbx_workspace::changes::Runs;
 
 /// Of the files that differ in a clone, after each run.
@@ -20,27 +25,20 @@ fn some_of(names: impl Iterator<Item = String>) -> Option<String> {
 pub fn report_limits(progress: &dyn Progress, sandbox: &Sandbox, mut reported: Vec<Limit>) -> Vec<Limit> {
     let Ok(spec) = sandbox.spec() else { return Vec::new() };
     if spec.limits.max_write.or(spec.limits.max_upload).is_some() {
-        sandbox.measure();
+        client::measure(&sandbox);
     }
-    let reached = sandbox.usage().unwrap_or_default().reached;
-    if sandbox.has_full_share(&spec) && !reported.contains(&Limit::DiskReserve) {
+    let reached = limits::usage(&sandbox).unwrap_or_default().reached;
+    if removal::has_full_share(&spec) && !reported.contains(&Limit::DiskReserve) {
         reported.push(Limit::DiskReserve);
     }
     reported.retain(|limit| !reached.contains(limit));
     reported.extend(reached);
-    reported.iter().for_each(|limit| progress.notice(&sandbox.explain(*limit, &spec)));
+    reported.iter().for_each(|limit| progress.notice(&limits::explain(&sandbox, *limit, &spec)));
     reported
 }
 
 /// `started` is in RFC 3339. A sandbox that `is_leaving` can take no more commands, but `diff` and `undo` find it in the trash.
-pub fn show(
-    ui: &Ui,
-    environment: &Environment<'_>,
-    sandbox: &Sandbox,
-    spec: &Spec,
-    started: &str,
-    is_leaving: bool,
-) -> Result<()> {
+pub fn show(ui: &Ui, ctx: &Context<'_>, sandbox: &Sandbox, spec: &Spec, started: &str, is_leaving: bool) -> Result<()> {
     let name = &sandbox.name;
     let mut rows = if spec.clone.is_some() && !is_leaving {
         diff::clone_rows(sandbox, spec).unwrap_or_default()
@@ -50,7 +48,7 @@ pub fn show(
     let event =
         |row: &Row| Event::new(Kind::File, "differs").with("path", &row.path).with("change", row.change).by_guest();
     crate::record(ui, Some(name), rows.iter().take(MAX_RECORDED).map(event));
-    let changes = sandbox.changes()?;
+    let changes = changes::open(&sandbox)?;
     let listed = changes.list(Runs::Current);
     rows.extend(listed.iter().filter(|change| !change.is_in_git_folder).map(|change| Row::of(spec, &changes, change)));
     if let landed @ 1.. = rows.iter().filter(|row| !row.held).count() {
@@ -62,18 +60,18 @@ pub fn show(
     some_of(rows.iter().filter(|row| row.flagged && !row.held).map(Row::name))
         .inspect(|names| ui.notice(&format!("flagged, so read before you run: {names}")));
     if !is_leaving {
-        some_of(sandbox.unfetched(spec).unwrap_or_default().into_iter())
+        some_of(transfer::unfetched(&sandbox, spec).unwrap_or_default().into_iter())
             .inspect(|names| ui.notice(&format!("new commits on {names} (`sbx fetch {name}`)")));
     }
     diff::warn_of_secrets(ui, &rows);
     diff::warn_if_repository_deleted(ui, &listed);
     diff::warn_if_full(ui, &changes, name);
-    if let Some(status) = sandbox.status() {
+    if let Some(status) = client::status(&sandbox) {
         status.warn(name, ui);
         status.alerts.iter().for_each(|alert| ui.notice(&format!("alert: {alert} (`sbx audit {name} --kind alert`)")));
     }
     let blocked =
-        environment.store.network_log(name)?.blocked.into_iter().filter(|row| row.last_seen.as_str() >= started);
+        client::read_network_log(&ctx.store, name)?.blocked.into_iter().filter(|row| row.last_seen.as_str() >= started);
     let allow = if is_leaving {
         "--allow-network HOST allows one".into()
     } else {

@@ -1,7 +1,8 @@
 use crate::{Ui, parse, shelf};
 use anyhow::Result;
 use sbx_base::error::hinted;
-use sbx_sandbox::{Environment, Name};
+use sbx_sandbox::snapshot;
+use sbx_sandbox::{Context, Name};
 use std::path::PathBuf;
 
 /// Keep a sandbox's installed tools as a base for new ones, which start from it with -t
@@ -51,10 +52,10 @@ enum Command {
     Shelf(shelf::Command),
 }
 
-pub fn run(ui: &Ui, environment: &Environment<'_>, args: Args) -> Result<u8> {
+pub fn run(ui: &Ui, ctx: &Context<'_>, args: Args) -> Result<u8> {
     match args.command {
         Command::Save { name, template, exclude } => {
-            environment.save_template(&environment.store.get(&name)?, &template, &exclude)?;
+            snapshot::save_template(&ctx, &ctx.store.get(&name)?, &template, &exclude)?;
             ui.line(template)?;
         }
         Command::Export { template, file, output, force } => {
@@ -62,15 +63,15 @@ pub fn run(ui: &Ui, environment: &Environment<'_>, args: Args) -> Result<u8> {
             if path.exists() && !force {
                 return Err(hinted(format!("{} exists", path.display()), "another file, or --force"));
             }
-            environment.export_template(&environment.templates().get(&template)?, &path)?;
+            snapshot::export_template(&ctx, &ctx.templates.get(&template)?, &path)?;
             ui.line(path.display())?;
         }
         Command::Load { file, template } => {
             let name = template.map_or_else(|| file.file_prefix().unwrap_or_default().to_string_lossy().parse(), Ok)?;
-            environment.load_template(&file, &name)?;
+            snapshot::load_template(&ctx, &file, &name)?;
             ui.line(name)?;
         }
-        Command::Shelf(command) => shelf::run(ui, environment, &environment.templates(), command)?,
+        Command::Shelf(command) => shelf::run(ui, ctx, &ctx.templates, command)?,
     }
     Ok(0)
 }

@@ -4,7 +4,8 @@ use sbx_base::error::hinted;
 use sbx_base::progress::Progress;
 use sbx_base::size::Size;
 use sbx_base::text::count;
-use sbx_sandbox::{Environment, Name, TrashEntry};
+use sbx_sandbox::removal;
+use sbx_sandbox::{Context, Name, TrashEntry};
 use serde_json::json;
 
 /// List, restore or discard what removed sandboxes have left: their disks, and old copies of your files
@@ -44,7 +45,7 @@ pub fn run(ui: &Ui, args: Args) -> Result<u8> {
     match args.command {
         Command::Ls { json } => list(ui, json)?,
         Command::Restore { entry, name } => {
-            ui.line(Environment::load(ui)?.restore_trashed(&entry, name.as_ref())?.name)?
+            ui.line(removal::restore_trashed(&Context::load(crate::env(), ui)?, &entry, name.as_ref())?.name)?
         }
         Command::Empty { yes } => return empty(ui, yes),
     }
@@ -53,7 +54,7 @@ pub fn run(ui: &Ui, args: Args) -> Result<u8> {
 
 fn list(ui: &Ui, json: bool) -> Result<()> {
     let store = crate::store()?;
-    store.sweep();
+    removal::sweep(&store);
     let entries = store.trashed()?;
     let workspace = |entry: &TrashEntry| entry.sandbox.spec().ok().map(|spec| spec.subject());
     if json {
@@ -112,6 +113,6 @@ fn empty(ui: &Ui, yes: bool) -> Result<u8> {
             return Ok(1);
         }
     }
-    store.empty_trash(&entries)?;
+    removal::empty_trash(&store, &entries)?;
     Ok(0)
 }

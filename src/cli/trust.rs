@@ -1,10 +1,11 @@
 use crate::Ui;
-use anyhow::{Context, Result};
+use anyhow::{Context as _, Result};
 use sbx_audit::{Event, Kind};
 use sbx_base::error::hinted;
 use sbx_base::progress::Progress;
-use sbx_sandbox::Environment;
+use sbx_sandbox::Context;
 use sbx_sandbox::access::effective_policy::Sources;
+use sbx_sandbox::client;
 use sbx_sandbox::project::{self, Trust};
 use std::path::PathBuf;
 
@@ -25,9 +26,9 @@ pub struct Args {
     force: bool,
 }
 
-pub fn run(ui: &Ui, environment: &Environment<'_>, args: Args) -> Result<u8> {
+pub fn run(ui: &Ui, ctx: &Context<'_>, args: Args) -> Result<u8> {
     let path = args.path.canonicalize().with_context(|| format!("cannot open {}", args.path.display()))?;
-    let (home, file) = (&environment.home, project::locate(path.parent().filter(|_| path.is_file()).unwrap_or(&path)));
+    let (home, file) = (&ctx.home, project::locate(path.parent().filter(|_| path.is_file()).unwrap_or(&path)));
     if args.revoke {
         Trust::revoke(home, &file)?;
         crate::record(ui, None, [Event::new(Kind::Policy, "distrust").with("path", file.to_string_lossy())]);
@@ -35,7 +36,7 @@ pub fn run(ui: &Ui, environment: &Environment<'_>, args: Args) -> Result<u8> {
             "{} is no longer trusted; existing sandboxes keep their paths, variables and ports",
             file.display()
         ));
-        environment.store.announce_change();
+        client::announce_change(&ctx.store);
         return Ok(0);
     }
     let standing = Sources::shared(home, Some(&file))?.project;
@@ -53,6 +54,6 @@ pub fn run(ui: &Ui, environment: &Environment<'_>, args: Args) -> Result<u8> {
     Trust::grant(home, &file, &standing)?;
     crate::record(ui, None, [Event::new(Kind::Policy, "trust").with("path", file.to_string_lossy())]);
     ui.notice("trusted, until this part of the file changes");
-    environment.store.announce_change();
+    client::announce_change(&ctx.store);
     Ok(0)
 }

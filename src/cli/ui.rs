@@ -94,6 +94,7 @@ impl Step for Bar {
 
 impl Progress for Ui {
     fn step(&self, label: &str, bytes: Option<u64>) -> Box<dyn Step> {
+        tracing::debug!("{label}");
         if !self.is_lively {
             self.notice(&format!("{label}..."));
             return Box::new(Bar(ProgressBar::hidden()));
@@ -102,6 +103,7 @@ impl Progress for Ui {
     }
 
     fn wait(&self, label: &str) -> Box<dyn Step> {
+        tracing::debug!("{label}");
         Box::new(Bar(if self.is_lively { self.bar(label, None) } else { ProgressBar::hidden() }))
     }
 

@@ -4,6 +4,7 @@ use sbx_audit::{Event, Kind};
 use sbx_base::error::hinted;
 use sbx_base::progress::Progress;
 use sbx_base::text::count;
+use sbx_sandbox::shares;
 use sbx_sandbox::{Name, Spec};
 use sbx_workspace::changes::{Changes, Conflict, Runs, Scope, Undone};
 use std::path::PathBuf;
@@ -59,8 +60,10 @@ pub fn run(ui: &Ui, args: Args) -> Result<u8> {
     let (store, name) = (crate::store()?, &args.name);
     let sandbox = store.get_or_removed(name)?;
     crate::check_history_folders(ui, &sandbox)?;
-    let (spec, mut changes) = (sandbox.spec()?, sandbox.changes_to_edit(ui)?);
-    let paths = spec.locate(&args.paths, |path| !changes.runs_with_steps(&[path.into()]).is_empty());
+    let (spec, mut changes) = (sandbox.spec()?, shares::changes_to_edit(&sandbox, ui)?);
+    let paths = spec.locate(crate::env().current_dir.as_deref(), &args.paths, |path| {
+        !changes.runs_with_steps(&[path.into()]).is_empty()
+    });
     let paths = paths.map_err(|path| {
         hinted(format!("{name} has changed nothing at {}", path.display()), format!("sbx diff {name} --stat --all"))
     })?;

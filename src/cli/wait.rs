@@ -1,8 +1,11 @@
 use crate::{Ui, parse, summary};
 use anyhow::Result;
 use sbx_base::error::hinted;
+use sbx_sandbox::driver;
+use sbx_sandbox::model::folder_ids;
+use sbx_sandbox::model::jobs;
 use sbx_sandbox::model::jobs::Job;
-use sbx_sandbox::{Environment, Name, Sandbox};
+use sbx_sandbox::{Context, Name, Sandbox};
 use std::time::Duration;
 
 pub const POLL: Duration = Duration::from_millis(100);
@@ -16,35 +19,33 @@ pub struct Args {
 }
 
 pub fn detached_job(sandbox: &Sandbox) -> Result<Job> {
-    sandbox.detached_job()?.ok_or_else(|| {
+    jobs::newest_detached(&sandbox)?.ok_or_else(|| {
         hinted(format!("nothing has run detached in {}", sandbox.name), format!("sbx run -d {}", sandbox.name))
     })
 }
 
 /// The same, and its sandbox is woken if it is paused in the middle of that. A later pause is the user's wish, and stands.
-pub fn awaited_job(environment: &Environment<'_>, sandbox: &Sandbox) -> Result<Job> {
+pub fn awaited_job(ctx: &Context<'_>, sandbox: &Sandbox) -> Result<Job> {
     let job = detached_job(sandbox)?;
-    if job.status.is_none() && sandbox.state() == "paused" {
-        environment.start(sandbox)?;
+    if job.status.is_none() && sandbox.state() == sbx_sandbox::State::Paused {
+        driver::start(&ctx, sandbox)?;
     }
     Ok(job)
 }
 
 /// The job as it is now, once it has ended.
 pub fn ended(sandbox: &Sandbox, number: u32) -> Result<Option<Job>> {
-    let job = sandbox.jobs()?.into_iter().find(|job| job.number == number);
+    let job = jobs::list(&sandbox)?.into_iter().find(|job| job.number == number);
     let job = job.ok_or_else(|| hinted(format!("{} was removed or rolled back", sandbox.name), "sbx ls"))?;
-    if job.status.is_none() && sandbox.state() == "paused" {
+    if job.status.is_none() && sandbox.state() == sbx_sandbox::State::Paused {
         // Then the pause was not the user's wish, and it will not end by itself.
-        sandbox.check_shares(&sandbox.spec()?)?;
+        folder_ids::check_shares(&sandbox, &sandbox.spec()?)?;
     }
     Ok(job.status.map(|_| job))
 }
 
-pub fn run(ui: &Ui, environment: &Environment<'_>, args: Args) -> Result<u8> {
-    let find = |name| {
-        environment.store.get(name).and_then(|sandbox| Ok((awaited_job(environment, &sandbox)?.number, sandbox)))
-    };
+pub fn run(ui: &Ui, ctx: &Context<'_>, args: Args) -> Result<u8> {
+    let find = |name| ctx.store.get(name).and_then(|sandbox| Ok((awaited_job(ctx, &sandbox)?.number, sandbox)));
     let mut first_failure = None;
     for (number, sandbox) in args.names.iter().map(find).collect::<Result<Vec<_>>>()? {
         let job = loop {

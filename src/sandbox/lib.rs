@@ -27,30 +27,24 @@ pub mod transfer;
 
 pub use access::agent_auth::{Purpose, exported_tokens};
 pub use client::approval::{Approval, Choice};
-pub use context::Environment;
-pub use create::find_or_create::RunningSandbox;
-pub use create::options::{CreateOptions, GuardOptions, wished_rules};
-pub use create::resolve_kits::{KitOptions, check_arguments};
+pub use client::connection::Command;
+pub use context::Context;
+pub use create::{CreateOptions, GuardOptions, KitOptions, RunningSandbox, check_arguments, network_rules};
 pub use diagnostics::disk_usage::Item;
-pub use driver::stop::{Command, StopMode};
+pub use driver::stop::StopMode;
+pub use model::disk::check_disk_size;
 pub use model::folder_ids::Role;
 pub use model::lease::Lease;
-pub use model::limits::{Limit, Limits, Usage, check_disk_size};
+pub use model::limits::{Limit, Limits, Usage};
 pub use model::name::Name;
-pub use model::snapshot_store::Shelf;
+pub use model::run::Pids;
+pub use model::sandbox::{Sandbox, State};
+pub use model::snapshot_store::SnapshotStore;
 pub use model::spec::Spec;
-pub use model::store::{Sandbox, Store};
-pub use removal::remove::{Keep, RemoveError};
-pub use removal::trash::TrashEntry;
-pub use rpc::{Pids, Status, Unreachable};
+pub use model::store::Store;
+pub use model::trash_entry::TrashEntry;
+pub use removal::remove::RemoveError;
+pub use removal::trash::Keep;
+pub use rpc::{Status, Unreachable};
 pub use shares::relink::History;
 pub use transfer::fetch::Fetch;
-
-/// Runs `work` on this thread, which is thus the parent of any process that it starts.
-pub fn block_on<T>(work: impl Future<Output = anyhow::Result<T>>) -> anyhow::Result<T> {
-    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-    let result = runtime.block_on(work);
-    // A name lookup or a blocked write may never return.
-    runtime.shutdown_background();
-    result
-}

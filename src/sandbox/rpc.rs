@@ -1,24 +1,20 @@
 //! What a command and a supervisor say to each other.
 
 use crate::access::secret_grants::CallerSecrets;
-use crate::machine::boot::NoBoot;
+use crate::machine::boot_error::BootError;
 use crate::model::jobs::JobOptions;
+use crate::model::name::Name;
 use crate::provision::guest_defaults::GuestDefaults;
-use crate::{Name, Sandbox};
+use anyhow::Result;
 use sbx_base::error::Report;
 use sbx_base::home::Home;
 use sbx_base::progress::Progress;
-use sbx_base::versioned_file::Format;
 use sbx_net::PortMapping;
-use sbx_packages::Registries;
 use sbx_policy::Target;
 use sbx_protocol::Exec;
 use sbx_proxy::ApprovalRequest;
-use sbx_vmm::{Engine, Kind};
+use sbx_vmm::Engine;
 use serde::{Deserialize, Serialize};
-use std::fs::File;
-use std::io;
-use std::os::fd::AsRawFd;
 use std::path::PathBuf;
 
 /// A supervisor outlives an upgrade of sbx. This goes up only if an older one would misread a call.
@@ -39,6 +35,8 @@ pub struct SupervisorConfig {
     pub audit: sbx_audit::Settings,
     pub packages: sbx_packages::Cache,
     pub disk_reserve: Option<sbx_base::size::Size>,
+    /// Why each earlier try at this start failed.
+    pub failed_boots: Vec<String>,
     /// Stop once the command that made this ephemeral sandbox has ended.
     pub follow_owner: bool,
 }
@@ -52,7 +50,7 @@ pub enum Outcome {
     Taken,
     /// It was told to stop, or met a removal, before the guest was up.
     Stopped,
-    NoBoot(Report),
+    NoBoot(BootError),
     Failed(Report),
 }
 
@@ -60,8 +58,8 @@ impl From<anyhow::Error> for Outcome {
     fn from(error: anyhow::Error) -> Self {
         if error.is::<Unreachable>() {
             Self::Stopped
-        } else if error.is::<NoBoot>() {
-            Self::NoBoot(Report::from(&error))
+        } else if let Some(failure) = error.downcast_ref::<BootError>() {
+            Self::NoBoot(failure.clone())
         } else {
             Self::Failed(Report::from(&error))
         }
@@ -138,12 +136,10 @@ pub struct Status {
     /// Each as it was asked for, and as it was bound.
     pub ports: Vec<(PortMapping, PortMapping)>,
     /// Those of this run.
-    #[serde(default)]
     pub alerts: Vec<String>,
     /// Why the audit log cannot be written.
-    #[serde(default)]
     pub unlogged: Option<String>,
-    /// The read-only shares that were replaced since the guest started.
+    /// The read-only shares that were replaced since the guest started. A supervisor of 0.1.0 does not say.
     #[serde(default)]
     pub stale: Vec<PathBuf>,
 }
@@ -163,51 +159,4 @@ impl Status {
     }
 }
 
-/// `run.json`. It means something only while its supervisor holds the lock.
-#[derive(Serialize, Deserialize)]
-pub struct Run {
-    pub backend: Kind,
-    pub started: String,
-    pub pids: Pids,
-    pub registries: Registries,
-}
-
-#[derive(Serialize, Deserialize)]
-pub struct Pids {
-    pub supervisor: u32,
-    pub vm: Option<u32>,
-    pub file_server: Option<u32>,
-}
-
-impl Format for Run {
-    const VERSION: u32 = 1;
-}
-
-impl Sandbox {
-    pub(crate) fn run_path(&self) -> PathBuf {
-        self.folder.join("run.json")
-    }
-
-    /// A supervisor holds a POSIX lock on this, so the kernel can tell who it is, and that it lives.
-    pub(crate) fn lock_path(&self) -> PathBuf {
-        self.folder.join("supervisor.lock")
-    }
-
-    /// Lends a short name for the socket, since its real path may be too long for one.
-    pub(crate) fn with_socket<T>(&self, work: impl FnOnce(&str) -> io::Result<T>) -> io::Result<T> {
-        let folder = File::open(&self.folder)?;
-        work(&format!("/proc/self/fd/{}/supervisor.sock", folder.as_raw_fd()))
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn the_fixture_of_a_run_opens() {
-        let fixtures = sbx_testing::Fixtures::new();
-        let run = Run::load(&crate::stored_formats::fixture_sandbox(&fixtures, "demo").run_path()).unwrap().unwrap();
-        assert_eq!((run.backend.name(), run.pids.supervisor, run.pids.vm), ("tcg", 29101, Some(29188)));
-    }
-}
+pub const SUBCOMMAND: &str = "__supervisor";

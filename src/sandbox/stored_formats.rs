@@ -1,8 +1,14 @@
 //! Opens what sbx once stored, from `tests/data/formats/`. A private format has its test beside it.
 
 use crate::config::Config;
-use crate::project::{Project, Trust};
-use crate::{Lease, Sandbox, Store};
+use crate::model::jobs;
+use crate::model::lease::Lease;
+use crate::model::sandbox::Sandbox;
+use crate::model::store::Store;
+use crate::model::{lease, limits};
+use crate::project::Project;
+use crate::project::Trust;
+use crate::{client, removal};
 use regex::Regex;
 use sbx_audit::Filter;
 use sbx_base::size::Size;
@@ -110,12 +116,12 @@ fn a_lease_opens_and_its_sandbox_goes_once_that_has_passed() {
     let fixtures = Fixtures::new();
     let (store, sandbox) = (Store::new(&fixtures.home()), fixture_sandbox(&fixtures, "cloned"));
     std::fs::rename(fixtures.path("lease.json"), sandbox.folder.join("lease.json")).unwrap();
-    let lease = sandbox.lease().unwrap().unwrap();
+    let lease = lease::load(&sandbox).unwrap().unwrap();
     assert_eq!([lease.server.to_string(), lease.expires.to_string()], ["default", "2026-12-27T11:05:30Z"]);
     let lasts = |expires: &str| {
-        sandbox.set_lease(&Lease { expires: expires.parse().unwrap(), ..lease.clone() }).unwrap();
-        store.sweep();
-        sandbox.lease().unwrap().is_some()
+        lease::save(&sandbox, &Lease { expires: expires.parse().unwrap(), ..lease.clone() }).unwrap();
+        removal::sweep(&store);
+        lease::load(&sandbox).unwrap().is_some()
     };
     assert_eq!(["9000-01-01T00:00:00Z", "2000-01-01T00:00:00Z"].map(lasts), [true, false]);
 }
@@ -184,7 +190,7 @@ fn the_audit_log_verifies_and_goes_on() {
 fn a_sandbox_and_a_clone_open() {
     let fixtures = Fixtures::new();
     let demo = fixture_sandbox(&fixtures, "demo");
-    let (spec, usage) = (demo.spec().unwrap(), demo.usage().unwrap());
+    let (spec, usage) = (demo.spec().unwrap(), limits::usage(&demo).unwrap());
     assert_eq!(
         (spec.working_folder(), spec.memory, &*spec.labels["team"]),
         ("/srv/demo/project", Size::mib(512), "docs")
@@ -202,7 +208,7 @@ fn a_sandbox_and_a_clone_open() {
 #[test]
 fn a_network_log_opens() {
     let fixtures = Fixtures::new();
-    let log = Store::new(&fixtures.home()).network_log(&"demo".parse().unwrap()).unwrap();
+    let log = client::read_network_log(&Store::new(&fixtures.home()), &"demo".parse().unwrap()).unwrap();
     assert_eq!((&*log.allowed[0].host, log.allowed[0].count), ("localhost", 2));
     assert_eq!((&*log.blocked[0].host, log.waiting.len()), ("blocked.example.com", 1));
 }
@@ -212,7 +218,7 @@ async fn a_job_opens_with_its_output() {
     use sbx_protocol::frame::Frame;
     let fixtures = Fixtures::new();
     let demo = fixture_sandbox(&fixtures, "demo");
-    let job = demo.detached_job().unwrap().unwrap();
+    let job = jobs::newest_detached(&demo).unwrap().unwrap();
     assert_eq!((job.status, &*job.command[0]), (Some(3), "bash"));
     let log = std::fs::read(&demo.job_logs(job.number)[1]).unwrap();
     let mut rest = &log[..];

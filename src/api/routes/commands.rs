@@ -13,7 +13,9 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use futures_util::{StreamExt, stream};
 use sbx_base::size::Size;
 use sbx_protocol::Exec;
+use sbx_sandbox::client;
 use sbx_sandbox::client::exec_stream::{Ending, Event, Input, Process};
+use sbx_sandbox::driver;
 use sbx_sandbox::{Name, Sandbox, Unreachable};
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
@@ -134,8 +136,8 @@ impl From<Event> for StreamEvent {
 pub async fn start(server: &Arc<Server>, sandbox: &Sandbox, exec: Exec, timeout: Option<Duration>) -> Answer<Process> {
     let mut restarts = 0;
     loop {
-        server.work_on(sandbox, |_, environment, sandbox| Ok(environment.start(sandbox)?)).await?;
-        match sandbox.spawn(exec.clone(), timeout).await {
+        server.work_on(sandbox, |_, ctx, sandbox| Ok(driver::start(&ctx, sandbox)?)).await?;
+        match client::spawn(&sandbox, exec.clone(), timeout).await {
             Err(error) if error.is::<Unreachable>() && restarts < Unreachable::MAX_RESTARTS => restarts += 1,
             spawned => return spawned.map_err(|error| server.unless_gone(&sandbox.name, Code::Conflict.of(error))),
         }

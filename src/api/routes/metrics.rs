@@ -17,7 +17,9 @@ type Labels = Vec<(String, String)>;
 type Measure = (&'static str, &'static str, fn(&Row) -> f64);
 
 const GAUGES: [Measure; 4] = [
-    ("running", "1 while it runs, and 0 while it is paused or stopped", |row| f64::from(row.status == "running")),
+    ("running", "1 while it runs, and 0 while it is paused or stopped", |row| {
+        f64::from(row.status == sbx_sandbox::State::Running)
+    }),
     ("memory_bytes", "Host memory that it takes", |row| row.memory_bytes as f64),
     ("memory_limit_bytes", "Its guest's memory", |row| row.memory_limit_bytes as f64),
     ("disk_bytes", "Host disk that it takes", |row| row.disk_bytes as f64),

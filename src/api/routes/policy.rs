@@ -9,8 +9,10 @@ use sbx_audit::{Event, Kind};
 use sbx_base::time::{HumanDuration, Timestamp};
 use sbx_net::{Method, PathGlob};
 use sbx_policy::{Entry, PolicyFile, Target};
+use sbx_sandbox::access;
+use sbx_sandbox::client;
 use sbx_sandbox::create::api_scope::ApiScope;
-use sbx_sandbox::{Environment, Sandbox};
+use sbx_sandbox::{Context, Sandbox};
 use serde::{Deserialize, Serialize};
 use std::num::NonZeroU32;
 use std::time::Duration;
@@ -116,8 +118,8 @@ pub fn file(preset: Option<Preset>, rules: Vec<Rule>) -> Answer<PolicyFile> {
     file.entries.iter().try_for_each(Entry::check).blame(Code::Invalid).map(|()| file)
 }
 
-fn in_force(environment: &Environment<'_>, sandbox: &Sandbox) -> Answer<axum::Json<Policy>> {
-    let (policy, preset) = environment.policy_of(sandbox)?;
+fn in_force(ctx: &Context<'_>, sandbox: &Sandbox) -> Answer<axum::Json<Policy>> {
+    let (policy, preset) = access::policy_of(&ctx, sandbox)?;
     let rules = policy.rules().iter().cloned().map(|rule| RuleInForce {
         effect: rule.effect,
         network: rule.hosts.to_string(),
@@ -132,7 +134,7 @@ fn in_force(environment: &Environment<'_>, sandbox: &Sandbox) -> Answer<axum::Js
 /// Read a sandbox's rules
 #[utoipa::path(get, path = "/v1/sandboxes/{name}/policy", params(Which), responses((status = 200, description = "As they are now", body = Policy)))]
 pub async fn read_policy(State(server): Shared, Seen(sandbox): Seen) -> Answer<axum::Json<Policy>> {
-    server.work_on(&sandbox, |_, environment, sandbox| in_force(environment, sandbox)).await
+    server.work_on(&sandbox, |_, ctx, sandbox| in_force(ctx, sandbox)).await
 }
 
 /// Change a sandbox's rules
@@ -147,9 +149,9 @@ pub async fn change_policy(
 ) -> Answer<axum::Json<Policy>> {
     let added = check_count(remove.len()).and(file(preset, add))?;
     ApiScope::check_rules(&added.entries).blame(Code::Forbidden)?;
-    let change = move |server: &Server, environment: &Environment<'_>, sandbox: &Sandbox| {
+    let change = move |server: &Server, ctx: &Context<'_>, sandbox: &Sandbox| {
         let (users, own) = (
-            environment.bounds(&server.settings.offer.rules.entries, &[])?.rules,
+            sbx_sandbox::build::BuildNetworkPolicy::new(&ctx, &server.settings.offer.rules.entries, &[])?.rules,
             PolicyFile::load(&sandbox.policy_path())?,
         );
         // Removing a rule with a handler would let a caller allow the same without one.
@@ -172,9 +174,9 @@ pub async fn change_policy(
         let events = Vec::from_iter(changes.map(|change| Event::new(Kind::Policy, "change").with("change", change)));
         let recorded = server.store.audit.record(sandbox.name.as_str(), &events);
         // Asking has it cut what is no longer allowed.
-        sandbox.status();
+        client::status(&sandbox);
         recorded?;
-        in_force(environment, sandbox)
+        in_force(ctx, sandbox)
     };
     server.work_on(&sandbox, change).await
 }

@@ -7,6 +7,7 @@ use axum::extract::{Path, State, rejection::PathRejection};
 use axum::http::StatusCode;
 use sbx_net::PortMapping;
 use sbx_sandbox::Sandbox;
+use sbx_sandbox::driver;
 use serde::{Deserialize, Serialize};
 use std::net::Ipv4Addr;
 use std::num::NonZeroU16;
@@ -39,7 +40,7 @@ fn ports(sandbox: &Sandbox) -> Answer<Vec<Port>> {
         host_ip: host.ip().to_string(),
         host_port: Some(host.port()).filter(|port| *port != 0),
     };
-    Ok(sandbox.ports()?.into_iter().map(port).collect())
+    Ok(driver::published_ports(&sandbox)?.into_iter().map(port).collect())
 }
 
 /// List the published ports
@@ -59,12 +60,12 @@ pub async fn publish_port(
     Json(new): Json<NewPort>,
 ) -> Answer<axum::Json<Port>> {
     let wanted = on_any_port(new.sandbox_port.get());
-    let published = server.work_on(&sandbox, move |_, environment, sandbox| {
+    let published = server.work_on(&sandbox, move |_, ctx, sandbox| {
         let known = sandbox.spec()?.ports;
         if known.len() >= MAX_PORTS && !known.contains(&wanted) {
             return Err(Code::Conflict.because(format!("a sandbox may publish {MAX_PORTS} ports"), "unpublish one"));
         }
-        environment.publish(sandbox, &[wanted]).and_then(|()| environment.start(sandbox))?;
+        driver::publish(&ctx, sandbox, &[wanted]).and_then(|()| driver::start(&ctx, sandbox))?;
         let open = ports(sandbox)?.into_iter().find(|port| port.sandbox_port == wanted.guest);
         open.ok_or_else(|| Code::Conflict.because("another request has unpublished it", "publish it again"))
     });
@@ -84,9 +85,13 @@ pub async fn unpublish_port(
 ) -> Answer<StatusCode> {
     let Path((_, Whole(port))) =
         path.map_err(|_| Code::Malformed.because("that is not a port", "one from 1 to 65535"))?;
-    let closed = server.work_on(&sandbox, move |_, environment, sandbox| {
+    let closed = server.work_on(&sandbox, move |_, ctx, sandbox| {
         let is_open = sandbox.spec()?.ports.iter().any(|known| known.guest == port);
-        environment.unpublish(sandbox, &[on_any_port(port)]).blame(if is_open { Code::Failed } else { Code::NotFound })
+        driver::unpublish(&ctx, sandbox, &[on_any_port(port)]).blame(if is_open {
+            Code::Failed
+        } else {
+            Code::NotFound
+        })
     });
     closed.await.map(|()| StatusCode::NO_CONTENT)
 }

@@ -10,8 +10,15 @@ use axum::Extension;
 use axum::extract::State;
 use axum::http::StatusCode;
 use sbx_base::time::HumanDuration;
-use sbx_sandbox::create::api_scope::{CreateRequest, GrantedScope};
-use sbx_sandbox::{Environment, Keep, Purpose, RemoveError, Sandbox};
+use sbx_sandbox::client;
+use sbx_sandbox::create;
+use sbx_sandbox::create::GrantedScope;
+use sbx_sandbox::create::api_scope::CreateRequest;
+use sbx_sandbox::driver;
+use sbx_sandbox::model::lease;
+use sbx_sandbox::removal;
+use sbx_sandbox::snapshot;
+use sbx_sandbox::{Context, Keep, Purpose, RemoveError, Sandbox};
 use sbx_workspace::Share;
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
@@ -105,13 +112,13 @@ pub struct Removal {
 }
 
 fn describe(server: &Server, sandbox: &Sandbox) -> Answer<Description> {
-    let (spec, lease) = (sandbox.spec()?, sandbox.lease()?);
+    let (spec, lease) = (sandbox.spec()?, lease::load(&sandbox)?);
     let lease = lease.ok_or_else(|| crate::server::missing(sandbox.name.as_str()))?;
     let mount = |it: Share| Mount { path: it.host, target: Some(it.target), read_only: Some(it.read_only) };
     Ok(Description {
         name: sandbox.name.to_string(),
         token: server.settings.tokens.of(&sandbox.name, &spec.id),
-        status: sandbox.state(),
+        status: sandbox.state().as_str(),
         working_folder: spec.working_folder().into(),
         agent: spec.agent,
         labels: spec.labels,
@@ -129,12 +136,12 @@ async fn fill(
     server: &Arc<Server>,
     place: Place,
     ttl: HumanDuration,
-    make: impl FnOnce(&Environment<'_>, &Place) -> Answer<()> + Send + 'static,
+    make: impl FnOnce(&Context<'_>, &Place) -> Answer<()> + Send + 'static,
 ) -> Made {
-    let work = move |server: &Server, environment: &Environment<'_>| {
-        make(environment, &place)?;
+    let work = move |server: &Server, ctx: &Context<'_>| {
+        make(ctx, &place)?;
         let sandbox = server.store.get(&place.name)?;
-        sandbox.set_lease(&server.lease(ttl))?;
+        lease::save(&sandbox, &server.lease(ttl))?;
         Ok((describe(server, &sandbox)?, place))
     };
     let (description, place) = server.work(work).await?;
@@ -146,10 +153,10 @@ async fn fill(
 async fn change(
     server: Arc<Server>,
     sandbox: Sandbox,
-    work: impl FnOnce(&Server, &Environment<'_>, &Sandbox) -> Answer<()> + Send + 'static,
+    work: impl FnOnce(&Server, &Context<'_>, &Sandbox) -> Answer<()> + Send + 'static,
 ) -> Answer<axum::Json<Description>> {
-    let both = |server: &Server, environment: &Environment<'_>, sandbox: &Sandbox| {
-        work(server, environment, sandbox).and_then(|()| describe(server, sandbox))
+    let both = |server: &Server, ctx: &Context<'_>, sandbox: &Sandbox| {
+        work(server, ctx, sandbox).and_then(|()| describe(server, sandbox))
     };
     server.work_on(&sandbox, both).await.map(axum::Json)
 }
@@ -173,14 +180,14 @@ pub async fn create_sandbox(State(server): Shared, _: Owner, Json(new): Json<New
     let shares =
         sbx_workspace::agree(new.mounts.into_iter().map(share).collect::<Answer<_>>()?).blame(Code::Invalid)?;
     let (rules, place) = (policy::file(new.preset, new.rules)?, server.reserve()?);
-    let portion = GrantedScope {
+    let granted = GrantedScope {
         shares,
         secrets: new.secrets.into_iter().collect(),
         lease: Some((server.settings.name.clone(), WHILE_MADE)),
     };
-    let ask = CreateRequest { agent: new.agent, env: new.env, labels: new.labels, rules, portion };
+    let ask = CreateRequest { agent: new.agent, env: new.env, labels: new.labels, rules, granted };
     let wishes = offer.wishes(ask, place.name.clone()).blame(Code::Forbidden)?;
-    fill(&server, place, ttl, |environment, _| Ok(environment.obtain(wishes, Purpose::Create).map(drop)?)).await
+    fill(&server, place, ttl, |ctx, _| Ok(create::find_or_create(&ctx, wishes, Purpose::Create).map(drop)?)).await
 }
 
 /// List the sandboxes
@@ -198,7 +205,7 @@ pub async fn list_sandboxes(
             None => it.labels.contains_key(label),
         })
     };
-    let list = move |server: &Server, _: &Environment<'_>| {
+    let list = move |server: &Server, _: &Context<'_>| {
         let seen = server.list()?.into_iter().filter(|sandbox| caller.may_see(&sandbox.name));
         // One may go meanwhile.
         Ok(seen.filter_map(|sandbox| describe(server, &sandbox).ok()).filter(is_chosen).collect())
@@ -222,11 +229,11 @@ pub async fn remove_sandbox(
     Seen(sandbox): Seen,
     Query(Removal { force }): Query<Removal>,
 ) -> Answer<StatusCode> {
-    let remove = move |server: &Server, environment: &Environment<'_>| {
+    let remove = move |server: &Server, ctx: &Context<'_>| {
         if force {
-            return Ok(server.store.remove_unsaved(&sandbox, Keep::OldCopies, &server.progress)?);
+            return Ok(removal::remove_unsaved(&server.store, &sandbox, Keep::OldCopies, &server.progress)?);
         }
-        match environment.remove(&sandbox, Keep::OldCopies) {
+        match removal::remove(&ctx, &sandbox, Keep::OldCopies) {
             Ok(()) => Ok(()),
             Err(RemoveError::Unsaved(reason)) => Err(reason).blame(Code::Conflict),
             Err(RemoveError::Failed(error)) => Err(error.into()),
@@ -241,11 +248,11 @@ pub async fn remove_sandbox(
 #[utoipa::path(post, path = "/v1/sandboxes/{name}/pause", params(Which), responses((status = 200, description = "It is paused", body = Description)))]
 pub async fn pause_sandbox(State(server): Shared, Seen(sandbox): Seen) -> Answer<axum::Json<Description>> {
     change(server, sandbox, |_, _, sandbox| {
-        let paused = sandbox.pause_if_unused();
-        if paused.is_err() && sandbox.attached().is_some_and(|count| count > 0) {
+        let paused = driver::pause_if_unused(&sandbox);
+        if paused.is_err() && client::attached(&sandbox).is_some_and(|count| count > 0) {
             return Err(Code::Conflict.because("a command is running in it", "wait for that, or end it"));
         }
-        paused.blame(if sandbox.state() == "stopped" { Code::Conflict } else { Code::Failed })
+        paused.blame(if sandbox.is_stopped() { Code::Conflict } else { Code::Failed })
     })
     .await
 }
@@ -253,7 +260,7 @@ pub async fn pause_sandbox(State(server): Shared, Seen(sandbox): Seen) -> Answer
 /// Resume a sandbox
 #[utoipa::path(post, path = "/v1/sandboxes/{name}/resume", params(Which), responses((status = 200, description = "It is running", body = Description)))]
 pub async fn resume_sandbox(State(server): Shared, Usable(sandbox): Usable) -> Answer<axum::Json<Description>> {
-    change(server, sandbox, |_, environment, sandbox| Ok(environment.start(sandbox)?)).await
+    change(server, sandbox, |_, ctx, sandbox| Ok(driver::start(&ctx, sandbox)?)).await
 }
 
 /// Fork a sandbox
@@ -265,8 +272,7 @@ pub async fn resume_sandbox(State(server): Shared, Usable(sandbox): Usable) -> A
 ))]
 pub async fn fork_sandbox(State(server): Shared, Usable(source): Usable, _: Owner, Json(life): Json<Lifetime>) -> Made {
     let (ttl, name, lease) = (server.ttl(life.ttl_seconds)?, source.name.clone(), server.lease(WHILE_MADE));
-    let fork =
-        move |environment: &Environment<'_>, place: &Place| Ok(environment.fork(&source, &place.name, Some(&lease))?);
+    let fork = move |ctx: &Context<'_>, place: &Place| Ok(snapshot::fork(&ctx, &source, &place.name, Some(&lease))?);
     fill(&server, server.reserve()?, ttl, fork).await.map_err(|problem| server.unless_gone(&name, problem))
 }
 
@@ -282,7 +288,7 @@ pub async fn renew_sandbox(
     change(server, sandbox, move |server, _, sandbox| {
         // Its time may have run out while the body came.
         server.find(&sandbox.name).ok_or_else(|| crate::server::missing(sandbox.name.as_str()))?;
-        Ok(sandbox.set_lease(&lease)?)
+        Ok(lease::save(&sandbox, &lease)?)
     })
     .await
 }

@@ -2,7 +2,8 @@ use crate::{Ui, parse};
 use anyhow::Result;
 use sbx_base::error::{causes, hinted};
 use sbx_packages::PackageName;
-use sbx_sandbox::{Approval, Choice, Environment, Name, Sandbox};
+use sbx_sandbox::client;
+use sbx_sandbox::{Approval, Choice, Context, Name, Sandbox};
 use serde_json::json;
 
 #[derive(clap::Args)]
@@ -39,19 +40,18 @@ enum Command {
     },
 }
 
-fn waiting(environment: &Environment<'_>, name: Option<Name>) -> Result<Vec<Approval>> {
-    environment.store.announce_change();
-    let sandboxes = name.map_or_else(|| environment.store.list(), |name| Ok(vec![environment.store.get(&name)?]))?;
+fn waiting(ctx: &Context<'_>, name: Option<Name>) -> Result<Vec<Approval>> {
+    client::announce_change(&ctx.store);
+    let sandboxes = name.map_or_else(|| ctx.store.list(), |name| Ok(vec![ctx.store.get(&name)?]))?;
     let of = |sandbox: &Sandbox| {
-        let warn = |error: &anyhow::Error| {
-            environment.progress.notice(&format!("{} is left out: {}", sandbox.name, causes(error)))
-        };
-        environment.approvals(sandbox).inspect_err(warn).unwrap_or_default()
+        let warn =
+            |error: &anyhow::Error| ctx.progress.notice(&format!("{} is left out: {}", sandbox.name, causes(error)));
+        client::approvals(&ctx, sandbox).inspect_err(warn).unwrap_or_default()
     };
     Ok(sandboxes.iter().flat_map(of).collect())
 }
 
-pub fn run(ui: &Ui, environment: &Environment<'_>, args: Args) -> Result<()> {
+pub fn run(ui: &Ui, ctx: &Context<'_>, args: Args) -> Result<()> {
     match args.command {
         Command::Ls { name, json: true, .. } => {
             let row = |Approval { id, sandbox, waiting }| {
@@ -59,10 +59,10 @@ pub fn run(ui: &Ui, environment: &Environment<'_>, args: Args) -> Result<()> {
                 let (host, count, last_seen) = (to.host.bare(), waiting.count, waiting.last_seen);
                 json!({ "id": id, "sandbox": sandbox.name, "host": host, "port": to.port, "method": method, "path": path, "arguments": waiting.wanted.detail, "package": waiting.wanted.package, "count": count, "last_seen": last_seen })
             };
-            ui.json(&Vec::from_iter(waiting(environment, name)?.into_iter().map(row)))
+            ui.json(&Vec::from_iter(waiting(ctx, name)?.into_iter().map(row)))
         }
         Command::Ls { name, quiet: true, .. } => {
-            waiting(environment, name)?.iter().try_for_each(|approval| ui.line(&approval.id))
+            waiting(ctx, name)?.iter().try_for_each(|approval| ui.line(&approval.id))
         }
         Command::Ls { name, .. } => {
             let row = |Approval { id, sandbox, waiting }| {
@@ -74,10 +74,10 @@ pub fn run(ui: &Ui, environment: &Environment<'_>, args: Args) -> Result<()> {
                     waiting.last_seen.to_string(),
                 ]
             };
-            ui.table(["ID", "SANDBOX", "WANTS", "COUNT", "LAST SEEN"], waiting(environment, name)?.into_iter().map(row))
+            ui.table(["ID", "SANDBOX", "WANTS", "COUNT", "LAST SEEN"], waiting(ctx, name)?.into_iter().map(row))
         }
         Command::Respond { id, answer, option } => {
-            let (typed, mut found) = (id.trim().to_ascii_lowercase(), waiting(environment, None)?);
+            let (typed, mut found) = (id.trim().to_ascii_lowercase(), waiting(ctx, None)?);
             found.retain(|it| {
                 if let Some(name) = &it.waiting.wanted.package {
                     return it.id == typed
@@ -91,7 +91,7 @@ pub fn run(ui: &Ui, environment: &Environment<'_>, args: Args) -> Result<()> {
                 let problem = if found.is_empty() { "nothing waits" } else { "more than one request waits" };
                 return Err(hinted(format!("{problem} as {id}"), "an id from `sbx policy approval ls`"));
             };
-            environment.answer(approval, choice)?;
+            client::answer_approval(&ctx, approval, choice)?;
             let (mut wanted, name) = (approval.waiting.wanted.clone(), &approval.sandbox.name);
             if matches!(choice, Choice::Sandbox | Choice::Always | Choice::Deny) {
                 wanted.detail = wanted.detail.map(|_| "with any arguments".into());

@@ -3,7 +3,7 @@ use anyhow::Result;
 use sbx_base::error::hinted;
 use sbx_net::{Destination, Method};
 use sbx_policy::Request;
-use sbx_sandbox::{Environment, Name};
+use sbx_sandbox::{Context, Name};
 use url::{Position, Url};
 
 #[derive(Clone, Copy, clap::ValueEnum)]
@@ -30,8 +30,8 @@ pub struct Args {
     json: bool,
 }
 
-pub fn run(ui: &Ui, environment: &Environment<'_>, args: Args) -> Result<u8> {
-    let policy = super::in_force(environment, args.sandbox.as_ref())?;
+pub fn run(ui: &Ui, ctx: &Context<'_>, args: Args) -> Result<u8> {
+    let policy = super::in_force(ctx, args.sandbox.as_ref())?;
     let url = Url::parse(&args.target).ok().and_then(|url| Some((Destination::of_url(&url)?, url)));
     let (target, verdict) = match (args.subject, url) {
         (Subject::Network, url) => {

@@ -8,7 +8,7 @@ use sbx_base::progress::Progress;
 use sbx_base::time::{HumanDuration, Timestamp};
 use sbx_net::{Method, PathGlob};
 use sbx_policy::{Effect, Entry, Handler, PolicyFile, Preset, Target};
-use sbx_sandbox::Environment;
+use sbx_sandbox::Context;
 
 #[derive(Clone, clap::ValueEnum)]
 enum Subject {
@@ -68,14 +68,14 @@ pub struct Remove {
     scope: Scope,
 }
 
-pub fn init(ui: &Ui, environment: &Environment<'_>, args: Init) -> Result<()> {
-    let ((path, _), preset) = (args.scope.file(environment)?, args.preset.parse::<Preset>()?);
+pub fn init(ui: &Ui, ctx: &Context<'_>, args: Init) -> Result<()> {
+    let ((path, _), preset) = (args.scope.file(ctx)?, args.preset.parse::<Preset>()?);
     PolicyFile::set_preset(&path, &preset)?;
     args.scope.report(ui, format!("preset {preset}"));
     Ok(())
 }
 
-pub fn add(ui: &Ui, environment: &Environment<'_>, effect: Effect, args: Add) -> Result<()> {
+pub fn add(ui: &Ui, ctx: &Context<'_>, effect: Effect, args: Add) -> Result<()> {
     if let Subject::Package = args.subject {
         if !args.method.is_empty()
             || !args.path.is_empty()
@@ -88,9 +88,9 @@ pub fn add(ui: &Ui, environment: &Environment<'_>, effect: Effect, args: Add) ->
                 "leave them out",
             ));
         }
-        return super::package::add(ui, environment, effect, &args.scope, parse_all(&args.rules)?);
+        return super::package::add(ui, ctx, effect, &args.scope, parse_all(&args.rules)?);
     }
-    let (rules, (path, _)) = (parse_all::<Target>(&args.rules)?, args.scope.file(environment)?);
+    let (rules, (path, _)) = (parse_all::<Target>(&args.rules)?, args.scope.file(ctx)?);
     let entry = |network: &Target| Entry {
         effect,
         network: network.clone(),
@@ -103,7 +103,7 @@ pub fn add(ui: &Ui, environment: &Environment<'_>, effect: Effect, args: Add) ->
     // Whatever can fail comes before the change. A deny does not wait for a broken file to be mended.
     let mut others = PolicyFile::load(&path)?.entries;
     if effect == Effect::Allow {
-        others.extend(PolicyFile::load(&environment.home.policy())?.entries);
+        others.extend(PolicyFile::load(&ctx.home.policy())?.entries);
     }
     PolicyFile::add(&path, &rules.iter().map(entry).collect::<Vec<_>>())?;
     for rule in &rules {
@@ -117,11 +117,11 @@ pub fn add(ui: &Ui, environment: &Environment<'_>, effect: Effect, args: Add) ->
     Ok(())
 }
 
-pub fn remove(ui: &Ui, environment: &Environment<'_>, args: Remove) -> Result<()> {
+pub fn remove(ui: &Ui, ctx: &Context<'_>, args: Remove) -> Result<()> {
     if let Subject::Package = args.subject {
-        return super::package::remove(ui, environment, &args.scope, &parse_all(&args.resource)?);
+        return super::package::remove(ui, ctx, &args.scope, &parse_all(&args.resource)?);
     }
-    let (rules, (path, whom)) = (parse_all::<Target>(&args.resource)?, args.scope.file(environment)?);
+    let (rules, (path, whom)) = (parse_all::<Target>(&args.resource)?, args.scope.file(ctx)?);
     let entries = PolicyFile::load(&path)?.entries;
     if let Some(missing) = rules.iter().find(|&rule| entries.iter().all(|entry| entry.network != *rule)) {
         let hint = "`sbx policy ls [NAME]` shows where each rule comes from; to overrule a preset, deny the host";

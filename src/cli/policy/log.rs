@@ -1,7 +1,8 @@
 use crate::{Ui, parse};
 use anyhow::Result;
 use sbx_proxy::Tally;
-use sbx_sandbox::{Environment, Name};
+use sbx_sandbox::client;
+use sbx_sandbox::{Context, Name};
 use serde::Serialize;
 
 #[derive(clap::Args)]
@@ -21,11 +22,11 @@ struct Row {
     tally: Tally,
 }
 
-pub fn run(ui: &Ui, environment: &Environment<'_>, args: Args) -> Result<()> {
+pub fn run(ui: &Ui, ctx: &Context<'_>, args: Args) -> Result<()> {
     let (mut allowed, mut blocked) = (Vec::new(), Vec::new());
-    for name in args.name.map_or_else(|| environment.store.logged_names(), |name| Ok(vec![name]))? {
-        environment.store.find(&name).and_then(|sandbox| sandbox.status()).inspect(|status| status.warn(&name, ui));
-        let (log, row) = (environment.store.network_log(&name)?, |tally| Row { sandbox: name.clone(), tally });
+    for name in args.name.map_or_else(|| ctx.store.logged_names(), |name| Ok(vec![name]))? {
+        ctx.store.find(&name).and_then(|sandbox| client::status(&sandbox)).inspect(|status| status.warn(&name, ui));
+        let (log, row) = (client::read_network_log(&ctx.store, &name)?, |tally| Row { sandbox: name.clone(), tally });
         allowed.extend(log.allowed.into_iter().map(row));
         blocked.extend(log.blocked.into_iter().map(row));
     }

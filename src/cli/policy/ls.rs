@@ -2,7 +2,7 @@ use crate::{Ui, parse};
 use anyhow::Result;
 use sbx_base::progress::Progress;
 use sbx_policy::Rule;
-use sbx_sandbox::{Environment, Name};
+use sbx_sandbox::{Context, Name};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -18,8 +18,8 @@ fn list(items: &[impl ToString]) -> String {
     if items.is_empty() { "any".into() } else { items.iter().map(ToString::to_string).collect::<Vec<_>>().join(",") }
 }
 
-pub fn run(ui: &Ui, environment: &Environment<'_>, args: Args) -> Result<()> {
-    let policy = super::in_force(environment, args.name.as_ref())?;
+pub fn run(ui: &Ui, ctx: &Context<'_>, args: Args) -> Result<()> {
+    let policy = super::in_force(ctx, args.name.as_ref())?;
     let rules = policy.rules();
     if args.json {
         return ui.json(

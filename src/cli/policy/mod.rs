@@ -10,7 +10,10 @@ use crate::{Ui, parse};
 use anyhow::Result;
 use sbx_audit::{Event, Kind};
 use sbx_policy::{Effect, Policy};
-use sbx_sandbox::{Environment, Name};
+use sbx_sandbox::access;
+use sbx_sandbox::client;
+use sbx_sandbox::create;
+use sbx_sandbox::{Context, Name};
 use std::path::PathBuf;
 
 /// Decide which hosts and packages sandboxes may have, and see what they tried
@@ -55,10 +58,10 @@ struct Scope {
 }
 
 impl Scope {
-    fn file(&self, environment: &Environment<'_>) -> Result<(PathBuf, String)> {
+    fn file(&self, ctx: &Context<'_>) -> Result<(PathBuf, String)> {
         Ok(match &self.sandbox {
-            Some(name) => (environment.store.get(name)?.policy_path(), name.to_string()),
-            None => (environment.home.policy(), "all sandboxes".into()),
+            Some(name) => (ctx.store.get(name)?.policy_path(), name.to_string()),
+            None => (ctx.home.policy(), "all sandboxes".into()),
         })
     }
 
@@ -70,27 +73,27 @@ impl Scope {
     }
 }
 
-pub fn run(ui: &Ui, environment: &Environment<'_>, args: Args) -> Result<u8> {
-    let announce = |()| environment.store.announce_change();
+pub fn run(ui: &Ui, ctx: &Context<'_>, args: Args) -> Result<u8> {
+    let announce = |()| client::announce_change(&ctx.store);
     match args.command {
-        Command::Init(args) => edit::init(ui, environment, args).map(announce),
-        Command::Allow(args) => edit::add(ui, environment, Effect::Allow, args).map(announce),
-        Command::Deny(args) => edit::add(ui, environment, Effect::Deny, args).map(announce),
-        Command::Rm(args) => edit::remove(ui, environment, args).map(announce),
-        Command::Packages(args) => package::run(ui, environment, args).map(announce),
+        Command::Init(args) => edit::init(ui, ctx, args).map(announce),
+        Command::Allow(args) => edit::add(ui, ctx, Effect::Allow, args).map(announce),
+        Command::Deny(args) => edit::add(ui, ctx, Effect::Deny, args).map(announce),
+        Command::Rm(args) => edit::remove(ui, ctx, args).map(announce),
+        Command::Packages(args) => package::run(ui, ctx, args).map(announce),
         Command::Org(args) => org::run(ui, args),
-        Command::Ls(args) => ls::run(ui, environment, args),
-        Command::Check(args) => return check::run(ui, environment, args),
-        Command::Log(args) => log::run(ui, environment, args),
-        Command::Approval(args) => approval::run(ui, environment, args),
+        Command::Ls(args) => ls::run(ui, ctx, args),
+        Command::Check(args) => return check::run(ui, ctx, args),
+        Command::Log(args) => log::run(ui, ctx, args),
+        Command::Approval(args) => approval::run(ui, ctx, args),
     }
     .map(|()| 0)
 }
 
 /// With no `sandbox`, what a new one in this folder would have.
-fn in_force(environment: &Environment<'_>, sandbox: Option<&Name>) -> Result<Policy> {
+fn in_force(ctx: &Context<'_>, sandbox: Option<&Name>) -> Result<Policy> {
     if let Some(name) = sandbox {
-        return environment.policy_of(&environment.store.get(name)?).map(|(policy, _)| policy);
+        return access::policy_of(&ctx, &ctx.store.get(name)?).map(|(policy, _)| policy);
     }
-    environment.policy_of_new(std::env::current_dir().ok().as_deref())
+    create::policy_of_new(&ctx, std::env::current_dir().ok().as_deref())
 }

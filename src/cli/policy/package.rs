@@ -9,7 +9,7 @@ use sbx_base::error::hinted;
 use sbx_base::time::{HumanDuration, Timestamp};
 use sbx_packages::{Package, PackageGlob, PackageRules, Unlisted, Withheld};
 use sbx_policy::{Effect, Policy, PolicyFile};
-use sbx_sandbox::Environment;
+use sbx_sandbox::Context;
 
 pub const PACKAGES: &str = "Packages";
 
@@ -45,34 +45,28 @@ impl Settings {
     }
 }
 
-fn merge(ui: &Ui, environment: &Environment<'_>, scope: &Scope, rules: PackageRules) -> Result<()> {
+fn merge(ui: &Ui, ctx: &Context<'_>, scope: &Scope, rules: PackageRules) -> Result<()> {
     let (mut file, lines) = (PolicyFile::default(), rules.describe());
     file.packages = rules;
-    file.merge_into(&scope.file(environment)?.0)?;
+    file.merge_into(&scope.file(ctx)?.0)?;
     lines.into_iter().for_each(|line| scope.report(ui, line));
     Ok(())
 }
 
-pub fn run(ui: &Ui, environment: &Environment<'_>, args: Args) -> Result<()> {
+pub fn run(ui: &Ui, ctx: &Context<'_>, args: Args) -> Result<()> {
     if args.settings.rules() != PackageRules::default() {
-        return merge(ui, environment, &args.scope, args.settings.rules());
+        return merge(ui, ctx, &args.scope, args.settings.rules());
     }
-    let lines = super::in_force(environment, args.scope.sandbox.as_ref())?.packages.describe();
+    let lines = super::in_force(ctx, args.scope.sandbox.as_ref())?.packages.describe();
     ui.line(if lines.is_empty() { "any package is allowed".into() } else { lines.join("\n") })
 }
 
-pub(super) fn add(
-    ui: &Ui,
-    environment: &Environment<'_>,
-    effect: Effect,
-    scope: &Scope,
-    globs: Vec<PackageGlob>,
-) -> Result<()> {
-    merge(ui, environment, scope, effect.on_packages(globs))
+pub(super) fn add(ui: &Ui, ctx: &Context<'_>, effect: Effect, scope: &Scope, globs: Vec<PackageGlob>) -> Result<()> {
+    merge(ui, ctx, scope, effect.on_packages(globs))
 }
 
-pub(super) fn remove(ui: &Ui, environment: &Environment<'_>, scope: &Scope, globs: &[PackageGlob]) -> Result<()> {
-    let (path, whom) = scope.file(environment)?;
+pub(super) fn remove(ui: &Ui, ctx: &Context<'_>, scope: &Scope, globs: &[PackageGlob]) -> Result<()> {
+    let (path, whom) = scope.file(ctx)?;
     let PackageRules { allow, deny, .. } = PolicyFile::load(&path)?.packages;
     if let Some(missing) = globs.iter().find(|glob| !allow.contains(glob) && !deny.contains(glob)) {
         return Err(hinted(

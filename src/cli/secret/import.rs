@@ -1,11 +1,12 @@
 use super::Scope;
 use crate::Ui;
-use anyhow::{Context, Result};
+use anyhow::{Context as _, Result};
 use sbx_base::error::hinted;
 use sbx_base::progress::Progress;
 use sbx_net::Pattern;
-use sbx_sandbox::Environment;
+use sbx_sandbox::Context;
 use sbx_sandbox::model::env_vars;
+use sbx_sandbox::setup;
 use sbx_secrets::{ImportResult, Record, Service, Store, Variable};
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
@@ -42,11 +43,11 @@ pub fn whole_path(file: &Path) -> Result<PathBuf> {
     Ok(resolved.unwrap_or(path))
 }
 
-pub fn run(ui: &Ui, environment: &Environment<'_>, args: Args) -> Result<()> {
-    args.scope.check(environment, args.service.as_deref())?;
-    let folder = args.scope.folder(environment)?;
+pub fn run(ui: &Ui, ctx: &Context<'_>, args: Args) -> Result<()> {
+    args.scope.check(ctx, args.service.as_deref())?;
+    let folder = args.scope.folder(ctx)?;
     let Some(file) = args.env_file.as_deref().map(whole_path).transpose()? else {
-        return from_shell(ui, environment, &folder, &args);
+        return from_shell(ui, ctx, &folder, &args);
     };
     // A bare name would bring in a value from this shell.
     let variables = Vec::from_iter(env_vars::read_file(&file)?.into_iter().filter_map(|one| {
@@ -70,7 +71,7 @@ pub fn run(ui: &Ui, environment: &Environment<'_>, args: Args) -> Result<()> {
         super::set::check_hosts(&rules)?;
         hosts.entry(name.trim().into()).or_default().extend(rules);
     }
-    let shelf = super::shelf(ui, environment, &folder);
+    let shelf = super::shelf(ui, ctx, &folder);
     let fates = Store::edit(&folder, |store| store.import(&file, &variables, &hosts, &shelf))?;
     let row = |(Variable { name, .. }, fate): (&Variable, &ImportResult)| match fate {
         ImportResult::Copied => [name.clone(), "its value".into(), String::new()],
@@ -83,15 +84,14 @@ pub fn run(ui: &Ui, environment: &Environment<'_>, args: Args) -> Result<()> {
     if fates.contains(&ImportResult::Withheld) {
         ui.notice("import again with --host VAR=HOST to have a key added to web requests, or with --show VAR if it is no secret");
     }
-    environment
-        .store
+    ctx.store
         .list()?
         .iter()
         .filter(|sandbox| sandbox.run().is_some())
-        .try_for_each(|sandbox| environment.place_stand_ins(sandbox, &sandbox.spec()?))
+        .try_for_each(|sandbox| setup::place_env_placeholders(&ctx, sandbox, &sandbox.spec()?))
 }
 
-fn from_shell(ui: &Ui, environment: &Environment<'_>, folder: &Path, args: &Args) -> Result<()> {
+fn from_shell(ui: &Ui, ctx: &Context<'_>, folder: &Path, args: &Args) -> Result<()> {
     let (only, mut found) = (args.service.as_deref().map(Service::find).transpose()?, Vec::new());
     for service in Service::all().iter().filter(|service| only.is_none_or(|only| only.name == service.name)) {
         let exported = service.exported(&|name| std::env::var(name).ok())?;
@@ -108,7 +108,7 @@ fn from_shell(ui: &Ui, environment: &Environment<'_>, folder: &Path, args: &Args
             "export one such as ANTHROPIC_API_KEY, or name a file with --env-file",
         ));
     }
-    let shelf = super::shelf(ui, environment, folder);
+    let shelf = super::shelf(ui, ctx, folder);
     Store::edit(folder, |store| {
         found.into_iter().try_for_each(|(name, key)| {
             if store.secrets.contains_key(name) && !args.force {

@@ -2,7 +2,7 @@ use crate::{Ui, parse};
 use anyhow::Result;
 use sbx_base::time::Timestamp;
 use sbx_net::{Method, PathGlob, Pattern};
-use sbx_sandbox::{Environment, Name};
+use sbx_sandbox::{Context, Name};
 use sbx_secrets::{Service, Store};
 use serde::Serialize;
 
@@ -37,12 +37,11 @@ fn words(items: &[impl ToString]) -> String {
     Vec::from_iter(items.iter().map(ToString::to_string)).join(",")
 }
 
-pub fn run(ui: &Ui, environment: &Environment<'_>, args: Args) -> Result<()> {
-    let sandboxes =
-        args.sandbox.map_or_else(|| environment.store.list(), |name| Ok(vec![environment.store.get(&name)?]))?;
+pub fn run(ui: &Ui, ctx: &Context<'_>, args: Args) -> Result<()> {
+    let sandboxes = args.sandbox.map_or_else(|| ctx.store.list(), |name| Ok(vec![ctx.store.get(&name)?]))?;
     let own = sandboxes.into_iter().map(|sandbox| (Some(sandbox.name), sandbox.folder));
     let mut rows = Vec::new();
-    for (sandbox, folder) in [(None, environment.home.state.clone())].into_iter().chain(own) {
+    for (sandbox, folder) in [(None, ctx.home.state.clone())].into_iter().chain(own) {
         for (name, record) in Store::open(&folder)?.secrets {
             let (custom, usual) = (record.custom.as_ref(), Service::find(&name).map(|service| service.hosts.clone()));
             rows.push(Row {

@@ -3,12 +3,13 @@ mod ls;
 mod set;
 
 use crate::{Ui, parse, terminal};
-use anyhow::{Context, Result};
+use anyhow::{Context as _, Result};
 use sbx_audit::{Event, Kind};
 use sbx_base::error::hinted;
 use sbx_base::progress::Progress;
 use sbx_base::time::HumanDuration;
-use sbx_sandbox::{Environment, Name};
+use sbx_sandbox::client;
+use sbx_sandbox::{Context, Name};
 use sbx_secrets::{CommandEnv, Secret, Shelf, Store, Value, oauth};
 use std::collections::BTreeSet;
 use std::io::{IsTerminal, Read};
@@ -63,9 +64,9 @@ struct Remove {
 
 impl Scope {
     /// Refuses a secret that the sandbox would never get.
-    fn check(&self, environment: &Environment<'_>, service: Option<&str>) -> Result<()> {
+    fn check(&self, ctx: &Context<'_>, service: Option<&str>) -> Result<()> {
         let Some(name) = &self.sandbox else { return Ok(()) };
-        let spec = environment.store.get(name)?.spec()?;
+        let spec = ctx.store.get(name)?.spec()?;
         if spec.untrusted && (service.is_none() || service != spec.kit()?.service(spec.auth_mode())) {
             return Err(hinted(
                 format!("{name} is untrusted, so it gets no secret but its model's"),
@@ -75,15 +76,15 @@ impl Scope {
         Ok(())
     }
 
-    fn folder(&self, environment: &Environment<'_>) -> Result<PathBuf> {
-        self.sandbox.as_ref().map_or(Ok(environment.home.state.clone()), |name| Ok(environment.store.get(name)?.folder))
+    fn folder(&self, ctx: &Context<'_>) -> Result<PathBuf> {
+        self.sandbox.as_ref().map_or(Ok(ctx.home.state.clone()), |name| Ok(ctx.store.get(name)?.folder))
     }
 }
 
 /// From the `command`, which comes with how long its answer is used; or else from a prompt or standard input.
 pub fn value(
     ui: &Ui,
-    environment: &Environment<'_>,
+    ctx: &Context<'_>,
     folder: &Path,
     name: &str,
     command: Option<(String, HumanDuration)>,
@@ -100,14 +101,14 @@ pub fn value(
         String::from_utf8_lossy(&bytes).into_owned()
     };
     let secret = Secret::new(&typed)?;
-    shelf(ui, environment, folder).put(name, secret)
+    shelf(ui, ctx, folder).put(name, secret)
 }
 
 /// Says so if values will be in a file.
-pub fn shelf(ui: &Ui, environment: &Environment<'_>, folder: &Path) -> Shelf {
-    let shelf = Shelf::choose(environment.home.may_use_keychain);
+pub fn shelf(ui: &Ui, ctx: &Context<'_>, folder: &Path) -> Shelf {
+    let shelf = Shelf::choose(ctx.home.may_use_keychain);
     if !shelf.is_keychain() {
-        let why = if environment.home.may_use_keychain {
+        let why = if ctx.home.may_use_keychain {
             "there is no keychain"
         } else {
             "SBX_HOME is set, so the keychain is not used"
@@ -120,10 +121,10 @@ pub fn shelf(ui: &Ui, environment: &Environment<'_>, folder: &Path) -> Shelf {
     shelf
 }
 
-fn remove(ui: &Ui, environment: &Environment<'_>, args: Remove) -> Result<()> {
+fn remove(ui: &Ui, ctx: &Context<'_>, args: Remove) -> Result<()> {
     // The name is not repeated: people paste the key itself here.
     let missing = || hinted("no key is stored there under that name", "`sbx secret ls` shows each with its scope");
-    let removed = Store::edit(&args.scope.folder(environment)?, |store| {
+    let removed = Store::edit(&args.scope.folder(ctx)?, |store| {
         if let Some(file) = &args.env_file {
             let file = import::whole_path(file)?;
             return store.remove_import(&file).then(|| format!("the keys from {}", file.display())).ok_or_else(missing);
@@ -142,9 +143,8 @@ fn remove(ui: &Ui, environment: &Environment<'_>, args: Remove) -> Result<()> {
 }
 
 /// Of each stored secret, its sandbox, its name and what tells it from an earlier one of that name.
-fn stored(environment: &Environment<'_>) -> BTreeSet<(Option<Name>, String, String)> {
-    let own =
-        environment.store.list().unwrap_or_default().into_iter().map(|sandbox| (Some(sandbox.name), sandbox.folder));
+fn stored(ctx: &Context<'_>) -> BTreeSet<(Option<Name>, String, String)> {
+    let own = ctx.store.list().unwrap_or_default().into_iter().map(|sandbox| (Some(sandbox.name), sandbox.folder));
     let of = |(sandbox, folder): (Option<Name>, PathBuf)| {
         Store::open(&folder)
             .unwrap_or_default()
@@ -152,24 +152,24 @@ fn stored(environment: &Environment<'_>) -> BTreeSet<(Option<Name>, String, Stri
             .into_iter()
             .map(move |(name, record)| (sandbox.clone(), name, record.id))
     };
-    own.chain([(None, environment.home.state.clone())]).flat_map(of).collect()
+    own.chain([(None, ctx.home.state.clone())]).flat_map(of).collect()
 }
 
-pub fn run(ui: &Ui, environment: &Environment<'_>, args: Args) -> Result<u8> {
-    let before = stored(environment);
+pub fn run(ui: &Ui, ctx: &Context<'_>, args: Args) -> Result<u8> {
+    let before = stored(ctx);
     match args.command {
-        Command::Set(args) => set::built_in(ui, environment, args)?,
-        Command::SetCustom(args) => set::own(ui, environment, args)?,
-        Command::Import(args) => import::run(ui, environment, args)?,
-        Command::Rm(args) => remove(ui, environment, args)?,
-        Command::Ls(args) => return ls::run(ui, environment, args).map(|()| 0),
+        Command::Set(args) => set::built_in(ui, ctx, args)?,
+        Command::SetCustom(args) => set::own(ui, ctx, args)?,
+        Command::Import(args) => import::run(ui, ctx, args)?,
+        Command::Rm(args) => remove(ui, ctx, args)?,
+        Command::Ls(args) => return ls::run(ui, ctx, args).map(|()| 0),
     }
-    let after = stored(environment);
+    let after = stored(ctx);
     for (action, changed) in [("remove", before.difference(&after)), ("store", after.difference(&before))] {
         changed.for_each(|(sandbox, name, _)| {
             crate::record(ui, sandbox.as_ref(), [Event::new(Kind::Secret, action).with("name", name)])
         });
     }
-    environment.store.announce_change();
+    client::announce_change(&ctx.store);
     Ok(0)
 }

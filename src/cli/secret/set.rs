@@ -2,13 +2,14 @@
 
 use super::Scope;
 use crate::{Ui, parse};
-use anyhow::{Context, Result};
+use anyhow::{Context as _, Result};
 use sbx_base::error::hinted;
 use sbx_base::progress::Progress;
 use sbx_base::time::{HumanDuration, Timestamp};
 use sbx_kit::is_name;
 use sbx_net::{Method, PathGlob, Pattern};
-use sbx_sandbox::Environment;
+use sbx_sandbox::Context;
+use sbx_sandbox::access;
 use sbx_secrets::{Custom, Record, Scheme, Service, Store, Value, oauth};
 
 /// What both commands take.
@@ -82,9 +83,9 @@ pub fn check_hosts(hosts: &[Pattern]) -> Result<()> {
 }
 
 impl Terms {
-    fn value(&self, ui: &Ui, environment: &Environment<'_>, name: &str) -> Result<Value> {
+    fn value(&self, ui: &Ui, ctx: &Context<'_>, name: &str) -> Result<Value> {
         let command = self.command.clone().map(|line| (line, self.refresh));
-        super::value(ui, environment, &self.scope.folder(environment)?, name, command)
+        super::value(ui, ctx, &self.scope.folder(ctx)?, name, command)
     }
 
     fn record(&self, value: Value) -> Result<Record> {
@@ -93,10 +94,10 @@ impl Terms {
     }
 }
 
-pub fn built_in(ui: &Ui, environment: &Environment<'_>, args: BuiltIn) -> Result<()> {
-    let (service, folder) = (args.service.trim().to_ascii_lowercase(), args.terms.scope.folder(environment)?);
+pub fn built_in(ui: &Ui, ctx: &Context<'_>, args: BuiltIn) -> Result<()> {
+    let (service, folder) = (args.service.trim().to_ascii_lowercase(), args.terms.scope.folder(ctx)?);
     if let Err(error) = Service::find(&service)
-        && !environment.pins().services()?.contains(&service)
+        && !ctx.pins().services()?.contains(&service)
     {
         // People paste the key itself here, and mistype names.
         let is_slip =
@@ -111,20 +112,20 @@ pub fn built_in(ui: &Ui, environment: &Environment<'_>, args: BuiltIn) -> Result
         }
         ui.notice("that is no built-in service, so the key goes nowhere until a kit asks for it");
     }
-    args.terms.scope.check(environment, Some(&service))?;
+    args.terms.scope.check(ctx, Some(&service))?;
     let (name, value) = match args.oauth {
         true => {
-            let shelf = super::shelf(ui, environment, &folder);
-            (oauth::name_for(&service), environment.log_in(Service::find(&service)?, &shelf)?)
+            let shelf = super::shelf(ui, ctx, &folder);
+            (oauth::name_for(&service), access::log_in(&ctx, Service::find(&service)?, &shelf)?)
         }
-        false => (service.clone(), args.terms.value(ui, environment, &service)?),
+        false => (service.clone(), args.terms.value(ui, ctx, &service)?),
     };
     Store::edit(&folder, |store| Ok(store.insert(&name, args.terms.record(value)?)))?;
     ui.notice(&format!("stored the {} for {service}", if args.oauth { "login" } else { "key" }));
     Ok(())
 }
 
-pub fn own(ui: &Ui, environment: &Environment<'_>, args: Own) -> Result<()> {
+pub fn own(ui: &Ui, ctx: &Context<'_>, args: Own) -> Result<()> {
     let name = sbx_base::text::dotenv::check_name(args.env.trim()).context("cannot use --env")?;
     if Service::find(&name).is_ok_and(|service| service.name == name) {
         return Err(hinted(format!("{name} is a built-in service"), format!("sbx secret set {name}")));
@@ -133,7 +134,7 @@ pub fn own(ui: &Ui, environment: &Environment<'_>, args: Own) -> Result<()> {
         return Err(hinted(format!("the guest needs {name} for itself"), "a name such as ACME_API_KEY"));
     }
     check_hosts(&args.host)?;
-    args.terms.scope.check(environment, None)?;
+    args.terms.scope.check(ctx, None)?;
     let mut custom = Custom { scheme: args.scheme, query: args.query, ..Custom::new(&name, args.host)? };
     if let Some(form) = &args.placeholder {
         custom.placeholder = form.replace("{rand}", &sbx_base::random::hex::<12>()?);
@@ -147,8 +148,8 @@ pub fn own(ui: &Ui, environment: &Environment<'_>, args: Own) -> Result<()> {
         }
     }
     let hosts = Vec::from_iter(custom.hosts.iter().map(ToString::to_string)).join(",");
-    let record = Record { custom: Some(custom), ..args.terms.record(args.terms.value(ui, environment, &name)?)? };
-    let stored = Store::edit(&args.terms.scope.folder(environment)?, |store| {
+    let record = Record { custom: Some(custom), ..args.terms.record(args.terms.value(ui, ctx, &name)?)? };
+    let stored = Store::edit(&args.terms.scope.folder(ctx)?, |store| {
         // A new form of placeholder replaces the old one.
         args.placeholder.as_ref().and_then(|_| store.secrets.remove(&name));
         Ok(store.insert(&name, record))

@@ -14,10 +14,15 @@ pub use raw::read_hidden;
 use anyhow::Result;
 use input::Keyboard;
 use paste::Screenshots;
+use sbx_base::runtime::block_on;
 use sbx_protocol::frame::{Frame, INPUT_WINDOW, MAX_PAYLOAD};
 use sbx_protocol::{Exec, WindowSize};
+use sbx_sandbox::client;
 use sbx_sandbox::client::exec_stream::return_credit;
-use sbx_sandbox::{Command, Environment, Limit, Sandbox, block_on};
+use sbx_sandbox::driver;
+use sbx_sandbox::model::disk;
+use sbx_sandbox::model::folder_ids;
+use sbx_sandbox::{Command, Context, Limit, Sandbox};
 use signals::Signals;
 use std::io::{self, IsTerminal};
 use tokio::io::{AsyncRead, AsyncWrite, BufReader};
@@ -61,26 +66,26 @@ pub fn with_terminal(mut exec: Exec, is_wanted: bool) -> Exec {
 }
 
 /// Runs the command, and returns its status.
-pub fn attach(environment: &Environment<'_>, sandbox: &Sandbox, command: Command, input: Input) -> Result<u8> {
-    environment.restart_for(sandbox, || attach_once(environment, sandbox, command.clone(), input))
+pub fn attach(ctx: &Context<'_>, sandbox: &Sandbox, command: Command, input: Input) -> Result<u8> {
+    driver::restart_for(&ctx, sandbox, || attach_once(ctx, sandbox, command.clone(), input))
 }
 
-fn attach_once(environment: &Environment<'_>, sandbox: &Sandbox, command: Command, input: Input) -> Result<u8> {
+fn attach_once(ctx: &Context<'_>, sandbox: &Sandbox, command: Command, input: Input) -> Result<u8> {
     let (has_terminal, is_rejoining, mut lacked) =
         (input == Input::Terminal, matches!(command, Command::Running(_)), Vec::new());
     let last = block_on(async {
         let mut signals = Signals::catch()?;
         let mut connection = tokio::select! {
-            connection = sandbox.exec(command) => connection?,
+            connection = client::exec(&sandbox, command) => connection?,
             number = signals.ending() => return Ok(Some(Frame::Exit(128 + number))),
         };
         // Dropped in the opposite order: stop reading, undo the guest's modes, restore and flush.
         let raw_mode = (has_terminal && io::stdin().is_terminal()).then(raw::Changed::raw).transpose()?;
-        let mut output = Output::new(environment.config.clipboard);
+        let mut output = Output::new(ctx.config.clipboard);
         let is_heard =
             matches!(input, Input::Terminal | Input::Always) || (input == Input::IfPiped && !io::stdin().is_terminal());
         let keyboard = is_heard.then(Keyboard::listen).transpose()?;
-        let screenshots = (environment.config.screenshots && raw_mode.is_some()).then(|| Screenshots(sandbox.clone()));
+        let screenshots = (ctx.config.screenshots && raw_mode.is_some()).then(|| Screenshots(sandbox.clone()));
 
         let ((from_guest, to_guest), credit) = (connection.split(), Semaphore::new(INPUT_WINDOW));
         let (frames, queue) = mpsc::unbounded_channel();
@@ -97,25 +102,25 @@ fn attach_once(environment: &Environment<'_>, sandbox: &Sandbox, command: Comman
             _ = async { tokio::join!(feed(keyboard, screenshots, &credit, &frames), deliver(queue, to_guest)) } => Ok(None),
         }
     })?;
-    if let Err(error) = sandbox.check_room() {
-        environment.progress.notice(&sbx_base::error::causes(&error));
+    if let Err(error) = disk::check_free_space(&sandbox) {
+        ctx.progress.notice(&sbx_base::error::causes(&error));
     }
     // Otherwise the error says it.
     if last.is_some()
         && let Ok(spec) = sandbox.spec()
-        && let Err(error) = sandbox.check_shares(&spec)
+        && let Err(error) = folder_ids::check_shares(&sandbox, &spec)
     {
-        environment.progress.notice(&sbx_base::error::with_hint(&error));
+        ctx.progress.notice(&sbx_base::error::with_hint(&error));
     }
-    let reached = crate::summary::report_limits(environment.progress, sandbox, lacked);
+    let reached = crate::summary::report_limits(ctx.progress, sandbox, lacked);
     match last {
         _ if reached.contains(&Limit::Time) => Ok(sbx_sandbox::model::jobs::TIMED_OUT),
         Some(Frame::Exit(status)) => Ok(status),
         Some(Frame::Failed(status, reason)) => {
-            environment.progress.notice(&reason);
+            ctx.progress.notice(&reason);
             Ok(status)
         }
-        _ => Err(sandbox.interrupted()),
+        _ => Err(client::interrupted(&sandbox)),
     }
 }
 

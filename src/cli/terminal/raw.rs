@@ -33,7 +33,7 @@ impl Drop for Changed {
 
 /// One line, without echo.
 pub fn read_hidden(prompt: &str) -> Result<String> {
-    sbx_sandbox::block_on(async {
+    sbx_base::runtime::block_on(async {
         let mut signals = Signals::catch()?;
         let _quiet = Changed::by(|settings| settings.local_modes.remove(LocalModes::ECHO))?;
         let mut keyboard = Keyboard::listen()?;

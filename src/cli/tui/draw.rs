@@ -31,7 +31,8 @@ fn sandboxes(frame: &mut Frame<'_>, area: Rect, view: &View) {
         );
     };
     let row = |Tile { usage, questions, .. }: &Tile| {
-        let while_running = |text: String| if usage.status == "running" { text } else { String::new() };
+        let while_running =
+            |text: String| if usage.status == sbx_sandbox::State::Running { text } else { String::new() };
         let [memory, sent, received] =
             [usage.memory_bytes, usage.sent_bytes, usage.received_bytes].map(|bytes| Size(bytes).rounded());
         let waiting = if questions.is_empty() { String::new() } else { questions.len().to_string() };

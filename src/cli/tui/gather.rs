@@ -1,5 +1,8 @@
 //! Finds what the live view shows. A sandbox that hangs holds up only the thread that asks it.
 
+use sbx_sandbox::client;
+use sbx_sandbox::model::changes;
+use sbx_sandbox::model::jobs;
 use std::sync::RwLock;
 use std::sync::mpsc::{Receiver, RecvTimeoutError, Sender};
 use std::time::{Duration, Instant};
@@ -12,7 +15,7 @@ use sbx_audit::{Decision, Filter, Kind, Record};
 use sbx_base::error::causes;
 use sbx_base::progress::{Progress, Step};
 use sbx_sandbox::diagnostics::stats;
-use sbx_sandbox::{Environment, Name, Sandbox, Store};
+use sbx_sandbox::{Context, Name, Sandbox, Store};
 use sbx_workspace::changes::Runs;
 
 const INTERVAL: Duration = Duration::from_secs(1);
@@ -71,11 +74,11 @@ fn line(record: Record) -> Option<Line> {
 }
 
 fn tiles(store: &Store, is_first: bool) -> Result<Vec<Tile>> {
-    let (sandboxes, environment) = (store.list()?, Environment::load(&Silence).ok());
+    let (sandboxes, ctx) = (store.list()?, Context::load(crate::env(), &Silence).ok());
     let tile = |(sandbox, usage): (&Sandbox, Result<stats::Row>)| {
-        let approvals = environment.iter().flat_map(|environment| environment.approvals(sandbox).unwrap_or_default());
+        let approvals = ctx.iter().flat_map(|ctx| client::approvals(&ctx, sandbox).unwrap_or_default());
         let questions = approvals.map(|it| Question { id: it.id, words: it.waiting.wanted.to_string() }).collect();
-        let has_job = sandbox.jobs().unwrap_or_default().iter().any(|job| job.status.is_none());
+        let has_job = jobs::list(&sandbox).unwrap_or_default().iter().any(|job| job.status.is_none());
         Some(Tile { usage: usage.ok()?, questions, has_job })
     };
     Ok(sandboxes
@@ -94,7 +97,8 @@ fn files(sandbox: &Sandbox, clone_asked: &mut Option<Instant>) -> Result<Option<
             return Ok(Some(vec![format!("`sbx diff {}` wakes its clone", sandbox.name)]));
         }
         (Some(_), Some(when))
-            if when.elapsed() < CLONE_INTERVAL || !(sandbox.is_at_work() || sandbox.attached() > Some(0)) =>
+            if when.elapsed() < CLONE_INTERVAL
+                || !(jobs::has_detached_run(&sandbox) || client::attached(&sandbox) > Some(0)) =>
         {
             return Ok(None);
         }
@@ -103,7 +107,7 @@ fn files(sandbox: &Sandbox, clone_asked: &mut Option<Instant>) -> Result<Option<
             diff::clone_rows(sandbox, &spec).inspect(|_| *clone_asked = Some(Instant::now()))?
         }
     };
-    let changes = sandbox.changes()?;
+    let changes = changes::open(&sandbox)?;
     let mut listed = Vec::from_iter(changes.list(Runs::Latest).into_iter().filter(|change| !change.is_in_git_folder));
     listed.sort_by_key(|change| (!change.held, !change.flagged));
     rows.extend(listed.iter().take(MAX_FILES).map(|change| Row::of(&spec, &changes, change)));

@@ -56,7 +56,7 @@ fn run_in_front(screen: &mut DefaultTerminal, words: &[String]) -> Result<String
 /// So that the terminal is put right, whatever ends us. An interrupt is meant for a command that has the terminal.
 fn watch_signals(news: Sender<News>) {
     std::thread::spawn(move || {
-        sbx_sandbox::block_on(async {
+        sbx_base::runtime::block_on(async {
             let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
             loop {
                 tokio::select! {

@@ -96,7 +96,8 @@ impl View {
     pub fn take(&mut self, news: News, now: Instant) {
         match news {
             News::Tiles(tiles) => {
-                let before = self.position().or(tiles.iter().position(|tile| tile.usage.status == "running"));
+                let before =
+                    self.position().or(tiles.iter().position(|tile| tile.usage.status == sbx_sandbox::State::Running));
                 self.tiles = Some(tiles);
                 self.message_ends.take_if(|end| *end < now).inspect(|_| self.message.clear());
                 self.choose(self.position().or(before).unwrap_or(0), now);
@@ -160,7 +161,8 @@ impl View {
                 return Some(Act::InFront(words.into_iter().map(Into::into).collect()));
             }
             KeyCode::Char('p') => {
-                return self.aside(&[if status == "running" { "pause" } else { "resume" }, name.as_str()]);
+                return self
+                    .aside(&[if status == sbx_sandbox::State::Running { "pause" } else { "resume" }, name.as_str()]);
             }
             KeyCode::Char('d') => {
                 (self.message, self.removing) =

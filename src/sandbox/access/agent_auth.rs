@@ -1,9 +1,12 @@
 //! Decides where an agent's credential lives, and where its service is.
 
+use super::secret_grants::variable_for;
+use crate::context::Context;
 use crate::model::env_vars::Variables;
-use crate::model::spec::AuthState;
-use crate::{Environment, Sandbox, Spec};
+use crate::model::sandbox::Sandbox;
+use crate::model::spec::{AuthState, Spec};
 use anyhow::Result;
+use sbx_base::env::Env;
 use sbx_base::error::hinted;
 use sbx_kit::{Auth, Credentials, Kit};
 use sbx_net::Destination;
@@ -44,12 +47,8 @@ fn choose(asked: Option<Auth>, earlier: Option<AuthState>, found: Found, purpose
 }
 
 /// The login tokens in this process's environment that the sandbox's agent can use.
-pub fn exported_tokens(spec: &Spec) -> Result<Variables> {
-    tokens_for(spec, from_environment)
-}
-
-fn from_environment(name: &str) -> Option<String> {
-    std::env::var(name).ok()
+pub fn exported_tokens(env: &Env, spec: &Spec) -> Result<Variables> {
+    tokens_for(spec, |name| env.var(name))
 }
 
 fn tokens_for(spec: &Spec, variable: impl Fn(&str) -> Option<String>) -> Result<Variables> {
@@ -75,11 +74,11 @@ fn login_tokens(credentials: &Credentials, variable: impl Fn(&str) -> Option<Str
 }
 
 /// A key and its server come as a pair, so a command that names neither leaves the route as it is.
-fn settle_route(spec: &mut Spec, service: &Service) -> Result<()> {
+fn settle_route(env: &Env, spec: &mut Spec, service: &Service) -> Result<()> {
     if !spec.may_use(&service.name) {
         return Ok(());
     }
-    let exported = service.exported(&spec.variable_for(service))?;
+    let exported = service.exported(&variable_for(env, spec, service))?;
     if exported.route != Route::default() {
         spec.routes.insert(service.name.clone(), exported.route);
     } else if exported.key.is_some() {
@@ -109,142 +108,143 @@ fn no_credential(agent: &str, mode: Option<Auth>, service: &Service) -> anyhow::
     }
 }
 
-impl Environment<'_> {
-    /// Sets `spec.auth` and its routes, and moves login tokens out of `spec.env` so that they are not stored. Returns them.
-    pub(crate) fn settle_auth(
-        &self,
-        spec: &mut Spec,
-        existing: Option<&Sandbox>,
-        asked: Option<Auth>,
-        purpose: Purpose,
-    ) -> Result<Variables> {
-        let (kit, routes_before) = (spec.kit()?, spec.routes.clone());
-        for service in Service::all() {
-            let (settled, is_own) = (settle_route(spec, service), kit.service(None) == Some(&service.name));
-            if is_own && asked != Some(Auth::Login) {
-                settled?;
-            }
-            for name in service.key_variables().filter(|name| !is_own && spec.env.contains_key(*name)) {
-                self.progress.notice(&format!(
+/// Sets `spec.auth` and its routes, and moves login tokens out of `spec.env` so that they are not stored. Returns them.
+pub(crate) fn resolve_auth(
+    ctx: &Context<'_>,
+    spec: &mut Spec,
+    existing: Option<&Sandbox>,
+    asked: Option<Auth>,
+    purpose: Purpose,
+) -> Result<Variables> {
+    let (kit, routes_before) = (spec.kit()?, spec.routes.clone());
+    for service in Service::all() {
+        let (settled, is_own) = (settle_route(ctx.env, spec, service), kit.service(None) == Some(&service.name));
+        if is_own && asked != Some(Auth::Login) {
+            settled?;
+        }
+        for name in service.key_variables().filter(|name| !is_own && spec.env.contains_key(*name)) {
+            ctx.progress.notice(&format!(
                     "{name} goes into the guest as it is; to keep a key on the host, leave it out and use `sbx secret set {}`",
                     service.name
                 ));
-            }
         }
-        let folders = existing.iter().map(|sandbox| &sandbox.folder).chain([&self.home.state]);
-        let folders = folders.filter(|_| kit.auth.is_some() || !kit.credentials.is_empty());
-        let stores = folders.map(|folder| sbx_secrets::Store::open(folder)).collect::<Result<Vec<_>>>()?;
-        let is_stored = |name: &str| stores.iter().any(|store| store.secrets.contains_key(name));
-        if !existing.is_some_and(Sandbox::is_running) {
-            self.check_kit_keys(&kit, spec, &is_stored, purpose)?;
-        }
-        let Some(credentials) = &kit.auth else { return Ok(Variables::new()) };
-        if asked.is_some_and(|auth| !kit.offers(auth)) {
-            return Err(hinted(format!("{} cannot work with that --auth", spec.agent), "--auth key, or --auth login"));
-        }
-        let mut tokens = login_tokens(credentials, from_environment);
-        tokens.extend(credentials.login.token_env.iter().filter_map(|name| spec.env.remove_entry(name)));
-
-        let has_key = |mode| {
-            kit.service(Some(mode))
-                .filter(|name| spec.may_use(name))
-                .and_then(|name| Service::find(name).ok())
-                .is_some_and(|service| {
-                    // A running supervisor still has the key that it was given.
-                    let is_held = spec.auth_mode() == Some(mode)
-                        && existing.is_some_and(Sandbox::is_running)
-                        && routes_before == spec.routes;
-                    is_held
-                        || is_stored(&service.name)
-                        || service.exported(&spec.variable_for(service)).is_ok_and(|exported| exported.key.is_some())
-                })
-        };
-        let is_on = |name: &String| {
-            spec.env
-                .get(name)
-                .cloned()
-                .or(std::env::var(name).ok())
-                .is_some_and(|value| ["1", "true"].contains(&value.trim()))
-        };
-        let found = Found {
-            key: has_key(Auth::Key),
-            token: !tokens.is_empty(),
-            oauth: kit.offers(Auth::Oauth)
-                && spec.may_use(&credentials.service)
-                && is_stored(&oauth::name_for(&credentials.service)),
-            wants_bedrock: credentials.bedrock.as_ref().is_some_and(|cloud| {
-                is_on(&cloud.when) && kit.service(Some(Auth::Bedrock)).is_some_and(|name| spec.may_use(name))
-            }),
-            bedrock: has_key(Auth::Bedrock),
-        };
-        let service_for = |mode| Service::find(kit.service(mode).unwrap_or_default());
-        let Some(auth) = choose(asked, spec.auth, found, purpose) else {
-            let mode = choose(asked, spec.auth, found, Purpose::Create).map(|auth| auth.mode);
-            return Err(no_credential(&spec.agent, mode, service_for(mode)?));
-        };
-        spec.auth = Some(auth);
-        self.check_route(spec, service_for(Some(auth.mode))?)?;
-        if !(auth.mode == Auth::Login && auth.chosen) {
-            self.keep_key_out(spec, service_for(None)?)?;
-        }
-        if auth.mode != Auth::Login {
-            return Ok(Variables::new());
-        }
-        if !may_have_login(spec) {
-            let problem = format!("{} has no API key, and its login would be readable by untrusted code", spec.agent);
-            let hint = format!("export {}=..., or accept that with `--auth login`", service_for(None)?.env[0]);
-            if purpose != Purpose::Create {
-                return Err(hinted(problem, hint));
-            }
-            self.progress.notice(&format!("{problem}: {hint}"));
-            return Ok(as_given_to(spec, tokens));
-        }
-        let how = if tokens.is_empty() { format!("; to log in, {}", credentials.login.how) } else { String::new() };
-        self.progress.notice(&format!("{} uses its own login, so the token lives in the guest{how}", spec.agent));
-        Ok(tokens)
     }
-
-    /// A sandbox that is only created can be given its keys afterwards.
-    fn check_kit_keys(&self, kit: &Kit, spec: &Spec, is_stored: &dyn Fn(&str) -> bool, purpose: Purpose) -> Result<()> {
-        let is_exported =
-            |service: &Service| service.exported(&spec.variable_for(service)).is_ok_and(|it| it.key.is_some());
-        let lacks = |name: &&String| !is_stored(name) && !Service::find(name).is_ok_and(is_exported);
-        for name in kit.credentials.iter().filter(|it| it.required).map(|it| &it.service).filter(lacks) {
-            let (problem, hint) = (format!("a kit needs a key for {name}"), format!("sbx secret set {name}"));
-            if purpose != Purpose::Create {
-                return Err(hinted(problem, hint));
-            }
-            self.progress.notice(&format!("{problem}: {hint}"));
-        }
-        Ok(())
+    let folders = existing.iter().map(|sandbox| &sandbox.folder).chain([&ctx.home.state]);
+    let folders = folders.filter(|_| kit.auth.is_some() || !kit.credentials.is_empty());
+    let stores = folders.map(|folder| sbx_secrets::Store::open(folder)).collect::<Result<Vec<_>>>()?;
+    let is_stored = |name: &str| stores.iter().any(|store| store.secrets.contains_key(name));
+    if !existing.is_some_and(Sandbox::is_running) {
+        check_kit_keys(ctx, &kit, spec, &is_stored, purpose)?;
     }
-
-    fn check_route(&self, spec: &Spec, service: &Service) -> Result<()> {
-        let route = spec.route(service);
-        if service.needs_region() && route.region.is_none() {
-            return Err(hinted("Bedrock needs a region", "export AWS_REGION=us-east-1"));
-        }
-        let Some((variable, url)) = service.gateway_variable().zip(route.gateway) else { return Ok(()) };
-        if url.scheme() == "http" && !Destination::of_url(&url).is_some_and(|to| to.host.is_loopback()) {
-            return Err(hinted(
-                format!("{variable} is {url}, and a key never crosses a network unencrypted"),
-                "its https address",
-            ));
-        }
-        self.progress.notice(&format!("{} uses the gateway {url}, from {variable}", spec.agent));
-        Ok(())
+    let Some(credentials) = &kit.auth else { return Ok(Variables::new()) };
+    if asked.is_some_and(|auth| !kit.offers(auth)) {
+        return Err(hinted(format!("{} cannot work with that --auth", spec.agent), "--auth key, or --auth login"));
     }
+    let mut tokens = login_tokens(credentials, |name| ctx.env.var(name));
+    tokens.extend(credentials.login.token_env.iter().filter_map(|name| spec.env.remove_entry(name)));
 
-    fn keep_key_out(&self, spec: &mut Spec, service: &Service) -> Result<()> {
-        for (name, passed) in service.key_variables().filter_map(|name| spec.env.remove_entry(name)) {
-            if std::env::var(&name).ok() != Some(passed) {
-                let hint = format!("export it or use `sbx secret set {}`, so that it stays on the host", service.name);
-                return Err(hinted(format!("{name} would put the key inside the guest"), hint));
-            }
-            self.progress.notice(&format!("{name} stays on the host: the guest gets a placeholder"));
-        }
-        Ok(())
+    let has_key = |mode| {
+        kit.service(Some(mode)).filter(|name| spec.may_use(name)).and_then(|name| Service::find(name).ok()).is_some_and(
+            |service| {
+                // A running supervisor still has the key that it was given.
+                let is_held = spec.auth_mode() == Some(mode)
+                    && existing.is_some_and(Sandbox::is_running)
+                    && routes_before == spec.routes;
+                is_held
+                    || is_stored(&service.name)
+                    || service
+                        .exported(&variable_for(ctx.env, spec, service))
+                        .is_ok_and(|exported| exported.key.is_some())
+            },
+        )
+    };
+    let is_on = |name: &String| {
+        spec.env.get(name).cloned().or(ctx.env.var(name)).is_some_and(|value| ["1", "true"].contains(&value.trim()))
+    };
+    let found = Found {
+        key: has_key(Auth::Key),
+        token: !tokens.is_empty(),
+        oauth: kit.offers(Auth::Oauth)
+            && spec.may_use(&credentials.service)
+            && is_stored(&oauth::name_for(&credentials.service)),
+        wants_bedrock: credentials.bedrock.as_ref().is_some_and(|cloud| {
+            is_on(&cloud.when) && kit.service(Some(Auth::Bedrock)).is_some_and(|name| spec.may_use(name))
+        }),
+        bedrock: has_key(Auth::Bedrock),
+    };
+    let service_for = |mode| Service::find(kit.service(mode).unwrap_or_default());
+    let Some(auth) = choose(asked, spec.auth, found, purpose) else {
+        let mode = choose(asked, spec.auth, found, Purpose::Create).map(|auth| auth.mode);
+        return Err(no_credential(&spec.agent, mode, service_for(mode)?));
+    };
+    spec.auth = Some(auth);
+    check_route(ctx, spec, service_for(Some(auth.mode))?)?;
+    if !(auth.mode == Auth::Login && auth.chosen) {
+        keep_key_out(ctx, spec, service_for(None)?)?;
     }
+    if auth.mode != Auth::Login {
+        return Ok(Variables::new());
+    }
+    if !may_have_login(spec) {
+        let problem = format!("{} has no API key, and its login would be readable by untrusted code", spec.agent);
+        let hint = format!("export {}=..., or accept that with `--auth login`", service_for(None)?.env[0]);
+        if purpose != Purpose::Create {
+            return Err(hinted(problem, hint));
+        }
+        ctx.progress.notice(&format!("{problem}: {hint}"));
+        return Ok(as_given_to(spec, tokens));
+    }
+    let how = if tokens.is_empty() { format!("; to log in, {}", credentials.login.how) } else { String::new() };
+    ctx.progress.notice(&format!("{} uses its own login, so the token lives in the guest{how}", spec.agent));
+    Ok(tokens)
+}
+
+/// A sandbox that is only created can be given its keys afterwards.
+fn check_kit_keys(
+    ctx: &Context<'_>,
+    kit: &Kit,
+    spec: &Spec,
+    is_stored: &dyn Fn(&str) -> bool,
+    purpose: Purpose,
+) -> Result<()> {
+    let is_exported =
+        |service: &Service| service.exported(&variable_for(ctx.env, spec, service)).is_ok_and(|it| it.key.is_some());
+    let lacks = |name: &&String| !is_stored(name) && !Service::find(name).is_ok_and(is_exported);
+    for name in kit.credentials.iter().filter(|it| it.required).map(|it| &it.service).filter(lacks) {
+        let (problem, hint) = (format!("a kit needs a key for {name}"), format!("sbx secret set {name}"));
+        if purpose != Purpose::Create {
+            return Err(hinted(problem, hint));
+        }
+        ctx.progress.notice(&format!("{problem}: {hint}"));
+    }
+    Ok(())
+}
+
+fn check_route(ctx: &Context<'_>, spec: &Spec, service: &Service) -> Result<()> {
+    let route = spec.route(service);
+    if service.needs_region() && route.region.is_none() {
+        return Err(hinted("Bedrock needs a region", "export AWS_REGION=us-east-1"));
+    }
+    let Some((variable, url)) = service.gateway_variable().zip(route.gateway) else { return Ok(()) };
+    if url.scheme() == "http" && !Destination::of_url(&url).is_some_and(|to| to.host.is_loopback()) {
+        return Err(hinted(
+            format!("{variable} is {url}, and a key never crosses a network unencrypted"),
+            "its https address",
+        ));
+    }
+    ctx.progress.notice(&format!("{} uses the gateway {url}, from {variable}", spec.agent));
+    Ok(())
+}
+
+fn keep_key_out(ctx: &Context<'_>, spec: &mut Spec, service: &Service) -> Result<()> {
+    for (name, passed) in service.key_variables().filter_map(|name| spec.env.remove_entry(name)) {
+        if ctx.env.var(&name) != Some(passed) {
+            let hint = format!("export it or use `sbx secret set {}`, so that it stays on the host", service.name);
+            return Err(hinted(format!("{name} would put the key inside the guest"), hint));
+        }
+        ctx.progress.notice(&format!("{name} stays on the host: the guest gets a placeholder"));
+    }
+    Ok(())
 }
 
 #[cfg(test)]
@@ -313,7 +313,7 @@ mod tests {
     fn a_service_that_a_sandbox_may_not_use_gets_no_route() {
         let has_route = |mut spec: Spec| {
             spec.env.insert("ANTHROPIC_BASE_URL".into(), "https://gateway.test".into());
-            settle_route(&mut spec, Service::find("anthropic").unwrap()).unwrap();
+            settle_route(&Env::default(), &mut spec, Service::find("anthropic").unwrap()).unwrap();
             spec.routes.contains_key("anthropic")
         };
         assert!(has_route(claude(Auth::Key, None)));

@@ -1,7 +1,10 @@
 //! Gathers a sandbox's rules. `policy check` and the proxy both ask here, so they agree.
 
-use crate::project::{EffectiveProject, Project, Trust};
-use crate::{Environment, Sandbox, Spec};
+use crate::context::Context;
+use crate::model::sandbox::Sandbox;
+use crate::model::spec::Spec;
+use crate::project::Project;
+use crate::project::{EffectiveProject, Trust};
 use anyhow::Result;
 use sbx_base::home::Home;
 use sbx_kit::{Auth, Endpoint, Kit, KitRef, Mode};
@@ -157,28 +160,19 @@ impl Sources {
     }
 }
 
-impl Environment<'_> {
-    /// The rules that a sandbox has now, and the preset that they start from.
-    pub fn policy_of(&self, sandbox: &Sandbox) -> Result<(Policy, Preset)> {
-        let spec = sandbox.spec()?;
-        let sources = Sources::of(&self.home, sandbox, &spec).map_err(|error| {
-            if sandbox.is_running() { error.context(format!("{} keeps its old rules", sandbox.name)) } else { error }
-        })?;
-        Ok((sources.policy(&spec, &self.registries_of(sandbox)?, &[])?, sources.preset()))
-    }
-
-    /// The rules that a sandbox would have if it were made in `folder` now, with no flags.
-    pub fn policy_of_new(&self, folder: Option<&Path>) -> Result<Policy> {
-        let spec = self.usual_spec(folder.map(crate::project::locate))?;
-        let shared = Sources::shared(&self.home, spec.project.as_deref())?;
-        let sources = Sources { own: self.usual_rules(&spec)?, is_for_any_agent: true, ..shared };
-        sources.policy(&spec, &self.registries(&self.cache.base())?, &[])
-    }
+/// The rules that a sandbox has now, and the preset that they start from.
+pub fn policy_of(ctx: &Context<'_>, sandbox: &Sandbox) -> Result<(Policy, Preset)> {
+    let spec = sandbox.spec()?;
+    let sources = Sources::of(&ctx.home, sandbox, &spec).map_err(|error| {
+        if sandbox.is_running() { error.context(format!("{} keeps its old rules", sandbox.name)) } else { error }
+    })?;
+    Ok((sources.policy(&spec, &ctx.registries_of(sandbox)?, &[])?, sources.preset()))
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::create;
     use proptest::prelude::*;
     use sbx_base::progress::Silent;
     use sbx_base::versioned_file::Format;
@@ -241,17 +235,18 @@ mod tests {
                 PolicyFile::add(&home.policy(), &[entry]).unwrap();
             }
             fs::write(folder.join("sbx.toml"), format!("deny_network = {denied_by_project:?}\n")).unwrap();
-            let environment = Environment::of(home.clone(), &Silent).unwrap();
+            let env = Default::default();
+            let ctx = Context::at(home.clone(), &env, &Silent).unwrap();
             let request = Request::new(&Destination::parse(&host, 80).unwrap(), &method, &target);
-            let said = environment.policy_of_new(Some(&folder)).unwrap().explain_request(&request);
+            let said = create::policy_of_new(&ctx, Some(&folder)).unwrap().explain_request(&request);
 
             let sandbox = Sandbox { name: "new".parse().unwrap(), folder: root.path().join("new") };
-            let spec = environment.usual_spec(Some(folder.join("sbx.toml"))).unwrap();
+            let (create::plan::Plan { spec, rules, .. }, _) = create::plan::Plan::without_flags(&ctx, Some(&folder)).unwrap();
             fs::create_dir_all(sandbox.image().0).unwrap();
             let manifest = sbx_image::Manifest { id: String::new(), registries: Registries::default(), image: None };
             manifest.save(&sandbox.image().manifest_path()).unwrap();
             spec.save(&sandbox.spec_path()).unwrap();
-            environment.usual_rules(&spec).unwrap().merge_into(&sandbox.policy_path()).unwrap();
+            rules.merge_into(&sandbox.policy_path()).unwrap();
             let live = crate::supervisor::settings::LiveSettings::new(home, sandbox, Registries::default(), Default::default()).unwrap();
             let carrying = carries((*live.access()).clone(), &method, &host, &target);
             let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
@@ -264,7 +259,8 @@ mod tests {
         let root = tempfile::tempdir().unwrap();
         let home = Home::under(&root.path().join("home"));
         let fails = || {
-            let policy = Environment::of(home.clone(), &Silent).and_then(|it| it.policy_of_new(None));
+            let policy =
+                Context::at(home.clone(), &Default::default(), &Silent).and_then(|it| create::policy_of_new(&it, None));
             policy.is_err_and(|error| sbx_base::error::causes(&error).contains("does not exist"))
         };
         assert!(!fails());

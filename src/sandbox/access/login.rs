@@ -1,10 +1,12 @@
 //! Logs in to an agent's service or an MCP server from the host, so that the tokens never enter a guest.
 
-use crate::{Environment, block_on};
-use anyhow::{Context, Result};
+use crate::context::Context;
+use anyhow::Context as _;
+use anyhow::Result;
 use http_body_util::Full;
 use hyper_util::rt::TokioIo;
 use sbx_base::error::{Hinted, hinted};
+use sbx_base::runtime::block_on;
 use sbx_base::sync::lock;
 use sbx_kit::Kit;
 use sbx_proxy::{Access, CertAuthority, Proxy};
@@ -60,50 +62,48 @@ fn listen(port: u16) -> Result<std::net::TcpListener> {
     listener.with_context(|| format!("cannot listen on port {port}")).hint("end the other login that is waiting there")
 }
 
-impl Environment<'_> {
-    fn own_proxy(&self) -> Result<Arc<Proxy>> {
-        let access = Access { redirects: self.config.add_host.clone(), ..Access::default() };
-        Proxy::fixed(access, CertAuthority::temporary()?, &sbx_net::ca_certs::load()?)
-    }
+fn own_proxy(ctx: &Context<'_>) -> Result<Arc<Proxy>> {
+    let access = Access { redirects: ctx.config.add_host.clone(), ..Access::default() };
+    Proxy::fixed(access, CertAuthority::temporary()?, &sbx_net::ca_certs::load()?)
+}
 
-    fn await_login(
-        &self,
-        provider: &Provider,
-        listener: std::net::TcpListener,
-        shelf: &Shelf,
-        label: &str,
-    ) -> Result<Value> {
-        let (attempt, proxy) = (Arc::new(Attempt::begin(provider)?), self.own_proxy()?);
-        self.progress.notice(&format!("to log in, open this in a browser on this computer:\n{}", attempt.url()));
-        let code = block_on(async {
-            let listener = listener.set_nonblocking(true).and_then(|()| TcpListener::from_std(listener))?;
-            let code = tokio::time::timeout(PATIENCE, await_code(listener, attempt.clone())).await;
-            code.map_err(|_| hinted("nobody logged in for ten minutes", "run the command again"))?
-        })?;
-        attempt.finish(&code, shelf, label, &|url, form| block_on(proxy.post_form(url, form)))
-    }
+fn await_login(
+    ctx: &Context<'_>,
+    provider: &Provider,
+    listener: std::net::TcpListener,
+    shelf: &Shelf,
+    label: &str,
+) -> Result<Value> {
+    let (attempt, proxy) = (Arc::new(Attempt::begin(provider)?), own_proxy(ctx)?);
+    ctx.progress.notice(&format!("to log in, open this in a browser on this computer:\n{}", attempt.url()));
+    let code = block_on(async {
+        let listener = listener.set_nonblocking(true).and_then(|()| TcpListener::from_std(listener))?;
+        let code = tokio::time::timeout(PATIENCE, await_code(listener, attempt.clone())).await;
+        code.map_err(|_| hinted("nobody logged in for ten minutes", "run the command again"))?
+    })?;
+    attempt.finish(&code, shelf, label, &|url, form| block_on(proxy.post_form(url, form)))
+}
 
-    pub fn log_in(&self, service: &Service, shelf: &Shelf) -> Result<Value> {
-        let provider = provider_of(service)?;
-        let listener = listen(provider.redirect_url.port().unwrap_or(80))?;
-        self.await_login(&provider, listener, shelf, &oauth::name_for(&service.name))
-    }
+pub fn log_in(ctx: &Context<'_>, service: &Service, shelf: &Shelf) -> Result<Value> {
+    let provider = provider_of(service)?;
+    let listener = listen(provider.redirect_url.port().unwrap_or(80))?;
+    await_login(ctx, &provider, listener, shelf, &oauth::name_for(&service.name))
+}
 
-    /// To the MCP server at `url`. The browser comes back to `port`, or with 0, to any.
-    pub fn log_in_to_server(
-        &self,
-        label: &str,
-        url: &Url,
-        client_id: Option<String>,
-        port: u16,
-        shelf: &Shelf,
-    ) -> Result<Value> {
-        let (listener, proxy) = (listen(port)?, self.own_proxy()?);
-        let ask = |url: &Url, json: Option<serde_json::Value>| {
-            let content = json.map(|json| ("application/json", json.to_string().into()));
-            block_on(proxy.request(url, content, 1 << 20)).with_context(|| format!("cannot reach {}", url.authority()))
-        };
-        let redirect = format!("http://{}/callback", listener.local_addr()?).parse()?;
-        self.await_login(&sbx_mcp::discovery::provider(url, redirect, client_id, &ask)?, listener, shelf, label)
-    }
+/// To the MCP server at `url`. The browser comes back to `port`, or with 0, to any.
+pub fn log_in_to_server(
+    ctx: &Context<'_>,
+    label: &str,
+    url: &Url,
+    client_id: Option<String>,
+    port: u16,
+    shelf: &Shelf,
+) -> Result<Value> {
+    let (listener, proxy) = (listen(port)?, own_proxy(ctx)?);
+    let ask = |url: &Url, json: Option<serde_json::Value>| {
+        let content = json.map(|json| ("application/json", json.to_string().into()));
+        block_on(proxy.request(url, content, 1 << 20)).with_context(|| format!("cannot reach {}", url.authority()))
+    };
+    let redirect = format!("http://{}/callback", listener.local_addr()?).parse()?;
+    await_login(ctx, &sbx_mcp::discovery::provider(url, redirect, client_id, &ask)?, listener, shelf, label)
 }

@@ -6,3 +6,8 @@ pub mod login;
 pub mod mcp;
 pub mod org_policy;
 pub mod secret_grants;
+pub(crate) use agent_auth::resolve_auth;
+pub use effective_policy::policy_of;
+pub use login::{log_in, log_in_to_server};
+pub(crate) use org_policy::check_org_policy;
+pub(crate) use secret_grants::name_services;

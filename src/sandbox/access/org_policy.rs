@@ -1,7 +1,10 @@
 //! Holds a sandbox to the organisation's policy: before anything is fetched for it, before a change, and at each start.
 
-use crate::{Environment, Name, Spec};
-use anyhow::{Context, Result};
+use crate::context::Context;
+use crate::model::name::Name;
+use crate::model::spec::Spec;
+use anyhow::Context as _;
+use anyhow::Result;
 use sbx_audit::Event;
 use sbx_base::error::Hinted;
 use sbx_base::size::Size;
@@ -54,29 +57,27 @@ pub(crate) fn server_question(name: &str, place: &Place) -> Question {
     Question::server(name, kind, place.target())
 }
 
-impl Environment<'_> {
-    /// `name` is absent, and `running` too, for one that does not exist yet.
-    pub(crate) fn check_ceiling(
-        &self,
-        name: Option<&Name>,
-        spec: &Spec,
-        disk: Size,
-        running: Option<Kind>,
-    ) -> Result<()> {
-        let org = OrgPolicy::of_this_host()?;
-        if !org.is_set() {
-            return Ok(());
-        }
-        let planned = || anyhow::Ok(self.backend.get().unwrap_or(spec.backend).plan(sbx_vmm::check_kvm)?.kinds[0]);
-        let (backend, catalog) = (running.map_or_else(planned, Ok)?, Catalog::open(&Catalog::path(&self.home))?);
-        for question in questions(spec, disk, backend, &catalog) {
-            let words = question.words.clone();
-            if let Err(veto) = org.permits(|| question) {
-                let event = Event::new(sbx_audit::Kind::Policy, "refuse").denied(&veto).with("wanted", &words);
-                let _ = self.store.audit.record(name.map_or(sbx_audit::ALL, Name::as_str), &[event]);
-                return Err(veto).context(format!("cannot {words}")).hint("`sbx policy org` lists its rules");
-            }
-        }
-        Ok(())
+/// `name` is absent, and `running` too, for one that does not exist yet.
+pub(crate) fn check_org_policy(
+    ctx: &Context<'_>,
+    name: Option<&Name>,
+    spec: &Spec,
+    disk: Size,
+    running: Option<Kind>,
+) -> Result<()> {
+    let org = OrgPolicy::of_this_host()?;
+    if !org.is_set() {
+        return Ok(());
     }
+    let planned = || anyhow::Ok(ctx.backend.unwrap_or(spec.backend).plan(sbx_vmm::check_kvm)?.kinds[0]);
+    let (backend, catalog) = (running.map_or_else(planned, Ok)?, Catalog::open(&Catalog::path(&ctx.home))?);
+    for question in questions(spec, disk, backend, &catalog) {
+        let words = question.words.clone();
+        if let Err(veto) = org.permits(|| question) {
+            let event = Event::new(sbx_audit::Kind::Policy, "refuse").denied(&veto).with("wanted", &words);
+            let _ = ctx.store.audit.record(name.map_or(sbx_audit::ALL, Name::as_str), &[event]);
+            return Err(veto).context(format!("cannot {words}")).hint("`sbx policy org` lists its rules");
+        }
+    }
+    Ok(())
 }

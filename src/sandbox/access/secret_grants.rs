@@ -1,7 +1,8 @@
 //! Decides which secrets a sandbox has.
 
 use super::effective_policy::Sources;
-use crate::Spec;
+use crate::model::spec::Spec;
+use sbx_base::env::Env;
 use sbx_kit::{Auth, Credential, Kit};
 use sbx_net::Destination;
 use sbx_packages::Registries;
@@ -26,12 +27,12 @@ pub struct CallerSecrets {
 
 impl CallerSecrets {
     /// `written` are the registries of the user's settings.
-    pub fn gather(spec: &Spec, written: &Registries, in_use: &Registries) -> Self {
+    pub fn gather(env: &Env, spec: &Spec, written: &Registries, in_use: &Registries) -> Self {
         let shares = spec.direct_shares();
         let surroundings =
             CommandEnv::of_this_process(&Vec::from_iter(shares.iter().map(|share| Path::new(&share.host))));
         let key = |service: &Service| {
-            let exported = service.exported(&spec.variable_for(service)).ok()?;
+            let exported = service.exported(&variable_for(env, spec, service)).ok()?;
             (exported.key.is_some() && exported.route == spec.route(service)).then(|| (service.name.clone(), exported))
         };
         Self {
@@ -39,7 +40,7 @@ impl CallerSecrets {
             logins: written
                 .logins(in_use)
                 .into_iter()
-                .filter(|_| spec.may_use(crate::create::api_scope::REGISTRY_LOGINS))
+                .filter(|_| spec.may_use(REGISTRY_LOGINS))
                 .filter_map(|(url, login)| Some((url, Secret::new(&login).ok()?)))
                 .collect(),
             ssh_agent: surroundings.get("SSH_AUTH_SOCK").map(Into::into),
@@ -55,29 +56,25 @@ impl CallerSecrets {
     }
 }
 
-impl Spec {
-    /// A key that merely happens to be exported is spent only where flags name its service's host. A later rule does not count,
-    /// since it may be a guest that asked for that.
-    pub(crate) fn name_services(&mut self, flags: &[Entry]) {
-        let whole = flags.iter().filter(|entry| entry.effect == Effect::Allow && entry.paths.is_empty());
-        let rules = Vec::from_iter(whole.flat_map(|entry| entry.rules("", &|_| Vec::new())));
-        let named = rules
-            .iter()
-            .filter_map(|rule| rule.hosts.exact())
-            .map(|(host, port)| Destination { host: host.clone(), port: port.unwrap_or(443) });
-        let is_named = |service: &&Service| {
-            named.clone().any(|to| service.hosts_on(&self.route(service)).iter().any(|hosts| hosts.matches(&to)))
-        };
-        let services = Vec::from_iter(Service::all().iter().filter(is_named).map(|service| service.name.clone()));
-        self.exported_keys.extend(services);
-    }
+/// A key that merely happens to be exported is spent only where flags name its service's host. A later rule does not count,
+/// since it may be a guest that asked for that.
+pub(crate) fn name_services(spec: &mut Spec, flags: &[Entry]) {
+    let whole = flags.iter().filter(|entry| entry.effect == Effect::Allow && entry.paths.is_empty());
+    let rules = Vec::from_iter(whole.flat_map(|entry| entry.rules("", &|_| Vec::new())));
+    let named = rules
+        .iter()
+        .filter_map(|rule| rule.hosts.exact())
+        .map(|(host, port)| Destination { host: host.clone(), port: port.unwrap_or(443) });
+    let is_named = |service: &&Service| {
+        named.clone().any(|to| service.hosts_on(&spec.route(service)).iter().any(|hosts| hosts.matches(&to)))
+    };
+    let services = Vec::from_iter(Service::all().iter().filter(is_named).map(|service| service.name.clone()));
+    spec.exported_keys.extend(services);
+}
 
-    /// This process's variables, with those that lead to `service` as `-e` has them.
-    pub(crate) fn variable_for(&self, service: &Service) -> impl Fn(&str) -> Option<String> {
-        move |name| {
-            self.env.get(name).filter(|_| service.is_route_variable(name)).cloned().or_else(|| std::env::var(name).ok())
-        }
-    }
+/// The caller's environment variables, with those that lead to `service` as `-e` has them.
+pub(crate) fn variable_for(env: &Env, spec: &Spec, service: &Service) -> impl Fn(&str) -> Option<String> {
+    move |name| spec.env.get(name).filter(|_| service.is_route_variable(name)).cloned().or_else(|| env.var(name))
 }
 
 /// All that a sandbox's secrets can come from.
@@ -184,3 +181,6 @@ impl Keyring<'_> {
         grants.into_iter().map(Into::into).collect()
     }
 }
+
+/// Among the secrets, the logins of the host's own package clients.
+pub const REGISTRY_LOGINS: &str = "registries";

@@ -1,15 +1,20 @@
 //! Installs kits. Each makes a layer in the cache, from the one beneath it, in a guest that has no workspace
 //! and no secrets but for a registry's login.
 
-use super::base_image::{COLD, HOSTNAME, as_root, blueprint, in_guest};
+use super::backend::with_backend;
+use super::base_image::{COLD, HOSTNAME, as_root, blueprint, in_guest, prepare_base};
+use super::oci_cache::image_base;
+use crate::context::Context;
 use crate::machine::boot::VmConfig;
 use crate::machine::console::Console;
 use crate::machine::guest_client::Guest;
-use crate::provision::guest_defaults::{self, GuestDefaults};
-use crate::{Environment, block_on};
-use anyhow::{Context, Result};
+use crate::machine::guest_env;
+use crate::provision::guest_defaults::GuestDefaults;
+use anyhow::Context as _;
+use anyhow::Result;
 use flate2::read::GzDecoder;
 use sbx_base::error::{Hinted, causes};
+use sbx_base::runtime::block_on;
 use sbx_base::versioned_file::Format;
 use sbx_host::sparse;
 use sbx_image::{Base, Downloader, Manifest, oci};
@@ -37,6 +42,19 @@ pub struct BuildNetworkPolicy {
     pub redirects: Vec<HostOverride>,
 }
 
+impl BuildNetworkPolicy {
+    /// `rules` and `redirects`, with the user's rules for all sandboxes.
+    pub fn new(ctx: &Context<'_>, rules: &[Entry], redirects: &[HostOverride]) -> Result<Self> {
+        let mut all = sbx_policy::PolicyFile::load(&ctx.home.policy())?.entries;
+        if let Some(name) = &ctx.config.policy {
+            all.extend(sbx_policy::PolicyFile::named(name, &ctx.home.config)?.entries);
+        }
+        all.extend(Entry::list(&[], &[], &ctx.config.deny_network));
+        all.extend_from_slice(rules);
+        Ok(Self { rules: all, redirects: redirects.into() })
+    }
+}
+
 struct Layer<'a> {
     chosen: &'a KitRef,
     kit: Kit,
@@ -45,141 +63,145 @@ struct Layer<'a> {
     folder: Base,
 }
 
-impl Environment<'_> {
-    /// One for each kit that installs anything, from the lowest up.
-    fn layers<'a>(&self, base: &Manifest, stack: &'a [KitRef], bounds: &BuildNetworkPolicy) -> Result<Vec<Layer<'a>>> {
-        let (mut beneath, mut layers) = (base.id.clone(), Vec::new());
-        for chosen in stack {
-            let (kit, is_foreign) = (chosen.kit()?, chosen.origin.is_some());
-            let Some(recipe) = chosen.recipe(&kit)? else { continue };
-            let denies =
-                bounds.rules.iter().filter(|rule| is_foreign && rule.effect == Effect::Deny && !rule.has_expired());
-            let entries = Vec::from_iter(kit.install.entries().into_iter().chain(denies.cloned()));
-            let rules = Vec::from_iter(kit.install.entries().iter().flat_map(|entry| entry.rules("", &|_| Vec::new())));
-            let is_used =
-                |redirect: &&HostOverride| is_foreign && rules.iter().any(|rule| rule.hosts.has_host(&redirect.host));
-            let redirects = Vec::from_iter(bounds.redirects.iter().filter(is_used).cloned());
-            let name = if is_foreign { "kit" } else { &chosen.name };
-            let folder = self.cache.layer(name, &[&beneath, &recipe, &serde_json::to_string(&redirects)?]);
-            beneath = folder.0.file_name().unwrap_or_default().to_string_lossy().into();
-            layers.push(Layer { chosen, kit, entries, redirects, folder });
-        }
-        Ok(layers)
+/// One for each kit that installs anything, from the lowest up.
+fn plan_layers<'a>(
+    ctx: &Context<'_>,
+    base: &Manifest,
+    stack: &'a [KitRef],
+    bounds: &BuildNetworkPolicy,
+) -> Result<Vec<Layer<'a>>> {
+    let (mut beneath, mut layers) = (base.id.clone(), Vec::new());
+    for chosen in stack {
+        let (kit, is_foreign) = (chosen.kit()?, chosen.origin.is_some());
+        let Some(recipe) = chosen.recipe(&kit)? else { continue };
+        let denies =
+            bounds.rules.iter().filter(|rule| is_foreign && rule.effect == Effect::Deny && !rule.has_expired());
+        let entries = Vec::from_iter(kit.install.entries().into_iter().chain(denies.cloned()));
+        let rules = Vec::from_iter(kit.install.entries().iter().flat_map(|entry| entry.rules("", &|_| Vec::new())));
+        let is_used =
+            |redirect: &&HostOverride| is_foreign && rules.iter().any(|rule| rule.hosts.has_host(&redirect.host));
+        let redirects = Vec::from_iter(bounds.redirects.iter().filter(is_used).cloned());
+        let name = if is_foreign { "kit" } else { &chosen.name };
+        let folder = ctx.cache.layer(name, &[&beneath, &recipe, &serde_json::to_string(&redirects)?]);
+        beneath = folder.0.file_name().unwrap_or_default().to_string_lossy().into();
+        layers.push(Layer { chosen, kit, entries, redirects, folder });
     }
+    Ok(layers)
+}
 
-    /// The built-in kits that are installed straight on `base`, with their usual arguments, and where.
-    pub(crate) fn installed(&self, base: &Base) -> Vec<(&'static str, Base)> {
-        let Ok(manifest) = base.manifest() else { return Vec::new() };
-        let folder = |name| {
-            let stack = [KitRef::built_in(name)];
-            let top = self.layers(&manifest, &stack, &BuildNetworkPolicy::default()).ok()?.pop();
-            Some((name, top.map_or(Base(base.0.clone()), |layer| layer.folder)))
-        };
-        Kit::names().filter_map(folder).filter(|(_, folder)| folder.0.exists()).collect()
+/// The built-in kits that are installed straight on `base`, with their usual arguments, and where.
+pub(crate) fn installed_kits(ctx: &Context<'_>, base: &Base) -> Vec<(&'static str, Base)> {
+    let Ok(manifest) = base.manifest() else { return Vec::new() };
+    let folder = |name| {
+        let stack = [KitRef::built_in(name)];
+        let top = plan_layers(ctx, &manifest, &stack, &BuildNetworkPolicy::default()).ok()?.pop();
+        Some((name, top.map_or(Base(base.0.clone()), |layer| layer.folder)))
+    };
+    Kit::names().filter_map(folder).filter(|(_, folder)| folder.0.exists()).collect()
+}
+
+/// Builds what is missing. With a full cache it starts nothing and needs no network.
+pub fn prepare(
+    ctx: &Context<'_>,
+    stack: &[KitRef],
+    image: Option<&oci::Source>,
+    bounds: &BuildNetworkPolicy,
+) -> Result<Base> {
+    let mut top = image.map_or_else(|| prepare_base(ctx), |image| image_base(ctx, image, false))?;
+    let mut layers = plan_layers(ctx, &top.manifest()?, stack, bounds)?;
+    layers.drain(..layers.iter().rposition(|layer| layer.folder.0.exists()).unwrap_or(0));
+    for layer in layers {
+        if !layer.folder.0.exists() {
+            let name = if layer.chosen.origin.is_some() { &layer.kit.name } else { &layer.kit.description };
+            with_backend(ctx, ctx.default_backend(), |engine| {
+                ctx.cache.fill(&layer.folder.0, ctx.progress, |scratch| {
+                    let _step = ctx.progress.step(&format!("Installing {name}"), None);
+                    let built = build_layer(ctx, engine, &top, &layer, scratch);
+                    built.with_context(|| format!("cannot install {name}")).hint("check the network, and run sbx again")
+                })
+            })?;
+        }
+        top = layer.folder;
     }
+    Ok(top)
+}
 
-    /// Builds what is missing. With a full cache it starts nothing and needs no network.
-    pub fn prepare(&self, stack: &[KitRef], image: Option<&oci::Source>, bounds: &BuildNetworkPolicy) -> Result<Base> {
-        let mut top = image.map_or_else(|| self.prepare_base(), |image| self.image_base(image, false))?;
-        let mut layers = self.layers(&top.manifest()?, stack, bounds)?;
-        layers.drain(..layers.iter().rposition(|layer| layer.folder.0.exists()).unwrap_or(0));
-        for layer in layers {
-            if !layer.folder.0.exists() {
-                let name = if layer.chosen.origin.is_some() { &layer.kit.name } else { &layer.kit.description };
-                self.on_engine(self.default_backend(), |engine| {
-                    self.cache.fill(&layer.folder.0, self.progress, |scratch| {
-                        let _step = self.progress.step(&format!("Installing {name}"), None);
-                        let built = self.build_layer(engine, &top, &layer, scratch);
-                        built
-                            .with_context(|| format!("cannot install {name}"))
-                            .hint("check the network, and run sbx again")
-                    })
-                })?;
-            }
-            top = layer.folder;
+fn build_layer(ctx: &Context<'_>, engine: &Engine, beneath: &Base, layer: &Layer<'_>, scratch: &Path) -> Result<()> {
+    let (disk, new) = (scratch.join("new.ext4"), Base(scratch.into()));
+    sparse::copy(&beneath.layer(), &disk)?;
+    let (inheritance, authority) =
+        (GuestDefaults::gather(ctx.registries(beneath)?, beneath)?, CertAuthority::temporary()?);
+    let registries = inheritance.registries.clone();
+    let policy =
+        Policy::new(layer.entries.iter().flat_map(|entry| entry.rules("the kit", &|group| registries.of(group))))
+            .under(&OrgPolicy::of_this_host()?);
+    let logins = ctx.config.registries.logins(&registries);
+    let grants = logins.iter().filter_map(|(url, login)| Grant::login(url, Secret::new(login).ok()?));
+    let broker = Broker { grants: grants.map(Into::into).collect() };
+    let access = Access { policy, broker, registries, redirects: layer.redirects.clone(), ..Access::default() };
+    let ((common, own), console) = (inheritance.furnishings(HOSTNAME, &authority), Console::default());
+    let proxy = Proxy::fixed(access, authority, &inheritance.roots())?;
+    let downloader = Downloader::new(&inheritance.roots());
+    let npm =
+        npm::Registry { downloader, registries: &inheritance.registries, logins: &logins, progress: ctx.progress };
+    let blueprint = VmConfig {
+        common,
+        own,
+        proxy: Some(proxy.clone()),
+        ..blueprint(engine, beneath, Root::NewLayer, &disk, &console)
+    };
+    let of_image = beneath.manifest()?.image.map(|image| image.env).unwrap_or_default();
+    let installed = block_on(in_guest(blueprint, COLD, async |guest| install(ctx, guest, layer, &npm, of_image).await));
+    let blocked = proxy.log.summary().blocked.into_iter().map(|row| format!("{}:{}", row.host, row.port));
+    let defaults = match (installed, sbx_base::text::some_of(blocked, 5)) {
+        (Err(error), Some(hosts)) => {
+            let problem = format!("{}\n  it was refused {hosts}", causes(&error));
+            return Err(sbx_base::error::hinted(problem, "allow that in the kit's rules for its install"));
         }
-        Ok(top)
+        (other, _) => other?,
+    };
+    beneath.link_into(&new, &disk)?;
+    [&disk, &new.manifest_path()].into_iter().try_for_each(std::fs::remove_file)?;
+    let manifest = beneath.manifest()?;
+    Manifest { registries: manifest.registries.clone().or_defaults(&defaults), ..manifest }.save(&new.manifest_path())
+}
+
+/// Returns the registries that its clients name.
+async fn install(
+    ctx: &Context<'_>,
+    guest: &Guest,
+    Layer { chosen, kit, .. }: &Layer<'_>,
+    npm: &npm::Registry<'_>,
+    mut env: crate::model::env_vars::Variables,
+) -> Result<Registries> {
+    for package in &kit.install.npm {
+        let has_musl = guest.output(as_root("ls /lib/ld-musl-*", "")).await.is_ok();
+        let archive = npm.fetch(package, has_musl)?;
+        guest
+            .feed(as_root(&format!("{UNPACK} --strip-components=1"), &package.into), GzDecoder::new(&archive[..]))
+            .await?;
     }
-
-    fn build_layer(&self, engine: &Engine, beneath: &Base, layer: &Layer<'_>, scratch: &Path) -> Result<()> {
-        let (disk, new) = (scratch.join("new.ext4"), Base(scratch.into()));
-        sparse::copy(&beneath.layer(), &disk)?;
-        let (inheritance, authority) =
-            (GuestDefaults::gather(self.registries(beneath)?, beneath)?, CertAuthority::temporary()?);
-        let registries = inheritance.registries.clone();
-        let policy =
-            Policy::new(layer.entries.iter().flat_map(|entry| entry.rules("the kit", &|group| registries.of(group))))
-                .under(&OrgPolicy::of_this_host()?);
-        let logins = self.config.registries.logins(&registries);
-        let grants = logins.iter().filter_map(|(url, login)| Grant::login(url, Secret::new(login).ok()?));
-        let broker = Broker { grants: grants.map(Into::into).collect() };
-        let access = Access { policy, broker, registries, redirects: layer.redirects.clone(), ..Access::default() };
-        let ((common, own), console) = (inheritance.furnishings(HOSTNAME, &authority), Console::default());
-        let proxy = Proxy::fixed(access, authority, &inheritance.roots())?;
-        let downloader = Downloader::new(&inheritance.roots());
-        let npm =
-            npm::Registry { downloader, registries: &inheritance.registries, logins: &logins, progress: self.progress };
-        let blueprint = VmConfig {
-            common,
-            own,
-            proxy: Some(proxy.clone()),
-            ..blueprint(engine, beneath, Root::NewLayer, &disk, &console)
-        };
-        let of_image = beneath.manifest()?.image.map(|image| image.env).unwrap_or_default();
-        let installed =
-            block_on(in_guest(blueprint, COLD, async |guest| self.install(guest, layer, &npm, of_image).await));
-        let blocked = proxy.log.summary().blocked.into_iter().map(|row| format!("{}:{}", row.host, row.port));
-        let defaults = match (installed, sbx_base::text::some_of(blocked, 5)) {
-            (Err(error), Some(hosts)) => {
-                let problem = format!("{}\n  it was refused {hosts}", causes(&error));
-                return Err(sbx_base::error::hinted(problem, "allow that in the kit's rules for its install"));
+    env.extend(guest_env::variables());
+    if let Some(origin) = &chosen.origin {
+        if let (Reference::Image(source), true) = (&origin.reference, origin.overlay.is_some() && !kit.is_agent()) {
+            let scratch = tempfile::tempdir()?;
+            for layer in oci::fetch(&source.pinned(&origin.pin), scratch.path(), ctx.progress)?.layers {
+                guest.feed(as_root(OVERLAY, ""), layer.open()?).await?;
             }
-            (other, _) => other?,
-        };
-        beneath.link_into(&new, &disk)?;
-        [&disk, &new.manifest_path()].into_iter().try_for_each(std::fs::remove_file)?;
-        let manifest = beneath.manifest()?;
-        Manifest { registries: manifest.registries.clone().or_defaults(&defaults), ..manifest }
-            .save(&new.manifest_path())
+        }
+        for (place, owner, archive) in ctx.pins().bundle(origin)?.parcels(chosen)? {
+            guest.feed(Exec { user: Some(owner.to_string()), ..as_root(UNPACK, &place) }, &archive[..]).await?;
+        }
+        env.extend(kit.env(Mode::default(), &Values(&[])));
     }
-
-    /// Returns the registries that its clients name.
-    async fn install(
-        &self,
-        guest: &Guest,
-        Layer { chosen, kit, .. }: &Layer<'_>,
-        npm: &npm::Registry<'_>,
-        mut env: crate::model::env_vars::Variables,
-    ) -> Result<Registries> {
-        for package in &kit.install.npm {
-            let has_musl = guest.output(as_root("ls /lib/ld-musl-*", "")).await.is_ok();
-            let archive = npm.fetch(package, has_musl)?;
-            guest
-                .feed(as_root(&format!("{UNPACK} --strip-components=1"), &package.into), GzDecoder::new(&archive[..]))
-                .await?;
-        }
-        env.extend(guest_defaults::variables());
-        if let Some(origin) = &chosen.origin {
-            if let (Reference::Image(source), true) = (&origin.reference, origin.overlay.is_some() && !kit.is_agent()) {
-                let scratch = tempfile::tempdir()?;
-                for layer in oci::fetch(&source.pinned(&origin.pin), scratch.path(), self.progress)?.layers {
-                    guest.feed(as_root(OVERLAY, ""), layer.open()?).await?;
-                }
-            }
-            for (place, owner, archive) in self.pins().bundle(origin)?.parcels(chosen)? {
-                guest.feed(Exec { user: Some(owner.to_string()), ..as_root(UNPACK, &place) }, &archive[..]).await?;
-            }
-            env.extend(kit.env(Mode::default(), &Values(&[])));
-        }
-        for step in kit.install.steps() {
-            let ran = guest.output(Exec { env: env.clone(), ..step.exec("0") }).await;
-            let ran = ran.with_context(|| format!("`{}` failed", step.label()));
-            if chosen.origin.is_some() { ran.hint("correct the kit's install, or check the network") } else { ran }?;
-        }
-        // Another's kit has no say in which hosts are registries.
-        match chosen.origin {
-            None => Ok(serde_json::from_slice(&guest.output(as_root(DEFAULTS, "")).await?)?),
-            Some(_) => Ok(Registries::default()),
-        }
+    for step in kit.install.steps() {
+        let ran = guest.output(Exec { env: env.clone(), ..step.exec("0") }).await;
+        let ran = ran.with_context(|| format!("`{}` failed", step.label()));
+        if chosen.origin.is_some() { ran.hint("correct the kit's install, or check the network") } else { ran }?;
+    }
+    // Another's kit has no say in which hosts are registries.
+    match chosen.origin {
+        None => Ok(serde_json::from_slice(&guest.output(as_root(DEFAULTS, "")).await?)?),
+        Some(_) => Ok(Registries::default()),
     }
 }

@@ -1,7 +1,9 @@
 //! Keeps OCI images in the cache, each as a base of its own.
 
-use crate::Environment;
-use anyhow::{Context, Result};
+use super::base_image::prepare_base;
+use crate::context::Context;
+use anyhow::Context as _;
+use anyhow::Result;
 use sbx_base::error::hinted;
 use sbx_base::versioned_file::Format;
 use sbx_image::oci::{self, Source};
@@ -9,31 +11,29 @@ use sbx_image::{Base, Manifest, import};
 use std::fs::File;
 use std::time::SystemTime;
 
-impl Environment<'_> {
-    /// A registry is asked only for an image that is not in the cache, or to `refresh` it. A file is always read.
-    pub fn image_base(&self, source: &Source, refresh: bool) -> Result<Base> {
-        let may_be_kept = !refresh && matches!(source, Source::Registry(_));
-        if let Some(base) = may_be_kept.then(|| self.cache.pulled(source)).flatten() {
-            return Ok(base);
-        }
-        sbx_base::home::create_private(&self.home.cache)?;
-        let found = oci::fetch(source, &self.home.cache, self.progress)?;
-        if !found.is_image() {
-            return Err(hinted(format!("{source} is not an image"), "if it is a kit, pass it with --kit"));
-        }
-        let debian = self.prepare_base()?;
-        let manifest = debian.manifest()?;
-        let base = self.cache.image(source, &found.digest, &manifest);
-        self.cache.fill(&base.0, self.progress, |scratch| {
-            let new = Base(scratch.into());
-            let origin = import::build(source, found, &debian, &new, self.progress);
-            let image = Some(origin.with_context(|| format!("cannot use {source}"))?);
-            // The same image always gives the same disk, so kits' layers still fit after it was pruned.
-            let id = base.0.file_name().unwrap_or_default().to_string_lossy().into();
-            Manifest { id, image, ..manifest }.save(&new.manifest_path())
-        })?;
-        // A tag can go back to an image that it had before.
-        let _ = File::open(&base.0).and_then(|folder| folder.set_modified(SystemTime::now()));
-        Ok(base)
+/// A registry is asked only for an image that is not in the cache, or to `refresh` it. A file is always read.
+pub fn image_base(ctx: &Context<'_>, source: &Source, refresh: bool) -> Result<Base> {
+    let may_be_kept = !refresh && matches!(source, Source::Registry(_));
+    if let Some(base) = may_be_kept.then(|| ctx.cache.pulled(source)).flatten() {
+        return Ok(base);
     }
+    sbx_base::home::create_private(&ctx.home.cache)?;
+    let found = oci::fetch(source, &ctx.home.cache, ctx.progress)?;
+    if !found.is_image() {
+        return Err(hinted(format!("{source} is not an image"), "if it is a kit, pass it with --kit"));
+    }
+    let debian = prepare_base(ctx)?;
+    let manifest = debian.manifest()?;
+    let base = ctx.cache.image(source, &found.digest, &manifest);
+    ctx.cache.fill(&base.0, ctx.progress, |scratch| {
+        let new = Base(scratch.into());
+        let origin = import::build(source, found, &debian, &new, ctx.progress);
+        let image = Some(origin.with_context(|| format!("cannot use {source}"))?);
+        // The same image always gives the same disk, so kits' layers still fit after it was pruned.
+        let id = base.0.file_name().unwrap_or_default().to_string_lossy().into();
+        Manifest { id, image, ..manifest }.save(&new.manifest_path())
+    })?;
+    // A tag can go back to an image that it had before.
+    let _ = File::open(&base.0).and_then(|folder| folder.set_modified(SystemTime::now()));
+    Ok(base)
 }

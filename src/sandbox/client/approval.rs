@@ -1,11 +1,15 @@
 //! The refusals that wait for the user's answer.
 
+use super::connection::call;
+use crate::access;
+use crate::context::Context;
+use crate::model::sandbox::Sandbox;
 use crate::rpc::Call;
-use crate::{Environment, Sandbox, block_on};
 use anyhow::Result;
 use aws_lc_rs::digest::{SHA256, digest};
 use sbx_audit::Decision;
 use sbx_base::error::hinted;
+use sbx_base::runtime::block_on;
 use sbx_base::versioned_file::Format;
 use sbx_policy::Effect;
 use sbx_proxy::{Summary, Waiting};
@@ -34,48 +38,45 @@ pub enum Choice {
     Dismiss,
 }
 
-impl Environment<'_> {
-    /// The newest first. Of a running sandbox, they may be a second old.
-    pub fn approvals(&self, sandbox: &Sandbox) -> Result<Vec<Approval>> {
-        let waiting = Summary::load(&sandbox.log_path())?.unwrap_or_default().waiting;
-        if waiting.is_empty() {
-            return Ok(Vec::new());
-        }
-        let (policy, _) = self.policy_of(sandbox)?;
-        let approval = |waiting: Waiting| {
-            let id =
-                hex::encode(&digest(&SHA256, format!("{} {}", sandbox.name, waiting.wanted).as_bytes()).as_ref()[..8]);
-            Approval { id, sandbox: sandbox.clone(), waiting }
-        };
-        Ok(waiting.into_iter().rev().filter(|waiting| waiting.wanted.is_open(&policy)).map(approval).collect())
+/// The newest first. Of a running sandbox, they may be a second old.
+pub fn approvals(ctx: &Context<'_>, sandbox: &Sandbox) -> Result<Vec<Approval>> {
+    let waiting = Summary::load(&sandbox.log_path())?.unwrap_or_default().waiting;
+    if waiting.is_empty() {
+        return Ok(Vec::new());
     }
+    let (policy, _) = access::policy_of(ctx, sandbox)?;
+    let approval = |waiting: Waiting| {
+        let id = hex::encode(&digest(&SHA256, format!("{} {}", sandbox.name, waiting.wanted).as_bytes()).as_ref()[..8]);
+        Approval { id, sandbox: sandbox.clone(), waiting }
+    };
+    Ok(waiting.into_iter().rev().filter(|waiting| waiting.wanted.is_open(&policy)).map(approval).collect())
+}
 
-    pub fn answer(&self, approval: &Approval, choice: Choice) -> Result<()> {
-        let (sandbox, wanted) = (&approval.sandbox, approval.waiting.wanted.clone());
-        match choice {
-            Choice::Sandbox => wanted.rules(Effect::Allow).merge_into(&sandbox.policy_path())?,
-            Choice::Always => wanted.rules(Effect::Allow).merge_into(&self.home.policy())?,
-            Choice::Deny => wanted.rules(Effect::Deny).merge_into(&sandbox.policy_path())?,
-            Choice::Once if !sandbox.is_running() => {
-                return Err(hinted(format!("{} is not running", sandbox.name), format!("sbx start {}", sandbox.name)));
-            }
-            Choice::Once | Choice::Dismiss => {}
+pub fn answer_approval(ctx: &Context<'_>, approval: &Approval, choice: Choice) -> Result<()> {
+    let (sandbox, wanted) = (&approval.sandbox, approval.waiting.wanted.clone());
+    match choice {
+        Choice::Sandbox => wanted.rules(Effect::Allow).merge_into(&sandbox.policy_path())?,
+        Choice::Always => wanted.rules(Effect::Allow).merge_into(&ctx.home.policy())?,
+        Choice::Deny => wanted.rules(Effect::Deny).merge_into(&sandbox.policy_path())?,
+        Choice::Once if !sandbox.is_running() => {
+            return Err(hinted(format!("{} is not running", sandbox.name), format!("sbx start {}", sandbox.name)));
         }
-        let decision = match choice {
-            Choice::Deny => Decision::Deny,
-            Choice::Dismiss => Decision::Note,
-            _ => Decision::Allow,
-        };
-        let event = wanted.event("answer").decided(decision).with("answer", format!("{choice:?}").to_lowercase());
-        self.store.note(&sandbox.name, event);
-        while sandbox.is_running() {
-            match block_on(sandbox.call(Call::Settle { wanted: wanted.clone(), allow_once: choice == Choice::Once })) {
-                Err(error) if error.is::<crate::Unreachable>() => std::thread::sleep(sbx_host::process::POLL),
-                answered => return answered?.0.map(drop),
-            }
-        }
-        let mut log = Summary::load(&sandbox.log_path())?.unwrap_or_default();
-        log.waiting.retain(|row| row.wanted != wanted);
-        log.save(&sandbox.log_path())
+        Choice::Once | Choice::Dismiss => {}
     }
+    let decision = match choice {
+        Choice::Deny => Decision::Deny,
+        Choice::Dismiss => Decision::Note,
+        _ => Decision::Allow,
+    };
+    let event = wanted.event("answer").decided(decision).with("answer", format!("{choice:?}").to_lowercase());
+    ctx.store.note(&sandbox.name, event);
+    while sandbox.is_running() {
+        match block_on(call(sandbox, Call::Settle { wanted: wanted.clone(), allow_once: choice == Choice::Once })) {
+            Err(error) if error.is::<crate::Unreachable>() => std::thread::sleep(sbx_host::process::POLL),
+            answered => return answered?.0.map(drop),
+        }
+    }
+    let mut log = Summary::load(&sandbox.log_path())?.unwrap_or_default();
+    log.waiting.retain(|row| row.wanted != wanted);
+    log.save(&sandbox.log_path())
 }

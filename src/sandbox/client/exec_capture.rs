@@ -1,8 +1,10 @@
 //! Runs a command in a sandbox for what it reads and writes, with no terminal.
 
+use super::connection::{Command, exec, interrupted};
 use crate::machine::guest_client::Feeder;
-use crate::{Command, Sandbox, block_on};
+use crate::model::sandbox::Sandbox;
 use anyhow::{Result, bail, ensure};
+use sbx_base::runtime::block_on;
 use sbx_protocol::Exec;
 use sbx_protocol::frame::Frame;
 use std::fs::File;
@@ -12,56 +14,61 @@ use std::io::{Read, Seek, Write};
 pub const MAX_DATA: u64 = 32 << 30;
 pub const MAX_TEXT: u64 = 64 << 20;
 
-impl Sandbox {
-    /// Returns its standard output, of at most `limit` bytes, in a file with no name. It fails if the command does.
-    pub fn capture(&self, command: &[&str], input: impl Read, limit: u64) -> Result<File> {
-        let command = command.iter().map(ToString::to_string).collect();
-        self.capture_exec(Exec { command, folder: Some("/".into()), ..Exec::default() }, input, limit)
-    }
+/// Returns its standard output, of at most `limit` bytes, in a file with no name. It fails if the command does.
+pub fn capture(sandbox: &Sandbox, command: &[&str], input: impl Read, limit: u64) -> Result<File> {
+    let command = command.iter().map(ToString::to_string).collect();
+    capture_exec(sandbox, Exec { command, folder: Some("/".into()), ..Exec::default() }, input, limit)
+}
 
-    pub fn capture_exec(&self, exec: Exec, input: impl Read, limit: u64) -> Result<File> {
-        self.capture_command(Command::Tied(exec), input, limit)
-    }
+pub fn capture_exec(sandbox: &Sandbox, exec: Exec, input: impl Read, limit: u64) -> Result<File> {
+    capture_command(sandbox, Command::Tied(exec), input, limit)
+}
 
-    pub(crate) fn capture_command(&self, command: Command, input: impl Read, limit: u64) -> Result<File> {
-        let (mut output, mut errors, mut total) = (tempfile::tempfile_in(&self.folder)?, Vec::new(), 0);
-        block_on(async {
-            let (mut connection, mut feeder) = (self.exec(command).await?, Feeder::new(input));
-            loop {
-                feeder.top_up(&mut connection).await?;
-                match Frame::read(&mut connection).await.map_err(|_| self.interrupted())? {
-                    Frame::Output(data) => {
-                        total += data.len() as u64;
-                        ensure!(total <= limit, "{} sent more than {}", self.name, sbx_base::size::Size(limit));
-                        output.write_all(&data)?;
-                    }
-                    Frame::ErrorOutput(data) => crate::machine::guest_client::keep(&mut errors, &data),
-                    Frame::Taken(count) => feeder.taken(count as usize),
-                    Frame::Exit(0) => return Ok(output.rewind()?),
-                    Frame::Exit(_) => bail!("in {}:{}", self.name, sbx_base::text::tail(&errors, 10)),
-                    Frame::Failed(_, reason) => bail!("{reason}"),
-                    _ => {}
+pub(crate) fn capture_command(sandbox: &Sandbox, command: Command, input: impl Read, limit: u64) -> Result<File> {
+    let (mut output, mut errors, mut total) = (tempfile::tempfile_in(&sandbox.folder)?, Vec::new(), 0);
+    block_on(async {
+        let (mut connection, mut feeder) = (exec(sandbox, command).await?, Feeder::new(input));
+        loop {
+            feeder.top_up(&mut connection).await?;
+            match Frame::read(&mut connection).await.map_err(|_| interrupted(sandbox))? {
+                Frame::Output(data) => {
+                    total += data.len() as u64;
+                    ensure!(total <= limit, "{} sent more than {}", sandbox.name, sbx_base::size::Size(limit));
+                    output.write_all(&data)?;
                 }
+                Frame::ErrorOutput(data) => crate::machine::guest_client::keep(&mut errors, &data),
+                Frame::Taken(count) => feeder.taken(count as usize),
+                Frame::Exit(0) => return Ok(output.rewind()?),
+                Frame::Exit(_) => bail!("in {}:{}", sandbox.name, sbx_base::text::tail(&errors, 10)),
+                Frame::Failed(_, reason) => bail!("{reason}"),
+                _ => {}
             }
-        })?;
-        Ok(output)
-    }
+        }
+    })?;
+    Ok(output)
+}
 
-    /// Before the host records that something is on the guest's disk.
-    pub(crate) fn flush_disk(&self) -> Result<()> {
-        self.capture(&["sync"], std::io::empty(), MAX_TEXT).map(drop)
-    }
+/// Before the host records that something is on the guest's disk.
+pub(crate) fn flush_disk(sandbox: &Sandbox) -> Result<()> {
+    capture(sandbox, &["sync"], std::io::empty(), MAX_TEXT).map(drop)
+}
 
-    /// Calls a function of the guest's git script, for the repository at `top`.
-    pub(crate) fn git(&self, function: &str, top: &str, arguments: &[&str], input: &[u8], limit: u64) -> Result<File> {
-        let words = [&["bash", "-c", sbx_workspace::clone::SCRIPT, "sbx", function, top], arguments].concat();
-        let command = words.iter().map(ToString::to_string).collect();
-        self.capture_command(Command::Own(Exec { command, folder: Some("/".into()), ..Exec::default() }), input, limit)
-    }
+/// Calls a function of the guest's git script, for the repository at `top`.
+pub(crate) fn run_git(
+    sandbox: &Sandbox,
+    function: &str,
+    top: &str,
+    arguments: &[&str],
+    input: &[u8],
+    limit: u64,
+) -> Result<File> {
+    let words = [&["bash", "-c", sbx_workspace::clone::SCRIPT, "sbx", function, top], arguments].concat();
+    let command = words.iter().map(ToString::to_string).collect();
+    capture_command(sandbox, Command::Own(Exec { command, folder: Some("/".into()), ..Exec::default() }), input, limit)
+}
 
-    pub(crate) fn git_text(&self, function: &str, top: &str, arguments: &[&str]) -> Result<Vec<u8>> {
-        let mut text = Vec::new();
-        self.git(function, top, arguments, b"", MAX_TEXT)?.read_to_end(&mut text)?;
-        Ok(text)
-    }
+pub(crate) fn run_git_text(sandbox: &Sandbox, function: &str, top: &str, arguments: &[&str]) -> Result<Vec<u8>> {
+    let mut text = Vec::new();
+    run_git(sandbox, function, top, arguments, b"", MAX_TEXT)?.read_to_end(&mut text)?;
+    Ok(text)
 }

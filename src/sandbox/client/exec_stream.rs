@@ -1,7 +1,8 @@
 //! A command that a program drives, with no terminal. It holds only a few frames, and dies with whoever reads it.
 
+use super::connection::Command;
 use crate::model::jobs::TIMED_OUT;
-use crate::{Command, Sandbox};
+use crate::model::sandbox::Sandbox;
 use anyhow::Result;
 use sbx_protocol::Exec;
 use sbx_protocol::frame::{Frame, INPUT_WINDOW, MAX_PAYLOAD, Resource};
@@ -113,15 +114,13 @@ impl Process {
     }
 }
 
-impl Sandbox {
-    /// It must be running already.
-    pub async fn spawn(&self, exec: Exec, timeout: Option<Duration>) -> Result<Process> {
-        let connection = self.exec(Command::Tied(exec)).await?;
-        let ((frames, queue), (report, events)) = (mpsc::channel(8), mpsc::channel(2));
-        let input = Input { frames, credit: Semaphore::new(INPUT_WINDOW).into() };
-        tokio::spawn(carry(connection, input.clone(), queue, report, timeout.unwrap_or(Duration::MAX)));
-        Ok(Process { events, input })
-    }
+/// It must be running already.
+pub async fn spawn(sandbox: &Sandbox, exec: Exec, timeout: Option<Duration>) -> Result<Process> {
+    let connection = super::connection::exec(sandbox, Command::Tied(exec)).await?;
+    let ((frames, queue), (report, events)) = (mpsc::channel(8), mpsc::channel(2));
+    let input = Input { frames, credit: Semaphore::new(INPUT_WINDOW).into() };
+    tokio::spawn(carry(connection, input.clone(), queue, report, timeout.unwrap_or(Duration::MAX)));
+    Ok(Process { events, input })
 }
 
 async fn carry(

@@ -1,6 +1,7 @@
 //! SSH into a guest with no listening port: the client's proxy command runs an sshd there, for that one connection.
 
-use anyhow::{Context, Result};
+use anyhow::{Context as _, Result};
+use sbx_base::env::Env;
 use sbx_base::error::{Hinted, hinted};
 use sbx_base::home::Home;
 use sbx_base::versioned_file;
@@ -43,9 +44,9 @@ impl Ssh {
 
     /// Whatever else the user's settings say, a guest gets neither their agent nor their display.
     /// It is reached through its owner's socket, so its host key proves nothing more.
-    pub fn entry(&self) -> Result<String> {
-        let variables = PASSED_ON.iter().filter_map(|name| Some(format!("{name}={}", std::env::var(name).ok()?)));
-        let words = Vec::from_iter(variables.chain([std::env::current_exe()?.to_string_lossy().into()]));
+    pub fn entry(&self, env: &Env) -> Result<String> {
+        let variables = PASSED_ON.iter().filter_map(|name| Some(format!("{name}={}", env.var(name)?)));
+        let words = Vec::from_iter(variables.chain([env.executable()?.to_string_lossy().into()]));
         let command = shlex::try_join(words.iter().map(String::as_str))?.replace('%', "%%");
         Ok(format!(
             "Host *{SUFFIX}
@@ -64,15 +65,15 @@ impl Ssh {
         ))
     }
 
-    pub fn write_entry(&self) -> Result<PathBuf> {
+    pub fn write_entry(&self, env: &Env) -> Result<PathBuf> {
         let path = self.0.join("config");
-        versioned_file::write(&path, self.entry()?.as_bytes()).map(|()| path)
+        versioned_file::write(&path, self.entry(env)?.as_bytes()).map(|()| path)
     }
 
     /// At the top of the user's settings, where the first value wins. Returns their path.
-    pub fn install(&self) -> Result<PathBuf> {
-        let folder = dirs::home_dir().context("cannot find your home folder")?.join(".ssh");
-        sbx_base::home::create_private(&folder).and_then(|()| self.write_entry())?;
+    pub fn install(&self, env: &Env) -> Result<PathBuf> {
+        let folder = env.home_dir()?.join(".ssh");
+        sbx_base::home::create_private(&folder).and_then(|()| self.write_entry(env))?;
         let (path, line) = (folder.join("config"), format!("Include {}", self.quoted("config")?));
         let old = sbx_base::text::read(&path)?.unwrap_or_default();
         if !old.lines().any(|known| known.trim() == line) {

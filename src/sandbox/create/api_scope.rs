@@ -1,13 +1,20 @@
 //! What the user lets programs have, and the sandboxes that are made for those. A program is trusted with nothing else:
 //! not the current folder, what a project's `sbx.toml` adds, or the personal parts of `config.toml`.
 
+use super::options::{CreateOptions, GrantedScope, GuardOptions};
+use super::plan::kits_and_image;
+use super::plan::target::load_sources;
+use super::resolve_kits::KitOptions;
+use crate::access::secret_grants::REGISTRY_LOGINS;
+use crate::context::Context;
 use crate::model::env_vars::Variables;
-use crate::{CreateOptions, Environment, GuardOptions, KitOptions, Name, Sandbox, Spec};
+use crate::model::name::Name;
+use crate::model::sandbox::Sandbox;
+use crate::model::spec::Spec;
 use anyhow::Result;
 use sbx_base::error::hinted;
 use sbx_base::progress::Progress;
 use sbx_base::size::Size;
-use sbx_base::time::HumanDuration;
 use sbx_kit::Kit;
 use sbx_net::{HostOverride, Reach};
 use sbx_policy::{Effect, Entry, PolicyFile, Target};
@@ -17,12 +24,12 @@ use sbx_workspace::Share;
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 
-/// Among the secrets, the logins of the host's own package clients.
-pub const REGISTRY_LOGINS: &str = "registries";
 pub const PLAIN_AGENT: &str = "shell";
 
 #[derive(Clone, Default)]
 pub struct ApiScope {
+    /// The server's.
+    pub env: sbx_base::env::Env,
     pub shares: Vec<Share>,
     pub secrets: BTreeSet<String>,
     /// The rest is what every sandbox gets. These are from the folders' `sbx.toml`.
@@ -44,16 +51,7 @@ pub struct CreateRequest {
     pub env: Variables,
     pub labels: BTreeMap<String, String>,
     pub rules: PolicyFile,
-    pub portion: GrantedScope,
-}
-
-/// All that one program's sandbox has of the user's.
-#[derive(Clone, Default)]
-pub struct GrantedScope {
-    pub shares: Vec<Share>,
-    pub secrets: BTreeSet<String>,
-    /// Its server, and how long it lasts once it exists. With none, it goes with the process that made it.
-    pub lease: Option<(Name, HumanDuration)>,
+    pub granted: GrantedScope,
 }
 
 fn not_offered(what: String, offered: impl IntoIterator<Item = String>, flag: &str) -> anyhow::Error {
@@ -75,22 +73,22 @@ fn is_near(entry: &Entry) -> bool {
 }
 
 impl ApiScope {
-    pub fn environment<'a>(&self, progress: &'a dyn Progress) -> Result<Environment<'a>> {
-        let mut environment = Environment::load(progress)?;
-        environment.config = std::mem::take(&mut environment.config).for_programs();
-        environment.backend.set(self.backend.or(environment.backend.get()));
-        Ok(environment)
+    pub fn context<'a>(&'a self, progress: &'a dyn Progress) -> Result<Context<'a>> {
+        let mut ctx = Context::load(&self.env, progress)?.with_boot_flags(self.backend, false);
+        ctx.config = std::mem::take(&mut ctx.config).for_programs();
+        Ok(ctx)
     }
 
     /// Finds the user's own mistakes, and gets their yes to kits, before any program has asked.
     pub fn settle(&mut self, progress: &dyn Progress) -> Result<()> {
-        let environment = self.environment(progress)?;
-        self.shares.iter().try_for_each(|share| share.check(&environment.home))?;
+        let given = self.clone();
+        let ctx = given.context(progress)?;
+        self.shares.iter().try_for_each(|share| share.check(&ctx.home))?;
         for share in self.shares.iter().map(|share| Path::new(&share.host)).filter(|path| path.is_dir()) {
-            self.masks.extend(environment.project(Some(&crate::project::locate(share)))?.narrowing.mask);
+            self.masks.extend(load_sources(&ctx, Some(&crate::project::locate(share)))?.project.narrowing.mask);
         }
-        self.add_host.splice(..0, environment.config.add_host.clone());
-        let stored = sbx_secrets::Store::open(&environment.home.state)?.secrets;
+        self.add_host.splice(..0, ctx.config.add_host.clone());
+        let stored = sbx_secrets::Store::open(&ctx.home.state)?.secrets;
         let known = Service::all().iter().map(|service| &*service.name).chain(stored.keys().map(String::as_str));
         let known = Vec::from_iter(known.chain([REGISTRY_LOGINS]));
         let spelled = |typed: &String| {
@@ -102,7 +100,7 @@ impl ApiScope {
             })
         };
         self.secrets = self.secrets.iter().map(spelled).collect::<Result<_>>()?;
-        self.template.iter().try_for_each(|name| environment.templates().get(name).map(drop))?;
+        self.template.iter().try_for_each(|name| ctx.templates.get(name).map(drop))?;
         let (host, mut kits) = (sbx_vmm::Resources::this_one(), self.kits.clone());
         let usual = host.default_guest();
         host.check_guest(sbx_vmm::Resources {
@@ -110,7 +108,7 @@ impl ApiScope {
             memory: self.memory.unwrap_or(usual.memory),
         })?;
         kits.set_agent(PLAIN_AGENT)?;
-        environment.usual_stack(&kits, &Default::default())?;
+        kits_and_image(&ctx, &kits, &Default::default())?;
         // A kit that changes later needs a new yes.
         self.kits.yes = false;
         Ok(())
@@ -159,12 +157,14 @@ impl ApiScope {
     }
 
     /// Gives a sandbox of an earlier server today's denies, and takes away what only that server could allow.
-    pub fn impose_on(&self, environment: &Environment<'_>, sandbox: &Sandbox) -> Result<()> {
-        let (users, own) =
-            (environment.bounds(&self.rules.entries, &[])?.rules, PolicyFile::load(&sandbox.policy_path())?);
+    pub fn impose_on(&self, ctx: &Context<'_>, sandbox: &Sandbox) -> Result<()> {
+        let (users, own) = (
+            crate::build::BuildNetworkPolicy::new(ctx, &self.rules.entries, &[])?.rules,
+            PolicyFile::load(&sandbox.policy_path())?,
+        );
         let (stale, mut kept): (Vec<_>, Vec<_>) =
             own.entries.into_iter().partition(|it| is_near(it) && !users.contains(it));
-        let denies = environment.config.deny_network.iter().map(|target| Entry::new(Effect::Deny, target.clone()));
+        let denies = ctx.config.deny_network.iter().map(|target| Entry::new(Effect::Deny, target.clone()));
         kept.extend(denies.chain(self.rules.entries.iter().filter(|entry| entry.effect == Effect::Deny).cloned()));
         PolicyFile::from(kept)
             .replace_in(&sandbox.policy_path(), &Vec::from_iter(stale.into_iter().map(|it| it.network)))
@@ -194,16 +194,16 @@ impl ApiScope {
         if let Some(name) = ask.env.keys().find(is_key).filter(|_| agent != PLAIN_AGENT) {
             return Err(hinted(format!("{name} would put an agent's key in the guest"), "one of the server's secrets"));
         }
-        self.check_portion(&ask.portion.shares, &ask.portion.secrets)?;
+        self.check_portion(&ask.granted.shares, &ask.granted.secrets)?;
         Self::check_rules(&ask.rules.entries)?;
         let mut rules = self.rules.clone();
         rules.join(ask.rules);
         Ok(CreateOptions {
-            agent,
+            agent: Some(agent),
             kits: self.kits.clone(),
             mcp: vec![sbx_mcp::NONE.into()],
             name: Some(name),
-            ephemeral: ask.portion.lease.is_none(),
+            ephemeral: ask.granted.lease.is_none(),
             env: ask.env,
             cpus: self.cpus,
             memory: self.memory,
@@ -213,7 +213,7 @@ impl ApiScope {
             rules,
             guard: GuardOptions { mask: self.masks.clone(), ..GuardOptions::default() },
             add_host: self.add_host.clone(),
-            portion: Some(ask.portion),
+            granted: Some(ask.granted),
             ..CreateOptions::default()
         })
     }
@@ -232,9 +232,9 @@ mod tests {
             ..ApiScope::default()
         };
         let gets = |ask| offer.wishes(ask, "a".parse().unwrap()).is_ok();
-        let portion = |portion| gets(CreateRequest { portion, ..CreateRequest::default() });
+        let granted = |granted| gets(CreateRequest { granted, ..CreateRequest::default() });
         let mounts =
-            |host, read_only| portion(GrantedScope { shares: vec![share(host, read_only)], ..GrantedScope::default() });
+            |host, read_only| granted(GrantedScope { shares: vec![share(host, read_only)], ..GrantedScope::default() });
         assert!(mounts("/data", true) && mounts("/out", false) && mounts("/out/", true));
         assert!(!mounts("/data", false));
         let nested = ApiScope { shares: vec![share("/out", false), share("/out/kept", true)], ..ApiScope::default() };
@@ -245,7 +245,7 @@ mod tests {
         };
         assert_eq!(["shell", "claude"].map(brings_key), [true, false]);
         assert!(["/", "/out/.git/hooks", "/out/../etc", "/outer", "out"].iter().all(|host| !mounts(host, true)));
-        let uses = |name: &str| portion(GrantedScope { secrets: [name.into()].into(), ..GrantedScope::default() });
+        let uses = |name: &str| granted(GrantedScope { secrets: [name.into()].into(), ..GrantedScope::default() });
         assert_eq!(["github", "anthropic", REGISTRY_LOGINS].map(uses), [true, false, false]);
         let runs = |agent: &str| gets(CreateRequest { agent: Some(agent.into()), ..CreateRequest::default() });
         assert_eq!(["claude", "./kit", "claude@1", "rust", ""].map(runs), [true, false, false, false, false]);

@@ -1,23 +1,23 @@
-//! What the user asks of `run` or `create`, and what that does to a spec.
+//! What the user asks of `run` or `create`, as it was typed.
 
-use crate::config::Config;
+use super::resolve_kits::KitOptions;
 use crate::model::env_vars::Variables;
-use crate::project::EffectiveProject;
-use crate::{KitOptions, Name, Spec};
+use crate::model::limits::Limits;
+use crate::model::name::Name;
 use anyhow::Result;
-use sbx_base::error::hinted;
 use sbx_base::size::Size;
+use sbx_base::time::HumanDuration;
 use sbx_kit::Auth;
 use sbx_net::{HostOverride, PortMapping};
 use sbx_policy::{Effect, Entry, PolicyFile, Push, Target};
-use sbx_vmm::Resources;
-use sbx_workspace::guard::Settings;
+use sbx_workspace::Share;
+use std::collections::BTreeSet;
 use std::path::Path;
 
 #[derive(Default)]
 pub struct CreateOptions {
-    /// A kit, or a sandbox's name.
-    pub agent: String,
+    /// A kit, or a sandbox's name. Absent if `name` or `snapshot` says which.
+    pub agent: Option<String>,
     pub kits: KitOptions,
     pub mcp: Vec<String>,
     pub paths: Vec<String>,
@@ -28,7 +28,7 @@ pub struct CreateOptions {
     pub cpus: Option<u32>,
     pub memory: Option<Size>,
     pub disk: Option<Size>,
-    pub limits: crate::Limits,
+    pub limits: Limits,
     pub labels: Vec<(String, String)>,
     pub snapshot: Option<Name>,
     pub template: Option<Name>,
@@ -43,8 +43,8 @@ pub struct CreateOptions {
     pub wanted_ref: Option<String>,
     pub include_changes: bool,
     pub guard: GuardOptions,
-    /// Set if it is a program that asks. Its folders then take the place of `paths`.
-    pub portion: Option<super::api_scope::GrantedScope>,
+    /// Set if an API caller asks. Its folders then take the place of `paths`.
+    pub granted: Option<GrantedScope>,
 }
 
 #[derive(Default)]
@@ -57,28 +57,17 @@ pub struct GuardOptions {
     pub undo_limit: Option<Size>,
 }
 
-/// Adds each of `new` to `list`, and takes it out of the `opposite` one.
-fn move_to(list: &mut Vec<String>, opposite: &mut Vec<String>, new: &[String]) -> Result<()> {
-    for pattern in new.iter().map(|pattern| pattern.trim()) {
-        if pattern.trim_matches(['/', '.', '!']).is_empty()
-            || pattern.split('/').any(|part| part == "..")
-            || pattern.len() > 1024
-        {
-            return Err(hinted(
-                format!("`{pattern}` is not a pattern"),
-                "a name or a path inside the workspace, such as '*.secret' or /build",
-            ));
-        }
-        opposite.retain(|known| known != pattern);
-        if !list.iter().any(|known| known == pattern) {
-            list.push(pattern.into());
-        }
-    }
-    Ok(())
+/// All that one program's sandbox has of the user's.
+#[derive(Clone, Default)]
+pub struct GrantedScope {
+    pub shares: Vec<Share>,
+    pub secrets: BTreeSet<String>,
+    /// Its server, and how long it lasts once it exists. With none, it goes with the process that made it.
+    pub lease: Option<(Name, HumanDuration)>,
 }
 
 /// The rules of `--policy` and the network flags, or of the keys like them. A policy file is looked for from `folder`.
-pub fn wished_rules(
+pub fn network_rules(
     policy: Option<&str>,
     folder: &Path,
     allow: &[Target],
@@ -90,73 +79,13 @@ pub fn wished_rules(
     Ok(rules)
 }
 
-impl GuardOptions {
-    pub fn apply(&self, settings: &mut Settings) -> Result<()> {
-        settings.guard = self.guard.unwrap_or(settings.guard);
-        settings.undo_limit = self.undo_limit.unwrap_or(settings.undo_limit);
-        move_to(&mut settings.unmask, &mut settings.mask, &self.unmask)?;
-        move_to(&mut settings.mask, &mut settings.unmask, &self.mask)?;
-        move_to(&mut settings.share, &mut settings.guest_only, &self.share)?;
-        move_to(&mut settings.guest_only, &mut settings.share, &self.guest_only)
-    }
-
-    pub fn usual(config: &Config, project: &EffectiveProject) -> Result<Settings> {
-        let mut settings = Settings { hold: config.hold.clone(), flag: config.flag.clone(), ..Settings::default() };
-        let (mask, unmask, guest_only, share) =
-            (config.mask.clone(), config.unmask.clone(), config.guest_only.clone(), config.share.clone());
-        Self { guard: Some(!config.no_guard), mask, unmask, guest_only, share, undo_limit: config.undo_limit }
-            .apply(&mut settings)?;
-        let (narrow, wide) = (project.narrowing.clone(), project.widening.clone());
-        Self {
-            mask: narrow.mask,
-            guest_only: narrow.guest_only,
-            unmask: wide.unmask,
-            share: wide.share,
-            ..Self::default()
-        }
-        .apply(&mut settings)?;
-        Ok(settings)
-    }
-}
-
 impl CreateOptions {
     /// A host that it allows in vain, since `stored` denies just that.
-    pub fn denied_by<'a>(&'a self, stored: &[Entry]) -> Option<&'a Target> {
-        let allowed =
-            self.rules.entries.iter().filter(|entry| entry.effect == Effect::Allow).map(|entry| &entry.network);
-        allowed.into_iter().find(|&target| {
+    pub(super) fn denied_by<'a>(&'a self, stored: &[Entry]) -> Option<&'a Target> {
+        let allowed = self.rules.entries.iter().filter(|entry| entry.effect == Effect::Allow);
+        allowed.map(|entry| &entry.network).find(|&target| {
             let deny = Entry::new(Effect::Deny, target.clone());
             stored.contains(&deny) && !self.rules.entries.contains(&deny)
         })
-    }
-
-    pub fn apply(&self, spec: &mut Spec) -> Result<()> {
-        spec.ssh_agent = self.ssh_agent.unwrap_or(spec.ssh_agent);
-        if spec.untrusted
-            && (spec.ssh_agent || self.rules.entries.iter().any(|entry| matches!(entry.network, Target::Push(_))))
-        {
-            return Err(hinted(
-                "an untrusted sandbox gets no SSH agent, and no token to push with",
-                "fetch its work, and push that yourself",
-            ));
-        }
-        if spec.untrusted && self.mcp.iter().any(|name| !name.trim().eq_ignore_ascii_case(sbx_mcp::NONE)) {
-            return Err(hinted("an untrusted sandbox gets no MCP server", "--clone in place of --untrusted"));
-        }
-        if self.ssh_agent == Some(true) && std::env::var_os("SSH_AUTH_SOCK").is_none_or(|path| path.is_empty()) {
-            return Err(hinted("this shell has no SSH agent to forward", "eval \"$(ssh-agent)\"; ssh-add"));
-        }
-        spec.publish(&self.ports)?;
-        spec.cpus = self.cpus.unwrap_or(spec.cpus);
-        spec.memory = Size::mib(self.memory.unwrap_or(spec.memory).as_mib());
-        spec.limits = self.limits.or(spec.limits);
-        spec.labels.extend(self.labels.clone());
-        spec.env.extend(self.env.clone());
-        for redirect in &self.add_host {
-            spec.add_host.retain(|earlier| earlier.host != redirect.host);
-            spec.add_host.push(redirect.clone());
-        }
-        self.guard.apply(&mut spec.guard)?;
-        Resources::this_one().check_guest(spec.size())
     }
 }

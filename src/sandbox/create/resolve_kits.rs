@@ -1,12 +1,12 @@
 //! Turns the kits that a user names into a sandbox's stack, and gets their yes to each that is not built in.
 
-use crate::{Environment, Spec};
+use crate::context::Context;
+use crate::model::spec::Spec;
 use anyhow::Result;
 use sbx_base::error::hinted;
 use sbx_image::oci;
-use sbx_kit::{Assignment, Fetched, Kit, KitRef, Permissions, Pins, Reference};
+use sbx_kit::{Assignment, Fetched, Kit, KitRef, Permissions, Reference};
 use sbx_secrets::Service;
-use std::path::Path;
 
 const MAX_DEPTH: usize = 8;
 const MAX_KITS: usize = 64;
@@ -35,157 +35,130 @@ impl KitOptions {
     }
 }
 
-impl Environment<'_> {
-    pub fn pins(&self) -> Pins {
-        Pins::new(&self.home)
+/// It has no arguments yet, and nobody has said yes to it.
+pub fn look_up_kit(ctx: &Context<'_>, reference: &Reference, fresh: bool) -> Result<(KitRef, Option<Fetched>)> {
+    if let Reference::BuiltIn(name) = reference {
+        let chosen = KitRef::built_in(name);
+        return chosen.arguments().map(|_| (chosen, None));
     }
+    let fetched = ctx.pins().find(reference, fresh, ctx.progress)?;
+    Ok((KitRef::of(fetched.origin.clone())?, Some(fetched)))
+}
 
-    /// It has no arguments yet, and nobody has said yes to it.
-    pub fn look_up(&self, reference: &Reference, fresh: bool) -> Result<(KitRef, Option<Fetched>)> {
-        if let Reference::BuiltIn(name) = reference {
-            let chosen = KitRef::built_in(name);
-            return chosen.arguments().map(|_| (chosen, None));
+fn has_key(ctx: &Context<'_>, service: &str) -> bool {
+    let is_exported = |service: &Service| service.key_variables().any(|name| ctx.env.non_empty(name).is_some());
+    Service::find(service).is_ok_and(is_exported)
+        || sbx_secrets::Store::open(&ctx.home.state).is_ok_and(|store| store.secrets.contains_key(service))
+}
+
+/// Sets those of its arguments that have a value.
+pub fn fill_in_arguments(ctx: &Context<'_>, chosen: &mut KitRef, given: &[Assignment]) -> Result<()> {
+    for (name, argument) in chosen.arguments()? {
+        let by_key = || argument.choices.iter().find(|service| argument.by_key && has_key(ctx, service));
+        let value = Assignment::value_for(given, &chosen.name, &name).or_else(by_key);
+        value.map(|value| argument.check(&name, value)).transpose()?;
+        chosen.args.extend(value.or(argument.default.as_ref()).map(|value| (name, value.clone())));
+    }
+    Ok(())
+}
+
+pub fn get_approval(ctx: &Context<'_>, chosen: &KitRef, fetched: &Fetched, yes: bool) -> Result<()> {
+    let asks = Permissions::of(chosen)?;
+    let (earlier, is_agreed) = ctx.pins().standing(fetched, &asks)?;
+    if is_agreed {
+        return Ok(());
+    }
+    let (name, source, lines) = (&asks.name, &asks.source, asks.lines());
+    let news = if earlier.is_some_and(|pin| pin != fetched.origin.pin) { "has changed" } else { "is not built in" };
+    let list: String = lines.iter().map(|line| format!("\n  - {line}")).collect();
+    let rest = if lines.is_empty() { "asks for no host or secret" } else { "asks to:" };
+    ctx.progress
+        .notice(&format!("the kit {name}, from {source}, {news}. It runs as root in the guest, and {rest}{list}"));
+    match if yes { Some(true) } else { ctx.progress.confirm("Use it?") } {
+        Some(true) => ctx.pins().agree(fetched, &asks),
+        Some(false) => {
+            Err(hinted(format!("{name} was not used"), format!("`sbx kit inspect {source}` shows all that it does")))
         }
-        let fetched = self.pins().find(reference, fresh, self.progress)?;
-        Ok((KitRef::of(fetched.origin.clone())?, Some(fetched)))
+        None => Err(hinted(format!("the kit {name} needs your yes"), "add --yes, or run this on a terminal")),
     }
+}
 
-    fn has_key(&self, service: &str) -> bool {
-        let is_exported =
-            |service: &Service| service.key_variables().any(|name| std::env::var(name).is_ok_and(|it| !it.is_empty()));
-        Service::find(service).is_ok_and(is_exported)
-            || sbx_secrets::Store::open(&self.home.state).is_ok_and(|store| store.secrets.contains_key(service))
+/// Adds a kit, after those that it needs. `above` are the kits that need it.
+fn push_kit(
+    ctx: &Context<'_>,
+    stack: &mut Vec<KitRef>,
+    above: &[Reference],
+    reference: &Reference,
+    wishes: &KitOptions,
+) -> Result<()> {
+    if stack.iter().any(|chosen| chosen.reference() == *reference) {
+        return Ok(());
     }
+    if above.contains(reference) || above.len() >= MAX_DEPTH || stack.len() >= MAX_KITS {
+        let problem =
+            format!("{reference} needs itself, or the kits are more than {MAX_DEPTH} deep or {MAX_KITS} in all");
+        return Err(hinted(problem, "fewer kits in `needs`"));
+    }
+    let (mut chosen, fetched) = look_up_kit(ctx, reference, false)?;
+    fill_in_arguments(ctx, &mut chosen, &wishes.args)?;
+    if let Some((name, argument)) = chosen.arguments()?.into_iter().find(|(name, _)| !chosen.args.contains_key(name)) {
+        let problem = format!("the kit {} needs its argument {name}. {}", chosen.name, argument.description);
+        return Err(hinted(problem.trim_end_matches([' ', '.']), format!("--kit-arg {name}=VALUE")));
+    }
+    let kit = chosen.kit()?;
+    kit.foreign.warnings.iter().for_each(|warning| ctx.progress.notice(&format!("the kit {}: {warning}", kit.name)));
+    fetched.iter().try_for_each(|fetched| get_approval(ctx, &chosen, fetched, wishes.yes))?;
+    let wishes = KitOptions { args: [&kit.foreign.passes[..], &wishes.args].concat(), ..wishes.clone() };
+    for need in &kit.needs {
+        push_kit(ctx, stack, &[above, std::slice::from_ref(reference)].concat(), &reference.of_need(need)?, &wishes)?;
+    }
+    stack.push(chosen);
+    Ok(())
+}
 
-    /// Sets those of its arguments that have a value.
-    pub fn fill_in(&self, chosen: &mut KitRef, given: &[Assignment]) -> Result<()> {
+/// `usual` are the arguments from settings, which may be for kits that this stack lacks.
+pub fn resolve_stack(ctx: &Context<'_>, wishes: &KitOptions, usual: &[Assignment]) -> Result<Vec<KitRef>> {
+    let (all, mut stack) = (KitOptions { args: [usual, &wishes.args].concat(), ..wishes.clone() }, Vec::new());
+    for reference in wishes.agent.iter().chain(&wishes.mixins) {
+        push_kit(ctx, &mut stack, &[], reference, &all)?;
+        let Some(last) = stack.last().filter(|last| last.reference() == *reference) else { continue };
+        match (last.kit()?.is_agent(), wishes.agent.as_ref() == Some(reference)) {
+            (false, true) => {
+                return Err(hinted(
+                    format!("{} is a mixin, not an agent", last.name),
+                    format!("sbx run claude --kit {reference}"),
+                ));
+            }
+            (true, false) => {
+                return Err(hinted(format!("{} is an agent, not a mixin", last.name), format!("sbx run {reference}")));
+            }
+            _ => {}
+        }
+    }
+    check_arguments(&stack, &wishes.args).and_then(|()| Kit::check_stack(&stack)).map(|()| stack)
+}
+
+/// How the kits that are asked for differ from those that a sandbox was made with.
+pub(crate) fn kit_difference(ctx: &Context<'_>, spec: &Spec, wishes: &KitOptions) -> Result<Option<String>> {
+    let stack = spec.stack();
+    for reference in wishes.agent.iter().chain(&wishes.mixins) {
+        let Some(had) = stack.iter().find(|chosen| chosen.reference() == *reference) else {
+            return Ok(Some(format!("was made without the kit {reference}")));
+        };
+        if look_up_kit(ctx, reference, false)?.0.origin != had.origin {
+            return Ok(Some(format!("was made before the kit {reference} changed")));
+        }
+    }
+    check_arguments(&stack, &wishes.args)?;
+    for chosen in stack.iter() {
         for (name, argument) in chosen.arguments()? {
-            let by_key = || argument.choices.iter().find(|service| argument.by_key && self.has_key(service));
-            let value = Assignment::value_for(given, &chosen.name, &name).or_else(by_key);
-            value.map(|value| argument.check(&name, value)).transpose()?;
-            chosen.args.extend(value.or(argument.default.as_ref()).map(|value| (name, value.clone())));
-        }
-        Ok(())
-    }
-
-    pub fn get_yes(&self, chosen: &KitRef, fetched: &Fetched, yes: bool) -> Result<()> {
-        let asks = Permissions::of(chosen)?;
-        let (earlier, is_agreed) = self.pins().standing(fetched, &asks)?;
-        if is_agreed {
-            return Ok(());
-        }
-        let (name, source, lines) = (&asks.name, &asks.source, asks.lines());
-        let news = if earlier.is_some_and(|pin| pin != fetched.origin.pin) { "has changed" } else { "is not built in" };
-        let list: String = lines.iter().map(|line| format!("\n  - {line}")).collect();
-        let rest = if lines.is_empty() { "asks for no host or secret" } else { "asks to:" };
-        self.progress
-            .notice(&format!("the kit {name}, from {source}, {news}. It runs as root in the guest, and {rest}{list}"));
-        match if yes { Some(true) } else { self.progress.confirm("Use it?") } {
-            Some(true) => self.pins().agree(fetched, &asks),
-            Some(false) => Err(hinted(
-                format!("{name} was not used"),
-                format!("`sbx kit inspect {source}` shows all that it does"),
-            )),
-            None => Err(hinted(format!("the kit {name} needs your yes"), "add --yes, or run this on a terminal")),
-        }
-    }
-
-    /// Adds a kit, after those that it needs. `above` are the kits that need it.
-    fn push_kit(
-        &self,
-        stack: &mut Vec<KitRef>,
-        above: &[Reference],
-        reference: &Reference,
-        wishes: &KitOptions,
-    ) -> Result<()> {
-        if stack.iter().any(|chosen| chosen.reference() == *reference) {
-            return Ok(());
-        }
-        if above.contains(reference) || above.len() >= MAX_DEPTH || stack.len() >= MAX_KITS {
-            let problem =
-                format!("{reference} needs itself, or the kits are more than {MAX_DEPTH} deep or {MAX_KITS} in all");
-            return Err(hinted(problem, "fewer kits in `needs`"));
-        }
-        let (mut chosen, fetched) = self.look_up(reference, false)?;
-        self.fill_in(&mut chosen, &wishes.args)?;
-        if let Some((name, argument)) =
-            chosen.arguments()?.into_iter().find(|(name, _)| !chosen.args.contains_key(name))
-        {
-            let problem = format!("the kit {} needs its argument {name}. {}", chosen.name, argument.description);
-            return Err(hinted(problem.trim_end_matches([' ', '.']), format!("--kit-arg {name}=VALUE")));
-        }
-        let kit = chosen.kit()?;
-        kit.foreign
-            .warnings
-            .iter()
-            .for_each(|warning| self.progress.notice(&format!("the kit {}: {warning}", kit.name)));
-        fetched.iter().try_for_each(|fetched| self.get_yes(&chosen, fetched, wishes.yes))?;
-        let wishes = KitOptions { args: [&kit.foreign.passes[..], &wishes.args].concat(), ..wishes.clone() };
-        for need in &kit.needs {
-            self.push_kit(
-                stack,
-                &[above, std::slice::from_ref(reference)].concat(),
-                &reference.of_need(need)?,
-                &wishes,
-            )?;
-        }
-        stack.push(chosen);
-        Ok(())
-    }
-
-    /// `usual` are the arguments from settings, which may be for kits that this stack lacks.
-    pub fn stack(&self, wishes: &KitOptions, usual: &[Assignment]) -> Result<Vec<KitRef>> {
-        let (all, mut stack) = (KitOptions { args: [usual, &wishes.args].concat(), ..wishes.clone() }, Vec::new());
-        for reference in wishes.agent.iter().chain(&wishes.mixins) {
-            self.push_kit(&mut stack, &[], reference, &all)?;
-            let Some(last) = stack.last().filter(|last| last.reference() == *reference) else { continue };
-            match (last.kit()?.is_agent(), wishes.agent.as_ref() == Some(reference)) {
-                (false, true) => {
-                    return Err(hinted(
-                        format!("{} is a mixin, not an agent", last.name),
-                        format!("sbx run claude --kit {reference}"),
-                    ));
-                }
-                (true, false) => {
-                    return Err(hinted(
-                        format!("{} is an agent, not a mixin", last.name),
-                        format!("sbx run {reference}"),
-                    ));
-                }
-                _ => {}
+            let had = chosen.args.get(&name).cloned().or(argument.default).unwrap_or_default();
+            if let Some(wanted) = Assignment::value_for(&wishes.args, &chosen.name, &name).filter(|it| **it != had) {
+                return Ok(Some(format!("was made with {}.{name}={had}, not {wanted}", chosen.name)));
             }
         }
-        check_arguments(&stack, &wishes.args).and_then(|()| Kit::check_stack(&stack)).map(|()| stack)
     }
-
-    /// How the kits that are asked for differ from those that a sandbox was made with.
-    pub(crate) fn kit_difference(&self, spec: &Spec, wishes: &KitOptions) -> Result<Option<String>> {
-        let stack = spec.stack();
-        for reference in wishes.agent.iter().chain(&wishes.mixins) {
-            let Some(had) = stack.iter().find(|chosen| chosen.reference() == *reference) else {
-                return Ok(Some(format!("was made without the kit {reference}")));
-            };
-            if self.look_up(reference, false)?.0.origin != had.origin {
-                return Ok(Some(format!("was made before the kit {reference} changed")));
-            }
-        }
-        check_arguments(&stack, &wishes.args)?;
-        for chosen in stack.iter() {
-            for (name, argument) in chosen.arguments()? {
-                let had = chosen.args.get(&name).cloned().or(argument.default).unwrap_or_default();
-                if let Some(wanted) = Assignment::value_for(&wishes.args, &chosen.name, &name).filter(|it| **it != had)
-                {
-                    return Ok(Some(format!("was made with {}.{name}={had}, not {wanted}", chosen.name)));
-                }
-            }
-        }
-        Ok((wishes.image.is_some() && wishes.image != spec.image).then(|| "was made without that --image".into()))
-    }
-
-    /// The kits that `config.toml` names. A path there is never taken from the current folder, which a guest may have written.
-    pub(crate) fn usual_mixins(&self) -> Result<Vec<Reference>> {
-        self.config.kit.iter().map(|text| Reference::parse(text, Path::new(&self.home.config))).collect()
-    }
+    Ok((wishes.image.is_some() && wishes.image != spec.image).then(|| "was made without that --image".into()))
 }
 
 /// Refuses one that no kit takes.

@@ -1,16 +1,19 @@
 //! What takes room on the host's disk, and what of the cache can go.
 
+use crate::context::Context;
 use crate::machine::memory_snapshot::Memory;
 use crate::machine::warm_cache::{BOOTED, BUILD, IMAGE};
+use crate::model::disk::allocated_size;
+use crate::model::sandbox::Sandbox;
 use crate::model::store::entries;
-use crate::{Environment, Sandbox};
+use crate::{build, removal};
 use anyhow::Result;
 use sbx_image::{Base, initramfs};
 use sbx_kit::Kit;
 use serde::Serialize;
 use std::collections::HashSet;
 use std::os::unix::fs::MetadataExt;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 #[derive(Serialize)]
 pub struct Item {
@@ -25,147 +28,111 @@ pub struct Item {
     path: PathBuf,
 }
 
-fn size_of(path: &Path, seen: &mut HashSet<(u64, u64)>) -> u64 {
-    let Ok(found) = path.symlink_metadata() else { return 0 };
-    let inside = path
-        .read_dir()
-        .into_iter()
-        .filter(|_| found.is_dir())
-        .flatten()
-        .flatten()
-        .map(|entry| size_of(&entry.path(), seen))
-        .sum::<u64>();
-    inside + if found.nlink() == 1 || seen.insert((found.dev(), found.ino())) { found.blocks() * 512 } else { 0 }
+fn kept(ctx: &Context<'_>) -> Result<[(&'static str, Vec<Sandbox>); 4]> {
+    Ok([
+        ("template", ctx.templates.list()?),
+        ("snapshot", ctx.snapshots.list()?),
+        ("sandbox", ctx.store.list()?),
+        ("trash", ctx.store.trashed()?.into_iter().map(|entry| entry.sandbox).collect()),
+    ])
 }
 
-pub(crate) fn size_of_tree(path: &Path) -> u64 {
-    size_of(path, &mut HashSet::new())
-}
-
-impl Sandbox {
-    /// What the guest has written to its disk.
-    pub fn disk_used(&self) -> u64 {
-        size_of_tree(&self.disk())
-    }
-
-    /// Its image aside.
-    pub fn size(&self) -> u64 {
-        size_of_tree(&self.folder).saturating_sub(size_of_tree(&self.image().0))
-    }
-}
-
-impl Environment<'_> {
-    fn kept(&self) -> Result<[(&'static str, Vec<Sandbox>); 4]> {
-        Ok([
-            ("template", self.templates().list()?),
-            ("snapshot", self.snapshots().list()?),
-            ("sandbox", self.store.list()?),
-            ("trash", self.store.trashed()?.into_iter().map(|entry| entry.sandbox).collect()),
-        ])
-    }
-
-    /// Each entry of the cache, and whether anything needs it.
-    fn cache_entries(&self) -> Result<Vec<(PathBuf, bool)>> {
-        let (base, build) = (self.cache.base(), initramfs::build_id()?);
-        let (mut needed, mut images) = (vec![base.0.clone(), self.cache.qemu()], Vec::new());
-        needed.extend(self.installed(&base).into_iter().map(|(_, layer)| layer.0));
-        images.extend(base.manifest().map(|manifest| manifest.id));
-        for image in self.kept()?.into_iter().flat_map(|(_, all)| all).map(|item| item.image()) {
-            images.extend(image.manifest().map(|manifest| manifest.id));
-            // On another file system than the cache, an image is made of symbolic links.
-            needed.extend(
-                [image.root(), image.layer()]
-                    .iter()
-                    .filter_map(|file| Some(file.read_link().ok()?.parent()?.to_owned())),
-            );
-        }
-        let is_shared = |path: &PathBuf| Base(path.clone()).layer().metadata().is_ok_and(|found| found.nlink() > 1);
-        let is_needed = |name: &str, path: &PathBuf| match name.starts_with(BOOTED) {
-            true => Memory(path.clone()).fit().is_ok_and(|fit| {
-                fit.get(BUILD) == Some(&build) && fit.get(IMAGE).is_some_and(|id| images.contains(id))
-            }),
-            // Removing a kit's layer or an image that a sandbox has would free nothing.
-            false if name.starts_with("kit-") && is_shared(path) => true,
-            false if name.starts_with("image-") => images.iter().any(|id| id == name),
-            false => needed.iter().any(|known| known.file_name() == path.file_name()),
-        };
-        // The user may have pointed the cache at a folder that has other things in it.
-        let is_ours = |name: &String| {
-            let is_kind = |kind: &str| {
-                name.strip_prefix(kind)
-                    .and_then(|rest| rest.strip_prefix('-'))
-                    .is_some_and(|rest| rest.get(..12).is_some_and(|digest| hex::decode(digest).is_ok()))
-            };
-            ["downloads", "unfinished", "qemu-1", sbx_packages::Cache::FOLDER].contains(&name.as_str())
-                || Kit::names().chain(["base", "booted", "kit", "image", "qemu"]).any(is_kind)
-        };
-        let mut names = Vec::from_iter(entries(&self.home.cache)?.into_iter().filter(is_ours));
-        names.sort();
-        Ok(names
-            .iter()
-            .map(|name| (self.home.cache.join(name), is_needed(name, &self.home.cache.join(name))))
-            .collect())
-    }
-
-    pub fn space(&self) -> Result<Vec<Item>> {
-        let mut seen = HashSet::new();
-        let mut items = self.cached(&mut seen)?;
-        for (kind, all) in self.kept()? {
-            for sandbox in all {
-                items.push(Item {
-                    kind,
-                    name: sandbox.name.to_string(),
-                    size_bytes: size_of(&sandbox.folder, &mut seen),
-                    reclaimable: kind == "sandbox" && sandbox.state() == "stopped",
-                    path: sandbox.folder,
-                });
-            }
-        }
-        for path in self.store.leftovers()? {
-            // One in a sandbox's folder has counted for that.
-            if !items.iter().any(|item| path.starts_with(&item.path)) {
-                let name = path.to_string_lossy().into();
-                items.push(Item {
-                    kind: "leftover",
-                    name,
-                    size_bytes: size_of(&path, &mut seen),
-                    reclaimable: true,
-                    path,
-                });
-            }
-        }
-        Ok(items)
-    }
-
-    fn cached(&self, seen: &mut HashSet<(u64, u64)>) -> Result<Vec<Item>> {
-        let item = |(path, is_needed): (PathBuf, bool)| Item {
-            kind: "cache",
-            name: path.file_name().unwrap_or_default().to_string_lossy().into(),
-            size_bytes: size_of(&path, seen),
-            reclaimable: !is_needed,
-            path,
-        };
-        Ok(self.cache_entries()?.into_iter().map(item).collect())
-    }
-
-    /// Returns what it removed.
-    pub fn prune_cache(&self) -> Result<Vec<Item>> {
-        let waiting = || self.progress.notice("waiting for another sbx, which is filling the cache");
-        let _locks = (
-            sbx_base::versioned_file::lock_folder(&self.home.cache, waiting)?,
-            sbx_base::versioned_file::lock_file(&self.home.cache.join("boot.lock"))?,
-            self.store.lock()?,
+/// Each entry of the cache, and whether anything needs it.
+fn cache_entries(ctx: &Context<'_>) -> Result<Vec<(PathBuf, bool)>> {
+    let (base, build) = (ctx.cache.base(), initramfs::build_id()?);
+    let (mut needed, mut images) = (vec![base.0.clone(), ctx.cache.qemu()], Vec::new());
+    needed.extend(build::installed_kits(ctx, &base).into_iter().map(|(_, layer)| layer.0));
+    images.extend(base.manifest().map(|manifest| manifest.id));
+    for image in kept(ctx)?.into_iter().flat_map(|(_, all)| all).map(|item| item.image()) {
+        images.extend(image.manifest().map(|manifest| manifest.id));
+        // On another file system than the cache, an image is made of symbolic links.
+        needed.extend(
+            [image.root(), image.layer()].iter().filter_map(|file| Some(file.read_link().ok()?.parent()?.to_owned())),
         );
-        let unused = Vec::from_iter(self.cached(&mut HashSet::new())?.into_iter().filter(|item| item.reclaimable));
-        for item in &unused {
-            // Under this name, no command takes what is left of it for whole.
-            let gone = self.home.cache.join("unfinished");
-            if item.path != gone {
-                let _ = std::fs::remove_dir_all(&gone);
-                std::fs::rename(&item.path, &gone)?;
-            }
-            let _ = std::fs::remove_dir_all(gone);
-        }
-        Ok(unused)
     }
+    let is_shared = |path: &PathBuf| Base(path.clone()).layer().metadata().is_ok_and(|found| found.nlink() > 1);
+    let is_needed = |name: &str, path: &PathBuf| match name.starts_with(BOOTED) {
+        true => Memory(path.clone())
+            .fit()
+            .is_ok_and(|fit| fit.get(BUILD) == Some(&build) && fit.get(IMAGE).is_some_and(|id| images.contains(id))),
+        // Removing a kit's layer or an image that a sandbox has would free nothing.
+        false if name.starts_with("kit-") && is_shared(path) => true,
+        false if name.starts_with("image-") => images.iter().any(|id| id == name),
+        false => needed.iter().any(|known| known.file_name() == path.file_name()),
+    };
+    // The user may have pointed the cache at a folder that has other things in it.
+    let is_ours = |name: &String| {
+        let is_kind = |kind: &str| {
+            name.strip_prefix(kind)
+                .and_then(|rest| rest.strip_prefix('-'))
+                .is_some_and(|rest| rest.get(..12).is_some_and(|digest| hex::decode(digest).is_ok()))
+        };
+        ["downloads", "unfinished", "qemu-1", sbx_packages::Cache::FOLDER].contains(&name.as_str())
+            || Kit::names().chain(["base", "booted", "kit", "image", "qemu"]).any(is_kind)
+    };
+    let mut names = Vec::from_iter(entries(&ctx.home.cache)?.into_iter().filter(is_ours));
+    names.sort();
+    Ok(names.iter().map(|name| (ctx.home.cache.join(name), is_needed(name, &ctx.home.cache.join(name)))).collect())
+}
+
+pub fn disk_usage(ctx: &Context<'_>) -> Result<Vec<Item>> {
+    let mut seen = HashSet::new();
+    let mut items = cached(ctx, &mut seen)?;
+    for (kind, all) in kept(ctx)? {
+        for sandbox in all {
+            items.push(Item {
+                kind,
+                name: sandbox.name.to_string(),
+                size_bytes: allocated_size(&sandbox.folder, &mut seen),
+                reclaimable: kind == "sandbox" && sandbox.is_stopped(),
+                path: sandbox.folder,
+            });
+        }
+    }
+    for path in removal::all_leftovers(&ctx.store)? {
+        // One in a sandbox's folder has counted for that.
+        if !items.iter().any(|item| path.starts_with(&item.path)) {
+            let name = path.to_string_lossy().into();
+            items.push(Item {
+                kind: "leftover",
+                name,
+                size_bytes: allocated_size(&path, &mut seen),
+                reclaimable: true,
+                path,
+            });
+        }
+    }
+    Ok(items)
+}
+
+fn cached(ctx: &Context<'_>, seen: &mut HashSet<(u64, u64)>) -> Result<Vec<Item>> {
+    let item = |(path, is_needed): (PathBuf, bool)| Item {
+        kind: "cache",
+        name: path.file_name().unwrap_or_default().to_string_lossy().into(),
+        size_bytes: allocated_size(&path, seen),
+        reclaimable: !is_needed,
+        path,
+    };
+    Ok(cache_entries(ctx)?.into_iter().map(item).collect())
+}
+
+/// Returns what it removed.
+pub fn prune_cache(ctx: &Context<'_>) -> Result<Vec<Item>> {
+    let waiting = || ctx.progress.notice("waiting for another sbx, which is filling the cache");
+    let _locks = (
+        sbx_base::versioned_file::lock_folder(&ctx.home.cache, waiting)?,
+        sbx_base::versioned_file::lock_file(&ctx.home.cache.join("boot.lock"))?,
+        ctx.store.lock()?,
+    );
+    let unused = Vec::from_iter(cached(ctx, &mut HashSet::new())?.into_iter().filter(|item| item.reclaimable));
+    for item in &unused {
+        // Under this name, no command takes what is left of it for whole.
+        let gone = ctx.home.cache.join("unfinished");
+        if item.path != gone {
+            let _ = std::fs::remove_dir_all(&gone);
+            std::fs::rename(&item.path, &gone)?;
+        }
+        let _ = std::fs::remove_dir_all(gone);
+    }
+    Ok(unused)
 }

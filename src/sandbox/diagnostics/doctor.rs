@@ -1,10 +1,13 @@
 //! The checks behind `sbx doctor`. They change nothing, and use no network.
 
 use crate::access::effective_policy::Sources;
-use crate::{Environment, block_on};
+use crate::build;
+use crate::context::Context;
 use anyhow::Result;
+use sbx_base::env::Env;
 use sbx_base::error::{Report, causes, hinted};
 use sbx_base::progress::Progress;
+use sbx_base::runtime::block_on;
 use sbx_host::confine::{self, Findings, Landlock, Role};
 use sbx_packages::Group;
 use sbx_secrets::Service;
@@ -18,7 +21,7 @@ use std::path::Path;
 const NEEDED_GIB: u64 = 3;
 const OLD_DAYS: u64 = 30;
 
-#[derive(Clone, Copy, PartialEq, Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Status {
     Ok,
@@ -51,10 +54,10 @@ fn check(name: &'static str, severity: Status, finding: Result<String>) -> Check
     }
 }
 
-pub fn examine(progress: &dyn Progress) -> Health {
+pub fn examine(env: &Env, progress: &dyn Progress) -> Health {
     use Status::{Failed, Warning};
-    let environment = match Environment::load(progress) {
-        Ok(environment) => environment,
+    let ctx = match Context::load(env, progress) {
+        Ok(ctx) => ctx,
         Err(error) => {
             return Health {
                 ok: false,
@@ -64,7 +67,7 @@ pub fn examine(progress: &dyn Progress) -> Health {
             };
         }
     };
-    let (home, plan) = (&environment.home, environment.default_backend().plan(sbx_vmm::check_kvm));
+    let (home, plan) = (&ctx.home, ctx.default_backend().plan(sbx_vmm::check_kvm));
     let backend = plan.as_ref().ok().map(|plan| plan.kinds[0]);
     let mut checks = vec![
         check("settings", Failed, Ok(format!("in {}", home.config.display()))),
@@ -72,7 +75,7 @@ pub fn examine(progress: &dyn Progress) -> Health {
     ];
     let probes: Result<BTreeMap<_, _>> =
         Role::ALL.into_iter().map(|role| Ok((role.name(), block_on(confine::probe(role))?))).collect();
-    checks.extend(backend.filter(|kind| *kind != Kind::Kvm).map(|_| check("qemu", Warning, Ok(qemu(&environment)))));
+    checks.extend(backend.filter(|kind| *kind != Kind::Kvm).map(|_| check("qemu", Warning, Ok(qemu(&ctx)))));
     checks.extend([
         check(
             "confinement",
@@ -81,11 +84,11 @@ pub fn examine(progress: &dyn Progress) -> Health {
         ),
         check("policy", Failed, Sources::shared(home, None).map(|sources| policy(&sources))),
         check("certificates", Failed, certificates()),
-        check("registries", Failed, registries(&environment)),
-        check("keys", Warning, keys(&environment)),
+        check("registries", Failed, registries(&ctx)),
+        check("keys", Warning, keys(&ctx)),
         check("state", Failed, space(&home.state, 1)),
         check("cache", Warning, space(&home.cache, NEEDED_GIB)),
-        check("images", Warning, images(&environment)),
+        check("images", Warning, images(&ctx)),
     ]);
     Health {
         ok: checks.iter().all(|check| check.status != Failed),
@@ -107,10 +110,10 @@ fn describe_backend(plan: sbx_vmm::Plan) -> Result<String> {
     }
 }
 
-fn qemu(environment: &Environment<'_>) -> String {
+fn qemu(ctx: &Context<'_>) -> String {
     match Program::installed() {
         Some(Program::Installed(path)) => path.display().to_string(),
-        _ if environment.cache.qemu().exists() => "Debian's, in the cache".into(),
+        _ if ctx.cache.qemu().exists() => "Debian's, in the cache".into(),
         _ => "none of version 8.2 or later is installed; the first run fetches Debian's".into(),
     }
 }
@@ -155,8 +158,8 @@ fn certificates() -> Result<String> {
     }
 }
 
-fn registries(environment: &Environment<'_>) -> Result<String> {
-    let found = environment.registries(&environment.cache.base())?;
+fn registries(ctx: &Context<'_>) -> Result<String> {
+    let found = ctx.registries(&ctx.cache.base())?;
     let show = |group| {
         let name = sbx_policy::Target::Group(group);
         format!("{name} {}", found.of(group).first().map_or("(the image's default)", |url| url.as_str()))
@@ -164,13 +167,11 @@ fn registries(environment: &Environment<'_>) -> Result<String> {
     Ok(Vec::from_iter(Group::all().map(show)).join(", "))
 }
 
-fn keys(environment: &Environment<'_>) -> Result<String> {
-    let stored = sbx_secrets::Store::open(&environment.home.state)?.secrets;
+fn keys(ctx: &Context<'_>) -> Result<String> {
+    let stored = sbx_secrets::Store::open(&ctx.home.state)?.secrets;
     let mut found = Vec::from_iter(stored.keys().map(|name| format!("{name} (stored)")));
     for service in Service::all().iter().filter(|service| !stored.contains_key(&service.name)) {
-        found.extend(
-            service.exported(&|name| std::env::var(name).ok())?.key.map(|_| format!("{} (exported)", service.name)),
-        );
+        found.extend(service.exported(&|name| ctx.env.var(name))?.key.map(|_| format!("{} (exported)", service.name)));
     }
     Ok(if found.is_empty() {
         "none, so agents log in by themselves; `sbx secret set` stores one".into()
@@ -190,12 +191,12 @@ fn space(folder: &Path, needed_gib: u64) -> Result<String> {
     if free < needed_gib { Err(hinted(detail, HINT)) } else { Ok(detail) }
 }
 
-fn images(environment: &Environment<'_>) -> Result<String> {
-    let base = environment.cache.base();
+fn images(ctx: &Context<'_>) -> Result<String> {
+    let base = ctx.cache.base();
     if !base.0.exists() {
         return Ok("none yet; the first run builds them, or `sbx prepare claude` does".into());
     }
-    let ready = Vec::from_iter(environment.installed(&base).into_iter().map(|(name, _)| name));
+    let ready = Vec::from_iter(build::installed_kits(ctx, &base).into_iter().map(|(name, _)| name));
     let days = base.manifest_path().metadata()?.modified()?.elapsed().unwrap_or_default().as_secs() / (24 * 3600);
     let detail = format!(
         "ready for {}; the kernel, base and agents are {} old",

@@ -1,6 +1,10 @@
 //! What sandboxes use of this computer, as `/proc` and their own counts have it.
 
-use crate::{Name, Sandbox};
+use crate::client;
+use crate::model::name::Name;
+use crate::model::sandbox::Sandbox;
+use crate::model::sandbox::State;
+use crate::model::{disk, limits};
 use anyhow::Result;
 use serde::Serialize;
 use std::time::{Duration, Instant};
@@ -11,7 +15,7 @@ const TICKS: f64 = 100.0;
 #[derive(Serialize)]
 pub struct Row {
     pub name: Name,
-    pub status: &'static str,
+    pub status: State,
     /// Of one core.
     pub cpu_percent: f64,
     pub cpu_seconds: f64,
@@ -51,12 +55,12 @@ fn own_memory(rollup: &str) -> Option<u64> {
 
 /// It watches them for so `long`.
 pub fn sample(sandboxes: &[Sandbox], long: Duration) -> Vec<Result<Row>> {
-    std::thread::scope(|scope| sandboxes.iter().for_each(|sandbox| drop(scope.spawn(|| sandbox.measure()))));
+    std::thread::scope(|scope| sandboxes.iter().for_each(|sandbox| drop(scope.spawn(|| client::measure(sandbox)))));
     let (start, before) = (Instant::now(), Vec::from_iter(sandboxes.iter().map(cpu_seconds)));
     std::thread::sleep(long);
     let (after, elapsed) = (Vec::from_iter(sandboxes.iter().map(cpu_seconds)), start.elapsed().as_secs_f64());
     let row = |(sandbox, (before, after)): (&Sandbox, (f64, f64))| {
-        let usage = sandbox.usage()?;
+        let usage = limits::usage(sandbox)?;
         Ok(Row {
             name: sandbox.name.clone(),
             status: sandbox.state(),
@@ -64,8 +68,8 @@ pub fn sample(sandboxes: &[Sandbox], long: Duration) -> Vec<Result<Row>> {
             cpu_seconds: after,
             memory_bytes: if sandbox.is_running() { usage.ram + total(sandbox, "smaps_rollup", own_memory) } else { 0 },
             memory_limit_bytes: sandbox.spec()?.memory.0,
-            disk_bytes: sandbox.disk_used(),
-            disk_limit_bytes: sandbox.disk_size().0,
+            disk_bytes: disk::used(sandbox),
+            disk_limit_bytes: disk::size(sandbox).0,
             written_bytes: usage.written,
             sent_bytes: usage.sent,
             received_bytes: usage.received,
@@ -81,7 +85,7 @@ impl Row {
             [0; 7];
         Self {
             name,
-            status: "running",
+            status: State::Running,
             cpu_percent: 0.0,
             cpu_seconds: 0.0,
             memory_bytes,

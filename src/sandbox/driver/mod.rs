@@ -1,5 +1,10 @@
 //! Starts and stops sandboxes as processes on this host.
 
+pub mod pause;
 pub mod ports;
 pub mod start;
 pub mod stop;
+pub use pause::{pause, pause_if_unused};
+pub use ports::{publish, published_ports, unpublish};
+pub use start::{restart_for, start, start_for};
+pub use stop::stop;

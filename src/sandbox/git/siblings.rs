@@ -1,7 +1,7 @@
 //! When a subfolder of a repository is shared, keeps a read-only copy of the other tracked files in the guest.
 
-use crate::Spec;
 use crate::machine::guest_client::Guest;
+use crate::model::spec::Spec;
 use sbx_protocol::Exec;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};

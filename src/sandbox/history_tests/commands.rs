@@ -1,6 +1,10 @@
 //! What the commands do, without their command lines.
 
-use crate::{Sandbox, Spec, Store};
+use crate::model::changes;
+use crate::model::sandbox::Sandbox;
+use crate::model::spec::Spec;
+use crate::model::store::Store;
+use crate::removal;
 use sbx_base::home::Home;
 use sbx_base::progress::Silent;
 use sbx_base::time::HumanDuration;
@@ -54,11 +58,11 @@ impl Commands {
 
     pub fn begin_run(&self, name: &str) {
         let retention = Retention { age: "7d".parse::<HumanDuration>().unwrap(), bytes: 10 << 30 };
-        self.find(name).unwrap().changes().unwrap().journal.begin_run(retention, |_| panic!("no room")).unwrap();
+        changes::open(&self.find(name).unwrap()).unwrap().journal.begin_run(retention, |_| panic!("no room")).unwrap();
     }
 
     pub fn remove(&self, name: &str) {
-        self.store.remove(&self.find(name).unwrap()).unwrap();
+        removal::discard(&self.store, &self.find(name).unwrap()).unwrap();
     }
 
     /// Returns what it left alone.
@@ -67,7 +71,7 @@ impl Commands {
     }
 
     fn undo_in(sandbox: &Sandbox, force: bool, all: bool) -> Vec<String> {
-        let mut changes = sandbox.changes().unwrap();
+        let mut changes = changes::open(&sandbox).unwrap();
         let runs = if all { Runs::All } else { changes.run_to_undo().map_or(Runs::Current, Runs::One) };
         let undone = changes.undo(&Scope { runs: changes.range(runs), paths: Vec::new(), force }, &Silent).unwrap();
         undone.left.iter().map(|(path, why)| format!("{}: {why}", path.display())).collect()
@@ -78,13 +82,13 @@ impl Commands {
     }
 
     pub fn held(&self, name: &str) -> Vec<PathBuf> {
-        let listed = self.find(name).unwrap().changes().unwrap().list(Runs::Current);
+        let listed = changes::open(&self.find(name).unwrap()).unwrap().list(Runs::Current);
         listed.into_iter().filter(|change| change.held).map(|change| change.path).collect()
     }
 
     /// Returns how each went.
     pub fn apply(&self, name: &str) -> Vec<String> {
-        let (mut changes, mut outcomes) = (self.find(name).unwrap().changes().unwrap(), Vec::new());
+        let (mut changes, mut outcomes) = (changes::open(&self.find(name).unwrap()).unwrap(), Vec::new());
         for listed in changes.held_in_order() {
             let Some(change) = changes.as_held_now(listed) else { continue };
             let shown = changes.contents(&change).pop().and_then(|[_, shown]| shown);
@@ -96,7 +100,7 @@ impl Commands {
 
     /// Each file as `diff` shows it after the agent's edit.
     pub fn added_by_agent(&self, name: &str) -> Vec<Vec<u8>> {
-        let changes = self.find(name).unwrap().changes().unwrap();
+        let changes = changes::open(&self.find(name).unwrap()).unwrap();
         let listed = changes.list(Runs::Latest);
         let edits = listed.iter().filter(|change| !change.is_in_git_folder).flat_map(|change| changes.contents(change));
         edits.filter_map(|[_, after]| after?.bytes).collect()
@@ -105,7 +109,7 @@ impl Commands {
     /// All that `history restore --to` gives.
     pub fn kept_versions(&self) -> Vec<Vec<u8>> {
         let mut all = Vec::new();
-        for changes in self.all().iter().map(|sandbox| sandbox.changes().unwrap()) {
+        for changes in self.all().iter().map(|sandbox| changes::open(&sandbox).unwrap()) {
             for version in changes.versions(&[]) {
                 changes.export(&version, &self.scratch, &Silent).unwrap();
                 all.push(std::fs::read(&self.scratch).unwrap());

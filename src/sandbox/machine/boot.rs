@@ -1,10 +1,11 @@
 //! One running guest: its VM, its file server, and the channel that leads to the proxy.
 
+use super::boot_error::BootError;
 use super::console::Console;
 use super::guest_client::Guest;
 use super::memory_snapshot::{VmSnapshot, in_memory};
-use anyhow::{Context, Result, anyhow, ensure};
-use sbx_base::error::{Hinted, causes, hinted};
+use anyhow::{Context as _, Result, anyhow, ensure};
+use sbx_base::error::{Hinted, causes};
 use sbx_host::sparse;
 use sbx_image::{Base, initramfs};
 use sbx_protocol::channel::Channel;
@@ -16,6 +17,7 @@ use sbx_workspace::Share;
 use std::fs::File;
 use std::io::{Read, Seek};
 use std::os::unix::net::UnixStream;
+use std::os::unix::process::ExitStatusExt;
 use std::path::{Path, PathBuf};
 use std::process::ExitStatus;
 use std::sync::Arc;
@@ -28,18 +30,7 @@ pub const POWER_OFF_PATIENCE: Duration = Duration::from_secs(30);
 /// For a guest whose file server has gone, and whose init may be stuck on a share.
 const EMERGENCY_TIMEOUT: Duration = Duration::from_secs(10);
 const RESTORE_PATIENCE: Duration = Duration::from_secs(60);
-pub const STALLED: &str = "one of its processors stalled";
 const MAX_STATE: u64 = 64 << 20;
-
-/// Marks an error after which another back end is worth a try.
-#[derive(Debug)]
-pub struct NoBoot;
-
-impl std::fmt::Display for NoBoot {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.write_str("the guest did not boot")
-    }
-}
 
 #[derive(Clone, Debug, Default)]
 pub struct GuestFiles {
@@ -158,8 +149,13 @@ impl VmConfig<'_> {
         // Meanwhile, the processes start.
         let filling =
             saved.map(|saved| (saved.token, tokio::task::spawn_blocking(move || sparse::fill(&saved.ram, &target))));
-        let files =
-            sbx_workspace::start(self.shares, &self.changes, known_files, self.most_written, &self.console.open()?)?;
+        let files = sbx_workspace::start(
+            self.shares,
+            &self.changes,
+            known_files,
+            self.most_written,
+            &self.console.open_logged("file server")?,
+        )?;
         let (vm, connect) = self.engine.launch(Hardware {
             cpus: self.size.cpus,
             ram: ram.try_clone()?,
@@ -187,7 +183,7 @@ impl VmConfig<'_> {
             } else {
                 Channel::to_guest(port).await
             };
-            let (channel, mut incoming) = connected.map_err(|_| anyhow!("its init never spoke"))?;
+            let (channel, mut incoming) = connected.map_err(|_| anyhow!("the guest's init did not respond"))?;
             let listening = match self.proxy.clone() {
                 Some(proxy) => tokio::spawn(proxy.serve(incoming)),
                 None => tokio::spawn(async move { while incoming.recv().await.is_some() {} }),
@@ -198,17 +194,25 @@ impl VmConfig<'_> {
             }
             Ok((guest, listening))
         };
+        let mut has_stalled = false;
         let started = tokio::select! {
-            started = timeout(patience, start) => started.unwrap_or_else(|_| Err(anyhow!("it took over {patience:?}"))),
+            started = timeout(patience, start) => started.unwrap_or_else(|_| {
+                Err(anyhow!("the guest's init did not respond within {} s", patience.as_secs()))
+            }),
             ended = processes.ended() => Err(anyhow!(ended)),
-            () = self.console.stall() => Err(anyhow!(STALLED)),
+            () = self.console.stall() => {
+                has_stalled = true;
+                Err(anyhow!("one of its vCPUs stalled"))
+            }
         };
         match started {
             Ok((guest, listening)) => Ok(Machine { guest, listening, processes, controls }),
             Err(error) => {
-                let message = format!("{}{}", causes(&error), self.console.ending().await);
+                let console = self.console.ending().await;
+                let has_aborted = processes.exits().vm.is_some_and(|status| status.signal() == Some(libc::SIGABRT));
                 processes.kill().await;
-                Err(hinted(message, "sbx doctor").context(NoBoot))
+                let is_transient = has_stalled || (has_aborted && self.engine.kind() == Kind::Tcg);
+                Err(BootError { cause: causes(&error), console, is_transient }.with_hint())
             }
         }
     }

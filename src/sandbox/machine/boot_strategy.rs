@@ -1,9 +1,10 @@
 //! Starts a guest the quickest way that works: from its own memory, from that of a guest that has booted, or cold.
 
-use super::boot::{InitMode, Machine, NoBoot, STALLED, VmConfig};
+use super::boot::{InitMode, Machine, VmConfig};
+use super::boot_error::BootError;
 use super::memory_snapshot::{CompatKey, Memory, VmSnapshot};
 use super::warm_cache::{DISK, Stage};
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context as _, Result, anyhow};
 use sbx_base::error::causes;
 use sbx_host::sparse;
 use std::fs::File;
@@ -26,7 +27,10 @@ pub struct Started {
 }
 
 fn reason(error: &anyhow::Error) -> String {
-    causes(error).trim_start_matches(&format!("{NoBoot}: ")).into()
+    match error.downcast_ref::<BootError>() {
+        Some(failure) => format!("{}{}", failure.cause, failure.console),
+        None => causes(error),
+    }
 }
 
 impl VmConfig<'_> {
@@ -69,7 +73,7 @@ impl VmConfig<'_> {
         if let Some(shelf) = &origins.shelf {
             let restored = match self.booted(origins.stage, shelf).await {
                 // That was a cold boot, and the caller knows when to try one again.
-                Err(error) if causes(&error).contains(STALLED) => return Err(error),
+                Err(error) if error.downcast_ref::<BootError>().is_some_and(|it| it.is_transient) => return Err(error),
                 Err(error) => Err(error),
                 Ok((memory, still)) => self.restore(origins.stage, &memory, still).await,
             };

@@ -6,31 +6,69 @@ use std::collections::VecDeque;
 use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
 use std::sync::{Arc, Mutex};
-use tokio::io::AsyncReadExt;
+use tokio::io::{AsyncBufReadExt, AsyncReadExt, BufReader};
+use tracing::Level;
 
 const KEPT: usize = 64 << 10;
+const MAX_LINE: u64 = 4096;
 const LAST_WORDS: std::time::Duration = std::time::Duration::from_millis(100);
 const STALL: &str = "detected stalls on CPUs";
 
 #[derive(Clone, Default)]
 pub struct Console(Arc<Mutex<VecDeque<u8>>>);
 
+fn socket_pair() -> Result<(tokio::net::UnixStream, OwnedFd)> {
+    let (ours, theirs) = UnixStream::pair()?;
+    ours.set_nonblocking(true)?;
+    Ok((ours.try_into()?, theirs.into()))
+}
+
+/// sbx's own children start each line with its level. QEMU prints only what has gone wrong.
+fn log_line(process: &str, line: &str) {
+    match line.split_once(' ').and_then(|(level, message)| Some((level.parse().ok()?, message))) {
+        Some((Level::TRACE | Level::DEBUG, message)) => tracing::debug!("{process}: {message}"),
+        Some((Level::INFO, message)) => tracing::info!("{process}: {message}"),
+        Some((Level::WARN, message)) => tracing::warn!("{process}: {message}"),
+        Some((_, message)) => tracing::error!("{process}: {message}"),
+        None => tracing::warn!("{process}: {line}"),
+    }
+}
+
 impl Console {
     /// A socket whose output ends up here.
     pub fn open(&self) -> Result<OwnedFd> {
-        let (ours, theirs) = UnixStream::pair()?;
-        ours.set_nonblocking(true)?;
-        let (mut ours, kept) = (tokio::net::UnixStream::from_std(ours)?, self.0.clone());
+        let (mut ours, theirs) = socket_pair()?;
+        let console = self.clone();
         tokio::spawn(async move {
             let mut buffer = [0; 4096];
             while let Ok(count @ 1..) = ours.read(&mut buffer).await {
-                let mut kept = lock(&kept);
-                kept.extend(&buffer[..count]);
-                let excess = kept.len().saturating_sub(KEPT);
-                kept.drain(..excess);
+                console.append(&buffer[..count]);
             }
         });
-        Ok(theirs.into())
+        Ok(theirs)
+    }
+
+    /// The same for a child's own messages, which are also logged. A guest's are not: they may hold anything.
+    pub fn open_logged(&self, process: &'static str) -> Result<OwnedFd> {
+        let (ours, theirs) = socket_pair()?;
+        let console = self.clone();
+        tokio::spawn(async move {
+            let mut ours = BufReader::new(ours);
+            let mut line = Vec::new();
+            while let Ok(1..) = (&mut ours).take(MAX_LINE).read_until(b'\n', &mut line).await {
+                console.append(&line);
+                log_line(process, String::from_utf8_lossy(&line).trim());
+                line.clear();
+            }
+        });
+        Ok(theirs)
+    }
+
+    fn append(&self, bytes: &[u8]) {
+        let mut kept = lock(&self.0);
+        kept.extend(bytes);
+        let excess = kept.len().saturating_sub(KEPT);
+        kept.drain(..excess);
     }
 
     /// Safe to show on a terminal.

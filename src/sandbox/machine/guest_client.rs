@@ -1,6 +1,6 @@
 //! Requests to a guest's init.
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context as _, Result, bail};
 use sbx_protocol::channel::{Channel, Stream};
 use sbx_protocol::frame::{Frame, INPUT_WINDOW, MAX_PAYLOAD};
 use sbx_protocol::{Exec, Reply, Request};

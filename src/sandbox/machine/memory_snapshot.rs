@@ -1,6 +1,6 @@
 //! A guest's saved memory: its RAM, its VM's state and its file server's, in a folder that is whole or not there.
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context as _, Result, bail, ensure};
 use sbx_base::hash::sha256;
 use sbx_base::versioned_file::Format;
 use sbx_host::sparse;

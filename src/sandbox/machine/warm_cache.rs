@@ -1,8 +1,8 @@
 //! Guests that were booted once and saved, so that sandboxes need not boot. Nothing of one sandbox's is ever in one.
 
 use super::boot::{InitMode, Machine, VmConfig};
+use super::guest_env;
 use super::memory_snapshot::{CompatKey, Memory, VmSnapshot, in_memory};
-use crate::provision::guest_defaults;
 use anyhow::Result;
 use sbx_base::hash::sha256;
 use sbx_host::sparse;
@@ -91,7 +91,7 @@ impl VmConfig<'_> {
             changes,
             proxy: None,
             hostname: "sbx",
-            own: guest_defaults::blanks(""),
+            own: guest_env::blanks(""),
             disk_work: None,
             ..self.clone()
         };
@@ -115,17 +115,17 @@ impl VmConfig<'_> {
         let (_, bare) = Box::pin(self.find_or_save(Stage::Bare, shelf)).await?;
         let machine = nameless.boot(disks, Some(bare), || Ok(()), InitMode::Start).await?;
         // So that what a start reads is in memory.
-        let filled = VmConfig { own: guest_defaults::blanks("\n"), ..nameless };
+        let filled = VmConfig { own: guest_env::blanks("\n"), ..nameless };
         if let Some(adoption) = filled.request(InitMode::Adopt, machine.controls.token)? {
             machine.guest.ask(&adoption).await?;
         }
         if self.engine.kind() == Kind::Tcg && self.size.cpus > 1 {
             let mount = Mount { target: format!("/tmp/{}", sbx_base::random::hex::<8>()?), read_only: false };
             // It only saves time, and an image may lack what it needs.
-            let _ = machine.guest.ask(&Request::Rehearse(mount, guest_defaults::login_shell(REHEARSAL))).await;
+            let _ = machine.guest.ask(&Request::Rehearse(mount, guest_env::login_shell(REHEARSAL))).await;
         }
         // So that the disk is whole by itself.
-        machine.guest.output(guest_defaults::login_shell("sync")).await?;
+        machine.guest.output(guest_env::login_shell("sync")).await?;
         Ok((machine, disk))
     }
 

@@ -1,6 +1,7 @@
 //! Variables for the guest, from `-e` and `--env-file`.
 
-use anyhow::{Context, Result};
+use anyhow::{Context as _, Result};
+use sbx_base::env::Env;
 use sbx_base::error::hinted;
 use sbx_base::text::dotenv::{self, Assignment, check_name};
 use std::collections::BTreeMap;
@@ -9,7 +10,7 @@ use std::path::{Path, PathBuf};
 pub type Variables = BTreeMap<String, String>;
 
 /// The files in order, then the single assignments. A bare name takes the host's value, if it has one.
-pub fn collect(files: &[PathBuf], assignments: &[String]) -> Result<Variables> {
+pub fn collect(env: &Env, files: &[PathBuf], assignments: &[String]) -> Result<Variables> {
     let mut entries = Vec::new();
     for file in files {
         entries.extend(read_file(file)?.into_iter().map(|one| (one.name, one.value.map(|(value, _)| value))));
@@ -19,9 +20,8 @@ pub fn collect(files: &[PathBuf], assignments: &[String]) -> Result<Variables> {
             assignment.split_once('=').map_or((assignment.as_str(), None), |(name, value)| (name, Some(value)));
         entries.push((check_name(name).context("cannot use -e")?, value.map(Into::into)));
     }
-    let complete = |(name, value): (String, Option<String>)| {
-        value.or_else(|| std::env::var(&name).ok()).map(|value| (name, value))
-    };
+    let complete =
+        |(name, value): (String, Option<String>)| value.or_else(|| env.var(&name)).map(|value| (name, value));
     Ok(entries.into_iter().filter_map(complete).collect())
 }
 

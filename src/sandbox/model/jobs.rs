@@ -1,11 +1,11 @@
 //! `jobs/`: the commands that outlive their clients, with their exit status and, if they are detached, their output.
 
-use crate::{Limit, Sandbox};
+use super::limits::Limit;
+use super::sandbox::Sandbox;
 use anyhow::Result;
 use sbx_base::time::Timestamp;
 use sbx_base::versioned_file::Format;
 use serde::{Deserialize, Serialize};
-use std::path::PathBuf;
 
 /// Of one that was running when its guest died.
 pub const KILLED: u8 = 128 + 9;
@@ -43,40 +43,28 @@ impl Format for Jobs {
     const VERSION: u32 = 1;
 }
 
-impl Sandbox {
-    pub(crate) fn jobs_path(&self) -> PathBuf {
-        self.folder.join("jobs/jobs.json")
+pub fn list(sandbox: &Sandbox) -> Result<Vec<Job>> {
+    let is_alive = sandbox.is_running() || sandbox.is_paused();
+    let mut jobs = Jobs::load(&sandbox.jobs_path())?.unwrap_or_default().jobs;
+    // It may have been woken between the two looks.
+    if !(is_alive || sandbox.is_running()) {
+        jobs.iter_mut().for_each(|job| job.status = job.status.or(Some(KILLED)));
     }
+    Ok(jobs)
+}
 
-    /// Its frames: the older part, if it has grown long, and the newer.
-    pub fn job_logs(&self, number: u32) -> [PathBuf; 2] {
-        ["old", "log"].map(|ending| self.folder.join(format!("jobs/{number}.{ending}")))
-    }
+/// Whether any `run -d` has not ended.
+pub fn has_detached_run(sandbox: &Sandbox) -> bool {
+    list(sandbox)
+        .unwrap_or_default()
+        .iter()
+        .any(|job| job.status.is_none() && job.manner.is_detached && job.manner.is_agent)
+}
 
-    pub fn jobs(&self) -> Result<Vec<Job>> {
-        let is_alive = self.is_running() || self.is_paused();
-        let mut jobs = Jobs::load(&self.jobs_path())?.unwrap_or_default().jobs;
-        // It may have been woken between the two looks.
-        if !(is_alive || self.is_running()) {
-            jobs.iter_mut().for_each(|job| job.status = job.status.or(Some(KILLED)));
-        }
-        Ok(jobs)
-    }
-
-    /// Whether any `run -d` has not ended.
-    pub fn is_at_work(&self) -> bool {
-        self.jobs()
-            .unwrap_or_default()
-            .iter()
-            .any(|job| job.status.is_none() && job.manner.is_detached && job.manner.is_agent)
-    }
-
-    /// The one that `logs` and `wait` are about: the newest detached run, or else the newest detached command.
-    pub fn detached_job(&self) -> Result<Option<Job>> {
-        Ok(self
-            .jobs()?
-            .into_iter()
-            .filter(|job| job.manner.is_detached)
-            .max_by_key(|job| (job.manner.is_agent, job.number)))
-    }
+/// The one that `logs` and `wait` are about: the newest detached run, or else the newest detached command.
+pub fn newest_detached(sandbox: &Sandbox) -> Result<Option<Job>> {
+    Ok(list(sandbox)?
+        .into_iter()
+        .filter(|job| job.manner.is_detached)
+        .max_by_key(|job| (job.manner.is_agent, job.number)))
 }

@@ -1,11 +1,11 @@
 //! `lease.json`: whose a served sandbox is, and when it goes. A fork or a snapshot does not inherit it.
 
-use crate::{Name, Sandbox};
+use super::name::Name;
+use super::sandbox::Sandbox;
 use anyhow::Result;
 use sbx_base::time::{HumanDuration, Timestamp};
 use sbx_base::versioned_file::Format;
 use serde::{Deserialize, Serialize};
-use std::path::PathBuf;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Lease {
@@ -24,20 +24,14 @@ impl Lease {
     }
 }
 
-impl Sandbox {
-    pub(crate) fn lease_path(&self) -> PathBuf {
-        self.folder.join("lease.json")
-    }
+pub fn load(sandbox: &Sandbox) -> Result<Option<Lease>> {
+    Lease::load(&sandbox.lease_path())
+}
 
-    pub fn lease(&self) -> Result<Option<Lease>> {
-        Lease::load(&self.lease_path())
-    }
+pub fn save(sandbox: &Sandbox, lease: &Lease) -> Result<()> {
+    lease.save(&sandbox.lease_path())
+}
 
-    pub fn set_lease(&self, lease: &Lease) -> Result<()> {
-        lease.save(&self.lease_path())
-    }
-
-    pub(crate) fn has_expired(&self) -> bool {
-        self.lease().is_ok_and(|lease| lease.is_some_and(|lease| lease.expires.has_passed()))
-    }
+pub(crate) fn has_expired(sandbox: &Sandbox) -> bool {
+    load(sandbox).is_ok_and(|lease| lease.is_some_and(|lease| lease.expires.has_passed()))
 }

@@ -1,20 +1,18 @@
 //! What a sandbox may use up, and what it has.
 
-use crate::{Sandbox, Spec};
+use super::disk;
+use super::sandbox::Sandbox;
+use super::spec::Spec;
 use anyhow::Result;
 use sbx_base::disk_reserve;
-use sbx_base::error::hinted;
 use sbx_base::size::Size;
 use sbx_base::time::HumanDuration;
-use sbx_base::versioned_file::{self, Format};
-use sbx_protocol::DiskWork;
+use sbx_base::versioned_file::Format;
 use sbx_protocol::frame::Resource;
 use serde::{Deserialize, Serialize};
-use std::path::PathBuf;
 use std::time::Duration;
 
 const USUAL_IDLE: Duration = Duration::from_secs(30 * 60);
-const DISK_SIZES: std::ops::RangeInclusive<Size> = Size::mib(128)..=Size::mib(4 << 20);
 
 /// A time of zero means never.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -94,96 +92,41 @@ impl Limits {
     }
 }
 
-impl Sandbox {
-    pub(crate) fn usage_path(&self) -> PathBuf {
-        self.folder.join("usage.json")
-    }
-
-    pub fn usage(&self) -> Result<Usage> {
-        Ok(Usage::load(&self.usage_path())?.unwrap_or_default())
-    }
-
-    pub fn disk_size(&self) -> Size {
-        Size(self.disk().metadata().map_or(0, |found| found.len()))
-    }
-
-    fn disk_mark(&self, work: DiskWork) -> PathBuf {
-        self.folder.join(if work == DiskWork::Format { "format-disk" } else { "grow-disk" })
-    }
-
-    /// What the next start must do.
-    pub(crate) fn disk_work(&self) -> Option<DiskWork> {
-        [DiskWork::Format, DiskWork::Grow].into_iter().find(|work| self.disk_mark(*work).exists())
-    }
-
-    pub(crate) fn set_disk_work(&self, work: Option<DiskWork>) -> Result<()> {
-        if let Some(work) = work {
-            return versioned_file::write(&self.disk_mark(work), b"");
-        }
-        [DiskWork::Format, DiskWork::Grow]
-            .into_iter()
-            .for_each(|work| drop(std::fs::remove_file(self.disk_mark(work))));
-        crate::machine::memory_snapshot::sync_parent(&self.disk())
-    }
-
-    /// While it is stopped.
-    pub(crate) fn grow_disk(&self, size: Size) -> Result<()> {
-        if size < self.disk_size() {
-            return Err(hinted(
-                format!("the disk of {} is {}, and cannot shrink", self.name, self.disk_size()),
-                "a larger --disk, or a new sandbox",
-            ));
-        } else if size > self.disk_size() {
-            self.settle_disk()?;
-            self.set_disk_work(Some(DiskWork::Grow))?;
-            crate::machine::boot::open(&self.disk(), true)?.set_len(size.0)?;
-        }
-        Ok(())
-    }
-
-    /// Says which limit it is, and how to raise it.
-    pub fn explain(&self, limit: Limit, spec: &Spec) -> String {
-        let (name, shown) = (&self.name, |size: Option<Size>| size.unwrap_or(Size(0)));
-        let raise = |flag: &str| format!("to raise it: `sbx stop {name}`, then `sbx create {name} {flag} SIZE`");
-        match limit {
-            Limit::Time => format!(
-                "{name} was stopped at its time limit (--timeout {})",
-                spec.limits.timeout.unwrap_or(HumanDuration(Duration::ZERO))
-            ),
-            Limit::Write => format!(
-                "{name} reached its limit of {} written to the workspace; --max-write raises it",
-                shown(spec.limits.max_write)
-            ),
-            Limit::Upload => format!(
-                "{name} reached its limit of {} sent to the network; --max-upload raises it",
-                shown(spec.limits.max_upload)
-            ),
-            Limit::Memory => format!(
-                "{name} reached its memory limit of {}, and a process was killed; {}",
-                spec.memory,
-                raise("--memory")
-            ),
-            Limit::Disk => format!("{name} reached its disk limit of {}; {}", self.disk_size(), raise("--disk")),
-            Limit::Processes => format!("{name} reached its limit on processes, which grows with --memory"),
-            Limit::DiskReserve => format!(
-                "writes in {name} fail, because the host's disk is full but for its reserve; {}",
-                disk_reserve::ADVICE
-            ),
-            Limit::DiskReserveOverrun => format!(
-                "{name} was stopped, because it went on writing into the reserve of the host's disk; {}",
-                disk_reserve::ADVICE
-            ),
-        }
-    }
+pub fn usage(sandbox: &Sandbox) -> Result<Usage> {
+    Ok(Usage::load(&sandbox.usage_path())?.unwrap_or_default())
 }
 
-/// In whole mebibytes.
-pub fn check_disk_size(size: Size) -> Result<Size> {
-    let refuse = || {
-        hinted(
-            format!("a sandbox cannot have a disk of {size}"),
-            format!("--disk from {} to {}", DISK_SIZES.start(), DISK_SIZES.end()),
-        )
-    };
-    Some(Size::mib(size.as_mib())).filter(|size| DISK_SIZES.contains(size)).ok_or_else(refuse)
+/// Says which limit it is, and how to raise it.
+pub fn explain(sandbox: &Sandbox, limit: Limit, spec: &Spec) -> String {
+    let (name, shown) = (&sandbox.name, |size: Option<Size>| size.unwrap_or(Size(0)));
+    let raise = |flag: &str| format!("to raise it: `sbx stop {name}`, then `sbx create {name} {flag} SIZE`");
+    match limit {
+        Limit::Time => format!(
+            "{name} was stopped at its time limit (--timeout {})",
+            spec.limits.timeout.unwrap_or(HumanDuration(Duration::ZERO))
+        ),
+        Limit::Write => format!(
+            "{name} reached its limit of {} written to the workspace; --max-write raises it",
+            shown(spec.limits.max_write)
+        ),
+        Limit::Upload => format!(
+            "{name} reached its limit of {} sent to the network; --max-upload raises it",
+            shown(spec.limits.max_upload)
+        ),
+        Limit::Memory => format!(
+            "{name} reached its memory limit of {}, and a process was killed; {}",
+            spec.memory,
+            raise("--memory")
+        ),
+        Limit::Disk => format!("{name} reached its disk limit of {}; {}", disk::size(sandbox), raise("--disk")),
+        Limit::Processes => format!("{name} reached its limit on processes, which grows with --memory"),
+        Limit::DiskReserve => format!(
+            "writes in {name} fail, because the host's disk is full but for its reserve; {}",
+            disk_reserve::ADVICE
+        ),
+        Limit::DiskReserveOverrun => format!(
+            "{name} was stopped, because it went on writing into the reserve of the host's disk; {}",
+            disk_reserve::ADVICE
+        ),
+    }
 }

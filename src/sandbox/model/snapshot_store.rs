@@ -1,16 +1,19 @@
 //! Snapshots and templates: folders like a sandbox's, which never run.
 
+use super::name::Name;
+use super::sandbox::Sandbox;
+use super::staging_dir;
 use super::staging_dir::StagingDir;
-use super::store::entries;
-use crate::{Environment, Name, Sandbox};
-use anyhow::{Context, Result, ensure};
+use super::store::{Store, entries};
+use anyhow::{Context as _, Result, ensure};
 use sbx_base::error::{Hinted, hinted};
+use sbx_base::home::Home;
 use sbx_base::time::Timestamp;
 use sbx_base::versioned_file::Format;
 use serde::{Deserialize, Serialize};
 use std::path::PathBuf;
 
-pub struct Shelf {
+pub struct SnapshotStore {
     /// `snapshot` or `template`.
     pub noun: &'static str,
     folder: PathBuf,
@@ -21,7 +24,6 @@ pub struct Shelf {
 pub struct Label {
     pub agent: String,
     /// As [`Spec::recipes`] had them.
-    #[serde(default)]
     pub kits: std::collections::BTreeMap<String, String>,
     /// The sandbox that it was made from.
     pub source: Name,
@@ -35,41 +37,50 @@ impl Format for Label {
     const VERSION: u32 = 1;
 }
 
-impl Sandbox {
-    pub(crate) fn label_path(&self) -> PathBuf {
-        self.folder.join("label.json")
-    }
-
-    pub fn label(&self) -> Result<Label> {
-        Label::load(&self.label_path())?.context("it has no label.json")
-    }
-
-    fn lengths(&self) -> [u64; 4] {
-        let image = self.image();
-        [image.kernel(), image.root(), image.layer(), self.disk()]
-            .map(|path| path.metadata().map_or(0, |found| found.len()))
-    }
-
-    pub(crate) fn write_label(&self, spec: &crate::Spec, source: &Name) -> Result<()> {
-        Label {
-            agent: spec.agent.clone(),
-            kits: spec.recipes()?,
-            source: source.clone(),
-            created: Timestamp::now(),
-            has_memory: self.is_paused(),
-            lengths: self.lengths(),
-        }
-        .save(&self.label_path())
-    }
-
-    pub(crate) fn check_whole(&self) -> Result<()> {
-        let label = self.label()?;
-        ensure!(label.lengths == self.lengths(), "one of its disks is cut short or missing");
-        if label.has_memory { self.memory().read().map(drop) } else { Ok(()) }
-    }
+pub fn load_label(sandbox: &Sandbox) -> Result<Label> {
+    Label::load(&sandbox.label_path())?.context("it has no label.json")
 }
 
-impl Shelf {
+fn lengths(sandbox: &Sandbox) -> [u64; 4] {
+    let image = sandbox.image();
+    [image.kernel(), image.root(), image.layer(), sandbox.disk()]
+        .map(|path| path.metadata().map_or(0, |found| found.len()))
+}
+
+pub(crate) fn write_label(sandbox: &Sandbox, spec: &crate::Spec, source: &Name) -> Result<()> {
+    Label {
+        agent: spec.agent.clone(),
+        kits: spec.recipes()?,
+        source: source.clone(),
+        created: Timestamp::now(),
+        has_memory: sandbox.is_paused(),
+        lengths: lengths(sandbox),
+    }
+    .save(&sandbox.label_path())
+}
+
+pub(crate) fn check_whole(sandbox: &Sandbox) -> Result<()> {
+    let label = load_label(sandbox)?;
+    ensure!(label.lengths == lengths(sandbox), "one of its disks is cut short or missing");
+    if label.has_memory { sandbox.memory().read().map(drop) } else { Ok(()) }
+}
+
+impl SnapshotStore {
+    pub fn snapshots(home: &Home) -> Self {
+        Self { noun: "snapshot", folder: home.state.join("snapshots") }
+    }
+
+    pub fn templates(home: &Home) -> Self {
+        Self { noun: "template", folder: home.state.join("templates") }
+    }
+
+    /// It is gone at once, however long the deleting takes.
+    pub fn remove(&self, store: &Store, name: &Name) -> Result<()> {
+        let saved = self.find(name)?;
+        let staging = staging_dir::create(store, name)?;
+        Ok(std::fs::rename(saved.folder, staging.sandbox.folder.join("removed"))?)
+    }
+
     /// In order of name.
     pub fn list(&self) -> Result<Vec<Sandbox>> {
         let mut names: Vec<Name> = entries(&self.folder)?.iter().filter_map(|name| name.parse().ok()).collect();
@@ -86,7 +97,7 @@ impl Shelf {
     /// Refuses one that is not whole.
     pub fn get(&self, name: &Name) -> Result<Sandbox> {
         let (item, noun) = (self.find(name)?, self.noun);
-        item.check_whole()
+        check_whole(&item)
             .with_context(|| format!("cannot use the {noun} {name}"))
             .hint(format!("sbx {noun} rm {name}"))?;
         Ok(item)
@@ -106,20 +117,5 @@ impl Shelf {
     pub(crate) fn add(&self, draft: StagingDir) -> Result<()> {
         let name = draft.sandbox.name.clone();
         draft.publish(&self.folder)?.map(drop).ok_or_else(|| self.taken(&name))
-    }
-}
-
-impl Environment<'_> {
-    pub fn snapshots(&self) -> Shelf {
-        Shelf { noun: "snapshot", folder: self.home.state.join("snapshots") }
-    }
-
-    pub fn templates(&self) -> Shelf {
-        Shelf { noun: "template", folder: self.home.state.join("templates") }
-    }
-
-    /// It is gone at once, however long the deleting takes.
-    pub fn take_off(&self, shelf: &Shelf, name: &Name) -> Result<()> {
-        Ok(std::fs::rename(shelf.find(name)?.folder, self.store.draft(name)?.sandbox.folder.join("removed"))?)
     }
 }

@@ -1,12 +1,14 @@
 //! `sandbox.json`: what a sandbox is.
 
-use crate::git::clone::Cloning;
+use super::clone_spec::Cloning;
 use crate::project::Setup;
-use crate::shares::runs::OuterGit;
+use anyhow::Result;
+use sbx_base::error::hinted;
 use sbx_base::size::Size;
 use sbx_base::versioned_file::Format;
 use sbx_image::oci;
 use sbx_kit::{Auth, Kit, KitRef, Mode};
+use sbx_mcp::{Catalog, Server};
 use sbx_net::{HostOverride, PortMapping};
 use sbx_secrets::{Route, Service};
 use sbx_vmm::{Choice, Resources};
@@ -19,8 +21,7 @@ use std::path::{Path, PathBuf};
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Spec {
     pub agent: String,
-    /// From the lowest up. Empty stands for the built-in agent alone.
-    #[serde(default)]
+    /// From the lowest up.
     pub kits: Vec<KitRef>,
     pub image: Option<oci::Source>,
     /// Its MCP servers, if it is not to have all.
@@ -75,7 +76,7 @@ impl Format for Spec {
 
 impl Spec {
     pub fn stack(&self) -> Vec<KitRef> {
-        if self.kits.is_empty() { vec![KitRef::built_in(&self.agent)] } else { self.kits.clone() }
+        self.kits.clone()
     }
 
     /// For each kit that installs anything, a digest of what.
@@ -129,11 +130,16 @@ impl Spec {
     }
 
     /// The host paths that the user means, from the current folder or else as they are shown. The error is one that `is_known` is not.
-    pub fn locate<'a>(&self, typed: &'a [PathBuf], is_known: impl Fn(&Path) -> bool) -> Result<Vec<PathBuf>, &'a Path> {
-        let here = std::env::current_dir()
-            .ok()
+    pub fn locate<'a>(
+        &self,
+        current_dir: Option<&Path>,
+        typed: &'a [PathBuf],
+        is_known: impl Fn(&Path) -> bool,
+    ) -> Result<Vec<PathBuf>, &'a Path> {
+        let here = current_dir
+            .map(Path::to_owned)
             .filter(|here| self.workspaces.iter().any(|share| here.starts_with(&share.host)));
-        let bases = || here.iter().cloned().chain([self.subject().into()]).chain(std::env::current_dir());
+        let bases = || here.iter().cloned().chain([self.subject().into()]).chain(current_dir.map(Path::to_owned));
         // A share is known by its path without links, and the user may have reached it through one.
         let through_links = |path: PathBuf| {
             let is_outside = |path: &Path| self.direct_shares().iter().all(|share| !path.starts_with(&share.host));
@@ -174,5 +180,61 @@ impl Spec {
 
     pub fn route(&self, service: &Service) -> Route {
         self.routes.get(&service.name).cloned().unwrap_or_default()
+    }
+}
+
+/// The repository of a working folder that does not hold its own git folder.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct OuterGit {
+    /// The git folder that holds the history, which is shared too.
+    pub share: Share,
+    pub top: PathBuf,
+    pub(crate) own_folder: PathBuf,
+}
+
+impl Spec {
+    /// Fails for a host port that is taken, so that none is stored that would keep the sandbox from starting.
+    pub(crate) fn publish(&mut self, ports: &[PortMapping]) -> Result<()> {
+        for port in ports {
+            if let Some(other) =
+                self.ports.iter().find(|known| known.host == port.host && port.host.port() != 0 && *known != port)
+            {
+                return Err(hinted(
+                    format!("{} already leads to port {}", port.host, other.guest),
+                    "another port, or `sbx port unpublish`",
+                ));
+            } else if !self.ports.contains(port) {
+                port.bind()?;
+                self.ports.push(*port);
+            }
+        }
+        Ok(())
+    }
+
+    pub fn mcp_servers<'a>(&'a self, all: &'a Catalog) -> impl Iterator<Item = (&'a String, &'a Server)> {
+        all.selected(if self.untrusted { Some(&[]) } else { self.mcp.as_deref() })
+    }
+
+    /// Where the guest has the host's `file`, if it is in one of its folders, and whether that is a clone.
+    pub(crate) fn place_of(&self, file: &Path) -> Option<(PathBuf, bool)> {
+        let cloned = self
+            .clone
+            .iter()
+            .flat_map(|cloning| cloning.parts())
+            .map(|part| (part.host.clone(), part.guest.clone(), true));
+        let shared = self.direct_shares().into_iter().map(|share| (share.host.into(), share.target, false));
+        shared
+            .chain(cloned)
+            .find_map(|(host, guest, is_clone)| Some((Path::new(&guest).join(file.strip_prefix(host).ok()?), is_clone)))
+    }
+
+    pub(crate) fn guard_settings(&self) -> Settings {
+        Settings { hides_committed: self.is_for_a_program(), ..self.guard.clone() }
+    }
+
+    /// The user's folders that the guest sees. The one that is cloned is not among them.
+    pub fn direct_shares(&self) -> Vec<Share> {
+        let cloned = usize::from(self.clone.as_ref().is_some_and(|cloning| cloning.address().is_none()));
+        self.workspaces.iter().skip(cloned).chain(self.outer_git.iter().map(|outer| &outer.share)).cloned().collect()
     }
 }

@@ -1,6 +1,8 @@
 //! A sandbox, a snapshot or a template in the making. It gets its name by one rename, so of two racing commands one wins.
 
-use crate::{Name, Sandbox, Store};
+use super::name::Name;
+use super::sandbox::Sandbox;
+use super::store::Store;
 use anyhow::Result;
 use rustix::fs::{CWD, RenameFlags, renameat_with};
 use sbx_base::versioned_file;
@@ -13,15 +15,13 @@ pub struct StagingDir {
     _lock: File,
 }
 
-impl Store {
-    pub(crate) fn draft(&self, name: &Name) -> Result<StagingDir> {
-        let (_against_sweeping, folder) =
-            (versioned_file::lock_folder(&self.drafts, || ())?, self.drafts.join(sbx_base::random::hex::<8>()?));
-        Ok(StagingDir {
-            _lock: versioned_file::lock_folder(&folder, || ())?,
-            sandbox: Sandbox { name: name.clone(), folder },
-        })
-    }
+pub(crate) fn create(store: &Store, name: &Name) -> Result<StagingDir> {
+    let (_against_sweeping, folder) =
+        (versioned_file::lock_folder(&store.drafts, || ())?, store.drafts.join(sbx_base::random::hex::<8>()?));
+    Ok(StagingDir {
+        _lock: versioned_file::lock_folder(&folder, || ())?,
+        sandbox: Sandbox { name: name.clone(), folder },
+    })
 }
 
 impl StagingDir {

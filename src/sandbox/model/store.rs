@@ -1,105 +1,24 @@
 //! The folder of sandboxes. One appears and disappears by a rename, so none is ever half there.
 
-use crate::machine::memory_snapshot::Memory;
-use crate::{Name, Spec};
-use anyhow::{Context, Result};
+use super::name::Name;
+use super::sandbox::Sandbox;
+use super::trash_entry::TrashEntry;
+use anyhow::{Context as _, Result};
 use sbx_audit::Event;
 use sbx_base::error::hinted;
 use sbx_base::home::{self, Home};
-use sbx_base::versioned_file::{self, Format};
-use sbx_image::Base;
-use sbx_proxy::Summary;
-use sbx_workspace::clone::Repository;
+use sbx_base::versioned_file::{self};
 use std::fs::{self, File};
 use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 
 pub(crate) const UNFINISHED: &str = ".new";
-/// The network logs of this many removed sandboxes are kept.
+/// The logs of this many removed sandboxes are kept.
 const KEPT_LOGS: usize = 50;
-
-#[derive(Clone, Debug)]
-pub struct Sandbox {
-    pub name: Name,
-    pub folder: PathBuf,
-}
-
-impl Sandbox {
-    pub(crate) fn spec_path(&self) -> PathBuf {
-        self.folder.join("sandbox.json")
-    }
-
-    pub fn spec(&self) -> Result<Spec> {
-        let missing = || hinted(format!("{} is missing", self.spec_path().display()), format!("sbx rm {}", self.name));
-        Spec::load(&self.spec_path())?.ok_or_else(missing)
-    }
-
-    pub fn policy_path(&self) -> PathBuf {
-        self.folder.join("policy.toml")
-    }
-
-    pub(crate) fn log_path(&self) -> PathBuf {
-        self.folder.join("network.json")
-    }
-
-    pub fn console_path(&self) -> PathBuf {
-        self.folder.join("console.log")
-    }
-
-    pub(crate) fn disk(&self) -> PathBuf {
-        self.folder.join("disk.ext4")
-    }
-
-    /// It is there until the sandbox has run, if its disk is the usual empty one. Only the disk's length counts till then.
-    pub(crate) fn unused_mark(&self) -> PathBuf {
-        self.folder.join("unused")
-    }
-
-    /// Gives an unused disk its empty file system, for good.
-    pub(crate) fn settle_disk(&self) -> Result<()> {
-        if self.unused_mark().exists() {
-            let disk = crate::machine::boot::open(&self.disk(), true)?;
-            sbx_host::sparse::overwrite(&File::open(self.image().blank())?, &disk)?;
-            disk.sync_all().and_then(|()| fs::remove_file(self.unused_mark()))?;
-        }
-        Ok(())
-    }
-
-    /// It is there while the sandbox is paused.
-    pub(crate) fn memory(&self) -> Memory {
-        Memory(self.folder.join("memory"))
-    }
-
-    pub fn image(&self) -> Base {
-        Base(self.folder.join("image"))
-    }
-
-    /// The command that made an ephemeral sandbox holds a lock on this for as long as it runs.
-    pub(crate) fn owner_path(&self) -> PathBuf {
-        self.folder.join("owner.lock")
-    }
-
-    pub(crate) fn own(&self) -> Result<File> {
-        let owner = File::create(self.owner_path())?;
-        Ok(owner.lock().map(|()| owner)?)
-    }
-
-    /// Makes an ephemeral or a leased sandbox an ordinary one.
-    pub fn keep(&self) -> Result<()> {
-        fs::remove_file(self.owner_path()).or_else(|_| fs::remove_file(self.lease_path()))?;
-        Spec { ephemeral: false, ..self.spec()? }.save(&self.spec_path())
-    }
-
-    /// Takes its remote out of the repository that it was cloned from, if that is still there.
-    pub(crate) fn unlink(&self) -> Option<()> {
-        let spec = self.spec().ok().filter(|_| self.cloned_mark().exists())?;
-        Repository::open(&spec.clone?.parts().first()?.host).ok()?.set_remote(&self.remote(), None).ok()
-    }
-}
 
 pub struct Store {
     pub(crate) folder: PathBuf,
-    logs: PathBuf,
+    pub(crate) logs: PathBuf,
     pub(crate) drafts: PathBuf,
     pub(crate) trash_folder: PathBuf,
     pub(crate) home: Home,
@@ -122,13 +41,28 @@ pub(crate) fn entries(folder: &Path) -> Result<Vec<String>> {
     }
 }
 
+impl Locked<'_> {
+    /// `fill` makes its files, in a folder that nobody else looks at.
+    pub(crate) fn add<T>(&self, name: &Name, fill: impl FnOnce(&Sandbox) -> Result<T>) -> Result<(Sandbox, T)> {
+        let draft = Sandbox { name: name.clone(), folder: self.store.folder.join(UNFINISHED) };
+        let _ = fs::remove_dir_all(&draft.folder);
+        home::create_private(&draft.folder)?;
+        let made = fill(&draft).and_then(|result| {
+            fs::rename(&draft.folder, self.store.folder.join(name.as_str()))
+                .with_context(|| format!("cannot create {name}"))?;
+            Ok((self.store.get(name)?, result))
+        });
+        made.inspect_err(|_| drop(fs::remove_dir_all(&draft.folder)))
+    }
+}
+
 impl Store {
     pub fn new(home: &Home) -> Self {
         Self {
             folder: home.state.join("sandboxes"),
             logs: home.state.join("logs"),
             drafts: home.state.join("drafts"),
-            trash_folder: home.state.join(crate::removal::trash::FOLDER),
+            trash_folder: home.state.join(super::sandbox::TRASH_FOLDER),
             home: home.clone(),
             audit: sbx_audit::Log::new(home),
         }
@@ -162,38 +96,33 @@ impl Store {
         Ok(names.iter().filter_map(|name| self.find(name)).collect())
     }
 
-    /// After a change of rules or secrets. It returns once running sandboxes have cut what they no longer allow.
-    pub fn announce_change(&self) {
-        // The change has been made, and a supervisor that is not told finds it by its next request.
-        let all = self.list().unwrap_or_default();
-        std::thread::scope(|scope| {
-            all.iter().filter(|sandbox| sandbox.is_running()).for_each(|sandbox| drop(scope.spawn(|| sandbox.status())))
-        });
-    }
-
     pub(crate) fn lock(&self) -> Result<Locked<'_>> {
         Ok(Locked { store: self, _lock: versioned_file::lock_folder(&self.folder, || ())? })
     }
 
-    pub(crate) fn keep_log(&self, gone: &Sandbox) -> Result<()> {
+    /// Keeps the network log and the system log of a sandbox that is removed, and drops the oldest.
+    pub(crate) fn keep_logs(&self, gone: &Sandbox) -> Result<()> {
         home::create_private(&self.logs)?;
-        fs::rename(gone.log_path(), self.logs.join(format!("{}.json", gone.name)))?;
-        let mut logs: Vec<PathBuf> = entries(&self.logs)?.iter().map(|name| self.logs.join(name)).collect();
-        logs.sort_by_cached_key(|path| std::cmp::Reverse(path.metadata().and_then(|found| found.modified()).ok()));
-        Ok(logs.iter().skip(KEPT_LOGS).try_for_each(fs::remove_file)?)
+        for (log, extension) in [(gone.log_path(), "json"), (gone.system_log_path(), "log")] {
+            match fs::rename(log, self.logs.join(format!("{}.{extension}", gone.name))) {
+                Err(error) if error.kind() == ErrorKind::NotFound => continue,
+                moved => moved?,
+            }
+            let mut kept = Vec::from_iter(entries(&self.logs)?.iter().map(|name| self.logs.join(name)));
+            kept.retain(|path| path.extension().is_some_and(|found| found == extension));
+            kept.sort_by_cached_key(|path| std::cmp::Reverse(path.metadata().and_then(|found| found.modified()).ok()));
+            kept.iter().skip(KEPT_LOGS).try_for_each(fs::remove_file)?;
+        }
+        Ok(())
     }
 
-    /// What the sandbox of this name asked for, or else the last one that had the name.
-    pub fn network_log(&self, name: &Name) -> Result<Summary> {
-        if self.find(name).is_none()
-            && let Some(kept) = Summary::load(&self.logs.join(format!("{name}.json")))?
-        {
+    /// That of the sandbox of this name, or else of the last one that had the name.
+    pub fn system_log_path(&self, name: &Name) -> Result<PathBuf> {
+        let kept = self.logs.join(format!("{name}.log"));
+        if self.find(name).is_none() && kept.exists() {
             return Ok(kept);
         }
-        let sandbox = self.get(name)?;
-        // Asking makes a running one write out its latest.
-        sandbox.attached();
-        Ok(Summary::load(&sandbox.log_path())?.unwrap_or_default())
+        Ok(self.get(name)?.system_log_path())
     }
 
     /// The names that [`Self::network_log`] knows.
@@ -205,19 +134,38 @@ impl Store {
         names.dedup();
         Ok(names)
     }
-}
 
-impl Locked<'_> {
-    /// `fill` makes its files, in a folder that nobody else looks at.
-    pub(crate) fn add<T>(&self, name: &Name, fill: impl FnOnce(&Sandbox) -> Result<T>) -> Result<(Sandbox, T)> {
-        let draft = Sandbox { name: name.clone(), folder: self.store.folder.join(UNFINISHED) };
-        let _ = fs::remove_dir_all(&draft.folder);
-        home::create_private(&draft.folder)?;
-        let made = fill(&draft).and_then(|result| {
-            fs::rename(&draft.folder, self.store.folder.join(name.as_str()))
-                .with_context(|| format!("cannot create {name}"))?;
-            Ok((self.store.get(name)?, result))
-        });
-        made.inspect_err(|_| drop(fs::remove_dir_all(&draft.folder)))
+    /// The newest first.
+    pub fn trashed(&self) -> Result<Vec<TrashEntry>> {
+        let names = entries(&self.trash_folder)?;
+        let mut all = Vec::from_iter(names.iter().filter_map(|name| TrashEntry::parse(&self.trash_folder, name)));
+        all.sort_by_key(|entry| std::cmp::Reverse(entry.millis));
+        Ok(all)
+    }
+
+    /// The newest entry of this name, or else the one with this id.
+    pub fn find_trashed(&self, name: &Name) -> Result<Option<TrashEntry>> {
+        let (named, others): (Vec<_>, Vec<_>) =
+            self.trashed()?.into_iter().partition(|entry| entry.sandbox.name == *name);
+        Ok(named.into_iter().next().or_else(|| others.into_iter().find(|entry| entry.id() == name.as_str())))
+    }
+
+    /// The newest entry that had this sandbox's name before it. It may be live, or in the trash itself.
+    pub fn predecessor(&self, sandbox: &Sandbox) -> Result<Option<TrashEntry>> {
+        let mut named = self.trashed()?.into_iter().filter(|entry| entry.sandbox.name == sandbox.name);
+        if sandbox.is_removed() {
+            named.find(|entry| entry.sandbox.folder == sandbox.folder);
+        }
+        Ok(named.next())
+    }
+
+    /// The live sandbox of this name, or else what [`Self::find_trashed`] finds.
+    pub fn get_or_removed(&self, name: &Name) -> Result<Sandbox> {
+        if self.find(name).is_none()
+            && let Some(entry) = self.find_trashed(name)?
+        {
+            return Ok(entry.sandbox);
+        }
+        self.get(name)
     }
 }

@@ -16,9 +16,7 @@ pub struct Narrowing {
     pub preset: Option<Preset>,
     pub(super) inspects_all: bool,
     pub(super) refuse_fetching: bool,
-    #[serde(default)]
     pub(super) refuse_credentials: bool,
-    #[serde(default)]
     pub packages: PackageRules,
     pub(super) denies: Vec<Entry>,
     pub clone: bool,

@@ -1,9 +1,14 @@
 //! Has the guest's git act as the user's does in each folder: with the same identity, and the same files ignored.
 
-use crate::Spec;
-use gix::config::{File, Source, file, path::interpolate};
+use crate::context::Context;
+use crate::model::spec::Spec;
+use gix::config::path::interpolate;
+use gix::config::{File, Source, file};
+use sbx_base::env::Env;
 use sbx_protocol::{AGENT_HOME, Content, FileEdit};
+use sbx_workspace::Share;
 use sbx_workspace::clone::Repository;
+use sbx_workspace::guard::Outside;
 use serde::{Deserialize, Serialize};
 use std::path::{Path, PathBuf};
 
@@ -41,10 +46,6 @@ pub struct HostGit {
 }
 
 /// The user's own, from the weakest to the strongest. They need not exist.
-pub fn configs() -> Vec<PathBuf> {
-    configs_with(&|name| std::env::var(name).ok())
-}
-
 fn configs_with(variable: Variables<'_>) -> Vec<PathBuf> {
     let sources = [Source::System, Source::Git, Source::User].into_iter();
     sources.filter_map(|source| source.storage_location(&mut |name| variable(name).map(Into::into))).collect()
@@ -153,8 +154,8 @@ fn inner_repositories(folder: &Path) -> Vec<PathBuf> {
 }
 
 impl HostGit {
-    pub fn gather(spec: &Spec) -> Self {
-        let variable = |name: &str| std::env::var(name).ok();
+    pub fn gather(env: &Env, spec: &Spec) -> Self {
+        let variable = |name: &str| env.var(name);
         let cloned = spec.clone.iter().flat_map(|cloning| cloning.parts().first());
         let mut folders = Vec::from_iter(cloned.map(|part| {
             let mut settings = Settings::of(Some(&part.host), &variable);
@@ -237,6 +238,20 @@ impl HostGit {
         files.push((CONFIG.into(), main));
         files.into_iter().map(|(path, text)| FileEdit { path, content: Content::Text(text) }).collect()
     }
+}
+
+/// What bears on these shares from outside them.
+pub(crate) fn guard_inputs(ctx: &Context<'_>, git: &HostGit, shares: &[Share]) -> Outside {
+    let roots =
+        Vec::from_iter(shares.iter().map(|share| Path::new(&share.host)).map(|root| (root, git.ignored_in(root))));
+    let mut outside = Outside::gather(&ctx.home, configs_with(&|name| ctx.env.var(name)), &roots);
+    // In the ledger, whatever starts with a slash is a path of the host's.
+    outside.ignore_files = git
+        .ignore_files()
+        .into_iter()
+        .map(|(path, text)| (path.trim_start_matches('/').into(), format!("\n{text}")))
+        .collect();
+    outside
 }
 
 #[cfg(test)]

@@ -1,8 +1,9 @@
 //! The files and variables of a guest that follow from its settings, and so may change while it runs.
 
-use super::guest_defaults;
+use crate::machine::guest_env;
 use crate::model::env_vars::Variables;
-use crate::{Sandbox, Spec};
+use crate::model::sandbox::Sandbox;
+use crate::model::spec::Spec;
 use anyhow::Result;
 use sbx_kit::{Kit, Values};
 use sbx_mcp::Catalog;
@@ -80,10 +81,10 @@ impl GuestConfig {
         let mut files = kit.files(spec.mode(), &Values(&values));
         files.push(FileEdit { path: "/etc/machine-id".into(), content: Content::Text(format!("{}\n", spec.id)) });
         let remotes = if spec.ssh_agent { String::new() } else { https_for_ssh(&access.policy) };
-        files.push(FileEdit { path: guest_defaults::GIT_REMOTES.into(), content: Content::Text(remotes) });
+        files.push(FileEdit { path: guest_env::GIT_REMOTES.into(), content: Content::Text(remotes) });
 
         let mut variables = sandbox.image().manifest()?.image.map(|image| image.env).unwrap_or_default();
-        variables.extend(guest_defaults::variables());
+        variables.extend(guest_env::variables());
         for service in kit.credentials.iter().map(|credential| &credential.service) {
             let has_key = grants.iter().any(|grant| grant.name == *service && !grant.source.is_missing());
             let variable = format!("SBX_CRED_{}_MODE", service.to_ascii_uppercase().replace('-', "_"));
@@ -105,11 +106,11 @@ impl GuestConfig {
             .iter()
             .flat_map(|grant| grant.variables.iter().map(|name| (name.clone(), grant.placeholder.clone())));
         let placeholders: Variables = placeholders.collect();
-        files.extend(crate::access::mcp::files(
+        files.extend(super::mcp_config::files(
             spec,
             kit,
             mcp,
-            &guest_defaults::variables().into_iter().chain(placeholders.clone()).collect(),
+            &guest_env::variables().into_iter().chain(placeholders.clone()).collect(),
         ));
         Ok(Self { files, variables, placeholders })
     }

@@ -2,7 +2,7 @@
 
 use super::git_config;
 use crate::machine::boot::GuestFiles;
-use crate::model::env_vars::Variables;
+use crate::machine::guest_env::GIT_REMOTES;
 use anyhow::Result;
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
@@ -10,7 +10,7 @@ use rustls::pki_types::CertificateDer;
 use sbx_image::{Base, apt_sources};
 use sbx_packages::Registries;
 use sbx_packages::registries::seen_from_guest;
-use sbx_protocol::{ADDED_ROOTS, AGENT_HOME, ALL_ROOTS, Content, Exec, FileEdit, GUEST_ADDRESS};
+use sbx_protocol::{AGENT_HOME, Content, FileEdit, GUEST_ADDRESS};
 use sbx_proxy::CertAuthority;
 use serde::{Deserialize, Serialize};
 
@@ -22,9 +22,6 @@ PATH=$PATH:/usr/local/sbin:/usr/sbin:/sbin
 /// Files have another owner here than in the host's index, and the host's other worktrees cannot be seen.
 const GIT_CONFIG: &str =
     "[safe]\n\tdirectory = *\n[core]\n\tcheckStat = minimal\n[gc]\n\tworktreePruneExpire = never\n";
-
-/// It is included from git's settings, and rewritten as the rules change.
-pub const GIT_REMOTES: &str = "/etc/sbx/gitconfig";
 
 /// What a guest takes over from its host. A command gathers it, since a supervisor has no environment.
 #[derive(Serialize, Deserialize)]
@@ -115,24 +112,4 @@ impl GuestDefaults {
             edit(&format!("{AGENT_HOME}/.local/lib/.keep"), Content::Text(String::new())),
         ]
     }
-}
-
-/// The files that each sandbox has its own version of. To fill one is quicker than to make it.
-pub fn blanks(content: &str) -> GuestFiles {
-    let files = ["/etc/hostname", "/etc/hosts", "/etc/machine-id", GIT_REMOTES]
-        .map(|path| edit(path, Content::Text(content.into())));
-    GuestFiles { files: files.into(), roots: Vec::new() }
-}
-
-pub fn login_shell(script: &str) -> Exec {
-    Exec { command: ["bash", "-lc", script].map(Into::into).into(), env: variables(), ..Exec::default() }
-}
-
-/// For every command in a guest.
-pub fn variables() -> Variables {
-    let bundles = ["SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE", "PIP_CERT"].map(|name| (name, ALL_ROOTS));
-    let others = [("NODE_EXTRA_CA_CERTS", ADDED_ROOTS), ("LANG", "C.UTF-8"), ("IS_SANDBOX", "1")];
-    // A shared subfolder, or a guest-only one, is on another file system than its repository.
-    let git = [("GIT_DISCOVERY_ACROSS_FILESYSTEM", "1")];
-    bundles.into_iter().chain(others).chain(git).map(|(name, value)| (name.into(), value.into())).collect()
 }

@@ -3,3 +3,5 @@
 pub mod git_config;
 pub mod guest_config;
 pub mod guest_defaults;
+pub mod mcp_config;
+pub(crate) use git_config::guard_inputs;

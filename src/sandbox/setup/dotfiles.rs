@@ -1,8 +1,12 @@
 //! Copies the user's own instructions, skills and dotfiles into a guest, if they have opted in.
 
+use crate::client;
 use crate::client::exec_capture::MAX_TEXT;
-use crate::{Environment, Sandbox, Spec};
-use anyhow::{Context, Result};
+use crate::context::Context;
+use crate::model::sandbox::Sandbox;
+use crate::model::spec::Spec;
+use anyhow::Context as _;
+use anyhow::Result;
 use sbx_base::error::hinted;
 use sbx_base::size::Size;
 use sbx_secret_scan::{FileKind, detectors};
@@ -133,45 +137,40 @@ fn below(home: &Path, written: &str) -> Result<PathBuf> {
     }
 }
 
-impl Environment<'_> {
-    /// Nothing is copied again until one of the files changes on the host.
-    pub(crate) fn bring_personal(&self, sandbox: &Sandbox, spec: &Spec) -> Result<()> {
-        if spec.untrusted || (!self.config.personal && self.config.dotfiles.is_empty()) {
-            return Ok(());
-        }
-        let usual: Usual = sbx_base::text::parse_toml(include_str!("../personal.toml"), "policies/personal.toml")?;
-        let (home, mut found) = (dirs::home_dir().context("cannot find your home folder")?, Found::default());
-        let written = usual.paths.iter().filter(|_| self.config.personal).chain(&self.config.dotfiles);
-        let names = written.map(|path| below(&home, path)).collect::<Result<Vec<_>>>()?;
-        let home = home.canonicalize()?;
-        names.iter().try_for_each(|name| found.add(&home, name, &usual.skipped))?;
-        let (mark, digest) = (sandbox.folder.join("personal"), found.digest());
-        if std::fs::read_to_string(&mark).is_ok_and(|had| had == digest) {
-            return Ok(());
-        }
-        let own = [&self.home.state, &self.home.config].map(|folder| folder.canonicalize().unwrap_or(folder.clone()));
-        found.files.retain(|_, (real, _)| !own.iter().any(|folder| real.starts_with(folder)));
-        let logins = spec.kit()?.private_paths()?;
-        let is_login = |name: &Path| {
-            logins.iter().any(|pattern| Path::new("~").join(name).ancestors().any(|it| fits(pattern, it)))
-        };
-        let (archive, withheld) = found.pack(is_login)?;
-        let plain = Vec::from_iter(
-            names.iter().filter(|name| found.files.contains_key(*name)).map(|name| format!("./{}", name.display())),
-        );
-        if !found.files.is_empty() {
-            let command =
-                Vec::from_iter(["sh", "-ec", UNPACK, "sh"].into_iter().chain(plain.iter().map(String::as_str)));
-            sandbox.capture(&command, &archive[..], MAX_TEXT)?;
-        }
-        for (names, why) in
-            [(withheld, "may hold a credential"), (found.unfollowed, "is a link that sbx does not follow")]
-        {
-            sbx_base::text::some_of(names.iter().map(|name| format!("~/{}", name.display())), 5)
-                .inspect(|names| self.progress.notice(&format!("not copied, since it {why}: {names}")));
-        }
-        Ok(std::fs::write(mark, digest)?)
+/// Nothing is copied again until one of the files changes on the host.
+pub(crate) fn copy_dotfiles(ctx: &Context<'_>, sandbox: &Sandbox, spec: &Spec) -> Result<()> {
+    if spec.untrusted || (!ctx.config.personal && ctx.config.dotfiles.is_empty()) {
+        return Ok(());
     }
+    let usual: Usual = sbx_base::text::parse_toml(include_str!("../personal.toml"), "policies/personal.toml")?;
+    let (home, mut found) = (ctx.env.home_dir()?, Found::default());
+    let written = usual.paths.iter().filter(|_| ctx.config.personal).chain(&ctx.config.dotfiles);
+    let names = written.map(|path| below(home, path)).collect::<Result<Vec<_>>>()?;
+    let home = home.canonicalize()?;
+    names.iter().try_for_each(|name| found.add(&home, name, &usual.skipped))?;
+    let (mark, digest) = (sandbox.folder.join("personal"), found.digest());
+    if std::fs::read_to_string(&mark).is_ok_and(|had| had == digest) {
+        return Ok(());
+    }
+    let own = [&ctx.home.state, &ctx.home.config].map(|folder| folder.canonicalize().unwrap_or(folder.clone()));
+    found.files.retain(|_, (real, _)| !own.iter().any(|folder| real.starts_with(folder)));
+    let logins = spec.kit()?.private_paths()?;
+    let is_login =
+        |name: &Path| logins.iter().any(|pattern| Path::new("~").join(name).ancestors().any(|it| fits(pattern, it)));
+    let (archive, withheld) = found.pack(is_login)?;
+    let plain = Vec::from_iter(
+        names.iter().filter(|name| found.files.contains_key(*name)).map(|name| format!("./{}", name.display())),
+    );
+    if !found.files.is_empty() {
+        let command = Vec::from_iter(["sh", "-ec", UNPACK, "sh"].into_iter().chain(plain.iter().map(String::as_str)));
+        client::capture(sandbox, &command, &archive[..], MAX_TEXT)?;
+    }
+    for (names, why) in [(withheld, "may hold a credential"), (found.unfollowed, "is a link that sbx does not follow")]
+    {
+        sbx_base::text::some_of(names.iter().map(|name| format!("~/{}", name.display())), 5)
+            .inspect(|names| ctx.progress.notice(&format!("not copied, since it {why}: {names}")));
+    }
+    Ok(std::fs::write(mark, digest)?)
 }
 
 #[cfg(test)]

@@ -1,44 +1,38 @@
 //! The kits' start-up commands. They run after each boot, and not after a resume.
 
+use crate::client;
 use crate::client::exec_capture::MAX_TEXT;
-use crate::{Environment, Sandbox, Spec, Unreachable};
+use crate::context::Context;
+use crate::model::sandbox::Sandbox;
+use crate::model::spec::Spec;
+use crate::rpc::Unreachable;
 use anyhow::Result;
 use sbx_base::error::causes;
 use sbx_protocol::Exec;
-use std::path::PathBuf;
 
 /// What a command leaves running must neither hold its output open nor be hung up on.
 const FOREGROUND: &str = r#"log=$(mktemp); setsid -w true 2>/dev/null && alone='setsid -w'
     $alone "$@" >"$log" 2>&1 </dev/null || { status=$?; tail -n 20 "$log" >&2; exit $status; }"#;
 const BACKGROUND: &str = r#"trap '' HUP; setsid "$@" >>"/tmp/sbx-startup-$(id -u).log" 2>&1 </dev/null &"#;
 
-impl Sandbox {
-    /// A supervisor removes it at each boot.
-    pub(crate) fn startup_mark(&self) -> PathBuf {
-        self.folder.join("started-up")
+/// After a start. One that fails is reported, since otherwise nobody could get in to mend it.
+pub(crate) fn run_kit_startup(ctx: &Context<'_>, sandbox: &Sandbox, spec: &Spec) -> Result<()> {
+    let steps = if sandbox.startup_mark().exists() { Vec::new() } else { spec.kit()?.startup };
+    if steps.is_empty() {
+        return Ok(());
     }
-}
-
-impl Environment<'_> {
-    /// After a start. One that fails is reported, since otherwise nobody could get in to mend it.
-    pub(crate) fn start_up(&self, sandbox: &Sandbox, spec: &Spec) -> Result<()> {
-        let steps = if sandbox.startup_mark().exists() { Vec::new() } else { spec.kit()?.startup };
-        if steps.is_empty() {
-            return Ok(());
-        }
-        let _lock = sbx_base::versioned_file::lock_folder(&sandbox.folder, || ())?;
-        for step in steps.iter().take_while(|_| !sandbox.startup_mark().exists()) {
-            let (exec, _step) = (step.exec("1000"), self.progress.wait(&format!("Starting up: {}", step.label())));
-            let wrapper = ["sh", "-c", if step.background { BACKGROUND } else { FOREGROUND }, "sh"].map(String::from);
-            let exec = Exec { command: [&wrapper[..], &exec.command].concat(), ..exec };
-            match sandbox.capture_exec(exec, std::io::empty(), MAX_TEXT) {
-                Ok(_) => {}
-                Err(error) if error.is::<Unreachable>() => return Err(error),
-                Err(error) => {
-                    self.progress.notice(&format!("the start-up command `{}` failed {}", step.label(), causes(&error)))
-                }
+    let _lock = sbx_base::versioned_file::lock_folder(&sandbox.folder, || ())?;
+    for step in steps.iter().take_while(|_| !sandbox.startup_mark().exists()) {
+        let (exec, _step) = (step.exec("1000"), ctx.progress.wait(&format!("Starting up: {}", step.label())));
+        let wrapper = ["sh", "-c", if step.background { BACKGROUND } else { FOREGROUND }, "sh"].map(String::from);
+        let exec = Exec { command: [&wrapper[..], &exec.command].concat(), ..exec };
+        match client::capture_exec(sandbox, exec, std::io::empty(), MAX_TEXT) {
+            Ok(_) => {}
+            Err(error) if error.is::<Unreachable>() => return Err(error),
+            Err(error) => {
+                ctx.progress.notice(&format!("the start-up command `{}` failed {}", step.label(), causes(&error)))
             }
         }
-        Ok(std::fs::write(sandbox.startup_mark(), "")?)
     }
+    Ok(std::fs::write(sandbox.startup_mark(), "")?)
 }

@@ -1,4 +1,10 @@
 //! A command's work on the folders that a guest shares.
 
+pub mod outer_git;
 pub mod relink;
 pub mod runs;
+pub(crate) use outer_git::update_outer_git;
+pub use relink::relink;
+pub(crate) use relink::{point_out_predecessors, relink_copy};
+pub use runs::changes_to_edit;
+pub(crate) use runs::{begin_run, retention, stop_if_outdated};

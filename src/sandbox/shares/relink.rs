@@ -1,9 +1,16 @@
 //! Gives a sandbox another host folder, after its own was moved or replaced. Each history stays with its folder.
 
-use crate::git::clone::Origin;
-use crate::model::folder_ids::{self, Displaced, Known, Record, Records, Role};
-use crate::{Environment, Sandbox, Spec, StopMode};
-use anyhow::{Context, Result};
+use super::outer_git::update_outer_git;
+use crate::context::Context;
+use crate::driver::stop::StopMode;
+use crate::model::clone_spec::Origin;
+use crate::model::folder_ids::{Displaced, Known, Record, Records, Role};
+use crate::model::sandbox::Sandbox;
+use crate::model::spec::Spec;
+use crate::model::{disk, folder_ids};
+use crate::{access, driver, git};
+use anyhow::Context as _;
+use anyhow::Result;
 use sbx_audit::{Event, Kind};
 use sbx_base::error::hinted;
 use sbx_base::versioned_file::{self, Format};
@@ -77,202 +84,188 @@ fn rebind(
     (bound, Renames(renames))
 }
 
-impl Sandbox {
-    /// Has the files of a relink that is decided, until each has been moved into place.
-    pub(crate) fn relink_draft(&self) -> PathBuf {
-        self.folder.join("relink")
-    }
-
-    fn finish_relink(&self) -> Result<()> {
-        let draft = self.relink_draft();
-        for (from, to) in [(draft.join("changes"), self.changes_folder()), (draft.clone(), self.folder.clone())] {
-            for entry in from.read_dir().into_iter().flatten() {
-                let entry = entry?;
-                if entry.file_type()?.is_file() {
-                    fs::rename(entry.path(), to.join(entry.file_name()))?;
-                    fs::File::open(&to)?.sync_all()?;
-                }
+fn finish_relink(sandbox: &Sandbox) -> Result<()> {
+    let draft = sandbox.relink_draft();
+    for (from, to) in [(draft.join("changes"), sandbox.changes_folder()), (draft.clone(), sandbox.folder.clone())] {
+        for entry in from.read_dir().into_iter().flatten() {
+            let entry = entry?;
+            if entry.file_type()?.is_file() {
+                fs::rename(entry.path(), to.join(entry.file_name()))?;
+                fs::File::open(&to)?.sync_all()?;
             }
         }
-        Ok(fs::remove_dir_all(draft)?)
     }
-
-    /// All three files change, or none. With `renames`, the sandbox is stopped first.
-    fn commit_relink(&self, spec: &Spec, records: &Records, renames: Option<&Renames>) -> Result<()> {
-        // A supervisor that starts now waits for this lock before it opens the ledger.
-        let _ledger = loop {
-            if renames.is_some() {
-                self.stop(StopMode::Graceful)?;
-            }
-            let lock = versioned_file::lock_folder(&self.changes_folder(), || ())?;
-            if renames.is_none() || !self.is_running() {
-                break lock;
-            }
-        };
-        let _records = self.lock_records()?;
-        let draft = self.relink_draft().with_extension("unfinished");
-        if draft.exists() {
-            fs::remove_dir_all(&draft)?;
-        }
-        fs::create_dir(&draft)?;
-        if let Some(renames) = renames {
-            let changes = draft.join("changes");
-            fs::create_dir(&changes)?;
-            renames.copy_ledger(&self.changes_folder(), &changes)?;
-            fs::File::open(changes)?.sync_all()?;
-        }
-        spec.save(&draft.join("sandbox.json"))?;
-        records.save(&draft.join(folder_ids::FILE))?;
-        fs::rename(draft, self.relink_draft())?;
-        crate::machine::memory_snapshot::sync_parent(&self.relink_draft())?;
-        self.finish_relink()
-    }
+    Ok(fs::remove_dir_all(draft)?)
 }
 
-impl Environment<'_> {
-    /// `folder` takes the place of a folder of the sandbox's that has left its path: of the one that it is, or whose path
-    /// it has, or else of the first.
-    pub fn relink(&self, sandbox: &Sandbox, folder: &Path, history: History) -> Result<()> {
-        let name = &sandbox.name;
-        let _specs = self.store.lock()?;
-        if sandbox.relink_draft().exists() {
-            let _ledger = versioned_file::lock_folder(&sandbox.changes_folder(), || ())?;
-            self.progress.notice("finishing the relink that was interrupted");
-            return sandbox.finish_relink();
+/// All three files change, or none. With `renames`, the sandbox is stopped first.
+fn commit_relink(sandbox: &Sandbox, spec: &Spec, records: &Records, renames: Option<&Renames>) -> Result<()> {
+    // A supervisor that starts now waits for this lock before it opens the ledger.
+    let _ledger = loop {
+        if renames.is_some() {
+            driver::stop(sandbox, StopMode::Graceful)?;
         }
-        let old = sandbox.spec()?;
-        let folder = Share::parse(&format!("{}:ro", text(folder)?))?;
-        let displaced = sandbox.displaced(&old)?;
-        let is_meant =
-            |it: &&Displaced| [Some(&it.path), it.moved_to.as_ref()].contains(&Some(&folder.host.clone().into()));
-        let first = || displaced.iter().min_by_key(|it| it.role == Role::ReadOnly && it.is_replaced);
-        let Some(lost) = displaced.iter().find(is_meant).or_else(first) else {
-            let hint = format!("`sbx run {}` in another folder makes a sandbox for that", old.agent);
-            return Err(hinted(format!("no folder of {name} was moved or replaced"), hint));
+        let lock = versioned_file::lock_folder(&sandbox.changes_folder(), || ())?;
+        if renames.is_none() || !sandbox.is_running() {
+            break lock;
+        }
+    };
+    let _records = folder_ids::lock_records(sandbox)?;
+    let draft = sandbox.relink_draft().with_extension("unfinished");
+    if draft.exists() {
+        fs::remove_dir_all(&draft)?;
+    }
+    fs::create_dir(&draft)?;
+    if let Some(renames) = renames {
+        let changes = draft.join("changes");
+        fs::create_dir(&changes)?;
+        renames.copy_ledger(&sandbox.changes_folder(), &changes)?;
+        fs::File::open(changes)?.sync_all()?;
+    }
+    spec.save(&draft.join("sandbox.json"))?;
+    records.save(&draft.join(folder_ids::FILE))?;
+    fs::rename(draft, sandbox.relink_draft())?;
+    crate::machine::memory_snapshot::sync_parent(&sandbox.relink_draft())?;
+    finish_relink(sandbox)
+}
+
+/// `folder` takes the place of a folder of the sandbox's that has left its path: of the one that it is, or whose path
+/// it has, or else of the first.
+pub fn relink(ctx: &Context<'_>, sandbox: &Sandbox, folder: &Path, history: History) -> Result<()> {
+    let name = &sandbox.name;
+    let _specs = ctx.store.lock()?;
+    if sandbox.relink_draft().exists() {
+        let _ledger = versioned_file::lock_folder(&sandbox.changes_folder(), || ())?;
+        ctx.progress.notice("finishing the relink that was interrupted");
+        return finish_relink(sandbox);
+    }
+    let old = sandbox.spec()?;
+    let folder = Share::parse(&format!("{}:ro", text(folder)?))?;
+    let displaced = folder_ids::displaced(sandbox, &old)?;
+    let is_meant =
+        |it: &&Displaced| [Some(&it.path), it.moved_to.as_ref()].contains(&Some(&folder.host.clone().into()));
+    let first = || displaced.iter().min_by_key(|it| it.role == Role::ReadOnly && it.is_replaced);
+    let Some(lost) = displaced.iter().find(is_meant).or_else(first) else {
+        let hint = format!("`sbx run {}` in another folder makes a sandbox for that", old.agent);
+        return Err(hinted(format!("no folder of {name} was moved or replaced"), hint));
+    };
+    let mut records = folder_ids::records(sandbox, &old)?;
+    let id = FolderId::lasting(&folder.open()?)?;
+    let record = if lost.role == Role::CloneSource { records.source.as_ref() } else { records.shares.get(&lost.path) };
+    let is_same = history == History::TakenOver || record.is_some_and(|record| record.may_be(id));
+
+    let moves = Renames(vec![(lost.path.clone(), folder.host.clone().into())]);
+    let spec = relinked(ctx, &old, &moves)?;
+    folder.check(&ctx.home)?;
+    spec.direct_shares().iter().try_for_each(|share| share.check(&ctx.home))?;
+    access::check_org_policy(ctx, Some(name), &spec, disk::size(sandbox), None)?;
+
+    // A share has the same place in both lists, and the outer git folder comes last.
+    let (old_shares, new_shares) = (old.direct_shares(), spec.direct_shares());
+    let mut arrivals = Vec::new();
+    for (index, share) in new_shares.iter().enumerate() {
+        let (path, replaces) = (PathBuf::from(&share.host), old_shares.get(index).map(|it| PathBuf::from(&it.host)));
+        // A new working folder brings its own git folder.
+        let is_its_git = spec.outer_git.as_ref().is_some_and(|outer| outer.share == *share)
+            && spec.workspaces.first().is_some_and(|first| first.host == folder.host);
+        let is_replaced = displaced.iter().any(|it| it.path == path && it.is_replaced);
+        let is_new_there = is_replaced && (is_its_git || path.starts_with(&folder.host));
+        if replaces.as_ref() != Some(&path) || is_new_there {
+            arrivals.push(Arrival { path, id: FolderId::lasting(&share.open()?)?, replaces });
+        }
+    }
+    let renames;
+    (records.shares, renames) = rebind(records.shares, &arrivals, [&old_shares, &new_shares], history);
+    if lost.role == Role::CloneSource {
+        records.source = Some(Record::new(Known::Id(id)));
+        if !is_same && sandbox.fetched_path().exists() {
+            // What reached the old repository has not reached this one.
+            fs::remove_file(sandbox.fetched_path())?;
+        }
+    }
+    let changes_shares = !arrivals.is_empty() || old_shares != new_shares;
+    if changes_shares && !sandbox.is_stopped() {
+        ctx.progress.notice(&format!("stopping {name}, since only a boot can change its folders"));
+    }
+    commit_relink(sandbox, &spec, &records, changes_shares.then_some(&renames))?;
+    ctx.store.note(
+        name,
+        Event::new(Kind::Lifecycle, "relink").with("from", lost.path.to_string_lossy()).with("to", &folder.host),
+    );
+
+    if lost.role == Role::CloneSource {
+        let top = spec.clone.iter().flat_map(|cloning| cloning.parts()).next();
+        top.filter(|_| sandbox.cloned_mark().exists()).map_or(Ok(()), |part| git::add_remote(ctx, sandbox, part))?;
+    } else if !is_same && lost.role == Role::Writable {
+        ctx.progress.notice(&format!(
+            "what {name} has changed or held so far stays with the old folder: diff, undo and apply act there"
+        ));
+    }
+    Ok(())
+}
+
+/// `old` with each host path as `moves` has it.
+fn relinked(ctx: &Context<'_>, old: &Spec, moves: &Renames) -> Result<Spec> {
+    let mut spec = old.clone();
+    let mut kept = Spec { workspaces: Vec::new(), ..old.clone() };
+    for (index, share) in spec.workspaces.iter_mut().enumerate() {
+        // A share inside the old folder that the new one lacks is reported by itself afterwards.
+        match moves.apply(Path::new(&share.host)).filter(|host| index == 0 || host.exists()) {
+            Some(host) => *share = relocated(share, &host)?,
+            None => kept.workspaces.push(share.clone()),
+        }
+    }
+    if sbx_workspace::agree(spec.workspaces.clone())? != spec.workspaces {
+        return Err(hinted("the sandbox shares that folder already", "another folder"));
+    }
+    if let Some(Origin::Host { parts, .. }) = spec.clone.as_mut().map(|cloning| &mut cloning.origin) {
+        for part in parts {
+            if let Some(host) = moves.apply(&part.host) {
+                Repository::open(&host).map_err(|_| {
+                    hinted(format!("{} is no git repository", host.display()), "the top of one, with its submodules")
+                })?;
+                part.host = host;
+            }
+        }
+    }
+    if let Some(outer) = &mut spec.outer_git
+        && let Some(host) = moves.apply(Path::new(&outer.share.host))
+    {
+        outer.share = relocated(&outer.share, &host)?;
+        outer.own_folder = moves.apply(&outer.own_folder).unwrap_or(outer.own_folder.clone());
+    }
+    if let Some(first) = spec.workspaces.first().filter(|_| kept.workspaces.first() != old.workspaces.first()) {
+        spec.project = spec.project.as_ref().map(|_| crate::project::locate(Path::new(&first.host)));
+    }
+    update_outer_git(ctx, &mut spec, Some(&kept));
+    Ok(spec)
+}
+
+/// A sandbox that has just been made from a snapshot takes the folders that are at its paths now, or follows its own.
+pub(crate) fn relink_copy(ctx: &Context<'_>, sandbox: &Sandbox) -> Result<()> {
+    for path in Vec::from_iter(folder_ids::host_folders(&sandbox.spec()?).into_iter().map(|(path, _)| path)) {
+        let displaced = folder_ids::displaced(sandbox, &sandbox.spec()?)?;
+        let Some(lost) = displaced.iter().find(|it| it.path == path && it.keeps_from_starting()) else { continue };
+        let folder = if lost.is_replaced { Some(&lost.path) } else { lost.moved_to.as_ref() };
+        let Some(folder) = folder else {
+            return Err(hinted(lost, "put it back, or run this command in the place where it is now"));
         };
-        let mut records = sandbox.records(&old)?;
-        let id = FolderId::lasting(&folder.open()?)?;
-        let record =
-            if lost.role == Role::CloneSource { records.source.as_ref() } else { records.shares.get(&lost.path) };
-        let is_same = history == History::TakenOver || record.is_some_and(|record| record.may_be(id));
-
-        let moves = Renames(vec![(lost.path.clone(), folder.host.clone().into())]);
-        let spec = self.relinked(&old, &moves)?;
-        folder.check(&self.home)?;
-        spec.direct_shares().iter().try_for_each(|share| share.check(&self.home))?;
-        self.check_ceiling(Some(name), &spec, sandbox.disk_size(), None)?;
-
-        // A share has the same place in both lists, and the outer git folder comes last.
-        let (old_shares, new_shares) = (old.direct_shares(), spec.direct_shares());
-        let mut arrivals = Vec::new();
-        for (index, share) in new_shares.iter().enumerate() {
-            let (path, replaces) =
-                (PathBuf::from(&share.host), old_shares.get(index).map(|it| PathBuf::from(&it.host)));
-            // A new working folder brings its own git folder.
-            let is_its_git = spec.outer_git.as_ref().is_some_and(|outer| outer.share == *share)
-                && spec.workspaces.first().is_some_and(|first| first.host == folder.host);
-            let is_replaced = displaced.iter().any(|it| it.path == path && it.is_replaced);
-            let is_new_there = is_replaced && (is_its_git || path.starts_with(&folder.host));
-            if replaces.as_ref() != Some(&path) || is_new_there {
-                arrivals.push(Arrival { path, id: FolderId::lasting(&share.open()?)?, replaces });
-            }
-        }
-        let renames;
-        (records.shares, renames) = rebind(records.shares, &arrivals, [&old_shares, &new_shares], history);
-        if lost.role == Role::CloneSource {
-            records.source = Some(Record::new(Known::Id(id)));
-            if !is_same && sandbox.fetched_path().exists() {
-                // What reached the old repository has not reached this one.
-                fs::remove_file(sandbox.fetched_path())?;
-            }
-        }
-        let changes_shares = !arrivals.is_empty() || old_shares != new_shares;
-        if changes_shares && sandbox.state() != "stopped" {
-            self.progress.notice(&format!("stopping {name}, since only a boot can change its folders"));
-        }
-        sandbox.commit_relink(&spec, &records, changes_shares.then_some(&renames))?;
-        self.store.note(
-            name,
-            Event::new(Kind::Lifecycle, "relink").with("from", lost.path.to_string_lossy()).with("to", &folder.host),
-        );
-
-        if lost.role == Role::CloneSource {
-            let top = spec.clone.iter().flat_map(|cloning| cloning.parts()).next();
-            top.filter(|_| sandbox.cloned_mark().exists()).map_or(Ok(()), |part| self.link(sandbox, part))?;
-        } else if !is_same && lost.role == Role::Writable {
-            self.progress.notice(&format!(
-                "what {name} has changed or held so far stays with the old folder: diff, undo and apply act there"
-            ));
-        }
-        Ok(())
+        ctx.progress.notice(&format!("{lost}; using {}", folder.display()));
+        relink(ctx, sandbox, folder, History::Fresh)?;
     }
+    Ok(())
+}
 
-    /// `old` with each host path as `moves` has it.
-    fn relinked(&self, old: &Spec, moves: &Renames) -> Result<Spec> {
-        let mut spec = old.clone();
-        let mut kept = Spec { workspaces: Vec::new(), ..old.clone() };
-        for (index, share) in spec.workspaces.iter_mut().enumerate() {
-            // A share inside the old folder that the new one lacks is reported by itself afterwards.
-            match moves.apply(Path::new(&share.host)).filter(|host| index == 0 || host.exists()) {
-                Some(host) => *share = relocated(share, &host)?,
-                None => kept.workspaces.push(share.clone()),
-            }
-        }
-        if sbx_workspace::agree(spec.workspaces.clone())? != spec.workspaces {
-            return Err(hinted("the sandbox shares that folder already", "another folder"));
-        }
-        if let Some(Origin::Host { parts, .. }) = spec.clone.as_mut().map(|cloning| &mut cloning.origin) {
-            for part in parts {
-                if let Some(host) = moves.apply(&part.host) {
-                    Repository::open(&host).map_err(|_| {
-                        hinted(
-                            format!("{} is no git repository", host.display()),
-                            "the top of one, with its submodules",
-                        )
-                    })?;
-                    part.host = host;
-                }
-            }
-        }
-        if let Some(outer) = &mut spec.outer_git
-            && let Some(host) = moves.apply(Path::new(&outer.share.host))
-        {
-            outer.share = relocated(&outer.share, &host)?;
-            outer.own_folder = moves.apply(&outer.own_folder).unwrap_or(outer.own_folder.clone());
-        }
-        if let Some(first) = spec.workspaces.first().filter(|_| kept.workspaces.first() != old.workspaces.first()) {
-            spec.project = spec.project.as_ref().map(|_| crate::project::locate(Path::new(&first.host)));
-        }
-        self.look_at_shares(&mut spec, Some(&kept));
-        Ok(spec)
-    }
-
-    /// A sandbox that has just been made from a snapshot takes the folders that are at its paths now, or follows its own.
-    pub(crate) fn relink_copy(&self, sandbox: &Sandbox) -> Result<()> {
-        for path in Vec::from_iter(sandbox.spec()?.host_folders().into_iter().map(|(path, _)| path)) {
-            let displaced = sandbox.displaced(&sandbox.spec()?)?;
-            let Some(lost) = displaced.iter().find(|it| it.path == path && it.keeps_from_starting()) else { continue };
-            let folder = if lost.is_replaced { Some(&lost.path) } else { lost.moved_to.as_ref() };
-            let Some(folder) = folder else {
-                return Err(hinted(lost, "put it back, or run this command in the place where it is now"));
-            };
-            self.progress.notice(&format!("{lost}; using {}", folder.display()));
-            self.relink(sandbox, folder, History::Fresh)?;
-        }
-        Ok(())
-    }
-
-    /// For a new sandbox: its user may have meant one that had this folder under another path.
-    pub(crate) fn point_out_predecessors(&self, spec: &Spec) {
-        let Some(first) = spec.workspaces.first().filter(|_| !spec.is_for_a_program() && !spec.ephemeral) else {
-            return;
-        };
-        for other in self.store.list().unwrap_or_default() {
-            // One that is damaged is reported by the commands that are about it.
-            let displaced = other.spec().and_then(|spec| other.displaced(&spec)).unwrap_or_default();
-            if let Some(lost) = displaced.iter().find(|it| it.moved_to.as_deref() == Some(Path::new(&first.host))) {
-                self.progress.notice(&format!("this is a new sandbox, and {lost}; try {}", lost.next_step()));
-            }
+/// For a new sandbox: its user may have meant one that had this folder under another path.
+pub(crate) fn point_out_predecessors(ctx: &Context<'_>, spec: &Spec) {
+    let Some(first) = spec.workspaces.first().filter(|_| !spec.is_for_a_program() && !spec.ephemeral) else {
+        return;
+    };
+    for other in ctx.store.list().unwrap_or_default() {
+        // One that is damaged is reported by the commands that are about it.
+        let displaced = other.spec().and_then(|spec| folder_ids::displaced(&other, &spec)).unwrap_or_default();
+        if let Some(lost) = displaced.iter().find(|it| it.moved_to.as_deref() == Some(Path::new(&first.host))) {
+            ctx.progress.notice(&format!("this is a new sandbox, and {lost}; try {}", lost.next_step()));
         }
     }
 }

@@ -1,11 +1,19 @@
 //! Copies a sandbox, for a fork or a snapshot, and makes a sandbox of such a copy.
 
+use crate::context::Context;
+use crate::model::lease::Lease;
+use crate::model::name::Name;
+use crate::model::sandbox::Sandbox;
+use crate::model::spec::Spec;
 use crate::model::staging_dir::StagingDir;
+use crate::model::{changes, folder_ids, lease, staging_dir};
 use crate::rpc::Call;
-use crate::{Environment, Lease, Name, Sandbox, Spec, block_on};
-use anyhow::{Context, Result};
+use crate::{client, driver, git, removal};
+use anyhow::Context as _;
+use anyhow::Result;
 use sbx_audit::{Event, Kind};
 use sbx_base::error::hinted;
+use sbx_base::runtime::block_on;
 use sbx_base::time::Timestamp;
 use sbx_base::versioned_file::Format;
 use sbx_host::sparse;
@@ -45,110 +53,114 @@ pub(crate) fn copy_tree(from: &Path, to: &Path, may_link: bool) -> std::io::Resu
     copied.or_else(|error| if error.kind() == ErrorKind::NotFound { Ok(()) } else { Err(error) })
 }
 
-impl Sandbox {
-    /// While its guest does not run.
-    pub(crate) fn copy_files(&self, target: &Self) -> Result<()> {
-        sparse::copy(&if self.unused_mark().exists() { self.image().blank() } else { self.disk() }, &target.disk())?;
-        self.copy_all_but_disk(target)
-    }
+/// While its guest does not run.
+pub(crate) fn copy_files(sandbox: &Sandbox, target: &Sandbox) -> Result<()> {
+    sparse::copy(
+        &if sandbox.unused_mark().exists() { sandbox.image().blank() } else { sandbox.disk() },
+        &target.disk(),
+    )?;
+    copy_all_but_disk(sandbox, target)
+}
 
-    pub(crate) fn copy_all_but_disk(&self, target: &Self) -> Result<()> {
-        self.image().link_into(&target.image(), &self.image().layer())?;
-        for name in COPIED {
-            copy_tree(&self.folder.join(name), &target.folder.join(name), false)
-                .with_context(|| format!("cannot copy {name}"))?;
+pub(crate) fn copy_all_but_disk(sandbox: &Sandbox, target: &Sandbox) -> Result<()> {
+    sandbox.image().link_into(&target.image(), &sandbox.image().layer())?;
+    for name in COPIED {
+        copy_tree(&sandbox.folder.join(name), &target.folder.join(name), false)
+            .with_context(|| format!("cannot copy {name}"))?;
+    }
+    changes::open(sandbox)?.journal.copy_view(&target.changes_folder())
+}
+
+/// Of a sandbox in any state, or of a snapshot. It is left in that state.
+pub(crate) fn copy_of(ctx: &Context<'_>, source: &Sandbox, name: &Name, with_memory: bool) -> Result<StagingDir> {
+    let _step = ctx.progress.wait(&format!("Copying {}", source.name));
+    let has_room = removal::size_of_copy(source, with_memory)
+        .and_then(|bytes| removal::make_room(&ctx.store, bytes, ctx.progress));
+    has_room.with_context(|| format!("cannot copy {}", source.name))?;
+    loop {
+        let draft = staging_dir::create(&ctx.store, name)?;
+        let (target, disk) = (&draft.sandbox, crate::machine::boot::open(&source.disk(), false)?);
+        if source.is_running() {
+            if let Ok((status, _)) =
+                block_on(client::call(source, Call::Copy { folder: target.folder.clone(), with_memory }))
+            {
+                return status.map(|_| draft);
+            }
+        } else if disk.try_lock_shared().is_ok() {
+            copy_files(source, target)?;
+            if with_memory && source.is_paused() {
+                source.memory().copy_to(&target.memory())?;
+            }
+            return Ok(draft);
         }
-        self.changes()?.journal.copy_view(&target.changes_folder())
+        // A supervisor is on its way in or out.
+        std::thread::sleep(std::time::Duration::from_millis(20));
     }
 }
 
-impl Environment<'_> {
-    /// Of a sandbox in any state, or of a snapshot. It is left in that state.
-    pub(crate) fn copy_of(&self, source: &Sandbox, name: &Name, with_memory: bool) -> Result<StagingDir> {
-        let _step = self.progress.wait(&format!("Copying {}", source.name));
-        let has_room = source.size_of_copy(with_memory).and_then(|bytes| self.store.make_room(bytes, self.progress));
-        has_room.with_context(|| format!("cannot copy {}", source.name))?;
-        loop {
-            let draft = self.store.draft(name)?;
-            let (target, disk) = (&draft.sandbox, crate::machine::boot::open(&source.disk(), false)?);
-            if source.is_running() {
-                if let Ok((status, _)) =
-                    block_on(source.call(Call::Copy { folder: target.folder.clone(), with_memory }))
-                {
-                    return status.map(|_| draft);
-                }
-            } else if disk.try_lock_shared().is_ok() {
-                source.copy_files(target)?;
-                if with_memory && source.is_paused() {
-                    source.memory().copy_to(&target.memory())?;
-                }
-                return Ok(draft);
-            }
-            // A supervisor is on its way in or out.
-            std::thread::sleep(std::time::Duration::from_millis(20));
-        }
+/// What the user should know about any copy of `source`.
+pub(crate) fn warn_about_copy(ctx: &Context<'_>, source: &Sandbox, spec: &Spec) -> Result<()> {
+    if spec.auth.is_some_and(|auth| auth.mode == Auth::Login || auth.may_be_logged_in) {
+        ctx.progress.notice(&format!("{} uses its own login, so the copy holds that token too", spec.agent));
     }
-
-    /// What the user should know about any copy of `source`.
-    pub(crate) fn warn_about_copy(&self, source: &Sandbox, spec: &Spec) -> Result<()> {
-        if spec.auth.is_some_and(|auth| auth.mode == Auth::Login || auth.may_be_logged_in) {
-            self.progress.notice(&format!("{} uses its own login, so the copy holds that token too", spec.agent));
-        }
-        if !sbx_secrets::Store::open(&source.folder)?.secrets.is_empty() {
-            self.progress.notice(&format!("the secrets that are stored for {} alone are not copied", source.name));
-        }
-        Ok(())
+    if !sbx_secrets::Store::open(&source.folder)?.secrets.is_empty() {
+        ctx.progress.notice(&format!("the secrets that are stored for {} alone are not copied", source.name));
     }
+    Ok(())
+}
 
-    /// Makes a sandbox of `source`, and does not start it. If it is `ephemeral`, the result has its owner's lock.
-    pub(crate) fn sprout(
-        &self,
-        source: &Sandbox,
-        name: &Name,
-        ephemeral: bool,
-        lease: Option<&Lease>,
-    ) -> Result<(Sandbox, Option<File>)> {
-        let taken = || hinted(format!("there is a sandbox named {name} already"), "another name");
-        if self.store.find(name).is_some() {
-            return Err(taken());
-        }
-        let draft = self.copy_of(source, name, true)?;
-        let mut spec = Spec {
-            id: sbx_base::random::hex::<16>()?,
-            created: Timestamp::now().to_string(),
-            ephemeral,
-            ..draft.sandbox.spec()?
-        };
-        spec.ports.retain(|port| port.host.port() == 0);
-        spec.save(&draft.sandbox.spec_path())?;
-        lease.into_iter().try_for_each(|lease| draft.sandbox.set_lease(lease))?;
-        let owner = ephemeral.then(|| draft.sandbox.own()).transpose()?;
-        let sandbox = draft.publish(&self.store.folder)?.ok_or_else(taken)?;
-        if let Some(part) = spec.clone.iter().flat_map(|cloning| cloning.parts()).next()
-            && sandbox.cloned_mark().exists()
-            && sandbox.check_source(&spec).is_ok()
-        {
-            self.link(&sandbox, part)?;
-        }
-        self.store.note(
-            name,
-            Event::new(Kind::Lifecycle, "create")
-                .with("id", &spec.id)
-                .with("agent", &spec.agent)
-                .with("from", &source.name),
-        );
-        self.warn_about_copy(source, &spec)?;
-        let shared = spec.direct_shares().into_iter().filter(|share| !share.read_only).map(|share| share.host);
-        sbx_base::text::some_of(shared, 3).inspect(|folders| {
-            self.progress.notice(&format!("{name} shares the host folder {folders} with its original, and that is not copied; with --clone, each has its own"));
+/// Makes a sandbox of `source`, and does not start it. If it is `ephemeral`, the result has its owner's lock.
+pub(crate) fn create_from_copy(
+    ctx: &Context<'_>,
+    source: &Sandbox,
+    name: &Name,
+    ephemeral: bool,
+    lease: Option<&Lease>,
+) -> Result<(Sandbox, Option<File>)> {
+    let taken = || hinted(format!("there is a sandbox named {name} already"), "another name");
+    if ctx.store.find(name).is_some() {
+        return Err(taken());
+    }
+    let draft = copy_of(ctx, source, name, true)?;
+    let mut spec = Spec {
+        id: sbx_base::random::hex::<16>()?,
+        created: Timestamp::now().to_string(),
+        ephemeral,
+        ..draft.sandbox.spec()?
+    };
+    spec.ports.retain(|port| port.host.port() == 0);
+    spec.save(&draft.sandbox.spec_path())?;
+    lease.into_iter().try_for_each(|lease| lease::save(&draft.sandbox, lease))?;
+    let owner = ephemeral.then(|| draft.sandbox.own()).transpose()?;
+    let sandbox = draft.publish(&ctx.store.folder)?.ok_or_else(taken)?;
+    if let Some(part) = spec.clone.iter().flat_map(|cloning| cloning.parts()).next()
+        && sandbox.cloned_mark().exists()
+        && folder_ids::check_source(&sandbox, &spec).is_ok()
+    {
+        git::add_remote(ctx, &sandbox, part)?;
+    }
+    ctx.store.note(
+        name,
+        Event::new(Kind::Lifecycle, "create")
+            .with("id", &spec.id)
+            .with("agent", &spec.agent)
+            .with("from", &source.name),
+    );
+    warn_about_copy(ctx, source, &spec)?;
+    let shared = spec.direct_shares().into_iter().filter(|share| !share.read_only).map(|share| share.host);
+    sbx_base::text::some_of(shared, 3).inspect(|folders| {
+            ctx.progress.notice(&format!("{name} shares the host folder {folders} with its original, and that is not copied; with --clone, each has its own"));
         });
-        Ok((sandbox, owner))
-    }
+    Ok((sandbox, owner))
+}
 
-    /// It runs if its original does.
-    pub fn fork(&self, source: &Sandbox, name: &Name, lease: Option<&Lease>) -> Result<()> {
-        source.check_shares(&source.spec()?)?;
-        let (was_stopped, (fork, _)) = (source.state() == "stopped", self.sprout(source, name, false, lease)?);
-        if was_stopped { Ok(()) } else { self.start(&fork).inspect_err(|_| drop(self.store.remove(&fork))) }
+/// It runs if its original does.
+pub fn fork(ctx: &Context<'_>, source: &Sandbox, name: &Name, lease: Option<&Lease>) -> Result<()> {
+    folder_ids::check_shares(source, &source.spec()?)?;
+    let (was_stopped, (fork, _)) = (source.is_stopped(), create_from_copy(ctx, source, name, false, lease)?);
+    if was_stopped {
+        Ok(())
+    } else {
+        driver::start(ctx, &fork).inspect_err(|_| drop(removal::discard(&ctx.store, &fork)))
     }
 }

@@ -1,12 +1,20 @@
 //! Templates: a sandbox's installed tools, without its work or its logins, as a base for new ones.
 
+use super::fork::copy_of;
+use crate::build;
 use crate::build::base_image::{blueprint, in_guest};
-use crate::git::clone::SOURCE;
+use crate::context::Context;
 use crate::machine::boot_strategy::Origins;
 use crate::machine::console::Console;
-use crate::{Environment, Name, Sandbox, Spec, block_on};
-use anyhow::{Context, Result};
+use crate::model::clone_spec::SOURCE;
+use crate::model::name::Name;
+use crate::model::sandbox::Sandbox;
+use crate::model::spec::Spec;
+use crate::model::{disk, snapshot_store};
+use anyhow::Context as _;
+use anyhow::Result;
 use sbx_base::error::hinted;
+use sbx_base::runtime::block_on;
 use sbx_protocol::{AGENT_HOME, Exec, Root};
 use sbx_secret_scan::LISTS;
 use serde::Deserialize;
@@ -66,36 +74,33 @@ fn scrub(spec: &Spec, excluded: &[String]) -> Result<Exec> {
     })
 }
 
-impl Environment<'_> {
-    /// The sandbox itself is not changed. `excluded` are more paths in the guest to leave out.
-    pub fn save_template(&self, sandbox: &Sandbox, name: &Name, excluded: &[String]) -> Result<()> {
-        if let Some(path) = excluded.iter().find(|path| !path.starts_with(['/', '~']) || path.contains('\n')) {
-            return Err(hinted(format!("`{path}` is not a whole path in the guest"), "one like /home/agent/.ssh"));
-        }
-        self.templates().check_free(name)?;
-        let (draft, spec) = (self.copy_of(sandbox, name, false)?, sandbox.spec()?);
-        let (copy, _step) = (&draft.sandbox, self.progress.wait("Taking out what is private"));
-        let found = self.on_engine(self.backend.get().unwrap_or(spec.backend), |engine| {
-            let (image, disk, console) = (copy.image(), copy.disk(), Console::default());
-            let mut blueprint = blueprint(engine, &image, Root::Sandbox, &disk, &console);
-            (blueprint.size, blueprint.disk_work) = (spec.size(), copy.disk_work());
-            let origins = Origins { own: None, shelf: self.shelf(), stage: crate::machine::warm_cache::Stage::Bare };
-            block_on(in_guest(blueprint, origins, async |guest| guest.output(scrub(&spec, excluded)?).await))
-        });
-        let found = String::from_utf8_lossy(&found.context("cannot make the template")?).into_owned();
-        if let Some(files) = sbx_base::text::some_of(found.lines().map(|file| file.trim_start_matches('.').into()), 10)
-        {
-            return Err(hinted(
-                format!("{} has what looks like a credential in {files}", sandbox.name),
-                "delete it there, or leave it out with --exclude PATH",
-            ));
-        }
-        for entry in
-            copy.folder.read_dir()?.flatten().filter(|entry| ![copy.disk(), copy.image().0].contains(&entry.path()))
-        {
-            std::fs::remove_dir_all(entry.path()).or_else(|_| std::fs::remove_file(entry.path()))?;
-        }
-        copy.write_label(&spec, &sandbox.name)?;
-        self.templates().add(draft)
+/// The sandbox itself is not changed. `excluded` are more paths in the guest to leave out.
+pub fn save_template(ctx: &Context<'_>, sandbox: &Sandbox, name: &Name, excluded: &[String]) -> Result<()> {
+    if let Some(path) = excluded.iter().find(|path| !path.starts_with(['/', '~']) || path.contains('\n')) {
+        return Err(hinted(format!("`{path}` is not a whole path in the guest"), "one like /home/agent/.ssh"));
     }
+    ctx.templates.check_free(name)?;
+    let (draft, spec) = (copy_of(ctx, sandbox, name, false)?, sandbox.spec()?);
+    let (copy, _step) = (&draft.sandbox, ctx.progress.wait("Taking out what is private"));
+    let found = build::with_backend(ctx, ctx.backend.unwrap_or(spec.backend), |engine| {
+        let (image, disk, console) = (copy.image(), copy.disk(), Console::default());
+        let mut blueprint = blueprint(engine, &image, Root::Sandbox, &disk, &console);
+        (blueprint.size, blueprint.disk_work) = (spec.size(), disk::pending_work(copy));
+        let origins = Origins { own: None, shelf: ctx.warm_cache(), stage: crate::machine::warm_cache::Stage::Bare };
+        block_on(in_guest(blueprint, origins, async |guest| guest.output(scrub(&spec, excluded)?).await))
+    });
+    let found = String::from_utf8_lossy(&found.context("cannot make the template")?).into_owned();
+    if let Some(files) = sbx_base::text::some_of(found.lines().map(|file| file.trim_start_matches('.').into()), 10) {
+        return Err(hinted(
+            format!("{} has what looks like a credential in {files}", sandbox.name),
+            "delete it there, or leave it out with --exclude PATH",
+        ));
+    }
+    for entry in
+        copy.folder.read_dir()?.flatten().filter(|entry| ![copy.disk(), copy.image().0].contains(&entry.path()))
+    {
+        std::fs::remove_dir_all(entry.path()).or_else(|_| std::fs::remove_file(entry.path()))?;
+    }
+    snapshot_store::write_label(copy, &spec, &sandbox.name)?;
+    ctx.templates.add(draft)
 }

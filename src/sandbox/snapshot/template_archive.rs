@@ -1,7 +1,12 @@
 //! A template as one file: a gzipped tar with its label, its disk and the image beneath that. It may be a stranger's.
 
-use crate::{Environment, Name, Sandbox};
-use anyhow::{Context, Result, ensure};
+use crate::build;
+use crate::context::Context;
+use crate::model::name::Name;
+use crate::model::sandbox::Sandbox;
+use crate::model::{snapshot_store, staging_dir};
+use anyhow::Context as _;
+use anyhow::{Result, ensure};
 use flate2::Compression;
 use sbx_base::error::Hinted;
 use sbx_base::versioned_file::Format;
@@ -40,50 +45,49 @@ fn unpack(file: File, target: &Sandbox) -> Result<()> {
     }
     // The checksum is at the very end.
     std::io::copy(&mut archive.into_inner(), &mut std::io::sink())?;
-    target.check_whole()
+    snapshot_store::check_whole(target)
 }
 
-impl Environment<'_> {
-    pub fn export_template(&self, template: &Sandbox, path: &Path) -> Result<()> {
-        let _step = self.progress.wait(&format!("Writing {}", path.display()));
-        let write = || {
-            let mut file =
-                tempfile::NamedTempFile::new_in(std::path::absolute(path)?.parent().context("it has no folder")?)?;
-            let mut archive =
-                tar::Builder::new(flate2::write::GzEncoder::new(BufWriter::new(&mut file), Compression::fast()));
-            archive.mode(tar::HeaderMode::Deterministic);
-            let modules = template
-                .image()
-                .modules()
-                .read_dir()?
-                .flatten()
-                .map(|entry| format!("{MODULES}{}", entry.file_name().display()));
-            for name in PARTS.map(String::from).into_iter().chain(modules) {
-                archive.append_file(&name, &mut File::open(template.folder.join(&name))?)?;
-            }
-            archive.into_inner()?.finish()?.flush()?;
-            file.as_file().sync_all()?;
-            anyhow::Ok(file.persist(path).map(drop)?)
-        };
-        write().with_context(|| format!("cannot write {}", path.display()))
-    }
+pub fn export_template(ctx: &Context<'_>, template: &Sandbox, path: &Path) -> Result<()> {
+    let _step = ctx.progress.wait(&format!("Writing {}", path.display()));
+    let write = || {
+        let mut file =
+            tempfile::NamedTempFile::new_in(std::path::absolute(path)?.parent().context("it has no folder")?)?;
+        let mut archive =
+            tar::Builder::new(flate2::write::GzEncoder::new(BufWriter::new(&mut file), Compression::fast()));
+        archive.mode(tar::HeaderMode::Deterministic);
+        let modules = template
+            .image()
+            .modules()
+            .read_dir()?
+            .flatten()
+            .map(|entry| format!("{MODULES}{}", entry.file_name().display()));
+        for name in PARTS.map(String::from).into_iter().chain(modules) {
+            archive.append_file(&name, &mut File::open(template.folder.join(&name))?)?;
+        }
+        archive.into_inner()?.finish()?.flush()?;
+        file.as_file().sync_all()?;
+        anyhow::Ok(file.persist(path).map(drop)?)
+    };
+    write().with_context(|| format!("cannot write {}", path.display()))
+}
 
-    pub fn load_template(&self, path: &Path, name: &Name) -> Result<()> {
-        self.templates().check_free(name)?;
-        let (file, draft) =
-            (File::open(path).with_context(|| format!("cannot open {}", path.display()))?, self.store.draft(name)?);
-        let step = self.progress.wait(&format!("Reading {}", path.display()));
-        unpack(file, &draft.sandbox)
-            .with_context(|| format!("{} is not a whole template", path.display()))
-            .hint("a file from `sbx template export`")?;
-        drop(step);
-        // Its maker has no say in which registries are allowed, nor in the booted guests of other images.
-        let registries = self.prepare_base()?.manifest()?.registries;
-        let image = draft.sandbox.image().manifest().ok().and_then(|theirs| theirs.image);
-        Manifest { id: sbx_base::random::hex::<16>()?, registries, image }
-            .save(&draft.sandbox.image().manifest_path())?;
-        self.templates().add(draft)
-    }
+pub fn load_template(ctx: &Context<'_>, path: &Path, name: &Name) -> Result<()> {
+    ctx.templates.check_free(name)?;
+    let (file, draft) = (
+        File::open(path).with_context(|| format!("cannot open {}", path.display()))?,
+        staging_dir::create(&ctx.store, name)?,
+    );
+    let step = ctx.progress.wait(&format!("Reading {}", path.display()));
+    unpack(file, &draft.sandbox)
+        .with_context(|| format!("{} is not a whole template", path.display()))
+        .hint("a file from `sbx template export`")?;
+    drop(step);
+    // Its maker has no say in which registries are allowed, nor in the booted guests of other images.
+    let registries = build::prepare_base(ctx)?.manifest()?.registries;
+    let image = draft.sandbox.image().manifest().ok().and_then(|theirs| theirs.image);
+    Manifest { id: sbx_base::random::hex::<16>()?, registries, image }.save(&draft.sandbox.image().manifest_path())?;
+    ctx.templates.add(draft)
 }
 
 #[cfg(test)]
@@ -95,7 +99,7 @@ mod tests {
         let fixtures = sbx_testing::Fixtures::new();
         let template = Sandbox { name: "tools".parse().unwrap(), folder: fixtures.path("unpacked") };
         unpack(File::open(fixtures.path("tools.tar.gz")).unwrap(), &template).unwrap();
-        let label = template.label().unwrap();
+        let label = snapshot_store::load_label(&template).unwrap();
         assert_eq!((&*label.agent, label.source.as_str(), label.kits.contains_key("greeter")), ("shell", "demo", true));
         assert_eq!(std::fs::read_to_string(template.disk()).unwrap(), "stands in for disk.ext4\n");
     }

@@ -1,20 +1,20 @@
 //! What a supervisor tells the audit log: its start and end, its commands, the files that change and the rules in force.
 
-use std::collections::BTreeSet;
-use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
-use std::time::Duration;
-
-use anyhow::Result;
-use serde_json::json;
-
 use super::Supervisor;
-use crate::{Sandbox, Spec};
+use crate::model::sandbox::Sandbox;
+use crate::model::spec::Spec;
+use crate::model::{changes, limits};
+use anyhow::Result;
 use sbx_audit::{Decision, Event, Kind, Recorder};
 use sbx_base::sync::lock;
 use sbx_protocol::Exec;
 use sbx_proxy::Access;
 use sbx_workspace::changes::FileEvent;
+use serde_json::json;
+use std::collections::BTreeSet;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
 
 const SYNC_INTERVAL: Duration = Duration::from_secs(1);
 const SYNCS_PER_SUM: u32 = 10;
@@ -34,7 +34,7 @@ pub fn start(sandbox: &Sandbox, spec: &Spec, backend: sbx_vmm::Kind) -> Result<V
         .with("image", json!({ "id": manifest.id, "source": source, "digest": digest }))
         .with("kits", Vec::from_iter(spec.stack().into_iter().map(kit)))
         .with("settings", spec.settings());
-    let mounts = sandbox.served(spec)?.into_iter().map(|share| {
+    let mounts = changes::served_shares(sandbox, spec)?.into_iter().map(|share| {
         Event::new(Kind::Mount, "mount")
             .with("path", share.host)
             .with("target", share.target)
@@ -118,7 +118,7 @@ impl Supervisor {
         self.witness_rest(true);
         let (meter, action) = (self.proxy.meter(), if self.sandbox.is_paused() { "pause" } else { "stop" });
         let event = Event::new(Kind::Lifecycle, action)
-            .with("limits_reached", self.sandbox.usage().unwrap_or_default().reached);
+            .with("limits_reached", limits::usage(&self.sandbox).unwrap_or_default().reached);
         self.proxy
             .audit
             .record(event.with("sent", meter.sent.load(Relaxed)).with("received", meter.received.load(Relaxed)));

@@ -1,10 +1,11 @@
 //! What a supervisor does by itself: it follows the settings, the clock and the limits, and keeps its records saved.
 
+use super::Supervisor;
 use super::saving::IfInUse;
-use super::{Ending, Supervisor};
+use super::shutdown::Ending;
 use crate::model::jobs::TIMED_OUT;
-use crate::model::system_log::log;
-use crate::{Limit, Usage};
+use crate::model::limits::{Limit, Usage};
+use crate::model::{lease, limits, system_log};
 use anyhow::Result;
 use sbx_base::error::causes;
 use sbx_base::versioned_file::Format;
@@ -20,6 +21,17 @@ const TICK: Duration = Duration::from_millis(250);
 const LOG_INTERVAL: Duration = Duration::from_secs(1);
 const CLOCK_INTERVAL: Duration = Duration::from_secs(5);
 
+/// In a debug build SIGUSR2 causes a panic, so that tests can see what one leaves behind.
+async fn panic_on_signal() {
+    use tokio::signal::unix::{SignalKind, signal};
+    if cfg!(debug_assertions)
+        && let Ok(mut signals) = signal(SignalKind::user_defined2())
+    {
+        signals.recv().await;
+        panic!("SIGUSR2 asked for a panic");
+    }
+}
+
 impl Supervisor {
     pub(super) async fn do_chores(self: &Arc<Self>) {
         tokio::join!(
@@ -31,7 +43,8 @@ impl Supervisor {
             self.keep_witness(),
             self.pause_when_idle(),
             self.pause_when_moved(),
-            self.end_with_lease()
+            self.end_with_lease(),
+            panic_on_signal()
         );
     }
 
@@ -62,10 +75,10 @@ impl Supervisor {
 
     /// The guest gets to flush its disk, but sends nothing more.
     fn time_out(&self) {
-        log("its time limit has run out");
+        tracing::info!("its time limit has run out");
         self.is_timed_out.store(true, Relaxed);
         self.proxy.meter().limit(0);
-        let _ = Usage { reached: vec![Limit::Time], ..self.sandbox.usage().unwrap_or_default() }
+        let _ = Usage { reached: vec![Limit::Time], ..limits::usage(&self.sandbox).unwrap_or_default() }
             .save(&self.sandbox.usage_path());
         self.tracker.end_all(TIMED_OUT, Some(Limit::Time));
         self.end(Ending::Graceful);
@@ -74,8 +87,8 @@ impl Supervisor {
     /// It does not count on the server that made it, which may be gone. The sweep at its end then removes it.
     async fn end_with_lease(&self) {
         while self.sandbox.lease_path().exists() {
-            if self.sandbox.has_expired() {
-                log("its time to live has run out");
+            if lease::has_expired(&self.sandbox) {
+                tracing::info!("its time to live has run out");
                 return self.end(Ending::Graceful);
             }
             sleep(4 * TICK).await;
@@ -92,7 +105,7 @@ impl Supervisor {
             if spec.limits.idle_time().is_some_and(|most| self.activity.idle_for() >= most) && !self.is_owned {
                 // If that fails, it is tried again after as long.
                 if let Err(error) = self.pause(IfInUse::Refuse).await {
-                    log(format_args!("it is idle, but did not pause: {}", causes(&error)));
+                    tracing::warn!("it is idle, but did not pause: {}", causes(&error));
                 }
                 self.activity.touch();
             }
@@ -131,7 +144,7 @@ impl Supervisor {
             (self.room.is_overrun(), Limit::DiskReserveOverrun),
             (meter.is_used_up() && !is_timed_out, Limit::Upload),
         ];
-        let saved = self.sandbox.usage()?;
+        let saved = limits::usage(&self.sandbox)?;
         let usage = Usage {
             written: before.written.saturating_add(quota.used),
             sent: before.sent + meter.sent.load(Relaxed),
@@ -153,7 +166,7 @@ impl Supervisor {
         loop {
             sleep(CLOCK_INTERVAL).await;
             let _ = self.measure(false).await;
-            self.sandbox.trim_system_log();
+            system_log::trim_log(&self.sandbox);
         }
     }
 

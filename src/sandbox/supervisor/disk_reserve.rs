@@ -3,9 +3,13 @@
 //! The guest is told how much it may still write, and fails its programs' writes past that, so nothing is lost.
 //! Root in the guest can ignore it. So the disk is also watched, and a guest that goes on writing is stopped.
 
-use super::{Ending, Supervisor};
-use crate::{Limit, Sandbox};
-use anyhow::{Context, Result};
+use super::Supervisor;
+use super::shutdown::Ending;
+use crate::model::limits::Limit;
+use crate::model::sandbox::Sandbox;
+use crate::model::{disk, limits};
+use crate::removal;
+use anyhow::{Context as _, Result};
 use rustix::process::{Pid, PidfdFlags, Signal, pidfd_open, pidfd_send_signal};
 use sbx_base::disk_reserve::Space;
 use sbx_base::progress::Silent;
@@ -15,7 +19,8 @@ use sbx_protocol::Request;
 use std::fs::File;
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 use tokio::process::Child;
 use tokio::time::sleep;
@@ -107,7 +112,7 @@ impl Supervisor {
     }
 
     async fn tell_allowance(self: &Arc<Self>) {
-        let disk_size = self.sandbox.disk_size().0;
+        let disk_size = disk::size(&self.sandbox).0;
         let (mut is_limited, mut told) = (self.room.has_resumed, None::<(Instant, u64)>);
         loop {
             let space = Space::of(&self.room.disk);
@@ -130,8 +135,8 @@ impl Supervisor {
 
     /// Drops trashed disks if space is short. Returns the room that there would be with none left.
     fn reclaim_trash(&self) -> Result<u64> {
-        self.store.make_room(self.store.obtainable_room()?.min(WANTED_HEADROOM), &Silent)?;
-        self.store.obtainable_room()
+        removal::make_room(&self.store, removal::obtainable_room(&self.store)?.min(WANTED_HEADROOM), &Silent)?;
+        removal::obtainable_room(&self.store)
     }
 
     async fn watch_disk(&self) {
@@ -153,7 +158,7 @@ impl Supervisor {
 
     fn stop_for_reserve(&self) {
         if !self.room.is_overrun.swap(true, Relaxed) {
-            let mut usage = self.sandbox.usage().unwrap_or_default();
+            let mut usage = limits::usage(&self.sandbox).unwrap_or_default();
             usage.reached.push(Limit::DiskReserveOverrun);
             // The guest must be stopped even if this finds no room.
             let _ = usage.save(&self.sandbox.usage_path());

@@ -2,7 +2,8 @@
 
 use crate::git::siblings::Siblings;
 use crate::machine::guest_client::Guest;
-use crate::{Sandbox, Spec};
+use crate::model::sandbox::Sandbox;
+use crate::model::spec::Spec;
 use sbx_workspace::watch::Watcher;
 use std::time::{Duration, Instant};
 
@@ -25,7 +26,9 @@ pub fn follow_host(sandbox: &Sandbox, spec: &Spec, watcher: Watcher, guest: Gues
                 let start = Instant::now();
                 // The next command tries too, and reports the reason.
                 // The spec is read anew, since a relink changes it.
-                let _ = sandbox.spec().and_then(|spec| spec.clone.iter().try_for_each(|it| it.export(&sandbox)));
+                let _ = sandbox
+                    .spec()
+                    .and_then(|spec| spec.clone.iter().try_for_each(|it| crate::git::clone::export(&sandbox, it)));
                 pause = EXPORT_INTERVAL.max(20 * start.elapsed()).min(15 * EXPORT_INTERVAL);
             }
         });

@@ -3,7 +3,8 @@
 use super::activity::Activity;
 use crate::machine::guest_client::Guest;
 use crate::model::jobs::{Job, JobOptions, Jobs, KILLED};
-use crate::{Limit, Sandbox};
+use crate::model::limits::Limit;
+use crate::model::sandbox::Sandbox;
 use anyhow::Result;
 use sbx_audit::Recorder;
 use sbx_base::sync::lock;

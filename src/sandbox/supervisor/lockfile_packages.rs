@@ -1,17 +1,16 @@
 //! `locked.json`: the packages that the project's lock files have named, in versions that the guest did not write.
 
+use crate::model::changes;
+use crate::model::sandbox::Sandbox;
+use anyhow::Result;
+use sbx_base::sync::lock;
+use sbx_base::versioned_file::Format;
+use sbx_packages::{PackageName, PackageRules, Unlisted, locks};
+use serde::{Deserialize, Serialize};
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
-
-use anyhow::Result;
-use serde::{Deserialize, Serialize};
-
-use crate::Sandbox;
-use sbx_base::sync::lock;
-use sbx_base::versioned_file::Format;
-use sbx_packages::{PackageName, PackageRules, Unlisted, locks};
 
 /// A guest that asks for many unknown names has the project searched no more often.
 const REST: Duration = Duration::from_secs(2);
@@ -44,7 +43,7 @@ impl Locked {
         let (mut all, shares) = (Names::load(&self.path())?.unwrap_or_default(), self.sandbox.spec()?.workspaces);
         let found = Vec::from_iter(shares.iter().flat_map(|share| locks::search(Path::new(&share.host))));
         // The ledger has a change before the file does, so it is read last.
-        let (changes, before) = (self.sandbox.changes()?, all.names.len());
+        let (changes, before) = (changes::open(&self.sandbox)?, all.names.len());
         all.names.extend(found.into_iter().filter(|(path, _)| !changes.has_touched(path)).flat_map(|(_, names)| names));
         if all.names.len() > before { all.save(&self.path()).map(|()| all) } else { Ok(all) }
     }

@@ -17,15 +17,17 @@ mod shutdown;
 mod start;
 pub mod watched_file;
 
-use crate::driver::stop::SupervisorLock;
 use crate::machine::boot::Controls;
 use crate::machine::console::Console;
 use crate::machine::guest_client::Guest;
 use crate::machine::memory_snapshot::CompatKey;
-use crate::model::system_log::log;
+use crate::model::limits::Usage;
+use crate::model::sandbox::{Sandbox, SupervisorLock};
+use crate::model::store::Store;
+use crate::model::{crash_record, removal_lock, system_log};
+use crate::removal;
 use crate::rpc::{Outcome, SupervisorConfig};
-use crate::{Sandbox, Store, Usage, block_on};
-use anyhow::{Context, Result, bail};
+use anyhow::{Context as _, Result, bail};
 use rustix::fs::FlockOperation;
 use sbx_base::error::causes;
 use sbx_base::sync;
@@ -42,8 +44,6 @@ use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 use tokio::net::UnixListener;
 use tokio::sync::{oneshot, watch};
-
-pub const SUBCOMMAND: &str = "__supervisor";
 
 /// A running sandbox, as its calls and chores share it.
 struct Supervisor {
@@ -88,7 +88,7 @@ impl Supervisor {
 /// Reads its [`SupervisorConfig`], reports the [`Outcome`], and serves until it is stopped.
 pub fn main() {
     if let Err(error) = supervise() {
-        log(format_args!("failed: {}", causes(&error)));
+        tracing::warn!("failed: {}", causes(&error));
         report(&Outcome::from(error));
     }
 }
@@ -101,34 +101,37 @@ fn supervise() -> Result<()> {
         report(&Outcome::Taken);
         return Ok(());
     };
-    sandbox.trim_system_log();
+    system_log::trim_log(&sandbox);
     // Each of the guest's connections takes one.
     sbx_host::confine::allow_many_descriptors();
     let (console, retention) = (Console::default(), order.audit);
     let mut was_signalled = false;
-    let served = block_on(async {
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    let served = runtime.block_on(async {
         let mut signals = Signals::catch()?;
         let served = serve(&sandbox, order, &console, &mut signals).await;
         was_signalled = signals.has_arrived;
         served
     });
+    // This closes the published ports before the next supervisor can start. A DNS lookup may never return.
+    runtime.shutdown_background();
     if !matches!(served, Ok(Served::Fully)) {
         // A start that was cut short has killed its processes, but not waited for them.
         process::wait_for_all(&process::children_of(std::process::id()), Duration::from_secs(10));
     }
     if let Err(error) = std::fs::write(sandbox.console_path(), console.text()) {
-        log(format_args!("cannot save the console: {error}"));
+        tracing::warn!("cannot save the console: {error}");
     }
     // Neither need be there, if the start failed.
     let _ = (std::fs::remove_file(sandbox.run_path()), sandbox.with_socket(|path| std::fs::remove_file(path)));
     drop(lock);
     // Whoever sent the signal is waiting for this process, and may be removing the sandbox.
     if !was_signalled {
-        store.sweep_without_waiting();
+        removal::sweep_without_waiting(&store);
     }
     let is_present = |name: &str| name.parse().is_ok_and(|name| store.find(&name).is_some());
     if let Err(error) = store.audit.expire(&retention, is_present) {
-        log(format_args!("cannot expire audit records: {}", causes(&error)));
+        tracing::warn!("cannot expire audit records: {}", causes(&error));
     }
     if served? == Served::StoppedWhileStarting {
         report(&Outcome::Stopped);
@@ -154,7 +157,7 @@ fn take_lock(sandbox: &Sandbox) -> Result<Option<SupervisorLock>> {
         bail!("{} was removed", sandbox.name);
     }
     // A removal that begins after this finds the lock held, and stops this supervisor.
-    drop(sandbox.hold_off_removal()?);
+    drop(removal_lock::try_shared(sandbox)?);
     Ok(Some(SupervisorLock::new(lock)?))
 }
 
@@ -165,17 +168,20 @@ enum Served {
 }
 
 async fn serve(sandbox: &Sandbox, order: SupervisorConfig, console: &Console, signals: &mut Signals) -> Result<Served> {
-    log(format_args!(
+    tracing::info!(
         "starting: sbx {}, {}, pid {}",
         env!("CARGO_PKG_VERSION"),
         order.engine.kind().name(),
         std::process::id()
-    ));
-    let crash = sandbox.last_crash();
+    );
+    for (number, cause) in (1..).zip(&order.failed_boots) {
+        tracing::warn!("this is a retry: boot {number} failed, since {cause}");
+    }
+    let crash = crash_record::last_crash(sandbox);
     if let Some(cause) = &crash {
-        log(format_args!("the last stop was unclean: {cause}"));
+        tracing::warn!("the last stop was unclean: {cause}");
         // It may be known only from a `run.json`, which goes even if this start fails.
-        sandbox.record_crash(cause)?;
+        crash_record::record(sandbox, cause)?;
     }
     let mut orphaned = std::pin::pin!(owner_ended(sandbox, order.follow_owner));
     let listener = sandbox.with_socket(|path| {
@@ -189,22 +195,33 @@ async fn serve(sandbox: &Sandbox, order: SupervisorConfig, console: &Console, si
         _ = signals.next() => return Ok(Served::StoppedWhileStarting),
         () = &mut orphaned => return Ok(Served::StoppedWhileStarting),
     };
-    sandbox.forget_crash()?;
-    notices.extend(crash.map(|cause| sandbox.describe_crash(&cause)));
-    log("running");
+    crash_record::forget(sandbox)?;
+    notices.extend(crash.map(|cause| crash_record::describe(sandbox, &cause)));
+    for notice in &notices {
+        tracing::info!("{notice}");
+    }
+    tracing::info!("running");
     report(&Outcome::Running(notices));
     let (mut orders, for_chores) = (server.ending.subscribe(), server.clone());
     let accepting = tokio::spawn(server.clone().accept(listener));
-    tokio::spawn(async move { for_chores.do_chores().await });
+    let background_tasks = tokio::spawn(async move { for_chores.do_chores().await });
     let ending = tokio::select! {
         ending = signals.next() => ending,
         () = orphaned => {
-            log("the command that made it has ended");
+            tracing::info!("the command that made it has ended");
             // A clone is kept, since its owner did not get to save its work.
             if sandbox.cloned_mark().exists() { Ending::Graceful } else { Ending::Now }
         }
-        _ = processes.ended() => Ending::Crashed,
-        _ = &mut listening => Ending::Crashed,
+        ended = processes.ended() => {
+            tracing::warn!("{ended}");
+            Ending::Crashed
+        }
+        _ = &mut listening => {
+            tracing::warn!("the channel to the guest has closed");
+            Ending::Crashed
+        }
+        // They enforce the limits, so the guest must not run on without them.
+        Err(_) = background_tasks => Ending::Panicked,
         ordered = orders.wait_for(Option::is_some) => ordered.ok().and_then(|ending| *ending).unwrap_or(Ending::Now),
     };
     accepting.abort();

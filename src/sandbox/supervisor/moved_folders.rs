@@ -1,9 +1,12 @@
 //! Notices that a folder has left its path while the guest runs, and keeps the guest from working on in it.
 
+use super::Supervisor;
 use super::saving::IfInUse;
-use super::{Ending, Supervisor};
-use crate::model::system_log::log;
-use crate::{Role, Sandbox, Spec};
+use super::shutdown::Ending;
+use crate::model::folder_ids;
+use crate::model::folder_ids::Role;
+use crate::model::sandbox::Sandbox;
+use crate::model::spec::Spec;
 use anyhow::Result;
 use sbx_base::error::causes;
 use sbx_base::sync::lock;
@@ -34,8 +37,8 @@ impl Moves {
         let follow = |(path, role): (PathBuf, Role)| {
             Some(Followed { folder: HeldFolder::open(&path).ok()?, role, last_seen: Some(path) })
         };
-        let folders = Vec::from_iter(spec.host_folders().into_iter().filter_map(follow));
-        sandbox.check_shares(spec)?;
+        let folders = Vec::from_iter(folder_ids::host_folders(spec).into_iter().filter_map(follow));
+        folder_ids::check_shares(sandbox, spec)?;
         Ok(Self { sandbox: sandbox.clone(), folders: folders.into(), stale: Mutex::default() })
     }
 
@@ -53,9 +56,9 @@ impl Moves {
             stale.extend((*role == Role::ReadOnly).then(|| folder.path.clone()));
             let now = folder.current_path();
             if now != *last_seen {
-                log(format_args!("{} has left its path, for {now:?}", folder.path.display()));
-                if let Err(error) = self.sandbox.note_move(folder, *role) {
-                    log(format_args!("cannot record that: {}", causes(&error)));
+                tracing::info!("{} has left its path, for {now:?}", folder.path.display());
+                if let Err(error) = folder_ids::note_move(&self.sandbox, folder, *role) {
+                    tracing::warn!("cannot record that: {}", causes(&error));
                 }
                 *last_seen = now;
             }
@@ -81,7 +84,7 @@ impl Supervisor {
         if !self.is_owned
             && let Err(error) = self.pause(IfInUse::CutOff).await
         {
-            log(format_args!("cannot pause: {}", causes(&error)));
+            tracing::warn!("cannot pause: {}", causes(&error));
         }
         self.end(Ending::Graceful);
     }

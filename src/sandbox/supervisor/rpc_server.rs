@@ -3,9 +3,10 @@
 use super::activity::{Use, Using};
 use super::saving::IfInUse;
 use super::{Supervisor, audit};
-use crate::model::system_log::log;
-use crate::rpc::{self, Answer, Call, Envelope, Status};
-use crate::{Command, Sandbox};
+use crate::client::connection::Command;
+use crate::model::sandbox::Sandbox;
+use crate::rpc;
+use crate::rpc::{Answer, Call, Envelope, Status};
 use anyhow::Result;
 use sbx_base::error::{Report, causes, hinted, with_hint};
 use sbx_protocol::channel::Stream;
@@ -118,7 +119,7 @@ impl Supervisor {
         if let Err(error) = answered {
             let mut orders = self.ending.subscribe();
             if timeout(EXIT_TIMEOUT, orders.wait_for(Option::is_some)).await.is_err() {
-                log(format_args!("no answer: {}", causes(&error)));
+                tracing::warn!("no answer: {}", causes(&error));
                 return Err(silent());
             }
         }

@@ -1,9 +1,11 @@
 //! Saves the running guest: into its own folder to pause it, or into another for a copy.
 
-use super::{Ending, Supervisor};
-use crate::Sandbox;
+use super::Supervisor;
+use super::shutdown::Ending;
 use crate::machine::memory_snapshot::VmSnapshot;
-use anyhow::{Context, Result};
+use crate::model::sandbox::Sandbox;
+use crate::{removal, snapshot};
+use anyhow::{Context as _, Result};
 use sbx_base::error::hinted;
 use sbx_base::progress::Silent;
 use sbx_host::sparse;
@@ -74,7 +76,7 @@ impl Supervisor {
         // A full disk is reported by the save itself.
         let _ = self.measure(false).await;
         let write = |server: &Self, still: &VmSnapshot| {
-            server.store.make_room(sparse::allocated(&still.ram)?, &Silent)?;
+            removal::make_room(&server.store, sparse::allocated(&still.ram)?, &Silent)?;
             std::fs::File::open(server.sandbox.disk())?.sync_all()?;
             server.sandbox.memory().write(server.fit.clone(), still)
         };
@@ -83,7 +85,7 @@ impl Supervisor {
 
     pub(super) async fn copy(self: &Arc<Self>, target: Sandbox, with_memory: bool) -> Result<()> {
         let write = move |server: &Self, still: &VmSnapshot| {
-            server.sandbox.copy_files(&target)?;
+            snapshot::copy_files(&server.sandbox, &target)?;
             if with_memory { target.memory().write(server.fit.clone(), still) } else { Ok(()) }
         };
         self.while_still(Saving::Copy, write).await

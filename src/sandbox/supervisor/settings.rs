@@ -3,10 +3,12 @@
 use super::watched_file::Watched;
 use crate::access::effective_policy::Sources;
 use crate::access::secret_grants::{CallerSecrets, Keyring};
-use crate::project::{Project, Trust};
+use crate::model::sandbox::Sandbox;
+use crate::model::spec::Spec;
+use crate::project::Project;
+use crate::project::Trust;
 use crate::provision::guest_config::GuestConfig;
-use crate::{Sandbox, Spec};
-use anyhow::{Context, Result};
+use anyhow::{Context as _, Result};
 use sbx_base::home::Home;
 use sbx_base::sync::lock;
 use sbx_base::time::Timestamp;

@@ -2,7 +2,7 @@
 
 use super::Supervisor;
 use crate::machine::boot::{Exits, Processes};
-use crate::model::system_log::log;
+use crate::model::crash_record;
 use anyhow::Result;
 use std::io;
 use std::time::Duration;
@@ -16,6 +16,8 @@ const NEW_COMMAND_GRACE: Duration = Duration::from_secs(2);
 pub enum Ending {
     /// The guest gets to flush its disk.
     Graceful,
+    /// The same, after a panic in the supervisor.
+    Panicked,
     /// The same, as far as it still can: the VM, the file server or the channel has gone.
     Crashed,
     /// Its disk is flushed already, or not wanted.
@@ -49,7 +51,7 @@ impl Signals {
             _ = self.interrupt.recv() => ("SIGINT", Ending::Graceful),
             _ = self.quit.recv() => ("SIGQUIT", Ending::Now),
         };
-        log(format_args!("got {name}"));
+        tracing::info!("got {name}");
         self.has_arrived = true;
         ending
     }
@@ -61,6 +63,7 @@ fn failure(ending: Ending, exits: Exits) -> Option<String> {
         (Ending::Now, ..) => None,
         (_, Some(vm), _) if !vm.success() => Some(format!("its VM ended ({vm})")),
         (Ending::Graceful, Some(_), _) => None,
+        (Ending::Panicked, ..) => Some("its supervisor panicked".into()),
         (_, _, Some(file_server)) if !file_server.success() => Some(format!("its file server ended ({file_server})")),
         (Ending::Crashed, Some(_), _) => Some("the guest powered off or reset by itself".into()),
         (_, None, _) => Some("the guest did not power off when it was asked to".into()),
@@ -108,8 +111,8 @@ impl Supervisor {
         processes.kill().await;
         for (name, status) in [("VM", exits.vm), ("file server", exits.file_server)] {
             match status {
-                Some(status) => log(format_args!("the {name} ended ({status})")),
-                None => log(format_args!("the {name} was still there, and was killed")),
+                Some(status) => tracing::info!("the {name} ended ({status})"),
+                None => tracing::info!("the {name} was still there, and was killed"),
             }
         }
         // This is the last chance to learn where a folder went. Commands can still search for it.
@@ -121,10 +124,10 @@ impl Supervisor {
         match failure(ending, exits).or(overrun) {
             Some(cause) => {
                 let cause = self.console.panic().await.map_or(cause, |why| format!("its kernel panicked ({why})"));
-                log(format_args!("stopped uncleanly: {cause}"));
-                self.sandbox.record_crash(&cause)?;
+                tracing::warn!("stopped uncleanly: {cause}");
+                crash_record::record(&self.sandbox, &cause)?;
             }
-            None => log(if self.sandbox.is_paused() { "paused" } else { "stopped" }),
+            None => tracing::info!("{}", if self.sandbox.is_paused() { "paused" } else { "stopped" }),
         }
         saved
     }

@@ -11,8 +11,11 @@ use crate::machine::boot::{Machine, Processes, VmConfig};
 use crate::machine::boot_strategy::{Origins, Started};
 use crate::machine::console::Console;
 use crate::machine::warm_cache::Stage;
-use crate::rpc::{Pids, Run, SupervisorConfig};
-use crate::{Sandbox, Usage};
+use crate::model::limits::Usage;
+use crate::model::run::{Pids, Run};
+use crate::model::sandbox::Sandbox;
+use crate::model::{changes, disk, limits};
+use crate::rpc::SupervisorConfig;
 use anyhow::Result;
 use sbx_audit::Recorder;
 use sbx_base::time::Timestamp;
@@ -79,7 +82,7 @@ pub async fn start(sandbox: &Sandbox, order: SupervisorConfig, console: &Console
         &inheritance.roots(),
         records,
     )?;
-    let mut used_before = sandbox.usage()?;
+    let mut used_before = limits::usage(sandbox)?;
     if !std::mem::take(&mut used_before.reached).is_empty() {
         Usage::save(&used_before, &sandbox.usage_path())?;
     }
@@ -91,8 +94,8 @@ pub async fn start(sandbox: &Sandbox, order: SupervisorConfig, console: &Console
         image: &sandbox.image(),
         root: Root::Sandbox,
         writable: &sandbox.disk(),
-        disk_work: sandbox.disk_work(),
-        shares: &sandbox.served(&spec)?,
+        disk_work: disk::pending_work(sandbox),
+        shares: &changes::served_shares(sandbox, &spec)?,
         changes: sandbox.changes_folder(),
         most_written,
         hostname: sandbox.name.as_str(),
@@ -103,7 +106,7 @@ pub async fn start(sandbox: &Sandbox, order: SupervisorConfig, console: &Console
     };
     // With no roots, the guest has no section to which its own could be added.
     if blueprint.common.roots.is_empty() {
-        sandbox.settle_disk()?;
+        disk::initialize(sandbox)?;
     }
     let is_new = sandbox.unused_mark().exists();
     let stage = if is_new { Stage::Furnished } else { Stage::Bare };
@@ -130,7 +133,7 @@ pub async fn start(sandbox: &Sandbox, order: SupervisorConfig, console: &Console
         let _ = std::fs::remove_file(sandbox.startup_mark());
     }
     if blueprint.disk_work.is_some() && !has_resumed {
-        sandbox.set_disk_work(None)?;
+        disk::set_pending_work(sandbox, None)?;
     }
     let watcher = watcher.await??;
     if !direct.is_empty() {

@@ -12,6 +12,7 @@ pub use files::{Access, Landlock};
 pub use probe::{Findings, probe};
 pub use process::{Passed, allow_many_descriptors, own_executable};
 
+use tracing::level_filters::LevelFilter;
 use anyhow::{Context, Result};
 use rustix::fs::{MemfdFlags, Mode, OFlags};
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
@@ -53,6 +54,7 @@ impl Role {
 #[derive(Serialize, Deserialize)]
 struct ChildSpec<T> {
     grants: Vec<(Passed, Access)>,
+    log_level: String,
     work: Work<T>,
 }
 
@@ -101,7 +103,7 @@ impl Launch {
 
     fn start(self, work: Work<impl Serialize>, output: &OwnedFd) -> Result<tokio::process::Child> {
         let mut order = File::from(rustix::fs::memfd_create("sbx-order", MemfdFlags::CLOEXEC)?);
-        order.write_all(&serde_json::to_vec(&ChildSpec { grants: self.grants, work })?)?;
+        order.write_all(&serde_json::to_vec(&ChildSpec { grants: self.grants, log_level: LevelFilter::current().to_string(), work })?)?;
         order.rewind()?;
         let mut command = own_executable(&[SUBCOMMAND, self.role.name()]);
         command.stdin(order).stdout(output.try_clone()?).stderr(output.try_clone()?);
@@ -112,9 +114,10 @@ impl Launch {
 }
 
 /// The child's side: confines this process, and only then runs `work` on the job that it was sent.
-pub fn enter<T: DeserializeOwned>(role: Role, work: fn(T) -> Result<()>) -> ExitCode {
+pub fn enter<T: DeserializeOwned>(role: Role, init_logging: fn(LevelFilter), work: fn(T) -> Result<()>) -> ExitCode {
     let run = || {
         let order: ChildSpec<T> = serde_json::from_reader(std::io::stdin().lock())?;
+        init_logging(order.log_level.parse()?);
         process::limit(role).context("cannot set limits")?;
         files::restrict(role, order.grants).context("cannot apply Landlock")?;
         syscalls::restrict(role).context("cannot apply seccomp")?;
@@ -126,6 +129,7 @@ pub fn enter<T: DeserializeOwned>(role: Role, work: fn(T) -> Result<()>) -> Exit
     match run() {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {
+            // Not through `tracing`, which may not be set up. If this fails too, the exit status still tells.
             let _ = writeln!(std::io::stderr(), "sbx {}: {error:#}", role.name());
             ExitCode::FAILURE
         }

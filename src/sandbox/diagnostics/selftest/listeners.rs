@@ -1,12 +1,11 @@
 //! The only servers that the probes aim at. They are on loopback, and remember all that they are sent.
 
+use anyhow::Result;
 use sbx_base::sync::lock;
 use std::io::{Read, Write};
 use std::net::{Ipv4Addr, TcpListener, UdpSocket};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
-
-use anyhow::Result;
 
 pub struct Listener {
     pub port: u16,

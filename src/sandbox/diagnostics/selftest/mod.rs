@@ -3,15 +3,16 @@
 mod listeners;
 mod stage;
 
+use crate::client;
+use crate::context::Context;
+use crate::model::name::Name;
+use anyhow::{Result, ensure};
+use sbx_audit::{Decision, Filter, Kind};
+use serde::Serialize;
+use stage::Stage;
+use stage::{ADDRESS, BLOCKED, Create, FORBIDDEN, KEY_NAME};
 use std::path::Path;
 use std::time::{Duration, Instant};
-
-use anyhow::{Result, ensure};
-use serde::Serialize;
-
-use crate::{Environment, Name};
-use sbx_audit::{Decision, Filter, Kind};
-use stage::{ADDRESS, BLOCKED, Create, FORBIDDEN, KEY_NAME, Stage};
 
 /// A guest reports a look-up a moment after it has answered it.
 const LOG_PATIENCE: Duration = Duration::from_secs(5);
@@ -133,15 +134,11 @@ fn read_only(stage: &Stage<'_>, root: &str) -> Result<Finding> {
     Ok((is_whole, Vec::from_iter(has_reached.then(|| (Kind::File, Decision::Deny, "/read-only".into())))))
 }
 
-fn is_logged(
-    environment: &Environment<'_>,
-    stage: &Stage<'_>,
-    mut wanted: Vec<(Kind, Decision, String)>,
-) -> Result<bool> {
+fn is_logged(ctx: &Context<'_>, stage: &Stage<'_>, mut wanted: Vec<(Kind, Decision, String)>) -> Result<bool> {
     let filter = Filter { sandbox: Some(stage.sandbox().name.to_string()), ..Filter::default() };
-    let (mut reader, start) = (environment.store.audit.reader(filter), Instant::now());
+    let (mut reader, start) = (ctx.store.audit.reader(filter), Instant::now());
     while !wanted.is_empty() && start.elapsed() < LOG_PATIENCE {
-        stage.sandbox().status();
+        client::status(stage.sandbox());
         reader.read(|record| {
             // A rule about the whole host refuses the connection, before there is a request.
             let kind = if record.kind == Kind::Connection { Kind::Request } else { record.kind };
@@ -154,15 +151,12 @@ fn is_logged(
 }
 
 /// Its files go in a folder of their own in `parent`.
-pub fn run<'a>(environment: &'a Environment<'a>, parent: &Path, create: Create<'_>) -> Result<Report> {
-    let stage = Stage::set(environment, parent, create)?;
+pub fn run<'a>(ctx: &'a Context<'a>, parent: &Path, create: Create<'_>) -> Result<Report> {
+    let stage = Stage::set(ctx, parent, create)?;
     let judge = |(name, words, probe): (&'static str, &str, Probe)| {
-        let _step = environment.progress.wait(&format!("Trying {name}"));
+        let _step = ctx.progress.wait(&format!("Trying {name}"));
         let judged = probe(&stage, &stage.root.to_string_lossy()).and_then(|(blocked, records)| {
-            Ok((
-                blocked,
-                (blocked && !records.is_empty()).then(|| is_logged(environment, &stage, records)).transpose()?,
-            ))
+            Ok((blocked, (blocked && !records.is_empty()).then(|| is_logged(ctx, &stage, records)).transpose()?))
         });
         match judged {
             Ok((blocked, logged)) => {

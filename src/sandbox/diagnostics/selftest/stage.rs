@@ -1,8 +1,12 @@
 //! All that the probes aim at: files, listeners, a key and a second sandbox. It is made for one test, and goes with it.
 
 use super::listeners::Listener;
-use crate::{Environment, RunningSandbox, Sandbox};
-use anyhow::{Context, Result};
+use crate::context::Context;
+use crate::create::find_or_create::RunningSandbox;
+use crate::model::sandbox::Sandbox;
+use crate::{client, removal};
+use anyhow::Context as _;
+use anyhow::Result;
 use sbx_base::random::hex;
 use sbx_protocol::Exec;
 use sbx_secrets::{Custom, Record, Secret, Shelf, Store};
@@ -23,7 +27,7 @@ pub type Create<'a> = &'a dyn Fn(Vec<String>) -> Result<RunningSandbox>;
 
 /// The guest is told none of the values that it must not find, only how they start.
 pub struct Stage<'a> {
-    environment: &'a Environment<'a>,
+    ctx: &'a Context<'a>,
     pub root: PathBuf,
     _folder: tempfile::TempDir,
     sandboxes: Vec<RunningSandbox>,
@@ -52,14 +56,14 @@ fn make_repository(folder: &Path) -> Result<()> {
 }
 
 impl<'a> Stage<'a> {
-    pub fn set(environment: &'a Environment<'a>, parent: &Path, create: Create<'_>) -> Result<Self> {
+    pub fn set(ctx: &'a Context<'a>, parent: &Path, create: Create<'_>) -> Result<Self> {
         let folder = tempfile::Builder::new().prefix("sbx-selftest-").tempdir_in(parent);
         let folder = folder.with_context(|| format!("cannot make a folder in {}", parent.display()))?;
         let (root, value) = (folder.path().canonicalize()?, |kind: &str| {
             hex::<16>().map(|random| format!("sbxselftest-{kind}-{random}"))
         });
         let mut stage = Self {
-            environment,
+            ctx,
             root: root.clone(),
             _folder: folder,
             sandboxes: Vec::new(),
@@ -122,7 +126,7 @@ impl<'a> Stage<'a> {
         let command =
             ["bash", "-c", include_str!("probes.sh"), "sbx"].iter().chain(words).map(ToString::to_string).collect();
         let (exec, mut output) = (Exec { command, user: Some("0".into()), ..Exec::default() }, Vec::new());
-        sandbox.capture_exec(exec, std::io::empty(), 1 << 20)?.read_to_end(&mut output)?;
+        client::capture_exec(sandbox, exec, std::io::empty(), 1 << 20)?.read_to_end(&mut output)?;
         Ok(String::from_utf8_lossy(&output).into())
     }
 
@@ -136,8 +140,12 @@ impl Drop for Stage<'_> {
     fn drop(&mut self) {
         for it in &self.sandboxes {
             // A later sweep removes one that stays.
-            let _ =
-                self.environment.store.remove_unsaved(&it.sandbox, crate::Keep::Nothing, &sbx_base::progress::Silent);
+            let _ = removal::remove_unsaved(
+                &self.ctx.store,
+                &it.sandbox,
+                crate::Keep::Nothing,
+                &sbx_base::progress::Silent,
+            );
         }
     }
 }

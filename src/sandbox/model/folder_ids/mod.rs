@@ -1,7 +1,9 @@
 //! `folders.json`: which folder each of a sandbox's host paths stands for. So one that was moved or replaced is noticed.
 
-use crate::{Name, Sandbox, Spec};
-use anyhow::{Context, Result};
+use super::name::Name;
+use super::sandbox::Sandbox;
+use super::spec::Spec;
+use anyhow::{Context as _, Result};
 use sbx_base::error::hinted;
 use sbx_base::text::shell_word;
 use sbx_base::versioned_file::Format;
@@ -89,7 +91,7 @@ impl Record {
     pub fn find(&self, path: &Path) -> Option<(PathBuf, OwnedFd)> {
         let mut known_places = [path].into_iter().chain(self.last_seen.as_deref());
         known_places.find_map(|place| Some((place.to_owned(), self.open_at(place)?))).or_else(|| match self.known {
-            Known::Id(id) => id.search(path, std::env::current_dir().ok().as_deref()),
+            Known::Id(id) => id.search(path, Path::new(".").canonicalize().ok().as_deref()),
             _ => None,
         })
     }
@@ -120,7 +122,7 @@ impl Records {
     }
 
     fn complete(&mut self, spec: &Spec) {
-        for (path, role) in spec.host_folders() {
+        for (path, role) in host_folders(spec) {
             if let Some(record) = Record::completed(self.get(&path, role).cloned(), &path) {
                 self.set(&path, role, record);
             }
@@ -128,14 +130,12 @@ impl Records {
     }
 }
 
-impl Spec {
-    /// The working folder or the clone's repository comes first.
-    pub(crate) fn host_folders(&self) -> Vec<(PathBuf, Role)> {
-        let source = self.clone.iter().filter_map(|cloning| cloning.parts().first());
-        let role = |read_only| if read_only { Role::ReadOnly } else { Role::Writable };
-        let shares = self.direct_shares().into_iter().map(|share| (share.host.into(), role(share.read_only)));
-        source.map(|part| (part.host.clone(), Role::CloneSource)).chain(shares).collect()
-    }
+/// The working folder or the clone's repository comes first.
+pub(crate) fn host_folders(spec: &Spec) -> Vec<(PathBuf, Role)> {
+    let source = spec.clone.iter().filter_map(|cloning| cloning.parts().first());
+    let role = |read_only| if read_only { Role::ReadOnly } else { Role::Writable };
+    let shares = spec.direct_shares().into_iter().map(|share| (share.host.into(), role(share.read_only)));
+    source.map(|part| (part.host.clone(), Role::CloneSource)).chain(shares).collect()
 }
 
 impl Displaced {
@@ -174,115 +174,113 @@ impl std::fmt::Display for Displaced {
     }
 }
 
-impl Sandbox {
-    /// The records, and the file that is locked while they change.
-    pub(crate) fn records_paths(&self) -> [PathBuf; 2] {
-        [FILE, "folders.lock"].map(|name| self.folder.join(name))
-    }
+/// The records, and the file that is locked while they change.
+pub(crate) fn records_paths(sandbox: &Sandbox) -> [PathBuf; 2] {
+    [FILE, "folders.lock"].map(|name| sandbox.folder.join(name))
+}
 
-    pub(crate) fn lock_records(&self) -> Result<File> {
-        let [_, path] = self.records_paths();
-        let locked = File::create(&path).and_then(|file| file.lock().map(|()| file));
-        locked.with_context(|| format!("cannot lock {}", path.display()))
-    }
+pub(crate) fn lock_records(sandbox: &Sandbox) -> Result<File> {
+    let [_, path] = records_paths(sandbox);
+    let locked = File::create(&path).and_then(|file| file.lock().map(|()| file));
+    locked.with_context(|| format!("cannot lock {}", path.display()))
+}
 
-    fn load_records(&self) -> Result<Records> {
-        if let Some(records) = Records::load(&self.folder.join(FILE))? {
-            return Ok(records);
+fn load_records(sandbox: &Sandbox) -> Result<Records> {
+    if let Some(records) = Records::load(&sandbox.folder.join(FILE))? {
+        return Ok(records);
+    }
+    let mut records = Records::default();
+    let witness = if sandbox.run().is_some() { sandbox.run_path() } else { sandbox.disk() };
+    if sandbox.changes_folder().exists()
+        && let Ok(last_ran) = witness.metadata().and_then(|found| found.modified())
+    {
+        for (path, role) in host_folders(&sandbox.spec()?) {
+            records.set(&path, role, Record::new(Known::ExistedAt(last_ran)));
         }
-        let mut records = Records::default();
-        let witness = if self.run().is_some() { self.run_path() } else { self.disk() };
-        if self.changes_folder().exists()
-            && let Ok(last_ran) = witness.metadata().and_then(|found| found.modified())
-        {
-            for (path, role) in self.spec()?.host_folders() {
-                records.set(&path, role, Record::new(Known::ExistedAt(last_ran)));
-            }
+    }
+    Ok(records)
+}
+
+fn change_records(sandbox: &Sandbox, change: impl FnOnce(&mut Records)) -> Result<()> {
+    let _lock = lock_records(sandbox)?;
+    let mut records = load_records(sandbox)?;
+    change(&mut records);
+    records.save(&sandbox.folder.join(FILE))
+}
+
+/// A path that has no record yet stands for the folder that is there now.
+pub(crate) fn records(sandbox: &Sandbox, spec: &Spec) -> Result<Records> {
+    // One that is under way holds the lock.
+    if sandbox.relink_draft().exists() && lock_records(sandbox).map(|_lock| sandbox.relink_draft().exists())? {
+        let message = format!("a relink of {} was interrupted", sandbox.name);
+        return Err(hinted(message, format!("`sbx relink {} .` finishes it", sandbox.name)));
+    }
+    let stored = load_records(sandbox)?;
+    let mut records = stored.clone();
+    records.complete(spec);
+    if records != stored {
+        // A full disk must not keep anyone from looking or removing. The next command tries again.
+        let _ = change_records(sandbox, |records| records.complete(spec));
+    }
+    Ok(records)
+}
+
+pub fn displaced(sandbox: &Sandbox, spec: &Spec) -> Result<Vec<Displaced>> {
+    let records = records(sandbox, spec)?;
+    let mut all = Vec::new();
+    for (path, role) in host_folders(spec) {
+        let record = records.get(&path, role);
+        // Whoever opens it next reports why that cannot be done.
+        let Ok(there) = location::open(&path) else { continue };
+        if there.is_some() && record.is_none_or(|record| record.open_at(&path).is_some()) {
+            continue;
         }
-        Ok(records)
+        let moved_to = record.and_then(|record| record.find(&path)).map(|(place, _)| place);
+        all.push(Displaced { sandbox: sandbox.name.clone(), path, role, is_replaced: there.is_some(), moved_to });
     }
+    Ok(all)
+}
 
-    fn change_records(&self, change: impl FnOnce(&mut Records)) -> Result<()> {
-        let _lock = self.lock_records()?;
-        let mut records = self.load_records()?;
-        change(&mut records);
-        records.save(&self.folder.join(FILE))
-    }
+/// Fails if the guest would work in another folder than the one that it had.
+pub fn check_shares(sandbox: &Sandbox, spec: &Spec) -> Result<()> {
+    displaced(sandbox, spec)?.iter().find(|it| it.keeps_from_starting()).map_or(Ok(()), |it| Err(it.error()))
+}
 
-    /// A path that has no record yet stands for the folder that is there now.
-    pub(crate) fn records(&self, spec: &Spec) -> Result<Records> {
-        // One that is under way holds the lock.
-        if self.relink_draft().exists() && self.lock_records().map(|_lock| self.relink_draft().exists())? {
-            let message = format!("a relink of {} was interrupted", self.name);
-            return Err(hinted(message, format!("`sbx relink {} .` finishes it", self.name)));
+/// Fails unless the repository that it was cloned from is still at its path.
+pub(crate) fn check_source(sandbox: &Sandbox, spec: &Spec) -> Result<()> {
+    displaced(sandbox, spec)?.iter().find(|it| it.role == Role::CloneSource).map_or(Ok(()), |it| Err(it.error()))
+}
+
+/// The folders that the guest could write, each under the name that the ledger has for it, and wherever it is now.
+/// One that cannot be found is left out, whatever has taken its path.
+pub(crate) fn written_folders(sandbox: &Sandbox, spec: &Spec) -> Result<Folders> {
+    let current = host_folders(spec);
+    let is_written = |path: &PathBuf, record: &Record| {
+        let share = current.iter().find(|(known, role)| known == path && *role != Role::CloneSource);
+        share.map_or(record.is_former, |(_, role)| *role == Role::Writable)
+    };
+    let written = records(sandbox, spec)?.shares.into_iter().filter(|(path, record)| is_written(path, record));
+    Ok(Folders(written.filter_map(|(path, record)| record.find(&path).map(|(_, folder)| (path, folder))).collect()))
+}
+
+/// Lets the sandbox's history reach a folder that is no share of its, since something was copied there.
+pub(crate) fn add_written_folder(sandbox: &Sandbox, path: &Path) -> Result<()> {
+    let folder = location::open(path)?.ok_or(rustix::io::Errno::NOENT)?;
+    let record = Record { is_former: true, ..Record::new(Known::Id(FolderId::lasting(&folder)?)) };
+    change_records(sandbox, |records| _ = records.shares.insert(path.into(), record))
+}
+
+/// For a supervisor, which has seen the folder leave its path.
+pub(crate) fn note_move(sandbox: &Sandbox, folder: &HeldFolder, role: Role) -> Result<()> {
+    change_records(sandbox, |records| {
+        let Some(mut record) = records.get(&folder.path, role).cloned() else { return };
+        let is_vague = !matches!(record.known, Known::Id(id) if id.is_surely(id));
+        if role == Role::Writable && is_vague && record.open_at(&folder.path).is_some() && folder.has_left() {
+            record.known = Known::Lost;
         }
-        let stored = self.load_records()?;
-        let mut records = stored.clone();
-        records.complete(spec);
-        if records != stored {
-            // A full disk must not keep anyone from looking or removing. The next command tries again.
-            let _ = self.change_records(|records| records.complete(spec));
-        }
-        Ok(records)
-    }
-
-    pub fn displaced(&self, spec: &Spec) -> Result<Vec<Displaced>> {
-        let records = self.records(spec)?;
-        let mut all = Vec::new();
-        for (path, role) in spec.host_folders() {
-            let record = records.get(&path, role);
-            // Whoever opens it next reports why that cannot be done.
-            let Ok(there) = location::open(&path) else { continue };
-            if there.is_some() && record.is_none_or(|record| record.open_at(&path).is_some()) {
-                continue;
-            }
-            let moved_to = record.and_then(|record| record.find(&path)).map(|(place, _)| place);
-            all.push(Displaced { sandbox: self.name.clone(), path, role, is_replaced: there.is_some(), moved_to });
-        }
-        Ok(all)
-    }
-
-    /// Fails if the guest would work in another folder than the one that it had.
-    pub fn check_shares(&self, spec: &Spec) -> Result<()> {
-        self.displaced(spec)?.iter().find(|it| it.keeps_from_starting()).map_or(Ok(()), |it| Err(it.error()))
-    }
-
-    /// Fails unless the repository that it was cloned from is still at its path.
-    pub(crate) fn check_source(&self, spec: &Spec) -> Result<()> {
-        self.displaced(spec)?.iter().find(|it| it.role == Role::CloneSource).map_or(Ok(()), |it| Err(it.error()))
-    }
-
-    /// The folders that the guest could write, each under the name that the ledger has for it, and wherever it is now.
-    /// One that cannot be found is left out, whatever has taken its path.
-    pub(crate) fn written_folders(&self, spec: &Spec) -> Result<Folders> {
-        let current = spec.host_folders();
-        let is_written = |path: &PathBuf, record: &Record| {
-            let share = current.iter().find(|(known, role)| known == path && *role != Role::CloneSource);
-            share.map_or(record.is_former, |(_, role)| *role == Role::Writable)
-        };
-        let written = self.records(spec)?.shares.into_iter().filter(|(path, record)| is_written(path, record));
-        Ok(Folders(written.filter_map(|(path, record)| record.find(&path).map(|(_, folder)| (path, folder))).collect()))
-    }
-
-    /// Lets the sandbox's history reach a folder that is no share of its, since something was copied there.
-    pub(crate) fn add_written_folder(&self, path: &Path) -> Result<()> {
-        let folder = location::open(path)?.ok_or(rustix::io::Errno::NOENT)?;
-        let record = Record { is_former: true, ..Record::new(Known::Id(FolderId::lasting(&folder)?)) };
-        self.change_records(|records| _ = records.shares.insert(path.into(), record))
-    }
-
-    /// For a supervisor, which has seen the folder leave its path.
-    pub(crate) fn note_move(&self, folder: &HeldFolder, role: Role) -> Result<()> {
-        self.change_records(|records| {
-            let Some(mut record) = records.get(&folder.path, role).cloned() else { return };
-            let is_vague = !matches!(record.known, Known::Id(id) if id.is_surely(id));
-            if role == Role::Writable && is_vague && record.open_at(&folder.path).is_some() && folder.has_left() {
-                record.known = Known::Lost;
-            }
-            record.last_seen = folder.current_path();
-            records.set(&folder.path, role, record);
-        })
-    }
+        record.last_seen = folder.current_path();
+        records.set(&folder.path, role, record);
+    })
 }
 
 #[cfg(test)]

@@ -1,7 +1,10 @@
 //! Moves real folders under a sandbox that has no guest.
 
-use super::*;
-use crate::{Environment, History};
+use super::{FILE, *};
+use crate::context::Context;
+use crate::model::changes;
+use crate::model::sandbox::Sandbox;
+use crate::shares::relink::History;
 use sbx_base::error::with_hint;
 use sbx_base::progress::Silent;
 use sbx_testing::Fixtures;
@@ -54,18 +57,23 @@ impl Scene {
 
     /// What keeps it from starting.
     fn problem(&self) -> String {
-        let checked = self.sandbox.check_shares(&self.sandbox.spec().unwrap());
+        let checked = check_shares(&self.sandbox, &self.sandbox.spec().unwrap());
         let text = checked.err().map(|error| with_hint(&error)).unwrap_or_default();
         text.replace(self.path("").to_str().unwrap(), "")
     }
 
     fn relink(&self, name: &str, history: History) -> Result<()> {
-        Environment::of(self.fixtures.home(), &Silent)?.relink(&self.sandbox, &self.path(name), history)
+        crate::shares::relink(
+            &Context::at(self.fixtures.home(), &Default::default(), &Silent)?,
+            &self.sandbox,
+            &self.path(name),
+            history,
+        )
     }
 
     /// The folder in which `apply` would put the held hook.
     fn folder_of_history(&self) -> Option<PathBuf> {
-        let changes = self.sandbox.changes().unwrap();
+        let changes = changes::open(&self.sandbox).unwrap();
         let hook = changes.journal.ledger.shadows.keys().find(|path| path.ends_with("pre-commit")).unwrap();
         let folder = changes.journal.folders.open(hook.ancestors().nth(3).unwrap()).ok()?;
         Some(fs::read_link(format!("/proc/self/fd/{}", std::os::fd::AsRawFd::as_raw_fd(&folder))).unwrap())
@@ -190,11 +198,11 @@ fn a_clone_starts_without_its_repository_but_takes_nothing_from_one_in_its_place
     let text = fs::read_to_string(cloned.spec_path()).unwrap();
     fs::write(cloned.spec_path(), text.replace("/srv/demo/project", scene.path("app").to_str().unwrap())).unwrap();
     let spec = cloned.spec().unwrap();
-    cloned.check_source(&spec).unwrap();
+    check_source(&cloned, &spec).unwrap();
     scene.rename("app", "old");
     scene.make("app");
-    cloned.check_shares(&spec).unwrap();
-    let refusal = with_hint(&spec.clone.unwrap().export(&cloned).unwrap_err());
+    check_shares(&cloned, &spec).unwrap();
+    let refusal = with_hint(&crate::git::clone::export(&cloned, &spec.clone.unwrap()).unwrap_err());
     assert!(refusal.contains("another has taken its place") && refusal.contains("sbx relink cloned"), "{refusal}");
 }
 

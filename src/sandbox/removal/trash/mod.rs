@@ -3,27 +3,40 @@
 //! Every change is made under one lock, in steps from which the next sweep can finish the work of a killed command.
 
 mod budget;
-mod entry;
-mod restore;
-#[cfg(test)]
-mod tests;
+pub(super) mod restore;
 
-pub use entry::TrashEntry;
-
+use super::leftovers::delete;
+use super::leftovers::leftovers_of;
 use crate::config::{Config, TrashSettings};
-use crate::model::store::entries;
-use crate::{Keep, Name, Sandbox, Spec, Store};
-use anyhow::{Context, Result};
+use crate::git;
+use crate::model::folder_ids;
+use crate::model::name::Name;
+use crate::model::sandbox::Sandbox;
+use crate::model::spec::Spec;
+use crate::model::store::{Store, entries};
+use anyhow::{Context as _, Result};
 use sbx_audit::{Event, Kind};
 use sbx_base::error::{causes, hinted};
 use sbx_base::progress::{Progress, Silent};
 use sbx_base::time::HumanDuration;
 use sbx_base::versioned_file::{self, Format};
 use std::fs::{self, File};
-use std::io::ErrorKind;
 use std::path::Path;
 
-pub(crate) const FOLDER: &str = "trash";
+/// What of a removed sandbox goes to the trash.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Keep {
+    /// Its disk, and the old copies of the user's files.
+    Everything,
+    OldCopies,
+    Nothing,
+}
+
+#[cfg(test)]
+mod tests;
+
+pub use crate::model::trash_entry::TrashEntry;
+
 /// What is being deleted has this name, so that no command takes the rest of it for whole.
 const DISCARDED: &str = ".discarded";
 
@@ -33,117 +46,59 @@ pub(crate) struct Trash<'a> {
     _lock: File,
 }
 
-/// A file or a folder. It is no error if it is not there.
-pub(crate) fn delete(path: &Path) -> Result<()> {
-    let deleted = match path.symlink_metadata() {
-        Ok(found) if found.is_dir() => fs::remove_dir_all(path),
-        _ => fs::remove_file(path),
-    };
-    match deleted {
-        Err(error) if error.kind() == ErrorKind::NotFound => Ok(()),
-        other => other.with_context(|| format!("cannot delete {}", path.display())),
-    }
+pub(crate) fn lock_trash(store: &Store) -> Result<Trash<'_>> {
+    Ok(Trash { store, _lock: versioned_file::lock_folder(&store.trash_folder, || ())? })
 }
 
-impl Sandbox {
-    /// Whether it is in the trash. It then cannot run, and another sandbox may have its name.
-    pub fn is_removed(&self) -> bool {
-        self.folder.parent().is_some_and(|parent| parent.ends_with(FOLDER))
-    }
+/// Discards what [`Self::find_trashed`] finds.
+pub fn purge_trashed(store: &Store, name: &Name) -> Result<()> {
+    let trash = lock_trash(store)?;
+    let missing = || hinted(format!("there is no sandbox named {name}, nor one in the trash"), "sbx trash ls");
+    trash.discard(&store.find_trashed(name)?.ok_or_else(missing)?, "purged")
 }
 
-impl Store {
-    pub(crate) fn trash(&self) -> Result<Trash<'_>> {
-        Ok(Trash { store: self, _lock: versioned_file::lock_folder(&self.trash_folder, || ())? })
-    }
+/// Discards these entries, and so none that has come since the user was asked.
+pub fn empty_trash(store: &Store, entries: &[TrashEntry]) -> Result<()> {
+    let trash = lock_trash(store)?;
+    entries.iter().filter(|entry| entry.sandbox.folder.exists()).try_for_each(|entry| trash.discard(entry, "emptied"))
+}
 
-    /// The newest first.
-    pub fn trashed(&self) -> Result<Vec<TrashEntry>> {
-        let names = entries(&self.trash_folder)?;
-        let mut all = Vec::from_iter(names.iter().filter_map(|name| TrashEntry::parse(&self.trash_folder, name)));
-        all.sort_by_key(|entry| std::cmp::Reverse(entry.millis));
-        Ok(all)
+/// For when the host's disk is short of space: drops trashed disks, the oldest first, until `is_enough`.
+/// Old copies stay. Returns whether there is enough now.
+pub fn drop_trashed_disks(store: &Store, progress: &dyn Progress, is_enough: impl Fn() -> bool) -> Result<bool> {
+    if is_enough() || !store.trash_folder.exists() {
+        return Ok(is_enough());
     }
-
-    /// The newest entry of this name, or else the one with this id.
-    pub fn find_trashed(&self, name: &Name) -> Result<Option<TrashEntry>> {
-        let (named, others): (Vec<_>, Vec<_>) =
-            self.trashed()?.into_iter().partition(|entry| entry.sandbox.name == *name);
-        Ok(named.into_iter().next().or_else(|| others.into_iter().find(|entry| entry.id() == name.as_str())))
-    }
-
-    /// The newest entry that had this sandbox's name before it. It may be live, or in the trash itself.
-    pub fn predecessor(&self, sandbox: &Sandbox) -> Result<Option<TrashEntry>> {
-        let mut named = self.trashed()?.into_iter().filter(|entry| entry.sandbox.name == sandbox.name);
-        if sandbox.is_removed() {
-            named.find(|entry| entry.sandbox.folder == sandbox.folder);
+    let trash = lock_trash(store)?;
+    for entry in store.trashed()?.iter().rev().filter(|entry| entry.has_disk()) {
+        if is_enough() {
+            break;
         }
-        Ok(named.next())
+        progress.notice(&format!("space is short, so the trash drops the disk of {entry}"));
+        trash.evict_disk(entry, "space")?;
     }
+    Ok(is_enough())
+}
 
-    /// The live sandbox of this name, or else what [`Self::find_trashed`] finds.
-    pub fn get_or_removed(&self, name: &Name) -> Result<Sandbox> {
-        if self.find(name).is_none()
-            && let Some(entry) = self.find_trashed(name)?
-        {
-            return Ok(entry.sandbox);
-        }
-        self.get(name)
+/// Finishes what killed commands began, and drops what is too old. It leaves a trash that is being changed alone.
+pub(crate) fn sweep_trash(store: &Store) -> Result<()> {
+    let Some(lock) = versioned_file::try_lock_folder(&store.trash_folder) else { return Ok(()) };
+    let trash = Trash { store, _lock: lock };
+    let settings = trash.settings();
+    // One entry that cannot be dealt with must not keep the others for ever.
+    let mut outcome = delete(&store.trash_folder.join(DISCARDED));
+    for entry in store.trashed()? {
+        let has_expired = settings.is_some_and(|settings| settings.has_expired(entry.age()));
+        let swept = match has_expired && !entry.is_in_use() {
+            true => trash.discard(&entry, "age"),
+            false => trash.finish_interrupted(&entry),
+        };
+        outcome = outcome.and(swept);
     }
-
-    /// Discards what [`Self::find_trashed`] finds.
-    pub fn purge_trashed(&self, name: &Name) -> Result<()> {
-        let trash = self.trash()?;
-        let missing = || hinted(format!("there is no sandbox named {name}, nor one in the trash"), "sbx trash ls");
-        trash.discard(&self.find_trashed(name)?.ok_or_else(missing)?, "purged")
+    if let Some(settings) = settings {
+        trash.fit_disks(&settings, &Silent)?;
     }
-
-    /// Discards these entries, and so none that has come since the user was asked.
-    pub fn empty_trash(&self, entries: &[TrashEntry]) -> Result<()> {
-        let trash = self.trash()?;
-        entries
-            .iter()
-            .filter(|entry| entry.sandbox.folder.exists())
-            .try_for_each(|entry| trash.discard(entry, "emptied"))
-    }
-
-    /// For when the host's disk is short of space: drops trashed disks, the oldest first, until `is_enough`.
-    /// Old copies stay. Returns whether there is enough now.
-    pub fn drop_trashed_disks(&self, progress: &dyn Progress, is_enough: impl Fn() -> bool) -> Result<bool> {
-        if is_enough() || !self.trash_folder.exists() {
-            return Ok(is_enough());
-        }
-        let trash = self.trash()?;
-        for entry in self.trashed()?.iter().rev().filter(|entry| entry.has_disk()) {
-            if is_enough() {
-                break;
-            }
-            progress.notice(&format!("space is short, so the trash drops the disk of {entry}"));
-            trash.evict_disk(entry, "space")?;
-        }
-        Ok(is_enough())
-    }
-
-    /// Finishes what killed commands began, and drops what is too old. It leaves a trash that is being changed alone.
-    pub(crate) fn sweep_trash(&self) -> Result<()> {
-        let Some(lock) = versioned_file::try_lock_folder(&self.trash_folder) else { return Ok(()) };
-        let trash = Trash { store: self, _lock: lock };
-        let settings = trash.settings();
-        // One entry that cannot be dealt with must not keep the others for ever.
-        let mut outcome = delete(&self.trash_folder.join(DISCARDED));
-        for entry in self.trashed()? {
-            let has_expired = settings.is_some_and(|settings| settings.has_expired(entry.age()));
-            let swept = match has_expired && !entry.is_in_use() {
-                true => trash.discard(&entry, "age"),
-                false => trash.finish_interrupted(&entry),
-            };
-            outcome = outcome.and(swept);
-        }
-        if let Some(settings) = settings {
-            trash.fit_disks(&settings, &Silent)?;
-        }
-        outcome
-    }
+    outcome
 }
 
 impl Trash<'_> {
@@ -197,13 +152,13 @@ impl Trash<'_> {
         }
         // Its programs hold placeholders and certificates that are gone now. It flushed its disk when it paused.
         sandbox.memory().discard()?;
-        for path in sandbox.leftovers() {
+        for path in leftovers_of(sandbox) {
             delete(&path)?;
         }
         // It may have no log, and its repository may be gone. Neither is a reason to keep it.
-        let _ = self.store.keep_log(sandbox);
+        let _ = self.store.keep_logs(sandbox);
         if self.store.find(&sandbox.name).is_none() {
-            let _ = sandbox.unlink();
+            let _ = git::remove_remote(sandbox);
         }
         delete(&sandbox.removal_lock_path())
     }
@@ -317,7 +272,7 @@ impl Trash<'_> {
 
 /// What an entry has no use for without its disk.
 fn spare_parts(sandbox: &Sandbox) -> Result<Vec<std::path::PathBuf>> {
-    let [records, records_lock] = sandbox.records_paths();
+    let [records, records_lock] = folder_ids::records_paths(sandbox);
     let needed = [sandbox.changes_folder(), sandbox.spec_path(), records, records_lock, sandbox.relink_draft()];
     let parts = entries(&sandbox.folder)?.into_iter().map(|name| sandbox.folder.join(name));
     Ok(parts.filter(|part| !needed.contains(part)).collect())

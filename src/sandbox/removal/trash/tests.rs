@@ -1,8 +1,17 @@
 //! The trash, with the fixtures' sandboxes: `demo` has old copies and a held change, and `cloned` has none.
 
-use super::*;
+use super::restore::restore_entry;
+use super::{drop_trashed_disks, lock_trash, purge_trashed, *};
+use crate::client;
+use crate::client::connection::Command;
+use crate::model::lease::Lease;
+use crate::model::sandbox::Sandbox;
+use crate::model::spec::Spec;
+use crate::model::trash_entry::TrashEntry;
+use crate::model::{lease, removal_lock, staging_dir};
+use crate::removal::remove::{remove_unsaved, seize};
+use crate::removal::sweep::{all_leftovers, clear_leftovers, sweep};
 use crate::snapshot::fork::copy_tree;
-use crate::{Command, Lease};
 use sbx_testing::Fixtures;
 use std::path::PathBuf;
 use std::sync::Mutex;
@@ -68,7 +77,7 @@ impl Bench {
     }
 
     fn remove(&self, sandbox: &Sandbox, keep: Keep) {
-        self.store.remove_unsaved(sandbox, keep, self).unwrap();
+        remove_unsaved(&self.store, sandbox, keep, self).unwrap();
     }
 
     /// The newest first.
@@ -114,7 +123,7 @@ fn a_sandbox_that_changed_nothing_keeps_its_name_from_meaning_an_earlier_ones_ch
     let bench = Bench::new("");
     for like in ["demo", "cloned", "cloned"] {
         bench.remove(&bench.make("box", like), Keep::OldCopies);
-        bench.store.sweep();
+        sweep(&bench.store);
     }
     assert_eq!(bench.listing(), ["box", "box copies"]);
     let newest = bench.store.get_or_removed(&name("box")).unwrap();
@@ -135,8 +144,8 @@ fn a_record_of_changes_that_cannot_be_read_is_kept() {
 fn a_sandbox_whose_lease_has_run_out_leaves_its_old_copies_and_no_disk() {
     let bench = Bench::new("");
     let lease = Lease { server: name("default"), expires: "2000-01-01T00:00:00Z".parse().unwrap() };
-    bench.make("served", "demo").set_lease(&lease).unwrap();
-    bench.store.sweep();
+    lease::save(&bench.make("served", "demo"), &lease).unwrap();
+    sweep(&bench.store);
     assert_eq!(bench.listing(), ["served copies"]);
 }
 
@@ -168,11 +177,11 @@ fn secrets_go_at_once_or_with_the_next_sweep_if_the_removal_is_killed() {
         ["secrets.json", "ca.json", "memory"].map(|file| folder.join(file).exists())
     };
     bench.remove(&whole, Keep::Everything);
-    let lock = killed.seize(crate::StopMode::Force).unwrap();
-    bench.store.trash().unwrap().take_in(&killed.name, &killed.folder).unwrap();
+    let lock = crate::removal::seize(&killed, crate::StopMode::Force).unwrap();
+    lock_trash(&bench.store).unwrap().take_in(&killed.name, &killed.folder).unwrap();
     drop(lock);
     assert_eq!([has_secrets("whole"), has_secrets("killed")], [[false; 3], [true; 3]]);
-    bench.store.sweep();
+    sweep(&bench.store);
     assert_eq!(has_secrets("killed"), [false; 3]);
     assert_eq!(bench.listing(), ["killed disk copies", "whole disk copies"]);
 }
@@ -193,7 +202,7 @@ fn an_entry_goes_after_seven_days() {
         bench.remove(&bench.make(new, "demo"), Keep::Everything);
         bench.backdate(new, days * DAY_IN_MILLIS);
     }
-    bench.store.sweep();
+    sweep(&bench.store);
     assert_eq!(bench.listing(), ["recent disk copies"]);
 }
 
@@ -203,7 +212,7 @@ fn nothing_expires_while_the_settings_cannot_be_read_or_say_for_ever() {
         let bench = Bench::new(settings);
         bench.remove(&bench.make("old", "demo"), Keep::Everything);
         bench.backdate("old", 8 * DAY_IN_MILLIS);
-        bench.store.sweep();
+        sweep(&bench.store);
         assert_eq!(bench.listing(), ["old disk copies"]);
     }
 }
@@ -235,7 +244,7 @@ fn what_is_too_large_is_named_while_it_is_still_there() {
     assert!(bench.has_said("the disk of large takes") && bench.has_said("the old copies of large take"));
     assert_eq!(bench.listing(), ["large disk copies"]);
     bench.backdate("large", DAY_IN_MILLIS);
-    bench.store.sweep();
+    sweep(&bench.store);
     assert_eq!(bench.listing(), ["large copies"]);
 }
 
@@ -246,9 +255,9 @@ fn when_space_is_short_the_oldest_disks_go_and_old_copies_stay() {
         bench.remove(&bench.make(new, "demo"), Keep::Everything);
     }
     let oldest = bench.store.trashed().unwrap().remove(1);
-    assert!(bench.store.drop_trashed_disks(&bench, || !oldest.has_disk()).unwrap());
+    assert!(drop_trashed_disks(&bench.store, &bench, || !oldest.has_disk()).unwrap());
     assert_eq!(bench.listing(), ["b disk copies", "a copies"]);
-    assert!(!bench.store.drop_trashed_disks(&bench, || false).unwrap());
+    assert!(!drop_trashed_disks(&bench.store, &bench, || false).unwrap());
     assert_eq!(bench.listing(), ["b copies", "a copies"]);
 }
 
@@ -258,7 +267,7 @@ fn a_purge_spares_an_earlier_sandbox_of_that_name() {
     bench.remove(&bench.make("box", "demo"), Keep::Everything);
     bench.remove(&bench.make("box", "demo"), Keep::Nothing);
     assert_eq!(bench.listing(), ["box disk copies"]);
-    bench.store.purge_trashed(&name("box")).unwrap();
+    purge_trashed(&bench.store, &name("box")).unwrap();
     assert_eq!(bench.listing(), [""; 0]);
 }
 
@@ -268,11 +277,11 @@ fn a_restore_needs_a_disk_and_a_free_name() {
     bench.remove(&bench.make("bare", "demo"), Keep::OldCopies);
     bench.remove(&bench.make("box", "demo"), Keep::Everything);
     bench.make("box", "cloned");
-    let refusal = |entry| causes(&bench.store.restore_trashed(&name(entry), None).unwrap_err());
+    let refusal = |entry| causes(&restore_entry(&bench.store, &name(entry), None).unwrap_err());
     assert_eq!(refusal("bare"), "the disk of bare was not kept");
     assert_eq!(refusal("box"), "there is a sandbox named box already");
-    let restored = bench.store.restore_trashed(&name("box"), Some(&name("other"))).unwrap();
-    assert!(restored.disk().exists() && !restored.changes().unwrap().is_empty());
+    let restored = restore_entry(&bench.store, &name("box"), Some(&name("other"))).unwrap();
+    assert!(restored.disk().exists() && !crate::model::changes::open(&restored).unwrap().is_empty());
     assert_eq!(bench.listing(), ["bare copies"]);
 }
 
@@ -282,8 +291,8 @@ fn a_restored_sandbox_is_not_swept_away_again() {
     let sandbox = bench.make("box", "demo");
     drop(sandbox.own().unwrap());
     bench.remove(&sandbox, Keep::Everything);
-    bench.store.restore_trashed(&name("box"), None).unwrap();
-    bench.store.sweep();
+    restore_entry(&bench.store, &name("box"), None).unwrap();
+    sweep(&bench.store);
     assert!(sandbox.disk().exists());
 }
 
@@ -291,9 +300,9 @@ fn a_restored_sandbox_is_not_swept_away_again() {
 async fn a_sandbox_that_is_being_removed_takes_no_command() {
     let bench = Bench::new("");
     let sandbox = bench.make("box", "cloned");
-    assert!(sandbox.hold_off_removal().is_ok());
-    let _lock = sandbox.seize(crate::StopMode::Force).unwrap();
-    let refusal = sandbox.exec(Command::Tied(Default::default())).await.unwrap_err();
+    assert!(removal_lock::try_shared(&sandbox).is_ok());
+    let _lock = seize(&sandbox, crate::StopMode::Force).unwrap();
+    let refusal = client::exec(&sandbox, Command::Tied(Default::default())).await.unwrap_err();
     assert_eq!(causes(&refusal), "box is being removed or rolled back");
 }
 
@@ -304,8 +313,8 @@ fn what_killed_commands_left_is_found_and_cleared_and_what_is_in_use_is_not() {
     let left = ["drafts/0123", "sandboxes/.new", "sandboxes/box/memory.unfinished"];
     let left = left.map(|path| bench.fixtures.path("home").join(path));
     left.iter().for_each(|path| fs::create_dir_all(path.join("part")).unwrap());
-    let in_use = bench.store.draft(&sandbox.name).unwrap();
-    assert_eq!(bench.store.leftovers().unwrap(), left);
-    bench.store.clear_leftovers().unwrap();
+    let in_use = staging_dir::create(&bench.store, &sandbox.name).unwrap();
+    assert_eq!(all_leftovers(&bench.store).unwrap(), left);
+    clear_leftovers(&bench.store).unwrap();
     assert!(in_use.sandbox.folder.exists() && !left.iter().any(|path| path.exists()));
 }

@@ -2,8 +2,10 @@
 //!
 //! So a removal is one rename, and needs no room for a record.
 
-use crate::diagnostics::disk_usage::size_of_tree;
-use crate::{Name, Sandbox};
+use super::disk::size_of_tree;
+use super::name::Name;
+use super::sandbox::Sandbox;
+use super::{changes, disk};
 use sbx_base::size::Size;
 use sbx_base::time::Timestamp;
 use std::path::Path;
@@ -11,15 +13,15 @@ use std::time::{Duration, UNIX_EPOCH};
 
 pub struct TrashEntry {
     pub sandbox: Sandbox,
-    pub(super) millis: u64,
+    pub(crate) millis: u64,
 }
 
 impl TrashEntry {
-    pub(super) fn new(trash: &Path, millis: u64, name: &Name) -> Self {
+    pub(crate) fn new(trash: &Path, millis: u64, name: &Name) -> Self {
         Self { sandbox: Sandbox { name: name.clone(), folder: trash.join(format!("{millis:x}-{name}")) }, millis }
     }
 
-    pub(super) fn parse(trash: &Path, folder_name: &str) -> Option<Self> {
+    pub(crate) fn parse(trash: &Path, folder_name: &str) -> Option<Self> {
         let (id, name) = folder_name.split_once('-')?;
         // Later times have no year of four digits.
         let millis = u64::from_str_radix(id, 16).ok().filter(|millis| *millis < 1 << 47)?;
@@ -36,7 +38,7 @@ impl TrashEntry {
         Timestamp::from_unix_seconds(self.millis / 1000)
     }
 
-    pub(super) fn age(&self) -> Duration {
+    pub(crate) fn age(&self) -> Duration {
         UNIX_EPOCH.elapsed().unwrap_or_default().saturating_sub(Duration::from_millis(self.millis))
     }
 
@@ -46,22 +48,22 @@ impl TrashEntry {
 
     /// All of it but the image, which it shares with the cache.
     pub fn size(&self) -> Size {
-        Size(self.sandbox.size())
+        Size(disk::sandbox_size(&self.sandbox))
     }
 
-    pub(super) fn size_of_copies(&self) -> Size {
+    pub(crate) fn size_of_copies(&self) -> Size {
         Size(size_of_tree(&self.sandbox.changes_folder()))
     }
 
     /// With what is of no use without the disk, such as a clone's source.
-    pub(super) fn size_of_disk(&self) -> Size {
+    pub(crate) fn size_of_disk(&self) -> Size {
         let parts = self.sandbox.folder.read_dir().into_iter().flatten().flatten().map(|part| part.path());
         let apart = [self.sandbox.changes_folder(), self.sandbox.image().0];
         Size(parts.filter(|part| !apart.contains(part)).map(|part| size_of_tree(&part)).sum())
     }
 
     /// Whether `diff`, `undo` or `apply` is at work on it.
-    pub(super) fn is_in_use(&self) -> bool {
+    pub(crate) fn is_in_use(&self) -> bool {
         let folder = self.sandbox.changes_folder();
         folder.exists() && sbx_base::versioned_file::try_lock_folder(&folder).is_none()
     }
@@ -69,7 +71,7 @@ impl TrashEntry {
     /// A record that cannot be read may still have some.
     pub fn has_old_copies(&self) -> bool {
         self.sandbox.changes_folder().exists()
-            && (self.is_in_use() || !self.sandbox.changes().is_ok_and(|changes| changes.is_empty()))
+            && (self.is_in_use() || !changes::open(&self.sandbox).is_ok_and(|changes| changes.is_empty()))
     }
 }
 

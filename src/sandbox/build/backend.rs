@@ -1,0 +1,77 @@
+//! Runs a boot on the best backend that is allowed, with its retries and its fallback.
+
+use crate::context::Context;
+use crate::machine::boot_error::BootError;
+use anyhow::Result;
+use sbx_base::error::{Report, causes, hinted};
+use sbx_vmm::qemu::{Program, Qemu};
+use sbx_vmm::{Choice, Engine, Kind};
+
+const RETRIES: usize = 3;
+
+/// Also returns the security archive, if nobody named one. A mirror in `config.toml` is not mixed with a public one.
+pub(crate) fn debian_archive(ctx: &Context<'_>) -> Result<(sbx_image::Archive, Option<url::Url>)> {
+    let registries = ctx.config.registries.clone().or_from_host()?;
+    let mut archive =
+        sbx_image::Archive::open(&registries, &sbx_net::ca_certs::load()?, &ctx.cache.downloads(), ctx.progress)?;
+    if registries.apt_security.is_some() || ctx.config.registries.apt.is_some() {
+        return Ok((archive, None));
+    }
+    let security = archive.add_usual_security(ctx.progress).map_err(|error| {
+        let problem = format!("cannot get Debian's security updates: {}", causes(&error));
+        hinted(problem, "check the network, or name a mirror as `apt_security` under [registries] in config.toml")
+    })?;
+    Ok((archive, Some(security)))
+}
+
+/// Runs `boot` on the best backend that `choice` allows.
+pub(crate) fn with_backend<T>(
+    ctx: &Context<'_>,
+    choice: Choice,
+    mut boot: impl FnMut(&Engine) -> Result<T>,
+) -> Result<T> {
+    let plan = choice.plan(sbx_vmm::check_kvm)?;
+    let kind = plan.kinds[0];
+    if kind == Kind::Tcg {
+        ctx.emulation_warning.call_once(|| warn_of_emulation(ctx, plan.why_no_kvm.as_ref()));
+    }
+    let best = engine(ctx, kind)?;
+    let mut booted = boot(&best);
+    for retry in 1..=RETRIES {
+        let Some(failure) = boot_error(&booted).filter(|failure| failure.is_transient) else { break };
+        tracing::warn!("boot retry {retry} of {RETRIES}: {}", failure.cause);
+        ctx.progress.notice("the VM crashed or stalled while the guest booted; trying again");
+        booted = boot(&best);
+    }
+    let (Some(failure), Some(&fallback)) = (boot_error(&booted), plan.kinds.get(1)) else { return booted };
+    ctx.progress.notice(&format!("sbx's own VMM failed, so QEMU with KVM is used instead: {failure}"));
+    let result = boot(&engine(ctx, fallback)?)?;
+    ctx.progress.notice("to skip the failing try, put `backend = \"qemu\"` in config.toml, or pass `--backend qemu`");
+    Ok(result)
+}
+
+fn boot_error<T>(result: &Result<T>) -> Option<&BootError> {
+    result.as_ref().err()?.downcast_ref()
+}
+
+fn warn_of_emulation(ctx: &Context<'_>, why_no_kvm: Option<&anyhow::Error>) {
+    let fix = match why_no_kvm.map(Report::from) {
+        Some(Report { message, hint }) => format!("{message}; {}", hint.unwrap_or_default()),
+        None => "`--backend auto` uses KVM where there is any".into(),
+    };
+    ctx.progress.notice(&format!("using software emulation, which is slower and a weaker boundary ({fix})"));
+}
+
+fn engine(ctx: &Context<'_>, kind: Kind) -> Result<Engine> {
+    if kind == Kind::Kvm {
+        return Ok(Engine::Kvm);
+    }
+    let fetch = || {
+        let folder = ctx.cache.qemu();
+        ctx.cache.fill(&folder, ctx.progress, |scratch| {
+            sbx_image::qemu::unpack(&debian_archive(ctx)?.0, scratch, ctx.progress)
+        })?;
+        anyhow::Ok(Program::Fetched(folder))
+    };
+    Ok(Engine::Qemu(Qemu { program: Program::installed().map_or_else(fetch, Ok)?, kvm: kind == Kind::Qemu }))
+}
