@@ -1,4 +1,4 @@
-use crate::diff::Row;
+use crate::patch::Row;
 use crate::{Ui, parse, patch};
 use anyhow::{Context, Result};
 use sbx_audit::{Decision, Event, Kind};
@@ -6,8 +6,7 @@ use sbx_base::error::hinted;
 use sbx_base::progress::Progress;
 use sbx_base::text::some_of;
 use sbx_sandbox::model::changes;
-use sbx_sandbox::shares;
-use sbx_sandbox::{Name, Sandbox, Spec};
+use sbx_sandbox::{Name, Sandbox, Spec, shares};
 use sbx_workspace::changes::{Applied, Change, Changes, Conflict, Shown, is_chosen};
 use std::path::PathBuf;
 

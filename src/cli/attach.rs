@@ -2,11 +2,9 @@ use crate::parse;
 use crate::terminal::{self, Input};
 use anyhow::Result;
 use sbx_base::error::hinted;
-use sbx_sandbox::client;
-use sbx_sandbox::driver;
 use sbx_sandbox::model::jobs;
 use sbx_sandbox::model::jobs::Job;
-use sbx_sandbox::{Command, Context, Name, Sandbox};
+use sbx_sandbox::{Command, Context, Name, Sandbox, client, driver};
 
 /// Join an agent or a command that runs detached, or whose terminal was closed
 #[derive(clap::Args)]

@@ -1,7 +1,6 @@
 use anyhow::Result;
 use sbx_base::error::hinted;
-use sbx_sandbox::transfer;
-use sbx_sandbox::{Context, Name};
+use sbx_sandbox::{Context, Name, transfer};
 
 /// Copy files into a sandbox or out of it. Links are copied as links. What comes out is guarded, and can be undone
 #[derive(clap::Args)]

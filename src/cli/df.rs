@@ -2,8 +2,7 @@ use crate::Ui;
 use anyhow::Result;
 use sbx_base::progress::Progress;
 use sbx_base::size::Size;
-use sbx_sandbox::diagnostics;
-use sbx_sandbox::{Context, Item};
+use sbx_sandbox::{Context, Item, diagnostics};
 
 /// Show what takes room on this computer's disk
 #[derive(clap::Args)]

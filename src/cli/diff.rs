@@ -1,15 +1,13 @@
+use crate::patch::Row;
 use crate::{Ui, parse, patch};
 use anyhow::Result;
 use sbx_base::progress::Progress;
 use sbx_base::text::count;
-use sbx_sandbox::git;
 use sbx_sandbox::model::changes;
-use sbx_sandbox::transfer;
-use sbx_sandbox::{Context, Name, Sandbox, Spec};
+use sbx_sandbox::{Context, Name, Sandbox, Spec, git, transfer};
 use sbx_secret_scan::detectors;
 use sbx_workspace::changes::{Change, ChangeKind, Changes, Runs, Shortage};
 use sbx_workspace::guard::Rules;
-use serde::Serialize;
 use std::collections::HashSet;
 
 /// Show what the agent changed in its last run, and all that is held
@@ -30,16 +28,6 @@ pub struct Args {
     /// Print JSON
     #[arg(long)]
     json: bool,
-}
-
-#[derive(Serialize)]
-pub struct Row {
-    pub path: String,
-    pub change: ChangeKind,
-    pub held: bool,
-    pub flagged: bool,
-    /// A line that the agent wrote holds something shaped like a key. It is then flagged too.
-    pub secret: bool,
 }
 
 /// Whether a line that only `new` has holds one. A private key's first line is the same for all, so a whole one counts as well.

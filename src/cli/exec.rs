@@ -2,10 +2,9 @@ use crate::parse;
 use crate::terminal::{self, Input};
 use anyhow::Result;
 use sbx_protocol::Exec;
-use sbx_sandbox::driver;
 use sbx_sandbox::model::env_vars;
 use sbx_sandbox::model::jobs::JobOptions;
-use sbx_sandbox::{Command, Context, Name};
+use sbx_sandbox::{Command, Context, Name, driver};
 use std::io::{IsTerminal, stderr, stdin, stdout};
 use std::path::PathBuf;
 

@@ -1,8 +1,7 @@
 use crate::{Ui, parse};
 use anyhow::{Context as _, Result};
 use sbx_base::progress::Progress;
-use sbx_sandbox::transfer;
-use sbx_sandbox::{Context, Fetch, Name};
+use sbx_sandbox::{Context, Fetch, Name, transfer};
 use std::io::{Read, Write};
 use std::path::PathBuf;
 

@@ -1,7 +1,6 @@
 use crate::{Ui, parse};
 use anyhow::Result;
-use sbx_sandbox::snapshot;
-use sbx_sandbox::{Context, Name};
+use sbx_sandbox::{Context, Name, snapshot};
 
 /// Make a new sandbox with a copy of another's disk and running programs
 #[derive(clap::Args)]

@@ -5,15 +5,8 @@ use sbx_base::size::Size;
 use sbx_host::confine::Landlock;
 use sbx_kit::Auth;
 use sbx_net::PortMapping;
-use sbx_sandbox::client;
-use sbx_sandbox::model::changes;
-use sbx_sandbox::model::crash_record;
-use sbx_sandbox::model::disk;
-use sbx_sandbox::model::folder_ids;
-use sbx_sandbox::model::jobs;
-use sbx_sandbox::model::lease;
-use sbx_sandbox::model::limits;
-use sbx_sandbox::{Context, Limit, Limits, Name, Pids, Role, Sandbox, Status};
+use sbx_sandbox::model::{changes, crash_record, disk, folder_ids, jobs, lease, usage};
+use sbx_sandbox::{Context, Limit, Limits, Name, Pids, Role, Sandbox, Status, client};
 use sbx_workspace::Share;
 use serde::Serialize;
 use std::collections::BTreeMap;
@@ -110,7 +103,7 @@ impl Description {
         let address = spec.clone.as_ref().and_then(|cloning| cloning.address()).map(ToString::to_string);
         Ok(Self {
             name: sandbox.name.clone(),
-            status: sandbox.state(),
+            status: sandbox.state().as_str(),
             unclean_stop: crash_record::unclean_stop(&sandbox),
             exit_status: job.as_ref().and_then(|job| job.status).filter(|_| !jobs::has_detached_run(&sandbox)),
             detached: job.map(|job| job.command),
@@ -131,7 +124,7 @@ impl Description {
             mcp: if spec.untrusted { Some(Vec::new()) } else { spec.mcp.clone() },
             disk: disk::size(&sandbox),
             limits: spec.limits,
-            limits_reached: limits::usage(&sandbox)?.reached,
+            limits_reached: usage::load(&sandbox)?.reached,
             workspaces: address.into_iter().chain(spec.workspaces.iter().map(Share::to_string)).collect(),
             moved: match folder_ids::displaced(&sandbox, &spec) {
                 Ok(all) => Vec::from_iter(

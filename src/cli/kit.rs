@@ -3,8 +3,7 @@ use anyhow::{Context as _, Result};
 use sbx_base::error::hinted;
 use sbx_base::progress::Progress;
 use sbx_kit::{Assignment, EXAMPLE, Kit, KitRef, Permissions, Reference};
-use sbx_sandbox::create;
-use sbx_sandbox::{Context, check_arguments};
+use sbx_sandbox::{Context, check_arguments, create};
 use std::path::PathBuf;
 
 /// List, write and check kits: the agents and toolchains that a sandbox is made of

@@ -64,10 +64,8 @@ use anyhow::Result;
 use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 use sbx_base::env::Env;
 use sbx_base::error::Report;
-use sbx_sandbox::client;
-use sbx_sandbox::model::folder_ids;
-use sbx_sandbox::model::jobs;
-use sbx_sandbox::{Context, Name, Role, Sandbox, supervisor};
+use sbx_sandbox::model::{folder_ids, jobs};
+use sbx_sandbox::{Context, Name, Role, Sandbox, client, supervisor};
 use std::process::ExitCode;
 use std::str::FromStr;
 use std::sync::OnceLock;
@@ -150,7 +148,7 @@ fn env() -> &'static Env {
 
 pub fn main() -> ExitCode {
     let first_word = std::env::args_os().skip(1).find(|word| word != "-v" && word != "--verbose").unwrap_or_default();
-    if first_word == sbx_sandbox::rpc::SUBCOMMAND {
+    if first_word == sbx_sandbox::SUBCOMMAND {
         logging::init_supervisor(env().var(logging::VARIABLE).as_deref());
         supervisor::main();
         return ExitCode::SUCCESS;
@@ -166,12 +164,12 @@ pub fn main() -> ExitCode {
         Err(usage) => return print_usage(&usage).into(),
     };
     let ui = Ui::new();
-    let status = match start_logging(cli.verbose).and_then(|()| dispatch(&ui, cli.command)) {
-        Ok(status) => status,
+    let status = match &start_logging(cli.verbose).and_then(|()| dispatch(&ui, cli.command)) {
+        Ok(status) => *status,
         Err(error) if error.is::<ui::ReaderLeft>() => terminal::BROKEN_PIPE,
         Err(error) if let Some(usage) = error.downcast_ref::<clap::Error>() => print_usage(usage),
         Err(error) => {
-            ui.error(&error);
+            ui.error(error);
             if runs_a_command { OWN_FAILURE } else { 1 }
         }
     };

@@ -1,7 +1,6 @@
-use crate::Ui;
 use crate::terminal::Output;
 use crate::ui::ReaderLeft;
-use crate::{parse, wait};
+use crate::{Ui, parse, wait};
 use anyhow::Context as _;
 use anyhow::Result;
 use sbx_base::runtime::block_on;

@@ -3,8 +3,7 @@
 use crate::{Ui, parse};
 use anyhow::Result;
 use sbx_base::progress::Progress;
-use sbx_sandbox::driver;
-use sbx_sandbox::{Context, Name};
+use sbx_sandbox::{Context, Name, driver};
 
 /// Save sandboxes' memory to disk and end their processes. Their programs go on at the next command
 #[derive(clap::Args)]

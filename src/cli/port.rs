@@ -1,8 +1,7 @@
 use crate::{Ui, parse};
 use anyhow::Result;
 use sbx_net::PortMapping;
-use sbx_sandbox::driver;
-use sbx_sandbox::{Context, Name};
+use sbx_sandbox::{Context, Name, driver};
 use serde_json::json;
 
 /// Reach a sandbox's servers from this computer
@@ -54,7 +53,7 @@ pub fn describe(port: &PortMapping) -> String {
 pub fn run(ui: &Ui, ctx: &Context<'_>, args: Args) -> Result<u8> {
     match args.command {
         Command::Ls { name, json } => {
-            let ports = ctx.store.get(&name)?.ports()?.into_iter().map(|(_, bound)| bound);
+            let ports = driver::published_ports(&ctx.store.get(&name)?)?.into_iter().map(|(_, bound)| bound);
             match json {
                 true => ui.json(&Vec::from_iter(ports.map(|port| to_json(&port))))?,
                 false => ports.into_iter().try_for_each(|port| ui.line(describe(&port)))?,

@@ -3,9 +3,7 @@ use anyhow::Result;
 use sbx_base::progress::Progress;
 use sbx_image::oci;
 use sbx_kit::{Assignment, Reference};
-use sbx_sandbox::build;
-use sbx_sandbox::create;
-use sbx_sandbox::{Context, KitOptions};
+use sbx_sandbox::{Context, KitOptions, build, create};
 
 /// Build now what a first run would: the base image, and each agent's layer
 #[derive(clap::Args)]
@@ -39,7 +37,7 @@ pub fn run(ui: &Ui, ctx: &Context<'_>, args: Args) -> Result<u8> {
         let (mixins, image) = (args.kit.clone(), args.image.clone());
         let mut wishes = KitOptions { agent: None, mixins, args: args.kit_arg.clone(), image, yes: args.yes };
         wishes.set_agent(&agent)?;
-        stacks.push(create::usual_stack(&ctx, &wishes, &Default::default())?);
+        stacks.push(create::kits_and_image(&ctx, &wishes, &Default::default())?);
     }
     build::prepare_backend(&ctx)?;
     match args.image.as_ref().filter(|_| args.update) {
@@ -47,7 +45,7 @@ pub fn run(ui: &Ui, ctx: &Context<'_>, args: Args) -> Result<u8> {
         None if args.update => stacks.extend(build::update_base(&ctx)?.into_iter().map(|stack| (stack, None))),
         None => {}
     }
-    let bounds = create::bounds(&ctx, &[], &ctx.config.add_host)?;
+    let bounds = build::BuildNetworkPolicy::new(&ctx, &[], &ctx.config.add_host)?;
     stacks.iter().try_for_each(|(stack, image)| build::prepare(&ctx, stack, image.as_ref(), &bounds).map(drop))?;
     build::prepare_backend(&ctx)?;
     ui.notice(&format!("ready, in {}", ctx.home.cache.display()));

@@ -2,9 +2,7 @@ use crate::Ui;
 use anyhow::Result;
 use sbx_base::error::hinted;
 use sbx_base::progress::Progress;
-use sbx_sandbox::diagnostics;
-use sbx_sandbox::removal;
-use sbx_sandbox::{Context, Keep};
+use sbx_sandbox::{Context, Keep, diagnostics, removal};
 
 /// Move stopped sandboxes to the trash, offer to empty that, and delete what killed commands left and what nothing needs of the cache. A sandbox with work that cannot be saved stays
 #[derive(clap::Args)]

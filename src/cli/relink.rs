@@ -1,7 +1,6 @@
 use crate::{Ui, parse};
 use anyhow::Result;
-use sbx_sandbox::shares;
-use sbx_sandbox::{Context, History, Name};
+use sbx_sandbox::{Context, History, Name, shares};
 use std::path::PathBuf;
 
 /// Tell a sandbox which folder to use, after its own was moved or replaced

@@ -1,8 +1,7 @@
 use crate::{Ui, parse};
 use anyhow::Result;
 use sbx_base::progress::Progress;
-use sbx_sandbox::removal;
-use sbx_sandbox::{Context, Keep, Name};
+use sbx_sandbox::{Context, Keep, Name, removal};
 use std::collections::HashSet;
 
 /// Move sandboxes to the trash. Shared folders stay, and a clone's work is fetched first

@@ -5,8 +5,7 @@ use sbx_base::progress::Progress;
 use sbx_base::time::Timestamp;
 use sbx_protocol::Exec;
 use sbx_sandbox::model::jobs::JobOptions;
-use sbx_sandbox::removal;
-use sbx_sandbox::{Command, Context, Purpose, RunningSandbox};
+use sbx_sandbox::{Command, Context, Purpose, RunningSandbox, removal};
 use std::io::{IsTerminal, stdin, stdout};
 
 /// Run an agent in its sandbox for this folder, creating that if need be

@@ -5,10 +5,8 @@ use anyhow::Result;
 use sbx_base::error::causes;
 use sbx_base::progress::Progress;
 use sbx_base::size::Size;
-use sbx_sandbox::model::disk;
-use sbx_sandbox::model::snapshot_store;
-use sbx_sandbox::removal;
-use sbx_sandbox::{Context, Name, SnapshotStore};
+use sbx_sandbox::model::{disk, snapshot_store};
+use sbx_sandbox::{Context, Name, SnapshotStore, removal};
 use serde_json::json;
 
 #[derive(clap::Subcommand)]
@@ -33,7 +31,7 @@ pub fn run(ui: &Ui, ctx: &Context<'_>, shelf: &SnapshotStore, command: Command) 
         Command::Rm { names } => {
             return names
                 .iter()
-                .try_for_each(|name| removal::remove_saved(&ctx, shelf, name).and_then(|()| ui.line(name)));
+                .try_for_each(|name| shelf.remove(&ctx.store, name).and_then(|()| ui.line(name)));
         }
         Command::Ls { json } => json,
     };

@@ -1,8 +1,7 @@
 use crate::{Ui, parse, shelf};
 use anyhow::Result;
 use sbx_base::progress::Progress;
-use sbx_sandbox::snapshot;
-use sbx_sandbox::{Context, Name};
+use sbx_sandbox::{Context, Name, snapshot};
 
 /// Save a sandbox with its running programs, to go back to or to start others from with --from
 #[derive(clap::Args)]

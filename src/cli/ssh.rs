@@ -5,8 +5,7 @@ use sbx_base::error::Hinted;
 use sbx_base::progress::Progress;
 use sbx_base::runtime::block_on;
 use sbx_sandbox::client::ssh::{NO_CLIENT, SUFFIX, Ssh};
-use sbx_sandbox::driver;
-use sbx_sandbox::{Command, Context};
+use sbx_sandbox::{Command, Context, driver};
 use std::process::Stdio;
 use tokio::io::{AsyncRead, AsyncReadExt};
 

@@ -1,7 +1,6 @@
 use crate::{Ui, parse};
 use anyhow::Result;
-use sbx_sandbox::driver;
-use sbx_sandbox::{Context, Name};
+use sbx_sandbox::{Context, Name, driver};
 
 /// Start sandboxes, without running their agents
 #[derive(clap::Args)]

@@ -32,7 +32,7 @@ pub fn run(ui: &Ui, args: Args) -> Result<u8> {
         let (memory, disk) = (of(row.memory_bytes, row.memory_limit_bytes), of(row.disk_bytes, row.disk_limit_bytes));
         [
             row.name.to_string(),
-            row.status.into(),
+            row.status.to_string(),
             format!("{}%", row.cpu_percent),
             memory,
             disk,

@@ -1,11 +1,8 @@
 use crate::{Ui, parse};
 use anyhow::Result;
 use sbx_base::progress::Progress;
-use sbx_sandbox::driver;
-use sbx_sandbox::model::crash_record;
-use sbx_sandbox::model::disk;
-use sbx_sandbox::removal;
-use sbx_sandbox::{Name, StopMode};
+use sbx_sandbox::model::{crash_record, disk};
+use sbx_sandbox::{Name, StopMode, driver, removal};
 
 /// Stop sandboxes. Their files stay
 #[derive(clap::Args)]

@@ -1,17 +1,14 @@
 //! The few lines that follow a run. If nothing happened, there are none.
 
 use crate::Ui;
-use crate::diff::{self, Row};
+use crate::diff;
+use crate::patch::Row;
 use anyhow::Result;
 use sbx_audit::{Event, Kind};
 use sbx_base::progress::Progress;
 use sbx_base::text::count;
-use sbx_sandbox::client;
-use sbx_sandbox::model::changes;
-use sbx_sandbox::model::limits;
-use sbx_sandbox::removal;
-use sbx_sandbox::transfer;
-use sbx_sandbox::{Context, Limit, Sandbox, Spec};
+use sbx_sandbox::model::{changes, usage};
+use sbx_sandbox::{Context, Limit, Sandbox, Spec, client, removal, transfer};
 use sbx_workspace::changes::Runs;
 
 /// Of the files that differ in a clone, after each run.
@@ -27,13 +24,13 @@ pub fn report_limits(progress: &dyn Progress, sandbox: &Sandbox, mut reported: V
     if spec.limits.max_write.or(spec.limits.max_upload).is_some() {
         client::measure(&sandbox);
     }
-    let reached = limits::usage(&sandbox).unwrap_or_default().reached;
+    let reached = usage::load(&sandbox).unwrap_or_default().reached;
     if removal::has_full_share(&spec) && !reported.contains(&Limit::DiskReserve) {
         reported.push(Limit::DiskReserve);
     }
     reported.retain(|limit| !reached.contains(limit));
     reported.extend(reached);
-    reported.iter().for_each(|limit| progress.notice(&limits::explain(&sandbox, *limit, &spec)));
+    reported.iter().for_each(|limit| progress.notice(&usage::explain(&sandbox, *limit, &spec)));
     reported
 }
 

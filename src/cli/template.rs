@@ -1,8 +1,7 @@
 use crate::{Ui, parse, shelf};
 use anyhow::Result;
 use sbx_base::error::hinted;
-use sbx_sandbox::snapshot;
-use sbx_sandbox::{Context, Name};
+use sbx_sandbox::{Context, Name, snapshot};
 use std::path::PathBuf;
 
 /// Keep a sandbox's installed tools as a base for new ones, which start from it with -t

@@ -4,8 +4,7 @@ use sbx_base::error::hinted;
 use sbx_base::progress::Progress;
 use sbx_base::size::Size;
 use sbx_base::text::count;
-use sbx_sandbox::removal;
-use sbx_sandbox::{Context, Name, TrashEntry};
+use sbx_sandbox::{Context, Name, TrashEntry, removal};
 use serde_json::json;
 
 /// List, restore or discard what removed sandboxes have left: their disks, and old copies of your files

@@ -3,10 +3,9 @@ use anyhow::{Context as _, Result};
 use sbx_audit::{Event, Kind};
 use sbx_base::error::hinted;
 use sbx_base::progress::Progress;
-use sbx_sandbox::Context;
 use sbx_sandbox::access::effective_policy::Sources;
-use sbx_sandbox::client;
 use sbx_sandbox::project::{self, Trust};
+use sbx_sandbox::{Context, client};
 use std::path::PathBuf;
 
 /// Show what a project's sbx.toml asks for, and let that apply

@@ -4,8 +4,7 @@ use sbx_audit::{Event, Kind};
 use sbx_base::error::hinted;
 use sbx_base::progress::Progress;
 use sbx_base::text::count;
-use sbx_sandbox::shares;
-use sbx_sandbox::{Name, Spec};
+use sbx_sandbox::{Name, Spec, shares};
 use sbx_workspace::changes::{Changes, Conflict, Runs, Scope, Undone};
 use std::path::PathBuf;
 

@@ -1,11 +1,9 @@
 use crate::{Ui, parse, summary};
 use anyhow::Result;
 use sbx_base::error::hinted;
-use sbx_sandbox::driver;
-use sbx_sandbox::model::folder_ids;
-use sbx_sandbox::model::jobs;
 use sbx_sandbox::model::jobs::Job;
-use sbx_sandbox::{Context, Name, Sandbox};
+use sbx_sandbox::model::{folder_ids, jobs};
+use sbx_sandbox::{Context, Name, Sandbox, driver};
 use std::time::Duration;
 
 pub const POLL: Duration = Duration::from_millis(100);

@@ -4,6 +4,7 @@ use crate::access::secret_grants::CallerSecrets;
 use crate::machine::boot_error::BootError;
 use crate::model::jobs::JobOptions;
 use crate::model::name::Name;
+use crate::model::unreachable::Unreachable;
 use crate::provision::guest_defaults::GuestDefaults;
 use anyhow::Result;
 use sbx_base::error::Report;
@@ -104,24 +105,6 @@ pub enum Call {
     /// Allows these until the command has finished with the connection. The supervisor hangs up once they are gone.
     SetUp(Vec<Target>),
 }
-
-/// The supervisor went away without answering, as it does when it pauses, stops or loses its VM; or a removal is
-/// under way. Either way the call had no effect, and the text says which it was.
-#[derive(Debug)]
-pub struct Unreachable(pub String);
-
-impl Unreachable {
-    /// How often a command starts a sandbox again. It ends the attempts on a guest that dies at every start.
-    pub const MAX_RESTARTS: usize = 8;
-}
-
-impl std::fmt::Display for Unreachable {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.write_str(&self.0)
-    }
-}
-
-impl std::error::Error for Unreachable {}
 
 pub type Answer = Result<Status, Report>;
 

@@ -1,13 +1,11 @@
 //! Opens what sbx once stored, from `tests/data/formats/`. A private format has its test beside it.
 
 use crate::config::Config;
-use crate::model::jobs;
 use crate::model::lease::Lease;
 use crate::model::sandbox::Sandbox;
 use crate::model::store::Store;
-use crate::model::{lease, limits};
-use crate::project::Project;
-use crate::project::Trust;
+use crate::model::{jobs, lease, usage};
+use crate::project::{Project, Trust};
 use crate::{client, removal};
 use regex::Regex;
 use sbx_audit::Filter;
@@ -190,7 +188,7 @@ fn the_audit_log_verifies_and_goes_on() {
 fn a_sandbox_and_a_clone_open() {
     let fixtures = Fixtures::new();
     let demo = fixture_sandbox(&fixtures, "demo");
-    let (spec, usage) = (demo.spec().unwrap(), limits::usage(&demo).unwrap());
+    let (spec, usage) = (demo.spec().unwrap(), usage::load(&demo).unwrap());
     assert_eq!(
         (spec.working_folder(), spec.memory, &*spec.labels["team"]),
         ("/srv/demo/project", Size::mib(512), "docs")

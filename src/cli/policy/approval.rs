@@ -2,8 +2,7 @@ use crate::{Ui, parse};
 use anyhow::Result;
 use sbx_base::error::{causes, hinted};
 use sbx_packages::PackageName;
-use sbx_sandbox::client;
-use sbx_sandbox::{Approval, Choice, Context, Name, Sandbox};
+use sbx_sandbox::{Approval, Choice, Context, Name, Sandbox, client};
 use serde_json::json;
 
 #[derive(clap::Args)]

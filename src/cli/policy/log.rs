@@ -1,8 +1,7 @@
 use crate::{Ui, parse};
 use anyhow::Result;
 use sbx_proxy::Tally;
-use sbx_sandbox::client;
-use sbx_sandbox::{Context, Name};
+use sbx_sandbox::{Context, Name, client};
 use serde::Serialize;
 
 #[derive(clap::Args)]

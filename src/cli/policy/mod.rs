@@ -10,10 +10,7 @@ use crate::{Ui, parse};
 use anyhow::Result;
 use sbx_audit::{Event, Kind};
 use sbx_policy::{Effect, Policy};
-use sbx_sandbox::access;
-use sbx_sandbox::client;
-use sbx_sandbox::create;
-use sbx_sandbox::{Context, Name};
+use sbx_sandbox::{Context, Name, access, client, create};
 use std::path::PathBuf;
 
 /// Decide which hosts and packages sandboxes may have, and see what they tried

@@ -8,8 +8,7 @@ use sbx_base::progress::Progress;
 use sbx_base::time::{HumanDuration, Timestamp};
 use sbx_kit::is_name;
 use sbx_net::{Method, PathGlob, Pattern};
-use sbx_sandbox::Context;
-use sbx_sandbox::access;
+use sbx_sandbox::{Context, access};
 use sbx_secrets::{Custom, Record, Scheme, Service, Store, Value, oauth};
 
 /// What both commands take.

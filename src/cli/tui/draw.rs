@@ -38,7 +38,7 @@ fn sandboxes(frame: &mut Frame<'_>, area: Rect, view: &View) {
         let waiting = if questions.is_empty() { String::new() } else { questions.len().to_string() };
         Row::new([
             usage.name.to_string(),
-            usage.status.into(),
+            usage.status.to_string(),
             while_running(format!("{}%", usage.cpu_percent)),
             while_running(memory),
             sent,

@@ -1,8 +1,7 @@
 //! Finds what the live view shows. A sandbox that hangs holds up only the thread that asks it.
 
 use sbx_sandbox::client;
-use sbx_sandbox::model::changes;
-use sbx_sandbox::model::jobs;
+use sbx_sandbox::model::{changes, jobs};
 use std::sync::RwLock;
 use std::sync::mpsc::{Receiver, RecvTimeoutError, Sender};
 use std::time::{Duration, Instant};
@@ -10,7 +9,8 @@ use std::time::{Duration, Instant};
 use anyhow::Result;
 
 use super::view::{Line, News, Question, Tile};
-use crate::diff::{self, Row};
+use crate::diff;
+use crate::patch::Row;
 use sbx_audit::{Decision, Filter, Kind, Record};
 use sbx_base::error::causes;
 use sbx_base::progress::{Progress, Step};

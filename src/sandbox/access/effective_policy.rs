@@ -3,8 +3,7 @@
 use crate::context::Context;
 use crate::model::sandbox::Sandbox;
 use crate::model::spec::Spec;
-use crate::project::Project;
-use crate::project::{EffectiveProject, Trust};
+use crate::project::{EffectiveProject, Project, Trust};
 use anyhow::Result;
 use sbx_base::home::Home;
 use sbx_kit::{Auth, Endpoint, Kit, KitRef, Mode};

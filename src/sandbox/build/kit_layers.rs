@@ -2,7 +2,8 @@
 //! and no secrets but for a registry's login.
 
 use super::backend::with_backend;
-use super::base_image::{COLD, HOSTNAME, as_root, blueprint, in_guest, prepare_base};
+use super::base_image::{fill_base, prepare_base};
+use super::builder_guest::{COLD, HOSTNAME, as_root, blueprint, in_guest};
 use super::oci_cache::image_base;
 use crate::context::Context;
 use crate::machine::boot::VmConfig;
@@ -10,8 +11,7 @@ use crate::machine::console::Console;
 use crate::machine::guest_client::Guest;
 use crate::machine::guest_env;
 use crate::provision::guest_defaults::GuestDefaults;
-use anyhow::Context as _;
-use anyhow::Result;
+use anyhow::{Context as _, Result};
 use flate2::read::GzDecoder;
 use sbx_base::error::{Hinted, causes};
 use sbx_base::runtime::block_on;
@@ -204,4 +204,10 @@ async fn install(
         None => Ok(serde_json::from_slice(&guest.output(as_root(DEFAULTS, "")).await?)?),
         Some(_) => Ok(Registries::default()),
     }
+}
+
+/// Builds the base anew from today's packages. Returns the agents that the old one had.
+pub fn update_base(ctx: &Context<'_>) -> Result<Vec<Vec<KitRef>>> {
+    let agents = installed_kits(ctx, &ctx.cache.base()).into_iter().map(|(name, _)| vec![KitRef::built_in(name)]);
+    fill_base(ctx, ctx.cache.next_base()).map(|_| agents.collect())
 }

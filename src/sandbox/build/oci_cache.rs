@@ -2,8 +2,7 @@
 
 use super::base_image::prepare_base;
 use crate::context::Context;
-use anyhow::Context as _;
-use anyhow::Result;
+use anyhow::{Context as _, Result};
 use sbx_base::error::hinted;
 use sbx_base::versioned_file::Format;
 use sbx_image::oci::{self, Source};

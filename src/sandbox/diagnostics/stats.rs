@@ -2,9 +2,8 @@
 
 use crate::client;
 use crate::model::name::Name;
-use crate::model::sandbox::Sandbox;
-use crate::model::sandbox::State;
-use crate::model::{disk, limits};
+use crate::model::sandbox::{Sandbox, State};
+use crate::model::{disk, usage};
 use anyhow::Result;
 use serde::Serialize;
 use std::time::{Duration, Instant};
@@ -60,7 +59,7 @@ pub fn sample(sandboxes: &[Sandbox], long: Duration) -> Vec<Result<Row>> {
     std::thread::sleep(long);
     let (after, elapsed) = (Vec::from_iter(sandboxes.iter().map(cpu_seconds)), start.elapsed().as_secs_f64());
     let row = |(sandbox, (before, after)): (&Sandbox, (f64, f64))| {
-        let usage = limits::usage(sandbox)?;
+        let usage = usage::load(sandbox)?;
         Ok(Row {
             name: sandbox.name.clone(),
             status: sandbox.state(),

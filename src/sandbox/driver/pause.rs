@@ -3,7 +3,8 @@
 use crate::client;
 use crate::machine::boot::POWER_OFF_PATIENCE;
 use crate::model::sandbox::Sandbox;
-use crate::rpc::{Call, Unreachable};
+use crate::model::unreachable::Unreachable;
+use crate::rpc::Call;
 use anyhow::Result;
 use sbx_base::error::hinted;
 use sbx_base::runtime::block_on;

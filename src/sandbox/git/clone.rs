@@ -2,8 +2,7 @@
 
 use crate::client;
 use crate::context::Context;
-use crate::model::clone_spec::{Cloning, SOURCE};
-use crate::model::clone_spec::{Origin, Part, text};
+use crate::model::clone_spec::{Cloning, Origin, Part, SOURCE, text};
 use crate::model::folder_ids;
 use crate::model::sandbox::Sandbox;
 use crate::model::spec::Spec;

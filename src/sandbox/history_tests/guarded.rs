@@ -1,9 +1,8 @@
 //! Histories in a repository that has secrets and triggers. Everyone only ever adds lines, so a commit that takes one
 //! out has done that because of sbx.
 
-use super::Outcome;
 use super::commands::Commands;
-use super::{NAMES, Random, play_all};
+use super::{NAMES, Outcome, Random, play_all};
 use gix::bstr::ByteSlice;
 use sbx_workspace::server::test_agent::{TestAgent, Tree, git, read_tree};
 use std::collections::BTreeSet;

@@ -4,7 +4,7 @@ use super::sandbox::Sandbox;
 use anyhow::Result;
 use sbx_base::error::hinted;
 use sbx_base::size::Size;
-use sbx_base::versioned_file::{self};
+use sbx_base::versioned_file;
 use sbx_protocol::DiskWork;
 use std::collections::HashSet;
 use std::fs::{self, File};

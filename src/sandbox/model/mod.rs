@@ -19,3 +19,5 @@ pub mod staging_dir;
 pub mod store;
 pub mod system_log;
 pub mod trash_entry;
+pub mod unreachable;
+pub mod usage;

@@ -1,7 +1,7 @@
 //! The lock that keeps commands and supervisors out of a sandbox while it is removed.
 
 use super::sandbox::Sandbox;
-use crate::rpc::Unreachable;
+use super::unreachable::Unreachable;
 use anyhow::{Context as _, Result};
 use sbx_base::error::{hinted, with_next_step};
 use std::fs::{File, TryLockError};

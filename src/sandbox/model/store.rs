@@ -7,7 +7,7 @@ use anyhow::{Context as _, Result};
 use sbx_audit::Event;
 use sbx_base::error::hinted;
 use sbx_base::home::{self, Home};
-use sbx_base::versioned_file::{self};
+use sbx_base::versioned_file;
 use std::fs::{self, File};
 use std::io::ErrorKind;
 use std::path::{Path, PathBuf};

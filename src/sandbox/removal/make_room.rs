@@ -3,12 +3,11 @@
 use super::trash::drop_trashed_disks;
 use crate::client;
 use crate::context::Context;
-use crate::model::limits;
 use crate::model::sandbox::Sandbox;
 use crate::model::spec::Spec;
 use crate::model::store::Store;
-use anyhow::Context as _;
-use anyhow::Result;
+use crate::model::usage;
+use anyhow::{Context as _, Result};
 use sbx_base::disk_reserve::{self, Space};
 use sbx_base::progress::Progress;
 use sbx_host::sparse;
@@ -58,7 +57,7 @@ pub(crate) fn size_of_copy(sandbox: &Sandbox, with_memory: bool) -> Result<u64> 
         0
     } else if sandbox.is_running() {
         client::measure(sandbox);
-        limits::usage(sandbox)?.ram
+        usage::load(sandbox)?.ram
     } else {
         // A stopped sandbox has none.
         File::open(sandbox.memory().0.join("ram")).and_then(|ram| sparse::allocated(&ram)).unwrap_or(0)

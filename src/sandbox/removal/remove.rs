@@ -1,11 +1,9 @@
 //! Removes a sandbox: keeps other commands out, ends its programs, saves its work, and only then moves it to the trash.
 
-use super::trash::Keep;
-use super::trash::lock_trash;
+use super::trash::{Keep, lock_trash};
 use crate::context::Context;
 use crate::driver::stop::StopMode;
-use crate::model::removal_lock::RemovalLock;
-use crate::model::removal_lock::is_at;
+use crate::model::removal_lock::{RemovalLock, is_at};
 use crate::model::sandbox::Sandbox;
 use crate::model::spec::Spec;
 use crate::model::store::Store;

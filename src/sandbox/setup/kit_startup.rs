@@ -5,7 +5,7 @@ use crate::client::exec_capture::MAX_TEXT;
 use crate::context::Context;
 use crate::model::sandbox::Sandbox;
 use crate::model::spec::Spec;
-use crate::rpc::Unreachable;
+use crate::model::unreachable::Unreachable;
 use anyhow::Result;
 use sbx_base::error::causes;
 use sbx_protocol::Exec;

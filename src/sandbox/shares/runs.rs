@@ -3,10 +3,9 @@
 use crate::client::exec_capture::MAX_TEXT;
 use crate::context::Context;
 use crate::git::siblings::{SET_ASIDE, Siblings};
-use crate::model::changes;
-use crate::model::jobs;
 use crate::model::sandbox::Sandbox;
 use crate::model::spec::Spec;
+use crate::model::{changes, jobs};
 use crate::{client, driver};
 use anyhow::Result;
 use sbx_base::error::{causes, hinted};

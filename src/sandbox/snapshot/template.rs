@@ -2,7 +2,7 @@
 
 use super::fork::copy_of;
 use crate::build;
-use crate::build::base_image::{blueprint, in_guest};
+use crate::build::builder_guest::{blueprint, in_guest};
 use crate::context::Context;
 use crate::machine::boot_strategy::Origins;
 use crate::machine::console::Console;
@@ -11,8 +11,7 @@ use crate::model::name::Name;
 use crate::model::sandbox::Sandbox;
 use crate::model::spec::Spec;
 use crate::model::{disk, snapshot_store};
-use anyhow::Context as _;
-use anyhow::Result;
+use anyhow::{Context as _, Result};
 use sbx_base::error::hinted;
 use sbx_base::runtime::block_on;
 use sbx_protocol::{AGENT_HOME, Exec, Root};

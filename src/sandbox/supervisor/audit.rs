@@ -3,7 +3,7 @@
 use super::Supervisor;
 use crate::model::sandbox::Sandbox;
 use crate::model::spec::Spec;
-use crate::model::{changes, limits};
+use crate::model::{changes, usage};
 use anyhow::Result;
 use sbx_audit::{Decision, Event, Kind, Recorder};
 use sbx_base::sync::lock;
@@ -118,7 +118,7 @@ impl Supervisor {
         self.witness_rest(true);
         let (meter, action) = (self.proxy.meter(), if self.sandbox.is_paused() { "pause" } else { "stop" });
         let event = Event::new(Kind::Lifecycle, action)
-            .with("limits_reached", limits::usage(&self.sandbox).unwrap_or_default().reached);
+            .with("limits_reached", usage::load(&self.sandbox).unwrap_or_default().reached);
         self.proxy
             .audit
             .record(event.with("sent", meter.sent.load(Relaxed)).with("received", meter.received.load(Relaxed)));

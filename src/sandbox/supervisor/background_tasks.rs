@@ -5,7 +5,7 @@ use super::saving::IfInUse;
 use super::shutdown::Ending;
 use crate::model::jobs::TIMED_OUT;
 use crate::model::limits::{Limit, Usage};
-use crate::model::{lease, limits, system_log};
+use crate::model::{lease, system_log, usage};
 use anyhow::Result;
 use sbx_base::error::causes;
 use sbx_base::versioned_file::Format;
@@ -78,7 +78,7 @@ impl Supervisor {
         tracing::info!("its time limit has run out");
         self.is_timed_out.store(true, Relaxed);
         self.proxy.meter().limit(0);
-        let _ = Usage { reached: vec![Limit::Time], ..limits::usage(&self.sandbox).unwrap_or_default() }
+        let _ = Usage { reached: vec![Limit::Time], ..usage::load(&self.sandbox).unwrap_or_default() }
             .save(&self.sandbox.usage_path());
         self.tracker.end_all(TIMED_OUT, Some(Limit::Time));
         self.end(Ending::Graceful);
@@ -144,7 +144,7 @@ impl Supervisor {
             (self.room.is_overrun(), Limit::DiskReserveOverrun),
             (meter.is_used_up() && !is_timed_out, Limit::Upload),
         ];
-        let saved = limits::usage(&self.sandbox)?;
+        let saved = usage::load(&self.sandbox)?;
         let usage = Usage {
             written: before.written.saturating_add(quota.used),
             sent: before.sent + meter.sent.load(Relaxed),

@@ -7,7 +7,7 @@ use super::Supervisor;
 use super::shutdown::Ending;
 use crate::model::limits::Limit;
 use crate::model::sandbox::Sandbox;
-use crate::model::{disk, limits};
+use crate::model::{disk, usage};
 use crate::removal;
 use anyhow::{Context as _, Result};
 use rustix::process::{Pid, PidfdFlags, Signal, pidfd_open, pidfd_send_signal};
@@ -158,7 +158,7 @@ impl Supervisor {
 
     fn stop_for_reserve(&self) {
         if !self.room.is_overrun.swap(true, Relaxed) {
-            let mut usage = limits::usage(&self.sandbox).unwrap_or_default();
+            let mut usage = usage::load(&self.sandbox).unwrap_or_default();
             usage.reached.push(Limit::DiskReserveOverrun);
             // The guest must be stopped even if this finds no room.
             let _ = usage.save(&self.sandbox.usage_path());

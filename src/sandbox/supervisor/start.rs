@@ -14,7 +14,7 @@ use crate::machine::warm_cache::Stage;
 use crate::model::limits::Usage;
 use crate::model::run::{Pids, Run};
 use crate::model::sandbox::Sandbox;
-use crate::model::{changes, disk, limits};
+use crate::model::{changes, disk, usage};
 use crate::rpc::SupervisorConfig;
 use anyhow::Result;
 use sbx_audit::Recorder;
@@ -82,7 +82,7 @@ pub async fn start(sandbox: &Sandbox, order: SupervisorConfig, console: &Console
         &inheritance.roots(),
         records,
     )?;
-    let mut used_before = limits::usage(sandbox)?;
+    let mut used_before = usage::load(sandbox)?;
     if !std::mem::take(&mut used_before.reached).is_empty() {
         Usage::save(&used_before, &sandbox.usage_path())?;
     }

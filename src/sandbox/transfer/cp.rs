@@ -3,9 +3,8 @@
 use super::fetch::while_running;
 use crate::client::exec_capture::{MAX_DATA, MAX_TEXT};
 use crate::context::Context;
-use crate::model::jobs;
 use crate::model::sandbox::Sandbox;
-use crate::model::{changes, folder_ids};
+use crate::model::{changes, folder_ids, jobs};
 use crate::provision::git_config::HostGit;
 use crate::{client, provision, shares};
 use anyhow::Context as _;

@@ -5,8 +5,7 @@
 mod budget;
 pub(super) mod restore;
 
-use super::leftovers::delete;
-use super::leftovers::leftovers_of;
+use super::leftovers::{delete, leftovers_of};
 use crate::config::{Config, TrashSettings};
 use crate::git;
 use crate::model::folder_ids;
