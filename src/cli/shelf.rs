@@ -6,7 +6,7 @@ use sbx_base::error::causes;
 use sbx_base::progress::Progress;
 use sbx_base::size::Size;
 use sbx_sandbox::model::{disk, snapshot_store};
-use sbx_sandbox::{Context, Name, SnapshotStore, removal};
+use sbx_sandbox::{Context, Name, SnapshotStore};
 use serde_json::json;
 
 #[derive(clap::Subcommand)]
@@ -29,9 +29,7 @@ pub enum Command {
 pub fn run(ui: &Ui, ctx: &Context<'_>, shelf: &SnapshotStore, command: Command) -> Result<()> {
     let json = match command {
         Command::Rm { names } => {
-            return names
-                .iter()
-                .try_for_each(|name| shelf.remove(&ctx.store, name).and_then(|()| ui.line(name)));
+            return names.iter().try_for_each(|name| shelf.remove(&ctx.store, name).and_then(|()| ui.line(name)));
         }
         Command::Ls { json } => json,
     };

@@ -23,7 +23,6 @@ pub use download_grants::{DownloadGrants, Link};
 pub use formats::deb;
 pub use formats::listing::Listing;
 pub use group::Group;
-pub use lockfiles as locks;
 pub use name::{Ecosystem, Package, PackageGlob, PackageName};
 pub use registries::Registries;
 pub use rules::{PackageRules, Unlisted, Withheld};

@@ -12,7 +12,7 @@ use std::sync::Arc;
 pub struct Access {
     pub policy: Policy,
     /// Intercept TLS to every host, and not only where a rule or a secret needs that.
-    pub opens_all: bool,
+    pub intercepts_all_tls: bool,
     pub refuses_credentials: bool,
     /// Those that the agent's kit names.
     pub agent_hosts: Vec<Pattern>,
@@ -23,7 +23,7 @@ pub struct Access {
     pub surroundings: Arc<CommandEnv>,
     /// Requests that sbx responds to itself, with JSON: where they go, their path, and the response.
     pub canned: Vec<(Destination, String, String)>,
-    pub redirects: Vec<HostOverride>,
+    pub host_overrides: Vec<HostOverride>,
     /// The downloads that they point to are allowed. Those of npm, PyPI, cargo and apt are behind the package gateway.
     pub registries: Registries,
     pub ssh_agent: Option<PathBuf>,
@@ -42,7 +42,7 @@ pub struct McpServerAccess {
 impl Access {
     /// Of several for one host, the last counts.
     pub(crate) fn host_override(&self, host: &Host) -> Option<&HostOverride> {
-        self.redirects.iter().rfind(|it| it.host == *host)
+        self.host_overrides.iter().rfind(|it| it.host == *host)
     }
 
     pub(crate) fn is_agent_host(&self, destination: &Destination) -> bool {

@@ -83,7 +83,9 @@ impl Screenshots {
         };
         let copy = |(content, ending): (Vec<u8>, &str)| {
             let path = format!("/tmp/pasted-{}.{ending}", sbx_base::random::hex::<4>().ok()?);
-            sbx_sandbox::client::capture(&self.0, &["sh", "-c", r#"cat >"$0""#, &path], &content[..], 0).ok().map(|_| path)
+            sbx_sandbox::client::capture(&self.0, &["sh", "-c", r#"cat >"$0""#, &path], &content[..], 0)
+                .ok()
+                .map(|_| path)
         };
         Some(images.into_iter().map(copy).collect::<Option<Vec<_>>>()?.join(" "))
     }

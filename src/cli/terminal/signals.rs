@@ -12,11 +12,8 @@ pub struct Signals(Vec<(u8, Signal)>);
 impl Signals {
     /// Those that we were started ignoring, as under `nohup`, stay ignored.
     pub fn catch() -> io::Result<Self> {
-        let status = std::fs::read_to_string("/proc/self/status").unwrap_or_default();
-        let ignored =
-            status.lines().find_map(|line| u64::from_str_radix(line.strip_prefix("SigIgn:")?.trim(), 16).ok());
         let numbers = [libc::SIGHUP, libc::SIGINT, libc::SIGQUIT, libc::SIGTERM, libc::SIGWINCH].into_iter();
-        let wanted = numbers.filter(|number| ignored.unwrap_or(0) & (1 << (number - 1)) == 0);
+        let wanted = numbers.filter(|number| !sbx_host::process::ignores_signal(*number));
         wanted
             .map(|number| Ok((number as u8, signal(SignalKind::from_raw(number))?)))
             .collect::<Result<_, _>>()

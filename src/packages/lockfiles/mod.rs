@@ -5,4 +5,3 @@ mod record;
 mod search;
 
 pub use record::{LockedPackages, Workspace};
-pub use search::search;

@@ -26,7 +26,7 @@ pub const SNI_MISMATCH: Failure = Failure::Rejected("its TLS server name is not 
 
 /// Whether TLS is intercepted even though a rule allows the whole host.
 pub fn is_needed(access: &Access, to: &Destination) -> bool {
-    access.opens_all || access.broker.covers(to) || is_registry(&access.registries, to)
+    access.intercepts_all_tls || access.broker.covers(to) || is_registry(&access.registries, to)
 }
 
 pub fn sni_matches(sni: Option<&str>, host: &Host) -> bool {

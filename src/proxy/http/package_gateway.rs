@@ -81,7 +81,7 @@ impl Egress for GuestEgress {
         Settings {
             rules: &self.access.policy.packages,
             registries: &self.access.registries,
-            host_overrides: &self.access.redirects,
+            host_overrides: &self.access.host_overrides,
             has_org_policy: self.access.policy.org.is_set(),
         }
     }

@@ -8,7 +8,7 @@ async fn start() -> (MockServer, Harness) {
     let mock = MockServer::open().await;
     mock.serve("/token", "granted");
     let harness = Harness::new().await;
-    harness.change(|access| access.redirects[1].to = mock.address);
+    harness.change(|access| access.host_overrides[1].to = mock.address);
     (mock, harness)
 }
 

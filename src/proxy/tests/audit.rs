@@ -63,7 +63,7 @@ async fn each_sign_of_a_leak_raises_its_alert_and_ordinary_work_none() {
     sandbox.send("POST", "a.test/page", "", &"x".repeat(17 << 20)).await;
     sandbox.send("GET", "b.test/page", &format!("x-api-key: {PLACEHOLDER}\r\n"), "").await;
     // This leads to the mock server, should it ever be allowed.
-    sandbox.harness.change(|access| access.redirects[1].host = "metadata.google.internal".parse().unwrap());
+    sandbox.harness.change(|access| access.host_overrides[1].host = "metadata.google.internal".parse().unwrap());
     assert_has(&sandbox.get("metadata.google.internal/").await, &["403"]);
     proxy.looked_up(&["9f86d081884c7d659a2feaa0c55ad015.example.com".into()]);
     proxy.looked_up(&Vec::from_iter((0..100).map(|number| format!("n{number}.example.com"))));

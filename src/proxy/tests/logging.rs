@@ -122,7 +122,7 @@ async fn the_log_has_each_failure_with_its_host_and_nothing_of_the_request() {
 
     harness.change(|access| {
         access.policy = policy(&[API]);
-        access.redirects[2].to = closed;
+        access.host_overrides[2].to = closed;
     });
     let _guest = send(API).await;
     logged(&["WARN", "cannot reach", &api, "refused"]).await;

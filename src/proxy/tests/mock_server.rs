@@ -83,7 +83,7 @@ impl TestSandbox {
         );
         let (harness, root) = (harness.await, |name| format!("http://a.test/{name}/").parse().ok());
         harness.change(|access| {
-            access.redirects.iter_mut().take(2).for_each(|redirect| redirect.to = mock.address);
+            access.host_overrides.iter_mut().take(2).for_each(|redirect| redirect.to = mock.address);
             access.registries = Registries {
                 npm: root("npm"),
                 pypi: root("simple"),

@@ -79,7 +79,9 @@ impl Harness {
         let access = Arc::new(Mutex::new(Arc::new(Access {
             policy: policy(&["a.test", API]),
             broker: Broker { grants: vec![Service::find("anthropic").unwrap().grant(&Default::default(), key).into()] },
-            redirects: ["a.test", "b.test", API].map(|host| HostOverride { host: host.parse().unwrap(), to }).into(),
+            host_overrides: ["a.test", "b.test", API]
+                .map(|host| HostOverride { host: host.parse().unwrap(), to })
+                .into(),
             ..Access::default()
         })));
         let shared = access.clone();

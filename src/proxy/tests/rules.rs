@@ -147,7 +147,7 @@ async fn an_address_needs_a_rule_and_a_private_one_needs_more_than_a_wildcard() 
     {
         let (mock, sandbox) = start(&[allow(hosts)]).await;
         // This leads to the mock server, should it ever be allowed.
-        sandbox.harness.change(|access| access.redirects[1].host = address.parse().unwrap());
+        sandbox.harness.change(|access| access.host_overrides[1].host = address.parse().unwrap());
         assert_has(&get_at(&sandbox.harness, address, 80).await, &["403"]);
         assert!(mock.asked().is_empty());
     }

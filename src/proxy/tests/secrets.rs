@@ -13,7 +13,7 @@ fn set_secret(harness: &Harness, value: &str, binding: Binding) {
     grant.bindings.push(binding);
     harness.change(|access| {
         access.policy = policy(&["*.test"]);
-        access.opens_all = true;
+        access.intercepts_all_tls = true;
         access.broker.grants = vec![grant.into()];
     });
 }

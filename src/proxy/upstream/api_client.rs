@@ -37,7 +37,7 @@ impl ApiClient {
     fn client(&self, access: &Access) -> HttpClient {
         let org = access.policy.org.clone();
         let check = Box::new(move |to: &Destination, stage| check(&org, to, stage));
-        HttpClient::routed(&self.roots, Routing { overrides: access.redirects.clone(), check: Some(check) })
+        HttpClient::routed(&self.roots, Routing { overrides: access.host_overrides.clone(), check: Some(check) })
     }
 }
 

@@ -81,7 +81,7 @@ impl Sources {
         all
     }
 
-    pub fn opens_all(&self) -> bool {
+    pub fn intercepts_all_tls(&self) -> bool {
         self.joined().inspect == Some(Inspect::All)
     }
 
@@ -194,7 +194,7 @@ mod tests {
     async fn carries(mut access: sbx_proxy::Access, method: &str, host: &str, target: &str) -> bool {
         use tokio::io::{AsyncReadExt, AsyncWriteExt};
         let server = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
-        access.redirects =
+        access.host_overrides =
             vec![sbx_net::HostOverride { host: host.parse().unwrap(), to: server.local_addr().unwrap() }];
         let proxy = sbx_proxy::Proxy::fixed(access, sbx_proxy::CertAuthority::temporary().unwrap(), &[]).unwrap();
         let (mut guest, stream) = tokio::io::duplex(1 << 16);

@@ -9,7 +9,7 @@ use sbx_base::error::{Hinted, hinted};
 use sbx_base::runtime::block_on;
 use sbx_base::sync::lock;
 use sbx_kit::Kit;
-use sbx_proxy::{Access, CertAuthority, Proxy};
+use sbx_net::http_client::{HttpClient, Routing};
 use sbx_secrets::oauth::{self, Attempt, Provider};
 use sbx_secrets::{Service, Shelf, Value};
 use std::net::Ipv4Addr;
@@ -62,9 +62,9 @@ fn listen(port: u16) -> Result<std::net::TcpListener> {
     listener.with_context(|| format!("cannot listen on port {port}")).hint("end the other login that is waiting there")
 }
 
-fn own_proxy(ctx: &Context<'_>) -> Result<Arc<Proxy>> {
-    let access = Access { redirects: ctx.config.add_host.clone(), ..Access::default() };
-    Proxy::fixed(access, CertAuthority::temporary()?, &sbx_net::ca_certs::load()?)
+fn http_client(ctx: &Context<'_>) -> Result<HttpClient> {
+    let routing = Routing { overrides: ctx.config.add_host.clone(), check: None };
+    Ok(HttpClient::routed(&sbx_net::ca_certs::load()?, routing))
 }
 
 fn await_login(
@@ -74,14 +74,14 @@ fn await_login(
     shelf: &Shelf,
     label: &str,
 ) -> Result<Value> {
-    let (attempt, proxy) = (Arc::new(Attempt::begin(provider)?), own_proxy(ctx)?);
+    let (attempt, client) = (Arc::new(Attempt::begin(provider)?), http_client(ctx)?);
     ctx.progress.notice(&format!("to log in, open this in a browser on this computer:\n{}", attempt.url()));
     let code = block_on(async {
         let listener = listener.set_nonblocking(true).and_then(|()| TcpListener::from_std(listener))?;
         let code = tokio::time::timeout(PATIENCE, await_code(listener, attempt.clone())).await;
         code.map_err(|_| hinted("nobody logged in for ten minutes", "run the command again"))?
     })?;
-    attempt.finish(&code, shelf, label, &|url, form| block_on(proxy.post_form(url, form)))
+    attempt.finish(&code, shelf, label, &|url, form| client.post_form(url, form))
 }
 
 pub fn log_in(ctx: &Context<'_>, service: &Service, shelf: &Shelf) -> Result<Value> {
@@ -99,11 +99,8 @@ pub fn log_in_to_server(
     port: u16,
     shelf: &Shelf,
 ) -> Result<Value> {
-    let (listener, proxy) = (listen(port)?, own_proxy(ctx)?);
-    let ask = |url: &Url, json: Option<serde_json::Value>| {
-        let content = json.map(|json| ("application/json", json.to_string().into()));
-        block_on(proxy.request(url, content, 1 << 20)).with_context(|| format!("cannot reach {}", url.authority()))
-    };
+    let (listener, client) = (listen(port)?, http_client(ctx)?);
+    let ask = |url: &Url, json: Option<serde_json::Value>| client.call_json(url, json);
     let redirect = format!("http://{}/callback", listener.local_addr()?).parse()?;
     await_login(ctx, &sbx_mcp::discovery::provider(url, redirect, client_id, &ask)?, listener, shelf, label)
 }

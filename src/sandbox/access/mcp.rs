@@ -6,7 +6,7 @@ use anyhow::Result;
 use sbx_mcp::{Catalog, Place, Server};
 use sbx_net::Destination;
 use sbx_policy::{Effect, Policy};
-use sbx_proxy::{Access, Gate};
+use sbx_proxy::{Access, McpServerAccess};
 use sbx_secrets::{Broker, Grant, Store};
 use std::collections::BTreeMap;
 use std::path::Path;
@@ -25,7 +25,7 @@ pub fn gates(
     sources: &Sources,
     guests: &Access,
     store: (&Store, &Path),
-) -> Result<BTreeMap<String, Gate>> {
+) -> Result<BTreeMap<String, McpServerAccess>> {
     let mut gates = BTreeMap::new();
     let is_permitted = |name: &str, server: &Server| {
         sources.org.permits(|| super::org_policy::server_question(name, &server.place)).is_ok()
@@ -56,7 +56,7 @@ pub fn gates(
                 }
             }
         };
-        gates.insert(name.clone(), Gate { server: server.clone(), access: access.into() });
+        gates.insert(name.clone(), McpServerAccess { server: server.clone(), access: access.into() });
     }
     Ok(gates)
 }

@@ -39,19 +39,19 @@ const OVERLAY: &str =
 #[derive(Default)]
 pub struct BuildNetworkPolicy {
     pub rules: Vec<Entry>,
-    pub redirects: Vec<HostOverride>,
+    pub host_overrides: Vec<HostOverride>,
 }
 
 impl BuildNetworkPolicy {
     /// `rules` and `redirects`, with the user's rules for all sandboxes.
-    pub fn new(ctx: &Context<'_>, rules: &[Entry], redirects: &[HostOverride]) -> Result<Self> {
+    pub fn new(ctx: &Context<'_>, rules: &[Entry], host_overrides: &[HostOverride]) -> Result<Self> {
         let mut all = sbx_policy::PolicyFile::load(&ctx.home.policy())?.entries;
         if let Some(name) = &ctx.config.policy {
             all.extend(sbx_policy::PolicyFile::named(name, &ctx.home.config)?.entries);
         }
         all.extend(Entry::list(&[], &[], &ctx.config.deny_network));
         all.extend_from_slice(rules);
-        Ok(Self { rules: all, redirects: redirects.into() })
+        Ok(Self { rules: all, host_overrides: host_overrides.into() })
     }
 }
 
@@ -59,7 +59,7 @@ struct Layer<'a> {
     chosen: &'a KitRef,
     kit: Kit,
     entries: Vec<Entry>,
-    redirects: Vec<HostOverride>,
+    host_overrides: Vec<HostOverride>,
     folder: Base,
 }
 
@@ -80,11 +80,11 @@ fn plan_layers<'a>(
         let rules = Vec::from_iter(kit.install.entries().iter().flat_map(|entry| entry.rules("", &|_| Vec::new())));
         let is_used =
             |redirect: &&HostOverride| is_foreign && rules.iter().any(|rule| rule.hosts.has_host(&redirect.host));
-        let redirects = Vec::from_iter(bounds.redirects.iter().filter(is_used).cloned());
+        let host_overrides = Vec::from_iter(bounds.host_overrides.iter().filter(is_used).cloned());
         let name = if is_foreign { "kit" } else { &chosen.name };
-        let folder = ctx.cache.layer(name, &[&beneath, &recipe, &serde_json::to_string(&redirects)?]);
+        let folder = ctx.cache.layer(name, &[&beneath, &recipe, &serde_json::to_string(&host_overrides)?]);
         beneath = folder.0.file_name().unwrap_or_default().to_string_lossy().into();
-        layers.push(Layer { chosen, kit, entries, redirects, folder });
+        layers.push(Layer { chosen, kit, entries, host_overrides, folder });
     }
     Ok(layers)
 }
@@ -138,7 +138,8 @@ fn build_layer(ctx: &Context<'_>, engine: &Engine, beneath: &Base, layer: &Layer
     let logins = ctx.config.registries.logins(&registries);
     let grants = logins.iter().filter_map(|(url, login)| Grant::login(url, Secret::new(login).ok()?));
     let broker = Broker { grants: grants.map(Into::into).collect() };
-    let access = Access { policy, broker, registries, redirects: layer.redirects.clone(), ..Access::default() };
+    let access =
+        Access { policy, broker, registries, host_overrides: layer.host_overrides.clone(), ..Access::default() };
     let ((common, own), console) = (inheritance.furnishings(HOSTNAME, &authority), Console::default());
     let proxy = Proxy::fixed(access, authority, &inheritance.roots())?;
     let downloader = Downloader::new(&inheritance.roots());

@@ -40,10 +40,8 @@ fn section(heading: &str, lines: Vec<String>) -> String {
 }
 
 fn versions() -> Vec<String> {
-    let system = rustix::system::uname();
-    let [name, release, machine] =
-        [system.sysname(), system.release(), system.machine()].map(|part| part.to_string_lossy());
-    vec![format!("sbx {}", env!("CARGO_PKG_VERSION")), format!("{name} {release} {machine}")]
+    let host = format!("{} {} {}", std::env::consts::OS, sbx_host::system::kernel_version(), std::env::consts::ARCH);
+    vec![format!("sbx {}", env!("CARGO_PKG_VERSION")), host]
 }
 
 fn checks(health: &Health) -> Vec<String> {

@@ -1,15 +1,13 @@
-//! What sandboxes use of this computer, as `/proc` and their own counts have it.
+//! What sandboxes use of the host.
 
 use crate::client;
 use crate::model::name::Name;
 use crate::model::sandbox::{Sandbox, State};
 use crate::model::{disk, usage};
 use anyhow::Result;
+use sbx_host::process;
 use serde::Serialize;
 use std::time::{Duration, Instant};
-
-/// Linux reports processor time in hundredths of a second, whatever its own tick.
-const TICKS: f64 = 100.0;
 
 #[derive(Serialize)]
 pub struct Row {
@@ -28,28 +26,16 @@ pub struct Row {
     pub received_bytes: u64,
 }
 
-/// The sum of what `read` finds in this file of each of its processes.
-fn total(sandbox: &Sandbox, file: &str, read: fn(&str) -> Option<u64>) -> u64 {
-    let pids = sandbox
-        .run()
-        .into_iter()
-        .flat_map(|run| [Some(run.pids.supervisor), run.pids.vm, run.pids.file_server])
-        .flatten();
-    pids.filter_map(|pid| read(&std::fs::read_to_string(format!("/proc/{pid}/{file}")).ok()?)).sum()
+fn pids(sandbox: &Sandbox) -> impl Iterator<Item = u32> {
+    sandbox.run().into_iter().flat_map(|run| [Some(run.pids.supervisor), run.pids.vm, run.pids.file_server]).flatten()
 }
 
 fn cpu_seconds(sandbox: &Sandbox) -> f64 {
-    total(sandbox, "stat", |line| {
-        line.rsplit(") ").next()?.split(' ').skip(11).take(2).map(|ticks| ticks.parse::<u64>().ok()).sum()
-    }) as f64
-        / TICKS
+    pids(sandbox).filter_map(process::cpu_time).sum::<Duration>().as_secs_f64()
 }
 
-fn own_memory(rollup: &str) -> Option<u64> {
-    let kib = |name: &str| {
-        rollup.lines().find_map(|line| line.strip_prefix(name)?.split_whitespace().next()?.parse::<u64>().ok())
-    };
-    Some(kib("Pss:")?.saturating_sub(kib("Pss_Shmem:")?) << 10)
+fn process_memory(sandbox: &Sandbox) -> u64 {
+    pids(sandbox).filter_map(process::memory_used).sum()
 }
 
 /// It watches them for so `long`.
@@ -65,7 +51,7 @@ pub fn sample(sandboxes: &[Sandbox], long: Duration) -> Vec<Result<Row>> {
             status: sandbox.state(),
             cpu_percent: (100.0 * (after - before).max(0.0) / elapsed).round(),
             cpu_seconds: after,
-            memory_bytes: if sandbox.is_running() { usage.ram + total(sandbox, "smaps_rollup", own_memory) } else { 0 },
+            memory_bytes: if sandbox.is_running() { usage.ram + process_memory(sandbox) } else { 0 },
             memory_limit_bytes: sandbox.spec()?.memory.0,
             disk_bytes: disk::used(sandbox),
             disk_limit_bytes: disk::size(sandbox).0,

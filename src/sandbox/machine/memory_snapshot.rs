@@ -8,7 +8,7 @@ use sbx_protocol::resync::Token;
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
 use std::fs::{self, File};
-use std::io::{Seek, Write};
+use std::io::Write;
 use std::path::{Path, PathBuf};
 
 /// All that must be as it was for a memory to be of use, by what the user would call it.
@@ -40,9 +40,7 @@ impl Format for Manifest {
 
 /// A file in memory, for another process to read.
 pub fn in_memory(content: &[u8]) -> Result<File> {
-    let mut file = File::from(rustix::fs::memfd_create("sbx-state", rustix::fs::MemfdFlags::CLOEXEC)?);
-    file.write_all(content).and_then(|()| file.rewind())?;
-    Ok(file)
+    Ok(sbx_host::memory::file("sbx-state", content)?)
 }
 
 pub fn sync_parent(path: &Path) -> Result<()> {

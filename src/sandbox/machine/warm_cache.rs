@@ -10,7 +10,6 @@ use sbx_image::initramfs;
 use sbx_protocol::{Mount, Request};
 use sbx_vmm::{Disk, Kind};
 use std::fs::File;
-use std::os::fd::AsRawFd;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
@@ -38,7 +37,7 @@ pub enum Stage {
 
 fn reopen(file: &File, writable: bool) -> Result<Disk> {
     Ok(Disk {
-        file: File::options().read(true).write(writable).open(format!("/proc/self/fd/{}", file.as_raw_fd()))?,
+        file: File::options().read(true).write(writable).open(sbx_host::process::descriptor_path(file))?,
         writable,
     })
 }

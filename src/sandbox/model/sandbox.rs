@@ -12,7 +12,6 @@ use sbx_image::Base;
 use serde::Serialize;
 use std::fs::{self, File};
 use std::io::{self};
-use std::os::fd::AsRawFd;
 use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
 use std::sync::Mutex;
@@ -62,7 +61,7 @@ impl Sandbox {
     /// Lends a short name for the socket, since its real path may be too long for one.
     pub(crate) fn with_socket<T>(&self, work: impl FnOnce(&str) -> io::Result<T>) -> io::Result<T> {
         let folder = File::open(&self.folder)?;
-        work(&format!("/proc/self/fd/{}/supervisor.sock", folder.as_raw_fd()))
+        work(&format!("{}/supervisor.sock", sbx_host::process::descriptor_path(&folder)))
     }
 
     pub(crate) fn jobs_path(&self) -> PathBuf {

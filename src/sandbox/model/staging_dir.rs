@@ -4,7 +4,6 @@ use super::name::Name;
 use super::sandbox::Sandbox;
 use super::store::Store;
 use anyhow::Result;
-use rustix::fs::{CWD, RenameFlags, renameat_with};
 use sbx_base::versioned_file;
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};
@@ -29,8 +28,8 @@ impl StagingDir {
     pub fn publish(self, folder: &Path) -> Result<Option<Sandbox>> {
         sbx_base::home::create_private(folder)?;
         let made = Sandbox { name: self.sandbox.name.clone(), folder: folder.join(self.sandbox.name.as_str()) };
-        rustix::fs::syncfs(File::open(&self.sandbox.folder)?)?;
-        match renameat_with(CWD, &self.sandbox.folder, CWD, &made.folder, RenameFlags::empty()) {
+        sbx_host::fs::sync_file_system(File::open(&self.sandbox.folder)?)?;
+        match rustix::fs::rename(&self.sandbox.folder, &made.folder) {
             Err(rustix::io::Errno::NOTEMPTY | rustix::io::Errno::EXIST) => Ok(None),
             other => other
                 .map_err(Into::into)

@@ -79,7 +79,7 @@ fn trash_disk(ctx: &Context<'_>, sandbox: &Sandbox) -> Result<()> {
     }
     // As in a removed sandbox, this has a sweep take the secrets out if this command is killed.
     fs::write(old.removal_lock_path(), "")?;
-    rustix::fs::syncfs(fs::File::open(&old.folder)?)?;
+    sbx_host::fs::sync_file_system(fs::File::open(&old.folder)?)?;
     let trash = removal::lock_trash(&ctx.store)?;
     let entry = trash.take_in(&sandbox.name, &old.folder)?;
     crate::machine::memory_snapshot::sync_parent(&entry.sandbox.folder)?;

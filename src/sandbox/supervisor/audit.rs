@@ -48,7 +48,7 @@ fn rules(access: &Access) -> BTreeSet<String> {
     let of_organisation =
         access.policy.org.rules().into_iter().map(|rule| format!("{} {} (the organisation)", rule.effect, rule.id));
     let grants = access.broker.grants.iter().filter(|grant| !grant.source.is_missing());
-    let switches = [(access.opens_all, "inspect all"), (access.refuses_credentials, "refuse_credentials")];
+    let switches = [(access.intercepts_all_tls, "inspect all"), (access.refuses_credentials, "refuse_credentials")];
     let all = access
         .policy
         .rules()

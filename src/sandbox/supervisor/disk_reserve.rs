@@ -10,14 +10,13 @@ use crate::model::sandbox::Sandbox;
 use crate::model::{disk, usage};
 use crate::removal;
 use anyhow::{Context as _, Result};
-use rustix::process::{Pid, PidfdFlags, Signal, pidfd_open, pidfd_send_signal};
 use sbx_base::disk_reserve::Space;
 use sbx_base::progress::Silent;
 use sbx_base::versioned_file::Format;
+use sbx_host::process;
 use sbx_host::sparse;
 use sbx_protocol::Request;
 use std::fs::File;
-use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
@@ -38,8 +37,7 @@ const WANTED_HEADROOM: u64 = 256 << 20;
 
 pub struct Room {
     disk: File,
-    /// A pidfd.
-    vm: OwnedFd,
+    vm: process::Handle,
     allocated_at_start: u64,
     /// A resumed guest may still have the limit that it was saved with.
     has_resumed: bool,
@@ -91,8 +89,7 @@ impl Overdraft {
 impl Room {
     pub fn new(sandbox: &Sandbox, vm: &Child, has_resumed: bool) -> Result<Self> {
         let disk = File::open(sandbox.disk())?;
-        let pid = vm.id().and_then(|id| Pid::from_raw(id as i32)).context("the VM has ended")?;
-        let vm = pidfd_open(pid, PidfdFlags::empty())?;
+        let vm = process::Handle::open(vm.id().context("the VM has ended")?)?;
         Ok(Self { allocated_at_start: sparse::allocated(&disk)?, disk, vm, has_resumed, is_overrun: false.into() })
     }
 
@@ -147,8 +144,9 @@ impl Supervisor {
                 Verdict::Continue => {}
                 Verdict::PowerOff => self.stop_for_reserve(),
                 Verdict::Kill => {
-                    // It may have just powered off.
-                    let _ = pidfd_send_signal(&self.room.vm, Signal::KILL);
+                    if let Err(error) = self.room.vm.kill() {
+                        tracing::warn!("cannot kill the VM, which is filling the disk: {error}");
+                    }
                     return self.stop_for_reserve();
                 }
             }

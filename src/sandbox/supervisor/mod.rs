@@ -66,7 +66,7 @@ struct Supervisor {
     listeners: tokio::sync::Mutex<port_forward::PortForwarder>,
     saved_log: Mutex<Summary>,
     feed: Mutex<sbx_workspace::changes::Feed>,
-    locked: Arc<lockfile_packages::Locked>,
+    locked: Arc<sbx_packages::lockfiles::LockedPackages>,
     moves: Arc<moved_folders::Moves>,
     used_before: Usage,
     run_began: Mutex<Instant>,

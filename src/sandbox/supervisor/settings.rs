@@ -104,11 +104,11 @@ impl Inputs {
                 .service(None)
                 .filter(|_| spec.auth_mode() == Some(Auth::Login))
                 .and_then(sbx_secret_scan::detectors::of_login),
-            opens_all: sources.opens_all(),
+            intercepts_all_tls: sources.intercepts_all_tls(),
             broker: Broker { grants: keyring.grants(&kit) },
             surroundings: self.handover.surroundings.clone().into(),
             canned: canned.collect(),
-            redirects: spec.add_host.clone(),
+            host_overrides: spec.add_host.clone(),
             registries: self.registries.clone(),
             ssh_agent: self.handover.ssh_agent.clone().filter(|_| spec.ssh_agent),
             mcp: Default::default(),

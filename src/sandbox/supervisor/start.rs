@@ -2,7 +2,6 @@
 
 use super::activity::Activity;
 use super::jobs::JobTracker;
-use super::lockfile_packages::Locked;
 use super::moved_folders::Moves;
 use super::port_forward::PortForwarder;
 use super::settings::{LiveSettings, Settings};
@@ -21,7 +20,7 @@ use sbx_audit::Recorder;
 use sbx_base::time::Timestamp;
 use sbx_base::versioned_file::Format;
 use sbx_protocol::{Request, Root};
-use sbx_proxy::{CertAuthority, Log, Proxy, Records, Summary};
+use sbx_proxy::{CertAuthority, Counters, Proxy, Records, Summary};
 use sbx_workspace::changes::Feed;
 use sbx_workspace::watch::Watcher;
 use std::sync::Arc;
@@ -58,7 +57,7 @@ pub async fn start(sandbox: &Sandbox, order: SupervisorConfig, console: &Console
     let moves = Arc::new(Moves::new(sandbox, &spec)?);
     let mut watcher = Watcher::new(&sandbox.changes_folder(), &direct, spec.guard_settings(), outside)?;
     let watcher = tokio::task::spawn_blocking(move || watcher.find_hidden().map(|()| watcher));
-    let (feed, locked) = (Feed::open(&sandbox.changes_folder())?, Arc::new(Locked::new(sandbox.clone())));
+    let (feed, locked) = (Feed::open(&sandbox.changes_folder())?, Arc::new(super::lockfile_packages::of(sandbox)));
     locked.follow(&access.policy.packages);
     let audit = Recorder::new(sbx_audit::Log::new(&home), sandbox.name.as_str(), audit);
     let events = audit::start(sandbox, &spec, engine.kind())?;
@@ -67,7 +66,7 @@ pub async fn start(sandbox: &Sandbox, order: SupervisorConfig, console: &Console
     let ((mut common, mut own), source) = (inheritance.furnishings(sandbox.name.as_str(), &authority), live.clone());
     common.files.extend(inheritance.user_files());
     own.files.extend(outfit.files.iter().cloned().chain(git.files()));
-    let log = Log::from(Summary::load(&sandbox.log_path())?.unwrap_or_default());
+    let log = Counters::from(Summary::load(&sandbox.log_path())?.unwrap_or_default());
     let lock_files = locked.clone();
     let records = Records {
         log,
