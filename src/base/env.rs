@@ -1,8 +1,8 @@
 //! A process's environment, as a value. The CLI reads it once and passes it on; no other crate reads it.
 
+use anyhow::{Context, Result};
 use std::collections::BTreeMap;
 use std::ffi::{OsStr, OsString};
-use anyhow::{Context, Result};
 use std::path::{Path, PathBuf};
 
 /// It has no `Debug`, since its variables hold secrets.

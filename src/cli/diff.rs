@@ -143,8 +143,8 @@ pub fn warn_of_secrets(ui: &Ui, rows: &[Row]) {
 }
 
 pub fn warn_if_full(ui: &Ui, changes: &Changes, name: &Name) {
-    let limit = changes.journal.rules.survey.settings.undo_limit;
-    match changes.journal.ledger.shortage {
+    let limit = changes.recorder.rules.scan.settings.undo_limit;
+    match changes.recorder.event_log.shortage {
         Some(Shortage::UndoLimit) => ui.notice(&format!(
             "changes were refused (\"Disk quota exceeded\"), because undo keeps at most {limit} of a run; to raise that: sbx create {name} --undo-limit SIZE"
         )),

@@ -73,7 +73,7 @@ pub fn run(ui: &Ui, args: Args) -> Result<u8> {
         None if !paths.is_empty() => {
             changes.last_run_with_changes(u64::MAX, &paths).or(changes.runs_with_steps(&paths).pop_last())
         }
-        None => Some(changes.run_to_undo().unwrap_or(changes.journal.ledger.run)),
+        None => Some(changes.run_to_undo().unwrap_or(changes.recorder.event_log.run)),
     };
     let which = run.map_or("all runs".into(), |run| describe(&changes, run));
     let scope = Scope { runs: changes.range(run.map_or(Runs::All, Runs::One)), paths, force: args.force };

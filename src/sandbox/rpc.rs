@@ -29,7 +29,7 @@ pub struct SupervisorConfig {
     pub engine: Engine,
     pub inheritance: GuestDefaults,
     pub git: crate::provision::git_config::HostGit,
-    pub outside: sbx_workspace::guard::Outside,
+    pub outside: sbx_workspace::guard::ScanContext,
     pub handover: CallerSecrets,
     /// Where booted guests are kept. Absent for a cold start.
     pub shelf: Option<PathBuf>,

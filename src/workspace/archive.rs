@@ -38,7 +38,7 @@ impl Unpacker {
             Some(mut file) => std::io::copy(content, &mut file).map_err(errno),
             None => Ok(0),
         };
-        self.overlay.journal.after(&draft);
+        self.overlay.recorder.after(&draft);
         let mut put_in_place = || {
             let length = copied?;
             ensure!(size.is_none_or(|size| size == length), "the archive was cut short");
@@ -53,7 +53,7 @@ impl Unpacker {
         for path in &held {
             self.overlay.closed(path);
         }
-        self.overlay.journal.effects.clear();
+        self.overlay.recorder.effects.clear();
         Ok(())
     }
 
@@ -64,7 +64,7 @@ impl Unpacker {
         let size = entry.size();
         match entry.header().entry_type() {
             EntryType::Directory
-                if self.overlay.journal.folders.metadata(path)?.is_some_and(|it| it.kind().is_dir()) => {}
+                if self.overlay.recorder.folders.metadata(path)?.is_some_and(|it| it.kind().is_dir()) => {}
             EntryType::Directory => self.overlay.make_hosts_folder(path, mode | Mode::RWXU)?,
             EntryType::Regular | EntryType::GNUSparse => {
                 self.replace(path, file, entry, Some(size))?;
@@ -76,7 +76,7 @@ impl Unpacker {
                     .overlay
                     .see(&source)?
                     .filter(|seen| self.written.contains(&source) && seen.kind() == FileType::RegularFile);
-                let Recorder { blob_store, folders, .. } = &self.overlay.journal;
+                let Recorder { blob_store, folders, .. } = &self.overlay.recorder;
                 let opened = seen
                     .context("it is a link to no file of the archive")?
                     .object
@@ -99,16 +99,16 @@ impl Unpacker {
             self.add(&mut entry, &path, destination).with_context(|| format!("cannot write {}", path.display()))?;
         }
         // A repository's refs may have come before its objects.
-        Ok(self.overlay.journal.release_all()?)
+        Ok(self.overlay.recorder.release_all()?)
     }
 }
 
 /// `destination` is absolute, and in one of the folders that `changes` reaches. No link is followed, whoever made it.
 pub fn unpack(archive: impl Read, destination: &Path, changes: Changes) -> Result<()> {
-    changes.lend_as_guest(|journal| {
-        let mut unpacker = Unpacker { overlay: Overlay::for_copying(journal), written: HashSet::new() };
+    changes.lend_as_guest(|recorder| {
+        let mut unpacker = Unpacker { overlay: Overlay::for_copying(recorder), written: HashSet::new() };
         let unpacked = unpacker.unpack(archive, destination);
-        (unpacker.overlay.journal, unpacked)
+        (unpacker.overlay.recorder, unpacked)
     })
 }
 

@@ -27,10 +27,6 @@ mod share;
 mod transport;
 pub mod watch;
 
-pub use control::FileServerControl as Remote;
-pub use path_key::PathKey as Key;
-pub use rooted_dirs::RootedDirs as Folders;
-
 pub use control::FileServerControl;
 pub use path_key::{PathKey, normalise};
 pub use process::{FileServerConfig, FileServerProcess, serve, start};

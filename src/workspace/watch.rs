@@ -31,7 +31,7 @@ const BURST: Duration = Duration::from_millis(60);
 const POLL_INTERVAL: Duration = Duration::from_secs(5);
 
 pub struct Watcher {
-    journal: Recorder,
+    recorder: Recorder,
     shares: Vec<Share>,
     /// Absent if the user has too many watchers already.
     host: Option<host::Watcher>,
@@ -50,45 +50,45 @@ impl Watcher {
             warn!(%error, "cannot watch the shares, so edits on the host raise no events in the guest");
         }
         let mut watcher = Self {
-            journal: open()?,
+            recorder: open()?,
             shares: shares.into(),
             host: host.ok(),
             next_scan: Instant::now(),
             candidates: Candidates::default(),
         };
-        watcher.journal.ledger.vanished = Some(Default::default());
+        watcher.recorder.event_log.vanished = Some(Default::default());
         let read_only = shares.iter().filter(|share| share.read_only).map(|share| PathKey::from(&share.host)).collect();
         let roots = shares.iter().map(|share| PathKey::from(&share.host)).collect();
         watcher
-            .rescan(Scan { settings, outside, read_only, roots, ..watcher.journal.rules.survey.clone() })
+            .rescan(Scan { settings, outside, read_only, roots, ..watcher.recorder.rules.scan.clone() })
             .context("cannot scan the workspace")?;
         Ok(watcher)
     }
 
     fn rescan(&mut self, earlier: Scan) -> Result<()> {
         let start = Instant::now();
-        let journal = &mut self.journal;
-        let (survey, mut candidates) = Scan::take(&journal.folders, earlier, &|path| journal.is_guests_own(path));
+        let recorder = &mut self.recorder;
+        let (scan, mut candidates) = Scan::take(&recorder.folders, earlier, &|path| recorder.is_guests_own(path));
         let mut folders = std::mem::take(&mut candidates.folders);
-        if survey != journal.rules.survey {
-            journal.record(&Event::Survey(survey.into()))?;
+        if scan != recorder.rules.scan {
+            recorder.record(&Event::Survey(scan.into()))?;
         }
-        for path in journal.rules.survey.guest_only.clone() {
+        for path in recorder.rules.scan.guest_only.clone() {
             let is_there =
-                journal.folders.metadata(&path).is_ok_and(|found| found.is_some_and(|found| found.kind().is_dir()));
+                recorder.folders.metadata(&path).is_ok_and(|found| found.is_some_and(|found| found.kind().is_dir()));
             match (
-                journal.rules.is_guest_only(&journal.folders, &path, true),
-                journal.ledger.shadows.get(&path).map(|overlaid| overlaid.kind),
+                recorder.rules.is_guest_only(&recorder.folders, &path, true),
+                recorder.event_log.overlay_entries.get(&path).map(|overlaid| overlaid.kind),
             ) {
-                (true, None) if is_there => journal.add_stub(&path)?,
+                (true, None) if is_there => recorder.add_stub(&path)?,
                 // The user has since asked to share it.
-                (false, Some(OverlayKind::Private)) => journal.replace_overlay(&path, None)?,
+                (false, Some(OverlayKind::Private)) => recorder.replace_overlay(&path, None)?,
                 _ => {}
             }
         }
         // If there is not room for all, git's folders and the shallow ones matter most.
         folders
-            .sort_by_cached_key(|folder| (journal.rules.git_folder_of(folder).is_none(), folder.components().count()));
+            .sort_by_cached_key(|folder| (recorder.rules.git_folder_of(folder).is_none(), folder.components().count()));
         for folder in &folders {
             self.watch(folder);
         }
@@ -100,28 +100,28 @@ impl Watcher {
     /// Notes which of the files that the last scan saw are hidden. No mask waits for this, so a guest may boot
     /// meanwhile.
     pub fn find_hidden(&mut self) -> Result<()> {
-        self.journal.catch_up()?;
+        self.recorder.catch_up()?;
         let Candidates { named, others, .. } = std::mem::take(&mut self.candidates);
-        let journal = &self.journal;
+        let recorder = &self.recorder;
         let mut budget = MAX_SCANNED_BYTES;
         let is_affordable = |path: &PathBuf| {
-            let size = journal.folders.metadata(path).ok().flatten().map_or(0, |found| found.size);
+            let size = recorder.folders.metadata(path).ok().flatten().map_or(0, |found| found.size);
             budget = budget.saturating_sub(if size > MAX_SCANNED { 0 } else { size.max(MAX_SCANNED_BYTES / 1000) });
             budget > 0
         };
         let untracked =
-            others.into_iter().filter(|path| !journal.masks().is_tracked(path, false)).take_while(is_affordable);
-        let known = journal.masks().concealed_beneath(Path::new("/"));
+            others.into_iter().filter(|path| !recorder.masks().is_tracked(path, false)).take_while(is_affordable);
+        let known = recorder.masks().concealed_beneath(Path::new("/"));
         let all = BTreeSet::from_iter(named.into_iter().chain(untracked).chain(known));
         let hidden = Vec::from_iter(
             all.into_iter()
-                .filter(|path| !journal.folders.is_absent(path) && journal.visibility(path) != Visibility::Shown),
+                .filter(|path| !recorder.folders.is_absent(path) && recorder.visibility(path) != Visibility::Shown),
         );
-        let packed = journal.masks().packed_secrets(&hidden).into_iter().map(PathKey).collect();
+        let packed = recorder.masks().packed_secrets(&hidden).into_iter().map(PathKey).collect();
         let masked = hidden.into_iter().map(PathKey).collect();
-        let old = &journal.rules.survey;
+        let old = &recorder.rules.scan;
         if (&masked, &packed) != (&old.masked, &old.packed) {
-            self.journal.record(&Event::Survey(Scan { masked, packed, ..old.clone() }.into()))?;
+            self.recorder.record(&Event::Survey(Scan { masked, packed, ..old.clone() }.into()))?;
         }
         Ok(())
     }
@@ -129,27 +129,27 @@ impl Watcher {
     /// Has the guest's git ignore what may be shown in place of an untracked file, so that no `git add -A` takes that.
     /// `None` if there is no such file.
     pub fn ignore_files(&self) -> Option<Vec<FileEdit>> {
-        let masks = self.journal.masks();
-        let survey = &self.journal.rules.survey;
+        let masks = self.recorder.masks();
+        let scan = &self.recorder.rules.scan;
         let is_replaced = |path: &Path| {
-            FileKind::of(path) == FileKind::Dotenv || matches!(self.journal.visibility(path), Visibility::Replaced(..))
+            FileKind::of(path) == FileKind::Dotenv || matches!(self.recorder.visibility(path), Visibility::Replaced(..))
         };
         let pattern = |path: &PathKey| {
             let name = masks.worktree_of(path)?.name_of(path)?.to_string();
             let escaped = name.chars().flat_map(|c| "\\*?[ ".contains(c).then_some('\\').into_iter().chain([c]));
             (!name.contains('\n')).then(|| format!("/{}\n", String::from_iter(escaped)))
         };
-        let own = String::from_iter(survey.masked.iter().filter(|path| is_replaced(path)).filter_map(pattern));
+        let own = String::from_iter(scan.masked.iter().filter(|path| is_replaced(path)).filter_map(pattern));
         let edit = |(path, users): &(String, String)| FileEdit {
             path: format!("/{path}"),
             content: Content::Text(format!("{users}\n{own}")),
         };
-        (!own.is_empty()).then(|| survey.outside.ignore_files.iter().map(edit).collect())
+        (!own.is_empty()).then(|| scan.outside.ignore_files.iter().map(edit).collect())
     }
 
     fn watch(&mut self, folder: &Path) {
         let Some(host) = self.host.as_mut().filter(|host| !host.is_full()) else { return };
-        match self.journal.folders.open(folder).and_then(|opened| host.add(&opened, folder)) {
+        match self.recorder.folders.open(folder).and_then(|opened| host.add(&opened, folder)) {
             Ok(()) if host.is_full() => warn!("the shares have too many folders, so some are not watched"),
             // It has gone meanwhile.
             Ok(()) | Err(Errno::NOENT | Errno::NOTDIR | Errno::LOOP) => {}
@@ -166,9 +166,14 @@ impl Watcher {
 
     /// Tells the guest where to mount folders of its own.
     pub fn guest_only(&self) -> Request {
-        let stubs = self.journal.ledger.shadows.iter().filter(|(_, overlaid)| overlaid.kind == OverlayKind::Private);
+        let stubs = self
+            .recorder
+            .event_log
+            .overlay_entries
+            .iter()
+            .filter(|(_, overlaid)| overlaid.kind == OverlayKind::Private);
         Request::GuestOnly {
-            names: self.journal.rules.guest_only_names(),
+            names: self.recorder.rules.guest_only_names(),
             paths: stubs.filter_map(|(path, _)| self.in_guest(path)).collect(),
         }
     }
@@ -179,11 +184,11 @@ impl Watcher {
         let mut ignore_files = self.ignore_files();
         loop {
             let WatchBatch { events, has_overflowed } = self.next_events(is_stale);
-            self.journal.catch_up()?;
+            self.recorder.catch_up()?;
             is_stale |= has_overflowed || events.iter().any(|(path, event)| self.needs_rescan(path, *event));
             let edits = self.edits(events);
             // What is left is mostly from folders that are not watched.
-            if let Some(vanished) = &mut self.journal.ledger.vanished
+            if let Some(vanished) = &mut self.recorder.event_log.vanished
                 && vanished.len() > MAX_EVENTS
             {
                 vanished.clear();
@@ -194,7 +199,7 @@ impl Watcher {
             if !is_stale || Instant::now() < self.next_scan {
                 continue;
             }
-            if let Err(error) = self.rescan(self.journal.rules.survey.clone()) {
+            if let Err(error) = self.rescan(self.recorder.rules.scan.clone()) {
                 warn!("cannot scan the shares again, so a new trigger may not be guarded yet: {error:#}");
                 continue;
             }
@@ -226,7 +231,7 @@ impl Watcher {
     }
 
     fn needs_rescan(&self, path: &Path, event: WatchEvent) -> bool {
-        let Recorder { rules, folders, .. } = &self.journal;
+        let Recorder { rules, folders, .. } = &self.recorder;
         let is_guarded = rules.guards(folders, path, FileType::Symlink).is_some_and(|why| match why {
             // A link there would matter, and git makes none.
             Guarded::InGitFolder(_, names) => !["refs", "info", "objects"].contains(&&*names[0]) || names.len() > 1,
@@ -234,10 +239,10 @@ impl Watcher {
         });
         let is_work = rules.git_folder_of(path).is_none();
         // A folder that arrives whole may bring triggers with it.
-        let has_arrived = event.is_folder && event.is_new && !self.journal.is_as_left(path);
+        let has_arrived = event.is_folder && event.is_new && !self.recorder.is_as_left(path);
         let is_new_secret = || {
-            !rules.survey.masked.contains(path)
-                && (self.journal.visibility(path) != Visibility::Shown
+            !rules.scan.masked.contains(path)
+                && (self.recorder.visibility(path) != Visibility::Shown
                     || FileKind::of(path) == FileKind::Dotenv && path.is_symlink())
         };
         is_guarded || (is_work && (has_arrived || is_new_secret()))
@@ -247,14 +252,14 @@ impl Watcher {
     fn edits(&mut self, mut events: BTreeMap<PathBuf, WatchEvent>) -> Vec<(Edit, String)> {
         let mut edits = Vec::new();
         while let Some((path, event)) = events.pop_first() {
-            let has_vanished = self.journal.ledger.vanished.as_mut().is_some_and(|all| all.remove(&*path));
-            let Recorder { rules, folders, .. } = &self.journal;
+            let has_vanished = self.recorder.event_log.vanished.as_mut().is_some_and(|all| all.remove(&*path));
+            let Recorder { rules, folders, .. } = &self.recorder;
             let now = folders.metadata(&path).unwrap_or_default().as_ref().map(Metadata::kind);
             let is_folder = now.map_or(event.is_folder, FileType::is_dir);
             let is_new = event.is_new;
             let git = rules.git_folder_of(&path).map(|git| git == path);
             if git == Some(false)
-                || self.journal.visibility(&path) == Visibility::Hidden
+                || self.recorder.visibility(&path) == Visibility::Hidden
                 || rules.is_guest_only(folders, &path, is_folder)
             {
                 continue;
@@ -262,7 +267,7 @@ impl Watcher {
             if is_new && is_folder {
                 self.watch(&path);
                 events.extend(
-                    self.journal
+                    self.recorder
                         .folders
                         .list(&path)
                         .unwrap_or_default()
@@ -271,7 +276,7 @@ impl Watcher {
                 );
             }
             let steps: &[Edit] = match (now.is_some(), is_folder, is_new) {
-                _ if edits.len() >= MAX_EDITS || self.journal.is_as_left(&path) => &[],
+                _ if edits.len() >= MAX_EDITS || self.recorder.is_as_left(&path) => &[],
                 (false, ..) if has_vanished => &[],
                 (false, _, true) | (true, true, false) => &[],
                 (false, true, _) => &[Edit::RemovedFolder],

@@ -58,7 +58,7 @@ impl Commands {
 
     pub fn begin_run(&self, name: &str) {
         let retention = Retention { age: "7d".parse::<HumanDuration>().unwrap(), bytes: 10 << 30 };
-        changes::open(&self.find(name).unwrap()).unwrap().journal.begin_run(retention, |_| panic!("no room")).unwrap();
+        changes::open(&self.find(name).unwrap()).unwrap().recorder.begin_run(retention, |_| panic!("no room")).unwrap();
     }
 
     pub fn remove(&self, name: &str) {

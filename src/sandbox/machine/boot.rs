@@ -92,7 +92,7 @@ pub struct Exits {
 /// What it takes to hold a guest still, and to let it go.
 pub struct Controls {
     pub vm: sbx_vmm::Remote,
-    pub files: sbx_workspace::Remote,
+    pub files: sbx_workspace::FileServerControl,
     pub ram: File,
     state: File,
     pub token: Token,

@@ -17,7 +17,7 @@ pub fn open(sandbox: &Sandbox) -> Result<Changes> {
 /// The files that were kept from its guest, in whole or in part, when it last looked.
 pub fn hidden_files(sandbox: &Sandbox) -> Result<Vec<String>> {
     let (spec, changes) = (sandbox.spec()?, open(sandbox)?);
-    Ok(changes.journal.rules.survey.masked.iter().map(|path| spec.shorten(path).display().to_string()).collect())
+    Ok(changes.recorder.rules.scan.masked.iter().map(|path| spec.shorten(path).display().to_string()).collect())
 }
 
 pub(crate) fn served_shares(sandbox: &Sandbox, spec: &Spec) -> Result<Vec<Share>> {

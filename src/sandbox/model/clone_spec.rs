@@ -8,7 +8,7 @@ use sbx_packages::registries::seen_from_guest;
 use sbx_policy::{Effect, Entry, Target};
 use sbx_protocol::AGENT_HOME;
 use sbx_workspace::Share;
-use sbx_workspace::clone::{Address, Repository};
+use sbx_workspace::clone::{Repository, RepositoryUrl};
 use serde::{Deserialize, Serialize};
 use std::path::{Path, PathBuf};
 
@@ -33,7 +33,7 @@ pub enum Origin {
         parts: Vec<Part>,
         branch: Option<String>,
     },
-    Network(Address),
+    Network(RepositoryUrl),
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -49,7 +49,7 @@ pub(crate) fn text(path: &Path) -> String {
 }
 
 impl Cloning {
-    pub fn of_address(address: Address, wanted: Option<String>) -> Result<Self> {
+    pub fn of_address(address: RepositoryUrl, wanted: Option<String>) -> Result<Self> {
         if wanted.as_ref().is_some_and(|wanted| wanted.starts_with('-') || address.request.is_some()) {
             return Err(hinted(
                 "that --ref cannot be used with this address",
@@ -89,7 +89,7 @@ impl Cloning {
         if let Origin::Host { parts, .. } = &self.origin { parts } else { &[] }
     }
 
-    pub fn address(&self) -> Option<&Address> {
+    pub fn address(&self) -> Option<&RepositoryUrl> {
         if let Origin::Network(address) = &self.origin { Some(address) } else { None }
     }
 

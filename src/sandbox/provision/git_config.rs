@@ -8,7 +8,7 @@ use sbx_base::env::Env;
 use sbx_protocol::{AGENT_HOME, Content, FileEdit};
 use sbx_workspace::Share;
 use sbx_workspace::clone::Repository;
-use sbx_workspace::guard::Outside;
+use sbx_workspace::guard::ScanContext;
 use serde::{Deserialize, Serialize};
 use std::path::{Path, PathBuf};
 
@@ -241,10 +241,10 @@ impl HostGit {
 }
 
 /// What bears on these shares from outside them.
-pub(crate) fn guard_inputs(ctx: &Context<'_>, git: &HostGit, shares: &[Share]) -> Outside {
+pub(crate) fn guard_inputs(ctx: &Context<'_>, git: &HostGit, shares: &[Share]) -> ScanContext {
     let roots =
         Vec::from_iter(shares.iter().map(|share| Path::new(&share.host)).map(|root| (root, git.ignored_in(root))));
-    let mut outside = Outside::gather(&ctx.home, configs_with(&|name| ctx.env.var(name)), &roots);
+    let mut outside = ScanContext::gather(&ctx.home, configs_with(&|name| ctx.env.var(name)), &roots);
     // In the ledger, whatever starts with a slash is a path of the host's.
     outside.ignore_files = git
         .ignore_files()

@@ -40,7 +40,7 @@ pub fn place_env_placeholders(ctx: &Context<'_>, sandbox: &Sandbox, spec: &Spec)
         std::fs::write(&mark, "")?;
         let mut changes = changes::open(sandbox)?;
         if !changes.is_read_only {
-            changes.journal.stand_in(HEADING, &shared).context("cannot give the guest its .env file")?;
+            changes.recorder.set_placeholders(HEADING, &shared).context("cannot give the guest its .env file")?;
         }
     }
     Ok(())

@@ -11,8 +11,8 @@ use anyhow::Result;
 use sbx_base::error::{causes, hinted};
 use sbx_base::progress::Progress;
 use sbx_base::text::some_of;
-use sbx_workspace::Key;
-use sbx_workspace::changes::{Changes, Event, Journal, Retention, ShadowKind};
+use sbx_workspace::PathKey;
+use sbx_workspace::changes::{Changes, Event, OverlayKind, Recorder, Retention};
 use sbx_workspace::mask::Visibility;
 
 /// Of the hidden files, so many are named at the start. `sbx inspect` has them all.
@@ -68,49 +68,50 @@ pub(crate) fn begin_run(ctx: &Context<'_>, sandbox: &Sandbox, spec: &Spec) -> Re
         refresh_siblings(ctx, sandbox, siblings)?;
     }
     let mut changes = changes::open(sandbox)?;
-    let journal = &mut changes.journal;
-    let mut survey = journal.rules.survey.clone();
-    if std::mem::replace(&mut survey.settings.undo_limit, spec.guard.undo_limit) != spec.guard.undo_limit {
-        journal.record(&Event::Survey(survey.clone().into()))?;
+    let recorder = &mut changes.recorder;
+    let mut scan = recorder.rules.scan.clone();
+    if std::mem::replace(&mut scan.settings.undo_limit, spec.guard.undo_limit) != spec.guard.undo_limit {
+        recorder.record(&Event::Survey(scan.clone().into()))?;
     }
     let status = sbx_base::runtime::block_on(async { client::call(sandbox, crate::rpc::Call::BeginRun).await?.0 })?;
     let is_idle =
         status.attached == 0 && jobs::list(sandbox)?.iter().all(|job| job.status.is_some() || !job.manner.is_agent);
     if is_idle && !changes.is_read_only {
-        journal.begin_run(retention(ctx), |runs| {
+        recorder.begin_run(retention(ctx), |runs| {
             let runs = some_of(runs.iter().rev().map(ToString::to_string), 5).unwrap_or_default();
             ctx.progress.notice(&format!(
                     "there is no room to keep the old copies of run {runs} any longer; `max_copies` under [trash] in config.toml sets that"
                 ));
         })?;
     }
-    if let Some((trigger, command)) = survey.unfollowed.as_ref().filter(|_| journal.ledger.run == 1) {
+    if let Some((trigger, command)) = scan.unfollowed.as_ref().filter(|_| recorder.event_log.run == 1) {
         ctx.progress.notice(&format!(
             "{} runs `{command}`, and with it code that the agent can change; sbx does not hold that code",
             spec.shorten(trigger).display()
         ));
     }
-    say_what_is_hidden(ctx, spec, journal);
+    say_what_is_hidden(ctx, spec, recorder);
     Ok(())
 }
 
-fn say_what_is_hidden(ctx: &Context<'_>, spec: &Spec, journal: &Journal) {
-    let survey = &journal.rules.survey;
-    let names = |paths: Vec<&Key>, most: usize| {
+fn say_what_is_hidden(ctx: &Context<'_>, spec: &Spec, recorder: &Recorder) {
+    let scan = &recorder.rules.scan;
+    let names = |paths: Vec<&PathKey>, most: usize| {
         some_of(paths.iter().map(|path| spec.shorten(path).display().to_string()), most)
     };
-    let is_covered =
-        |path: &&Key| journal.ledger.shadows.get(*path).is_some_and(|shadow| shadow.kind != ShadowKind::View);
-    let concealed = survey.masked.iter().filter(|path| !is_covered(path)).map(|path| (path, journal.visibility(path)));
+    let is_covered = |path: &&PathKey| {
+        recorder.event_log.overlay_entries.get(*path).is_some_and(|shadow| shadow.kind != OverlayKind::View)
+    };
+    let concealed = scan.masked.iter().filter(|path| !is_covered(path)).map(|path| (path, recorder.visibility(path)));
     let concealed =
         concealed.filter(|(path, visibility)| *visibility != Visibility::Shown && path.symlink_metadata().is_ok());
     let (hidden, replaced): (Vec<_>, Vec<_>) = concealed.partition(|(_, visibility)| *visibility == Visibility::Hidden);
     let [hidden, replaced] =
         [hidden, replaced].map(|all| names(all.into_iter().map(|(path, _)| path).collect(), MAX_NAMED));
-    let guest_only = survey
+    let guest_only = scan
         .guest_only
         .iter()
-        .filter(|path| path.exists() && journal.rules.is_guest_only(&journal.folders, path, true));
+        .filter(|path| path.exists() && recorder.rules.is_guest_only(&recorder.folders, path, true));
     let parts = [
         hidden.map(|names| format!("hidden from the guest: {names} (see --unmask)")),
         replaced.map(|names| format!("shown without their secrets: {names}")),
@@ -120,7 +121,7 @@ fn say_what_is_hidden(ctx: &Context<'_>, spec: &Spec, journal: &Journal) {
     if !line.is_empty() {
         ctx.progress.notice(&line);
     }
-    if let Some(names) = names(survey.packed.iter().collect(), MAX_NAMED) {
+    if let Some(names) = names(scan.packed.iter().collect(), MAX_NAMED) {
         ctx.progress.notice(&format!(
             "git has packed a copy of {names}, which the guest can read; --clone leaves that out, or drop the stash \
                  or commit that has it and run `git reflog expire --expire-unreachable=now --all; git gc --prune=now`"

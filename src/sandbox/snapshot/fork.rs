@@ -68,7 +68,7 @@ pub(crate) fn copy_all_but_disk(sandbox: &Sandbox, target: &Sandbox) -> Result<(
         copy_tree(&sandbox.folder.join(name), &target.folder.join(name), false)
             .with_context(|| format!("cannot copy {name}"))?;
     }
-    changes::open(sandbox)?.journal.copy_view(&target.changes_folder())
+    changes::open(sandbox)?.recorder.copy_view(&target.changes_folder())
 }
 
 /// Of a sandbox in any state, or of a snapshot. It is left in that state.

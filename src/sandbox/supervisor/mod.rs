@@ -65,7 +65,7 @@ struct Supervisor {
     written: tokio::sync::Mutex<Vec<FileEdit>>,
     listeners: tokio::sync::Mutex<port_forward::PortForwarder>,
     saved_log: Mutex<Summary>,
-    feed: Mutex<sbx_workspace::changes::Feed>,
+    feed: Mutex<sbx_workspace::changes::EventTail>,
     locked: Arc<sbx_packages::lockfiles::LockedPackages>,
     moves: Arc<moved_folders::Moves>,
     used_before: Usage,

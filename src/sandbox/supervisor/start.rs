@@ -21,7 +21,7 @@ use sbx_base::time::Timestamp;
 use sbx_base::versioned_file::Format;
 use sbx_protocol::{Request, Root};
 use sbx_proxy::{CertAuthority, Counters, Proxy, Records, Summary};
-use sbx_workspace::changes::Feed;
+use sbx_workspace::changes::EventTail;
 use sbx_workspace::watch::Watcher;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -57,7 +57,7 @@ pub async fn start(sandbox: &Sandbox, order: SupervisorConfig, console: &Console
     let moves = Arc::new(Moves::new(sandbox, &spec)?);
     let mut watcher = Watcher::new(&sandbox.changes_folder(), &direct, spec.guard_settings(), outside)?;
     let watcher = tokio::task::spawn_blocking(move || watcher.find_hidden().map(|()| watcher));
-    let (feed, locked) = (Feed::open(&sandbox.changes_folder())?, Arc::new(super::lockfile_packages::of(sandbox)));
+    let (feed, locked) = (EventTail::open(&sandbox.changes_folder())?, Arc::new(super::lockfile_packages::of(sandbox)));
     locked.follow(&access.policy.packages);
     let audit = Recorder::new(sbx_audit::Log::new(&home), sandbox.name.as_str(), audit);
     let events = audit::start(sandbox, &spec, engine.kind())?;

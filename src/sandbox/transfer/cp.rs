@@ -13,7 +13,7 @@ use sbx_base::error::{Hinted, hinted};
 use sbx_base::text::some_of;
 use sbx_workspace::changes::{Changes, Runs};
 use sbx_workspace::clone::Repository;
-use sbx_workspace::{Folders, Share, archive, normalise};
+use sbx_workspace::{RootedDirs, Share, archive, normalise};
 use std::io::{BufReader, Seek};
 use std::path::{Path, PathBuf};
 
@@ -118,10 +118,10 @@ fn changes_reaching(ctx: &Context<'_>, sandbox: &Sandbox, place: &Path) -> Resul
     if client::attached(sandbox).is_none_or(|count| count == 0)
         && jobs::list(sandbox)?.iter().all(|job| job.status.is_some())
     {
-        changes.journal.begin_run(shares::retention(ctx), |_| ())?;
+        changes.recorder.begin_run(shares::retention(ctx), |_| ())?;
     }
     let surveyed = Vec::from_iter(shares.into_iter().chain(project));
     let outside = provision::guard_inputs(ctx, &HostGit::gather(ctx.env, &spec), &surveyed);
-    changes.journal.survey_for_copying(&Folders::of(&surveyed)?, spec.guard_settings(), outside);
+    changes.recorder.scan_for_copying(&RootedDirs::of(&surveyed)?, spec.guard_settings(), outside);
     Ok(changes)
 }

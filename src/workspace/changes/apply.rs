@@ -24,28 +24,28 @@ impl Changes {
     /// Commits come last, since they mostly land with the files that they were held for.
     pub fn held_in_order(&self) -> Vec<Change> {
         let mut held = Vec::from_iter(self.list(super::Runs::Current).into_iter().filter(|change| change.held));
-        held.sort_by_key(|change| (self.is_of_commits(change), self.journal.pointer(&change.path).is_some()));
+        held.sort_by_key(|change| (self.is_of_commits(change), self.recorder.pointer(&change.path).is_some()));
         held
     }
 
     /// `listed` as it is now. Applying an earlier file may have landed a commit, or merged it with the user's.
     pub fn as_held_now(&self, listed: Change) -> Option<Change> {
-        if self.journal.pointer(&listed.path).is_some() { self.held_at(&listed.path) } else { Some(listed) }
+        if self.recorder.pointer(&listed.path).is_some() { self.held_at(&listed.path) } else { Some(listed) }
     }
 
     /// What lands is what was `shown`, even if the guest has written more since. With `overwrite`, it replaces
     /// what the user has changed meanwhile and does not merge with it.
     pub fn apply(&mut self, change: &Change, shown: Option<&Shown>, overwrite: bool) -> Result<Applied> {
-        self.edit(|journal| {
+        self.edit(|recorder| {
             let path = &*change.path;
             let Some((overlaid, ours)) = change.overlaid.zip(change.edits.last().map(|[_, ours]| ours)) else {
                 return Ok(Applied::Refused(Conflict::Failed("it is not held".into())));
             };
             let shown = shown.and_then(|shown| shown.bytes.as_deref());
-            journal.sweep([path]);
-            let applied = journal.apply(change, overlaid, ours, shown, overwrite).unwrap_or_else(Applied::Refused);
+            recorder.sweep([path]);
+            let applied = recorder.apply(change, overlaid, ours, shown, overwrite).unwrap_or_else(Applied::Refused);
             // A commit may have waited only for this file.
-            if let Err(error) = journal.release_all() {
+            if let Err(error) = recorder.release_all() {
                 tracing::warn!(%error, "cannot check the held commits again, so they stay held");
             }
             Ok(applied)

@@ -15,12 +15,12 @@ const BLOCK_SIZE: u64 = 4096;
 
 impl Recorder {
     pub(super) fn blob(&self, id: BlobId) -> Option<&Blob> {
-        self.ledger.blobs.all.get(&id)
+        self.event_log.blobs.all.get(&id)
     }
 
     /// The blob that the file at `path` stands for, with the file's stamp when it was last seen.
     pub(super) fn blob_at(&self, path: &Path) -> Option<(BlobId, Stamp, Author)> {
-        let id = *self.ledger.blobs.in_share.get(path)?;
+        let id = *self.event_log.blobs.in_share.get(path)?;
         match self.blob(id)? {
             Blob { place: Place::Share(_, stamp), author } => Some((id, *stamp, *author)),
             _ => None,
@@ -33,7 +33,7 @@ impl Recorder {
     }
 
     pub(super) fn new_content(&mut self, place: Place, author: Author, size: u64) -> Result<Content> {
-        let blob = BlobId(self.ledger.blobs.highest + 1);
+        let blob = BlobId(self.event_log.blobs.highest + 1);
         self.set_blob(blob, place, author)?;
         Ok(Content { blob, size, digest: None })
     }
@@ -74,8 +74,8 @@ impl Recorder {
 
     /// Whether this run may keep `bytes` more. A command is limited only by the disk.
     pub(super) fn has_room(&self, account: Account, bytes: u64) -> bool {
-        let used = self.ledger.blobs.stored.get(&(self.ledger.run, account)).copied().unwrap_or(0);
-        bytes == 0 || self.ledger.is_users || used.saturating_add(bytes) <= self.rules.survey.settings.undo_limit.0
+        let used = self.event_log.blobs.stored.get(&(self.event_log.run, account)).copied().unwrap_or(0);
+        bytes == 0 || self.event_log.is_users || used.saturating_add(bytes) <= self.rules.scan.settings.undo_limit.0
     }
 
     /// `DQUOT` past the undo limit, and `NOSPC` if it would take from the reserve.
@@ -85,11 +85,11 @@ impl Recorder {
             return Err(Errno::DQUOT);
         }
         // The reserve is there so that the user can still do something about a full disk, as undo does.
-        if !self.ledger.is_users && !sbx_base::disk_reserve::fits(&self.blob_store.0, bytes) {
+        if !self.event_log.is_users && !sbx_base::disk_reserve::fits(&self.blob_store.0, bytes) {
             return Err(Errno::NOSPC);
         }
         let (object, _) = self.blob_store.put(&source, 0o600)?;
-        Ok(Place::Vault { object, bytes, run: self.ledger.run, account })
+        Ok(Place::Vault { object, bytes, run: self.event_log.run, account })
     }
 
     /// Gives the blob at `path`, if there is one, a copy in the blob store.
@@ -122,7 +122,7 @@ impl Recorder {
     }
 
     fn back_up_file(&mut self, path: &Path, id: BlobId, stamp: Stamp) -> Result<()> {
-        if self.ledger.blobs.backups.contains_key(&id) {
+        if self.event_log.blobs.backups.contains_key(&id) {
             return Ok(());
         }
         let opened = Opened::whole(self.folders.open(path)?)?;
@@ -131,7 +131,7 @@ impl Recorder {
         self.record(&Event::Kept(Version {
             path: path.into(),
             state: State::File { mode: stamp.mode(), body },
-            run: self.ledger.run,
+            run: self.event_log.run,
             time: Timestamp::now(),
             replaced_by: ReplacedBy::Agent,
             offset: None,
@@ -142,14 +142,14 @@ impl Recorder {
     /// `state`, or its backup if the share no longer has its bytes.
     pub(super) fn with_backup(&self, state: &State) -> Entry {
         let State::File { mode, body } = state else { return state.into() };
-        match self.ledger.blobs.backups.get(&body.blob) {
+        match self.event_log.blobs.backups.get(&body.blob) {
             Some(backup) if self.open_content(body).is_err() => Entry::File { mode: *mode, body: Body::Kept(*backup) },
             _ => state.into(),
         }
     }
 
     pub(super) fn collect_blobs(&mut self) {
-        for id in Vec::from_iter(self.ledger.blobs.unused.iter().copied()) {
+        for id in Vec::from_iter(self.event_log.blobs.unused.iter().copied()) {
             let place = self.blob(id).map(|blob| blob.place.clone());
             // On a full disk it stays, until the event log is next compacted.
             if let Err(error) = self.record(&Event::Blob(id, None)) {

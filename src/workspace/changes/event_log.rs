@@ -130,11 +130,11 @@ pub struct EventLog {
     pub run: u64,
     pub runs: BTreeMap<u64, Run>,
     /// A new scan, until the recorder takes it.
-    pub survey: Option<Scan>,
+    pub scan: Option<Scan>,
     /// Oldest first, and never empty.
     pub steps: BTreeMap<PathKey, Vec<Step>>,
     pub versions: Vec<Version>,
-    pub shadows: BTreeMap<PathKey, OverlayEntry>,
+    pub overlay_entries: BTreeMap<PathKey, OverlayEntry>,
     pub superseded: BTreeMap<PathKey, OverlayEntry>,
     pub(super) blobs: Blobs,
     pub(super) renaming: Option<Rename>,
@@ -258,10 +258,10 @@ impl EventLog {
             version: VERSION,
             run: 0,
             runs: BTreeMap::new(),
-            survey: None,
+            scan: None,
             steps: BTreeMap::new(),
             versions: Vec::new(),
-            shadows: BTreeMap::new(),
+            overlay_entries: BTreeMap::new(),
             superseded: BTreeMap::new(),
             blobs: Blobs::default(),
             renaming: None,
@@ -324,16 +324,16 @@ impl EventLog {
                 self.runs.insert(number, run);
             }
             Event::Run(number, None) => _ = self.runs.remove(&number),
-            Event::Survey(survey) => {
-                self.survey = Some(*survey);
+            Event::Survey(scan) => {
+                self.scan = Some(*scan);
                 self.shortage = None;
             }
             Event::Full(shortage) => self.shortage = Some(shortage),
             Event::Refused(_) => {}
-            Event::Shadow(path, Some(overlaid)) => _ = self.shadows.insert(path, overlaid),
-            Event::Shadow(path, None) => _ = self.shadows.remove(&path),
+            Event::Shadow(path, Some(overlaid)) => _ = self.overlay_entries.insert(path, overlaid),
+            Event::Shadow(path, None) => _ = self.overlay_entries.remove(&path),
             Event::Superseded(path, Some(overlaid)) => {
-                self.shadows.remove(&path);
+                self.overlay_entries.remove(&path);
                 self.superseded.insert(path, overlaid);
             }
             Event::Superseded(path, None) => _ = self.superseded.remove(&path),

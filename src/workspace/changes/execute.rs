@@ -117,7 +117,7 @@ impl Recorder {
         if state.is_absent() || state.is_folder() {
             return Ok(());
         }
-        let run = self.ledger.run;
+        let run = self.event_log.run;
         let time = Timestamp::now();
         self.record(&Event::Kept(Version { path: path.into(), state, run, time, replaced_by, offset, backup_of: None }))
     }
@@ -159,40 +159,41 @@ impl Recorder {
         let step = step.as_deref();
 
         let mut attempt =
-            |journal: &mut Self,
+            |recorder: &mut Self,
              path: &PathKey,
              work: &dyn Fn(&mut Self, &Plan, &Method) -> std::result::Result<(), Conflict>| {
                 if let Some((plan, method)) = plans.get_mut(path).zip(methods.get(path))
-                    && let Err(conflict) = work(journal, plan, method)
+                    && let Err(conflict) = work(recorder, plan, method)
                 {
                     plan.leave(Some(conflict));
                     methods.remove(path);
                 }
             };
         for path in &changing {
-            attempt(self, path, &|journal, plan, method| Ok(journal.prepare(path, plan, method, &moving, step)?));
+            attempt(self, path, &|recorder, plan, method| Ok(recorder.prepare(path, plan, method, &moving, step)?));
         }
         if changing.is_empty() {
             return self.retire_steps(plans);
         }
         sync_file_system(&self.blob_store.0).map_err(errno)?;
         for path in &changing {
-            attempt(self, path, &|journal, _, method| Ok(journal.set_aside(method)?));
+            attempt(self, path, &|recorder, _, method| Ok(recorder.set_aside(method)?));
         }
         // Or the packed value of a ref that goes would show meanwhile.
-        let is_first = |journal: &Self, path: &Path| journal.packed_refs_at(path).is_some_and(|refs| !refs.is_empty());
+        let is_first =
+            |recorder: &Self, path: &Path| recorder.packed_refs_at(path).is_some_and(|refs| !refs.is_empty());
         let (first, rest): (Vec<&PathKey>, Vec<&PathKey>) = changing.iter().partition(|path| is_first(self, path));
         for path in first {
-            attempt(self, path, &|journal, plan, method| journal.put(path, plan, method, step));
+            attempt(self, path, &|recorder, plan, method| recorder.put(path, plan, method, step));
         }
         for path in rest.iter().rev() {
-            attempt(self, path, &|journal, plan, _| journal.clear(path, plan));
+            attempt(self, path, &|recorder, plan, _| recorder.clear(path, plan));
         }
         // A `packed-refs` that comes back does so after the refs that override it.
         let (last, rest): (Vec<&PathKey>, Vec<&PathKey>) =
             rest.into_iter().partition(|path| path.ends_with("packed-refs"));
         for path in rest.into_iter().chain(last) {
-            attempt(self, path, &|journal, plan, method| journal.put(path, plan, method, step));
+            attempt(self, path, &|recorder, plan, method| recorder.put(path, plan, method, step));
             if let Some(step) = step {
                 step.advance(BYTES_PER_FILE);
             }
@@ -279,7 +280,7 @@ impl Recorder {
             return Ok(());
         }
         let before = self.keep_copy(path, &plan.wanted)?;
-        let mut steps = self.ledger.steps.get(path).cloned().unwrap_or_default();
+        let mut steps = self.event_log.steps.get(path).cloned().unwrap_or_default();
         let range = plan.undone_steps();
         self.keep_befores(path, plan, &steps[range.clone()])?;
         // The steps keep their places, and all but the last become none.
@@ -436,7 +437,7 @@ impl Recorder {
     /// Forgets the steps that were taken back. That of a folder stays while one beneath it does.
     fn retire_steps(&mut self, plans: &Plans) -> Result<()> {
         for (path, plan) in plans.iter().rev().filter(|(_, plan)| plan.undone > 0) {
-            let mut steps = self.ledger.steps.get(path).cloned().unwrap_or_default();
+            let mut steps = self.event_log.steps.get(path).cloned().unwrap_or_default();
             let undone = Vec::from_iter(steps.drain(plan.undone_steps()));
             let has_stayed = plan.now.is_folder() && plan.wanted.is_absent() && !self.folders.is_absent(path);
             let is_unfinished = |(inside, plan): (&PathKey, &Plan)| inside != path && plan.undone < plan.segments.len();

@@ -15,7 +15,7 @@ const MAX_SINGLE_FLUSHES: usize = 16;
 #[derive(Default)]
 pub struct Flusher(Option<Sender<Object>>);
 
-fn flush(blob_store: &BlobStore, ledger: &File, objects: &[Object]) -> Result<()> {
+fn flush(blob_store: &BlobStore, event_log: &File, objects: &[Object]) -> Result<()> {
     if objects.len() > MAX_SINGLE_FLUSHES {
         return sbx_host::fs::sync_file_system(&blob_store.0).map_err(errno);
     }
@@ -24,13 +24,13 @@ fn flush(blob_store: &BlobStore, ledger: &File, objects: &[Object]) -> Result<()
         fs::fsync(file)?;
     }
     fs::fsync(&blob_store.0)?;
-    fs::fdatasync(ledger)
+    fs::fdatasync(event_log)
 }
 
-fn run(blob_store: &BlobStore, ledger: &File, queue: &Receiver<Object>) {
+fn run(blob_store: &BlobStore, event_log: &File, queue: &Receiver<Object>) {
     while let Ok(first) = queue.recv() {
         let objects = Vec::from_iter([first].into_iter().chain(queue.try_iter()));
-        if let Err(error) = flush(blob_store, ledger, &objects) {
+        if let Err(error) = flush(blob_store, event_log, &objects) {
             tracing::warn!(%error, "cannot flush the copies for undo");
         }
     }
@@ -40,9 +40,9 @@ impl Recorder {
     pub(super) fn flush_soon(&mut self, object: Object) -> Result<()> {
         if self.flusher.0.is_none() {
             let blob_store = BlobStore(self.blob_store.0.try_clone().map_err(errno)?);
-            let ledger = self.ledger.file.try_clone().map_err(errno)?;
+            let event_log = self.event_log.file.try_clone().map_err(errno)?;
             let (sender, queue) = channel();
-            std::thread::Builder::new().spawn(move || run(&blob_store, &ledger, &queue)).map_err(errno)?;
+            std::thread::Builder::new().spawn(move || run(&blob_store, &event_log, &queue)).map_err(errno)?;
             self.flusher.0 = Some(sender);
         }
         self.flusher.0.iter().try_for_each(|sender| sender.send(object)).map_err(|_| rustix::io::Errno::IO)

@@ -74,11 +74,11 @@ pub fn is_needed(folder: &Path) -> bool {
 
 /// Only while no file server runs, and with the folder locked. It can be killed and done again.
 pub fn migrate(folder: &Path, folders: RootedDirs) -> Result<()> {
-    let mut journal = convert(folder, folders)?;
-    import_replaced(&mut journal, &folder.join(REPLACED))?;
-    journal.close_all_steps()?;
-    sbx_host::fs::sync_file_system(&journal.blob_store.0)?;
-    journal.compact(folder)?;
+    let mut recorder = convert(folder, folders)?;
+    import_replaced(&mut recorder, &folder.join(REPLACED))?;
+    recorder.close_all_steps()?;
+    sbx_host::fs::sync_file_system(&recorder.blob_store.0)?;
+    recorder.compact(folder)?;
     match std::fs::remove_dir_all(folder.join(REPLACED)) {
         Err(error) if error.kind() != std::io::ErrorKind::NotFound => Err(error.into()),
         _ => Ok(()),
@@ -87,9 +87,9 @@ pub fn migrate(folder: &Path, folders: RootedDirs) -> Result<()> {
 
 /// The same record in today's format, in an event log that has no name. Nothing in `folder` changes.
 pub fn convert(folder: &Path, folders: RootedDirs) -> Result<Recorder> {
-    let mut journal =
+    let mut recorder =
         Recorder::new(folders, (tempfile::tempfile_in(folder)?, File::open(folder.join(BLOB_STORE_FOLDER))?))?;
-    journal.ledger.is_users = true;
+    recorder.event_log.is_users = true;
     let mut histories = BTreeMap::new();
     let old_log = File::open(folder.join(EVENT_LOG_FILE)).context("cannot read the record of changes")?;
     let run_event = |run| Event::Run(run, Some(Run { started: None, is_undone: false }));
@@ -98,7 +98,7 @@ pub fn convert(folder: &Path, folders: RootedDirs) -> Result<Recorder> {
         // The other events have no lasting effect, and what does not parse was cut short.
         match serde_json::from_slice(&line?) {
             Ok(OldEvent::Run(run)) => newest_run = run,
-            Ok(OldEvent::Survey(survey)) => journal.record(&Event::Survey(survey))?,
+            Ok(OldEvent::Survey(scan)) => recorder.record(&Event::Survey(scan))?,
             Ok(OldEvent::History(path, Some(history))) => _ = histories.insert(path, history),
             Ok(OldEvent::History(path, None)) => _ = histories.remove(&path),
             Ok(OldEvent::Left(path, left)) => _ = histories.entry(path).and_modify(|history| history.left = left),
@@ -109,53 +109,54 @@ pub fn convert(folder: &Path, folders: RootedDirs) -> Result<Recorder> {
                     }
                     _ => overlaid,
                 };
-                journal.record(&Event::Shadow(path, overlaid.map(with_origin)))?;
+                recorder.record(&Event::Shadow(path, overlaid.map(with_origin)))?;
             }
             Err(_) => {}
         }
     }
     let changed_runs = histories.values().flat_map(|history| history.versions.iter().map(|version| version.run));
     for run in std::collections::BTreeSet::from_iter(changed_runs.chain([newest_run])) {
-        journal.record(&run_event(run))?;
+        recorder.record(&run_event(run))?;
     }
-    let old_packed = old_packed_refs(&journal, &histories);
+    let old_packed = old_packed_refs(&recorder, &histories);
     for (path, history) in &histories {
-        let steps = steps_of(&mut journal, path, history, &old_packed)?;
-        journal.record(&Event::Steps(path.clone(), steps))?;
+        let steps = steps_of(&mut recorder, path, history, &old_packed)?;
+        recorder.record(&Event::Steps(path.clone(), steps))?;
     }
     // A ref that was only packed has no history of its own.
     for (file, versions) in &old_packed {
         for (run, refs) in versions.iter().rev() {
             for (name, value) in refs {
                 let path = file.with_file_name(name);
-                if !journal.ledger.steps.contains_key(&*path) && journal.present(&path).is_ok_and(|now| now.is_absent())
+                if !recorder.event_log.steps.contains_key(&*path)
+                    && recorder.present(&path).is_ok_and(|now| now.is_absent())
                 {
-                    journal
+                    recorder
                         .record(&Event::Begin(PathKey(path), closed(*run, State::Ref(value.clone()), State::Absent)))?;
                 }
             }
         }
     }
-    Ok(journal)
+    Ok(recorder)
 }
 
 /// Each `packed-refs` that the guest changed, as it was before each run that did.
 type OldPacked = BTreeMap<PathKey, Vec<(u64, Packed)>>;
 
-fn old_packed_refs(journal: &Recorder, histories: &BTreeMap<PathKey, OldHistory>) -> OldPacked {
+fn old_packed_refs(recorder: &Recorder, histories: &BTreeMap<PathKey, OldHistory>) -> OldPacked {
     let refs_in = |version: &OldVersion| match version.state {
-        OldState::Kept { object, .. } => parse_packed(&read(journal, object).unwrap_or_default()),
+        OldState::Kept { object, .. } => parse_packed(&read(recorder, object).unwrap_or_default()),
         _ => Packed::new(),
     };
     histories
         .iter()
-        .filter(|(path, _)| matches!(classify(&journal.rules, path), Some((_, GitFile::PackedRefs))))
+        .filter(|(path, _)| matches!(classify(&recorder.rules, path), Some((_, GitFile::PackedRefs))))
         .map(|(path, history)| (path.clone(), history.versions.iter().map(|old| (old.run, refs_in(old))).collect()))
         .collect()
 }
 
-fn read(journal: &Recorder, object: Object) -> Option<Vec<u8>> {
-    journal.blob_store.open(object).ok()?.read(MAX_FILE).ok()
+fn read(recorder: &Recorder, object: Object) -> Option<Vec<u8>> {
+    recorder.blob_store.open(object).ok()?.read(MAX_FILE).ok()
 }
 
 fn closed(run: u64, before: State, after: State) -> Step {
@@ -172,17 +173,17 @@ fn closed(run: u64, before: State, after: State) -> Step {
     }
 }
 
-fn state_of(journal: &mut Recorder, path: &Path, version: &OldVersion, old_packed: &OldPacked) -> Result<State> {
-    let git_folder = classify(&journal.rules, path).filter(|(_, file)| *file == GitFile::Ref).map(|(git, _)| git);
+fn state_of(recorder: &mut Recorder, path: &Path, version: &OldVersion, old_packed: &OldPacked) -> Result<State> {
+    let git_folder = classify(&recorder.rules, path).filter(|(_, file)| *file == GitFile::Ref).map(|(git, _)| git);
     let value = git_folder.and_then(|git| match version.state {
-        OldState::Kept { object, .. } => parse_ref(&read(journal, object)?),
+        OldState::Kept { object, .. } => parse_ref(&read(recorder, object)?),
         OldState::Folder { .. } => None,
         OldState::Absent => {
             let file = git.join("packed-refs");
             let name = path.strip_prefix(git).ok()?;
             match old_packed.get(&*file).into_iter().flatten().find(|(run, _)| *run >= version.run) {
                 Some((_, refs)) => refs.get(name).cloned(),
-                None => journal.packed_refs_at(&file)?.get(name).cloned(),
+                None => recorder.packed_refs_at(&file)?.get(name).cloned(),
             }
         }
     });
@@ -191,44 +192,44 @@ fn state_of(journal: &mut Recorder, path: &Path, version: &OldVersion, old_packe
         (None, OldState::Absent) => State::Absent,
         (None, OldState::Folder { mode }) => State::Folder { mode },
         (None, OldState::Kept { object, mode, size: bytes }) => {
-            let size = journal.blob_store.open(object).and_then(|file| file.metadata()).map_or(0, |found| found.size);
+            let size = recorder.blob_store.open(object).and_then(|file| file.metadata()).map_or(0, |found| found.size);
             let place = Place::Vault { object, bytes, run: version.run, account: Account::Destroyed };
-            State::File { mode, body: journal.new_content(place, Author::Fixed, size)? }
+            State::File { mode, body: recorder.new_content(place, Author::Fixed, size)? }
         }
     })
 }
 
 /// What format 1 did not record is a version that equals no other, so undoing it is a conflict, as it was.
-fn unknown(journal: &mut Recorder, mode: u16) -> Result<State> {
+fn unknown(recorder: &mut Recorder, mode: u16) -> Result<State> {
     if kind_of(mode).is_dir() {
         return Ok(State::Folder { mode });
     }
-    Ok(State::File { mode, body: journal.new_content(Place::Lost, Author::Fixed, 0)? })
+    Ok(State::File { mode, body: recorder.new_content(Place::Lost, Author::Fixed, 0)? })
 }
 
-fn steps_of(journal: &mut Recorder, path: &Path, history: &OldHistory, old_packed: &OldPacked) -> Result<Vec<Step>> {
+fn steps_of(recorder: &mut Recorder, path: &Path, history: &OldHistory, old_packed: &OldPacked) -> Result<Vec<Step>> {
     let befores: Vec<State> =
-        history.versions.iter().map(|version| state_of(journal, path, version, old_packed)).collect::<Result<_>>()?;
-    let now = journal.folders.metadata(path).ok().map(|now| now.as_ref().map(Stamp::of));
+        history.versions.iter().map(|version| state_of(recorder, path, version, old_packed)).collect::<Result<_>>()?;
+    let now = recorder.folders.metadata(path).ok().map(|now| now.as_ref().map(Stamp::of));
     let mut steps = Vec::new();
     for (index, version) in history.versions.iter().enumerate() {
         let mut step = closed(version.run, befores[index].clone(), befores[index].clone());
         match (befores.get(index + 1), history.left) {
-            _ if version.is_mixed => step.after = unknown(journal, step.before.mode().unwrap_or(0o100644))?,
+            _ if version.is_mixed => step.after = unknown(recorder, step.before.mode().unwrap_or(0o100644))?,
             (Some(next), _) => step.after = next.clone(),
             // Closing it describes what is there.
             (None, OldLeft::Busy) => step.is_open = true,
             (None, OldLeft::Absent) if now == Some(None) => step.is_open = true,
             (None, OldLeft::As(stamp)) if now == Some(Some(stamp)) => step.is_open = true,
             (None, OldLeft::Absent) => step.after = State::Absent,
-            (None, OldLeft::As(stamp)) => step.after = unknown(journal, stamp.mode())?,
+            (None, OldLeft::As(stamp)) => step.after = unknown(recorder, stamp.mode())?,
         }
         steps.push(step);
     }
     Ok(steps)
 }
 
-fn import_replaced(journal: &mut Recorder, replaced: &Path) -> Result<()> {
+fn import_replaced(recorder: &mut Recorder, replaced: &Path) -> Result<()> {
     if !replaced.exists() {
         return Ok(());
     }
@@ -240,17 +241,17 @@ fn import_replaced(journal: &mut Recorder, replaced: &Path) -> Result<()> {
         let mut parts = entry.path().strip_prefix(replaced)?.iter();
         let time = parts.next().and_then(|time| time.to_str()?.parse().ok()).unwrap_or_else(Timestamp::now);
         let is_held = parts.next().is_some_and(|side| side == "held");
-        let object = journal
+        let object = recorder
             .blob_store
             .make(|blob_store, name| {
                 rustix::fs::linkat(rustix::fs::CWD, entry.path(), blob_store, name, rustix::fs::AtFlags::empty())
             })?
             .0;
         let found = Metadata::at(rustix::fs::CWD, entry.path())?;
-        let run = journal.ledger.run;
+        let run = recorder.event_log.run;
         let place = Place::Vault { object, bytes: found.size, run, account: Account::Replaced };
-        let body = journal.new_content(place, Author::Fixed, found.size)?;
-        journal.record(&Event::Kept(Version {
+        let body = recorder.new_content(place, Author::Fixed, found.size)?;
+        recorder.record(&Event::Kept(Version {
             path: PathKey(Path::new("/").join(parts.as_path())),
             state: State::File { mode: found.mode, body },
             run,

@@ -36,15 +36,12 @@ pub use entry::Shown;
 pub use event_log::{Event, OverlayEntry, OverlayKind, Shortage, beneath};
 pub use held::{Effect, HeldCommits, Pointer};
 
-pub use self::Recorder as Journal;
-pub use event_log::OverlayKind as ShadowKind;
 pub use moved_folders::Renames;
 pub use outcome::{Applied, Conflict};
 pub use report::{Change, ChangeKind, Changes, Runs, is_chosen};
 pub use retention::Retention;
 pub use state::{ReplacedBy, Stamp};
 pub use steps::Intent;
-pub use tail::EventTail as Feed;
 pub use tail::{EventTail, FileEvent};
 
 pub use undo::{Scope, Undone};
@@ -67,7 +64,7 @@ use steps::Writing;
 /// Records what is done to the shares, for undo. It has the shares and the rules about them too.
 pub struct Recorder {
     pub folders: RootedDirs,
-    pub ledger: EventLog,
+    pub event_log: EventLog,
     pub blob_store: BlobStore,
     pub rules: Rules,
     /// The open steps that this process is making.

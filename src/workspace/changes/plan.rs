@@ -58,8 +58,8 @@ impl Plan {
     }
 
     /// For a path that has no steps, and may have to change with others that do.
-    pub fn of_present(journal: &Recorder, path: &Path) -> Self {
-        Self { is_counted: false, ..Self::new(journal.present(path).unwrap_or(Entry::Absent), Vec::new()) }
+    pub fn of_present(recorder: &Recorder, path: &Path) -> Self {
+        Self { is_counted: false, ..Self::new(recorder.present(path).unwrap_or(Entry::Absent), Vec::new()) }
     }
 
     pub fn changes(&self) -> bool {

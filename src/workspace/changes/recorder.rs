@@ -32,13 +32,13 @@ impl Recorder {
                 format!("{}\n", serde_json::to_string(&Event::Version(event_log::VERSION))?).as_bytes(),
             )?;
         }
-        let ledger = File::options()
+        let event_log = File::options()
             .read(true)
             .append(true)
             .mode(0o600)
             .open(&path)
             .with_context(|| format!("cannot open {}", path.display()))?;
-        Ok((ledger, File::open(folder.join(BLOB_STORE_FOLDER))?))
+        Ok((event_log, File::open(folder.join(BLOB_STORE_FOLDER))?))
     }
 
     /// Brings the record in `folder` to today's format. Only while no older file server runs, and with the folder
@@ -50,10 +50,10 @@ impl Recorder {
         Self::new(folders, Self::files(folder)?)
     }
 
-    pub fn new(folders: RootedDirs, (ledger, blob_store): (File, File)) -> anyhow::Result<Self> {
-        let mut journal = Self {
+    pub fn new(folders: RootedDirs, (event_log, blob_store): (File, File)) -> anyhow::Result<Self> {
+        let mut recorder = Self {
             folders,
-            ledger: EventLog::new(ledger),
+            event_log: EventLog::new(event_log),
             blob_store: BlobStore(blob_store.into()),
             rules: Rules::new(Scan::default()),
             writing: HashMap::new(),
@@ -70,24 +70,24 @@ impl Recorder {
             is_locked: false,
             has_own_scan: false,
         };
-        journal.catch_up().context("cannot read the record of changes")?;
-        if journal.ledger.version > event_log::VERSION {
+        recorder.catch_up().context("cannot read the record of changes")?;
+        if recorder.event_log.version > event_log::VERSION {
             return Err(hinted(
-                format!("the record of changes has format version {}", journal.ledger.version),
+                format!("the record of changes has format version {}", recorder.event_log.version),
                 "upgrade sbx",
             ));
         }
-        Ok(journal)
+        Ok(recorder)
     }
 
     pub fn catch_up(&mut self) -> Result<()> {
-        self.ledger.catch_up().map(|()| self.follow_scan())
+        self.event_log.catch_up().map(|()| self.follow_scan())
     }
 
     fn follow_scan(&mut self) {
-        if let Some(survey) = self.ledger.survey.take().filter(|_| !self.has_own_scan) {
-            let old = std::mem::replace(&mut self.rules, Rules::new(survey)).survey;
-            let new = &self.rules.survey;
+        if let Some(scan) = self.event_log.scan.take().filter(|_| !self.has_own_scan) {
+            let old = std::mem::replace(&mut self.rules, Rules::new(scan)).scan;
+            let new = &self.rules.scan;
             if (&old.settings, &old.linked, &old.masked) != (&new.settings, &new.linked, &new.masked) {
                 self.mask_cache.forget_verdicts();
             }
@@ -96,27 +96,27 @@ impl Recorder {
     }
 
     /// Has this process alone go by a scan of `folders`, which may be more than the shares.
-    pub fn survey_for_copying(&mut self, folders: &RootedDirs, settings: Settings, outside: ScanContext) {
-        let earlier = Scan { settings, outside, ..self.rules.survey.clone() };
-        let (survey, _) = Scan::take(folders, earlier, &|path| self.is_guests_own(path));
+    pub fn scan_for_copying(&mut self, folders: &RootedDirs, settings: Settings, outside: ScanContext) {
+        let earlier = Scan { settings, outside, ..self.rules.scan.clone() };
+        let (scan, _) = Scan::take(folders, earlier, &|path| self.is_guests_own(path));
         self.has_own_scan = true;
-        self.rules = Rules::new(survey);
+        self.rules = Rules::new(scan);
     }
 
     pub(super) fn apply_unscanned(&mut self) {
         self.rules.add_references(&self.unscanned.references);
         for (git, top) in &self.unscanned.worktrees {
-            self.rules.survey.worktrees.entry(git.into()).or_insert(top.into());
+            self.rules.scan.worktrees.entry(git.into()).or_insert(top.into());
         }
     }
 
     pub fn record(&mut self, event: &Event) -> Result<()> {
-        self.ledger.append(event).map(|()| self.follow_scan())
+        self.event_log.append(event).map(|()| self.follow_scan())
     }
 
     /// Waits until no other process is changing the shares or their steps, and keeps it so until [`Self::unlock`].
     pub fn lock(&mut self) -> Result<()> {
-        retry_on_intr(|| flock(&self.ledger.file, FlockOperation::LockExclusive))?;
+        retry_on_intr(|| flock(&self.event_log.file, FlockOperation::LockExclusive))?;
         self.is_locked = true;
         self.catch_up()
     }
@@ -126,7 +126,7 @@ impl Recorder {
         self.collect_blobs();
         self.is_locked = false;
         // It cannot fail on an open file, and the lock would go with the process.
-        let _ = flock(&self.ledger.file, FlockOperation::Unlock);
+        let _ = flock(&self.event_log.file, FlockOperation::Unlock);
     }
 
     /// Does `work` between [`Self::lock`] and [`Self::unlock`].
@@ -148,26 +148,26 @@ impl Recorder {
 
     /// Whether the guest made `path`, where the host had nothing before.
     pub fn is_guests_own(&self, path: &Path) -> bool {
-        self.ledger.steps.get(path).and_then(|steps| steps.first()).is_some_and(|first| {
+        self.event_log.steps.get(path).and_then(|steps| steps.first()).is_some_and(|first| {
             // What is hidden stays the user's when its folder is moved.
             first.before.is_absent() && !(first.is_unseen && first.moved_from.is_some())
         })
     }
 
     pub fn is_busy(&self, path: &Path) -> bool {
-        self.ledger.last_step(path).is_some_and(|step| step.is_open)
+        self.event_log.last_step(path).is_some_and(|step| step.is_open)
     }
 
     /// Whether the last to touch what is there now was the guest, going by times alone.
     pub fn is_as_left(&self, path: &Path) -> bool {
-        self.ledger.last_step(path).is_some_and(|step| {
+        self.event_log.last_step(path).is_some_and(|step| {
             step.is_open || self.folders.metadata(path).is_ok_and(|now| now.as_ref().map(Stamp::of) == step.stamp)
         })
     }
 
     /// Replaces or ends the overlay entry at `path`. Its old object is left in the blob store.
     pub fn set_overlay(&mut self, path: &Path, new: Option<(OverlayKind, Option<Object>)>) -> Result<()> {
-        if new.is_some() && self.ledger.length > MAX_EVENT_LOG {
+        if new.is_some() && self.event_log.length > MAX_EVENT_LOG {
             return Err(Errno::DQUOT);
         }
         let host = self.folders.metadata(path).unwrap_or_default();
@@ -178,9 +178,9 @@ impl Recorder {
             Some(earlier) => earlier.origin,
             None => self.drop_superseded(path).and_then(|()| self.origin(path, host.as_ref()))?,
         };
-        let old_copy = self.ledger.shadows.get(path).and_then(|old| old.origin.copy);
+        let old_copy = self.event_log.overlay_entries.get(path).and_then(|old| old.origin.copy);
         let base = host.as_ref().map(Stamp::of);
-        let run = self.ledger.run;
+        let run = self.event_log.run;
         self.record(&Event::Shadow(
             path.into(),
             new.map(|(kind, object)| OverlayEntry { kind, object, base, run, origin }),
@@ -196,7 +196,7 @@ impl Recorder {
 
     /// The same, and its old object is deleted.
     pub fn replace_overlay(&mut self, path: &Path, new: Option<(OverlayKind, Option<Object>)>) -> Result<()> {
-        let old = self.ledger.shadows.get(path).map(|overlaid| overlaid.object);
+        let old = self.event_log.overlay_entries.get(path).map(|overlaid| overlaid.object);
         if old.is_some() || new.is_some() {
             self.set_overlay(path, new)?;
         }

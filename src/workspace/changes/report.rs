@@ -22,7 +22,7 @@ use std::path::{Path, PathBuf};
 
 /// One sandbox's changes, locked against other commands.
 pub struct Changes {
-    pub journal: Recorder,
+    pub recorder: Recorder,
     /// The file server of an older sbx is still writing the record, so it can only be read.
     pub is_read_only: bool,
     _lock: std::fs::File,
@@ -71,10 +71,10 @@ impl Changes {
     pub fn open(folder: &Path, folders: RootedDirs, is_served: impl FnOnce() -> bool) -> Result<Self> {
         let lock = versioned_file::lock_folder(folder, || ())?;
         let is_read_only = migrate::is_needed(folder) && is_served();
-        let mut journal =
+        let mut recorder =
             if is_read_only { migrate::convert(folder, folders)? } else { Recorder::open(folder, folders)? };
-        journal.ledger.is_users = true;
-        Ok(Self { journal, is_read_only, _lock: lock })
+        recorder.event_log.is_users = true;
+        Ok(Self { recorder, is_read_only, _lock: lock })
     }
 
     /// Whether the record in `folder` has an older format.
@@ -85,40 +85,40 @@ impl Changes {
     /// Does `work` while the guest can change nothing.
     pub(super) fn edit<T>(&mut self, work: impl FnOnce(&mut Recorder) -> Result<T>) -> Result<T> {
         ensure!(!self.is_read_only, "an older sbx still runs this sandbox");
-        self.journal.locked(|journal| {
-            journal.close_all_steps()?;
-            work(journal)
+        self.recorder.locked(|recorder| {
+            recorder.close_all_steps()?;
+            work(recorder)
         })
     }
 
     /// Lends the recorder to work that is recorded as the guest's, while the guest itself can change nothing.
     pub(crate) fn lend_as_guest(self, work: impl FnOnce(Recorder) -> (Recorder, Result<()>)) -> Result<()> {
-        let Self { mut journal, is_read_only, _lock } = self;
+        let Self { mut recorder, is_read_only, _lock } = self;
         ensure!(!is_read_only, "an older sbx still runs this sandbox");
-        journal.ledger.is_users = false;
-        journal.lock()?;
-        let (mut journal, done) = work(journal);
-        journal.unlock();
+        recorder.event_log.is_users = false;
+        recorder.lock()?;
+        let (mut recorder, done) = work(recorder);
+        recorder.unlock();
         done
     }
 
     /// Whether there is nothing to undo, to apply or to bring back.
     pub fn is_empty(&self) -> bool {
-        let ledger = &self.journal.ledger;
-        ledger.steps.is_empty() && ledger.versions.is_empty() && self.journal.held().next().is_none()
+        let event_log = &self.recorder.event_log;
+        event_log.steps.is_empty() && event_log.versions.is_empty() && self.recorder.held().next().is_none()
     }
 
     /// Whether the guest may have made what is at `path`, or moved a folder with that in it.
     pub fn has_touched(&self, path: &Path) -> bool {
-        path.ancestors().any(|part| self.journal.ledger.steps.contains_key(part))
+        path.ancestors().any(|part| self.recorder.event_log.steps.contains_key(part))
     }
 
     /// The runs that have a step or a held change at or beneath `paths`, or anywhere if there are none.
     pub fn runs_with_steps(&self, paths: &[PathBuf]) -> BTreeSet<u64> {
         let steps =
-            self.journal.ledger.steps.iter().flat_map(|(path, steps)| steps.iter().map(|step| (&**path, step.run)));
-        let all = steps.chain(self.journal.held().map(|(path, overlaid)| (path, overlaid.run)));
-        all.filter(|(path, _)| is_chosen(path, paths) && self.journal.folders.root_of(path).is_some())
+            self.recorder.event_log.steps.iter().flat_map(|(path, steps)| steps.iter().map(|step| (&**path, step.run)));
+        let all = steps.chain(self.recorder.held().map(|(path, overlaid)| (path, overlaid.run)));
+        all.filter(|(path, _)| is_chosen(path, paths) && self.recorder.folders.root_of(path).is_some())
             .map(|(_, run)| run)
             .collect()
     }
@@ -126,13 +126,13 @@ impl Changes {
     /// The last run before `end` that changed anything there. One that only looked, with `git status` say, did not.
     pub fn last_run_with_changes(&self, end: u64, paths: &[PathBuf]) -> Option<u64> {
         let is_held_in =
-            |run| self.journal.held().any(|(path, overlaid)| overlaid.run == run && is_chosen(path, paths));
+            |run| self.recorder.held().any(|(path, overlaid)| overlaid.run == run && is_chosen(path, paths));
         let has_landed = |run| self.landed(&(run..=run)).any(|change| is_chosen(&change.path, paths));
         self.runs_with_steps(paths).range(..end).rev().copied().find(|run| is_held_in(*run) || has_landed(*run))
     }
 
     pub fn range(&self, runs: Runs) -> RangeInclusive<u64> {
-        let current = self.journal.ledger.run;
+        let current = self.recorder.event_log.run;
         let run = match runs {
             Runs::All => return 0..=current,
             Runs::Current => current,
@@ -144,16 +144,16 @@ impl Changes {
 
     /// The outer `None` is for a run that is not kept.
     pub fn started(&self, run: u64) -> Option<Option<Timestamp>> {
-        let known = self.journal.ledger.runs.get(&run).map(|run| run.started);
+        let known = self.recorder.event_log.runs.get(&run).map(|run| run.started);
         known.or_else(|| self.runs_with_steps(&[]).contains(&run).then_some(None))
     }
 
     fn landed(&self, runs: &RangeInclusive<u64>) -> impl Iterator<Item = Change> {
-        let journal = &self.journal;
-        let reachable = journal.ledger.steps.iter().filter(|(path, _)| journal.folders.root_of(path).is_some());
+        let recorder = &self.recorder;
+        let reachable = recorder.event_log.steps.iter().filter(|(path, _)| recorder.folders.root_of(path).is_some());
         reachable.filter_map(move |(path, steps)| {
             steps.iter().find(|step| runs.contains(&step.run))?;
-            let is_bookkeeping = match classify(&journal.rules, path) {
+            let is_bookkeeping = match classify(&recorder.rules, path) {
                 None | Some((_, GitFile::Other)) => false,
                 Some((_, GitFile::Ref | GitFile::Index | GitFile::Reftable)) => {
                     steps.iter().any(|step| step.before.is_folder() || step.after.is_folder())
@@ -164,18 +164,18 @@ impl Changes {
             let is_link = steps.last().is_some_and(|last| last.after.kind() == Some(FileType::Symlink));
             // A hidden folder that went with the one around it is one change.
             let is_carried =
-                |path: &Path| journal.ledger.last_step(path).is_some_and(|it| it.is_unseen && it.after.is_folder());
-            let is_apart = |folder: &Path| is_carried(folder) || journal.rules.survey.guest_only.contains(folder);
+                |path: &Path| recorder.event_log.last_step(path).is_some_and(|it| it.is_unseen && it.after.is_folder());
+            let is_apart = |folder: &Path| is_carried(folder) || recorder.rules.scan.guest_only.contains(folder);
             if (is_bookkeeping && !is_link) || path.ancestors().skip(1).any(is_apart) {
                 return None;
             }
             let mut edits = Vec::from_iter(
-                journal.segments(path, steps, runs).into_iter().map(|segment| [segment.before, segment.after]),
+                recorder.segments(path, steps, runs).into_iter().map(|segment| [segment.before, segment.after]),
             );
-            edits.retain(|[before, after]| !journal.is_same(path, before, after));
+            edits.retain(|[before, after]| !recorder.is_same(path, before, after));
             // The user may have taken it back already.
-            if let ([[before, _]], Ok(now)) = (&edits[..], journal.present(path))
-                && journal.is_same(path, before, &now)
+            if let ([[before, _]], Ok(now)) = (&edits[..], recorder.present(path))
+                && recorder.is_same(path, before, &now)
             {
                 return None;
             }
@@ -184,24 +184,24 @@ impl Changes {
     }
 
     fn held_change(&self, path: &Path, overlaid: &OverlayEntry) -> Option<Change> {
-        let journal = &self.journal;
-        if journal.is_held_along(path, overlaid) {
+        let recorder = &self.recorder;
+        if recorder.is_held_along(path, overlaid) {
             return None;
         }
         // If the host's side cannot be read, the change is listed all the same.
-        let now = journal.present(path).unwrap_or(Entry::Absent);
-        let ours = journal.held_entry(overlaid).ok()?;
+        let now = recorder.present(path).unwrap_or(Entry::Absent);
+        let ours = recorder.held_entry(overlaid).ok()?;
         // A folder stays for what is in it, and that is listed by itself, if it is not hidden.
-        if (now.is_folder() && ours.is_absent()) || journal.is_same(path, &now, &ours) {
+        if (now.is_folder() && ours.is_absent()) || recorder.is_same(path, &now, &ours) {
             return None;
         }
         let seen = match (overlaid.origin.copy, overlaid.origin.stamp) {
-            _ if journal.is_of_commits(path, overlaid) => now,
+            _ if recorder.is_of_commits(path, overlaid) => now,
             (Some(copy), Some(stamp)) => Entry::File { mode: stamp.mode(), body: Body::Stored(copy) },
             (Some(placeholder), None) => {
                 Entry::File { mode: ours.mode().unwrap_or(0o100600), body: Body::Stored(placeholder) }
             }
-            (None, None) if journal.visibility(path) == Visibility::Shown && !ours.is_absent() => Entry::Absent,
+            (None, None) if recorder.visibility(path) == Visibility::Shown && !ours.is_absent() => Entry::Absent,
             (None, _) => now,
         };
         self.change(path, vec![[seen, ours]], Some(*overlaid))
@@ -209,7 +209,7 @@ impl Changes {
 
     /// In order of path. What is held is listed from whichever run it is.
     pub fn list(&self, runs: Runs) -> Vec<Change> {
-        let held = self.journal.held().filter(|(path, _)| self.journal.folders.root_of(path).is_some());
+        let held = self.recorder.held().filter(|(path, _)| self.recorder.folders.root_of(path).is_some());
         let runs = self.range(runs);
         let all = self.landed(&runs).chain(held.filter_map(|(path, overlaid)| self.held_change(path, overlaid)));
         let by_path = BTreeMap::from_iter(all.map(|change| (change.path.clone(), change)));
@@ -226,7 +226,7 @@ impl Changes {
     }
 
     fn change(&self, path: &Path, edits: Vec<[Entry; 2]>, overlaid: Option<OverlayEntry>) -> Option<Change> {
-        let Recorder { rules, folders, .. } = &self.journal;
+        let Recorder { rules, folders, .. } = &self.recorder;
         let first = &edits.first()?[0];
         let last = &edits.last()?[1];
         let held = overlaid.is_some();
@@ -238,12 +238,12 @@ impl Changes {
         let is_in_git_folder = !held
             && rules.git_folder_of(path).is_some_and(|folder| folder != path || first.is_folder() || last.is_folder());
         let leaves = || {
-            let target = self.journal.read(path, last, 0).unwrap_or_default();
+            let target = self.recorder.read(path, last, 0).unwrap_or_default();
             let target = path.with_file_name("").join(OsStr::from_bytes(&target));
             folders.root_of(&target.canonicalize().unwrap_or_else(|_| normalise(&target))).is_none()
         };
         let is_unguarded =
-            || !rules.survey.settings.guard && rules.guards(folders, path, FileType::RegularFile).is_some();
+            || !rules.scan.settings.guard && rules.guards(folders, path, FileType::RegularFile).is_some();
         let flagged = kind != ChangeKind::Deleted
             && ((!is_in_git_folder
                 && (rules.flags(folders, path) || is_unguarded())
@@ -255,9 +255,9 @@ impl Changes {
 
     /// Whether this is a new worktree's copy of a file in the share, which is either the user's or flagged itself.
     fn is_worktree_copy(&self, path: &Path) -> bool {
-        let folders = &self.journal.folders;
+        let folders = &self.recorder.folders;
         let is_worktree = |top: &&Path| {
-            folders.read(&top.join(".git"), 4096).is_ok() && self.journal.is_guests_own(&top.join(".git"))
+            folders.read(&top.join(".git"), 4096).is_ok() && self.recorder.is_guests_own(&top.join(".git"))
         };
         let original = || {
             Some(folders.root_of(path)?.0.join(path.strip_prefix(path.ancestors().skip(1).find(is_worktree)?).ok()?))
@@ -270,32 +270,32 @@ impl Changes {
 
     /// What is held at `path` now.
     pub fn held_at(&self, path: &Path) -> Option<Change> {
-        self.held_change(path, &self.journal.hold_at(path)?)
+        self.held_change(path, &self.recorder.hold_at(path)?)
     }
 
     pub fn is_of_commits(&self, change: &Change) -> bool {
-        change.overlaid.is_some_and(|held| self.journal.is_of_commits(&change.path, &held))
+        change.overlaid.is_some_and(|held| self.recorder.is_of_commits(&change.path, &held))
     }
 
     /// What a held branch or `HEAD` would bring.
     pub fn commits(&self, change: &Change) -> Option<HeldCommits> {
-        self.journal.describe_commits(&change.path, &change.overlaid.filter(|_| self.is_of_commits(change))?)
+        self.recorder.describe_commits(&change.path, &change.overlaid.filter(|_| self.is_of_commits(change))?)
     }
 
     /// The files that a held trigger would run, and that are there although the user has not committed them so.
     pub fn newly_run(&self, change: &Change, shown: &Shown) -> Vec<PathBuf> {
         let version = Candidate { mode: shown.mode, bytes: shown.bytes.as_deref().unwrap_or_default() };
-        self.journal.unapproved_among(&self.journal.newly_run_by(&change.path, version))
+        self.recorder.unapproved_among(&self.recorder.newly_run_by(&change.path, version))
     }
 
     /// Before and after each of the guest's edits, without what was hidden from it.
     pub fn contents(&self, change: &Change) -> Vec<[Option<Shown>; 2]> {
-        let journal = &self.journal;
+        let recorder = &self.recorder;
         let path = &*change.path;
         let kind = FileKind::of(path);
-        let visibility = journal.visibility(path);
+        let visibility = recorder.visibility(path);
         let origin = change.overlaid.map(|overlaid| overlaid.origin).unwrap_or_default();
-        let is_unseen = journal.ledger.steps.get(path).is_some_and(|steps| steps.iter().any(|step| step.is_unseen));
+        let is_unseen = recorder.event_log.steps.get(path).is_some_and(|steps| steps.iter().any(|step| step.is_unseen));
         let is_gone = change.kind == ChangeKind::Deleted && !change.held;
         let how = match (origin.replacement, &visibility) {
             (Some(how), _) | (None, &Visibility::Replaced(how, _)) => {
@@ -308,9 +308,9 @@ impl Changes {
                 change.overlaid.is_some_and(|overlaid| overlaid.object.map(Body::Stored).as_ref() == entry.body());
             let is_placeholder = origin.stamp.is_none() && matches!(entry.body(), Some(Body::Stored(_)));
             let is_file = matches!(entry.kind(), Some(FileType::RegularFile | FileType::Symlink));
-            let bytes = journal.read(path, entry, MAX_SMALL).ok().filter(|_| is_file).and_then(|bytes| match how {
+            let bytes = recorder.read(path, entry, MAX_SMALL).ok().filter(|_| is_file).and_then(|bytes| match how {
                 _ if is_guests || is_placeholder => Some(bytes),
-                Some(how) => journal.masks().redact(how, &bytes),
+                Some(how) => recorder.masks().redact(how, &bytes),
                 None if visibility != Visibility::Shown => None,
                 // It may have gone with its folder, unseen.
                 None if (is_unseen || is_gone) && kind.holds_credential(&bytes) => None,
@@ -320,7 +320,7 @@ impl Changes {
         };
         let show_both = |[before, after]: &[Entry; 2]| match after.kept() {
             // The guest only moved it, so there is no copy without the user's lines.
-            Some(content) if self.journal.has_later_edits(content.blob) => {
+            Some(content) if self.recorder.has_later_edits(content.blob) => {
                 [show(before), after.mode().map(|mode| Shown { mode, bytes: None })]
             }
             _ => [show(before), show(after)],

@@ -41,13 +41,13 @@ impl Recorder {
     /// Of each run that has anything to keep.
     fn weights(&self) -> BTreeMap<u64, Weight> {
         let mut weights = BTreeMap::<u64, Weight>::new();
-        let steps = self.ledger.steps.values().flatten().map(|step| (step.run, step.time));
-        for (run, time) in steps.chain(self.ledger.versions.iter().map(|version| (version.run, version.time))) {
+        let steps = self.event_log.steps.values().flatten().map(|step| (step.run, step.time));
+        for (run, time) in steps.chain(self.event_log.versions.iter().map(|version| (version.run, version.time))) {
             let weight = weights.entry(run).or_default();
             weight.latest = weight.latest.max(Some(time));
             weight.paths += 1;
         }
-        for ((run, _), bytes) in &self.ledger.blobs.stored {
+        for ((run, _), bytes) in &self.event_log.blobs.stored {
             // A later run may need a copy that one which has gone has made.
             if let Some((_, weight)) = weights.range_mut(run..).next() {
                 weight.bytes = weight.bytes.saturating_add(*bytes);
@@ -58,9 +58,9 @@ impl Recorder {
 
     /// The oldest run to keep, and those before it that go only for want of room. The last with changes always stays.
     fn oldest_kept(&self, retention: Retention) -> (u64, Vec<u64>) {
-        let budget = retention.bytes.max(self.rules.survey.settings.undo_limit.0);
+        let budget = retention.bytes.max(self.rules.scan.settings.undo_limit.0);
         let cutoff = Some(Timestamp::before(retention.age)).filter(|_| !retention.age.0.is_zero());
-        let mut oldest = self.ledger.run;
+        let mut oldest = self.event_log.run;
         let mut crowded_out = Vec::new();
         let mut bytes = 0u64;
         let mut paths = 0;
@@ -80,7 +80,7 @@ impl Recorder {
 
     /// `warn` is told of the runs that go before their time, before they do.
     pub fn begin_run(&mut self, retention: Retention, warn: impl FnOnce(&[u64])) -> Result<()> {
-        self.locked(|journal| journal.expire_and_begin_run(retention, warn))
+        self.locked(|recorder| recorder.expire_and_begin_run(retention, warn))
     }
 
     fn expire_and_begin_run(&mut self, retention: Retention, warn: impl FnOnce(&[u64])) -> Result<()> {
@@ -89,26 +89,27 @@ impl Recorder {
             warn(&crowded_out);
         }
         let mut events = vec![Event::Expired(oldest)];
-        events.extend(self.ledger.runs.range(..oldest).map(|(run, _)| Event::Run(*run, None)));
-        for (path, steps) in &self.ledger.steps {
+        events.extend(self.event_log.runs.range(..oldest).map(|(run, _)| Event::Run(*run, None)));
+        for (path, steps) in &self.event_log.steps {
             let kept = steps.partition_point(|step| step.run < oldest);
             if kept > 0 {
                 events.push(Event::Steps(path.clone(), steps[kept..].into()));
             }
         }
-        events.push(Event::Run(self.ledger.run + 1, Some(Run { started: Some(Timestamp::now()), is_undone: false })));
+        events
+            .push(Event::Run(self.event_log.run + 1, Some(Run { started: Some(Timestamp::now()), is_undone: false })));
         Ok(events.iter().try_for_each(|event| self.record(event))?)
     }
 
     /// Starts a record in `folder` for a copy of the guest. It sees what this one does, and has nothing to undo yet.
     pub fn copy_view(&self, folder: &Path) -> Result<()> {
         let mut copy = Self::new(RootedDirs(Vec::new()), Self::files(folder)?)?;
-        copy.ledger
-            .append(&Event::Run(self.ledger.run, Some(Run { started: Some(Timestamp::now()), is_undone: false })))?;
-        copy.ledger.append(&Event::Survey(self.rules.survey.clone().into()))?;
-        for (path, overlaid) in &self.ledger.shadows {
+        copy.event_log
+            .append(&Event::Run(self.event_log.run, Some(Run { started: Some(Timestamp::now()), is_undone: false })))?;
+        copy.event_log.append(&Event::Survey(self.rules.scan.clone().into()))?;
+        for (path, overlaid) in &self.event_log.overlay_entries {
             overlaid.objects().try_for_each(|object| self.blob_store.copy_to(&copy.blob_store, object))?;
-            copy.ledger.append(&Event::Shadow(path.clone(), Some(*overlaid)))?;
+            copy.event_log.append(&Event::Shadow(path.clone(), Some(*overlaid)))?;
         }
         Ok(())
     }
@@ -116,27 +117,32 @@ impl Recorder {
     /// Rewrites the event log without its past. Only while no file server runs, and with the folder locked.
     pub fn compact(mut self, folder: &Path) -> Result<()> {
         // After a crash, the user may have written to a file that the guest had open.
-        for path in Vec::from_iter(self.ledger.steps.keys().filter(|path| self.is_busy(path)).cloned()) {
+        for path in Vec::from_iter(self.event_log.steps.keys().filter(|path| self.is_busy(path)).cloned()) {
             self.record(&Event::Unseen(path, true))?;
         }
         self.close_all_steps()?;
         self.collect_blobs();
-        let ledger = self.ledger;
+        let event_log = self.event_log;
         let mut wanted = BTreeSet::from_iter(
-            ledger.shadows.values().chain(ledger.superseded.values()).flat_map(|overlaid| overlaid.objects()),
+            event_log
+                .overlay_entries
+                .values()
+                .chain(event_log.superseded.values())
+                .flat_map(|overlaid| overlaid.objects()),
         );
-        for blob in ledger.blobs.all.values() {
+        for blob in event_log.blobs.all.values() {
             if let Place::Vault { object, .. } = blob.place {
                 wanted.insert(object);
             }
         }
-        let mut events = vec![Event::Survey(self.rules.survey.into())];
-        events.extend(ledger.runs.into_iter().map(|(number, run)| Event::Run(number, Some(run))));
-        events.extend(ledger.blobs.all.into_iter().map(|(id, blob)| Event::Blob(id, Some(blob))));
-        events.extend(ledger.steps.into_iter().map(|(path, steps)| Event::Steps(path, steps)));
-        events.extend(ledger.versions.into_iter().map(Event::Kept));
-        events.extend(ledger.superseded.into_iter().map(|(path, overlaid)| Event::Superseded(path, Some(overlaid))));
-        events.extend(ledger.shadows.into_iter().map(|(path, overlaid)| Event::Shadow(path, Some(overlaid))));
+        let mut events = vec![Event::Survey(self.rules.scan.into())];
+        events.extend(event_log.runs.into_iter().map(|(number, run)| Event::Run(number, Some(run))));
+        events.extend(event_log.blobs.all.into_iter().map(|(id, blob)| Event::Blob(id, Some(blob))));
+        events.extend(event_log.steps.into_iter().map(|(path, steps)| Event::Steps(path, steps)));
+        events.extend(event_log.versions.into_iter().map(Event::Kept));
+        events.extend(event_log.superseded.into_iter().map(|(path, overlaid)| Event::Superseded(path, Some(overlaid))));
+        events
+            .extend(event_log.overlay_entries.into_iter().map(|(path, overlaid)| Event::Shadow(path, Some(overlaid))));
         write_event_log(folder, events)?;
         for entry in folder.join(BLOB_STORE_FOLDER).read_dir()?.flatten() {
             let object = entry.file_name().to_str().and_then(|name| name.parse().ok()).map(Object);

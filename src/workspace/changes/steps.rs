@@ -66,7 +66,8 @@ impl Recorder {
     pub fn before_given(&mut self, path: &Path, now: Option<&Metadata>, intent: Intent) -> Result<()> {
         let stamp = now.map(Stamp::of);
         let is_undisturbed = self.writing.get(path).is_some_and(|writing| writing.stamp == stamp);
-        let continues = self.ledger.last_step(path).is_some_and(|step| step.is_open && step.run == self.ledger.run);
+        let continues =
+            self.event_log.last_step(path).is_some_and(|step| step.is_open && step.run == self.event_log.run);
         let mut outcome = Ok(());
         if !(continues && is_undisturbed) {
             self.close(path);
@@ -79,7 +80,7 @@ impl Recorder {
                 Errno::NOSPC => Some(Shortage::DiskSpace),
                 _ => None,
             };
-            if let Some(shortage) = shortage.filter(|_| shortage != self.ledger.shortage) {
+            if let Some(shortage) = shortage.filter(|_| shortage != self.event_log.shortage) {
                 self.record(&Event::Full(shortage))?;
             }
             return Err(error);
@@ -88,7 +89,7 @@ impl Recorder {
     }
 
     fn check_limits(&self) -> Result<()> {
-        if self.ledger.steps.len() > MAX_PATHS || self.ledger.length > MAX_EVENT_LOG {
+        if self.event_log.steps.len() > MAX_PATHS || self.event_log.length > MAX_EVENT_LOG {
             Err(Errno::DQUOT)
         } else {
             Ok(())
@@ -107,12 +108,12 @@ impl Recorder {
         let before = self.capture(path, &present)?;
         let needs_own_step = !before.is_absent() && self.needs_own_step(path, intent);
         let is_as_left = |last: &&Step| {
-            last.run == self.ledger.run
+            last.run == self.event_log.run
                 && !needs_own_step
                 && !has_later_edits
                 && self.is_same(path, &(&last.after).into(), &(&before).into())
         };
-        let event = match self.ledger.last_step(path).filter(is_as_left) {
+        let event = match self.event_log.last_step(path).filter(is_as_left) {
             Some(_) => Event::Reopen(path.into()),
             None => Event::Begin(path.into(), Step { stamp, ..self.new_step(path, before.clone()) }),
         };
@@ -134,9 +135,9 @@ impl Recorder {
             // A repository that is deleted first comes back as it was at that moment.
             Some((git, GitFile::Ref | GitFile::Index | GitFile::Reflog)) => {
                 let is_new = self
-                    .ledger
+                    .event_log
                     .last_step(git)
-                    .is_some_and(|step| step.run == self.ledger.run && step.before.is_absent());
+                    .is_some_and(|step| step.run == self.event_log.run && step.before.is_absent());
                 matches!(intent, Intent::Delete | Intent::MoveAway) && !is_new
             }
             _ => false,
@@ -145,7 +146,7 @@ impl Recorder {
 
     pub(super) fn new_step(&self, path: &Path, before: State) -> Step {
         Step {
-            run: self.ledger.run,
+            run: self.event_log.run,
             time: Timestamp::now(),
             after: before.clone(),
             before,
@@ -153,13 +154,13 @@ impl Recorder {
             is_open: true,
             checkout: self.checkout(path).map(Box::new),
             moved_from: None,
-            is_unseen: self.ledger.is_users,
+            is_unseen: self.event_log.is_users,
         }
     }
 
     /// Names what is at `path`, with no copy. Afterwards the blob at `path`, if there is one, is that very file.
     pub(super) fn capture(&mut self, path: &Path, present: &Entry) -> Result<State> {
-        let left = self.ledger.last_step(path).map(|last| Entry::from(&last.after));
+        let left = self.event_log.last_step(path).map(|last| Entry::from(&last.after));
         let left = left.filter(|left| self.is_same_content(path, left, present)).and_then(|left| left.kept());
         let stamp = if let Some(Body::Host(stamp)) = present.body() { Some(*stamp) } else { None };
         let mut in_place = None;
@@ -211,8 +212,8 @@ impl Recorder {
             _ => {}
         }
         let is_own_result =
-            self.ledger.last_step(path).and_then(|step| step.after.body()).is_some_and(|after| after.blob == id);
-        if self.ledger.blobs.users.get(&id).copied().unwrap_or(0) <= u32::from(is_own_result) {
+            self.event_log.last_step(path).and_then(|step| step.after.body()).is_some_and(|after| after.blob == id);
+        if self.event_log.blobs.users.get(&id).copied().unwrap_or(0) <= u32::from(is_own_result) {
             return self.set_blob(id, Place::Lost, author);
         }
         // The guest must be able to delete a clone of its own, whatever the size.
@@ -263,7 +264,7 @@ impl Recorder {
     /// `present` is absent if the guest's result is no longer there to be seen.
     fn close_as(&mut self, path: &Path, stamp: Option<Stamp>, present: Option<Entry>) {
         let mut writing = self.writing.remove(path);
-        let Some(step) = self.ledger.last_step(path).filter(|step| step.is_open).cloned() else { return };
+        let Some(step) = self.event_log.last_step(path).filter(|step| step.is_open).cloned() else { return };
         let moved_from = writing.as_mut().and_then(|writing| writing.moved_from.take()).or(step.moved_from);
         let moved_from = moved_from.filter(|source| **source != *path);
         // If this fails the step stays open, and whoever closes it takes what is there for the guest's.
@@ -353,7 +354,7 @@ impl Recorder {
             self.check_limits()?;
             let path = path.with_file_name(name);
             let [before, after] = [old, &new].map(|refs| refs.get(name).cloned().map_or(State::Absent, State::Ref));
-            let last = self.ledger.last_step(&path).filter(|last| last.run == self.ledger.run).cloned();
+            let last = self.event_log.last_step(&path).filter(|last| last.run == self.event_log.run).cloned();
             if !self.folders.is_absent(&path) || last.as_ref().is_some_and(|last| last.is_open || last.after == after) {
                 continue;
             }
@@ -382,17 +383,17 @@ impl Recorder {
         is_unseen: bool,
         change: impl FnOnce(&RootedDirs) -> Result<T>,
     ) -> Result<T> {
-        self.around_with(paths, |journal| {
+        self.around_with(paths, |recorder| {
             // What is deleted, or only gets a second name, is as seen as it was.
             let replaced = paths.iter().filter(|(_, intent)| *intent == Intent::Destroy && paths.len() == 1);
-            replaced.into_iter().try_for_each(|(path, _)| journal.mark_unseen(path, is_unseen))?;
-            change(&journal.folders)
+            replaced.into_iter().try_for_each(|(path, _)| recorder.mark_unseen(path, is_unseen))?;
+            change(&recorder.folders)
         })
     }
 
     /// To be called once the step is open, and before the change.
     pub fn mark_unseen(&mut self, path: &Path, is_unseen: bool) -> Result<()> {
-        if self.ledger.last_step(path).is_none_or(|step| step.is_unseen == is_unseen) {
+        if self.event_log.last_step(path).is_none_or(|step| step.is_unseen == is_unseen) {
             return Ok(());
         }
         self.record(&Event::Unseen(path.into(), is_unseen))
@@ -427,23 +428,23 @@ impl Recorder {
         }
         let paths =
             Vec::from_iter(moves.iter().flat_map(|(old, new)| [(&**old, Intent::MoveAway), (&**new, at_target)]));
-        self.around_with(&paths, |journal| {
-            let (old_folder, old) = journal.folders.parent(from)?;
-            let (new_folder, new) = journal.folders.parent(to)?;
-            moves.iter().try_for_each(|(_, new)| journal.mark_unseen(new, is_unseen))?;
+        self.around_with(&paths, |recorder| {
+            let (old_folder, old) = recorder.folders.parent(from)?;
+            let (new_folder, new) = recorder.folders.parent(to)?;
+            moves.iter().try_for_each(|(_, new)| recorder.mark_unseen(new, is_unseen))?;
             // The move destroys nothing, so it goes ahead even without a backup.
-            log_missing_copy(from, journal.back_up(moves.iter().map(|(old, _)| &**old)));
+            log_missing_copy(from, recorder.back_up(moves.iter().map(|(old, _)| &**old)));
             let moves_blobs =
-                [from, to].iter().any(|top| beneath(&journal.ledger.blobs.in_share, top).next().is_some());
+                [from, to].iter().any(|top| beneath(&recorder.event_log.blobs.in_share, top).next().is_some());
             if moves_blobs {
                 let inode = Metadata::at(&old_folder, old)?.inode;
-                journal.record(&Event::Renaming(Rename { from: from.into(), to: to.into(), inode, is_exchange }))?;
+                recorder.record(&Event::Renaming(Rename { from: from.into(), to: to.into(), inode, is_exchange }))?;
             }
             let renamed = sbx_host::fs::rename((old_folder, old), (new_folder, new), mode);
             if moves_blobs {
-                journal.record(&Event::Renamed(renamed.is_ok()))?;
+                recorder.record(&Event::Renamed(renamed.is_ok()))?;
             }
-            renamed.map(|()| journal.carry_contents(moves))
+            renamed.map(|()| recorder.carry_contents(moves))
         })
     }
 
@@ -455,7 +456,7 @@ impl Recorder {
             let content = content.filter(|_| !self.is_index(old) && !self.is_index(new));
             let found_at =
                 |step: &Step| step.moved_from.clone().or((!step.before.is_absent()).then(|| PathKey::from(old)));
-            carried.push((new, content, self.ledger.last_step(old).and_then(found_at)));
+            carried.push((new, content, self.event_log.last_step(old).and_then(found_at)));
         }
         for (path, content, moved_from) in carried {
             if let Some(writing) = self.writing.get_mut(&**path) {
@@ -480,7 +481,7 @@ impl Recorder {
         if self.writing.get(path).is_some_and(|writing| writing.stamp == old) {
             self.wrote(path, &now, 0);
         }
-        match self.ledger.last_step(path).filter(|step| !step.is_open && step.stamp != Some(stamp)).cloned() {
+        match self.event_log.last_step(path).filter(|step| !step.is_open && step.stamp != Some(stamp)).cloned() {
             Some(step) => self.record(&Event::Close(path.into(), Some(Step { stamp: Some(stamp), ..step }))),
             None => Ok(()),
         }
@@ -506,11 +507,12 @@ impl Recorder {
 
     /// Finishes what is under way, or was when a file server was killed. Only with the event log locked.
     pub fn close_all_steps(&mut self) -> Result<()> {
-        if let Some(Rename { to, inode, .. }) = &self.ledger.renaming {
+        if let Some(Rename { to, inode, .. }) = &self.event_log.renaming {
             let has_happened = matches!(self.folders.metadata(to), Ok(Some(found)) if found.inode == *inode);
             self.record(&Event::Renamed(has_happened))?;
         }
-        let open = self.ledger.steps.keys().filter(|path| self.is_busy(path) && self.folders.root_of(path).is_some());
+        let open =
+            self.event_log.steps.keys().filter(|path| self.is_busy(path) && self.folders.root_of(path).is_some());
         for path in Vec::from_iter(open.cloned()) {
             self.close(&path);
         }

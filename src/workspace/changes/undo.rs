@@ -38,13 +38,13 @@ pub struct Undone {
 impl Changes {
     /// The newest run that has not been undone, whether or not it changed anything.
     pub fn run_to_undo(&self) -> Option<u64> {
-        let ledger = &self.journal.ledger;
-        let standing = ledger.runs.iter().filter(|(_, run)| !run.is_undone).map(|(number, _)| *number);
+        let event_log = &self.recorder.event_log;
+        let standing = event_log.runs.iter().filter(|(_, run)| !run.is_undone).map(|(number, _)| *number);
         standing.chain(self.runs_with_steps(&[])).max()
     }
 
     pub fn undo(&mut self, scope: &Scope, progress: &dyn Progress) -> Result<Undone> {
-        self.edit(|journal| journal.undo(scope, progress))
+        self.edit(|recorder| recorder.undo(scope, progress))
     }
 }
 
@@ -52,7 +52,7 @@ impl Recorder {
     fn undo(&mut self, scope: &Scope, progress: &dyn Progress) -> Result<Undone> {
         let in_scope = |path: &Path| is_chosen(path, &scope.paths) && self.folders.root_of(path).is_some();
         let changed = self
-            .ledger
+            .event_log
             .steps
             .iter()
             .filter(|(path, steps)| in_scope(path) && steps.iter().any(|step| scope.runs.contains(&step.run)));
@@ -125,7 +125,8 @@ impl Recorder {
         let mut revived = self.plan_revival(&plans, scope);
         if !revived.is_empty() {
             self.carry_out_with_git(&mut revived, scope, progress)?;
-            let remaining = Vec::from_iter(paths.iter().filter(|path| self.ledger.steps.contains_key(*path)).cloned());
+            let remaining =
+                Vec::from_iter(paths.iter().filter(|path| self.event_log.steps.contains_key(*path)).cloned());
             plans = self.plan_all(&remaining, scope);
         }
         for (path, plan) in &mut plans {
@@ -157,7 +158,7 @@ impl Recorder {
         let mut revival = Plans::new();
         for git in Repositories::find(self, plans).deleted(plans) {
             for (path, _) in beneath(plans, git) {
-                let steps = &self.ledger.steps[path];
+                let steps = &self.event_log.steps[path];
                 let Some(at) = steps.iter().rposition(|step| scope.runs.contains(&step.run)) else { continue };
                 if steps[at].after.is_absent() {
                     let mut deletion = self.segments(path, &steps[at..=at], &scope.runs);
@@ -202,7 +203,7 @@ impl Recorder {
     fn recognise_result(&mut self, path: &Path) -> Result<()> {
         let Some((id, last_seen, Author::Fixed)) = self.blob_at(path) else { return Ok(()) };
         let Ok(now @ Entry::File { body: Body::Host(stamp), .. }) = self.present(path) else { return Ok(()) };
-        let left = self.ledger.last_step(path).map(|last| Entry::from(&last.after));
+        let left = self.event_log.last_step(path).map(|last| Entry::from(&last.after));
         if !stamp.has_same_content(last_seen)
             && left.is_some_and(|left| {
                 left.kept().is_some_and(|left| left.blob == id) && self.is_same_content(path, &left, &now)
@@ -214,7 +215,7 @@ impl Recorder {
     }
 
     fn plan_path(&self, path: &PathKey, scope: &Scope, mode: Mode) -> Plan {
-        let steps = self.ledger.steps.get(path).map_or(&[][..], |steps| steps);
+        let steps = self.event_log.steps.get(path).map_or(&[][..], |steps| steps);
         self.plan(path, self.segments(path, steps, &scope.runs), mode)
     }
 
@@ -291,13 +292,13 @@ impl Recorder {
             return Ok(());
         }
         let rest = self
-            .ledger
+            .event_log
             .steps
             .keys()
             .filter(|path| is_chosen(path, &scope.paths) && self.folders.root_of(path).is_some());
         for path in Vec::from_iter(rest.cloned()) {
             let (dropped, kept): (Vec<_>, Vec<_>) =
-                self.ledger.steps[&path].iter().cloned().partition(|step| scope.runs.contains(&step.run));
+                self.event_log.steps[&path].iter().cloned().partition(|step| scope.runs.contains(&step.run));
             for step in &dropped {
                 self.keep_version(&path, step.before.clone(), ReplacedBy::Agent, None)?;
             }
@@ -310,7 +311,9 @@ impl Recorder {
 
     /// A run that still has steps is offered again all the same.
     fn mark_undone(&mut self, runs: &RangeInclusive<u64>) -> Result<()> {
-        for (number, run) in Vec::from_iter(self.ledger.runs.range(runs.clone()).map(|(number, run)| (*number, *run))) {
+        for (number, run) in
+            Vec::from_iter(self.event_log.runs.range(runs.clone()).map(|(number, run)| (*number, *run)))
+        {
             self.record(&Event::Run(number, Some(Run { is_undone: true, ..run })))?;
         }
         Ok(())

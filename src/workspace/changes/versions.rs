@@ -88,9 +88,9 @@ impl Recorder {
 impl Changes {
     /// Those at or beneath `paths`, or all if there are none. By path, and then oldest first.
     pub fn versions(&self, paths: &[PathBuf]) -> Vec<KeptVersion> {
-        let journal = &self.journal;
-        let mut all = journal.ledger.versions.clone();
-        for (path, steps) in journal.ledger.steps.iter().filter(|(path, _)| is_chosen(path, paths)) {
+        let recorder = &self.recorder;
+        let mut all = recorder.event_log.versions.clone();
+        for (path, steps) in recorder.event_log.steps.iter().filter(|(path, _)| is_chosen(path, paths)) {
             all.extend(steps.iter().filter(|step| step.before != step.after || step.is_open).map(|step| Version {
                 path: path.clone(),
                 state: step.before.clone(),
@@ -105,7 +105,7 @@ impl Changes {
         let mut seen = HashSet::new();
         let chosen = all.iter().filter(|version| is_chosen(&version.path, paths));
         chosen
-            .filter_map(|version| journal.kept_version(version))
+            .filter_map(|version| recorder.kept_version(version))
             .filter(|version| seen.insert(version.id.clone()))
             .collect()
     }
@@ -118,21 +118,21 @@ impl Changes {
         let write = || {
             let file = std::path::absolute(file)?;
             let folders = RootedDirs::at(file.parent().unwrap_or(&file))?;
-            let journal = &self.journal;
+            let recorder = &self.recorder;
             let mode = version.entry.mode().unwrap_or(0) & 0o777 | 0o600;
             let _step = progress.wait("Copying");
             match version.entry.body() {
                 Some(body) => land_from(
                     &folders,
                     &file,
-                    &journal.open_body(&version.path, body)?.source(None),
+                    &recorder.open_body(&version.path, body)?.source(None),
                     mode,
                     Durability::Synced,
                 )?,
                 None => land_from(
                     &folders,
                     &file,
-                    &Source::Bytes(&journal.read(&version.path, &version.entry, 0)?),
+                    &Source::Bytes(&recorder.read(&version.path, &version.entry, 0)?),
                     mode,
                     Durability::Synced,
                 )?,
@@ -144,14 +144,14 @@ impl Changes {
 
     /// Puts a version back at its path. What is there becomes a version itself.
     pub fn restore(&mut self, version: &KeptVersion, progress: &dyn Progress) -> Result<Option<Conflict>> {
-        self.edit(|journal| {
+        self.edit(|recorder| {
             let path = &*version.path;
-            let now = match journal.present(path) {
+            let now = match recorder.present(path) {
                 _ if version.offset.is_some() => Err(Conflict::Failed("only the end of that version is kept".into())),
                 _ if version.replaced_by == ReplacedBy::Dropped => {
                     Err(Conflict::Failed("it is the agent's and was held, so read it first".into()))
                 }
-                _ if journal.folders.root_of(path).is_none() => Err(Conflict::Failed("its folder is gone".into())),
+                _ if recorder.folders.root_of(path).is_none() => Err(Conflict::Failed("its folder is gone".into())),
                 Ok(now) if now.is_folder() => Err(Conflict::Failed("you have a folder there".into())),
                 other => other.map_err(Conflict::from),
             };
@@ -159,18 +159,18 @@ impl Changes {
                 Ok(now) => now,
                 Err(conflict) => return Ok(Some(conflict)),
             };
-            if let Some((value, (git, _))) = version.ref_value().zip(classify(&journal.rules, path))
-                && !Objects::open(journal, git).is_some_and(|mut objects| objects.can_be_named(value))
+            if let Some((value, (git, _))) = version.ref_value().zip(classify(&recorder.rules, path))
+                && !Objects::open(recorder, git).is_some_and(|mut objects| objects.can_be_named(value))
             {
                 return Ok(Some(Conflict::Pruned));
             }
-            if journal.is_same(path, &now, &version.entry) {
+            if recorder.is_same(path, &now, &version.entry) {
                 return Ok(None);
             }
-            journal.sweep([path]);
+            recorder.sweep([path]);
             let plan = Plan { wanted: version.entry.clone(), ..Plan::new(now, Vec::new()) };
             let mut plans = Plans::from([(PathKey::from(path), plan)]);
-            journal.carry_out(&mut plans, progress)?;
+            recorder.carry_out(&mut plans, progress)?;
             Ok(plans.into_values().find_map(|plan| plan.conflict))
         })
     }

@@ -10,7 +10,6 @@ mod tests;
 mod uncommitted;
 
 pub use import::Tip;
-pub use repository_url::RepositoryUrl as Address;
 pub use repository_url::RepositoryUrl;
 
 use anyhow::{Context, Result};

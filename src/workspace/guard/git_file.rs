@@ -34,7 +34,7 @@ const TOP_NAMES: [&str; 11] =
 /// The git folder of the repository, submodule or worktree that `path` is in.
 fn folder_of<'a>(rules: &Rules, path: &'a Path) -> Option<&'a Path> {
     let outermost = rules.git_folder_of(path.parent()?)?;
-    let is_known = |folder: &&Path| *folder == outermost || rules.survey.git_folders.contains(*folder);
+    let is_known = |folder: &&Path| *folder == outermost || rules.scan.git_folders.contains(*folder);
     let mut folder = path.ancestors().skip(1).find(is_known)?;
     // The scan may not have seen a new worktree or submodule yet.
     loop {

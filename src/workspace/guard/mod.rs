@@ -10,7 +10,6 @@ mod scan;
 mod shell;
 pub(crate) mod worktrees;
 
-pub use scan::ScanContext as Outside;
 pub use scan::{Candidates, Scan, ScanContext};
 
 use crate::copy::TEMPORARY;
@@ -93,7 +92,7 @@ pub enum Guarded<'a> {
 }
 
 pub struct Rules {
-    pub survey: Scan,
+    pub scan: Scan,
     own_held: Patterns,
     flagged: Patterns,
     own_masked: Patterns,
@@ -114,10 +113,10 @@ impl Rules {
         Self::new(Scan { settings, ..Scan::default() })
     }
 
-    pub fn new(survey: Scan) -> Self {
-        let own = &survey.settings;
-        let found: HashSet<_> = survey.held.iter().map(|path| folded(path)).collect();
-        let referenced = Vec::from_iter(survey.referenced.iter().map(|path| path.0.clone()));
+    pub fn new(scan: Scan) -> Self {
+        let own = &scan.settings;
+        let found: HashSet<_> = scan.held.iter().map(|path| folded(path)).collect();
+        let referenced = Vec::from_iter(scan.referenced.iter().map(|path| path.0.clone()));
         let mut rules = Self {
             own_held: Patterns::new(&own.hold),
             flagged: Patterns::new(LISTS.flagged.iter().chain(&LISTS.guest_only).chain(&own.flag)),
@@ -128,8 +127,8 @@ impl Rules {
             above_found: found.iter().flat_map(|names| (1..names.len()).map(|depth| names[..depth].to_vec())).collect(),
             found,
             referenced: HashSet::new(),
-            run_from_top: survey.run_from_top.iter().map(|path| folded(path)).collect(),
-            survey,
+            run_from_top: scan.run_from_top.iter().map(|path| folded(path)).collect(),
+            scan,
         };
         rules.add_references(&referenced);
         rules
@@ -137,7 +136,7 @@ impl Rules {
 
     /// A path's folded names, from its share's root.
     pub fn relative(&self, folders: &RootedDirs, path: &Path) -> Vec<String> {
-        let share = self.survey.roots.iter().map(|root| &root.0).find(|root| path.starts_with(root));
+        let share = self.scan.roots.iter().map(|root| &root.0).find(|root| path.starts_with(root));
         let root = share.or_else(|| folders.root_of(path).map(|(root, _)| root));
         root.and_then(|root| path.strip_prefix(root).ok()).map(folded).unwrap_or_default()
     }
@@ -179,7 +178,7 @@ impl Rules {
         // Every lookup asks this of every folder above it, and nearly all are ruled out by their first byte.
         let is_git =
             |name: &[u8]| matches!(name, [b'.' | b'g' | b'G' | 0x80.., ..]) && path_patterns::fold(name) == ".git";
-        path.file_name().is_some_and(|name| is_git(name.as_encoded_bytes())) || self.survey.git_folders.contains(path)
+        path.file_name().is_some_and(|name| is_git(name.as_encoded_bytes())) || self.scan.git_folders.contains(path)
     }
 
     fn is_git_folder(&self, folders: &RootedDirs, path: &Path) -> bool {
@@ -218,7 +217,7 @@ impl Rules {
         }
         match (names.last()?.as_str(), path.parent()?) {
             (".git", _) => Some(Guarded::Pointer),
-            ("package.json", _) if self.survey.has_hooks_in_manifests => Some(Guarded::Manifest),
+            ("package.json", _) if self.scan.has_hooks_in_manifests => Some(Guarded::Manifest),
             ("head", folder) if !self.is_git_folder(folders, folder) && !self.git_files(folders, folder).is_empty() => {
                 Some(Guarded::Head(folder))
             }
@@ -228,8 +227,7 @@ impl Rules {
 
     /// Whether moving this folder would move a path that the scan found.
     pub fn is_pinned(&self, path: &Path) -> bool {
-        self.above_found.contains(&folded(path))
-            || self.survey.git_folders.iter().any(|folder| folder.starts_with(path))
+        self.above_found.contains(&folded(path)) || self.scan.git_folders.iter().any(|folder| folder.starts_with(path))
     }
 
     /// Whether `path` is directly inside a git folder.
@@ -257,7 +255,7 @@ impl Rules {
 
     /// Whether host and guest each have their own file or folder at `path`, and neither sees the other's.
     pub fn is_guest_only(&self, folders: &RootedDirs, path: &Path, is_folder: bool) -> bool {
-        let is_ignored = || ignore::is_ignored(folders, &self.survey.outside, path, true);
+        let is_ignored = || ignore::is_ignored(folders, &self.scan.outside, path, true);
         self.is_guest_only_if(folders, path, is_folder, is_ignored)
     }
 
@@ -282,13 +280,13 @@ impl Rules {
         let is_usual = || {
             is_folder
                 && GUEST_ONLY.matches(&names)
-                && !self.survey.shared.contains(path)
-                && !self.survey.read_only.iter().any(|share| path.starts_with(&**share))
+                && !self.scan.shared.contains(path)
+                && !self.scan.read_only.iter().any(|share| path.starts_with(&**share))
                 && self.git_folder_of(path).is_none()
                 && is_ignored()
         };
         !self.shared.covers(&names)
-            && (self.own_guest_only.matches(&names) || self.survey.guest_only.contains(path) || is_usual())
+            && (self.own_guest_only.matches(&names) || self.scan.guest_only.contains(path) || is_usual())
     }
 
     /// Every name that a guest-only folder can have, as globs in lower case. A Python environment may be called `.env`.

@@ -196,14 +196,14 @@ impl Scan {
         };
         let mut rules = Rules::new(lasting);
         let mut seen = walk(folders, &mut rules, is_guests_own);
-        let mut survey = rules.survey;
-        survey.own_worktrees = own_worktrees(folders, &survey, is_guests_own);
+        let mut scan = rules.scan;
+        scan.own_worktrees = own_worktrees(folders, &scan, is_guests_own);
         let worktrees = seen.repositories.iter().filter(|(git, top)| git != top);
-        survey.worktrees = worktrees.map(|(git, top)| (git.into(), top.into())).collect();
-        survey.follow_triggers(folders, &seen);
-        survey.follow_links(folders, &seen.links);
-        seen.candidates.named.extend(survey.linked.iter().map(|path| path.0.clone()));
-        (survey, seen.candidates)
+        scan.worktrees = worktrees.map(|(git, top)| (git.into(), top.into())).collect();
+        scan.follow_triggers(folders, &seen);
+        scan.follow_links(folders, &seen.links);
+        seen.candidates.named.extend(scan.linked.iter().map(|path| path.0.clone()));
+        (scan, seen.candidates)
     }
 
     fn hold_trail(&mut self, folders: &RootedDirs, path: &Path) {
@@ -275,7 +275,7 @@ impl Scan {
                     self.linked.extend(target.filter(|target| FileKind::of(target) != FileKind::Example).map(PathKey));
                 }
             }
-            if *self == rules.survey {
+            if *self == rules.scan {
                 return;
             }
         }
@@ -301,7 +301,7 @@ fn walk(folders: &RootedDirs, rules: &mut Rules, is_guests_own: &dyn Fn(&Path) -
         let has = |wanted: &str| entries.iter().any(|(name, _)| name == wanted);
         let is_git_folder = has("HEAD") && (has("objects") || has("commondir"));
         if is_git_folder {
-            rules.survey.git_folders.insert(PathKey::from(&folder));
+            rules.scan.git_folders.insert(PathKey::from(&folder));
             seen.repositories.push((folder.clone(), folder.clone()));
         }
         if has(".git")
@@ -358,13 +358,13 @@ fn enters(
     is_guests_own: &dyn Fn(&Path) -> bool,
 ) -> bool {
     let has_the_name = GUEST_ONLY.matches(names);
-    let is_new = has_the_name && !rules.survey.guest_only.contains(path) && !rules.own_guest_only.matches(names);
+    let is_new = has_the_name && !rules.scan.guest_only.contains(path) && !rules.own_guest_only.matches(names);
     if rules.is_guest_only(folders, path, true) && !(is_new && (is_guests_own(path) || is_tracked(path))) {
-        rules.survey.guest_only.insert(path.into());
+        rules.scan.guest_only.insert(path.into());
         return false;
     }
     if has_the_name {
-        rules.survey.shared.insert(path.into());
+        rules.scan.shared.insert(path.into());
     }
     true
 }
@@ -425,11 +425,11 @@ pub(super) fn worktree_pointer(folders: &RootedDirs, admin: &Path) -> Option<Pat
 /// The worktrees that this guest made on its own disk. They stay its own after the record of that has aged.
 fn own_worktrees(
     folders: &RootedDirs,
-    survey: &Scan,
+    scan: &Scan,
     is_guests_own: &dyn Fn(&Path) -> bool,
 ) -> BTreeMap<PathKey, PathKey> {
     let mut own = BTreeMap::new();
-    for admin in survey.git_folders.iter().filter(|it| survey.own_worktrees.contains_key(*it) || is_guests_own(it)) {
+    for admin in scan.git_folders.iter().filter(|it| scan.own_worktrees.contains_key(*it) || is_guests_own(it)) {
         let Some(pointer) = worktree_pointer(folders, admin) else { continue };
         let is_on_host = git_folder_at(&admin.join(&pointer).with_file_name("")).is_some_and(|found| found == **admin);
         if !is_on_host {

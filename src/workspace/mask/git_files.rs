@@ -63,7 +63,7 @@ impl Masks<'_> {
         let mut shown = real.clone();
         let store = worktree.store();
         let hidden = self.hidden_among(&worktree.repository, real.files.values().flatten().map(|staged| staged.id));
-        let hides_by_name = self.rules.survey.settings.hides_committed;
+        let hides_by_name = self.rules.scan.settings.hides_committed;
         if !hidden.is_empty() {
             let committed = store.tree_of(worktree.repository.head(self.folders, &worktree.git));
             for (name, _) in real.files.iter().filter(|(_, all)| all.iter().any(|staged| hidden.contains(&staged.id))) {
@@ -109,7 +109,7 @@ impl Masks<'_> {
     }
 
     pub fn worktree_at(&self, git: &Path) -> Option<Worktree> {
-        let known = self.rules.survey.worktrees.get(git).map(|top| top.0.clone());
+        let known = self.rules.scan.worktrees.get(git).map(|top| top.0.clone());
         let top = known.or_else(|| top_of(self.folders, git))?;
         Some(Worktree { top, git: git.into(), repository: self.repositories.open(self.folders, git)? })
     }

@@ -144,23 +144,23 @@ impl Masks<'_> {
 
     /// The work files beneath `folder` that are known to be kept from the guest, in whole or in part.
     pub fn concealed_beneath(&self, folder: &Path) -> BTreeSet<PathBuf> {
-        let scanned = self.rules.survey.masked.iter().map(|path| path.0.clone());
+        let scanned = self.rules.scan.masked.iter().map(|path| path.0.clone());
         let known = Vec::from_iter(lock(&self.cache.hidden).iter().cloned());
         scanned.chain(known).filter(|path| path.starts_with(folder) && !self.folders.is_absent(path)).collect()
     }
 
     pub fn worktree_of(&self, path: &Path) -> Option<Worktree> {
-        self.repositories.worktree_of(self.folders, &self.rules.survey.worktrees, path)
+        self.repositories.worktree_of(self.folders, &self.rules.scan.worktrees, path)
     }
 
     /// `None` if the user has asked for it to be seen.
     fn kind_of(&self, path: &Path) -> Option<FileKind> {
         let names = self.rules.relative(self.folders, path);
-        let survey = &self.rules.survey;
-        let is_named_as_share = survey.read_only.contains(path) && !survey.settings.hides_committed;
+        let scan = &self.rules.scan;
+        let is_named_as_share = scan.read_only.contains(path) && !scan.settings.hides_committed;
         if self.rules.unmasks(&names) || is_named_as_share {
             None
-        } else if survey.linked.contains(path) {
+        } else if scan.linked.contains(path) {
             Some(FileKind::Dotenv)
         } else if names.len() > 1 {
             Some(FileKind::of_names(&names))
@@ -216,7 +216,7 @@ impl Masks<'_> {
         if !is_npm && !kind.holds_credential(&content) {
             return Visibility::Shown;
         }
-        let ignores_git = self.rules.survey.settings.hides_committed && !is_plain && kind != FileKind::Settings;
+        let ignores_git = self.rules.scan.settings.hides_committed && !is_plain && kind != FileKind::Settings;
         if let Some(known) = (!ignores_git).then(|| self.visibility_by_git(path, kind, &content)).flatten() {
             return known;
         }

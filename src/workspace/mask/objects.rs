@@ -394,7 +394,7 @@ impl Masks<'_> {
                 packed.insert(path.clone());
             }
         }
-        for (git, top) in &self.rules.survey.worktrees {
+        for (git, top) in &self.rules.scan.worktrees {
             let stashes = ref_store::stashes(self.folders, git);
             let repository = (!stashes.is_empty()).then(|| self.repositories.open(self.folders, git));
             let Some(repository) = repository.flatten() else { continue };

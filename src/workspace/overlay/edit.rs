@@ -52,7 +52,7 @@ impl New<'_> {
 impl Overlay {
     /// A file that is made open stays busy until [`Self::closed`].
     pub fn make(&mut self, path: &Path, new: New<'_>) -> Result<Option<File>> {
-        let host = self.journal.folders.metadata(path)?;
+        let host = self.recorder.folders.metadata(path)?;
         if self.see_given(path, host)?.is_some() {
             return Err(Errno::EXIST);
         }
@@ -61,33 +61,33 @@ impl Overlay {
                 if self.is_apart(path, true)
                     || host.is_some_and(|host| self.visibility(path, &host) == Visibility::Hidden) =>
             {
-                return self.journal.add_stub(path).map(|()| None);
+                return self.recorder.add_stub(path).map(|()| None);
             }
             // The guest deleted it, but it stayed for what is hidden or held in it.
             (New::Folder(_), Some(FileType::Directory)) => {
-                return self.journal.replace_overlay(path, None).map(|()| None);
+                return self.recorder.replace_overlay(path, None).map(|()| None);
             }
             (New::Folder(_), Some(_)) => return Err(Errno::PERM),
-            (New::Folder(_), None) => self.journal.forget_operation(path).map(|()| None)?,
+            (New::Folder(_), None) => self.recorder.forget_operation(path).map(|()| None)?,
             _ => self.hold_for_content(path, new.kind(), host.as_ref()).or(host.map(|_| OverlayKind::Held)),
         };
         let made = match diverted {
             Some(overlaid) => {
-                let (object, file) = self.journal.blob_store.make(|folder, name| new.make(folder, name.as_ref()))?;
-                self.journal.replace_overlay(path, Some((overlaid, Some(object))))?;
-                self.journal.being_written.insert(path.into());
+                let (object, file) = self.recorder.blob_store.make(|folder, name| new.make(folder, name.as_ref()))?;
+                self.recorder.replace_overlay(path, Some((overlaid, Some(object))))?;
+                self.recorder.being_written.insert(path.into());
                 Ok(file)
             }
             None => {
-                self.journal.replace_overlay(path, None)?;
-                self.journal.before_given(path, None, Intent::Keep)?;
-                self.journal.mark_unseen(path, false)?;
-                let made = self.journal.folders.parent(path).and_then(|(folder, name)| new.make(&folder, name));
+                self.recorder.replace_overlay(path, None)?;
+                self.recorder.before_given(path, None, Intent::Keep)?;
+                self.recorder.mark_unseen(path, false)?;
+                let made = self.recorder.folders.parent(path).and_then(|(folder, name)| new.make(&folder, name));
                 match &made {
-                    Ok(Some(file)) => self.journal.wrote(path, &Metadata::of(file)?, 0),
-                    Ok(None) => self.journal.after(path),
+                    Ok(Some(file)) => self.recorder.wrote(path, &Metadata::of(file)?, 0),
+                    Ok(None) => self.recorder.after(path),
                     // The host may have made it meanwhile.
-                    Err(_) => self.journal.close(path),
+                    Err(_) => self.recorder.close(path),
                 }
                 return made;
             }
@@ -100,7 +100,7 @@ impl Overlay {
 
     /// Makes a folder on the host, even where the guest has one of its own.
     pub fn make_hosts_folder(&mut self, path: &Path, mode: Mode) -> Result<()> {
-        self.journal.around(&[(path, Intent::Keep)], |folders| {
+        self.recorder.around(&[(path, Intent::Keep)], |folders| {
             folders.parent(path).and_then(|(folder, name)| fs::mkdirat(folder, name, mode))
         })
     }
@@ -109,20 +109,20 @@ impl Overlay {
     pub fn admit(&mut self, path: &Path, intent: Intent) -> Result<()> {
         let seen = self.existing(path)?;
         if seen.object.is_some() {
-            self.journal.being_written.insert(path.into());
+            self.recorder.being_written.insert(path.into());
             return match self.entry_at(path) {
                 Some(overlaid) if overlaid.kind == OverlayKind::View => {
-                    self.journal.set_overlay(path, Some((OverlayKind::Held, seen.object)))
+                    self.recorder.set_overlay(path, Some((OverlayKind::Held, seen.object)))
                 }
                 // It is this run's change now.
-                Some(overlaid) if overlaid.kind == OverlayKind::Held && overlaid.run != self.journal.ledger.run => {
-                    self.journal.set_overlay(path, Some((OverlayKind::Held, seen.object)))
+                Some(overlaid) if overlaid.kind == OverlayKind::Held && overlaid.run != self.recorder.event_log.run => {
+                    self.recorder.set_overlay(path, Some((OverlayKind::Held, seen.object)))
                 }
                 _ => Ok(()),
             };
         }
         if seen.kind().is_dir() {
-            return self.journal.before_given(path, Some(&seen.metadata), Intent::Keep);
+            return self.recorder.before_given(path, Some(&seen.metadata), Intent::Keep);
         }
         let diverted = match intent {
             Intent::Keep if !self.has_other_names(&seen.metadata) => {
@@ -133,10 +133,10 @@ impl Overlay {
         match diverted.or(self.has_other_names(&seen.metadata).then_some(OverlayKind::Held)) {
             Some(overlaid) => self.copy_up(path, &seen, path, overlaid, true),
             None => {
-                self.journal.before_given(path, Some(&seen.metadata), intent)?;
+                self.recorder.before_given(path, Some(&seen.metadata), intent)?;
                 // A change of mode may be what lets it be read at all.
                 let is_unread = intent == Intent::Keep && seen.metadata.mode & 0o400 == 0;
-                self.journal.mark_unseen(path, is_unread)
+                self.recorder.mark_unseen(path, is_unread)
             }
         }
     }
@@ -145,7 +145,7 @@ impl Overlay {
     /// a file is replaced when it is closed, and not written to.
     pub fn has_other_names(&self, file: &Metadata) -> bool {
         let is_linked_by_guest =
-            || self.linked.run == self.journal.ledger.run && self.linked.files.contains(&Identity::of(file));
+            || self.linked.run == self.recorder.event_log.run && self.linked.files.contains(&Identity::of(file));
         file.links > 1 && file.kind() == FileType::RegularFile && !is_linked_by_guest()
     }
 
@@ -158,17 +158,17 @@ impl Overlay {
         overlaid: OverlayKind,
         is_same: bool,
     ) -> Result<()> {
-        let Recorder { blob_store, folders, .. } = &self.journal;
+        let Recorder { blob_store, folders, .. } = &self.recorder;
         let (object, file) = blob_store.add(
             &seen.object.map_or_else(|| folders.open(from), |object| blob_store.open(object))?,
             seen.metadata.mode & 0o1777,
             None,
         )?;
         let copy = Identity::of(&blob_store.open(object)?.metadata()?);
-        self.journal.replace_overlay(to, Some((overlaid, Some(object))))?;
-        self.journal.being_written.insert(to.into());
+        self.recorder.replace_overlay(to, Some((overlaid, Some(object))))?;
+        self.recorder.being_written.insert(to.into());
         if is_same {
-            self.journal.effects.push(Effect::Became(Identity::of(&seen.metadata), copy, file));
+            self.recorder.effects.push(Effect::Became(Identity::of(&seen.metadata), copy, file));
         }
         Ok(())
     }
@@ -181,7 +181,7 @@ impl Overlay {
             (_, Some(_)) => return Err(Errno::EXIST),
             _ => {}
         }
-        let host = self.journal.folders.metadata(to)?;
+        let host = self.recorder.folders.metadata(to)?;
         let enters_store = self.enters_store(from, &seen, to)?;
         let diverted = self.hold_for_content(to, seen.kind(), host.as_ref()).filter(|_| !enters_store);
         if diverted.is_some()
@@ -195,9 +195,9 @@ impl Overlay {
             self.closed(to);
             return Ok(());
         }
-        self.journal.replace_overlay(to, None)?;
+        self.recorder.replace_overlay(to, None)?;
         // It may be overwritten through its new name, after the guest has forgotten the old one.
-        self.journal.around(&[(from, Intent::Destroy), (to, Intent::Keep)], |folders| {
+        self.recorder.around(&[(from, Intent::Destroy), (to, Intent::Keep)], |folders| {
             let source = folders.open(from)?;
             let (folder, name) = folders.parent(to)?;
             source.hard_link(folder, name)
@@ -205,10 +205,10 @@ impl Overlay {
         if enters_store {
             self.closed(to);
         }
-        if self.linked.run != self.journal.ledger.run {
-            self.linked = super::LinkedFiles { run: self.journal.ledger.run, files: Default::default() };
+        if self.linked.run != self.recorder.event_log.run {
+            self.linked = super::LinkedFiles { run: self.recorder.event_log.run, files: Default::default() };
         }
-        let is_writable = seen.metadata.links == 1 && !enters_store && self.journal.store_file(from).is_none();
+        let is_writable = seen.metadata.links == 1 && !enters_store && self.recorder.store_file(from).is_none();
         if is_writable {
             self.linked.files.insert(Identity::of(&seen.metadata));
         }
@@ -223,14 +223,14 @@ impl Overlay {
             (true, true) if seen.object.is_none() && !self.names(path)?.is_empty() => return Err(Errno::NOTEMPTY),
             _ => {}
         }
-        if self.journal.left_loose.remove(path) {
+        if self.recorder.left_loose.remove(path) {
             return Ok(());
         }
         // While the guest sees other refs than the host, its `git gc` cannot tell what the host still needs.
-        let is_needed = |git: &Path| self.journal.has_held_pointers(git) && !self.journal.is_guests_own(git);
+        let is_needed = |git: &Path| self.recorder.has_held_pointers(git) && !self.recorder.is_guests_own(git);
         // A fetch marks its pack so only until the refs have moved.
         let has_objects = !is_folder && path.extension().is_none_or(|extension| extension != "keep");
-        if has_objects && seen.object.is_none() && self.journal.store_of(path).is_some_and(is_needed) {
+        if has_objects && seen.object.is_none() && self.recorder.store_of(path).is_some_and(is_needed) {
             return Ok(());
         }
         self.take_from_host(path)?;
@@ -241,40 +241,40 @@ impl Overlay {
     pub(super) fn note_unlinked(&mut self, seen: &GuestFile) {
         if seen.metadata.links <= 1 || seen.kind().is_dir() {
             self.linked.files.remove(&Identity::of(&seen.metadata));
-            self.journal.effects.push(Effect::Deleted(Identity::of(&seen.metadata)));
+            self.recorder.effects.push(Effect::Deleted(Identity::of(&seen.metadata)));
         }
     }
 
     /// Leaves the guest with nothing at `path`. The host's entry goes too, unless it is hidden or guarded, or holds
     /// what is.
     pub(super) fn take_from_host(&mut self, path: &Path) -> Result<()> {
-        let found = self.journal.folders.metadata(path)?.map(|host| (host.kind(), self.visibility(path, &host)));
+        let found = self.recorder.folders.metadata(path)?.map(|host| (host.kind(), self.visibility(path, &host)));
         let Some((host, visibility)) = found.filter(|(_, visibility)| *visibility != Visibility::Hidden) else {
-            return self.journal.replace_overlay(path, None);
+            return self.recorder.replace_overlay(path, None);
         };
-        let stays = match (visibility, self.journal.guards(path, host)) {
+        let stays = match (visibility, self.recorder.guards(path, host)) {
             _ if host.is_dir() => !self.clear_folder(path)?,
             (Visibility::Replaced(Replacement::Settings | Replacement::Staged, _), _) => true,
-            (_, Some(why)) => !self.journal.is_harmless_to_remove(path, &why),
-            _ => self.journal.admit_removal(path).map(|()| false)?,
+            (_, Some(why)) => !self.recorder.is_harmless_to_remove(path, &why),
+            _ => self.recorder.admit_removal(path).map(|()| false)?,
         };
         if !stays {
             let flags = if host.is_dir() { AtFlags::REMOVEDIR } else { AtFlags::empty() };
-            self.journal.around(&[(path, Intent::Delete)], |folders| folders.unlink(path, flags))?;
+            self.recorder.around(&[(path, Intent::Delete)], |folders| folders.unlink(path, flags))?;
         }
-        self.journal.replace_overlay(path, stays.then_some((OverlayKind::Held, None)))
+        self.recorder.replace_overlay(path, stays.then_some((OverlayKind::Held, None)))
     }
 
     /// Takes what need not stay from a folder that the guest sees as empty. True if nothing is left.
     fn clear_folder(&mut self, folder: &Path) -> Result<bool> {
-        self.journal.auto_apply_removed_folder(folder)?;
-        let left = self.journal.folders.list(folder)?;
+        self.recorder.auto_apply_removed_folder(folder)?;
+        let left = self.recorder.folders.list(folder)?;
         if matches!(&left[..], [(name, _)] if name == RECORD) {
             let record = folder.join(RECORD);
             let unlink = |folders: &crate::rooted_dirs::RootedDirs| folders.unlink(&record, AtFlags::empty());
-            match self.journal.around(&[(&record, Intent::Delete)], unlink) {
+            match self.recorder.around(&[(&record, Intent::Delete)], unlink) {
                 // Nothing of the user's is lost with it.
-                Err(Errno::DQUOT) if self.journal.is_guests_own(folder) => unlink(&self.journal.folders)?,
+                Err(Errno::DQUOT) if self.recorder.is_guests_own(folder) => unlink(&self.recorder.folders)?,
                 other => other?,
             }
             return Ok(true);

@@ -13,33 +13,33 @@ impl Overlay {
     /// How a change to anything but a folder is kept from the host, or `None` if it goes through.
     /// `host` is what the host has there.
     pub(super) fn hold_for_write(&self, path: &Path, kind: FileType, host: Option<&Metadata>) -> Option<OverlayKind> {
-        let journal = &self.journal;
+        let recorder = &self.recorder;
         if self.is_guest_only(path, false) {
             return Some(OverlayKind::Private);
         }
         let is_concealed = match host {
-            Some(host) => journal.masks().visibility(path, host) != Visibility::Shown,
-            None => journal.rules.masks(&journal.folders, path),
+            Some(host) => recorder.masks().visibility(path, host) != Visibility::Shown,
+            None => recorder.rules.masks(&recorder.folders, path),
         };
         // The host has that very object, or the guest has a wrong one, which is its own affair.
-        if is_concealed && journal.store_of(path).is_some() {
+        if is_concealed && recorder.store_of(path).is_some() {
             return Some(OverlayKind::Private);
         }
-        let is_gits = journal.rules.git_folder_of(path).is_some()
-            && (journal.pointer(path).is_some()
-                || journal.is_irregular(path, kind)
-                || journal.is_live_table(path)
-                || journal.holds_aux_ref(path));
-        (is_concealed || is_gits || journal.guards(path, kind).is_some()).then_some(OverlayKind::Held)
+        let is_gits = recorder.rules.git_folder_of(path).is_some()
+            && (recorder.pointer(path).is_some()
+                || recorder.is_irregular(path, kind)
+                || recorder.is_live_table(path)
+                || recorder.holds_aux_ref(path));
+        (is_concealed || is_gits || recorder.guards(path, kind).is_some()).then_some(OverlayKind::Held)
     }
 
     /// The same, for a caller who does not have the host's metadata.
     pub(super) fn hold_for_write_at(&self, path: &Path, kind: FileType) -> Option<OverlayKind> {
-        self.hold_for_write(path, kind, self.journal.folders.metadata(path).ok().flatten().as_ref())
+        self.hold_for_write(path, kind, self.recorder.folders.metadata(path).ok().flatten().as_ref())
     }
 
     /// The same for new content, which git's object store takes only once it is checked.
     pub(super) fn hold_for_content(&self, path: &Path, kind: FileType, host: Option<&Metadata>) -> Option<OverlayKind> {
-        self.journal.store_file(path).map(|_| OverlayKind::Private).or_else(|| self.hold_for_write(path, kind, host))
+        self.recorder.store_file(path).map(|_| OverlayKind::Private).or_else(|| self.hold_for_write(path, kind, host))
     }
 }

@@ -20,7 +20,7 @@ use std::ffi::OsString;
 use std::path::Path;
 
 pub struct Overlay {
-    pub journal: Recorder,
+    pub recorder: Recorder,
     linked: LinkedFiles,
     /// A ref may have been held only because its objects had not been written yet.
     has_new_objects: bool,
@@ -50,23 +50,24 @@ impl GuestFile {
 }
 
 impl Overlay {
-    pub fn new(journal: Recorder) -> Self {
-        Self { journal, linked: Default::default(), has_new_objects: false, is_copying: false }
+    pub fn new(recorder: Recorder) -> Self {
+        Self { recorder, linked: Default::default(), has_new_objects: false, is_copying: false }
     }
 
     /// For `sbx cp`.
-    pub fn for_copying(journal: Recorder) -> Self {
-        Self { is_copying: true, ..Self::new(journal) }
+    pub fn for_copying(recorder: Recorder) -> Self {
+        Self { is_copying: true, ..Self::new(recorder) }
     }
 
     pub fn entry_at(&self, path: &Path) -> Option<OverlayEntry> {
-        self.journal.ledger.shadows.get(path).copied()
+        self.recorder.event_log.overlay_entries.get(path).copied()
     }
 
     /// The overlay entries at any depth beneath `folder`.
     fn entries_under<'a>(&'a self, folder: &'a Path) -> impl Iterator<Item = (&'a Path, &'a OverlayEntry)> {
-        let shadows = beneath(&self.journal.ledger.shadows, folder).map(|(path, overlaid)| (&**path, overlaid));
-        shadows.filter(move |(path, _)| *path != folder)
+        let overlay_entries =
+            beneath(&self.recorder.event_log.overlay_entries, folder).map(|(path, overlaid)| (&**path, overlaid));
+        overlay_entries.filter(move |(path, _)| *path != folder)
     }
 
     /// The names in `folder` that the guest has, whatever the host has.
@@ -78,17 +79,17 @@ impl Overlay {
     }
 
     fn is_guest_only(&self, path: &Path, is_folder: bool) -> bool {
-        let Recorder { rules, folders, .. } = &self.journal;
+        let Recorder { rules, folders, .. } = &self.recorder;
         if self.is_copying && rules.git_folder_of(path).is_none() {
             return false;
         }
         // A folder that the guest has filled does not vanish when it is added to `.gitignore`.
-        rules.is_guest_only(folders, path, is_folder) && !(is_folder && self.journal.is_guests_own(path))
+        rules.is_guest_only(folders, path, is_folder) && !(is_folder && self.recorder.is_guests_own(path))
     }
 
     /// Whether a mask or a guest-only rule keeps the host's entry from the guest, whatever is in it.
     fn is_apart(&self, path: &Path, is_folder: bool) -> bool {
-        self.journal.rules.masks(&self.journal.folders, path) || self.is_guest_only(path, is_folder)
+        self.recorder.rules.masks(&self.recorder.folders, path) || self.is_guest_only(path, is_folder)
     }
 
     /// Of the host's entry at `path`, which has this metadata.
@@ -96,7 +97,7 @@ impl Overlay {
         if self.is_guest_only(path, host.kind().is_dir()) {
             Visibility::Hidden
         } else {
-            self.journal.masks().visibility(path, host)
+            self.recorder.masks().visibility(path, host)
         }
     }
 
@@ -118,19 +119,19 @@ impl Overlay {
 
     /// All that the guest sees in a host folder.
     fn names(&self, folder: &Path) -> Result<Vec<OsString>> {
-        let opened = self.journal.folders.open(folder)?;
-        let listed = self.journal.folders.list(folder)?.into_iter().map(|(name, _)| name);
+        let opened = self.recorder.folders.open(folder)?;
+        let listed = self.recorder.folders.list(folder)?.into_iter().map(|(name, _)| name);
         let shown =
             listed.filter(|name| opened.metadata_at(name).is_ok_and(|host| self.shows(&folder.join(name), &host)));
         Ok(shown.chain(self.own_names(folder)).collect())
     }
 
     fn in_blob_store(&self, object: Object) -> Result<GuestFile> {
-        Ok(GuestFile { metadata: self.journal.blob_store.open(object)?.metadata()?, object: Some(object) })
+        Ok(GuestFile { metadata: self.recorder.blob_store.open(object)?.metadata()?, object: Some(object) })
     }
 
     pub fn see(&mut self, path: &Path) -> Result<Option<GuestFile>> {
-        let host = self.journal.folders.metadata(path)?;
+        let host = self.recorder.folders.metadata(path)?;
         self.see_given(path, host)
     }
 
@@ -138,7 +139,7 @@ impl Overlay {
     pub fn see_given(&mut self, path: &Path, host: Option<Metadata>) -> Result<Option<GuestFile>> {
         let mut overlaid = self.entry_at(path);
         if overlaid.is_some_and(|overlaid| overlaid.kind == OverlayKind::Held) {
-            self.journal.follow_host(path)?;
+            self.recorder.follow_host(path)?;
             overlaid = self.entry_at(path);
         }
         let (view, own) = match overlaid {
@@ -153,13 +154,13 @@ impl Overlay {
             Some((host, Visibility::Replaced(_, shown))) => self.show_in_place(path, &host, view, &shown).map(Some),
             Some((host, Visibility::Shown)) => {
                 if overlaid.is_some() {
-                    self.journal.replace_overlay(path, None)?;
+                    self.recorder.replace_overlay(path, None)?;
                 }
                 Ok(Some(GuestFile { metadata: host, object: None }))
             }
             _ => {
                 if view.is_some() {
-                    self.journal.replace_overlay(path, None)?;
+                    self.recorder.replace_overlay(path, None)?;
                 }
                 Ok(None)
             }
@@ -168,7 +169,7 @@ impl Overlay {
 
     /// `view` is what the guest was last shown there.
     fn show_in_place(&mut self, path: &Path, host: &Metadata, view: Option<Object>, shown: &[u8]) -> Result<GuestFile> {
-        let Recorder { folders, blob_store, .. } = &self.journal;
+        let Recorder { folders, blob_store, .. } = &self.recorder;
         let old = view.and_then(|view| self.in_blob_store(view).ok());
         let is_current = |old: &GuestFile| {
             let bytes = old.object.and_then(|object| blob_store.open(object).ok()?.read(MAX_FILE).ok());
@@ -178,11 +179,11 @@ impl Overlay {
             return Ok(old);
         }
         let (object, file) = blob_store.add(&folders.open(path)?, host.mode, Some(shown))?;
-        self.journal.replace_overlay(path, Some((OverlayKind::View, Some(object))))?;
+        self.recorder.replace_overlay(path, Some((OverlayKind::View, Some(object))))?;
         let new = self.in_blob_store(object)?;
         // It may have been an ordinary file when the guest opened it.
         let former = Identity::of(old.as_ref().map_or(host, |old| &old.metadata));
-        self.journal.effects.push(Effect::Became(former, Identity::of(&new.metadata), file));
+        self.recorder.effects.push(Effect::Became(former, Identity::of(&new.metadata), file));
         Ok(new)
     }
 
@@ -192,12 +193,12 @@ impl Overlay {
 
     /// Whether the file that the guest sees at `from` can itself get the name `to` in git's object store.
     fn enters_store(&mut self, from: &Path, seen: &GuestFile, to: &Path) -> Result<bool> {
-        let Some(file) = self.journal.store_file(to) else { return Ok(false) };
+        let Some(file) = self.recorder.store_file(to) else { return Ok(false) };
         let is_plain = seen.kind().is_file()
             && [from, to]
                 .iter()
                 .all(|path| self.entry_at(path).is_none() && self.hold_for_write_at(path, seen.kind()).is_none());
-        let enters = is_plain && self.journal.admits_to_store(from, to, file)?;
+        let enters = is_plain && self.recorder.admits_to_store(from, to, file)?;
         if enters {
             // From now on, a write through any other name goes to a copy.
             self.linked.files.remove(&Identity::of(&seen.metadata));
@@ -209,28 +210,28 @@ impl Overlay {
     pub fn closed(&mut self, path: &Path) {
         match self.entry_at(path) {
             Some(OverlayEntry { kind: OverlayKind::Held, object: Some(_), .. }) => {
-                if let Err(error) = self.journal.auto_apply(path) {
+                if let Err(error) = self.recorder.auto_apply(path) {
                     tracing::warn!(%error, ?path, "cannot check a held change, so it stays held");
                 }
             }
-            _ => self.journal.close(path),
+            _ => self.recorder.close(path),
         }
-        if let Some(file) = self.journal.store_file(path)
-            && let Err(error) = self.journal.auto_apply_store_file(path, file)
+        if let Some(file) = self.recorder.store_file(path)
+            && let Err(error) = self.recorder.auto_apply_store_file(path, file)
         {
             tracing::warn!(%error, ?path, "cannot give the host a git object, so only the guest has it");
         }
-        self.has_new_objects |= self.journal.store_of(path).is_some();
+        self.has_new_objects |= self.recorder.store_of(path).is_some();
     }
 
     /// Whether [`Self::flush_idle`] has anything to do.
     pub fn has_idle_work(&self) -> bool {
-        self.has_new_objects || self.journal.has_open_steps()
+        self.has_new_objects || self.recorder.has_open_steps()
     }
 
     /// To be called every second or so.
     pub fn flush_idle(&mut self) -> Result<()> {
-        self.journal.close_idle_steps();
-        if std::mem::take(&mut self.has_new_objects) { self.journal.release_all() } else { Ok(()) }
+        self.recorder.close_idle_steps();
+        if std::mem::take(&mut self.has_new_objects) { self.recorder.release_all() } else { Ok(()) }
     }
 }

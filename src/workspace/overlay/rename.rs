@@ -53,12 +53,12 @@ impl Overlay {
         }
         let held = self.move_one(from, to)?;
         // Before the moved file's own effects, in case it has been given the number of the one that it replaced.
-        let effects = std::mem::take(&mut self.journal.effects);
+        let effects = std::mem::take(&mut self.recorder.effects);
         if let Some(replaced) = &replaced {
             self.note_unlinked(replaced);
         }
-        self.journal.effects.extend(effects);
-        self.has_new_objects |= self.journal.store_of(to).is_some();
+        self.recorder.effects.extend(effects);
+        self.has_new_objects |= self.recorder.store_of(to).is_some();
         Ok(held)
     }
 
@@ -67,7 +67,7 @@ impl Overlay {
         if let Some((there, back)) =
             self.plain_paths(forth, from, moved, to)?.zip(self.plain_paths(back, to, other, from)?)
         {
-            return self.journal.rename(&[there, back].concat(), RenameMode::Exchange, false).map(|()| Vec::new());
+            return self.recorder.rename(&[there, back].concat(), RenameMode::Exchange, false).map(|()| Vec::new());
         }
         let aside = to.with_file_name(format!(".sbx-exchange-{}", moved.metadata.inode));
         if self.see(&aside)?.is_some() {
@@ -90,34 +90,34 @@ impl Overlay {
         let moved = self.existing(from)?;
         let moving = Move { from, to };
         let is_plain_file = moved.kind().is_file() && moved.object.is_none() && moved.metadata.links == 1;
-        if let Some((git, pointer)) = self.journal.pointer(to) {
+        if let Some((git, pointer)) = self.recorder.pointer(to) {
             let is_plain = is_plain_file && self.hold_for_write(from, moved.kind(), Some(&moved.metadata)).is_none();
-            if is_plain && self.journal.admits_rename(from, to)? {
-                self.journal.rename(&[(from.into(), to.into())], RenameMode::Replace, false)?;
+            if is_plain && self.recorder.admits_rename(from, to)? {
+                self.recorder.rename(&[(from.into(), to.into())], RenameMode::Replace, false)?;
                 match pointer {
-                    Pointer::Head | Pointer::Branch => self.journal.release_reflogs(git)?,
+                    Pointer::Head | Pointer::Branch => self.recorder.release_reflogs(git)?,
                     // A reftable's `HEAD` has moved, for which its index may have waited.
-                    Pointer::RefStore if self.journal.has_held_pointers(git) => self.journal.release_git(git)?,
+                    Pointer::RefStore if self.recorder.has_held_pointers(git) => self.recorder.release_git(git)?,
                     _ => {}
                 }
                 return Ok(Vec::new());
             }
         }
-        if is_plain_file && self.journal.admits_reflog(from, to) {
-            return self.journal.rename(&[(from.into(), to.into())], RenameMode::Replace, false).map(|()| Vec::new());
+        if is_plain_file && self.recorder.admits_reflog(from, to) {
+            return self.recorder.rename(&[(from.into(), to.into())], RenameMode::Replace, false).map(|()| Vec::new());
         }
         if self.enters_store(from, &moved, to)? {
-            self.journal.rename(&[(from.into(), to.into())], RenameMode::Replace, false)?;
+            self.recorder.rename(&[(from.into(), to.into())], RenameMode::Replace, false)?;
             self.closed(to);
             return Ok(Vec::new());
         }
         if let Some(paths) = self.plain_paths(moving, from, &moved, to)? {
-            return self.journal.rename(&paths, RenameMode::Replace, false).map(|()| Vec::new());
+            return self.recorder.rename(&paths, RenameMode::Replace, false).map(|()| Vec::new());
         }
         let is_hosts_folder = moved.kind().is_dir() && moved.object.is_none();
         let concealed = if is_hosts_folder { self.concealed_in(moving)? } else { Vec::new() };
         if is_hosts_folder {
-            self.journal.note_leaving(from);
+            self.recorder.note_leaving(from);
         }
         let mut carrying = Carrying { moving, concealed, held: Vec::new() };
         self.carry(&mut carrying, from, to, 0).map(|()| carrying.held)
@@ -125,24 +125,24 @@ impl Overlay {
 
     /// Whether a file can move with its folder in one rename on the host, without passing the guard by itself.
     fn moves_plainly(&self, moving: Move<'_>, [old, new]: [&Path; 2], kind: FileType) -> bool {
-        let journal = &self.journal;
+        let recorder = &self.recorder;
         if self.is_apart(new, false) {
             return false;
         }
         // It was checked in that same place of its repository.
-        let takes_repository = moving.takes_repository_of(journal, old);
-        let stored = journal.store_file(new);
-        if takes_repository && (journal.pointer(old).is_some() || journal.holds_aux_ref(old) || stored.is_some()) {
+        let takes_repository = moving.takes_repository_of(recorder, old);
+        let stored = recorder.store_file(new);
+        if takes_repository && (recorder.pointer(old).is_some() || recorder.holds_aux_ref(old) || stored.is_some()) {
             return true;
         }
         // What it says of other files need not be true in another folder.
         let says_more = |file| matches!(file, StoreFile::MultiPackIndex | StoreFile::Resolution);
-        if stored.is_some_and(|file| old == moving.from || journal.store_file(old) != stored || says_more(file)) {
+        if stored.is_some_and(|file| old == moving.from || recorder.store_file(old) != stored || says_more(file)) {
             return false;
         }
         // These were checked for what is in them, wherever they were made.
         let is_for_content =
-            |path| matches!(journal.guards(path, kind), Some(Guarded::Manifest | Guarded::IgnoreRules));
+            |path| matches!(recorder.guards(path, kind), Some(Guarded::Manifest | Guarded::IgnoreRules));
         [old, new].into_iter().all(|path| {
             self.hold_for_write(path, kind, None).is_none()
                 || (old != moving.from && is_for_content(path) && !self.is_apart(path, false))
@@ -157,8 +157,8 @@ impl Overlay {
         moved: &GuestFile,
         to: &Path,
     ) -> Result<Option<Vec<(PathBuf, PathBuf)>>> {
-        let rules = &self.journal.rules;
-        let folders = &self.journal.folders;
+        let rules = &self.recorder.rules;
+        let folders = &self.recorder.folders;
         let is_folder = moved.kind().is_dir();
         let is_special = |path: &Path| {
             self.entry_at(path).is_some()
@@ -195,7 +195,7 @@ impl Overlay {
         if depth > 0
             && let Some(paths) = self.plain_paths(carrying.moving, from, &moved, to)?
         {
-            return self.journal.rename(&paths, RenameMode::Replace, false);
+            return self.recorder.rename(&paths, RenameMode::Replace, false);
         }
         match (moved.kind().is_dir(), moved.object) {
             (true, None) => {
@@ -215,7 +215,7 @@ impl Overlay {
                 let mut names = self.names(from)?;
                 names.sort_by_key(|name| name == ".gitignore");
                 names.iter().try_for_each(|name| self.carry(carrying, &from.join(name), &to.join(name), depth + 1))?;
-                self.journal.effects.push(Effect::Became(
+                self.recorder.effects.push(Effect::Became(
                     Identity::of(&moved.metadata),
                     Identity::of(&new.metadata),
                     None,
@@ -223,13 +223,13 @@ impl Overlay {
             }
             // The guest's mount goes wherever its folder does.
             (true, object) => {
-                self.journal.replace_overlay(to, Some((OverlayKind::Private, object)))?;
-                self.journal.set_overlay(from, None)?;
+                self.recorder.replace_overlay(to, Some((OverlayKind::Private, object)))?;
+                self.recorder.set_overlay(from, None)?;
             }
             (false, _) => {
                 let is_placeholder =
                     depth > 0 && self.entry_at(from).is_some_and(|overlaid| overlaid.kind == OverlayKind::Private);
-                let host = self.journal.folders.metadata(to)?;
+                let host = self.recorder.folders.metadata(to)?;
                 let diverted = if is_placeholder {
                     Some(OverlayKind::Private)
                 } else {

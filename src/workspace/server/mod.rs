@@ -121,7 +121,7 @@ impl Server {
         let Some(left) = self.refusals.checked_sub(1) else { return };
         self.refusals = left;
         let Ok(Resolved { path: Some(path), .. }) = self.find(node) else { return };
-        if let Err(error) = self.overlay.journal.record(&Event::Refused((&path).into())) {
+        if let Err(error) = self.overlay.recorder.record(&Event::Refused((&path).into())) {
             tracing::warn!(%error, ?path, "cannot record a refused write");
         }
     }
@@ -141,7 +141,7 @@ impl Server {
     }
 
     fn follow_effects(&mut self) {
-        for effect in std::mem::take(&mut self.overlay.journal.effects) {
+        for effect in std::mem::take(&mut self.overlay.recorder.effects) {
             for share in self.tree.shares() {
                 match &effect {
                     Effect::Deleted(identity) => self.tree.nodes.deleted(share, *identity),

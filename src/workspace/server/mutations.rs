@@ -60,7 +60,7 @@ impl Server {
         self.follow_effects();
         let found = if self.overlay.entry_at(path).is_some() { self.tree.find(node, &self.overlay)? } else { found };
         if found.metadata.links > 1 && !found.kind().is_dir() {
-            self.tree.paths(node).iter().try_for_each(|path| self.overlay.journal.before(path, intent))?;
+            self.tree.paths(node).iter().try_for_each(|path| self.overlay.recorder.before(path, intent))?;
         }
         Ok(found)
     }
@@ -70,7 +70,7 @@ impl Server {
         match found.file.metadata() {
             Ok(now) => {
                 for path in self.tree.paths(node) {
-                    self.overlay.journal.wrote(&path, &now, bytes);
+                    self.overlay.recorder.wrote(&path, &now, bytes);
                 }
             }
             Err(error) => {
@@ -110,8 +110,8 @@ impl Server {
 
     /// Does `work` while no command changes the shares.
     pub(super) fn exclusively<T>(&mut self, work: impl FnOnce(&mut Self) -> Result<T>) -> Result<T> {
-        let done = self.overlay.journal.lock().and_then(|()| work(self));
-        self.overlay.journal.unlock();
+        let done = self.overlay.recorder.lock().and_then(|()| work(self));
+        self.overlay.recorder.unlock();
         done
     }
 
@@ -127,7 +127,7 @@ impl Server {
 
     /// To be called when the guest stops running, with files open or not.
     pub fn close_all_steps(&mut self) -> Result<()> {
-        self.exclusively(|server| server.overlay.journal.close_all_steps().and_then(|()| server.overlay.flush_idle()))
+        self.exclusively(|server| server.overlay.recorder.close_all_steps().and_then(|()| server.overlay.flush_idle()))
     }
 
     fn has_writer(&self, node: NodeId) -> bool {
@@ -137,7 +137,7 @@ impl Server {
     pub(super) fn finish(&mut self, node: NodeId) {
         if !self.has_writer(node) {
             // A place that the node has lost may be another's by now.
-            let is_busy = |path: &PathBuf| self.overlay.journal.is_busy(path) || self.overlay.entry_at(path).is_some();
+            let is_busy = |path: &PathBuf| self.overlay.recorder.is_busy(path) || self.overlay.entry_at(path).is_some();
             let identity = self.tree.nodes.get(node).map(|node| node.identity).ok();
             for path in Vec::from_iter(self.tree.paths(node).into_iter().filter(is_busy)) {
                 if self.overlay.see(&path).ok().flatten().map(|seen| Identity::of(&seen.metadata)) == identity {
@@ -258,7 +258,7 @@ impl Server {
             return self.find(node).map(|found| found.metadata);
         }
         match &found.path {
-            Some(path) => self.overlay.journal.retime(path, || set_times(&found, wanted))?,
+            Some(path) => self.overlay.recorder.retime(path, || set_times(&found, wanted))?,
             None => set_times(&found, wanted)?,
         }
         found.file.metadata()

@@ -56,7 +56,7 @@ impl Server {
         let fingerprint = Fingerprint::of(&folder.metadata);
         let is_current = self.listing.folder == Some(fingerprint);
         if !is_current || !self.listing.names.contains(given) {
-            let entries = self.overlay.journal.folders.list(folder.path()?)?;
+            let entries = self.overlay.recorder.folders.list(folder.path()?)?;
             let names = entries.into_iter().map(|(name, _)| name.into_vec()).collect();
             self.listing = Listing { folder: Some(fingerprint), names };
         }

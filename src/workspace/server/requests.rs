@@ -57,7 +57,7 @@ impl Server {
             Ok(room.copy_in(&reply))
         };
         let outcome = if opcode::READING.contains(&header.opcode) {
-            self.overlay.journal.catch_up().and_then(|()| carry_out(self))
+            self.overlay.recorder.catch_up().and_then(|()| carry_out(self))
         } else {
             self.exclusively(carry_out)
         };

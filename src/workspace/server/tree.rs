@@ -96,7 +96,7 @@ impl Tree {
             }
             let object = overlay.entry_at(&path).and_then(|overlaid| overlaid.object).filter(|_| !route.is_empty());
             let opened = match object {
-                Some(object) => overlay.journal.blob_store.open(object),
+                Some(object) => overlay.recorder.blob_store.open(object),
                 None => FileRef::beneath(&root.descriptor, &Vec::from_iter(route.iter().map(|(name, _)| *name))),
             };
             match opened.and_then(|found| Ok((found.metadata()?, found))) {

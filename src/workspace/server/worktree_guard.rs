@@ -9,13 +9,13 @@ use std::path::Path;
 
 impl Server {
     fn worktree_verdict(&self, path: &Path, action: Action<'_>) -> Verdict {
-        let journal = &self.overlay.journal;
+        let recorder = &self.overlay.recorder;
         let guard = WorktreeGuard {
             shares: &self.shares,
-            folders: &journal.folders,
-            rules: &journal.rules,
-            is_guests_own: &|path| journal.is_guests_own(path),
-            is_as_left: &|path| journal.is_as_left(path),
+            folders: &recorder.folders,
+            rules: &recorder.rules,
+            is_guests_own: &|path| recorder.is_guests_own(path),
+            is_as_left: &|path| recorder.is_as_left(path),
         };
         guard.check(path, action)
     }
@@ -154,7 +154,7 @@ mod tests {
         let mut other = TestClient::start(&repository.0.path().canonicalize().unwrap(), "other", &["main"]);
         assert_eq!(other.unlink("0/.git/worktrees/own/HEAD"), REFUSED);
         let mut restarted = repository.guest("main");
-        assert_eq!(restarted.server.overlay.journal.rules.survey.own_worktrees.len(), 1);
+        assert_eq!(restarted.server.overlay.recorder.rules.scan.own_worktrees.len(), 1);
         assert_eq!(restarted.unlink("0/worktrees/own/HEAD"), Ok(()));
     }
 

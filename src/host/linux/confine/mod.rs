@@ -12,7 +12,6 @@ pub use files::{Access, Landlock};
 pub use probe::{Findings, probe};
 pub use process::{Passed, allow_many_descriptors, own_executable};
 
-use tracing::level_filters::LevelFilter;
 use anyhow::{Context, Result};
 use rustix::fs::{MemfdFlags, Mode, OFlags};
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
@@ -21,6 +20,7 @@ use std::io::{Seek, Write};
 use std::os::fd::OwnedFd;
 use std::path::Path;
 use std::process::ExitCode;
+use tracing::level_filters::LevelFilter;
 
 const SUBCOMMAND: &str = "__confined";
 
@@ -103,7 +103,11 @@ impl Launch {
 
     fn start(self, work: Work<impl Serialize>, output: &OwnedFd) -> Result<tokio::process::Child> {
         let mut order = File::from(rustix::fs::memfd_create("sbx-order", MemfdFlags::CLOEXEC)?);
-        order.write_all(&serde_json::to_vec(&ChildSpec { grants: self.grants, log_level: LevelFilter::current().to_string(), work })?)?;
+        order.write_all(&serde_json::to_vec(&ChildSpec {
+            grants: self.grants,
+            log_level: LevelFilter::current().to_string(),
+            work,
+        })?)?;
         order.rewind()?;
         let mut command = own_executable(&[SUBCOMMAND, self.role.name()]);
         command.stdin(order).stdout(output.try_clone()?).stderr(output.try_clone()?);

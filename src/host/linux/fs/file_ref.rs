@@ -105,12 +105,6 @@ impl FileRef {
     }
 }
 
-impl AsRawFd for FileRef {
-    fn as_raw_fd(&self) -> std::os::fd::RawFd {
-        self.0.as_raw_fd()
-    }
-}
-
 /// A path that leads to this very file while it stays open, for a library that takes only paths.
 pub fn path_to(file: impl AsFd) -> String {
     format!("/proc/self/fd/{}", file.as_fd().as_raw_fd())

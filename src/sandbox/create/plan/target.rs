@@ -14,7 +14,7 @@ use anyhow::Result;
 use sbx_base::error::hinted;
 use sbx_kit::Kit;
 use sbx_workspace::Share;
-use sbx_workspace::clone::Address;
+use sbx_workspace::clone::RepositoryUrl;
 use std::borrow::Cow;
 use std::path::{Path, PathBuf};
 
@@ -29,7 +29,7 @@ pub struct Target {
     /// Absent if the sandbox is named, and no flag says.
     pub clone: Option<bool>,
     /// Of a repository to clone from the network.
-    pub address: Option<Address>,
+    pub address: Option<RepositoryUrl>,
     /// Empty if a sandbox was named and no path given.
     pub shares: Vec<Share>,
     /// The `sbx.toml` of the first share, unless that is to be ignored.
@@ -56,10 +56,10 @@ fn sandbox_named_by(ctx: &Context<'_>, typed: &str) -> Option<Name> {
 }
 
 /// The first path may be a repository's URL instead.
-fn split_address(typed: &[String]) -> Result<(Option<Address>, &[String])> {
+fn split_address(typed: &[String]) -> Result<(Option<RepositoryUrl>, &[String])> {
     if let Some((first, rest)) = typed.split_first()
         && !Path::new(first).exists()
-        && let Some(address) = Address::parse(first)?
+        && let Some(address) = RepositoryUrl::parse(first)?
     {
         return Ok((Some(address), rest));
     }

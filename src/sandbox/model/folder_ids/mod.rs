@@ -7,7 +7,7 @@ use anyhow::{Context as _, Result};
 use sbx_base::error::hinted;
 use sbx_base::text::shell_word;
 use sbx_base::versioned_file::Format;
-use sbx_workspace::Folders;
+use sbx_workspace::RootedDirs;
 use sbx_workspace::location::{self, FolderId, HeldFolder};
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
@@ -253,14 +253,14 @@ pub(crate) fn check_source(sandbox: &Sandbox, spec: &Spec) -> Result<()> {
 
 /// The folders that the guest could write, each under the name that the ledger has for it, and wherever it is now.
 /// One that cannot be found is left out, whatever has taken its path.
-pub(crate) fn written_folders(sandbox: &Sandbox, spec: &Spec) -> Result<Folders> {
+pub(crate) fn written_folders(sandbox: &Sandbox, spec: &Spec) -> Result<RootedDirs> {
     let current = host_folders(spec);
     let is_written = |path: &PathBuf, record: &Record| {
         let share = current.iter().find(|(known, role)| known == path && *role != Role::CloneSource);
         share.map_or(record.is_former, |(_, role)| *role == Role::Writable)
     };
     let written = records(sandbox, spec)?.shares.into_iter().filter(|(path, record)| is_written(path, record));
-    Ok(Folders(written.filter_map(|(path, record)| record.find(&path).map(|(_, folder)| (path, folder))).collect()))
+    Ok(RootedDirs(written.filter_map(|(path, record)| record.find(&path).map(|(_, folder)| (path, folder))).collect()))
 }
 
 /// Lets the sandbox's history reach a folder that is no share of its, since something was copied there.

@@ -74,9 +74,9 @@ impl Scene {
     /// The folder in which `apply` would put the held hook.
     fn folder_of_history(&self) -> Option<PathBuf> {
         let changes = changes::open(&self.sandbox).unwrap();
-        let hook = changes.journal.ledger.shadows.keys().find(|path| path.ends_with("pre-commit")).unwrap();
-        let folder = changes.journal.folders.open(hook.ancestors().nth(3).unwrap()).ok()?;
-        Some(fs::read_link(format!("/proc/self/fd/{}", std::os::fd::AsRawFd::as_raw_fd(&folder))).unwrap())
+        let hook = changes.recorder.event_log.overlay_entries.keys().find(|path| path.ends_with("pre-commit")).unwrap();
+        let folder = changes.recorder.folders.open(hook.ancestors().nth(3).unwrap()).ok()?;
+        Some(fs::read_link(folder.path()).unwrap())
     }
 }
 

@@ -31,11 +31,11 @@ impl Repository<'_> {
     }
 
     fn staging(&mut self, git: &Path, heads: &Heads) -> Option<Staging> {
-        let has_reftable = !self.journal.folders.is_absent(&self.common.join("reftable"));
+        let has_reftable = !self.recorder.folders.is_absent(&self.common.join("reftable"));
         let path = git.join("index");
-        let plan = self.plans.entry(PathKey::from(&path)).or_insert_with(|| Plan::of_present(self.journal, &path));
+        let plan = self.plans.entry(PathKey::from(&path)).or_insert_with(|| Plan::of_present(self.recorder, &path));
         let objects = self.objects.as_mut().filter(|_| !has_reftable)?;
-        undo_entries(self.journal, objects, &path, plan, heads, self.made_objects, self.force)
+        undo_entries(self.recorder, objects, &path, plan, heads, self.made_objects, self.force)
     }
 
     /// False if the worktree has to stay on its commit, though the agent took it there.
@@ -61,7 +61,7 @@ impl Repository<'_> {
         let has_own_steps = plan.is_some();
         let has_user_switched = plan.is_some_and(|plan| {
             let is_as_left =
-                plan.segments.last().is_some_and(|last| self.journal.is_same_content(&head, &last.after, &plan.now));
+                plan.segments.last().is_some_and(|last| self.recorder.is_same_content(&head, &last.after, &plan.now));
             !plan.now.is_absent() && (!is_as_left || plan.segments.len() > 1)
         });
         if plan.is_some_and(Plan::changes) && (has_user_switched || !self.can_switch_back(&head)) {
@@ -127,7 +127,7 @@ impl Repository<'_> {
             first.and_then(|first| first.checkout.as_ref()).is_some_and(|then| then.commit_before != heads.wanted);
         let is_stale = !self.was_deleted && (has_moved || self.has_ref_conflict(git));
         for (path, file) in self.files {
-            if *file == GitFile::Operation && classify(&self.journal.rules, path).is_some_and(|(own, _)| own == git) {
+            if *file == GitFile::Operation && classify(&self.recorder.rules, path).is_some_and(|(own, _)| own == git) {
                 let plan = self.plan(path);
                 if is_stale || plan.conflict.is_some() {
                     plan.dismiss();
@@ -139,16 +139,16 @@ impl Repository<'_> {
     /// The guest's git only checked these out. They are the user's work and stay committed, so they stay, without what
     /// the agent has changed in them since.
     fn keep_files(&mut self, git: &Path, files: &[(BString, gix::ObjectId)]) {
-        let Some(top) = top_of(&self.journal.folders, git).filter(|_| !self.force) else { return };
+        let Some(top) = top_of(&self.recorder.folders, git).filter(|_| !self.force) else { return };
         for (file, blob) in files {
             let path = top.join(OsStr::from_bytes(file));
             let Some(plan) = self.plans.get_mut(&*path).filter(|plan| plan.changes()) else { continue };
             plan.leave(Some(Conflict::Committed));
             let Some(bytes) = self.objects.as_ref().and_then(|objects| objects.small_blob(*blob)) else { continue };
             let is_checkout =
-                |entry: &Entry| self.journal.read(&path, entry, 2 << 20).is_ok_and(|it| is_checkout_of(&it, &bytes));
+                |entry: &Entry| self.recorder.read(&path, entry, 2 << 20).is_ok_and(|it| is_checkout_of(&it, &bytes));
             let has_only_agents_edits = plan.segments.last().is_some_and(|last| {
-                self.journal.is_same_content(&path, &last.after, &plan.now)
+                self.recorder.is_same_content(&path, &last.after, &plan.now)
                     && (plan.segments.len() == 1 || is_checkout(&last.before))
             });
             if has_only_agents_edits && plan.now.kind() == Some(FileType::RegularFile) && !is_checkout(&plan.now) {
@@ -179,7 +179,7 @@ impl Repository<'_> {
         if !self.plans.contains_key(&*path) && heads.now == heads.wanted {
             return;
         }
-        let journal = self.journal;
+        let recorder = self.recorder;
         let force = self.force;
         let has_ref_conflict = self.has_ref_conflict(git);
         let reftable_goes_back = self.plans.get(&*self.common.join("reftable/tables.list")).is_some_and(Plan::changes);
@@ -201,7 +201,7 @@ impl Repository<'_> {
         }
         // It or `HEAD` cannot be read, so it can go back only if nobody has committed since. Every commit rewrites both
         // the index and a reftable, whereas `git status` rewrites only the first.
-        let has_no_commit = journal.is_as_left(&path) || reftable_goes_back;
+        let has_no_commit = recorder.is_as_left(&path) || reftable_goes_back;
         let is_as_left = plan.segments.len() == 1 && has_no_commit && !has_ref_conflict;
         if plan.changes() && !is_as_left && !force && !plan.now.is_absent() {
             plan.leave(Some(Conflict::Edited));

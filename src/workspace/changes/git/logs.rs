@@ -20,10 +20,10 @@ enum Log {
 impl Repository<'_> {
     /// The lines of a reflog once the guest's removals are undone.
     fn undone_reflog(&mut self, path: &Path, log: Log) -> Option<Vec<reflog::Line>> {
-        let journal = self.journal;
+        let recorder = self.recorder;
         let lines = |entry: &Entry| match entry {
             Entry::Absent => Some(Vec::new()),
-            _ => journal.read(path, entry, MAX_FILE).ok().map(|bytes| reflog::lines(&bytes)),
+            _ => recorder.read(path, entry, MAX_FILE).ok().map(|bytes| reflog::lines(&bytes)),
         };
         let plan = self.plan(path);
         let mut now = lines(&plan.now)?;
@@ -42,13 +42,13 @@ impl Repository<'_> {
     }
 
     fn set_reflog(&mut self, path: &Path, lines: Option<Vec<reflog::Line>>) {
-        let journal = self.journal;
+        let recorder = self.recorder;
         let plan = self.plan(path);
         plan.dismiss();
         let like =
             plan.segments.first().map(|first| &first.before).filter(|_| plan.now.is_absent()).unwrap_or(&plan.now);
         let wanted = lines.map_or(Entry::Absent, |lines| like.with_bytes(lines.concat()));
-        if !journal.is_same(path, &wanted, &plan.now) {
+        if !recorder.is_same(path, &wanted, &plan.now) {
             plan.wanted = wanted;
         }
     }
@@ -59,7 +59,7 @@ impl Repository<'_> {
         let tip = self.common.join("refs/stash");
         let log = self.common.join("logs/refs/stash");
         let Some(plan) = self.plans.get(&*log) else { return Vec::new() };
-        let present = reflog::lines(&self.journal.read(&log, &plan.now, MAX_FILE).unwrap_or_default());
+        let present = reflog::lines(&self.recorder.read(&log, &plan.now, MAX_FILE).unwrap_or_default());
         // A stash of the agent's may have work of the user's, so it goes only once every file is back.
         let are_files_back =
             self.plans.iter().all(|(path, plan)| plan.conflict.is_none() || path.starts_with(self.common));
@@ -88,14 +88,14 @@ impl Repository<'_> {
         let mut logs = BTreeSet::from_iter(self.paths(GitFile::Reflog));
         for path in self.paths(GitFile::Ref).iter().filter(|path| self.plans[*path].changes()) {
             logs.extend(
-                classify(&self.journal.rules, path)
+                classify(&self.recorder.rules, path)
                     .and_then(|(git, _)| Some(log_of(git, path.strip_prefix(git).ok()?))),
             );
         }
         logs.extend(worktrees.iter().map(|git| log_of(git, Path::new("HEAD"))));
         logs.remove(&*self.common.join("logs/refs/stash"));
         for log in logs {
-            let Some((git, _)) = classify(&self.journal.rules, &log) else { continue };
+            let Some((git, _)) = classify(&self.recorder.rules, &log) else { continue };
             let Ok(name) = log.strip_prefix(git.join("logs")) else { continue };
             let path = git.join(name);
             let (old, new) = match name == Path::new("HEAD") {

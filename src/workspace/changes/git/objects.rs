@@ -74,18 +74,18 @@ impl Ancestors {
 }
 
 impl Objects {
-    pub fn open(journal: &Recorder, git: &Path) -> Option<Self> {
+    pub fn open(recorder: &Recorder, git: &Path) -> Option<Self> {
         let common = common_folder(git);
         let store = common.join("objects");
-        let mut odd = beneath(&journal.ledger.steps, &store)
+        let mut odd = beneath(&recorder.event_log.steps, &store)
             .filter(|(_, steps)| steps.iter().any(|step| is_trap(step.after.kind())));
-        if odd.any(|(path, _)| journal.present(path).is_ok_and(|now| is_trap(now.kind()))) {
+        if odd.any(|(path, _)| recorder.present(path).is_ok_and(|now| is_trap(now.kind()))) {
             return None;
         }
-        let folder = journal.folders.open(&store).ok()?;
-        let hash = hash_kind(&journal.folders, git);
-        let shallow = journal.folders.read(&common.join("shallow"), crate::git::MAX_FILE).unwrap_or_default();
-        let packs = journal.folders.list(&common.join("objects/pack")).unwrap_or_default();
+        let folder = recorder.folders.open(&store).ok()?;
+        let hash = hash_kind(&recorder.folders, git);
+        let shallow = recorder.folders.read(&common.join("shallow"), crate::git::MAX_FILE).unwrap_or_default();
+        let packs = recorder.folders.list(&common.join("objects/pack")).unwrap_or_default();
         let mut objects = Self {
             store: gix::odb::at(folder.path(), hash).ok()?,
             _folder: folder,
@@ -97,8 +97,8 @@ impl Objects {
             in_use: Ancestors::default(),
         };
         // Git has kept whatever a worktree is on.
-        for worktree in git_folders(&journal.folders, common) {
-            let head = head_commit(&worktree, |path| journal.ref_value(path));
+        for worktree in git_folders(&recorder.folders, common) {
+            let head = head_commit(&worktree, |path| recorder.ref_value(path));
             if let Some(commit) = head.as_deref().and_then(id_of).filter(|commit| objects.has(*commit)) {
                 objects.in_use.add(commit);
             }
@@ -204,11 +204,11 @@ impl Objects {
 
     /// Whether a deleted file of the store had only objects that it still has, as after `git gc`.
     /// For a part of a pack, `entry` is that pack's index.
-    pub fn has_all_of(&self, journal: &Recorder, path: &Path, entry: &Entry) -> bool {
+    pub fn has_all_of(&self, recorder: &Recorder, path: &Path, entry: &Entry) -> bool {
         if path.extension().is_none() {
             return loose_id(path).is_some_and(|id| self.has(id));
         }
-        let opened = entry.body().and_then(|body| journal.open_body(path, body).ok());
+        let opened = entry.body().and_then(|body| recorder.open_body(path, body).ok());
         let index = opened.and_then(|opened| gix_pack::index::File::at(opened.file.path(), self.hash).ok());
         index.is_some_and(|index| index.iter().all(|object| self.has(object.oid)))
     }

@@ -67,7 +67,7 @@ impl Recorder {
             GitFile::Cache if name == Path::new("index.lock") => now(),
             // `git commit -a` moves the branch between locking the index and replacing it.
             GitFile::Index => {
-                let lock = self.ledger.last_step(&git.join("index.lock")).filter(|lock| lock.is_open);
+                let lock = self.event_log.last_step(&git.join("index.lock")).filter(|lock| lock.is_open);
                 lock.and_then(|lock| lock.checkout.as_deref().cloned()).or_else(now)
             }
             _ => None,

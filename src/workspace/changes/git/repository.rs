@@ -14,7 +14,7 @@ use std::path::{Path, PathBuf};
 
 /// One of the user's, with all its worktrees.
 pub struct Repository<'a> {
-    pub journal: &'a Recorder,
+    pub recorder: &'a Recorder,
     pub plans: &'a mut Plans,
     pub common: &'a Path,
     pub files: &'a [(PathKey, GitFile)],
@@ -37,17 +37,17 @@ impl Repository<'_> {
     }
 
     pub(super) fn plan(&mut self, path: &Path) -> &mut Plan {
-        self.plans.entry(path.into()).or_insert_with(|| Plan::of_present(self.journal, path))
+        self.plans.entry(path.into()).or_insert_with(|| Plan::of_present(self.recorder, path))
     }
 
     pub(super) fn value_now(&self, path: &Path) -> Option<String> {
-        self.plans.get(path).map_or_else(|| self.journal.ref_value(path), |plan| plan.now.ref_value().map(Into::into))
+        self.plans.get(path).map_or_else(|| self.recorder.ref_value(path), |plan| plan.now.ref_value().map(Into::into))
     }
 
     pub(super) fn value_wanted(&self, path: &Path) -> Option<String> {
         self.plans
             .get(path)
-            .map_or_else(|| self.journal.ref_value(path), |plan| plan.wanted.ref_value().map(Into::into))
+            .map_or_else(|| self.recorder.ref_value(path), |plan| plan.wanted.ref_value().map(Into::into))
     }
 
     pub(super) fn can_be_named(&mut self, value: &str) -> bool {
@@ -86,9 +86,9 @@ impl Repository<'_> {
             }
         }
         self.amend_reftable();
-        let mut worktrees = BTreeSet::from_iter(git_folders(&self.journal.folders, self.common));
+        let mut worktrees = BTreeSet::from_iter(git_folders(&self.recorder.folders, self.common));
         worktrees
-            .extend(self.files.iter().filter_map(|(path, _)| Some(classify(&self.journal.rules, path)?.0.to_owned())));
+            .extend(self.files.iter().filter_map(|(path, _)| Some(classify(&self.recorder.rules, path)?.0.to_owned())));
         // One that goes whole has no branch to protect.
         worktrees.retain(|git| !self.plans.get(&**git).is_some_and(|plan| plan.wanted.is_absent()));
         let staying = Vec::from_iter(worktrees.iter().filter(|git| !self.amend_checkout(git)).cloned());
@@ -123,7 +123,7 @@ impl Repository<'_> {
 
     /// Refs come back as loose files, so `packed-refs` only has to lose those that go.
     fn amend_packed_refs(&mut self) {
-        let journal = self.journal;
+        let recorder = self.recorder;
         let common = self.common;
         let path = common.join("packed-refs");
         let refs = self.paths(GitFile::Ref);
@@ -134,7 +134,7 @@ impl Repository<'_> {
         plan.dismiss();
         let start = plan.now.clone();
         let start = deleted.filter(|_| self.was_deleted).unwrap_or(start);
-        let Ok(bytes) = journal.read(&path, &start, MAX_FILE) else { return };
+        let Ok(bytes) = recorder.read(&path, &start, MAX_FILE) else { return };
         let packed = parse_packed(&bytes);
         let is_going = |name: &&Path| match self.plans.get(&*common.join(name)) {
             Some(plan) => plan.wanted.is_absent() && (plan.changes() || self.was_deleted),

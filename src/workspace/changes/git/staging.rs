@@ -62,7 +62,7 @@ fn base_of(objects: &mut Objects, head: Option<&str>, made_objects: &HashSet<gix
 
 /// `None` if an index or a commit cannot be read.
 pub fn undo_entries(
-    journal: &Recorder,
+    recorder: &Recorder,
     objects: &mut Objects,
     path: &Path,
     plan: &Plan,
@@ -73,7 +73,7 @@ pub fn undo_entries(
     let hash = objects.hash;
     let parse = |entry: &Entry| match entry {
         Entry::Absent => Some(Index::empty(hash)),
-        _ => journal.parse_index(path, &journal.read(path, entry, MAX_FILE).ok()?),
+        _ => recorder.parse_index(path, &recorder.read(path, entry, MAX_FILE).ok()?),
     };
     // One that the guest deleted comes back whole.
     let deletion = plan.segments.last().filter(|last| last.after.is_absent() && plan.now.is_absent());

@@ -34,18 +34,18 @@ struct UsersRepository {
 }
 
 impl Repositories {
-    pub fn find(journal: &Recorder, plans: &Plans) -> Self {
+    pub fn find(recorder: &Recorder, plans: &Plans) -> Self {
         let mut users = BTreeMap::new();
         let mut made = BTreeSet::new();
         let is_new = |path: &Path| plans.get(path).is_some_and(Plan::was_absent);
         for path in plans.keys() {
-            let Some((git, file)) = classify(&journal.rules, path) else { continue };
+            let Some((git, file)) = classify(&recorder.rules, path) else { continue };
             let common = common_folder(git);
             if is_new(git) {
                 made.insert(git.to_owned());
             } else if !is_new(&git.join("HEAD")) {
                 // A `HEAD` that the guest put in a folder of the user's does not make a repository of that.
-                let was_deleted = || journal.folders.is_absent(&common.join("objects"));
+                let was_deleted = || recorder.folders.is_absent(&common.join("objects"));
                 users
                     .entry(common.to_owned())
                     .or_insert_with(|| UsersRepository { files: Vec::new(), was_deleted: was_deleted() })
@@ -53,7 +53,7 @@ impl Repositories {
                     .push((path.clone(), file));
             }
         }
-        let new_objects = plans.keys().filter(|path| is_new(path) && journal.store_of(path).is_some());
+        let new_objects = plans.keys().filter(|path| is_new(path) && recorder.store_of(path).is_some());
         Self { users, made, made_objects: new_objects.filter_map(|path| loose_id(path)).collect() }
     }
 
@@ -68,7 +68,7 @@ impl Repositories {
     }
 
     /// Takes out the plans for objects. They are carried out first, since the rest is planned by reading objects.
-    pub fn take_objects(&self, journal: &Recorder, plans: &mut Plans) -> Plans {
+    pub fn take_objects(&self, recorder: &Recorder, plans: &mut Plans) -> Plans {
         let mut taken = Plans::new();
         for (common, UsersRepository { files, was_deleted }) in &self.users {
             let mut own = Plans::from_iter(
@@ -81,18 +81,19 @@ impl Repositories {
             let has_users_files = || beneath(plans, common).any(|(_, plan)| !plan.wanted.is_absent());
             if !was_deleted || has_users_files() {
                 for (path, plan) in own.iter_mut().filter(|(_, plan)| plan.now.is_absent() && plan.wanted.is_absent()) {
-                    let steps = journal.ledger.steps.get(path).and_then(|steps| steps.get(plan.undone_steps()));
+                    let steps = recorder.event_log.steps.get(path).and_then(|steps| steps.get(plan.undone_steps()));
                     let mut deleted = steps.into_iter().flatten().map(|step| Entry::from(&step.before));
-                    plan.wanted =
-                        deleted.rfind(|old| old.body().is_some() && journal.is_available(old)).unwrap_or(Entry::Absent);
+                    plan.wanted = deleted
+                        .rfind(|old| old.body().is_some() && recorder.is_available(old))
+                        .unwrap_or(Entry::Absent);
                 }
             }
-            let objects = Objects::open(journal, common);
+            let objects = Objects::open(recorder, common);
             let is_repacked = |path: &Path, plan: &Plan| {
                 let pack_index = own.get(&*path.with_extension("idx")).unwrap_or(plan);
                 let is_in_store = path.starts_with(common.join("objects")) && plan.now.is_absent();
                 is_in_store
-                    && objects.as_ref().is_some_and(|objects| objects.has_all_of(journal, path, &pack_index.wanted))
+                    && objects.as_ref().is_some_and(|objects| objects.has_all_of(recorder, path, &pack_index.wanted))
             };
             let needless = own.iter().filter(|(path, plan)| {
                 (plan.wanted.is_absent() && !is_trap(plan.now.kind())) || is_repacked(path, plan)
@@ -108,37 +109,37 @@ impl Repositories {
         taken
     }
 
-    pub fn amend(&self, journal: &Recorder, plans: &mut Plans, force: bool) {
+    pub fn amend(&self, recorder: &Recorder, plans: &mut Plans, force: bool) {
         let mut staying = Vec::new();
         for git in &self.made {
             let is_nested = git.ancestors().skip(1).any(|above| self.made.contains(above));
-            if !is_nested && !remove_whole(journal, plans, git) {
+            if !is_nested && !remove_whole(recorder, plans, git) {
                 staying.push(git.clone());
             }
         }
         for (common, UsersRepository { files, was_deleted }) in &self.users {
-            let objects = Objects::open(journal, common);
+            let objects = Objects::open(recorder, common);
             let was_deleted = *was_deleted;
             let made_objects = &self.made_objects;
             staying.extend(
-                Repository { journal, plans, common, files, objects, made_objects, was_deleted, force }.amend(),
+                Repository { recorder, plans, common, files, objects, made_objects, was_deleted, force }.amend(),
             );
         }
         for git in staying {
-            keep_checkout(journal, plans, &git, force);
+            keep_checkout(recorder, plans, &git, force);
         }
     }
 }
 
 /// A repository that the guest made goes whole, or stays whole if the user has worked in it.
-fn remove_whole(journal: &Recorder, plans: &mut Plans, git: &Path) -> bool {
+fn remove_whole(recorder: &Recorder, plans: &mut Plans, git: &Path) -> bool {
     let mut pending = vec![git.to_owned()];
     let mut litter = Vec::new();
     let mut is_used = false;
     while let Some(folder) = pending.pop() {
-        for (name, kind) in journal.folders.list(&folder).unwrap_or_default() {
+        for (name, kind) in recorder.folders.list(&folder).unwrap_or_default() {
             let path = folder.join(name);
-            let file = classify(&journal.rules, &path).map(|(_, file)| file);
+            let file = classify(&recorder.rules, &path).map(|(_, file)| file);
             if kind.is_dir() {
                 pending.push(path.clone());
             }
@@ -162,7 +163,7 @@ fn remove_whole(journal: &Recorder, plans: &mut Plans, git: &Path) -> bool {
         plan.conflict = is_used.then_some(Conflict::RepositoryInUse);
     }
     for path in litter.into_iter().filter(|_| !is_used) {
-        let plan = plans.entry(PathKey::from(&path)).or_insert_with(|| Plan::of_present(journal, &path));
+        let plan = plans.entry(PathKey::from(&path)).or_insert_with(|| Plan::of_present(recorder, &path));
         plan.dismiss();
         plan.wanted = Entry::Absent;
     }
@@ -170,19 +171,19 @@ fn remove_whole(journal: &Recorder, plans: &mut Plans, git: &Path) -> bool {
 }
 
 /// The worktree of `git` stays on its commit. So what it has of that commit stays too, or the next would revert it.
-fn keep_checkout(journal: &Recorder, plans: &mut Plans, git: &Path, force: bool) -> Option<()> {
-    let top = top_of(&journal.folders, git)?;
+fn keep_checkout(recorder: &Recorder, plans: &mut Plans, git: &Path, force: bool) -> Option<()> {
+    let top = top_of(&recorder.folders, git)?;
     if let Some(pointer) =
         plans.get_mut(&*top.join(".git")).filter(|plan| plan.wanted.is_absent() && plan.now.body().is_some())
     {
         pointer.leave(None);
     }
-    let mut objects = Objects::open(journal, git).filter(|_| !force)?;
-    let committed = objects.files(head_commit(git, |path| journal.ref_value(path)).as_deref())?;
+    let mut objects = Objects::open(recorder, git).filter(|_| !force)?;
+    let committed = objects.files(head_commit(git, |path| recorder.ref_value(path)).as_deref())?;
     let is_committed = |path: &Path, plan: &Plan| {
         let name = gix::bstr::BStr::new(path.strip_prefix(&top).ok()?.as_os_str().as_bytes());
         let Some(entries) = committed.get(name) else { return Some(false) };
-        let bytes = journal.read(path, &plan.now, MAX_COMPARED).ok()?;
+        let bytes = recorder.read(path, &plan.now, MAX_COMPARED).ok()?;
         Some(gix::objs::compute_hash(objects.hash, gix::objs::Kind::Blob, &bytes).ok()? == entries.first()?.id)
     };
     let changing = beneath(plans, &top).filter(|(path, plan)| plan.changes() && is_committed(path, plan) == Some(true));

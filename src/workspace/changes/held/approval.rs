@@ -49,7 +49,7 @@ impl Candidate<'_> {
 impl Recorder {
     /// Why a change to anything but a folder at `path` is checked, if the guard is on.
     pub fn guards<'a>(&self, path: &'a Path, kind: FileType) -> Option<Guarded<'a>> {
-        if !self.rules.survey.settings.guard {
+        if !self.rules.scan.settings.guard {
             return None;
         }
         self.rules.guards(&self.folders, path, kind).or_else(|| {
@@ -61,7 +61,7 @@ impl Recorder {
     /// Whether git would still ignore the hidden files that it ignores now, with `rules` at `path`.
     pub(super) fn keeps_ignored(&self, path: &Path, rules: &[u8]) -> bool {
         let folders = &self.folders;
-        let outside = &self.rules.survey.outside;
+        let outside = &self.rules.scan.outside;
         let read = |file: PathBuf| if file == path { rules.into() } else { ignore::rules_in(folders, &file) };
         let hidden = ignore::folder_ruled_by(path).map(|folder| self.masks().concealed_beneath(folder));
         hidden.iter().flatten().all(|file| {
@@ -121,7 +121,7 @@ impl Recorder {
                     self.folders.read(file, MAX_CHECKED).unwrap_or_default()
                 }
             };
-            let found = references::follow(path, &top, self.rules.survey.outside.home(), &read);
+            let found = references::follow(path, &top, self.rules.scan.outside.home(), &read);
             run.extend(found.folders.iter().flat_map(|folder| self.folders.files_beneath(folder)).chain(found.files));
         }
         run.retain(|file| {
@@ -139,9 +139,9 @@ impl Recorder {
         let is_trigger = self.guards(path, host.kind()).is_some();
         let run = is_trigger.then(|| self.newly_run_by(path, Candidate { mode: host.mode, bytes: &bytes }));
         let Some(run) = run.filter(|run| !run.is_empty()) else { return Ok(()) };
-        let mut survey = self.rules.survey.clone();
-        survey.referenced.extend(run.iter().map(Into::into));
-        self.record(&Event::Survey(survey.into()))
+        let mut scan = self.rules.scan.clone();
+        scan.referenced.extend(run.iter().map(Into::into));
+        self.record(&Event::Survey(scan.into()))
     }
 
     /// The `files` that exist, that a guest could have written, and that the user has not approved as they are.
@@ -216,7 +216,7 @@ impl Recorder {
             return false;
         }
         let path = worktree.path_of(change.path.as_ref());
-        let overlaid = self.ledger.shadows.get(&*path).filter(|overlaid| overlaid.kind != OverlayKind::View);
+        let overlaid = self.event_log.overlay_entries.get(&*path).filter(|overlaid| overlaid.kind != OverlayKind::View);
         let visibility = self.visibility(&path);
         let Some(new) = change.new else {
             let is_deletion_held = matches!(overlaid, Some(OverlayEntry { kind: OverlayKind::Held, object: None, .. }));

@@ -130,12 +130,14 @@ impl Recorder {
 
     /// Tries again to apply what is held in a worktree, now that the guest's git is on `commit` there.
     pub(super) fn auto_apply_worktree(&mut self, worktree: &Worktree, commit: Option<ObjectId>) -> Result<()> {
-        let held = beneath(&self.ledger.shadows, &worktree.top).map(|(path, _)| path.0.clone());
+        let held = beneath(&self.event_log.overlay_entries, &worktree.top).map(|(path, _)| path.0.clone());
         let held = Vec::from_iter(held.filter(|path| self.rules.git_folder_of(path).is_none()));
         for path in held.iter().rev() {
             match self.held_at(path) {
                 Some(OverlayEntry { object: Some(_), .. })
-                    if !self.being_written.contains(&**path) && !self.ledger.is_users && !self.is_kept_work(path) =>
+                    if !self.being_written.contains(&**path)
+                        && !self.event_log.is_users
+                        && !self.is_kept_work(path) =>
                 {
                     if let Err(error) = self.auto_apply_file(path) {
                         tracing::warn!(%error, ?path, "cannot check a held change, so it stays held");
@@ -157,7 +159,7 @@ impl Recorder {
 
     /// The guest has removed `folder`, and so the repository that tracked its own triggers in there.
     pub fn auto_apply_removed_folder(&mut self, folder: &Path) -> Result<()> {
-        let deleted = beneath(&self.ledger.shadows, folder)
+        let deleted = beneath(&self.event_log.overlay_entries, folder)
             .filter(|(path, overlaid)| overlaid.object.is_none() && path.0 != folder);
         for path in Vec::<PathBuf>::from_iter(deleted.map(|(path, _)| path.0.clone())).iter().rev() {
             let Some(host) = self.folders.metadata(path)?.filter(|host| !host.kind().is_dir()) else { continue };
@@ -178,7 +180,8 @@ impl Recorder {
     /// Removes the folders that the guest has deleted, and that stayed only for the file at `path`.
     pub(in crate::changes) fn remove_emptied_folders(&mut self, path: &Path) -> Result<()> {
         for folder in path.ancestors().skip(1) {
-            let is_deleted = self.ledger.shadows.get(folder).is_some_and(|overlaid| overlaid.object.is_none());
+            let is_deleted =
+                self.event_log.overlay_entries.get(folder).is_some_and(|overlaid| overlaid.object.is_none());
             if !is_deleted
                 || self.around(&[(folder, Intent::Keep)], |folders| folders.unlink(folder, AtFlags::REMOVEDIR)).is_err()
             {

@@ -57,7 +57,7 @@ impl Recorder {
 
     /// In a repository that it has made, the guest chooses the remotes too, and so all that a fetch brings.
     pub(super) fn checks_names_in(&self, git: &Path) -> bool {
-        self.rules.survey.settings.guard && !self.is_guests_own(common_folder(git))
+        self.rules.scan.settings.guard && !self.is_guests_own(common_folder(git))
     }
 
     /// Whether `path` is an auxiliary ref whose next change is held until it has been checked.
@@ -110,7 +110,7 @@ impl Recorder {
         match (is_outdated, aux_ref) {
             (false, _) => Ok(()),
             (true, AuxRef::Reflog) => self.while_locked(|it| it.release_due(common_folder(git), vec![path.into()])),
-            (true, _) => self.while_locked(|journal| journal.end_aux_ref(path)),
+            (true, _) => self.while_locked(|recorder| recorder.end_aux_ref(path)),
         }
     }
 
@@ -170,7 +170,8 @@ impl Recorder {
 
     /// Checks again the held auxiliary refs of a repository that are of these kinds.
     pub(super) fn release_aux_refs(&mut self, common: &Path, kinds: &[AuxRef]) -> Result<()> {
-        let held = beneath(&self.ledger.shadows, common).filter(|(_, overlaid)| overlaid.kind == OverlayKind::Held);
+        let held =
+            beneath(&self.event_log.overlay_entries, common).filter(|(_, overlaid)| overlaid.kind == OverlayKind::Held);
         let is_due = |path: &PathBuf| {
             self.aux_ref(path).is_some_and(|(git, aux_ref)| common_folder(git) == common && kinds.contains(&aux_ref))
         };

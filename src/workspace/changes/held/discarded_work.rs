@@ -31,8 +31,8 @@ impl Recorder {
         let blob = |entry: Entry| worktree.store().blob(entry.id);
         let whole = || Some(WorkState::Discarded(change.new.map_or(Some(None), |new| blob(new).map(Some))?));
         let Some(old) = change.old else {
-            let is_removed = self.ledger.last_step(&path).is_some()
-                && !self.ledger.shadows.contains_key(&*path)
+            let is_removed = self.event_log.last_step(&path).is_some()
+                && !self.event_log.overlay_entries.contains_key(&*path)
                 && self.folders.is_absent(&path)
                 && !self.is_as_left(&path);
             return if is_removed { whole() } else { Some(WorkState::InPlace) };

@@ -43,7 +43,7 @@ impl Recorder {
                 self.while_locked(|it| it.follow_git(common_folder(git)))
             }
             _ if held.object.is_none() || self.folders.metadata(path)?.as_ref().map(Stamp::of) == held.base => Ok(()),
-            _ => self.while_locked(|journal| journal.follow_file(path)),
+            _ => self.while_locked(|recorder| recorder.follow_file(path)),
         }
     }
 

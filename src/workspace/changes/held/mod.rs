@@ -48,7 +48,7 @@ pub enum Effect {
 impl GuestWork for Recorder {
     fn has_written(&self, path: &Path, metadata: &Metadata) -> bool {
         let stamp = Some(Stamp::of(metadata));
-        self.ledger.last_step(path).is_some_and(|step| {
+        self.event_log.last_step(path).is_some_and(|step| {
             let left = if step.is_open { self.last_written(path).unwrap_or(stamp) } else { step.stamp };
             !step.is_unseen && left == stamp
         })
@@ -59,7 +59,8 @@ impl GuestWork for Recorder {
     }
 
     fn placeholder_files(&self) -> Vec<PathBuf> {
-        let private = self.ledger.shadows.iter().filter(|(_, overlaid)| overlaid.kind == OverlayKind::Private);
+        let private =
+            self.event_log.overlay_entries.iter().filter(|(_, overlaid)| overlaid.kind == OverlayKind::Private);
         private.filter(|(path, _)| self.rules.git_folder_of(path).is_none()).map(|(path, _)| path.0.clone()).collect()
     }
 }
@@ -81,17 +82,17 @@ impl Recorder {
 
     /// The held change that the guest sees at `path`.
     pub fn held_at(&self, path: &Path) -> Option<OverlayEntry> {
-        self.ledger.shadows.get(path).filter(|overlaid| overlaid.kind == OverlayKind::Held).copied()
+        self.event_log.overlay_entries.get(path).filter(|overlaid| overlaid.kind == OverlayKind::Held).copied()
     }
 
     /// The held change at `path`, even a superseded one that the guest no longer sees.
     pub(super) fn hold_at(&self, path: &Path) -> Option<OverlayEntry> {
-        self.held_at(path).or(self.ledger.superseded.get(path).copied())
+        self.held_at(path).or(self.event_log.superseded.get(path).copied())
     }
 
     pub(super) fn held(&self) -> impl Iterator<Item = (&Path, &OverlayEntry)> {
-        let held = self.ledger.shadows.iter().filter(|(_, overlaid)| overlaid.kind == OverlayKind::Held);
-        held.chain(&self.ledger.superseded).map(|(path, overlaid)| (&**path, overlaid))
+        let held = self.event_log.overlay_entries.iter().filter(|(_, overlaid)| overlaid.kind == OverlayKind::Held);
+        held.chain(&self.event_log.superseded).map(|(path, overlaid)| (&**path, overlaid))
     }
 
     pub(super) fn object_content(&self, object: Object) -> Option<Vec<u8>> {
@@ -110,7 +111,7 @@ impl Recorder {
         let copy_of = |bytes: &[u8]| self.blob_store.put(&Source::Bytes(bytes), 0o600).map(|(object, _)| Some(object));
         let pointer = self.pointer(path).map(|(_, pointer)| pointer);
         if let Some(OverlayEntry { kind: OverlayKind::Private, object: Some(placeholder), .. }) =
-            self.ledger.shadows.get(path)
+            self.event_log.overlay_entries.get(path)
         {
             let copy = self.object_content(*placeholder).map_or(Ok(None), |bytes| copy_of(&bytes))?;
             return Ok(Origin { copy, ..Origin::default() });
@@ -145,13 +146,13 @@ impl Recorder {
     fn hold_anew(&mut self, path: &Path, bytes: Option<&[u8]>, mode: u16) -> Result<()> {
         let made = bytes.map(|bytes| self.blob_store.put(&Source::of(bytes, mode), mode)).transpose()?;
         let (object, file) = made.map_or((None, None), |(object, file)| (Some(object), file));
-        let old = self.ledger.shadows.get(path).copied();
+        let old = self.event_log.overlay_entries.get(path).copied();
         let host = self.folders.metadata(path)?;
         let identity =
             |object: Option<Object>| Some(Identity::of(&self.blob_store.open(object?).ok()?.metadata().ok()?));
         let seen = identity(old.and_then(|old| old.object)).or(host.as_ref().map(Identity::of));
         let effect = seen.zip(identity(object)).map(|(old, new)| Effect::Became(old, new, file));
-        let run = self.held_at(path).map_or(self.ledger.run, |old| old.run);
+        let run = self.held_at(path).map_or(self.event_log.run, |old| old.run);
         self.drop_superseded(path)?;
         let origin = self.origin(path, host.as_ref())?;
         let base = host.as_ref().map(Stamp::of);
@@ -177,14 +178,14 @@ impl Recorder {
 
     /// Moves the superseded change at `path` to the kept versions, since another change is held there now.
     pub(super) fn drop_superseded(&mut self, path: &Path) -> Result<()> {
-        let Some(old) = self.ledger.superseded.get(path).copied() else { return Ok(()) };
+        let Some(old) = self.event_log.superseded.get(path).copied() else { return Ok(()) };
         let version = self.keep_copy(path, &self.held_entry(&old)?)?;
         self.keep_version(path, version, ReplacedBy::Dropped, None)?;
         self.end_superseded(path)
     }
 
     fn end_superseded(&mut self, path: &Path) -> Result<()> {
-        let Some(old) = self.ledger.superseded.get(path).copied() else { return Ok(()) };
+        let Some(old) = self.event_log.superseded.get(path).copied() else { return Ok(()) };
         self.record(&Event::Superseded(path.into(), None))?;
         for object in old.objects() {
             self.blob_store.remove(object);
@@ -199,7 +200,7 @@ impl Recorder {
 
     /// From now on the guest sees the host's file, as the same that it had.
     fn end_overlay(&mut self, path: &Path) -> Result<()> {
-        let object = self.ledger.shadows.get(path).and_then(|overlaid| overlaid.object);
+        let object = self.event_log.overlay_entries.get(path).and_then(|overlaid| overlaid.object);
         let ours = object.and_then(|object| self.blob_store.open(object).ok()?.metadata().ok());
         self.replace_overlay(path, None)?;
         let landed =

@@ -24,12 +24,12 @@ pub(super) fn names_commits(path: &Path) -> bool {
 impl Recorder {
     /// Whether the host has a ref at `path`, or had one until the guest deleted it.
     pub(super) fn was_ref(&self, path: &Path) -> bool {
-        self.ref_value(path).is_some() || self.ledger.steps.contains_key(path)
+        self.ref_value(path).is_some() || self.event_log.steps.contains_key(path)
     }
 
     /// Whether the host's ref has this value, or had it until the guest changed it.
     pub(super) fn has_had(&self, path: &Path, value: &str) -> bool {
-        let mut steps = self.ledger.steps.get(path).into_iter().flatten();
+        let mut steps = self.event_log.steps.get(path).into_iter().flatten();
         self.ref_value(path).as_deref() == Some(value)
             || steps.any(|step| matches!(&step.before, State::Ref(before) if before == value))
     }

@@ -26,7 +26,7 @@ enum Verdict {
 impl Recorder {
     /// What `path` is, if git takes it on trust and the guard is on.
     pub fn store_file(&self, path: &Path) -> Option<StoreFile> {
-        let git = self.rules.git_folder_of(path).filter(|_| self.rules.survey.settings.guard)?;
+        let git = self.rules.git_folder_of(path).filter(|_| self.rules.scan.settings.guard)?;
         let names = folded(path.strip_prefix(git).ok()?);
         StoreFile::named(&Vec::from_iter(names.iter().map(String::as_str)))
     }
@@ -73,7 +73,7 @@ impl Recorder {
     pub fn auto_apply_store_file(&mut self, path: &Path, file: StoreFile) -> Result<()> {
         self.being_written.remove(path);
         if let Some(OverlayEntry { kind: OverlayKind::Private, object: Some(object), .. }) =
-            self.ledger.shadows.get(path)
+            self.event_log.overlay_entries.get(path)
             && self.blob_store.is_regular(*object)
             && self.visibility(path) == Visibility::Shown
         {

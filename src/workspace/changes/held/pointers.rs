@@ -331,7 +331,7 @@ impl Recorder {
     pub(super) fn admits_worktree(&self, path: &Path, text: &[u8]) -> bool {
         let top: PathBuf = path.with_file_name("").components().collect();
         let Some(git) = pointer_target(&top, text) else { return false };
-        if self.rules.survey.worktrees.get(&*git).is_some_and(|known| known.0 == top) {
+        if self.rules.scan.worktrees.get(&*git).is_some_and(|known| known.0 == top) {
             return true;
         }
         let is_harmless = |repository: Arc<Repository>| {

@@ -28,7 +28,8 @@ impl Recorder {
                 Some(())
             })?;
         }
-        let held = beneath(&self.ledger.shadows, &worktree.repository.common).map(|(path, _)| path.0.clone());
+        let held =
+            beneath(&self.event_log.overlay_entries, &worktree.repository.common).map(|(path, _)| path.0.clone());
         for log in Vec::from_iter(held.filter(|path| matches!(self.aux_ref(path), Some((_, AuxRef::Reflog))))) {
             let text = self.held_content(&log).filter(|_| !self.being_written.contains(&*log)).unwrap_or_default();
             let is_whole = |line: &&[u8]| ids_in(line).all(|id| worktree.store().has(id));

@@ -149,7 +149,7 @@ impl Recorder {
         let is_free = |git: &&Path| {
             self.checks_names_in(git)
                 && !self.has_held_pointers(git)
-                && !self.ledger.shadows.contains_key(path)
+                && !self.event_log.overlay_entries.contains_key(path)
                 && [source, path].iter().all(|path| self.visibility(path) == Visibility::Shown)
         };
         let Some(git) = self.reflog_folder(path).filter(is_free) else { return false };

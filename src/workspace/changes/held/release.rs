@@ -24,7 +24,8 @@ pub fn keeping_ref(commit: ObjectId) -> PathBuf {
 impl Recorder {
     /// The pointers of a repository that the guest has a held version of.
     pub(super) fn held_pointers(&self, common: &Path) -> Vec<(PathBuf, Pointer)> {
-        let held = beneath(&self.ledger.shadows, common).filter(|(_, overlaid)| overlaid.kind == OverlayKind::Held);
+        let held =
+            beneath(&self.event_log.overlay_entries, common).filter(|(_, overlaid)| overlaid.kind == OverlayKind::Held);
         let is_regular =
             |overlaid: &OverlayEntry| overlaid.object.is_none_or(|object| self.blob_store.is_regular(object));
         let pointers = held.filter_map(|(path, overlaid)| {
@@ -167,7 +168,7 @@ impl Recorder {
         let is_checkout_held =
             worktree.as_ref().is_some_and(|worktree| self.held_at(&worktree.git.join("HEAD")).is_some());
         let leads_to_held = pointer == Pointer::Head && self.has_held_pointers(git);
-        if !is_plain || is_checkout_held || leads_to_held || self.ledger.shadows.contains_key(path) {
+        if !is_plain || is_checkout_held || leads_to_held || self.event_log.overlay_entries.contains_key(path) {
             return Ok(false);
         }
         match worktree {
@@ -213,7 +214,7 @@ impl Recorder {
     /// The guest is about to move a folder. If that is a git folder, its commits stay the user's wherever it goes.
     pub fn note_leaving(&self, folder: &Path) {
         let repository =
-            self.rules.survey.git_folders.get(folder).and_then(|git| self.repositories.open(&self.folders, git));
+            self.rules.scan.git_folders.get(folder).and_then(|git| self.repositories.open(&self.folders, git));
         if let Some(repository) = repository {
             // Without the note they would count as the guest's, which errs on the safe side.
             for tip in repository.tips(&self.folders, "refs/heads") {
@@ -235,7 +236,8 @@ impl Recorder {
         // In the file server, the guest's git has this lock, or has just had it.
         let folders = self.folders.try_clone().map_err(errno)?;
         make_folders(&folders, path.parent().unwrap_or(path))?;
-        let _lock = self.ledger.is_users.then(|| GitLock::take(&folders, path)).transpose().map_err(|_| Errno::BUSY)?;
+        let _lock =
+            self.event_log.is_users.then(|| GitLock::take(&folders, path)).transpose().map_err(|_| Errno::BUSY)?;
         let mode = self.folders.metadata(path)?.map_or(0o100644, |host| host.mode);
         self.around_unseen(&[(path, Intent::Destroy)], is_unseen, |folders| write_file(folders, path, bytes, mode))
     }
@@ -271,7 +273,7 @@ impl Recorder {
         let Some(changes) = self.admitted_checkout(worktree, None) else { return Ok(()) };
         self.approve(worktree, &changes);
         held.into_iter().try_for_each(|path| self.land_pointer(path))?;
-        if self.ledger.is_users {
+        if self.event_log.is_users {
             self.check_out(worktree, &Self::changes_between(worktree, commits).unwrap_or_default())?;
         }
         Ok(())
@@ -280,7 +282,7 @@ impl Recorder {
     /// Lands whatever of a repository's refs and indexes need not be held any more, and keeps the commits of the rest.
     pub fn release_git(&mut self, git: &Path) -> Result<()> {
         let common = common_folder(git);
-        let may_have_approved = self.ledger.is_users || !self.kept_commits.is_empty();
+        let may_have_approved = self.event_log.is_users || !self.kept_commits.is_empty();
         self.follow_git(common)?;
         let checkouts = self.checkouts(common);
         checkouts.iter().try_for_each(|worktree| self.release_checkout(worktree))?;
@@ -300,7 +302,7 @@ impl Recorder {
 
     /// Every repository with a pointer that is held.
     pub fn release_all(&mut self) -> Result<()> {
-        let held = self.ledger.shadows.iter().filter(|(_, overlaid)| overlaid.kind == OverlayKind::Held);
+        let held = self.event_log.overlay_entries.iter().filter(|(_, overlaid)| overlaid.kind == OverlayKind::Held);
         let repositories =
             BTreeSet::from_iter(held.filter_map(|(path, _)| Some(common_folder(self.pointer(path)?.0).to_owned())));
         repositories.iter().try_for_each(|common| self.release_git(common))

@@ -190,7 +190,7 @@ fn recent_runs_go_only_for_want_of_room_and_that_is_said_first() {
     assert_eq!(project.kept("a").len(), 15);
     project.limit_undo(Size(1));
     let mut gone = Vec::new();
-    project.changes().journal.begin_run(Retention { bytes: 20_000, ..WEEK }, |runs| gone = runs.to_vec()).unwrap();
+    project.changes().recorder.begin_run(Retention { bytes: 20_000, ..WEEK }, |runs| gone = runs.to_vec()).unwrap();
     assert_eq!((gone, project.kept("a").len()), (Vec::from_iter((1..=12).rev()), 3));
     assert!(project.stored_bytes() < 20_000);
 }

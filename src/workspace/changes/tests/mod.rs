@@ -72,14 +72,14 @@ impl Project {
     }
 
     fn begin_run(&self) {
-        self.changes().journal.begin_run(WEEK, |_| panic!("there is room")).unwrap();
+        self.changes().recorder.begin_run(WEEK, |_| panic!("there is room")).unwrap();
     }
 
     fn limit_undo(&self, limit: Size) {
         let mut changes = self.changes();
-        let mut survey: Scan = changes.journal.rules.survey.clone();
-        survey.settings.undo_limit = limit;
-        changes.journal.record(&Event::Survey(survey.into())).unwrap();
+        let mut scan: Scan = changes.recorder.rules.scan.clone();
+        scan.settings.undo_limit = limit;
+        changes.recorder.record(&Event::Survey(scan.into())).unwrap();
     }
 
     fn write(&self, name: &str, content: impl AsRef<[u8]>) {

@@ -130,7 +130,7 @@ impl WorktreeGuard<'_> {
     fn linked(&self, common: &Path, admin: PathBuf) -> Checkout {
         let pointer = worktree_pointer(self.folders, &admin);
         let top = pointer.as_ref().and_then(|pointer| normalise(&admin.join(pointer)).parent().map(Path::to_owned));
-        let known = self.rules.survey.own_worktrees.get(&*admin);
+        let known = self.rules.scan.own_worktrees.get(&*admin);
         let is_own = known.is_some_and(|known| Some(&known.0) == pointer.as_ref())
             || ((known.is_some() || (self.is_guests_own)(&admin)) && (self.is_as_left)(&admin.join("gitdir")));
         let is_seen = match pointer.as_ref().zip(top.as_ref()) {

@@ -86,7 +86,7 @@ impl WorktreeGuard<'_> {
 
     /// Whether moving this folder would take a git folder away from a worktree that the guest cannot see.
     fn contains_invisible_checkout(&self, folder: &Path) -> bool {
-        let from_here = self.rules.survey.git_folders.range::<Path, _>((Bound::Included(folder), Bound::Unbounded));
+        let from_here = self.rules.scan.git_folders.range::<Path, _>((Bound::Included(folder), Bound::Unbounded));
         from_here
             .take_while(|inner| inner.starts_with(folder))
             .filter(|inner| self.is_common_folder(inner))
