@@ -8,7 +8,6 @@ use sbx_protocol::resync::Token;
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
 use std::fs::{self, File};
-use std::io::Write;
 use std::path::{Path, PathBuf};
 
 /// All that must be as it was for a memory to be of use, by what the user would call it.
