@@ -15,6 +15,8 @@ pub struct Home {
     pub state: PathBuf,
     /// What can be downloaded or built again.
     pub cache: PathBuf,
+    /// The user's home folder, which no guest may be shown.
+    pub user_home: Option<PathBuf>,
     /// False under `SBX_HOME`, which holds the secrets too.
     pub may_use_keychain: bool,
 }
@@ -25,6 +27,7 @@ impl Home {
             config: choose(env, "SBX_HOME", env.config_dir.as_deref())?,
             state: choose(env, "SBX_HOME", env.state_dir.as_deref())?,
             cache: choose(env, "SBX_CACHE_DIR", env.cache_dir.as_deref())?,
+            user_home: env.home_dir.clone(),
             may_use_keychain: env.non_empty("SBX_HOME").is_none(),
         })
     }
@@ -39,6 +42,7 @@ impl Home {
             config: root.join("config"),
             state: root.join("state"),
             cache: root.join("cache"),
+            user_home: None,
             may_use_keychain: false,
         }
     }

@@ -150,7 +150,7 @@ pub fn main() -> ExitCode {
     let first_word = std::env::args_os().skip(1).find(|word| word != "-v" && word != "--verbose").unwrap_or_default();
     if first_word == sbx_sandbox::SUBCOMMAND {
         logging::init_supervisor(env().var(logging::VARIABLE).as_deref());
-        supervisor::main();
+        supervisor::main(env());
         return ExitCode::SUCCESS;
     }
     let runs_a_command = first_word == "run" || first_word == "exec" || first_word == "attach";

@@ -1,10 +1,10 @@
 //! Fetches files over HTTP, with retries, and checks them against a known hash.
 
 use anyhow::{Result, ensure};
-use rustls::pki_types::CertificateDer;
 use sbx_base::error::{Hinted, hinted};
 use sbx_base::hash::sha256;
 use sbx_base::progress::Step;
+use sbx_net::HostNetwork;
 use sbx_net::http_client::{HttpClient, read_body};
 use std::fmt;
 use std::time::Duration;
@@ -41,8 +41,8 @@ impl std::error::Error for Status {}
 pub struct Downloader(HttpClient);
 
 impl Downloader {
-    pub fn new(roots: &[CertificateDer<'static>]) -> Self {
-        Self(HttpClient::new(roots))
+    pub fn new(network: &HostNetwork) -> Self {
+        Self(HttpClient::new(network))
     }
 
     /// A file whose hash is not known, of at most `limit` bytes.
@@ -120,7 +120,11 @@ mod tests {
     }
 
     fn fetch(responses: &'static [&'static str]) -> Result<Vec<u8>> {
-        Downloader::new(&[]).checked(&server(responses), &Expected { sha256: sha256(b"good"), size: 4 }, &Silent)
+        Downloader::new(&HostNetwork::direct(&[])).checked(
+            &server(responses),
+            &Expected { sha256: sha256(b"good"), size: 4 },
+            &Silent,
+        )
     }
 
     #[test]

@@ -3,6 +3,7 @@
 use crate::descriptor::MAX_TEXT;
 use crate::{Bundle, KitRef, Origin, Permissions, Reference, git};
 use anyhow::{Context, Result, ensure};
+use sbx_base::env::Env;
 use sbx_base::error::Hinted;
 use sbx_base::hash::sha256;
 use sbx_base::home::Home;
@@ -70,7 +71,7 @@ fn of_image(found: oci::Found, reference: &Reference) -> Result<(Bundle, Option<
     Ok((bundle, None))
 }
 
-fn fetch(reference: &Reference, scratch: &Path, progress: &dyn Progress) -> Result<Fetched> {
+fn fetch(env: &Env, reference: &Reference, scratch: &Path, progress: &dyn Progress) -> Result<Fetched> {
     let _step = progress.wait(&format!("Getting {reference}"));
     let (pin, (bundle, overlay)) = match reference {
         Reference::BuiltIn(name) => anyhow::bail!("{name} is built in"),
@@ -79,7 +80,7 @@ fn fetch(reference: &Reference, scratch: &Path, progress: &dyn Progress) -> Resu
             git::fetch(repository, scratch).map(|(commit, all)| (Some(commit), (all, None)))?
         }
         Reference::Image(source) => {
-            let found = oci::fetch(source, scratch, progress)?;
+            let found = oci::fetch(env, source, scratch, progress)?;
             (Some(found.digest.clone()), of_image(found, reference)?)
         }
     };
@@ -123,12 +124,12 @@ impl Pins {
     }
 
     /// What is on the host is read anew. What is elsewhere stays as it was pinned, unless it is to be `fresh`.
-    pub fn find(&self, reference: &Reference, fresh: bool, progress: &dyn Progress) -> Result<Fetched> {
+    pub fn find(&self, env: &Env, reference: &Reference, fresh: bool, progress: &dyn Progress) -> Result<Fetched> {
         let is_pinned = !fresh && !matches!(reference, Reference::Path(_));
         if let Some(Pin { origin, .. }) = self.load()?.kits.remove(&reference.to_string()).filter(|_| is_pinned) {
             return Ok(Fetched { origin, files: None });
         }
-        let fetched = fetch(reference, tempfile::tempdir()?.path(), progress);
+        let fetched = fetch(env, reference, tempfile::tempdir()?.path(), progress);
         let fetched = fetched.with_context(|| format!("cannot load the kit {reference}"));
         fetched.hint(
             "a folder, a ZIP, a git URL or an image with a kit.toml or spec.yaml; `sbx kit ls` has the built-in ones",

@@ -3,6 +3,7 @@
 use anyhow::Result;
 use rustls::pki_types::CertificateDer;
 use rustls_native_certs::load_certs_from_paths;
+use sbx_base::env::Env;
 use sbx_base::error::hinted;
 use std::path::{Path, PathBuf};
 
@@ -14,8 +15,8 @@ const SYSTEM_BUNDLES: [&str; 4] = [
 ];
 
 /// `SSL_CERT_FILE` and `SSL_CERT_DIR`, and the system's own unless both are set, as in OpenSSL.
-pub fn load() -> Result<Vec<CertificateDer<'static>>> {
-    let variable = |name| std::env::var_os(name).filter(|value| !value.is_empty());
+pub fn load(env: &Env) -> Result<Vec<CertificateDer<'static>>> {
+    let variable = |name| env.non_empty(name);
     let (file, folders) = (variable("SSL_CERT_FILE").map(PathBuf::from), variable("SSL_CERT_DIR"));
     let mut roots = Vec::new();
     if let Some(file) = &file {

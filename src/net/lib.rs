@@ -4,6 +4,7 @@ pub mod address;
 pub mod body;
 pub mod ca_certs;
 pub mod host;
+mod host_network;
 pub mod host_override;
 pub mod http_client;
 mod method;
@@ -14,6 +15,7 @@ pub mod www_authenticate;
 
 pub use address::{Reach, is_metadata};
 pub use host::{Destination, Host};
+pub use host_network::HostNetwork;
 pub use host_override::HostOverride;
 pub use method::Method;
 pub use path::{PathGlob, RequestPath};

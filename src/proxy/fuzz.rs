@@ -8,8 +8,9 @@ use std::sync::{Arc, LazyLock};
 use tokio::io::{AsyncWriteExt, DuplexStream};
 
 /// It has no rules, so it never dials.
-static PROXY: LazyLock<Arc<Proxy>> =
-    LazyLock::new(|| Proxy::fixed(Access::default(), CertAuthority::temporary().unwrap(), &[]).unwrap());
+static PROXY: LazyLock<Arc<Proxy>> = LazyLock::new(|| {
+    Proxy::fixed(Access::default(), CertAuthority::temporary().unwrap(), &sbx_net::HostNetwork::direct(&[])).unwrap()
+});
 
 /// The host's end of a stream on which the guest has said `parts`, and then nothing. It reads every response.
 async fn having_said(parts: &[&[u8]]) -> DuplexStream {

@@ -9,9 +9,9 @@ use crate::upstream::api_client::ApiClient;
 use crate::upstream::dial::Dialer;
 use crate::upstream::meter::Meter;
 use anyhow::Result;
-use rustls::pki_types::CertificateDer;
 use sbx_audit::{Decision, Recorder};
 use sbx_mcp::{Bridges, Place};
+use sbx_net::HostNetwork;
 use sbx_packages::gateway::{Gateway, IsLocked};
 use sbx_packages::{Cache, DownloadGrants};
 use sbx_policy::{Denial, Permit, Request};
@@ -69,16 +69,16 @@ impl Proxy {
         sandbox: Option<String>,
         access: AccessSource,
         authority: CertAuthority,
-        roots: &[CertificateDer<'static>],
+        network: &HostNetwork,
         Records { log, audit, cache, is_locked }: Records,
     ) -> Result<Arc<Self>> {
-        let dialer = Dialer::new(roots)?;
+        let dialer = Dialer::new(network)?;
         Ok(Arc::new(Self {
-            packages: Gateway::new(sandbox.clone(), audit.clone(), cache, is_locked, roots)?.into(),
+            packages: Gateway::new(sandbox.clone(), audit.clone(), cache, is_locked, &network.roots)?.into(),
             sandbox,
             access,
             authority,
-            api_client: ApiClient { roots: roots.to_vec(), meter: dialer.meter.clone() },
+            api_client: ApiClient { network: network.clone(), meter: dialer.meter.clone() },
             dialer,
             secret_values: Values::default(),
             watchlist: Watchlist::default(),
@@ -98,9 +98,9 @@ impl Proxy {
     }
 
     /// For a guest whose access never changes.
-    pub fn fixed(access: Access, authority: CertAuthority, roots: &[CertificateDer<'static>]) -> Result<Arc<Self>> {
+    pub fn fixed(access: Access, authority: CertAuthority, network: &HostNetwork) -> Result<Arc<Self>> {
         let access = Arc::new(access);
-        Self::new(None, Box::new(move || access.clone()), authority, roots, Records::default())
+        Self::new(None, Box::new(move || access.clone()), authority, network, Records::default())
     }
 
     pub fn meter(&self) -> &Meter {

@@ -99,7 +99,7 @@ impl<'a> Context<'a> {
         if self.config.registries.apt.is_some() {
             defaults.apt_security = None;
         }
-        Ok(self.config.registries.clone().or_from_host()?.or_defaults(&defaults))
+        Ok(self.config.registries.clone().or_from_host(self.env)?.or_defaults(&defaults))
     }
 
     /// Those that the sandbox is using, or would use if it started now.

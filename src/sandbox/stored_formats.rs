@@ -142,7 +142,7 @@ fn a_kit_opens_and_has_the_pin_that_it_had() {
     let files = pins.bundle(&pinned).unwrap().pack().unwrap();
     assert_eq!(format!("sha256:{}", sbx_base::hash::sha256(&files)), pinned.pin);
     let reference = fixtures.path("greeter").to_str().unwrap().parse().unwrap();
-    let fresh = pins.find(&reference, true, &sbx_base::progress::Silent).unwrap().origin;
+    let fresh = pins.find(&Default::default(), &reference, true, &sbx_base::progress::Silent).unwrap().origin;
     assert_eq!(fresh.pin, pinned.pin);
     assert_eq!(sbx_kit::KitRef::of(fresh).unwrap().kit().unwrap().description, "Says hello");
 }

@@ -27,11 +27,11 @@ pub struct CommandEnv {
 
 impl CommandEnv {
     /// Its `PATH` has no relative folder, and none in `shared`, where a guest could plant the program.
-    pub fn of_this_process(shared: &[&Path]) -> Self {
-        let text = |(name, value): (std::ffi::OsString, std::ffi::OsString)| {
-            Some((name.into_string().ok()?, value.into_string().ok()?))
+    pub fn new(env: &sbx_base::env::Env, shared: &[&Path]) -> Self {
+        let text = |(name, value): (&std::ffi::OsString, &std::ffi::OsString)| {
+            Some((name.to_str()?.to_owned(), value.to_str()?.to_owned()))
         };
-        let mut variables: BTreeMap<String, String> = std::env::vars_os().filter_map(text).collect();
+        let mut variables: BTreeMap<String, String> = env.variables.iter().filter_map(text).collect();
         let is_safe = |folder: &&str| {
             let forms = [PathBuf::from(folder), Path::new(folder).canonicalize().unwrap_or_default()];
             folder.starts_with('/') && !shared.iter().any(|share| forms.iter().any(|form| form.starts_with(share)))
@@ -85,17 +85,22 @@ impl CommandEnv {
 mod tests {
     use super::*;
 
+    fn callers() -> sbx_base::env::Env {
+        let variables = [("PATH".into(), "/usr/local/bin:/usr/bin:/bin".into())].into();
+        sbx_base::env::Env { variables, ..Default::default() }
+    }
+
     #[test]
     fn a_command_runs_away_from_the_workspace() {
-        let first = std::env::split_paths(&std::env::var_os("PATH").unwrap()).next().unwrap();
-        let env = CommandEnv::of_this_process(&[&first]);
+        let first = PathBuf::from("/usr/local/bin");
+        let env = CommandEnv::new(&callers(), &[&first]);
         assert_eq!(env.run("pwd").unwrap().reveal(), "/");
         assert!(!env.get("PATH").unwrap().split(':').any(|folder| Path::new(folder) == first));
     }
 
     #[test]
     fn a_command_that_fails_or_prints_no_key_gives_no_secret() {
-        let env = CommandEnv::of_this_process(&[]);
+        let env = CommandEnv::new(&callers(), &[]);
         assert!(["echo hush; exit 1", "true", "echo a; echo b"].iter().all(|line| env.run(line).is_err()));
     }
 }

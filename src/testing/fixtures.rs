@@ -28,6 +28,12 @@ impl Fixtures {
     }
 
     pub fn home(&self) -> Home {
-        Home { config: self.path("home"), state: self.path("home"), cache: self.path("cache"), may_use_keychain: false }
+        Home {
+            config: self.path("home"),
+            state: self.path("home"),
+            cache: self.path("cache"),
+            user_home: None,
+            may_use_keychain: false,
+        }
     }
 }

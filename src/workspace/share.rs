@@ -66,19 +66,28 @@ impl Share {
 
     /// The same folder, at an absolute path in the guest.
     pub fn at(&self, target: &str) -> Result<Self> {
-        let host = &self.host;
         let target = PathBuf::from_iter(Path::new(target).components());
-        let hides = GUEST_NEEDS.iter().any(|needed| Path::new(needed).starts_with(&target))
+        let share = Self { target: target.to_string_lossy().into(), ..self.clone() };
+        // A folder at its own path is left to `check`, which has more to say about `/` or `/home`.
+        if share.target != share.host {
+            share.check_target()?;
+        }
+        Ok(share)
+    }
+
+    fn check_target(&self) -> Result<()> {
+        let host = &self.host;
+        let target = Path::new(&self.target);
+        let hides = GUEST_NEEDS.iter().any(|needed| Path::new(needed).starts_with(target))
             || (target != Path::new(host) && KERNEL_FOLDERS.iter().any(|folder| target.starts_with(folder)));
         let is_name =
             |part: &std::ffi::OsStr| part != ".." && part.len() <= 255 && !part.as_encoded_bytes().contains(&0);
         let is_plain = target.is_absolute() && target.as_os_str().len() < 4000 && target.iter().all(is_name);
-        let share = Self { target: target.to_string_lossy().into(), ..self.clone() };
-        if (hides || !is_plain) && share.exposes(dirs::home_dir().as_deref()).is_none() {
+        if hides || !is_plain {
             let message = format!("a share cannot appear at {} in the guest", target.display());
             return Err(hinted(message, format!("give it another place, as in {host}:/workspace")));
         }
-        Ok(share)
+        Ok(())
     }
 
     /// `private`, if this share is that folder or holds it. Identity decides, since a folder may have two paths.
@@ -94,7 +103,7 @@ impl Share {
         let refuse = |what: String| {
             Err(hinted(format!("cannot share {}: {what}", self.host), "run sbx in a project's own folder"))
         };
-        if let Some(folder) = self.exposes(dirs::home_dir().as_deref()) {
+        if let Some(folder) = self.exposes(home.user_home.as_deref()) {
             return refuse(format!("it would show the guest your home folder, {}", folder.display()));
         }
         for own in [&home.config, &home.state, &home.cache] {
@@ -105,7 +114,7 @@ impl Share {
         if KERNEL_FOLDERS.iter().any(|folder| host.starts_with(folder)) && !host.starts_with("/dev/shm") {
             return refuse("it belongs to the host's kernel".into());
         }
-        Ok(())
+        self.check_target()
     }
 
     /// Follows no link: a guest may since have put one where the folder was.
@@ -175,14 +184,15 @@ mod tests {
     #[test]
     fn own_folders_their_parents_and_their_insides_are_refused() {
         let root = tempfile::tempdir().unwrap();
-        let home = Home::under(&root.path().join("sbx"));
+        let user = tempfile::tempdir().unwrap();
+        let home = Home { user_home: Some(user.path().into()), ..Home::under(&root.path().join("sbx")) };
         let check = |path: &str| {
             std::fs::create_dir_all(root.path().join(path)).unwrap();
             Share::parse(root.path().join(path).to_str().unwrap()).unwrap().check(&home).is_ok()
         };
         assert!(!check(""), "a parent, before sbx has made its folders");
         assert_eq!(["sbx", "sbx/state", "sbx/cache/base", "sbx-project"].map(check), [false, false, false, true]);
-        for path in [dirs::home_dir().unwrap().to_str().unwrap(), "/", "/proc/self:/mnt"] {
+        for path in [user.path().to_str().unwrap(), "/", "/proc/self:/mnt"] {
             assert!(Share::parse(path).and_then(|share| share.check(&home)).is_err(), "{path}");
         }
     }

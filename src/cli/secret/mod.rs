@@ -89,7 +89,7 @@ pub fn value(
     command: Option<(String, HumanDuration)>,
 ) -> Result<Value> {
     if let Some((line, refresh)) = command {
-        CommandEnv::of_this_process(&[]).run(&line)?;
+        CommandEnv::new(crate::env(), &[]).run(&line)?;
         return Ok(Value::Command { line, refresh });
     }
     let typed = if std::io::stdin().is_terminal() {

@@ -65,7 +65,7 @@ impl Screenshots {
         let shares = Vec::from_iter(shares.iter().map(|share| Path::new(&share.host)));
         let images = match wish {
             GuestRequest::Clipboard => {
-                let mut shell = CommandEnv::of_this_process(&shares).shell(CLIPBOARD);
+                let mut shell = CommandEnv::new(crate::env(), &shares).shell(CLIPBOARD);
                 let mut child = shell.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::null()).spawn().ok()?;
                 vec![(image(child.stdout.take()?), child.wait()).0?]
             }

@@ -10,8 +10,8 @@ pub use catalogue::{Catalogue, Package};
 use crate::download::Downloader;
 use anyhow::{Context, Result, anyhow};
 use release::{DEBIAN_KEYS, Release};
-use rustls::pki_types::CertificateDer;
 use sbx_base::progress::{Progress, Step};
+use sbx_net::HostNetwork;
 use sbx_packages::Registries;
 use sbx_packages::registries::{apt_list_path, security_archive, seen_from_guest};
 use std::io::Read;
@@ -55,11 +55,11 @@ pub fn sources(registries: &Registries, release: &str) -> String {
 impl Archive {
     pub fn open(
         registries: &Registries,
-        roots: &[CertificateDer<'static>],
+        network: &HostNetwork,
         downloads: &Path,
         progress: &dyn Progress,
     ) -> Result<Self> {
-        let (downloader, step) = (Downloader::new(roots), progress.step("Reading Debian's package index", None));
+        let (downloader, step) = (Downloader::new(network), progress.step("Reading Debian's package index", None));
         let indexes = suites(registries, SUITE).map(|(url, suite)| Index::fetch(&downloader, url, suite, &*step));
         let indexes = indexes.collect::<Result<_>>()?;
         sbx_base::home::create_private(downloads)?;

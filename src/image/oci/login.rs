@@ -5,6 +5,7 @@ use anyhow::{Context, Result, bail, ensure};
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
 use oci_spec::distribution::Reference;
+use sbx_base::env::Env;
 use serde::Deserialize;
 use std::collections::BTreeMap;
 use std::io::Write;
@@ -50,9 +51,9 @@ impl Stored {
     }
 }
 
-pub fn settings_path() -> Option<PathBuf> {
-    let chosen = std::env::var_os("DOCKER_CONFIG").filter(|folder| !folder.is_empty()).map(PathBuf::from);
-    Some(chosen.or_else(|| Some(dirs::home_dir()?.join(".docker")))?.join("config.json"))
+pub fn settings_path(env: &Env) -> Option<PathBuf> {
+    let chosen = env.non_empty("DOCKER_CONFIG").map(PathBuf::from);
+    Some(chosen.or_else(|| Some(env.home_dir.as_ref()?.join(".docker")))?.join("config.json"))
 }
 
 /// `text` is that of Docker's `config.json`.

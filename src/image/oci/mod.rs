@@ -23,6 +23,7 @@ use digest::Digest;
 use documents::{CONFIG_TYPES, Descriptor, ImageConfig, Manifest, Saved, parse};
 use local::Local;
 use registry::Registry;
+use sbx_base::env::Env;
 use sbx_base::error::{Report, hinted};
 use sbx_base::progress::Progress;
 use sbx_base::size::Size;
@@ -105,13 +106,15 @@ fn read_document(inner: impl Read) -> Result<Vec<u8>> {
 }
 
 /// Reads the manifest and the config. A layer is fetched when it is opened, into a nameless file in `scratch`.
-pub fn fetch(source: &Source, scratch: &Path, progress: &dyn Progress) -> Result<Found> {
+pub fn fetch(env: &Env, source: &Source, scratch: &Path, progress: &dyn Progress) -> Result<Found> {
     let _step = progress.wait(&format!("Reading {source}"));
     std::fs::create_dir_all(scratch)?;
     let pin = source.digest().map(str::parse).transpose()?;
     let found = match source {
-        Source::Registry(reference) => Registry::open(reference, login::settings_path())
-            .and_then(|registry| from_registry(registry, reference.tag().unwrap_or_default(), pin, scratch)),
+        Source::Registry(reference) => {
+            Registry::open(reference, &sbx_net::HostNetwork::load(env)?, login::settings_path(env))
+                .and_then(|registry| from_registry(registry, reference.tag().unwrap_or_default(), pin, scratch))
+        }
         Source::Local { path, name, .. } => {
             Local::open(path, scratch).and_then(|local| from_local(local, name.as_deref(), pin, scratch))
         }

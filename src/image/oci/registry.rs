@@ -47,9 +47,13 @@ fn check_next(root: &Url, next: &Url) -> Result<()> {
 }
 
 impl Registry {
-    pub fn open(reference: &Reference, settings: Option<std::path::PathBuf>) -> Result<Self> {
+    pub fn open(
+        reference: &Reference,
+        network: &sbx_net::HostNetwork,
+        settings: Option<std::path::PathBuf>,
+    ) -> Result<Self> {
         let root_with = |scheme| Url::parse(&format!("{scheme}://{}/v2/", reference.resolve_registry()));
-        let client = HttpClient::new(&sbx_net::ca_certs::load()?);
+        let client = HttpClient::new(network);
         let plain = root_with("http")?;
         // A server that wants TLS hangs up, or calls this a bad request.
         let is_plain = is_loopback(&plain) && client.get(&plain).send().is_ok_and(|response| response.status() != 400);

@@ -81,7 +81,8 @@ impl FromStr for Source {
             return reference.parse().map(Self::Registry).map_err(|error| wrong(&error));
         }
         digest.map(super::digest::Digest::from_str).transpose().map_err(|error| wrong(&error))?;
-        let path = match path.strip_prefix("~/").zip(dirs::home_dir()) {
+        #[expect(clippy::disallowed_methods, reason = "serde calls this, and can pass it no `Env`")]
+        let path = match path.strip_prefix("~/").zip(std::env::home_dir()) {
             Some((inside, home)) => home.join(inside),
             None => std::path::absolute(path)?,
         };

@@ -56,7 +56,12 @@ fn content(found: Result<Found>) -> String {
 fn read(archive: &[u8], choice: &str) -> String {
     let folder = tempfile::tempdir().unwrap();
     std::fs::write(folder.path().join("my image"), archive).unwrap();
-    content(fetch(&format!("{}/my image{choice}", folder.path().display()).parse().unwrap(), folder.path(), &Silent))
+    content(fetch(
+        &Env::default(),
+        &format!("{}/my image{choice}", folder.path().display()).parse().unwrap(),
+        folder.path(),
+        &Silent,
+    ))
 }
 
 #[test]
@@ -77,7 +82,7 @@ fn a_layout_gives_the_image_for_a_guest_or_says_what_it_has() {
     std::fs::create_dir_all(folder.path().join("blobs/sha256")).unwrap();
     files.0.iter().for_each(|(name, bytes)| std::fs::write(folder.path().join(name), bytes).unwrap());
     let source = format!("{}#both", folder.path().display()).parse().unwrap();
-    assert_eq!(content(fetch(&source, folder.path(), &Silent)), "amd64");
+    assert_eq!(content(fetch(&Env::default(), &source, folder.path(), &Silent)), "amd64");
 }
 
 #[test]
@@ -154,7 +159,12 @@ fn a_token_is_had_for_the_login_and_stays_with_the_registry_while_a_download_res
         let settings = folder.path().join("config.json");
         std::fs::write(&settings, json!({"auths": {&host: {"username": "u", "password": password}}}).to_string())
             .unwrap();
-        content(from_registry(Registry::open(&reference, Some(settings)).unwrap(), "latest", None, folder.path()))
+        content(from_registry(
+            Registry::open(&reference, &sbx_net::HostNetwork::direct(&[]), Some(settings)).unwrap(),
+            "latest",
+            None,
+            folder.path(),
+        ))
     };
     assert_eq!(pull("p"), "amd64");
     assert!(pull("wrong").contains("refuses your login"));

@@ -9,11 +9,10 @@ mod tests;
 
 pub use route::{Check, Routing, Stage};
 
+use crate::HostNetwork;
 use anyhow::{Context, Result, bail, ensure};
 use bytes::Bytes;
-use hyper_util::client::proxy::matcher::Matcher;
 use route::Router;
-use rustls::pki_types::CertificateDer;
 use std::io::Read;
 use std::sync::Arc;
 use std::time::Duration;
@@ -53,17 +52,17 @@ pub struct Request<'a> {
 
 impl HttpClient {
     /// For requests that belong to no sandbox, such as downloads.
-    pub fn new(roots: &[CertificateDer<'static>]) -> Self {
-        Self::with_proxies(roots, None, host_proxies())
+    pub fn new(network: &HostNetwork) -> Self {
+        Self::build(network, None)
     }
 
     /// For requests on behalf of a sandbox, which reach what its own would.
-    pub fn routed(roots: &[CertificateDer<'static>], routing: Routing) -> Self {
-        Self::with_proxies(roots, Some(routing), host_proxies())
+    pub fn routed(network: &HostNetwork, routing: Routing) -> Self {
+        Self::build(network, Some(routing))
     }
 
-    fn with_proxies(roots: &[CertificateDer<'static>], routing: Option<Routing>, proxies: Matcher) -> Self {
-        let roots: Vec<_> = roots.iter().map(|root| Certificate::from_der(root).to_owned()).collect();
+    fn build(network: &HostNetwork, routing: Option<Routing>) -> Self {
+        let roots: Vec<_> = network.roots.iter().map(|root| Certificate::from_der(root).to_owned()).collect();
         let tls = TlsConfig::builder()
             .unversioned_rustls_crypto_provider(crate::ca_certs::provider())
             .root_certs(RootCerts::new_with_certs(&roots))
@@ -80,7 +79,7 @@ impl HttpClient {
             .timeout_recv_response(Some(RESPONSE_TIMEOUT))
             .timeout_recv_body(Some(BODY_TIMEOUT))
             .build();
-        let router = Router { routing: routing.map(Arc::new), proxies: Arc::new(proxies) };
+        let router = Router { routing: routing.map(Arc::new), proxies: network.proxies.clone() };
         Self { agent: router.agent(config), router }
     }
 
@@ -179,11 +178,6 @@ pub fn read_body(body: impl Read, limit: u64, mut on_progress: impl FnMut(u64)) 
     }
     ensure!(bytes.len() as u64 <= limit, "it is longer than {limit} bytes");
     Ok(bytes)
-}
-
-/// `HTTPS_PROXY`, `HTTP_PROXY`, `ALL_PROXY` and `NO_PROXY`, read as the sandbox's proxy reads them.
-fn host_proxies() -> Matcher {
-    Matcher::from_env()
 }
 
 /// Without the URL's login, path and query, which may hold secrets.

@@ -2,6 +2,8 @@
 
 use super::*;
 use crate::{Destination, Host};
+use hyper_util::client::proxy::matcher::Matcher;
+use rustls::pki_types::CertificateDer;
 use std::io::{BufRead, BufReader, Write};
 use std::net::{SocketAddr, TcpListener};
 use std::sync::Mutex;
@@ -48,7 +50,10 @@ impl Server {
 
 fn client(routing: Option<Routing>, proxy: Option<&Server>) -> HttpClient {
     let proxy = proxy.map(|proxy| format!("http://staff:p%40ss@{}", proxy.address)).unwrap_or_default();
-    HttpClient::with_proxies(&[], routing, Matcher::builder().all(proxy).build())
+    HttpClient::build(
+        &HostNetwork { roots: Vec::new(), proxies: Matcher::builder().all(proxy).build().into() },
+        routing,
+    )
 }
 
 fn overriding(entry: &str) -> Routing {
@@ -176,7 +181,7 @@ fn a_tls_server_must_have_a_trusted_certificate_for_the_name() {
     });
     let fetch = |roots: &[CertificateDer<'static>], name: &str| {
         let routing = overriding(&format!("{name}={address}"));
-        let client = HttpClient::with_proxies(roots, Some(routing), Matcher::builder().build());
+        let client = HttpClient::routed(&HostNetwork::direct(roots), routing);
         get(&client, &format!("https://{name}/").parse().unwrap())
     };
     let trusted = [cert.der().clone()];

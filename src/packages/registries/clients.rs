@@ -20,10 +20,6 @@ pub struct Index {
 }
 
 impl HostClients<'_> {
-    pub fn of_this_host() -> Self {
-        Self { variable: &|name| std::env::var(name).ok(), root: "/".into(), home: dirs::home_dir() }
-    }
-
     pub fn registries(&self) -> Registries {
         let (apt, apt_security) = apt::debian_archives(&self.root);
         let npm = self.setting(&["NPM_CONFIG_REGISTRY", "npm_config_registry"], &self.npm_files(), "registry");

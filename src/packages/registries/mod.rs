@@ -13,6 +13,8 @@ pub use apt::{list_path as apt_list_path, security_archive};
 
 use crate::Group;
 use anyhow::Result;
+use clients::HostClients;
+use sbx_base::env::Env;
 use sbx_base::error::hinted;
 use sbx_net::{Destination, Host};
 use serde::{Deserialize, Serialize};
@@ -56,8 +58,9 @@ pub struct Registries {
 
 impl Registries {
     /// `self`, completed from the host's clients. A workspace's files are never read.
-    pub fn or_from_host(self) -> Result<Self> {
-        let mut found = self.or(&clients::HostClients::of_this_host().registries());
+    pub fn or_from_host(self, env: &Env) -> Result<Self> {
+        let host = HostClients { variable: &|name| env.var(name), root: "/".into(), home: env.home_dir.clone() };
+        let mut found = self.or(&host.registries());
         found.apt = found.apt.or(FALLBACK_MIRROR.parse().ok());
         for url in found.all() {
             *url = as_folder(url)?;
@@ -67,8 +70,8 @@ impl Registries {
 
     /// The `Authorization` that the host's own clients would send to each of `in_use` that needs one.
     /// `self` is from the user's settings, logins and all.
-    pub fn logins(&self, in_use: &Self) -> Vec<(Url, String)> {
-        let host = clients::HostClients::of_this_host();
+    pub fn logins(&self, env: &Env, in_use: &Self) -> Vec<(Url, String)> {
+        let host = HostClients { variable: &|name| env.var(name), root: "/".into(), home: env.home_dir.clone() };
         let written = Vec::from_iter(self.clone().or(&host.registries()).all().map(|url| url.clone()));
         let login = |url: &mut Url| {
             let own = written.iter().find(|written| as_folder(written).is_ok_and(|folder| folder == *url));

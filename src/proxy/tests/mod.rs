@@ -90,7 +90,7 @@ impl Harness {
             Some("box".into()),
             source,
             CertAuthority::temporary().unwrap(),
-            &[certificate(&server_ca)][..usize::from(trusts_the_server)],
+            &sbx_net::HostNetwork::direct(&[certificate(&server_ca)][..usize::from(trusts_the_server)]),
             records,
         );
         Self { proxy: proxy.unwrap(), access, server, server_ca }

@@ -8,8 +8,8 @@ use crate::access::Access;
 use anyhow::{Result, anyhow, bail};
 use bytes::Bytes;
 use hyper::Response;
-use rustls::pki_types::CertificateDer;
 use sbx_net::Destination;
+use sbx_net::HostNetwork;
 use sbx_net::http_client::{HttpClient, JSON, Routing, Stage};
 use sbx_packages::DownloadGrants;
 use sbx_policy::{Effect, Entry, OrgPolicy, Policy, Target, Verdict};
@@ -18,7 +18,7 @@ use url::Url;
 
 /// Its calls block.
 pub struct ApiClient {
-    pub roots: Vec<CertificateDer<'static>>,
+    pub network: HostNetwork,
     pub meter: Arc<Meter>,
 }
 
@@ -37,7 +37,7 @@ impl ApiClient {
     fn client(&self, access: &Access) -> HttpClient {
         let org = access.policy.org.clone();
         let check = Box::new(move |to: &Destination, stage| check(&org, to, stage));
-        HttpClient::routed(&self.roots, Routing { overrides: access.host_overrides.clone(), check: Some(check) })
+        HttpClient::routed(&self.network, Routing { overrides: access.host_overrides.clone(), check: Some(check) })
     }
 }
 

@@ -9,7 +9,8 @@ use crate::access::Access;
 use crate::failure::{Failure, unreachable};
 use anyhow::{Context, Result};
 use hyper_util::client::proxy::matcher::Matcher;
-use rustls::pki_types::{CertificateDer, ServerName};
+use rustls::pki_types::ServerName;
+use sbx_net::HostNetwork;
 use sbx_net::{Destination, Host, Reach};
 use sbx_policy::{Permit, Policy};
 use sbx_protocol::channel::Port;
@@ -29,7 +30,7 @@ pub struct Dialer {
     tls_http1: TlsConnector,
     /// It offers HTTP/1.1 as well.
     tls_http2: TlsConnector,
-    host_proxies: Matcher,
+    host_proxies: Arc<Matcher>,
     pub meter: Arc<Meter>,
 }
 
@@ -47,9 +48,9 @@ pub struct Upstream {
 }
 
 impl Dialer {
-    pub fn new(roots: &[CertificateDer<'static>]) -> Result<Self> {
+    pub fn new(network: &HostNetwork) -> Result<Self> {
         let mut store = rustls::RootCertStore::empty();
-        store.add_parsable_certificates(roots.iter().cloned());
+        store.add_parsable_certificates(network.roots.iter().cloned());
         let config = rustls::ClientConfig::builder_with_provider(sbx_net::ca_certs::provider())
             .with_safe_default_protocol_versions()?
             .with_root_certificates(store)
@@ -62,7 +63,7 @@ impl Dialer {
         Ok(Self {
             tls_http1: offering(&["http/1.1"]),
             tls_http2: offering(&["h2", "http/1.1"]),
-            host_proxies: Matcher::from_env(),
+            host_proxies: network.proxies.clone(),
             meter: Meter::new().into(),
         })
     }

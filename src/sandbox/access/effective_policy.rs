@@ -196,7 +196,12 @@ mod tests {
         let server = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
         access.host_overrides =
             vec![sbx_net::HostOverride { host: host.parse().unwrap(), to: server.local_addr().unwrap() }];
-        let proxy = sbx_proxy::Proxy::fixed(access, sbx_proxy::CertAuthority::temporary().unwrap(), &[]).unwrap();
+        let proxy = sbx_proxy::Proxy::fixed(
+            access,
+            sbx_proxy::CertAuthority::temporary().unwrap(),
+            &sbx_net::HostNetwork::direct(&[]),
+        )
+        .unwrap();
         let (mut guest, stream) = tokio::io::duplex(1 << 16);
         tokio::spawn(proxy.serve_connection(stream));
         sbx_protocol::send(&mut guest, &sbx_protocol::GuestRequest::Connect { host: host.into(), port: 80 })

@@ -64,7 +64,7 @@ fn listen(port: u16) -> Result<std::net::TcpListener> {
 
 fn http_client(ctx: &Context<'_>) -> Result<HttpClient> {
     let routing = Routing { overrides: ctx.config.add_host.clone(), check: None };
-    Ok(HttpClient::routed(&sbx_net::ca_certs::load()?, routing))
+    Ok(HttpClient::routed(&sbx_net::HostNetwork::load(ctx.env)?, routing))
 }
 
 fn await_login(

@@ -29,8 +29,7 @@ impl CallerSecrets {
     /// `written` are the registries of the user's settings.
     pub fn gather(env: &Env, spec: &Spec, written: &Registries, in_use: &Registries) -> Self {
         let shares = spec.direct_shares();
-        let surroundings =
-            CommandEnv::of_this_process(&Vec::from_iter(shares.iter().map(|share| Path::new(&share.host))));
+        let surroundings = CommandEnv::new(env, &Vec::from_iter(shares.iter().map(|share| Path::new(&share.host))));
         let key = |service: &Service| {
             let exported = service.exported(&variable_for(env, spec, service)).ok()?;
             (exported.key.is_some() && exported.route == spec.route(service)).then(|| (service.name.clone(), exported))
@@ -38,7 +37,7 @@ impl CallerSecrets {
         Self {
             keys: Service::all().iter().filter(|service| spec.may_use(&service.name)).filter_map(key).collect(),
             logins: written
-                .logins(in_use)
+                .logins(env, in_use)
                 .into_iter()
                 .filter(|_| spec.may_use(REGISTRY_LOGINS))
                 .filter_map(|(url, login)| Some((url, Secret::new(&login).ok()?)))

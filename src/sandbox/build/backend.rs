@@ -11,9 +11,13 @@ const RETRIES: usize = 3;
 
 /// Also returns the security archive, if nobody named one. A mirror in `config.toml` is not mixed with a public one.
 pub(crate) fn debian_archive(ctx: &Context<'_>) -> Result<(sbx_image::Archive, Option<url::Url>)> {
-    let registries = ctx.config.registries.clone().or_from_host()?;
-    let mut archive =
-        sbx_image::Archive::open(&registries, &sbx_net::ca_certs::load()?, &ctx.cache.downloads(), ctx.progress)?;
+    let registries = ctx.config.registries.clone().or_from_host(ctx.env)?;
+    let mut archive = sbx_image::Archive::open(
+        &registries,
+        &sbx_net::HostNetwork::load(ctx.env)?,
+        &ctx.cache.downloads(),
+        ctx.progress,
+    )?;
     if registries.apt_security.is_some() || ctx.config.registries.apt.is_some() {
         return Ok((archive, None));
     }
@@ -73,5 +77,5 @@ fn engine(ctx: &Context<'_>, kind: Kind) -> Result<Engine> {
         })?;
         anyhow::Ok(Program::Fetched(folder))
     };
-    Ok(Engine::Qemu(Qemu { program: Program::installed().map_or_else(fetch, Ok)?, kvm: kind == Kind::Qemu }))
+    Ok(Engine::Qemu(Qemu { program: Program::installed(ctx.env).map_or_else(fetch, Ok)?, kvm: kind == Kind::Qemu }))
 }

@@ -130,19 +130,20 @@ fn build_layer(ctx: &Context<'_>, engine: &Engine, beneath: &Base, layer: &Layer
     let (disk, new) = (scratch.join("new.ext4"), Base(scratch.into()));
     sparse::copy(&beneath.layer(), &disk)?;
     let (inheritance, authority) =
-        (GuestDefaults::gather(ctx.registries(beneath)?, beneath)?, CertAuthority::temporary()?);
+        (GuestDefaults::gather(ctx.env, ctx.registries(beneath)?, beneath)?, CertAuthority::temporary()?);
     let registries = inheritance.registries.clone();
     let policy =
         Policy::new(layer.entries.iter().flat_map(|entry| entry.rules("the kit", &|group| registries.of(group))))
             .under(&OrgPolicy::of_this_host()?);
-    let logins = ctx.config.registries.logins(&registries);
+    let logins = ctx.config.registries.logins(ctx.env, &registries);
     let grants = logins.iter().filter_map(|(url, login)| Grant::login(url, Secret::new(login).ok()?));
     let broker = Broker { grants: grants.map(Into::into).collect() };
     let access =
         Access { policy, broker, registries, host_overrides: layer.host_overrides.clone(), ..Access::default() };
     let ((common, own), console) = (inheritance.furnishings(HOSTNAME, &authority), Console::default());
-    let proxy = Proxy::fixed(access, authority, &inheritance.roots())?;
-    let downloader = Downloader::new(&inheritance.roots());
+    let network = sbx_net::HostNetwork::with_roots(inheritance.roots(), ctx.env);
+    let proxy = Proxy::fixed(access, authority, &network)?;
+    let downloader = Downloader::new(&network);
     let npm =
         npm::Registry { downloader, registries: &inheritance.registries, logins: &logins, progress: ctx.progress };
     let blueprint = VmConfig {
@@ -186,7 +187,7 @@ async fn install(
     if let Some(origin) = &chosen.origin {
         if let (Reference::Image(source), true) = (&origin.reference, origin.overlay.is_some() && !kit.is_agent()) {
             let scratch = tempfile::tempdir()?;
-            for layer in oci::fetch(&source.pinned(&origin.pin), scratch.path(), ctx.progress)?.layers {
+            for layer in oci::fetch(ctx.env, &source.pinned(&origin.pin), scratch.path(), ctx.progress)?.layers {
                 guest.feed(as_root(OVERLAY, ""), layer.open()?).await?;
             }
         }

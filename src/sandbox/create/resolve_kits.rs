@@ -41,7 +41,7 @@ pub fn look_up_kit(ctx: &Context<'_>, reference: &Reference, fresh: bool) -> Res
         let chosen = KitRef::built_in(name);
         return chosen.arguments().map(|_| (chosen, None));
     }
-    let fetched = ctx.pins().find(reference, fresh, ctx.progress)?;
+    let fetched = ctx.pins().find(ctx.env, reference, fresh, ctx.progress)?;
     Ok((KitRef::of(fetched.origin.clone())?, Some(fetched)))
 }
 

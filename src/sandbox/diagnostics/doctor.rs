@@ -83,7 +83,7 @@ pub fn examine(env: &Env, progress: &dyn Progress) -> Health {
             confinement(&probes),
         ),
         check("policy", Failed, Sources::shared(home, None).map(|sources| policy(&sources))),
-        check("certificates", Failed, certificates()),
+        check("certificates", Failed, certificates(env)),
         check("registries", Failed, registries(&ctx)),
         check("keys", Warning, keys(&ctx)),
         check("state", Failed, space(&home.state, 1)),
@@ -111,7 +111,7 @@ fn describe_backend(plan: sbx_vmm::Plan) -> Result<String> {
 }
 
 fn qemu(ctx: &Context<'_>) -> String {
-    match Program::installed() {
+    match Program::installed(ctx.env) {
         Some(Program::Installed(path)) => path.display().to_string(),
         _ if ctx.cache.qemu().exists() => "Debian's, in the cache".into(),
         _ => "none of version 8.2 or later is installed; the first run fetches Debian's".into(),
@@ -148,8 +148,8 @@ fn policy(sources: &Sources) -> String {
     }
 }
 
-fn certificates() -> Result<String> {
-    match sbx_net::ca_certs::load()?.len() {
+fn certificates(env: &Env) -> Result<String> {
+    match sbx_net::ca_certs::load(env)?.len() {
         0 => Err(hinted(
             "this computer trusts no certificate authority",
             "install ca-certificates, or set SSL_CERT_FILE",

@@ -88,7 +88,7 @@ fn launch(
     build::with_backend(ctx, ctx.backend.unwrap_or(spec.backend), |engine| {
         // This may be the back end that the planned one fell back to.
         access::check_org_policy(ctx, Some(&sandbox.name), spec, disk::size(sandbox), Some(engine.kind()))?;
-        let inheritance = GuestDefaults::gather(ctx.registries(&sandbox.image())?, &sandbox.image())?;
+        let inheritance = GuestDefaults::gather(ctx.env, ctx.registries(&sandbox.image())?, &sandbox.image())?;
         let git = HostGit::gather(ctx.env, spec);
         let outside = provision::guard_inputs(ctx, &git, &spec.direct_shares());
         let (home, name, engine, handover) = (ctx.home.clone(), sandbox.name.clone(), engine.clone(), handover.clone());

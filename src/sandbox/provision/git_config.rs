@@ -244,7 +244,7 @@ impl HostGit {
 pub(crate) fn guard_inputs(ctx: &Context<'_>, git: &HostGit, shares: &[Share]) -> ScanContext {
     let roots =
         Vec::from_iter(shares.iter().map(|share| Path::new(&share.host)).map(|root| (root, git.ignored_in(root))));
-    let mut outside = ScanContext::gather(&ctx.home, configs_with(&|name| ctx.env.var(name)), &roots);
+    let mut outside = ScanContext::gather(ctx.env, &ctx.home, configs_with(&|name| ctx.env.var(name)), &roots);
     // In the ledger, whatever starts with a slash is a path of the host's.
     outside.ignore_files = git
         .ignore_files()

@@ -7,6 +7,7 @@ use anyhow::Result;
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
 use rustls::pki_types::CertificateDer;
+use sbx_base::env::Env;
 use sbx_image::{Base, apt_sources};
 use sbx_packages::Registries;
 use sbx_packages::registries::seen_from_guest;
@@ -37,11 +38,11 @@ fn edit(path: &str, content: Content) -> FileEdit {
 }
 
 impl GuestDefaults {
-    pub fn gather(registries: Registries, image: &Base) -> Result<Self> {
+    pub fn gather(env: &Env, registries: Registries, image: &Base) -> Result<Self> {
         Ok(Self {
             registries,
             suite: image.manifest()?.suite(),
-            roots: sbx_net::ca_certs::load()?.iter().map(|root| STANDARD.encode(root)).collect(),
+            roots: sbx_net::ca_certs::load(env)?.iter().map(|root| STANDARD.encode(root)).collect(),
         })
     }
 

@@ -29,6 +29,7 @@ use crate::removal;
 use crate::rpc::{Outcome, SupervisorConfig};
 use anyhow::{Context as _, Result, bail};
 use rustix::fs::FlockOperation;
+use sbx_base::env::Env;
 use sbx_base::error::causes;
 use sbx_base::sync;
 use sbx_host::process;
@@ -86,14 +87,14 @@ impl Supervisor {
 }
 
 /// Reads its [`SupervisorConfig`], reports the [`Outcome`], and serves until it is stopped.
-pub fn main() {
-    if let Err(error) = supervise() {
+pub fn main(env: &Env) {
+    if let Err(error) = supervise(env) {
         tracing::warn!("failed: {}", causes(&error));
         report(&Outcome::from(error));
     }
 }
 
-fn supervise() -> Result<()> {
+fn supervise(env: &Env) -> Result<()> {
     let order: SupervisorConfig = serde_json::from_str(&std::io::read_to_string(std::io::stdin())?)?;
     let store = Store::new(&order.home);
     let sandbox = store.get(&order.name)?;
@@ -109,7 +110,7 @@ fn supervise() -> Result<()> {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     let served = runtime.block_on(async {
         let mut signals = Signals::catch()?;
-        let served = serve(&sandbox, order, &console, &mut signals).await;
+        let served = serve(env, &sandbox, order, &console, &mut signals).await;
         was_signalled = signals.has_arrived;
         served
     });
@@ -167,7 +168,13 @@ enum Served {
     StoppedWhileStarting,
 }
 
-async fn serve(sandbox: &Sandbox, order: SupervisorConfig, console: &Console, signals: &mut Signals) -> Result<Served> {
+async fn serve(
+    env: &Env,
+    sandbox: &Sandbox,
+    order: SupervisorConfig,
+    console: &Console,
+    signals: &mut Signals,
+) -> Result<Served> {
     tracing::info!(
         "starting: sbx {}, {}, pid {}",
         env!("CARGO_PKG_VERSION"),
@@ -191,7 +198,7 @@ async fn serve(sandbox: &Sandbox, order: SupervisorConfig, console: &Console, si
     });
     let listener = listener.context("cannot create the supervisor's socket")?;
     let start::Running { server, mut processes, mut listening, mut notices } = tokio::select! {
-        running = start::start(sandbox, order, console) => running?,
+        running = start::start(env, sandbox, order, console) => running?,
         _ = signals.next() => return Ok(Served::StoppedWhileStarting),
         () = &mut orphaned => return Ok(Served::StoppedWhileStarting),
     };

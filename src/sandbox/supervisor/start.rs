@@ -17,6 +17,7 @@ use crate::model::{changes, disk, usage};
 use crate::rpc::SupervisorConfig;
 use anyhow::Result;
 use sbx_audit::Recorder;
+use sbx_base::env::Env;
 use sbx_base::time::Timestamp;
 use sbx_base::versioned_file::Format;
 use sbx_protocol::{Request, Root};
@@ -34,7 +35,7 @@ pub struct Running {
     pub notices: Vec<String>,
 }
 
-pub async fn start(sandbox: &Sandbox, order: SupervisorConfig, console: &Console) -> Result<Running> {
+pub async fn start(env: &Env, sandbox: &Sandbox, order: SupervisorConfig, console: &Console) -> Result<Running> {
     sbx_base::disk_reserve::configure(order.disk_reserve);
     let SupervisorConfig {
         home,
@@ -78,7 +79,7 @@ pub async fn start(sandbox: &Sandbox, order: SupervisorConfig, console: &Console
         Some(sandbox.name.to_string()),
         Box::new(move || source.access()),
         authority,
-        &inheritance.roots(),
+        &sbx_net::HostNetwork::with_roots(inheritance.roots(), env),
         records,
     )?;
     let mut used_before = usage::load(sandbox)?;

@@ -1,6 +1,7 @@
 //! Finds a QEMU, and runs it.
 
 use anyhow::{Context, Result};
+use sbx_base::env::Env;
 use sbx_host::confine::{Access, Launch};
 use serde::{Deserialize, Serialize};
 use std::os::unix::process::CommandExt;
@@ -21,10 +22,10 @@ pub enum Program {
 
 impl Program {
     /// The first on `PATH`, if it is recent enough.
-    pub fn installed() -> Option<Self> {
+    pub fn installed(env: &Env) -> Option<Self> {
         // A relative entry could lead into a workspace.
         let folders: Vec<_> =
-            std::env::split_paths(&std::env::var_os("PATH")?).filter(|folder| folder.is_absolute()).collect();
+            std::env::split_paths(env.non_empty("PATH")?).filter(|folder| folder.is_absolute()).collect();
         let path = folders.iter().find_map(|folder| folder.join(NAME).canonicalize().ok())?;
         let banner = Command::new(&path).arg("--version").env_clear().stdin(Stdio::null()).output().ok()?.stdout;
         (version(&String::from_utf8_lossy(&banner))? >= OLDEST).then_some(Self::Installed(path))

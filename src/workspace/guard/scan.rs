@@ -5,6 +5,7 @@ use crate::git::config::entries;
 use crate::path_key::{PathKey, normalise};
 use crate::rooted_dirs::RootedDirs;
 use rustix::fs::FileType;
+use sbx_base::env::Env;
 use sbx_base::home::Home;
 use sbx_base::path_patterns::fold;
 use sbx_secret_scan::FileKind;
@@ -112,10 +113,10 @@ impl ScanContext {
     }
 
     /// Each of `roots` comes with the user's own ignore rules for it.
-    pub fn gather(home: &Home, git_configs: Vec<PathBuf>, roots: &[(&Path, &str)]) -> Self {
-        let user = dirs::home_dir();
-        let config = dirs::config_dir();
-        let mut programs: Vec<PathKey> = std::env::current_exe().into_iter().map(PathKey).collect();
+    pub fn gather(env: &Env, home: &Home, git_configs: Vec<PathBuf>, roots: &[(&Path, &str)]) -> Self {
+        let user = env.home_dir.clone();
+        let config = env.config_dir.clone();
+        let mut programs: Vec<PathKey> = env.executable.iter().cloned().map(PathKey).collect();
         for folder in user.iter().chain(&config).chain([&home.config]) {
             programs.extend(
                 folder
