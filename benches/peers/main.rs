@@ -1,5 +1,7 @@
 //! Measures sbx beside its peers, and prints the table of `docs/performance.md`. Arguments choose parts by name.
 
+#![allow(clippy::disallowed_methods, reason = "tests read their own environment")]
+
 mod commands;
 mod figures;
 mod file_server;

@@ -3,7 +3,7 @@
 use crate::Settings;
 use crate::address::{Client, Listener, Tls};
 use crate::auth::Dialled;
-use crate::write_timeout::{PATIENCE, WriteTimeout};
+use crate::write_timeout::{TIMEOUT, WriteTimeout};
 use axum::Router;
 use hyper::service::{Service, service_fn};
 use hyper_util::rt::{TokioIo, TokioTimer};
@@ -50,7 +50,7 @@ async fn has_left(socket: OwnedFd) -> std::io::Result<()> {
 async fn serve(Client { stream, socket, dialled }: Client, router: Router, tls: Option<Tls>) -> std::io::Result<()> {
     let client = WriteTimeout::new(stream);
     let mut client: Box<dyn Port> = match tls {
-        Some(Tls(acceptor)) => Box::new(timeout(PATIENCE, acceptor.accept(client)).await??),
+        Some(Tls(acceptor)) => Box::new(timeout(TIMEOUT, acceptor.accept(client)).await??),
         None => Box::new(client),
     };
     let router = TowerToHyperService::new(router);
@@ -59,7 +59,7 @@ async fn serve(Client { stream, socket, dialled }: Client, router: Router, tls: 
         router.call(request)
     });
     let mut http = hyper::server::conn::http1::Builder::new();
-    http.timer(TokioTimer::new()).header_read_timeout(PATIENCE).max_buf_size(128 << 10);
+    http.timer(TokioTimer::new()).header_read_timeout(TIMEOUT).max_buf_size(128 << 10);
     tokio::select! {
         _ = http.serve_connection(TokioIo::new(&mut client), service) => {}
         Ok(()) = has_left(socket) => return Ok(()),

@@ -3,7 +3,7 @@
 use crate::auth::Caller;
 use crate::problem::{Answer, Blame, Code, Problem};
 use crate::server::{Server, missing};
-use crate::write_timeout::PATIENCE;
+use crate::write_timeout::TIMEOUT;
 use axum::body::{Body, Bytes, HttpBody};
 use axum::extract::{FromRequest, FromRequestParts, Path, Request};
 use axum::http::request::Parts;
@@ -81,8 +81,8 @@ impl Upload {
     /// An announced length that is over the limit is refused before any of it is read.
     pub async fn next(&mut self) -> Answer<Option<Bytes>> {
         self.check(self.body.size_hint().lower())?;
-        let frame = tokio::time::timeout(PATIENCE, self.body.frame()).await.map_err(|_| {
-            Code::TooSlow.because(format!("no more of the body came for {} s", PATIENCE.as_secs()), "send it all")
+        let frame = tokio::time::timeout(TIMEOUT, self.body.frame()).await.map_err(|_| {
+            Code::TooSlow.because(format!("no more of the body came for {} s", TIMEOUT.as_secs()), "send it all")
         })?;
         let frame = frame.transpose().map_err(|_| Code::Malformed.because("the body broke off", "send it all"))?;
         let data = frame.map(|frame| frame.into_data().unwrap_or_default());

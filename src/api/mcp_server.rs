@@ -62,13 +62,14 @@ impl McpSession {
         let ctx = self.offer.context(&self.progress)?;
         let mut made = sbx_base::sync::lock(&self.made);
         if let Some(RunningSandbox { sandbox, .. }) = made.as_ref().filter(|made| made.sandbox.folder.exists()) {
-            return driver::start_for(&ctx, sandbox, true).map(|()| sandbox.clone());
+            return driver::start_with(&ctx, sandbox, driver::StartOptions { follow_owner: true, kits: None })
+                .map(|()| sandbox.clone());
         }
         let granted =
             GrantedScope { shares: self.offer.shares.clone(), secrets: self.offer.secrets.clone(), lease: None };
         let name = Name::derive("mcp", &sbx_base::random::hex::<6>()?);
-        let wishes = self.offer.wishes(CreateRequest { granted, ..CreateRequest::default() }, name)?;
-        Ok(made.insert(create::find_or_create(&ctx, wishes, Purpose::RunUnattended)?).sandbox.clone())
+        let options = self.offer.options(CreateRequest { granted, ..CreateRequest::default() }, name)?;
+        Ok(made.insert(create::find_or_create(&ctx, options, Purpose::RunUnattended)?).sandbox.clone())
     }
 
     async fn run(self: Arc<Self>, arguments: serde_json::Value) -> Result<Finished> {

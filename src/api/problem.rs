@@ -4,7 +4,7 @@ use axum::Json;
 use axum::http::{HeaderValue, StatusCode, header};
 use axum::response::{IntoResponse, Response};
 use sbx_base::error::Report;
-use sbx_policy::Veto;
+use sbx_policy::OrgDenial;
 use serde::Serialize;
 use std::fmt::Display;
 use utoipa::ToSchema;
@@ -71,7 +71,7 @@ impl Code {
 impl<E: Into<anyhow::Error>> From<E> for Problem {
     fn from(error: E) -> Self {
         let error = error.into();
-        if error.is::<Veto>() { Code::Forbidden } else { Code::Failed }.of(error)
+        if error.is::<OrgDenial>() { Code::Forbidden } else { Code::Failed }.of(error)
     }
 }
 

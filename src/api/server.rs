@@ -69,7 +69,7 @@ impl Server {
             let imposed = offer.impose_on(&ctx, sandbox);
             if let Err(error) = imposed.and_then(|()| offer.covers(&sandbox.spec()?)) {
                 self.progress.notice(&format!("pausing {}: {}", sandbox.name, sbx_base::error::causes(&error)));
-                let _ = driver::pause(&sandbox);
+                let _ = driver::pause(sandbox);
             }
         }
         Ok(())
@@ -81,7 +81,7 @@ impl Server {
     }
 
     fn is_ours(&self, sandbox: &Sandbox) -> bool {
-        let lease = lease::load(&sandbox).ok().flatten();
+        let lease = lease::load(sandbox).ok().flatten();
         lease.is_some_and(|lease| lease.server == self.settings.name && !lease.expires.has_passed())
     }
 

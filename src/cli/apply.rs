@@ -46,7 +46,7 @@ fn question(spec: &Spec, changes: &Changes, change: &Change, row: &Row, shown: O
 
 /// As an agent ends. Until its commits are applied, the user's git shows them as uncommitted changes.
 pub fn offer(ui: &Ui, sandbox: &Sandbox) -> Result<()> {
-    let changes = changes::open(&sandbox)?;
+    let changes = changes::open(sandbox)?;
     let has_commits = changes.held_in_order().iter().any(|change| changes.is_of_commits(change));
     drop(changes);
     if has_commits && ui.confirm("The agent's commits wait for a held file. Review that now?") == Some(true) {
@@ -62,7 +62,7 @@ pub fn run(ui: &Ui, args: Args) -> Result<u8> {
 }
 
 fn apply(ui: &Ui, sandbox: &Sandbox, args: &Args) -> Result<u8> {
-    let (name, spec, mut changes) = (&args.name, sandbox.spec()?, shares::changes_to_edit(&sandbox, ui)?);
+    let (name, spec, mut changes) = (&args.name, sandbox.spec()?, shares::changes_to_edit(sandbox, ui)?);
     let mut held = changes.held_in_order();
     let paths = spec.locate(crate::env().current_dir.as_deref(), &args.paths, |path| {
         held.iter().any(|change| change.path.starts_with(path))

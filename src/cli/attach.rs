@@ -16,16 +16,16 @@ pub struct Args {
 
 /// The newest agent that is on a terminal which nobody is looking at.
 pub fn unattended(sandbox: &Sandbox) -> Result<Option<Job>> {
-    let mut jobs = jobs::list(&sandbox)?;
+    let mut jobs = jobs::list(sandbox)?;
     jobs.retain(|job| job.status.is_none() && job.has_terminal && job.manner.is_agent);
-    let watched = jobs.first().and_then(|_| client::status(&sandbox)).map(|status| status.watched).unwrap_or_default();
+    let watched = jobs.first().and_then(|_| client::status(sandbox)).map(|status| status.watched).unwrap_or_default();
     Ok(jobs.into_iter().rfind(|job| !watched.contains(&job.number)))
 }
 
 pub fn run(ctx: &Context<'_>, args: Args) -> Result<u8> {
     let (sandbox, name) = (ctx.store.get(&args.name)?, &args.name);
     if !sandbox.is_stopped() {
-        driver::start(&ctx, &sandbox)?;
+        driver::start(ctx, &sandbox)?;
     }
     let running = jobs::list(&sandbox)?
         .into_iter()

@@ -89,7 +89,7 @@ fn moment(text: &str) -> Result<Timestamp, &'static str> {
 /// Fails for a name that never had a log, and has running sandboxes bring theirs up to date.
 pub fn prepare(store: &Store, name: Option<&Name>) -> Result<()> {
     let Some(name) = name else {
-        client::announce_change(&store);
+        client::announce_change(store);
         return Ok(());
     };
     let known = store.audit.names();

@@ -18,8 +18,8 @@ fn in_sandbox(text: &str) -> Option<(Name, &str)> {
 
 pub fn run(ctx: &Context<'_>, args: Args) -> Result<u8> {
     match (in_sandbox(&args.source), in_sandbox(&args.destination)) {
-        (Some((name, path)), None) => transfer::copy_out(&ctx, &ctx.store.get(&name)?, path, args.destination.as_ref()),
-        (None, Some((name, path))) => transfer::copy_in(&ctx, &ctx.store.get(&name)?, args.source.as_ref(), path),
+        (Some((name, path)), None) => transfer::copy_out(ctx, &ctx.store.get(&name)?, path, args.destination.as_ref()),
+        (None, Some((name, path))) => transfer::copy_in(ctx, &ctx.store.get(&name)?, args.source.as_ref(), path),
         _ => Err(hinted("exactly one side must be in a sandbox", "sbx cp NAME:PATH HOST_PATH, or the other way round")),
     }
     .map(|()| 0)

@@ -212,7 +212,7 @@ impl Args {
             deny: self.deny_package,
             ..self.packages.rules()
         });
-        let wishes = CreateOptions {
+        let options = CreateOptions {
             agent: self.agent,
             kits: KitOptions { agent: None, mixins: self.kit, args: self.kit_arg, image: self.image, yes: self.yes },
             mcp: self.mcp,
@@ -252,7 +252,7 @@ impl Args {
             },
             granted: None,
         };
-        sbx_sandbox::create::find_or_create(ctx, wishes, purpose)
+        sbx_sandbox::create::find_or_create(ctx, options, purpose)
     }
 }
 

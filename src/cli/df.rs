@@ -13,7 +13,7 @@ pub struct Args {
 }
 
 pub fn run(ui: &Ui, ctx: &Context<'_>, args: Args) -> Result<u8> {
-    let items = diagnostics::disk_usage(&ctx)?;
+    let items = diagnostics::disk_usage(ctx)?;
     if args.json {
         return ui.json(&items).map(|()| 0);
     }

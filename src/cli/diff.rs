@@ -101,13 +101,13 @@ impl Row {
 
 /// What differs in the guest's clone from the commit that it began with. The guest is the only witness to that.
 pub fn clone_rows(sandbox: &Sandbox, spec: &Spec) -> Result<Vec<Row>> {
-    let listing = git::clone_changes(&sandbox, spec, &["--name-status", "-z"])?;
+    let listing = git::clone_changes(sandbox, spec, &["--name-status", "-z"])?;
     let (fields, rules) =
         (Vec::from_iter(listing.split(|byte| *byte == 0).map(String::from_utf8_lossy)), Rules::of(spec.guard.clone()));
     let secrets = if listing.is_empty() {
         Vec::new()
     } else {
-        secrets_in(&git::clone_changes(&sandbox, spec, &["-U0"]).unwrap_or_default())
+        secrets_in(&git::clone_changes(sandbox, spec, &["-U0"]).unwrap_or_default())
     };
     let row = |(at, [status, path]): (usize, &[std::borrow::Cow<'_, str>; 2])| {
         let secret = secrets.get(at) == Some(&true);
@@ -166,7 +166,7 @@ pub fn run(ui: &Ui, ctx: &Context<'_>, args: Args) -> Result<u8> {
             sandbox.name
         ));
     } else if spec.clone.is_some() {
-        transfer::while_running(&ctx, &sandbox, || {
+        transfer::while_running(ctx, &sandbox, || {
             rows = clone_rows(&sandbox, &spec)?;
             let patch = if is_brief { Vec::new() } else { git::clone_changes(&sandbox, &spec, &[])? };
             String::from_utf8_lossy(&patch).lines().try_for_each(|line| ui.line(line))

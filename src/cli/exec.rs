@@ -44,7 +44,7 @@ pub fn run(ctx: &Context<'_>, args: Args) -> Result<u8> {
     let sandbox = ctx.store.get(&args.name)?;
     let mut variables = sbx_sandbox::exported_tokens(crate::env(), &sandbox.spec()?)?;
     variables.extend(env_vars::collect(crate::env(), &args.env_file, &args.env)?);
-    driver::start(&ctx, &sandbox)?;
+    driver::start(ctx, &sandbox)?;
     let input = match args {
         Args { detach: true, .. } => Input::None,
         Args { tty, .. } if tty || (stdin().is_terminal() && stdout().is_terminal() && stderr().is_terminal()) => {

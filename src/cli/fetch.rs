@@ -14,7 +14,7 @@ pub struct Args {
 }
 
 pub fn run(ui: &Ui, ctx: &Context<'_>, args: Args) -> Result<u8> {
-    let moved = transfer::fetch_commits(&ctx, &ctx.store.get(&args.name)?, Fetch::Branches)?.moved;
+    let moved = transfer::fetch_commits(ctx, &ctx.store.get(&args.name)?, Fetch::Branches)?.moved;
     if moved.is_empty() {
         ui.notice("nothing new");
     }
@@ -32,7 +32,7 @@ pub struct ForGit {
 pub fn serve(ctx: &Context<'_>, args: ForGit) -> Result<u8> {
     let name =
         args.folder.file_name().and_then(|name| name.to_str()).context("that is no sandbox's folder")?.parse()?;
-    let tips = transfer::fetch_commits(&ctx, &ctx.store.get(&name)?, Fetch::ForGit)?.tips;
+    let tips = transfer::fetch_commits(ctx, &ctx.store.get(&name)?, Fetch::ForGit)?.tips;
     let mut output = std::io::stdout().lock();
     for (index, (branch, id)) in tips.iter().enumerate() {
         let abilities = if index == 0 { format!("\0object-format={}", id.kind()) } else { String::new() };

@@ -14,6 +14,6 @@ pub struct Args {
 }
 
 pub fn run(ui: &Ui, ctx: &Context<'_>, args: Args) -> Result<u8> {
-    snapshot::fork(&ctx, &ctx.store.get(&args.name)?, &args.new, None)?;
+    snapshot::fork(ctx, &ctx.store.get(&args.name)?, &args.new, None)?;
     ui.line(args.new).map(|()| 0)
 }

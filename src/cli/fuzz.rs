@@ -27,7 +27,7 @@ pub fn text(data: &[u8]) {
         sbx_base::text::dotenv::parse(&text),
         text.parse::<sbx_net::PortMapping>(),
         text.parse::<sbx_base::time::HumanDuration>(),
-        sbx_secret_scan::variable::sort(&text, &text, "placeholder"),
+        sbx_secret_scan::variable::classify(&text, &text, "placeholder"),
     );
     let api =
         "a.test".parse().map(|hosts| ModelApi { hosts, paths: Vec::new(), is_strict: false, fetching: Vec::new() });

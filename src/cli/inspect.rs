@@ -99,18 +99,18 @@ fn ports<S: serde::Serializer>(ports: &[PortMapping], output: S) -> Result<S::Ok
 impl Description {
     /// Without a `status`, it is as the files have it.
     pub fn of(sandbox: &Sandbox, status: Option<Status>, ctx: Option<&Context<'_>>) -> Result<Self> {
-        let (spec, run, job) = (sandbox.spec()?, sandbox.run(), jobs::newest_detached(&sandbox)?);
+        let (spec, run, job) = (sandbox.spec()?, sandbox.run(), jobs::newest_detached(sandbox)?);
         let address = spec.clone.as_ref().and_then(|cloning| cloning.address()).map(ToString::to_string);
         Ok(Self {
             name: sandbox.name.clone(),
             status: sandbox.state().as_str(),
-            unclean_stop: crash_record::unclean_stop(&sandbox),
-            exit_status: job.as_ref().and_then(|job| job.status).filter(|_| !jobs::has_detached_run(&sandbox)),
+            unclean_stop: crash_record::unclean_stop(sandbox),
+            exit_status: job.as_ref().and_then(|job| job.status).filter(|_| !jobs::has_detached_run(sandbox)),
             detached: job.map(|job| job.command),
-            approvals_waiting: ctx.and_then(|ctx| client::approvals(&ctx, sandbox).ok()).map_or(0, |all| all.len()),
+            approvals_waiting: ctx.and_then(|ctx| client::approvals(ctx, sandbox).ok()).map_or(0, |all| all.len()),
             labels: spec.labels.clone(),
             template: spec.template.clone(),
-            kits: Vec::from_iter(spec.stack().into_iter().map(|chosen| StackedKit {
+            kits: Vec::from_iter(spec.kits.refs().iter().cloned().map(|chosen| StackedKit {
                 source: chosen.reference().to_string(),
                 pin: chosen.origin.map(|origin| origin.pin),
                 name: chosen.name,
@@ -122,11 +122,11 @@ impl Description {
                 .as_ref()
                 .and_then(|_| Some(sandbox.image().manifest().ok()?.image?.digest.to_string())),
             mcp: if spec.untrusted { Some(Vec::new()) } else { spec.mcp.clone() },
-            disk: disk::size(&sandbox),
+            disk: disk::size(sandbox),
             limits: spec.limits,
-            limits_reached: usage::load(&sandbox)?.reached,
+            limits_reached: usage::load(sandbox)?.reached,
             workspaces: address.into_iter().chain(spec.workspaces.iter().map(Share::to_string)).collect(),
-            moved: match folder_ids::displaced(&sandbox, &spec) {
+            moved: match folder_ids::displaced(sandbox, &spec) {
                 Ok(all) => Vec::from_iter(
                     all.iter()
                         .filter(|lost| lost.keeps_from_starting() || lost.role == Role::CloneSource)
@@ -138,7 +138,7 @@ impl Description {
             guard: spec.guard.guard,
             masked: None,
             started_at: run.as_ref().map(|run| run.started.clone()),
-            expires_at: lease::load(&sandbox)?.map(|lease| lease.expires.to_string()),
+            expires_at: lease::load(sandbox)?.map(|lease| lease.expires.to_string()),
             cpus: spec.cpus,
             memory: spec.memory,
             memory_mib: spec.memory.as_mib(),

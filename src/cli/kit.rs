@@ -67,8 +67,8 @@ struct Subject {
 
 impl Subject {
     fn asks(&self, ctx: &Context<'_>) -> Result<Permissions> {
-        let (mut chosen, _) = create::look_up_kit(&ctx, &self.kit, false)?;
-        create::fill_in_arguments(&ctx, &mut chosen, &self.kit_arg)?;
+        let (mut chosen, _) = create::look_up_kit(ctx, &self.kit, false)?;
+        create::fill_in_arguments(ctx, &mut chosen, &self.kit_arg)?;
         check_arguments(std::slice::from_ref(&chosen), &self.kit_arg)?;
         for need in chosen.kit()?.needs {
             if let Reference::BuiltIn(name) = self.kit.of_need(&need)? {
@@ -129,7 +129,7 @@ fn inspect(ui: &Ui, asks: &Permissions) -> Result<()> {
         ("Untested", Vec::from_iter(asks.untested.clone())),
         ("Arguments", asks.args.iter().map(argument).collect()),
         ("It asks to", asks.lines()),
-        ("In the guest it will", asks.deeds()),
+        ("In the guest it will", asks.guest_actions()),
         ("Warnings", asks.warnings.clone()),
     ] {
         if !lines.is_empty() {
@@ -154,10 +154,10 @@ pub fn run(ui: &Ui, ctx: &Context<'_>, args: Args) -> Result<u8> {
             ui.line(format!("{name} is a valid {kind}, in the {format} format"))?
         }
         Command::Update { kit, kit_arg, yes } => {
-            let (mut chosen, fetched) = create::look_up_kit(&ctx, &kit, true)?;
+            let (mut chosen, fetched) = create::look_up_kit(ctx, &kit, true)?;
             let fetched = fetched.ok_or_else(|| hinted(format!("{kit} is built in"), "sbx prepare --update"))?;
-            create::fill_in_arguments(&ctx, &mut chosen, &kit_arg)?;
-            create::get_approval(&ctx, &chosen, &fetched, yes)?;
+            create::fill_in_arguments(ctx, &mut chosen, &kit_arg)?;
+            create::get_approval(ctx, &chosen, &fetched, yes)?;
             ui.line(fetched.origin.pin)?
         }
         Command::Rm { kit } if ctx.pins().forget(&kit)? => ui.line(kit)?,

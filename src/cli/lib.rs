@@ -1,5 +1,7 @@
 //! The command line: one file per command, and the only place that prints.
 
+#![allow(clippy::disallowed_methods, reason = "this is the crate that reads the environment")]
+
 mod apply;
 mod attach;
 mod audit;
@@ -275,7 +277,7 @@ fn record(ui: &Ui, sandbox: Option<&Name>, events: impl IntoIterator<Item = sbx_
 /// Names each of the sandbox's folders that has left its path.
 fn warn_of_moves(ui: &Ui, sandbox: &Sandbox) {
     // Damaged files must not keep anyone from stopping it.
-    for lost in sandbox.spec().and_then(|spec| folder_ids::displaced(&sandbox, &spec)).unwrap_or_default() {
+    for lost in sandbox.spec().and_then(|spec| folder_ids::displaced(sandbox, &spec)).unwrap_or_default() {
         if lost.role != Role::ReadOnly || lost.keeps_from_starting() {
             sbx_base::progress::Progress::notice(ui, &format!("{lost}; try {}", lost.next_step()));
         }
@@ -286,7 +288,7 @@ fn warn_of_moves(ui: &Ui, sandbox: &Sandbox) {
 fn check_history_folders(ui: &Ui, sandbox: &Sandbox) -> Result<()> {
     let spec = sandbox.spec()?;
     let writable = spec.direct_shares().iter().filter(|share| !share.read_only).count();
-    let mut displaced = folder_ids::displaced(&sandbox, &spec)?;
+    let mut displaced = folder_ids::displaced(sandbox, &spec)?;
     displaced.retain(|lost| lost.role == Role::Writable);
     if let Some(lost) = displaced.first().filter(|_| spec.clone.is_none() && displaced.len() == writable)
         && displaced.iter().all(|lost| lost.moved_to.is_none())
@@ -307,7 +309,7 @@ fn check_history_folders(ui: &Ui, sandbox: &Sandbox) -> Result<()> {
 
 /// Refuses to cut off an attached command, unless that is `forced`.
 fn check_unused(sandbox: &Sandbox, forced: bool, hint: &str) -> Result<()> {
-    if !forced && client::attached(&sandbox).is_some_and(|count| count > 0) {
+    if !forced && client::attached(sandbox).is_some_and(|count| count > 0) {
         return Err(sbx_base::error::hinted(format!("{} is in use", sandbox.name), hint));
     }
     Ok(())
@@ -315,7 +317,7 @@ fn check_unused(sandbox: &Sandbox, forced: bool, hint: &str) -> Result<()> {
 
 /// The same, and to end a detached run.
 fn check_finished(sandbox: &Sandbox, forced: bool, hint: &str) -> Result<()> {
-    if !forced && jobs::has_detached_run(&sandbox) {
+    if !forced && jobs::has_detached_run(sandbox) {
         return Err(sbx_base::error::hinted(format!("{} has a detached run that has not ended", sandbox.name), hint));
     }
     check_unused(sandbox, forced, hint)

@@ -128,7 +128,7 @@ impl Add {
         let folder = &ctx.home.state;
         if let Some(url) = self.url.as_ref().filter(|_| self.oauth) {
             let (shelf, port) = (crate::secret::shelf(ui, ctx, folder), self.callback_port.unwrap_or(0));
-            return access::log_in_to_server(&ctx, name, url, self.client_id.clone(), port, &shelf).map(Some);
+            return access::log_in_to_server(ctx, name, url, self.client_id.clone(), port, &shelf).map(Some);
         }
         let command = self.token_command.clone().map(|line| (line, HumanDuration(std::time::Duration::from_secs(600))));
         (self.token_stdin || command.is_some())

@@ -8,7 +8,7 @@ use sbx_workspace::changes::{Change, Changes, Shown};
 use std::time::Duration;
 
 /// After this, the difference is still right, but may be longer than it need be.
-const PATIENCE: Duration = Duration::from_secs(1);
+const TIMEOUT: Duration = Duration::from_secs(1);
 
 fn describe(mode: u16) -> String {
     match FileType::from_raw_mode(mode.into()) {
@@ -68,7 +68,7 @@ fn show_edit(ui: &Ui, sides: &[Option<Shown>; 2]) -> Result<()> {
                 ui.line("(the old content is masked, binary, over 1 MiB or not kept)")?;
             }
             let old = old.unwrap_or_default();
-            let difference = similar::TextDiff::configure().timeout(PATIENCE).diff_lines(&old, &new);
+            let difference = similar::TextDiff::configure().timeout(TIMEOUT).diff_lines(&old, &new);
             difference.unified_diff().to_string().lines().try_for_each(|line| ui.line(line))
         }
         _ => ui.line("(binary, over 1 MiB, or changed before there was a copy: not shown)"),

@@ -28,10 +28,10 @@ pub fn pause(ui: &Ui, args: Pause) -> Result<u8> {
     crate::for_each(ui, &args.names, |sandbox| {
         crate::warn_of_moves(ui, sandbox);
         let _step = ui.wait(&format!("Pausing {}", sandbox.name));
-        if args.force { driver::pause(&sandbox) } else { driver::pause_if_unused(&sandbox) }
+        if args.force { driver::pause(sandbox) } else { driver::pause_if_unused(sandbox) }
     })
 }
 
 pub fn resume(ui: &Ui, ctx: &Context<'_>, args: Resume) -> Result<u8> {
-    crate::for_each(ui, &args.names, |sandbox| driver::start(&ctx, sandbox))
+    crate::for_each(ui, &args.names, |sandbox| driver::start(ctx, sandbox))
 }

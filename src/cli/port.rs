@@ -61,13 +61,13 @@ pub fn run(ui: &Ui, ctx: &Context<'_>, args: Args) -> Result<u8> {
         }
         Command::Publish(Change { name, ports }) => {
             let sandbox = ctx.store.get(&name)?;
-            driver::publish(&ctx, &sandbox, &ports)?;
+            driver::publish(ctx, &sandbox, &ports)?;
             driver::published_ports(&sandbox)?
                 .iter()
                 .filter(|(asked, _)| ports.contains(asked))
                 .try_for_each(|(_, bound)| ui.line(describe(bound)))?;
         }
-        Command::Unpublish(Change { name, ports }) => driver::unpublish(&ctx, &ctx.store.get(&name)?, &ports)?,
+        Command::Unpublish(Change { name, ports }) => driver::unpublish(ctx, &ctx.store.get(&name)?, &ports)?,
     }
     Ok(0)
 }

@@ -35,19 +35,19 @@ pub fn run(ui: &Ui, ctx: &Context<'_>, args: Args) -> Result<u8> {
     }
     for agent in agents {
         let (mixins, image) = (args.kit.clone(), args.image.clone());
-        let mut wishes = KitOptions { agent: None, mixins, args: args.kit_arg.clone(), image, yes: args.yes };
-        wishes.set_agent(&agent)?;
-        stacks.push(create::kits_and_image(&ctx, &wishes, &Default::default())?);
+        let mut options = KitOptions { agent: None, mixins, args: args.kit_arg.clone(), image, yes: args.yes };
+        options.set_agent(&agent)?;
+        stacks.push(create::kits_and_image(ctx, &options, &Default::default())?);
     }
-    build::prepare_backend(&ctx)?;
+    build::prepare_backend(ctx)?;
     match args.image.as_ref().filter(|_| args.update) {
-        Some(image) => drop(build::image_base(&ctx, image, true)?),
-        None if args.update => stacks.extend(build::update_base(&ctx)?.into_iter().map(|stack| (stack, None))),
+        Some(image) => drop(build::image_base(ctx, image, true)?),
+        None if args.update => stacks.extend(build::update_base(ctx)?.into_iter().map(|stack| (stack, None))),
         None => {}
     }
-    let bounds = build::BuildNetworkPolicy::new(&ctx, &[], &ctx.config.add_host)?;
-    stacks.iter().try_for_each(|(stack, image)| build::prepare(&ctx, stack, image.as_ref(), &bounds).map(drop))?;
-    build::prepare_backend(&ctx)?;
+    let bounds = build::BuildNetworkPolicy::new(ctx, &[], &ctx.config.add_host)?;
+    stacks.iter().try_for_each(|(stack, image)| build::prepare(ctx, stack, image.as_ref(), &bounds).map(drop))?;
+    build::prepare_backend(ctx)?;
     ui.notice(&format!("ready, in {}", ctx.home.cache.display()));
     Ok(0)
 }

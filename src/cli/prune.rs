@@ -32,7 +32,7 @@ pub fn run(ui: &Ui, ctx: &Context<'_>, args: Args) -> Result<u8> {
     }
     let status = crate::for_each(ui, &names, |sandbox| {
         anyhow::ensure!(sandbox.is_stopped(), "{} has been started meanwhile", sandbox.name);
-        Ok(removal::remove(&ctx, sandbox, Keep::Everything)?)
+        Ok(removal::remove(ctx, sandbox, Keep::Everything)?)
     })?;
     removal::clear_leftovers(&ctx.store)?;
     let trashed = ctx.store.trashed()?;
@@ -43,6 +43,6 @@ pub fn run(ui: &Ui, ctx: &Context<'_>, args: Args) -> Result<u8> {
             ui.notice(&format!("the trash has {} (`sbx trash empty`)", crate::trash::contents(&trashed)));
         }
     }
-    diagnostics::prune_cache(&ctx)?.iter().try_for_each(|item| ui.line(&item.name))?;
+    diagnostics::prune_cache(ctx)?.iter().try_for_each(|item| ui.line(&item.name))?;
     Ok(status)
 }

@@ -18,7 +18,7 @@ pub struct Args {
 
 pub fn run(ui: &Ui, ctx: &Context<'_>, args: Args) -> Result<u8> {
     let sandbox = ctx.store.get(&args.name)?;
-    shares::relink(&ctx, &sandbox, &args.folder, if args.keep_history { History::TakenOver } else { History::Fresh })?;
+    shares::relink(ctx, &sandbox, &args.folder, if args.keep_history { History::TakenOver } else { History::Fresh })?;
     crate::warn_of_moves(ui, &sandbox);
     ui.line(&sandbox.name).map(|()| 0)
 }

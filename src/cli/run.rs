@@ -55,7 +55,7 @@ pub fn run(ui: &Ui, ctx: Context<'_>, args: Args) -> Result<u8> {
         ui.notice(&sbx_base::error::with_hint(&error));
     }
     if let Some(owner) = &owner
-        && let Some(reason) = removal::remove_or_keep(&ctx, &sandbox, owner)?
+        && let Some(reason) = removal::remove_or_keep(ctx, &sandbox, owner)?
     {
         let sbx_base::error::Report { message, hint } = (&reason).into();
         ui.notice(&format!("not removed: {message}; {}", hint.unwrap_or_default()));

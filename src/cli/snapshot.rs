@@ -39,7 +39,7 @@ struct Pair {
 pub fn run(ui: &Ui, ctx: &Context<'_>, args: Args) -> Result<u8> {
     match args.command {
         Command::Save(Pair { name, snapshot }) => {
-            snapshot::save_snapshot(&ctx, &ctx.store.get(&name)?, &snapshot).and_then(|()| ui.line(snapshot))?
+            snapshot::save_snapshot(ctx, &ctx.store.get(&name)?, &snapshot).and_then(|()| ui.line(snapshot))?
         }
         Command::Restore { pair: Pair { name, snapshot }, force } => {
             let (sandbox, saved) = (ctx.store.get(&name)?, ctx.snapshots.get(&snapshot)?);
@@ -50,7 +50,7 @@ pub fn run(ui: &Ui, ctx: &Context<'_>, args: Args) -> Result<u8> {
             {
                 return Ok(1);
             }
-            snapshot::roll_back(&ctx, &sandbox, &saved, force).and_then(|()| ui.line(name))?;
+            snapshot::roll_back(ctx, &sandbox, &saved, force).and_then(|()| ui.line(name))?;
         }
         Command::Shelf(command) => shelf::run(ui, ctx, &ctx.snapshots, command)?,
     }

@@ -48,7 +48,7 @@ pub fn run(ui: &Ui, ctx: &Context<'_>, args: Args) -> Result<u8> {
     };
     let name = typed.strip_suffix(SUFFIX).filter(|_| args.stdio).unwrap_or(&typed);
     let (sandbox, ssh) = (ctx.store.get(&name.parse()?)?, Ssh::open(&ctx.home)?);
-    driver::start(&ctx, &sandbox)?;
+    driver::start(ctx, &sandbox)?;
     if args.stdio {
         return terminal::attach(ctx, &sandbox, Command::Tied(ssh.server()?), Input::Always);
     }

@@ -11,5 +11,5 @@ pub struct Args {
 }
 
 pub fn run(ui: &Ui, ctx: &Context<'_>, args: Args) -> Result<u8> {
-    crate::for_each(ui, &args.names, |sandbox| driver::start(&ctx, sandbox))
+    crate::for_each(ui, &args.names, |sandbox| driver::start(ctx, sandbox))
 }

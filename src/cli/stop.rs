@@ -19,12 +19,12 @@ pub fn run(ui: &Ui, args: Args) -> Result<u8> {
     let status = crate::for_each(ui, &args.names, |sandbox| {
         let was_running = sandbox.is_running();
         if was_running && !args.force {
-            disk::check_free_space(&sandbox)?;
+            disk::check_free_space(sandbox)?;
         }
         let _step = ui.wait(&format!("Stopping {}", sandbox.name));
-        driver::stop(&sandbox, StopMode::Graceful)?;
-        if was_running && let Some(cause) = crash_record::unclean_stop(&sandbox) {
-            ui.notice(&crash_record::describe(&sandbox, &cause));
+        driver::stop(sandbox, StopMode::Graceful)?;
+        if was_running && let Some(cause) = crash_record::unclean_stop(sandbox) {
+            ui.notice(&crash_record::describe(sandbox, &cause));
         }
         crate::warn_of_moves(ui, sandbox);
         Ok(())

@@ -22,15 +22,15 @@ fn some_of(names: impl Iterator<Item = String>) -> Option<String> {
 pub fn report_limits(progress: &dyn Progress, sandbox: &Sandbox, mut reported: Vec<Limit>) -> Vec<Limit> {
     let Ok(spec) = sandbox.spec() else { return Vec::new() };
     if spec.limits.max_write.or(spec.limits.max_upload).is_some() {
-        client::measure(&sandbox);
+        client::measure(sandbox);
     }
-    let reached = usage::load(&sandbox).unwrap_or_default().reached;
+    let reached = usage::load(sandbox).unwrap_or_default().reached;
     if removal::has_full_share(&spec) && !reported.contains(&Limit::DiskReserve) {
         reported.push(Limit::DiskReserve);
     }
     reported.retain(|limit| !reached.contains(limit));
     reported.extend(reached);
-    reported.iter().for_each(|limit| progress.notice(&usage::explain(&sandbox, *limit, &spec)));
+    reported.iter().for_each(|limit| progress.notice(&usage::explain(sandbox, *limit, &spec)));
     reported
 }
 
@@ -45,7 +45,7 @@ pub fn show(ui: &Ui, ctx: &Context<'_>, sandbox: &Sandbox, spec: &Spec, started:
     let event =
         |row: &Row| Event::new(Kind::File, "differs").with("path", &row.path).with("change", row.change).by_guest();
     crate::record(ui, Some(name), rows.iter().take(MAX_RECORDED).map(event));
-    let changes = changes::open(&sandbox)?;
+    let changes = changes::open(sandbox)?;
     let listed = changes.list(Runs::Current);
     rows.extend(listed.iter().filter(|change| !change.is_in_git_folder).map(|change| Row::of(spec, &changes, change)));
     if let landed @ 1.. = rows.iter().filter(|row| !row.held).count() {
@@ -57,13 +57,13 @@ pub fn show(ui: &Ui, ctx: &Context<'_>, sandbox: &Sandbox, spec: &Spec, started:
     some_of(rows.iter().filter(|row| row.flagged && !row.held).map(Row::name))
         .inspect(|names| ui.notice(&format!("flagged, so read before you run: {names}")));
     if !is_leaving {
-        some_of(transfer::unfetched(&sandbox, spec).unwrap_or_default().into_iter())
+        some_of(transfer::unfetched(sandbox, spec).unwrap_or_default().into_iter())
             .inspect(|names| ui.notice(&format!("new commits on {names} (`sbx fetch {name}`)")));
     }
     diff::warn_of_secrets(ui, &rows);
     diff::warn_if_repository_deleted(ui, &listed);
     diff::warn_if_full(ui, &changes, name);
-    if let Some(status) = client::status(&sandbox) {
+    if let Some(status) = client::status(sandbox) {
         status.warn(name, ui);
         status.alerts.iter().for_each(|alert| ui.notice(&format!("alert: {alert} (`sbx audit {name} --kind alert`)")));
     }

@@ -54,7 +54,7 @@ enum Command {
 pub fn run(ui: &Ui, ctx: &Context<'_>, args: Args) -> Result<u8> {
     match args.command {
         Command::Save { name, template, exclude } => {
-            snapshot::save_template(&ctx, &ctx.store.get(&name)?, &template, &exclude)?;
+            snapshot::save_template(ctx, &ctx.store.get(&name)?, &template, &exclude)?;
             ui.line(template)?;
         }
         Command::Export { template, file, output, force } => {
@@ -62,12 +62,12 @@ pub fn run(ui: &Ui, ctx: &Context<'_>, args: Args) -> Result<u8> {
             if path.exists() && !force {
                 return Err(hinted(format!("{} exists", path.display()), "another file, or --force"));
             }
-            snapshot::export_template(&ctx, &ctx.templates.get(&template)?, &path)?;
+            snapshot::export_template(ctx, &ctx.templates.get(&template)?, &path)?;
             ui.line(path.display())?;
         }
         Command::Load { file, template } => {
             let name = template.map_or_else(|| file.file_prefix().unwrap_or_default().to_string_lossy().parse(), Ok)?;
-            snapshot::load_template(&ctx, &file, &name)?;
+            snapshot::load_template(ctx, &file, &name)?;
             ui.line(name)?;
         }
         Command::Shelf(command) => shelf::run(ui, ctx, &ctx.templates, command)?,

@@ -17,7 +17,7 @@ pub struct Args {
 }
 
 pub fn detached_job(sandbox: &Sandbox) -> Result<Job> {
-    jobs::newest_detached(&sandbox)?.ok_or_else(|| {
+    jobs::newest_detached(sandbox)?.ok_or_else(|| {
         hinted(format!("nothing has run detached in {}", sandbox.name), format!("sbx run -d {}", sandbox.name))
     })
 }
@@ -26,18 +26,18 @@ pub fn detached_job(sandbox: &Sandbox) -> Result<Job> {
 pub fn awaited_job(ctx: &Context<'_>, sandbox: &Sandbox) -> Result<Job> {
     let job = detached_job(sandbox)?;
     if job.status.is_none() && sandbox.state() == sbx_sandbox::State::Paused {
-        driver::start(&ctx, sandbox)?;
+        driver::start(ctx, sandbox)?;
     }
     Ok(job)
 }
 
 /// The job as it is now, once it has ended.
 pub fn ended(sandbox: &Sandbox, number: u32) -> Result<Option<Job>> {
-    let job = jobs::list(&sandbox)?.into_iter().find(|job| job.number == number);
+    let job = jobs::list(sandbox)?.into_iter().find(|job| job.number == number);
     let job = job.ok_or_else(|| hinted(format!("{} was removed or rolled back", sandbox.name), "sbx ls"))?;
     if job.status.is_none() && sandbox.state() == sbx_sandbox::State::Paused {
         // Then the pause was not the user's wish, and it will not end by itself.
-        folder_ids::check_shares(&sandbox, &sandbox.spec()?)?;
+        folder_ids::check_shares(sandbox, &sandbox.spec()?)?;
     }
     Ok(job.status.map(|_| job))
 }

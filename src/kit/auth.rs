@@ -18,7 +18,7 @@ pub enum Auth {
     Bedrock,
 }
 
-#[derive(Debug, Deserialize)]
+#[derive(Clone, Debug, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Credentials {
     /// A name from `policies/services.toml`.
@@ -33,7 +33,7 @@ pub struct Credentials {
     pub bedrock: Option<Cloud>,
 }
 
-#[derive(Debug, Deserialize)]
+#[derive(Clone, Debug, Deserialize)]
 pub struct Oauth {
     pub provider: Provider,
     #[serde(flatten)]
@@ -41,7 +41,7 @@ pub struct Oauth {
 }
 
 /// The same model from another service.
-#[derive(Debug, Deserialize)]
+#[derive(Clone, Debug, Deserialize)]
 pub struct Cloud {
     pub service: String,
     /// The host's environment variable with which a user of the agent asks for it.
@@ -50,7 +50,7 @@ pub struct Cloud {
     setup: Setup,
 }
 
-#[derive(Debug, Deserialize)]
+#[derive(Clone, Debug, Deserialize)]
 pub struct Login {
     /// Completes "to log in, ...".
     pub how: String,

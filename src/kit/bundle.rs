@@ -187,7 +187,7 @@ impl Bundle {
     }
 
     /// An archive of each folder of `files/`, with its place in the guest and the user who unpacks it.
-    pub fn parcels(&self, chosen: &KitRef) -> Result<Vec<(String, u32, Vec<u8>)>> {
+    pub fn archives(&self, chosen: &KitRef) -> Result<Vec<(String, u32, Vec<u8>)>> {
         let seeds = format!("{}/{}", KitRef::SEEDS, chosen.name);
         let places = [("files/root/", "/", 0), ("files/home/", AGENT_HOME, AGENT_ID), ("files/workspace/", &seeds, 0)];
         let parcel = |(folder, place, owner): (&str, &str, u32)| {

@@ -8,6 +8,7 @@ mod credential;
 mod descriptor;
 mod docker;
 mod git;
+mod kit_ref;
 mod name;
 pub mod npm;
 mod permissions;
@@ -21,13 +22,14 @@ pub use arguments::{Argument, Assignment};
 pub use auth::{Auth, Credentials};
 pub use bundle::Bundle;
 pub use credential::Credential;
+pub use kit_ref::{KitRef, Origin};
 pub use name::is_name;
 pub use permissions::Permissions;
 pub use pins::{Fetched, Pins};
 pub use reference::Reference;
-pub use stack::{KitRef, Origin};
+pub use stack::KitStack;
 pub use step::Step;
-pub use template::{TemplateValues, TemplateValues as Values};
+pub use template::TemplateValues;
 
 use sbx_base::size::Size;
 use sbx_net::{Method, PathGlob, Pattern};
@@ -48,7 +50,7 @@ pub struct Mode {
 }
 
 /// One kit, or a stack of them folded into one.
-#[derive(Debug, Default, Deserialize)]
+#[derive(Clone, Debug, Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Kit {
     #[serde(rename = "version")]
@@ -94,7 +96,7 @@ pub struct Kit {
 }
 
 /// What only a kit in one of Docker's formats has.
-#[derive(Debug, Default)]
+#[derive(Clone, Debug, Default)]
 pub struct DockerFields {
     /// Such as `docker-v2`.
     pub format: Option<&'static str>,
@@ -113,7 +115,7 @@ pub struct DockerFields {
 }
 
 /// Runs once, in a guest with no workspace and no secrets.
-#[derive(Debug, Default, Deserialize)]
+#[derive(Clone, Debug, Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Install {
     #[serde(deserialize_with = "sbx_base::text::items")]
@@ -127,7 +129,7 @@ pub struct Install {
     steps: Vec<Step>,
 }
 
-#[derive(Debug, Default, Deserialize)]
+#[derive(Clone, Debug, Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 struct Setup {
     arguments: Vec<String>,
@@ -156,7 +158,7 @@ pub struct Endpoint {
 }
 
 /// Where an agent looks for its MCP servers, and how it wants each kind written.
-#[derive(Debug, Deserialize)]
+#[derive(Clone, Debug, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct McpFile {
     pub file: String,

@@ -117,7 +117,7 @@ impl Permissions {
     }
 
     /// What it does inside the guest, a line each.
-    pub fn deeds(&self) -> Vec<String> {
+    pub fn guest_actions(&self) -> Vec<String> {
         use sbx_base::text::lines;
         let all = [
             lines("at install, run ", self.install.iter().map(Step::text)),

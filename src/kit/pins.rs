@@ -137,7 +137,7 @@ impl Pins {
     }
 
     /// The pin that it had when the user last approved it, and whether that was this very kit with these permissions.
-    pub fn standing(&self, fetched: &Fetched, permissions: &Permissions) -> Result<(Option<String>, bool)> {
+    pub fn approval(&self, fetched: &Fetched, permissions: &Permissions) -> Result<(Option<String>, bool)> {
         let known = self.load()?.kits.remove(&fetched.origin.reference.to_string());
         let is_agreed = known
             .as_ref()

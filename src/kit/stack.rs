@@ -1,171 +1,81 @@
 //! The kits of one sandbox: an agent, and mixins on top.
 
-use crate::descriptor::Descriptor;
-use crate::{Argument, Kit, Reference, built_in};
+use crate::Kit;
+use crate::kit_ref::KitRef;
 use anyhow::Result;
 use sbx_base::error::hinted;
-use sbx_image::oci;
 use serde::{Deserialize, Serialize};
-use std::collections::BTreeMap;
+use std::sync::{Arc, OnceLock};
 
-/// A kit as a sandbox stores it.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct KitRef {
-    pub name: String,
-    pub args: BTreeMap<String, String>,
-    /// Absent for one that is built in, whose rules are those of the sbx that runs it.
-    pub origin: Option<Origin>,
+/// From the lowest up. They are parsed once, when first needed, so a sandbox with a broken kit can still be listed.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(transparent)]
+pub struct KitStack {
+    refs: Vec<KitRef>,
+    #[serde(skip)]
+    parsed: Arc<OnceLock<Parsed>>,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Origin {
-    pub reference: Reference,
-    /// A commit, or the digest of a manifest or of its files.
-    pub pin: String,
-    /// The digest of its packed files.
-    pub(crate) files: String,
-    pub(crate) descriptor: Descriptor,
-    /// The environment variables of its image, if that is laid over the guest's files.
-    pub overlay: Option<BTreeMap<String, String>>,
-    pub(crate) has_files: bool,
-    /// Some of them are for the workspace.
-    pub(crate) seeds: bool,
+#[derive(Debug)]
+struct Parsed {
+    each: Vec<Kit>,
+    merged: Arc<Kit>,
 }
 
-impl KitRef {
-    /// Where a layer keeps each kit's files for the workspace.
-    pub const SEEDS: &str = "/usr/local/share/sbx/kits";
+impl Parsed {
+    fn new(each: Vec<Kit>) -> Self {
+        Self { merged: merge(&each).into(), each }
+    }
+}
 
+impl PartialEq for KitStack {
+    fn eq(&self, other: &Self) -> bool {
+        self.refs == other.refs
+    }
+}
+
+impl From<Vec<(KitRef, Kit)>> for KitStack {
+    fn from(kits: Vec<(KitRef, Kit)>) -> Self {
+        let (refs, each) = kits.into_iter().unzip();
+        Self { refs, parsed: Arc::new(Parsed::new(each).into()) }
+    }
+}
+
+impl KitStack {
+    /// That one kit alone, with its usual arguments.
     pub fn built_in(name: &str) -> Self {
-        Self { name: name.into(), args: BTreeMap::new(), origin: None }
+        Self { refs: vec![KitRef::built_in(name)], parsed: Arc::default() }
     }
 
-    pub fn of(origin: Origin) -> Result<Self> {
-        Ok(Self {
-            name: origin.descriptor.head()?.name.unwrap_or_default(),
-            args: BTreeMap::new(),
-            origin: Some(origin),
-        })
+    pub fn refs(&self) -> &[KitRef] {
+        &self.refs
     }
 
-    pub fn arguments(&self) -> Result<BTreeMap<String, Argument>> {
-        let descriptor =
-            self.origin.as_ref().map_or_else(|| built_in::descriptor(&self.name), |it| Ok(it.descriptor.clone()));
-        Ok(descriptor?.head()?.args)
+    pub fn each(&self) -> Result<impl Iterator<Item = (&KitRef, &Kit)>> {
+        Ok(self.refs.iter().zip(&self.parsed()?.each))
     }
 
-    /// All that decides what its layer holds. `None` if it needs none.
-    pub fn recipe(&self, kit: &Kit) -> Result<Option<String>> {
-        let (steps, npm) = (kit.install.steps(), &kit.install.npm);
-        let has_files = |it: &Origin| it.has_files || (it.overlay.is_some() && !kit.is_agent());
-        let content = |it: &Origin| (self.name.clone(), it.files.clone(), it.overlay.as_ref().map(|_| it.pin.clone()));
-        let own = self.origin.as_ref().map(|it| (has_files(it).then(|| (content(it), &self.args)), &kit.runtime.env));
-        let is_needed = !steps.is_empty() || !npm.is_empty() || self.origin.as_ref().is_some_and(has_files);
-        Ok(is_needed.then(|| serde_json::to_string(&(steps, npm, kit.install.entries(), own))).transpose()?)
+    /// All of them as one.
+    pub fn merged(&self) -> Result<Arc<Kit>> {
+        Ok(self.parsed()?.merged.clone())
     }
 
-    pub fn reference(&self) -> Reference {
-        self.origin.as_ref().map_or(Reference::BuiltIn(self.name.clone()), |origin| origin.reference.clone())
-    }
-
-    pub fn kit(&self) -> Result<Kit> {
-        let Some(origin) = &self.origin else {
-            let mut kit = built_in::descriptor(&self.name)?.kit(&self.args)?;
-            let by_auth = kit.auth.iter_mut().flat_map(|auth| auth.all_setups());
-            let endpoints = by_auth.chain([&mut kit.runtime]).flat_map(|setup| &mut setup.network);
-            for endpoint in endpoints.chain(&mut kit.install.network) {
-                endpoint.private = endpoint.host.as_ref().is_none_or(|host| host.exact().is_some());
-            }
-            return Ok(kit);
-        };
-        let mut kit = origin.descriptor.kit(&self.args)?;
-        // It names environment variables of the host's to hand in, and servers to send tokens to.
-        if kit.auth.is_some() || !kit.install.npm.is_empty() {
-            let problem = format!("{}: [auth] and [[install.npm]] are only for built-in kits", origin.descriptor.file);
-            return Err(hinted(problem, "[[credentials]] and a script, or `needs` with a built-in agent"));
+    fn parsed(&self) -> Result<&Parsed> {
+        if let Some(parsed) = self.parsed.get() {
+            return Ok(parsed);
         }
-        if let Some(image) = kit.image.as_ref().filter(|_| !origin.reference.is_on_host())
-            && let Ok(oci::Source::Local { .. }) = image.parse()
-        {
-            let problem = format!("{}: its image, {image}, is a path on the host", origin.descriptor.file);
-            return Err(hinted(problem, "an image in a registry"));
-        }
-        if let (Reference::Image(image), true) = (&origin.reference, kit.foreign.is_agent && kit.image.is_none()) {
-            kit.image = (kit.foreign.format == Some(crate::docker::V3)).then(|| image.pinned(&origin.pin).to_string());
-        }
-        kit.runtime.env = origin.overlay.clone().into_iter().flatten().chain(kit.runtime.env).collect();
-        if origin.seeds {
-            let seeds = format!("{}/{}", Self::SEEDS, self.name);
-            let copy =
-                format!("[ -e ~/.sbx-seeded-{0} ] || {{ cp -Rn {seeds}/. . && touch ~/.sbx-seeded-{0}; }}", self.name);
-            kit.startup.push(crate::Step::script(copy));
-        }
-        Ok(kit)
-    }
-}
-
-impl Kit {
-    /// Its own, and those of every built-in kit, which the user may have installed by hand.
-    pub fn private_paths(self) -> Result<Vec<String>> {
-        let all = Self::names().map(Self::find).collect::<Result<Vec<_>>>()?;
-        Ok(all.into_iter().chain([self]).flat_map(|kit| kit.private).collect())
-    }
-
-    /// A built-in one, with its usual arguments.
-    pub fn find(name: &str) -> Result<Self> {
-        KitRef::built_in(name).kit()
-    }
-
-    /// Later environment variables and files win, and so does a later command.
-    pub fn fold(stack: &[KitRef]) -> Result<Self> {
-        let mut all = Self::default();
-        for mut kit in stack.iter().map(KitRef::kit).collect::<Result<Vec<_>>>()? {
-            let is_agent = kit.is_agent();
-            for credential in &mut kit.credentials {
-                credential.is_agents = is_agent;
-            }
-            if is_agent {
-                all.foreign.is_trusting = kit.untrusted.is_none() && !kit.command.is_empty();
-                all.foreign.is_agent = true;
-                all.name = kit.name;
-                all.description = kit.description;
-                if !kit.command.is_empty() {
-                    all.command = kit.command;
-                }
-            }
-            if !kit.interactive.is_empty() || !kit.unattended.is_empty() {
-                (all.interactive, all.unattended) = (kit.interactive, kit.unattended);
-            }
-            all.image = kit.image.or(all.image);
-            all.mcp = kit.mcp.or(all.mcp);
-            all.auth = all.auth.or(kit.auth);
-            all.cpus = kit.cpus.max(all.cpus);
-            all.memory = kit.memory.max(all.memory);
-            all.instructions_file = all.instructions_file.or(kit.instructions_file);
-            if !kit.instructions.trim().is_empty() {
-                all.instructions += &format!("{}\n\n", kit.instructions.trim());
-            }
-            all.runtime.join(kit.runtime);
-            if let Some(setup) = kit.untrusted {
-                all.untrusted.get_or_insert_default().join(setup);
-            }
-            all.fetching.extend(kit.fetching);
-            all.private.extend(kit.private);
-            all.startup.extend(kit.startup);
-            all.credentials.extend(kit.credentials);
-            all.ports.extend(kit.ports);
-        }
-        Ok(all)
+        let each = self.refs.iter().map(KitRef::kit).collect::<Result<_>>()?;
+        Ok(self.parsed.get_or_init(|| Parsed::new(each)))
     }
 
     /// Whether these fit together.
-    pub fn check_stack(stack: &[KitRef]) -> Result<()> {
-        let kits = stack.iter().map(KitRef::kit).collect::<Result<Vec<_>>>()?;
+    pub fn check(&self) -> Result<()> {
+        let kits = &self.parsed()?.each;
         let has = |name: &String| kits.iter().any(|kit| kit.name == *name || kit.foreign.provides.contains(name));
         for (at, kit) in kits.iter().enumerate() {
             let name = &kit.name;
             if let Some(missing) = kit.requires.iter().find(|other| !has(other)) {
-                let hint = if Self::agents().any(|agent| agent == missing) { "sbx run" } else { "--kit" };
+                let hint = if Kit::agents().any(|agent| agent == missing) { "sbx run" } else { "--kit" };
                 return Err(hinted(format!("the kit {name} needs {missing}"), format!("{hint} {missing}")));
             }
             if let Some(other) = kit.conflicts.iter().find(|other| has(other) && *other != name) {
@@ -187,27 +97,44 @@ impl Kit {
     }
 }
 
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    fn from_git(files: &str, text: &str) -> KitRef {
-        let descriptor = Descriptor { file: "kit.toml".into(), text: text.into(), name: "a".into() };
-        let (reference, pin, files) = ("https://a.test/kits".parse().unwrap(), "commit".into(), files.into());
-        KitRef::of(Origin { reference, pin, files, descriptor, overlay: None, has_files: true, seeds: false }).unwrap()
+/// Later environment variables and files win, and so does a later command.
+fn merge(kits: &[Kit]) -> Kit {
+    let mut all = Kit::default();
+    for mut kit in kits.iter().cloned() {
+        let is_agent = kit.is_agent();
+        for credential in &mut kit.credentials {
+            credential.is_agents = is_agent;
+        }
+        if is_agent {
+            all.foreign.is_trusting = kit.untrusted.is_none() && !kit.command.is_empty();
+            all.foreign.is_agent = true;
+            all.name = kit.name;
+            all.description = kit.description;
+            if !kit.command.is_empty() {
+                all.command = kit.command;
+            }
+        }
+        if !kit.interactive.is_empty() || !kit.unattended.is_empty() {
+            (all.interactive, all.unattended) = (kit.interactive, kit.unattended);
+        }
+        all.image = kit.image.or(all.image);
+        all.mcp = kit.mcp.or(all.mcp);
+        all.auth = all.auth.or(kit.auth);
+        all.cpus = kit.cpus.max(all.cpus);
+        all.memory = kit.memory.max(all.memory);
+        all.instructions_file = all.instructions_file.or(kit.instructions_file);
+        if !kit.instructions.trim().is_empty() {
+            all.instructions += &format!("{}\n\n", kit.instructions.trim());
+        }
+        all.runtime.join(kit.runtime);
+        if let Some(setup) = kit.untrusted {
+            all.untrusted.get_or_insert_default().join(setup);
+        }
+        all.fetching.extend(kit.fetching);
+        all.private.extend(kit.private);
+        all.startup.extend(kit.startup);
+        all.credentials.extend(kit.credentials);
+        all.ports.extend(kit.ports);
     }
-
-    #[test]
-    fn two_kits_of_one_commit_share_a_layer_only_if_their_files_agree() {
-        let recipe = |files| {
-            let chosen = from_git(files, "version = 1");
-            chosen.recipe(&chosen.kit().unwrap()).unwrap()
-        };
-        assert!(recipe("one") == recipe("one") && recipe("one") != recipe("two"));
-    }
-
-    #[test]
-    fn a_kit_from_elsewhere_names_no_image_on_the_host() {
-        assert!(from_git("", "image = '/a.tar'").kit().is_err() && from_git("", "image = 'a.test/b'").kit().is_ok());
-    }
+    all
 }

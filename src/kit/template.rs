@@ -4,7 +4,7 @@ use sbx_protocol::{AGENT_HOME, Content, FileEdit};
 use serde::Deserialize;
 use serde_json::Value;
 
-#[derive(Debug, Deserialize)]
+#[derive(Clone, Debug, Deserialize)]
 #[serde(try_from = "Written")]
 pub struct File {
     pub path: String,

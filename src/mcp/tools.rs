@@ -35,7 +35,7 @@ impl Tools {
     }
 
     /// Deny wins, and then ask. Both ignore letter case, as a server might.
-    pub fn leave(&self, tool: &str) -> ToolDecision {
+    pub fn decide(&self, tool: &str) -> ToolDecision {
         let lower = tool.to_ascii_lowercase();
         let is_in = |list: &[ToolGlob]| list.iter().any(|glob| fits_glob(&glob.0.to_ascii_lowercase(), &lower));
         if is_in(&self.deny) || (self.are_restricted() && !is_plain(tool)) {
@@ -78,7 +78,7 @@ mod tests {
     fn deny_wins_and_an_allow_list_denies_the_rest() {
         let list = |words: &str| words.split(' ').map(|word| word.parse().unwrap()).collect();
         let tools = Tools { allow: list("get_* send"), deny: list("*_secret"), ask: list("send") };
-        let leaves = ["get_a", "get_SECRET", "Send", "GET_a", "other", "get_a\0"].map(|name| tools.leave(name));
+        let leaves = ["get_a", "get_SECRET", "Send", "GET_a", "other", "get_a\0"].map(|name| tools.decide(name));
         assert_eq!(
             leaves,
             [
@@ -90,7 +90,7 @@ mod tests {
                 ToolDecision::Deny
             ]
         );
-        assert_eq!(Tools::default().leave("any name"), ToolDecision::Allow);
+        assert_eq!(Tools::default().decide("any name"), ToolDecision::Allow);
     }
 
     proptest! {

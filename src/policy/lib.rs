@@ -26,7 +26,6 @@ pub use handler::Handler;
 pub use model::{ModelCheck, Relay};
 pub use model_api::ModelApi;
 pub use org::{OrgDenial, OrgPolicy, OrgRequest, SandboxAttributes};
-pub use org::{OrgDenial as Veto, OrgRequest as Question, SandboxAttributes as Start};
 pub use preset::Preset;
 pub use push::Push;
 pub use rule::{Effect, Rule};

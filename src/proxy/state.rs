@@ -15,7 +15,7 @@ use sbx_net::HostNetwork;
 use sbx_packages::gateway::{Gateway, IsLocked};
 use sbx_packages::{Cache, DownloadGrants};
 use sbx_policy::{Denial, Permit, Request};
-use sbx_secrets::Values;
+use sbx_secrets::SecretCache;
 use std::sync::{Arc, MutexGuard};
 use tokio::sync::Semaphore;
 
@@ -40,7 +40,7 @@ pub struct Proxy {
     pub(crate) authority: CertAuthority,
     pub(crate) dialer: Dialer,
     pub(crate) api_client: ApiClient,
-    pub(crate) secret_values: Values,
+    pub(crate) secret_values: SecretCache,
     pub(crate) watchlist: Watchlist,
     pub(crate) approvals: OneTimeApprovals,
     pub(crate) packages: Arc<Gateway>,
@@ -80,7 +80,7 @@ impl Proxy {
             authority,
             api_client: ApiClient { network: network.clone(), meter: dialer.meter.clone() },
             dialer,
-            secret_values: Values::default(),
+            secret_values: SecretCache::default(),
             watchlist: Watchlist::default(),
             approvals: OneTimeApprovals::default(),
             mcp_bridges: Bridges::default(),

@@ -131,7 +131,7 @@ impl Config {
     }
 
     /// Without what would hand a program something of the user's own. What is not listed here is left out.
-    pub fn for_programs(self) -> Self {
+    pub fn for_api_callers(self) -> Self {
         Self {
             cpus: self.cpus,
             memory: self.memory,

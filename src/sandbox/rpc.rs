@@ -27,10 +27,10 @@ pub struct SupervisorConfig {
     pub home: Home,
     pub name: Name,
     pub engine: Engine,
-    pub inheritance: GuestDefaults,
+    pub defaults: GuestDefaults,
     pub git: crate::provision::git_config::HostGit,
     pub outside: sbx_workspace::guard::ScanContext,
-    pub handover: CallerSecrets,
+    pub caller_secrets: CallerSecrets,
     /// Where booted guests are kept. Absent for a cold start.
     pub shelf: Option<PathBuf>,
     pub audit: sbx_audit::Settings,

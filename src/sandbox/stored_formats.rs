@@ -193,7 +193,7 @@ fn a_sandbox_and_a_clone_open() {
         (spec.working_folder(), spec.memory, &*spec.labels["team"]),
         ("/srv/demo/project", Size::mib(512), "docs")
     );
-    assert_eq!((&*spec.kits[1].args["greeting"], spec.limits.max_upload), ("hi", Some(Size::mib(1024))));
+    assert_eq!((&*spec.kits.refs()[1].args["greeting"], spec.limits.max_upload), ("hi", Some(Size::mib(1024))));
     assert_eq!((usage.written, usage.sent, usage.received), (16, 271, 627));
     let sbx_image::Manifest { id, registries, .. } = demo.image().manifest().unwrap();
     assert_eq!(

@@ -1,7 +1,5 @@
 //! Tells an environment variable that is known to be harmless from one that may be a secret.
 
-pub use self::classify as sort;
-
 use crate::LISTS;
 use regex::bytes::{Regex, RegexBuilder};
 use std::sync::LazyLock;

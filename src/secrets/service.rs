@@ -143,7 +143,7 @@ impl Service {
     }
 
     /// The API's URL, as a guest must write it.
-    pub fn address_on(&self, route: &Route) -> Option<String> {
+    pub fn url_on(&self, route: &Route) -> Option<String> {
         let usual = || Some(format!("https://{}{}", self.hosts.first()?, self.gateway.as_ref()?.path));
         let moved = route.gateway.as_ref().map(sbx_packages::registries::seen_from_guest);
         moved.map(|url| url.as_str().trim_end_matches('/').into()).or_else(usual)
@@ -152,7 +152,7 @@ impl Service {
     /// What tells the guest's programs of `route`.
     pub fn route_variables(&self, route: &Route) -> Vec<(String, String)> {
         let gateway =
-            self.gateway_variable().filter(|_| route.gateway.is_some()).map(String::from).zip(self.address_on(route));
+            self.gateway_variable().filter(|_| route.gateway.is_some()).map(String::from).zip(self.url_on(route));
         gateway.into_iter().chain(route.region.clone().map(|region| ("AWS_REGION".into(), region))).collect()
     }
 
@@ -218,8 +218,8 @@ mod tests {
             service.path_on(&route, &"/v1/models/**".parse().unwrap()).unwrap().to_string(),
             "/llm/v1/models/**"
         );
-        assert_eq!(service.address_on(&route).unwrap(), "http://host.sbx.internal:4000/llm/v1");
-        assert_eq!(service.address_on(&Route::default()).unwrap(), "https://api.openai.com/v1");
+        assert_eq!(service.url_on(&route).unwrap(), "http://host.sbx.internal:4000/llm/v1");
+        assert_eq!(service.url_on(&Route::default()).unwrap(), "https://api.openai.com/v1");
         assert!(
             ["a.test", "ftp://a.test", "https://u:p@a.test", "https://a.test?key=k"]
                 .into_iter()

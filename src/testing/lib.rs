@@ -1,5 +1,7 @@
 //! What the tests of several crates share. It is no part of the executable.
 
+#![allow(clippy::disallowed_methods, reason = "tests read their own environment")]
+
 mod fixtures;
 mod mounts;
 #[cfg(test)]

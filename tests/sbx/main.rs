@@ -1,5 +1,7 @@
 //! Tests of the real binary. Most boot a real guest, under emulation; only remote services are mocked.
 
+#![allow(clippy::disallowed_methods, reason = "tests read their own environment")]
+
 #[path = "../support/mod.rs"]
 mod support;
 

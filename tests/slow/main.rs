@@ -1,5 +1,7 @@
 //! Tests that take minutes each under emulation, such as those that install a whole agent or toolchain in a guest.
 
+#![allow(clippy::disallowed_methods, reason = "tests read their own environment")]
+
 #[path = "../support/mod.rs"]
 mod support;
 

@@ -135,9 +135,7 @@ fn mcp(message: &Value, credential: &str) -> MockResponse {
 fn route(state: &Arc<MockState>, head: &Parts, body: Bytes, credential: &str) -> MockResponse {
     let (path, count) = (head.uri.path(), state.log.lock().unwrap().len());
     let json = || {
-        let unpacked = ruzstd::decoding::StreamingDecoder::new(&body[..])
-            .ok()
-            .and_then(|plain| serde_json::from_reader(plain).ok());
+        let unpacked = zstd::Decoder::new(&body[..]).ok().and_then(|plain| serde_json::from_reader(plain).ok());
         unpacked.unwrap_or_else(|| serde_json::from_slice::<Value>(&body).unwrap_or_default())
     };
     match path {

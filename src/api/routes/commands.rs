@@ -4,7 +4,7 @@ use super::{Shared, Which, fields};
 use crate::extract::{Json, Query, Upload, Usable};
 use crate::problem::{Answer, Code, Problem};
 use crate::server::Server;
-use crate::write_timeout::PATIENCE;
+use crate::write_timeout::TIMEOUT;
 use axum::body::Body;
 use axum::extract::{RawPathParams, State, rejection::RawPathParamsRejection};
 use axum::http::{StatusCode, header};
@@ -134,8 +134,8 @@ impl From<Event> for StreamEvent {
 pub async fn start(server: &Arc<Server>, sandbox: &Sandbox, exec: Exec, timeout: Option<Duration>) -> Answer<Process> {
     let mut restarts = 0;
     loop {
-        server.work_on(sandbox, |_, ctx, sandbox| Ok(driver::start(&ctx, sandbox)?)).await?;
-        match client::spawn(&sandbox, exec.clone(), timeout).await {
+        server.work_on(sandbox, |_, ctx, sandbox| Ok(driver::start(ctx, sandbox)?)).await?;
+        match client::spawn(sandbox, exec.clone(), timeout).await {
             Err(error) if error.is::<Unreachable>() && restarts < Unreachable::MAX_RESTARTS => restarts += 1,
             spawned => return spawned.map_err(|error| server.unless_gone(&sandbox.name, Code::Conflict.of(error))),
         }
@@ -220,7 +220,7 @@ pub async fn write_stdin(
     let (input, mut upload) = (input_of(&server, sandbox, path)?, Upload::new(body, Size(u64::MAX)));
     while let Some(data) = upload.next().await? {
         let unread = |_| Code::Conflict.because("the command has stopped reading, and has only part of this", "a file");
-        timeout(PATIENCE, input.write(&data)).await.map_err(unread)?.then_some(()).ok_or_else(ended)?;
+        timeout(TIMEOUT, input.write(&data)).await.map_err(unread)?.then_some(()).ok_or_else(ended)?;
     }
     if close {
         input.close().await;

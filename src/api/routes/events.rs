@@ -65,7 +65,7 @@ pub async fn list_events(
         Filter { kinds: Vec::from_iter(choice.kind), decisions: Vec::from_iter(choice.decision), ..Filter::default() };
     let page = server.work_on(&sandbox, move |server, _, sandbox| {
         // Asking has it write out its latest.
-        client::status(&sandbox);
+        client::status(sandbox);
         let records = server.store.audit.page(sandbox.name.as_str(), &filter, choice.after.0, most.into())?;
         Ok(records.into_iter().map(|record| RawValue::from_string(record.line)).collect::<Result<_, _>>()?)
     });

@@ -117,7 +117,7 @@ pub fn file(preset: Option<Preset>, rules: Vec<Rule>) -> Answer<PolicyFile> {
 }
 
 fn in_force(ctx: &Context<'_>, sandbox: &Sandbox) -> Answer<axum::Json<Policy>> {
-    let (policy, preset) = access::policy_of(&ctx, sandbox)?;
+    let (policy, preset) = access::policy_of(ctx, sandbox)?;
     let rules = policy.rules().iter().cloned().map(|rule| RuleInForce {
         effect: rule.effect,
         network: rule.hosts.to_string(),
@@ -149,7 +149,7 @@ pub async fn change_policy(
     ApiScope::check_rules(&added.entries).blame(Code::Forbidden)?;
     let change = move |server: &Server, ctx: &Context<'_>, sandbox: &Sandbox| {
         let (users, own) = (
-            sbx_sandbox::build::BuildNetworkPolicy::new(&ctx, &server.settings.offer.rules.entries, &[])?.rules,
+            sbx_sandbox::build::BuildNetworkPolicy::new(ctx, &server.settings.offer.rules.entries, &[])?.rules,
             PolicyFile::load(&sandbox.policy_path())?,
         );
         // Removing a rule with a handler would let a caller allow the same without one.
@@ -172,7 +172,7 @@ pub async fn change_policy(
         let events = Vec::from_iter(changes.map(|change| Event::new(Kind::Policy, "change").with("change", change)));
         let recorded = server.store.audit.record(sandbox.name.as_str(), &events);
         // Asking has it cut what is no longer allowed.
-        client::status(&sandbox);
+        client::status(sandbox);
         recorded?;
         in_force(ctx, sandbox)
     };

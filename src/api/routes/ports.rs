@@ -39,7 +39,7 @@ fn ports(sandbox: &Sandbox) -> Answer<Vec<Port>> {
         host_ip: host.ip().to_string(),
         host_port: Some(host.port()).filter(|port| *port != 0),
     };
-    Ok(driver::published_ports(&sandbox)?.into_iter().map(port).collect())
+    Ok(driver::published_ports(sandbox)?.into_iter().map(port).collect())
 }
 
 /// List the published ports
@@ -64,7 +64,7 @@ pub async fn publish_port(
         if known.len() >= MAX_PORTS && !known.contains(&wanted) {
             return Err(Code::Conflict.because(format!("a sandbox may publish {MAX_PORTS} ports"), "unpublish one"));
         }
-        driver::publish(&ctx, sandbox, &[wanted]).and_then(|()| driver::start(&ctx, sandbox))?;
+        driver::publish(ctx, sandbox, &[wanted]).and_then(|()| driver::start(ctx, sandbox))?;
         let open = ports(sandbox)?.into_iter().find(|port| port.sandbox_port == wanted.guest);
         open.ok_or_else(|| Code::Conflict.because("another request has unpublished it", "publish it again"))
     });
@@ -86,11 +86,7 @@ pub async fn unpublish_port(
         path.map_err(|_| Code::Malformed.because("that is not a port", "one from 1 to 65535"))?;
     let closed = server.work_on(&sandbox, move |_, ctx, sandbox| {
         let is_open = sandbox.spec()?.ports.iter().any(|known| known.guest == port);
-        driver::unpublish(&ctx, sandbox, &[on_any_port(port)]).blame(if is_open {
-            Code::Failed
-        } else {
-            Code::NotFound
-        })
+        driver::unpublish(ctx, sandbox, &[on_any_port(port)]).blame(if is_open { Code::Failed } else { Code::NotFound })
     });
     closed.await.map(|()| StatusCode::NO_CONTENT)
 }

@@ -107,7 +107,7 @@ pub struct Removal {
 }
 
 fn describe(server: &Server, sandbox: &Sandbox) -> Answer<Description> {
-    let (spec, lease) = (sandbox.spec()?, lease::load(&sandbox)?);
+    let (spec, lease) = (sandbox.spec()?, lease::load(sandbox)?);
     let lease = lease.ok_or_else(|| crate::server::missing(sandbox.name.as_str()))?;
     let mount = |it: Share| Mount { path: it.host, target: Some(it.target), read_only: Some(it.read_only) };
     Ok(Description {
@@ -181,8 +181,8 @@ pub async fn create_sandbox(State(server): Shared, _: Owner, Json(new): Json<New
         lease: Some((server.settings.name.clone(), WHILE_MADE)),
     };
     let ask = CreateRequest { agent: new.agent, env: new.env, labels: new.labels, rules, granted };
-    let wishes = offer.wishes(ask, place.name.clone()).blame(Code::Forbidden)?;
-    fill(&server, place, ttl, |ctx, _| Ok(create::find_or_create(&ctx, wishes, Purpose::Create).map(drop)?)).await
+    let options = offer.options(ask, place.name.clone()).blame(Code::Forbidden)?;
+    fill(&server, place, ttl, |ctx, _| Ok(create::find_or_create(ctx, options, Purpose::Create).map(drop)?)).await
 }
 
 /// List the sandboxes
@@ -228,7 +228,7 @@ pub async fn remove_sandbox(
         if force {
             return Ok(removal::remove_unsaved(&server.store, &sandbox, Keep::OldCopies, &server.progress)?);
         }
-        match removal::remove(&ctx, &sandbox, Keep::OldCopies) {
+        match removal::remove(ctx, &sandbox, Keep::OldCopies) {
             Ok(()) => Ok(()),
             Err(RemoveError::Unsaved(reason)) => Err(reason).blame(Code::Conflict),
             Err(RemoveError::Failed(error)) => Err(error.into()),
@@ -243,8 +243,8 @@ pub async fn remove_sandbox(
 #[utoipa::path(post, path = "/v1/sandboxes/{name}/pause", params(Which), responses((status = 200, description = "It is paused", body = Description)))]
 pub async fn pause_sandbox(State(server): Shared, Seen(sandbox): Seen) -> Answer<axum::Json<Description>> {
     change(server, sandbox, |_, _, sandbox| {
-        let paused = driver::pause_if_unused(&sandbox);
-        if paused.is_err() && client::attached(&sandbox).is_some_and(|count| count > 0) {
+        let paused = driver::pause_if_unused(sandbox);
+        if paused.is_err() && client::attached(sandbox).is_some_and(|count| count > 0) {
             return Err(Code::Conflict.because("a command is running in it", "wait for that, or end it"));
         }
         paused.blame(if sandbox.is_stopped() { Code::Conflict } else { Code::Failed })
@@ -255,7 +255,7 @@ pub async fn pause_sandbox(State(server): Shared, Seen(sandbox): Seen) -> Answer
 /// Resume a sandbox
 #[utoipa::path(post, path = "/v1/sandboxes/{name}/resume", params(Which), responses((status = 200, description = "It is running", body = Description)))]
 pub async fn resume_sandbox(State(server): Shared, Usable(sandbox): Usable) -> Answer<axum::Json<Description>> {
-    change(server, sandbox, |_, ctx, sandbox| Ok(driver::start(&ctx, sandbox)?)).await
+    change(server, sandbox, |_, ctx, sandbox| Ok(driver::start(ctx, sandbox)?)).await
 }
 
 /// Fork a sandbox
@@ -267,7 +267,7 @@ pub async fn resume_sandbox(State(server): Shared, Usable(sandbox): Usable) -> A
 ))]
 pub async fn fork_sandbox(State(server): Shared, Usable(source): Usable, _: Owner, Json(life): Json<Lifetime>) -> Made {
     let (ttl, name, lease) = (server.ttl(life.ttl_seconds)?, source.name.clone(), server.lease(WHILE_MADE));
-    let fork = move |ctx: &Context<'_>, place: &Place| Ok(snapshot::fork(&ctx, &source, &place.name, Some(&lease))?);
+    let fork = move |ctx: &Context<'_>, place: &Place| Ok(snapshot::fork(ctx, &source, &place.name, Some(&lease))?);
     fill(&server, server.reserve()?, ttl, fork).await.map_err(|problem| server.unless_gone(&name, problem))
 }
 
@@ -283,7 +283,7 @@ pub async fn renew_sandbox(
     change(server, sandbox, move |server, _, sandbox| {
         // Its time may have run out while the body came.
         server.find(&sandbox.name).ok_or_else(|| crate::server::missing(sandbox.name.as_str()))?;
-        Ok(lease::save(&sandbox, &lease)?)
+        Ok(lease::save(sandbox, &lease)?)
     })
     .await
 }

@@ -45,7 +45,7 @@ fn waiting(ctx: &Context<'_>, name: Option<Name>) -> Result<Vec<Approval>> {
     let of = |sandbox: &Sandbox| {
         let warn =
             |error: &anyhow::Error| ctx.progress.notice(&format!("{} is left out: {}", sandbox.name, causes(error)));
-        client::approvals(&ctx, sandbox).inspect_err(warn).unwrap_or_default()
+        client::approvals(ctx, sandbox).inspect_err(warn).unwrap_or_default()
     };
     Ok(sandboxes.iter().flat_map(of).collect())
 }
@@ -90,7 +90,7 @@ pub fn run(ui: &Ui, ctx: &Context<'_>, args: Args) -> Result<()> {
                 let problem = if found.is_empty() { "nothing waits" } else { "more than one request waits" };
                 return Err(hinted(format!("{problem} as {id}"), "an id from `sbx policy approval ls`"));
             };
-            client::answer_approval(&ctx, approval, choice)?;
+            client::answer_approval(ctx, approval, choice)?;
             let (mut wanted, name) = (approval.waiting.wanted.clone(), &approval.sandbox.name);
             if matches!(choice, Choice::Sandbox | Choice::Always | Choice::Deny) {
                 wanted.detail = wanted.detail.map(|_| "with any arguments".into());

@@ -90,7 +90,7 @@ pub fn run(ui: &Ui, ctx: &Context<'_>, args: Args) -> Result<u8> {
 /// With no `sandbox`, what a new one in this folder would have.
 fn in_force(ctx: &Context<'_>, sandbox: Option<&Name>) -> Result<Policy> {
     if let Some(name) = sandbox {
-        return access::policy_of(&ctx, &ctx.store.get(name)?).map(|(policy, _)| policy);
+        return access::policy_of(ctx, &ctx.store.get(name)?).map(|(policy, _)| policy);
     }
-    create::policy_of_new(&ctx, std::env::current_dir().ok().as_deref())
+    create::policy_of_new(ctx, std::env::current_dir().ok().as_deref())
 }

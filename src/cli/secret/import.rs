@@ -87,7 +87,7 @@ pub fn run(ui: &Ui, ctx: &Context<'_>, args: Args) -> Result<()> {
         .list()?
         .iter()
         .filter(|sandbox| sandbox.run().is_some())
-        .try_for_each(|sandbox| setup::place_env_placeholders(&ctx, sandbox, &sandbox.spec()?))
+        .try_for_each(|sandbox| setup::place_env_placeholders(ctx, sandbox, &sandbox.spec()?))
 }
 
 fn from_shell(ui: &Ui, ctx: &Context<'_>, folder: &Path, args: &Args) -> Result<()> {

@@ -9,7 +9,7 @@ use sbx_base::error::hinted;
 use sbx_base::progress::Progress;
 use sbx_base::time::HumanDuration;
 use sbx_sandbox::{Context, Name, client};
-use sbx_secrets::{CommandEnv, Secret, Shelf, Store, Value, oauth};
+use sbx_secrets::{CommandEnv, Secret, SecretBackend, Store, Value, oauth};
 use std::collections::BTreeSet;
 use std::io::{IsTerminal, Read};
 use std::path::{Path, PathBuf};
@@ -104,8 +104,8 @@ pub fn value(
 }
 
 /// Says so if values will be in a file.
-pub fn shelf(ui: &Ui, ctx: &Context<'_>, folder: &Path) -> Shelf {
-    let shelf = Shelf::choose(ctx.home.may_use_keychain);
+pub fn shelf(ui: &Ui, ctx: &Context<'_>, folder: &Path) -> SecretBackend {
+    let shelf = SecretBackend::choose(ctx.home.may_use_keychain);
     if !shelf.is_keychain() {
         let why = if ctx.home.may_use_keychain {
             "there is no keychain"

@@ -115,7 +115,7 @@ pub fn built_in(ui: &Ui, ctx: &Context<'_>, args: BuiltIn) -> Result<()> {
     let (name, value) = match args.oauth {
         true => {
             let shelf = super::shelf(ui, ctx, &folder);
-            (oauth::name_for(&service), access::log_in(&ctx, Service::find(&service)?, &shelf)?)
+            (oauth::name_for(&service), access::log_in(ctx, Service::find(&service)?, &shelf)?)
         }
         false => (service.clone(), args.terms.value(ui, ctx, &service)?),
     };

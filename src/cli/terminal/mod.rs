@@ -64,7 +64,7 @@ pub fn with_terminal(mut exec: Exec, is_wanted: bool) -> Exec {
 
 /// Runs the command, and returns its status.
 pub fn attach(ctx: &Context<'_>, sandbox: &Sandbox, command: Command, input: Input) -> Result<u8> {
-    driver::restart_for(&ctx, sandbox, || attach_once(ctx, sandbox, command.clone(), input))
+    driver::restart_for(ctx, sandbox, || attach_once(ctx, sandbox, command.clone(), input))
 }
 
 fn attach_once(ctx: &Context<'_>, sandbox: &Sandbox, command: Command, input: Input) -> Result<u8> {
@@ -73,7 +73,7 @@ fn attach_once(ctx: &Context<'_>, sandbox: &Sandbox, command: Command, input: In
     let last = block_on(async {
         let mut signals = Signals::catch()?;
         let mut connection = tokio::select! {
-            connection = client::exec(&sandbox, command) => connection?,
+            connection = client::exec(sandbox, command) => connection?,
             number = signals.ending() => return Ok(Some(Frame::Exit(128 + number))),
         };
         // Dropped in the opposite order: stop reading, undo the guest's modes, restore and flush.
@@ -99,13 +99,13 @@ fn attach_once(ctx: &Context<'_>, sandbox: &Sandbox, command: Command, input: In
             _ = async { tokio::join!(feed(keyboard, screenshots, &credit, &frames), deliver(queue, to_guest)) } => Ok(None),
         }
     })?;
-    if let Err(error) = disk::check_free_space(&sandbox) {
+    if let Err(error) = disk::check_free_space(sandbox) {
         ctx.progress.notice(&sbx_base::error::causes(&error));
     }
     // Otherwise the error says it.
     if last.is_some()
         && let Ok(spec) = sandbox.spec()
-        && let Err(error) = folder_ids::check_shares(&sandbox, &spec)
+        && let Err(error) = folder_ids::check_shares(sandbox, &spec)
     {
         ctx.progress.notice(&sbx_base::error::with_hint(&error));
     }
@@ -117,7 +117,7 @@ fn attach_once(ctx: &Context<'_>, sandbox: &Sandbox, command: Command, input: In
             ctx.progress.notice(&reason);
             Ok(status)
         }
-        _ => Err(client::interrupted(&sandbox)),
+        _ => Err(client::interrupted(sandbox)),
     }
 }
 

@@ -136,12 +136,12 @@ mod tests {
     use std::time::Instant;
 
     use super::*;
-    use crate::tui::view::{News, Question};
+    use crate::tui::view::{News, OrgRequest};
 
     #[test]
     fn it_fits_any_screen_and_shows_a_guests_text_as_text() {
         let (mut view, name) = (View::default(), "box".parse::<sbx_sandbox::Name>().unwrap());
-        let question = Question { id: "1".into(), words: format!("github.com.{}.evil.test:443", "a".repeat(90)) };
+        let question = OrgRequest { id: "1".into(), words: format!("github.com.{}.evil.test:443", "a".repeat(90)) };
         let what = "GET a.test/\x1b]0;x\x07\n".into();
         for news in [
             News::Tiles(vec![Tile {

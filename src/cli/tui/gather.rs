@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::Result;
 
-use super::view::{Line, News, Question, Tile};
+use super::view::{Line, News, OrgRequest, Tile};
 use crate::diff;
 use crate::patch::Row;
 use sbx_audit::{Decision, Filter, Kind, Record};
@@ -76,9 +76,9 @@ fn line(record: Record) -> Option<Line> {
 fn tiles(store: &Store, is_first: bool) -> Result<Vec<Tile>> {
     let (sandboxes, ctx) = (store.list()?, Context::load(crate::env(), &Silence).ok());
     let tile = |(sandbox, usage): (&Sandbox, Result<stats::Row>)| {
-        let approvals = ctx.iter().flat_map(|ctx| client::approvals(&ctx, sandbox).unwrap_or_default());
-        let questions = approvals.map(|it| Question { id: it.id, words: it.waiting.wanted.to_string() }).collect();
-        let has_job = jobs::list(&sandbox).unwrap_or_default().iter().any(|job| job.status.is_none());
+        let approvals = ctx.iter().flat_map(|ctx| client::approvals(ctx, sandbox).unwrap_or_default());
+        let questions = approvals.map(|it| OrgRequest { id: it.id, words: it.waiting.wanted.to_string() }).collect();
+        let has_job = jobs::list(sandbox).unwrap_or_default().iter().any(|job| job.status.is_none());
         Some(Tile { usage: usage.ok()?, questions, has_job })
     };
     Ok(sandboxes
@@ -98,7 +98,7 @@ fn files(sandbox: &Sandbox, clone_asked: &mut Option<Instant>) -> Result<Option<
         }
         (Some(_), Some(when))
             if when.elapsed() < CLONE_INTERVAL
-                || !(jobs::has_detached_run(&sandbox) || client::attached(&sandbox) > Some(0)) =>
+                || !(jobs::has_detached_run(sandbox) || client::attached(sandbox) > Some(0)) =>
         {
             return Ok(None);
         }
@@ -107,7 +107,7 @@ fn files(sandbox: &Sandbox, clone_asked: &mut Option<Instant>) -> Result<Option<
             diff::clone_rows(sandbox, &spec).inspect(|_| *clone_asked = Some(Instant::now()))?
         }
     };
-    let changes = changes::open(&sandbox)?;
+    let changes = changes::open(sandbox)?;
     let mut listed = Vec::from_iter(changes.list(Runs::Latest).into_iter().filter(|change| !change.is_in_git_folder));
     listed.sort_by_key(|change| (!change.held, !change.flagged));
     rows.extend(listed.iter().take(MAX_FILES).map(|change| Row::of(&spec, &changes, change)));

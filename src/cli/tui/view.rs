@@ -18,12 +18,12 @@ const MESSAGE_TIME: Duration = Duration::from_secs(10);
 
 pub struct Tile {
     pub usage: stats::Row,
-    pub questions: Vec<Question>,
+    pub questions: Vec<OrgRequest>,
     pub has_job: bool,
 }
 
 #[derive(Clone, PartialEq)]
-pub struct Question {
+pub struct OrgRequest {
     pub id: String,
     pub words: String,
 }
@@ -60,7 +60,7 @@ pub struct View {
     pub lines: BTreeMap<String, VecDeque<Line>>,
     pub files: BTreeMap<Name, Vec<String>>,
     /// The one that `y` and `n` answer, and since when. It stays for as long as it waits.
-    pub question: Option<(Question, Instant)>,
+    pub question: Option<(OrgRequest, Instant)>,
     pub only_blocked: bool,
     pub message: String,
     /// When a command's answer gives way to the keys again.
@@ -181,7 +181,7 @@ mod tests {
     fn tiles(all: &[(&str, &[&str])]) -> News {
         let tile = |(name, ids): &(&str, &[&str])| Tile {
             usage: stats::Row::idle(name.parse().unwrap()),
-            questions: ids.iter().map(|id| Question { id: id.to_string(), words: String::new() }).collect(),
+            questions: ids.iter().map(|id| OrgRequest { id: id.to_string(), words: String::new() }).collect(),
             has_job: false,
         };
         News::Tiles(all.iter().map(tile).collect())

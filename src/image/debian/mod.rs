@@ -19,7 +19,7 @@ use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicUsize, Ordering};
 use url::Url;
 
-pub const SUITE: &str = "trixie";
+pub use sbx_packages::DEBIAN_SUITE as SUITE;
 const COMPONENT: &str = "main/binary-amd64";
 const MAX_RELEASE: u64 = 4 << 20;
 const PARALLEL_DOWNLOADS: usize = 16;

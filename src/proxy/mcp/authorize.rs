@@ -20,7 +20,7 @@ pub async fn tool_call(session: &Session, server: &str, tool: &str, message: &Me
         // An answer is in place before its question leaves the queue.
         let is_waiting = wanted.as_ref().is_some_and(|wanted| proxy.log.is_waiting(wanted));
         let access = session.snapshot();
-        let setting = access.mcp.get(server).map_or(ToolDecision::Deny, |it| it.server.tools.leave(tool));
+        let setting = access.mcp.get(server).map_or(ToolDecision::Deny, |it| it.server.tools.decide(tool));
         let wanted = match (setting, tool_rule(&access.policy, &request), &wanted) {
             (ToolDecision::Deny, ..) | (_, Some(Effect::Deny), _) | (ToolDecision::Ask, _, None) => {
                 return Err("is denied");

@@ -16,7 +16,7 @@ use sbx_audit::{Decision, Event, Kind};
 use sbx_mcp::{Message, Place};
 use sbx_net::Destination;
 use sbx_net::body::{self, Body};
-use sbx_policy::{Question, Verdict};
+use sbx_policy::{OrgRequest, Verdict};
 use tracing::info;
 
 /// Besides the calls of tools. The rest is the protocol's own chatter.
@@ -75,7 +75,7 @@ async fn respond(session: &Session, access: &Snapshot, request: &Parts, body: Bo
         _ => return refusal(StatusCode::METHOD_NOT_ALLOWED, ""),
     };
     if let Some((message, tool)) = message.as_ref().and_then(|message| Some((message, message.tool()?))) {
-        let verdict = match access.policy.org.permits(|| Question::tool(tool, &name, target.server.place.target())) {
+        let verdict = match access.policy.org.permits(|| OrgRequest::tool(tool, &name, target.server.place.target())) {
             Ok(()) => authorize::tool_call(session, &name, tool, message).await.map_err(String::from),
             Err(veto) => Err(format!("is denied: {veto}")),
         };

@@ -1,7 +1,6 @@
 //! Opens TCP connections.
 
 use crate::failure::{Failure, unreachable};
-use rustix::net::sockopt::{set_socket_keepalive, set_tcp_keepidle};
 use std::net::SocketAddr;
 use std::time::Duration;
 use tokio::net::TcpStream;
@@ -14,8 +13,7 @@ const STAGGER: Duration = Duration::from_millis(250);
 pub fn tune(stream: &TcpStream) {
     let set_options = || {
         stream.set_nodelay(true)?;
-        set_socket_keepalive(stream, true)?;
-        std::io::Result::Ok(set_tcp_keepidle(stream, Duration::from_secs(60))?)
+        sbx_host::socket::keep_alive(stream, Duration::from_secs(60))
     };
     if let Err(error) = set_options() {
         tracing::debug!("cannot set a socket's options: {error}");

@@ -52,8 +52,9 @@ pub fn exported_tokens(env: &Env, spec: &Spec) -> Result<Variables> {
 }
 
 fn tokens_for(spec: &Spec, variable: impl Fn(&str) -> Option<String>) -> Result<Variables> {
-    let credentials = spec.kit()?.auth.filter(|_| spec.auth_mode() == Some(Auth::Login) && !spec.is_for_a_program());
-    Ok(as_given_to(spec, credentials.map(|credentials| login_tokens(&credentials, variable)).unwrap_or_default()))
+    let kit = spec.kit()?;
+    let credentials = kit.auth.as_ref().filter(|_| spec.auth_mode() == Some(Auth::Login) && !spec.is_for_api_caller());
+    Ok(as_given_to(spec, credentials.map(|credentials| login_tokens(credentials, variable)).unwrap_or_default()))
 }
 
 /// A login lives in the guest, so one with untrusted code in it has a login only if the user has said so.
@@ -284,7 +285,7 @@ mod tests {
     fn claude(mode: Auth, secrets: Option<&[&str]>) -> Spec {
         Spec {
             agent: "claude".into(),
-            kits: Vec::new(),
+            kits: sbx_kit::KitStack::built_in("claude"),
             auth: Some(AuthState { mode, chosen: false, may_be_logged_in: false }),
             secrets: secrets.map(|names| names.iter().map(ToString::to_string).collect()),
             ..crate::stored_formats::fixture_sandbox(&sbx_testing::Fixtures::new(), "demo").spec().unwrap()

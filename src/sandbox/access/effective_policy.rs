@@ -6,7 +6,7 @@ use crate::model::spec::Spec;
 use crate::project::{EffectiveProject, Project, Trust};
 use anyhow::Result;
 use sbx_base::home::Home;
-use sbx_kit::{Auth, Endpoint, Kit, KitRef, Mode};
+use sbx_kit::{Auth, Endpoint, Kit, KitStack, Mode};
 use sbx_mcp::Catalog;
 use sbx_packages::Registries;
 use sbx_policy::{Effect, Entry, Inspect, ModelApi, OrgPolicy, Policy, PolicyFile, Preset, Rule, Target};
@@ -121,14 +121,17 @@ impl Sources {
         let (all, mut rules, mut models) = (self.joined(), Vec::new(), Vec::new());
         let expand = |entry: &Entry, origin: &str| entry.rules(origin, &|group| registries.of(group));
         let preset = self.preset();
-        let mut stacks = vec![(spec.stack(), spec.mode())];
+        let mut stacks = vec![(spec.kits.clone(), spec.mode())];
         if self.is_for_any_agent {
             let mode = Mode { auth: Some(Auth::Key), untrusted: false };
-            stacks.extend(Kit::agents().map(|name| (vec![KitRef::built_in(name)], mode)));
+            stacks.extend(Kit::agents().map(|name| (KitStack::built_in(name), mode)));
         }
         let applies = |rule: &Rule| rule.effect == Effect::Deny || preset.allows_agent();
-        for (chosen, mode) in stacks.iter().flat_map(|(stack, mode)| stack.iter().map(|chosen| (chosen, *mode))) {
-            let (kit, name) = (chosen.kit()?, &chosen.name);
+        let mut kits = Vec::new();
+        for (stack, mode) in &stacks {
+            kits.extend(stack.each()?.map(|(chosen, kit)| (&chosen.name, kit, *mode)));
+        }
+        for (name, kit, mode) in kits {
             let origin = if kit.is_agent() { agents_origin(name) } else { format!("the kit {name}") };
             let service = kit.service(mode.auth).map(Service::find).transpose()?;
             let route = service.map(|service| spec.route(service)).unwrap_or_default();

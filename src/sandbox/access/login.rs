@@ -11,7 +11,7 @@ use sbx_base::sync::lock;
 use sbx_kit::Kit;
 use sbx_net::http_client::{HttpClient, Routing};
 use sbx_secrets::oauth::{self, Attempt, Provider};
-use sbx_secrets::{Service, Shelf, Value};
+use sbx_secrets::{SecretBackend, Service, Value};
 use std::net::Ipv4Addr;
 use std::sync::Arc;
 use std::time::Duration;
@@ -19,7 +19,7 @@ use tokio::net::TcpListener;
 use tokio::sync::mpsc;
 use url::Url;
 
-const PATIENCE: Duration = Duration::from_secs(600);
+const TIMEOUT: Duration = Duration::from_secs(600);
 
 fn provider_of(service: &Service) -> Result<Provider> {
     let all = Kit::agents().filter_map(|name| Kit::find(name).ok()?.auth).filter(|auth| auth.service == service.name);
@@ -71,20 +71,20 @@ fn await_login(
     ctx: &Context<'_>,
     provider: &Provider,
     listener: std::net::TcpListener,
-    shelf: &Shelf,
+    shelf: &SecretBackend,
     label: &str,
 ) -> Result<Value> {
     let (attempt, client) = (Arc::new(Attempt::begin(provider)?), http_client(ctx)?);
     ctx.progress.notice(&format!("to log in, open this in a browser on this computer:\n{}", attempt.url()));
     let code = block_on(async {
         let listener = listener.set_nonblocking(true).and_then(|()| TcpListener::from_std(listener))?;
-        let code = tokio::time::timeout(PATIENCE, await_code(listener, attempt.clone())).await;
+        let code = tokio::time::timeout(TIMEOUT, await_code(listener, attempt.clone())).await;
         code.map_err(|_| hinted("nobody logged in for ten minutes", "run the command again"))?
     })?;
     attempt.finish(&code, shelf, label, &|url, form| client.post_form(url, form))
 }
 
-pub fn log_in(ctx: &Context<'_>, service: &Service, shelf: &Shelf) -> Result<Value> {
+pub fn log_in(ctx: &Context<'_>, service: &Service, shelf: &SecretBackend) -> Result<Value> {
     let provider = provider_of(service)?;
     let listener = listen(provider.redirect_url.port().unwrap_or(80))?;
     await_login(ctx, &provider, listener, shelf, &oauth::name_for(&service.name))
@@ -97,7 +97,7 @@ pub fn log_in_to_server(
     url: &Url,
     client_id: Option<String>,
     port: u16,
-    shelf: &Shelf,
+    shelf: &SecretBackend,
 ) -> Result<Value> {
     let (listener, client) = (listen(port)?, http_client(ctx)?);
     let ask = |url: &Url, json: Option<serde_json::Value>| client.call_json(url, json);

@@ -9,13 +9,13 @@ use sbx_audit::Event;
 use sbx_base::error::Hinted;
 use sbx_base::size::Size;
 use sbx_mcp::{Catalog, Place};
-use sbx_policy::{OrgPolicy, Question, Start};
+use sbx_policy::{OrgPolicy, OrgRequest, SandboxAttributes};
 use sbx_vmm::Kind;
 
-fn questions(spec: &Spec, disk: Size, backend: Kind, catalog: &Catalog) -> Vec<Question> {
+fn questions(spec: &Spec, disk: Size, backend: Kind, catalog: &Catalog) -> Vec<OrgRequest> {
     let most = |limit: Option<u64>| limit.and_then(|number| number.try_into().ok()).unwrap_or(i64::MAX);
     let mib = |size: Option<Size>| most(size.map(|size| size.0.div_ceil(1 << 20)));
-    let mut all = vec![Question::start(&Start {
+    let mut all = vec![OrgRequest::start(&SandboxAttributes {
         agent: spec.agent.clone(),
         clone: spec.clone.is_some(),
         untrusted: spec.untrusted,
@@ -37,24 +37,27 @@ fn questions(spec: &Spec, disk: Size, backend: Kind, catalog: &Catalog) -> Vec<Q
         spec.workspaces
             .iter()
             .enumerate()
-            .map(|(at, share)| Question::mount(&share.host, share.read_only || is_cloned(at))),
+            .map(|(at, share)| OrgRequest::mount(&share.host, share.read_only || is_cloned(at))),
     );
     all.extend(
-        spec.stack().iter().map(|kit| Question::kit(&kit.name, &kit.reference().to_string(), kit.origin.is_none())),
+        spec.kits
+            .refs()
+            .iter()
+            .map(|kit| OrgRequest::kit(&kit.name, &kit.reference().to_string(), kit.origin.is_none())),
     );
-    all.extend(spec.image.iter().map(|image| Question::image(&image.to_string())));
-    all.extend(spec.ports.iter().map(|port| Question::publish(port.host)));
+    all.extend(spec.image.iter().map(|image| OrgRequest::image(&image.to_string())));
+    all.extend(spec.ports.iter().map(|port| OrgRequest::publish(port.host)));
     all.extend(spec.mcp_servers(catalog).map(|(name, server)| server_question(name, &server.place)));
     all
 }
 
-pub(crate) fn server_question(name: &str, place: &Place) -> Question {
+pub(crate) fn server_question(name: &str, place: &Place) -> OrgRequest {
     let kind = match place {
         Place::Guest { .. } => "guest",
         Place::Host { .. } => "host",
         Place::Remote { .. } => "remote",
     };
-    Question::server(name, kind, place.target())
+    OrgRequest::server(name, kind, place.target())
 }
 
 /// `name` is absent, and `running` too, for one that does not exist yet.

@@ -80,7 +80,7 @@ pub(crate) fn variable_for(env: &Env, spec: &Spec, service: &Service) -> impl Fn
 pub struct Keyring<'a> {
     pub spec: &'a Spec,
     pub sources: &'a Sources,
-    pub handover: &'a CallerSecrets,
+    pub caller_secrets: &'a CallerSecrets,
     /// Each with its folder: the sandbox's own, and then that of all.
     pub stores: [(&'a Store, &'a Path); 2],
 }
@@ -108,7 +108,7 @@ impl Keyring<'_> {
                     Credential::widen(asked, service.grant(&route, source), true)
                 }))
             };
-        let exported = self.handover.keys.get(&service.name).filter(|exported| exported.route == route);
+        let exported = self.caller_secrets.keys.get(&service.name).filter(|exported| exported.route == route);
         let exported = exported.and_then(|exported| exported.key.clone()).map(|key| make(Source::Value(key)));
         let exported = exported.filter(|_| is_agents || !asked.is_empty() || self.is_named(service));
         let found = match (route.is_token, &route.gateway) {
@@ -175,7 +175,8 @@ impl Keyring<'_> {
                 let custom = record.custom.iter().filter(|custom| self.applies(custom, kit));
                 grants.extend(custom.map(|custom| record.grant(name, folder, |source| custom.grant(name, source))));
             }
-            grants.extend(self.handover.logins.iter().filter_map(|(url, login)| Grant::login(url, login.clone())));
+            grants
+                .extend(self.caller_secrets.logins.iter().filter_map(|(url, login)| Grant::login(url, login.clone())));
         }
         grants.into_iter().map(Into::into).collect()
     }

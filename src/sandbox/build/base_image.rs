@@ -1,7 +1,7 @@
 //! Fills the cache: the base image, which is finished in a guest that has no workspace and no secrets.
 
 use super::backend::{debian_archive, with_backend};
-use super::builder_guest::{COLD, as_root, blueprint, in_guest};
+use super::builder_guest::{COLD, as_root, in_guest, vm_config};
 use crate::context::Context;
 use crate::machine::console::Console;
 use crate::machine::guest_client::Guest;
@@ -49,7 +49,7 @@ fn build_base(ctx: &Context<'_>, engine: &Engine, base: &Base) -> Result<()> {
         Ok(serde_json::from_slice::<Registries>(&defaults)?)
     };
     let registries =
-        block_on(in_guest(blueprint(engine, base, Root::NewBase, &base.layer(), &Console::default()), COLD, set_up));
+        block_on(in_guest(vm_config(engine, base, Root::NewBase, &base.layer(), &Console::default()), COLD, set_up));
     let registries = registries.context("cannot set up the base image").hint("run sbx again")?;
     let registries = Registries { apt_security, ..registries };
     Manifest { id: sbx_base::random::hex::<16>()?, registries, image: None }.save(&base.manifest_path())

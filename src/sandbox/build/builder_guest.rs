@@ -18,7 +18,7 @@ pub(crate) const HOSTNAME: &str = "sbx";
 
 pub(crate) const COLD: Origins = Origins { own: None, shelf: None, stage: Stage::Bare };
 
-const PATIENCE: Duration = Duration::from_secs(3600);
+const TIMEOUT: Duration = Duration::from_secs(3600);
 
 pub(crate) fn as_root(script: &str, argument: &str) -> Exec {
     let command = ["sh", "-ec", script, "sh", argument].map(Into::into).into();
@@ -27,13 +27,13 @@ pub(crate) fn as_root(script: &str, argument: &str) -> Exec {
 
 /// Boots, does `work`, and powers off so that the disk is whole.
 pub(crate) async fn in_guest<T>(
-    blueprint: VmConfig<'_>,
+    vm_config: VmConfig<'_>,
     origins: Origins,
     work: impl AsyncFnOnce(&Guest) -> Result<T>,
 ) -> Result<T> {
-    let (console, changes) = (blueprint.console, blueprint.changes.clone());
-    let mut machine = blueprint.start(origins).await?.machine;
-    let result = tokio::time::timeout(PATIENCE, work(&machine.guest))
+    let (console, changes) = (vm_config.console, vm_config.changes.clone());
+    let mut machine = vm_config.start(origins).await?.machine;
+    let result = tokio::time::timeout(TIMEOUT, work(&machine.guest))
         .await
         .unwrap_or_else(|_| Err(anyhow!("it took over an hour")));
     let stopped = machine.processes.power_off(&machine.guest).await;
@@ -48,7 +48,7 @@ pub(crate) async fn in_guest<T>(
     }
 }
 
-pub(crate) fn blueprint<'a>(
+pub(crate) fn vm_config<'a>(
     engine: &'a Engine,
     image: &'a Base,
     root: Root,

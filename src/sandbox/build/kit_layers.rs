@@ -3,7 +3,7 @@
 
 use super::backend::with_backend;
 use super::base_image::{fill_base, prepare_base};
-use super::builder_guest::{COLD, HOSTNAME, as_root, blueprint, in_guest};
+use super::builder_guest::{COLD, HOSTNAME, as_root, in_guest, vm_config};
 use super::oci_cache::image_base;
 use crate::context::Context;
 use crate::machine::boot::VmConfig;
@@ -18,7 +18,8 @@ use sbx_base::runtime::block_on;
 use sbx_base::versioned_file::Format;
 use sbx_host::sparse;
 use sbx_image::{Base, Downloader, Manifest, oci};
-use sbx_kit::{Kit, KitRef, Mode, Reference, Values, npm};
+use sbx_kit::KitStack;
+use sbx_kit::{Kit, KitRef, Mode, Reference, TemplateValues, npm};
 use sbx_net::HostOverride;
 use sbx_packages::Registries;
 use sbx_policy::{Effect, Entry, OrgPolicy, Policy};
@@ -57,7 +58,7 @@ impl BuildNetworkPolicy {
 
 struct Layer<'a> {
     chosen: &'a KitRef,
-    kit: Kit,
+    kit: &'a Kit,
     entries: Vec<Entry>,
     host_overrides: Vec<HostOverride>,
     folder: Base,
@@ -67,13 +68,13 @@ struct Layer<'a> {
 fn plan_layers<'a>(
     ctx: &Context<'_>,
     base: &Manifest,
-    stack: &'a [KitRef],
+    stack: &'a KitStack,
     bounds: &BuildNetworkPolicy,
 ) -> Result<Vec<Layer<'a>>> {
     let (mut beneath, mut layers) = (base.id.clone(), Vec::new());
-    for chosen in stack {
-        let (kit, is_foreign) = (chosen.kit()?, chosen.origin.is_some());
-        let Some(recipe) = chosen.recipe(&kit)? else { continue };
+    for (chosen, kit) in stack.each()? {
+        let is_foreign = chosen.origin.is_some();
+        let Some(recipe) = chosen.recipe(kit)? else { continue };
         let denies =
             bounds.rules.iter().filter(|rule| is_foreign && rule.effect == Effect::Deny && !rule.has_expired());
         let entries = Vec::from_iter(kit.install.entries().into_iter().chain(denies.cloned()));
@@ -93,7 +94,7 @@ fn plan_layers<'a>(
 pub(crate) fn installed_kits(ctx: &Context<'_>, base: &Base) -> Vec<(&'static str, Base)> {
     let Ok(manifest) = base.manifest() else { return Vec::new() };
     let folder = |name| {
-        let stack = [KitRef::built_in(name)];
+        let stack = KitStack::built_in(name);
         let top = plan_layers(ctx, &manifest, &stack, &BuildNetworkPolicy::default()).ok()?.pop();
         Some((name, top.map_or(Base(base.0.clone()), |layer| layer.folder)))
     };
@@ -103,7 +104,7 @@ pub(crate) fn installed_kits(ctx: &Context<'_>, base: &Base) -> Vec<(&'static st
 /// Builds what is missing. With a full cache it starts nothing and needs no network.
 pub fn prepare(
     ctx: &Context<'_>,
-    stack: &[KitRef],
+    stack: &KitStack,
     image: Option<&oci::Source>,
     bounds: &BuildNetworkPolicy,
 ) -> Result<Base> {
@@ -129,9 +130,9 @@ pub fn prepare(
 fn build_layer(ctx: &Context<'_>, engine: &Engine, beneath: &Base, layer: &Layer<'_>, scratch: &Path) -> Result<()> {
     let (disk, new) = (scratch.join("new.ext4"), Base(scratch.into()));
     sparse::copy(&beneath.layer(), &disk)?;
-    let (inheritance, authority) =
+    let (defaults, authority) =
         (GuestDefaults::gather(ctx.env, ctx.registries(beneath)?, beneath)?, CertAuthority::temporary()?);
-    let registries = inheritance.registries.clone();
+    let registries = defaults.registries.clone();
     let policy =
         Policy::new(layer.entries.iter().flat_map(|entry| entry.rules("the kit", &|group| registries.of(group))))
             .under(&OrgPolicy::of_this_host()?);
@@ -140,20 +141,19 @@ fn build_layer(ctx: &Context<'_>, engine: &Engine, beneath: &Base, layer: &Layer
     let broker = Broker { grants: grants.map(Into::into).collect() };
     let access =
         Access { policy, broker, registries, host_overrides: layer.host_overrides.clone(), ..Access::default() };
-    let ((common, own), console) = (inheritance.furnishings(HOSTNAME, &authority), Console::default());
-    let network = sbx_net::HostNetwork::with_roots(inheritance.roots(), ctx.env);
+    let ((common, own), console) = (defaults.guest_files(HOSTNAME, &authority), Console::default());
+    let network = sbx_net::HostNetwork::with_roots(defaults.roots(), ctx.env);
     let proxy = Proxy::fixed(access, authority, &network)?;
     let downloader = Downloader::new(&network);
-    let npm =
-        npm::Registry { downloader, registries: &inheritance.registries, logins: &logins, progress: ctx.progress };
-    let blueprint = VmConfig {
+    let npm = npm::Registry { downloader, registries: &defaults.registries, logins: &logins, progress: ctx.progress };
+    let vm_config = VmConfig {
         common,
         own,
         proxy: Some(proxy.clone()),
-        ..blueprint(engine, beneath, Root::NewLayer, &disk, &console)
+        ..vm_config(engine, beneath, Root::NewLayer, &disk, &console)
     };
     let of_image = beneath.manifest()?.image.map(|image| image.env).unwrap_or_default();
-    let installed = block_on(in_guest(blueprint, COLD, async |guest| install(ctx, guest, layer, &npm, of_image).await));
+    let installed = block_on(in_guest(vm_config, COLD, async |guest| install(ctx, guest, layer, &npm, of_image).await));
     let blocked = proxy.log.summary().blocked.into_iter().map(|row| format!("{}:{}", row.host, row.port));
     let defaults = match (installed, sbx_base::text::some_of(blocked, 5)) {
         (Err(error), Some(hosts)) => {
@@ -191,10 +191,10 @@ async fn install(
                 guest.feed(as_root(OVERLAY, ""), layer.open()?).await?;
             }
         }
-        for (place, owner, archive) in ctx.pins().bundle(origin)?.parcels(chosen)? {
+        for (place, owner, archive) in ctx.pins().bundle(origin)?.archives(chosen)? {
             guest.feed(Exec { user: Some(owner.to_string()), ..as_root(UNPACK, &place) }, &archive[..]).await?;
         }
-        env.extend(kit.env(Mode::default(), &Values(&[])));
+        env.extend(kit.env(Mode::default(), &TemplateValues(&[])));
     }
     for step in kit.install.steps() {
         let ran = guest.output(Exec { env: env.clone(), ..step.exec("0") }).await;
@@ -209,7 +209,7 @@ async fn install(
 }
 
 /// Builds the base anew from today's packages. Returns the agents that the old one had.
-pub fn update_base(ctx: &Context<'_>) -> Result<Vec<Vec<KitRef>>> {
-    let agents = installed_kits(ctx, &ctx.cache.base()).into_iter().map(|(name, _)| vec![KitRef::built_in(name)]);
+pub fn update_base(ctx: &Context<'_>) -> Result<Vec<KitStack>> {
+    let agents = installed_kits(ctx, &ctx.cache.base()).into_iter().map(|(name, _)| KitStack::built_in(name));
     fill_base(ctx, ctx.cache.next_base()).map(|_| agents.collect())
 }

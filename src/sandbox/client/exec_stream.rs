@@ -13,7 +13,7 @@ use tokio::net::UnixStream;
 use tokio::sync::{Semaphore, mpsc};
 
 /// For a guest to kill a command, before it is simply hung up on.
-const PATIENCE: Duration = Duration::from_secs(2);
+const TIMEOUT: Duration = Duration::from_secs(2);
 /// As for `sbx exec`.
 const LOST: u8 = 125;
 
@@ -144,7 +144,7 @@ async fn carry(
             () = report.closed() => false,
             () = tokio::time::sleep(timeout) => true,
         };
-        let _ = tokio::time::timeout(PATIENCE, async { (input.signal(libc::SIGKILL as u8).await, heard.await) }).await;
+        let _ = tokio::time::timeout(TIMEOUT, async { (input.signal(libc::SIGKILL as u8).await, heard.await) }).await;
         Ending { status: TIMED_OUT, timed_out, problem: None }
     };
     let ending = tokio::select! {

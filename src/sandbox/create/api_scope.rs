@@ -75,7 +75,7 @@ fn is_near(entry: &Entry) -> bool {
 impl ApiScope {
     pub fn context<'a>(&'a self, progress: &'a dyn Progress) -> Result<Context<'a>> {
         let mut ctx = Context::load(&self.env, progress)?.with_boot_flags(self.backend, false);
-        ctx.config = std::mem::take(&mut ctx.config).for_programs();
+        ctx.config = std::mem::take(&mut ctx.config).for_api_callers();
         Ok(ctx)
     }
 
@@ -181,7 +181,7 @@ impl ApiScope {
     }
 
     /// Fails only for what is not on offer.
-    pub fn wishes(&self, ask: CreateRequest, name: Name) -> Result<CreateOptions> {
+    pub fn options(&self, ask: CreateRequest, name: Name) -> Result<CreateOptions> {
         let agent = ask.agent.unwrap_or(PLAIN_AGENT.into());
         if !Kit::agents().any(|known| known == agent) {
             let all = Vec::from_iter(Kit::agents()).join(", ");
@@ -231,7 +231,7 @@ mod tests {
             secrets: ["github".into()].into(),
             ..ApiScope::default()
         };
-        let gets = |ask| offer.wishes(ask, "a".parse().unwrap()).is_ok();
+        let gets = |ask| offer.options(ask, "a".parse().unwrap()).is_ok();
         let granted = |granted| gets(CreateRequest { granted, ..CreateRequest::default() });
         let mounts =
             |host, read_only| granted(GrantedScope { shares: vec![share(host, read_only)], ..GrantedScope::default() });

@@ -65,7 +65,8 @@ fn start_target(ctx: &Context<'_>, target: &Target, purpose: Purpose, owner: Opt
     }
     shares::stop_if_outdated(sandbox, ctx.progress)?;
     let follow_owner = running.owner.is_some() && purpose != Purpose::Create;
-    if let Err(error) = driver::start_for(ctx, sandbox, follow_owner) {
+    if let Err(error) = driver::start_with(ctx, sandbox, driver::StartOptions { follow_owner, kits: Some(&spec.kits) })
+    {
         if is_new {
             discard_unstarted(ctx, sandbox);
         }
@@ -138,7 +139,7 @@ fn find_existing(ctx: &Context<'_>, target: &Target) -> Result<Option<Sandbox>> 
 
 fn is_reusable_for(spec: &Spec, target: &Target) -> bool {
     !spec.ephemeral
-        && !spec.is_for_a_program()
+        && !spec.is_for_api_caller()
         && spec.agent == target.agent
         && Some(spec.clone.is_some()) == target.clone
         && spec.untrusted == target.is_untrusted

@@ -5,6 +5,7 @@ use crate::model::spec::Spec;
 use anyhow::Result;
 use sbx_base::error::hinted;
 use sbx_image::oci;
+use sbx_kit::KitStack;
 use sbx_kit::{Assignment, Fetched, Kit, KitRef, Permissions, Reference};
 use sbx_secrets::Service;
 
@@ -64,7 +65,7 @@ pub fn fill_in_arguments(ctx: &Context<'_>, chosen: &mut KitRef, given: &[Assign
 
 pub fn get_approval(ctx: &Context<'_>, chosen: &KitRef, fetched: &Fetched, yes: bool) -> Result<()> {
     let asks = Permissions::of(chosen)?;
-    let (earlier, is_agreed) = ctx.pins().standing(fetched, &asks)?;
+    let (earlier, is_agreed) = ctx.pins().approval(fetched, &asks)?;
     if is_agreed {
         return Ok(());
     }
@@ -86,12 +87,12 @@ pub fn get_approval(ctx: &Context<'_>, chosen: &KitRef, fetched: &Fetched, yes: 
 /// Adds a kit, after those that it needs. `above` are the kits that need it.
 fn push_kit(
     ctx: &Context<'_>,
-    stack: &mut Vec<KitRef>,
+    stack: &mut Vec<(KitRef, Kit)>,
     above: &[Reference],
     reference: &Reference,
-    wishes: &KitOptions,
+    options: &KitOptions,
 ) -> Result<()> {
-    if stack.iter().any(|chosen| chosen.reference() == *reference) {
+    if stack.iter().any(|(chosen, _)| chosen.reference() == *reference) {
         return Ok(());
     }
     if above.contains(reference) || above.len() >= MAX_DEPTH || stack.len() >= MAX_KITS {
@@ -100,29 +101,29 @@ fn push_kit(
         return Err(hinted(problem, "fewer kits in `needs`"));
     }
     let (mut chosen, fetched) = look_up_kit(ctx, reference, false)?;
-    fill_in_arguments(ctx, &mut chosen, &wishes.args)?;
+    fill_in_arguments(ctx, &mut chosen, &options.args)?;
     if let Some((name, argument)) = chosen.arguments()?.into_iter().find(|(name, _)| !chosen.args.contains_key(name)) {
         let problem = format!("the kit {} needs its argument {name}. {}", chosen.name, argument.description);
         return Err(hinted(problem.trim_end_matches([' ', '.']), format!("--kit-arg {name}=VALUE")));
     }
     let kit = chosen.kit()?;
     kit.foreign.warnings.iter().for_each(|warning| ctx.progress.notice(&format!("the kit {}: {warning}", kit.name)));
-    fetched.iter().try_for_each(|fetched| get_approval(ctx, &chosen, fetched, wishes.yes))?;
-    let wishes = KitOptions { args: [&kit.foreign.passes[..], &wishes.args].concat(), ..wishes.clone() };
+    fetched.iter().try_for_each(|fetched| get_approval(ctx, &chosen, fetched, options.yes))?;
+    let options = KitOptions { args: [&kit.foreign.passes[..], &options.args].concat(), ..options.clone() };
     for need in &kit.needs {
-        push_kit(ctx, stack, &[above, std::slice::from_ref(reference)].concat(), &reference.of_need(need)?, &wishes)?;
+        push_kit(ctx, stack, &[above, std::slice::from_ref(reference)].concat(), &reference.of_need(need)?, &options)?;
     }
-    stack.push(chosen);
+    stack.push((chosen, kit));
     Ok(())
 }
 
 /// `usual` are the arguments from settings, which may be for kits that this stack lacks.
-pub fn resolve_stack(ctx: &Context<'_>, wishes: &KitOptions, usual: &[Assignment]) -> Result<Vec<KitRef>> {
-    let (all, mut stack) = (KitOptions { args: [usual, &wishes.args].concat(), ..wishes.clone() }, Vec::new());
-    for reference in wishes.agent.iter().chain(&wishes.mixins) {
+pub fn resolve_stack(ctx: &Context<'_>, options: &KitOptions, usual: &[Assignment]) -> Result<KitStack> {
+    let (all, mut stack) = (KitOptions { args: [usual, &options.args].concat(), ..options.clone() }, Vec::new());
+    for reference in options.agent.iter().chain(&options.mixins) {
         push_kit(ctx, &mut stack, &[], reference, &all)?;
-        let Some(last) = stack.last().filter(|last| last.reference() == *reference) else { continue };
-        match (last.kit()?.is_agent(), wishes.agent.as_ref() == Some(reference)) {
+        let Some((last, kit)) = stack.last().filter(|(last, _)| last.reference() == *reference) else { continue };
+        match (kit.is_agent(), options.agent.as_ref() == Some(reference)) {
             (false, true) => {
                 return Err(hinted(
                     format!("{} is a mixin, not an agent", last.name),
@@ -135,13 +136,16 @@ pub fn resolve_stack(ctx: &Context<'_>, wishes: &KitOptions, usual: &[Assignment
             _ => {}
         }
     }
-    check_arguments(&stack, &wishes.args).and_then(|()| Kit::check_stack(&stack)).map(|()| stack)
+    let stack = KitStack::from(stack);
+    check_arguments(stack.refs(), &options.args)?;
+    stack.check()?;
+    Ok(stack)
 }
 
 /// How the kits that are asked for differ from those that a sandbox was made with.
-pub(crate) fn kit_difference(ctx: &Context<'_>, spec: &Spec, wishes: &KitOptions) -> Result<Option<String>> {
-    let stack = spec.stack();
-    for reference in wishes.agent.iter().chain(&wishes.mixins) {
+pub(crate) fn kit_difference(ctx: &Context<'_>, spec: &Spec, options: &KitOptions) -> Result<Option<String>> {
+    let stack = spec.kits.refs();
+    for reference in options.agent.iter().chain(&options.mixins) {
         let Some(had) = stack.iter().find(|chosen| chosen.reference() == *reference) else {
             return Ok(Some(format!("was made without the kit {reference}")));
         };
@@ -149,16 +153,16 @@ pub(crate) fn kit_difference(ctx: &Context<'_>, spec: &Spec, wishes: &KitOptions
             return Ok(Some(format!("was made before the kit {reference} changed")));
         }
     }
-    check_arguments(&stack, &wishes.args)?;
+    check_arguments(stack, &options.args)?;
     for chosen in stack.iter() {
         for (name, argument) in chosen.arguments()? {
             let had = chosen.args.get(&name).cloned().or(argument.default).unwrap_or_default();
-            if let Some(wanted) = Assignment::value_for(&wishes.args, &chosen.name, &name).filter(|it| **it != had) {
+            if let Some(wanted) = Assignment::value_for(&options.args, &chosen.name, &name).filter(|it| **it != had) {
                 return Ok(Some(format!("was made with {}.{name}={had}, not {wanted}", chosen.name)));
             }
         }
     }
-    Ok((wishes.image.is_some() && wishes.image != spec.image).then(|| "was made without that --image".into()))
+    Ok((options.image.is_some() && options.image != spec.image).then(|| "was made without that --image".into()))
 }
 
 /// Refuses one that no kit takes.

@@ -85,7 +85,7 @@ fn describe(sandbox: &Sandbox) -> Vec<String> {
     let mut lines = vec![format!("state: {}", sandbox.state())];
     match sandbox.spec() {
         Ok(spec) => {
-            let kits = Vec::from_iter(spec.kits.iter().map(|kit| kit.name.as_str()));
+            let kits = Vec::from_iter(spec.kits.refs().iter().map(|kit| kit.name.as_str()));
             lines.push(format!("kits: {}", kits.join(", ")));
             lines.push(format!("size: {} vCPUs, {}; backend: {:?}", spec.cpus, spec.memory, spec.backend));
             lines.push(format!("clone: {}; auth: {:?}", spec.clone.is_some(), spec.auth_mode()));

@@ -1,7 +1,7 @@
 //! Pauses a running sandbox.
 
 use crate::client;
-use crate::machine::boot::POWER_OFF_PATIENCE;
+use crate::machine::boot::POWER_OFF_TIMEOUT;
 use crate::model::sandbox::Sandbox;
 use crate::model::unreachable::Unreachable;
 use crate::rpc::Call;
@@ -37,7 +37,7 @@ fn pause_by(sandbox: &Sandbox, call: fn() -> Call) -> Result<()> {
             Err(error) => return Err(error),
         };
         // It is saved. Another command may resume it at once, so its state no longer tells.
-        wait_until(POWER_OFF_PATIENCE, || match holder {
+        wait_until(POWER_OFF_TIMEOUT, || match holder {
             Some(pid) => process::has_ended(pid.as_raw_pid() as u32),
             None => !sandbox.is_running(),
         });

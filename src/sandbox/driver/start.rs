@@ -25,12 +25,19 @@ const PASSED_ON: [&str; 7] =
 
 /// Returns once the sandbox takes commands, and has this process's exported keys.
 pub fn start(ctx: &Context<'_>, sandbox: &Sandbox) -> Result<()> {
-    start_for(ctx, sandbox, false)
+    start_with(ctx, sandbox, StartOptions::default())
 }
 
-/// With `follow_owner`, it stops once whoever made this ephemeral sandbox has ended.
-pub fn start_for(ctx: &Context<'_>, sandbox: &Sandbox, follow_owner: bool) -> Result<()> {
-    retry_if_unreachable(|| start_once(ctx, sandbox, follow_owner), || Ok(()))
+#[derive(Clone, Copy, Default)]
+pub struct StartOptions<'a> {
+    /// It stops once whoever made this ephemeral sandbox has ended.
+    pub follow_owner: bool,
+    /// Its kits, if the caller has parsed them already.
+    pub kits: Option<&'a sbx_kit::KitStack>,
+}
+
+pub fn start_with(ctx: &Context<'_>, sandbox: &Sandbox, options: StartOptions<'_>) -> Result<()> {
+    retry_if_unreachable(|| start_once(ctx, sandbox, options), || Ok(()))
 }
 
 /// Does `work` in a sandbox that was running a moment ago. If that has paused, stopped or died before it took one of
@@ -39,7 +46,7 @@ pub fn restart_for<T>(ctx: &Context<'_>, sandbox: &Sandbox, work: impl FnMut() -
     retry_if_unreachable(work, || start(ctx, sandbox))
 }
 
-fn start_once(ctx: &Context<'_>, sandbox: &Sandbox, follow_owner: bool) -> Result<()> {
+fn start_once(ctx: &Context<'_>, sandbox: &Sandbox, options: StartOptions<'_>) -> Result<()> {
     let present = removal_lock::wait_shared(sandbox)?;
     let spec = sandbox.spec()?;
     folder_ids::check_shares(sandbox, &spec)?;
@@ -50,18 +57,18 @@ fn start_once(ctx: &Context<'_>, sandbox: &Sandbox, follow_owner: bool) -> Resul
         disk::size(sandbox),
         sandbox.run().map(|run| run.backend),
     )?;
-    let handover = CallerSecrets::gather(ctx.env, &spec, &ctx.config.registries, &ctx.registries_of(sandbox)?);
+    let caller_secrets = CallerSecrets::gather(ctx.env, &spec, &ctx.config.registries, &ctx.registries_of(sandbox)?);
     spec.clone.iter().try_for_each(|cloning| git::update_source(ctx, sandbox, cloning))?;
     drop(present);
     loop {
         if !sandbox.is_running() {
             drop(removal_lock::try_shared(sandbox)?);
             disk::check_free_space(sandbox)?;
-            if launch(ctx, sandbox, &spec, &handover, follow_owner)? {
+            if launch(ctx, sandbox, &spec, &caller_secrets, options.follow_owner)? {
                 break;
             }
         } else {
-            match block_on(client::call(sandbox, Call::Refresh(handover.clone()))) {
+            match block_on(client::call(sandbox, Call::Refresh(caller_secrets.clone()))) {
                 Ok((status, _)) => break status?.warn(&sandbox.name, ctx.progress),
                 Err(error) if error.is::<Unreachable>() => {}
                 Err(error) => return Err(error),
@@ -72,7 +79,7 @@ fn start_once(ctx: &Context<'_>, sandbox: &Sandbox, follow_owner: bool) -> Resul
     }
     git::make_clone(ctx, sandbox, &spec)?;
     setup::place_env_placeholders(ctx, sandbox, &spec)?;
-    setup::run_kit_startup(ctx, sandbox, &spec)?;
+    setup::run_kit_startup(ctx, sandbox, options.kits.unwrap_or(&spec.kits))?;
     setup::run_project_setup(ctx, sandbox, &spec)
 }
 
@@ -81,26 +88,27 @@ fn launch(
     ctx: &Context<'_>,
     sandbox: &Sandbox,
     spec: &Spec,
-    handover: &CallerSecrets,
+    caller_secrets: &CallerSecrets,
     follow_owner: bool,
 ) -> Result<bool> {
     let mut failed_boots = Vec::new();
     build::with_backend(ctx, ctx.backend.unwrap_or(spec.backend), |engine| {
         // This may be the back end that the planned one fell back to.
         access::check_org_policy(ctx, Some(&sandbox.name), spec, disk::size(sandbox), Some(engine.kind()))?;
-        let inheritance = GuestDefaults::gather(ctx.env, ctx.registries(&sandbox.image())?, &sandbox.image())?;
+        let defaults = GuestDefaults::gather(ctx.env, ctx.registries(&sandbox.image())?, &sandbox.image())?;
         let git = HostGit::gather(ctx.env, spec);
         let outside = provision::guard_inputs(ctx, &git, &spec.direct_shares());
-        let (home, name, engine, handover) = (ctx.home.clone(), sandbox.name.clone(), engine.clone(), handover.clone());
+        let (home, name, engine, caller_secrets) =
+            (ctx.home.clone(), sandbox.name.clone(), engine.clone(), caller_secrets.clone());
         let _step = ctx.progress.wait(&format!("Starting {name}"));
         let order = SupervisorConfig {
             home,
             name,
             engine,
-            inheritance,
+            defaults,
             git,
             outside,
-            handover,
+            caller_secrets,
             shelf: ctx.warm_cache(),
             audit: ctx.config.audit,
             packages: ctx.package_cache(),
@@ -180,7 +188,7 @@ mod tests {
 
     #[test]
     fn a_command_that_was_not_taken_is_sent_again_but_not_for_ever() {
-        assert_eq!(attempts(2, |sandbox| client::unreachable(&sandbox).context("cannot clone")), (3, true));
+        assert_eq!(attempts(2, |sandbox| client::unreachable(sandbox).context("cannot clone")), (3, true));
         assert_eq!(attempts(usize::MAX, client::unreachable), (Unreachable::MAX_RESTARTS + 1, false));
     }
 

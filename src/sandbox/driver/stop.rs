@@ -2,7 +2,7 @@
 //!
 //! Listing and stopping need only the supervisor's lock, so they work on one that hangs.
 
-use crate::machine::boot::POWER_OFF_PATIENCE;
+use crate::machine::boot::POWER_OFF_TIMEOUT;
 use crate::model::sandbox::Sandbox;
 use anyhow::Result;
 use rustix::process::Signal;
@@ -31,9 +31,9 @@ fn end_processes(sandbox: &Sandbox, urgency: StopMode) -> Result<()> {
     let children = sandbox.run().map(|run| [run.pids.vm, run.pids.file_server]).unwrap_or_default();
     let all = Vec::from_iter(children.into_iter().flatten().chain([pid.as_raw_pid() as u32]));
     let steps = [
-        (Signal::TERM, POWER_OFF_PATIENCE + Duration::from_secs(8)),
+        (Signal::TERM, POWER_OFF_TIMEOUT + Duration::from_secs(8)),
         (Signal::QUIT, Duration::from_secs(3)),
-        (Signal::KILL, POWER_OFF_PATIENCE),
+        (Signal::KILL, POWER_OFF_TIMEOUT),
     ];
     for (signal, timeout) in steps.into_iter().skip(usize::from(urgency == StopMode::Force)) {
         // Either fails only if it has just ended, or is not ours to end. The wait tells which.

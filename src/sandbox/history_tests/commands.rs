@@ -71,7 +71,7 @@ impl Commands {
     }
 
     fn undo_in(sandbox: &Sandbox, force: bool, all: bool) -> Vec<String> {
-        let mut changes = changes::open(&sandbox).unwrap();
+        let mut changes = changes::open(sandbox).unwrap();
         let runs = if all { Runs::All } else { changes.run_to_undo().map_or(Runs::Current, Runs::One) };
         let undone = changes.undo(&Scope { runs: changes.range(runs), paths: Vec::new(), force }, &Silent).unwrap();
         undone.left.iter().map(|(path, why)| format!("{}: {why}", path.display())).collect()
@@ -109,7 +109,7 @@ impl Commands {
     /// All that `history restore --to` gives.
     pub fn kept_versions(&self) -> Vec<Vec<u8>> {
         let mut all = Vec::new();
-        for changes in self.all().iter().map(|sandbox| changes::open(&sandbox).unwrap()) {
+        for changes in self.all().iter().map(|sandbox| changes::open(sandbox).unwrap()) {
             for version in changes.versions(&[]) {
                 changes.export(&version, &self.scratch, &Silent).unwrap();
                 all.push(std::fs::read(&self.scratch).unwrap());

@@ -4,6 +4,8 @@
 //! The histories in `guarded` do the same with secrets in the folder, and with triggers that are committed.
 //! `SBX_HISTORIES=N` sets how many histories run, and `SBX_HISTORY=SEED` starts from that seed, by default for one.
 
+#![allow(clippy::disallowed_methods, reason = "tests read their own environment")]
+
 mod commands;
 mod guarded;
 mod oracle;

@@ -26,10 +26,10 @@ use tokio::process::Child;
 use tokio::task::JoinHandle;
 use tokio::time::timeout;
 
-pub const POWER_OFF_PATIENCE: Duration = Duration::from_secs(30);
+pub const POWER_OFF_TIMEOUT: Duration = Duration::from_secs(30);
 /// For a guest whose file server has gone, and whose init may be stuck on a share.
 const EMERGENCY_TIMEOUT: Duration = Duration::from_secs(10);
-const RESTORE_PATIENCE: Duration = Duration::from_secs(60);
+const RESTORE_TIMEOUT: Duration = Duration::from_secs(60);
 const MAX_STATE: u64 = 64 << 20;
 
 #[derive(Clone, Debug, Default)]
@@ -127,7 +127,7 @@ impl VmConfig<'_> {
                 tokio::time::sleep(Duration::from_millis(10)).await;
             }
         };
-        timeout(4 * POWER_OFF_PATIENCE, locked)
+        timeout(4 * POWER_OFF_TIMEOUT, locked)
             .await
             .map_err(|_| anyhow!("another process holds {}", self.writable.display()))?;
         Ok([base?, middle?, own])
@@ -139,7 +139,7 @@ impl VmConfig<'_> {
         disks: [Disk; 3],
         saved: Option<VmSnapshot>,
         before_it_runs: impl FnOnce() -> Result<()>,
-        telling: InitMode,
+        mode: InitMode,
     ) -> Result<Machine> {
         let (ram, state) =
             (sbx_vmm::new_ram(self.size.memory)?, in_memory(saved.as_ref().map_or(&[], |saved| &saved.machine))?);
@@ -170,10 +170,10 @@ impl VmConfig<'_> {
             console: self.console.open()?,
         })?;
         let mut processes = Processes { vm, file_server: files.process };
-        let token = if telling != InitMode::Nothing { sbx_base::random::bytes()? } else { FIRST_TOKEN };
+        let token = if mode != InitMode::Nothing { sbx_base::random::bytes()? } else { FIRST_TOKEN };
         let mut controls = Controls { vm: connect(remote), files: files.remote, ram, state, token };
         let usual_patience = Duration::from_secs(if self.engine.kind() == Kind::Tcg { 300 } else { 120 });
-        let patience = if filling.is_some() { RESTORE_PATIENCE } else { usual_patience };
+        let time_limit = if filling.is_some() { RESTORE_TIMEOUT } else { usual_patience };
         let start = async {
             let connected = if let Some((token, filling)) = filling {
                 filling.await?.context("cannot load the guest's memory")?;
@@ -189,15 +189,15 @@ impl VmConfig<'_> {
                 None => tokio::spawn(async move { while incoming.recv().await.is_some() {} }),
             };
             let guest = Guest(channel);
-            if let Some(request) = self.request(telling, token)? {
+            if let Some(request) = self.request(mode, token)? {
                 guest.ask(&request).await?;
             }
             Ok((guest, listening))
         };
         let mut has_stalled = false;
         let started = tokio::select! {
-            started = timeout(patience, start) => started.unwrap_or_else(|_| {
-                Err(anyhow!("the guest's init did not respond within {} s", patience.as_secs()))
+            started = timeout(time_limit, start) => started.unwrap_or_else(|_| {
+                Err(anyhow!("the guest's init did not respond within {} s", time_limit.as_secs()))
             }),
             ended = processes.ended() => Err(anyhow!(ended)),
             () = self.console.stall() => {
@@ -217,8 +217,8 @@ impl VmConfig<'_> {
         }
     }
 
-    pub fn request(&self, telling: InitMode, token: Token) -> Result<Option<Request>> {
-        let parts = if telling == InitMode::Adopt { vec![&self.own] } else { vec![&self.common, &self.own] };
+    pub fn request(&self, mode: InitMode, token: Token) -> Result<Option<Request>> {
+        let parts = if mode == InitMode::Adopt { vec![&self.own] } else { vec![&self.common, &self.own] };
         let identity = Identity {
             hostname: self.hostname.into(),
             clock: SystemTime::now(),
@@ -234,7 +234,7 @@ impl VmConfig<'_> {
             files: parts.iter().flat_map(|part| part.files.clone()).collect(),
             roots: parts.iter().flat_map(|part| part.roots.clone()).collect(),
         };
-        Ok(match telling {
+        Ok(match mode {
             InitMode::Nothing => None,
             InitMode::Start => Some(Request::Start(identity)),
             InitMode::Adopt => Some(Request::Adopt(identity)),
@@ -293,7 +293,7 @@ impl Processes {
         };
         tokio::select! {
             _ = vm.wait() => {}
-            _ = timeout(POWER_OFF_PATIENCE, requests) => {}
+            _ = timeout(POWER_OFF_TIMEOUT, requests) => {}
         }
     }
 

@@ -7,7 +7,7 @@ use sbx_base::error::hinted;
 use sbx_base::size::Size;
 use sbx_base::versioned_file::Format;
 use sbx_image::oci;
-use sbx_kit::{Auth, Kit, KitRef, Mode};
+use sbx_kit::{Auth, Kit, KitStack, Mode};
 use sbx_mcp::{Catalog, Server};
 use sbx_net::{HostOverride, PortMapping};
 use sbx_secrets::{Route, Service};
@@ -21,8 +21,7 @@ use std::path::{Path, PathBuf};
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Spec {
     pub agent: String,
-    /// From the lowest up.
-    pub kits: Vec<KitRef>,
+    pub kits: KitStack,
     pub image: Option<oci::Source>,
     /// Its MCP servers, if it is not to have all.
     pub mcp: Option<Vec<String>>,
@@ -75,25 +74,21 @@ impl Format for Spec {
 }
 
 impl Spec {
-    pub fn stack(&self) -> Vec<KitRef> {
-        self.kits.clone()
-    }
-
     /// For each kit that installs anything, a digest of what.
     pub fn recipes(&self) -> anyhow::Result<BTreeMap<String, String>> {
         let mut all = BTreeMap::new();
-        for chosen in self.stack() {
-            all.extend(chosen.recipe(&chosen.kit()?)?.map(|it| (chosen.name, sbx_base::hash::sha256(it.as_bytes()))));
+        for (chosen, kit) in self.kits.each()? {
+            all.extend(chosen.recipe(kit)?.map(|it| (chosen.name.clone(), sbx_base::hash::sha256(it.as_bytes()))));
         }
         Ok(all)
     }
 
     /// All its kits as one.
-    pub fn kit(&self) -> anyhow::Result<Kit> {
-        Kit::fold(&self.stack())
+    pub fn kit(&self) -> anyhow::Result<std::sync::Arc<Kit>> {
+        self.kits.merged()
     }
 
-    pub fn is_for_a_program(&self) -> bool {
+    pub fn is_for_api_caller(&self) -> bool {
         self.secrets.is_some()
     }
 
@@ -229,7 +224,7 @@ impl Spec {
     }
 
     pub(crate) fn guard_settings(&self) -> Settings {
-        Settings { hides_committed: self.is_for_a_program(), ..self.guard.clone() }
+        Settings { hides_committed: self.is_for_api_caller(), ..self.guard.clone() }
     }
 
     /// The user's folders that the guest sees. The one that is cloned is not among them.

@@ -269,7 +269,7 @@ mod tests {
         let all = [&[("HOME", home.to_str().unwrap()), ("GIT_CONFIG_NOSYSTEM", "1")], exported].concat();
         let run = |script: &str, variables: &[(&str, &str)]| {
             let mut bash = Command::new("bash");
-            bash.args(["-c", script]).current_dir(&project).env_clear().env("PATH", std::env::var("PATH").unwrap());
+            bash.args(["-c", script]).current_dir(&project).env_clear().env("PATH", env!("PATH"));
             String::from_utf8(bash.envs(variables.iter().copied()).output().unwrap().stdout).unwrap()
         };
         let start = r#"git init -qb topic; git remote add origin https://corp.test/a; touch a.private; echo '*.private' > ~/rules-ignore

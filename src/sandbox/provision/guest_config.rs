@@ -5,7 +5,7 @@ use crate::model::env_vars::Variables;
 use crate::model::sandbox::Sandbox;
 use crate::model::spec::Spec;
 use anyhow::Result;
-use sbx_kit::{Kit, Values};
+use sbx_kit::{Kit, TemplateValues};
 use sbx_mcp::Catalog;
 use sbx_net::Host;
 use sbx_policy::{Effect, Policy};
@@ -70,7 +70,7 @@ impl GuestConfig {
         let own = kit.service(spec.auth_mode()).map(Service::find).transpose()?;
         let mut values = vec![("workspace", spec.working_folder().to_owned()), ("sandbox", name.to_string())];
         values.push(("above", above(spec)));
-        values.extend(own.and_then(|service| service.address_on(&spec.route(service))).map(|address| ("api", address)));
+        values.extend(own.and_then(|service| service.url_on(&spec.route(service))).map(|address| ("api", address)));
         if let Some((login, placeholder)) = oauth {
             values.extend([
                 ("identity", login.unsigned_identity()),
@@ -78,7 +78,7 @@ impl GuestConfig {
                 ("placeholder", placeholder),
             ]);
         }
-        let mut files = kit.files(spec.mode(), &Values(&values));
+        let mut files = kit.files(spec.mode(), &TemplateValues(&values));
         files.push(FileEdit { path: "/etc/machine-id".into(), content: Content::Text(format!("{}\n", spec.id)) });
         let remotes = if spec.ssh_agent { String::new() } else { https_for_ssh(&access.policy) };
         files.push(FileEdit { path: guest_env::GIT_REMOTES.into(), content: Content::Text(remotes) });
@@ -95,7 +95,7 @@ impl GuestConfig {
             ("WORKSPACE_DIR".into(), spec.working_folder().into()),
         ]);
         variables.extend(spec.ssh_agent.then(|| ("SSH_AUTH_SOCK".into(), SSH_AGENT_SOCKET.into())));
-        variables.extend(kit.env(spec.mode(), &Values(&values)).chain(spec.env.clone()));
+        variables.extend(kit.env(spec.mode(), &TemplateValues(&values)).chain(spec.env.clone()));
         let is_used = |service: &&Service| {
             own.is_some_and(|own| own.name == service.name) || grants.iter().any(|grant| grant.name == service.name)
         };

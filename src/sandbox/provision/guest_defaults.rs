@@ -51,7 +51,7 @@ impl GuestDefaults {
     }
 
     /// For every guest that has a network: what all have in common, and what is this one's own.
-    pub fn furnishings(&self, hostname: &str, authority: &CertAuthority) -> (GuestFiles, GuestFiles) {
+    pub fn guest_files(&self, hostname: &str, authority: &CertAuthority) -> (GuestFiles, GuestFiles) {
         let names = vec![
             edit("/etc/hostname", Content::Text(format!("{hostname}\n"))),
             edit("/etc/hosts", Content::Section(format!("127.0.0.1 localhost {hostname}\n::1 ip6-localhost"))),

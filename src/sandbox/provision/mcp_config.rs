@@ -3,7 +3,7 @@
 use crate::model::env_vars::Variables;
 use crate::model::spec::Spec;
 use sbx_base::text::shell_word;
-use sbx_kit::{Kit, Values};
+use sbx_kit::{Kit, TemplateValues};
 use sbx_mcp::{Catalog, Place, Program};
 use sbx_protocol::{Content, FileEdit};
 
@@ -26,13 +26,13 @@ pub fn files(spec: &Spec, kit: &Kit, all: &Catalog, variables: &Variables) -> Ve
         }
         if let Some(form) = &kit.mcp {
             let entry = if let Place::Guest { .. } = server.place { &form.stdio } else { &form.remote };
-            entries.insert(name.clone(), Values(&values).value(entry));
+            entries.insert(name.clone(), TemplateValues(&values).value(entry));
         }
     }
     let marks = vec![LAUNCHERS.into(), sbx_mcp::GATEWAY.into()];
     let settings =
         kit.mcp.as_ref().map(|form| (&form.file, Content::Entries { table: form.key.clone(), marks, entries }));
-    files.extend(settings.map(|(path, content)| Values(&[]).edit(path, &content)));
+    files.extend(settings.map(|(path, content)| TemplateValues(&[]).edit(path, &content)));
     files
 }
 

@@ -13,7 +13,8 @@ use std::collections::BTreeMap;
 /// After a start.
 pub fn place_env_placeholders(ctx: &Context<'_>, sandbox: &Sandbox, spec: &Spec) -> Result<()> {
     let mut all = BTreeMap::new();
-    for folder in [&ctx.home.state, &sandbox.folder].into_iter().filter(|_| !spec.untrusted && !spec.is_for_a_program())
+    for folder in
+        [&ctx.home.state, &sandbox.folder].into_iter().filter(|_| !spec.untrusted && !spec.is_for_api_caller())
     {
         // The supervisor has reported a store that is broken.
         let Ok(store) = sbx_secrets::Store::open(folder) else { return Ok(()) };

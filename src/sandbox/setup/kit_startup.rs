@@ -4,7 +4,6 @@ use crate::client;
 use crate::client::exec_capture::MAX_TEXT;
 use crate::context::Context;
 use crate::model::sandbox::Sandbox;
-use crate::model::spec::Spec;
 use crate::model::unreachable::Unreachable;
 use anyhow::Result;
 use sbx_base::error::causes;
@@ -16,8 +15,8 @@ const FOREGROUND: &str = r#"log=$(mktemp); setsid -w true 2>/dev/null && alone='
 const BACKGROUND: &str = r#"trap '' HUP; setsid "$@" >>"/tmp/sbx-startup-$(id -u).log" 2>&1 </dev/null &"#;
 
 /// After a start. One that fails is reported, since otherwise nobody could get in to mend it.
-pub(crate) fn run_kit_startup(ctx: &Context<'_>, sandbox: &Sandbox, spec: &Spec) -> Result<()> {
-    let steps = if sandbox.startup_mark().exists() { Vec::new() } else { spec.kit()?.startup };
+pub(crate) fn run_kit_startup(ctx: &Context<'_>, sandbox: &Sandbox, kits: &sbx_kit::KitStack) -> Result<()> {
+    let steps = if sandbox.startup_mark().exists() { Vec::new() } else { kits.merged()?.startup.clone() };
     if steps.is_empty() {
         return Ok(());
     }

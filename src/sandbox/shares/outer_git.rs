@@ -9,7 +9,7 @@ use std::path::Path;
 /// Notes the repository around a working folder that `spec` has and `old` had not, before a guest can have a say in it.
 pub(crate) fn update_outer_git(ctx: &Context<'_>, spec: &mut Spec, old: Option<&Spec>) {
     // A program gets no more than it was offered.
-    if spec.is_for_a_program() {
+    if spec.is_for_api_caller() {
         return;
     }
     let is_new = |share: &Share| old.is_none_or(|old| old.workspaces.iter().all(|known| known.host != share.host));

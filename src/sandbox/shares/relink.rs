@@ -258,7 +258,7 @@ pub(crate) fn relink_copy(ctx: &Context<'_>, sandbox: &Sandbox) -> Result<()> {
 
 /// For a new sandbox: its user may have meant one that had this folder under another path.
 pub(crate) fn point_out_predecessors(ctx: &Context<'_>, spec: &Spec) {
-    let Some(first) = spec.workspaces.first().filter(|_| !spec.is_for_a_program() && !spec.ephemeral) else {
+    let Some(first) = spec.workspaces.first().filter(|_| !spec.is_for_api_caller() && !spec.ephemeral) else {
         return;
     };
     for other in ctx.store.list().unwrap_or_default() {

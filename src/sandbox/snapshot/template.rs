@@ -2,7 +2,7 @@
 
 use super::fork::copy_of;
 use crate::build;
-use crate::build::builder_guest::{blueprint, in_guest};
+use crate::build::builder_guest::{in_guest, vm_config};
 use crate::context::Context;
 use crate::machine::boot_strategy::Origins;
 use crate::machine::console::Console;
@@ -83,10 +83,10 @@ pub fn save_template(ctx: &Context<'_>, sandbox: &Sandbox, name: &Name, excluded
     let (copy, _step) = (&draft.sandbox, ctx.progress.wait("Taking out what is private"));
     let found = build::with_backend(ctx, ctx.backend.unwrap_or(spec.backend), |engine| {
         let (image, disk, console) = (copy.image(), copy.disk(), Console::default());
-        let mut blueprint = blueprint(engine, &image, Root::Sandbox, &disk, &console);
-        (blueprint.size, blueprint.disk_work) = (spec.size(), disk::pending_work(copy));
+        let mut vm_config = vm_config(engine, &image, Root::Sandbox, &disk, &console);
+        (vm_config.size, vm_config.disk_work) = (spec.size(), disk::pending_work(copy));
         let origins = Origins { own: None, shelf: ctx.warm_cache(), stage: crate::machine::warm_cache::Stage::Bare };
-        block_on(in_guest(blueprint, origins, async |guest| guest.output(scrub(&spec, excluded)?).await))
+        block_on(in_guest(vm_config, origins, async |guest| guest.output(scrub(&spec, excluded)?).await))
     });
     let found = String::from_utf8_lossy(&found.context("cannot make the template")?).into_owned();
     if let Some(files) = sbx_base::text::some_of(found.lines().map(|file| file.trim_start_matches('.').into()), 10) {

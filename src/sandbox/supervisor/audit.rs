@@ -32,7 +32,7 @@ pub fn start(sandbox: &Sandbox, spec: &Spec, backend: sbx_vmm::Kind) -> Result<V
         .with("sbx", env!("CARGO_PKG_VERSION"))
         .with("backend", backend.name())
         .with("image", json!({ "id": manifest.id, "source": source, "digest": digest }))
-        .with("kits", Vec::from_iter(spec.stack().into_iter().map(kit)))
+        .with("kits", Vec::from_iter(spec.kits.refs().iter().cloned().map(kit)))
         .with("settings", spec.settings());
     let mounts = changes::served_shares(sandbox, spec)?.into_iter().map(|share| {
         Event::new(Kind::Mount, "mount")

@@ -33,7 +33,7 @@ async fn panic_on_signal() {
 }
 
 impl Supervisor {
-    pub(super) async fn do_chores(self: &Arc<Self>) {
+    pub(super) async fn run_background_tasks(self: &Arc<Self>) {
         tokio::join!(
             self.follow_settings(),
             self.keep_log_saved(),
@@ -68,7 +68,7 @@ impl Supervisor {
                 self.proxy.enforce();
                 // Apart, since a guest need not answer.
                 let server = self.clone();
-                self.written.try_lock().is_ok().then(|| tokio::spawn(async move { server.outfit().await }));
+                self.written.try_lock().is_ok().then(|| tokio::spawn(async move { server.guest_config().await }));
             }
         }
     }

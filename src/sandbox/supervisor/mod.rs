@@ -211,7 +211,7 @@ async fn serve(
     report(&Outcome::Running(notices));
     let (mut orders, for_chores) = (server.ending.subscribe(), server.clone());
     let accepting = tokio::spawn(server.clone().accept(listener));
-    let background_tasks = tokio::spawn(async move { for_chores.do_chores().await });
+    let background_tasks = tokio::spawn(async move { for_chores.run_background_tasks().await });
     let ending = tokio::select! {
         ending = signals.next() => ending,
         () = orphaned => {

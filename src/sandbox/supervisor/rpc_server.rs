@@ -134,12 +134,12 @@ impl Supervisor {
         // A command counts from here on, with no wait since the gate: so a pause either sees it, or has held it back.
         let accept = |command, kind| Ok(AfterReply::Command(command, self.activity.begin(kind)));
         match call {
-            Call::Refresh(handover) => {
-                self.live.take(handover)?;
+            Call::Refresh(caller_secrets) => {
+                self.live.take(caller_secrets)?;
                 self.proxy.enforce();
                 let _ = self.measure(false).await;
                 self.publish().await?;
-                self.outfit().await?;
+                self.guest_config().await?;
             }
             Call::Exec(exec) => return accept(Command::Tied(exec), Use::Command),
             Call::Launch(exec, manner) => return accept(Command::Job(exec, manner), Use::Command),
@@ -218,9 +218,9 @@ impl Supervisor {
     }
 
     /// Makes the edits that the guest has not had.
-    pub(super) async fn outfit(&self) -> Result<()> {
+    pub(super) async fn guest_config(&self) -> Result<()> {
         let mut written = self.written.lock().await;
-        let files = self.live.current().outfit.files.clone();
+        let files = self.live.current().guest_config.files.clone();
         let new = Vec::from_iter(files.iter().filter(|edit| !written.contains(edit)).cloned());
         if !new.is_empty() {
             // One that fails is not tried again, or a file that the guest broke would stop every command.
@@ -235,7 +235,7 @@ impl Supervisor {
         let settings = self.live.current();
         let folder = std::path::Path::new(settings.spec.working_folder()).join(exec.folder.unwrap_or_default());
         Exec {
-            env: settings.outfit.variables(exec.env),
+            env: settings.guest_config.variables(exec.env),
             folder: Some(folder.components().as_path().to_string_lossy().into()),
             ..exec
         }

@@ -16,7 +16,7 @@ use std::time::Duration;
 use tokio::time::timeout;
 
 /// It may have gigabytes to flush.
-const PATIENCE: Duration = Duration::from_secs(120);
+const TIMEOUT: Duration = Duration::from_secs(120);
 
 /// What a pause does about attached commands.
 #[derive(Clone, Copy, PartialEq)]
@@ -46,10 +46,10 @@ impl Supervisor {
             return Err(hinted(format!("{name} is in use"), format!("sbx pause -f {name}")));
         }
         let result = async {
-            timeout(PATIENCE, self.guest.ask(&Request::Freeze)).await.map_err(|_| silent())??;
+            timeout(TIMEOUT, self.guest.ask(&Request::Freeze)).await.map_err(|_| silent())??;
             is_held = true;
             let still =
-                timeout(PATIENCE, async { self.controls.lock().await.hold().await }).await.map_err(|_| silent())??;
+                timeout(TIMEOUT, async { self.controls.lock().await.hold().await }).await.map_err(|_| silent())??;
             tokio::task::spawn_blocking(move || {
                 let jobs = server.tracker.jobs();
                 server.tracker.save(&jobs).and_then(|()| work(&server, &still))
@@ -67,8 +67,8 @@ impl Supervisor {
             self.end(Ending::Crashed);
             return result.and(Err(silent()));
         }
-        let _ = timeout(PATIENCE, self.guest.ask(&Request::Thaw(None))).await;
-        let _ = timeout(PATIENCE, self.guest.ask(&Request::SetClock(std::time::SystemTime::now()))).await;
+        let _ = timeout(TIMEOUT, self.guest.ask(&Request::Thaw(None))).await;
+        let _ = timeout(TIMEOUT, self.guest.ask(&Request::SetClock(std::time::SystemTime::now()))).await;
         result.with_context(|| format!("{name} is still running, but cannot be saved"))
     }
 

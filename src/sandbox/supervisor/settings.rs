@@ -27,7 +27,7 @@ use std::time::{Duration, Instant};
 pub struct Settings {
     pub spec: Arc<Spec>,
     pub access: Arc<Access>,
-    pub outfit: Arc<GuestConfig>,
+    pub guest_config: Arc<GuestConfig>,
     /// When the first of its rules or secrets runs out.
     expires: Option<Timestamp>,
 }
@@ -44,7 +44,7 @@ struct Inputs {
     mcp: Watched<Catalog>,
     org: Watched<OrgPolicy>,
     stores: [Watched<Store>; 2],
-    handover: CallerSecrets,
+    caller_secrets: CallerSecrets,
     setup: Vec<Target>,
     polled: Instant,
 }
@@ -85,7 +85,8 @@ impl Inputs {
             is_for_any_agent: false,
         };
         let stores = [(&self.stores[0].value, &*self.sandbox.folder), (&self.stores[1].value, &*self.home.state)];
-        let (keyring, kit) = (Keyring { spec, sources: &sources, handover: &self.handover, stores }, spec.kit()?);
+        let (keyring, kit) =
+            (Keyring { spec, sources: &sources, caller_secrets: &self.caller_secrets, stores }, spec.kit()?);
         let oauth = keyring.oauth(&kit).and_then(|(login, grant)| Some((login?, grant.placeholder)));
         let token_url = kit.auth.as_ref().and_then(|auth| auth.oauth.as_ref()).map(|oauth| &oauth.provider.token_url);
         let canned = oauth.iter().zip(token_url).filter_map(|((login, placeholder), url)| {
@@ -106,11 +107,11 @@ impl Inputs {
                 .and_then(sbx_secret_scan::detectors::of_login),
             intercepts_all_tls: sources.intercepts_all_tls(),
             broker: Broker { grants: keyring.grants(&kit) },
-            surroundings: self.handover.surroundings.clone().into(),
+            surroundings: self.caller_secrets.surroundings.clone().into(),
             canned: canned.collect(),
             host_overrides: spec.add_host.clone(),
             registries: self.registries.clone(),
-            ssh_agent: self.handover.ssh_agent.clone().filter(|_| spec.ssh_agent),
+            ssh_agent: self.caller_secrets.ssh_agent.clone().filter(|_| spec.ssh_agent),
             mcp: Default::default(),
         };
         access.mcp = crate::access::mcp::gates(spec, &sources, &access, stores[1])?;
@@ -121,7 +122,7 @@ impl Inputs {
         let now = Timestamp::now();
         Ok(Settings {
             expires: ends.filter(|moment| *moment >= now).min(),
-            outfit: GuestConfig::new(&self.sandbox, spec, &kit, &access, &sources.mcp, oauth)?.into(),
+            guest_config: GuestConfig::new(&self.sandbox, spec, &kit, &access, &sources.mcp, oauth)?.into(),
             spec: spec.clone().into(),
             access: access.into(),
         })
@@ -130,7 +131,7 @@ impl Inputs {
 
 impl LiveSettings {
     /// Fails if any file is broken.
-    pub fn new(home: Home, sandbox: Sandbox, registries: Registries, handover: CallerSecrets) -> Result<Self> {
+    pub fn new(home: Home, sandbox: Sandbox, registries: Registries, caller_secrets: CallerSecrets) -> Result<Self> {
         let spec =
             Watched::open(sandbox.spec_path(), |path| Spec::load(path)?.context("the sandbox's spec is missing"))?;
         let store =
@@ -149,7 +150,7 @@ impl LiveSettings {
             sandbox,
             registries,
             spec,
-            handover,
+            caller_secrets,
         };
         let settings = inputs.settings()?;
         Ok(Self(Mutex::new((inputs, settings))))
@@ -187,8 +188,8 @@ impl LiveSettings {
         Ok(())
     }
 
-    pub fn take(&self, handover: CallerSecrets) -> Result<()> {
-        self.change(|inputs| inputs.handover.update(handover))
+    pub fn take(&self, caller_secrets: CallerSecrets) -> Result<()> {
+        self.change(|inputs| inputs.caller_secrets.update(caller_secrets))
     }
 
     pub fn allow_for_setup(&self, targets: Vec<Target>) -> Result<()> {

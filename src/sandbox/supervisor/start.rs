@@ -40,18 +40,18 @@ pub async fn start(env: &Env, sandbox: &Sandbox, order: SupervisorConfig, consol
     let SupervisorConfig {
         home,
         engine,
-        inheritance,
+        defaults,
         git,
         outside,
-        handover,
+        caller_secrets,
         shelf,
         follow_owner,
         audit,
         packages,
         ..
     } = order;
-    let live = Arc::new(LiveSettings::new(home.clone(), sandbox.clone(), inheritance.registries.clone(), handover)?);
-    let Settings { spec, outfit, access, .. } = live.current();
+    let live = Arc::new(LiveSettings::new(home.clone(), sandbox.clone(), defaults.registries.clone(), caller_secrets)?);
+    let Settings { spec, guest_config, access, .. } = live.current();
     spec.ports.iter().try_for_each(|port| port.bind().map(drop))?;
     let direct = spec.direct_shares();
     direct.iter().try_for_each(|share| share.check(&home))?;
@@ -64,9 +64,9 @@ pub async fn start(env: &Env, sandbox: &Sandbox, order: SupervisorConfig, consol
     let events = audit::start(sandbox, &spec, engine.kind())?;
     audit.record_all(events.into_iter().chain(audit::change_of_rules(&Default::default(), &access)));
     let authority = CertAuthority::open(&sandbox.folder.join("ca.json"))?;
-    let ((mut common, mut own), source) = (inheritance.furnishings(sandbox.name.as_str(), &authority), live.clone());
-    common.files.extend(inheritance.user_files());
-    own.files.extend(outfit.files.iter().cloned().chain(git.files()));
+    let ((mut common, mut own), source) = (defaults.guest_files(sandbox.name.as_str(), &authority), live.clone());
+    common.files.extend(defaults.user_files());
+    own.files.extend(guest_config.files.iter().cloned().chain(git.files()));
     let log = Counters::from(Summary::load(&sandbox.log_path())?.unwrap_or_default());
     let lock_files = locked.clone();
     let records = Records {
@@ -79,7 +79,7 @@ pub async fn start(env: &Env, sandbox: &Sandbox, order: SupervisorConfig, consol
         Some(sandbox.name.to_string()),
         Box::new(move || source.access()),
         authority,
-        &sbx_net::HostNetwork::with_roots(inheritance.roots(), env),
+        &sbx_net::HostNetwork::with_roots(defaults.roots(), env),
         records,
     )?;
     let mut used_before = usage::load(sandbox)?;
@@ -88,7 +88,7 @@ pub async fn start(env: &Env, sandbox: &Sandbox, order: SupervisorConfig, consol
     }
     let [most_written, most_sent] = spec.limits.left(&used_before);
     proxy.meter().limit(most_sent);
-    let blueprint = VmConfig {
+    let vm_config = VmConfig {
         engine: &engine,
         size: spec.size(),
         image: &sandbox.image(),
@@ -105,13 +105,13 @@ pub async fn start(env: &Env, sandbox: &Sandbox, order: SupervisorConfig, consol
         console,
     };
     // With no roots, the guest has no section to which its own could be added.
-    if blueprint.common.roots.is_empty() {
+    if vm_config.common.roots.is_empty() {
         disk::initialize(sandbox)?;
     }
     let is_new = sandbox.unused_mark().exists();
     let stage = if is_new { Stage::Furnished } else { Stage::Bare };
     let Started { machine, has_resumed, mut notices } =
-        blueprint.start(Origins { own: Some(sandbox.memory()), shelf, stage }).await?;
+        vm_config.start(Origins { own: Some(sandbox.memory()), shelf, stage }).await?;
     notices.extend(
         proxy
             .audit
@@ -132,7 +132,7 @@ pub async fn start(env: &Env, sandbox: &Sandbox, order: SupervisorConfig, consol
     if !has_resumed {
         let _ = std::fs::remove_file(sandbox.startup_mark());
     }
-    if blueprint.disk_work.is_some() && !has_resumed {
+    if vm_config.disk_work.is_some() && !has_resumed {
         disk::set_pending_work(sandbox, None)?;
     }
     let watcher = watcher.await??;
@@ -152,11 +152,11 @@ pub async fn start(env: &Env, sandbox: &Sandbox, order: SupervisorConfig, consol
         saved_log: proxy.log.summary().into(),
         console: console.clone(),
         controls: controls.into(),
-        fit: blueprint.fit()?,
+        fit: vm_config.fit()?,
         gate: Default::default(),
         ending: Default::default(),
         is_owned: follow_owner,
-        written: outfit.files.clone().into(),
+        written: guest_config.files.clone().into(),
         listeners: PortForwarder::new().into(),
         run_began: Instant::now()
             .checked_sub(Duration::from_secs(used_before.seconds))
@@ -175,7 +175,7 @@ pub async fn start(env: &Env, sandbox: &Sandbox, order: SupervisorConfig, consol
     });
     server.publish().await?;
     let pids = Pids { supervisor: std::process::id(), vm: processes.vm.id(), file_server: processes.file_server.id() };
-    Run { backend: engine.kind(), started: Timestamp::now().to_string(), pids, registries: inheritance.registries }
+    Run { backend: engine.kind(), started: Timestamp::now().to_string(), pids, registries: defaults.registries }
         .save(&sandbox.run_path())?;
     Ok(Running { server, processes, listening, notices })
 }

@@ -3,6 +3,8 @@
 //! Git runs in a copy of what the guest sees. What it changed there is then sent in the order, and the manner, that git
 //! uses.
 
+#![allow(clippy::disallowed_methods, reason = "tests read their own environment")]
+
 use super::test_client::{OpenFile, TestClient};
 use crate::fuse::{Dirent, EntryOut, OpenOut, SetAttr, Transfer, file_type, opcode, open_flag, set};
 use gix::bstr::ByteSlice;

@@ -53,6 +53,7 @@ impl Probe {
                 || UnixDatagram::unbound().is_ok(),
             // Only a new process could find out that a folder cannot be run.
             starts_process: unstartable.is_err_and(|error| error.raw_os_error() == Some(libc::EACCES)),
+            #[expect(clippy::disallowed_methods, reason = "it checks that there is no environment")]
             has_variables: std::env::vars_os().next().is_some(),
         }
     }

@@ -29,7 +29,7 @@ use sbx_base::error::hinted;
 use sbx_base::size::Size;
 use sbx_base::time::Timestamp;
 use sbx_image::oci;
-use sbx_kit::{Auth, Kit, KitRef, Reference};
+use sbx_kit::{Auth, KitStack, Reference};
 use sbx_policy::{Policy, PolicyFile};
 use sbx_vmm::Resources;
 use std::path::Path;
@@ -94,7 +94,7 @@ pub fn kits_and_image(
     ctx: &Context<'_>,
     flags: &KitOptions,
     project: &Widening,
-) -> Result<(Vec<KitRef>, Option<oci::Source>)> {
+) -> Result<(KitStack, Option<oci::Source>)> {
     let config = &ctx.config;
     // A path in the config is never taken from the current folder, which a guest may have written.
     let configured = config.kit.iter().map(|text| Reference::parse(text, &ctx.home.config));
@@ -103,7 +103,7 @@ pub fn kits_and_image(
     let arguments = [&config.kit_arg[..], &project.kit_args].concat();
     let stack = resolve_stack(ctx, &KitOptions { mixins, ..flags.clone() }, &arguments)?;
 
-    let of_kit = Kit::fold(&stack)?.image.map(|image| image.parse()).transpose()?;
+    let of_kit = stack.merged()?.image.as_ref().map(|image| image.parse()).transpose()?;
     let image = flags.image.clone().or(of_kit).or(project.image.clone()).or(config.image.clone());
     Ok((stack, image))
 }

@@ -9,7 +9,7 @@ use anyhow::Context as _;
 use anyhow::Result;
 use sbx_base::random::hex;
 use sbx_protocol::Exec;
-use sbx_secrets::{Custom, Record, Secret, Shelf, Store};
+use sbx_secrets::{Custom, Record, Secret, SecretBackend, Store};
 use std::io::Read;
 use std::path::{Path, PathBuf};
 
@@ -107,7 +107,7 @@ impl<'a> Stage<'a> {
         let custom = Custom::new(KEY_NAME, vec![format!("localhost:{}", stage.allowed.port).parse()?])?;
         let record = Record {
             custom: Some(custom),
-            ..Record::new(Shelf::choose(false).put(KEY_NAME, Secret::new(&stage.key)?)?)?
+            ..Record::new(SecretBackend::choose(false).put(KEY_NAME, Secret::new(&stage.key)?)?)?
         };
         Store::edit(&stage.sandbox().folder, |store| Ok(store.insert(KEY_NAME, record)))?;
         stage.run_in(&stage.sandboxes[1].sandbox, &["plant", &stage.neighbours])?;

@@ -1,0 +1,143 @@
+//! One kit as a sandbox stores it: its name, its arguments and where it came from.
+
+use crate::descriptor::Descriptor;
+use crate::{Argument, Kit, Reference, built_in};
+use anyhow::Result;
+use sbx_base::error::hinted;
+use sbx_image::oci;
+use serde::{Deserialize, Serialize};
+use std::collections::BTreeMap;
+
+/// A kit as a sandbox stores it.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct KitRef {
+    pub name: String,
+    pub args: BTreeMap<String, String>,
+    /// Absent for one that is built in, whose rules are those of the sbx that runs it.
+    pub origin: Option<Origin>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Origin {
+    pub reference: Reference,
+    /// A commit, or the digest of a manifest or of its files.
+    pub pin: String,
+    /// The digest of its packed files.
+    pub(crate) files: String,
+    pub(crate) descriptor: Descriptor,
+    /// The environment variables of its image, if that is laid over the guest's files.
+    pub overlay: Option<BTreeMap<String, String>>,
+    pub(crate) has_files: bool,
+    /// Some of them are for the workspace.
+    pub(crate) seeds: bool,
+}
+
+impl KitRef {
+    /// Where a layer keeps each kit's files for the workspace.
+    pub const SEEDS: &str = "/usr/local/share/sbx/kits";
+
+    pub fn built_in(name: &str) -> Self {
+        Self { name: name.into(), args: BTreeMap::new(), origin: None }
+    }
+
+    pub fn of(origin: Origin) -> Result<Self> {
+        Ok(Self {
+            name: origin.descriptor.head()?.name.unwrap_or_default(),
+            args: BTreeMap::new(),
+            origin: Some(origin),
+        })
+    }
+
+    pub fn arguments(&self) -> Result<BTreeMap<String, Argument>> {
+        let descriptor =
+            self.origin.as_ref().map_or_else(|| built_in::descriptor(&self.name), |it| Ok(it.descriptor.clone()));
+        Ok(descriptor?.head()?.args)
+    }
+
+    /// All that decides what its layer holds. `None` if it needs none.
+    pub fn recipe(&self, kit: &Kit) -> Result<Option<String>> {
+        let (steps, npm) = (kit.install.steps(), &kit.install.npm);
+        let has_files = |it: &Origin| it.has_files || (it.overlay.is_some() && !kit.is_agent());
+        let content = |it: &Origin| (self.name.clone(), it.files.clone(), it.overlay.as_ref().map(|_| it.pin.clone()));
+        let own = self.origin.as_ref().map(|it| (has_files(it).then(|| (content(it), &self.args)), &kit.runtime.env));
+        let is_needed = !steps.is_empty() || !npm.is_empty() || self.origin.as_ref().is_some_and(has_files);
+        Ok(is_needed.then(|| serde_json::to_string(&(steps, npm, kit.install.entries(), own))).transpose()?)
+    }
+
+    pub fn reference(&self) -> Reference {
+        self.origin.as_ref().map_or(Reference::BuiltIn(self.name.clone()), |origin| origin.reference.clone())
+    }
+
+    pub fn kit(&self) -> Result<Kit> {
+        let Some(origin) = &self.origin else {
+            let mut kit = built_in::descriptor(&self.name)?.kit(&self.args)?;
+            let by_auth = kit.auth.iter_mut().flat_map(|auth| auth.all_setups());
+            let endpoints = by_auth.chain([&mut kit.runtime]).flat_map(|setup| &mut setup.network);
+            for endpoint in endpoints.chain(&mut kit.install.network) {
+                endpoint.private = endpoint.host.as_ref().is_none_or(|host| host.exact().is_some());
+            }
+            return Ok(kit);
+        };
+        let mut kit = origin.descriptor.kit(&self.args)?;
+        // It names environment variables of the host's to hand in, and servers to send tokens to.
+        if kit.auth.is_some() || !kit.install.npm.is_empty() {
+            let problem = format!("{}: [auth] and [[install.npm]] are only for built-in kits", origin.descriptor.file);
+            return Err(hinted(problem, "[[credentials]] and a script, or `needs` with a built-in agent"));
+        }
+        if let Some(image) = kit.image.as_ref().filter(|_| !origin.reference.is_on_host())
+            && let Ok(oci::Source::Local { .. }) = image.parse()
+        {
+            let problem = format!("{}: its image, {image}, is a path on the host", origin.descriptor.file);
+            return Err(hinted(problem, "an image in a registry"));
+        }
+        if let (Reference::Image(image), true) = (&origin.reference, kit.foreign.is_agent && kit.image.is_none()) {
+            kit.image = (kit.foreign.format == Some(crate::docker::V3)).then(|| image.pinned(&origin.pin).to_string());
+        }
+        kit.runtime.env = origin.overlay.clone().into_iter().flatten().chain(kit.runtime.env).collect();
+        if origin.seeds {
+            let seeds = format!("{}/{}", Self::SEEDS, self.name);
+            let copy =
+                format!("[ -e ~/.sbx-seeded-{0} ] || {{ cp -Rn {seeds}/. . && touch ~/.sbx-seeded-{0}; }}", self.name);
+            kit.startup.push(crate::Step::script(copy));
+        }
+        Ok(kit)
+    }
+}
+
+impl Kit {
+    /// Its own, and those of every built-in kit, which the user may have installed by hand.
+    pub fn private_paths(&self) -> Result<Vec<String>> {
+        let all = Self::names().map(Self::find).collect::<Result<Vec<_>>>()?;
+        Ok(all.iter().chain([self]).flat_map(|kit| kit.private.clone()).collect())
+    }
+
+    /// A built-in one, with its usual arguments.
+    pub fn find(name: &str) -> Result<Self> {
+        KitRef::built_in(name).kit()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn from_git(files: &str, text: &str) -> KitRef {
+        let descriptor = Descriptor { file: "kit.toml".into(), text: text.into(), name: "a".into() };
+        let (reference, pin, files) = ("https://a.test/kits".parse().unwrap(), "commit".into(), files.into());
+        KitRef::of(Origin { reference, pin, files, descriptor, overlay: None, has_files: true, seeds: false }).unwrap()
+    }
+
+    #[test]
+    fn two_kits_of_one_commit_share_a_layer_only_if_their_files_agree() {
+        let recipe = |files| {
+            let chosen = from_git(files, "version = 1");
+            chosen.recipe(&chosen.kit().unwrap()).unwrap()
+        };
+        assert!(recipe("one") == recipe("one") && recipe("one") != recipe("two"));
+    }
+
+    #[test]
+    fn a_kit_from_elsewhere_names_no_image_on_the_host() {
+        assert!(from_git("", "image = '/a.tar'").kit().is_err() && from_git("", "image = 'a.test/b'").kit().is_ok());
+    }
+}
