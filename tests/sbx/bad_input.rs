@@ -38,7 +38,7 @@ fn each_mistake_names_its_cause() {
         ("run shell --allow-network bücher.test", "xn--bcher-kva.test"),
         ("run shell --ssh-agent", "no SSH agent"),
         ("run claude --auth oauth", "cannot work"),
-        ("run claude -e ANTHROPIC_BASE_URL=gateway", "not a plain address"),
+        ("run claude -e ANTHROPIC_BASE_URL=gateway", "not a plain URL"),
         ("run shell --disk 1m", "cannot have a disk"),
         ("run shell --timeout soon", "not a length of time"),
         ("run --from missing", "no snapshot named missing"),

@@ -12,6 +12,7 @@ mod bad_input;
 mod clone;
 mod confinement;
 mod detached;
+mod diagnostics;
 mod disk_reserve;
 mod dotfiles;
 mod essentials;

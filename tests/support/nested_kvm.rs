@@ -8,7 +8,7 @@ use std::process::Command;
 
 /// Under emulated AMD-V, a boot now and then stops for good with one vCPU waiting for the other.
 /// It has been seen with QEMU as the VMM. This is what sbx then says.
-pub const STALL: &str = "did not boot: it took over";
+pub const STALL: &str = "did not boot: the guest's init did not respond";
 
 pub struct Lab {
     pub rig: Rig,
