@@ -1,11 +1,12 @@
 //! A fuzz target for the parsers of text. It also runs on seeded input as an ordinary test.
 
+use crate::terminal::filter::{Filter, Purpose};
 use sbx_net::{Destination, PathGlob, RequestPath};
 use sbx_policy::{Condition, Content, ModelApi, ModelCheck, Policy, Target};
 
 /// What people type, and what guests print and post.
 pub fn text(data: &[u8]) {
-    let pass = |bytes: &[u8]| crate::Filter::new(crate::Purpose::Live { clipboard: false }).pass(bytes);
+    let pass = |bytes: &[u8]| Filter::new(Purpose::Live { clipboard: false }).pass(bytes);
     let shown = pass(data);
     assert!(shown == pass(&shown) && !shown.windows(4).any(|bytes| bytes == b"\x1b]52"));
 

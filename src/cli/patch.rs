@@ -1,6 +1,7 @@
 //! Prints one change, safely whatever the file holds.
 
 use crate::Ui;
+use crate::change_report::Row;
 use anyhow::Result;
 use rustix::fs::FileType;
 use sbx_sandbox::Spec;
@@ -73,14 +74,4 @@ fn show_edit(ui: &Ui, sides: &[Option<Shown>; 2]) -> Result<()> {
         }
         _ => ui.line("(binary, over 1 MiB, or changed before there was a copy: not shown)"),
     }
-}
-
-#[derive(serde::Serialize)]
-pub struct Row {
-    pub path: String,
-    pub change: sbx_workspace::changes::ChangeKind,
-    pub held: bool,
-    pub flagged: bool,
-    /// A line that the agent wrote holds something shaped like a key. It is then flagged too.
-    pub secret: bool,
 }

@@ -1,7 +1,8 @@
 //! Keeps `docs/cli.md` the same as the help, and the help in one style.
 
-use crate::man::{GENERAL, commands, usage};
-use clap::{Arg, Command};
+use crate::Cli;
+use crate::man_pages::{GENERAL, commands, usage};
+use clap::{Arg, Command, CommandFactory};
 
 const PAGE: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../../docs/cli.md");
 const OPENING: &str = "\
@@ -90,7 +91,7 @@ fn section(command: &Command, base: &Command) -> String {
 }
 
 fn page() -> String {
-    let all = commands();
+    let all = commands(Cli::command());
     let create = all.iter().find(|command| name(command) == "sbx create").unwrap();
     let mut text = format!("{OPENING}{}", subcommands(&all[0]));
     for (heading, terms) in GENERAL {
@@ -126,7 +127,7 @@ fn fault(text: &str) -> Option<&'static str> {
 #[test]
 fn every_command_and_argument_has_help_in_one_style() {
     let mut faults = Vec::new();
-    for command in commands() {
+    for command in commands(Cli::command()) {
         faults.extend(fault(&about(&command)).map(|fault| format!("{} {fault}", name(&command))));
         for argument in arguments(&command) {
             let is_odd = argument.get_long() == Some("json") && !help(argument).starts_with("Print JSON");

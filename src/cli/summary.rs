@@ -1,8 +1,7 @@
 //! The few lines that follow a run. If nothing happened, there are none.
 
 use crate::Ui;
-use crate::diff;
-use crate::patch::Row;
+use crate::change_report::{self, Row};
 use anyhow::Result;
 use sbx_audit::{Event, Kind};
 use sbx_base::progress::Progress;
@@ -38,13 +37,13 @@ pub fn report_limits(progress: &dyn Progress, sandbox: &Sandbox, mut reported: V
 pub fn show(ui: &Ui, ctx: &Context<'_>, sandbox: &Sandbox, spec: &Spec, started: &str, is_leaving: bool) -> Result<()> {
     let name = &sandbox.name;
     let mut rows = if spec.clone.is_some() && !is_leaving {
-        diff::clone_rows(sandbox, spec).unwrap_or_default()
+        change_report::clone_rows(sandbox, spec).unwrap_or_default()
     } else {
         Vec::new()
     };
     let event =
         |row: &Row| Event::new(Kind::File, "differs").with("path", &row.path).with("change", row.change).by_guest();
-    crate::record(ui, Some(name), rows.iter().take(MAX_RECORDED).map(event));
+    crate::audit_log::record(ui, Some(name), rows.iter().take(MAX_RECORDED).map(event));
     let changes = changes::open(sandbox)?;
     let listed = changes.list(Runs::Current);
     rows.extend(listed.iter().filter(|change| !change.is_in_git_folder).map(|change| Row::of(spec, &changes, change)));
@@ -60,9 +59,9 @@ pub fn show(ui: &Ui, ctx: &Context<'_>, sandbox: &Sandbox, spec: &Spec, started:
         some_of(transfer::unfetched(sandbox, spec).unwrap_or_default().into_iter())
             .inspect(|names| ui.notice(&format!("new commits on {names} (`sbx fetch {name}`)")));
     }
-    diff::warn_of_secrets(ui, &rows);
-    diff::warn_if_repository_deleted(ui, &listed);
-    diff::warn_if_full(ui, &changes, name);
+    change_report::warn_of_secrets(ui, &rows);
+    change_report::warn_if_repository_deleted(ui, &listed);
+    change_report::warn_if_full(ui, &changes, name);
     if let Some(status) = client::status(sandbox) {
         status.warn(name, ui);
         status.alerts.iter().for_each(|alert| ui.notice(&format!("alert: {alert} (`sbx audit {name} --kind alert`)")));

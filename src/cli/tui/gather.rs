@@ -9,8 +9,7 @@ use std::time::{Duration, Instant};
 use anyhow::Result;
 
 use super::view::{Line, News, OrgRequest, Tile};
-use crate::diff;
-use crate::patch::Row;
+use crate::change_report::{self, Row};
 use sbx_audit::{Decision, Filter, Kind, Record};
 use sbx_base::error::causes;
 use sbx_base::progress::{Progress, Step};
@@ -104,7 +103,7 @@ fn files(sandbox: &Sandbox, clone_asked: &mut Option<Instant>) -> Result<Option<
         }
         (Some(_), _) => {
             let Ok(_turn) = GUEST_TURN.try_write() else { return Ok(None) };
-            diff::clone_rows(sandbox, &spec).inspect(|_| *clone_asked = Some(Instant::now()))?
+            change_report::clone_rows(sandbox, &spec).inspect(|_| *clone_asked = Some(Instant::now()))?
         }
     };
     let changes = changes::open(sandbox)?;

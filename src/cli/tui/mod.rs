@@ -20,10 +20,6 @@ use view::{Act, News, View};
 
 const FRAME: Duration = Duration::from_millis(100);
 
-/// Watch all sandboxes live, and approve, attach, pause or remove with one key
-#[derive(clap::Args)]
-pub struct Args {}
-
 /// Its last line goes to the foot of the screen.
 fn run_aside(words: Vec<String>, news: Sender<News>) {
     std::thread::spawn(move || {
@@ -103,11 +99,11 @@ fn show(screen: &mut DefaultTerminal) -> Result<()> {
     }
 }
 
-pub fn run(Args {}: Args) -> Result<u8> {
+pub fn run() -> Result<()> {
     if !stdin().is_terminal() || !stdout().is_terminal() {
         return Err(hinted("the live view needs a terminal", "`sbx stats` and `sbx audit --follow`"));
     }
     let shown = ratatui::try_init().map_err(Into::into).and_then(|mut screen| show(&mut screen));
     ratatui::restore();
-    shown.map(|()| 0)
+    shown
 }

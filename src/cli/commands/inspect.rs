@@ -1,0 +1,237 @@
+use crate::{Ui, parse};
+use anyhow::Result;
+use sbx_base::error::with_hint;
+use sbx_base::size::Size;
+use sbx_host::confine::Landlock;
+use sbx_kit::Auth;
+use sbx_net::PortMapping;
+use sbx_sandbox::model::{changes, crash_record, disk, folder_ids, jobs, lease, usage};
+use sbx_sandbox::{Context, Limit, Limits, Name, Pids, Role, Sandbox, Status, client};
+use sbx_workspace::Share;
+use serde::Serialize;
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+
+/// Show one sandbox in full
+#[derive(clap::Args)]
+pub struct Args {
+    /// The sandbox
+    #[arg(value_parser = parse::<Name>)]
+    name: Name,
+    /// Print JSON
+    #[arg(long)]
+    json: bool,
+}
+
+#[derive(Serialize)]
+pub struct Description {
+    pub name: Name,
+    pub agent: String,
+    pub status: &'static str,
+    /// The cause, while it is stopped and did not get there cleanly.
+    pub unclean_stop: Option<String>,
+    /// The command of its newest detached run, and once all have ended, its status.
+    pub detached: Option<Vec<String>>,
+    pub exit_status: Option<u8>,
+    pub approvals_waiting: usize,
+    pub labels: BTreeMap<String, String>,
+    template: Option<Name>,
+    /// From the lowest up.
+    kits: Vec<StackedKit>,
+    image: Option<String>,
+    image_digest: Option<String>,
+    /// Absent if it has all.
+    mcp: Option<Vec<String>>,
+    disk: Size,
+    limits: Limits,
+    pub limits_reached: Vec<Limit>,
+    pub workspaces: Vec<String>,
+    /// What became of each of its folders that is not at its path, and what to do about it.
+    pub moved: Vec<String>,
+    /// `direct` or `clone`.
+    pub mode: &'static str,
+    guard: bool,
+    /// Hidden, or shown without their secrets. Only `inspect` looks.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    masked: Option<Vec<String>>,
+    created_at: String,
+    started_at: Option<String>,
+    /// Of one that `sbx serve` made.
+    expires_at: Option<String>,
+    cpus: u32,
+    memory: Size,
+    memory_mib: u64,
+    /// What runs it, or while it is stopped, what was asked for.
+    backend: &'static str,
+    /// `brokered` or `guest-login`.
+    auth: Option<&'static str>,
+    untrusted: bool,
+    ssh_agent: bool,
+    /// By service.
+    gateways: BTreeMap<String, url::Url>,
+    #[serde(serialize_with = "ports")]
+    ports: Vec<PortMapping>,
+    /// What is wrong with each file whose earlier content is in force.
+    problems: Vec<String>,
+    ephemeral: bool,
+    /// Names only: a value may be a secret.
+    env: Vec<String>,
+    add_host: Vec<String>,
+    landlock: Landlock,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pids: Option<Pids>,
+    console_log: PathBuf,
+    supervisor_log: PathBuf,
+}
+
+#[derive(Serialize)]
+struct StackedKit {
+    name: String,
+    source: String,
+    pin: Option<String>,
+    args: BTreeMap<String, String>,
+}
+
+fn ports<S: serde::Serializer>(ports: &[PortMapping], output: S) -> Result<S::Ok, S::Error> {
+    output.collect_seq(ports.iter().map(super::port::to_json))
+}
+
+impl Description {
+    /// Without a `status`, it is as the files have it.
+    pub fn of(sandbox: &Sandbox, status: Option<Status>, ctx: Option<&Context<'_>>) -> Result<Self> {
+        let (spec, run, job) = (sandbox.spec()?, sandbox.run(), jobs::newest_detached(sandbox)?);
+        let address = spec.clone.as_ref().and_then(|cloning| cloning.address()).map(ToString::to_string);
+        Ok(Self {
+            name: sandbox.name.clone(),
+            status: sandbox.state().as_str(),
+            unclean_stop: crash_record::unclean_stop(sandbox),
+            exit_status: job.as_ref().and_then(|job| job.status).filter(|_| !jobs::has_detached_run(sandbox)),
+            detached: job.map(|job| job.command),
+            approvals_waiting: ctx.and_then(|ctx| client::approvals(ctx, sandbox).ok()).map_or(0, |all| all.len()),
+            labels: spec.labels.clone(),
+            template: spec.template.clone(),
+            kits: Vec::from_iter(spec.kits.refs().iter().cloned().map(|chosen| StackedKit {
+                source: chosen.reference().to_string(),
+                pin: chosen.origin.map(|origin| origin.pin),
+                name: chosen.name,
+                args: chosen.args,
+            })),
+            image: spec.image.as_ref().map(ToString::to_string),
+            image_digest: spec
+                .image
+                .as_ref()
+                .and_then(|_| Some(sandbox.image().manifest().ok()?.image?.digest.to_string())),
+            mcp: if spec.untrusted { Some(Vec::new()) } else { spec.mcp.clone() },
+            disk: disk::size(sandbox),
+            limits: spec.limits,
+            limits_reached: usage::load(sandbox)?.reached,
+            workspaces: address.into_iter().chain(spec.workspaces.iter().map(Share::to_string)).collect(),
+            moved: match folder_ids::displaced(sandbox, &spec) {
+                Ok(all) => Vec::from_iter(
+                    all.iter()
+                        .filter(|lost| lost.keeps_from_starting() || lost.role == Role::CloneSource)
+                        .map(|lost| with_hint(&lost.error())),
+                ),
+                Err(error) => vec![with_hint(&error)],
+            },
+            mode: if spec.clone.is_some() { "clone" } else { "direct" },
+            guard: spec.guard.guard,
+            masked: None,
+            started_at: run.as_ref().map(|run| run.started.clone()),
+            expires_at: lease::load(sandbox)?.map(|lease| lease.expires.to_string()),
+            cpus: spec.cpus,
+            memory: spec.memory,
+            memory_mib: spec.memory.as_mib(),
+            backend: run.as_ref().map_or(spec.backend.name(), |run| run.backend.name()),
+            auth: spec.auth_mode().map(|mode| if mode == Auth::Login { "guest-login" } else { "brokered" }),
+            untrusted: spec.untrusted,
+            ssh_agent: spec.ssh_agent,
+            gateways: spec.routes.into_iter().filter_map(|(service, route)| Some((service, route.gateway?))).collect(),
+            ports: status.as_ref().map_or(spec.ports, |status| status.ports.iter().map(|(_, bound)| *bound).collect()),
+            problems: status.map(|status| status.problems).unwrap_or_default(),
+            ephemeral: spec.ephemeral,
+            add_host: spec.add_host.iter().map(ToString::to_string).collect(),
+            landlock: Landlock::of_this_host(),
+            pids: run.map(|run| run.pids),
+            console_log: sandbox.console_path(),
+            supervisor_log: sandbox.system_log_path(),
+            env: spec.env.into_keys().collect(),
+            created_at: spec.created,
+            agent: spec.agent,
+        })
+    }
+}
+
+pub fn run(ui: &Ui, args: Args) -> Result<u8> {
+    let sandbox = crate::store()?.get(&args.name)?;
+    let mut it = Description::of(&sandbox, client::status(&sandbox), Context::load(crate::env(), ui).ok().as_ref())?;
+    // If its folder has gone, `moved` says so.
+    it.masked = changes::hidden_files(&sandbox).ok();
+    if args.json {
+        return ui.json(&it).map(|()| 0);
+    }
+    let pid = |name: &str, pid: Option<u32>| pid.map(|pid| format!(", {name} {pid}")).unwrap_or_default();
+    let pids = it.pids.map(|pids| {
+        format!("supervisor {}{}{}", pids.supervisor, pid("VM", pids.vm), pid("file server", pids.file_server))
+    });
+    let Limits { timeout, idle, max_write, max_upload } = it.limits;
+    let times = [("timeout", timeout), ("idle", idle)].map(|(flag, time)| (flag, time.map(|time| time.to_string())));
+    let limits = [
+        times,
+        [("max-write", max_write), ("max-upload", max_upload)]
+            .map(|(flag, size)| (flag, size.map(|size| size.to_string()))),
+    ]
+    .concat();
+    let rows = [
+        ("name", it.name.to_string()),
+        ("agent", it.agent),
+        ("status", format!("{}{}", it.status, it.started_at.map(|time| format!(" since {time}")).unwrap_or_default())),
+        ("unclean stop", it.unclean_stop.unwrap_or_default()),
+        ("workspaces", it.workspaces.join(", ")),
+        ("moved", it.moved.join("; ")),
+        (
+            "mode",
+            format!(
+                "{}{}{}",
+                it.mode,
+                if it.guard { "" } else { ", unguarded" },
+                if it.untrusted { ", untrusted" } else { "" }
+            ),
+        ),
+        ("masked", it.masked.unwrap_or_default().join(", ")),
+        ("size", format!("{} CPUs, {}, a disk of {}", it.cpus, it.memory, it.disk)),
+        (
+            "limits",
+            Vec::from_iter(limits.into_iter().filter_map(|(flag, value)| Some(format!("--{flag} {}", value?))))
+                .join(" "),
+        ),
+        ("detached", it.detached.map(|command| command.join(" ")).unwrap_or_default()),
+        ("exit status", it.exit_status.map(|status| status.to_string()).unwrap_or_default()),
+        ("template", it.template.map(|name| name.to_string()).unwrap_or_default()),
+        ("kits", Vec::from_iter(it.kits.into_iter().map(|kit| kit.source)).join(", ")),
+        ("image", it.image.unwrap_or_default()),
+        (
+            "MCP servers",
+            it.mcp.map(|names| if names.is_empty() { "none".into() } else { names.join(", ") }).unwrap_or_default(),
+        ),
+        ("labels", Vec::from_iter(it.labels.iter().map(|(key, value)| format!("{key}={value}"))).join(", ")),
+        ("backend", it.backend.into()),
+        ("confinement", it.landlock.describe().into()),
+        ("auth", it.auth.unwrap_or_default().into()),
+        ("gateways", Vec::from_iter(it.gateways.iter().map(|(service, url)| format!("{service} at {url}"))).join(", ")),
+        ("SSH agent", if it.ssh_agent { "forwarded" } else { "" }.into()),
+        ("ports", Vec::from_iter(it.ports.iter().map(super::port::describe)).join(", ")),
+        ("old rules", it.problems.join("; ")),
+        ("variables", it.env.join(", ")),
+        ("added hosts", it.add_host.join(", ")),
+        ("processes", pids.unwrap_or_default()),
+        ("created", it.created_at),
+        ("expires", it.expires_at.unwrap_or_default()),
+        ("console", it.console_log.display().to_string()),
+        ("log", it.supervisor_log.display().to_string()),
+    ];
+    rows.iter()
+        .filter(|(_, value)| !value.is_empty())
+        .try_for_each(|(label, value)| ui.line(format_args!("{label:13}{value}")))?;
+    Ok(0)
+}

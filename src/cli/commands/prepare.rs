@@ -1,0 +1,53 @@
+use crate::{Ui, parse};
+use anyhow::Result;
+use sbx_base::progress::Progress;
+use sbx_image::oci;
+use sbx_kit::{Assignment, Reference};
+use sbx_sandbox::{Context, KitOptions, build, create};
+
+/// Build now what a first run would: the base image, and each agent's layer
+#[derive(clap::Args)]
+pub struct Args {
+    /// The agents to build [default: only the base image]
+    #[arg(value_name = "AGENT", value_parser = super::create::Agents)]
+    agents: Vec<String>,
+    /// Install this mixin on each too
+    #[arg(long, value_name = "KIT", value_parser = parse::<Reference>)]
+    kit: Vec<Reference>,
+    /// A value for an argument of theirs
+    #[arg(long, value_name = "[KIT.]NAME=VALUE", value_parser = parse::<Assignment>)]
+    kit_arg: Vec<Assignment>,
+    /// Build on this OCI image instead
+    #[arg(long, value_name = "REF", value_parser = parse::<oci::Source>)]
+    image: Option<oci::Source>,
+    /// Say yes to what the kits ask for
+    #[arg(short, long)]
+    yes: bool,
+    /// Build the kernel, the base and the agents that you have anew, or pull the --image again. Existing sandboxes keep theirs
+    #[arg(long)]
+    update: bool,
+}
+
+pub fn run(ui: &Ui, ctx: &Context<'_>, args: Args) -> Result<u8> {
+    let (mut agents, mut stacks) = (args.agents, Vec::new());
+    if agents.is_empty() {
+        agents.push("shell".into());
+    }
+    for agent in agents {
+        let (mixins, image) = (args.kit.clone(), args.image.clone());
+        let mut options = KitOptions { agent: None, mixins, args: args.kit_arg.clone(), image, yes: args.yes };
+        options.set_agent(&agent)?;
+        stacks.push(create::kits_and_image(ctx, &options, &Default::default())?);
+    }
+    build::prepare_backend(ctx)?;
+    match args.image.as_ref().filter(|_| args.update) {
+        Some(image) => drop(build::image_base(ctx, image, true)?),
+        None if args.update => stacks.extend(build::update_base(ctx)?.into_iter().map(|stack| (stack, None))),
+        None => {}
+    }
+    let bounds = build::BuildNetworkPolicy::new(ctx, &[], &ctx.config.add_host)?;
+    stacks.iter().try_for_each(|(stack, image)| build::prepare(ctx, stack, image.as_ref(), &bounds).map(drop))?;
+    build::prepare_backend(ctx)?;
+    ui.notice(&format!("ready, in {}", ctx.home.cache.display()));
+    Ok(0)
+}

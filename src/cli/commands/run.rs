@@ -1,0 +1,64 @@
+use crate::terminal::{self, Input};
+use crate::{Ui, summary};
+use anyhow::Result;
+use sbx_base::progress::Progress;
+use sbx_base::time::Timestamp;
+use sbx_protocol::Exec;
+use sbx_sandbox::model::jobs::JobOptions;
+use sbx_sandbox::{Command, Context, Purpose, RunningSandbox, removal};
+use std::io::{IsTerminal, stdin, stdout};
+
+/// Run an agent in its sandbox for this folder, creating that if need be
+#[derive(clap::Args)]
+#[command(about = "Run an agent in its sandbox for this folder, creating that if need be", long_about = None)]
+pub struct Args {
+    #[command(flatten)]
+    sandbox: super::create::Args,
+    /// Leave the agent running, and print the sandbox's name. See `sbx logs`, `sbx wait` and `sbx attach`
+    #[arg(short, long, conflicts_with = "rm")]
+    detach: bool,
+    /// Arguments to add to the agent's command
+    #[arg(last = true, value_name = "ARGS")]
+    arguments: Vec<String>,
+}
+
+pub fn run(ui: &Ui, ctx: Context<'_>, args: Args) -> Result<u8> {
+    let ctx = &args.sandbox.with_boot_flags(ctx);
+    let has_terminal = stdin().is_terminal() && stdout().is_terminal();
+    let purpose = if has_terminal && !args.detach { Purpose::RunOnTerminal } else { Purpose::RunUnattended };
+    let RunningSandbox { sandbox, spec, tokens, owner } = args.sandbox.find_or_create(ctx, purpose, args.detach)?;
+    let (is_plain, manner) = (args.arguments.is_empty(), JobOptions { is_detached: args.detach, is_agent: true });
+    // With no task to do, an agent waits for someone to attach.
+    let gets_terminal = has_terminal || (args.detach && is_plain);
+    let of_image = sandbox.image().manifest()?.image.map(|image| [image.entrypoint, image.cmd].concat());
+    let command =
+        [spec.kit()?.command(spec.mode(), gets_terminal, of_image.unwrap_or_default()), args.arguments].concat();
+    let exec = terminal::with_terminal(Exec { command, env: tokens, ..Exec::default() }, gets_terminal);
+    if args.detach {
+        let status = terminal::attach(ctx, &sandbox, Command::Job(exec, manner), Input::None)?;
+        return ui.line(&sandbox.name).map(|()| status);
+    }
+    let unattended = if has_terminal && is_plain { super::attach::unattended(&sandbox)? } else { None };
+    let command = match unattended {
+        Some(job) => {
+            ui.notice(&format!("back at what has been running since {}", job.started));
+            Command::Running(job.number)
+        }
+        None if has_terminal && owner.is_none() => Command::Job(exec, manner),
+        None => Command::Tied(exec),
+    };
+    let started = Timestamp::now().to_string();
+    let status = terminal::attach(ctx, &sandbox, command, if has_terminal { Input::Terminal } else { Input::IfPiped });
+    // The command's own status matters more than a report about it.
+    let _ = summary::show(ui, ctx, &sandbox, &spec, &started, owner.is_some());
+    if has_terminal && let Err(error) = super::apply::offer(ui, &sandbox) {
+        ui.notice(&sbx_base::error::with_hint(&error));
+    }
+    if let Some(owner) = &owner
+        && let Some(reason) = removal::remove_or_keep(ctx, &sandbox, owner)?
+    {
+        let sbx_base::error::Report { message, hint } = (&reason).into();
+        ui.notice(&format!("not removed: {message}; {}", hint.unwrap_or_default()));
+    }
+    status
+}
