@@ -1,0 +1,27 @@
+//! The guest's init, as the build script has embedded it. `docs/releasing.md` describes the two ways to build it.
+
+// The build script's modules, for their tests.
+#[cfg(test)]
+mod elf;
+#[cfg(all(test, target_os = "linux"))]
+mod libraries;
+
+/// Init, and for a dynamically linked one its loader and libraries: the path of each in the initramfs, and its content.
+pub static FILES: &[(&str, &[u8])] = include!(concat!(env!("OUT_DIR"), "/files.rs"));
+
+/// Where the loader must look for those libraries.
+pub const LIBRARY_FOLDER: &str = env!("SBX_INIT_LIBRARY_FOLDER");
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn init_comes_with_its_loader_unless_it_is_static() {
+        let content = |wanted: &str| FILES.iter().find(|(path, _)| *path == wanted).map(|(_, content)| *content);
+        match elf::Executable::parse(content("init").unwrap()).unwrap().loader {
+            Some(loader) => assert!(content(loader.trim_start_matches('/')).is_some(), "{loader} is missing"),
+            None => assert_eq!(FILES.len(), 1),
+        }
+    }
+}
