@@ -1,6 +1,5 @@
 //! A port whose writes leave together, because each one that leaves costs an exit from the guest or wakes a process.
 
-use crate::channel::Port;
 use std::io;
 use std::pin::Pin;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
@@ -18,7 +17,7 @@ impl<P> Clone for Corked<P> {
     }
 }
 
-impl<P: Port> Corked<P> {
+impl<P: AsyncRead + AsyncWrite + Unpin> Corked<P> {
     pub fn new(port: P) -> Self {
         Self(Arc::new(BufStream::with_capacity(BUFFER, BUFFER, port).into()))
     }
@@ -32,13 +31,13 @@ impl<P: Port> Corked<P> {
     }
 }
 
-impl<P: Port> AsyncRead for Corked<P> {
+impl<P: AsyncRead + AsyncWrite + Unpin> AsyncRead for Corked<P> {
     fn poll_read(self: Pin<&mut Self>, cx: &mut Context<'_>, buffer: &mut ReadBuf<'_>) -> Poll<io::Result<()>> {
         Pin::new(&mut *self.port()).poll_read(cx, buffer)
     }
 }
 
-impl<P: Port> AsyncWrite for Corked<P> {
+impl<P: AsyncRead + AsyncWrite + Unpin> AsyncWrite for Corked<P> {
     fn poll_write(self: Pin<&mut Self>, cx: &mut Context<'_>, data: &[u8]) -> Poll<io::Result<usize>> {
         Pin::new(&mut *self.port()).poll_write(cx, data)
     }
