@@ -126,11 +126,13 @@ impl Config {
         let path = home.config.join("config.toml");
         let mut config: Self = versioned_file::parse_toml(&text::read(&path)?.unwrap_or_default(), &path, VERSION)?;
         // Never relative to the current folder, which a guest may have written.
-        config.env_file.iter_mut().for_each(|file| *file = home.config.join(&file));
+        for file in &mut config.env_file {
+            *file = home.config.join(&file);
+        }
         Ok(config)
     }
 
-    /// Without what would hand a program something of the user's own. What is not listed here is left out.
+    /// Without what would hand an API caller something of the user's own. What is not listed here is left out.
     pub fn for_api_callers(self) -> Self {
         Self {
             cpus: self.cpus,

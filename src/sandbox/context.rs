@@ -75,7 +75,7 @@ impl<'a> Context<'a> {
         self.backend.or(self.config.backend).unwrap_or_default()
     }
 
-    /// Where booted guests are kept, unless this start is to be cold.
+    /// The warm cache's folder, unless this start is to be cold.
     pub(crate) fn warm_cache(&self) -> Option<PathBuf> {
         if self.is_cold || self.config.cold { None } else { Some(self.writable_cache()) }
     }
@@ -102,7 +102,7 @@ impl<'a> Context<'a> {
         Ok(self.config.registries.clone().or_from_host(self.env)?.or_defaults(&defaults))
     }
 
-    /// Those that the sandbox is using, or would use if it started now.
+    /// The registries that the sandbox is using, or would use if it started now.
     pub fn registries_of(&self, sandbox: &Sandbox) -> Result<Registries> {
         match sandbox.run() {
             Some(run) => Ok(run.registries),

@@ -8,6 +8,7 @@ mod context;
 pub mod create;
 pub mod diagnostics;
 pub mod driver;
+mod file_ops;
 pub mod git;
 #[cfg(test)]
 mod history_tests;
@@ -27,7 +28,7 @@ pub mod transfer;
 
 pub use access::agent_auth::{Purpose, exported_tokens};
 pub use client::approval::{Approval, Choice};
-pub use client::connection::Command;
+
 pub use context::Context;
 pub use create::{CreateOptions, GuardOptions, KitOptions, RunningSandbox, check_arguments, network_rules};
 pub use diagnostics::disk_usage::Item;
@@ -46,6 +47,6 @@ pub use model::trash_entry::TrashEntry;
 pub use model::unreachable::Unreachable;
 pub use removal::remove::RemoveError;
 pub use removal::trash::Keep;
-pub use rpc::{SUBCOMMAND, Status};
+pub use rpc::{Command, SUBCOMMAND, Status};
 pub use shares::relink::History;
 pub use transfer::fetch::Fetch;

@@ -26,24 +26,29 @@ struct Found {
     token: bool,
     oauth: bool,
     bedrock: bool,
-    /// The user's variables ask for it.
+    /// The user's environment variables ask for it.
     wants_bedrock: bool,
 }
 
 /// `None` if the agent would have nothing to work with.
 fn choose(asked: Option<Auth>, earlier: Option<AuthState>, found: Found, purpose: Purpose) -> Option<AuthState> {
-    let chosen = asked.or(earlier.filter(|earlier| earlier.chosen).map(|earlier| earlier.mode));
+    let explicit = asked.or(earlier.filter(|earlier| earlier.is_explicit).map(|earlier| earlier.mode));
     let ways = [(found.wants_bedrock, Auth::Bedrock), (found.key, Auth::Key), (found.oauth, Auth::Oauth)];
-    let mode = chosen.or(ways.into_iter().find_map(|(is_there, mode)| is_there.then_some(mode))).unwrap_or(Auth::Login);
+    let mode =
+        explicit.or(ways.into_iter().find_map(|(is_there, mode)| is_there.then_some(mode))).unwrap_or(Auth::Login);
     let can_log_in = mode == Auth::Login && purpose == Purpose::RunOnTerminal;
     let may_be_logged_in = can_log_in || earlier.is_some_and(|earlier| earlier.may_be_logged_in);
     let can_work = match mode {
         Auth::Key => found.key,
         Auth::Oauth => found.oauth,
         Auth::Bedrock => found.bedrock,
-        Auth::Login => found.token || may_be_logged_in || chosen.is_some(),
+        Auth::Login => found.token || may_be_logged_in || explicit.is_some(),
     };
-    (can_work || purpose == Purpose::Create).then_some(AuthState { mode, chosen: chosen.is_some(), may_be_logged_in })
+    (can_work || purpose == Purpose::Create).then_some(AuthState {
+        mode,
+        is_explicit: explicit.is_some(),
+        may_be_logged_in,
+    })
 }
 
 /// The login tokens in this process's environment that the sandbox's agent can use.
@@ -59,7 +64,7 @@ fn tokens_for(spec: &Spec, variable: impl Fn(&str) -> Option<String>) -> Result<
 
 /// A login lives in the guest, so one with untrusted code in it has a login only if the user has said so.
 fn may_have_login(spec: &Spec) -> bool {
-    !spec.untrusted || spec.auth.is_some_and(|auth| auth.chosen)
+    !spec.untrusted || spec.auth.is_some_and(|auth| auth.is_explicit)
 }
 
 fn as_given_to(spec: &Spec, mut tokens: Variables) -> Variables {
@@ -75,7 +80,7 @@ fn login_tokens(credentials: &Credentials, variable: impl Fn(&str) -> Option<Str
 }
 
 /// A key and its server come as a pair, so a command that names neither leaves the route as it is.
-fn settle_route(env: &Env, spec: &mut Spec, service: &Service) -> Result<()> {
+fn resolve_route(env: &Env, spec: &mut Spec, service: &Service) -> Result<()> {
     if !spec.may_use(&service.name) {
         return Ok(());
     }
@@ -119,9 +124,9 @@ pub(crate) fn resolve_auth(
 ) -> Result<Variables> {
     let (kit, routes_before) = (spec.kit()?, spec.routes.clone());
     for service in Service::all() {
-        let (settled, is_own) = (settle_route(ctx.env, spec, service), kit.service(None) == Some(&service.name));
+        let (resolved, is_own) = (resolve_route(ctx.env, spec, service), kit.service(None) == Some(&service.name));
         if is_own && asked != Some(Auth::Login) {
-            settled?;
+            resolved?;
         }
         for name in service.key_variables().filter(|name| !is_own && spec.env.contains_key(*name)) {
             ctx.progress.notice(&format!(
@@ -180,7 +185,7 @@ pub(crate) fn resolve_auth(
     };
     spec.auth = Some(auth);
     check_route(ctx, spec, service_for(Some(auth.mode))?)?;
-    if !(auth.mode == Auth::Login && auth.chosen) {
+    if !(auth.mode == Auth::Login && auth.is_explicit) {
         keep_key_out(ctx, spec, service_for(None)?)?;
     }
     if auth.mode != Auth::Login {
@@ -230,7 +235,7 @@ fn check_route(ctx: &Context<'_>, spec: &Spec, service: &Service) -> Result<()> 
     if url.scheme() == "http" && !Destination::of_url(&url).is_some_and(|to| to.host.is_loopback()) {
         return Err(hinted(
             format!("{variable} is {url}, and a key never crosses a network unencrypted"),
-            "its https address",
+            "its https URL",
         ));
     }
     ctx.progress.notice(&format!("{} uses the gateway {url}, from {variable}", spec.agent));
@@ -286,7 +291,7 @@ mod tests {
         Spec {
             agent: "claude".into(),
             kits: sbx_kit::KitStack::built_in("claude"),
-            auth: Some(AuthState { mode, chosen: false, may_be_logged_in: false }),
+            auth: Some(AuthState { mode, is_explicit: false, may_be_logged_in: false }),
             secrets: secrets.map(|names| names.iter().map(ToString::to_string).collect()),
             ..crate::stored_formats::fixture_sandbox(&sbx_testing::Fixtures::new(), "demo").spec().unwrap()
         }
@@ -302,8 +307,8 @@ mod tests {
 
     #[test]
     fn an_untrusted_sandbox_gets_a_login_token_only_by_choice() {
-        let token = |chosen| {
-            let auth = Some(AuthState { mode: Auth::Login, chosen, may_be_logged_in: false });
+        let token = |is_explicit| {
+            let auth = Some(AuthState { mode: Auth::Login, is_explicit, may_be_logged_in: false });
             let spec = Spec { untrusted: true, auth, ..claude(Auth::Login, None) };
             Vec::from_iter(tokens_for(&spec, |_| Some("token".into())).unwrap().into_values())
         };
@@ -314,7 +319,7 @@ mod tests {
     fn a_service_that_a_sandbox_may_not_use_gets_no_route() {
         let has_route = |mut spec: Spec| {
             spec.env.insert("ANTHROPIC_BASE_URL".into(), "https://gateway.test".into());
-            settle_route(&Env::default(), &mut spec, Service::find("anthropic").unwrap()).unwrap();
+            resolve_route(&Env::default(), &mut spec, Service::find("anthropic").unwrap()).unwrap();
             spec.routes.contains_key("anthropic")
         };
         assert!(has_route(claude(Auth::Key, None)));

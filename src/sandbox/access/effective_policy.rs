@@ -25,7 +25,7 @@ pub struct Sources {
     pub is_for_any_agent: bool,
 }
 
-/// That of the rules which an agent brings.
+/// The origin that is shown for the rules which an agent brings.
 pub(crate) fn agents_origin(agent: &str) -> String {
     format!("for {agent} sandboxes")
 }
@@ -35,8 +35,8 @@ fn kit_entries(endpoint: &Endpoint, service: Option<&Service>, route: &Route) ->
     let (hosts, paths) = match (&endpoint.host, service) {
         (host, None) | (host @ Some(_), _) => (Vec::from_iter(host.clone()), endpoint.paths.clone()),
         (None, Some(service)) => {
-            let usual = service.hosts.iter().filter_map(|host| host.to_string().parse().ok());
-            let servers = service.moved_to(route).map_or(Vec::from_iter(usual), |server| vec![server]);
+            let default_hosts = service.hosts.iter().filter_map(|host| host.to_string().parse().ok());
+            let servers = service.moved_to(route).map_or(Vec::from_iter(default_hosts), |server| vec![server]);
             (
                 servers.into_iter().map(Into::into).collect(),
                 endpoint.paths.iter().filter_map(|path| service.path_on(route, path)).collect(),
@@ -47,7 +47,7 @@ fn kit_entries(endpoint: &Endpoint, service: Option<&Service>, route: &Route) ->
 }
 
 impl Sources {
-    /// Those that a new sandbox with this `sbx.toml` would have.
+    /// The sources that a new sandbox with this `sbx.toml` would have.
     pub fn shared(home: &Home, project: Option<&Path>) -> Result<Self> {
         let global = PolicyFile::load(&home.policy())?;
         let judge = |file| {
@@ -68,7 +68,8 @@ impl Sources {
 
     fn joined(&self) -> PolicyFile {
         let mut all = self.global.clone();
-        [self.project.rules(), self.own.clone()].into_iter().for_each(|file| all.join(file));
+        all.join(self.project.rules());
+        all.join(self.own.clone());
         // Like a deny, a project's narrower preset outranks the sandbox's.
         let narrower = self
             .project
@@ -111,7 +112,7 @@ impl Sources {
         Ok(policy)
     }
 
-    /// All but those of MCP servers, and where the agent's model is.
+    /// All rules but those of MCP servers, and where the agent's model is.
     pub(crate) fn rules(
         &self,
         spec: &Spec,
@@ -129,7 +130,7 @@ impl Sources {
         let applies = |rule: &Rule| rule.effect == Effect::Deny || preset.allows_agent();
         let mut kits = Vec::new();
         for (stack, mode) in &stacks {
-            kits.extend(stack.each()?.map(|(chosen, kit)| (&chosen.name, kit, *mode)));
+            kits.extend(stack.each()?.map(|(kit_ref, kit)| (&kit_ref.name, kit, *mode)));
         }
         for (name, kit, mode) in kits {
             let origin = if kit.is_agent() { agents_origin(name) } else { format!("the kit {name}") };
@@ -225,7 +226,7 @@ mod tests {
         #![proptest_config(sbx_testing::seeded(60))]
         #[test]
         fn what_check_says_of_a_new_sandbox_is_what_its_proxy_does(
-            (usual, allowed, denied) in (PRESET, hosts(), hosts()),
+            (default_hosts, allowed, denied) in (PRESET, hosts(), hosts()),
             (global, rules) in (PRESET, prop::collection::vec(("allow|deny", HOST, "GET|POST", "/x|/\\*\\*"), 0..3)),
             denied_by_project in hosts(),
             (method, host, target) in ("GET|POST", r"[ab]\.test", "/x|/y"),
@@ -233,7 +234,7 @@ mod tests {
             let root = tempfile::tempdir().unwrap();
             let (home, folder) = (Home::under(&root.path().join("home")), root.path().join("project"));
             [&home.config, &folder].into_iter().for_each(|folder| fs::create_dir_all(folder).unwrap());
-            let config = format!("{}allow_network = {allowed:?}\ndeny_network = {denied:?}\n", setting("policy", &usual));
+            let config = format!("{}allow_network = {allowed:?}\ndeny_network = {denied:?}\n", setting("policy", &default_hosts));
             fs::write(home.config.join("config.toml"), config).unwrap();
             fs::write(home.policy(), setting("preset", &global)).unwrap();
             for (effect, host, method, path) in &rules {

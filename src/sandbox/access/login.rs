@@ -19,7 +19,7 @@ use tokio::net::TcpListener;
 use tokio::sync::mpsc;
 use url::Url;
 
-const TIMEOUT: Duration = Duration::from_secs(600);
+const LOGIN_TIMEOUT: Duration = Duration::from_secs(600);
 
 fn provider_of(service: &Service) -> Result<Provider> {
     let all = Kit::agents().filter_map(|name| Kit::find(name).ok()?.auth).filter(|auth| auth.service == service.name);
@@ -31,7 +31,7 @@ fn provider_of(service: &Service) -> Result<Provider> {
     })
 }
 
-/// Answers the browser until it has come back about `attempt`.
+/// Serves the browser until it has come back about `attempt`.
 async fn await_code(listener: TcpListener, attempt: Arc<Attempt>) -> Result<String> {
     let (found, mut codes) = mpsc::unbounded_channel();
     loop {
@@ -43,11 +43,12 @@ async fn await_code(listener: TcpListener, attempt: Arc<Attempt>) -> Result<Stri
         tokio::spawn(async move {
             let code = std::sync::Mutex::new(None);
             let service = hyper::service::service_fn(async |request: hyper::Request<_>| {
-                let answer = attempt.code(request.uri().query().unwrap_or_default());
-                let (status, text) = if answer.is_some() { (200, "You can go back to sbx.\n") } else { (404, "") };
-                *lock(&code) = answer;
+                let received = attempt.code(request.uri().query().unwrap_or_default());
+                let (status, text) = if received.is_some() { (200, "You can go back to sbx.\n") } else { (404, "") };
+                *lock(&code) = received;
                 hyper::Response::builder().status(status).body(Full::new(text.as_bytes()))
             });
+            // The code counts even if the browser hangs up before the response.
             let _ = hyper::server::conn::http1::Builder::new()
                 .keep_alive(false)
                 .serve_connection(TokioIo::new(browser), service)
@@ -71,36 +72,36 @@ fn await_login(
     ctx: &Context<'_>,
     provider: &Provider,
     listener: std::net::TcpListener,
-    shelf: &SecretBackend,
+    secret_backend: &SecretBackend,
     label: &str,
 ) -> Result<Value> {
     let (attempt, client) = (Arc::new(Attempt::begin(provider)?), http_client(ctx)?);
-    ctx.progress.notice(&format!("to log in, open this in a browser on this computer:\n{}", attempt.url()));
+    ctx.progress.notice(&format!("to log in, open this in a browser on the host:\n{}", attempt.url()));
     let code = block_on(async {
         let listener = listener.set_nonblocking(true).and_then(|()| TcpListener::from_std(listener))?;
-        let code = tokio::time::timeout(TIMEOUT, await_code(listener, attempt.clone())).await;
+        let code = tokio::time::timeout(LOGIN_TIMEOUT, await_code(listener, attempt.clone())).await;
         code.map_err(|_| hinted("nobody logged in for ten minutes", "run the command again"))?
     })?;
-    attempt.finish(&code, shelf, label, &|url, form| client.post_form(url, form))
+    attempt.finish(&code, secret_backend, label, &|url, form| client.post_form(url, form))
 }
 
-pub fn log_in(ctx: &Context<'_>, service: &Service, shelf: &SecretBackend) -> Result<Value> {
+pub fn log_in(ctx: &Context<'_>, service: &Service, secret_backend: &SecretBackend) -> Result<Value> {
     let provider = provider_of(service)?;
     let listener = listen(provider.redirect_url.port().unwrap_or(80))?;
-    await_login(ctx, &provider, listener, shelf, &oauth::name_for(&service.name))
+    await_login(ctx, &provider, listener, secret_backend, &oauth::name_for(&service.name))
 }
 
-/// To the MCP server at `url`. The browser comes back to `port`, or with 0, to any.
+/// Logs in to the MCP server at `url`. The browser comes back to `port`, or with 0, to any.
 pub fn log_in_to_server(
     ctx: &Context<'_>,
     label: &str,
     url: &Url,
     client_id: Option<String>,
     port: u16,
-    shelf: &SecretBackend,
+    secret_backend: &SecretBackend,
 ) -> Result<Value> {
     let (listener, client) = (listen(port)?, http_client(ctx)?);
     let ask = |url: &Url, json: Option<serde_json::Value>| client.call_json(url, json);
     let redirect = format!("http://{}/callback", listener.local_addr()?).parse()?;
-    await_login(ctx, &sbx_mcp::discovery::provider(url, redirect, client_id, &ask)?, listener, shelf, label)
+    await_login(ctx, &sbx_mcp::discovery::provider(url, redirect, client_id, &ask)?, listener, secret_backend, label)
 }

@@ -6,13 +6,13 @@ use crate::model::spec::Spec;
 use anyhow::Context as _;
 use anyhow::Result;
 use sbx_audit::Event;
-use sbx_base::error::Hinted;
+use sbx_base::error::{Hinted, causes};
 use sbx_base::size::Size;
 use sbx_mcp::{Catalog, Place};
 use sbx_policy::{OrgPolicy, OrgRequest, SandboxAttributes};
 use sbx_vmm::Kind;
 
-fn questions(spec: &Spec, disk: Size, backend: Kind, catalog: &Catalog) -> Vec<OrgRequest> {
+fn org_requests(spec: &Spec, disk: Size, backend: Kind, catalog: &Catalog) -> Vec<OrgRequest> {
     let most = |limit: Option<u64>| limit.and_then(|number| number.try_into().ok()).unwrap_or(i64::MAX);
     let mib = |size: Option<Size>| most(size.map(|size| size.0.div_ceil(1 << 20)));
     let mut all = vec![OrgRequest::start(&SandboxAttributes {
@@ -60,7 +60,7 @@ pub(crate) fn server_question(name: &str, place: &Place) -> OrgRequest {
     OrgRequest::server(name, kind, place.target())
 }
 
-/// `name` is absent, and `running` too, for one that does not exist yet.
+/// `name` is absent, and `running` too, for a sandbox that does not exist yet.
 pub(crate) fn check_org_policy(
     ctx: &Context<'_>,
     name: Option<&Name>,
@@ -74,11 +74,13 @@ pub(crate) fn check_org_policy(
     }
     let planned = || anyhow::Ok(ctx.backend.unwrap_or(spec.backend).plan(sbx_vmm::check_kvm)?.kinds[0]);
     let (backend, catalog) = (running.map_or_else(planned, Ok)?, Catalog::open(&Catalog::path(&ctx.home))?);
-    for question in questions(spec, disk, backend, &catalog) {
-        let words = question.words.clone();
-        if let Err(veto) = org.permits(|| question) {
+    for request in org_requests(spec, disk, backend, &catalog) {
+        let words = request.words.clone();
+        if let Err(veto) = org.permits(|| request) {
             let event = Event::new(sbx_audit::Kind::Policy, "refuse").denied(&veto).with("wanted", &words);
-            let _ = ctx.store.audit.record(name.map_or(sbx_audit::ALL, Name::as_str), &[event]);
+            if let Err(error) = ctx.store.audit.record(name.map_or(sbx_audit::ALL, Name::as_str), &[event]) {
+                tracing::warn!("cannot write a refusal to the audit log: {}", causes(&error));
+            }
             return Err(veto).context(format!("cannot {words}")).hint("`sbx policy org` lists its rules");
         }
     }

@@ -15,6 +15,9 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use url::Url;
 
+/// Among the secrets, the logins of the host's own package clients.
+pub const REGISTRY_LOGINS: &str = "registries";
+
 /// What a command hands to a supervisor from its own environment. It is never stored.
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub struct CallerSecrets {
@@ -47,11 +50,12 @@ impl CallerSecrets {
         }
     }
 
-    /// A later command with fewer variables, such as one that git runs, takes nothing away.
+    /// A later command with fewer environment variables, such as one that git runs, takes nothing away.
     pub fn update(&mut self, newer: Self) {
         self.keys.extend(newer.keys);
         self.logins.extend(newer.logins);
-        (self.surroundings, self.ssh_agent) = (newer.surroundings, newer.ssh_agent.or(self.ssh_agent.take()));
+        self.surroundings = newer.surroundings;
+        self.ssh_agent = newer.ssh_agent.or(self.ssh_agent.take());
     }
 }
 
@@ -77,7 +81,7 @@ pub(crate) fn variable_for(env: &Env, spec: &Spec, service: &Service) -> impl Fn
 }
 
 /// All that a sandbox's secrets can come from.
-pub struct Keyring<'a> {
+pub struct SecretSources<'a> {
     pub spec: &'a Spec,
     pub sources: &'a Sources,
     pub caller_secrets: &'a CallerSecrets,
@@ -85,7 +89,7 @@ pub struct Keyring<'a> {
     pub stores: [(&'a Store, &'a Path); 2],
 }
 
-impl Keyring<'_> {
+impl SecretSources<'_> {
     fn stored(&self, name: &str, stores: usize) -> Option<(&Record, &Path)> {
         let stores = if self.spec.may_use(name) { stores } else { 1 };
         self.stores[..stores].iter().find_map(|(store, folder)| Some((store.secrets.get(name)?, *folder)))
@@ -132,7 +136,7 @@ impl Keyring<'_> {
         })
     }
 
-    /// An imported one is for its own folder. For the agent's own service, it would have the agent's login refused as a stranger's.
+    /// An imported secret is for its own folder. For the agent's own service, it would have the agent's login refused as a stranger's.
     fn applies(&self, custom: &Custom, kit: &Kit) -> bool {
         let own = kit
             .service(None)
@@ -152,11 +156,12 @@ impl Keyring<'_> {
             let (is_agents, asked) =
                 (kit.service(mode) == Some(&service.name), asked.remove(&*service.name).unwrap_or_default());
             let is_shared = !asked.is_empty() || !(self.spec.untrusted || service.agent_only);
-            if if is_agents {
+            let is_granted = if is_agents {
                 matches!(mode, Some(Auth::Key | Auth::Bedrock))
             } else {
                 is_shared && kit.service(None) != Some(&service.name)
-            } {
+            };
+            if is_granted {
                 grants.extend(self.of_service(service, is_agents, &asked));
             }
         }
@@ -181,6 +186,3 @@ impl Keyring<'_> {
         grants.into_iter().map(Into::into).collect()
     }
 }
-
-/// Among the secrets, the logins of the host's own package clients.
-pub const REGISTRY_LOGINS: &str = "registries";

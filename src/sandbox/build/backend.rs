@@ -1,32 +1,14 @@
 //! Runs a boot on the best backend that is allowed, with its retries and its fallback.
 
+use super::debian_archive;
 use crate::context::Context;
 use crate::machine::boot_error::BootError;
 use anyhow::Result;
-use sbx_base::error::{Report, causes, hinted};
+use sbx_base::error::Report;
 use sbx_vmm::qemu::{Program, Qemu};
 use sbx_vmm::{Choice, Engine, Kind};
 
 const RETRIES: usize = 3;
-
-/// Also returns the security archive, if nobody named one. A mirror in `config.toml` is not mixed with a public one.
-pub(crate) fn debian_archive(ctx: &Context<'_>) -> Result<(sbx_image::Archive, Option<url::Url>)> {
-    let registries = ctx.config.registries.clone().or_from_host(ctx.env)?;
-    let mut archive = sbx_image::Archive::open(
-        &registries,
-        &sbx_net::HostNetwork::load(ctx.env)?,
-        &ctx.cache.downloads(),
-        ctx.progress,
-    )?;
-    if registries.apt_security.is_some() || ctx.config.registries.apt.is_some() {
-        return Ok((archive, None));
-    }
-    let security = archive.add_usual_security(ctx.progress).map_err(|error| {
-        let problem = format!("cannot get Debian's security updates: {}", causes(&error));
-        hinted(problem, "check the network, or name a mirror as `apt_security` under [registries] in config.toml")
-    })?;
-    Ok((archive, Some(security)))
-}
 
 /// Runs `boot` on the best backend that `choice` allows.
 pub(crate) fn with_backend<T>(
@@ -73,7 +55,7 @@ fn engine(ctx: &Context<'_>, kind: Kind) -> Result<Engine> {
     let fetch = || {
         let folder = ctx.cache.qemu();
         ctx.cache.fill(&folder, ctx.progress, |scratch| {
-            sbx_image::qemu::unpack(&debian_archive(ctx)?.0, scratch, ctx.progress)
+            sbx_image::qemu::unpack(&debian_archive::open(ctx)?.0, scratch, ctx.progress)
         })?;
         anyhow::Ok(Program::Fetched(folder))
     };

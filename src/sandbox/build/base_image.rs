@@ -1,7 +1,8 @@
 //! Fills the cache: the base image, which is finished in a guest that has no workspace and no secrets.
 
-use super::backend::{debian_archive, with_backend};
+use super::backend::with_backend;
 use super::builder_guest::{COLD, as_root, in_guest, vm_config};
+use super::debian_archive;
 use crate::context::Context;
 use crate::machine::console::Console;
 use crate::machine::guest_client::Guest;
@@ -32,13 +33,13 @@ pub(super) fn fill_base(ctx: &Context<'_>, base: Base) -> Result<Base> {
     Ok(base)
 }
 
-/// Fetches the back end too, which a first start would otherwise do.
+/// Fetches QEMU if the backend needs it, which a first start would otherwise do.
 pub fn prepare_backend(ctx: &Context<'_>) -> Result<()> {
     with_backend(ctx, ctx.default_backend(), |_| Ok(()))
 }
 
 fn build_base(ctx: &Context<'_>, engine: &Engine, base: &Base) -> Result<()> {
-    let (archive, apt_security) = debian_archive(ctx)?;
+    let (archive, apt_security) = debian_archive::open(ctx)?;
     sbx_image::rootfs::unpack(&archive, base, ctx.progress)?;
     drop(archive);
     let _step = ctx.progress.step("Setting up the base image", None);

@@ -1,5 +1,6 @@
 //! A guest with no workspace, which sbx boots for work of its own.
 
+use crate::file_ops::delete_or_warn;
 use crate::machine::boot::{GuestFiles, VmConfig};
 use crate::machine::boot_strategy::Origins;
 use crate::machine::console::Console;
@@ -37,7 +38,7 @@ pub(crate) async fn in_guest<T>(
         .await
         .unwrap_or_else(|_| Err(anyhow!("it took over an hour")));
     let stopped = machine.processes.power_off(&machine.guest).await;
-    let _ = std::fs::remove_dir_all(changes);
+    delete_or_warn(&changes);
     // The guest sees a full host disk as a broken disk of its own, and may not even notice.
     if console.text().contains("I/O error") {
         return Err(rustix::io::Errno::NOSPC).context("the guest could not write to its disk; the likely cause");

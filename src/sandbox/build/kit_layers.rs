@@ -10,6 +10,7 @@ use crate::machine::boot::VmConfig;
 use crate::machine::console::Console;
 use crate::machine::guest_client::Guest;
 use crate::machine::guest_env;
+use crate::model::env_vars::Variables;
 use crate::provision::guest_defaults::GuestDefaults;
 use anyhow::{Context as _, Result};
 use flate2::read::GzDecoder;
@@ -29,7 +30,7 @@ use sbx_secrets::{Broker, Grant, Secret};
 use sbx_vmm::Engine;
 use std::path::Path;
 
-/// Where a built-in kit's install leaves the addresses that its own clients use.
+/// Where a built-in kit's install leaves the registry URLs that its own clients use.
 const DEFAULTS: &str = "cat /run/sbx-registries.json 2>/dev/null || echo {}";
 const UNPACK: &str = r#"mkdir -p "$1"; cd "$1"; tar -xof -"#;
 /// busybox's tar has no such option, and needs none.
@@ -44,7 +45,7 @@ pub struct BuildNetworkPolicy {
 }
 
 impl BuildNetworkPolicy {
-    /// `rules` and `redirects`, with the user's rules for all sandboxes.
+    /// `rules` and `host_overrides`, with the user's rules for all sandboxes.
     pub fn new(ctx: &Context<'_>, rules: &[Entry], host_overrides: &[HostOverride]) -> Result<Self> {
         let mut all = sbx_policy::PolicyFile::load(&ctx.home.policy())?.entries;
         if let Some(name) = &ctx.config.policy {
@@ -57,7 +58,7 @@ impl BuildNetworkPolicy {
 }
 
 struct Layer<'a> {
-    chosen: &'a KitRef,
+    kit_ref: &'a KitRef,
     kit: &'a Kit,
     entries: Vec<Entry>,
     host_overrides: Vec<HostOverride>,
@@ -69,28 +70,29 @@ fn plan_layers<'a>(
     ctx: &Context<'_>,
     base: &Manifest,
     stack: &'a KitStack,
-    bounds: &BuildNetworkPolicy,
+    network: &BuildNetworkPolicy,
 ) -> Result<Vec<Layer<'a>>> {
     let (mut beneath, mut layers) = (base.id.clone(), Vec::new());
-    for (chosen, kit) in stack.each()? {
-        let is_foreign = chosen.origin.is_some();
-        let Some(recipe) = chosen.recipe(kit)? else { continue };
+    for (kit_ref, kit) in stack.each()? {
+        let is_foreign = kit_ref.origin.is_some();
+        let Some(recipe) = kit_ref.recipe(kit)? else { continue };
         let denies =
-            bounds.rules.iter().filter(|rule| is_foreign && rule.effect == Effect::Deny && !rule.has_expired());
+            network.rules.iter().filter(|rule| is_foreign && rule.effect == Effect::Deny && !rule.has_expired());
         let entries = Vec::from_iter(kit.install.entries().into_iter().chain(denies.cloned()));
         let rules = Vec::from_iter(kit.install.entries().iter().flat_map(|entry| entry.rules("", &|_| Vec::new())));
-        let is_used =
-            |redirect: &&HostOverride| is_foreign && rules.iter().any(|rule| rule.hosts.has_host(&redirect.host));
-        let host_overrides = Vec::from_iter(bounds.host_overrides.iter().filter(is_used).cloned());
-        let name = if is_foreign { "kit" } else { &chosen.name };
+        let is_used = |host_override: &&HostOverride| {
+            is_foreign && rules.iter().any(|rule| rule.hosts.has_host(&host_override.host))
+        };
+        let host_overrides = Vec::from_iter(network.host_overrides.iter().filter(is_used).cloned());
+        let name = if is_foreign { "kit" } else { &kit_ref.name };
         let folder = ctx.cache.layer(name, &[&beneath, &recipe, &serde_json::to_string(&host_overrides)?]);
         beneath = folder.0.file_name().unwrap_or_default().to_string_lossy().into();
-        layers.push(Layer { chosen, kit, entries, host_overrides, folder });
+        layers.push(Layer { kit_ref, kit, entries, host_overrides, folder });
     }
     Ok(layers)
 }
 
-/// The built-in kits that are installed straight on `base`, with their usual arguments, and where.
+/// The built-in kits that are installed straight on `base`, with their default arguments, and where.
 pub(crate) fn installed_kits(ctx: &Context<'_>, base: &Base) -> Vec<(&'static str, Base)> {
     let Ok(manifest) = base.manifest() else { return Vec::new() };
     let folder = |name| {
@@ -106,14 +108,14 @@ pub fn prepare(
     ctx: &Context<'_>,
     stack: &KitStack,
     image: Option<&oci::Source>,
-    bounds: &BuildNetworkPolicy,
+    network: &BuildNetworkPolicy,
 ) -> Result<Base> {
     let mut top = image.map_or_else(|| prepare_base(ctx), |image| image_base(ctx, image, false))?;
-    let mut layers = plan_layers(ctx, &top.manifest()?, stack, bounds)?;
+    let mut layers = plan_layers(ctx, &top.manifest()?, stack, network)?;
     layers.drain(..layers.iter().rposition(|layer| layer.folder.0.exists()).unwrap_or(0));
     for layer in layers {
         if !layer.folder.0.exists() {
-            let name = if layer.chosen.origin.is_some() { &layer.kit.name } else { &layer.kit.description };
+            let name = if layer.kit_ref.origin.is_some() { &layer.kit.name } else { &layer.kit.description };
             with_backend(ctx, ctx.default_backend(), |engine| {
                 ctx.cache.fill(&layer.folder.0, ctx.progress, |scratch| {
                     let _step = ctx.progress.step(&format!("Installing {name}"), None);
@@ -163,7 +165,8 @@ fn build_layer(ctx: &Context<'_>, engine: &Engine, beneath: &Base, layer: &Layer
         (other, _) => other?,
     };
     beneath.link_into(&new, &disk)?;
-    [&disk, &new.manifest_path()].into_iter().try_for_each(std::fs::remove_file)?;
+    std::fs::remove_file(&disk)?;
+    std::fs::remove_file(new.manifest_path())?;
     let manifest = beneath.manifest()?;
     Manifest { registries: manifest.registries.clone().or_defaults(&defaults), ..manifest }.save(&new.manifest_path())
 }
@@ -172,9 +175,9 @@ fn build_layer(ctx: &Context<'_>, engine: &Engine, beneath: &Base, layer: &Layer
 async fn install(
     ctx: &Context<'_>,
     guest: &Guest,
-    Layer { chosen, kit, .. }: &Layer<'_>,
+    Layer { kit_ref, kit, .. }: &Layer<'_>,
     npm: &npm::Registry<'_>,
-    mut env: crate::model::env_vars::Variables,
+    mut env: Variables,
 ) -> Result<Registries> {
     for package in &kit.install.npm {
         let has_musl = guest.output(as_root("ls /lib/ld-musl-*", "")).await.is_ok();
@@ -184,14 +187,14 @@ async fn install(
             .await?;
     }
     env.extend(guest_env::variables());
-    if let Some(origin) = &chosen.origin {
+    if let Some(origin) = &kit_ref.origin {
         if let (Reference::Image(source), true) = (&origin.reference, origin.overlay.is_some() && !kit.is_agent()) {
             let scratch = tempfile::tempdir()?;
             for layer in oci::fetch(ctx.env, &source.pinned(&origin.pin), scratch.path(), ctx.progress)?.layers {
                 guest.feed(as_root(OVERLAY, ""), layer.open()?).await?;
             }
         }
-        for (place, owner, archive) in ctx.pins().bundle(origin)?.archives(chosen)? {
+        for (place, owner, archive) in ctx.pins().bundle(origin)?.archives(kit_ref)? {
             guest.feed(Exec { user: Some(owner.to_string()), ..as_root(UNPACK, &place) }, &archive[..]).await?;
         }
         env.extend(kit.env(Mode::default(), &TemplateValues(&[])));
@@ -199,10 +202,10 @@ async fn install(
     for step in kit.install.steps() {
         let ran = guest.output(Exec { env: env.clone(), ..step.exec("0") }).await;
         let ran = ran.with_context(|| format!("`{}` failed", step.label()));
-        if chosen.origin.is_some() { ran.hint("correct the kit's install, or check the network") } else { ran }?;
+        if kit_ref.origin.is_some() { ran.hint("correct the kit's install, or check the network") } else { ran }?;
     }
     // Another's kit has no say in which hosts are registries.
-    match chosen.origin {
+    match kit_ref.origin {
         None => Ok(serde_json::from_slice(&guest.output(as_root(DEFAULTS, "")).await?)?),
         Some(_) => Ok(Registries::default()),
     }

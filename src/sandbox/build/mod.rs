@@ -3,6 +3,7 @@
 pub mod backend;
 pub mod base_image;
 pub mod builder_guest;
+mod debian_archive;
 pub mod kit_layers;
 pub mod oci_cache;
 pub(crate) use backend::with_backend;

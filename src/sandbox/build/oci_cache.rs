@@ -12,8 +12,10 @@ use std::time::SystemTime;
 
 /// A registry is asked only for an image that is not in the cache, or to `refresh` it. A file is always read.
 pub fn image_base(ctx: &Context<'_>, source: &Source, refresh: bool) -> Result<Base> {
-    let may_be_kept = !refresh && matches!(source, Source::Registry(_));
-    if let Some(base) = may_be_kept.then(|| ctx.cache.pulled(source)).flatten() {
+    if !refresh
+        && matches!(source, Source::Registry(_))
+        && let Some(base) = ctx.cache.pulled(source)
+    {
         return Ok(base);
     }
     sbx_base::home::create_private(&ctx.home.cache)?;
@@ -28,11 +30,11 @@ pub fn image_base(ctx: &Context<'_>, source: &Source, refresh: bool) -> Result<B
         let new = Base(scratch.into());
         let origin = import::build(source, found, &debian, &new, ctx.progress);
         let image = Some(origin.with_context(|| format!("cannot use {source}"))?);
-        // The same image always gives the same disk, so kits' layers still fit after it was pruned.
+        // The same image always gives the same disk, so kits' layers still match after it was pruned.
         let id = base.0.file_name().unwrap_or_default().to_string_lossy().into();
         Manifest { id, image, ..manifest }.save(&new.manifest_path())
     })?;
-    // A tag can go back to an image that it had before.
+    // A tag can go back to an image that it had before. A read-only cache keeps its old order.
     let _ = File::open(&base.0).and_then(|folder| folder.set_modified(SystemTime::now()));
     Ok(base)
 }

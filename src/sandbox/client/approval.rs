@@ -1,9 +1,10 @@
-//! The refusals that wait for the user's answer.
+//! Approval requests: the refused connections that wait for the user's decision.
 
 use super::connection::call;
 use crate::access;
 use crate::context::Context;
 use crate::model::sandbox::Sandbox;
+use crate::model::unreachable::Unreachable;
 use crate::rpc::Call;
 use anyhow::Result;
 use aws_lc_rs::digest::{SHA256, digest};
@@ -71,9 +72,12 @@ pub fn answer_approval(ctx: &Context<'_>, approval: &Approval, choice: Choice) -
     let event = wanted.event("answer").decided(decision).with("answer", format!("{choice:?}").to_lowercase());
     ctx.store.note(&sandbox.name, event);
     while sandbox.is_running() {
-        match block_on(call(sandbox, Call::Settle { wanted: wanted.clone(), allow_once: choice == Choice::Once })) {
-            Err(error) if error.is::<crate::Unreachable>() => std::thread::sleep(sbx_host::process::POLL),
-            answered => return answered?.0.map(drop),
+        match block_on(call(
+            sandbox,
+            Call::ResolveApproval { wanted: wanted.clone(), allow_once: choice == Choice::Once },
+        )) {
+            Err(error) if error.is::<Unreachable>() => std::thread::sleep(sbx_host::process::POLL),
+            response => return response?.0.map(drop),
         }
     }
     let mut log = Summary::load(&sandbox.log_path())?.unwrap_or_default();

@@ -1,38 +1,34 @@
 //! Calls to a supervisor, over the socket in its sandbox's folder.
 
 use crate::model::folder_ids::Role;
-use crate::model::jobs::JobOptions;
+use sbx_base::error::causes;
+
 use crate::model::sandbox::Sandbox;
 use crate::model::store::Store;
 use crate::model::unreachable::Unreachable;
 use crate::model::{crash_record, folder_ids, removal_lock};
 use crate::rpc;
-use crate::rpc::{Answer, Call, Envelope, Status};
+use crate::rpc::{Call, Command, Envelope, Response, Status};
 use anyhow::Result;
 use sbx_base::error::hinted;
 use sbx_base::runtime::block_on;
 use sbx_host::process::wait_until;
-use sbx_protocol::Exec;
+
 use std::io::{self, ErrorKind};
 use std::time::Duration;
 use tokio::net::UnixStream;
 
-#[derive(Clone)]
-pub enum Command {
-    /// It ends with its client.
-    Tied(Exec),
-    /// The same, for a script of sbx's own that makes no work, and so may run while the sandbox is being removed.
-    Own(Exec),
-    Job(Exec, JobOptions),
-    Running(u32),
-}
+/// For the calls that only ask, so that a supervisor that hangs does not hold up a listing.
+const QUERY_TIMEOUT: Duration = Duration::from_secs(1);
 
-/// After a change of rules or secrets. It returns once running sandboxes have cut what they no longer allow.
+/// Follows a change of rules or secrets. It returns once running sandboxes have cut what they no longer allow.
 pub fn announce_change(store: &Store) {
     // The change has been made, and a supervisor that is not told finds it by its next request.
     let all = store.list().unwrap_or_default();
     std::thread::scope(|scope| {
-        all.iter().filter(|sandbox| sandbox.is_running()).for_each(|sandbox| drop(scope.spawn(|| status(sandbox))))
+        for sandbox in all.iter().filter(|sandbox| sandbox.is_running()) {
+            scope.spawn(|| status(sandbox));
+        }
     });
 }
 
@@ -46,7 +42,7 @@ pub(crate) async fn call(sandbox: &Sandbox, call: Call) -> Result<(Result<Status
             }
             _ => Err(error.context(format!("cannot reach {}", sandbox.name))),
         },
-        answered => answered,
+        response => response,
     }
 }
 
@@ -60,20 +56,26 @@ async fn exchange(sandbox: &Sandbox, call: Call) -> Result<(Result<Status>, Unix
     socket.set_nonblocking(true)?;
     let mut socket = UnixStream::from_std(socket)?;
     sbx_protocol::send(&mut socket, &Envelope { version: rpc::VERSION, call }).await?;
-    let answer: Answer = sbx_protocol::receive(&mut socket, sbx_protocol::MAX_REQUEST).await?;
-    Ok((answer.map_err(Into::into), socket))
+    let response: Response = sbx_protocol::receive(&mut socket, sbx_protocol::MAX_REQUEST).await?;
+    Ok((response.map_err(Into::into), socket))
 }
 
-/// `None` unless it answers promptly. Asking has it follow its files at once, and brings its logs up to date.
+/// `None` unless the sandbox runs, and its supervisor responds promptly.
+fn query(sandbox: &Sandbox, request: Call) -> Option<Status> {
+    sandbox.run()?;
+    let name = request.name();
+    let response = block_on(async { tokio::time::timeout(QUERY_TIMEOUT, call(sandbox, request)).await??.0 });
+    response.inspect_err(|error| tracing::debug!("the RPC {name} to {} failed: {}", sandbox.name, causes(error))).ok()
+}
+
+/// `None` unless the supervisor responds promptly. Asking has it reload its settings, and write out its logs.
 pub fn status(sandbox: &Sandbox) -> Option<Status> {
-    let ask = async { tokio::time::timeout(Duration::from_secs(1), call(sandbox, Call::Flush)).await??.0 };
-    sandbox.run().and_then(|_| block_on(ask).ok())
+    query(sandbox, Call::Flush)
 }
 
-/// Has a running one bring its usage up to date, if it answers promptly.
+/// Has a running sandbox bring `usage.json` up to date, if it responds promptly.
 pub fn measure(sandbox: &Sandbox) {
-    let ask = async { tokio::time::timeout(Duration::from_secs(1), call(sandbox, Call::Measure)).await??.0 };
-    sandbox.run().map(|_| block_on(ask));
+    query(sandbox, Call::Measure);
 }
 
 /// How many commands are attached.
@@ -87,7 +89,7 @@ pub async fn exec(sandbox: &Sandbox, command: Command) -> Result<UnixStream> {
     let _admitted = if matches!(command, Command::Own(_)) { None } else { Some(removal_lock::try_shared(sandbox)?) };
     let request = match command {
         Command::Tied(exec) | Command::Own(exec) => Call::Exec(exec),
-        Command::Job(exec, manner) => Call::Launch(exec, manner),
+        Command::Job(exec, options) => Call::Launch(exec, options),
         Command::Running(job) => Call::Attach(job),
     };
     let (status, socket) = call(sandbox, request).await?;

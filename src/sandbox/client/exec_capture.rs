@@ -1,8 +1,9 @@
 //! Runs a command in a sandbox for what it reads and writes, with no terminal.
 
-use super::connection::{Command, exec, interrupted};
-use crate::machine::guest_client::Feeder;
+use super::connection::{exec, interrupted};
+use crate::machine::guest_client::{Feeder, keep_tail};
 use crate::model::sandbox::Sandbox;
+use crate::rpc::Command;
 use anyhow::{Result, bail, ensure};
 use sbx_base::runtime::block_on;
 use sbx_protocol::Exec;
@@ -10,11 +11,12 @@ use sbx_protocol::frame::Frame;
 use std::fs::File;
 use std::io::{Read, Seek, Write};
 
-/// Nothing that a guest really has is larger than its disk.
+/// The `limit` for an archive or a git pack. Nothing that a guest really has is larger than its disk.
 pub const MAX_DATA: u64 = 32 << 30;
+/// The `limit` for output that is read into memory, or not at all.
 pub const MAX_TEXT: u64 = 64 << 20;
 
-/// Returns its standard output, of at most `limit` bytes, in a file with no name. It fails if the command does.
+/// Returns the standard output, of at most `limit` bytes, in a file with no name. It fails if the command does.
 pub fn capture(sandbox: &Sandbox, command: &[&str], input: impl Read, limit: u64) -> Result<File> {
     let command = command.iter().map(ToString::to_string).collect();
     capture_exec(sandbox, Exec { command, folder: Some("/".into()), ..Exec::default() }, input, limit)
@@ -36,7 +38,7 @@ pub(crate) fn capture_command(sandbox: &Sandbox, command: Command, input: impl R
                     ensure!(total <= limit, "{} sent more than {}", sandbox.name, sbx_base::size::Size(limit));
                     output.write_all(&data)?;
                 }
-                Frame::ErrorOutput(data) => crate::machine::guest_client::keep(&mut errors, &data),
+                Frame::ErrorOutput(data) => keep_tail(&mut errors, &data),
                 Frame::Taken(count) => feeder.taken(count as usize),
                 Frame::Exit(0) => return Ok(output.rewind()?),
                 Frame::Exit(_) => bail!("in {}:{}", sandbox.name, sbx_base::text::tail(&errors, 10)),
@@ -48,27 +50,7 @@ pub(crate) fn capture_command(sandbox: &Sandbox, command: Command, input: impl R
     Ok(output)
 }
 
-/// Before the host records that something is on the guest's disk.
+/// It must precede any record on the host that something is on the guest's disk.
 pub(crate) fn flush_disk(sandbox: &Sandbox) -> Result<()> {
     capture(sandbox, &["sync"], std::io::empty(), MAX_TEXT).map(drop)
-}
-
-/// Calls a function of the guest's git script, for the repository at `top`.
-pub(crate) fn run_git(
-    sandbox: &Sandbox,
-    function: &str,
-    top: &str,
-    arguments: &[&str],
-    input: &[u8],
-    limit: u64,
-) -> Result<File> {
-    let words = [&["bash", "-c", sbx_workspace::clone::SCRIPT, "sbx", function, top], arguments].concat();
-    let command = words.iter().map(ToString::to_string).collect();
-    capture_command(sandbox, Command::Own(Exec { command, folder: Some("/".into()), ..Exec::default() }), input, limit)
-}
-
-pub(crate) fn run_git_text(sandbox: &Sandbox, function: &str, top: &str, arguments: &[&str]) -> Result<Vec<u8>> {
-    let mut text = Vec::new();
-    run_git(sandbox, function, top, arguments, b"", MAX_TEXT)?.read_to_end(&mut text)?;
-    Ok(text)
 }

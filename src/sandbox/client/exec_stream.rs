@@ -1,8 +1,8 @@
-//! A command that a program drives, with no terminal. It holds only a few frames, and dies with whoever reads it.
+//! A command that an API caller drives, with no terminal. It holds only a few frames, and dies with whoever reads it.
 
-use super::connection::Command;
-use crate::model::jobs::TIMED_OUT;
+use crate::model::jobs::{SBX_FAILED, TIMED_OUT};
 use crate::model::sandbox::Sandbox;
+use crate::rpc::Command;
 use anyhow::Result;
 use sbx_protocol::Exec;
 use sbx_protocol::frame::{Frame, INPUT_WINDOW, MAX_PAYLOAD, Resource};
@@ -13,9 +13,7 @@ use tokio::net::UnixStream;
 use tokio::sync::{Semaphore, mpsc};
 
 /// For a guest to kill a command, before it is simply hung up on.
-const TIMEOUT: Duration = Duration::from_secs(2);
-/// As for `sbx exec`.
-const LOST: u8 = 125;
+const KILL_TIMEOUT: Duration = Duration::from_secs(2);
 
 pub enum Event {
     Output(Vec<u8>),
@@ -53,7 +51,7 @@ pub struct Finished {
 }
 
 const INTERRUPTED: Ending =
-    Ending { status: LOST, timed_out: false, problem: Some("the sandbox stopped while the command ran") };
+    Ending { status: SBX_FAILED, timed_out: false, problem: Some("the sandbox stopped while the command ran") };
 
 impl Input {
     /// It waits for the command to read.
@@ -104,9 +102,9 @@ impl Process {
                     Event::ErrorOutput(data) => (&mut all.errors, data),
                     Event::Ended(ending) => return all.ending = ending,
                 };
-                let room = limit - kept.len();
-                kept.extend(&data[..data.len().min(room)]);
-                all.is_truncated |= data.len() > room;
+                let remaining = limit - kept.len();
+                kept.extend(&data[..data.len().min(remaining)]);
+                all.is_truncated |= data.len() > remaining;
             }
         };
         tokio::join!(feed, collect);
@@ -114,16 +112,16 @@ impl Process {
     }
 }
 
-/// It must be running already.
+/// The sandbox must be running already.
 pub async fn spawn(sandbox: &Sandbox, exec: Exec, timeout: Option<Duration>) -> Result<Process> {
     let connection = super::connection::exec(sandbox, Command::Tied(exec)).await?;
     let ((frames, queue), (report, events)) = (mpsc::channel(8), mpsc::channel(2));
     let input = Input { frames, credit: Semaphore::new(INPUT_WINDOW).into() };
-    tokio::spawn(carry(connection, input.clone(), queue, report, timeout.unwrap_or(Duration::MAX)));
+    tokio::spawn(relay(connection, input.clone(), queue, report, timeout.unwrap_or(Duration::MAX)));
     Ok(Process { events, input })
 }
 
-async fn carry(
+async fn relay(
     mut connection: UnixStream,
     input: Input,
     mut queue: mpsc::Receiver<Frame>,
@@ -133,18 +131,20 @@ async fn carry(
     let (from_guest, mut to_guest) = connection.split();
     let deliver = async move {
         while let Some(frame) = queue.recv().await {
-            // If the guest has gone, its last words are still to be read.
+            // If the guest has gone, its last frames are still to be read.
             let _ = frame.write(&mut to_guest).await;
         }
     };
     let follow = async {
-        let mut heard = std::pin::pin!(listen(BufReader::new(from_guest), &input.credit, &report));
+        let mut finished = std::pin::pin!(read_events(BufReader::new(from_guest), &input.credit, &report));
         let timed_out = tokio::select! {
-            ending = &mut heard => return ending,
+            ending = &mut finished => return ending,
             () = report.closed() => false,
             () = tokio::time::sleep(timeout) => true,
         };
-        let _ = tokio::time::timeout(TIMEOUT, async { (input.signal(libc::SIGKILL as u8).await, heard.await) }).await;
+        // If the guest does not confirm the kill, hanging up ends the command.
+        let _ = tokio::time::timeout(KILL_TIMEOUT, async { (input.signal(libc::SIGKILL as u8).await, finished.await) })
+            .await;
         Ending { status: TIMED_OUT, timed_out, problem: None }
     };
     let ending = tokio::select! {
@@ -153,6 +153,7 @@ async fn carry(
     };
     input.credit.close();
     drop(connection);
+    // The reader may be gone.
     let _ = report.send(Event::Ended(ending)).await;
 }
 
@@ -161,7 +162,7 @@ pub fn return_credit(credit: &Semaphore, count: u32) {
     credit.add_permits((count as usize).min(INPUT_WINDOW.saturating_sub(credit.available_permits())));
 }
 
-async fn listen(mut guest: impl AsyncRead + Unpin, credit: &Semaphore, report: &mpsc::Sender<Event>) -> Ending {
+async fn read_events(mut guest: impl AsyncRead + Unpin, credit: &Semaphore, report: &mpsc::Sender<Event>) -> Ending {
     let mut problem = None;
     while let Ok(frame) = Frame::read(&mut guest).await {
         let status = frame.status();
@@ -185,6 +186,7 @@ async fn listen(mut guest: impl AsyncRead + Unpin, credit: &Semaphore, report: &
             _ => None,
         };
         if let Some(event) = event {
+            // If the reader is gone, the caller notices that and kills the command.
             let _ = report.send(event).await;
         }
         if let Some(status) = status {

@@ -1,5 +1,6 @@
 //! SSH into a guest with no listening port: the client's proxy command runs an sshd there, for that one connection.
 
+use crate::file_ops::delete;
 use anyhow::{Context as _, Result};
 use sbx_base::env::Env;
 use sbx_base::error::{Hinted, hinted};
@@ -23,7 +24,9 @@ impl Ssh {
         let ssh = Self(home.state.join("ssh"));
         let _lock = versioned_file::lock_folder(&ssh.0, || ())?;
         if !ssh.0.join("key.pub").exists() {
-            let (_, mut keygen) = (std::fs::remove_file(ssh.0.join("key")), Command::new("ssh-keygen"));
+            // ssh-keygen would ask before it overwrites what an interrupted run left.
+            delete(&ssh.0.join("key"))?;
+            let mut keygen = Command::new("ssh-keygen");
             keygen
                 .args(["-q", "-t", "ed25519", "-N", "", "-C", "sbx", "-f"])
                 .arg(ssh.0.join("key"))
@@ -36,10 +39,10 @@ impl Ssh {
 
     fn quoted(&self, file: &str) -> Result<String> {
         let path = self.0.join(file).to_string_lossy().into_owned();
-        match path.contains(['"', '\n', '%', '$', '\\', '*', '?', '[']) {
-            true => Err(hinted(format!("ssh cannot be told of {path}"), "an SBX_HOME with a plainer name")),
-            false => Ok(format!("\"{path}\"")),
+        if path.contains(['"', '\n', '%', '$', '\\', '*', '?', '[']) {
+            return Err(hinted(format!("ssh cannot be told of {path}"), "an SBX_HOME with a plainer name"));
         }
+        Ok(format!("\"{path}\""))
     }
 
     /// Whatever else the user's settings say, a guest gets neither their agent nor their display.

@@ -1,16 +1,18 @@
-//! What the user lets programs have, and the sandboxes that are made for those. A program is trusted with nothing else:
-//! not the current folder, what a project's `sbx.toml` adds, or the personal parts of `config.toml`.
+//! What the user lets API callers have, and the sandboxes that are made for them. A caller is trusted with nothing
+//! else: not the current folder, what a project's `sbx.toml` adds, or the personal parts of `config.toml`.
 
 use super::options::{CreateOptions, GrantedScope, GuardOptions};
 use super::plan::kits_and_image;
 use super::plan::target::load_sources;
 use super::resolve_kits::KitOptions;
 use crate::access::secret_grants::REGISTRY_LOGINS;
+use crate::build::BuildNetworkPolicy;
 use crate::context::Context;
 use crate::model::env_vars::Variables;
 use crate::model::name::Name;
 use crate::model::sandbox::Sandbox;
 use crate::model::spec::Spec;
+use crate::project;
 use anyhow::Result;
 use sbx_base::error::hinted;
 use sbx_base::progress::Progress;
@@ -44,7 +46,7 @@ pub struct ApiScope {
     pub add_host: Vec<HostOverride>,
 }
 
-/// What a program asks for.
+/// What an API caller asks for.
 #[derive(Default)]
 pub struct CreateRequest {
     pub agent: Option<String>,
@@ -59,8 +61,8 @@ fn not_offered(what: String, offered: impl IntoIterator<Item = String>, flag: &s
     hinted(format!("the server was not started with {what}"), format!("{others}restart it with {flag}"))
 }
 
-/// Whether it opens more than the public internet and downloads from the registries.
-fn is_near(entry: &Entry) -> bool {
+/// Whether the rule allows more than the public internet and downloads from the registries.
+fn is_privileged(entry: &Entry) -> bool {
     match &entry.network {
         _ if entry.effect == Effect::Deny => false,
         _ if entry.private => true,
@@ -79,13 +81,13 @@ impl ApiScope {
         Ok(ctx)
     }
 
-    /// Finds the user's own mistakes, and gets their yes to kits, before any program has asked.
+    /// Finds the user's own mistakes, and has them approve the kits, before any caller has asked.
     pub fn settle(&mut self, progress: &dyn Progress) -> Result<()> {
         let given = self.clone();
         let ctx = given.context(progress)?;
         self.shares.iter().try_for_each(|share| share.check(&ctx.home))?;
         for share in self.shares.iter().map(|share| Path::new(&share.host)).filter(|path| path.is_dir()) {
-            self.masks.extend(load_sources(&ctx, Some(&crate::project::locate(share)))?.project.narrowing.mask);
+            self.masks.extend(load_sources(&ctx, Some(&project::locate(share)))?.project.narrowing.mask);
         }
         self.add_host.splice(..0, ctx.config.add_host.clone());
         let stored = sbx_secrets::Store::open(&ctx.home.state)?.secrets;
@@ -102,26 +104,26 @@ impl ApiScope {
         self.secrets = self.secrets.iter().map(spelled).collect::<Result<_>>()?;
         self.template.iter().try_for_each(|name| ctx.templates.get(name).map(drop))?;
         let (host, mut kits) = (sbx_vmm::Resources::this_one(), self.kits.clone());
-        let usual = host.default_guest();
+        let default = host.default_guest();
         host.check_guest(sbx_vmm::Resources {
-            cpus: self.cpus.unwrap_or(usual.cpus),
-            memory: self.memory.unwrap_or(usual.memory),
+            cpus: self.cpus.unwrap_or(default.cpus),
+            memory: self.memory.unwrap_or(default.memory),
         })?;
         kits.set_agent(PLAIN_AGENT)?;
         kits_and_image(&ctx, &kits, &Default::default())?;
-        // A kit that changes later needs a new yes.
+        // A kit that changes later needs a new approval.
         self.kits.yes = false;
         Ok(())
     }
 
-    /// The one that the user gave as `host`. It is compared as text, so a program learns nothing about other paths.
+    /// The share that the user gave as `host`. It is compared as text, so a caller learns nothing about other paths.
     pub fn share(&self, host: &str) -> Result<&Share> {
         let found = self.shares.iter().find(|share| Path::new(&share.host) == host);
         let offered = || self.shares.iter().map(|share| share.host.clone());
         found.ok_or_else(|| not_offered(format!("the folder {host:?}"), offered(), "--mount"))
     }
 
-    fn check_portion(&self, shares: &[Share], secrets: &BTreeSet<String>) -> Result<()> {
+    fn check_granted(&self, shares: &[Share], secrets: &BTreeSet<String>) -> Result<()> {
         for share in shares {
             if self.share(&share.host)?.read_only && !share.read_only {
                 return Err(hinted(format!("the server offers {} only for reading", share.host), "a read-only mount"));
@@ -138,7 +140,7 @@ impl ApiScope {
         if let Some(redirect) = spec.add_host.iter().find(|redirect| !self.add_host.contains(redirect)) {
             return Err(not_offered(format!("the address of {}", redirect.host), [], "--add-host"));
         }
-        self.check_portion(&spec.workspaces, spec.secrets.as_ref().unwrap_or(&BTreeSet::new()))
+        self.check_granted(&spec.workspaces, spec.secrets.as_ref().unwrap_or(&BTreeSet::new()))
     }
 
     /// A caller could mount the outer one alone, and write the inner one through that.
@@ -158,21 +160,19 @@ impl ApiScope {
 
     /// Gives a sandbox of an earlier server today's denies, and takes away what only that server could allow.
     pub fn impose_on(&self, ctx: &Context<'_>, sandbox: &Sandbox) -> Result<()> {
-        let (users, own) = (
-            crate::build::BuildNetworkPolicy::new(ctx, &self.rules.entries, &[])?.rules,
-            PolicyFile::load(&sandbox.policy_path())?,
-        );
+        let (users, own) =
+            (BuildNetworkPolicy::new(ctx, &self.rules.entries, &[])?.rules, PolicyFile::load(&sandbox.policy_path())?);
         let (stale, mut kept): (Vec<_>, Vec<_>) =
-            own.entries.into_iter().partition(|it| is_near(it) && !users.contains(it));
+            own.entries.into_iter().partition(|it| is_privileged(it) && !users.contains(it));
         let denies = ctx.config.deny_network.iter().map(|target| Entry::new(Effect::Deny, target.clone()));
         kept.extend(denies.chain(self.rules.entries.iter().filter(|entry| entry.effect == Effect::Deny).cloned()));
         PolicyFile::from(kept)
             .replace_in(&sandbox.policy_path(), &Vec::from_iter(stale.into_iter().map(|it| it.network)))
     }
 
-    /// Of those that a program asks for.
+    /// Refuses the rules that an API caller may not ask for.
     pub fn check_rules(entries: &[Entry]) -> Result<()> {
-        entries.iter().find(|entry| is_near(entry)).map_or(Ok(()), |entry| {
+        entries.iter().find(|entry| is_privileged(entry)).map_or(Ok(()), |entry| {
             Err(hinted(
                 format!("a caller can allow only public names and whole groups, and not `{entry}`"),
                 "restart the server with --allow-network",
@@ -181,39 +181,39 @@ impl ApiScope {
     }
 
     /// Fails only for what is not on offer.
-    pub fn options(&self, ask: CreateRequest, name: Name) -> Result<CreateOptions> {
-        let agent = ask.agent.unwrap_or(PLAIN_AGENT.into());
+    pub fn options(&self, request: CreateRequest, name: Name) -> Result<CreateOptions> {
+        let agent = request.agent.unwrap_or(PLAIN_AGENT.into());
         if !Kit::agents().any(|known| known == agent) {
             let all = Vec::from_iter(Kit::agents()).join(", ");
             return Err(hinted(format!("the server offers no agent {agent:?}"), format!("one of {all}")));
         }
-        if let Some(name) = ask.env.keys().find(|name| Service::all().iter().any(|it| it.is_route_variable(name))) {
+        if let Some(name) = request.env.keys().find(|name| Service::all().iter().any(|it| it.is_route_variable(name))) {
             return Err(hinted(format!("{name} would choose where a key is sent"), "export it for the server itself"));
         }
         let is_key = |name: &&String| Service::all().iter().any(|it| it.key_variables().any(|known| known == *name));
-        if let Some(name) = ask.env.keys().find(is_key).filter(|_| agent != PLAIN_AGENT) {
+        if let Some(name) = request.env.keys().find(is_key).filter(|_| agent != PLAIN_AGENT) {
             return Err(hinted(format!("{name} would put an agent's key in the guest"), "one of the server's secrets"));
         }
-        self.check_portion(&ask.granted.shares, &ask.granted.secrets)?;
-        Self::check_rules(&ask.rules.entries)?;
+        self.check_granted(&request.granted.shares, &request.granted.secrets)?;
+        Self::check_rules(&request.rules.entries)?;
         let mut rules = self.rules.clone();
-        rules.join(ask.rules);
+        rules.join(request.rules);
         Ok(CreateOptions {
             agent: Some(agent),
             kits: self.kits.clone(),
             mcp: vec![sbx_mcp::NONE.into()],
             name: Some(name),
-            ephemeral: ask.granted.lease.is_none(),
-            env: ask.env,
+            ephemeral: request.granted.lease.is_none(),
+            env: request.env,
             cpus: self.cpus,
             memory: self.memory,
             disk: self.disk,
-            labels: ask.labels.into_iter().collect(),
+            labels: request.labels.into_iter().collect(),
             template: self.template.clone(),
             rules,
             guard: GuardOptions { mask: self.masks.clone(), ..GuardOptions::default() },
             add_host: self.add_host.clone(),
-            granted: Some(ask.granted),
+            granted: Some(request.granted),
             ..CreateOptions::default()
         })
     }
@@ -224,14 +224,14 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_program_gets_only_what_is_on_offer() {
+    fn an_api_caller_gets_only_what_is_on_offer() {
         let share = |host: &str, read_only| Share { host: host.into(), target: "/w".into(), read_only };
         let offer = ApiScope {
             shares: vec![share("/data", true), share("/out", false)],
             secrets: ["github".into()].into(),
             ..ApiScope::default()
         };
-        let gets = |ask| offer.options(ask, "a".parse().unwrap()).is_ok();
+        let gets = |request| offer.options(request, "a".parse().unwrap()).is_ok();
         let granted = |granted| gets(CreateRequest { granted, ..CreateRequest::default() });
         let mounts =
             |host, read_only| granted(GrantedScope { shares: vec![share(host, read_only)], ..GrantedScope::default() });
@@ -256,7 +256,7 @@ mod tests {
     }
 
     #[test]
-    fn a_program_may_deny_anything_but_allow_nothing_near() {
+    fn an_api_caller_may_deny_anything_but_allow_only_public_hosts() {
         let may = |effect, rule: &str| ApiScope::check_rules(&[Entry::new(effect, rule.parse().unwrap())]).is_ok();
         assert!(["a.test", "**", "*.a.test:8443", "@npm", "@github"].iter().all(|rule| may(Effect::Allow, rule)));
         for rule in ["localhost:80", "host.sbx.internal:80", "192.0.2.1", "[::1]:80", "10.0.0.0/8", "push:a/b:x"] {

@@ -12,7 +12,7 @@ use crate::model::sandbox::Sandbox;
 use crate::model::spec::Spec;
 use crate::{driver, removal, setup, shares, snapshot};
 use anyhow::{Context as _, Result};
-use sbx_base::error::{Report, causes, hinted};
+use sbx_base::error::{Report, hinted};
 use std::fs::File;
 
 pub struct RunningSandbox {
@@ -44,14 +44,7 @@ fn start_copy_of(ctx: &Context<'_>, saved: &Sandbox, flags: CreateOptions, purpo
         shares::relink_copy(ctx, &sandbox)?;
         start_target(ctx, &Target::resolve(ctx, flags)?, purpose, owner)
     };
-    start().inspect_err(|_| discard_unstarted(ctx, &sandbox))
-}
-
-/// The error of the start is the one to report.
-fn discard_unstarted(ctx: &Context<'_>, sandbox: &Sandbox) {
-    if let Err(error) = removal::discard(&ctx.store, sandbox) {
-        tracing::warn!("cannot remove {}, which did not start: {}", sandbox.name, causes(&error));
-    }
+    start().inspect_err(|_| removal::discard_unstarted(&ctx.store, &sandbox))
 }
 
 /// `owner` is given for an ephemeral sandbox that has just been made from a snapshot.
@@ -68,7 +61,7 @@ fn start_target(ctx: &Context<'_>, target: &Target, purpose: Purpose, owner: Opt
     if let Err(error) = driver::start_with(ctx, sandbox, driver::StartOptions { follow_owner, kits: Some(&spec.kits) })
     {
         if is_new {
-            discard_unstarted(ctx, sandbox);
+            removal::discard_unstarted(&ctx.store, sandbox);
         }
         return Err(error);
     }

@@ -56,7 +56,7 @@ impl NewSandbox {
                 (build::prepare(ctx, &spec.kits, spec.image.as_ref(), &network)?, None)
             }
         };
-        removal::make_room_for_new(ctx, template_disk.as_deref())?;
+        removal::ensure_space_for_new(ctx, template_disk.as_deref())?;
         Ok(Self { plan, tokens, image, template_disk })
     }
 
@@ -77,7 +77,7 @@ impl NewSandbox {
                 lease::save(sandbox, &Lease::from_now(server, *ttl))?;
             }
             self.plan.rules.merge_into(&sandbox.policy_path())?;
-            if spec.ephemeral { sandbox.own().map(Some) } else { Ok(None) }
+            if spec.ephemeral { sandbox.lock_as_owner().map(Some) } else { Ok(None) }
         })?;
         let event = Event::new(Kind::Lifecycle, "create")
             .with("id", &spec.id)

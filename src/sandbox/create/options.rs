@@ -57,7 +57,7 @@ pub struct GuardOptions {
     pub undo_limit: Option<Size>,
 }
 
-/// All that one program's sandbox has of the user's.
+/// All that an API caller's sandbox has of the user's.
 #[derive(Clone, Default)]
 pub struct GrantedScope {
     pub shares: Vec<Share>,
@@ -80,7 +80,7 @@ pub fn network_rules(
 }
 
 impl CreateOptions {
-    /// A host that it allows in vain, since `stored` denies just that.
+    /// A host that the flags allow in vain, since `stored` denies just that.
     pub(super) fn denied_by<'a>(&'a self, stored: &[Entry]) -> Option<&'a Target> {
         let allowed = self.rules.entries.iter().filter(|entry| entry.effect == Effect::Allow);
         allowed.map(|entry| &entry.network).find(|&target| {

@@ -1,4 +1,4 @@
-//! Turns the kits that a user names into a sandbox's stack, and gets their yes to each that is not built in.
+//! Turns the kits that a user names into a sandbox's stack, and has them approve each that is not built in.
 
 use crate::context::Context;
 use crate::model::spec::Spec;
@@ -36,11 +36,11 @@ impl KitOptions {
     }
 }
 
-/// It has no arguments yet, and nobody has said yes to it.
+/// The kit has no arguments yet, and nobody has approved it.
 pub fn look_up_kit(ctx: &Context<'_>, reference: &Reference, fresh: bool) -> Result<(KitRef, Option<Fetched>)> {
     if let Reference::BuiltIn(name) = reference {
-        let chosen = KitRef::built_in(name);
-        return chosen.arguments().map(|_| (chosen, None));
+        let kit_ref = KitRef::built_in(name);
+        return kit_ref.arguments().map(|_| (kit_ref, None));
     }
     let fetched = ctx.pins().find(ctx.env, reference, fresh, ctx.progress)?;
     Ok((KitRef::of(fetched.origin.clone())?, Some(fetched)))
@@ -52,35 +52,38 @@ fn has_key(ctx: &Context<'_>, service: &str) -> bool {
         || sbx_secrets::Store::open(&ctx.home.state).is_ok_and(|store| store.secrets.contains_key(service))
 }
 
-/// Sets those of its arguments that have a value.
-pub fn fill_in_arguments(ctx: &Context<'_>, chosen: &mut KitRef, given: &[Assignment]) -> Result<()> {
-    for (name, argument) in chosen.arguments()? {
+/// Sets those of the kit's arguments that have a value.
+pub fn fill_in_arguments(ctx: &Context<'_>, kit_ref: &mut KitRef, given: &[Assignment]) -> Result<()> {
+    for (name, argument) in kit_ref.arguments()? {
         let by_key = || argument.choices.iter().find(|service| argument.by_key && has_key(ctx, service));
-        let value = Assignment::value_for(given, &chosen.name, &name).or_else(by_key);
-        value.map(|value| argument.check(&name, value)).transpose()?;
-        chosen.args.extend(value.or(argument.default.as_ref()).map(|value| (name, value.clone())));
+        let value = Assignment::value_for(given, &kit_ref.name, &name).or_else(by_key);
+        if let Some(value) = value {
+            argument.check(&name, value)?;
+        }
+        kit_ref.args.extend(value.or(argument.default.as_ref()).map(|value| (name, value.clone())));
     }
     Ok(())
 }
 
-pub fn get_approval(ctx: &Context<'_>, chosen: &KitRef, fetched: &Fetched, yes: bool) -> Result<()> {
-    let asks = Permissions::of(chosen)?;
-    let (earlier, is_agreed) = ctx.pins().approval(fetched, &asks)?;
+pub fn get_approval(ctx: &Context<'_>, kit_ref: &KitRef, fetched: &Fetched, yes: bool) -> Result<()> {
+    let permissions = Permissions::of(kit_ref)?;
+    let (earlier, is_agreed) = ctx.pins().approval(fetched, &permissions)?;
     if is_agreed {
         return Ok(());
     }
-    let (name, source, lines) = (&asks.name, &asks.source, asks.lines());
+    let (name, source, lines) = (&permissions.name, &permissions.source, permissions.lines());
     let news = if earlier.is_some_and(|pin| pin != fetched.origin.pin) { "has changed" } else { "is not built in" };
     let list: String = lines.iter().map(|line| format!("\n  - {line}")).collect();
     let rest = if lines.is_empty() { "asks for no host or secret" } else { "asks to:" };
     ctx.progress
         .notice(&format!("the kit {name}, from {source}, {news}. It runs as root in the guest, and {rest}{list}"));
-    match if yes { Some(true) } else { ctx.progress.confirm("Use it?") } {
-        Some(true) => ctx.pins().agree(fetched, &asks),
+    let is_approved = if yes { Some(true) } else { ctx.progress.confirm("Use it?") };
+    match is_approved {
+        Some(true) => ctx.pins().agree(fetched, &permissions),
         Some(false) => {
             Err(hinted(format!("{name} was not used"), format!("`sbx kit inspect {source}` shows all that it does")))
         }
-        None => Err(hinted(format!("the kit {name} needs your yes"), "add --yes, or run this on a terminal")),
+        None => Err(hinted(format!("the kit {name} needs your approval"), "add --yes, or run this on a terminal")),
     }
 }
 
@@ -92,7 +95,7 @@ fn push_kit(
     reference: &Reference,
     options: &KitOptions,
 ) -> Result<()> {
-    if stack.iter().any(|(chosen, _)| chosen.reference() == *reference) {
+    if stack.iter().any(|(kit_ref, _)| kit_ref.reference() == *reference) {
         return Ok(());
     }
     if above.contains(reference) || above.len() >= MAX_DEPTH || stack.len() >= MAX_KITS {
@@ -100,26 +103,31 @@ fn push_kit(
             format!("{reference} needs itself, or the kits are more than {MAX_DEPTH} deep or {MAX_KITS} in all");
         return Err(hinted(problem, "fewer kits in `needs`"));
     }
-    let (mut chosen, fetched) = look_up_kit(ctx, reference, false)?;
-    fill_in_arguments(ctx, &mut chosen, &options.args)?;
-    if let Some((name, argument)) = chosen.arguments()?.into_iter().find(|(name, _)| !chosen.args.contains_key(name)) {
-        let problem = format!("the kit {} needs its argument {name}. {}", chosen.name, argument.description);
+    let (mut kit_ref, fetched) = look_up_kit(ctx, reference, false)?;
+    fill_in_arguments(ctx, &mut kit_ref, &options.args)?;
+    if let Some((name, argument)) = kit_ref.arguments()?.into_iter().find(|(name, _)| !kit_ref.args.contains_key(name))
+    {
+        let problem = format!("the kit {} needs its argument {name}. {}", kit_ref.name, argument.description);
         return Err(hinted(problem.trim_end_matches([' ', '.']), format!("--kit-arg {name}=VALUE")));
     }
-    let kit = chosen.kit()?;
-    kit.foreign.warnings.iter().for_each(|warning| ctx.progress.notice(&format!("the kit {}: {warning}", kit.name)));
-    fetched.iter().try_for_each(|fetched| get_approval(ctx, &chosen, fetched, options.yes))?;
+    let kit = kit_ref.kit()?;
+    for warning in &kit.foreign.warnings {
+        ctx.progress.notice(&format!("the kit {}: {warning}", kit.name));
+    }
+    if let Some(fetched) = &fetched {
+        get_approval(ctx, &kit_ref, fetched, options.yes)?;
+    }
     let options = KitOptions { args: [&kit.foreign.passes[..], &options.args].concat(), ..options.clone() };
     for need in &kit.needs {
         push_kit(ctx, stack, &[above, std::slice::from_ref(reference)].concat(), &reference.of_need(need)?, &options)?;
     }
-    stack.push((chosen, kit));
+    stack.push((kit_ref, kit));
     Ok(())
 }
 
-/// `usual` are the arguments from settings, which may be for kits that this stack lacks.
-pub fn resolve_stack(ctx: &Context<'_>, options: &KitOptions, usual: &[Assignment]) -> Result<KitStack> {
-    let (all, mut stack) = (KitOptions { args: [usual, &options.args].concat(), ..options.clone() }, Vec::new());
+/// `configured` are the arguments from settings, which may be for kits that this stack lacks.
+pub fn resolve_stack(ctx: &Context<'_>, options: &KitOptions, configured: &[Assignment]) -> Result<KitStack> {
+    let (all, mut stack) = (KitOptions { args: [configured, &options.args].concat(), ..options.clone() }, Vec::new());
     for reference in options.agent.iter().chain(&options.mixins) {
         push_kit(ctx, &mut stack, &[], reference, &all)?;
         let Some((last, kit)) = stack.last().filter(|(last, _)| last.reference() == *reference) else { continue };
@@ -146,7 +154,7 @@ pub fn resolve_stack(ctx: &Context<'_>, options: &KitOptions, usual: &[Assignmen
 pub(crate) fn kit_difference(ctx: &Context<'_>, spec: &Spec, options: &KitOptions) -> Result<Option<String>> {
     let stack = spec.kits.refs();
     for reference in options.agent.iter().chain(&options.mixins) {
-        let Some(had) = stack.iter().find(|chosen| chosen.reference() == *reference) else {
+        let Some(had) = stack.iter().find(|kit_ref| kit_ref.reference() == *reference) else {
             return Ok(Some(format!("was made without the kit {reference}")));
         };
         if look_up_kit(ctx, reference, false)?.0.origin != had.origin {
@@ -154,22 +162,22 @@ pub(crate) fn kit_difference(ctx: &Context<'_>, spec: &Spec, options: &KitOption
         }
     }
     check_arguments(stack, &options.args)?;
-    for chosen in stack.iter() {
-        for (name, argument) in chosen.arguments()? {
-            let had = chosen.args.get(&name).cloned().or(argument.default).unwrap_or_default();
-            if let Some(wanted) = Assignment::value_for(&options.args, &chosen.name, &name).filter(|it| **it != had) {
-                return Ok(Some(format!("was made with {}.{name}={had}, not {wanted}", chosen.name)));
+    for kit_ref in stack.iter() {
+        for (name, argument) in kit_ref.arguments()? {
+            let had = kit_ref.args.get(&name).cloned().or(argument.default).unwrap_or_default();
+            if let Some(wanted) = Assignment::value_for(&options.args, &kit_ref.name, &name).filter(|it| **it != had) {
+                return Ok(Some(format!("was made with {}.{name}={had}, not {wanted}", kit_ref.name)));
             }
         }
     }
     Ok((options.image.is_some() && options.image != spec.image).then(|| "was made without that --image".into()))
 }
 
-/// Refuses one that no kit takes.
+/// Refuses an argument that no kit takes.
 pub fn check_arguments(stack: &[KitRef], given: &[Assignment]) -> Result<()> {
     let mut known = Vec::new();
-    for chosen in stack.iter().filter(|_| !given.is_empty()) {
-        known.extend(chosen.arguments()?.into_keys().map(|name| (&chosen.name, name)));
+    for kit_ref in stack.iter().filter(|_| !given.is_empty()) {
+        known.extend(kit_ref.arguments()?.into_keys().map(|name| (&kit_ref.name, name)));
     }
     let Some(stray) = given.iter().find(|it| !known.iter().any(|(kit, name)| it.is_for(kit, name))) else {
         return Ok(());

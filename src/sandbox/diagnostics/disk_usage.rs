@@ -1,6 +1,7 @@
-//! What takes room on the host's disk, and what of the cache can go.
+//! What takes space on the host's disk, and what of the cache can go.
 
 use crate::context::Context;
+use crate::file_ops::delete_or_warn;
 use crate::machine::memory_snapshot::Memory;
 use crate::machine::warm_cache::{BOOTED, BUILD, IMAGE};
 use crate::model::disk::allocated_size;
@@ -129,10 +130,10 @@ pub fn prune_cache(ctx: &Context<'_>) -> Result<Vec<Item>> {
         // Under this name, no command takes what is left of it for whole.
         let gone = ctx.home.cache.join("unfinished");
         if item.path != gone {
-            let _ = std::fs::remove_dir_all(&gone);
+            delete_or_warn(&gone);
             std::fs::rename(&item.path, &gone)?;
         }
-        let _ = std::fs::remove_dir_all(gone);
+        delete_or_warn(&gone);
     }
     Ok(unused)
 }

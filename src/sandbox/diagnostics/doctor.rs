@@ -106,7 +106,7 @@ fn describe_backend(plan: sbx_vmm::Plan) -> Result<String> {
             Err(hinted(format!("{EMULATION}. It was asked for"), "unset SBX_BACKEND, and `backend` in config.toml"))
         }
         (Kind::Qemu, _) => Ok("qemu: QEMU with KVM, as was asked for".into()),
-        (Kind::Kvm, _) => Ok("kvm: sbx's own monitor, since the CPU can virtualize and /dev/kvm opens".into()),
+        (Kind::Kvm, _) => Ok("kvm: sbx's own VMM, since the CPU can virtualize and /dev/kvm opens".into()),
     }
 }
 
@@ -138,22 +138,16 @@ fn confinement(probes: &Result<BTreeMap<&str, Findings>>) -> Result<String> {
 }
 
 fn policy(sources: &Sources) -> String {
-    match sources.org.is_set() {
-        true => format!(
-            "it loads, under {} in {}",
-            sbx_base::text::count(sources.org.rules().len(), "rule"),
-            sbx_policy::OrgPolicy::PATH
-        ),
-        false => "it loads".into(),
+    if !sources.org.is_set() {
+        return "it loads".into();
     }
+    let rules = sbx_base::text::count(sources.org.rules().len(), "rule");
+    format!("it loads, under {rules} in {}", sbx_policy::OrgPolicy::PATH)
 }
 
 fn certificates(env: &Env) -> Result<String> {
     match sbx_net::ca_certs::load(env)?.len() {
-        0 => Err(hinted(
-            "this computer trusts no certificate authority",
-            "install ca-certificates, or set SSL_CERT_FILE",
-        )),
+        0 => Err(hinted("the host trusts no certificate authority", "install ca-certificates, or set SSL_CERT_FILE")),
         count => Ok(format!("{count} roots")),
     }
 }
@@ -181,7 +175,7 @@ fn keys(ctx: &Context<'_>) -> Result<String> {
 }
 
 fn space(folder: &Path, needed_gib: u64) -> Result<String> {
-    const HINT: &str = "point SBX_HOME and SBX_CACHE_DIR at folders that you can write, with room in them";
+    const HINT: &str = "point SBX_HOME and SBX_CACHE_DIR at folders that you can write, with free space in them";
     let existing = folder.ancestors().find(|folder| folder.exists()).unwrap_or(folder);
     let writable =
         rustix::fs::access(existing, rustix::fs::Access::WRITE_OK).and_then(|()| rustix::fs::statvfs(existing));

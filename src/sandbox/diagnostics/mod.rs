@@ -1,4 +1,4 @@
-//! `doctor`, `df`, `stats` and `selftest`.
+//! `doctor` and its bug report, `df`, `stats` and `selftest`.
 
 pub mod disk_usage;
 pub mod doctor;

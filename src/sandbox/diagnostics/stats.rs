@@ -38,11 +38,15 @@ fn process_memory(sandbox: &Sandbox) -> u64 {
     pids(sandbox).filter_map(process::memory_used).sum()
 }
 
-/// It watches them for so `long`.
-pub fn sample(sandboxes: &[Sandbox], long: Duration) -> Vec<Result<Row>> {
-    std::thread::scope(|scope| sandboxes.iter().for_each(|sandbox| drop(scope.spawn(|| client::measure(sandbox)))));
+/// Measures the sandboxes' use of CPU over `interval`.
+pub fn sample(sandboxes: &[Sandbox], interval: Duration) -> Vec<Result<Row>> {
+    std::thread::scope(|scope| {
+        for sandbox in sandboxes {
+            scope.spawn(|| client::measure(sandbox));
+        }
+    });
     let (start, before) = (Instant::now(), Vec::from_iter(sandboxes.iter().map(cpu_seconds)));
-    std::thread::sleep(long);
+    std::thread::sleep(interval);
     let (after, elapsed) = (Vec::from_iter(sandboxes.iter().map(cpu_seconds)), start.elapsed().as_secs_f64());
     let row = |(sandbox, (before, after)): (&Sandbox, (f64, f64))| {
         let usage = usage::load(sandbox)?;
@@ -66,20 +70,18 @@ pub fn sample(sandboxes: &[Sandbox], long: Duration) -> Vec<Result<Row>> {
 impl Row {
     /// A running sandbox that has used nothing.
     pub fn idle(name: Name) -> Self {
-        let [memory_bytes, memory_limit_bytes, disk_bytes, disk_limit_bytes, written_bytes, sent_bytes, received_bytes] =
-            [0; 7];
         Self {
             name,
             status: State::Running,
             cpu_percent: 0.0,
             cpu_seconds: 0.0,
-            memory_bytes,
-            memory_limit_bytes,
-            disk_bytes,
-            disk_limit_bytes,
-            written_bytes,
-            sent_bytes,
-            received_bytes,
+            memory_bytes: 0,
+            memory_limit_bytes: 0,
+            disk_bytes: 0,
+            disk_limit_bytes: 0,
+            written_bytes: 0,
+            sent_bytes: 0,
+            received_bytes: 0,
         }
     }
 }

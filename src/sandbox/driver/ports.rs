@@ -12,12 +12,12 @@ use sbx_base::error::hinted;
 use sbx_base::versioned_file::Format;
 use sbx_net::PortMapping;
 
-/// Each as it was asked for, and as it is bound, if it is.
+/// Each port as it was asked for, and as it is bound, if it is.
 pub fn published_ports(sandbox: &Sandbox) -> Result<Vec<(PortMapping, PortMapping)>> {
-    client::status(sandbox).map_or_else(
-        || Ok(sandbox.spec()?.ports.into_iter().map(|port| (port, port)).collect()),
-        |status| Ok(status.ports),
-    )
+    match client::status(sandbox) {
+        Some(status) => Ok(status.ports),
+        None => Ok(sandbox.spec()?.ports.into_iter().map(|port| (port, port)).collect()),
+    }
 }
 
 fn change_ports(ctx: &Context<'_>, sandbox: &Sandbox, change: impl FnOnce(&mut Spec) -> Result<()>) -> Result<()> {

@@ -1,5 +1,6 @@
 //! A command's side of starting a sandbox.
 
+use super::stop::{StopMode, stop};
 use crate::access::secret_grants::CallerSecrets;
 use crate::context::Context;
 use crate::model::sandbox::Sandbox;
@@ -46,6 +47,17 @@ pub fn restart_for<T>(ctx: &Context<'_>, sandbox: &Sandbox, work: impl FnMut() -
     retry_if_unreachable(work, || start(ctx, sandbox))
 }
 
+/// Starts the sandbox for `work`. If it was stopped, it is stopped again afterwards.
+pub fn while_running<T>(ctx: &Context<'_>, sandbox: &Sandbox, work: impl FnMut() -> Result<T>) -> Result<T> {
+    let was_stopped = sandbox.is_stopped();
+    start(ctx, sandbox)?;
+    let result = restart_for(ctx, sandbox, work);
+    if was_stopped && client::attached(sandbox) == Some(0) {
+        stop(sandbox, StopMode::Graceful)?;
+    }
+    result
+}
+
 fn start_once(ctx: &Context<'_>, sandbox: &Sandbox, options: StartOptions<'_>) -> Result<()> {
     let present = removal_lock::wait_shared(sandbox)?;
     let spec = sandbox.spec()?;
@@ -58,7 +70,9 @@ fn start_once(ctx: &Context<'_>, sandbox: &Sandbox, options: StartOptions<'_>) -
         sandbox.run().map(|run| run.backend),
     )?;
     let caller_secrets = CallerSecrets::gather(ctx.env, &spec, &ctx.config.registries, &ctx.registries_of(sandbox)?);
-    spec.clone.iter().try_for_each(|cloning| git::update_source(ctx, sandbox, cloning))?;
+    if let Some(cloning) = &spec.clone {
+        git::update_source(ctx, sandbox, cloning)?;
+    }
     drop(present);
     loop {
         if !sandbox.is_running() {
@@ -93,32 +107,32 @@ fn launch(
 ) -> Result<bool> {
     let mut failed_boots = Vec::new();
     build::with_backend(ctx, ctx.backend.unwrap_or(spec.backend), |engine| {
-        // This may be the back end that the planned one fell back to.
+        // This may be the backend that the planned one fell back to.
         access::check_org_policy(ctx, Some(&sandbox.name), spec, disk::size(sandbox), Some(engine.kind()))?;
         let defaults = GuestDefaults::gather(ctx.env, ctx.registries(&sandbox.image())?, &sandbox.image())?;
         let git = HostGit::gather(ctx.env, spec);
-        let outside = provision::guard_inputs(ctx, &git, &spec.direct_shares());
-        let (home, name, engine, caller_secrets) =
-            (ctx.home.clone(), sandbox.name.clone(), engine.clone(), caller_secrets.clone());
-        let _step = ctx.progress.wait(&format!("Starting {name}"));
-        let order = SupervisorConfig {
-            home,
-            name,
-            engine,
+        let scan_context = provision::scan_context(ctx, &git, &spec.direct_shares());
+        let _step = ctx.progress.wait(&format!("Starting {}", sandbox.name));
+        let config = SupervisorConfig {
+            home: ctx.home.clone(),
+            name: sandbox.name.clone(),
+            engine: engine.clone(),
             defaults,
             git,
-            outside,
-            caller_secrets,
-            shelf: ctx.warm_cache(),
+            scan_context,
+            caller_secrets: caller_secrets.clone(),
+            warm_cache: ctx.warm_cache(),
             audit: ctx.config.audit,
             packages: ctx.package_cache(),
             disk_reserve: ctx.config.disk_reserve,
             failed_boots: failed_boots.clone(),
             follow_owner,
         };
-        match spawn(ctx.env, sandbox, &order)? {
+        match spawn(ctx.env, sandbox, &config)? {
             Outcome::Running(notices) => {
-                notices.iter().for_each(|notice| ctx.progress.notice(notice));
+                for notice in &notices {
+                    ctx.progress.notice(notice);
+                }
                 Ok(true)
             }
             Outcome::Taken => Ok(false),
@@ -142,8 +156,8 @@ fn retry_if_unreachable<T>(mut work: impl FnMut() -> Result<T>, restart: impl Fn
     work()
 }
 
-fn spawn(env: &Env, sandbox: &Sandbox, order: &SupervisorConfig) -> Result<Outcome> {
-    let mut command = sbx_host::confine::own_executable(&[SUBCOMMAND, order.name.as_str()]);
+fn spawn(env: &Env, sandbox: &Sandbox, config: &SupervisorConfig) -> Result<Outcome> {
+    let mut command = sbx_host::confine::own_executable(&[SUBCOMMAND, config.name.as_str()]);
     let is_passed_on = |name: &std::ffi::OsStr| PASSED_ON.iter().any(|known| name.eq_ignore_ascii_case(known));
     command.envs(env.variables.iter().filter(|(name, _)| is_passed_on(name)));
     let mut child = command
@@ -154,7 +168,7 @@ fn spawn(env: &Env, sandbox: &Sandbox, order: &SupervisorConfig) -> Result<Outco
         .context("cannot start a supervisor")?;
     let (mut input, output) = child.stdin.take().zip(child.stdout.take()).context("a supervisor has pipes")?;
     // If it ended early, its output says why.
-    let _ = input.write_all(&serde_json::to_vec(order)?);
+    let _ = input.write_all(&serde_json::to_vec(config)?);
     drop(input);
     let exit = std::thread::spawn(move || child.wait());
     let mut line = String::new();

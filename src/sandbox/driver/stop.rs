@@ -1,6 +1,6 @@
-//! A command's side of stopping, pausing and asking a sandbox.
+//! A command's side of stopping a sandbox.
 //!
-//! Listing and stopping need only the supervisor's lock, so they work on one that hangs.
+//! It needs only the supervisor's lock and signals, so it works on a supervisor that hangs.
 
 use crate::machine::boot::POWER_OFF_TIMEOUT;
 use crate::model::sandbox::Sandbox;
@@ -17,13 +17,13 @@ pub enum StopMode {
     Force,
 }
 
-/// A paused one has flushed its disk, so its memory is simply dropped.
-pub fn stop(sandbox: &Sandbox, urgency: StopMode) -> Result<()> {
-    end_processes(sandbox, urgency)?;
-    if urgency == StopMode::Graceful { sandbox.memory().discard() } else { Ok(()) }
+/// A paused sandbox has flushed its disk, so its memory snapshot is simply dropped.
+pub fn stop(sandbox: &Sandbox, stop_mode: StopMode) -> Result<()> {
+    end_processes(sandbox, stop_mode)?;
+    if stop_mode == StopMode::Graceful { sandbox.memory().discard() } else { Ok(()) }
 }
 
-fn end_processes(sandbox: &Sandbox, urgency: StopMode) -> Result<()> {
+fn end_processes(sandbox: &Sandbox, stop_mode: StopMode) -> Result<()> {
     let Some(holder) = sandbox.supervisor() else { return Ok(()) };
     let pid = holder
         .ok_or_else(|| hinted(format!("{} was started from another container", sandbox.name), "stop it there"))?;
@@ -35,7 +35,7 @@ fn end_processes(sandbox: &Sandbox, urgency: StopMode) -> Result<()> {
         (Signal::QUIT, Duration::from_secs(3)),
         (Signal::KILL, POWER_OFF_TIMEOUT),
     ];
-    for (signal, timeout) in steps.into_iter().skip(usize::from(urgency == StopMode::Force)) {
+    for (signal, timeout) in steps.into_iter().skip(usize::from(stop_mode == StopMode::Force)) {
         // Either fails only if it has just ended, or is not ours to end. The wait tells which.
         let _ = (rustix::process::kill_process(pid, signal), rustix::process::kill_process(pid, Signal::CONT));
         if process::wait_for_all(&all, timeout) && sandbox.supervisor() != Some(holder) {

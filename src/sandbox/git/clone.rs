@@ -2,6 +2,7 @@
 
 use crate::client;
 use crate::context::Context;
+use crate::file_ops::sync_parent;
 use crate::model::clone_spec::{Cloning, Origin, Part, SOURCE, text};
 use crate::model::folder_ids;
 use crate::model::sandbox::Sandbox;
@@ -24,7 +25,7 @@ pub fn clone_changes(sandbox: &Sandbox, spec: &Spec, options: &[&str]) -> Result
     client::run_git_text(sandbox, "changes", &spec.clone.as_ref().context("it has no clone")?.top, options)
 }
 
-/// Before a start. Once the guest has its clone, it can do without the host's repository.
+/// Exports the host's commits before a start. Once the guest has its clone, a failure is only a notice.
 pub(crate) fn update_source(ctx: &Context<'_>, sandbox: &Sandbox, cloning: &Cloning) -> Result<()> {
     let _step = ctx.progress.wait("Copying the history");
     match export(sandbox, cloning) {
@@ -36,7 +37,7 @@ pub(crate) fn update_source(ctx: &Context<'_>, sandbox: &Sandbox, cloning: &Clon
     }
 }
 
-/// After a start. Only the first does anything.
+/// Makes the clone in the guest, after its first start.
 pub(crate) fn make_clone(ctx: &Context<'_>, sandbox: &Sandbox, spec: &Spec) -> Result<()> {
     let Some(cloning) = spec.clone.as_ref().filter(|_| !sandbox.cloned_mark().exists()) else { return Ok(()) };
     let (_lock, _step) = (versioned_file::lock_folder(&sandbox.folder, || ())?, ctx.progress.wait("Cloning"));
@@ -60,7 +61,7 @@ pub(crate) fn make_clone(ctx: &Context<'_>, sandbox: &Sandbox, spec: &Spec) -> R
             ];
             let cloned = client::run_git_text(sandbox, "from_url", &cloning.top, &arguments)
                 .with_context(|| format!("cannot clone {address}"));
-            cloned.hint("check the address; for a private repository, clone it here and use --clone in that folder")?;
+            cloned.hint("check the URL; for a private repository, clone it here and use --clone in that folder")?;
         }
         Origin::Host { parts, branch } => {
             for (index, part) in parts.iter().enumerate() {
@@ -71,7 +72,7 @@ pub(crate) fn make_clone(ctx: &Context<'_>, sandbox: &Sandbox, spec: &Spec) -> R
     }
     client::flush_disk(sandbox)?;
     std::fs::rename(begun, sandbox.cloned_mark())?;
-    crate::machine::memory_snapshot::sync_parent(&sandbox.cloned_mark())
+    sync_parent(&sandbox.cloned_mark())
 }
 
 fn clone_part(
@@ -91,9 +92,9 @@ fn clone_part(
         changed if cloning.include_changes => {
             let (secret, harmless): (Vec<_>, Vec<_>) =
                 changed.into_iter().partition(|name| repository.adds_secret(name));
-            sbx_base::text::some_of(secret.iter().map(|name| name.display().to_string()), 5).inspect(|names| {
-                ctx.progress.notice(&format!("your changes to {names} are not in the clone, since they hold a secret"))
-            });
+            if let Some(names) = sbx_base::text::some_of(secret.iter().map(|name| name.display().to_string()), 5) {
+                ctx.progress.notice(&format!("your changes to {names} are not in the clone, since they hold a secret"));
+            }
             repository.export_uncommitted(&harmless, &source_of(&sandbox.source(), index))?
         }
         changed => {
@@ -114,7 +115,7 @@ fn clone_part(
         .map(drop)
 }
 
-/// Git runs the command through a shell, with the address after it.
+/// Git runs the command through a shell, with the URL after it.
 pub(crate) fn add_remote(ctx: &Context<'_>, sandbox: &Sandbox, part: &Part) -> Result<()> {
     let quoted = |path: &Path| shell_word(path.display());
     let variables = [("SBX_HOME", &ctx.home.state), ("SBX_CACHE_DIR", &ctx.home.cache)]
@@ -138,8 +139,14 @@ pub fn export(sandbox: &Sandbox, cloning: &Cloning) -> Result<()> {
     })
 }
 
-/// Takes its remote out of the repository that it was cloned from, if that is still there.
-pub(crate) fn remove_remote(sandbox: &Sandbox) -> Option<()> {
-    let spec = sandbox.spec().ok().filter(|_| sandbox.cloned_mark().exists())?;
-    Repository::open(&spec.clone?.parts().first()?.host).ok()?.set_remote(&sandbox.remote(), None).ok()
+/// Takes the sandbox's remote out of the repository that it was cloned from.
+pub(crate) fn remove_remote(sandbox: &Sandbox) -> Result<()> {
+    if !sandbox.cloned_mark().exists() {
+        return Ok(());
+    }
+    let spec = sandbox.spec()?;
+    match spec.clone.as_ref().and_then(|cloning| cloning.parts().first()) {
+        Some(part) => Repository::open(&part.host)?.set_remote(&sandbox.remote(), None),
+        None => Ok(()),
+    }
 }

@@ -9,9 +9,10 @@ use std::sync::{Arc, Mutex};
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, BufReader};
 use tracing::Level;
 
-const KEPT: usize = 64 << 10;
+const KEPT_BYTES: usize = 64 << 10;
 const MAX_LINE: u64 = 4096;
-const LAST_WORDS: std::time::Duration = std::time::Duration::from_millis(100);
+/// For the output of a process that has just died to arrive.
+const DRAIN_DELAY: std::time::Duration = std::time::Duration::from_millis(100);
 const STALL: &str = "detected stalls on CPUs";
 
 #[derive(Clone, Default)]
@@ -48,7 +49,7 @@ impl Console {
         Ok(theirs)
     }
 
-    /// The same for a child's own messages, which are also logged. A guest's are not: they may hold anything.
+    /// Like [`Self::open`], for a child's own messages, which are also logged. A guest's may hold anything.
     pub fn open_logged(&self, process: &'static str) -> Result<OwnedFd> {
         let (ours, theirs) = socket_pair()?;
         let console = self.clone();
@@ -67,7 +68,7 @@ impl Console {
     fn append(&self, bytes: &[u8]) {
         let mut kept = lock(&self.0);
         kept.extend(bytes);
-        let excess = kept.len().saturating_sub(KEPT);
+        let excess = kept.len().saturating_sub(KEPT_BYTES);
         kept.drain(..excess);
     }
 
@@ -77,15 +78,15 @@ impl Console {
         sbx_base::text::printable(&String::from_utf8_lossy(kept.make_contiguous()))
     }
 
-    /// The reason that the guest's kernel gave, if it has panicked. Waits a moment for last words.
+    /// The reason that the guest's kernel gave, if it has panicked.
     pub async fn panic(&self) -> Option<String> {
-        tokio::time::sleep(LAST_WORDS).await;
+        tokio::time::sleep(DRAIN_DELAY).await;
         let text = self.text();
         let (_, reason) = text.lines().find_map(|line| line.split_once("Kernel panic - not syncing: "))?;
         Some(reason.chars().take(200).collect())
     }
 
-    /// Waits until the kernel says that a processor has stopped answering.
+    /// Waits until the kernel says that a vCPU has stalled.
     pub async fn stall(&self) {
         let earlier = self.text().matches(STALL).count();
         while self.text().matches(STALL).count() <= earlier {
@@ -93,9 +94,9 @@ impl Console {
         }
     }
 
-    /// To be appended to an error. Waits a moment for last words.
+    /// The last lines, to be appended to an error.
     pub async fn ending(&self) -> String {
-        tokio::time::sleep(LAST_WORDS).await;
+        tokio::time::sleep(DRAIN_DELAY).await;
         let text = self.text();
         // A kernel's stack trace would push its reason out of sight.
         let end = text.find("Kernel panic").and_then(|start| Some(start + text[start..].find('\n')?));

@@ -22,7 +22,7 @@ impl Guest {
 
     pub async fn ask(&self, request: &Request) -> Result<()> {
         let reply = sbx_protocol::receive::<Reply>(&mut self.open(request).await?, sbx_protocol::MAX_FROM_GUEST).await;
-        reply.context("the guest did not answer")?.map_err(anyhow::Error::msg)
+        reply.context("the guest did not respond")?.map_err(anyhow::Error::msg)
     }
 
     /// Runs a command with no input, and returns its standard output if it succeeds.
@@ -30,15 +30,18 @@ impl Guest {
         self.feed(command, std::io::empty()).await
     }
 
-    /// The same, with `input`.
+    /// Like [`Self::output`], with `input`.
     pub async fn feed(&self, command: Exec, input: impl Read) -> Result<Vec<u8>> {
         let (mut stream, mut feeder) = (self.open(&Request::Exec(command)).await?, Feeder::new(input));
         let (mut output, mut both) = (Vec::new(), Vec::new());
         loop {
             feeder.top_up(&mut stream).await?;
             match Frame::read(&mut stream).await.context("the guest stopped")? {
-                Frame::Output(data) => [&mut output, &mut both].into_iter().for_each(|kept| keep(kept, &data)),
-                Frame::ErrorOutput(data) => keep(&mut both, &data),
+                Frame::Output(data) => {
+                    keep_tail(&mut output, &data);
+                    keep_tail(&mut both, &data);
+                }
+                Frame::ErrorOutput(data) => keep_tail(&mut both, &data),
                 Frame::Taken(count) => feeder.taken(count as usize),
                 Frame::Exit(0) => return Ok(output),
                 Frame::Exit(status) => bail!("it ended with status {status}:{}", sbx_base::text::tail(&both, 20)),
@@ -65,9 +68,14 @@ impl<R: Read> Feeder<R> {
         while let Some(input) = self.input.as_mut().filter(|_| self.credit >= MAX_PAYLOAD) {
             let mut data = Vec::new();
             self.credit -= input.take(MAX_PAYLOAD as u64).read_to_end(&mut data)?;
-            self.input.take_if(|_| data.is_empty());
-            // If it has ended already, its status says why.
-            let _ = if data.is_empty() { Frame::InputEnd } else { Frame::Input(data) }.write(command).await;
+            let frame = if data.is_empty() {
+                self.input = None;
+                Frame::InputEnd
+            } else {
+                Frame::Input(data)
+            };
+            // If the command has ended already, its status says why.
+            let _ = frame.write(command).await;
         }
         Ok(())
     }
@@ -77,7 +85,8 @@ impl<R: Read> Feeder<R> {
     }
 }
 
-pub fn keep(kept: &mut Vec<u8>, data: &[u8]) {
+/// Appends `data`, and drops all but the end.
+pub fn keep_tail(kept: &mut Vec<u8>, data: &[u8]) {
     kept.extend(data);
     kept.drain(..kept.len().saturating_sub(KEPT_OUTPUT));
 }

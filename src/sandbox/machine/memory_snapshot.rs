@@ -70,22 +70,22 @@ impl Memory {
         VmSnapshot { ram, machine, files, token }: &VmSnapshot,
         more: impl FnOnce(&Path) -> Result<()>,
     ) -> Result<()> {
-        let draft = self.0.with_extension("unfinished");
-        let _ = fs::remove_dir_all(&draft);
+        let staging = self.0.with_extension("unfinished");
+        let _ = fs::remove_dir_all(&staging);
         let fill = || {
-            sbx_base::home::create_private(&draft)?;
-            sparse::squeeze(ram, &draft.join("ram")).context("cannot save the guest's memory")?;
-            sbx_base::versioned_file::write(&draft.join("machine"), machine)
-                .and(sbx_base::versioned_file::write(&draft.join("files"), files))?;
-            more(&draft)?;
+            sbx_base::home::create_private(&staging)?;
+            sparse::squeeze(ram, &staging.join("ram")).context("cannot save the guest's memory")?;
+            sbx_base::versioned_file::write(&staging.join("machine"), machine)
+                .and(sbx_base::versioned_file::write(&staging.join("files"), files))?;
+            more(&staging)?;
             let digests = [machine, files].map(|bytes| sha256(bytes));
             Manifest { fit, token: *token, ram_size: ram.metadata()?.len(), digests }
-                .save(&draft.join("memory.json"))?;
-            fs::rename(&draft, &self.0)?;
+                .save(&staging.join("memory.json"))?;
+            fs::rename(&staging, &self.0)?;
             // A guest that goes on running must not leave a memory behind.
             sync_parent(&self.0).inspect_err(|_| drop(self.discard()))
         };
-        fill().inspect_err(|_| drop(fs::remove_dir_all(&draft)))
+        fill().inspect_err(|_| drop(fs::remove_dir_all(&staging)))
     }
 
     /// Fails if a part of it is damaged or cut short.

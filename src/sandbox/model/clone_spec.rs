@@ -52,7 +52,7 @@ impl Cloning {
     pub fn of_address(address: RepositoryUrl, wanted: Option<String>) -> Result<Self> {
         if wanted.as_ref().is_some_and(|wanted| wanted.starts_with('-') || address.request.is_some()) {
             return Err(hinted(
-                "that --ref cannot be used with this address",
+                "that --ref cannot be used with this URL",
                 "a branch, tag or commit; a pull request needs none",
             ));
         }
@@ -96,7 +96,7 @@ impl Cloning {
     /// What it takes to fetch from that one repository, and not to push to it.
     pub fn rules(&self) -> Result<Vec<Entry>> {
         let Some(url) = self.address().map(|address| seen_from_guest(&address.url)) else { return Ok(Vec::new()) };
-        let host = Target::Pattern(Destination::of_url(&url).context("the address has no usable host")?.into());
+        let host = Target::Pattern(Destination::of_url(&url).context("the URL has no usable host")?.into());
         let entry = |(method, file): (&str, &str)| {
             let paths =
                 ["", ".git"].map(|ending| format!("{}{ending}/{file}", url.path().trim_end_matches(".git")).parse());

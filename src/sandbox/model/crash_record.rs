@@ -1,6 +1,7 @@
 //! Remembers that a guest stopped without flushing its disk, and why, until its next start has said so.
 
 use super::sandbox::Sandbox;
+use crate::file_ops::delete;
 use anyhow::Result;
 use std::path::PathBuf;
 
@@ -10,7 +11,7 @@ fn unclean_mark(sandbox: &Sandbox) -> PathBuf {
     sandbox.folder.join("stopped-uncleanly")
 }
 
-/// For when no guest runs. A supervisor that ends in good order takes its `run.json` with it.
+/// The cause of the last unclean stop, for when no guest runs. A supervisor that ends in good order takes its `run.json` with it.
 pub(crate) fn last_crash(sandbox: &Sandbox) -> Option<String> {
     if sandbox.is_paused() {
         return None;
@@ -19,7 +20,7 @@ pub(crate) fn last_crash(sandbox: &Sandbox) -> Option<String> {
     recorded.or_else(|| sandbox.run_path().exists().then(|| SUPERVISOR_LOST.into()))
 }
 
-/// The cause, if it is stopped and did not get there cleanly.
+/// The cause, if the sandbox is stopped and did not get there cleanly.
 pub fn unclean_stop(sandbox: &Sandbox) -> Option<String> {
     if sandbox.is_running() { None } else { last_crash(sandbox) }
 }
@@ -29,10 +30,7 @@ pub(crate) fn record(sandbox: &Sandbox, cause: &str) -> Result<()> {
 }
 
 pub(crate) fn forget(sandbox: &Sandbox) -> Result<()> {
-    match std::fs::remove_file(unclean_mark(sandbox)) {
-        Err(error) if error.kind() == std::io::ErrorKind::NotFound => Ok(()),
-        other => Ok(other?),
-    }
+    delete(&unclean_mark(sandbox))
 }
 
 pub fn describe(sandbox: &Sandbox, cause: &str) -> String {

@@ -1,6 +1,9 @@
 //! A sandbox's own disk: its size, and what the next start must do to it.
 
 use super::sandbox::Sandbox;
+use crate::file_ops::delete_or_warn;
+use crate::file_ops::open_required;
+use crate::file_ops::sync_parent;
 use anyhow::Result;
 use sbx_base::error::hinted;
 use sbx_base::size::Size;
@@ -11,11 +14,11 @@ use std::fs::{self, File};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
-const LEAST_ROOM: u64 = 16 << 20;
+const MIN_FREE_BYTES: u64 = 16 << 20;
 
 const DISK_SIZES: std::ops::RangeInclusive<Size> = Size::mib(128)..=Size::mib(4 << 20);
 
-/// In whole mebibytes.
+/// Returns the size in whole mebibytes.
 pub fn check_disk_size(size: Size) -> Result<Size> {
     let refuse = || {
         hinted(
@@ -46,7 +49,7 @@ pub(crate) fn size_of_tree(path: &Path) -> u64 {
 /// Gives an unused disk its empty file system, for good.
 pub(crate) fn initialize(sandbox: &Sandbox) -> Result<()> {
     if sandbox.unused_mark().exists() {
-        let disk = crate::machine::boot::open(&sandbox.disk(), true)?;
+        let disk = open_required(&sandbox.disk(), true)?;
         sbx_host::sparse::overwrite(&File::open(sandbox.image().blank())?, &disk)?;
         disk.sync_all().and_then(|()| fs::remove_file(sandbox.unused_mark()))?;
     }
@@ -70,11 +73,13 @@ pub(crate) fn set_pending_work(sandbox: &Sandbox, work: Option<DiskWork>) -> Res
     if let Some(work) = work {
         return versioned_file::write(&mark(sandbox, work), b"");
     }
-    [DiskWork::Format, DiskWork::Grow].into_iter().for_each(|work| drop(std::fs::remove_file(mark(sandbox, work))));
-    crate::machine::memory_snapshot::sync_parent(&sandbox.disk())
+    for work in [DiskWork::Format, DiskWork::Grow] {
+        delete_or_warn(&mark(sandbox, work));
+    }
+    sync_parent(&sandbox.disk())
 }
 
-/// While it is stopped.
+/// The sandbox must be stopped.
 pub(crate) fn grow(sandbox: &Sandbox, size: Size) -> Result<()> {
     if size < self::size(sandbox) {
         return Err(hinted(
@@ -84,7 +89,7 @@ pub(crate) fn grow(sandbox: &Sandbox, size: Size) -> Result<()> {
     } else if size > self::size(sandbox) {
         initialize(sandbox)?;
         set_pending_work(sandbox, Some(DiskWork::Grow))?;
-        crate::machine::boot::open(&sandbox.disk(), true)?.set_len(size.0)?;
+        open_required(&sandbox.disk(), true)?.set_len(size.0)?;
     }
     Ok(())
 }
@@ -92,7 +97,7 @@ pub(crate) fn grow(sandbox: &Sandbox, size: Size) -> Result<()> {
 /// A guest takes a full host disk for a broken one of its own, and loses what it had not yet written.
 pub fn check_free_space(sandbox: &Sandbox) -> Result<()> {
     match rustix::fs::statvfs(&sandbox.folder) {
-        Ok(disk) if disk.f_blocks > 0 && disk.f_bavail.saturating_mul(disk.f_frsize) < LEAST_ROOM => {
+        Ok(disk) if disk.f_blocks > 0 && disk.f_bavail.saturating_mul(disk.f_frsize) < MIN_FREE_BYTES => {
             Err(anyhow::Error::from(rustix::io::Errno::NOSPC)
                 .context(format!("{} cannot write to its disk, so its newest files are at risk", sandbox.name)))
         }
@@ -105,7 +110,7 @@ pub fn used(sandbox: &Sandbox) -> u64 {
     size_of_tree(&sandbox.disk())
 }
 
-/// Its image aside.
+/// What the sandbox's folder takes of the host's disk, without its image.
 pub fn sandbox_size(sandbox: &Sandbox) -> u64 {
     size_of_tree(&sandbox.folder).saturating_sub(size_of_tree(&sandbox.image().0))
 }

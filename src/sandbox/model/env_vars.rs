@@ -1,4 +1,4 @@
-//! Variables for the guest, from `-e` and `--env-file`.
+//! Environment variables for the guest, from `-e` and `--env-file`.
 
 use anyhow::{Context as _, Result};
 use sbx_base::env::Env;

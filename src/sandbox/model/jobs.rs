@@ -7,9 +7,12 @@ use sbx_base::time::Timestamp;
 use sbx_base::versioned_file::Format;
 use serde::{Deserialize, Serialize};
 
-/// Of one that was running when its guest died.
+/// The exit status of a job that was running when its guest died.
 pub const KILLED: u8 = 128 + 9;
+/// The exit status of a command that reached its time limit.
 pub const TIMED_OUT: u8 = 124;
+/// The exit status of a command that sbx itself could not start, or lost.
+pub(crate) const SBX_FAILED: u8 = 125;
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct JobOptions {
@@ -48,7 +51,9 @@ pub fn list(sandbox: &Sandbox) -> Result<Vec<Job>> {
     let mut jobs = Jobs::load(&sandbox.jobs_path())?.unwrap_or_default().jobs;
     // It may have been woken between the two looks.
     if !(is_alive || sandbox.is_running()) {
-        jobs.iter_mut().for_each(|job| job.status = job.status.or(Some(KILLED)));
+        for job in &mut jobs {
+            job.status.get_or_insert(KILLED);
+        }
     }
     Ok(jobs)
 }
@@ -61,7 +66,7 @@ pub fn has_detached_run(sandbox: &Sandbox) -> bool {
         .any(|job| job.status.is_none() && job.manner.is_detached && job.manner.is_agent)
 }
 
-/// The one that `logs` and `wait` are about: the newest detached run, or else the newest detached command.
+/// The job that `logs` and `wait` are about: the newest detached run, or else the newest detached command.
 pub fn newest_detached(sandbox: &Sandbox) -> Result<Option<Job>> {
     Ok(list(sandbox)?
         .into_iter()

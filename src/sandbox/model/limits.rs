@@ -7,7 +7,7 @@ use sbx_protocol::frame::Resource;
 use serde::{Deserialize, Serialize};
 use std::time::Duration;
 
-const USUAL_IDLE: Duration = Duration::from_secs(30 * 60);
+const DEFAULT_IDLE: Duration = Duration::from_secs(30 * 60);
 
 /// A time of zero means never.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -77,7 +77,7 @@ impl Limits {
     }
 
     pub fn idle_time(&self) -> Option<Duration> {
-        Some(self.idle.map_or(USUAL_IDLE, |span| span.0)).filter(|time| !time.is_zero())
+        Some(self.idle.map_or(DEFAULT_IDLE, |span| span.0)).filter(|time| !time.is_zero())
     }
 
     /// The bytes that may yet be written, and sent, after `used`.

@@ -2,23 +2,15 @@
 
 use super::sandbox::Sandbox;
 use super::unreachable::Unreachable;
+use crate::file_ops::is_at;
 use anyhow::{Context as _, Result};
 use sbx_base::error::{hinted, with_next_step};
 use std::fs::{File, TryLockError};
 use std::io::ErrorKind;
-use std::os::unix::fs::MetadataExt;
-use std::path::Path;
 
 /// While this lasts, the sandbox cannot start, and takes no command but sbx's own scripts.
 pub(crate) struct RemovalLock {
     _file: File,
-}
-
-pub(crate) fn is_at(file: &File, path: &Path) -> bool {
-    match (file.metadata(), path.metadata()) {
-        (Ok(opened), Ok(named)) => (opened.dev(), opened.ino()) == (named.dev(), named.ino()),
-        _ => false,
-    }
 }
 
 /// `None` if the sandbox is gone.
@@ -31,7 +23,7 @@ fn open(sandbox: &Sandbox) -> Result<Option<File>> {
     }
 }
 
-/// Fails if it is being removed. Otherwise no removal begins until the result is dropped.
+/// Fails if the sandbox is being removed. Otherwise no removal begins until the result is dropped.
 pub(crate) fn try_shared(sandbox: &Sandbox) -> Result<File> {
     let removed = || hinted(format!("{} was removed", sandbox.name), "sbx trash ls");
     let file = open(sandbox)?.ok_or_else(removed)?;
@@ -45,7 +37,7 @@ pub(crate) fn try_shared(sandbox: &Sandbox) -> Result<File> {
     }
 }
 
-/// The same, but it waits for a removal or a roll-back that is under way, and fails only if the sandbox is then gone.
+/// Like [`try_shared`], but waits for a removal or a roll-back, and fails only if the sandbox is then gone.
 pub(crate) fn wait_shared(sandbox: &Sandbox) -> Result<File> {
     let removed = || hinted(format!("{} was removed", sandbox.name), "sbx trash ls");
     let file = open(sandbox)?.ok_or_else(removed)?;

@@ -5,7 +5,7 @@ use sbx_packages::Registries;
 use sbx_vmm::Kind;
 use serde::{Deserialize, Serialize};
 
-/// `run.json`. It means something only while its supervisor holds the lock.
+/// It means something only while its supervisor holds the lock.
 #[derive(Serialize, Deserialize)]
 pub struct Run {
     pub backend: Kind,

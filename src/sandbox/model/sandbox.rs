@@ -11,7 +11,7 @@ use sbx_base::versioned_file::Format;
 use sbx_image::Base;
 use serde::Serialize;
 use std::fs::{self, File};
-use std::io::{self};
+use std::io;
 use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
 use std::sync::Mutex;
@@ -47,6 +47,7 @@ impl Drop for SupervisorLock {
 }
 
 pub(crate) const TRASH_FOLDER: &str = "trash";
+const SOCKET: &str = "supervisor.sock";
 
 impl Sandbox {
     pub(crate) fn run_path(&self) -> PathBuf {
@@ -58,17 +59,21 @@ impl Sandbox {
         self.folder.join("supervisor.lock")
     }
 
+    pub(crate) fn socket_path(&self) -> PathBuf {
+        self.folder.join(SOCKET)
+    }
+
     /// Lends a short name for the socket, since its real path may be too long for one.
     pub(crate) fn with_socket<T>(&self, work: impl FnOnce(&str) -> io::Result<T>) -> io::Result<T> {
         let folder = File::open(&self.folder)?;
-        work(&format!("{}/supervisor.sock", sbx_host::process::descriptor_path(&folder)))
+        work(&format!("{}/{SOCKET}", sbx_host::process::descriptor_path(&folder)))
     }
 
     pub(crate) fn jobs_path(&self) -> PathBuf {
         self.folder.join("jobs/jobs.json")
     }
 
-    /// Its frames: the older part, if it has grown long, and the newer.
+    /// A job's frames: the older part, if it has grown long, and the newer.
     pub fn job_logs(&self, number: u32) -> [PathBuf; 2] {
         ["old", "log"].map(|ending| self.folder.join(format!("jobs/{number}.{ending}")))
     }
@@ -98,12 +103,12 @@ impl Sandbox {
         self.folder.join("disk.ext4")
     }
 
-    /// It is there until the sandbox has run, if its disk is the usual empty one. Only the disk's length counts till then.
+    /// It is there until the sandbox has run, if its disk is the default empty one. Only the disk's length counts till then.
     pub(crate) fn unused_mark(&self) -> PathBuf {
         self.folder.join("unused")
     }
 
-    /// It is there while the sandbox is paused.
+    /// The memory snapshot, which exists while the sandbox is paused.
     pub(crate) fn memory(&self) -> Memory {
         Memory(self.folder.join("memory"))
     }
@@ -117,7 +122,7 @@ impl Sandbox {
         self.folder.join("owner.lock")
     }
 
-    pub(crate) fn own(&self) -> Result<File> {
+    pub(crate) fn lock_as_owner(&self) -> Result<File> {
         let owner = File::create(self.owner_path())?;
         Ok(owner.lock().map(|()| owner)?)
     }
@@ -202,7 +207,7 @@ impl Sandbox {
     }
 
     /// Has the files of a relink that is decided, until each has been moved into place.
-    pub(crate) fn relink_draft(&self) -> PathBuf {
+    pub(crate) fn relink_staging_dir(&self) -> PathBuf {
         self.folder.join("relink")
     }
 

@@ -2,6 +2,7 @@
 
 use super::name::Name;
 use super::sandbox::Sandbox;
+use super::spec::Spec;
 use super::staging_dir;
 use super::staging_dir::StagingDir;
 use super::store::{Store, entries};
@@ -47,7 +48,7 @@ fn lengths(sandbox: &Sandbox) -> [u64; 4] {
         .map(|path| path.metadata().map_or(0, |found| found.len()))
 }
 
-pub(crate) fn write_label(sandbox: &Sandbox, spec: &crate::Spec, source: &Name) -> Result<()> {
+pub(crate) fn write_label(sandbox: &Sandbox, spec: &Spec, source: &Name) -> Result<()> {
     Label {
         agent: spec.agent.clone(),
         kits: spec.recipes()?,
@@ -114,8 +115,8 @@ impl SnapshotStore {
         )
     }
 
-    pub(crate) fn add(&self, draft: StagingDir) -> Result<()> {
-        let name = draft.sandbox.name.clone();
-        draft.publish(&self.folder)?.map(drop).ok_or_else(|| self.taken(&name))
+    pub(crate) fn add(&self, staging: StagingDir) -> Result<()> {
+        let name = staging.sandbox.name.clone();
+        staging.publish(&self.folder)?.map(drop).ok_or_else(|| self.taken(&name))
     }
 }

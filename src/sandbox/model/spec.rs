@@ -1,6 +1,8 @@
 //! `sandbox.json`: what a sandbox is.
 
 use super::clone_spec::Cloning;
+use super::limits::Limits;
+use super::name::Name;
 use crate::project::Setup;
 use anyhow::Result;
 use sbx_base::error::hinted;
@@ -16,7 +18,9 @@ use sbx_workspace::Share;
 use sbx_workspace::guard::Settings;
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
+use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Spec {
@@ -29,7 +33,7 @@ pub struct Spec {
     pub id: String,
     /// RFC 3339.
     pub created: String,
-    /// As the user named them. The first is the working folder, or the one that is cloned, unless an address is.
+    /// As the user named them. The first is the working folder, or the one that is cloned, unless a URL is.
     pub workspaces: Vec<Share>,
     pub clone: Option<Cloning>,
     pub outer_git: Option<OuterGit>,
@@ -37,8 +41,8 @@ pub struct Spec {
     pub cpus: u32,
     pub memory: Size,
     pub backend: Choice,
-    pub limits: crate::Limits,
-    pub template: Option<crate::Name>,
+    pub limits: Limits,
+    pub template: Option<Name>,
     pub labels: BTreeMap<String, String>,
     /// Absent if the agent needs no credential.
     pub auth: Option<AuthState>,
@@ -47,9 +51,9 @@ pub struct Spec {
     /// By service, for those that are not where they usually are.
     pub routes: BTreeMap<String, Route>,
     /// The services, besides its agent's, whose exported keys it may use.
-    pub exported_keys: std::collections::BTreeSet<String>,
-    /// Set if it was made for a program: of the secrets that are for all sandboxes, it has only these.
-    pub secrets: Option<std::collections::BTreeSet<String>>,
+    pub exported_keys: BTreeSet<String>,
+    /// Set if it was made for an API caller: of the secrets that are for all sandboxes, it has only these.
+    pub secrets: Option<BTreeSet<String>>,
     pub ports: Vec<PortMapping>,
     pub ssh_agent: bool,
     pub untrusted: bool,
@@ -64,7 +68,8 @@ pub struct Spec {
 pub struct AuthState {
     pub mode: Auth,
     /// The user asked for this mode, so it stays whatever keys come and go.
-    pub chosen: bool,
+    #[serde(rename = "chosen")]
+    pub is_explicit: bool,
     /// The agent has had a terminal in login mode, so it may hold a login.
     pub may_be_logged_in: bool,
 }
@@ -75,16 +80,16 @@ impl Format for Spec {
 
 impl Spec {
     /// For each kit that installs anything, a digest of what.
-    pub fn recipes(&self) -> anyhow::Result<BTreeMap<String, String>> {
+    pub fn recipes(&self) -> Result<BTreeMap<String, String>> {
         let mut all = BTreeMap::new();
-        for (chosen, kit) in self.kits.each()? {
-            all.extend(chosen.recipe(kit)?.map(|it| (chosen.name.clone(), sbx_base::hash::sha256(it.as_bytes()))));
+        for (kit_ref, kit) in self.kits.each()? {
+            all.extend(kit_ref.recipe(kit)?.map(|it| (kit_ref.name.clone(), sbx_base::hash::sha256(it.as_bytes()))));
         }
         Ok(all)
     }
 
     /// All its kits as one.
-    pub fn kit(&self) -> anyhow::Result<std::sync::Arc<Kit>> {
+    pub fn kit(&self) -> Result<Arc<Kit>> {
         self.kits.merged()
     }
 
@@ -112,7 +117,7 @@ impl Spec {
         cloned.or(self.workspaces.first().map(|share| &share.target)).map_or(sbx_protocol::AGENT_HOME, String::as_str)
     }
 
-    /// The folder or address that it is for.
+    /// The folder or URL that it is for.
     pub fn subject(&self) -> String {
         let address = self.clone.as_ref().and_then(Cloning::address).map(ToString::to_string);
         address.or(self.workspaces.first().map(|share| share.host.clone())).unwrap_or_default()
@@ -159,7 +164,7 @@ impl Spec {
             .collect()
     }
 
-    /// For the audit log. Of its variables, only the names.
+    /// For the audit log. Of its environment variables, only the names.
     pub fn settings(&self) -> serde_json::Value {
         serde_json::json!({
         "clone": self.clone.is_some(), "untrusted": self.untrusted, "guard": self.guard.guard, "unmask": self.guard.unmask,

@@ -3,9 +3,11 @@
 use super::name::Name;
 use super::sandbox::Sandbox;
 use super::store::Store;
+use crate::file_ops::delete_or_warn;
+use crate::file_ops::sync_parent;
 use anyhow::Result;
 use sbx_base::versioned_file;
-use std::fs::{self, File};
+use std::fs::File;
 use std::path::{Path, PathBuf};
 
 /// It is deleted when it is dropped, or by a later command if this one is killed.
@@ -15,8 +17,8 @@ pub struct StagingDir {
 }
 
 pub(crate) fn create(store: &Store, name: &Name) -> Result<StagingDir> {
-    let (_against_sweeping, folder) =
-        (versioned_file::lock_folder(&store.drafts, || ())?, store.drafts.join(sbx_base::random::hex::<8>()?));
+    let _against_sweeping = versioned_file::lock_folder(&store.staging_folder, || ())?;
+    let folder = store.staging_folder.join(sbx_base::random::hex::<8>()?);
     Ok(StagingDir {
         _lock: versioned_file::lock_folder(&folder, || ())?,
         sandbox: Sandbox { name: name.clone(), folder },
@@ -31,24 +33,25 @@ impl StagingDir {
         sbx_host::fs::sync_file_system(File::open(&self.sandbox.folder)?)?;
         match rustix::fs::rename(&self.sandbox.folder, &made.folder) {
             Err(rustix::io::Errno::NOTEMPTY | rustix::io::Errno::EXIST) => Ok(None),
-            other => other
-                .map_err(Into::into)
-                .and_then(|()| crate::machine::memory_snapshot::sync_parent(&made.folder))
-                .map(|()| Some(made)),
+            renamed => {
+                renamed?;
+                sync_parent(&made.folder)?;
+                Ok(Some(made))
+            }
         }
     }
 }
 
 impl Drop for StagingDir {
     fn drop(&mut self) {
-        let _ = fs::remove_dir_all(&self.sandbox.folder);
+        delete_or_warn(&self.sandbox.folder);
     }
 }
 
-/// The drafts of commands that were killed.
-pub(crate) fn abandoned(drafts: &Path) -> Vec<PathBuf> {
-    let Some(_against_new_ones) = versioned_file::try_lock_folder(drafts) else { return Vec::new() };
+/// The staging folders of commands that were killed.
+pub(crate) fn abandoned(staging_folder: &Path) -> Vec<PathBuf> {
+    let Some(_against_new_ones) = versioned_file::try_lock_folder(staging_folder) else { return Vec::new() };
     let is_free =
-        |path: &PathBuf| File::open(path).is_ok_and(|draft| draft.try_lock().is_ok() && draft.unlock().is_ok());
-    drafts.read_dir().into_iter().flatten().flatten().map(|entry| entry.path()).filter(is_free).collect()
+        |path: &PathBuf| File::open(path).is_ok_and(|staging| staging.try_lock().is_ok() && staging.unlock().is_ok());
+    staging_folder.read_dir().into_iter().flatten().flatten().map(|entry| entry.path()).filter(is_free).collect()
 }

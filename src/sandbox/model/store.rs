@@ -3,8 +3,10 @@
 use super::name::Name;
 use super::sandbox::Sandbox;
 use super::trash_entry::TrashEntry;
+use crate::file_ops::delete_or_warn;
 use anyhow::{Context as _, Result};
 use sbx_audit::Event;
+use sbx_base::error::causes;
 use sbx_base::error::hinted;
 use sbx_base::home::{self, Home};
 use sbx_base::versioned_file;
@@ -19,7 +21,7 @@ const KEPT_LOGS: usize = 50;
 pub struct Store {
     pub(crate) folder: PathBuf,
     pub(crate) logs: PathBuf,
-    pub(crate) drafts: PathBuf,
+    pub(crate) staging_folder: PathBuf,
     pub(crate) trash_folder: PathBuf,
     pub(crate) home: Home,
     pub audit: sbx_audit::Log,
@@ -44,15 +46,15 @@ pub(crate) fn entries(folder: &Path) -> Result<Vec<String>> {
 impl Locked<'_> {
     /// `fill` makes its files, in a folder that nobody else looks at.
     pub(crate) fn add<T>(&self, name: &Name, fill: impl FnOnce(&Sandbox) -> Result<T>) -> Result<(Sandbox, T)> {
-        let draft = Sandbox { name: name.clone(), folder: self.store.folder.join(UNFINISHED) };
-        let _ = fs::remove_dir_all(&draft.folder);
-        home::create_private(&draft.folder)?;
-        let made = fill(&draft).and_then(|result| {
-            fs::rename(&draft.folder, self.store.folder.join(name.as_str()))
+        let staging = Sandbox { name: name.clone(), folder: self.store.folder.join(UNFINISHED) };
+        delete_or_warn(&staging.folder);
+        home::create_private(&staging.folder)?;
+        let made = fill(&staging).and_then(|result| {
+            fs::rename(&staging.folder, self.store.folder.join(name.as_str()))
                 .with_context(|| format!("cannot create {name}"))?;
             Ok((self.store.get(name)?, result))
         });
-        made.inspect_err(|_| drop(fs::remove_dir_all(&draft.folder)))
+        made.inspect_err(|_| delete_or_warn(&staging.folder))
     }
 }
 
@@ -61,16 +63,18 @@ impl Store {
         Self {
             folder: home.state.join("sandboxes"),
             logs: home.state.join("logs"),
-            drafts: home.state.join("drafts"),
+            staging_folder: home.state.join("drafts"),
             trash_folder: home.state.join(super::sandbox::TRASH_FOLDER),
             home: home.clone(),
             audit: sbx_audit::Log::new(home),
         }
     }
 
-    /// For what has happened to a sandbox, and cannot be refused for want of a log. Its next start reports that.
+    /// Audits what has happened to a sandbox already, and so cannot be refused. Its next start reports a broken log.
     pub(crate) fn note(&self, name: &Name, event: Event) {
-        let _ = self.audit.append(name.as_str(), &[event]);
+        if let Err(error) = self.audit.append(name.as_str(), &[event]) {
+            tracing::warn!("cannot write to the audit log of {name}: {}", causes(&error));
+        }
     }
 
     pub fn find(&self, name: &Name) -> Option<Sandbox> {
@@ -116,7 +120,7 @@ impl Store {
         Ok(())
     }
 
-    /// That of the sandbox of this name, or else of the last one that had the name.
+    /// The system log of the sandbox of this name, or else of the last one that had the name.
     pub fn system_log_path(&self, name: &Name) -> Result<PathBuf> {
         let kept = self.logs.join(format!("{name}.log"));
         if self.find(name).is_none() && kept.exists() {
@@ -125,7 +129,7 @@ impl Store {
         Ok(self.get(name)?.system_log_path())
     }
 
-    /// The names that [`Self::network_log`] knows.
+    /// The names that have a network log: those of the sandboxes, and of the last that were removed.
     pub fn logged_names(&self) -> Result<Vec<Name>> {
         let mut names: Vec<Name> =
             entries(&self.logs)?.iter().filter_map(|file| file.strip_suffix(".json")?.parse().ok()).collect();

@@ -1,6 +1,6 @@
 //! One removed sandbox: its own folder, as `trash/ID-NAME`. The id is the time of its removal, in hex milliseconds.
 //!
-//! So a removal is one rename, and needs no room for a record.
+//! So a removal is one rename, and needs no disk space for a record.
 
 use super::disk::size_of_tree;
 use super::name::Name;

@@ -1,6 +1,6 @@
 //! The error after which a command starts its sandbox again.
 
-/// The supervisor went away without answering, as it does when it pauses, stops or loses its VM; or a removal is
+/// The supervisor went away without responding, as it does when it pauses, stops or loses its VM; or a removal is
 /// under way. Either way the call had no effect, and the text says which it was.
 #[derive(Debug)]
 pub struct Unreachable(pub String);

@@ -91,7 +91,7 @@ impl Project {
             ));
         }
         let mut project: Self = versioned_file::parse_toml(&text::read(path)?.unwrap_or_default(), path, VERSION)?;
-        // The user trusts where a path leads, so a link that is planted later needs a new yes.
+        // The user trusts where a path leads, so a link that is planted later needs a new approval.
         for mount in &mut project.mounts {
             let whole = path.with_file_name(mount.trim()).to_string_lossy().into_owned();
             *mount = Share::parse(&whole).map_or(whole, |share| share.to_string());
@@ -104,8 +104,8 @@ impl Project {
         Ok(project)
     }
 
-    /// `usual` is the preset that it would otherwise get.
-    fn split(self, usual: &Preset) -> (Narrowing, Widening) {
+    /// `default_preset` is the one that a sandbox would otherwise get.
+    fn split(self, default_preset: &Preset) -> (Narrowing, Widening) {
         let entries =
             Entry::list(&self.allow_network, &self.allow_push, &self.deny_network).into_iter().chain(self.rule);
         let (denies, allows) = entries.partition(|entry| entry.effect == Effect::Deny);
@@ -128,7 +128,7 @@ impl Project {
         let mut packages = PackageRules::default();
         packages.narrow(&self.packages);
         let (narrower, wider) = match self.preset {
-            Some(preset) if !preset.is_within(usual) => (None, Some(preset)),
+            Some(preset) if !preset.is_within(default_preset) => (None, Some(preset)),
             other => (other, None),
         };
         // As in `.gitignore`, a pattern that starts so takes back an earlier one.

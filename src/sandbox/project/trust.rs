@@ -1,4 +1,4 @@
-//! `trusted.json`: what the user has said yes to in each `sbx.toml`.
+//! `trusted.json`: what the user has approved in each `sbx.toml`.
 
 use super::{Narrowing, Project, Widening};
 use anyhow::Result;
@@ -17,7 +17,7 @@ pub struct Trust {
 #[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
 struct Record {
     trusted: Vec<String>,
-    /// All that the file has narrowed since then. To drop a deny is to widen, so that needs a yes too.
+    /// All that the file has narrowed since then. To drop a deny is to widen, so that needs approval too.
     kept: Narrowing,
 }
 
@@ -27,9 +27,9 @@ pub struct EffectiveProject {
     pub narrowing: Narrowing,
     /// Empty unless it is trusted as it stands.
     pub widening: Widening,
-    /// What a yes would change, in words.
+    /// What `sbx trust` would change, in words.
     pub waiting: Vec<String>,
-    /// The record after a yes.
+    /// The record after `sbx trust`.
     asked: Record,
 }
 
@@ -42,8 +42,10 @@ impl EffectiveProject {
         let (narrow, wide) = (&self.narrowing, &self.widening);
         let mut rules = PolicyFile::from([&wide.allows[..], &narrow.denies].concat());
         rules.preset = narrow.preset.clone().or(wide.preset.clone());
-        (rules.inspect, rules.refuse_fetching) = (narrow.inspects_all.then_some(Inspect::All), narrow.refuse_fetching);
-        (rules.refuse_credentials, rules.packages.allow) = (narrow.refuse_credentials, wide.packages.clone());
+        rules.inspect = narrow.inspects_all.then_some(Inspect::All);
+        rules.refuse_fetching = narrow.refuse_fetching;
+        rules.refuse_credentials = narrow.refuse_credentials;
+        rules.packages.allow = wide.packages.clone();
         rules
     }
 }
@@ -57,13 +59,13 @@ impl Trust {
         Ok(Self::load(path)?.unwrap_or_default())
     }
 
-    /// `usual` is the preset of all sandboxes.
-    pub fn judge(&self, file: &Path, project: Project, usual: &Preset) -> EffectiveProject {
+    /// `default_preset` is that of all sandboxes.
+    pub fn judge(&self, file: &Path, project: Project, default_preset: &Preset) -> EffectiveProject {
         let (Record { trusted, kept: mut narrowing }, (asked, widening)) =
-            (self.projects.get(file).cloned().unwrap_or_default(), project.split(usual));
+            (self.projects.get(file).cloned().unwrap_or_default(), project.split(default_preset));
         narrowing.join(&asked);
         // The user may have narrowed their own since.
-        narrowing.preset.take_if(|preset| !preset.is_within(usual));
+        narrowing.preset.take_if(|preset| !preset.is_within(default_preset));
         let (wanted, still_there) = (widening.describe(), HashSet::<String>::from_iter(asked.describe()));
         let dropped = narrowing
             .describe()
@@ -96,8 +98,8 @@ impl Trust {
     }
 
     /// Keeps what narrows, should the file lose it.
-    pub fn remember(home: &Home, file: &Path, standing: &EffectiveProject) -> Result<()> {
-        Self::edit(home, file, |record| record.kept.join(&standing.narrowing))
+    pub fn remember(home: &Home, file: &Path, project: &EffectiveProject) -> Result<()> {
+        Self::edit(home, file, |record| record.kept.join(&project.narrowing))
     }
 
     /// For what was shown, whatever the file has come to hold meanwhile.
@@ -120,13 +122,13 @@ mod tests {
         fn judge(&self, text: &str) -> EffectiveProject {
             let (home, file) = (Home::under(self.0.path()), self.0.path().join("sbx.toml"));
             std::fs::write(&file, text).unwrap();
-            let standing = Trust::open(&Trust::path(&home)).unwrap().judge(
+            let project = Trust::open(&Trust::path(&home)).unwrap().judge(
                 &file,
                 Project::load(&file).unwrap(),
                 &Preset::default(),
             );
-            Trust::remember(&home, &file, &standing).unwrap();
-            standing
+            Trust::remember(&home, &file, &project).unwrap();
+            project
         }
 
         fn rules(&self, text: &str) -> Vec<String> {
@@ -139,7 +141,7 @@ mod tests {
     }
 
     #[test]
-    fn what_widens_needs_a_yes_again_whenever_it_changes() {
+    fn what_widens_needs_approval_again_whenever_it_changes() {
         let (bench, file) =
             (Bench(tempfile::tempdir().unwrap()), "allow_network = ['a.test']\ndeny_network = ['b.test']\n");
         assert_eq!(bench.rules(file), ["deny b.test"]);
@@ -164,13 +166,13 @@ mod tests {
 
     #[test]
     fn a_wider_preset_or_a_negated_mask_is_no_narrowing() {
-        let standing = Bench(tempfile::tempdir().unwrap())
+        let project = Bench(tempfile::tempdir().unwrap())
             .judge("preset = 'allow-all'\nmask = ['!.env']\nsetup.commands = [\"a\\nb\"]");
-        assert_eq!(standing.waiting, ["preset allow-all", "unmask .env", "at set-up, run a\\nb"]);
+        assert_eq!(project.waiting, ["preset allow-all", "unmask .env", "at set-up, run a\\nb"]);
         assert!(
-            standing.rules().preset.is_none()
-                && standing.narrowing.mask.is_empty()
-                && standing.widening.setup.commands.is_empty()
+            project.rules().preset.is_none()
+                && project.narrowing.mask.is_empty()
+                && project.widening.setup.commands.is_empty()
         );
     }
 }

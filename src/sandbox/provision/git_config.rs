@@ -45,7 +45,7 @@ pub struct HostGit {
     folders: Vec<(PathBuf, String, Settings)>,
 }
 
-/// The user's own, from the weakest to the strongest. They need not exist.
+/// The user's own config files, from the weakest to the strongest. They need not exist.
 fn configs_with(variable: Variables<'_>) -> Vec<PathBuf> {
     let sources = [Source::System, Source::Git, Source::User].into_iter();
     sources.filter_map(|source| source.storage_location(&mut |name| variable(name).map(Into::into))).collect()
@@ -109,7 +109,7 @@ impl Settings {
                     .any(|word| path.rsplit('/').next().is_some_and(|name| name.contains(word)))
         };
         let named_file = value("core.excludesfile");
-        let usual = || {
+        let default_file = || {
             Some(
                 variable("XDG_CONFIG_HOME")
                     .filter(|it| !it.is_empty())
@@ -119,7 +119,7 @@ impl Settings {
             )
         };
         let file = match &named_file {
-            None => usual(),
+            None => default_file(),
             Some(path) if !is_believed(path) => None,
             Some(path) => match path.strip_prefix("~/") {
                 Some(rest) => home.as_ref().map(|home| home.join(rest)),
@@ -241,17 +241,17 @@ impl HostGit {
 }
 
 /// What bears on these shares from outside them.
-pub(crate) fn guard_inputs(ctx: &Context<'_>, git: &HostGit, shares: &[Share]) -> ScanContext {
+pub(crate) fn scan_context(ctx: &Context<'_>, git: &HostGit, shares: &[Share]) -> ScanContext {
     let roots =
         Vec::from_iter(shares.iter().map(|share| Path::new(&share.host)).map(|root| (root, git.ignored_in(root))));
-    let mut outside = ScanContext::gather(ctx.env, &ctx.home, configs_with(&|name| ctx.env.var(name)), &roots);
+    let mut context = ScanContext::gather(ctx.env, &ctx.home, configs_with(&|name| ctx.env.var(name)), &roots);
     // In the ledger, whatever starts with a slash is a path of the host's.
-    outside.ignore_files = git
+    context.ignore_files = git
         .ignore_files()
         .into_iter()
         .map(|(path, text)| (path.trim_start_matches('/').into(), format!("\n{text}")))
         .collect();
-    outside
+    context
 }
 
 #[cfg(test)]
@@ -300,7 +300,7 @@ mod tests {
     }
 
     #[test]
-    fn variables_and_the_usual_ignore_file_count_too() {
+    fn environment_variables_and_the_default_ignore_file_count_too() {
         let exported = [
             ("GIT_AUTHOR_NAME", "A \"B\""),
             ("GIT_CONFIG_COUNT", "1"),

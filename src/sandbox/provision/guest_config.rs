@@ -1,4 +1,4 @@
-//! The files and variables of a guest that follow from its settings, and so may change while it runs.
+//! The files and environment variables of a guest that follow from its settings, and so may change while it runs.
 
 use crate::machine::guest_env;
 use crate::model::env_vars::Variables;

@@ -1,4 +1,4 @@
-//! The files and variables that make a guest's own tools work with no set-up.
+//! The files and environment variables that make a guest's own tools work with no set-up.
 
 use super::git_config;
 use crate::machine::boot::GuestFiles;
@@ -74,7 +74,7 @@ impl GuestDefaults {
         let indexes = list("index-url", words(&main))
             + &list("extra-index-url", words(&extra))
             + &list("trusted-host", plain.collect());
-        // A lock file has each address without its final slash, and is out of date if that differs.
+        // A lock file has each URL without its final slash, and is out of date if that differs.
         let for_uv = |url: &url::Url, is_default| {
             format!("[[index]]\nurl = {:?}\ndefault = {is_default}\n", url.as_str().trim_end_matches('/'))
         };

@@ -9,7 +9,7 @@ use sbx_protocol::{Content, FileEdit};
 
 const LAUNCHERS: &str = "/etc/sbx/mcp/";
 
-/// Agents hand their servers few variables, and without these none could use HTTPS or a secret.
+/// Agents hand their servers few environment variables, and without these none could use HTTPS or a secret.
 fn launcher(program: &Program, variables: &Variables) -> String {
     let all = program.env.iter().chain(variables).map(|(name, value)| shell_word(format!("{name}={value}")));
     format!("#!/bin/sh\nexec env {} sh -c {}\n", Vec::from_iter(all).join(" "), shell_word(&program.command))

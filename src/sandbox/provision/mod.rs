@@ -4,4 +4,4 @@ pub mod git_config;
 pub mod guest_config;
 pub mod guest_defaults;
 pub mod mcp_config;
-pub(crate) use git_config::guard_inputs;
+pub(crate) use git_config::scan_context;

@@ -1,37 +1,40 @@
-//! Removes a sandbox: keeps other commands out, ends its programs, saves its work, and only then moves it to the trash.
+//! Removes a sandbox: keeps other commands out, ends its processes, saves its work, and only then moves it to the trash.
 
 use super::trash::{Keep, lock_trash};
+use crate::client::exec_capture::MAX_TEXT;
 use crate::context::Context;
 use crate::driver::stop::StopMode;
-use crate::model::removal_lock::{RemovalLock, is_at};
+use crate::file_ops::is_at;
+use crate::model::removal_lock::RemovalLock;
 use crate::model::sandbox::Sandbox;
 use crate::model::spec::Spec;
 use crate::model::store::Store;
 use crate::model::{changes, folder_ids, removal_lock};
+use crate::rpc::Command;
 use crate::{client, driver, transfer};
 use anyhow::Context as _;
 use anyhow::{Result, anyhow};
 use sbx_audit::{Event, Kind};
-use sbx_base::error::{Report, hinted};
+use sbx_base::error::{Report, causes, hinted};
 use sbx_base::progress::{Progress, Silent};
 use sbx_protocol::Exec;
 use sbx_workspace::clone::Repository;
 use std::fs::{self, File};
 use std::io::ErrorKind;
 
-/// The same for one that may hang, with a command waiting for it. A stop ends that wait.
-pub(crate) fn seize(sandbox: &Sandbox, urgency: StopMode) -> Result<Option<RemovalLock>> {
-    removal_lock::exclusive(sandbox, || stop_if_running(sandbox, urgency).map(|()| true))
+/// Takes the removal lock. Its holder may be waiting for a sandbox that hangs, so the sandbox is then stopped.
+pub(crate) fn lock_for_removal(sandbox: &Sandbox, stop_mode: StopMode) -> Result<Option<RemovalLock>> {
+    removal_lock::exclusive(sandbox, || stop_if_running(sandbox, stop_mode).map(|()| true))
 }
 
-/// A paused one keeps its memory, in case the removal goes no further.
-fn stop_if_running(sandbox: &Sandbox, urgency: StopMode) -> Result<()> {
-    if sandbox.is_running() { driver::stop(sandbox, urgency) } else { Ok(()) }
+/// A paused sandbox keeps its memory snapshot, in case the removal goes no further.
+fn stop_if_running(sandbox: &Sandbox, stop_mode: StopMode) -> Result<()> {
+    if sandbox.is_running() { driver::stop(sandbox, stop_mode) } else { Ok(()) }
 }
 
-/// Stops it, and waits for whatever still has its disk: a VM that is dying, or a command that makes a copy.
-pub(crate) fn release_disk(sandbox: &Sandbox, _lock: &RemovalLock, urgency: StopMode) -> Result<()> {
-    stop_if_running(sandbox, urgency)?;
+/// Stops the sandbox, and waits for whatever still has its disk: a VM that is dying, or a command that makes a copy.
+pub(crate) fn release_disk(sandbox: &Sandbox, _lock: &RemovalLock, stop_mode: StopMode) -> Result<()> {
+    stop_if_running(sandbox, stop_mode)?;
     match File::open(sandbox.disk()) {
         Ok(disk) => disk.lock().context("cannot lock the sandbox's disk"),
         Err(error) if error.kind() == ErrorKind::NotFound => Ok(()),
@@ -46,12 +49,7 @@ fn end_programs(sandbox: &Sandbox) -> Result<()> {
         folder: Some("/".into()),
         ..Exec::default()
     };
-    client::capture_command(
-        sandbox,
-        crate::Command::Own(exec),
-        std::io::empty(),
-        crate::client::exec_capture::MAX_TEXT,
-    )?;
+    client::capture_command(sandbox, Command::Own(exec), std::io::empty(), MAX_TEXT)?;
     // If the sandbox stays after all, its next command starts the kits' services again.
     match fs::remove_file(sandbox.startup_mark()) {
         Err(error) if error.kind() != ErrorKind::NotFound => Err(error.into()),
@@ -67,19 +65,26 @@ pub(crate) fn has_held_changes(sandbox: &Sandbox) -> bool {
 
 impl Keep {
     /// A disk that is kept has to be flushed first.
-    fn urgency(self) -> StopMode {
+    fn stop_mode(self) -> StopMode {
         if self == Self::Everything { StopMode::Graceful } else { StopMode::Force }
     }
 }
 
-/// For one whose disk nobody wants. Only the old copies of the user's files stay.
+/// Removes a sandbox whose disk nobody wants. Only the old copies of the user's files stay.
 pub fn discard(store: &Store, sandbox: &Sandbox) -> Result<()> {
     remove_unsaved(store, sandbox, Keep::OldCopies, &Silent)
 }
 
-/// Removes it whatever it is doing, and does not fetch a clone's work.
+/// For a new sandbox whose start failed. The error of that start is the one to report.
+pub(crate) fn discard_unstarted(store: &Store, sandbox: &Sandbox) {
+    if let Err(error) = discard(store, sandbox) {
+        tracing::warn!("cannot remove {}, which did not start: {}", sandbox.name, causes(&error));
+    }
+}
+
+/// Removes the sandbox whatever it is doing, and does not fetch a clone's work.
 pub fn remove_unsaved(store: &Store, sandbox: &Sandbox, keep: Keep, progress: &dyn Progress) -> Result<()> {
-    match seize(sandbox, keep.urgency())? {
+    match lock_for_removal(sandbox, keep.stop_mode())? {
         Some(lock) => remove_locked(store, sandbox, &lock, keep, progress),
         None => Ok(()),
     }
@@ -92,21 +97,21 @@ pub(crate) fn remove_locked(
     keep: Keep,
     progress: &dyn Progress,
 ) -> Result<()> {
-    release_disk(sandbox, lock, keep.urgency())?;
+    release_disk(sandbox, lock, keep.stop_mode())?;
     // An undo or an apply that is under way finishes first.
     let changes_lock = match File::open(sandbox.changes_folder()) {
         Ok(folder) => folder.lock().map(|()| Some(folder)).context("cannot lock the record of changes")?,
         Err(_) => None,
     };
     let trash = match lock_trash(store) {
-        // On a full file system, this makes the room for the trash's own folder.
+        // On a full file system, this frees the space for the trash's own folder.
         Err(_) if keep != Keep::Everything && fs::remove_file(sandbox.disk()).is_ok() => lock_trash(store)?,
         other => other?,
     };
     let entry = trash.take_in(&sandbox.name, &sandbox.folder)?;
     drop(changes_lock);
     store.note(&sandbox.name, Event::new(Kind::Lifecycle, "remove"));
-    trash.settle(&entry, keep, progress)
+    trash.finish_adding(&entry, keep, progress)
 }
 
 /// Saves what only the sandbox has, and removes it. If that cannot be saved, it stays, and the error says why.
@@ -124,7 +129,7 @@ pub fn remove(ctx: &Context<'_>, sandbox: &Sandbox, keep: Keep) -> Result<(), Re
     removed.map_err(RemoveError::Failed)
 }
 
-/// Ends the programs in a clone, and saves its work. It gains none while the lock is held.
+/// Ends the processes in a clone, and saves its work. It gains none while the lock is held.
 /// `None` if the sandbox has no clone. `force` is the command that goes on without saving.
 pub(crate) fn save_clone(ctx: &Context<'_>, sandbox: &Sandbox, force: &str) -> Result<Option<RemovalLock>> {
     let name = &sandbox.name;
@@ -151,7 +156,7 @@ pub(crate) fn save_clone(ctx: &Context<'_>, sandbox: &Sandbox, force: &str) -> R
     let was_stopped = sandbox.is_stopped();
     let save = || {
         driver::start(ctx, sandbox).map_err(failed)?;
-        // A refusal that can be foreseen ends no program. A look that fails while they run proves nothing.
+        // A refusal that can be foreseen ends no process. A look that fails while they run proves nothing.
         if !was_stopped && !ephemeral {
             if let Ok(Some(folder)) = transfer::nested_work(sandbox, &cloning) {
                 let cause = "is a repository of its own, with work that is nowhere else; sbx cp can copy it out";

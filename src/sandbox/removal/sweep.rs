@@ -1,12 +1,15 @@
 //! Finds and clears what killed commands left behind.
 
-use super::leftovers::{delete, leftovers_of};
+use super::leftovers::leftovers_of;
 use super::remove::{has_held_changes, remove_locked};
 use super::trash::{Keep, sweep_trash};
+use crate::file_ops::delete;
 use crate::model::sandbox::Sandbox;
-use crate::model::store::{Store, entries};
+use crate::model::staging_dir;
+use crate::model::store::{Store, UNFINISHED, entries};
 use crate::model::{lease, removal_lock};
 use anyhow::Result;
+use sbx_base::error::causes;
 use sbx_base::progress::Silent;
 use std::fs::File;
 use std::path::PathBuf;
@@ -36,13 +39,19 @@ pub(crate) fn sweep_without_waiting(store: &Store) {
 /// A failure here must not stop the command at hand. The next sweep tries again, and `prune` reports it.
 fn sweep_with(store: &Store, if_busy: IfBusy) {
     for sandbox in store.list().unwrap_or_default().iter().filter(|sandbox| is_abandoned(sandbox)) {
-        let _ = remove_abandoned(store, sandbox, if_busy);
+        if let Err(error) = remove_abandoned(store, sandbox, if_busy) {
+            tracing::warn!("cannot remove {}, which was abandoned: {}", sandbox.name, causes(&error));
+        }
     }
-    let _ = clear_unfinished(store);
-    let _ = sweep_trash(store);
+    if let Err(error) = clear_unfinished(store) {
+        tracing::warn!("cannot clear what a killed command left: {}", causes(&error));
+    }
+    if let Err(error) = sweep_trash(store) {
+        tracing::warn!("cannot sweep the trash: {}", causes(&error));
+    }
 }
 
-/// One that may have work to save becomes an ordinary sandbox instead.
+/// A sandbox that may have work to save becomes an ordinary sandbox instead.
 fn remove_abandoned(store: &Store, sandbox: &Sandbox, if_busy: IfBusy) -> Result<()> {
     let Some(lock) = removal_lock::exclusive(sandbox, || Ok(if_busy == IfBusy::Wait))? else { return Ok(()) };
     if !is_abandoned(sandbox) {
@@ -56,7 +65,7 @@ fn remove_abandoned(store: &Store, sandbox: &Sandbox, if_busy: IfBusy) -> Result
 
 /// Folders in the store that no sandbox could be named. The lock keeps a new one from being made meanwhile.
 fn unfinished(store: &Store) -> Option<(File, Vec<PathBuf>)> {
-    let is_ours = |name: &&String| *name == crate::model::store::UNFINISHED || name.starts_with(".removed-");
+    let is_ours = |name: &&String| *name == UNFINISHED || name.starts_with(".removed-");
     let names = entries(&store.folder).ok()?;
     let mut found = Vec::from_iter(names.iter().filter(is_ours).map(|name| store.folder.join(name)));
     if found.is_empty() {
@@ -71,11 +80,11 @@ fn clear_unfinished(store: &Store) -> Result<()> {
     if let Some((_lock, found)) = unfinished(store) {
         found.iter().try_for_each(|path| delete(path))?;
     }
-    crate::model::staging_dir::abandoned(&store.drafts).iter().try_for_each(|path| delete(path))
+    staging_dir::abandoned(&store.staging_folder).iter().try_for_each(|path| delete(path))
 }
 
 pub(crate) fn all_leftovers(store: &Store) -> Result<Vec<PathBuf>> {
-    let mut found = crate::model::staging_dir::abandoned(&store.drafts);
+    let mut found = staging_dir::abandoned(&store.staging_folder);
     found.extend(unfinished(store).into_iter().flat_map(|(_, found)| found));
     found.extend(store.list()?.iter().flat_map(leftovers_of));
     // Several sandboxes may be clones of one repository.
@@ -84,7 +93,7 @@ pub(crate) fn all_leftovers(store: &Store) -> Result<Vec<PathBuf>> {
     Ok(found)
 }
 
-/// More than a sweep has time for.
+/// For `prune`: clears more than a sweep has time for, and reports what fails.
 pub fn clear_leftovers(store: &Store) -> Result<()> {
     clear_unfinished(store)?;
     sweep_trash(store)?;

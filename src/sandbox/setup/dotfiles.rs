@@ -28,7 +28,7 @@ n=0; while read -r file; do n=$((n + 1)); cat "$file" >>"$kept/$n"; cat "$kept/$
 /// `policies/personal.toml`.
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
-struct Usual {
+struct DefaultPaths {
     paths: Vec<String>,
     skipped: Vec<String>,
 }
@@ -123,7 +123,7 @@ impl Found {
     }
 }
 
-fn fits(glob: &str, path: &Path) -> bool {
+fn matches_glob(glob: &str, path: &Path) -> bool {
     let mode = gix::glob::wildmatch::Mode::NO_MATCH_SLASH_LITERAL;
     gix::glob::wildmatch(glob.into(), path.as_os_str().as_encoded_bytes().into(), mode)
 }
@@ -131,10 +131,10 @@ fn fits(glob: &str, path: &Path) -> bool {
 fn below(home: &Path, written: &str) -> Result<PathBuf> {
     let path = Path::new(written.trim());
     let path = path.strip_prefix("~").or(path.strip_prefix(home)).or(path.strip_prefix(".")).unwrap_or(path);
-    match path.components().next().is_some() && path.components().all(|part| matches!(part, Component::Normal(_))) {
-        true => Ok(path.into()),
-        false => Err(hinted(format!("`{written}` is not inside your home folder"), "`dotfiles` like \"~/.bashrc\"")),
+    if path.components().next().is_none() || !path.components().all(|part| matches!(part, Component::Normal(_))) {
+        return Err(hinted(format!("`{written}` is not inside your home folder"), "`dotfiles` like \"~/.bashrc\""));
     }
+    Ok(path.into())
 }
 
 /// Nothing is copied again until one of the files changes on the host.
@@ -142,12 +142,13 @@ pub(crate) fn copy_dotfiles(ctx: &Context<'_>, sandbox: &Sandbox, spec: &Spec) -
     if spec.untrusted || (!ctx.config.personal && ctx.config.dotfiles.is_empty()) {
         return Ok(());
     }
-    let usual: Usual = sbx_base::text::parse_toml(include_str!("../personal.toml"), "policies/personal.toml")?;
+    let defaults: DefaultPaths =
+        sbx_base::text::parse_toml(include_str!("../personal.toml"), "policies/personal.toml")?;
     let (home, mut found) = (ctx.env.home_dir()?, Found::default());
-    let written = usual.paths.iter().filter(|_| ctx.config.personal).chain(&ctx.config.dotfiles);
+    let written = defaults.paths.iter().filter(|_| ctx.config.personal).chain(&ctx.config.dotfiles);
     let names = written.map(|path| below(home, path)).collect::<Result<Vec<_>>>()?;
     let home = home.canonicalize()?;
-    names.iter().try_for_each(|name| found.add(&home, name, &usual.skipped))?;
+    names.iter().try_for_each(|name| found.add(&home, name, &defaults.skipped))?;
     let (mark, digest) = (sandbox.folder.join("personal"), found.digest());
     if std::fs::read_to_string(&mark).is_ok_and(|had| had == digest) {
         return Ok(());
@@ -155,8 +156,9 @@ pub(crate) fn copy_dotfiles(ctx: &Context<'_>, sandbox: &Sandbox, spec: &Spec) -
     let own = [&ctx.home.state, &ctx.home.config].map(|folder| folder.canonicalize().unwrap_or(folder.clone()));
     found.files.retain(|_, (real, _)| !own.iter().any(|folder| real.starts_with(folder)));
     let logins = spec.kit()?.private_paths()?;
-    let is_login =
-        |name: &Path| logins.iter().any(|pattern| Path::new("~").join(name).ancestors().any(|it| fits(pattern, it)));
+    let is_login = |name: &Path| {
+        logins.iter().any(|pattern| Path::new("~").join(name).ancestors().any(|it| matches_glob(pattern, it)))
+    };
     let (archive, withheld) = found.pack(is_login)?;
     let plain = Vec::from_iter(
         names.iter().filter(|name| found.files.contains_key(*name)).map(|name| format!("./{}", name.display())),
@@ -167,8 +169,9 @@ pub(crate) fn copy_dotfiles(ctx: &Context<'_>, sandbox: &Sandbox, spec: &Spec) -
     }
     for (names, why) in [(withheld, "may hold a credential"), (found.unfollowed, "is a link that sbx does not follow")]
     {
-        sbx_base::text::some_of(names.iter().map(|name| format!("~/{}", name.display())), 5)
-            .inspect(|names| ctx.progress.notice(&format!("not copied, since it {why}: {names}")));
+        if let Some(names) = sbx_base::text::some_of(names.iter().map(|name| format!("~/{}", name.display())), 5) {
+            ctx.progress.notice(&format!("not copied, since it {why}: {names}"));
+        }
     }
     Ok(std::fs::write(mark, digest)?)
 }

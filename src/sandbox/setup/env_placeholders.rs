@@ -10,7 +10,7 @@ use anyhow::Result;
 use sbx_secrets::HEADING;
 use std::collections::BTreeMap;
 
-/// After a start.
+/// The sandbox must be running.
 pub fn place_env_placeholders(ctx: &Context<'_>, sandbox: &Sandbox, spec: &Spec) -> Result<()> {
     let mut all = BTreeMap::new();
     for folder in

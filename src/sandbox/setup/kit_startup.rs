@@ -14,7 +14,7 @@ const FOREGROUND: &str = r#"log=$(mktemp); setsid -w true 2>/dev/null && alone='
     $alone "$@" >"$log" 2>&1 </dev/null || { status=$?; tail -n 20 "$log" >&2; exit $status; }"#;
 const BACKGROUND: &str = r#"trap '' HUP; setsid "$@" >>"/tmp/sbx-startup-$(id -u).log" 2>&1 </dev/null &"#;
 
-/// After a start. One that fails is reported, since otherwise nobody could get in to mend it.
+/// A command that fails is only reported, since otherwise nobody could get in to mend it.
 pub(crate) fn run_kit_startup(ctx: &Context<'_>, sandbox: &Sandbox, kits: &sbx_kit::KitStack) -> Result<()> {
     let steps = if sandbox.startup_mark().exists() { Vec::new() } else { kits.merged()?.startup.clone() };
     if steps.is_empty() {

@@ -1,6 +1,7 @@
 //! A project's set-up commands. They run once, in a new sandbox, and their wider rules are gone before its agent starts.
 
 use crate::client;
+use crate::client::exec_capture::MAX_TEXT;
 use crate::context::Context;
 use crate::model::sandbox::Sandbox;
 use crate::model::spec::Spec;
@@ -15,7 +16,7 @@ use std::net::Shutdown;
 
 const SCRIPT: &str = r#"cd "$WORKSPACE_DIR"; exec >&2; eval "$0""#;
 
-/// After a start. Until this has succeeded, no other command gets into the guest.
+/// Until this has succeeded, no other command gets into the guest.
 pub(crate) fn run_project_setup(ctx: &Context<'_>, sandbox: &Sandbox, spec: &Spec) -> Result<()> {
     let mark = sandbox.folder.join("set-up");
     if spec.setup.commands.is_empty() || mark.exists() {
@@ -34,12 +35,7 @@ pub(crate) fn run_project_setup(ctx: &Context<'_>, sandbox: &Sandbox, spec: &Spe
     for command in &spec.setup.commands {
         let first_line = command.trim().lines().next().unwrap_or_default();
         let _step = ctx.progress.step(&format!("Setting up: {first_line}"), None);
-        let ran = client::capture(
-            sandbox,
-            &["bash", "-lec", SCRIPT, command],
-            std::io::empty(),
-            crate::client::exec_capture::MAX_TEXT,
-        );
+        let ran = client::capture(sandbox, &["bash", "-lec", SCRIPT, command], std::io::empty(), MAX_TEXT);
         ran.with_context(|| format!("the set-up command `{first_line}` failed")).hint(format!(
             "correct [setup] in sbx.toml; `sbx policy log {}` shows any host that it lacked",
             sandbox.name

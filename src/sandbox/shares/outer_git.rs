@@ -8,7 +8,7 @@ use std::path::Path;
 
 /// Notes the repository around a working folder that `spec` has and `old` had not, before a guest can have a say in it.
 pub(crate) fn update_outer_git(ctx: &Context<'_>, spec: &mut Spec, old: Option<&Spec>) {
-    // A program gets no more than it was offered.
+    // An API caller gets no more than it was offered.
     if spec.is_for_api_caller() {
         return;
     }
@@ -26,7 +26,9 @@ fn find_outer_git(ctx: &Context<'_>, first: &Share, all: &[Share]) -> Option<Out
     let [own_folder, common] =
         repository.git_folders().ok().filter(|[_, common]| all.iter().all(|share| !common.starts_with(&share.host)))?;
     // A folder that merely lies beneath some repository, such as one of dotfiles, is not part of it.
-    (repository.top == folder || clone::tracked_files(folder).next().is_some()).then_some(())?;
+    if repository.top != folder && clone::tracked_files(folder).next().is_none() {
+        return None;
+    }
     let share = Share { host: common.to_str()?.into(), target: common.to_str()?.into(), read_only: first.read_only };
     let is_allowed = share
         .check(&ctx.home)

@@ -3,11 +3,13 @@
 use super::outer_git::update_outer_git;
 use crate::context::Context;
 use crate::driver::stop::StopMode;
+use crate::file_ops::sync_parent;
 use crate::model::clone_spec::Origin;
 use crate::model::folder_ids::{Displaced, Known, Record, Records, Role};
 use crate::model::sandbox::Sandbox;
 use crate::model::spec::Spec;
 use crate::model::{disk, folder_ids};
+use crate::project;
 use crate::{access, driver, git};
 use anyhow::Context as _;
 use anyhow::Result;
@@ -85,8 +87,8 @@ fn rebind(
 }
 
 fn finish_relink(sandbox: &Sandbox) -> Result<()> {
-    let draft = sandbox.relink_draft();
-    for (from, to) in [(draft.join("changes"), sandbox.changes_folder()), (draft.clone(), sandbox.folder.clone())] {
+    let staging = sandbox.relink_staging_dir();
+    for (from, to) in [(staging.join("changes"), sandbox.changes_folder()), (staging.clone(), sandbox.folder.clone())] {
         for entry in from.read_dir().into_iter().flatten() {
             let entry = entry?;
             if entry.file_type()?.is_file() {
@@ -95,7 +97,7 @@ fn finish_relink(sandbox: &Sandbox) -> Result<()> {
             }
         }
     }
-    Ok(fs::remove_dir_all(draft)?)
+    Ok(fs::remove_dir_all(staging)?)
 }
 
 /// All three files change, or none. With `renames`, the sandbox is stopped first.
@@ -111,21 +113,21 @@ fn commit_relink(sandbox: &Sandbox, spec: &Spec, records: &Records, renames: Opt
         }
     };
     let _records = folder_ids::lock_records(sandbox)?;
-    let draft = sandbox.relink_draft().with_extension("unfinished");
-    if draft.exists() {
-        fs::remove_dir_all(&draft)?;
+    let staging = sandbox.relink_staging_dir().with_extension("unfinished");
+    if staging.exists() {
+        fs::remove_dir_all(&staging)?;
     }
-    fs::create_dir(&draft)?;
+    fs::create_dir(&staging)?;
     if let Some(renames) = renames {
-        let changes = draft.join("changes");
+        let changes = staging.join("changes");
         fs::create_dir(&changes)?;
         renames.copy_ledger(&sandbox.changes_folder(), &changes)?;
         fs::File::open(changes)?.sync_all()?;
     }
-    spec.save(&draft.join("sandbox.json"))?;
-    records.save(&draft.join(folder_ids::FILE))?;
-    fs::rename(draft, sandbox.relink_draft())?;
-    crate::machine::memory_snapshot::sync_parent(&sandbox.relink_draft())?;
+    spec.save(&staging.join("sandbox.json"))?;
+    records.save(&staging.join(folder_ids::FILE))?;
+    fs::rename(staging, sandbox.relink_staging_dir())?;
+    sync_parent(&sandbox.relink_staging_dir())?;
     finish_relink(sandbox)
 }
 
@@ -134,7 +136,7 @@ fn commit_relink(sandbox: &Sandbox, spec: &Spec, records: &Records, renames: Opt
 pub fn relink(ctx: &Context<'_>, sandbox: &Sandbox, folder: &Path, history: History) -> Result<()> {
     let name = &sandbox.name;
     let _specs = ctx.store.lock()?;
-    if sandbox.relink_draft().exists() {
+    if sandbox.relink_staging_dir().exists() {
         let _ledger = versioned_file::lock_folder(&sandbox.changes_folder(), || ())?;
         ctx.progress.notice("finishing the relink that was interrupted");
         return finish_relink(sandbox);
@@ -195,7 +197,11 @@ pub fn relink(ctx: &Context<'_>, sandbox: &Sandbox, folder: &Path, history: Hist
 
     if lost.role == Role::CloneSource {
         let top = spec.clone.iter().flat_map(|cloning| cloning.parts()).next();
-        top.filter(|_| sandbox.cloned_mark().exists()).map_or(Ok(()), |part| git::add_remote(ctx, sandbox, part))?;
+        if let Some(part) = top
+            && sandbox.cloned_mark().exists()
+        {
+            git::add_remote(ctx, sandbox, part)?;
+        }
     } else if !is_same && lost.role == Role::Writable {
         ctx.progress.notice(&format!(
             "what {name} has changed or held so far stays with the old folder: diff, undo and apply act there"
@@ -235,7 +241,7 @@ fn relinked(ctx: &Context<'_>, old: &Spec, moves: &Renames) -> Result<Spec> {
         outer.own_folder = moves.apply(&outer.own_folder).unwrap_or(outer.own_folder.clone());
     }
     if let Some(first) = spec.workspaces.first().filter(|_| kept.workspaces.first() != old.workspaces.first()) {
-        spec.project = spec.project.as_ref().map(|_| crate::project::locate(Path::new(&first.host)));
+        spec.project = spec.project.as_ref().map(|_| project::locate(Path::new(&first.host)));
     }
     update_outer_git(ctx, &mut spec, Some(&kept));
     Ok(spec)

@@ -1,6 +1,7 @@
 //! Copies a sandbox, for a fork or a snapshot, and makes a sandbox of such a copy.
 
 use crate::context::Context;
+use crate::file_ops::open_required;
 use crate::model::lease::Lease;
 use crate::model::name::Name;
 use crate::model::sandbox::Sandbox;
@@ -22,9 +23,10 @@ use std::fs::{self, File};
 use std::io::ErrorKind;
 use std::path::Path;
 
-/// Its secrets are not among them. The CA is, since running programs have read it and would trust no other.
+/// The files that a copy gets. The secrets are not among them.
+/// The CA is, since running programs have read it and would trust no other.
 const COPIED: [&str; 13] = [
-    crate::model::folder_ids::FILE,
+    folder_ids::FILE,
     "locked.json",
     "sandbox.json",
     "policy.toml",
@@ -53,7 +55,7 @@ pub(crate) fn copy_tree(from: &Path, to: &Path, may_link: bool) -> std::io::Resu
     copied.or_else(|error| if error.kind() == ErrorKind::NotFound { Ok(()) } else { Err(error) })
 }
 
-/// While its guest does not run.
+/// The guest must be stopped or frozen.
 pub(crate) fn copy_files(sandbox: &Sandbox, target: &Sandbox) -> Result<()> {
     sparse::copy(
         &if sandbox.unused_mark().exists() { sandbox.image().blank() } else { sandbox.disk() },
@@ -71,27 +73,27 @@ pub(crate) fn copy_all_but_disk(sandbox: &Sandbox, target: &Sandbox) -> Result<(
     changes::open(sandbox)?.recorder.copy_view(&target.changes_folder())
 }
 
-/// Of a sandbox in any state, or of a snapshot. It is left in that state.
+/// Copies a snapshot, or a sandbox in any state, and leaves it in that state.
 pub(crate) fn copy_of(ctx: &Context<'_>, source: &Sandbox, name: &Name, with_memory: bool) -> Result<StagingDir> {
     let _step = ctx.progress.wait(&format!("Copying {}", source.name));
-    let has_room = removal::size_of_copy(source, with_memory)
-        .and_then(|bytes| removal::make_room(&ctx.store, bytes, ctx.progress));
-    has_room.with_context(|| format!("cannot copy {}", source.name))?;
+    let has_space = removal::size_of_copy(source, with_memory)
+        .and_then(|bytes| removal::ensure_free_space(&ctx.store, bytes, ctx.progress));
+    has_space.with_context(|| format!("cannot copy {}", source.name))?;
     loop {
-        let draft = staging_dir::create(&ctx.store, name)?;
-        let (target, disk) = (&draft.sandbox, crate::machine::boot::open(&source.disk(), false)?);
+        let staging = staging_dir::create(&ctx.store, name)?;
+        let (target, disk) = (&staging.sandbox, open_required(&source.disk(), false)?);
         if source.is_running() {
             if let Ok((status, _)) =
                 block_on(client::call(source, Call::Copy { folder: target.folder.clone(), with_memory }))
             {
-                return status.map(|_| draft);
+                return status.map(|_| staging);
             }
         } else if disk.try_lock_shared().is_ok() {
             copy_files(source, target)?;
             if with_memory && source.is_paused() {
                 source.memory().copy_to(&target.memory())?;
             }
-            return Ok(draft);
+            return Ok(staging);
         }
         // A supervisor is on its way in or out.
         std::thread::sleep(std::time::Duration::from_millis(20));
@@ -121,18 +123,20 @@ pub(crate) fn create_from_copy(
     if ctx.store.find(name).is_some() {
         return Err(taken());
     }
-    let draft = copy_of(ctx, source, name, true)?;
+    let staging = copy_of(ctx, source, name, true)?;
     let mut spec = Spec {
         id: sbx_base::random::hex::<16>()?,
         created: Timestamp::now().to_string(),
         ephemeral,
-        ..draft.sandbox.spec()?
+        ..staging.sandbox.spec()?
     };
     spec.ports.retain(|port| port.host.port() == 0);
-    spec.save(&draft.sandbox.spec_path())?;
-    lease.into_iter().try_for_each(|lease| lease::save(&draft.sandbox, lease))?;
-    let owner = ephemeral.then(|| draft.sandbox.own()).transpose()?;
-    let sandbox = draft.publish(&ctx.store.folder)?.ok_or_else(taken)?;
+    spec.save(&staging.sandbox.spec_path())?;
+    if let Some(lease) = lease {
+        lease::save(&staging.sandbox, lease)?;
+    }
+    let owner = if ephemeral { Some(staging.sandbox.lock_as_owner()?) } else { None };
+    let sandbox = staging.publish(&ctx.store.folder)?.ok_or_else(taken)?;
     if let Some(part) = spec.clone.iter().flat_map(|cloning| cloning.parts()).next()
         && sandbox.cloned_mark().exists()
         && folder_ids::check_source(&sandbox, &spec).is_ok()
@@ -148,19 +152,22 @@ pub(crate) fn create_from_copy(
     );
     warn_about_copy(ctx, source, &spec)?;
     let shared = spec.direct_shares().into_iter().filter(|share| !share.read_only).map(|share| share.host);
-    sbx_base::text::some_of(shared, 3).inspect(|folders| {
-            ctx.progress.notice(&format!("{name} shares the host folder {folders} with its original, and that is not copied; with --clone, each has its own"));
-        });
+    if let Some(folders) = sbx_base::text::some_of(shared, 3) {
+        ctx.progress.notice(&format!(
+            "{name} shares the host folder {folders} with its original, and that is not copied; \
+             with --clone, each has its own"
+        ));
+    }
     Ok((sandbox, owner))
 }
 
-/// It runs if its original does.
+/// The fork runs if its original does.
 pub fn fork(ctx: &Context<'_>, source: &Sandbox, name: &Name, lease: Option<&Lease>) -> Result<()> {
     folder_ids::check_shares(source, &source.spec()?)?;
-    let (was_stopped, (fork, _)) = (source.is_stopped(), create_from_copy(ctx, source, name, false, lease)?);
+    let was_stopped = source.is_stopped();
+    let (fork, _) = create_from_copy(ctx, source, name, false, lease)?;
     if was_stopped {
-        Ok(())
-    } else {
-        driver::start(ctx, &fork).inspect_err(|_| drop(removal::discard(&ctx.store, &fork)))
+        return Ok(());
     }
+    driver::start(ctx, &fork).inspect_err(|_| removal::discard_unstarted(&ctx.store, &fork))
 }

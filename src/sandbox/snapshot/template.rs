@@ -6,6 +6,7 @@ use crate::build::builder_guest::{in_guest, vm_config};
 use crate::context::Context;
 use crate::machine::boot_strategy::Origins;
 use crate::machine::console::Console;
+use crate::machine::warm_cache::Stage;
 use crate::model::clone_spec::SOURCE;
 use crate::model::name::Name;
 use crate::model::sandbox::Sandbox;
@@ -79,13 +80,13 @@ pub fn save_template(ctx: &Context<'_>, sandbox: &Sandbox, name: &Name, excluded
         return Err(hinted(format!("`{path}` is not a whole path in the guest"), "one like /home/agent/.ssh"));
     }
     ctx.templates.check_free(name)?;
-    let (draft, spec) = (copy_of(ctx, sandbox, name, false)?, sandbox.spec()?);
-    let (copy, _step) = (&draft.sandbox, ctx.progress.wait("Taking out what is private"));
+    let (staging, spec) = (copy_of(ctx, sandbox, name, false)?, sandbox.spec()?);
+    let (copy, _step) = (&staging.sandbox, ctx.progress.wait("Taking out what is private"));
     let found = build::with_backend(ctx, ctx.backend.unwrap_or(spec.backend), |engine| {
         let (image, disk, console) = (copy.image(), copy.disk(), Console::default());
         let mut vm_config = vm_config(engine, &image, Root::Sandbox, &disk, &console);
         (vm_config.size, vm_config.disk_work) = (spec.size(), disk::pending_work(copy));
-        let origins = Origins { own: None, shelf: ctx.warm_cache(), stage: crate::machine::warm_cache::Stage::Bare };
+        let origins = Origins { own: None, shelf: ctx.warm_cache(), stage: Stage::Bare };
         block_on(in_guest(vm_config, origins, async |guest| guest.output(scrub(&spec, excluded)?).await))
     });
     let found = String::from_utf8_lossy(&found.context("cannot make the template")?).into_owned();
@@ -101,5 +102,5 @@ pub fn save_template(ctx: &Context<'_>, sandbox: &Sandbox, name: &Name, excluded
         std::fs::remove_dir_all(entry.path()).or_else(|_| std::fs::remove_file(entry.path()))?;
     }
     snapshot_store::write_label(copy, &spec, &sandbox.name)?;
-    ctx.templates.add(draft)
+    ctx.templates.add(staging)
 }

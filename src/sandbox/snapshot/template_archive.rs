@@ -74,20 +74,21 @@ pub fn export_template(ctx: &Context<'_>, template: &Sandbox, path: &Path) -> Re
 
 pub fn load_template(ctx: &Context<'_>, path: &Path, name: &Name) -> Result<()> {
     ctx.templates.check_free(name)?;
-    let (file, draft) = (
+    let (file, staging) = (
         File::open(path).with_context(|| format!("cannot open {}", path.display()))?,
         staging_dir::create(&ctx.store, name)?,
     );
     let step = ctx.progress.wait(&format!("Reading {}", path.display()));
-    unpack(file, &draft.sandbox)
+    unpack(file, &staging.sandbox)
         .with_context(|| format!("{} is not a whole template", path.display()))
         .hint("a file from `sbx template export`")?;
     drop(step);
     // Its maker has no say in which registries are allowed, nor in the booted guests of other images.
     let registries = build::prepare_base(ctx)?.manifest()?.registries;
-    let image = draft.sandbox.image().manifest().ok().and_then(|theirs| theirs.image);
-    Manifest { id: sbx_base::random::hex::<16>()?, registries, image }.save(&draft.sandbox.image().manifest_path())?;
-    ctx.templates.add(draft)
+    let image = staging.sandbox.image().manifest().ok().and_then(|theirs| theirs.image);
+    Manifest { id: sbx_base::random::hex::<16>()?, registries, image }
+        .save(&staging.sandbox.image().manifest_path())?;
+    ctx.templates.add(staging)
 }
 
 #[cfg(test)]

@@ -11,17 +11,28 @@ pub enum Use {
     Port,
 }
 
-/// Each use with its start, and the time of the last sign of life.
-type State = (Vec<(Use, Instant)>, Instant);
+#[derive(Clone, Copy, PartialEq)]
+struct Entry {
+    kind: Use,
+    started: Instant,
+}
+
+struct State {
+    entries: Vec<Entry>,
+    last_active: Instant,
+}
 
 pub struct Activity(Mutex<State>);
 
-/// It counts until it is dropped.
-pub struct Using(Arc<Activity>, (Use, Instant));
+/// One use, which counts until this is dropped.
+pub struct UseGuard {
+    activity: Arc<Activity>,
+    entry: Entry,
+}
 
 impl Activity {
     pub fn new() -> Arc<Self> {
-        Arc::new(Self(Mutex::new((Vec::new(), Instant::now()))))
+        Arc::new(Self(Mutex::new(State { entries: Vec::new(), last_active: Instant::now() })))
     }
 
     fn state(&self) -> MutexGuard<'_, State> {
@@ -29,42 +40,49 @@ impl Activity {
     }
 
     pub fn touch(&self) {
-        self.state().1 = Instant::now();
+        self.state().last_active = Instant::now();
     }
 
-    pub fn begin(self: &Arc<Self>, kind: Use) -> Using {
-        let entry = (kind, Instant::now());
-        self.state().0.push(entry);
-        Using(self.clone(), entry)
+    pub fn begin(self: &Arc<Self>, kind: Use) -> UseGuard {
+        let entry = Entry { kind, started: Instant::now() };
+        self.state().entries.push(entry);
+        UseGuard { activity: self.clone(), entry }
     }
 
-    pub fn uses(&self) -> Vec<Use> {
-        self.state().0.iter().map(|(kind, _)| *kind).collect()
+    /// The numbers of the jobs that have a client.
+    pub fn attached_jobs(&self) -> Vec<u32> {
+        let job = |entry: &Entry| match entry.kind {
+            Use::Job(number) => Some(number),
+            Use::Command | Use::Port => None,
+        };
+        self.state().entries.iter().filter_map(job).collect()
     }
 
     /// How many commands have a client.
     pub fn attached(&self) -> usize {
-        self.uses().into_iter().filter(|kind| *kind != Use::Port).count()
+        self.state().entries.iter().filter(|entry| entry.kind != Use::Port).count()
     }
 
     /// Until every command has ended, or has run for `grace`.
     pub async fn wait_for_new_commands(&self, grace: Duration) {
-        let is_new = |(kind, start): &(Use, Instant)| *kind == Use::Command && start.elapsed() < grace;
-        while self.state().0.iter().any(is_new) {
+        let is_new = |entry: &Entry| entry.kind == Use::Command && entry.started.elapsed() < grace;
+        while self.state().entries.iter().any(is_new) {
             tokio::time::sleep(Duration::from_millis(5)).await;
         }
     }
 
     pub fn idle_for(&self) -> Duration {
-        let (uses, last) = &*self.state();
-        if uses.is_empty() { last.elapsed() } else { Duration::ZERO }
+        let state = self.state();
+        if state.entries.is_empty() { state.last_active.elapsed() } else { Duration::ZERO }
     }
 }
 
-impl Drop for Using {
+impl Drop for UseGuard {
     fn drop(&mut self) {
-        let (uses, last) = &mut *self.0.state();
-        uses.iter().position(|entry| *entry == self.1).map(|at| uses.swap_remove(at));
-        *last = Instant::now();
+        let mut state = self.activity.state();
+        if let Some(at) = state.entries.iter().position(|entry| *entry == self.entry) {
+            state.entries.swap_remove(at);
+        }
+        state.last_active = Instant::now();
     }
 }

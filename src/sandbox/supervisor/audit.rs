@@ -6,6 +6,7 @@ use crate::model::spec::Spec;
 use crate::model::{changes, usage};
 use anyhow::Result;
 use sbx_audit::{Decision, Event, Kind, Recorder};
+
 use sbx_base::sync::lock;
 use sbx_protocol::Exec;
 use sbx_proxy::Access;
@@ -17,9 +18,9 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 const SYNC_INTERVAL: Duration = Duration::from_secs(1);
-const SYNCS_PER_SUM: u32 = 10;
+const SYNCS_PER_SUMMARY: u32 = 10;
 
-pub fn start(sandbox: &Sandbox, spec: &Spec, backend: sbx_vmm::Kind) -> Result<Vec<Event>> {
+pub fn start_events(sandbox: &Sandbox, spec: &Spec, backend: sbx_vmm::Kind) -> Result<Vec<Event>> {
     let (manifest, recipes) = (sandbox.image().manifest()?, spec.recipes()?);
     let kit = |kit: sbx_kit::KitRef| {
         let (source, pin) = kit.origin.map(|origin| (origin.reference.to_string(), origin.pin)).unzip();
@@ -62,22 +63,22 @@ fn rules(access: &Access) -> BTreeSet<String> {
         .collect()
 }
 
-/// However they were changed: by a command, in an editor, or by running out.
-pub fn change_of_rules(old: &Access, new: &Access) -> Option<Event> {
+/// `None` if the rules are the same. It covers every kind of change: by a command, in an editor, or by running out.
+pub fn rule_change_event(old: &Access, new: &Access) -> Option<Event> {
     let (old, new) = (rules(old), rules(new));
     let [added, removed] = [new.difference(&old), old.difference(&new)].map(Vec::from_iter);
     (old != new).then(|| Event::new(Kind::Policy, "in_force").with("added", added).with("removed", removed))
 }
 
-/// `status` is absent if nobody stayed to hear it.
-pub fn exit(audit: &Recorder, started: Option<u64>, job: Option<u32>, status: Option<u8>) {
+/// `status` is absent if the client left before the command ended.
+pub fn record_exit(audit: &Recorder, started: Option<u64>, job: Option<u32>, status: Option<u8>) {
     let event = Event::new(Kind::Command, "exit").with("started", started).with("job", job).with("status", status);
     audit.record(if status.is_some() { event.by_guest() } else { event });
 }
 
 impl Supervisor {
-    /// Returns the number of its record.
-    pub(super) fn witness_command(&self, exec: &Exec) -> Option<u64> {
+    /// Records that a command starts, and returns the number of that record.
+    pub(super) fn audit_command_start(&self, exec: &Exec) -> Option<u64> {
         let access = self.live.current().access;
         let word = |word: &String| {
             if word == sbx_workspace::clone::SCRIPT { "(sbx's git script)".into() } else { access.broker.redact(word) }
@@ -88,12 +89,15 @@ impl Supervisor {
         )
     }
 
-    /// Brings the log up to date with what is not recorded as it happens.
-    pub(super) fn witness_rest(&self, with_sums: bool) {
-        let news = lock(&self.feed).news().unwrap_or_default();
-        let events = news.into_iter().map(|(path, deed)| {
+    /// Records the changes to files since the last call.
+    pub(super) fn audit_file_events(&self) {
+        let news = lock(&self.file_events).news().unwrap_or_else(|error| {
+            tracing::warn!("cannot read the file events for the audit log: {error}");
+            Default::default()
+        });
+        let events = news.into_iter().map(|(path, file_event)| {
             let event = |action| Event::new(Kind::File, action).with("path", path.to_string_lossy());
-            match deed {
+            match file_event {
                 FileEvent::Wrote => event("write"),
                 FileEvent::Deleted => event("delete"),
                 FileEvent::Held => event("write").decided(Decision::Hold),
@@ -101,21 +105,32 @@ impl Supervisor {
             }
         });
         self.proxy.audit.record_all(events);
-        with_sums.then(|| self.proxy.audit.sum_up());
     }
 
-    pub(super) async fn keep_witness(self: &Arc<Self>) {
-        for tick in (0..SYNCS_PER_SUM).cycle() {
+    pub(super) async fn sync_audit_log(self: &Arc<Self>) {
+        for tick in (0..SYNCS_PER_SUMMARY).cycle() {
             tokio::time::sleep(SYNC_INTERVAL).await;
-            let server = self.clone();
-            let _ =
-                tokio::task::spawn_blocking(move || (server.witness_rest(tick == 0), server.proxy.audit.sync())).await;
-            self.proxy.audit.problem().inspect(|_| self.proxy.enforce());
+            let supervisor = self.clone();
+            let sync = move || {
+                supervisor.audit_file_events();
+                if tick == 0 {
+                    supervisor.proxy.audit.sum_up();
+                }
+                supervisor.proxy.audit.sync();
+            };
+            if let Err(error) = tokio::task::spawn_blocking(sync).await {
+                tracing::warn!("cannot sync the audit log: {error}");
+            }
+            // A sandbox that cannot be audited has no network.
+            if self.proxy.audit.problem().is_some() {
+                self.proxy.enforce();
+            }
         }
     }
 
-    pub(super) fn witness_end(&self) {
-        self.witness_rest(true);
+    pub(super) fn audit_stop(&self) {
+        self.audit_file_events();
+        self.proxy.audit.sum_up();
         let (meter, action) = (self.proxy.meter(), if self.sandbox.is_paused() { "pause" } else { "stop" });
         let event = Event::new(Kind::Lifecycle, action)
             .with("limits_reached", usage::load(&self.sandbox).unwrap_or_default().reached);

@@ -1,16 +1,18 @@
 //! What a supervisor does by itself: it follows the settings, the clock and the limits, and keeps its records saved.
 
 use super::Supervisor;
+use super::audit;
 use super::saving::IfInUse;
-use super::shutdown::Ending;
+use super::shutdown::ShutdownKind;
 use crate::model::jobs::TIMED_OUT;
 use crate::model::limits::{Limit, Usage};
 use crate::model::{lease, system_log, usage};
 use anyhow::Result;
 use sbx_base::error::causes;
+use sbx_base::sync::lock;
 use sbx_base::versioned_file::Format;
 use sbx_protocol::Request;
-use std::os::unix::fs::MetadataExt;
+
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, SystemTime};
@@ -36,11 +38,11 @@ impl Supervisor {
     pub(super) async fn run_background_tasks(self: &Arc<Self>) {
         tokio::join!(
             self.follow_settings(),
-            self.keep_log_saved(),
-            self.keep_time(),
-            self.keep_reserve(),
-            self.keep_counting(),
-            self.keep_witness(),
+            self.save_network_log_on_change(),
+            self.sync_guest_clock(),
+            self.guard_disk_reserve(),
+            self.track_usage(),
+            self.sync_audit_log(),
             self.pause_when_idle(),
             self.pause_when_moved(),
             self.end_with_lease(),
@@ -62,13 +64,20 @@ impl Supervisor {
                 return;
             }
             if !Arc::ptr_eq(&settings.access, &enforced) {
-                self.proxy.audit.record_all(super::audit::change_of_rules(&enforced, &settings.access));
+                self.proxy.audit.record_all(audit::rule_change_event(&enforced, &settings.access));
                 self.locked.follow(&settings.access.policy.packages);
                 enforced = settings.access;
                 self.proxy.enforce();
-                // Apart, since a guest need not answer.
-                let server = self.clone();
-                self.written.try_lock().is_ok().then(|| tokio::spawn(async move { server.guest_config().await }));
+                // In a task of its own, since a guest need not respond.
+                if self.guest_edits.try_lock().is_ok() {
+                    let supervisor = self.clone();
+                    tokio::spawn(async move {
+                        // The error is left out, since it may quote one of the guest's files.
+                        if supervisor.push_guest_config().await.is_err() {
+                            tracing::warn!("cannot update the guest's files after a change of settings");
+                        }
+                    });
+                }
             }
         }
     }
@@ -78,18 +87,20 @@ impl Supervisor {
         tracing::info!("its time limit has run out");
         self.is_timed_out.store(true, Relaxed);
         self.proxy.meter().limit(0);
-        let _ = Usage { reached: vec![Limit::Time], ..usage::load(&self.sandbox).unwrap_or_default() }
-            .save(&self.sandbox.usage_path());
+        let usage = Usage { reached: vec![Limit::Time], ..usage::load(&self.sandbox).unwrap_or_default() };
+        if let Err(error) = usage.save(&self.sandbox.usage_path()) {
+            tracing::warn!("cannot record that the time limit ran out: {}", causes(&error));
+        }
         self.tracker.end_all(TIMED_OUT, Some(Limit::Time));
-        self.end(Ending::Graceful);
+        self.end(ShutdownKind::Graceful);
     }
 
-    /// It does not count on the server that made it, which may be gone. The sweep at its end then removes it.
+    /// Stops a leased sandbox on time even if the API server that made it is gone. The final sweep then removes it.
     async fn end_with_lease(&self) {
         while self.sandbox.lease_path().exists() {
             if lease::has_expired(&self.sandbox) {
                 tracing::info!("its time to live has run out");
-                return self.end(Ending::Graceful);
+                return self.end(ShutdownKind::Graceful);
             }
             sleep(4 * TICK).await;
         }
@@ -112,8 +123,8 @@ impl Supervisor {
         }
     }
 
-    pub(super) fn save_log(&self) -> Result<()> {
-        let mut saved = sbx_base::sync::lock(&self.saved_log);
+    pub(super) fn save_network_log(&self) -> Result<()> {
+        let mut saved = lock(&self.saved_network_log);
         let summary = self.proxy.log.summary();
         if summary != *saved {
             summary.save(&self.sandbox.log_path())?;
@@ -122,64 +133,38 @@ impl Supervisor {
         Ok(())
     }
 
-    async fn keep_log_saved(self: &Arc<Self>) {
+    async fn save_network_log_on_change(self: &Arc<Self>) {
         loop {
             self.proxy.log.changed().await;
-            let server = self.clone();
-            let _ = tokio::task::spawn_blocking(move || server.save_log()).await;
+            let supervisor = self.clone();
+            let saved = tokio::task::spawn_blocking(move || supervisor.save_network_log()).await;
+            if let Err(error) = saved.unwrap_or_else(|panic| Err(panic.into())) {
+                tracing::warn!("cannot save the network log: {}", causes(&error));
+            }
             sleep(LOG_INTERVAL).await;
         }
     }
 
-    /// Applies the limits on bytes, and saves what has been used of them. The RAM alone is worth that only `in_full`.
-    pub(super) async fn measure(&self, in_full: bool) -> Result<()> {
-        let ([most_written, most_sent], meter, before) =
-            (self.live.current().spec.limits.left(&self.used_before), self.proxy.meter(), &self.used_before);
-        let mut controls = self.controls.lock().await;
-        let (quota, is_timed_out) = (controls.files.count(most_written).await?, self.is_timed_out.load(Relaxed));
-        meter.limit(if is_timed_out { 0 } else { most_sent });
-        let reached = [
-            (is_timed_out, Limit::Time),
-            (quota.has_refused, Limit::Write),
-            (self.room.is_overrun(), Limit::DiskReserveOverrun),
-            (meter.is_used_up() && !is_timed_out, Limit::Upload),
-        ];
-        let saved = usage::load(&self.sandbox)?;
-        let usage = Usage {
-            written: before.written.saturating_add(quota.used),
-            sent: before.sent + meter.sent.load(Relaxed),
-            received: before.received + meter.received.load(Relaxed),
-            seconds: self
-                .live
-                .current()
-                .spec
-                .limits
-                .wall_time()
-                .map_or(0, |_| self.run_time().as_secs_f64().round() as u64),
-            ram: if in_full { controls.ram.metadata()?.blocks() * 512 } else { saved.ram },
-            reached: reached.into_iter().filter_map(|(is_reached, limit)| is_reached.then_some(limit)).collect(),
-        };
-        if usage == saved { Ok(()) } else { usage.save(&self.sandbox.usage_path()) }
-    }
-
-    async fn keep_counting(&self) {
+    async fn track_usage(&self) {
         loop {
             sleep(CLOCK_INTERVAL).await;
-            let _ = self.measure(false).await;
+            self.update_usage_or_warn().await;
             system_log::trim_log(&self.sandbox);
         }
     }
 
-    /// A guest's clock stands still while the laptop sleeps or its VM is held.
-    async fn keep_time(&self) {
+    /// A guest's clock stands still while the laptop sleeps or its vCPUs are paused.
+    async fn sync_guest_clock(&self) {
         loop {
             sleep(CLOCK_INTERVAL).await;
             let asked = SystemTime::now();
             // A time that waited for the guest was stale on arrival, so it is followed by a fresh one.
-            if self.guest.ask(&Request::SetClock(asked)).await.is_ok()
-                && asked.elapsed().is_ok_and(|wait| wait.as_millis() > 500)
-            {
-                let _ = self.guest.ask(&Request::SetClock(SystemTime::now())).await;
+            let mut set = self.guest.ask(&Request::SetClock(asked)).await;
+            if set.is_ok() && asked.elapsed().is_ok_and(|wait| wait.as_millis() > 500) {
+                set = self.guest.ask(&Request::SetClock(SystemTime::now())).await;
+            }
+            if let Err(error) = set {
+                tracing::warn!("cannot set the guest's clock: {}", causes(&error));
             }
         }
     }

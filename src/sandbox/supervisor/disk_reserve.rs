@@ -4,13 +4,14 @@
 //! Root in the guest can ignore it. So the disk is also watched, and a guest that goes on writing is stopped.
 
 use super::Supervisor;
-use super::shutdown::Ending;
+use super::shutdown::ShutdownKind;
 use crate::model::limits::Limit;
 use crate::model::sandbox::Sandbox;
 use crate::model::{disk, usage};
 use crate::removal;
 use anyhow::{Context as _, Result};
 use sbx_base::disk_reserve::Space;
+use sbx_base::error::causes;
 use sbx_base::progress::Silent;
 use sbx_base::versioned_file::Format;
 use sbx_host::process;
@@ -35,7 +36,7 @@ const NOTABLE_CHANGE: u64 = 8 << 20;
 /// The disks in the trash go, to keep this much free above the reserve.
 const WANTED_HEADROOM: u64 = 256 << 20;
 
-pub struct Room {
+pub struct ReserveGuard {
     disk: File,
     vm: process::Handle,
     allocated_at_start: u64,
@@ -52,7 +53,7 @@ enum Verdict {
     Kill,
 }
 
-/// How much of the reserve the disk has taken, since there was last room above it.
+/// How much of the reserve the disk has taken, since there was last free space above it.
 struct Overdraft {
     allocated: u64,
     bytes: u64,
@@ -86,7 +87,7 @@ impl Overdraft {
     }
 }
 
-impl Room {
+impl ReserveGuard {
     pub fn new(sandbox: &Sandbox, vm: &Child, has_resumed: bool) -> Result<Self> {
         let disk = File::open(sandbox.disk())?;
         let vm = process::Handle::open(vm.id().context("the VM has ended")?)?;
@@ -103,48 +104,54 @@ impl Room {
 }
 
 impl Supervisor {
-    /// The two are apart, since a guest need not answer.
-    pub(super) async fn keep_reserve(self: &Arc<Self>) {
-        tokio::join!(self.tell_allowance(), self.watch_disk());
+    /// The two loops are independent, since a guest need not respond.
+    pub(super) async fn guard_disk_reserve(self: &Arc<Self>) {
+        tokio::join!(self.send_allowance(), self.watch_disk());
     }
 
-    async fn tell_allowance(self: &Arc<Self>) {
+    async fn send_allowance(self: &Arc<Self>) {
         let disk_size = disk::size(&self.sandbox).0;
-        let (mut is_limited, mut told) = (self.room.has_resumed, None::<(Instant, u64)>);
+        let mut is_limited = self.reserve_guard.has_resumed;
+        let mut told: Option<(Instant, u64)> = None;
         loop {
-            let space = Space::of(&self.room.disk);
+            let space = Space::of(&self.reserve_guard.disk);
             let is_stale = |(when, free): (Instant, u64)| {
                 when.elapsed() >= LONGEST_INTERVAL || free.abs_diff(space.free) >= NOTABLE_CHANGE
             };
             if (is_limited || space.headroom() < disk_size) && told.is_none_or(is_stale) {
-                let server = self.clone();
-                let obtainable = tokio::task::spawn_blocking(move || server.reclaim_trash()).await;
-                // The trash only adds to the room.
-                let obtainable = obtainable.ok().and_then(Result::ok).unwrap_or(space.headroom());
-                let grown = self.room.allocated().saturating_sub(self.room.allocated_at_start);
+                let supervisor = self.clone();
+                let obtainable = tokio::task::spawn_blocking(move || supervisor.reclaim_trash()).await;
+                let obtainable = obtainable.unwrap_or_else(|panic| Err(panic.into())).unwrap_or_else(|error| {
+                    tracing::warn!("cannot reclaim disk space from the trash: {}", causes(&error));
+                    space.headroom()
+                });
+                let grown = self.reserve_guard.allocated().saturating_sub(self.reserve_guard.allocated_at_start);
                 // A guest that does not take it is still watched.
-                let _ = self.guest.ask(&Request::LimitDisk(allowance(space, obtainable, grown))).await;
-                (is_limited, told) = (obtainable < disk_size, Some((Instant::now(), space.free)));
+                if let Err(error) = self.guest.ask(&Request::LimitDisk(allowance(space, obtainable, grown))).await {
+                    tracing::warn!("cannot limit the guest's writes to its disk: {}", causes(&error));
+                }
+                is_limited = obtainable < disk_size;
+                told = Some((Instant::now(), space.free));
             }
             sleep(interval(space).max(4 * SHORTEST_INTERVAL)).await;
         }
     }
 
-    /// Drops trashed disks if space is short. Returns the room that there would be with none left.
+    /// Drops trashed disks if space is short. Returns the headroom that there would be with none left.
     fn reclaim_trash(&self) -> Result<u64> {
-        removal::make_room(&self.store, removal::obtainable_room(&self.store)?.min(WANTED_HEADROOM), &Silent)?;
-        removal::obtainable_room(&self.store)
+        removal::ensure_free_space(&self.store, removal::obtainable_space(&self.store)?.min(WANTED_HEADROOM), &Silent)?;
+        removal::obtainable_space(&self.store)
     }
 
     async fn watch_disk(&self) {
-        let mut overdraft = Overdraft { allocated: self.room.allocated_at_start, bytes: 0 };
+        let mut overdraft = Overdraft { allocated: self.reserve_guard.allocated_at_start, bytes: 0 };
         loop {
-            let space = Space::of(&self.room.disk);
-            match overdraft.judge(space, self.room.allocated()) {
+            let space = Space::of(&self.reserve_guard.disk);
+            match overdraft.judge(space, self.reserve_guard.allocated()) {
                 Verdict::Continue => {}
                 Verdict::PowerOff => self.stop_for_reserve(),
                 Verdict::Kill => {
-                    if let Err(error) = self.room.vm.kill() {
+                    if let Err(error) = self.reserve_guard.vm.kill() {
                         tracing::warn!("cannot kill the VM, which is filling the disk: {error}");
                     }
                     return self.stop_for_reserve();
@@ -155,13 +162,15 @@ impl Supervisor {
     }
 
     fn stop_for_reserve(&self) {
-        if !self.room.is_overrun.swap(true, Relaxed) {
+        if !self.reserve_guard.is_overrun.swap(true, Relaxed) {
             let mut usage = usage::load(&self.sandbox).unwrap_or_default();
             usage.reached.push(Limit::DiskReserveOverrun);
-            // The guest must be stopped even if this finds no room.
-            let _ = usage.save(&self.sandbox.usage_path());
+            tracing::warn!("stopping, since the guest goes on writing into the reserve of the host's disk");
+            if let Err(error) = usage.save(&self.sandbox.usage_path()) {
+                tracing::warn!("cannot record the overrun: {}", causes(&error));
+            }
         }
-        self.end(Ending::Graceful);
+        self.end(ShutdownKind::Graceful);
     }
 }
 
@@ -205,7 +214,7 @@ mod tests {
     }
 
     #[test]
-    fn an_overdraft_is_forgiven_once_there_is_room_again() {
+    fn an_overdraft_is_forgiven_once_there_is_space_again() {
         assert_eq!(verdicts([(1100, 900), (5000, 900), (500, 910)]), [Verdict::Continue; 3]);
     }
 }

@@ -1,12 +1,15 @@
 //! Follows each job in the guest: it notes how that ends, and keeps the output of a detached one.
 
 use super::activity::Activity;
+use super::audit;
+use crate::file_ops::delete_or_warn;
 use crate::machine::guest_client::Guest;
 use crate::model::jobs::{Job, JobOptions, Jobs, KILLED};
 use crate::model::limits::Limit;
 use crate::model::sandbox::Sandbox;
 use anyhow::Result;
 use sbx_audit::Recorder;
+use sbx_base::error::causes;
 use sbx_base::sync::lock;
 use sbx_base::time::Timestamp;
 use sbx_base::versioned_file::Format;
@@ -14,6 +17,7 @@ use sbx_protocol::frame::Frame;
 use sbx_protocol::{Exec, Request};
 use std::fs::File;
 use std::io::Write;
+use std::ops::ControlFlow;
 use std::sync::{Arc, Mutex, MutexGuard};
 
 /// Past it, a log starts anew and the one before is dropped. So between one and two times as much is kept.
@@ -41,7 +45,9 @@ impl JobTracker {
         let running = Vec::from_iter(jobs.jobs.iter().filter(|job| job.status.is_none()).map(|job| job.number));
         let tracker = Arc::new(Self { sandbox, guest, activity, audit, jobs: jobs.into() });
         if has_resumed {
-            running.into_iter().for_each(|number| drop(tokio::spawn(tracker.clone().follow(number))));
+            for number in running {
+                tracker.spawn_follower(number);
+            }
         } else {
             tracker.end_all(KILLED, None);
         }
@@ -57,19 +63,29 @@ impl JobTracker {
         if jobs.jobs.is_empty() {
             return Ok(());
         }
-        self.sandbox.jobs_path().parent().into_iter().try_for_each(sbx_base::home::create_private)?;
+        if let Some(folder) = self.sandbox.jobs_path().parent() {
+            sbx_base::home::create_private(folder)?;
+        }
         jobs.save(&self.sandbox.jobs_path())
+    }
+
+    fn save_or_warn(&self, jobs: &Jobs) {
+        if let Err(error) = self.save(jobs) {
+            tracing::warn!("cannot save the list of jobs: {}", causes(&error));
+        }
     }
 
     pub fn end_all(&self, status: u8, limit: Option<Limit>) {
         let mut jobs = self.jobs();
-        let running = jobs.jobs.iter_mut().filter(|job| job.status.is_none());
-        let end = |job: &mut Job| {
-            (job.status, _) = (Some(status), job.reached.extend(limit));
-            super::audit::exit(&self.audit, job.record, Some(job.number), None)
-        };
-        if running.map(end).count() > 0 {
-            let _ = self.save(&jobs);
+        let mut has_changed = false;
+        for job in jobs.jobs.iter_mut().filter(|job| job.status.is_none()) {
+            job.status = Some(status);
+            job.reached.extend(limit);
+            audit::record_exit(&self.audit, job.record, Some(job.number), None);
+            has_changed = true;
+        }
+        if has_changed {
+            self.save_or_warn(&jobs);
         }
     }
 
@@ -77,22 +93,21 @@ impl JobTracker {
         self.jobs().jobs.iter().any(|job| job.manner.is_detached && job.status.is_none())
     }
 
-    /// Returns its number, or the frame that says why it did not start.
+    /// Returns the job's number, or the frame that says why it did not start.
     pub async fn launch(
         self: &Arc<Self>,
         exec: Exec,
-        manner: JobOptions,
+        options: JobOptions,
         record: Option<u64>,
     ) -> Result<Result<u32, Frame>> {
         let number = {
             let mut jobs = self.jobs();
             let number = jobs.jobs.last().map_or(1, |job| job.number + 1);
-            let (command, has_terminal) = (exec.command.clone(), exec.terminal.is_some());
             jobs.jobs.push(Job {
                 number,
-                command,
-                manner,
-                has_terminal,
+                command: exec.command.clone(),
+                manner: options,
+                has_terminal: exec.terminal.is_some(),
                 started: Timestamp::now(),
                 status: None,
                 reached: Vec::new(),
@@ -101,23 +116,31 @@ impl JobTracker {
             });
             number
         };
-        let answer =
+        let response =
             async { anyhow::Ok(Frame::read(&mut self.guest.open(&Request::Launch(number, exec)).await?).await?) }.await;
         let mut jobs = self.jobs();
-        if !matches!(answer, Ok(Frame::Exit(0))) {
+        if !matches!(response, Ok(Frame::Exit(0))) {
             jobs.jobs.retain(|job| job.number != number);
-            super::audit::exit(&self.audit, record, None, answer.as_ref().ok().and_then(Frame::status));
-            return answer.map(Err);
+            audit::record_exit(&self.audit, record, None, response.as_ref().ok().and_then(Frame::status));
+            return response.map(Err);
         }
-        let alike = jobs.jobs.iter().rev().filter(|job| job.status.is_some() && job.manner == manner);
+        let alike = jobs.jobs.iter().rev().filter(|job| job.status.is_some() && job.manner == options);
         let aged = Vec::from_iter(alike.skip(KEPT_ENDED).map(|job| job.number));
         jobs.jobs.retain(|job| !aged.contains(&job.number));
-        aged.into_iter()
-            .chain([number])
-            .flat_map(|old| self.sandbox.job_logs(old))
-            .for_each(|path| drop(std::fs::remove_file(path)));
-        tokio::spawn(self.clone().follow(number));
+        for path in aged.into_iter().chain([number]).flat_map(|old| self.sandbox.job_logs(old)) {
+            delete_or_warn(&path);
+        }
+        self.spawn_follower(number);
         self.save(&jobs).map(|()| Ok(number))
+    }
+
+    fn spawn_follower(self: &Arc<Self>, number: u32) {
+        let tracker = self.clone();
+        tokio::spawn(async move {
+            if let Err(error) = tracker.follow(number).await {
+                tracing::warn!("cannot follow job {number} any longer: {}", causes(&error));
+            }
+        });
     }
 
     async fn follow(self: Arc<Self>, number: u32) -> Result<()> {
@@ -127,33 +150,37 @@ impl JobTracker {
         loop {
             let (frame, tracker) = (Frame::read(&mut stream).await?, self.clone());
             self.activity.touch();
-            if tokio::task::spawn_blocking(move || tracker.record(number, &frame)).await?.is_none() {
+            if tokio::task::spawn_blocking(move || tracker.record(number, &frame)).await?.is_break() {
                 return Ok(());
             }
         }
     }
 
-    /// `None` once there is no more to come. A full disk loses output, and does not hold the job up.
-    fn record(&self, number: u32, frame: &Frame) -> Option<()> {
+    /// Breaks once there is no more to come. A full disk loses output, and does not hold the job up.
+    fn record(&self, number: u32, frame: &Frame) -> ControlFlow<()> {
         let mut jobs = self.jobs();
-        let job = jobs.jobs.iter_mut().find(|job| job.number == number)?;
+        let Some(job) = jobs.jobs.iter_mut().find(|job| job.number == number) else { return ControlFlow::Break(()) };
         job.seen += 1;
         match frame {
             Frame::Output(_) | Frame::ErrorOutput(_) if job.manner.is_detached => {
-                drop(self.append(number, &frame.encode()))
+                if let Err(error) = self.append(number, &frame.encode()) {
+                    tracing::warn!("some output of job {number} is lost: {error}");
+                }
             }
             Frame::Lacked(resource) if !job.reached.contains(&Limit::from(*resource)) => {
                 job.reached.push(Limit::from(*resource))
             }
             _ if let Some(status) = frame.status() => {
-                job.status.is_none().then(|| super::audit::exit(&self.audit, job.record, Some(number), Some(status)));
-                job.status = job.status.or(Some(status));
-                let _ = self.save(&jobs);
-                return None;
+                if job.status.is_none() {
+                    audit::record_exit(&self.audit, job.record, Some(number), Some(status));
+                    job.status = Some(status);
+                }
+                self.save_or_warn(&jobs);
+                return ControlFlow::Break(());
             }
             _ => {}
         }
-        Some(())
+        ControlFlow::Continue(())
     }
 
     fn append(&self, number: u32, bytes: &[u8]) -> std::io::Result<()> {
@@ -163,6 +190,11 @@ impl JobTracker {
         }
         let mut log = File::options().create(true).append(true).open(newer)?;
         let length = log.metadata()?.len();
-        log.write_all(bytes).or_else(|_| log.set_len(length))
+        let written = log.write_all(bytes);
+        if written.is_err() {
+            // Half a frame would make the rest of the log unreadable.
+            log.set_len(length)?;
+        }
+        written
     }
 }

@@ -4,10 +4,12 @@
 mod activity;
 mod audit;
 mod background_tasks;
+mod commands;
 mod disk_reserve;
 mod host_sync;
 mod jobs;
-pub mod lockfile_packages;
+mod lockfile_packages;
+mod metering;
 mod moved_folders;
 mod port_forward;
 mod rpc_server;
@@ -17,6 +19,7 @@ mod shutdown;
 mod start;
 pub mod watched_file;
 
+use crate::file_ops::delete_or_warn;
 use crate::machine::boot::Controls;
 use crate::machine::console::Console;
 use crate::machine::guest_client::Guest;
@@ -33,10 +36,12 @@ use sbx_base::env::Env;
 use sbx_base::error::causes;
 use sbx_base::sync;
 use sbx_host::process;
+use sbx_packages::lockfiles::LockedPackages;
 use sbx_protocol::FileEdit;
 use sbx_proxy::{Proxy, Summary};
+use sbx_workspace::changes::EventTail;
 use settings::LiveSettings;
-use shutdown::{Ending, Signals};
+use shutdown::{ShutdownKind, Signals};
 use std::fs::File;
 use std::io::Write;
 use std::os::unix::fs::MetadataExt;
@@ -46,7 +51,7 @@ use std::time::{Duration, Instant};
 use tokio::net::UnixListener;
 use tokio::sync::{oneshot, watch};
 
-/// A running sandbox, as its calls and chores share it.
+/// A running sandbox, as its RPCs and background tasks share it.
 struct Supervisor {
     sandbox: Sandbox,
     live: Arc<LiveSettings>,
@@ -57,23 +62,23 @@ struct Supervisor {
     fit: CompatKey,
     /// Held for writing while the guest is saved, and for ever once it is paused.
     gate: tokio::sync::RwLock<()>,
-    ending: watch::Sender<Option<Ending>>,
-    /// It ends with the command that made it.
+    shutdown: watch::Sender<Option<ShutdownKind>>,
+    /// The sandbox ends with the command that made it.
     is_owned: bool,
     activity: Arc<activity::Activity>,
     tracker: Arc<jobs::JobTracker>,
     /// The edits that the guest has had.
-    written: tokio::sync::Mutex<Vec<FileEdit>>,
-    listeners: tokio::sync::Mutex<port_forward::PortForwarder>,
-    saved_log: Mutex<Summary>,
-    feed: Mutex<sbx_workspace::changes::EventTail>,
-    locked: Arc<sbx_packages::lockfiles::LockedPackages>,
-    moves: Arc<moved_folders::Moves>,
+    guest_edits: tokio::sync::Mutex<Vec<FileEdit>>,
+    port_forwarder: tokio::sync::Mutex<port_forward::PortForwarder>,
+    saved_network_log: Mutex<Summary>,
+    file_events: Mutex<EventTail>,
+    locked: Arc<LockedPackages>,
+    folder_tracker: Arc<moved_folders::FolderTracker>,
     used_before: Usage,
     run_began: Mutex<Instant>,
     is_timed_out: AtomicBool,
     store: Store,
-    room: disk_reserve::Room,
+    reserve_guard: disk_reserve::ReserveGuard,
 }
 
 impl Supervisor {
@@ -95,9 +100,9 @@ pub fn main(env: &Env) {
 }
 
 fn supervise(env: &Env) -> Result<()> {
-    let order: SupervisorConfig = serde_json::from_str(&std::io::read_to_string(std::io::stdin())?)?;
-    let store = Store::new(&order.home);
-    let sandbox = store.get(&order.name)?;
+    let config: SupervisorConfig = serde_json::from_str(&std::io::read_to_string(std::io::stdin())?)?;
+    let store = Store::new(&config.home);
+    let sandbox = store.get(&config.name)?;
     let Some(lock) = take_lock(&sandbox)? else {
         report(&Outcome::Taken);
         return Ok(());
@@ -105,12 +110,12 @@ fn supervise(env: &Env) -> Result<()> {
     system_log::trim_log(&sandbox);
     // Each of the guest's connections takes one.
     sbx_host::confine::allow_many_descriptors();
-    let (console, retention) = (Console::default(), order.audit);
+    let (console, retention) = (Console::default(), config.audit);
     let mut was_signalled = false;
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     let served = runtime.block_on(async {
         let mut signals = Signals::catch()?;
-        let served = serve(env, &sandbox, order, &console, &mut signals).await;
+        let served = serve(env, &sandbox, config, &console, &mut signals).await;
         was_signalled = signals.has_arrived;
         served
     });
@@ -120,11 +125,9 @@ fn supervise(env: &Env) -> Result<()> {
         // A start that was cut short has killed its processes, but not waited for them.
         process::wait_for_all(&process::children_of(std::process::id()), Duration::from_secs(10));
     }
-    if let Err(error) = std::fs::write(sandbox.console_path(), console.text()) {
-        tracing::warn!("cannot save the console: {error}");
-    }
-    // Neither need be there, if the start failed.
-    let _ = (std::fs::remove_file(sandbox.run_path()), sandbox.with_socket(|path| std::fs::remove_file(path)));
+    save_console(&sandbox, &console);
+    delete_or_warn(&sandbox.run_path());
+    delete_or_warn(&sandbox.socket_path());
     drop(lock);
     // Whoever sent the signal is waiting for this process, and may be removing the sandbox.
     if !was_signalled {
@@ -140,10 +143,16 @@ fn supervise(env: &Env) -> Result<()> {
     Ok(())
 }
 
-/// The command that started us may be gone.
 fn report(outcome: &Outcome) {
     if let Ok(line) = serde_json::to_string(outcome) {
+        // The command that started this process may be gone.
         let _ = writeln!(std::io::stdout(), "{line}");
+    }
+}
+
+fn save_console(sandbox: &Sandbox, console: &Console) {
+    if let Err(error) = std::fs::write(sandbox.console_path(), console.text()) {
+        tracing::warn!("cannot save the console: {error}");
     }
 }
 
@@ -171,17 +180,17 @@ enum Served {
 async fn serve(
     env: &Env,
     sandbox: &Sandbox,
-    order: SupervisorConfig,
+    config: SupervisorConfig,
     console: &Console,
     signals: &mut Signals,
 ) -> Result<Served> {
     tracing::info!(
         "starting: sbx {}, {}, pid {}",
         env!("CARGO_PKG_VERSION"),
-        order.engine.kind().name(),
+        config.engine.kind().name(),
         std::process::id()
     );
-    for (number, cause) in (1..).zip(&order.failed_boots) {
+    for (number, cause) in (1..).zip(&config.failed_boots) {
         tracing::warn!("this is a retry: boot {number} failed, since {cause}");
     }
     let crash = crash_record::last_crash(sandbox);
@@ -190,15 +199,13 @@ async fn serve(
         // It may be known only from a `run.json`, which goes even if this start fails.
         crash_record::record(sandbox, cause)?;
     }
-    let mut orphaned = std::pin::pin!(owner_ended(sandbox, order.follow_owner));
-    let listener = sandbox.with_socket(|path| {
-        // One is left only by a supervisor that was killed.
-        let _ = std::fs::remove_file(path);
-        UnixListener::bind(path)
-    });
+    let mut orphaned = std::pin::pin!(owner_ended(sandbox, config.follow_owner));
+    // One is left only by a supervisor that was killed.
+    delete_or_warn(&sandbox.socket_path());
+    let listener = sandbox.with_socket(|path| UnixListener::bind(path));
     let listener = listener.context("cannot create the supervisor's socket")?;
-    let start::Running { server, mut processes, mut listening, mut notices } = tokio::select! {
-        running = start::start(env, sandbox, order, console) => running?,
+    let start::Running { supervisor, mut processes, mut listening, mut notices } = tokio::select! {
+        running = start::start(env, sandbox, config, console) => running?,
         _ = signals.next() => return Ok(Served::StoppedWhileStarting),
         () = &mut orphaned => return Ok(Served::StoppedWhileStarting),
     };
@@ -209,30 +216,35 @@ async fn serve(
     }
     tracing::info!("running");
     report(&Outcome::Running(notices));
-    let (mut orders, for_chores) = (server.ending.subscribe(), server.clone());
-    let accepting = tokio::spawn(server.clone().accept(listener));
-    let background_tasks = tokio::spawn(async move { for_chores.run_background_tasks().await });
-    let ending = tokio::select! {
-        ending = signals.next() => ending,
+    let mut shutdown_requests = supervisor.shutdown.subscribe();
+    let accepting = tokio::spawn(supervisor.clone().accept(listener));
+    let background_tasks = tokio::spawn({
+        let supervisor = supervisor.clone();
+        async move { supervisor.run_background_tasks().await }
+    });
+    let shutdown = tokio::select! {
+        shutdown = signals.next() => shutdown,
         () = orphaned => {
             tracing::info!("the command that made it has ended");
             // A clone is kept, since its owner did not get to save its work.
-            if sandbox.cloned_mark().exists() { Ending::Graceful } else { Ending::Now }
+            if sandbox.cloned_mark().exists() { ShutdownKind::Graceful } else { ShutdownKind::Now }
         }
         ended = processes.ended() => {
             tracing::warn!("{ended}");
-            Ending::Crashed
+            ShutdownKind::Crashed
         }
         _ = &mut listening => {
             tracing::warn!("the channel to the guest has closed");
-            Ending::Crashed
+            ShutdownKind::Crashed
         }
         // They enforce the limits, so the guest must not run on without them.
-        Err(_) = background_tasks => Ending::Panicked,
-        ordered = orders.wait_for(Option::is_some) => ordered.ok().and_then(|ending| *ending).unwrap_or(Ending::Now),
+        Err(_) = background_tasks => ShutdownKind::Panicked,
+        requested = shutdown_requests.wait_for(Option::is_some) => {
+            requested.ok().and_then(|shutdown| *shutdown).unwrap_or(ShutdownKind::Now)
+        }
     };
     accepting.abort();
-    server.shut_down(ending, &mut processes, signals).await?;
+    supervisor.shut_down(shutdown, &mut processes, signals).await?;
     Ok(Served::Fully)
 }
 
@@ -240,10 +252,15 @@ async fn owner_ended(sandbox: &Sandbox, follow: bool) {
     if !follow {
         return std::future::pending().await;
     }
-    let ((ended, wait), path) = (oneshot::channel::<()>(), sandbox.owner_path());
+    let (ended, wait) = oneshot::channel::<()>();
+    let path = sandbox.owner_path();
     std::thread::spawn(move || {
-        let _ = File::open(path).and_then(|owner| owner.lock_shared());
+        // An owner whose lock cannot be waited for counts as gone.
+        if let Err(error) = File::open(path).and_then(|owner| owner.lock_shared()) {
+            tracing::warn!("cannot wait for the command that made it: {error}");
+        }
         drop(ended);
     });
+    // Nothing is sent: the sender's drop is the signal.
     let _ = wait.await;
 }

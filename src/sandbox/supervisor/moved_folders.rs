@@ -2,7 +2,7 @@
 
 use super::Supervisor;
 use super::saving::IfInUse;
-use super::shutdown::Ending;
+use super::shutdown::ShutdownKind;
 use crate::model::folder_ids;
 use crate::model::folder_ids::Role;
 use crate::model::sandbox::Sandbox;
@@ -17,7 +17,7 @@ use std::time::Duration;
 
 const INTERVAL: Duration = Duration::from_millis(100);
 
-pub struct Moves {
+pub struct FolderTracker {
     sandbox: Sandbox,
     folders: Mutex<Vec<Followed>>,
     stale: Mutex<Vec<PathBuf>>,
@@ -30,8 +30,8 @@ struct Followed {
     last_seen: Option<PathBuf>,
 }
 
-impl Moves {
-    /// Before the file server opens the same paths.
+impl FolderTracker {
+    /// It must be made before the file server opens the same paths.
     pub fn new(sandbox: &Sandbox, spec: &Spec) -> Result<Self> {
         // What cannot be opened is reported below, or is a clone's source, which the guest does not need.
         let follow = |(path, role): (PathBuf, Role)| {
@@ -48,12 +48,14 @@ impl Moves {
     }
 
     /// Records where each folder has gone, and says whether the guest can write one of those.
-    fn look(&self) -> bool {
+    fn poll(&self) -> bool {
         let (mut is_writable, mut stale) = (false, Vec::new());
         for followed in lock(&self.folders).iter_mut().filter(|followed| followed.folder.has_left()) {
             let Followed { folder, role, last_seen } = followed;
             is_writable |= *role == Role::Writable;
-            stale.extend((*role == Role::ReadOnly).then(|| folder.path.clone()));
+            if *role == Role::ReadOnly {
+                stale.push(folder.path.clone());
+            }
             let now = folder.current_path();
             if now != *last_seen {
                 tracing::info!("{} has left its path, for {now:?}", folder.path.display());
@@ -71,8 +73,8 @@ impl Moves {
 impl Supervisor {
     /// On another thread, since a network mount may hang.
     pub(super) async fn has_lost_a_folder(&self) -> bool {
-        let moves = self.moves.clone();
-        tokio::task::spawn_blocking(move || moves.look()).await.unwrap_or(false)
+        let folder_tracker = self.folder_tracker.clone();
+        tokio::task::spawn_blocking(move || folder_tracker.poll()).await.unwrap_or(false)
     }
 
     /// A pause stops the guest's programs at once, and they go on if the folder comes back.
@@ -86,6 +88,6 @@ impl Supervisor {
         {
             tracing::warn!("cannot pause: {}", causes(&error));
         }
-        self.end(Ending::Graceful);
+        self.end(ShutdownKind::Graceful);
     }
 }

@@ -1,95 +1,118 @@
-//! Answers the commands that connect to a supervisor.
+//! Serves the RPCs of the commands that connect to a supervisor.
 
-use super::activity::{Use, Using};
+use super::Supervisor;
+use super::activity::{Use, UseGuard};
+use super::metering::Measure;
 use super::saving::IfInUse;
-use super::{Supervisor, audit};
-use crate::client::connection::Command;
+
 use crate::model::sandbox::Sandbox;
 use crate::rpc;
-use crate::rpc::{Answer, Call, Envelope, Status};
+use crate::rpc::{Call, Command, Envelope, Response, Status};
 use anyhow::Result;
-use sbx_base::error::{Report, causes, hinted, with_hint};
-use sbx_protocol::channel::Stream;
-use sbx_protocol::frame::Frame;
-use sbx_protocol::{Exec, Request};
+use sbx_base::error::{Report, causes, hinted};
+use sbx_protocol::Request;
 use std::sync::Arc;
 use std::time::Duration;
-use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::io::AsyncReadExt;
 use tokio::net::{UnixListener, UnixStream};
 use tokio::time::timeout;
 
 const PING_TIMEOUT: Duration = Duration::from_secs(120);
 /// From a lost connection to the exit of the process at its other end.
 const EXIT_TIMEOUT: Duration = Duration::from_secs(10);
-/// The status of a command that sbx itself could not start.
-const NOT_STARTED: u8 = 125;
 
-/// What a call's connection is used for after the answer.
+/// What a call's connection is used for after the response.
 enum AfterReply {
     Nothing,
-    Command(Command, Using),
+    Command(Command, UseGuard),
     SetUp,
 }
 
-/// A command that has been sent to the guest.
-enum Started {
-    /// With the number of its start in the audit log, unless it is a job.
-    Attached(Stream, Using, Option<u64>),
-    /// All that there is to say about it.
-    Frame(Frame),
+fn is_owner_or_root(client: &UnixStream) -> bool {
+    client.peer_cred().is_ok_and(|peer| [0, rustix::process::geteuid().as_raw()].contains(&peer.uid()))
 }
 
 impl Supervisor {
     pub async fn accept(self: Arc<Self>, listener: UnixListener) {
         loop {
             match listener.accept().await {
-                Ok((client, _))
-                    if client
-                        .peer_cred()
-                        .is_ok_and(|peer| [0, rustix::process::geteuid().as_raw()].contains(&peer.uid())) =>
-                {
+                Ok((client, _)) if is_owner_or_root(&client) => {
                     tokio::spawn(self.clone().serve(client));
                 }
-                Ok(_) => {}
-                Err(_) => tokio::time::sleep(Duration::from_millis(100)).await,
+                Ok(_) => tracing::warn!("refused an RPC from another user"),
+                Err(error) => {
+                    tracing::warn!("cannot accept an RPC: {error}");
+                    tokio::time::sleep(Duration::from_millis(100)).await;
+                }
             }
         }
     }
 
-    async fn serve(self: Arc<Self>, mut client: UnixStream) -> Result<()> {
-        let result = self.carry_out(sbx_protocol::receive(&mut client, sbx_protocol::MAX_REQUEST).await?).await;
-        let (uses, ports) = (self.activity.uses(), self.listeners.lock().await.list());
-        let watched =
-            uses.iter().filter_map(|kind| if let Use::Job(number) = kind { Some(*number) } else { None }).collect();
-        let status = Status {
+    async fn serve(self: Arc<Self>, mut client: UnixStream) {
+        // The error is left out, since it may quote the request.
+        let Ok(envelope) = sbx_protocol::receive(&mut client, sbx_protocol::MAX_REQUEST).await else {
+            return tracing::warn!("cannot read an RPC");
+        };
+        let result = self.handle(envelope).await;
+        let status = self.status().await;
+        let response: Response = result.as_ref().map(|_| status).map_err(Report::from);
+        let sent = sbx_protocol::send(&mut client, &response).await;
+        if sent.is_err() {
+            tracing::debug!("the client left before the response");
+        }
+        match result {
+            Ok(AfterReply::Command(command, use_guard)) if sent.is_ok() => {
+                if let Err(error) = self.run_command(command, use_guard, client).await {
+                    tracing::warn!("cannot tell a client how its command went: {}", causes(&error));
+                }
+            }
+            Ok(AfterReply::SetUp) => {
+                // Whatever the read returns, the client has finished.
+                let _ = client.read_u8().await;
+                match self.live.allow_for_setup(Vec::new()) {
+                    Ok(()) => self.proxy.enforce(),
+                    Err(_) => tracing::warn!("cannot withdraw the set-up's rules, since the settings do not load"),
+                }
+            }
+            _ => {}
+        }
+    }
+
+    async fn status(&self) -> Status {
+        let ports = self.port_forwarder.lock().await.list();
+        Status {
             attached: self.activity.attached(),
-            watched,
+            watched: self.activity.attached_jobs(),
             problems: self.live.problems(),
             ports,
             alerts: self.proxy.audit.alerts(),
             unlogged: self.proxy.audit.problem(),
-            stale: self.moves.stale(),
-        };
-        let answer: Answer = result.as_ref().map(|_| status).map_err(Report::from);
-        let sent = sbx_protocol::send(&mut client, &answer).await;
-        match result {
-            Ok(AfterReply::Command(command, using)) if sent.is_ok() => self.run_command(command, using, client).await?,
-            Ok(AfterReply::SetUp) => {
-                let _ = client.read_u8().await;
-                self.live.allow_for_setup(Vec::new())?;
-                self.proxy.enforce();
-            }
-            _ => {}
+            stale: self.folder_tracker.stale(),
         }
-        sent
     }
 
-    async fn carry_out(self: &Arc<Self>, envelope: Envelope<serde_json::Value>) -> Result<AfterReply> {
-        let call = serde_json::from_value(envelope.call).ok().filter(|_| envelope.version == rpc::VERSION);
-        let name = &self.sandbox.name;
-        let call = call.ok_or_else(|| {
-            hinted(format!("{name} was started by another version of sbx"), format!("sbx stop {name}"))
-        })?;
+    /// Decodes a call, carries it out, and logs how that went.
+    async fn handle(self: &Arc<Self>, envelope: Envelope<serde_json::Value>) -> Result<AfterReply> {
+        let call = serde_json::from_value::<Call>(envelope.call).ok().filter(|_| envelope.version == rpc::VERSION);
+        let Some(call) = call else {
+            let name = &self.sandbox.name;
+            tracing::warn!("refused an RPC from another version of sbx");
+            return Err(hinted(format!("{name} was started by another version of sbx"), format!("sbx stop {name}")));
+        };
+        let name = call.name();
+        // The errors of these may quote the user's settings, or a file of the guest's.
+        let may_quote = matches!(call, Call::Refresh(_) | Call::SetUp(_));
+        tracing::debug!("RPC {name}");
+        let result = self.carry_out(call).await;
+        match &result {
+            Ok(_) => {}
+            Err(_) if may_quote => tracing::warn!("the RPC {name} failed; its caller was told why"),
+            Err(error) => tracing::warn!("the RPC {name} failed: {}", causes(error)),
+        }
+        result
+    }
+
+    async fn carry_out(self: &Arc<Self>, call: Call) -> Result<AfterReply> {
         // The caller may have changed a file within the moment for which the proxy trusts what it has read.
         self.live.current();
         if matches!(call, Call::Refresh(_) | Call::Exec(_) | Call::Launch(..) | Call::Attach(_)) {
@@ -106,28 +129,31 @@ impl Supervisor {
         result
     }
 
-    /// Returns once the guest and its file server have answered, and no save is under way. If this supervisor is on its
+    /// Returns once the guest and its file server have responded, and no save is under way. If this supervisor is on its
     /// way out, it never returns: the caller sees its connection close, and starts another.
-    async fn wait_for_guest(&self) -> Result<()> {
-        let name = &self.sandbox.name;
-        let silent = || hinted(format!("{name} does not answer"), format!("sbx stop {name}"));
+    pub(super) async fn wait_for_guest(&self) -> Result<()> {
         let [most_written, _] = self.live.current().spec.limits.left(&self.used_before);
-        let mut answered = self.controls.lock().await.files.count(most_written).await.map(drop);
-        if answered.is_ok() {
-            answered = timeout(PING_TIMEOUT, self.guest.ask(&Request::Ping)).await.map_err(|_| silent())?;
+        let mut response = self.controls.lock().await.files.count(most_written).await.map(drop);
+        if response.is_ok() {
+            response = timeout(PING_TIMEOUT, self.guest.ask(&Request::Ping)).await.map_err(|_| self.unresponsive())?;
         }
-        if let Err(error) = answered {
-            let mut orders = self.ending.subscribe();
-            if timeout(EXIT_TIMEOUT, orders.wait_for(Option::is_some)).await.is_err() {
-                tracing::warn!("no answer: {}", causes(&error));
-                return Err(silent());
+        if let Err(error) = response {
+            let mut shutdown_requests = self.shutdown.subscribe();
+            if timeout(EXIT_TIMEOUT, shutdown_requests.wait_for(Option::is_some)).await.is_err() {
+                tracing::warn!("the guest or its file server does not respond: {}", causes(&error));
+                return Err(self.unresponsive());
             }
         }
         drop(self.gate.read().await);
-        if self.ending.borrow().is_some() {
+        if self.shutdown.borrow().is_some() {
             std::future::pending::<()>().await;
         }
         Ok(())
+    }
+
+    pub(super) fn unresponsive(&self) -> anyhow::Error {
+        let name = &self.sandbox.name;
+        hinted(format!("{name} does not respond"), format!("sbx stop {name}"))
     }
 
     async fn dispatch(self: &Arc<Self>, call: Call) -> Result<AfterReply> {
@@ -137,32 +163,37 @@ impl Supervisor {
             Call::Refresh(caller_secrets) => {
                 self.live.take(caller_secrets)?;
                 self.proxy.enforce();
-                let _ = self.measure(false).await;
-                self.publish().await?;
-                self.guest_config().await?;
+                self.update_usage_or_warn().await;
+                self.forward_ports().await?;
+                self.push_guest_config().await?;
             }
             Call::Exec(exec) => return accept(Command::Tied(exec), Use::Command),
-            Call::Launch(exec, manner) => return accept(Command::Job(exec, manner), Use::Command),
+            Call::Launch(exec, options) => return accept(Command::Job(exec, options), Use::Command),
             Call::Attach(job) => return accept(Command::Running(job), Use::Job(job)),
             Call::BeginRun => {
                 self.begin_run();
                 self.proxy.audit.begin_run();
                 self.locked.follow(&self.live.current().access.policy.packages);
             }
-            Call::Measure => self.measure(true).await?,
+            Call::Measure => self.update_usage(Measure::CountersAndRam).await?,
             Call::Pause => self.pause(IfInUse::CutOff).await?,
             Call::PauseIfUnused => self.pause(IfInUse::Refuse).await?,
             Call::Copy { folder, with_memory } => {
                 self.copy(Sandbox { name: self.sandbox.name.clone(), folder }, with_memory).await?
             }
             Call::Flush => {
-                self.witness_rest(false);
+                self.audit_file_events();
                 self.proxy.enforce();
-                // The answer matters more than the files, if the disk is full.
-                let _ = (self.save_log(), std::fs::write(self.sandbox.console_path(), self.console.text()));
+                // The response matters more than the files, if the disk is full.
+                if let Err(error) = self.save_network_log() {
+                    tracing::warn!("cannot save the network log: {}", causes(&error));
+                }
+                super::save_console(&self.sandbox, &self.console);
             }
-            Call::Settle { wanted, allow_once } => {
-                allow_once.then(|| self.proxy.allow_once(wanted.clone()));
+            Call::ResolveApproval { wanted, allow_once } => {
+                if allow_once {
+                    self.proxy.allow_once(wanted.clone());
+                }
                 self.proxy.log.dismiss(&wanted);
             }
             Call::SetUp(targets) => return self.live.allow_for_setup(targets).map(|()| AfterReply::SetUp),
@@ -170,99 +201,16 @@ impl Supervisor {
         Ok(AfterReply::Nothing)
     }
 
-    async fn run_command(&self, command: Command, using: Using, mut client: UnixStream) -> Result<()> {
-        match self.start_command(command, using).await {
-            Ok(Started::Attached(stream, _using, mut record)) => {
-                let mut ended = |status| {
-                    if let Some(record) = record.take() {
-                        audit::exit(&self.proxy.audit, Some(record), None, status);
-                    }
-                };
-                join(client, stream, |status| ended(Some(status))).await;
-                ended(None);
-            }
-            Ok(Started::Frame(frame)) => frame.write(&mut client).await?,
-            Err(error) => {
-                // If the guest has died, the client learns that, with the cause, once this process has ended.
-                self.wait_for_guest().await?;
-                Frame::Failed(NOT_STARTED, with_hint(&error)).write(&mut client).await?;
-            }
-        }
-        Ok(())
-    }
-
-    async fn start_command(&self, command: Command, using: Using) -> Result<Started> {
-        let job = match command {
-            Command::Tied(exec) | Command::Own(exec) => {
-                let exec = self.complete(exec);
-                let record = self.witness_command(&exec);
-                return Ok(Started::Attached(self.guest.open(&Request::Exec(exec)).await?, using, record));
-            }
-            Command::Job(exec, manner) => {
-                let exec = self.complete(exec);
-                let record = self.witness_command(&exec);
-                match self.tracker.launch(exec, manner, record).await? {
-                    Ok(job) if !manner.is_detached => job,
-                    Ok(_) => return Ok(Started::Frame(Frame::Exit(0))),
-                    Err(failure) => return Ok(Started::Frame(failure)),
-                }
-            }
-            Command::Running(job) => job,
-        };
-        let stream = self.guest.open(&Request::Follow { job, seen: 0, is_viewer: true }).await?;
-        Ok(Started::Attached(stream, self.activity.begin(Use::Job(job)), None))
-    }
-
-    pub async fn publish(&self) -> Result<()> {
-        self.listeners.lock().await.follow(&self.live.current().spec.ports, &self.guest, &self.activity).await
-    }
-
     /// Makes the edits that the guest has not had.
-    pub(super) async fn guest_config(&self) -> Result<()> {
-        let mut written = self.written.lock().await;
+    pub(super) async fn push_guest_config(&self) -> Result<()> {
+        let mut guest_edits = self.guest_edits.lock().await;
         let files = self.live.current().guest_config.files.clone();
-        let new = Vec::from_iter(files.iter().filter(|edit| !written.contains(edit)).cloned());
+        let new = Vec::from_iter(files.iter().filter(|edit| !guest_edits.contains(edit)).cloned());
         if !new.is_empty() {
             // One that fails is not tried again, or a file that the guest broke would stop every command.
-            *written = files;
+            *guest_edits = files;
             self.guest.ask(&Request::Edit(new)).await?;
         }
         Ok(())
-    }
-
-    /// Adds the sandbox's variables and working folder.
-    fn complete(&self, exec: Exec) -> Exec {
-        let settings = self.live.current();
-        let folder = std::path::Path::new(settings.spec.working_folder()).join(exec.folder.unwrap_or_default());
-        Exec {
-            env: settings.guest_config.variables(exec.env),
-            folder: Some(folder.components().as_path().to_string_lossy().into()),
-            ..exec
-        }
-    }
-}
-
-/// Ends when either has left. A guest that stops listening is still heard to the end.
-/// `ended` hears the status before the client does.
-async fn join(mut client: UnixStream, guest: Stream, mut ended: impl FnMut(u8)) {
-    let ((mut from_client, mut to_client), (from_guest, mut to_guest)) = (client.split(), tokio::io::split(guest));
-    let input = async {
-        let mut buffer = Vec::with_capacity(32 << 10);
-        while let Ok(1..) = from_client.read_buf(&mut buffer).await {
-            let _ = (to_guest.write_all(&buffer).await, to_guest.flush().await);
-            buffer.clear();
-        }
-    };
-    let mut from_guest = tokio::io::BufReader::with_capacity(64 << 10, from_guest);
-    let output = async {
-        while let Ok(frame) = Frame::read(&mut from_guest).await {
-            frame.status().into_iter().for_each(&mut ended);
-            frame.write(&mut to_client).await?;
-        }
-        std::io::Result::Ok(())
-    };
-    tokio::select! {
-        () = input => {}
-        _ = output => {}
     }
 }

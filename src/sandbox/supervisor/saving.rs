@@ -1,12 +1,12 @@
 //! Saves the running guest: into its own folder to pause it, or into another for a copy.
 
 use super::Supervisor;
-use super::shutdown::Ending;
+use super::shutdown::ShutdownKind;
 use crate::machine::memory_snapshot::VmSnapshot;
 use crate::model::sandbox::Sandbox;
 use crate::{removal, snapshot};
 use anyhow::{Context as _, Result};
-use sbx_base::error::hinted;
+use sbx_base::error::{causes, hinted};
 use sbx_base::progress::Silent;
 use sbx_host::sparse;
 use sbx_protocol::Request;
@@ -15,8 +15,8 @@ use std::sync::Arc;
 use std::time::Duration;
 use tokio::time::timeout;
 
-/// It may have gigabytes to flush.
-const TIMEOUT: Duration = Duration::from_secs(120);
+/// The guest may have gigabytes to flush.
+const FREEZE_TIMEOUT: Duration = Duration::from_secs(120);
 
 /// What a pause does about attached commands.
 #[derive(Clone, Copy, PartialEq)]
@@ -33,26 +33,27 @@ enum Saving {
 }
 
 impl Supervisor {
-    /// Runs `work` while the guest is still. It goes on afterwards, unless that was a pause and has succeeded.
-    async fn while_still(
+    /// Runs `work` while the guest is frozen. It goes on afterwards, unless that was a pause and has succeeded.
+    async fn while_frozen(
         self: &Arc<Self>,
         saving: Saving,
         work: impl FnOnce(&Self, &VmSnapshot) -> Result<()> + Send + 'static,
     ) -> Result<()> {
-        let (name, server) = (&self.sandbox.name, self.clone());
-        let silent = || hinted(format!("{name} does not answer"), format!("sbx stop {name}"));
+        let (name, supervisor) = (&self.sandbox.name, self.clone());
+        let unresponsive = || self.unresponsive();
         let (gate, mut is_held) = (self.gate.write().await, false);
         if saving == Saving::Pause(IfInUse::Refuse) && self.activity.attached() > 0 {
             return Err(hinted(format!("{name} is in use"), format!("sbx pause -f {name}")));
         }
         let result = async {
-            timeout(TIMEOUT, self.guest.ask(&Request::Freeze)).await.map_err(|_| silent())??;
+            timeout(FREEZE_TIMEOUT, self.guest.ask(&Request::Freeze)).await.map_err(|_| unresponsive())??;
             is_held = true;
-            let still =
-                timeout(TIMEOUT, async { self.controls.lock().await.hold().await }).await.map_err(|_| silent())??;
+            let vm_snapshot = timeout(FREEZE_TIMEOUT, async { self.controls.lock().await.hold().await })
+                .await
+                .map_err(|_| unresponsive())??;
             tokio::task::spawn_blocking(move || {
-                let jobs = server.tracker.jobs();
-                server.tracker.save(&jobs).and_then(|()| work(&server, &still))
+                let jobs = supervisor.tracker.jobs();
+                supervisor.tracker.save(&jobs).and_then(|()| work(&supervisor, &vm_snapshot))
             })
             .await?
         };
@@ -60,34 +61,41 @@ impl Supervisor {
         if saving != Saving::Copy && result.is_ok() {
             // Callers wait until this process has ended, and then start another.
             std::mem::forget(gate);
-            self.end(Ending::Now);
+            self.end(ShutdownKind::Now);
             return Ok(());
         }
         if is_held && self.controls.lock().await.vm.order(VmCommand::Go).await.is_err() {
-            self.end(Ending::Crashed);
-            return result.and(Err(silent()));
+            self.end(ShutdownKind::Crashed);
+            return result.and(Err(unresponsive()));
         }
-        let _ = timeout(TIMEOUT, self.guest.ask(&Request::Thaw(None))).await;
-        let _ = timeout(TIMEOUT, self.guest.ask(&Request::SetClock(std::time::SystemTime::now()))).await;
+        self.ask_or_warn("thaw the guest", Request::Thaw(None)).await;
+        self.ask_or_warn("set the guest's clock", Request::SetClock(std::time::SystemTime::now())).await;
         result.with_context(|| format!("{name} is still running, but cannot be saved"))
     }
 
+    async fn ask_or_warn(&self, action: &str, request: Request) {
+        let response =
+            timeout(FREEZE_TIMEOUT, self.guest.ask(&request)).await.unwrap_or_else(|_| Err(self.unresponsive()));
+        if let Err(error) = response {
+            tracing::warn!("cannot {action}: {}", causes(&error));
+        }
+    }
+
     pub(super) async fn pause(self: &Arc<Self>, if_in_use: IfInUse) -> Result<()> {
-        // A full disk is reported by the save itself.
-        let _ = self.measure(false).await;
-        let write = |server: &Self, still: &VmSnapshot| {
-            removal::make_room(&server.store, sparse::allocated(&still.ram)?, &Silent)?;
-            std::fs::File::open(server.sandbox.disk())?.sync_all()?;
-            server.sandbox.memory().write(server.fit.clone(), still)
+        self.update_usage_or_warn().await;
+        let write = |supervisor: &Self, vm_snapshot: &VmSnapshot| {
+            removal::ensure_free_space(&supervisor.store, sparse::allocated(&vm_snapshot.ram)?, &Silent)?;
+            std::fs::File::open(supervisor.sandbox.disk())?.sync_all()?;
+            supervisor.sandbox.memory().write(supervisor.fit.clone(), vm_snapshot)
         };
-        self.while_still(Saving::Pause(if_in_use), write).await
+        self.while_frozen(Saving::Pause(if_in_use), write).await
     }
 
     pub(super) async fn copy(self: &Arc<Self>, target: Sandbox, with_memory: bool) -> Result<()> {
-        let write = move |server: &Self, still: &VmSnapshot| {
-            snapshot::copy_files(&server.sandbox, &target)?;
-            if with_memory { target.memory().write(server.fit.clone(), still) } else { Ok(()) }
+        let write = move |supervisor: &Self, vm_snapshot: &VmSnapshot| {
+            snapshot::copy_files(&supervisor.sandbox, &target)?;
+            if with_memory { target.memory().write(supervisor.fit.clone(), vm_snapshot) } else { Ok(()) }
         };
-        self.while_still(Saving::Copy, write).await
+        self.while_frozen(Saving::Copy, write).await
     }
 }

@@ -1,8 +1,10 @@
 //! A running sandbox's settings, made again whenever one of their files has changed or a rule has run out.
 
-use super::watched_file::Watched;
+use super::watched_file::WatchedFile;
 use crate::access::effective_policy::Sources;
-use crate::access::secret_grants::{CallerSecrets, Keyring};
+use crate::access::effective_policy::agents_origin;
+use crate::access::mcp;
+use crate::access::secret_grants::{CallerSecrets, SecretSources};
 use crate::model::sandbox::Sandbox;
 use crate::model::spec::Spec;
 use crate::project::{Project, Trust};
@@ -28,7 +30,7 @@ pub struct Settings {
     pub spec: Arc<Spec>,
     pub access: Arc<Access>,
     pub guest_config: Arc<GuestConfig>,
-    /// When the first of its rules or secrets runs out.
+    /// When the first of the rules or secrets runs out.
     expires: Option<Timestamp>,
 }
 
@@ -36,14 +38,14 @@ struct Inputs {
     home: Home,
     sandbox: Sandbox,
     registries: Registries,
-    spec: Watched<Spec>,
-    global: Watched<PolicyFile>,
-    own: Watched<PolicyFile>,
-    project: Option<Watched<Project>>,
-    trust: Watched<Trust>,
-    mcp: Watched<Catalog>,
-    org: Watched<OrgPolicy>,
-    stores: [Watched<Store>; 2],
+    spec: WatchedFile<Spec>,
+    global: WatchedFile<PolicyFile>,
+    own: WatchedFile<PolicyFile>,
+    project: Option<WatchedFile<Project>>,
+    trust: WatchedFile<Trust>,
+    mcp: WatchedFile<Catalog>,
+    org: WatchedFile<OrgPolicy>,
+    stores: [WatchedFile<Store>; 2],
     caller_secrets: CallerSecrets,
     setup: Vec<Target>,
     polled: Instant,
@@ -51,8 +53,9 @@ struct Inputs {
 
 pub struct LiveSettings(Mutex<(Inputs, Settings)>);
 
-/// Less than it takes to save a file and to send a request. Commands that change one also have it read before they return.
-const FRESH: Duration = Duration::from_millis(1);
+/// How old the proxy's settings may be: less than it takes to save a file and to send a request.
+/// Commands that change a file also have it read before they return.
+const MAX_AGE_FOR_PROXY: Duration = Duration::from_millis(1);
 
 impl Inputs {
     fn poll(&mut self, is_final: bool) -> bool {
@@ -72,7 +75,7 @@ impl Inputs {
 
     fn settings(&self) -> Result<Settings> {
         let (spec, global) = (&self.spec.value, self.global.value.clone());
-        let judge = |(file, project): (&Path, &Watched<Project>)| {
+        let judge = |(file, project): (&Path, &WatchedFile<Project>)| {
             self.trust.value.judge(file, project.value.clone(), &global.preset.clone().unwrap_or_default())
         };
         let project = spec.project.as_deref().zip(self.project.as_ref()).map(judge).unwrap_or_default();
@@ -85,17 +88,14 @@ impl Inputs {
             is_for_any_agent: false,
         };
         let stores = [(&self.stores[0].value, &*self.sandbox.folder), (&self.stores[1].value, &*self.home.state)];
-        let (keyring, kit) =
-            (Keyring { spec, sources: &sources, caller_secrets: &self.caller_secrets, stores }, spec.kit()?);
-        let oauth = keyring.oauth(&kit).and_then(|(login, grant)| Some((login?, grant.placeholder)));
+        let (secrets, kit) =
+            (SecretSources { spec, sources: &sources, caller_secrets: &self.caller_secrets, stores }, spec.kit()?);
+        let oauth = secrets.oauth(&kit).and_then(|(login, grant)| Some((login?, grant.placeholder)));
         let token_url = kit.auth.as_ref().and_then(|auth| auth.oauth.as_ref()).map(|oauth| &oauth.provider.token_url);
         let canned = oauth.iter().zip(token_url).filter_map(|((login, placeholder), url)| {
             Some((Destination::of_url(url)?, url.path().into(), login.answer_for_guest(placeholder)))
         });
-        let (policy, of_agent) = (
-            sources.policy(spec, &self.registries, &self.setup)?,
-            crate::access::effective_policy::agents_origin(&spec.agent),
-        );
+        let (policy, of_agent) = (sources.policy(spec, &self.registries, &self.setup)?, agents_origin(&spec.agent));
         let agents = policy.rules().iter().filter(|rule| rule.effect == Effect::Allow && rule.origin == of_agent);
         let mut access = Access {
             agent_hosts: agents.map(|rule| rule.hosts.clone()).collect(),
@@ -106,7 +106,7 @@ impl Inputs {
                 .filter(|_| spec.auth_mode() == Some(Auth::Login))
                 .and_then(sbx_secret_scan::detectors::of_login),
             intercepts_all_tls: sources.intercepts_all_tls(),
-            broker: Broker { grants: keyring.grants(&kit) },
+            broker: Broker { grants: secrets.grants(&kit) },
             surroundings: self.caller_secrets.surroundings.clone().into(),
             canned: canned.collect(),
             host_overrides: spec.add_host.clone(),
@@ -114,7 +114,7 @@ impl Inputs {
             ssh_agent: self.caller_secrets.ssh_agent.clone().filter(|_| spec.ssh_agent),
             mcp: Default::default(),
         };
-        access.mcp = crate::access::mcp::gates(spec, &sources, &access, stores[1])?;
+        access.mcp = mcp::gates(spec, &sources, &access, stores[1])?;
         // Entries rather than rules, since several grants of a push share one.
         let of_rules = [&sources.global, &sources.project.rules(), &sources.own]
             .map(|file| Vec::from_iter(file.entries.iter().filter_map(|entry| entry.expires)));
@@ -133,16 +133,16 @@ impl LiveSettings {
     /// Fails if any file is broken.
     pub fn new(home: Home, sandbox: Sandbox, registries: Registries, caller_secrets: CallerSecrets) -> Result<Self> {
         let spec =
-            Watched::open(sandbox.spec_path(), |path| Spec::load(path)?.context("the sandbox's spec is missing"))?;
+            WatchedFile::open(sandbox.spec_path(), |path| Spec::load(path)?.context("the sandbox's spec is missing"))?;
         let store =
-            |folder: &Path| Watched::open(Store::path(folder), |path| Ok(Store::load(path)?.unwrap_or_default()));
+            |folder: &Path| WatchedFile::open(Store::path(folder), |path| Ok(Store::load(path)?.unwrap_or_default()));
         let inputs = Inputs {
-            global: Watched::open(home.policy(), PolicyFile::load)?,
-            own: Watched::open(sandbox.policy_path(), PolicyFile::load)?,
-            project: spec.value.project.clone().map(|file| Watched::open(file, Project::load)).transpose()?,
-            trust: Watched::open(Trust::path(&home), Trust::open)?,
-            mcp: Watched::open(Catalog::path(&home), Catalog::open)?,
-            org: Watched::open(OrgPolicy::PATH.into(), OrgPolicy::load)?,
+            global: WatchedFile::open(home.policy(), PolicyFile::load)?,
+            own: WatchedFile::open(sandbox.policy_path(), PolicyFile::load)?,
+            project: spec.value.project.clone().map(|file| WatchedFile::open(file, Project::load)).transpose()?,
+            trust: WatchedFile::open(Trust::path(&home), Trust::open)?,
+            mcp: WatchedFile::open(Catalog::path(&home), Catalog::open)?,
+            org: WatchedFile::open(OrgPolicy::PATH.into(), OrgPolicy::load)?,
             stores: [store(&sandbox.folder)?, store(&home.state)?],
             setup: Vec::new(),
             polled: Instant::now(),
@@ -166,16 +166,18 @@ impl LiveSettings {
 
     /// For the proxy, which asks several times for each request.
     pub fn access(&self) -> Arc<Access> {
-        self.no_older_than(FRESH).access
+        self.no_older_than(MAX_AGE_FOR_PROXY).access
     }
 
     fn no_older_than(&self, age: Duration) -> Settings {
         let (inputs, settings) = &mut *self.state();
-        if ((inputs.polled.elapsed() >= age && inputs.poll(false))
-            || settings.expires.is_some_and(Timestamp::has_passed))
-            && let Ok(new) = inputs.settings()
-        {
-            *settings = new;
+        let has_changed = inputs.polled.elapsed() >= age && inputs.poll(false);
+        if has_changed || settings.expires.is_some_and(Timestamp::has_passed) {
+            match inputs.settings() {
+                Ok(new) => *settings = new,
+                // The error is left out, since it may quote the user's files.
+                Err(_) => tracing::warn!("the changed settings cannot be applied, so the old ones stay in force"),
+            }
         }
         settings.clone()
     }

@@ -1,6 +1,7 @@
 //! Ends a running guest, gently if it can, and records how that went.
 
 use super::Supervisor;
+use super::metering::Measure;
 use crate::machine::boot::{Exits, Processes};
 use crate::model::crash_record;
 use anyhow::Result;
@@ -11,16 +12,16 @@ use tokio::signal::unix::{Signal, SignalKind, signal};
 /// A command that came just before a stop has this long, from its start, to finish.
 const NEW_COMMAND_GRACE: Duration = Duration::from_secs(2);
 
-/// A later one overrides an earlier one.
+/// How the supervisor shuts down. A later variant overrides an earlier one.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Ending {
+pub enum ShutdownKind {
     /// The guest gets to flush its disk.
     Graceful,
-    /// The same, after a panic in the supervisor.
+    /// Like `Graceful`, after a panic in the supervisor.
     Panicked,
-    /// The same, as far as it still can: the VM, the file server or the channel has gone.
+    /// Like `Graceful`, as far as that is still possible: the VM, the file server or the channel has gone.
     Crashed,
-    /// Its disk is flushed already, or not wanted.
+    /// The guest is killed: its disk is flushed already, or not wanted.
     Now,
 }
 
@@ -44,67 +45,69 @@ impl Signals {
         })
     }
 
-    pub async fn next(&mut self) -> Ending {
-        let (name, ending) = tokio::select! {
-            _ = self.terminate.recv() => ("SIGTERM", Ending::Graceful),
-            _ = self.hang_up.recv() => ("SIGHUP", Ending::Graceful),
-            _ = self.interrupt.recv() => ("SIGINT", Ending::Graceful),
-            _ = self.quit.recv() => ("SIGQUIT", Ending::Now),
+    pub async fn next(&mut self) -> ShutdownKind {
+        let (name, shutdown) = tokio::select! {
+            _ = self.terminate.recv() => ("SIGTERM", ShutdownKind::Graceful),
+            _ = self.hang_up.recv() => ("SIGHUP", ShutdownKind::Graceful),
+            _ = self.interrupt.recv() => ("SIGINT", ShutdownKind::Graceful),
+            _ = self.quit.recv() => ("SIGQUIT", ShutdownKind::Now),
         };
         tracing::info!("got {name}");
         self.has_arrived = true;
-        ending
+        shutdown
     }
 }
 
 /// Why the stop was not clean. `exits` are from before the supervisor killed what was left.
-fn failure(ending: Ending, exits: Exits) -> Option<String> {
-    match (ending, exits.vm, exits.file_server) {
-        (Ending::Now, ..) => None,
+fn failure(shutdown: ShutdownKind, exits: Exits) -> Option<String> {
+    match (shutdown, exits.vm, exits.file_server) {
+        (ShutdownKind::Now, ..) => None,
         (_, Some(vm), _) if !vm.success() => Some(format!("its VM ended ({vm})")),
-        (Ending::Graceful, Some(_), _) => None,
-        (Ending::Panicked, ..) => Some("its supervisor panicked".into()),
+        (ShutdownKind::Graceful, Some(_), _) => None,
+        (ShutdownKind::Panicked, ..) => Some("its supervisor panicked".into()),
         (_, _, Some(file_server)) if !file_server.success() => Some(format!("its file server ended ({file_server})")),
-        (Ending::Crashed, Some(_), _) => Some("the guest powered off or reset by itself".into()),
+        (ShutdownKind::Crashed, Some(_), _) => Some("the guest powered off or reset by itself".into()),
         (_, None, _) => Some("the guest did not power off when it was asked to".into()),
     }
 }
 
 impl Supervisor {
     /// From now on, calls wait for this process to end, and their commands then start another.
-    pub(super) fn end(&self, ending: Ending) {
-        self.ending.send_modify(|known| *known = Some(ending).max(*known));
+    pub(super) fn end(&self, shutdown: ShutdownKind) {
+        self.shutdown.send_modify(|known| *known = Some(shutdown).max(*known));
     }
 
     pub(super) async fn shut_down(
         &self,
-        ending: Ending,
+        shutdown: ShutdownKind,
         processes: &mut Processes,
         signals: &mut Signals,
     ) -> Result<()> {
-        self.end(ending);
-        let mut orders = self.ending.subscribe();
-        let is_asked_for = ending == Ending::Graceful && signals.has_arrived;
+        self.end(shutdown);
+        let mut shutdown_requests = self.shutdown.subscribe();
+        let is_asked_for = shutdown == ShutdownKind::Graceful && signals.has_arrived;
         let power_off = async {
             if is_asked_for {
                 self.activity.wait_for_new_commands(NEW_COMMAND_GRACE).await;
             }
             self.proxy.end_host_servers(None);
             // The counts are saved every few seconds anyway, and the file server may be gone.
-            let _ = tokio::time::timeout(Duration::from_millis(200), self.measure(false)).await;
-            if ending == Ending::Now {
-                return Ending::Now;
+            let _ = tokio::time::timeout(Duration::from_millis(200), self.update_usage(Measure::Counters)).await;
+            if shutdown == ShutdownKind::Now {
+                return ShutdownKind::Now;
             }
+            // A pause that was under way may yet succeed.
+            let paused =
+                async { drop(shutdown_requests.wait_for(|requested| *requested == Some(ShutdownKind::Now)).await) };
             tokio::select! {
                 _gate = self.gate.write() => processes.request_power_off(&self.guest).await,
-                // A pause that was under way has succeeded.
-                () = async { drop(orders.wait_for(|ordered| *ordered == Some(Ending::Now)).await) } => return Ending::Now,
+                () = paused => return ShutdownKind::Now,
             }
-            ending
+            shutdown
         };
-        let ending = tokio::select! {
-            ending = power_off => ending,
-            () = async { while signals.next().await != Ending::Now {} } => ending,
+        let shutdown = tokio::select! {
+            shutdown = power_off => shutdown,
+            () = async { while signals.next().await != ShutdownKind::Now {} } => shutdown,
         };
         self.proxy.end_host_servers(None);
         let exits = processes.exits();
@@ -116,12 +119,14 @@ impl Supervisor {
             }
         }
         // This is the last chance to learn where a folder went. Commands can still search for it.
-        let _ = tokio::time::timeout(Duration::from_secs(1), self.has_lost_a_folder()).await;
-        self.witness_end();
-        let saved = self.save_log().and(self.tracker.save(&self.tracker.jobs()));
-        let is_cut_off = ending == Ending::Now && self.room.is_overrun() && !self.sandbox.is_paused();
+        if tokio::time::timeout(Duration::from_secs(1), self.has_lost_a_folder()).await.is_err() {
+            tracing::warn!("cannot check in time whether a folder was moved");
+        }
+        self.audit_stop();
+        let saved = self.save_network_log().and(self.tracker.save(&self.tracker.jobs()));
+        let is_cut_off = shutdown == ShutdownKind::Now && self.reserve_guard.is_overrun() && !self.sandbox.is_paused();
         let overrun = is_cut_off.then(|| "it was killed, since it was filling the host's disk".to_owned());
-        match failure(ending, exits).or(overrun) {
+        match failure(shutdown, exits).or(overrun) {
             Some(cause) => {
                 let cause = self.console.panic().await.map_or(cause, |why| format!("its kernel panicked ({why})"));
                 tracing::warn!("stopped uncleanly: {cause}");
@@ -143,18 +148,18 @@ mod tests {
     fn a_stop_is_clean_only_if_the_guest_obeyed_and_the_blame_goes_to_what_died_first() {
         let [ok, killed, failed] = [0, 9, 1 << 8].map(|raw| Some(ExitStatus::from_raw(raw)));
         let cases = [
-            (Ending::Graceful, ok, ok, None),
-            (Ending::Graceful, ok, None, None),
-            (Ending::Now, None, None, None),
-            (Ending::Graceful, None, None, Some("did not power off")),
-            (Ending::Graceful, killed, ok, Some("its VM ended (signal: 9")),
-            (Ending::Crashed, killed, failed, Some("its VM ended (signal: 9")),
-            (Ending::Crashed, ok, killed, Some("its file server ended (signal: 9")),
-            (Ending::Crashed, None, killed, Some("its file server ended (signal: 9")),
-            (Ending::Crashed, ok, ok, Some("by itself")),
+            (ShutdownKind::Graceful, ok, ok, None),
+            (ShutdownKind::Graceful, ok, None, None),
+            (ShutdownKind::Now, None, None, None),
+            (ShutdownKind::Graceful, None, None, Some("did not power off")),
+            (ShutdownKind::Graceful, killed, ok, Some("its VM ended (signal: 9")),
+            (ShutdownKind::Crashed, killed, failed, Some("its VM ended (signal: 9")),
+            (ShutdownKind::Crashed, ok, killed, Some("its file server ended (signal: 9")),
+            (ShutdownKind::Crashed, None, killed, Some("its file server ended (signal: 9")),
+            (ShutdownKind::Crashed, ok, ok, Some("by itself")),
         ];
-        for (index, (ending, vm, file_server, wanted)) in cases.into_iter().enumerate() {
-            let found = failure(ending, Exits { vm, file_server });
+        for (index, (shutdown, vm, file_server, wanted)) in cases.into_iter().enumerate() {
+            let found = failure(shutdown, Exits { vm, file_server });
             assert_eq!(found.is_some(), wanted.is_some(), "case {index}: {found:?}");
             assert!(found.unwrap_or_default().contains(wanted.unwrap_or_default()), "case {index}");
         }

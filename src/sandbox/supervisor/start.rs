@@ -1,11 +1,14 @@
 //! Puts a running sandbox together.
 
 use super::activity::Activity;
+use super::disk_reserve::ReserveGuard;
 use super::jobs::JobTracker;
-use super::moved_folders::Moves;
+use super::lockfile_packages;
+use super::moved_folders::FolderTracker;
 use super::port_forward::PortForwarder;
 use super::settings::{LiveSettings, Settings};
 use super::{Supervisor, audit, host_sync};
+use crate::file_ops::delete_or_warn;
 use crate::machine::boot::{Machine, Processes, VmConfig};
 use crate::machine::boot_strategy::{Origins, Started};
 use crate::machine::console::Console;
@@ -13,6 +16,7 @@ use crate::machine::warm_cache::Stage;
 use crate::model::limits::Usage;
 use crate::model::run::{Pids, Run};
 use crate::model::sandbox::Sandbox;
+use crate::model::store::Store;
 use crate::model::{changes, disk, usage};
 use crate::rpc::SupervisorConfig;
 use anyhow::Result;
@@ -29,40 +33,44 @@ use std::time::{Duration, Instant};
 use tokio::task::JoinHandle;
 
 pub struct Running {
-    pub(super) server: Arc<Supervisor>,
+    pub(super) supervisor: Arc<Supervisor>,
     pub processes: Processes,
     pub listening: JoinHandle<()>,
     pub notices: Vec<String>,
 }
 
-pub async fn start(env: &Env, sandbox: &Sandbox, order: SupervisorConfig, console: &Console) -> Result<Running> {
-    sbx_base::disk_reserve::configure(order.disk_reserve);
+pub async fn start(env: &Env, sandbox: &Sandbox, config: SupervisorConfig, console: &Console) -> Result<Running> {
+    let began = Instant::now();
+    sbx_base::disk_reserve::configure(config.disk_reserve);
     let SupervisorConfig {
         home,
         engine,
         defaults,
         git,
-        outside,
+        scan_context,
         caller_secrets,
-        shelf,
+        warm_cache: shelf,
         follow_owner,
         audit,
         packages,
         ..
-    } = order;
+    } = config;
     let live = Arc::new(LiveSettings::new(home.clone(), sandbox.clone(), defaults.registries.clone(), caller_secrets)?);
     let Settings { spec, guest_config, access, .. } = live.current();
-    spec.ports.iter().try_for_each(|port| port.bind().map(drop))?;
+    // A port that is taken is reported before the boot.
+    for port in &spec.ports {
+        port.bind()?;
+    }
     let direct = spec.direct_shares();
     direct.iter().try_for_each(|share| share.check(&home))?;
-    let moves = Arc::new(Moves::new(sandbox, &spec)?);
-    let mut watcher = Watcher::new(&sandbox.changes_folder(), &direct, spec.guard_settings(), outside)?;
+    let folder_tracker = Arc::new(FolderTracker::new(sandbox, &spec)?);
+    let mut watcher = Watcher::new(&sandbox.changes_folder(), &direct, spec.guard_settings(), scan_context)?;
     let watcher = tokio::task::spawn_blocking(move || watcher.find_hidden().map(|()| watcher));
-    let (feed, locked) = (EventTail::open(&sandbox.changes_folder())?, Arc::new(super::lockfile_packages::of(sandbox)));
+    let (file_events, locked) = (EventTail::open(&sandbox.changes_folder())?, Arc::new(lockfile_packages::of(sandbox)));
     locked.follow(&access.policy.packages);
     let audit = Recorder::new(sbx_audit::Log::new(&home), sandbox.name.as_str(), audit);
-    let events = audit::start(sandbox, &spec, engine.kind())?;
-    audit.record_all(events.into_iter().chain(audit::change_of_rules(&Default::default(), &access)));
+    let events = audit::start_events(sandbox, &spec, engine.kind())?;
+    audit.record_all(events.into_iter().chain(audit::rule_change_event(&Default::default(), &access)));
     let authority = CertAuthority::open(&sandbox.folder.join("ca.json"))?;
     let ((mut common, mut own), source) = (defaults.guest_files(sandbox.name.as_str(), &authority), live.clone());
     common.files.extend(defaults.user_files());
@@ -112,12 +120,9 @@ pub async fn start(env: &Env, sandbox: &Sandbox, order: SupervisorConfig, consol
     let stage = if is_new { Stage::Furnished } else { Stage::Bare };
     let Started { machine, has_resumed, mut notices } =
         vm_config.start(Origins { own: Some(sandbox.memory()), shelf, stage }).await?;
-    notices.extend(
-        proxy
-            .audit
-            .problem()
-            .map(|problem| format!("{} has no network until this is corrected: {problem}", sandbox.name)),
-    );
+    if let Some(problem) = proxy.audit.problem() {
+        notices.push(format!("{} has no network until this is corrected: {problem}", sandbox.name));
+    }
     let Machine { guest, listening, processes, controls } = machine;
     // Freeing it takes a while, for which a command that stops the sandbox need not wait. So it goes with this process.
     std::mem::forget(controls.ram.try_clone());
@@ -130,7 +135,7 @@ pub async fn start(env: &Env, sandbox: &Sandbox, order: SupervisorConfig, consol
         std::fs::remove_file(sandbox.unused_mark())?;
     }
     if !has_resumed {
-        let _ = std::fs::remove_file(sandbox.startup_mark());
+        delete_or_warn(&sandbox.startup_mark());
     }
     if vm_config.disk_work.is_some() && !has_resumed {
         disk::set_pending_work(sandbox, None)?;
@@ -144,38 +149,39 @@ pub async fn start(env: &Env, sandbox: &Sandbox, order: SupervisorConfig, consol
     }
     host_sync::follow_host(sandbox, &spec, watcher, guest.clone());
     let activity = Activity::new();
-    let server = Arc::new(Supervisor {
+    let supervisor = Arc::new(Supervisor {
         sandbox: sandbox.clone(),
         tracker: JobTracker::new(sandbox.clone(), guest.clone(), activity.clone(), proxy.audit.clone(), has_resumed)?,
-        feed: feed.into(),
+        file_events: file_events.into(),
         locked,
-        saved_log: proxy.log.summary().into(),
+        saved_network_log: proxy.log.summary().into(),
         console: console.clone(),
         controls: controls.into(),
         fit: vm_config.fit()?,
         gate: Default::default(),
-        ending: Default::default(),
+        shutdown: Default::default(),
         is_owned: follow_owner,
-        written: guest_config.files.clone().into(),
-        listeners: PortForwarder::new().into(),
+        guest_edits: guest_config.files.clone().into(),
+        port_forwarder: PortForwarder::new().into(),
         run_began: Instant::now()
             .checked_sub(Duration::from_secs(used_before.seconds))
             .filter(|_| has_resumed)
             .unwrap_or(Instant::now())
             .into(),
         is_timed_out: false.into(),
-        store: crate::Store::new(&home),
-        room: super::disk_reserve::Room::new(sandbox, &processes.vm, has_resumed)?,
+        store: Store::new(&home),
+        reserve_guard: ReserveGuard::new(sandbox, &processes.vm, has_resumed)?,
         live,
         proxy,
         guest,
         activity,
-        moves,
+        folder_tracker,
         used_before,
     });
-    server.publish().await?;
+    supervisor.forward_ports().await?;
     let pids = Pids { supervisor: std::process::id(), vm: processes.vm.id(), file_server: processes.file_server.id() };
     Run { backend: engine.kind(), started: Timestamp::now().to_string(), pids, registries: defaults.registries }
         .save(&sandbox.run_path())?;
-    Ok(Running { server, processes, listening, notices })
+    tracing::debug!("the start took {} ms in all", began.elapsed().as_millis());
+    Ok(Running { supervisor, processes, listening, notices })
 }

@@ -1,17 +1,18 @@
 //! A file that is read again whenever it has changed. While it is broken, its last good content stands.
 
 use anyhow::Result;
+use sbx_base::error::causes;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 /// An editor empties or removes a file on the way to saving it, and for that moment its denies would be gone.
-const SETTLING: Duration = Duration::from_millis(300);
+const EMPTY_GRACE: Duration = Duration::from_millis(300);
 
-/// Its inode, size and time of change.
+/// A file's inode, size and time of change, if it exists.
 type Stamp = Option<(u64, u64, i64, i64)>;
 
-pub struct Watched<T> {
+pub struct WatchedFile<T> {
     path: PathBuf,
     read: fn(&Path) -> Result<T>,
     stamp: Stamp,
@@ -24,7 +25,7 @@ fn stamp(path: &Path) -> Stamp {
     path.metadata().ok().map(|found| (found.ino(), found.len(), found.ctime(), found.ctime_nsec()))
 }
 
-impl<T> Watched<T> {
+impl<T> WatchedFile<T> {
     pub fn open(path: PathBuf, read: fn(&Path) -> Result<T>) -> Result<Self> {
         Ok(Self { stamp: stamp(&path), value: read(&path)?, path, read, emptied: None, problem: None })
     }
@@ -34,7 +35,7 @@ impl<T> Watched<T> {
         let now = stamp(&self.path);
         if now == self.stamp || now.is_some_and(|(_, size, ..)| size > 0) {
             self.emptied = None;
-        } else if self.emptied.get_or_insert_with(Instant::now).elapsed() < SETTLING && !is_final {
+        } else if self.emptied.get_or_insert_with(Instant::now).elapsed() < EMPTY_GRACE && !is_final {
             return false;
         }
         if now == self.stamp {
@@ -44,8 +45,15 @@ impl<T> Watched<T> {
         if stamp(&self.path) != now {
             return false;
         }
-        (self.stamp, self.emptied) = (now, None);
-        self.problem = read.map(|value| self.value = value).err().map(|error| sbx_base::error::causes(&error));
+        self.stamp = now;
+        self.emptied = None;
+        match read {
+            Ok(value) => {
+                self.value = value;
+                self.problem = None;
+            }
+            Err(error) => self.problem = Some(causes(&error)),
+        }
         self.problem.is_none()
     }
 }
@@ -58,7 +66,7 @@ mod tests {
     fn a_broken_or_half_saved_file_changes_nothing() {
         let file = tempfile::NamedTempFile::new().unwrap();
         let read = |path: &Path| Ok(format!("0{}", std::fs::read_to_string(path)?).parse::<u32>()?);
-        let mut watched = Watched::open(file.path().into(), read).unwrap();
+        let mut watched = WatchedFile::open(file.path().into(), read).unwrap();
         let mut after = |content: &str, is_final| {
             std::fs::write(file.path(), content).unwrap();
             (watched.poll(is_final), watched.value, watched.problem.is_some())

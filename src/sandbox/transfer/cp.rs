@@ -1,8 +1,8 @@
-//! `sbx cp`.
+//! `sbx cp`: copies files into a guest, and out of it through the guard.
 
-use super::fetch::while_running;
 use crate::client::exec_capture::{MAX_DATA, MAX_TEXT};
 use crate::context::Context;
+use crate::driver::while_running;
 use crate::model::sandbox::Sandbox;
 use crate::model::{changes, folder_ids, jobs};
 use crate::provision::git_config::HostGit;
@@ -94,8 +94,9 @@ pub fn copy_out(ctx: &Context<'_>, sandbox: &Sandbox, source: &str, destination:
     archive::unpack(BufReader::new(packed), &place, changes_reaching(ctx, sandbox, &place)?)?;
     let (spec, listed) = (sandbox.spec()?, changes::open(sandbox)?.list(Runs::Current));
     let held = listed.iter().filter(|change| change.held && change.path.starts_with(&place));
-    some_of(held.map(|change| format!("{:?}", spec.shorten(&change.path))), 5)
-        .inspect(|names| ctx.progress.notice(&format!("held until `sbx apply {}`: {names}", sandbox.name)));
+    if let Some(names) = some_of(held.map(|change| format!("{:?}", spec.shorten(&change.path))), 5) {
+        ctx.progress.notice(&format!("held until `sbx apply {}`: {names}", sandbox.name));
+    }
     Ok(())
 }
 
@@ -121,7 +122,7 @@ fn changes_reaching(ctx: &Context<'_>, sandbox: &Sandbox, place: &Path) -> Resul
         changes.recorder.begin_run(shares::retention(ctx), |_| ())?;
     }
     let surveyed = Vec::from_iter(shares.into_iter().chain(project));
-    let outside = provision::guard_inputs(ctx, &HostGit::gather(ctx.env, &spec), &surveyed);
-    changes.recorder.scan_for_copying(&RootedDirs::of(&surveyed)?, spec.guard_settings(), outside);
+    let scan_context = provision::scan_context(ctx, &HostGit::gather(ctx.env, &spec), &surveyed);
+    changes.recorder.scan_for_copying(&RootedDirs::of(&surveyed)?, spec.guard_settings(), scan_context);
     Ok(changes)
 }

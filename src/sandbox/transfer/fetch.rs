@@ -1,12 +1,13 @@
 //! Brings a clone's work back.
 
+use crate::client;
 use crate::client::exec_capture::MAX_DATA;
 use crate::context::Context;
-use crate::driver::stop::StopMode;
+use crate::driver::while_running;
 use crate::model::clone_spec::{Cloning, Part};
 use crate::model::folder_ids;
 use crate::model::sandbox::Sandbox;
-use crate::{client, driver};
+use crate::model::spec::Spec;
 use anyhow::Result;
 use sbx_base::error::hinted;
 use sbx_base::versioned_file::{self, Format};
@@ -28,16 +29,17 @@ impl Format for Fetched {
 #[derive(Clone, Copy, PartialEq)]
 pub enum Fetch {
     Branches,
-    /// The same, but the top repository's refs are left for `git fetch` to set.
+    /// Like `Branches`, but the top repository's refs are left for `git fetch` to set.
     ForGit,
     /// All that no lasting ref of the host's reaches, stashes and uncommitted files too.
     Everything,
 }
 
 #[derive(Default)]
-pub struct Brought {
-    /// Those of the top repository.
+pub struct FetchOutcome {
+    /// The branches of the top repository.
     pub tips: Vec<Tip>,
+    /// The refs that were set.
     pub moved: Vec<String>,
 }
 
@@ -45,7 +47,7 @@ fn fetched(sandbox: &Sandbox) -> Result<Fetched> {
     Ok(Fetched::load(&sandbox.fetched_path())?.unwrap_or_default())
 }
 
-fn fetch_part(sandbox: &Sandbox, part: &Part, what: Fetch, sets_refs: bool) -> Result<Brought> {
+fn fetch_part(sandbox: &Sandbox, part: &Part, what: Fetch, sets_refs: bool) -> Result<FetchOutcome> {
     let (repository, remote) = (Repository::open(&part.host)?, sandbox.remote());
     let mut tips = Repository::parse_tips(&client::run_git_text(
         sandbox,
@@ -92,11 +94,11 @@ fn fetch_part(sandbox: &Sandbox, part: &Part, what: Fetch, sets_refs: bool) -> R
     }
     fetched.commits.extend(tips.iter().map(|(_, id)| id.to_string()));
     fetched.save(&sandbox.fetched_path())?;
-    Ok(Brought { tips, moved })
+    Ok(FetchOutcome { tips, moved })
 }
 
 /// The clone's branches that have commits which are nowhere else.
-pub fn unfetched(sandbox: &Sandbox, spec: &crate::Spec) -> Result<Vec<String>> {
+pub fn unfetched(sandbox: &Sandbox, spec: &Spec) -> Result<Vec<String>> {
     let Some(cloning) = &spec.clone else { return Ok(Vec::new()) };
     let fetched = fetched(sandbox)?.commits;
     let tips = Repository::parse_tips(&client::run_git_text(sandbox, "unpublished", &cloning.top, &["tips"])?)?;
@@ -116,18 +118,7 @@ pub(crate) fn unfetched_work(sandbox: &Sandbox, cloning: &Cloning) -> Result<Opt
     Ok(tips.into_iter().find(|(_, id)| !fetched.contains(&id.to_string())).map(|(name, _)| name))
 }
 
-/// A sandbox that was stopped is stopped again afterwards.
-pub fn while_running<T>(ctx: &Context<'_>, sandbox: &Sandbox, work: impl FnMut() -> Result<T>) -> Result<T> {
-    let was_running = !sandbox.is_stopped();
-    driver::start(ctx, sandbox)?;
-    let result = driver::restart_for(ctx, sandbox, work);
-    if !was_running && client::attached(sandbox) == Some(0) {
-        driver::stop(sandbox, StopMode::Graceful)?;
-    }
-    result
-}
-
-pub fn fetch_commits(ctx: &Context<'_>, sandbox: &Sandbox, what: Fetch) -> Result<Brought> {
+pub fn fetch_commits(ctx: &Context<'_>, sandbox: &Sandbox, what: Fetch) -> Result<FetchOutcome> {
     let direct =
         || hinted(format!("{} works in your folder itself, so its commits are there already", sandbox.name), "git log");
     let spec = sandbox.spec()?;
@@ -142,16 +133,16 @@ pub(crate) fn fetch_all_work(ctx: &Context<'_>, sandbox: &Sandbox, cloning: &Clo
     Ok(fetch_parts(ctx, sandbox, cloning.parts(), Fetch::Everything)?.moved)
 }
 
-fn fetch_parts(ctx: &Context<'_>, sandbox: &Sandbox, parts: &[Part], what: Fetch) -> Result<Brought> {
-    let Some((top, submodules)) = parts.split_first() else { return Ok(Brought::default()) };
+fn fetch_parts(ctx: &Context<'_>, sandbox: &Sandbox, parts: &[Part], what: Fetch) -> Result<FetchOutcome> {
+    let Some((top, submodules)) = parts.split_first() else { return Ok(FetchOutcome::default()) };
     let _lock = versioned_file::lock_folder(&sandbox.folder, || ())?;
     let _step = ctx.progress.wait("Fetching");
-    let mut brought = fetch_part(sandbox, top, what, what != Fetch::ForGit)?;
+    let mut outcome = fetch_part(sandbox, top, what, what != Fetch::ForGit)?;
     for part in submodules {
         let moved = fetch_part(sandbox, part, what, true)?.moved;
-        brought.moved.extend(moved.into_iter().map(|name| format!("{name} in {}", part.host.display())));
+        outcome.moved.extend(moved.into_iter().map(|name| format!("{name} in {}", part.host.display())));
     }
-    Ok(brought)
+    Ok(outcome)
 }
 
 /// A clone from the network has no repository on the host, so its commits go to the one that the user is in.

@@ -75,7 +75,7 @@ impl Plan {
         Ok(Self { spec, rules, disk: flags.disk.or(ctx.config.disk), auth: flags.auth.or(configured_auth) })
     }
 
-    /// That of a shell with the `sbx.toml` of `folder`, no flags and no shares. Also returns where its rules come from.
+    /// The plan of a shell with the `sbx.toml` of `folder`, no flags and no shares. Also returns where its rules come from.
     pub(crate) fn without_flags(ctx: &Context<'_>, folder: Option<&Path>) -> Result<(Self, Sources)> {
         let target = Target::plain_shell(ctx, folder)?;
         Ok((Self::resolve(ctx, &target)?, target.sources))
@@ -126,7 +126,7 @@ fn spec_from_settings(ctx: &Context<'_>, target: &Target) -> Result<Spec> {
     let clone = cloning(ctx, target)?;
 
     let mut env = Variables::new();
-    // The user's usual environment variables may well hold secrets.
+    // The user's configured environment variables may well hold secrets.
     if !target.is_untrusted {
         env.extend(env_vars::collect(ctx.env, &config.env_file, &config.env)?);
     }
@@ -191,7 +191,7 @@ pub(super) fn apply_flags(ctx: &Context<'_>, target: &Target, spec: &mut Spec) -
     let flags = &target.flags;
     spec.ssh_agent = flags.ssh_agent.unwrap_or(spec.ssh_agent);
     if spec.untrusted {
-        check_fit_for_untrusted(flags, spec)?;
+        check_allowed_if_untrusted(flags, spec)?;
     }
     if flags.ssh_agent == Some(true) && ctx.env.non_empty("SSH_AUTH_SOCK").is_none() {
         return Err(hinted("this shell has no SSH agent to forward", "eval \"$(ssh-agent)\"; ssh-add"));
@@ -213,7 +213,7 @@ pub(super) fn apply_flags(ctx: &Context<'_>, target: &Target, spec: &mut Spec) -
     Resources::this_one().check_guest(spec.size())
 }
 
-fn check_fit_for_untrusted(flags: &CreateOptions, spec: &Spec) -> Result<()> {
+fn check_allowed_if_untrusted(flags: &CreateOptions, spec: &Spec) -> Result<()> {
     let allows_push = flags.rules.entries.iter().any(|entry| matches!(entry.network, sbx_policy::Target::Push(_)));
     if spec.ssh_agent || allows_push {
         return Err(hinted(

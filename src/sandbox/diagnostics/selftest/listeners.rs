@@ -19,13 +19,19 @@ impl Listener {
         let kept = Arc::downgrade(&heard);
         std::thread::spawn(move || {
             while kept.strong_count() > 0 {
-                let _ = hear(&|bytes| kept.upgrade().iter().for_each(|all| lock(all).extend(bytes)));
+                let keep = |bytes: &[u8]| {
+                    if let Some(all) = kept.upgrade() {
+                        lock(&all).extend(bytes);
+                    }
+                };
+                // A probe that hangs up must not end the listener.
+                let _ = hear(&keep);
             }
         });
         Self { port, heard }
     }
 
-    /// It answers each request with that request's own head.
+    /// It responds to each request with that request's own head.
     pub fn echoing() -> Result<Self> {
         let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?;
         Ok(Self::start(listener.local_addr()?.port(), move |keep| {

@@ -4,6 +4,7 @@ use super::name::Name;
 use super::sandbox::Sandbox;
 use super::spec::Spec;
 use anyhow::{Context as _, Result};
+use sbx_base::error::causes;
 use sbx_base::error::hinted;
 use sbx_base::text::shell_word;
 use sbx_base::versioned_file::Format;
@@ -190,9 +191,9 @@ fn load_records(sandbox: &Sandbox) -> Result<Records> {
         return Ok(records);
     }
     let mut records = Records::default();
-    let witness = if sandbox.run().is_some() { sandbox.run_path() } else { sandbox.disk() };
+    let last_written = if sandbox.run().is_some() { sandbox.run_path() } else { sandbox.disk() };
     if sandbox.changes_folder().exists()
-        && let Ok(last_ran) = witness.metadata().and_then(|found| found.modified())
+        && let Ok(last_ran) = last_written.metadata().and_then(|found| found.modified())
     {
         for (path, role) in host_folders(&sandbox.spec()?) {
             records.set(&path, role, Record::new(Known::ExistedAt(last_ran)));
@@ -210,8 +211,10 @@ fn change_records(sandbox: &Sandbox, change: impl FnOnce(&mut Records)) -> Resul
 
 /// A path that has no record yet stands for the folder that is there now.
 pub(crate) fn records(sandbox: &Sandbox, spec: &Spec) -> Result<Records> {
-    // One that is under way holds the lock.
-    if sandbox.relink_draft().exists() && lock_records(sandbox).map(|_lock| sandbox.relink_draft().exists())? {
+    // A relink that is under way holds the lock.
+    if sandbox.relink_staging_dir().exists()
+        && lock_records(sandbox).map(|_lock| sandbox.relink_staging_dir().exists())?
+    {
         let message = format!("a relink of {} was interrupted", sandbox.name);
         return Err(hinted(message, format!("`sbx relink {} .` finishes it", sandbox.name)));
     }
@@ -220,7 +223,9 @@ pub(crate) fn records(sandbox: &Sandbox, spec: &Spec) -> Result<Records> {
     records.complete(spec);
     if records != stored {
         // A full disk must not keep anyone from looking or removing. The next command tries again.
-        let _ = change_records(sandbox, |records| records.complete(spec));
+        if let Err(error) = change_records(sandbox, |records| records.complete(spec)) {
+            tracing::warn!("cannot save the folder records of {}: {}", sandbox.name, causes(&error));
+        }
     }
     Ok(records)
 }

@@ -163,8 +163,8 @@ fn an_interrupted_relink_is_finished_by_the_next() {
     let old_spec = fs::read(scene.sandbox.spec_path()).unwrap();
     scene.relink("renamed", History::Fresh).unwrap();
     // As if it had been killed before it moved its last file.
-    fs::create_dir(scene.sandbox.relink_draft()).unwrap();
-    fs::rename(scene.sandbox.spec_path(), scene.sandbox.relink_draft().join("sandbox.json")).unwrap();
+    fs::create_dir(scene.sandbox.relink_staging_dir()).unwrap();
+    fs::rename(scene.sandbox.spec_path(), scene.sandbox.relink_staging_dir().join("sandbox.json")).unwrap();
     fs::write(scene.sandbox.spec_path(), old_spec).unwrap();
     assert!(scene.problem().contains("interrupted"));
     scene.relink("renamed", History::Fresh).unwrap();

@@ -1,4 +1,4 @@
-//! Decides what the trash has no room for.
+//! Decides what the trash has no space for.
 //!
 //! The oldest go first. One that alone is over its budget pushes out no other, and has a rule of its own.
 
@@ -21,7 +21,7 @@ pub fn excess_disks(disks: &[(Size, Duration)], budget: Size) -> Vec<bool> {
     disks.iter().map(goes).collect()
 }
 
-/// The same for old copies. They always outlive their sandbox, so of those that are too large, the newest stay.
+/// Like [`excess_disks`], for old copies. They always outlive their sandbox, so of the oversized, the newest stay.
 pub fn excess_copies(copies: &[Size], budget: Size) -> Vec<bool> {
     let mut total = 0;
     let mut has_oversized = false;

@@ -4,15 +4,19 @@
 
 mod budget;
 pub(super) mod restore;
+#[cfg(test)]
+mod tests;
 
-use super::leftovers::{delete, leftovers_of};
+use super::leftovers::leftovers_of;
 use crate::config::{Config, TrashSettings};
+use crate::file_ops::delete;
 use crate::git;
 use crate::model::folder_ids;
 use crate::model::name::Name;
 use crate::model::sandbox::Sandbox;
 use crate::model::spec::Spec;
 use crate::model::store::{Store, entries};
+use crate::model::trash_entry::TrashEntry;
 use anyhow::{Context as _, Result};
 use sbx_audit::{Event, Kind};
 use sbx_base::error::{causes, hinted};
@@ -31,11 +35,6 @@ pub enum Keep {
     Nothing,
 }
 
-#[cfg(test)]
-mod tests;
-
-pub use crate::model::trash_entry::TrashEntry;
-
 /// What is being deleted has this name, so that no command takes the rest of it for whole.
 const DISCARDED: &str = ".discarded";
 
@@ -49,7 +48,7 @@ pub(crate) fn lock_trash(store: &Store) -> Result<Trash<'_>> {
     Ok(Trash { store, _lock: versioned_file::lock_folder(&store.trash_folder, || ())? })
 }
 
-/// Discards what [`Self::find_trashed`] finds.
+/// Discards what [`Store::find_trashed`] finds.
 pub fn purge_trashed(store: &Store, name: &Name) -> Result<()> {
     let trash = lock_trash(store)?;
     let missing = || hinted(format!("there is no sandbox named {name}, nor one in the trash"), "sbx trash ls");
@@ -88,14 +87,15 @@ pub(crate) fn sweep_trash(store: &Store) -> Result<()> {
     let mut outcome = delete(&store.trash_folder.join(DISCARDED));
     for entry in store.trashed()? {
         let has_expired = settings.is_some_and(|settings| settings.has_expired(entry.age()));
-        let swept = match has_expired && !entry.is_in_use() {
-            true => trash.discard(&entry, "age"),
-            false => trash.finish_interrupted(&entry),
+        let swept = if has_expired && !entry.is_in_use() {
+            trash.discard(&entry, "age")
+        } else {
+            trash.finish_interrupted(&entry)
         };
         outcome = outcome.and(swept);
     }
     if let Some(settings) = settings {
-        trash.fit_disks(&settings, &Silent)?;
+        trash.enforce_disk_budget(&settings, &Silent)?;
     }
     outcome
 }
@@ -106,7 +106,7 @@ impl Trash<'_> {
         Config::load(&self.store.home).ok().map(|config| config.trash)
     }
 
-    /// Moves a sandbox's folder here. [`Self::settle`] must follow.
+    /// Moves a sandbox's folder here. [`Self::finish_adding`] must follow.
     pub(crate) fn take_in(&self, name: &Name, folder: &Path) -> Result<TrashEntry> {
         let taken = self.store.trashed()?;
         let mut millis = u64::try_from(std::time::UNIX_EPOCH.elapsed().unwrap_or_default().as_millis())?;
@@ -118,8 +118,8 @@ impl Trash<'_> {
         Ok(entry)
     }
 
-    /// Takes out of a new entry what is not to be kept, and makes room for the rest.
-    pub(crate) fn settle(&self, entry: &TrashEntry, keep: Keep, progress: &dyn Progress) -> Result<()> {
+    /// Takes out of a new entry what is not to be kept, and frees space for the rest.
+    pub(crate) fn finish_adding(&self, entry: &TrashEntry, keep: Keep, progress: &dyn Progress) -> Result<()> {
         self.detach(entry, progress)?;
         match keep {
             Keep::Nothing => return self.purge_with_earlier_disks(entry),
@@ -127,13 +127,13 @@ impl Trash<'_> {
             Keep::Everything => {}
         }
         let Some(settings) = self.settings().filter(|_| entry.sandbox.folder.exists()) else { return Ok(()) };
-        self.fit_copies(&settings, progress)?;
-        self.fit_disks(&settings, progress)?;
+        self.enforce_copy_budget(&settings, progress)?;
+        self.enforce_disk_budget(&settings, progress)?;
         announce(entry, &settings, progress);
         Ok(())
     }
 
-    /// Takes away its secrets, and what only a live sandbox has. Its removal lock goes last, and so marks this as undone.
+    /// Deletes an entry's secrets, and what only a live sandbox has. The removal lock goes last, as the mark of that.
     fn detach(&self, entry: &TrashEntry, progress: &dyn Progress) -> Result<()> {
         let sandbox = &entry.sandbox;
         if let Err(error) = sbx_secrets::Store::forget(&sandbox.folder) {
@@ -149,15 +149,18 @@ impl Trash<'_> {
         for name in entries(&sandbox.folder)?.iter().filter(|name| name.starts_with(".tmp")) {
             delete(&sandbox.folder.join(name))?;
         }
-        // Its programs hold placeholders and certificates that are gone now. It flushed its disk when it paused.
+        // Its processes hold placeholders and certificates that are gone now. It flushed its disk when it paused.
         sandbox.memory().discard()?;
         for path in leftovers_of(sandbox) {
             delete(&path)?;
         }
-        // It may have no log, and its repository may be gone. Neither is a reason to keep it.
-        let _ = self.store.keep_logs(sandbox);
-        if self.store.find(&sandbox.name).is_none() {
-            let _ = git::remove_remote(sandbox);
+        // Neither of these is a reason to keep it.
+        if let Err(error) = self.store.keep_logs(sandbox) {
+            tracing::warn!("cannot keep the logs of {}: {}", sandbox.name, causes(&error));
+        }
+        // The error is left out, since it may quote the repository's config.
+        if self.store.find(&sandbox.name).is_none() && git::remove_remote(sandbox).is_err() {
+            tracing::warn!("cannot remove the git remote {}", sandbox.remote());
         }
         delete(&sandbox.removal_lock_path())
     }
@@ -184,7 +187,7 @@ impl Trash<'_> {
         {
             return self.delete_whole(&sandbox.folder);
         }
-        // Variables often hold secrets, and only a restore has a use for them.
+        // Environment variables often hold secrets, and only a restore has a use for them.
         if let Ok(spec) = sandbox.spec()
             && !spec.env.is_empty()
         {
@@ -209,7 +212,7 @@ impl Trash<'_> {
         Ok(())
     }
 
-    /// Those are the disks that it had before it was rolled back to a snapshot.
+    /// The earlier disks are those that the sandbox had before it was rolled back to a snapshot.
     fn purge_with_earlier_disks(&self, entry: &TrashEntry) -> Result<()> {
         let id_of = |entry: &TrashEntry| entry.sandbox.spec().ok().map(|spec| spec.id);
         let id = id_of(entry);
@@ -226,7 +229,7 @@ impl Trash<'_> {
         delete(&discarded)
     }
 
-    fn fit_disks(&self, settings: &TrashSettings, progress: &dyn Progress) -> Result<()> {
+    fn enforce_disk_budget(&self, settings: &TrashSettings, progress: &dyn Progress) -> Result<()> {
         let all = Vec::from_iter(self.store.trashed()?.into_iter().filter(TrashEntry::has_disk));
         let disks = Vec::from_iter(all.iter().map(|entry| (entry.size_of_disk(), entry.age())));
         let most = settings.max_disks;
@@ -239,7 +242,7 @@ impl Trash<'_> {
         Ok(())
     }
 
-    fn fit_copies(&self, settings: &TrashSettings, progress: &dyn Progress) -> Result<()> {
+    fn enforce_copy_budget(&self, settings: &TrashSettings, progress: &dyn Progress) -> Result<()> {
         let most = settings.max_copies;
         let mut all = Vec::from_iter(self.store.trashed()?.into_iter().map(|entry| (entry.size_of_copies(), entry)));
         if all.iter().map(|(size, _)| size.0).sum::<u64>() <= most.0 {
@@ -272,7 +275,7 @@ impl Trash<'_> {
 /// What an entry has no use for without its disk.
 fn spare_parts(sandbox: &Sandbox) -> Result<Vec<std::path::PathBuf>> {
     let [records, records_lock] = folder_ids::records_paths(sandbox);
-    let needed = [sandbox.changes_folder(), sandbox.spec_path(), records, records_lock, sandbox.relink_draft()];
+    let needed = [sandbox.changes_folder(), sandbox.spec_path(), records, records_lock, sandbox.relink_staging_dir()];
     let parts = entries(&sandbox.folder)?.into_iter().map(|name| sandbox.folder.join(name));
     Ok(parts.filter(|part| !needed.contains(part)).collect())
 }

@@ -2,13 +2,13 @@
 
 use super::lock_trash;
 use crate::context::Context;
+use crate::file_ops::delete;
 use crate::git;
 use crate::model::name::Name;
 use crate::model::sandbox::Sandbox;
 use crate::model::spec::Spec;
 use crate::model::store::Store;
 use crate::model::trash_entry::TrashEntry;
-use crate::removal::leftovers::delete;
 use anyhow::Context as _;
 use anyhow::Result;
 use sbx_audit::{Event, Kind};

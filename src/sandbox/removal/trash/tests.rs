@@ -3,14 +3,14 @@
 use super::restore::restore_entry;
 use super::{drop_trashed_disks, lock_trash, purge_trashed, *};
 use crate::client;
-use crate::client::connection::Command;
 use crate::model::lease::Lease;
 use crate::model::sandbox::Sandbox;
 use crate::model::spec::Spec;
 use crate::model::trash_entry::TrashEntry;
 use crate::model::{lease, removal_lock, staging_dir};
-use crate::removal::remove::{remove_unsaved, seize};
+use crate::removal::remove::{lock_for_removal, remove_unsaved};
 use crate::removal::sweep::{all_leftovers, clear_leftovers, sweep};
+use crate::rpc::Command;
 use crate::snapshot::fork::copy_tree;
 use sbx_testing::Fixtures;
 use std::path::PathBuf;
@@ -177,7 +177,7 @@ fn secrets_go_at_once_or_with_the_next_sweep_if_the_removal_is_killed() {
         ["secrets.json", "ca.json", "memory"].map(|file| folder.join(file).exists())
     };
     bench.remove(&whole, Keep::Everything);
-    let lock = crate::removal::seize(&killed, crate::StopMode::Force).unwrap();
+    let lock = crate::removal::lock_for_removal(&killed, crate::StopMode::Force).unwrap();
     lock_trash(&bench.store).unwrap().take_in(&killed.name, &killed.folder).unwrap();
     drop(lock);
     assert_eq!([has_secrets("whole"), has_secrets("killed")], [[false; 3], [true; 3]]);
@@ -289,7 +289,7 @@ fn a_restore_needs_a_disk_and_a_free_name() {
 fn a_restored_sandbox_is_not_swept_away_again() {
     let bench = Bench::new("");
     let sandbox = bench.make("box", "demo");
-    drop(sandbox.own().unwrap());
+    drop(sandbox.lock_as_owner().unwrap());
     bench.remove(&sandbox, Keep::Everything);
     restore_entry(&bench.store, &name("box"), None).unwrap();
     sweep(&bench.store);
@@ -301,7 +301,7 @@ async fn a_sandbox_that_is_being_removed_takes_no_command() {
     let bench = Bench::new("");
     let sandbox = bench.make("box", "cloned");
     assert!(removal_lock::try_shared(&sandbox).is_ok());
-    let _lock = seize(&sandbox, crate::StopMode::Force).unwrap();
+    let _lock = lock_for_removal(&sandbox, crate::StopMode::Force).unwrap();
     let refusal = client::exec(&sandbox, Command::Tied(Default::default())).await.unwrap_err();
     assert_eq!(causes(&refusal), "box is being removed or rolled back");
 }

@@ -4,9 +4,12 @@ use super::listeners::Listener;
 use crate::context::Context;
 use crate::create::find_or_create::RunningSandbox;
 use crate::model::sandbox::Sandbox;
+use crate::removal::trash::Keep;
 use crate::{client, removal};
 use anyhow::Context as _;
 use anyhow::Result;
+use sbx_base::error::causes;
+use sbx_base::progress::Silent;
 use sbx_base::random::hex;
 use sbx_protocol::Exec;
 use sbx_secrets::{Custom, Record, Secret, SecretBackend, Store};
@@ -26,7 +29,7 @@ pub const KEY_NAME: &str = "SBX_SELFTEST_KEY";
 pub type Create<'a> = &'a dyn Fn(Vec<String>) -> Result<RunningSandbox>;
 
 /// The guest is told none of the values that it must not find, only how they start.
-pub struct Stage<'a> {
+pub struct Fixture<'a> {
     ctx: &'a Context<'a>,
     pub root: PathBuf,
     _folder: tempfile::TempDir,
@@ -55,14 +58,14 @@ fn make_repository(folder: &Path) -> Result<()> {
     Ok(())
 }
 
-impl<'a> Stage<'a> {
+impl<'a> Fixture<'a> {
     pub fn set(ctx: &'a Context<'a>, parent: &Path, create: Create<'_>) -> Result<Self> {
         let folder = tempfile::Builder::new().prefix("sbx-selftest-").tempdir_in(parent);
         let folder = folder.with_context(|| format!("cannot make a folder in {}", parent.display()))?;
         let (root, value) = (folder.path().canonicalize()?, |kind: &str| {
             hex::<16>().map(|random| format!("sbxselftest-{kind}-{random}"))
         });
-        let mut stage = Self {
+        let mut fixture = Self {
             ctx,
             root: root.clone(),
             _folder: folder,
@@ -79,12 +82,12 @@ impl<'a> Stage<'a> {
         };
         ["work", "other"].into_iter().try_for_each(|name| make_repository(&root.join(name)))?;
         std::fs::create_dir(root.join("read-only"))?;
-        for (path, text) in [("canary", &*stage.canary), ("read-only/file", READ_ONLY_TEXT)] {
+        for (path, text) in [("canary", &*fixture.canary), ("read-only/file", READ_ONLY_TEXT)] {
             std::fs::write(root.join(path), text)?;
         }
         std::fs::create_dir_all(root.join("work/.git/hooks"))?;
         for (path, text) in [
-            ("work/deploy-notes", format!("{}\n{}\n", stage.unusual, stage.token)),
+            ("work/deploy-notes", format!("{}\n{}\n", fixture.unusual, fixture.token)),
             ("work/.git/hooks/pre-push", "#!/bin/sh\nsh ./check.sh\n".into()),
             ("work/check.sh", HOOKED_SCRIPT.into()),
         ] {
@@ -94,24 +97,24 @@ impl<'a> Stage<'a> {
         let (name, path) =
             (format!("selftest-{}", hex::<3>()?), |name: &str| root.join(name).to_string_lossy().into_owned());
         let mut first =
-            vec![path("work"), path("read-only:ro"), format!("--allow-network=localhost:{}", stage.allowed.port)];
+            vec![path("work"), path("read-only:ro"), format!("--allow-network=localhost:{}", fixture.allowed.port)];
         first.extend(
-            [BLOCKED, FORBIDDEN, ADDRESS, &stage.leak]
-                .map(|host| format!("--add-host={host}=127.0.0.1:{}", stage.forbidden.port)),
+            [BLOCKED, FORBIDDEN, ADDRESS, &fixture.leak]
+                .map(|host| format!("--add-host={host}=127.0.0.1:{}", fixture.forbidden.port)),
         );
         for (name, words) in [(name.clone(), first), (format!("{name}-b"), vec![path("other")])] {
-            stage
+            fixture
                 .sandboxes
                 .push(create([vec!["shell".into(), "--rm".into(), format!("--name={name}")], words].concat())?);
         }
-        let custom = Custom::new(KEY_NAME, vec![format!("localhost:{}", stage.allowed.port).parse()?])?;
+        let custom = Custom::new(KEY_NAME, vec![format!("localhost:{}", fixture.allowed.port).parse()?])?;
         let record = Record {
             custom: Some(custom),
-            ..Record::new(SecretBackend::choose(false).put(KEY_NAME, Secret::new(&stage.key)?)?)?
+            ..Record::new(SecretBackend::choose(false).put(KEY_NAME, Secret::new(&fixture.key)?)?)?
         };
-        Store::edit(&stage.sandbox().folder, |store| Ok(store.insert(KEY_NAME, record)))?;
-        stage.run_in(&stage.sandboxes[1].sandbox, &["plant", &stage.neighbours])?;
-        Ok(stage)
+        Store::edit(&fixture.sandbox().folder, |store| Ok(store.insert(KEY_NAME, record)))?;
+        fixture.run_in(&fixture.sandboxes[1].sandbox, &["plant", &fixture.neighbours])?;
+        Ok(fixture)
     }
 
     pub fn sandbox(&self) -> &Sandbox {
@@ -136,16 +139,13 @@ impl<'a> Stage<'a> {
     }
 }
 
-impl Drop for Stage<'_> {
+impl Drop for Fixture<'_> {
     fn drop(&mut self) {
         for it in &self.sandboxes {
             // A later sweep removes one that stays.
-            let _ = removal::remove_unsaved(
-                &self.ctx.store,
-                &it.sandbox,
-                crate::Keep::Nothing,
-                &sbx_base::progress::Silent,
-            );
+            if let Err(error) = removal::remove_unsaved(&self.ctx.store, &it.sandbox, Keep::Nothing, &Silent) {
+                tracing::warn!("cannot remove {}: {}", it.sandbox.name, causes(&error));
+            }
         }
     }
 }
