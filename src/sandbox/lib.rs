@@ -12,10 +12,10 @@ mod file_ops;
 pub mod git;
 #[cfg(test)]
 mod history_tests;
-pub mod machine;
+mod machine;
 pub mod model;
 pub mod project;
-pub mod provision;
+mod provision;
 pub mod removal;
 mod rpc;
 pub mod setup;

@@ -2,11 +2,11 @@
 
 use crate::file_ops::delete_or_warn;
 use crate::machine::boot::{GuestFiles, VmConfig};
-use crate::machine::boot_strategy::Origins;
+use crate::machine::boot_strategy::BootSources;
 use crate::machine::console::Console;
 use crate::machine::guest_client::Guest;
 use crate::machine::guest_env;
-use crate::machine::warm_cache::Stage;
+use crate::machine::warm_cache::WarmStage;
 use anyhow::{Context as _, Result, anyhow};
 use sbx_base::error::causes;
 use sbx_image::Base;
@@ -17,7 +17,7 @@ use std::time::Duration;
 
 pub(crate) const HOSTNAME: &str = "sbx";
 
-pub(crate) const COLD: Origins = Origins { own: None, shelf: None, stage: Stage::Bare };
+pub(crate) const COLD: BootSources = BootSources { own: None, warm_cache: None, stage: WarmStage::KernelOnly };
 
 const TIMEOUT: Duration = Duration::from_secs(3600);
 
@@ -29,11 +29,11 @@ pub(crate) fn as_root(script: &str, argument: &str) -> Exec {
 /// Boots, does `work`, and powers off so that the disk is whole.
 pub(crate) async fn in_guest<T>(
     vm_config: VmConfig<'_>,
-    origins: Origins,
+    sources: BootSources,
     work: impl AsyncFnOnce(&Guest) -> Result<T>,
 ) -> Result<T> {
     let (console, changes) = (vm_config.console, vm_config.changes.clone());
-    let mut machine = vm_config.start(origins).await?.machine;
+    let mut machine = vm_config.start(sources).await?.machine;
     let result = tokio::time::timeout(TIMEOUT, work(&machine.guest))
         .await
         .unwrap_or_else(|_| Err(anyhow!("it took over an hour")));

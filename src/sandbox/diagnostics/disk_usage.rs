@@ -2,8 +2,9 @@
 
 use crate::context::Context;
 use crate::file_ops::delete_or_warn;
-use crate::machine::memory_snapshot::Memory;
-use crate::machine::warm_cache::{BOOTED, BUILD, IMAGE};
+use crate::machine::compat_key::{BUILD, IMAGE};
+use crate::machine::memory_snapshot::MemorySnapshot;
+use crate::machine::warm_cache::ENTRY_PREFIX;
 use crate::model::disk::allocated_size;
 use crate::model::sandbox::Sandbox;
 use crate::model::store::entries;
@@ -52,14 +53,14 @@ fn cache_entries(ctx: &Context<'_>) -> Result<Vec<(PathBuf, bool)>> {
         );
     }
     let is_shared = |path: &PathBuf| Base(path.clone()).layer().metadata().is_ok_and(|found| found.nlink() > 1);
-    let is_needed = |name: &str, path: &PathBuf| match name.starts_with(BOOTED) {
-        true => Memory(path.clone())
-            .fit()
-            .is_ok_and(|fit| fit.get(BUILD) == Some(&build) && fit.get(IMAGE).is_some_and(|id| images.contains(id))),
+    let is_needed = |name: &str, path: &PathBuf| match name {
+        _ if name.starts_with(ENTRY_PREFIX) => MemorySnapshot(path.clone()).compat_key().is_ok_and(|compat_key| {
+            compat_key.get(BUILD) == Some(&build) && compat_key.get(IMAGE).is_some_and(|id| images.contains(id))
+        }),
         // Removing a kit's layer or an image that a sandbox has would free nothing.
-        false if name.starts_with("kit-") && is_shared(path) => true,
-        false if name.starts_with("image-") => images.iter().any(|id| id == name),
-        false => needed.iter().any(|known| known.file_name() == path.file_name()),
+        _ if name.starts_with("kit-") && is_shared(path) => true,
+        _ if name.starts_with("image-") => images.iter().any(|id| id == name),
+        _ => needed.iter().any(|known| known.file_name() == path.file_name()),
     };
     // The user may have pointed the cache at a folder that has other things in it.
     let is_ours = |name: &String| {

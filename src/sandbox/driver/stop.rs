@@ -20,7 +20,7 @@ pub enum StopMode {
 /// A paused sandbox has flushed its disk, so its memory snapshot is simply dropped.
 pub fn stop(sandbox: &Sandbox, stop_mode: StopMode) -> Result<()> {
     end_processes(sandbox, stop_mode)?;
-    if stop_mode == StopMode::Graceful { sandbox.memory().discard() } else { Ok(()) }
+    if stop_mode == StopMode::Graceful { sandbox.memory_snapshot().discard() } else { Ok(()) }
 }
 
 fn end_processes(sandbox: &Sandbox, stop_mode: StopMode) -> Result<()> {

@@ -4,8 +4,9 @@ use super::boot_error::BootError;
 use super::console::Console;
 use super::guest_client::Guest;
 use super::memory_snapshot::{VmSnapshot, in_memory};
+use crate::file_ops::open_required;
 use anyhow::{Context as _, Result, anyhow, ensure};
-use sbx_base::error::{Hinted, causes};
+use sbx_base::error::causes;
 use sbx_host::sparse;
 use sbx_image::{Base, initramfs};
 use sbx_protocol::channel::Channel;
@@ -39,12 +40,16 @@ pub struct GuestFiles {
     pub roots: Vec<String>,
 }
 
-/// What a guest that has come up is told.
+/// The first request to the init of a guest that has come up.
 #[derive(Clone, Copy, PartialEq)]
 pub enum InitMode {
+    /// None, since the guest is to be saved as it is.
     Nothing,
+    /// Mount the disks and the shares, and write all files.
     Start,
+    /// Make a provisioned guest from the warm cache this sandbox's.
     Adopt,
+    /// Let a paused guest's processes run on.
     Thaw,
 }
 
@@ -89,19 +94,13 @@ pub struct Exits {
     pub file_server: Option<ExitStatus>,
 }
 
-/// What it takes to hold a guest still, and to let it go.
+/// What it takes to snapshot a running guest, and to resume it.
 pub struct Controls {
     pub vm: sbx_vmm::Remote,
     pub files: sbx_workspace::FileServerControl,
     pub ram: File,
     state: File,
     pub token: Token,
-}
-
-pub fn open(path: &Path, writable: bool) -> Result<File> {
-    let file = File::options().read(true).write(writable).open(path);
-    file.with_context(|| format!("cannot open {}", path.display()))
-        .hint("restore it, or remove the sandbox with `sbx rm`")
 }
 
 fn socket_pair() -> Result<(tokio::net::UnixStream, UnixStream)> {
@@ -118,8 +117,9 @@ impl VmConfig<'_> {
     }
 
     pub async fn disks(&self) -> Result<[Disk; 3]> {
-        let [base, middle, own] =
-            self.disk_paths().map(|(path, writable)| open(&path, writable).map(|file| Disk { file, writable }));
+        let [base, middle, own] = self
+            .disk_paths()
+            .map(|(path, writable)| open_required(&path, writable).map(|file| Disk { file, writable }));
         let own = own?;
         // The VM inherits the lock, so one that is still dying is waited for. So is a command that copies the disk.
         let locked = async {
@@ -141,11 +141,13 @@ impl VmConfig<'_> {
         before_it_runs: impl FnOnce() -> Result<()>,
         mode: InitMode,
     ) -> Result<Machine> {
-        let (ram, state) =
-            (sbx_vmm::new_ram(self.size.memory)?, in_memory(saved.as_ref().map_or(&[], |saved| &saved.machine))?);
+        let ram = sbx_vmm::new_ram(self.size.memory)?;
+        let state = in_memory(saved.as_ref().map_or(&[], |saved| &saved.machine))?;
         let known_files =
             saved.as_ref().filter(|saved| !saved.files.is_empty()).map(|saved| in_memory(&saved.files)).transpose()?;
-        let (target, ((port, channel), (remote, far_remote))) = (ram.try_clone()?, (socket_pair()?, socket_pair()?));
+        let target = ram.try_clone()?;
+        let (port, channel) = socket_pair()?;
+        let (remote, far_remote) = socket_pair()?;
         // Meanwhile, the processes start.
         let filling =
             saved.map(|saved| (saved.token, tokio::task::spawn_blocking(move || sparse::fill(&saved.ram, &target))));
@@ -159,7 +161,7 @@ impl VmConfig<'_> {
         let (vm, connect) = self.engine.launch(Hardware {
             cpus: self.size.cpus,
             ram: ram.try_clone()?,
-            kernel: open(&self.image.kernel(), false)?,
+            kernel: open_required(&self.image.kernel(), false)?,
             initramfs: filling.is_none().then(|| initramfs::build(&self.image.modules())).transpose()?,
             init_environment: initramfs::init_environment(),
             remote: far_remote,
@@ -172,8 +174,8 @@ impl VmConfig<'_> {
         let mut processes = Processes { vm, file_server: files.process };
         let token = if mode != InitMode::Nothing { sbx_base::random::bytes()? } else { FIRST_TOKEN };
         let mut controls = Controls { vm: connect(remote), files: files.remote, ram, state, token };
-        let usual_patience = Duration::from_secs(if self.engine.kind() == Kind::Tcg { 300 } else { 120 });
-        let time_limit = if filling.is_some() { RESTORE_TIMEOUT } else { usual_patience };
+        let boot_timeout = Duration::from_secs(if self.engine.kind() == Kind::Tcg { 300 } else { 120 });
+        let time_limit = if filling.is_some() { RESTORE_TIMEOUT } else { boot_timeout };
         let start = async {
             let connected = if let Some((token, filling)) = filling {
                 filling.await?.context("cannot load the guest's memory")?;
@@ -244,8 +246,8 @@ impl VmConfig<'_> {
 }
 
 impl Controls {
-    /// Whether it succeeds or not, the guest stays held until [`VmCommand::Go`].
-    pub async fn hold(&mut self) -> Result<VmSnapshot> {
+    /// Whether it succeeds or not, the vCPUs stay paused until [`VmCommand::Go`].
+    pub async fn snapshot(&mut self) -> Result<VmSnapshot> {
         self.state.set_len(0)?;
         self.files.interrupt_lock_waits().await?;
         self.vm.order(VmCommand::Save).await?;
@@ -268,6 +270,7 @@ impl Processes {
     }
 
     pub async fn kill(&mut self) {
+        // Either fails only if the process has ended already.
         let _ = tokio::join!(self.vm.kill(), self.file_server.kill());
     }
 
@@ -278,7 +281,7 @@ impl Processes {
     /// Asks the guest to flush its disk and stop, and waits a while for its VM to exit.
     pub async fn request_power_off(&mut self, guest: &Guest) {
         let Self { vm, file_server } = self;
-        // A guest that obeys never answers, and the VM's exit tells whether it did.
+        // A guest that obeys never responds, and the VM's exit tells whether it did.
         let ask = async |request| {
             let _ = guest.ask(&request).await;
             std::future::pending::<()>().await
@@ -297,7 +300,7 @@ impl Processes {
         }
     }
 
-    /// The same, and it fails if the guest had to be killed instead.
+    /// Like [`Self::request_power_off`], but fails if the guest had to be killed instead.
     pub async fn power_off(&mut self, guest: &Guest) -> Result<()> {
         self.request_power_off(guest).await;
         let is_clean = self.exits().vm.is_some_and(|status| status.success());

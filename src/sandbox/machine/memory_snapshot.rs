@@ -1,6 +1,8 @@
-//! A guest's saved memory: its RAM, its VM's state and its file server's, in a folder that is whole or not there.
+//! Memory snapshots: a guest's RAM, its VM's state and its file server's, in a folder that is whole or not there.
 
+use crate::file_ops::{delete_or_warn, sync_parent};
 use anyhow::{Context as _, Result, bail, ensure};
+use sbx_base::error::causes;
 use sbx_base::hash::sha256;
 use sbx_base::versioned_file::Format;
 use sbx_host::sparse;
@@ -10,13 +12,14 @@ use std::collections::BTreeMap;
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 
-/// All that must be as it was for a memory to be of use, by what the user would call it.
+/// What must match for a memory snapshot to be restored. Each key names its part in the error for a mismatch.
 pub type CompatKey = BTreeMap<String, String>;
 
+/// The folder of a snapshot on disk, which need not exist.
 #[derive(Clone)]
-pub struct Memory(pub PathBuf);
+pub struct MemorySnapshot(pub PathBuf);
 
-/// All of a guest that is held still, but for its disk.
+/// All the state of a guest whose vCPUs are paused, but for its disk.
 pub struct VmSnapshot {
     pub ram: File,
     pub machine: Vec<u8>,
@@ -26,7 +29,8 @@ pub struct VmSnapshot {
 
 #[derive(Serialize, Deserialize)]
 struct Manifest {
-    fit: CompatKey,
+    #[serde(rename = "fit")]
+    compat_key: CompatKey,
     token: Token,
     ram_size: u64,
     /// Of `machine` and `files`.
@@ -42,11 +46,7 @@ pub fn in_memory(content: &[u8]) -> Result<File> {
     Ok(sbx_host::memory::file("sbx-state", content)?)
 }
 
-pub fn sync_parent(path: &Path) -> Result<()> {
-    Ok(File::open(path.parent().context("it has no folder")?)?.sync_all()?)
-}
-
-impl Memory {
+impl MemorySnapshot {
     pub fn exists(&self) -> bool {
         self.0.exists()
     }
@@ -55,23 +55,23 @@ impl Memory {
         Manifest::load(&self.0.join("memory.json"))?.context("it has no memory.json")
     }
 
-    pub fn fit(&self) -> Result<CompatKey> {
-        Ok(self.manifest()?.fit)
+    pub fn compat_key(&self) -> Result<CompatKey> {
+        Ok(self.manifest()?.compat_key)
     }
 
-    pub fn write(&self, fit: CompatKey, still: &VmSnapshot) -> Result<()> {
-        self.write_with(fit, still, |_| Ok(()))
+    pub fn write(&self, compat_key: CompatKey, vm_snapshot: &VmSnapshot) -> Result<()> {
+        self.write_with(compat_key, vm_snapshot, |_| Ok(()))
     }
 
     /// `more` adds files to its folder.
     pub fn write_with(
         &self,
-        fit: CompatKey,
+        compat_key: CompatKey,
         VmSnapshot { ram, machine, files, token }: &VmSnapshot,
         more: impl FnOnce(&Path) -> Result<()>,
     ) -> Result<()> {
         let staging = self.0.with_extension("unfinished");
-        let _ = fs::remove_dir_all(&staging);
+        delete_or_warn(&staging);
         let fill = || {
             sbx_base::home::create_private(&staging)?;
             sparse::squeeze(ram, &staging.join("ram")).context("cannot save the guest's memory")?;
@@ -79,13 +79,13 @@ impl Memory {
                 .and(sbx_base::versioned_file::write(&staging.join("files"), files))?;
             more(&staging)?;
             let digests = [machine, files].map(|bytes| sha256(bytes));
-            Manifest { fit, token: *token, ram_size: ram.metadata()?.len(), digests }
+            Manifest { compat_key, token: *token, ram_size: ram.metadata()?.len(), digests }
                 .save(&staging.join("memory.json"))?;
             fs::rename(&staging, &self.0)?;
-            // A guest that goes on running must not leave a memory behind.
-            sync_parent(&self.0).inspect_err(|_| drop(self.discard()))
+            // A guest that goes on running must not leave a snapshot behind.
+            sync_parent(&self.0).inspect_err(|_| self.discard_or_warn())
         };
-        fill().inspect_err(|_| drop(fs::remove_dir_all(&staging)))
+        fill().inspect_err(|_| delete_or_warn(&staging))
     }
 
     /// Fails if a part of it is damaged or cut short.
@@ -100,23 +100,29 @@ impl Memory {
         Ok(VmSnapshot { ram, machine, files, token })
     }
 
-    /// The same, if it was saved from a machine like this.
-    pub fn read_for(&self, fit: &CompatKey) -> Result<VmSnapshot> {
-        let saved = self.fit()?;
-        if let Some((what, _)) = fit.iter().find(|(what, now)| saved.get(*what) != Some(now)) {
+    /// Fails unless the snapshot was saved from a VM with this `compat_key`, and names what differs.
+    pub fn check_compatible(&self, compat_key: &CompatKey) -> Result<()> {
+        let saved = self.compat_key()?;
+        if let Some((what, _)) = compat_key.iter().find(|(what, now)| saved.get(*what) != Some(now)) {
             bail!("it was saved with another {what}");
         }
+        Ok(())
+    }
+
+    /// Fails if the snapshot is incompatible, damaged or cut short.
+    pub fn read_compatible(&self, compat_key: &CompatKey) -> Result<VmSnapshot> {
+        self.check_compatible(compat_key)?;
         self.read()
     }
 
     pub fn copy_to(&self, target: &Self) -> Result<()> {
-        target.write(self.fit()?, &self.read()?)
+        target.write(self.compat_key()?, &self.read()?)
     }
 
-    /// Once its guest has run on, it no longer fits the disk. So this must have lasted before that.
+    /// Once its guest has run on, a snapshot no longer matches the disk. So this is durable when it returns.
     pub fn discard(&self) -> Result<()> {
         let spent = self.0.with_extension("spent");
-        let _ = fs::remove_dir_all(&spent);
+        delete_or_warn(&spent);
         if self.exists() {
             match fs::rename(&self.0, &spent) {
                 // A `stop` and a resume may both be at it.
@@ -124,9 +130,15 @@ impl Memory {
                 other => other.with_context(|| format!("cannot remove {}", self.0.display()))?,
             }
             sync_parent(&spent)?;
-            let _ = fs::remove_dir_all(spent);
+            delete_or_warn(&spent);
         }
         Ok(())
+    }
+
+    pub fn discard_or_warn(&self) {
+        if let Err(error) = self.discard() {
+            tracing::warn!("cannot discard a memory snapshot: {}", causes(&error));
+        }
     }
 }
 
@@ -134,27 +146,32 @@ impl Memory {
 mod tests {
     use super::*;
 
+    fn key(cpu: &str) -> CompatKey {
+        CompatKey::from([("processor".into(), cpu.into())])
+    }
+
+    fn saved_in(folder: &Path) -> MemorySnapshot {
+        let memory = MemorySnapshot(folder.join("memory"));
+        let ram = in_memory(&[7; 9000]).unwrap();
+        memory.write(key("a"), &VmSnapshot { ram, machine: "mm".into(), files: "ff".into(), token: [1; 16] }).unwrap();
+        memory
+    }
+
     #[test]
-    fn a_memory_that_is_foreign_or_cut_short_is_refused() {
-        let (folder, fit) =
-            (tempfile::tempdir().unwrap(), |name: &str| CompatKey::from([("processor".into(), name.into())]));
+    fn a_snapshot_is_read_only_with_the_key_that_it_was_saved_with() {
+        let folder = tempfile::tempdir().unwrap();
+        let memory = saved_in(folder.path());
+        assert_eq!(memory.read_compatible(&key("a")).unwrap().machine, b"mm");
+        assert_eq!(memory.read_compatible(&key("b")).err().unwrap().to_string(), "it was saved with another processor");
+    }
+
+    #[test]
+    fn a_snapshot_that_is_cut_short_is_refused_and_can_be_discarded() {
+        let folder = tempfile::tempdir().unwrap();
         for part in ["ram", "machine", "files", "memory.json"] {
-            let memory = Memory(folder.path().join("memory"));
-            memory
-                .write(
-                    fit("a"),
-                    &VmSnapshot {
-                        ram: in_memory(&[7; 9000]).unwrap(),
-                        machine: "mm".into(),
-                        files: "ff".into(),
-                        token: [1; 16],
-                    },
-                )
-                .unwrap();
-            assert_eq!(memory.read_for(&fit("a")).unwrap().machine, b"mm");
-            assert_eq!(memory.read_for(&fit("b")).err().unwrap().to_string(), "it was saved with another processor");
+            let memory = saved_in(folder.path());
             File::options().write(true).open(memory.0.join(part)).unwrap().set_len(1).unwrap();
-            assert!(memory.read_for(&fit("a")).is_err(), "{part}");
+            assert!(memory.read_compatible(&key("a")).is_err(), "{part}");
             memory.discard().unwrap();
             assert_eq!(folder.path().read_dir().unwrap().count(), 0);
         }
@@ -163,9 +180,10 @@ mod tests {
     #[test]
     fn the_fixture_of_a_memory_opens() {
         let fixtures = sbx_testing::Fixtures::new();
-        let memory = crate::stored_formats::fixture_sandbox(&fixtures, "demo").memory();
-        let still =
-            memory.read_for(&CompatKey::from([("image".into(), "05600d97d0faeb5a9cb99d7bf210f620".into())])).unwrap();
-        assert_eq!((&still.machine[..4], still.token[0], still.files[0]), (&b"QEVM"[..], 250, b'{'));
+        let memory = crate::stored_formats::fixture_sandbox(&fixtures, "demo").memory_snapshot();
+        let vm_snapshot = memory
+            .read_compatible(&CompatKey::from([("image".into(), "05600d97d0faeb5a9cb99d7bf210f620".into())]))
+            .unwrap();
+        assert_eq!((&vm_snapshot.machine[..4], vm_snapshot.token[0], vm_snapshot.files[0]), (&b"QEVM"[..], 250, b'{'));
     }
 }

@@ -3,6 +3,7 @@
 pub mod boot;
 pub mod boot_error;
 pub mod boot_strategy;
+pub mod compat_key;
 pub mod console;
 pub mod guest_client;
 pub mod guest_env;

@@ -2,11 +2,12 @@
 
 use super::boot::{InitMode, Machine, VmConfig};
 use super::guest_env;
-use super::memory_snapshot::{CompatKey, Memory, VmSnapshot, in_memory};
+use super::memory_snapshot::{CompatKey, MemorySnapshot, VmSnapshot, in_memory};
+use crate::file_ops::delete_or_warn;
 use anyhow::Result;
 use sbx_base::hash::sha256;
 use sbx_host::sparse;
-use sbx_image::initramfs;
+
 use sbx_protocol::{Mount, Request};
 use sbx_vmm::{Disk, Kind};
 use std::fs::File;
@@ -14,25 +15,25 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
-pub const BOOTED: &str = "booted-";
-pub const BUILD: &str = "build of sbx";
-pub const IMAGE: &str = "image";
+/// How the name of each entry starts.
+pub const ENTRY_PREFIX: &str = "booted-";
+
 pub const DISK: &str = "disk.ext4";
-/// Those that were used last. Each size of guest, and each agent, has its own.
-const KEPT: usize = 12;
+/// So many entries stay, the most recently used. Each size of guest, and each agent, has its own.
+const MAX_ENTRIES: usize = 12;
 /// The guest's kernel takes two seconds to report what the boot has freed, and that need then not be saved.
-const SETTLING: Duration = Duration::from_millis(2300);
-/// Emulation translates code when it first runs, anew after each restore. So while one processor adopts the guest,
+const FREE_PAGE_DELAY: Duration = Duration::from_millis(2300);
+/// Emulation translates code when it first runs, anew after each restore. So while one vCPU adopts the guest,
 /// this shell has another translate what a command needs.
-const REHEARSAL: &str = r#"echo; read -r cue; exec "$0" -lc :"#;
+const WARM_UP_SCRIPT: &str = r#"echo; read -r cue; exec "$0" -lc :"#;
 
 /// How far a saved guest has come.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Stage {
+pub enum WarmStage {
     /// It has touched no disk, so it takes any.
-    Bare,
+    KernelOnly,
     /// It has its root file system and all that sandboxes have in common, on a disk that is saved with it.
-    Furnished,
+    Provisioned,
 }
 
 fn reopen(file: &File, writable: bool) -> Result<Disk> {
@@ -42,49 +43,39 @@ fn reopen(file: &File, writable: bool) -> Result<Disk> {
     })
 }
 
-/// It then counts as used last.
-fn take(memory: Memory, fit: &CompatKey) -> Result<(Memory, VmSnapshot)> {
-    let still = memory.read_for(fit)?;
+/// Reads an entry, and marks it as recently used.
+fn read_entry(memory: MemorySnapshot, compat_key: &CompatKey) -> Result<(MemorySnapshot, VmSnapshot)> {
+    let vm_snapshot = memory.read_compatible(compat_key)?;
+    // The time only decides the order of eviction.
     let _ = File::open(&memory.0).and_then(|folder| folder.set_modified(SystemTime::now()));
-    Ok((memory, still))
+    Ok((memory, vm_snapshot))
 }
 
-/// Under the shelf's lock.
-fn make_room(shelf: &Path) -> Result<()> {
+/// Leaves a place for one more entry. The caller has the cache's lock.
+fn evict_oldest(warm_cache: &Path) -> Result<()> {
     let mut all = Vec::from_iter(
-        shelf.read_dir()?.flatten().filter(|entry| entry.file_name().to_string_lossy().starts_with(BOOTED)),
+        warm_cache.read_dir()?.flatten().filter(|entry| entry.file_name().to_string_lossy().starts_with(ENTRY_PREFIX)),
     );
     all.sort_by_cached_key(|entry| std::cmp::Reverse(entry.metadata().and_then(|found| found.modified()).ok()));
-    all.iter().skip(KEPT - 1).for_each(|entry| drop(std::fs::remove_dir_all(entry.path())));
+    for entry in all.iter().skip(MAX_ENTRIES - 1) {
+        delete_or_warn(&entry.path());
+    }
     Ok(())
 }
 
 impl VmConfig<'_> {
-    /// What any saved guest depends on.
-    pub fn machine_fit(&self) -> Result<CompatKey> {
-        let sizes = self.disk_paths().map(|(path, _)| path.metadata().map(|found| found.len()).ok());
-        let parts = [
-            (BUILD, initramfs::build_id()?),
-            ("processor", sha256(sbx_vmm::processor().as_bytes())),
-            ("back end", format!("{} {}", self.engine.kind().name(), self.engine.version())),
-            ("size", format!("{} {} {sizes:?}", self.size.cpus, self.size.memory)),
-            (IMAGE, self.image.manifest()?.id),
-        ];
-        Ok(parts.into_iter().map(|(what, value)| (what.into(), value)).collect())
-    }
-
-    fn fit_at(&self, stage: Stage) -> Result<CompatKey> {
-        let mut fit = self.machine_fit()?;
-        if stage != Stage::Bare {
+    fn compat_key_at(&self, stage: WarmStage) -> Result<CompatKey> {
+        let mut compat_key = self.base_compat_key()?;
+        if stage != WarmStage::KernelOnly {
             let layer = self.image.layer().metadata()?;
-            let furnishing = format!("{stage:?} {} {:?} {:?}", layer.ino(), layer.modified()?, self.common);
-            fit.insert("furnishing".into(), sha256(furnishing.as_bytes()));
+            let furnishing = format!("Furnished {} {:?} {:?}", layer.ino(), layer.modified()?, self.common);
+            compat_key.insert("furnishing".into(), sha256(furnishing.as_bytes()));
         }
-        Ok(fit)
+        Ok(compat_key)
     }
 
-    /// Returns it with its writable disk. A bare one gets empty disks of the right sizes.
-    async fn boot_template(&self, stage: Stage, shelf: &Path, changes: PathBuf) -> Result<(Machine, File)> {
+    /// Boots a guest to `stage`, and returns it with its writable disk. A kernel-only one gets empty disks.
+    async fn boot_template(&self, stage: WarmStage, warm_cache: &Path, changes: PathBuf) -> Result<(Machine, File)> {
         let nameless = VmConfig {
             shares: &[],
             changes,
@@ -97,7 +88,7 @@ impl VmConfig<'_> {
         let [base, layer, own] = self.disk_paths().map(|(path, writable)| {
             let empty = in_memory(&[])?;
             empty.set_len(path.metadata()?.len())?;
-            if stage == Stage::Bare || writable {
+            if stage == WarmStage::KernelOnly || writable {
                 reopen(&empty, writable)
             } else {
                 Ok(Disk { file: File::open(path)?, writable })
@@ -105,13 +96,13 @@ impl VmConfig<'_> {
         });
         let disks = [base?, layer?, own?];
         let disk = disks[2].file.try_clone()?;
-        if stage == Stage::Bare {
+        if stage == WarmStage::KernelOnly {
             let machine = nameless.boot(disks, None, || Ok(()), InitMode::Nothing).await?;
-            tokio::time::sleep(SETTLING).await;
+            tokio::time::sleep(FREE_PAGE_DELAY).await;
             return Ok((machine, disk));
         }
         sparse::fill(&File::open(self.image.blank())?, &disk)?;
-        let (_, bare) = Box::pin(self.find_or_save(Stage::Bare, shelf)).await?;
+        let (_, bare) = Box::pin(self.find_or_save(WarmStage::KernelOnly, warm_cache)).await?;
         let machine = nameless.boot(disks, Some(bare), || Ok(()), InitMode::Start).await?;
         // So that what a start reads is in memory.
         let filled = VmConfig { own: guest_env::blanks("\n"), ..nameless };
@@ -121,50 +112,57 @@ impl VmConfig<'_> {
         if self.engine.kind() == Kind::Tcg && self.size.cpus > 1 {
             let mount = Mount { target: format!("/tmp/{}", sbx_base::random::hex::<8>()?), read_only: false };
             // It only saves time, and an image may lack what it needs.
-            let _ = machine.guest.ask(&Request::Rehearse(mount, guest_env::login_shell(REHEARSAL))).await;
+            let _ = machine.guest.ask(&Request::Rehearse(mount, guest_env::login_shell(WARM_UP_SCRIPT))).await;
         }
         // So that the disk is whole by itself.
         machine.guest.output(guest_env::login_shell("sync")).await?;
         Ok((machine, disk))
     }
 
-    pub fn place(&self, stage: Stage, shelf: &Path) -> Result<(Memory, CompatKey)> {
-        let fit = self.fit_at(stage)?;
-        Ok((Memory(shelf.join(format!("{BOOTED}{}", &sha256(format!("{fit:?}").as_bytes())[..12]))), fit))
+    pub fn warm_cache_entry(&self, stage: WarmStage, warm_cache: &Path) -> Result<(MemorySnapshot, CompatKey)> {
+        let compat_key = self.compat_key_at(stage)?;
+        Ok((
+            MemorySnapshot(
+                warm_cache.join(format!("{ENTRY_PREFIX}{}", &sha256(format!("{compat_key:?}").as_bytes())[..12])),
+            ),
+            compat_key,
+        ))
     }
 
-    /// Under the shelf's lock.
-    async fn find_or_save(&self, stage: Stage, shelf: &Path) -> Result<(Memory, VmSnapshot)> {
-        let (memory, fit) = self.place(stage, shelf)?;
-        if memory.read_for(&fit).is_err() {
-            make_room(shelf).and_then(|()| memory.discard())?;
-            let changes = tempfile::Builder::new().prefix(&format!("{BOOTED}000000000000")).tempdir_in(shelf)?;
-            let (mut machine, disk) = self.boot_template(stage, shelf, changes.path().into()).await?;
-            let still = async { machine.guest.ask(&Request::Tidy).await.and(machine.controls.hold().await) };
-            let still = tokio::time::timeout(Duration::from_secs(120), still).await;
+    /// The caller has the cache's lock.
+    async fn find_or_save(&self, stage: WarmStage, warm_cache: &Path) -> Result<(MemorySnapshot, VmSnapshot)> {
+        let (memory, compat_key) = self.warm_cache_entry(stage, warm_cache)?;
+        if memory.read_compatible(&compat_key).is_err() {
+            tracing::debug!("the warm cache has no {stage:?} guest for this VM, so one is booted");
+            evict_oldest(warm_cache).and_then(|()| memory.discard())?;
+            let changes =
+                tempfile::Builder::new().prefix(&format!("{ENTRY_PREFIX}000000000000")).tempdir_in(warm_cache)?;
+            let (mut machine, disk) = self.boot_template(stage, warm_cache, changes.path().into()).await?;
+            let vm_snapshot = async { machine.guest.ask(&Request::Tidy).await.and(machine.controls.snapshot().await) };
+            let vm_snapshot = tokio::time::timeout(Duration::from_secs(120), vm_snapshot).await;
             machine.processes.kill().await;
-            if stage == Stage::Bare {
+            if stage == WarmStage::KernelOnly {
                 // The kernel fills its initramfs with this when it frees that, and takes half a minute to report it.
                 sparse::punch_out(&machine.controls.ram, &vec![0xcc; 2 << 20])?;
             }
-            memory.write_with(fit.clone(), &VmSnapshot { files: Vec::new(), ..still?? }, |folder| {
+            memory.write_with(compat_key.clone(), &VmSnapshot { files: Vec::new(), ..vm_snapshot?? }, |folder| {
                 sparse::squeeze(&disk, &folder.join(DISK))
             })?;
         }
-        take(memory, &fit)
+        read_entry(memory, &compat_key)
     }
 
-    /// Makes it if there is none that fits.
-    pub async fn booted(&self, stage: Stage, shelf: &Path) -> Result<(Memory, VmSnapshot)> {
-        let (memory, fit) = self.place(stage, shelf)?;
-        if let Ok(found) = take(memory, &fit) {
+    /// Boots and saves a guest first, if the cache has no compatible one.
+    pub async fn warm_snapshot(&self, stage: WarmStage, warm_cache: &Path) -> Result<(MemorySnapshot, VmSnapshot)> {
+        let (memory, compat_key) = self.warm_cache_entry(stage, warm_cache)?;
+        if let Ok(found) = read_entry(memory, &compat_key) {
             return Ok(found);
         }
-        sbx_base::home::create_private(shelf)?;
-        let lock = File::create(shelf.join("boot.lock"))?;
+        sbx_base::home::create_private(warm_cache)?;
+        let lock = File::create(warm_cache.join("boot.lock"))?;
         while lock.try_lock().is_err() {
             tokio::time::sleep(Duration::from_millis(50)).await;
         }
-        self.find_or_save(stage, shelf).await
+        self.find_or_save(stage, warm_cache).await
     }
 }

@@ -65,8 +65,12 @@ mod tests {
     use proptest::prelude::*;
 
     #[test]
-    fn a_name_is_never_a_path_or_a_flag() {
+    fn a_derived_name_has_a_dash_for_what_a_name_cannot_hold() {
         assert_eq!(Name::derive("claude", "/home/a/My app, v2: é").as_str(), "claude-My-app-v2");
+    }
+
+    #[test]
+    fn a_name_is_never_a_path_or_a_flag() {
         assert!(
             ["", "..", "a/b", "-f", ".new-1", "a b", &"a".repeat(64)].iter().all(|text| text.parse::<Name>().is_err())
         );

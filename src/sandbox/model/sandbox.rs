@@ -3,7 +3,7 @@
 use super::name::Name;
 use super::run::Run;
 use super::spec::Spec;
-use crate::machine::memory_snapshot::Memory;
+use crate::machine::memory_snapshot::MemorySnapshot;
 use anyhow::Result;
 use rustix::process::{Flock, FlockType, Pid};
 use sbx_base::error::hinted;
@@ -109,8 +109,8 @@ impl Sandbox {
     }
 
     /// The memory snapshot, which exists while the sandbox is paused.
-    pub(crate) fn memory(&self) -> Memory {
-        Memory(self.folder.join("memory"))
+    pub(crate) fn memory_snapshot(&self) -> MemorySnapshot {
+        MemorySnapshot(self.folder.join("memory"))
     }
 
     pub fn image(&self) -> Base {
@@ -164,7 +164,7 @@ impl Sandbox {
     }
 
     pub fn is_paused(&self) -> bool {
-        self.memory().exists()
+        self.memory_snapshot().exists()
     }
 
     pub fn state(&self) -> State {

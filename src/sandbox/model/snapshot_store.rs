@@ -63,7 +63,7 @@ pub(crate) fn write_label(sandbox: &Sandbox, spec: &Spec, source: &Name) -> Resu
 pub(crate) fn check_whole(sandbox: &Sandbox) -> Result<()> {
     let label = load_label(sandbox)?;
     ensure!(label.lengths == lengths(sandbox), "one of its disks is cut short or missing");
-    if label.has_memory { sandbox.memory().read().map(drop) } else { Ok(()) }
+    if label.has_memory { sandbox.memory_snapshot().read().map(drop) } else { Ok(()) }
 }
 
 impl SnapshotStore {

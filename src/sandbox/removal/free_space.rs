@@ -61,7 +61,7 @@ pub(crate) fn size_of_copy(sandbox: &Sandbox, with_memory: bool) -> Result<u64> 
         usage::load(sandbox)?.ram
     } else {
         // A stopped sandbox has none.
-        File::open(sandbox.memory().0.join("ram")).and_then(|ram| sparse::allocated(&ram)).unwrap_or(0)
+        File::open(sandbox.memory_snapshot().0.join("ram")).and_then(|ram| sparse::allocated(&ram)).unwrap_or(0)
     };
     Ok(disk + memory)
 }

@@ -9,7 +9,7 @@ use std::path::PathBuf;
 pub(crate) fn leftovers_of(sandbox: &Sandbox) -> Vec<PathBuf> {
     let mut found = Vec::new();
     if !sandbox.is_running() {
-        let memory = ["unfinished", "spent"].map(|stage| sandbox.memory().0.with_extension(stage));
+        let memory = ["unfinished", "spent"].map(|stage| sandbox.memory_snapshot().0.with_extension(stage));
         found.extend(memory.into_iter().filter(|path| path.exists()));
     }
     let cloning = sandbox.spec().ok().and_then(|spec| spec.clone);

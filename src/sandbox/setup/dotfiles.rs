@@ -214,6 +214,11 @@ mod tests {
         assert_eq!(found.pack(|_| false).unwrap().1, ["skills/a/.env.production", "skills/a/key"].map(Path::new));
         assert_eq!(Vec::from_iter(found.files.keys()), [".vimrc", "skills/mine/SKILL.md"].map(Path::new));
         assert_eq!(found.unfollowed, [".inputrc", "skills/diary", "skills/mine/planted.md"].map(Path::new));
+    }
+
+    #[test]
+    fn a_dotfile_must_be_inside_the_home_folder() {
+        let home = PathBuf::from("/home/user");
         assert!(["~", "../a", "/etc/passwd", ""].iter().all(|path| below(&home, path).is_err()));
     }
 }

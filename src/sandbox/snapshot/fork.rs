@@ -91,7 +91,7 @@ pub(crate) fn copy_of(ctx: &Context<'_>, source: &Sandbox, name: &Name, with_mem
         } else if disk.try_lock_shared().is_ok() {
             copy_files(source, target)?;
             if with_memory && source.is_paused() {
-                source.memory().copy_to(&target.memory())?;
+                source.memory_snapshot().copy_to(&target.memory_snapshot())?;
             }
             return Ok(staging);
         }

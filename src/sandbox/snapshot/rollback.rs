@@ -56,7 +56,7 @@ pub fn roll_back(ctx: &Context<'_>, sandbox: &Sandbox, snapshot: &Sandbox, force
         trash_disk(ctx, sandbox)?;
     }
     // In this order, a crash leaves no memory snapshot beside a disk that it does not match.
-    sandbox.memory().discard()?;
+    sandbox.memory_snapshot().discard()?;
     delete_or_warn(&sandbox.folder.join("jobs"));
     for part in ["disk.ext4", "jobs", "memory"].into_iter().filter(|part| copy.folder.join(part).exists()) {
         fs::rename(copy.folder.join(part), sandbox.folder.join(part))?;

@@ -4,9 +4,9 @@ use super::fork::copy_of;
 use crate::build;
 use crate::build::builder_guest::{in_guest, vm_config};
 use crate::context::Context;
-use crate::machine::boot_strategy::Origins;
+use crate::machine::boot_strategy::BootSources;
 use crate::machine::console::Console;
-use crate::machine::warm_cache::Stage;
+use crate::machine::warm_cache::WarmStage;
 use crate::model::clone_spec::SOURCE;
 use crate::model::name::Name;
 use crate::model::sandbox::Sandbox;
@@ -86,8 +86,8 @@ pub fn save_template(ctx: &Context<'_>, sandbox: &Sandbox, name: &Name, excluded
         let (image, disk, console) = (copy.image(), copy.disk(), Console::default());
         let mut vm_config = vm_config(engine, &image, Root::Sandbox, &disk, &console);
         (vm_config.size, vm_config.disk_work) = (spec.size(), disk::pending_work(copy));
-        let origins = Origins { own: None, shelf: ctx.warm_cache(), stage: Stage::Bare };
-        block_on(in_guest(vm_config, origins, async |guest| guest.output(scrub(&spec, excluded)?).await))
+        let sources = BootSources { own: None, warm_cache: ctx.warm_cache(), stage: WarmStage::KernelOnly };
+        block_on(in_guest(vm_config, sources, async |guest| guest.output(scrub(&spec, excluded)?).await))
     });
     let found = String::from_utf8_lossy(&found.context("cannot make the template")?).into_owned();
     if let Some(files) = sbx_base::text::some_of(found.lines().map(|file| file.trim_start_matches('.').into()), 10) {

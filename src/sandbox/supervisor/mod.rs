@@ -14,10 +14,10 @@ mod moved_folders;
 mod port_forward;
 mod rpc_server;
 mod saving;
-pub mod settings;
+pub(crate) mod settings;
 mod shutdown;
 mod start;
-pub mod watched_file;
+mod watched_file;
 
 use crate::file_ops::delete_or_warn;
 use crate::machine::boot::Controls;
@@ -59,7 +59,7 @@ struct Supervisor {
     guest: Guest,
     console: Console,
     controls: tokio::sync::Mutex<Controls>,
-    fit: CompatKey,
+    compat_key: CompatKey,
     /// Held for writing while the guest is saved, and for ever once it is paused.
     gate: tokio::sync::RwLock<()>,
     shutdown: watch::Sender<Option<ShutdownKind>>,

@@ -48,7 +48,7 @@ impl Supervisor {
         let result = async {
             timeout(FREEZE_TIMEOUT, self.guest.ask(&Request::Freeze)).await.map_err(|_| unresponsive())??;
             is_held = true;
-            let vm_snapshot = timeout(FREEZE_TIMEOUT, async { self.controls.lock().await.hold().await })
+            let vm_snapshot = timeout(FREEZE_TIMEOUT, async { self.controls.lock().await.snapshot().await })
                 .await
                 .map_err(|_| unresponsive())??;
             tokio::task::spawn_blocking(move || {
@@ -86,7 +86,7 @@ impl Supervisor {
         let write = |supervisor: &Self, vm_snapshot: &VmSnapshot| {
             removal::ensure_free_space(&supervisor.store, sparse::allocated(&vm_snapshot.ram)?, &Silent)?;
             std::fs::File::open(supervisor.sandbox.disk())?.sync_all()?;
-            supervisor.sandbox.memory().write(supervisor.fit.clone(), vm_snapshot)
+            supervisor.sandbox.memory_snapshot().write(supervisor.compat_key.clone(), vm_snapshot)
         };
         self.while_frozen(Saving::Pause(if_in_use), write).await
     }
@@ -94,7 +94,11 @@ impl Supervisor {
     pub(super) async fn copy(self: &Arc<Self>, target: Sandbox, with_memory: bool) -> Result<()> {
         let write = move |supervisor: &Self, vm_snapshot: &VmSnapshot| {
             snapshot::copy_files(&supervisor.sandbox, &target)?;
-            if with_memory { target.memory().write(supervisor.fit.clone(), vm_snapshot) } else { Ok(()) }
+            if with_memory {
+                target.memory_snapshot().write(supervisor.compat_key.clone(), vm_snapshot)
+            } else {
+                Ok(())
+            }
         };
         self.while_frozen(Saving::Copy, write).await
     }

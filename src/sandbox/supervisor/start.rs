@@ -10,9 +10,9 @@ use super::settings::{LiveSettings, Settings};
 use super::{Supervisor, audit, host_sync};
 use crate::file_ops::delete_or_warn;
 use crate::machine::boot::{Machine, Processes, VmConfig};
-use crate::machine::boot_strategy::{Origins, Started};
+use crate::machine::boot_strategy::{BootSources, Started};
 use crate::machine::console::Console;
-use crate::machine::warm_cache::Stage;
+use crate::machine::warm_cache::WarmStage;
 use crate::model::limits::Usage;
 use crate::model::run::{Pids, Run};
 use crate::model::sandbox::Sandbox;
@@ -49,7 +49,7 @@ pub async fn start(env: &Env, sandbox: &Sandbox, config: SupervisorConfig, conso
         git,
         scan_context,
         caller_secrets,
-        warm_cache: shelf,
+        warm_cache,
         follow_owner,
         audit,
         packages,
@@ -117,9 +117,9 @@ pub async fn start(env: &Env, sandbox: &Sandbox, config: SupervisorConfig, conso
         disk::initialize(sandbox)?;
     }
     let is_new = sandbox.unused_mark().exists();
-    let stage = if is_new { Stage::Furnished } else { Stage::Bare };
+    let stage = if is_new { WarmStage::Provisioned } else { WarmStage::KernelOnly };
     let Started { machine, has_resumed, mut notices } =
-        vm_config.start(Origins { own: Some(sandbox.memory()), shelf, stage }).await?;
+        vm_config.start(BootSources { own: Some(sandbox.memory_snapshot()), warm_cache, stage }).await?;
     if let Some(problem) = proxy.audit.problem() {
         notices.push(format!("{} has no network until this is corrected: {problem}", sandbox.name));
     }
@@ -157,7 +157,7 @@ pub async fn start(env: &Env, sandbox: &Sandbox, config: SupervisorConfig, conso
         saved_network_log: proxy.log.summary().into(),
         console: console.clone(),
         controls: controls.into(),
-        fit: vm_config.fit()?,
+        compat_key: vm_config.compat_key()?,
         gate: Default::default(),
         shutdown: Default::default(),
         is_owned: follow_owner,

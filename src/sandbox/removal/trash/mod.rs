@@ -150,7 +150,7 @@ impl Trash<'_> {
             delete(&sandbox.folder.join(name))?;
         }
         // Its processes hold placeholders and certificates that are gone now. It flushed its disk when it paused.
-        sandbox.memory().discard()?;
+        sandbox.memory_snapshot().discard()?;
         for path in leftovers_of(sandbox) {
             delete(&path)?;
         }
