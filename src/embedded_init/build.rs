@@ -4,6 +4,8 @@
 //! when it finds itself the first process of a guest, and embeds its own executable with the libraries that it has
 //! loaded. So cargo builds init like any other crate, with no second cargo, extra target or static C library.
 
+#![allow(clippy::disallowed_methods, reason = "cargo talks to a build script through its environment")]
+
 mod elf;
 #[cfg(target_os = "linux")]
 mod libraries;

@@ -1,5 +1,7 @@
 //! The guest's init, as the build script has embedded it. `docs/releasing.md` describes the two ways to build it.
 
+#![allow(clippy::disallowed_methods, reason = "its tests run their own executable again")]
+
 // The build script's modules, for their tests.
 #[cfg(test)]
 mod elf;

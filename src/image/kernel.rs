@@ -20,13 +20,12 @@ pub fn extract(path: &str, entry: &mut deb::Entry<'_, '_>, base: &crate::Base) -
     }
     let (packed, mut plain) = (deb::content(entry)?, Vec::new());
     if let Some(place) = place {
-        liblzma::read::XzDecoder::new(&packed[..]).read_to_end(&mut plain)?;
+        sbx_base::decompress::reader(&packed[..])?.read_to_end(&mut plain)?;
         std::fs::create_dir_all(base.modules())?;
         std::fs::write(base.modules().join(format!("{place:02}-{}.ko", STAGE_ONE[place])), plain)?;
     } else {
         // Unpacked here once, the ELF spares every boot the kernel's own decompressor.
-        ruzstd::decoding::StreamingDecoder::new(payload(&packed).context("it is not a bzImage")?)?
-            .read_to_end(&mut plain)?;
+        sbx_base::decompress::reader(payload(&packed).context("it is not a bzImage")?)?.read_to_end(&mut plain)?;
         std::fs::write(base.kernel(), plain)?;
     }
     Ok(Some(packed))
@@ -36,5 +35,6 @@ pub fn extract(path: &str, entry: &mut deb::Entry<'_, '_>, base: &crate::Base) -
 fn payload(image: &[u8]) -> Option<&[u8]> {
     let word = |at: usize| Some(u32::from_le_bytes(*image.get(at..)?.first_chunk()?) as usize);
     let start = (usize::from(*image.get(0x1f1)?) + 1) * 512 + word(0x248)?;
-    image.get(start..start + word(0x24c)?)
+    // Its last four bytes are its size when unpacked.
+    image.get(start..start + word(0x24c)?.checked_sub(4)?)
 }

@@ -4,6 +4,8 @@
 //!
 //! It stays in every guest's RAM and must link statically, so its dependencies are few, and none is written in C.
 
+#![allow(clippy::disallowed_methods, reason = "init is a program of its own")]
+
 mod addresses;
 mod boot;
 mod cgroup;

@@ -51,8 +51,10 @@ pub struct Hardware {
     pub channel: UnixStream,
     /// A vhost-user connection to the file server.
     pub files: UnixStream,
-    /// A socket for the serial console, and for the VM process's own error output.
+    /// A socket for the serial console.
     pub console: OwnedFd,
+    /// One for the VM process's own messages.
+    pub log: OwnedFd,
 }
 
 impl Hardware {

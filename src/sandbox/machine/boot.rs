@@ -170,6 +170,7 @@ impl VmConfig<'_> {
             channel,
             files: files.for_vm,
             console: self.console.open()?,
+            log: self.console.open_logged("VMM")?,
         })?;
         let mut processes = Processes { vm, file_server: files.process };
         let token = if mode != InitMode::Nothing { sbx_base::random::bytes()? } else { FIRST_TOKEN };

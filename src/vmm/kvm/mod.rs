@@ -49,6 +49,7 @@ pub struct Job {
     disks: [PassedDisk; 3],
     channel: Passed,
     files: Passed,
+    console: Passed,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -81,7 +82,8 @@ impl Backend for Vmm {
             disks: hardware.disks.map(|disk| PassedDisk { file: launch.pass(disk.file), writable: disk.writable }),
             channel: launch.pass(hardware.channel),
             files: launch.pass(hardware.files),
+            console: launch.pass(hardware.console),
         };
-        Ok((launch.spawn(job, &hardware.console)?, Box::new(|socket| crate::Remote::Kvm(Control::new(socket)))))
+        Ok((launch.spawn(job, &hardware.log)?, Box::new(|socket| crate::Remote::Kvm(Control::new(socket)))))
     }
 }

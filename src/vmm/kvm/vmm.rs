@@ -61,7 +61,7 @@ fn run_guest(job: Job) -> Result<()> {
     devices.push(Box::new(virtio::Fs::new(job.files.take(), memory).context("cannot reach the file server")?));
     devices.push(Box::new(virtio::Rng));
     devices.push(Box::new(virtio::Balloon));
-    let (bus, waits) = attach(&vm, memory, devices).context("KVM cannot attach the devices")?;
+    let (bus, waits) = attach(&vm, memory, devices, job.console.take()).context("KVM cannot attach the devices")?;
     let vcpus = vcpu::create_all(&kvm, &vm, cpus, entry).context("KVM cannot make the vCPUs")?;
 
     let (stop, stopped) = mpsc::channel();
@@ -130,6 +130,7 @@ fn attach(
     vm: &Arc<VmFd>,
     memory: &'static Memory,
     devices: Vec<Box<dyn Device>>,
+    console: File,
 ) -> Result<(Bus, Vec<(usize, Epoll)>)> {
     let routing = Arc::new(Routing::new(vm.clone()));
     let mut functions = Vec::new();
@@ -154,7 +155,7 @@ fn attach(
     }
     let serial_interrupt = EventFd::new(EFD_NONBLOCK)?;
     vm.register_irqfd(&serial_interrupt, layout::SERIAL_IRQ)?;
-    Ok((Bus::new(serial_interrupt, Box::new(std::io::stdout()), functions), waits))
+    Ok((Bus::new(serial_interrupt, Box::new(console), functions), waits))
 }
 
 fn serve(bus: &Bus, slot: usize, wait: &Epoll) -> Result<StopReason> {

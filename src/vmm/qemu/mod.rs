@@ -79,7 +79,7 @@ impl Backend for Qemu {
             format!("-object memory-backend-file,id=ram,share=on,size={ram_bytes},mem-path={ram}"),
             format!("-kernel {kernel} {start}"),
             format!("-chardev socket,id=remote,fd={} -mon remote,mode=control", launch.pass(hardware.remote).number()),
-            format!("-chardev socket,id=console,fd={}", launch.pass(hardware.console.try_clone()?).number()),
+            format!("-chardev socket,id=console,fd={}", launch.pass(hardware.console).number()),
             format!("-chardev socket,id=channel,fd={}", launch.pass(hardware.channel).number()),
             format!("-chardev socket,id=files,fd={}", launch.pass(hardware.files).number()),
             "-serial chardev:console -device virtio-serial-pci,max_ports=2".into(),
@@ -99,10 +99,7 @@ impl Backend for Qemu {
         }
         let words = options.iter().flat_map(|option| option.split(' ')).chain(["-append", &command_line]);
         let job = Job { program: self.program.clone(), arguments: words.map(Into::into).collect() };
-        Ok((
-            launch.spawn(job, &hardware.console)?,
-            Box::new(move |socket| crate::Remote::Qemu(Qmp::new(socket, &state))),
-        ))
+        Ok((launch.spawn(job, &hardware.log)?, Box::new(move |socket| crate::Remote::Qemu(Qmp::new(socket, &state)))))
     }
 }
 
