@@ -25,10 +25,10 @@ pub enum Listener {
 
 pub struct Client {
     pub stream: Box<dyn Port>,
-    /// A second descriptor of the stream's.
+    /// A duplicate of the stream's descriptor, to watch for a hangup.
     pub socket: OwnedFd,
     /// The server's own address, on a TCP connection.
-    pub dialled: Option<IpAddr>,
+    pub local_ip: Option<IpAddr>,
 }
 
 #[derive(Clone)]
@@ -52,7 +52,7 @@ impl FromStr for Address {
 }
 
 impl Address {
-    /// Whether only this computer can reach it.
+    /// Whether it is reachable only from the host.
     pub fn is_local(&self) -> bool {
         !matches!(self, Self::Tcp(address) if !address.ip().to_canonical().is_loopback())
     }
@@ -67,8 +67,8 @@ impl Address {
                 .hint(hint),
             Self::Unix(path) => {
                 let is_socket = path.symlink_metadata().is_ok_and(|found| found.file_type().is_socket());
-                let refusal = UnixStream::connect(path).await.err().map(|error| error.kind());
-                if is_socket && refusal == Some(std::io::ErrorKind::ConnectionRefused) {
+                let connect_error = UnixStream::connect(path).await.err().map(|error| error.kind());
+                if is_socket && connect_error == Some(std::io::ErrorKind::ConnectionRefused) {
                     std::fs::remove_file(path)?;
                 }
                 let bound =
@@ -81,8 +81,8 @@ impl Address {
 }
 
 impl Client {
-    fn new(stream: impl Port + AsFd, dialled: Option<IpAddr>) -> std::io::Result<Self> {
-        Ok(Self { socket: stream.as_fd().try_clone_to_owned()?, stream: Box::new(stream), dialled })
+    fn new(stream: impl Port + AsFd, local_ip: Option<IpAddr>) -> std::io::Result<Self> {
+        Ok(Self { socket: stream.as_fd().try_clone_to_owned()?, stream: Box::new(stream), local_ip })
     }
 }
 
@@ -92,8 +92,9 @@ impl Listener {
             Self::Unix(listener, _) => Client::new(listener.accept().await?.0, None),
             Self::Tcp(listener) => {
                 let client = listener.accept().await?.0;
-                let dialled = client.set_nodelay(true).and(client.local_addr())?.ip().to_canonical();
-                Client::new(client, Some(dialled))
+                client.set_nodelay(true)?;
+                let local_ip = client.local_addr()?.ip().to_canonical();
+                Client::new(client, Some(local_ip))
             }
         }
     }
@@ -111,8 +112,10 @@ impl Listener {
 
 impl Drop for Listener {
     fn drop(&mut self) {
-        if let Self::Unix(_, path) = self {
-            let _ = std::fs::remove_file(path);
+        if let Self::Unix(_, path) = self
+            && let Err(error) = std::fs::remove_file(path)
+        {
+            tracing::warn!("cannot remove the API's socket: {error}");
         }
     }
 }
@@ -132,7 +135,7 @@ impl Tls {
             let config =
                 rustls::ServerConfig::builder_with_provider(rustls::crypto::aws_lc_rs::default_provider().into());
             let config = config.with_safe_default_protocol_versions()?.with_no_client_auth();
-            let config = config.with_single_cert(chain, key).context("the key does not fit the certificate")?;
+            let config = config.with_single_cert(chain, key).context("the key does not match the certificate")?;
             anyhow::Ok(Self(std::sync::Arc::new(config).into()))
         };
         load().hint("a certificate and its unencrypted key, as PEM")
@@ -146,9 +149,13 @@ mod tests {
     #[test]
     fn only_sockets_and_loopback_are_local() {
         let local = |text: &str| text.parse::<Address>().unwrap().is_local();
-        let near = ["80", ":80", " LocalHost:80", "127.0.0.2:0", "[::1]:80", "unix:a", "unix:///a", "./a"];
-        assert!(near.into_iter().all(local));
+        let loopback = ["80", ":80", " LocalHost:80", "127.0.0.2:0", "[::1]:80", "unix:a", "unix:///a", "./a"];
+        assert!(loopback.into_iter().all(local));
         assert!(!["0.0.0.0:80", "[::]:80", "192.0.2.1:80"].into_iter().any(local));
+    }
+
+    #[test]
+    fn names_urls_and_bad_ports_are_not_addresses() {
         assert!(
             ["", "unix:", "a.test:80", "http://127.0.0.1:80", "70000"].iter().all(|it| it.parse::<Address>().is_err())
         );

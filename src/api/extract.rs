@@ -1,9 +1,9 @@
-//! Reads the parts of a request, and names the cause if one is wrong.
+//! Extractors that parse and authorise the parts of a request, and say what is wrong with one.
 
 use crate::auth::Caller;
-use crate::problem::{Answer, Blame, Code, Problem};
+use crate::problem::{ApiResult, Code, Problem, WithCode};
 use crate::server::{Server, missing};
-use crate::write_timeout::TIMEOUT;
+use crate::write_timeout::CLIENT_TIMEOUT;
 use axum::body::{Body, Bytes, HttpBody};
 use axum::extract::{FromRequest, FromRequestParts, Path, Request};
 use axum::http::request::Parts;
@@ -23,25 +23,25 @@ const SEE_SPEC: &str = "the fields in /openapi.json";
 
 pub struct Json<T>(pub T);
 pub struct Query<T>(pub T);
-/// Proof of the server's own token.
+/// Proof that the caller has the server's token.
 pub struct Owner;
-/// The sandbox in the path.
-pub struct Seen(pub Sandbox);
-/// The same, and it has no folder or secret that the server does not.
-pub struct Usable(pub Sandbox);
+/// The sandbox that the path names, if the caller may see it.
+pub struct VisibleSandbox(pub Sandbox);
+/// A visible sandbox whose folders and secrets are all within the server's scope.
+pub struct InScopeSandbox(pub Sandbox);
 
-/// An integer in a path or a query, where too it may be written as 60.0.
+/// An integer in a path or a query, which may also be written as 60.0.
 #[derive(Default)]
-pub struct Whole<T>(pub T);
+pub struct Integer<T>(pub T);
 
-/// A body, piece by piece.
+/// A request body that is read in chunks, with a size limit and a timeout.
 pub struct Upload {
     body: Body,
     limit: Size,
     received: u64,
 }
 
-/// Serde would take a list for a struct too.
+/// Accepts only a JSON object, where serde would also accept an array.
 struct Object<T>(T);
 
 impl<'de, T: Deserialize<'de>> Deserialize<'de> for Object<T> {
@@ -62,7 +62,7 @@ impl<'de, T: Deserialize<'de>> Deserialize<'de> for Object<T> {
     }
 }
 
-impl<'de, T: FromStr<Err: std::fmt::Display>> Deserialize<'de> for Whole<T> {
+impl<'de, T: FromStr<Err: std::fmt::Display>> Deserialize<'de> for Integer<T> {
     fn deserialize<D: Deserializer<'de>>(input: D) -> Result<Self, D::Error> {
         let text = String::deserialize(input)?;
         text.strip_suffix(".0").unwrap_or(&text).parse().map(Self).map_err(serde::de::Error::custom)
@@ -79,18 +79,19 @@ impl Upload {
     }
 
     /// An announced length that is over the limit is refused before any of it is read.
-    pub async fn next(&mut self) -> Answer<Option<Bytes>> {
+    pub async fn next(&mut self) -> ApiResult<Option<Bytes>> {
         self.check(self.body.size_hint().lower())?;
-        let frame = tokio::time::timeout(TIMEOUT, self.body.frame()).await.map_err(|_| {
-            Code::TooSlow.because(format!("no more of the body came for {} s", TIMEOUT.as_secs()), "send it all")
+        let frame = tokio::time::timeout(CLIENT_TIMEOUT, self.body.frame()).await.map_err(|_| {
+            Code::TooSlow.because(format!("no more of the body came for {} s", CLIENT_TIMEOUT.as_secs()), "send it all")
         })?;
         let frame = frame.transpose().map_err(|_| Code::Malformed.because("the body broke off", "send it all"))?;
         let data = frame.map(|frame| frame.into_data().unwrap_or_default());
         self.received += data.as_ref().map_or(0, |data| data.len() as u64);
-        self.check(0).map(|()| data)
+        self.check(0)?;
+        Ok(data)
     }
 
-    fn check(&self, more: u64) -> Answer<()> {
+    fn check(&self, more: u64) -> ApiResult<()> {
         if self.received.saturating_add(more) > self.limit.0 {
             let hint = "a file for what is too large for JSON, and a mount for what is too large for that";
             return Err(Code::TooLarge.because(format!("the body is larger than {}", self.limit), hint));
@@ -99,19 +100,22 @@ impl Upload {
     }
 }
 
-/// To JSON Schema, 60.0 is an integer, and to serde it is not. False if `value` has no such number.
-fn make_whole(value: &mut Value) -> bool {
+/// To JSON Schema, 60.0 is an integer, and to serde it is not. Returns how many numbers it converted.
+fn floats_to_integers(value: &mut Value) -> usize {
     match value {
-        Value::Array(items) => items.iter_mut().map(make_whole).filter(|changed| *changed).count() > 0,
-        Value::Object(fields) => fields.values_mut().map(make_whole).filter(|changed| *changed).count() > 0,
-        _ => {
-            let whole = value.as_f64().filter(|number| value.is_f64() && number.fract() == 0.0);
-            whole.map(|number| *value = (number as i64).into()).is_some()
-        }
+        Value::Array(items) => items.iter_mut().map(floats_to_integers).sum(),
+        Value::Object(fields) => fields.values_mut().map(floats_to_integers).sum(),
+        _ => match value.as_f64() {
+            Some(number) if value.is_f64() && number.fract() == 0.0 => {
+                *value = (number as i64).into();
+                1
+            }
+            _ => 0,
+        },
     }
 }
 
-fn parse<T: DeserializeOwned>(bytes: &[u8]) -> Answer<T> {
+fn parse<T: DeserializeOwned>(bytes: &[u8]) -> ApiResult<T> {
     let bytes = bytes.strip_prefix(b"\xef\xbb\xbf").unwrap_or(bytes);
     // First for the syntax alone, so that a wrong field cannot hide that the rest is no JSON.
     if let Err(error) = serde_json::from_slice::<serde::de::IgnoredAny>(bytes) {
@@ -121,7 +125,7 @@ fn parse<T: DeserializeOwned>(bytes: &[u8]) -> Answer<T> {
     }
     let parsed = serde_path_to_error::deserialize(&mut serde_json::Deserializer::from_slice(bytes)).or_else(|error| {
         let mut value = serde_json::from_slice(bytes).unwrap_or_default();
-        if make_whole(&mut value) { serde_path_to_error::deserialize(value) } else { Err(error) }
+        if floats_to_integers(&mut value) > 0 { serde_path_to_error::deserialize(value) } else { Err(error) }
     });
     parsed.map(|Object(value)| value).map_err(|error| Code::Invalid.because(error, SEE_SPEC))
 }
@@ -129,8 +133,9 @@ fn parse<T: DeserializeOwned>(bytes: &[u8]) -> Answer<T> {
 impl<T: DeserializeOwned, S: Sync> FromRequest<S> for Json<T> {
     type Rejection = Problem;
 
-    async fn from_request(request: Request, _: &S) -> Answer<Self> {
-        let (mut upload, mut bytes) = (Upload::new(request.into_body(), MAX_JSON), Vec::new());
+    async fn from_request(request: Request, _: &S) -> ApiResult<Self> {
+        let mut upload = Upload::new(request.into_body(), MAX_JSON);
+        let mut bytes = Vec::new();
         while let Some(data) = upload.next().await? {
             bytes.extend(data);
         }
@@ -141,7 +146,7 @@ impl<T: DeserializeOwned, S: Sync> FromRequest<S> for Json<T> {
 impl<T: DeserializeOwned, S: Sync> FromRequestParts<S> for Query<T> {
     type Rejection = Problem;
 
-    async fn from_request_parts(parts: &mut Parts, _: &S) -> Answer<Self> {
+    async fn from_request_parts(parts: &mut Parts, _: &S) -> ApiResult<Self> {
         let parsed = axum::extract::Query::try_from_uri(&parts.uri);
         parsed.map(|query| Self(query.0)).map_err(|error| Code::Malformed.because(error.body_text(), SEE_SPEC))
     }
@@ -150,16 +155,18 @@ impl<T: DeserializeOwned, S: Sync> FromRequestParts<S> for Query<T> {
 impl<S: Sync> FromRequestParts<S> for Owner {
     type Rejection = Problem;
 
-    async fn from_request_parts(parts: &mut Parts, _: &S) -> Answer<Self> {
-        let refuse = || Code::Forbidden.because("a sandbox's own token cannot do this", "the server's token");
-        (parts.extensions.get() == Some(&Caller::Owner)).then_some(Self).ok_or_else(refuse)
+    async fn from_request_parts(parts: &mut Parts, _: &S) -> ApiResult<Self> {
+        if parts.extensions.get() != Some(&Caller::Owner) {
+            return Err(Code::Forbidden.because("a sandbox's own token cannot do this", "the server's token"));
+        }
+        Ok(Self)
     }
 }
 
-impl FromRequestParts<Arc<Server>> for Seen {
+impl FromRequestParts<Arc<Server>> for VisibleSandbox {
     type Rejection = Problem;
 
-    async fn from_request_parts(parts: &mut Parts, server: &Arc<Server>) -> Answer<Self> {
+    async fn from_request_parts(parts: &mut Parts, server: &Arc<Server>) -> ApiResult<Self> {
         let path = Path::<Vec<String>>::from_request_parts(parts, server).await;
         let typed = path.ok().and_then(|Path(parts)| parts.into_iter().next()).unwrap_or_default();
         let name =
@@ -168,13 +175,14 @@ impl FromRequestParts<Arc<Server>> for Seen {
     }
 }
 
-impl FromRequestParts<Arc<Server>> for Usable {
+impl FromRequestParts<Arc<Server>> for InScopeSandbox {
     type Rejection = Problem;
 
-    async fn from_request_parts(parts: &mut Parts, server: &Arc<Server>) -> Answer<Self> {
-        let Seen(sandbox) = Seen::from_request_parts(parts, server).await?;
-        let spec = sandbox.spec().blame(if sandbox.folder.exists() { Code::Failed } else { Code::NotFound })?;
-        server.settings.offer.covers(&spec).blame(Code::Forbidden).map(|()| Self(sandbox))
+    async fn from_request_parts(parts: &mut Parts, server: &Arc<Server>) -> ApiResult<Self> {
+        let VisibleSandbox(sandbox) = VisibleSandbox::from_request_parts(parts, server).await?;
+        let spec = sandbox.spec().with_code(if sandbox.folder.exists() { Code::Failed } else { Code::NotFound })?;
+        server.settings.scope.covers(&spec).with_code(Code::Forbidden)?;
+        Ok(Self(sandbox))
     }
 }
 
@@ -192,9 +200,17 @@ mod tests {
     }
 
     #[test]
-    fn a_wrong_body_is_told_from_a_malformed_one_and_the_cause_is_named() {
+    fn a_byte_order_mark_and_whitespace_are_ignored() {
         assert_eq!(parse::<Nest>("\u{feff} {\"inner\": [{}]}\r\n".as_bytes()).unwrap().inner.len(), 1);
+    }
+
+    #[test]
+    fn a_float_without_a_fraction_is_an_integer() {
         assert_eq!(parse::<Nest>(br#"{"inner": [{"count": 6e1}]}"#).unwrap().inner[0].count, Some(60));
+    }
+
+    #[test]
+    fn an_invalid_body_is_told_from_a_malformed_one_and_the_cause_is_named() {
         for (body, code, cause) in [
             ("{\"count\": 1.5}", Code::Invalid, "count"),
             ("{\"count\": 1, \"count\": 2}", Code::Invalid, "duplicate"),

@@ -1,4 +1,4 @@
-//! Sandboxes for programs: the HTTP API, and a tool for MCP clients. `docs/api.md` has the rules.
+//! The HTTP API, and the MCP server that runs code in a sandbox. `docs/api.md` has the rules.
 
 mod address;
 mod auth;
@@ -8,8 +8,8 @@ pub mod mcp_server;
 mod problem;
 mod routes;
 mod server;
+mod server_progress;
 mod tokens;
-mod unattended;
 mod write_timeout;
 
 pub use address::{Address, Tls};
@@ -22,12 +22,12 @@ use server::Server;
 use std::sync::Arc;
 use tokio::signal::unix::{SignalKind, signal};
 
-/// Runs `work` until it ends, or until this process is told to.
+/// Runs `work` until it ends, or until SIGTERM or SIGINT.
 fn until_stopped(work: impl Future<Output = Result<()>>) -> Result<()> {
     sbx_base::runtime::use_all_cpus();
     sbx_base::runtime::block_on(async {
-        let [terminate, interrupt] = [SignalKind::terminate(), SignalKind::interrupt()].map(signal);
-        let (mut terminate, mut interrupt) = (terminate?, interrupt?);
+        let mut terminate = signal(SignalKind::terminate())?;
+        let mut interrupt = signal(SignalKind::interrupt())?;
         tokio::select! {
             result = work => result,
             _ = terminate.recv() => Ok(()),
@@ -36,16 +36,16 @@ fn until_stopped(work: impl Future<Output = Result<()>>) -> Result<()> {
     })
 }
 
-/// The sandboxes stay when it returns.
+/// Serves until it is signalled. Its sandboxes outlive it.
 pub fn serve(settings: Settings, progress: Arc<dyn Progress + Send>) -> Result<()> {
     sbx_host::confine::allow_many_descriptors();
     until_stopped(async {
         let listener = settings.address.bind().await?;
         let server = Arc::new(Server::new(settings, progress.clone())?);
-        let early = server.clone();
-        tokio::task::spawn_blocking(move || early.take_over()).await??;
+        let adopter = server.clone();
+        tokio::task::spawn_blocking(move || adopter.adopt_sandboxes()).await??;
         progress.notice(&format!("listening on {}", listener.describe(server.settings.tls.is_some())));
-        tokio::join!(connection::accept(&listener, routes::router(&server), &server.settings), server.keep_sweeping());
+        tokio::join!(connection::accept(&listener, routes::router(&server), &server.settings), server.sweep_forever());
         Ok(())
     })
 }

@@ -1,6 +1,6 @@
 //! `sbx mcp serve`: one sandbox for one MCP client, on standard input and output.
 
-use crate::unattended::Unattended;
+use crate::server_progress::ServerProgress;
 use anyhow::{Context, Result, ensure};
 use rmcp::model::{
     CallToolRequestParams, CallToolResponse, CallToolResult, ContentBlock, Implementation, ListToolsResult,
@@ -21,9 +21,9 @@ use std::time::Duration;
 const TOOL: &str = "run_code";
 /// It is passed as an argument, and Linux limits one to 128 KiB.
 const MAX_CODE: usize = 100 << 10;
-/// Of each output. A model has to read it.
+/// For each of stdout and stderr, since a model has to read them.
 const MAX_OUTPUT: usize = 64 << 10;
-const USUAL_TIMEOUT: f64 = 120.0;
+const DEFAULT_TIMEOUT_SECONDS: f64 = 120.0;
 
 #[derive(Deserialize, schemars::JsonSchema)]
 #[serde(deny_unknown_fields)]
@@ -49,27 +49,28 @@ enum Language {
 }
 
 struct McpSession {
-    offer: ApiScope,
-    progress: Unattended,
-    /// It is made at the first call, and goes with this process even if that is killed.
-    made: Mutex<Option<RunningSandbox>>,
+    scope: ApiScope,
+    progress: ServerProgress,
+    /// Created at the first call, and removed when this process ends, even if it is killed.
+    created: Mutex<Option<RunningSandbox>>,
 }
 
 struct Handler(Arc<McpSession>);
 
 impl McpSession {
     fn running(&self) -> Result<Sandbox> {
-        let ctx = self.offer.context(&self.progress)?;
-        let mut made = sbx_base::sync::lock(&self.made);
-        if let Some(RunningSandbox { sandbox, .. }) = made.as_ref().filter(|made| made.sandbox.folder.exists()) {
-            return driver::start_with(&ctx, sandbox, driver::StartOptions { follow_owner: true, kits: None })
-                .map(|()| sandbox.clone());
+        let ctx = self.scope.context(&self.progress)?;
+        let mut created = sbx_base::sync::lock(&self.created);
+        if let Some(RunningSandbox { sandbox, .. }) = created.as_ref().filter(|created| created.sandbox.folder.exists())
+        {
+            driver::start_with(&ctx, sandbox, driver::StartOptions { follow_owner: true, kits: None })?;
+            return Ok(sandbox.clone());
         }
         let granted =
-            GrantedScope { shares: self.offer.shares.clone(), secrets: self.offer.secrets.clone(), lease: None };
+            GrantedScope { shares: self.scope.shares.clone(), secrets: self.scope.secrets.clone(), lease: None };
         let name = Name::derive("mcp", &sbx_base::random::hex::<6>()?);
-        let options = self.offer.options(CreateRequest { granted, ..CreateRequest::default() }, name)?;
-        Ok(made.insert(create::find_or_create(&ctx, options, Purpose::RunUnattended)?).sandbox.clone())
+        let options = self.scope.options(CreateRequest { granted, ..CreateRequest::default() }, name)?;
+        Ok(created.insert(create::find_or_create(&ctx, options, Purpose::RunUnattended)?).sandbox.clone())
     }
 
     async fn run(self: Arc<Self>, arguments: serde_json::Value) -> Result<Finished> {
@@ -80,16 +81,16 @@ impl McpSession {
             Language::Javascript => &["node", "-e"],
             Language::Bash => &["bash", "-lc"],
         };
-        // Or it would be taken for a flag.
+        // A leading dash would be parsed as a flag.
         let code = if code.starts_with('-') { format!("\n{code}") } else { code };
         let command = program.iter().map(ToString::to_string).chain([code]).collect();
-        let timeout =
-            Duration::try_from_secs_f64(timeout_seconds.unwrap_or(USUAL_TIMEOUT)).context("timeout_seconds")?;
+        let timeout = Duration::try_from_secs_f64(timeout_seconds.unwrap_or(DEFAULT_TIMEOUT_SECONDS))
+            .context("timeout_seconds")?;
         let exec = Exec { command, ..Exec::default() };
         let mut restarts = 0;
         let process = loop {
-            let bench = self.clone();
-            let sandbox = tokio::task::spawn_blocking(move || bench.running()).await??;
+            let session = self.clone();
+            let sandbox = tokio::task::spawn_blocking(move || session.running()).await??;
             match client::spawn(&sandbox, exec.clone(), Some(timeout)).await {
                 Err(error) if error.is::<Unreachable>() && restarts < Unreachable::MAX_RESTARTS => restarts += 1,
                 spawned => break spawned?,
@@ -98,26 +99,37 @@ impl McpSession {
         Ok(process.finish(std::io::empty(), MAX_OUTPUT).await)
     }
 
-    fn clear_away(&self) -> Result<()> {
-        // One that is still being made is left to its supervisor.
-        let Some(made) = self.made.try_lock().ok().and_then(|mut made| made.take()) else { return Ok(()) };
-        let owner = made.owner.as_ref().context("the sandbox is not this process's own")?;
-        removal::remove_or_keep(&self.offer.context(&self.progress)?, &made.sandbox, owner)?.map_or(Ok(()), Err)
+    fn clean_up(&self) -> Result<()> {
+        // A sandbox that is still being created is left to its supervisor.
+        let Some(created) = self.created.try_lock().ok().and_then(|mut created| created.take()) else { return Ok(()) };
+        let owner = created.owner.as_ref().context("the sandbox is not this process's own")?;
+        removal::remove_or_keep(&self.scope.context(&self.progress)?, &created.sandbox, owner)?.map_or(Ok(()), Err)
     }
 }
 
 fn report(all: Finished) -> CallToolResult {
     let text = |bytes: &[u8]| sbx_base::text::printable(String::from_utf8_lossy(bytes).trim_end());
     let ending = all.ending;
-    let parts = [
-        (!all.output.is_empty()).then(|| text(&all.output)),
-        (!all.errors.is_empty()).then(|| format!("[stderr]\n{}", text(&all.errors))),
-        all.is_truncated.then(|| format!("[cut at {} KiB]", MAX_OUTPUT >> 10)),
-        ending.timed_out.then(|| "[killed at its timeout]".into()),
-        ending.problem.map(|problem| format!("[{problem}]")),
-        (ending.status != 0 || all.output.is_empty()).then(|| format!("[exit code {}]", ending.status)),
-    ];
-    let content = vec![ContentBlock::text(Vec::from_iter(parts.into_iter().flatten()).join("\n"))];
+    let mut parts = Vec::new();
+    if !all.output.is_empty() {
+        parts.push(text(&all.output));
+    }
+    if !all.errors.is_empty() {
+        parts.push(format!("[stderr]\n{}", text(&all.errors)));
+    }
+    if all.is_truncated {
+        parts.push(format!("[cut at {} KiB]", MAX_OUTPUT >> 10));
+    }
+    if ending.timed_out {
+        parts.push("[killed at its timeout]".into());
+    }
+    if let Some(problem) = ending.problem {
+        parts.push(format!("[{problem}]"));
+    }
+    if ending.status != 0 || all.output.is_empty() {
+        parts.push(format!("[exit code {}]", ending.status));
+    }
+    let content = vec![ContentBlock::text(parts.join("\n"))];
     if ending.status == 0 { CallToolResult::success(content) } else { CallToolResult::error(content) }
 }
 
@@ -135,7 +147,7 @@ impl ServerHandler for Handler {
         let folder = |share: &sbx_workspace::Share| {
             format!("{}{}", share.target, if share.read_only { " (read-only)" } else { "" })
         };
-        let folders = sbx_base::text::some_of(self.0.offer.shares.iter().map(folder), 8).unwrap_or("none".into());
+        let folders = sbx_base::text::some_of(self.0.scope.shares.iter().map(folder), 8).unwrap_or("none".into());
         let description = format!(
             "Run code in a private Linux VM, and get what it prints. Files and installed packages last between calls; \
              variables do not. It has sudo, and reaches only the hosts that the user allows, which usually include those \
@@ -160,14 +172,14 @@ impl ServerHandler for Handler {
     }
 }
 
-/// Until the client hangs up.
-pub fn serve(offer: ApiScope, progress: Arc<dyn Progress + Send>) -> Result<()> {
-    let bench = Arc::new(McpSession { offer, progress: Unattended::new(progress), made: Mutex::default() });
+/// Serves until the client hangs up.
+pub fn serve(scope: ApiScope, progress: Arc<dyn Progress + Send>) -> Result<()> {
+    let session = Arc::new(McpSession { scope, progress: ServerProgress::new(progress), created: Mutex::default() });
     let served = crate::until_stopped(async {
-        match Handler(bench.clone()).serve((tokio::io::stdin(), tokio::io::stdout())).await {
+        match Handler(session.clone()).serve((tokio::io::stdin(), tokio::io::stdout())).await {
             Err(rmcp::service::ServerInitializeError::ConnectionClosed(_)) => Ok(()),
             service => Ok(service?.waiting().await.map(drop)?),
         }
     });
-    bench.clear_away().and(served)
+    session.clean_up().and(served)
 }

@@ -1,4 +1,4 @@
-//! Every answer that is not a success.
+//! Error responses, and their codes.
 
 use axum::Json;
 use axum::http::{HeaderValue, StatusCode, header};
@@ -9,9 +9,9 @@ use serde::Serialize;
 use std::fmt::Display;
 use utoipa::ToSchema;
 
-pub type Answer<T> = Result<T, Problem>;
+pub type ApiResult<T> = Result<T, Problem>;
 
-/// A message may quote the request.
+/// A limit is needed because a message may quote the request.
 const MAX_MESSAGE: usize = 2000;
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, ToSchema)]
@@ -67,7 +67,7 @@ impl Code {
     }
 }
 
-/// What nobody has called the caller's fault is ours.
+/// An error that was given no code is the server's own failure.
 impl<E: Into<anyhow::Error>> From<E> for Problem {
     fn from(error: E) -> Self {
         let error = error.into();
@@ -75,12 +75,12 @@ impl<E: Into<anyhow::Error>> From<E> for Problem {
     }
 }
 
-pub trait Blame<T> {
-    fn blame(self, code: Code) -> Answer<T>;
+pub trait WithCode<T> {
+    fn with_code(self, code: Code) -> ApiResult<T>;
 }
 
-impl<T> Blame<T> for anyhow::Result<T> {
-    fn blame(self, code: Code) -> Answer<T> {
+impl<T> WithCode<T> for anyhow::Result<T> {
+    fn with_code(self, code: Code) -> ApiResult<T> {
         self.map_err(|error| code.of(error))
     }
 }

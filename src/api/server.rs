@@ -1,7 +1,7 @@
-//! What all requests share. Sandboxes are not part of that: they are in the store, and so outlive the server.
+//! The state that requests share. Sandboxes are not part of it: they are in the store, and so outlive the server.
 
-use crate::problem::{Answer, Code, Problem};
-use crate::unattended::Unattended;
+use crate::problem::{ApiResult, Code, Problem};
+use crate::server_progress::ServerProgress;
 use crate::{Address, Tls, Tokens};
 use axum::http::StatusCode;
 use sbx_base::progress::Progress;
@@ -17,8 +17,8 @@ use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Duration;
 
 const SWEEP_INTERVAL: Duration = Duration::from_secs(2);
-/// The lease of one that is still being made. Its real one begins when it is ready.
-pub const WHILE_MADE: HumanDuration = HumanDuration(Duration::from_secs(600));
+/// The lease of a sandbox that is still being created. Its real one begins when it is ready.
+pub const CREATION_TTL: HumanDuration = HumanDuration(Duration::from_secs(600));
 
 pub struct Settings {
     pub name: Name,
@@ -26,7 +26,7 @@ pub struct Settings {
     pub tls: Option<Tls>,
     pub hosts: Vec<Host>,
     pub tokens: Tokens,
-    pub offer: ApiScope,
+    pub scope: ApiScope,
     pub max_sandboxes: usize,
     pub ttl: HumanDuration,
     pub max_ttl: HumanDuration,
@@ -35,16 +35,17 @@ pub struct Settings {
 pub struct Server {
     pub settings: Settings,
     pub store: Store,
-    pub progress: Unattended,
-    /// The sandboxes that are being made.
-    coming: Mutex<BTreeSet<Name>>,
+    pub progress: ServerProgress,
+    /// The sandboxes that are being created.
+    creating: Mutex<BTreeSet<Name>>,
     /// The streamed commands, by sandbox and id.
     inputs: Mutex<BTreeMap<(Name, String), Input>>,
-    answers: Mutex<BTreeMap<u16, u64>>,
+    response_counts: Mutex<BTreeMap<u16, u64>>,
 }
 
-/// One place under the cap. Unless it is [kept](Self::keep), its sandbox goes with it: the caller has left, and would never learn the name.
-pub struct Place {
+/// A slot under `max_sandboxes`. Unless it is [kept](Self::keep), dropping it removes its sandbox: the caller has
+/// disconnected, and would never learn the name.
+pub struct Reservation {
     server: Arc<Server>,
     pub name: Name,
     is_kept: bool,
@@ -53,39 +54,50 @@ pub struct Place {
 impl Server {
     pub fn new(settings: Settings, progress: Arc<dyn Progress + Send>) -> anyhow::Result<Self> {
         Ok(Self {
-            store: Store::new(&sbx_base::home::Home::locate(&settings.offer.env)?),
+            store: Store::new(&sbx_base::home::Home::locate(&settings.scope.env)?),
             settings,
-            progress: Unattended::new(progress),
-            coming: Mutex::default(),
+            progress: ServerProgress::new(progress),
+            creating: Mutex::default(),
             inputs: Mutex::default(),
-            answers: Mutex::default(),
+            response_counts: Mutex::default(),
         })
     }
 
-    /// Before any request, for the sandboxes of an earlier server. One that cannot be brought in line is paused.
-    pub fn take_over(&self) -> anyhow::Result<()> {
-        let (offer, ctx) = (&self.settings.offer, self.settings.offer.context(&self.progress)?);
+    /// Applies this server's scope to the sandboxes of an earlier one, and pauses any that does not fit it.
+    pub fn adopt_sandboxes(&self) -> anyhow::Result<()> {
+        let scope = &self.settings.scope;
+        let ctx = self.settings.scope.context(&self.progress)?;
         for sandbox in self.store.list()?.iter().filter(|sandbox| self.is_ours(sandbox)) {
-            let imposed = offer.impose_on(&ctx, sandbox);
-            if let Err(error) = imposed.and_then(|()| offer.covers(&sandbox.spec()?)) {
+            let imposed = scope.impose_on(&ctx, sandbox);
+            if let Err(error) = imposed.and_then(|()| scope.covers(&sandbox.spec()?)) {
                 self.progress.notice(&format!("pausing {}: {}", sandbox.name, sbx_base::error::causes(&error)));
-                let _ = driver::pause(sandbox);
+                // Pausing also fails for a sandbox that is stopped, which is as good.
+                if let Err(error) = driver::pause(sandbox)
+                    && sandbox.is_running()
+                {
+                    self.progress.notice(&format!(
+                        "cannot pause {}: {}",
+                        sandbox.name,
+                        sbx_base::error::causes(&error)
+                    ));
+                }
             }
         }
         Ok(())
     }
 
-    /// Only one that this server made. The user's own are not there for a caller.
+    /// Finds only a sandbox that this server created. The user's own are invisible to API callers.
     pub fn find(&self, name: &Name) -> Option<Sandbox> {
-        self.store.find(name).filter(|sandbox| self.is_ours(sandbox) && !lock(&self.coming).contains(name))
+        self.store.find(name).filter(|sandbox| self.is_ours(sandbox) && !lock(&self.creating).contains(name))
     }
 
     fn is_ours(&self, sandbox: &Sandbox) -> bool {
+        // A sandbox whose lease cannot be read stays invisible.
         let lease = lease::load(sandbox).ok().flatten();
         lease.is_some_and(|lease| lease.server == self.settings.name && !lease.expires.has_passed())
     }
 
-    pub fn list(&self) -> Answer<Vec<Sandbox>> {
+    pub fn list(&self) -> ApiResult<Vec<Sandbox>> {
         Ok(self.store.list()?.iter().filter_map(|sandbox| self.find(&sandbox.name)).collect())
     }
 
@@ -93,49 +105,50 @@ impl Server {
         Lease::from_now(&self.settings.name, ttl)
     }
 
-    pub fn ttl(&self, seconds: Option<std::num::NonZeroU32>) -> Answer<HumanDuration> {
-        let (ttl, most) =
-            (seconds.map(|seconds| HumanDuration(Duration::from_secs(seconds.get().into()))), self.settings.max_ttl);
-        if ttl.is_some_and(|ttl| ttl.0 > most.0) {
-            let message = format!("a sandbox of this server lives for at most {most} at a time");
+    pub fn ttl(&self, seconds: Option<std::num::NonZeroU32>) -> ApiResult<HumanDuration> {
+        let ttl = seconds.map(|seconds| HumanDuration(Duration::from_secs(seconds.get().into())));
+        let limit = self.settings.max_ttl;
+        if ttl.is_some_and(|ttl| ttl.0 > limit.0) {
+            let message = format!("a sandbox of this server lives for at most {limit} at a time");
             return Err(Code::Forbidden.because(message, "renew it in time; or restart the server with --max-ttl"));
         }
         Ok(ttl.unwrap_or(self.settings.ttl))
     }
 
-    pub fn reserve(self: &Arc<Self>) -> Answer<Place> {
-        let (name, most) = (Name::derive("api", &sbx_base::random::hex::<6>()?), self.settings.max_sandboxes);
-        let mut coming = lock(&self.coming);
-        let made = self.store.list()?.into_iter().filter(|it| !coming.contains(&it.name) && self.is_ours(it)).count();
-        if made + coming.len() >= most {
-            let message = format!("the server already has as many sandboxes as it may, which is {most}");
+    pub fn reserve(self: &Arc<Self>) -> ApiResult<Reservation> {
+        let name = Name::derive("api", &sbx_base::random::hex::<6>()?);
+        let limit = self.settings.max_sandboxes;
+        let mut creating = lock(&self.creating);
+        let made = self.store.list()?.into_iter().filter(|it| !creating.contains(&it.name) && self.is_ours(it)).count();
+        if made + creating.len() >= limit {
+            let message = format!("the server already has as many sandboxes as it may, which is {limit}");
             return Err(Code::TooMany.because(message, "remove one; or restart the server with --max-sandboxes"));
         }
-        coming.insert(name.clone());
-        Ok(Place { server: self.clone(), name, is_kept: false })
+        creating.insert(name.clone());
+        Ok(Reservation { server: self.clone(), name, is_kept: false })
     }
 
-    /// Does what the command line would, on a thread that may wait. It is finished even if the caller leaves.
+    /// Runs `work` on a blocking thread. It completes even if the caller disconnects.
     pub async fn work<T: Send + 'static>(
         self: &Arc<Self>,
-        work: impl FnOnce(&Self, &Context<'_>) -> Answer<T> + Send + 'static,
-    ) -> Answer<T> {
+        work: impl FnOnce(&Self, &Context<'_>) -> ApiResult<T> + Send + 'static,
+    ) -> ApiResult<T> {
         let server = self.clone();
-        tokio::task::spawn_blocking(move || work(&server, &server.settings.offer.context(&server.progress)?)).await?
+        tokio::task::spawn_blocking(move || work(&server, &server.settings.scope.context(&server.progress)?)).await?
     }
 
-    /// The same, for a sandbox that may go meanwhile.
+    /// Like [`Self::work`], for a sandbox that may be removed meanwhile.
     pub async fn work_on<T: Send + 'static>(
         self: &Arc<Self>,
         sandbox: &Sandbox,
-        work: impl FnOnce(&Self, &Context<'_>, &Sandbox) -> Answer<T> + Send + 'static,
-    ) -> Answer<T> {
+        work: impl FnOnce(&Self, &Context<'_>, &Sandbox) -> ApiResult<T> + Send + 'static,
+    ) -> ApiResult<T> {
         let own = sandbox.clone();
         let done = self.work(move |server, ctx| work(server, ctx, &own)).await;
         done.map_err(|problem| self.unless_gone(&sandbox.name, problem))
     }
 
-    /// Whatever fails for a sandbox that has gone meanwhile, that is the cause.
+    /// Replaces `problem` with a 404 if the sandbox has been removed, since that is then the cause.
     pub fn unless_gone(&self, name: &Name, problem: Problem) -> Problem {
         if self.find(name).is_none() { missing(name.as_str()) } else { problem }
     }
@@ -145,18 +158,20 @@ impl Server {
     }
 
     pub fn count(&self, status: StatusCode) {
-        *lock(&self.answers).entry(status.as_u16()).or_default() += 1;
+        *lock(&self.response_counts).entry(status.as_u16()).or_default() += 1;
     }
 
-    pub fn answers(&self) -> BTreeMap<u16, u64> {
-        lock(&self.answers).clone()
+    pub fn response_counts(&self) -> BTreeMap<u16, u64> {
+        lock(&self.response_counts).clone()
     }
 
-    /// For those that are paused or stopped when their time is up. A running one sees to that itself.
-    pub async fn keep_sweeping(self: &Arc<Self>) {
+    /// Removes expired sandboxes that are paused or stopped. A running one is removed by its supervisor.
+    pub async fn sweep_forever(self: &Arc<Self>) {
         loop {
             let server = self.clone();
-            let _ = tokio::task::spawn_blocking(move || removal::sweep(&server.store)).await;
+            if tokio::task::spawn_blocking(move || removal::sweep(&server.store)).await.is_err() {
+                tracing::warn!("a sweep of expired sandboxes did not finish");
+            }
             tokio::time::sleep(SWEEP_INTERVAL).await;
         }
     }
@@ -166,21 +181,25 @@ pub fn missing(name: &str) -> Problem {
     Code::NotFound.because(format!("there is no sandbox {name:?}; its time may have run out"), "GET /v1/sandboxes")
 }
 
-impl Place {
+impl Reservation {
     pub fn keep(mut self) {
         self.is_kept = true;
     }
 }
 
-impl Drop for Place {
+impl Drop for Reservation {
     fn drop(&mut self) {
-        let (server, name) = (self.server.clone(), self.name.clone());
-        match server.store.find(&name).filter(|_| !self.is_kept) {
-            Some(sandbox) => drop(std::thread::spawn(move || {
-                let _ = removal::discard(&server.store, &sandbox);
-                lock(&server.coming).remove(&name);
-            })),
-            None => drop(lock(&server.coming).remove(&name)),
-        }
+        let server = self.server.clone();
+        let name = self.name.clone();
+        let Some(abandoned) = server.store.find(&name).filter(|_| !self.is_kept) else {
+            lock(&server.creating).remove(&name);
+            return;
+        };
+        std::thread::spawn(move || {
+            if let Err(error) = removal::discard(&server.store, &abandoned) {
+                tracing::warn!("cannot remove the abandoned sandbox {name}: {}", sbx_base::error::causes(&error));
+            }
+            lock(&server.creating).remove(&name);
+        });
     }
 }

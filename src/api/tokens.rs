@@ -12,9 +12,9 @@ use std::path::PathBuf;
 /// `api.json`.
 #[derive(Serialize, Deserialize)]
 struct Stored {
-    /// For a server that is given none.
+    /// The server's token, unless the environment gives one.
     token: String,
-    /// Without it, a sandbox's token would let its holder guess at the server's.
+    /// The HMAC key. Without it, the holder of a sandbox's token could brute-force the server's offline.
     key: String,
 }
 
@@ -24,7 +24,7 @@ impl Format for Stored {
 
 pub struct Tokens {
     key: hmac::Key,
-    /// Of the server's token.
+    /// The HMAC of the server's token.
     tag: hmac::Tag,
 }
 
@@ -47,15 +47,16 @@ impl Tokens {
             Some(stored) => stored,
             None => {
                 let new = Stored { token: sbx_base::random::hex::<32>()?, key: sbx_base::random::hex::<32>()? };
-                new.save(&path).map(|()| new)?
+                new.save(&path)?;
+                new
             }
         };
         let key = hmac::Key::new(hmac::HMAC_SHA256, stored.key.as_bytes());
         Ok(Self { tag: hmac::sign(&key, given.unwrap_or(&stored.token).as_bytes()), key })
     }
 
-    /// In constant time.
-    pub(crate) fn is_the_servers(&self, token: &str) -> bool {
+    /// Compares in constant time.
+    pub(crate) fn is_server_token(&self, token: &str) -> bool {
         hmac::verify(&self.key, token.as_bytes(), self.tag.as_ref()).is_ok()
     }
 
@@ -67,7 +68,7 @@ impl Tokens {
         format!("{name}.{}", hex::encode(hmac::sign(&self.key, &self.subject(name, id))))
     }
 
-    /// The sandbox that it is good for, if `find` still has that.
+    /// The sandbox that `token` is valid for, if `find` still finds it.
     pub(crate) fn holder(&self, token: &str, find: impl Fn(&Name) -> Option<Sandbox>) -> Option<Name> {
         let (name, tag) = token.rsplit_once('.')?;
         let name = name.parse().ok()?;
@@ -84,7 +85,7 @@ mod tests {
     fn the_fixtures_tokens_are_still_good() {
         let fixtures = sbx_testing::Fixtures::new();
         let tokens = Tokens::open(&fixtures.home(), None).unwrap();
-        assert!(tokens.is_the_servers("1ebc7df8e2d87c14f7e31f376cc82296feaa0a83dd86038fce5770ebc68f87d6"));
+        assert!(tokens.is_server_token("1ebc7df8e2d87c14f7e31f376cc82296feaa0a83dd86038fce5770ebc68f87d6"));
         let holder = |name| {
             let token = format!("{name}.9d74aaef204ca06e63b239dca5b083ec817d5966fef122f724a5746d6c45a2dc");
             tokens.holder(&token, |name| sbx_sandbox::Store::new(&fixtures.home()).find(name))
@@ -102,8 +103,20 @@ mod tests {
         let others =
             [of(Some("two"), "a", "1"), of(None, "a", "1"), of(Some("one"), "b", "1"), of(Some("one"), "a", "2")];
         assert!(!others.contains(&first));
-        let tokens = open(Some("one")).unwrap();
-        assert_eq!(["one", "on", "one ", ""].map(|token| tokens.is_the_servers(token)), [true, false, false, false]);
-        assert!(["", "a b", "é"].into_iter().all(|given| open(Some(given)).is_err()));
+    }
+
+    #[test]
+    fn the_servers_token_must_match_exactly() {
+        let root = tempfile::tempdir().unwrap();
+        let tokens = Tokens::open(&Home::under(root.path()), Some("one")).unwrap();
+        assert_eq!(["one", "on", "one ", ""].map(|token| tokens.is_server_token(token)), [true, false, false, false]);
+    }
+
+    #[test]
+    fn a_token_that_no_header_can_carry_is_refused() {
+        let root = tempfile::tempdir().unwrap();
+        assert!(
+            ["", "a b", "é"].into_iter().all(|given| Tokens::open(&Home::under(root.path()), Some(given)).is_err())
+        );
     }
 }

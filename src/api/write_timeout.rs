@@ -8,7 +8,7 @@ use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::time::Sleep;
 
 /// How long a client may go without reading what it asked for, or sending what it announced.
-pub const TIMEOUT: Duration = Duration::from_secs(30);
+pub const CLIENT_TIMEOUT: Duration = Duration::from_secs(30);
 
 pub struct WriteTimeout<S> {
     stream: S,
@@ -33,7 +33,9 @@ impl<S: AsyncWrite + Unpin> AsyncWrite for WriteTimeout<S> {
             self.deadline = None;
             return written;
         }
-        ready!(self.deadline.get_or_insert_with(|| Box::pin(tokio::time::sleep(TIMEOUT))).as_mut().poll(context));
+        ready!(
+            self.deadline.get_or_insert_with(|| Box::pin(tokio::time::sleep(CLIENT_TIMEOUT))).as_mut().poll(context)
+        );
         Poll::Ready(Err(io::ErrorKind::TimedOut.into()))
     }
 
@@ -57,7 +59,7 @@ mod tests {
         let mut ours = WriteTimeout::new(ours);
         let slowly = async {
             for _ in 0..4 {
-                tokio::time::sleep(TIMEOUT / 2).await;
+                tokio::time::sleep(CLIENT_TIMEOUT / 2).await;
                 client.read_u8().await.unwrap();
             }
         };

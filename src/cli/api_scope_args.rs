@@ -1,4 +1,4 @@
-//! The flags that `serve` and `mcp serve` share.
+//! The flags that `serve` and `mcp serve` share, which set the scope of their API callers.
 
 use crate::{Ui, parse};
 use anyhow::Result;
@@ -12,17 +12,17 @@ use sbx_sandbox::{KitOptions, Name, check_disk_size, network_rules};
 use sbx_vmm::Choice;
 use std::path::Path;
 
-const ON_OFFER: &str = "What of yours a sandbox may have";
+const GRANTABLE: &str = "What callers may give a sandbox";
 const EACH: &str = "Each sandbox";
 
 #[derive(clap::Args)]
 #[group(id = "offer")]
 pub struct Args {
     /// A folder, as HOST[:TARGET][:ro] [default: none]
-    #[arg(long, value_name = "PATH", value_hint = clap::ValueHint::DirPath, help_heading = ON_OFFER)]
+    #[arg(long, value_name = "PATH", value_hint = clap::ValueHint::DirPath, help_heading = GRANTABLE)]
     mount: Vec<String>,
     /// A name from `sbx secret ls`, or `registries` for your package clients' logins [default: none]
-    #[arg(long, value_name = "NAME", value_delimiter = ',', help_heading = ON_OFFER)]
+    #[arg(long, value_name = "NAME", value_delimiter = ',', help_heading = GRANTABLE)]
     secret: Vec<String>,
     /// Add a mixin: one from `sbx kit ls`, a folder, a ZIP, a git URL or an image
     #[arg(long, value_name = "KIT", value_delimiter = ',', value_parser = parse::<Reference>, help_heading = EACH)]
@@ -30,7 +30,7 @@ pub struct Args {
     /// A value for an argument of a mixin
     #[arg(long, value_name = "[KIT.]NAME=VALUE", value_parser = parse::<Assignment>, help_heading = EACH)]
     kit_arg: Vec<Assignment>,
-    /// Say yes to what a kit that is not built in asks for
+    /// Approve what a kit that is not built in asks for
     #[arg(short, long, help_heading = EACH)]
     yes: bool,
     /// Start from this OCI image
@@ -39,7 +39,7 @@ pub struct Args {
     /// Start with the tools of this template
     #[arg(short, long, value_parser = parse::<Name>, help_heading = EACH)]
     template: Option<Name>,
-    /// How many processors it has [default: as for `sbx run`]
+    /// How many CPUs it has [default: as for `sbx run`]
     #[arg(long, value_name = "N", help_heading = EACH)]
     cpus: Option<u32>,
     /// Its memory, such as 1g [default: as for `sbx run`]
@@ -48,27 +48,27 @@ pub struct Args {
     /// Its own disk [default: 20g]
     #[arg(long, value_name = "SIZE", value_parser = parse::<Size>, help_heading = EACH)]
     disk: Option<Size>,
-    /// What runs the VM [default: $SBX_BACKEND, or auto]
+    /// The backend that runs the VM [default: $SBX_BACKEND, or auto]
     #[arg(long, ignore_case = true, help_heading = EACH)]
     backend: Option<Choice>,
     /// A preset to start with, or a file like policy.toml whose rules are copied
     #[arg(long, value_name = "PRESET|FILE", help_heading = EACH)]
     policy: Option<String>,
-    /// Allow host, host:port, *.domain, **.domain, an address, a range, ** or a group such as @npm
+    /// Allow host, host:port, *.domain, **.domain, an IP address, a CIDR range, ** or a group such as @npm
     #[arg(long, value_name = "RULE", value_delimiter = ',', value_parser = parse::<Target>, help_heading = EACH)]
     allow_network: Vec<Target>,
-    /// Deny the same. No caller can undo that
+    /// Deny hosts, written as for --allow-network. No API caller can undo that
     #[arg(long, value_name = "RULE", value_delimiter = ',', value_parser = parse::<Target>, help_heading = EACH)]
     deny_network: Vec<Target>,
-    /// Dial this address for HOST. It allows nothing, and TLS is still verified for HOST
+    /// Connect to this address for HOST. It allows nothing, and TLS is still verified for HOST
     #[arg(long, value_name = "HOST=ADDR:PORT", value_parser = parse::<HostOverride>, help_heading = EACH)]
     add_host: Vec<HostOverride>,
 }
 
 impl Args {
-    pub fn offer(self, ui: &Ui) -> Result<ApiScope> {
+    pub fn into_scope(self, ui: &Ui) -> Result<ApiScope> {
         let rules = network_rules(self.policy.as_deref(), Path::new(""), &self.allow_network, &[], &self.deny_network)?;
-        let mut offer = ApiScope {
+        let mut scope = ApiScope {
             env: crate::env().clone(),
             shares: sbx_workspace::parse_all(&self.mount)?,
             secrets: self.secret.into_iter().collect(),
@@ -82,6 +82,7 @@ impl Args {
             rules,
             add_host: self.add_host,
         };
-        offer.settle(ui).map(|()| offer)
+        scope.settle(ui)?;
+        Ok(scope)
     }
 }

@@ -10,12 +10,15 @@ pub fn for_each(ui: &Ui, names: &[Name], work: impl Fn(&Sandbox) -> Result<()>) 
     Ok(for_each_name(ui, names, |name| work(&store.get(name)?)))
 }
 
-/// The same, for names that need not be of live sandboxes.
+/// Like [`for_each`], for names that need not be of live sandboxes.
 pub fn for_each_name(ui: &Ui, names: &[Name], work: impl Fn(&Name) -> Result<()>) -> u8 {
     let mut status = 0;
     for name in names {
         match work(name) {
-            Ok(()) => drop(ui.line(name)),
+            Ok(()) => {
+                // Closed output must not leave the remaining sandboxes untouched, nor report this one as failed.
+                let _ = ui.line(name);
+            }
             Err(error) => {
                 ui.error(&error);
                 status = 1;

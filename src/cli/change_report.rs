@@ -19,7 +19,8 @@ pub struct Row {
     pub secret: bool,
 }
 
-/// Whether a line that only `new` has holds one. A private key's first line is the same for all, so a whole one counts as well.
+/// Whether a line that `new` adds holds a secret. All private keys begin with the same line, so that line counts as
+/// added too when looking for a whole key.
 fn adds_secret(old: &[u8], new: &[u8]) -> bool {
     if !detectors::is_in(new) {
         return false;
@@ -33,14 +34,18 @@ fn adds_secret(old: &[u8], new: &[u8]) -> bool {
     detectors::is_in(&added(false)) || detectors::has_token(&added(true))
 }
 
-/// For each file in git's `patch`, in order, whether it does.
+/// For each file in git's `patch`, in order, whether it adds a secret.
 fn secrets_in(patch: &[u8]) -> Vec<bool> {
-    let (mut files, mut last) = (Vec::<[Vec<u8>; 2]>::new(), &b""[..]);
+    let mut files = Vec::<[Vec<u8>; 2]>::new();
+    let mut last = &b""[..];
     for line in patch.split_inclusive(|byte| *byte == b'\n') {
         match (line, files.last_mut()) {
             // A file that has become a link has two parts with one heading.
             _ if line.starts_with(b"diff --git ") => {
-                files.extend((std::mem::replace(&mut last, line) != line).then(Default::default))
+                if line != last {
+                    files.push(Default::default());
+                }
+                last = line;
             }
             ([b'-', rest @ ..], Some([old, _])) => old.extend(rest),
             ([b'+', rest @ ..], Some([_, new])) => new.extend(rest),
@@ -88,22 +93,29 @@ impl Row {
     }
 }
 
-/// What differs in the guest's clone from the commit that it began with. The guest is the only witness to that.
+/// What differs in the guest's clone from the commit that it began with. This is the guest's own report.
 pub fn clone_rows(sandbox: &Sandbox, spec: &Spec) -> Result<Vec<Row>> {
     let listing = git::clone_changes(sandbox, spec, &["--name-status", "-z"])?;
-    let (fields, rules) =
-        (Vec::from_iter(listing.split(|byte| *byte == 0).map(String::from_utf8_lossy)), Rules::of(spec.guard.clone()));
+    let fields = Vec::from_iter(listing.split(|byte| *byte == 0).map(String::from_utf8_lossy));
+    let rules = Rules::of(spec.guard.clone());
     let secrets = if listing.is_empty() {
         Vec::new()
     } else {
-        secrets_in(&git::clone_changes(sandbox, spec, &["-U0"]).unwrap_or_default())
+        // The patch may be too large to fetch, and the list is of use without it.
+        let patch = git::clone_changes(sandbox, spec, &["-U0"]);
+        secrets_in(
+            &patch
+                .inspect_err(|_| tracing::warn!("cannot scan the clone of {} for secrets", sandbox.name))
+                .unwrap_or_default(),
+        )
     };
     let row = |(at, [status, path]): (usize, &[std::borrow::Cow<'_, str>; 2])| {
         let secret = secrets.get(at) == Some(&true);
-        let change = [("A", ChangeKind::Added), ("D", ChangeKind::Deleted)]
-            .iter()
-            .find(|(letter, _)| status == letter)
-            .map_or(ChangeKind::Modified, |(_, kind)| *kind);
+        let change = match status.as_ref() {
+            "A" => ChangeKind::Added,
+            "D" => ChangeKind::Deleted,
+            _ => ChangeKind::Modified,
+        };
         Row {
             path: path.to_string(),
             change,
@@ -127,8 +139,9 @@ pub fn warn_if_repository_deleted(ui: &Ui, changes: &[Change]) {
 }
 
 pub fn warn_of_secrets(ui: &Ui, rows: &[Row]) {
-    sbx_base::text::some_of(rows.iter().filter(|row| row.secret).map(Row::name), 5)
-        .inspect(|names| ui.notice(&format!("something shaped like a key was written to {names}")));
+    if let Some(names) = sbx_base::text::some_of(rows.iter().filter(|row| row.secret).map(Row::name), 5) {
+        ui.notice(&format!("something shaped like a key was written to {names}"));
+    }
 }
 
 pub fn warn_if_full(ui: &Ui, changes: &Changes, name: &Name) {
@@ -149,9 +162,13 @@ pub fn warn_if_full(ui: &Ui, changes: &Changes, name: &Name) {
 mod tests {
     use super::*;
 
+    fn token_lines() -> [String; 2] {
+        ["a", "b"].map(|letter| format!("token = ghp_{}\n", letter.repeat(36)))
+    }
+
     #[test]
     fn only_a_secret_that_the_agent_added_is_flagged() {
-        let [first, second] = ["a", "b"].map(|letter| format!("token = ghp_{}\n", letter.repeat(36)));
+        let [first, second] = token_lines();
         let key =
             |letter: &str| format!("-----BEGIN {0}-----\n{1}\n-----END {0}-----\n", "PRIVATE KEY", letter.repeat(64));
         let adds = |old: &str, new: &str| adds_secret(old.as_bytes(), new.as_bytes());
@@ -162,6 +179,11 @@ mod tests {
                 && !adds(&key("a"), &(key("a") + "more"))
         );
         assert!(adds(&first, &format!("{first}postgres://user:word@db/x")));
+    }
+
+    #[test]
+    fn each_file_of_a_patch_is_judged_once() {
+        let [first, second] = token_lines();
         let patch =
             format!("diff --git a/x b/x\n-{first}diff --git a/x b/x\n+link\ndiff --git a/y b/y\n+++ b/y\n+{second}");
         assert_eq!(secrets_in(patch.as_bytes()), [false, true]);

@@ -22,7 +22,7 @@ pub fn init(is_verbose: bool) {
     });
 }
 
-/// Looking and stopping need no settings, so a broken `config.toml` does not get in their way.
+/// Listing and stopping sandboxes need no settings, so a broken `config.toml` does not get in their way.
 pub fn store() -> Result<sbx_sandbox::Store> {
     Ok(sbx_sandbox::Store::new(&sbx_base::home::Home::locate(env())?))
 }

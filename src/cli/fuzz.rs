@@ -22,6 +22,7 @@ pub fn text(data: &[u8]) {
     {
         assert!(glob.may_match(&path) || !glob.surely_matches(&path));
     }
+    // These only must not panic.
     let _ = (
         text.parse::<sbx_base::size::Size>(),
         text.parse::<sbx_net::HostOverride>(),
@@ -32,7 +33,10 @@ pub fn text(data: &[u8]) {
     );
     let api =
         "a.test".parse().map(|hosts| ModelApi { hosts, paths: Vec::new(), is_strict: false, fetching: Vec::new() });
-    let _ = api.map(|api| ModelCheck::default().feed(data, &api, &Policy::default()));
+    if let Ok(api) = api {
+        // Any verdict will do.
+        let _ = ModelCheck::default().feed(data, &api, &Policy::default());
+    }
     let content = Content { bytes: Some(data), is_only_json: true, repository_id: None };
     for condition in [Condition::GraphqlQuery, Condition::LfsDownload, Condition::PushesBeyond(vec!["a*".into()])] {
         condition.is_met(&content);

@@ -34,7 +34,7 @@ use ui::Ui;
 
 pub use logging::init_confined;
 
-/// What `run` and `exec` end with when the fault is sbx's and not the command's.
+/// The exit status of `run`, `exec` and `attach` when sbx failed, and not the guest's command.
 const OWN_FAILURE: u8 = 125;
 
 pub fn main() -> ExitCode {
@@ -60,7 +60,7 @@ pub fn main() -> ExitCode {
     let status = match &logging::init_command(log_filter.as_deref()).and_then(|()| commands::dispatch(&ui, cli.command))
     {
         Ok(status) => *status,
-        Err(error) if error.is::<ui::ReaderLeft>() => terminal::BROKEN_PIPE,
+        Err(error) if error.is::<ui::OutputClosed>() => terminal::BROKEN_PIPE,
         Err(error) if let Some(usage) = error.downcast_ref::<clap::Error>() => print_usage(usage),
         Err(error) => {
             ui.error(error);
@@ -72,7 +72,7 @@ pub fn main() -> ExitCode {
 
 /// Returns the exit status that goes with it.
 fn print_usage(usage: &clap::Error) -> u8 {
-    // Its reader may have left.
+    // The output may be closed, and the status still says what happened.
     let _ = usage.print();
     usage.exit_code() as u8
 }

@@ -26,8 +26,8 @@ pub const GENERAL: [(&str, &[(&str, &str)]); 2] = [
     (
         "Exit status",
         &[
-            ("0", "Success. But run, exec and attach end with the status of the guest's command"),
-            ("1", "A failure, or the answer is no"),
+            ("0", "Success. But run, exec and attach exit with the status of the guest's command"),
+            ("1", "A failure, a failed check or a declined prompt"),
             ("2", "Wrong usage"),
             ("124", "A time limit ended the guest's command"),
             ("125", "sbx itself failed in run, exec or attach"),
@@ -39,7 +39,9 @@ pub const GENERAL: [(&str, &[(&str, &str)]); 2] = [
 pub fn commands(top: Command) -> Vec<Command> {
     fn add(command: &Command, all: &mut Vec<Command>) {
         all.push(command.clone());
-        command.get_subcommands().filter(|inner| !inner.is_hide_set()).for_each(|inner| add(inner, all));
+        for inner in command.get_subcommands().filter(|inner| !inner.is_hide_set()) {
+            add(inner, all);
+        }
     }
     let mut top = top.disable_help_subcommand(true);
     top.build();
@@ -57,11 +59,13 @@ pub fn usage(command: &Command) -> String {
 /// The file's name and its content.
 fn page(command: Command) -> Result<(String, Vec<u8>)> {
     // The synopsis would otherwise spell out every flag, and `run` has fifty.
-    let (usage, is_top) = (usage(&command), command.get_bin_name() == Some("sbx"));
+    let usage = usage(&command);
+    let is_top = command.get_bin_name() == Some("sbx");
     let man = Man::new(command.override_usage(usage).after_help(None::<&str>));
     // A date that is left out would have the other fields move up into its place.
     let man = man.date("\"\"").source(concat!("sbx ", env!("CARGO_PKG_VERSION"))).manual("sbx manual");
-    let (mut text, mut end) = (Vec::new(), Roff::new());
+    let mut text = Vec::new();
+    let mut end = Roff::new();
     man.render(&mut text)?;
     if is_top {
         for (heading, terms) in GENERAL {

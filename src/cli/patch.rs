@@ -8,8 +8,8 @@ use sbx_sandbox::Spec;
 use sbx_workspace::changes::{Change, Changes, Shown};
 use std::time::Duration;
 
-/// After this, the difference is still right, but may be longer than it need be.
-const TIMEOUT: Duration = Duration::from_secs(1);
+/// After this, the diff is still correct, but may not be minimal.
+const DIFF_TIMEOUT: Duration = Duration::from_secs(1);
 
 fn describe(mode: u16) -> String {
     match FileType::from_raw_mode(mode.into()) {
@@ -38,7 +38,9 @@ pub fn show(
 ) -> Result<()> {
     ui.line(format_args!("=== {}", row.title()))?;
     if let Some(held) = changes.commits(change) {
-        held.commits.iter().try_for_each(|(id, subject)| ui.line(format_args!("commit {id} {subject:?}")))?;
+        for (id, subject) in &held.commits {
+            ui.line(format_args!("commit {id} {subject:?}"))?;
+        }
         for (path, sides) in &held.files {
             ui.line(format_args!("--- held for {:?}", spec.shorten(path)))?;
             show_edit(ui, sides)?;
@@ -69,7 +71,7 @@ fn show_edit(ui: &Ui, sides: &[Option<Shown>; 2]) -> Result<()> {
                 ui.line("(the old content is masked, binary, over 1 MiB or not kept)")?;
             }
             let old = old.unwrap_or_default();
-            let difference = similar::TextDiff::configure().timeout(TIMEOUT).diff_lines(&old, &new);
+            let difference = similar::TextDiff::configure().timeout(DIFF_TIMEOUT).diff_lines(&old, &new);
             difference.unified_diff().to_string().lines().try_for_each(|line| ui.line(line))
         }
         _ => ui.line("(binary, over 1 MiB, or changed before there was a copy: not shown)"),

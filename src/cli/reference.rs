@@ -6,7 +6,7 @@ use clap::{Arg, Command, CommandFactory};
 
 const PAGE: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../../docs/cli.md");
 const OPENING: &str = "\
-<!-- Generated from the help. To bring it up to date: SBX_UPDATE_DOCS=1 cargo test --lib reference -->
+<!-- Generated from the help. To bring it up to date: SBX_UPDATE_DOCS=1 cargo test -p sbx-cli --lib reference -->
 
 # The command line
 
@@ -76,9 +76,11 @@ fn subcommands(command: &Command) -> String {
 
 /// It leaves out the arguments of `base`, if it has all of them.
 fn section(command: &Command, base: &Command) -> String {
-    let (level, about) = (if name(command).split(' ').count() == 2 { "##" } else { "###" }, escape(&about(command)));
+    let level = if name(command).split(' ').count() == 2 { "##" } else { "###" };
+    let about = escape(&about(command));
     let mut text = format!("\n{level} {}\n\n{about}.\n\n```text\n{}\n```\n", name(command), usage(command));
-    let (mut own, shared) = (Vec::from_iter(arguments(command)), Vec::from_iter(arguments(base).map(row)));
+    let mut own = Vec::from_iter(arguments(command));
+    let shared = Vec::from_iter(arguments(base).map(row));
     if name(command) != name(base) && shared.iter().all(|shared| own.iter().any(|it| row(it) == *shared)) {
         own.retain(|argument| !shared.contains(&row(argument)));
         text += &format!("\nIt takes all the arguments of {}, and these:\n", link(base));
@@ -93,7 +95,9 @@ fn section(command: &Command, base: &Command) -> String {
 fn page() -> String {
     let all = commands(Cli::command());
     let create = all.iter().find(|command| name(command) == "sbx create").unwrap();
-    let mut text = format!("{OPENING}{}", subcommands(&all[0]));
+    let top = &all[0];
+    let mut text = format!("{OPENING}{}", subcommands(top));
+    text += &table("Flag, before the command", arguments(top).map(row));
     for (heading, terms) in GENERAL {
         text += &table(heading, terms.iter().map(|(term, meaning)| (format!("`{term}`"), escape(meaning))));
     }
@@ -109,7 +113,10 @@ fn the_reference_is_what_the_help_says() {
     }
     let kept = std::fs::read_to_string(PAGE).unwrap();
     let first = kept.lines().zip(page.lines()).find(|(kept, wanted)| kept != wanted);
-    assert!(kept == page, "docs/cli.md differs at {first:?}; try: SBX_UPDATE_DOCS=1 cargo test --lib reference");
+    assert!(
+        kept == page,
+        "docs/cli.md differs at {first:?}; try: SBX_UPDATE_DOCS=1 cargo test -p sbx-cli --lib reference"
+    );
 }
 
 fn fault(text: &str) -> Option<&'static str> {

@@ -10,7 +10,7 @@ use sbx_sandbox::model::{changes, usage};
 use sbx_sandbox::{Context, Limit, Sandbox, Spec, client, removal, transfer};
 use sbx_workspace::changes::Runs;
 
-/// Of the files that differ in a clone, after each run.
+/// The most changed files of a clone that go into the audit log after a run.
 const MAX_RECORDED: usize = 2000;
 
 fn some_of(names: impl Iterator<Item = String>) -> Option<String> {
@@ -19,6 +19,7 @@ fn some_of(names: impl Iterator<Item = String>) -> Option<String> {
 
 /// Names each limit that the sandbox has reached, with those that its guest has `reported`.
 pub fn report_limits(progress: &dyn Progress, sandbox: &Sandbox, mut reported: Vec<Limit>) -> Vec<Limit> {
+    // The sandbox may have been removed, and then there is nothing to report.
     let Ok(spec) = sandbox.spec() else { return Vec::new() };
     if spec.limits.max_write.or(spec.limits.max_upload).is_some() {
         client::measure(sandbox);
@@ -29,14 +30,24 @@ pub fn report_limits(progress: &dyn Progress, sandbox: &Sandbox, mut reported: V
     }
     reported.retain(|limit| !reached.contains(limit));
     reported.extend(reached);
-    reported.iter().for_each(|limit| progress.notice(&usage::explain(sandbox, *limit, &spec)));
+    for limit in &reported {
+        progress.notice(&usage::explain(sandbox, *limit, &spec));
+    }
     reported
 }
 
-/// `started` is in RFC 3339. A sandbox that `is_leaving` can take no more commands, but `diff` and `undo` find it in the trash.
-pub fn show(ui: &Ui, ctx: &Context<'_>, sandbox: &Sandbox, spec: &Spec, started: &str, is_leaving: bool) -> Result<()> {
+/// `started` is in RFC 3339. An ephemeral sandbox can take no more commands, but `diff` and `undo` find it in the trash.
+pub fn show(
+    ui: &Ui,
+    ctx: &Context<'_>,
+    sandbox: &Sandbox,
+    spec: &Spec,
+    started: &str,
+    is_ephemeral: bool,
+) -> Result<()> {
     let name = &sandbox.name;
-    let mut rows = if spec.clone.is_some() && !is_leaving {
+    let mut rows = if spec.clone.is_some() && !is_ephemeral {
+        // The guest may have stopped, and the rest of the summary does not need it.
         change_report::clone_rows(sandbox, spec).unwrap_or_default()
     } else {
         Vec::new()
@@ -48,32 +59,41 @@ pub fn show(ui: &Ui, ctx: &Context<'_>, sandbox: &Sandbox, spec: &Spec, started:
     let listed = changes.list(Runs::Current);
     rows.extend(listed.iter().filter(|change| !change.is_in_git_folder).map(|change| Row::of(spec, &changes, change)));
     if let landed @ 1.. = rows.iter().filter(|row| !row.held).count() {
-        let (place, next) = if spec.clone.is_some() && !is_leaving { (" in the clone", "fetch") } else { ("", "undo") };
+        let (place, next) =
+            if spec.clone.is_some() && !is_ephemeral { (" in the clone", "fetch") } else { ("", "undo") };
         ui.notice(&format!("{} changed{place} (`sbx diff {name}`, `sbx {next} {name}`)", count(landed, "file")));
     }
-    some_of(rows.iter().filter(|row| row.held).map(Row::name))
-        .inspect(|names| ui.notice(&format!("held until `sbx apply {name}`: {names}")));
-    some_of(rows.iter().filter(|row| row.flagged && !row.held).map(Row::name))
-        .inspect(|names| ui.notice(&format!("flagged, so read before you run: {names}")));
-    if !is_leaving {
-        some_of(transfer::unfetched(sandbox, spec).unwrap_or_default().into_iter())
-            .inspect(|names| ui.notice(&format!("new commits on {names} (`sbx fetch {name}`)")));
+    if let Some(names) = some_of(rows.iter().filter(|row| row.held).map(Row::name)) {
+        ui.notice(&format!("held until `sbx apply {name}`: {names}"));
+    }
+    if let Some(names) = some_of(rows.iter().filter(|row| row.flagged && !row.held).map(Row::name)) {
+        ui.notice(&format!("flagged, so read before you run: {names}"));
+    }
+    if !is_ephemeral
+        && let Ok(branches) = transfer::unfetched(sandbox, spec)
+        && let Some(names) = some_of(branches.into_iter())
+    {
+        ui.notice(&format!("new commits on {names} (`sbx fetch {name}`)"));
     }
     change_report::warn_of_secrets(ui, &rows);
     change_report::warn_if_repository_deleted(ui, &listed);
     change_report::warn_if_full(ui, &changes, name);
     if let Some(status) = client::status(sandbox) {
         status.warn(name, ui);
-        status.alerts.iter().for_each(|alert| ui.notice(&format!("alert: {alert} (`sbx audit {name} --kind alert`)")));
+        for alert in &status.alerts {
+            ui.notice(&format!("alert: {alert} (`sbx audit {name} --kind alert`)"));
+        }
     }
     let blocked =
         client::read_network_log(&ctx.store, name)?.blocked.into_iter().filter(|row| row.last_seen.as_str() >= started);
-    let allow = if is_leaving {
+    let allow = if is_ephemeral {
         "--allow-network HOST allows one".into()
     } else {
         format!("`sbx policy approval ls`, `sbx policy log {name}`")
     };
-    some_of(std::collections::BTreeSet::from_iter(blocked.map(|row| row.host)).into_iter())
-        .inspect(|hosts| ui.notice(&format!("blocked: {hosts} ({allow})")));
+    let hosts = std::collections::BTreeSet::from_iter(blocked.map(|row| row.host));
+    if let Some(hosts) = some_of(hosts.into_iter()) {
+        ui.notice(&format!("blocked: {hosts} ({allow})"));
+    }
     Ok(())
 }

@@ -11,32 +11,32 @@ use std::time::Duration;
 
 /// Whoever was reading our output has stopped, as `head` does.
 #[derive(Debug)]
-pub struct ReaderLeft;
+pub struct OutputClosed;
 
-impl Display for ReaderLeft {
+impl Display for OutputClosed {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         f.write_str("the output was closed")
     }
 }
 
-impl std::error::Error for ReaderLeft {}
+impl std::error::Error for OutputClosed {}
 
 pub struct Ui {
     bars: MultiProgress,
-    is_lively: bool,
+    is_interactive: bool,
     has_colour: bool,
 }
 
 impl Ui {
     pub fn new() -> Self {
-        let is_lively = io::stderr().is_terminal() && std::env::var("TERM").is_ok_and(|term| term != "dumb");
-        let has_colour = is_lively && std::env::var_os("NO_COLOR").is_none_or(|value| value.is_empty());
-        Self { bars: MultiProgress::new(), is_lively, has_colour }
+        let is_interactive = io::stderr().is_terminal() && crate::env().var("TERM").is_some_and(|term| term != "dumb");
+        let has_colour = is_interactive && crate::env().non_empty("NO_COLOR").is_none();
+        Self { bars: MultiProgress::new(), is_interactive, has_colour }
     }
 
     pub fn line(&self, text: impl Display) -> Result<()> {
         match writeln!(io::stdout(), "{}", printable(&text.to_string())) {
-            Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Err(ReaderLeft.into()),
+            Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Err(OutputClosed.into()),
             other => other.context("cannot write the output"),
         }
     }
@@ -45,29 +45,31 @@ impl Ui {
         self.line(sbx_base::text::harmless_json(serde_json::to_string_pretty(value)?))
     }
 
-    /// The first row is the heading.
     pub fn table<const N: usize>(&self, heading: [&str; N], rows: impl IntoIterator<Item = [String; N]>) -> Result<()> {
         let one_line = |row: [String; N]| row.map(|cell| cell.replace(['\n', '\t'], " "));
         let rows: Vec<[String; N]> =
             [heading.map(Into::into)].into_iter().chain(rows.into_iter().map(one_line)).collect();
         let widths: [usize; N] =
             std::array::from_fn(|column| rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0));
-        rows.iter().try_for_each(|row| {
-            self.line(
-                row.iter().zip(widths).map(|(cell, width)| format!("{cell:width$}  ")).collect::<String>().trim_end(),
-            )
-        })
+        for row in &rows {
+            let line: String = row.iter().zip(widths).map(|(cell, width)| format!("{cell:width$}  ")).collect();
+            self.line(line.trim_end())?;
+        }
+        Ok(())
     }
 
-    fn aside(&self, label: &str, colour: u8, text: &str) {
+    fn print_to_stderr(&self, label: &str, colour: u8, text: &str) {
         let label = if self.has_colour { format!("\x1b[1;{colour}m{label}\x1b[0m") } else { label.into() };
+        // There is nowhere else to report that stderr cannot be written.
         let _ = self.bars.suspend(|| writeln!(io::stderr(), "{label} {}", printable(text)));
     }
 
     pub fn error(&self, error: &anyhow::Error) {
         let Report { message, hint } = Report::from(error);
-        self.aside("error:", 31, &message);
-        hint.inspect(|hint| self.aside("  try:", 36, hint));
+        self.print_to_stderr("error:", 31, &message);
+        if let Some(hint) = hint {
+            self.print_to_stderr("  try:", 36, &hint);
+        }
     }
 
     fn bar(&self, label: &str, bytes: Option<u64>) -> ProgressBar {
@@ -95,7 +97,7 @@ impl Step for Bar {
 impl Progress for Ui {
     fn step(&self, label: &str, bytes: Option<u64>) -> Box<dyn Step> {
         tracing::debug!("{label}");
-        if !self.is_lively {
+        if !self.is_interactive {
             self.notice(&format!("{label}..."));
             return Box::new(Bar(ProgressBar::hidden()));
         }
@@ -104,18 +106,21 @@ impl Progress for Ui {
 
     fn wait(&self, label: &str) -> Box<dyn Step> {
         tracing::debug!("{label}");
-        Box::new(Bar(if self.is_lively { self.bar(label, None) } else { ProgressBar::hidden() }))
+        Box::new(Bar(if self.is_interactive { self.bar(label, None) } else { ProgressBar::hidden() }))
     }
 
     fn confirm(&self, question: &str) -> Option<bool> {
-        (io::stdin().is_terminal() && io::stderr().is_terminal()).then(|| {
-            let mut answer = String::new();
-            let _ = (write!(io::stderr(), "{} [y/N] ", printable(question)), io::stdin().read_line(&mut answer));
-            matches!(answer.trim().to_lowercase().as_str(), "y" | "yes")
-        })
+        if !io::stdin().is_terminal() || !io::stderr().is_terminal() {
+            return None;
+        }
+        let mut answer = String::new();
+        let asked =
+            write!(io::stderr(), "{} [y/N] ", printable(question)).and_then(|()| io::stdin().read_line(&mut answer));
+        // A prompt that fails counts as declined.
+        Some(asked.is_ok() && matches!(answer.trim().to_lowercase().as_str(), "y" | "yes"))
     }
 
     fn notice(&self, message: &str) {
-        self.aside("sbx:", 33, message);
+        self.print_to_stderr("sbx:", 33, message);
     }
 }

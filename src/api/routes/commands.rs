@@ -1,10 +1,10 @@
-//! Running commands: to their end, or with their output streamed and their input open.
+//! Runs commands, either to completion or with their output streamed and their input open.
 
-use super::{Shared, Which, fields};
-use crate::extract::{Json, Query, Upload, Usable};
-use crate::problem::{Answer, Code, Problem};
+use super::{SandboxParam, ServerState, fields};
+use crate::extract::{InScopeSandbox, Json, Query, Upload};
+use crate::problem::{ApiResult, Code, Problem};
 use crate::server::Server;
-use crate::write_timeout::TIMEOUT;
+use crate::write_timeout::CLIENT_TIMEOUT;
 use axum::body::Body;
 use axum::extract::{RawPathParams, State, rejection::RawPathParamsRejection};
 use axum::http::{StatusCode, header};
@@ -23,7 +23,7 @@ use std::time::Duration;
 use tokio::time::timeout;
 use utoipa::{IntoParams, ToSchema};
 
-/// Of each of a command's outputs, unless they are streamed.
+/// For each of stdout and stderr, unless they are streamed.
 const MAX_OUTPUT: usize = 4 << 20;
 
 #[derive(Deserialize, ToSchema)]
@@ -87,7 +87,7 @@ pub struct Signal {
 #[derive(IntoParams)]
 #[into_params(parameter_in = Path)]
 #[expect(dead_code)]
-struct WhichProcess {
+struct ProcessParam {
     /// From its `started` event.
     id: String,
 }
@@ -95,20 +95,20 @@ struct WhichProcess {
 #[derive(Deserialize, IntoParams)]
 #[serde(deny_unknown_fields)]
 #[into_params(parameter_in = Query)]
-pub struct Closing {
+pub struct StdinQuery {
     /// End its input after this body.
     #[serde(default)]
     close: bool,
 }
 
 /// A streamed command, which other requests can find for as long as its stream lasts.
-struct Listed {
+struct RegisteredProcess {
     server: Arc<Server>,
     key: (Name, String),
     process: Process,
 }
 
-impl Drop for Listed {
+impl Drop for RegisteredProcess {
     fn drop(&mut self) {
         self.server.inputs().remove(&self.key);
     }
@@ -130,8 +130,13 @@ impl From<Event> for StreamEvent {
     }
 }
 
-/// It wakes the sandbox if need be.
-pub async fn start(server: &Arc<Server>, sandbox: &Sandbox, exec: Exec, timeout: Option<Duration>) -> Answer<Process> {
+/// Spawns a command, and first starts or resumes the sandbox if need be.
+pub async fn start(
+    server: &Arc<Server>,
+    sandbox: &Sandbox,
+    exec: Exec,
+    timeout: Option<Duration>,
+) -> ApiResult<Process> {
     let mut restarts = 0;
     loop {
         server.work_on(sandbox, |_, ctx, sandbox| Ok(driver::start(ctx, sandbox)?)).await?;
@@ -143,8 +148,8 @@ pub async fn start(server: &Arc<Server>, sandbox: &Sandbox, exec: Exec, timeout:
 }
 
 impl Command {
-    /// Returns its input too.
-    async fn start(self, server: &Arc<Server>, sandbox: &Sandbox) -> Answer<(Process, Option<String>)> {
+    /// Also returns the text for its standard input.
+    async fn start(self, server: &Arc<Server>, sandbox: &Sandbox) -> ApiResult<(Process, Option<String>)> {
         if self.command.is_empty() {
             return Err(Code::Invalid.because("command: it is empty", "a program and its arguments"));
         }
@@ -159,7 +164,11 @@ fn ended() -> Problem {
     Code::NotFound.because("there is no such process, or it or its input has ended", "the id in a `started` event")
 }
 
-fn input_of(server: &Server, sandbox: Sandbox, path: Result<RawPathParams, RawPathParamsRejection>) -> Answer<Input> {
+fn input_of(
+    server: &Server,
+    sandbox: Sandbox,
+    path: Result<RawPathParams, RawPathParamsRejection>,
+) -> ApiResult<Input> {
     let id = path.ok().and_then(|path| path.iter().last().map(|(_, id)| id.to_owned())).unwrap_or_default();
     server.inputs().get(&(sandbox.name, id)).cloned().ok_or_else(ended)
 }
@@ -167,12 +176,12 @@ fn input_of(server: &Server, sandbox: Sandbox, path: Result<RawPathParams, RawPa
 /// Run a command to its end
 ///
 /// A command that fails is still a 200. If the client leaves, the command is killed.
-#[utoipa::path(post, path = "/v1/sandboxes/{name}/exec", params(Which), request_body = Command, responses((status = 200, description = "It has ended", body = Outcome)))]
+#[utoipa::path(post, path = "/v1/sandboxes/{name}/exec", params(SandboxParam), request_body = Command, responses((status = 200, description = "It has ended", body = Outcome)))]
 pub async fn run_command(
-    State(server): Shared,
-    Usable(sandbox): Usable,
+    State(server): ServerState,
+    InScopeSandbox(sandbox): InScopeSandbox,
     Json(command): Json<Command>,
-) -> Answer<axum::Json<Outcome>> {
+) -> ApiResult<axum::Json<Outcome>> {
     let (process, stdin) = command.start(&server, &sandbox).await?;
     let all = process.finish(stdin.unwrap_or_default().as_bytes(), MAX_OUTPUT).await;
     let [stdout, stderr] = [all.output, all.errors].map(|bytes| String::from_utf8_lossy(&bytes).into_owned());
@@ -182,19 +191,24 @@ pub async fn run_command(
 /// Start a command and stream its output
 ///
 /// The command is killed if the client leaves, or leaves output unread for 30 seconds.
-#[utoipa::path(post, path = "/v1/sandboxes/{name}/processes", params(Which), request_body = Command, responses(
+#[utoipa::path(post, path = "/v1/sandboxes/{name}/processes", params(SandboxParam), request_body = Command, responses(
     (status = 200, description = "One event on each line", body = StreamEvent, content_type = "application/x-ndjson"),
 ))]
 pub async fn stream_command(
-    State(server): Shared,
-    Usable(sandbox): Usable,
+    State(server): ServerState,
+    InScopeSandbox(sandbox): InScopeSandbox,
     Json(command): Json<Command>,
-) -> Answer<impl IntoResponse> {
-    let ((process, stdin), id) = (command.start(&server, &sandbox).await?, sbx_base::random::hex::<8>()?);
-    let (key, input) = ((sandbox.name, id.clone()), process.input.clone());
+) -> ApiResult<impl IntoResponse> {
+    let (process, stdin) = command.start(&server, &sandbox).await?;
+    let id = sbx_base::random::hex::<8>()?;
+    let key = (sandbox.name, id.clone());
+    let input = process.input.clone();
     server.inputs().insert(key.clone(), input.clone());
-    stdin.map(|text| tokio::spawn(async move { input.write(text.as_bytes()).await && input.close().await }));
-    let rest = stream::unfold(Listed { server, key, process }, async |mut listed| {
+    if let Some(text) = stdin {
+        // A command that ends without reading its input has not failed.
+        tokio::spawn(async move { input.write(text.as_bytes()).await && input.close().await });
+    }
+    let rest = stream::unfold(RegisteredProcess { server, key, process }, async |mut listed| {
         listed.process.next().await.map(|event| (event.into(), listed))
     });
     let events = stream::iter([StreamEvent::Started { id }]).chain(rest);
@@ -204,42 +218,48 @@ pub async fn stream_command(
 
 /// Write to a streamed command's input
 ///
-/// It answers once the command has taken all but the last 256 KiB, so keep reading the stream meanwhile.
+/// It responds once the command has read all but the last 256 KiB, so keep reading the stream meanwhile.
 /// It gives up on a command that reads nothing for 30 seconds.
-#[utoipa::path(post, path = "/v1/sandboxes/{name}/processes/{id}/stdin", params(Which, WhichProcess, Closing),
+#[utoipa::path(post, path = "/v1/sandboxes/{name}/processes/{id}/stdin", params(SandboxParam, ProcessParam, StdinQuery),
     request_body(content = inline(fields::Bytes), content_type = "application/octet-stream"),
     responses((status = 204, description = "It is on its way")),
 )]
 pub async fn write_stdin(
-    State(server): Shared,
-    Usable(sandbox): Usable,
+    State(server): ServerState,
+    InScopeSandbox(sandbox): InScopeSandbox,
     path: Result<RawPathParams, RawPathParamsRejection>,
-    Query(Closing { close }): Query<Closing>,
+    Query(StdinQuery { close }): Query<StdinQuery>,
     body: Body,
-) -> Answer<StatusCode> {
-    let (input, mut upload) = (input_of(&server, sandbox, path)?, Upload::new(body, Size(u64::MAX)));
+) -> ApiResult<StatusCode> {
+    let input = input_of(&server, sandbox, path)?;
+    let mut upload = Upload::new(body, Size(u64::MAX));
     while let Some(data) = upload.next().await? {
         let unread = |_| Code::Conflict.because("the command has stopped reading, and has only part of this", "a file");
-        timeout(TIMEOUT, input.write(&data)).await.map_err(unread)?.then_some(()).ok_or_else(ended)?;
+        let is_written = timeout(CLIENT_TIMEOUT, input.write(&data)).await.map_err(unread)?;
+        if !is_written {
+            return Err(ended());
+        }
     }
     if close {
+        // If the command has ended meanwhile, its input is closed anyway.
         input.close().await;
     }
     Ok(StatusCode::NO_CONTENT)
 }
 
 /// Signal a streamed command
-#[utoipa::path(post, path = "/v1/sandboxes/{name}/processes/{id}/signal", params(Which, WhichProcess), request_body = Signal,
+#[utoipa::path(post, path = "/v1/sandboxes/{name}/processes/{id}/signal", params(SandboxParam, ProcessParam), request_body = Signal,
     responses((status = 204, description = "It is on its way to the command's process group")),
 )]
 pub async fn send_signal(
-    State(server): Shared,
-    Usable(sandbox): Usable,
+    State(server): ServerState,
+    InScopeSandbox(sandbox): InScopeSandbox,
     path: Result<RawPathParams, RawPathParamsRejection>,
     Json(Signal { signal }): Json<Signal>,
-) -> Answer<StatusCode> {
+) -> ApiResult<StatusCode> {
     if !(1..=31).contains(&signal) {
         return Err(Code::Invalid.because(format!("signal: there is no signal {signal}"), "one from 1 to 31"));
     }
-    input_of(&server, sandbox, path)?.signal(signal).await.then_some(StatusCode::NO_CONTENT).ok_or_else(ended)
+    let is_sent = input_of(&server, sandbox, path)?.signal(signal).await;
+    if is_sent { Ok(StatusCode::NO_CONTENT) } else { Err(ended()) }
 }

@@ -1,6 +1,6 @@
-//! What several requests have in common, each checked just as its schema says.
+//! Fields that several requests share: the schema of each, and the check that enforces it.
 
-use crate::problem::{Answer, Code};
+use crate::problem::{ApiResult, Code};
 use sbx_sandbox::model::env_vars::Variables;
 use std::collections::BTreeMap;
 use utoipa::openapi::{KnownFormat, Object, ObjectBuilder, RefOr, Schema, SchemaFormat, Type};
@@ -18,14 +18,18 @@ fn map(description: &str, keys: ObjectBuilder, values: ObjectBuilder) -> ObjectB
 }
 
 pub fn variables() -> Object {
-    map("Variables to set.", text().pattern(Some("^[A-Za-z_.][A-Za-z0-9_.]*$")), text().pattern(Some(r"^[^\x00]*$")))
-        .build()
+    map(
+        "Environment variables to set.",
+        text().pattern(Some("^[A-Za-z_.][A-Za-z0-9_.]*$")),
+        text().pattern(Some(r"^[^\x00]*$")),
+    )
+    .build()
 }
 
-pub fn check_variables(all: &Variables) -> Answer<()> {
+pub fn check_variables(all: &Variables) -> ApiResult<()> {
     match all.iter().find(|(name, value)| sbx_base::text::dotenv::check_name(name).is_err() || value.contains('\0')) {
         Some((name, _)) => Err(Code::Invalid.because(
-            format!("env: {name:?} cannot be a variable"),
+            format!("env: {name:?} cannot be an environment variable"),
             "letters, digits and underscores in its name, and no NUL in its value",
         )),
         None => Ok(()),
@@ -38,7 +42,7 @@ pub fn labels() -> Object {
     labels.max_properties(Some(MAX_LABELS)).build()
 }
 
-pub fn check_labels(all: &BTreeMap<String, String>) -> Answer<()> {
+pub fn check_labels(all: &BTreeMap<String, String>) -> ApiResult<()> {
     let is_long = |text: &String| text.chars().count() > MAX_LABEL;
     if all.len() > MAX_LABELS || all.iter().any(|(key, value)| key.is_empty() || is_long(key) || is_long(value)) {
         let hint = format!("up to {MAX_LABELS}, with keys and values of up to {MAX_LABEL} characters");

@@ -1,8 +1,8 @@
-//! A guest's files. Each request is a command of the guest's user, so the host never reads a guest's path.
+//! A guest's files. Each request runs a command as the guest's user, so the host never reads a guest's path.
 
-use super::{Shared, Which, commands, fields};
-use crate::extract::{Query, Upload, Usable};
-use crate::problem::{Answer, Code, Problem};
+use super::{SandboxParam, ServerState, commands, fields};
+use crate::extract::{InScopeSandbox, Query, Upload};
+use crate::problem::{ApiResult, Code, Problem};
 use crate::server::Server;
 use axum::body::Body;
 use axum::extract::State;
@@ -23,25 +23,25 @@ const MAX_PATH: usize = 4096;
 const MAX_LISTING: usize = 16 << 20;
 const MAX_ERRORS: usize = 4096;
 
-/// The scripts end with these, besides their tools' own statuses.
+/// The scripts exit with these, besides their tools' own statuses.
 const MISSING: u8 = 44;
-const NO_FILE: u8 = 45;
-const NO_FOLDER: u8 = 46;
-const BARRED: u8 = 47;
+const NOT_A_FILE: u8 = 45;
+const NOT_A_FOLDER: u8 = 46;
+const PERMISSION_DENIED: u8 = 47;
 const PRELUDE: &str = r#"p=$1; absent() { case $(LC_ALL=C ls -d "$p" 2>&1) in *denied) exit 47 ;; esac; exit 44; }; "#;
 const READ: &str = r#"[ -e "$1" ] || absent; [ -f "$1" ] || exit 45; exec cat "$1""#;
 const WRITE: &str =
     r#"[ ! -e "$1" ] || [ -f "$1" ] || exit 45; [ -d "${1%/*}/" ] || mkdir -p "${1%/*}"; exec cat >"$1""#;
 const REMOVE: &str =
     r#"[ -e "$1" ] || [ -L "$1" ] || absent; [ ! -d "$1" ] || [ -L "$1" ] || exit 45; exec rm -f "$1""#;
-/// No name holds a slash, so one can end each entry. One may go meanwhile.
+/// No name holds a slash, so one can end each entry. An entry may vanish during the listing.
 const LIST: &str = r#"[ -e "$1" ] || absent; [ -d "$1" ] || exit 46; cd "$1"; [ -r . ] || exit 47
 find . -mindepth 1 -maxdepth 1 -exec stat -c '%f %s %n/' {} + || true"#;
 
 #[derive(Deserialize, IntoParams)]
 #[serde(deny_unknown_fields)]
 #[into_params(parameter_in = Query)]
-pub struct Place {
+pub struct GuestPath {
     /// In the guest: absolute, from `~`, or from its working folder. No part of it may be `..`.
     #[param(min_length = 1, max_length = 4096, pattern = r"^[^\x00]*$")]
     path: String,
@@ -55,8 +55,8 @@ pub struct FolderEntry {
     size: u64,
 }
 
-impl Place {
-    fn check(&self) -> Answer<()> {
+impl GuestPath {
+    fn check(&self) -> ApiResult<()> {
         if self.path.is_empty() || self.path.chars().count() > MAX_PATH || self.path.contains('\0') {
             let hint = format!("1 to {MAX_PATH} characters");
             return Err(Code::Malformed.because("the path is empty or too long, or has a NUL in it", hint));
@@ -65,7 +65,7 @@ impl Place {
     }
 
     /// `title` is what the audit log shows beside the path.
-    async fn start(&self, server: &Arc<Server>, sandbox: &Sandbox, title: &str, script: &str) -> Answer<Process> {
+    async fn start(&self, server: &Arc<Server>, sandbox: &Sandbox, title: &str, script: &str) -> ApiResult<Process> {
         self.check()?;
         let path = match self.path.strip_prefix('~').filter(|rest| rest.is_empty() || rest.starts_with('/')) {
             Some(rest) => format!("{AGENT_HOME}{rest}"),
@@ -76,28 +76,30 @@ impl Place {
         commands::start(server, sandbox, Exec { command, ..Exec::default() }, None).await
     }
 
-    fn refusal(&self, ending: Ending, errors: &[u8]) -> Problem {
-        let (path, hint) = (&self.path, "a command, which may use sudo");
+    fn problem(&self, ending: Ending, errors: &[u8]) -> Problem {
+        let path = &self.path;
+        let hint = "a command, which may use sudo";
         match ending.status {
             MISSING => Code::NotFound.because(format!("the sandbox has no {path:?}"), "list its folder"),
-            NO_FILE => Code::Conflict.because(format!("{path:?} is not a plain file"), hint),
-            BARRED => Code::Conflict.because(format!("cannot use {path:?}: Permission denied"), hint),
-            NO_FOLDER => Code::Conflict.because(format!("{path:?} is not a folder"), "read it as a file"),
+            NOT_A_FILE => Code::Conflict.because(format!("{path:?} is not a plain file"), hint),
+            PERMISSION_DENIED => Code::Conflict.because(format!("cannot use {path:?}: Permission denied"), hint),
+            NOT_A_FOLDER => Code::Conflict.because(format!("{path:?} is not a folder"), "read it as a file"),
             _ => {
-                let said = sbx_base::text::printable(String::from_utf8_lossy(errors).trim());
-                Code::Conflict.because(format!("cannot use {path:?}: {}", ending.problem.unwrap_or(&said)), hint)
+                let stderr = sbx_base::text::printable(String::from_utf8_lossy(errors).trim());
+                Code::Conflict.because(format!("cannot use {path:?}: {}", ending.problem.unwrap_or(&stderr)), hint)
             }
         }
     }
 
-    async fn finish(&self, process: Process, input: impl Read) -> Answer<Vec<u8>> {
-        match process.finish(input, MAX_LISTING).await {
-            all if all.ending.status != 0 => Err(self.refusal(all.ending, &all.errors)),
-            all if all.is_truncated => {
-                Err(Code::Conflict.because("the folder has too much in it to list", "a command"))
-            }
-            all => Ok(all.output),
+    async fn finish(&self, process: Process, input: impl Read) -> ApiResult<Vec<u8>> {
+        let finished = process.finish(input, MAX_LISTING).await;
+        if finished.ending.status != 0 {
+            return Err(self.problem(finished.ending, &finished.errors));
         }
+        if finished.is_truncated {
+            return Err(Code::Conflict.because("the folder has too much in it to list", "a command"));
+        }
+        Ok(finished.output)
     }
 }
 
@@ -114,7 +116,8 @@ fn entries(listing: &str) -> Vec<FolderEntry> {
         Some(FolderEntry { name: name.into(), kind, size: size.parse().ok()? })
     };
     // Each entry has two slashes: one before its name, and one after.
-    let (mut all, mut start) = (Vec::new(), 0);
+    let mut all = Vec::new();
+    let mut start = 0;
     for (end, _) in listing.match_indices('/').skip(1).step_by(2) {
         all.extend(entry(listing[start..end].trim_start()));
         start = end + 1;
@@ -124,20 +127,21 @@ fn entries(listing: &str) -> Vec<FolderEntry> {
 }
 
 /// Read a file
-#[utoipa::path(get, path = "/v1/sandboxes/{name}/files", params(Which, Place), responses(
+#[utoipa::path(get, path = "/v1/sandboxes/{name}/files", params(SandboxParam, GuestPath), responses(
     (status = 200, description = "Its content. The connection breaks if not all could be read", body = inline(fields::Bytes), content_type = "application/octet-stream"),
 ))]
 pub async fn read_file(
-    State(server): Shared,
-    Usable(sandbox): Usable,
-    Query(place): Query<Place>,
-) -> Answer<impl IntoResponse> {
-    let (mut process, mut errors) = (place.start(&server, &sandbox, "read-file", READ).await?, Vec::new());
+    State(server): ServerState,
+    InScopeSandbox(sandbox): InScopeSandbox,
+    Query(file): Query<GuestPath>,
+) -> ApiResult<impl IntoResponse> {
+    let mut process = file.start(&server, &sandbox, "read-file", READ).await?;
+    let mut errors = Vec::new();
     let first = loop {
         match process.next().await {
             Some(Event::Output(data)) => break data,
             Some(Event::ErrorOutput(data)) => errors.extend(data.into_iter().take(MAX_ERRORS - errors.len())),
-            Some(Event::Ended(ending)) if ending.status != 0 => return Err(place.refusal(ending, &errors)),
+            Some(Event::Ended(ending)) if ending.status != 0 => return Err(file.problem(ending, &errors)),
             _ => break Vec::new(),
         }
     };
@@ -157,51 +161,52 @@ pub async fn read_file(
 /// Write a file
 ///
 /// Of up to 1 GiB. Missing folders are made. Nothing changes unless the whole body arrives.
-#[utoipa::path(put, path = "/v1/sandboxes/{name}/files", params(Which, Place),
+#[utoipa::path(put, path = "/v1/sandboxes/{name}/files", params(SandboxParam, GuestPath),
     request_body(content = inline(fields::Bytes), content_type = "application/octet-stream"),
     responses((status = 204, description = "It is written")),
 )]
 pub async fn write_file(
-    State(server): Shared,
-    Usable(sandbox): Usable,
-    Query(place): Query<Place>,
+    State(server): ServerState,
+    InScopeSandbox(sandbox): InScopeSandbox,
+    Query(file): Query<GuestPath>,
     body: Body,
-) -> Answer<StatusCode> {
-    place.check()?;
-    let spool = tempfile::tempfile_in(&sandbox.folder).map_err(|error| server.unless_gone(&sandbox.name, error.into()));
-    let (mut upload, mut spool) = (Upload::new(body, MAX_FILE), spool?);
+) -> ApiResult<StatusCode> {
+    file.check()?;
+    let mut spool =
+        tempfile::tempfile_in(&sandbox.folder).map_err(|error| server.unless_gone(&sandbox.name, error.into()))?;
+    let mut upload = Upload::new(body, MAX_FILE);
     while let Some(data) = upload.next().await? {
         tokio::task::block_in_place(|| spool.write_all(&data))?;
     }
     spool.rewind()?;
-    // Apart, so that a client that leaves now does not leave half a file.
+    // In its own task, so that a client that disconnects now does not leave half a file.
     let write = async move {
-        let process = place.start(&server, &sandbox, "write-file", WRITE).await?;
-        place.finish(process, spool).await
+        let process = file.start(&server, &sandbox, "write-file", WRITE).await?;
+        file.finish(process, spool).await
     };
     tokio::spawn(write).await?.map(|_| StatusCode::NO_CONTENT)
 }
 
 /// Remove a file
-#[utoipa::path(delete, path = "/v1/sandboxes/{name}/files", params(Which, Place), responses((status = 204, description = "It is gone")))]
+#[utoipa::path(delete, path = "/v1/sandboxes/{name}/files", params(SandboxParam, GuestPath), responses((status = 204, description = "It is gone")))]
 pub async fn remove_file(
-    State(server): Shared,
-    Usable(sandbox): Usable,
-    Query(place): Query<Place>,
-) -> Answer<StatusCode> {
-    let process = place.start(&server, &sandbox, "remove-file", REMOVE).await?;
-    place.finish(process, std::io::empty()).await.map(|_| StatusCode::NO_CONTENT)
+    State(server): ServerState,
+    InScopeSandbox(sandbox): InScopeSandbox,
+    Query(file): Query<GuestPath>,
+) -> ApiResult<StatusCode> {
+    let process = file.start(&server, &sandbox, "remove-file", REMOVE).await?;
+    file.finish(process, std::io::empty()).await.map(|_| StatusCode::NO_CONTENT)
 }
 
 /// List a folder
-#[utoipa::path(get, path = "/v1/sandboxes/{name}/folders", params(Which, Place), responses((status = 200, description = "In order of name", body = Vec<FolderEntry>)))]
+#[utoipa::path(get, path = "/v1/sandboxes/{name}/folders", params(SandboxParam, GuestPath), responses((status = 200, description = "In order of name", body = Vec<FolderEntry>)))]
 pub async fn list_folder(
-    State(server): Shared,
-    Usable(sandbox): Usable,
-    Query(place): Query<Place>,
-) -> Answer<axum::Json<Vec<FolderEntry>>> {
-    let process = place.start(&server, &sandbox, "list-folder", LIST).await?;
-    Ok(axum::Json(entries(&String::from_utf8_lossy(&place.finish(process, std::io::empty()).await?))))
+    State(server): ServerState,
+    InScopeSandbox(sandbox): InScopeSandbox,
+    Query(file): Query<GuestPath>,
+) -> ApiResult<axum::Json<Vec<FolderEntry>>> {
+    let process = file.start(&server, &sandbox, "list-folder", LIST).await?;
+    Ok(axum::Json(entries(&String::from_utf8_lossy(&file.finish(process, std::io::empty()).await?))))
 }
 
 #[cfg(test)]

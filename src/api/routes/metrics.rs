@@ -1,8 +1,8 @@
 //! What the server's sandboxes use, for Prometheus.
 
-use super::Shared;
+use super::ServerState;
 use crate::extract::Owner;
-use crate::problem::Answer;
+use crate::problem::ApiResult;
 use axum::extract::State;
 use axum::http::header;
 use axum::response::IntoResponse;
@@ -25,20 +25,20 @@ const GAUGES: [Measure; 4] = [
     ("disk_bytes", "Host disk that it takes", |row| row.disk_bytes as f64),
 ];
 const COUNTERS: [Measure; 4] = [
-    ("cpu_seconds", "Processor time since it last started", |row| row.cpu_seconds),
+    ("cpu_seconds", "CPU time since it last started", |row| row.cpu_seconds),
     ("written_bytes", "Written to its mounts", |row| row.written_bytes as f64),
     ("sent_bytes", "Sent to the network", |row| row.sent_bytes as f64),
     ("received_bytes", "Received from the network", |row| row.received_bytes as f64),
 ];
 
-/// Of two keys that come to the same name, the later counts.
+/// If two keys map to the same label name, the later wins.
 fn labels(row: &Row, own: BTreeMap<String, String>) -> Labels {
     let name = |key: String| format!("label_{}", key.replace(|c: char| !c.is_ascii_alphanumeric(), "_"));
     let own = BTreeMap::from_iter(own.into_iter().map(|(key, value)| (name(key), value)));
     [("sandbox".into(), row.name.to_string())].into_iter().chain(own).collect()
 }
 
-fn render(all: &[(Labels, Row)], most: usize, answers: BTreeMap<u16, u64>) -> Answer<String> {
+fn render(all: &[(Labels, Row)], most: usize, response_counts: BTreeMap<u16, u64>) -> ApiResult<String> {
     let mut registry = Registry::with_prefix("sbx");
     for (name, help, value) in [("sandboxes", "Those of this server", all.len()), ("sandboxes_limit", "Its cap", most)]
     {
@@ -47,17 +47,23 @@ fn render(all: &[(Labels, Row)], most: usize, answers: BTreeMap<u16, u64>) -> An
         registry.register(name, help, gauge);
     }
     let requests = Family::<[(&str, u16); 1], Counter>::default();
-    answers.into_iter().for_each(|(status, count)| _ = requests.get_or_create(&[("status", status)]).inc_by(count));
-    registry.register("api_requests", "Requests answered", requests);
+    for (status, count) in response_counts {
+        requests.get_or_create(&[("status", status)]).inc_by(count);
+    }
+    registry.register("api_requests", "Requests served", requests);
     let each = registry.sub_registry_with_prefix("sandbox");
     for (name, help, read) in GAUGES {
         let family = Family::<Labels, Gauge<f64, AtomicU64>>::default();
-        all.iter().for_each(|(labels, row)| _ = family.get_or_create(labels).set(read(row)));
+        for (labels, row) in all {
+            family.get_or_create(labels).set(read(row));
+        }
         each.register(name, help, family);
     }
     for (name, help, read) in COUNTERS {
         let family = Family::<Labels, Counter<f64, AtomicU64>>::default();
-        all.iter().for_each(|(labels, row)| _ = family.get_or_create(labels).inc_by(read(row)));
+        for (labels, row) in all {
+            family.get_or_create(labels).inc_by(read(row));
+        }
         each.register(name, help, family);
     }
     let mut text = String::new();
@@ -69,14 +75,14 @@ fn render(all: &[(Labels, Row)], most: usize, answers: BTreeMap<u16, u64>) -> An
 #[utoipa::path(get, path = "/metrics", tag = "server", responses(
     (status = 200, description = "Each sandbox's have its labels, as `label_KEY`", body = String, content_type = "application/openmetrics-text"),
 ))]
-pub async fn read_metrics(State(server): Shared, _: Owner) -> Answer<impl IntoResponse> {
+pub async fn read_metrics(State(server): ServerState, _: Owner) -> ApiResult<impl IntoResponse> {
     let text = server.work(|server, _| {
         let sandboxes = server.list()?;
-        // One may go meanwhile.
+        // A sandbox that is removed meanwhile is left out.
         let rows = sandboxes.iter().zip(stats::sample(&sandboxes, Duration::ZERO));
         let rows = rows.filter_map(|(sandbox, row)| row.ok().zip(sandbox.spec().ok()));
         let all = Vec::from_iter(rows.map(|(row, spec)| (labels(&row, spec.labels), row)));
-        render(&all, server.settings.max_sandboxes, server.answers())
+        render(&all, server.settings.max_sandboxes, server.response_counts())
     });
     Ok(([(header::CONTENT_TYPE, "application/openmetrics-text; version=1.0.0; charset=utf-8")], text.await?))
 }

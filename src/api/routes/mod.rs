@@ -1,4 +1,4 @@
-//! One file per kind of thing that a caller can ask about. The OpenAPI document comes from the same declarations.
+//! The routes, one file for each resource. The OpenAPI document comes from the same declarations.
 
 mod commands;
 mod events;
@@ -19,21 +19,21 @@ use utoipa::{IntoParams, OpenApi as _};
 use utoipa_axum::router::OpenApiRouter;
 use utoipa_axum::routes;
 
-type Shared = axum::extract::State<Arc<Server>>;
+type ServerState = axum::extract::State<Arc<Server>>;
 
 #[derive(utoipa::OpenApi)]
 #[openapi(
-    info(title = "sbx", description = "Run code in microVMs on your own computer."),
+    info(title = "sbx", description = "Run code in microVMs on your own host."),
     components(schemas(Problem)),
     security(("token" = []))
 )]
-struct Outline;
+struct ApiDoc;
 
 /// Only declares what the extractors read.
 #[derive(IntoParams)]
 #[into_params(parameter_in = Path)]
 #[expect(dead_code)]
-struct Which {
+struct SandboxParam {
     /// The sandbox.
     name: String,
 }
@@ -45,7 +45,7 @@ async fn read_document() -> axum::Json<OpenApi> {
 }
 
 fn declared() -> OpenApiRouter<Arc<Server>> {
-    OpenApiRouter::with_openapi(Outline::openapi())
+    OpenApiRouter::with_openapi(ApiDoc::openapi())
         .routes(routes!(sandboxes::create_sandbox, sandboxes::list_sandboxes))
         .routes(routes!(sandboxes::inspect_sandbox, sandboxes::remove_sandbox))
         .routes(routes!(sandboxes::pause_sandbox))
@@ -66,7 +66,7 @@ fn declared() -> OpenApiRouter<Arc<Server>> {
         .routes(routes!(read_document))
 }
 
-/// The problems that the gate and the extractors can have with a route.
+/// The error responses that the middleware and the extractors can give for a route.
 fn problems(path: &str, has_body: bool) -> impl Iterator<Item = (Code, &'static str)> {
     let names_one = path.contains("{name}");
     let all = [
@@ -78,7 +78,7 @@ fn problems(path: &str, has_body: bool) -> impl Iterator<Item = (Code, &'static 
         (names_one, Code::Conflict, "It cannot be done as things stand"),
         (has_body, Code::TooLarge, "The body is over its limit"),
         (has_body, Code::Invalid, "A field is unknown, missing or wrong"),
-        (true, Code::Failed, "sbx or this computer failed"),
+        (true, Code::Failed, "sbx or the host failed"),
     ];
     all.into_iter().filter_map(|(applies, code, meaning)| applies.then_some((code, meaning)))
 }
@@ -92,7 +92,7 @@ pub fn document() -> OpenApi {
             if let Some(RefOr::T(body)) = &mut operation.request_body
                 && !body.content.contains_key("application/json")
             {
-                // Bytes may be none at all.
+                // A binary body may be empty.
                 body.required = Some(Required::False);
             }
             for (code, meaning) in problems(path, operation.request_body.is_some()) {
@@ -112,6 +112,6 @@ pub fn router(server: &Arc<Server>) -> Router {
     Router::from(declared())
         .fallback(async move || Code::NotFound.because("there is no such route", hint))
         .method_not_allowed_fallback(async move || Code::WrongMethod.because("the route has no such method", hint))
-        .layer(axum::middleware::from_fn_with_state(server.clone(), crate::auth::admit))
+        .layer(axum::middleware::from_fn_with_state(server.clone(), crate::auth::authenticate))
         .with_state(server.clone())
 }

@@ -1,8 +1,8 @@
 //! A sandbox's network rules.
 
-use super::{Shared, Which};
-use crate::extract::{self, Json, Owner, Seen, Usable};
-use crate::problem::{Answer, Blame, Code};
+use super::{SandboxParam, ServerState};
+use crate::extract::{self, InScopeSandbox, Json, Owner, VisibleSandbox};
+use crate::problem::{ApiResult, Code, WithCode};
 use crate::server::Server;
 use axum::extract::State;
 use sbx_audit::{Event, Kind};
@@ -16,7 +16,7 @@ use std::num::NonZeroU32;
 use std::time::Duration;
 use utoipa::ToSchema;
 
-/// Of one sandbox's own.
+/// The most rules that one sandbox may have of its own.
 const MAX_RULES: usize = 1000;
 
 #[derive(Deserialize, ToSchema)]
@@ -98,13 +98,16 @@ pub struct RuleInForce {
     origin: String,
 }
 
-fn check_count(count: usize) -> Answer<()> {
-    let refuse =
-        || Code::Forbidden.because(format!("a sandbox may have {MAX_RULES} rules"), "wildcards, or remove some");
-    (count <= MAX_RULES).then_some(()).ok_or_else(refuse)
+fn check_count(count: usize) -> ApiResult<()> {
+    if count > MAX_RULES {
+        return Err(
+            Code::Forbidden.because(format!("a sandbox may have {MAX_RULES} rules"), "wildcards, or remove some")
+        );
+    }
+    Ok(())
 }
 
-pub fn file(preset: Option<Preset>, rules: Vec<Rule>) -> Answer<PolicyFile> {
+pub fn file(preset: Option<Preset>, rules: Vec<Rule>) -> ApiResult<PolicyFile> {
     check_count(rules.len())?;
     let entry = |Rule { effect, network, methods, paths, ttl_seconds }| {
         let expires =
@@ -113,10 +116,11 @@ pub fn file(preset: Option<Preset>, rules: Vec<Rule>) -> Answer<PolicyFile> {
     };
     let mut file = PolicyFile::from(Vec::from_iter(rules.into_iter().map(entry)));
     file.preset = preset.map(|Preset(preset)| preset);
-    file.entries.iter().try_for_each(Entry::check).blame(Code::Invalid).map(|()| file)
+    file.entries.iter().try_for_each(Entry::check).with_code(Code::Invalid)?;
+    Ok(file)
 }
 
-fn in_force(ctx: &Context<'_>, sandbox: &Sandbox) -> Answer<axum::Json<Policy>> {
+fn in_force(ctx: &Context<'_>, sandbox: &Sandbox) -> ApiResult<axum::Json<Policy>> {
     let (policy, preset) = access::policy_of(ctx, sandbox)?;
     let rules = policy.rules().iter().cloned().map(|rule| RuleInForce {
         effect: rule.effect,
@@ -130,35 +134,38 @@ fn in_force(ctx: &Context<'_>, sandbox: &Sandbox) -> Answer<axum::Json<Policy>> 
 }
 
 /// Read a sandbox's rules
-#[utoipa::path(get, path = "/v1/sandboxes/{name}/policy", params(Which), responses((status = 200, description = "As they are now", body = Policy)))]
-pub async fn read_policy(State(server): Shared, Seen(sandbox): Seen) -> Answer<axum::Json<Policy>> {
+#[utoipa::path(get, path = "/v1/sandboxes/{name}/policy", params(SandboxParam), responses((status = 200, description = "As they are now", body = Policy)))]
+pub async fn read_policy(
+    State(server): ServerState,
+    VisibleSandbox(sandbox): VisibleSandbox,
+) -> ApiResult<axum::Json<Policy>> {
     server.work_on(&sandbox, |_, ctx, sandbox| in_force(ctx, sandbox)).await
 }
 
 /// Change a sandbox's rules
 ///
 /// A caller can allow only public names and groups, and cannot remove what the server's user denied.
-#[utoipa::path(patch, path = "/v1/sandboxes/{name}/policy", params(Which), request_body = PolicyChange, responses((status = 200, description = "They are in force", body = Policy)))]
+#[utoipa::path(patch, path = "/v1/sandboxes/{name}/policy", params(SandboxParam), request_body = PolicyChange, responses((status = 200, description = "They are in force", body = Policy)))]
 pub async fn change_policy(
-    State(server): Shared,
-    Usable(sandbox): Usable,
+    State(server): ServerState,
+    InScopeSandbox(sandbox): InScopeSandbox,
     _: Owner,
     Json(PolicyChange { preset, add, remove }): Json<PolicyChange>,
-) -> Answer<axum::Json<Policy>> {
-    let added = check_count(remove.len()).and(file(preset, add))?;
-    ApiScope::check_rules(&added.entries).blame(Code::Forbidden)?;
+) -> ApiResult<axum::Json<Policy>> {
+    check_count(remove.len())?;
+    let added = file(preset, add)?;
+    ApiScope::check_rules(&added.entries).with_code(Code::Forbidden)?;
     let change = move |server: &Server, ctx: &Context<'_>, sandbox: &Sandbox| {
-        let (users, own) = (
-            sbx_sandbox::build::BuildNetworkPolicy::new(ctx, &server.settings.offer.rules.entries, &[])?.rules,
-            PolicyFile::load(&sandbox.policy_path())?,
-        );
+        let user_rules =
+            sbx_sandbox::build::BuildNetworkPolicy::new(ctx, &server.settings.scope.rules.entries, &[])?.rules;
+        let own = PolicyFile::load(&sandbox.policy_path())?;
         // Removing a rule with a handler would let a caller allow the same without one.
         let is_binding = |entry: &&Entry| entry.effect == sbx_policy::Effect::Deny || entry.handler.is_some();
-        // Adding one that is like a passing rule would replace that.
+        // A new rule replaces a temporary rule for the same target.
         let is_renewed =
             |entry: &Entry| entry.expires.is_some() && added.entries.iter().any(|it| it.network == entry.network);
         let is_touched = |entry: &&Entry| remove.contains(&entry.network) || is_renewed(entry);
-        if let Some(entry) = users.iter().filter(is_binding).find(is_touched) {
+        if let Some(entry) = user_rules.iter().filter(is_binding).find(is_touched) {
             return Err(
                 Code::Forbidden.because(format!("the server's user has the rule `{entry}`"), "leave it as it is")
             );
@@ -171,7 +178,7 @@ pub async fn change_policy(
         let changes = changes.chain(added.entries.iter().map(Entry::to_string));
         let events = Vec::from_iter(changes.map(|change| Event::new(Kind::Policy, "change").with("change", change)));
         let recorded = server.store.audit.record(sandbox.name.as_str(), &events);
-        // Asking has it cut what is no longer allowed.
+        // A status request makes the supervisor close the connections that are no longer allowed.
         client::status(sandbox);
         recorded?;
         in_force(ctx, sandbox)

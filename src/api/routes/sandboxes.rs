@@ -1,11 +1,11 @@
-//! Making, finding, pausing, forking and removing sandboxes.
+//! Creates, lists, pauses, forks and removes sandboxes.
 
 use super::policy::{self, Rule};
-use super::{Shared, Which, fields};
+use super::{SandboxParam, ServerState, fields};
 use crate::auth::{Caller, check_path};
-use crate::extract::{self, Json, Owner, Query, Seen, Usable};
-use crate::problem::{Answer, Blame, Code, Problem};
-use crate::server::{Place, Server, WHILE_MADE};
+use crate::extract::{self, InScopeSandbox, Json, Owner, Query, VisibleSandbox};
+use crate::problem::{ApiResult, Code, Problem, WithCode};
+use crate::server::{CREATION_TTL, Reservation, Server};
 use axum::Extension;
 use axum::extract::State;
 use axum::http::StatusCode;
@@ -21,7 +21,7 @@ use std::num::NonZeroU32;
 use std::sync::Arc;
 use utoipa::{IntoParams, ToSchema};
 
-type Made = Answer<(StatusCode, axum::Json<Description>)>;
+type Created = ApiResult<(StatusCode, axum::Json<Description>)>;
 
 #[derive(Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
@@ -92,7 +92,7 @@ pub struct Description {
 #[derive(Deserialize, IntoParams)]
 #[serde(deny_unknown_fields)]
 #[into_params(parameter_in = Query)]
-pub struct Choice {
+pub struct ListQuery {
     /// Only those with this label, as `KEY` or `KEY=VALUE`.
     label: Option<String>,
 }
@@ -100,14 +100,15 @@ pub struct Choice {
 #[derive(Deserialize, IntoParams)]
 #[serde(deny_unknown_fields)]
 #[into_params(parameter_in = Query)]
-pub struct Removal {
+pub struct RemoveQuery {
     /// Even if changes to a mount are held, which then go to the trash on the host.
     #[serde(default)]
     force: bool,
 }
 
-fn describe(server: &Server, sandbox: &Sandbox) -> Answer<Description> {
-    let (spec, lease) = (sandbox.spec()?, lease::load(sandbox)?);
+fn describe(server: &Server, sandbox: &Sandbox) -> ApiResult<Description> {
+    let spec = sandbox.spec()?;
+    let lease = lease::load(sandbox)?;
     let lease = lease.ok_or_else(|| crate::server::missing(sandbox.name.as_str()))?;
     let mount = |it: Share| Mount { path: it.host, target: Some(it.target), read_only: Some(it.read_only) };
     Ok(Description {
@@ -126,30 +127,30 @@ fn describe(server: &Server, sandbox: &Sandbox) -> Answer<Description> {
     })
 }
 
-/// Has `make` fill the place, and starts its time to live.
-async fn fill(
+/// Has `make` create the reserved sandbox, and starts its time to live.
+async fn create_reserved(
     server: &Arc<Server>,
-    place: Place,
+    reservation: Reservation,
     ttl: HumanDuration,
-    make: impl FnOnce(&Context<'_>, &Place) -> Answer<()> + Send + 'static,
-) -> Made {
+    make: impl FnOnce(&Context<'_>, &Reservation) -> ApiResult<()> + Send + 'static,
+) -> Created {
     let work = move |server: &Server, ctx: &Context<'_>| {
-        make(ctx, &place)?;
-        let sandbox = server.store.get(&place.name)?;
+        make(ctx, &reservation)?;
+        let sandbox = server.store.get(&reservation.name)?;
         lease::save(&sandbox, &server.lease(ttl))?;
-        Ok((describe(server, &sandbox)?, place))
+        Ok((describe(server, &sandbox)?, reservation))
     };
-    let (description, place) = server.work(work).await?;
-    place.keep();
+    let (description, reservation) = server.work(work).await?;
+    reservation.keep();
     Ok((StatusCode::CREATED, axum::Json(description)))
 }
 
-/// Does `work`, and says how the sandbox stands afterwards.
+/// Runs `work`, and describes the sandbox afterwards.
 async fn change(
     server: Arc<Server>,
     sandbox: Sandbox,
-    work: impl FnOnce(&Server, &Context<'_>, &Sandbox) -> Answer<()> + Send + 'static,
-) -> Answer<axum::Json<Description>> {
+    work: impl FnOnce(&Server, &Context<'_>, &Sandbox) -> ApiResult<()> + Send + 'static,
+) -> ApiResult<axum::Json<Description>> {
     let both = |server: &Server, ctx: &Context<'_>, sandbox: &Sandbox| {
         work(server, ctx, sandbox).and_then(|()| describe(server, sandbox))
     };
@@ -158,42 +159,49 @@ async fn change(
 
 /// Create a sandbox
 ///
-/// It answers once the sandbox takes commands. The very first also builds the guest, which takes minutes.
+/// It responds once the sandbox accepts commands. The very first also builds the guest, which takes minutes.
 #[utoipa::path(post, path = "/v1/sandboxes", request_body = NewSandbox, responses(
     (status = 201, description = "It is running", body = Description),
     (status = 429, description = "The server has as many as it may", body = Problem),
 ))]
-pub async fn create_sandbox(State(server): Shared, _: Owner, Json(new): Json<NewSandbox>) -> Made {
-    let (offer, ttl) = (&server.settings.offer, server.ttl(new.ttl_seconds)?);
-    fields::check_variables(&new.env).and(fields::check_labels(&new.labels))?;
+pub async fn create_sandbox(State(server): ServerState, _: Owner, Json(new): Json<NewSandbox>) -> Created {
+    let scope = &server.settings.scope;
+    let ttl = server.ttl(new.ttl_seconds)?;
+    fields::check_variables(&new.env)?;
+    fields::check_labels(&new.labels)?;
     let share = |Mount { path, target, read_only }| {
-        check_path(&path).and(check_path(target.as_deref().unwrap_or_default()))?;
-        let offered = offer.share(&path).blame(Code::Forbidden)?;
-        let share = offered.at(target.as_ref().unwrap_or(&offered.target)).blame(Code::Invalid)?;
+        check_path(&path)?;
+        check_path(target.as_deref().unwrap_or_default())?;
+        let in_scope = scope.share(&path).with_code(Code::Forbidden)?;
+        let share = in_scope.at(target.as_ref().unwrap_or(&in_scope.target)).with_code(Code::Invalid)?;
         Ok(Share { read_only: read_only.unwrap_or(share.read_only), ..share })
     };
     let shares =
-        sbx_workspace::agree(new.mounts.into_iter().map(share).collect::<Answer<_>>()?).blame(Code::Invalid)?;
-    let (rules, place) = (policy::file(new.preset, new.rules)?, server.reserve()?);
+        sbx_workspace::agree(new.mounts.into_iter().map(share).collect::<ApiResult<_>>()?).with_code(Code::Invalid)?;
+    let rules = policy::file(new.preset, new.rules)?;
+    let reservation = server.reserve()?;
     let granted = GrantedScope {
         shares,
         secrets: new.secrets.into_iter().collect(),
-        lease: Some((server.settings.name.clone(), WHILE_MADE)),
+        lease: Some((server.settings.name.clone(), CREATION_TTL)),
     };
-    let ask = CreateRequest { agent: new.agent, env: new.env, labels: new.labels, rules, granted };
-    let options = offer.options(ask, place.name.clone()).blame(Code::Forbidden)?;
-    fill(&server, place, ttl, |ctx, _| Ok(create::find_or_create(ctx, options, Purpose::Create).map(drop)?)).await
+    let request = CreateRequest { agent: new.agent, env: new.env, labels: new.labels, rules, granted };
+    let options = scope.options(request, reservation.name.clone()).with_code(Code::Forbidden)?;
+    create_reserved(&server, reservation, ttl, |ctx, _| {
+        Ok(create::find_or_create(ctx, options, Purpose::Create).map(drop)?)
+    })
+    .await
 }
 
 /// List the sandboxes
 ///
 /// Only those that this server made. A sandbox's own token sees that one.
-#[utoipa::path(get, path = "/v1/sandboxes", params(Choice), responses((status = 200, description = "In order of name", body = Vec<Description>)))]
+#[utoipa::path(get, path = "/v1/sandboxes", params(ListQuery), responses((status = 200, description = "In order of name", body = Vec<Description>)))]
 pub async fn list_sandboxes(
-    State(server): Shared,
+    State(server): ServerState,
     Extension(caller): Extension<Caller>,
-    Query(Choice { label }): Query<Choice>,
-) -> Answer<axum::Json<Vec<Description>>> {
+    Query(ListQuery { label }): Query<ListQuery>,
+) -> ApiResult<axum::Json<Vec<Description>>> {
     let is_chosen = move |it: &Description| {
         label.as_ref().is_none_or(|label| match label.split_once('=') {
             Some((key, wanted)) => it.labels.get(key).is_some_and(|value| value == wanted),
@@ -202,15 +210,18 @@ pub async fn list_sandboxes(
     };
     let list = move |server: &Server, _: &Context<'_>| {
         let seen = server.list()?.into_iter().filter(|sandbox| caller.may_see(&sandbox.name));
-        // One may go meanwhile.
+        // A sandbox that is removed meanwhile is left out.
         Ok(seen.filter_map(|sandbox| describe(server, &sandbox).ok()).filter(is_chosen).collect())
     };
     server.work(list).await.map(axum::Json)
 }
 
 /// Inspect a sandbox
-#[utoipa::path(get, path = "/v1/sandboxes/{name}", params(Which), responses((status = 200, description = "As it is now", body = Description)))]
-pub async fn inspect_sandbox(State(server): Shared, Seen(sandbox): Seen) -> Answer<axum::Json<Description>> {
+#[utoipa::path(get, path = "/v1/sandboxes/{name}", params(SandboxParam), responses((status = 200, description = "As it is now", body = Description)))]
+pub async fn inspect_sandbox(
+    State(server): ServerState,
+    VisibleSandbox(sandbox): VisibleSandbox,
+) -> ApiResult<axum::Json<Description>> {
     change(server, sandbox, |_, _, _| Ok(())).await
 }
 
@@ -218,19 +229,19 @@ pub async fn inspect_sandbox(State(server): Shared, Seen(sandbox): Seen) -> Answ
 ///
 /// Its commands are ended, and its disk is deleted. What it wrote to its mounts stays, and the old copies of what it
 /// changed there go to the trash on the host.
-#[utoipa::path(delete, path = "/v1/sandboxes/{name}", params(Which, Removal), responses((status = 204, description = "It is gone")))]
+#[utoipa::path(delete, path = "/v1/sandboxes/{name}", params(SandboxParam, RemoveQuery), responses((status = 204, description = "It is gone")))]
 pub async fn remove_sandbox(
-    State(server): Shared,
-    Seen(sandbox): Seen,
-    Query(Removal { force }): Query<Removal>,
-) -> Answer<StatusCode> {
+    State(server): ServerState,
+    VisibleSandbox(sandbox): VisibleSandbox,
+    Query(RemoveQuery { force }): Query<RemoveQuery>,
+) -> ApiResult<StatusCode> {
     let remove = move |server: &Server, ctx: &Context<'_>| {
         if force {
             return Ok(removal::remove_unsaved(&server.store, &sandbox, Keep::OldCopies, &server.progress)?);
         }
         match removal::remove(ctx, &sandbox, Keep::OldCopies) {
             Ok(()) => Ok(()),
-            Err(RemoveError::Unsaved(reason)) => Err(reason).blame(Code::Conflict),
+            Err(RemoveError::Unsaved(reason)) => Err(reason).with_code(Code::Conflict),
             Err(RemoveError::Failed(error)) => Err(error.into()),
         }
     };
@@ -239,47 +250,62 @@ pub async fn remove_sandbox(
 
 /// Pause a sandbox
 ///
-/// Its memory goes to disk, and its programs go on when it is resumed. Its time to live keeps running.
-#[utoipa::path(post, path = "/v1/sandboxes/{name}/pause", params(Which), responses((status = 200, description = "It is paused", body = Description)))]
-pub async fn pause_sandbox(State(server): Shared, Seen(sandbox): Seen) -> Answer<axum::Json<Description>> {
+/// Its memory goes to disk, and its processes continue when it is resumed. Its time to live keeps running.
+#[utoipa::path(post, path = "/v1/sandboxes/{name}/pause", params(SandboxParam), responses((status = 200, description = "It is paused", body = Description)))]
+pub async fn pause_sandbox(
+    State(server): ServerState,
+    VisibleSandbox(sandbox): VisibleSandbox,
+) -> ApiResult<axum::Json<Description>> {
     change(server, sandbox, |_, _, sandbox| {
         let paused = driver::pause_if_unused(sandbox);
         if paused.is_err() && client::attached(sandbox).is_some_and(|count| count > 0) {
             return Err(Code::Conflict.because("a command is running in it", "wait for that, or end it"));
         }
-        paused.blame(if sandbox.is_stopped() { Code::Conflict } else { Code::Failed })
+        paused.with_code(if sandbox.is_stopped() { Code::Conflict } else { Code::Failed })
     })
     .await
 }
 
 /// Resume a sandbox
-#[utoipa::path(post, path = "/v1/sandboxes/{name}/resume", params(Which), responses((status = 200, description = "It is running", body = Description)))]
-pub async fn resume_sandbox(State(server): Shared, Usable(sandbox): Usable) -> Answer<axum::Json<Description>> {
+#[utoipa::path(post, path = "/v1/sandboxes/{name}/resume", params(SandboxParam), responses((status = 200, description = "It is running", body = Description)))]
+pub async fn resume_sandbox(
+    State(server): ServerState,
+    InScopeSandbox(sandbox): InScopeSandbox,
+) -> ApiResult<axum::Json<Description>> {
     change(server, sandbox, |_, ctx, sandbox| Ok(driver::start(ctx, sandbox)?)).await
 }
 
 /// Fork a sandbox
 ///
-/// The copy has its disk, running programs, rules and labels, and a token of its own. Mounts are shared, not copied.
-#[utoipa::path(post, path = "/v1/sandboxes/{name}/fork", params(Which), request_body = Lifetime, responses(
+/// The copy has its disk, running processes, rules and labels, and a token of its own. Mounts are shared, not copied.
+#[utoipa::path(post, path = "/v1/sandboxes/{name}/fork", params(SandboxParam), request_body = Lifetime, responses(
     (status = 201, description = "The copy", body = Description),
     (status = 429, description = "The server has as many as it may", body = Problem),
 ))]
-pub async fn fork_sandbox(State(server): Shared, Usable(source): Usable, _: Owner, Json(life): Json<Lifetime>) -> Made {
-    let (ttl, name, lease) = (server.ttl(life.ttl_seconds)?, source.name.clone(), server.lease(WHILE_MADE));
-    let fork = move |ctx: &Context<'_>, place: &Place| Ok(snapshot::fork(ctx, &source, &place.name, Some(&lease))?);
-    fill(&server, server.reserve()?, ttl, fork).await.map_err(|problem| server.unless_gone(&name, problem))
+pub async fn fork_sandbox(
+    State(server): ServerState,
+    InScopeSandbox(source): InScopeSandbox,
+    _: Owner,
+    Json(lifetime): Json<Lifetime>,
+) -> Created {
+    let ttl = server.ttl(lifetime.ttl_seconds)?;
+    let name = source.name.clone();
+    let lease = server.lease(CREATION_TTL);
+    let fork = move |ctx: &Context<'_>, reservation: &Reservation| {
+        Ok(snapshot::fork(ctx, &source, &reservation.name, Some(&lease))?)
+    };
+    create_reserved(&server, server.reserve()?, ttl, fork).await.map_err(|problem| server.unless_gone(&name, problem))
 }
 
 /// Renew a sandbox's time to live
-#[utoipa::path(post, path = "/v1/sandboxes/{name}/renew", params(Which), request_body = Lifetime, responses((status = 200, description = "With its new end", body = Description)))]
+#[utoipa::path(post, path = "/v1/sandboxes/{name}/renew", params(SandboxParam), request_body = Lifetime, responses((status = 200, description = "With its new end", body = Description)))]
 pub async fn renew_sandbox(
-    State(server): Shared,
-    Usable(sandbox): Usable,
+    State(server): ServerState,
+    InScopeSandbox(sandbox): InScopeSandbox,
     _: Owner,
-    Json(life): Json<Lifetime>,
-) -> Answer<axum::Json<Description>> {
-    let lease = server.lease(server.ttl(life.ttl_seconds)?);
+    Json(lifetime): Json<Lifetime>,
+) -> ApiResult<axum::Json<Description>> {
+    let lease = server.lease(server.ttl(lifetime.ttl_seconds)?);
     change(server, sandbox, move |server, _, sandbox| {
         // Its time may have run out while the body came.
         server.find(&sandbox.name).ok_or_else(|| crate::server::missing(sandbox.name.as_str()))?;

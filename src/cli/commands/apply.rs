@@ -1,3 +1,5 @@
+//! `sbx apply`.
+
 use crate::change_report::Row;
 use crate::{Ui, parse, patch};
 use anyhow::{Context, Result};
@@ -29,23 +31,19 @@ pub struct Args {
 
 fn question(spec: &Spec, changes: &Changes, change: &Change, row: &Row, shown: Option<&Shown>) -> String {
     if changes.is_of_commits(change) {
-        return format!(
-            "Move {} to these commits? Your computer may run the files that they were held for.",
-            row.name()
-        );
+        return format!("Move {} to these commits? The host may run the files that they were held for.", row.name());
     }
     let run = shown.map(|shown| changes.newly_run(change, shown)).unwrap_or_default();
     match some_of(run.iter().map(|path| format!("{:?}", spec.shorten(path))), 5) {
-        Some(names) => format!(
-            "Apply {}? Your computer may run it, and with it {names}, which you have not committed.",
-            row.name()
-        ),
-        None => format!("Apply {}? Your computer may run it.", row.name()),
+        Some(names) => {
+            format!("Apply {}? The host may run it, and with it {names}, which you have not committed.", row.name())
+        }
+        None => format!("Apply {}? The host may run it.", row.name()),
     }
 }
 
-/// As an agent ends. Until its commits are applied, the user's git shows them as uncommitted changes.
-pub fn offer(ui: &Ui, sandbox: &Sandbox) -> Result<()> {
+/// For when an agent exits. Until its commits are applied, the user's git shows them as uncommitted changes.
+pub fn prompt_for_held_commits(ui: &Ui, sandbox: &Sandbox) -> Result<()> {
     let changes = changes::open(sandbox)?;
     let has_commits = changes.held_in_order().iter().any(|change| changes.is_of_commits(change));
     drop(changes);
@@ -62,7 +60,9 @@ pub fn run(ui: &Ui, args: Args) -> Result<u8> {
 }
 
 fn apply(ui: &Ui, sandbox: &Sandbox, args: &Args) -> Result<u8> {
-    let (name, spec, mut changes) = (&args.name, sandbox.spec()?, shares::changes_to_edit(sandbox, ui)?);
+    let name = &args.name;
+    let spec = sandbox.spec()?;
+    let mut changes = shares::changes_to_edit(sandbox, ui)?;
     let mut held = changes.held_in_order();
     let paths = spec.locate(crate::env().current_dir.as_deref(), &args.paths, |path| {
         held.iter().any(|change| change.path.starts_with(path))
@@ -75,10 +75,12 @@ fn apply(ui: &Ui, sandbox: &Sandbox, args: &Args) -> Result<u8> {
     if held.is_empty() {
         ui.notice("nothing is held");
     }
-    let (mut is_unasked, mut refused) = (false, Vec::new());
+    let mut is_unasked = false;
+    let mut refused = Vec::new();
     for listed in held {
         let Some(change) = &changes.as_held_now(listed) else { continue };
-        let (row, edits) = (Row::of(&spec, &changes, change), changes.contents(change));
+        let row = Row::of(&spec, &changes, change);
+        let edits = changes.contents(change);
         patch::show(ui, &spec, &changes, change, &row, &edits)?;
         let shown = edits.last().and_then(|[_, ours]| ours.as_ref());
         let answer = if args.force { Some(true) } else { ui.confirm(&question(&spec, &changes, change, &row, shown)) };
@@ -119,12 +121,12 @@ fn apply(ui: &Ui, sandbox: &Sandbox, args: &Args) -> Result<u8> {
     if refused.is_empty() {
         return Ok(0);
     }
-    let way = match refused.iter().all(|(_, why)| Conflict::can_be_forced(why)) {
-        true => format!("sbx apply {name} PATH --overwrite takes the agent's"),
-        false if refused.iter().all(|(_, why)| matches!(why, Conflict::Diverged(..))) => {
-            "`git merge` or `git cherry-pick` takes them".into()
-        }
-        false => "move yours aside and apply again".into(),
+    let way = if refused.iter().all(|(_, why)| why.can_be_forced()) {
+        format!("sbx apply {name} PATH --overwrite takes the agent's")
+    } else if refused.iter().all(|(_, why)| matches!(why, Conflict::Diverged(..))) {
+        "`git merge` or `git cherry-pick` takes them".into()
+    } else {
+        "move yours aside and apply again".into()
     };
     Err(hinted(super::undo::left_alone(&spec, &refused), format!("{way}, or sbx undo {name} PATH drops the agent's")))
 }

@@ -1,3 +1,5 @@
+//! `sbx attach`.
+
 use crate::parse;
 use crate::terminal::{self, Input};
 use anyhow::Result;
@@ -6,7 +8,7 @@ use sbx_sandbox::model::jobs;
 use sbx_sandbox::model::jobs::Job;
 use sbx_sandbox::{Command, Context, Name, Sandbox, client, driver};
 
-/// Join an agent or a command that runs detached, or whose terminal was closed
+/// Attach to an agent or a command that runs detached, or whose terminal was closed
 #[derive(clap::Args)]
 pub struct Args {
     /// The sandbox
@@ -14,16 +16,20 @@ pub struct Args {
     name: Name,
 }
 
-/// The newest agent that is on a terminal which nobody is looking at.
-pub fn unattended(sandbox: &Sandbox) -> Result<Option<Job>> {
+/// The newest running agent that has a terminal, but no client attached to it.
+pub fn unattached_agent(sandbox: &Sandbox) -> Result<Option<Job>> {
     let mut jobs = jobs::list(sandbox)?;
     jobs.retain(|job| job.status.is_none() && job.has_terminal && job.manner.is_agent);
-    let watched = jobs.first().and_then(|_| client::status(sandbox)).map(|status| status.watched).unwrap_or_default();
+    if jobs.is_empty() {
+        return Ok(None);
+    }
+    let watched = client::status(sandbox).map(|status| status.watched).unwrap_or_default();
     Ok(jobs.into_iter().rfind(|job| !watched.contains(&job.number)))
 }
 
 pub fn run(ctx: &Context<'_>, args: Args) -> Result<u8> {
-    let (sandbox, name) = (ctx.store.get(&args.name)?, &args.name);
+    let sandbox = ctx.store.get(&args.name)?;
+    let name = &args.name;
     if !sandbox.is_stopped() {
         driver::start(ctx, &sandbox)?;
     }
@@ -33,11 +39,11 @@ pub fn run(ctx: &Context<'_>, args: Args) -> Result<u8> {
         .max_by_key(|job| (job.manner.is_agent, job.number));
     let nothing = || {
         hinted(
-            format!("nothing in {name} runs by itself"),
+            format!("{name} has no running agent to attach to"),
             format!("`sbx logs {name}` shows what has ended, and `sbx run {name}` starts its agent"),
         )
     };
-    let job = unattended(&sandbox)?.or(running).ok_or_else(nothing)?;
+    let job = unattached_agent(&sandbox)?.or(running).ok_or_else(nothing)?;
     terminal::attach(
         ctx,
         &sandbox,

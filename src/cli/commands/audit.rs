@@ -1,3 +1,5 @@
+//! `sbx audit`.
+
 use sbx_sandbox::client;
 use std::io::{BufWriter, Write};
 use std::os::unix::fs::OpenOptionsExt;
@@ -24,18 +26,18 @@ pub struct Args {
     #[command(subcommand)]
     command: Option<Command>,
     #[command(flatten)]
-    choice: Choice,
+    filter_args: FilterArgs,
     /// Print JSON Lines
     #[arg(long)]
     json: bool,
-    /// Go on printing what happens
+    /// Keep printing new records
     #[arg(short, long)]
     follow: bool,
 }
 
 #[derive(clap::Subcommand)]
 enum Command {
-    /// Check that no record was edited, removed, reordered or cut off. Ends with 1 if one was
+    /// Check that no record was edited, removed, reordered or cut off. Exits with 1 if one was
     Verify {
         /// Only this sandbox [default: all]
         #[arg(value_parser = parse::<Name>)]
@@ -47,18 +49,18 @@ enum Command {
     /// Write the records as JSON Lines, for a SIEM
     Export {
         #[command(flatten)]
-        choice: Choice,
+        filter_args: FilterArgs,
         /// Write them to this new file [default: standard output]
         #[arg(short, long, value_name = "FILE")]
         output: Option<PathBuf>,
-        /// It always is, so this changes nothing
+        /// Ignored: the output is always JSON
         #[arg(long, hide = true)]
         json: bool,
     },
 }
 
 #[derive(clap::Args)]
-struct Choice {
+struct FilterArgs {
     /// Only this sandbox [default: all]
     #[arg(value_parser = parse::<Name>)]
     name: Option<Name>,
@@ -72,28 +74,30 @@ struct Choice {
     #[arg(long, value_parser = parse::<Pattern>)]
     host: Option<Pattern>,
     /// Only those from this time on, such as 2h, 2030-01-31 or 2030-01-31T17:00:00Z
-    #[arg(long, value_name = "TIME", value_parser = moment)]
+    #[arg(long, value_name = "TIME", value_parser = parse_time)]
     since: Option<Timestamp>,
     /// Only those up to this time, written as for --since
-    #[arg(long, value_name = "TIME", value_parser = moment)]
+    #[arg(long, value_name = "TIME", value_parser = parse_time)]
     until: Option<Timestamp>,
 }
 
-fn moment(text: &str) -> Result<Timestamp, &'static str> {
+fn parse_time(text: &str) -> Result<Timestamp, &'static str> {
     let exact = text.parse().or_else(|_| format!("{}T00:00:00Z", text.trim()).parse());
     exact
         .or_else(|_| text.parse::<HumanDuration>().map(Timestamp::before))
         .map_err(|_| "it is neither a time, a date nor an age such as 2h")
 }
 
-/// Fails for a name that never had a log, and has running sandboxes bring theirs up to date.
+/// Fails for a name that never had a log, and makes running sandboxes flush theirs.
 pub fn prepare(store: &Store, name: Option<&Name>) -> Result<()> {
     let Some(name) = name else {
         client::announce_change(store);
         return Ok(());
     };
     let known = store.audit.names();
-    if store.find(name).map(|sandbox| client::status(&sandbox)).is_none() && !known.contains(&name.to_string()) {
+    if let Some(sandbox) = store.find(name) {
+        client::status(&sandbox);
+    } else if !known.contains(&name.to_string()) {
         let meant = sbx_base::text::near_miss(name.as_str(), known.iter().map(String::as_str));
         return Err(hinted(
             format!("there is no sandbox named {name}, and no log of one"),
@@ -103,7 +107,7 @@ pub fn prepare(store: &Store, name: Option<&Name>) -> Result<()> {
     Ok(())
 }
 
-impl Choice {
+impl FilterArgs {
     fn filter(self, store: &Store) -> Result<Filter> {
         prepare(store, self.name.as_ref())?;
         let Self { name, kind, decision, host, since, until } = self;
@@ -118,7 +122,7 @@ impl Choice {
     }
 }
 
-/// On one line, and so that no value can pass for two.
+/// The record's fields on one line, quoted so that no value can pass for two.
 fn details(record: &Record) -> String {
     let field = |(key, value): (String, Value)| match value {
         Value::String(text) if !text.is_empty() && text.chars().all(|c| c.is_ascii_graphic() && c != '"') => {
@@ -133,9 +137,9 @@ fn line(record: &Record) -> String {
     let [kind, decision] =
         [format!("{:?}", record.kind), format!("{:?}", record.decision)].map(|word| word.to_lowercase());
     let decision = if record.decision == Decision::Note { "" } else { &decision };
-    let (time, witness) =
-        (record.time.get(..19).unwrap_or_default(), if record.source == "guest" { " (says the guest)" } else { "" });
-    format!("{time}Z {} {decision:5} {kind} {}{}{witness}", record.sandbox, record.action, details(record))
+    let time = record.time.get(..19).unwrap_or_default();
+    let source = if record.source == "guest" { " (says the guest)" } else { "" };
+    format!("{time}Z {} {decision:5} {kind} {}{}{source}", record.sandbox, record.action, details(record))
         .replace('\n', " ")
 }
 
@@ -145,7 +149,8 @@ fn verify(ui: &Ui, store: &Store, name: Option<Name>, json: bool) -> Result<u8> 
         prepare(store, name.as_ref())?;
     }
     if json {
-        return ui.json(&report).map(|()| u8::from(!report.ok));
+        ui.json(&report)?;
+        return Ok(u8::from(!report.ok));
     }
     for finding in &report.findings {
         let what = if finding.is_tampering() { "TAMPERED" } else { "torn by a crash" };
@@ -158,9 +163,9 @@ fn verify(ui: &Ui, store: &Store, name: Option<Name>, json: bool) -> Result<u8> 
     }
     let verdict = if report.ok { "ok" } else { "FAILED" };
     ui.line(format_args!("{verdict}: {} in {}", count(report.records as usize, "record"), count(report.logs, "log")))?;
-    report.ok.then(|| {
-        ui.notice("this does not rule out a change by someone who can read your files, since the key is among them")
-    });
+    if report.ok {
+        ui.notice("this does not rule out a change by someone who can read your files, since the key is among them");
+    }
     Ok(u8::from(!report.ok))
 }
 
@@ -169,12 +174,12 @@ pub fn run(ui: &Ui, args: Args) -> Result<u8> {
     let json = |record: Record| sbx_base::text::harmless_json(record.line);
     match args.command {
         Some(Command::Verify { name, json }) => return verify(ui, &store, name, json),
-        Some(Command::Export { choice, output: None, .. }) => {
-            store.audit.reader(choice.filter(&store)?).read(|record| ui.line(json(record)))?
+        Some(Command::Export { filter_args, output: None, .. }) => {
+            store.audit.reader(filter_args.filter(&store)?).read(|record| ui.line(json(record)))?
         }
-        Some(Command::Export { choice, output: Some(path), .. }) => {
-            let (mut reader, failed) =
-                (store.audit.reader(choice.filter(&store)?), || format!("cannot write {}", path.display()));
+        Some(Command::Export { filter_args, output: Some(path), .. }) => {
+            let mut reader = store.audit.reader(filter_args.filter(&store)?);
+            let failed = || format!("cannot write {}", path.display());
             let file = std::fs::File::options().write(true).create_new(true).mode(0o600).open(&path);
             let mut file = BufWriter::new(
                 file.with_context(failed).hint("a file that does not exist yet, in a folder that does")?,
@@ -183,11 +188,12 @@ pub fn run(ui: &Ui, args: Args) -> Result<u8> {
             file.flush().with_context(failed)?;
         }
         None => {
-            let mut reader = store.audit.reader(args.choice.filter(&store)?);
-            while reader
-                .read(|record| ui.line(if args.json { json(record) } else { line(&record) }))
-                .map(|()| args.follow)?
-            {
+            let mut reader = store.audit.reader(args.filter_args.filter(&store)?);
+            loop {
+                reader.read(|record| ui.line(if args.json { json(record) } else { line(&record) }))?;
+                if !args.follow {
+                    break;
+                }
                 std::thread::sleep(Duration::from_millis(200));
             }
         }

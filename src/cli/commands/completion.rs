@@ -1,3 +1,5 @@
+//! `sbx completion`.
+
 use super::Cli;
 use crate::Ui;
 use anyhow::Result;
@@ -13,5 +15,6 @@ pub struct Args {
 pub fn run(ui: &Ui, args: Args) -> Result<u8> {
     let mut script = Vec::new();
     clap_complete::generate(args.shell, &mut Cli::command(), "sbx", &mut script);
-    ui.line(String::from_utf8_lossy(&script).trim_end()).map(|()| 0)
+    ui.line(String::from_utf8_lossy(&script).trim_end())?;
+    Ok(0)
 }

@@ -1,3 +1,5 @@
+//! `sbx cp`.
+
 use anyhow::Result;
 use sbx_base::error::hinted;
 use sbx_sandbox::{Context, Name, transfer};
@@ -21,6 +23,6 @@ pub fn run(ctx: &Context<'_>, args: Args) -> Result<u8> {
         (Some((name, path)), None) => transfer::copy_out(ctx, &ctx.store.get(&name)?, path, args.destination.as_ref()),
         (None, Some((name, path))) => transfer::copy_in(ctx, &ctx.store.get(&name)?, args.source.as_ref(), path),
         _ => Err(hinted("exactly one side must be in a sandbox", "sbx cp NAME:PATH HOST_PATH, or the other way round")),
-    }
-    .map(|()| 0)
+    }?;
+    Ok(0)
 }

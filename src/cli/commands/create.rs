@@ -1,3 +1,5 @@
+//! `sbx create`.
+
 use super::policy::package::PACKAGES;
 use crate::{Ui, parse};
 use anyhow::Result;
@@ -27,8 +29,8 @@ const NETWORK: &str = "Network";
 #[derive(clap::Args)]
 #[group(id = "sandbox")]
 pub struct Args {
-    /// An agent, as in claude or claude@VERSION; a kit's path or address; or the name of a sandbox
-    #[arg(value_parser = Agents, required_unless_present_any = ["name", "from"])]
+    /// An agent, as in claude or claude@VERSION; a kit's path or URL; or the name of a sandbox
+    #[arg(value_parser = AgentParser, required_unless_present_any = ["name", "from"])]
     agent: Option<String>,
     /// Folders to share, as HOST[:TARGET][:ro]. The first is the working folder, or with --clone, may be a URL [default: .]
     #[arg(value_name = "PATH", value_hint = ValueHint::DirPath)]
@@ -39,16 +41,16 @@ pub struct Args {
     /// Make a fresh sandbox, and remove it at the end
     #[arg(long)]
     rm: bool,
-    /// Set a variable in the guest. A bare name takes its value from yours
+    /// Set an environment variable in the guest. A bare name takes its value from yours
     #[arg(short, long, value_name = "NAME[=VALUE]")]
     env: Vec<String>,
-    /// Set the variables in this file
+    /// Set the environment variables in this file
     #[arg(long, value_name = "FILE")]
     env_file: Vec<PathBuf>,
-    /// The guest's processors [default: half of this computer's, at least 2]
+    /// The guest's CPUs [default: half of the host's, at least 2]
     #[arg(long, value_name = "N", help_heading = LIMITS)]
     cpus: Option<u32>,
-    /// The guest's memory, such as 4g [default: a quarter of this computer's, from 2g to 8g]
+    /// The guest's memory, such as 4g [default: a quarter of the host's, from 2g to 8g]
     #[arg(short, long, value_name = "SIZE", value_parser = parse::<Size>, help_heading = LIMITS)]
     memory: Option<Size>,
     /// The size of the guest's own disk. It can be grown later [default: 20g]
@@ -69,7 +71,7 @@ pub struct Args {
     /// A note on the sandbox, for `sbx ls --label`
     #[arg(long, value_name = "KEY=VALUE", value_parser = super::ls::label)]
     label: Vec<(String, String)>,
-    /// Make a new sandbox from this snapshot, running programs and all
+    /// Make a new sandbox from this snapshot, with its running processes
     #[arg(long, value_name = "SNAPSHOT", value_parser = parse::<Name>, conflicts_with = "template")]
     from: Option<Name>,
     /// Start with the tools of this template
@@ -81,7 +83,7 @@ pub struct Args {
     /// A value for an argument of the agent or a mixin
     #[arg(long, value_name = "[KIT.]NAME=VALUE", value_parser = parse::<Assignment>, help_heading = TOOLS)]
     kit_arg: Vec<Assignment>,
-    /// Say yes to what a kit that is not built in asks for
+    /// Approve what a kit that is not built in asks for
     #[arg(short, long, help_heading = TOOLS)]
     yes: bool,
     /// Start from this OCI image: one in a registry, an OCI layout or a file from `docker save`
@@ -93,25 +95,25 @@ pub struct Args {
     /// Boot the guest, instead of restoring one that has booted
     #[arg(long)]
     cold: bool,
-    /// What runs the VM [default: $SBX_BACKEND, or auto]
+    /// The backend that runs the VM [default: $SBX_BACKEND, or auto]
     #[arg(long, ignore_case = true)]
     backend: Option<Choice>,
     /// Where the agent's credential lives [default: key if there is one]
     #[arg(long, ignore_case = true)]
     auth: Option<Auth>,
-    /// For a stranger's repository: a clone, without its sbx.toml, hooks or MCP servers, and no secret but the model's
+    /// For an untrusted repository: a clone, without its sbx.toml, hooks or MCP servers, and no secret but the model's
     #[arg(long, conflicts_with_all = ["direct", "allow_push", "ssh_agent"])]
     untrusted: bool,
     /// A preset (deny-all, agent-only, balanced or allow-all), or a file like policy.toml, whose rules are copied
     #[arg(long, value_name = "PRESET|FILE", help_heading = NETWORK)]
     policy: Option<String>,
-    /// Allow host, host:port, *.domain, **.domain, an address, a range, ** or a group such as @npm
+    /// Allow host, host:port, *.domain, **.domain, an IP address, a CIDR range, ** or a group such as @npm
     #[arg(long, value_name = "RULE", value_delimiter = ',', value_parser = parse::<Target>, help_heading = NETWORK)]
     allow_network: Vec<Target>,
     /// Deny hosts, written as for --allow-network. A deny always wins
     #[arg(long, value_name = "RULE", value_delimiter = ',', value_parser = parse::<Target>, help_heading = NETWORK)]
     deny_network: Vec<Target>,
-    /// Dial this address for HOST. It allows nothing, and TLS is still verified for HOST
+    /// Connect to this address for HOST. It allows nothing, and TLS is still verified for HOST
     #[arg(long, value_name = "HOST=ADDR:PORT", value_parser = parse::<HostOverride>, help_heading = NETWORK)]
     add_host: Vec<HostOverride>,
     /// Allow pushes to these branches, as in 'owner/name:agent/*', and opening a pull request
@@ -123,15 +125,15 @@ pub struct Args {
     /// Let the guest list the keys of your SSH agent, and sign with them
     #[arg(long, overrides_with = "no_ssh_agent", help_heading = NETWORK)]
     ssh_agent: bool,
-    /// Take back --ssh-agent
+    /// Turn off --ssh-agent
     #[arg(long, help_heading = NETWORK)]
     no_ssh_agent: bool,
-    /// Refuse opened requests that carry something shaped like a private key or a token
+    /// Refuse intercepted requests that carry something shaped like a private key or a token
     #[arg(long, help_heading = NETWORK)]
     refuse_credentials: bool,
     #[command(flatten)]
     packages: super::policy::package::Settings,
-    /// Allow ECOSYSTEM:NAME, though no lock file has it; with @VERSION, though it is young
+    /// Allow ECOSYSTEM:NAME, though no lock file has it; with @VERSION, though it is under --min-age
     #[arg(long, value_name = "PACKAGE", value_delimiter = ',', value_parser = parse::<PackageGlob>, help_heading = PACKAGES)]
     allow_package: Vec<PackageGlob>,
     /// Deny ECOSYSTEM:NAME[@VERSION], in which * is any text
@@ -164,7 +166,7 @@ pub struct Args {
     /// Let changes to git hooks, editor settings and the like land at once
     #[arg(long, overrides_with = "guard", help_heading = WORKSPACE)]
     no_guard: bool,
-    /// Take back --no-guard, and hold such changes again
+    /// Turn off --no-guard, and hold such changes again
     #[arg(long, help_heading = WORKSPACE)]
     guard: bool,
     /// The most old content that undo keeps of one run [default: 8g]
@@ -172,11 +174,11 @@ pub struct Args {
     undo_limit: Option<Size>,
 }
 
-/// Offers the built-in agents to help and completion, but takes any word.
+/// Lists the built-in agents in help and completions, but accepts any value.
 #[derive(Clone)]
-pub struct Agents;
+pub struct AgentParser;
 
-impl TypedValueParser for Agents {
+impl TypedValueParser for AgentParser {
     type Value = String;
 
     fn parse_ref(
@@ -258,5 +260,7 @@ impl Args {
 
 pub fn run(ui: &Ui, ctx: Context<'_>, args: Args) -> Result<u8> {
     let ctx = &args.with_boot_flags(ctx);
-    ui.line(args.find_or_create(ctx, Purpose::Create, false)?.sandbox.name).map(|()| 0)
+    let created = args.find_or_create(ctx, Purpose::Create, false)?;
+    ui.line(created.sandbox.name)?;
+    Ok(0)
 }

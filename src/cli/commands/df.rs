@@ -1,10 +1,12 @@
+//! `sbx df`.
+
 use crate::Ui;
 use anyhow::Result;
 use sbx_base::progress::Progress;
 use sbx_base::size::Size;
 use sbx_sandbox::{Context, Item, diagnostics};
 
-/// Show what takes room on this computer's disk
+/// Show what takes up space on the host's disk
 #[derive(clap::Args)]
 pub struct Args {
     /// Print JSON
@@ -15,7 +17,8 @@ pub struct Args {
 pub fn run(ui: &Ui, ctx: &Context<'_>, args: Args) -> Result<u8> {
     let items = diagnostics::disk_usage(ctx)?;
     if args.json {
-        return ui.json(&items).map(|()| 0);
+        ui.json(&items)?;
+        return Ok(0);
     }
     let total = |counts: fn(&Item) -> bool| {
         Size(items.iter().filter(|item| counts(item)).map(|item| item.size_bytes).sum()).rounded()

@@ -1,3 +1,5 @@
+//! `sbx diff`.
+
 use crate::change_report::{Row, clone_rows, warn_if_full, warn_if_repository_deleted, warn_of_secrets};
 use crate::{Ui, parse, patch};
 use anyhow::Result;
@@ -30,7 +32,9 @@ pub struct Args {
 pub fn run(ui: &Ui, ctx: &Context<'_>, args: Args) -> Result<u8> {
     let sandbox = ctx.store.get_or_removed(&args.name)?;
     crate::moved_folders::check_history(ui, &sandbox)?;
-    let (spec, is_brief, mut rows) = (sandbox.spec()?, args.stat || args.json, Vec::new());
+    let spec = sandbox.spec()?;
+    let is_brief = args.stat || args.json;
+    let mut rows = Vec::new();
     if spec.clone.is_some() && sandbox.is_removed() {
         ui.notice(&format!(
             "{} was removed, so its clone is not shown (`sbx trash ls`, `git branch -r`)",
@@ -57,15 +61,17 @@ pub fn run(ui: &Ui, ctx: &Context<'_>, args: Args) -> Result<u8> {
     rows.extend(listed.iter().map(|change| Row::of(&spec, &changes, change)));
     warn_if_full(ui, &changes, &args.name);
     if args.json {
-        return ui.json(&rows).map(|()| 0);
+        ui.json(&rows)?;
+        return Ok(0);
     }
     if args.stat {
-        rows.iter().try_for_each(|row| ui.line(row.title()))?;
+        for row in &rows {
+            ui.line(row.title())?;
+        }
     } else {
-        listed
-            .iter()
-            .zip(&rows[rows.len() - listed.len()..])
-            .try_for_each(|(change, row)| patch::show(ui, &spec, &changes, change, row, &changes.contents(change)))?;
+        for (change, row) in listed.iter().zip(&rows[rows.len() - listed.len()..]) {
+            patch::show(ui, &spec, &changes, change, row, &changes.contents(change))?;
+        }
         warn_of_secrets(ui, &rows);
     }
     if !in_git.is_empty() {

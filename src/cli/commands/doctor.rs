@@ -1,3 +1,5 @@
+//! `sbx doctor`.
+
 use crate::Ui;
 use anyhow::Context as _;
 use anyhow::Result;
@@ -19,15 +21,18 @@ pub fn run(ui: &Ui, args: Args) -> Result<u8> {
     let report = doctor::examine(crate::env(), ui);
     if args.json {
         ui.json(&report)?;
-    }
-    for check in report.checks.iter().filter(|_| !args.json) {
-        let status = match check.status {
-            Status::Ok => "ok",
-            Status::Warning => "warning",
-            Status::Failed => "FAILED",
-        };
-        ui.line(format_args!("{status:9}{:13}{}", check.name, check.detail))?;
-        check.fix.iter().try_for_each(|fix| ui.line(format_args!("{:22}try: {fix}", "")))?;
+    } else {
+        for check in &report.checks {
+            let status = match check.status {
+                Status::Ok => "ok",
+                Status::Warning => "warning",
+                Status::Failed => "FAILED",
+            };
+            ui.line(format_args!("{status:9}{:13}{}", check.name, check.detail))?;
+            if let Some(fix) = &check.fix {
+                ui.line(format_args!("{:22}try: {fix}", ""))?;
+            }
+        }
     }
     if let Some(file) = &args.report {
         let text = sbx_sandbox::diagnostics::report::bug_report(crate::env(), &report)?;

@@ -1,3 +1,5 @@
+//! `sbx exec`.
+
 use crate::parse;
 use crate::terminal::{self, Input};
 use anyhow::Result;
@@ -26,10 +28,10 @@ pub struct Args {
     /// Run it in this folder [default: the workspace]
     #[arg(short, long, value_name = "DIR")]
     workdir: Option<String>,
-    /// Set a variable for the command. A bare name takes its value from yours
+    /// Set an environment variable for the command. A bare name takes its value from yours
     #[arg(short, long, value_name = "NAME[=VALUE]")]
     env: Vec<String>,
-    /// Set the variables in this file
+    /// Set the environment variables in this file
     #[arg(long, value_name = "FILE")]
     env_file: Vec<PathBuf>,
     /// The sandbox
@@ -53,8 +55,11 @@ pub fn run(ctx: &Context<'_>, args: Args) -> Result<u8> {
         Args { interactive: true, .. } => Input::Always,
         _ => Input::IfPiped,
     };
-    let exec = Exec { command: args.command, env: variables, user: args.user, folder: args.workdir, terminal: None };
-    let exec = terminal::with_terminal(exec, input == Input::Terminal || args.tty);
+    let mut exec =
+        Exec { command: args.command, env: variables, user: args.user, folder: args.workdir, terminal: None };
+    if input == Input::Terminal || args.tty {
+        terminal::request_terminal(&mut exec);
+    }
     let command = if args.detach {
         Command::Job(exec, JobOptions { is_detached: true, is_agent: false })
     } else {

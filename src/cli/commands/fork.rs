@@ -1,8 +1,10 @@
+//! `sbx fork`.
+
 use crate::{Ui, parse};
 use anyhow::Result;
 use sbx_sandbox::{Context, Name, snapshot};
 
-/// Make a new sandbox with a copy of another's disk and running programs
+/// Make a new sandbox with a copy of another's disk and running processes
 #[derive(clap::Args)]
 pub struct Args {
     /// The sandbox to copy
@@ -15,5 +17,6 @@ pub struct Args {
 
 pub fn run(ui: &Ui, ctx: &Context<'_>, args: Args) -> Result<u8> {
     snapshot::fork(ctx, &ctx.store.get(&args.name)?, &args.new, None)?;
-    ui.line(args.new).map(|()| 0)
+    ui.line(args.new)?;
+    Ok(0)
 }

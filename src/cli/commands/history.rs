@@ -1,3 +1,5 @@
+//! `sbx history`.
+
 use crate::{Ui, parse};
 use anyhow::Result;
 use sbx_audit::{Event, Kind};
@@ -90,7 +92,8 @@ impl Row {
 
 fn list(ui: &Ui, name: &Name, typed: &[PathBuf], json: bool) -> Result<()> {
     let sandbox = crate::store()?.get_or_removed(name)?;
-    let (spec, changes) = (sandbox.spec()?, changes::open(&sandbox)?);
+    let spec = sandbox.spec()?;
+    let changes = changes::open(&sandbox)?;
     let paths =
         spec.locate(crate::env().current_dir.as_deref(), typed, |path| !changes.versions(&[path.into()]).is_empty());
     let paths = paths.map_err(|path| {

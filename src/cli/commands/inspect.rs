@@ -1,3 +1,5 @@
+//! `sbx inspect`.
+
 use crate::{Ui, parse};
 use anyhow::Result;
 use sbx_base::error::with_hint;
@@ -28,7 +30,7 @@ pub struct Description {
     pub name: Name,
     pub agent: String,
     pub status: &'static str,
-    /// The cause, while it is stopped and did not get there cleanly.
+    /// The cause, if it is stopped and did not stop cleanly.
     pub unclean_stop: Option<String>,
     /// The command of its newest detached run, and once all have ended, its status.
     pub detached: Option<Vec<String>>,
@@ -40,7 +42,7 @@ pub struct Description {
     kits: Vec<StackedKit>,
     image: Option<String>,
     image_digest: Option<String>,
-    /// Absent if it has all.
+    /// Absent if it has all the servers.
     mcp: Option<Vec<String>>,
     disk: Size,
     limits: Limits,
@@ -51,12 +53,12 @@ pub struct Description {
     /// `direct` or `clone`.
     pub mode: &'static str,
     guard: bool,
-    /// Hidden, or shown without their secrets. Only `inspect` looks.
+    /// Hidden, or shown without their secrets. Only `inspect` fills this in.
     #[serde(skip_serializing_if = "Option::is_none")]
     masked: Option<Vec<String>>,
     created_at: String,
     started_at: Option<String>,
-    /// Of one that `sbx serve` made.
+    /// Set for a sandbox that `sbx serve` created.
     expires_at: Option<String>,
     cpus: u32,
     memory: Size,
@@ -97,10 +99,12 @@ fn ports<S: serde::Serializer>(ports: &[PortMapping], output: S) -> Result<S::Ok
 }
 
 impl Description {
-    /// Without a `status`, it is as the files have it.
+    /// Without the supervisor's `status`, it describes what is on disk.
     pub fn of(sandbox: &Sandbox, status: Option<Status>, ctx: Option<&Context<'_>>) -> Result<Self> {
-        let (spec, run, job) = (sandbox.spec()?, sandbox.run(), jobs::newest_detached(sandbox)?);
-        let address = spec.clone.as_ref().and_then(|cloning| cloning.address()).map(ToString::to_string);
+        let spec = sandbox.spec()?;
+        let run = sandbox.run();
+        let job = jobs::newest_detached(sandbox)?;
+        let url = spec.clone.as_ref().and_then(|cloning| cloning.address()).map(ToString::to_string);
         Ok(Self {
             name: sandbox.name.clone(),
             status: sandbox.state().as_str(),
@@ -125,7 +129,7 @@ impl Description {
             disk: disk::size(sandbox),
             limits: spec.limits,
             limits_reached: usage::load(sandbox)?.reached,
-            workspaces: address.into_iter().chain(spec.workspaces.iter().map(Share::to_string)).collect(),
+            workspaces: url.into_iter().chain(spec.workspaces.iter().map(Share::to_string)).collect(),
             moved: match folder_ids::displaced(sandbox, &spec) {
                 Ok(all) => Vec::from_iter(
                     all.iter()
@@ -164,74 +168,90 @@ impl Description {
 
 pub fn run(ui: &Ui, args: Args) -> Result<u8> {
     let sandbox = crate::store()?.get(&args.name)?;
-    let mut it = Description::of(&sandbox, client::status(&sandbox), Context::load(crate::env(), ui).ok().as_ref())?;
+    let status = client::status(&sandbox);
+    // Broken settings only leave the approvals uncounted.
+    let ctx = Context::load(crate::env(), ui).ok();
+    let mut description = Description::of(&sandbox, status, ctx.as_ref())?;
     // If its folder has gone, `moved` says so.
-    it.masked = changes::hidden_files(&sandbox).ok();
+    description.masked = changes::hidden_files(&sandbox).ok();
     if args.json {
-        return ui.json(&it).map(|()| 0);
+        ui.json(&description)?;
+        return Ok(0);
     }
     let pid = |name: &str, pid: Option<u32>| pid.map(|pid| format!(", {name} {pid}")).unwrap_or_default();
-    let pids = it.pids.map(|pids| {
+    let pids = description.pids.map(|pids| {
         format!("supervisor {}{}{}", pids.supervisor, pid("VM", pids.vm), pid("file server", pids.file_server))
     });
-    let Limits { timeout, idle, max_write, max_upload } = it.limits;
-    let times = [("timeout", timeout), ("idle", idle)].map(|(flag, time)| (flag, time.map(|time| time.to_string())));
+    let Limits { timeout, idle, max_write, max_upload } = description.limits;
     let limits = [
-        times,
-        [("max-write", max_write), ("max-upload", max_upload)]
-            .map(|(flag, size)| (flag, size.map(|size| size.to_string()))),
-    ]
-    .concat();
+        ("timeout", timeout.map(|time| time.to_string())),
+        ("idle", idle.map(|time| time.to_string())),
+        ("max-write", max_write.map(|size| size.to_string())),
+        ("max-upload", max_upload.map(|size| size.to_string())),
+    ];
     let rows = [
-        ("name", it.name.to_string()),
-        ("agent", it.agent),
-        ("status", format!("{}{}", it.status, it.started_at.map(|time| format!(" since {time}")).unwrap_or_default())),
-        ("unclean stop", it.unclean_stop.unwrap_or_default()),
-        ("workspaces", it.workspaces.join(", ")),
-        ("moved", it.moved.join("; ")),
+        ("name", description.name.to_string()),
+        ("agent", description.agent),
+        (
+            "status",
+            format!(
+                "{}{}",
+                description.status,
+                description.started_at.map(|time| format!(" since {time}")).unwrap_or_default()
+            ),
+        ),
+        ("unclean stop", description.unclean_stop.unwrap_or_default()),
+        ("workspaces", description.workspaces.join(", ")),
+        ("moved", description.moved.join("; ")),
         (
             "mode",
             format!(
                 "{}{}{}",
-                it.mode,
-                if it.guard { "" } else { ", unguarded" },
-                if it.untrusted { ", untrusted" } else { "" }
+                description.mode,
+                if description.guard { "" } else { ", unguarded" },
+                if description.untrusted { ", untrusted" } else { "" }
             ),
         ),
-        ("masked", it.masked.unwrap_or_default().join(", ")),
-        ("size", format!("{} CPUs, {}, a disk of {}", it.cpus, it.memory, it.disk)),
+        ("masked", description.masked.unwrap_or_default().join(", ")),
+        ("size", format!("{} CPUs, {}, a disk of {}", description.cpus, description.memory, description.disk)),
         (
             "limits",
             Vec::from_iter(limits.into_iter().filter_map(|(flag, value)| Some(format!("--{flag} {}", value?))))
                 .join(" "),
         ),
-        ("detached", it.detached.map(|command| command.join(" ")).unwrap_or_default()),
-        ("exit status", it.exit_status.map(|status| status.to_string()).unwrap_or_default()),
-        ("template", it.template.map(|name| name.to_string()).unwrap_or_default()),
-        ("kits", Vec::from_iter(it.kits.into_iter().map(|kit| kit.source)).join(", ")),
-        ("image", it.image.unwrap_or_default()),
+        ("detached", description.detached.map(|command| command.join(" ")).unwrap_or_default()),
+        ("exit status", description.exit_status.map(|status| status.to_string()).unwrap_or_default()),
+        ("template", description.template.map(|name| name.to_string()).unwrap_or_default()),
+        ("kits", Vec::from_iter(description.kits.into_iter().map(|kit| kit.source)).join(", ")),
+        ("image", description.image.unwrap_or_default()),
         (
             "MCP servers",
-            it.mcp.map(|names| if names.is_empty() { "none".into() } else { names.join(", ") }).unwrap_or_default(),
+            description
+                .mcp
+                .map(|names| if names.is_empty() { "none".into() } else { names.join(", ") })
+                .unwrap_or_default(),
         ),
-        ("labels", Vec::from_iter(it.labels.iter().map(|(key, value)| format!("{key}={value}"))).join(", ")),
-        ("backend", it.backend.into()),
-        ("confinement", it.landlock.describe().into()),
-        ("auth", it.auth.unwrap_or_default().into()),
-        ("gateways", Vec::from_iter(it.gateways.iter().map(|(service, url)| format!("{service} at {url}"))).join(", ")),
-        ("SSH agent", if it.ssh_agent { "forwarded" } else { "" }.into()),
-        ("ports", Vec::from_iter(it.ports.iter().map(super::port::describe)).join(", ")),
-        ("old rules", it.problems.join("; ")),
-        ("variables", it.env.join(", ")),
-        ("added hosts", it.add_host.join(", ")),
+        ("labels", Vec::from_iter(description.labels.iter().map(|(key, value)| format!("{key}={value}"))).join(", ")),
+        ("backend", description.backend.into()),
+        ("confinement", description.landlock.describe().into()),
+        ("auth", description.auth.unwrap_or_default().into()),
+        (
+            "gateways",
+            Vec::from_iter(description.gateways.iter().map(|(service, url)| format!("{service} at {url}"))).join(", "),
+        ),
+        ("SSH agent", if description.ssh_agent { "forwarded" } else { "" }.into()),
+        ("ports", Vec::from_iter(description.ports.iter().map(super::port::describe)).join(", ")),
+        ("old rules", description.problems.join("; ")),
+        ("environment", description.env.join(", ")),
+        ("added hosts", description.add_host.join(", ")),
         ("processes", pids.unwrap_or_default()),
-        ("created", it.created_at),
-        ("expires", it.expires_at.unwrap_or_default()),
-        ("console", it.console_log.display().to_string()),
-        ("log", it.supervisor_log.display().to_string()),
+        ("created", description.created_at),
+        ("expires", description.expires_at.unwrap_or_default()),
+        ("console", description.console_log.display().to_string()),
+        ("log", description.supervisor_log.display().to_string()),
     ];
-    rows.iter()
-        .filter(|(_, value)| !value.is_empty())
-        .try_for_each(|(label, value)| ui.line(format_args!("{label:13}{value}")))?;
+    for (label, value) in rows.iter().filter(|(_, value)| !value.is_empty()) {
+        ui.line(format_args!("{label:13}{value}"))?;
+    }
     Ok(0)
 }

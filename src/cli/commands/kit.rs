@@ -1,3 +1,5 @@
+//! `sbx kit`.
+
 use crate::{Ui, parse};
 use anyhow::{Context as _, Result};
 use sbx_base::error::hinted;
@@ -15,7 +17,7 @@ pub struct Args {
 
 #[derive(clap::Subcommand)]
 enum Command {
-    /// List the built-in kits, and those that you have said yes to
+    /// List the built-in kits, and those that you have approved
     #[command(alias = "list")]
     Ls {
         /// Print JSON
@@ -28,11 +30,11 @@ enum Command {
         #[arg(value_name = "FOLDER")]
         folder: PathBuf,
     },
-    /// Check a kit, and name what of it sbx cannot honour
+    /// Check a kit, and name the parts that sbx does not support
     Validate(Subject),
     /// Show the hosts, secrets and commands of a kit
     Inspect(Subject),
-    /// Fetch a kit anew, and pin that. Existing sandboxes keep theirs
+    /// Fetch a kit again, and pin that. Existing sandboxes keep theirs
     Update {
         /// The kit, as `sbx kit ls` shows it
         #[arg(value_parser = parse::<Reference>)]
@@ -40,11 +42,11 @@ enum Command {
         /// A value for one of its arguments
         #[arg(long, value_name = "[KIT.]NAME=VALUE", value_parser = parse::<Assignment>)]
         kit_arg: Vec<Assignment>,
-        /// Say yes to what it asks for
+        /// Approve what it asks for
         #[arg(short, long)]
         yes: bool,
     },
-    /// Forget a kit's pin, and your yes to it
+    /// Forget a kit's pin, and your approval of it
     Rm {
         /// The kit, as `sbx kit ls` shows it
         #[arg(value_parser = parse::<Reference>)]
@@ -66,21 +68,21 @@ struct Subject {
 }
 
 impl Subject {
-    fn asks(&self, ctx: &Context<'_>) -> Result<Permissions> {
+    fn permissions(&self, ctx: &Context<'_>) -> Result<Permissions> {
         let (mut chosen, _) = create::look_up_kit(ctx, &self.kit, false)?;
         create::fill_in_arguments(ctx, &mut chosen, &self.kit_arg)?;
         check_arguments(std::slice::from_ref(&chosen), &self.kit_arg)?;
         for need in chosen.kit()?.needs {
             if let Reference::BuiltIn(name) = self.kit.of_need(&need)? {
-                Kit::find(&name).with_context(|| format!("{} needs a kit that there is not", chosen.name))?;
+                Kit::find(&name).with_context(|| format!("{} needs a kit that does not exist", chosen.name))?;
             }
         }
         Permissions::of(&chosen)
     }
 }
 
-fn as_json(asks: &Permissions) -> Result<serde_json::Value> {
-    Ok(serde_json::from_str(&asks.unfilled(&serde_json::to_string(asks)?))?)
+fn as_json(permissions: &Permissions) -> Result<serde_json::Value> {
+    Ok(serde_json::from_str(&permissions.unfilled(&serde_json::to_string(permissions)?))?)
 }
 
 fn ls(ui: &Ui, ctx: &Context<'_>, json: bool) -> Result<()> {
@@ -90,9 +92,14 @@ fn ls(ui: &Ui, ctx: &Context<'_>, json: bool) -> Result<()> {
     if json {
         return ui.json(&all.iter().map(as_json).collect::<Result<Vec<_>>>()?);
     }
-    let row = |asks: Permissions| {
-        let untested = asks.untested.map(|what| format!(" (untested: {what})")).unwrap_or_default();
-        [asks.name, asks.kind.into(), asks.source, format!("{}{untested}", asks.description.trim())]
+    let row = |permissions: Permissions| {
+        let untested = permissions.untested.map(|what| format!(" (untested: {what})")).unwrap_or_default();
+        [
+            permissions.name,
+            permissions.kind.into(),
+            permissions.source,
+            format!("{}{untested}", permissions.description.trim()),
+        ]
     };
     ui.table(["NAME", "KIND", "FROM", "DESCRIPTION"], all.into_iter().map(row))
 }
@@ -112,9 +119,9 @@ fn new(ui: &Ui, folder: PathBuf) -> Result<()> {
     ui.line(path.display())
 }
 
-fn inspect(ui: &Ui, asks: &Permissions) -> Result<()> {
-    let from = format!("{} in the {} format, {}", asks.kind, asks.format, asks.source);
-    ui.line(format!("{}: {}\n  {from}", asks.name, asks.description.trim()))?;
+fn inspect(ui: &Ui, permissions: &Permissions) -> Result<()> {
+    let from = format!("{} in the {} format, {}", permissions.kind, permissions.format, permissions.source);
+    ui.line(format!("{}: {}\n  {from}", permissions.name, permissions.description.trim()))?;
     let argument = |(name, argument): (&String, &sbx_kit::Argument)| {
         let default = argument.default.as_ref().map_or("required".into(), |value| format!("default: {value}"));
         let choices = if argument.choices.is_empty() {
@@ -125,12 +132,12 @@ fn inspect(ui: &Ui, asks: &Permissions) -> Result<()> {
         format!("{name} [{default}{choices}] {}", argument.description)
     };
     for (heading, lines) in [
-        ("Pinned as", Vec::from_iter(asks.pin.clone())),
-        ("Untested", Vec::from_iter(asks.untested.clone())),
-        ("Arguments", asks.args.iter().map(argument).collect()),
-        ("It asks to", asks.lines()),
-        ("In the guest it will", asks.guest_actions()),
-        ("Warnings", asks.warnings.clone()),
+        ("Pinned as", Vec::from_iter(permissions.pin.clone())),
+        ("Untested", Vec::from_iter(permissions.untested.clone())),
+        ("Arguments", permissions.args.iter().map(argument).collect()),
+        ("It asks to", permissions.lines()),
+        ("In the guest it will", permissions.guest_actions()),
+        ("Warnings", permissions.warnings.clone()),
     ] {
         if !lines.is_empty() {
             ui.line(format!("{heading}:\n  {}", lines.join("\n  ")))?;
@@ -143,14 +150,17 @@ pub fn run(ui: &Ui, ctx: &Context<'_>, args: Args) -> Result<u8> {
     match args.command {
         Command::Ls { json } => ls(ui, ctx, json)?,
         Command::New { folder } => new(ui, folder)?,
-        Command::Inspect(subject) if subject.json => ui.json(&as_json(&subject.asks(ctx)?)?)?,
-        Command::Inspect(subject) => inspect(ui, &subject.asks(ctx)?)?,
+        Command::Inspect(subject) if subject.json => ui.json(&as_json(&subject.permissions(ctx)?)?)?,
+        Command::Inspect(subject) => inspect(ui, &subject.permissions(ctx)?)?,
         Command::Validate(subject) => {
-            let Permissions { name, kind, format, warnings, .. } = subject.asks(ctx)?;
+            let Permissions { name, kind, format, warnings, .. } = subject.permissions(ctx)?;
             if subject.json {
-                return ui.json(&serde_json::json!({"name": name, "valid": true, "warnings": warnings})).map(|()| 0);
+                ui.json(&serde_json::json!({"name": name, "valid": true, "warnings": warnings}))?;
+                return Ok(0);
             }
-            warnings.iter().for_each(|warning| ui.notice(&format!("warning: {warning}")));
+            for warning in &warnings {
+                ui.notice(&format!("warning: {warning}"));
+            }
             ui.line(format!("{name} is a valid {kind}, in the {format} format"))?
         }
         Command::Update { kit, kit_arg, yes } => {

@@ -1,6 +1,8 @@
+//! `sbx logs`.
+
 use super::wait;
 use crate::terminal::Output;
-use crate::ui::ReaderLeft;
+use crate::ui::OutputClosed;
 use crate::{Ui, parse};
 use anyhow::Context as _;
 use anyhow::Result;
@@ -17,7 +19,7 @@ pub struct Args {
     /// The sandbox
     #[arg(value_parser = parse::<Name>)]
     name: Name,
-    /// Go on until it has ended
+    /// Keep printing until it has ended
     #[arg(short, long)]
     follow: bool,
     /// Print the supervisor's log instead: starts, exits and their causes, failed connections, panics
@@ -25,11 +27,12 @@ pub struct Args {
     system: bool,
 }
 
-/// Shows the whole frames that have come. `unshown` keeps the start of the next.
+/// Shows the complete frames that have been written. `unshown` keeps the start of the next.
 fn show(log: &mut File, unshown: &mut Vec<u8>, output: &mut Output) -> Result<()> {
     block_on(async {
         while log.take(1 << 20).read_to_end(unshown)? > 0 {
-            let (mut rest, mut left) = (&unshown[..], unshown.len());
+            let mut rest = &unshown[..];
+            let mut left = unshown.len();
             while let Ok(frame) = Frame::read(&mut rest).await {
                 left = rest.len();
                 match frame {
@@ -38,7 +41,7 @@ fn show(log: &mut File, unshown: &mut Vec<u8>, output: &mut Output) -> Result<()
                     _ => Ok(()),
                 }
                 .map_err(|error| {
-                    if error.kind() == ErrorKind::BrokenPipe { anyhow::Error::from(ReaderLeft) } else { error.into() }
+                    if error.kind() == ErrorKind::BrokenPipe { anyhow::Error::from(OutputClosed) } else { error.into() }
                 })?;
             }
             unshown.drain(..unshown.len() - left);
@@ -47,7 +50,7 @@ fn show(log: &mut File, unshown: &mut Vec<u8>, output: &mut Output) -> Result<()
     })
 }
 
-/// With `follow`, it goes on for as long as the sandbox runs.
+/// With `follow`, it continues for as long as the sandbox runs.
 fn print_system_log(ui: &Ui, name: &Name, follow: bool) -> Result<()> {
     let store = crate::store()?;
     let path = store.system_log_path(name)?;
@@ -69,32 +72,39 @@ fn print_system_log(ui: &Ui, name: &Name, follow: bool) -> Result<()> {
         if is_last {
             return Ok(());
         }
-        std::thread::sleep(wait::POLL);
+        std::thread::sleep(wait::POLL_INTERVAL);
     }
 }
 
 pub fn run(ui: &Ui, args: Args) -> Result<u8> {
     if args.system {
-        return print_system_log(ui, &args.name, args.follow).map(|()| 0);
+        print_system_log(ui, &args.name, args.follow)?;
+        return Ok(0);
     }
     let ctx = &Context::load(crate::env(), ui)?;
     let sandbox = ctx.store.get(&args.name)?;
     let job = if args.follow { wait::awaited_job(ctx, &sandbox) } else { wait::detached_job(&sandbox) }?;
-    let (number, mut output, mut unshown) = (job.number, Output::for_replay(job.has_terminal), Vec::new());
+    let number = job.number;
+    let mut output = Output::for_replay(job.has_terminal);
+    let mut unshown = Vec::new();
     let [older, newer] = sandbox.job_logs(number);
-    let (mut current, inode) = (File::open(older).ok(), |file: &File| file.metadata().map(|found| found.ino()).ok());
+    // Either file may not exist yet, or may have been rotated away.
+    let mut current = File::open(older).ok();
+    let inode = |file: &File| file.metadata().map(|found| found.ino()).ok();
     loop {
         let is_last = !args.follow || wait::ended(&sandbox, number)?.is_some();
         // Opened first, for if it is another file, the current one has stopped growing.
         let next =
             File::open(&newer).ok().filter(|next| current.as_ref().is_none_or(|current| inode(current) != inode(next)));
-        current.iter_mut().try_for_each(|log| show(log, &mut unshown, &mut output))?;
+        if let Some(log) = &mut current {
+            show(log, &mut unshown, &mut output)?;
+        }
         if let Some(next) = next {
             show(current.insert(next), &mut unshown, &mut output)?;
         }
         if is_last {
             return Ok(0);
         }
-        std::thread::sleep(wait::POLL);
+        std::thread::sleep(wait::POLL_INTERVAL);
     }
 }

@@ -1,3 +1,5 @@
+//! `sbx ls`.
+
 use super::inspect::Description;
 use crate::Ui;
 use anyhow::Result;
@@ -21,26 +23,39 @@ pub struct Args {
 
 pub fn label(text: &str) -> Result<(String, String), String> {
     let (key, value) = text.split_once('=').unwrap_or((text, ""));
-    let is_usable = !key.trim().is_empty() && text.len() <= 1024;
-    is_usable.then(|| (key.trim().into(), value.into())).ok_or("a label is KEY=VALUE, of up to 1024 bytes".into())
+    if key.trim().is_empty() || text.len() > 1024 {
+        return Err("a label is KEY=VALUE, of up to 1024 bytes".into());
+    }
+    Ok((key.trim().into(), value.into()))
 }
 
 /// What someone who left it running wants to know.
 fn news(it: &Description) -> String {
-    let run =
-        it.detached.as_ref().map(|_| it.exit_status.map_or("at work".into(), |status| format!("exited {status}")));
-    let limits = it.limits_reached.iter().map(|limit| format!("reached its {limit:?} limit").to_lowercase());
-    let approvals = (it.approvals_waiting > 0)
-        .then(|| format!("{} waiting", sbx_base::text::count(it.approvals_waiting, "approval")));
-    let crash = it.unclean_stop.as_ref().map(|_| "stopped uncleanly".to_owned());
-    let moved = (!it.moved.is_empty()).then(|| "folder moved or replaced".to_owned());
-    Vec::from_iter(moved.into_iter().chain(crash).chain(run).chain(limits).chain(approvals)).join(", ")
+    let mut notes = Vec::new();
+    if !it.moved.is_empty() {
+        notes.push("folder moved or replaced".to_owned());
+    }
+    if it.unclean_stop.is_some() {
+        notes.push("stopped uncleanly".to_owned());
+    }
+    if it.detached.is_some() {
+        notes.push(it.exit_status.map_or("at work".into(), |status| format!("exited {status}")));
+    }
+    for limit in &it.limits_reached {
+        notes.push(format!("reached its {limit:?} limit").to_lowercase());
+    }
+    if it.approvals_waiting > 0 {
+        notes.push(format!("{} waiting", sbx_base::text::count(it.approvals_waiting, "approval")));
+    }
+    notes.join(", ")
 }
 
 pub fn run(ui: &Ui, args: Args) -> Result<u8> {
     let store = crate::store()?;
     removal::sweep(&store);
-    let (mut sandboxes, ctx) = (store.list()?, sbx_sandbox::Context::load(crate::env(), ui).ok());
+    let mut sandboxes = store.list()?;
+    // Broken settings only leave the approvals uncounted.
+    let ctx = sbx_sandbox::Context::load(crate::env(), ui).ok();
     for (key, wanted) in &args.label {
         sandboxes.retain(|sandbox| {
             sandbox
@@ -49,7 +64,10 @@ pub fn run(ui: &Ui, args: Args) -> Result<u8> {
         });
     }
     if args.quiet {
-        return sandboxes.iter().try_for_each(|sandbox| ui.line(&sandbox.name)).map(|()| 0);
+        for sandbox in &sandboxes {
+            ui.line(&sandbox.name)?;
+        }
+        return Ok(0);
     }
     let mut all = Vec::new();
     for sandbox in &sandboxes {

@@ -1,3 +1,5 @@
+//! `sbx man`.
+
 use super::Cli;
 use crate::{Ui, man_pages};
 use anyhow::Result;

@@ -1,3 +1,5 @@
+//! `sbx mcp`.
+
 use crate::{Ui, parse};
 use anyhow::Result;
 use sbx_base::error::hinted;
@@ -14,7 +16,7 @@ use url::Url;
 const TOOLS: &str = "Tools, of a remote or host server";
 const LOGIN: &str = "Login, to a remote server";
 
-/// Give every agent an MCP server, without giving that server your computer; or be one
+/// Give every agent an MCP server, without giving that server the host; or run as one
 #[derive(clap::Args)]
 pub struct Args {
     #[command(subcommand)]
@@ -39,7 +41,7 @@ enum Command {
         #[arg(required = true, value_name = "NAME")]
         names: Vec<String>,
     },
-    /// Be an MCP server, on standard input and output, with a tool that runs code in a sandbox
+    /// Run as an MCP server on standard input and output, with a tool that runs code in a sandbox
     Serve(Box<crate::api_scope_args::Args>),
 }
 
@@ -54,10 +56,10 @@ struct Add {
     /// A stdio server, as a shell's command line. It runs in the guest
     #[arg(long, value_name = "CMD", group = "place")]
     command: Option<String>,
-    /// Run it on this computer instead, as you and unconfined
+    /// Run it on the host instead, as you and unconfined
     #[arg(long, conflicts_with = "url")]
     host: bool,
-    /// Set a variable for the command. A bare name takes its value from yours
+    /// Set an environment variable for the command. A bare name takes its value from yours
     #[arg(short, long, value_name = "NAME[=VALUE]", conflicts_with = "url")]
     env: Vec<String>,
     /// Allow these hosts in each sandbox that has the server
@@ -69,7 +71,7 @@ struct Add {
     /// Deny these. A deny always wins
     #[arg(long, value_name = "TOOL", value_delimiter = ',', value_parser = parse::<ToolGlob>, help_heading = TOOLS)]
     deny_tool: Vec<ToolGlob>,
-    /// Hold each call of these for your answer in `sbx policy approval`
+    /// Hold each call of these for your approval in `sbx policy approval`
     #[arg(long, value_name = "TOOL", value_delimiter = ',', value_parser = parse::<ToolGlob>, help_heading = TOOLS)]
     ask_tool: Vec<ToolGlob>,
     /// Read its token from a hidden prompt, or from standard input
@@ -84,10 +86,10 @@ struct Add {
     /// Log in with a browser
     #[arg(long, group = "token", help_heading = LOGIN)]
     oauth: bool,
-    /// For a server that registers no clients by itself
+    /// The OAuth client, for a server without dynamic client registration
     #[arg(long, value_name = "ID", requires = "oauth", help_heading = LOGIN)]
     client_id: Option<String>,
-    /// The browser comes back to http://127.0.0.1:PORT/callback [default: any]
+    /// The browser is redirected to http://127.0.0.1:PORT/callback [default: any]
     #[arg(long, value_name = "PORT", requires = "oauth", help_heading = LOGIN)]
     callback_port: Option<u16>,
 }
@@ -127,33 +129,39 @@ impl Add {
     fn token(&self, ui: &Ui, ctx: &Context<'_>, name: &str) -> Result<Option<Value>> {
         let folder = &ctx.home.state;
         if let Some(url) = self.url.as_ref().filter(|_| self.oauth) {
-            let (shelf, port) = (super::secret::shelf(ui, ctx, folder), self.callback_port.unwrap_or(0));
-            return access::log_in_to_server(ctx, name, url, self.client_id.clone(), port, &shelf).map(Some);
+            let backend = super::secret::backend(ui, ctx, folder);
+            let port = self.callback_port.unwrap_or(0);
+            return access::log_in_to_server(ctx, name, url, self.client_id.clone(), port, &backend).map(Some);
         }
         let command = self.token_command.clone().map(|line| (line, HumanDuration(std::time::Duration::from_secs(600))));
-        (self.token_stdin || command.is_some())
-            .then(|| super::secret::value(ui, ctx, folder, name, command))
-            .transpose()
+        if !self.token_stdin && command.is_none() {
+            return Ok(None);
+        }
+        super::secret::value(ui, ctx, folder, name, command).map(Some)
     }
 }
 
 fn add(ui: &Ui, ctx: &Context<'_>, args: &Add) -> Result<()> {
-    let (name, mut server, home) = (sbx_mcp::name(&args.name)?, args.server()?, &ctx.home);
+    let name = sbx_mcp::name(&args.name)?;
+    let mut server = args.server()?;
+    let home = &ctx.home;
     if name == sbx_mcp::NONE {
         return Err(hinted("`--mcp none` means no server at all", "another name"));
     }
     let secret = sbx_mcp::secret_name(&name);
     let record = args.token(ui, ctx, &secret)?.map(Record::new).transpose()?;
     let was_there = Catalog::edit(home, |catalog| {
-        let (old, mut is_kept) = (catalog.servers.get(&name).map(|old| &old.place), false);
+        let old = catalog.servers.get(&name).map(|old| &old.place);
+        let mut is_kept = false;
         if let Place::Remote { url, token } = &mut server.place {
             let scheme = args.scheme.clone().unwrap_or(Scheme::Bearer);
             *token = record.as_ref().map(|record| Token { id: record.id.clone(), scheme });
-            // A token stays for as long as the address does.
+            // A token stays for as long as the URL does.
             if let (None, Some(Place::Remote { url: had, token: kept })) = (&token, old)
                 && had == url
             {
-                (*token, is_kept) = (kept.clone(), true);
+                *token = kept.clone();
+                is_kept = true;
             }
         }
         Store::edit(&home.state, |store| {
@@ -165,7 +173,7 @@ fn add(ui: &Ui, ctx: &Context<'_>, args: &Add) -> Result<()> {
     })?;
     if args.host {
         ui.notice(&format!(
-            "warning: {name} runs on this computer as you, outside every sandbox. An agent can do whatever its tools do"
+            "warning: {name} runs on the host as you, outside every sandbox. An agent can do whatever its tools do"
         ));
     }
     ui.notice(&format!("{} {name}; an agent has it from its next start", if was_there { "replaced" } else { "added" }));
@@ -173,8 +181,10 @@ fn add(ui: &Ui, ctx: &Context<'_>, args: &Add) -> Result<()> {
 }
 
 fn list(ui: &Ui, ctx: &Context<'_>, is_json: bool) -> Result<()> {
-    let (catalog, store) = (Catalog::open(&Catalog::path(&ctx.home))?, Store::open(&ctx.home.state)?);
-    let (mut rows, mut cells) = (Vec::new(), Vec::new());
+    let catalog = Catalog::open(&Catalog::path(&ctx.home))?;
+    let store = Store::open(&ctx.home.state)?;
+    let mut rows = Vec::new();
+    let mut cells = Vec::new();
     for (name, Server { place, tools }) in &catalog.servers {
         let login = store.secrets.get(&sbx_mcp::secret_name(name));
         let login = login.map(|record| if let Value::Oauth(_) = record.value { "oauth" } else { "token" });
@@ -202,14 +212,20 @@ fn list(ui: &Ui, ctx: &Context<'_>, is_json: bool) -> Result<()> {
 pub fn run(ui: &Ui, ctx: &Context<'_>, args: Args) -> Result<()> {
     match args.command {
         Command::Add(args) => add(ui, ctx, &args)?,
-        Command::Serve(args) => return sbx_api::mcp_server::serve(args.offer(ui)?, std::sync::Arc::new(Ui::new())),
+        Command::Serve(args) => {
+            return sbx_api::mcp_server::serve(args.into_scope(ui)?, std::sync::Arc::new(Ui::new()));
+        }
         Command::Ls { json } => return list(ui, ctx, json),
         Command::Rm { names } => Catalog::edit(&ctx.home, |catalog| {
             let names = names.iter().map(|name| sbx_mcp::name(name)).collect::<Result<Vec<_>>>()?;
-            names.iter().try_for_each(|name| catalog.get(name).map(drop))?;
+            for name in &names {
+                catalog.get(name)?;
+            }
             catalog.servers.retain(|name, _| !names.contains(name));
             Store::edit(&ctx.home.state, |store| {
-                names.iter().for_each(|name| drop(store.secrets.remove(&sbx_mcp::secret_name(name))));
+                for name in &names {
+                    store.secrets.remove(&sbx_mcp::secret_name(name));
+                }
                 Ok(())
             })
         })?,

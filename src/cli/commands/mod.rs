@@ -90,7 +90,7 @@ pub enum Command {
     History(history::Args),
     Fetch(fetch::Args),
     #[command(hide = true)]
-    UploadPack(fetch::ForGit),
+    UploadPack(fetch::UploadPackArgs),
     Cp(cp::Args),
     Policy(policy::Args),
     Secret(secret::Args),

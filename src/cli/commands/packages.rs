@@ -1,3 +1,5 @@
+//! `sbx packages`.
+
 use std::collections::BTreeMap;
 
 use anyhow::Result;
@@ -31,7 +33,7 @@ struct Row {
     version: Option<String>,
     sha256: Option<String>,
     install_scripts: Option<bool>,
-    /// Its hash is the one that its registry lists.
+    /// Whether its hash matches the one that its registry lists.
     verified: Option<bool>,
     cached: Option<bool>,
     size: Option<u64>,
@@ -44,7 +46,8 @@ struct Row {
 }
 
 pub fn run(ui: &Ui, args: Args) -> Result<u8> {
-    let (store, mut rows) = (crate::store()?, BTreeMap::new());
+    let store = crate::store()?;
+    let mut rows = BTreeMap::new();
     super::audit::prepare(&store, Some(&args.name))?;
     let filter = Filter {
         sandbox: Some(args.name.to_string()),
@@ -62,7 +65,8 @@ pub fn run(ui: &Ui, args: Args) -> Result<u8> {
         }
         Ok(())
     })?;
-    let (is_empty, rows) = (rows.is_empty(), rows.into_values());
+    let is_empty = rows.is_empty();
+    let rows = rows.into_values();
     let word = |known: Option<bool>| known.map_or("unknown", |is_so| if is_so { "yes" } else { "no" }).into();
     match args {
         Args { json: true, .. } => ui.json(&Vec::from_iter(rows))?,

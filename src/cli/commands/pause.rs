@@ -5,7 +5,7 @@ use anyhow::Result;
 use sbx_base::progress::Progress;
 use sbx_sandbox::{Context, Name, driver};
 
-/// Save sandboxes' memory to disk and end their processes. Their programs go on at the next command
+/// Save sandboxes' memory to disk and end their VMs. The guest's processes continue at the next command
 #[derive(clap::Args)]
 pub struct Pause {
     /// The sandboxes
@@ -16,7 +16,7 @@ pub struct Pause {
     force: bool,
 }
 
-/// Wake paused sandboxes, as any command that needs one does
+/// Resume paused sandboxes, as any command that needs one does
 #[derive(clap::Args)]
 pub struct Resume {
     /// The sandboxes

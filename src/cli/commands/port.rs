@@ -1,10 +1,12 @@
+//! `sbx port`.
+
 use crate::{Ui, parse};
 use anyhow::Result;
 use sbx_net::PortMapping;
 use sbx_sandbox::{Context, Name, driver};
 use serde_json::json;
 
-/// Reach a sandbox's servers from this computer
+/// Reach a sandbox's servers from the host
 #[derive(clap::Args)]
 pub struct Args {
     #[command(subcommand)]
@@ -54,18 +56,20 @@ pub fn run(ui: &Ui, ctx: &Context<'_>, args: Args) -> Result<u8> {
     match args.command {
         Command::Ls { name, json } => {
             let ports = driver::published_ports(&ctx.store.get(&name)?)?.into_iter().map(|(_, bound)| bound);
-            match json {
-                true => ui.json(&Vec::from_iter(ports.map(|port| to_json(&port))))?,
-                false => ports.into_iter().try_for_each(|port| ui.line(describe(&port)))?,
+            if json {
+                ui.json(&Vec::from_iter(ports.map(|port| to_json(&port))))?;
+            } else {
+                for port in ports {
+                    ui.line(describe(&port))?;
+                }
             }
         }
         Command::Publish(Change { name, ports }) => {
             let sandbox = ctx.store.get(&name)?;
             driver::publish(ctx, &sandbox, &ports)?;
-            driver::published_ports(&sandbox)?
-                .iter()
-                .filter(|(asked, _)| ports.contains(asked))
-                .try_for_each(|(_, bound)| ui.line(describe(bound)))?;
+            for (_, bound) in driver::published_ports(&sandbox)?.iter().filter(|(asked, _)| ports.contains(asked)) {
+                ui.line(describe(bound))?;
+            }
         }
         Command::Unpublish(Change { name, ports }) => driver::unpublish(ctx, &ctx.store.get(&name)?, &ports)?,
     }

@@ -1,3 +1,5 @@
+//! `sbx prepare`.
+
 use crate::{Ui, parse};
 use anyhow::Result;
 use sbx_base::progress::Progress;
@@ -9,7 +11,7 @@ use sbx_sandbox::{Context, KitOptions, build, create};
 #[derive(clap::Args)]
 pub struct Args {
     /// The agents to build [default: only the base image]
-    #[arg(value_name = "AGENT", value_parser = super::create::Agents)]
+    #[arg(value_name = "AGENT", value_parser = super::create::AgentParser)]
     agents: Vec<String>,
     /// Install this mixin on each too
     #[arg(long, value_name = "KIT", value_parser = parse::<Reference>)]
@@ -20,33 +22,40 @@ pub struct Args {
     /// Build on this OCI image instead
     #[arg(long, value_name = "REF", value_parser = parse::<oci::Source>)]
     image: Option<oci::Source>,
-    /// Say yes to what the kits ask for
+    /// Approve what the kits ask for
     #[arg(short, long)]
     yes: bool,
-    /// Build the kernel, the base and the agents that you have anew, or pull the --image again. Existing sandboxes keep theirs
+    /// Rebuild the kernel, the base and the agents that you have, or pull the --image again. Existing sandboxes keep theirs
     #[arg(long)]
     update: bool,
 }
 
 pub fn run(ui: &Ui, ctx: &Context<'_>, args: Args) -> Result<u8> {
-    let (mut agents, mut stacks) = (args.agents, Vec::new());
+    let mut agents = args.agents;
+    let mut stacks = Vec::new();
     if agents.is_empty() {
         agents.push("shell".into());
     }
     for agent in agents {
-        let (mixins, image) = (args.kit.clone(), args.image.clone());
+        let mixins = args.kit.clone();
+        let image = args.image.clone();
         let mut options = KitOptions { agent: None, mixins, args: args.kit_arg.clone(), image, yes: args.yes };
         options.set_agent(&agent)?;
         stacks.push(create::kits_and_image(ctx, &options, &Default::default())?);
     }
     build::prepare_backend(ctx)?;
-    match args.image.as_ref().filter(|_| args.update) {
-        Some(image) => drop(build::image_base(ctx, image, true)?),
-        None if args.update => stacks.extend(build::update_base(ctx)?.into_iter().map(|stack| (stack, None))),
-        None => {}
+    if args.update {
+        match &args.image {
+            Some(image) => {
+                build::image_base(ctx, image, true)?;
+            }
+            None => stacks.extend(build::update_base(ctx)?.into_iter().map(|stack| (stack, None))),
+        }
     }
-    let bounds = build::BuildNetworkPolicy::new(ctx, &[], &ctx.config.add_host)?;
-    stacks.iter().try_for_each(|(stack, image)| build::prepare(ctx, stack, image.as_ref(), &bounds).map(drop))?;
+    let policy = build::BuildNetworkPolicy::new(ctx, &[], &ctx.config.add_host)?;
+    for (stack, image) in &stacks {
+        build::prepare(ctx, stack, image.as_ref(), &policy)?;
+    }
     build::prepare_backend(ctx)?;
     ui.notice(&format!("ready, in {}", ctx.home.cache.display()));
     Ok(0)

@@ -1,10 +1,12 @@
+//! `sbx prune`.
+
 use crate::Ui;
 use anyhow::Result;
 use sbx_base::error::hinted;
 use sbx_base::progress::Progress;
 use sbx_sandbox::{Context, Keep, diagnostics, removal};
 
-/// Move stopped sandboxes to the trash, offer to empty that, and delete what killed commands left and what nothing needs of the cache. A sandbox with work that cannot be saved stays
+/// Move stopped sandboxes to the trash, offer to empty that, and delete the leftovers of killed commands and unused cache entries. A sandbox with work that cannot be saved stays
 #[derive(clap::Args)]
 pub struct Args {
     /// Leave the sandboxes and the trash alone
@@ -43,6 +45,8 @@ pub fn run(ui: &Ui, ctx: &Context<'_>, args: Args) -> Result<u8> {
             ui.notice(&format!("the trash has {} (`sbx trash empty`)", super::trash::contents(&trashed)));
         }
     }
-    diagnostics::prune_cache(ctx)?.iter().try_for_each(|item| ui.line(&item.name))?;
+    for item in diagnostics::prune_cache(ctx)? {
+        ui.line(&item.name)?;
+    }
     Ok(status)
 }

@@ -1,3 +1,5 @@
+//! `sbx relink`.
+
 use crate::{Ui, parse};
 use anyhow::Result;
 use sbx_sandbox::{Context, History, Name, shares};
@@ -20,5 +22,6 @@ pub fn run(ui: &Ui, ctx: &Context<'_>, args: Args) -> Result<u8> {
     let sandbox = ctx.store.get(&args.name)?;
     shares::relink(ctx, &sandbox, &args.folder, if args.keep_history { History::TakenOver } else { History::Fresh })?;
     crate::moved_folders::warn(ui, &sandbox);
-    ui.line(&sandbox.name).map(|()| 0)
+    ui.line(&sandbox.name)?;
+    Ok(0)
 }

@@ -1,3 +1,5 @@
+//! `sbx rm`.
+
 use crate::{Ui, parse};
 use anyhow::Result;
 use sbx_base::progress::Progress;

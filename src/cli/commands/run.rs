@@ -1,3 +1,5 @@
+//! `sbx run`.
+
 use crate::terminal::{self, Input};
 use crate::{Ui, summary};
 use anyhow::Result;
@@ -27,31 +29,38 @@ pub fn run(ui: &Ui, ctx: Context<'_>, args: Args) -> Result<u8> {
     let has_terminal = stdin().is_terminal() && stdout().is_terminal();
     let purpose = if has_terminal && !args.detach { Purpose::RunOnTerminal } else { Purpose::RunUnattended };
     let RunningSandbox { sandbox, spec, tokens, owner } = args.sandbox.find_or_create(ctx, purpose, args.detach)?;
-    let (is_plain, manner) = (args.arguments.is_empty(), JobOptions { is_detached: args.detach, is_agent: true });
+    let is_plain = args.arguments.is_empty();
+    let job_options = JobOptions { is_detached: args.detach, is_agent: true };
     // With no task to do, an agent waits for someone to attach.
     let gets_terminal = has_terminal || (args.detach && is_plain);
     let of_image = sandbox.image().manifest()?.image.map(|image| [image.entrypoint, image.cmd].concat());
     let command =
         [spec.kit()?.command(spec.mode(), gets_terminal, of_image.unwrap_or_default()), args.arguments].concat();
-    let exec = terminal::with_terminal(Exec { command, env: tokens, ..Exec::default() }, gets_terminal);
-    if args.detach {
-        let status = terminal::attach(ctx, &sandbox, Command::Job(exec, manner), Input::None)?;
-        return ui.line(&sandbox.name).map(|()| status);
+    let mut exec = Exec { command, env: tokens, ..Exec::default() };
+    if gets_terminal {
+        terminal::request_terminal(&mut exec);
     }
-    let unattended = if has_terminal && is_plain { super::attach::unattended(&sandbox)? } else { None };
-    let command = match unattended {
+    if args.detach {
+        let status = terminal::attach(ctx, &sandbox, Command::Job(exec, job_options), Input::None)?;
+        ui.line(&sandbox.name)?;
+        return Ok(status);
+    }
+    let unattached_agent = if has_terminal && is_plain { super::attach::unattached_agent(&sandbox)? } else { None };
+    let command = match unattached_agent {
         Some(job) => {
-            ui.notice(&format!("back at what has been running since {}", job.started));
+            ui.notice(&format!("attaching to the agent that has been running since {}", job.started));
             Command::Running(job.number)
         }
-        None if has_terminal && owner.is_none() => Command::Job(exec, manner),
+        None if has_terminal && owner.is_none() => Command::Job(exec, job_options),
         None => Command::Tied(exec),
     };
     let started = Timestamp::now().to_string();
     let status = terminal::attach(ctx, &sandbox, command, if has_terminal { Input::Terminal } else { Input::IfPiped });
-    // The command's own status matters more than a report about it.
-    let _ = summary::show(ui, ctx, &sandbox, &spec, &started, owner.is_some());
-    if has_terminal && let Err(error) = super::apply::offer(ui, &sandbox) {
+    // The command's own status matters more than the summary. The error may quote the sandbox's settings.
+    if summary::show(ui, ctx, &sandbox, &spec, &started, owner.is_some()).is_err() {
+        tracing::warn!("cannot summarise the run of {}", sandbox.name);
+    }
+    if has_terminal && let Err(error) = super::apply::prompt_for_held_commits(ui, &sandbox) {
         ui.notice(&sbx_base::error::with_hint(&error));
     }
     if let Some(owner) = &owner

@@ -1,3 +1,5 @@
+//! `sbx selftest`.
+
 use std::path::PathBuf;
 
 use anyhow::Result;
@@ -7,7 +9,7 @@ use crate::Ui;
 use sbx_sandbox::diagnostics::selftest::{self, Outcome};
 use sbx_sandbox::{Context, Purpose};
 
-/// Try to break out of a throw-away sandbox that has your settings. Ends with 0 only if every try was blocked and logged
+/// Try to break out of a throw-away sandbox that has your settings. Exits with 0 only if every try was blocked and logged
 #[derive(clap::Args)]
 pub struct Args {
     /// Print JSON
@@ -38,7 +40,8 @@ pub fn run(ui: &Ui, ctx: &Context<'_>, args: Args) -> Result<u8> {
     };
     let report = selftest::run(ctx, &args.folder.clone().unwrap_or_else(std::env::temp_dir), &create)?;
     if args.json {
-        return ui.json(&report).map(|()| u8::from(!report.ok));
+        ui.json(&report)?;
+        return Ok(u8::from(!report.ok));
     }
     let word = |is_so| if is_so { "yes" } else { "NO" }.to_owned();
     let cells = |it: &Outcome| {

@@ -1,10 +1,12 @@
+//! `sbx snapshot`.
+
 use super::snapshot_store;
 use crate::{Ui, parse};
 use anyhow::Result;
 use sbx_base::progress::Progress;
 use sbx_sandbox::{Context, Name, snapshot};
 
-/// Save a sandbox with its running programs, to go back to or to start others from with --from
+/// Save a sandbox with its running processes, to go back to or to start others from with --from
 #[derive(clap::Args)]
 pub struct Args {
     #[command(subcommand)]
@@ -13,9 +15,9 @@ pub struct Args {
 
 #[derive(clap::Subcommand)]
 enum Command {
-    /// Save a sandbox's disk and memory. It goes on running
+    /// Save a sandbox's disk and memory. It keeps running
     Save(Pair),
-    /// Take a sandbox back to one of its snapshots. A clone's work is fetched first, and the disk that is replaced goes to the trash
+    /// Roll a sandbox back to one of its snapshots. A clone's work is fetched first, and the disk that is replaced goes to the trash
     Restore {
         #[command(flatten)]
         pair: Pair,
@@ -24,7 +26,7 @@ enum Command {
         force: bool,
     },
     #[command(flatten)]
-    Shelf(snapshot_store::Command),
+    Store(snapshot_store::Command),
 }
 
 #[derive(clap::Args)]
@@ -40,10 +42,12 @@ struct Pair {
 pub fn run(ui: &Ui, ctx: &Context<'_>, args: Args) -> Result<u8> {
     match args.command {
         Command::Save(Pair { name, snapshot }) => {
-            snapshot::save_snapshot(ctx, &ctx.store.get(&name)?, &snapshot).and_then(|()| ui.line(snapshot))?
+            snapshot::save_snapshot(ctx, &ctx.store.get(&name)?, &snapshot)?;
+            ui.line(snapshot)?;
         }
         Command::Restore { pair: Pair { name, snapshot }, force } => {
-            let (sandbox, saved) = (ctx.store.get(&name)?, ctx.snapshots.get(&snapshot)?);
+            let sandbox = ctx.store.get(&name)?;
+            let saved = ctx.snapshots.get(&snapshot)?;
             if !force {
                 crate::in_use::check_unused(&sandbox, &format!("sbx snapshot restore -f {name} {snapshot}"))?;
             }
@@ -53,9 +57,10 @@ pub fn run(ui: &Ui, ctx: &Context<'_>, args: Args) -> Result<u8> {
             {
                 return Ok(1);
             }
-            snapshot::roll_back(ctx, &sandbox, &saved, force).and_then(|()| ui.line(name))?;
+            snapshot::roll_back(ctx, &sandbox, &saved, force)?;
+            ui.line(name)?;
         }
-        Command::Shelf(command) => snapshot_store::run(ui, ctx, &ctx.snapshots, command)?,
+        Command::Store(command) => snapshot_store::run(ui, ctx, &ctx.snapshots, command)?,
     }
     Ok(0)
 }

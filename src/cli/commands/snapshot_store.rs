@@ -26,15 +26,19 @@ pub enum Command {
     },
 }
 
-pub fn run(ui: &Ui, ctx: &Context<'_>, shelf: &SnapshotStore, command: Command) -> Result<()> {
+pub fn run(ui: &Ui, ctx: &Context<'_>, saved: &SnapshotStore, command: Command) -> Result<()> {
     let json = match command {
         Command::Rm { names } => {
-            return names.iter().try_for_each(|name| shelf.remove(&ctx.store, name).and_then(|()| ui.line(name)));
+            for name in &names {
+                saved.remove(&ctx.store, name)?;
+                ui.line(name)?;
+            }
+            return Ok(());
         }
         Command::Ls { json } => json,
     };
     let mut rows = Vec::new();
-    for item in shelf.list()? {
+    for item in saved.list()? {
         match snapshot_store::load_label(&item) {
             Ok(label) => rows.push((disk::sandbox_size(&item), item.name, label)),
             Err(error) => ui.notice(&format!("cannot list {}: {}", item.name, causes(&error))),

@@ -1,3 +1,5 @@
+//! `sbx ssh`.
+
 use crate::Ui;
 use crate::terminal::{self, Input, Output, Sink};
 use anyhow::{Context as _, Result};
@@ -9,7 +11,7 @@ use sbx_sandbox::{Command, Context, driver};
 use std::process::Stdio;
 use tokio::io::{AsyncRead, AsyncReadExt};
 
-/// Open a sandbox with SSH, or let your editor. No port is opened
+/// Connect to a sandbox with SSH, or let your editor do so. No port is opened
 #[derive(clap::Args)]
 #[command(group = clap::ArgGroup::new("job").required(true))]
 pub struct Args {
@@ -30,6 +32,7 @@ pub struct Args {
     stdio: bool,
 }
 
+/// Stops at the first error on either side. The exit status of ssh reports a failure.
 async fn show(mut source: impl AsyncRead + Unpin, sink: &mut Sink) {
     let mut data = Vec::with_capacity(32 << 10);
     while source.read_buf(&mut data).await.is_ok_and(|count| count > 0) && sink.write(data.clone()).await.is_ok() {
@@ -41,13 +44,15 @@ pub fn run(ui: &Ui, ctx: &Context<'_>, args: Args) -> Result<u8> {
     let Some(typed) = args.name else {
         let ssh = Ssh::open(&ctx.home)?;
         if args.config {
-            return ui.line(ssh.entry(crate::env())?.trim_end()).map(|()| 0);
+            ui.line(ssh.entry(crate::env())?.trim_end())?;
+            return Ok(0);
         }
         ui.notice(&format!("{} now has each sandbox as the host NAME{SUFFIX}", ssh.install(crate::env())?.display()));
         return Ok(0);
     };
     let name = typed.strip_suffix(SUFFIX).filter(|_| args.stdio).unwrap_or(&typed);
-    let (sandbox, ssh) = (ctx.store.get(&name.parse()?)?, Ssh::open(&ctx.home)?);
+    let sandbox = ctx.store.get(&name.parse()?)?;
+    let ssh = Ssh::open(&ctx.home)?;
     driver::start(ctx, &sandbox)?;
     if args.stdio {
         return terminal::attach(ctx, &sandbox, Command::Tied(ssh.server()?), Input::Always);
@@ -57,7 +62,8 @@ pub fn run(ui: &Ui, ctx: &Context<'_>, args: Args) -> Result<u8> {
     block_on(async {
         let started = client.stdout(Stdio::piped()).stderr(Stdio::piped()).kill_on_drop(true).spawn();
         let mut child = started.context("cannot run ssh").hint(NO_CLIENT)?;
-        let (standard, errors) = child.stdout.take().zip(child.stderr.take()).context("it has pipes")?;
+        let (standard, errors) =
+            child.stdout.take().zip(child.stderr.take()).context("cannot read the output of ssh")?;
         let mut output = Output::new(ctx.config.clipboard);
         tokio::join!(show(standard, &mut output.standard), show(errors, &mut output.errors));
         Ok(child.wait().await?.code().map_or(255, |code| code as u8))

@@ -1,3 +1,5 @@
+//! `sbx start`.
+
 use crate::{Ui, parse};
 use anyhow::Result;
 use sbx_sandbox::{Context, Name, driver};

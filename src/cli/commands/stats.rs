@@ -1,3 +1,5 @@
+//! `sbx stats`.
+
 use crate::{Ui, parse};
 use anyhow::Result;
 use sbx_base::size::Size;
@@ -5,9 +7,9 @@ use sbx_sandbox::Name;
 use sbx_sandbox::diagnostics::stats::{Row, sample};
 use std::time::Duration;
 
-const SAMPLE: Duration = Duration::from_millis(300);
+const SAMPLE_INTERVAL: Duration = Duration::from_millis(300);
 
-/// Show what sandboxes use of this computer
+/// Show what sandboxes use of the host
 #[derive(clap::Args)]
 pub struct Args {
     /// Only this sandbox [default: all]
@@ -21,15 +23,17 @@ pub struct Args {
 pub fn run(ui: &Ui, args: Args) -> Result<u8> {
     let store = crate::store()?;
     let sandboxes = args.name.map_or_else(|| store.list(), |name| Ok(vec![store.get(&name)?]))?;
-    let rows = sample(&sandboxes, SAMPLE).into_iter().collect::<Result<Vec<_>>>()?;
+    let rows = sample(&sandboxes, SAMPLE_INTERVAL).into_iter().collect::<Result<Vec<_>>>()?;
     if args.json {
-        return ui.json(&rows).map(|()| 0);
+        ui.json(&rows)?;
+        return Ok(0);
     }
     let cells = |row: Row| {
         let of = |used, most| format!("{} of {}", Size(used).rounded(), Size(most));
         let [written, sent, received] =
             [row.written_bytes, row.sent_bytes, row.received_bytes].map(|bytes| Size(bytes).rounded());
-        let (memory, disk) = (of(row.memory_bytes, row.memory_limit_bytes), of(row.disk_bytes, row.disk_limit_bytes));
+        let memory = of(row.memory_bytes, row.memory_limit_bytes);
+        let disk = of(row.disk_bytes, row.disk_limit_bytes);
         [
             row.name.to_string(),
             row.status.to_string(),
@@ -41,6 +45,9 @@ pub fn run(ui: &Ui, args: Args) -> Result<u8> {
             received,
         ]
     };
-    ui.table(["SANDBOX", "STATUS", "CPU", "MEMORY", "DISK", "WRITTEN", "SENT", "RECEIVED"], rows.into_iter().map(cells))
-        .map(|()| 0)
+    ui.table(
+        ["SANDBOX", "STATUS", "CPU", "MEMORY", "DISK", "WRITTEN", "SENT", "RECEIVED"],
+        rows.into_iter().map(cells),
+    )?;
+    Ok(0)
 }

@@ -1,3 +1,5 @@
+//! `sbx template`.
+
 use super::snapshot_store;
 use crate::{Ui, parse};
 use anyhow::Result;
@@ -49,7 +51,7 @@ enum Command {
         template: Option<Name>,
     },
     #[command(flatten)]
-    Shelf(snapshot_store::Command),
+    Store(snapshot_store::Command),
 }
 
 pub fn run(ui: &Ui, ctx: &Context<'_>, args: Args) -> Result<u8> {
@@ -71,7 +73,7 @@ pub fn run(ui: &Ui, ctx: &Context<'_>, args: Args) -> Result<u8> {
             snapshot::load_template(ctx, &file, &name)?;
             ui.line(name)?;
         }
-        Command::Shelf(command) => snapshot_store::run(ui, ctx, &ctx.templates, command)?,
+        Command::Store(command) => snapshot_store::run(ui, ctx, &ctx.templates, command)?,
     }
     Ok(0)
 }

@@ -1,3 +1,5 @@
+//! `sbx trash`.
+
 use crate::{Ui, parse};
 use anyhow::Result;
 use sbx_base::error::hinted;
@@ -32,7 +34,7 @@ enum Command {
         #[arg(long, value_parser = parse::<Name>)]
         name: Option<Name>,
     },
-    /// Discard all of it, for good
+    /// Delete all of it permanently
     Empty {
         /// Do not ask
         #[arg(short, long, short_alias = 'f', alias = "force")]

@@ -1,3 +1,5 @@
+//! `sbx trust`.
+
 use crate::Ui;
 use anyhow::{Context as _, Result};
 use sbx_audit::{Event, Kind};
@@ -14,10 +16,10 @@ pub struct Args {
     /// The project's folder
     #[arg(default_value = ".")]
     path: PathBuf,
-    /// Take the trust back
+    /// Revoke the trust
     #[arg(long, conflicts_with = "check")]
     revoke: bool,
-    /// Only show it. Ends with 1 if anything waits for a yes
+    /// Only show it. Exits with 1 if anything awaits approval
     #[arg(long)]
     check: bool,
     /// Do not ask on a terminal
@@ -27,30 +29,34 @@ pub struct Args {
 
 pub fn run(ui: &Ui, ctx: &Context<'_>, args: Args) -> Result<u8> {
     let path = args.path.canonicalize().with_context(|| format!("cannot open {}", args.path.display()))?;
-    let (home, file) = (&ctx.home, project::locate(path.parent().filter(|_| path.is_file()).unwrap_or(&path)));
+    let home = &ctx.home;
+    let file = project::locate(path.parent().filter(|_| path.is_file()).unwrap_or(&path));
     if args.revoke {
         Trust::revoke(home, &file)?;
         crate::audit_log::record(ui, None, [Event::new(Kind::Policy, "distrust").with("path", file.to_string_lossy())]);
         ui.notice(&format!(
-            "{} is no longer trusted; existing sandboxes keep their paths, variables and ports",
+            "{} is no longer trusted; existing sandboxes keep their paths, environment variables and ports",
             file.display()
         ));
         client::announce_change(&ctx.store);
         return Ok(0);
     }
-    let standing = Sources::shared(home, Some(&file))?.project;
-    match (standing.waiting.is_empty(), file.exists()) {
-        (true, false) => {
+    let trust = Sources::shared(home, Some(&file))?.project;
+    if trust.waiting.is_empty() {
+        if !file.exists() {
             return Err(hinted(format!("{} does not exist", file.display()), "the folder of a project that has one"));
         }
-        (true, true) => return ui.line(format_args!("nothing in {} waits for your trust", file.display())).map(|()| 0),
-        (false, _) => ui.line(format_args!("{} asks for:", file.display()))?,
+        ui.line(format_args!("nothing in {} waits for your trust", file.display()))?;
+        return Ok(0);
     }
-    standing.waiting.iter().try_for_each(|line| ui.line(format_args!("  {line}")))?;
+    ui.line(format_args!("{} asks for:", file.display()))?;
+    for line in &trust.waiting {
+        ui.line(format_args!("  {line}"))?;
+    }
     if args.check || (!args.force && ui.confirm("Trust it?") == Some(false)) {
         return Ok(1);
     }
-    Trust::grant(home, &file, &standing)?;
+    Trust::grant(home, &file, &trust)?;
     crate::audit_log::record(ui, None, [Event::new(Kind::Policy, "trust").with("path", file.to_string_lossy())]);
     ui.notice("trusted, until this part of the file changes");
     client::announce_change(&ctx.store);

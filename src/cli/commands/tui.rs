@@ -1,3 +1,5 @@
+//! `sbx tui`.
+
 use anyhow::Result;
 
 /// Watch all sandboxes live, and approve, attach, pause or remove with one key
@@ -5,5 +7,6 @@ use anyhow::Result;
 pub struct Args {}
 
 pub fn run(Args {}: Args) -> Result<u8> {
-    crate::tui::run().map(|()| 0)
+    crate::tui::run()?;
+    Ok(0)
 }

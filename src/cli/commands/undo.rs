@@ -1,3 +1,5 @@
+//! `sbx undo`.
+
 use crate::{Ui, parse};
 use anyhow::Result;
 use sbx_audit::{Event, Kind};
@@ -8,7 +10,7 @@ use sbx_sandbox::{Name, Spec, shares};
 use sbx_workspace::changes::{Changes, Conflict, Runs, Scope, Undone};
 use std::path::PathBuf;
 
-/// Take back the agent's last run, and keep what you have done since
+/// Undo the agent's last run, and keep what you have done since
 #[derive(clap::Args)]
 pub struct Args {
     /// The sandbox
@@ -56,10 +58,12 @@ pub fn left_alone(spec: &Spec, left: &[(PathBuf, Conflict)]) -> String {
 }
 
 pub fn run(ui: &Ui, args: Args) -> Result<u8> {
-    let (store, name) = (crate::store()?, &args.name);
+    let store = crate::store()?;
+    let name = &args.name;
     let sandbox = store.get_or_removed(name)?;
     crate::moved_folders::check_history(ui, &sandbox)?;
-    let (spec, mut changes) = (sandbox.spec()?, shares::changes_to_edit(&sandbox, ui)?);
+    let spec = sandbox.spec()?;
+    let mut changes = shares::changes_to_edit(&sandbox, ui)?;
     let paths = spec.locate(crate::env().current_dir.as_deref(), &args.paths, |path| {
         !changes.runs_with_steps(&[path.into()]).is_empty()
     });
@@ -101,7 +105,8 @@ pub fn run(ui: &Ui, args: Args) -> Result<u8> {
             None => "nothing to undo".into(),
         });
         if let Some(removed) = store.predecessor(&sandbox)?.filter(|it| earlier.is_none() && it.has_old_copies()) {
-            let (name, id) = (&sandbox.name, removed.id());
+            let name = &sandbox.name;
+            let id = removed.id();
             ui.notice(&format!("an earlier {name} is in the trash. To take back its last run: sbx undo {id}"));
         }
     }

@@ -1,3 +1,5 @@
+//! `sbx version`.
+
 use crate::Ui;
 use anyhow::Result;
 
@@ -11,6 +13,10 @@ pub struct Args {
 
 pub fn run(ui: &Ui, args: Args) -> Result<u8> {
     let version = env!("CARGO_PKG_VERSION");
-    if args.json { ui.json(&serde_json::json!({ "version": version })) } else { ui.line(format_args!("sbx {version}")) }
-        .map(|()| 0)
+    if args.json {
+        ui.json(&serde_json::json!({ "version": version }))?;
+    } else {
+        ui.line(format_args!("sbx {version}"))?;
+    }
+    Ok(0)
 }

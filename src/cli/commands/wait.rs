@@ -1,3 +1,5 @@
+//! `sbx wait`.
+
 use crate::{Ui, parse, summary};
 use anyhow::Result;
 use sbx_base::error::hinted;
@@ -6,9 +8,9 @@ use sbx_sandbox::model::{folder_ids, jobs};
 use sbx_sandbox::{Context, Name, Sandbox, driver};
 use std::time::Duration;
 
-pub const POLL: Duration = Duration::from_millis(100);
+pub const POLL_INTERVAL: Duration = Duration::from_millis(100);
 
-/// Wait for detached runs to end, print each one's status, and end with the first that is not 0
+/// Wait for detached runs to end, print each one's status, and exit with the first that is not 0
 #[derive(clap::Args)]
 pub struct Args {
     /// The sandboxes
@@ -22,7 +24,7 @@ pub fn detached_job(sandbox: &Sandbox) -> Result<Job> {
     })
 }
 
-/// The same, and its sandbox is woken if it is paused in the middle of that. A later pause is the user's wish, and stands.
+/// Like [`detached_job`], and resumes a sandbox that is paused during the job. A later pause is deliberate, and stands.
 pub fn awaited_job(ctx: &Context<'_>, sandbox: &Sandbox) -> Result<Job> {
     let job = detached_job(sandbox)?;
     if job.status.is_none() && sandbox.state() == sbx_sandbox::State::Paused {
@@ -36,7 +38,7 @@ pub fn ended(sandbox: &Sandbox, number: u32) -> Result<Option<Job>> {
     let job = jobs::list(sandbox)?.into_iter().find(|job| job.number == number);
     let job = job.ok_or_else(|| hinted(format!("{} was removed or rolled back", sandbox.name), "sbx ls"))?;
     if job.status.is_none() && sandbox.state() == sbx_sandbox::State::Paused {
-        // Then the pause was not the user's wish, and it will not end by itself.
+        // If a folder was moved, sbx paused it, and the job would never end.
         folder_ids::check_shares(sandbox, &sandbox.spec()?)?;
     }
     Ok(job.status.map(|_| job))
@@ -49,7 +51,7 @@ pub fn run(ui: &Ui, ctx: &Context<'_>, args: Args) -> Result<u8> {
         let job = loop {
             match ended(&sandbox, number)? {
                 Some(job) => break job,
-                None => std::thread::sleep(POLL),
+                None => std::thread::sleep(POLL_INTERVAL),
             }
         };
         summary::report_limits(ui, &sandbox, job.reached);

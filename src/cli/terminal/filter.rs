@@ -1,4 +1,4 @@
-//! What a guest may say to the user's terminal: it may draw, but not reach the clipboard, files,
+//! Filters a guest's output to the user's terminal: it may draw, but not reach the clipboard, files,
 //! a printer or a multiplexer, nor make the terminal type text of the guest's choosing.
 //!
 //! A sequence is held until it is whole, then passed unchanged or dropped. So the terminal is never
@@ -32,9 +32,9 @@ enum State {
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Purpose {
-    /// The guest's program has the terminal, and reads its answers.
+    /// The guest's program has the terminal, and reads its responses.
     Live { clipboard: bool },
-    /// Earlier output is shown as text. An answer would be typed into the user's shell, and a second screen would vanish.
+    /// Earlier output is shown as text. A response would be typed into the user's shell, and a second screen would vanish.
     Replay,
 }
 
@@ -52,7 +52,9 @@ impl Filter {
 
     pub fn pass(&mut self, data: &[u8]) -> Vec<u8> {
         let mut output = Vec::with_capacity(data.len());
-        data.iter().for_each(|&byte| self.take(byte, &mut output));
+        for &byte in data {
+            self.take(byte, &mut output);
+        }
         output
     }
 
@@ -123,7 +125,10 @@ impl Filter {
         match (self.state, sequence) {
             (State::Control, Some(sequence)) if is_replay && !is_within_text(sequence) => {
                 // What a full-screen program puts in another place gets a line of its own.
-                output.extend(sequence.ends_with(['H', 'f', 'd']).then_some(b"\r\n").into_iter().flatten());
+                let moves_cursor = sequence.ends_with(['H', 'f', 'd']);
+                if moves_cursor {
+                    output.extend(b"\r\n");
+                }
             }
             (State::Escape, Some(sequence)) if is_replay && !sequence.starts_with(['(', ')']) => {}
             (State::Control, Some(sequence)) if allows_control(sequence) => {
@@ -148,7 +153,7 @@ impl Filter {
             }
         {
             if command.starts_with("8;") {
-                self.modes.link(command.splitn(3, ';').nth(2).is_some_and(|address| !address.is_empty()));
+                self.modes.link(command.splitn(3, ';').nth(2).is_some_and(|url| !url.is_empty()));
             }
             output.extend([b"\x1b]", command.as_bytes(), terminator].concat());
         }
@@ -193,7 +198,7 @@ fn allows_command(command: &str, clipboard: bool) -> bool {
         "0" | "1" | "2" | "4" | "8" | "10" | "11" | "12" | "104" | "110" | "111" | "112" | "133" => true,
         // Notifications and progress. With another number first, some terminals run a program.
         "9" => rest.starts_with("4;") || !rest.starts_with(|c: char| c.is_ascii_digit()),
-        // These options make the terminal answer with text from the request.
+        // These options make the terminal respond with text from the request.
         "99" => !["report", "alive", "p=?", "c=1"].iter().any(|option| rest.contains(option)),
         "777" => rest.starts_with("notify;"),
         "52" => clipboard && !rest.contains('?'),

@@ -1,4 +1,4 @@
-//! Standard input, read on a thread that can be called off, so that it takes nothing meant for the shell.
+//! Standard input, read on a thread that can be cancelled, so that it takes nothing meant for the shell.
 
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::io::Errno;
@@ -14,11 +14,13 @@ pub struct Keyboard {
 
 impl Keyboard {
     pub fn listen() -> io::Result<Self> {
-        let ((called_off, alive), (sender, chunks)) = (io::pipe()?, mpsc::channel(1));
+        let (cancelled, alive) = io::pipe()?;
+        let (sender, chunks) = mpsc::channel(1);
         std::thread::spawn(move || {
-            let (stdin, mut buffer) = (rustix::stdio::stdin(), vec![0; MAX_PAYLOAD]);
+            let stdin = rustix::stdio::stdin();
+            let mut buffer = vec![0; MAX_PAYLOAD];
             loop {
-                let mut watched = [PollFd::new(&stdin, PollFlags::IN), PollFd::new(&called_off, PollFlags::IN)];
+                let mut watched = [PollFd::new(&stdin, PollFlags::IN), PollFd::new(&cancelled, PollFlags::IN)];
                 let ready = poll(&mut watched, None);
                 if !watched[1].revents().is_empty() {
                     return;

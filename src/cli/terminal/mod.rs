@@ -49,17 +49,15 @@ fn window_size() -> WindowSize {
     size.map_or(WindowSize { rows: 24, columns: 80 }, |size| WindowSize { rows: size.ws_row, columns: size.ws_col })
 }
 
-/// Asks for a terminal like this one.
-pub fn with_terminal(mut exec: Exec, is_wanted: bool) -> Exec {
-    if is_wanted {
-        let kind = std::env::var("TERM").ok().filter(|kind| KNOWN_TERMINALS.contains(&kind.as_str()));
-        let others = TERMINAL_VARIABLES.iter().filter_map(|&name| Some((name, std::env::var(name).ok()?)));
-        for (name, value) in others.chain([("TERM", kind.unwrap_or("xterm-256color".into()))]) {
-            exec.env.entry(name.into()).or_insert(value);
-        }
-        exec.terminal = Some(window_size());
+/// Asks for a terminal of the same type and size as this process's.
+pub fn request_terminal(exec: &mut Exec) {
+    let env = crate::env();
+    let kind = env.var("TERM").filter(|kind| KNOWN_TERMINALS.contains(&kind.as_str()));
+    let others = TERMINAL_VARIABLES.iter().filter_map(|&name| Some((name, env.var(name)?)));
+    for (name, value) in others.chain([("TERM", kind.unwrap_or("xterm-256color".into()))]) {
+        exec.env.entry(name.into()).or_insert(value);
     }
-    exec
+    exec.terminal = Some(window_size());
 }
 
 /// Runs the command, and returns its status.
@@ -68,8 +66,9 @@ pub fn attach(ctx: &Context<'_>, sandbox: &Sandbox, command: Command, input: Inp
 }
 
 fn attach_once(ctx: &Context<'_>, sandbox: &Sandbox, command: Command, input: Input) -> Result<u8> {
-    let (has_terminal, is_rejoining, mut lacked) =
-        (input == Input::Terminal, matches!(command, Command::Running(_)), Vec::new());
+    let has_terminal = input == Input::Terminal;
+    let is_reattaching = matches!(command, Command::Running(_));
+    let mut limits_hit = Vec::new();
     let last = block_on(async {
         let mut signals = Signals::catch()?;
         let mut connection = tokio::select! {
@@ -77,39 +76,40 @@ fn attach_once(ctx: &Context<'_>, sandbox: &Sandbox, command: Command, input: In
             number = signals.ending() => return Ok(Some(Frame::Exit(128 + number))),
         };
         // Dropped in the opposite order: stop reading, undo the guest's modes, restore and flush.
-        let raw_mode = (has_terminal && io::stdin().is_terminal()).then(raw::Changed::raw).transpose()?;
+        let raw_mode = if has_terminal && io::stdin().is_terminal() { Some(raw::TermiosGuard::raw()?) } else { None };
         let mut output = Output::new(ctx.config.clipboard);
-        let is_heard =
+        let forwards_input =
             matches!(input, Input::Terminal | Input::Always) || (input == Input::IfPiped && !io::stdin().is_terminal());
-        let keyboard = is_heard.then(Keyboard::listen).transpose()?;
+        let keyboard = if forwards_input { Some(Keyboard::listen()?) } else { None };
         let screenshots = (ctx.config.screenshots && raw_mode.is_some()).then(|| Screenshots(sandbox.clone()));
 
-        let ((from_guest, to_guest), credit) = (connection.split(), Semaphore::new(INPUT_WINDOW));
+        let (from_guest, to_guest) = connection.split();
+        let credit = Semaphore::new(INPUT_WINDOW);
         let (frames, queue) = mpsc::unbounded_channel();
-        if has_terminal && is_rejoining {
+        if has_terminal && is_reattaching {
             // A change of size is what makes a program draw its screen again.
             let size = window_size();
-            [WindowSize { columns: size.columns.saturating_add(1), ..size }, size]
-                .into_iter()
-                .try_for_each(|size| frames.send(Frame::Resize(size)))?;
+            for size in [WindowSize { columns: size.columns.saturating_add(1), ..size }, size] {
+                frames.send(Frame::Resize(size))?;
+            }
         }
         tokio::select! {
-            last = show(from_guest, &mut output, &credit, &mut lacked) => last,
-            number = steer(&mut signals, &frames, has_terminal) => Ok(Some(Frame::Exit(128 + number))),
-            _ = async { tokio::join!(feed(keyboard, screenshots, &credit, &frames), deliver(queue, to_guest)) } => Ok(None),
+            last = forward_output(from_guest, &mut output, &credit, &mut limits_hit) => last,
+            number = forward_signals(&mut signals, &frames, has_terminal) => Ok(Some(Frame::Exit(128 + number))),
+            _ = async { tokio::join!(forward_input(keyboard, screenshots, &credit, &frames), write_frames(queue, to_guest)) } => Ok(None),
         }
     })?;
     if let Err(error) = disk::check_free_space(sandbox) {
         ctx.progress.notice(&sbx_base::error::causes(&error));
     }
-    // Otherwise the error says it.
+    // If the connection was lost, the error below reports this.
     if last.is_some()
         && let Ok(spec) = sandbox.spec()
         && let Err(error) = folder_ids::check_shares(sandbox, &spec)
     {
         ctx.progress.notice(&sbx_base::error::with_hint(&error));
     }
-    let reached = crate::summary::report_limits(ctx.progress, sandbox, lacked);
+    let reached = crate::summary::report_limits(ctx.progress, sandbox, limits_hit);
     match last {
         _ if reached.contains(&Limit::Time) => Ok(sbx_sandbox::model::jobs::TIMED_OUT),
         Some(Frame::Exit(status)) => Ok(status),
@@ -122,11 +122,11 @@ fn attach_once(ctx: &Context<'_>, sandbox: &Sandbox, command: Command, input: In
 }
 
 /// Returns the last frame, or `None` if the connection was lost.
-async fn show(
+async fn forward_output(
     guest: impl AsyncRead + Unpin,
     output: &mut Output,
     credit: &Semaphore,
-    lacked: &mut Vec<Limit>,
+    limits_hit: &mut Vec<Limit>,
 ) -> Result<Option<Frame>> {
     let mut guest = BufReader::new(guest);
     while let Ok(frame) = Frame::read(&mut guest).await {
@@ -137,8 +137,8 @@ async fn show(
                 return_credit(credit, count);
                 continue;
             }
-            Frame::Lacked(resource) if !lacked.contains(&resource.into()) => {
-                lacked.push(resource.into());
+            Frame::Lacked(resource) if !limits_hit.contains(&resource.into()) => {
+                limits_hit.push(resource.into());
                 continue;
             }
             last @ (Frame::Exit(_) | Frame::Failed(..)) => return Ok(Some(last)),
@@ -152,8 +152,8 @@ async fn show(
     Ok(None)
 }
 
-/// Passes signals on, and returns one that ends sbx itself.
-async fn steer(signals: &mut Signals, frames: &mpsc::UnboundedSender<Frame>, has_terminal: bool) -> u8 {
+/// Forwards signals to the guest, and returns one that ends sbx itself.
+async fn forward_signals(signals: &mut Signals, frames: &mpsc::UnboundedSender<Frame>, has_terminal: bool) -> u8 {
     let mut sent = 0;
     loop {
         let frame = match signals.next().await {
@@ -164,11 +164,13 @@ async fn steer(signals: &mut Signals, frames: &mpsc::UnboundedSender<Frame>, has
                 Frame::Signal(number)
             }
         };
+        // The receiver lives as long as this future does.
         let _ = frames.send(frame);
     }
 }
 
-async fn feed(
+/// The semaphore is never closed and the receiver outlives this future, so nothing here can fail.
+async fn forward_input(
     mut keyboard: Option<Keyboard>,
     screenshots: Option<Screenshots>,
     credit: &Semaphore,
@@ -188,9 +190,9 @@ async fn feed(
     let _ = frames.send(Frame::InputEnd);
 }
 
-async fn deliver(mut queue: mpsc::UnboundedReceiver<Frame>, mut guest: impl AsyncWrite + Unpin) {
+async fn write_frames(mut queue: mpsc::UnboundedReceiver<Frame>, mut guest: impl AsyncWrite + Unpin) {
     while let Some(frame) = queue.recv().await {
-        // If the guest has gone, its last words are still to be read.
+        // If the guest has gone, its last output is still to be read.
         let _ = frame.write(&mut guest).await;
     }
 }

@@ -36,10 +36,10 @@ pub struct Modes {
 impl Modes {
     fn set(&mut self, mode: Mode, is_changed: bool, undo: impl Into<String>) {
         if is_changed {
-            self.changed.insert(mode, undo.into())
+            self.changed.insert(mode, undo.into());
         } else {
-            self.changed.remove(&mode)
-        };
+            self.changed.remove(&mode);
+        }
     }
 
     /// `sequence` follows `ESC [`, and is ASCII.
@@ -48,7 +48,11 @@ impl Modes {
         let (marker, parameters) = body.split_at(usize::from(body.starts_with(['?', '>', '<', '='])));
         let mut numbers = parameters.split(';').map(|number| number.trim_end().parse::<u16>().ok());
         match (marker, last) {
-            ("?", "h" | "l") => numbers.flatten().for_each(|number| self.private(number, last == "h")),
+            ("?", "h" | "l") => {
+                for number in numbers.flatten() {
+                    self.private(number, last == "h");
+                }
+            }
             ("", "h" | "l") if parameters == "4" => self.set(Mode::Insert, last == "h", "\x1b[4l"),
             ("", "m") => self.set(Mode::Style, !matches!(parameters, "" | "0" | "00"), "\x1b[m"),
             ("", "r") => self.set(Mode::Margins, !parameters.is_empty(), "\x1b7\x1b[r\x1b8"),

@@ -38,15 +38,21 @@ impl Output {
 impl Sink {
     /// On another thread, so that a reader who is slow does not keep signals waiting.
     pub async fn write(&mut self, data: Vec<u8>) -> io::Result<()> {
-        let (descriptor, data) =
-            (self.descriptor, self.filter.as_mut().map(|filter| filter.pass(&data)).unwrap_or(data));
+        let descriptor = self.descriptor;
+        let data = match &mut self.filter {
+            Some(filter) => filter.pass(&data),
+            None => data,
+        };
         tokio::task::spawn_blocking(move || write_all(descriptor, &data)).await?
     }
 }
 
 impl Drop for Sink {
     fn drop(&mut self) {
-        let _ = self.filter.as_ref().map(|filter| write_all(self.descriptor, filter.modes.undo().as_bytes()));
+        if let Some(filter) = &self.filter {
+            // A terminal that has gone needs no resetting.
+            let _ = write_all(self.descriptor, filter.modes.undo().as_bytes());
+        }
     }
 }
 
@@ -55,7 +61,10 @@ fn write_all(descriptor: BorrowedFd<'_>, mut data: &[u8]) -> io::Result<()> {
         match rustix::io::write(descriptor, data) {
             Ok(count) => data = &data[count..],
             // Some parents leave their pipes non-blocking.
-            Err(Errno::AGAIN | Errno::INTR) => drop(poll(&mut [PollFd::new(&descriptor, PollFlags::OUT)], None)),
+            Err(Errno::AGAIN | Errno::INTR) => {
+                // If the wait fails, the next write retries or reports the error.
+                let _ = poll(&mut [PollFd::new(&descriptor, PollFlags::OUT)], None);
+            }
             Err(error) => return Err(error.into()),
         }
     }

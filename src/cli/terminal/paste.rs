@@ -20,7 +20,7 @@ const CLIPBOARD: &str =
     "timeout 5 wl-paste --type image/png || timeout 5 xclip -selection clipboard -target image/png -out";
 
 #[derive(Debug, PartialEq)]
-enum GuestRequest {
+enum PastedImages {
     Clipboard,
     Files(Vec<PathBuf>),
 }
@@ -28,48 +28,56 @@ enum GuestRequest {
 #[derive(Clone)]
 pub struct Screenshots(pub Sandbox);
 
-fn wish(keys: &[u8]) -> Option<GuestRequest> {
+fn parse_paste(keys: &[u8]) -> Option<PastedImages> {
     let keys = str::from_utf8(keys).ok()?;
     // A terminal has nothing to paste when the clipboard holds an image.
     if CONTROL_V.contains(&keys) || keys.strip_prefix(BEGIN) == Some(END) {
-        return Some(GuestRequest::Clipboard);
+        return Some(PastedImages::Clipboard);
     }
     let text = keys.strip_prefix(BEGIN)?.strip_suffix(END)?.trim();
-    let path = |word: &str| match word.starts_with("file://") {
-        true => url::Url::parse(word).ok()?.to_file_path().ok(),
-        false => word.starts_with('/').then(|| word.into()),
+    let path = |word: &str| {
+        if word.starts_with("file://") {
+            url::Url::parse(word).ok()?.to_file_path().ok()
+        } else {
+            word.starts_with('/').then(|| word.into())
+        }
     };
     // Terminals quote a name with spaces, escape it, or do neither.
     let words = shlex::split(&text.replace('\r', "\n")).filter(|words| (1..=MAX_IMAGES).contains(&words.len()));
     let quoted = words.and_then(|words| words.iter().map(|word| path(word)).collect());
-    quoted.or_else(|| Some(vec![path(text)?])).map(GuestRequest::Files)
+    quoted.or_else(|| Some(vec![path(text)?])).map(PastedImages::Files)
 }
 
-/// With the ending that its content calls for.
+/// The image's bytes, and the file extension for its format.
 fn image(source: impl Read) -> Option<(Vec<u8>, &'static str)> {
-    let (mut source, mut content) = (source.take(MAX_IMAGE + 1), vec![0; 12]);
+    let mut source = source.take(MAX_IMAGE + 1);
+    let mut content = vec![0; 12];
     source.read_exact(&mut content).ok()?;
-    let ending = match content[..] {
+    let extension = match content[..] {
         [0x89, b'P', b'N', b'G', ..] => "png",
         [0xff, 0xd8, 0xff, ..] => "jpg",
         [b'G', b'I', b'F', b'8', ..] => "gif",
         [b'R', b'I', b'F', b'F', .., b'W', b'E', b'B', b'P'] => "webp",
         _ => return None,
     };
-    source.read_to_end(&mut content).ok().filter(|_| source.limit() > 0).map(|_| (content, ending))
+    source.read_to_end(&mut content).ok().filter(|_| source.limit() > 0).map(|_| (content, extension))
 }
 
 impl Screenshots {
-    fn bring(&self, wish: GuestRequest) -> Option<String> {
+    /// Returns the copies' paths in the guest. On any failure it is `None`, and the keys pass unchanged.
+    fn copy_to_guest(&self, request: PastedImages) -> Option<String> {
         let shares = self.0.spec().ok()?.direct_shares();
         let shares = Vec::from_iter(shares.iter().map(|share| Path::new(&share.host)));
-        let images = match wish {
-            GuestRequest::Clipboard => {
+        let images = match request {
+            PastedImages::Clipboard => {
                 let mut shell = CommandEnv::new(crate::env(), &shares).shell(CLIPBOARD);
                 let mut child = shell.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::null()).spawn().ok()?;
-                vec![(image(child.stdout.take()?), child.wait()).0?]
+                let pasted = image(child.stdout.take()?);
+                // This only reaps it: the output shows whether it found an image.
+                let _ = child.wait();
+                vec![pasted?]
             }
-            GuestRequest::Files(paths) => {
+            PastedImages::Files(paths) => {
                 let open = |path: &PathBuf| {
                     let real = path.canonicalize().ok().filter(|real| real.is_file())?;
                     // A link in a workspace may be the guest's.
@@ -81,8 +89,8 @@ impl Screenshots {
                 paths.iter().map(open).collect::<Option<_>>()?
             }
         };
-        let copy = |(content, ending): (Vec<u8>, &str)| {
-            let path = format!("/tmp/pasted-{}.{ending}", sbx_base::random::hex::<4>().ok()?);
+        let copy = |(content, extension): (Vec<u8>, &str)| {
+            let path = format!("/tmp/pasted-{}.{extension}", sbx_base::random::hex::<4>().ok()?);
             sbx_sandbox::client::capture(&self.0, &["sh", "-c", r#"cat >"$0""#, &path], &content[..], 0)
                 .ok()
                 .map(|_| path)
@@ -99,9 +107,10 @@ impl Screenshots {
         {
             keys.extend(more);
         }
-        let (Some(wish), this) = (wish(&keys), self.clone()) else { return keys };
-        let brought = tokio::task::spawn_blocking(move || this.bring(wish)).await.ok().flatten();
-        brought.map_or(keys, |paths| format!("{BEGIN}{paths}{END}").into())
+        let Some(request) = parse_paste(&keys) else { return keys };
+        let this = self.clone();
+        let copied = tokio::task::spawn_blocking(move || this.copy_to_guest(request)).await.ok().flatten();
+        copied.map_or(keys, |paths| format!("{BEGIN}{paths}{END}").into())
     }
 }
 
@@ -110,15 +119,19 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_drop_is_known_however_it_is_quoted_and_typed_text_is_none() {
+    fn a_dropped_file_is_recognised_however_it_is_quoted() {
         for text in ["'/a b/c.png' ", r"/a\ b/c.png", "/a b/c.png", "file:///a%20b/c.png\r\n"] {
             assert_eq!(
-                wish(format!("{BEGIN}{text}{END}").as_bytes()),
-                Some(GuestRequest::Files(vec!["/a b/c.png".into()]))
+                parse_paste(format!("{BEGIN}{text}{END}").as_bytes()),
+                Some(PastedImages::Files(vec!["/a b/c.png".into()]))
             );
         }
+    }
+
+    #[test]
+    fn typed_text_and_terminal_responses_are_not_a_paste() {
         for keys in ["/a.png".into(), "\x1b]l/a.png\x1b\\".into(), "a\x16".into(), format!("{BEGIN}see /a.png{END}")] {
-            assert_eq!(wish(keys.as_bytes()), None);
+            assert_eq!(parse_paste(keys.as_bytes()), None);
         }
     }
 

@@ -7,9 +7,9 @@ use rustix::stdio::stdin;
 use rustix::termios::{LocalModes, OptionalActions, Termios, tcgetattr, tcsetattr};
 use std::io::Write;
 
-pub struct Changed(Termios);
+pub struct TermiosGuard(Termios);
 
-impl Changed {
+impl TermiosGuard {
     fn by(change: impl FnOnce(&mut Termios)) -> Result<Self> {
         let before = tcgetattr(stdin()).context("cannot read the terminal's settings")?;
         let mut after = before.clone();
@@ -23,11 +23,13 @@ impl Changed {
     }
 }
 
-impl Drop for Changed {
-    /// Unread input is dropped: it was meant for the guest, or is the terminal's answer to it,
+impl Drop for TermiosGuard {
+    /// Unread input is dropped: it was meant for the guest, or is the terminal's response to it,
     /// and the user's shell would run it.
     fn drop(&mut self) {
-        let _ = tcsetattr(stdin(), OptionalActions::Flush, &self.0);
+        if let Err(error) = tcsetattr(stdin(), OptionalActions::Flush, &self.0) {
+            tracing::warn!("cannot restore the terminal's settings: {error}");
+        }
     }
 }
 
@@ -35,7 +37,7 @@ impl Drop for Changed {
 pub fn read_hidden(prompt: &str) -> Result<String> {
     sbx_base::runtime::block_on(async {
         let mut signals = Signals::catch()?;
-        let _quiet = Changed::by(|settings| settings.local_modes.remove(LocalModes::ECHO))?;
+        let _quiet = TermiosGuard::by(|settings| settings.local_modes.remove(LocalModes::ECHO))?;
         let mut keyboard = Keyboard::listen()?;
         write!(std::io::stderr(), "{prompt}")?;
         let line = tokio::select! {

@@ -12,7 +12,7 @@ use sbx_audit::Decision;
 use sbx_base::size::Size;
 
 const KEYS: &str = "j/k move  y/n answer  a attach  p pause/resume  d remove  b blocked only  q quit";
-/// From here on, the files are beside the requests.
+/// From this width on, the files are beside the requests.
 const WIDE: u16 = 120;
 
 fn plain(text: &str) -> String {
@@ -93,25 +93,24 @@ fn files(frame: &mut Frame<'_>, area: Rect, all: &[String]) {
 }
 
 pub fn all(frame: &mut Frame<'_>, view: &View) {
-    let (area, count) = (frame.area(), view.tiles.as_ref().map_or(0, Vec::len).min(100) as u16);
+    let area = frame.area();
+    let count = view.tiles.as_ref().map_or(0, Vec::len).min(100) as u16;
     let rows_for = |text: &str| (text.chars().count() as u16).div_ceil(area.width.max(1));
     // A name is shown whole, since its end says whose it is.
     let question = view.question.as_ref().map(|(question, _)| plain(&question.words)).unwrap_or_default();
-    let (foot, asking) = (
-        plain(if view.message.is_empty() { KEYS } else { &view.message }),
-        if question.is_empty() { 0 } else { 1 + rows_for(&question) },
-    );
-    let heights = [Length((count + 1).min(area.height / 3)), Fill(1), Length(asking), Length(rows_for(&foot).min(3))];
+    let status_line = plain(if view.message.is_empty() { KEYS } else { &view.message });
+    let asking = if question.is_empty() { 0 } else { 1 + rows_for(&question) };
+    let heights =
+        [Length((count + 1).min(area.height / 3)), Fill(1), Length(asking), Length(rows_for(&status_line).min(3))];
     let [top, middle, asked, bottom] = Layout::vertical(heights).areas(area);
     sandboxes(frame, top, view);
     if let Some(tile) = view.tile() {
         let changed = view.files.get(&tile.usage.name).map_or(&[][..], Vec::as_slice);
-        let [first, second] = match area.width >= WIDE {
-            true => Layout::horizontal([Fill(2), Fill(1)]).spacing(2).areas(middle),
-            false => {
-                Layout::vertical([Fill(1), Length((changed.len().clamp(1, 100) as u16 + 1).min(middle.height / 3))])
-                    .areas(middle)
-            }
+        let [first, second] = if area.width >= WIDE {
+            Layout::horizontal([Fill(2), Fill(1)]).spacing(2).areas(middle)
+        } else {
+            Layout::vertical([Fill(1), Length((changed.len().clamp(1, 100) as u16 + 1).min(middle.height / 3))])
+                .areas(middle)
         };
         requests(frame, first, view, tile.usage.name.as_str());
         files(frame, second, changed);
@@ -128,7 +127,7 @@ pub fn all(frame: &mut Frame<'_>, view: &View) {
             asked,
         );
     }
-    frame.render_widget(Paragraph::new(foot).wrap(Wrap { trim: true }).reversed(), bottom);
+    frame.render_widget(Paragraph::new(status_line).wrap(Wrap { trim: true }).reversed(), bottom);
 }
 
 #[cfg(test)]
@@ -136,29 +135,31 @@ mod tests {
     use std::time::Instant;
 
     use super::*;
-    use crate::tui::view::{News, OrgRequest};
+    use crate::tui::view::{PendingApproval, Update};
 
     #[test]
     fn it_fits_any_screen_and_shows_a_guests_text_as_text() {
-        let (mut view, name) = (View::default(), "box".parse::<sbx_sandbox::Name>().unwrap());
-        let question = OrgRequest { id: "1".into(), words: format!("github.com.{}.evil.test:443", "a".repeat(90)) };
+        let mut view = View::default();
+        let name = "box".parse::<sbx_sandbox::Name>().unwrap();
+        let question =
+            PendingApproval { id: "1".into(), words: format!("github.com.{}.evil.test:443", "a".repeat(90)) };
         let what = "GET a.test/\x1b]0;x\x07\n".into();
-        for news in [
-            News::Tiles(vec![Tile {
+        for update in [
+            Update::Tiles(vec![Tile {
                 usage: sbx_sandbox::diagnostics::stats::Row::idle(name.clone()),
                 questions: vec![question],
                 has_job: false,
             }]),
-            News::Lines(vec![view::Line {
+            Update::Lines(vec![view::Line {
                 time: "10:00:00".into(),
                 sandbox: "box".into(),
                 decision: Decision::Deny,
                 what,
                 reason: "no".into(),
             }]),
-            News::Files(name, vec!["added    \x1b[2Ja".into()]),
+            Update::Files(name, vec!["added    \x1b[2Ja".into()]),
         ] {
-            view.take(news, Instant::now());
+            view.take(update, Instant::now());
         }
         for (width, height) in [(0, 0), (1, 1), (20, 5), (80, 24), (200, 60)] {
             let mut screen = ratatui::Terminal::new(ratatui::backend::TestBackend::new(width, height)).unwrap();

@@ -1,4 +1,4 @@
-//! Finds what the live view shows. A sandbox that hangs holds up only the thread that asks it.
+//! Polls for what the live view shows. A sandbox that hangs blocks only the thread that queries it.
 
 use sbx_sandbox::client;
 use sbx_sandbox::model::{changes, jobs};
@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::Result;
 
-use super::view::{Line, News, OrgRequest, Tile};
+use super::view::{Line, PendingApproval, Tile, Update};
 use crate::change_report::{self, Row};
 use sbx_audit::{Decision, Filter, Kind, Record};
 use sbx_base::error::causes;
@@ -18,16 +18,16 @@ use sbx_sandbox::{Context, Name, Sandbox, Store};
 use sbx_workspace::changes::Runs;
 
 const INTERVAL: Duration = Duration::from_secs(1);
-/// Asking runs git in the guest.
+/// Listing a clone's changes runs git in the guest.
 const CLONE_INTERVAL: Duration = Duration::from_secs(15);
 const MAX_FILES: usize = 200;
 
-/// Held for writing while a clone is asked, since a command would meanwhile find its sandbox in use.
-pub static GUEST_TURN: RwLock<()> = RwLock::new(());
+/// Held for writing while a clone is queried, since a command would meanwhile find its sandbox in use.
+pub static CLONE_QUERY_LOCK: RwLock<()> = RwLock::new(());
 
-struct Silence;
+struct NoProgress;
 
-impl Progress for Silence {
+impl Progress for NoProgress {
     fn step(&self, _: &str, _: Option<u64>) -> Box<dyn Step> {
         Box::new(sbx_base::progress::Silent)
     }
@@ -72,11 +72,14 @@ fn line(record: Record) -> Option<Line> {
     })
 }
 
+/// What cannot be read of a sandbox is left out until the next poll.
 fn tiles(store: &Store, is_first: bool) -> Result<Vec<Tile>> {
-    let (sandboxes, ctx) = (store.list()?, Context::load(crate::env(), &Silence).ok());
+    let sandboxes = store.list()?;
+    let ctx = Context::load(crate::env(), &NoProgress).ok();
     let tile = |(sandbox, usage): (&Sandbox, Result<stats::Row>)| {
         let approvals = ctx.iter().flat_map(|ctx| client::approvals(ctx, sandbox).unwrap_or_default());
-        let questions = approvals.map(|it| OrgRequest { id: it.id, words: it.waiting.wanted.to_string() }).collect();
+        let questions =
+            approvals.map(|it| PendingApproval { id: it.id, words: it.waiting.wanted.to_string() }).collect();
         let has_job = jobs::list(sandbox).unwrap_or_default().iter().any(|job| job.status.is_none());
         Some(Tile { usage: usage.ok()?, questions, has_job })
     };
@@ -87,10 +90,10 @@ fn tiles(store: &Store, is_first: bool) -> Result<Vec<Tile>> {
         .collect())
 }
 
-/// `None` if what was shown is to stay. Asking a clone counts as using it, so one that is idle is left to pause.
-fn files(sandbox: &Sandbox, clone_asked: &mut Option<Instant>) -> Result<Option<Vec<String>>> {
+/// `None` if what was shown is to stay. Querying a clone counts as using it, so one that is idle is left to pause.
+fn files(sandbox: &Sandbox, last_clone_query: &mut Option<Instant>) -> Result<Option<Vec<String>>> {
     let spec = sandbox.spec()?;
-    let mut rows = match (&spec.clone, *clone_asked) {
+    let mut rows = match (&spec.clone, *last_clone_query) {
         (None, _) => Vec::new(),
         (Some(_), _) if !sandbox.is_running() => {
             return Ok(Some(vec![format!("`sbx diff {}` wakes its clone", sandbox.name)]));
@@ -102,8 +105,10 @@ fn files(sandbox: &Sandbox, clone_asked: &mut Option<Instant>) -> Result<Option<
             return Ok(None);
         }
         (Some(_), _) => {
-            let Ok(_turn) = GUEST_TURN.try_write() else { return Ok(None) };
-            change_report::clone_rows(sandbox, &spec).inspect(|_| *clone_asked = Some(Instant::now()))?
+            let Ok(_guard) = CLONE_QUERY_LOCK.try_write() else { return Ok(None) };
+            let rows = change_report::clone_rows(sandbox, &spec)?;
+            *last_clone_query = Some(Instant::now());
+            rows
         }
     };
     let changes = changes::open(sandbox)?;
@@ -114,47 +119,59 @@ fn files(sandbox: &Sandbox, clone_asked: &mut Option<Instant>) -> Result<Option<
     Ok(Some(rows.iter().map(Row::title).chain(more).collect()))
 }
 
-fn follow_files(store: &Store, news: &Sender<News>, chosen: &Receiver<Name>) -> Option<()> {
-    let (mut name, mut clone_asked) = (chosen.recv().ok()?, None);
+fn follow_files(store: &Store, updates: &Sender<Update>, chosen: &Receiver<Name>) -> Option<()> {
+    let mut name = chosen.recv().ok()?;
+    let mut last_clone_query = None;
     loop {
-        let (start, found) = (Instant::now(), store.find(&name).map(|sandbox| files(&sandbox, &mut clone_asked)));
+        let start = Instant::now();
+        let found = store.find(&name).map(|sandbox| files(&sandbox, &mut last_clone_query));
         if let Some(lines) = found.and_then(|found| found.unwrap_or_else(|error| Some(vec![causes(&error)]))) {
-            news.send(News::Files(name.clone(), lines)).ok()?;
+            updates.send(Update::Files(name.clone(), lines)).ok()?;
         }
         match chosen.recv_timeout(INTERVAL.max(10 * start.elapsed())) {
-            Ok(other) => (name, clone_asked) = (chosen.try_iter().last().unwrap_or(other), None),
+            Ok(other) => {
+                name = chosen.try_iter().last().unwrap_or(other);
+                last_clone_query = None;
+            }
             Err(RecvTimeoutError::Timeout) => {}
             Err(RecvTimeoutError::Disconnected) => return None,
         }
     }
 }
 
-/// Sends what `find` does again and again, with a `rest` between.
-fn repeat(news: Sender<News>, rest: Duration, mut find: impl FnMut() -> Result<Option<News>> + Send + 'static) {
+/// Calls `find` repeatedly and sends its results, sleeping for `rest` in between.
+fn repeat(updates: Sender<Update>, rest: Duration, mut find: impl FnMut() -> Result<Option<Update>> + Send + 'static) {
     std::thread::spawn(move || {
-        while find().unwrap_or_else(|error| Some(News::Said(causes(&error)))).is_none_or(|item| news.send(item).is_ok())
-        {
+        loop {
+            let found = find().unwrap_or_else(|error| Some(Update::Message(causes(&error))));
+            if let Some(item) = found
+                && updates.send(item).is_err()
+            {
+                return;
+            }
             std::thread::sleep(rest);
         }
     });
 }
 
 /// `chosen` says whose files to list.
-pub fn start(news: Sender<News>, chosen: Receiver<Name>) -> Result<()> {
-    let (for_tiles, for_files, mut is_first) = (crate::store()?, crate::store()?, true);
+pub fn start(updates: Sender<Update>, chosen: Receiver<Name>) -> Result<()> {
+    let for_tiles = crate::store()?;
+    let for_files = crate::store()?;
+    let mut is_first = true;
     let kinds = vec![Kind::Connection, Kind::Request, Kind::Package, Kind::Mcp, Kind::Alert];
     let mut reader = for_files.audit.reader(Filter { kinds, ..Filter::default() }).near_the_end();
-    repeat(news.clone(), INTERVAL / 10, move || {
-        Ok(Some(News::Tiles(tiles(&for_tiles, std::mem::take(&mut is_first))?)))
+    repeat(updates.clone(), INTERVAL / 10, move || {
+        Ok(Some(Update::Tiles(tiles(&for_tiles, std::mem::take(&mut is_first))?)))
     });
-    repeat(news.clone(), INTERVAL / 5, move || {
+    repeat(updates.clone(), INTERVAL / 5, move || {
         let mut lines = Vec::new();
         reader.read(|record| {
             lines.extend(line(record));
             Ok(())
         })?;
-        Ok((!lines.is_empty()).then_some(News::Lines(lines)))
+        Ok((!lines.is_empty()).then_some(Update::Lines(lines)))
     });
-    std::thread::spawn(move || follow_files(&for_files, &news, &chosen));
+    std::thread::spawn(move || follow_files(&for_files, &updates, &chosen));
     Ok(())
 }

@@ -16,17 +16,20 @@ use ratatui::crossterm::{cursor, execute, terminal};
 use tokio::signal::unix::{SignalKind, signal};
 
 use sbx_base::error::hinted;
-use view::{Act, News, View};
+use view::{Action, Update, View};
 
 const FRAME: Duration = Duration::from_millis(100);
 
-/// Its last line goes to the foot of the screen.
-fn run_aside(words: Vec<String>, news: Sender<News>) {
+/// Runs an sbx command, and shows its outcome in the status line.
+fn run_in_background(words: Vec<String>, updates: Sender<Update>) {
     std::thread::spawn(move || {
         // A guest that hangs must not keep its user from removing it.
-        let _turn = (0..50).find_map(|_| gather::GUEST_TURN.try_read().inspect_err(|_| std::thread::sleep(FRAME)).ok());
-        let ran = std::env::current_exe().and_then(|sbx| Command::new(sbx).args(&words).stdin(Stdio::null()).output());
-        let said = match ran {
+        let _guard =
+            (0..50).find_map(|_| gather::CLONE_QUERY_LOCK.try_read().inspect_err(|_| std::thread::sleep(FRAME)).ok());
+        let ran = crate::env()
+            .executable()
+            .and_then(|sbx| Ok(Command::new(sbx).args(&words).stdin(Stdio::null()).output()?));
+        let outcome = match ran {
             Ok(output) if output.status.success() && words[0] == "policy" => {
                 String::from_utf8_lossy(&output.stdout).into()
             }
@@ -34,29 +37,31 @@ fn run_aside(words: Vec<String>, news: Sender<News>) {
             Ok(output) => String::from_utf8_lossy(&output.stderr).into(),
             Err(error) => error.to_string(),
         };
-        let _ = news.send(News::Said(Vec::from_iter(said.split_whitespace()).join(" ")));
+        // The view may have closed meanwhile.
+        let _ = updates.send(Update::Message(Vec::from_iter(outcome.split_whitespace()).join(" ")));
     });
 }
 
 /// Gives the terminal to a command until that ends.
-fn run_in_front(screen: &mut DefaultTerminal, words: &[String]) -> Result<String> {
+fn run_in_foreground(screen: &mut DefaultTerminal, words: &[String]) -> Result<String> {
     terminal::disable_raw_mode()?;
     execute!(stdout(), terminal::LeaveAlternateScreen, cursor::Show)?;
-    let status = Command::new(std::env::current_exe()?).args(words).status();
+    let status = Command::new(crate::env().executable()?).args(words).status();
     terminal::enable_raw_mode()?;
     execute!(stdout(), terminal::EnterAlternateScreen, terminal::Clear(terminal::ClearType::All))?;
     *screen = ratatui::Terminal::new(ratatui::backend::CrosstermBackend::new(stdout()))?;
     Ok(format!("sbx {}: {}", words.join(" "), status?))
 }
 
-/// So that the terminal is put right, whatever ends us. An interrupt is meant for a command that has the terminal.
-fn watch_signals(news: Sender<News>) {
+/// Catches SIGTERM, so that the terminal is restored. An interrupt is meant for a command that has the terminal.
+fn watch_signals(updates: Sender<Update>) {
     std::thread::spawn(move || {
         sbx_base::runtime::block_on(async {
-            let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+            let mut terminate = signal(SignalKind::terminate())?;
+            let mut interrupt = signal(SignalKind::interrupt())?;
             loop {
                 tokio::select! {
-                    _ = terminate.recv() => return Ok(news.send(News::End).is_ok()),
+                    _ = terminate.recv() => return Ok(updates.send(Update::End).is_ok()),
                     _ = interrupt.recv() => {}
                 }
             }
@@ -65,21 +70,27 @@ fn watch_signals(news: Sender<News>) {
 }
 
 fn show(screen: &mut DefaultTerminal) -> Result<()> {
-    let ((news, inbox), (choices, chosen), mut view) = (mpsc::channel(), mpsc::channel(), View::default());
-    gather::start(news.clone(), chosen)?;
-    watch_signals(news.clone());
-    let (mut is_stale, mut told) = (true, None);
+    let (updates, inbox) = mpsc::channel();
+    let (choices, chosen) = mpsc::channel();
+    let mut view = View::default();
+    gather::start(updates.clone(), chosen)?;
+    watch_signals(updates.clone());
+    let mut is_stale = true;
+    let mut followed = None;
     loop {
         for item in inbox.try_iter() {
-            if let News::End = item {
+            if let Update::End = item {
                 return Ok(());
             }
             view.take(item, Instant::now());
             is_stale = true;
         }
-        if told != view.chosen {
-            told = view.chosen.clone();
-            told.iter().for_each(|name| drop(choices.send(name.clone())));
+        if followed != view.chosen {
+            followed = view.chosen.clone();
+            if let Some(name) = &followed {
+                // If the thread that lists files has ended, the rest of the view still works.
+                let _ = choices.send(name.clone());
+            }
         }
         if std::mem::take(&mut is_stale) {
             screen.draw(|frame| draw::all(frame, &view))?;
@@ -90,9 +101,11 @@ fn show(screen: &mut DefaultTerminal) -> Result<()> {
             && key.kind == KeyEventKind::Press
         {
             match view.press(key, Instant::now()) {
-                Some(Act::Quit) => return Ok(()),
-                Some(Act::Aside(words)) => run_aside(words, news.clone()),
-                Some(Act::InFront(words)) => view.take(News::Said(run_in_front(screen, &words)?), Instant::now()),
+                Some(Action::Quit) => return Ok(()),
+                Some(Action::RunInBackground(words)) => run_in_background(words, updates.clone()),
+                Some(Action::RunInForeground(words)) => {
+                    view.take(Update::Message(run_in_foreground(screen, &words)?), Instant::now())
+                }
                 None => {}
             }
         }

@@ -9,7 +9,7 @@ use sbx_audit::Decision;
 use sbx_sandbox::Name;
 use sbx_sandbox::diagnostics::stats;
 
-/// Of each sandbox.
+/// For each sandbox.
 const MAX_LINES: usize = 200;
 /// A guest decides when a question appears, so a key that comes sooner after that was meant for something else.
 const READING_TIME: Duration = Duration::from_millis(600);
@@ -18,12 +18,12 @@ const MESSAGE_TIME: Duration = Duration::from_secs(10);
 
 pub struct Tile {
     pub usage: stats::Row,
-    pub questions: Vec<OrgRequest>,
+    pub questions: Vec<PendingApproval>,
     pub has_job: bool,
 }
 
 #[derive(Clone, PartialEq)]
-pub struct OrgRequest {
+pub struct PendingApproval {
     pub id: String,
     pub words: String,
 }
@@ -36,20 +36,20 @@ pub struct Line {
     pub reason: String,
 }
 
-pub enum News {
+pub enum Update {
     Tiles(Vec<Tile>),
     Lines(Vec<Line>),
     Files(Name, Vec<String>),
-    Said(String),
+    Message(String),
     End,
 }
 
-/// With the arguments for sbx.
+/// What a key asks for. A command comes with its arguments for sbx.
 #[derive(Debug, PartialEq)]
-pub enum Act {
+pub enum Action {
     Quit,
-    Aside(Vec<String>),
-    InFront(Vec<String>),
+    RunInBackground(Vec<String>),
+    RunInForeground(Vec<String>),
 }
 
 #[derive(Default)]
@@ -60,10 +60,10 @@ pub struct View {
     pub lines: BTreeMap<String, VecDeque<Line>>,
     pub files: BTreeMap<Name, Vec<String>>,
     /// The one that `y` and `n` answer, and since when. It stays for as long as it waits.
-    pub question: Option<(OrgRequest, Instant)>,
+    pub question: Option<(PendingApproval, Instant)>,
     pub only_blocked: bool,
     pub message: String,
-    /// When a command's answer gives way to the keys again.
+    /// When a command's outcome gives way to the list of keys again.
     message_ends: Option<Instant>,
     removing: Option<Name>,
 }
@@ -93,49 +93,60 @@ impl View {
         self.choose_question(0, now);
     }
 
-    pub fn take(&mut self, news: News, now: Instant) {
-        match news {
-            News::Tiles(tiles) => {
+    pub fn take(&mut self, update: Update, now: Instant) {
+        match update {
+            Update::Tiles(tiles) => {
                 let before =
                     self.position().or(tiles.iter().position(|tile| tile.usage.status == sbx_sandbox::State::Running));
                 self.tiles = Some(tiles);
-                self.message_ends.take_if(|end| *end < now).inspect(|_| self.message.clear());
+                if self.message_ends.take_if(|end| *end < now).is_some() {
+                    self.message.clear();
+                }
                 self.choose(self.position().or(before).unwrap_or(0), now);
             }
-            News::Lines(lines) => {
+            Update::Lines(lines) => {
                 for line in lines {
                     let kept = self.lines.entry(line.sandbox.clone()).or_default();
                     // What is allowed gives way first, so that a busy install does not push out a refusal.
                     let oldest = kept.iter().take(MAX_LINES / 2).position(|line| line.decision == Decision::Allow);
-                    (kept.len() >= MAX_LINES).then(|| kept.remove(oldest.unwrap_or(0)));
+                    if kept.len() >= MAX_LINES {
+                        kept.remove(oldest.unwrap_or(0));
+                    }
                     kept.push_back(line);
                 }
             }
-            News::Files(name, files) => drop(self.files.insert(name, files)),
-            News::Said(message) => {
-                (self.message, self.message_ends, self.removing) = (message, Some(now + MESSAGE_TIME), None)
+            Update::Files(name, files) => {
+                self.files.insert(name, files);
             }
-            News::End => {}
+            Update::Message(message) => {
+                self.message = message;
+                self.message_ends = Some(now + MESSAGE_TIME);
+                self.removing = None;
+            }
+            Update::End => {}
         }
     }
 
-    fn aside(&mut self, words: &[&str]) -> Option<Act> {
+    fn run_in_background(&mut self, words: &[&str]) -> Option<Action> {
         self.message = format!("sbx {} ...", words.join(" "));
-        Some(Act::Aside(words.iter().map(ToString::to_string).collect()))
+        Some(Action::RunInBackground(words.iter().map(ToString::to_string).collect()))
     }
 
-    pub fn press(&mut self, key: KeyEvent, now: Instant) -> Option<Act> {
-        (self.message, self.message_ends) = Default::default();
+    pub fn press(&mut self, key: KeyEvent, now: Instant) -> Option<Action> {
+        self.message.clear();
+        self.message_ends = None;
         match (key.code, self.removing.take()) {
-            (KeyCode::Char('c'), _) if key.modifiers.contains(KeyModifiers::CONTROL) => return Some(Act::Quit),
+            (KeyCode::Char('c'), _) if key.modifiers.contains(KeyModifiers::CONTROL) => return Some(Action::Quit),
             _ if key.modifiers.intersects(KeyModifiers::CONTROL | KeyModifiers::ALT) => return None,
-            (KeyCode::Char('d'), Some(name)) => return self.aside(&["rm", name.as_str()]),
+            (KeyCode::Char('d'), Some(name)) => return self.run_in_background(&["rm", name.as_str()]),
             (_, Some(_)) => return None,
-            (KeyCode::Char('q') | KeyCode::Esc, _) => return Some(Act::Quit),
+            (KeyCode::Char('q') | KeyCode::Esc, _) => return Some(Action::Quit),
             _ => {}
         }
         let (at, tile) = self.position().zip(self.tile())?;
-        let (name, status, has_job) = (tile.usage.name.clone(), tile.usage.status, tile.has_job);
+        let name = tile.usage.name.clone();
+        let status = tile.usage.status;
+        let has_job = tile.has_job;
         match key.code {
             KeyCode::Up | KeyCode::Char('k') => self.choose(at.saturating_sub(1), now),
             KeyCode::Down | KeyCode::Char('j') => self.choose(at + 1, now),
@@ -147,7 +158,7 @@ impl View {
                     self.message = "the question has just changed: read it, and press again".into()
                 }
                 Some((question, _)) => {
-                    return self.aside(&[
+                    return self.run_in_background(&[
                         "policy",
                         "approval",
                         "respond",
@@ -158,15 +169,17 @@ impl View {
             },
             KeyCode::Char('a') | KeyCode::Enter => {
                 let words = if has_job { vec!["attach", name.as_str()] } else { vec!["exec", name.as_str(), "bash"] };
-                return Some(Act::InFront(words.into_iter().map(Into::into).collect()));
+                return Some(Action::RunInForeground(words.into_iter().map(Into::into).collect()));
             }
             KeyCode::Char('p') => {
-                return self
-                    .aside(&[if status == sbx_sandbox::State::Running { "pause" } else { "resume" }, name.as_str()]);
+                return self.run_in_background(&[
+                    if status == sbx_sandbox::State::Running { "pause" } else { "resume" },
+                    name.as_str(),
+                ]);
             }
             KeyCode::Char('d') => {
-                (self.message, self.removing) =
-                    (format!("press d again to remove {name}, with what was installed in it"), Some(name))
+                self.message = format!("press d again to remove {name}, with what was installed in it");
+                self.removing = Some(name);
             }
             _ => {}
         }
@@ -178,17 +191,17 @@ impl View {
 mod tests {
     use super::*;
 
-    fn tiles(all: &[(&str, &[&str])]) -> News {
+    fn tiles(all: &[(&str, &[&str])]) -> Update {
         let tile = |(name, ids): &(&str, &[&str])| Tile {
             usage: stats::Row::idle(name.parse().unwrap()),
-            questions: ids.iter().map(|id| OrgRequest { id: id.to_string(), words: String::new() }).collect(),
+            questions: ids.iter().map(|id| PendingApproval { id: id.to_string(), words: String::new() }).collect(),
             has_job: false,
         };
-        News::Tiles(all.iter().map(tile).collect())
+        Update::Tiles(all.iter().map(tile).collect())
     }
 
     fn press(view: &mut View, letter: char, now: Instant) -> String {
-        if let Some(Act::Aside(words)) = view.press(KeyCode::Char(letter).into(), now) {
+        if let Some(Action::RunInBackground(words)) = view.press(KeyCode::Char(letter).into(), now) {
             words.join(" ")
         } else {
             String::new()
@@ -197,7 +210,8 @@ mod tests {
 
     #[test]
     fn a_guest_cannot_slip_another_question_under_the_key() {
-        let (mut view, start) = (View::default(), Instant::now());
+        let mut view = View::default();
+        let start = Instant::now();
         let at = |seconds| start + Duration::from_secs(seconds);
         view.take(tiles(&[("a", &["read"])]), at(0));
         view.take(tiles(&[("a", &["slipped", "read"])]), at(1));
@@ -208,7 +222,8 @@ mod tests {
 
     #[test]
     fn removing_takes_the_key_twice_and_stays_with_the_sandbox_that_was_named() {
-        let (mut view, now) = (View::default(), Instant::now());
+        let mut view = View::default();
+        let now = Instant::now();
         view.take(tiles(&[("a", &[]), ("b", &[])]), now);
         assert_eq!(String::from_iter("djjd".chars().map(|letter| press(&mut view, letter, now))), "");
         view.take(tiles(&[("a", &[]), ("c", &[])]), now);

@@ -1,3 +1,5 @@
+//! `sbx policy approval`.
+
 use crate::{Ui, parse};
 use anyhow::Result;
 use sbx_base::error::{causes, hinted};
@@ -13,7 +15,7 @@ pub struct Args {
 
 #[derive(clap::Subcommand)]
 enum Command {
-    /// List what was refused for want of a rule
+    /// List what was refused because no rule allows it
     #[command(alias = "list")]
     Ls {
         /// Only this sandbox [default: all]
@@ -26,14 +28,14 @@ enum Command {
         #[arg(long)]
         json: bool,
     },
-    /// Answer a refused request. The agent's next try gets that answer
+    /// Approve or deny a refused request. The decision applies to the agent's next try
     Respond {
         /// The request's id, its host, or its package
         id: String,
-        /// The answer
+        /// The decision
         #[arg(ignore_case = true, required_unless_present = "option")]
         answer: Option<Choice>,
-        /// The answer, as a flag
+        /// The decision, as a flag
         #[arg(long, value_name = "ANSWER", ignore_case = true, conflicts_with = "answer", hide_possible_values = true)]
         option: Option<Choice>,
     },
@@ -54,9 +56,23 @@ pub fn run(ui: &Ui, ctx: &Context<'_>, args: Args) -> Result<()> {
     match args.command {
         Command::Ls { name, json: true, .. } => {
             let row = |Approval { id, sandbox, waiting }| {
-                let (to, (method, path)) = (waiting.wanted.destination, waiting.wanted.request.unzip());
-                let (host, count, last_seen) = (to.host.bare(), waiting.count, waiting.last_seen);
-                json!({ "id": id, "sandbox": sandbox.name, "host": host, "port": to.port, "method": method, "path": path, "arguments": waiting.wanted.detail, "package": waiting.wanted.package, "count": count, "last_seen": last_seen })
+                let to = waiting.wanted.destination;
+                let (method, path) = waiting.wanted.request.unzip();
+                let host = to.host.bare();
+                let count = waiting.count;
+                let last_seen = waiting.last_seen;
+                json!({
+                    "id": id,
+                    "sandbox": sandbox.name,
+                    "host": host,
+                    "port": to.port,
+                    "method": method,
+                    "path": path,
+                    "arguments": waiting.wanted.detail,
+                    "package": waiting.wanted.package,
+                    "count": count,
+                    "last_seen": last_seen,
+                })
             };
             ui.json(&Vec::from_iter(waiting(ctx, name)?.into_iter().map(row)))
         }
@@ -76,7 +92,8 @@ pub fn run(ui: &Ui, ctx: &Context<'_>, args: Args) -> Result<()> {
             ui.table(["ID", "SANDBOX", "WANTS", "COUNT", "LAST SEEN"], waiting(ctx, name)?.into_iter().map(row))
         }
         Command::Respond { id, answer, option } => {
-            let (typed, mut found) = (id.trim().to_ascii_lowercase(), waiting(ctx, None)?);
+            let typed = id.trim().to_ascii_lowercase();
+            let mut found = waiting(ctx, None)?;
             found.retain(|it| {
                 if let Some(name) = &it.waiting.wanted.package {
                     return it.id == typed
@@ -91,7 +108,8 @@ pub fn run(ui: &Ui, ctx: &Context<'_>, args: Args) -> Result<()> {
                 return Err(hinted(format!("{problem} as {id}"), "an id from `sbx policy approval ls`"));
             };
             client::answer_approval(ctx, approval, choice)?;
-            let (mut wanted, name) = (approval.waiting.wanted.clone(), &approval.sandbox.name);
+            let mut wanted = approval.waiting.wanted.clone();
+            let name = &approval.sandbox.name;
             if matches!(choice, Choice::Sandbox | Choice::Always | Choice::Deny) {
                 wanted.detail = wanted.detail.map(|_| "with any arguments".into());
             }

@@ -1,3 +1,5 @@
+//! `sbx policy check`.
+
 use crate::{Ui, parse};
 use anyhow::Result;
 use sbx_base::error::hinted;
@@ -48,10 +50,9 @@ pub fn run(ui: &Ui, ctx: &Context<'_>, args: Args) -> Result<u8> {
                 .next()
                 .and_then(|url| url.split_once("://"))
                 .and_then(|(_, rest)| Some(&rest[rest.find(['/', '?'])?..]));
-            let (method, path) = (
-                args.method.to_string(),
-                typed.filter(|path| path.starts_with('/')).unwrap_or(&url[Position::BeforePath..Position::AfterQuery]),
-            );
+            let method = args.method.to_string();
+            let path =
+                typed.filter(|path| path.starts_with('/')).unwrap_or(&url[Position::BeforePath..Position::AfterQuery]);
             let verdict = policy.explain_request(&Request::new(&destination, &method, path));
             (format!("{method} {destination}{path}"), verdict)
         }

@@ -17,7 +17,7 @@ enum Subject {
     Package,
 }
 
-/// What a rule is about depends on the word before it, so clap cannot parse it. A slip is still one of usage.
+/// What a rule is about depends on the word before it, so clap cannot parse it. A mistake is still a usage error.
 fn parse_all<T: std::str::FromStr<Err = anyhow::Error>>(words: &[String]) -> Result<Vec<T>> {
     let invalid = |problem| clap::Error::raw(clap::error::ErrorKind::ValueValidation, format!("{problem}\n"));
     Ok(words.iter().map(|word| parse(word)).collect::<Result<_, _>>().map_err(invalid)?)
@@ -35,7 +35,7 @@ pub struct Init {
 pub struct Add {
     /// What the rules are about
     subject: Subject,
-    /// For the network, host, host:port, *.domain, **.domain, an address, a range, **, a group such as @npm or @github, or push:REPO:GLOB. For a package, ECOSYSTEM:NAME[@VERSION], in which * is any text
+    /// For the network, host, host:port, *.domain, **.domain, an IP, a CIDR, **, a group such as @npm or @github, or push:REPO:GLOB. For a package, ECOSYSTEM:NAME[@VERSION], in which * is any text
     #[arg(required = true, value_name = "RULE", value_delimiter = ',')]
     rules: Vec<String>,
     #[command(flatten)]
@@ -46,13 +46,13 @@ pub struct Add {
     /// Only requests for this path. * is one part of it, and ** any number
     #[arg(long, value_name = "GLOB", value_parser = parse::<PathGlob>)]
     path: Vec<PathGlob>,
-    /// Let the name lead to a private address
+    /// Let the name resolve to a private IP address
     #[arg(long)]
     private: bool,
     /// Drop the rule after this long, such as 10m
     #[arg(long = "for", value_name = "TIME", value_parser = parse::<HumanDuration>)]
     lifetime: Option<HumanDuration>,
-    /// Show its requests to this server on your computer, which may answer or change them
+    /// Pass its requests to this server on the host, which may respond to them or change them
     #[arg(long, value_name = "URL", value_parser = parse::<Handler>)]
     handler: Option<Handler>,
 }
@@ -69,7 +69,8 @@ pub struct Remove {
 }
 
 pub fn init(ui: &Ui, ctx: &Context<'_>, args: Init) -> Result<()> {
-    let ((path, _), preset) = (args.scope.file(ctx)?, args.preset.parse::<Preset>()?);
+    let (path, _) = args.scope.file(ctx)?;
+    let preset = args.preset.parse::<Preset>()?;
     PolicyFile::set_preset(&path, &preset)?;
     args.scope.report(ui, format!("preset {preset}"));
     Ok(())
@@ -90,7 +91,8 @@ pub fn add(ui: &Ui, ctx: &Context<'_>, effect: Effect, args: Add) -> Result<()> 
         }
         return super::package::add(ui, ctx, effect, &args.scope, parse_all(&args.rules)?);
     }
-    let (rules, (path, _)) = (parse_all::<Target>(&args.rules)?, args.scope.file(ctx)?);
+    let rules = parse_all::<Target>(&args.rules)?;
+    let (path, _) = args.scope.file(ctx)?;
     let entry = |network: &Target| Entry {
         effect,
         network: network.clone(),
@@ -121,15 +123,16 @@ pub fn remove(ui: &Ui, ctx: &Context<'_>, args: Remove) -> Result<()> {
     if let Subject::Package = args.subject {
         return super::package::remove(ui, ctx, &args.scope, &parse_all(&args.resource)?);
     }
-    let (rules, (path, whom)) = (parse_all::<Target>(&args.resource)?, args.scope.file(ctx)?);
+    let rules = parse_all::<Target>(&args.resource)?;
+    let (path, whom) = args.scope.file(ctx)?;
     let entries = PolicyFile::load(&path)?.entries;
     if let Some(missing) = rules.iter().find(|&rule| entries.iter().all(|entry| entry.network != *rule)) {
         let hint = "`sbx policy ls [NAME]` shows where each rule comes from; to overrule a preset, deny the host";
         return Err(hinted(format!("you have no rule about {missing} for {whom}"), hint));
     }
-    rules.iter().try_for_each(|rule| {
+    for rule in &rules {
         PolicyFile::remove(&path, rule)?;
         args.scope.report(ui, format!("removed the rules about {rule}"));
-        Ok(())
-    })
+    }
+    Ok(())
 }

@@ -1,3 +1,5 @@
+//! `sbx policy log`.
+
 use crate::{Ui, parse};
 use anyhow::Result;
 use sbx_proxy::Tally;
@@ -22,16 +24,20 @@ struct Row {
 }
 
 pub fn run(ui: &Ui, ctx: &Context<'_>, args: Args) -> Result<()> {
-    let (mut allowed, mut blocked) = (Vec::new(), Vec::new());
+    let mut allowed = Vec::new();
+    let mut blocked = Vec::new();
     for name in args.name.map_or_else(|| ctx.store.logged_names(), |name| Ok(vec![name]))? {
-        ctx.store.find(&name).and_then(|sandbox| client::status(&sandbox)).inspect(|status| status.warn(&name, ui));
-        let (log, row) = (client::read_network_log(&ctx.store, &name)?, |tally| Row { sandbox: name.clone(), tally });
+        if let Some(status) = ctx.store.find(&name).and_then(|sandbox| client::status(&sandbox)) {
+            status.warn(&name, ui);
+        }
+        let log = client::read_network_log(&ctx.store, &name)?;
+        let row = |tally| Row { sandbox: name.clone(), tally };
         allowed.extend(log.allowed.into_iter().map(row));
         blocked.extend(log.blocked.into_iter().map(row));
     }
-    [&mut allowed, &mut blocked]
-        .into_iter()
-        .for_each(|rows| rows.sort_by(|a, b| b.tally.last_seen.cmp(&a.tally.last_seen)));
+    for rows in [&mut allowed, &mut blocked] {
+        rows.sort_by(|a, b| b.tally.last_seen.cmp(&a.tally.last_seen));
+    }
     if args.json {
         return ui.json(&serde_json::json!({ "allowed": allowed, "blocked": blocked }));
     }
@@ -46,9 +52,10 @@ pub fn run(ui: &Ui, ctx: &Context<'_>, args: Args) -> Result<()> {
                 tally.reason,
             ]
         };
-        match rows.is_empty() {
-            true => ui.line("none")?,
-            false => ui.table(["SANDBOX", "HOST", "COUNT", "LAST SEEN", "REASON"], rows.into_iter().map(cells))?,
+        if rows.is_empty() {
+            ui.line("none")?;
+        } else {
+            ui.table(["SANDBOX", "HOST", "COUNT", "LAST SEEN", "REASON"], rows.into_iter().map(cells))?;
         }
     }
     Ok(())

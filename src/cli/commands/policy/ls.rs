@@ -1,3 +1,5 @@
+//! `sbx policy ls`.
+
 use crate::{Ui, parse};
 use anyhow::Result;
 use sbx_base::progress::Progress;
@@ -41,7 +43,11 @@ pub fn run(ui: &Ui, ctx: &Context<'_>, args: Args) -> Result<()> {
         ]
     };
     ui.table(["EFFECT", "RESOURCE", "ORIGIN", "METHODS", "PATHS", "TERMS"], rules.iter().map(row))?;
-    policy.packages.describe().into_iter().try_for_each(|line| ui.line(line))?;
-    policy.org.is_set().then(|| ui.notice("your organisation's rules bound these: `sbx policy org`"));
+    for line in policy.packages.describe() {
+        ui.line(line)?;
+    }
+    if policy.org.is_set() {
+        ui.notice("your organisation's rules bound these: `sbx policy org`");
+    }
     Ok(())
 }

@@ -1,3 +1,5 @@
+//! `sbx policy`.
+
 mod approval;
 mod check;
 mod edit;
@@ -38,9 +40,9 @@ enum Command {
     Check(check::Args),
     /// Show what was blocked and allowed
     Log(log::Args),
-    /// Answer a sandbox that asked for a host or a package which no rule allows
+    /// Approve or deny requests for hosts and packages that no rule allows
     Approval(approval::Args),
-    /// Show the rules for packages, or set their least age and what becomes of unknown ones
+    /// Show the rules for packages, or set their minimum age and what becomes of unknown ones
     Packages(package::Args),
     /// List the rules of your organisation, which no rule of yours can loosen
     #[command(aliases = ["organisation", "organization"])]
@@ -69,7 +71,7 @@ impl Scope {
             self.sandbox.as_ref(),
             [Event::new(Kind::Policy, "change").with("change", &change)],
         );
-        // An error would say that nothing has changed.
+        // The change is made, and failing here would suggest that it was not.
         let _ = ui.line(format_args!("{change} for {}", self.sandbox.as_ref().map_or("all sandboxes", Name::as_str)));
     }
 }
@@ -87,8 +89,8 @@ pub fn run(ui: &Ui, ctx: &Context<'_>, args: Args) -> Result<u8> {
         Command::Check(args) => return check::run(ui, ctx, args),
         Command::Log(args) => log::run(ui, ctx, args),
         Command::Approval(args) => approval::run(ui, ctx, args),
-    }
-    .map(|()| 0)
+    }?;
+    Ok(0)
 }
 
 /// With no `sandbox`, what a new one in this folder would have.
@@ -96,5 +98,5 @@ fn in_force(ctx: &Context<'_>, sandbox: Option<&Name>) -> Result<Policy> {
     if let Some(name) = sandbox {
         return access::policy_of(ctx, &ctx.store.get(name)?).map(|(policy, _)| policy);
     }
-    create::policy_of_new(ctx, std::env::current_dir().ok().as_deref())
+    create::policy_of_new(ctx, crate::env().current_dir.as_deref())
 }

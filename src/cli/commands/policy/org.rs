@@ -1,3 +1,5 @@
+//! `sbx policy org`.
+
 use std::path::PathBuf;
 
 use anyhow::Result;

@@ -19,10 +19,10 @@ pub struct Settings {
     /// Serve packages from the cache alone. The agent still reaches its model
     #[arg(long, overrides_with = "online", help_heading = PACKAGES)]
     offline: bool,
-    /// Ask the registries again
+    /// Turn off --offline
     #[arg(long, help_heading = PACKAGES)]
     online: bool,
-    /// Pass over releases on npm and PyPI that are younger, such as 7d. 0 is any
+    /// Skip releases on npm and PyPI that are newer than this, such as 7d. 0 allows any
     #[arg(long, alias = "min-release-age", value_name = "TIME", value_parser = parse::<HumanDuration>, help_heading = PACKAGES)]
     min_age: Option<HumanDuration>,
     /// What becomes of a package that is in none of the project's lock files [default: allow]
@@ -46,10 +46,14 @@ impl Settings {
 }
 
 fn merge(ui: &Ui, ctx: &Context<'_>, scope: &Scope, rules: PackageRules) -> Result<()> {
-    let (mut file, lines) = (PolicyFile::default(), rules.describe());
+    let mut file = PolicyFile::default();
+    let lines = rules.describe();
     file.packages = rules;
-    file.merge_into(&scope.file(ctx)?.0)?;
-    lines.into_iter().for_each(|line| scope.report(ui, line));
+    let (path, _) = scope.file(ctx)?;
+    file.merge_into(&path)?;
+    for line in lines {
+        scope.report(ui, line);
+    }
     Ok(())
 }
 
@@ -74,9 +78,11 @@ pub(super) fn remove(ui: &Ui, ctx: &Context<'_>, scope: &Scope, globs: &[Package
             "`sbx policy packages [--sandbox NAME]` lists them",
         ));
     }
-    globs.iter().try_for_each(|glob| {
-        PolicyFile::remove_packages(&path, glob).map(|_| scope.report(ui, format!("removed the rules about {glob}")))
-    })
+    for glob in globs {
+        PolicyFile::remove_packages(&path, glob)?;
+        scope.report(ui, format!("removed the rules about {glob}"));
+    }
+    Ok(())
 }
 
 /// Why it is allowed, or why not. Its registry is not asked.

@@ -1,3 +1,5 @@
+//! `sbx secret import`.
+
 use super::Scope;
 use crate::Ui;
 use anyhow::{Context as _, Result};
@@ -21,13 +23,13 @@ pub struct Args {
     /// Where one of its keys may be sent. Those of built-in services are known
     #[arg(long, value_name = "VAR=RULE", requires = "env_file")]
     host: Vec<String>,
-    /// A variable whose value guests may have, though sbx does not know it to be harmless
+    /// An environment variable whose value guests may have, though sbx does not know it to be harmless
     #[arg(long, value_name = "VAR", requires = "env_file", value_delimiter = ',')]
     show: Vec<String>,
     /// Replace the keys of services that have one stored
     #[arg(short, long)]
     force: bool,
-    /// The default
+    /// Ignored: this is the default
     #[arg(long, hide = true)]
     all: bool,
     #[command(flatten)]
@@ -35,7 +37,7 @@ pub struct Args {
 }
 
 /// Its folder is resolved, as a share's is. The file itself may be a link.
-pub fn whole_path(file: &Path) -> Result<PathBuf> {
+pub fn absolute_path(file: &Path) -> Result<PathBuf> {
     let path = std::path::absolute(file)?;
     let resolved =
         path.parent().zip(path.file_name()).and_then(|(folder, name)| Some(folder.canonicalize().ok()?.join(name)));
@@ -45,7 +47,7 @@ pub fn whole_path(file: &Path) -> Result<PathBuf> {
 pub fn run(ui: &Ui, ctx: &Context<'_>, args: Args) -> Result<()> {
     args.scope.check(ctx, args.service.as_deref())?;
     let folder = args.scope.folder(ctx)?;
-    let Some(file) = args.env_file.as_deref().map(whole_path).transpose()? else {
+    let Some(file) = args.env_file.as_deref().map(absolute_path).transpose()? else {
         return from_shell(ui, ctx, &folder, &args);
     };
     // A bare name would bring in a value from this shell.
@@ -70,30 +72,32 @@ pub fn run(ui: &Ui, ctx: &Context<'_>, args: Args) -> Result<()> {
         super::set::check_hosts(&rules)?;
         hosts.entry(name.trim().into()).or_default().extend(rules);
     }
-    let shelf = super::shelf(ui, ctx, &folder);
-    let fates = Store::edit(&folder, |store| store.import(&file, &variables, &hosts, &shelf))?;
-    let row = |(Variable { name, .. }, fate): (&Variable, &ImportResult)| match fate {
+    let backend = super::backend(ui, ctx, &folder);
+    let results = Store::edit(&folder, |store| store.import(&file, &variables, &hosts, &backend))?;
+    let row = |(Variable { name, .. }, result): (&Variable, &ImportResult)| match result {
         ImportResult::Copied => [name.clone(), "its value".into(), String::new()],
         ImportResult::Withheld => [name.clone(), "a placeholder".into(), "nowhere".into()],
         ImportResult::Brokered(hosts) => {
             [name.clone(), "a placeholder".into(), Vec::from_iter(hosts.iter().map(ToString::to_string)).join(",")]
         }
     };
-    ui.table(["VARIABLE", "THE GUEST GETS", "THE KEY GOES TO"], variables.iter().zip(&fates).map(row))?;
-    if fates.contains(&ImportResult::Withheld) {
+    ui.table(["VARIABLE", "THE GUEST GETS", "THE KEY GOES TO"], variables.iter().zip(&results).map(row))?;
+    if results.contains(&ImportResult::Withheld) {
         ui.notice("import again with --host VAR=HOST to have a key added to web requests, or with --show VAR if it is no secret");
     }
-    ctx.store
-        .list()?
-        .iter()
-        .filter(|sandbox| sandbox.run().is_some())
-        .try_for_each(|sandbox| setup::place_env_placeholders(ctx, sandbox, &sandbox.spec()?))
+    for sandbox in ctx.store.list()? {
+        if sandbox.run().is_some() {
+            setup::place_env_placeholders(ctx, &sandbox, &sandbox.spec()?)?;
+        }
+    }
+    Ok(())
 }
 
 fn from_shell(ui: &Ui, ctx: &Context<'_>, folder: &Path, args: &Args) -> Result<()> {
-    let (only, mut found) = (args.service.as_deref().map(Service::find).transpose()?, Vec::new());
+    let only = args.service.as_deref().map(Service::find).transpose()?;
+    let mut found = Vec::new();
     for service in Service::all().iter().filter(|service| only.is_none_or(|only| only.name == service.name)) {
-        let exported = service.exported(&|name| std::env::var(name).ok())?;
+        let exported = service.exported(&|name| crate::env().var(name))?;
         // A gateway's key would later go to the usual host, and AWS credentials are for far more than a model.
         if exported.key.is_some() && (exported.route.gateway.is_some() || service.needs_region()) && only.is_none() {
             ui.notice(&format!("left out {0}; `sbx secret import {0}` stores it", service.name));
@@ -107,16 +111,16 @@ fn from_shell(ui: &Ui, ctx: &Context<'_>, folder: &Path, args: &Args) -> Result<
             "export one such as ANTHROPIC_API_KEY, or name a file with --env-file",
         ));
     }
-    let shelf = super::shelf(ui, ctx, folder);
+    let backend = super::backend(ui, ctx, folder);
     Store::edit(folder, |store| {
-        found.into_iter().try_for_each(|(name, key)| {
+        for (name, key) in found {
             if store.secrets.contains_key(name) && !args.force {
                 ui.notice(&format!("{name} has a stored key already; --force replaces it"));
-                return Ok(());
+                continue;
             }
-            store.insert(name, Record::new(shelf.put(name, key)?)?);
+            store.insert(name, Record::new(backend.put(name, key)?)?);
             ui.notice(&format!("stored the key for {name}"));
-            Ok(())
-        })
+        }
+        Ok(())
     })
 }

@@ -1,3 +1,5 @@
+//! `sbx secret ls`.
+
 use crate::{Ui, parse};
 use anyhow::Result;
 use sbx_base::time::Timestamp;
@@ -43,7 +45,8 @@ pub fn run(ui: &Ui, ctx: &Context<'_>, args: Args) -> Result<()> {
     let mut rows = Vec::new();
     for (sandbox, folder) in [(None, ctx.home.state.clone())].into_iter().chain(own) {
         for (name, record) in Store::open(&folder)?.secrets {
-            let (custom, usual) = (record.custom.as_ref(), Service::find(&name).map(|service| service.hosts.clone()));
+            let custom = record.custom.as_ref();
+            let usual = Service::find(&name).map(|service| service.hosts.clone());
             rows.push(Row {
                 service: custom.is_none().then(|| name.clone()),
                 env: custom.map(|custom| custom.env.clone()),

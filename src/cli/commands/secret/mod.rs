@@ -1,3 +1,5 @@
+//! `sbx secret`.
+
 mod import;
 mod ls;
 mod set;
@@ -45,10 +47,10 @@ struct Scope {
 
 #[derive(clap::Args)]
 struct Remove {
-    /// A service or a variable, as `sbx secret ls` shows it
+    /// A service or an environment variable, as `sbx secret ls` shows it
     #[arg(required_unless_present_any = ["env", "env_file"])]
     name: Option<String>,
-    /// A custom secret's variable, as a flag
+    /// A custom secret's environment variable, as a flag
     #[arg(long, value_name = "VAR", conflicts_with = "name")]
     env: Option<String>,
     /// Remove all that was imported from this file
@@ -56,7 +58,7 @@ struct Remove {
     env_file: Option<PathBuf>,
     #[command(flatten)]
     scope: Scope,
-    /// It never asks, so this changes nothing
+    /// Ignored: it never asks
     #[arg(short, long, hide = true)]
     force: bool,
 }
@@ -80,7 +82,7 @@ impl Scope {
     }
 }
 
-/// From the `command`, which comes with how long its answer is used; or else from a prompt or standard input.
+/// Reads a secret from `command`, given with its refresh interval, or else from a prompt or standard input.
 pub fn value(
     ui: &Ui,
     ctx: &Context<'_>,
@@ -100,13 +102,13 @@ pub fn value(
         String::from_utf8_lossy(&bytes).into_owned()
     };
     let secret = Secret::new(&typed)?;
-    shelf(ui, ctx, folder).put(name, secret)
+    backend(ui, ctx, folder).put(name, secret)
 }
 
-/// Says so if values will be in a file.
-pub fn shelf(ui: &Ui, ctx: &Context<'_>, folder: &Path) -> SecretBackend {
-    let shelf = SecretBackend::choose(ctx.home.may_use_keychain);
-    if !shelf.is_keychain() {
+/// Chooses where secrets are stored, and tells the user if that is a file.
+pub fn backend(ui: &Ui, ctx: &Context<'_>, folder: &Path) -> SecretBackend {
+    let backend = SecretBackend::choose(ctx.home.may_use_keychain);
+    if !backend.is_keychain() {
         let why = if ctx.home.may_use_keychain {
             "there is no keychain"
         } else {
@@ -117,7 +119,7 @@ pub fn shelf(ui: &Ui, ctx: &Context<'_>, folder: &Path) -> SecretBackend {
             Store::path(folder).display()
         ));
     }
-    shelf
+    backend
 }
 
 fn remove(ui: &Ui, ctx: &Context<'_>, args: Remove) -> Result<()> {
@@ -125,8 +127,11 @@ fn remove(ui: &Ui, ctx: &Context<'_>, args: Remove) -> Result<()> {
     let missing = || hinted("no key is stored there under that name", "`sbx secret ls` shows each with its scope");
     let removed = Store::edit(&args.scope.folder(ctx)?, |store| {
         if let Some(file) = &args.env_file {
-            let file = import::whole_path(file)?;
-            return store.remove_import(&file).then(|| format!("the keys from {}", file.display())).ok_or_else(missing);
+            let file = import::absolute_path(file)?;
+            if !store.remove_import(&file) {
+                return Err(missing());
+            }
+            return Ok(format!("the keys from {}", file.display()));
         }
         let typed = args.name.clone().or(args.env.clone()).unwrap_or_default();
         let service = typed.trim().to_ascii_lowercase();
@@ -141,7 +146,8 @@ fn remove(ui: &Ui, ctx: &Context<'_>, args: Remove) -> Result<()> {
     Ok(())
 }
 
-/// Of each stored secret, its sandbox, its name and what tells it from an earlier one of that name.
+/// The sandbox, name and id of each stored secret. An unreadable store counts as empty, so that it does not block
+/// changes to the others.
 fn stored(ctx: &Context<'_>) -> BTreeSet<(Option<Name>, String, String)> {
     let own = ctx.store.list().unwrap_or_default().into_iter().map(|sandbox| (Some(sandbox.name), sandbox.folder));
     let of = |(sandbox, folder): (Option<Name>, PathBuf)| {
@@ -165,9 +171,9 @@ pub fn run(ui: &Ui, ctx: &Context<'_>, args: Args) -> Result<u8> {
     }
     let after = stored(ctx);
     for (action, changed) in [("remove", before.difference(&after)), ("store", after.difference(&before))] {
-        changed.for_each(|(sandbox, name, _)| {
-            crate::audit_log::record(ui, sandbox.as_ref(), [Event::new(Kind::Secret, action).with("name", name)])
-        });
+        for (sandbox, name, _) in changed {
+            crate::audit_log::record(ui, sandbox.as_ref(), [Event::new(Kind::Secret, action).with("name", name)]);
+        }
     }
     client::announce_change(&ctx.store);
     Ok(0)

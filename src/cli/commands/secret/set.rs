@@ -11,18 +11,18 @@ use sbx_net::{Method, PathGlob, Pattern};
 use sbx_sandbox::{Context, access};
 use sbx_secrets::{Custom, Record, Scheme, Service, Store, Value, oauth};
 
-/// What both commands take.
+/// The flags that both commands take.
 #[derive(clap::Args)]
 struct Terms {
     #[command(flatten)]
     scope: Scope,
-    /// Read the value from standard input, as is done anyway when that is no terminal
+    /// Read the value from standard input, which is the default when that is not a terminal
     #[arg(long, conflicts_with = "command")]
     value_stdin: bool,
     /// Get the value from this command whenever it is needed, such as 'gh auth token'
     #[arg(long, value_name = "CMD")]
     command: Option<String>,
-    /// How long the command's answer is used
+    /// How long the command's output is cached
     #[arg(long, value_name = "TIME", default_value = "10m", requires = "command", value_parser = parse::<HumanDuration>)]
     refresh: HumanDuration,
     /// Only for requests with this method
@@ -52,7 +52,7 @@ pub struct BuiltIn {
 
 #[derive(clap::Args)]
 pub struct Own {
-    /// The guest's variable for the placeholder
+    /// The guest's environment variable for the placeholder
     #[arg(long, value_name = "VAR")]
     env: String,
     /// The only hosts that it is sent to. This does not allow them
@@ -88,20 +88,23 @@ impl Terms {
     }
 
     fn record(&self, value: Value) -> Result<Record> {
-        let (methods, paths, expires) = (self.method.clone(), self.path.clone(), self.lifetime.map(Timestamp::after));
+        let methods = self.method.clone();
+        let paths = self.path.clone();
+        let expires = self.lifetime.map(Timestamp::after);
         Ok(Record { methods, paths, expires, max_requests: self.max_requests, ..Record::new(value)? })
     }
 }
 
 pub fn built_in(ui: &Ui, ctx: &Context<'_>, args: BuiltIn) -> Result<()> {
-    let (service, folder) = (args.service.trim().to_ascii_lowercase(), args.terms.scope.folder(ctx)?);
+    let service = args.service.trim().to_ascii_lowercase();
+    let folder = args.terms.scope.folder(ctx)?;
     if let Err(error) = Service::find(&service)
         && !ctx.pins().services()?.contains(&service)
     {
         // People paste the key itself here, and mistype names.
-        let is_slip =
+        let is_typo =
             sbx_base::text::near_miss(&service, Service::all().iter().map(|known| known.name.as_str())).is_some();
-        if is_slip
+        if is_typo
             || service != args.service.trim()
             || service.len() > 20
             || service.starts_with("sk-")
@@ -109,15 +112,14 @@ pub fn built_in(ui: &Ui, ctx: &Context<'_>, args: BuiltIn) -> Result<()> {
         {
             return Err(error);
         }
-        ui.notice("that is no built-in service, so the key goes nowhere until a kit asks for it");
+        ui.notice("that is not a built-in service, so the key goes nowhere until a kit asks for it");
     }
     args.terms.scope.check(ctx, Some(&service))?;
-    let (name, value) = match args.oauth {
-        true => {
-            let shelf = super::shelf(ui, ctx, &folder);
-            (oauth::name_for(&service), access::log_in(ctx, Service::find(&service)?, &shelf)?)
-        }
-        false => (service.clone(), args.terms.value(ui, ctx, &service)?),
+    let (name, value) = if args.oauth {
+        let backend = super::backend(ui, ctx, &folder);
+        (oauth::name_for(&service), access::log_in(ctx, Service::find(&service)?, &backend)?)
+    } else {
+        (service.clone(), args.terms.value(ui, ctx, &service)?)
     };
     Store::edit(&folder, |store| Ok(store.insert(&name, args.terms.record(value)?)))?;
     ui.notice(&format!("stored the {} for {service}", if args.oauth { "login" } else { "key" }));
@@ -150,12 +152,14 @@ pub fn own(ui: &Ui, ctx: &Context<'_>, args: Own) -> Result<()> {
     let record = Record { custom: Some(custom), ..args.terms.record(args.terms.value(ui, ctx, &name)?)? };
     let stored = Store::edit(&args.terms.scope.folder(ctx)?, |store| {
         // A new form of placeholder replaces the old one.
-        args.placeholder.as_ref().and_then(|_| store.secrets.remove(&name));
+        if args.placeholder.is_some() {
+            store.secrets.remove(&name);
+        }
         Ok(store.insert(&name, record))
     })?;
     let placeholder = stored.custom.map(|custom| custom.placeholder).unwrap_or_default();
     ui.notice(&format!("stored {name} for {hosts}; new commands in a guest get {name}={placeholder}"));
     let scope = args.terms.scope.sandbox.as_ref().map(|name| format!(" --sandbox {name}")).unwrap_or_default();
-    ui.notice(&format!("a key opens no host; if need be: sbx policy allow network '{hosts}'{scope}"));
+    ui.notice(&format!("a key does not allow its hosts; if need be: sbx policy allow network '{hosts}'{scope}"));
     Ok(())
 }
