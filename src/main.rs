@@ -10,7 +10,7 @@ fn main() -> std::process::ExitCode {
     sbx_host::process::set_name(c"sbx");
     match Role::of_this_process() {
         Some(role @ Role::FileServer) => confine::enter(role, sbx_cli::init_confined, sbx_workspace::serve),
-        Some(role @ Role::Monitor) => confine::enter(role, sbx_cli::init_confined, sbx_vmm::kvm::run),
+        Some(role @ Role::Vmm) => confine::enter(role, sbx_cli::init_confined, sbx_vmm::kvm::run),
         Some(role @ Role::Qemu) => confine::enter(role, sbx_cli::init_confined, sbx_vmm::qemu::run),
         None => sbx_cli::main(),
     }

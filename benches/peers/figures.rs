@@ -96,7 +96,7 @@ pub fn heading() {
     let info = read("/proc/cpuinfo");
     let model = info.lines().find_map(|line| line.strip_prefix("model name")?.split_once(": ")).unwrap_or_default().1;
     let (cores, kernel) = (std::thread::available_parallelism().unwrap(), read("/proc/sys/kernel/osrelease"));
-    println!("{model}, {cores} cores, Linux {}, back end {}. † is emulated.\n", kernel.trim(), rig::backend());
+    println!("{model}, {cores} cores, Linux {}, backend {}. † is emulated.\n", kernel.trim(), rig::backend());
     println!("| Work | sbx | Beside | Ratio (least to most) | Must be | Result |\n|---|---|---|---|---|---|");
 }
 

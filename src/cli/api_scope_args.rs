@@ -9,7 +9,7 @@ use sbx_net::HostOverride;
 use sbx_policy::Target;
 use sbx_sandbox::create::api_scope::ApiScope;
 use sbx_sandbox::{KitOptions, Name, check_disk_size, network_rules};
-use sbx_vmm::Choice;
+use sbx_vmm::BackendChoice;
 use std::path::Path;
 
 const GRANTABLE: &str = "What callers may give a sandbox";
@@ -50,7 +50,7 @@ pub struct Args {
     disk: Option<Size>,
     /// The backend that runs the VM [default: $SBX_BACKEND, or auto]
     #[arg(long, ignore_case = true, help_heading = EACH)]
-    backend: Option<Choice>,
+    backend: Option<BackendChoice>,
     /// A preset to start with, or a file like policy.toml whose rules are copied
     #[arg(long, value_name = "PRESET|FILE", help_heading = EACH)]
     policy: Option<String>,
@@ -82,7 +82,7 @@ impl Args {
             rules,
             add_host: self.add_host,
         };
-        scope.settle(ui)?;
+        scope.validate(ui)?;
         Ok(scope)
     }
 }

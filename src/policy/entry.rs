@@ -1,5 +1,6 @@
 //! A rule as it is written in a file, and the rules that it stands for.
 
+use crate::groups::{self, Member};
 use crate::{Condition, Effect, Handler, Push, Rule, Target};
 use anyhow::Result;
 use sbx_base::error::hinted;
@@ -7,9 +8,7 @@ use sbx_base::time::Timestamp;
 use sbx_net::{Destination, Method, PathGlob, Pattern, Reach};
 use sbx_packages::Group;
 use serde::{Deserialize, Serialize};
-use std::collections::BTreeMap;
 use std::fmt;
-use std::sync::LazyLock;
 use url::Url;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -27,24 +26,6 @@ pub struct Entry {
     #[serde(default, deserialize_with = "Timestamp::setting")]
     pub expires: Option<Timestamp>,
     pub handler: Option<Handler>,
-}
-
-/// One part of a group in `policies/groups.toml`.
-#[derive(Deserialize)]
-#[serde(deny_unknown_fields)]
-struct Member {
-    network: Vec<Pattern>,
-    methods: Vec<Method>,
-    #[serde(default)]
-    paths: Vec<PathGlob>,
-    body: Option<Condition>,
-}
-
-static GROUPS: LazyLock<BTreeMap<String, Vec<Member>>> =
-    LazyLock::new(|| toml::from_str(include_str!("groups.toml")).expect("it is tested"));
-
-pub(crate) fn listed_groups() -> impl Iterator<Item = &'static str> {
-    GROUPS.keys().map(String::as_str)
 }
 
 impl Entry {
@@ -120,7 +101,7 @@ impl Entry {
             },
         };
         let listed = |name: &str| {
-            let members = GROUPS.get(name).into_iter().flatten();
+            let members = groups::members(name).iter();
             members.flat_map(|member| member.network.iter().map(|hosts| for_member(member, hosts))).collect::<Vec<_>>()
         };
         match &self.network {

@@ -6,6 +6,7 @@ mod entry;
 mod explain;
 mod field;
 mod file;
+mod groups;
 mod handler;
 mod model;
 mod model_api;

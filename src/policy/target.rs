@@ -21,8 +21,7 @@ const PUSH: &str = "push:";
 
 fn group(typed: &str) -> Result<Target> {
     let registries = Group::all().map(|group| (group.name(), Target::Group(group)));
-    let all: Vec<_> =
-        registries.chain(crate::entry::listed_groups().map(|name| (name, Target::Listed(name)))).collect();
+    let all: Vec<_> = registries.chain(crate::groups::names().map(|name| (name, Target::Listed(name)))).collect();
     let names = Vec::from_iter(all.iter().map(|(name, _)| format!("@{name}")));
     let found = all.into_iter().find(|(name, _)| name.eq_ignore_ascii_case(typed));
     found.map(|(_, target)| target).ok_or_else(|| hinted("there is no such group", names.join(", ")))

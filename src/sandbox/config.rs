@@ -10,7 +10,7 @@ use sbx_kit::{Assignment, Auth};
 use sbx_net::{HostOverride, PortMapping};
 use sbx_packages::Registries;
 use sbx_policy::{Push, Target};
-use sbx_vmm::Choice;
+use sbx_vmm::BackendChoice;
 use serde::Deserialize;
 use std::path::PathBuf;
 use std::time::Duration;
@@ -43,7 +43,7 @@ pub struct Config {
     pub image: Option<oci::Source>,
     pub mcp: Vec<String>,
     #[serde(deserialize_with = "text::word")]
-    pub backend: Option<Choice>,
+    pub backend: Option<BackendChoice>,
     #[serde(deserialize_with = "text::word")]
     pub auth: Option<Auth>,
     pub rm: bool,

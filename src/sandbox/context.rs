@@ -13,7 +13,7 @@ use sbx_base::progress::Progress;
 use sbx_image::{Base, Cache};
 use sbx_kit::Pins;
 use sbx_packages::Registries;
-use sbx_vmm::Choice;
+use sbx_vmm::BackendChoice;
 use std::path::PathBuf;
 use std::sync::Once;
 
@@ -27,15 +27,15 @@ pub struct Context<'a> {
     pub templates: SnapshotStore,
     pub cache: Cache,
     /// From `--backend` or `SBX_BACKEND`. It outranks what a sandbox or the config says.
-    pub backend: Option<Choice>,
+    pub backend: Option<BackendChoice>,
     /// From `--cold`.
     pub is_cold: bool,
     pub(crate) emulation_warning: Once,
 }
 
-fn backend_variable(env: &Env) -> Result<Option<Choice>> {
+fn backend_variable(env: &Env) -> Result<Option<BackendChoice>> {
     let Some(value) = env.var("SBX_BACKEND").filter(|value| !value.trim().is_empty()) else { return Ok(None) };
-    match Choice::from_str(value.trim(), true) {
+    match BackendChoice::from_str(value.trim(), true) {
         Ok(choice) => Ok(Some(choice)),
         Err(_) => Err(hinted(format!("SBX_BACKEND is `{value}`, which is not a backend"), "auto, kvm, qemu or tcg")),
     }
@@ -66,12 +66,12 @@ impl<'a> Context<'a> {
     }
 
     /// Applies `--backend` and `--cold`.
-    pub fn with_boot_flags(self, backend: Option<Choice>, is_cold: bool) -> Self {
+    pub fn with_boot_flags(self, backend: Option<BackendChoice>, is_cold: bool) -> Self {
         Self { backend: backend.or(self.backend), is_cold, ..self }
     }
 
     /// The backend for a guest that has no choice of its own yet.
-    pub fn default_backend(&self) -> Choice {
+    pub fn default_backend(&self) -> BackendChoice {
         self.backend.or(self.config.backend).unwrap_or_default()
     }
 

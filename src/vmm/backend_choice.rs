@@ -1,12 +1,12 @@
-//! Which back end runs a guest.
+//! Which backend runs a guest.
 
 use anyhow::{Context, Result};
 use serde::{Deserialize, Serialize};
 
-/// The back end that the user asks for.
+/// The backend that the user asks for.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, clap::ValueEnum)]
 #[serde(rename_all = "snake_case")]
-pub enum Choice {
+pub enum BackendChoice {
     /// The best that the host offers
     #[default]
     Auto,
@@ -18,7 +18,7 @@ pub enum Choice {
     Tcg,
 }
 
-/// The back end that runs.
+/// The backend that runs.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Kind {
@@ -39,15 +39,15 @@ impl Kind {
     }
 }
 
-/// The back ends to try for a [`Choice`].
-pub struct Plan {
+/// The backends to try for a [`BackendChoice`].
+pub struct BackendPlan {
     /// To be tried in order.
     pub kinds: &'static [Kind],
     /// Set if emulation is a last resort.
     pub why_no_kvm: Option<anyhow::Error>,
 }
 
-impl Choice {
+impl BackendChoice {
     pub fn name(self) -> &'static str {
         match self {
             Self::Auto => "auto",
@@ -66,18 +66,18 @@ impl Choice {
     }
 
     /// `check_kvm` is not called if the user asked for emulation.
-    pub fn plan(self, check_kvm: impl FnOnce() -> Result<()>) -> Result<Plan> {
+    pub fn plan(self, check_kvm: impl FnOnce() -> Result<()>) -> Result<BackendPlan> {
         if self == Self::Tcg {
-            return Ok(Plan { kinds: &[Kind::Tcg], why_no_kvm: None });
+            return Ok(BackendPlan { kinds: &[Kind::Tcg], why_no_kvm: None });
         }
         let kinds: &[Kind] = match (self, check_kvm()) {
             (Self::Kvm, Err(error)) => return Err(error).context("cannot use KVM"),
-            (_, Err(error)) => return Ok(Plan { kinds: &[Kind::Tcg], why_no_kvm: Some(error) }),
+            (_, Err(error)) => return Ok(BackendPlan { kinds: &[Kind::Tcg], why_no_kvm: Some(error) }),
             (Self::Kvm, Ok(())) => &[Kind::Kvm],
             (Self::Qemu, Ok(())) => &[Kind::Qemu],
             (_, Ok(())) => &[Kind::Kvm, Kind::Qemu],
         };
-        Ok(Plan { kinds, why_no_kvm: None })
+        Ok(BackendPlan { kinds, why_no_kvm: None })
     }
 }
 
@@ -87,20 +87,21 @@ mod tests {
 
     #[test]
     fn only_auto_and_qemu_settle_for_emulation() {
-        let without_kvm = |choice: Choice| choice.plan(|| anyhow::bail!("none")).ok().map(|plan| plan.kinds);
-        assert_eq!(without_kvm(Choice::Auto), Some(&[Kind::Tcg][..]));
-        assert_eq!(without_kvm(Choice::Qemu), Some(&[Kind::Tcg][..]));
-        assert_eq!(without_kvm(Choice::Kvm), None);
+        let without_kvm = |choice: BackendChoice| choice.plan(|| anyhow::bail!("none")).ok().map(|plan| plan.kinds);
+        assert_eq!(without_kvm(BackendChoice::Auto), Some(&[Kind::Tcg][..]));
+        assert_eq!(without_kvm(BackendChoice::Qemu), Some(&[Kind::Tcg][..]));
+        assert_eq!(without_kvm(BackendChoice::Kvm), None);
     }
 
     #[test]
     fn only_auto_has_a_second_try_and_that_is_still_on_kvm() {
-        let with_kvm = [Choice::Auto, Choice::Kvm, Choice::Qemu].map(|choice| choice.plan(|| Ok(())).unwrap().kinds);
+        let with_kvm = [BackendChoice::Auto, BackendChoice::Kvm, BackendChoice::Qemu]
+            .map(|choice| choice.plan(|| Ok(())).unwrap().kinds);
         assert_eq!(with_kvm, [&[Kind::Kvm, Kind::Qemu][..], &[Kind::Kvm], &[Kind::Qemu]]);
     }
 
     #[test]
     fn tcg_never_looks_at_kvm() {
-        assert_eq!(Choice::Tcg.plan(|| panic!("KVM was checked")).unwrap().kinds, [Kind::Tcg]);
+        assert_eq!(BackendChoice::Tcg.plan(|| panic!("KVM was checked")).unwrap().kinds, [Kind::Tcg]);
     }
 }

@@ -1,14 +1,13 @@
-//! Virtual machines. Every back end gives the guest the same kernel and the same fixed devices.
+//! Virtual machines. Every backend gives the guest the same kernel and the same fixed devices.
 
 mod backend_choice;
 pub mod kvm;
 pub mod qemu;
 mod resources;
 
-pub use backend_choice::{Choice, Kind, Plan};
+pub use backend_choice::{BackendChoice, BackendPlan, Kind};
 pub use kvm::device::check_kvm;
 pub use resources::Resources;
-pub use sbx_host::memory::guest_ram as new_ram;
 
 use anyhow::Result;
 use serde::{Deserialize, Serialize};
@@ -20,11 +19,6 @@ use std::os::unix::net::UnixStream;
 /// so its defences against that user are only a cost.
 const KERNEL_OPTIONS: &str = "console=ttyS0 quiet panic=-1 mitigations=off audit=0 cryptomgr.notests no_timer_check \
     init_on_alloc=0 lsm=landlock psi=0 rcupdate.rcu_expedited=1";
-
-/// The host CPU's make and features, which a saved guest relies on.
-pub fn processor() -> String {
-    sbx_host::system::Cpu::of_host().unwrap_or_default().identity
-}
 
 pub struct Disk {
     pub file: File,
@@ -100,7 +94,7 @@ pub trait Backend {
     fn version(&self) -> String;
 }
 
-/// A back end that is ready to run, in a form that can be sent to a supervisor.
+/// A backend that is ready to run, in a form that can be sent to a supervisor.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum Engine {
     Kvm,

@@ -16,7 +16,7 @@ pub struct Resources {
 
 impl Resources {
     /// The host's.
-    pub fn this_one() -> Self {
+    pub fn of_host() -> Self {
         Self { cpus: system::cpu_count(), memory: system::total_memory() }
     }
 

@@ -90,7 +90,7 @@ fn a_shell_outlives_its_terminal(rig: &Rig) {
     }
     // The supervisor may hear of the end a moment after the terminals do.
     rig::eventually("the shell's end is recorded", || rig.line("attach box").status != 5);
-    rig.line("attach box").fails(125, &["nothing in box runs by itself"]);
+    rig.line("attach box").fails(125, &["box has no running agent to attach to"]);
 }
 
 fn prune_lists_a_stopped_sandbox(rig: &Rig) {

@@ -1,4 +1,4 @@
-//! What every back end must do. The lab runs these same tests on KVM.
+//! What every backend must do. The lab runs these same tests on KVM.
 
 use crate::mock::{KEY, Mock, Mocked};
 use crate::rig::{self, Rig};

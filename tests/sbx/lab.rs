@@ -11,7 +11,7 @@ const DEFAULT_CHOICE: &str = "kvm essentials:: lifecycle::kernel_panic:: snapsho
 fn the_same_checks_pass_on_kvm() {
     let choice = std::env::var("SBX_LAB").unwrap_or(DEFAULT_CHOICE.into());
     let words: Vec<&str> = choice.split_whitespace().collect();
-    let (backend, filters) = words.split_first().expect("SBX_LAB names a back end");
+    let (backend, filters) = words.split_first().expect("SBX_LAB names a backend");
     let needs = Vec::from_iter(["qemu", "claude"].into_iter().filter(|entry| choice.contains(entry)));
     let lab = Lab::start(&needs);
     let arguments = [filters, &["--test-threads=1"]].concat();

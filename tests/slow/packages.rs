@@ -46,7 +46,6 @@ scenario!(real_registries, Rig::new -> Rig, [
     each_client_installs_with_no_set_up,
     nothing_can_be_published,
     what_was_installed_works_after_a_restart,
-    the_cache_serves_it_again_with_no_network,
 ]);
 
 fn each_client_installs_with_no_set_up(rig: &Rig) {
@@ -66,8 +65,13 @@ fn what_was_installed_works_after_a_restart(rig: &Rig) {
     rig.sh(USE).ok();
 }
 
-fn the_cache_serves_it_again_with_no_network(rig: &Rig) {
-    let (hashes, upstream) = (rig.packages("box", &["sha256"]), rig.cut_off());
+#[test]
+fn the_cache_serves_it_again_with_no_network() {
+    let mut rig = Rig::new();
+    rig.line("create shell --name box -m 512m").ok();
+    rig.sh(INSTALL).ok();
+    let hashes = rig.packages("box", &["sha256"]);
+    let upstream = rig.cut_off();
     rig.line("rm box").ok();
     rig.host("rm -r node_modules");
     rig.line("create shell --name box -m 512m --offline").ok();

@@ -13,7 +13,7 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use futures_util::{StreamExt, stream};
 use sbx_base::size::Size;
 use sbx_protocol::Exec;
-use sbx_sandbox::client::exec_stream::{Ending, Event, Input, Process};
+use sbx_sandbox::client::exec_stream::{Event, ExitInfo, Input, Process};
 use sbx_sandbox::{Name, Sandbox, Unreachable, client, driver};
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
@@ -114,8 +114,8 @@ impl Drop for RegisteredProcess {
     }
 }
 
-impl From<Ending> for Exit {
-    fn from(Ending { status, timed_out, problem }: Ending) -> Self {
+impl From<ExitInfo> for Exit {
+    fn from(ExitInfo { status, timed_out, problem }: ExitInfo) -> Self {
         Self { exit_code: status, timed_out, problem }
     }
 }

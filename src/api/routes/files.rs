@@ -12,7 +12,7 @@ use futures_util::{StreamExt, stream};
 use sbx_base::size::Size;
 use sbx_protocol::{AGENT_HOME, Exec};
 use sbx_sandbox::Sandbox;
-use sbx_sandbox::client::exec_stream::{Ending, Event, Process};
+use sbx_sandbox::client::exec_stream::{Event, ExitInfo, Process};
 use serde::{Deserialize, Serialize};
 use std::io::{Read, Seek, Write};
 use std::sync::Arc;
@@ -76,7 +76,7 @@ impl GuestPath {
         commands::start(server, sandbox, Exec { command, ..Exec::default() }, None).await
     }
 
-    fn problem(&self, ending: Ending, errors: &[u8]) -> Problem {
+    fn problem(&self, ending: ExitInfo, errors: &[u8]) -> Problem {
         let path = &self.path;
         let hint = "a command, which may use sudo";
         match ending.status {

@@ -17,7 +17,7 @@ use sbx_sandbox::{
     Context, CreateOptions, GuardOptions, KitOptions, Limits, Name, Purpose, RunningSandbox, check_disk_size,
     network_rules,
 };
-use sbx_vmm::Choice;
+use sbx_vmm::BackendChoice;
 use std::path::{Path, PathBuf};
 
 const WORKSPACE: &str = "Workspace";
@@ -97,7 +97,7 @@ pub struct Args {
     cold: bool,
     /// The backend that runs the VM [default: $SBX_BACKEND, or auto]
     #[arg(long, ignore_case = true)]
-    backend: Option<Choice>,
+    backend: Option<BackendChoice>,
     /// Where the agent's credential lives [default: key if there is one]
     #[arg(long, ignore_case = true)]
     auth: Option<Auth>,

@@ -41,7 +41,7 @@ pub fn run(ui: &Ui, ctx: &Context<'_>, args: Args) -> Result<u8> {
             sandbox.name
         ));
     } else if spec.clone.is_some() {
-        transfer::while_running(ctx, &sandbox, || {
+        sbx_sandbox::driver::while_running(ctx, &sandbox, || {
             rows = clone_rows(&sandbox, &spec)?;
             let patch = if is_brief { Vec::new() } else { git::clone_changes(&sandbox, &spec, &[])? };
             String::from_utf8_lossy(&patch).lines().try_for_each(|line| ui.line(line))

@@ -5,7 +5,7 @@ use anyhow::{Context as _, Result};
 use sbx_audit::{Event, Kind};
 use sbx_base::error::hinted;
 use sbx_base::progress::Progress;
-use sbx_sandbox::access::effective_policy::Sources;
+use sbx_sandbox::access::effective_policy::PolicySources;
 use sbx_sandbox::project::{self, Trust};
 use sbx_sandbox::{Context, client};
 use std::path::PathBuf;
@@ -41,7 +41,7 @@ pub fn run(ui: &Ui, ctx: &Context<'_>, args: Args) -> Result<u8> {
         client::announce_change(&ctx.store);
         return Ok(0);
     }
-    let trust = Sources::shared(home, Some(&file))?.project;
+    let trust = PolicySources::shared(home, Some(&file))?.project;
     if trust.waiting.is_empty() {
         if !file.exists() {
             return Err(hinted(format!("{} does not exist", file.display()), "the folder of a project that has one"));

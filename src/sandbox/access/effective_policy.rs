@@ -15,7 +15,7 @@ use std::path::Path;
 
 /// The places that the user's rules come from.
 #[derive(Clone, Default)]
-pub struct Sources {
+pub struct PolicySources {
     pub global: PolicyFile,
     pub project: EffectiveProject,
     pub own: PolicyFile,
@@ -46,7 +46,7 @@ fn kit_entries(endpoint: &Endpoint, service: Option<&Service>, route: &Route) ->
     hosts.into_iter().map(|host| endpoint.entry(host, paths.clone())).collect()
 }
 
-impl Sources {
+impl PolicySources {
     /// The sources that a new sandbox with this `sbx.toml` would have.
     pub fn shared(home: &Home, project: Option<&Path>) -> Result<Self> {
         let global = PolicyFile::load(&home.policy())?;
@@ -166,7 +166,7 @@ impl Sources {
 /// The rules that a sandbox has now, and the preset that they start from.
 pub fn policy_of(ctx: &Context<'_>, sandbox: &Sandbox) -> Result<(Policy, Preset)> {
     let spec = sandbox.spec()?;
-    let sources = Sources::of(&ctx.home, sandbox, &spec).map_err(|error| {
+    let sources = PolicySources::of(&ctx.home, sandbox, &spec).map_err(|error| {
         if sandbox.is_running() { error.context(format!("{} keeps its old rules", sandbox.name)) } else { error }
     })?;
     Ok((sources.policy(&spec, &ctx.registries_of(sandbox)?, &[])?, sources.preset()))
@@ -284,7 +284,7 @@ mod tests {
     #[test]
     fn a_projects_preset_outranks_the_sandboxs_only_if_it_is_narrower() {
         for (own, in_force) in [("allow-all", "agent-only"), ("deny-all", "deny-all")] {
-            let mut sources = Sources::default();
+            let mut sources = PolicySources::default();
             sources.project.narrowing.preset = Some("agent-only".parse().unwrap());
             sources.own.preset = Some(own.parse().unwrap());
             assert_eq!(sources.preset().to_string(), in_force);

@@ -1,6 +1,6 @@
 //! Gives a sandbox its MCP servers: an entry in the agent's settings, and a launcher in the guest or a gate on the host.
 
-use super::effective_policy::Sources;
+use super::effective_policy::PolicySources;
 use crate::model::spec::Spec;
 use anyhow::Result;
 use sbx_mcp::{Catalog, Place, Server};
@@ -22,7 +22,7 @@ pub(crate) fn select_mcp(all: &Catalog, typed: &[String]) -> Result<Option<Vec<S
 /// `guests` is what the guest itself has. `store` is that of all sandboxes, with its folder.
 pub fn gates(
     spec: &Spec,
-    sources: &Sources,
+    sources: &PolicySources,
     guests: &Access,
     store: (&Store, &Path),
 ) -> Result<BTreeMap<String, McpServerAccess>> {

@@ -1,6 +1,6 @@
 //! Decides which secrets a sandbox has.
 
-use super::effective_policy::Sources;
+use super::effective_policy::PolicySources;
 use crate::model::spec::Spec;
 use sbx_base::env::Env;
 use sbx_kit::{Auth, Credential, Kit};
@@ -83,7 +83,7 @@ pub(crate) fn variable_for(env: &Env, spec: &Spec, service: &Service) -> impl Fn
 /// All that a sandbox's secrets can come from.
 pub struct SecretSources<'a> {
     pub spec: &'a Spec,
-    pub sources: &'a Sources,
+    pub sources: &'a PolicySources,
     pub caller_secrets: &'a CallerSecrets,
     /// Each with its folder: the sandbox's own, and then that of all.
     pub stores: [(&'a Store, &'a Path); 2],

@@ -6,14 +6,14 @@ use crate::machine::boot_error::BootError;
 use anyhow::Result;
 use sbx_base::error::Report;
 use sbx_vmm::qemu::{Program, Qemu};
-use sbx_vmm::{Choice, Engine, Kind};
+use sbx_vmm::{BackendChoice, Engine, Kind};
 
 const RETRIES: usize = 3;
 
 /// Runs `boot` on the best backend that `choice` allows.
 pub(crate) fn with_backend<T>(
     ctx: &Context<'_>,
-    choice: Choice,
+    choice: BackendChoice,
     mut boot: impl FnMut(&Engine) -> Result<T>,
 ) -> Result<T> {
     let plan = choice.plan(sbx_vmm::check_kvm)?;

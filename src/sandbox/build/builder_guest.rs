@@ -56,7 +56,7 @@ pub(crate) fn vm_config<'a>(
     writable: &'a Path,
     console: &'a Console,
 ) -> VmConfig<'a> {
-    let size = Resources::this_one().default_guest();
+    let size = Resources::of_host().default_guest();
     VmConfig {
         engine,
         size,

@@ -19,11 +19,11 @@ pub enum Event {
     Output(Vec<u8>),
     ErrorOutput(Vec<u8>),
     /// Always the last.
-    Ended(Ending),
+    Ended(ExitInfo),
 }
 
 #[derive(Clone, Copy)]
-pub struct Ending {
+pub struct ExitInfo {
     pub status: u8,
     pub timed_out: bool,
     /// What the sandbox had to do with it.
@@ -47,11 +47,11 @@ pub struct Finished {
     pub output: Vec<u8>,
     pub errors: Vec<u8>,
     pub is_truncated: bool,
-    pub ending: Ending,
+    pub ending: ExitInfo,
 }
 
-const INTERRUPTED: Ending =
-    Ending { status: SBX_FAILED, timed_out: false, problem: Some("the sandbox stopped while the command ran") };
+const INTERRUPTED: ExitInfo =
+    ExitInfo { status: SBX_FAILED, timed_out: false, problem: Some("the sandbox stopped while the command ran") };
 
 impl Input {
     /// It waits for the command to read.
@@ -145,7 +145,7 @@ async fn relay(
         // If the guest does not confirm the kill, hanging up ends the command.
         let _ = tokio::time::timeout(KILL_TIMEOUT, async { (input.signal(libc::SIGKILL as u8).await, finished.await) })
             .await;
-        Ending { status: TIMED_OUT, timed_out, problem: None }
+        ExitInfo { status: TIMED_OUT, timed_out, problem: None }
     };
     let ending = tokio::select! {
         ending = follow => ending,
@@ -162,7 +162,7 @@ pub fn return_credit(credit: &Semaphore, count: u32) {
     credit.add_permits((count as usize).min(INPUT_WINDOW.saturating_sub(credit.available_permits())));
 }
 
-async fn read_events(mut guest: impl AsyncRead + Unpin, credit: &Semaphore, report: &mpsc::Sender<Event>) -> Ending {
+async fn read_events(mut guest: impl AsyncRead + Unpin, credit: &Semaphore, report: &mpsc::Sender<Event>) -> ExitInfo {
     let mut problem = None;
     while let Ok(frame) = Frame::read(&mut guest).await {
         let status = frame.status();
@@ -190,7 +190,7 @@ async fn read_events(mut guest: impl AsyncRead + Unpin, credit: &Semaphore, repo
             let _ = report.send(event).await;
         }
         if let Some(status) = status {
-            return Ending { status, timed_out: false, problem };
+            return ExitInfo { status, timed_out: false, problem };
         }
     }
     INTERRUPTED

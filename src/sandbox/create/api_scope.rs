@@ -21,7 +21,7 @@ use sbx_kit::Kit;
 use sbx_net::{HostOverride, Reach};
 use sbx_policy::{Effect, Entry, PolicyFile, Target};
 use sbx_secrets::Service;
-use sbx_vmm::Choice;
+use sbx_vmm::BackendChoice;
 use sbx_workspace::Share;
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
@@ -41,7 +41,7 @@ pub struct ApiScope {
     pub cpus: Option<u32>,
     pub memory: Option<Size>,
     pub disk: Option<Size>,
-    pub backend: Option<Choice>,
+    pub backend: Option<BackendChoice>,
     pub rules: PolicyFile,
     pub add_host: Vec<HostOverride>,
 }
@@ -82,7 +82,7 @@ impl ApiScope {
     }
 
     /// Finds the user's own mistakes, and has them approve the kits, before any caller has asked.
-    pub fn settle(&mut self, progress: &dyn Progress) -> Result<()> {
+    pub fn validate(&mut self, progress: &dyn Progress) -> Result<()> {
         let given = self.clone();
         let ctx = given.context(progress)?;
         self.shares.iter().try_for_each(|share| share.check(&ctx.home))?;
@@ -103,7 +103,7 @@ impl ApiScope {
         };
         self.secrets = self.secrets.iter().map(spelled).collect::<Result<_>>()?;
         self.template.iter().try_for_each(|name| ctx.templates.get(name).map(drop))?;
-        let (host, mut kits) = (sbx_vmm::Resources::this_one(), self.kits.clone());
+        let (host, mut kits) = (sbx_vmm::Resources::of_host(), self.kits.clone());
         let default = host.default_guest();
         host.check_guest(sbx_vmm::Resources {
             cpus: self.cpus.unwrap_or(default.cpus),

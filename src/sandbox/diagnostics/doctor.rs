@@ -1,6 +1,6 @@
 //! The checks behind `sbx doctor`. They change nothing, and use no network.
 
-use crate::access::effective_policy::Sources;
+use crate::access::effective_policy::PolicySources;
 use crate::build;
 use crate::context::Context;
 use anyhow::Result;
@@ -82,7 +82,7 @@ pub fn examine(env: &Env, progress: &dyn Progress) -> Health {
             if probes.is_ok() && Landlock::of_this_host() != Landlock::Enforced { Warning } else { Failed },
             confinement(&probes),
         ),
-        check("policy", Failed, Sources::shared(home, None).map(|sources| policy(&sources))),
+        check("policy", Failed, PolicySources::shared(home, None).map(|sources| policy(&sources))),
         check("certificates", Failed, certificates(env)),
         check("registries", Failed, registries(&ctx)),
         check("keys", Warning, keys(&ctx)),
@@ -98,7 +98,7 @@ pub fn examine(env: &Env, progress: &dyn Progress) -> Health {
     }
 }
 
-fn describe_backend(plan: sbx_vmm::Plan) -> Result<String> {
+fn describe_backend(plan: sbx_vmm::BackendPlan) -> Result<String> {
     const EMULATION: &str = "tcg: software emulation, which is slower and a weaker boundary";
     match (plan.kinds[0], plan.why_no_kvm) {
         (Kind::Tcg, Some(error)) => Err(error.context(format!("{EMULATION}. KVM is not available"))),
@@ -137,7 +137,7 @@ fn confinement(probes: &Result<BTreeMap<&str, Findings>>) -> Result<String> {
     }
 }
 
-fn policy(sources: &Sources) -> String {
+fn policy(sources: &PolicySources) -> String {
     if !sources.org.is_set() {
         return "it loads".into();
     }

@@ -141,7 +141,7 @@ impl VmConfig<'_> {
         before_it_runs: impl FnOnce() -> Result<()>,
         mode: InitMode,
     ) -> Result<Machine> {
-        let ram = sbx_vmm::new_ram(self.size.memory)?;
+        let ram = sbx_host::memory::guest_ram(self.size.memory)?;
         let state = in_memory(saved.as_ref().map_or(&[], |saved| &saved.machine))?;
         let known_files =
             saved.as_ref().filter(|saved| !saved.files.is_empty()).map(|saved| in_memory(&saved.files)).transpose()?;

@@ -15,7 +15,7 @@ impl VmConfig<'_> {
         let sizes = self.disk_paths().map(|(path, _)| path.metadata().map(|found| found.len()).ok());
         let parts = [
             (BUILD, initramfs::build_id()?),
-            ("processor", sha256(sbx_vmm::processor().as_bytes())),
+            ("processor", sha256(sbx_host::system::Cpu::of_host().unwrap_or_default().identity.as_bytes())),
             ("back end", format!("{} {}", self.engine.kind().name(), self.engine.version())),
             ("size", format!("{} {} {sizes:?}", self.size.cpus, self.size.memory)),
             (IMAGE, self.image.manifest()?.id),

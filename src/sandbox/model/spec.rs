@@ -13,7 +13,7 @@ use sbx_kit::{Auth, Kit, KitStack, Mode};
 use sbx_mcp::{Catalog, Server};
 use sbx_net::{HostOverride, PortMapping};
 use sbx_secrets::{Route, Service};
-use sbx_vmm::{Choice, Resources};
+use sbx_vmm::{BackendChoice, Resources};
 use sbx_workspace::Share;
 use sbx_workspace::guard::Settings;
 use serde::{Deserialize, Serialize};
@@ -40,7 +40,7 @@ pub struct Spec {
     pub guard: Settings,
     pub cpus: u32,
     pub memory: Size,
-    pub backend: Choice,
+    pub backend: BackendChoice,
     pub limits: Limits,
     pub template: Option<Name>,
     pub labels: BTreeMap<String, String>,

@@ -2,7 +2,7 @@
 
 use crate::machine::guest_env;
 use crate::model::env_vars::Variables;
-use crate::model::sandbox::Sandbox;
+use crate::model::name::Name;
 use crate::model::spec::Spec;
 use anyhow::Result;
 use sbx_kit::{Kit, TemplateValues};
@@ -59,14 +59,15 @@ fn above(spec: &Spec) -> String {
 impl GuestConfig {
     /// `oauth` is the login that the host keeps, and the placeholder for its token.
     pub fn new(
-        sandbox: &Sandbox,
+        name: &Name,
+        image_env: &Variables,
         spec: &Spec,
         kit: &Kit,
         access: &Access,
         mcp: &Catalog,
         oauth: Option<(&Login, String)>,
     ) -> Result<Self> {
-        let (name, grants) = (&sandbox.name, &access.broker.grants);
+        let grants = &access.broker.grants;
         let own = kit.service(spec.auth_mode()).map(Service::find).transpose()?;
         let mut values = vec![("workspace", spec.working_folder().to_owned()), ("sandbox", name.to_string())];
         values.push(("above", above(spec)));
@@ -83,7 +84,7 @@ impl GuestConfig {
         let remotes = if spec.ssh_agent { String::new() } else { https_for_ssh(&access.policy) };
         files.push(FileEdit { path: guest_env::GIT_REMOTES.into(), content: Content::Text(remotes) });
 
-        let mut variables = sandbox.image().manifest()?.image.map(|image| image.env).unwrap_or_default();
+        let mut variables = image_env.clone();
         variables.extend(guest_env::variables());
         for service in kit.credentials.iter().map(|credential| &credential.service) {
             let has_key = grants.iter().any(|grant| grant.name == *service && !grant.source.is_missing());

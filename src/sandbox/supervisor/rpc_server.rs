@@ -4,7 +4,7 @@ use super::Supervisor;
 use super::activity::{Use, UseGuard};
 use super::metering::Measure;
 use super::saving::IfInUse;
-
+use super::shutdown::ShutdownKind;
 use crate::model::sandbox::Sandbox;
 use crate::rpc;
 use crate::rpc::{Call, Command, Envelope, Response, Status};
@@ -71,7 +71,10 @@ impl Supervisor {
                 let _ = client.read_u8().await;
                 match self.live.allow_for_setup(Vec::new()) {
                     Ok(()) => self.proxy.enforce(),
-                    Err(_) => tracing::warn!("cannot withdraw the set-up's rules, since the settings do not load"),
+                    Err(_) => {
+                        tracing::warn!("stopping, since the settings do not load and the set-up's rules would stay");
+                        self.end(ShutdownKind::Graceful);
+                    }
                 }
             }
             _ => {}

@@ -1,10 +1,11 @@
 //! A running sandbox's settings, made again whenever one of their files has changed or a rule has run out.
 
 use super::watched_file::WatchedFile;
-use crate::access::effective_policy::Sources;
+use crate::access::effective_policy::PolicySources;
 use crate::access::effective_policy::agents_origin;
 use crate::access::mcp;
 use crate::access::secret_grants::{CallerSecrets, SecretSources};
+use crate::model::env_vars::Variables;
 use crate::model::sandbox::Sandbox;
 use crate::model::spec::Spec;
 use crate::project::{Project, Trust};
@@ -38,6 +39,8 @@ struct Inputs {
     home: Home,
     sandbox: Sandbox,
     registries: Registries,
+    /// Read once, since a change of rules must not fail on a file that has nothing to do with it.
+    image_env: Variables,
     spec: WatchedFile<Spec>,
     global: WatchedFile<PolicyFile>,
     own: WatchedFile<PolicyFile>,
@@ -79,7 +82,7 @@ impl Inputs {
             self.trust.value.judge(file, project.value.clone(), &global.preset.clone().unwrap_or_default())
         };
         let project = spec.project.as_deref().zip(self.project.as_ref()).map(judge).unwrap_or_default();
-        let sources = Sources {
+        let sources = PolicySources {
             global,
             project,
             own: self.own.value.clone(),
@@ -122,7 +125,16 @@ impl Inputs {
         let now = Timestamp::now();
         Ok(Settings {
             expires: ends.filter(|moment| *moment >= now).min(),
-            guest_config: GuestConfig::new(&self.sandbox, spec, &kit, &access, &sources.mcp, oauth)?.into(),
+            guest_config: GuestConfig::new(
+                &self.sandbox.name,
+                &self.image_env,
+                spec,
+                &kit,
+                &access,
+                &sources.mcp,
+                oauth,
+            )?
+            .into(),
             spec: spec.clone().into(),
             access: access.into(),
         })
@@ -144,6 +156,7 @@ impl LiveSettings {
             mcp: WatchedFile::open(Catalog::path(&home), Catalog::open)?,
             org: WatchedFile::open(OrgPolicy::PATH.into(), OrgPolicy::load)?,
             stores: [store(&sandbox.folder)?, store(&home.state)?],
+            image_env: sandbox.image().manifest()?.image.map(|image| image.env).unwrap_or_default(),
             setup: Vec::new(),
             polled: Instant::now(),
             home,
@@ -200,16 +213,40 @@ impl LiveSettings {
 
     /// What is wrong with the files whose last good content is in force.
     pub fn problems(&self) -> Vec<String> {
-        let Inputs { spec, global, own, project, trust, mcp, stores: [first, second], .. } = &self.state().0;
+        let Inputs { spec, global, own, project, trust, mcp, org, stores: [first, second], .. } = &self.state().0;
         let all = [
             &spec.problem,
             &global.problem,
             &own.problem,
             &trust.problem,
             &mcp.problem,
+            &org.problem,
             &first.problem,
             &second.problem,
         ];
         all.into_iter().chain(project.iter().map(|project| &project.problem)).flatten().cloned().collect()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::stored_formats::fixture_sandbox;
+
+    #[test]
+    fn the_rules_for_set_up_are_withdrawn_even_if_the_image_has_gone() {
+        let fixtures = sbx_testing::Fixtures::new();
+        let sandbox = fixture_sandbox(&fixtures, "cloned");
+        let manifest = sandbox.image().manifest_path();
+        std::fs::create_dir_all(sandbox.image().0).unwrap();
+        std::fs::copy(fixture_sandbox(&fixtures, "demo").image().manifest_path(), &manifest).unwrap();
+        let live = LiveSettings::new(fixtures.home(), sandbox, Registries::default(), Default::default()).unwrap();
+        let is_allowed = || live.current().access.policy.names(&"set-up.test".parse().unwrap());
+
+        live.allow_for_setup(vec!["set-up.test".parse().unwrap()]).unwrap();
+        assert!(is_allowed());
+        std::fs::remove_file(manifest).unwrap();
+        live.allow_for_setup(Vec::new()).unwrap();
+        assert!(!is_allowed());
     }
 }

@@ -69,7 +69,7 @@ impl Backend for Vmm {
     }
 
     fn launch(&self, hardware: Hardware) -> Result<(tokio::process::Child, Connect)> {
-        let mut launch = Launch::new(Role::Monitor);
+        let mut launch = Launch::new(Role::Vmm);
         let job = Job {
             kvm: launch.pass(device::open()?),
             command_line: hardware.command_line(KERNEL_OPTIONS),

@@ -1,4 +1,4 @@
-//! The QEMU back end, with KVM or with software emulation.
+//! The QEMU backend, with KVM or with software emulation.
 
 mod program;
 mod qmp;

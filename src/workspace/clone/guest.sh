@@ -5,7 +5,7 @@ set -euo pipefail
 shopt -s inherit_errexit
 export GIT_TERMINAL_PROMPT=0 GIT_LFS_SKIP_SMUDGE=1
 
-# Checks files out on every processor.
+# Checks files out on every vCPU.
 git_at_once() {
     git -c checkout.workers=0 "$@"
 }

@@ -28,17 +28,17 @@ const SUBCOMMAND: &str = "__confined";
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Role {
     FileServer,
-    Monitor,
+    Vmm,
     Qemu,
 }
 
 impl Role {
-    pub const ALL: [Self; 3] = [Self::FileServer, Self::Monitor, Self::Qemu];
+    pub const ALL: [Self; 3] = [Self::FileServer, Self::Vmm, Self::Qemu];
 
     pub fn name(self) -> &'static str {
         match self {
             Self::FileServer => "file-server",
-            Self::Monitor => "monitor",
+            Self::Vmm => "monitor",
             Self::Qemu => "qemu",
         }
     }

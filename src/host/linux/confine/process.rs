@@ -94,7 +94,7 @@ pub(super) fn limit(role: Role) -> io::Result<()> {
     // root, who may be working on another user's folder.
     let (descriptors, memory, capabilities) = match role {
         Role::FileServer => (1 << 20, 4 << 30, CapabilitySet::DAC_OVERRIDE | CapabilitySet::FOWNER),
-        Role::Monitor => (1024, 512 << 20, CapabilitySet::empty()),
+        Role::Vmm => (1024, 512 << 20, CapabilitySet::empty()),
         Role::Qemu => (4096, 8 << 30, CapabilitySet::DAC_OVERRIDE),
     };
     let limits =

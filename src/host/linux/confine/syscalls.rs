@@ -29,7 +29,7 @@ const FILE_SERVER: &[c_long] = &[
 ];
 
 /// It opens nothing.
-const MONITOR: &[c_long] = &[];
+const VMM: &[c_long] = &[];
 
 /// It also has to load itself and its firmware.
 #[rustfmt::skip]
@@ -48,7 +48,7 @@ const KVMIO: u64 = 0xae00;
 pub(super) fn restrict(role: Role) -> Result<()> {
     let own = match role {
         Role::FileServer => FILE_SERVER,
-        Role::Monitor => MONITOR,
+        Role::Vmm => VMM,
         Role::Qemu => QEMU,
     };
     let mut rules: BTreeMap<_, _> = EVERY_ROLE.iter().chain(own).map(|&call| (call, Vec::new())).collect();

@@ -16,7 +16,7 @@ pub(super) mod target;
 
 use super::options::{CreateOptions, network_rules};
 use super::resolve_kits::{KitOptions, resolve_stack};
-use crate::access::effective_policy::Sources;
+use crate::access::effective_policy::PolicySources;
 use crate::access::mcp::select_mcp;
 use crate::context::Context;
 use crate::model::clone_spec::Cloning;
@@ -51,7 +51,7 @@ impl Plan {
         let kit = spec.kit()?;
 
         let project = &target.sources.project.widening;
-        let host = Resources::this_one();
+        let host = Resources::of_host();
         let default = host.default_guest();
         let cpus_for_kit = kit.cpus.unwrap_or(0).min(host.cpus);
         let memory_for_kit = kit.memory.unwrap_or(default.memory).min(Size(host.memory.0 / 2));
@@ -76,7 +76,7 @@ impl Plan {
     }
 
     /// The plan of a shell with the `sbx.toml` of `folder`, no flags and no shares. Also returns where its rules come from.
-    pub(crate) fn without_flags(ctx: &Context<'_>, folder: Option<&Path>) -> Result<(Self, Sources)> {
+    pub(crate) fn without_flags(ctx: &Context<'_>, folder: Option<&Path>) -> Result<(Self, PolicySources)> {
         let target = Target::plain_shell(ctx, folder)?;
         Ok((Self::resolve(ctx, &target)?, target.sources))
     }
@@ -85,7 +85,7 @@ impl Plan {
 /// The rules that a sandbox would have if it were made in `folder` now, with no flags.
 pub fn policy_of_new(ctx: &Context<'_>, folder: Option<&Path>) -> Result<Policy> {
     let (plan, sources) = Plan::without_flags(ctx, folder)?;
-    let sources = Sources { own: plan.rules, is_for_any_agent: true, ..sources };
+    let sources = PolicySources { own: plan.rules, is_for_any_agent: true, ..sources };
     sources.policy(&plan.spec, &ctx.registries(&ctx.cache.base())?, &[])
 }
 
@@ -210,7 +210,7 @@ pub(super) fn apply_flags(ctx: &Context<'_>, target: &Target, spec: &mut Spec) -
         spec.add_host.push(host_override.clone());
     }
     guard::apply(&flags.guard, &mut spec.guard)?;
-    Resources::this_one().check_guest(spec.size())
+    Resources::of_host().check_guest(spec.size())
 }
 
 fn check_allowed_if_untrusted(flags: &CreateOptions, spec: &Spec) -> Result<()> {

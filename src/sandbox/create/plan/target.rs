@@ -3,7 +3,7 @@
 //! A flag decides. Without one, the config or the project can turn `--clone`, `--untrusted` and `--rm` on, unless the
 //! sandbox is named and so has its own. `sbx.toml` is read here, once.
 
-use crate::access::effective_policy::Sources;
+use crate::access::effective_policy::PolicySources;
 use crate::context::Context;
 use crate::create::options::CreateOptions;
 use crate::create::resolve_kits::look_up_kit;
@@ -35,12 +35,12 @@ pub struct Target {
     /// The `sbx.toml` of the first share, unless that is to be ignored.
     pub project_file: Option<PathBuf>,
     /// That file, the rules of all sandboxes, and the MCP servers.
-    pub sources: Sources,
+    pub sources: PolicySources,
 }
 
 /// Also records what the project narrows, in case its file loses that later.
-pub fn load_sources(ctx: &Context<'_>, project_file: Option<&Path>) -> Result<Sources> {
-    let sources = Sources::shared(&ctx.home, project_file)?;
+pub fn load_sources(ctx: &Context<'_>, project_file: Option<&Path>) -> Result<PolicySources> {
+    let sources = PolicySources::shared(&ctx.home, project_file)?;
     if let Some(file) = project_file {
         Trust::remember(&ctx.home, file, &sources.project)?;
     }
