@@ -22,8 +22,9 @@ pub fn apply(edit: &FileEdit) -> Result<()> {
         std::os::unix::fs::chown(&path, Some(AGENT_ID), Some(AGENT_ID)).with_context(cannot_write)?;
         return fs::set_permissions(&path, fs::Permissions::from_mode(*mode)).with_context(cannot_write);
     }
-    let new =
-        edited(old.as_deref().unwrap_or_default(), edit).with_context(|| format!("cannot update {}", edit.path))?;
+    // One that was written in place may end in zeros after a crash.
+    let new = edited(old.as_deref().unwrap_or_default().trim_end_matches('\0'), edit)
+        .with_context(|| format!("cannot update {}", edit.path))?;
     if Some(&new) == old.as_ref()
         || (old.is_none() && new.is_empty() && matches!(edit.content, Content::Entries { .. }))
     {

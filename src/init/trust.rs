@@ -8,12 +8,22 @@ use std::os::unix::fs::FileExt;
 
 const END: &str = "-----END CERTIFICATE-----\n";
 
+/// The bundle is written in place, so a crash can leave its end as zeros, or cut short. TLS libraries refuse either.
+fn without_our_roots(bundle: &str) -> String {
+    let [begin, _] = files::markers(ALL_ROOTS);
+    let mut rest = files::without_section(&bundle.replace('\0', ""), ALL_ROOTS);
+    if let Some(unfinished) = rest.find(begin) {
+        rest.truncate(unfinished);
+    }
+    rest
+}
+
 pub fn install(roots: &[String]) -> Result<()> {
     if roots.is_empty() {
         return Ok(());
     }
     let read = |path| std::fs::read_to_string(path).unwrap_or_default();
-    let bundle = files::without_section(&read(ALL_ROOTS), ALL_ROOTS);
+    let bundle = without_our_roots(&read(ALL_ROOTS));
     let previous = read(ADDED_ROOTS);
     // `update-ca-certificates` copies our roots into the bundle proper; they are still ours.
     let ours: HashSet<&str> = previous.split_inclusive(END).collect();
@@ -39,4 +49,23 @@ pub fn add(roots: &[String]) -> Result<()> {
         )?;
     }
     Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const BEGIN: &str = "# begin sbx: rewritten at each start\n";
+
+    #[test]
+    fn roots_that_the_user_appended_stay() {
+        assert_eq!(without_our_roots(&format!("stock\n{BEGIN}ours\n# end sbx\nmine\n")), "stock\nmine\n");
+    }
+
+    #[test]
+    fn what_a_crash_left_of_our_roots_goes() {
+        for torn in ["ours\n# end sbx\n\0\0\0", "ours\n-----BEGIN CERT", "ours\n\0\0\0CATE-----\n# end sbx\n"] {
+            assert_eq!(without_our_roots(&format!("stock\n{BEGIN}{torn}")), "stock\n", "{torn:?}");
+        }
+    }
 }

@@ -1,7 +1,7 @@
 //! A rule as it is written in a file, and the rules that it stands for.
 
 use crate::groups::{self, Member};
-use crate::{Condition, Effect, Handler, Push, Rule, Target};
+use crate::{Effect, Handler, Push, Rule, Target};
 use anyhow::Result;
 use sbx_base::error::hinted;
 use sbx_base::time::Timestamp;

@@ -6,7 +6,7 @@ use anyhow::Result;
 use sbx_base::progress::Progress;
 use sbx_base::text::count;
 use sbx_sandbox::model::changes;
-use sbx_sandbox::{Context, Name, git, transfer};
+use sbx_sandbox::{Context, Name, git};
 use sbx_workspace::changes::Runs;
 
 /// Show what the agent changed in its last run, and all that is held
