@@ -1,12 +1,12 @@
 //! The file server, with the guard and undo on, beside virtiofsd. There is no VM, so all the time is the host's.
 
+use crate::fake_vm::{self, FakeVm};
 use crate::figures::{Must, Unit, compare, interleave};
-use crate::front_end::FrontEnd;
 use crate::fuse::{CreateIn, EntryOut, MAX_DATA, OpenOut, ROOT, Transfer, file_type, opcode, open_flag};
 use crate::process::{Running, cpu_seconds};
 use crate::rig::{self, Rig};
-use crate::seat::{self, Seat};
 use crate::tools;
+use crate::vhost_frontend::FrontEnd;
 use std::os::unix::net::UnixStream;
 use std::path::Path;
 use std::process::Command;
@@ -42,7 +42,7 @@ pub fn start_virtiofsd(folder: &Path, socket: &Path) -> (Running, String) {
 
 /// The first share of a server.
 pub struct Share {
-    front_end: FrontEnd,
+    vhost_frontend: FrontEnd,
     root: u64,
 }
 
@@ -52,13 +52,13 @@ fn name(text: &str) -> Vec<u8> {
 
 impl Share {
     pub fn of_sbx(socket: &UnixStream) -> Self {
-        let mut share = Self { front_end: FrontEnd::connect(socket.try_clone().unwrap()).unwrap(), root: ROOT };
+        let mut share = Self { vhost_frontend: FrontEnd::connect(socket.try_clone().unwrap()).unwrap(), root: ROOT };
         share.root = share.look_up(ROOT, "0");
         share
     }
 
     fn look_up(&mut self, folder: u64, text: &str) -> u64 {
-        let node = self.front_end.ask::<EntryOut>(opcode::LOOKUP, folder, &(), &name(text)).0.node;
+        let node = self.vhost_frontend.ask::<EntryOut>(opcode::LOOKUP, folder, &(), &name(text)).0.node;
         assert_ne!(node, 0, "{text}");
         node
     }
@@ -74,15 +74,15 @@ impl Share {
     }
 
     fn close(&mut self, node: u64, handle: u64) {
-        self.front_end.ask::<()>(opcode::RELEASE, node, &[handle, 0, 0], &[]);
+        self.vhost_frontend.ask::<()>(opcode::RELEASE, node, &[handle, 0, 0], &[]);
     }
 
     /// In so many `pieces` of one `size`.
     fn read(&mut self, node: u64, pieces: usize, size: usize) {
-        let handle = self.front_end.ask::<OpenOut>(opcode::OPEN, node, &[0u32; 2], &[]).0.handle;
+        let handle = self.vhost_frontend.ask::<OpenOut>(opcode::OPEN, node, &[0u32; 2], &[]).0.handle;
         for offset in (0..pieces).map(|piece| (piece * size) as u64) {
             let wanted = Transfer { handle, offset, size: size as u32, ..Transfer::default() };
-            assert_eq!(self.front_end.ask::<()>(opcode::READ, node, &wanted, &[]).1, size);
+            assert_eq!(self.vhost_frontend.ask::<()>(opcode::READ, node, &wanted, &[]).1, size);
         }
         self.close(node, handle);
     }
@@ -90,20 +90,20 @@ impl Share {
     fn write(&mut self, file: &str, pieces: usize, piece: &[u8]) -> u64 {
         let how =
             CreateIn { flags: open_flag::WRONLY | open_flag::EXCL, mode: file_type::REGULAR | 0o644, unused: [0; 2] };
-        let (made, _) = self.front_end.ask::<[u8; 144]>(opcode::CREATE, self.root, &how, &name(file));
+        let (made, _) = self.vhost_frontend.ask::<[u8; 144]>(opcode::CREATE, self.root, &how, &name(file));
         let (EntryOut { node, .. }, rest) = EntryOut::read_from_prefix(&made).unwrap();
         let handle = OpenOut::read_from_bytes(rest).unwrap().handle;
         for offset in (0..pieces).map(|number| (number * piece.len()) as u64) {
             let given = Transfer { handle, offset, size: piece.len() as u32, ..Transfer::default() };
-            assert_eq!(self.front_end.ask::<u32>(opcode::WRITE, node, &given, piece).0, given.size);
+            assert_eq!(self.vhost_frontend.ask::<u32>(opcode::WRITE, node, &given, piece).0, given.size);
         }
         self.close(node, handle);
         node
     }
 
     fn delete(&mut self, file: &str, node: u64) {
-        self.front_end.ask::<()>(opcode::UNLINK, self.root, &(), &name(file));
-        self.front_end.tell(opcode::FORGET, node, &1u64, &[]);
+        self.vhost_frontend.ask::<()>(opcode::UNLINK, self.root, &(), &name(file));
+        self.vhost_frontend.tell(opcode::FORGET, node, &1u64, &[]);
     }
 }
 
@@ -111,8 +111,8 @@ pub fn measure() {
     let rig = Rig::new();
     let (twin, socket) = (rig.root.join("twin"), rig.root.join("peer.sock"));
     [&rig.workspace, &twin].iter().for_each(|root| fill(root, FILES, source_text));
-    let (guest, (virtiofsd, peer)) = (seat::take(&rig, "", Seat::play_guest), start_virtiofsd(&twin, &socket));
-    let theirs = Share { front_end: FrontEnd::connect(UnixStream::connect(socket).unwrap()).unwrap(), root: ROOT };
+    let (guest, (virtiofsd, peer)) = (fake_vm::start(&rig, "", FakeVm::mock_guest), start_virtiofsd(&twin, &socket));
+    let theirs = Share { vhost_frontend: FrontEnd::connect(UnixStream::connect(socket).unwrap()).unwrap(), root: ROOT };
     let (mut shares, pids) = ([Share::of_sbx(&guest.files), theirs], [rig.pids("box")[2], virtiofsd.pid()]);
     let piece = vec![7; MAX_DATA];
 

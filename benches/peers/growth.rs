@@ -1,11 +1,11 @@
 //! The same work at a large size and at a tenth of that. There is no VM.
 
+use crate::fake_vm::{self, FakeVm};
 use crate::figures::{Must, Unit, compare, interleave, seconds, spread};
 use crate::file_server::{Share, fill};
 use crate::process::{peak_memory, run_quietly};
 use crate::proxy::Brokered;
 use crate::rig::Rig;
-use crate::seat::{self, Seat};
 use crate::web::Server;
 use std::process::Stdio;
 
@@ -25,7 +25,7 @@ fn files() {
     });
     let [starts, look_ups] = interleave(ROUNDS, |side| {
         let (rig, mut guest) = (&rigs[side], None);
-        let start = seconds(|| guest = Some(seat::take(rig, "", Seat::play_guest)));
+        let start = seconds(|| guest = Some(fake_vm::start(rig, "", FakeVm::mock_guest)));
         let look_ups = seconds(|| Share::of_sbx(&guest.as_ref().unwrap().files).look_up_all(50_000 * SCALES[side]));
         rig.line("rm -f box").ok();
         [start, look_ups]

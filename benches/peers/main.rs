@@ -3,10 +3,10 @@
 #![allow(clippy::disallowed_methods, reason = "tests read their own environment")]
 
 mod commands;
+mod fake_vm;
 mod figures;
 mod file_server;
 mod first_run;
-mod front_end;
 #[allow(dead_code)]
 #[path = "../../src/workspace/fuse/wire.rs"]
 mod fuse;
@@ -15,10 +15,10 @@ mod masks;
 mod process;
 mod proxy;
 mod qemu;
-mod seat;
 #[path = "../../tests/support/mod.rs"]
 mod support;
 mod tools;
+mod vhost_frontend;
 mod vmm;
 mod web;
 mod workspace;
@@ -42,8 +42,8 @@ const PARTS: [(&str, fn()); 12] = [
 ];
 
 fn main() -> ExitCode {
-    if seat::is_stand_in() {
-        return seat::stand_in();
+    if fake_vm::is_placeholder() {
+        return fake_vm::run_placeholder();
     }
     let wanted = Vec::from_iter(std::env::args().skip(1).filter(|word| word != "--bench"));
     if wanted == [vmm::INSIDE] {

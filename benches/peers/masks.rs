@@ -1,9 +1,9 @@
 //! What masks cost when a file is first looked up. There is no VM.
 
+use crate::fake_vm::{self, FakeVm};
 use crate::figures::{Must, Unit, compare, interleave, seconds};
 use crate::file_server::{Share, fill, source_text};
 use crate::rig::Rig;
-use crate::seat::{self, Seat};
 use std::time::Duration;
 
 const ROUNDS: usize = 9;
@@ -18,7 +18,7 @@ pub fn measure() {
     tracked.host("git init -q; git add -A; git -c user.name=a -c user.email=a@a -c gc.auto=0 commit -qm a; git gc -q");
     std::thread::sleep(SETTLING);
     let [first, second] = interleave::<3, _>(ROUNDS, |side| {
-        let guest = seat::take(&rigs[side], "", Seat::play_guest);
+        let guest = fake_vm::start(&rigs[side], "", FakeVm::mock_guest);
         let mut share = Share::of_sbx(&guest.files);
         let times = [(); 2].map(|()| seconds(|| share.look_up_all(FILES)));
         rigs[side].line("rm -f box").ok();

@@ -1,9 +1,9 @@
 //! The proxy, with a key to put in and the audit log on, beside mitmproxy and beside no proxy. There is no VM.
 
+use crate::fake_vm::{self, FakeVm, Guest};
 use crate::figures::{Must, Unit, compare, interleave, spread};
 use crate::process::{Running, cpu_seconds};
 use crate::rig::{self, Rig};
-use crate::seat::{self, Guest, Seat};
 use crate::tools;
 use crate::web::{Client, HOST, KEY, RequestRoute, Server, start_relay};
 use std::net::{TcpListener, TcpStream};
@@ -28,7 +28,7 @@ impl Brokered {
         rig.env.push(("SSL_CERT_FILE", rig.root.join("roots.pem").to_str().unwrap().into()));
         rig.piped(&format!("secret set-custom --env BENCH_KEY --host {HOST} --value-stdin"), KEY).ok();
         let flags = format!("--allow-network {HOST} --add-host {HOST}=127.0.0.1:{}", server.port);
-        let guest = seat::take(&rig, &flags, Seat::play_guest);
+        let guest = fake_vm::start(&rig, &flags, FakeVm::mock_guest);
         let env: serde_json::Value = serde_json::from_str(&rig.line("exec box env").ok()).unwrap();
         let client = Client::new(
             RequestRoute::Channel(guest.channel.clone()),

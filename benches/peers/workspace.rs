@@ -1,10 +1,10 @@
 //! Work in a guest: on a share beside virtiofsd, builds beside the guest's own disk, and a clone beside git's.
 
+use crate::fake_vm;
 use crate::figures::{Must, Unit, compare, in_guest, interleave, seconds};
 use crate::file_server::{fill, source_text, start_virtiofsd};
 use crate::qemu::Qemu;
 use crate::rig::Rig;
-use crate::seat;
 
 const FILES: usize = 50_000;
 const ROUNDS: usize = 3;
@@ -31,7 +31,7 @@ pub fn beside_virtiofsd() {
     let ((_virtiofsd, peer), mut command) = (start_virtiofsd(&rig.root.join("twin"), &socket), qemu.command());
     command.args(["-chardev", &format!("socket,id=peer,path={}", socket.display())]);
     command.args(["-device", "vhost-user-fs-pci,chardev=peer,queue-size=1024,tag=peer,addr=0x1a"]);
-    let _vm = seat::take(&rig, "", |seat| seat.run(command));
+    let _vm = fake_vm::start(&rig, "", |vm| vm.run(command));
     rig.line("cp ../files.tar box:/tmp/files.tar").ok();
     rig.sh("sudo mount -t virtiofs peer /mnt").ok();
 

@@ -54,7 +54,7 @@ pub async fn relay(child: Child, streams: Streams, stream: impl Port) {
             shortages.extend(cgroup::shortages());
             shortages.extend(disk_limit::shortage());
         }
-        for frame in shortages.into_iter().map(Frame::Lacked).chain([Frame::Exit(code)]) {
+        for frame in shortages.into_iter().map(Frame::Exhausted).chain([Frame::Exit(code)]) {
             if frames.send(frame).await.is_err() {
                 break;
             }

@@ -19,8 +19,8 @@ pub enum Frame {
     Output(Vec<u8>),
     ErrorOutput(Vec<u8>),
     Taken(u32),
-    /// It precedes the end of a command that failed while the guest lacked this.
-    Lacked(Resource),
+    /// Precedes the exit of a command that failed while the guest was out of this resource.
+    Exhausted(Resource),
     /// The last frame: the status as a shell would report it.
     Exit(u8),
     /// The last frame, if the command never started: a status and the reason.
@@ -56,7 +56,7 @@ impl Frame {
             Self::Taken(count) => encode(6, &count.to_be_bytes(), &[]),
             Self::Exit(status) => encode(7, &[*status], &[]),
             Self::Failed(status, reason) => encode(8, &[*status], &reason.as_bytes()[..reason.len().min(4096)]),
-            Self::Lacked(resource) => encode(9, &[*resource as u8], &[]),
+            Self::Exhausted(resource) => encode(9, &[*resource as u8], &[]),
         }
     }
 
@@ -88,7 +88,7 @@ impl Frame {
             (6, &[a, b, c, d]) => Self::Taken(u32::from_be_bytes([a, b, c, d])),
             (7, &[status]) => Self::Exit(status),
             (8, [status, reason @ ..]) => Self::Failed(*status, String::from_utf8_lossy(reason).into_owned()),
-            (9, &[kind @ 0..4]) => Self::Lacked(
+            (9, &[kind @ 0..4]) => Self::Exhausted(
                 [Resource::Memory, Resource::Disk, Resource::Processes, Resource::HostDisk][usize::from(kind)],
             ),
             _ => return Err(malformed()),

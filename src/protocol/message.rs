@@ -18,13 +18,13 @@ pub enum Request {
     Start(Identity),
     /// For a guest that was started with no name, share or CA of its own. Its files and roots are added to those that it has.
     Adopt(Identity),
-    /// Clears the memory that it has freed, so that this need not be saved.
-    Tidy,
+    /// Zeroes freed pages, so that a snapshot need not store them.
+    ClearFreedMemory,
     /// Warms a guest up: tries a mount, starts a command, and replies at its first output. The next restore ends its input.
-    Rehearse(Mount, Exec),
+    WarmUp(Mount, Exec),
     /// Stops every program and flushes the disk, so that the guest can be saved.
     Freeze,
-    /// Lets them go on. A guest that was restored is also told who it is now.
+    /// Resumes them. A guest that was restored is also told who it is now.
     Thaw(Option<Identity>),
     Edit(Vec<FileEdit>),
     /// Continues in [frames](crate::frame).

@@ -5,7 +5,7 @@ pub mod kvm;
 pub mod qemu;
 mod resources;
 
-pub use backend_choice::{BackendChoice, BackendPlan, Kind};
+pub use backend_choice::{BackendChoice, BackendKind, BackendPlan};
 pub use kvm::device::check_kvm;
 pub use resources::Resources;
 
@@ -33,7 +33,7 @@ pub struct Hardware {
     pub kernel: File,
     /// Without one it does not boot, but waits for [`VmCommand::Load`].
     pub initramfs: Option<File>,
-    /// The far end of its [`Remote`].
+    /// The far end of its [`VmControl`].
     pub remote: UnixStream,
     /// Where [`VmCommand::Save`] writes all but the RAM, and [`VmCommand::Load`] reads it.
     pub state: File,
@@ -63,17 +63,17 @@ pub enum VmCommand {
     Save,
     Load,
     /// Lets it run, after either.
-    Go,
+    Resume,
 }
 
 /// The control handle of a VM process.
-pub enum Remote {
+pub enum VmControl {
     Kvm(kvm::Control),
     Qemu(qemu::Qmp),
 }
 
-impl Remote {
-    pub async fn order(&mut self, command: VmCommand) -> Result<()> {
+impl VmControl {
+    pub async fn execute(&mut self, command: VmCommand) -> Result<()> {
         match self {
             Self::Kvm(control) => control.execute(command).await,
             Self::Qemu(qmp) => qmp.execute(command).await,
@@ -81,11 +81,11 @@ impl Remote {
     }
 }
 
-/// Makes the [`Remote`] of a process from the near end of its socket.
-pub type Connect = Box<dyn FnOnce(tokio::net::UnixStream) -> Remote>;
+/// Makes the [`VmControl`] of a process from the near end of its socket.
+pub type Connect = Box<dyn FnOnce(tokio::net::UnixStream) -> VmControl>;
 
 pub trait Backend {
-    fn kind(&self) -> Kind;
+    fn kind(&self) -> BackendKind;
 
     /// Starts a confined process that runs the guest, and ends when the guest powers off or panics.
     fn launch(&self, hardware: Hardware) -> Result<(tokio::process::Child, Connect)>;

@@ -19,7 +19,7 @@ pub struct Args {
 /// The newest running agent that has a terminal, but no client attached to it.
 pub fn unattached_agent(sandbox: &Sandbox) -> Result<Option<Job>> {
     let mut jobs = jobs::list(sandbox)?;
-    jobs.retain(|job| job.status.is_none() && job.has_terminal && job.manner.is_agent);
+    jobs.retain(|job| job.status.is_none() && job.has_terminal && job.options.is_agent);
     if jobs.is_empty() {
         return Ok(None);
     }
@@ -36,7 +36,7 @@ pub fn run(ctx: &Context<'_>, args: Args) -> Result<u8> {
     let running = jobs::list(&sandbox)?
         .into_iter()
         .filter(|job| job.status.is_none())
-        .max_by_key(|job| (job.manner.is_agent, job.number));
+        .max_by_key(|job| (job.options.is_agent, job.number));
     let nothing = || {
         hinted(
             format!("{name} has no running agent to attach to"),

@@ -137,7 +137,7 @@ async fn forward_output(
                 return_credit(credit, count);
                 continue;
             }
-            Frame::Lacked(resource) if !limits_hit.contains(&resource.into()) => {
+            Frame::Exhausted(resource) if !limits_hit.contains(&resource.into()) => {
                 limits_hit.push(resource.into());
                 continue;
             }

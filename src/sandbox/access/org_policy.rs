@@ -10,9 +10,9 @@ use sbx_base::error::{Hinted, causes};
 use sbx_base::size::Size;
 use sbx_mcp::{Catalog, Place};
 use sbx_policy::{OrgPolicy, OrgRequest, SandboxAttributes};
-use sbx_vmm::Kind;
+use sbx_vmm::BackendKind;
 
-fn org_requests(spec: &Spec, disk: Size, backend: Kind, catalog: &Catalog) -> Vec<OrgRequest> {
+fn org_requests(spec: &Spec, disk: Size, backend: BackendKind, catalog: &Catalog) -> Vec<OrgRequest> {
     let most = |limit: Option<u64>| limit.and_then(|number| number.try_into().ok()).unwrap_or(i64::MAX);
     let mib = |size: Option<Size>| most(size.map(|size| size.0.div_ceil(1 << 20)));
     let mut all = vec![OrgRequest::start(&SandboxAttributes {
@@ -66,7 +66,7 @@ pub(crate) fn check_org_policy(
     name: Option<&Name>,
     spec: &Spec,
     disk: Size,
-    running: Option<Kind>,
+    running: Option<BackendKind>,
 ) -> Result<()> {
     let org = OrgPolicy::of_this_host()?;
     if !org.is_set() {

@@ -6,7 +6,7 @@ use crate::machine::boot_error::BootError;
 use anyhow::Result;
 use sbx_base::error::Report;
 use sbx_vmm::qemu::{Program, Qemu};
-use sbx_vmm::{BackendChoice, Engine, Kind};
+use sbx_vmm::{BackendChoice, BackendKind, Engine};
 
 const RETRIES: usize = 3;
 
@@ -18,7 +18,7 @@ pub(crate) fn with_backend<T>(
 ) -> Result<T> {
     let plan = choice.plan(sbx_vmm::check_kvm)?;
     let kind = plan.kinds[0];
-    if kind == Kind::Tcg {
+    if kind == BackendKind::Tcg {
         ctx.emulation_warning.call_once(|| warn_of_emulation(ctx, plan.why_no_kvm.as_ref()));
     }
     let best = engine(ctx, kind)?;
@@ -48,8 +48,8 @@ fn warn_of_emulation(ctx: &Context<'_>, why_no_kvm: Option<&anyhow::Error>) {
     ctx.progress.notice(&format!("using software emulation, which is slower and a weaker boundary ({fix})"));
 }
 
-fn engine(ctx: &Context<'_>, kind: Kind) -> Result<Engine> {
-    if kind == Kind::Kvm {
+fn engine(ctx: &Context<'_>, kind: BackendKind) -> Result<Engine> {
+    if kind == BackendKind::Kvm {
         return Ok(Engine::Kvm);
     }
     let fetch = || {
@@ -59,5 +59,8 @@ fn engine(ctx: &Context<'_>, kind: Kind) -> Result<Engine> {
         })?;
         anyhow::Ok(Program::Fetched(folder))
     };
-    Ok(Engine::Qemu(Qemu { program: Program::installed(ctx.env).map_or_else(fetch, Ok)?, kvm: kind == Kind::Qemu }))
+    Ok(Engine::Qemu(Qemu {
+        program: Program::installed(ctx.env).map_or_else(fetch, Ok)?,
+        kvm: kind == BackendKind::Qemu,
+    }))
 }

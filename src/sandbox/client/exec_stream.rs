@@ -174,7 +174,7 @@ async fn read_events(mut guest: impl AsyncRead + Unpin, credit: &Semaphore, repo
                 return_credit(credit, count);
                 None
             }
-            Frame::Lacked(resource) => {
+            Frame::Exhausted(resource) => {
                 problem = Some(match resource {
                     Resource::Memory => "the sandbox ran out of memory",
                     Resource::Disk => "the sandbox's disk is full",

@@ -11,7 +11,7 @@ use sbx_base::runtime::block_on;
 use sbx_host::confine::{self, Findings, Landlock, Role};
 use sbx_packages::Group;
 use sbx_secrets::Service;
-use sbx_vmm::Kind;
+use sbx_vmm::BackendKind;
 use sbx_vmm::qemu::Program;
 use serde::Serialize;
 use std::collections::BTreeMap;
@@ -40,7 +40,7 @@ pub struct Check {
 #[derive(Serialize)]
 pub struct Health {
     pub ok: bool,
-    pub backend: Option<Kind>,
+    pub backend: Option<BackendKind>,
     pub checks: Vec<Check>,
     /// What a process in each confined role managed to do.
     pub probes: BTreeMap<&'static str, Findings>,
@@ -75,7 +75,7 @@ pub fn examine(env: &Env, progress: &dyn Progress) -> Health {
     ];
     let probes: Result<BTreeMap<_, _>> =
         Role::ALL.into_iter().map(|role| Ok((role.name(), block_on(confine::probe(role))?))).collect();
-    checks.extend(backend.filter(|kind| *kind != Kind::Kvm).map(|_| check("qemu", Warning, Ok(qemu(&ctx)))));
+    checks.extend(backend.filter(|kind| *kind != BackendKind::Kvm).map(|_| check("qemu", Warning, Ok(qemu(&ctx)))));
     checks.extend([
         check(
             "confinement",
@@ -101,12 +101,12 @@ pub fn examine(env: &Env, progress: &dyn Progress) -> Health {
 fn describe_backend(plan: sbx_vmm::BackendPlan) -> Result<String> {
     const EMULATION: &str = "tcg: software emulation, which is slower and a weaker boundary";
     match (plan.kinds[0], plan.why_no_kvm) {
-        (Kind::Tcg, Some(error)) => Err(error.context(format!("{EMULATION}. KVM is not available"))),
-        (Kind::Tcg, None) => {
+        (BackendKind::Tcg, Some(error)) => Err(error.context(format!("{EMULATION}. KVM is not available"))),
+        (BackendKind::Tcg, None) => {
             Err(hinted(format!("{EMULATION}. It was asked for"), "unset SBX_BACKEND, and `backend` in config.toml"))
         }
-        (Kind::Qemu, _) => Ok("qemu: QEMU with KVM, as was asked for".into()),
-        (Kind::Kvm, _) => Ok("kvm: sbx's own VMM, since the CPU can virtualize and /dev/kvm opens".into()),
+        (BackendKind::Qemu, _) => Ok("qemu: QEMU with KVM, as was asked for".into()),
+        (BackendKind::Kvm, _) => Ok("kvm: sbx's own VMM, since the CPU can virtualize and /dev/kvm opens".into()),
     }
 }
 

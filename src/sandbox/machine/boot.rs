@@ -13,7 +13,7 @@ use sbx_protocol::channel::Channel;
 use sbx_protocol::resync::{self, FIRST_TOKEN, Token};
 use sbx_protocol::{DiskWork, FileEdit, Identity, Mount, Request, Root};
 use sbx_proxy::Proxy;
-use sbx_vmm::{Disk, Engine, Hardware, Kind, Resources, VmCommand};
+use sbx_vmm::{BackendKind, Disk, Engine, Hardware, Resources, VmCommand};
 use sbx_workspace::Share;
 use std::fs::File;
 use std::io::{Read, Seek};
@@ -96,7 +96,7 @@ pub struct Exits {
 
 /// What it takes to snapshot a running guest, and to resume it.
 pub struct Controls {
-    pub vm: sbx_vmm::Remote,
+    pub vm: sbx_vmm::VmControl,
     pub files: sbx_workspace::FileServerControl,
     pub ram: File,
     state: File,
@@ -175,13 +175,13 @@ impl VmConfig<'_> {
         let mut processes = Processes { vm, file_server: files.process };
         let token = if mode != InitMode::Nothing { sbx_base::random::bytes()? } else { FIRST_TOKEN };
         let mut controls = Controls { vm: connect(remote), files: files.remote, ram, state, token };
-        let boot_timeout = Duration::from_secs(if self.engine.kind() == Kind::Tcg { 300 } else { 120 });
+        let boot_timeout = Duration::from_secs(if self.engine.kind() == BackendKind::Tcg { 300 } else { 120 });
         let time_limit = if filling.is_some() { RESTORE_TIMEOUT } else { boot_timeout };
         let start = async {
             let connected = if let Some((token, filling)) = filling {
                 filling.await?.context("cannot load the guest's memory")?;
-                controls.vm.order(VmCommand::Load).await.and_then(|()| before_it_runs())?;
-                controls.vm.order(VmCommand::Go).await?;
+                controls.vm.execute(VmCommand::Load).await.and_then(|()| before_it_runs())?;
+                controls.vm.execute(VmCommand::Resume).await?;
                 async { Channel::to_guest(resync::ask(port, token).await?).await }.await
             } else {
                 Channel::to_guest(port).await
@@ -214,7 +214,7 @@ impl VmConfig<'_> {
                 let console = self.console.ending().await;
                 let has_aborted = processes.exits().vm.is_some_and(|status| status.signal() == Some(libc::SIGABRT));
                 processes.kill().await;
-                let is_transient = has_stalled || (has_aborted && self.engine.kind() == Kind::Tcg);
+                let is_transient = has_stalled || (has_aborted && self.engine.kind() == BackendKind::Tcg);
                 Err(BootError { cause: causes(&error), console, is_transient }.with_hint())
             }
         }
@@ -247,11 +247,11 @@ impl VmConfig<'_> {
 }
 
 impl Controls {
-    /// Whether it succeeds or not, the vCPUs stay paused until [`VmCommand::Go`].
+    /// Whether it succeeds or not, the vCPUs stay paused until [`VmCommand::Resume`].
     pub async fn snapshot(&mut self) -> Result<VmSnapshot> {
         self.state.set_len(0)?;
         self.files.interrupt_lock_waits().await?;
-        self.vm.order(VmCommand::Save).await?;
+        self.vm.execute(VmCommand::Save).await?;
         let mut machine = Vec::new();
         self.state.rewind().and_then(|()| (&self.state).take(MAX_STATE).read_to_end(&mut machine))?;
         self.state.set_len(0)?;

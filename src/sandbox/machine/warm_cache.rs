@@ -9,7 +9,7 @@ use sbx_base::hash::sha256;
 use sbx_host::sparse;
 
 use sbx_protocol::{Mount, Request};
-use sbx_vmm::{Disk, Kind};
+use sbx_vmm::{BackendKind, Disk};
 use std::fs::File;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
@@ -109,10 +109,10 @@ impl VmConfig<'_> {
         if let Some(adoption) = filled.request(InitMode::Adopt, machine.controls.token)? {
             machine.guest.ask(&adoption).await?;
         }
-        if self.engine.kind() == Kind::Tcg && self.size.cpus > 1 {
+        if self.engine.kind() == BackendKind::Tcg && self.size.cpus > 1 {
             let mount = Mount { target: format!("/tmp/{}", sbx_base::random::hex::<8>()?), read_only: false };
             // It only saves time, and an image may lack what it needs.
-            let _ = machine.guest.ask(&Request::Rehearse(mount, guest_env::login_shell(WARM_UP_SCRIPT))).await;
+            let _ = machine.guest.ask(&Request::WarmUp(mount, guest_env::login_shell(WARM_UP_SCRIPT))).await;
         }
         // So that the disk is whole by itself.
         machine.guest.output(guest_env::login_shell("sync")).await?;
@@ -138,7 +138,8 @@ impl VmConfig<'_> {
             let changes =
                 tempfile::Builder::new().prefix(&format!("{ENTRY_PREFIX}000000000000")).tempdir_in(warm_cache)?;
             let (mut machine, disk) = self.boot_template(stage, warm_cache, changes.path().into()).await?;
-            let vm_snapshot = async { machine.guest.ask(&Request::Tidy).await.and(machine.controls.snapshot().await) };
+            let vm_snapshot =
+                async { machine.guest.ask(&Request::ClearFreedMemory).await.and(machine.controls.snapshot().await) };
             let vm_snapshot = tokio::time::timeout(Duration::from_secs(120), vm_snapshot).await;
             machine.processes.kill().await;
             if stage == WarmStage::KernelOnly {

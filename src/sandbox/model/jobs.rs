@@ -25,7 +25,8 @@ pub struct JobOptions {
 pub struct Job {
     pub number: u32,
     pub command: Vec<String>,
-    pub manner: JobOptions,
+    #[serde(rename = "manner")]
+    pub options: JobOptions,
     pub has_terminal: bool,
     pub started: Timestamp,
     pub status: Option<u8>,
@@ -63,13 +64,13 @@ pub fn has_detached_run(sandbox: &Sandbox) -> bool {
     list(sandbox)
         .unwrap_or_default()
         .iter()
-        .any(|job| job.status.is_none() && job.manner.is_detached && job.manner.is_agent)
+        .any(|job| job.status.is_none() && job.options.is_detached && job.options.is_agent)
 }
 
 /// The job that `logs` and `wait` are about: the newest detached run, or else the newest detached command.
 pub fn newest_detached(sandbox: &Sandbox) -> Result<Option<Job>> {
     Ok(list(sandbox)?
         .into_iter()
-        .filter(|job| job.manner.is_detached)
-        .max_by_key(|job| (job.manner.is_agent, job.number)))
+        .filter(|job| job.options.is_detached)
+        .max_by_key(|job| (job.options.is_agent, job.number)))
 }

@@ -2,13 +2,13 @@
 
 use sbx_base::versioned_file::Format;
 use sbx_packages::Registries;
-use sbx_vmm::Kind;
+use sbx_vmm::BackendKind;
 use serde::{Deserialize, Serialize};
 
 /// It means something only while its supervisor holds the lock.
 #[derive(Serialize, Deserialize)]
 pub struct Run {
-    pub backend: Kind,
+    pub backend: BackendKind,
     pub started: String,
     pub pids: Pids,
     pub registries: Registries,

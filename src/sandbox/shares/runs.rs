@@ -49,7 +49,7 @@ pub(crate) fn begin_run(ctx: &Context<'_>, sandbox: &Sandbox, spec: &Spec) -> Re
     }
     let status = sbx_base::runtime::block_on(async { client::call(sandbox, Call::BeginRun).await?.0 })?;
     let is_idle =
-        status.attached == 0 && jobs::list(sandbox)?.iter().all(|job| job.status.is_some() || !job.manner.is_agent);
+        status.attached == 0 && jobs::list(sandbox)?.iter().all(|job| job.status.is_some() || !job.options.is_agent);
     if is_idle && !changes.is_read_only {
         recorder.begin_run(retention(ctx), |runs| {
             let runs = some_of(runs.iter().rev().map(ToString::to_string), 5).unwrap_or_default();

@@ -20,7 +20,7 @@ use std::time::Duration;
 const SYNC_INTERVAL: Duration = Duration::from_secs(1);
 const SYNCS_PER_SUMMARY: u32 = 10;
 
-pub fn start_events(sandbox: &Sandbox, spec: &Spec, backend: sbx_vmm::Kind) -> Result<Vec<Event>> {
+pub fn start_events(sandbox: &Sandbox, spec: &Spec, backend: sbx_vmm::BackendKind) -> Result<Vec<Event>> {
     let (manifest, recipes) = (sandbox.image().manifest()?, spec.recipes()?);
     let kit = |kit: sbx_kit::KitRef| {
         let (source, pin) = kit.origin.map(|origin| (origin.reference.to_string(), origin.pin)).unzip();

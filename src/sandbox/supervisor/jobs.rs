@@ -90,7 +90,7 @@ impl JobTracker {
     }
 
     pub fn has_detached_work(&self) -> bool {
-        self.jobs().jobs.iter().any(|job| job.manner.is_detached && job.status.is_none())
+        self.jobs().jobs.iter().any(|job| job.options.is_detached && job.status.is_none())
     }
 
     /// Returns the job's number, or the frame that says why it did not start.
@@ -106,7 +106,7 @@ impl JobTracker {
             jobs.jobs.push(Job {
                 number,
                 command: exec.command.clone(),
-                manner: options,
+                options,
                 has_terminal: exec.terminal.is_some(),
                 started: Timestamp::now(),
                 status: None,
@@ -124,7 +124,7 @@ impl JobTracker {
             audit::record_exit(&self.audit, record, None, response.as_ref().ok().and_then(Frame::status));
             return response.map(Err);
         }
-        let alike = jobs.jobs.iter().rev().filter(|job| job.status.is_some() && job.manner == options);
+        let alike = jobs.jobs.iter().rev().filter(|job| job.status.is_some() && job.options == options);
         let aged = Vec::from_iter(alike.skip(KEPT_ENDED).map(|job| job.number));
         jobs.jobs.retain(|job| !aged.contains(&job.number));
         for path in aged.into_iter().chain([number]).flat_map(|old| self.sandbox.job_logs(old)) {
@@ -162,12 +162,12 @@ impl JobTracker {
         let Some(job) = jobs.jobs.iter_mut().find(|job| job.number == number) else { return ControlFlow::Break(()) };
         job.seen += 1;
         match frame {
-            Frame::Output(_) | Frame::ErrorOutput(_) if job.manner.is_detached => {
+            Frame::Output(_) | Frame::ErrorOutput(_) if job.options.is_detached => {
                 if let Err(error) = self.append(number, &frame.encode()) {
                     tracing::warn!("some output of job {number} is lost: {error}");
                 }
             }
-            Frame::Lacked(resource) if !job.reached.contains(&Limit::from(*resource)) => {
+            Frame::Exhausted(resource) if !job.reached.contains(&Limit::from(*resource)) => {
                 job.reached.push(Limit::from(*resource))
             }
             _ if let Some(status) = frame.status() => {

@@ -64,7 +64,7 @@ impl Supervisor {
             self.end(ShutdownKind::Now);
             return Ok(());
         }
-        if is_held && self.controls.lock().await.vm.order(VmCommand::Go).await.is_err() {
+        if is_held && self.controls.lock().await.vm.execute(VmCommand::Resume).await.is_err() {
             self.end(ShutdownKind::Crashed);
             return result.and(Err(unresponsive()));
         }

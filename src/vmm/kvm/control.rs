@@ -44,7 +44,7 @@ pub fn serve(
         let command = read_command(&mut socket)?;
         let mut response = command as u8;
         match command {
-            VmCommand::Go => {
+            VmCommand::Resume => {
                 // The vCPUs run only once the devices do.
                 if let Some(_vcpus) = paused.take() {
                     bus.resume()?;
@@ -72,7 +72,7 @@ pub fn serve(
 fn read_command(socket: &mut UnixStream) -> Result<VmCommand> {
     let mut byte = [0];
     socket.read_exact(&mut byte).context("cannot read the control socket")?;
-    match [VmCommand::Save, VmCommand::Load, VmCommand::Go].into_iter().find(|command| *command as u8 == byte[0]) {
+    match [VmCommand::Save, VmCommand::Load, VmCommand::Resume].into_iter().find(|command| *command as u8 == byte[0]) {
         Some(command) => Ok(command),
         None => bail!("an unknown command on the control socket"),
     }

@@ -23,7 +23,7 @@ mod vmm;
 pub use control::Control;
 pub use vmm::run;
 
-use crate::{Backend, Connect, Hardware, Kind};
+use crate::{Backend, BackendKind, Connect, Hardware};
 use anyhow::Result;
 use sbx_host::confine::{Launch, Passed, Role};
 use serde::{Deserialize, Serialize};
@@ -59,8 +59,8 @@ struct PassedDisk {
 }
 
 impl Backend for Vmm {
-    fn kind(&self) -> Kind {
-        Kind::Kvm
+    fn kind(&self) -> BackendKind {
+        BackendKind::Kvm
     }
 
     /// It is part of sbx, whose own version a saved guest is tied to anyway.
@@ -84,6 +84,6 @@ impl Backend for Vmm {
             files: launch.pass(hardware.files),
             console: launch.pass(hardware.console),
         };
-        Ok((launch.spawn(job, &hardware.log)?, Box::new(|socket| crate::Remote::Kvm(Control::new(socket)))))
+        Ok((launch.spawn(job, &hardware.log)?, Box::new(|socket| crate::VmControl::Kvm(Control::new(socket)))))
     }
 }

@@ -6,7 +6,7 @@ mod qmp;
 pub use program::Program;
 pub use qmp::Qmp;
 
-use crate::{Backend, Connect, Hardware, Kind};
+use crate::{Backend, BackendKind, Connect, Hardware};
 use anyhow::Result;
 use sbx_host::confine::{Access, Launch, Role};
 use sbx_host::process::descriptor_path;
@@ -38,8 +38,8 @@ pub fn run(job: Job) -> Result<()> {
 }
 
 impl Backend for Qemu {
-    fn kind(&self) -> Kind {
-        if self.kvm { Kind::Qemu } else { Kind::Tcg }
+    fn kind(&self) -> BackendKind {
+        if self.kvm { BackendKind::Qemu } else { BackendKind::Tcg }
     }
 
     fn version(&self) -> String {
@@ -99,7 +99,10 @@ impl Backend for Qemu {
         }
         let words = options.iter().flat_map(|option| option.split(' ')).chain(["-append", &command_line]);
         let job = Job { program: self.program.clone(), arguments: words.map(Into::into).collect() };
-        Ok((launch.spawn(job, &hardware.log)?, Box::new(move |socket| crate::Remote::Qemu(Qmp::new(socket, &state)))))
+        Ok((
+            launch.spawn(job, &hardware.log)?,
+            Box::new(move |socket| crate::VmControl::Qemu(Qmp::new(socket, &state))),
+        ))
     }
 }
 

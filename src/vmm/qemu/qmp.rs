@@ -65,7 +65,7 @@ impl Qmp {
                 self.migrate("migrate").await
             }
             VmCommand::Load => self.migrate("migrate-incoming").await,
-            VmCommand::Go => self.call("cont", json!({})).await.map(drop),
+            VmCommand::Resume => self.call("cont", json!({})).await.map(drop),
         }
     }
 }

@@ -17,11 +17,11 @@ use tokio::runtime::Runtime;
 
 const NAME: &str = "qemu-system-x86_64";
 
-pub fn is_stand_in() -> bool {
+pub fn is_placeholder() -> bool {
     std::env::args().next().is_some_and(|program| program.ends_with(NAME))
 }
 
-pub fn stand_in() -> ExitCode {
+pub fn run_placeholder() -> ExitCode {
     if std::env::args().any(|word| word == "--version") {
         println!("a stand-in for QEMU version 10.0");
         return ExitCode::SUCCESS;
@@ -31,7 +31,7 @@ pub fn stand_in() -> ExitCode {
     }
 }
 
-pub struct Seat {
+pub struct FakeVm {
     process: OwnedFd,
     options: Vec<String>,
 }
@@ -43,8 +43,8 @@ fn running(program: &Path) -> Option<i32> {
     own.find(|entry| is_vm(&entry.path()))?.file_name().to_str()?.parse().ok()
 }
 
-/// Starts the sandbox `box`, with `occupy` in place of its VM.
-pub fn take<T>(rig: &Rig, flags: &str, occupy: impl FnOnce(Seat) -> T) -> T {
+/// Starts the sandbox `box`, with `drive` in place of its VM.
+pub fn start<T>(rig: &Rig, flags: &str, drive: impl FnOnce(FakeVm) -> T) -> T {
     rig.line("prepare").ok();
     let folder = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap();
     let program = folder.path().canonicalize().unwrap().join(NAME);
@@ -55,12 +55,12 @@ pub fn take<T>(rig: &Rig, flags: &str, occupy: impl FnOnce(Seat) -> T) -> T {
     rig::eventually("sbx starts its VM", || running(&program).is_some() || creating.is_finished());
     let pid = running(&program).expect("sbx starts its VM");
     let process = pidfd_open(Pid::from_raw(pid).unwrap(), PidfdFlags::empty()).unwrap();
-    let occupant = occupy(Seat { process, options: qemu::split(process::words(pid, "cmdline")).1 });
+    let driver = drive(FakeVm { process, options: qemu::split(process::words(pid, "cmdline")).1 });
     creating.join().unwrap();
-    occupant
+    driver
 }
 
-/// A guest that agrees to everything. Its every command prints its own environment.
+/// A guest that replies OK to everything. Its every command prints its own environment.
 pub struct Guest {
     pub runtime: Runtime,
     pub channel: Channel,
@@ -69,7 +69,7 @@ pub struct Guest {
     pub roots: Arc<OnceLock<String>>,
 }
 
-async fn agree(mut stream: Stream, roots: Arc<OnceLock<String>>, vm: Arc<OwnedFd>) -> anyhow::Result<()> {
+async fn reply_ok(mut stream: Stream, roots: Arc<OnceLock<String>>, vm: Arc<OwnedFd>) -> anyhow::Result<()> {
     match sbx_protocol::receive(&mut stream, sbx_protocol::MAX_REQUEST).await? {
         Request::Exec(command) => {
             Frame::Output(serde_json::to_vec(&command.env)?).write(&mut stream).await?;
@@ -82,7 +82,7 @@ async fn agree(mut stream: Stream, roots: Arc<OnceLock<String>>, vm: Arc<OwnedFd
     sbx_protocol::send(&mut stream, &Reply::Ok(())).await
 }
 
-impl Seat {
+impl FakeVm {
     fn descriptor(&self, number: &str) -> OwnedFd {
         pidfd_getfd(&self.process, number.parse().unwrap(), PidfdGetfdFlags::empty()).unwrap()
     }
@@ -92,7 +92,7 @@ impl Seat {
         self.descriptor(self.options.iter().find_map(|option| option.strip_prefix(&start)).unwrap()).into()
     }
 
-    pub fn play_guest(self) -> Guest {
+    pub fn mock_guest(self) -> Guest {
         let (runtime, port) = (crate::web::runtime(), self.socket("channel"));
         port.set_nonblocking(true).unwrap();
         let connected = runtime.block_on(async { Channel::to_host(tokio::net::UnixStream::from_std(port)?).await });
@@ -101,7 +101,7 @@ impl Seat {
         let (told, vm) = (roots.clone(), Arc::new(self.process.try_clone().unwrap()));
         runtime.spawn(async move {
             while let Some(stream) = requests.recv().await {
-                tokio::spawn(agree(stream, told.clone(), vm.clone()));
+                tokio::spawn(reply_ok(stream, told.clone(), vm.clone()));
             }
         });
         Guest { runtime, channel, files: self.socket("files"), roots }

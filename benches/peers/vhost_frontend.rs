@@ -66,11 +66,11 @@ impl FrontEnd {
         // Its response shows that all of that has been taken in.
         server.get_features()?;
 
-        let mut front_end = Self { _server: server, memory, kick, done, sent: 0 };
+        let mut vhost_frontend = Self { _server: server, memory, kick, done, sent: 0 };
         let (major, minor) = fuse::VERSION;
         let features = fuse::feature::BIG_WRITES | fuse::feature::MAX_PAGES;
-        front_end.ask::<()>(opcode::INIT, 0, &fuse::InitIn { major, minor, max_readahead: 0, features }, &[0; 48]);
-        Ok(front_end)
+        vhost_frontend.ask::<()>(opcode::INIT, 0, &fuse::InitIn { major, minor, max_readahead: 0, features }, &[0; 48]);
+        Ok(vhost_frontend)
     }
 
     /// Returns once the server is done with it.
