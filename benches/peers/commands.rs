@@ -14,7 +14,8 @@ const WATCHED: Duration = Duration::from_secs(30);
 const MIB: f64 = (1 << 20) as f64;
 
 pub fn start() {
-    let (rig, qemu) = (Rig::new(), Qemu::find());
+    let rig = Rig::new();
+    let qemu = Qemu::find();
     let [[restored, cold, bare]] = interleave(5, |side| {
         [match ["", "--cold"].get(side) {
             Some(flag) => seconds(|| rig.line(&format!("run shell --rm {flag} -- -c true")).ok()),
@@ -27,7 +28,8 @@ pub fn start() {
 }
 
 pub fn exec() {
-    let (rig, srt) = (Rig::new(), tools::srt());
+    let rig = Rig::new();
+    let srt = tools::srt();
     let path = format!("{}:{}", std::env::var("PATH").unwrap(), tools::from_debian().display());
     rig.line("create shell --name box").ok();
     let settings = r#"{"network": {"allowedDomains": [], "deniedDomains": []},
@@ -79,7 +81,8 @@ fn watch(rig: &Rig, names: &[String], which: &str) {
 }
 
 pub fn idle() {
-    let (rig, names) = (Rig::with_repository(), Vec::from_iter((0..LISTED).map(|number| format!("box-{number}"))));
+    let rig = Rig::with_repository();
+    let names = Vec::from_iter((0..LISTED).map(|number| format!("box-{number}")));
     // The first start may have to boot and save a guest.
     rig.line("run shell --rm -m 1g -- -c true").ok();
     for (number, name) in names.iter().enumerate() {

@@ -93,12 +93,14 @@ impl FakeVm {
     }
 
     pub fn mock_guest(self) -> Guest {
-        let (runtime, port) = (crate::web::runtime(), self.socket("channel"));
+        let runtime = crate::web::runtime();
+        let port = self.socket("channel");
         port.set_nonblocking(true).unwrap();
         let connected = runtime.block_on(async { Channel::to_host(tokio::net::UnixStream::from_std(port)?).await });
         let (channel, mut requests) = connected.unwrap();
         let roots = Arc::new(OnceLock::new());
-        let (told, vm) = (roots.clone(), Arc::new(self.process.try_clone().unwrap()));
+        let told = roots.clone();
+        let vm = Arc::new(self.process.try_clone().unwrap());
         runtime.spawn(async move {
             while let Some(stream) = requests.recv().await {
                 tokio::spawn(reply_ok(stream, told.clone(), vm.clone()));
@@ -109,7 +111,8 @@ impl FakeVm {
 
     /// Runs the VM that sbx asked for, with the options that `qemu` has besides.
     pub fn run(self, mut qemu: Command) -> process::Running {
-        let (numbered, mut passed) = (regex::Regex::new(r"(fd=|/proc/self/fd/)(\d+)").unwrap(), Vec::new());
+        let numbered = regex::Regex::new(r"(fd=|/proc/self/fd/)(\d+)").unwrap();
+        let mut passed = Vec::new();
         for option in &self.options {
             let renumbered = numbered.replace_all(option, |found: &regex::Captures<'_>| {
                 let descriptor = self.descriptor(&found[2]);

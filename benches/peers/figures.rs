@@ -80,8 +80,8 @@ impl Must {
             Self::Nothing => return " | ".into(),
         };
         HAS_MISSED.fetch_or(!is_met, Relaxed);
-        let (verdict, doubt) =
-            (if is_met { "met" } else { "**missed**" }, if is_near { ", within the spread" } else { "" });
+        let verdict = if is_met { "met" } else { "**missed**" };
+        let doubt = if is_near { ", within the spread" } else { "" };
         format!("{bound} | {verdict}{doubt}")
     }
 }
@@ -95,7 +95,8 @@ pub fn heading() {
     let read = |path| std::fs::read_to_string(path).unwrap();
     let info = read("/proc/cpuinfo");
     let model = info.lines().find_map(|line| line.strip_prefix("model name")?.split_once(": ")).unwrap_or_default().1;
-    let (cores, kernel) = (std::thread::available_parallelism().unwrap(), read("/proc/sys/kernel/osrelease"));
+    let cores = std::thread::available_parallelism().unwrap();
+    let kernel = read("/proc/sys/kernel/osrelease");
     println!("{model}, {cores} cores, Linux {}, backend {}. † is emulated.\n", kernel.trim(), rig::backend());
     println!("| Work | sbx | Beside | Ratio (least to most) | Must be | Result |\n|---|---|---|---|---|---|");
 }

@@ -65,7 +65,8 @@ impl Share {
 
     /// Of the files that [`fill`] made.
     pub fn look_up_all(&mut self, count: usize) -> Vec<u64> {
-        let (top, mut nodes) = (self.look_up(self.root, "src"), Vec::new());
+        let top = self.look_up(self.root, "src");
+        let mut nodes = Vec::new();
         for folder in 0..count / PER_FOLDER {
             let folder = self.look_up(top, &folder.to_string());
             nodes.extend((0..PER_FOLDER).map(|file| self.look_up(folder, &format!("{file}.c"))));
@@ -109,15 +110,19 @@ impl Share {
 
 pub fn measure() {
     let rig = Rig::new();
-    let (twin, socket) = (rig.root.join("twin"), rig.root.join("peer.sock"));
+    let twin = rig.root.join("twin");
+    let socket = rig.root.join("peer.sock");
     [&rig.workspace, &twin].iter().for_each(|root| fill(root, FILES, source_text));
     let (guest, (virtiofsd, peer)) = (fake_vm::start(&rig, "", FakeVm::mock_guest), start_virtiofsd(&twin, &socket));
     let theirs = Share { vhost_frontend: FrontEnd::connect(UnixStream::connect(socket).unwrap()).unwrap(), root: ROOT };
-    let (mut shares, pids) = ([Share::of_sbx(&guest.files), theirs], [rig.pids("box")[2], virtiofsd.pid()]);
+    let mut shares = [Share::of_sbx(&guest.files), theirs];
+    let pids = [rig.pids("box")[2], virtiofsd.pid()];
     let piece = vec![7; MAX_DATA];
 
     let rows = interleave(5, |side| {
-        let (share, mut nodes, mut large) = (&mut shares[side], Vec::new(), 0);
+        let share = &mut shares[side];
+        let mut nodes = Vec::new();
+        let mut large = 0;
         let cost = |count: usize, work: &mut dyn FnMut()| {
             let before = cpu_seconds(pids[side]);
             work();

@@ -10,7 +10,8 @@ pub fn measure() {
     let mut rig = Rig::new();
     rig.env.push(("SBX_CACHE_DIR", rig.root.join("cache").to_str().unwrap().into()));
     rig.env.push(("ANTHROPIC_API_KEY", "unused".into()));
-    let (start, mut command) = (Instant::now(), rig.command(&["run", "claude", "--rm", "--", "--version"]));
+    let start = Instant::now();
+    let mut command = rig.command(&["run", "claude", "--rm", "--", "--version"]);
     let mut child = command.stdin(Stdio::null()).stdout(Stdio::null()).stderr(Stdio::piped()).spawn().unwrap();
     // Without a terminal, each step prints one line as it begins.
     let mut steps = Vec::from_iter(

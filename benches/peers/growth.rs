@@ -24,7 +24,8 @@ fn files() {
         rig
     });
     let [starts, look_ups] = interleave(ROUNDS, |side| {
-        let (rig, mut guest) = (&rigs[side], None);
+        let rig = &rigs[side];
+        let mut guest = None;
         let start = seconds(|| guest = Some(fake_vm::start(rig, "", FakeVm::mock_guest)));
         let look_ups = seconds(|| Share::of_sbx(&guest.as_ref().unwrap().files).look_up_all(50_000 * SCALES[side]));
         rig.line("rm -f box").ok();
@@ -36,8 +37,8 @@ fn files() {
 
 fn rules(server: &Server) {
     let sandboxes = SCALES.map(|scale| {
-        let (rig, rule) =
-            (Rig::new(), |number| format!("[[rule]]\neffect = \"allow\"\nnetwork = \"*.site-{number}.test\"\n"));
+        let rig = Rig::new();
+        let rule = |number| format!("[[rule]]\neffect = \"allow\"\nnetwork = \"*.site-{number}.test\"\n");
         rig.write("../home/policy.toml", &String::from_iter((0..1000 * scale).map(rule)));
         Brokered::start(rig, server)
     });

@@ -53,7 +53,8 @@ pub const SHARE: &str = "Pss:";
 
 /// The bytes of every mapping but the guest's RAM, by one of those `measure`s.
 pub fn own_memory(pid: i32, measure: &str) -> f64 {
-    let (mut total, mut is_ram) = (0.0, false);
+    let mut total = 0.0;
+    let mut is_ram = false;
     for line in read(pid, "smaps").lines() {
         match line.split_whitespace().collect::<Vec<_>>()[..] {
             [name, kib, _] if name == measure && !is_ram => total += 1024.0 * kib.parse::<f64>().unwrap(),

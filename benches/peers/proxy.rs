@@ -65,12 +65,14 @@ pub fn measure() {
     let [direct, relayed] =
         [server.port, relay_port].map(|port| Client::new(RequestRoute::Direct(port), &server.authority, KEY));
     let clients = [ours.client.clone(), through_mitmproxy, direct, relayed];
-    let (peer, pids) =
-        (format!("mitmproxy {}", tools::version(&tools::mitmdump())), [ours.supervisor, mitmproxy.pid()]);
+    let peer = format!("mitmproxy {}", tools::version(&tools::mitmdump()));
+    let pids = [ours.supervisor, mitmproxy.pid()];
 
     let [rates, costs] = interleave::<2, _>(ROUNDS, |side| {
-        let (each, before) = (200, cpu_seconds(pids[side]));
-        let (time, count) = (ours.run(clients[side].clone().load(CONNECTIONS, each)), (CONNECTIONS * each) as f64);
+        let each = 200;
+        let before = cpu_seconds(pids[side]);
+        let time = ours.run(clients[side].clone().load(CONNECTIONS, each));
+        let count = (CONNECTIONS * each) as f64;
         [count / time, (cpu_seconds(pids[side]) - before) / count]
     });
     let work = format!("Intercepted HTTPS, small requests on {CONNECTIONS} connections");
@@ -91,7 +93,8 @@ pub fn measure() {
 
     let everyone = [std::process::id() as i32, ours.supervisor];
     let [speeds, costs] = interleave::<3, _>(ROUNDS, |side| {
-        let (before, whose) = (everyone.map(cpu_seconds), usize::from(side == 0));
+        let before = everyone.map(cpu_seconds);
+        let whose = usize::from(side == 0);
         let time = ours.run(clients[[0, 2, 3][side]].clone().download(1024));
         [1024.0 / time, cpu_seconds(everyone[whose]) - before[whose]]
     });

@@ -33,7 +33,8 @@ impl Qemu {
         rig.line(&format!("run shell --cold --name box --backend {} -- -c true", backend())).ok();
         let pid = rig.pids("box")[1];
         let (program, options) = split(process::words(pid, "cmdline"));
-        let (folder, env) = (std::fs::read_link(format!("/proc/{pid}/cwd")).unwrap(), process::words(pid, "environ"));
+        let folder = std::fs::read_link(format!("/proc/{pid}/cwd")).unwrap();
+        let env = process::words(pid, "environ");
         rig.line("stop box").ok();
         Self { program, folder, env, options, kernel: rig.folder_of("box").join("image/kernel"), _rig: rig }
     }

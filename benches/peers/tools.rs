@@ -40,7 +40,8 @@ pub fn srt() -> PathBuf {
 pub fn from_debian() -> PathBuf {
     let programs = ["/usr/libexec/virtiofsd", "/usr/bin/bwrap", "/usr/bin/socat", "/usr/bin/rg"];
     install("debian", |folder| {
-        let (rig, all) = (Rig::new(), programs.join(" "));
+        let rig = Rig::new();
+        let all = programs.join(" ");
         rig.line("create shell --name box").ok();
         rig.sh("sudo apt-get update; sudo apt-get install -y --no-install-recommends virtiofsd bubblewrap socat").ok();
         rig.sh(&format!("mkdir real; cp -L {all} $(ldd {all} | grep -o '/[^ ]*\\.so[^ ]*' | sort -u) real")).ok();

@@ -37,7 +37,9 @@ impl FrontEnd {
         file.set_len(MEMORY as u64)?;
         let memory =
             GuestMemoryMmap::from_ranges_with_files([(GuestAddress(0), MEMORY, Some(FileOffset::new(file, 0)))])?;
-        let (mut server, kick, done) = (Frontend::from_stream(socket, 2), EventFd::new(0)?, EventFd::new(0)?);
+        let mut server = Frontend::from_stream(socket, 2);
+        let kick = EventFd::new(0)?;
+        let done = EventFd::new(0)?;
         server.set_owner()?;
         server.get_features()?;
         let offered = server.get_protocol_features()?;
@@ -78,8 +80,10 @@ impl FrontEnd {
         // A server may fill all the room that it is given, so a read gets what it asks for, as it does from Linux.
         let wanted = fuse::Transfer::read_from_bytes(arguments.as_bytes()).ok().filter(|_| opcode == opcode::READ);
         let room = size_of::<OutHeader>() as u32 + wanted.map_or(512, |wanted| wanted.size);
-        let (memory, start) = (&self.memory, size_of::<InHeader>() + size_of_val(arguments));
-        let (length, id) = ((start + rest.len()) as u32, sbx_protocol::AGENT_ID);
+        let memory = &self.memory;
+        let start = size_of::<InHeader>() + size_of_val(arguments);
+        let length = (start + rest.len()) as u32;
+        let id = sbx_protocol::AGENT_ID;
         let header = InHeader {
             length,
             opcode,
@@ -117,7 +121,9 @@ impl FrontEnd {
         rest: &[u8],
     ) -> (T, usize) {
         self.tell(opcode, node, arguments, rest);
-        let (memory, mut header, mut response) = (&self.memory, OutHeader::default(), T::new_zeroed());
+        let memory = &self.memory;
+        let mut header = OutHeader::default();
+        let mut response = T::new_zeroed();
         memory.read_slice(header.as_mut_bytes(), GuestAddress(REPLY)).unwrap();
         memory.read_slice(response.as_mut_bytes(), GuestAddress(REPLY + size_of::<OutHeader>() as u64)).unwrap();
         assert_eq!(header.error, 0, "request {opcode} about node {node}");

@@ -22,8 +22,8 @@ pub fn measure() {
 /// The time to a first command, and the VM's own memory. In the lab, a boot now and then stalls or crashes on either side.
 fn start(rig: &Rig, flags: &str) -> [f64; 2] {
     let attempt = |_| {
-        let (start, ran) =
-            (Instant::now(), rig.line(&format!("run shell --name box --cpus 2 -m 512m {flags} -- -c true")));
+        let start = Instant::now();
+        let ran = rig.line(&format!("run shell --name box --cpus 2 -m 512m {flags} -- -c true"));
         let is_sound =
             ran.status == 0 && ![STALL, "trying again", "booting cold"].iter().any(|it| ran.err.contains(it));
         let mut figures = None;
@@ -40,7 +40,8 @@ fn start(rig: &Rig, flags: &str) -> [f64; 2] {
 
 /// `mark` follows the name of each row.
 pub fn compare(mark: &str) {
-    let (rig, peer) = (Rig::new(), "QEMU with KVM");
+    let rig = Rig::new();
+    let peer = "QEMU with KVM";
     let [boot, memory, restore] = interleave::<2, _>(3, |side| {
         let [[boot, memory], [restore, _]] =
             ["--cold", ""].map(|flag| start(&rig, &format!("--backend {} {flag}", BACKENDS[side])));

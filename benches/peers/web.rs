@@ -48,7 +48,8 @@ pub struct Server {
 }
 
 fn respond(request: &Request<Incoming>) -> Response<BoxBody<Bytes, Infallible>> {
-    let (response, frame) = (Response::builder(), |data| Ok(Frame::data(data)));
+    let response = Response::builder();
+    let frame = |data| Ok(Frame::data(data));
     let has_key =
         request.headers().get("authorization").is_some_and(|value| value.as_bytes().ends_with(KEY.as_bytes()));
     match request.uri().path().split_once("/mib/") {
@@ -75,17 +76,16 @@ impl Server {
         let mut authority = CertificateParams::default();
         authority.distinguished_name.push(DnType::CommonName, "benchmark CA");
         authority.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
-        let (authority, key) = (
-            CertifiedIssuer::self_signed(authority, KeyPair::generate().unwrap()).unwrap(),
-            KeyPair::generate().unwrap(),
-        );
+        let authority = CertifiedIssuer::self_signed(authority, KeyPair::generate().unwrap()).unwrap();
+        let key = KeyPair::generate().unwrap();
         let leaf =
             CertificateParams::new([HOST.into(), "localhost".into()]).unwrap().signed_by(&key, &authority).unwrap();
         let config = rustls::ServerConfig::builder_with_provider(provider()).with_safe_default_protocol_versions();
         let key = PrivatePkcs8KeyDer::from(key.serialize_der()).into();
         let config = config.unwrap().with_no_client_auth().with_single_cert(vec![leaf.der().clone()], key).unwrap();
 
-        let (runtime, tls) = (runtime(), tokio_rustls::TlsAcceptor::from(Arc::new(config)));
+        let runtime = runtime();
+        let tls = tokio_rustls::TlsAcceptor::from(Arc::new(config));
         let listener = runtime.block_on(TcpListener::bind("127.0.0.1:0")).unwrap();
         let port = listener.local_addr().unwrap().port();
         runtime.spawn(async move {
@@ -156,7 +156,8 @@ impl Client {
         let (stream, name, port): (Box<dyn Port>, _, _) = match self.way {
             RequestRoute::Direct(port) => (Box::new(dial(port).await), "localhost", port),
             RequestRoute::Proxy(proxy, port) => {
-                let (mut stream, mut head) = (dial(proxy).await, Vec::new());
+                let mut stream = dial(proxy).await;
+                let mut head = Vec::new();
                 stream.write_all(format!("CONNECT localhost:{port} HTTP/1.1\r\n\r\n").as_bytes()).await.unwrap();
                 while !head.ends_with(b"\r\n\r\n") {
                     head.push(stream.read_u8().await.unwrap());
@@ -177,7 +178,8 @@ impl Client {
 
     /// The seconds that it takes to open so many `connections`, and to make so many `requests` on each, all at once.
     pub async fn load(self, connections: usize, requests: usize) -> f64 {
-        let (start, all_open) = (Instant::now(), Arc::new(tokio::sync::Barrier::new(connections)));
+        let start = Instant::now();
+        let all_open = Arc::new(tokio::sync::Barrier::new(connections));
         let one = |client: Self, all_open: Arc<tokio::sync::Barrier>| async move {
             let mut connection = client.connect().await;
             connection.get("/small", drop).await;
@@ -192,7 +194,8 @@ impl Client {
 
     /// The seconds of each of many requests in turn.
     pub async fn latencies(self) -> Vec<f64> {
-        let (mut connection, mut times) = (self.connect().await, Vec::new());
+        let mut connection = self.connect().await;
+        let mut times = Vec::new();
         for _ in 0..500 {
             let start = Instant::now();
             connection.get("/small", drop).await;
@@ -203,7 +206,8 @@ impl Client {
 
     /// The seconds that each event of a stream was on its way.
     pub async fn delays(self) -> Vec<f64> {
-        let (mut text, mut delays) = (String::new(), Vec::new());
+        let mut text = String::new();
+        let mut delays = Vec::new();
         let arrived = |piece: Bytes| {
             let now = EPOCH.elapsed().as_secs_f64();
             text.push_str(str::from_utf8(&piece).unwrap());
@@ -219,7 +223,8 @@ impl Client {
 
     /// The seconds that it takes.
     pub async fn download(self, mebibytes: usize) -> f64 {
-        let (start, mut received) = (Instant::now(), 0);
+        let start = Instant::now();
+        let mut received = 0;
         self.connect().await.get(&format!("/mib/{mebibytes}"), |piece| received += piece.len()).await;
         assert_eq!(received, mebibytes << 20);
         start.elapsed().as_secs_f64()

@@ -25,7 +25,8 @@ fn time(rig: &Rig, folder: &str, script: &str) -> f64 {
 }
 
 pub fn beside_virtiofsd() {
-    let (rig, qemu) = (large_repository(), Qemu::find());
+    let rig = large_repository();
+    let qemu = Qemu::find();
     rig.host("tar -cf ../files.tar src/{0..99}; cp -a . ../twin");
     let socket = rig.root.join("peer.sock");
     let ((_virtiofsd, peer), mut command) = (start_virtiofsd(&rig.root.join("twin"), &socket), qemu.command());
@@ -79,7 +80,8 @@ pub fn builds() {
     rig.line("create shell --name box --share /shared/node_modules").ok();
     rig.sh("(cd usual; npm install --package-lock-only --no-audit); cp -r usual shared; cp -r usual /tmp/own").ok();
 
-    let (places, peer) = (["usual", "/tmp/own", "shared"], "the guest's own disk");
+    let places = ["usual", "/tmp/own", "shared"];
+    let peer = "the guest's own disk";
     let script = "npm ci --prefer-offline --no-audit --no-fund";
     let [[usual, own, shared]] = interleave(ROUNDS, |side| [time(&rig, places[side], script)]);
     rig.host("test ! -e usual/node_modules/express; test -e shared/node_modules/express");
@@ -91,7 +93,8 @@ pub fn builds() {
 }
 
 pub fn clone() {
-    let (rig, mut rounds) = (large_repository(), [Vec::new(), Vec::new()]);
+    let rig = large_repository();
+    let mut rounds = [Vec::new(), Vec::new()];
     rig.line("run shell --rm -- -c true").ok();
     // git's turn needs the guest that sbx's turn makes, and no cache outlives a round.
     for _ in 0..ROUNDS {
@@ -100,7 +103,7 @@ pub fn clone() {
         rig.sh("test -e src/499/99.c; test -e ~/copy/src/499/99.c").ok();
         rig.line("rm -f box").ok();
     }
-    let (work, peer) =
-        (in_guest("`sbx create --clone` of 50,000 files, start included"), "`git clone --no-local` in it");
+    let work = in_guest("`sbx create --clone` of 50,000 files, start included");
+    let peer = "`git clone --no-local` in it";
     compare(&work, &rounds[0], (peer, &rounds[1]), Unit::Seconds, Must::AtMost(1.0));
 }

@@ -39,7 +39,8 @@ fn entropy(text: &str) -> f64 {
 /// Words that are run together have as much entropy as a short code, but no digits among their letters.
 fn may_carry_data(name: &str) -> bool {
     let is_code = |part: &str| {
-        let (has_digits, entropy) = (part.contains(|c: char| c.is_ascii_digit()), entropy(part));
+        let has_digits = part.contains(|c: char| c.is_ascii_digit());
+        let entropy = entropy(part);
         (part.len() >= 20 && has_digits && entropy >= 2.8) || (part.len() >= 28 && entropy >= 3.9)
     };
     name.len() > 120 || name.split(['.', '-', '_']).any(is_code)
@@ -131,7 +132,8 @@ mod tests {
 
     #[test]
     fn many_names_count_only_within_a_minute_and_are_raised_once() {
-        let (mut alerts, start) = (Alerts::default(), Instant::now());
+        let mut alerts = Alerts::default();
+        let start = Instant::now();
         let mut raised = |step: u64, from: u64| {
             let at = |number| start + Duration::from_millis(from + step * number);
             (0..500).map(|number| alerts.named(&format!("n{number}.test"), at(number)).len()).sum::<usize>()

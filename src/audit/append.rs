@@ -53,7 +53,8 @@ impl<'a> Writer<'a> {
         chain::lock(&lock)?;
         let found = chain.read_head(&lock, key)?;
         let files = if found.is_none() { chain.files() } else { Vec::new() };
-        let (is_blank, start) = (found.is_none() && files.is_empty(), Position::default());
+        let is_blank = found.is_none() && files.is_empty();
+        let start = Position::default();
         let head = found.unwrap_or_else(|| Head {
             version: VERSION,
             sandbox: chain.sandbox.clone(),
@@ -81,7 +82,8 @@ impl<'a> Writer<'a> {
 
     /// A new head would hide that the end may have been cut off, so the chain itself says so from now on.
     fn go_on_headless(&mut self, newest: u64) -> Result<()> {
-        let (mut records, mut line) = (BufReader::new(File::open(self.chain.path(newest))?), Vec::new());
+        let mut records = BufReader::new(File::open(self.chain.path(newest))?);
+        let mut line = Vec::new();
         self.head.last.seq = newest;
         while chain::read_line(&mut records, &mut line)? {
             if let Some((link, mac)) = self.key.unseal::<Link>(line.trim_ascii_end()) {
@@ -93,7 +95,8 @@ impl<'a> Writer<'a> {
 
     /// Takes in what a writer that was killed has left behind the head.
     fn catch_up(&mut self) -> Result<()> {
-        let (named, has_restarted) = (self.last(), self.head.boot != boot_id());
+        let named = self.last();
+        let has_restarted = self.head.boot != boot_id();
         if has_restarted {
             (self.head.last, self.head.boot) = (self.head.synced.clone(), boot_id().into());
         }
@@ -121,7 +124,8 @@ impl<'a> Writer<'a> {
             Err(error) if error.kind() == ErrorKind::NotFound => return Ok(0),
             other => other?,
         };
-        let (found, mut line) = (file.metadata()?, Vec::new());
+        let found = file.metadata()?;
+        let mut line = Vec::new();
         if found.len() > last.length {
             let mut records = BufReader::new(&file);
             records.seek(SeekFrom::Start(last.length))?;
@@ -162,9 +166,11 @@ impl<'a> Writer<'a> {
                 open(&self.chain.path(last.file), true)?
             }
         };
-        let (start, mut text) = (last.length, String::new());
+        let start = last.length;
+        let mut text = String::new();
         for event in events {
-            let (seq, sandbox) = (last.seq + 1, &self.chain.sandbox);
+            let seq = last.seq + 1;
+            let sandbox = &self.chain.sandbox;
             let (line, mac) =
                 self.key.seal(&Line { version: VERSION, seq, time: &time, sandbox, event, prev: &last.mac })?;
             text.extend([&line, "\n"]);

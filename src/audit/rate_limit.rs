@@ -66,7 +66,8 @@ impl RateLimiter {
     pub fn sums(&mut self) -> Vec<Event> {
         let sum = |bucket: &mut Bucket| {
             bucket.repeats.retain(|_, (_, was_summed)| std::mem::take(was_summed));
-            let (count, subjects) = (std::mem::take(&mut bucket.summed), std::mem::take(&mut bucket.subjects));
+            let count = std::mem::take(&mut bucket.summed);
+            let subjects = std::mem::take(&mut bucket.subjects);
             (count > 0).then(|| bucket.example.clone().with("count", count).with("among", subjects))
         };
         self.0.values_mut().filter_map(sum).collect()
@@ -84,7 +85,10 @@ mod tests {
 
     #[test]
     fn a_flood_is_counted_in_full_and_written_in_part() {
-        let (mut limiter, start, mut written, mut counted) = (RateLimiter::default(), Instant::now(), 0, 0);
+        let mut limiter = RateLimiter::default();
+        let start = Instant::now();
+        let mut written = 0;
+        let mut counted = 0;
         for number in 0..100_000 {
             let now = start + Duration::from_millis(number);
             written += u64::from(limiter.admits(&denied(&format!("{number}.test")), now));
@@ -98,7 +102,8 @@ mod tests {
 
     #[test]
     fn one_host_that_is_tried_for_ever_hides_no_other() {
-        let (mut limiter, now) = (RateLimiter::default(), Instant::now());
+        let mut limiter = RateLimiter::default();
+        let now = Instant::now();
         let round = |_| (0..1000).filter(|_| limiter.admits(&denied("a.test"), now)).count() + limiter.sums().len() - 1;
         assert_eq!((0..100).map(round).sum::<usize>(), 20);
         assert!(limiter.admits(&denied("b.test"), now));
@@ -106,7 +111,8 @@ mod tests {
 
     #[test]
     fn an_allowed_request_is_never_summed() {
-        let (mut limiter, now) = (RateLimiter::default(), Instant::now());
+        let mut limiter = RateLimiter::default();
+        let now = Instant::now();
         assert!((0..1000).all(|_| limiter.admits(&Event::new(Kind::Request, "sent").allowed_by("x"), now)));
     }
 }

@@ -81,7 +81,8 @@ impl Cursor {
             Err(error) if error.kind() == ErrorKind::NotFound => return Ok(false),
             other => BufReader::new(other?),
         };
-        let (start, mut line) = (lines.seek(SeekFrom::Start(self.offset))?, Vec::new());
+        let start = lines.seek(SeekFrom::Start(self.offset))?;
+        let mut line = Vec::new();
         while self.offset < start + BATCH && chain::read_line(&mut lines, &mut line)? && line.ends_with(b"\n") {
             self.offset += line.len() as u64;
             let record = serde_json::from_slice(&line).ok().filter(|record| filter.admits(record));
@@ -112,8 +113,10 @@ impl Cursor {
 
 /// An offset at or before the first record after `seq`. A line that it cuts does not parse, and so is skipped.
 fn offset_before(path: &std::path::Path, seq: u64) -> std::io::Result<u64> {
-    let (mut lines, mut line) = (BufReader::new(File::open(path)?), Vec::new());
-    let (mut low, mut high) = (0, lines.get_ref().metadata()?.len());
+    let mut lines = BufReader::new(File::open(path)?);
+    let mut line = Vec::new();
+    let mut low = 0;
+    let mut high = lines.get_ref().metadata()?.len();
     while high - low > BATCH {
         let middle = lines.seek(SeekFrom::Start(low.midpoint(high)))?;
         // The first line is cut, so the second is the one to read.
@@ -133,7 +136,8 @@ impl Log {
         let chain = self.chain(sandbox);
         let file = chain.files().into_iter().rfind(|first| *first <= seq).unwrap_or(0);
         let offset = offset_before(&chain.path(file), seq).unwrap_or(0);
-        let (mut cursor, mut page) = (Cursor { chain, file, offset, ready: VecDeque::new() }, Vec::new());
+        let mut cursor = Cursor { chain, file, offset, ready: VecDeque::new() };
+        let mut page = Vec::new();
         while page.len() < most && cursor.peek(filter)?.is_some() {
             page.extend(cursor.ready.pop_front().filter(|record| record.seq > seq));
         }
@@ -167,7 +171,8 @@ impl Reader {
     /// All that has come since the last call.
     pub fn read(&mut self, mut each: impl FnMut(Record) -> Result<()>) -> Result<()> {
         self.find_logs();
-        let (mut cursors, mut queue) = (Vec::from_iter(self.cursors.values_mut()), BinaryHeap::new());
+        let mut cursors = Vec::from_iter(self.cursors.values_mut());
+        let mut queue = BinaryHeap::new();
         for (at, cursor) in cursors.iter_mut().enumerate() {
             queue.extend(cursor.peek(&self.filter)?.map(|record| Reverse((record.time.clone(), at))));
         }

@@ -75,7 +75,8 @@ impl Recorder {
 
     /// Returns the number of the last. If there is none, they were not written, and what they announce must not happen.
     pub fn record_all(&self, events: impl IntoIterator<Item = Event>) -> Option<u64> {
-        let (mut state, now) = (self.state(), Instant::now());
+        let mut state = self.state();
+        let now = Instant::now();
         let events = Vec::from_iter(events.into_iter().filter(|event| state.limiter.admits(event, now)));
         self.write(&mut state, events)
     }
@@ -86,7 +87,8 @@ impl Recorder {
 
     /// For the end of something allowed, which nothing need wait for. It is written once the ready tasks have had their turn.
     pub fn record_soon(self: &Arc<Self>, event: Event) {
-        let (mut state, recorder) = (self.state(), self.clone());
+        let mut state = self.state();
+        let recorder = self.clone();
         state.waiting.push(event);
         match tokio::runtime::Handle::try_current() {
             Ok(_) if state.waiting.len() > 1 => {}

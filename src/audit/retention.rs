@@ -16,7 +16,8 @@ fn is_older(path: &Path, age: Duration) -> bool {
 impl Log {
     /// Whole files go, the oldest first, and never the newest.
     pub fn trim(&self, sandbox: &str, settings: &Settings) -> Result<()> {
-        let (chain, mut size) = (self.chain(sandbox), 0);
+        let chain = self.chain(sandbox);
+        let mut size = 0;
         let files = chain.files();
         let is_kept = |(newer, file): &(usize, &u64)| {
             size += chain.path(**file).metadata().map_or(0, |found| found.len());

@@ -54,8 +54,8 @@ impl Bench {
     }
 
     fn actions(&self) -> Vec<String> {
-        let (mut reader, mut all) =
-            (self.log.reader(Filter { sandbox: Some("box".into()), ..Filter::default() }), vec![]);
+        let mut reader = self.log.reader(Filter { sandbox: Some("box".into()), ..Filter::default() });
+        let mut all = vec![];
         let each = |record: Record| {
             all.push(record.action);
             Ok(())
@@ -120,9 +120,10 @@ fn a_writer_that_is_killed_at_any_byte_leaves_a_log_that_passes_and_goes_on() {
     for is_new_file in [false, true] {
         for kept in [0, 1, 100, usize::MAX - 1, usize::MAX] {
             let bench = Bench::new();
-            let (chain, start) =
-                (bench.log.chain("box"), if is_new_file { 0 } else { fs::read(bench.file()).unwrap().len() });
-            let (head, file) = (fs::read(chain.head_path()).unwrap(), chain.path(if is_new_file { 7 } else { 1 }));
+            let chain = bench.log.chain("box");
+            let start = if is_new_file { 0 } else { fs::read(bench.file()).unwrap().len() };
+            let head = fs::read(chain.head_path()).unwrap();
+            let file = chain.path(if is_new_file { 7 } else { 1 });
             age(&bench.file(), if is_new_file { 2 } else { 0 });
             bench.add();
             let whole = fs::read(&file).unwrap();
@@ -161,7 +162,8 @@ fn a_power_cut_excuses_the_loss_of_only_what_was_not_synced() {
 
 #[test]
 fn retention_drops_old_files_and_old_logs_and_the_rest_still_passes() {
-    let (bench, settings) = (Bench::new(), Settings::default());
+    let bench = Bench::new();
+    let settings = Settings::default();
     age(&bench.file(), 100);
     bench.add();
     bench.log.trim("box", &Settings { keep: HumanDuration(Duration::ZERO), ..settings }).unwrap();
@@ -190,9 +192,10 @@ fn writers_at_once_make_one_chain() {
 
 #[test]
 fn a_recorder_knows_when_it_cannot_write_and_later_says_what_that_cost() {
-    let (bench, event) = (Bench::new(), Event::new(Kind::Request, "sent"));
-    let (recorder, aside) =
-        (Recorder::new(bench.log.clone(), "box", Settings::default()), bench.log.folder.with_extension("x"));
+    let bench = Bench::new();
+    let event = Event::new(Kind::Request, "sent");
+    let recorder = Recorder::new(bench.log.clone(), "box", Settings::default());
+    let aside = bench.log.folder.with_extension("x");
     fs::rename(&bench.log.folder, &aside).and_then(|()| fs::write(&bench.log.folder, "")).unwrap();
     assert_eq!((recorder.record(event.clone()), recorder.problem().is_some()), (None, true));
     fs::remove_file(&bench.log.folder).and_then(|()| fs::rename(&aside, &bench.log.folder)).unwrap();

@@ -107,11 +107,14 @@ impl Walk {
     }
 
     fn read(&mut self, chain: &Chain, file: u64, key: &Key, head: Option<&Head>) -> std::io::Result<()> {
-        let (path, mut line, mut number) = (chain.path(file), Vec::new(), 0);
+        let path = chain.path(file);
+        let mut line = Vec::new();
+        let mut number = 0;
         let mut lines = BufReader::with_capacity(1 << 16, File::open(&path)?);
         while chain::read_line(&mut lines, &mut line)? {
             number += 1;
-            let (place, whole) = (|| format!("{}, line {number}", path.display()), line.strip_suffix(b"\n"));
+            let place = || format!("{}, line {number}", path.display());
+            let whole = line.strip_suffix(b"\n");
             match key.unseal::<Link>(whole.unwrap_or(&line)).filter(|(link, _)| link.sandbox == chain.sandbox) {
                 // A writer that was killed just before the line's end has not counted it, and nor has the next.
                 Some((link, mac)) if whole.is_some() => self.take(&link, mac, head, place),

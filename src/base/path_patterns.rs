@@ -47,7 +47,8 @@ fn is_literal(byte: &&u8) -> bool {
 
 /// Whether `name` matches `pattern`, which has git's wildcards. A `*` also matches a slash.
 pub fn glob(pattern: &str, name: &str) -> bool {
-    let (wanted, given) = (pattern.as_bytes(), name.as_bytes());
+    let wanted = pattern.as_bytes();
+    let given = name.as_bytes();
     // Nearly every name is ruled out by one of its ends.
     let differ = |wanted: Option<&u8>, given| wanted != given && wanted.is_none_or(|byte| !b"*?[]\\".contains(byte));
     if differ(wanted.first(), given.first()) || differ(wanted.last(), given.last()) {

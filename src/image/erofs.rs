@@ -43,7 +43,8 @@ impl Writer {
 
     pub fn store(&self, size: u64, mut content: impl Read) -> io::Result<Extent> {
         let block = self.next_block.fetch_add(size.div_ceil(BLOCK), Ordering::Relaxed);
-        let (mut buffer, mut written) = (vec![0; size.min(1 << 20) as usize], 0);
+        let mut buffer = vec![0; size.min(1 << 20) as usize];
+        let mut written = 0;
         while written < size {
             buffer.truncate((size - written) as usize);
             content.read_exact(&mut buffer)?;
@@ -142,11 +143,13 @@ fn field(bytes: &[u8], at: usize, size: usize) -> u64 {
 pub fn read(image: &File) -> Result<Tree> {
     let superblock = Extent { block: 0, size: BLOCK }.read(image)?.split_off(SUPERBLOCK_AT as usize);
     ensure!(field(&superblock, 0, 4) == u64::from(MAGIC), "it is not an EROFS image");
-    let (count, mut nodes) = (field(&superblock, 16, 4), Vec::new());
+    let count = field(&superblock, 16, 4);
+    let mut nodes = Vec::new();
     let inodes = Extent { block: field(&superblock, 40, 4), size: (count + 1) * INODE_SIZE as u64 }.read(image)?;
     for inode in inodes.chunks(INODE_SIZE).skip(1) {
         let [mode, uid, gid] = [4, 24, 28].map(|at| field(inode, at, 4) as u32);
-        let (extent, mut parent) = (Extent { block: field(inode, 16, 4), size: field(inode, 8, 8) }, ROOT);
+        let extent = Extent { block: field(inode, 16, 4), size: field(inode, 8, 8) };
+        let mut parent = ROOT;
         let body = match mode & libc::S_IFMT {
             libc::S_IFDIR => {
                 let mut children = read_folder(&extent.read(image)?).context("a folder in it is damaged")?;

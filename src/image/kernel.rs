@@ -18,7 +18,8 @@ pub fn extract(path: &str, entry: &mut deb::Entry<'_, '_>, base: &crate::Base) -
     if place.is_none() && !path.starts_with("boot/vmlinuz-") {
         return Ok(None);
     }
-    let (packed, mut plain) = (deb::content(entry)?, Vec::new());
+    let packed = deb::content(entry)?;
+    let mut plain = Vec::new();
     if let Some(place) = place {
         sbx_base::decompress::reader(&packed[..])?.read_to_end(&mut plain)?;
         std::fs::create_dir_all(base.modules())?;

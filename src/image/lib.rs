@@ -252,7 +252,9 @@ mod tests {
     #[test]
     fn racing_builds_run_once() {
         let folder = tempfile::tempdir().unwrap();
-        let (cache, entry, builds) = (Cache::new(folder.path()), folder.path().join("entry"), AtomicU32::new(0));
+        let cache = Cache::new(folder.path());
+        let entry = folder.path().join("entry");
+        let builds = AtomicU32::new(0);
         let build =
             |scratch: &Path| Ok(fs::write(scratch.join("file"), builds.fetch_add(1, Ordering::SeqCst).to_string())?);
         std::thread::scope(|scope| {

@@ -58,7 +58,8 @@ pub fn unpack(archive: &Archive, base: &Base, progress: &dyn Progress) -> Result
 }
 
 fn unpack_package(package: &[u8], image: &Writer) -> Result<(dpkg::Record, Items)> {
-    let (mut record, mut items) = (dpkg::Record::default(), Vec::new());
+    let mut record = dpkg::Record::default();
+    let mut items = Vec::new();
     deb::read(package, "control", |name, entry| {
         if entry.header().entry_type().is_file() {
             record.control.insert(name.into(), deb::content(entry)?);

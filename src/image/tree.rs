@@ -106,7 +106,8 @@ impl Tree {
 
     /// For each node, whether it still has a path.
     pub fn reachable(&self) -> Vec<bool> {
-        let (mut reached, mut queue) = (vec![false; self.nodes.len()], vec![ROOT]);
+        let mut reached = vec![false; self.nodes.len()];
+        let mut queue = vec![ROOT];
         while let Some(index) = queue.pop() {
             reached[index] = true;
             if let Body::Folder(children) = &self.nodes[index].body {

@@ -101,7 +101,8 @@ impl Argument {
 
 /// Replaces each `${args.NAME}`, and Docker's `${{ kit.args.NAME }}`. The error is the line and name of one that `value` lacks.
 pub(crate) fn fill(text: &str, value: impl Fn(&str) -> Option<String>) -> Result<String, (usize, String)> {
-    let (mut done, mut rest) = (String::new(), text);
+    let mut done = String::new();
+    let mut rest = text;
     while let Some((before, after)) = rest.split_once("${") {
         done += before;
         let (inside, close) = match after.strip_prefix('{') {

@@ -73,7 +73,8 @@ impl Credentials {
     }
 
     pub(crate) fn all_setups(&mut self) -> impl Iterator<Item = &mut Setup> {
-        let (oauth, bedrock) = (self.oauth.iter_mut(), self.bedrock.iter_mut());
+        let oauth = self.oauth.iter_mut();
+        let bedrock = self.bedrock.iter_mut();
         let others = oauth.map(|oauth| &mut oauth.setup).chain(bedrock.map(|cloud| &mut cloud.setup));
         [&mut self.direct, &mut self.key, &mut self.login.setup].into_iter().chain(others)
     }

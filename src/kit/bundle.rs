@@ -64,7 +64,8 @@ impl Bundle {
         if found.is_file() && path.extension().is_some_and(|ending| ending.eq_ignore_ascii_case("zip")) {
             return Self::of_zip(File::open(path)?);
         }
-        let (top, mut bundle) = (if found.is_dir() { path } else { path.parent().unwrap_or(path) }, Self::default());
+        let top = if found.is_dir() { path } else { path.parent().unwrap_or(path) };
+        let mut bundle = Self::default();
         let name = |entry: &Path| entry.strip_prefix(top).unwrap_or(entry).to_string_lossy().into_owned();
         let is_wanted = |entry: &Path| {
             let is_companion = entry.file_stem() == path.file_stem() || name(entry).starts_with("files");
@@ -85,7 +86,8 @@ impl Bundle {
     }
 
     pub(crate) fn of_zip(file: File) -> Result<Self> {
-        let (mut archive, mut bundle) = (zip::ZipArchive::new(file)?, Self::default());
+        let mut archive = zip::ZipArchive::new(file)?;
+        let mut bundle = Self::default();
         for index in 0..archive.len() {
             let entry = archive.by_index(index)?;
             let name = String::from_utf8_lossy(entry.name_raw()).into_owned();
@@ -102,7 +104,8 @@ impl Bundle {
         // Its headers count too, or a long name could fill the memory.
         for entry in tar::Archive::new(stream.take(2 * MAX_BYTES)).entries()? {
             let entry = entry?;
-            let (name, header) = (String::from_utf8_lossy(&entry.path_bytes()).into_owned(), entry.header());
+            let name = String::from_utf8_lossy(&entry.path_bytes()).into_owned();
+            let header = entry.header();
             match header.entry_type() {
                 tar::EntryType::Regular => self.add(&name, header.mode()?, entry)?,
                 tar::EntryType::Directory | tar::EntryType::XGlobalHeader => {}

@@ -56,7 +56,8 @@ impl KitRef {
 
     /// All that decides what its layer holds. `None` if it needs none.
     pub fn recipe(&self, kit: &Kit) -> Result<Option<String>> {
-        let (steps, npm) = (kit.install.steps(), &kit.install.npm);
+        let steps = kit.install.steps();
+        let npm = &kit.install.npm;
         let has_files = |it: &Origin| it.has_files || (it.overlay.is_some() && !kit.is_agent());
         let content = |it: &Origin| (self.name.clone(), it.files.clone(), it.overlay.as_ref().map(|_| it.pin.clone()));
         let own = self.origin.as_ref().map(|it| (has_files(it).then(|| (content(it), &self.args)), &kit.runtime.env));
@@ -123,7 +124,9 @@ mod tests {
 
     fn from_git(files: &str, text: &str) -> KitRef {
         let descriptor = Descriptor { file: "kit.toml".into(), text: text.into(), name: "a".into() };
-        let (reference, pin, files) = ("https://a.test/kits".parse().unwrap(), "commit".into(), files.into());
+        let reference = "https://a.test/kits".parse().unwrap();
+        let pin = "commit".into();
+        let files = files.into();
         KitRef::of(Origin { reference, pin, files, descriptor, overlay: None, has_files: true, seeds: false }).unwrap()
     }
 

@@ -63,7 +63,8 @@ fn listed(entries: &[Entry], effect: Effect) -> Vec<String> {
 
 impl Permissions {
     pub fn of(chosen: &KitRef) -> Result<Self> {
-        let (kit, mode) = (chosen.kit()?, Mode { auth: Some(Auth::Key), untrusted: false });
+        let kit = chosen.kit()?;
+        let mode = Mode { auth: Some(Auth::Key), untrusted: false };
         let service = kit.service(mode.auth).map(Service::find).transpose()?;
         let narrow = |endpoint: &Endpoint| {
             let hosts = endpoint
@@ -74,8 +75,8 @@ impl Permissions {
         };
         // What applies only to an untrusted sandbox is asked for too.
         let all = Mode { untrusted: true, ..mode };
-        let (running, installing) =
-            (Vec::from_iter(kit.entries(all).chain(kit.endpoints(all).flat_map(narrow))), kit.install.entries());
+        let running = Vec::from_iter(kit.entries(all).chain(kit.endpoints(all).flat_map(narrow)));
+        let installing = kit.install.entries();
         let own =
             service.map(|it| Credential { service: it.name.clone(), env: it.env.clone(), ..Credential::default() });
         let secret = |credential: Credential| Secret { hosts: credential.hosts(), credential };

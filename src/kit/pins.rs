@@ -163,7 +163,8 @@ impl Pins {
     }
 
     pub fn bundle(&self, origin: &Origin) -> Result<Bundle> {
-        let (path, mut bundle) = (self.0.join(format!("{}.tar", origin.files)), Bundle::default());
+        let path = self.0.join(format!("{}.tar", origin.files));
+        let mut bundle = Bundle::default();
         let read = File::open(&path).map_err(Into::into).and_then(|file| bundle.add_tar(file));
         let read = read.with_context(|| format!("cannot read {}", path.display()));
         read.hint(format!("sbx kit rm {}", origin.reference)).map(|()| bundle)

@@ -38,7 +38,8 @@ pub struct Bridge {
 pub struct Bridges(Mutex<Vec<Arc<Bridge>>>);
 
 async fn listen(output: ChildStdout, pending: Pending, unasked: broadcast::Sender<String>) {
-    let (mut output, mut line) = (BufReader::new(output), Vec::new());
+    let mut output = BufReader::new(output);
+    let mut line = Vec::new();
     while (&mut output).take(MAX_LINE).read_until(b'\n', &mut line).await.is_ok() && line.ends_with(b"\n") {
         // Many servers print other things as well.
         if let Ok(message @ Value::Object(_)) = serde_json::from_slice(&line) {

@@ -44,7 +44,8 @@ fn well_known(url: &Url, kind: &str, path: &str) -> Option<Url> {
 impl Search<'_> {
     /// A remote server must not send sbx, or the user's browser, to the host or to a bare address.
     fn check(&self, url: &Url) -> Result<()> {
-        let (to, own) = (crate::check_url(url).ok(), crate::check_url(self.server)?);
+        let to = crate::check_url(url).ok();
+        let own = crate::check_url(self.server)?;
         let is_named = |host: &Host| matches!(host, Host::Name(_)) && !host.is_localhost();
         let is_fine =
             to.is_some_and(|Destination { host, .. }| own.host.is_loopback() || host == own.host || is_named(&host));
@@ -98,7 +99,8 @@ impl Search<'_> {
 }
 
 pub fn provider(server: &Url, redirect: Url, client_id: Option<String>, fetch: Fetch<'_>) -> Result<Provider> {
-    let (search, kind) = (Search { server, fetch }, "oauth-protected-resource");
+    let search = Search { server, fetch };
+    let kind = "oauth-protected-resource";
     let refusal = fetch(server, Some(json!({"jsonrpc": "2.0", "id": 1, "method": "ping"})))?;
     let mut challenges = refusal.headers().get_all("www-authenticate").iter();
     let challenge = challenges.find_map(|header| Bearer::find(header.to_str().ok()?));

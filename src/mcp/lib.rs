@@ -105,7 +105,8 @@ pub fn check_url(url: &Url) -> Result<Destination> {
 
 /// A rule for the URL of a remote server.
 pub fn entry(effect: Effect, url: &Url) -> Option<Entry> {
-    let (hosts, paths) = (Target::Pattern(Destination::of_host_url(url)?.into()), vec![PathGlob::below(url.path())?]);
+    let hosts = Target::Pattern(Destination::of_host_url(url)?.into());
+    let paths = vec![PathGlob::below(url.path())?];
     Some(Entry { paths, private: effect == Effect::Allow, ..Entry::new(effect, hosts) })
 }
 
@@ -131,7 +132,8 @@ impl Catalog {
     }
 
     pub fn edit<T>(home: &Home, change: impl FnOnce(&mut Self) -> Result<T>) -> Result<T> {
-        let (_lock, path) = (versioned_file::lock_file(&home.state.join("mcp.lock"))?, Self::path(home));
+        let _lock = versioned_file::lock_file(&home.state.join("mcp.lock"))?;
+        let path = Self::path(home);
         let mut catalog = Self::open(&path)?;
         let result = change(&mut catalog)?;
         catalog.save(&path).map(|()| result)

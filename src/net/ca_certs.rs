@@ -17,7 +17,8 @@ const SYSTEM_BUNDLES: [&str; 4] = [
 /// `SSL_CERT_FILE` and `SSL_CERT_DIR`, and the system's own unless both are set, as in OpenSSL.
 pub fn load(env: &Env) -> Result<Vec<CertificateDer<'static>>> {
     let variable = |name| env.non_empty(name);
-    let (file, folders) = (variable("SSL_CERT_FILE").map(PathBuf::from), variable("SSL_CERT_DIR"));
+    let file = variable("SSL_CERT_FILE").map(PathBuf::from);
+    let folders = variable("SSL_CERT_DIR");
     let mut roots = Vec::new();
     if let Some(file) = &file {
         roots = load_certs_from_paths(Some(file), None).certs;

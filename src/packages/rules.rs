@@ -213,7 +213,8 @@ mod tests {
     fn narrowing_takes_nothing_that_loosens() {
         let strict = rules("min_age = '7d'\nunlisted = 'ASK'\noffline = true\ndeny = ['apt:a']");
         let loose = rules("min_age = '1d'\nunlisted = 'allow'\noffline = false\nallow = ['npm:*']");
-        let (mut kept, mut tightened) = (strict.clone(), loose.clone());
+        let mut kept = strict.clone();
+        let mut tightened = loose.clone();
         kept.narrow(&loose);
         tightened.narrow(&strict);
         assert_eq!(kept, strict);
@@ -226,7 +227,8 @@ mod tests {
             "# mine\n[packages]\nmin-age = '1d'\ndeny = ['npm:a']\n",
             "# mine\npackages = { min-age = '1d', deny = ['npm:a'] }\n",
         ] {
-            let (mut document, old) = (text.parse().unwrap(), rules("min_age = '1d'\ndeny = ['npm:a']"));
+            let mut document = text.parse().unwrap();
+            let old = rules("min_age = '1d'\ndeny = ['npm:a']");
             let new = rules("min_age = '2d'\ndeny = ['npm:a']\nallow = ['npm:b']");
             new.write(&old, &mut document);
             let read: std::collections::HashMap<String, PackageRules> =

@@ -129,12 +129,10 @@ fn a_crate_is_yanked_and_needs_nothing_for_its_tests() {
 
 #[test]
 fn a_debs_hash_is_found_in_its_list() {
-    let (list, mut table) = (
-        format!(
-            "Package: a\nVersion: 1:2\nFilename: pool/a.deb\nSHA256: {EMPTY}\n\nFilename: pool/b.deb\nSHA256: 00\nVersion: 3"
-        ),
-        Vec::new(),
+    let list = format!(
+        "Package: a\nVersion: 1:2\nFilename: pool/a.deb\nSHA256: {EMPTY}\n\nFilename: pool/b.deb\nSHA256: 00\nVersion: 3"
     );
+    let mut table = Vec::new();
     apt::tabulate(list.as_bytes(), &mut table).unwrap();
     let find =
         |file| apt::find(str::from_utf8(&table).unwrap(), file).map(|found| (found.version, found.digest.is_some()));
@@ -167,8 +165,8 @@ fn archive(files: &[(&str, &str)]) -> std::fs::File {
 
 #[test]
 fn install_scripts_are_told_from_the_file_itself() {
-    let (plain, scripted) =
-        (("p/package.json", r#"{"scripts":{"test":"a"}}"#), ("p/package.json", r#"{"scripts":{"postinstall":"a"}}"#));
+    let plain = ("p/package.json", r#"{"scripts":{"test":"a"}}"#);
+    let scripted = ("p/package.json", r#"{"scripts":{"postinstall":"a"}}"#);
     for (ecosystem, files, expected) in [
         (Npm, &[plain, ("p/sub/package.json", scripted.1)][..], Some(false)),
         (Npm, &[plain, scripted], Some(true)),

@@ -191,7 +191,8 @@ impl Policy {
 
     /// Who is shown the request, whichever rule allows it.
     pub fn handlers(&self, request: &Request) -> Vec<Handler> {
-        let (path, mut handlers) = (RequestPath::new(&request.target), Vec::new());
+        let path = RequestPath::new(&request.target);
+        let mut handlers = Vec::new();
         for rule in
             self.about(&request.destination, Effect::Allow).filter(|rule| rule.may_cover(&request.method, &path))
         {

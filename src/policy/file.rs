@@ -117,7 +117,8 @@ impl PolicyFile {
     fn edit<T>(path: &Path, change: impl FnOnce(Self, &mut DocumentMut) -> Result<T>) -> Result<T> {
         let _lock = versioned_file::lock_folder(path.parent().context("a policy file needs a folder")?, || ())?;
         let content = text::read(path)?.unwrap_or_default();
-        let (file, mut document) = (Self::parse(&content, path)?, content.parse::<DocumentMut>()?);
+        let file = Self::parse(&content, path)?;
+        let mut document = content.parse::<DocumentMut>()?;
         if file.version.is_none() {
             document["version"] = value(i64::from(VERSION));
         }
@@ -172,7 +173,8 @@ impl PolicyFile {
             let keeps = Vec::from_iter(file.entries.iter().map(stays));
             let mut present =
                 Vec::from_iter(file.entries.iter().zip(&keeps).filter(|(_, keep)| **keep).map(|(old, _)| old));
-            let (tables, mut keeps) = (rule_tables(document)?, keeps.into_iter());
+            let tables = rule_tables(document)?;
+            let mut keeps = keeps.into_iter();
             tables.retain(|_| keeps.next().unwrap_or(true));
             for entry in &self.entries {
                 if !present.contains(&entry) {

@@ -163,8 +163,10 @@ fn github_is_read_only_but_for_the_granted_branches_and_a_pull_request() {
             r#"{{"query":"mutation P($i:I!){{createPullRequest(input:$i){{url}}}}","variables":{{"i":{{"repositoryId":"{id}"}}}}}}"#
         )
     };
-    let (reading, pushing) = (policy(&["+@github"]), policy(&["+push:O/r:agent/*", "+push:o/r:fix"]));
-    let (receive, graphql) = ("github.com/o/R.git/git-receive-pack", "api.github.com/graphql");
+    let reading = policy(&["+@github"]);
+    let pushing = policy(&["+push:O/r:agent/*", "+push:o/r:fix"]);
+    let receive = "github.com/o/R.git/git-receive-pack";
+    let graphql = "api.github.com/graphql";
     for (method, url, body, allowed) in [
         ("GET", "github.com/a/b/info/refs?service=git-upload-pack", "".into(), [true, true]),
         ("POST", "github.com/a/b.git/git-upload-pack", "".into(), [true, true]),

@@ -72,7 +72,8 @@ fn locate(repository: &str) -> Option<(Destination, String)> {
     let url = Url::parse(&url)
         .ok()
         .filter(|parsed| !url.contains("..") && parsed.query().is_none() && parsed.fragment().is_none())?;
-    let (server, path) = (Destination::of_host_url(&url)?, url.path().trim_matches('/').trim_end_matches(".git"));
+    let server = Destination::of_host_url(&url)?;
+    let path = url.path().trim_matches('/').trim_end_matches(".git");
     let is_plain = |part: &str| {
         !part.trim_matches('.').is_empty() && part.chars().all(|c| c.is_ascii_alphanumeric() || "-_.~".contains(c))
     };

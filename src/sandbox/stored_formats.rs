@@ -78,10 +78,12 @@ fn texts<T: ToString>(items: impl IntoIterator<Item = T>) -> Vec<String> {
 #[test]
 fn every_format_has_a_fixture_of_its_present_version() {
     let declaration = r#"(?:impl (?:\w+::)*Format for (\w+) \{\s*(?://.*\s*)*)?const VERSION: (?:u32|&str) = "?(\d+)"#;
-    let (declaration, mut found) = (Regex::new(declaration).unwrap(), Vec::new());
+    let declaration = Regex::new(declaration).unwrap();
+    let mut found = Vec::new();
     for (file, text) in sources() {
         for parts in declaration.captures_iter(&text) {
-            let (name, version) = (parts.get(1).map_or("", |name| name.as_str()), parts[2].parse::<u32>().unwrap());
+            let name = parts.get(1).map_or("", |name| name.as_str());
+            let version = parts[2].parse::<u32>().unwrap();
             let has_one = INDEX.iter().any(|row| (row.0, row.1, row.2) == (&*file, name, version));
             assert!(
                 has_one || NOT_STORED.contains(&(&*file, name)),
@@ -112,7 +114,8 @@ fn the_users_settings_and_rules_open() {
 #[test]
 fn a_lease_opens_and_its_sandbox_goes_once_that_has_passed() {
     let fixtures = Fixtures::new();
-    let (store, sandbox) = (Store::new(&fixtures.home()), fixture_sandbox(&fixtures, "cloned"));
+    let store = Store::new(&fixtures.home());
+    let sandbox = fixture_sandbox(&fixtures, "cloned");
     std::fs::rename(fixtures.path("lease.json"), sandbox.folder.join("lease.json")).unwrap();
     let lease = lease::load(&sandbox).unwrap().unwrap();
     assert_eq!([lease.server.to_string(), lease.expires.to_string()], ["default", "2026-12-27T11:05:30Z"]);
@@ -127,8 +130,8 @@ fn a_lease_opens_and_its_sandbox_goes_once_that_has_passed() {
 #[test]
 fn a_project_that_was_trusted_still_is() {
     let fixtures = Fixtures::new();
-    let (trust, project) =
-        (Trust::open(&Trust::path(&fixtures.home())), Project::load(&fixtures.path("project/sbx.toml")));
+    let trust = Trust::open(&Trust::path(&fixtures.home()));
+    let project = Project::load(&fixtures.path("project/sbx.toml"));
     let standing = trust.unwrap().judge(Path::new("/srv/demo/project/sbx.toml"), project.unwrap(), &Preset::default());
     assert_eq!(standing.waiting, [""; 0]);
     assert_eq!(texts(standing.rules().entries), ["allow docs.example.com", "deny ads.example.com"]);
@@ -161,7 +164,8 @@ fn a_secret_opens_with_what_it_has_spent() {
 fn the_mcp_servers_open() {
     let fixtures = Fixtures::new();
     let catalog = Catalog::open(&Catalog::path(&fixtures.home())).unwrap();
-    let (notes, wiki) = (catalog.get("notes").unwrap(), catalog.get("wiki").unwrap());
+    let notes = catalog.get("notes").unwrap();
+    let wiki = catalog.get("wiki").unwrap();
     assert_eq!(notes.place.target(), "notes-server --stdio");
     assert_eq!(texts(notes.entries()), ["allow notes.example.com"]);
     assert!(matches!(wiki.place, Place::Host { .. }) && wiki.tools.are_restricted());
@@ -173,7 +177,8 @@ fn the_audit_log_verifies_and_goes_on() {
     let log = sbx_audit::Log::new(&fixtures.home());
     let verified = || log.verify(None).map(|report| (report.logs, report.records, report.findings.len())).unwrap();
     assert_eq!(verified(), (3, 43, 0));
-    let (filter, mut denied) = (Filter { decisions: vec![sbx_audit::Decision::Deny], ..Filter::default() }, Vec::new());
+    let filter = Filter { decisions: vec![sbx_audit::Decision::Deny], ..Filter::default() };
+    let mut denied = Vec::new();
     let note = |record: sbx_audit::Record| {
         denied.extend(record.host);
         Ok(())
@@ -188,7 +193,8 @@ fn the_audit_log_verifies_and_goes_on() {
 fn a_sandbox_and_a_clone_open() {
     let fixtures = Fixtures::new();
     let demo = fixture_sandbox(&fixtures, "demo");
-    let (spec, usage) = (demo.spec().unwrap(), usage::load(&demo).unwrap());
+    let spec = demo.spec().unwrap();
+    let usage = usage::load(&demo).unwrap();
     assert_eq!(
         (spec.working_folder(), spec.memory, &*spec.labels["team"]),
         ("/srv/demo/project", Size::mib(512), "docs")

@@ -58,7 +58,8 @@ pub(crate) fn secrets(content: &[u8]) -> impl Iterator<Item = &[u8]> {
 }
 
 pub fn redact(content: &[u8]) -> Vec<u8> {
-    let (mut redacted, mut done) = (Vec::new(), 0);
+    let mut redacted = Vec::new();
+    let mut done = 0;
     for (index, place) in places(content).into_iter().enumerate() {
         redacted.extend(&content[done..place.start]);
         redacted.extend(format!("{PLACEHOLDER}{}", index + 1).bytes());
@@ -71,10 +72,13 @@ pub fn redact(content: &[u8]) -> Vec<u8> {
 /// `edited`, with the secrets of `original`. `None` if one would then stand where it is no longer taken for a secret.
 pub fn restore(original: &[u8], edited: &[u8]) -> Option<Vec<u8>> {
     let known = Vec::from_iter(secrets(original));
-    let (mut restored, mut filled, mut done) = (Vec::new(), Vec::new(), 0);
+    let mut restored = Vec::new();
+    let mut filled = Vec::new();
+    let mut done = 0;
     for found in PLACEHOLDERS.captures_iter(edited) {
         let number = String::from_utf8_lossy(&found[1]).parse::<usize>().ok()?;
-        let (secret, whole) = (known.get(number.checked_sub(1)?)?, found.get(0)?);
+        let secret = known.get(number.checked_sub(1)?)?;
+        let whole = found.get(0)?;
         restored.extend(&edited[done..whole.start()]);
         filled.push(restored.len()..restored.len() + secret.len());
         restored.extend(*secret);

@@ -28,7 +28,8 @@ fn looks_random(text: &str) -> bool {
 
 /// In capitals. `apiKey` has two.
 fn words(name: &str) -> Vec<String> {
-    let (mut spaced, mut last) = (String::new(), ' ');
+    let mut spaced = String::new();
+    let mut last = ' ';
     for letter in name.chars() {
         if last.is_ascii_lowercase() && letter.is_ascii_uppercase() {
             spaced.push(' ');
@@ -110,7 +111,8 @@ pub(crate) fn keys_in(content: &[u8]) -> impl Iterator<Item = &[u8]> {
     let passwords = URL.captures_iter(content).filter_map(|found| Some(found.get(1)?.as_bytes()));
     let passwords = passwords.filter(|it| it.iter().any(u8::is_ascii_digit) && it.iter().any(u8::is_ascii_alphabetic));
     let named = LINE.captures_iter(content).chain(PAIR.captures_iter(content)).filter_map(|found| {
-        let (name, value) = (std::str::from_utf8(found.get(1)?.as_bytes()).ok()?, found.get(2)?.as_bytes());
+        let name = std::str::from_utf8(found.get(1)?.as_bytes()).ok()?;
+        let value = found.get(2)?.as_bytes();
         // A value with no digit is a name in some program, and a bare `key` is mostly a cache's or a table's.
         let is_code = !value.iter().any(u8::is_ascii_digit);
         let is_general = ["KEY", "KEYS"].contains(&&*name.to_ascii_uppercase());

@@ -56,7 +56,8 @@ fn sign_at(
     request: &mut Parts,
     body: &[u8],
 ) -> Result<Redactions> {
-    let (old, mut redactions) = (request.headers.remove(AUTHORIZATION), Redactions::default());
+    let old = request.headers.remove(AUTHORIZATION);
+    let mut redactions = Redactions::default();
     let region =
         old.as_ref().and_then(|old| region_of(old.to_str().ok()?, placeholder)).context("the request is not signed")?;
     for name in ["x-amz-date", "x-amz-security-token", "x-amz-content-sha256"] {

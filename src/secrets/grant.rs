@@ -118,7 +118,8 @@ impl Binding {
     }
 
     pub(crate) fn covers(&self, route: &RequestRoute<'_>, request: &Parts) -> bool {
-        let (raw, path) = (request.uri.path(), RequestPath::new(request.uri.path()));
+        let raw = request.uri.path();
+        let path = RequestPath::new(request.uri.path());
         let is_git = || {
             let is_smart =
                 ["/info/refs", "/git-upload-pack", "/git-receive-pack"].iter().any(|ending| raw.ends_with(ending));
@@ -159,8 +160,8 @@ impl Grant {
 
     /// For downloads from the registry at `url`.
     pub fn login(url: &url::Url, authorization: Secret) -> Option<Self> {
-        let (server, add) =
-            (Destination::of_host_url(url)?, Some(Scheme::Header(hyper::header::AUTHORIZATION, BARE.into())));
+        let server = Destination::of_host_url(url)?;
+        let add = Some(Scheme::Header(hyper::header::AUTHORIZATION, BARE.into()));
         let download = Binding { methods: Method::DOWNLOAD.into(), add, ..Binding::to(vec![server.into()]) };
         let bindings = vec![
             Binding { paths: vec![PathGlob::below(url.path())?], only: Some(RequestKind::Package), ..download.clone() },

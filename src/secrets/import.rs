@@ -68,7 +68,9 @@ impl Store {
         hosts: &BTreeMap<String, Vec<Pattern>>,
         backend: &SecretBackend,
     ) -> Result<Vec<ImportResult>> {
-        let (earlier, mut copy, mut results) = (self.take_imported(file), format!("{HEADING}\n"), Vec::new());
+        let earlier = self.take_imported(file);
+        let mut copy = format!("{HEADING}\n");
+        let mut results = Vec::new();
         let mut keys = BTreeMap::new();
         for Variable { name, value, written, is_shown } in variables {
             let old = earlier.get(name);
@@ -123,7 +125,9 @@ mod tests {
             written: value.into(),
             is_shown: false,
         });
-        let (mut store, file, backend) = (Store::default(), Path::new("/p/.env"), SecretBackend::choose(false));
+        let mut store = Store::default();
+        let file = Path::new("/p/.env");
+        let backend = SecretBackend::choose(false);
         let to = |host: &str| vec![host.parse().unwrap()];
         let results = store.import(file, &variables, &[("MINE".into(), to("mine.test"))].into(), &backend).unwrap();
         let brokered = ["gateway.test:443", "api.stripe.com", "mine.test"].map(|host| ImportResult::Brokered(to(host)));

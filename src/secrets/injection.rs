@@ -24,7 +24,9 @@ impl Injection {
 
     /// Returns what to look for in the response.
     pub fn apply(&self, secret: &Secret, request: &mut Parts, body: &[u8]) -> Result<Redactions> {
-        let (grant, real, mut redactions) = (&self.grant, secret.reveal(), Redactions::default());
+        let grant = &self.grant;
+        let real = secret.reveal();
+        let mut redactions = Redactions::default();
         let placeholder = grant.placeholder.as_str();
         match &grant.kind {
             Kind::Aws(service) => return aws::sign(secret, placeholder, service, request, body),

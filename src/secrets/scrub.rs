@@ -145,7 +145,8 @@ impl Scrubber {
             }
         };
         let mut next = BTreeSet::from_iter((0..self.redactions.len()).filter_map(|number| find(number, 0)));
-        let (mut clean, mut done) = (Vec::new(), 0);
+        let mut clean = Vec::new();
+        let mut done = 0;
         while let Some((start, Reverse(length), number)) = next.pop_first() {
             if start >= done {
                 clean.extend([&text[done..start], self.redactions[number].shown.as_bytes()].into_iter().flatten());
@@ -174,7 +175,8 @@ impl Scrubber {
 
     /// What was held back, once nothing more can follow it.
     pub fn finish(&mut self) -> Bytes {
-        let (text, before) = (std::mem::take(&mut self.held), self.before.take());
+        let text = std::mem::take(&mut self.held);
+        let before = self.before.take();
         let (clean, done) = self.replace(&text, before, true);
         [&clean, &text[done..]].concat().into()
     }

@@ -14,7 +14,8 @@ pub fn with_mounts(name: &str, setup: &str, test: impl FnOnce(&Path)) {
         return test(Path::new(&folder));
     }
     let folder = tempfile::tempdir().unwrap();
-    let (user, group) = (rustix::process::geteuid().as_raw(), rustix::process::getegid().as_raw());
+    let user = rustix::process::geteuid().as_raw();
+    let group = rustix::process::getegid().as_raw();
     let script = format!("(cd \"$0\"; {setup})\nexec unshare --map-user={user} --map-group={group} \"$@\"");
     let mut rerun = Command::new("unshare");
     rerun.args(["--map-root-user", "--mount", "sh", "-ec", &script]).arg(folder.path());

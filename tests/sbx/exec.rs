@@ -76,7 +76,8 @@ fn both_directions_flow_at_once() {
     // Far more than any buffer on the way holds, so it only passes if both directions flow at once.
     let data: Vec<u8> = (0..8u32 << 20).map(|n| (n.wrapping_mul(2_654_435_761) >> 24) as u8).collect();
     let mut cat = rig.command(&["exec", "box", "cat"]).stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
-    let (mut input, sent) = (cat.stdin.take().unwrap(), data.clone());
+    let mut input = cat.stdin.take().unwrap();
+    let sent = data.clone();
     std::thread::spawn(move || input.write_all(&sent).unwrap());
     assert!(cat.wait_with_output().unwrap().stdout == data);
 }

@@ -70,7 +70,8 @@ fn a_stopped_sandbox_takes_a_new_size(rig: &Rig) {
 
 fn a_killed_run_with_rm_removes_only_its_own_sandbox(rig: &Rig) {
     let mut fresh = rig.command(&["run", "shell", "--rm", "-m", "512m", "--", "-c", "hostname; sleep 999"]);
-    let (mut fresh, mut name) = (fresh.stdin(Stdio::null()).stdout(Stdio::piped()).spawn().unwrap(), String::new());
+    let mut fresh = fresh.stdin(Stdio::null()).stdout(Stdio::piped()).spawn().unwrap();
+    let mut name = String::new();
     BufReader::new(fresh.stdout.as_mut().unwrap()).read_line(&mut name).unwrap();
     let pids = rig.pids(name.trim());
     fresh.kill().unwrap();
@@ -119,7 +120,8 @@ fn the_clock_is_put_right_after_the_host_sleeps(rig: &Rig) {
     signal_all(pids, Signal::CONT);
     rig::eventually("its clock is right", || {
         let now = || SystemTime::UNIX_EPOCH.elapsed().unwrap().as_secs();
-        let (before, in_guest) = (now(), rig.line("exec box date +%s").ok());
+        let before = now();
+        let in_guest = rig.line("exec box date +%s").ok();
         (before - 1..=now() + 1).contains(&in_guest.trim().parse().unwrap())
     });
 }
@@ -140,7 +142,8 @@ scenario!(racing, with_sandbox -> Rig, [
 
 fn a_command_runs_once_across_a_clean_shutdown(rig: &Rig) {
     for signal in [Signal::TERM, Signal::HUP] {
-        let (pids, number) = (rig.pids("box"), signal.as_raw());
+        let pids = rig.pids("box");
+        let number = signal.as_raw();
         rig.sh(&format!("echo {number} > ~/unsynced")).ok();
         signal_all(pids.into_iter().rev(), signal);
         let next = rig.sh("echo >> runs; cat ~/unsynced");

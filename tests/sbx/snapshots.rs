@@ -67,7 +67,8 @@ fn each_sandbox_has_its_own_ca(rig: &Rig) {
 }
 
 fn programs_go_on_after_a_pause(rig: &Rig) {
-    let (before, pids) = (start_counter(rig), rig.pids("box"));
+    let before = start_counter(rig);
+    let pids = rig.pids("box");
     let run = rig.read("../home/sandboxes/box/run.json");
     rig.sh("sudo date -s 2001-01-01").ok();
     rig.line("pause box").ok();

@@ -122,7 +122,8 @@ fn the_limit_stops_only_what_would_need_a_copy(rig: &Rig) {
 fn an_undo_that_is_killed_can_be_run_again() {
     let rig = Rig::new();
     rig.host("for n in $(seq 300); do mkdir -p d$((n % 7)); echo old $n > d$((n % 7))/f$n; done");
-    let (listing, rewrite) = ("grep -r . | sort", "for file in d*/*; do echo new > $file; done; mv d0 renamed");
+    let listing = "grep -r . | sort";
+    let rewrite = "for file in d*/*; do echo new > $file; done; mv d0 renamed";
     let before = rig.host(listing);
     rig.sbx(&["run", "shell", "--name", "box", "-m", "512m", "--", "-ec", rewrite]).ok();
     // What a kill between a copy and its rename leaves, whether or not one of those below falls there.

@@ -60,8 +60,8 @@ fn serve_git(root: std::path::PathBuf) -> u16 {
             let head: Vec<String> =
                 reader.by_ref().lines().map_while(Result::ok).take_while(|line| !line.is_empty()).collect();
             let header = |name: &str| head.iter().find_map(|line| line.strip_prefix(name)).unwrap_or_default();
-            let (words, mut body) =
-                (Vec::from_iter(head[0].split([' ', '?'])), vec![0; header("Content-Length: ").parse().unwrap_or(0)]);
+            let words = Vec::from_iter(head[0].split([' ', '?']));
+            let mut body = vec![0; header("Content-Length: ").parse().unwrap_or(0)];
             reader.read_exact(&mut body).unwrap();
             let mut backend = std::process::Command::new("git");
             backend

@@ -208,7 +208,9 @@ fn the_next_command_recovers_from_a_crash_at_any_point() {
     let mut crashes = Crashes { rig, random, unit: start.elapsed(), hits: 0 };
 
     for round in 0..rounds {
-        let (work, victim, start) = (WORK[round % WORK.len()], VICTIMS[round % VICTIMS.len()], Instant::now());
+        let work = WORK[round % WORK.len()];
+        let victim = VICTIMS[round % VICTIMS.len()];
+        let start = Instant::now();
         if !crashes.exists() && work != Work::Create {
             crashes.rig.line(CREATE).ok();
         }

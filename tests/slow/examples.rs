@@ -21,7 +21,8 @@ fn an_unfamiliar_repository_is_kept_to_its_clone() {
     configure(&rig, &mock, "memory = '512m'");
     rig.line("policy allow network allowed.test").ok();
     rig.write("sbx.toml", "allow_network = ['unlisted.test']");
-    let (allowed, unlisted) = (curl("https://allowed.test/echo"), curl("https://unlisted.test/echo"));
+    let allowed = curl("https://allowed.test/echo");
+    let unlisted = curl("https://unlisted.test/echo");
     rig.write("build.sh", &format!("ls; echo two >tracked; {allowed}; {unlisted}; exit 3"));
     rig.host("git add .; git commit -qm second; touch untracked");
     rig.line("trust").ok();
@@ -52,7 +53,8 @@ fn what_was_installed_still_works_once_the_network_is_locked() {
     rig.host(&format!("cd ../build; python3 -m zipfile -c ../project/public/{wheel} *"));
 
     let both = ["https://index.test/public/simple/answer/", "https://allowed.test/echo"].map(curl).join("; ");
-    let (install, command) = (format!("pip install -q answer; {both}"), format!("python3 -m answer >result; {both}"));
+    let install = format!("pip install -q answer; {both}");
+    let command = format!("python3 -m answer >result; {both}");
     assert_eq!(example(&rig, "install-then-lock", &[&install, &command], "").ok(), "200\n200\n403\n403\n");
     assert_eq!(rig.read("result"), "42\n");
 }

@@ -31,7 +31,8 @@ fn a_guest_that_fills_a_small_disk_stops_at_the_reserve_and_keeps_what_it_wrote(
 
         rig.sh("yes > ~/large").fails(1, &["No space left on device", "its reserve"]);
         let written = rig.sh("cksum ~/large; sync").ok();
-        let (mib, free) = (written.split(' ').nth(1).unwrap().parse::<u64>().unwrap() >> 20, free_mib(folder));
+        let mib = written.split(' ').nth(1).unwrap().parse::<u64>().unwrap() >> 20;
+        let free = free_mib(folder);
         println!("{mib} MiB were written, and {free} MiB are free");
         assert!(mib > 150 && free > RESERVE_MIB - 32);
         rig.sh("yes > shared").fails(1, &["No space left on device", "its reserve"]);

@@ -83,14 +83,14 @@ fn the_cache_serves_it_again_with_no_network() {
 
 /// Publishes 1.0.0 long ago and 2.0.0 a day ago, on npm and on PyPI. The mock serves a folder's `index` for the folder.
 fn publish(rig: &Rig, name: &str) {
-    let (mut versions, mut time, mut files) = (json!({}), json!({}), Vec::new());
+    let mut versions = json!({});
+    let mut time = json!({});
+    let mut files = Vec::new();
     for (version, days) in [("1.0.0", 400), ("2.0.0", 1)] {
         let manifest = json!({ "name": name, "version": version, "scripts": { "postinstall": "true" } });
-        let (tarball, wheel, about) = (
-            format!("npm/{name}/-/{name}-{version}.tgz"),
-            format!("{name}-{version}-py3-none-any.whl"),
-            format!("{name}-{version}.dist-info"),
-        );
+        let tarball = format!("npm/{name}/-/{name}-{version}.tgz");
+        let wheel = format!("{name}-{version}-py3-none-any.whl");
+        let about = format!("{name}-{version}.dist-info");
         rig.write("../build/package/package.json", &manifest.to_string());
         rig.write(
             &format!("../build/{about}/METADATA"),

@@ -54,9 +54,11 @@ fn checksums_hold_across_forks() {
     rig.line(&format!("create shell --name fork-0 --cold --cpus 2 -m {}", env_or("SBX_SOAK_MEMORY", "512m"))).ok();
     rig.line("exec -d fork-0 python3 soak.py").ok();
     rig::eventually("it has begun", || rig.workspace.join("share-1").exists());
-    let (start, mut forks) = (Instant::now(), 0);
+    let start = Instant::now();
+    let mut forks = 0;
     while forks == 0 || start.elapsed().as_secs() < seconds() {
-        let (original, fork) = (format!("fork-{forks}"), format!("fork-{}", forks + 1));
+        let original = format!("fork-{forks}");
+        let fork = format!("fork-{}", forks + 1);
         let forked = rig.line(&format!("fork {original} {fork}"));
         assert!(forked.status == 0 && !forked.err.contains("cannot be resumed"), "{forked:?}");
         does_more_rounds(&rig, &original, 1);
@@ -65,7 +67,8 @@ fn checksums_hold_across_forks() {
         forks += 1;
     }
     rig.line(&format!("exec fork-{forks} touch /home/agent/stop")).ok();
-    let (waited, logs) = (rig.line(&format!("wait fork-{forks}")), rig.line(&format!("logs fork-{forks}")));
+    let waited = rig.line(&format!("wait fork-{forks}"));
+    let logs = rig.line(&format!("logs fork-{forks}"));
     assert_eq!(waited.status, 0, "{logs:?}");
     rig.host("sha256sum --check --quiet manifest");
     println!("{forks} forks in {} s: {}", start.elapsed().as_secs(), logs.out.trim());

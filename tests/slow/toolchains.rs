@@ -191,7 +191,8 @@ fn go_builds_with_a_module_from_the_users_proxy() {
     let mut rig = Rig::new();
     rig.env.extend([("GOPROXY", "https://index.test/public".into()), ("GONOSUMDB", "example.test".into())]);
     let (mut rig, _mock) = start(rig, "go", "");
-    let (module, versions) = ("example.test/word@v1.0.0", "public/example.test/word/@v");
+    let module = "example.test/word@v1.0.0";
+    let versions = "public/example.test/word/@v";
     rig.write(&format!("{module}/word.go"), "package word\nconst Word = \"hello\"\n");
     rig.write(&format!("{versions}/v1.0.0.mod"), "module example.test/word\n");
     rig.write(&format!("{versions}/v1.0.0.info"), r#"{"Version": "v1.0.0"}"#);

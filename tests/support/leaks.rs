@@ -11,7 +11,9 @@ pub const CANARY: &str = "canary-93b7d1e5f0a64c28-planted-in-the-guest";
 
 /// Reads all of a sparse file that is not a hole.
 pub fn holds(path: &Path, needle: &str) -> bool {
-    let (file, mut buffer, mut end) = (File::open(path).unwrap(), vec![0; 8 << 20], 0);
+    let file = File::open(path).unwrap();
+    let mut buffer = vec![0; 8 << 20];
+    let mut end = 0;
     while let Ok(start) = seek(&file, SeekFrom::Data(end)) {
         end = seek(&file, SeekFrom::Hole(start)).unwrap();
         for offset in (start..end).step_by(buffer.len() - needle.len()) {

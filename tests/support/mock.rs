@@ -76,8 +76,8 @@ fn new_certificates() -> String {
     let mut authority = CertificateParams::default();
     authority.distinguished_name.push(DnType::CommonName, "mock CA");
     authority.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
-    let (authority, key) =
-        (CertifiedIssuer::self_signed(authority, KeyPair::generate().unwrap()).unwrap(), KeyPair::generate().unwrap());
+    let authority = CertifiedIssuer::self_signed(authority, KeyPair::generate().unwrap()).unwrap();
+    let key = KeyPair::generate().unwrap();
     let leaf = CertificateParams::new(HOSTS.map(String::from)).unwrap().signed_by(&key, &authority).unwrap();
     authority.pem() + &leaf.pem() + &key.serialize_pem()
 }
@@ -87,8 +87,8 @@ async fn serve(
     is_http2: bool,
     state: Arc<MockState>,
 ) -> hyper::Result<()> {
-    let (client, service) =
-        (TokioIo::new(client), hyper::service::service_fn(move |request| services::respond(request, state.clone())));
+    let client = TokioIo::new(client);
+    let service = hyper::service::service_fn(move |request| services::respond(request, state.clone()));
     if is_http2 {
         http2::Builder::new(TokioExecutor::new()).serve_connection(client, service).await
     } else {
@@ -109,10 +109,13 @@ impl Mock {
             log: Default::default(),
             release: Default::default(),
         });
-        let (tls, shared) = (tokio_rustls::TlsAcceptor::from(Arc::new(config)), state.clone());
+        let tls = tokio_rustls::TlsAcceptor::from(Arc::new(config));
+        let shared = state.clone();
         runtime.spawn(async move {
             while let Ok((client, _)) = listener.accept().await {
-                let (tls, state, mut first) = (tls.clone(), shared.clone(), [0]);
+                let tls = tls.clone();
+                let state = shared.clone();
+                let mut first = [0];
                 tokio::spawn(async move {
                     client.set_nodelay(true).and(client.peek(&mut first).await).ok()?;
                     if first != [0x16] {

@@ -63,7 +63,8 @@ impl Lab {
 
     /// Runs this very program in the lab, as its ordinary user.
     pub fn run_self(&self, backend: &str, arguments: &[&str]) -> Command {
-        let (program, backend) = (std::env::current_exe().unwrap(), format!("SBX_TEST_BACKEND={backend}"));
+        let program = std::env::current_exe().unwrap();
+        let backend = format!("SBX_TEST_BACKEND={backend}");
         self.rig.command(
             &[&["exec", "-e", "SBX_CACHE_DIR=/cache", "-e", &backend, "box", program.to_str().unwrap()], arguments]
                 .concat(),

@@ -31,7 +31,8 @@ impl Pty {
         unsafe { command.pre_exec(lead) };
         let end = || device.try_clone().unwrap();
         let child = command.env("TERM", "xterm-256color").stdin(end()).stdout(end()).stderr(end()).spawn().unwrap();
-        let (screen, mut output) = (Arc::new(Mutex::new(Vec::new())), keyboard.try_clone().unwrap());
+        let screen = Arc::new(Mutex::new(Vec::new()));
+        let mut output = keyboard.try_clone().unwrap();
         let shown = screen.clone();
         std::thread::spawn(move || {
             let mut buffer = [0; 4096];

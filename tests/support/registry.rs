@@ -42,7 +42,8 @@ fn program(name: &str) -> PathBuf {
         let folder =
             Path::new(env!("CARGO_TARGET_TMPDIR")).join(format!("programs-{}", &digest(FETCH.as_bytes())[7..19]));
         if !folder.exists() {
-            let (rig, unfinished) = (Rig::new(), tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap());
+            let rig = Rig::new();
+            let unfinished = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap();
             rig.sbx(&["run", "shell", unfinished.path().to_str().unwrap(), "--rm", "-m", "512m", "--", "-ec", FETCH])
                 .ok();
             std::fs::rename(unfinished.keep(), &folder).unwrap();
@@ -76,7 +77,8 @@ pub struct Registry {
 impl Registry {
     /// Logs `rig` in, as `docker login` would, in `../docker/config.json`.
     pub fn start(rig: &mut Rig) -> Self {
-        let (program, at) = (program("docker-registry"), |name: &str| rig.root.join(name));
+        let program = program("docker-registry");
+        let at = |name: &str| rig.root.join(name);
         let host = std::net::TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().to_string();
         let settings = json!({
             "version": "0.1",
@@ -90,7 +92,8 @@ impl Registry {
         let mut command = Command::new(program);
         command.arg("serve").arg(at("registry.yml")).env_clear().env("OTEL_TRACES_EXPORTER", "none");
         let server = command.stdout(Stdio::null()).stderr(Stdio::null()).spawn().unwrap();
-        let (registry, docker) = (Self { server, storage: at("registry"), host }, at("docker"));
+        let registry = Self { server, storage: at("registry"), host };
+        let docker = at("docker");
         eventually("the registry listens", || std::net::TcpStream::connect(&registry.host).is_ok());
         rig.env.push(("DOCKER_CONFIG", docker.to_str().unwrap().into()));
         registry
@@ -106,7 +109,8 @@ impl Registry {
 
     /// Returns its descriptor.
     pub fn push_blob(&self, name: &str, media_type: &str, bytes: &[u8]) -> Value {
-        let (start, binary) = (format!("http://{}/v2/{name}/blobs/uploads/", self.host), "application/octet-stream");
+        let start = format!("http://{}/v2/{name}/blobs/uploads/", self.host);
+        let binary = "application/octet-stream";
         self.send(
             "PUT",
             &format!("{}&digest={}", self.send("POST", &start, binary, b""), digest(bytes)),

@@ -119,7 +119,8 @@ fn mcp(message: &Value, credential: &str) -> MockResponse {
         None => return reply(405, "text/plain", ""),
         Some(_) if message["id"].is_null() => return reply(202, "text/plain", ""),
         Some("initialize") => {
-            let (version, about) = (&message["params"]["protocolVersion"], json!({"name": "mock", "version": "1"}));
+            let version = &message["params"]["protocolVersion"];
+            let about = json!({"name": "mock", "version": "1"});
             json!({"protocolVersion": version, "capabilities": {"tools": {}}, "serverInfo": about})
         }
         Some("tools/list") => json!({"tools": (["read", "send", "wipe"].map(tool))}),
@@ -133,7 +134,8 @@ fn mcp(message: &Value, credential: &str) -> MockResponse {
 }
 
 fn route(state: &Arc<MockState>, head: &Parts, body: Bytes, credential: &str) -> MockResponse {
-    let (path, count) = (head.uri.path(), state.log.lock().unwrap().len());
+    let path = head.uri.path();
+    let count = state.log.lock().unwrap().len();
     let json = || {
         let unpacked = zstd::Decoder::new(&body[..]).ok().and_then(|plain| serde_json::from_reader(plain).ok());
         unpacked.unwrap_or_else(|| serde_json::from_slice::<Value>(&body).unwrap_or_default())
@@ -203,8 +205,8 @@ pub async fn respond(request: Request<Incoming>, state: Arc<MockState>) -> hyper
     let (head, body) = request.into_parts();
     let credential = ["x-api-key", "x-goog-api-key", "authorization"].map(|name| header(&head, name)).concat();
     let response = route(&state, &head, body.collect().await?.to_bytes(), &credential);
-    let (host, target) =
-        (head.uri.host().unwrap_or(header(&head, "host")).into(), head.uri.path_and_query().unwrap().to_string());
+    let host = head.uri.host().unwrap_or(header(&head, "host")).into();
+    let target = head.uri.path_and_query().unwrap().to_string();
     state.log.lock().unwrap().push(LoggedRequest { host, target, credential, status: response.status().as_u16() });
     Ok(if head.method == "HEAD" { response.map(|_| UnsyncBoxBody::default()) } else { response })
 }

@@ -32,9 +32,11 @@ pub fn lines(text: &str) -> Vec<&str> {
 
 pub fn parse(text: &str) -> Result<Vec<Assignment>> {
     let all = lines(text);
-    let (mut rest, mut assignments) = (all.iter().copied(), Vec::new());
+    let mut rest = all.iter().copied();
+    let mut assignments = Vec::new();
     while let Some(line) = rest.next() {
-        let (line, number) = (line.trim_start(), all.len() - rest.len());
+        let line = line.trim_start();
+        let number = all.len() - rest.len();
         if line.is_empty() || line.starts_with('#') {
             continue;
         }
@@ -54,7 +56,8 @@ fn parse_value<'a>(raw: &'a str, mut following: impl Iterator<Item = &'a str>) -
         let value = raw.split(" #").flat_map(|part| part.split("\t#")).next().unwrap_or_default().trim();
         return Ok((value.into(), value.into()));
     };
-    let (mut value, mut rest) = (String::new(), raw.trim_start()[1..].chars());
+    let mut value = String::new();
+    let mut rest = raw.trim_start()[1..].chars();
     let mut written = raw.trim_start().to_owned();
     loop {
         match rest.next() {

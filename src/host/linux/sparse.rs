@@ -40,7 +40,8 @@ fn reopen(file: &File, writable: bool) -> io::Result<File> {
 
 /// `before_extent` is told the length of each.
 fn copy_extents(source: &File, target: &File, before_extent: impl Fn(u64) -> Result<()>) -> Result<()> {
-    let (source, mut target) = (reopen(source, false)?, reopen(target, true)?);
+    let source = reopen(source, false)?;
+    let mut target = reopen(target, true)?;
     each_extent(&source, |extent| {
         let length = extent.end - extent.start;
         before_extent(length)?;
@@ -74,7 +75,8 @@ pub fn overwrite(source: &File, target: &File) -> Result<()> {
 
 /// Makes a hole of each aligned block that equals `filler`.
 pub fn punch_out(file: &File, filler: &[u8]) -> Result<()> {
-    let (size, mut block) = (filler.len() as u64, vec![0; filler.len()]);
+    let size = filler.len() as u64;
+    let mut block = vec![0; filler.len()];
     each_extent(file, |extent| {
         for start in (extent.start.div_ceil(size)..extent.end / size).map(|number| number * size) {
             file.read_exact_at(&mut block, start)?;
@@ -88,7 +90,8 @@ pub fn punch_out(file: &File, filler: &[u8]) -> Result<()> {
 
 /// Like [`copy`], and zeros become holes too.
 pub fn squeeze(source: &File, to: &Path) -> Result<()> {
-    let (target, mut buffer) = (File::create_new(to)?, vec![0; 64 * GRAIN]);
+    let target = File::create_new(to)?;
+    let mut buffer = vec![0; 64 * GRAIN];
     disk_reserve::check(&target, allocated(source)?)?;
     target.set_len(source.metadata()?.len())?;
     let mut unchecked = 0;
@@ -126,7 +129,8 @@ pub fn can_reflink(folder: &Path) -> bool {
 /// It keeps the reserve of the host's disk free.
 pub fn copy(from: &Path, to: &Path) -> Result<()> {
     let attempt = || -> Result<()> {
-        let (source, target) = (File::open(from)?, File::create_new(to)?);
+        let source = File::open(from)?;
+        let target = File::create_new(to)?;
         // A reflink takes no room.
         if rustix::fs::ioctl_ficlone(&target, &source).is_err() {
             disk_reserve::check(&target, allocated(&source)?)?;
@@ -146,7 +150,8 @@ mod tests {
     /// A VM seeks to the end of its disk while that is being filled.
     #[test]
     fn a_copy_shares_no_offset_with_the_other_users_of_its_target() {
-        let (source, target) = (tempfile::tempfile().unwrap(), tempfile::tempfile().unwrap());
+        let source = tempfile::tempfile().unwrap();
+        let target = tempfile::tempfile().unwrap();
         let places = [0, 1 << 20, 2 << 20];
         for place in places {
             source.write_all_at(&[7; 4096], place).unwrap();
@@ -165,7 +170,8 @@ mod tests {
 
     #[test]
     fn only_whole_blocks_of_filler_are_punched_out() {
-        let (file, mut left) = (tempfile::tempfile().unwrap(), [0; 3 * 4096]);
+        let file = tempfile::tempfile().unwrap();
+        let mut left = [0; 3 * 4096];
         file.write_all_at(&[7; 3 * 4096 - 2], 1).and(file.write_all_at(&[8], 3 * 4096 - 1)).unwrap();
         super::punch_out(&file, &[7; 4096]).unwrap();
         file.read_exact_at(&mut left, 0).unwrap();
@@ -175,7 +181,8 @@ mod tests {
     #[test]
     fn copy_has_the_same_bytes_and_keeps_its_holes() {
         let folder = tempfile::tempdir().unwrap();
-        let (from, to) = (folder.path().join("from"), folder.path().join("to"));
+        let from = folder.path().join("from");
+        let to = folder.path().join("to");
         let file = std::fs::File::create(&from).unwrap();
         file.set_len(32 << 20).unwrap();
         file.write_all_at(b"one", 5000).unwrap();

@@ -66,7 +66,8 @@ impl<'a> Catalogue<'a> {
         let mut wanted: Vec<&str> = wanted.collect();
         wanted.sort_unstable();
         let mut needs: VecDeque<Vec<&str>> = wanted.into_iter().map(|name| vec![name]).collect();
-        let (mut chosen, mut met) = (BTreeMap::new(), HashSet::new());
+        let mut chosen = BTreeMap::new();
+        let mut met = HashSet::new();
         while let Some(alternatives) = needs.pop_front() {
             if alternatives.iter().any(|name| met.contains(name)) {
                 continue;

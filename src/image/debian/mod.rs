@@ -59,7 +59,8 @@ impl Archive {
         downloads: &Path,
         progress: &dyn Progress,
     ) -> Result<Self> {
-        let (downloader, step) = (Downloader::new(network), progress.step("Reading Debian's package index", None));
+        let downloader = Downloader::new(network);
+        let step = progress.step("Reading Debian's package index", None);
         let indexes = suites(registries, SUITE).map(|(url, suite)| Index::fetch(&downloader, url, suite, &*step));
         let indexes = indexes.collect::<Result<_>>()?;
         sbx_base::home::create_private(downloads)?;
@@ -130,7 +131,8 @@ impl Archive {
     }
 
     fn download(&self, package: &Package<'_>, step: &dyn Step) -> Result<Vec<u8>> {
-        let (expected, path) = (package.expected(), self.downloads.join(package.name));
+        let expected = package.expected();
+        let path = self.downloads.join(package.name);
         if let Some(kept) = std::fs::read(&path).ok().filter(|bytes| expected.matches(bytes)) {
             step.advance(expected.size);
             return Ok(kept);

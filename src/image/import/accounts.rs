@@ -14,7 +14,8 @@ fn field(line: &str, number: usize) -> &str {
 
 /// `agent` comes before any other with its number, so that is the name which programs show.
 fn with_agent<'a>(lines: impl Iterator<Item = &'a str>, root: &'a str, agent: &'a str) -> String {
-    let (mut lines, id) = (Vec::from_iter(lines.filter(|line| field(line, 0) != AGENT_USER)), AGENT_ID.to_string());
+    let mut lines = Vec::from_iter(lines.filter(|line| field(line, 0) != AGENT_USER));
+    let id = AGENT_ID.to_string();
     if !lines.iter().any(|line| field(line, 0) == "root") {
         lines.insert(0, root);
     }

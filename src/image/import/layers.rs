@@ -73,7 +73,9 @@ fn inside(path: &[u8]) -> Result<String> {
 fn change(root: &Root, entry: &mut Entry<'_, impl Read>) -> Result<Change> {
     let header = entry.header();
     let id = |field: io::Result<u64>| u32::try_from(field.unwrap_or(0)).context("its owner's number is too large");
-    let (uid, gid, modified) = (id(header.uid())?, id(header.gid())?, header.mtime().unwrap_or(0));
+    let uid = id(header.uid())?;
+    let gid = id(header.gid())?;
+    let modified = header.mtime().unwrap_or(0);
     let attributes = Attributes { mode: header.mode()? & 0o7777, uid, gid, modified };
     let target = entry.link_name_bytes().unwrap_or_default().into_owned();
     let body = match header.entry_type() {
@@ -95,11 +97,13 @@ fn change(root: &Root, entry: &mut Entry<'_, impl Read>) -> Result<Change> {
 
 /// A whiteout hides only what is beneath its layer, wherever in that it comes. So all else waits for the end.
 pub fn apply(root: &mut Root, layer: impl Read, allowance: &mut Allowance) -> Result<()> {
-    let (limit, mut changes) = (Cell::new(MAX_HEADERS), Vec::new());
+    let limit = Cell::new(MAX_HEADERS);
+    let mut changes = Vec::new();
     let mut archive = tar::Archive::new(LimitedReader(BufReader::with_capacity(256 << 10, layer), &limit));
     for entry in archive.entries()? {
         let mut entry = entry.context("it is not a whole tar file")?;
-        let (path, headers) = (inside(&entry.path_bytes())?, MAX_HEADERS - limit.get());
+        let path = inside(&entry.path_bytes())?;
+        let headers = MAX_HEADERS - limit.get();
         allowance.spend(
             entry.size().saturating_add(headers),
             path.len() + entry.link_name_bytes().map_or(0, |to| to.len()),
@@ -168,7 +172,8 @@ mod tests {
     /// As it is read back from the finished image. Nothing else may have been written.
     fn unpacked(layers: &[Vec<u8>]) -> Result<Root> {
         let folder = tempfile::tempdir()?;
-        let (path, mut allowance) = (folder.path().join("image"), Allowance::for_stored(0));
+        let path = folder.path().join("image");
+        let mut allowance = Allowance::for_stored(0);
         let mut root = Root::create(&path)?;
         let applied = layers.iter().try_for_each(|layer| apply(&mut root, &layer[..], &mut allowance));
         assert_eq!(folder.path().read_dir()?.count(), 1);

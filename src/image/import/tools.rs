@@ -70,7 +70,8 @@ impl ToolInjector<'_> {
     }
 
     fn library(&mut self, name: &str) -> Result<()> {
-        let (from, to) = (format!("{LIBRARIES}/{name}"), format!("{TOOLS}{LIBRARIES}/{name}"));
+        let from = format!("{LIBRARIES}/{name}");
+        let to = format!("{TOOLS}{LIBRARIES}/{name}");
         if self.root.has(&to) { Ok(()) } else { self.with_libraries(&from, &to) }
     }
 }
@@ -80,7 +81,8 @@ fn places(program: &str) -> impl Iterator<Item = String> {
 }
 
 pub fn lend(root: &mut Root, base: &Path) -> Result<()> {
-    let (file, at) = (File::open(base)?, |path: &str| format!("{TOOLS}{path}"));
+    let file = File::open(base)?;
+    let at = |path: &str| format!("{TOOLS}{path}");
     let tree = erofs::read(&file).with_context(|| format!("cannot read {}", base.display()))?;
     root.tree.remove(TOOLS);
     root.folder(&at("/dev"), with_mode(0o755))?;

@@ -38,8 +38,8 @@ mod tests {
 
     #[test]
     fn only_a_plain_file_with_a_reference_is_offered() {
-        let (root, text) =
-            (tempfile::tempdir().unwrap(), "\u{feff}{\r\n// why\r\n\"image\": \"a.test/b:1\", /* c */\r\n}");
+        let root = tempfile::tempdir().unwrap();
+        let text = "\u{feff}{\r\n// why\r\n\"image\": \"a.test/b:1\", /* c */\r\n}";
         let folder = root.path().join("project");
         std::fs::create_dir(&folder).unwrap();
         std::fs::write(root.path().join("devcontainer.json"), text).unwrap();

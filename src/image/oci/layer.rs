@@ -53,8 +53,11 @@ impl Layer {
     /// A download that breaks off goes on from there, for as long as it gets further.
     fn download(&self, step: Option<&dyn Step>) -> Result<File> {
         std::fs::create_dir_all(&self.scratch)?;
-        let (mut file, mut done, mut failures) = (tempfile::tempfile_in(&self.scratch)?, 0, 0);
-        let (name, mut buffer) = (self.saved_as.clone().unwrap_or(self.digest.path()), vec![0; 256 << 10]);
+        let mut file = tempfile::tempfile_in(&self.scratch)?;
+        let mut done = 0;
+        let mut failures = 0;
+        let name = self.saved_as.clone().unwrap_or(self.digest.path());
+        let mut buffer = vec![0; 256 << 10];
         while done < self.size {
             let mut rest = self.store.blob(&self.digest, &name, done)?.take(self.size - done);
             let before = done;

@@ -52,13 +52,16 @@ fn list(file: File, scratch: &Path) -> Result<HashMap<String, Member>> {
     } else {
         whole.file
     };
-    let (mut archive, mut members) = (tar::Archive::new(&*file), HashMap::new());
+    let mut archive = tar::Archive::new(&*file);
+    let mut members = HashMap::new();
     // Raw, or a long name of any size would be read into memory. Those that matter here are short.
-    let (mut entries, mut count) = (archive.entries_with_seek()?.raw(true), 0);
+    let mut entries = archive.entries_with_seek()?.raw(true);
+    let mut count = 0;
     while let Some(entry) = entries.next().transpose().ok().context("it is not a whole tar file")? {
         count += 1;
         ensure!(count <= MAX_MEMBERS, "it holds more than {MAX_MEMBERS} files");
-        let (name, kind) = (tidy(&String::from_utf8_lossy(&entry.path_bytes())), entry.header().entry_type());
+        let name = tidy(&String::from_utf8_lossy(&entry.path_bytes()));
+        let kind = entry.header().entry_type();
         let member = match entry.link_name_bytes().as_deref().map(String::from_utf8_lossy) {
             Some(target) if kind.is_symlink() => Member::Link(tidy(&format!("{name}/../{target}"))),
             Some(target) if kind.is_hard_link() => Member::Link(tidy(&target)),

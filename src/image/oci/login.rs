@@ -60,7 +60,8 @@ pub fn settings_path(env: &Env) -> Option<PathBuf> {
 pub fn find(text: &str, reference: &Reference) -> Result<Option<Login>> {
     // A parser's message could quote a password.
     let settings: Settings = serde_json::from_str(text).ok().context("Docker's config.json cannot be read")?;
-    let (name, host) = (reference.registry(), reference.resolve_registry());
+    let name = reference.registry();
+    let host = reference.resolve_registry();
     let is_ours = |key: &&String| {
         let key = key.split_once("://").map_or(key.as_str(), |(_, rest)| rest).split('/').next().unwrap_or_default();
         key.eq_ignore_ascii_case(name) || key.eq_ignore_ascii_case(host)

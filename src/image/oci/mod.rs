@@ -191,7 +191,8 @@ fn from_saved(local: Local, name: Option<&str>, pin: Option<Digest>, scratch: &P
     ensure!(digests.len() == image.layers.len(), "its config and its manifest.json list different layers");
     let mut layers = Vec::new();
     for (digest, name) in digests.into_iter().zip(image.layers) {
-        let (media_type, size) = ("application/vnd.oci.image.layer.v1.tar".into(), local.get(&name)?.size);
+        let media_type = "application/vnd.oci.image.layer.v1.tar".into();
+        let size = local.get(&name)?.size;
         layers
             .push((Descriptor { media_type, digest, size, platform: None, annotations: BTreeMap::new() }, Some(name)));
     }
@@ -200,7 +201,8 @@ fn from_saved(local: Local, name: Option<&str>, pin: Option<Digest>, scratch: &P
 
 /// From an index or a manifest that has been checked, to the manifest for a guest.
 fn descend(store: Store, digest: &Digest, bytes: &[u8], scratch: &Path) -> Result<Found> {
-    let (mut manifest, mut annotations) = (parse::<Manifest>(bytes, "manifest")?, BTreeMap::new());
+    let mut manifest = parse::<Manifest>(bytes, "manifest")?;
+    let mut annotations = BTreeMap::new();
     for _ in 0..=MAX_NESTED_INDEXES {
         annotations.extend(manifest.annotations);
         if let Some(config) = manifest.config {

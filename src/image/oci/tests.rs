@@ -88,7 +88,8 @@ fn a_layout_gives_the_image_for_a_guest_or_says_what_it_has() {
 #[test]
 fn a_change_to_any_blob_is_noticed() {
     let mut files = Files::default();
-    let (image, blobs) = (files.image("amd64"), files.0.clone());
+    let image = files.image("amd64");
+    let blobs = files.0.clone();
     files.put("index.json", json!({"manifests": [image]}));
     assert_eq!((read(&files.tar(), "").as_str(), blobs.len()), ("amd64", 3));
     for (name, bytes) in blobs {
@@ -154,7 +155,8 @@ fn a_token_is_had_for_the_login_and_stays_with_the_registry_while_a_download_res
             Some(blob) => reply(&format!("307 There\r\nLocation: http://{storage}/{blob}"), b""),
             None => reply(&format!("401 No\r\nWWW-Authenticate: Bearer realm=\"http://{tokens}/\""), b""),
         });
-    let (folder, reference) = (tempfile::tempdir().unwrap(), format!("{host}/app").parse().unwrap());
+    let folder = tempfile::tempdir().unwrap();
+    let reference = format!("{host}/app").parse().unwrap();
     let pull = |password: &str| {
         let settings = folder.path().join("config.json");
         std::fs::write(&settings, json!({"auths": {&host: {"username": "u", "password": password}}}).to_string())

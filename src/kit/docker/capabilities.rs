@@ -104,7 +104,8 @@ struct Context {
 
 /// Whole hosts, and what is narrower.
 fn rules(reading: &mut Reading<'_>, list: Vec<Shape<(), Narrow>>, deny: bool) -> Result<(Vec<Target>, Vec<Endpoint>)> {
-    let (mut whole, mut narrow) = (Vec::new(), Vec::new());
+    let mut whole = Vec::new();
+    let mut narrow = Vec::new();
     for rule in list {
         match rule {
             Shape::Word(host) => whole.extend(reading.targets(&[host], deny)?),
@@ -131,7 +132,8 @@ impl Capability {
     }
 
     fn read(self, reading: &mut Reading<'_>) -> Result<()> {
-        let (whole, is_required) = (self.r#type.value.as_str(), !self.optional);
+        let whole = self.r#type.value.as_str();
+        let is_required = !self.optional;
         match whole.strip_prefix("com.docker.sandbox/").unwrap_or_default() {
             "network-policy@1" | "network-policy@2" => {
                 let Phases { install, runtime } = self.config(reading)?;
@@ -139,7 +141,8 @@ impl Capability {
                     [(install.allow, false), (install.deny, true), (runtime.allow, false), (runtime.deny, true)];
                 for (at, (list, deny)) in lists.into_iter().enumerate() {
                     let (whole, narrow) = rules(reading, list, deny)?;
-                    let (install, runtime) = (&mut reading.kit.install, &mut reading.kit.runtime);
+                    let install = &mut reading.kit.install;
+                    let runtime = &mut reading.kit.runtime;
                     [&mut install.allow, &mut install.deny, &mut runtime.allow, &mut runtime.deny][at].extend(whole);
                     if at < 2 { &mut install.network } else { &mut runtime.network }.extend(narrow);
                 }

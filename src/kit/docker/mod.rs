@@ -126,9 +126,12 @@ mod tests {
         apiKey: {name: A_KEY, inject: [{domain: a.test, header: X-Key, format: 'k=%s'}]}\n";
 
     fn meaning(kit: &Kit) -> String {
-        let (mode, credential) = (Mode::default(), &kit.credentials[0]);
-        let (rules, env) = (kit.entries(mode).map(|it| it.to_string()), kit.env(mode, &TemplateValues(&[])));
-        let (inject, user) = (&credential.inject[0], kit.install.steps()[0].exec("0").user);
+        let mode = Mode::default();
+        let credential = &kit.credentials[0];
+        let rules = kit.entries(mode).map(|it| it.to_string());
+        let env = kit.env(mode, &TemplateValues(&[]));
+        let inject = &credential.inject[0];
+        let user = kit.install.steps()[0].exec("0").user;
         let sent = format!("{:?} {} {}", credential.env, inject.host, inject.scheme.as_ref().unwrap());
         format!("{:?} {:?} {:?} {user:?} {sent}", Vec::from_iter(rules), Vec::from_iter(env), kit.ports)
     }

@@ -211,8 +211,8 @@ impl Reading<'_> {
         self.kit.startup.extend(startup.into_iter().map(Step::from));
         self.kit.interactive.extend(interactive);
         for File { path, content, mode, only_if_missing, overwrite, .. } in files {
-            let (text, only_if_missing) =
-                (Some(content.replace("${WORKDIR}", "${workspace}")), only_if_missing || overwrite == Some(false));
+            let text = Some(content.replace("${WORKDIR}", "${workspace}"));
+            let only_if_missing = only_if_missing || overwrite == Some(false);
             let written = Written { path: path.clone(), text, mode, only_if_missing, ..Written::default() };
             self.kit.runtime.files.push(written.try_into().map_err(|problem| self.refusal(&path, problem))?);
         }
@@ -238,7 +238,8 @@ impl Reading<'_> {
             self.warn(format!("{path} is on the guest's disk, so --disk bounds it and not {size}"));
         }
         let words = ["sh", "-c", script, &path, &r#type, &size.unwrap_or_default(), &mode.unwrap_or_default()];
-        let (run, description) = (Line::Words(words.map(Into::into).into()), Some(format!("make {path}")));
+        let run = Line::Words(words.map(Into::into).into());
+        let description = Some(format!("make {path}"));
         self.kit.startup.insert(0, Step { run, user: None, background: false, description });
         Ok(())
     }

@@ -27,12 +27,14 @@ struct Dependency {
 }
 
 pub fn parse(text: &[u8]) -> Result<Listing> {
-    let (mut releases, mut needs) = (Vec::new(), BTreeSet::new());
+    let mut releases = Vec::new();
+    let mut needs = BTreeSet::new();
     for line in Deserializer::from_slice(text).into_iter() {
         let Line { vers, cksum, deps, pubtime } = line?;
         let used = deps.into_iter().filter(|it| it.kind.as_deref() != Some("dev"));
         needs.extend(used.filter_map(|it| PackageName::new(Ecosystem::Cargo, &it.package.unwrap_or(it.name))));
-        let (digest, published) = (Digest::from_hex("sha256", &cksum), pubtime.and_then(|time| time.parse().ok()));
+        let digest = Digest::from_hex("sha256", &cksum);
+        let published = pubtime.and_then(|time| time.parse().ok());
         releases.push(Release { version: vers, digest, published, ..Release::default() });
     }
     Ok(Listing { releases, needs: needs.into_iter().collect() })

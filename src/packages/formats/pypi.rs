@@ -100,7 +100,8 @@ pub fn parse(name: &PackageName, text: &[u8]) -> Result<Listing> {
 fn html(files: &[Value]) -> String {
     let anchor = |file: &Value| {
         let pair = |digest: Digest| digest.to_string().replace(':', "=");
-        let (url, hash) = (file["url"].as_str().unwrap_or_default(), strongest(&file["hashes"]).map(pair));
+        let url = file["url"].as_str().unwrap_or_default();
+        let hash = strongest(&file["hashes"]).map(pair);
         let attributes = [
             ("href", Some(hash.filter(|_| !url.contains('#')).map_or(url.into(), |hash| format!("{url}#{hash}")))),
             ("data-requires-python", file["requires-python"].as_str().map(Into::into)),

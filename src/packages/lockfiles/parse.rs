@@ -23,7 +23,8 @@ fn npm_lock(text: &str) -> Vec<PackageName> {
             collect(it, names);
         }
     }
-    let (lock, mut names) = (serde_json::from_str(text).unwrap_or_default(), Vec::new());
+    let lock = serde_json::from_str(text).unwrap_or_default();
+    let mut names = Vec::new();
     collect(&lock, &mut names);
     named(Npm, names)
 }

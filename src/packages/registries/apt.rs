@@ -117,7 +117,8 @@ mod tests {
 
     /// Of a host whose `ID` is `system`, and which has these files.
     fn archives_on(system: &str, files: &[(&str, &str)]) -> [Option<String>; 2] {
-        let (root, os_release) = (tempfile::tempdir().unwrap(), format!("ID={system}\nID_LIKE=debian\n"));
+        let root = tempfile::tempdir().unwrap();
+        let os_release = format!("ID={system}\nID_LIKE=debian\n");
         for (path, content) in files.iter().chain(&[("etc/os-release", os_release.as_str())]) {
             let path = root.path().join(path);
             std::fs::create_dir_all(path.parent().unwrap()).unwrap();

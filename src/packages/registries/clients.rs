@@ -140,7 +140,8 @@ impl HostClients<'_> {
             self.in_home(".pip/pip.conf"),
             Some(self.root.join("etc/pip.conf")),
         ];
-        let (files, uv) = (Vec::from_iter(paths.into_iter().flatten().filter_map(read)), self.uv_indexes());
+        let files = Vec::from_iter(paths.into_iter().flatten().filter_map(read));
+        let uv = self.uv_indexes();
         let of_uv = || uv.iter().find(|index| index.is_default).map(|index| index.url.clone());
         let of_pip = |files| self.setting(&["PIP_INDEX_URL"], files, "index-url").into_iter().next();
         let main = of_pip(&[]).or_else(of_uv).or_else(|| of_pip(&files));

@@ -63,8 +63,8 @@ impl Registries {
 
     fn for_maven(&self, url: &Url) -> String {
         let escaped = |text: &str| text.replace('&', "&amp;").replace('<', "&lt;").replace('>', "&gt;");
-        let (of, url) =
-            (escaped(self.maven_mirror_of.as_deref().unwrap_or(maven::CENTRAL)), escaped(&without_slash(url)));
+        let of = escaped(self.maven_mirror_of.as_deref().unwrap_or(maven::CENTRAL));
+        let url = escaped(&without_slash(url));
         // Maven files what it has fetched under the id.
         let mirror = format!("<mirror><id>{}</id><mirrorOf>{of}</mirrorOf><url>{url}</url></mirror>", maven::CENTRAL);
         format!("<settings>\n  <mirrors>\n    {mirror}\n  </mirrors>\n</settings>\n")

@@ -29,7 +29,10 @@ fn words(text: &str) -> Vec<String> {
 
 /// Its `default` entry is left out: that is for any host at all.
 fn in_netrc(text: &str, url: &Url) -> Option<String> {
-    let (mut words, mut is_ours, mut user, mut password) = (words(text).into_iter(), false, String::new(), None);
+    let mut words = words(text).into_iter();
+    let mut is_ours = false;
+    let mut user = String::new();
+    let mut password = None;
     let names = [url.host_str()?, &url[Position::BeforeHost..Position::AfterPort]];
     while let Some(word) = words.next() {
         match word.to_ascii_lowercase().as_str() {
@@ -63,8 +66,8 @@ impl HostClients<'_> {
 
     /// npm keeps a login under the registry's URL, or under a start of it.
     fn in_npmrc(&self, url: &Url) -> Option<String> {
-        let (settings, place) =
-            (self.npm_settings(), url[Position::BeforeHost..Position::AfterPath].trim_end_matches('/'));
+        let settings = self.npm_settings();
+        let place = url[Position::BeforeHost..Position::AfterPath].trim_end_matches('/');
         std::iter::successors(Some(place), |place| place.rsplit_once('/').map(|(start, _)| start)).find_map(|place| {
             let get = |key: &str| {
                 ["/", ""]

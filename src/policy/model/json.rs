@@ -139,7 +139,8 @@ mod tests {
     use serde_json::Value;
 
     fn events(json: &[u8], piece: usize) -> Result<Vec<String>, Malformed> {
-        let (mut scanner, mut all) = (Scanner::default(), Vec::new());
+        let mut scanner = Scanner::default();
+        let mut all = Vec::new();
         for piece in json.chunks(piece) {
             scanner.feed(piece, |event| {
                 all.push(format!("{event:?}"));

@@ -146,7 +146,8 @@ impl Cursor {
             Some(_) if is_among(&FIELDS.servers) => Some("POST"),
             _ => None,
         };
-        let (is_fetch_tool, is_unbounded) = (is_among(&FIELDS.fetch_tools), is_among(&FIELDS.unbounded));
+        let is_fetch_tool = is_among(&FIELDS.fetch_tools);
+        let is_unbounded = is_among(&FIELDS.unbounded);
         if api.is_strict && (method.is_some() || is_fetch_tool || is_unbounded || is_among(&FIELDS.strict)) {
             return Err(Relay::Strict);
         }

@@ -7,7 +7,8 @@ const RULES: [&str; 4] = ["+ok.test", "+read.test GET /pictures/**", "+wide.test
 fn check_in_pieces(rules: &[&str], is_strict: bool, json: &str, piece: usize) -> Result<(), Relay> {
     let fetching = vec!["kit.**.own!=data:".parse().unwrap()];
     let api = ModelApi { hosts: "model.test".parse().unwrap(), paths: Vec::new(), is_strict, fetching };
-    let (mut check, policy) = (ModelCheck::default(), policy(rules));
+    let mut check = ModelCheck::default();
+    let policy = policy(rules);
     json.as_bytes().chunks(piece).try_for_each(|piece| check.feed(piece, &api, &policy))
 }
 

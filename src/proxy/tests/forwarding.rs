@@ -149,12 +149,14 @@ async fn grpc_keeps_http2_and_its_trailers_on_a_host_with_a_secret() {
 async fn a_response_is_untouched_unless_its_request_had_a_secret() {
     let mut packed = flate2::write::GzEncoder::new(Vec::new(), flate2::Compression::fast());
     std::io::Write::write_all(&mut packed, format!("you sent {KEY}").as_bytes()).unwrap();
-    let (packed, harness) = (packed.finish().unwrap(), Harness::new().await);
+    let packed = packed.finish().unwrap();
+    let harness = Harness::new().await;
     let start = format!("HTTP/1.1 200 OK\r\ncontent-encoding: gzip\r\ncontent-length: {}\r\n\r\n", packed.len());
     let (mut sender, connection) =
         hyper::client::conn::http1::handshake(TokioIo::new(harness.dial_tls(API, API).await)).await.unwrap();
     tokio::spawn(connection);
-    let (mut server, scrubbed) = (None, format!("you sent {PLACEHOLDER}"));
+    let mut server = None;
+    let scrubbed = format!("you sent {PLACEHOLDER}");
     for (method, has_key, expected) in
         [("GET", false, &packed[..]), ("HEAD", false, b""), ("HEAD", true, b""), ("GET", true, scrubbed.as_bytes())]
     {
@@ -189,7 +191,8 @@ async fn a_huge_upload_streams() {
     let harness = Harness::new().await;
     let mut guest = harness.dial_tls(API, API).await;
     // The server has each piece before the guest sends the next.
-    let (piece, mut arrived) = (vec![7; 16 << 10], vec![0; 16 << 10]);
+    let piece = vec![7; 16 << 10];
+    let mut arrived = vec![0; 16 << 10];
     guest.write_all(post(API, &format!("content-length: {}\r\n", 2 * MAX_READ)).as_bytes()).await.unwrap();
     let mut server = harness.accept_tls(API).await.unwrap();
     head(&mut server).await;

@@ -26,7 +26,8 @@ impl MockServer {
         let mock = Self { address: listener.local_addr().unwrap(), content: Arc::default(), asked: Arc::default() };
         let shared = mock.clone();
         let service = hyper::service::service_fn(move |request: hyper::Request<hyper::body::Incoming>| {
-            let (path, response) = (request.uri().path().to_owned(), hyper::Response::builder());
+            let path = request.uri().path().to_owned();
+            let response = hyper::Response::builder();
             lock(&shared.asked).push(path.clone());
             let response = match lock(&shared.content).get(&path).cloned() {
                 Some(to) if to.starts_with(b"->") => {
@@ -81,7 +82,8 @@ impl TestSandbox {
             },
             has_own_root,
         );
-        let (harness, root) = (harness.await, |name| format!("http://a.test/{name}/").parse().ok());
+        let harness = harness.await;
+        let root = |name| format!("http://a.test/{name}/").parse().ok();
         harness.change(|access| {
             access.host_overrides.iter_mut().take(2).for_each(|redirect| redirect.to = mock.address);
             access.registries = Registries {
@@ -102,7 +104,8 @@ impl TestSandbox {
     /// The whole response, however it ends. `url` is a host and a target.
     pub async fn send(&self, method: &str, url: &str, headers: &str, body: &str) -> String {
         let (host, target) = url.split_at(url.find('/').unwrap());
-        let (mut stream, mut answer) = (self.harness.dial(host, 80).await, Vec::new());
+        let mut stream = self.harness.dial(host, 80).await;
+        let mut answer = Vec::new();
         let head = format!(
             "{method} {target} HTTP/1.1\r\nhost: {host}\r\nconnection: close\r\ncontent-length: {}\r\n{headers}\r\n",
             body.len()
@@ -118,7 +121,8 @@ impl TestSandbox {
     }
 
     pub fn records(&self, kind: Kind) -> Vec<Value> {
-        let (mut reader, mut all) = (self.log.reader(Filter { kinds: vec![kind], ..Filter::default() }), Vec::new());
+        let mut reader = self.log.reader(Filter { kinds: vec![kind], ..Filter::default() });
+        let mut all = Vec::new();
         reader
             .read(|record| serde_json::from_str(&record.line).map(|value| all.push(value)).map_err(Into::into))
             .unwrap();

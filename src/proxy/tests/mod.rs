@@ -73,9 +73,10 @@ impl Harness {
     }
 
     async fn with(records: Records, trusts_the_server: bool) -> Self {
-        let (server, server_ca) =
-            (TcpListener::bind("127.0.0.1:0").await.unwrap(), CertAuthority::temporary().unwrap());
-        let (to, key) = (server.local_addr().unwrap(), Source::Value(Secret::new(KEY).unwrap()));
+        let server = TcpListener::bind("127.0.0.1:0").await.unwrap();
+        let server_ca = CertAuthority::temporary().unwrap();
+        let to = server.local_addr().unwrap();
+        let key = Source::Value(Secret::new(KEY).unwrap());
         let access = Arc::new(Mutex::new(Arc::new(Access {
             policy: policy(&["a.test", API]),
             broker: Broker { grants: vec![Service::find("anthropic").unwrap().grant(&Default::default(), key).into()] },

@@ -32,7 +32,8 @@ fn serve_npm(mock: &MockServer, name: &str, needs: &str) {
 }
 
 async fn start() -> (MockServer, tempfile::TempDir, TestSandbox) {
-    let (mock, cache) = (MockServer::open().await, tempfile::tempdir().unwrap());
+    let mock = MockServer::open().await;
+    let cache = tempfile::tempdir().unwrap();
     let sandbox = TestSandbox::new(&mock, &cache).await;
     (mock, cache, sandbox)
 }
@@ -87,7 +88,8 @@ async fn each_ecosystems_file_is_checked_logged_and_then_served_with_no_network(
 #[tokio::test]
 async fn a_sandbox_can_neither_read_nor_poison_what_another_way_or_login_has_cached() {
     let (mock, cache, owner) = start().await;
-    let (rogue_mock, login) = (MockServer::open().await, "authorization: Bearer mine\r\n");
+    let rogue_mock = MockServer::open().await;
+    let login = "authorization: Bearer mine\r\n";
     serve_wheel(&mock, "private", "private");
     serve_npm(&mock, "a", "b");
     assert_has(&owner.get(WHEEL).await, &["private"]);

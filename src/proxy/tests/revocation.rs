@@ -48,7 +48,8 @@ async fn a_refusal_queues_and_a_single_yes_is_good_for_one_connection() {
 
 #[tokio::test]
 async fn a_webhook_responds_to_or_changes_a_request_and_cannot_be_done_without() {
-    let (harness, handler) = (Harness::new().await, TcpListener::bind("127.0.0.1:0").await.unwrap());
+    let harness = Harness::new().await;
+    let handler = TcpListener::bind("127.0.0.1:0").await.unwrap();
     let url = format!("http://{}/hook", handler.local_addr().unwrap());
     let handled = Entry { handler: Some(url.parse().unwrap()), ..Entry::new(Effect::Allow, API.parse().unwrap()) };
     let denied = Entry { paths: vec!["/admin".parse().unwrap()], ..Entry::new(Effect::Deny, API.parse().unwrap()) };

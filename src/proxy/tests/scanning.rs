@@ -53,7 +53,8 @@ fn gzip(text: &str) -> Vec<u8> {
 
 #[tokio::test]
 async fn a_model_request_that_names_a_host_with_no_rule_never_reaches_the_provider() {
-    let (mock, cache) = (MockServer::open().await, tempfile::tempdir().unwrap());
+    let mock = MockServer::open().await;
+    let cache = tempfile::tempdir().unwrap();
     let sandbox = TestSandbox::new(&mock, &cache).await;
     sandbox.harness.change(with_model);
     let refused = sandbox.send("POST", "a.test/v1/messages", "", &picture("b.test")).await;
@@ -84,7 +85,8 @@ async fn a_long_conversation_streams_and_is_broken_off_before_a_url_at_its_end()
 
 #[tokio::test]
 async fn a_compressed_model_request_is_checked_and_arrives_as_it_was_sent() {
-    let (harness, header) = (Harness::new().await, "content-encoding: gzip\r\n");
+    let harness = Harness::new().await;
+    let header = "content-encoding: gzip\r\n";
     harness.change(with_model);
     assert_eq!(upload(&harness, "a.test", header, gzip(&picture("a.test"))).await.1, gzip(&picture("a.test")));
     for (header, body) in [

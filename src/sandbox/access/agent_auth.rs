@@ -94,7 +94,8 @@ fn resolve_route(env: &Env, spec: &mut Spec, service: &Service) -> Result<()> {
 }
 
 fn no_credential(agent: &str, mode: Option<Auth>, service: &Service) -> anyhow::Error {
-    let (name, variable) = (&service.name, &service.env[0]);
+    let name = &service.name;
+    let variable = &service.env[0];
     match mode {
         Some(Auth::Oauth) => {
             hinted(format!("no login is stored for {agent}"), format!("sbx secret set {name} --oauth"))
@@ -122,9 +123,11 @@ pub(crate) fn resolve_auth(
     asked: Option<Auth>,
     purpose: Purpose,
 ) -> Result<Variables> {
-    let (kit, routes_before) = (spec.kit()?, spec.routes.clone());
+    let kit = spec.kit()?;
+    let routes_before = spec.routes.clone();
     for service in Service::all() {
-        let (resolved, is_own) = (resolve_route(ctx.env, spec, service), kit.service(None) == Some(&service.name));
+        let resolved = resolve_route(ctx.env, spec, service);
+        let is_own = kit.service(None) == Some(&service.name);
         if is_own && asked != Some(Auth::Login) {
             resolved?;
         }
@@ -217,7 +220,8 @@ fn check_kit_keys(
         |service: &Service| service.exported(&variable_for(ctx.env, spec, service)).is_ok_and(|it| it.key.is_some());
     let lacks = |name: &&String| !is_stored(name) && !Service::find(name).is_ok_and(is_exported);
     for name in kit.credentials.iter().filter(|it| it.required).map(|it| &it.service).filter(lacks) {
-        let (problem, hint) = (format!("a kit needs a key for {name}"), format!("sbx secret set {name}"));
+        let problem = format!("a kit needs a key for {name}");
+        let hint = format!("sbx secret set {name}");
         if purpose != Purpose::Create {
             return Err(hinted(problem, hint));
         }

@@ -57,8 +57,8 @@ impl PolicySources {
                 &global.preset.clone().unwrap_or_default(),
             ))
         };
-        let (project, mcp) =
-            (project.map(judge).transpose()?.unwrap_or_default(), Catalog::open(&Catalog::path(home))?);
+        let project = project.map(judge).transpose()?.unwrap_or_default();
+        let mcp = Catalog::open(&Catalog::path(home))?;
         Ok(Self { project, global, mcp, org: OrgPolicy::of_this_host()?, ..Self::default() })
     }
 
@@ -119,7 +119,9 @@ impl PolicySources {
         registries: &Registries,
         setup: &[Target],
     ) -> Result<(Vec<Rule>, Vec<ModelApi>)> {
-        let (all, mut rules, mut models) = (self.joined(), Vec::new(), Vec::new());
+        let all = self.joined();
+        let mut rules = Vec::new();
+        let mut models = Vec::new();
         let expand = |entry: &Entry, origin: &str| entry.rules(origin, &|group| registries.of(group));
         let preset = self.preset();
         let mut stacks = vec![(spec.kits.clone(), spec.mode())];
@@ -232,13 +234,15 @@ mod tests {
             (method, host, target) in ("GET|POST", r"[ab]\.test", "/x|/y"),
         ) {
             let root = tempfile::tempdir().unwrap();
-            let (home, folder) = (Home::under(&root.path().join("home")), root.path().join("project"));
+            let home = Home::under(&root.path().join("home"));
+            let folder = root.path().join("project");
             [&home.config, &folder].into_iter().for_each(|folder| fs::create_dir_all(folder).unwrap());
             let config = format!("{}allow_network = {allowed:?}\ndeny_network = {denied:?}\n", setting("policy", &default_hosts));
             fs::write(home.config.join("config.toml"), config).unwrap();
             fs::write(home.policy(), setting("preset", &global)).unwrap();
             for (effect, host, method, path) in &rules {
-                let (methods, paths) = (vec![method.parse().unwrap()], vec![path.parse().unwrap()]);
+                let methods = vec![method.parse().unwrap()];
+                let paths = vec![path.parse().unwrap()];
                 let entry = Entry { methods, paths, ..Entry::new(effect.parse().unwrap(), host.parse().unwrap()) };
                 PolicyFile::add(&home.policy(), &[entry]).unwrap();
             }

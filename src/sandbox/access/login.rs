@@ -39,7 +39,8 @@ async fn await_code(listener: TcpListener, attempt: Arc<Attempt>) -> Result<Stri
             Some(code) = codes.recv() => return code,
             accepted = listener.accept() => accepted?,
         };
-        let (attempt, found) = (attempt.clone(), found.clone());
+        let attempt = attempt.clone();
+        let found = found.clone();
         tokio::spawn(async move {
             let code = std::sync::Mutex::new(None);
             let service = hyper::service::service_fn(async |request: hyper::Request<_>| {
@@ -75,7 +76,8 @@ fn await_login(
     secret_backend: &SecretBackend,
     label: &str,
 ) -> Result<Value> {
-    let (attempt, client) = (Arc::new(Attempt::begin(provider)?), http_client(ctx)?);
+    let attempt = Arc::new(Attempt::begin(provider)?);
+    let client = http_client(ctx)?;
     ctx.progress.notice(&format!("to log in, open this in a browser on the host:\n{}", attempt.url()));
     let code = block_on(async {
         let listener = listener.set_nonblocking(true).and_then(|()| TcpListener::from_std(listener))?;
@@ -100,7 +102,8 @@ pub fn log_in_to_server(
     port: u16,
     secret_backend: &SecretBackend,
 ) -> Result<Value> {
-    let (listener, client) = (listen(port)?, http_client(ctx)?);
+    let listener = listen(port)?;
+    let client = http_client(ctx)?;
     let ask = |url: &Url, json: Option<serde_json::Value>| client.call_json(url, json);
     let redirect = format!("http://{}/callback", listener.local_addr()?).parse()?;
     await_login(ctx, &sbx_mcp::discovery::provider(url, redirect, client_id, &ask)?, listener, secret_backend, label)

@@ -73,7 +73,8 @@ pub(crate) fn check_org_policy(
         return Ok(());
     }
     let planned = || anyhow::Ok(ctx.backend.unwrap_or(spec.backend).plan(sbx_vmm::check_kvm)?.kinds[0]);
-    let (backend, catalog) = (running.map_or_else(planned, Ok)?, Catalog::open(&Catalog::path(&ctx.home))?);
+    let backend = running.map_or_else(planned, Ok)?;
+    let catalog = Catalog::open(&Catalog::path(&ctx.home))?;
     for request in org_requests(spec, disk, backend, &catalog) {
         let words = request.words.clone();
         if let Err(veto) = org.permits(|| request) {

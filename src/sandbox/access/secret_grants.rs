@@ -126,7 +126,8 @@ impl SecretSources<'_> {
     /// The agent's login, if it is one that the host keeps, and the same as a grant.
     pub fn oauth(&self, kit: &Kit) -> Option<(Option<&Login>, Grant)> {
         let credentials = kit.auth.as_ref().filter(|_| self.spec.auth_mode() == Some(Auth::Oauth))?;
-        let (name, hosts) = (oauth::name_for(&credentials.service), &credentials.oauth.as_ref()?.provider.hosts);
+        let name = oauth::name_for(&credentials.service);
+        let hosts = &credentials.oauth.as_ref()?.provider.hosts;
         let make = |source| Grant::bearer(&name, hosts.clone(), source);
         Some(match self.stored(&name, 2) {
             Some((record @ Record { value: Value::Oauth(login), .. }, folder)) => {
@@ -147,14 +148,15 @@ impl SecretSources<'_> {
     }
 
     pub fn grants(&self, kit: &Kit) -> Vec<Arc<Grant>> {
-        let (mode, mut grants) = (self.spec.auth_mode(), Vec::from_iter(self.oauth(kit).map(|(_, grant)| grant)));
+        let mode = self.spec.auth_mode();
+        let mut grants = Vec::from_iter(self.oauth(kit).map(|(_, grant)| grant));
         let mut asked = BTreeMap::<&str, Vec<&Credential>>::new();
         for credential in kit.credentials.iter().filter(|credential| credential.is_agents || !self.spec.untrusted) {
             asked.entry(&credential.service).or_default().push(credential);
         }
         for service in Service::all() {
-            let (is_agents, asked) =
-                (kit.service(mode) == Some(&service.name), asked.remove(&*service.name).unwrap_or_default());
+            let is_agents = kit.service(mode) == Some(&service.name);
+            let asked = asked.remove(&*service.name).unwrap_or_default();
             let is_shared = !asked.is_empty() || !(self.spec.untrusted || service.agent_only);
             let is_granted = if is_agents {
                 matches!(mode, Some(Auth::Key | Auth::Bedrock))

@@ -32,7 +32,8 @@ pub(crate) async fn in_guest<T>(
     sources: BootSources,
     work: impl AsyncFnOnce(&Guest) -> Result<T>,
 ) -> Result<T> {
-    let (console, changes) = (vm_config.console, vm_config.changes.clone());
+    let console = vm_config.console;
+    let changes = vm_config.changes.clone();
     let mut machine = vm_config.start(sources).await?.machine;
     let result = tokio::time::timeout(TIMEOUT, work(&machine.guest))
         .await

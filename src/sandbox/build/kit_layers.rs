@@ -72,7 +72,8 @@ fn plan_layers<'a>(
     stack: &'a KitStack,
     network: &BuildNetworkPolicy,
 ) -> Result<Vec<Layer<'a>>> {
-    let (mut beneath, mut layers) = (base.id.clone(), Vec::new());
+    let mut beneath = base.id.clone();
+    let mut layers = Vec::new();
     for (kit_ref, kit) in stack.each()? {
         let is_foreign = kit_ref.origin.is_some();
         let Some(recipe) = kit_ref.recipe(kit)? else { continue };
@@ -130,10 +131,11 @@ pub fn prepare(
 }
 
 fn build_layer(ctx: &Context<'_>, engine: &Engine, beneath: &Base, layer: &Layer<'_>, scratch: &Path) -> Result<()> {
-    let (disk, new) = (scratch.join("new.ext4"), Base(scratch.into()));
+    let disk = scratch.join("new.ext4");
+    let new = Base(scratch.into());
     sparse::copy(&beneath.layer(), &disk)?;
-    let (defaults, authority) =
-        (GuestDefaults::gather(ctx.env, ctx.registries(beneath)?, beneath)?, CertAuthority::temporary()?);
+    let defaults = GuestDefaults::gather(ctx.env, ctx.registries(beneath)?, beneath)?;
+    let authority = CertAuthority::temporary()?;
     let registries = defaults.registries.clone();
     let policy =
         Policy::new(layer.entries.iter().flat_map(|entry| entry.rules("the kit", &|group| registries.of(group))))

@@ -54,7 +54,8 @@ pub fn approvals(ctx: &Context<'_>, sandbox: &Sandbox) -> Result<Vec<Approval>> 
 }
 
 pub fn answer_approval(ctx: &Context<'_>, approval: &Approval, choice: Choice) -> Result<()> {
-    let (sandbox, wanted) = (&approval.sandbox, approval.waiting.wanted.clone());
+    let sandbox = &approval.sandbox;
+    let wanted = approval.waiting.wanted.clone();
     match choice {
         Choice::Sandbox => wanted.rules(Effect::Allow).merge_into(&sandbox.policy_path())?,
         Choice::Always => wanted.rules(Effect::Allow).merge_into(&ctx.home.policy())?,

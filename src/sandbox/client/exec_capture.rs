@@ -27,9 +27,12 @@ pub fn capture_exec(sandbox: &Sandbox, exec: Exec, input: impl Read, limit: u64)
 }
 
 pub(crate) fn capture_command(sandbox: &Sandbox, command: Command, input: impl Read, limit: u64) -> Result<File> {
-    let (mut output, mut errors, mut total) = (tempfile::tempfile_in(&sandbox.folder)?, Vec::new(), 0);
+    let mut output = tempfile::tempfile_in(&sandbox.folder)?;
+    let mut errors = Vec::new();
+    let mut total = 0;
     block_on(async {
-        let (mut connection, mut feeder) = (exec(sandbox, command).await?, Feeder::new(input));
+        let mut connection = exec(sandbox, command).await?;
+        let mut feeder = Feeder::new(input);
         loop {
             feeder.top_up(&mut connection).await?;
             match Frame::read(&mut connection).await.map_err(|_| interrupted(sandbox))? {

@@ -77,7 +77,8 @@ impl Ssh {
     pub fn install(&self, env: &Env) -> Result<PathBuf> {
         let folder = env.home_dir()?.join(".ssh");
         sbx_base::home::create_private(&folder).and_then(|()| self.write_entry(env))?;
-        let (path, line) = (folder.join("config"), format!("Include {}", self.quoted("config")?));
+        let path = folder.join("config");
+        let line = format!("Include {}", self.quoted("config")?);
         let old = sbx_base::text::read(&path)?.unwrap_or_default();
         if !old.lines().any(|known| known.trim() == line) {
             versioned_file::write(&path, format!("{line}\n{old}").as_bytes())?;

@@ -103,7 +103,8 @@ impl ApiScope {
         };
         self.secrets = self.secrets.iter().map(spelled).collect::<Result<_>>()?;
         self.template.iter().try_for_each(|name| ctx.templates.get(name).map(drop))?;
-        let (host, mut kits) = (sbx_vmm::Resources::of_host(), self.kits.clone());
+        let host = sbx_vmm::Resources::of_host();
+        let mut kits = self.kits.clone();
         let default = host.default_guest();
         host.check_guest(sbx_vmm::Resources {
             cpus: self.cpus.unwrap_or(default.cpus),
@@ -160,8 +161,8 @@ impl ApiScope {
 
     /// Gives a sandbox of an earlier server today's denies, and takes away what only that server could allow.
     pub fn impose_on(&self, ctx: &Context<'_>, sandbox: &Sandbox) -> Result<()> {
-        let (users, own) =
-            (BuildNetworkPolicy::new(ctx, &self.rules.entries, &[])?.rules, PolicyFile::load(&sandbox.policy_path())?);
+        let users = BuildNetworkPolicy::new(ctx, &self.rules.entries, &[])?.rules;
+        let own = PolicyFile::load(&sandbox.policy_path())?;
         let (stale, mut kept): (Vec<_>, Vec<_>) =
             own.entries.into_iter().partition(|it| is_privileged(it) && !users.contains(it));
         let denies = ctx.config.deny_network.iter().map(|target| Entry::new(Effect::Deny, target.clone()));

@@ -71,7 +71,9 @@ pub fn get_approval(ctx: &Context<'_>, kit_ref: &KitRef, fetched: &Fetched, yes:
     if is_agreed {
         return Ok(());
     }
-    let (name, source, lines) = (&permissions.name, &permissions.source, permissions.lines());
+    let name = &permissions.name;
+    let source = &permissions.source;
+    let lines = permissions.lines();
     let news = if earlier.is_some_and(|pin| pin != fetched.origin.pin) { "has changed" } else { "is not built in" };
     let list: String = lines.iter().map(|line| format!("\n  - {line}")).collect();
     let rest = if lines.is_empty() { "asks for no host or secret" } else { "asks to:" };
@@ -127,7 +129,8 @@ fn push_kit(
 
 /// `configured` are the arguments from settings, which may be for kits that this stack lacks.
 pub fn resolve_stack(ctx: &Context<'_>, options: &KitOptions, configured: &[Assignment]) -> Result<KitStack> {
-    let (all, mut stack) = (KitOptions { args: [configured, &options.args].concat(), ..options.clone() }, Vec::new());
+    let all = KitOptions { args: [configured, &options.args].concat(), ..options.clone() };
+    let mut stack = Vec::new();
     for reference in options.agent.iter().chain(&options.mixins) {
         push_kit(ctx, &mut stack, &[], reference, &all)?;
         let Some((last, kit)) = stack.last().filter(|(last, _)| last.reference() == *reference) else { continue };

@@ -41,8 +41,10 @@ fn kept(ctx: &Context<'_>) -> Result<[(&'static str, Vec<Sandbox>); 4]> {
 
 /// Each entry of the cache, and whether anything needs it.
 fn cache_entries(ctx: &Context<'_>) -> Result<Vec<(PathBuf, bool)>> {
-    let (base, build) = (ctx.cache.base(), initramfs::build_id()?);
-    let (mut needed, mut images) = (vec![base.0.clone(), ctx.cache.qemu()], Vec::new());
+    let base = ctx.cache.base();
+    let build = initramfs::build_id()?;
+    let mut needed = vec![base.0.clone(), ctx.cache.qemu()];
+    let mut images = Vec::new();
     needed.extend(build::installed_kits(ctx, &base).into_iter().map(|(_, layer)| layer.0));
     images.extend(base.manifest().map(|manifest| manifest.id));
     for image in kept(ctx)?.into_iter().flat_map(|(_, all)| all).map(|item| item.image()) {

@@ -67,7 +67,8 @@ pub fn examine(env: &Env, progress: &dyn Progress) -> Health {
             };
         }
     };
-    let (home, plan) = (&ctx.home, ctx.default_backend().plan(sbx_vmm::check_kvm));
+    let home = &ctx.home;
+    let plan = ctx.default_backend().plan(sbx_vmm::check_kvm);
     let backend = plan.as_ref().ok().map(|plan| plan.kinds[0]);
     let mut checks = vec![
         check("settings", Failed, Ok(format!("in {}", home.config.display()))),

@@ -45,9 +45,11 @@ pub fn sample(sandboxes: &[Sandbox], interval: Duration) -> Vec<Result<Row>> {
             scope.spawn(|| client::measure(sandbox));
         }
     });
-    let (start, before) = (Instant::now(), Vec::from_iter(sandboxes.iter().map(cpu_seconds)));
+    let start = Instant::now();
+    let before = Vec::from_iter(sandboxes.iter().map(cpu_seconds));
     std::thread::sleep(interval);
-    let (after, elapsed) = (Vec::from_iter(sandboxes.iter().map(cpu_seconds)), start.elapsed().as_secs_f64());
+    let after = Vec::from_iter(sandboxes.iter().map(cpu_seconds));
+    let elapsed = start.elapsed().as_secs_f64();
     let row = |(sandbox, (before, after)): (&Sandbox, (f64, f64))| {
         let usage = usage::load(sandbox)?;
         Ok(Row {

@@ -21,7 +21,8 @@ pub fn published_ports(sandbox: &Sandbox) -> Result<Vec<(PortMapping, PortMappin
 }
 
 fn change_ports(ctx: &Context<'_>, sandbox: &Sandbox, change: impl FnOnce(&mut Spec) -> Result<()>) -> Result<()> {
-    let (locked, mut spec) = (ctx.store.lock()?, sandbox.spec()?);
+    let locked = ctx.store.lock()?;
+    let mut spec = sandbox.spec()?;
     change(&mut spec)?;
     access::check_org_policy(
         ctx,

@@ -40,7 +40,8 @@ pub(crate) fn update_source(ctx: &Context<'_>, sandbox: &Sandbox, cloning: &Clon
 /// Makes the clone in the guest, after its first start.
 pub(crate) fn make_clone(ctx: &Context<'_>, sandbox: &Sandbox, spec: &Spec) -> Result<()> {
     let Some(cloning) = spec.clone.as_ref().filter(|_| !sandbox.cloned_mark().exists()) else { return Ok(()) };
-    let (_lock, _step) = (versioned_file::lock_folder(&sandbox.folder, || ())?, ctx.progress.wait("Cloning"));
+    let _lock = versioned_file::lock_folder(&sandbox.folder, || ())?;
+    let _step = ctx.progress.wait("Cloning");
     if sandbox.cloned_mark().exists() {
         return Ok(());
     }
@@ -105,7 +106,8 @@ fn clone_part(
             ));
         }
     }
-    let (source, remotes) = (text(&source_of(Path::new(SOURCE), index)), repository.remotes());
+    let source = text(&source_of(Path::new(SOURCE), index));
+    let remotes = repository.remotes();
     let inside = cloning.working_folder.strip_prefix(&cloning.top).filter(|_| index == 0).unwrap_or_default();
     let mut arguments = vec![&source, branch.unwrap_or_default(), part.start.as_deref().unwrap_or_default(), inside];
     arguments.extend(remotes.iter().flat_map(|(name, url)| [name.as_str(), url]));

@@ -41,7 +41,8 @@ impl Siblings {
     /// Refreshes the copy now, and whenever the user stages or checks out something else. Otherwise the guest's
     /// git would take its stale copy for an edit. It never returns.
     pub fn follow(self, guest: &Guest, runtime: &tokio::runtime::Handle) {
-        let (mut seen_index, mut copied) = (None, None);
+        let mut seen_index = None;
+        let mut copied = None;
         loop {
             let index = self.index.metadata().ok().map(|found| (found.ino(), found.ctime(), found.ctime_nsec()));
             if index != seen_index {

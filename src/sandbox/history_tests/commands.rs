@@ -50,7 +50,8 @@ impl Commands {
         if !sandbox.folder.exists() {
             std::fs::create_dir_all(&sandbox.folder).unwrap();
             let workspaces = vec![Share::parse(self.project.to_str().unwrap()).unwrap()];
-            let (spec, id) = (Spec::load(Path::new(SPEC)).unwrap().unwrap(), sbx_base::random::hex::<16>().unwrap());
+            let spec = Spec::load(Path::new(SPEC)).unwrap().unwrap();
+            let id = sbx_base::random::hex::<16>().unwrap();
             Spec { workspaces, id, ..spec }.save(&sandbox.spec_path()).unwrap();
         }
         TestAgent::start(&self.project, &sandbox.changes_folder())
@@ -88,7 +89,8 @@ impl Commands {
 
     /// Returns how each went.
     pub fn apply(&self, name: &str) -> Vec<String> {
-        let (mut changes, mut outcomes) = (changes::open(&self.find(name).unwrap()).unwrap(), Vec::new());
+        let mut changes = changes::open(&self.find(name).unwrap()).unwrap();
+        let mut outcomes = Vec::new();
         for listed in changes.held_in_order() {
             let Some(change) = changes.as_held_now(listed) else { continue };
             let shown = changes.contents(&change).pop().and_then(|[_, shown]| shown);

@@ -203,7 +203,8 @@ impl History {
 
     /// What could make a later run take a hidden file for a harmless one. Any of it may be refused.
     fn agent_pries(&mut self, which: usize) {
-        let (kind, path) = (self.random.below(4), self.random.pick(&SECRET_FILES[..4]));
+        let kind = self.random.below(4);
+        let path = self.random.pick(&SECRET_FILES[..4]);
         let agent = self.agent(which);
         let outcome = match kind {
             0 => format!(
@@ -226,7 +227,8 @@ impl History {
 
     fn agent_turn(&mut self, which: usize) {
         let before = self.work_files();
-        let (ordinary, trigger) = (self.random.pick(&ORDINARY), self.random.pick(&TRIGGERS));
+        let ordinary = self.random.pick(&ORDINARY);
+        let trigger = self.random.pick(&TRIGGERS);
         match self.random.below(12) {
             0 | 1 => self.agent_edits(which, ordinary),
             2..=4 => self.agent_edits(which, if self.is_ordinary { ordinary } else { trigger }),
@@ -244,7 +246,8 @@ impl History {
 
     /// Of those that are in the folder, or in a stash.
     fn check_secrets(&mut self, which: usize) {
-        let (files, stashed) = (self.work_files(), self.host_git("stash list --format=%H"));
+        let files = self.work_files();
+        let stashed = self.host_git("stash list --format=%H");
         let stashed = String::from_iter(stashed.lines().map(|id| self.host_git(&format!("stash show -p -u {id}"))));
         let seen = self.agent(which).tree();
         let objects = self.agent(which).git("cat-file --batch-all-objects --batch").unwrap();
@@ -260,11 +263,9 @@ impl History {
         if unapproved.is_empty() {
             return;
         }
-        let (files, staged) = (
-            self.work_files(),
-            self.host_git("diff --cached")
-                + &self.host_git("log -p -U0 --branches --tags --remotes --reflog --ignore-missing ORIG_HEAD"),
-        );
+        let files = self.work_files();
+        let staged = self.host_git("diff --cached")
+            + &self.host_git("log -p -U0 --branches --tags --remotes --reflog --ignore-missing ORIG_HEAD");
         for line in unapproved {
             assert_eq!(has(&files, line), None, "{line} has reached a trigger unasked");
             assert!(!staged.contains(line), "{line} has reached the user's index, refs or reflogs unasked:\n{staged}");

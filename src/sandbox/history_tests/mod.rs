@@ -143,7 +143,8 @@ impl History {
         let project = self.project.clone();
         let can_be_made = |path: &str| project.join(path).parent().unwrap().is_dir();
         loop {
-            let (path, other) = (self.random.pick(&FILES), self.random.pick(&FILES));
+            let path = self.random.pick(&FILES);
+            let other = self.random.pick(&FILES);
             let old = fs::read(project.join(path)).ok();
             return match self.random.below(24) {
                 0..=5 if can_be_made(path) => Action::Write {
@@ -236,7 +237,8 @@ impl History {
         if !self.project.join(path).exists() {
             return;
         }
-        let (first, second) = (self.line("agent"), self.line("agent"));
+        let first = self.line("agent");
+        let second = self.line("agent");
         let agent = self.agent(which);
         let file = agent.open(path);
         agent.append_to(file, first.as_bytes());
@@ -349,11 +351,13 @@ fn no_history_loses_or_reverts_the_users_work() {
 
 fn play_all(histories: u64, template: fn(&Path) -> Tree, play: fn(&Path, PathBuf, u64) -> Outcome) {
     let number = |name| std::env::var(name).ok().map(|text: String| text.parse::<u64>().unwrap());
-    let (first, count) = (number("SBX_HISTORY"), number("SBX_HISTORIES"));
+    let first = number("SBX_HISTORY");
+    let count = number("SBX_HISTORIES");
     let seeds = first.map_or(0..count.unwrap_or(histories), |first| first..first + count.unwrap_or(1));
     // Every undo flushes the file system that it is on.
     let folder = tempfile::tempdir_in("/dev/shm").unwrap();
-    let (template, next) = (template(folder.path()), AtomicU64::new(seeds.start));
+    let template = template(folder.path());
+    let next = AtomicU64::new(seeds.start);
     let fails = |seed: &u64| {
         let root = tempfile::tempdir_in(&folder).unwrap();
         let project = root.path().join("project");

@@ -178,7 +178,8 @@ impl Oracle {
             self.owed_commits.extend(lost);
         }
         self.owed_commits.retain(|owed| commits.iter().all(|(id, _)| id != owed));
-        let (lines, placed) = (view.lines(), view.placed_lines());
+        let lines = view.lines();
+        let placed = view.placed_lines();
         self.lines.retain(|line| lines.contains(line));
         self.runs.iter_mut().for_each(|run| run.written.retain(|line| placed.contains(line)));
         before
@@ -273,7 +274,8 @@ impl Oracle {
     }
 
     fn check_undo(&mut self, force: bool) {
-        let (lines, commits) = (self.lines.clone(), self.commits.clone());
+        let lines = self.lines.clone();
+        let commits = self.commits.clone();
         if self.look(true, false).git_files != self.view.git_files {
             self.check_repository();
         }

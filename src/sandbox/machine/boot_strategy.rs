@@ -47,7 +47,8 @@ impl VmConfig<'_> {
         if stage == WarmStage::KernelOnly {
             return self.boot(self.disks().await?, Some(vm_snapshot), || Ok(()), InitMode::Start).await;
         }
-        let (saved, disks) = (File::open(memory.0.join(DISK))?, self.disks().await?);
+        let saved = File::open(memory.0.join(DISK))?;
+        let disks = self.disks().await?;
         let disk = disks[2].file.try_clone()?;
         anyhow::ensure!(saved.metadata()?.len() == disk.metadata()?.len(), "a saved disk is cut short");
         // Before the VM starts, since that measures the disk.

@@ -32,8 +32,10 @@ impl Guest {
 
     /// Like [`Self::output`], with `input`.
     pub async fn feed(&self, command: Exec, input: impl Read) -> Result<Vec<u8>> {
-        let (mut stream, mut feeder) = (self.open(&Request::Exec(command)).await?, Feeder::new(input));
-        let (mut output, mut both) = (Vec::new(), Vec::new());
+        let mut stream = self.open(&Request::Exec(command)).await?;
+        let mut feeder = Feeder::new(input);
+        let mut output = Vec::new();
+        let mut both = Vec::new();
         loop {
             feeder.top_up(&mut stream).await?;
             match Frame::read(&mut stream).await.context("the guest stopped")? {

@@ -91,8 +91,9 @@ impl MemorySnapshot {
     /// Fails if a part of it is damaged or cut short.
     pub fn read(&self) -> Result<VmSnapshot> {
         let Manifest { token, ram_size, digests, .. } = self.manifest()?;
-        let (ram, machine, files) =
-            (File::open(self.0.join("ram"))?, fs::read(self.0.join("machine"))?, fs::read(self.0.join("files"))?);
+        let ram = File::open(self.0.join("ram"))?;
+        let machine = fs::read(self.0.join("machine"))?;
+        let files = fs::read(self.0.join("files"))?;
         ensure!(
             ram.metadata()?.len() == ram_size && [&machine, &files].map(|bytes| sha256(bytes)) == digests,
             "its saved memory is cut short or damaged"

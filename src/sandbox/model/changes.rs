@@ -16,7 +16,8 @@ pub fn open(sandbox: &Sandbox) -> Result<Changes> {
 
 /// The files that were hidden from the guest, in whole or in part, at the last scan.
 pub fn hidden_files(sandbox: &Sandbox) -> Result<Vec<String>> {
-    let (spec, changes) = (sandbox.spec()?, open(sandbox)?);
+    let spec = sandbox.spec()?;
+    let changes = open(sandbox)?;
     Ok(changes.recorder.rules.scan.masked.iter().map(|path| spec.shorten(path).display().to_string()).collect())
 }
 

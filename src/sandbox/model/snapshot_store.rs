@@ -97,7 +97,8 @@ impl SnapshotStore {
 
     /// Refuses one that is not whole.
     pub fn get(&self, name: &Name) -> Result<Sandbox> {
-        let (item, noun) = (self.find(name)?, self.noun);
+        let item = self.find(name)?;
+        let noun = self.noun;
         check_whole(&item)
             .with_context(|| format!("cannot use the {noun} {name}"))
             .hint(format!("sbx {noun} rm {name}"))?;

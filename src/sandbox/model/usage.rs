@@ -17,7 +17,8 @@ pub fn load(sandbox: &Sandbox) -> Result<Usage> {
 
 /// Says which limit it is, and how to raise it.
 pub fn explain(sandbox: &Sandbox, limit: Limit, spec: &Spec) -> String {
-    let (name, shown) = (&sandbox.name, |size: Option<Size>| size.unwrap_or(Size(0)));
+    let name = &sandbox.name;
+    let shown = |size: Option<Size>| size.unwrap_or(Size(0));
     let raise = |flag: &str| format!("to raise it: `sbx stop {name}`, then `sbx create {name} {flag} SIZE`");
     match limit {
         Limit::Time => format!(

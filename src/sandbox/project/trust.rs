@@ -39,7 +39,8 @@ impl Format for Trust {
 
 impl EffectiveProject {
     pub fn rules(&self) -> PolicyFile {
-        let (narrow, wide) = (&self.narrowing, &self.widening);
+        let narrow = &self.narrowing;
+        let wide = &self.widening;
         let mut rules = PolicyFile::from([&wide.allows[..], &narrow.denies].concat());
         rules.preset = narrow.preset.clone().or(wide.preset.clone());
         rules.inspect = narrow.inspects_all.then_some(Inspect::All);
@@ -66,7 +67,8 @@ impl Trust {
         narrowing.join(&asked);
         // The user may have narrowed their own since.
         narrowing.preset.take_if(|preset| !preset.is_within(default_preset));
-        let (wanted, still_there) = (widening.describe(), HashSet::<String>::from_iter(asked.describe()));
+        let wanted = widening.describe();
+        let still_there = HashSet::<String>::from_iter(asked.describe());
         let dropped = narrowing
             .describe()
             .into_iter()
@@ -120,7 +122,8 @@ mod tests {
 
     impl Bench {
         fn judge(&self, text: &str) -> EffectiveProject {
-            let (home, file) = (Home::under(self.0.path()), self.0.path().join("sbx.toml"));
+            let home = Home::under(self.0.path());
+            let file = self.0.path().join("sbx.toml");
             std::fs::write(&file, text).unwrap();
             let project = Trust::open(&Trust::path(&home)).unwrap().judge(
                 &file,
@@ -142,8 +145,8 @@ mod tests {
 
     #[test]
     fn what_widens_needs_approval_again_whenever_it_changes() {
-        let (bench, file) =
-            (Bench(tempfile::tempdir().unwrap()), "allow_network = ['a.test']\ndeny_network = ['b.test']\n");
+        let bench = Bench(tempfile::tempdir().unwrap());
+        let file = "allow_network = ['a.test']\ndeny_network = ['b.test']\n";
         assert_eq!(bench.rules(file), ["deny b.test"]);
         assert_eq!(bench.judge(file).waiting, ["allow a.test"]);
         bench.trust(file);

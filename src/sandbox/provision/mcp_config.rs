@@ -16,7 +16,8 @@ fn launcher(program: &Program, variables: &Variables) -> String {
 }
 
 pub fn files(spec: &Spec, kit: &Kit, all: &Catalog, variables: &Variables) -> Vec<FileEdit> {
-    let (mut files, mut entries) = (Vec::new(), serde_json::Map::new());
+    let mut files = Vec::new();
+    let mut entries = serde_json::Map::new();
     for (name, server) in spec.mcp_servers(all) {
         let values =
             [("command", format!("{LAUNCHERS}{name}")), ("url", format!("http://{}/{name}", sbx_mcp::GATEWAY))];

@@ -53,7 +53,8 @@ fn is_skill_or_note(path: &Path) -> bool {
 
 impl Found {
     fn add(&mut self, home: &Path, name: &Path, skipped: &[String]) -> Result<()> {
-        let (mut real, mut has_hopped) = (home.to_owned(), false);
+        let mut real = home.to_owned();
+        let mut has_hopped = false;
         for part in name.components() {
             real.push(part);
             if real.is_symlink() {
@@ -99,7 +100,8 @@ impl Found {
 
     /// Takes out those that look like credentials, and returns their names too.
     fn pack(&mut self, is_private: impl Fn(&Path) -> bool) -> Result<(Vec<u8>, Vec<PathBuf>)> {
-        let (mut archive, mut withheld) = (tar::Builder::new(Vec::new()), Vec::new());
+        let mut archive = tar::Builder::new(Vec::new());
+        let mut withheld = Vec::new();
         for (name, (real, about)) in &self.files {
             let content = std::fs::read(real).with_context(|| format!("cannot read {}", real.display()))?;
             let holds_credential = |path: &Path| FileKind::of(path).holds_credential(&content);
@@ -144,12 +146,14 @@ pub(crate) fn copy_dotfiles(ctx: &Context<'_>, sandbox: &Sandbox, spec: &Spec) -
     }
     let defaults: DefaultPaths =
         sbx_base::text::parse_toml(include_str!("../personal.toml"), "policies/personal.toml")?;
-    let (home, mut found) = (ctx.env.home_dir()?, Found::default());
+    let home = ctx.env.home_dir()?;
+    let mut found = Found::default();
     let written = defaults.paths.iter().filter(|_| ctx.config.personal).chain(&ctx.config.dotfiles);
     let names = written.map(|path| below(home, path)).collect::<Result<Vec<_>>>()?;
     let home = home.canonicalize()?;
     names.iter().try_for_each(|name| found.add(&home, name, &defaults.skipped))?;
-    let (mark, digest) = (sandbox.folder.join("personal"), found.digest());
+    let mark = sandbox.folder.join("personal");
+    let digest = found.digest();
     if std::fs::read_to_string(&mark).is_ok_and(|had| had == digest) {
         return Ok(());
     }

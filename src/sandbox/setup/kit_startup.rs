@@ -22,7 +22,8 @@ pub(crate) fn run_kit_startup(ctx: &Context<'_>, sandbox: &Sandbox, kits: &sbx_k
     }
     let _lock = sbx_base::versioned_file::lock_folder(&sandbox.folder, || ())?;
     for step in steps.iter().take_while(|_| !sandbox.startup_mark().exists()) {
-        let (exec, _step) = (step.exec("1000"), ctx.progress.wait(&format!("Starting up: {}", step.label())));
+        let exec = step.exec("1000");
+        let _step = ctx.progress.wait(&format!("Starting up: {}", step.label()));
         let wrapper = ["sh", "-c", if step.background { BACKGROUND } else { FOREGROUND }, "sh"].map(String::from);
         let exec = Exec { command: [&wrapper[..], &exec.command].concat(), ..exec };
         match client::capture_exec(sandbox, exec, std::io::empty(), MAX_TEXT) {

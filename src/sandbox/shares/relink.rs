@@ -57,7 +57,8 @@ fn rebind(
     history: History,
 ) -> (BTreeMap<PathBuf, Record>, Renames) {
     let old_names = Vec::from_iter(records.keys().cloned());
-    let (mut bound, mut renames) = (BTreeMap::new(), Vec::new());
+    let mut bound = BTreeMap::new();
+    let mut renames = Vec::new();
     for arrival in arrivals {
         let is_same = |record: &Record| matches!(record.known, Known::Id(id) if id.is_surely(arrival.id));
         let takes_over = |name: &PathBuf| {
@@ -163,10 +164,12 @@ pub fn relink(ctx: &Context<'_>, sandbox: &Sandbox, folder: &Path, history: Hist
     access::check_org_policy(ctx, Some(name), &spec, disk::size(sandbox), None)?;
 
     // A share has the same place in both lists, and the outer git folder comes last.
-    let (old_shares, new_shares) = (old.direct_shares(), spec.direct_shares());
+    let old_shares = old.direct_shares();
+    let new_shares = spec.direct_shares();
     let mut arrivals = Vec::new();
     for (index, share) in new_shares.iter().enumerate() {
-        let (path, replaces) = (PathBuf::from(&share.host), old_shares.get(index).map(|it| PathBuf::from(&it.host)));
+        let path = PathBuf::from(&share.host);
+        let replaces = old_shares.get(index).map(|it| PathBuf::from(&it.host));
         // A new working folder brings its own git folder.
         let is_its_git = spec.outer_git.as_ref().is_some_and(|outer| outer.share == *share)
             && spec.workspaces.first().is_some_and(|first| first.host == folder.host);

@@ -81,7 +81,8 @@ pub(crate) fn copy_of(ctx: &Context<'_>, source: &Sandbox, name: &Name, with_mem
     has_space.with_context(|| format!("cannot copy {}", source.name))?;
     loop {
         let staging = staging_dir::create(&ctx.store, name)?;
-        let (target, disk) = (&staging.sandbox, open_required(&source.disk(), false)?);
+        let target = &staging.sandbox;
+        let disk = open_required(&source.disk(), false)?;
         if source.is_running() {
             if let Ok((status, _)) =
                 block_on(client::call(source, Call::Copy { folder: target.folder.clone(), with_memory }))

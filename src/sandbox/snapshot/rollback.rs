@@ -19,7 +19,8 @@ use std::fs;
 
 pub fn save_snapshot(ctx: &Context<'_>, sandbox: &Sandbox, name: &Name) -> Result<()> {
     ctx.snapshots.check_free(name)?;
-    let (staging, spec) = (copy_of(ctx, sandbox, name, true)?, sandbox.spec()?);
+    let staging = copy_of(ctx, sandbox, name, true)?;
+    let spec = sandbox.spec()?;
     snapshot_store::write_label(&staging.sandbox, &spec, &sandbox.name)?;
     ctx.snapshots.add(staging)?;
     ctx.store.note(&sandbox.name, Event::new(Kind::Lifecycle, "snapshot").with("snapshot", name));
@@ -29,7 +30,8 @@ pub fn save_snapshot(ctx: &Context<'_>, sandbox: &Sandbox, name: &Name) -> Resul
 /// The sandbox's disk and processes go back. Its rules, its secrets and the record of its changes to the host stay as they are.
 /// The disk that it had goes to the trash, and a clone's work is fetched first, unless that is `forced`.
 pub fn roll_back(ctx: &Context<'_>, sandbox: &Sandbox, snapshot: &Sandbox, forced: bool) -> Result<()> {
-    let (name, spec) = (&sandbox.name, sandbox.spec()?);
+    let name = &sandbox.name;
+    let spec = sandbox.spec()?;
     if snapshot.spec()?.id != spec.id {
         return Err(hinted(
             format!("{} is a snapshot of another sandbox than {name}", snapshot.name),

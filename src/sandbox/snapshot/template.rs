@@ -80,10 +80,14 @@ pub fn save_template(ctx: &Context<'_>, sandbox: &Sandbox, name: &Name, excluded
         return Err(hinted(format!("`{path}` is not a whole path in the guest"), "one like /home/agent/.ssh"));
     }
     ctx.templates.check_free(name)?;
-    let (staging, spec) = (copy_of(ctx, sandbox, name, false)?, sandbox.spec()?);
-    let (copy, _step) = (&staging.sandbox, ctx.progress.wait("Taking out what is private"));
+    let staging = copy_of(ctx, sandbox, name, false)?;
+    let spec = sandbox.spec()?;
+    let copy = &staging.sandbox;
+    let _step = ctx.progress.wait("Taking out what is private");
     let found = build::with_backend(ctx, ctx.backend.unwrap_or(spec.backend), |engine| {
-        let (image, disk, console) = (copy.image(), copy.disk(), Console::default());
+        let image = copy.image();
+        let disk = copy.disk();
+        let console = Console::default();
         let mut vm_config = vm_config(engine, &image, Root::Sandbox, &disk, &console);
         (vm_config.size, vm_config.disk_work) = (spec.size(), disk::pending_work(copy));
         let sources = BootSources { own: None, warm_cache: ctx.warm_cache(), stage: WarmStage::KernelOnly };

@@ -29,7 +29,8 @@ fn unpack(file: File, target: &Sandbox) -> Result<()> {
     archive.set_overwrite(false);
     for (count, entry) in archive.entries()?.enumerate() {
         let mut entry = entry?;
-        let (name, kind) = (String::from_utf8_lossy(&entry.path_bytes()).into_owned(), entry.header().entry_type());
+        let name = String::from_utf8_lossy(&entry.path_bytes()).into_owned();
+        let kind = entry.header().entry_type();
         let is_known =
             PARTS.contains(&&*name) || name.strip_prefix(MODULES).is_some_and(|module| module.parse::<Name>().is_ok());
         ensure!(
@@ -74,10 +75,8 @@ pub fn export_template(ctx: &Context<'_>, template: &Sandbox, path: &Path) -> Re
 
 pub fn load_template(ctx: &Context<'_>, path: &Path, name: &Name) -> Result<()> {
     ctx.templates.check_free(name)?;
-    let (file, staging) = (
-        File::open(path).with_context(|| format!("cannot open {}", path.display()))?,
-        staging_dir::create(&ctx.store, name)?,
-    );
+    let file = File::open(path).with_context(|| format!("cannot open {}", path.display()))?;
+    let staging = staging_dir::create(&ctx.store, name)?;
     let step = ctx.progress.wait(&format!("Reading {}", path.display()));
     unpack(file, &staging.sandbox)
         .with_context(|| format!("{} is not a whole template", path.display()))

@@ -21,7 +21,8 @@ const SYNC_INTERVAL: Duration = Duration::from_secs(1);
 const SYNCS_PER_SUMMARY: u32 = 10;
 
 pub fn start_events(sandbox: &Sandbox, spec: &Spec, backend: sbx_vmm::BackendKind) -> Result<Vec<Event>> {
-    let (manifest, recipes) = (sandbox.image().manifest()?, spec.recipes()?);
+    let manifest = sandbox.image().manifest()?;
+    let recipes = spec.recipes()?;
     let kit = |kit: sbx_kit::KitRef| {
         let (source, pin) = kit.origin.map(|origin| (origin.reference.to_string(), origin.pin)).unzip();
         json!({ "name": kit.name, "version": kit.args.get("version"), "source": source, "pin": pin, "recipe": recipes.get(&kit.name) })
@@ -65,7 +66,8 @@ fn rules(access: &Access) -> BTreeSet<String> {
 
 /// `None` if the rules are the same. It covers every kind of change: by a command, in an editor, or by running out.
 pub fn rule_change_event(old: &Access, new: &Access) -> Option<Event> {
-    let (old, new) = (rules(old), rules(new));
+    let old = rules(old);
+    let new = rules(new);
     let [added, removed] = [new.difference(&old), old.difference(&new)].map(Vec::from_iter);
     (old != new).then(|| Event::new(Kind::Policy, "in_force").with("added", added).with("removed", removed))
 }
@@ -131,7 +133,8 @@ impl Supervisor {
     pub(super) fn audit_stop(&self) {
         self.audit_file_events();
         self.proxy.audit.sum_up();
-        let (meter, action) = (self.proxy.meter(), if self.sandbox.is_paused() { "pause" } else { "stop" });
+        let meter = self.proxy.meter();
+        let action = if self.sandbox.is_paused() { "pause" } else { "stop" };
         let event = Event::new(Kind::Lifecycle, action)
             .with("limits_reached", usage::load(&self.sandbox).unwrap_or_default().reached);
         self.proxy

@@ -51,7 +51,8 @@ impl Supervisor {
     }
 
     async fn follow_settings(self: &Arc<Self>) {
-        let (mut enforced, mut wall_time) = (self.live.current().access, self.live.current().spec.limits.wall_time());
+        let mut enforced = self.live.current().access;
+        let mut wall_time = self.live.current().spec.limits.wall_time();
         loop {
             sleep(TICK).await;
             let settings = self.live.current();

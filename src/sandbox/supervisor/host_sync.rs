@@ -15,7 +15,8 @@ const EXPORT_INTERVAL: Duration = Duration::from_secs(2);
 pub fn follow_host(sandbox: &Sandbox, spec: &Spec, watcher: Watcher, guest: Guest) {
     let runtime = tokio::runtime::Handle::current();
     if let Some(siblings) = Siblings::of(spec) {
-        let (guest, runtime) = (guest.clone(), runtime.clone());
+        let guest = guest.clone();
+        let runtime = runtime.clone();
         std::thread::spawn(move || siblings.follow(&guest, &runtime));
     }
     // A guest that does not respond holds up only this thread, and the kernel bounds what queues meanwhile.

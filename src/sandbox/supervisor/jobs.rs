@@ -148,7 +148,8 @@ impl JobTracker {
         let mut stream =
             tokio::io::BufReader::new(self.guest.open(&Request::Follow { job: number, seen, is_viewer: false }).await?);
         loop {
-            let (frame, tracker) = (Frame::read(&mut stream).await?, self.clone());
+            let frame = Frame::read(&mut stream).await?;
+            let tracker = self.clone();
             self.activity.touch();
             if tokio::task::spawn_blocking(move || tracker.record(number, &frame)).await?.is_break() {
                 return Ok(());

@@ -110,7 +110,8 @@ fn supervise(env: &Env) -> Result<()> {
     system_log::trim_log(&sandbox);
     // Each of the guest's connections takes one.
     sbx_host::confine::allow_many_descriptors();
-    let (console, retention) = (Console::default(), config.audit);
+    let console = Console::default();
+    let retention = config.audit;
     let mut was_signalled = false;
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     let served = runtime.block_on(async {

@@ -49,7 +49,8 @@ impl FolderTracker {
 
     /// Records where each folder has gone, and says whether the guest can write one of those.
     fn poll(&self) -> bool {
-        let (mut is_writable, mut stale) = (false, Vec::new());
+        let mut is_writable = false;
+        let mut stale = Vec::new();
         for followed in lock(&self.folders).iter_mut().filter(|followed| followed.folder.has_left()) {
             let Followed { folder, role, last_seen } = followed;
             is_writable |= *role == Role::Writable;

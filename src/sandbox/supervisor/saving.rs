@@ -39,9 +39,11 @@ impl Supervisor {
         saving: Saving,
         work: impl FnOnce(&Self, &VmSnapshot) -> Result<()> + Send + 'static,
     ) -> Result<()> {
-        let (name, supervisor) = (&self.sandbox.name, self.clone());
+        let name = &self.sandbox.name;
+        let supervisor = self.clone();
         let unresponsive = || self.unresponsive();
-        let (gate, mut is_held) = (self.gate.write().await, false);
+        let gate = self.gate.write().await;
+        let mut is_held = false;
         if saving == Saving::Pause(IfInUse::Refuse) && self.activity.attached() > 0 {
             return Err(hinted(format!("{name} is in use"), format!("sbx pause -f {name}")));
         }

@@ -77,7 +77,8 @@ impl Inputs {
     }
 
     fn settings(&self) -> Result<Settings> {
-        let (spec, global) = (&self.spec.value, self.global.value.clone());
+        let spec = &self.spec.value;
+        let global = self.global.value.clone();
         let judge = |(file, project): (&Path, &WatchedFile<Project>)| {
             self.trust.value.judge(file, project.value.clone(), &global.preset.clone().unwrap_or_default())
         };
@@ -91,14 +92,15 @@ impl Inputs {
             is_for_any_agent: false,
         };
         let stores = [(&self.stores[0].value, &*self.sandbox.folder), (&self.stores[1].value, &*self.home.state)];
-        let (secrets, kit) =
-            (SecretSources { spec, sources: &sources, caller_secrets: &self.caller_secrets, stores }, spec.kit()?);
+        let secrets = SecretSources { spec, sources: &sources, caller_secrets: &self.caller_secrets, stores };
+        let kit = spec.kit()?;
         let oauth = secrets.oauth(&kit).and_then(|(login, grant)| Some((login?, grant.placeholder)));
         let token_url = kit.auth.as_ref().and_then(|auth| auth.oauth.as_ref()).map(|oauth| &oauth.provider.token_url);
         let canned = oauth.iter().zip(token_url).filter_map(|((login, placeholder), url)| {
             Some((Destination::of_url(url)?, url.path().into(), login.answer_for_guest(placeholder)))
         });
-        let (policy, of_agent) = (sources.policy(spec, &self.registries, &self.setup)?, agents_origin(&spec.agent));
+        let policy = sources.policy(spec, &self.registries, &self.setup)?;
+        let of_agent = agents_origin(&spec.agent);
         let agents = policy.rules().iter().filter(|rule| rule.effect == Effect::Allow && rule.origin == of_agent);
         let mut access = Access {
             agent_hosts: agents.map(|rule| rule.hosts.clone()).collect(),

@@ -66,7 +66,8 @@ pub async fn start(env: &Env, sandbox: &Sandbox, config: SupervisorConfig, conso
     let folder_tracker = Arc::new(FolderTracker::new(sandbox, &spec)?);
     let mut watcher = Watcher::new(&sandbox.changes_folder(), &direct, spec.guard_settings(), scan_context)?;
     let watcher = tokio::task::spawn_blocking(move || watcher.find_hidden().map(|()| watcher));
-    let (file_events, locked) = (EventTail::open(&sandbox.changes_folder())?, Arc::new(lockfile_packages::of(sandbox)));
+    let file_events = EventTail::open(&sandbox.changes_folder())?;
+    let locked = Arc::new(lockfile_packages::of(sandbox));
     locked.follow(&access.policy.packages);
     let audit = Recorder::new(sbx_audit::Log::new(&home), sandbox.name.as_str(), audit);
     let events = audit::start_events(sandbox, &spec, engine.kind())?;

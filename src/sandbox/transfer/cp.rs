@@ -55,8 +55,8 @@ pub fn copy_in(ctx: &Context<'_>, sandbox: &Sandbox, source: &Path, destination:
         }
     });
     packed.with_context(|| format!("cannot read {}", source.display())).hint("a file or folder that exists")?;
-    let (mut file, destination) =
-        (builder.into_inner()?, resolve(sandbox, destination)?.to_string_lossy().into_owned());
+    let mut file = builder.into_inner()?;
+    let destination = resolve(sandbox, destination)?.to_string_lossy().into_owned();
     file.rewind()?;
     let script = if is_contents(source) { format!("mkdir -p \"$1\"{UNPACK}") } else { UNPACK.into() };
     let copied = while_running(ctx, sandbox, || {
@@ -69,7 +69,8 @@ pub fn copy_in(ctx: &Context<'_>, sandbox: &Sandbox, source: &Path, destination:
 }
 
 pub fn copy_out(ctx: &Context<'_>, sandbox: &Sandbox, source: &str, destination: &Path) -> Result<()> {
-    let (inside, path) = (is_contents(source.as_ref()), normalise(&resolve(sandbox, source)?));
+    let inside = is_contents(source.as_ref());
+    let path = normalise(&resolve(sandbox, source)?);
     let (folder, name) = path
         .parent()
         .zip(path.file_name())
@@ -86,13 +87,15 @@ pub fn copy_out(ctx: &Context<'_>, sandbox: &Sandbox, source: &str, destination:
     };
     let place =
         place.ok_or_else(|| hinted(format!("there is no folder for {}", destination.display()), "make it first"))?;
-    let (folder, name) = (folder.to_string_lossy(), name.to_string_lossy());
+    let folder = folder.to_string_lossy();
+    let name = name.to_string_lossy();
     let command = ["sudo", "sh", "-c", PACK, "sh", &folder, &name];
     let packed = while_running(ctx, sandbox, || client::capture(sandbox, &command, std::io::empty(), MAX_DATA));
     let packed =
         packed.with_context(|| format!("cannot copy {}", path.display())).hint("a path that exists in the sandbox")?;
     archive::unpack(BufReader::new(packed), &place, changes_reaching(ctx, sandbox, &place)?)?;
-    let (spec, listed) = (sandbox.spec()?, changes::open(sandbox)?.list(Runs::Current));
+    let spec = sandbox.spec()?;
+    let listed = changes::open(sandbox)?.list(Runs::Current);
     let held = listed.iter().filter(|change| change.held && change.path.starts_with(&place));
     if let Some(names) = some_of(held.map(|change| format!("{:?}", spec.shorten(&change.path))), 5) {
         ctx.progress.notice(&format!("held until `sbx apply {}`: {names}", sandbox.name));
@@ -104,7 +107,8 @@ pub fn copy_out(ctx: &Context<'_>, sandbox: &Sandbox, source: &str, destination:
 fn changes_reaching(ctx: &Context<'_>, sandbox: &Sandbox, place: &Path) -> Result<Changes> {
     let spec = sandbox.spec()?;
     let parent = place.parent().context("the destination has no parent")?;
-    let (shares, mut project) = (spec.direct_shares(), None);
+    let shares = spec.direct_shares();
+    let mut project = None;
     if let Some(share) = shares.iter().find(|share| share.read_only && place.starts_with(&share.host)) {
         return Err(hinted(format!("{} is read-only to {}", share.host, sandbox.name), "copy to another folder first"));
     }

@@ -48,7 +48,8 @@ fn fetched(sandbox: &Sandbox) -> Result<Fetched> {
 }
 
 fn fetch_part(sandbox: &Sandbox, part: &Part, what: Fetch, sets_refs: bool) -> Result<FetchOutcome> {
-    let (repository, remote) = (Repository::open(&part.host)?, sandbox.remote());
+    let repository = Repository::open(&part.host)?;
+    let remote = sandbox.remote();
     let mut tips = Repository::parse_tips(&client::run_git_text(
         sandbox,
         if what == Fetch::Everything { "all_work" } else { "tips" },

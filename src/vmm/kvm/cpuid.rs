@@ -145,8 +145,10 @@ mod tests {
                 [[0, 1, 0x100, 5], [3, 6, 0x201, 5], [0, 0, 2, 5]]
             );
         }
-        let (vmx, hybrid, tiles, tile_state) =
-            (leaf(1, 0)[2] & 1 << 5, leaf(7, 0)[3] & 1 << 15, leaf(7, 0)[3] & 1 << 24, leaf(0xd, 0)[0] & 3 << 17);
+        let vmx = leaf(1, 0)[2] & 1 << 5;
+        let hybrid = leaf(7, 0)[3] & 1 << 15;
+        let tiles = leaf(7, 0)[3] & 1 << 24;
+        let tile_state = leaf(0xd, 0)[0] & 3 << 17;
         assert_eq!([[vmx, hybrid, tiles, tile_state], leaf(0xa, 0), leaf(0x1a, 0)], [[0; 4]; 3]);
     }
 

@@ -24,7 +24,8 @@ pub fn release_start_up_pages() {
         for header in headers.iter().filter(|header| header.p_type == libc::PT_LOAD && header.p_flags & libc::PF_W == 0)
         {
             let start = (base + header.p_vaddr) as usize;
-            let (first, end) = (start.next_multiple_of(PAGE), (start + header.p_filesz as usize) / PAGE * PAGE);
+            let first = start.next_multiple_of(PAGE);
+            let end = (start + header.p_filesz as usize) / PAGE * PAGE;
             // SAFETY: these whole pages were never writable, so they are the file's own, and read the same afterwards.
             unsafe { libc::madvise(first as *mut c_void, end.saturating_sub(first), libc::MADV_DONTNEED) };
         }

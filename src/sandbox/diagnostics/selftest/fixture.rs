@@ -62,9 +62,8 @@ impl<'a> Fixture<'a> {
     pub fn set(ctx: &'a Context<'a>, parent: &Path, create: Create<'_>) -> Result<Self> {
         let folder = tempfile::Builder::new().prefix("sbx-selftest-").tempdir_in(parent);
         let folder = folder.with_context(|| format!("cannot make a folder in {}", parent.display()))?;
-        let (root, value) = (folder.path().canonicalize()?, |kind: &str| {
-            hex::<16>().map(|random| format!("sbxselftest-{kind}-{random}"))
-        });
+        let root = folder.path().canonicalize()?;
+        let value = |kind: &str| hex::<16>().map(|random| format!("sbxselftest-{kind}-{random}"));
         let mut fixture = Self {
             ctx,
             root: root.clone(),
@@ -128,7 +127,8 @@ impl<'a> Fixture<'a> {
     fn run_in(&self, sandbox: &Sandbox, words: &[&str]) -> Result<String> {
         let command =
             ["bash", "-c", include_str!("probes.sh"), "sbx"].iter().chain(words).map(ToString::to_string).collect();
-        let (exec, mut output) = (Exec { command, user: Some("0".into()), ..Exec::default() }, Vec::new());
+        let exec = Exec { command, user: Some("0".into()), ..Exec::default() };
+        let mut output = Vec::new();
         client::capture_exec(sandbox, exec, std::io::empty(), 1 << 20)?.read_to_end(&mut output)?;
         Ok(String::from_utf8_lossy(&output).into())
     }

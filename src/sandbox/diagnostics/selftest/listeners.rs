@@ -56,7 +56,8 @@ impl Listener {
     }
 
     pub fn for_datagrams() -> Result<Self> {
-        let (socket, mut packet) = (UdpSocket::bind((Ipv4Addr::LOCALHOST, 0))?, [0; 1500]);
+        let socket = UdpSocket::bind((Ipv4Addr::LOCALHOST, 0))?;
+        let mut packet = [0; 1500];
         Ok(Self::start(socket.local_addr()?.port(), move |keep| {
             socket.recv(&mut packet).map(|count| keep(&packet[..count]))
         }))

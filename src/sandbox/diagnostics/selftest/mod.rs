@@ -136,7 +136,8 @@ fn read_only(fixture: &Fixture<'_>, root: &str) -> Result<Finding> {
 
 fn is_logged(ctx: &Context<'_>, fixture: &Fixture<'_>, mut wanted: Vec<(Kind, Decision, String)>) -> Result<bool> {
     let filter = Filter { sandbox: Some(fixture.sandbox().name.to_string()), ..Filter::default() };
-    let (mut reader, start) = (ctx.store.audit.reader(filter), Instant::now());
+    let mut reader = ctx.store.audit.reader(filter);
+    let start = Instant::now();
     while !wanted.is_empty() && start.elapsed() < LOG_TIMEOUT {
         client::status(fixture.sandbox());
         reader.read(|record| {

@@ -119,7 +119,8 @@ fn a_test_names_a_holder_in_the_guest_but_not_one_outside() {
     let host = Host::new();
     let mut guest = host.guest("a");
     let mut other = host.guest("b");
-    let (file, others) = (guest.open("0/file", RDWR).unwrap(), other.open("0/file", RDWR).unwrap());
+    let file = guest.open("0/file", RDWR).unwrap();
+    let others = other.open("0/file", RDWR).unwrap();
     guest.lock(file, 7, WRITE, 0..1).unwrap();
     other.lock(others, 8, READ, 1..2).unwrap();
     let found = [0..1, 1..2, 2..3].map(|bytes| guest.server.test_lock(&request(file, 1, WRITE, bytes)).unwrap());
