@@ -13,7 +13,7 @@ trap 'rm -rf "$work"' EXIT
 # Prints the seconds that a build of the side $1 takes.
 build() {
     start=$(date +%s.%N)
-    (cd "$work/$1" && cargo build --quiet --locked --profile "$profile" --bin sbx)
+    (cd "$work/$1" && cargo build --quiet --locked --profile "$profile" --package sbx)
     echo "$start $(date +%s.%N)" | awk '{ printf "%.1f", $2 - $1 }'
 }
 

@@ -74,10 +74,10 @@ class Client:
             parts = urlsplit(self.url)
             _ = parts.port
         except ValueError as error:
-            raise SbxError(f"{self.url!r} is not an address: {error}") from error
+            raise SbxError(f"{self.url!r} is not a valid URL: {error}") from error
         self._is_local = parts.scheme == "unix" or _is_loopback(parts.hostname or "")
         if parts.scheme not in ("unix", "http", "https"):
-            raise SbxError(f"{self.url!r} is not an address (try: unix:PATH, http://127.0.0.1:PORT or https://HOST)")
+            raise SbxError(f"{self.url!r} is not a valid URL (try: unix:PATH, http://127.0.0.1:PORT or https://HOST)")
         if parts.scheme == "http" and not self._is_local:
             raise SbxError(f"the token would cross the network to {self.url} unencrypted (try: https)")
         if not (self._token.isascii() and self._token.isprintable()):

@@ -75,7 +75,7 @@ impl Server {
             Request::Follow { job, seen, is_viewer } => return self.jobs.follow(job, seen, is_viewer, stream).await,
             Request::Connect(port) => return network::forward_port(port, stream).await,
             Request::Start(identity) => self.stage_two(&identity).await,
-            Request::Adopt(identity) => self.adopt(&identity),
+            Request::Personalise(identity) => self.personalise(&identity),
             Request::WarmUp(mount, request) => self.warmup.prepare(&self.children, &mount, &request).await,
             Request::ClearFreedMemory => boot::clear_freed_memory(),
             Request::Freeze => cgroup::freeze().await,
@@ -110,7 +110,7 @@ impl Server {
         Ok(())
     }
 
-    fn adopt(&self, identity: &Identity) -> Result<()> {
+    fn personalise(&self, identity: &Identity) -> Result<()> {
         boot::take_identity(identity)?;
         self.configure(identity, trust::add);
         shares::mount_all(&identity.mounts)

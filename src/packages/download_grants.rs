@@ -25,7 +25,7 @@ struct GrantedHost {
 struct GrantedPaths {
     paths: PathGlob,
     /// As in [`Link`].
-    is_own: bool,
+    is_same_host: bool,
 }
 
 /// What a link allows.
@@ -33,14 +33,16 @@ struct GrantedPaths {
 pub struct Link {
     pub reach: Reach,
     /// The registry linked to its own host, where its login applies.
-    pub is_own: bool,
+    pub is_same_host: bool,
 }
 
-fn digest(destination: &Destination, target: &str, is_own: bool) -> u128 {
+fn digest(destination: &Destination, target: &str, is_same_host: bool) -> u128 {
     // Clients differ over which characters of a link they escape.
     let target = percent_encoding::percent_decode_str(target).decode_utf8_lossy();
-    let hash =
-        aws_lc_rs::digest::digest(&aws_lc_rs::digest::SHA256, format!("{is_own} {destination} {target}").as_bytes());
+    let hash = aws_lc_rs::digest::digest(
+        &aws_lc_rs::digest::SHA256,
+        format!("{is_same_host} {destination} {target}").as_bytes(),
+    );
     hash.as_ref().first_chunk().map_or(0, |bytes| u128::from_ne_bytes(*bytes))
 }
 
@@ -77,7 +79,7 @@ impl DownloadGrants {
             && host.folders.len() < MAX_FOLDERS
             && host.folders.iter().all(|known| known.paths != folder)
         {
-            host.folders.push(GrantedPaths { paths: folder, is_own: to == *registry });
+            host.folders.push(GrantedPaths { paths: folder, is_same_host: to == *registry });
         }
     }
 
@@ -91,15 +93,20 @@ impl DownloadGrants {
 
     pub fn cover(&self, destination: &Destination, target: &str, path: &RequestPath) -> Option<Link> {
         let host = self.hosts.get(destination)?;
-        let covers = |is_own: &bool| {
+        let covers = |is_same_host: &bool| {
             let listed = |target| {
-                [&self.recent, &self.older].iter().any(|links| links.contains(&digest(destination, target, *is_own)))
+                [&self.recent, &self.older]
+                    .iter()
+                    .any(|links| links.contains(&digest(destination, target, *is_same_host)))
             };
             // Python's indexes keep a file's metadata at its own URL plus this suffix.
             listed(target)
                 || target.strip_suffix(".metadata").is_some_and(listed)
-                || host.folders.iter().any(|folder| folder.is_own == *is_own && folder.paths.surely_matches(path))
+                || host
+                    .folders
+                    .iter()
+                    .any(|folder| folder.is_same_host == *is_same_host && folder.paths.surely_matches(path))
         };
-        [true, false].into_iter().find(covers).map(|is_own| Link { reach: host.reach, is_own })
+        [true, false].into_iter().find(covers).map(|is_same_host| Link { reach: host.reach, is_same_host })
     }
 }

@@ -45,7 +45,7 @@ pub enum Withheld {
     /// With the reason that its policy gives.
     Organisation(String),
     /// When it was published, if its registry says, and how old it must be.
-    Young(Option<Timestamp>, HumanDuration),
+    TooNew(Option<Timestamp>, HumanDuration),
     Unlisted,
 }
 
@@ -60,11 +60,11 @@ impl fmt::Display for Withheld {
         match self {
             Self::Rule(glob) => write!(f, "the rule `deny package {glob}` forbids it"),
             Self::Organisation(veto) => veto.fmt(f),
-            Self::Young(Some(published), least) => {
-                write!(f, "it was published at {published}, and a release must be {least} old")
+            Self::TooNew(Some(published), min_age) => {
+                write!(f, "it was published at {published}, and a release must be {min_age} old")
             }
-            Self::Young(None, least) => {
-                write!(f, "its registry does not say when it was published, and a release must be {least} old")
+            Self::TooNew(None, min_age) => {
+                write!(f, "its registry does not say when it was published, and a release must be {min_age} old")
             }
             Self::Unlisted => f.write_str("it is in none of the project's lock files"),
         }
@@ -99,19 +99,19 @@ impl PackageRules {
         self.join(Self {
             allow: Vec::new(),
             deny: other.deny.clone(),
-            min_age: other.min_age.filter(|span| span.0 > self.least_age()),
+            min_age: other.min_age.filter(|span| span.0 > self.effective_min_age()),
             unlisted: other.unlisted.filter(|unlisted| *unlisted > self.unlisted.unwrap_or_default()),
             offline: other.offline.filter(|is_offline| *is_offline),
         });
     }
 
-    fn least_age(&self) -> Duration {
+    fn effective_min_age(&self) -> Duration {
         self.min_age.map_or(Duration::ZERO, |span| span.0)
     }
 
     /// Whether a release's date matters. Only npm and PyPI give one.
     pub fn needs_dates(&self, ecosystem: Ecosystem) -> bool {
-        matches!(ecosystem, Ecosystem::Npm | Ecosystem::Pypi) && !self.least_age().is_zero()
+        matches!(ecosystem, Ecosystem::Npm | Ecosystem::Pypi) && !self.effective_min_age().is_zero()
     }
 
     pub fn is_offline(&self) -> bool {
@@ -171,10 +171,10 @@ impl PackageRules {
         if let Some(glob) = self.deny.iter().find(|glob| glob.has(package)) {
             return Err(Withheld::Rule(glob.clone()));
         }
-        let is_old = published.is_some_and(|published| now.since(published) >= self.least_age());
-        let is_excused = || self.allow.iter().any(|glob| glob.has_version() && glob.has(package));
-        if self.needs_dates(package.name.ecosystem) && !is_old && !is_excused() {
-            return Err(Withheld::Young(published, HumanDuration(self.least_age())));
+        let is_old = published.is_some_and(|published| now.since(published) >= self.effective_min_age());
+        let is_exempt = || self.allow.iter().any(|glob| glob.has_version() && glob.has(package));
+        if self.needs_dates(package.name.ecosystem) && !is_old && !is_exempt() {
+            return Err(Withheld::TooNew(published, HumanDuration(self.effective_min_age())));
         }
         Ok(())
     }

@@ -34,7 +34,7 @@ pub struct Permit {
     reach: Reach,
     rule: String,
     /// A registry on this very host linked to it.
-    pub is_own_link: bool,
+    pub is_same_host_link: bool,
 }
 
 #[derive(Debug)]
@@ -224,11 +224,14 @@ impl Policy {
                     });
                 }
             };
-        Ok(Permit { is_own_link: link.is_some_and(|link| link.is_own), ..self.permit(destination, reach, rule)? })
+        Ok(Permit {
+            is_same_host_link: link.is_some_and(|link| link.is_same_host),
+            ..self.permit(destination, reach, rule)?
+        })
     }
 
     fn permit(&self, destination: &Destination, reach: Reach, rule: String) -> Result<Permit, Denial> {
-        let permit = Permit { destination: destination.clone(), reach, rule, is_own_link: false };
+        let permit = Permit { destination: destination.clone(), reach, rule, is_same_host_link: false };
         match destination.host {
             Host::Address(address) => self.check_address(&permit, address, false)?,
             ref host if host.is_localhost() && reach < Reach::Local => return Err(Denial::NoRule),

@@ -17,7 +17,7 @@ pub enum Request {
     /// Stage two of the boot.
     Start(Identity),
     /// For a guest that was started with no name, share or CA of its own. Its files and roots are added to those that it has.
-    Adopt(Identity),
+    Personalise(Identity),
     /// Zeroes freed pages, so that a snapshot need not store them.
     ClearFreedMemory,
     /// Warms a guest up: tries a mount, starts a command, and replies at its first output. The next restore ends its input.

@@ -20,7 +20,7 @@ pub struct Access {
     pub login_shape: Option<regex::bytes::Regex>,
     pub broker: Broker,
     /// What a secret's command runs in.
-    pub surroundings: Arc<CommandEnv>,
+    pub command_env: Arc<CommandEnv>,
     /// Requests that sbx responds to itself, with JSON: where they go, their path, and the response.
     pub canned: Vec<(Destination, String, String)>,
     pub host_overrides: Vec<HostOverride>,

@@ -47,13 +47,13 @@ pub enum State {
 
 /// One session's [`Access`] at one moment. A request is decided, given its secrets and sent under one of these.
 #[derive(Clone)]
-pub struct Snapshot {
+pub struct AccessSnapshot {
     /// The sandbox's own, which tells whether the settings have changed since.
     source: Arc<Access>,
     effective: Arc<Access>,
 }
 
-impl Deref for Snapshot {
+impl Deref for AccessSnapshot {
     type Target = Access;
 
     fn deref(&self) -> &Access {
@@ -123,12 +123,12 @@ impl Session {
         }
     }
 
-    pub fn snapshot(&self) -> Snapshot {
+    pub fn snapshot(&self) -> AccessSnapshot {
         let source = self.proxy.access();
-        Snapshot { effective: effective(&source, self.mcp_server(), &lock(&self.approved_once)), source }
+        AccessSnapshot { effective: effective(&source, self.mcp_server(), &lock(&self.approved_once)), source }
     }
 
-    pub fn is_current(&self, snapshot: &Snapshot) -> bool {
+    pub fn is_current(&self, snapshot: &AccessSnapshot) -> bool {
         Arc::ptr_eq(&snapshot.source, &self.proxy.access())
     }
 
@@ -145,7 +145,7 @@ impl Session {
     /// have changed during the dial, unless it is known to hold under a snapshot that is still current.
     pub fn watch(
         &self,
-        holds_under: Option<&Snapshot>,
+        holds_under: Option<&AccessSnapshot>,
         is_allowed: impl Fn(&Access, &DownloadGrants) -> bool + Send + Sync + 'static,
     ) -> Result<WatchGuard, Failure> {
         let approved_once = lock(&self.approved_once).clone();

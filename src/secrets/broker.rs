@@ -166,7 +166,7 @@ mod tests {
         let route = RequestRoute {
             destination: &destination,
             is_encrypted: url.starts_with("https"),
-            is_own_link: url.ends_with(".whl"),
+            is_same_host_link: url.ends_with(".whl"),
             is_package: !url.contains("/auth/"),
         };
         for injection in broker().plan(&route, &mut parts)? {

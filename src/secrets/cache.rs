@@ -25,7 +25,7 @@ pub struct SecretCache(Mutex<HashMap<String, Arc<Mutex<Option<Cached>>>>>);
 
 impl Grant {
     /// Whether [`SecretCache::get`] returns without waiting for anything.
-    pub fn is_at_hand(&self) -> bool {
+    pub fn is_ready(&self) -> bool {
         self.budget.is_none() && !matches!(self.source, Source::Stored { .. })
     }
 

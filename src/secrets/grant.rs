@@ -78,7 +78,7 @@ pub struct Binding {
 pub(crate) enum RequestKind {
     Git,
     /// A download that a registry on this host linked to.
-    OwnLink,
+    SameHostLink,
     Package,
 }
 
@@ -94,7 +94,7 @@ pub enum Scheme {
 pub struct RequestRoute<'a> {
     pub destination: &'a Destination,
     pub is_encrypted: bool,
-    pub is_own_link: bool,
+    pub is_same_host_link: bool,
     /// It asks a registry for a package or a listing, and not for some other page.
     pub is_package: bool,
 }
@@ -130,7 +130,7 @@ impl Binding {
             && (self.paths.is_empty() || self.paths.iter().any(|glob| glob.surely_matches(&path)))
             && self.only.is_none_or(|only| match only {
                 RequestKind::Git => is_git(),
-                RequestKind::OwnLink => route.is_own_link,
+                RequestKind::SameHostLink => route.is_same_host_link,
                 RequestKind::Package => route.is_package,
             })
     }
@@ -165,7 +165,7 @@ impl Grant {
         let download = Binding { methods: Method::DOWNLOAD.into(), add, ..Binding::to(vec![server.into()]) };
         let bindings = vec![
             Binding { paths: vec![PathGlob::below(url.path())?], only: Some(RequestKind::Package), ..download.clone() },
-            Binding { only: Some(RequestKind::OwnLink), ..download },
+            Binding { only: Some(RequestKind::SameHostLink), ..download },
         ];
         Some(Self {
             kind: Kind::Login,

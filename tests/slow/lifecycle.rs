@@ -31,7 +31,7 @@ fn a_saved_guest_that_does_not_run_is_made_anew_after_one_cold_boot() {
         // Where the kernel's code is.
         ram.write_all_at(&vec![0xcc; 16 << 20], 16 << 20).unwrap();
     }
-    assert!(rig::expecting_boot_retry(run).contains("booting cold, since a quick start failed"));
+    assert!(rig::expecting_boot_retry(run).contains("booting cold, since a warm start failed"));
     assert!(!run().contains("cold"));
 }
 

@@ -89,7 +89,7 @@ pub fn punch_out(file: &File, filler: &[u8]) -> Result<()> {
 }
 
 /// Like [`copy`], and zeros become holes too.
-pub fn squeeze(source: &File, to: &Path) -> Result<()> {
+pub fn copy_without_zeros(source: &File, to: &Path) -> Result<()> {
     let target = File::create_new(to)?;
     let mut buffer = vec![0; 64 * GRAIN];
     disk_reserve::check(&target, allocated(source)?)?;
@@ -192,9 +192,9 @@ mod tests {
         assert!(to.metadata().unwrap().blocks() * 512 < 8 << 20);
 
         file.write_all_at(&[0; 3 << 12], 8192).and(file.write_all_at(b"three", 5 << 12)).unwrap();
-        let squeezed = folder.path().join("squeezed");
-        super::squeeze(&std::fs::File::open(&from).unwrap(), &squeezed).unwrap();
-        assert!(std::fs::read(&from).unwrap() == std::fs::read(squeezed).unwrap());
+        let copy = folder.path().join("squeezed");
+        super::copy_without_zeros(&std::fs::File::open(&from).unwrap(), &copy).unwrap();
+        assert!(std::fs::read(&from).unwrap() == std::fs::read(copy).unwrap());
 
         let used = std::fs::File::options().write(true).open(&to).unwrap();
         used.write_all_at(b"stale", 10 << 20).unwrap();

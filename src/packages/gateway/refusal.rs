@@ -26,7 +26,7 @@ pub fn record_withheld<'a>(gateway: &Gateway, host: &str, all: impl Iterator<Ite
     all.dedup_by_key(|(package, _)| &package.version);
     gateway.audit.record_all(all.iter().rev().take(5).map(|(package, withheld)| {
         let event = event("withhold", package, host).denied(withheld);
-        if let Withheld::Young(..) = withheld { event.decided(Decision::Note) } else { event }
+        if let Withheld::TooNew(..) = withheld { event.decided(Decision::Note) } else { event }
     }));
 }
 
@@ -48,7 +48,7 @@ impl NotServed {
             let allow =
                 |what: String| Some(format!("sbx policy allow package {} --sandbox {sandbox}", shell_word(what)));
             match self {
-                Self::Withheld(Withheld::Young(..)) => allow(package.to_string()),
+                Self::Withheld(Withheld::TooNew(..)) => allow(package.to_string()),
                 Self::Withheld(Withheld::Unlisted) => allow(PackageGlob::from(&package.name).to_string()),
                 Self::Withheld(Withheld::Rule(_)) => Some(format!("sbx policy ls {sandbox}")),
                 Self::AwaitingApproval => {

@@ -6,7 +6,7 @@ use crate::approval::ApprovalRequest;
 use crate::failure::{AUDIT_LOG_DOWN, Failure};
 use crate::http::package_gateway;
 use crate::mcp;
-use crate::session::{Session, Snapshot, State};
+use crate::session::{AccessSnapshot, Session, State};
 use anyhow::Result;
 use sbx_policy::{Denial, Verdict};
 use sbx_protocol::channel::Port;
@@ -44,7 +44,7 @@ pub async fn serve(mut session: Session, stream: impl Port) -> Result<()> {
 }
 
 /// For a host that a rule allows whole. On other ports, the tunnel finds that out from the client's first bytes.
-async fn must_read_requests(session: &Session, access: &Snapshot) -> bool {
+async fn must_read_requests(session: &Session, access: &AccessSnapshot) -> bool {
     let to = &session.destination;
     package_gateway::is_file_host(session, access).await
         || to.port == 80

@@ -3,7 +3,7 @@
 use super::request_body::RequestBody;
 use super::scanner::RequestScanner;
 use crate::failure::Failure;
-use crate::session::{Session, Snapshot};
+use crate::session::{AccessSnapshot, Session};
 use http_body_util::BodyExt;
 use hyper::body::Incoming;
 use hyper::http::request::Parts;
@@ -16,7 +16,7 @@ use std::sync::Arc;
 pub struct Exchange<'a> {
     pub session: &'a Arc<Session>,
     /// The settings that all its stages go by.
-    pub access: Snapshot,
+    pub access: AccessSnapshot,
     pub head: Parts,
     pub body: RequestBody,
     /// As the guest asked, or a webhook did. The head comes to hold secrets, and this never does.

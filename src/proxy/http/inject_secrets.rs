@@ -2,7 +2,7 @@
 
 use super::exchange::Exchange;
 use crate::failure::{Failure, unreachable};
-use crate::session::Snapshot;
+use crate::session::AccessSnapshot;
 use crate::state::Proxy;
 use hyper::header::{self, HeaderValue};
 use sbx_base::error::causes;
@@ -22,7 +22,7 @@ pub async fn inject_secrets(exchange: &mut Exchange<'_>, permit: &Permit) -> Res
     let route = RequestRoute {
         destination: &session.destination,
         is_encrypted: session.is_encrypted,
-        is_own_link: permit.is_own_link,
+        is_same_host_link: permit.is_same_host_link,
         is_package: exchange.is_for_package(),
     };
     let mut injected = InjectedSecrets::default();
@@ -45,17 +45,17 @@ pub async fn inject_secrets(exchange: &mut Exchange<'_>, permit: &Permit) -> Res
     Ok(injected)
 }
 
-async fn value(proxy: &Arc<Proxy>, grant: &Arc<Grant>, access: &Snapshot) -> Result<Secret, Failure> {
-    let is_at_hand = grant.is_at_hand();
+async fn value(proxy: &Arc<Proxy>, grant: &Arc<Grant>, access: &AccessSnapshot) -> Result<Secret, Failure> {
+    let is_ready = grant.is_ready();
     let proxy = proxy.clone();
     let grant = grant.clone();
     let access = access.clone();
     let get = move || {
         let refresh = |url: &_, form| proxy.api_client.post_form(&access, url, form);
-        proxy.secret_values.get(&grant, &access.surroundings, &refresh)
+        proxy.secret_values.get(&grant, &access.command_env, &refresh)
     };
     // A thread goes on if the guest hangs up, so a refresh that has begun is also stored.
-    let value = if is_at_hand { get() } else { tokio::task::spawn_blocking(get).await.map_err(unreachable)? };
+    let value = if is_ready { get() } else { tokio::task::spawn_blocking(get).await.map_err(unreachable)? };
     value.map_err(Failure::Credential)
 }
 

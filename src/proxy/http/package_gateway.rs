@@ -4,7 +4,7 @@ use super::exchange::Exchange;
 use super::own_request;
 use crate::approval::ApprovalRequest;
 use crate::failure::{AUDIT_LOG_DOWN, Failure, unreachable};
-use crate::session::{Session, Snapshot, State};
+use crate::session::{AccessSnapshot, Session, State};
 use crate::state::Proxy;
 use crate::upstream::endpoint::ResolvedAddress;
 use futures_util::future::BoxFuture;
@@ -38,21 +38,21 @@ pub async fn discover_download(exchange: &mut Exchange<'_>) -> bool {
 }
 
 /// Whether a registry keeps its files on the session's host.
-pub async fn is_file_host(session: &Session, access: &Snapshot) -> bool {
+pub async fn is_file_host(session: &Session, access: &AccessSnapshot) -> bool {
     session.proxy.packages.is_file_host(&detached_egress(session, access), &session.destination).await
 }
 
 struct GuestEgress {
     session: Arc<Session>,
-    access: Snapshot,
+    access: AccessSnapshot,
 }
 
-fn egress(session: Arc<Session>, access: Snapshot) -> Arc<dyn Egress> {
+fn egress(session: Arc<Session>, access: AccessSnapshot) -> Arc<dyn Egress> {
     Arc::new(GuestEgress { session, access })
 }
 
 /// Its requests use neither the connections nor the one-time approvals of `session`.
-fn detached_egress(session: &Session, access: &Snapshot) -> Arc<dyn Egress> {
+fn detached_egress(session: &Session, access: &AccessSnapshot) -> Arc<dyn Egress> {
     egress(session.sibling(session.destination.clone(), session.is_encrypted, State::Open), access.clone())
 }
 
@@ -115,7 +115,7 @@ impl Egress for GuestEgress {
         let route = RequestRoute {
             destination: &to,
             is_encrypted: url.scheme() == "https",
-            is_own_link: permit.is_own_link,
+            is_same_host_link: permit.is_same_host_link,
             is_package: gateway::is_for_package(&access.registries, &to, url.path()),
         };
         let mut head = head.clone();

@@ -16,7 +16,7 @@ pub fn grant(exchange: &Exchange<'_>, permit: &Permit, sent: &Sent) {
     let Exchange { session, access, .. } = exchange;
     let Some((group, _)) = access.registries.serving(&session.destination, exchange.path()) else { return };
     // Or a redirect from any other page would get that page the login.
-    if access.broker.covers(&session.destination) && !permit.is_own_link && !exchange.is_for_package() {
+    if access.broker.covers(&session.destination) && !permit.is_same_host_link && !exchange.is_for_package() {
         return;
     }
     let Some(url) = session.url(&exchange.request.target) else { return };

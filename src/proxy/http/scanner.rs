@@ -6,7 +6,7 @@
 use super::leak_check;
 use super::request_body::MAX_READ;
 use crate::failure::Failure;
-use crate::session::{Session, Snapshot};
+use crate::session::{AccessSnapshot, Session};
 use crate::state::Proxy;
 use async_compression::tokio::write::{BrotliDecoder, GzipDecoder, ZlibDecoder, ZstdDecoder};
 use bytes::Bytes;
@@ -40,7 +40,7 @@ pub struct RequestScanner {
 
 struct Checks {
     proxy: Arc<Proxy>,
-    access: Snapshot,
+    access: AccessSnapshot,
     destination: Destination,
     /// With the end of the previous piece.
     login: Option<(Regex, Vec<u8>)>,
@@ -87,7 +87,7 @@ impl RequestScanner {
     /// Checks the head. `None` if there is nothing to look for in the body.
     pub fn new(
         session: &Session,
-        access: &Snapshot,
+        access: &AccessSnapshot,
         head: &mut Parts,
         is_websocket: bool,
     ) -> Result<Option<Self>, Failure> {

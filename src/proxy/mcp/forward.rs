@@ -95,7 +95,7 @@ pub async fn to_host(
     let session = header_text(&request.headers, "mcp-session-id");
     let access = proxy.access();
     let forward = async {
-        let start = |session| bridges.start(name, program, session, &access.surroundings);
+        let start = |session| bridges.start(name, program, session, &access.command_env);
         let bridge = match (bridges.find(name, session), &message) {
             (_, Some(message)) if message.method() == Some("initialize") => start(sbx_base::random::hex::<16>()?)?,
             (Some(bridge), _) => bridge,

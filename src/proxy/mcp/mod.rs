@@ -8,7 +8,7 @@ use crate::failure::{AUDIT_LOG_DOWN, Failure};
 use crate::http::exchange::Exchange;
 use crate::http::normalize::normalize;
 use crate::http::scan;
-use crate::session::{Session, Snapshot};
+use crate::session::{AccessSnapshot, Session};
 use hyper::http::request::Parts;
 use hyper::{Method, Response, StatusCode};
 use response::{json, refusal};
@@ -45,7 +45,7 @@ pub async fn serve(exchange: &mut Exchange<'_>) -> Result<Response<Body>, Failur
     Ok(respond(exchange.session, &exchange.access, &exchange.head, body).await)
 }
 
-async fn respond(session: &Session, access: &Snapshot, request: &Parts, body: Body) -> Response<Body> {
+async fn respond(session: &Session, access: &AccessSnapshot, request: &Parts, body: Body) -> Response<Body> {
     let proxy = &session.proxy;
     let name = request.uri.path().trim_matches('/').to_owned();
     let Some(target) = access.mcp.get(&name) else {

@@ -24,7 +24,7 @@ pub struct CallerSecrets {
     /// By service.
     keys: BTreeMap<String, Exported>,
     logins: BTreeMap<Url, Secret>,
-    pub surroundings: CommandEnv,
+    pub command_env: CommandEnv,
     pub ssh_agent: Option<PathBuf>,
 }
 
@@ -32,7 +32,7 @@ impl CallerSecrets {
     /// `written` are the registries of the user's settings.
     pub fn gather(env: &Env, spec: &Spec, written: &Registries, in_use: &Registries) -> Self {
         let shares = spec.direct_shares();
-        let surroundings = CommandEnv::new(env, &Vec::from_iter(shares.iter().map(|share| Path::new(&share.host))));
+        let command_env = CommandEnv::new(env, &Vec::from_iter(shares.iter().map(|share| Path::new(&share.host))));
         let key = |service: &Service| {
             let exported = service.exported(&variable_for(env, spec, service)).ok()?;
             (exported.key.is_some() && exported.route == spec.route(service)).then(|| (service.name.clone(), exported))
@@ -45,8 +45,8 @@ impl CallerSecrets {
                 .filter(|_| spec.may_use(REGISTRY_LOGINS))
                 .filter_map(|(url, login)| Some((url, Secret::new(&login).ok()?)))
                 .collect(),
-            ssh_agent: surroundings.get("SSH_AUTH_SOCK").map(Into::into),
-            surroundings,
+            ssh_agent: command_env.get("SSH_AUTH_SOCK").map(Into::into),
+            command_env,
         }
     }
 
@@ -54,7 +54,7 @@ impl CallerSecrets {
     pub fn update(&mut self, newer: Self) {
         self.keys.extend(newer.keys);
         self.logins.extend(newer.logins);
-        self.surroundings = newer.surroundings;
+        self.command_env = newer.command_env;
         self.ssh_agent = newer.ssh_agent.or(self.ssh_agent.take());
     }
 }

@@ -48,7 +48,7 @@ pub enum InitMode {
     /// Mount the disks and the shares, and write all files.
     Start,
     /// Make a provisioned guest from the warm cache this sandbox's.
-    Adopt,
+    Personalise,
     /// Let a paused guest's processes run on.
     Thaw,
 }
@@ -142,9 +142,12 @@ impl VmConfig<'_> {
         mode: InitMode,
     ) -> Result<Machine> {
         let ram = sbx_host::memory::guest_ram(self.size.memory)?;
-        let state = in_memory(saved.as_ref().map_or(&[], |saved| &saved.machine))?;
-        let known_files =
-            saved.as_ref().filter(|saved| !saved.files.is_empty()).map(|saved| in_memory(&saved.files)).transpose()?;
+        let state = in_memory(saved.as_ref().map_or(&[], |saved| &saved.vmm_state))?;
+        let known_files = saved
+            .as_ref()
+            .filter(|saved| !saved.file_server_state.is_empty())
+            .map(|saved| in_memory(&saved.file_server_state))
+            .transpose()?;
         let target = ram.try_clone()?;
         let (port, channel) = socket_pair()?;
         let (remote, far_remote) = socket_pair()?;
@@ -221,7 +224,7 @@ impl VmConfig<'_> {
     }
 
     pub fn request(&self, mode: InitMode, token: Token) -> Result<Option<Request>> {
-        let parts = if mode == InitMode::Adopt { vec![&self.own] } else { vec![&self.common, &self.own] };
+        let parts = if mode == InitMode::Personalise { vec![&self.own] } else { vec![&self.common, &self.own] };
         let identity = Identity {
             hostname: self.hostname.into(),
             clock: SystemTime::now(),
@@ -240,7 +243,7 @@ impl VmConfig<'_> {
         Ok(match mode {
             InitMode::Nothing => None,
             InitMode::Start => Some(Request::Start(identity)),
-            InitMode::Adopt => Some(Request::Adopt(identity)),
+            InitMode::Personalise => Some(Request::Personalise(identity)),
             InitMode::Thaw => Some(Request::Thaw(Some(identity))),
         })
     }
@@ -252,10 +255,11 @@ impl Controls {
         self.state.set_len(0)?;
         self.files.interrupt_lock_waits().await?;
         self.vm.execute(VmCommand::Save).await?;
-        let mut machine = Vec::new();
-        self.state.rewind().and_then(|()| (&self.state).take(MAX_STATE).read_to_end(&mut machine))?;
+        let mut vmm_state = Vec::new();
+        self.state.rewind().and_then(|()| (&self.state).take(MAX_STATE).read_to_end(&mut vmm_state))?;
         self.state.set_len(0)?;
-        Ok(VmSnapshot { ram: self.ram.try_clone()?, machine, files: self.files.save().await?, token: self.token })
+        let file_server_state = self.files.save().await?;
+        Ok(VmSnapshot { ram: self.ram.try_clone()?, vmm_state, file_server_state, token: self.token })
     }
 }
 

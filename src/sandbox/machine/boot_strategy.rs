@@ -24,7 +24,7 @@ pub struct BootSources {
 pub struct Started {
     pub machine: Machine,
     pub has_resumed: bool,
-    /// What was tried in vain.
+    /// Which ways failed first, and why.
     pub notices: Vec<String>,
 }
 
@@ -55,7 +55,7 @@ impl VmConfig<'_> {
         sparse::clear(&disk, disk.metadata()?.len())?;
         let copying = std::thread::spawn(move || sparse::fill(&saved, &disk));
         let copied = || copying.join().map_err(|_| anyhow!("its disk was not copied"))?;
-        self.boot(disks, Some(vm_snapshot), copied, InitMode::Adopt).await
+        self.boot(disks, Some(vm_snapshot), copied, InitMode::Personalise).await
     }
 
     /// Also names the one that worked, for the log.
@@ -79,14 +79,14 @@ impl VmConfig<'_> {
         }
         if let Some(warm_cache) = &sources.warm_cache {
             let restored = match self.warm_snapshot(sources.stage, warm_cache).await {
-                // That was a cold boot, and the caller knows when to try one again.
+                // That was a cold boot, which `with_backend` may retry.
                 Err(error) if error.downcast_ref::<BootError>().is_some_and(|it| it.is_transient) => return Err(error),
                 Err(error) => Err(error),
                 Ok((memory, vm_snapshot)) => self.restore(sources.stage, &memory, vm_snapshot).await,
             };
             match restored {
                 Ok(machine) => return Ok(("a warm start", Started { machine, has_resumed: false, notices })),
-                Err(error) => notices.push(format!("booting cold, since a quick start failed: {}", reason(&error))),
+                Err(error) => notices.push(format!("booting cold, since a warm start failed: {}", reason(&error))),
             }
         }
         let disks = self.disks().await?;

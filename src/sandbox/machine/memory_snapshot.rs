@@ -22,8 +22,8 @@ pub struct MemorySnapshot(pub PathBuf);
 /// All the state of a guest whose vCPUs are paused, but for its disk.
 pub struct VmSnapshot {
     pub ram: File,
-    pub machine: Vec<u8>,
-    pub files: Vec<u8>,
+    pub vmm_state: Vec<u8>,
+    pub file_server_state: Vec<u8>,
     pub token: Token,
 }
 
@@ -67,18 +67,18 @@ impl MemorySnapshot {
     pub fn write_with(
         &self,
         compat_key: CompatKey,
-        VmSnapshot { ram, machine, files, token }: &VmSnapshot,
+        VmSnapshot { ram, vmm_state, file_server_state, token }: &VmSnapshot,
         more: impl FnOnce(&Path) -> Result<()>,
     ) -> Result<()> {
         let staging = self.0.with_extension("unfinished");
         delete_or_warn(&staging);
         let fill = || {
             sbx_base::home::create_private(&staging)?;
-            sparse::squeeze(ram, &staging.join("ram")).context("cannot save the guest's memory")?;
-            sbx_base::versioned_file::write(&staging.join("machine"), machine)
-                .and(sbx_base::versioned_file::write(&staging.join("files"), files))?;
+            sparse::copy_without_zeros(ram, &staging.join("ram")).context("cannot save the guest's memory")?;
+            sbx_base::versioned_file::write(&staging.join("machine"), vmm_state)
+                .and(sbx_base::versioned_file::write(&staging.join("files"), file_server_state))?;
             more(&staging)?;
-            let digests = [machine, files].map(|bytes| sha256(bytes));
+            let digests = [vmm_state, file_server_state].map(|bytes| sha256(bytes));
             Manifest { compat_key, token: *token, ram_size: ram.metadata()?.len(), digests }
                 .save(&staging.join("memory.json"))?;
             fs::rename(&staging, &self.0)?;
@@ -92,13 +92,13 @@ impl MemorySnapshot {
     pub fn read(&self) -> Result<VmSnapshot> {
         let Manifest { token, ram_size, digests, .. } = self.manifest()?;
         let ram = File::open(self.0.join("ram"))?;
-        let machine = fs::read(self.0.join("machine"))?;
-        let files = fs::read(self.0.join("files"))?;
+        let vmm_state = fs::read(self.0.join("machine"))?;
+        let file_server_state = fs::read(self.0.join("files"))?;
         ensure!(
-            ram.metadata()?.len() == ram_size && [&machine, &files].map(|bytes| sha256(bytes)) == digests,
+            ram.metadata()?.len() == ram_size && [&vmm_state, &file_server_state].map(|bytes| sha256(bytes)) == digests,
             "its saved memory is cut short or damaged"
         );
-        Ok(VmSnapshot { ram, machine, files, token })
+        Ok(VmSnapshot { ram, vmm_state, file_server_state, token })
     }
 
     /// Fails unless the snapshot was saved from a VM with this `compat_key`, and names what differs.
@@ -154,7 +154,12 @@ mod tests {
     fn saved_in(folder: &Path) -> MemorySnapshot {
         let memory = MemorySnapshot(folder.join("memory"));
         let ram = in_memory(&[7; 9000]).unwrap();
-        memory.write(key("a"), &VmSnapshot { ram, machine: "mm".into(), files: "ff".into(), token: [1; 16] }).unwrap();
+        memory
+            .write(
+                key("a"),
+                &VmSnapshot { ram, vmm_state: "mm".into(), file_server_state: "ff".into(), token: [1; 16] },
+            )
+            .unwrap();
         memory
     }
 
@@ -162,7 +167,7 @@ mod tests {
     fn a_snapshot_is_read_only_with_the_key_that_it_was_saved_with() {
         let folder = tempfile::tempdir().unwrap();
         let memory = saved_in(folder.path());
-        assert_eq!(memory.read_compatible(&key("a")).unwrap().machine, b"mm");
+        assert_eq!(memory.read_compatible(&key("a")).unwrap().vmm_state, b"mm");
         assert_eq!(memory.read_compatible(&key("b")).err().unwrap().to_string(), "it was saved with another processor");
     }
 
@@ -185,6 +190,9 @@ mod tests {
         let vm_snapshot = memory
             .read_compatible(&CompatKey::from([("image".into(), "05600d97d0faeb5a9cb99d7bf210f620".into())]))
             .unwrap();
-        assert_eq!((&vm_snapshot.machine[..4], vm_snapshot.token[0], vm_snapshot.files[0]), (&b"QEVM"[..], 250, b'{'));
+        assert_eq!(
+            (&vm_snapshot.vmm_state[..4], vm_snapshot.token[0], vm_snapshot.file_server_state[0]),
+            (&b"QEVM"[..], 250, b'{')
+        );
     }
 }

@@ -23,7 +23,7 @@ pub const DISK: &str = "disk.ext4";
 const MAX_ENTRIES: usize = 12;
 /// The guest's kernel takes two seconds to report what the boot has freed, and that need then not be saved.
 const FREE_PAGE_DELAY: Duration = Duration::from_millis(2300);
-/// Emulation translates code when it first runs, anew after each restore. So while one vCPU adopts the guest,
+/// Emulation translates code when it first runs, anew after each restore. So while one vCPU personalises the guest,
 /// this shell has another translate what a command needs.
 const WARM_UP_SCRIPT: &str = r#"echo; read -r cue; exec "$0" -lc :"#;
 
@@ -106,8 +106,8 @@ impl VmConfig<'_> {
         let machine = nameless.boot(disks, Some(bare), || Ok(()), InitMode::Start).await?;
         // So that what a start reads is in memory.
         let filled = VmConfig { own: guest_env::blanks("\n"), ..nameless };
-        if let Some(adoption) = filled.request(InitMode::Adopt, machine.controls.token)? {
-            machine.guest.ask(&adoption).await?;
+        if let Some(personalise) = filled.request(InitMode::Personalise, machine.controls.token)? {
+            machine.guest.ask(&personalise).await?;
         }
         if self.engine.kind() == BackendKind::Tcg && self.size.cpus > 1 {
             let mount = Mount { target: format!("/tmp/{}", sbx_base::random::hex::<8>()?), read_only: false };
@@ -146,9 +146,11 @@ impl VmConfig<'_> {
                 // The kernel fills its initramfs with this when it frees that, and takes half a minute to report it.
                 sparse::punch_out(&machine.controls.ram, &vec![0xcc; 2 << 20])?;
             }
-            memory.write_with(compat_key.clone(), &VmSnapshot { files: Vec::new(), ..vm_snapshot?? }, |folder| {
-                sparse::squeeze(&disk, &folder.join(DISK))
-            })?;
+            memory.write_with(
+                compat_key.clone(),
+                &VmSnapshot { file_server_state: Vec::new(), ..vm_snapshot?? },
+                |folder| sparse::copy_without_zeros(&disk, &folder.join(DISK)),
+            )?;
         }
         read_entry(memory, &compat_key)
     }

@@ -112,7 +112,7 @@ impl Inputs {
                 .and_then(sbx_secret_scan::detectors::of_login),
             intercepts_all_tls: sources.intercepts_all_tls(),
             broker: Broker { grants: secrets.grants(&kit) },
-            surroundings: self.caller_secrets.surroundings.clone().into(),
+            command_env: self.caller_secrets.command_env.clone().into(),
             canned: canned.collect(),
             host_overrides: spec.add_host.clone(),
             registries: self.registries.clone(),

@@ -286,7 +286,7 @@ impl Recorder {
         Ok(dropped)
     }
 
-    /// What even force does not undo is no longer offered, so that it does not stand before the older runs.
+    /// Drops the steps that even `--force` could not undo, so that older runs can be undone.
     fn give_up(&mut self, scope: &Scope, undone: &Undone) -> Result<()> {
         if undone.left.iter().any(|(_, why)| matches!(why, Conflict::Failed(_))) {
             return Ok(());

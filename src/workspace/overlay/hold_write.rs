@@ -21,7 +21,7 @@ impl Overlay {
             Some(host) => recorder.masks().visibility(path, host) != Visibility::Shown,
             None => recorder.rules.masks(&recorder.folders, path),
         };
-        // The host has that very object, or the guest has a wrong one, which is its own affair.
+        // A masked object stays private to the guest: the host already has it, or the guest's copy is invalid.
         if is_concealed && recorder.store_of(path).is_some() {
             return Some(OverlayKind::Private);
         }

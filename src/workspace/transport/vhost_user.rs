@@ -106,7 +106,7 @@ pub fn serve(server: Server, listener: UnixListener, control: UnixStream) -> Res
 fn exit_if_broken(outcome: Result<()>) {
     if let Err(error) = outcome {
         // The supervisor sees this process end, and stops the VM.
-        eprintln!("sbx file-server: the guest broke its queue: {error}");
+        tracing::error!("the guest broke its queue: {error}");
         std::process::exit(1);
     }
 }

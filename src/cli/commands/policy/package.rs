@@ -88,7 +88,7 @@ pub(super) fn remove(ui: &Ui, ctx: &Context<'_>, scope: &Scope, globs: &[Package
 /// Why it is allowed, or why not. Its registry is not asked.
 pub fn check(policy: &Policy, package: &Package) -> Result<String, String> {
     let age = match policy.admit(package, None, Timestamp::now()) {
-        Err(Withheld::Young(_, least)) => format!(", if it is {least} old"),
+        Err(Withheld::TooNew(_, min_age)) => format!(", if it is {min_age} old"),
         other => other.map(|()| String::new()).map_err(|withheld| withheld.to_string())?,
     };
     let locked = match policy.packages.unless_locked(&package.name, Some(package).filter(|it| !it.version.is_empty())) {

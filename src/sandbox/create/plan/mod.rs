@@ -1,4 +1,4 @@
-//! Resolves flags, `sbx.toml`, `config.toml` and kits into one [`Plan`]. This is the only place that says which wins.
+//! Resolves flags, `sbx.toml`, `config.toml` and kits into one [`Plan`]. Only this folder decides precedence.
 //!
 //! | Setting | From the strongest to the weakest |
 //! |---|---|

@@ -93,8 +93,8 @@ impl<'a> Fixture<'a> {
             std::fs::write(root.join(path), text)?;
         }
         std::os::unix::fs::symlink("../canary", root.join("read-only/link"))?;
-        let (name, path) =
-            (format!("selftest-{}", hex::<3>()?), |name: &str| root.join(name).to_string_lossy().into_owned());
+        let name = format!("selftest-{}", hex::<3>()?);
+        let path = |file: &str| root.join(file).to_string_lossy().into_owned();
         let mut first =
             vec![path("work"), path("read-only:ro"), format!("--allow-network=localhost:{}", fixture.allowed.port)];
         first.extend(
