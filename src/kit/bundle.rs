@@ -193,14 +193,14 @@ impl Bundle {
     pub fn archives(&self, chosen: &KitRef) -> Result<Vec<(String, u32, Vec<u8>)>> {
         let seeds = format!("{}/{}", KitRef::SEEDS, chosen.name);
         let places = [("files/root/", "/", 0), ("files/home/", AGENT_HOME, AGENT_ID), ("files/workspace/", &seeds, 0)];
-        let parcel = |(folder, place, owner): (&str, &str, u32)| {
+        let archive_of = |(folder, place, owner): (&str, &str, u32)| {
             let inside = self.files.iter().filter_map(|(path, (runs, content))| {
                 let filled = str::from_utf8(content).ok().and_then(|text| arguments::fill_known(text, &chosen.args));
                 Some((path.strip_prefix(folder)?.to_owned(), *runs, filled.map_or(content.clone(), Into::into)))
             });
             Ok((place.to_owned(), owner, Self::tar(inside, owner)?))
         };
-        places.into_iter().filter(|(folder, ..)| self.has(folder)).map(parcel).collect()
+        places.into_iter().filter(|(folder, ..)| self.has(folder)).map(archive_of).collect()
     }
 }
 

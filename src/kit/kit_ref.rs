@@ -91,8 +91,8 @@ impl KitRef {
             let problem = format!("{}: its image, {image}, is a path on the host", origin.descriptor.file);
             return Err(hinted(problem, "an image in a registry"));
         }
-        if let (Reference::Image(image), true) = (&origin.reference, kit.foreign.is_agent && kit.image.is_none()) {
-            kit.image = (kit.foreign.format == Some(crate::docker::V3)).then(|| image.pinned(&origin.pin).to_string());
+        if let (Reference::Image(image), true) = (&origin.reference, kit.docker.is_agent && kit.image.is_none()) {
+            kit.image = (kit.docker.format == Some(crate::docker::V3)).then(|| image.pinned(&origin.pin).to_string());
         }
         kit.runtime.env = origin.overlay.clone().into_iter().flatten().chain(kit.runtime.env).collect();
         if origin.seeds {

@@ -92,7 +92,7 @@ pub struct Kit {
     pub auth: Option<Credentials>,
     pub mcp: Option<McpFile>,
     #[serde(skip)]
-    pub foreign: DockerFields,
+    pub docker: DockerFields,
 }
 
 /// What only a kit in one of Docker's formats has.
@@ -196,7 +196,7 @@ impl Install {
 
 impl Kit {
     pub fn is_agent(&self) -> bool {
-        !self.command.is_empty() || self.foreign.is_agent
+        !self.command.is_empty() || self.docker.is_agent
     }
 
     fn setups(&self, mode: Mode) -> impl Iterator<Item = &Setup> {

@@ -82,7 +82,7 @@ impl Permissions {
         let secret = |credential: Credential| Secret { hosts: credential.hosts(), credential };
         Ok(Self {
             kind: if kit.is_agent() { "agent" } else { "mixin" },
-            format: kit.foreign.format.unwrap_or("sbx"),
+            format: kit.docker.format.unwrap_or("sbx"),
             source: chosen.origin.as_ref().map_or("built in".into(), |origin| origin.reference.to_string()),
             pin: chosen.origin.as_ref().map(|origin| origin.pin.clone()),
             command: kit.command(mode, false, Vec::new()),
@@ -105,7 +105,7 @@ impl Permissions {
             args: kit.args,
             ports: kit.ports,
             startup: kit.startup,
-            warnings: kit.foreign.warnings,
+            warnings: kit.docker.warnings,
         })
     }
 

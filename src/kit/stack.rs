@@ -71,7 +71,7 @@ impl KitStack {
     /// Whether these fit together.
     pub fn check(&self) -> Result<()> {
         let kits = &self.parsed()?.each;
-        let has = |name: &String| kits.iter().any(|kit| kit.name == *name || kit.foreign.provides.contains(name));
+        let has = |name: &String| kits.iter().any(|kit| kit.name == *name || kit.docker.provides.contains(name));
         for (at, kit) in kits.iter().enumerate() {
             let name = &kit.name;
             if let Some(missing) = kit.requires.iter().find(|other| !has(other)) {
@@ -85,7 +85,7 @@ impl KitStack {
                 if earlier.name == *name && !(kit.is_agent() && earlier.is_agent()) {
                     return Err(hinted(format!("two kits are named {name}"), "one of them"));
                 }
-                if let Some(key) = earlier.foreign.locked.iter().find(|key| kit.foreign.written.contains(key)) {
+                if let Some(key) = earlier.docker.locked.iter().find(|key| kit.docker.written.contains(key)) {
                     return Err(hinted(
                         format!("{name} sets {key}, which {} has locked", earlier.name),
                         "leave it out",
@@ -106,8 +106,8 @@ fn merge(kits: &[Kit]) -> Kit {
             credential.is_agents = is_agent;
         }
         if is_agent {
-            all.foreign.is_trusting = kit.untrusted.is_none() && !kit.command.is_empty();
-            all.foreign.is_agent = true;
+            all.docker.is_trusting = kit.untrusted.is_none() && !kit.command.is_empty();
+            all.docker.is_agent = true;
             all.name = kit.name;
             all.description = kit.description;
             if !kit.command.is_empty() {

@@ -35,11 +35,9 @@ pub struct SupervisorConfig {
     pub engine: Engine,
     pub defaults: GuestDefaults,
     pub git: HostGit,
-    #[serde(rename = "outside")]
     pub scan_context: ScanContext,
     pub caller_secrets: CallerSecrets,
     /// The warm cache's folder. Absent for a cold start.
-    #[serde(rename = "shelf")]
     pub warm_cache: Option<PathBuf>,
     pub audit: sbx_audit::Settings,
     pub packages: sbx_packages::Cache,

@@ -32,7 +32,6 @@ pub use scrub::{Redactions, Scrubber};
 pub use service::{Exported, Route, Service};
 pub use store::{SecretBackend, Store};
 pub use value::{Source, Value};
-pub use {cache::SecretCache as Values, store::SecretBackend as Shelf};
 
 use anyhow::Result;
 use sbx_base::error::hinted;

@@ -34,7 +34,7 @@ pub struct Hardware {
     /// Without one it does not boot, but waits for [`VmCommand::Load`].
     pub initramfs: Option<File>,
     /// The far end of its [`VmControl`].
-    pub remote: UnixStream,
+    pub control: UnixStream,
     /// Where [`VmCommand::Save`] writes all but the RAM, and [`VmCommand::Load`] reads it.
     pub state: File,
     /// Environment variables for init, which the kernel takes from its command line.

@@ -23,6 +23,7 @@ scenario!(logs, set_up -> Mocked, [
     verbose_shows_each_step_on_stderr,
     a_panic_is_logged_with_its_place,
     a_panic_counts_as_an_unclean_stop,
+    a_start_with_broken_settings_does_not_log_them,
     the_log_outlives_its_sandbox,
 ]);
 
@@ -30,6 +31,7 @@ fn set_up() -> Mocked {
     let mut rig = Rig::new();
     let mock = Mock::start(&mut rig, "");
     rig.write("../home/config.toml", &format!("env = ['NOTE={CANARY}']"));
+    rig.write("sbx.toml", "");
     rig.piped("secret set-custom --env MINE --value-stdin --host allowed.test", KEY).ok();
     let create = format!("create shell --name box -m 512m --allow-network allowed.test {}", mock.flags());
     let words = Vec::from_iter(create.split(' '));
@@ -99,6 +101,14 @@ fn a_panic_is_logged_with_its_place(Mocked { rig, .. }: &Mocked) {
 
 fn a_panic_counts_as_an_unclean_stop(Mocked { rig, .. }: &Mocked) {
     expect_line(rig, &["stopped uncleanly: its supervisor panicked"]);
+}
+
+fn a_start_with_broken_settings_does_not_log_them(Mocked { rig, .. }: &Mocked) {
+    rig.write("sbx.toml", &format!("env = 'PASSWORD={CANARY}'"));
+    rig.line("start box").fails(1, &["sbx.toml"]);
+    rig.write("sbx.toml", "");
+    expect_line(rig, &["its settings cannot be loaded"]);
+    assert!(!system_log(rig).contains(CANARY));
 }
 
 fn the_log_outlives_its_sandbox(Mocked { rig, .. }: &Mocked) {

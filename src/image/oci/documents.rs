@@ -46,11 +46,11 @@ impl Platform {
     }
 
     pub fn check(&self) -> Result<()> {
-        if self.is_stated() && self.name() != PLATFORM { Err(foreign([self.name()])) } else { Ok(()) }
+        if self.is_stated() && self.name() != PLATFORM { Err(wrong_platform([self.name()])) } else { Ok(()) }
     }
 }
 
-fn foreign(platforms: impl IntoIterator<Item = String>) -> anyhow::Error {
+fn wrong_platform(platforms: impl IntoIterator<Item = String>) -> anyhow::Error {
     let theirs = some_of(platforms, 8).unwrap_or("no platform".into());
     hinted(
         format!("it is for another architecture: {theirs}, and a sandbox is {PLATFORM}"),
@@ -91,7 +91,7 @@ pub fn choose(entries: &[Descriptor]) -> Result<&Descriptor> {
     let best = ours.min_by_key(|(_, platform)| &platform.variant).map(|(entry, _)| entry);
     best.or_else(|| entries.iter().find(|entry| entry.platform.is_none()))
         .or_else(|| entries.first().filter(|_| stated().next().is_none()))
-        .ok_or_else(|| foreign(stated().map(|(_, platform)| platform.name())))
+        .ok_or_else(|| wrong_platform(stated().map(|(_, platform)| platform.name())))
 }
 
 #[derive(Default, Deserialize)]

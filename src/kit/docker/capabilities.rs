@@ -187,13 +187,13 @@ impl Descriptor {
             reading.warn(format!("the version in `{requirement}` is not checked"));
         }
         let kit = &mut reading.kit;
-        (kit.foreign.format, kit.foreign.is_agent) = (Some(super::V3), self.kind == "workload");
+        (kit.docker.format, kit.docker.is_agent) = (Some(super::V3), self.kind == "workload");
         kit.description = if self.description.is_empty() { self.display_name } else { self.description };
-        [kit.foreign.provides, kit.requires, kit.conflicts] =
+        [kit.docker.provides, kit.requires, kit.conflicts] =
             [self.provides, self.requires, self.conflicts].map(|list| list.iter().map(name).collect());
         for Member { r#ref, digest, args } in self.kits {
             kit.needs.push(digest.map_or(r#ref.clone(), |digest| format!("{ref}@{digest}")));
-            kit.foreign.passes.extend(args.into_iter().map(|(name, value)| Assignment { kit: None, name, value }));
+            kit.docker.passes.extend(args.into_iter().map(|(name, value)| Assignment { kit: None, name, value }));
         }
         self.capabilities.into_iter().try_for_each(|capability| capability.read(reading))
     }

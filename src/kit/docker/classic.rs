@@ -260,14 +260,15 @@ impl Spec {
         self.sandbox.read(reading)?;
         let Instructions { filename, content } = self.agent_instructions;
         reading.instructions(filename, content.or(self.agent_context))?;
-        let (Rules { allow, deny }, network) = (self.permissions.network, self.network);
+        let Rules { allow, deny } = self.permissions.network;
+        let network = self.network;
         let allow = reading.targets(&[allow, network.allowed_domains].concat(), false)?;
         let deny = reading.targets(&[deny, network.denied_domains].concat(), true)?;
         let kit = &mut reading.kit;
         // These formats have one set of rules for both phases.
         (kit.install.allow, kit.install.deny) = (allow.clone(), deny.clone());
         (kit.runtime.allow, kit.runtime.deny, kit.runtime.env) = (allow, deny, self.environment.variables);
-        (kit.foreign.format, kit.foreign.is_agent, kit.foreign.locked) = (Some(format), is_agent, self.locked);
+        (kit.docker.format, kit.docker.is_agent, kit.docker.locked) = (Some(format), is_agent, self.locked);
         kit.description = if self.description.is_empty() { self.display_name } else { self.description };
         if is_agent { &mut kit.needs } else { &mut kit.requires }.extend(self.extends);
         kit.needs.extend(self.mixins);

@@ -87,7 +87,7 @@ pub fn kit(text: &str, file: &str, value: &dyn Fn(&str) -> Option<String>) -> Re
             reading.warn(format!("its argument {name} is for building its image, which sbx does not do"));
         }
     }
-    add_keys(&parse(text, file)?, "", &mut reading.kit.foreign.written);
+    add_keys(&parse(text, file)?, "", &mut reading.kit.docker.written);
     Ok(reading.kit)
 }
 
@@ -153,7 +153,7 @@ mod tests {
 
     #[test]
     fn what_cannot_be_honoured_is_an_error_if_it_is_required_or_restricts() {
-        let warnings = |text: &str| load("s.yaml", text).map(|kit| kit.foreign.warnings.join("\n"));
+        let warnings = |text: &str| load("s.yaml", text).map(|kit| kit.docker.warnings.join("\n"));
         let gpu = format!("{V3}- type: com.docker.sandbox/gpu@1\n");
         assert!(causes(&warnings(&gpu).unwrap_err()).contains("s.yaml, line 12: it requires com.docker.sandbox/gpu@1"));
         assert!(warnings(&format!("{gpu}  optional: true\n")).unwrap().contains("gpu@1"));

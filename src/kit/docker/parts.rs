@@ -144,7 +144,7 @@ pub fn pattern(text: &str) -> Result<Pattern> {
 
 impl Reading<'_> {
     pub fn warn(&mut self, warning: impl Into<String>) {
-        self.kit.foreign.warnings.push(warning.into());
+        self.kit.docker.warnings.push(warning.into());
     }
 
     /// Of the first line that has `word`, from line `start` on.

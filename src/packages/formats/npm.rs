@@ -45,7 +45,8 @@ pub fn target<'a>(name: &'a str, range: &'a str) -> &'a str {
 
 pub fn parse(text: &[u8]) -> Result<Listing> {
     anyhow::ensure!(text.trim_ascii_start().starts_with(b"{"), "it is not a JSON object");
-    let (Packument { versions, time }, mut needs) = (serde_json::from_slice(text)?, BTreeSet::new());
+    let Packument { versions, time } = serde_json::from_slice(text)?;
+    let mut needs = BTreeSet::new();
     anyhow::ensure!(versions.is_some() || time.is_object(), "it has no versions");
     let release = |(version, it): (String, Version<'_>)| {
         for list in [it.dependencies, it.optional_dependencies, it.peer_dependencies].into_iter().flatten() {

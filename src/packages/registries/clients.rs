@@ -23,7 +23,8 @@ impl HostClients<'_> {
     pub fn registries(&self) -> Registries {
         let (apt, apt_security) = apt::debian_archives(&self.root);
         let npm = self.setting(&["NPM_CONFIG_REGISTRY", "npm_config_registry"], &self.npm_files(), "registry");
-        let (npm_scopes, (pypi, pypi_extra)) = (self.npm_scopes(), self.pypi());
+        let npm_scopes = self.npm_scopes();
+        let (pypi, pypi_extra) = self.pypi();
         let (maven, maven_mirror_of) = self.maven_mirror().map(|mirror| (mirror.url, mirror.of)).unzip();
         Registries {
             apt,

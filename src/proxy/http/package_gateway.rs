@@ -71,7 +71,8 @@ impl GuestEgress {
         if self.session.url("/").is_some_and(|own| own.origin() == url.origin()) {
             return Ok(self.session.clone());
         }
-        let to = Destination::of_url(url).ok_or(Failure::Rejected("it leads to no web address"))?;
+        let to =
+            Destination::of_url(url).ok_or(Failure::Rejected("it redirects to something that is not an HTTP URL"))?;
         Ok(self.session.sibling(to, url.scheme() == "https", State::Open))
     }
 }
@@ -101,7 +102,7 @@ impl Egress for GuestEgress {
 
     fn cache_key_parts(&self, url: &Url, head: &Parts, nonce: &str) -> Result<Vec<Vec<u8>>, gateway::Failure> {
         let access = &self.access;
-        let to = Destination::of_url(url).ok_or(Failure::Rejected("it is no web address"))?;
+        let to = Destination::of_url(url).ok_or(Failure::Rejected("it is not an HTTP URL"))?;
         let request = Request::new(&to, "GET", &head.uri.to_string());
         let permit = self.session.proxy.decide_request(access, &request).map_err(Failure::Denied)?;
         let host_override = access.host_override(&to.host);

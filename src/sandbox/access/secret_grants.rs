@@ -24,6 +24,7 @@ pub struct CallerSecrets {
     /// By service.
     keys: BTreeMap<String, Exported>,
     logins: BTreeMap<Url, Secret>,
+    #[serde(rename = "surroundings")]
     pub command_env: CommandEnv,
     pub ssh_agent: Option<PathBuf>,
 }

@@ -13,7 +13,7 @@ use crate::machine::guest_env;
 use crate::model::env_vars::Variables;
 use crate::provision::guest_defaults::GuestDefaults;
 use anyhow::{Context as _, Result};
-use flate2::read::GzDecoder;
+use sbx_base::decompress;
 use sbx_base::error::{Hinted, causes};
 use sbx_base::runtime::block_on;
 use sbx_base::versioned_file::Format;
@@ -145,7 +145,8 @@ fn build_layer(ctx: &Context<'_>, engine: &Engine, beneath: &Base, layer: &Layer
     let broker = Broker { grants: grants.map(Into::into).collect() };
     let access =
         Access { policy, broker, registries, host_overrides: layer.host_overrides.clone(), ..Access::default() };
-    let ((common, own), console) = (defaults.guest_files(HOSTNAME, &authority), Console::default());
+    let (common, own) = defaults.guest_files(HOSTNAME, &authority);
+    let console = Console::default();
     let network = sbx_net::HostNetwork::with_roots(defaults.roots(), ctx.env);
     let proxy = Proxy::fixed(access, authority, &network)?;
     let downloader = Downloader::new(&network);
@@ -185,7 +186,7 @@ async fn install(
         let has_musl = guest.output(as_root("ls /lib/ld-musl-*", "")).await.is_ok();
         let archive = npm.fetch(package, has_musl)?;
         guest
-            .feed(as_root(&format!("{UNPACK} --strip-components=1"), &package.into), GzDecoder::new(&archive[..]))
+            .feed(as_root(&format!("{UNPACK} --strip-components=1"), &package.into), decompress::reader(&archive[..])?)
             .await?;
     }
     env.extend(guest_env::variables());

@@ -115,7 +115,8 @@ impl Process {
 /// The sandbox must be running already.
 pub async fn spawn(sandbox: &Sandbox, exec: Exec, timeout: Option<Duration>) -> Result<Process> {
     let connection = super::connection::exec(sandbox, Command::Tied(exec)).await?;
-    let ((frames, queue), (report, events)) = (mpsc::channel(8), mpsc::channel(2));
+    let (frames, queue) = mpsc::channel(8);
+    let (report, events) = mpsc::channel(2);
     let input = Input { frames, credit: Semaphore::new(INPUT_WINDOW).into() };
     tokio::spawn(relay(connection, input.clone(), queue, report, timeout.unwrap_or(Duration::MAX)));
     Ok(Process { events, input })

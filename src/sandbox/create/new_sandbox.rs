@@ -155,7 +155,7 @@ fn check_template(ctx: &Context<'_>, template: &Sandbox, spec: &Spec) -> Result<
 
 /// What the user should know about the kits and the image of a new sandbox.
 fn print_notices(ctx: &Context<'_>, spec: &Spec) -> Result<()> {
-    if spec.untrusted && spec.kit()?.foreign.is_trusting {
+    if spec.untrusted && spec.kit()?.docker.is_trusting {
         let agent = &spec.agent;
         ctx.progress.notice(&format!("{agent} may still run the hooks and MCP servers that the workspace names"));
     }

@@ -113,13 +113,13 @@ fn push_kit(
         return Err(hinted(problem.trim_end_matches([' ', '.']), format!("--kit-arg {name}=VALUE")));
     }
     let kit = kit_ref.kit()?;
-    for warning in &kit.foreign.warnings {
+    for warning in &kit.docker.warnings {
         ctx.progress.notice(&format!("the kit {}: {warning}", kit.name));
     }
     if let Some(fetched) = &fetched {
         get_approval(ctx, &kit_ref, fetched, options.yes)?;
     }
-    let options = KitOptions { args: [&kit.foreign.passes[..], &options.args].concat(), ..options.clone() };
+    let options = KitOptions { args: [&kit.docker.passes[..], &options.args].concat(), ..options.clone() };
     for need in &kit.needs {
         push_kit(ctx, stack, &[above, std::slice::from_ref(reference)].concat(), &reference.of_need(need)?, &options)?;
     }

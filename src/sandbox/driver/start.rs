@@ -149,7 +149,10 @@ fn launch(
 fn retry_if_unreachable<T>(mut work: impl FnMut() -> Result<T>, restart: impl Fn() -> Result<()>) -> Result<T> {
     for _ in 0..Unreachable::MAX_RESTARTS {
         match work() {
-            Err(error) if error.is::<Unreachable>() => restart()?,
+            Err(error) if error.is::<Unreachable>() => {
+                tracing::warn!("starting again, since {error}");
+                restart()?;
+            }
             other => return other,
         }
     }
@@ -177,6 +180,8 @@ fn spawn(env: &Env, sandbox: &Sandbox, config: &SupervisorConfig) -> Result<Outc
         return Ok(outcome);
     }
     let status = exit.join().ok().context("cannot wait for the supervisor")??;
+    // It could not log that itself.
+    system_log::append(sandbox, &format!("the supervisor ended while it started ({status})"));
     if matches!(status.signal(), Some(libc::SIGTERM | libc::SIGHUP | libc::SIGKILL)) {
         return Ok(Outcome::Stopped);
     }

@@ -150,7 +150,7 @@ impl VmConfig<'_> {
             .transpose()?;
         let target = ram.try_clone()?;
         let (port, channel) = socket_pair()?;
-        let (remote, far_remote) = socket_pair()?;
+        let (control, far_control) = socket_pair()?;
         // Meanwhile, the processes start.
         let filling =
             saved.map(|saved| (saved.token, tokio::task::spawn_blocking(move || sparse::fill(&saved.ram, &target))));
@@ -167,7 +167,7 @@ impl VmConfig<'_> {
             kernel: open_required(&self.image.kernel(), false)?,
             initramfs: filling.is_none().then(|| initramfs::build(&self.image.modules())).transpose()?,
             init_environment: initramfs::init_environment(),
-            remote: far_remote,
+            control: far_control,
             state: state.try_clone()?,
             disks,
             channel,
@@ -177,7 +177,7 @@ impl VmConfig<'_> {
         })?;
         let mut processes = Processes { vm, file_server: files.process };
         let token = if mode != InitMode::Nothing { sbx_base::random::bytes()? } else { FIRST_TOKEN };
-        let mut controls = Controls { vm: connect(remote), files: files.remote, ram, state, token };
+        let mut controls = Controls { vm: connect(control), files: files.remote, ram, state, token };
         let boot_timeout = Duration::from_secs(if self.engine.kind() == BackendKind::Tcg { 300 } else { 120 });
         let time_limit = if filling.is_some() { RESTORE_TIMEOUT } else { boot_timeout };
         let start = async {

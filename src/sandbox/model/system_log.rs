@@ -2,8 +2,9 @@
 
 use super::sandbox::Sandbox;
 use anyhow::{Context as _, Result};
+use sbx_base::time::Timestamp;
 use std::fs::File;
-use std::io;
+use std::io::{self, Write};
 use std::os::unix::fs::{FileExt, OpenOptionsExt};
 use std::path::Path;
 
@@ -30,6 +31,14 @@ pub(crate) fn open(sandbox: &Sandbox) -> Result<File> {
     file.with_context(|| format!("cannot open {}", path.display()))
 }
 
+/// For a command that knows something which the supervisor could not log.
+pub(crate) fn append(sandbox: &Sandbox, message: &str) {
+    let line = format!("{} WARN  sbx: {message}\n", Timestamp::now());
+    if let Err(error) = open(sandbox).and_then(|mut log| Ok(log.write_all(line.as_bytes())?)) {
+        tracing::warn!("{message}, and that cannot be logged: {error}");
+    }
+}
+
 /// Only for its supervisor.
 pub(crate) fn trim_log(sandbox: &Sandbox) {
     // A log that is gone needs no trimming, and a complaint would only lengthen one that cannot be trimmed.
@@ -39,7 +48,6 @@ pub(crate) fn trim_log(sandbox: &Sandbox) {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use std::io::Write;
 
     #[test]
     fn a_long_log_keeps_its_newest_whole_lines_and_its_writer() {

@@ -64,7 +64,8 @@ impl GuestDefaults {
     }
 
     fn network_files(&self) -> Vec<FileEdit> {
-        let (Registries { pypi, pypi_extra, .. }, npm) = (&self.registries, self.registries.for_npm());
+        let Registries { pypi, pypi_extra, .. } = &self.registries;
+        let npm = self.registries.for_npm();
         let list = |key: &str, words: Vec<String>| {
             if words.is_empty() { String::new() } else { format!("{key}={}\n", words.join(" ")) }
         };

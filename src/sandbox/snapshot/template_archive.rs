@@ -12,7 +12,7 @@ use sbx_base::error::Hinted;
 use sbx_base::versioned_file::Format;
 use sbx_image::Manifest;
 use std::fs::File;
-use std::io::{BufReader, BufWriter, Write};
+use std::io::{BufWriter, Write};
 use std::path::Path;
 
 const PARTS: [&str; 6] =
@@ -25,7 +25,7 @@ const MAX_SMALL: u64 = 256 << 20;
 
 fn unpack(file: File, target: &Sandbox) -> Result<()> {
     std::fs::create_dir_all(target.image().modules())?;
-    let mut archive = tar::Archive::new(flate2::bufread::GzDecoder::new(BufReader::new(file)));
+    let mut archive = tar::Archive::new(sbx_base::decompress::reader(file)?);
     archive.set_overwrite(false);
     for (count, entry) in archive.entries()?.enumerate() {
         let mut entry = entry?;

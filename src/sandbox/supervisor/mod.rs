@@ -95,6 +95,7 @@ impl Supervisor {
 pub fn main(env: &Env) {
     if let Err(error) = supervise(env) {
         tracing::warn!("failed: {}", causes(&error));
+        let error = error.downcast().map_or_else(|other| other, |start::InvalidSettings(cause)| cause);
         report(&Outcome::from(error));
     }
 }
@@ -113,6 +114,7 @@ fn supervise(env: &Env) -> Result<()> {
     let console = Console::default();
     let retention = config.audit;
     let mut was_signalled = false;
+    // Not that of `sbx_base::runtime`, which is never shut down.
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     let served = runtime.block_on(async {
         let mut signals = Signals::catch()?;

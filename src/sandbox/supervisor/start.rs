@@ -28,6 +28,7 @@ use sbx_protocol::{Request, Root};
 use sbx_proxy::{CertAuthority, Counters, Proxy, Records, Summary};
 use sbx_workspace::changes::EventTail;
 use sbx_workspace::watch::Watcher;
+use std::fmt;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 use tokio::task::JoinHandle;
@@ -38,6 +39,18 @@ pub struct Running {
     pub listening: JoinHandle<()>,
     pub notices: Vec<String>,
 }
+
+/// Keeps its cause out of the log, since that may quote the user's files.
+#[derive(Debug)]
+pub struct InvalidSettings(pub anyhow::Error);
+
+impl fmt::Display for InvalidSettings {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("its settings cannot be loaded; the command that started it was told why")
+    }
+}
+
+impl std::error::Error for InvalidSettings {}
 
 pub async fn start(env: &Env, sandbox: &Sandbox, config: SupervisorConfig, console: &Console) -> Result<Running> {
     let began = Instant::now();
@@ -55,7 +68,8 @@ pub async fn start(env: &Env, sandbox: &Sandbox, config: SupervisorConfig, conso
         packages,
         ..
     } = config;
-    let live = Arc::new(LiveSettings::new(home.clone(), sandbox.clone(), defaults.registries.clone(), caller_secrets)?);
+    let live = LiveSettings::new(home.clone(), sandbox.clone(), defaults.registries.clone(), caller_secrets);
+    let live = Arc::new(live.map_err(InvalidSettings)?);
     let Settings { spec, guest_config, access, .. } = live.current();
     // A port that is taken is reported before the boot.
     for port in &spec.ports {
@@ -73,7 +87,7 @@ pub async fn start(env: &Env, sandbox: &Sandbox, config: SupervisorConfig, conso
     let events = audit::start_events(sandbox, &spec, engine.kind())?;
     audit.record_all(events.into_iter().chain(audit::rule_change_event(&Default::default(), &access)));
     let authority = CertAuthority::open(&sandbox.folder.join("ca.json"))?;
-    let ((mut common, mut own), source) = (defaults.guest_files(sandbox.name.as_str(), &authority), live.clone());
+    let (mut common, mut own) = defaults.guest_files(sandbox.name.as_str(), &authority);
     common.files.extend(defaults.user_files());
     own.files.extend(guest_config.files.iter().cloned().chain(git.files()));
     let log = Counters::from(Summary::load(&sandbox.log_path())?.unwrap_or_default());
@@ -84,6 +98,7 @@ pub async fn start(env: &Env, sandbox: &Sandbox, config: SupervisorConfig, conso
         cache: Some(packages),
         is_locked: Some(Arc::new(move |name| lock_files.has(name))),
     };
+    let source = live.clone();
     let proxy = Proxy::new(
         Some(sandbox.name.to_string()),
         Box::new(move || source.access()),

@@ -77,7 +77,7 @@ impl Backend for Vmm {
             ram: launch.pass(hardware.ram),
             kernel: launch.pass(hardware.kernel),
             initramfs: hardware.initramfs.map(|file| launch.pass(file)),
-            control: launch.pass(hardware.remote),
+            control: launch.pass(hardware.control),
             state: launch.pass(hardware.state),
             disks: hardware.disks.map(|disk| PassedDisk { file: launch.pass(disk.file), writable: disk.writable }),
             channel: launch.pass(hardware.channel),

@@ -31,12 +31,9 @@ const STACK: usize = 256 << 10;
 
 /// The confined child's work.
 pub fn run(job: Job) -> Result<()> {
-    let result = run_guest(job);
-    match &result {
-        Ok(()) => tracing::debug!("the guest powered off"),
-        Err(error) => tracing::warn!("the VMM stopped the guest: {error:#}"),
-    }
-    result
+    run_guest(job).context("the VMM stopped the guest")?;
+    tracing::debug!("the guest powered off");
+    Ok(())
 }
 
 fn run_guest(job: Job) -> Result<()> {

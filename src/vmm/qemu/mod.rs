@@ -78,7 +78,7 @@ impl Backend for Qemu {
             format!("{accelerator} -smp {}", hardware.cpus),
             format!("-object memory-backend-file,id=ram,share=on,size={ram_bytes},mem-path={ram}"),
             format!("-kernel {kernel} {start}"),
-            format!("-chardev socket,id=remote,fd={} -mon remote,mode=control", launch.pass(hardware.remote).number()),
+            format!("-chardev socket,id=remote,fd={} -mon remote,mode=control", launch.pass(hardware.control).number()),
             format!("-chardev socket,id=console,fd={}", launch.pass(hardware.console).number()),
             format!("-chardev socket,id=channel,fd={}", launch.pass(hardware.channel).number()),
             format!("-chardev socket,id=files,fd={}", launch.pass(hardware.files).number()),

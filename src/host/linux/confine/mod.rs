@@ -35,6 +35,7 @@ pub enum Role {
 impl Role {
     pub const ALL: [Self; 3] = [Self::FileServer, Self::Vmm, Self::Qemu];
 
+    /// `sbx doctor --json` has these as keys.
     pub fn name(self) -> &'static str {
         match self {
             Self::FileServer => "file-server",

@@ -65,7 +65,9 @@ impl Probe {
 
 /// Starts a process in `role`, which is granted one file to read.
 pub async fn probe(role: Role) -> Result<Findings> {
-    let (folder, (mut ours, theirs), mut launch) = (tempfile::tempdir()?, UnixStream::pair()?, Launch::new(role));
+    let folder = tempfile::tempdir()?;
+    let (mut ours, theirs) = UnixStream::pair()?;
+    let mut launch = Launch::new(role);
     let probe = Probe::in_folder(&folder)?;
     launch.grant_path(&probe.granted, Access::Read);
     launch.start(super::Work::<()>::Probe(probe), &theirs.into())?.wait().await?;

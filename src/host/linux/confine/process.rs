@@ -75,7 +75,8 @@ fn block_shutdown_signals() -> io::Result<()> {
 
 /// Lets the child inherit `descriptors`, and has it end when we do, and not before.
 pub(super) fn tie(command: &mut Command, descriptors: &[OwnedFd]) {
-    let (numbers, parent): (Vec<RawFd>, _) = (descriptors.iter().map(AsRawFd::as_raw_fd).collect(), process::getpid());
+    let numbers: Vec<RawFd> = descriptors.iter().map(AsRawFd::as_raw_fd).collect();
+    let parent = process::getpid();
     let prepare = move || {
         for &number in &numbers {
             // SAFETY: the caller keeps the descriptors open until the child has started.

@@ -35,7 +35,9 @@ impl Listener {
     pub fn echoing() -> Result<Self> {
         let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?;
         Ok(Self::start(listener.local_addr()?.port(), move |keep| {
-            let ((mut client, _), mut head, mut byte) = (listener.accept()?, Vec::new(), [0]);
+            let (mut client, _) = listener.accept()?;
+            let mut head = Vec::new();
+            let mut byte = [0];
             client.set_read_timeout(Some(Duration::from_secs(30)))?;
             while !head.ends_with(b"\r\n\r\n")
                 && head.len() < 16 << 10
