@@ -1,52 +1,63 @@
 #!/bin/sh
-# build-times.sh REVISION [PROFILE...]: times a cold build, and a rebuild after a one-line edit in the CLI and in the proxy,
-# of HEAD beside REVISION. The profiles are dev and release unless they are named.
+# build-times.sh REVISION FOLDER [PART...]: times builds of HEAD beside those of REVISION, and leaves them in FOLDER.
+# The parts are `rebuild`, a dev build after a one-line edit, and `release`, a cold release build. The default is both.
 set -eu
-cd "$(dirname "$0")/.."
-base=${1:?name a revision to compare with}
-shift
-[ $# -gt 0 ] || set -- dev release
+usage='usage: build-times.sh REVISION FOLDER [rebuild] [release]'
+base=${1:?$usage}
+work=${2:?$usage}
+shift 2
+[ $# -gt 0 ] || set -- rebuild release
 
-work=$(mktemp -d)
-trap 'rm -rf "$work"' EXIT
+# check_out SIDE REVISION
+check_out() {
+    mkdir -p "$work/$1"
+    git -C "$(dirname "$0")/.." archive "$2" | tar -xmC "$work/$1"
+    (cd "$work/$1" && cargo fetch --quiet --locked)
+}
 
-# Prints the seconds that a build of the side $1 takes.
+# build SIDE PROFILE: prints the seconds that it takes.
 build() {
     start=$(date +%s.%N)
-    (cd "$work/$1" && cargo build --quiet --locked --profile "$profile" --package sbx)
+    (cd "$work/$1" && cargo build --quiet --locked --timings --profile "$2" --package sbx) || exit
     echo "$start $(date +%s.%N)" | awk '{ printf "%.1f", $2 - $1 }'
 }
 
-# Lengthens the string literal that starts with $2, in the side $1. Both revisions must have it.
+# edit SIDE TEXT: lengthens the string literal that contains TEXT. Both revisions must have it.
 edit() {
-    file=$(grep -rl --include='*.rs' "\"$2" "$work/$1/src" | grep -v test | head -n 1)
-    sed -i "s/\"$2/&!/" "$file"
+    file=$(grep -rl --include='*.rs' "$2" "$work/$1/src" | grep -v tests | head -n 1)
+    sed -i "s/$2/&!/" "$file"
 }
 
-row() {
-    echo "$2 $3" | awk -v work="$profile, $1" '{ printf "| %s | %s s | %s s | %.2f |\n", work, $1, $2, $2 / $1 }'
+# compare LABEL PROFILE
+compare() {
+    of_head=$(build head "$2")
+    of_base=$(build base "$2")
+    echo "$of_base $of_head" | awk -v label="$1" '{ printf "| %s | %s s | %s s | %.2f |\n", label, $1, $2, $2 / $1 }'
 }
 
+# rebuild PLACE TEXT
 rebuild() {
-    edit base "$2"
-    edit head "$2"
-    of_base=$(build base)
-    of_head=$(build head)
-    row "an edit in $1" "$of_base" "$of_head"
+    for round in 1 2 3; do
+        edit base "$2"
+        edit head "$2"
+        compare "An edit in $1, round $round" dev
+    done
 }
 
-mkdir "$work/base" "$work/head"
-git archive "$base" | tar -xC "$work/base"
-git archive HEAD | tar -xC "$work/head"
-for side in base head; do
-    (cd "$work/$side" && cargo fetch --quiet --locked)
-done
-
+check_out base "$base"
+check_out head HEAD
 printf '| Build | %s | HEAD | Ratio |\n|---|---|---|---|\n' "$base"
-for profile; do
-    of_base=$(build base)
-    of_head=$(build head)
-    row cold "$of_base" "$of_head"
-    rebuild 'the CLI' 'Start with: sbx run'
-    rebuild 'the proxy' 'it is not forwarded'
+for part; do
+    case $part in
+    rebuild)
+        compare 'Not measured: the first build' dev >/dev/null
+        rebuild 'the CLI' 'Start with: sbx run'
+        rebuild 'the proxy' 'it is not forwarded'
+        ;;
+    release)
+        rm -rf "$work/base/target/release" "$work/head/target/release"
+        compare 'A cold release build' release
+        ;;
+    *) echo "$usage" >&2 && exit 2 ;;
+    esac
 done
