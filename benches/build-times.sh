@@ -37,11 +37,9 @@ compare() {
 
 # rebuild PLACE TEXT
 rebuild() {
-    for round in 1 2 3; do
-        edit base "$2"
-        edit head "$2"
-        compare "An edit in $1, round $round" dev
-    done
+    edit base "$2"
+    edit head "$2"
+    compare "An edit in $1" dev
 }
 
 check_out base "$base"
@@ -51,8 +49,12 @@ for part; do
     case $part in
     rebuild)
         compare 'Not measured: the first build' dev >/dev/null
-        rebuild 'the CLI' 'Start with: sbx run'
-        rebuild 'the proxy' 'it is not forwarded'
+        rebuild 'the CLI: the help' 'Start with: sbx run'
+        rebuild 'the CLI: cp' 'exactly one side must be in a sandbox'
+        rebuild 'the CLI: the live view' 'the live view needs a terminal'
+        rebuild 'the proxy: the SSH agent' 'it is not forwarded'
+        rebuild 'the proxy: a request' 'its Host is not the host that was dialled'
+        rebuild 'the proxy: TLS' 'its TLS server name is not the host'
         ;;
     release)
         rm -rf "$work/base/target/release" "$work/head/target/release"

@@ -2,16 +2,16 @@
 //!
 //! No crate here is a public interface: the command line and the HTTP API are.
 
-use sbx_host::confine::{self, Role};
+use sbx_host::confine::Role;
 
 /// Runs this executable as what it was started as: a confined child, or the command line.
 fn main() -> std::process::ExitCode {
     // A confined child is not started by this executable's name, and would be listed under another.
     sbx_host::process::set_name(c"sbx");
     match Role::of_this_process() {
-        Some(role @ Role::FileServer) => confine::enter(role, sbx_cli::init_confined, sbx_workspace::serve),
-        Some(role @ Role::Vmm) => confine::enter(role, sbx_cli::init_confined, sbx_vmm::kvm::run),
-        Some(role @ Role::Qemu) => confine::enter(role, sbx_cli::init_confined, sbx_vmm::qemu::run),
+        Some(Role::FileServer) => sbx_workspace::main(sbx_cli::init_confined),
+        Some(Role::Vmm) => sbx_vmm::kvm::main(sbx_cli::init_confined),
+        Some(Role::Qemu) => sbx_vmm::qemu::main(sbx_cli::init_confined),
         None => sbx_cli::main(),
     }
 }

@@ -29,7 +29,7 @@ pub mod watch;
 
 pub use control::FileServerControl;
 pub use path_key::{PathKey, normalise};
-pub use process::{FileServerConfig, FileServerProcess, serve, start};
+pub use process::{FileServerConfig, FileServerProcess, main, start};
 pub use quota::Quota;
 pub use rooted_dirs::RootedDirs;
 pub use share::{Share, agree, parse_all};

@@ -7,12 +7,13 @@ use crate::server::Server;
 use crate::share::Share;
 use crate::transport;
 use anyhow::Result;
-use sbx_host::confine::{Access, Launch, Passed, Role};
+use sbx_host::confine::{self, Access, InitLogging, Launch, Passed, Role};
 use serde::{Deserialize, Serialize};
 use std::fs::File;
 use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
 use std::path::Path;
+use std::process::ExitCode;
 use tokio::process::Child;
 
 /// What the child is started with.
@@ -72,8 +73,13 @@ pub fn start(
     })
 }
 
-/// Runs in the confined child, until the VM hangs up.
-pub fn serve(config: FileServerConfig) -> Result<()> {
+/// The confined child's entry point.
+pub fn main(init_logging: InitLogging) -> ExitCode {
+    confine::enter(Role::FileServer, init_logging, serve)
+}
+
+/// Runs until the VM hangs up.
+fn serve(config: FileServerConfig) -> Result<()> {
     // The guest has applied its own umask.
     rustix::process::umask(rustix::fs::Mode::empty());
     sbx_base::disk_reserve::configure(config.disk_reserve);

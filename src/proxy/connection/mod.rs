@@ -19,6 +19,7 @@ use std::io::ErrorKind;
 use std::sync::Arc;
 use std::time::Duration;
 use tokio::sync::Semaphore;
+use tokio::task::JoinHandle;
 use tokio::time::timeout;
 use tracing::{debug, info, warn};
 
@@ -27,8 +28,14 @@ const MAX_CONNECTIONS: usize = 1152;
 const FIRST_MESSAGE_TIMEOUT: Duration = Duration::from_secs(60);
 
 impl Proxy {
-    /// Serves the guest's connections until the channel closes.
-    pub async fn serve(self: Arc<Self>, mut incoming: Incoming) {
+    /// Starts a task that serves the guest's connections until the channel closes.
+    ///
+    /// An `async fn` is compiled where it is awaited, so a public one would put the whole proxy in its caller's crate.
+    pub fn spawn(self: Arc<Self>, incoming: Incoming) -> JoinHandle<()> {
+        tokio::spawn(self.serve(incoming))
+    }
+
+    async fn serve(self: Arc<Self>, mut incoming: Incoming) {
         let slots = Arc::new(Semaphore::new(MAX_CONNECTIONS));
         while let Some(stream) = incoming.recv().await {
             let Ok(slot) = slots.clone().try_acquire_owned() else {

@@ -191,7 +191,7 @@ impl VmConfig<'_> {
             };
             let (channel, mut incoming) = connected.map_err(|_| anyhow!("the guest's init did not respond"))?;
             let listening = match self.proxy.clone() {
-                Some(proxy) => tokio::spawn(proxy.serve(incoming)),
+                Some(proxy) => proxy.spawn(incoming),
                 None => tokio::spawn(async move { while incoming.recv().await.is_some() {} }),
             };
             let guest = Guest(channel);

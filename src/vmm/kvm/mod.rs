@@ -21,12 +21,12 @@ mod virtio;
 mod vmm;
 
 pub use control::Control;
-pub use vmm::run;
 
 use crate::{Backend, BackendKind, Connect, Hardware};
 use anyhow::Result;
-use sbx_host::confine::{Launch, Passed, Role};
+use sbx_host::confine::{self, InitLogging, Launch, Passed, Role};
 use serde::{Deserialize, Serialize};
+use std::process::ExitCode;
 
 /// There is no host bridge for the kernel to find, nothing on the bus needs an early fix, and one serial port.
 /// Left to itself, the kernel would try to reset through firmware that is not there.
@@ -56,6 +56,11 @@ pub struct Job {
 struct PassedDisk {
     file: Passed,
     writable: bool,
+}
+
+/// The confined child's entry point.
+pub fn main(init_logging: InitLogging) -> ExitCode {
+    confine::enter(Role::Vmm, init_logging, vmm::run)
 }
 
 impl Backend for Vmm {

@@ -8,11 +8,12 @@ pub use qmp::Qmp;
 
 use crate::{Backend, BackendKind, Connect, Hardware};
 use anyhow::Result;
-use sbx_host::confine::{Access, Launch, Role};
+use sbx_host::confine::{self, Access, InitLogging, Launch, Role};
 use sbx_host::process::descriptor_path;
 use sbx_protocol::{PORT_NAME, SHARES_TAG};
 use serde::{Deserialize, Serialize};
 use std::fs::File;
+use std::process::ExitCode;
 use std::time::{Duration, Instant};
 
 /// Without the features that only cost time when emulated: five-level paging, "fast" string
@@ -32,9 +33,9 @@ pub struct Job {
     arguments: Vec<String>,
 }
 
-/// The confined child's work: it becomes QEMU.
-pub fn run(job: Job) -> Result<()> {
-    job.program.exec(&job.arguments)
+/// The confined child's entry point. It becomes QEMU.
+pub fn main(init_logging: InitLogging) -> ExitCode {
+    confine::enter(Role::Qemu, init_logging, |job: Job| job.program.exec(&job.arguments))
 }
 
 impl Backend for Qemu {

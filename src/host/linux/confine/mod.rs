@@ -118,8 +118,11 @@ impl Launch {
     }
 }
 
+/// Sets up a confined child's logging, at the level of the process that started it.
+pub type InitLogging = fn(LevelFilter);
+
 /// The child's side: confines this process, and only then runs `work` on the job that it was sent.
-pub fn enter<T: DeserializeOwned>(role: Role, init_logging: fn(LevelFilter), work: fn(T) -> Result<()>) -> ExitCode {
+pub fn enter<T: DeserializeOwned>(role: Role, init_logging: InitLogging, work: fn(T) -> Result<()>) -> ExitCode {
     let run = || {
         let order: ChildSpec<T> = serde_json::from_reader(std::io::stdin().lock())?;
         init_logging(order.log_level.parse()?);
