@@ -25,7 +25,27 @@ scenario!(logs, set_up -> Mocked, [
     a_panic_counts_as_an_unclean_stop,
     a_start_with_broken_settings_does_not_log_them,
     the_log_outlives_its_sandbox,
+    the_bug_report_has_a_removed_sandbox,
 ]);
+
+#[test]
+fn doctor_names_a_broken_project_file_and_its_report_does_not_quote_it() {
+    let rig = Rig::without_guest();
+    rig.write("sbx.toml", &format!("env = 'PASSWORD={CANARY}'"));
+    let checks = rig.line("doctor --report ../report.txt");
+    assert!(checks.out.contains("sbx.toml"));
+    checks.fails(1, &[]);
+    assert!(!rig.read("../report.txt").contains(CANARY));
+}
+
+#[test]
+fn the_bug_report_has_a_registrys_host_but_not_its_path() {
+    let rig = Rig::without_guest();
+    rig.write("../home/config.toml", &format!("registries.npm = 'https://npm.test/{CANARY}/'"));
+    rig.line("doctor --report ../report.txt").ok();
+    let report = rig.read("../report.txt");
+    assert!(report.contains("https://npm.test") && !report.contains(CANARY), "{report}");
+}
 
 fn set_up() -> Mocked {
     let mut rig = Rig::new();
@@ -114,4 +134,10 @@ fn a_start_with_broken_settings_does_not_log_them(Mocked { rig, .. }: &Mocked) {
 fn the_log_outlives_its_sandbox(Mocked { rig, .. }: &Mocked) {
     rig.line("rm -f box").ok();
     assert!(system_log(rig).contains("panicked"));
+}
+
+fn the_bug_report_has_a_removed_sandbox(Mocked { rig, .. }: &Mocked) {
+    rig.line("doctor --report ../report.txt").ok();
+    let report = rig.read("../report.txt");
+    assert!(report.contains("Removed sandbox box") && report.contains("panicked"), "{report}");
 }

@@ -147,7 +147,7 @@ fn build_layer(ctx: &Context<'_>, engine: &Engine, beneath: &Base, layer: &Layer
         Access { policy, broker, registries, host_overrides: layer.host_overrides.clone(), ..Access::default() };
     let (common, own) = defaults.guest_files(HOSTNAME, &authority);
     let console = Console::default();
-    let network = sbx_net::HostNetwork::with_roots(defaults.roots(), ctx.env);
+    let network = sbx_net::HostNetwork::with_roots(defaults.roots(), ctx.env)?;
     let proxy = Proxy::fixed(access, authority, &network)?;
     let downloader = Downloader::new(&network);
     let npm = npm::Registry { downloader, registries: &defaults.registries, logins: &logins, progress: ctx.progress };

@@ -1,8 +1,8 @@
 //! The checks behind `sbx doctor`. They change nothing, and use no network.
 
 use crate::access::effective_policy::PolicySources;
-use crate::build;
 use crate::context::Context;
+use crate::{build, project};
 use anyhow::Result;
 use sbx_base::env::Env;
 use sbx_base::error::{Report, causes, hinted};
@@ -68,6 +68,7 @@ pub fn examine(env: &Env, progress: &dyn Progress) -> Health {
         }
     };
     let home = &ctx.home;
+    let project_file = env.current_dir.as_deref().map(project::locate);
     let plan = ctx.default_backend().plan(sbx_vmm::check_kvm);
     let backend = plan.as_ref().ok().map(|plan| plan.kinds[0]);
     let mut checks = vec![
@@ -83,8 +84,9 @@ pub fn examine(env: &Env, progress: &dyn Progress) -> Health {
             if probes.is_ok() && Landlock::of_this_host() != Landlock::Enforced { Warning } else { Failed },
             confinement(&probes),
         ),
-        check("policy", Failed, PolicySources::shared(home, None).map(|sources| policy(&sources))),
+        check("policy", Failed, PolicySources::shared(home, project_file.as_deref()).map(|sources| policy(&sources))),
         check("certificates", Failed, certificates(env)),
+        check("proxy", Failed, host_proxy(env)),
         check("registries", Failed, registries(&ctx)),
         check("keys", Warning, keys(&ctx)),
         check("state", Failed, space(&home.state, 1)),
@@ -153,11 +155,19 @@ fn certificates(env: &Env) -> Result<String> {
     }
 }
 
+fn host_proxy(env: &Env) -> Result<String> {
+    let proxies = sbx_net::HostNetwork::with_roots(Vec::new(), env)?.proxies;
+    let is_used = proxies.intercept(&"https://example.com".parse()?).is_some();
+    Ok(if is_used { "HTTPS goes through your proxy" } else { "HTTPS goes out directly" }.into())
+}
+
+/// Without their paths, where some registries have their token.
 fn registries(ctx: &Context<'_>) -> Result<String> {
     let found = ctx.registries(&ctx.cache.base())?;
     let show = |group| {
         let name = sbx_policy::Target::Group(group);
-        format!("{name} {}", found.of(group).first().map_or("(the image's default)", |url| url.as_str()))
+        let origin = found.of(group).first().map(|url| url.origin().ascii_serialization());
+        format!("{name} {}", origin.as_deref().unwrap_or("(the image's default)"))
     };
     Ok(Vec::from_iter(Group::all().map(show)).join(", "))
 }

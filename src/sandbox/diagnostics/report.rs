@@ -3,12 +3,14 @@
 //! It is made to be posted, so it takes only what is known to hold no secret.
 
 use super::doctor::{Health, Status};
+use crate::config::Config;
 use crate::model::sandbox::Sandbox;
 use crate::model::store::Store;
 use anyhow::Result;
 use sbx_base::env::Env;
 use sbx_base::home::Home;
 use sbx_base::text;
+use std::path::Path;
 
 /// The checks whose errors quote a line of the user's files, or an environment variable.
 const QUOTING_CHECKS: [&str; 4] = ["settings", "policy", "registries", "keys"];
@@ -20,6 +22,7 @@ const PLAIN_VARIABLES: [&str; 5] = ["SBX_BACKEND", "SBX_CACHE_DIR", "SBX_HOME", 
 const OTHER_VARIABLES: [&str; 6] =
     ["ALL_PROXY", "HTTPS_PROXY", "HTTP_PROXY", "NO_PROXY", "SSL_CERT_DIR", "SSL_CERT_FILE"];
 const LOG_LINES: usize = 200;
+const REMOVED_SANDBOXES: usize = 3;
 
 pub fn bug_report(env: &Env, health: &Health) -> Result<String> {
     let home = Home::locate(env)?;
@@ -29,8 +32,13 @@ pub fn bug_report(env: &Env, health: &Health) -> Result<String> {
         section("Environment variables", variables(env)),
         section("config.toml", config(&home)),
     ];
-    for sandbox in Store::new(&home).list()? {
+    let store = Store::new(&home);
+    for sandbox in store.list()? {
         sections.push(section(&format!("Sandbox {}", sandbox.name), describe(&sandbox)));
+    }
+    for log in store.kept_logs("log")?.iter().take(REMOVED_SANDBOXES) {
+        let name = log.file_stem().unwrap_or_default().display();
+        sections.push(section(&format!("Removed sandbox {name}"), vec![log_tail(log)]));
     }
     Ok(text::printable(&sbx_secret_scan::detectors::redact(sections.join("\n"))))
 }
@@ -62,8 +70,9 @@ fn variables(env: &Env) -> Vec<String> {
 fn config(home: &Home) -> Vec<String> {
     let content = text::read(&home.config.join("config.toml")).ok().flatten().unwrap_or_default();
     match content.parse() {
-        Ok(table) => settings("", &table),
-        Err(_) => vec!["(it is not TOML)".into()],
+        // Only loading it shows that a key is sbx's, and that a size is a size.
+        Ok(table) if Config::load(home).is_ok() => settings("", &table),
+        _ => vec!["(left out, since it does not load)".into()],
     }
 }
 
@@ -92,10 +101,14 @@ fn describe(sandbox: &Sandbox) -> Vec<String> {
         }
         Err(_) => lines.push("its sandbox.json cannot be read".into()),
     }
-    // One that has never started has no log.
-    let log = std::fs::read(sandbox.system_log_path()).unwrap_or_default();
-    lines.push(format!("system log:{}", text::tail(&log, LOG_LINES)));
+    lines.push(log_tail(&sandbox.system_log_path()));
     lines
+}
+
+fn log_tail(path: &Path) -> String {
+    // A sandbox that has never started has no log.
+    let log = std::fs::read(path).unwrap_or_default();
+    format!("system log:{}", text::tail(&log, LOG_LINES))
 }
 
 #[cfg(test)]
@@ -108,6 +121,21 @@ mod tests {
         let mut lines = settings("", &config.parse().unwrap());
         lines.sort();
         assert_eq!(lines, ["cpus = 2", "env has 1 item", "max-write = \"1g\"", "registries.npm is set"]);
+    }
+
+    #[test]
+    fn nothing_is_shown_of_a_config_that_does_not_load() {
+        let folder = tempfile::tempdir().unwrap();
+        let home = Home::under(folder.path());
+        std::fs::create_dir_all(&home.config).unwrap();
+        let shown = |content: &str| {
+            std::fs::write(home.config.join("config.toml"), content).unwrap();
+            config(&home).join("\n")
+        };
+        assert_eq!(shown("memory = '1g'"), "memory = \"1g\"");
+        for broken in ["memory = 'canary'", "backend = 'canary'", "canary = 1", "[audit]\ncanary = true", "canary"] {
+            assert!(!shown(broken).contains("canary"), "{broken}");
+        }
     }
 
     #[test]

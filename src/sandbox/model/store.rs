@@ -112,12 +112,17 @@ impl Store {
                 Err(error) if error.kind() == ErrorKind::NotFound => continue,
                 moved => moved?,
             }
-            let mut kept = Vec::from_iter(entries(&self.logs)?.iter().map(|name| self.logs.join(name)));
-            kept.retain(|path| path.extension().is_some_and(|found| found == extension));
-            kept.sort_by_cached_key(|path| std::cmp::Reverse(path.metadata().and_then(|found| found.modified()).ok()));
-            kept.iter().skip(KEPT_LOGS).try_for_each(fs::remove_file)?;
+            self.kept_logs(extension)?.iter().skip(KEPT_LOGS).try_for_each(fs::remove_file)?;
         }
         Ok(())
+    }
+
+    /// The logs of one kind that removed sandboxes have left, the newest first.
+    pub(crate) fn kept_logs(&self, extension: &str) -> Result<Vec<PathBuf>> {
+        let mut kept = Vec::from_iter(entries(&self.logs)?.iter().map(|name| self.logs.join(name)));
+        kept.retain(|path| path.extension().is_some_and(|found| found == extension));
+        kept.sort_by_cached_key(|path| std::cmp::Reverse(path.metadata().and_then(|found| found.modified()).ok()));
+        Ok(kept)
     }
 
     /// The system log of the sandbox of this name, or else of the last one that had the name.

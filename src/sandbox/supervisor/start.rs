@@ -46,7 +46,7 @@ pub struct InvalidSettings(pub anyhow::Error);
 
 impl fmt::Display for InvalidSettings {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str("its settings cannot be loaded; the command that started it was told why")
+        f.write_str("its settings cannot be loaded; `sbx start` says why")
     }
 }
 
@@ -103,7 +103,7 @@ pub async fn start(env: &Env, sandbox: &Sandbox, config: SupervisorConfig, conso
         Some(sandbox.name.to_string()),
         Box::new(move || source.access()),
         authority,
-        &sbx_net::HostNetwork::with_roots(defaults.roots(), env),
+        &sbx_net::HostNetwork::with_roots(defaults.roots(), env)?,
         records,
     )?;
     let mut used_before = usage::load(sandbox)?;
