@@ -1,12 +1,12 @@
 #!/bin/sh
 # build-times.sh REVISION FOLDER [PART...]: times builds of HEAD beside those of REVISION, and leaves them in FOLDER.
-# The parts are `rebuild`, a dev build after a one-line edit, and `release`, a cold release build. The default is both.
+# The parts are `dev`, rebuilds after one-line edits, and `release`, a cold build and such rebuilds. The default is both.
 set -eu
-usage='usage: build-times.sh REVISION FOLDER [rebuild] [release]'
+usage='usage: build-times.sh REVISION FOLDER [dev] [release]'
 base=${1:?$usage}
 work=${2:?$usage}
 shift 2
-[ $# -gt 0 ] || set -- rebuild release
+[ $# -gt 0 ] || set -- dev release
 
 # check_out SIDE REVISION
 check_out() {
@@ -35,11 +35,11 @@ compare() {
     echo "$of_base $of_head" | awk -v label="$1" '{ printf "| %s | %s s | %s s | %.2f |\n", label, $1, $2, $2 / $1 }'
 }
 
-# rebuild PLACE TEXT
+# rebuild PROFILE PLACE TEXT
 rebuild() {
-    edit base "$2"
-    edit head "$2"
-    compare "An edit in $1" dev
+    edit base "$3"
+    edit head "$3"
+    compare "$1, after an edit in $2" "$1"
 }
 
 check_out base "$base"
@@ -47,18 +47,20 @@ check_out head HEAD
 printf '| Build | %s | HEAD | Ratio |\n|---|---|---|---|\n' "$base"
 for part; do
     case $part in
-    rebuild)
+    dev)
         compare 'Not measured: the first build' dev >/dev/null
-        rebuild 'the CLI: the help' 'Start with: sbx run'
-        rebuild 'the CLI: cp' 'exactly one side must be in a sandbox'
-        rebuild 'the CLI: the live view' 'the live view needs a terminal'
-        rebuild 'the proxy: the SSH agent' 'it is not forwarded'
-        rebuild 'the proxy: a request' 'its Host is not the host that was dialled'
-        rebuild 'the proxy: TLS' 'its TLS server name is not the host'
+        rebuild dev 'the CLI: the help' 'Start with: sbx run'
+        rebuild dev 'the CLI: cp' 'exactly one side must be in a sandbox'
+        rebuild dev 'the CLI: the live view' 'the live view needs a terminal'
+        rebuild dev 'the proxy: the SSH agent' 'it is not forwarded'
+        rebuild dev 'the proxy: a request' 'its Host is not the host that was dialled'
+        rebuild dev 'the proxy: TLS' 'its TLS server name is not the host'
         ;;
     release)
         rm -rf "$work/base/target/release" "$work/head/target/release"
-        compare 'A cold release build' release
+        compare 'release, cold' release
+        rebuild release 'the CLI: cp' 'exactly one side must be in a sandbox'
+        rebuild release 'the proxy: a request' 'its Host is not the host that was dialled'
         ;;
     *) echo "$usage" >&2 && exit 2 ;;
     esac
