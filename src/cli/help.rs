@@ -1,8 +1,10 @@
 //! Lays out the help: the commands by task, and a short `-h` for the two that have fifty flags.
 
 use clap::builder::StyledStr;
+use clap::error::{ContextKind, ContextValue};
 use clap::{Arg, Command};
 
+const MAX_WIDTH: usize = 110;
 const GROUPS: [(&str, &str); 7] = [
     ("Run an agent", "run create exec attach ssh logs wait"),
     ("Review its work", "diff apply undo history fetch cp"),
@@ -31,19 +33,24 @@ const SHORT_HELP: [(&str, &str); 12] = [
 
 pub fn lay_out(top: Command) -> Command {
     let template = grouped_commands(&top);
-    top.help_template(template).mut_subcommand("run", shorten).mut_subcommand("create", shorten)
+    top.max_term_width(MAX_WIDTH)
+        .help_template(template)
+        .mut_subcommand("run", shorten)
+        .mut_subcommand("create", shorten)
 }
 
+/// clap has one list of commands, so each group is rendered as the list of a command of its own.
 fn grouped_commands(top: &Command) -> StyledStr {
     let header = top.get_styles().get_header();
-    let literal = top.get_styles().get_literal();
     let mut text = String::from("{about-with-newline}\n{usage-heading} {usage}\n");
     for (heading, names) in GROUPS {
-        text += &format!("\n{header}{heading}:{header:#}\n");
-        for command in names.split(' ').filter_map(|name| top.find_subcommand(name)) {
-            let about = command.get_about().map(ToString::to_string).unwrap_or_default();
-            text += &format!("  {literal}{:10}{literal:#}  {about}\n", command.get_name());
-        }
+        let entry = |name| Some(Command::new(name).about(top.find_subcommand(name)?.get_about()?.clone()));
+        let mut group = Command::new(heading)
+            .subcommands(names.split(' ').filter_map(entry))
+            .disable_help_subcommand(true)
+            .max_term_width(MAX_WIDTH)
+            .help_template("{subcommands}");
+        text += &format!("\n{header}{heading}:{header:#}\n{}", group.render_help().ansi());
     }
     format!("{text}\n{header}Options:{header:#}\n{{options}}{{after-help}}").into()
 }
@@ -58,6 +65,17 @@ fn shorten(command: Command) -> Command {
     };
     let more = "--help has the other flags: limits, network rules, packages, masks and more.";
     command.mut_args(shorten_argument).after_help(more).after_long_help("")
+}
+
+/// Says where `-v` goes. It is not global, since after `exec` or `ssh` it may be meant for the guest's command.
+pub fn place_verbose(mut usage: clap::Error) -> clap::Error {
+    if let Some(ContextValue::String(flag)) = usage.get(ContextKind::InvalidArg)
+        && matches!(flag.as_str(), "-v" | "--verbose")
+    {
+        let tip = "for sbx's own log, put it before the command: sbx -v COMMAND".into();
+        usage.insert(ContextKind::Suggested, ContextValue::StyledStrs(vec![tip]));
+    }
+    usage
 }
 
 #[cfg(test)]
@@ -82,10 +100,23 @@ mod tests {
     }
 
     #[test]
+    fn the_list_of_commands_is_wrapped() {
+        let help = lay_out(crate::Cli::command()).render_help().to_string();
+        assert!(help.contains("\n  prune ") && help.lines().all(|line| line.len() <= MAX_WIDTH), "{help}");
+    }
+
+    #[test]
     fn the_short_help_of_run_fits_a_screen() {
         let help = run_command().render_help().to_string();
         assert!(help.lines().count() <= 24 && help.lines().all(|line| line.len() <= 80), "{help}");
         assert!(SHORT_HELP.iter().all(|(_, text)| help.contains(text)), "{help}");
+    }
+
+    #[test]
+    fn verbose_may_be_repeated_and_is_told_its_place() {
+        let parse = |line: &str| crate::Cli::command().try_get_matches_from(line.split(' ')).map_err(place_verbose);
+        assert!(parse("sbx -vv ls").unwrap().get_flag("verbose"));
+        assert!(parse("sbx ls -v").unwrap_err().to_string().contains("sbx -v COMMAND"));
     }
 
     #[test]

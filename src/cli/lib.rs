@@ -38,15 +38,17 @@ pub use logging::init_confined;
 const OWN_FAILURE: u8 = 125;
 
 pub fn main() -> ExitCode {
-    let first_word = std::env::args_os().skip(1).find(|word| word != "-v" && word != "--verbose").unwrap_or_default();
+    let first_word =
+        std::env::args_os().skip(1).find(|word| !word.as_encoded_bytes().starts_with(b"-")).unwrap_or_default();
     if first_word == sbx_sandbox::SUBCOMMAND {
         logging::init_supervisor(env().var(logging::VARIABLE).as_deref());
         supervisor::main(env());
+        logging::finish_supervisor();
         return ExitCode::SUCCESS;
     }
     let runs_a_command = first_word == "run" || first_word == "exec" || first_word == "attach";
     let parsed = help::lay_out(Cli::command()).try_get_matches().and_then(|matches| Cli::from_arg_matches(&matches));
-    let cli = match parsed {
+    let cli = match parsed.map_err(help::place_verbose) {
         Ok(cli) => cli,
         Err(usage) if usage.use_stderr() && runs_a_command => {
             print_usage(&usage);

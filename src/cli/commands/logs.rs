@@ -13,7 +13,7 @@ use std::fs::File;
 use std::io::{ErrorKind, Read};
 use std::os::unix::fs::MetadataExt;
 
-/// Print the output of a detached run, or the supervisor's own log
+/// Print the output of a detached run, or the sandbox's system log
 #[derive(clap::Args)]
 pub struct Args {
     /// The sandbox
@@ -22,7 +22,7 @@ pub struct Args {
     /// Keep printing until it has ended
     #[arg(short, long)]
     follow: bool,
-    /// Print the supervisor's log instead: starts, exits and their causes, failed connections, panics
+    /// Print the system log instead: starts, exits and their causes, failed connections, panics
     #[arg(long)]
     system: bool,
 }

@@ -52,10 +52,10 @@ use sbx_sandbox::Context;
 
 /// Run a coding agent in a microVM that sees one folder, a few hosts and none of your keys
 #[derive(Parser)]
-#[command(name = "sbx", bin_name = "sbx", version, max_term_width = 110, after_help = "Start with: sbx run claude")]
+#[command(name = "sbx", bin_name = "sbx", version, after_help = "Start with: sbx run claude")]
 pub struct Cli {
-    /// Log what sbx is doing on stderr. SBX_LOG takes a finer filter
-    #[arg(short, long)]
+    /// Log what sbx is doing on stderr. It goes before the command. SBX_LOG takes a finer filter
+    #[arg(short, long, overrides_with = "verbose")]
     pub verbose: bool,
     #[command(subcommand)]
     pub command: Command,

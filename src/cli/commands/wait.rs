@@ -20,7 +20,9 @@ pub struct Args {
 
 pub fn detached_job(sandbox: &Sandbox) -> Result<Job> {
     jobs::newest_detached(sandbox)?.ok_or_else(|| {
-        hinted(format!("nothing has run detached in {}", sandbox.name), format!("sbx run -d {}", sandbox.name))
+        let name = &sandbox.name;
+        let hint = format!("sbx run -d {name}, or `sbx logs {name} --system` for the system log");
+        hinted(format!("nothing has run detached in {name}"), hint)
     })
 }
 

@@ -10,6 +10,7 @@ use sbx_base::error::hinted;
 use std::fmt::{self, Write as _};
 use std::io::Write as _;
 use std::panic::PanicHookInfo;
+use std::sync::LazyLock;
 use std::time::{Instant, SystemTime};
 use tracing::field::Field;
 use tracing::level_filters::LevelFilter;
@@ -21,18 +22,24 @@ pub const VARIABLE: &str = "SBX_LOG";
 /// Of a message, in characters.
 const MAX_LENGTH: usize = 2000;
 
+static RATE_LIMIT: LazyLock<RateLimit> = LazyLock::new(RateLimit::default);
+
 /// Writes each event to standard error, as one line that is safe to print.
 enum Lines {
     Command,
     /// Its standard error is the sandbox's system log, which a guest must not be able to flush out.
-    Supervisor(RateLimit),
+    Supervisor,
     /// The supervisor adds the time.
     Confined,
 }
 
+/// A word that is no level is read as a crate's name, so one that is not sbx's is a mistake too.
 fn parse_filter(filter: &str) -> Result<Targets> {
-    let unusable = |_| hinted(format!("{VARIABLE} is not a filter"), "a level, or one like info,sbx_proxy=debug");
-    filter.replace(' ', "").parse().map_err(unusable)
+    let parsed = filter.replace(' ', "").parse::<Targets>().ok();
+    parsed.filter(|targets| targets.iter().all(|(target, _)| is_ours(target))).ok_or_else(|| {
+        let hint = "error, warn, info, debug or trace, or a list such as info,sbx_proxy=debug";
+        hinted(format!("{VARIABLE} is `{filter}`, which is not a filter"), hint)
+    })
 }
 
 /// With no filter, nothing is logged.
@@ -56,8 +63,16 @@ pub fn init_supervisor(filter: Option<&str>) {
     let targets = Targets::new()
         .with_default(at_least_info(asked.default_level().unwrap_or(LevelFilter::INFO)))
         .with_targets(asked.iter().map(|(target, level)| (target, at_least_info(level))));
-    install(Lines::Supervisor(RateLimit::default()), targets);
+    install(Lines::Supervisor, targets);
     std::panic::set_hook(Box::new(log_panic));
+}
+
+/// Accounts for the skipped lines that no later line has.
+pub fn finish_supervisor() {
+    let skipped = RATE_LIMIT.unreported();
+    if skipped > 0 {
+        tracing::info!("{skipped} more lines were left out");
+    }
 }
 
 pub fn init_confined(level: LevelFilter) {
@@ -110,15 +125,6 @@ impl<S: Subscriber> Layer<S> for Lines {
     fn on_event(&self, event: &Event<'_>, _: Context<'_, S>) {
         let metadata = event.metadata();
         let level = metadata.level();
-        let mut skipped = 0;
-        // Whoever asks for `debug` wants all of it.
-        if let Self::Supervisor(limit) = self
-            && *level <= Level::INFO
-        {
-            let Some(count) = limit.admit(metadata.callsite(), Instant::now()) else { return };
-            skipped = count;
-        }
-
         let mut message = String::new();
         event.record(&mut |field: &Field, value: &dyn fmt::Debug| {
             // A string takes anything.
@@ -128,8 +134,13 @@ impl<S: Subscriber> Layer<S> for Lines {
             };
         });
         let mut line = format!("{level:5} {}: {}", metadata.target(), escape(&message));
-        if skipped > 0 {
-            line += &format!(" ({skipped} lines like this were left out)");
+        // Whoever asks for `debug` wants all of it.
+        if matches!(self, Self::Supervisor) && *level <= Level::INFO {
+            match RATE_LIMIT.admit(metadata.callsite(), &line, Instant::now()) {
+                None => return,
+                Some(0) => {}
+                Some(skipped) => line += &format!(" ({skipped} lines like this were left out)"),
+            }
         }
         match self {
             Self::Confined => write_line(&line),
@@ -168,6 +179,8 @@ mod tests {
     #[test]
     fn a_filter_that_does_not_parse_is_refused() {
         assert!(parse_filter("info, sbx_proxy=debug").is_ok());
-        assert!(parse_filter("sbx_proxy=loud").is_err());
+        for filter in ["sbx_proxy=loud", "warning", "hyper=debug"] {
+            assert!(parse_filter(filter).is_err(), "{filter}");
+        }
     }
 }

@@ -20,7 +20,7 @@ use tracing::warn;
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(60);
 /// Node checks the certificate only after the handshake, and then hangs up. A client that closes later was just idle.
 const REJECTION_WINDOW: Duration = Duration::from_secs(5);
-const ADVICE: &str = "sbx intercepts TLS to this host, so the client must use the guest's system CA certificates";
+const ADVICE: &str = "sbx intercepts TLS to this host, so point the client at $SSL_CERT_FILE";
 
 pub const SNI_MISMATCH: Failure = Failure::Rejected("its TLS server name is not the host that was dialled");
 

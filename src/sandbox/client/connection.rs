@@ -35,6 +35,7 @@ pub fn announce_change(store: &Store) {
 /// The outer error is the connection's, and [`Unreachable`] if that was lost. The inner one is the supervisor's.
 pub(crate) async fn call(sandbox: &Sandbox, call: Call) -> Result<(Result<Status>, UnixStream)> {
     use ErrorKind::{BrokenPipe, ConnectionRefused, ConnectionReset, NotFound, UnexpectedEof};
+    tracing::debug!("RPC {} to {}", call.name(), sandbox.name);
     match exchange(sandbox, call).await {
         Err(error) => match error.downcast_ref().map(io::Error::kind) {
             Some(NotFound | ConnectionRefused | ConnectionReset | BrokenPipe | UnexpectedEof) => {

@@ -133,7 +133,8 @@ impl VmConfig<'_> {
     async fn find_or_save(&self, stage: WarmStage, warm_cache: &Path) -> Result<(MemorySnapshot, VmSnapshot)> {
         let (memory, compat_key) = self.warm_cache_entry(stage, warm_cache)?;
         if memory.read_compatible(&compat_key).is_err() {
-            tracing::debug!("the warm cache has no {stage:?} guest for this VM, so one is booted");
+            let guest = if stage == WarmStage::KernelOnly { "a bare kernel" } else { "this image" };
+            tracing::info!("booting {guest} once, to save it in the warm cache");
             evict_oldest(warm_cache).and_then(|()| memory.discard())?;
             let changes =
                 tempfile::Builder::new().prefix(&format!("{ENTRY_PREFIX}000000000000")).tempdir_in(warm_cache)?;

@@ -52,7 +52,7 @@ impl Signals {
             _ = self.interrupt.recv() => ("SIGINT", ShutdownKind::Graceful),
             _ = self.quit.recv() => ("SIGQUIT", ShutdownKind::Now),
         };
-        tracing::info!("got {name}");
+        tracing::info!("asked to stop, with {name}");
         self.has_arrived = true;
         shutdown
     }

@@ -52,7 +52,11 @@ impl<T> WatchedFile<T> {
                 self.value = value;
                 self.problem = None;
             }
-            Err(error) => self.problem = Some(causes(&error)),
+            Err(error) => {
+                // The error is left out, since it may quote the file.
+                tracing::warn!("{} does not load, so its last good content stays in force", self.path.display());
+                self.problem = Some(causes(&error));
+            }
         }
         self.problem.is_none()
     }
