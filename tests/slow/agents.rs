@@ -11,6 +11,7 @@ fn takes_a_turn(agent: &str, env_var: &'static str, arguments: &str) {
     rig.piped("mcp add notes --url https://allowed.test/mcp --token-stdin", KEY).ok();
     let ran = rig.line(&format!("run {agent} --name box -m 3g {} -- {arguments}", mock.flags()));
     assert!(ran.status == 0 && ran.out.contains("MOCK_RESULT"), "{ran:#?} {:#?}", mock.requests());
+    assert!(rig.workspace.join("made-by-agent").exists(), "{ran:#?}");
     let environment = rig.read("made-by-agent");
     assert!(environment.contains("SANDBOX_NAME=box") && !environment.contains(KEY));
     assert!(mock.requests().iter().any(|seen| seen.target == "/mcp" && seen.status == 200), "{:#?}", mock.requests());

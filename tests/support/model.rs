@@ -100,7 +100,7 @@ pub fn chat(request: &Value, command: &str, id: usize) -> Value {
             (json!({"role": "assistant", "tool_calls": [call]}), "tool_calls")
         }
     };
-    let choice = json!({"index": 0, "delta": message, "message": message, "finish_reason": reason});
+    let choice = json!({"index": 0, "delta": message, "finish_reason": reason});
     json!({"id": format!("chat_{id}"), "object": "chat.completion.chunk", "created": 0, "model": request["model"], "choices": [choice]})
 }
 
