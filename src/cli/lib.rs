@@ -47,7 +47,9 @@ pub fn main() -> ExitCode {
         return ExitCode::SUCCESS;
     }
     let runs_a_command = first_word == "run" || first_word == "exec" || first_word == "attach";
-    let parsed = help::lay_out(Cli::command()).try_get_matches().and_then(|matches| Cli::from_arg_matches(&matches));
+    // Help is an error to clap, so a command that parses is spared the layout.
+    let matches = Cli::command().try_get_matches().or_else(|_| help::lay_out(Cli::command()).try_get_matches());
+    let parsed = matches.and_then(|matches| Cli::from_arg_matches(&matches));
     let cli = match parsed.map_err(help::place_verbose) {
         Ok(cli) => cli,
         Err(usage) if usage.use_stderr() && runs_a_command => {
