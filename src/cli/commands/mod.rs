@@ -132,7 +132,7 @@ pub fn dispatch(ui: &Ui, command: Command) -> Result<u8> {
         Command::Audit(args) => audit::run(ui, args),
         Command::Packages(args) => packages::run(ui, args),
         Command::Selftest(args) => selftest::run(ui, &ctx()?, args),
-        Command::Tui(args) => tui::run(args),
+        Command::Tui(args) => tui::run(ui, args),
         Command::Stats(args) => stats::run(ui, args),
         Command::Df(args) => df::run(ui, &ctx()?, args),
         Command::Prune(args) => prune::run(ui, &ctx()?, args),

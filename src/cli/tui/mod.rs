@@ -7,6 +7,7 @@ mod view;
 use std::io::{IsTerminal, stdin, stdout};
 use std::process::{Command, Stdio};
 use std::sync::mpsc::{self, Sender};
+use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
@@ -15,14 +16,30 @@ use ratatui::crossterm::event::{self, Event, KeyEventKind};
 use ratatui::crossterm::{cursor, execute, terminal};
 use tokio::signal::unix::{SignalKind, signal};
 
+use crate::Ui;
 use sbx_base::error::hinted;
+use sbx_base::progress::Progress;
 use view::{Action, Update, View};
 
 const FRAME: Duration = Duration::from_millis(100);
 
-/// Runs an sbx command, and shows its outcome in the status line.
-fn run_in_background(words: Vec<String>, updates: Sender<Update>) {
-    std::thread::spawn(move || {
+/// An sbx command that a key has started.
+struct BackgroundCommand {
+    line: String,
+    thread: JoinHandle<String>,
+}
+
+impl BackgroundCommand {
+    /// Waits for its end, and returns what to tell the user.
+    fn outcome(self) -> String {
+        self.thread.join().unwrap_or_else(|_| format!("{}: failed", self.line))
+    }
+}
+
+fn run_in_background(words: Vec<String>) -> BackgroundCommand {
+    let line = format!("sbx {}", words.join(" "));
+    let done = format!("{line}: done");
+    let thread = std::thread::spawn(move || {
         // A guest that hangs must not keep its user from removing it.
         let _guard =
             (0..50).find_map(|_| gather::CLONE_QUERY_LOCK.try_read().inspect_err(|_| std::thread::sleep(FRAME)).ok());
@@ -33,13 +50,13 @@ fn run_in_background(words: Vec<String>, updates: Sender<Update>) {
             Ok(output) if output.status.success() && words[0] == "policy" => {
                 String::from_utf8_lossy(&output.stdout).into()
             }
-            Ok(output) if output.status.success() => format!("sbx {}: done", words.join(" ")),
+            Ok(output) if output.status.success() => done,
             Ok(output) => String::from_utf8_lossy(&output.stderr).into(),
             Err(error) => error.to_string(),
         };
-        // The view may have closed meanwhile.
-        let _ = updates.send(Update::Message(Vec::from_iter(outcome.split_whitespace()).join(" ")));
+        Vec::from_iter(outcome.split_whitespace()).join(" ")
     });
+    BackgroundCommand { line, thread }
 }
 
 /// Gives the terminal to a command until that ends.
@@ -69,16 +86,18 @@ fn watch_signals(updates: Sender<Update>) {
     });
 }
 
-fn show(screen: &mut DefaultTerminal) -> Result<()> {
+/// Leaves in `commands` those whose outcome it has not shown.
+fn show(screen: &mut DefaultTerminal, commands: &mut Vec<BackgroundCommand>) -> Result<()> {
     let (updates, inbox) = mpsc::channel();
     let (choices, chosen) = mpsc::channel();
     let mut view = View::default();
     gather::start(updates.clone(), chosen)?;
-    watch_signals(updates.clone());
+    watch_signals(updates);
     let mut is_stale = true;
     let mut followed = None;
     loop {
-        for item in inbox.try_iter() {
+        let ended = commands.extract_if(.., |command| command.thread.is_finished());
+        for item in inbox.try_iter().chain(ended.map(|command| Update::Message(command.outcome()))) {
             if let Update::End = item {
                 return Ok(());
             }
@@ -102,7 +121,7 @@ fn show(screen: &mut DefaultTerminal) -> Result<()> {
         {
             match view.press(key, Instant::now()) {
                 Some(Action::Quit) => return Ok(()),
-                Some(Action::RunInBackground(words)) => run_in_background(words, updates.clone()),
+                Some(Action::RunInBackground(words)) => commands.push(run_in_background(words)),
                 Some(Action::RunInForeground(words)) => {
                     view.take(Update::Message(run_in_foreground(screen, &words)?), Instant::now())
                 }
@@ -112,11 +131,19 @@ fn show(screen: &mut DefaultTerminal) -> Result<()> {
     }
 }
 
-pub fn run() -> Result<()> {
+pub fn run(ui: &Ui) -> Result<()> {
     if !stdin().is_terminal() || !stdout().is_terminal() {
         return Err(hinted("the live view needs a terminal", "`sbx stats` and `sbx audit --follow`"));
     }
-    let shown = ratatui::try_init().map_err(Into::into).and_then(|mut screen| show(&mut screen));
+    let mut commands = Vec::new();
+    let shown = ratatui::try_init().map_err(Into::into).and_then(|mut screen| show(&mut screen, &mut commands));
     ratatui::restore();
+    // If this process ended first, a closed pipe or the terminal's hang-up could stop a command halfway.
+    for command in commands {
+        let waiting = ui.wait(&command.line);
+        let outcome = command.outcome();
+        drop(waiting);
+        ui.notice(&outcome);
+    }
     shown
 }

@@ -56,14 +56,8 @@ pub fn approvals(ctx: &Context<'_>, sandbox: &Sandbox) -> Result<Vec<Approval>> 
 pub fn answer_approval(ctx: &Context<'_>, approval: &Approval, choice: Choice) -> Result<()> {
     let sandbox = &approval.sandbox;
     let wanted = approval.waiting.wanted.clone();
-    match choice {
-        Choice::Sandbox => wanted.rules(Effect::Allow).merge_into(&sandbox.policy_path())?,
-        Choice::Always => wanted.rules(Effect::Allow).merge_into(&ctx.home.policy())?,
-        Choice::Deny => wanted.rules(Effect::Deny).merge_into(&sandbox.policy_path())?,
-        Choice::Once if !sandbox.is_running() => {
-            return Err(hinted(format!("{} is not running", sandbox.name), format!("sbx start {}", sandbox.name)));
-        }
-        Choice::Once | Choice::Dismiss => {}
+    if choice == Choice::Once && !sandbox.is_running() {
+        return Err(hinted(format!("{} is not running", sandbox.name), format!("sbx start {}", sandbox.name)));
     }
     let decision = match choice {
         Choice::Deny => Decision::Deny,
@@ -71,7 +65,14 @@ pub fn answer_approval(ctx: &Context<'_>, approval: &Approval, choice: Choice) -
         _ => Decision::Allow,
     };
     let event = wanted.event("answer").decided(decision).with("answer", format!("{choice:?}").to_lowercase());
+    // The record comes first, so that an interrupted command leaves no rule that the log cannot explain.
     ctx.store.note(&sandbox.name, event);
+    match choice {
+        Choice::Sandbox => wanted.rules(Effect::Allow).merge_into(&sandbox.policy_path())?,
+        Choice::Always => wanted.rules(Effect::Allow).merge_into(&ctx.home.policy())?,
+        Choice::Deny => wanted.rules(Effect::Deny).merge_into(&sandbox.policy_path())?,
+        Choice::Once | Choice::Dismiss => {}
+    }
     while sandbox.is_running() {
         match block_on(call(
             sandbox,
