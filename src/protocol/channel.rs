@@ -41,15 +41,16 @@ impl Channel {
         if greeting != *GREETING {
             return Err(io::Error::other("the guest does not speak sbx's protocol"));
         }
-        Ok(Self::over(port, yamux::Mode::Client))
+        Ok(Self::over(Box::new(port), yamux::Mode::Client))
     }
 
     pub async fn to_host(mut port: impl Port) -> io::Result<(Self, Incoming)> {
         port.write_all(GREETING).await?;
-        Ok(Self::over(port, yamux::Mode::Server))
+        Ok(Self::over(Box::new(port), yamux::Mode::Server))
     }
 
-    fn over(port: impl Port, mode: yamux::Mode) -> (Self, Incoming) {
+    /// All traffic passes through this. It is not generic, so that it is optimised as this crate is, whoever calls it.
+    fn over(port: Box<dyn Port>, mode: yamux::Mode) -> (Self, Incoming) {
         let mut config = yamux::Config::default();
         config.set_max_num_streams(MAX_STREAMS).set_split_send_size(64 << 10);
         config.set_max_connection_receive_window(Some(MAX_STREAMS * yamux::DEFAULT_CREDIT as usize + SHARED_WINDOW));
