@@ -16,6 +16,7 @@ mod in_use;
 mod logging;
 mod man_pages;
 mod moved_folders;
+mod overview;
 mod patch;
 #[cfg(test)]
 mod reference;

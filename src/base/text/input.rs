@@ -12,16 +12,13 @@ const MAX_FILE: u64 = 16 << 20;
 
 /// For a file that was not found. If a link on the way to it leads nowhere, it may well exist, and say more than the defaults.
 pub fn ensure_absent(path: &Path) -> Result<()> {
-    match path.ancestors().find(|step| step.symlink_metadata().is_ok()) {
-        Some(link)
-            if let Ok(target) = link.read_link().map(|target| target.display().to_string())
-                && !link.exists() =>
-        {
-            Err(hinted(
-                format!("{} is a link to {target}, which does not exist", link.display()),
-                "fix the link, or remove it",
-            ))
-        }
+    // Of the first step that exists, `readlink` gives a target, or says that it is no link.
+    let is_there = |target: &std::io::Result<_>| !matches!(target, Err(error) if error.kind() == ErrorKind::NotFound);
+    match path.ancestors().map(|step| (step, step.read_link())).find(|(_, target)| is_there(target)) {
+        Some((link, Ok(target))) if !link.exists() => Err(hinted(
+            format!("{} is a link to {}, which does not exist", link.display(), target.display()),
+            "fix the link, or remove it",
+        )),
         _ => Ok(()),
     }
 }

@@ -1,15 +1,14 @@
 //! `sbx inspect`.
 
+use crate::overview::Overview;
 use crate::{Ui, parse};
 use anyhow::Result;
-use sbx_base::error::with_hint;
 use sbx_base::size::Size;
 use sbx_host::confine::Landlock;
 use sbx_kit::Auth;
 use sbx_net::PortMapping;
-use sbx_sandbox::model::{changes, crash_record, disk, folder_ids, jobs, lease, usage};
-use sbx_sandbox::{Context, Limit, Limits, Name, Pids, Role, Sandbox, Status, client};
-use sbx_workspace::Share;
+use sbx_sandbox::model::{changes, disk, lease};
+use sbx_sandbox::{Context, Limits, Name, Pids, Sandbox, Status, client};
 use serde::Serialize;
 use std::collections::BTreeMap;
 use std::path::PathBuf;
@@ -27,16 +26,9 @@ pub struct Args {
 
 #[derive(Serialize)]
 pub struct Description {
-    pub name: Name,
-    pub agent: String,
-    pub status: &'static str,
-    /// The cause, if it is stopped and did not stop cleanly.
-    pub unclean_stop: Option<String>,
-    /// The command of its newest detached run, and once all have ended, its status.
-    pub detached: Option<Vec<String>>,
-    pub exit_status: Option<u8>,
-    pub approvals_waiting: usize,
-    pub labels: BTreeMap<String, String>,
+    #[serde(flatten)]
+    overview: Overview,
+    labels: BTreeMap<String, String>,
     template: Option<Name>,
     /// From the lowest up.
     kits: Vec<StackedKit>,
@@ -46,12 +38,6 @@ pub struct Description {
     mcp: Option<Vec<String>>,
     disk: Size,
     limits: Limits,
-    pub limits_reached: Vec<Limit>,
-    pub workspaces: Vec<String>,
-    /// What became of each of its folders that is not at its path, and what to do about it.
-    pub moved: Vec<String>,
-    /// `direct` or `clone`.
-    pub mode: &'static str,
     guard: bool,
     /// Hidden, or shown without their secrets. Only `inspect` fills this in.
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -103,15 +89,8 @@ impl Description {
     pub fn of(sandbox: &Sandbox, status: Option<Status>, ctx: Option<&Context<'_>>) -> Result<Self> {
         let spec = sandbox.spec()?;
         let run = sandbox.run();
-        let job = jobs::newest_detached(sandbox)?;
-        let url = spec.clone.as_ref().and_then(|cloning| cloning.address()).map(ToString::to_string);
         Ok(Self {
-            name: sandbox.name.clone(),
-            status: sandbox.state().as_str(),
-            unclean_stop: crash_record::unclean_stop(sandbox),
-            exit_status: job.as_ref().and_then(|job| job.status).filter(|_| !jobs::has_detached_run(sandbox)),
-            detached: job.map(|job| job.command),
-            approvals_waiting: ctx.and_then(|ctx| client::approvals(ctx, sandbox).ok()).map_or(0, |all| all.len()),
+            overview: Overview::of(sandbox, &spec, ctx)?,
             labels: spec.labels.clone(),
             template: spec.template.clone(),
             kits: Vec::from_iter(spec.kits.refs().iter().cloned().map(|chosen| StackedKit {
@@ -128,17 +107,6 @@ impl Description {
             mcp: if spec.untrusted { Some(Vec::new()) } else { spec.mcp.clone() },
             disk: disk::size(sandbox),
             limits: spec.limits,
-            limits_reached: usage::load(sandbox)?.reached,
-            workspaces: url.into_iter().chain(spec.workspaces.iter().map(Share::to_string)).collect(),
-            moved: match folder_ids::displaced(sandbox, &spec) {
-                Ok(all) => Vec::from_iter(
-                    all.iter()
-                        .filter(|lost| lost.keeps_from_starting() || lost.role == Role::CloneSource)
-                        .map(|lost| with_hint(&lost.error())),
-                ),
-                Err(error) => vec![with_hint(&error)],
-            },
-            mode: if spec.clone.is_some() { "clone" } else { "direct" },
             guard: spec.guard.guard,
             masked: None,
             started_at: run.as_ref().map(|run| run.started.clone()),
@@ -161,7 +129,6 @@ impl Description {
             supervisor_log: sandbox.system_log_path(),
             env: spec.env.into_keys().collect(),
             created_at: spec.created,
-            agent: spec.agent,
         })
     }
 }
@@ -189,25 +156,26 @@ pub fn run(ui: &Ui, args: Args) -> Result<u8> {
         ("max-write", max_write.map(|size| size.to_string())),
         ("max-upload", max_upload.map(|size| size.to_string())),
     ];
+    let overview = description.overview;
     let rows = [
-        ("name", description.name.to_string()),
-        ("agent", description.agent),
+        ("name", overview.name.to_string()),
+        ("agent", overview.agent),
         (
             "status",
             format!(
                 "{}{}",
-                description.status,
+                overview.status,
                 description.started_at.map(|time| format!(" since {time}")).unwrap_or_default()
             ),
         ),
-        ("unclean stop", description.unclean_stop.unwrap_or_default()),
-        ("workspaces", description.workspaces.join(", ")),
-        ("moved", description.moved.join("; ")),
+        ("unclean stop", overview.unclean_stop.unwrap_or_default()),
+        ("workspaces", overview.workspaces.join(", ")),
+        ("moved", overview.moved.join("; ")),
         (
             "mode",
             format!(
                 "{}{}{}",
-                description.mode,
+                overview.mode,
                 if description.guard { "" } else { ", unguarded" },
                 if description.untrusted { ", untrusted" } else { "" }
             ),
@@ -219,8 +187,8 @@ pub fn run(ui: &Ui, args: Args) -> Result<u8> {
             Vec::from_iter(limits.into_iter().filter_map(|(flag, value)| Some(format!("--{flag} {}", value?))))
                 .join(" "),
         ),
-        ("detached", description.detached.map(|command| command.join(" ")).unwrap_or_default()),
-        ("exit status", description.exit_status.map(|status| status.to_string()).unwrap_or_default()),
+        ("detached", overview.detached.map(|command| command.join(" ")).unwrap_or_default()),
+        ("exit status", overview.exit_status.map(|status| status.to_string()).unwrap_or_default()),
         ("template", description.template.map(|name| name.to_string()).unwrap_or_default()),
         ("kits", Vec::from_iter(description.kits.into_iter().map(|kit| kit.source)).join(", ")),
         ("image", description.image.unwrap_or_default()),

@@ -2,10 +2,11 @@
 
 use super::inspect::Description;
 use crate::Ui;
+use crate::overview::Overview;
 use anyhow::Result;
 use sbx_base::error::causes;
 use sbx_base::progress::Progress;
-use sbx_sandbox::removal;
+use sbx_sandbox::{Sandbox, removal};
 
 /// List the sandboxes
 #[derive(clap::Args)]
@@ -30,7 +31,7 @@ pub fn label(text: &str) -> Result<(String, String), String> {
 }
 
 /// What someone who left it running wants to know.
-fn news(it: &Description) -> String {
+fn news(it: &Overview) -> String {
     let mut notes = Vec::new();
     if !it.moved.is_empty() {
         notes.push("folder moved or replaced".to_owned());
@@ -48,6 +49,19 @@ fn news(it: &Description) -> String {
         notes.push(format!("{} waiting", sbx_base::text::count(it.approvals_waiting, "approval")));
     }
     notes.join(", ")
+}
+
+/// A sandbox that cannot be read is reported and left out.
+fn describe_each<T>(ui: &Ui, sandboxes: &[Sandbox], describe: impl Fn(&Sandbox) -> Result<T>) -> Vec<T> {
+    let mut all = Vec::new();
+    for sandbox in sandboxes {
+        match describe(sandbox) {
+            Ok(description) => all.push(description),
+            Err(_) if !sandbox.folder.exists() => {}
+            Err(error) => ui.notice(&format!("cannot list {}: {}", sandbox.name, causes(&error))),
+        }
+    }
+    all
 }
 
 pub fn run(ui: &Ui, args: Args) -> Result<u8> {
@@ -69,20 +83,13 @@ pub fn run(ui: &Ui, args: Args) -> Result<u8> {
         }
         return Ok(0);
     }
-    let mut all = Vec::new();
-    for sandbox in &sandboxes {
-        match Description::of(sandbox, None, ctx.as_ref()) {
-            Ok(description) => all.push(description),
-            Err(_) if !sandbox.folder.exists() => {}
-            Err(error) => ui.notice(&format!("cannot list {}: {}", sandbox.name, causes(&error))),
-        }
-    }
     if args.json {
-        ui.json(&all)?;
+        ui.json(&describe_each(ui, &sandboxes, |sandbox| Description::of(sandbox, None, ctx.as_ref())))?;
     } else if sandboxes.is_empty() && args.label.is_empty() {
         ui.notice("no sandboxes yet: start one with `sbx run claude`");
     } else {
-        let row = |it: Description| {
+        let all = describe_each(ui, &sandboxes, |sandbox| Overview::of(sandbox, &sandbox.spec()?, ctx.as_ref()));
+        let row = |it: Overview| {
             [
                 it.name.to_string(),
                 it.agent.clone(),
