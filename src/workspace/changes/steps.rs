@@ -7,6 +7,7 @@ use super::event_log::{MAX_EVENT_LOG, MAX_PATHS, Rename, Shortage, beneath};
 use super::opened::{MAX_SMALL, Opened};
 use super::state::{Account, Author, Content, Place, State, Step, kind_of};
 use super::{Event, Recorder, Stamp};
+use crate::copy::Source;
 use crate::git::MAX_FILE;
 use crate::git::refs::Packed;
 use crate::guard::git_file::{GitFile, classify};
@@ -338,7 +339,9 @@ impl Recorder {
         if let Ok(bytes) = opened.read(limit) {
             content.digest = Some(self.digest_of_bytes(path, &bytes));
             if limit > MAX_SMALL || !bytes.contains(&0) {
-                log_missing_copy(path, self.store_blob_at(path, Account::MergeBase, None));
+                let copy = Source::like(&opened.file, Some(&bytes))
+                    .and_then(|source| self.copy_to_blob_store(source, Account::MergeBase));
+                log_missing_copy(path, copy.and_then(|place| self.set_blob(content.blob, place, Author::Fixed)));
             }
         } else if stamp.size() <= MAX_HASHED.min(bytes_written.saturating_mul(2)) {
             content.digest = opened.digest().ok();
