@@ -80,9 +80,16 @@ impl Supervisor {
 
     /// A pause stops the guest's programs at once, and they go on if the folder comes back.
     pub(super) async fn pause_when_moved(self: &Arc<Self>) {
-        while !self.has_lost_a_folder().await {
-            tokio::time::sleep(INTERVAL).await;
-        }
+        // A thread of its own, so that a poll wakes no other in an idle sandbox.
+        let (lost, is_lost) = tokio::sync::oneshot::channel::<()>();
+        let folder_tracker = self.folder_tracker.clone();
+        std::thread::spawn(move || {
+            while !lost.is_closed() && !folder_tracker.poll() {
+                std::thread::sleep(INTERVAL);
+            }
+        });
+        // The thread's end drops the sender, which is the signal.
+        let _ = is_lost.await;
         // Nobody would resume one that goes with its command.
         if !self.is_owned
             && let Err(error) = self.pause(IfInUse::CutOff).await
