@@ -25,8 +25,14 @@ impl Pty {
         pty::unlockpt(&keyboard).unwrap();
         let device = File::from(pty::ioctl_tiocgptpeer(&keyboard, flags).unwrap());
         termios::tcsetwinsize(&device, Winsize { ws_row: 30, ws_col: 100, ws_xpixel: 0, ws_ypixel: 0 }).unwrap();
-        let lead =
-            || Ok(rustix::process::setsid().and_then(|_| rustix::process::ioctl_tiocsctty(rustix::stdio::stdin()))?);
+        let lead = || {
+            // A terminal's program gets these even if the tests were started ignoring them, as under `nohup`.
+            for signal in [libc::SIGHUP, libc::SIGINT, libc::SIGQUIT] {
+                // SAFETY: no handler is installed.
+                unsafe { libc::signal(signal, libc::SIG_DFL) };
+            }
+            Ok(rustix::process::setsid().and_then(|_| rustix::process::ioctl_tiocsctty(rustix::stdio::stdin()))?)
+        };
         // SAFETY: the closure only makes system calls.
         unsafe { command.pre_exec(lead) };
         let end = || device.try_clone().unwrap();
