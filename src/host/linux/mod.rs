@@ -1,6 +1,7 @@
 //! Linux.
 
 pub mod confine;
+pub mod footprint;
 pub mod fs;
 pub mod keychain;
 pub mod memory;

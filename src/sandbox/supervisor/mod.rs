@@ -219,6 +219,7 @@ async fn serve(
     }
     tracing::info!("running");
     report(&Outcome::Running(notices));
+    sbx_host::footprint::release_start_up_pages();
     let mut shutdown_requests = supervisor.shutdown.subscribe();
     let accepting = tokio::spawn(supervisor.clone().accept(listener));
     let background_tasks = tokio::spawn({

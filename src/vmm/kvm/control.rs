@@ -1,7 +1,6 @@
 //! Both ends of the VMM's control socket. A command is one byte, and the response is the same byte if it succeeded.
 
 use super::bus::{Bus, StopReason};
-use super::footprint;
 use super::state::Machine;
 use super::vcpu::Vcpus;
 use crate::VmCommand;
@@ -49,7 +48,7 @@ pub fn serve(
                 if let Some(_vcpus) = paused.take() {
                     bus.resume()?;
                 }
-                footprint::release_start_up_pages();
+                sbx_host::footprint::release_start_up_pages();
             }
             VmCommand::Load => {
                 let vcpus = paused.get_or_insert_with(|| vcpus.pause());

@@ -53,7 +53,7 @@ impl Router for Routing {
                 .collect();
             self.vm.set_gsi_routing(&KvmIrqRouting::from_entries(&entries)?)?;
             // A new route is the last step of setting a device up.
-            super::footprint::release_start_up_pages();
+            sbx_host::footprint::release_start_up_pages();
         }
         Ok(self.vm.register_irqfd(event, gsi)?)
     }

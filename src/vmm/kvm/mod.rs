@@ -10,7 +10,6 @@ mod control;
 mod cpuid;
 pub(crate) mod device;
 mod dump;
-mod footprint;
 #[cfg(any(test, feature = "fuzz"))]
 pub mod fuzz;
 mod irq_routing;

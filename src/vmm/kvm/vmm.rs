@@ -4,7 +4,7 @@
 use super::bus::{Bus, StopReason};
 use super::irq_routing::Routing;
 use super::virtio::{self, Device, PciDevice};
-use super::{Job, Memory, PassedDisk, boot, control, footprint, layout, state, vcpu};
+use super::{Job, Memory, PassedDisk, boot, control, layout, state, vcpu};
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use kvm_bindings::{KVM_API_VERSION, kvm_userspace_memory_region};
 use kvm_ioctls::{Cap, IoEventAddress, Kvm, NoDatamatch, VmFd};
@@ -37,7 +37,7 @@ pub fn run(job: Job) -> Result<()> {
 }
 
 fn run_guest(job: Job) -> Result<()> {
-    footprint::share_one_heap();
+    sbx_host::footprint::share_one_heap();
     // SAFETY: the descriptor is /dev/kvm, and is ours alone.
     let kvm = unsafe { Kvm::from_raw_fd(job.kvm.take::<File>().into_raw_fd()) };
     let memory: &'static Memory = Box::leak(layout::map(job.ram.take())?.into());
