@@ -90,6 +90,6 @@ pub fn idle() {
         (number == 0).then(|| watch(&rig, &names[..1], "alone"));
         (number >= IDLE).then(|| rig.line(&format!("stop {name}")).ok());
     }
-    watch(&rig, &names[..IDLE], &format!("the most of {IDLE}"));
+    watch(&rig, &names[..IDLE], &format!("the highest of {IDLE}"));
     list(&rig);
 }

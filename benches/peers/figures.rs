@@ -98,7 +98,7 @@ pub fn heading() {
     let cores = std::thread::available_parallelism().unwrap();
     let kernel = read("/proc/sys/kernel/osrelease");
     println!("{model}, {cores} cores, Linux {}, backend {}. † is emulated.\n", kernel.trim(), rig::backend());
-    println!("| Work | sbx | Beside | Ratio (least to most) | Must be | Result |\n|---|---|---|---|---|---|");
+    println!("| Work | sbx | Compared with | Ratio (min to max) | Target | Result |\n|---|---|---|---|---|---|");
 }
 
 /// The ratio is taken round by round.

@@ -144,10 +144,10 @@ pub fn measure() {
         costs
     });
     let works =
-        ["look a file up", "open, read and close one", "make, write and delete one", "write 1 GiB", "read 1 GiB"];
+        ["look a file up", "open, read and close one", "create, write and delete one", "write 1 GiB", "read 1 GiB"];
     for (work, [ours, theirs]) in works.into_iter().zip(rows) {
         compare(
-            &format!("The file server's processor time to {work}"),
+            &format!("The file server's CPU time to {work}"),
             &ours,
             (&peer, &theirs),
             Unit::Seconds,

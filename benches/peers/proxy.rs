@@ -83,7 +83,7 @@ pub fn measure() {
         [ours.run(clients[side].clone().latencies()), ours.run(clients[side].clone().delays())]
             .map(|all| spread(&all)[1])
     });
-    for (what, [ours, theirs, direct, relayed]) in ["a kept-alive request", "a streamed event"].into_iter().zip(medians)
+    for (what, [ours, theirs, direct, relayed]) in ["a keep-alive request", "a streamed event"].into_iter().zip(medians)
     {
         let [ours, theirs, relayed] =
             [ours, theirs, relayed].map(|all| Vec::from_iter(all.iter().zip(&direct).map(|(via, not)| via - not)));
