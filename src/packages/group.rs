@@ -10,9 +10,11 @@ pub enum Group {
     Go,
     Maven,
     Docker,
+    Conda,
+    Gems,
 }
 
-const REGISTRIES: [(&str, Group); 7] = [
+const REGISTRIES: [(&str, Group); 9] = [
     ("apt", Group::Apt),
     ("npm", Group::Npm),
     ("pypi", Group::Pypi),
@@ -20,6 +22,8 @@ const REGISTRIES: [(&str, Group); 7] = [
     ("go", Group::Go),
     ("maven", Group::Maven),
     ("docker", Group::Docker),
+    ("conda", Group::Conda),
+    ("gems", Group::Gems),
 ];
 
 impl Group {

@@ -118,6 +118,12 @@ pub fn is_for_package(group: Group, path: &[&str]) -> bool {
         (_, Group::Docker, [.., last]) => {
             last.ends_with(".apk") || *last == "APKINDEX.tar.gz" || within(Ecosystem::Apt, path).is_some()
         }
+        (_, Group::Conda, [_platform, file]) => {
+            file.starts_with("repodata") || [".conda", ".tar.bz2", ".msgpack.zst"].iter().any(|end| file.ends_with(end))
+        }
+        (_, Group::Gems, [] | ["versions" | "names"] | ["info" | "gems", _] | ["quick", _, _]) => true,
+        (_, Group::Gems, ["api", "v1", "dependencies"]) => true,
+        (_, Group::Gems, [file]) => file.ends_with("specs.4.8.gz"),
         _ => false,
     }
 }

@@ -39,6 +39,8 @@ impl HostClients<'_> {
             maven,
             maven_mirror_of,
             docker: self.docker_mirror(),
+            conda: self.conda_channel(),
+            gems: self.gem_source(),
             ..Registries::default()
         }
     }

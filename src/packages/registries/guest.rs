@@ -1,6 +1,6 @@
-//! The files that tell a guest's npm, Yarn, cargo, Go, Maven and Docker where their registries are.
+//! The files that tell a guest's npm, Yarn, cargo, Go, Maven, RubyGems and Docker where their registries are.
 
-use super::{go, maven, seen_from_guest};
+use super::{gems, go, maven, seen_from_guest};
 use crate::Registries;
 use sbx_protocol::{AGENT_HOME, Content, FileEdit};
 use serde_json::json;
@@ -28,7 +28,7 @@ impl Registries {
         let whole = whole.into_iter().filter_map(|(path, text)| Some((path, Content::Text(text?))));
         let go = ["/root", AGENT_HOME].into_iter().filter(|_| !self.go.is_empty());
         let go = go.map(|home| (format!("{home}/.config/go/env"), Content::Section(self.for_go())));
-        whole.chain(go).map(|(path, content)| FileEdit { path, content })
+        whole.chain(go).chain(self.for_ruby()).map(|(path, content)| FileEdit { path, content })
     }
 
     /// In the form of an `.npmrc`.
@@ -59,6 +59,21 @@ impl Registries {
         let proxies = Vec::from_iter(self.go.iter().map(without_slash)).join(",");
         let settings = String::from_iter(self.go_settings.iter().map(|(name, value)| go::for_guest(name, value)));
         format!("GOPROXY={proxies},direct\n{settings}")
+    }
+
+    /// `gem` gets the mirror as its source. Bundler gets it as a mirror, so that lock files keep the default's name.
+    fn for_ruby(&self) -> Vec<(String, Content)> {
+        let Some(default) = &self.gems_default else { return Vec::new() };
+        let mirror = self.gems.as_ref().filter(|source| *source != default).map(seen_from_guest);
+        let gemrc = String::from_iter(mirror.iter().map(|url| format!(":sources:\n- {url}\n")));
+        let bundler = String::from_iter(mirror.iter().map(|url| format!("{}: \"{url}\"\n", gems::mirror_key(default))));
+        let in_home = |home| {
+            [
+                (format!("{home}/.gemrc"), Content::Section(gemrc.clone())),
+                (format!("{home}/.bundle/config"), Content::Section(bundler.clone())),
+            ]
+        };
+        ["/root", AGENT_HOME].into_iter().flat_map(in_home).collect()
     }
 
     fn for_maven(&self, url: &Url) -> String {

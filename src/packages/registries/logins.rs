@@ -59,9 +59,20 @@ impl HostClients<'_> {
             let (user, password) = self.maven_mirror().filter(|mirror| mirror.url == *url)?.login?;
             Some(basic(&user, &password))
         };
+        let bundler = || {
+            let login = self.bundler_login(url)?;
+            let (user, password) = login.split_once(':').unwrap_or((&login, ""));
+            let plain = |text| percent_decode_str(text).decode_utf8_lossy();
+            Some(basic(&plain(user), &plain(password)))
+        };
         // A token may stand alone, in the user's place.
         let token = || (!url.username().is_empty()).then(|| basic(&plain(url.username()), ""));
-        own.or_else(|| self.in_npmrc(url)).or_else(|| self.for_uv(url)).or_else(maven).or_else(netrc).or_else(token)
+        own.or_else(|| self.in_npmrc(url))
+            .or_else(|| self.for_uv(url))
+            .or_else(maven)
+            .or_else(bundler)
+            .or_else(netrc)
+            .or_else(token)
     }
 
     /// npm keeps a login under the registry's URL, or under a start of it.

@@ -3,7 +3,9 @@
 
 mod apt;
 mod clients;
+mod conda;
 mod docker;
+mod gems;
 mod go;
 mod guest;
 mod logins;
@@ -54,6 +56,12 @@ pub struct Registries {
     pub docker_extra: Vec<Url>,
     /// The archives from which images install packages.
     pub docker_packages: Vec<Url>,
+    /// The conda-forge channel.
+    pub conda: Option<Url>,
+    /// RubyGems' source: a mirror, or `gems_default`.
+    pub gems: Option<Url>,
+    /// The source that Gemfiles name, which is the `gems` that the image reported.
+    pub gems_default: Option<Url>,
 }
 
 impl Registries {
@@ -81,8 +89,10 @@ impl Registries {
     }
 
     fn all(&mut self) -> impl Iterator<Item = &mut Url> {
-        let Self { apt, apt_security, npm, pypi, cargo, maven, docker, docker_default, .. } = self;
-        let single = [apt, apt_security, npm, pypi, cargo, maven, docker, docker_default];
+        let Self {
+            apt, apt_security, npm, pypi, cargo, maven, docker, docker_default, conda, gems, gems_default, ..
+        } = self;
+        let single = [apt, apt_security, npm, pypi, cargo, maven, docker, docker_default, conda, gems, gems_default];
         let lists = [
             &mut self.npm_aliases,
             &mut self.pypi_extra,
@@ -96,7 +106,7 @@ impl Registries {
 
     /// `self`, completed with the defaults that the image's clients reported.
     pub fn or_defaults(self, image: &Self) -> Self {
-        self.or(image).or(&Self { cargo: default_cargo(), ..Self::default() })
+        self.or(image).or(&Self { cargo: default_cargo(), gems_default: image.gems.clone(), ..Self::default() })
     }
 
     fn or(self, other: &Self) -> Self {
@@ -127,6 +137,9 @@ impl Registries {
             docker_default: self.docker_default.or(other.docker_default),
             docker_extra: either(self.docker_extra, other.docker_extra),
             docker_packages: either(self.docker_packages, other.docker_packages),
+            conda: self.conda.or(other.conda),
+            gems: self.gems.or(other.gems),
+            gems_default: self.gems_default.or(other.gems_default),
         }
     }
 
@@ -154,6 +167,11 @@ impl Registries {
                 let images =
                     self.docker.as_ref().or(self.docker_default.as_ref()).into_iter().chain(&self.docker_extra);
                 images.filter_map(|root| root.join("v2/").ok()).chain(self.docker_packages.clone()).collect()
+            }
+            Group::Conda => self.conda.iter().cloned().collect(),
+            Group::Gems => {
+                let default = self.gems.as_ref().filter(|_| self.gems == self.gems_default);
+                self.gems.iter().cloned().chain(default.and_then(gems::compact_index)).collect()
             }
         }
     }
@@ -217,6 +235,16 @@ mod tests {
         assert_eq!(found("npm = 'https://m.test/'", Group::Npm), "https://m.test/");
         assert_eq!(found("docker_extra = ['https://e.test/']", Group::Docker), "https://d.test/v2/ https://e.test/v2/");
         assert_eq!(found("docker = 'https://m.test/hub/'", Group::Docker), "https://m.test/hub/v2/");
+    }
+
+    #[test]
+    fn only_the_default_gem_source_has_its_index_on_another_host() {
+        let parse = |text: &str| toml::from_str::<Registries>(text).unwrap();
+        let image = Registries::default().or_defaults(&parse("gems = 'https://g.test/'"));
+        let found =
+            |own: &str| Vec::from_iter(parse(own).or_defaults(&image).of(Group::Gems).into_iter().map(String::from));
+        assert_eq!(found(""), ["https://g.test/", "https://index.g.test/"]);
+        assert_eq!(found("gems = 'https://m.test/gems/'"), ["https://m.test/gems/"]);
     }
 
     #[test]
