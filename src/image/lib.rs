@@ -27,7 +27,7 @@ use std::collections::BTreeMap;
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 
-/// Run in a guest to finish the base. The second is its argument, and asks the clients for their registries.
+/// Run in a guest to finish the base. The second is its argument, and asks the tools for their versions and registries.
 pub const SETUP_SCRIPT: &str = include_str!("setup.sh");
 pub const DEFAULTS_SCRIPT: &str = include_str!("defaults.py");
 /// Goes up when the code that builds an entry changes what is in it.
@@ -46,6 +46,9 @@ pub struct Manifest {
     /// Absent for sbx's own base.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub image: Option<Origin>,
+    /// The versions of `node`, `npm` and `python` in sbx's own base. Empty for an OCI image.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub versions: BTreeMap<String, String>,
 }
 
 /// The OCI image that a base was made of.
@@ -143,7 +146,7 @@ impl Cache {
 
     /// Each update makes a new one, since sandboxes may lead to the old one by name.
     fn generation(&self, offset: u32) -> Base {
-        let start = format!("base-{}-", digest(&[RECIPE, rootfs::PACKAGES, SETUP_SCRIPT]));
+        let start = format!("base-{}-", digest(&[RECIPE, rootfs::PACKAGES, SETUP_SCRIPT, DEFAULTS_SCRIPT]));
         let names = fs::read_dir(&self.0)
             .into_iter()
             .flatten()

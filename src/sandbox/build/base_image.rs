@@ -14,11 +14,20 @@ use sbx_image::{Base, Manifest};
 use sbx_packages::Registries;
 use sbx_protocol::Root;
 use sbx_vmm::Engine;
+use serde::Deserialize;
+use std::collections::BTreeMap;
 use std::fs::File;
 
 /// Both are sparse: they take only what is written to them.
 const DISK_SIZE: u64 = 20 << 30;
 const LAYER_SIZE: u64 = 8 << 30;
+
+/// What `DEFAULTS_SCRIPT` prints.
+#[derive(Deserialize)]
+struct Defaults {
+    registries: Registries,
+    versions: BTreeMap<String, String>,
+}
 
 pub fn prepare_base(ctx: &Context<'_>) -> Result<Base> {
     fill_base(ctx, ctx.cache.base())
@@ -47,11 +56,11 @@ fn build_base(ctx: &Context<'_>, engine: &Engine, base: &Base) -> Result<()> {
     File::create(base.layer())?.set_len(LAYER_SIZE)?;
     let set_up = async |guest: &Guest| {
         let defaults = guest.output(as_root(sbx_image::SETUP_SCRIPT, sbx_image::DEFAULTS_SCRIPT)).await?;
-        Ok(serde_json::from_slice::<Registries>(&defaults)?)
+        Ok(serde_json::from_slice::<Defaults>(&defaults)?)
     };
-    let registries =
+    let defaults =
         block_on(in_guest(vm_config(engine, base, Root::NewBase, &base.layer(), &Console::default()), COLD, set_up));
-    let registries = registries.context("cannot set up the base image").hint("run sbx again")?;
+    let Defaults { registries, versions } = defaults.context("cannot set up the base image").hint("run sbx again")?;
     let registries = Registries { apt_security, ..registries };
-    Manifest { id: sbx_base::random::hex::<16>()?, registries, image: None }.save(&base.manifest_path())
+    Manifest { id: sbx_base::random::hex::<16>()?, registries, image: None, versions }.save(&base.manifest_path())
 }

@@ -32,7 +32,7 @@ pub fn image_base(ctx: &Context<'_>, source: &Source, refresh: bool) -> Result<B
         let image = Some(origin.with_context(|| format!("cannot use {source}"))?);
         // The same image always gives the same disk, so kits' layers still match after it was pruned.
         let id = base.0.file_name().unwrap_or_default().to_string_lossy().into();
-        Manifest { id, image, ..manifest }.save(&new.manifest_path())
+        Manifest { id, image, versions: Default::default(), ..manifest }.save(&new.manifest_path())
     })?;
     // A tag can go back to an image that it had before. A read-only cache keeps its old order.
     let _ = File::open(&base.0).and_then(|folder| folder.set_modified(SystemTime::now()));

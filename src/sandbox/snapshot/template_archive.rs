@@ -84,8 +84,9 @@ pub fn load_template(ctx: &Context<'_>, path: &Path, name: &Name) -> Result<()> 
     drop(step);
     // Its maker has no say in which registries are allowed, nor in the booted guests of other images.
     let registries = build::prepare_base(ctx)?.manifest()?.registries;
-    let image = staging.sandbox.image().manifest().ok().and_then(|theirs| theirs.image);
-    Manifest { id: sbx_base::random::hex::<16>()?, registries, image }
+    let theirs = staging.sandbox.image().manifest().ok();
+    let (image, versions) = theirs.map(|theirs| (theirs.image, theirs.versions)).unwrap_or_default();
+    Manifest { id: sbx_base::random::hex::<16>()?, registries, image, versions }
         .save(&staging.sandbox.image().manifest_path())?;
     ctx.templates.add(staging)
 }
