@@ -1,0 +1,41 @@
+//! rustup's toolchain file, and the oldest compiler that `Cargo.toml` accepts.
+
+use super::Source;
+use crate::claim::Strength;
+use crate::formats::{self, content_lines, scalar};
+use crate::{VersionReq, quoted};
+use anyhow::Result;
+
+/// TOML, or in the older form only a channel.
+pub fn toolchain(source: &mut Source<'_>) -> Result<()> {
+    let text = source.text()?;
+    let channel = if source.name.ends_with(".toml") || text.contains('=') {
+        let settings = formats::toml(&text)?;
+        if !settings["toolchain"]["path"].is_null() {
+            source.note("names a toolchain by its path, which sbx ignores");
+        }
+        scalar(&settings["toolchain"]["channel"])
+    } else {
+        content_lines(&text).next().map(String::from)
+    };
+    let Some(channel) = channel else { return Ok(()) };
+    // A date or a host's triple may follow.
+    let mut words = channel.trim().split('-');
+    match (words.next().unwrap_or_default(), words.next().unwrap_or_default()) {
+        (first, second) if first == "nightly" || first == "beta" || second.starts_with("beta") => {
+            source.note(format_args!("asks for {}, but sbx installs only stable releases of Rust", quoted(&channel)));
+        }
+        (version, _) => source.pin("rust", version),
+    }
+    Ok(())
+}
+
+pub fn manifest(source: &mut Source<'_>) -> Result<()> {
+    let manifest = formats::toml(&source.text()?)?;
+    for package in [&manifest["package"], &manifest["workspace"]["package"]] {
+        if let Some(oldest) = package["rust-version"].as_str() {
+            source.claim_parsed("rust", Strength::Range, oldest.parse().map(|oldest| VersionReq::at_least(&oldest)));
+        }
+    }
+    Ok(())
+}
