@@ -1,10 +1,13 @@
 //! `-p`: a port of the guest's that can be reached from the host, and from no other machine.
 
-use anyhow::{Context, Result};
-use sbx_base::error::{Hinted, hinted};
-use std::fmt;
-use std::net::{IpAddr, Ipv4Addr, SocketAddr, TcpListener};
+use anyhow::Result;
+use sbx_base::error::hinted;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener};
 use std::str::FromStr;
+use std::{fmt, io};
+
+/// How many free IPv4 ports are tried, to find one that is free for IPv6 too.
+const MAX_ATTEMPTS: usize = 16;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct PortMapping {
@@ -14,12 +17,31 @@ pub struct PortMapping {
 }
 
 impl PortMapping {
-    pub fn bind(&self) -> Result<TcpListener> {
-        let bound = TcpListener::bind(self.host).with_context(|| format!("cannot listen on {}", self.host));
-        bound.hint(format!(
-            "another port, or just {} to get a free one; `sbx port unpublish` drops a stored one",
-            self.guest
-        ))
+    /// Returns the mapping with its real port, and its listeners. Clients take `localhost` for either of its addresses,
+    /// so a mapping on 127.0.0.1 listens on ::1 too, unless one of `others` names that address.
+    pub fn bind(&self, others: &[Self]) -> io::Result<(Self, Vec<TcpListener>)> {
+        let mut attempts = if self.host.port() == 0 { MAX_ATTEMPTS } else { 1 };
+        loop {
+            let first = TcpListener::bind(self.host)?;
+            let bound = Self { host: first.local_addr()?, ..*self };
+            let twin = SocketAddr::from((Ipv6Addr::LOCALHOST, bound.host.port()));
+            if self.host.ip() != Ipv4Addr::LOCALHOST || others.iter().any(|other| other.host == twin) {
+                return Ok((bound, vec![first]));
+            }
+            attempts -= 1;
+            match TcpListener::bind(twin) {
+                Ok(second) => return Ok((bound, vec![first, second])),
+                // The host has no IPv6.
+                Err(error) if error.kind() != io::ErrorKind::AddrInUse => return Ok((bound, vec![first])),
+                Err(error) if attempts == 0 => return Err(error),
+                Err(_) => {}
+            }
+        }
+    }
+
+    pub fn on_any_port(mut self) -> Self {
+        self.host.set_port(0);
+        self
     }
 
     /// Whether `self`, as the user typed it, means `other`. With no host port, it means any that leads to its guest port.
@@ -44,7 +66,7 @@ impl FromStr for PortMapping {
         let guest = parts.next().and_then(|port| port.parse().ok()).filter(|port| *port != 0);
         let port = parts.next().filter(|port| !port.is_empty()).map_or(Some(0), |port| port.parse().ok());
         let address = match parts.next() {
-            None | Some("localhost") if protocol == "tcp6" => Some(std::net::Ipv6Addr::LOCALHOST.into()),
+            None | Some("localhost") if protocol == "tcp6" => Some(Ipv6Addr::LOCALHOST.into()),
             None | Some("localhost") => Some(Ipv4Addr::LOCALHOST.into()),
             Some(address) => address.trim_matches(['[', ']']).parse::<IpAddr>().ok(),
         };
@@ -85,5 +107,25 @@ mod tests {
         for typed in ["0.0.0.0:1:2", "[::]:1:2", "192.0.2.1:1:2", "1:2/udp", "0", "70000", "a:b", ""] {
             assert!(typed.parse::<PortMapping>().is_err(), "{typed}");
         }
+    }
+
+    #[test]
+    fn a_port_listens_on_each_address_of_localhost() {
+        let (bound, listeners) = "3000".parse::<PortMapping>().unwrap().bind(&[]).unwrap();
+        let mut expected = vec![bound.host];
+        if TcpListener::bind("[::1]:0").is_ok() {
+            expected.push((Ipv6Addr::LOCALHOST, bound.host.port()).into());
+        }
+        assert_eq!(Vec::from_iter(listeners.iter().map(|listener| listener.local_addr().unwrap())), expected);
+    }
+
+    #[test]
+    fn a_port_is_taken_if_another_program_has_its_ipv6_address() {
+        // A host with no IPv6 has no such program.
+        let Ok(other) = TcpListener::bind("[::1]:0") else { return };
+        let host = other.local_addr().unwrap();
+        let port: PortMapping = format!("{}:3000", host.port()).parse().unwrap();
+        assert_eq!(port.bind(&[]).unwrap_err().kind(), io::ErrorKind::AddrInUse);
+        assert_eq!(port.bind(&[PortMapping { host, guest: 4000 }]).unwrap().1.len(), 1);
     }
 }

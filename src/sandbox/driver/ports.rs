@@ -5,6 +5,7 @@ use crate::context::Context;
 use crate::model::disk;
 use crate::model::sandbox::Sandbox;
 use crate::model::spec::Spec;
+use crate::model::store::Store;
 use crate::{access, client};
 use anyhow::Result;
 use sbx_audit::{Event, Kind};
@@ -17,6 +18,61 @@ pub fn published_ports(sandbox: &Sandbox) -> Result<Vec<(PortMapping, PortMappin
     match client::status(sandbox) {
         Some(status) => Ok(status.ports),
         None => Ok(sandbox.spec()?.ports.into_iter().map(|port| (port, port)).collect()),
+    }
+}
+
+/// Adds ports that the user has typed. It fails for one that is taken, so that none is stored that would keep the
+/// sandbox from starting.
+pub(crate) fn claim(store: &Store, spec: &mut Spec, ports: &[PortMapping]) -> Result<()> {
+    let known = spec.fixed_ports();
+    for port in ports {
+        spec.publish(*port)?;
+    }
+    for port in ports.iter().filter(|port| !known.contains(port)) {
+        let Err(error) = port.bind(&spec.ports) else { continue };
+        let holder = holder_of(&store.list()?, port);
+        let is_open_already = |(sandbox, bound): &(Sandbox, PortMapping)| {
+            bound == port && sandbox.spec().is_ok_and(|it| it.id == spec.id)
+        };
+        if !holder.as_ref().is_some_and(is_open_already) {
+            return Err(unavailable(port, &error, holder));
+        }
+    }
+    Ok(())
+}
+
+/// Fails if a sandbox that is about to start cannot have one of its fixed ports.
+pub(crate) fn check_free(store: &Store, sandbox: &Sandbox, spec: &Spec) -> Result<()> {
+    for port in &spec.fixed_ports() {
+        if let Err(error) = port.bind(&spec.ports) {
+            let mut others = store.list()?;
+            others.retain(|other| other.name != sandbox.name);
+            return Err(unavailable(port, &error, holder_of(&others, port)));
+        }
+    }
+    Ok(())
+}
+
+/// The running sandbox that listens on this host port, and its mapping.
+fn holder_of(sandboxes: &[Sandbox], port: &PortMapping) -> Option<(Sandbox, PortMapping)> {
+    let publishing = sandboxes.iter().filter(|sandbox| sandbox.spec().is_ok_and(|spec| !spec.ports.is_empty()));
+    let mut open = publishing.flat_map(|sandbox| {
+        client::status(sandbox).into_iter().flat_map(|status| status.ports).map(|(_, bound)| (sandbox.clone(), bound))
+    });
+    open.find(|(_, bound)| bound.host.port() == port.host.port())
+}
+
+fn unavailable(port: &PortMapping, error: &std::io::Error, holder: Option<(Sandbox, PortMapping)>) -> anyhow::Error {
+    let instead = format!("another port, or just {} to get a free one", port.guest);
+    match holder {
+        Some((Sandbox { name, .. }, bound)) => hinted(
+            format!("cannot listen on {}: the sandbox {name} has that port", port.host),
+            format!("{instead}; or `sbx port unpublish {name} {bound}`"),
+        ),
+        None => hinted(
+            format!("cannot listen on {}: {error}", port.host),
+            format!("{instead}; `sbx port unpublish` drops a stored one"),
+        ),
     }
 }
 
@@ -38,7 +94,7 @@ fn change_ports(ctx: &Context<'_>, sandbox: &Sandbox, change: impl FnOnce(&mut S
 }
 
 pub fn publish(ctx: &Context<'_>, sandbox: &Sandbox, ports: &[PortMapping]) -> Result<()> {
-    change_ports(ctx, sandbox, |spec| spec.publish(ports))
+    change_ports(ctx, sandbox, |spec| claim(&ctx.store, spec, ports))
 }
 
 pub fn unpublish(ctx: &Context<'_>, sandbox: &Sandbox, ports: &[PortMapping]) -> Result<()> {
@@ -54,7 +110,7 @@ pub fn unpublish(ctx: &Context<'_>, sandbox: &Sandbox, ports: &[PortMapping]) ->
                     format!("sbx port ls {}", sandbox.name),
                 ));
             }
-            spec.ports.retain(|known| !named.contains(known));
+            spec.unpublish(&named);
         }
         Ok(())
     })

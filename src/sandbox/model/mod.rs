@@ -10,6 +10,7 @@ pub mod jobs;
 pub mod lease;
 pub mod limits;
 pub mod name;
+mod ports;
 pub mod removal_lock;
 pub mod run;
 pub mod sandbox;

@@ -5,7 +5,6 @@ use super::limits::Limits;
 use super::name::Name;
 use crate::project::Setup;
 use anyhow::Result;
-use sbx_base::error::hinted;
 use sbx_base::size::Size;
 use sbx_base::versioned_file::Format;
 use sbx_image::oci;
@@ -55,6 +54,9 @@ pub struct Spec {
     /// Set if it was made for an API caller: of the secrets that are for all sandboxes, it has only these.
     pub secrets: Option<BTreeSet<String>>,
     pub ports: Vec<PortMapping>,
+    /// Those of `ports` that move to a free host port if theirs is taken.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub movable_ports: Vec<PortMapping>,
     pub ssh_agent: bool,
     pub untrusted: bool,
     /// Where its `sbx.toml` is, or would be.
@@ -193,24 +195,6 @@ pub struct OuterGit {
 }
 
 impl Spec {
-    /// Fails for a host port that is taken, so that none is stored that would keep the sandbox from starting.
-    pub(crate) fn publish(&mut self, ports: &[PortMapping]) -> Result<()> {
-        for port in ports {
-            if let Some(other) =
-                self.ports.iter().find(|known| known.host == port.host && port.host.port() != 0 && *known != port)
-            {
-                return Err(hinted(
-                    format!("{} already leads to port {}", port.host, other.guest),
-                    "another port, or `sbx port unpublish`",
-                ));
-            } else if !self.ports.contains(port) {
-                port.bind()?;
-                self.ports.push(*port);
-            }
-        }
-        Ok(())
-    }
-
     pub fn mcp_servers<'a>(&'a self, all: &'a Catalog) -> impl Iterator<Item = (&'a String, &'a Server)> {
         all.selected(if self.untrusted { Some(&[]) } else { self.mcp.as_deref() })
     }

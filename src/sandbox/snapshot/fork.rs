@@ -131,7 +131,7 @@ pub(crate) fn create_from_copy(
         ephemeral,
         ..staging.sandbox.spec()?
     };
-    spec.ports.retain(|port| port.host.port() == 0);
+    spec.unpublish(&spec.fixed_ports());
     spec.save(&staging.sandbox.spec_path())?;
     if let Some(lease) = lease {
         lease::save(&staging.sandbox, lease)?;

@@ -3,7 +3,8 @@
 use super::Supervisor;
 use super::activity::{Activity, Use};
 use crate::machine::guest_client::Guest;
-use anyhow::Result;
+use crate::model::spec::Spec;
+use anyhow::{Context, Result};
 use sbx_base::error::causes;
 use sbx_net::PortMapping;
 use sbx_protocol::{Request, relay};
@@ -13,16 +14,17 @@ use tokio::io::AsyncReadExt;
 use tokio::net::TcpListener;
 use tokio::net::TcpStream;
 use tokio::sync::Semaphore;
-use tokio::task::{JoinHandle, JoinSet};
+use tokio::task::JoinSet;
 
 /// Over all ports. Further clients wait, so that the channel always has a stream left for a terminal.
 const MAX_CONNECTIONS: usize = 512;
 
 struct Forward {
     requested: PortMapping,
-    /// It has the real port, if any was requested as 0.
+    /// It has the real port, if that was requested as 0 or has moved.
     bound: PortMapping,
-    task: JoinHandle<()>,
+    /// One for each address.
+    tasks: JoinSet<()>,
 }
 
 pub struct PortForwarder {
@@ -31,9 +33,9 @@ pub struct PortForwarder {
 }
 
 impl Supervisor {
-    /// Brings the listeners up to date with the spec.
-    pub(super) async fn forward_ports(&self) -> Result<()> {
-        self.port_forwarder.lock().await.update(&self.live.current().spec.ports, &self.guest, &self.activity).await
+    /// Brings the listeners up to date with the spec. Returns a notice for each port that had to move.
+    pub(super) async fn forward_ports(&self) -> Result<Vec<String>> {
+        self.port_forwarder.lock().await.update(&self.live.current().spec, &self.guest, &self.activity).await
     }
 }
 
@@ -42,27 +44,43 @@ impl PortForwarder {
         Self { forwards: Vec::new(), permits: Semaphore::new(MAX_CONNECTIONS).into() }
     }
 
-    /// A port that is no longer `wanted` is closed, and so are its connections.
-    async fn update(&mut self, wanted: &[PortMapping], guest: &Guest, activity: &Arc<Activity>) -> Result<()> {
-        let unwanted = Vec::from_iter(self.forwards.extract_if(.., |forward| !wanted.contains(&forward.requested)));
-        for forward in unwanted {
-            forward.task.abort();
-            // This waits for the port to close. The result only says that the task was cancelled.
-            let _ = forward.task.await;
+    /// A port that is no longer wanted is closed, and so are its connections.
+    async fn update(&mut self, spec: &Spec, guest: &Guest, activity: &Arc<Activity>) -> Result<Vec<String>> {
+        let is_outdated = |forward: &mut Forward| {
+            !spec.ports.contains(&forward.requested)
+                || (spec.is_fixed(&forward.requested) && forward.bound != forward.requested)
+        };
+        for mut forward in Vec::from_iter(self.forwards.extract_if(.., is_outdated)) {
+            forward.tasks.shutdown().await;
         }
-        for &requested in wanted {
-            if self.forwards.iter().any(|forward| forward.requested == requested) {
-                continue;
-            }
-            let listener = requested.bind()?;
-            listener.set_nonblocking(true)?;
-            let bound = PortMapping { host: listener.local_addr()?, ..requested };
+        let mut missing = spec.ports.clone();
+        missing.retain(|port| self.forwards.iter().all(|forward| forward.requested != *port));
+        missing.sort_by_key(|port| (port.host.port() == 0, !spec.is_fixed(port)));
+        let mut notices = Vec::new();
+        for requested in missing {
+            let listening = match requested.bind(&spec.ports) {
+                Err(error) if spec.movable_ports.contains(&requested) => {
+                    let why = if error.kind() == std::io::ErrorKind::AddrInUse { "taken" } else { "not available" };
+                    requested.on_any_port().bind(&spec.ports).inspect(|(bound, _)| {
+                        notices.push(format!(
+                            "{} is {why}, so port {} moves to {}",
+                            requested.host, bound.guest, bound.host
+                        ));
+                    })
+                }
+                other => other,
+            };
+            let (bound, listeners) = listening.with_context(|| format!("cannot listen on {}", requested.host))?;
             tracing::debug!("forwarding {} to port {}", bound.host, bound.guest);
-            let accepting =
-                forward_port(listener.try_into()?, bound.guest, guest.clone(), self.permits.clone(), activity.clone());
-            self.forwards.push(Forward { requested, bound, task: tokio::spawn(accepting) });
+            let mut tasks = JoinSet::new();
+            for listener in listeners {
+                listener.set_nonblocking(true)?;
+                let permits = self.permits.clone();
+                tasks.spawn(forward_port(listener.try_into()?, bound.guest, guest.clone(), permits, activity.clone()));
+            }
+            self.forwards.push(Forward { requested, bound, tasks });
         }
-        Ok(())
+        Ok(notices)
     }
 
     /// Each port as it was requested, and as it was bound.

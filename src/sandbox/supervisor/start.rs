@@ -8,6 +8,7 @@ use super::moved_folders::FolderTracker;
 use super::port_forward::PortForwarder;
 use super::settings::{LiveSettings, Settings};
 use super::{Supervisor, audit, host_sync};
+use crate::driver::ports;
 use crate::file_ops::delete_or_warn;
 use crate::machine::boot::{Machine, Processes, VmConfig};
 use crate::machine::boot_strategy::{BootSources, Started};
@@ -72,8 +73,9 @@ pub async fn start(env: &Env, sandbox: &Sandbox, config: SupervisorConfig, conso
     let live = Arc::new(live.map_err(InvalidSettings)?);
     let Settings { spec, guest_config, access, .. } = live.current();
     // A port that is taken is reported before the boot.
-    for port in &spec.ports {
-        port.bind()?;
+    if !spec.fixed_ports().is_empty() {
+        let (store, sandbox, spec) = (Store::new(&home), sandbox.clone(), spec.clone());
+        tokio::task::spawn_blocking(move || ports::check_free(&store, &sandbox, &spec)).await??;
     }
     let direct = spec.direct_shares();
     direct.iter().try_for_each(|share| share.check(&home))?;
@@ -194,7 +196,7 @@ pub async fn start(env: &Env, sandbox: &Sandbox, config: SupervisorConfig, conso
         folder_tracker,
         used_before,
     });
-    supervisor.forward_ports().await?;
+    notices.extend(supervisor.forward_ports().await?);
     let pids = Pids { supervisor: std::process::id(), vm: processes.vm.id(), file_server: processes.file_server.id() };
     Run { backend: engine.kind(), started: Timestamp::now().to_string(), pids, registries: defaults.registries }
         .save(&sandbox.run_path())?;

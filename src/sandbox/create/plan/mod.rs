@@ -60,12 +60,10 @@ impl Plan {
 
         apply_flags(ctx, target, &mut spec)?;
 
-        spec.publish(&ctx.config.publish)?;
-        spec.publish(&project.publish)?;
+        spec.publish_or_move(&ctx.config.publish);
+        spec.publish_or_move(&project.publish);
         for port in &kit.ports {
-            if spec.ports.iter().all(|published| published.guest != *port) {
-                spec.publish(&[port.to_string().parse()?])?;
-            }
+            spec.publish_or_move(&[port.to_string().parse()?]);
         }
 
         let mut rules = rules_from_config(ctx, &spec)?;
@@ -167,6 +165,7 @@ fn spec_from_settings(ctx: &Context<'_>, target: &Target) -> Result<Spec> {
         exported_keys: granted_secrets.clone().unwrap_or_default(),
         secrets: granted_secrets,
         ports: Vec::new(),
+        movable_ports: Vec::new(),
         ssh_agent: config.ssh_agent && !target.is_untrusted,
         untrusted: target.is_untrusted,
         project: target.project_file.clone(),
@@ -199,7 +198,7 @@ pub(super) fn apply_flags(ctx: &Context<'_>, target: &Target, spec: &mut Spec) -
     if let Some(servers) = select_mcp(&target.sources.mcp, &flags.mcp)? {
         spec.mcp = Some(servers);
     }
-    spec.publish(&flags.ports)?;
+    crate::driver::ports::claim(&ctx.store, spec, &flags.ports)?;
     spec.cpus = flags.cpus.unwrap_or(spec.cpus);
     spec.memory = Size::mib(flags.memory.unwrap_or(spec.memory).as_mib());
     spec.limits = flags.limits.or(spec.limits);

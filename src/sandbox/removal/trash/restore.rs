@@ -47,7 +47,7 @@ pub(crate) fn restore_entry(store: &Store, name: &Name, new_name: Option<&Name>)
     let free_name = name_for(store, &entry, new_name, is_twin)?;
     if is_twin {
         spec.id = sbx_base::random::hex::<16>()?;
-        spec.ports.retain(|port| port.host.port() == 0);
+        spec.unpublish(&spec.fixed_ports());
     }
 
     trash.finish_interrupted(&entry)?;
