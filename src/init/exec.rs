@@ -48,6 +48,7 @@ pub async fn relay(child: Child, streams: Streams, stream: impl Port) {
         );
         let code = status.clone().wait_for(Option::is_some).await.map(|code| *code);
         let code = code.ok().flatten().unwrap_or(255);
+        crate::guest_only::settle().await;
         commits::settle().await;
         let mut shortages = Vec::new();
         if code != 0 {

@@ -1,6 +1,6 @@
 //! Applies the host's edits to files in the guest, keeping what the user or the agent put there.
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result, anyhow, bail};
 use sbx_protocol::{AGENT_HOME, AGENT_ID, Content, FileEdit};
 use serde_json::Value;
 use std::fs;
@@ -9,9 +9,12 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 
 pub fn apply(edit: &FileEdit) -> Result<()> {
+    let cannot_write = || format!("cannot write {}", edit.path);
+    if let Content::Symlink { target, fallback } = &edit.content {
+        return link(Path::new(&edit.path), Path::new(target), fallback).with_context(cannot_write);
+    }
     let path = fs::canonicalize(&edit.path).unwrap_or_else(|_| edit.path.clone().into());
     let old = fs::read(&path).map(|bytes| String::from_utf8_lossy(&bytes).into_owned()).ok();
-    let cannot_write = || format!("cannot write {}", edit.path);
     if let Content::Own { text, mode, only_if_missing } = &edit.content {
         if old.is_some() && *only_if_missing {
             return Ok(());
@@ -35,6 +38,20 @@ pub fn apply(edit: &FileEdit) -> Result<()> {
         return overwrite(&path, &new).with_context(cannot_write);
     }
     replace(&path, &new).with_context(cannot_write)
+}
+
+fn link(path: &Path, target: &Path, fallback: &[u8]) -> io::Result<()> {
+    if !target.exists() {
+        create_folders(target.parent().ok_or(io::ErrorKind::InvalidInput)?)?;
+        fs::write(target, fallback)?;
+    }
+    if path.read_link().is_ok_and(|old| old == target) {
+        return Ok(());
+    }
+    if path.symlink_metadata().is_ok() {
+        fs::remove_file(path)?;
+    }
+    std::os::unix::fs::symlink(target, path)
 }
 
 fn overwrite(path: &Path, content: &str) -> io::Result<()> {
@@ -102,6 +119,7 @@ impl Format {
 fn edited(old: &str, edit: &FileEdit) -> Result<String> {
     Ok(match &edit.content {
         Content::Text(text) | Content::Own { text, .. } => text.clone(),
+        Content::Symlink { .. } => bail!("a symlink has no text"),
         Content::Section(text) => {
             let rest = without_section(old, &edit.path);
             let [begin, end] = markers(&edit.path);

@@ -18,6 +18,7 @@ mod fd;
 mod files;
 mod guest_only;
 mod inotify_replay;
+mod jdk;
 mod jobs;
 mod keystore;
 mod lock_waits;
@@ -31,6 +32,7 @@ mod shares;
 mod sk_lookup;
 mod spawn;
 mod trust;
+mod user_env;
 mod users;
 mod warmup;
 

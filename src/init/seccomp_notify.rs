@@ -1,5 +1,5 @@
-//! Has the kernel ask init about each rename, and each call that makes or removes a folder or may wait for a lock, in
-//! every process that it starts from now on.
+//! Has the kernel ask init about each rename and symlink, and each call that makes or removes a folder or may wait for
+//! a lock, in every process that it starts from now on.
 #![allow(unsafe_code)]
 
 use crate::lock_waits::{self, Wait};
@@ -18,6 +18,8 @@ pub enum Call {
     /// With the mode that it is to have.
     Make(PathBuf, u32),
     Remove(PathBuf),
+    /// The path of the new link.
+    Symlink(PathBuf),
     Rename(PathBuf, PathBuf),
     /// The same, unless something has the new name already.
     RenameNoReplace(PathBuf, PathBuf),
@@ -33,8 +35,16 @@ type Handler = fn(u32, Call) -> Outcome;
 const AUDIT_ARCH_X86_64: u32 = 0xc000_003e;
 /// As a sixth argument, which none of these calls has, it lets one through.
 const PASS: u32 = u32::from_le_bytes(*b"init");
-const TRAPPED: [libc::c_long; 6] =
-    [libc::SYS_mkdir, libc::SYS_mkdirat, libc::SYS_rmdir, libc::SYS_rename, libc::SYS_renameat, libc::SYS_renameat2];
+const TRAPPED: [libc::c_long; 8] = [
+    libc::SYS_mkdir,
+    libc::SYS_mkdirat,
+    libc::SYS_rmdir,
+    libc::SYS_rename,
+    libc::SYS_renameat,
+    libc::SYS_renameat2,
+    libc::SYS_symlink,
+    libc::SYS_symlinkat,
+];
 
 fn program() -> Vec<sock_filter> {
     let step =
@@ -137,6 +147,8 @@ fn decode(notice: &seccomp_notif, is_wanted: PathFilter) -> Option<Call> {
         libc::SYS_mkdirat => (vec![(a, b)], Some(c)),
         libc::SYS_rmdir => (vec![(here, a)], None),
         libc::SYS_unlinkat => (vec![(a, b)], None),
+        libc::SYS_symlink => (vec![(here, b)], None),
+        libc::SYS_symlinkat => (vec![(b, c)], None),
         libc::SYS_rename => (vec![(here, a), (here, b)], None),
         libc::SYS_renameat2 if e as u32 & libc::RENAME_EXCHANGE != 0 => return None,
         _ => (vec![(a, b), (c, d)], None),
@@ -164,9 +176,11 @@ fn decode(notice: &seccomp_notif, is_wanted: PathFilter) -> Option<Call> {
     }
     let keeps_target =
         libc::c_long::from(notice.data.nr) == libc::SYS_renameat2 && e as u32 & libc::RENAME_NOREPLACE != 0;
+    let is_symlink = matches!(libc::c_long::from(notice.data.nr), libc::SYS_symlink | libc::SYS_symlinkat);
     Some(match (paths.pop()?, paths.pop(), mode) {
         (to, Some(from), _) if keeps_target => Call::RenameNoReplace(from, to),
         (to, Some(from), _) => Call::Rename(from, to),
+        (path, _, None) if is_symlink => Call::Symlink(path),
         (path, _, None) => Call::Remove(path),
         (path, _, Some(mode)) => {
             let status = std::fs::read_to_string(process.join("status")).ok()?;

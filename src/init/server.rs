@@ -7,7 +7,7 @@ use crate::network::{self, Network};
 use crate::seccomp_notify::{self, Call, Outcome};
 use crate::warmup::Warmup;
 use crate::{
-    boot, cgroup, commits, disk_limit, exec, files, guest_only, inotify_replay, keystore, root, shares, trust,
+    boot, cgroup, commits, disk_limit, exec, files, guest_only, inotify_replay, jdk, root, shares, trust, user_env,
 };
 use anyhow::{Context, Result};
 use sbx_protocol::channel::{Channel, Stream};
@@ -82,8 +82,7 @@ impl Server {
             Request::Thaw(identity) => self.thaw(identity.as_ref()),
             Request::Edit(edits) => edits.iter().try_for_each(files::apply),
             Request::GuestOnly { names, paths } => {
-                guest_only::set_up(names, &paths);
-                Ok(())
+                Ok(tokio::task::spawn_blocking(move || guest_only::set_up(names, &paths)).await?)
             }
             Request::Replay(edits) => Ok(tokio::task::spawn_blocking(move || inotify_replay::replay(&edits)).await?),
             Request::LimitDisk(bytes) => disk_limit::limit(bytes),
@@ -102,6 +101,7 @@ impl Server {
         self.disk.get_or_init(|| disk);
         self.configure(identity, trust::install);
         network::listen_for_ssh_agent(self.channel.subscribe())?;
+        jdk::watch(self.children.clone()).context("cannot watch for JDKs")?;
         shares::mount_device()?;
         shares::mount_all(&identity.mounts)?;
         if identity.root == Root::Sandbox {
@@ -134,10 +134,10 @@ impl Server {
             }
         };
         log_failure(trust(&identity.roots));
-        log_failure(keystore::refresh());
         for edit in &identity.files {
             log_failure(files::apply(edit));
         }
+        log_failure(user_env::load());
     }
 
     async fn power_off(&self) -> Result<()> {
@@ -164,7 +164,7 @@ fn emergency_power_off() -> Result<()> {
 }
 
 fn is_intercepted(path: &Path) -> bool {
-    commits::is_ref_lock(path) || guest_only::has_matching_name(path)
+    commits::is_ref_lock(path) || guest_only::may_concern(path)
 }
 
 fn intercept(pid: u32, call: Call) -> Outcome {
@@ -173,5 +173,5 @@ fn intercept(pid: u32, call: Call) -> Outcome {
     {
         return commits::move_ref(pid, from, to).map(Ok);
     }
-    guest_only::intercept(call)
+    guest_only::intercept(pid, call)
 }

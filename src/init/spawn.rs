@@ -52,7 +52,8 @@ pub fn start(children: &Children, request: &Exec) -> Result<(Child, Streams)> {
     let mut command = Command::new(program);
     command.args(arguments).current_dir(folder).env_clear();
     command.envs([("HOME", &user.home), ("USER", &user.name), ("LOGNAME", &user.name), ("SHELL", &user.shell)]);
-    command.env("PATH", format!("{}/.local/bin:{SYSTEM_PATH}", user.home)).envs(&request.env);
+    command.env("PATH", format!("{}/.local/bin:{SYSTEM_PATH}", user.home));
+    command.envs(crate::user_env::defaults_for(&request.env)).envs(&request.env);
     let streams = match request.terminal {
         Some(size) => on_terminal(&mut command, &user, size)?,
         None => on_pipes(&mut command, &user)?,

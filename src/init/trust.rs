@@ -1,6 +1,6 @@
 //! Adds the sandbox's CA, and the host's extra roots, to what the guest trusts.
 
-use crate::files;
+use crate::{files, keystore};
 use anyhow::Result;
 use sbx_protocol::{ADDED_ROOTS, ALL_ROOTS, Content, FileEdit};
 use std::collections::HashSet;
@@ -20,7 +20,7 @@ fn without_our_roots(bundle: &str) -> String {
 
 pub fn install(roots: &[String]) -> Result<()> {
     if roots.is_empty() {
-        return Ok(());
+        return keystore::refresh();
     }
     let read = |path| std::fs::read_to_string(path).unwrap_or_default();
     let bundle = without_our_roots(&read(ALL_ROOTS));
@@ -34,21 +34,22 @@ pub fn install(roots: &[String]) -> Result<()> {
     files::apply(&FileEdit {
         path: ALL_ROOTS.into(),
         content: Content::Text(format!("{bundle}{begin}\n{added}{end}\n")),
-    })
+    })?;
+    keystore::refresh()
 }
 
 /// Appends to what [`install`] wrote. That section is last in the bundle, so that the rest need not be written again.
 pub fn add(roots: &[String]) -> Result<()> {
     let [_, end] = files::markers(ALL_ROOTS);
-    let roots = roots.concat();
+    let text = roots.concat();
     for (path, ending) in [(ADDED_ROOTS, String::new()), (ALL_ROOTS, format!("{end}\n"))] {
         let file = std::fs::File::options().write(true).open(path)?;
         file.write_all_at(
-            format!("{roots}{ending}").as_bytes(),
+            format!("{text}{ending}").as_bytes(),
             file.metadata()?.len().saturating_sub(ending.len() as u64),
         )?;
     }
-    Ok(())
+    keystore::add(roots)
 }
 
 #[cfg(test)]

@@ -59,7 +59,7 @@ impl TemplateValues<'_> {
             &Content::Own { ref text, mode, only_if_missing } => {
                 Content::Own { text: self.text(text), mode, only_if_missing }
             }
-            other @ Content::Entries { .. } => other.clone(),
+            other @ (Content::Entries { .. } | Content::Symlink { .. }) => other.clone(),
         };
         let path = &self.text(path);
         FileEdit { path: path.strip_prefix("~/").map_or(path.into(), |rest| format!("{AGENT_HOME}/{rest}")), content }

@@ -29,7 +29,7 @@ pub const AGENT_ID: u32 = 1000;
 pub const AGENT_HOME: &str = "/home/agent";
 pub const SYSTEM_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 
-/// The mode by which the guest knows the stub of a guest-only folder.
+/// The mode by which the guest knows the stub of a guest-only folder. A `mkdir` with this mode asks for one.
 pub const STUB_MODE: u32 = 0o1555;
 
 /// The guest's own address, where its DNS stub listens.
@@ -38,5 +38,7 @@ pub const GUEST_ADDRESS: std::net::Ipv4Addr = std::net::Ipv4Addr::new(198, 18, 0
 pub const ALL_ROOTS: &str = "/etc/ssl/certs/ca-certificates.crt";
 /// Those of them that sbx added.
 pub const ADDED_ROOTS: &str = "/usr/local/share/ca-certificates/sbx.crt";
+/// A JSON object of environment variables that every command starts with. Init replaces locales that the guest lacks.
+pub const USER_ENV: &str = "/etc/sbx/environment.json";
 /// Init always listens here. The host decides whether an SSH agent is behind it.
 pub const SSH_AGENT_SOCKET: &str = "/run/sbx-ssh-agent.sock";

@@ -174,6 +174,11 @@ pub enum Content {
         mode: u32,
         only_if_missing: bool,
     },
+    /// A symlink. If there is no file at `target`, one is made of `fallback`.
+    Symlink {
+        target: String,
+        fallback: Vec<u8>,
+    },
     /// All of sbx's entries in one table of a JSON or TOML file. Each has one of the `marks`, by which old ones are known.
     Entries {
         table: String,

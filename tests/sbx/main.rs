@@ -20,6 +20,7 @@ mod exec;
 mod github;
 mod guard;
 mod harness;
+mod host_settings;
 mod kits;
 mod lab;
 mod lifecycle;

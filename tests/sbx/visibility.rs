@@ -23,6 +23,11 @@ scenario!(folder, set_up -> Rig, [
     the_guests_git_config_keeps_the_hosts_login,
     a_write_over_a_hidden_file_is_held,
     dependencies_are_on_the_guests_own_disk,
+    a_new_folder_that_ignores_itself_leaves_the_host,
+    bytecode_stays_in_the_guest_and_out_of_commits,
+    renamed_dependencies_stay_in_the_guest,
+    source_in_a_folder_with_such_a_name_reaches_the_host,
+    another_user_can_own_a_data_folder,
     guest_root_cannot_reach_the_hosts_dependencies,
     dependencies_stay_apart_across_a_restart,
     a_watcher_in_the_guest_hears_the_hosts_edits,
@@ -71,6 +76,47 @@ fn dependencies_are_on_the_guests_own_disk(rig: &Rig) {
         mkdir temporary; echo tag > temporary/tag; python3 -c 'import os; os.rename("temporary", "target")'; on_disk target/tag
         mkdir app/target; ! on_disk app/target; mv deep shallow; on_disk shallow/er/node_modules/y"#;
     rig.sh(own).ok();
+}
+
+fn a_new_folder_that_ignores_itself_leaves_the_host(rig: &Rig) {
+    // At its tool's next step; when it is renamed into place; and when the command ends.
+    let tools = r#"python3 -m venv --without-pip .venv; test "$(stat -fc %T .venv)" = overlayfs
+        mkdir filled; echo '*' > filled/.gitignore; mv filled .pytest_cache
+        mkdir .ruff_cache; echo '*' > .ruff_cache/.gitignore; echo cached > .ruff_cache/entry"#;
+    rig.sh(tools).ok();
+    assert_eq!(rig.host("find . -name '.venv*' -o -name '*_cache*' -o -name filled"), "");
+    assert_eq!(rig.sh(".venv/bin/python -c pass; cat .ruff_cache/entry .pytest_cache/.gitignore").ok(), "cached\n*\n");
+}
+
+fn bytecode_stays_in_the_guest_and_out_of_commits(rig: &Rig) {
+    let script =
+        "touch module.py; python3 -c 'import module'; rm module.py; ls __pycache__/*.pyc; git check-ignore __pycache__";
+    rig.sh(script).ok();
+    assert!(!rig.workspace.join("__pycache__").exists());
+}
+
+fn renamed_dependencies_stay_in_the_guest(rig: &Rig) {
+    let script = r#"mkdir node_modules; echo kept > node_modules/file; exec 3>> node_modules/file
+        python3 -c 'import os; os.rename("node_modules", "production")'; echo open >&3
+        test ! -e node_modules; test -z "$(git status -s production)"; cat production/file"#;
+    assert_eq!(rig.sh(script).ok(), "kept\nopen\n");
+    assert!(!rig.workspace.join("production").exists());
+    assert_eq!(rig.sh("mv production node_modules; ls -A node_modules; mv node_modules old; rm -r old").ok(), "file\n");
+}
+
+fn source_in_a_folder_with_such_a_name_reaches_the_host(rig: &Rig) {
+    let script = r#"mkdir -p lib/venv/inner; echo source > lib/venv/inner/a.py
+        echo target > lib/.gitignore; mkdir lib/target; echo source > lib/target/mod.rs; mv lib/target lib/targets"#;
+    rig.sh(script).ok();
+    assert_eq!(rig.host("cat lib/venv/inner/a.py lib/targets/mod.rs"), "source\nsource\n");
+}
+
+fn another_user_can_own_a_data_folder(rig: &Rig) {
+    let script = "mkdir pgdata; sudo chown 999 pgdata; sudo chmod 700 pgdata
+        sudo setpriv --reuid 999 --regid 999 --clear-groups sh -ec 'umask 77; mkdir pgdata/base; echo row > pgdata/base/1; stat -c %u pgdata pgdata/base/1'
+        sudo chown -R agent: pgdata; cat pgdata/base/1";
+    assert_eq!(rig.sh(script).ok(), "999\n999\nrow\n");
+    assert_eq!(rig.read("pgdata/base/1"), "row\n");
 }
 
 fn guest_root_cannot_reach_the_hosts_dependencies(rig: &Rig) {

@@ -19,7 +19,14 @@ pub(crate) fn run_git(
 ) -> Result<File> {
     let words = [&["bash", "-c", sbx_workspace::clone::SCRIPT, "sbx", function, top], arguments].concat();
     let command = words.iter().map(ToString::to_string).collect();
-    capture_command(sandbox, Command::Own(Exec { command, folder: Some("/".into()), ..Exec::default() }), input, limit)
+    // Its output is parsed, so it does not get the user's locale.
+    let env = [("LANG".into(), "C.UTF-8".into())].into();
+    capture_command(
+        sandbox,
+        Command::Own(Exec { command, env, folder: Some("/".into()), ..Exec::default() }),
+        input,
+        limit,
+    )
 }
 
 pub(crate) fn run_git_text(sandbox: &Sandbox, function: &str, top: &str, arguments: &[&str]) -> Result<Vec<u8>> {

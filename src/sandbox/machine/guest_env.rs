@@ -20,7 +20,7 @@ pub fn login_shell(script: &str) -> Exec {
 /// For every command in a guest.
 pub fn variables() -> std::collections::BTreeMap<String, String> {
     let bundles = ["SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE", "PIP_CERT"].map(|name| (name, ALL_ROOTS));
-    let others = [("NODE_EXTRA_CA_CERTS", ADDED_ROOTS), ("LANG", "C.UTF-8"), ("IS_SANDBOX", "1")];
+    let others = [("NODE_EXTRA_CA_CERTS", ADDED_ROOTS), ("IS_SANDBOX", "1")];
     // A shared subfolder, or a guest-only one, is on another file system than its repository.
     let git = [("GIT_DISCOVERY_ACROSS_FILESYSTEM", "1")];
     bundles.into_iter().chain(others).chain(git).map(|(name, value)| (name.into(), value.into())).collect()

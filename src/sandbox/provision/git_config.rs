@@ -1,6 +1,8 @@
-//! Has the guest's git act as the user's does in each folder: with the same identity, and the same files ignored.
+//! Has the guest's git act as the user's does in each folder: with the same identity, ignore rules and signing.
 
+use super::git_signing::{self, AgentKeys, Signing};
 use crate::context::Context;
+use crate::model::env_vars;
 use crate::model::spec::Spec;
 use gix::config::path::interpolate;
 use gix::config::{File, Source, file};
@@ -36,6 +38,7 @@ struct Settings {
     ignored: String,
     /// Where a config that the guest may read too says that those are.
     named_file: Option<String>,
+    signing: Option<Signing>,
 }
 
 /// A command gathers it, since a supervisor has no environment.
@@ -43,6 +46,27 @@ struct Settings {
 pub struct HostGit {
     /// Each folder on the host and in the guest. The first is the working folder, whose settings hold elsewhere too.
     folders: Vec<(PathBuf, String, Settings)>,
+    /// Where the guest has the working folder's git folder, if that is outside it.
+    outer_git: Option<String>,
+}
+
+/// How the guest's git deals with settings that ask for signatures.
+pub struct GuestSigning {
+    includes: String,
+    obstacle: Option<&'static str>,
+}
+
+impl GuestSigning {
+    /// A command's own settings come last, and so win.
+    pub fn add_to(&self, env: &mut env_vars::Variables) {
+        let own = env.remove(git_signing::VARIABLE).unwrap_or_default();
+        env.insert(git_signing::VARIABLE.into(), format!("{} {own}", self.includes).trim_end().into());
+    }
+
+    pub fn notice(&self) -> Option<String> {
+        self.obstacle
+            .map(|why| format!("your git settings ask for signing, but the guest's commits are unsigned: {why}"))
+    }
 }
 
 /// The user's own config files, from the weakest to the strongest. They need not exist.
@@ -118,16 +142,23 @@ impl Settings {
                     .join("git/ignore"),
             )
         };
+        let expand = |path: &str| match path.strip_prefix("~/") {
+            Some(rest) => home.as_ref().map(|home| home.join(rest)),
+            None => Some(repository.as_ref().map_or(Path::new("/"), |it| &it.top).join(path)),
+        };
         let file = match &named_file {
             None => default_file(),
             Some(path) if !is_believed(path) => None,
-            Some(path) => match path.strip_prefix("~/") {
-                Some(rest) => home.as_ref().map(|home| home.join(rest)),
-                None => Some(repository.as_ref().map_or(Path::new("/"), |it| &it.top).join(path)),
-            },
+            Some(path) => expand(path),
         };
+        let is_on = |key: &str| match value(key) {
+            Some(text) => gix::config::Boolean::try_from(gix::bstr::BStr::new(&text)).is_ok_and(|it| it.0),
+            // A key with no `=` has no text, and is true.
+            None => matches!(config.boolean(key), Ok(Some(true))),
+        };
+        let signing = Signing::of(&is_on, &value, &expand);
         let ignored = file.filter(|file| file.is_file()).and_then(|file| sbx_base::text::read(&file).ok().flatten());
-        Self { identity: identity.collect(), ignored: ignored.unwrap_or_default(), named_file }
+        Self { identity: identity.collect(), ignored: ignored.unwrap_or_default(), named_file, signing }
     }
 
     fn config(&self, ignore_file: &str) -> String {
@@ -142,6 +173,11 @@ impl Settings {
 
 fn quoted(value: &str) -> String {
     format!("\"{}\"", value.replace('\\', "\\\\").replace('"', "\\\"").replace('\n', "\\n"))
+}
+
+/// The glob that matches only `path`.
+fn literal(path: &str) -> String {
+    path.chars().flat_map(|c| "\\*?[".contains(c).then_some('\\').into_iter().chain([c])).collect()
 }
 
 fn inner_repositories(folder: &Path) -> Vec<PathBuf> {
@@ -201,8 +237,10 @@ impl HostGit {
             settings.named_file = in_guest.filter(|path| {
                 path.starts_with('/') && !path.contains("..") && !is_shared(path) && !settings.ignored.is_empty()
             });
+            // First, so that any rule of the user's outranks them.
+            settings.ignored.insert_str(0, &sbx_workspace::guard::built_in_ignore_rules());
         }
-        Self { folders }
+        Self { folders, outer_git: spec.outer_git.as_ref().map(|outer| outer.share.target.clone()) }
     }
 
     /// The user's own ignore rules for a shared folder.
@@ -220,18 +258,43 @@ impl HostGit {
         files.collect()
     }
 
+    /// `agent` is the socket of the SSH agent that the guest has. It is asked each time, since keys come and go.
+    pub async fn signing(&self, agent: Option<&Path>) -> Option<GuestSigning> {
+        if self.folders.iter().all(|(.., settings)| settings.signing.is_none()) {
+            return None;
+        }
+        let keys = match agent {
+            Some(socket) => Some(AgentKeys::list(socket).await),
+            None => None,
+        };
+        let mut includes = Vec::new();
+        let mut obstacle = None;
+        for (number, (_, guest, settings)) in self.folders.iter().enumerate().filter(|(_, it)| !it.1.is_empty()) {
+            let file = match settings.signing.as_ref().map(|signing| signing.obstacle(keys.as_ref())) {
+                Some(None) => format!("{CONFIG}.{number}.signed"),
+                unsigned => {
+                    obstacle = obstacle.or(unsigned.flatten());
+                    git_signing::UNSIGNED.into()
+                }
+            };
+            let places = [guest].into_iter().chain(self.outer_git.iter().filter(|_| number == 0));
+            includes.extend(places.map(|place| git_signing::include_in(&literal(place), &file)));
+        }
+        (!includes.is_empty()).then(|| GuestSigning { includes: includes.join(" "), obstacle })
+    }
+
     pub fn files(&self) -> Vec<FileEdit> {
         let mut files = self.ignore_files();
         let mut main = String::new();
         for (number, (_, guest, settings)) in self.folders.iter().enumerate() {
             let config = settings.config(&format!("{CONFIG}.{number}.ignore"));
+            let signed = settings.signing.as_ref().and_then(Signing::config);
+            files.extend(signed.map(|signed| (format!("{CONFIG}.{number}.signed"), signed)));
             if number == 0 {
                 main += &config;
                 continue;
             }
-            let pattern = String::from_iter(
-                guest.chars().flat_map(|c| "\\*?[".contains(c).then_some('\\').into_iter().chain([c])),
-            );
+            let pattern = literal(guest);
             main += &format!("[includeIf {}]\n\tpath = {CONFIG}.{number}\n", quoted(&format!("gitdir:{pattern}/")));
             files.push((format!("{CONFIG}.{number}"), config));
         }

@@ -1,6 +1,7 @@
 //! The files and environment variables that make a guest's own tools work with no set-up.
 
-use super::git_config;
+use super::locale::HostLocale;
+use super::{git_config, git_signing};
 use crate::machine::boot::GuestFiles;
 use crate::machine::guest_env::GIT_REMOTES;
 use anyhow::Result;
@@ -11,7 +12,7 @@ use sbx_base::env::Env;
 use sbx_image::{Base, apt_sources};
 use sbx_packages::Registries;
 use sbx_packages::registries::seen_from_guest;
-use sbx_protocol::{AGENT_HOME, Content, FileEdit, GUEST_ADDRESS};
+use sbx_protocol::{AGENT_HOME, Content, FileEdit, GUEST_ADDRESS, USER_ENV};
 use sbx_proxy::CertAuthority;
 use serde::{Deserialize, Serialize};
 
@@ -24,6 +25,11 @@ PATH=$PATH:/usr/local/sbin:/usr/sbin:/sbin
 const GIT_CONFIG: &str =
     "[safe]\n\tdirectory = *\n[core]\n\tcheckStat = minimal\n[gc]\n\tworktreePruneExpire = never\n";
 
+const EDITOR: &str = "/etc/sbx/git/editor";
+
+/// `localhost` has both addresses. A server that binds only the first should get the one that every client tries.
+const PREFER_IPV4: &str = "precedence ::ffff:0:0/96 100";
+
 /// What a guest takes over from its host. A command gathers it, since a supervisor has no environment.
 #[derive(Serialize, Deserialize)]
 pub struct GuestDefaults {
@@ -31,6 +37,7 @@ pub struct GuestDefaults {
     suite: Option<String>,
     /// DER, in base64.
     roots: Vec<String>,
+    locale: HostLocale,
 }
 
 fn edit(path: &str, content: Content) -> FileEdit {
@@ -43,6 +50,7 @@ impl GuestDefaults {
             registries,
             suite: image.manifest()?.suite(),
             roots: sbx_net::ca_certs::load(env)?.iter().map(|root| STANDARD.encode(root)).collect(),
+            locale: HostLocale::gather(env),
         })
     }
 
@@ -54,7 +62,10 @@ impl GuestDefaults {
     pub fn guest_files(&self, hostname: &str, authority: &CertAuthority) -> (GuestFiles, GuestFiles) {
         let names = vec![
             edit("/etc/hostname", Content::Text(format!("{hostname}\n"))),
-            edit("/etc/hosts", Content::Section(format!("127.0.0.1 localhost {hostname}\n::1 ip6-localhost"))),
+            edit(
+                "/etc/hosts",
+                Content::Section(format!("127.0.0.1 localhost {hostname}\n::1 localhost ip6-localhost")),
+            ),
         ];
         let common = GuestFiles {
             files: self.network_files(),
@@ -83,6 +94,7 @@ impl GuestDefaults {
         let pip = "[global]\nbreak-system-packages=true\ndisable-pip-version-check=true\nroot-user-action=ignore\n";
         let mut files = vec![
             edit("/etc/resolv.conf", Content::Text(format!("nameserver {GUEST_ADDRESS}\n"))),
+            edit("/etc/gai.conf", Content::Section(PREFER_IPV4.into())),
             // An audit uploads the list of dependencies, which a registry that is open for download refuses.
             edit("/etc/npmrc", Content::Section(format!("audit=false\nupdate-notifier=false\n{npm}"))),
             edit("/etc/pip.conf", Content::Text(format!("{pip}{indexes}"))),
@@ -96,7 +108,19 @@ impl GuestDefaults {
 
     /// For a guest that someone will work in.
     pub fn user_files(&self) -> Vec<FileEdit> {
-        vec![
+        // pnpm would put its store on the project's file system. Version 11 reads the variable, and earlier ones the file.
+        let pnpm_store = format!("{AGENT_HOME}/.local/share/pnpm/store");
+        let mut variables = self.locale.variables.clone();
+        variables.extend([
+            ("GIT_EDITOR".into(), format!("sh {EDITOR} core.editor")),
+            ("GIT_SEQUENCE_EDITOR".into(), format!("sh {EDITOR} sequence.editor")),
+            ("pnpm_config_store_dir".into(), pnpm_store.clone()),
+        ]);
+        let mut files = vec![
+            edit(USER_ENV, Content::Text(serde_json::json!(variables).to_string())),
+            edit(EDITOR, Content::Text(include_str!("editor.sh").into())),
+            edit(&format!("{AGENT_HOME}/.config/pnpm/rc"), Content::Section(format!("store-dir={pnpm_store}"))),
+            git_signing::unsigned_config(),
             edit(
                 "/etc/gitconfig",
                 Content::Section(format!(
@@ -112,6 +136,38 @@ impl GuestDefaults {
             ),
             // npx fails if its prefix is missing.
             edit(&format!("{AGENT_HOME}/.local/lib/.keep"), Content::Text(String::new())),
-        ]
+        ];
+        files.extend(self.locale.localtime());
+        files
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::process::Command;
+
+    /// What `editor.sh` prints for `setting`, with no terminal, and these git settings and variables.
+    fn edit(setting: &str, config: &str, exported: &[(&str, &str)]) -> String {
+        let folder = tempfile::tempdir().unwrap();
+        std::fs::write(folder.path().join("editor"), include_str!("editor.sh")).unwrap();
+        let mut sh = Command::new("sh");
+        sh.args(["editor", setting, "a file"]).current_dir(&folder).env_clear().env("PATH", env!("PATH"));
+        sh.envs([
+            ("GIT_CONFIG_NOSYSTEM", "1"),
+            ("GIT_CONFIG_PARAMETERS", config),
+            ("GIT_EDITOR", "sh editor core.editor"),
+        ]);
+        let output = sh.envs(exported.iter().copied()).output().unwrap();
+        String::from_utf8([output.stdout, output.stderr].concat()).unwrap()
+    }
+
+    #[test]
+    fn gits_editor_is_the_first_choice_that_is_installed() {
+        let usual = [("VISUAL", "absent -w"), ("EDITOR", "echo usual")];
+        assert_eq!(edit("core.editor", "'core.editor=echo own'", &usual), "own a file\n");
+        assert_eq!(edit("core.editor", "'core.editor=\"/no such/code\" --wait'", &usual), "usual a file\n");
+        assert_eq!(edit("sequence.editor", "'sequence.editor=absent' 'core.editor=echo own'", &[]), "own a file\n");
+        assert_eq!(edit("sequence.editor", "", &[("GIT_EDITOR", "echo exported")]), "exported a file\n");
+        assert!(edit("core.editor", "", &[]).starts_with("an editor needs a terminal"));
     }
 }

@@ -50,12 +50,12 @@ impl Supervisor {
     async fn start_command(&self, command: Command, use_guard: UseGuard) -> Result<Started> {
         let job = match command {
             Command::Tied(exec) | Command::Own(exec) => {
-                let exec = self.with_sandbox_context(exec);
+                let exec = self.with_sandbox_context(exec).await;
                 let record = self.audit_command_start(&exec);
                 return Ok(Started::Attached(self.guest.open(&Request::Exec(exec)).await?, use_guard, record));
             }
             Command::Job(exec, options) => {
-                let exec = self.with_sandbox_context(exec);
+                let exec = self.with_sandbox_context(exec).await;
                 let record = self.audit_command_start(&exec);
                 match self.tracker.launch(exec, options, record).await? {
                     Ok(job) if !options.is_detached => job,
@@ -70,14 +70,14 @@ impl Supervisor {
     }
 
     /// Adds the sandbox's environment variables and working folder.
-    fn with_sandbox_context(&self, exec: Exec) -> Exec {
+    async fn with_sandbox_context(&self, exec: Exec) -> Exec {
         let settings = self.live.current();
         let folder = std::path::Path::new(settings.spec.working_folder()).join(exec.folder.unwrap_or_default());
-        Exec {
-            env: settings.guest_config.variables(exec.env),
-            folder: Some(folder.components().as_path().to_string_lossy().into()),
-            ..exec
+        let mut env = settings.guest_config.variables(exec.env);
+        if let Some(signing) = self.git.signing(settings.access.ssh_agent.as_deref()).await {
+            signing.add_to(&mut env);
         }
+        Exec { env, folder: Some(folder.components().as_path().to_string_lossy().into()), ..exec }
     }
 }
 

@@ -28,6 +28,7 @@ use crate::model::limits::Usage;
 use crate::model::sandbox::{Sandbox, SupervisorLock};
 use crate::model::store::Store;
 use crate::model::{crash_record, removal_lock, system_log};
+use crate::provision::git_config::HostGit;
 use crate::removal;
 use crate::rpc::{Outcome, SupervisorConfig};
 use anyhow::{Context as _, Result, bail};
@@ -55,6 +56,7 @@ use tokio::sync::{oneshot, watch};
 struct Supervisor {
     sandbox: Sandbox,
     live: Arc<LiveSettings>,
+    git: HostGit,
     proxy: Arc<Proxy>,
     guest: Guest,
     console: Console,

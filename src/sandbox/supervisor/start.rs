@@ -141,6 +141,7 @@ pub async fn start(env: &Env, sandbox: &Sandbox, config: SupervisorConfig, conso
     if let Some(problem) = proxy.audit.problem() {
         notices.push(format!("{} has no network until this is corrected: {problem}", sandbox.name));
     }
+    notices.extend(git.signing(access.ssh_agent.as_deref()).await.and_then(|signing| signing.notice()));
     let Machine { guest, listening, processes, controls } = machine;
     // Freeing it takes a while, for which a command that stops the sandbox need not wait. So it goes with this process.
     std::mem::forget(controls.ram.try_clone());
@@ -190,6 +191,7 @@ pub async fn start(env: &Env, sandbox: &Sandbox, config: SupervisorConfig, conso
         store: Store::new(&home),
         reserve_guard: ReserveGuard::new(sandbox, &processes.vm, has_resumed)?,
         live,
+        git,
         proxy,
         guest,
         activity,

@@ -3,7 +3,7 @@
 //! Each keeps up by reading what is new, so they need no other way to talk, and a crash costs at most the last line.
 
 use super::state::{Account, Blob, BlobId, Content, Place, Step, Version};
-use super::{Object, Stamp};
+use super::{Object, Owner, Stamp};
 use crate::guard::Scan;
 use crate::mask::Replacement;
 use crate::path_key::PathKey;
@@ -121,6 +121,8 @@ pub enum Event {
     Full(Shortage),
     /// A change here or beneath was refused, because its share is read-only.
     Refused(PathKey),
+    /// Whom the guest is shown as the owner of a path, and of all beneath it.
+    Owner(PathKey, Option<Owner>),
 }
 
 pub struct EventLog {
@@ -136,6 +138,7 @@ pub struct EventLog {
     pub versions: Vec<Version>,
     pub overlay_entries: BTreeMap<PathKey, OverlayEntry>,
     pub superseded: BTreeMap<PathKey, OverlayEntry>,
+    pub(super) owners: BTreeMap<PathKey, Owner>,
     pub(super) blobs: Blobs,
     pub(super) renaming: Option<Rename>,
     /// Why changes of this run were last refused.
@@ -263,6 +266,7 @@ impl EventLog {
             versions: Vec::new(),
             overlay_entries: BTreeMap::new(),
             superseded: BTreeMap::new(),
+            owners: BTreeMap::new(),
             blobs: Blobs::default(),
             renaming: None,
             shortage: None,
@@ -330,6 +334,8 @@ impl EventLog {
             }
             Event::Full(shortage) => self.shortage = Some(shortage),
             Event::Refused(_) => {}
+            Event::Owner(path, Some(owner)) => _ = self.owners.insert(path, owner),
+            Event::Owner(path, None) => _ = self.owners.remove(&path),
             Event::Shadow(path, Some(overlaid)) => _ = self.overlay_entries.insert(path, overlaid),
             Event::Shadow(path, None) => _ = self.overlay_entries.remove(&path),
             Event::Superseded(path, Some(overlaid)) => {

@@ -18,6 +18,7 @@ mod migrate;
 mod moved_folders;
 mod opened;
 mod outcome;
+mod owners;
 mod placeholders;
 mod plan;
 mod recorder;
@@ -38,6 +39,7 @@ pub use held::{Effect, HeldCommits, Pointer};
 
 pub use moved_folders::Renames;
 pub use outcome::{Applied, Conflict};
+pub use owners::Owner;
 pub use report::{Change, ChangeKind, Changes, Runs, is_chosen};
 pub use retention::Retention;
 pub use state::{ReplacedBy, Stamp};

@@ -111,6 +111,9 @@ impl Recorder {
             overlaid.objects().try_for_each(|object| self.blob_store.copy_to(&copy.blob_store, object))?;
             copy.event_log.append(&Event::Shadow(path.clone(), Some(*overlaid)))?;
         }
+        for (path, owner) in &self.event_log.owners {
+            copy.event_log.append(&Event::Owner(path.clone(), Some(*owner)))?;
+        }
         Ok(())
     }
 
@@ -143,6 +146,7 @@ impl Recorder {
         events.extend(event_log.superseded.into_iter().map(|(path, overlaid)| Event::Superseded(path, Some(overlaid))));
         events
             .extend(event_log.overlay_entries.into_iter().map(|(path, overlaid)| Event::Shadow(path, Some(overlaid))));
+        events.extend(event_log.owners.into_iter().map(|(path, owner)| Event::Owner(path, Some(owner))));
         write_event_log(folder, events)?;
         for entry in folder.join(BLOB_STORE_FOLDER).read_dir()?.flatten() {
             let object = entry.file_name().to_str().and_then(|name| name.parse().ok()).map(Object);

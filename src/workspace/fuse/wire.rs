@@ -81,6 +81,8 @@ pub mod feature {
 /// Which fields of [`SetAttr`] count.
 pub mod set {
     pub const MODE: u32 = 1;
+    pub const UID: u32 = 1 << 1;
+    pub const GID: u32 = 1 << 2;
     pub const SIZE: u32 = 1 << 3;
     pub const ATIME: u32 = 1 << 4;
     pub const MTIME: u32 = 1 << 5;
@@ -174,7 +176,7 @@ messages! {
     AttrOut { valid_seconds: u64, unused: u64, attr: Attr }
     SetAttr {
         valid: u32, padding: u32, handle: u64, size: u64, lock_owner: u64, seconds: [i64; 3], nanoseconds: [u32; 3],
-        mode: u32, unused: [u32; 4],
+        mode: u32, unused: u32, uid: u32, gid: u32, more_unused: u32,
     }
     CreateIn { flags: u32, mode: u32, unused: [u32; 2] }
     OpenOut { handle: u64, flags: u32, padding: u32 }

@@ -66,6 +66,7 @@ struct Lists {
     git_keys: Vec<String>,
     flagged: Vec<String>,
     guest_only: Vec<String>,
+    never_source: Vec<String>,
     follow: references::Lists,
 }
 
@@ -74,6 +75,11 @@ static LISTS: LazyLock<Lists> = LazyLock::new(|| toml::from_str(include_str!("..
 static HELD: LazyLock<Patterns> = LazyLock::new(|| Patterns::new(&LISTS.held));
 static GIT: LazyLock<Patterns> = LazyLock::new(|| Patterns::new(&LISTS.git));
 static GUEST_ONLY: LazyLock<Patterns> = LazyLock::new(|| Patterns::new(&LISTS.guest_only));
+
+/// What the guest's git ignores besides what the user's does, as lines of a `.gitignore`.
+pub fn built_in_ignore_rules() -> String {
+    LISTS.never_source.iter().map(|name| format!("{name}/\n")).collect()
+}
 
 /// Why a path is held.
 #[derive(Clone, Debug, PartialEq)]
@@ -287,6 +293,11 @@ impl Rules {
         };
         !self.shared.covers(&names)
             && (self.own_guest_only.matches(&names) || self.scan.guest_only.contains(path) || is_usual())
+    }
+
+    /// Whether the guest may have a folder of its own at `path` if it asks, as when it renames a guest-only one.
+    pub fn may_be_guest_only(&self, folders: &RootedDirs, path: &Path) -> bool {
+        !self.shared.covers(&self.relative(folders, path)) && self.git_folder_of(path).is_none()
     }
 
     /// Every name that a guest-only folder can have, as globs in lower case. A Python environment may be called `.env`.

@@ -8,6 +8,7 @@ use crate::mask::{Replacement, Visibility};
 use rustix::fs::{self, AtFlags, FileType, Mode, OFlags};
 use rustix::io::{Errno, Result};
 use sbx_host::fs::Metadata;
+use sbx_protocol::STUB_MODE;
 use sbx_secret_scan::FileKind;
 use std::ffi::OsStr;
 use std::fs::File;
@@ -62,6 +63,10 @@ impl Overlay {
                     || host.is_some_and(|host| self.visibility(path, &host) == Visibility::Hidden) =>
             {
                 return self.recorder.add_stub(path).map(|()| None);
+            }
+            (New::Folder(mode), None) if mode == Mode::from_raw_mode(STUB_MODE as _) && !self.is_copying => {
+                let is_allowed = self.recorder.rules.may_be_guest_only(&self.recorder.folders, path);
+                return if is_allowed { self.recorder.add_stub(path).map(|()| None) } else { Err(Errno::PERM) };
             }
             // The guest deleted it, but it stayed for what is hidden or held in it.
             (New::Folder(_), Some(FileType::Directory)) => {
@@ -233,7 +238,12 @@ impl Overlay {
         if has_objects && seen.object.is_none() && self.recorder.store_of(path).is_some_and(is_needed) {
             return Ok(());
         }
-        self.take_from_host(path)?;
+        if is_folder && seen.object.is_some() {
+            // A stub. Whatever the host has there, the guest has not seen.
+            self.recorder.replace_overlay(path, None)?;
+        } else {
+            self.take_from_host(path)?;
+        }
         self.note_unlinked(&seen);
         Ok(())
     }

@@ -13,6 +13,8 @@ mod disk_reserve;
 mod file_system_tests;
 #[cfg(any(test, feature = "fuzz"))]
 pub mod fuzz;
+#[cfg(test)]
+mod guest_view_tests;
 mod handles;
 mod host_edit_replay;
 mod listing;
@@ -27,8 +29,8 @@ pub mod test_client;
 mod tree;
 mod worktree_guard;
 
-use crate::changes::{Effect, Event, Recorder};
-use crate::fuse::{EntryOut, Name, ROOT};
+use crate::changes::{Effect, Event, Owner, Recorder};
+use crate::fuse::{AttrOut, EntryOut, Name, ROOT};
 use crate::identity::Identity;
 use crate::overlay::Overlay;
 use crate::rooted_dirs::RootedDirs;
@@ -59,6 +61,8 @@ pub struct Server {
     refusals: u32,
     credit: disk_reserve::Credit,
     listing: name_aliases::Listing,
+    /// The guest's user who made the current request.
+    caller: Owner,
 }
 
 impl Server {
@@ -84,6 +88,7 @@ impl Server {
             refusals: 1000,
             credit: disk_reserve::Credit::default(),
             listing: name_aliases::Listing::default(),
+            caller: Owner::AGENT,
         })
     }
 
@@ -135,9 +140,23 @@ impl Server {
             Err(Errno::NOENT) => None,
             other => Some(other?),
         };
-        let seen = self.overlay.see_given(&name.within(folder.path()?), host)?.ok_or(Errno::NOENT)?;
+        let path = name.within(folder.path()?);
+        let seen = self.overlay.see_given(&path, host)?.ok_or(Errno::NOENT)?;
         self.follow_effects();
-        self.tree.enter(folder.share, parent, name, &seen.metadata)
+        let mut entry = self.tree.enter(folder.share, parent, name, &seen.metadata)?;
+        Owner { uid: entry.attr.uid, gid: entry.attr.gid } = self.overlay.recorder.owner_of(&path);
+        Ok(entry)
+    }
+
+    /// A node's attributes, with the owner that the guest has given it.
+    fn describe(&mut self, node: NodeId, metadata: &Metadata) -> Result<AttrOut> {
+        let mut described = self.tree.describe(node, metadata)?;
+        if self.overlay.recorder.has_owners()
+            && let Some(path) = self.tree.paths(node).first()
+        {
+            Owner { uid: described.attr.uid, gid: described.attr.gid } = self.overlay.recorder.owner_of(path);
+        }
+        Ok(described)
     }
 
     fn follow_effects(&mut self) {

@@ -4,7 +4,7 @@ use super::Server;
 use super::handles::Handle;
 use super::nodes::NodeId;
 use super::tree::Resolved;
-use crate::changes::Intent;
+use crate::changes::{Intent, Owner};
 use crate::fuse::translate::safe_permissions;
 use crate::fuse::{EntryOut, Name, SetAttr, set};
 use crate::guard::worktrees::Action;
@@ -164,8 +164,10 @@ impl Server {
         let found = self.writable(folder)?;
         let name = Name::new(&name)?;
         let action = if matches!(new, New::Folder(_)) { Action::MakeFolder } else { Action::Alter };
-        self.protect_worktrees(&found.join(name)?, action)?;
-        let file = self.overlay.make(&found.join(name)?, new)?;
+        let path = found.join(name)?;
+        self.protect_worktrees(&path, action)?;
+        let file = self.overlay.make(&path, new)?;
+        log_lost_owner(self.overlay.recorder.note_maker(&path, self.caller));
         self.follow_effects();
         Ok((self.look_in(&found, folder, name)?, file))
     }
@@ -190,6 +192,7 @@ impl Server {
         let place = self.place(folder, name)?;
         self.protect_worktrees(&place.path, Action::Remove)?;
         self.overlay.remove(&place.path, is_folder)?;
+        log_lost_owner(self.overlay.recorder.take_owners(&place.path).map(drop));
         if let Some(identity) = place.occupant {
             self.tree.nodes.removed(place.share, identity, folder, name);
         }
@@ -214,6 +217,7 @@ impl Server {
         let held = self.overlay.rename(&old.path, &new.path, mode)?;
         // Two links to one file both stay.
         if old.occupant != new.occupant {
+            log_lost_owner(self.overlay.recorder.move_owners(&old.path, &new.path, mode == RenameMode::Exchange));
             if let Some(moved) = old.occupant {
                 self.tree.nodes.placed(share, moved, new_folder, new_name);
                 self.tree.nodes.removed(share, moved, old_folder, old_name);
@@ -238,11 +242,17 @@ impl Server {
         Ok(())
     }
 
-    /// A change of owner succeeds and does nothing, so that `tar` and `cp -p` work for guest root.
+    /// A change of owner is only recorded. The host's file stays the user's.
     pub(super) fn set_attributes(&mut self, node: NodeId, wanted: &SetAttr) -> Result<Metadata> {
         self.find_shown(node)?;
         let found = self.writable(node)?;
         let has = |field| wanted.valid & field != 0;
+        if let Some(path) = found.path.as_deref().filter(|_| has(set::UID | set::GID)) {
+            let old = self.overlay.recorder.owner_of(path);
+            let uid = if has(set::UID) { wanted.uid } else { old.uid };
+            let gid = if has(set::GID) { wanted.gid } else { old.gid };
+            self.overlay.recorder.change_owner(path, found.kind().is_dir(), Owner { uid, gid })?;
+        }
         let is_change = has(set::SIZE)
             || (has(set::MODE)
                 && safe_permissions(wanted.mode, found.kind()) != Mode::from_raw_mode(found.metadata.mode.into()));
@@ -281,6 +291,13 @@ impl Server {
             }
         }
         set_times(found, wanted)
+    }
+}
+
+/// The change itself has been made, so the request must not fail.
+fn log_lost_owner(recorded: Result<()>) {
+    if let Err(error) = recorded {
+        tracing::warn!(%error, "cannot record a file's owner, so the guest may see another");
     }
 }
 

@@ -7,6 +7,7 @@ use super::handles::Handles;
 use super::mutations::Edit;
 use super::nodes::{NodeId, Nodes};
 use super::tree::name_valid_seconds;
+use crate::changes::Owner;
 use crate::fuse::translate::{self, OpenFlags, safe_permissions};
 use crate::fuse::{self, Arguments, Attr, AttrOut, EntryOut, InHeader, Name, OutHeader, ROOT, feature, opcode};
 use crate::overlay::New;
@@ -31,6 +32,7 @@ impl Server {
         let mut reply = Vec::with_capacity(512);
         given.copy_out(size_of::<InHeader>(), &mut request);
         let Ok(header) = Arguments(&request).take::<InHeader>() else { return 0 };
+        self.caller = Owner { uid: header.uid, gid: header.gid };
         request.clear();
         given.copy_out(
             if header.opcode == opcode::WRITE { size_of::<fuse::Transfer>() } else { fuse::MAX_MESSAGE },
@@ -110,7 +112,7 @@ impl Server {
             }
             opcode::GETATTR => {
                 let metadata = self.find(node)?.metadata;
-                put(reply, self.tree.describe(node, &metadata)?);
+                put(reply, self.describe(node, &metadata)?);
             }
             opcode::SETATTR => {
                 let wanted: fuse::SetAttr = arguments.take()?;
@@ -119,7 +121,7 @@ impl Server {
                     self.handles.get(wanted.handle)?;
                 }
                 let metadata = self.set_attributes(node, &wanted)?;
-                put(reply, self.tree.describe(node, &metadata)?);
+                put(reply, self.describe(node, &metadata)?);
             }
             opcode::READLINK => reply.extend(self.find(node)?.file.read_link()?),
             opcode::STATFS if let Some(thread) = signalled_thread(header.gid) => {

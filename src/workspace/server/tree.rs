@@ -147,7 +147,7 @@ impl Tree {
         Ok(described)
     }
 
-    /// Every file is shown as the agent's. On the host, every change is made as the user.
+    /// As the agent's. On the host, every change is made as the user.
     pub fn attributes(&self, metadata: &Metadata) -> Attr {
         let times = [metadata.accessed, metadata.modified, metadata.changed];
         Attr {

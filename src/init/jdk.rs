@@ -1,0 +1,139 @@
+//! Has every JDK trust the guest's roots, wherever it came from.
+//!
+//! A JDK reads only the key store in its own folder. An environment variable could name another, but the JVM announces
+//! each such variable on stderr, which breaks whatever parses `java -version`. So the kernel tells init of each `exec`,
+//! and init links the store into a JDK while its JVM starts, which is long before that can open a connection.
+
+use crate::children::Children;
+use crate::fd::Fd;
+use crate::shares::is_on_share;
+use crate::{keystore, spawn};
+use anyhow::Result;
+use rustix::net::netlink::{self, SocketAddrNetlink};
+use rustix::net::{AddressFamily, SendFlags, SocketFlags, SocketType, bind, send, socket_with};
+use sbx_protocol::Exec;
+use std::io;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use tokio::io::AsyncReadExt;
+use tokio::task::spawn_blocking;
+
+/// The programs in a JDK's `bin` that open connections.
+const LAUNCHERS: [&str; 5] = ["java", "javadoc", "jarsigner", "jshell", "keytool"];
+/// From a JDK's home. Java 8 has the second.
+const STORES: [&str; 2] = ["lib/security/cacerts", "jre/lib/security/cacerts"];
+/// Java prefers this file to the `cacerts` beside it.
+const PREFERRED_STORE: &str = "jssecacerts";
+
+// From linux/connector.h and linux/cn_proc.h.
+const CN_IDX_PROC: u32 = 1;
+const CN_VAL_PROC: u32 = 1;
+const PROC_CN_MCAST_LISTEN: u32 = 1;
+const PROC_EVENT_EXEC: u32 = 2;
+/// After a netlink header, `struct cn_msg`, and the event's kind, CPU and time.
+const PID_OFFSET: usize = 16 + 20 + 16;
+
+pub fn watch(children: Arc<Children>) -> io::Result<()> {
+    let mut events = subscribe_to_execs()?;
+    tokio::spawn(async move {
+        let mut event = [0; 128];
+        loop {
+            // The only error says that events were dropped. A JDK is then seen at its next start.
+            let Ok(length) = events.read(&mut event).await else { continue };
+            let pid =
+                event[..length].get(PID_OFFSET..).and_then(<[u8]>::first_chunk).map(|pid| u32::from_ne_bytes(*pid));
+            let program = pid.and_then(|pid| std::fs::read_link(format!("/proc/{pid}/exe")).ok());
+            if let Some(home) = program.as_deref().and_then(home_of) {
+                let (children, home) = (children.clone(), home.to_owned());
+                tokio::spawn(async move {
+                    if let Err(error) = share_roots(&children, home.clone()).await {
+                        tracing::warn!("cannot give the JDK in {} the roots: {error:#}", home.display());
+                    }
+                });
+            }
+        }
+    });
+    Ok(())
+}
+
+fn subscribe_to_execs() -> io::Result<Fd> {
+    let socket =
+        socket_with(AddressFamily::NETLINK, SocketType::DGRAM, SocketFlags::CLOEXEC, Some(netlink::CONNECTOR))?;
+    bind(&socket, &SocketAddrNetlink::new(0, CN_IDX_PROC))?;
+    let input = [PROC_CN_MCAST_LISTEN, PROC_EVENT_EXEC].map(u32::to_ne_bytes).concat();
+    let ids = [CN_IDX_PROC, CN_VAL_PROC, 0, 0].map(u32::to_ne_bytes).concat();
+    let body = [&ids[..], &(input.len() as u16).to_ne_bytes(), &[0; 2], &input].concat();
+    let length = (16 + body.len() as u32).to_ne_bytes();
+    let message = [&length[..], &(libc::NLMSG_DONE as u16).to_ne_bytes(), &[0; 10], &body].concat();
+    send(&socket, &message, SendFlags::empty())?;
+    Fd::new(socket)
+}
+
+fn home_of(program: &Path) -> Option<&Path> {
+    let bin = program.parent().filter(|folder| folder.ends_with("bin"))?;
+    bin.parent().filter(|_| LAUNCHERS.iter().any(|name| program.ends_with(name)))
+}
+
+async fn share_roots(children: &Children, home: PathBuf) -> Result<()> {
+    keystore::refresh_if_stale()?;
+    // A share is slow to answer, and init's one thread must not wait for it.
+    let Some(store) = spawn_blocking(move || link_store(&home)).await?? else { return Ok(()) };
+    if !is_seen_by_git(children, &store).await {
+        spawn_blocking(move || rustix::mount::mount_bind(keystore::PATH, store)).await??;
+    }
+    Ok(())
+}
+
+/// Returns the JDK's own store if that is on a share, where a link would reach the host.
+fn link_store(home: &Path) -> io::Result<Option<PathBuf>> {
+    let identity = |path: &Path| path.metadata().ok().map(|found| (found.dev(), found.ino()));
+    let store = STORES.iter().map(|store| home.join(store)).find(|store| store.exists());
+    let Some(store) = store.filter(|store| identity(store) != identity(Path::new(keystore::PATH))) else {
+        return Ok(None);
+    };
+    if is_on_share(&store) {
+        return Ok(Some(store));
+    }
+    match std::os::unix::fs::symlink(keystore::PATH, store.with_file_name(PREFERRED_STORE)) {
+        Err(error) if error.kind() != io::ErrorKind::AlreadyExists => Err(error),
+        _ => Ok(None),
+    }
+}
+
+/// Whether a commit could take up what is mounted on `file`.
+async fn is_seen_by_git(children: &Children, file: &Path) -> bool {
+    let folder = file.with_file_name("").to_string_lossy().into_owned();
+    let command = ["git", "-C", &folder, "check-ignore", "-q", "cacerts"].map(Into::into).into();
+    // It cannot start in an image that has no git, and fails with 128 outside a repository.
+    let Ok((git, _streams)) = spawn::start(children, &Exec { command, ..Exec::default() }) else { return false };
+    git.status.await == Ok(1)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_launcher_in_a_bin_folder_is_a_jdks() {
+        assert_eq!(home_of(Path::new("/opt/jdk/bin/java")), Some(Path::new("/opt/jdk")));
+        for other in ["/usr/bin/jq", "/opt/java", "/opt/bin/notjava"] {
+            assert_eq!(home_of(Path::new(other)), None);
+        }
+    }
+
+    #[test]
+    fn a_jdk_keeps_its_own_store_and_gains_a_link_once() {
+        for store in STORES {
+            let home = tempfile::tempdir().unwrap();
+            let store = home.path().join(store);
+            std::fs::create_dir_all(store.parent().unwrap()).unwrap();
+            std::fs::write(&store, "its own").unwrap();
+            for _ in 0..2 {
+                assert_eq!(link_store(home.path()).unwrap(), None);
+            }
+            assert_eq!(store.with_file_name(PREFERRED_STORE).read_link().unwrap(), Path::new(keystore::PATH));
+            assert_eq!(std::fs::read(&store).unwrap(), b"its own");
+        }
+    }
+}
