@@ -2,6 +2,18 @@
 
 use crate::Version;
 
+const MAX_REFERENCE: usize = 512;
+
+/// Whether `text` has the form of an image in a registry, and could not be taken for a file or a URL.
+pub fn is_reference(text: &str) -> bool {
+    let is_part = |part: &str| {
+        part.starts_with(|c: char| c.is_ascii_alphanumeric())
+            && part.chars().all(|c| c.is_ascii_alphanumeric() || "._-:@".contains(c))
+    };
+    let is_archive = !text.contains(':') && (text.contains(".tar") || text.ends_with(".tgz"));
+    text.len() <= MAX_REFERENCE && text.split('/').all(is_part) && !is_archive
+}
+
 pub struct ImageName<'a> {
     /// The last part of its path: `postgres` in `example.com/library/postgres:16`.
     pub name: &'a str,

@@ -1,9 +1,11 @@
 //! Reads which tools, services and dev container a project needs.
 //!
-//! The project may be hostile. Nothing in it is run, no link is followed out of it, and what comes back is parsed
-//! into types that cannot name a host, a path or a package of its choosing.
+//! The project may be hostile. Nothing in it is run, no link is followed out of it, and what [`detect`] returns
+//! cannot name a host, a path or a package of its choosing. A dev container can, so it needs the user's trust.
 
 mod claim;
+mod devcontainer;
+mod dockerfile;
 mod formats;
 mod image_name;
 mod project;
@@ -14,6 +16,8 @@ mod tests;
 mod tool;
 mod version;
 
+pub use devcontainer::{DevContainer, devcontainer};
+pub use dockerfile::{Build, BuildInputs};
 pub use requirement::VersionReq;
 pub use tool::{KNOWN_TOOLS, ToolSpec};
 pub use version::Version;

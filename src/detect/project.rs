@@ -11,7 +11,7 @@ use std::fs::File;
 use std::io::{self, Read};
 use std::path::{Path, PathBuf};
 
-const MAX_FILE: u64 = 1 << 20;
+pub const MAX_FILE: u64 = 1 << 20;
 /// Of all files together.
 const MAX_TOTAL: u64 = 4 << 20;
 /// How much of a lock file is read.
@@ -217,6 +217,6 @@ impl<'a> Folder<'a> {
     }
 }
 
-fn to_text(bytes: &[u8]) -> String {
+pub fn to_text(bytes: &[u8]) -> String {
     decode_lossy(bytes).replace("\r\n", "\n").replace('\r', "\n")
 }
