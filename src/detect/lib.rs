@@ -4,7 +4,7 @@
 //! cannot name a host, a path or a package of its choosing. A dev container can, so it needs the user's trust.
 
 mod claim;
-mod devcontainer;
+pub mod devcontainer;
 mod dockerfile;
 mod formats;
 mod image_name;

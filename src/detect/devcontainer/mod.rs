@@ -6,10 +6,12 @@ mod tests;
 mod tools;
 mod variables;
 
+pub use crate::Build;
+
 use crate::formats::{self, entries, one_or_many, scalar};
 use crate::image_name::is_reference;
 use crate::project::{Folder, Project};
-use crate::{Build, ToolSpec, one_line, quoted};
+use crate::{ToolSpec, one_line, quoted};
 use anyhow::{Context, Result, ensure};
 use serde_json::Value;
 use std::collections::BTreeMap;
