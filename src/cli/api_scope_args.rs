@@ -73,7 +73,13 @@ impl Args {
             shares: sbx_workspace::parse_all(&self.mount)?,
             secrets: self.secret.into_iter().collect(),
             masks: Vec::new(),
-            kits: KitOptions { agent: None, mixins: self.kit, args: self.kit_arg, image: self.image, yes: self.yes },
+            kits: KitOptions {
+                mixins: self.kit,
+                args: self.kit_arg,
+                image: self.image,
+                yes: self.yes,
+                ..KitOptions::default()
+            },
             template: self.template,
             cpus: self.cpus,
             memory: self.memory,

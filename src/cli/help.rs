@@ -8,15 +8,15 @@ const MAX_WIDTH: usize = 110;
 const GROUPS: [(&str, &str); 7] = [
     ("Run an agent", "run create exec attach ssh logs wait"),
     ("Review its work", "diff apply undo history fetch cp"),
-    ("Manage sandboxes", "ls inspect start stop pause resume rm trash relink fork snapshot template"),
+    ("Manage sandboxes", "ls inspect start stop pause resume rm trash recreate relink fork snapshot template"),
     ("Control what they reach", "policy secret port trust kit mcp"),
     ("Watch them", "tui stats audit packages"),
     ("Serve programs", "serve"),
-    ("Set up and troubleshoot", "doctor selftest prepare df prune completion man version"),
+    ("Set up and troubleshoot", "init doctor selftest prepare df prune completion man version"),
 ];
 
 /// What `-h` of `run` and `create` shows, by the id of each argument. `--help` has them all.
-const SHORT_HELP: [(&str, &str); 12] = [
+const SHORT_HELP: [(&str, &str); 13] = [
     ("agent", "An agent, a kit or a sandbox's name"),
     ("paths", "Folders to share, as HOST[:TARGET][:ro] [default: .]"),
     ("arguments", "Arguments for the agent"),
@@ -27,7 +27,8 @@ const SHORT_HELP: [(&str, &str); 12] = [
     ("allow_network", "Allow a host, or a group such as @npm"),
     ("publish", "Publish a port on loopback"),
     ("env", "Set an environment variable in the guest"),
-    ("kit", "Add tools, from `sbx kit ls`"),
+    ("tool", "Install a tool, such as node@22"),
+    ("kit", "Add a mixin, from `sbx kit ls`"),
     ("memory", "The guest's memory, such as 4g"),
 ];
 

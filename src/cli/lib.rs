@@ -20,6 +20,7 @@ mod overview;
 mod patch;
 #[cfg(test)]
 mod reference;
+mod software_args;
 mod summary;
 mod terminal;
 mod tui;

@@ -49,6 +49,9 @@ pub struct Manifest {
     /// The versions of `node`, `npm` and `python` in sbx's own base. Empty for an OCI image.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub versions: BTreeMap<String, String>,
+    /// What its tools need to be set.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub env: BTreeMap<String, String>,
 }
 
 /// The OCI image that a base was made of.
@@ -64,6 +67,11 @@ pub struct Origin {
 }
 
 impl Manifest {
+    /// The environment variables of its OCI image, and of its tools.
+    pub fn variables(&self) -> BTreeMap<String, String> {
+        self.image.iter().flat_map(|image| image.env.clone()).chain(self.env.clone()).collect()
+    }
+
     /// The release of Debian that the guest's apt is to ask the host's mirror for, if any.
     pub fn suite(self) -> Option<String> {
         self.image.map_or(Some(debian::SUITE.into()), |image| image.suite)

@@ -3,7 +3,7 @@
 use crate::children::{Child, Children};
 use crate::fd::Fd;
 use crate::spawn::{self, Streams};
-use crate::{cgroup, commits, disk_limit};
+use crate::{cgroup, commits, disk_limit, services};
 use anyhow::Result;
 use rustix::process::{Pid, Signal, kill_process_group};
 use sbx_protocol::Exec;
@@ -22,6 +22,10 @@ const HANG_UP_GRACE: Duration = Duration::from_secs(3);
 const CTRL_D: u8 = 4;
 
 pub async fn serve(children: &Children, request: Exec, mut stream: Stream) -> Result<()> {
+    if let Some(port) = request.holds_port {
+        let started = services::start(children, &request, port);
+        return Ok(started.map_or_else(|error| spawn::failure(&error), |()| Frame::Exit(0)).write(&mut stream).await?);
+    }
     match spawn::start(children, &request) {
         Ok((child, streams)) => {
             relay(child, streams, stream).await;

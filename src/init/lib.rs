@@ -28,6 +28,7 @@ mod root;
 mod routes;
 mod seccomp_notify;
 mod server;
+mod services;
 mod shares;
 mod sk_lookup;
 mod spawn;

@@ -6,7 +6,8 @@ use rustix::mount::{MountFlags, UnmountFlags, mount, mount_bind, mount_move, unm
 use sbx_protocol::{DiskWork, Root, TOOLS};
 use std::ffi::{CStr, CString};
 use std::fs::{self, File};
-use std::path::Path;
+use std::io;
+use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
 const BASE: &str = "/dev/vda";
@@ -42,7 +43,7 @@ pub fn mount_new(source: &str, target: &str, kind: &str, flags: MountFlags, opti
     mount(source, target, kind, flags, options).with_context(|| format!("cannot mount {source} as {kind}"))
 }
 
-pub async fn switch(root: Root, work: Option<DiskWork>, children: &Children) -> Result<Disk> {
+pub async fn switch(root: Root, work: Option<&DiskWork>, children: &Children) -> Result<Disk> {
     mount_new(BASE, "/base", "erofs", MountFlags::RDONLY, c"")?;
     let blank_disks: &[&str] = match (root, work) {
         (Root::NewBase, _) => &[LAYER, WRITABLE],
@@ -63,6 +64,13 @@ pub async fn switch(root: Root, work: Option<DiskWork>, children: &Children) -> 
     mount_new(WRITABLE, "/disk", "ext4", MountFlags::NOATIME, &CString::new(options)?)?;
     fs::create_dir_all("/disk/upper")?;
     fs::create_dir_all("/disk/work")?;
+    if let Some(DiskWork::Prune { folders, kept }) = work {
+        let in_upper = |path: &String| Path::new("/disk/upper").join(path.trim_start_matches('/'));
+        let kept = Vec::from_iter(kept.iter().map(in_upper));
+        for folder in folders {
+            prune(&in_upper(folder), &kept).with_context(|| format!("cannot delete {folder}"))?;
+        }
+    }
     if root == Root::Sandbox {
         mount_new(LAYER, "/layer", "ext4", MountFlags::RDONLY, c"noload,no_prefetch_block_bitmaps")?;
     }
@@ -82,10 +90,32 @@ pub async fn switch(root: Root, work: Option<DiskWork>, children: &Children) -> 
     mount_move(".", "/")?;
     std::os::unix::fs::chroot(".")?;
     std::env::set_current_dir("/")?;
-    if work == Some(DiskWork::Grow) {
+    if work == Some(&DiskWork::Grow) {
         disk.grow()?;
     }
     Ok(disk)
+}
+
+/// In the overlay's upper folder, while that is not mounted.
+fn prune(path: &Path, kept: &[PathBuf]) -> io::Result<()> {
+    let Ok(found) = path.symlink_metadata() else { return Ok(()) };
+    if kept.iter().any(|kept| path.starts_with(kept)) {
+        return Ok(());
+    }
+    if !found.is_dir() {
+        return fs::remove_file(path);
+    }
+    if !kept.iter().any(|kept| kept.starts_with(path)) {
+        return fs::remove_dir_all(path);
+    }
+    // If the folder was once replaced or renamed, one of these would hide what the new image has there.
+    for mark in ["trusted.overlay.opaque", "trusted.overlay.redirect"] {
+        match rustix::fs::lremovexattr(path, mark) {
+            Ok(()) | Err(rustix::io::Errno::NODATA) => {}
+            Err(error) => return Err(error.into()),
+        }
+    }
+    path.read_dir()?.try_for_each(|entry| prune(&entry?.path(), kept))
 }
 
 async fn run_from_base(children: &Children, program: &str, arguments: &[&str]) -> Result<()> {

@@ -97,7 +97,7 @@ impl Server {
 
     async fn stage_two(&self, identity: &Identity) -> Result<()> {
         boot::take_identity(identity)?;
-        let disk = root::switch(identity.root, identity.disk, &self.children).await?;
+        let disk = root::switch(identity.root, identity.disk.as_ref(), &self.children).await?;
         self.disk.get_or_init(|| disk);
         self.configure(identity, trust::install);
         network::listen_for_ssh_agent(self.channel.subscribe())?;

@@ -11,9 +11,11 @@ macro_rules! embed {
 
 const AGENTS: &[(&str, &str)] = embed!["claude", "codex", "copilot", "gemini", "kiro", "opencode", "shell"];
 const MIXINS: &[(&str, &str)] = embed!["browser", "docker", "gh", "go", "java", "node", "python", "rust"];
+/// Mixins too.
+const SERVICES: &[(&str, &str)] = embed!["mariadb", "postgres", "redis"];
 
 pub(crate) fn descriptor(name: &str) -> Result<Descriptor> {
-    let all = AGENTS.iter().chain(MIXINS);
+    let all = AGENTS.iter().chain(MIXINS).chain(SERVICES);
     let Some((_, text)) = all.clone().find(|(known, _)| *known == name) else {
         let hint = match sbx_base::text::near_miss(name, all.map(|(name, _)| *name)) {
             Some(meant) if Kit::agents().any(|agent| agent == meant) => format!("sbx run {meant}"),
@@ -32,7 +34,11 @@ impl Kit {
     }
 
     pub fn names() -> impl Iterator<Item = &'static str> + Clone {
-        AGENTS.iter().chain(MIXINS).map(|(name, _)| *name)
+        AGENTS.iter().chain(MIXINS).chain(SERVICES).map(|(name, _)| *name)
+    }
+
+    pub fn services() -> impl Iterator<Item = &'static str> + Clone {
+        SERVICES.iter().map(|(name, _)| *name)
     }
 }
 

@@ -1,7 +1,7 @@
 //! One kit as a sandbox stores it: its name, its arguments and where it came from.
 
 use crate::descriptor::Descriptor;
-use crate::{Argument, Kit, Reference, built_in};
+use crate::{Argument, Assignment, Kit, Reference, built_in};
 use anyhow::Result;
 use sbx_base::error::hinted;
 use sbx_image::oci;
@@ -63,6 +63,10 @@ impl KitRef {
         let own = self.origin.as_ref().map(|it| (has_files(it).then(|| (content(it), &self.args)), &kit.runtime.env));
         let is_needed = !steps.is_empty() || !npm.is_empty() || self.origin.as_ref().is_some_and(has_files);
         Ok(is_needed.then(|| serde_json::to_string(&(steps, npm, kit.install.entries(), own))).transpose()?)
+    }
+
+    pub fn assignment(&self, name: &str, value: &str) -> Assignment {
+        Assignment { kit: Some(self.name.clone()), name: name.into(), value: value.into() }
     }
 
     pub fn reference(&self) -> Reference {

@@ -17,6 +17,7 @@ mod reference;
 mod stack;
 mod step;
 mod template;
+mod tool;
 
 pub use arguments::{Argument, Assignment};
 pub use auth::{Auth, Credentials};
@@ -30,8 +31,10 @@ pub use reference::Reference;
 pub use stack::KitStack;
 pub use step::Step;
 pub use template::TemplateValues;
+pub use tool::ToolRecipe;
 
 use sbx_base::size::Size;
+use sbx_detect::ToolSpec;
 use sbx_net::{Method, PathGlob, Pattern};
 use sbx_policy::{Effect, Entry, Field, Target};
 use sbx_protocol::{Content, FileEdit};
@@ -69,6 +72,10 @@ pub struct Kit {
     pub memory: Option<Size>,
     /// The kits that are stacked beneath it.
     pub needs: Vec<String>,
+    /// They are installed beneath it too.
+    pub tools: Vec<ToolSpec>,
+    /// The tools that its own install brings, with the version if an argument chooses one.
+    pub provides: BTreeMap<String, String>,
     /// Those that the user must have chosen too, and must not have.
     requires: Vec<String>,
     conflicts: Vec<String>,
@@ -82,6 +89,8 @@ pub struct Kit {
     pub private: Vec<String>,
     pub install: Install,
     pub startup: Vec<Step>,
+    /// Run once the working folder has moved, with `OLD_WORKSPACE_DIR`.
+    pub on_move: Vec<Step>,
     runtime: Setup,
     /// By `argument=value`.
     when: BTreeMap<String, Setup>,
@@ -197,6 +206,11 @@ impl Install {
 impl Kit {
     pub fn is_agent(&self) -> bool {
         !self.command.is_empty() || self.docker.is_agent
+    }
+
+    /// Whether one of its arguments has chosen a version of this tool.
+    pub fn pins(&self, tool: &str) -> bool {
+        self.provides.get(tool).is_some_and(|version| version.starts_with(|c: char| c.is_ascii_digit()))
     }
 
     fn setups(&self, mode: Mode) -> impl Iterator<Item = &Setup> {

@@ -67,22 +67,30 @@ impl Registry<'_> {
             .hint("check the network, or set `npm` under [registries] in config.toml")
     }
 
-    fn release(&self, name: &str, wanted: &str) -> Result<Release> {
+    fn index(&self, name: &str) -> Result<Index> {
         let scoped = name.split_once('/').and_then(|(scope, _)| self.registries.npm_scopes.get(scope));
         let registry = scoped.or(self.registries.npm.as_ref()).context("no npm registry is known")?;
         let index =
             self.get(&registry.join(&name.replace('/', "%2f"))?, "application/vnd.npm.install-v1+json", MAX_INDEX)?;
-        let Index { tags, mut versions } =
-            serde_json::from_slice(&index).context("the registry's response is not a package index")?;
+        serde_json::from_slice(&index).context("the registry's response is not a package index")
+    }
+
+    pub fn versions(&self, name: &str) -> Result<Vec<String>> {
+        Ok(self.index(name)?.versions.into_keys().collect())
+    }
+
+    fn release(&self, name: &str, wanted: &str) -> Result<Release> {
+        let Index { tags, mut versions } = self.index(name)?;
         let found = versions.remove(tags.get(wanted).map_or(wanted.trim_start_matches('v'), String::as_str));
         let newest = || format!("another, such as {}", tags.get("latest").map_or("latest", String::as_str));
         Ok(serde_json::from_value(found.ok_or_else(|| hinted(format!("{name} has no version {wanted}"), newest()))?)?)
     }
 
-    /// A gzipped tar with one folder.
-    pub fn fetch(&self, package: &Package, has_musl: bool) -> Result<Vec<u8>> {
+    /// Its version, and a gzipped tar with one folder.
+    pub fn fetch(&self, package: &Package, has_musl: bool) -> Result<(String, Vec<u8>)> {
         let mut release = self.release(&package.package, &package.version)?;
-        let label = format!("{} {}", package.package, release.version);
+        let version = release.version.clone();
+        let label = format!("{} {version}", package.package);
         if let Some(native) = package.musl.as_ref().filter(|_| has_musl).or(package.native.as_ref()) {
             let lack = || hinted(format!("{label} has no {native}"), "a newer version");
             let wanted = release.optional_dependencies.get(native).ok_or_else(lack)?;
@@ -99,6 +107,6 @@ impl Registry<'_> {
                 "run this again, or use another registry",
             ));
         }
-        Ok(bytes)
+        Ok((version, bytes))
     }
 }

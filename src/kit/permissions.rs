@@ -4,6 +4,7 @@ use crate::arguments::UNSET;
 use crate::{Argument, Auth, Credential, Endpoint, KitRef, Mode, Step};
 use anyhow::Result;
 use sbx_base::size::Size;
+use sbx_detect::ToolSpec;
 use sbx_net::Pattern;
 use sbx_policy::{Effect, Entry, Target};
 use sbx_secrets::Service;
@@ -26,6 +27,7 @@ pub struct Permissions {
     memory: Option<Size>,
     needs: Vec<String>,
     requires: Vec<String>,
+    tools: Vec<ToolSpec>,
     pub args: BTreeMap<String, Argument>,
     /// Each is a host or group, and then any methods and paths.
     hosts: Vec<String>,
@@ -38,6 +40,7 @@ pub struct Permissions {
     files: Vec<String>,
     install: Vec<Step>,
     startup: Vec<Step>,
+    on_move: Vec<Step>,
     pub warnings: Vec<String>,
 }
 
@@ -102,9 +105,11 @@ impl Permissions {
             memory: kit.memory,
             needs: kit.needs,
             requires: kit.requires,
+            tools: kit.tools,
             args: kit.args,
             ports: kit.ports,
             startup: kit.startup,
+            on_move: kit.on_move,
             warnings: kit.docker.warnings,
         })
     }
@@ -121,8 +126,10 @@ impl Permissions {
     pub fn guest_actions(&self) -> Vec<String> {
         use sbx_base::text::lines;
         let all = [
+            lines("install ", &self.tools),
             lines("at install, run ", self.install.iter().map(Step::text)),
             lines("at each boot, run ", self.startup.iter().map(Step::text)),
+            lines("after the project has moved, run ", self.on_move.iter().map(Step::text)),
             lines("write ", &self.files),
             lines("set ", self.env.iter().map(|(name, value)| format!("{name}={value}"))),
             lines(

@@ -132,6 +132,8 @@ fn merge(kits: &[Kit]) -> Kit {
         }
         all.fetching.extend(kit.fetching);
         all.private.extend(kit.private);
+        all.tools.extend(kit.tools);
+        all.on_move.extend(kit.on_move);
         all.startup.extend(kit.startup);
         all.credentials.extend(kit.credentials);
         all.ports.extend(kit.ports);

@@ -3,11 +3,12 @@
 use sbx_protocol::Exec;
 use serde::de::{Deserializer, Error, SeqAccess, Visitor};
 use serde::{Deserialize, Serialize};
+use std::num::NonZeroU16;
 
 /// Kits count on bash, and an image may have none.
 const BEST_SHELL: &str = r#"exec "$(command -v bash || echo sh)" -c "$0""#;
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Step {
     pub(crate) run: Line,
@@ -15,10 +16,13 @@ pub struct Step {
     /// Nothing waits for it to end.
     #[serde(default)]
     pub background: bool,
+    /// It starts a server there. Only that one's clients wait for it to end.
+    #[serde(default, deserialize_with = "port", skip_serializing_if = "Option::is_none")]
+    pub port: Option<NonZeroU16>,
     pub(crate) description: Option<String>,
 }
 
-#[derive(Clone, Debug, Serialize)]
+#[derive(Clone, Debug, PartialEq, Serialize)]
 #[serde(untagged)]
 pub enum Line {
     Script(String),
@@ -27,7 +31,7 @@ pub enum Line {
 
 impl Step {
     pub fn script(script: String) -> Self {
-        Self { run: Line::Script(script), user: None, background: false, description: None }
+        Self { run: Line::Script(script), user: None, background: false, port: None, description: None }
     }
 
     pub fn exec(&self, usual_user: &str) -> Exec {
@@ -46,12 +50,24 @@ impl Step {
         }
     }
 
+    /// All that the user agrees to.
+    pub fn describe(&self) -> String {
+        self.user.as_ref().map_or(self.text(), |user| format!("{}, as {user}", self.text()))
+    }
+
     /// In one short line.
     pub fn label(&self) -> String {
         let text = self.description.as_ref().map_or(self.text(), |description| description.trim().into());
         let start: String = text.lines().next().unwrap_or_default().chars().take(100).collect();
         if start == text { start } else { format!("{start} ...") }
     }
+}
+
+/// An argument can only stand in a string.
+fn port<'de, D: Deserializer<'de>>(input: D) -> Result<Option<NonZeroU16>, D::Error> {
+    let written = serde_json::Value::deserialize(input)?;
+    let port = written.as_str().map_or(written.to_string(), Into::into).trim().parse();
+    port.map(Some).map_err(|_| D::Error::custom(format!("{written} is not a port")))
 }
 
 impl<'de> Deserialize<'de> for Line {

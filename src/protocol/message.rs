@@ -124,11 +124,16 @@ pub struct Identity {
 }
 
 /// What the writable disk needs before it is used.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum DiskWork {
     Format,
     /// Its file system is to fill it.
     Grow,
+    /// What it has in these folders of the root file system is deleted, but for the paths that are `kept`.
+    Prune {
+        folders: Vec<String>,
+        kept: Vec<String>,
+    },
 }
 
 /// How the three disks (base, layer, writable) make up the root file system.
@@ -195,6 +200,9 @@ pub struct Exec {
     pub user: Option<String>,
     pub folder: Option<String>,
     pub terminal: Option<WindowSize>,
+    /// Nothing waits for it but the connections to this port in the guest. It counts as ended once it has started.
+    #[serde(default)]
+    pub holds_port: Option<u16>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]

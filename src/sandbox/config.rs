@@ -41,6 +41,8 @@ pub struct Config {
     #[serde(alias = "kit-arg")]
     pub kit_arg: Vec<Assignment>,
     pub image: Option<oci::Source>,
+    #[serde(alias = "no-detect")]
+    pub no_detect: bool,
     pub mcp: Vec<String>,
     #[serde(deserialize_with = "text::word")]
     pub backend: Option<BackendChoice>,

@@ -154,7 +154,8 @@ impl Command {
             return Err(Code::Invalid.because("command: it is empty", "a program and its arguments"));
         }
         fields::check_variables(&self.env)?;
-        let exec = Exec { command: self.command, env: self.env, user: self.user, folder: self.workdir, terminal: None };
+        let exec =
+            Exec { command: self.command, env: self.env, user: self.user, folder: self.workdir, ..Exec::default() };
         let timeout = self.timeout_seconds.map(|seconds| Duration::from_secs(seconds.get().into()));
         Ok((start(server, sandbox, exec, timeout).await?, self.stdin))
     }

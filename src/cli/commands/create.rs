@@ -1,27 +1,25 @@
 //! `sbx create`.
 
 use super::policy::package::PACKAGES;
+use crate::software_args::{SoftwareArgs, TOOLS};
 use crate::{Ui, parse};
 use anyhow::Result;
 use clap::ValueHint;
 use clap::builder::{PossibleValue, StringValueParser, TypedValueParser};
 use sbx_base::size::Size;
 use sbx_base::time::HumanDuration;
-use sbx_image::oci;
-use sbx_kit::{Assignment, Auth, Kit, Reference};
+use sbx_kit::{Auth, Kit};
 use sbx_net::{HostOverride, PortMapping};
 use sbx_packages::{PackageGlob, PackageRules};
 use sbx_policy::{Push, Target};
 use sbx_sandbox::model::env_vars;
 use sbx_sandbox::{
-    Context, CreateOptions, GuardOptions, KitOptions, Limits, Name, Purpose, RunningSandbox, check_disk_size,
-    network_rules,
+    Context, CreateOptions, GuardOptions, Limits, Name, Purpose, RunningSandbox, check_disk_size, network_rules,
 };
 use sbx_vmm::BackendChoice;
 use std::path::{Path, PathBuf};
 
 const WORKSPACE: &str = "Workspace";
-const TOOLS: &str = "Tools";
 const LIMITS: &str = "Limits";
 const NETWORK: &str = "Network";
 
@@ -29,8 +27,8 @@ const NETWORK: &str = "Network";
 #[derive(clap::Args)]
 #[group(id = "sandbox")]
 pub struct Args {
-    /// An agent, as in claude or claude@VERSION; a kit's path or URL; or the name of a sandbox
-    #[arg(value_parser = AgentParser, required_unless_present_any = ["name", "from"])]
+    /// An agent, as in claude or claude@VERSION; a kit's path or URL; or the name of a sandbox [default: `agent` in sbx.toml]
+    #[arg(value_parser = AgentParser)]
     agent: Option<String>,
     /// Folders to share, as HOST[:TARGET][:ro]. The first is the working folder, or with --clone, may be a URL [default: .]
     #[arg(value_name = "PATH", value_hint = ValueHint::DirPath)]
@@ -75,20 +73,10 @@ pub struct Args {
     #[arg(long, value_name = "SNAPSHOT", value_parser = parse::<Name>, conflicts_with = "template")]
     from: Option<Name>,
     /// Start with the tools of this template
-    #[arg(short, long, value_parser = parse::<Name>)]
+    #[arg(short, long, value_parser = parse::<Name>, conflicts_with = "image")]
     template: Option<Name>,
-    /// Add a mixin: one from `sbx kit ls`, a folder, a ZIP, a git URL or an image
-    #[arg(long, value_name = "KIT", value_delimiter = ',', value_parser = parse::<Reference>, help_heading = TOOLS)]
-    kit: Vec<Reference>,
-    /// A value for an argument of the agent or a mixin
-    #[arg(long, value_name = "[KIT.]NAME=VALUE", value_parser = parse::<Assignment>, help_heading = TOOLS)]
-    kit_arg: Vec<Assignment>,
-    /// Approve what a kit that is not built in asks for
-    #[arg(short, long, help_heading = TOOLS)]
-    yes: bool,
-    /// Start from this OCI image: one in a registry, an OCI layout or a file from `docker save`
-    #[arg(long, value_name = "REF", value_parser = parse::<oci::Source>, conflicts_with = "template", help_heading = TOOLS)]
-    image: Option<oci::Source>,
+    #[command(flatten)]
+    software: SoftwareArgs,
     /// Only these of the servers in `sbx mcp ls`, or `none` [default: all]
     #[arg(long, value_name = "NAME", value_delimiter = ',', help_heading = TOOLS)]
     mcp: Vec<String>,
@@ -216,7 +204,7 @@ impl Args {
         });
         let options = CreateOptions {
             agent: self.agent,
-            kits: KitOptions { agent: None, mixins: self.kit, args: self.kit_arg, image: self.image, yes: self.yes },
+            kits: self.software.into(),
             mcp: self.mcp,
             paths: self.paths,
             name: self.name,

@@ -56,7 +56,7 @@ pub fn run(ctx: &Context<'_>, args: Args) -> Result<u8> {
         _ => Input::IfPiped,
     };
     let mut exec =
-        Exec { command: args.command, env: variables, user: args.user, folder: args.workdir, terminal: None };
+        Exec { command: args.command, env: variables, user: args.user, folder: args.workdir, ..Exec::default() };
     if input == Input::Terminal || args.tty {
         terminal::request_terminal(&mut exec);
     }

@@ -32,6 +32,8 @@ pub struct Description {
     template: Option<Name>,
     /// From the lowest up.
     kits: Vec<StackedKit>,
+    /// What its agent and its tools were installed at.
+    versions: BTreeMap<String, String>,
     image: Option<String>,
     image_digest: Option<String>,
     /// Absent if it has all the servers.
@@ -99,6 +101,7 @@ impl Description {
                 name: chosen.name,
                 args: chosen.args,
             })),
+            versions: sandbox.image().manifest().map(|manifest| manifest.versions).unwrap_or_default(),
             image: spec.image.as_ref().map(ToString::to_string),
             image_digest: spec
                 .image
@@ -191,6 +194,7 @@ pub fn run(ui: &Ui, args: Args) -> Result<u8> {
         ("exit status", overview.exit_status.map(|status| status.to_string()).unwrap_or_default()),
         ("template", description.template.map(|name| name.to_string()).unwrap_or_default()),
         ("kits", Vec::from_iter(description.kits.into_iter().map(|kit| kit.source)).join(", ")),
+        ("versions", Vec::from_iter(description.versions.iter().map(|(name, it)| format!("{name} {it}"))).join(", ")),
         ("image", description.image.unwrap_or_default()),
         (
             "MCP servers",

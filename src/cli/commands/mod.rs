@@ -13,6 +13,7 @@ mod exec;
 mod fetch;
 mod fork;
 mod history;
+mod init;
 mod inspect;
 mod kit;
 mod logs;
@@ -25,6 +26,7 @@ mod policy;
 mod port;
 mod prepare;
 mod prune;
+mod recreate;
 mod relink;
 mod rm;
 mod run;
@@ -77,6 +79,7 @@ pub enum Command {
     Stop(stop::Args),
     Pause(pause::Pause),
     Resume(pause::Resume),
+    Recreate(recreate::Args),
     Relink(relink::Args),
     Fork(fork::Args),
     Snapshot(snapshot::Args),
@@ -96,6 +99,7 @@ pub enum Command {
     Secret(secret::Args),
     #[command(alias = "ports")]
     Port(port::Args),
+    Init(init::Args),
     Trust(trust::Args),
     Kit(kit::Args),
     Mcp(mcp::Args),
@@ -125,6 +129,7 @@ pub fn dispatch(ui: &Ui, command: Command) -> Result<u8> {
         Command::Wait(args) => wait::run(ui, &ctx()?, args),
         Command::Pause(args) => pause::pause(ui, args),
         Command::Resume(args) => pause::resume(ui, &ctx()?, args),
+        Command::Recreate(args) => recreate::run(ui, &ctx()?, args),
         Command::Relink(args) => relink::run(ui, &ctx()?, args),
         Command::Fork(args) => fork::run(ui, &ctx()?, args),
         Command::Snapshot(args) => snapshot::run(ui, &ctx()?, args),
@@ -152,6 +157,7 @@ pub fn dispatch(ui: &Ui, command: Command) -> Result<u8> {
         Command::Policy(args) => policy::run(ui, &ctx()?, args),
         Command::Secret(args) => secret::run(ui, &ctx()?, args),
         Command::Port(args) => port::run(ui, &ctx()?, args),
+        Command::Init(args) => init::run(ui, &ctx()?, args),
         Command::Trust(args) => trust::run(ui, &ctx()?, args),
         Command::Kit(args) => kit::run(ui, &ctx()?, args),
         Command::Mcp(args) => mcp::run(ui, &ctx()?, args).map(|()| 0),

@@ -39,9 +39,10 @@ pub fn run(ui: &Ui, ctx: &Context<'_>, args: Args) -> Result<u8> {
     for agent in agents {
         let mixins = args.kit.clone();
         let image = args.image.clone();
-        let mut options = KitOptions { agent: None, mixins, args: args.kit_arg.clone(), image, yes: args.yes };
+        let mut options =
+            KitOptions { mixins, args: args.kit_arg.clone(), image, yes: args.yes, ..KitOptions::default() };
         options.set_agent(&agent)?;
-        stacks.push(create::kits_and_image(ctx, &options, &Default::default())?);
+        stacks.push(create::kits_and_image(ctx, &options, &Default::default(), &Default::default())?);
     }
     build::prepare_backend(ctx)?;
     if args.update {

@@ -6,11 +6,13 @@ use sbx_audit::{Event, Kind};
 use sbx_base::error::hinted;
 use sbx_base::progress::Progress;
 use sbx_sandbox::access::effective_policy::PolicySources;
+use sbx_sandbox::create::needs_of;
 use sbx_sandbox::project::{self, Trust};
 use sbx_sandbox::{Context, client};
-use std::path::PathBuf;
+use sbx_workspace::Share;
+use std::path::{Path, PathBuf};
 
-/// Show what a project's sbx.toml asks for, and let that apply
+/// Show what a project asks for, in sbx.toml or devcontainer.json, and let that apply
 #[derive(clap::Args)]
 pub struct Args {
     /// The project's folder
@@ -30,7 +32,8 @@ pub struct Args {
 pub fn run(ui: &Ui, ctx: &Context<'_>, args: Args) -> Result<u8> {
     let path = args.path.canonicalize().with_context(|| format!("cannot open {}", args.path.display()))?;
     let home = &ctx.home;
-    let file = project::locate(path.parent().filter(|_| path.is_file()).unwrap_or(&path));
+    let folder = path.parent().filter(|_| path.is_file()).unwrap_or(&path);
+    let file = project::locate(folder);
     if args.revoke {
         Trust::revoke(home, &file)?;
         crate::audit_log::record(ui, None, [Event::new(Kind::Policy, "distrust").with("path", file.to_string_lossy())]);
@@ -41,24 +44,43 @@ pub fn run(ui: &Ui, ctx: &Context<'_>, args: Args) -> Result<u8> {
         client::announce_change(&ctx.store);
         return Ok(0);
     }
-    let trust = PolicySources::shared(home, Some(&file))?.project;
-    if trust.waiting.is_empty() {
-        if !file.exists() {
+    let answer = if args.force { Answer::Yes } else { Answer::Ask };
+    review(ui, ctx, folder, if args.check { Answer::No } else { answer })
+}
+
+#[derive(PartialEq)]
+pub enum Answer {
+    Yes,
+    No,
+    /// Without a terminal, running the command is the yes.
+    Ask,
+}
+
+/// Shows what waits for trust in the project, and grants it. Returns the exit status.
+pub fn review(ui: &Ui, ctx: &Context<'_>, folder: &Path, answer: Answer) -> Result<u8> {
+    let file = project::locate(folder);
+    let sources = PolicySources::shared(&ctx.home, Some(&file))?;
+    let share = folder.to_str().map(|path| Share { host: path.into(), target: path.into(), read_only: true });
+    let detected = needs_of(ctx, share.as_ref(), &sources, &Default::default(), false).waiting;
+    let project = sources.project;
+    let asking = if detected.is_empty() && file.exists() { file.as_path() } else { folder }.display();
+    if project.waiting.is_empty() && detected.is_empty() {
+        if !file.exists() && !project.has_accepted_any() {
             return Err(hinted(format!("{} does not exist", file.display()), "the folder of a project that has one"));
         }
-        ui.line(format_args!("nothing in {} waits for your trust", file.display()))?;
+        ui.line(format_args!("nothing in {asking} waits for your trust"))?;
         return Ok(0);
     }
-    ui.line(format_args!("{} asks for:", file.display()))?;
-    for line in &trust.waiting {
+    ui.line(format_args!("{asking} asks for:"))?;
+    for line in project.waiting.iter().chain(&detected) {
         ui.line(format_args!("  {line}"))?;
     }
-    if args.check || (!args.force && ui.confirm("Trust it?") == Some(false)) {
+    if answer == Answer::No || (answer == Answer::Ask && ui.confirm("Trust it?") == Some(false)) {
         return Ok(1);
     }
-    Trust::grant(home, &file, &trust)?;
+    Trust::grant(&ctx.home, &file, &project, &detected)?;
     crate::audit_log::record(ui, None, [Event::new(Kind::Policy, "trust").with("path", file.to_string_lossy())]);
-    ui.notice("trusted, until this part of the file changes");
+    ui.notice("trusted, until any of this changes");
     client::announce_change(&ctx.store);
     Ok(0)
 }

@@ -3,7 +3,6 @@
 //! All of it may be hostile. Content is used only after its digest has been checked.
 
 mod blob;
-mod devcontainer;
 mod digest;
 mod documents;
 mod layer;
@@ -14,7 +13,6 @@ mod source;
 #[cfg(test)]
 mod tests;
 
-pub use devcontainer::devcontainer_image;
 pub use layer::Layer;
 pub use source::Source;
 

@@ -130,7 +130,7 @@ impl Injection {
 
 impl From<Command> for Step {
     fn from(Command { command, user, background, description, .. }: Command) -> Self {
-        Self { run: command, user, background, description }
+        Self { run: command, user, background, port: None, description }
     }
 }
 
@@ -240,7 +240,7 @@ impl Reading<'_> {
         let words = ["sh", "-c", script, &path, &r#type, &size.unwrap_or_default(), &mode.unwrap_or_default()];
         let run = Line::Words(words.map(Into::into).into());
         let description = Some(format!("make {path}"));
-        self.kit.startup.insert(0, Step { run, user: None, background: false, description });
+        self.kit.startup.insert(0, Step { run, user: None, background: false, port: None, description });
         Ok(())
     }
 

@@ -6,7 +6,7 @@ use crate::model::spec::Spec;
 use crate::project::{EffectiveProject, Project, Trust};
 use anyhow::Result;
 use sbx_base::home::Home;
-use sbx_kit::{Auth, Endpoint, Kit, KitStack, Mode};
+use sbx_kit::{Auth, Endpoint, Kit, KitStack, Mode, ToolRecipe};
 use sbx_mcp::Catalog;
 use sbx_packages::Registries;
 use sbx_policy::{Effect, Entry, Inspect, ModelApi, OrgPolicy, Policy, PolicyFile, Preset, Rule, Target};
@@ -98,6 +98,16 @@ impl PolicySources {
         self.preset().allows_agent()
     }
 
+    pub(crate) fn is_offline(&self) -> bool {
+        self.joined().packages.is_offline()
+    }
+
+    /// Whether there is no point in asking for this group: the rules allow it, deny it, or allow nothing unasked.
+    pub(crate) fn settles(&self, group: &Target) -> bool {
+        let is_named = self.joined().entries.iter().any(|entry| entry.network == *group && !entry.has_expired());
+        is_named || self.preset().allows().contains(group) || !self.allows_agent()
+    }
+
     /// `setup` is allowed while set-up commands run.
     pub fn policy(&self, spec: &Spec, registries: &Registries, setup: &[Target]) -> Result<Policy> {
         let (mut rules, models) = self.rules(spec, registries, setup)?;
@@ -151,6 +161,13 @@ impl PolicySources {
                     fetching: kit.fetching.clone(),
                 }));
             }
+        }
+        let of_flags =
+            spec.provenance.iter().flat_map(|it| &it.flags.tools).flat_map(|tool| {
+                ToolRecipe::of(&tool.name).entries().into_iter().map(|entry| (tool.name.as_str(), entry))
+            });
+        for (name, entry) in self.project.tool_entries().into_iter().chain(of_flags) {
+            rules.extend(expand(&entry, &format!("the tool {name}")).into_iter().filter(applies));
         }
         for (entries, origin) in [
             (&Entry::list(preset.allows(), &[], &[]), format!("preset {preset}").as_str()),
@@ -255,7 +272,7 @@ mod tests {
             let sandbox = Sandbox { name: "new".parse().unwrap(), folder: root.path().join("new") };
             let (create::plan::Plan { spec, rules, .. }, _) = create::plan::Plan::without_flags(&ctx, Some(&folder)).unwrap();
             fs::create_dir_all(sandbox.image().0).unwrap();
-            let manifest = sbx_image::Manifest { id: String::new(), registries: Registries::default(), image: None, versions: Default::default() };
+            let manifest = sbx_image::Manifest { id: String::new(), registries: Registries::default(), image: None, versions: Default::default(), env: Default::default() };
             manifest.save(&sandbox.image().manifest_path()).unwrap();
             spec.save(&sandbox.spec_path()).unwrap();
             rules.merge_into(&sandbox.policy_path()).unwrap();

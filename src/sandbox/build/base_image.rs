@@ -62,5 +62,6 @@ fn build_base(ctx: &Context<'_>, engine: &Engine, base: &Base) -> Result<()> {
         block_on(in_guest(vm_config(engine, base, Root::NewBase, &base.layer(), &Console::default()), COLD, set_up));
     let Defaults { registries, versions } = defaults.context("cannot set up the base image").hint("run sbx again")?;
     let registries = Registries { apt_security, ..registries };
-    Manifest { id: sbx_base::random::hex::<16>()?, registries, image: None, versions }.save(&base.manifest_path())
+    Manifest { id: sbx_base::random::hex::<16>()?, registries, image: None, versions, env: Default::default() }
+        .save(&base.manifest_path())
 }

@@ -2,13 +2,13 @@
 //! else: not the current folder, what a project's `sbx.toml` adds, or the personal parts of `config.toml`.
 
 use super::options::{CreateOptions, GrantedScope, GuardOptions};
-use super::plan::kits_and_image;
+use super::plan::software::kits_and_image;
 use super::plan::target::load_sources;
-use super::resolve_kits::KitOptions;
 use crate::access::secret_grants::REGISTRY_LOGINS;
 use crate::build::BuildNetworkPolicy;
 use crate::context::Context;
 use crate::model::env_vars::Variables;
+use crate::model::kit_options::KitOptions;
 use crate::model::name::Name;
 use crate::model::sandbox::Sandbox;
 use crate::model::spec::Spec;
@@ -111,7 +111,7 @@ impl ApiScope {
             memory: self.memory.unwrap_or(default.memory),
         })?;
         kits.set_agent(PLAIN_AGENT)?;
-        kits_and_image(&ctx, &kits, &Default::default())?;
+        kits_and_image(&ctx, &kits, &Default::default(), &Default::default())?;
         // A kit that changes later needs a new approval.
         self.kits.yes = false;
         Ok(())

@@ -1,19 +1,26 @@
 //! Finds the sandbox that `run` or `create` means, or makes one, and starts it.
 
+use super::ask_trust::{ask_trust, name_what_waits};
 use super::new_sandbox::NewSandbox;
 use super::options::CreateOptions;
+use super::outdated::offer_recreate;
 use super::plan::target::Target;
-use super::update::update;
+use super::recreate::is_in_use;
+use super::update::{check_is_meant, update};
 use crate::access::agent_auth::Purpose;
 use crate::context::Context;
 use crate::model::env_vars::Variables;
+use crate::model::folder_ids::{self, Displaced};
 use crate::model::name::Name;
 use crate::model::sandbox::Sandbox;
 use crate::model::spec::Spec;
+use crate::project::{self, Project};
+use crate::shares::relink::History;
 use crate::{driver, removal, setup, shares, snapshot};
 use anyhow::{Context as _, Result};
 use sbx_base::error::{Report, hinted};
 use std::fs::File;
+use std::path::Path;
 
 pub struct RunningSandbox {
     pub sandbox: Sandbox,
@@ -29,8 +36,77 @@ pub fn find_or_create(ctx: &Context<'_>, flags: CreateOptions, purpose: Purpose)
     removal::sweep(&ctx.store);
     match &flags.snapshot {
         Some(name) => start_copy_of(ctx, &ctx.snapshots.get(name)?, flags, purpose),
-        None => start_target(ctx, &Target::resolve(ctx, flags)?, purpose, None),
+        None => start_target(ctx, &resolve_target(ctx, with_agent(ctx, flags)?)?, purpose, None),
     }
+}
+
+/// If nothing says which sandbox is meant, the agent is that of the current folder's `sbx.toml`.
+fn with_agent(ctx: &Context<'_>, flags: CreateOptions) -> Result<CreateOptions> {
+    if flags.agent.is_some() || flags.name.as_ref().is_some_and(|name| ctx.store.find(name).is_some()) {
+        return Ok(flags);
+    }
+    let missing = || match &flags.name {
+        Some(name) => ctx.store.get(name).map(|_| flags.clone()),
+        None => Err(hinted("no agent was named", "`sbx run claude`; or set `agent` in sbx.toml")),
+    };
+    let file = project::locate(&Path::new(".").canonicalize()?);
+    if flags.untrusted || !Project::load(&file)?.names_agent() {
+        return missing();
+    }
+    // Any agent would do to put the one question, about all that the project asks for.
+    let target = resolve_target(ctx, CreateOptions { agent: Some("shell".into()), name: None, ..flags.clone() })?;
+    match target.sources.project.widening.agent {
+        Some(agent) => Ok(CreateOptions { agent: Some(agent), ..flags }),
+        None => Err(hinted(format!("{} names the agent, but is not trusted", file.display()), "sbx trust")),
+    }
+}
+
+/// Follows a folder that has moved, and offers to trust the project.
+fn resolve_target(ctx: &Context<'_>, flags: CreateOptions) -> Result<Target> {
+    let resolve = || {
+        let mut target = Target::resolve(ctx, flags.clone())?;
+        let mut existing = find_existing(ctx, &target)?;
+        if existing.is_none() && follow_moved_folder(ctx, &target)? {
+            existing = find_existing(ctx, &target)?;
+        }
+        if let Some(sandbox) = &existing {
+            check_is_meant(sandbox, &sandbox.spec()?, &target)?;
+        }
+        target.survey(ctx, existing.as_ref())?;
+        anyhow::Ok(target)
+    };
+    let target = resolve()?;
+    match &target.project_file {
+        Some(file) if ask_trust(ctx, file, &target.sources.project, &target.needs.waiting)? => resolve(),
+        _ => Ok(target),
+    }
+}
+
+/// Relinks the sandbox that would be meant, had its folder not been moved here. Returns whether there was one.
+fn follow_moved_folder(ctx: &Context<'_>, target: &Target) -> Result<bool> {
+    let Some(here) = target.shares.first().filter(|_| target.name.is_none() && !target.is_ephemeral) else {
+        return Ok(false);
+    };
+    for sandbox in ctx.store.list()? {
+        // One that is damaged is reported by the commands that are about it.
+        let Some(spec) = sandbox.spec().ok().filter(|spec| is_of_same_kind(spec, target)) else { continue };
+        let displaced = folder_ids::displaced(&sandbox, &spec).unwrap_or_default();
+        let leads_here = |lost: &&Displaced| {
+            let inside = Path::new(&spec.subject()).strip_prefix(&lost.path).map(Path::to_owned);
+            lost.moved_to
+                .as_ref()
+                .zip(inside.ok())
+                .is_some_and(|(new, inside)| new.join(inside) == Path::new(&here.host))
+        };
+        let Some(lost) = displaced.iter().find(leads_here) else { continue };
+        if is_in_use(&sandbox)? {
+            return Err(hinted(format!("{lost}, and it is still at work"), lost.next_step()));
+        }
+        ctx.progress.notice(&format!("{lost}; following it"));
+        shares::relink(ctx, &sandbox, lost.moved_to.as_deref().unwrap_or(&lost.path), History::Fresh)?;
+        return Ok(true);
+    }
+    Ok(false)
 }
 
 /// `--from`: makes a sandbox of the snapshot, and then treats that as one that the user has named.
@@ -42,20 +118,20 @@ fn start_copy_of(ctx: &Context<'_>, saved: &Sandbox, flags: CreateOptions, purpo
     let flags = CreateOptions { name: Some(name), ephemeral: false, ..flags };
     let start = || {
         shares::relink_copy(ctx, &sandbox)?;
-        start_target(ctx, &Target::resolve(ctx, flags)?, purpose, owner)
+        start_target(ctx, &resolve_target(ctx, flags)?, purpose, owner)
     };
     start().inspect_err(|_| removal::discard_unstarted(&ctx.store, &sandbox))
 }
 
 /// `owner` is given for an ephemeral sandbox that has just been made from a snapshot.
 fn start_target(ctx: &Context<'_>, target: &Target, purpose: Purpose, owner: Option<File>) -> Result<RunningSandbox> {
+    if let Some(file) = &target.project_file {
+        name_what_waits(ctx, file, &target.sources.project, &target.needs.waiting);
+    }
     let (mut running, is_new) = update_or_create(ctx, target, purpose)?;
     running.owner = running.owner.or(owner);
     let RunningSandbox { sandbox, spec, .. } = &running;
     tracing::debug!("using {}, which {}", sandbox.name, if is_new { "is new" } else { "exists" });
-    if is_new {
-        shares::point_out_predecessors(ctx, spec);
-    }
     shares::stop_if_outdated(sandbox, ctx.progress)?;
     let follow_owner = running.owner.is_some() && purpose != Purpose::Create;
     if let Err(error) = driver::start_with(ctx, sandbox, driver::StartOptions { follow_owner, kits: Some(&spec.kits) })
@@ -76,11 +152,6 @@ fn start_target(ctx: &Context<'_>, target: &Target, purpose: Purpose, owner: Opt
             ctx.progress.notice(&format!("port {} is at {}", port.guest, port.host));
         }
     }
-    if let Some(file) = &spec.project
-        && let Some(waiting) = sbx_base::text::some_of(target.project_of(ctx, spec)?.waiting.clone(), 8)
-    {
-        ctx.progress.notice(&format!("until you run `sbx trust`, this is ignored in {}: {waiting}", file.display()));
-    }
     Ok(running)
 }
 
@@ -89,7 +160,7 @@ fn update_or_create(ctx: &Context<'_>, target: &Target, purpose: Purpose) -> Res
     loop {
         // Downloads and builds take minutes, so they come before the lock.
         let prepared = match find_existing(ctx, target)? {
-            Some(_) => None,
+            Some(sandbox) => offer_recreate(ctx, &sandbox, target).map(|()| None)?,
             None => Some(NewSandbox::prepare(ctx, target, purpose)?),
         };
         let locked = ctx.store.lock()?;
@@ -120,7 +191,9 @@ fn find_existing(ctx: &Context<'_>, target: &Target) -> Result<Option<Sandbox>> 
     let mut candidates = Vec::new();
     for sandbox in ctx.store.list()? {
         match sandbox.spec() {
-            Ok(spec) if is_reusable_for(&spec, target) => candidates.push((spec.created, sandbox)),
+            Ok(spec) if is_of_same_kind(&spec, target) && target.has_subject_of(&spec) => {
+                candidates.push((spec.created, sandbox))
+            }
             // It is most likely the one that is meant, and a new one would hide the damage.
             Err(error) if sandbox.name == default_name && sandbox.folder.exists() => return Err(error),
             _ => {}
@@ -130,11 +203,10 @@ fn find_existing(ctx: &Context<'_>, target: &Target) -> Result<Option<Sandbox>> 
     Ok(best.map(|(_, sandbox)| sandbox))
 }
 
-fn is_reusable_for(spec: &Spec, target: &Target) -> bool {
+fn is_of_same_kind(spec: &Spec, target: &Target) -> bool {
     !spec.ephemeral
         && !spec.is_for_api_caller()
         && spec.agent == target.agent
         && Some(spec.clone.is_some()) == target.clone
         && spec.untrusted == target.is_untrusted
-        && target.has_subject_of(spec)
 }

@@ -1,5 +1,6 @@
 //! Makes a new sandbox from its plan.
 
+use super::install::{has, install, report_shortfalls, say_what_was_found};
 use super::plan::Plan;
 use super::plan::target::Target;
 use crate::access::agent_auth::Purpose;
@@ -12,14 +13,14 @@ use crate::model::sandbox::Sandbox;
 use crate::model::spec::Spec;
 use crate::model::store::Locked;
 use crate::model::{disk, snapshot_store};
-use crate::{access, build, removal, shares};
+use crate::{access, removal, shares};
 use anyhow::Result;
 use sbx_audit::{Event, Kind};
 use sbx_base::error::hinted;
 use sbx_base::size::Size;
 use sbx_base::versioned_file::Format;
 use sbx_host::sparse;
-use sbx_image::{Base, oci};
+use sbx_image::Base;
 use sbx_protocol::DiskWork;
 use std::fs::File;
 use std::path::PathBuf;
@@ -38,6 +39,7 @@ impl NewSandbox {
         let mut plan = Plan::resolve(ctx, target)?;
         let spec = &mut plan.spec;
         print_notices(ctx, spec)?;
+        say_what_was_found(ctx, &target.needs);
         spec.backend.plan(sbx_vmm::check_kvm)?;
         let tokens = access::resolve_auth(ctx, spec, None, plan.auth, purpose)?;
         access::name_services(spec, &plan.rules.entries);
@@ -47,13 +49,16 @@ impl NewSandbox {
         let (image, template_disk) = match &spec.template {
             Some(name) => {
                 let template = ctx.templates.get(name)?;
-                check_template(ctx, &template, spec)?;
+                check_template(ctx, &template, spec, target)?;
                 (template.image(), Some(template.disk()))
             }
             None => {
                 let rules = [target.sources.project.rules().entries, target.flags.rules.entries.clone()].concat();
                 let network = BuildNetworkPolicy::new(ctx, &rules, &spec.add_host)?;
-                (build::prepare(ctx, &spec.kits, spec.image.as_ref(), &network)?, None)
+                let project = &target.sources.project.widening;
+                let image = install(ctx, spec, &target.flags.kits, project, target.needs.clone(), &network)?;
+                access::check_org_policy(ctx, None, spec, plan.disk.unwrap_or(Size(0)), None)?;
+                (image, None)
             }
         };
         removal::ensure_space_for_new(ctx, template_disk.as_deref())?;
@@ -132,9 +137,17 @@ fn free_name(ctx: &Context<'_>, target: &Target) -> Result<Name> {
     }
 }
 
-fn check_template(ctx: &Context<'_>, template: &Sandbox, spec: &Spec) -> Result<()> {
+fn check_template(ctx: &Context<'_>, template: &Sandbox, spec: &Spec, target: &Target) -> Result<()> {
     let label = snapshot_store::load_label(template)?;
+    let manifest = template.image().manifest()?;
     let template = &template.name;
+    let of_kits = spec.kits.each()?.filter(|(kit_ref, _)| !label.kits.contains_key(&kit_ref.name));
+    let mut tools = of_kits.flat_map(|(_, kit)| &kit.tools).chain(&target.flags.kits.tools);
+    if let Some(tool) = tools.find(|tool| !has(&manifest, tool)) {
+        let hint = format!("a template that was saved from a sandbox with {tool}");
+        return Err(hinted(format!("the template {template} lacks {tool}"), hint));
+    }
+    report_shortfalls(ctx, &manifest, &target.needs.tools, &Default::default());
     for (name, recipe) in spec.recipes()? {
         match label.kits.get(&name) {
             None if name != label.agent => {
@@ -153,17 +166,11 @@ fn check_template(ctx: &Context<'_>, template: &Sandbox, spec: &Spec) -> Result<
     Ok(())
 }
 
-/// What the user should know about the kits and the image of a new sandbox.
+/// What the user should know about the kits of a new sandbox.
 fn print_notices(ctx: &Context<'_>, spec: &Spec) -> Result<()> {
     if spec.untrusted && spec.kit()?.docker.is_trusting {
         let agent = &spec.agent;
         ctx.progress.notice(&format!("{agent} may still run the hooks and MCP servers that the workspace names"));
-    }
-    let folder = spec.workspaces.first().filter(|_| spec.image.is_none() && spec.template.is_none());
-    if let Some(image) = folder.and_then(|share| oci::devcontainer_image(share.host.as_ref())) {
-        let flag = shlex::try_quote(&image).unwrap_or_default();
-        ctx.progress
-            .notice(&format!("devcontainer.json names an image; to use it, make a sandbox with --image {flag}"));
     }
     Ok(())
 }

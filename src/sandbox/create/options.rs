@@ -1,7 +1,7 @@
 //! What the user asks of `run` or `create`, as it was typed.
 
-use super::resolve_kits::KitOptions;
 use crate::model::env_vars::Variables;
+use crate::model::kit_options::KitOptions;
 use crate::model::limits::Limits;
 use crate::model::name::Name;
 use anyhow::Result;
@@ -14,9 +14,9 @@ use sbx_workspace::Share;
 use std::collections::BTreeSet;
 use std::path::Path;
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct CreateOptions {
-    /// A kit, or a sandbox's name. Absent if `name` or `snapshot` says which.
+    /// A kit, or a sandbox's name. Absent if `name`, `snapshot` or `sbx.toml` says which.
     pub agent: Option<String>,
     pub kits: KitOptions,
     pub mcp: Vec<String>,
@@ -47,7 +47,7 @@ pub struct CreateOptions {
     pub granted: Option<GrantedScope>,
 }
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct GuardOptions {
     pub guard: Option<bool>,
     pub mask: Vec<String>,

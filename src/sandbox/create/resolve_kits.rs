@@ -1,40 +1,15 @@
 //! Turns the kits that a user names into a sandbox's stack, and has them approve each that is not built in.
 
 use crate::context::Context;
-use crate::model::spec::Spec;
+use crate::model::kit_options::KitOptions;
 use anyhow::Result;
 use sbx_base::error::hinted;
-use sbx_image::oci;
 use sbx_kit::KitStack;
 use sbx_kit::{Assignment, Fetched, Kit, KitRef, Permissions, Reference};
 use sbx_secrets::Service;
 
 const MAX_DEPTH: usize = 8;
 const MAX_KITS: usize = 64;
-
-#[derive(Clone, Default)]
-pub struct KitOptions {
-    /// Absent if a sandbox or a snapshot was named instead.
-    pub agent: Option<Reference>,
-    pub mixins: Vec<Reference>,
-    pub args: Vec<Assignment>,
-    pub image: Option<oci::Source>,
-    pub yes: bool,
-}
-
-impl KitOptions {
-    /// Takes `claude@2.1.0` too.
-    pub fn set_agent(&mut self, typed: &str) -> Result<Reference> {
-        let reference: Reference = match typed.trim().split_once('@') {
-            Some((name, version)) if Kit::names().any(|known| known == name) => {
-                self.args.push(format!("{name}.version={version}").parse()?);
-                name.parse()?
-            }
-            _ => typed.parse()?,
-        };
-        Ok(self.agent.insert(reference).clone())
-    }
-}
 
 /// The kit has no arguments yet, and nobody has approved it.
 pub fn look_up_kit(ctx: &Context<'_>, reference: &Reference, fresh: bool) -> Result<(KitRef, Option<Fetched>)> {
@@ -151,29 +126,6 @@ pub fn resolve_stack(ctx: &Context<'_>, options: &KitOptions, configured: &[Assi
     check_arguments(stack.refs(), &options.args)?;
     stack.check()?;
     Ok(stack)
-}
-
-/// How the kits that are asked for differ from those that a sandbox was made with.
-pub(crate) fn kit_difference(ctx: &Context<'_>, spec: &Spec, options: &KitOptions) -> Result<Option<String>> {
-    let stack = spec.kits.refs();
-    for reference in options.agent.iter().chain(&options.mixins) {
-        let Some(had) = stack.iter().find(|kit_ref| kit_ref.reference() == *reference) else {
-            return Ok(Some(format!("was made without the kit {reference}")));
-        };
-        if look_up_kit(ctx, reference, false)?.0.origin != had.origin {
-            return Ok(Some(format!("was made before the kit {reference} changed")));
-        }
-    }
-    check_arguments(stack, &options.args)?;
-    for kit_ref in stack.iter() {
-        for (name, argument) in kit_ref.arguments()? {
-            let had = kit_ref.args.get(&name).cloned().or(argument.default).unwrap_or_default();
-            if let Some(wanted) = Assignment::value_for(&options.args, &kit_ref.name, &name).filter(|it| **it != had) {
-                return Ok(Some(format!("was made with {}.{name}={had}, not {wanted}", kit_ref.name)));
-            }
-        }
-    }
-    Ok((options.image.is_some() && options.image != spec.image).then(|| "was made without that --image".into()))
 }
 
 /// Refuses an argument that no kit takes.

@@ -3,7 +3,6 @@
 use super::options::CreateOptions;
 use super::plan::apply_flags;
 use super::plan::target::Target;
-use super::resolve_kits::kit_difference;
 use crate::access::agent_auth::Purpose;
 use crate::context::Context;
 use crate::model::env_vars::Variables;
@@ -29,13 +28,7 @@ pub(super) fn update(
     let flags = &target.flags;
     let name = &sandbox.name;
     let old = sandbox.spec()?;
-    if let Some(difference) = permanent_difference(&old, target) {
-        return Err(hinted(format!("{name} {difference}"), "another --name"));
-    }
-    if let Some(difference) = kit_difference(ctx, &old, &flags.kits)? {
-        let hint = format!("another --name; or `sbx run {name}`, to use it as it is");
-        return Err(hinted(format!("{name} {difference}"), hint));
-    }
+    check_is_meant(sandbox, &old, target)?;
 
     let mut spec = Spec { backend: ctx.backend.unwrap_or(old.backend), ..old.clone() };
     if !flags.paths.is_empty() {
@@ -47,11 +40,6 @@ pub(super) fn update(
     if let Some(denied) = flags.denied_by(&PolicyFile::load(&sandbox.policy_path())?.entries) {
         let hint = format!("sbx policy rm network --resource '{denied}' --sandbox {name}");
         return Err(hinted(format!("{name} has a rule that denies {denied}, and a deny always wins"), hint));
-    }
-    let project = target.project_of(ctx, &old)?;
-    if project.widening.setup.commands.iter().any(|command| !old.setup.commands.contains(command)) {
-        ctx.progress
-            .notice(&format!("the set-up in sbx.toml runs only in a new sandbox, and {name} has not had all of it"));
     }
     let tokens = access::resolve_auth(ctx, &mut spec, Some(sandbox), flags.auth, purpose)?;
     access::name_services(&mut spec, &flags.rules.entries);
@@ -83,6 +71,11 @@ pub(super) fn update(
 
 fn paths(spec: &Spec) -> String {
     spec.workspaces.iter().map(Share::to_string).collect::<Vec<_>>().join(" and ")
+}
+
+pub(super) fn check_is_meant(sandbox: &Sandbox, spec: &Spec, target: &Target) -> Result<()> {
+    let refuse = |difference| Err(hinted(format!("{} {difference}", sandbox.name), "another --name"));
+    permanent_difference(spec, target).map_or(Ok(()), refuse)
 }
 
 /// What differs among the things that are fixed when a sandbox is made.

@@ -60,7 +60,7 @@ fn cache_entries(ctx: &Context<'_>) -> Result<Vec<(PathBuf, bool)>> {
             compat_key.get(BUILD) == Some(&build) && compat_key.get(IMAGE).is_some_and(|id| images.contains(id))
         }),
         // Removing a kit's layer or an image that a sandbox has would free nothing.
-        _ if name.starts_with("kit-") && is_shared(path) => true,
+        _ if (name.starts_with("kit-") || name.starts_with("tool-")) && is_shared(path) => true,
         _ if name.starts_with("image-") => images.iter().any(|id| id == name),
         _ => needed.iter().any(|known| known.file_name() == path.file_name()),
     };
@@ -72,7 +72,7 @@ fn cache_entries(ctx: &Context<'_>) -> Result<Vec<(PathBuf, bool)>> {
                 .is_some_and(|rest| rest.get(..12).is_some_and(|digest| hex::decode(digest).is_ok()))
         };
         ["downloads", "unfinished", "qemu-1", sbx_packages::Cache::FOLDER].contains(&name.as_str())
-            || Kit::names().chain(["base", "booted", "kit", "image", "qemu"]).any(is_kind)
+            || Kit::names().chain(["base", "booted", "kit", "tool", "image", "qemu"]).any(is_kind)
     };
     let mut names = Vec::from_iter(entries(&ctx.home.cache)?.into_iter().filter(is_ours));
     names.sort();

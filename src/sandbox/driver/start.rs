@@ -93,8 +93,7 @@ fn start_once(ctx: &Context<'_>, sandbox: &Sandbox, options: StartOptions<'_>) -
     }
     git::make_clone(ctx, sandbox, &spec)?;
     setup::place_env_placeholders(ctx, sandbox, &spec)?;
-    setup::run_kit_startup(ctx, sandbox, options.kits.unwrap_or(&spec.kits))?;
-    setup::run_project_setup(ctx, sandbox, &spec)
+    setup::run_startup(ctx, sandbox, &spec, options.kits.unwrap_or(&spec.kits))
 }
 
 /// False if another command started it first.

@@ -231,7 +231,7 @@ impl VmConfig<'_> {
             entropy: sbx_base::random::bytes()?,
             token,
             root: self.root,
-            disk: self.disk_work,
+            disk: self.disk_work.clone(),
             mounts: self
                 .shares
                 .iter()

@@ -60,21 +60,21 @@ pub fn size(sandbox: &Sandbox) -> Size {
     Size(sandbox.disk().metadata().map_or(0, |found| found.len()))
 }
 
-fn mark(sandbox: &Sandbox, work: DiskWork) -> PathBuf {
-    sandbox.folder.join(if work == DiskWork::Format { "format-disk" } else { "grow-disk" })
+fn mark(sandbox: &Sandbox, work: &DiskWork) -> PathBuf {
+    sandbox.folder.join(if *work == DiskWork::Format { "format-disk" } else { "grow-disk" })
 }
 
 /// What the next start must do.
 pub(crate) fn pending_work(sandbox: &Sandbox) -> Option<DiskWork> {
-    [DiskWork::Format, DiskWork::Grow].into_iter().find(|work| mark(sandbox, *work).exists())
+    [DiskWork::Format, DiskWork::Grow].into_iter().find(|work| mark(sandbox, work).exists())
 }
 
 pub(crate) fn set_pending_work(sandbox: &Sandbox, work: Option<DiskWork>) -> Result<()> {
     if let Some(work) = work {
-        return versioned_file::write(&mark(sandbox, work), b"");
+        return versioned_file::write(&mark(sandbox, &work), b"");
     }
     for work in [DiskWork::Format, DiskWork::Grow] {
-        delete_or_warn(&mark(sandbox, work));
+        delete_or_warn(&mark(sandbox, &work));
     }
     sync_parent(&sandbox.disk())
 }

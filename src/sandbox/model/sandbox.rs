@@ -83,6 +83,7 @@ impl Sandbox {
     }
 
     pub fn spec(&self) -> Result<Spec> {
+        super::next_guest::finish(self)?;
         let missing = || hinted(format!("{} is missing", self.spec_path().display()), format!("sbx rm {}", self.name));
         Spec::load(&self.spec_path())?.ok_or_else(missing)
     }
@@ -201,9 +202,19 @@ impl Sandbox {
         format!("sandbox-{}", self.name)
     }
 
+    /// It is there once the guest has had the project's set-up.
+    pub(crate) fn set_up_mark(&self) -> PathBuf {
+        self.folder.join("set-up")
+    }
+
     /// A supervisor removes it at each boot.
     pub(crate) fn startup_mark(&self) -> PathBuf {
         self.folder.join("started-up")
+    }
+
+    /// Has the guest's working folder from before a relink, until the kits have been told.
+    pub(crate) fn moved_mark(&self) -> PathBuf {
+        self.folder.join("moved-from")
     }
 
     /// Has the files of a relink that is decided, until each has been moved into place.

@@ -1,14 +1,16 @@
 //! `sandbox.json`: what a sandbox is.
 
 use super::clone_spec::Cloning;
+use super::kit_options::KitOptions;
 use super::limits::Limits;
 use super::name::Name;
 use crate::project::Setup;
 use anyhow::Result;
 use sbx_base::size::Size;
 use sbx_base::versioned_file::Format;
+use sbx_detect::ToolSpec;
 use sbx_image::oci;
-use sbx_kit::{Auth, Kit, KitStack, Mode};
+use sbx_kit::{Auth, Kit, KitStack, Mode, Step};
 use sbx_mcp::{Catalog, Server};
 use sbx_net::{HostOverride, PortMapping};
 use sbx_secrets::{Route, Service};
@@ -62,8 +64,28 @@ pub struct Spec {
     /// Where its `sbx.toml` is, or would be.
     pub project: Option<PathBuf>,
     pub setup: Setup,
+    /// A dev container's commands for a new guest. Unlike those of `setup`, they may fail.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub on_create: Vec<String>,
+    /// The project's commands for each boot.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub startup: Vec<Step>,
+    /// Absent if an sbx before 0.2.0 made its guest.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub provenance: Option<Provenance>,
     /// It goes when it stops.
     pub ephemeral: bool,
+}
+
+/// Who asked for what its guest has, so that the next one can follow a project that has changed.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Provenance {
+    pub flags: KitOptions,
+    /// The project's tools, and the rest of what it asked for, in words.
+    pub tools: Vec<ToolSpec>,
+    pub project: Vec<String>,
+    /// Those of its environment variables that the project or the config set.
+    pub inherited_env: BTreeSet<String>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -88,6 +110,40 @@ impl Spec {
             all.extend(kit_ref.recipe(kit)?.map(|it| (kit_ref.name.clone(), sbx_base::hash::sha256(it.as_bytes()))));
         }
         Ok(all)
+    }
+
+    /// If none is recorded, all that it has counts as from flags.
+    pub(crate) fn provenance(&self) -> Result<Provenance> {
+        if let Some(recorded) = &self.provenance {
+            return Ok(recorded.clone());
+        }
+        let mut flags = KitOptions { image: self.image.clone(), ..KitOptions::default() };
+        flags.image.take_if(|_| self.kit().is_ok_and(|kit| kit.image.is_some()));
+        for (kit_ref, kit) in self.kits.each()? {
+            if kit.is_agent() {
+                flags.agent = Some(kit_ref.reference());
+            } else {
+                flags.mixins.push(kit_ref.reference());
+            }
+            let chosen = kit_ref.args.iter().filter(|(name, value)| {
+                kit.args.get(*name).is_some_and(|argument| argument.default.as_ref() != Some(value))
+            });
+            flags.args.extend(chosen.map(|(name, value)| kit_ref.assignment(name, value)));
+        }
+        Ok(Provenance { flags, ..Provenance::default() })
+    }
+
+    /// With the guest of `other`, and all that says what that is.
+    pub(crate) fn with_guest_of(self, other: Self) -> Self {
+        let Self { kits, image, template, setup, on_create, startup, provenance, .. } = other;
+        let inherited_env = self.provenance.iter().flat_map(|own| own.inherited_env.clone()).collect();
+        let provenance = provenance.map(|theirs| Provenance { inherited_env, ..theirs });
+        Self { kits, image, template, setup, on_create, startup, provenance, ..self }
+    }
+
+    /// The folder of the project that it works on, unless that is only at a URL.
+    pub(crate) fn project_share(&self) -> Option<&Share> {
+        self.workspaces.first().filter(|_| self.clone.as_ref().is_none_or(|cloning| cloning.address().is_none()))
     }
 
     /// All its kits as one.

@@ -1,17 +1,23 @@
 //! `sbx.toml`: a project's own settings. A guest or a stranger may have written it, so only what narrows is taken on faith.
 
+mod needs;
+mod requests;
+pub mod starter;
 mod trust;
 mod trust_split;
 
+pub use needs::{Needs, SBX_TOML, Survey};
 pub use trust::{EffectiveProject, Trust};
 pub use trust_split::{Narrowing, Widening};
 
+use crate::model::kit_options::ServiceSpec;
 use anyhow::{Context, Result};
 use sbx_base::error::hinted;
 use sbx_base::size::Size;
 use sbx_base::{text, versioned_file};
+use sbx_detect::ToolSpec;
 use sbx_image::oci;
-use sbx_kit::{Assignment, Reference};
+use sbx_kit::{Assignment, Reference, Step};
 use sbx_net::PortMapping;
 use sbx_packages::PackageRules;
 use sbx_policy::{Effect, Entry, Inspect, PolicyFile, Preset, Push, Target};
@@ -19,7 +25,6 @@ use sbx_workspace::Share;
 use serde::{Deserialize, Serialize};
 use std::path::{Path, PathBuf};
 
-const NAME: &str = "sbx.toml";
 const VERSION: u32 = 1;
 
 #[derive(Clone, Debug, Default, Deserialize)]
@@ -63,6 +68,14 @@ pub struct Project {
     #[serde(alias = "kit-arg")]
     kit_arg: Vec<Assignment>,
     image: Option<oci::Source>,
+    agent: Option<String>,
+    #[serde(alias = "tool", deserialize_with = "text::items")]
+    tools: Vec<ToolSpec>,
+    #[serde(alias = "service", deserialize_with = "text::items")]
+    services: Vec<ServiceSpec>,
+    startup: Vec<Step>,
+    detect: Option<bool>,
+    devcontainer: Option<bool>,
 }
 
 /// Commands that run once in a new sandbox, before its agent, with more hosts than that gets.
@@ -77,8 +90,8 @@ pub struct Setup {
 /// The file for `folder`: its own, or else that at the top of its repository. It need not exist.
 pub fn locate(folder: &Path) -> PathBuf {
     let top = folder.ancestors().find(|folder| folder.join(".git").exists());
-    let mut files = [Some(folder), top].into_iter().flatten().map(|folder| folder.join(NAME));
-    files.find(|file| file.symlink_metadata().is_ok()).unwrap_or(folder.join(NAME))
+    let mut files = [Some(folder), top].into_iter().flatten().map(|folder| folder.join(SBX_TOML));
+    files.find(|file| file.symlink_metadata().is_ok()).unwrap_or(folder.join(SBX_TOML))
 }
 
 impl Project {
@@ -96,12 +109,16 @@ impl Project {
             let whole = path.with_file_name(mount.trim()).to_string_lossy().into_owned();
             *mount = Share::parse(&whole).map_or(whole, |share| share.to_string());
         }
-        for kit in &mut project.kit {
+        for kit in project.kit.iter_mut().chain(&mut project.agent) {
             *kit = Reference::parse(kit, &path.with_file_name(""))
                 .with_context(|| path.display().to_string())?
                 .to_string();
         }
         Ok(project)
+    }
+
+    pub(crate) fn names_agent(&self) -> bool {
+        self.agent.is_some()
     }
 
     /// `default_preset` is the one that a sandbox would otherwise get.
@@ -168,6 +185,10 @@ impl Project {
                 kits: self.kit.iter().flat_map(|kit| kit.parse()).collect(),
                 kit_args: self.kit_arg,
                 image: self.image,
+                agent: self.agent,
+                tools: self.tools,
+                services: self.services,
+                startup: self.startup,
             },
         )
     }

@@ -1,10 +1,14 @@
 //! `trusted.json`: what the user has approved in each `sbx.toml`.
 
+use super::requests::host_request;
 use super::{Narrowing, Project, Widening};
 use anyhow::Result;
 use sbx_base::home::Home;
+use sbx_base::text::lines;
 use sbx_base::versioned_file::{self, Format};
-use sbx_policy::{Inspect, PolicyFile, Preset};
+use sbx_detect::KNOWN_TOOLS;
+use sbx_kit::ToolRecipe;
+use sbx_policy::{Entry, Inspect, PolicyFile, Preset};
 use serde::{Deserialize, Serialize};
 use std::collections::{BTreeMap, HashSet};
 use std::path::{Path, PathBuf};
@@ -19,6 +23,12 @@ struct Record {
     trusted: Vec<String>,
     /// All that the file has narrowed since then. To drop a deny is to widen, so that needs approval too.
     kept: Narrowing,
+    /// What the user has agreed to of what was detected in its folder.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    accepted: Vec<String>,
+    /// What they have said no to, of either, and are not asked about again.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    declined: Vec<String>,
 }
 
 /// A project's file, and how much of it applies.
@@ -29,6 +39,11 @@ pub struct EffectiveProject {
     pub widening: Widening,
     /// What `sbx trust` would change, in words.
     pub waiting: Vec<String>,
+    pub(crate) accepted: Vec<String>,
+    pub(crate) declined: Vec<String>,
+    /// `detect = false`, and `devcontainer = false`.
+    pub(crate) skips_detection: bool,
+    pub(crate) skips_container: bool,
     /// The record after `sbx trust`.
     asked: Record,
 }
@@ -38,6 +53,23 @@ impl Format for Trust {
 }
 
 impl EffectiveProject {
+    /// The hosts of the tools that the file names, and of those that were detected and got a yes, by tool.
+    pub(crate) fn tool_entries(&self) -> Vec<(&str, Entry)> {
+        let is_accepted = |name: &&str| host_request(name).is_some_and(|line| self.accepted.contains(&line));
+        let known = KNOWN_TOOLS.iter().copied().filter(|_| !self.accepted.is_empty());
+        let names = known.filter(is_accepted).chain(self.widening.tools.iter().map(|tool| tool.name.as_str()));
+        names.flat_map(|name| ToolRecipe::of(name).entries().into_iter().map(move |entry| (name, entry))).collect()
+    }
+
+    pub fn has_accepted_any(&self) -> bool {
+        !self.accepted.is_empty()
+    }
+
+    pub(super) fn describe_guest(&self) -> Vec<String> {
+        let Narrowing { mask, guest_only, .. } = &self.narrowing;
+        [self.widening.describe_guest(), lines("mask ", mask), lines("guest-only ", guest_only)].concat()
+    }
+
     pub fn rules(&self) -> PolicyFile {
         let narrow = &self.narrowing;
         let wide = &self.widening;
@@ -62,8 +94,10 @@ impl Trust {
 
     /// `default_preset` is that of all sandboxes.
     pub fn judge(&self, file: &Path, project: Project, default_preset: &Preset) -> EffectiveProject {
-        let (Record { trusted, kept: mut narrowing }, (asked, widening)) =
-            (self.projects.get(file).cloned().unwrap_or_default(), project.split(default_preset));
+        let Record { trusted, kept: mut narrowing, accepted, declined } =
+            self.projects.get(file).cloned().unwrap_or_default();
+        let [skips_detection, skips_container] = [project.detect, project.devcontainer].map(|it| it == Some(false));
+        let (asked, widening) = project.split(default_preset);
         narrowing.join(&asked);
         // The user may have narrowed their own since.
         narrowing.preset.take_if(|preset| !preset.is_within(default_preset));
@@ -79,7 +113,11 @@ impl Trust {
             waiting: wanted.iter().filter(|_| !is_trusted).cloned().chain(dropped).collect(),
             widening: if is_trusted { widening } else { Widening::default() },
             narrowing,
-            asked: Record { trusted: wanted, kept: asked },
+            asked: Record { trusted: wanted, kept: asked, accepted: accepted.clone(), declined: Vec::new() },
+            accepted,
+            declined,
+            skips_detection,
+            skips_container,
         }
     }
 
@@ -105,12 +143,19 @@ impl Trust {
     }
 
     /// For what was shown, whatever the file has come to hold meanwhile.
-    pub fn grant(home: &Home, file: &Path, shown: &EffectiveProject) -> Result<()> {
-        Self::edit(home, file, |record| *record = shown.asked.clone())
+    pub fn grant(home: &Home, file: &Path, shown: &EffectiveProject, detected: &[String]) -> Result<()> {
+        let mut granted = shown.asked.clone();
+        granted.accepted.retain(|line| !detected.contains(line));
+        granted.accepted.extend_from_slice(detected);
+        Self::edit(home, file, |record| *record = granted.clone())
+    }
+
+    pub(crate) fn decline(home: &Home, file: &Path, shown: &[String]) -> Result<()> {
+        Self::edit(home, file, |record| record.declined = shown.into())
     }
 
     pub fn revoke(home: &Home, file: &Path) -> Result<()> {
-        Self::edit(home, file, |record| record.trusted.clear())
+        Self::edit(home, file, |record| *record = Record { kept: record.kept.clone(), ..Record::default() })
     }
 }
 
@@ -139,7 +184,7 @@ mod tests {
         }
 
         fn trust(&self, text: &str) {
-            Trust::grant(&Home::under(self.0.path()), &self.0.path().join("sbx.toml"), &self.judge(text)).unwrap();
+            Trust::grant(&Home::under(self.0.path()), &self.0.path().join("sbx.toml"), &self.judge(text), &[]).unwrap();
         }
     }
 

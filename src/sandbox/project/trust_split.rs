@@ -1,10 +1,13 @@
 //! The two halves of an `sbx.toml`, and each in the words that the user is shown.
 
 use super::Setup;
+use super::requests::host_request;
+use crate::model::kit_options::ServiceSpec;
 use sbx_base::size::Size;
 use sbx_base::text::lines;
+use sbx_detect::ToolSpec;
 use sbx_image::oci;
-use sbx_kit::{Assignment, Reference};
+use sbx_kit::{Assignment, Reference, Step};
 use sbx_net::PortMapping;
 use sbx_packages::{PackageGlob, PackageRules};
 use sbx_policy::{Entry, Preset};
@@ -43,6 +46,11 @@ pub struct Widening {
     pub kits: Vec<Reference>,
     pub kit_args: Vec<Assignment>,
     pub image: Option<oci::Source>,
+    /// As `sbx run` takes it.
+    pub agent: Option<String>,
+    pub tools: Vec<ToolSpec>,
+    pub services: Vec<ServiceSpec>,
+    pub startup: Vec<Step>,
 }
 
 impl Narrowing {
@@ -89,6 +97,18 @@ impl Widening {
             lines("", &self.allows),
             lines("allow package ", &self.packages),
             lines("use your exported key for ", &self.secrets),
+            lines("run the agent ", &self.agent),
+            lines("install ", &self.tools),
+            lines("", self.tools.iter().filter_map(|tool| host_request(&tool.name))),
+            lines("run the service ", &self.services),
+            self.describe_guest(),
+        ]
+        .concat()
+    }
+
+    /// What a sandbox takes only when its guest is made.
+    pub(super) fn describe_guest(&self) -> Vec<String> {
+        [
             lines("start from the image ", &self.image),
             lines("use the kit ", &self.kits),
             lines("give kits the argument ", &self.kit_args),
@@ -106,6 +126,7 @@ impl Widening {
             lines("memory: ", self.memory),
             lines("at set-up, allow ", &self.setup.allow_network),
             lines("at set-up, run ", &self.setup.commands),
+            lines("at each boot, run ", self.startup.iter().map(Step::describe)),
         ]
         .concat()
     }

@@ -2,9 +2,8 @@
 
 pub mod dotfiles;
 pub mod env_placeholders;
-pub mod kit_startup;
-pub mod project_commands;
+mod project_commands;
+mod startup;
 pub(crate) use dotfiles::copy_dotfiles;
 pub use env_placeholders::place_env_placeholders;
-pub(crate) use kit_startup::run_kit_startup;
-pub(crate) use project_commands::run_project_setup;
+pub(crate) use startup::run_startup;

@@ -9,5 +9,5 @@ pub use outdated::changes_to_edit;
 pub(crate) use outdated::stop_if_outdated;
 pub(crate) use outer_git::update_outer_git;
 pub use relink::relink;
-pub(crate) use relink::{point_out_predecessors, relink_copy};
+pub(crate) use relink::relink_copy;
 pub(crate) use runs::{begin_run, retention};

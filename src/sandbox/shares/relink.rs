@@ -192,6 +192,9 @@ pub fn relink(ctx: &Context<'_>, sandbox: &Sandbox, folder: &Path, history: Hist
     if changes_shares && !sandbox.is_stopped() {
         ctx.progress.notice(&format!("stopping {name}, since only a boot can change its folders"));
     }
+    if spec.working_folder() != old.working_folder() && !sandbox.moved_mark().exists() {
+        versioned_file::write(&sandbox.moved_mark(), old.working_folder().as_bytes())?;
+    }
     commit_relink(sandbox, &spec, &records, changes_shares.then_some(&renames))?;
     ctx.store.note(
         name,
@@ -263,18 +266,4 @@ pub(crate) fn relink_copy(ctx: &Context<'_>, sandbox: &Sandbox) -> Result<()> {
         relink(ctx, sandbox, folder, History::Fresh)?;
     }
     Ok(())
-}
-
-/// For a new sandbox: its user may have meant one that had this folder under another path.
-pub(crate) fn point_out_predecessors(ctx: &Context<'_>, spec: &Spec) {
-    let Some(first) = spec.workspaces.first().filter(|_| !spec.is_for_api_caller() && !spec.ephemeral) else {
-        return;
-    };
-    for other in ctx.store.list().unwrap_or_default() {
-        // One that is damaged is reported by the commands that are about it.
-        let displaced = other.spec().and_then(|spec| folder_ids::displaced(&other, &spec)).unwrap_or_default();
-        if let Some(lost) = displaced.iter().find(|it| it.moved_to.as_deref() == Some(Path::new(&first.host))) {
-            ctx.progress.notice(&format!("this is a new sandbox, and {lost}; try {}", lost.next_step()));
-        }
-    }
 }

@@ -25,7 +25,7 @@ use std::path::Path;
 
 /// The files that a copy gets. The secrets are not among them.
 /// The CA is, since running programs have read it and would trust no other.
-const COPIED: [&str; 13] = [
+const COPIED: [&str; 14] = [
     folder_ids::FILE,
     "locked.json",
     "sandbox.json",
@@ -34,6 +34,7 @@ const COPIED: [&str; 13] = [
     "cloned",
     "set-up",
     "started-up",
+    "moved-from",
     "stand-ins",
     "format-disk",
     "grow-disk",

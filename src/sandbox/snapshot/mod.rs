@@ -1,6 +1,7 @@
 //! Snapshots, forks and templates.
 
 pub mod fork;
+pub(crate) mod old_guest;
 pub mod rollback;
 pub mod template;
 pub mod template_archive;

@@ -1,21 +1,18 @@
 //! Saves a sandbox as it is, and takes it back there.
 
-use super::fork::{copy_all_but_disk, copy_of, warn_about_copy};
+use super::fork::{copy_of, warn_about_copy};
+use super::old_guest::OldGuest;
 use crate::context::Context;
 use crate::driver::stop::StopMode;
 use crate::file_ops::delete_or_warn;
-use crate::file_ops::open_required;
-use crate::file_ops::sync_parent;
 use crate::model::name::Name;
 use crate::model::sandbox::Sandbox;
-use crate::model::{folder_ids, snapshot_store, staging_dir};
-use crate::removal::trash::Keep;
+use crate::model::{folder_ids, next_guest, snapshot_store};
 use crate::{driver, removal};
 use anyhow::Result;
 use sbx_audit::{Event, Kind};
 use sbx_base::error::hinted;
-use sbx_host::sparse;
-use std::fs;
+use sbx_base::versioned_file::Format;
 
 pub fn save_snapshot(ctx: &Context<'_>, sandbox: &Sandbox, name: &Name) -> Result<()> {
     ctx.snapshots.check_free(name)?;
@@ -40,7 +37,6 @@ pub fn roll_back(ctx: &Context<'_>, sandbox: &Sandbox, snapshot: &Sandbox, force
     }
     folder_ids::check_shares(sandbox, &spec)?;
     let staging = copy_of(ctx, snapshot, name, true)?;
-    let copy = &staging.sandbox;
     let force = format!("sbx snapshot restore -f {name} {}", snapshot.name);
     let saved = if forced { None } else { removal::save_clone(ctx, sandbox, &force)? };
     let lock = match saved {
@@ -49,22 +45,13 @@ pub fn roll_back(ctx: &Context<'_>, sandbox: &Sandbox, snapshot: &Sandbox, force
             .ok_or_else(|| hinted(format!("{name} was removed"), "sbx trash ls"))?,
     };
     removal::release_disk(sandbox, &lock, StopMode::Graceful)?;
-    // A command that makes a copy meanwhile waits for one of the two disks.
-    let disks = [open_required(&sandbox.disk(), false)?, open_required(&copy.disk(), false)?];
-    for disk in &disks {
-        disk.lock()?;
-    }
-    if !sandbox.unused_mark().exists() {
-        trash_disk(ctx, sandbox)?;
-    }
-    // In this order, a crash leaves no memory snapshot beside a disk that it does not match.
-    sandbox.memory_snapshot().discard()?;
+    OldGuest::of(ctx, sandbox, &lock)?.move_to_trash(ctx)?;
+    let specs = ctx.store.lock()?;
+    // It may have been recreated since, and the disk fits only the image that it was saved with.
+    sandbox.spec()?.with_guest_of(snapshot.spec()?).save(&staging.sandbox.spec_path())?;
     delete_or_warn(&sandbox.folder.join("jobs"));
-    for part in ["disk.ext4", "jobs", "memory"].into_iter().filter(|part| copy.folder.join(part).exists()) {
-        fs::rename(copy.folder.join(part), sandbox.folder.join(part))?;
-        sync_parent(&sandbox.disk())?;
-    }
-    drop((disks, lock));
+    next_guest::commit(sandbox, staging)?;
+    drop((specs, lock));
     ctx.store.note(name, Event::new(Kind::Lifecycle, "restore").with("snapshot", &snapshot.name));
     if spec.clone.is_none() {
         ctx.progress.notice(&format!(
@@ -72,21 +59,4 @@ pub fn roll_back(ctx: &Context<'_>, sandbox: &Sandbox, snapshot: &Sandbox, force
         ));
     }
     if sandbox.is_paused() { driver::start(ctx, sandbox) } else { Ok(()) }
-}
-
-/// Puts the disk in the trash, with all that it takes to run. It is hard-linked until the sandbox gets another.
-fn trash_disk(ctx: &Context<'_>, sandbox: &Sandbox) -> Result<()> {
-    let staging = staging_dir::create(&ctx.store, &sandbox.name)?;
-    let old = &staging.sandbox;
-    copy_all_but_disk(sandbox, old)?;
-    if fs::hard_link(sandbox.disk(), old.disk()).is_err() {
-        sparse::copy(&sandbox.disk(), &old.disk())?;
-    }
-    // As in a removed sandbox, this has a sweep take the secrets out if this command is killed.
-    fs::write(old.removal_lock_path(), "")?;
-    sbx_host::fs::sync_file_system(fs::File::open(&old.folder)?)?;
-    let trash = removal::lock_trash(&ctx.store)?;
-    let entry = trash.take_in(&sandbox.name, &old.folder)?;
-    sync_parent(&entry.sandbox.folder)?;
-    trash.finish_adding(&entry, Keep::Everything, ctx.progress)
 }

@@ -158,7 +158,7 @@ impl LiveSettings {
             mcp: WatchedFile::open(Catalog::path(&home), Catalog::open)?,
             org: WatchedFile::open(OrgPolicy::PATH.into(), OrgPolicy::load)?,
             stores: [store(&sandbox.folder)?, store(&home.state)?],
-            image_env: sandbox.image().manifest()?.image.map(|image| image.env).unwrap_or_default(),
+            image_env: sandbox.image().manifest()?.variables(),
             setup: Vec::new(),
             polled: Instant::now(),
             home,

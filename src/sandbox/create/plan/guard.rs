@@ -36,6 +36,16 @@ pub fn apply(options: &GuardOptions, settings: &mut Settings) -> Result<()> {
     move_to(&mut settings.guest_only, &mut settings.share, &options.guest_only)
 }
 
+pub fn of_project(project: &EffectiveProject) -> GuardOptions {
+    GuardOptions {
+        mask: project.narrowing.mask.clone(),
+        guest_only: project.narrowing.guest_only.clone(),
+        unmask: project.widening.unmask.clone(),
+        share: project.widening.share.clone(),
+        ..GuardOptions::default()
+    }
+}
+
 /// The config's, and then the project's.
 pub fn from_settings(config: &Config, project: &EffectiveProject) -> Result<Settings> {
     let of_config = GuardOptions {
@@ -46,15 +56,8 @@ pub fn from_settings(config: &Config, project: &EffectiveProject) -> Result<Sett
         share: config.share.clone(),
         undo_limit: config.undo_limit,
     };
-    let of_project = GuardOptions {
-        mask: project.narrowing.mask.clone(),
-        guest_only: project.narrowing.guest_only.clone(),
-        unmask: project.widening.unmask.clone(),
-        share: project.widening.share.clone(),
-        ..GuardOptions::default()
-    };
     let mut settings = Settings { hold: config.hold.clone(), flag: config.flag.clone(), ..Settings::default() };
     apply(&of_config, &mut settings)?;
-    apply(&of_project, &mut settings)?;
+    apply(&of_project(project), &mut settings)?;
     Ok(settings)
 }

@@ -6,32 +6,33 @@
 //! | image | flag, kit, project, config |
 //! | template, disk, limits, auth, MCP servers, backend, SSH agent | flag, config |
 //! | environment variables, kit arguments, masks, guest-only paths | flag, project, config, entry by entry |
+//! | tools, services | flag, project, then what is detected, one by one |
 //! | mixins, ports, network rules | all apply; among rules a deny wins |
 //! | `--clone`, `--untrusted`, `--rm`, the shared paths | see [`target`], since they decide which sandbox is meant |
 //!
 //! What a project widens counts only once the user has trusted it. A sandbox that exists takes only the flags.
 
 mod guard;
+pub(super) mod software;
 pub(super) mod target;
 
 use super::options::{CreateOptions, network_rules};
-use super::resolve_kits::{KitOptions, resolve_stack};
 use crate::access::effective_policy::PolicySources;
 use crate::access::mcp::select_mcp;
 use crate::context::Context;
 use crate::model::clone_spec::Cloning;
-use crate::model::env_vars::{self, Variables};
 use crate::model::limits::Limits;
 use crate::model::spec::Spec;
-use crate::project::Widening;
+use crate::project::{EffectiveProject, Needs, Widening};
 use anyhow::Result;
 use sbx_base::error::hinted;
 use sbx_base::size::Size;
 use sbx_base::time::Timestamp;
-use sbx_image::oci;
-use sbx_kit::{Auth, KitStack, Reference};
+use sbx_kit::{Auth, KitStack};
+use sbx_net::PortMapping;
 use sbx_policy::{Policy, PolicyFile};
 use sbx_vmm::Resources;
+use software::choose_software;
 use std::path::Path;
 use target::Target;
 
@@ -61,12 +62,12 @@ impl Plan {
         apply_flags(ctx, target, &mut spec)?;
 
         spec.publish_or_move(&ctx.config.publish);
-        spec.publish_or_move(&project.publish);
-        for port in &kit.ports {
-            spec.publish_or_move(&[port.to_string().parse()?]);
-        }
+        publish_for_project(&mut spec, project, &target.needs)?;
 
-        let mut rules = rules_from_config(ctx, &spec)?;
+        let mut rules = rules_from_config(ctx, spec.untrusted)?;
+        if let Some(cloning) = &spec.clone {
+            rules.entries.extend(cloning.rules()?);
+        }
         rules.join(flags.rules.clone());
         // A login lives in the guest, where untrusted code could read it.
         let configured_auth = ctx.config.auth.filter(|auth| !(spec.untrusted && *auth == Auth::Login));
@@ -87,23 +88,40 @@ pub fn policy_of_new(ctx: &Context<'_>, folder: Option<&Path>) -> Result<Policy>
     sources.policy(&plan.spec, &ctx.registries(&ctx.cache.base())?, &[])
 }
 
-/// The kits and the image of a new sandbox.
-pub fn kits_and_image(
+/// For a new guest of a sandbox that exists: adds what its project now asks for besides software.
+pub(super) fn add_project_settings(
     ctx: &Context<'_>,
-    flags: &KitOptions,
-    project: &Widening,
-) -> Result<(KitStack, Option<oci::Source>)> {
-    let config = &ctx.config;
-    // A path in the config is never taken from the current folder, which a guest may have written.
-    let configured = config.kit.iter().map(|text| Reference::parse(text, &ctx.home.config));
-    let mut mixins = configured.collect::<Result<Vec<_>>>()?;
-    mixins.extend(project.kits.iter().chain(&flags.mixins).cloned());
-    let arguments = [&config.kit_arg[..], &project.kit_args].concat();
-    let stack = resolve_stack(ctx, &KitOptions { mixins, ..flags.clone() }, &arguments)?;
+    spec: &mut Spec,
+    project: &EffectiveProject,
+    needs: &Needs,
+) -> Result<()> {
+    let widening = &project.widening;
+    guard::apply(&guard::of_project(project), &mut spec.guard)?;
+    spec.cpus = spec.cpus.max(widening.cpus.unwrap_or(0));
+    spec.memory = spec.memory.max(widening.memory.unwrap_or(Size(0)));
+    Resources::of_host().check_guest(spec.size())?;
+    for share in sbx_workspace::parse_all(&widening.mounts)? {
+        if !spec.workspaces.is_empty() && spec.workspaces.iter().all(|known| known.host != share.host) {
+            share.check(&ctx.home)?;
+            spec.workspaces.push(share);
+        }
+    }
+    spec.workspaces = sbx_workspace::agree(spec.workspaces.clone())?;
+    publish_for_project(spec, widening, needs)
+}
 
-    let of_kit = stack.merged()?.image.as_ref().map(|image| image.parse()).transpose()?;
-    let image = flags.image.clone().or(of_kit).or(project.image.clone()).or(config.image.clone());
-    Ok((stack, image))
+/// The ports of the project and the kits, unless they are published already.
+fn publish_for_project(spec: &mut Spec, project: &Widening, needs: &Needs) -> Result<()> {
+    let forwarded = needs.container.iter().flat_map(|container| &container.ports).map(|port| format!("{port}:{port}"));
+    let of_kits = spec.kit()?.ports.clone().into_iter().map(|port| port.to_string());
+    spec.publish_or_move(&project.publish);
+    for port in forwarded.chain(of_kits).map(|text| text.parse::<PortMapping>()) {
+        let port = port?;
+        if spec.ports.iter().all(|published| published.guest != port.guest) {
+            spec.publish_or_move(&[port]);
+        }
+    }
+    Ok(())
 }
 
 fn cloning(ctx: &Context<'_>, target: &Target) -> Result<Option<Cloning>> {
@@ -123,23 +141,15 @@ fn spec_from_settings(ctx: &Context<'_>, target: &Target) -> Result<Spec> {
     let project = &target.sources.project;
     let clone = cloning(ctx, target)?;
 
-    let mut env = Variables::new();
-    // The user's configured environment variables may well hold secrets.
-    if !target.is_untrusted {
-        env.extend(env_vars::collect(ctx.env, &config.env_file, &config.env)?);
-    }
-    env.extend(env_vars::collect(ctx.env, &[], &project.widening.env)?);
-
-    let (kits, image) = kits_and_image(ctx, &flags.kits, &project.widening)?;
     let configured_template = match &config.template {
         Some(name) if flags.kits.image.is_none() => Some(name.parse()?),
         _ => None,
     };
     let granted_secrets = flags.granted.as_ref().map(|granted| granted.secrets.clone());
-    Ok(Spec {
+    let mut spec = Spec {
         agent: target.agent.clone(),
-        kits,
-        image,
+        kits: KitStack::default(),
+        image: None,
         mcp: select_mcp(&target.sources.mcp, &config.mcp)?,
         id: sbx_base::random::hex::<16>()?,
         limits: Limits {
@@ -159,7 +169,7 @@ fn spec_from_settings(ctx: &Context<'_>, target: &Target) -> Result<Spec> {
         memory: Size(0),
         backend: ctx.default_backend(),
         auth: None,
-        env,
+        env: Default::default(),
         add_host: config.add_host.clone(),
         routes: Default::default(),
         exported_keys: granted_secrets.clone().unwrap_or_default(),
@@ -169,20 +179,21 @@ fn spec_from_settings(ctx: &Context<'_>, target: &Target) -> Result<Spec> {
         ssh_agent: config.ssh_agent && !target.is_untrusted,
         untrusted: target.is_untrusted,
         project: target.project_file.clone(),
-        setup: project.widening.setup.clone(),
+        setup: Default::default(),
+        on_create: Vec::new(),
+        startup: Vec::new(),
+        provenance: None,
         ephemeral: target.is_ephemeral,
-    })
+    };
+    choose_software(ctx, &mut spec, &flags.kits, project, &target.needs)?;
+    Ok(spec)
 }
 
-fn rules_from_config(ctx: &Context<'_>, spec: &Spec) -> Result<PolicyFile> {
+fn rules_from_config(ctx: &Context<'_>, is_untrusted: bool) -> Result<PolicyFile> {
     let config = &ctx.config;
-    let pushes = if spec.untrusted { &[][..] } else { &config.allow_push };
+    let pushes = if is_untrusted { &[][..] } else { &config.allow_push };
     let policy = config.policy.as_deref();
-    let mut rules = network_rules(policy, &ctx.home.config, &config.allow_network, pushes, &config.deny_network)?;
-    if let Some(cloning) = &spec.clone {
-        rules.entries.extend(cloning.rules()?);
-    }
-    Ok(rules)
+    network_rules(policy, &ctx.home.config, &config.allow_network, pushes, &config.deny_network)
 }
 
 /// Lets the flags override what `spec` has, for a new sandbox and for one that exists alike.
@@ -204,6 +215,9 @@ pub(super) fn apply_flags(ctx: &Context<'_>, target: &Target, spec: &mut Spec) -
     spec.limits = flags.limits.or(spec.limits);
     spec.labels.extend(flags.labels.clone());
     spec.env.extend(flags.env.clone());
+    if let Some(provenance) = &mut spec.provenance {
+        provenance.inherited_env.retain(|name| !flags.env.contains_key(name));
+    }
     for host_override in &flags.add_host {
         spec.add_host.retain(|earlier| earlier.host != host_override.host);
         spec.add_host.push(host_override.clone());

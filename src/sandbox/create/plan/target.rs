@@ -3,19 +3,21 @@
 //! A flag decides. Without one, the config or the project can turn `--clone`, `--untrusted` and `--rm` on, unless the
 //! sandbox is named and so has its own. `sbx.toml` is read here, once.
 
+use super::software::needs_of;
 use crate::access::effective_policy::PolicySources;
 use crate::context::Context;
 use crate::create::options::CreateOptions;
 use crate::create::resolve_kits::look_up_kit;
 use crate::model::name::Name;
+use crate::model::sandbox::Sandbox;
 use crate::model::spec::Spec;
-use crate::project::{self, EffectiveProject, Trust};
+use crate::project::{self, Needs, Trust};
 use anyhow::Result;
 use sbx_base::error::hinted;
 use sbx_kit::Kit;
+use sbx_policy::PolicyFile;
 use sbx_workspace::Share;
 use sbx_workspace::clone::RepositoryUrl;
-use std::borrow::Cow;
 use std::path::{Path, PathBuf};
 
 #[derive(Default)]
@@ -36,6 +38,7 @@ pub struct Target {
     pub project_file: Option<PathBuf>,
     /// That file, the rules of all sandboxes, and the MCP servers.
     pub sources: PolicySources,
+    pub needs: Needs,
 }
 
 /// Also records what the project narrows, in case its file loses that later.
@@ -186,11 +189,32 @@ impl Target {
         }
     }
 
-    /// A sandbox that was found by its folder may have been made with another `sbx.toml` than that folder has now.
-    pub fn project_of(&self, ctx: &Context<'_>, spec: &Spec) -> Result<Cow<'_, EffectiveProject>> {
-        if spec.project == self.project_file {
-            return Ok(Cow::Borrowed(&self.sources.project));
+    /// Looks at the project as the sandbox would: the one that is meant, or else a new one.
+    pub fn survey(&mut self, ctx: &Context<'_>, existing: Option<&Sandbox>) -> Result<()> {
+        let flags = &self.flags;
+        if flags.granted.is_some() {
+            return Ok(());
         }
-        Ok(Cow::Owned(load_sources(ctx, spec.project.as_deref())?.project))
+        let Some(sandbox) = existing else {
+            let mut own = super::rules_from_config(ctx, self.is_untrusted)?;
+            own.join(flags.rules.clone());
+            let sources = PolicySources { own, ..self.sources.clone() };
+            let share = self.shares.first().filter(|_| self.address.is_none());
+            self.needs =
+                needs_of(ctx, share, &sources, &flags.kits, flags.template.is_some() || ctx.config.template.is_some());
+            return Ok(());
+        };
+        let spec = sandbox.spec()?;
+        // One that was found by its folder may have been made with another `sbx.toml` than that folder has now.
+        if spec.project != self.project_file {
+            self.sources = load_sources(ctx, spec.project.as_deref())?;
+            self.project_file = spec.project.clone();
+        }
+        let sources = PolicySources { own: PolicyFile::load(&sandbox.policy_path())?, ..self.sources.clone() };
+        let mut kits = spec.provenance()?.flags;
+        kits.join(flags.kits.clone());
+        let share = spec.project_share().filter(|_| !spec.is_for_api_caller());
+        self.needs = needs_of(ctx, share, &sources, &kits, spec.template.is_some());
+        Ok(())
     }
 }

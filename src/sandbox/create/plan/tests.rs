@@ -18,7 +18,7 @@ fn plan(config: &str, project: &str, is_trusted: bool, flags: CreateOptions) -> 
     }
     if is_trusted {
         let file = folder.join("sbx.toml");
-        Trust::grant(&home, &file, &PolicySources::shared(&home, Some(&file)).unwrap().project).unwrap();
+        Trust::grant(&home, &file, &PolicySources::shared(&home, Some(&file)).unwrap().project, &[]).unwrap();
     }
     let env = Env::default();
     let ctx = Context::at(home, &env, &Silent).unwrap();

@@ -1,0 +1,188 @@
+//! Fills one layer, in a guest that has no workspace and no secrets but for a registry's login.
+
+use super::backend::with_backend;
+use super::builder_guest::{COLD, HOSTNAME, as_root, in_guest, vm_config};
+use crate::context::Context;
+use crate::machine::boot::VmConfig;
+use crate::machine::console::Console;
+use crate::machine::guest_client::Guest;
+use crate::machine::guest_env;
+use crate::model::env_vars::Variables;
+use crate::provision::guest_defaults::GuestDefaults;
+use anyhow::{Context as _, Result};
+use sbx_base::error::{Hinted, causes, hinted};
+use sbx_base::runtime::block_on;
+use sbx_base::versioned_file::Format;
+use sbx_host::sparse;
+use sbx_image::{Base, Downloader, Manifest};
+use sbx_kit::{ToolRecipe, npm};
+use sbx_net::{HostNetwork, HostOverride};
+use sbx_packages::Registries;
+use sbx_policy::{Entry, OrgPolicy, Policy};
+use sbx_protocol::{Exec, Root};
+use sbx_proxy::{Access, CertAuthority, Proxy};
+use sbx_secrets::{Broker, Grant, Secret};
+use sbx_vmm::Engine;
+use std::collections::BTreeMap;
+use std::path::Path;
+use url::Url;
+
+/// Unpacks its input in the folder `$1`.
+pub(super) const UNPACK: &str = r#"mkdir -p "$1"; cd "$1"; tar -xof -"#;
+/// Where an install of sbx's own leaves the registry URLs that its clients use.
+const DEFAULTS: &str = "cat /run/sbx-registries.json 2>/dev/null || echo {}";
+
+/// What the guest may reach.
+#[derive(Default)]
+pub(super) struct LayerAccess {
+    pub entries: Vec<Entry>,
+    pub host_overrides: Vec<HostOverride>,
+}
+
+/// What an install adds to the manifest.
+#[derive(Default)]
+pub(super) struct Installed {
+    pub registries: Registries,
+    pub versions: BTreeMap<String, String>,
+    pub env: Variables,
+}
+
+/// The host's side of an install on one layer.
+pub(super) struct LayerBuilder<'a, 'ctx> {
+    ctx: &'a Context<'ctx>,
+    beneath: &'a Base,
+    defaults: GuestDefaults,
+    network: HostNetwork,
+    /// `Authorization`, by the URL that it is for.
+    logins: Vec<(Url, String)>,
+    /// For each command in the guest.
+    pub env: Variables,
+}
+
+impl<'a, 'ctx> LayerBuilder<'a, 'ctx> {
+    pub fn new(ctx: &'a Context<'ctx>, beneath: &'a Base) -> Result<Self> {
+        let defaults = GuestDefaults::gather(ctx.env, ctx.registries(beneath)?, beneath)?;
+        let mut env = beneath.manifest()?.image.map(|image| image.env).unwrap_or_default();
+        env.extend(guest_env::variables());
+        Ok(Self {
+            network: HostNetwork::with_roots(defaults.roots(), ctx.env)?,
+            logins: ctx.config.registries.logins(ctx.env, &defaults.registries),
+            ctx,
+            beneath,
+            defaults,
+            env,
+        })
+    }
+
+    pub fn registries(&self) -> &Registries {
+        &self.defaults.registries
+    }
+
+    pub fn npm(&self) -> npm::Registry<'_> {
+        let downloader = Downloader::new(&self.network);
+        npm::Registry { downloader, registries: self.registries(), logins: &self.logins, progress: self.ctx.progress }
+    }
+
+    /// Downloads on the host, with the user's login if the URL is in a registry that has one.
+    pub fn downloader(&self) -> impl Fn(&Url, u64) -> Result<Vec<u8>> {
+        let downloader = Downloader::new(&self.network);
+        move |url, limit| {
+            let login = self.logins.iter().find(|(registry, _)| url.as_str().starts_with(registry.as_str()));
+            downloader.with_headers(url, &Vec::from_iter(login.map(|(_, login)| ("authorization", &**login))), limit)
+        }
+    }
+
+    /// Makes `folder` a copy of the layer beneath, with what `install` does to it.
+    pub fn fill(
+        &self,
+        folder: &Base,
+        label: &str,
+        access: &LayerAccess,
+        install: impl AsyncFn(&Guest) -> Result<Installed>,
+    ) -> Result<()> {
+        let ctx = self.ctx;
+        with_backend(ctx, ctx.default_backend(), |engine| {
+            ctx.cache.fill(&folder.0, ctx.progress, |scratch| {
+                let _step = ctx.progress.step(&format!("Installing {label}"), None);
+                self.build(engine, access, scratch, &install).hint("check the network, and run sbx again")
+            })
+        })
+    }
+
+    fn proxy(&self, access: &LayerAccess, authority: CertAuthority) -> Result<std::sync::Arc<Proxy>> {
+        let registries = self.registries().clone();
+        let rules = access.entries.iter().flat_map(|entry| entry.rules("the kit", &|group| registries.of(group)));
+        let policy = Policy::new(rules).under(&OrgPolicy::of_this_host()?);
+        let grants = self.logins.iter().filter_map(|(url, login)| Grant::login(url, Secret::new(login).ok()?));
+        let broker = Broker { grants: grants.map(Into::into).collect() };
+        let host_overrides = access.host_overrides.clone();
+        Proxy::fixed(
+            Access { policy, broker, registries, host_overrides, ..Access::default() },
+            authority,
+            &self.network,
+        )
+    }
+
+    fn build(
+        &self,
+        engine: &Engine,
+        access: &LayerAccess,
+        scratch: &Path,
+        install: &impl AsyncFn(&Guest) -> Result<Installed>,
+    ) -> Result<()> {
+        let disk = scratch.join("new.ext4");
+        sparse::copy(&self.beneath.layer(), &disk)?;
+        let authority = CertAuthority::temporary()?;
+        let (common, own) = self.defaults.guest_files(HOSTNAME, &authority);
+        let proxy = self.proxy(access, authority)?;
+        let console = Console::default();
+        let plain = vm_config(engine, self.beneath, Root::NewLayer, &disk, &console);
+        let vm_config = VmConfig { common, own, proxy: Some(proxy.clone()), ..plain };
+        let installed = block_on(in_guest(vm_config, COLD, async |guest| install(guest).await));
+        let blocked = proxy.log.summary().blocked.into_iter().map(|row| format!("{}:{}", row.host, row.port));
+        let installed = match (installed, sbx_base::text::some_of(blocked, 5)) {
+            (Err(error), Some(hosts)) => {
+                let problem = format!("{}\n  it was refused {hosts}", causes(&error));
+                return Err(hinted(problem, "allow that in the kit's rules for its install"));
+            }
+            (other, _) => other?,
+        };
+
+        let new = Base(scratch.into());
+        self.beneath.link_into(&new, &disk)?;
+        std::fs::remove_file(&disk)?;
+        std::fs::remove_file(new.manifest_path())?;
+        let mut manifest: Manifest = self.beneath.manifest()?;
+        manifest.registries = manifest.registries.or_defaults(&installed.registries);
+        manifest.versions.extend(installed.versions);
+        manifest.env.extend(installed.env);
+        manifest.save(&new.manifest_path())
+    }
+
+    /// The version that the tool says it has, if sbx knows how to ask.
+    pub async fn probe(&self, guest: &Guest, tool: &str) -> Result<Option<String>> {
+        let Some(command) = ToolRecipe::of(tool).probe else { return Ok(None) };
+        let exec = Exec { env: self.env.clone(), ..as_root(&format!("{command} 2>&1"), "") };
+        let output = guest.output(exec).await.with_context(|| format!("`{command}` failed"))?;
+        Ok(version_in(&String::from_utf8_lossy(&output)))
+    }
+}
+
+pub(super) async fn reported_registries(guest: &Guest) -> Result<Registries> {
+    Ok(serde_json::from_slice(&guest.output(as_root(DEFAULTS, "")).await?)?)
+}
+
+/// The first number with a dot in it.
+fn version_in(output: &str) -> Option<String> {
+    let words = output.split(|c: char| !c.is_ascii_digit() && c != '.').map(|word| word.trim_matches('.'));
+    words.filter(|word| word.contains('.')).find(|word| word.parse::<sbx_detect::Version>().is_ok()).map(Into::into)
+}
+
+#[test]
+fn a_version_is_found_in_what_each_tool_prints() {
+    for (output, version) in
+        [("v22.3.0\n", "22.3.0"), ("go version go1.23.4 linux/amd64", "1.23.4"), ("python3 v=7.4.0 sha=0.", "7.4.0")]
+    {
+        assert_eq!(version_in(output).as_deref(), Some(version));
+    }
+}

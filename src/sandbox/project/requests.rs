@@ -1,0 +1,36 @@
+//! What detection would widen, in the words that the user is shown. Their yes is stored as these very lines.
+
+use sbx_base::text::lines;
+use sbx_detect::DevContainer;
+use sbx_kit::ToolRecipe;
+
+/// `None` if the tool needs no host of its own.
+pub fn host_request(tool: &str) -> Option<String> {
+    let recipe = ToolRecipe::of(tool);
+    let hosts = recipe.entries().into_iter().map(|entry| entry.network.to_string());
+    Some(format!("let {tool} download from {}", sbx_base::text::some_of(hosts, usize::MAX)?))
+}
+
+pub fn docker_request(compose_file: &str) -> String {
+    format!("use the kit docker, which downloads from @docker, for {compose_file}")
+}
+
+/// A change of any of them makes all wait again.
+pub fn container_requests(container: &DevContainer) -> Vec<String> {
+    let build = container.build.iter().map(|build| {
+        let name = build.dockerfile.file_name().unwrap_or_default().display();
+        let arguments = String::from_iter(build.args.iter().map(|(name, value)| format!(" {name}={value}")));
+        format!("{name} ({:.12}){arguments} in a guest that downloads from @docker", build.digest)
+    });
+    let all = [
+        lines("start from the image ", &container.image),
+        lines("build ", build),
+        lines("install ", &container.tools),
+        lines("use the kit ", container.wants_docker.then_some("docker")),
+        lines("set ", container.env.iter().map(|(name, value)| format!("{name}={value}"))),
+        lines("publish ", &container.ports),
+        lines("at set-up, run ", &container.on_create),
+        lines("at each boot, run ", &container.on_start),
+    ];
+    all.concat().iter().map(|line| format!("devcontainer.json: {line}")).collect()
+}

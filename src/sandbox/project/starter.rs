@@ -1,0 +1,135 @@
+//! The `sbx.toml` that `sbx init` writes.
+
+use super::{Needs, Survey};
+use sbx_detect::DevContainer;
+use std::fmt::Write;
+use toml::Value;
+
+const HEADING: &str =
+    "# This project's settings for sbx. What widens a sandbox applies once each user has run `sbx trust`.\n";
+
+#[derive(Default)]
+struct Text(String);
+
+impl Text {
+    fn comment(&mut self, comment: &str) {
+        self.0 += &format!("\n# {}\n", sbx_base::text::printable(comment).replace('\n', " "));
+    }
+
+    fn set(&mut self, key: &str, value: impl Into<Value>) {
+        // Writing to a string cannot fail.
+        let _ = writeln!(self.0, "{key} = {}", value.into());
+    }
+
+    /// An empty list gives way to the `example`, as a comment.
+    fn list(&mut self, comment: &str, key: &str, items: Vec<String>, example: Option<&str>) {
+        match example {
+            _ if !items.is_empty() => {
+                self.comment(comment);
+                self.set(key, items);
+            }
+            Some(example) => {
+                self.comment(comment);
+                self.0 += &format!("# {key} = [\"{example}\"]\n");
+            }
+            None => {}
+        }
+    }
+}
+
+/// Whether `sbx.toml` can say all of it. If not, that file stays in charge.
+fn can_be_copied(container: &DevContainer) -> bool {
+    container.build.is_none() && container.image.is_none() && container.env.values().all(|value| !value.contains("${"))
+}
+
+pub fn text(survey: Survey) -> String {
+    let has_docker = survey.detected.docker.is_some();
+    let (copied, left): (Vec<_>, Vec<_>) = survey.container.into_iter().partition(can_be_copied);
+    let mut needs = Needs { tools: survey.detected.tools, ..Needs::default() };
+    for container in &copied {
+        container.tools.iter().for_each(|tool| needs.add_tool(tool, &container.file));
+    }
+    // An image has its own tools.
+    if left.iter().any(|container| container.build.is_some() || container.image.is_some()) {
+        needs.tools.clear();
+    }
+    let mut text = Text(HEADING.into());
+    text.comment("What a plain `sbx run` starts.");
+    text.0 += "# agent = \"claude\"\n";
+
+    let tools = needs.tools.iter().map(|tool| tool.spec.to_string()).collect();
+    text.list(
+        "These outrank the project's version files. Without them, sbx follows those.",
+        "tools",
+        tools,
+        Some("node@22"),
+    );
+    needs = Needs { services: survey.detected.services, ..Needs::default() };
+    let services = needs.versions().iter().map(|service| service.spec.to_string()).collect();
+    text.list("Started at each boot: postgres, redis or mariadb.", "services", services, Some("postgres@17"));
+    let needs_docker = (has_docker && needs.services.is_empty()) || copied.iter().any(|it| it.wants_docker);
+    text.list("Mixins, from `sbx kit ls`.", "kit", Vec::from_iter(needs_docker.then(|| "docker".into())), None);
+    text.list("Hosts besides the agent's and the registries.", "allow_network", Vec::new(), Some("api.example.com"));
+
+    for container in &left {
+        text.comment(&format!("The rest comes from {}.", container.file));
+    }
+    let Some(container) = copied.first() else {
+        text.comment("Run once in each new guest.");
+        return text.0 + "# [setup]\n# commands = [\"make deps\"]\n";
+    };
+    text.comment(&format!("What follows takes the place of {}.", container.file));
+    text.set("devcontainer", false);
+    let env = container.env.iter().map(|(name, value)| format!("{name}={value}")).collect();
+    text.list("Environment variables.", "env", env, None);
+    text.list("Ports on localhost.", "publish", container.ports.iter().map(|it| format!("{it}:{it}")).collect(), None);
+    if !container.on_create.is_empty() {
+        text.comment("Run once in each new guest.");
+        text.0 += "[setup]\n";
+        text.set("commands", container.on_create.clone());
+    }
+    for command in &container.on_start {
+        text.comment("Run at each boot.");
+        text.0 += "[[startup]]\n";
+        text.set("run", command.as_str());
+    }
+    text.0
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::project::Project;
+
+    fn trusted_lines(files: &[(&str, &str)]) -> Vec<String> {
+        let folder = tempfile::tempdir().unwrap();
+        for (name, content) in files {
+            std::fs::write(folder.path().join(name), content).unwrap();
+        }
+        let file = folder.path().join("sbx.toml");
+        std::fs::write(&file, text(Survey::of(folder.path(), "/p", &Default::default()))).unwrap();
+        Project::load(&file).unwrap().split(&Default::default()).1.describe()
+    }
+
+    #[test]
+    fn an_empty_project_gets_only_comments() {
+        assert_eq!(trusted_lines(&[]), [""; 0]);
+    }
+
+    #[test]
+    fn what_was_found_is_read_back_the_same_whatever_it_holds() {
+        let container =
+            r#"{"postCreateCommand": "a\"\nmounts = ['/']", "postStartCommand": "b", "forwardPorts": [3000]}"#;
+        let compose = "services: {db: {image: 'redis:7'}}";
+        assert_eq!(
+            trusted_lines(&[(".nvmrc", "v22"), (".devcontainer.json", container), ("compose.yml", compose)]),
+            [
+                "install node@22",
+                "run the service redis@7",
+                "publish 127.0.0.1:3000:3000",
+                "at set-up, run a\"\\nmounts = ['/']",
+                "at each boot, run b"
+            ]
+        );
+    }
+}
