@@ -13,6 +13,7 @@ mod fuse;
 mod growth;
 mod masks;
 mod process;
+mod project;
 mod proxy;
 mod qemu;
 #[path = "../../tests/support/mod.rs"]
@@ -26,8 +27,9 @@ mod workspace;
 use std::process::ExitCode;
 use support::{nested_kvm, rig};
 
-const PARTS: [(&str, fn()); 12] = [
+const PARTS: [(&str, fn()); 13] = [
     ("start", commands::start),
+    ("project", project::measure),
     ("exec", commands::exec),
     ("idle", commands::idle),
     ("proxy", proxy::measure),

@@ -121,7 +121,7 @@ fn files_of_both_formats_arrive_for_their_new_folder() {
 fn a_download_that_differs_from_the_index_is_refused() {
     let mut channel = Channel::sample();
     channel.files.insert("my-app-1.0-0.conda".into(), pack("a.conda", &[("bin/app", "other")], &[]));
-    assert!(channel.install("my-app").unwrap_err().to_string().contains("checksum"));
+    assert!(sbx_base::error::causes(&channel.install("my-app").unwrap_err()).contains("checksum"));
     assert!(channel.install("python").is_ok());
 }
 

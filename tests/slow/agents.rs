@@ -61,3 +61,27 @@ fn claude_code_is_told_that_a_remote_tool_is_denied() {
     let said = ask();
     assert!(said.contains("ran ") && !said.contains(KEY), "{said}");
 }
+
+#[test]
+fn claude_code_continues_its_conversation_in_a_new_guest_and_a_moved_folder() {
+    let mut rig = Rig::new();
+    let mock = Mock::start(&mut rig, "just --version > seen");
+    rig.env.push(("ANTHROPIC_API_KEY", KEY.into()));
+    let session = |rig: &Rig, start: &str, arguments: &str| {
+        let said = rig.line(&format!("run {start} {} -- {arguments} --output-format json", mock.flags())).ok();
+        serde_json::from_str::<serde_json::Value>(&said).unwrap()["session_id"].as_str().unwrap().to_owned()
+    };
+    let first = session(&rig, "claude@2.1.357 --name box", "-p first");
+    assert_eq!(rig.read("seen"), "");
+
+    rig.line("recreate --tool just --kit-arg claude.version=2.1.358").fails(0, &["claude 2.1.358 (was 2.1.357)"]);
+    assert!(rig.sh("claude --version").ok().starts_with("2.1.358"));
+    assert_eq!(session(&rig, "claude", "--continue -p second"), first);
+    assert!(rig.read("seen").starts_with("just "));
+
+    rig.line("stop box").ok();
+    let moved = rig.root.join("moved");
+    std::fs::rename(&rig.workspace, &moved).unwrap();
+    rig.workspace = moved;
+    assert_eq!(session(&rig, "claude", "--continue -p third"), first);
+}

@@ -12,6 +12,7 @@ use crate::project::Needs;
 use anyhow::Result;
 use sbx_base::error::hinted;
 use sbx_base::versioned_file::Format;
+use sbx_detect::ToolSpec;
 use sbx_image::Manifest;
 use sbx_kit::{Assignment, Reference};
 
@@ -22,7 +23,7 @@ pub(super) fn offer_recreate(ctx: &Context<'_>, sandbox: &Sandbox, target: &Targ
     let manifest = sandbox.image().manifest()?;
     let flags = &target.flags.kits;
     let of_flags = flag_difference(ctx, &spec, &manifest, flags)?;
-    let of_project = sbx_base::text::some_of(project_changes(&spec, &manifest, target), 8);
+    let of_project = sbx_base::text::some_of(project_changes(ctx, &spec, &manifest, target), 8);
     let difference = match (&of_flags, of_project) {
         (Some(difference), _) => format!("{name} {difference}"),
         (None, Some(changes)) => format!("the project has changed since {name} was made: {changes}"),
@@ -57,7 +58,7 @@ fn pass_over_changes(ctx: &Context<'_>, sandbox: &Sandbox, target: &Target) -> R
     spec.save(&sandbox.spec_path())
 }
 
-fn project_changes(spec: &Spec, manifest: &Manifest, target: &Target) -> Vec<String> {
+fn project_changes(ctx: &Context<'_>, spec: &Spec, manifest: &Manifest, target: &Target) -> Vec<String> {
     if target.flags.kits.no_detect {
         return Vec::new();
     }
@@ -65,11 +66,12 @@ fn project_changes(spec: &Spec, manifest: &Manifest, target: &Target) -> Vec<Str
     let project = &target.sources.project;
     let now = target.needs.describe(project);
     let Some(old) = &spec.provenance else {
-        // Nothing says what an sbx before 0.2.0 took from the project, nor which versions its guest has.
+        // Nothing says what an sbx before 0.2.0 took from the project, nor its versions. Today's base has the same series.
         let has_kit =
             |name: &str| spec.kits.refs().iter().any(|kit| kit.name == name || kit.reference().to_string() == name);
-        let pinned =
-            tools.iter().filter(|tool| !tool.spec.version.is_any()).map(|tool| format!("install {}", tool.spec));
+        let base = ctx.cache.base().manifest();
+        let is_met = |tool: &ToolSpec| tool.version.is_any() || base.as_ref().is_ok_and(|base| has(base, tool));
+        let pinned = tools.iter().filter(|tool| !is_met(&tool.spec)).map(|tool| format!("install {}", tool.spec));
         let kits = project.widening.kits.iter().map(ToString::to_string);
         let kits = kits.chain(target.needs.services.iter().map(|service| service.name.clone()));
         return pinned.chain(kits.filter(|name| !has_kit(name)).map(|name| format!("use the kit {name}"))).collect();
