@@ -11,6 +11,7 @@ impl Method {
     const ALL: [&str; 7] = ["GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "OPTIONS"];
     pub const GET: Self = Self("GET");
     pub const POST: Self = Self("POST");
+    pub const PUT: Self = Self("PUT");
     pub const DOWNLOAD: [Self; 2] = [Self::GET, Self("HEAD")];
 
     pub fn is(self, method: &str) -> bool {

@@ -7,10 +7,10 @@
 
 mod cache;
 mod digest;
-mod download_grants;
 mod formats;
 pub mod gateway;
 mod group;
+mod link_grants;
 pub mod lockfiles;
 mod name;
 pub mod registries;
@@ -19,10 +19,10 @@ mod rules;
 mod tests;
 
 pub use cache::Cache;
-pub use download_grants::{DownloadGrants, Link};
-pub use formats::deb;
 pub use formats::listing::Listing;
+pub use formats::{deb, npm_audit, pypi_api};
 pub use group::Group;
+pub use link_grants::{FollowUp, Link, LinkGrants, Referrer};
 pub use name::{Ecosystem, Package, PackageGlob, PackageName};
 pub use registries::Registries;
 pub use rules::{PackageRules, Unlisted, Withheld};

@@ -1,9 +1,9 @@
 //! Decides on connections, requests and addresses. Deny wins, and no rule means no.
 
-use crate::{Condition, Effect, Handler, ModelApi, OrgDenial, OrgPolicy, OrgRequest, Rule};
+use crate::{Condition, Effect, Follows, Handler, ModelApi, OrgDenial, OrgPolicy, OrgRequest, Rule};
 use sbx_base::time::Timestamp;
 use sbx_net::{Destination, Host, Method, Reach, RequestPath};
-use sbx_packages::{DownloadGrants, PackageRules};
+use sbx_packages::{FollowUp, LinkGrants, PackageRules};
 use sbx_packages::{Package, Withheld};
 use std::fmt;
 use std::net::IpAddr;
@@ -152,7 +152,7 @@ impl Policy {
     }
 
     /// Decides on a connection, before its name is looked up.
-    pub fn decide(&self, destination: &Destination, links: &DownloadGrants) -> Verdict {
+    pub fn decide(&self, destination: &Destination, links: &LinkGrants) -> Verdict {
         if let Err(denial) = self.check_org_policy(destination) {
             return Verdict::Denied(denial);
         }
@@ -171,7 +171,9 @@ impl Policy {
             Some(rule) if !needs_reading => {
                 self.permit(destination, rule.reach, rule.to_string()).map_or_else(Verdict::Denied, Verdict::Allowed)
             }
-            _ if allows.is_empty() && !links.lead_to(destination) => Verdict::Denied(Denial::NoRule),
+            _ if allows.is_empty() && !links.lead_to(destination) && !links.lead_to_follow_up(destination) => {
+                Verdict::Denied(Denial::NoRule)
+            }
             _ => Verdict::PerRequest,
         }
     }
@@ -201,7 +203,30 @@ impl Policy {
         handlers
     }
 
-    pub fn decide_request(&self, request: &Request, links: &DownloadGrants) -> Result<Permit, Denial> {
+    /// What in the response to this request is allowed too.
+    pub fn follows(&self, request: &Request) -> Option<Follows> {
+        self.covering(request, Effect::Allow).find_map(|rule| rule.follows)
+    }
+
+    /// A follow-up is allowed only for as long as the request that led to it would be.
+    fn allow_as_follow_up(&self, request: &Request, links: &LinkGrants) -> Option<(Reach, String)> {
+        let FollowUp { referrer, reach } = links.follow_up(&request.destination, &request.method, &request.target)?;
+        let referrer = Request::new(&referrer.destination, &referrer.method, &referrer.path);
+        self.decide_request(&referrer, &LinkGrants::default()).ok()?;
+        let rule = self.covering(&referrer, Effect::Allow).find(|rule| rule.follows.is_some())?;
+        Some((*reach, format!("a link from {rule}")))
+    }
+
+    fn why_no_rule_allows(&self, request: &Request) -> Denial {
+        let unmet = Vec::from_iter(self.covering(request, Effect::Allow).filter_map(|rule| rule.condition.clone()));
+        match self.about(&request.destination, Effect::Allow).next() {
+            None => Denial::NoRule,
+            Some(_) if unmet.is_empty() => Denial::NoRuleForRequest,
+            Some(_) => Denial::Body(unmet),
+        }
+    }
+
+    pub fn decide_request(&self, request: &Request, links: &LinkGrants) -> Result<Permit, Denial> {
         let Request { destination, method, target, met } = request;
         self.check_org_policy(destination)?;
         let applies = |rule: &&Rule| rule.condition.as_ref().is_none_or(|condition| met.contains(condition));
@@ -210,20 +235,12 @@ impl Policy {
         }
         let is_download = Method::DOWNLOAD.iter().any(|download| download.is(method));
         let link = links.cover(destination, target, &RequestPath::new(target)).filter(|_| is_download);
-        let (reach, rule) =
-            match (self.covering(request, Effect::Allow).filter(applies).max_by_key(|rule| rule.reach), link) {
-                (Some(rule), _) => (rule.reach.max(link.map_or(Reach::Public, |link| link.reach)), rule.to_string()),
-                (None, Some(link)) => (link.reach, "a download that a registry linked to".into()),
-                (None, None) => {
-                    let unmet =
-                        Vec::from_iter(self.covering(request, Effect::Allow).filter_map(|rule| rule.condition.clone()));
-                    return Err(match self.about(destination, Effect::Allow).next() {
-                        None => Denial::NoRule,
-                        Some(_) if unmet.is_empty() => Denial::NoRuleForRequest,
-                        Some(_) => Denial::Body(unmet),
-                    });
-                }
-            };
+        let allow = self.covering(request, Effect::Allow).filter(applies).max_by_key(|rule| rule.reach);
+        let (reach, rule) = match (allow, link) {
+            (Some(rule), _) => (rule.reach.max(link.map_or(Reach::Public, |link| link.reach)), rule.to_string()),
+            (None, Some(link)) => (link.reach, "a download that a registry linked to".into()),
+            (None, None) => self.allow_as_follow_up(request, links).ok_or_else(|| self.why_no_rule_allows(request))?,
+        };
         Ok(Permit {
             is_same_host_link: link.is_some_and(|link| link.is_same_host),
             ..self.permit(destination, reach, rule)?

@@ -1,12 +1,12 @@
 //! A rule as it is written in a file, and the rules that it stands for.
 
 use crate::groups::{self, Member};
-use crate::{Effect, Handler, Push, Rule, Target};
+use crate::{Condition, Effect, Handler, Push, Rule, Target};
 use anyhow::Result;
 use sbx_base::error::hinted;
 use sbx_base::time::Timestamp;
 use sbx_net::{Destination, Method, PathGlob, Pattern, Reach};
-use sbx_packages::Group;
+use sbx_packages::{Group, npm_audit, pypi_api};
 use serde::{Deserialize, Serialize};
 use std::fmt;
 use url::Url;
@@ -73,6 +73,7 @@ impl Entry {
             paths: self.paths.clone(),
             any_case: false,
             condition: None,
+            follows: None,
             expires: self.expires,
             handler: self.handler.clone(),
             origin: if matches!(self.network, Target::Pattern(_)) {
@@ -81,15 +82,26 @@ impl Entry {
                 format!("{origin}, {}", self.network)
             },
         };
-        let for_registry = |url: &Url| {
-            let mut rule = rule(Destination::of_host_url(url)?.into(), true);
-            if rule.paths.is_empty() {
-                rule.paths.push(PathGlob::below(url.path())?);
+        let for_registry = |group: Group, url: &Url| {
+            let mut main = rule(Destination::of_host_url(url)?.into(), true);
+            let is_default_allow = self.effect == Effect::Allow && self.methods.is_empty();
+            let audit = (is_default_allow && self.paths.is_empty() && group == Group::Npm).then(|| Rule {
+                methods: vec![Method::POST],
+                paths: paths_below(url, &npm_audit::PATHS),
+                condition: Some(Condition::NpmAudit),
+                ..main.clone()
+            });
+            if main.paths.is_empty() {
+                main.paths.push(PathGlob::below(url.path())?);
+                if let Some(api) = pypi_api::root(url).filter(|_| group == Group::Pypi) {
+                    main.paths.extend(paths_below(&api, &["*/json", "*/*/json"]));
+                }
             }
-            if rule.methods.is_empty() && self.effect == Effect::Allow {
-                rule.methods = Method::DOWNLOAD.into();
+            if is_default_allow {
+                main.methods = Method::DOWNLOAD.into();
             }
-            Some(rule)
+            // A rule with no paths would be for all of them.
+            Some(std::iter::once(main).chain(audit.filter(|rule| !rule.paths.is_empty())))
         };
         let for_member = |member: &Member, hosts: &Pattern| match self.effect {
             Effect::Deny => rule(hosts.clone().on_any_port(), false),
@@ -97,6 +109,7 @@ impl Entry {
                 methods: member.methods.clone(),
                 paths: member.paths.clone(),
                 condition: member.body.clone(),
+                follows: member.follows,
                 ..rule(hosts.clone(), self.private)
             },
         };
@@ -106,13 +119,22 @@ impl Entry {
         };
         match &self.network {
             Target::Pattern(hosts) => vec![rule(hosts.clone(), self.private)],
-            Target::Group(group) => registries(*group).iter().filter_map(for_registry).collect(),
+            Target::Group(group) => {
+                registries(*group).iter().filter_map(|url| for_registry(*group, url)).flatten().collect()
+            }
             Target::Listed(name) => listed(name),
             // A company's own git server is as likely to be on a private address as its registry is.
             Target::Push(push) if !push.is_on_github() => push.rules(|to| rule(to.into(), true)),
             Target::Push(push) => [listed("github"), push.rules(|to| rule(to.into(), self.private))].concat(),
         }
     }
+}
+
+fn paths_below(root: &Url, patterns: &[&str]) -> Vec<PathGlob> {
+    patterns
+        .iter()
+        .filter_map(|pattern| format!("/{pattern}").parse::<PathGlob>().ok()?.moved(0, root.path()))
+        .collect()
 }
 
 impl fmt::Display for Entry {

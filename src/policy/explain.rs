@@ -2,12 +2,12 @@
 
 use crate::{Effect, Policy, Request, Verdict};
 use sbx_net::Destination;
-use sbx_packages::DownloadGrants;
+use sbx_packages::LinkGrants;
 
 impl Policy {
     /// Why it is allowed, or why not.
     pub fn explain_connection(&self, destination: &Destination) -> Result<String, String> {
-        match self.decide(destination, &DownloadGrants::default()) {
+        match self.decide(destination, &LinkGrants::default()) {
             Verdict::Allowed(permit) => Ok(format!("the rule `{}`", permit.rule())),
             Verdict::Denied(denial) => Err(denial.to_string()),
             Verdict::PerRequest => {
@@ -22,7 +22,7 @@ impl Policy {
     /// The same, for a request whose body is the most harmless one.
     pub fn explain_request(&self, request: &Request) -> Result<String, String> {
         let conditions = self.conditions(request);
-        let decide = |met| self.decide_request(&Request { met, ..request.clone() }, &DownloadGrants::default());
+        let decide = |met| self.decide_request(&Request { met, ..request.clone() }, &LinkGrants::default());
         let (wanted, refused): (Vec<_>, Vec<_>) =
             conditions.into_iter().partition(|condition| decide(vec![condition.clone()]).is_ok());
         let terms = wanted

@@ -1,6 +1,6 @@
 //! The groups of hosts in `policies/groups.toml`, such as `@github`.
 
-use crate::Condition;
+use crate::{Condition, Follows};
 use sbx_net::{Method, PathGlob, Pattern};
 use serde::Deserialize;
 use std::collections::BTreeMap;
@@ -15,6 +15,7 @@ pub struct Member {
     #[serde(default)]
     pub paths: Vec<PathGlob>,
     pub body: Option<Condition>,
+    pub follows: Option<Follows>,
 }
 
 static GROUPS: LazyLock<BTreeMap<String, Vec<Member>>> =

@@ -29,5 +29,5 @@ pub use model_api::ModelApi;
 pub use org::{OrgDenial, OrgPolicy, OrgRequest, SandboxAttributes};
 pub use preset::Preset;
 pub use push::Push;
-pub use rule::{Effect, Rule};
+pub use rule::{Effect, Follows, Rule};
 pub use target::Target;

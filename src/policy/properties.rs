@@ -3,7 +3,7 @@
 use crate::*;
 use proptest::prelude::*;
 use sbx_net::{Destination, Method, Reach};
-use sbx_packages::DownloadGrants;
+use sbx_packages::LinkGrants;
 
 /// `"+a.test GET /x"` allows, `"-a.test"` denies.
 pub(crate) fn policy(lines: &[impl AsRef<str>]) -> Policy {
@@ -23,22 +23,19 @@ fn to(text: &str) -> Destination {
 }
 
 fn request(policy: &Policy, method: &str, host: &str, target: &str) -> Result<Permit, Denial> {
-    policy.decide_request(&Request::new(&to(host), method, target), &DownloadGrants::default())
+    policy.decide_request(&Request::new(&to(host), method, target), &LinkGrants::default())
 }
 
 #[test]
 fn an_empty_policy_allows_nothing() {
-    assert!(matches!(
-        Policy::default().decide(&to("a.test"), &DownloadGrants::default()),
-        Verdict::Denied(Denial::NoRule)
-    ));
+    assert!(matches!(Policy::default().decide(&to("a.test"), &LinkGrants::default()), Verdict::Denied(Denial::NoRule)));
 }
 
 #[test]
 fn a_rule_about_requests_opens_the_connection() {
     for rules in [&["+a.test GET /x/**"][..], &["+a.test", "-a.test POST"]] {
         let policy = policy(rules);
-        assert!(matches!(policy.decide(&to("a.test"), &DownloadGrants::default()), Verdict::PerRequest));
+        assert!(matches!(policy.decide(&to("a.test"), &LinkGrants::default()), Verdict::PerRequest));
         assert!(request(&policy, "GET", "a.test", "/x/1?q=/../").is_ok());
         assert!(request(&policy, "POST", "a.test", "/x/1").is_err());
     }
@@ -59,7 +56,7 @@ fn near_addresses_need_to_be_written() {
 
 #[test]
 fn a_link_grants_one_download_and_yields_to_a_deny() {
-    let mut links = DownloadGrants::default();
+    let mut links = LinkGrants::default();
     links.grant(&"https://files.test/a+1.whl#sha256=0".parse().unwrap(), &to("index.test"), Reach::Public);
     let allowed = |policy: &Policy, method, target| {
         policy.decide_request(&Request::new(&to("files.test"), method, target), &links).is_ok()
@@ -86,7 +83,7 @@ proptest! {
         target in r"(/x|/y|/\.\.|/){1,3}",
     ) {
         let before = request(&policy(&rules), &method, &host, &target).is_ok();
-        match policy(&rules).decide(&to(&host), &DownloadGrants::default()) {
+        match policy(&rules).decide(&to(&host), &LinkGrants::default()) {
             Verdict::Allowed(_) => prop_assert!(before),
             Verdict::Denied(_) => prop_assert!(!before),
             Verdict::PerRequest => {}
@@ -124,8 +121,8 @@ proptest! {
     ) {
         let rules = [others, vec!["+**".into(), "+localhost".into(), format!("-{deny}")]].concat();
         if let Ok(destination) = Destination::parse(&(respelled(host, &choices, false) + &ending), 443) {
-            prop_assert!(matches!(policy(&rules).decide(&destination, &DownloadGrants::default()), Verdict::Denied(_)));
-            prop_assert!(policy(&rules).decide_request(&Request::new(&destination, "GET", "/"), &DownloadGrants::default()).is_err());
+            prop_assert!(matches!(policy(&rules).decide(&destination, &LinkGrants::default()), Verdict::Denied(_)));
+            prop_assert!(policy(&rules).decide_request(&Request::new(&destination, "GET", "/"), &LinkGrants::default()).is_err());
         }
     }
 
@@ -149,7 +146,7 @@ fn with_body(policy: &Policy, method: &str, url: &str, body: &str) -> bool {
     let mut request = Request::new(&to(host), method, path);
     let content = Content { bytes: Some(body.as_bytes()), is_only_json: true, repository_id: Some("R_ours") };
     request.met = policy.conditions(&request).into_iter().filter(|condition| condition.is_met(&content)).collect();
-    policy.decide_request(&request, &DownloadGrants::default()).is_ok()
+    policy.decide_request(&request, &LinkGrants::default()).is_ok()
 }
 
 #[test]

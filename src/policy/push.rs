@@ -1,6 +1,6 @@
 //! `--allow-push REPO:GLOB`: some branches of one repository.
 
-use crate::{Condition, Effect, Rule};
+use crate::{Condition, Effect, Follows, Rule};
 use anyhow::Result;
 use sbx_base::error::hinted;
 use sbx_net::{Destination, Method, PathGlob};
@@ -39,7 +39,7 @@ impl Push {
             git(Method::GET, "info/refs"),
             git(Method::POST, "git-upload-pack"),
             git(Method::POST, "git-receive-pack"),
-            git(Method::POST, "info/lfs/objects/batch"),
+            Rule { follows: Some(Follows::LfsActions), ..git(Method::POST, "info/lfs/objects/batch") },
             git(Method::POST, "info/lfs/locks/verify"),
             // A deny, so that it holds even where another rule allows the whole host.
             Rule {

@@ -6,7 +6,7 @@ use sbx_base::time::Timestamp;
 use sbx_net::Method;
 use sbx_net::{PathGlob, Pattern, Reach, RequestPath};
 use sbx_packages::{PackageGlob, PackageRules};
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 use std::fmt;
 use std::str::FromStr;
 
@@ -43,6 +43,16 @@ impl fmt::Display for Effect {
     }
 }
 
+/// The part of a response that names further requests, which a rule then allows too, each at its exact URL.
+#[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Follows {
+    /// A GET of its `Location`.
+    Redirect,
+    /// The downloads, uploads and verifications of a Git LFS batch.
+    LfsActions,
+}
+
 #[derive(Clone, Debug, PartialEq, Serialize)]
 pub struct Rule {
     pub effect: Effect,
@@ -57,6 +67,8 @@ pub struct Rule {
     /// The rule applies only to a request whose body meets it.
     #[serde(serialize_with = "Condition::describe")]
     pub condition: Option<Condition>,
+    #[serde(skip)]
+    pub follows: Option<Follows>,
     pub expires: Option<Timestamp>,
     pub handler: Option<Handler>,
     /// The nearest kind of address that an allowed name may turn out to have.

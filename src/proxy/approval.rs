@@ -3,7 +3,7 @@
 use sbx_audit::{Event, Kind};
 use sbx_base::sync::lock;
 use sbx_net::{Destination, Method, PathGlob, RequestPath};
-use sbx_packages::{DownloadGrants, PackageName, Unlisted};
+use sbx_packages::{LinkGrants, PackageName, Unlisted};
 use sbx_policy::{Effect, Entry, Policy, PolicyFile, Request, Rule, Target, Verdict};
 use serde::{Deserialize, Serialize};
 use std::fmt;
@@ -65,13 +65,13 @@ impl ApprovalRequest {
             None if let Some(name) = &self.package => {
                 policy.packages.unless_locked(name, None) == Unlisted::Ask && policy.packages.denial(name).is_none()
             }
-            None => matches!(policy.decide(&self.destination, &DownloadGrants::default()), Verdict::Denied(NoRule)),
+            None => matches!(policy.decide(&self.destination, &LinkGrants::default()), Verdict::Denied(NoRule)),
             Some((method, path)) => {
                 let request = Request::new(&self.destination, &method.to_string(), &path.to_string());
                 if self.detail.is_some() {
                     return tool_rule(policy, &request).is_none();
                 }
-                matches!(policy.decide_request(&request, &DownloadGrants::default()), Err(NoRule | NoRuleForRequest))
+                matches!(policy.decide_request(&request, &LinkGrants::default()), Err(NoRule | NoRuleForRequest))
             }
         }
     }

@@ -2,14 +2,14 @@
 
 use crate::access::Access;
 use sbx_base::sync::lock;
-use sbx_packages::DownloadGrants;
+use sbx_packages::LinkGrants;
 use std::collections::HashMap;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex};
 use tokio_util::sync::CancellationToken;
 
 /// Whether something is still allowed, under these settings.
-pub type Check = Arc<dyn Fn(&Arc<Access>, &DownloadGrants) -> bool + Send + Sync>;
+pub type Check = Arc<dyn Fn(&Arc<Access>, &LinkGrants) -> bool + Send + Sync>;
 
 type Entries = Arc<Mutex<HashMap<u64, Entry>>>;
 

@@ -2,6 +2,7 @@
 
 use crate::access::Access;
 use crate::approval::ApprovalRequest;
+use crate::connection::no_rule::NoRuleConnection;
 use crate::failure::Failure;
 use crate::revocation::{Check, WatchGuard};
 use crate::state::Proxy;
@@ -9,10 +10,9 @@ use crate::upstream::pool::Pool;
 use crate::upstream::version::HttpVersion;
 use sbx_base::sync::lock;
 use sbx_net::Destination;
-use sbx_packages::DownloadGrants;
-use sbx_policy::{Denial, Effect, Rule};
+use sbx_packages::LinkGrants;
+use sbx_policy::{Effect, Rule};
 use std::ops::Deref;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 use tokio_util::sync::CancellationToken;
 use url::Url;
@@ -35,8 +35,7 @@ pub enum State {
     /// Each request is decided by the policy.
     Open,
     /// No rule allows the host, but a request may yet turn out to be a download that a registry links to.
-    /// If none comes, the connection itself is recorded as refused.
-    NoRule { has_had_request: AtomicBool },
+    NoRule(NoRuleConnection),
     /// The connection as a whole failed, and every request gets this for its response.
     Refused(Failure),
     /// From the guest to sbx's MCP gateway.
@@ -106,6 +105,9 @@ impl Session {
 
     /// Records the failure now, whether or not the client stays to hear it. The first one stands.
     pub fn refuse(&mut self, failure: Failure) {
+        if let State::NoRule(connection) = &self.state {
+            connection.mark_accounted_for();
+        }
         if !matches!(self.state, State::Refused(_)) {
             self.proxy.record_failure(&self.destination, None, &failure);
             self.state = State::Refused(failure);
@@ -113,7 +115,7 @@ impl Session {
     }
 
     pub fn is_refused(&self) -> bool {
-        matches!(self.state, State::Refused(_) | State::NoRule { .. })
+        matches!(self.state, State::Refused(_) | State::NoRule(_))
     }
 
     pub fn mcp_server(&self) -> Option<&str> {
@@ -146,7 +148,7 @@ impl Session {
     pub fn watch(
         &self,
         holds_under: Option<&AccessSnapshot>,
-        is_allowed: impl Fn(&Access, &DownloadGrants) -> bool + Send + Sync + 'static,
+        is_allowed: impl Fn(&Access, &LinkGrants) -> bool + Send + Sync + 'static,
     ) -> Result<WatchGuard, Failure> {
         let approved_once = lock(&self.approved_once).clone();
         let mcp_server = self.mcp_server().map(str::to_owned);
@@ -162,15 +164,5 @@ impl Session {
             return Err(Failure::Rejected("the sandbox's settings changed before it could be sent"));
         }
         Ok(guard)
-    }
-}
-
-impl Drop for Session {
-    fn drop(&mut self) {
-        if let State::NoRule { has_had_request } = &self.state
-            && !has_had_request.load(Relaxed)
-        {
-            self.proxy.record_failure(&self.destination, None, &Failure::Denied(Denial::NoRule));
-        }
     }
 }

@@ -3,6 +3,7 @@
 use crate::access::{Access, AccessSource};
 use crate::approval::{ApprovalRequest, OneTimeApprovals};
 use crate::ca::CertAuthority;
+use crate::connection::no_rule::NoRuleHosts;
 use crate::counters::Counters;
 use crate::revocation::Watchlist;
 use crate::upstream::api_client::ApiClient;
@@ -13,7 +14,7 @@ use sbx_audit::{Decision, Recorder};
 use sbx_mcp::{Bridges, Place};
 use sbx_net::HostNetwork;
 use sbx_packages::gateway::{Gateway, IsLocked};
-use sbx_packages::{Cache, DownloadGrants};
+use sbx_packages::{Cache, LinkGrants};
 use sbx_policy::{Denial, Permit, Request};
 use sbx_secrets::SecretCache;
 use std::sync::{Arc, MutexGuard};
@@ -43,6 +44,7 @@ pub struct Proxy {
     pub(crate) secret_values: SecretCache,
     pub(crate) watchlist: Watchlist,
     pub(crate) approvals: OneTimeApprovals,
+    pub(crate) no_rule_hosts: NoRuleHosts,
     pub(crate) packages: Arc<Gateway>,
     pub(crate) mcp_bridges: Bridges,
     pub(crate) limits: Limits,
@@ -83,6 +85,7 @@ impl Proxy {
             secret_values: SecretCache::default(),
             watchlist: Watchlist::default(),
             approvals: OneTimeApprovals::default(),
+            no_rule_hosts: NoRuleHosts::default(),
             mcp_bridges: Bridges::default(),
             limits: Limits {
                 requests: Semaphore::new(MAX_REQUESTS).into(),
@@ -138,7 +141,7 @@ impl Proxy {
         (self.access)()
     }
 
-    pub(crate) fn grants(&self) -> MutexGuard<'_, DownloadGrants> {
+    pub(crate) fn grants(&self) -> MutexGuard<'_, LinkGrants> {
         self.packages.grants()
     }
 

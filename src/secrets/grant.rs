@@ -163,8 +163,11 @@ impl Grant {
         let server = Destination::of_host_url(url)?;
         let add = Some(Scheme::Header(hyper::header::AUTHORIZATION, BARE.into()));
         let download = Binding { methods: Method::DOWNLOAD.into(), add, ..Binding::to(vec![server.into()]) };
+        let package = Binding { only: Some(RequestKind::Package), ..download.clone() };
+        let audits = PathGlob::below(url.join("-/npm/v1/security").ok()?.path())?;
         let bindings = vec![
-            Binding { paths: vec![PathGlob::below(url.path())?], only: Some(RequestKind::Package), ..download.clone() },
+            Binding { paths: vec![PathGlob::below(url.path())?], ..package.clone() },
+            Binding { paths: vec![audits], methods: vec![Method::POST], ..package },
             Binding { only: Some(RequestKind::SameHostLink), ..download },
         ];
         Some(Self {

@@ -6,7 +6,9 @@ pub(crate) mod contents;
 pub mod deb;
 pub(crate) mod listing;
 pub(crate) mod npm;
+pub mod npm_audit;
 pub(crate) mod pypi;
+pub mod pypi_api;
 pub(crate) mod url_path;
 
 use crate::{Ecosystem, PackageName};

@@ -2,13 +2,14 @@
 
 use anyhow::{Context, Result, ensure};
 use html5gum::{DefaultEmitter, StartTag, Token, Tokenizer};
-use serde_json::Value;
+use serde_json::{Map, Value, json};
+use url::Url;
 
 use super::listing::{Listing, Page, Release};
 use super::url_path;
 use crate::{Digest, Ecosystem, PackageName};
 
-const JSON: &str = "application/vnd.pypi.simple.v1+json";
+pub const JSON: &str = "application/vnd.pypi.simple.v1+json";
 /// The version of a link that leads to no known kind of file.
 pub const UNKNOWN: &str = "unknown";
 /// Only JSON is sure to have dates.
@@ -26,6 +27,11 @@ pub fn requirement(line: &str) -> Option<PackageName> {
 
 pub fn is_json(text: &[u8]) -> bool {
     text.trim_ascii_start().starts_with(b"{")
+}
+
+/// Whether a client that `accepts` this cannot read HTML.
+pub fn takes_only_json(accepts: &str) -> bool {
+    accepts.trim() == JSON
 }
 
 /// Each `<a>` tag, with where it is in the text.
@@ -57,11 +63,19 @@ fn metadata(file: &Value) -> &Value {
     ["core-metadata", "dist-info-metadata"].iter().find_map(|name| file.get(name)).unwrap_or(&Value::Null)
 }
 
+/// Whether the index serves the metadata of this `file` apart from it.
+pub fn has_metadata(file: &Value) -> bool {
+    metadata(file).is_object() || metadata(file) == true
+}
+
+fn file_name(url: &str) -> String {
+    let last = url.split(['#', '?']).next().and_then(|path| path.rsplit('/').next()).unwrap_or_default();
+    percent_encoding::percent_decode_str(last).decode_utf8_lossy().into()
+}
+
 /// An old source archive may have a dash in its version, which only its project's name tells apart.
 fn version(name: &PackageName, url: &str) -> String {
-    let last = url.split(['#', '?']).next().and_then(|path| path.rsplit('/').next()).unwrap_or_default();
-    let file = percent_encoding::percent_decode_str(last).decode_utf8_lossy();
-    url_path::python_file(&file).map_or(UNKNOWN.into(), |found| {
+    url_path::python_file(&file_name(url)).map_or(UNKNOWN.into(), |found| {
         let rest = found.name.as_str().strip_prefix(name.as_str()).and_then(|rest| rest.strip_prefix('-'));
         rest.map_or(found.version.clone(), |start| format!("{}-{}", start.replace('-', "."), found.version))
     })
@@ -94,6 +108,55 @@ pub fn parse(name: &PackageName, text: &[u8]) -> Result<Listing> {
         anchors(html).map(anchor).collect()
     };
     Ok(Listing { releases, needs: Vec::new() })
+}
+
+/// The file that an anchor stands for, as a listing in JSON has it.
+fn file_of_anchor(anchor: &StartTag<usize>) -> Value {
+    let get = |name| attribute(anchor, name);
+    let hashes = |pair: &str| pair.split_once('=').map(|(name, hex)| json!({ name: hex }));
+    let href = get("href").unwrap_or_default();
+    let (url, fragment) = href.split_once('#').unwrap_or((&href, ""));
+    let metadata = get("data-core-metadata").or_else(|| get("data-dist-info-metadata"));
+    let fields = [
+        ("filename", Some(file_name(url).into())),
+        ("url", Some(url.into())),
+        ("hashes", hashes(fragment).or(Some(json!({})))),
+        ("requires-python", get("data-requires-python").map(Into::into)),
+        ("core-metadata", metadata.map(|text| hashes(&text).unwrap_or((text == "true").into()))),
+        ("upload-time", get("data-upload-time").map(Into::into)),
+        ("yanked", get("data-yanked").map(|reason| if reason.is_empty() { true.into() } else { reason.into() })),
+    ];
+    Map::from_iter(fields.into_iter().filter_map(|(name, value)| Some((name.into(), value?)))).into()
+}
+
+/// Either form of the listing at `url`, as JSON with absolute URLs. Its files are in the order of [`parse`]'s releases.
+pub fn to_json(name: &PackageName, text: &[u8], url: &Url) -> Result<Value> {
+    let text = text.strip_prefix("\u{feff}".as_bytes()).unwrap_or(text);
+    let mut project = if is_json(text) {
+        serde_json::from_slice(text)?
+    } else {
+        let files = Vec::from_iter(anchors(str::from_utf8(text)?).map(|anchor| file_of_anchor(&anchor)));
+        json!({ "meta": { "api-version": "1.0" }, "name": name.as_str(), "files": files })
+    };
+    for link in files(&mut project)?.iter_mut().filter_map(|file| file.get_mut("url")) {
+        if let Some(absolute) = link.as_str().and_then(|link| url.join(link).ok()) {
+            *link = absolute.as_str().into();
+        }
+    }
+    Ok(project)
+}
+
+pub fn files(project: &mut Value) -> Result<&mut Vec<Value>> {
+    project.get_mut("files").and_then(Value::as_array_mut).context("it has no list of files")
+}
+
+/// Marks each file for which there is a reason as yanked.
+pub fn yank(files: &mut [Value], reasons: &[Option<String>]) {
+    for (file, reason) in files.iter_mut().zip(reasons) {
+        if let (Some(file), Some(reason)) = (file.as_object_mut(), reason) {
+            file.insert("yanked".into(), reason.as_str().into());
+        }
+    }
 }
 
 /// For a client that reads nothing else.
@@ -138,12 +201,8 @@ pub fn withhold(text: &[u8], reasons: &[Option<String>], takes_json: bool) -> Re
         });
     }
     let mut project: Value = serde_json::from_slice(text)?;
-    let files = project["files"].as_array_mut().context("it has no list of files")?;
-    for (file, reason) in files.iter_mut().zip(reasons) {
-        if let (Some(file), Some(reason)) = (file.as_object_mut(), reason) {
-            file.insert("yanked".into(), reason.as_str().into());
-        }
-    }
+    let files = files(&mut project)?;
+    yank(files, reasons);
     Ok(match takes_json {
         true => Page { content_type: JSON.into(), text: serde_json::to_vec(&project)? },
         false => Page { content_type: "text/html".into(), text: html(files).into() },

@@ -1,5 +1,6 @@
 //! Tells from a path what a client is asking a registry for.
 
+use super::npm_audit;
 use crate::{Digest, Ecosystem, Group, Package, PackageName};
 
 const SOURCE_ARCHIVES: [&str; 5] = [".tar.gz", ".zip", ".tar.bz2", ".tar.xz", ".tgz"];
@@ -8,8 +9,12 @@ const SOURCE_ARCHIVES: [&str; 5] = [".tar.gz", ".zip", ".tar.bz2", ".tar.xz", ".
 #[derive(Clone, Debug, PartialEq)]
 pub enum Resource {
     Listing(PackageName),
+    /// JSON that is read in order to install, and grants no download: one version's at npm, a project's in PyPI's API.
+    Manifest(PackageName),
     /// Some other page of a package's.
     About(PackageName),
+    /// The page of one release in PyPI's JSON API.
+    ReleasePage(Package),
     File(Package),
     /// PyPI's `FILE.metadata`.
     Metadata(Package),
@@ -73,18 +78,30 @@ pub fn file(ecosystem: Ecosystem, path: &[&str]) -> Option<Resource> {
     found.map(Resource::File)
 }
 
+/// `path` is what follows the root of PyPI's JSON API.
+pub fn within_pypi_api(path: &[&str]) -> Option<Resource> {
+    match path {
+        [name, "json"] => PackageName::new(Ecosystem::Pypi, name).map(Resource::Manifest),
+        [name, version, "json"] => package(Ecosystem::Pypi, name, version).map(Resource::ReleasePage),
+        _ => None,
+    }
+}
+
 /// `path` is what follows the registry's root.
 pub fn within(ecosystem: Ecosystem, path: &[&str]) -> Option<Resource> {
     let listing = |name: &str| PackageName::new(ecosystem, name).map(Resource::Listing);
+    let npm_page = |name: &str, page: &str| {
+        let is_version = page == "latest" || semver::Version::parse(page).is_ok();
+        PackageName::new(ecosystem, name).map(if is_version { Resource::Manifest } else { Resource::About })
+    };
     match (ecosystem, path) {
         (Ecosystem::Npm | Ecosystem::Pypi, [name]) => file(ecosystem, path).or_else(|| listing(name)),
         (Ecosystem::Npm, [scope, name]) if scope.starts_with('@') => listing(&format!("{scope}/{name}")),
-        (Ecosystem::Npm, [scope, name, _]) if scope.starts_with('@') => {
-            PackageName::new(ecosystem, &format!("{scope}/{name}")).map(Resource::About)
-        }
-        (Ecosystem::Npm, [name, _]) | (Ecosystem::Pypi, [name, "index.html"]) => {
-            PackageName::new(ecosystem, name).map(Resource::About)
-        }
+        (Ecosystem::Npm, [scope, name, page]) if scope.starts_with('@') => npm_page(&format!("{scope}/{name}"), page),
+        (Ecosystem::Npm, [name, page]) => npm_page(name, page),
+        (Ecosystem::Pypi, [name, "index.html"]) => PackageName::new(ecosystem, name).map(Resource::About),
+        // Where a client is sent for the API of a mirror that has no place for it.
+        (Ecosystem::Pypi, [.., "json"]) => within_pypi_api(path),
         (Ecosystem::Cargo, ["config.json"]) => Some(Resource::Index(None)),
         (Ecosystem::Cargo, [.., name]) if cargo_path(name).eq_ignore_ascii_case(&path.join("/")) => listing(name),
         (Ecosystem::Apt, ["dists", .., "by-hash", algorithm, hex]) => {
@@ -98,10 +115,9 @@ pub fn within(ecosystem: Ecosystem, path: &[&str]) -> Option<Resource> {
 /// Whether a client asks that in order to install. `path` is what follows the registry's root.
 pub fn is_for_package(group: Group, path: &[&str]) -> bool {
     match (Ecosystem::of(group), group, path) {
+        (_, Group::Npm, _) if npm_audit::PATHS.contains(&&*path.join("/")) => true,
         (Some(ecosystem), _, _) => match within(ecosystem, path) {
-            Some(Resource::About(_)) if ecosystem == Ecosystem::Npm => {
-                path.last().is_some_and(|last| *last == "latest" || semver::Version::parse(last).is_ok())
-            }
+            Some(Resource::About(_)) => ecosystem != Ecosystem::Npm,
             asked => asked.is_some(),
         },
         (_, Group::Go, [.., "@v", _] | [.., "@latest"] | ["sumdb", _, ..] | ["lookup" | "tile", ..] | ["latest"]) => {

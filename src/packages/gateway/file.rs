@@ -25,7 +25,7 @@ impl RegistryRequest<'_> {
                 self.note_suite();
                 expected.digest = digest.clone();
             }
-            Resource::Listing(_) | Resource::About(_) => {}
+            Resource::Listing(_) | Resource::Manifest(_) | Resource::About(_) | Resource::ReleasePage(_) => {}
         }
         self.download(expected).await
     }

@@ -24,19 +24,19 @@ use url::Url;
 const MAX_PAGE: usize = 128 << 20;
 
 /// A response, read whole.
-struct BufferedPage<'a> {
+pub struct BufferedPage<'a> {
     entry: CacheEntry,
     /// Where it came from in the end, which is what its links are relative to.
-    url: Url,
+    pub url: Url,
     raw: Bytes,
-    decoded: Bytes,
+    pub decoded: Bytes,
     /// Where it is to be cached, once it has been found sound. Absent if it came from the cache.
     key: Option<Key>,
     /// The right to hold that much memory.
     _permit: Option<SemaphorePermit<'a>>,
 }
 
-fn unreadable(error: impl Into<anyhow::Error>) -> NotServed {
+pub fn unreadable(error: impl Into<anyhow::Error>) -> NotServed {
     NotServed::BadResponse(format!("its listing cannot be read: {}", sbx_base::error::causes(&error.into())))
 }
 
@@ -55,32 +55,47 @@ impl RegistryRequest<'_> {
             return moved.body(Body::default()).map_err(unreadable);
         }
 
-        let current = self.egress.refreshed();
-        let gateway = self.gateway.clone();
-        let host = self.destination.host.bare();
+        let why_withheld = self.why_withheld(name);
         let name = name.clone();
         let text = page.decoded.clone();
         let accepts = accepts.to_owned();
-        let filtered = blocking(move || {
-            let now = Timestamp::now();
-            let why_withheld = |release: &Release| {
-                let package = Package::new(name.clone(), &release.version)?;
-                current.admit(&package, release.published, now).err().map(|withheld| (package, withheld))
-            };
-            let verdicts = Vec::from_iter(listing.releases.iter().map(why_withheld));
-            refusal::record_withheld(&gateway, &host, verdicts.iter().flatten());
-            let reasons = Vec::from_iter(verdicts.into_iter().map(|verdict| {
-                let (package, withheld) = verdict?;
-                NotServed::Withheld(withheld).explain(&package, gateway.sandbox.as_deref())
-            }));
-            listing.withhold(&name, &text, &reasons, &accepts)
-        });
+        let filtered = blocking(move || listing.withhold(&name, &text, &why_withheld(&listing.releases), &accepts));
         let Some(filtered) = filtered.await?.map_err(unreadable)? else { return Ok(self.respond_with(page)) };
         Response::builder()
             .header(header::CONTENT_TYPE, filtered.content_type)
             .header(header::CACHE_CONTROL, "no-cache")
             .body(whole(filtered.text))
             .map_err(unreadable)
+    }
+
+    /// Returns a function that tells for each release why it is withheld, if it is, and records that. It may take long.
+    pub fn why_withheld(&self, name: &PackageName) -> impl FnOnce(&[Release]) -> Vec<Option<String>> + use<> {
+        let current = self.egress.refreshed();
+        let gateway = self.gateway.clone();
+        let host = self.destination.host.bare();
+        let name = name.clone();
+        move |releases| {
+            let now = Timestamp::now();
+            let verdicts = Vec::from_iter(releases.iter().map(|release| {
+                let package = Package::new(name.clone(), &release.version)?;
+                current.admit(&package, release.published, now).err().map(|withheld| (package, withheld))
+            }));
+            refusal::record_withheld(&gateway, &host, verdicts.iter().flatten());
+            Vec::from_iter(verdicts.into_iter().map(|verdict| {
+                let (package, withheld) = verdict?;
+                NotServed::Withheld(withheld).explain(&package, gateway.sandbox.as_deref())
+            }))
+        }
+    }
+
+    /// Such as the one version whose signature Corepack checks. It is cached if it is JSON.
+    pub async fn serve_manifest(&self, name: &PackageName) -> Result<Response<Body>, NotServed> {
+        self.authorize(name, None).await?;
+        let page = self.fetch_page(&self.url, "*/*").await?;
+        if serde_json::from_slice::<serde::de::IgnoredAny>(&page.decoded).is_ok() {
+            self.cache_page(&page, &self.url);
+        }
+        Ok(self.respond_with(page))
     }
 
     /// `config.json`, which names the folder that all crates are in.
@@ -105,7 +120,7 @@ impl RegistryRequest<'_> {
         Ok(ReleaseIndex::of(&listing, &page.url))
     }
 
-    async fn read_listing(
+    pub async fn read_listing(
         &self,
         root: &Url,
         url: &Url,
@@ -137,7 +152,7 @@ impl RegistryRequest<'_> {
     }
 
     /// The cached one is used if there is no network, or if the registry says that it has not changed.
-    async fn fetch_page(&self, url: &Url, accept: &'static str) -> Result<BufferedPage<'_>, NotServed> {
+    pub async fn fetch_page(&self, url: &Url, accept: &'static str) -> Result<BufferedPage<'_>, NotServed> {
         let mut head = self.head(url, accept)?;
         let key = self.cache_key(url, &head)?;
         let cached = self.cached(url, &key, None).await?;
@@ -170,7 +185,7 @@ impl RegistryRequest<'_> {
         Ok(BufferedPage { entry, url, raw, decoded, key, _permit })
     }
 
-    fn cache_page(&self, page: &BufferedPage<'_>, requested: &Url) {
+    pub fn cache_page(&self, page: &BufferedPage<'_>, requested: &Url) {
         let (Some(cache), Some(key)) = (&self.gateway.cache, &page.key) else { return };
         let mut spool = Spool::new(Some(cache), None);
         spool.add(&page.raw);

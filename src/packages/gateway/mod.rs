@@ -13,6 +13,7 @@ mod fetch;
 mod file;
 mod file_hosts;
 mod listing;
+mod pypi_json;
 mod refusal;
 mod release_index;
 mod request;
@@ -22,13 +23,14 @@ pub use egress::{Approval, Egress, Failure, Fetched, Settings};
 pub use state::{Gateway, IsLocked};
 
 use crate::formats::url_path::{self, Resource};
+use crate::formats::{pypi, pypi_api};
 use crate::registries::seen_from_guest;
 use crate::{Ecosystem, Group, Registries};
 use hyper::http::request::Parts;
-use hyper::{Method, Response};
+use hyper::{Method, Response, header};
 use request::{NotServed, RegistryRequest, canonical, file_at, segments};
 use sbx_base::sync::lock;
-use sbx_net::body::Body;
+use sbx_net::body::{Body, header_text};
 use sbx_net::{Destination, RequestPath};
 use std::sync::Arc;
 use url::Url;
@@ -56,6 +58,16 @@ pub fn is_for_package(registries: &Registries, destination: &Destination, path: 
     })
 }
 
+fn recognise_at_pypi_api(registries: &Registries, destination: &Destination, url: &Url) -> Option<Recognised> {
+    let mut indexes = registries.pypi.iter().chain(&registries.pypi_extra);
+    indexes.find_map(|index| {
+        let api = pypi_api::root(index).filter(|api| Destination::of_host_url(api).as_ref() == Some(destination))?;
+        let path = segments(url, api.path());
+        let resource = url_path::within_pypi_api(&Vec::from_iter(path.iter().map(String::as_str)))?;
+        Some(Recognised { ecosystem: Ecosystem::Pypi, root: Some(seen_from_guest(index)), resource: Some(resource) })
+    })
+}
+
 impl Gateway {
     /// `None` if the request, which the network policy allows, is to be sent as it is.
     pub async fn serve(
@@ -74,6 +86,8 @@ impl Gateway {
             RegistryRequest { gateway: self, egress, ecosystem, url, destination, root, headers: &head.headers };
         let is_online = !request.rules().is_offline();
         let is_get = head.method == Method::GET;
+        let takes_only_json =
+            ecosystem == Ecosystem::Pypi && pypi::takes_only_json(header_text(&head.headers, header::ACCEPT));
         let served = match &resource {
             _ if is_online && !is_get => return Ok(None),
             None if is_online => return Ok(None),
@@ -81,6 +95,9 @@ impl Gateway {
                 Ok(()) => return Ok(None),
                 Err(error) => Err(error),
             },
+            Some(Resource::Manifest(name)) if is_get => request.serve_manifest(name).await,
+            Some(Resource::ReleasePage(package)) if is_get => request.serve_release_page(package).await,
+            Some(Resource::Listing(name)) if is_get && takes_only_json => request.serve_json_listing(name).await,
             Some(Resource::Listing(name)) if is_get => request.serve_listing(name).await,
             Some(Resource::Index(_)) if is_get && ecosystem == Ecosystem::Cargo => request.serve_cargo_config().await,
             Some(file @ (Resource::File(_) | Resource::Metadata(_) | Resource::Index(_)))
@@ -94,8 +111,10 @@ impl Gateway {
     }
 
     fn recognise(&self, registries: &Registries, destination: &Destination, url: &Url) -> Option<Recognised> {
-        if let Some(file) = self.recognise_opaque_file(url) {
-            return Some(file);
+        if let Some(known) =
+            self.recognise_opaque_file(url).or_else(|| recognise_at_pypi_api(registries, destination, url))
+        {
+            return Some(known);
         }
         let at_registry = registries.serving(destination, url.path()).and_then(|(group, root)| {
             let ecosystem = Ecosystem::of(group)?;

@@ -105,8 +105,10 @@ impl RegistryRequest<'_> {
         let host = self.destination.host.bare();
         error.log(&host);
         let package = match resource {
-            Some(Resource::File(package) | Resource::Metadata(package)) => Some(package.clone()),
-            Some(Resource::Listing(name) | Resource::About(name)) => {
+            Some(Resource::File(package) | Resource::Metadata(package) | Resource::ReleasePage(package)) => {
+                Some(package.clone())
+            }
+            Some(Resource::Listing(name) | Resource::Manifest(name) | Resource::About(name)) => {
                 Some(Package { name: name.clone(), version: String::new() })
             }
             Some(Resource::Index(_)) | None => None,

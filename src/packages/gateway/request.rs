@@ -4,7 +4,7 @@ use super::egress::{Egress, Failure};
 use super::state::Gateway;
 use crate::formats::url_path::{self, Resource};
 use crate::{Ecosystem, PackageRules, Withheld};
-use hyper::{HeaderMap, Response};
+use hyper::{HeaderMap, Response, StatusCode};
 use sbx_net::body::Body;
 use sbx_net::{Destination, RequestPath};
 use std::sync::Arc;
@@ -45,6 +45,12 @@ pub enum NotServed {
 impl NotServed {
     pub fn internal(error: impl Into<anyhow::Error>) -> Self {
         Self::Failed(Failure::Unreachable(error.into()))
+    }
+
+    pub fn not_found() -> Self {
+        let mut response = Response::new(Body::default());
+        *response.status_mut() = StatusCode::NOT_FOUND;
+        Self::PassThrough(response.into())
     }
 }
 

@@ -1,7 +1,7 @@
 //! What one sandbox's gateway has, and what it has learned.
 
 use crate::cache::Key;
-use crate::{Cache, DownloadGrants, Ecosystem, Package, PackageName, PackageRules};
+use crate::{Cache, Ecosystem, LinkGrants, Package, PackageName, PackageRules};
 use sbx_audit::Recorder;
 use sbx_base::sync::lock;
 use sbx_net::Destination;
@@ -32,7 +32,7 @@ pub struct Gateway {
     pub(super) nonce: String,
     pub(super) is_locked: Option<IsLocked>,
     pub(super) listing_readers: Semaphore,
-    grants: Mutex<DownloadGrants>,
+    grants: Mutex<LinkGrants>,
     /// By the user, with all that those depend on.
     pub(super) approved: Mutex<HashSet<PackageName>>,
     /// The hosts that listings have linked to.
@@ -78,7 +78,7 @@ impl Gateway {
     }
 
     /// The downloads that registries have pointed to.
-    pub fn grants(&self) -> MutexGuard<'_, DownloadGrants> {
+    pub fn grants(&self) -> MutexGuard<'_, LinkGrants> {
         lock(&self.grants)
     }
 

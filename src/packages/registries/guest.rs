@@ -85,3 +85,27 @@ impl Registries {
         format!("<settings>\n  <mirrors>\n    {mirror}\n  </mirrors>\n</settings>\n")
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn ruby_is_pointed_at_a_mirror_only_if_there_is_one() {
+        let parse = |text: &str| toml::from_str::<Registries>(text).unwrap();
+        let section = |own: &str, file: &str| {
+            let registries = parse(own).or_defaults(&parse("gems = 'https://my-gems.test/'"));
+            match registries.toolchain_files().find(|edit| edit.path == format!("{AGENT_HOME}/{file}")) {
+                Some(FileEdit { content: Content::Section(text), .. }) => text,
+                _ => panic!("{file} has no section"),
+            }
+        };
+        let mirror = "gems = 'https://m.test/gems/'";
+        assert_eq!(section(mirror, ".gemrc"), ":sources:\n- https://m.test/gems/\n");
+        assert_eq!(
+            section(mirror, ".bundle/config"),
+            "BUNDLE_MIRROR__HTTPS://MY___GEMS__TEST/: \"https://m.test/gems/\"\n"
+        );
+        assert_eq!([section("", ".gemrc"), section("", ".bundle/config")], ["", ""]);
+    }
+}

@@ -10,6 +10,7 @@ mod go;
 mod guest;
 mod logins;
 mod maven;
+mod mirrors;
 
 pub use apt::{list_path as apt_list_path, security_archive};
 
@@ -62,6 +63,8 @@ pub struct Registries {
     pub gems: Option<Url>,
     /// The source that Gemfiles name, which is the `gems` that the image reported.
     pub gems_default: Option<Url>,
+    /// For each public URL of npm's and PyPI's, the mirror that takes its place.
+    pub mirrored: BTreeMap<Url, Url>,
 }
 
 impl Registries {
@@ -106,7 +109,13 @@ impl Registries {
 
     /// `self`, completed with the defaults that the image's clients reported.
     pub fn or_defaults(self, image: &Self) -> Self {
-        self.or(image).or(&Self { cargo: default_cargo(), gems_default: image.gems.clone(), ..Self::default() })
+        let mirrored = self.mirrors_of(image);
+        self.or(image).or(&Self {
+            cargo: default_cargo(),
+            gems_default: image.gems.clone(),
+            mirrored,
+            ..Self::default()
+        })
     }
 
     fn or(self, other: &Self) -> Self {
@@ -140,6 +149,7 @@ impl Registries {
             conda: self.conda.or(other.conda),
             gems: self.gems.or(other.gems),
             gems_default: self.gems_default.or(other.gems_default),
+            mirrored: other.mirrored.into_iter().chain(self.mirrored).collect(),
         }
     }
 

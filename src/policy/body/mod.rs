@@ -12,6 +12,8 @@ use std::fmt;
 pub enum Condition {
     GraphqlQuery,
     LfsDownload,
+    /// The proxy sends it on reduced to its names and versions.
+    NpmAudit,
     /// GitHub's mutation that opens a pull request, in this repository.
     OpensPull(String),
     /// For a deny: a push that changes any ref but these branches.
@@ -63,6 +65,7 @@ impl Condition {
         match self {
             Self::GraphqlQuery => content.json().and_then(Operation::parse) == Some(Operation::Query),
             Self::LfsDownload => content.json().is_some_and(is_lfs_download),
+            Self::NpmAudit => content.bytes.and_then(sbx_packages::npm_audit::reduce).is_some(),
             Self::OpensPull(_) => matches!(
                 content.json().and_then(Operation::parse),
                 Some(Operation::OpenPull { repository_id }) if content.repository_id == Some(&repository_id)
@@ -88,6 +91,7 @@ impl fmt::Display for Condition {
         match self {
             Self::GraphqlQuery => f.write_str("a GraphQL query"),
             Self::LfsDownload => f.write_str("a Git LFS download"),
+            Self::NpmAudit => f.write_str("an audit of npm packages' names and versions"),
             Self::OpensPull(repository) => write!(f, "opening a pull request in {repository}"),
             Self::PushesBeyond(branches) => write!(f, "a push to anything but {}", branches.join(", ")),
         }

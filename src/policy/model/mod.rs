@@ -7,7 +7,7 @@ mod tests;
 use crate::{Denial, Field, ModelApi, Policy, Request};
 use json::{Event, Malformed, Scanner};
 use sbx_net::Destination;
-use sbx_packages::DownloadGrants;
+use sbx_packages::LinkGrants;
 use serde::Deserialize;
 use std::fmt;
 use std::sync::LazyLock;
@@ -197,7 +197,7 @@ fn contact(policy: &Policy, method: &str, text: &str) -> Result<(), Relay> {
     };
     let request = Request::new(&destination, method, &url[Position::BeforePath..Position::AfterQuery]);
     policy
-        .decide_request(&request, &DownloadGrants::default())
+        .decide_request(&request, &LinkGrants::default())
         .map(drop)
         .map_err(|denial| Relay::To(destination, denial.into()))
 }

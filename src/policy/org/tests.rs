@@ -2,7 +2,7 @@
 
 use super::*;
 use crate::{Denial, Effect, Entry, Policy, Verdict};
-use sbx_packages::{DownloadGrants, Package};
+use sbx_packages::{LinkGrants, Package};
 
 const GUARDRAILS: &str = include_str!("../guardrails.cedar");
 const STRICT: &str = include_str!("../strict.cedar");
@@ -79,11 +79,11 @@ fn the_examples_refuse_by_name_and_permit_the_twin() {
 fn no_rule_of_the_users_gets_past_it() {
     let all = || Entry::new(Effect::Allow, "**".parse().unwrap()).rules("test", &|_| Vec::new());
     let policy = Policy::new(all()).under(&OrgPolicy::parse(GUARDRAILS, "file").unwrap()).with(&all());
-    let decide = |host: &str| policy.decide(&host.parse().unwrap(), &DownloadGrants::default());
+    let decide = |host: &str| policy.decide(&host.parse().unwrap(), &LinkGrants::default());
     assert!(matches!(decide("PASTE.example.com."), Verdict::Denied(Denial::Organisation(_))));
     let Verdict::Allowed(permit) = decide("example.com") else { panic!() };
     let request = crate::Request::new(&"paste.example.com".parse().unwrap(), "GET", "/");
-    assert!(policy.decide_request(&request, &DownloadGrants::default()).is_err());
+    assert!(policy.decide_request(&request, &LinkGrants::default()).is_err());
     assert!(matches!(policy.check_address(&permit, [10, 20, 0, 1].into(), false), Err(Denial::Organisation(_))));
 }
 

@@ -1,5 +1,6 @@
 //! Decides on a connection, before its name is looked up: it is tunnelled, or its requests are read, or it is refused.
 
+use super::no_rule::NoRuleConnection;
 use super::sniff::Sniffer;
 use super::{http_server, tunnel};
 use crate::approval::ApprovalRequest;
@@ -37,7 +38,9 @@ pub async fn serve(mut session: Session, stream: impl Port) -> Result<()> {
             return tunnel::serve(session, client, &permit, &access).await;
         }
         Verdict::Allowed(_) | Verdict::PerRequest => {}
-        Verdict::Denied(Denial::NoRule) => session.state = State::NoRule { has_had_request: false.into() },
+        Verdict::Denied(Denial::NoRule) => {
+            session.state = State::NoRule(NoRuleConnection::open(&session.proxy, &session.destination))
+        }
         Verdict::Denied(denial) => session.refuse(Failure::Denied(denial)),
     }
     http_server::serve(session, client).await

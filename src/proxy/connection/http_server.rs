@@ -20,7 +20,6 @@ use sbx_net::body::{self, Body};
 use sbx_protocol::channel::Port;
 use std::convert::Infallible;
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 use tokio::time::timeout;
 
@@ -92,13 +91,13 @@ async fn serve_http(mut session: Session, client: Box<dyn Port>, version: HttpVe
 async fn respond(session: &Arc<Session>, request: Request<Incoming>) -> Response<Body> {
     let mut exchange = Exchange::from_guest(session, request);
     session.proxy.watch_placeholders(&exchange.access, &session.destination, &exchange.head);
-    if let State::NoRule { has_had_request } = &session.state {
-        has_had_request.store(true, Relaxed);
+    if let State::NoRule(connection) = &session.state {
+        connection.mark_accounted_for();
     }
     let result = match &session.state {
         State::Refused(failure) => return refuse::response(session, failure, None),
         State::McpGateway => mcp::serve(&mut exchange).await,
-        State::Open | State::NoRule { .. } | State::McpServer(_) => pipeline::run(&mut exchange).await,
+        State::Open | State::NoRule(_) | State::McpServer(_) => pipeline::run(&mut exchange).await,
     };
     refuse::on_failure(&mut exchange, result).await
 }

@@ -3,6 +3,7 @@
 mod decide;
 mod half_close;
 mod http_server;
+pub mod no_rule;
 mod sniff;
 mod ssh_agent;
 mod tls_intercept;

@@ -3,15 +3,16 @@
 use super::exchange::Exchange;
 use super::{normalize, own_request, request_body};
 use crate::failure::Failure;
-use hyper::header::HeaderName;
+use hyper::header::{self, HeaderName, HeaderValue};
 use sbx_net::body;
+use sbx_packages::npm_audit;
 use sbx_policy::git::{Commands, Start};
 use sbx_policy::{Condition, Content};
 
 /// The refs of one push may take this much: some ten thousand of them.
 const MAX_COMMANDS: usize = 1 << 20;
 
-/// Those of `conditions` that the body meets.
+/// Those of `conditions` that the body meets. An audit is replaced with the part of it that was checked.
 pub async fn conditions_met(
     exchange: &mut Exchange<'_>,
     mut conditions: Vec<Condition>,
@@ -48,7 +49,21 @@ pub async fn conditions_met(
         let repository_id = ids.iter().find(|(known, _)| known == condition).and_then(|(_, id)| id.as_deref());
         condition.is_met(&Content { bytes, is_only_json, repository_id })
     });
+    if conditions.contains(&Condition::NpmAudit) {
+        let reduced = bytes.and_then(npm_audit::reduce).ok_or(Failure::Rejected("its body is not an audit"))?;
+        replace_with_json(exchange, reduced);
+    }
     Ok(conditions)
+}
+
+fn replace_with_json(exchange: &mut Exchange<'_>, json: Vec<u8>) {
+    let headers = &mut exchange.head.headers;
+    for name in [header::CONTENT_ENCODING, header::TRANSFER_ENCODING, header::TRAILER] {
+        headers.remove(name);
+    }
+    headers.insert(header::CONTENT_TYPE, HeaderValue::from_static("application/json"));
+    headers.insert(header::CONTENT_LENGTH, json.len().into());
+    exchange.body.replace(json);
 }
 
 /// GraphQL names a repository by an id, so GitHub is asked for that of the granted one. With none, the rule is not met.

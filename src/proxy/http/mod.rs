@@ -3,8 +3,10 @@
 mod body_rules;
 mod decide;
 pub mod exchange;
+mod follow_ups;
 mod inject_secrets;
 mod leak_check;
+mod mirror_redirect;
 pub mod normalize;
 mod own_request;
 pub mod package_gateway;

@@ -6,7 +6,7 @@ use super::inject_secrets::inject_secrets;
 use super::normalize::normalize;
 use super::redact_response::redact;
 use super::webhook::Outcome;
-use super::{package_gateway, registry_redirects, scan, send, webhook};
+use super::{follow_ups, mirror_redirect, package_gateway, registry_redirects, scan, send, webhook};
 use crate::failure::Failure;
 use hyper::Response;
 use sbx_net::body::{Body, typed};
@@ -17,7 +17,7 @@ pub async fn run(exchange: &mut Exchange<'_>) -> Result<Response<Body>, Failure>
         normalize(exchange)?;
         scan::start(exchange)?;
     }
-    if let Some(response) = canned_response(exchange) {
+    if let Some(response) = canned_response(exchange).or_else(|| mirror_redirect::response(exchange)) {
         return Ok(response);
     }
     let mut permit = decide(exchange).await?;
@@ -35,6 +35,7 @@ pub async fn run(exchange: &mut Exchange<'_>) -> Result<Response<Body>, Failure>
     let mut sent = send::send(exchange, &permit, &secrets, slot).await?;
     sent.response = redact(sent.response, secrets.redactions(), &exchange.head.method)?;
     registry_redirects::grant(exchange, &permit, &sent);
+    follow_ups::grant(exchange.session, &exchange.access.policy, &exchange.request, &mut sent).await?;
     Ok(sent.into_response())
 }
 

@@ -18,12 +18,18 @@ pub struct MockServer {
     /// By path. One that starts with `->` is a redirect.
     content: Arc<Mutex<HashMap<String, Vec<u8>>>>,
     asked: Arc<Mutex<Vec<String>>>,
+    last_request: Arc<Mutex<Option<hyper::Request<bytes::Bytes>>>>,
 }
 
 impl MockServer {
     pub async fn open() -> Self {
         let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
-        let mock = Self { address: listener.local_addr().unwrap(), content: Arc::default(), asked: Arc::default() };
+        let mock = Self {
+            address: listener.local_addr().unwrap(),
+            content: Arc::default(),
+            asked: Arc::default(),
+            last_request: Arc::default(),
+        };
         let shared = mock.clone();
         let service = hyper::service::service_fn(move |request: hyper::Request<hyper::body::Incoming>| {
             let path = request.uri().path().to_owned();
@@ -36,7 +42,13 @@ impl MockServer {
                 Some(content) => response.body(Full::<bytes::Bytes>::from(content)),
                 None => response.status(404).body(Full::default()),
             };
-            async move { (request.collect().await.is_ok(), response).1 }
+            let last_request = shared.last_request.clone();
+            async move {
+                let (head, body) = request.into_parts();
+                let body = body.collect().await.ok();
+                *lock(&last_request) = body.map(|body| hyper::Request::from_parts(head, body.to_bytes()));
+                response
+            }
         });
         tokio::spawn(async move {
             while let Ok((client, _)) = listener.accept().await {
@@ -50,6 +62,10 @@ impl MockServer {
 
     pub fn serve(&self, path: &str, content: impl AsRef<[u8]>) {
         lock(&self.content).insert(path.into(), content.as_ref().into());
+    }
+
+    pub fn last_request(&self) -> hyper::Request<bytes::Bytes> {
+        lock(&self.last_request).take().unwrap()
     }
 
     /// The paths since the last call.
@@ -102,7 +118,8 @@ impl TestSandbox {
     }
 
     /// The whole response, however it ends. `url` is a host and a target.
-    pub async fn send(&self, method: &str, url: &str, headers: &str, body: &str) -> String {
+    pub async fn send(&self, method: &str, url: &str, headers: &str, body: impl AsRef<[u8]>) -> String {
+        let body = body.as_ref();
         let (host, target) = url.split_at(url.find('/').unwrap());
         let mut stream = self.harness.dial(host, 80).await;
         let mut answer = Vec::new();
@@ -111,7 +128,7 @@ impl TestSandbox {
             body.len()
         );
         // The proxy may refuse a request, or break a response off, halfway.
-        let _ = stream.write_all((head + body).as_bytes()).await;
+        let _ = stream.write_all(&[head.as_bytes(), body].concat()).await;
         let _ = stream.read_to_end(&mut answer).await;
         String::from_utf8_lossy(&answer).into()
     }

@@ -2,7 +2,9 @@
 
 mod api_client;
 mod audit;
+mod clients;
 mod failures;
+mod follow_ups;
 mod forwarding;
 mod logging;
 mod mock_server;

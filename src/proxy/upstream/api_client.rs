@@ -11,7 +11,7 @@ use hyper::Response;
 use sbx_net::Destination;
 use sbx_net::HostNetwork;
 use sbx_net::http_client::{HttpClient, JSON, Routing, Stage};
-use sbx_packages::DownloadGrants;
+use sbx_packages::LinkGrants;
 use sbx_policy::{Effect, Entry, OrgPolicy, Policy, Target, Verdict};
 use std::sync::Arc;
 use url::Url;
@@ -45,7 +45,7 @@ impl ApiClient {
 fn check(org: &OrgPolicy, to: &Destination, stage: Stage) -> Result<()> {
     let entry = Entry { private: true, ..Entry::new(Effect::Allow, Target::Pattern(to.clone().into())) };
     let policy = Policy::new(entry.rules("sbx", &|_| Vec::new())).under(org);
-    let permit = match policy.decide(to, &DownloadGrants::default()) {
+    let permit = match policy.decide(to, &LinkGrants::default()) {
         Verdict::Allowed(permit) => permit,
         Verdict::Denied(denial) => bail!("{to} cannot be reached: {denial}"),
         Verdict::PerRequest => bail!("{to} cannot be reached"),

@@ -95,7 +95,7 @@ impl GuestDefaults {
         let mut files = vec![
             edit("/etc/resolv.conf", Content::Text(format!("nameserver {GUEST_ADDRESS}\n"))),
             edit("/etc/gai.conf", Content::Section(PREFER_IPV4.into())),
-            // An audit uploads the list of dependencies, which a registry that is open for download refuses.
+            // `npm audit` ignores this. An install would wait for an audit, and under `--offline` have it refused.
             edit("/etc/npmrc", Content::Section(format!("audit=false\nupdate-notifier=false\n{npm}"))),
             edit("/etc/pip.conf", Content::Text(format!("{pip}{indexes}"))),
             edit("/etc/uv/uv.toml", Content::Text(uv.collect())),

@@ -1,20 +1,46 @@
-//! Downloads that a registry pointed to, which one sandbox may then fetch.
+//! The URLs that allowed servers have pointed to, which one sandbox may then ask for.
 
-use sbx_net::{Destination, Host, PathGlob, Reach, RequestPath};
+use sbx_net::{Destination, Host, Method, PathGlob, Reach, RequestPath};
 use std::collections::{HashMap, HashSet};
+use std::sync::Arc;
 use url::{Position, Url};
 
 /// The newest this many links are always remembered, and at most twice as many.
 const GENERATION: usize = 200_000;
+/// The same, for follow-ups. Each is used within minutes.
+const FOLLOW_UP_GENERATION: usize = 10_000;
 const MAX_HOSTS: usize = 256;
 const MAX_FOLDERS: usize = 16;
 
 #[derive(Default)]
-pub struct DownloadGrants {
+pub struct LinkGrants {
     hosts: HashMap<Destination, GrantedHost>,
     /// Digests rather than URLs: one index page can list ten thousand files.
     recent: HashSet<u128>,
     older: HashSet<u128>,
+    /// The newer generation comes first.
+    follow_ups: [FollowUps; 2],
+}
+
+#[derive(Default)]
+struct FollowUps {
+    hosts: HashSet<Destination>,
+    /// By the digests of their methods and URLs.
+    requests: HashMap<u128, FollowUp>,
+}
+
+/// One request that a server told its client to make next, such as the upload of a Git LFS object.
+#[derive(Clone)]
+pub struct FollowUp {
+    pub referrer: Arc<Referrer>,
+    pub reach: Reach,
+}
+
+/// The request whose response named a follow-up.
+pub struct Referrer {
+    pub destination: Destination,
+    pub method: String,
+    pub path: String,
 }
 
 struct GrantedHost {
@@ -36,17 +62,16 @@ pub struct Link {
     pub is_same_host: bool,
 }
 
-fn digest(destination: &Destination, target: &str, is_same_host: bool) -> u128 {
+/// `kind` tells apart the grants of one URL.
+fn digest(destination: &Destination, target: &str, kind: impl std::fmt::Display) -> u128 {
     // Clients differ over which characters of a link they escape.
     let target = percent_encoding::percent_decode_str(target).decode_utf8_lossy();
-    let hash = aws_lc_rs::digest::digest(
-        &aws_lc_rs::digest::SHA256,
-        format!("{is_same_host} {destination} {target}").as_bytes(),
-    );
+    let hash =
+        aws_lc_rs::digest::digest(&aws_lc_rs::digest::SHA256, format!("{kind} {destination} {target}").as_bytes());
     hash.as_ref().first_chunk().map_or(0, |bytes| u128::from_ne_bytes(*bytes))
 }
 
-impl DownloadGrants {
+impl LinkGrants {
     fn host(&mut self, destination: &Destination, registry: &Destination, reach: Reach) -> Option<&mut GrantedHost> {
         let fits = self.hosts.len() < MAX_HOSTS || self.hosts.contains_key(destination);
         // A link leads to the host only from the very server that it leads to.
@@ -83,8 +108,29 @@ impl DownloadGrants {
         }
     }
 
+    /// Grants this method at this URL, query and all.
+    pub fn grant_follow_up(&mut self, method: Method, url: &Url, follow_up: FollowUp) {
+        let Some(to) = Destination::of_url(url) else { return };
+        let [recent, older] = &mut self.follow_ups;
+        if recent.requests.len() >= FOLLOW_UP_GENERATION || recent.hosts.len() >= MAX_HOSTS {
+            *older = std::mem::take(recent);
+        }
+        recent.requests.insert(digest(&to, &url[Position::BeforePath..Position::AfterQuery], method), follow_up);
+        recent.hosts.insert(to);
+    }
+
+    pub fn follow_up(&self, destination: &Destination, method: &str, target: &str) -> Option<&FollowUp> {
+        let mut generations = self.follow_ups.iter().filter(|generation| generation.hosts.contains(destination));
+        generations.find_map(|generation| generation.requests.get(&digest(destination, target, method)))
+    }
+
     pub fn name(&self, host: &Host) -> bool {
-        self.hosts.keys().any(|known| known.host == *host)
+        let of_follow_ups = self.follow_ups.iter().flat_map(|generation| &generation.hosts);
+        self.hosts.keys().chain(of_follow_ups).any(|known| known.host == *host)
+    }
+
+    pub fn lead_to_follow_up(&self, destination: &Destination) -> bool {
+        self.follow_ups.iter().any(|generation| generation.hosts.contains(destination))
     }
 
     pub fn lead_to(&self, destination: &Destination) -> bool {

@@ -1,0 +1,102 @@
+//! A Python index as Poetry reads it: listings in JSON only, and a page for each release.
+//!
+//! Both take their files from the index's listing, in whichever form that comes. So the package rules, the hashes and
+//! the grants are those of any other client, and a mirror needs no more than it does for pip.
+
+use super::listing::unreadable;
+use super::request::{NotServed, RegistryRequest, blocking};
+use crate::formats::listing::Release;
+use crate::formats::{pypi, pypi_api, url_path};
+use crate::{Package, PackageName};
+use hyper::Response;
+use hyper::header::{self, HeaderValue};
+use sbx_net::body::{Body, header_text, typed};
+use serde_json::Value;
+use url::Url;
+
+fn respond(json: &Value, content_type: &'static str) -> Response<Body> {
+    let mut response = typed(json.to_string(), content_type);
+    // The rules may have changed by the time that it is wanted again.
+    response.headers_mut().insert(header::CACHE_CONTROL, HeaderValue::from_static("no-cache"));
+    response
+}
+
+impl RegistryRequest<'_> {
+    pub async fn serve_json_listing(&self, name: &PackageName) -> Result<Response<Body>, NotServed> {
+        self.authorize(name, None).await?;
+        let root = self.root.as_ref().unwrap_or(&self.url);
+        Ok(respond(&self.json_listing(root, &self.url, name, |_, _| true).await?, pypi::JSON))
+    }
+
+    pub async fn serve_release_page(&self, package: &Package) -> Result<Response<Body>, NotServed> {
+        self.authorize(&package.name, None).await?;
+        let root = self.root.as_ref().unwrap_or(&self.url);
+        let own_page = match self.own_release_page().await {
+            Ok(page) => Some(page),
+            // Others get no stand-in: to pip-audit, a page that lists no vulnerabilities says that there are none.
+            Err(error) if !header_text(self.headers, header::USER_AGENT).starts_with("poetry/") => return Err(error),
+            Err(NotServed::PassThrough(response)) if response.status().is_client_error() => None,
+            Err(NotServed::Offline | NotServed::BadResponse(_)) => None,
+            Err(error) => return Err(error),
+        };
+        let entries = own_page.iter().filter_map(|page| page["urls"].as_array()).flatten();
+        let file_names = Vec::from_iter(entries.map(|entry| entry["filename"].clone()));
+        let version = package.version.clone();
+        let is_of_release = move |release: &Release, file: &Value| {
+            pypi_api::is_same_version(&release.version, &version) || file_names.contains(&file["filename"])
+        };
+        let url = root.join(&format!("./{}", url_path::of_listing(&package.name))).map_err(unreadable)?;
+        let listing = self.json_listing(root, &url, &package.name, is_of_release).await?;
+        let files = listing["files"].as_array().map_or(&[][..], Vec::as_slice);
+        let mut page = match own_page {
+            Some(page) => page,
+            None if files.is_empty() => return Err(NotServed::not_found()),
+            None => pypi_api::release_page(package, &self.summary(files).await.unwrap_or_default(), files),
+        };
+        pypi_api::align_with_listing(&mut page, files);
+        Ok(respond(&page, "application/json"))
+    }
+
+    /// The registry's.
+    async fn own_release_page(&self) -> Result<Value, NotServed> {
+        let page = self.fetch_page(&self.url, "application/json").await?;
+        let json: Value = serde_json::from_slice(&page.decoded).map_err(unreadable)?;
+        if !json["info"].is_object() || !json["urls"].is_array() {
+            return Err(NotServed::BadResponse("its page is not that of a release".into()));
+        }
+        self.cache_page(&page, &self.url);
+        Ok(json)
+    }
+
+    /// Poetry copies it into the lock file. `None` if the index does not serve metadata apart from the files.
+    async fn summary(&self, files: &[Value]) -> Option<String> {
+        let mut url: Url = files.iter().find(|file| pypi::has_metadata(file))?["url"].as_str()?.parse().ok()?;
+        url.set_path(&format!("{}.metadata", url.path()));
+        let page = self.fetch_page(&url, "*/*").await.inspect_err(|error| error.log_lookup(&url)).ok()?;
+        self.cache_page(&page, &url);
+        pypi_api::summary(&page.decoded)
+    }
+
+    /// With the files that are `wanted`, each at an absolute URL, and yanked if it is withheld.
+    async fn json_listing(
+        &self,
+        root: &Url,
+        url: &Url,
+        name: &PackageName,
+        wanted: impl Fn(&Release, &Value) -> bool + Send + 'static,
+    ) -> Result<Value, NotServed> {
+        let (page, listing) = self.read_listing(root, url, name, pypi::JSON).await?;
+        let why_withheld = self.why_withheld(name);
+        let (name, text, url) = (name.clone(), page.decoded.clone(), page.url.clone());
+        let convert = move || {
+            let mut project = pypi::to_json(&name, &text, &url)?;
+            let files = pypi::files(&mut project)?;
+            let all = listing.releases.into_iter().zip(std::mem::take(files));
+            let releases: Vec<Release>;
+            (releases, *files) = all.filter(|(release, file)| wanted(release, file)).unzip();
+            pypi::yank(files, &why_withheld(&releases));
+            anyhow::Ok(project)
+        };
+        blocking(convert).await?.map_err(unreadable)
+    }
+}
