@@ -10,7 +10,9 @@ impl Registries {
     /// Each of the `defaults` that `self` replaces, with its replacement.
     pub(super) fn mirrors_of(&self, defaults: &Self) -> BTreeMap<Url, Url> {
         let mut mirrors = BTreeMap::new();
-        if let Some(mirror) = self.npm.as_ref().filter(|_| self.npm != defaults.npm) {
+        if let (Some(mirror), Some(public)) = (&self.npm, &defaults.npm)
+            && mirror != public
+        {
             let names = defaults.npm.iter().chain(&defaults.npm_aliases).filter(|name| *name != mirror);
             mirrors.extend(names.map(|name| (name.clone(), mirror.clone())));
         }
