@@ -39,19 +39,30 @@ fn names_locale(variable: &str) -> bool {
 /// Programs warn of a locale that is not installed, and then fall back to ASCII.
 fn with_installed_locales(mut variables: Variables, locales: &Path) -> Variables {
     for (name, locale) in &mut variables {
-        if names_locale(name) && !locales.join(folder_name(locale)).join("LC_CTYPE").exists() {
+        if names_locale(name) && !is_installed(locale, locales) {
             *locale = NEUTRAL_LOCALE.into();
         }
     }
     variables
 }
 
-/// As glibc normalises it: `de_DE.UTF-8@euro` is in `de_DE.utf8@euro`.
-fn folder_name(locale: &str) -> String {
-    let Some((language, rest)) = locale.split_once('.') else { return locale.into() };
+/// As glibc looks it up: `de_DE.UTF-8` is in `de_DE.utf8`, and `en_IN.UTF-8` in `en_IN`, which has that codeset.
+fn is_installed(locale: &str, locales: &Path) -> bool {
+    // The smallest of a locale's files. Each ends with the name of its codeset.
+    let read = |folder: &str| std::fs::read(locales.join(folder).join("LC_MEASUREMENT"));
+    let Some((language, rest)) = locale.split_once('.') else { return read(locale).is_ok() };
     let (codeset, modifier) = rest.split_at(rest.find('@').unwrap_or(rest.len()));
-    let codeset = String::from_iter(codeset.chars().filter(char::is_ascii_alphanumeric)).to_ascii_lowercase();
-    format!("{language}.{codeset}{modifier}")
+    let codeset = normalised(codeset.as_bytes());
+    read(&format!("{language}.{codeset}{modifier}")).is_ok()
+        || read(&format!("{language}{modifier}")).is_ok_and(|file| normalised(&file).ends_with(&codeset))
+}
+
+fn normalised(codeset: &[u8]) -> String {
+    codeset
+        .iter()
+        .filter(|byte| byte.is_ascii_alphanumeric())
+        .map(|byte| char::from(byte.to_ascii_lowercase()))
+        .collect()
 }
 
 #[cfg(test)]
@@ -61,13 +72,15 @@ mod tests {
     #[test]
     fn a_locale_that_is_not_installed_becomes_the_neutral_one() {
         let locales = tempfile::tempdir().unwrap();
-        for installed in ["de_DE.utf8", "sr_RS.utf8@latin"] {
+        for (installed, codeset) in [("de_DE.utf8", "UTF-8"), ("sr_RS@latin", "UTF-8"), ("fr_FR", "ISO-8859-1")] {
             std::fs::create_dir(locales.path().join(installed)).unwrap();
-            std::fs::write(locales.path().join(installed).join("LC_CTYPE"), "").unwrap();
+            std::fs::write(locales.path().join(installed).join("LC_MEASUREMENT"), format!("\x01{codeset}\0")).unwrap();
         }
         for (name, wanted, given) in [
             ("LANG", "de_DE.UTF-8", "de_DE.UTF-8"),
             ("LC_TIME", "sr_RS.UTF-8@latin", "sr_RS.UTF-8@latin"),
+            ("LANG", "fr_FR", "fr_FR"),
+            ("LANG", "fr_FR.UTF-8", NEUTRAL_LOCALE),
             ("LC_ALL", "en_DE.UTF-8", NEUTRAL_LOCALE),
             ("LC_CTYPE", "UTF-8", NEUTRAL_LOCALE),
             ("LANG", "POSIX", NEUTRAL_LOCALE),
