@@ -3,7 +3,7 @@
 use anyhow::{Context, Result};
 use sbx_protocol::ALL_ROOTS;
 use std::fs;
-use std::io::Write;
+use std::os::unix::fs::FileExt;
 use std::path::Path;
 
 pub const PATH: &str = "/etc/sbx/cacerts";
@@ -21,7 +21,7 @@ const CHECKSUM_LENGTH: usize = 20;
 pub fn refresh() -> Result<()> {
     let Ok(bundle) = fs::read(ALL_ROOTS) else { return Ok(()) };
     let new = encode(0, &[], &certificates(&String::from_utf8_lossy(&bundle)));
-    if fs::read(PATH).is_ok_and(|old| old == new) { Ok(()) } else { write(&new) }
+    if fs::read(PATH).is_ok_and(|old| old == new) { Ok(()) } else { write(&new, HEADER_LENGTH) }
 }
 
 /// The same, if the bundle has changed since, as by `update-ca-certificates`.
@@ -32,18 +32,20 @@ pub fn refresh_if_stale() -> Result<()> {
 
 /// Appends roots in PEM. Each new sandbox waits for this, so it does not parse the bundle.
 pub fn add(roots: &[String]) -> Result<()> {
-    match fs::read(PATH).ok().and_then(|old| extended(&old, &certificates(&roots.concat()))) {
-        Some(new) => write(&new),
+    let old = fs::read(PATH).unwrap_or_default();
+    match extended(&old, &certificates(&roots.concat())) {
+        Some(new) => write(&new, old.len() - CHECKSUM_LENGTH),
         None => refresh(),
     }
 }
 
-/// In place, since containers have the file mounted.
-fn write(store: &[u8]) -> Result<()> {
+/// Writes the header, and the rest from `changed_from` on. In place, since containers have the file mounted.
+fn write(store: &[u8], changed_from: usize) -> Result<()> {
     let write = || {
         crate::files::create_folders(Path::new(PATH).parent().unwrap_or(Path::new("/")))?;
-        let mut file = fs::File::options().write(true).create(true).truncate(false).open(PATH)?;
-        file.write_all(store)?;
+        let file = fs::File::options().write(true).create(true).truncate(false).open(PATH)?;
+        file.write_all_at(&store[..HEADER_LENGTH], 0)?;
+        file.write_all_at(&store[changed_from..], changed_from as u64)?;
         file.set_len(store.len() as u64)
     };
     write().with_context(|| format!("cannot write {PATH}"))
