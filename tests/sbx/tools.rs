@@ -24,7 +24,7 @@ fn set_up() -> Rig {
     rig.write("sbx.toml", FILE);
     let mut build = rig.command(&["run", "shell", "--rm", "-m", "512m", "--", "-c", "true"]);
     let built = rig::finish_within(rig::LONG_TIMEOUT, &mut build, b"");
-    built.fails(0, &["found python@3.13 (.python-version), redis@7 (compose.yaml)", ".nvmrc", "sbx trust"]);
+    built.fails(0, &["python@3.13 (.python-version), redis@7 (compose.yaml)", "`.nvmrc` has", "sbx trust"]);
     rig
 }
 
