@@ -11,6 +11,7 @@ mod clone;
 mod corporate_proxy;
 mod crashes;
 mod databases;
+mod devcontainer;
 mod examples;
 mod hosts;
 mod images;

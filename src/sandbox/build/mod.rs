@@ -4,6 +4,7 @@ pub mod backend;
 pub mod base_image;
 pub mod builder_guest;
 mod debian_archive;
+pub mod dockerfile;
 mod install_kit;
 mod install_tool;
 mod layer_guest;

@@ -2,18 +2,20 @@
 //! What only the project asks for gives way to the nearest that can be had, and the user is told.
 
 use super::plan::software::kits_and_image;
+use crate::build::dockerfile::{ProjectMasks, build_dockerfile};
 use crate::build::{self, BuildNetworkPolicy, FailedLayer, NoSuchVersion, ToolInstaller};
 use crate::context::Context;
 use crate::model::kit_options::KitOptions;
 use crate::model::spec::Spec;
 use crate::project::{Needs, SBX_TOML, Widening};
-use anyhow::Result;
+use anyhow::{Context as _, Result};
 use sbx_base::error::{causes, hinted};
 use sbx_detect::DevContainer;
-use sbx_detect::{Tool, ToolSpec};
+use sbx_detect::{Build, Tool, ToolSpec};
 use sbx_image::{Base, Manifest, oci};
 use sbx_protocol::{AGENT_HOME, SYSTEM_PATH};
 use std::collections::BTreeMap;
+use std::path::Path;
 
 pub(super) fn say_what_was_found(ctx: &Context<'_>, needs: &Needs) {
     let ignored = needs.container.iter().filter_map(|container| {
@@ -36,7 +38,7 @@ pub(super) fn install(
 ) -> Result<Base> {
     needs.drop_tools_pinned_by(spec.kits.each()?.map(|(_, kit)| kit));
     if let Some(container) = needs.container.clone().filter(|_| spec.image.is_none()) {
-        spec.image = image_of(ctx, &container, &mut needs, network);
+        spec.image = image_of(ctx, spec, &container, &mut needs, network);
     }
     let asked = needs.versions();
     let installer = ToolInstaller::new(ctx);
@@ -66,12 +68,13 @@ pub(super) fn install(
 /// An image stands in for the tools that detection found. If it cannot be had, the tools that it names stand in for it.
 fn image_of(
     ctx: &Context<'_>,
+    spec: &Spec,
     container: &DevContainer,
     needs: &mut Needs,
     network: &BuildNetworkPolicy,
 ) -> Option<oci::Source> {
     let source = match (&container.build, &container.image) {
-        (Some(dockerfile), _) => build_dockerfile(ctx, dockerfile, network),
+        (Some(dockerfile), _) => build_with_masks(ctx, spec, dockerfile, network),
         (None, Some(image)) => image.parse(),
         (None, None) => return None,
     };
@@ -93,9 +96,16 @@ fn image_of(
     }
 }
 
-// The builder of a dev container's Dockerfile is called here.
-fn build_dockerfile(_: &Context<'_>, _: &sbx_detect::Build, _: &BuildNetworkPolicy) -> Result<oci::Source> {
-    anyhow::bail!("sbx does not build a Dockerfile")
+/// The dev container is the first workspace's.
+fn build_with_masks(
+    ctx: &Context<'_>,
+    spec: &Spec,
+    build: &Build,
+    network: &BuildNetworkPolicy,
+) -> Result<oci::Source> {
+    let project = spec.workspaces.first().context("a Dockerfile needs a workspace")?;
+    let masks = ProjectMasks { root: Path::new(&project.host), settings: spec.guard_settings() };
+    build_dockerfile(ctx, build, &masks, network)
 }
 
 /// Asks for less of what failed, and returns its name. `None` if the project did not ask for it, or a flag did too.

@@ -1,5 +1,6 @@
 //! What takes space on the host's disk, and what of the cache can go.
 
+use crate::build::dockerfile;
 use crate::context::Context;
 use crate::file_ops::delete_or_warn;
 use crate::machine::compat_key::{BUILD, IMAGE};
@@ -49,6 +50,8 @@ fn cache_entries(ctx: &Context<'_>) -> Result<Vec<(PathBuf, bool)>> {
     images.extend(base.manifest().map(|manifest| manifest.id));
     for image in kept(ctx)?.into_iter().flat_map(|(_, all)| all).map(|item| item.image()) {
         images.extend(image.manifest().map(|manifest| manifest.id));
+        // It is read again when the sandbox is recreated, and spares the next one a build.
+        needed.extend(image.manifest().ok().and_then(|manifest| dockerfile::cache_entry(&manifest.image?.source)));
         // On another file system than the cache, an image is made of symbolic links.
         needed.extend(
             [image.root(), image.layer()].iter().filter_map(|file| Some(file.read_link().ok()?.parent()?.to_owned())),
@@ -72,7 +75,9 @@ fn cache_entries(ctx: &Context<'_>) -> Result<Vec<(PathBuf, bool)>> {
                 .is_some_and(|rest| rest.get(..12).is_some_and(|digest| hex::decode(digest).is_ok()))
         };
         ["downloads", "unfinished", "qemu-1", sbx_packages::Cache::FOLDER].contains(&name.as_str())
-            || Kit::names().chain(["base", "booted", "kit", "tool", "image", "qemu"]).any(is_kind)
+            || Kit::names()
+                .chain(["base", "booted", "kit", "tool", "image", "qemu", dockerfile::CACHE_KIND])
+                .any(is_kind)
     };
     let mut names = Vec::from_iter(entries(&ctx.home.cache)?.into_iter().filter(is_ours));
     names.sort();
