@@ -21,7 +21,7 @@ mod logins;
 mod network;
 mod packages;
 mod registry_images;
-mod services;
+mod service_data;
 mod soak;
 mod templates;
 mod toolchains;

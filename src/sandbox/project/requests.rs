@@ -20,7 +20,9 @@ pub fn container_requests(container: &DevContainer) -> Vec<String> {
     let build = container.build.iter().map(|build| {
         let name = build.dockerfile.file_name().unwrap_or_default().display();
         let arguments = String::from_iter(build.args.iter().map(|(name, value)| format!(" {name}={value}")));
-        format!("{name} ({:.12}){arguments} in a guest that downloads from @docker", build.digest)
+        // The host pulls them with the user's logins. A Dockerfile that cannot be read is not built.
+        let images = build.inputs().map(|inputs| Vec::from_iter(inputs.images).join(" and ")).unwrap_or_default();
+        format!("{name} ({:.12}){arguments} from {images}, in a guest that downloads from @docker", build.digest)
     });
     let all = [
         lines("start from the image ", &container.image),

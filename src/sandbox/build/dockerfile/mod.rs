@@ -18,7 +18,7 @@ use sbx_image::Cache;
 use sbx_image::oci::{self, Source};
 use sbx_kit::KitStack;
 use sbx_net::Destination;
-use sbx_packages::DownloadGrants;
+use sbx_packages::LinkGrants;
 use sbx_policy::{Denial, Entry, OrgPolicy, OrgRequest, Policy, Verdict};
 use std::io;
 use std::path::{Path, PathBuf};
@@ -126,7 +126,7 @@ fn pull(ctx: &Context<'_>, name: String, entries: &[Entry]) -> Result<InputImage
     let Source::Registry(reference) = &source else { bail!("{name} is not an image in a registry") };
     let policy = Policy::new(entries.iter().flat_map(|entry| entry.rules("your rules", &|_| Vec::new())));
     for registry in [reference.registry(), reference.resolve_registry()] {
-        let verdict = policy.decide(&Destination::parse(registry, 443)?, &DownloadGrants::default());
+        let verdict = policy.decide(&Destination::parse(registry, 443)?, &LinkGrants::default());
         if let Verdict::Denied(denial @ Denial::Rule(_)) = verdict {
             bail!("cannot pull {name}: {denial}");
         }
