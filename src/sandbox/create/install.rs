@@ -53,7 +53,7 @@ pub(super) fn install(
             Err(error) => error,
         };
         let Some(name) = give_way(&mut needs, flags, &error) else { return Err(error) };
-        reasons.entry(name).or_insert(causes(&error));
+        reasons.insert(name, causes(&error));
         (spec.kits, _) = kits_and_image(ctx, flags, project, &needs)?;
     };
     let manifest = image.manifest()?;
