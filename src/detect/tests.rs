@@ -47,7 +47,7 @@ const COMPOSE: &str = "x-env: &env\n  POSTGRES_USER: app\nservices:
 const SAMPLES: &[(&str, &str, &str)] = &[
     (".nvmrc", "# why\nkey=value\n v22.3.0  # this\n", "node@22.3.0"),
     (".nvmrc", "lts/jod\n", "node@22"),
-    (".nvmrc", "node\n", "node"),
+    (".nvmrc", "node\n", "node@>=26"),
     (".node-version", "20\n", "node@20"),
     ("package.json", "{}\n", "node"),
     ("package.json", r#"{"engines": {"node": "^18 || ^20", "yarn": "1", "npm": "use-yarn"}}"#, "node@18||20"),
@@ -244,7 +244,7 @@ fn a_database_has_its_defaults_and_never_the_hosts_variables() {
         port: Some(5433),
         user: Some("app".into()),
         password: Some("secret".into()),
-        database: None,
+        database: Some("app".into()),
     };
     assert_eq!((found.services, found.docker), (vec![expected], None));
 }
@@ -263,7 +263,8 @@ fn other_services_need_docker() {
     assert_eq!((postgres.version.to_string(), postgres.port), ("17".into(), Some(6000)));
     assert_eq!((&redis.host, redis.password.as_deref()), (&None, Some("pw")));
     assert_eq!((mariadb.user.as_deref(), mariadb.port, &mariadb.database), (Some("root"), Some(3307), &None));
-    assert!(mariadb.version.is_any() && found.notes[0].contains("MariaDB in its place"));
+    assert!(mariadb.version.is_any() && found.notes[1].contains("MariaDB in its place"));
+    assert!(found.notes[0].contains("without that extension"));
 }
 
 proptest! {

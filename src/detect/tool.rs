@@ -88,7 +88,11 @@ pub(crate) fn parse_version(tool: &str, text: &str) -> Result<VersionReq> {
     let text = text.trim().to_ascii_lowercase();
     let is_digit = |c: char| c.is_ascii_digit();
     let version = match (tool, text.as_str()) {
-        (_, "latest" | "stable" | "system" | "current" | "default") | ("node", "node") => return Ok(VersionReq::any()),
+        // The base's is years behind.
+        ("node", "latest" | "stable" | "current" | "node") => {
+            return format!(">={}", NODE_LTS[NODE_LTS.len() - 1].1).parse();
+        }
+        (_, "latest" | "stable" | "system" | "current" | "default") => return Ok(VersionReq::any()),
         ("node", lts) if lts.starts_with("lts") => return node_lts(lts),
         ("java", "lts") => return Ok(VersionReq::series(&JAVA_LTS[JAVA_LTS.len() - 1].into())),
         ("java", name) if !name.starts_with(['<', '>', '=', '^', '~', '*']) && !name.contains('|') => {

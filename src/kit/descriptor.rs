@@ -96,6 +96,10 @@ impl Kit {
         if served.chain(&self.install.network).any(|endpoint| endpoint.host.is_none()) {
             return refuse("network", "a `network` entry has no `host`", "host = \"api.example.com\"");
         }
+        let is_label = |name: &&String| name.chars().all(|c| c.is_ascii_alphanumeric() || "_-".contains(c));
+        if let Some(name) = self.hosts.iter().find(|name| !is_label(name)) {
+            return refuse(name, &format!("`{name}` cannot be a name for localhost"), "one word, with no dot");
+        }
         if self.ports.contains(&0) {
             return refuse("port", "0 is not a port", "ports from 1 to 65535");
         }

@@ -98,6 +98,8 @@ pub struct Kit {
     untrusted: Option<Setup>,
     pub credentials: Vec<Credential>,
     pub ports: Vec<u16>,
+    /// Further names of the guest's own loopback address.
+    pub hosts: Vec<String>,
     pub auth: Option<Credentials>,
     pub mcp: Option<McpFile>,
     #[serde(skip)]

@@ -136,6 +136,7 @@ fn merge(kits: &[Kit]) -> Kit {
         all.on_move.extend(kit.on_move);
         all.startup.extend(kit.startup);
         all.credentials.extend(kit.credentials);
+        all.hosts.extend(kit.hosts);
         all.ports.extend(kit.ports);
     }
     all

@@ -38,7 +38,7 @@ fn a_terminal_is_asked_before_the_sandbox_is_made(rig: &Rig) {
 }
 
 fn what_was_found_is_installed(rig: &Rig) {
-    assert_eq!(rig.sh("ls /opt/sbx/tools; redis-cli -p 6400 get boots").ok(), "redis\n1\n");
+    assert_eq!(rig.sh("ls /opt/sbx/tools; redis-cli -h cache -p 6400 get boots").ok(), "redis\n1\n");
     assert!(rig.json("inspect box")["versions"]["redis"].as_str().unwrap().starts_with("7."));
     assert!(!rig.workspace.join("ran").exists());
 }

@@ -28,6 +28,11 @@ pub fn run(ui: &Ui, ctx: &Context<'_>, args: Args) -> Result<u8> {
     for note in &survey.detected.notes {
         ui.notice(note);
     }
+    if let Some(container) = &survey.container
+        && let Some(names) = sbx_base::text::some_of(container.ignored.clone(), 12)
+    {
+        ui.notice(&format!("not honoured in {}: {names}", container.file));
+    }
     let text = starter::text(survey);
     let written = std::fs::File::create_new(&file).and_then(|mut new| new.write_all(text.as_bytes()));
     written.with_context(|| format!("cannot write {}", file.display()))?;

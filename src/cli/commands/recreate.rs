@@ -16,12 +16,12 @@ pub struct Args {
     /// Take today's agent, tools and image, as `prepare --update` does. A version that you chose stays
     #[arg(long)]
     update: bool,
-    /// Stop it even if it is at work
+    /// Go on even if it is at work, or its project waits for trust
     #[arg(short, long)]
     force: bool,
     #[command(flatten)]
     software: SoftwareArgs,
-    /// Drop a kit, tool or service that a flag gave it, or its `image`
+    /// Drop a kit, tool or service that a flag gave it, its `image`, or `no-detect`
     #[arg(long, value_name = "NAME", value_delimiter = ',', help_heading = TOOLS)]
     without: Vec<String>,
 }

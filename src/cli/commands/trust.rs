@@ -65,7 +65,7 @@ pub fn review(ui: &Ui, ctx: &Context<'_>, folder: &Path, answer: Answer) -> Resu
     let project = sources.project;
     let asking = if detected.is_empty() && file.exists() { file.as_path() } else { folder }.display();
     if project.waiting.is_empty() && detected.is_empty() {
-        if !file.exists() && !project.has_accepted_any() {
+        if !file.exists() && !project.has_accepted_any() && answer != Answer::No {
             return Err(hinted(format!("{} does not exist", file.display()), "the folder of a project that has one"));
         }
         ui.line(format_args!("nothing in {asking} waits for your trust"))?;

@@ -104,12 +104,20 @@ fn add_service(source: &mut Source<'_>, database: &Database, name: &str, image: 
         "pgvector" => image.tag.split('-').find_map(|word| word.strip_prefix("pg")?.parse::<Version>().ok()),
         _ => image.versions().next(),
     };
+    if ["postgis", "pgvector"].contains(&image.name) {
+        source.note(format_args!("asks for {}, and sbx runs PostgreSQL without that extension", image.name));
+    }
+    if settings["volumes"].to_string().contains("docker-entrypoint-initdb.d") {
+        source.note(format_args!("has first-start scripts for {}, which sbx does not run", database.name));
+    }
     let environment = |names: &[&str]| names.iter().find_map(|name| variable(&settings["environment"], name));
     let mut user = environment(database.user);
     let mut password = environment(database.password).or_else(|| required_password(&settings["command"]));
     if let (None, Some(root_password)) = (&user, environment(&MARIADB_ROOT_PASSWORD)) {
         (user, password) = (Some("root".into()), Some(root_password));
     }
+    // PostgreSQL's image names the database after the user.
+    let database_name = environment(database.database).or(user.clone().filter(|_| database.name == "postgres"));
     let mut plain = |what: &str, value: Option<String>| {
         if value.as_deref().is_some_and(|value| !is_plain(value)) {
             source
@@ -125,7 +133,7 @@ fn add_service(source: &mut Source<'_>, database: &Database, name: &str, image: 
         port: one_or_many(&settings["ports"]).iter().find_map(|port| published_port(port, database.port)),
         user: plain("user", user),
         password: plain("password", password),
-        database: plain("database", environment(database.database)),
+        database: plain("database", database_name),
         file: source.label(),
     };
     source.findings.services.push(service);

@@ -62,7 +62,11 @@ impl<'a, 'ctx> ToolInstaller<'a, 'ctx> {
     pub(super) fn install(&self, tool: &ToolSpec, beneath: &Base, folder: &Base) -> Result<()> {
         NoSuchVersion::recall(folder)?;
         let recipe = ToolRecipe::of(&tool.name);
-        let builder = LayerBuilder::new(self.ctx, beneath)?;
+        let mut builder = LayerBuilder::new(self.ctx, beneath)?;
+        // An image may have its own version earlier on its PATH.
+        if let Some(path) = builder.env.get_mut("PATH") {
+            path.insert_str(0, "/usr/local/bin:");
+        }
         let fetched = if recipe.npm.is_empty() {
             let glibc = if beneath.manifest()?.image.is_some() { GLIBC_OF_IMAGE } else { GLIBC_OF_BASE };
             self.fetch_from_conda(&builder, tool, &recipe, glibc)
@@ -158,5 +162,7 @@ async fn set_up(
     for other in recipe.provides.iter().filter(|other| !fetched.versions.contains_key(*other)) {
         versions.extend(builder.probe(guest, other).await?.map(|version| (other.clone(), version)));
     }
-    Ok(Installed { registries: reported_registries(guest).await?, versions, env: recipe.env.clone() })
+    let mut env = recipe.env.clone();
+    env.extend(builder.env.get("PATH").map(|path| ("PATH".into(), path.clone())));
+    Ok(Installed { registries: reported_registries(guest).await?, versions, env })
 }

@@ -3,6 +3,7 @@
 use super::base_image::{fill_base, prepare_base};
 use super::install_kit::{KitLayer, install_kit};
 use super::install_tool::ToolInstaller;
+use super::layer_guest::{Installed, LayerAccess, LayerBuilder};
 use super::network_policy::BuildNetworkPolicy;
 use super::oci_cache::image_base;
 use crate::context::Context;
@@ -137,7 +138,12 @@ pub(crate) fn prepare_with_tools(
 ) -> Result<Base> {
     let ctx = installer.ctx;
     let mut top = image.map_or_else(|| prepare_base(ctx), |image| image_base(ctx, image, false))?;
-    let mut layers = plan_layers(ctx, &top.manifest()?, stack, tools, network)?;
+    let mut manifest = top.manifest()?;
+    if image.is_some() && !tools.is_empty() {
+        top = with_versions(ctx, &top, &manifest)?;
+        manifest = Manifest { id: format!("{} with versions", manifest.id), ..top.manifest()? };
+    }
+    let mut layers = plan_layers(ctx, &manifest, stack, tools, network)?;
     let org = OrgPolicy::of_this_host()?;
     for layer in &layers {
         // To an organisation, a tool is a kit. Any package's name will do for one, so only the known ones are built in.
@@ -158,6 +164,25 @@ pub(crate) fn prepare_with_tools(
         top = folder;
     }
     Ok(top)
+}
+
+/// An OCI image as a layer whose manifest says which tools it has, so that those are not installed again.
+fn with_versions(ctx: &Context<'_>, image: &Base, manifest: &Manifest) -> Result<Base> {
+    let folder = ctx.cache.layer("tool", &[&manifest.id, "versions"]);
+    if !folder.0.exists() {
+        let builder = LayerBuilder::new(ctx, image)?;
+        builder.fill(&folder, "a list of the image's tools", &LayerAccess::default(), async |guest| {
+            let mut installed = Installed::default();
+            for &tool in sbx_detect::KNOWN_TOOLS {
+                // It fails for one that the image lacks.
+                if let Ok(Some(version)) = builder.probe(guest, tool).await {
+                    installed.versions.insert(tool.into(), version);
+                }
+            }
+            Ok(installed)
+        })?;
+    }
+    Ok(folder)
 }
 
 /// Builds the base anew from today's packages. Returns the agents that the old one had.

@@ -92,7 +92,7 @@ mod tests {
 
     #[test]
     fn the_newest_that_fits_is_chosen_and_an_open_range_gets_the_preferred_series() {
-        let chosen = ["20", "20.9.0", ">=22", ">=25", "latest"].map(|wanted| node(wanted).unwrap());
+        let chosen = ["20", "20.9.0", ">=22", ">=25", "*"].map(|wanted| node(wanted).unwrap());
         assert_eq!(chosen, ["20.12.2", "20.9.0", "24.1.0", "26.0.0", "24.1.0"]);
     }
 

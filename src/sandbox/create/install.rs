@@ -65,7 +65,7 @@ pub(super) fn install(
     Ok(image)
 }
 
-/// An image stands in for the tools that detection found. If it cannot be had, the tools that it names stand in for it.
+/// If it cannot be had, the tools that it names stand in for it.
 fn image_of(
     ctx: &Context<'_>,
     spec: &Spec,
@@ -79,10 +79,7 @@ fn image_of(
         (None, None) => return None,
     };
     match source.and_then(|source| build::image_base(ctx, &source, false).map(|_| source)) {
-        Ok(source) => {
-            needs.tools.retain(|tool| [SBX_TOML, &container.file].contains(&tool.file.as_str()));
-            Some(source)
-        }
+        Ok(source) => Some(source),
         Err(error) => {
             let file = &container.file;
             ctx.progress.notice(&format!("using sbx's own image in place of the one in {file}: {}", causes(&error)));

@@ -86,6 +86,21 @@ pub struct Provenance {
     pub project: Vec<String>,
     /// Those of its environment variables that the project or the config set.
     pub inherited_env: BTreeSet<String>,
+    #[serde(default)]
+    pub inherited: Inherited,
+}
+
+/// The other settings that it has from its project.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Inherited {
+    pub mask: Vec<String>,
+    pub unmask: Vec<String>,
+    pub guest_only: Vec<String>,
+    pub share: Vec<String>,
+    pub mounts: Vec<String>,
+    pub ports: Vec<PortMapping>,
+    pub cpus: Option<u32>,
+    pub memory: Option<Size>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -136,8 +151,8 @@ impl Spec {
     /// With the guest of `other`, and all that says what that is.
     pub(crate) fn with_guest_of(self, other: Self) -> Self {
         let Self { kits, image, template, setup, on_create, startup, provenance, .. } = other;
-        let inherited_env = self.provenance.iter().flat_map(|own| own.inherited_env.clone()).collect();
-        let provenance = provenance.map(|theirs| Provenance { inherited_env, ..theirs });
+        let Provenance { inherited_env, inherited, .. } = self.provenance.clone().unwrap_or_default();
+        let provenance = provenance.map(|theirs| Provenance { inherited_env, inherited, ..theirs });
         Self { kits, image, template, setup, on_create, startup, provenance, ..self }
     }
 

@@ -19,7 +19,8 @@ pub fn docker_request(compose_file: &str) -> String {
 pub fn container_requests(container: &DevContainer) -> Vec<String> {
     let build = container.build.iter().map(|build| {
         let name = build.dockerfile.file_name().unwrap_or_default().display();
-        let arguments = String::from_iter(build.args.iter().map(|(name, value)| format!(" {name}={value}")));
+        let arguments = build.args.iter().map(|(name, value)| format!(" {name}={value}"));
+        let arguments = String::from_iter(arguments.chain(build.target.iter().map(|target| format!(" to {target}"))));
         // The host pulls them with the user's logins. A Dockerfile that cannot be read is not built.
         let images = build.inputs().map(|inputs| Vec::from_iter(inputs.images).join(" and ")).unwrap_or_default();
         format!("{name} ({:.12}){arguments} from {images}, in a guest that downloads from @docker", build.digest)

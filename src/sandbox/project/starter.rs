@@ -39,7 +39,9 @@ impl Text {
 
 /// Whether `sbx.toml` can say all of it. If not, that file stays in charge.
 fn can_be_copied(container: &DevContainer) -> bool {
-    container.build.is_none() && container.image.is_none() && container.env.values().all(|value| !value.contains("${"))
+    let has_no_image = container.build.is_none() && container.image.is_none();
+    let mut texts = container.env.values().chain(&container.on_create).chain(&container.on_start);
+    has_no_image && container.ignored.is_empty() && texts.all(|text| !text.contains("${"))
 }
 
 pub fn text(survey: Survey) -> String {
@@ -48,10 +50,6 @@ pub fn text(survey: Survey) -> String {
     let mut needs = Needs { tools: survey.detected.tools, ..Needs::default() };
     for container in &copied {
         container.tools.iter().for_each(|tool| needs.add_tool(tool, &container.file));
-    }
-    // An image has its own tools.
-    if left.iter().any(|container| container.build.is_some() || container.image.is_some()) {
-        needs.tools.clear();
     }
     let mut text = Text(HEADING.into());
     text.comment("What a plain `sbx run` starts.");
@@ -84,7 +82,9 @@ pub fn text(survey: Survey) -> String {
     text.list("Environment variables.", "env", env, None);
     text.list("Ports on localhost.", "publish", container.ports.iter().map(|it| format!("{it}:{it}")).collect(), None);
     if !container.on_create.is_empty() {
-        text.comment("Run once in each new guest.");
+        text.comment(
+            "Run once in each new guest. Here they must succeed, so add the hosts that they need as allow_network.",
+        );
         text.0 += "[setup]\n";
         text.set("commands", container.on_create.clone());
     }

@@ -81,6 +81,9 @@ impl GuestConfig {
         }
         let mut files = kit.files(spec.mode(), &TemplateValues(&values));
         files.push(FileEdit { path: "/etc/machine-id".into(), content: Content::Text(format!("{}\n", spec.id)) });
+        if !kit.hosts.is_empty() {
+            files.push(super::guest_defaults::hosts_file(&format!("{name} {}", kit.hosts.join(" "))));
+        }
         let remotes = if spec.ssh_agent { String::new() } else { https_for_ssh(&access.policy) };
         files.push(FileEdit { path: guest_env::GIT_REMOTES.into(), content: Content::Text(remotes) });
 

@@ -44,6 +44,11 @@ fn edit(path: &str, content: Content) -> FileEdit {
     FileEdit { path: path.into(), content }
 }
 
+/// `names` are the guest's own, with spaces between them.
+pub(super) fn hosts_file(names: &str) -> FileEdit {
+    edit("/etc/hosts", Content::Section(format!("127.0.0.1 localhost {names}\n::1 localhost ip6-localhost")))
+}
+
 impl GuestDefaults {
     pub fn gather(env: &Env, registries: Registries, image: &Base) -> Result<Self> {
         Ok(Self {
@@ -60,13 +65,7 @@ impl GuestDefaults {
 
     /// For every guest that has a network: what all have in common, and what is this one's own.
     pub fn guest_files(&self, hostname: &str, authority: &CertAuthority) -> (GuestFiles, GuestFiles) {
-        let names = vec![
-            edit("/etc/hostname", Content::Text(format!("{hostname}\n"))),
-            edit(
-                "/etc/hosts",
-                Content::Section(format!("127.0.0.1 localhost {hostname}\n::1 localhost ip6-localhost")),
-            ),
-        ];
+        let names = vec![edit("/etc/hostname", Content::Text(format!("{hostname}\n"))), hosts_file(hostname)];
         let common = GuestFiles {
             files: self.network_files(),
             roots: self.roots().iter().map(sbx_net::ca_certs::to_pem).collect(),

@@ -46,6 +46,13 @@ pub fn of_project(project: &EffectiveProject) -> GuardOptions {
     }
 }
 
+/// What the config hides, unless the project shows it. That must outlast a project which hides it too.
+pub fn kept_from_config(config: &Config, project: &EffectiveProject) -> GuardOptions {
+    let without = |list: &[String], shown: &[String]| list.iter().filter(|it| !shown.contains(it)).cloned().collect();
+    let mask = without(&config.mask, &project.widening.unmask);
+    GuardOptions { mask, guest_only: without(&config.guest_only, &project.widening.share), ..GuardOptions::default() }
+}
+
 /// The config's, and then the project's.
 pub fn from_settings(config: &Config, project: &EffectiveProject) -> Result<Settings> {
     let of_config = GuardOptions {

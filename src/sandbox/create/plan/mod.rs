@@ -13,6 +13,7 @@
 //! What a project widens counts only once the user has trusted it. A sandbox that exists takes only the flags.
 
 mod guard;
+pub(super) mod inherited;
 pub(super) mod software;
 pub(super) mod target;
 
@@ -23,13 +24,11 @@ use crate::context::Context;
 use crate::model::clone_spec::Cloning;
 use crate::model::limits::Limits;
 use crate::model::spec::Spec;
-use crate::project::{EffectiveProject, Needs, Widening};
 use anyhow::Result;
 use sbx_base::error::hinted;
 use sbx_base::size::Size;
 use sbx_base::time::Timestamp;
 use sbx_kit::{Auth, KitStack};
-use sbx_net::PortMapping;
 use sbx_policy::{Policy, PolicyFile};
 use sbx_vmm::Resources;
 use software::choose_software;
@@ -62,7 +61,9 @@ impl Plan {
         apply_flags(ctx, target, &mut spec)?;
 
         spec.publish_or_move(&ctx.config.publish);
-        publish_for_project(&mut spec, project, &target.needs)?;
+        let of_project = spec.provenance()?.inherited.ports;
+        spec.publish_or_move(&of_project);
+        inherited::publish_for_kits(&mut spec)?;
 
         let mut rules = rules_from_config(ctx, spec.untrusted)?;
         if let Some(cloning) = &spec.clone {
@@ -86,42 +87,6 @@ pub fn policy_of_new(ctx: &Context<'_>, folder: Option<&Path>) -> Result<Policy>
     let (plan, sources) = Plan::without_flags(ctx, folder)?;
     let sources = PolicySources { own: plan.rules, is_for_any_agent: true, ..sources };
     sources.policy(&plan.spec, &ctx.registries(&ctx.cache.base())?, &[])
-}
-
-/// For a new guest of a sandbox that exists: adds what its project now asks for besides software.
-pub(super) fn add_project_settings(
-    ctx: &Context<'_>,
-    spec: &mut Spec,
-    project: &EffectiveProject,
-    needs: &Needs,
-) -> Result<()> {
-    let widening = &project.widening;
-    guard::apply(&guard::of_project(project), &mut spec.guard)?;
-    spec.cpus = spec.cpus.max(widening.cpus.unwrap_or(0));
-    spec.memory = spec.memory.max(widening.memory.unwrap_or(Size(0)));
-    Resources::of_host().check_guest(spec.size())?;
-    for share in sbx_workspace::parse_all(&widening.mounts)? {
-        if !spec.workspaces.is_empty() && spec.workspaces.iter().all(|known| known.host != share.host) {
-            share.check(&ctx.home)?;
-            spec.workspaces.push(share);
-        }
-    }
-    spec.workspaces = sbx_workspace::agree(spec.workspaces.clone())?;
-    publish_for_project(spec, widening, needs)
-}
-
-/// The ports of the project and the kits, unless they are published already.
-fn publish_for_project(spec: &mut Spec, project: &Widening, needs: &Needs) -> Result<()> {
-    let forwarded = needs.container.iter().flat_map(|container| &container.ports).map(|port| format!("{port}:{port}"));
-    let of_kits = spec.kit()?.ports.clone().into_iter().map(|port| port.to_string());
-    spec.publish_or_move(&project.publish);
-    for port in forwarded.chain(of_kits).map(|text| text.parse::<PortMapping>()) {
-        let port = port?;
-        if spec.ports.iter().all(|published| published.guest != port.guest) {
-            spec.publish_or_move(&[port]);
-        }
-    }
-    Ok(())
 }
 
 fn cloning(ctx: &Context<'_>, target: &Target) -> Result<Option<Cloning>> {
@@ -186,6 +151,10 @@ fn spec_from_settings(ctx: &Context<'_>, target: &Target) -> Result<Spec> {
         ephemeral: target.is_ephemeral,
     };
     choose_software(ctx, &mut spec, &flags.kits, project, &target.needs)?;
+    if let Some(provenance) = &mut spec.provenance {
+        provenance.inherited = inherited::of_project(project, &target.needs)?;
+        inherited::disown(&mut provenance.inherited, &guard::kept_from_config(config, project));
+    }
     Ok(spec)
 }
 
@@ -217,6 +186,7 @@ pub(super) fn apply_flags(ctx: &Context<'_>, target: &Target, spec: &mut Spec) -
     spec.env.extend(flags.env.clone());
     if let Some(provenance) = &mut spec.provenance {
         provenance.inherited_env.retain(|name| !flags.env.contains_key(name));
+        inherited::disown(&mut provenance.inherited, &flags.guard);
     }
     for host_override in &flags.add_host {
         spec.add_host.retain(|earlier| earlier.host != host_override.host);

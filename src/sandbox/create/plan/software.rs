@@ -35,6 +35,7 @@ fn arguments_of(service: &Service) -> Result<Vec<Assignment>> {
     let values = [
         ("version", Some(service.version.to_string()).filter(|_| !service.version.is_any())),
         ("port", service.port.map(|port| port.to_string())),
+        ("host", service.host.clone()),
         ("user", service.user.clone()),
         ("password", service.password.clone()),
         ("database", service.database.clone()),
@@ -91,19 +92,20 @@ pub(crate) fn choose_software(
 
     let mut env = Variables::from_iter(container.clone().flat_map(|it| it.env.clone()));
     env.extend(env_vars::collect(ctx.env, &[], &widening.env)?);
-    let mut inherited = spec.provenance.take().map(|old| old.inherited_env).unwrap_or_default();
-    spec.env.retain(|name, _| !inherited.contains(name));
+    let old = spec.provenance.take().unwrap_or_default();
+    spec.env.retain(|name, _| !old.inherited_env.contains(name));
     // The user's configured environment variables may well hold secrets.
     if !spec.untrusted {
         let configured = env_vars::collect(ctx.env, &ctx.config.env_file, &ctx.config.env)?;
         env = configured.into_iter().chain(env).collect();
     }
     env.retain(|name, _| !spec.env.contains_key(name));
-    inherited = env.keys().cloned().collect();
+    let inherited_env = env.keys().cloned().collect();
     spec.env.extend(env);
 
     let tools = needs.tools.iter().map(|tool| tool.spec.clone()).collect();
     let project = needs.describe(project);
-    spec.provenance = Some(Provenance { flags: flags.clone(), project, tools, inherited_env: inherited });
+    spec.provenance =
+        Some(Provenance { flags: flags.clone(), project, tools, inherited_env, inherited: old.inherited });
     Ok(())
 }

@@ -68,3 +68,42 @@ fn the_rules_of_the_config_and_the_flags_add_up() {
     let plan = plan("deny_network = ['a.test']", "", false, CreateOptions { rules, ..CreateOptions::default() });
     assert_eq!(Vec::from_iter(plan.rules.entries.iter().map(ToString::to_string)), ["deny a.test", "allow b.test"]);
 }
+
+/// The spec of a sandbox that was made with `before` and `flags`, for a new guest once the project has become `after`.
+fn followed(before: &str, flags: CreateOptions, after: &str) -> Spec {
+    let mut spec = plan("", before, true, flags).spec;
+    let root = tempfile::tempdir().unwrap();
+    // Its first folder has gone with the plan.
+    spec.workspaces[0] = sbx_workspace::Share::parse(root.path().to_str().unwrap()).unwrap();
+    let env = Env::default();
+    let ctx = Context::at(Home::under(&root.path().join("home")), &env, &Silent).unwrap();
+    let file = root.path().join("sbx.toml");
+    fs::write(&file, after).unwrap();
+    let project = || PolicySources::shared(&ctx.home, Some(&file)).unwrap().project;
+    Trust::grant(&ctx.home, &file, &project(), &[]).unwrap();
+    inherited::follow_project(&ctx, &mut spec, &project(), &Default::default()).unwrap();
+    spec
+}
+
+#[test]
+fn a_flag_still_outranks_the_project_in_a_new_guest() {
+    let project = "unmask = ['.env', 'b']\nmemory = '700m'";
+    let mut flags = CreateOptions { memory: Some(Size::mib(600)), ..CreateOptions::default() };
+    flags.guard.mask.push(".env".into());
+    let spec = followed(project, flags, project);
+    assert_eq!(
+        (spec.guard.mask, spec.guard.unmask, spec.memory),
+        (vec![".env".into()], vec!["b".into()], Size::mib(600))
+    );
+}
+
+#[test]
+fn a_new_guest_loses_what_the_project_has_dropped_and_gains_what_it_has_added() {
+    let other = tempfile::tempdir().unwrap();
+    let before = format!("unmask = ['a']\nmask = ['b']\npublish = ['1:1']\nmounts = [{:?}]", other.path());
+    let mut flags = CreateOptions::default();
+    flags.guard.mask.push("b".into());
+    let spec = followed(&before, flags, "mask = ['c']\npublish = ['2:2']\nmemory = '700m'");
+    assert_eq!((spec.guard.mask, spec.guard.unmask), (vec!["c".into(), "b".into()], vec![]));
+    assert_eq!((spec.ports, spec.workspaces.len(), spec.memory), (vec!["2:2".parse().unwrap()], 1, Size::mib(700)));
+}

@@ -1,12 +1,20 @@
 #!/bin/bash
 # Runs as root, and prints what was added to the guest's system folders since it was made, a line each.
-# $1 has the paths that sbx put there itself.
+# $1 has the paths that sbx put there itself, or that stay.
 set -eu
 shopt -s nullglob
 disk=$(mktemp -d /run/disk.XXXXXX)
 mount /dev/vdc "$disk"
 trap 'cd /; umount "$disk"; rmdir "$disk"' EXIT
 cd "$disk/upper"
+
+# What sbx and the package managers keep up by themselves.
+upkeep=(
+    /etc/{alternatives,apt/sources.list.d/sbx.sources,gai.conf,gitconfig,hostname,hosts,ld.so.cache,localtime,machine-id}
+    /etc/{npmrc,pip.conf,profile.d/sbx.sh,resolv.conf,sbx,ssl/certs,uv,.pwd.lock} /etc/{group,gshadow,passwd,shadow}{,-}
+    /usr/local/lib/{node_modules,python3*} /usr/local/share/ca-certificates/sbx.crt /usr/lib/{locale,modules}
+    /var/lib/{apt,dpkg,pam,sudo,systemd,ucf}
+)
 mapfile -t known <<<"$1"
 
 packages=(var/lib/dpkg/info/*.list)
@@ -24,20 +32,13 @@ for path in usr/local/lib/python*/*-packages/*.dist-info; do
 done
 for path in usr/local/lib/node_modules/*; do echo "${path##*/} (npm)"; done
 
-is_packaged() {
-    [ ${#packages[@]} != 0 ] && grep -qxF "/$1" "${packages[@]}"
-}
-for path in usr/bin/* usr/local/{s,}bin/* usr/local/* opt/* var/lib/* var/www; do
-    case $path in
-    usr/bin/*) [ ${#packages[@]} = 0 ] || continue ;;
-    usr/local/bin | usr/local/sbin | usr/local/lib | usr/local/share | opt/sbx) continue ;;
-    var/lib/apt | var/lib/dpkg | var/lib/docker | var/lib/sudo | var/lib/systemd | var/lib/ucf | var/lib/pam) continue ;;
-    esac
-    # A character device stands for a file that was deleted.
-    if [ ! -e "$path" ] && [ ! -L "$path" ] || [ -c "$path" ]; then continue; fi
-    for own in "${known[@]}"; do
-        if [[ $own/ == "/$path/"* ]]; then continue 2; fi
-    done
-    # A package's data is worth naming, unlike its programs.
-    if [[ $path == var/* ]] || ! is_packaged "$path"; then echo "/$path"; fi
-done
+# Every other file or folder, by the start of its path.
+{ find etc opt usr var/lib -name __pycache__ -prune -o -type f -print 2>/dev/null || true; } |
+    sed 's|^|/|' | { grep -vxFf <(cat /dev/null "${packages[@]}"; echo /) || true; } |
+    while read -r path; do
+        for own in "${upkeep[@]}" "${known[@]}"; do
+            if [[ $path/ == "$own"/* ]]; then continue 2; fi
+        done
+        echo "$path"
+    done |
+    sed -E 's#^(/(usr/local/[^/]+|usr/[^/]+|var/lib|etc|opt)/[^/]+)/.*#\1#' | sort -u

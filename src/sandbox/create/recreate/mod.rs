@@ -6,7 +6,7 @@ mod system_folders;
 
 use super::ask_trust::{ask_trust, name_what_waits};
 use super::install::{install, say_what_was_found};
-use super::plan::add_project_settings;
+use super::plan::inherited::follow_project;
 use super::plan::software::{choose_software, needs_of};
 use super::plan::target::load_sources;
 use crate::access::effective_policy::PolicySources;
@@ -36,7 +36,7 @@ pub struct RecreateOptions {
     pub without: Vec<String>,
     /// Builds the base anew, and so all that lies on it.
     pub update: bool,
-    /// Even while it is in use.
+    /// Even while it is in use, or its project waits for trust.
     pub force: bool,
 }
 
@@ -77,10 +77,16 @@ pub fn recreate(ctx: &Context<'_>, sandbox: &Sandbox, options: RecreateOptions) 
     check_not_in_use()?;
     let flags = flags_of(&spec, &options)?;
     let (sources, needs) = survey(ctx, sandbox, &spec, &flags)?;
+    let is_waiting = !sources.project.waiting.is_empty() || !needs.waiting.is_empty();
+    let now = needs.describe(&sources.project);
+    if is_waiting && !options.force && spec.provenance()?.project.iter().any(|line| !now.contains(line)) {
+        let problem = format!("the project waits for your trust, so {name} would lose what it has from that");
+        return Err(hinted(problem, "`sbx trust`; or add --force"));
+    }
     say_what_was_found(ctx, &needs);
     let mut new = Spec { template: None, ..spec.clone() };
     choose_software(ctx, &mut new, &flags, &sources.project, &needs)?;
-    add_project_settings(ctx, &mut new, &sources.project, &needs)?;
+    follow_project(ctx, &mut new, &sources.project, &needs)?;
     access::check_org_policy(ctx, Some(name), &new, disk::size(sandbox), None)?;
     system_folders::confirm_losses(ctx, sandbox, &spec, flags.yes)?;
 
@@ -119,6 +125,7 @@ fn flags_of(spec: &Spec, options: &RecreateOptions) -> Result<KitOptions> {
         flags.services.retain(|service| service.0.name != name);
         flags.args.retain(|argument| argument.kit.as_deref() != Some(name));
         flags.image.take_if(|_| name == "image");
+        flags.no_detect &= name != "no-detect";
         if flags == before {
             let hint = "what a project or config.toml asks for is dropped there, or with --no-detect";
             return Err(hinted(format!("no flag gave this sandbox {name}"), hint));
@@ -182,7 +189,9 @@ fn report_changes(ctx: &Context<'_>, sandbox: &Sandbox, before: Option<&Manifest
         None => format!("{name} {version}"),
     };
     let with = sbx_base::text::some_of(changed.map(words), 12).map(|it| format!(", with {it}")).unwrap_or_default();
-    ctx.progress.notice(&format!("{} has a new guest{with}", sandbox.name));
+    let gone = before.iter().flat_map(|it| it.versions.keys()).filter(|name| !after.versions.contains_key(*name));
+    let without = sbx_base::text::some_of(gone.cloned(), 12).map(|it| format!(", without {it}")).unwrap_or_default();
+    ctx.progress.notice(&format!("{} has a new guest{with}{without}", sandbox.name));
     for service in Kit::services() {
         let major = |version: Option<&String>| Some(version?.split('.').next()?.to_owned());
         if let (Some(old), Some(new)) = (major(old(service)), major(after.versions.get(service)))

@@ -15,8 +15,8 @@ use sbx_base::error::{causes, hinted};
 use sbx_base::runtime::block_on;
 use sbx_protocol::{DiskWork, Exec, Root};
 
-const SYSTEM: [&str; 11] =
-    ["/.sbx", "/bin", "/boot", "/etc", "/lib", "/lib32", "/lib64", "/opt", "/sbin", "/usr", "/var"];
+const SYSTEM: [&str; 12] =
+    ["/.sbx", "/bin", "/boot", "/etc", "/lib", "/lib32", "/lib64", "/opt", "/sbin", "/usr", "/var/cache", "/var/lib"];
 /// Guest-only folders, among others.
 const OWN_DATA: &str = "/var/lib/sbx";
 

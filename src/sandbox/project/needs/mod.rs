@@ -105,7 +105,7 @@ impl Needs {
     fn is_accepted(&mut self, project: &EffectiveProject, requests: Vec<String>) -> bool {
         let is_accepted = requests.iter().all(|request| project.accepted.contains(request));
         if !is_accepted {
-            self.waiting.extend(requests);
+            self.waiting.extend(requests.into_iter().filter(|request| !project.waiting.contains(request)));
         }
         is_accepted
     }
