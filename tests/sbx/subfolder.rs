@@ -41,7 +41,7 @@ fn set_up() -> Rig {
     let mut rig = Rig::with_repository();
     rig.host(PREPARE);
     rig.workspace.push("app");
-    rig.line("create shell --name box -m 512m").ok();
+    rig.line("create shell --name box -m 512m --no-detect").ok();
     rig
 }
 

@@ -25,7 +25,7 @@ fn set_up() -> Rig {
 }
 
 fn a_secret_file_is_hidden(rig: &Rig) {
-    rig.line("create shell --name box -m 512m").fails(0, &["hidden from the guest: .env"]);
+    rig.line("create shell --name box -m 512m --no-detect").fails(0, &["hidden from the guest: .env"]);
     assert_eq!(rig.json("inspect box")["masked"], serde_json::json!([".env"]));
 }
 
