@@ -25,7 +25,7 @@ fn set_up() -> Rig {
     rig.write("../extra/kit.toml", KIT);
     rig.line("create shell --clone --name box -m 512m -e MINE=1 --allow-network kept.test -p 8123").ok();
     rig.sh("echo hello > ~/conversation; echo work > uncommitted; git commit -q --allow-empty -m 'in the guest'
-        sudo mkdir /opt/by-hand; sudo touch /opt/by-hand/a /etc/mine; echo data | sudo tee /srv/data")
+        sudo mkdir /opt/by-hand; sudo touch /opt/by-hand/a /etc/mine /usr/local/bin/mine; echo data | sudo tee /srv/data")
         .ok();
     rig.line("stop box").ok();
     rig.line("snapshot save box before").ok();
@@ -57,7 +57,11 @@ fn run_offers_it_and_names_what_will_go(rig: &Rig) {
     terminal.expect("Recreate it?");
     terminal.press("y\n");
     terminal.expect("Go on?");
-    assert!(terminal.screen().contains("will go: /etc/mine, /opt/by-hand."), "{}", terminal.screen());
+    assert!(
+        terminal.screen().contains("will go: /etc/mine, /opt/by-hand, /usr/local/bin/mine."),
+        "{}",
+        terminal.screen()
+    );
     terminal.press("y\n");
     assert!(terminal.child.wait().unwrap().success(), "{}", terminal.screen());
     assert_eq!(rig.sh("cat /usr/local/share/from-kit; test ! -e /opt/by-hand").ok(), "new\n");

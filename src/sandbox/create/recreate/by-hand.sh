@@ -41,4 +41,4 @@ for path in usr/local/lib/node_modules/*; do echo "${path##*/} (npm)"; done
         done
         echo "$path"
     done |
-    sed -E 's#^(/(usr/local/[^/]+|usr/[^/]+|var/lib|etc|opt)/[^/]+)/.*#\1#' | sort -u
+    sed -E -e 's#^(/usr/local/[^/]+/[^/]+).*#\1#' -e t -e 's#^(/(usr/[^/]+|var/lib|etc|opt)/[^/]+)/.*#\1#' | sort -u
