@@ -78,7 +78,7 @@ impl Cache {
     }
 
     /// `None` if the cache is turned off, or cannot be written.
-    fn scratch(&self, kind: &str) -> Option<NamedTempFile> {
+    pub(crate) fn scratch(&self, kind: &str) -> Option<NamedTempFile> {
         if self.limit.0 == 0 {
             return None;
         }

@@ -81,25 +81,30 @@ fn apt(file: File) -> Result<bool> {
     Ok(found)
 }
 
+/// The core metadata of a wheel or a source archive, and whether it has code that runs by itself.
+///
 /// A source archive is built by its own code. A wheel's `.pth` file may run at each start of Python.
-fn pypi(mut file: File, is_wheel: bool) -> Result<Contents> {
-    if !is_wheel {
+pub fn python_metadata(name: &str, mut file: File) -> Result<(String, bool)> {
+    let is_wheel = name.ends_with(".whl");
+    if !is_wheel && !name.ends_with(".zip") {
         let [metadata] = top_files(file, ["PKG-INFO"]).unwrap_or_default();
-        return Ok(Contents { has_scripts: Some(true), needs: requirements(&metadata.unwrap_or_default()) });
+        return Ok((metadata.unwrap_or_default(), true));
     }
-    let mut wheel = zip::ZipArchive::new(&mut file)?;
-    let mut contents = Contents { has_scripts: Some(false), needs: Vec::new() };
-    for index in 0..wheel.len() {
-        let path = String::from_utf8_lossy(wheel.by_index_raw(index)?.name_raw()).into_owned();
+    let is_metadata = |(top, rest): (&str, &str)| {
+        if is_wheel { top.ends_with(".dist-info") && rest == "METADATA" } else { rest == "PKG-INFO" }
+    };
+    let mut archive = zip::ZipArchive::new(&mut file)?;
+    let mut metadata = String::new();
+    let mut has_scripts = !is_wheel;
+    for index in 0..archive.len() {
+        let path = String::from_utf8_lossy(archive.by_index_raw(index)?.name_raw()).into_owned();
         if path.ends_with(".pth") && (!path.contains('/') || path.contains(".data/p")) {
-            contents.has_scripts = Some(true);
-        } else if path.split_once('/').is_some_and(|(top, rest)| top.ends_with(".dist-info") && rest == "METADATA")
-            && contents.needs.is_empty()
-        {
-            contents.needs = requirements(&text(wheel.by_index(index)?)?);
+            has_scripts = true;
+        } else if path.split_once('/').is_some_and(is_metadata) && metadata.is_empty() {
+            metadata = text(archive.by_index(index)?)?;
         }
     }
-    Ok(contents)
+    Ok((metadata, has_scripts))
 }
 
 impl Contents {
@@ -114,7 +119,8 @@ impl Contents {
             Ecosystem::Pypi if name.ends_with(".metadata") => {
                 text(file).map(|text| Self { has_scripts: None, needs: requirements(&text) })
             }
-            Ecosystem::Pypi => pypi(file, name.ends_with(".whl")),
+            Ecosystem::Pypi => python_metadata(name, file)
+                .map(|(metadata, has_scripts)| Self { has_scripts: Some(has_scripts), needs: requirements(&metadata) }),
         };
         read.unwrap_or_default()
     }

@@ -22,10 +22,9 @@ pub fn is_same_version(a: &str, b: &str) -> bool {
 }
 
 /// The `Summary` field of a package's core metadata.
-pub fn summary(metadata: &[u8]) -> Option<String> {
-    let metadata = String::from_utf8_lossy(metadata);
+pub fn summary(metadata: &str) -> String {
     let mut fields = metadata.lines().take_while(|line| !line.is_empty());
-    fields.find_map(|line| line.strip_prefix("Summary:")).map(|summary| summary.trim().into())
+    fields.find_map(|line| line.strip_prefix("Summary:")).unwrap_or_default().trim().into()
 }
 
 /// The page of a release that has these `files`, as a listing in JSON has them. It leaves the dependencies open, so

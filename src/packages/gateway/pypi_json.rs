@@ -6,13 +6,20 @@
 use super::listing::unreadable;
 use super::request::{NotServed, RegistryRequest, blocking};
 use crate::formats::listing::Release;
-use crate::formats::{pypi, pypi_api, url_path};
+use crate::formats::url_path::Resource;
+use crate::formats::{contents, pypi, pypi_api, url_path};
 use crate::{Package, PackageName};
-use hyper::Response;
+use http_body_util::BodyExt;
 use hyper::header::{self, HeaderValue};
+use hyper::{HeaderMap, Method, Response};
+use sbx_net::Destination;
 use sbx_net::body::{Body, header_text, typed};
 use serde_json::Value;
+use std::fs::File;
+use std::io::{Seek, Write};
 use url::Url;
+
+const MAX_ARCHIVE: u64 = 2 << 30;
 
 fn respond(json: &Value, content_type: &'static str) -> Response<Body> {
     let mut response = typed(json.to_string(), content_type);
@@ -51,7 +58,7 @@ impl RegistryRequest<'_> {
         let mut page = match own_page {
             Some(page) => page,
             None if files.is_empty() => return Err(NotServed::not_found()),
-            None => pypi_api::release_page(package, &self.summary(files).await.unwrap_or_default(), files),
+            None => pypi_api::release_page(package, &self.summary(package, files).await?, files),
         };
         pypi_api::align_with_listing(&mut page, files);
         Ok(respond(&page, "application/json"))
@@ -68,13 +75,50 @@ impl RegistryRequest<'_> {
         Ok(json)
     }
 
-    /// Poetry copies it into the lock file. `None` if the index does not serve metadata apart from the files.
-    async fn summary(&self, files: &[Value]) -> Option<String> {
-        let mut url: Url = files.iter().find(|file| pypi::has_metadata(file))?["url"].as_str()?.parse().ok()?;
-        url.set_path(&format!("{}.metadata", url.path()));
-        let page = self.fetch_page(&url, "*/*").await.inspect_err(|error| error.log_lookup(&url)).ok()?;
-        self.cache_page(&page, &url);
-        pypi_api::summary(&page.decoded)
+    /// Poetry copies it into the lock file.
+    async fn summary(&self, package: &Package, files: &[Value]) -> Result<String, NotServed> {
+        // Poetry is about to download the same, for the dependencies, and then finds it in the cache.
+        let cost = |file: &&Value| {
+            let name = file["filename"].as_str().unwrap_or_default();
+            (!pypi::has_metadata(file), !name.ends_with("-any.whl"), !name.ends_with(".whl"))
+        };
+        let file = files.iter().min_by_key(cost).ok_or_else(NotServed::not_found)?;
+        let url = Url::parse(file["url"].as_str().unwrap_or_default()).map_err(unreadable)?;
+        if pypi::has_metadata(file) {
+            let mut url = url.clone();
+            url.set_path(&format!("{}.metadata", url.path()));
+            if let Ok(page) = self.fetch_page(&url, "*/*").await.inspect_err(|error| error.log_lookup(&url)) {
+                self.cache_page(&page, &url);
+                return Ok(pypi_api::summary(&String::from_utf8_lossy(&page.decoded)));
+            }
+        }
+        let name = file["filename"].as_str().unwrap_or_default().to_owned();
+        let archive = self.download_whole(package, url).await?;
+        let (metadata, _) = blocking(move || contents::python_metadata(&name, archive)).await?.map_err(unreadable)?;
+        Ok(pypi_api::summary(&metadata))
+    }
+
+    /// As if the client had asked for that file, so the same rules, checks and records apply.
+    async fn download_whole(&self, package: &Package, url: Url) -> Result<File, NotServed> {
+        let destination = Destination::of_url(&url).ok_or_else(NotServed::not_found)?;
+        let no_headers = HeaderMap::new();
+        let headers = if url.origin() == self.url.origin() { self.headers } else { &no_headers };
+        let request = RegistryRequest { url, destination: &destination, headers, ..self.clone() };
+        let mut body = request.serve_file(&Resource::File(package.clone()), &Method::GET).await?.into_body();
+        let beside_cache = self.gateway.cache.as_ref().and_then(|cache| cache.scratch("files"));
+        let mut file =
+            beside_cache.map_or_else(tempfile::tempfile, |file| Ok(file.into_file())).map_err(NotServed::internal)?;
+        let mut size = 0;
+        while let Some(frame) = body.frame().await {
+            let data = frame.map_err(NotServed::internal)?.into_data().unwrap_or_default();
+            size += data.len() as u64;
+            if size > MAX_ARCHIVE {
+                return Err(NotServed::BadResponse("its file is over 2 GiB".into()));
+            }
+            file.write_all(&data).map_err(NotServed::internal)?;
+        }
+        file.rewind().map_err(NotServed::internal)?;
+        Ok(file)
     }
 
     /// With the files that are `wanted`, each at an absolute URL, and yanked if it is withheld.

@@ -128,6 +128,26 @@ async fn poetry_reads_a_mirror_that_has_only_html_with_relative_links() {
     assert_has(&sandbox.send("GET", "a.test/pypi/a/1.0/json", "user-agent: pip-audit\r\n", "").await, &["404"]);
 }
 
+#[tokio::test]
+async fn a_summary_comes_from_the_file_if_the_mirror_has_no_metadata() {
+    let (mock, _cache, sandbox) = start().await;
+    let metadata = b"Name: a\nSummary: From the file\n";
+    let mut header = tar::Header::new_gnu();
+    header.set_size(metadata.len() as u64);
+    let mut archive = tar::Builder::new(Vec::new());
+    archive.append_data(&mut header, "a-1/PKG-INFO", &metadata[..]).unwrap();
+    let archive = archive.into_inner().unwrap();
+    mock.serve("/simple/a/", format!("<a href='/f/a-1.tar.gz#sha256={}'>", sha256(&archive)));
+    mock.serve("/f/a-1.tar.gz", archive);
+
+    sandbox.set_rules("deny = ['pypi:a@1']");
+    assert_has(&sandbox.send("GET", "a.test/pypi/a/1/json", POETRY, "").await, &["403", "deny package"]);
+    sandbox.set_rules("");
+    assert_eq!(get_json(&sandbox, "a.test/pypi/a/1/json", POETRY).await["info"]["summary"], "From the file");
+    assert_has(&sandbox.get("a.test/f/a-1.tar.gz").await, &["200 OK"]);
+    assert_eq!(mock.asked().iter().filter(|path| path.starts_with("/f/")).count(), 1);
+}
+
 fn serve_tarball(mock: &MockServer) {
     let version = json!({ "dist": { "tarball": "http://a.test/npm/a/-/a-1.0.0.tgz" } });
     mock.serve("/npm/a", json!({ "versions": { "1.0.0": version } }).to_string());
