@@ -189,6 +189,13 @@ fn nightly_rust_is_noted() {
 }
 
 #[test]
+fn a_rust_target_or_component_that_will_be_missing_is_noted() {
+    let found =
+        detected(&[("rust-toolchain.toml", "[toolchain]\ncomponents = ['clippy']\ntargets = ['wasm32-wasip1']")]);
+    assert!(found.notes[0].contains("wasm32-wasip1") && !found.notes[0].contains("clippy"), "{:?}", found.notes);
+}
+
+#[test]
 fn a_broken_deep_or_huge_file_is_named() {
     let laughs: String = (1..40).map(|n| format!("a{n}: &a{n} [*a{0}, *a{0}, *a{0}]\n", n - 1)).collect();
     for (name, text) in [

@@ -40,6 +40,9 @@ pub fn in_image(reference: &str) -> Vec<ToolSpec> {
 
 impl DevContainer {
     pub(super) fn read_features(&mut self, features: &Value, variables: &Variables) {
+        if !features.is_object() && !features.is_null() {
+            self.ignore("features");
+        }
         for (id, options) in entries(features).filter(|(_, options)| **options != false) {
             // One in a folder or at a URL is the project's own, whatever it is called.
             let is_published = crate::image_name::is_reference(id);

@@ -2,9 +2,22 @@
 
 use super::Source;
 use crate::claim::Strength;
-use crate::formats::{self, content_lines, scalar};
+use crate::formats::{self, content_lines, one_or_many, scalar};
 use crate::{VersionReq, quoted};
 use anyhow::Result;
+
+/// What each toolchain has, or only an editor needs.
+const INCLUDED: &[&str] = &[
+    "cargo",
+    "clippy",
+    "rust-analyzer",
+    "rust-docs",
+    "rust-src",
+    "rust-std",
+    "rustc",
+    "rustfmt",
+    "x86_64-unknown-linux-gnu",
+];
 
 /// TOML, or in the older form only a channel.
 pub fn toolchain(source: &mut Source<'_>) -> Result<()> {
@@ -13,6 +26,11 @@ pub fn toolchain(source: &mut Source<'_>) -> Result<()> {
         let settings = formats::toml(&text)?;
         if !settings["toolchain"]["path"].is_null() {
             source.note("names a toolchain by its path, which sbx ignores");
+        }
+        let extras = ["targets", "components"].into_iter().flat_map(|key| one_or_many(&settings["toolchain"][key]));
+        let lacking = extras.filter_map(scalar).filter(|name| !INCLUDED.contains(&name.as_str()));
+        if let Some(names) = sbx_base::text::some_of(lacking.map(|name| quoted(&name)), 5) {
+            source.note(format_args!("asks for {names}, which sbx does not install"));
         }
         scalar(&settings["toolchain"]["channel"])
     } else {
