@@ -1,7 +1,8 @@
 //! Runs one kit's install.
 
+use super::build_proxy::BuildAccess;
 use super::builder_guest::as_root;
-use super::layer_guest::{Installed, LayerAccess, LayerBuilder, UNPACK, reported_registries};
+use super::layer_guest::{Installed, LayerBuilder, UNPACK, reported_registries};
 use super::network_policy::BuildNetworkPolicy;
 use crate::context::Context;
 use crate::machine::guest_client::Guest;
@@ -21,12 +22,12 @@ const OVERLAY: &str =
 pub(super) struct KitLayer<'a> {
     kit_ref: &'a KitRef,
     kit: &'a Kit,
-    pub access: LayerAccess,
+    pub access: BuildAccess,
 }
 
 impl<'a> KitLayer<'a> {
     pub fn new(kit_ref: &'a KitRef, kit: &'a Kit, network: &BuildNetworkPolicy) -> Self {
-        let mut access = LayerAccess { entries: kit.install.entries(), host_overrides: Vec::new() };
+        let mut access = BuildAccess { entries: kit.install.entries(), host_overrides: Vec::new() };
         if kit_ref.origin.is_some() {
             let rules = Vec::from_iter(access.entries.iter().flat_map(|entry| entry.rules("", &|_| Vec::new())));
             let is_used = |it: &&HostOverride| rules.iter().any(|rule| rule.hosts.has_host(&it.host));

@@ -1,7 +1,8 @@
 //! Installs one tool at a version that was asked for: from conda-forge, or from npm if it is one of Node's package managers.
 
+use super::build_proxy::BuildAccess;
 use super::builder_guest::as_root;
-use super::layer_guest::{Installed, LayerAccess, LayerBuilder, UNPACK, reported_registries};
+use super::layer_guest::{Installed, LayerBuilder, UNPACK, reported_registries};
 use super::tool_version::{NoSuchVersion, choose};
 use crate::context::Context;
 use crate::machine::guest_client::Guest;
@@ -46,7 +47,7 @@ struct Fetched {
     /// What precedes `tool.sh`, and the environment variables of both.
     script: &'static str,
     env: Variables,
-    access: LayerAccess,
+    access: BuildAccess,
 }
 
 impl<'a, 'ctx> ToolInstaller<'a, 'ctx> {
@@ -122,7 +123,7 @@ impl<'a, 'ctx> ToolInstaller<'a, 'ctx> {
         }
         let archive = Some(environment.finish()?.into_inner()?);
         let env = [("PROGRAMS".into(), programs)].into();
-        Ok(Fetched { versions, archive, script: "", env, access: LayerAccess::default() })
+        Ok(Fetched { versions, archive, script: "", env, access: BuildAccess::default() })
     }
 }
 
@@ -137,7 +138,7 @@ fn choose_on_npm(builder: &LayerBuilder<'_, '_>, tool: &ToolSpec, recipe: &ToolR
         versions: [(tool.name.clone(), newest)].into(),
         archive: None,
         script: NPM_INSTALL,
-        access: LayerAccess { entries: Entry::list(&["@npm".parse()?], &[], &[]), host_overrides: Vec::new() },
+        access: BuildAccess { entries: Entry::list(&["@npm".parse()?], &[], &[]), host_overrides: Vec::new() },
     })
 }
 

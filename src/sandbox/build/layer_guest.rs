@@ -1,26 +1,24 @@
 //! Fills one layer, in a guest that has no workspace and no secrets but for a registry's login.
 
 use super::backend::with_backend;
-use super::builder_guest::{COLD, HOSTNAME, as_root, in_guest, vm_config};
+use super::build_proxy::{BuildAccess, BuildProxy};
+use super::builder_guest::{COLD, as_root, in_guest, vm_config};
 use crate::context::Context;
-use crate::machine::boot::VmConfig;
 use crate::machine::console::Console;
 use crate::machine::guest_client::Guest;
 use crate::machine::guest_env;
 use crate::model::env_vars::Variables;
 use crate::provision::guest_defaults::GuestDefaults;
 use anyhow::{Context as _, Result};
-use sbx_base::error::{Hinted, causes, hinted};
+use sbx_base::error::Hinted;
 use sbx_base::runtime::block_on;
 use sbx_base::versioned_file::Format;
 use sbx_host::sparse;
 use sbx_image::{Base, Downloader, Manifest};
 use sbx_kit::{ToolRecipe, npm};
-use sbx_net::{HostNetwork, HostOverride};
+use sbx_net::HostNetwork;
 use sbx_packages::Registries;
-use sbx_policy::{Entry, OrgPolicy, Policy};
 use sbx_protocol::{Exec, Root};
-use sbx_proxy::{Access, CertAuthority, Proxy};
 use sbx_secrets::{Broker, Grant, Secret};
 use sbx_vmm::Engine;
 use std::collections::BTreeMap;
@@ -31,13 +29,6 @@ use url::Url;
 pub(super) const UNPACK: &str = r#"mkdir -p "$1"; cd "$1"; tar -xof -"#;
 /// Where an install of sbx's own leaves the registry URLs that its clients use.
 const DEFAULTS: &str = "cat /run/sbx-registries.json 2>/dev/null || echo {}";
-
-/// What the guest may reach.
-#[derive(Default)]
-pub(super) struct LayerAccess {
-    pub entries: Vec<Entry>,
-    pub host_overrides: Vec<HostOverride>,
-}
 
 /// What an install adds to the manifest.
 #[derive(Default)]
@@ -97,7 +88,7 @@ impl<'a, 'ctx> LayerBuilder<'a, 'ctx> {
         &self,
         folder: &Base,
         label: &str,
-        access: &LayerAccess,
+        access: &BuildAccess,
         install: impl AsyncFn(&Guest) -> Result<Installed>,
     ) -> Result<()> {
         let ctx = self.ctx;
@@ -109,44 +100,22 @@ impl<'a, 'ctx> LayerBuilder<'a, 'ctx> {
         })
     }
 
-    fn proxy(&self, access: &LayerAccess, authority: CertAuthority) -> Result<std::sync::Arc<Proxy>> {
-        let registries = self.registries().clone();
-        let rules = access.entries.iter().flat_map(|entry| entry.rules("the kit", &|group| registries.of(group)));
-        let policy = Policy::new(rules).under(&OrgPolicy::of_this_host()?);
-        let grants = self.logins.iter().filter_map(|(url, login)| Grant::login(url, Secret::new(login).ok()?));
-        let broker = Broker { grants: grants.map(Into::into).collect() };
-        let host_overrides = access.host_overrides.clone();
-        Proxy::fixed(
-            Access { policy, broker, registries, host_overrides, ..Access::default() },
-            authority,
-            &self.network,
-        )
-    }
-
     fn build(
         &self,
         engine: &Engine,
-        access: &LayerAccess,
+        access: &BuildAccess,
         scratch: &Path,
         install: &impl AsyncFn(&Guest) -> Result<Installed>,
     ) -> Result<()> {
         let disk = scratch.join("new.ext4");
         sparse::copy(&self.beneath.layer(), &disk)?;
-        let authority = CertAuthority::temporary()?;
-        let (common, own) = self.defaults.guest_files(HOSTNAME, &authority);
-        let proxy = self.proxy(access, authority)?;
         let console = Console::default();
-        let plain = vm_config(engine, self.beneath, Root::NewLayer, &disk, &console);
-        let vm_config = VmConfig { common, own, proxy: Some(proxy.clone()), ..plain };
-        let installed = block_on(in_guest(vm_config, COLD, async |guest| install(guest).await));
-        let blocked = proxy.log.summary().blocked.into_iter().map(|row| format!("{}:{}", row.host, row.port));
-        let installed = match (installed, sbx_base::text::some_of(blocked, 5)) {
-            (Err(error), Some(hosts)) => {
-                let problem = format!("{}\n  it was refused {hosts}", causes(&error));
-                return Err(hinted(problem, "allow that in the kit's rules for its install"));
-            }
-            (other, _) => other?,
-        };
+        let mut vm_config = vm_config(engine, self.beneath, Root::NewLayer, &disk, &console);
+        let grants = self.logins.iter().filter_map(|(url, login)| Grant::login(url, Secret::new(login).ok()?));
+        let broker = Broker { grants: grants.map(Into::into).collect() };
+        let proxy = BuildProxy::attach(&mut vm_config, &self.defaults, &self.network, access, broker)?;
+        let installed = block_on(in_guest(vm_config, COLD, async |guest| install(guest).await))
+            .map_err(|error| proxy.explain(error, "allow that in the kit's rules for its install"))?;
 
         let new = Base(scratch.into());
         self.beneath.link_into(&new, &disk)?;

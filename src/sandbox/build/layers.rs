@@ -1,9 +1,10 @@
 //! Stacks kits and tools on a base. Each makes a layer in the cache, from the one beneath it.
 
 use super::base_image::{fill_base, prepare_base};
+use super::build_proxy::BuildAccess;
 use super::install_kit::{KitLayer, install_kit};
 use super::install_tool::ToolInstaller;
-use super::layer_guest::{Installed, LayerAccess, LayerBuilder};
+use super::layer_guest::{Installed, LayerBuilder};
 use super::network_policy::BuildNetworkPolicy;
 use super::oci_cache::image_base;
 use crate::context::Context;
@@ -171,7 +172,7 @@ fn with_versions(ctx: &Context<'_>, image: &Base, manifest: &Manifest) -> Result
     let folder = ctx.cache.layer("tool", &[&manifest.id, "versions"]);
     if !folder.0.exists() {
         let builder = LayerBuilder::new(ctx, image)?;
-        builder.fill(&folder, "a list of the image's tools", &LayerAccess::default(), async |guest| {
+        builder.fill(&folder, "a list of the image's tools", &BuildAccess::default(), async |guest| {
             let mut installed = Installed::default();
             for &tool in sbx_detect::KNOWN_TOOLS {
                 // It fails for one that the image lacks.

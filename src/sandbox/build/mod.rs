@@ -2,6 +2,7 @@
 
 pub mod backend;
 pub mod base_image;
+mod build_proxy;
 pub mod builder_guest;
 mod debian_archive;
 pub mod dockerfile;

@@ -1,24 +1,21 @@
 //! Boots a guest with the `docker` kit, has it build an image, and receives that image.
 
-use crate::build::builder_guest::{COLD, HOSTNAME, as_root, in_guest, vm_config};
+use crate::build::build_proxy::{BuildAccess, BuildProxy};
+use crate::build::builder_guest::{COLD, as_root, in_guest, vm_config};
 use crate::context::Context;
-use crate::machine::boot::VmConfig;
 use crate::machine::console::Console;
 use crate::machine::guest_client::{Guest, keep_tail};
 use crate::provision::guest_defaults::GuestDefaults;
 use anyhow::{Context as _, Result, bail, ensure};
-use sbx_base::error::{causes, hinted};
 use sbx_base::runtime::block_on;
 use sbx_base::size::Size;
-use sbx_base::text::{some_of, tail};
+use sbx_base::text::tail;
 use sbx_detect::Build;
 use sbx_image::{Base, oci};
 use sbx_kit::{Kit, Mode, TemplateValues};
-use sbx_net::{HostNetwork, HostOverride};
-use sbx_policy::{Entry, OrgPolicy, Policy};
+use sbx_net::HostNetwork;
 use sbx_protocol::frame::Frame;
 use sbx_protocol::{Exec, Request, Root};
-use sbx_proxy::{Access, CertAuthority, Proxy};
 use sbx_vmm::Engine;
 use std::fs::File;
 use std::io::{Seek, Write};
@@ -46,8 +43,7 @@ pub struct Job<'a> {
     /// The packed context.
     pub archive: File,
     pub images: Vec<InputImage>,
-    pub entries: Vec<Entry>,
-    pub host_overrides: &'a [HostOverride],
+    pub access: BuildAccess,
 }
 
 impl Job<'_> {
@@ -65,32 +61,18 @@ impl Job<'_> {
         let disk = output.with_file_name("disk.ext4");
         sbx_host::sparse::copy(&builder.blank(), &disk)?;
         let defaults = GuestDefaults::gather(ctx.env, ctx.registries(builder)?, builder)?;
-        let authority = CertAuthority::temporary()?;
-        let (common, mut own) = defaults.guest_files(HOSTNAME, &authority);
-        own.files.extend(kit.files(Mode::default(), &TemplateValues(&[])));
-
-        let registries = defaults.registries.clone();
-        let rules = self.entries.iter().flat_map(|entry| entry.rules("the build", &|group| registries.of(group)));
-        let policy = Policy::new(rules).under(&OrgPolicy::of_this_host()?);
-        let access = Access { policy, registries, host_overrides: self.host_overrides.into(), ..Access::default() };
-        let proxy = Proxy::fixed(access, authority, &HostNetwork::with_roots(defaults.roots(), ctx.env)?)?;
-
+        let network = HostNetwork::with_roots(defaults.roots(), ctx.env)?;
         let console = Console::default();
-        let plain = vm_config(engine, builder, Root::Sandbox, &disk, &console);
-        let vm_config = VmConfig { common, own, proxy: Some(proxy.clone()), ..plain };
-        let built = block_on(in_guest(vm_config, COLD, async |guest| self.build_in(guest, kit, output).await));
-        let blocked = proxy.log.summary().blocked.into_iter().map(|row| format!("{}:{}", row.host, row.port));
-        let refused = some_of(blocked, 5);
-        if let (Err(error), Some(hosts)) = (&built, &refused) {
-            let problem = format!("{}\n  it was refused {hosts}", causes(error));
-            return Err(hinted(problem, "allow that with --allow-network"));
-        }
-        built?;
+        let mut vm_config = vm_config(engine, builder, Root::Sandbox, &disk, &console);
+        let proxy = BuildProxy::attach(&mut vm_config, &defaults, &network, &self.access, Default::default())?;
+        vm_config.own.files.extend(kit.files(Mode::default(), &TemplateValues(&[])));
+        block_on(in_guest(vm_config, COLD, async |guest| self.build_in(guest, kit, output).await))
+            .map_err(|error| proxy.explain(error, "allow that with --allow-network"))?;
         std::fs::remove_file(&disk)?;
         // Only an image that can be read is worth keeping.
         let source = oci::Source::Local { path: output.into(), name: None, digest: None };
         oci::fetch(ctx.env, &source, &ctx.home.cache, &sbx_base::progress::Silent)?;
-        Ok(refused)
+        Ok(proxy.refused())
     }
 
     async fn build_in(&self, guest: &Guest, kit: &Kit, output: &Path) -> Result<()> {

@@ -7,6 +7,7 @@ mod dockerignore;
 pub use build_context::ProjectMasks;
 
 use super::backend::with_backend;
+use super::build_proxy::BuildAccess;
 use super::{BuildNetworkPolicy, prepare};
 use crate::context::Context;
 use anyhow::{Context as _, Result, bail, ensure};
@@ -88,7 +89,8 @@ fn cached_or_built(
     let images = inputs.images.into_iter().map(|image| pull(ctx, image, &entries)).collect::<Result<_>>()?;
     let kits = KitStack::built_in("docker");
     let builder = prepare(ctx, &kits, None, network)?;
-    let job = Job { build, archive, images, entries, host_overrides: &network.host_overrides };
+    let access = BuildAccess { entries, host_overrides: network.host_overrides.clone() };
+    let job = Job { build, archive, images, access };
     // The files may have changed since they were first read.
     let entry = entry_for(&packed.digest);
     with_backend(ctx, ctx.default_backend(), |engine| {
