@@ -44,6 +44,9 @@ pub(crate) fn capture_command(sandbox: &Sandbox, command: Command, input: impl R
                 Frame::ErrorOutput(data) => keep_tail(&mut errors, &data),
                 Frame::Taken(count) => feeder.taken(count as usize),
                 Frame::Exit(0) => return Ok(output.rewind()?),
+                Frame::Exit(status) if errors.trim_ascii().is_empty() => {
+                    bail!("in {}, with status {status}", sandbox.name)
+                }
                 Frame::Exit(_) => bail!("in {}:{}", sandbox.name, sbx_base::text::tail(&errors, 10)),
                 Frame::Failed(_, reason) => bail!("{reason}"),
                 _ => {}
