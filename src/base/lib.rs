@@ -6,6 +6,7 @@ pub mod env;
 pub mod error;
 pub mod hash;
 pub mod home;
+pub mod path;
 pub mod path_patterns;
 pub mod progress;
 pub mod random;

@@ -265,17 +265,8 @@ fn expand(mut text: &str, variables: &BTreeMap<String, String>) -> Option<String
 
 /// Without `.` and `..`, and cut before the first name with a variable, which may stand for anything beneath.
 fn context_path(source: &str) -> String {
-    let mut names = Vec::new();
-    for name in source.split('/').take_while(|name| !name.contains(['$', '\\'])) {
-        match name {
-            "" | "." => {}
-            ".." => {
-                names.pop();
-            }
-            _ => names.push(name),
-        }
-    }
-    names.join("/")
+    let names = source.split('/').take_while(|name| !name.contains(['$', '\\']));
+    sbx_base::path::beneath_top(&Vec::from_iter(names).join("/"))
 }
 
 #[cfg(test)]

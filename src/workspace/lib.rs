@@ -28,7 +28,7 @@ mod transport;
 pub mod watch;
 
 pub use control::FileServerControl;
-pub use path_key::{PathKey, normalise};
+pub use path_key::PathKey;
 pub use process::{FileServerConfig, FileServerProcess, main, start};
 pub use quota::Quota;
 pub use rooted_dirs::RootedDirs;

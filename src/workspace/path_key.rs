@@ -41,16 +41,3 @@ impl<'de> serde::Deserialize<'de> for PathKey {
         Ok(Self(OsString::from_vec(percent_decode_str(&String::deserialize(deserializer)?).collect()).into()))
     }
 }
-
-/// Resolves `.` and `..` by name alone.
-pub fn normalise(path: &Path) -> PathBuf {
-    let mut plain = PathBuf::new();
-    for part in path.components() {
-        if part == std::path::Component::ParentDir {
-            plain.pop();
-        } else {
-            plain.push(part)
-        }
-    }
-    plain
-}

@@ -4,6 +4,7 @@ use super::blob::{Limited, Slice};
 use super::{MAX_IMAGE, too_large};
 use anyhow::{Context, Result, ensure};
 use sbx_base::error::{Hinted, hinted};
+use sbx_base::path::beneath_top;
 use sbx_base::text::printable;
 use sbx_host::fs::{Symlinks, open_beneath};
 use std::collections::HashMap;
@@ -26,21 +27,6 @@ pub enum Local {
     Archive(HashMap<String, Member>),
 }
 
-/// Without `.` and `..`.
-fn tidy(path: &str) -> String {
-    let mut names = Vec::new();
-    for name in path.split('/') {
-        match name {
-            "" | "." => {}
-            ".." => {
-                names.pop();
-            }
-            _ => names.push(name),
-        }
-    }
-    names.join("/")
-}
-
 fn list(file: File, scratch: &Path) -> Result<HashMap<String, Member>> {
     let whole = Slice::whole(file)?;
     let file = if whole.is_compressed()? {
@@ -60,11 +46,11 @@ fn list(file: File, scratch: &Path) -> Result<HashMap<String, Member>> {
     while let Some(entry) = entries.next().transpose().ok().context("it is not a whole tar file")? {
         count += 1;
         ensure!(count <= MAX_MEMBERS, "it holds more than {MAX_MEMBERS} files");
-        let name = tidy(&String::from_utf8_lossy(&entry.path_bytes()));
+        let name = beneath_top(&String::from_utf8_lossy(&entry.path_bytes()));
         let kind = entry.header().entry_type();
         let member = match entry.link_name_bytes().as_deref().map(String::from_utf8_lossy) {
-            Some(target) if kind.is_symlink() => Member::Link(tidy(&format!("{name}/../{target}"))),
-            Some(target) if kind.is_hard_link() => Member::Link(tidy(&target)),
+            Some(target) if kind.is_symlink() => Member::Link(beneath_top(&format!("{name}/../{target}"))),
+            Some(target) if kind.is_hard_link() => Member::Link(beneath_top(&target)),
             _ if kind.is_file() => {
                 Member::File(Slice { file: file.clone(), start: entry.raw_file_position(), size: entry.size() })
             }
@@ -93,7 +79,7 @@ impl Local {
                 if file.metadata().ok()?.is_file() { Slice::whole(file).ok() } else { None }
             }
             Self::Archive(members) => {
-                let member = match members.get(&tidy(name))? {
+                let member = match members.get(&beneath_top(name))? {
                     Member::Link(target) => members.get(target)?,
                     file => file,
                 };

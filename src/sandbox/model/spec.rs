@@ -224,7 +224,7 @@ impl Spec {
             real.map_or(path, |real| real.components().collect())
         };
         let readings =
-            |path: &'a PathBuf| bases().map(move |base| through_links(sbx_workspace::normalise(&base.join(path))));
+            |path: &'a PathBuf| bases().map(move |base| through_links(sbx_base::path::normalise(&base.join(path))));
         // `.` must not widen to the whole workspace just because nothing changed here.
         typed
             .iter()

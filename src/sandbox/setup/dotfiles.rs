@@ -43,7 +43,7 @@ struct Found {
 
 /// A link may lead into a folder that a guest has written, so no link beyond it is followed.
 fn hop(link: &Path) -> Option<PathBuf> {
-    let target = sbx_workspace::normalise(&link.parent()?.join(link.read_link().ok()?));
+    let target = sbx_base::path::normalise(&link.parent()?.join(link.read_link().ok()?));
     (target.canonicalize().ok()? == target).then_some(target)
 }
 

@@ -10,10 +10,11 @@ use crate::{client, provision, shares};
 use anyhow::Context as _;
 use anyhow::Result;
 use sbx_base::error::{Hinted, hinted};
+use sbx_base::path::normalise;
 use sbx_base::text::some_of;
 use sbx_workspace::changes::{Changes, Runs};
 use sbx_workspace::clone::Repository;
-use sbx_workspace::{RootedDirs, Share, archive, normalise};
+use sbx_workspace::{RootedDirs, Share, archive};
 use std::io::{BufReader, Seek};
 use std::path::{Path, PathBuf};
 

@@ -1,7 +1,7 @@
 //! Where a repository keeps the folders of its worktrees.
 
-use crate::path_key::normalise;
 use crate::rooted_dirs::RootedDirs;
+use sbx_base::path::normalise;
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};

@@ -1,9 +1,9 @@
 //! Tells git's everyday files from those that would make it run something.
 
 use super::{GIT, Guarded, Rules, git_config, rebase_todo, references};
-use crate::path_key::normalise;
 use crate::rooted_dirs::RootedDirs;
 use rustix::fs::FileType;
+use sbx_base::path::normalise;
 use sbx_base::path_patterns::folded;
 use std::path::{Component, Path, PathBuf};
 

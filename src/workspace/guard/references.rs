@@ -2,7 +2,7 @@
 
 use super::LISTS;
 use super::shell::{self, UNKNOWN};
-use crate::path_key::normalise;
+use sbx_base::path::normalise;
 use sbx_base::path_patterns::{Patterns, folded, glob};
 use serde::Deserialize;
 use serde_json::Value;

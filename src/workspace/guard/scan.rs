@@ -2,11 +2,12 @@
 
 use super::{GUEST_ONLY, Guarded, Rules, Settings, git_config, references};
 use crate::git::config::entries;
-use crate::path_key::{PathKey, normalise};
+use crate::path_key::PathKey;
 use crate::rooted_dirs::RootedDirs;
 use rustix::fs::FileType;
 use sbx_base::env::Env;
 use sbx_base::home::Home;
+use sbx_base::path::normalise;
 use sbx_base::path_patterns::fold;
 use sbx_secret_scan::FileKind;
 use serde::{Deserialize, Serialize};

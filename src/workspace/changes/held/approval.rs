@@ -111,7 +111,7 @@ impl Recorder {
         };
         let mut run = Vec::new();
         if version.kind().is_symlink() {
-            run.push(crate::path_key::normalise(&path.with_file_name(OsStr::from_bytes(version.bytes))));
+            run.push(sbx_base::path::normalise(&path.with_file_name(OsStr::from_bytes(version.bytes))));
             run.extend(self.folders.files_beneath(&run[0]));
         } else if self.rules.is_run(&self.folders, path) {
             let read = |file: &Path| {

@@ -5,8 +5,8 @@ use crate::git::config::entries;
 use crate::guard::Rules;
 use crate::guard::git_hazards::MAX_CHECKED;
 use crate::guard::scan::worktree_pointer;
-use crate::path_key::normalise;
 use crate::rooted_dirs::RootedDirs;
+use sbx_base::path::normalise;
 use std::path::{Path, PathBuf};
 
 /// The main worktree's admin files, which lie among those that all worktrees have in common.
