@@ -31,6 +31,7 @@ END
 scenario!(shares, set_up -> Rig, [
     the_folder_has_the_hosts_path,
     real_programs_work,
+    code_from_a_share_is_not_that_of_an_earlier_file,
     guest_roots_file_is_the_users_with_no_setuid,
     the_hosts_changes_show_in_the_guest,
     no_path_leads_outside,
@@ -62,6 +63,26 @@ fn the_folder_has_the_hosts_path(rig: &Rig) {
 fn real_programs_work(rig: &Rig) {
     assert_eq!(rig.sh(PROGRAMS).ok(), "Test \"Q\" Name <test@example.com>\n42\n");
     assert_eq!(rig.read("mapped"), "bytes");
+}
+
+/// Calls the code in each file, and frees its page for the next.
+const CALL_EACH: &str = r#"
+import ctypes, mmap, os
+for number in range(50):
+    file = os.open(f"code/{number}", os.O_RDONLY)
+    with mmap.mmap(file, 0, mmap.MAP_PRIVATE, mmap.PROT_READ | mmap.PROT_WRITE | mmap.PROT_EXEC) as page:
+        address = ctypes.addressof(ctypes.c_char.from_buffer(page))
+        assert ctypes.CFUNCTYPE(ctypes.c_int)(address)() == number
+    os.posix_fadvise(file, 0, 0, os.POSIX_FADV_DONTNEED)
+"#;
+
+fn code_from_a_share_is_not_that_of_an_earlier_file(rig: &Rig) {
+    rig.write("code/call.py", CALL_EACH);
+    for number in 0..50 {
+        // mov eax, number; ret
+        std::fs::write(rig.workspace.join(format!("code/{number}")), [0xb8, number, 0, 0, 0, 0xc3]).unwrap();
+    }
+    rig.sh("python3 code/call.py && rm -r code").ok();
 }
 
 fn guest_roots_file_is_the_users_with_no_setuid(rig: &Rig) {

@@ -20,6 +20,9 @@ use std::time::{Duration, Instant};
 /// instructions, which then copy byte by byte, and the kernel's defences against its own users.
 const EMULATED: &str = "-accel tcg -cpu max,la57=off,erms=off,fsrm=off,fsrs=off,fzrm=off,fsrc=off,\
     smap=off,smep=off,pku=off,pks=off,mpx=off,umip=off";
+/// TCG drops its translation of a page only when it sees a write to that, and it does not see the file server's. So a
+/// program from a share would run code that its pages held earlier, unless the guest has cleared them first.
+const CLEAR_PAGES: &str = "init_on_alloc=1";
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Qemu {
@@ -51,16 +54,16 @@ impl Backend for Qemu {
     fn launch(&self, hardware: Hardware) -> Result<(tokio::process::Child, Connect)> {
         let mut launch = Launch::new(Role::Qemu);
         self.program.grant(&mut launch);
-        let (accelerator, clock) = if self.kvm {
+        let (accelerator, kernel_options) = if self.kvm {
             launch.grant_path(crate::kvm::device::PATH, Access::Device);
             ("-accel kvm -cpu host,-vmx,-svm", String::new())
         } else if hardware.initramfs.is_none() {
             (EMULATED, String::new())
         } else {
             // The guest reads the host's own counter, and under emulation its attempts to time that fail.
-            (EMULATED, format!("tsc_early_khz={} tsc=reliable", counter_khz()))
+            (EMULATED, format!("{CLEAR_PAGES} tsc_early_khz={} tsc=reliable", counter_khz()))
         };
-        let command_line = hardware.command_line(&clock);
+        let command_line = hardware.command_line(&kernel_options);
         let ram_bytes = hardware.ram.metadata()?.len();
         let ram = pass_by_path(&mut launch, hardware.ram);
         let state = pass_by_path(&mut launch, hardware.state);
