@@ -2,7 +2,7 @@
 //!
 //! A JDK reads only the key store in its own folder. An environment variable could name another, but the JVM announces
 //! each such variable on stderr, which breaks whatever parses `java -version`. So the kernel tells init of each `exec`,
-//! and init links the store into a JDK while its JVM starts, which is long before that can open a connection.
+//! and init gives a JDK a merged store while its JVM starts, which is long before that can open a connection.
 
 use crate::children::Children;
 use crate::fd::Fd;
@@ -25,6 +25,8 @@ const LAUNCHERS: [&str; 5] = ["java", "javadoc", "jarsigner", "jshell", "keytool
 const STORES: [&str; 2] = ["lib/security/cacerts", "jre/lib/security/cacerts"];
 /// Java prefers this file to the `cacerts` beside it.
 const PREFERRED_STORE: &str = "jssecacerts";
+/// The merged stores of JDKs in shares, where a new file would reach the host.
+const MOUNTED_STORES: &str = "/var/lib/sbx/jdks";
 
 // From linux/connector.h and linux/cn_proc.h.
 const CN_IDX_PROC: u32 = 1;
@@ -78,27 +80,29 @@ fn home_of(program: &Path) -> Option<&Path> {
 async fn share_roots(children: &Children, home: PathBuf) -> Result<()> {
     keystore::refresh_if_stale()?;
     // A share is slow to answer, and init's one thread must not wait for it.
-    let Some(store) = spawn_blocking(move || link_store(&home)).await?? else { return Ok(()) };
-    if !is_seen_by_git(children, &store).await {
-        spawn_blocking(move || rustix::mount::mount_bind(keystore::PATH, store)).await??;
+    let Some((merged, own)) = spawn_blocking(move || merge_stores(&home)).await?? else { return Ok(()) };
+    if !is_seen_by_git(children, &own).await {
+        spawn_blocking(move || rustix::mount::mount_bind(merged, own)).await??;
     }
     Ok(())
 }
 
-/// Returns the JDK's own store if that is on a share, where a link would reach the host.
-fn link_store(home: &Path) -> io::Result<Option<PathBuf>> {
+/// Returns the merged store and the JDK's own, if the one has yet to be mounted on the other.
+fn merge_stores(home: &Path) -> Result<Option<(PathBuf, PathBuf)>> {
     let identity = |path: &Path| path.metadata().ok().map(|found| (found.dev(), found.ino()));
-    let store = STORES.iter().map(|store| home.join(store)).find(|store| store.exists());
-    let Some(store) = store.filter(|store| identity(store) != identity(Path::new(keystore::PATH))) else {
-        return Ok(None);
-    };
-    if is_on_share(&store) {
-        return Ok(Some(store));
+    let own = STORES.iter().map(|store| home.join(store)).find(|store| store.exists());
+    let Some(own) = own.filter(|own| identity(own) != identity(Path::new(keystore::PATH))) else { return Ok(None) };
+    let name = sha1_smol::Sha1::from(own.as_os_str().as_encoded_bytes()).digest();
+    let mounted = Path::new(MOUNTED_STORES).join(name.to_string());
+    if identity(&own) == identity(&mounted) {
+        return keystore::merge_into(&mounted, None).map(|()| None);
     }
-    match std::os::unix::fs::symlink(keystore::PATH, store.with_file_name(PREFERRED_STORE)) {
-        Err(error) if error.kind() != io::ErrorKind::AlreadyExists => Err(error),
-        _ => Ok(None),
-    }
+    let needs_mount = is_on_share(&own);
+    let merged = if needs_mount { mounted } else { own.with_file_name(PREFERRED_STORE) };
+    keystore::merge_into(&merged, Some(&own))?;
+    let owner = own.metadata()?;
+    std::os::unix::fs::lchown(&merged, Some(owner.uid()), Some(owner.gid()))?;
+    Ok(needs_mount.then_some((merged, own)))
 }
 
 /// Whether a commit could take up what is mounted on `file`.
@@ -119,21 +123,6 @@ mod tests {
         assert_eq!(home_of(Path::new("/opt/jdk/bin/java")), Some(Path::new("/opt/jdk")));
         for other in ["/usr/bin/jq", "/opt/java", "/opt/bin/notjava"] {
             assert_eq!(home_of(Path::new(other)), None);
-        }
-    }
-
-    #[test]
-    fn a_jdk_keeps_its_own_store_and_gains_a_link_once() {
-        for store in STORES {
-            let home = tempfile::tempdir().unwrap();
-            let store = home.path().join(store);
-            std::fs::create_dir_all(store.parent().unwrap()).unwrap();
-            std::fs::write(&store, "its own").unwrap();
-            for _ in 0..2 {
-                assert_eq!(link_store(home.path()).unwrap(), None);
-            }
-            assert_eq!(store.with_file_name(PREFERRED_STORE).read_link().unwrap(), Path::new(keystore::PATH));
-            assert_eq!(std::fs::read(&store).unwrap(), b"its own");
         }
     }
 }

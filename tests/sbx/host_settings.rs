@@ -29,7 +29,7 @@ print(socket.create_connection(("localhost", 3000)).recv(5).decode())
 /// Stands in for a JDK's launcher: it waits until the roots are there.
 const JDK: &str = r#"
 mkdir -p ~/jdk/bin ~/jdk/lib/security; cp /bin/bash ~/jdk/bin/java; touch ~/jdk/lib/security/cacerts
-timeout 60 ~/jdk/bin/java -c 'until test -e ~/jdk/lib/security/jssecacerts; do sleep 0.1; done'
+timeout 60 ~/jdk/bin/java -c 'until test -O ~/jdk/lib/security/jssecacerts; do sleep 0.1; done'
 python3 - <<'END'
 import os, ssl
 ours = "-----BEGIN" + open("/usr/local/share/ca-certificates/sbx.crt").read().split("-----BEGIN")[-1]
