@@ -196,6 +196,20 @@ fn a_rust_target_or_component_that_will_be_missing_is_noted() {
 }
 
 #[test]
+fn a_version_that_is_missing_or_ambiguous_is_noted() {
+    for (file, text, tool, note) in [
+        ("mise.toml", "[tools]\npython = 3.10", "python", "without quotes"),
+        ("rust-toolchain.toml", "[toolchain]\nchannel = 1.80", "rust", "without quotes"),
+        ("rust-toolchain.toml", "channel = '1.80'", "rust", "no [toolchain]"),
+        (".nvmrc", "node=22", "node", "no version"),
+    ] {
+        let found = detected(&[(file, text)]);
+        assert_eq!(specs(&found), tool);
+        assert!(found.notes[0].contains(note), "{:?}", found.notes);
+    }
+}
+
+#[test]
 fn a_broken_deep_or_huge_file_is_named() {
     let laughs: String = (1..40).map(|n| format!("a{n}: &a{n} [*a{0}, *a{0}, *a{0}]\n", n - 1)).collect();
     for (name, text) in [

@@ -13,6 +13,7 @@ use crate::claim::{Claim, Findings, Strength};
 use crate::project::Folder;
 use crate::{VersionReq, formats, tool};
 use anyhow::Result;
+use serde_json::Value;
 
 type Reader = fn(&mut Source<'_>) -> Result<()>;
 
@@ -141,6 +142,15 @@ impl Source<'_> {
     fn pin(&mut self, tool: &'static str, version: &str) {
         self.claim_parsed(tool, Strength::Pin, tool::parse_version(tool, version));
     }
+
+    /// Without quotes, `3.10` is the same number as `3.1`, so it gives `None` and a note.
+    fn version_in(&mut self, value: &Value) -> Option<String> {
+        if value.is_f64() {
+            self.note("has a version without quotes, which sbx ignores");
+            return None;
+        }
+        formats::scalar(value)
+    }
 }
 
 /// For a file whose name says it all.
@@ -155,9 +165,11 @@ fn version_file(source: &mut Source<'_>) -> Result<()> {
     let is_setting =
         |line: &str| line.split_once('=').is_some_and(|(key, _)| key.trim_end().ends_with(char::is_alphabetic));
     let line = formats::content_lines(&text).find(|line| !is_setting(line));
-    if let Some((tool, line)) = source.tool.zip(line) {
-        let is_list = tool == "python" && line.starts_with(char::is_alphanumeric);
-        source.pin(tool, if is_list { line.split_whitespace().next().unwrap_or(line) } else { line });
-    }
+    let Some((tool, line)) = source.tool.zip(line) else {
+        source.note("has no version");
+        return Ok(());
+    };
+    let is_list = tool == "python" && line.starts_with(char::is_alphanumeric);
+    source.pin(tool, if is_list { line.split_whitespace().next().unwrap_or(line) } else { line });
     Ok(())
 }

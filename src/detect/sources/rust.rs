@@ -24,6 +24,9 @@ pub fn toolchain(source: &mut Source<'_>) -> Result<()> {
     let text = source.text()?;
     let channel = if source.name.ends_with(".toml") || text.contains('=') {
         let settings = formats::toml(&text)?;
+        if !settings["toolchain"].is_object() {
+            source.note("has no [toolchain] table");
+        }
         if !settings["toolchain"]["path"].is_null() {
             source.note("names a toolchain by its path, which sbx ignores");
         }
@@ -32,7 +35,7 @@ pub fn toolchain(source: &mut Source<'_>) -> Result<()> {
         if let Some(names) = sbx_base::text::some_of(lacking.map(|name| quoted(&name)), 5) {
             source.note(format_args!("asks for {names}, which sbx does not install"));
         }
-        scalar(&settings["toolchain"]["channel"])
+        source.version_in(&settings["toolchain"]["channel"])
     } else {
         content_lines(&text).next().map(String::from)
     };

@@ -1,7 +1,7 @@
 //! The files of asdf, mise and SDKMAN, which pin any number of tools.
 
 use super::Source;
-use crate::formats::{self, content_lines, entries, one_or_many, scalar};
+use crate::formats::{self, content_lines, entries, one_or_many};
 use crate::tool::canonical_name;
 use crate::{KNOWN_TOOLS, ToolSpec, quoted};
 use anyhow::Result;
@@ -35,7 +35,7 @@ pub fn mise(source: &mut Source<'_>) -> Result<()> {
     let settings = formats::toml(&source.text()?)?;
     for (name, versions) in entries(&settings["tools"]) {
         let first = one_or_many(versions).first();
-        let version = first.and_then(|first| scalar(first).or_else(|| scalar(&first["version"])));
+        let version = first.and_then(|first| source.version_in(first.get("version").unwrap_or(first)));
         let version = version.as_deref().unwrap_or("latest");
         pin(source, name, version.strip_prefix("prefix:").unwrap_or(version));
     }
