@@ -34,6 +34,10 @@ impl Step {
         Self { run: Line::Script(script), user: None, background: false, port: None, description: None }
     }
 
+    pub fn background_script(script: String) -> Self {
+        Self { background: true, ..Self::script(script) }
+    }
+
     pub fn exec(&self, usual_user: &str) -> Exec {
         let command = match &self.run {
             Line::Script(script) => ["sh", "-c", BEST_SHELL, script].map(Into::into).into(),

@@ -16,8 +16,9 @@ scenario!(clone, set_up -> Rig, [
     run_offers_it_and_names_what_will_go,
     the_work_and_the_rules_stay,
     a_changed_project_is_named_until_it_is_applied,
+    a_version_file_that_breaks_later_is_named,
     a_snapshot_brings_back_its_own_image,
-    a_moved_project_finds_its_sandbox,
+    a_moved_project_finds_its_sandbox_and_stays_trusted,
 ]);
 
 fn set_up() -> Rig {
@@ -25,7 +26,8 @@ fn set_up() -> Rig {
     rig.write("../extra/kit.toml", KIT);
     rig.line("create shell --clone --name box -m 512m -e MINE=1 --allow-network kept.test -p 8123").ok();
     rig.sh("echo hello > ~/conversation; echo work > uncommitted; git commit -q --allow-empty -m 'in the guest'
-        sudo mkdir /opt/by-hand; sudo touch /opt/by-hand/a /etc/mine /usr/local/bin/mine; echo data | sudo tee /srv/data")
+        sudo mkdir /opt/by-hand; sudo touch /opt/by-hand/a /etc/mine /usr/local/bin/mine; echo data | sudo tee /srv/data
+        sudo ln -s mine /usr/local/bin/link; sudo useradd bob")
         .ok();
     rig.line("stop box").ok();
     rig.line("snapshot save box before").ok();
@@ -58,7 +60,9 @@ fn run_offers_it_and_names_what_will_go(rig: &Rig) {
     terminal.press("y\n");
     terminal.expect("Go on?");
     assert!(
-        terminal.screen().contains("will go: /etc/mine, /opt/by-hand, /usr/local/bin/mine."),
+        terminal
+            .screen()
+            .contains("will go: bob (user), /etc/mine, /opt/by-hand, /usr/local/bin/link, /usr/local/bin/mine."),
         "{}",
         terminal.screen()
     );
@@ -83,15 +87,21 @@ fn a_changed_project_is_named_until_it_is_applied(rig: &Rig) {
     assert_eq!(rig.sh("echo $NEW $MINE; cat /usr/local/share/from-kit").ok(), "2 1\nnew\n");
 }
 
+fn a_version_file_that_breaks_later_is_named(rig: &Rig) {
+    rig.write(".nvmrc", "twenty");
+    rig.line("create box").fails(0, &["`.nvmrc` has a version of node that sbx ignores"]);
+}
+
 fn a_snapshot_brings_back_its_own_image(rig: &Rig) {
     rig.line("snapshot restore -f box before").ok();
     assert_eq!(rig.sh(&format!("{WORK}; test -d /opt/by-hand; test ! -e /usr/local/share/from-kit")).ok(), KEPT);
 }
 
-fn a_moved_project_finds_its_sandbox(rig: &Rig) {
+fn a_moved_project_finds_its_sandbox_and_stays_trusted(rig: &Rig) {
+    let sbx = crate::rig::SBX;
     let output = rig.host(&format!(
-        "cd ..; mv project moved; cd moved; {} create shell --clone; cd ..; mv moved project",
-        crate::rig::SBX
+        "cd ..; mv project moved; cd moved; {sbx} create shell --clone; {sbx} trust --check >/dev/null
+        cd ..; mv moved project; cd project; {sbx} recreate -y; {sbx} exec box printenv NEW"
     ));
-    assert_eq!(output, "box\n");
+    assert_eq!(output, "box\nbox\n2\n");
 }

@@ -72,7 +72,7 @@ fn init_writes_a_file_that_is_trusted_and_is_not_written_over() {
     rig.write("compose.yaml", COMPOSE);
     assert!(rig.line("init -y").ok().contains("let go download from @go"));
     let text = rig.read("sbx.toml");
-    assert!(text.contains("tools = [\"go@1.23\"]") && text.contains("services = [\"redis@7\"]"), "{text}");
+    assert!(text.contains("tools = [\"go\"]") && text.contains("services = [\"redis\"]"), "{text}");
     rig.line("trust --check").ok();
     rig.line("init -y").fails(1, &["sbx.toml exists"]);
 }

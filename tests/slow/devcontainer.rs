@@ -126,3 +126,15 @@ fn a_built_image_is_reclaimable_once_no_sandbox_has_it(Project { rig, .. }: &Pro
     rig.line("rm box --force --purge").ok();
     assert_eq!(kept(), 0);
 }
+
+#[test]
+fn a_server_among_the_start_up_commands_keeps_nobody_out() {
+    let rig = Rig::new();
+    let settings = json!({"postStartCommand": "touch /tmp/started; sleep 9001", "postAttachCommand": "sleep 9002"});
+    rig.write(".devcontainer.json", &settings.to_string());
+    rig.line("trust").ok();
+    let created = rig.line("create shell --name box -m 512m");
+    created.fails(0, &["sleep 9001` has not ended after 30 s"]);
+    assert!(!created.err.contains("9002` has not ended"), "{created:?}");
+    assert_eq!(rig.sh("test -e /tmp/started; pgrep -cfx 'sleep 900[12]'").ok(), "2\n");
+}

@@ -19,7 +19,8 @@ use std::path::Path;
 use variables::Variables;
 
 const CREATE_COMMANDS: [&str; 3] = ["onCreateCommand", "updateContentCommand", "postCreateCommand"];
-const START_COMMANDS: [&str; 2] = ["postStartCommand", "postAttachCommand"];
+const START_COMMAND: &str = "postStartCommand";
+const ATTACH_COMMAND: &str = "postAttachCommand";
 /// Besides the commands.
 const HONOURED: &[&str] =
     &["image", "build", "dockerFile", "context", "containerEnv", "remoteEnv", "forwardPorts", "appPort", "features"];
@@ -58,6 +59,8 @@ pub struct DevContainer {
     /// Scripts for `sh`, in order.
     pub on_create: Vec<String>,
     pub on_start: Vec<String>,
+    /// An editor gives these a terminal of their own, so they are often servers.
+    pub on_attach: Vec<String>,
     /// What its features install.
     pub tools: Vec<ToolSpec>,
     pub wants_docker: bool,
@@ -96,7 +99,7 @@ fn find_files(top: &Folder<'_>) -> Vec<String> {
 
 impl DevContainer {
     fn read(&mut self, settings: &Value, folder: &Path, variables: &Variables) -> Result<()> {
-        let known = [HONOURED, EDITOR_ONLY, &CREATE_COMMANDS, &START_COMMANDS].concat();
+        let known = [HONOURED, EDITOR_ONLY, &CREATE_COMMANDS, &[START_COMMAND, ATTACH_COMMAND]].concat();
         self.ignore_other_keys(settings, &known, "");
         self.ignore_other_keys(&settings["build"], HONOURED_IN_BUILD, "build.");
 
@@ -116,7 +119,8 @@ impl DevContainer {
         self.read_env(settings, variables);
         self.read_ports(settings);
         self.on_create = self.scripts(settings, &CREATE_COMMANDS, variables);
-        self.on_start = self.scripts(settings, &START_COMMANDS, variables);
+        self.on_start = self.scripts(settings, &[START_COMMAND], variables);
+        self.on_attach = self.scripts(settings, &[ATTACH_COMMAND], variables);
         self.read_features(&settings["features"], variables);
         Ok(())
     }

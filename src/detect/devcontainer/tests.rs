@@ -104,7 +104,7 @@ fn commands_become_scripts_in_the_order_of_the_lifecycle() {
     }))
     .unwrap();
     assert_eq!(found.on_create, ["echo ${HOME:-x}", "echo 'a b' app"]);
-    assert_eq!(found.on_start, ["true"]);
+    assert_eq!(found.on_attach, ["true"]);
 }
 
 #[test]

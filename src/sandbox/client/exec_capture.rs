@@ -10,6 +10,7 @@ use sbx_protocol::Exec;
 use sbx_protocol::frame::Frame;
 use std::fs::File;
 use std::io::{Read, Seek, Write};
+use std::time::Duration;
 
 /// The `limit` for an archive or a git pack. Nothing that a guest really has is larger than its disk.
 pub const MAX_DATA: u64 = 32 << 30;
@@ -27,33 +28,45 @@ pub fn capture_exec(sandbox: &Sandbox, exec: Exec, input: impl Read, limit: u64)
 }
 
 pub(crate) fn capture_command(sandbox: &Sandbox, command: Command, input: impl Read, limit: u64) -> Result<File> {
+    block_on(read_output(sandbox, command, input, limit))
+}
+
+/// Returns whether it has ended within `limit`. If not, it is hung up on.
+pub(crate) fn run_within(sandbox: &Sandbox, exec: Exec, limit: Duration) -> Result<bool> {
+    block_on(async {
+        let output = read_output(sandbox, Command::Tied(exec), std::io::empty(), MAX_TEXT);
+        Ok(tokio::time::timeout(limit, output).await.ok().transpose()?.is_some())
+    })
+}
+
+async fn read_output(sandbox: &Sandbox, command: Command, input: impl Read, limit: u64) -> Result<File> {
     let mut output = tempfile::tempfile_in(&sandbox.folder)?;
     let mut errors = Vec::new();
     let mut total = 0;
-    block_on(async {
-        let mut connection = exec(sandbox, command).await?;
-        let mut feeder = Feeder::new(input);
-        loop {
-            feeder.top_up(&mut connection).await?;
-            match Frame::read(&mut connection).await.map_err(|_| interrupted(sandbox))? {
-                Frame::Output(data) => {
-                    total += data.len() as u64;
-                    ensure!(total <= limit, "{} sent more than {}", sandbox.name, sbx_base::size::Size(limit));
-                    output.write_all(&data)?;
-                }
-                Frame::ErrorOutput(data) => keep_tail(&mut errors, &data),
-                Frame::Taken(count) => feeder.taken(count as usize),
-                Frame::Exit(0) => return Ok(output.rewind()?),
-                Frame::Exit(status) if errors.trim_ascii().is_empty() => {
-                    bail!("in {}, with status {status}", sandbox.name)
-                }
-                Frame::Exit(_) => bail!("in {}:{}", sandbox.name, sbx_base::text::tail(&errors, 10)),
-                Frame::Failed(_, reason) => bail!("{reason}"),
-                _ => {}
+    let mut connection = exec(sandbox, command).await?;
+    let mut feeder = Feeder::new(input);
+    loop {
+        feeder.top_up(&mut connection).await?;
+        match Frame::read(&mut connection).await.map_err(|_| interrupted(sandbox))? {
+            Frame::Output(data) => {
+                total += data.len() as u64;
+                ensure!(total <= limit, "{} sent more than {}", sandbox.name, sbx_base::size::Size(limit));
+                output.write_all(&data)?;
             }
+            Frame::ErrorOutput(data) => keep_tail(&mut errors, &data),
+            Frame::Taken(count) => feeder.taken(count as usize),
+            Frame::Exit(0) => {
+                output.rewind()?;
+                return Ok(output);
+            }
+            Frame::Exit(status) if errors.trim_ascii().is_empty() => {
+                bail!("in {}, with status {status}", sandbox.name)
+            }
+            Frame::Exit(_) => bail!("in {}:{}", sandbox.name, sbx_base::text::tail(&errors, 10)),
+            Frame::Failed(_, reason) => bail!("{reason}"),
+            _ => {}
         }
-    })?;
-    Ok(output)
+    }
 }
 
 /// It must precede any record on the host that something is on the guest's disk.

@@ -11,7 +11,7 @@ pub use approval::{answer_approval, approvals};
 pub use connection::{announce_change, attached, exec, interrupted, measure, status};
 pub(crate) use connection::{call, unreachable};
 pub use exec_capture::{capture, capture_exec};
-pub(crate) use exec_capture::{capture_command, flush_disk};
+pub(crate) use exec_capture::{capture_command, flush_disk, run_within};
 pub use exec_stream::spawn;
 pub(crate) use git_script::{run_git, run_git_text};
 pub use network_log::read_network_log;

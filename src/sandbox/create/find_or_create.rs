@@ -1,21 +1,19 @@
 //! Finds the sandbox that `run` or `create` means, or makes one, and starts it.
 
 use super::ask_trust::{ask_trust, name_what_waits};
+use super::moved_folder::follow_moved_folder;
 use super::new_sandbox::NewSandbox;
 use super::options::CreateOptions;
 use super::outdated::offer_recreate;
 use super::plan::target::Target;
-use super::recreate::is_in_use;
 use super::update::{check_is_meant, update};
 use crate::access::agent_auth::Purpose;
 use crate::context::Context;
 use crate::model::env_vars::Variables;
-use crate::model::folder_ids::{self, Displaced};
 use crate::model::name::Name;
 use crate::model::sandbox::Sandbox;
 use crate::model::spec::Spec;
 use crate::project::{self, Project};
-use crate::shares::relink::History;
 use crate::{driver, removal, setup, shares, snapshot};
 use anyhow::{Context as _, Result};
 use sbx_base::error::{Report, hinted};
@@ -66,7 +64,9 @@ fn resolve_target(ctx: &Context<'_>, flags: CreateOptions) -> Result<Target> {
     let resolve = || {
         let mut target = Target::resolve(ctx, flags.clone())?;
         let mut existing = find_existing(ctx, &target)?;
-        if existing.is_none() && follow_moved_folder(ctx, &target)? {
+        if existing.is_none() && follow_to_target(ctx, &target)? {
+            // The user's trust has come along.
+            target = Target::resolve(ctx, flags.clone())?;
             existing = find_existing(ctx, &target)?;
         }
         if let Some(sandbox) = &existing {
@@ -83,30 +83,11 @@ fn resolve_target(ctx: &Context<'_>, flags: CreateOptions) -> Result<Target> {
 }
 
 /// Relinks the sandbox that would be meant, had its folder not been moved here. Returns whether there was one.
-fn follow_moved_folder(ctx: &Context<'_>, target: &Target) -> Result<bool> {
+fn follow_to_target(ctx: &Context<'_>, target: &Target) -> Result<bool> {
     let Some(here) = target.shares.first().filter(|_| target.name.is_none() && !target.is_ephemeral) else {
         return Ok(false);
     };
-    for sandbox in ctx.store.list()? {
-        // One that is damaged is reported by the commands that are about it.
-        let Some(spec) = sandbox.spec().ok().filter(|spec| is_of_same_kind(spec, target)) else { continue };
-        let displaced = folder_ids::displaced(&sandbox, &spec).unwrap_or_default();
-        let leads_here = |lost: &&Displaced| {
-            let inside = Path::new(&spec.subject()).strip_prefix(&lost.path).map(Path::to_owned);
-            lost.moved_to
-                .as_ref()
-                .zip(inside.ok())
-                .is_some_and(|(new, inside)| new.join(inside) == Path::new(&here.host))
-        };
-        let Some(lost) = displaced.iter().find(leads_here) else { continue };
-        if is_in_use(&sandbox)? {
-            return Err(hinted(format!("{lost}, and it is still at work"), lost.next_step()));
-        }
-        ctx.progress.notice(&format!("{lost}; following it"));
-        shares::relink(ctx, &sandbox, lost.moved_to.as_deref().unwrap_or(&lost.path), History::Fresh)?;
-        return Ok(true);
-    }
-    Ok(false)
+    follow_moved_folder(ctx, |spec, folder| is_of_same_kind(spec, target) && folder == Path::new(&here.host))
 }
 
 /// `--from`: makes a sandbox of the snapshot, and then treats that as one that the user has named.
@@ -204,8 +185,7 @@ fn find_existing(ctx: &Context<'_>, target: &Target) -> Result<Option<Sandbox>> 
 }
 
 fn is_of_same_kind(spec: &Spec, target: &Target) -> bool {
-    !spec.ephemeral
-        && !spec.is_for_api_caller()
+    spec.is_lasting()
         && spec.agent == target.agent
         && Some(spec.clone.is_some()) == target.clone
         && spec.untrusted == target.is_untrusted

@@ -4,6 +4,7 @@ pub mod api_scope;
 mod ask_trust;
 pub mod find_or_create;
 mod install;
+mod moved_folder;
 pub mod new_sandbox;
 pub mod options;
 mod outdated;

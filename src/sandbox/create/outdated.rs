@@ -8,7 +8,6 @@ use crate::context::Context;
 use crate::model::kit_options::KitOptions;
 use crate::model::sandbox::Sandbox;
 use crate::model::spec::Spec;
-use crate::project::Needs;
 use anyhow::Result;
 use sbx_base::error::hinted;
 use sbx_base::versioned_file::Format;
@@ -22,6 +21,9 @@ pub(super) fn offer_recreate(ctx: &Context<'_>, sandbox: &Sandbox, target: &Targ
     let spec = sandbox.spec()?;
     let manifest = sandbox.image().manifest()?;
     let flags = &target.flags.kits;
+    if let Some(old) = &spec.provenance {
+        target.needs.notes.iter().filter(|note| !old.notes.contains(note)).for_each(|note| ctx.progress.notice(note));
+    }
     let of_flags = flag_difference(ctx, &spec, &manifest, flags)?;
     let of_project = sbx_base::text::some_of(project_changes(ctx, &spec, &manifest, target), 8);
     let difference = match (&of_flags, of_project) {
@@ -29,8 +31,7 @@ pub(super) fn offer_recreate(ctx: &Context<'_>, sandbox: &Sandbox, target: &Targ
         (None, Some(changes)) => format!("the project has changed since {name} was made: {changes}"),
         (None, None) => return Ok(()),
     };
-    let may_offer =
-        target.flags.snapshot.is_none() && !spec.ephemeral && !spec.is_for_api_caller() && !is_in_use(sandbox)?;
+    let may_offer = target.flags.snapshot.is_none() && spec.is_lasting() && !is_in_use(sandbox)?;
     let question = format!("{difference}.\nRecreate it? Its conversations, login, work and rules stay.");
     let answer = if may_offer { ctx.progress.confirm(&question) } else { None };
     let command = [vec![format!("sbx recreate {name}")], flags.flags()].concat().join(" ");
@@ -62,7 +63,7 @@ fn project_changes(ctx: &Context<'_>, spec: &Spec, manifest: &Manifest, target: 
     if target.flags.kits.no_detect {
         return Vec::new();
     }
-    let Needs { tools, waiting, .. } = &target.needs;
+    let tools = &target.needs.tools;
     let project = &target.sources.project;
     let now = target.needs.describe(project);
     let Some(old) = &spec.provenance else {
@@ -79,10 +80,8 @@ fn project_changes(ctx: &Context<'_>, spec: &Spec, manifest: &Manifest, target: 
     let lacking = tools.iter().filter(|tool| !has(manifest, &tool.spec) && !old.tools.contains(&tool.spec));
     let lacking = lacking.map(|tool| format!("install {} ({})", tool.spec, tool.file));
     let added = now.iter().filter(|line| !old.project.contains(line)).cloned();
-    // What waits for trust is missing from `now`, though the project still asks for it.
-    let is_settled = project.waiting.is_empty() && waiting.is_empty();
-    let dropped = old.project.iter().filter(|line| is_settled && !now.contains(line));
-    lacking.chain(added).chain(dropped.map(|line| format!("no longer {line}"))).collect()
+    let (_, dropped) = target.needs.missing(project, &old.project);
+    lacking.chain(added).chain(dropped.iter().map(|line| format!("no longer {line}"))).collect()
 }
 
 /// How what the flags ask for differs from what a sandbox has.

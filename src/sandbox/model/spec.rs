@@ -84,6 +84,9 @@ pub struct Provenance {
     /// The project's tools, and the rest of what it asked for, in words.
     pub tools: Vec<ToolSpec>,
     pub project: Vec<String>,
+    /// What the user was told then about the project's files.
+    #[serde(default)]
+    pub notes: Vec<String>,
     /// Those of its environment variables that the project or the config set.
     pub inherited_env: BTreeSet<String>,
     #[serde(default)]
@@ -168,6 +171,11 @@ impl Spec {
 
     pub fn is_for_api_caller(&self) -> bool {
         self.secrets.is_some()
+    }
+
+    /// Whether `run` comes back to it.
+    pub(crate) fn is_lasting(&self) -> bool {
+        !self.ephemeral && !self.is_for_api_caller()
     }
 
     /// A service's name stands for its stored login too.

@@ -7,6 +7,7 @@ mod trust;
 mod trust_split;
 
 pub use needs::{Needs, SBX_TOML, Survey};
+pub(crate) use requests::container_startup;
 pub use trust::{EffectiveProject, Trust};
 pub use trust_split::{Narrowing, Widening};
 
@@ -69,7 +70,7 @@ pub struct Project {
     kit_arg: Vec<Assignment>,
     image: Option<oci::Source>,
     agent: Option<String>,
-    #[serde(alias = "tool", deserialize_with = "text::items")]
+    #[serde(alias = "tool")]
     tools: Vec<ToolSpec>,
     #[serde(alias = "service", deserialize_with = "text::items")]
     services: Vec<ServiceSpec>,

@@ -2,7 +2,10 @@
 
 use sbx_base::text::lines;
 use sbx_detect::DevContainer;
-use sbx_kit::ToolRecipe;
+use sbx_kit::{Step, ToolRecipe};
+
+/// What each of a dev container's requests starts with.
+pub const OF_CONTAINER: &str = "devcontainer.json: ";
 
 /// `None` if the tool needs no host of its own.
 pub fn host_request(tool: &str) -> Option<String> {
@@ -13,6 +16,11 @@ pub fn host_request(tool: &str) -> Option<String> {
 
 pub fn docker_request(compose_file: &str) -> String {
     format!("use the kit docker, which downloads from @docker, for {compose_file}")
+}
+
+pub fn container_startup(container: &DevContainer) -> Vec<Step> {
+    let on_start = container.on_start.iter().cloned().map(Step::script);
+    on_start.chain(container.on_attach.iter().cloned().map(Step::background_script)).collect()
 }
 
 /// A change of any of them makes all wait again.
@@ -33,7 +41,7 @@ pub fn container_requests(container: &DevContainer) -> Vec<String> {
         lines("set ", container.env.iter().map(|(name, value)| format!("{name}={value}"))),
         lines("publish ", &container.ports),
         lines("at set-up, run ", &container.on_create),
-        lines("at each boot, run ", &container.on_start),
+        lines("at each boot, run ", container_startup(container).iter().map(Step::describe)),
     ];
-    all.concat().iter().map(|line| format!("devcontainer.json: {line}")).collect()
+    all.concat().iter().map(|line| format!("{OF_CONTAINER}{line}")).collect()
 }

@@ -1,7 +1,7 @@
 //! The `sbx.toml` that `sbx init` writes.
 
-use super::{Needs, Survey};
-use sbx_detect::DevContainer;
+use super::{Needs, Survey, container_startup};
+use sbx_detect::{DevContainer, Tool};
 use std::fmt::Write;
 use toml::Value;
 
@@ -40,7 +40,8 @@ impl Text {
 /// Whether `sbx.toml` can say all of it. If not, that file stays in charge.
 fn can_be_copied(container: &DevContainer) -> bool {
     let has_no_image = container.build.is_none() && container.image.is_none();
-    let mut texts = container.env.values().chain(&container.on_create).chain(&container.on_start);
+    let mut texts =
+        container.env.values().chain(&container.on_create).chain(&container.on_start).chain(&container.on_attach);
     has_no_image && container.ignored.is_empty() && texts.all(|text| !text.contains("${"))
 }
 
@@ -55,17 +56,19 @@ pub fn text(survey: Survey) -> String {
     text.comment("What a plain `sbx run` starts.");
     text.0 += "# agent = \"claude\"\n";
 
-    let tools = needs.tools.iter().map(|tool| tool.spec.to_string()).collect();
+    // A version stays in the file that has it, unless sbx will no longer read that.
+    let entry = |tool: &Tool, is_read: bool| if is_read { tool.spec.name.clone() } else { tool.spec.to_string() };
+    let tools = needs.tools.iter().map(|tool| entry(tool, copied.iter().all(|it| it.file != tool.file))).collect();
     text.list(
-        "These outrank the project's version files. Without them, sbx follows those.",
+        "A name alone follows the project's version files. NAME@VERSION outranks them.",
         "tools",
         tools,
         Some("node@22"),
     );
     needs = Needs { services: survey.detected.services, ..Needs::default() };
-    let services = needs.versions().iter().map(|service| service.spec.to_string()).collect();
-    text.list("Started at each boot: postgres, redis or mariadb.", "services", services, Some("postgres@17"));
     let needs_docker = (has_docker && needs.services.is_empty()) || copied.iter().any(|it| it.wants_docker);
+    let services = needs.versions().iter().map(|service| entry(service, !needs_docker)).collect();
+    text.list("Started at each boot: postgres, redis or mariadb.", "services", services, Some("postgres@17"));
     text.list("Mixins, from `sbx kit ls`.", "kit", Vec::from_iter(needs_docker.then(|| "docker".into())), None);
     text.list("Hosts besides the agent's and the registries.", "allow_network", Vec::new(), Some("api.example.com"));
 
@@ -88,10 +91,13 @@ pub fn text(survey: Survey) -> String {
         text.0 += "[setup]\n";
         text.set("commands", container.on_create.clone());
     }
-    for command in &container.on_start {
+    for step in container_startup(container) {
         text.comment("Run at each boot.");
         text.0 += "[[startup]]\n";
-        text.set("run", command.as_str());
+        text.set("run", step.text());
+        if step.background {
+            text.set("background", true);
+        }
     }
     text.0
 }
@@ -117,6 +123,12 @@ mod tests {
     }
 
     #[test]
+    fn a_dev_containers_version_is_copied_though_it_is_a_range() {
+        let container = r#"{"features": {"ghcr.io/devcontainers/features/python:1": {"version": ">=3.10,<3.13"}}}"#;
+        assert_eq!(trusted_lines(&[(".devcontainer.json", container)])[0], "install python@>=3.10,<3.13");
+    }
+
+    #[test]
     fn what_was_found_is_read_back_the_same_whatever_it_holds() {
         let container =
             r#"{"postCreateCommand": "a\"\nmounts = ['/']", "postStartCommand": "b", "forwardPorts": [3000]}"#;
@@ -124,8 +136,8 @@ mod tests {
         assert_eq!(
             trusted_lines(&[(".nvmrc", "v22"), (".devcontainer.json", container), ("compose.yml", compose)]),
             [
-                "install node@22",
-                "run the service redis@7",
+                "install node",
+                "run the service redis",
                 "publish 127.0.0.1:3000:3000",
                 "at set-up, run a\"\\nmounts = ['/']",
                 "at each boot, run b"

@@ -150,6 +150,18 @@ impl Trust {
         Self::edit(home, file, |record| *record = granted.clone())
     }
 
+    /// For a project that has moved. An answer that the user has given at its new place stands.
+    pub(crate) fn follow(home: &Home, from: &Path, to: &Path) -> Result<()> {
+        let Some(old) = Self::open(&Self::path(home))?.projects.remove(from) else { return Ok(()) };
+        Self::edit(home, to, |record| {
+            if record.trusted.is_empty() && record.accepted.is_empty() && record.declined.is_empty() {
+                let kept = std::mem::replace(record, old.clone()).kept;
+                record.kept.join(&kept);
+            }
+        })?;
+        Self::revoke(home, from)
+    }
+
     pub(crate) fn decline(home: &Home, file: &Path, shown: &[String]) -> Result<()> {
         Self::edit(home, file, |record| record.declined = shown.into())
     }
@@ -210,6 +222,19 @@ mod tests {
         assert_eq!((after.rules().preset.unwrap().to_string(), after.rules().entries.len()), ("agent-only".into(), 1));
         bench.trust("");
         assert!(bench.rules("").is_empty() && bench.judge("").waiting.is_empty());
+    }
+
+    #[test]
+    fn trust_and_what_narrows_move_with_the_project() {
+        let bench = Bench(tempfile::tempdir().unwrap());
+        let home = Home::under(bench.0.path());
+        let [here, there] = ["sbx.toml", "other/sbx.toml"].map(|name| bench.0.path().join(name));
+        let file = "allow_network = ['a.test']";
+        bench.trust(&format!("{file}\ndeny_network = ['b.test']"));
+        Trust::follow(&home, &here, &there).unwrap();
+        assert_eq!(bench.rules(file), ["deny b.test"]);
+        Trust::follow(&home, &there, &here).unwrap();
+        assert_eq!(bench.rules(file), ["allow a.test", "deny b.test"]);
     }
 
     #[test]

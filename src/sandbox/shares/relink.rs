@@ -9,7 +9,7 @@ use crate::model::folder_ids::{Displaced, Known, Record, Records, Role};
 use crate::model::sandbox::Sandbox;
 use crate::model::spec::Spec;
 use crate::model::{disk, folder_ids};
-use crate::project;
+use crate::project::{self, Trust};
 use crate::{access, driver, git};
 use anyhow::Context as _;
 use anyhow::Result;
@@ -194,6 +194,10 @@ pub fn relink(ctx: &Context<'_>, sandbox: &Sandbox, folder: &Path, history: Hist
     }
     if spec.working_folder() != old.working_folder() && !sandbox.moved_mark().exists() {
         versioned_file::write(&sandbox.moved_mark(), old.working_folder().as_bytes())?;
+    }
+    if let Some((from, to)) = old.project.as_ref().zip(spec.project.as_ref()).filter(|(from, to)| is_same && from != to)
+    {
+        Trust::follow(&ctx.home, from, to)?;
     }
     commit_relink(sandbox, &spec, &records, changes_shares.then_some(&renames))?;
     ctx.store.note(

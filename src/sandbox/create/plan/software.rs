@@ -6,11 +6,11 @@ use crate::create::resolve_kits::resolve_stack;
 use crate::model::env_vars::{self, Variables};
 use crate::model::kit_options::KitOptions;
 use crate::model::spec::{Provenance, Spec};
-use crate::project::{EffectiveProject, Needs, Survey, Widening};
+use crate::project::{EffectiveProject, Needs, Survey, Widening, container_startup};
 use anyhow::Result;
 use sbx_detect::Service;
 use sbx_image::oci;
-use sbx_kit::{Assignment, KitStack, Reference, Step};
+use sbx_kit::{Assignment, KitStack, Reference};
 use sbx_workspace::Share;
 use std::path::Path;
 
@@ -87,8 +87,7 @@ pub(crate) fn choose_software(
     (spec.kits, spec.image) = kits_and_image(ctx, flags, widening, needs)?;
     spec.setup = widening.setup.clone();
     spec.on_create = container.clone().flat_map(|it| it.on_create.clone()).collect();
-    let on_start = container.clone().flat_map(|it| it.on_start.clone()).map(Step::script);
-    spec.startup = on_start.chain(widening.startup.clone()).collect();
+    spec.startup = container.clone().flat_map(container_startup).chain(widening.startup.clone()).collect();
 
     let mut env = Variables::from_iter(container.clone().flat_map(|it| it.env.clone()));
     env.extend(env_vars::collect(ctx.env, &[], &widening.env)?);
@@ -103,9 +102,13 @@ pub(crate) fn choose_software(
     let inherited_env = env.keys().cloned().collect();
     spec.env.extend(env);
 
-    let tools = needs.tools.iter().map(|tool| tool.spec.clone()).collect();
-    let project = needs.describe(project);
-    spec.provenance =
-        Some(Provenance { flags: flags.clone(), project, tools, inherited_env, inherited: old.inherited });
+    spec.provenance = Some(Provenance {
+        flags: flags.clone(),
+        tools: needs.tools.iter().map(|tool| tool.spec.clone()).collect(),
+        project: needs.describe(project),
+        notes: needs.notes.clone(),
+        inherited_env,
+        inherited: old.inherited,
+    });
     Ok(())
 }

@@ -11,7 +11,7 @@ cd "$disk/upper"
 # What sbx and the package managers keep up by themselves.
 upkeep=(
     /etc/{alternatives,apt/sources.list.d/sbx.sources,gai.conf,gitconfig,hostname,hosts,ld.so.cache,localtime,machine-id}
-    /etc/{npmrc,pip.conf,profile.d/sbx.sh,resolv.conf,sbx,ssl/certs,uv,.pwd.lock} /etc/{group,gshadow,passwd,shadow}{,-}
+    /etc/{npmrc,pip.conf,profile.d/sbx.sh,resolv.conf,sbx,ssl/certs,uv,.pwd.lock} /etc/{group,gshadow,passwd,shadow,subgid,subuid}{,-}
     /usr/local/lib/{node_modules,python3*} /usr/local/share/ca-certificates/sbx.crt /usr/lib/{locale,modules}
     /var/lib/{apt,dpkg,pam,sudo,systemd,ucf}
 )
@@ -31,9 +31,10 @@ for path in usr/local/lib/python*/*-packages/*.dist-info; do
     echo "${name%%-*} (pip)"
 done
 for path in usr/local/lib/node_modules/*; do echo "${path##*/} (npm)"; done
+if [ -e etc/passwd- ]; then awk -F: '$3 > 1000 && $3 < 60000 { print $1 " (user)" }' /etc/passwd; fi
 
 # Every other file or folder, by the start of its path.
-{ find etc opt usr var/lib -name __pycache__ -prune -o -type f -print 2>/dev/null || true; } |
+{ find etc opt usr var/lib -name __pycache__ -prune -o \( -type f -o -type l -path 'usr/local/*' \) -print 2>/dev/null || true; } |
     sed 's|^|/|' | { grep -vxFf <(cat /dev/null "${packages[@]}"; echo /) || true; } |
     while read -r path; do
         for own in "${upkeep[@]}" "${known[@]}"; do

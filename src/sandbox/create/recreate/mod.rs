@@ -6,6 +6,7 @@ mod system_folders;
 
 use super::ask_trust::{ask_trust, name_what_waits};
 use super::install::{install, say_what_was_found};
+use super::moved_folder::follow_moved_folder;
 use super::plan::inherited::follow_project;
 use super::plan::software::{choose_software, needs_of};
 use super::plan::target::load_sources;
@@ -25,7 +26,7 @@ use sbx_audit::{Event, Kind};
 use sbx_base::error::hinted;
 use sbx_base::versioned_file::Format;
 use sbx_image::{Base, Manifest};
-use sbx_kit::{Kit, Reference};
+use sbx_kit::{Kit, Reference, ToolRecipe};
 use sbx_policy::PolicyFile;
 
 #[derive(Default)]
@@ -48,6 +49,7 @@ pub(super) fn is_in_use(sandbox: &Sandbox) -> Result<bool> {
 /// The sandbox of the project in the current folder, if it has just one.
 pub fn sandbox_here(ctx: &Context<'_>) -> Result<Sandbox> {
     let here = ctx.env.current_dir.as_ref().context("cannot find the current folder")?.canonicalize()?;
+    while follow_moved_folder(ctx, |spec, folder| spec.is_lasting() && here.starts_with(folder))? {}
     let mut all = Vec::from_iter(ctx.store.list()?.into_iter().filter_map(|it| Some((it.spec().ok()?.subject(), it))));
     all.retain(|(folder, _)| !folder.is_empty() && here.starts_with(folder));
     let nearest = all.iter().map(|(folder, _)| folder.len()).max();
@@ -66,7 +68,7 @@ pub fn sandbox_here(ctx: &Context<'_>) -> Result<Sandbox> {
 pub fn recreate(ctx: &Context<'_>, sandbox: &Sandbox, options: RecreateOptions) -> Result<()> {
     let name = &sandbox.name;
     let spec = sandbox.spec()?;
-    if spec.ephemeral || spec.is_for_api_caller() {
+    if !spec.is_lasting() {
         return Err(hinted(format!("{name} is not a lasting sandbox"), "a new one"));
     }
     folder_ids::check_shares(sandbox, &spec)?;
@@ -77,9 +79,9 @@ pub fn recreate(ctx: &Context<'_>, sandbox: &Sandbox, options: RecreateOptions) 
     check_not_in_use()?;
     let flags = flags_of(&spec, &options)?;
     let (sources, needs) = survey(ctx, sandbox, &spec, &flags)?;
-    let is_waiting = !sources.project.waiting.is_empty() || !needs.waiting.is_empty();
-    let now = needs.describe(&sources.project);
-    if is_waiting && !options.force && spec.provenance()?.project.iter().any(|line| !now.contains(line)) {
+    let old_lines = spec.provenance()?.project;
+    let (withheld, _) = needs.missing(&sources.project, &old_lines);
+    if !withheld.is_empty() && !options.force {
         let problem = format!("the project waits for your trust, so {name} would lose what it has from that");
         return Err(hinted(problem, "`sbx trust`; or add --force"));
     }
@@ -189,7 +191,9 @@ fn report_changes(ctx: &Context<'_>, sandbox: &Sandbox, before: Option<&Manifest
         None => format!("{name} {version}"),
     };
     let with = sbx_base::text::some_of(changed.map(words), 12).map(|it| format!(", with {it}")).unwrap_or_default();
-    let gone = before.iter().flat_map(|it| it.versions.keys()).filter(|name| !after.versions.contains_key(*name));
+    let is_there =
+        |name: &String| after.versions.keys().any(|it| it == name || ToolRecipe::of(it).provides.contains(name));
+    let gone = before.iter().flat_map(|it| it.versions.keys()).filter(|name| !is_there(name));
     let without = sbx_base::text::some_of(gone.cloned(), 12).map(|it| format!(", without {it}")).unwrap_or_default();
     ctx.progress.notice(&format!("{} has a new guest{with}{without}", sandbox.name));
     for service in Kit::services() {

@@ -4,7 +4,7 @@
 //! One that leaves the version open takes that of a weaker one.
 
 use super::EffectiveProject;
-use super::requests::{container_requests, docker_request, host_request};
+use super::requests::{OF_CONTAINER, container_requests, docker_request, host_request};
 use crate::model::kit_options::KitOptions;
 use sbx_base::error::causes;
 use sbx_base::text::lines;
@@ -166,8 +166,10 @@ impl Needs {
     /// All that only a new guest takes of the project's, but for its tools. A change of these lines calls for one.
     pub fn describe(&self, project: &EffectiveProject) -> Vec<String> {
         let service = |it: &Service| {
-            let login = [&it.user, &it.database].into_iter().flatten().cloned().chain(it.port.map(|it| it.to_string()));
-            let details = sbx_base::text::some_of(login, 3).map(|it| format!(" ({it})")).unwrap_or_default();
+            let login = [("user", it.user.clone()), ("database", it.database.clone())];
+            let details = login.into_iter().chain([("port", it.port.map(|port| port.to_string()))]);
+            let details = details.filter_map(|(name, value)| Some(format!("{name} {}", value?)));
+            let details = sbx_base::text::some_of(details, 3).map(|it| format!(" ({it})")).unwrap_or_default();
             format!("{}{details}", ToolSpec { name: it.name.clone(), version: it.version.clone() })
         };
         [
@@ -177,6 +179,16 @@ impl Needs {
             self.container.iter().flat_map(container_requests).collect(),
         ]
         .concat()
+    }
+
+    /// The `old` lines of `describe` that no longer hold: those whose file only waits for trust, and the others.
+    pub fn missing<'a>(&self, project: &EffectiveProject, old: &'a [String]) -> (Vec<&'a String>, Vec<&'a String>) {
+        let now = self.describe(project);
+        let waits = |start: &str| self.waiting.iter().any(|request| request.starts_with(start));
+        old.iter().filter(|line| !now.contains(line)).partition(|line| match line.starts_with(OF_CONTAINER) {
+            true => waits(OF_CONTAINER),
+            false => !project.waiting.is_empty() || waits(line),
+        })
     }
 
     /// Whether one of these mixins has an argument that chooses the tool's version, and so outranks the project.

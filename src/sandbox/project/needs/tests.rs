@@ -89,3 +89,19 @@ fn a_compose_files_database_is_a_service_unless_docker_was_chosen() {
 fn detection_is_turned_off_without_trust() {
     assert!(Folder::with(&[(".nvmrc", "22"), ("sbx.toml", "detect = false")]).needs().tools.is_empty());
 }
+
+#[test]
+fn a_tool_without_a_version_follows_its_version_file() {
+    let folder = Folder::with(&[(".nvmrc", "22"), ("sbx.toml", "tools = ['node', 'python@>=3.10,<4']")]);
+    folder.trust();
+    assert_eq!(tools(&folder.needs()), ["node@22", "python@>=3.10,<4"]);
+}
+
+#[test]
+fn only_the_lines_of_a_file_that_waits_are_withheld() {
+    let compose = "services:\n  web:\n    build: .\n";
+    let folder = Folder::with(&[("compose.yaml", compose), (".devcontainer.json", r#"{"postCreateCommand": "new"}"#)]);
+    let old = ["run the service redis@7".to_owned(), "devcontainer.json: at set-up, run old".into()];
+    let (project, needs) = folder.look(&KitOptions::default());
+    assert_eq!(needs.missing(&project, &old), (vec![&old[1]], vec![&old[0]]));
+}
