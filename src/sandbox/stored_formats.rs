@@ -54,7 +54,7 @@ const INDEX: &[(&str, &str, u32, &str)] = &[
 
 /// Those with a `VERSION` that is of nothing which sbx keeps.
 const NOT_STORED: [(&str, &str); 3] =
-    [("init/keystore.rs", ""), ("sandbox/rpc.rs", ""), ("base/versioned_file.rs", "Sample")];
+    [("init/keystore/format.rs", ""), ("sandbox/rpc.rs", ""), ("base/versioned_file.rs", "Sample")];
 
 /// `demo` is paused, and `cloned` is stopped.
 pub fn fixture_sandbox(fixtures: &Fixtures, name: &str) -> Sandbox {

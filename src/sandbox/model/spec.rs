@@ -85,11 +85,9 @@ pub struct Provenance {
     pub tools: Vec<ToolSpec>,
     pub project: Vec<String>,
     /// What the user was told then about the project's files.
-    #[serde(default)]
     pub notes: Vec<String>,
     /// Those of its environment variables that the project or the config set.
     pub inherited_env: BTreeSet<String>,
-    #[serde(default)]
     pub inherited: Inherited,
 }
 
