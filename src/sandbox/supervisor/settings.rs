@@ -64,9 +64,14 @@ impl Inputs {
     fn poll(&mut self, is_final: bool) -> bool {
         self.polled = Instant::now();
         let Self { spec, global, own, project, trust, mcp, org, stores: [first, second], .. } = self;
-        let project = project.as_mut().is_some_and(|project| project.poll(is_final));
+        let spec_has_changed = spec.poll(is_final);
+        // A clone runs on while its project is relinked.
+        let project = project.as_mut().zip(spec.value.project.as_ref()).is_some_and(|(project, path)| {
+            project.path.clone_from(path);
+            project.poll(is_final)
+        });
         project
-            | spec.poll(is_final)
+            | spec_has_changed
             | global.poll(is_final)
             | own.poll(is_final)
             | trust.poll(is_final)
@@ -250,5 +255,24 @@ mod tests {
         std::fs::remove_file(manifest).unwrap();
         live.allow_for_setup(Vec::new()).unwrap();
         assert!(!is_allowed());
+    }
+
+    #[test]
+    fn the_project_is_read_where_it_has_moved_to() {
+        let fixtures = sbx_testing::Fixtures::new();
+        let sandbox = fixture_sandbox(&fixtures, "demo");
+        let folder = tempfile::tempdir().unwrap();
+        let [old, new] = ["old.toml", "new.toml"].map(|name| folder.path().join(name));
+        let link = |file: &Path| {
+            Spec { project: Some(file.into()), ..sandbox.spec().unwrap() }.save(&sandbox.spec_path()).unwrap();
+        };
+        link(&old);
+        let live = LiveSettings::new(fixtures.home(), sandbox.clone(), Registries::default(), Default::default());
+        let live = live.unwrap();
+        assert!(!live.current().access.refuses_credentials);
+
+        link(&new);
+        std::fs::write(&new, "refuse_credentials = true").unwrap();
+        assert!(live.current().access.refuses_credentials);
     }
 }

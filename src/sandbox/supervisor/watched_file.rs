@@ -13,7 +13,7 @@ const EMPTY_GRACE: Duration = Duration::from_millis(300);
 type Stamp = Option<(u64, u64, i64, i64)>;
 
 pub struct WatchedFile<T> {
-    path: PathBuf,
+    pub path: PathBuf,
     read: fn(&Path) -> Result<T>,
     stamp: Stamp,
     emptied: Option<Instant>,
