@@ -41,13 +41,18 @@ pub(crate) async fn in_guest<T>(
     let stopped = machine.processes.power_off(&machine.guest).await;
     delete_or_warn(&changes);
     // The guest sees a full host disk as a broken disk of its own, and may not even notice.
-    if console.text().contains("I/O error") {
+    if has_lost_data(&console.text()) {
         return Err(rustix::io::Errno::NOSPC).context("the guest could not write to its disk; the likely cause");
     }
     match stopped {
         Ok(()) => result,
         Err(error) => Err(anyhow!("{}{}", causes(&result.err().unwrap_or(error)), console.ending().await)),
     }
+}
+
+/// Powering off fails the discards that are still queued, which loses nothing.
+fn has_lost_data(console: &str) -> bool {
+    console.lines().any(|line| line.contains("I/O error") && !line.contains("(DISCARD)"))
 }
 
 pub(crate) fn vm_config<'a>(
@@ -73,5 +78,17 @@ pub(crate) fn vm_config<'a>(
         own: GuestFiles::default(),
         proxy: None,
         console,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_failed_write_loses_data_and_a_failed_discard_does_not() {
+        let discard = "[ 13.78] I/O error, dev vdc, sector 5070264 op 0x3:(DISCARD) flags 0x800 phys_seg 1\n";
+        assert!(!has_lost_data(&format!("{discard}[ 13.83] reboot: Power down\n")));
+        assert!(has_lost_data(&format!("{discard}{}", discard.replace("0x3:(DISCARD)", "0x1:(WRITE)"))));
     }
 }
