@@ -8,6 +8,7 @@ mod audit_log;
 mod batch;
 mod change_report;
 mod commands;
+mod default_name;
 mod env;
 #[cfg(any(test, feature = "fuzz"))]
 pub mod fuzz;

@@ -3,7 +3,7 @@
 use crate::software_args::{SoftwareArgs, TOOLS};
 use crate::{Ui, parse};
 use anyhow::Result;
-use sbx_sandbox::create::recreate::{RecreateOptions, recreate, sandbox_here};
+use sbx_sandbox::create::recreate::{RecreateOptions, recreate};
 use sbx_sandbox::{Context, Name};
 
 /// Give a sandbox new tools, kits or an image, and keep its conversations, login, work and rules
@@ -27,7 +27,7 @@ pub struct Args {
 }
 
 pub fn run(ui: &Ui, ctx: &Context<'_>, args: Args) -> Result<u8> {
-    let sandbox = args.name.map_or_else(|| sandbox_here(ctx), |name| ctx.store.get(&name))?;
+    let sandbox = ctx.store.get(&crate::default_name::or_here(ui, args.name)?)?;
     let options =
         RecreateOptions { kits: args.software.into(), without: args.without, update: args.update, force: args.force };
     recreate(ctx, &sandbox, options)?;

@@ -3,6 +3,7 @@
 pub mod api_scope;
 mod ask_trust;
 pub mod find_or_create;
+pub mod here;
 mod install;
 mod moved_folder;
 pub mod new_sandbox;

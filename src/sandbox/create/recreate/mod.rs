@@ -6,7 +6,6 @@ mod system_folders;
 
 use super::ask_trust::{ask_trust, name_what_waits};
 use super::install::{install, say_what_was_found};
-use super::moved_folder::follow_moved_folder;
 use super::plan::inherited::follow_project;
 use super::plan::software::{choose_software, needs_of};
 use super::plan::target::load_sources;
@@ -44,24 +43,6 @@ pub struct RecreateOptions {
 pub(super) fn is_in_use(sandbox: &Sandbox) -> Result<bool> {
     let has_job = jobs::list(sandbox)?.iter().any(|job| job.status.is_none());
     Ok(has_job || client::attached(sandbox).is_some_and(|count| count > 0))
-}
-
-/// The sandbox of the project in the current folder, if it has just one.
-pub fn sandbox_here(ctx: &Context<'_>) -> Result<Sandbox> {
-    let here = ctx.env.current_dir.as_ref().context("cannot find the current folder")?.canonicalize()?;
-    while follow_moved_folder(ctx, |spec, folder| spec.is_lasting() && here.starts_with(folder))? {}
-    let mut all = Vec::from_iter(ctx.store.list()?.into_iter().filter_map(|it| Some((it.spec().ok()?.subject(), it))));
-    all.retain(|(folder, _)| !folder.is_empty() && here.starts_with(folder));
-    let nearest = all.iter().map(|(folder, _)| folder.len()).max();
-    all.retain(|(folder, _)| Some(folder.len()) == nearest);
-    match &all[..] {
-        [(_, sandbox)] => Ok(sandbox.clone()),
-        [] => Err(hinted("this folder has no sandbox", "a name from `sbx ls`")),
-        _ => {
-            let names = Vec::from_iter(all.iter().map(|(_, sandbox)| sandbox.name.as_str())).join(", ");
-            Err(hinted("this folder has several sandboxes", format!("one of {names}")))
-        }
-    }
 }
 
 /// Leaves it running.
