@@ -84,15 +84,12 @@ pub fn show(
             ui.notice(&format!("alert: {alert} (`sbx audit {name} --kind alert`)"));
         }
     }
-    let blocked =
-        client::read_network_log(&ctx.store, name)?.blocked.into_iter().filter(|row| row.last_seen.as_str() >= started);
     let allow = if is_ephemeral {
         "--allow-network HOST allows one".into()
     } else {
         format!("`sbx policy approval ls`, `sbx policy log {name}`")
     };
-    let hosts = std::collections::BTreeSet::from_iter(blocked.map(|row| row.host));
-    if let Some(hosts) = some_of(hosts.into_iter()) {
+    if let Some(hosts) = some_of(client::still_blocked(ctx, sandbox, started)?.into_iter()) {
         ui.notice(&format!("blocked: {hosts} ({allow})"));
     }
     Ok(())

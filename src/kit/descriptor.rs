@@ -92,9 +92,9 @@ impl Kit {
                 );
             }
         }
-        let served = setups().flat_map(|setup| &setup.network).filter(|_| self.auth.is_none());
+        let served = setups().flat_map(|setup| &setup.network).chain(&self.noise).filter(|_| self.auth.is_none());
         if served.chain(&self.install.network).any(|endpoint| endpoint.host.is_none()) {
-            return refuse("network", "a `network` entry has no `host`", "host = \"api.example.com\"");
+            return refuse("network", "a `network` or `noise` entry has no `host`", "host = \"api.example.com\"");
         }
         let is_label = |name: &&String| name.chars().all(|c| c.is_ascii_alphanumeric() || "_-".contains(c));
         if let Some(name) = self.hosts.iter().find(|name| !is_label(name)) {

@@ -96,6 +96,8 @@ pub struct Kit {
     when: BTreeMap<String, Setup>,
     /// What keeps the agent from taking hooks and MCP servers from the workspace.
     untrusted: Option<Setup>,
+    /// Requests of no use, such as telemetry. If no rule allows one, it is refused without a word to the user.
+    pub noise: Vec<Endpoint>,
     pub credentials: Vec<Credential>,
     pub ports: Vec<u16>,
     /// Further names of the guest's own loopback address.

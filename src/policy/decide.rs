@@ -1,6 +1,6 @@
 //! Decides on connections, requests and addresses. Deny wins, and no rule means no.
 
-use crate::{Condition, Effect, Follows, Handler, ModelApi, OrgDenial, OrgPolicy, OrgRequest, Rule};
+use crate::{Condition, Effect, Entry, Follows, Handler, ModelApi, OrgDenial, OrgPolicy, OrgRequest, Rule, Target};
 use sbx_base::time::Timestamp;
 use sbx_net::{Destination, Host, Method, Reach, RequestPath};
 use sbx_packages::{FollowUp, LinkGrants, PackageRules};
@@ -15,6 +15,8 @@ pub struct Policy {
     pub packages: PackageRules,
     pub org: OrgPolicy,
     pub models: Vec<ModelApi>,
+    /// What a kit knows to be of no use, such as telemetry. These decide nothing: they only match.
+    pub noise: Vec<Rule>,
 }
 
 #[derive(Clone, Debug)]
@@ -25,6 +27,7 @@ pub struct Request {
     pub target: String,
     /// Those of [`Policy::conditions`] that its body meets.
     pub met: Vec<Condition>,
+    pub is_websocket: bool,
 }
 
 /// Proof that policy allowed a destination. Only [`Policy`] makes one, and the dialler takes nothing else.
@@ -72,7 +75,29 @@ impl Permit {
 
 impl Request {
     pub fn new(destination: &Destination, method: &str, target: &str) -> Self {
-        Self { destination: destination.clone(), method: method.into(), target: target.into(), met: Vec::new() }
+        Self {
+            destination: destination.clone(),
+            method: method.into(),
+            target: target.into(),
+            met: Vec::new(),
+            is_websocket: false,
+        }
+    }
+
+    fn is_allowed_by(&self, entry: &Entry) -> bool {
+        let path = RequestPath::new(&self.target);
+        entry.rules("", &|_| Vec::new()).iter().any(|rule| rule.condition.is_none() && rule.covers_request(self, &path))
+    }
+
+    /// Whether a read-only rule for its host would allow it.
+    pub fn is_reading(&self) -> bool {
+        self.is_allowed_by(&Entry::read_only(self.destination.clone().into()))
+    }
+
+    /// The group of `policies/groups.toml` that would allow it.
+    pub fn group(&self) -> Option<Target> {
+        let mut groups = crate::groups::names().map(Target::Listed);
+        groups.find(|group| self.is_allowed_by(&Entry::new(Effect::Allow, group.clone())))
     }
 }
 
@@ -180,7 +205,22 @@ impl Policy {
 
     fn covering<'a>(&'a self, request: &'a Request, effect: Effect) -> impl Iterator<Item = &'a Rule> {
         let path = RequestPath::new(&request.target);
-        self.about(&request.destination, effect).filter(move |rule| rule.covers(&request.method, &path))
+        self.rules.iter().filter(move |rule| rule.effect == effect && rule.covers_request(request, &path))
+    }
+
+    /// Whether a rule for all of it would have its connections tunnelled.
+    pub fn could_tunnel(&self, destination: &Destination) -> bool {
+        let whole = Entry::new(Effect::Allow, Target::Pattern(destination.clone().into())).rules("", &|_| Vec::new());
+        matches!(self.with(&whole).decide(destination, &LinkGrants::default()), Verdict::Allowed(_))
+    }
+
+    /// Whether nobody needs to hear that it was refused. With no `request`, that must hold for the whole host.
+    pub fn is_noise(&self, destination: &Destination, request: Option<&Request>) -> bool {
+        self.noise.iter().any(|rule| match request {
+            _ if !rule.is_about_requests() => rule.hosts.matches(destination),
+            Some(request) => rule.covers_request(request, &RequestPath::new(&request.target)),
+            None => false,
+        })
     }
 
     /// What must be known of a request's body to decide on it. Mostly nothing, so that it can stream.
@@ -227,7 +267,7 @@ impl Policy {
     }
 
     pub fn decide_request(&self, request: &Request, links: &LinkGrants) -> Result<Permit, Denial> {
-        let Request { destination, method, target, met } = request;
+        let Request { destination, method, target, met, .. } = request;
         self.check_org_policy(destination)?;
         let applies = |rule: &&Rule| rule.condition.as_ref().is_none_or(|condition| met.contains(condition));
         if let Some(rule) = self.covering(request, Effect::Deny).find(applies) {

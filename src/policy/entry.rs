@@ -20,6 +20,9 @@ pub struct Entry {
     pub methods: Vec<Method>,
     #[serde(default)]
     pub paths: Vec<PathGlob>,
+    /// Only `GET`, `HEAD` and git's fetch, and no WebSocket.
+    #[serde(default, alias = "read-only", skip_serializing_if = "std::ops::Not::not")]
+    pub read_only: bool,
     /// The name may resolve to a private address.
     #[serde(default)]
     pub private: bool,
@@ -30,7 +33,20 @@ pub struct Entry {
 
 impl Entry {
     pub fn new(effect: Effect, network: Target) -> Self {
-        Self { effect, network, methods: Vec::new(), paths: Vec::new(), private: false, expires: None, handler: None }
+        Self {
+            effect,
+            network,
+            methods: Vec::new(),
+            paths: Vec::new(),
+            read_only: false,
+            private: false,
+            expires: None,
+            handler: None,
+        }
+    }
+
+    pub fn read_only(hosts: Pattern) -> Self {
+        Self { read_only: true, ..Self::new(Effect::Allow, Target::Pattern(hosts)) }
     }
 
     /// What `--allow-network`, `--allow-push` and `--deny-network` stand for.
@@ -44,6 +60,11 @@ impl Entry {
     pub fn check(&self) -> Result<()> {
         let is_narrowed = !self.methods.is_empty() || !self.paths.is_empty();
         let (problem, hint) = match (&self.network, self.effect) {
+            (_, Effect::Deny) if self.read_only => ("cannot be denied read-only", "deny some methods instead"),
+            (Target::Push(_), _) if self.read_only => ("cannot be read-only", "leave that out"),
+            _ if self.read_only && !self.methods.is_empty() => {
+                ("cannot both be read-only and have methods", "one of them")
+            }
             (Target::Push(_), Effect::Deny) => {
                 ("cannot be denied", "allow pushes to other branches only; that denies the rest")
             }
@@ -72,6 +93,7 @@ impl Entry {
             methods: self.methods.clone(),
             paths: self.paths.clone(),
             any_case: false,
+            is_read_only: self.read_only,
             condition: None,
             follows: None,
             expires: self.expires,
@@ -110,6 +132,7 @@ impl Entry {
                 paths: member.paths.clone(),
                 condition: member.body.clone(),
                 follows: member.follows,
+                is_read_only: true,
                 ..rule(hosts.clone(), self.private)
             },
         };
@@ -118,6 +141,7 @@ impl Entry {
             members.flat_map(|member| member.network.iter().map(|hosts| for_member(member, hosts))).collect::<Vec<_>>()
         };
         match &self.network {
+            Target::Pattern(hosts) if self.read_only => reading_rules(rule(hosts.clone(), self.private)),
             Target::Pattern(hosts) => vec![rule(hosts.clone(), self.private)],
             Target::Group(group) => {
                 registries(*group).iter().filter_map(|url| for_registry(*group, url)).flatten().collect()
@@ -128,6 +152,18 @@ impl Entry {
             Target::Push(push) => [listed("github"), push.rules(|to| rule(to.into(), self.private))].concat(),
         }
     }
+}
+
+/// Git fetches with a `POST`. A rule for some paths only has none for that.
+fn reading_rules(rule: Rule) -> Vec<Rule> {
+    const MAX_REPOSITORY_DEPTH: usize = 5;
+    let fetch_path = |depth| format!("{}/git-upload-pack", "/*".repeat(depth)).parse().ok();
+    let fetch = rule.paths.is_empty().then(|| Rule {
+        methods: vec![Method::POST],
+        paths: (1..=MAX_REPOSITORY_DEPTH).filter_map(fetch_path).collect(),
+        ..rule.clone()
+    });
+    std::iter::once(Rule { methods: Method::DOWNLOAD.into(), ..rule }).chain(fetch).collect()
 }
 
 fn paths_below(root: &Url, patterns: &[&str]) -> Vec<PathGlob> {
@@ -142,6 +178,7 @@ impl fmt::Display for Entry {
         write!(f, "{} {}", self.effect, self.network)?;
         self.methods.iter().try_for_each(|method| write!(f, " {method}"))?;
         self.paths.iter().try_for_each(|path| write!(f, " {path}"))?;
+        f.write_str(if self.read_only { ", read-only" } else { "" })?;
         f.write_str(if self.private { ", on a private address too" } else { "" })?;
         if let Some(handler) = &self.handler {
             write!(f, ", through {handler}")?;

@@ -62,6 +62,9 @@ fn to_table(entry: &Entry) -> Table {
             table[key] = value(list);
         }
     }
+    if entry.read_only {
+        table["read_only"] = value(true);
+    }
     if entry.private {
         table["private"] = value(true);
     }

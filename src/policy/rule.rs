@@ -1,6 +1,6 @@
 //! One rule, as the decision sees it.
 
-use crate::{Condition, Handler};
+use crate::{Condition, Handler, Request};
 use sbx_base::error::hinted;
 use sbx_base::time::Timestamp;
 use sbx_net::Method;
@@ -64,6 +64,9 @@ pub struct Rule {
     /// The server is known to ignore the letter case of these paths.
     #[serde(skip)]
     pub any_case: bool,
+    /// It allows no WebSocket, over which anything could be sent.
+    #[serde(skip)]
+    pub is_read_only: bool,
     /// The rule applies only to a request whose body meets it.
     #[serde(serialize_with = "Condition::describe")]
     pub condition: Option<Condition>,
@@ -81,6 +84,7 @@ pub struct Rule {
 impl Rule {
     /// The origins of the rules that the user wrote themselves.
     pub const GLOBAL: &str = "global";
+    pub const PROJECT: &str = "this project";
     pub const OWN: &str = "this sandbox";
 
     /// Whether the proxy must read requests to apply it.
@@ -95,6 +99,12 @@ impl Rule {
             Effect::Allow if self.any_case => self.covers_by(method, |glob| glob.surely_matches(&path.in_lower_case())),
             Effect::Allow => self.covers_by(method, |glob| glob.surely_matches(path)),
         }
+    }
+
+    pub(crate) fn covers_request(&self, request: &Request, path: &RequestPath) -> bool {
+        self.hosts.matches(&request.destination)
+            && !(self.is_read_only && request.is_websocket)
+            && self.covers(&request.method, path)
     }
 
     /// With the methods and paths of an allow too.

@@ -7,6 +7,8 @@ use http_body_util::BodyExt;
 use hyper::http::request::Parts;
 
 use crate::access::Access;
+use crate::approval::Attempt;
+use crate::counters::Cause;
 use crate::diagnostics::{error_summary, log_failure};
 use crate::failure::{AUDIT_LOG_DOWN, Failure, Subject};
 use crate::state::Proxy;
@@ -77,17 +79,32 @@ impl Proxy {
 
     /// Records it, and asks the user if they could approve it. With no `request`, the connection as a whole was refused.
     pub(crate) fn record_failure(&self, to: &Destination, request: Option<&Request>, failure: &Failure) {
+        let subject = Subject { destination: to, request };
+        self.record_refusal(subject, failure);
+        if let Some(wanted) = failure.approvable(subject).filter(|_| !self.is_noise(subject)) {
+            self.ask(&wanted, request.map_or(Attempt::Unknown, Attempt::of), None);
+        }
+    }
+
+    /// Records it, and asks nobody.
+    pub(crate) fn record_refusal(&self, subject: Subject<'_>, failure: &Failure) {
+        let Subject { destination: to, request } = subject;
         log_failure(to, failure);
         if let Failure::Denied(Denial::TooNear(address, _)) = failure {
             self.watch_name(&Access::default(), &Host::Address(*address), false);
         }
-        if let Some(reason) = failure.reason() {
-            self.audit.record(request.map_or_else(|| about(Kind::Connection, "open", to), of_request).denied(&reason));
-            self.log.block(to.host.bare(), to.port, reason);
+        let Some(mut reason) = failure.reason() else { return };
+        let cause = match failure {
+            Failure::Denied(_) if self.is_noise(subject) => Cause::Noise,
+            Failure::Denied(Denial::Rule(_)) => Cause::Rules,
+            _ if failure.approvable(subject).is_some() => Cause::Rules,
+            _ => Cause::Other,
+        };
+        if cause == Cause::Noise {
+            reason.push_str(", and a kit lists it as noise");
         }
-        if let Some(wanted) = failure.approvable(Subject { destination: to, request }) {
-            self.ask_for_approval(wanted);
-        }
+        self.audit.record(request.map_or_else(|| about(Kind::Connection, "open", to), of_request).denied(&reason));
+        self.log.block(to.host.bare(), to.port, reason, cause);
     }
 
     /// It was allowed, and did not get through.

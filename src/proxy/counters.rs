@@ -1,19 +1,17 @@
 //! Counts what was allowed and blocked, for `sbx policy log`.
 
-use crate::approval::ApprovalRequest;
+use crate::approval::{Answered, Queue, Waiting};
 use sbx_base::sync::lock;
 use sbx_base::time::Timestamp;
 use sbx_base::versioned_file::Format;
 use sbx_net::Destination;
 use serde::{Deserialize, Serialize};
-use std::collections::BTreeMap;
-use std::sync::Mutex;
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::{Arc, Mutex};
 use tokio::sync::Notify;
 
 /// Rows of each kind. Past it, new hosts are summed in one row, so a flood cannot fill the disk.
 const MAX_ROWS: usize = 2000;
-/// Past it, the one that was wanted longest ago leaves the queue.
-const MAX_WAITING: usize = 200;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Tally {
@@ -21,18 +19,29 @@ pub struct Tally {
     pub port: u16,
     /// The rule that allowed it, or why it was blocked.
     pub reason: String,
+    #[serde(default, skip_serializing_if = "Cause::is_other")]
+    pub cause: Cause,
     pub count: u64,
     pub first_seen: String,
     pub last_seen: String,
 }
 
-/// A refusal that the user has not answered.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Waiting {
-    #[serde(flatten)]
-    pub wanted: ApprovalRequest,
-    pub count: u64,
-    pub last_seen: Timestamp,
+/// Why something was blocked, as far as that decides whether the user is told.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Cause {
+    /// A rule, or the lack of one, which the user may have changed since.
+    Rules,
+    /// The same, for a request that a kit knows to be of no use.
+    Noise,
+    #[default]
+    Other,
+}
+
+impl Cause {
+    fn is_other(&self) -> bool {
+        *self == Self::Other
+    }
 }
 
 #[derive(Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -40,6 +49,11 @@ pub struct Summary {
     pub waiting: Vec<Waiting>,
     pub allowed: Vec<Tally>,
     pub blocked: Vec<Tally>,
+    #[serde(default)]
+    pub answered: Vec<Answered>,
+    /// The services that responded to their key with 401, and have not taken it since.
+    #[serde(default)]
+    pub rejected_keys: BTreeSet<String>,
 }
 
 impl Format for Summary {
@@ -48,12 +62,18 @@ impl Format for Summary {
 
 type Rows = BTreeMap<(String, u16, String), Tally>;
 
-#[derive(Default)]
 pub struct Counters {
     allowed: Mutex<Rows>,
     blocked: Mutex<Rows>,
-    waiting: Mutex<Vec<Waiting>>,
-    changed: Notify,
+    rejected_keys: Mutex<BTreeSet<String>>,
+    pub(crate) queue: Arc<Queue>,
+    changed: Arc<Notify>,
+}
+
+impl Default for Counters {
+    fn default() -> Self {
+        Summary::default().into()
+    }
 }
 
 impl From<Summary> for Counters {
@@ -61,18 +81,20 @@ impl From<Summary> for Counters {
         let rows = |tallies: Vec<Tally>| {
             Mutex::new(tallies.into_iter().map(|row| ((row.host.clone(), row.port, row.reason.clone()), row)).collect())
         };
+        let queue = Queue::restore(earlier.waiting, earlier.answered);
         Self {
             allowed: rows(earlier.allowed),
             blocked: rows(earlier.blocked),
-            waiting: earlier.waiting.into(),
-            changed: Notify::new(),
+            rejected_keys: earlier.rejected_keys.into(),
+            changed: queue.entries_changed.clone(),
+            queue: queue.into(),
         }
     }
 }
 
 impl Counters {
     pub(crate) fn allow(&self, destination: &Destination, rule: &str) {
-        self.count(&self.allowed, (destination.host.bare(), destination.port, rule.into()));
+        self.count(&self.allowed, (destination.host.bare(), destination.port, rule.into()), Cause::Other);
     }
 
     /// It was allowed, and did not get through.
@@ -82,33 +104,29 @@ impl Counters {
 
     /// For something allowed that is not a host.
     pub(crate) fn note(&self, what: &str, reason: &str) {
-        self.count(&self.allowed, (what.into(), 0, reason.into()));
+        self.count(&self.allowed, (what.into(), 0, reason.into()), Cause::Other);
     }
 
-    pub(crate) fn block(&self, host: String, port: u16, reason: String) {
-        self.count(&self.blocked, (host, port, reason));
+    pub(crate) fn block(&self, host: String, port: u16, reason: String, cause: Cause) {
+        self.count(&self.blocked, (host, port, reason), cause);
     }
 
-    pub(crate) fn queue(&self, wanted: ApprovalRequest) {
-        let mut waiting = lock(&self.waiting);
-        let count = waiting.extract_if(.., |row| row.wanted == wanted).map(|row| row.count).sum::<u64>() + 1;
-        self.changed.notify_one();
-        waiting.push(Waiting { wanted, count, last_seen: Timestamp::now() });
-        if waiting.len() > MAX_WAITING {
-            waiting.remove(0);
+    /// Whether the service has taken its key, going by the last response that tells.
+    pub(crate) fn note_key(&self, service: &str, is_rejected: bool) {
+        let mut rejected = lock(&self.rejected_keys);
+        let has_changed = if is_rejected { rejected.insert(service.into()) } else { rejected.remove(service) };
+        if has_changed {
+            self.changed.notify_one();
         }
     }
 
-    pub(crate) fn is_waiting(&self, wanted: &ApprovalRequest) -> bool {
-        lock(&self.waiting).iter().any(|row| row.wanted == *wanted)
-    }
-
-    pub fn dismiss(&self, wanted: &ApprovalRequest) {
-        lock(&self.waiting).retain(|row| row.wanted != *wanted);
+    /// A new run may bring new keys.
+    pub fn forget_rejected_keys(&self) {
+        lock(&self.rejected_keys).clear();
         self.changed.notify_one();
     }
 
-    fn count(&self, rows: &Mutex<Rows>, mut key: (String, u16, String)) {
+    fn count(&self, rows: &Mutex<Rows>, mut key: (String, u16, String), cause: Cause) {
         let now = Timestamp::now().to_string();
         let mut rows = lock(rows);
         if rows.len() >= MAX_ROWS && !rows.contains_key(&key) {
@@ -118,10 +136,12 @@ impl Counters {
             host: host.clone(),
             port: *port,
             reason: reason.clone(),
+            cause,
             count: 0,
             first_seen: now.clone(),
             last_seen: String::new(),
         });
+        row.cause = cause;
         row.count += 1;
         row.last_seen = now;
         self.changed.notify_one();
@@ -133,7 +153,9 @@ impl Counters {
 
     pub fn summary(&self) -> Summary {
         let list = |rows: &Mutex<Rows>| lock(rows).values().cloned().collect();
-        Summary { allowed: list(&self.allowed), blocked: list(&self.blocked), waiting: lock(&self.waiting).clone() }
+        let (waiting, answered) = self.queue.records();
+        let rejected_keys = lock(&self.rejected_keys).clone();
+        Summary { allowed: list(&self.allowed), blocked: list(&self.blocked), waiting, answered, rejected_keys }
     }
 }
 
@@ -145,7 +167,7 @@ mod tests {
     fn a_flood_of_hosts_is_counted_in_bounded_space() {
         let log = Counters::default();
         for n in 0..3 * MAX_ROWS {
-            log.block(format!("{n}.test"), 1, "no".into());
+            log.block(format!("{n}.test"), 1, "no".into(), Cause::Rules);
         }
         let blocked = log.summary().blocked;
         assert_eq!(

@@ -111,8 +111,11 @@ impl Failure {
         text.extend(self.reason().map(|reason| format!("Reason: {reason}.\n")));
         let remedy = sandbox.and_then(|sandbox| self.remedy(subject, sandbox));
         text.extend(remedy.map(|command| format!("To change that, the user can run this on the host:\n  {command}\n")));
-        if sandbox.is_some() && self.approvable(subject).is_some() {
-            text.push_str("It also waits for their answer in `sbx policy approval ls`.\n");
+        let group = subject.request.filter(|_| self.approvable(subject).is_some()).and_then(Request::group);
+        if let Some((group, sandbox)) = group.zip(sandbox) {
+            text.push_str(&format!(
+                "Or, to allow reading all of the group {group}:\n  sbx policy allow network {group} --sandbox {sandbox}\n"
+            ));
         }
         (StatusCode::FORBIDDEN, text)
     }
@@ -135,7 +138,7 @@ impl Failure {
             Self::Denied(Denial::NoRule | Denial::NoRuleForRequest) => Some(whole),
             Self::Denied(Denial::TooNear(_, Reach::Private)) => Some(format!("{whole} --private")),
             Self::Denied(Denial::Rule(_)) => {
-                Some(format!("sbx policy ls {sandbox}   # then `sbx policy rm network --resource RULE`"))
+                Some(format!("sbx policy ls {sandbox}   # then `sbx policy rm network RULE`"))
             }
             Self::Relay(Relay::To(host, denial)) if matches!(**denial, Denial::NoRule | Denial::NoRuleForRequest) => {
                 Some(allow(host.to_string()))

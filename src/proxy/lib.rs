@@ -6,6 +6,7 @@
 //! - `mcp/` serves the MCP servers that run outside the guest.
 //! - `http/` takes one request through `http/pipeline.rs`. Keys are injected in `http/inject_secrets.rs`.
 //! - `session.rs` is what one connection's requests share, and `state.rs` what all connections do.
+//! - `approval/` is the queue of what no rule allows, and holds requests until the user's answer.
 //! - `upstream/` dials servers.
 
 mod access;
@@ -28,8 +29,8 @@ mod tests;
 mod upstream;
 
 pub use access::{Access, AccessSource, McpServerAccess};
-pub use approval::ApprovalRequest;
+pub use approval::{Answered, ApprovalRequest, Asker, Attempt, Extent, FirstRequest, Queue, Waiting};
 pub use ca::CertAuthority;
-pub use counters::{Counters, Summary, Tally, Waiting};
+pub use counters::{Cause, Counters, Summary, Tally};
 pub use state::{Proxy, Records};
 pub use upstream::meter::Meter;

@@ -1,7 +1,7 @@
 //! What the requests of one connection share: where they go, how they are treated, and the connections to the server.
 
 use crate::access::Access;
-use crate::approval::ApprovalRequest;
+use crate::approval::{ApprovalRequest, Extent};
 use crate::connection::no_rule::NoRuleConnection;
 use crate::failure::Failure;
 use crate::revocation::{Check, WatchGuard};
@@ -103,11 +103,16 @@ impl Session {
         format!("{}://{}{target}", self.scheme(), self.destination).parse().ok()
     }
 
-    /// Records the failure now, whether or not the client stays to hear it. The first one stands.
-    pub fn refuse(&mut self, failure: Failure) {
+    /// It gets a verdict of its own, so that its end is not taken for a refusal.
+    pub fn account_for(&self) {
         if let State::NoRule(connection) = &self.state {
             connection.mark_accounted_for();
         }
+    }
+
+    /// Records the failure now, whether or not the client stays to hear it. The first one stands.
+    pub fn refuse(&mut self, failure: Failure) {
+        self.account_for();
         if !matches!(self.state, State::Refused(_)) {
             self.proxy.record_failure(&self.destination, None, &failure);
             self.state = State::Refused(failure);
@@ -135,12 +140,14 @@ impl Session {
     }
 
     /// Uses up the user's one-time approval, if there is one. Later snapshots then allow it.
-    pub fn take_approval(&self, wanted: &ApprovalRequest) -> bool {
-        let is_approved = self.proxy.approvals.take(wanted);
-        if is_approved {
-            lock(&self.approved_once).extend(wanted.entry(Effect::Allow).rules("approved once", &|_| Vec::new()));
+    pub fn take_approval(&self, wanted: &ApprovalRequest) {
+        if let Some(extent) = self.proxy.approvals.take(wanted) {
+            self.approve_once(wanted, &extent);
         }
-        is_approved
+    }
+
+    pub fn approve_once(&self, wanted: &ApprovalRequest, extent: &Extent) {
+        lock(&self.approved_once).extend(wanted.entry(Effect::Allow, extent).rules("approved once", &|_| Vec::new()));
     }
 
     /// Has the connection cut as soon as `is_allowed` no longer holds. That is checked now too, since the settings may

@@ -1,10 +1,11 @@
 //! What all of one sandbox's connections share.
 
 use crate::access::{Access, AccessSource};
-use crate::approval::{ApprovalRequest, OneTimeApprovals};
+use crate::approval::{ApprovalRequest, Attempt, Extent, OneTimeApprovals, Outcome, Queue, Wait};
 use crate::ca::CertAuthority;
 use crate::connection::no_rule::NoRuleHosts;
 use crate::counters::Counters;
+use crate::failure::Subject;
 use crate::revocation::Watchlist;
 use crate::upstream::api_client::ApiClient;
 use crate::upstream::dial::Dialer;
@@ -18,6 +19,7 @@ use sbx_packages::{Cache, LinkGrants};
 use sbx_policy::{Denial, Permit, Request};
 use sbx_secrets::SecretCache;
 use std::sync::{Arc, MutexGuard};
+use std::time::Duration;
 use tokio::sync::Semaphore;
 
 const MAX_REQUESTS: usize = 2048;
@@ -48,6 +50,7 @@ pub struct Proxy {
     pub(crate) packages: Arc<Gateway>,
     pub(crate) mcp_bridges: Bridges,
     pub(crate) limits: Limits,
+    pub queue: Arc<Queue>,
     pub log: Counters,
     pub audit: Arc<Recorder>,
     #[cfg(test)]
@@ -93,6 +96,7 @@ impl Proxy {
                 mcp_messages: Semaphore::new(MAX_MCP_MESSAGES),
                 webhook_calls: Semaphore::new(MAX_WEBHOOK_CALLS).into(),
             },
+            queue: log.queue.clone(),
             log,
             audit,
             #[cfg(test)]
@@ -110,14 +114,25 @@ impl Proxy {
         &self.dialer.meter
     }
 
-    /// The next connection that wants this gets it.
-    pub fn allow_once(&self, wanted: ApprovalRequest) {
-        self.approvals.add(wanted);
+    /// The connections that wait for this host get it, or else the next one. Anything narrower is for one connection.
+    pub fn allow_once(&self, wanted: &ApprovalRequest, extent: Extent) {
+        if !wanted.is_for_host() {
+            self.approvals.add(wanted.clone(), extent);
+            self.queue.answer(wanted, Outcome::Answered, true);
+        } else if !self.queue.answer(wanted, Outcome::AllowedOnce(extent.clone()), true) {
+            self.approvals.add(wanted.clone(), extent);
+        }
     }
 
-    /// Cuts the connections that are no longer allowed.
+    /// Takes it out of the queue. What waits for it is decided by the rules as they are now.
+    pub fn dismiss(&self, wanted: &ApprovalRequest) {
+        self.queue.answer(wanted, Outcome::Answered, false);
+    }
+
+    /// Cuts the connections that are no longer allowed, and ends the waits that a rule now decides.
     pub fn enforce(&self) {
         let access = self.access();
+        self.queue.settle(&access.policy);
         self.end_host_servers(Some(&access));
         if self.audit.problem().is_some() {
             self.watchlist.cut_unless(|_| false);
@@ -151,11 +166,16 @@ impl Proxy {
         access.policy.decide_request(request, &self.grants())
     }
 
-    /// Queues it for the user.
-    pub(crate) fn ask_for_approval(&self, wanted: ApprovalRequest) {
-        if !self.log.is_waiting(&wanted) {
+    pub(crate) fn is_noise(&self, subject: Subject<'_>) -> bool {
+        self.access().policy.is_noise(subject.destination, subject.request)
+    }
+
+    /// Queues it for the user. `None` if it is not to wait, as is always so with no `at_least`.
+    pub(crate) fn ask(&self, wanted: &ApprovalRequest, attempt: Attempt, at_least: Option<Duration>) -> Option<Wait> {
+        let asked = self.queue.ask(wanted, attempt, at_least);
+        if asked.is_new {
             self.audit.record(wanted.event("ask").decided(Decision::Hold));
         }
-        self.log.queue(wanted);
+        asked.wait
     }
 }

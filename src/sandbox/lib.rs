@@ -27,7 +27,7 @@ pub mod supervisor;
 pub mod transfer;
 
 pub use access::agent_auth::{Purpose, exported_tokens};
-pub use client::approval::{Approval, Choice};
+pub use client::approval::{Approval, Choice, Scope};
 
 pub use context::Context;
 pub use create::{CreateOptions, GuardOptions, KitOptions, RunningSandbox, check_arguments, network_rules};

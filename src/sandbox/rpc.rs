@@ -15,11 +15,12 @@ use sbx_base::size::Size;
 use sbx_net::PortMapping;
 use sbx_policy::Target;
 use sbx_protocol::Exec;
-use sbx_proxy::ApprovalRequest;
+use sbx_proxy::{ApprovalRequest, Extent};
 use sbx_vmm::Engine;
 use sbx_workspace::guard::ScanContext;
 use serde::{Deserialize, Serialize};
 use std::path::PathBuf;
+use std::time::Duration;
 
 /// A supervisor outlives an upgrade of sbx. This goes up only if an older one would misread a call.
 pub const VERSION: u32 = 1;
@@ -104,7 +105,17 @@ pub enum Call {
     Flush,
     /// Takes an approval request out of the queue, and may let it through once.
     #[serde(rename = "Settle")]
-    ResolveApproval { wanted: ApprovalRequest, allow_once: bool },
+    ResolveApproval {
+        wanted: ApprovalRequest,
+        allow_once: bool,
+        #[serde(default)]
+        extent: Extent,
+    },
+    /// Requests with no rule wait for up to this long, while the connection lasts. After the response, the client sends
+    /// an [`AskerEvent`] as one byte, and the supervisor sends a byte when there is something new to ask.
+    Ask(Duration),
+    /// They wait for up to this long with no client, until the next `BeginRun`.
+    AskDetached(Duration),
     /// Allows these until the command has finished with the connection. The supervisor hangs up once they are gone.
     SetUp(Vec<Target>),
 }
@@ -124,8 +135,24 @@ impl Call {
             Self::Copy { .. } => "Copy",
             Self::Flush => "Flush",
             Self::ResolveApproval { .. } => "ResolveApproval",
+            Self::Ask(_) => "Ask",
+            Self::AskDetached(_) => "AskDetached",
             Self::SetUp(_) => "SetUp",
         }
+    }
+}
+
+#[derive(Clone, Copy)]
+#[repr(u8)]
+pub enum AskerEvent {
+    KeyPressed = b'k',
+    Hold = b'h',
+    Release = b'r',
+}
+
+impl AskerEvent {
+    pub fn from_byte(byte: u8) -> Option<Self> {
+        [Self::KeyPressed, Self::Hold, Self::Release].into_iter().find(|event| *event as u8 == byte)
     }
 }
 

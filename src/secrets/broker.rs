@@ -1,6 +1,5 @@
 //! Decides which secrets a request gets, and refuses one that brings a stranger's.
 
-use crate::grant::Kind;
 use crate::{Grant, Injection, Refusal, RequestRoute};
 use hyper::header;
 use hyper::http::request::Parts;
@@ -60,9 +59,8 @@ impl Broker {
             Some((grant, binding, at))
         }));
         // A service's host is its alone. Any other secret has a say only where it is bound.
-        let is_service = |grant: &Grant| matches!(grant.kind, Kind::Service { .. } | Kind::Aws(_));
         let guards = Vec::from_iter(
-            here.iter().copied().filter(|grant| is_service(grant)).chain(bound.iter().map(|(grant, ..)| *grant)),
+            here.iter().copied().filter(|grant| grant.is_for_service()).chain(bound.iter().map(|(grant, ..)| *grant)),
         );
         if bound.iter().any(|(_, binding, _)| binding.add.is_some()) {
             let has_sentinel = |value: &header::HeaderValue| value.as_bytes().ends_with(DOCKER_PLACEHOLDER.as_bytes());
@@ -71,10 +69,10 @@ impl Broker {
                 request.headers.remove(name);
             }
         }
-        if has_foreign_credential(request, &here, &guards, here.iter().any(|grant| is_service(grant))) {
+        if has_foreign_credential(request, &here, &guards, here.iter().any(|grant| grant.is_for_service())) {
             return Err(Refusal::ForeignCredential);
         }
-        if here.iter().any(|grant| is_service(grant)) {
+        if here.iter().any(|grant| grant.is_for_service()) {
             // These could carry someone else's login, but are mostly harmless.
             request.headers.remove(header::COOKIE);
             request.headers.remove(header::SEC_WEBSOCKET_PROTOCOL);

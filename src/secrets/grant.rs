@@ -191,6 +191,11 @@ impl Grant {
         self.name.split('@').next().unwrap_or_default()
     }
 
+    /// Whether it is the key of one of `policies/services.toml`.
+    pub fn is_for_service(&self) -> bool {
+        matches!(self.kind, Kind::Service { .. } | Kind::Aws(_))
+    }
+
     pub(crate) fn has_expired(&self) -> bool {
         self.expires.is_some_and(Timestamp::has_passed)
     }

@@ -164,6 +164,7 @@ impl View {
                         "respond",
                         &question.id,
                         if letter == 'y' { "allow" } else { "deny" },
+                        "--as-needed",
                     ]);
                 }
             },
@@ -215,9 +216,12 @@ mod tests {
         let at = |seconds| start + Duration::from_secs(seconds);
         view.take(tiles(&[("a", &["read"])]), at(0));
         view.take(tiles(&[("a", &["slipped", "read"])]), at(1));
-        assert_eq!(press(&mut view, 'y', at(1)), "policy approval respond read allow");
+        assert_eq!(press(&mut view, 'y', at(1)), "policy approval respond read allow --as-needed");
         view.take(tiles(&[("a", &["slipped"])]), at(2));
-        assert_eq!([2, 3].map(|time| press(&mut view, 'n', at(time))), ["", "policy approval respond slipped deny"]);
+        assert_eq!(
+            [2, 3].map(|time| press(&mut view, 'n', at(time))),
+            ["", "policy approval respond slipped deny --as-needed"]
+        );
     }
 
     #[test]

@@ -3,7 +3,7 @@
 use super::request::{NotServed, RegistryRequest};
 use crate::{Package, PackageName, Unlisted, Withheld};
 use sbx_base::sync::lock;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 /// pip gives up on a silent server after 15 s. The question stays when the request has been refused.
 const APPROVAL_TIMEOUT: Duration = Duration::from_secs(10);
@@ -16,7 +16,7 @@ impl RegistryRequest<'_> {
     pub async fn authorize(&self, name: &PackageName, version: Option<&Package>) -> Result<(), NotServed> {
         let folded = name.folded();
         let approval = self.egress.approval(&folded);
-        let mut asked_at = None::<Instant>;
+        let mut has_asked = false;
         loop {
             // An answer is in place before its question leaves the queue, so the queue is read first.
             let is_waiting = approval.is_waiting();
@@ -38,16 +38,14 @@ impl RegistryRequest<'_> {
                 }
                 return Ok(());
             }
-            match asked_at {
-                _ if unlisted == Unlisted::Deny => return Err(NotServed::Withheld(Withheld::Unlisted)),
-                Some(_) if !is_waiting => return Err(NotServed::Withheld(Withheld::Unlisted)),
-                Some(at) if at.elapsed() > APPROVAL_TIMEOUT => return Err(NotServed::AwaitingApproval),
-                Some(_) => tokio::time::sleep(POLL_INTERVAL).await,
-                None => {
-                    approval.ask();
-                    asked_at = Some(Instant::now());
-                }
+            if unlisted == Unlisted::Deny || (has_asked && !is_waiting) {
+                return Err(NotServed::Withheld(Withheld::Unlisted));
             }
+            if approval.is_overdue(APPROVAL_TIMEOUT) {
+                return Err(NotServed::AwaitingApproval);
+            }
+            has_asked = true;
+            tokio::time::sleep(POLL_INTERVAL).await;
         }
     }
 

@@ -16,13 +16,12 @@ use url::Url;
 const PROBE_TIMEOUT: Duration = Duration::from_secs(10);
 
 impl Gateway {
-    /// For a download that no rule allows. Returns whether a registry was asked, and so may have granted it.
-    pub async fn discover_download(self: &Arc<Self>, egress: &Arc<dyn Egress>, url: &Url) -> bool {
+    /// For a download that no rule allows. A registry may then have granted it.
+    pub async fn discover_download(self: &Arc<Self>, egress: &Arc<dyn Egress>, url: &Url) {
         let is_crate = url.path().ends_with("/download") || url.path().ends_with(".crate");
         let ecosystem = if is_crate { Ecosystem::Cargo } else { Ecosystem::Pypi };
-        let Some(Resource::File(package) | Resource::Metadata(package)) = file_at(ecosystem, url) else { return false };
+        let Some(Resource::File(package) | Resource::Metadata(package)) = file_at(ecosystem, url) else { return };
         self.ask_registries(egress, &package.name).await;
-        true
     }
 
     /// For a host that a rule allows whole, and that would be tunnelled. The registries are asked only if rules are at stake.

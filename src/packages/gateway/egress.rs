@@ -10,6 +10,7 @@ use sbx_net::body::Body;
 use sbx_net::{Destination, HostOverride, Reach};
 use std::net::IpAddr;
 use std::sync::Arc;
+use std::time::Duration;
 use url::Url;
 
 /// One guest connection's way out, under one snapshot of the sandbox's settings.
@@ -44,7 +45,8 @@ pub trait Egress: Send + Sync {
 
 /// One entry of `sbx policy approval ls`.
 pub trait Approval: Send + Sync {
-    fn ask(&self);
+    /// The first call asks the user. The request may wait for `at_least`, and longer while they are there to answer.
+    fn is_overdue(&self, at_least: Duration) -> bool;
     fn is_waiting(&self) -> bool;
     /// Uses up the user's yes, if there is one.
     fn take(&self) -> bool;

@@ -2,7 +2,7 @@
 
 use super::no_rule::NoRuleConnection;
 use super::sniff::Sniffer;
-use super::{http_server, tunnel};
+use super::{http_server, opaque, tunnel};
 use crate::approval::ApprovalRequest;
 use crate::failure::{AUDIT_LOG_DOWN, Failure};
 use crate::http::package_gateway;
@@ -13,7 +13,7 @@ use sbx_policy::{Denial, Verdict};
 use sbx_protocol::channel::Port;
 
 pub async fn serve(mut session: Session, stream: impl Port) -> Result<()> {
-    let client = Sniffer::new(stream);
+    let mut client = Sniffer::new(stream);
     if session.proxy.audit.problem().is_some() {
         session.refuse(AUDIT_LOG_DOWN);
         return http_server::serve(session, client).await;
@@ -24,9 +24,16 @@ pub async fn serve(mut session: Session, stream: impl Port) -> Result<()> {
     }
     let to = session.destination.clone();
     session.take_approval(&ApprovalRequest::host(&to));
+    session.proxy.watch_name(&session.snapshot(), &to.host, false);
+    if !opaque::hold(&mut session, &mut client).await? {
+        return Ok(());
+    }
     let access = session.snapshot();
-    session.proxy.watch_name(&access, &to.host, false);
     let verdict = access.policy.decide(&to, &session.proxy.grants());
+    if !matches!(verdict, Verdict::Denied(Denial::NoRule)) {
+        session.account_for();
+        session.state = State::Open;
+    }
     let _watch = match verdict {
         Verdict::Denied(_) => None,
         _ => Some(session.watch(Some(&access), move |access, grants| {
@@ -38,6 +45,7 @@ pub async fn serve(mut session: Session, stream: impl Port) -> Result<()> {
             return tunnel::serve(session, client, &permit, &access).await;
         }
         Verdict::Allowed(_) | Verdict::PerRequest => {}
+        Verdict::Denied(Denial::NoRule) if session.is_refused() => {}
         Verdict::Denied(Denial::NoRule) => {
             session.state = State::NoRule(NoRuleConnection::open(&session.proxy, &session.destination))
         }

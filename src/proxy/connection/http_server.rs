@@ -2,7 +2,8 @@
 
 use super::half_close::{HalfClose, InFlight};
 use super::sniff::{Protocol, Sniffer};
-use super::tls_intercept;
+use super::tls_intercept::HandshakeFailure;
+use super::{opaque, tls_intercept};
 use crate::failure::Failure;
 use crate::http::exchange::Exchange;
 use crate::http::normalize::MAX_HEADERS;
@@ -30,9 +31,14 @@ const MAX_STREAMS: u32 = 100;
 /// What a guest may have sent on one HTTP/2 connection that no server has taken yet.
 const WINDOW: u32 = 512 << 10;
 
+pub fn first_bytes_timeout(session: &Session) -> Duration {
+    let is_web_port = matches!(session.destination.port, 80 | 443);
+    if session.is_refused() && !is_web_port { REFUSED_TIMEOUT } else { FIRST_BYTES_TIMEOUT }
+}
+
 pub async fn serve(mut session: Session, mut client: Sniffer<impl Port>) -> Result<()> {
     let port = session.destination.port;
-    let limit = if session.is_refused() && !matches!(port, 80 | 443) { REFUSED_TIMEOUT } else { FIRST_BYTES_TIMEOUT };
+    let limit = first_bytes_timeout(&session);
     // A client that says nothing has asked for nothing.
     let Ok(protocol) = timeout(limit, client.protocol(port)).await else { return Ok(()) };
     match protocol? {
@@ -41,7 +47,14 @@ pub async fn serve(mut session: Session, mut client: Sniffer<impl Port>) -> Resu
                 session.refuse(tls_intercept::SNI_MISMATCH);
             }
             let accepted = tls_intercept::accept(&session.proxy.authority, client.rewind(), &session.destination, sni);
-            let Some((stream, version)) = accepted.await else { return Ok(()) };
+            let (stream, version) = match accepted.await {
+                Ok(accepted) => accepted,
+                Err(HandshakeFailure::Distrust) => {
+                    opaque::report_distrust(&session);
+                    return Ok(());
+                }
+                Err(HandshakeFailure::Other) => return Ok(()),
+            };
             session.is_encrypted = true;
             serve_http(session, Box::new(stream), version).await
         }
@@ -91,9 +104,7 @@ async fn serve_http(mut session: Session, client: Box<dyn Port>, version: HttpVe
 async fn respond(session: &Arc<Session>, request: Request<Incoming>) -> Response<Body> {
     let mut exchange = Exchange::from_guest(session, request);
     session.proxy.watch_placeholders(&exchange.access, &session.destination, &exchange.head);
-    if let State::NoRule(connection) = &session.state {
-        connection.mark_accounted_for();
-    }
+    session.account_for();
     let result = match &session.state {
         State::Refused(failure) => return refuse::response(session, failure, None),
         State::McpGateway => mcp::serve(&mut exchange).await,

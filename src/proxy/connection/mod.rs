@@ -4,11 +4,13 @@ mod decide;
 mod half_close;
 mod http_server;
 pub mod no_rule;
+mod opaque;
 mod sniff;
 mod ssh_agent;
 mod tls_intercept;
 mod tunnel;
 
+use crate::counters::Cause;
 use crate::diagnostics::{error_summary, is_hang_up, log_failure};
 use crate::session::Session;
 use crate::state::Proxy;
@@ -87,7 +89,7 @@ fn refuse_invalid_host(proxy: &Proxy, host: &str, port: u16) {
     info!("refused a connection to port {port}: {REASON}");
     let host = String::from_iter(host.chars().take(253).flat_map(char::escape_default));
     proxy.audit.record(Event::new(Kind::Connection, "open").with("host", &host).with("port", port).denied(REASON));
-    proxy.log.block(host, port, REASON.into());
+    proxy.log.block(host, port, REASON.into(), Cause::Other);
 }
 
 /// Clients hang up in many ways, none of which is worth a warning.

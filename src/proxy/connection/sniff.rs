@@ -49,6 +49,14 @@ impl<S: Port> Sniffer<S> {
         Ok(())
     }
 
+    /// Returns once the client has closed. If it has sent more than is kept, that cannot be seen.
+    pub async fn ends(&mut self) {
+        while let Ok(true) = self.more().await {}
+        if self.seen.len() >= MAX_OPENING {
+            std::future::pending::<()>().await;
+        }
+    }
+
     pub async fn protocol(&mut self, port: u16) -> io::Result<Protocol> {
         const TLS_HANDSHAKE: u8 = 22;
         self.speaks().await?;

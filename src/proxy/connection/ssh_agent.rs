@@ -1,5 +1,6 @@
 //! Lets the guest list the keys of the user's SSH agent and sign with them, and nothing else.
 
+use crate::counters::Cause;
 use crate::failure::AUDIT_LOG_DOWN;
 use crate::state::Proxy;
 use anyhow::{Result, ensure};
@@ -42,7 +43,7 @@ pub async fn serve(proxy: &Arc<Proxy>, mut guest: impl Port) -> Result<()> {
                 if is_allowed { "it is not forwarded" } else { "it is forwarded only for listing and signing" };
             tracing::info!("refused a request to the SSH agent: {reason}");
             proxy.audit.record(event.denied(reason));
-            proxy.log.block(NAME.into(), 0, reason.into());
+            proxy.log.block(NAME.into(), 0, reason.into(), Cause::Other);
             write(&mut guest, &[FAILURE]).await?;
             continue;
         };

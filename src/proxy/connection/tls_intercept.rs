@@ -33,51 +33,55 @@ pub fn sni_matches(sni: Option<&str>, host: &Host) -> bool {
     sni.is_none_or(|name| name.parse::<Host>().is_ok_and(|name| name == *host))
 }
 
-/// `sni` is the name that the client asked for. `None` if the handshake failed, which has then been logged.
+pub enum HandshakeFailure {
+    /// The client has made clear that it does not trust the CA.
+    Distrust,
+    Other,
+}
+
+/// `sni` is the name that the client asked for. A failure has been logged.
 pub async fn accept<S: Port>(
     authority: &CertAuthority,
     client: S,
     to: &Destination,
     sni: Option<String>,
-) -> Option<(TlsStream<S>, HttpVersion)> {
+) -> Result<(TlsStream<S>, HttpVersion), HandshakeFailure> {
     let config = match authority.server(&sni.unwrap_or_else(|| to.host.bare())) {
         Ok(config) => config,
         Err(error) => {
             warn!("cannot issue a certificate for {to}: {error:#}");
-            return None;
+            return Err(HandshakeFailure::Other);
         }
     };
     let handshake = timeout(HANDSHAKE_TIMEOUT, TlsAcceptor::from(config).accept(client)).await;
     let mut stream = match handshake.unwrap_or_else(|_| Err(io::ErrorKind::TimedOut.into())) {
         Ok(stream) => stream,
-        Err(error) => {
-            log_handshake_error(to, &error, "during");
-            return None;
-        }
+        Err(error) => return Err(diagnose(to, &error, "during")),
     };
     let (_, tls) = stream.get_ref();
     let version = HttpVersion::of_alpn(tls.alpn_protocol());
     let error = match timeout(REJECTION_WINDOW, stream.fill_buf()).await {
         Ok(Ok([])) => io::ErrorKind::UnexpectedEof.into(),
         Ok(Err(error)) => error,
-        Ok(Ok(_)) | Err(_) => return Some((stream, version)),
+        Ok(Ok(_)) | Err(_) => return Ok((stream, version)),
     };
-    log_handshake_error(to, &error, "straight after");
-    None
+    Err(diagnose(to, &error, "straight after"))
 }
 
-fn log_handshake_error(to: &Destination, error: &io::Error, when: &str) {
+fn diagnose(to: &Destination, error: &io::Error, when: &str) -> HandshakeFailure {
     match tls_error(error) {
         Some(rustls::Error::AlertReceived(alert)) if is_about_certificate(*alert) => {
             warn!(
                 "a client in the guest does not trust the sandbox's CA, for {to}: it sent the TLS alert {alert:?}; {ADVICE}"
             );
+            return HandshakeFailure::Distrust;
         }
         // OpenSSL may send its alert before it has switched to the handshake's keys.
         Some(rustls::Error::DecryptError) => {
             warn!(
                 "a client in the guest probably does not trust the sandbox's CA, for {to}: it broke off the TLS handshake; {ADVICE}"
             );
+            return HandshakeFailure::Distrust;
         }
         None if is_hang_up(error) => {
             warn!(
@@ -87,6 +91,7 @@ fn log_handshake_error(to: &Destination, error: &io::Error, when: &str) {
         Some(error) => warn!("the TLS handshake with a client in the guest failed, for {to}: {error}"),
         None => warn!("the TLS handshake with a client in the guest failed, for {to}: {}", error.kind()),
     }
+    HandshakeFailure::Other
 }
 
 fn is_about_certificate(alert: AlertDescription) -> bool {

@@ -1,22 +1,21 @@
 //! Asks the policy about a request. It asks again only if something new is known: an approval, a grant or the body.
 
 use super::exchange::Exchange;
-use super::{body_rules, normalize, package_gateway};
-use crate::approval::ApprovalRequest;
+use super::{ask, body_rules, normalize, package_gateway};
 use crate::failure::Failure;
 use sbx_policy::{Denial, Permit, Request};
 
 pub async fn decide(exchange: &mut Exchange<'_>) -> Result<Permit, Failure> {
     exchange.has_reached_policy = true;
+    exchange.request.is_websocket = exchange.is_websocket();
     let proxy = &exchange.session.proxy;
     let overridden = normalize::method_override(&exchange.head)?;
     let overridden = overridden.map(|method| Request { method, ..exchange.request.clone() });
 
     let mut verdict = proxy.decide_request(&exchange.access, &exchange.request);
-    if matches!(verdict, Err(Denial::NoRule | Denial::NoRuleForRequest))
-        && (take_approval(exchange) || package_gateway::discover_download(exchange).await)
-    {
-        verdict = proxy.decide_request(&exchange.access, &exchange.request);
+    if matches!(verdict, Err(Denial::NoRule | Denial::NoRuleForRequest)) {
+        package_gateway::discover_download(exchange).await;
+        verdict = ask::ask(exchange).await;
     }
 
     // A body is read only for a request that could then be allowed.
@@ -38,13 +37,4 @@ pub async fn decide(exchange: &mut Exchange<'_>) -> Result<Permit, Failure> {
         }
     }
     Ok(permit)
-}
-
-fn take_approval(exchange: &mut Exchange<'_>) -> bool {
-    let session = exchange.session;
-    let is_approved = ApprovalRequest::request(&exchange.request).is_some_and(|wanted| session.take_approval(&wanted));
-    if is_approved {
-        exchange.access = session.snapshot();
-    }
-    is_approved
 }

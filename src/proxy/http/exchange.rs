@@ -27,6 +27,8 @@ pub struct Exchange<'a> {
     pub upgrade: Option<OnUpgrade>,
     /// Until then its method and path are not trusted, and a refusal is recorded for the connection.
     pub has_reached_policy: bool,
+    /// It has been put to the user, so its refusal does not ask again.
+    pub was_asked_about: bool,
 }
 
 pub fn describe(session: &Session, head: &Parts) -> Request {
@@ -45,6 +47,7 @@ impl<'a> Exchange<'a> {
             scanner: None,
             upgrade: None,
             has_reached_policy: false,
+            was_asked_about: false,
         }
     }
 

@@ -4,6 +4,7 @@ use super::exchange::Exchange;
 use crate::failure::{Failure, unreachable};
 use crate::session::AccessSnapshot;
 use crate::state::Proxy;
+use hyper::StatusCode;
 use hyper::header::{self, HeaderValue};
 use sbx_base::error::causes;
 use sbx_policy::Permit;
@@ -69,10 +70,17 @@ impl InjectedSecrets {
         (!self.secrets.is_empty()).then_some(&self.redactions)
     }
 
-    /// The server responded with 401, so the values are worth fetching again.
-    pub fn mark_rejected(&self, proxy: &Proxy) {
+    /// After a 401 the values are worth fetching again, and the user should know of a service's key.
+    pub fn note_status(&self, proxy: &Proxy, status: StatusCode) {
+        let is_rejected = status == StatusCode::UNAUTHORIZED;
+        let is_taken = status.is_success() || status == StatusCode::SWITCHING_PROTOCOLS;
         for (grant, secret) in &self.secrets {
-            proxy.secret_values.reject(grant, secret);
+            if is_rejected {
+                proxy.secret_values.reject(grant, secret);
+            }
+            if grant.is_for_service() && (is_rejected || is_taken) {
+                proxy.log.note_key(grant.label(), is_rejected);
+            }
         }
     }
 }

@@ -1,5 +1,6 @@
 //! One HTTP request that the proxy reads. `pipeline.rs` has the order of the stages.
 
+mod ask;
 mod body_rules;
 mod decide;
 pub mod exchange;

@@ -2,7 +2,8 @@
 
 use super::exchange::Exchange;
 use super::own_request;
-use crate::approval::ApprovalRequest;
+use crate::approval::{ApprovalRequest, Attempt, Outcome, Wait};
+use crate::counters::Cause;
 use crate::failure::{AUDIT_LOG_DOWN, Failure, unreachable};
 use crate::session::{AccessSnapshot, Session, State};
 use crate::state::Proxy;
@@ -18,7 +19,8 @@ use sbx_packages::{Package, PackageName, Withheld};
 use sbx_policy::{Denial, Request, Verdict};
 use sbx_secrets::RequestRoute;
 use std::net::IpAddr;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
+use std::time::Duration;
 use url::{Position, Url};
 
 /// `None` if the request is to be sent as it is.
@@ -29,12 +31,12 @@ pub async fn serve(exchange: &mut Exchange<'_>) -> Result<Option<Response<Body>>
     Ok(session.proxy.packages.serve(&egress, &session.destination, url, &exchange.head).await?)
 }
 
-/// For a request that no rule allows. Returns whether a registry may just have granted it.
-pub async fn discover_download(exchange: &mut Exchange<'_>) -> bool {
+/// For a request that no rule allows. A registry may then have granted it.
+pub async fn discover_download(exchange: &mut Exchange<'_>) {
     let session = exchange.session;
     let is_download = matches!(exchange.head.method, Method::GET | Method::HEAD);
-    let Some(url) = session.url(&exchange.request.target).filter(|_| is_download) else { return false };
-    session.proxy.packages.discover_download(&detached_egress(session, &exchange.access), &url).await
+    let Some(url) = session.url(&exchange.request.target).filter(|_| is_download) else { return };
+    session.proxy.packages.discover_download(&detached_egress(session, &exchange.access), &url).await;
 }
 
 /// Whether a registry keeps its files on the session's host.
@@ -154,11 +156,11 @@ impl Egress for GuestEgress {
         let registry = self.access.registries.of(name.ecosystem.group()).first().and_then(Destination::of_host_url);
         let of_registry = ApprovalRequest::host(registry.as_ref().unwrap_or(&self.session.destination));
         let wanted = ApprovalRequest { package: Some(name.clone()), ..of_registry };
-        Box::new(PackageApproval { proxy: self.session.proxy.clone(), wanted })
+        Box::new(PackageApproval { proxy: self.session.proxy.clone(), wanted, wait: OnceLock::new() })
     }
 
     fn count_blocked(&self, name: &PackageName, reason: String) {
-        self.session.proxy.log.block(name.to_string(), 0, reason);
+        self.session.proxy.log.block(name.to_string(), 0, reason, Cause::Rules);
     }
 
     fn report(&self, destination: &Destination, failure: gateway::Failure) {
@@ -169,23 +171,25 @@ impl Egress for GuestEgress {
 struct PackageApproval {
     proxy: Arc<Proxy>,
     wanted: ApprovalRequest,
+    wait: OnceLock<Option<Wait>>,
 }
 
 impl Approval for PackageApproval {
-    fn ask(&self) {
-        self.proxy.ask_for_approval(self.wanted.clone());
+    fn is_overdue(&self, at_least: Duration) -> bool {
+        let wait = self.wait.get_or_init(|| self.proxy.ask(&self.wanted, Attempt::Unknown, Some(at_least)));
+        wait.as_ref().is_none_or(|wait| wait.outcome() == Some(Outcome::Unanswered))
     }
 
     fn is_waiting(&self) -> bool {
-        self.proxy.log.is_waiting(&self.wanted)
+        self.proxy.queue.attempt(&self.wanted).is_some()
     }
 
     fn take(&self) -> bool {
-        self.proxy.approvals.take(&self.wanted)
+        self.proxy.approvals.take(&self.wanted).is_some()
     }
 
     fn withdraw(&self) {
-        self.proxy.log.dismiss(&self.wanted);
+        self.proxy.queue.withdraw(&self.wanted);
     }
 }
 

@@ -22,7 +22,13 @@ pub async fn on_failure(exchange: &mut Exchange<'_>, result: Result<Response<Bod
     };
     let session = exchange.session;
     let request = exchange.has_reached_policy.then(|| exchange.request.clone());
-    session.proxy.record_failure(&session.destination, request.as_ref(), &failure);
+    if exchange.was_asked_about {
+        session
+            .proxy
+            .record_refusal(Subject { destination: &session.destination, request: request.as_ref() }, &failure);
+    } else {
+        session.proxy.record_failure(&session.destination, request.as_ref(), &failure);
+    }
     match push_rejection(exchange, &failure).await {
         Some(report) => report,
         None => response(session, &failure, request.as_ref()),
@@ -31,7 +37,13 @@ pub async fn on_failure(exchange: &mut Exchange<'_>, result: Result<Response<Bod
 
 pub fn response(session: &Session, failure: &Failure, request: Option<&Request>) -> Response<Body> {
     let subject = Subject { destination: &session.destination, request };
-    let (status, text) = failure.response(subject, session.proxy.sandbox.as_deref());
+    let (status, mut text) = failure.response(subject, session.proxy.sandbox.as_deref());
+    let is_queued = failure.approvable(subject).is_some_and(|wanted| session.proxy.queue.attempt(&wanted).is_some());
+    if is_queued && session.proxy.sandbox.is_some() {
+        text.push_str(
+            "It also waits for their answer in `sbx policy approval ls`, and in the menu that Ctrl-] opens.\n",
+        );
+    }
     let mut response = typed(text, "text/plain; charset=utf-8");
     *response.status_mut() = status;
     response.headers_mut().insert(header::CONNECTION, HeaderValue::from_static("close"));

@@ -80,12 +80,9 @@ pub async fn send(
         }
     };
     sent.in_flight.span.set_status(sent.response.status());
-    match sent.response.status() {
-        StatusCode::UNAUTHORIZED => secrets.mark_rejected(&session.proxy),
-        StatusCode::SWITCHING_PROTOCOLS => {
-            websocket::relay(exchange, &mut sent.response, secrets.redactions(), sent.in_flight.clone())?;
-        }
-        _ => {}
+    secrets.note_status(&session.proxy, sent.response.status());
+    if sent.response.status() == StatusCode::SWITCHING_PROTOCOLS {
+        websocket::relay(exchange, &mut sent.response, secrets.redactions(), sent.in_flight.clone())?;
     }
     Ok(sent)
 }

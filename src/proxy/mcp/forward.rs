@@ -1,6 +1,7 @@
 //! Takes a message that has been allowed to its server.
 
 use super::response::{json, refusal, reply};
+use crate::counters::Cause;
 use crate::http::exchange::Exchange;
 use crate::http::pipeline;
 use crate::session::{Session, State};
@@ -65,7 +66,7 @@ pub async fn to_remote(
             crate::diagnostics::log_failure(&session.destination, &failure);
             let cause = failure.cause();
             if failure.reason().is_some() {
-                guest.proxy.log.block(sbx_mcp::secret_name(name), 0, cause.clone());
+                guest.proxy.log.block(sbx_mcp::secret_name(name), 0, cause.clone(), Cause::Other);
             }
             refusal(StatusCode::BAD_GATEWAY, &format!("sbx did not reach {name}: {cause}."))
         }

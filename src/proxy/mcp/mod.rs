@@ -4,6 +4,7 @@ mod authorize;
 mod forward;
 mod response;
 
+use crate::counters::Cause;
 use crate::failure::{AUDIT_LOG_DOWN, Failure};
 use crate::http::exchange::Exchange;
 use crate::http::normalize::normalize;
@@ -55,7 +56,7 @@ async fn respond(session: &Session, access: &AccessSnapshot, request: &Parts, bo
     let block = |status: StatusCode, reason: &str| {
         info!("refused a message to the MCP server {name}, with status {}", status.as_u16());
         proxy.audit.record(event("request").denied(reason));
-        proxy.log.block(sbx_mcp::secret_name(&name), 0, reason.into());
+        proxy.log.block(sbx_mcp::secret_name(&name), 0, reason.into(), Cause::Other);
         refusal(status, &format!("Blocked by sbx: {reason}."))
     };
     if let Verdict::Denied(denial @ sbx_policy::Denial::Rule(_)) =
@@ -83,7 +84,7 @@ async fn respond(session: &Session, access: &AccessSnapshot, request: &Parts, bo
         if let Err(reason) = verdict {
             info!("refused the call of a tool of the MCP server {name}");
             proxy.audit.record(event.denied(format!("it {reason}")));
-            proxy.log.block(sbx_mcp::secret_name(&name), 0, format!("the tool {tool} {reason}"));
+            proxy.log.block(sbx_mcp::secret_name(&name), 0, format!("the tool {tool} {reason}"), Cause::Rules);
             return json(message.refusal(&format!("Blocked by sbx: the tool {tool} of {name} {reason}.")));
         }
         if proxy.audit.record(event.decided(Decision::Allow)).is_none() {

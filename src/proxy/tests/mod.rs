@@ -1,6 +1,7 @@
 //! The proxy between a scripted guest and a server on loopback, with no VM.
 
 mod api_client;
+mod asking;
 mod audit;
 mod clients;
 mod failures;

@@ -194,9 +194,10 @@ async fn an_unlisted_name_waits_unasked_for_and_a_yes_covers_what_it_needs() {
         let wanted = proxy.log.summary().waiting.remove(0).wanted;
         assert!(mock.asked().is_empty());
         if is_yes {
-            proxy.allow_once(wanted.clone());
+            proxy.allow_once(&wanted, Default::default());
+        } else {
+            proxy.dismiss(&wanted);
         }
-        proxy.log.dismiss(&wanted);
     };
     assert_has(&tokio::join!(sandbox.get("a.test/npm/new"), answer(true)).0, &["200 OK"]);
     assert_has(&sandbox.get("a.test/npm/needed/-/needed-1.0.0.tgz").await, &["200 OK"]);

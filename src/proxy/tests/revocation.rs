@@ -40,7 +40,7 @@ async fn a_refusal_queues_and_a_single_yes_is_good_for_one_connection() {
     assert!(head(&mut ask().await).await.starts_with("HTTP/1.1 403"));
     let wanted = ApprovalRequest::host(&"b.test:80".parse().unwrap());
     assert_eq!(harness.proxy.log.summary().waiting[0].wanted, wanted);
-    harness.proxy.allow_once(wanted);
+    harness.proxy.allow_once(&wanted, Default::default());
     let (_guest, (mut server, _)) = (ask().await, harness.server.accept().await.unwrap());
     assert!(head(&mut server).await.starts_with("GET / "));
     assert!(head(&mut ask().await).await.starts_with("HTTP/1.1 403"));

@@ -109,7 +109,7 @@ async fn an_approval_of_one_request_allows_that_one_once() {
     let proxy = &sandbox.harness.proxy;
     assert_has(&sandbox.send("PUT", "a.test/page", "", "").await, &["403"]);
     let wanted: ApprovalRequest = proxy.log.summary().waiting.remove(0).wanted;
-    proxy.allow_once(wanted);
+    proxy.allow_once(&wanted, Default::default());
     for (path, status) in [("other", "403"), ("page", "200"), ("page", "403")] {
         assert_has(&sandbox.send("PUT", &format!("a.test/{path}"), "", "").await, &[status]);
     }

@@ -1,5 +1,6 @@
 //! Gathers a sandbox's rules. `policy check` and the proxy both ask here, so they agree.
 
+use super::project_rules;
 use crate::context::Context;
 use crate::model::sandbox::Sandbox;
 use crate::model::spec::Spec;
@@ -18,6 +19,8 @@ use std::path::Path;
 pub struct PolicySources {
     pub global: PolicyFile,
     pub project: EffectiveProject,
+    /// The user's own rules for the project, as far as they apply to this sandbox.
+    pub project_rules: PolicyFile,
     pub own: PolicyFile,
     pub mcp: Catalog,
     pub org: OrgPolicy,
@@ -46,6 +49,18 @@ fn kit_entries(endpoint: &Endpoint, service: Option<&Service>, route: &Route) ->
     hosts.into_iter().map(|host| endpoint.entry(host, paths.clone())).collect()
 }
 
+/// What the sandbox's kits know to be of no use.
+fn noise(spec: &Spec) -> Result<Vec<Rule>> {
+    let mut rules = Vec::new();
+    for (kit_ref, kit) in spec.kits.each()? {
+        let service = kit.service(spec.mode().auth).map(Service::find).transpose()?;
+        let route = service.map(|service| spec.route(service)).unwrap_or_default();
+        let entries = kit.noise.iter().flat_map(|endpoint| kit_entries(endpoint, service, &route));
+        rules.extend(entries.flat_map(|entry| entry.rules(&kit_ref.name, &|_| Vec::new())));
+    }
+    Ok(rules)
+}
+
 impl PolicySources {
     /// The sources that a new sandbox with this `sbx.toml` would have.
     pub fn shared(home: &Home, project: Option<&Path>) -> Result<Self> {
@@ -63,12 +78,17 @@ impl PolicySources {
     }
 
     pub fn of(home: &Home, sandbox: &Sandbox, spec: &Spec) -> Result<Self> {
-        Ok(Self { own: PolicyFile::load(&sandbox.policy_path())?, ..Self::shared(home, spec.project.as_deref())? })
+        Ok(Self {
+            project_rules: project_rules::load(home, spec)?,
+            own: PolicyFile::load(&sandbox.policy_path())?,
+            ..Self::shared(home, spec.project.as_deref())?
+        })
     }
 
     fn joined(&self) -> PolicyFile {
         let mut all = self.global.clone();
         all.join(self.project.rules());
+        all.join(self.project_rules.clone());
         all.join(self.own.clone());
         // Like a deny, a project's narrower preset outranks the sandbox's.
         let narrower = self
@@ -119,6 +139,7 @@ impl PolicySources {
         let mut policy = Policy::new(rules).under(&self.org);
         policy.packages = self.joined().packages;
         policy.models = models;
+        policy.noise = noise(spec)?;
         Ok(policy)
     }
 
@@ -173,6 +194,7 @@ impl PolicySources {
             (&Entry::list(preset.allows(), &[], &[]), format!("preset {preset}").as_str()),
             (&self.global.entries, Rule::GLOBAL),
             (&self.project.rules().entries, "sbx.toml"),
+            (&self.project_rules.entries, Rule::PROJECT),
             (&self.own.entries, Rule::OWN),
             (&Entry::list(setup, &[], &[]), "for set-up"),
         ] {

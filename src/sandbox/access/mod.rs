@@ -5,6 +5,7 @@ pub mod effective_policy;
 pub mod login;
 pub mod mcp;
 pub mod org_policy;
+pub mod project_rules;
 pub mod secret_grants;
 pub(crate) use agent_auth::resolve_auth;
 pub use effective_policy::policy_of;

@@ -1,6 +1,7 @@
 //! A command's requests to a running supervisor.
 
 pub mod approval;
+pub mod asking;
 pub mod connection;
 pub mod exec_capture;
 pub mod exec_stream;
@@ -14,4 +15,4 @@ pub use exec_capture::{capture, capture_exec};
 pub(crate) use exec_capture::{capture_command, flush_disk, run_within};
 pub use exec_stream::spawn;
 pub(crate) use git_script::{run_git, run_git_text};
-pub use network_log::read_network_log;
+pub use network_log::{read_network_log, rejected_keys, still_blocked};

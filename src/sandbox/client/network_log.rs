@@ -1,11 +1,18 @@
 //! Reads what a sandbox was allowed and refused on the network.
 
 use super::connection::attached;
+use crate::access;
+use crate::context::Context;
 use crate::model::name::Name;
+use crate::model::sandbox::Sandbox;
 use crate::model::store::Store;
 use anyhow::Result;
 use sbx_base::versioned_file::Format;
-use sbx_proxy::Summary;
+use sbx_net::Destination;
+use sbx_packages::LinkGrants;
+use sbx_policy::{Policy, Verdict};
+use sbx_proxy::{Cause, Summary, Tally};
+use std::collections::BTreeSet;
 
 /// What the sandbox of this name asked for, or else the last one that had the name.
 pub fn read_network_log(store: &Store, name: &Name) -> Result<Summary> {
@@ -18,4 +25,39 @@ pub fn read_network_log(store: &Store, name: &Name) -> Result<Summary> {
     // Asking makes a running one write out its latest.
     attached(&sandbox);
     Ok(Summary::load(&sandbox.log_path())?.unwrap_or_default())
+}
+
+/// The services that responded to their key with 401 in the last run, and have not taken it since.
+pub fn rejected_keys(sandbox: &Sandbox) -> Vec<String> {
+    // A log that does not load is reported by the commands that show it.
+    let log = Summary::load(&sandbox.log_path()).ok().flatten().unwrap_or_default();
+    Vec::from_iter(log.rejected_keys)
+}
+
+/// The hosts, packages and MCP servers that were refused since then, in RFC 3339, without those that are noise, and those
+/// that the user has since allowed or answered.
+pub fn still_blocked(ctx: &Context<'_>, sandbox: &Sandbox, since: &str) -> Result<Vec<String>> {
+    let log = read_network_log(&ctx.store, &sandbox.name)?;
+    // The sandbox may have been removed, or its settings broken. Then no rule counts as new.
+    let policy = access::policy_of(ctx, sandbox).map(|(policy, _)| policy).ok();
+    Ok(blocked_since(&log, policy.as_ref(), since))
+}
+
+fn blocked_since(log: &Summary, policy: Option<&Policy>, since: &str) -> Vec<String> {
+    let is_recent = |time: &str| time >= since;
+    let waiting = log.waiting.iter().filter(|row| is_recent(&row.last_seen.to_string()));
+    let (open, settled): (Vec<_>, Vec<_>) = waiting.partition(|row| policy.is_none_or(|policy| row.is_open(policy)));
+    let answered = log.answered.iter().filter(|it| is_recent(&it.at.to_string())).map(|it| it.subject.clone());
+    let answered = BTreeSet::from_iter(answered.chain(settled.iter().map(|row| row.wanted.subject())));
+    let is_allowed = |row: &Tally| {
+        let Some((policy, host)) = policy.filter(|_| row.port != 0).zip(row.host.parse().ok()) else { return false };
+        matches!(policy.decide(&Destination { host, port: row.port }, &LinkGrants::default()), Verdict::Allowed(_))
+    };
+    let stands = |row: &&Tally| match row.cause {
+        Cause::Noise => false,
+        Cause::Rules => !answered.contains(&row.host) && !is_allowed(row),
+        Cause::Other => true,
+    };
+    let refused = log.blocked.iter().filter(|row| is_recent(&row.last_seen)).filter(stands).map(|row| row.host.clone());
+    Vec::from_iter(BTreeSet::from_iter(refused.chain(open.iter().map(|row| row.wanted.subject()))))
 }

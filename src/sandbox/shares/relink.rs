@@ -1,6 +1,7 @@
 //! Gives a sandbox another host folder, after its own was moved or replaced. Each history stays with its folder.
 
 use super::outer_git::update_outer_git;
+use crate::access::project_rules::ProjectRoot;
 use crate::context::Context;
 use crate::driver::stop::StopMode;
 use crate::file_ops::sync_parent;
@@ -198,6 +199,9 @@ pub fn relink(ctx: &Context<'_>, sandbox: &Sandbox, folder: &Path, history: Hist
     if let Some((from, to)) = old.project.as_ref().zip(spec.project.as_ref()).filter(|(from, to)| is_same && from != to)
     {
         Trust::follow(&ctx.home, from, to)?;
+    }
+    if let Some((from, to)) = ProjectRoot::of(&old).zip(ProjectRoot::of(&spec)).filter(|_| is_same) {
+        from.copy_rules(&ctx.home, &to)?;
     }
     commit_relink(sandbox, &spec, &records, changes_shares.then_some(&renames))?;
     ctx.store.note(

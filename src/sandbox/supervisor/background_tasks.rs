@@ -46,6 +46,7 @@ impl Supervisor {
             self.pause_when_idle(),
             self.pause_when_moved(),
             self.end_with_lease(),
+            self.stop_asking_at_shutdown(),
             panic_on_signal()
         );
     }
@@ -110,7 +111,7 @@ impl Supervisor {
     async fn pause_when_idle(self: &Arc<Self>) {
         loop {
             sleep(4 * TICK).await;
-            if self.tracker.has_detached_work() {
+            if self.tracker.has_detached_work() || self.proxy.queue.is_any_held() {
                 self.activity.touch();
             }
             let spec = self.live.current().spec;
@@ -132,6 +133,12 @@ impl Supervisor {
             *saved = summary;
         }
         Ok(())
+    }
+
+    pub(super) fn save_network_log_or_warn(&self) {
+        if let Err(error) = self.save_network_log() {
+            tracing::warn!("cannot save the network log: {}", causes(&error));
+        }
     }
 
     async fn save_network_log_on_change(self: &Arc<Self>) {

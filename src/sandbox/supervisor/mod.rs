@@ -2,6 +2,7 @@
 //! parent of the VM and the file server, which die with it.
 
 mod activity;
+mod asking;
 mod audit;
 mod background_tasks;
 mod commands;

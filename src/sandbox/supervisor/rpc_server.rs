@@ -11,10 +11,12 @@ use crate::rpc::{Call, Command, Envelope, Response, Status};
 use anyhow::Result;
 use sbx_base::error::{Report, causes, hinted};
 use sbx_protocol::Request;
+use sbx_proxy::Asker;
 use std::sync::Arc;
 use std::time::Duration;
 use tokio::io::AsyncReadExt;
 use tokio::net::{UnixListener, UnixStream};
+use tokio::sync::watch;
 use tokio::time::timeout;
 
 const PING_TIMEOUT: Duration = Duration::from_secs(120);
@@ -25,6 +27,7 @@ const EXIT_TIMEOUT: Duration = Duration::from_secs(10);
 enum AfterReply {
     Nothing,
     Command(Command, UseGuard),
+    Ask(Asker, watch::Receiver<()>),
     SetUp,
 }
 
@@ -66,6 +69,7 @@ impl Supervisor {
                     tracing::warn!("cannot tell a client how its command went: {}", causes(&error));
                 }
             }
+            Ok(AfterReply::Ask(asker, news)) => self.serve_asker(asker, news, client).await,
             Ok(AfterReply::SetUp) => {
                 // Whatever the read returns, the client has finished.
                 let _ = client.read_u8().await;
@@ -176,6 +180,8 @@ impl Supervisor {
             Call::BeginRun => {
                 self.begin_run();
                 self.proxy.audit.begin_run();
+                self.proxy.queue.set_detached_wait(Duration::ZERO);
+                self.proxy.log.forget_rejected_keys();
                 self.locked.follow(&self.live.current().access.policy.packages);
             }
             Call::Measure => self.update_usage(Measure::CountersAndRam).await?,
@@ -188,17 +194,21 @@ impl Supervisor {
                 self.audit_file_events();
                 self.proxy.enforce();
                 // The response matters more than the files, if the disk is full.
-                if let Err(error) = self.save_network_log() {
-                    tracing::warn!("cannot save the network log: {}", causes(&error));
-                }
+                self.save_network_log_or_warn();
                 super::save_console(&self.sandbox, &self.console);
             }
-            Call::ResolveApproval { wanted, allow_once } => {
+            Call::ResolveApproval { wanted, allow_once, extent } => {
                 if allow_once {
-                    self.proxy.allow_once(wanted.clone());
+                    self.proxy.allow_once(&wanted, extent);
+                } else {
+                    self.proxy.dismiss(&wanted);
                 }
-                self.proxy.log.dismiss(&wanted);
+                // A group's rule answers other entries too.
+                self.proxy.enforce();
+                self.save_network_log_or_warn();
             }
+            Call::Ask(wait) => return Ok(AfterReply::Ask(self.proxy.queue.attach(wait), self.proxy.queue.subscribe())),
+            Call::AskDetached(wait) => self.proxy.queue.set_detached_wait(wait),
             Call::SetUp(targets) => return self.live.allow_for_setup(targets).map(|()| AfterReply::SetUp),
         }
         Ok(AfterReply::Nothing)

@@ -4,6 +4,7 @@ use super::watched_file::WatchedFile;
 use crate::access::effective_policy::PolicySources;
 use crate::access::effective_policy::agents_origin;
 use crate::access::mcp;
+use crate::access::project_rules::{self, ProjectRoot};
 use crate::access::secret_grants::{CallerSecrets, SecretSources};
 use crate::model::env_vars::Variables;
 use crate::model::sandbox::Sandbox;
@@ -45,6 +46,7 @@ struct Inputs {
     global: WatchedFile<PolicyFile>,
     own: WatchedFile<PolicyFile>,
     project: Option<WatchedFile<Project>>,
+    project_rules: Option<WatchedFile<PolicyFile>>,
     trust: WatchedFile<Trust>,
     mcp: WatchedFile<Catalog>,
     org: WatchedFile<OrgPolicy>,
@@ -63,14 +65,19 @@ const MAX_AGE_FOR_PROXY: Duration = Duration::from_millis(1);
 impl Inputs {
     fn poll(&mut self, is_final: bool) -> bool {
         self.polled = Instant::now();
-        let Self { spec, global, own, project, trust, mcp, org, stores: [first, second], .. } = self;
+        let Self { home, spec, global, own, project, project_rules, trust, mcp, org, stores: [first, second], .. } =
+            self;
         let spec_has_changed = spec.poll(is_final);
         // A clone runs on while its project is relinked.
         let project = project.as_mut().zip(spec.value.project.as_ref()).is_some_and(|(project, path)| {
             project.path.clone_from(path);
             project.poll(is_final)
         });
+        if spec_has_changed && let Some((rules, root)) = project_rules.as_mut().zip(ProjectRoot::of(&spec.value)) {
+            rules.path = root.policy_path(home);
+        }
         project
+            | project_rules.as_mut().is_some_and(|rules| rules.poll(is_final))
             | spec_has_changed
             | global.poll(is_final)
             | own.poll(is_final)
@@ -88,7 +95,9 @@ impl Inputs {
             self.trust.value.judge(file, project.value.clone(), &global.preset.clone().unwrap_or_default())
         };
         let project = spec.project.as_deref().zip(self.project.as_ref()).map(judge).unwrap_or_default();
+        let of_project = self.project_rules.as_ref().map(|rules| rules.value.clone()).unwrap_or_default();
         let sources = PolicySources {
+            project_rules: project_rules::applicable(of_project, spec),
             global,
             project,
             own: self.own.value.clone(),
@@ -126,7 +135,7 @@ impl Inputs {
         };
         access.mcp = mcp::gates(spec, &sources, &access, stores[1])?;
         // Entries rather than rules, since several grants of a push share one.
-        let of_rules = [&sources.global, &sources.project.rules(), &sources.own]
+        let of_rules = [&sources.global, &sources.project.rules(), &sources.project_rules, &sources.own]
             .map(|file| Vec::from_iter(file.entries.iter().filter_map(|entry| entry.expires)));
         let ends = of_rules.into_iter().flatten().chain(access.broker.grants.iter().filter_map(|grant| grant.expires));
         let now = Timestamp::now();
@@ -155,7 +164,9 @@ impl LiveSettings {
             WatchedFile::open(sandbox.spec_path(), |path| Spec::load(path)?.context("the sandbox's spec is missing"))?;
         let store =
             |folder: &Path| WatchedFile::open(Store::path(folder), |path| Ok(Store::load(path)?.unwrap_or_default()));
+        let project_rules = ProjectRoot::of(&spec.value).map(|root| root.policy_path(&home));
         let inputs = Inputs {
+            project_rules: project_rules.map(|path| WatchedFile::open(path, PolicyFile::load)).transpose()?,
             global: WatchedFile::open(home.policy(), PolicyFile::load)?,
             own: WatchedFile::open(sandbox.policy_path(), PolicyFile::load)?,
             project: spec.value.project.clone().map(|file| WatchedFile::open(file, Project::load)).transpose()?,
@@ -220,7 +231,8 @@ impl LiveSettings {
 
     /// What is wrong with the files whose last good content is in force.
     pub fn problems(&self) -> Vec<String> {
-        let Inputs { spec, global, own, project, trust, mcp, org, stores: [first, second], .. } = &self.state().0;
+        let Inputs { spec, global, own, project, project_rules, trust, mcp, org, stores: [first, second], .. } =
+            &self.state().0;
         let all = [
             &spec.problem,
             &global.problem,
@@ -231,7 +243,8 @@ impl LiveSettings {
             &first.problem,
             &second.problem,
         ];
-        all.into_iter().chain(project.iter().map(|project| &project.problem)).flatten().cloned().collect()
+        let of_project = project.iter().map(|it| &it.problem).chain(project_rules.iter().map(|it| &it.problem));
+        all.into_iter().chain(of_project).flatten().cloned().collect()
     }
 }
 

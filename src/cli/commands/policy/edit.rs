@@ -35,7 +35,7 @@ pub struct Init {
 pub struct Add {
     /// What the rules are about
     subject: Subject,
-    /// For the network, host, host:port, *.domain, **.domain, an IP, a CIDR, **, a group such as @npm or @github, or push:REPO:GLOB. For a package, ECOSYSTEM:NAME[@VERSION], in which * is any text
+    /// For the network, host, host:port, *.domain, **.domain, an IP, a CIDR, **, a group such as @npm, @docs or @github, or push:REPO:GLOB. For a package, ECOSYSTEM:NAME[@VERSION], in which * is any text
     #[arg(required = true, value_name = "RULE", value_delimiter = ',')]
     rules: Vec<String>,
     #[command(flatten)]
@@ -46,6 +46,9 @@ pub struct Add {
     /// Only requests for this path. * is one part of it, and ** any number
     #[arg(long, value_name = "GLOB", value_parser = parse::<PathGlob>)]
     path: Vec<PathGlob>,
+    /// Only GET, HEAD and git's fetch, and no WebSocket
+    #[arg(long, conflicts_with = "method")]
+    read_only: bool,
     /// Let the name resolve to a private IP address
     #[arg(long)]
     private: bool,
@@ -62,17 +65,20 @@ pub struct Remove {
     /// What the rules are about
     subject: Subject,
     /// The rule, as `sbx policy ls` shows it
-    #[arg(long, required = true, value_name = "RULE", value_delimiter = ',')]
+    #[arg(required_unless_present = "resource", value_name = "RULE", value_delimiter = ',')]
+    rules: Vec<String>,
+    /// The rule, as a flag
+    #[arg(long, value_name = "RULE", value_delimiter = ',')]
     resource: Vec<String>,
     #[command(flatten)]
     scope: Scope,
 }
 
 pub fn init(ui: &Ui, ctx: &Context<'_>, args: Init) -> Result<()> {
-    let (path, _) = args.scope.file(ctx)?;
+    let file = args.scope.file(ctx)?;
     let preset = args.preset.parse::<Preset>()?;
-    PolicyFile::set_preset(&path, &preset)?;
-    args.scope.report(ui, format!("preset {preset}"));
+    PolicyFile::set_preset(&file.path, &preset)?;
+    file.report(ui, format!("preset {preset}"));
     Ok(())
 }
 
@@ -80,36 +86,38 @@ pub fn add(ui: &Ui, ctx: &Context<'_>, effect: Effect, args: Add) -> Result<()> 
     if let Subject::Package = args.subject {
         if !args.method.is_empty()
             || !args.path.is_empty()
+            || args.read_only
             || args.private
             || args.lifetime.is_some()
             || args.handler.is_some()
         {
             return Err(hinted(
-                "--method, --path, --private, --for and --handler are for network rules",
+                "--method, --path, --read-only, --private, --for and --handler are for network rules",
                 "leave them out",
             ));
         }
         return super::package::add(ui, ctx, effect, &args.scope, parse_all(&args.rules)?);
     }
     let rules = parse_all::<Target>(&args.rules)?;
-    let (path, _) = args.scope.file(ctx)?;
+    let file = args.scope.file(ctx)?;
     let entry = |network: &Target| Entry {
         effect,
         network: network.clone(),
         methods: args.method.clone(),
         paths: args.path.clone(),
+        read_only: args.read_only,
         private: args.private,
         expires: args.lifetime.map(Timestamp::after),
         handler: args.handler.clone(),
     };
     // Whatever can fail comes before the change. A deny does not wait for a broken file to be mended.
-    let mut others = PolicyFile::load(&path)?.entries;
+    let mut others = PolicyFile::load(&file.path)?.entries;
     if effect == Effect::Allow {
         others.extend(PolicyFile::load(&ctx.home.policy())?.entries);
     }
-    PolicyFile::add(&path, &rules.iter().map(entry).collect::<Vec<_>>())?;
+    PolicyFile::add(&file.path, &rules.iter().map(entry).collect::<Vec<_>>())?;
     for rule in &rules {
-        args.scope.report(ui, entry(rule).to_string());
+        file.report(ui, entry(rule).to_string());
         if effect == Effect::Allow && others.contains(&Entry::new(Effect::Deny, rule.clone())) {
             ui.notice(&format!(
                 "another rule denies {rule}, and a deny always wins: see `sbx policy ls` and `sbx policy rm`"
@@ -120,19 +128,20 @@ pub fn add(ui: &Ui, ctx: &Context<'_>, effect: Effect, args: Add) -> Result<()> 
 }
 
 pub fn remove(ui: &Ui, ctx: &Context<'_>, args: Remove) -> Result<()> {
+    let words = [args.rules, args.resource].concat();
     if let Subject::Package = args.subject {
-        return super::package::remove(ui, ctx, &args.scope, &parse_all(&args.resource)?);
+        return super::package::remove(ui, ctx, &args.scope, &parse_all(&words)?);
     }
-    let rules = parse_all::<Target>(&args.resource)?;
-    let (path, whom) = args.scope.file(ctx)?;
-    let entries = PolicyFile::load(&path)?.entries;
+    let rules = parse_all::<Target>(&words)?;
+    let file = args.scope.file(ctx)?;
+    let entries = PolicyFile::load(&file.path)?.entries;
     if let Some(missing) = rules.iter().find(|&rule| entries.iter().all(|entry| entry.network != *rule)) {
         let hint = "`sbx policy ls [NAME]` shows where each rule comes from; to overrule a preset, deny the host";
-        return Err(hinted(format!("you have no rule about {missing} for {whom}"), hint));
+        return Err(hinted(format!("you have no rule about {missing} for {}", file.whom), hint));
     }
     for rule in &rules {
-        PolicyFile::remove(&path, rule)?;
-        args.scope.report(ui, format!("removed the rules about {rule}"));
+        PolicyFile::remove(&file.path, rule)?;
+        file.report(ui, format!("removed the rules about {rule}"));
     }
     Ok(())
 }

@@ -12,6 +12,7 @@ use crate::{Ui, parse};
 use anyhow::Result;
 use sbx_audit::{Event, Kind};
 use sbx_policy::{Effect, Policy};
+use sbx_sandbox::access::project_rules::ProjectRoot;
 use sbx_sandbox::{Context, Name, access, client, create};
 use std::path::PathBuf;
 
@@ -30,6 +31,7 @@ enum Command {
     Allow(edit::Add),
     /// Deny hosts or packages. A deny always wins
     #[command(mut_arg("private", |flag| flag.hide(true)), mut_arg("handler", |flag| flag.hide(true)))]
+    #[command(mut_arg("read_only", |flag| flag.hide(true)))]
     Deny(edit::Add),
     /// Remove the rules about some hosts or packages
     Rm(edit::Remove),
@@ -54,25 +56,46 @@ struct Scope {
     /// For this sandbox only [default: for all]
     #[arg(long, value_name = "NAME", value_parser = parse::<Name>)]
     sandbox: Option<Name>,
+    /// For every sandbox of the project in this folder
+    #[arg(long, conflicts_with = "sandbox")]
+    project: bool,
+}
+
+/// The file that has the rules of a [`Scope`].
+struct RuleFile {
+    path: PathBuf,
+    /// Whose they are, in words.
+    whom: String,
+    sandbox: Option<Name>,
+    project: Option<String>,
 }
 
 impl Scope {
-    fn file(&self, ctx: &Context<'_>) -> Result<(PathBuf, String)> {
-        Ok(match &self.sandbox {
-            Some(name) => (ctx.store.get(name)?.policy_path(), name.to_string()),
-            None => (ctx.home.policy(), "all sandboxes".into()),
+    fn file(&self, ctx: &Context<'_>) -> Result<RuleFile> {
+        let all = RuleFile { path: ctx.home.policy(), whom: "all sandboxes".into(), sandbox: None, project: None };
+        if self.project {
+            let root = ProjectRoot::here(ctx)?;
+            let folder = root.0.display().to_string();
+            let whom = format!("the project {folder}");
+            return Ok(RuleFile { path: root.policy_path(&ctx.home), whom, project: Some(folder), ..all });
+        }
+        let Some(name) = &self.sandbox else { return Ok(all) };
+        Ok(RuleFile {
+            path: ctx.store.get(name)?.policy_path(),
+            whom: name.to_string(),
+            sandbox: Some(name.clone()),
+            ..all
         })
     }
+}
 
+impl RuleFile {
     /// Prints a change that has been made, and records it.
     fn report(&self, ui: &Ui, change: String) {
-        crate::audit_log::record(
-            ui,
-            self.sandbox.as_ref(),
-            [Event::new(Kind::Policy, "change").with("change", &change)],
-        );
+        let event = Event::new(Kind::Policy, "change").with("change", &change).with("project", &self.project);
+        crate::audit_log::record(ui, self.sandbox.as_ref(), [event]);
         // The change is made, and failing here would suggest that it was not.
-        let _ = ui.line(format_args!("{change} for {}", self.sandbox.as_ref().map_or("all sandboxes", Name::as_str)));
+        let _ = ui.line(format_args!("{change} for {}", self.whom));
     }
 }
 

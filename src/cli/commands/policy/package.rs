@@ -46,13 +46,13 @@ impl Settings {
 }
 
 fn merge(ui: &Ui, ctx: &Context<'_>, scope: &Scope, rules: PackageRules) -> Result<()> {
-    let mut file = PolicyFile::default();
+    let mut added = PolicyFile::default();
     let lines = rules.describe();
-    file.packages = rules;
-    let (path, _) = scope.file(ctx)?;
-    file.merge_into(&path)?;
+    added.packages = rules;
+    let file = scope.file(ctx)?;
+    added.merge_into(&file.path)?;
     for line in lines {
-        scope.report(ui, line);
+        file.report(ui, line);
     }
     Ok(())
 }
@@ -70,17 +70,17 @@ pub(super) fn add(ui: &Ui, ctx: &Context<'_>, effect: Effect, scope: &Scope, glo
 }
 
 pub(super) fn remove(ui: &Ui, ctx: &Context<'_>, scope: &Scope, globs: &[PackageGlob]) -> Result<()> {
-    let (path, whom) = scope.file(ctx)?;
-    let PackageRules { allow, deny, .. } = PolicyFile::load(&path)?.packages;
+    let file = scope.file(ctx)?;
+    let PackageRules { allow, deny, .. } = PolicyFile::load(&file.path)?.packages;
     if let Some(missing) = globs.iter().find(|glob| !allow.contains(glob) && !deny.contains(glob)) {
         return Err(hinted(
-            format!("you have no rule about {missing} for {whom}"),
+            format!("you have no rule about {missing} for {}", file.whom),
             "`sbx policy packages [--sandbox NAME]` lists them",
         ));
     }
     for glob in globs {
-        PolicyFile::remove_packages(&path, glob)?;
-        scope.report(ui, format!("removed the rules about {glob}"));
+        PolicyFile::remove_packages(&file.path, glob)?;
+        file.report(ui, format!("removed the rules about {glob}"));
     }
     Ok(())
 }

@@ -20,6 +20,7 @@ pub(super) mod target;
 use super::options::{CreateOptions, network_rules};
 use crate::access::effective_policy::PolicySources;
 use crate::access::mcp::select_mcp;
+use crate::access::project_rules::{self, ProjectRoot};
 use crate::context::Context;
 use crate::model::clone_spec::Cloning;
 use crate::model::limits::Limits;
@@ -85,7 +86,9 @@ impl Plan {
 /// The rules that a sandbox would have if it were made in `folder` now, with no flags.
 pub fn policy_of_new(ctx: &Context<'_>, folder: Option<&Path>) -> Result<Policy> {
     let (plan, sources) = Plan::without_flags(ctx, folder)?;
-    let sources = PolicySources { own: plan.rules, is_for_any_agent: true, ..sources };
+    let project_rules = folder.map(|folder| PolicyFile::load(&ProjectRoot::around(folder).policy_path(&ctx.home)));
+    let project_rules = project_rules::applicable(project_rules.transpose()?.unwrap_or_default(), &plan.spec);
+    let sources = PolicySources { project_rules, own: plan.rules, is_for_any_agent: true, ..sources };
     sources.policy(&plan.spec, &ctx.registries(&ctx.cache.base())?, &[])
 }
 

@@ -1,10 +1,18 @@
 //! What a guest was refused for want of a rule, and the user's approvals of it.
 
+mod askers;
+mod question;
+mod queue;
+
+pub use question::{Attempt, FirstRequest, Waiting};
+pub use queue::{Answered, Asker, Queue};
+pub(crate) use queue::{Outcome, Wait};
+
 use sbx_audit::{Event, Kind};
 use sbx_base::sync::lock;
 use sbx_net::{Destination, Method, PathGlob, RequestPath};
-use sbx_packages::{LinkGrants, PackageName, Unlisted};
-use sbx_policy::{Effect, Entry, Policy, PolicyFile, Request, Rule, Target, Verdict};
+use sbx_packages::PackageName;
+use sbx_policy::{Effect, Entry, Policy, PolicyFile, Request, Rule, Target};
 use serde::{Deserialize, Serialize};
 use std::fmt;
 use std::sync::Mutex;
@@ -23,9 +31,19 @@ pub struct ApprovalRequest {
     pub package: Option<PackageName>,
 }
 
+/// How much a yes allows.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub enum Extent {
+    /// The whole host; or just the request, package or tool, if that is what was asked.
+    #[default]
+    AsAsked,
+    ReadOnly,
+    Group(Target),
+}
+
 /// Each is good for one connection.
 #[derive(Default)]
-pub struct OneTimeApprovals(Mutex<Vec<ApprovalRequest>>);
+pub struct OneTimeApprovals(Mutex<Vec<(ApprovalRequest, Extent)>>);
 
 impl ApprovalRequest {
     pub(crate) fn host(destination: &Destination) -> Self {
@@ -37,17 +55,29 @@ impl ApprovalRequest {
         Some(Self { request: Some((request.method.parse().ok()?, path)), ..Self::host(&request.destination) })
     }
 
-    pub fn entry(&self, effect: Effect) -> Entry {
-        let (methods, paths) = self.request.clone().into_iter().unzip();
-        Entry { methods, paths, ..Entry::new(effect, Target::Pattern(self.destination.clone().into())) }
+    /// Whether it is about a host as a whole, rather than one request, package or tool.
+    pub fn is_for_host(&self) -> bool {
+        self.request.is_none() && self.package.is_none()
+    }
+
+    pub fn entry(&self, effect: Effect, extent: &Extent) -> Entry {
+        let hosts = self.destination.clone().into();
+        match extent {
+            Extent::Group(group) => Entry::new(effect, group.clone()),
+            Extent::ReadOnly if self.is_for_host() => Entry::read_only(hosts),
+            Extent::ReadOnly | Extent::AsAsked => {
+                let (methods, paths) = self.request.clone().into_iter().unzip();
+                Entry { methods, paths, ..Entry::new(effect, Target::Pattern(hosts)) }
+            }
+        }
     }
 
     /// What makes the answer last.
-    pub fn rules(&self, effect: Effect) -> PolicyFile {
+    pub fn rules(&self, effect: Effect, extent: &Extent) -> PolicyFile {
         let mut rules = PolicyFile::default();
         match &self.package {
             Some(name) => rules.packages = effect.on_packages(vec![name.into()]),
-            None => rules.entries.push(self.entry(effect)),
+            None => rules.entries.push(self.entry(effect, extent)),
         }
         rules
     }
@@ -58,21 +88,14 @@ impl ApprovalRequest {
         Event::new(Kind::Approval, action).with("host", self.destination.host.bare()).with("wanted", wanted.trim_end())
     }
 
-    /// Whether no rule has since settled it, either way.
-    pub fn is_open(&self, policy: &Policy) -> bool {
-        use sbx_policy::Denial::{NoRule, NoRuleForRequest};
-        match &self.request {
-            None if let Some(name) = &self.package => {
-                policy.packages.unless_locked(name, None) == Unlisted::Ask && policy.packages.denial(name).is_none()
+    /// The name under which the network log has its refusals.
+    pub fn subject(&self) -> String {
+        match (&self.package, &self.request) {
+            (Some(name), _) => name.to_string(),
+            (None, Some((_, path))) if self.detail.is_some() => {
+                sbx_mcp::secret_name(path.to_string().split('/').nth(1).unwrap_or_default())
             }
-            None => matches!(policy.decide(&self.destination, &LinkGrants::default()), Verdict::Denied(NoRule)),
-            Some((method, path)) => {
-                let request = Request::new(&self.destination, &method.to_string(), &path.to_string());
-                if self.detail.is_some() {
-                    return tool_rule(policy, &request).is_none();
-                }
-                matches!(policy.decide_request(&request, &LinkGrants::default()), Err(NoRule | NoRuleForRequest))
-            }
+            _ => self.destination.host.bare(),
         }
     }
 }
@@ -91,13 +114,13 @@ impl fmt::Display for ApprovalRequest {
 }
 
 impl OneTimeApprovals {
-    pub fn add(&self, wanted: ApprovalRequest) {
-        lock(&self.0).push(wanted);
+    pub fn add(&self, wanted: ApprovalRequest, extent: Extent) {
+        lock(&self.0).push((wanted, extent));
     }
 
     /// Uses up the approval of this, if there is one.
-    pub fn take(&self, wanted: &ApprovalRequest) -> bool {
-        lock(&self.0).extract_if(.., |approved| approved == wanted).next().is_some()
+    pub fn take(&self, wanted: &ApprovalRequest) -> Option<Extent> {
+        lock(&self.0).extract_if(.., |(approved, _)| approved == wanted).next().map(|(_, extent)| extent)
     }
 }
 
@@ -112,7 +135,7 @@ pub fn tool_rule(policy: &Policy, request: &Request) -> Option<Effect> {
     }
     let is_answer = |rule: &&Rule| {
         let is_for_tool = rule.hosts.exact().is_some() && path.exactly().is_some_and(|it| rule.paths.contains(&it));
-        is_for_tool && [Rule::GLOBAL, Rule::OWN].contains(&rule.origin.as_str())
+        is_for_tool && [Rule::GLOBAL, Rule::PROJECT, Rule::OWN].contains(&rule.origin.as_str())
     };
     covering.iter().any(is_answer).then_some(Effect::Allow)
 }
