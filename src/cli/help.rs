@@ -7,7 +7,7 @@ use clap::{Arg, Command};
 const MAX_WIDTH: usize = 110;
 const GROUPS: [(&str, &str); 7] = [
     ("Run an agent", "run create exec attach ssh logs wait"),
-    ("Review its work", "diff apply undo history fetch cp"),
+    ("Review its work", "diff apply undo history merge fetch cp"),
     ("Manage sandboxes", "ls inspect start stop pause resume rm trash recreate relink fork snapshot template"),
     ("Control what they reach", "policy secret port trust kit mcp"),
     ("Watch them", "tui stats audit packages"),
@@ -16,7 +16,7 @@ const GROUPS: [(&str, &str); 7] = [
 ];
 
 /// What `-h` of `run` and `create` shows, by the id of each argument. `--help` has them all.
-const SHORT_HELP: [(&str, &str); 13] = [
+const SHORT_HELP: [(&str, &str); 14] = [
     ("agent", "An agent, a kit or a sandbox's name"),
     ("paths", "Folders to share, as HOST[:TARGET][:ro] [default: .]"),
     ("arguments", "Arguments for the agent"),
@@ -24,6 +24,7 @@ const SHORT_HELP: [(&str, &str); 13] = [
     ("rm", "Remove the sandbox at the end"),
     ("detach", "Leave the agent running"),
     ("clone", "Work in a private clone, not in your folder"),
+    ("new", "Make a fresh clone for this task"),
     ("allow_network", "Allow a host, or a group such as @npm"),
     ("publish", "Publish a port on loopback"),
     ("env", "Set an environment variable in the guest"),

@@ -10,8 +10,15 @@ pub fn check_unused(sandbox: &Sandbox, hint: &str) -> Result<()> {
     if jobs::has_detached_run(sandbox) {
         return Err(hinted(format!("{} has a detached run that has not ended", sandbox.name), hint));
     }
-    if client::attached(sandbox).is_some_and(|count| count > 0) {
-        return Err(hinted(format!("{} is in use", sandbox.name), hint));
-    }
-    Ok(())
+    attached_command(sandbox).map_or(Ok(()), |concern| Err(hinted(concern, hint)))
+}
+
+/// Says so if a command or a terminal is attached.
+pub fn attached_command(sandbox: &Sandbox) -> Option<String> {
+    client::attached(sandbox).filter(|count| *count > 0).map(|_| format!("{} is in use", sandbox.name))
+}
+
+/// Says so if its agent is in the middle of its work.
+pub fn unfinished_agent(sandbox: &Sandbox) -> Option<String> {
+    jobs::has_detached_run(sandbox).then(|| format!("the agent in {} is still working", sandbox.name))
 }

@@ -56,7 +56,7 @@ pub fn show(
     Ok(())
 }
 
-fn show_edit(ui: &Ui, sides: &[Option<Shown>; 2]) -> Result<()> {
+pub fn show_edit(ui: &Ui, sides: &[Option<Shown>; 2]) -> Result<()> {
     let kinds = sides.each_ref().map(|side| side.as_ref().map(|content| describe(content.mode)));
     if kinds[0] != kinds[1] {
         ui.line(format_args!("({})", kinds.into_iter().flatten().collect::<Vec<_>>().join(", now ")))?;

@@ -35,6 +35,7 @@ mod secrets;
 mod selftest;
 mod snapshots;
 mod subfolder;
+mod tasks;
 mod terminal;
 mod tools;
 mod trash;

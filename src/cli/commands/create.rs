@@ -39,6 +39,9 @@ pub struct Args {
     /// Make a fresh sandbox, and remove it at the end
     #[arg(long)]
     rm: bool,
+    /// Make a fresh clone for one task, with a name of its own. Only that name leads back to it
+    #[arg(long, conflicts_with_all = ["direct", "from"])]
+    new: bool,
     /// Set an environment variable in the guest. A bare name takes its value from yours
     #[arg(short, long, value_name = "NAME[=VALUE]")]
     env: Vec<String>,
@@ -209,6 +212,7 @@ impl Args {
             paths: self.paths,
             name: self.name,
             ephemeral: self.rm,
+            is_task: self.new,
             env: env_vars::collect(crate::env(), &self.env_file, &self.env)?,
             cpus: self.cpus,
             memory: self.memory,

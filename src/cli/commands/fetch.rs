@@ -3,6 +3,7 @@
 use crate::{Ui, parse};
 use anyhow::{Context as _, Result};
 use sbx_base::progress::Progress;
+use sbx_sandbox::create::here::sandboxes_here;
 use sbx_sandbox::{Context, Fetch, Name, transfer};
 use std::io::{Read, Write};
 use std::path::PathBuf;
@@ -10,15 +11,28 @@ use std::path::PathBuf;
 /// Bring a clone's branches to refs/remotes/sandbox-NAME/*
 #[derive(clap::Args)]
 pub struct Args {
-    /// The sandbox
+    /// The sandbox [default: this folder's only clone]
     #[arg(value_parser = parse::<Name>)]
-    name: Name,
+    name: Option<Name>,
+}
+
+/// Like [`crate::default_name::or_here`], but a sandbox that works in the folder itself does not make it ambiguous.
+pub fn clone_or_here(ui: &Ui, ctx: &Context<'_>, given: Option<Name>) -> Result<Name> {
+    if given.is_none() {
+        let mut clones = sandboxes_here(ctx)?;
+        clones.retain(|sandbox| sandbox.spec().is_ok_and(|spec| spec.clone.is_some()));
+        if let [only] = &clones[..] {
+            return Ok(only.name.clone());
+        }
+    }
+    crate::default_name::or_here(ui, given)
 }
 
 pub fn run(ui: &Ui, ctx: &Context<'_>, args: Args) -> Result<u8> {
-    let moved = transfer::fetch_commits(ctx, &ctx.store.get(&args.name)?, Fetch::Branches)?.moved;
+    let sandbox = ctx.store.get(&clone_or_here(ui, ctx, args.name)?)?;
+    let moved = transfer::fetch_commits(ctx, &sandbox, Fetch::Branches)?.moved;
     if moved.is_empty() {
-        ui.notice("nothing new");
+        ui.notice("no new commits");
     }
     for name in &moved {
         ui.line(name)?;

@@ -20,6 +20,7 @@ mod logs;
 mod ls;
 mod man;
 mod mcp;
+mod merge;
 mod packages;
 mod pause;
 mod policy;
@@ -91,6 +92,7 @@ pub enum Command {
     Apply(apply::Args),
     Undo(undo::Args),
     History(history::Args),
+    Merge(merge::Args),
     Fetch(fetch::Args),
     #[command(hide = true)]
     UploadPack(fetch::UploadPackArgs),
@@ -151,6 +153,7 @@ pub fn dispatch(ui: &Ui, command: Command) -> Result<u8> {
         Command::Apply(args) => apply::run(ui, args),
         Command::Undo(args) => undo::run(ui, args),
         Command::History(args) => history::run(ui, args),
+        Command::Merge(args) => merge::run(ui, &ctx()?, args),
         Command::Fetch(args) => fetch::run(ui, &ctx()?, args),
         Command::UploadPack(args) => fetch::serve(&ctx()?, args),
         Command::Cp(args) => cp::run(&ctx()?, args),

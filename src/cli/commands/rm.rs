@@ -2,15 +2,16 @@
 
 use crate::{Ui, parse};
 use anyhow::Result;
+use sbx_base::error::hinted;
 use sbx_base::progress::Progress;
 use sbx_sandbox::{Context, Keep, Name, removal};
 use std::collections::HashSet;
 
-/// Move sandboxes to the trash. Shared folders stay, and a clone's work is fetched first
+/// Move sandboxes to the trash. Shared folders stay, and a clone's unmerged work is kept as refs
 #[derive(clap::Args)]
 pub struct Args {
-    /// The sandboxes
-    #[arg(required_unless_present = "all", conflicts_with = "all", value_name = "NAME", value_parser = parse::<Name>)]
+    /// The sandboxes [default: on a terminal, and after asking, this folder's only one]
+    #[arg(conflicts_with = "all", value_name = "NAME", value_parser = parse::<Name>)]
     names: Vec<Name>,
     /// Remove every sandbox
     #[arg(long)]
@@ -26,6 +27,15 @@ pub struct Args {
 pub fn run(ui: &Ui, args: Args) -> Result<u8> {
     let store = crate::store()?;
     let mut names = if args.all { store.list()?.into_iter().map(|sandbox| sandbox.name).collect() } else { args.names };
+    if names.is_empty() && !args.all {
+        let name = crate::default_name::or_here(ui, None)?;
+        let unasked = || hinted("without a terminal to ask on, `rm` needs a name", format!("sbx rm {name}"));
+        let fate = if args.purge { ", and keep nothing of it" } else { "" };
+        if !ui.confirm(&format!("Remove {name}{fate}?")).ok_or_else(unasked)? {
+            return Ok(1);
+        }
+        names.push(name);
+    }
     // The second time, a name would mean an older sandbox in the trash.
     let mut seen = HashSet::new();
     names.retain(|name| seen.insert(name.to_string()));

@@ -14,7 +14,7 @@ use crate::model::name::Name;
 use crate::model::sandbox::Sandbox;
 use crate::model::spec::Spec;
 use crate::project::{self, Project};
-use crate::{driver, removal, setup, shares, snapshot};
+use crate::{driver, git, removal, setup, shares, snapshot};
 use anyhow::{Context as _, Result};
 use sbx_base::error::{Report, hinted};
 use std::fs::File;
@@ -84,7 +84,7 @@ fn resolve_target(ctx: &Context<'_>, flags: CreateOptions) -> Result<Target> {
 
 /// Relinks the sandbox that would be meant, had its folder not been moved here. Returns whether there was one.
 fn follow_to_target(ctx: &Context<'_>, target: &Target) -> Result<bool> {
-    let Some(here) = target.shares.first().filter(|_| target.name.is_none() && !target.is_ephemeral) else {
+    let Some(here) = target.shares.first().filter(|_| target.name.is_none() && target.fresh_by().is_none()) else {
         return Ok(false);
     };
     follow_moved_folder(ctx, |spec, folder| is_of_same_kind(spec, target) && folder == Path::new(&here.host))
@@ -128,6 +128,11 @@ fn start_target(ctx: &Context<'_>, target: &Target, purpose: Purpose, owner: Opt
         let hint = hint.map(|hint| format!("; try {hint}")).unwrap_or_default();
         ctx.progress.notice(&format!("your personal files were not copied: {message}{hint}"));
     }
+    if !is_new {
+        git::report_if_behind(ctx, sandbox);
+    } else if spec.is_task && !spec.ephemeral && purpose != Purpose::Create && !target.flags.is_detached {
+        ctx.progress.notice(&format!("this task's sandbox is {}", sandbox.name));
+    }
     if !spec.ports.is_empty() {
         for (_, port) in driver::published_ports(sandbox)? {
             ctx.progress.notice(&format!("port {} is at {}", port.guest, port.host));
@@ -160,12 +165,13 @@ fn update_or_create(ctx: &Context<'_>, target: &Target, purpose: Purpose) -> Res
 fn find_existing(ctx: &Context<'_>, target: &Target) -> Result<Option<Sandbox>> {
     if let Some(name) = &target.name {
         let found = ctx.store.find(name);
-        if found.is_some() && target.is_ephemeral {
-            return Err(hinted(format!("--rm makes a fresh sandbox, but {name} exists"), "another --name"));
+        if let Some(flag) = target.fresh_by().filter(|_| found.is_some()) {
+            let hint = format!("another --name, or leave out {flag}");
+            return Err(hinted(format!("{flag} makes a fresh sandbox, but {name} exists"), hint));
         }
         return Ok(found);
     }
-    if target.is_ephemeral {
+    if target.fresh_by().is_some() {
         return Ok(None);
     }
     let default_name = target.default_name();
@@ -186,6 +192,7 @@ fn find_existing(ctx: &Context<'_>, target: &Target) -> Result<Option<Sandbox>> 
 
 fn is_of_same_kind(spec: &Spec, target: &Target) -> bool {
     spec.is_lasting()
+        && !spec.is_task
         && spec.agent == target.agent
         && Some(spec.clone.is_some()) == target.clone
         && spec.untrusted == target.is_untrusted

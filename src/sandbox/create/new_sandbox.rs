@@ -117,20 +117,22 @@ impl NewSandbox {
     }
 }
 
-/// Under the store's lock. An ephemeral sandbox leaves the default name to a lasting one.
+/// Under the store's lock. An ephemeral sandbox or a task's leaves the default name to the folder's own.
 fn free_name(ctx: &Context<'_>, target: &Target) -> Result<Name> {
     if let Some(name) = &target.name {
         return Ok(name.clone());
     }
     let default = target.default_name();
-    if !target.is_ephemeral && ctx.store.find(&default).is_none() {
+    if target.fresh_by().is_none() && ctx.store.find(&default).is_none() {
         return Ok(default);
     }
+    // A task that took a removed one's name would mix its refs and its log with that one's.
+    let removed = if target.flags.is_task { ctx.store.trashed()? } else { Vec::new() };
     let mut number = 2;
     loop {
         let suffix = if target.is_ephemeral { sbx_base::random::hex::<3>()? } else { number.to_string() };
         let name = default.with_suffix(suffix);
-        if ctx.store.find(&name).is_none() {
+        if ctx.store.find(&name).is_none() && removed.iter().all(|entry| entry.sandbox.name != name) {
             return Ok(name);
         }
         number += 1;

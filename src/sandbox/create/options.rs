@@ -23,6 +23,8 @@ pub struct CreateOptions {
     pub paths: Vec<String>,
     pub name: Option<Name>,
     pub ephemeral: bool,
+    /// `--new`: a fresh clone, whatever sandboxes the folder has.
+    pub is_task: bool,
     pub is_detached: bool,
     pub env: Variables,
     pub cpus: Option<u32>,

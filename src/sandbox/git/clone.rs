@@ -25,6 +25,30 @@ pub fn clone_changes(sandbox: &Sandbox, spec: &Spec, options: &[&str]) -> Result
     client::run_git_text(sandbox, "changes", &spec.clone.as_ref().context("it has no clone")?.top, options)
 }
 
+/// For when the user comes back to a running clone: says if the branch that it began on has commits that it lacks.
+pub fn report_if_behind(ctx: &Context<'_>, sandbox: &Sandbox) {
+    let name = &sandbox.name;
+    let Some(cloning) = sandbox.spec().ok().and_then(|spec| spec.clone) else { return };
+    let Origin::Host { parts, branch: Some(branch) } = &cloning.origin else { return };
+    let count = || {
+        let part = parts.first()?;
+        let tip = Repository::open(&part.host).ok()?.branch_tip(branch)?.to_string();
+        if part.start.as_ref() == Some(&tip) {
+            return None;
+        }
+        let printed = client::run_git_text(sandbox, "behind", &part.guest, &[&tip]).ok()?;
+        String::from_utf8_lossy(&printed).trim().parse::<usize>().ok()
+    };
+    if let Some(count @ 1..) = count() {
+        let commits = sbx_base::text::count(count, "commit");
+        ctx.progress.notice(&format!(
+            "your {branch} has moved on, by {commits} that {name} lacks: \
+             `sbx exec {name} git pull --rebase --autostash origin {}` catches up, and --new starts afresh",
+            shell_word(branch)
+        ));
+    }
+}
+
 /// Exports the host's commits before a start. Once the guest has its clone, a failure is only a notice.
 pub(crate) fn update_source(ctx: &Context<'_>, sandbox: &Sandbox, cloning: &Cloning) -> Result<()> {
     let _step = ctx.progress.wait("Copying the history");

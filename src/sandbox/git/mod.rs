@@ -2,5 +2,5 @@
 
 pub mod clone;
 pub mod siblings;
-pub use clone::clone_changes;
 pub(crate) use clone::{add_remote, make_clone, remove_remote, update_source};
+pub use clone::{clone_changes, report_if_behind};

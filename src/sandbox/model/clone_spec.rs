@@ -63,8 +63,8 @@ impl Cloning {
     pub fn of_folder(folder: &Share, wanted: Option<String>, include_changes: bool, home: &Home) -> Result<Self> {
         let outside = || {
             hinted(
-                format!("--clone needs a git repository, and {} is not in one", folder.host),
-                "`git init` there, or leave out --clone",
+                format!("a clone needs a git repository, and {} is not in one", folder.host),
+                "`git init` there, or leave out --clone or --new",
             )
         };
         let repository = Repository::around(Path::new(&folder.host))?.ok_or_else(outside)?;

@@ -73,6 +73,9 @@ pub struct Spec {
     /// Absent if an sbx before 0.2.0 made its guest.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub provenance: Option<Provenance>,
+    /// It was made with `--new`, so `run` comes back to it only by its name.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_task: bool,
     /// It goes when it stops.
     pub ephemeral: bool,
 }

@@ -143,7 +143,9 @@ pub(crate) fn save_clone(ctx: &Context<'_>, sandbox: &Sandbox, force: &str) -> R
         hinted(format!("cannot save the work in {name}: {message}"), format!("{hint}; {or_force}"))
     };
     let unsaved = |work: String| {
-        let hint = format!("commit it, and run `sbx fetch {name}` in a repository; {or_force}");
+        let hint = format!(
+            "`sbx merge {name}` in a checkout, or commit it and run `sbx fetch {name}` in a repository; {or_force}"
+        );
         hinted(format!("{name} has work that is nowhere else ({work})"), hint)
     };
     let spec = sandbox.spec().map_err(failed)?;

@@ -1,5 +1,6 @@
 //! Brings a clone's work back.
 
+use super::left_out::LeftOut;
 use crate::client;
 use crate::client::exec_capture::MAX_DATA;
 use crate::context::Context;
@@ -9,17 +10,22 @@ use crate::model::folder_ids;
 use crate::model::sandbox::Sandbox;
 use crate::model::spec::Spec;
 use anyhow::Result;
-use sbx_base::error::hinted;
+use gix::ObjectId;
+use sbx_base::error::{causes, hinted};
 use sbx_base::versioned_file::{self, Format};
-use sbx_workspace::clone::{Repository, Tip};
+use sbx_workspace::clone::{Proof, Repository, Tip};
 use serde::{Deserialize, Serialize};
-use std::collections::{BTreeSet, HashSet};
+use std::collections::BTreeSet;
 use std::io::BufReader;
+use std::path::PathBuf;
 
 /// `fetched.json`: the commits that have reached the host.
 #[derive(Default, Serialize, Deserialize)]
 struct Fetched {
     commits: BTreeSet<String>,
+    /// Where they went, if it is a clone from the network.
+    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
+    repositories: BTreeSet<PathBuf>,
 }
 
 impl Format for Fetched {
@@ -31,7 +37,7 @@ pub enum Fetch {
     Branches,
     /// Like `Branches`, but the top repository's refs are left for `git fetch` to set.
     ForGit,
-    /// All that no lasting ref of the host's reaches, stashes and uncommitted files too.
+    /// All that the user has not merged, stashes and uncommitted files too.
     Everything,
 }
 
@@ -47,55 +53,80 @@ fn fetched(sandbox: &Sandbox) -> Result<Fetched> {
     Ok(Fetched::load(&sandbox.fetched_path())?.unwrap_or_default())
 }
 
-fn fetch_part(sandbox: &Sandbox, part: &Part, what: Fetch, sets_refs: bool) -> Result<FetchOutcome> {
+/// Records that the host has these commits.
+pub(super) fn note_fetched(sandbox: &Sandbox, part: &Part, commits: impl IntoIterator<Item = ObjectId>) -> Result<()> {
+    let mut fetched = fetched(sandbox)?;
+    fetched.commits.extend(commits.into_iter().map(|id| id.to_string()));
+    if sandbox.spec()?.clone.is_some_and(|cloning| cloning.address().is_some()) {
+        fetched.repositories.insert(part.host.clone());
+    }
+    fetched.save(&sandbox.fetched_path())
+}
+
+/// Gets the objects of `commits`, and sets no ref.
+pub(super) fn receive(sandbox: &Sandbox, repository: &Repository, part: &Part, commits: &[ObjectId]) -> Result<()> {
+    repository.clear_abandoned_quarantines();
+    let mut list: String =
+        commits.iter().filter(|id| !repository.has_commit(**id)).map(|id| format!("{id}\n")).collect();
+    if list.is_empty() {
+        return Ok(());
+    }
+    let start = part.start.iter().filter_map(|start| start.parse().ok()).filter(|id| repository.has_commit(*id));
+    list.extend(repository.haves(&sandbox.remote())?.into_iter().chain(start).map(|id| format!("{id} ^\n")));
+    // These come first, since a fetch that finds the commits here asks for nothing more.
+    repository.import_large_files(client::run_git(sandbox, "large_files", &part.guest, &[], b"", MAX_DATA)?)?;
+    let pack = client::run_git(sandbox, "pack", &part.guest, &[], list.as_bytes(), MAX_DATA)?;
+    repository.import(&mut BufReader::new(pack))
+}
+
+fn fetch_part(sandbox: &Sandbox, part: &Part, what: Fetch, proof: Proof) -> Result<FetchOutcome> {
     let repository = Repository::open(&part.host)?;
     let remote = sandbox.remote();
-    let mut tips = Repository::parse_tips(&client::run_git_text(
-        sandbox,
-        if what == Fetch::Everything { "all_work" } else { "tips" },
-        &part.guest,
-        &[],
-    )?)?;
-    repository.clear_abandoned_quarantines();
-    let ids = tips.iter().map(|(_, id)| *id);
-    // That the host has a commit does not make it safe: git deletes what no ref reaches.
-    let unreached = if what == Fetch::Everything { repository.unreached(ids, &[])? } else { HashSet::new() };
-    let lacking: Vec<Tip> = tips.iter().filter(|(_, id)| !repository.has_commit(*id)).cloned().collect();
-    if !lacking.is_empty() {
-        let haves = repository
-            .haves(&remote)?
-            .into_iter()
-            .chain(part.start.iter().filter_map(|start| start.parse().ok()).filter(|id| repository.has_commit(*id)));
-        let list: String =
-            lacking.iter().map(|(_, id)| format!("{id}\n")).chain(haves.map(|id| format!("{id} ^\n"))).collect();
-        // These come first, since a fetch that finds the commits here asks for nothing more.
-        repository.import_large_files(client::run_git(sandbox, "large_files", &part.guest, &[], b"", MAX_DATA)?)?;
-        repository.import(&mut BufReader::new(client::run_git(
-            sandbox,
-            "pack",
-            &part.guest,
-            &[],
-            list.as_bytes(),
-            MAX_DATA,
-        )?))?;
-    }
-    let mut fetched = fetched(sandbox)?;
+    let function = if what == Fetch::Everything { "all_work" } else { "tips" };
+    let mut tips = Repository::parse_tips(&client::run_git_text(sandbox, function, &part.guest, &[])?)?;
+    let commits = Vec::from_iter(tips.iter().map(|(_, id)| *id));
+    receive(sandbox, &repository, part, &commits)?;
     if what == Fetch::Everything {
-        tips.retain(|(_, id)| unreached.contains(id) || fetched.commits.contains(&id.to_string()));
+        // That the host has a commit does not make it safe: git deletes what no ref reaches.
+        let unmerged = repository.unmerged(commits.into_iter(), proof)?;
+        tips.retain(|(_, id)| unmerged.contains(id));
     }
-    let moved = if sets_refs {
-        repository.set_tips(&remote, &tips)?
-    } else {
+    let moved = if what == Fetch::ForGit {
         repository.keep_all_but(&remote, &tips)?;
         Vec::new()
+    } else {
+        repository.set_tips(&remote, &tips)?
     };
-    if what == Fetch::Everything && !unreached.is_empty() {
+    if what == Fetch::Everything && !tips.is_empty() {
         // The guest's copy is about to go.
         repository.sync()?;
     }
-    fetched.commits.extend(tips.iter().map(|(_, id)| id.to_string()));
-    fetched.save(&sandbox.fetched_path())?;
+    note_fetched(sandbox, part, tips.iter().map(|(_, id)| *id))?;
     Ok(FetchOutcome { tips, moved })
+}
+
+/// Returns the refs that it set.
+pub(super) fn fetch_submodules(sandbox: &Sandbox, submodules: &[Part], what: Fetch) -> Result<Vec<String>> {
+    let what = if what == Fetch::ForGit { Fetch::Branches } else { what };
+    let mut all = Vec::new();
+    for part in submodules {
+        let moved = fetch_part(sandbox, part, what, Proof::Ancestry)?.moved;
+        all.extend(moved.into_iter().map(|name| format!("{name} in {}", part.host.display())));
+    }
+    Ok(all)
+}
+
+/// For a sandbox that goes: deletes its merged refs from each repository that has any.
+pub(crate) fn drop_merged_refs(sandbox: &Sandbox) -> Result<()> {
+    let Some(cloning) = sandbox.spec()?.clone else { return Ok(()) };
+    let of_a_url = fetched(sandbox)?.repositories.into_iter().map(|top| (top, Proof::AncestryOrSquash));
+    let proof = |index| if index == 0 { Proof::AncestryOrSquash } else { Proof::Ancestry };
+    let parts = cloning.parts().iter().enumerate().map(|(index, part)| (part.host.clone(), proof(index)));
+    let mut outcome = Ok(());
+    for (top, proof) in parts.chain(of_a_url) {
+        outcome = outcome.and(Repository::open(&top).and_then(|it| it.drop_merged_refs(&sandbox.remote(), proof)));
+    }
+    outcome
 }
 
 /// The clone's branches that have commits which are nowhere else.
@@ -119,14 +150,49 @@ pub(crate) fn unfetched_work(sandbox: &Sandbox, cloning: &Cloning) -> Result<Opt
     Ok(tips.into_iter().find(|(_, id)| !fetched.contains(&id.to_string())).map(|(name, _)| name))
 }
 
-pub fn fetch_commits(ctx: &Context<'_>, sandbox: &Sandbox, what: Fetch) -> Result<FetchOutcome> {
-    let direct =
-        || hinted(format!("{} works in your folder itself, so its commits are there already", sandbox.name), "git log");
+/// Fails for a sandbox that has no clone, or whose repository has moved.
+pub fn cloning_of(sandbox: &Sandbox) -> Result<Cloning> {
+    let name = &sandbox.name;
     let spec = sandbox.spec()?;
     folder_ids::check_source(sandbox, &spec)?;
-    let cloning = spec.clone.ok_or_else(direct)?;
-    let parts = if cloning.address().is_some() { vec![here(ctx, &cloning)?] } else { cloning.parts().into() };
-    while_running(ctx, sandbox, || fetch_parts(ctx, sandbox, &parts, what))
+    spec.clone.ok_or_else(|| {
+        let message = format!("{name} works in your folder itself, so its work is there already");
+        hinted(message, format!("`sbx diff {name}`; `sbx apply {name}` brings what is held"))
+    })
+}
+
+/// Where each of the clone's repositories is fetched to, the top one first.
+pub(super) fn parts_of(ctx: &Context<'_>, cloning: &Cloning) -> Result<Vec<Part>> {
+    Ok(if cloning.address().is_some() { vec![here(ctx, cloning)?] } else { cloning.parts().into() })
+}
+
+/// Also tells the user what the clone has besides.
+pub fn fetch_commits(ctx: &Context<'_>, sandbox: &Sandbox, what: Fetch) -> Result<FetchOutcome> {
+    let parts = parts_of(ctx, &cloning_of(sandbox)?)?;
+    while_running(ctx, sandbox, || {
+        let outcome = fetch_parts(ctx, sandbox, &parts, what)?;
+        if let Some(top) = parts.first() {
+            report_left_out(ctx, sandbox, top);
+        }
+        Ok(outcome)
+    })
+}
+
+fn report_left_out(ctx: &Context<'_>, sandbox: &Sandbox, top: &Part) {
+    let name = &sandbox.name;
+    let mut left_out = match LeftOut::of(sandbox, top) {
+        Ok(left_out) => left_out,
+        Err(error) => return ctx.progress.notice(&format!("cannot tell what was left out: {}", causes(&error))),
+    };
+    left_out.branches.clear();
+    if let Some(words) = left_out.in_words() {
+        let hint = if left_out.files > 0 {
+            format!("`sbx merge {name}` takes its uncommitted files too")
+        } else {
+            "a fetch brings only branches".into()
+        };
+        ctx.progress.notice(&format!("left out: {words} ({hint})"));
+    }
 }
 
 /// From a running clone of a folder. Returns the refs that it set.
@@ -138,11 +204,8 @@ fn fetch_parts(ctx: &Context<'_>, sandbox: &Sandbox, parts: &[Part], what: Fetch
     let Some((top, submodules)) = parts.split_first() else { return Ok(FetchOutcome::default()) };
     let _lock = versioned_file::lock_folder(&sandbox.folder, || ())?;
     let _step = ctx.progress.wait("Fetching");
-    let mut outcome = fetch_part(sandbox, top, what, what != Fetch::ForGit)?;
-    for part in submodules {
-        let moved = fetch_part(sandbox, part, what, true)?.moved;
-        outcome.moved.extend(moved.into_iter().map(|name| format!("{name} in {}", part.host.display())));
-    }
+    let mut outcome = fetch_part(sandbox, top, what, Proof::AncestryOrSquash)?;
+    outcome.moved.extend(fetch_submodules(sandbox, submodules, what)?);
     Ok(outcome)
 }
 
@@ -151,7 +214,7 @@ fn here(ctx: &Context<'_>, cloning: &Cloning) -> Result<Part> {
     let nowhere = || {
         hinted(
             "that sandbox was cloned from the network, and this folder is in no git repository",
-            "`git init` an empty folder, and fetch there",
+            "`git init` an empty folder, and run this there",
         )
     };
     Ok(Part {

@@ -139,10 +139,30 @@ nested_work() {
     git ls-files -zo --exclude-standard | sed -zn 's,/$,,p' | with_own_work
 }
 
+# The same tree as tree_of_files, without the untracked repositories and worktrees, of which it would only name a commit.
+tree_of_work() (
+    tree=$(tree_of_files)
+    check_nested "$tree"
+    mapfile -td '' nested < <(git ls-files -zo --exclude-standard | sed -zn 's,/$,,p')
+    if [ ${#nested[@]} = 0 ]; then
+        echo "$tree"
+        return
+    fi
+    GIT_INDEX_FILE=$(mktemp -d)/index
+    export GIT_INDEX_FILE
+    git read-tree "$tree"
+    git update-index --force-remove -- "${nested[@]}"
+    git write-tree
+    rm -r "${GIT_INDEX_FILE%/*}"
+)
+
 # Commits a tree, on top of the parent if there is one, and prints that with a name.
 commit_as() {
     local name=$1 tree=$2 parent=$3 message=$4 commit
-    commit=$(git -c user.name=sbx -c user.email=sbx@localhost commit-tree ${parent:+-p "$parent"} -m "$message" "$tree")
+    local make=(commit-tree ${parent:+-p "$parent"} -m "$message" "$tree")
+    # It is the user's, if the guest knows who that is.
+    commit=$(git -c user.useConfigOnly=true "${make[@]}" 2>/dev/null ||
+        git -c user.name=sbx -c user.email=sbx@localhost "${make[@]}")
     echo "$commit $name"
 }
 
@@ -150,8 +170,7 @@ commit_as() {
 work_tree() {
     local suffix=$1 own files staged parent committed aside
     own=$(git rev-parse --absolute-git-dir)
-    files=$(tree_of_files)
-    check_nested "$files"
+    files=$(tree_of_work)
     parent=$(git rev-parse -q --verify HEAD || true)
     committed=$(git rev-parse -q --verify 'HEAD^{tree}' || git hash-object -t tree /dev/null)
     if [ "$files" != "$committed" ]; then
@@ -223,6 +242,61 @@ unpublished() {
             echo "$(git rev-parse "$commit^{commit}") $name"
         fi
     done
+}
+
+# Prints HEAD, and a commit on top of it with the files as they are, if they differ. It changes neither.
+snapshot() {
+    local own state files parent
+    own=$(git rev-parse --absolute-git-dir)
+    for state in rebase-merge rebase-apply MERGE_HEAD CHERRY_PICK_HEAD REVERT_HEAD BISECT_LOG; do
+        if [ -e "$own/$state" ]; then
+            echo "the clone is in the middle of a merge, a rebase or the like; have the agent finish or abort it" >&2
+            exit 1
+        fi
+    done
+    if [ -n "$(git ls-files --unmerged)" ]; then
+        echo "the clone has conflicts; have the agent resolve them" >&2
+        exit 1
+    fi
+    files=$(tree_of_work)
+    parent=$(git rev-parse -q --verify HEAD || true)
+    if [ -n "$parent" ]; then echo "$parent head"; fi
+    if [ "$files" != "$(git rev-parse -q --verify 'HEAD^{tree}' || git hash-object -t tree /dev/null)" ]; then
+        commit_as uncommitted "$files" "$parent" "$1"
+    fi
+}
+
+# Moves HEAD to the commit that snapshot made, unless the agent has moved it since. No file changes.
+settle() {
+    local commit=$1 head=$2 is_merged=$3
+    if [ "$commit" != "$head" ] && [ "$(git rev-parse -q --verify HEAD || true)" = "$head" ]; then
+        git reset -q "$commit" --
+    fi
+    if [ -n "$is_merged" ]; then git update-ref refs/sbx/start "$commit"; fi
+}
+
+# Prints a line for each piece of work that is not in HEAD: its kind, and the name of a branch or a tag.
+left_out() {
+    local published name folder
+    git --no-optional-locks status --porcelain=v2 --no-renames -uall |
+        awk '$1 != "?" && $3 ~ /^S.(M.|.U)/ { print "submodule"; next } !/\/"?$/ { print "file" }'
+    mapfile -t published < <(lasting_remotes | sed 's/^/--glob=/')
+    git for-each-ref --format='%(refname:lstrip=2)' refs/heads | while read -r name; do
+        if [ -n "$(git rev-list -1 --ignore-missing "refs/heads/$name" --not HEAD "${published[@]}" --glob=refs/sbx --)" ]; then
+            echo "branch $name"
+        fi
+    done
+    # Those of a clone from the network are nearly all the server's.
+    if [ -f .git/objects/info/alternates ]; then git for-each-ref --format='tag %(refname:lstrip=2)' refs/tags; fi
+    git stash list --format=%H | sed 's/^/stash /'
+    git worktree list --porcelain | sed -n '2,$s/^worktree //p' | while read -r folder; do
+        if [ -n "$(git --no-optional-locks -C "$folder" status --porcelain 2>/dev/null)" ]; then echo worktree; fi
+    done
+}
+
+# Prints how many commits of the user's are not in HEAD.
+behind() {
+    git rev-list --count --no-merges --ignore-missing "$1" --not HEAD --
 }
 
 # Reads `ID` for a commit to send, and `ID ^` for one that the host has.

@@ -145,7 +145,7 @@ impl Repository {
         Ok(())
     }
 
-    fn edit(&self, changes: impl IntoIterator<Item = (String, Option<ObjectId>)>) -> Result<()> {
+    pub(super) fn edit(&self, changes: impl IntoIterator<Item = (String, Option<ObjectId>)>) -> Result<()> {
         let edit = |(name, id): (String, Option<ObjectId>)| {
             let log = LogChange { mode: RefLog::AndReference, force_create_reflog: true, message: "sbx fetch".into() };
             let change = match id {

@@ -1,7 +1,13 @@
-//! Git on the host, with gix, which runs no program that a repository names.
+//! Git on the host, with gix, which runs no program that a repository names. Only a merge runs the host's own git.
 
 mod export;
+mod host_git;
 mod import;
+mod merge;
+mod merge_review;
+#[cfg(test)]
+mod merge_tests;
+mod merged;
 mod quarantine;
 mod remote;
 mod repository_url;
@@ -10,6 +16,9 @@ mod tests;
 mod uncommitted;
 
 pub use import::Tip;
+pub use merge::{MergeOutcome, MergePlan, MergeStyle};
+pub use merge_review::Trigger;
+pub use merged::Proof;
 pub use repository_url::RepositoryUrl;
 
 use anyhow::{Context, Result};

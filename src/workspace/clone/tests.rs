@@ -4,18 +4,18 @@ use super::Repository;
 use gix::ObjectId;
 use std::collections::HashSet;
 
-struct Host(tempfile::TempDir);
+pub struct Host(pub tempfile::TempDir);
 
 impl Host {
     /// With one commit, on `main`.
-    fn new() -> Self {
+    pub fn new() -> Self {
         let host = Self(tempfile::tempdir().unwrap());
         host.git("init -q -b main");
         host.git("commit -q --allow-empty -m first");
         host
     }
 
-    fn git(&self, words: &str) -> String {
+    pub fn git(&self, words: &str) -> String {
         let mut git = std::process::Command::new("git");
         git.envs([("GIT_CONFIG_GLOBAL", "/dev/null"), ("GIT_CONFIG_NOSYSTEM", "1")]).current_dir(self.0.path());
         git.args(["-c", "user.name=Test", "-c", "user.email=test@example.com"]);
@@ -29,7 +29,7 @@ impl Host {
         self.git(&format!("commit-tree -p {parent} -m {message} HEAD^{{tree}}")).parse().unwrap()
     }
 
-    fn open(&self) -> Repository {
+    pub fn open(&self) -> Repository {
         Repository::open(self.0.path()).unwrap()
     }
 

@@ -17,7 +17,7 @@ pub use config::hash_kind;
 pub use index::{Files, Index, Staged};
 pub use layout::{common_folder, git_folders, pointer_target, reflog_of};
 pub use repository::{Repositories, Repository, Worktree, top_of};
-pub use store::{Difference, Entry, Tree, Walk};
+pub use store::{Difference, Entry, Store, Tree, Walk};
 
 /// A larger index, reflog or `packed-refs` is treated as any other file.
 pub const MAX_FILE: u64 = 256 << 20;

@@ -151,6 +151,7 @@ fn spec_from_settings(ctx: &Context<'_>, target: &Target) -> Result<Spec> {
         on_create: Vec::new(),
         startup: Vec::new(),
         provenance: None,
+        is_task: flags.is_task,
         ephemeral: target.is_ephemeral,
     };
     choose_software(ctx, &mut spec, &flags.kits, project, &target.needs)?;

@@ -92,7 +92,7 @@ impl Target {
             name,
             is_ephemeral: flags.ephemeral,
             is_untrusted: flags.untrusted,
-            clone: flags.clone,
+            clone: if flags.is_task { Some(true) } else { flags.clone },
             flags,
             ..Self::default()
         };
@@ -168,6 +168,11 @@ impl Target {
             ));
         }
         Ok(())
+    }
+
+    /// The flag by which it is never one that exists, if any.
+    pub fn fresh_by(&self) -> Option<&'static str> {
+        if self.flags.is_task { Some("--new") } else { self.is_ephemeral.then_some("--rm") }
     }
 
     /// The folder or URL that it is for, if one was given.

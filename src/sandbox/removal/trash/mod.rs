@@ -10,13 +10,13 @@ mod tests;
 use super::leftovers::leftovers_of;
 use crate::config::{Config, TrashSettings};
 use crate::file_ops::delete;
-use crate::git;
 use crate::model::folder_ids;
 use crate::model::name::Name;
 use crate::model::sandbox::Sandbox;
 use crate::model::spec::Spec;
 use crate::model::store::{Store, entries};
 use crate::model::trash_entry::TrashEntry;
+use crate::{git, transfer};
 use anyhow::{Context as _, Result};
 use sbx_audit::{Event, Kind};
 use sbx_base::error::{causes, hinted};
@@ -158,9 +158,14 @@ impl Trash<'_> {
         if let Err(error) = self.store.keep_logs(sandbox) {
             tracing::warn!("cannot keep the logs of {}: {}", sandbox.name, causes(&error));
         }
-        // The error is left out, since it may quote the repository's config.
-        if self.store.find(&sandbox.name).is_none() && git::remove_remote(sandbox).is_err() {
-            tracing::warn!("cannot remove the git remote {}", sandbox.remote());
+        // The errors are left out, since they may quote the repository's config.
+        if self.store.find(&sandbox.name).is_none() {
+            if git::remove_remote(sandbox).is_err() {
+                tracing::warn!("cannot remove the git remote {}", sandbox.remote());
+            }
+            if transfer::drop_merged_refs(sandbox).is_err() {
+                tracing::warn!("cannot remove the merged refs of {}", sandbox.remote());
+            }
         }
         delete(&sandbox.removal_lock_path())
     }
