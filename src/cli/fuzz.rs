@@ -1,8 +1,8 @@
 //! A fuzz target for the parsers of text. It also runs on seeded input as an ordinary test.
 
-use crate::terminal::filter::{Filter, Purpose};
 use sbx_net::{Destination, PathGlob, RequestPath};
 use sbx_policy::{Condition, Content, ModelApi, ModelCheck, Policy, Target};
+use sbx_terminal::filter::{Filter, Purpose};
 
 /// What people type, and what guests print and post.
 pub fn text(data: &[u8]) {

@@ -10,13 +10,13 @@ const GROUPS: [(&str, &str); 7] = [
     ("Review its work", "diff apply undo history merge fetch cp"),
     ("Manage sandboxes", "ls inspect start stop pause resume rm trash recreate relink fork snapshot template"),
     ("Control what they reach", "policy secret port trust kit mcp"),
-    ("Watch them", "tui stats audit packages"),
+    ("Watch them", "status tui stats audit packages"),
     ("Serve programs", "serve"),
     ("Set up and troubleshoot", "init doctor selftest prepare df prune completion man version"),
 ];
 
 /// What `-h` of `run` and `create` shows, by the id of each argument. `--help` has them all.
-const SHORT_HELP: [(&str, &str); 14] = [
+const SHORT_HELP: [(&str, &str); 13] = [
     ("agent", "An agent, a kit or a sandbox's name"),
     ("paths", "Folders to share, as HOST[:TARGET][:ro] [default: .]"),
     ("arguments", "Arguments for the agent"),
@@ -30,7 +30,6 @@ const SHORT_HELP: [(&str, &str); 14] = [
     ("env", "Set an environment variable in the guest"),
     ("tool", "Install a tool, such as node@22"),
     ("kit", "Add a mixin, from `sbx kit ls`"),
-    ("memory", "The guest's memory, such as 4g"),
 ];
 
 pub fn lay_out(top: Command) -> Command {

@@ -2,6 +2,7 @@
 
 use anyhow::Result;
 use sbx_base::error::hinted;
+use sbx_sandbox::model::activity::{self, Activity};
 use sbx_sandbox::model::jobs;
 use sbx_sandbox::{Sandbox, client};
 
@@ -20,5 +21,9 @@ pub fn attached_command(sandbox: &Sandbox) -> Option<String> {
 
 /// Says so if its agent is in the middle of its work.
 pub fn unfinished_agent(sandbox: &Sandbox) -> Option<String> {
-    jobs::has_detached_run(sandbox).then(|| format!("the agent in {} is still working", sandbox.name))
+    match activity::of(sandbox)? {
+        Activity::Working => Some(format!("the agent in {} is still working", sandbox.name)),
+        Activity::Waiting => Some(format!("the agent in {} is waiting for you", sandbox.name)),
+        Activity::Idle | Activity::Exited => None,
+    }
 }

@@ -2,10 +2,14 @@
 
 use crate::Ui;
 use crate::change_report::{self, Row};
+use crate::terminal::Ending;
 use anyhow::Result;
 use sbx_audit::{Event, Kind};
+use sbx_base::error::with_hint;
 use sbx_base::progress::Progress;
 use sbx_base::text::count;
+use sbx_base::time::Timestamp;
+use sbx_sandbox::create::here::sandboxes_here;
 use sbx_sandbox::model::{changes, usage};
 use sbx_sandbox::{Context, Limit, Sandbox, Spec, client, removal, transfer};
 use sbx_workspace::changes::Runs;
@@ -36,16 +40,54 @@ pub fn report_limits(progress: &dyn Progress, sandbox: &Sandbox, mut reported: V
     reported
 }
 
-/// `started` is in RFC 3339. An ephemeral sandbox can take no more commands, but `diff` and `undo` find it in the trash.
-pub fn show(
+/// Says what became of a run that began at `started`, and what to do next. With `can_ask`, it offers to apply held commits.
+pub fn after_run(
     ui: &Ui,
     ctx: &Context<'_>,
     sandbox: &Sandbox,
-    spec: &Spec,
-    started: &str,
-    is_ephemeral: bool,
-) -> Result<()> {
+    ending: &Result<Ending>,
+    started: Timestamp,
+    can_ask: bool,
+) {
+    if let Ok(Ending::Detached) = ending {
+        let name = argument(ctx, sandbox);
+        ui.notice(&format!(
+            "detached from {}; `sbx status` shows how it gets on, and `sbx attach{name}` returns",
+            sandbox.name
+        ));
+        return;
+    }
+    // The command's own status matters more than the summary. The error may quote the sandbox's settings.
+    if show(ui, ctx, sandbox, started).is_err() {
+        tracing::warn!("cannot summarise the run of {}", sandbox.name);
+    }
+    if can_ask && let Err(error) = crate::commands::prompt_for_held_commits(ui, sandbox) {
+        ui.notice(&with_hint(&error));
+    }
+}
+
+/// The sandbox's name after a space, unless a command in this folder can do without it.
+fn argument(ctx: &Context<'_>, sandbox: &Sandbox) -> String {
+    let is_only_one = sandboxes_here(ctx).is_ok_and(|all| matches!(&all[..], [only] if only.name == sandbox.name));
+    if is_only_one { String::new() } else { format!(" {}", sandbox.name) }
+}
+
+/// An ephemeral sandbox can take no more commands, but `diff` and `undo` find it in the trash.
+fn next_step(ctx: &Context<'_>, sandbox: &Sandbox, spec: &Spec) -> String {
+    let name = if spec.ephemeral { format!(" {}", sandbox.name) } else { argument(ctx, sandbox) };
+    let then = match spec.clone.as_ref().filter(|_| !spec.ephemeral) {
+        None if spec.ephemeral => format!("`sbx undo{name}` takes it back"),
+        None => format!("then `sbx accept{name}` or `sbx undo{name}`"),
+        Some(cloning) if cloning.address().is_some() => format!("then `sbx fetch{name}`"),
+        Some(_) => format!("then `sbx merge{name} --rm`"),
+    };
+    format!("next: `sbx diff{name}` to review, {then}")
+}
+
+fn show(ui: &Ui, ctx: &Context<'_>, sandbox: &Sandbox, started: Timestamp) -> Result<()> {
     let name = &sandbox.name;
+    let spec = &sandbox.spec()?;
+    let is_ephemeral = spec.ephemeral;
     let mut rows = if spec.clone.is_some() && !is_ephemeral {
         // The guest may have stopped, and the rest of the summary does not need it.
         change_report::clone_rows(sandbox, spec).unwrap_or_default()
@@ -58,10 +100,10 @@ pub fn show(
     let changes = changes::open(sandbox)?;
     let listed = changes.list(Runs::Current);
     rows.extend(listed.iter().filter(|change| !change.is_in_git_folder).map(|change| Row::of(spec, &changes, change)));
-    if let landed @ 1.. = rows.iter().filter(|row| !row.held).count() {
-        let (place, next) =
-            if spec.clone.is_some() && !is_ephemeral { (" in the clone", "fetch") } else { ("", "undo") };
-        ui.notice(&format!("{} changed{place} (`sbx diff {name}`, `sbx {next} {name}`)", count(landed, "file")));
+    let landed = rows.iter().filter(|row| !row.held).count();
+    if landed > 0 {
+        let place = if spec.clone.is_some() && !is_ephemeral { " in the clone" } else { "" };
+        ui.notice(&format!("{} changed{place}", count(landed, "file")));
     }
     if let Some(names) = some_of(rows.iter().filter(|row| row.held).map(Row::name)) {
         ui.notice(&format!("held until `sbx apply {name}`: {names}"));
@@ -69,11 +111,10 @@ pub fn show(
     if let Some(names) = some_of(rows.iter().filter(|row| row.flagged && !row.held).map(Row::name)) {
         ui.notice(&format!("flagged, so read before you run: {names}"));
     }
-    if !is_ephemeral
-        && let Ok(branches) = transfer::unfetched(sandbox, spec)
-        && let Some(names) = some_of(branches.into_iter())
-    {
-        ui.notice(&format!("new commits on {names} (`sbx fetch {name}`)"));
+    let branches = if is_ephemeral { None } else { transfer::unfetched(sandbox, spec).ok() };
+    let branches = some_of(branches.into_iter().flatten());
+    if let Some(names) = &branches {
+        ui.notice(&format!("new commits on {names}"));
     }
     change_report::warn_of_secrets(ui, &rows);
     change_report::warn_if_repository_deleted(ui, &listed);
@@ -89,8 +130,14 @@ pub fn show(
     } else {
         format!("`sbx policy approval ls`, `sbx policy log {name}`")
     };
-    if let Some(hosts) = some_of(client::still_blocked(ctx, sandbox, started)?.into_iter()) {
+    if let Some(hosts) = some_of(client::still_blocked(ctx, sandbox, &started.to_string())?.into_iter()) {
         ui.notice(&format!("blocked: {hosts} ({allow})"));
+    }
+    for service in client::rejected_keys(sandbox) {
+        ui.notice(&format!("{service} rejected its key: export a valid one, or `sbx secret set {service}`"));
+    }
+    if landed > 0 || branches.is_some() {
+        ui.notice(&next_step(ctx, sandbox, spec));
     }
     Ok(())
 }

@@ -4,10 +4,14 @@ use anyhow::{Context, Result};
 use indicatif::{MultiProgress, ProgressBar, ProgressFinish, ProgressStyle};
 use sbx_base::error::Report;
 use sbx_base::progress::{Progress, Step};
+use sbx_base::sync::lock;
 use sbx_base::text::printable;
 use std::fmt::Display;
 use std::io::{self, IsTerminal, Write};
+use std::sync::Mutex;
 use std::time::Duration;
+
+const KEPT_NOTICES: usize = 20;
 
 /// Whoever was reading our output has stopped, as `head` does.
 #[derive(Debug)]
@@ -25,13 +29,19 @@ pub struct Ui {
     bars: MultiProgress,
     is_interactive: bool,
     has_colour: bool,
+    notices: Mutex<Vec<String>>,
 }
 
 impl Ui {
     pub fn new() -> Self {
         let is_interactive = io::stderr().is_terminal() && crate::env().var("TERM").is_some_and(|term| term != "dumb");
         let has_colour = is_interactive && crate::env().non_empty("NO_COLOR").is_none();
-        Self { bars: MultiProgress::new(), is_interactive, has_colour }
+        Self { bars: MultiProgress::new(), is_interactive, has_colour, notices: Mutex::default() }
+    }
+
+    /// Those that have been printed so far.
+    pub fn notices(&self) -> Vec<String> {
+        lock(&self.notices).clone()
     }
 
     pub fn line(&self, text: impl Display) -> Result<()> {
@@ -122,5 +132,9 @@ impl Progress for Ui {
 
     fn notice(&self, message: &str) {
         self.print_to_stderr("sbx:", 33, message);
+        let mut notices = lock(&self.notices);
+        if notices.len() < KEPT_NOTICES {
+            notices.push(message.into());
+        }
     }
 }

@@ -1,5 +1,6 @@
 //! Agents and toolchains as data: how each is installed, set up, let out and logged in. `docs/kits.md` has the format.
 
+mod activity;
 mod arguments;
 mod auth;
 mod built_in;
@@ -19,6 +20,7 @@ mod step;
 mod template;
 mod tool;
 
+pub use activity::{Activity, ActivityObserver, ActivityRules, Glance};
 pub use arguments::{Argument, Assignment};
 pub use auth::{Auth, Credentials};
 pub use bundle::Bundle;
@@ -104,6 +106,7 @@ pub struct Kit {
     pub hosts: Vec<String>,
     pub auth: Option<Credentials>,
     pub mcp: Option<McpFile>,
+    pub activity: ActivityRules,
     #[serde(skip)]
     pub docker: DockerFields,
 }

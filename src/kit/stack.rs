@@ -2,7 +2,7 @@
 
 use crate::Kit;
 use crate::kit_ref::KitRef;
-use anyhow::Result;
+use anyhow::{Context, Result};
 use sbx_base::error::hinted;
 use serde::{Deserialize, Serialize};
 use std::sync::{Arc, OnceLock};
@@ -74,6 +74,7 @@ impl KitStack {
         let has = |name: &String| kits.iter().any(|kit| kit.name == *name || kit.docker.provides.contains(name));
         for (at, kit) in kits.iter().enumerate() {
             let name = &kit.name;
+            kit.activity.observer().with_context(|| format!("the kit {name}"))?;
             if let Some(missing) = kit.requires.iter().find(|other| !has(other)) {
                 let hint = if Kit::agents().any(|agent| agent == missing) { "sbx run" } else { "--kit" };
                 return Err(hinted(format!("the kit {name} needs {missing}"), format!("{hint} {missing}")));
@@ -112,6 +113,7 @@ fn merge(kits: &[Kit]) -> Kit {
             all.description = kit.description;
             if !kit.command.is_empty() {
                 all.command = kit.command;
+                all.activity = kit.activity;
             }
         }
         if !kit.interactive.is_empty() || !kit.unattended.is_empty() {

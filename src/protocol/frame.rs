@@ -21,6 +21,8 @@ pub enum Frame {
     Taken(u32),
     /// Precedes the exit of a command that failed while the guest was out of this resource.
     Exhausted(Resource),
+    /// The first frame from a supervisor that has started a job: the number by which to attach to it again.
+    Job(u32),
     /// The last frame: the status as a shell would report it.
     Exit(u8),
     /// The last frame, if the command never started: a status and the reason.
@@ -57,6 +59,7 @@ impl Frame {
             Self::Exit(status) => encode(7, &[*status], &[]),
             Self::Failed(status, reason) => encode(8, &[*status], &reason.as_bytes()[..reason.len().min(4096)]),
             Self::Exhausted(resource) => encode(9, &[*resource as u8], &[]),
+            Self::Job(number) => encode(10, &number.to_be_bytes(), &[]),
         }
     }
 
@@ -91,6 +94,7 @@ impl Frame {
             (9, &[kind @ 0..4]) => Self::Exhausted(
                 [Resource::Memory, Resource::Disk, Resource::Processes, Resource::HostDisk][usize::from(kind)],
             ),
+            (10, &[a, b, c, d]) => Self::Job(u32::from_be_bytes([a, b, c, d])),
             _ => return Err(malformed()),
         })
     }
@@ -105,7 +109,7 @@ mod tests {
         #![proptest_config(sbx_testing::seeded(2000))]
         #[test]
         fn any_bytes_are_refused_or_mean_one_frame(
-            kind in 0u8..10,
+            kind in 0u8..11,
             length in prop_oneof![0u32..6, any::<u32>()],
             payload in prop::collection::vec(0u8..128, 0..6),
         ) {

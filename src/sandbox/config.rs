@@ -10,6 +10,7 @@ use sbx_kit::{Assignment, Auth};
 use sbx_net::{HostOverride, PortMapping};
 use sbx_packages::Registries;
 use sbx_policy::{Push, Target};
+use sbx_terminal::keys::EscapeKey;
 use sbx_vmm::BackendChoice;
 use serde::Deserialize;
 use std::path::PathBuf;
@@ -80,6 +81,13 @@ pub struct Config {
     /// These two add to the lists in `policies/guard.toml`, and have no flag.
     pub hold: Vec<String>,
     pub flag: Vec<String>,
+    pub ask: Option<HumanDuration>,
+    /// Opens the menu in an attached terminal. It has no flag.
+    #[serde(alias = "escape-key")]
+    pub escape_key: EscapeKey,
+    /// Keeps detached agents from sending desktop notifications. It has no flag.
+    #[serde(alias = "no-notify")]
+    pub no_notify: bool,
     /// Lets programs in a guest set the clipboard. They can never read it.
     pub clipboard: bool,
     /// Copies an image that is pasted or dropped on the terminal into the guest.

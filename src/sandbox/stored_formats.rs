@@ -37,6 +37,8 @@ const INDEX: &[(&str, &str, u32, &str)] = &[
     ("proxy/counters.rs", "Summary", 1, "home/sandboxes/demo/network.json"),
     ("sandbox/model/run.rs", "Run", 1, "home/sandboxes/demo/run.json"),
     ("sandbox/transfer/fetch.rs", "Fetched", 1, "home/sandboxes/cloned/fetched.json"),
+    ("sandbox/model/activity.rs", "Foreground", 1, "home/sandboxes/cloned/foreground.json"),
+    ("sandbox/model/activity.rs", "Head", 1, "home/sandboxes/cloned/head.json"),
     ("sandbox/model/jobs.rs", "Jobs", 1, "home/sandboxes/demo/jobs/jobs.json"),
     ("sandbox/model/lease.rs", "Lease", 1, "lease.json"),
     ("sandbox/model/limits.rs", "Usage", 1, "home/sandboxes/demo/usage.json"),

@@ -37,7 +37,7 @@ fn it_is_listed_by_its_label(rig: &Rig) {
     let words = format!("run -d shell --name box -m 512m --idle {IDLE_SECONDS}s --label task=1 -- -c");
     assert_eq!(rig.sbx(&Vec::from_iter(words.split(' ').chain([script]))).ok(), "box\n");
     rig::eventually("its refusal is listed", || {
-        rig.line("ls --label task=1").ok().contains("at work, 1 approval waiting")
+        rig.line("ls --label task=1").ok().contains("working, 1 approval waiting")
     });
     assert_eq!(rig.line("ls -q --label task=2").ok(), "");
 }

@@ -19,6 +19,7 @@ mod kits;
 mod lifecycle;
 mod logins;
 mod network;
+mod one_terminal;
 mod packages;
 mod registry_images;
 mod service_data;

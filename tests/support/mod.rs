@@ -3,6 +3,7 @@
 #![allow(dead_code, reason = "each program uses only a part")]
 
 pub mod agent;
+pub mod agent_in_tmux;
 pub mod example;
 pub mod leaks;
 pub mod mock;
@@ -14,3 +15,4 @@ pub mod registry;
 pub mod rig;
 pub mod services;
 pub mod shared;
+pub mod tmux;

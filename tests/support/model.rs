@@ -17,7 +17,7 @@ fn find<'a>(value: &'a Value, is_wanted: &impl Fn(&Value) -> bool) -> Option<&'a
     }
 }
 
-/// A `command` that starts with `mcp__` is that tool's name, and then its arguments.
+/// A `command` that starts with `mcp__` or `AskUserQuestion` is that tool's name, and then its arguments.
 fn next_turn(request: &Value, history: &Value, command: &str) -> Turn {
     let is_result = |item: &Value| {
         item["type"].as_str().is_some_and(|kind| kind == "tool_result" || kind.ends_with("_call_output"))
@@ -26,7 +26,7 @@ fn next_turn(request: &Value, history: &Value, command: &str) -> Turn {
     };
     let is_unanswered = |item: &&Value| item["role"] != "assistant" && item["role"] != "model";
     let mut unanswered = history.as_array().into_iter().flatten().rev().take_while(is_unanswered);
-    let of_server = command.split_once(' ').filter(|_| command.starts_with("mcp__"));
+    let of_server = command.split_once(' ').filter(|(tool, _)| tool.starts_with("mcp__") || *tool == "AskUserQuestion");
     if let Some(result) = unanswered.find_map(|item| find(item, &is_result)) {
         return Turn::Say(of_server.map_or("MOCK_RESULT".into(), |_| format!("MOCK_RESULT {}", result["content"])));
     }

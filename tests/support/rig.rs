@@ -206,6 +206,8 @@ impl Rig {
             command.env_remove(name);
         }
         command.env("SBX_HOME", self.root.join("home")).env("SBX_CACHE_DIR", cache()).env("SBX_BACKEND", backend());
+        // No notification reaches the desktop of whoever runs the tests.
+        command.env("DBUS_SESSION_BUS_ADDRESS", format!("unix:path={}/bus", self.root.display()));
         command.current_dir(&self.workspace).envs(self.env.iter().cloned());
         command
     }

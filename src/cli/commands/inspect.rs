@@ -162,7 +162,10 @@ pub fn run(ui: &Ui, args: Args) -> Result<u8> {
     let overview = description.overview;
     let rows = [
         ("name", overview.name.to_string()),
-        ("agent", overview.agent),
+        ("agent", overview.agent.clone()),
+        ("activity", overview.doing()),
+        ("task", overview.task.clone().unwrap_or_default()),
+        ("branch", overview.branch_with_commits()),
         (
             "status",
             format!(

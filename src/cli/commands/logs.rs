@@ -7,8 +7,10 @@ use crate::{Ui, parse};
 use anyhow::Context as _;
 use anyhow::Result;
 use sbx_base::runtime::block_on;
+use sbx_protocol::WindowSize;
 use sbx_protocol::frame::Frame;
 use sbx_sandbox::{Context, Name};
+use sbx_terminal::Transcript;
 use std::fs::File;
 use std::io::{ErrorKind, Read};
 use std::os::unix::fs::MetadataExt;
@@ -16,9 +18,9 @@ use std::os::unix::fs::MetadataExt;
 /// Print the output of a detached run, or the sandbox's system log
 #[derive(clap::Args)]
 pub struct Args {
-    /// The sandbox
+    /// The sandbox [default: this folder's]
     #[arg(value_parser = parse::<Name>)]
-    name: Name,
+    name: Option<Name>,
     /// Keep printing until it has ended
     #[arg(short, long)]
     follow: bool,
@@ -27,27 +29,54 @@ pub struct Args {
     system: bool,
 }
 
-/// Shows the complete frames that have been written. `unshown` keeps the start of the next.
-fn show(log: &mut File, unshown: &mut Vec<u8>, output: &mut Output) -> Result<()> {
-    block_on(async {
-        while log.take(1 << 20).read_to_end(unshown)? > 0 {
-            let mut rest = &unshown[..];
-            let mut left = unshown.len();
+/// For a log that does not begin with its terminal's size.
+const UNKNOWN_SIZE: WindowSize = WindowSize { rows: 50, columns: 250 };
+
+struct Replay {
+    output: Output,
+    /// For a job that has a terminal.
+    transcript: Option<Transcript>,
+    /// The start of the next frame.
+    unshown: Vec<u8>,
+}
+
+fn closed_or_failed(error: std::io::Error) -> anyhow::Error {
+    if error.kind() == ErrorKind::BrokenPipe { OutputClosed.into() } else { error.into() }
+}
+
+impl Replay {
+    /// Shows the complete frames that have been written.
+    async fn show(&mut self, log: &mut File) -> Result<()> {
+        while log.take(1 << 20).read_to_end(&mut self.unshown)? > 0 {
+            let mut rest = &self.unshown[..];
+            let mut left = rest.len();
             while let Ok(frame) = Frame::read(&mut rest).await {
                 left = rest.len();
-                match frame {
-                    Frame::Output(data) => output.standard.write(data).await,
-                    Frame::ErrorOutput(data) => output.errors.write(data).await,
-                    _ => Ok(()),
+                let (sink, data) = match (frame, &mut self.transcript) {
+                    (Frame::Output(data), Some(transcript)) => {
+                        (&mut self.output.standard, transcript.feed(&data).into())
+                    }
+                    (Frame::Output(data), None) => (&mut self.output.standard, data),
+                    (Frame::ErrorOutput(data), _) => (&mut self.output.errors, data),
+                    (Frame::Resize(size), Some(transcript)) => {
+                        transcript.resize(size);
+                        continue;
+                    }
+                    _ => continue,
+                };
+                if !data.is_empty() {
+                    sink.write(data).await.map_err(closed_or_failed)?;
                 }
-                .map_err(|error| {
-                    if error.kind() == ErrorKind::BrokenPipe { anyhow::Error::from(OutputClosed) } else { error.into() }
-                })?;
             }
-            unshown.drain(..unshown.len() - left);
+            self.unshown.drain(..self.unshown.len() - left);
         }
         Ok(())
-    })
+    }
+
+    async fn finish(mut self) -> Result<()> {
+        let rest = self.transcript.map(Transcript::finish).unwrap_or_default();
+        self.output.standard.write(rest.into()).await.map_err(closed_or_failed)
+    }
 }
 
 /// With `follow`, it continues for as long as the sandbox runs.
@@ -77,16 +106,17 @@ fn print_system_log(ui: &Ui, name: &Name, follow: bool) -> Result<()> {
 }
 
 pub fn run(ui: &Ui, args: Args) -> Result<u8> {
+    let name = &crate::default_name::or_here(ui, args.name)?;
     if args.system {
-        print_system_log(ui, &args.name, args.follow)?;
+        print_system_log(ui, name, args.follow)?;
         return Ok(0);
     }
     let ctx = &Context::load(crate::env(), ui)?;
-    let sandbox = ctx.store.get(&args.name)?;
+    let sandbox = ctx.store.get(name)?;
     let job = if args.follow { wait::awaited_job(ctx, &sandbox) } else { wait::detached_job(&sandbox) }?;
     let number = job.number;
-    let mut output = Output::for_replay(job.has_terminal);
-    let mut unshown = Vec::new();
+    let transcript = job.has_terminal.then(|| Transcript::new(UNKNOWN_SIZE));
+    let mut replay = Replay { output: Output::for_replay(), transcript, unshown: Vec::new() };
     let [older, newer] = sandbox.job_logs(number);
     // Either file may not exist yet, or may have been rotated away.
     let mut current = File::open(older).ok();
@@ -97,13 +127,13 @@ pub fn run(ui: &Ui, args: Args) -> Result<u8> {
         let next =
             File::open(&newer).ok().filter(|next| current.as_ref().is_none_or(|current| inode(current) != inode(next)));
         if let Some(log) = &mut current {
-            show(log, &mut unshown, &mut output)?;
+            block_on(replay.show(log))?;
         }
         if let Some(next) = next {
-            show(current.insert(next), &mut unshown, &mut output)?;
+            block_on(replay.show(current.insert(next)))?;
         }
         if is_last {
-            return Ok(0);
+            return block_on(replay.finish()).map(|()| 0);
         }
         std::thread::sleep(wait::POLL_INTERVAL);
     }

@@ -32,15 +32,15 @@ pub fn label(text: &str) -> Result<(String, String), String> {
 
 /// What someone who left it running wants to know.
 fn news(it: &Overview) -> String {
-    let mut notes = Vec::new();
+    let mut notes = vec![it.doing()];
     if !it.moved.is_empty() {
         notes.push("folder moved or replaced".to_owned());
     }
     if it.unclean_stop.is_some() {
         notes.push("stopped uncleanly".to_owned());
     }
-    if it.detached.is_some() {
-        notes.push(it.exit_status.map_or("at work".into(), |status| format!("exited {status}")));
+    for service in &it.keys_rejected {
+        notes.push(format!("{service} rejects its key"));
     }
     for limit in &it.limits_reached {
         notes.push(format!("reached its {limit:?} limit").to_lowercase());
@@ -52,7 +52,7 @@ fn news(it: &Overview) -> String {
 }
 
 /// A sandbox that cannot be read is reported and left out.
-fn describe_each<T>(ui: &Ui, sandboxes: &[Sandbox], describe: impl Fn(&Sandbox) -> Result<T>) -> Vec<T> {
+pub fn describe_each<T>(ui: &Ui, sandboxes: &[Sandbox], describe: impl Fn(&Sandbox) -> Result<T>) -> Vec<T> {
     let mut all = Vec::new();
     for sandbox in sandboxes {
         match describe(sandbox) {
@@ -94,12 +94,17 @@ pub fn run(ui: &Ui, args: Args) -> Result<u8> {
                 it.name.to_string(),
                 it.agent.clone(),
                 it.status.into(),
-                it.mode.into(),
+                if it.is_untrusted { "untrusted" } else { it.mode }.into(),
                 it.workspaces.join(", "),
+                it.branch_with_commits(),
                 news(&it),
+                it.short_task(),
             ]
         };
-        ui.table(["SANDBOX", "AGENT", "STATUS", "MODE", "WORKSPACE", "NEWS"], all.into_iter().map(row))?;
+        ui.table(
+            ["SANDBOX", "AGENT", "STATUS", "MODE", "WORKSPACE", "BRANCH", "ACTIVITY", "TASK"],
+            all.into_iter().map(row),
+        )?;
     }
     Ok(0)
 }

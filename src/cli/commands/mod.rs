@@ -39,6 +39,7 @@ mod snapshot_store;
 mod ssh;
 mod start;
 mod stats;
+mod status;
 mod stop;
 mod template;
 mod trash;
@@ -47,6 +48,8 @@ mod tui;
 mod undo;
 mod version;
 mod wait;
+
+pub use apply::prompt_for_held_commits;
 
 use crate::Ui;
 use anyhow::Result;
@@ -73,6 +76,7 @@ pub enum Command {
     Ssh(ssh::Args),
     Logs(logs::Args),
     Wait(wait::Args),
+    Status(status::Args),
     #[command(alias = "list")]
     Ls(ls::Args),
     Inspect(inspect::Args),
@@ -126,7 +130,7 @@ pub fn dispatch(ui: &Ui, command: Command) -> Result<u8> {
         Command::Run(args) => run::run(ui, ctx()?, args),
         Command::Create(args) => create::run(ui, ctx()?, args),
         Command::Exec(args) => exec::run(&ctx()?, args),
-        Command::Attach(args) => attach::run(&ctx()?, args),
+        Command::Attach(args) => attach::run(ui, &ctx()?, args),
         Command::Logs(args) => logs::run(ui, args),
         Command::Wait(args) => wait::run(ui, &ctx()?, args),
         Command::Pause(args) => pause::pause(ui, args),
@@ -143,6 +147,7 @@ pub fn dispatch(ui: &Ui, command: Command) -> Result<u8> {
         Command::Stats(args) => stats::run(ui, args),
         Command::Df(args) => df::run(ui, &ctx()?, args),
         Command::Prune(args) => prune::run(ui, &ctx()?, args),
+        Command::Status(args) => status::run(ui, &ctx()?, args),
         Command::Ls(args) => ls::run(ui, args),
         Command::Inspect(args) => inspect::run(ui, args),
         Command::Start(args) => start::run(ui, &ctx()?, args),

@@ -1,11 +1,13 @@
 //! `sbx run`.
 
-use crate::terminal::{self, Input};
+use crate::terminal::{self, Ending, Input};
 use crate::{Ui, summary};
 use anyhow::Result;
 use sbx_base::progress::Progress;
 use sbx_base::time::Timestamp;
 use sbx_protocol::Exec;
+use sbx_sandbox::client::asking;
+use sbx_sandbox::model::activity::{self, Foreground};
 use sbx_sandbox::model::jobs::JobOptions;
 use sbx_sandbox::{Command, Context, Purpose, RunningSandbox, removal};
 use std::io::{IsTerminal, stdin, stdout};
@@ -19,6 +21,8 @@ pub struct Args {
     /// Leave the agent running, and print the sandbox's name. See `sbx logs`, `sbx wait` and `sbx attach`
     #[arg(short, long, conflicts_with = "rm")]
     detach: bool,
+    #[command(flatten)]
+    ask: super::attach::AskArg,
     /// Arguments to add to the agent's command
     #[arg(last = true, value_name = "ARGS")]
     arguments: Vec<String>,
@@ -30,6 +34,8 @@ pub fn run(ui: &Ui, ctx: Context<'_>, args: Args) -> Result<u8> {
     let purpose = if has_terminal && !args.detach { Purpose::RunOnTerminal } else { Purpose::RunUnattended };
     let RunningSandbox { sandbox, spec, tokens, owner } = args.sandbox.find_or_create(ctx, purpose, args.detach)?;
     let is_plain = args.arguments.is_empty();
+    let task = activity::prompt(&args.arguments);
+    let ask = args.ask.wait(ctx, has_terminal && !args.detach);
     let job_options = JobOptions { is_detached: args.detach, is_agent: true };
     // With no task to do, an agent waits for someone to attach.
     let gets_terminal = has_terminal || (args.detach && is_plain);
@@ -41,6 +47,9 @@ pub fn run(ui: &Ui, ctx: Context<'_>, args: Args) -> Result<u8> {
         terminal::request_terminal(&mut exec);
     }
     if args.detach {
+        if !ask.is_zero() {
+            asking::ask_during_detached_run(&sandbox, ask)?;
+        }
         let status = terminal::attach(ctx, &sandbox, Command::Job(exec, job_options), Input::None)?;
         ui.line(&sandbox.name)?;
         return Ok(status);
@@ -54,20 +63,19 @@ pub fn run(ui: &Ui, ctx: Context<'_>, args: Args) -> Result<u8> {
         None if has_terminal && owner.is_none() => Command::Job(exec, job_options),
         None => Command::Tied(exec),
     };
-    let started = Timestamp::now().to_string();
-    let status = terminal::attach(ctx, &sandbox, command, if has_terminal { Input::Terminal } else { Input::IfPiped });
-    // The command's own status matters more than the summary. The error may quote the sandbox's settings.
-    if summary::show(ui, ctx, &sandbox, &spec, &started, owner.is_some()).is_err() {
-        tracing::warn!("cannot summarise the run of {}", sandbox.name);
+    let started = Timestamp::now();
+    let foreground = matches!(command, Command::Tied(_)).then(|| Foreground::begin(&sandbox, task));
+    let input = if has_terminal { Input::Terminal } else { Input::IfPiped };
+    let ending = terminal::attach_agent(ui, ctx, &sandbox, command, input, ask);
+    if let Some(foreground) = foreground {
+        foreground.end(ending.as_ref().ok().map(Ending::status));
     }
-    if has_terminal && let Err(error) = super::apply::prompt_for_held_commits(ui, &sandbox) {
-        ui.notice(&sbx_base::error::with_hint(&error));
-    }
+    summary::after_run(ui, ctx, &sandbox, &ending, started, has_terminal);
     if let Some(owner) = &owner
         && let Some(reason) = removal::remove_or_keep(ctx, &sandbox, owner)?
     {
         let sbx_base::error::Report { message, hint } = (&reason).into();
         ui.notice(&format!("not removed: {message}; {}", hint.unwrap_or_default()));
     }
-    status
+    Ok(ending?.status())
 }

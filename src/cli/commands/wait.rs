@@ -3,6 +3,7 @@
 use crate::{Ui, parse, summary};
 use anyhow::Result;
 use sbx_base::error::hinted;
+use sbx_base::progress::Progress;
 use sbx_sandbox::model::jobs::Job;
 use sbx_sandbox::model::{folder_ids, jobs};
 use sbx_sandbox::{Context, Name, Sandbox, driver};
@@ -13,8 +14,8 @@ pub const POLL_INTERVAL: Duration = Duration::from_millis(100);
 /// Wait for detached runs to end, print each one's status, and exit with the first that is not 0
 #[derive(clap::Args)]
 pub struct Args {
-    /// The sandboxes
-    #[arg(required = true, value_name = "NAME", value_parser = parse::<Name>)]
+    /// The sandboxes [default: this folder's]
+    #[arg(value_name = "NAME", value_parser = parse::<Name>)]
     names: Vec<Name>,
 }
 
@@ -48,8 +49,9 @@ pub fn ended(sandbox: &Sandbox, number: u32) -> Result<Option<Job>> {
 
 pub fn run(ui: &Ui, ctx: &Context<'_>, args: Args) -> Result<u8> {
     let find = |name| ctx.store.get(name).and_then(|sandbox| Ok((awaited_job(ctx, &sandbox)?.number, sandbox)));
+    let names = if args.names.is_empty() { vec![crate::default_name::or_here(ui, None)?] } else { args.names };
     let mut first_failure = None;
-    for (number, sandbox) in args.names.iter().map(find).collect::<Result<Vec<_>>>()? {
+    for (number, sandbox) in names.iter().map(find).collect::<Result<Vec<_>>>()? {
         let job = loop {
             match ended(&sandbox, number)? {
                 Some(job) => break job,
@@ -57,6 +59,9 @@ pub fn run(ui: &Ui, ctx: &Context<'_>, args: Args) -> Result<u8> {
             }
         };
         summary::report_limits(ui, &sandbox, job.reached);
+        if names.len() > 1 {
+            ui.notice(&format!("{} exited with {}", sandbox.name, job.status.unwrap_or_default()));
+        }
         ui.line(job.status.unwrap_or_default())?;
         first_failure = first_failure.or(job.status.filter(|status| *status != 0));
     }

@@ -1,37 +1,40 @@
 //! Joins this process's standard streams, terminal and signals to a command in a guest.
 
-pub mod filter;
+mod banner;
+mod display;
 mod input;
-mod modes;
+mod link;
+mod menu;
 mod output;
 mod paste;
+mod pipes;
 mod raw;
+mod session;
 mod signals;
+mod suspend;
 
 pub use output::{Output, Sink};
 pub use raw::read_hidden;
 
+use crate::Ui;
 use anyhow::Result;
-use input::Keyboard;
-use paste::Screenshots;
 use sbx_base::runtime::block_on;
-use sbx_protocol::frame::{Frame, INPUT_WINDOW, MAX_PAYLOAD};
+use sbx_protocol::frame::Frame;
 use sbx_protocol::{Exec, WindowSize};
-use sbx_sandbox::client::exec_stream::return_credit;
+use sbx_sandbox::client::asking::Asker;
 use sbx_sandbox::model::{disk, folder_ids};
 use sbx_sandbox::{Command, Context, Limit, Sandbox, client, driver};
 use signals::Signals;
 use std::io::{self, IsTerminal};
-use tokio::io::{AsyncRead, AsyncWrite, BufReader};
-use tokio::sync::{Semaphore, SemaphorePermit, mpsc};
+use std::time::Duration;
 
 pub const BROKEN_PIPE: u8 = 128 + libc::SIGPIPE as u8;
 /// The terminal types that the base image knows.
 const KNOWN_TERMINALS: [&str; 9] =
     ["xterm", "xterm-256color", "screen", "screen-256color", "tmux", "tmux-256color", "linux", "vt100", "dumb"];
 const TERMINAL_VARIABLES: [&str; 4] = ["COLORTERM", "TERM_PROGRAM", "TERM_PROGRAM_VERSION", "NO_COLOR"];
-/// A command that ignores this many signals loses its client, and is then killed.
-const MAX_SIGNALS: usize = 2;
+/// How long a request waits for an answer while an agent is on a terminal, unless `--ask` says.
+pub const DEFAULT_ASK: Duration = Duration::from_secs(30);
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Input {
@@ -60,139 +63,129 @@ pub fn request_terminal(exec: &mut Exec) {
     exec.terminal = Some(window_size());
 }
 
+/// How a command's time on this terminal has ended.
+pub enum Ending {
+    Exited(u8),
+    /// It runs on.
+    Detached,
+}
+
+impl Ending {
+    pub fn status(&self) -> u8 {
+        if let Self::Exited(status) = self { *status } else { 0 }
+    }
+}
+
+/// How one connection to a command has ended.
+enum Outcome {
+    /// With its last frame, or one that stands for a signal to sbx.
+    Last(Frame),
+    Lost,
+    Detached,
+    /// The user wants their shell, and then this job again.
+    Suspended(u32),
+}
+
+struct Attachment<'a> {
+    ctx: &'a Context<'a>,
+    sandbox: &'a Sandbox,
+    command: Command,
+    input: Input,
+    /// How long a request with no rule waits for an answer.
+    ask: Duration,
+    /// What sbx has said so far, which a full-screen program would cover.
+    notices: Vec<String>,
+}
+
 /// Runs the command, and returns its status.
 pub fn attach(ctx: &Context<'_>, sandbox: &Sandbox, command: Command, input: Input) -> Result<u8> {
-    driver::restart_for(ctx, sandbox, || attach_once(ctx, sandbox, command.clone(), input))
+    Ok(Attachment { ctx, sandbox, command, input, ask: Duration::ZERO, notices: Vec::new() }.run()?.status())
 }
 
-fn attach_once(ctx: &Context<'_>, sandbox: &Sandbox, command: Command, input: Input) -> Result<u8> {
-    let has_terminal = input == Input::Terminal;
-    let is_reattaching = matches!(command, Command::Running(_));
-    let mut limits_hit = Vec::new();
-    let last = block_on(async {
+/// Like [`attach`], for a command whose requests wait for `ask`, and that the user may detach from.
+pub fn attach_agent(
+    ui: &Ui,
+    ctx: &Context<'_>,
+    sandbox: &Sandbox,
+    command: Command,
+    input: Input,
+    ask: Duration,
+) -> Result<Ending> {
+    Attachment { ctx, sandbox, command, input, ask, notices: ui.notices() }.run()
+}
+
+impl Attachment<'_> {
+    fn run(mut self) -> Result<Ending> {
+        let Self { ctx, sandbox, .. } = self;
+        let mut limits_hit = Vec::new();
+        let last = loop {
+            match driver::restart_for(ctx, sandbox, || block_on(self.connect(&mut limits_hit)))? {
+                Outcome::Last(frame) => break Some(frame),
+                Outcome::Lost => break None,
+                Outcome::Detached => return Ok(Ending::Detached),
+                Outcome::Suspended(job) => {
+                    suspend::until_continued();
+                    self.command = Command::Running(job);
+                    self.notices.clear();
+                    // It may have been paused meanwhile, which `restart_for` deals with.
+                    if sandbox.is_stopped() {
+                        break None;
+                    }
+                }
+            }
+        };
+        if let Err(error) = disk::check_free_space(sandbox) {
+            ctx.progress.notice(&sbx_base::error::causes(&error));
+        }
+        // If the connection was lost, the error below reports this.
+        if last.is_some()
+            && let Ok(spec) = sandbox.spec()
+            && let Err(error) = folder_ids::check_shares(sandbox, &spec)
+        {
+            ctx.progress.notice(&sbx_base::error::with_hint(&error));
+        }
+        let reached = crate::summary::report_limits(ctx.progress, sandbox, limits_hit);
+        match last {
+            _ if reached.contains(&Limit::Time) => Ok(Ending::Exited(sbx_sandbox::model::jobs::TIMED_OUT)),
+            Some(Frame::Exit(status)) => Ok(Ending::Exited(status)),
+            Some(Frame::Failed(status, reason)) => {
+                ctx.progress.notice(&reason);
+                Ok(Ending::Exited(status))
+            }
+            _ => Err(client::interrupted(sandbox)),
+        }
+    }
+
+    async fn connect(&self, limits_hit: &mut Vec<Limit>) -> Result<Outcome> {
+        let is_interactive = self.input == Input::Terminal && io::stdin().is_terminal() && io::stdout().is_terminal();
         let mut signals = Signals::catch()?;
-        let mut connection = tokio::select! {
-            connection = client::exec(sandbox, command) => connection?,
-            number = signals.ending() => return Ok(Some(Frame::Exit(128 + number))),
+        let connect = async {
+            // It comes first, so that the command's first request can wait.
+            let asker = match is_interactive || !self.ask.is_zero() {
+                // A supervisor from before an upgrade cannot ask, and still runs commands.
+                true => Asker::open(self.sandbox, self.ask).await.ok(),
+                false => None,
+            };
+            anyhow::Ok((client::exec(self.sandbox, self.command.clone()).await?, asker))
         };
-        // Dropped in the opposite order: stop reading, undo the guest's modes, restore and flush.
-        let raw_mode = if has_terminal && io::stdin().is_terminal() { Some(raw::TermiosGuard::raw()?) } else { None };
-        let mut output = Output::new(ctx.config.clipboard);
-        let forwards_input =
-            matches!(input, Input::Terminal | Input::Always) || (input == Input::IfPiped && !io::stdin().is_terminal());
-        let keyboard = if forwards_input { Some(Keyboard::listen()?) } else { None };
-        let screenshots = (ctx.config.screenshots && raw_mode.is_some()).then(|| Screenshots(sandbox.clone()));
-
-        let (from_guest, to_guest) = connection.split();
-        let credit = Semaphore::new(INPUT_WINDOW);
-        let (frames, queue) = mpsc::unbounded_channel();
-        if has_terminal && is_reattaching {
-            // A change of size is what makes a program draw its screen again.
-            let size = window_size();
-            for size in [WindowSize { columns: size.columns.saturating_add(1), ..size }, size] {
-                frames.send(Frame::Resize(size))?;
-            }
+        let (connection, asker) = tokio::select! {
+            connected = connect => connected?,
+            number = signals.ending() => return Ok(Outcome::Last(Frame::Exit(128 + number))),
+        };
+        let (link, relay) = link::open(connection, limits_hit);
+        if self.input == Input::Terminal && matches!(self.command, Command::Running(_)) {
+            // The supervisor waits for this, and then draws the job's screen.
+            link.send(Frame::Resize(window_size()));
         }
+        let work = async {
+            match is_interactive {
+                true => session::run(self, link, asker, signals).await,
+                false => pipes::run(self, link, asker, signals).await,
+            }
+        };
         tokio::select! {
-            last = forward_output(from_guest, &mut output, &credit, &mut limits_hit) => last,
-            number = forward_signals(&mut signals, &frames, has_terminal) => Ok(Some(Frame::Exit(128 + number))),
-            _ = async { tokio::join!(forward_input(keyboard, screenshots, &credit, &frames), write_frames(queue, to_guest)) } => Ok(None),
+            outcome = work => outcome,
+            never = relay => never,
         }
-    })?;
-    if let Err(error) = disk::check_free_space(sandbox) {
-        ctx.progress.notice(&sbx_base::error::causes(&error));
-    }
-    // If the connection was lost, the error below reports this.
-    if last.is_some()
-        && let Ok(spec) = sandbox.spec()
-        && let Err(error) = folder_ids::check_shares(sandbox, &spec)
-    {
-        ctx.progress.notice(&sbx_base::error::with_hint(&error));
-    }
-    let reached = crate::summary::report_limits(ctx.progress, sandbox, limits_hit);
-    match last {
-        _ if reached.contains(&Limit::Time) => Ok(sbx_sandbox::model::jobs::TIMED_OUT),
-        Some(Frame::Exit(status)) => Ok(status),
-        Some(Frame::Failed(status, reason)) => {
-            ctx.progress.notice(&reason);
-            Ok(status)
-        }
-        _ => Err(client::interrupted(sandbox)),
-    }
-}
-
-/// Returns the last frame, or `None` if the connection was lost.
-async fn forward_output(
-    guest: impl AsyncRead + Unpin,
-    output: &mut Output,
-    credit: &Semaphore,
-    limits_hit: &mut Vec<Limit>,
-) -> Result<Option<Frame>> {
-    let mut guest = BufReader::new(guest);
-    while let Ok(frame) = Frame::read(&mut guest).await {
-        let written = match frame {
-            Frame::Output(data) => output.standard.write(data).await,
-            Frame::ErrorOutput(data) => output.errors.write(data).await,
-            Frame::Taken(count) => {
-                return_credit(credit, count);
-                continue;
-            }
-            Frame::Exhausted(resource) if !limits_hit.contains(&resource.into()) => {
-                limits_hit.push(resource.into());
-                continue;
-            }
-            last @ (Frame::Exit(_) | Frame::Failed(..)) => return Ok(Some(last)),
-            _ => continue,
-        };
-        match written {
-            Err(error) if error.kind() == io::ErrorKind::BrokenPipe => return Ok(Some(Frame::Exit(BROKEN_PIPE))),
-            other => other.map_err(|error| anyhow::anyhow!("cannot write the command's output: {error}"))?,
-        }
-    }
-    Ok(None)
-}
-
-/// Forwards signals to the guest, and returns one that ends sbx itself.
-async fn forward_signals(signals: &mut Signals, frames: &mpsc::UnboundedSender<Frame>, has_terminal: bool) -> u8 {
-    let mut sent = 0;
-    loop {
-        let frame = match signals.next().await {
-            signals::RESIZED => Frame::Resize(window_size()),
-            number if has_terminal || sent == MAX_SIGNALS => return number,
-            number => {
-                sent += 1;
-                Frame::Signal(number)
-            }
-        };
-        // The receiver lives as long as this future does.
-        let _ = frames.send(frame);
-    }
-}
-
-/// The semaphore is never closed and the receiver outlives this future, so nothing here can fail.
-async fn forward_input(
-    mut keyboard: Option<Keyboard>,
-    screenshots: Option<Screenshots>,
-    credit: &Semaphore,
-    frames: &mpsc::UnboundedSender<Frame>,
-) {
-    while let Some(keyboard) = &mut keyboard
-        && let Some(mut data) = keyboard.next().await
-    {
-        if let Some(screenshots) = &screenshots {
-            data = screenshots.pass(data, keyboard).await;
-        }
-        for part in data.chunks(MAX_PAYLOAD) {
-            let _ = credit.acquire_many(part.len() as u32).await.map(SemaphorePermit::forget);
-            let _ = frames.send(Frame::Input(part.into()));
-        }
-    }
-    let _ = frames.send(Frame::InputEnd);
-}
-
-async fn write_frames(mut queue: mpsc::UnboundedReceiver<Frame>, mut guest: impl AsyncWrite + Unpin) {
-    while let Some(frame) = queue.recv().await {
-        // If the guest has gone, its last output is still to be read.
-        let _ = frame.write(&mut guest).await;
     }
 }

@@ -1,8 +1,8 @@
 //! Standard output and error. A terminal gets them through the filter; a pipe or file gets every byte.
 
-use super::filter::{Filter, Purpose};
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::io::Errno;
+use sbx_terminal::filter::{Filter, Purpose};
 use std::io::{self, IsTerminal};
 use std::os::fd::BorrowedFd;
 
@@ -18,18 +18,17 @@ pub struct Sink {
 
 impl Output {
     pub fn new(clipboard: bool) -> Self {
-        Self::filtered(Purpose::Live { clipboard }, false)
+        Self::filtered(Purpose::Live { clipboard })
     }
 
-    /// What was written for a terminal is filtered for a pipe too, since `tail` or `grep` hands it on to one.
-    pub fn for_replay(was_for_terminal: bool) -> Self {
-        Self::filtered(Purpose::Replay, was_for_terminal)
+    pub fn for_replay() -> Self {
+        Self::filtered(Purpose::Replay)
     }
 
-    fn filtered(purpose: Purpose, always: bool) -> Self {
+    fn filtered(purpose: Purpose) -> Self {
         let sink = |descriptor: BorrowedFd<'static>| Sink {
             descriptor,
-            filter: (always || descriptor.is_terminal()).then(|| Filter::new(purpose)),
+            filter: descriptor.is_terminal().then(|| Filter::new(purpose)),
         };
         Self { standard: sink(rustix::stdio::stdout()), errors: sink(rustix::stdio::stderr()) }
     }
@@ -51,12 +50,12 @@ impl Drop for Sink {
     fn drop(&mut self) {
         if let Some(filter) = &self.filter {
             // A terminal that has gone needs no resetting.
-            let _ = write_all(self.descriptor, filter.modes.undo().as_bytes());
+            let _ = write_all(self.descriptor, filter.reset().as_bytes());
         }
     }
 }
 
-fn write_all(descriptor: BorrowedFd<'_>, mut data: &[u8]) -> io::Result<()> {
+pub fn write_all(descriptor: BorrowedFd<'_>, mut data: &[u8]) -> io::Result<()> {
     while !data.is_empty() {
         match rustix::io::write(descriptor, data) {
             Ok(count) => data = &data[count..],

@@ -1,13 +1,13 @@
 //! Copies an image that the user pastes or drops into the guest, and pastes its path there instead.
 //! Only what comes from the keyboard starts this, and only an image is ever read.
 
-use super::input::Keyboard;
 use sbx_sandbox::Sandbox;
 use sbx_secrets::CommandEnv;
 use std::io::Read;
 use std::path::{Path, PathBuf};
 use std::process::Stdio;
 use std::time::Duration;
+use tokio::sync::mpsc;
 
 const BEGIN: &str = "\x1b[200~";
 const END: &str = "\x1b[201~";
@@ -99,11 +99,11 @@ impl Screenshots {
     }
 
     /// What the guest gets for `keys`. Anything but an image passes as it is.
-    pub async fn pass(&self, mut keys: Vec<u8>, keyboard: &mut Keyboard) -> Vec<u8> {
+    pub async fn pass(&self, mut keys: Vec<u8>, later: &mut mpsc::Receiver<Vec<u8>>) -> Vec<u8> {
         while keys.starts_with(BEGIN.as_bytes())
             && !keys.ends_with(END.as_bytes())
             && keys.len() < MAX_PASTE
-            && let Ok(Some(more)) = tokio::time::timeout(Duration::from_millis(100), keyboard.next()).await
+            && let Ok(Some(more)) = tokio::time::timeout(Duration::from_millis(100), later.recv()).await
         {
             keys.extend(more);
         }

@@ -14,6 +14,10 @@ use sbx_base::size::Size;
 const KEYS: &str = "j/k move  y/n answer  a attach  p pause/resume  d remove  b blocked only  q quit";
 /// From this width on, the files are beside the requests.
 const WIDE: u16 = 120;
+const HEADING: [&str; 10] =
+    ["SANDBOX", "STATUS", "ACTIVITY", "CPU", "MEMORY", "SENT", "RECEIVED", "ASKS", "BRANCH", "TASK"];
+const USAGE_COLUMNS: std::ops::Range<usize> = 3..7;
+const MAX_COLUMN: usize = 28;
 
 fn plain(text: &str) -> String {
     sbx_base::text::printable(text).replace(['\n', '\t'], " ")
@@ -30,27 +34,41 @@ fn sandboxes(frame: &mut Frame<'_>, area: Rect, view: &View) {
             area,
         );
     };
-    let row = |Tile { usage, questions, .. }: &Tile| {
+    // On a narrow screen, what it is doing matters more than what it uses.
+    let is_wide = area.width >= WIDE;
+    let columns = |all: [String; 10]| {
+        let shown = all.into_iter().enumerate().filter(move |(column, _)| is_wide || !USAGE_COLUMNS.contains(column));
+        Vec::from_iter(shown.map(|(_, text)| text))
+    };
+    let cells = |tile: &Tile| {
+        let Tile { usage, questions, .. } = tile;
         let while_running =
             |text: String| if usage.status == sbx_sandbox::State::Running { text } else { String::new() };
         let [memory, sent, received] =
             [usage.memory_bytes, usage.sent_bytes, usage.received_bytes].map(|bytes| Size(bytes).rounded());
-        let waiting = if questions.is_empty() { String::new() } else { questions.len().to_string() };
-        Row::new([
+        let blocked = if questions.is_empty() { String::new() } else { questions.len().to_string() };
+        columns([
             usage.name.to_string(),
             usage.status.to_string(),
+            tile.activity.clone(),
             while_running(format!("{}%", usage.cpu_percent)),
             while_running(memory),
             sent,
             received,
-            waiting,
+            blocked,
+            plain(&tile.branch),
+            plain(&tile.task),
         ])
     };
-    let longest = tiles.iter().map(|tile| tile.usage.name.as_str().len() as u16).max().unwrap_or(0);
-    let widths = [longest.max(7).min(area.width.saturating_sub(55).max(7)), 8, 5, 8, 8, 9, 7].map(Length);
-    let heading = Row::new(["SANDBOX", "STATUS", "CPU", "MEMORY", "SENT", "RECEIVED", "WAITING"]).bold();
-    let table = Table::new(tiles.iter().map(row), widths)
-        .header(heading)
+    let heading = columns(HEADING.map(Into::into));
+    let rows = Vec::from_iter(tiles.iter().map(cells));
+    let width = |column: usize| rows.iter().chain([&heading]).map(|row| row[column].chars().count()).max().unwrap_or(0);
+    let widths = (0..heading.len() - 1).map(|column| Length(width(column).min(MAX_COLUMN) as u16)).chain([Fill(1)]);
+    let row = |(tile, cells): (&Tile, &Vec<String>)| {
+        Row::new(cells.clone()).fg(if tile.needs_user { Color::Yellow } else { Color::Reset })
+    };
+    let table = Table::new(tiles.iter().zip(&rows).map(row), widths)
+        .header(Row::new(heading.clone()).bold())
         .highlight_symbol("> ")
         .row_highlight_style(Style::new().reversed());
     frame.render_stateful_widget(table, area, &mut TableState::new().with_selected(view.position()));
@@ -145,11 +163,7 @@ mod tests {
             PendingApproval { id: "1".into(), words: format!("github.com.{}.evil.test:443", "a".repeat(90)) };
         let what = "GET a.test/\x1b]0;x\x07\n".into();
         for update in [
-            Update::Tiles(vec![Tile {
-                usage: sbx_sandbox::diagnostics::stats::Row::idle(name.clone()),
-                questions: vec![question],
-                has_job: false,
-            }]),
+            Update::Tiles(vec![Tile { questions: vec![question], task: "fix\x1b[2J".into(), ..Tile::idle("box") }]),
             Update::Lines(vec![view::Line {
                 time: "10:00:00".into(),
                 sandbox: "box".into(),
@@ -169,7 +183,9 @@ mod tests {
             assert!(!text.contains(char::is_control));
             assert!(
                 width < 80
-                    || ["BLOCK GET a.test", ".evil.test:443", "added", "q quit"].iter().all(|part| text.contains(part)),
+                    || ["BLOCK GET a.test", ".evil.test:443", "added", "idle", "fix", "q quit"]
+                        .iter()
+                        .all(|part| text.contains(part)),
                 "{text}"
             );
         }

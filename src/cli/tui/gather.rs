@@ -1,6 +1,7 @@
 //! Polls for what the live view shows. A sandbox that hangs blocks only the thread that queries it.
 
 use sbx_sandbox::client;
+use sbx_sandbox::model::activity::Activity;
 use sbx_sandbox::model::{changes, jobs};
 use std::sync::RwLock;
 use std::sync::mpsc::{Receiver, RecvTimeoutError, Sender};
@@ -10,6 +11,7 @@ use anyhow::Result;
 
 use super::view::{Line, PendingApproval, Tile, Update};
 use crate::change_report::{self, Row};
+use crate::overview::Overview;
 use sbx_audit::{Decision, Filter, Kind, Record};
 use sbx_base::error::causes;
 use sbx_base::progress::{Progress, Step};
@@ -81,7 +83,16 @@ fn tiles(store: &Store, is_first: bool) -> Result<Vec<Tile>> {
         let questions =
             approvals.map(|it| PendingApproval { id: it.id, words: it.waiting.wanted.to_string() }).collect();
         let has_job = jobs::list(sandbox).unwrap_or_default().iter().any(|job| job.status.is_none());
-        Some(Tile { usage: usage.ok()?, questions, has_job })
+        let overview = Overview::of(sandbox, &sandbox.spec().ok()?, ctx.as_ref()).ok()?;
+        Some(Tile {
+            usage: usage.ok()?,
+            questions,
+            has_job,
+            activity: overview.doing(),
+            needs_user: overview.activity == Activity::Waiting,
+            branch: overview.branch_with_commits(),
+            task: overview.task.unwrap_or_default(),
+        })
     };
     Ok(sandboxes
         .iter()

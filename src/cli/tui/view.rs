@@ -20,6 +20,25 @@ pub struct Tile {
     pub usage: stats::Row,
     pub questions: Vec<PendingApproval>,
     pub has_job: bool,
+    pub activity: String,
+    pub needs_user: bool,
+    pub branch: String,
+    pub task: String,
+}
+
+#[cfg(test)]
+impl Tile {
+    pub fn idle(name: &str) -> Self {
+        Self {
+            usage: stats::Row::idle(name.parse().unwrap()),
+            questions: Vec::new(),
+            has_job: false,
+            activity: "idle".into(),
+            needs_user: false,
+            branch: String::new(),
+            task: String::new(),
+        }
+    }
 }
 
 #[derive(Clone, PartialEq)]
@@ -169,7 +188,7 @@ impl View {
                 }
             },
             KeyCode::Char('a') | KeyCode::Enter => {
-                let words = if has_job { vec!["attach", name.as_str()] } else { vec!["exec", name.as_str(), "bash"] };
+                let words = if has_job { vec!["attach", name.as_str()] } else { vec!["shell", name.as_str()] };
                 return Some(Action::RunInForeground(words.into_iter().map(Into::into).collect()));
             }
             KeyCode::Char('p') => {
@@ -194,9 +213,8 @@ mod tests {
 
     fn tiles(all: &[(&str, &[&str])]) -> Update {
         let tile = |(name, ids): &(&str, &[&str])| Tile {
-            usage: stats::Row::idle(name.parse().unwrap()),
             questions: ids.iter().map(|id| PendingApproval { id: id.to_string(), words: String::new() }).collect(),
-            has_job: false,
+            ..Tile::idle(name)
         };
         Update::Tiles(all.iter().map(tile).collect())
     }

@@ -5,6 +5,7 @@ pub mod footprint;
 pub mod fs;
 pub mod keychain;
 pub mod memory;
+pub mod notification;
 pub mod process;
 pub mod socket;
 pub mod sparse;

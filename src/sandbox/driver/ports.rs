@@ -97,6 +97,15 @@ pub fn publish(ctx: &Context<'_>, sandbox: &Sandbox, ports: &[PortMapping]) -> R
     change_ports(ctx, sandbox, |spec| claim(&ctx.store, spec, ports))
 }
 
+/// Publishes a guest's port on the same port of the host, or on a free one whenever that is taken.
+pub fn publish_same_port(ctx: &Context<'_>, sandbox: &Sandbox, port: u16) -> Result<()> {
+    let mapping = format!("{port}:{port}").parse()?;
+    change_ports(ctx, sandbox, |spec| {
+        spec.publish_or_move(&[mapping]);
+        Ok(())
+    })
+}
+
 pub fn unpublish(ctx: &Context<'_>, sandbox: &Sandbox, ports: &[PortMapping]) -> Result<()> {
     let open = published_ports(sandbox)?;
     change_ports(ctx, sandbox, |spec| {

@@ -1,5 +1,6 @@
 //! `jobs/`: the commands that outlive their clients, with their exit status and, if they are detached, their output.
 
+use super::activity::Activity;
 use super::limits::Limit;
 use super::sandbox::Sandbox;
 use anyhow::Result;
@@ -35,6 +36,21 @@ pub struct Job {
     pub seen: u64,
     /// The number of its start in the audit log.
     pub record: Option<u64>,
+    /// It was started attached, and has since been without a terminal.
+    #[serde(default)]
+    pub was_left: bool,
+    /// What its kit's rules last made of its terminal.
+    #[serde(default)]
+    pub activity: Option<Activity>,
+    /// The task, as its title has it.
+    #[serde(default)]
+    pub topic: Option<String>,
+}
+
+impl Job {
+    pub fn is_detached(&self) -> bool {
+        self.options.is_detached || self.was_left
+    }
 }
 
 #[derive(Clone, Default, Serialize, Deserialize)]
@@ -59,18 +75,15 @@ pub fn list(sandbox: &Sandbox) -> Result<Vec<Job>> {
     Ok(jobs)
 }
 
-/// Whether any `run -d` has not ended.
+/// Whether any detached run has not ended.
 pub fn has_detached_run(sandbox: &Sandbox) -> bool {
     list(sandbox)
         .unwrap_or_default()
         .iter()
-        .any(|job| job.status.is_none() && job.options.is_detached && job.options.is_agent)
+        .any(|job| job.status.is_none() && job.is_detached() && job.options.is_agent)
 }
 
 /// The job that `logs` and `wait` are about: the newest detached run, or else the newest detached command.
 pub fn newest_detached(sandbox: &Sandbox) -> Result<Option<Job>> {
-    Ok(list(sandbox)?
-        .into_iter()
-        .filter(|job| job.options.is_detached)
-        .max_by_key(|job| (job.options.is_agent, job.number)))
+    Ok(list(sandbox)?.into_iter().filter(Job::is_detached).max_by_key(|job| (job.options.is_agent, job.number)))
 }

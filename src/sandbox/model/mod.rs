@@ -1,5 +1,6 @@
 //! What is stored about sandboxes, snapshots and templates.
 
+pub mod activity;
 pub mod changes;
 pub mod clone_spec;
 pub mod crash_record;

@@ -73,6 +73,19 @@ impl Sandbox {
         self.folder.join("jobs/jobs.json")
     }
 
+    pub(crate) fn foreground_path(&self) -> PathBuf {
+        self.folder.join("foreground.json")
+    }
+
+    pub(crate) fn head_path(&self) -> PathBuf {
+        self.folder.join("head.json")
+    }
+
+    /// The frames that draw a job's terminal, as it was when the job ended or its guest was saved.
+    pub(crate) fn job_screen(&self, number: u32) -> PathBuf {
+        self.folder.join(format!("jobs/{number}.screen"))
+    }
+
     /// A job's frames: the older part, if it has grown long, and the newer.
     pub fn job_logs(&self, number: u32) -> [PathBuf; 2] {
         ["old", "log"].map(|ending| self.folder.join(format!("jobs/{number}.{ending}")))

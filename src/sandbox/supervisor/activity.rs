@@ -71,6 +71,10 @@ impl Activity {
         }
     }
 
+    pub fn last_active(&self) -> Instant {
+        self.state().last_active
+    }
+
     pub fn idle_for(&self) -> Duration {
         let state = self.state();
         if state.entries.is_empty() { state.last_active.elapsed() } else { Duration::ZERO }

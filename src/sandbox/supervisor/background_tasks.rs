@@ -47,6 +47,8 @@ impl Supervisor {
             self.pause_when_moved(),
             self.end_with_lease(),
             self.stop_asking_at_shutdown(),
+            self.watch_agents(),
+            self.follow_clone_head(),
             panic_on_signal()
         );
     }

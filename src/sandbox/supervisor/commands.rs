@@ -8,14 +8,15 @@ use anyhow::Result;
 use sbx_base::error::with_hint;
 use sbx_protocol::channel::Stream;
 use sbx_protocol::frame::Frame;
-use sbx_protocol::{Exec, Request};
-use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use sbx_protocol::{Exec, Request, WindowSize};
 use tokio::net::UnixStream;
 
 /// A command that has been sent to the guest.
 enum Started {
-    /// With the number of its start in the audit log, unless it is a job.
-    Attached(Stream, UseGuard, Option<u64>),
+    /// With the number of its start in the audit log.
+    Tied(Stream, UseGuard, Option<u64>),
+    /// The client is to have this job. It has missed nothing if it has just started it.
+    Job { number: u32, is_new: bool, use_guard: UseGuard },
     /// All that there is to say about it.
     Frame(Frame),
 }
@@ -28,14 +29,22 @@ impl Supervisor {
         mut client: UnixStream,
     ) -> Result<()> {
         match self.start_command(command, use_guard).await {
-            Ok(Started::Attached(stream, _using, mut record)) => {
+            Ok(Started::Tied(stream, _using, mut record)) => {
                 let mut ended = |status| {
                     if let Some(record) = record.take() {
                         audit::record_exit(&self.proxy.audit, Some(record), None, status);
                     }
                 };
-                relay_frames(client, stream, |status| ended(Some(status))).await;
+                relay_frames(&mut client, stream, |_| async {}, |status| ended(Some(status))).await;
                 ended(None);
+            }
+            Ok(Started::Job { number, is_new, use_guard }) => {
+                let has_ended = self.attach(number, is_new, &mut client).await;
+                drop(use_guard);
+                if !matches!(has_ended, Ok(true)) {
+                    self.tracker.off_thread(move |tracker| tracker.leave(number)).await?;
+                }
+                has_ended?;
             }
             Ok(Started::Frame(frame)) => frame.write(&mut client).await?,
             Err(error) => {
@@ -48,25 +57,58 @@ impl Supervisor {
     }
 
     async fn start_command(&self, command: Command, use_guard: UseGuard) -> Result<Started> {
-        let job = match command {
+        Ok(match command {
             Command::Tied(exec) | Command::Own(exec) => {
                 let exec = self.with_sandbox_context(exec).await;
                 let record = self.audit_command_start(&exec);
-                return Ok(Started::Attached(self.guest.open(&Request::Exec(exec)).await?, use_guard, record));
+                Started::Tied(self.guest.open(&Request::Exec(exec)).await?, use_guard, record)
             }
             Command::Job(exec, options) => {
                 let exec = self.with_sandbox_context(exec).await;
                 let record = self.audit_command_start(&exec);
                 match self.tracker.launch(exec, options, record).await? {
-                    Ok(job) if !options.is_detached => job,
-                    Ok(_) => return Ok(Started::Frame(Frame::Exit(0))),
-                    Err(failure) => return Ok(Started::Frame(failure)),
+                    Ok(_) if options.is_detached => Started::Frame(Frame::Exit(0)),
+                    Ok(number) => {
+                        Started::Job { number, is_new: true, use_guard: self.activity.begin(Use::Job(number)) }
+                    }
+                    Err(failure) => Started::Frame(failure),
                 }
             }
-            Command::Running(job) => job,
+            Command::Running(number) => Started::Job { number, is_new: false, use_guard },
+        })
+    }
+
+    /// Relays a job's frames until the client leaves or the job ends, and returns whether that has.
+    async fn attach(&self, job: u32, is_new: bool, client: &mut UnixStream) -> Result<bool> {
+        let mut seen = 0;
+        let mut first = None;
+        if is_new {
+            Frame::Job(job).write(client).await?;
+        } else if self.tracker.job(job).is_some_and(|job| job.has_terminal)
+            && let Frame::Resize(size) = *first.insert(Frame::read(client).await?)
+            && let Some(joined) = self.tracker.off_thread(move |tracker| tracker.join(job, size)).await?
+        {
+            for frame in &joined.frames {
+                frame.write(client).await?;
+            }
+            if joined.frames.last().and_then(Frame::status).is_some() {
+                return Ok(true);
+            }
+            seen = joined.seen;
+        }
+        let mut stream = self.guest.open(&Request::Follow { job, seen, is_viewer: true }).await?;
+        if let Some(frame) = first {
+            // A job that has ended takes no input, and its status is still to be read.
+            let _ = frame.write(&mut stream).await;
+        }
+        let resized = |size| async move {
+            if let Err(error) = self.tracker.off_thread(move |tracker| tracker.resize(job, size)).await {
+                tracing::warn!("cannot resize the screen of job {job}: {error}");
+            }
         };
-        let stream = self.guest.open(&Request::Follow { job, seen: 0, is_viewer: true }).await?;
-        Ok(Started::Attached(stream, self.activity.begin(Use::Job(job)), None))
+        let mut has_ended = false;
+        relay_frames(client, stream, resized, |_| has_ended = true).await;
+        Ok(has_ended)
     }
 
     /// Adds the sandbox's environment variables and working folder.
@@ -83,17 +125,22 @@ impl Supervisor {
 
 /// Ends when either has left. A guest that stops listening is still heard to the end.
 /// `ended` hears the status before the client does.
-async fn relay_frames(mut client: UnixStream, guest: Stream, mut ended: impl FnMut(u8)) {
-    let (mut from_client, mut to_client) = client.split();
+async fn relay_frames<F: Future<Output = ()>>(
+    client: &mut UnixStream,
+    guest: Stream,
+    resized: impl Fn(WindowSize) -> F,
+    mut ended: impl FnMut(u8),
+) {
+    let (from_client, mut to_client) = client.split();
     let (from_guest, mut to_guest) = tokio::io::split(guest);
     let input = async {
-        let mut buffer = Vec::with_capacity(32 << 10);
-        while let Ok(1..) = from_client.read_buf(&mut buffer).await {
-            // A guest that no longer reads may still have output, so the client's input is dropped.
-            if to_guest.write_all(&buffer).await.is_ok() {
-                let _ = to_guest.flush().await;
+        let mut from_client = tokio::io::BufReader::new(from_client);
+        while let Ok(frame) = Frame::read(&mut from_client).await {
+            if let Frame::Resize(size) = frame {
+                resized(size).await;
             }
-            buffer.clear();
+            // A guest that no longer reads may still have output, so the client's input is dropped.
+            let _ = frame.write(&mut to_guest).await;
         }
     };
     let mut from_guest = tokio::io::BufReader::with_capacity(64 << 10, from_guest);

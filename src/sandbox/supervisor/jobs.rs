@@ -1,7 +1,8 @@
-//! Follows each job in the guest: it notes how that ends, and keeps the output of a detached one.
+//! Follows each job in the guest: it notes how that ends, keeps its screen, and logs the output of a detached one.
 
 use super::activity::Activity;
-use super::audit;
+use super::job_screens::JobScreens;
+use super::{audit, job_log};
 use crate::file_ops::delete_or_warn;
 use crate::machine::guest_client::Guest;
 use crate::model::jobs::{Job, JobOptions, Jobs, KILLED};
@@ -13,15 +14,11 @@ use sbx_base::error::causes;
 use sbx_base::sync::lock;
 use sbx_base::time::Timestamp;
 use sbx_base::versioned_file::Format;
-use sbx_protocol::frame::Frame;
-use sbx_protocol::{Exec, Request};
-use std::fs::File;
-use std::io::Write;
+use sbx_protocol::frame::{Frame, MAX_PAYLOAD};
+use sbx_protocol::{Exec, Request, WindowSize};
 use std::ops::ControlFlow;
 use std::sync::{Arc, Mutex, MutexGuard};
 
-/// Past it, a log starts anew and the one before is dropped. So between one and two times as much is kept.
-const MAX_LOG: u64 = 32 << 20;
 const KEPT_ENDED: usize = 10;
 
 pub struct JobTracker {
@@ -29,7 +26,17 @@ pub struct JobTracker {
     guest: Guest,
     activity: Arc<Activity>,
     audit: Arc<Recorder>,
+    /// It is locked before `jobs`, and only on a blocking thread: a guest decides how long its output takes to emulate.
+    screens: Mutex<JobScreens>,
     jobs: Mutex<Jobs>,
+}
+
+/// Where a terminal that attaches takes a job up.
+pub struct Joined {
+    /// They draw its screen. If it has ended, the last is its status.
+    pub frames: Vec<Frame>,
+    /// How many of its own frames they stand for.
+    pub seen: u64,
 }
 
 impl JobTracker {
@@ -43,10 +50,11 @@ impl JobTracker {
     ) -> Result<Arc<Self>> {
         let jobs = Jobs::load(&sandbox.jobs_path())?.unwrap_or_default();
         let running = Vec::from_iter(jobs.jobs.iter().filter(|job| job.status.is_none()).map(|job| job.number));
-        let tracker = Arc::new(Self { sandbox, guest, activity, audit, jobs: jobs.into() });
+        let screens = JobScreens::new(sandbox.clone()).into();
+        let tracker = Arc::new(Self { sandbox, guest, activity, audit, screens, jobs: jobs.into() });
         if has_resumed {
             for number in running {
-                tracker.spawn_follower(number);
+                tracker.spawn_follower(number, None);
             }
         } else {
             tracker.end_all(KILLED, None);
@@ -54,7 +62,6 @@ impl JobTracker {
         Ok(tracker)
     }
 
-    /// While this is held, no log grows.
     pub fn jobs(&self) -> MutexGuard<'_, Jobs> {
         lock(&self.jobs)
     }
@@ -69,7 +76,20 @@ impl JobTracker {
         jobs.save(&self.sandbox.jobs_path())
     }
 
-    fn save_or_warn(&self, jobs: &Jobs) {
+    pub fn screens(&self) -> MutexGuard<'_, JobScreens> {
+        lock(&self.screens)
+    }
+
+    /// Runs `work` while the jobs' files are whole, and do not change.
+    pub fn while_saved(&self, work: impl FnOnce() -> Result<()>) -> Result<()> {
+        let screens = self.screens();
+        let jobs = self.jobs();
+        self.save(&jobs)?;
+        screens.save_all()?;
+        work()
+    }
+
+    pub fn save_or_warn(&self, jobs: &Jobs) {
         if let Err(error) = self.save(jobs) {
             tracing::warn!("cannot save the list of jobs: {}", causes(&error));
         }
@@ -113,9 +133,13 @@ impl JobTracker {
                 reached: Vec::new(),
                 seen: 0,
                 record,
+                was_left: false,
+                activity: None,
+                topic: None,
             });
             number
         };
+        let size = exec.terminal;
         let response =
             async { anyhow::Ok(Frame::read(&mut self.guest.open(&Request::Launch(number, exec)).await?).await?) }.await;
         let mut jobs = self.jobs();
@@ -127,46 +151,73 @@ impl JobTracker {
         let alike = jobs.jobs.iter().rev().filter(|job| job.status.is_some() && job.options == options);
         let aged = Vec::from_iter(alike.skip(KEPT_ENDED).map(|job| job.number));
         jobs.jobs.retain(|job| !aged.contains(&job.number));
-        for path in aged.into_iter().chain([number]).flat_map(|old| self.sandbox.job_logs(old)) {
-            delete_or_warn(&path);
+        for old in aged.into_iter().chain([number]) {
+            for path in self.sandbox.job_logs(old).into_iter().chain([self.sandbox.job_screen(old)]) {
+                delete_or_warn(&path);
+            }
         }
-        self.spawn_follower(number);
+        self.spawn_follower(number, size);
         self.save(&jobs).map(|()| Ok(number))
     }
 
-    fn spawn_follower(self: &Arc<Self>, number: u32) {
+    /// `size` is that of a new job's terminal.
+    fn spawn_follower(self: &Arc<Self>, number: u32, size: Option<WindowSize>) {
         let tracker = self.clone();
         tokio::spawn(async move {
-            if let Err(error) = tracker.follow(number).await {
+            if let Err(error) = tracker.follow(number, size).await {
                 tracing::warn!("cannot follow job {number} any longer: {}", causes(&error));
             }
         });
     }
 
-    async fn follow(self: Arc<Self>, number: u32) -> Result<()> {
-        let seen = self.jobs().jobs.iter().find(|job| job.number == number).map_or(0, |job| job.seen);
+    /// For whatever locks the screens.
+    pub async fn off_thread<T: Send + 'static>(
+        self: &Arc<Self>,
+        work: impl FnOnce(&Self) -> T + Send + 'static,
+    ) -> Result<T> {
+        let tracker = self.clone();
+        Ok(tokio::task::spawn_blocking(move || work(&tracker)).await?)
+    }
+
+    pub fn job(&self, number: u32) -> Option<Job> {
+        self.jobs().jobs.iter().find(|job| job.number == number).cloned()
+    }
+
+    async fn follow(self: Arc<Self>, number: u32, size: Option<WindowSize>) -> Result<()> {
+        if let Some(size) = size {
+            self.off_thread(move |tracker| tracker.resize(number, size)).await?;
+        }
+        let seen = self.job(number).map_or(0, |job| job.seen);
         let mut stream =
             tokio::io::BufReader::new(self.guest.open(&Request::Follow { job: number, seen, is_viewer: false }).await?);
         loop {
             let frame = Frame::read(&mut stream).await?;
-            let tracker = self.clone();
             self.activity.touch();
-            if tokio::task::spawn_blocking(move || tracker.record(number, &frame)).await?.is_break() {
+            let ControlFlow::Continue(replies) = self.off_thread(move |tracker| tracker.record(number, &frame)).await?
+            else {
                 return Ok(());
+            };
+            for part in replies.chunks(MAX_PAYLOAD) {
+                // A job that has ended takes no input, and its status is still to be read.
+                let _ = Frame::Input(part.into()).write(&mut stream).await;
             }
         }
     }
 
-    /// Breaks once there is no more to come. A full disk loses output, and does not hold the job up.
-    fn record(&self, number: u32, frame: &Frame) -> ControlFlow<()> {
+    /// Breaks once there is no more to come. Until then, it gives the replies that are due for want of a terminal.
+    fn record(&self, number: u32, frame: &Frame) -> ControlFlow<(), Vec<u8>> {
+        let mut screens = self.screens();
+        let has_terminal = self.jobs().jobs.iter().any(|job| job.number == number && job.has_terminal);
+        let mut replies = match frame {
+            Frame::Output(data) if has_terminal => screens.feed(number, data),
+            _ => Vec::new(),
+        };
         let mut jobs = self.jobs();
         let Some(job) = jobs.jobs.iter_mut().find(|job| job.number == number) else { return ControlFlow::Break(()) };
         job.seen += 1;
         match frame {
-            Frame::Output(_) | Frame::ErrorOutput(_) if job.options.is_detached => {
-                if let Err(error) = self.append(number, &frame.encode()) {
-                    tracing::warn!("some output of job {number} is lost: {error}");
-                }
+            Frame::Output(_) | Frame::ErrorOutput(_) if job.is_detached() => {
+                job_log::append(&self.sandbox, number, frame, screens.size(number))
             }
             Frame::Exhausted(resource) if !job.reached.contains(&Limit::from(*resource)) => {
                 job.reached.push(Limit::from(*resource))
@@ -176,26 +227,53 @@ impl JobTracker {
                     audit::record_exit(&self.audit, job.record, Some(number), Some(status));
                     job.status = Some(status);
                 }
+                screens.close(number, job.is_detached());
                 self.save_or_warn(&jobs);
                 return ControlFlow::Break(());
             }
             _ => {}
         }
-        ControlFlow::Continue(())
+        if !job.is_detached() || self.activity.attached_jobs().contains(&number) {
+            replies.clear();
+        }
+        ControlFlow::Continue(replies)
     }
 
-    fn append(&self, number: u32, bytes: &[u8]) -> std::io::Result<()> {
-        let [older, newer] = self.sandbox.job_logs(number);
-        if newer.metadata().is_ok_and(|found| found.len() > MAX_LOG) {
-            std::fs::rename(&newer, older)?;
+    pub fn resize(&self, number: u32, size: WindowSize) {
+        let mut screens = self.screens();
+        let Some(job) = self.job(number).filter(|job| job.has_terminal && job.status.is_none()) else { return };
+        if screens.resize(number, size) && job.is_detached() {
+            job_log::append(&self.sandbox, number, &Frame::Resize(size), None);
         }
-        let mut log = File::options().create(true).append(true).open(newer)?;
-        let length = log.metadata()?.len();
-        let written = log.write_all(bytes);
-        if written.is_err() {
-            // Half a frame would make the rest of the log unreadable.
-            log.set_len(length)?;
+    }
+
+    /// For a terminal of this size.
+    pub fn join(&self, number: u32, size: WindowSize) -> Option<Joined> {
+        self.resize(number, size);
+        let mut screens = self.screens();
+        let job = self.job(number)?;
+        let mut frames = screens.drawing(number);
+        if let Some(status) = job.status {
+            screens.close(number, false);
+            frames.push(Frame::Exit(status));
         }
-        written
+        Some(Joined { frames, seen: job.seen })
+    }
+
+    /// A job whose last terminal has gone is detached from then on. Its log begins with its screen.
+    pub fn leave(&self, number: u32) {
+        let mut screens = self.screens();
+        let is_left = |job: &Job| job.number == number && job.status.is_none() && !job.is_detached();
+        if !self.jobs().jobs.iter().any(is_left) || self.activity.attached_jobs().contains(&number) {
+            return;
+        }
+        for frame in screens.drawing(number) {
+            job_log::append(&self.sandbox, number, &frame, screens.size(number));
+        }
+        let mut jobs = self.jobs();
+        for job in jobs.jobs.iter_mut().filter(|job| is_left(job)) {
+            job.was_left = true;
+        }
+        self.save_or_warn(&jobs);
     }
 }

@@ -2,12 +2,16 @@
 //! parent of the VM and the file server, which die with it.
 
 mod activity;
+mod agent_watch;
 mod asking;
 mod audit;
 mod background_tasks;
+mod clone_head;
 mod commands;
 mod disk_reserve;
 mod host_sync;
+mod job_log;
+mod job_screens;
 mod jobs;
 mod lockfile_packages;
 mod metering;

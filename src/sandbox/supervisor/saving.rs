@@ -53,11 +53,8 @@ impl Supervisor {
             let vm_snapshot = timeout(FREEZE_TIMEOUT, async { self.controls.lock().await.snapshot().await })
                 .await
                 .map_err(|_| unresponsive())??;
-            tokio::task::spawn_blocking(move || {
-                let jobs = supervisor.tracker.jobs();
-                supervisor.tracker.save(&jobs).and_then(|()| work(&supervisor, &vm_snapshot))
-            })
-            .await?
+            tokio::task::spawn_blocking(move || supervisor.tracker.while_saved(|| work(&supervisor, &vm_snapshot)))
+                .await?
         };
         let result = result.await;
         if saving != Saving::Copy && result.is_ok() {

@@ -1,6 +1,6 @@
 //! Reads the repositories in a share, which a guest can write: no program is run, and no object is taken on trust.
 
-mod authorship;
+pub(crate) mod authorship;
 pub mod config;
 mod index;
 pub mod integrity;

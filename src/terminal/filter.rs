@@ -42,7 +42,7 @@ pub struct Filter {
     state: State,
     held: Vec<u8>,
     purpose: Purpose,
-    pub modes: Modes,
+    pub(crate) modes: Modes,
 }
 
 impl Filter {
@@ -56,6 +56,24 @@ impl Filter {
             self.take(byte, &mut output);
         }
         output
+    }
+
+    /// Switches off what the output so far has left switched on.
+    pub fn reset(&self) -> String {
+        self.modes.undo()
+    }
+
+    /// The start of a sequence or a character whose rest is still to come.
+    pub(crate) fn unfinished(&self) -> Vec<u8> {
+        let (before, after): (&[u8], &[u8]) = match self.state {
+            State::Text | State::Character => (b"", b""),
+            State::Escape => (b"\x1b", b""),
+            State::Control => (b"\x1b[", b""),
+            State::Command => (b"\x1b]", b""),
+            State::CommandEnd => (b"\x1b]", b"\x1b"),
+            State::Discard => (b"\x1bP", b""),
+        };
+        [before, &self.held, after].concat()
     }
 
     fn enter(&mut self, state: State) {
@@ -152,9 +170,7 @@ impl Filter {
                 Purpose::Replay => command.starts_with("8;"),
             }
         {
-            if command.starts_with("8;") {
-                self.modes.link(command.splitn(3, ';').nth(2).is_some_and(|url| !url.is_empty()));
-            }
+            self.modes.command(command);
             output.extend([b"\x1b]", command.as_bytes(), terminator].concat());
         }
         self.enter(State::Text);
@@ -181,12 +197,18 @@ fn allows_control(sequence: &str) -> bool {
     match sequence.as_bytes() {
         // Printing, and a checksum that reads the screen.
         [.., b'i'] | [.., b'*', b'y'] => false,
+        // A conformance level, under which replies would not start with an escape.
+        [.., b'"', b'p'] => false,
+        // Each repeat costs the host time, and no screen is wider.
+        [.., b'b'] => numbers.all(|count| count <= 1000),
         // Sizes and the title stack; not moving the window, nor typing its title back.
         [.., b't'] => {
             sequence.starts_with(|c: char| c.is_ascii_digit()) && matches!(numbers.next(), Some(14 | 16 | 18 | 22 | 23))
         }
         // VT52 and Tektronix modes read escapes differently, and 46 starts a log file.
         [b'?', .., b'h' | b'l'] => !numbers.any(|mode| matches!(mode, 2 | 38 | 46)),
+        // Locking the keyboard, showing controls instead of obeying them, and local echo.
+        [.., b'h' | b'l'] => !numbers.any(|mode| matches!(mode, 2 | 3 | 12)),
         _ => true,
     }
 }
@@ -233,6 +255,7 @@ mod tests {
             "\x1bPtmux;\x1b\x1b]52;c;aGk=\x07\x1b\\",
             "\x1b_Gt=f;L2V0Yw==\x1b\\",
             "\x1b[21t\x1b[5i\x05",
+            "\x1b[62;0\"p\x1b[2h\x1b[65535b",
         ] {
             assert_eq!(filtered(&format!("a{hostile}b")), "ab", "{hostile:?}");
         }
@@ -259,8 +282,8 @@ mod tests {
         let mut filter = Filter::new(LIVE);
         filter.pass(b"\x1b[?2004h\x1b[?1049h\x1b[>1u\x1b[?25l\x1b[?1000;1006h\x1b[31m\x1b[?1006;2004l");
         assert_eq!(filter.modes.undo(), "\x1b[<1u\x1b[?1049l\x1b[?25h\x1b[?1000l\x1b[m");
-        filter.pass(filter.modes.undo().as_bytes());
-        assert_eq!(filter.modes.undo(), "");
+        filter.pass(filter.reset().as_bytes());
+        assert_eq!(filter.reset(), "");
     }
 
     /// An independent parser, standing in for the terminal.

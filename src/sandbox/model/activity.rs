@@ -1,0 +1,166 @@
+//! What a sandbox's agent is doing, from what is stored. Finding that out never wakes a guest, nor waits for one.
+
+use super::jobs::{self, Job, KILLED};
+use super::sandbox::Sandbox;
+use super::spec::Spec;
+use anyhow::Result;
+use sbx_base::time::Timestamp;
+use sbx_base::versioned_file::Format;
+use sbx_workspace::clone::Repository;
+use serde::{Deserialize, Serialize};
+use std::fs::File;
+use std::path::Path;
+
+pub use sbx_kit::Activity;
+
+/// In characters.
+const MAX_TASK: usize = 200;
+
+/// The run of its agent that matters most: one that waits, works or is idle, in that order, or else the last.
+pub struct AgentRun {
+    pub activity: Activity,
+    pub task: Option<String>,
+    pub status: Option<u8>,
+    pub started: Timestamp,
+}
+
+/// `foreground.json`: the last run that was no job, since it ends with its command. That has the file locked meanwhile.
+#[derive(Serialize, Deserialize)]
+pub struct Foreground {
+    task: Option<String>,
+    started: Timestamp,
+    status: Option<u8>,
+}
+
+impl Format for Foreground {
+    const VERSION: u32 = 1;
+}
+
+/// `head.json`: where a clone was when its supervisor last looked. It is the guest's word.
+#[derive(Default, PartialEq, Serialize, Deserialize)]
+pub struct Head {
+    pub branch: Option<String>,
+    /// The agent's own.
+    pub commits: Option<usize>,
+}
+
+impl Format for Head {
+    const VERSION: u32 = 1;
+}
+
+/// The prompt among the arguments that the user gave an agent: the last sentence, or else a last word that is no long flag's value.
+pub fn prompt(arguments: &[String]) -> Option<String> {
+    let sentence = arguments.iter().rfind(|word| !word.starts_with('-') && word.trim().contains(char::is_whitespace));
+    let word = match arguments {
+        [.., flag, _] if flag.starts_with("--") && !flag.contains('=') => None,
+        [.., last] if !last.starts_with('-') => Some(last),
+        _ => None,
+    };
+    let words = Vec::from_iter(sentence.or(word)?.split_whitespace());
+    Some(words.join(" ").chars().take(MAX_TASK).collect())
+}
+
+/// The task that an agent was started with, given its whole command.
+fn prompt_of(spec: &Spec, command: &[String], has_terminal: bool) -> Option<String> {
+    prompt(command.get(spec.kit().ok()?.command(spec.mode(), has_terminal, Vec::new()).len().max(1)..)?)
+}
+
+/// A foreground run in progress.
+pub struct Recording<'a> {
+    sandbox: &'a Sandbox,
+    run: Foreground,
+    lock: Result<File>,
+}
+
+impl Recording<'_> {
+    /// Without a `status`, sbx has failed.
+    pub fn end(mut self, status: Option<u8>) {
+        self.run.status = status.or(Some(jobs::SBX_FAILED));
+        // A full disk, or a sandbox that was removed, must not fail the run.
+        if let Err(error) = self.lock.and_then(|_lock| self.run.save(&self.sandbox.foreground_path())) {
+            tracing::debug!("cannot record the run of {}: {error}", self.sandbox.name);
+        }
+    }
+}
+
+impl Foreground {
+    pub fn begin(sandbox: &Sandbox, task: Option<String>) -> Recording<'_> {
+        let path = sandbox.foreground_path();
+        let run = Self { task, started: Timestamp::now(), status: None };
+        let lock = run.save(&path).and_then(|()| {
+            let file = File::open(&path)?;
+            file.lock()?;
+            Ok(file)
+        });
+        Recording { sandbox, run, lock }
+    }
+
+    fn latest(sandbox: &Sandbox) -> Result<Option<AgentRun>> {
+        let path = sandbox.foreground_path();
+        let is_running = File::open(&path).is_ok_and(|file| file.try_lock_shared().is_err());
+        Ok(Self::load(&path)?.map(|Self { task, started, status }| AgentRun {
+            activity: if is_running { Activity::Working } else { Activity::Exited },
+            status: status.or(Some(KILLED)).filter(|_| !is_running),
+            task,
+            started,
+        }))
+    }
+}
+
+impl AgentRun {
+    fn of(job: Job, spec: &Spec) -> Self {
+        let activity = if job.status.is_some() { Activity::Exited } else { job.activity.unwrap_or(Activity::Working) };
+        let task = prompt_of(spec, &job.command, job.has_terminal).or(job.topic);
+        Self { activity, task, status: job.status, started: job.started }
+    }
+}
+
+/// `None` if its agent has never run.
+pub fn agent_run(sandbox: &Sandbox, spec: &Spec) -> Result<Option<AgentRun>> {
+    let jobs = jobs::list(sandbox)?.into_iter().filter(|job| job.options.is_agent).map(|job| AgentRun::of(job, spec));
+    let urgency = |run: &AgentRun| {
+        [Activity::Idle, Activity::Working, Activity::Waiting].iter().position(|it| *it == run.activity)
+    };
+    Ok(Foreground::latest(sandbox)?.into_iter().chain(jobs).max_by_key(|run| (urgency(run), run.started)))
+}
+
+/// `None` if its agent has never run, or that cannot be read.
+pub fn of(sandbox: &Sandbox) -> Option<Activity> {
+    Some(agent_run(sandbox, &sandbox.spec().ok()?).ok()??.activity)
+}
+
+/// In the user's own folder, the commits are those since `run` began.
+pub fn head(sandbox: &Sandbox, spec: &Spec, run: Option<&AgentRun>) -> Head {
+    let in_folder = || {
+        let repository = Repository::around(Path::new(&spec.project_share()?.host)).ok()??;
+        let since = |run: &AgentRun| run.started.since(Timestamp::from_unix_seconds(0)).as_secs() as i64;
+        Some(Head {
+            branch: repository.branch().map(|name| name.shorten().to_string()),
+            commits: run.and_then(|run| repository.guest_commits_since(since(run))),
+        })
+    };
+    if spec.clone.is_some() { Head::load(&sandbox.head_path()).ok().flatten() } else { in_folder() }.unwrap_or_default()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_prompt_is_found_among_an_agents_flags() {
+        let of = |words: &[&str]| prompt(&Vec::from_iter(words.iter().map(ToString::to_string)));
+        assert_eq!(of(&["-p", "fix\n  the tests", "--model", "big"]).unwrap(), "fix the tests");
+        assert_eq!(of(&["exec", "refactor"]).unwrap(), "refactor");
+        assert_eq!([of(&[]), of(&["--continue"]), of(&["--resume", "1f2e"])], [None, None, None]);
+    }
+
+    #[test]
+    fn the_fixtures_open() {
+        let fixtures = sbx_testing::Fixtures::new();
+        let sandbox = crate::stored_formats::fixture_sandbox(&fixtures, "cloned");
+        let spec = sandbox.spec().unwrap();
+        let run = agent_run(&sandbox, &spec).unwrap().unwrap();
+        assert_eq!((run.activity, run.status, run.task.as_deref()), (Activity::Exited, Some(0), Some("fix it")));
+        assert!(head(&sandbox, &spec, None) == Head { branch: Some("main".into()), commits: Some(1) });
+    }
+}
