@@ -4,6 +4,7 @@ use crate::arguments::UNSET;
 use crate::{Argument, Auth, Credential, Endpoint, KitRef, Mode, Step};
 use anyhow::Result;
 use sbx_base::size::Size;
+use sbx_base::text::printable;
 use sbx_detect::ToolSpec;
 use sbx_net::Pattern;
 use sbx_policy::{Effect, Entry, Target};
@@ -122,14 +123,24 @@ impl Permissions {
         })
     }
 
-    /// What it does inside the guest, a line each.
+    /// What it does inside the guest, a line each. A longer script follows its line, behind a bar.
     pub fn guest_actions(&self) -> Vec<String> {
         use sbx_base::text::lines;
+        let scripts = |when: &str, steps: &[Step]| {
+            let script = |text: String| {
+                if !text.contains('\n') {
+                    return lines(&format!("{when}, run "), [text]);
+                }
+                let body = text.lines().map(|line| format!("  | {}", printable(line)));
+                [format!("{when}, run:")].into_iter().chain(body).collect()
+            };
+            Vec::from_iter(steps.iter().map(Step::text).flat_map(script))
+        };
         let all = [
             lines("install ", &self.tools),
-            lines("at install, run ", self.install.iter().map(Step::text)),
-            lines("at each boot, run ", self.startup.iter().map(Step::text)),
-            lines("after the project has moved, run ", self.on_move.iter().map(Step::text)),
+            scripts("at install", &self.install),
+            scripts("at each boot", &self.startup),
+            scripts("after the project has moved", &self.on_move),
             lines("write ", &self.files),
             lines("set ", self.env.iter().map(|(name, value)| format!("{name}={value}"))),
             lines(

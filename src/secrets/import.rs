@@ -91,6 +91,10 @@ impl Store {
                     outcome
                 }
             };
+            if result == ImportResult::Withheld {
+                copy +=
+                    &format!("# Not so for {name}: nothing replaces its placeholder. Ask the user if you need it.\n");
+            }
             copy += &format!("{name}={shown}\n");
             results.push(result);
         }
@@ -142,6 +146,8 @@ mod tests {
         );
         let copy = store.stand_ins[file].clone();
         assert!(copy.contains("\nPORT=3000\n") && copy.contains("@db.test/app") && !copy.contains("hush"), "{copy}");
+
+        assert!(copy.contains("# Not so for JWT_SECRET") && !copy.contains("# Not so for MINE"), "{copy}");
 
         assert_eq!(store.import(file, &variables, &BTreeMap::new(), &backend).unwrap(), results);
         assert!(store.stand_ins[file].lines().take(6).eq(copy.lines().take(6)));

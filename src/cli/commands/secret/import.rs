@@ -83,7 +83,13 @@ pub fn run(ui: &Ui, ctx: &Context<'_>, args: Args) -> Result<()> {
     };
     ui.table(["VARIABLE", "THE GUEST GETS", "THE KEY GOES TO"], variables.iter().zip(&results).map(row))?;
     if results.contains(&ImportResult::Withheld) {
-        ui.notice("import again with --host VAR=HOST to have a key added to web requests, or with --show VAR if it is no secret");
+        ui.notice(
+            "a key that goes nowhere will not work in the guest. Import again with --host VAR=HOST to have it added to web \
+             requests, or with --show VAR if the guest may have it, as for a local database",
+        );
+        ui.notice(
+            "to give a guest the real file instead: `sbx secret rm --env-file FILE`, and then `sbx run --unmask FILE`",
+        );
     }
     for sandbox in ctx.store.list()? {
         if sandbox.run().is_some() {
