@@ -3,11 +3,13 @@
 use clap::builder::StyledStr;
 use clap::error::{ContextKind, ContextValue};
 use clap::{Arg, Command};
+use sbx_base::text::printable;
+use sbx_kit::Kit;
 
 const MAX_WIDTH: usize = 110;
 const GROUPS: [(&str, &str); 7] = [
-    ("Run an agent", "run create exec attach ssh logs wait"),
-    ("Review its work", "diff apply undo history merge fetch cp"),
+    ("Run an agent", "run create exec shell attach ssh logs wait"),
+    ("Review its work", "diff accept undo apply history merge fetch cp"),
     ("Manage sandboxes", "ls inspect start stop pause resume rm trash recreate relink fork snapshot template"),
     ("Control what they reach", "policy secret port trust kit mcp"),
     ("Watch them", "status tui stats audit packages"),
@@ -79,6 +81,18 @@ pub fn place_verbose(mut usage: clap::Error) -> clap::Error {
     usage
 }
 
+/// `sbx claude` means `sbx run claude`, and not the command that is spelled most like it.
+pub fn suggest_run(mut usage: clap::Error) -> clap::Error {
+    if let Some(ContextValue::String(word)) = usage.get(ContextKind::InvalidSubcommand)
+        && Kit::agents().any(|agent| word.split('@').next() == Some(agent))
+    {
+        let tip = format!("to run that agent: sbx run {}", printable(word)).into();
+        usage.remove(ContextKind::SuggestedSubcommand);
+        usage.insert(ContextKind::Suggested, ContextValue::StyledStrs(vec![tip]));
+    }
+    usage
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -118,6 +132,14 @@ mod tests {
         let parse = |line: &str| crate::Cli::command().try_get_matches_from(line.split(' ')).map_err(place_verbose);
         assert!(parse("sbx -vv ls").unwrap().get_flag("verbose"));
         assert!(parse("sbx ls -v").unwrap_err().to_string().contains("sbx -v COMMAND"));
+    }
+
+    #[test]
+    fn an_agent_in_place_of_a_command_is_told_to_run() {
+        let refusal =
+            |word| suggest_run(crate::Cli::command().try_get_matches_from(["sbx", word]).unwrap_err()).to_string();
+        assert!(refusal("claude").contains("sbx run claude") && !refusal("claude").contains("pause"));
+        assert!(refusal("paus").contains("pause") && !refusal("paus").contains("sbx run"));
     }
 
     #[test]

@@ -8,16 +8,21 @@ mod audit_log;
 mod batch;
 mod change_report;
 mod commands;
+mod completion;
 mod default_name;
 mod env;
 #[cfg(any(test, feature = "fuzz"))]
 pub mod fuzz;
 mod help;
+mod hunk_prompt;
 mod in_use;
 mod logging;
 mod man_pages;
 mod moved_folders;
+mod name_and_command;
+mod name_and_paths;
 mod overview;
+mod pager;
 mod patch;
 #[cfg(test)]
 mod reference;
@@ -37,7 +42,7 @@ use ui::Ui;
 
 pub use logging::init_confined;
 
-/// The exit status of `run`, `exec` and `attach` when sbx failed, and not the guest's command.
+/// The exit status of `run`, `exec`, `shell` and `attach` when sbx failed, and not the guest's command.
 const OWN_FAILURE: u8 = 125;
 
 pub fn main() -> ExitCode {
@@ -49,11 +54,11 @@ pub fn main() -> ExitCode {
         logging::finish_supervisor();
         return ExitCode::SUCCESS;
     }
-    let runs_a_command = first_word == "run" || first_word == "exec" || first_word == "attach";
+    let runs_a_command = ["run", "exec", "shell", "attach"].iter().any(|command| first_word == *command);
     // Help is an error to clap, so a command that parses is spared the layout.
     let matches = Cli::command().try_get_matches().or_else(|_| help::lay_out(Cli::command()).try_get_matches());
     let parsed = matches.and_then(|matches| Cli::from_arg_matches(&matches));
-    let cli = match parsed.map_err(help::place_verbose) {
+    let cli = match parsed.map_err(help::place_verbose).map_err(help::suggest_run) {
         Ok(cli) => cli,
         Err(usage) if usage.use_stderr() && runs_a_command => {
             print_usage(&usage);

@@ -1,79 +1,141 @@
-//! Prints one change, safely whatever the file holds.
+//! Shows changes to a reader, safely whatever the files hold.
 
 use crate::Ui;
 use crate::change_report::Row;
 use anyhow::Result;
 use rustix::fs::FileType;
+use sbx_base::text::printable;
 use sbx_sandbox::Spec;
-use sbx_workspace::changes::{Change, Changes, Shown};
-use std::time::Duration;
+use sbx_workspace::changes::{CONTEXT, Change, Changes, LineDiff, Shown};
+use std::io::{self, BufRead, Write};
 
-/// After this, the diff is still correct, but may not be minimal.
-const DIFF_TIMEOUT: Duration = Duration::from_secs(1);
-
-fn describe(mode: u16) -> String {
-    match FileType::from_raw_mode(mode.into()) {
+fn describe(side: &Shown) -> String {
+    match side.kind() {
         FileType::Symlink => "link".into(),
-        FileType::Directory => format!("folder {:o}", mode & 0o7777),
-        FileType::RegularFile => format!("file {:o}", mode & 0o7777),
+        FileType::Directory => format!("folder {:o}", side.mode & 0o7777),
+        FileType::RegularFile => format!("file {:o}", side.mode & 0o7777),
         _ => "pipe or socket".into(),
     }
 }
 
-/// A carriage return could hide what is before it, so it is made visible.
-fn text(side: &Option<Shown>) -> Option<String> {
-    let Some(content) = side else { return Some(String::new()) };
-    let text = String::from_utf8(content.bytes.clone()?).ok().filter(|text| !text.contains('\0'))?;
-    Some(text.replace('\r', "^M"))
+fn text(side: &Option<Shown>) -> Option<&[u8]> {
+    let Some(content) = side.as_ref().filter(|side| side.has_content()) else { return Some(&[]) };
+    content.bytes.as_deref().filter(|bytes| !bytes.contains(&0))
 }
 
+/// Writes a change in a form that `git apply` skips: with no file header, and with `#` before each hunk's.
 /// Held commits are shown by their subjects, and by the files that they are held for.
-pub fn show(
-    ui: &Ui,
+pub fn write_inert(
+    out: &mut dyn Write,
     spec: &Spec,
     changes: &Changes,
     change: &Change,
     row: &Row,
     edits: &[[Option<Shown>; 2]],
-) -> Result<()> {
-    ui.line(format_args!("=== {}", row.title()))?;
+) -> io::Result<()> {
+    writeln!(out, "# {}", row.title())?;
     if let Some(held) = changes.commits(change) {
         for (id, subject) in &held.commits {
-            ui.line(format_args!("commit {id} {subject:?}"))?;
+            writeln!(out, "# commit {id} {subject:?}")?;
         }
         for (path, sides) in &held.files {
-            ui.line(format_args!("--- held for {:?}", spec.shorten(path)))?;
-            show_edit(ui, sides)?;
+            writeln!(out, "# held for {:?}", spec.shorten(path))?;
+            write_edit(out, sides)?;
         }
         return Ok(());
     }
     for (at, sides) in edits.iter().enumerate() {
         if at > 0 {
-            ui.line("(and after an edit of yours)")?;
+            writeln!(out, "# (and after an edit of yours)")?;
         }
-        show_edit(ui, sides)?;
+        write_edit(out, sides)?;
     }
     Ok(())
 }
 
-pub fn show_edit(ui: &Ui, sides: &[Option<Shown>; 2]) -> Result<()> {
-    let kinds = sides.each_ref().map(|side| side.as_ref().map(|content| describe(content.mode)));
+pub fn write_edit(out: &mut dyn Write, sides: &[Option<Shown>; 2]) -> io::Result<()> {
+    let kinds = sides.each_ref().map(|side| side.as_ref().map(describe));
     if kinds[0] != kinds[1] {
-        ui.line(format_args!("({})", kinds.into_iter().flatten().collect::<Vec<_>>().join(", now ")))?;
+        writeln!(out, "# ({})", kinds.into_iter().flatten().collect::<Vec<_>>().join(", now "))?;
     }
-    let is_file = |content: &Shown| {
-        matches!(FileType::from_raw_mode(content.mode.into()), FileType::RegularFile | FileType::Symlink)
+    let Some(new) = text(&sides[1]) else {
+        return writeln!(out, "# (masked, binary, over 1 MiB, or changed before there was a copy: not shown)");
     };
-    match (text(&sides[0]), text(&sides[1])) {
-        _ if !sides.iter().flatten().any(is_file) => Ok(()),
-        (old, Some(new)) => {
-            if old.is_none() {
-                ui.line("(the old content is masked, binary, over 1 MiB or not kept)")?;
-            }
-            let old = old.unwrap_or_default();
-            let difference = similar::TextDiff::configure().timeout(DIFF_TIMEOUT).diff_lines(&old, &new);
-            difference.unified_diff().to_string().lines().try_for_each(|line| ui.line(line))
+    let old = text(&sides[0]);
+    if old.is_none() {
+        writeln!(out, "# (the old content is masked, binary, over 1 MiB or not kept)")?;
+    }
+    let diff = LineDiff::new(old.unwrap_or_default(), new, CONTEXT);
+    for hunk in diff.hunks() {
+        write!(out, "# ")?;
+        diff.write_hunk(out, &hunk)?;
+    }
+    Ok(())
+}
+
+/// A control character could hide what is before it, so it is spelled out, as in `^M`.
+fn visible(line: &[u8]) -> String {
+    let mut text = String::new();
+    for character in String::from_utf8_lossy(line).chars() {
+        if character.is_ascii_control() && character != '\t' {
+            text.extend(['^', char::from(character as u8 ^ 0x40)]);
+        } else {
+            text.push(character);
         }
-        _ => ui.line("(binary, over 1 MiB, or changed before there was a copy: not shown)"),
+    }
+    printable(&text)
+}
+
+/// Copies a patch with git's colours, and with no escape but those.
+pub fn render(patch: impl BufRead, out: &mut dyn Write, has_colour: bool) -> io::Result<()> {
+    let mut is_in_header = false;
+    for line in patch.split(b'\n') {
+        let line = visible(&line?);
+        is_in_header = line.starts_with("diff --git ") || (is_in_header && !line.starts_with(['@', '#']));
+        let style = match line.chars().next() {
+            _ if !has_colour => None,
+            _ if is_in_header => Some("1"),
+            _ if line.starts_with("@@") || line.starts_with("# @@") => Some("36"),
+            Some('#') => Some("1;33"),
+            Some('+') => Some("32"),
+            Some('-') => Some("31"),
+            _ => None,
+        };
+        match style {
+            Some(style) => writeln!(out, "\x1b[{style}m{line}\x1b[m")?,
+            None => writeln!(out, "{line}")?,
+        }
+    }
+    Ok(())
+}
+
+/// Prints a part of a patch that the user is about to be asked about.
+pub fn show(ui: &Ui, write: impl FnOnce(&mut dyn Write) -> io::Result<()>) -> Result<()> {
+    let mut patch = Vec::new();
+    write(&mut patch)?;
+    let mut rendered = Vec::new();
+    render(&patch[..], &mut rendered, ui.has_colour_output())?;
+    ui.bytes(&rendered[..])
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn rendered(patch: &[u8], has_colour: bool) -> String {
+        let mut out = Vec::new();
+        render(patch, &mut out, has_colour).unwrap();
+        String::from_utf8(out).unwrap()
+    }
+
+    #[test]
+    fn control_characters_are_spelled_out() {
+        assert_eq!(rendered(b"+a\r\x1b[2J\x7f\t\xc2\x9b\xff\n", false), "+a^M^[[2J^?\t\u{fffd}\u{fffd}\n");
+    }
+
+    #[test]
+    fn a_removed_line_is_not_taken_for_a_header() {
+        let shown = rendered(b"diff --git a/x b/x\n--- a/x\n@@ -1 +0,0 @@\n--- a/x\n", true);
+        assert_eq!(Vec::from_iter(shown.lines().map(|line| &line[2..4])), ["1m", "1m", "36", "31"]);
     }
 }

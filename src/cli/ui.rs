@@ -25,6 +25,21 @@ impl Display for OutputClosed {
 
 impl std::error::Error for OutputClosed {}
 
+fn written(outcome: io::Result<()>) -> Result<()> {
+    match outcome {
+        Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Err(OutputClosed.into()),
+        other => other.context("cannot write the output"),
+    }
+}
+
+fn is_capable_terminal() -> bool {
+    crate::env().var("TERM").is_some_and(|term| term != "dumb")
+}
+
+fn wants_colour() -> bool {
+    crate::env().non_empty("NO_COLOR").is_none()
+}
+
 pub struct Ui {
     bars: MultiProgress,
     is_interactive: bool,
@@ -34,8 +49,8 @@ pub struct Ui {
 
 impl Ui {
     pub fn new() -> Self {
-        let is_interactive = io::stderr().is_terminal() && crate::env().var("TERM").is_some_and(|term| term != "dumb");
-        let has_colour = is_interactive && crate::env().non_empty("NO_COLOR").is_none();
+        let is_interactive = io::stderr().is_terminal() && is_capable_terminal();
+        let has_colour = is_interactive && wants_colour();
         Self { bars: MultiProgress::new(), is_interactive, has_colour, notices: Mutex::default() }
     }
 
@@ -45,10 +60,29 @@ impl Ui {
     }
 
     pub fn line(&self, text: impl Display) -> Result<()> {
-        match writeln!(io::stdout(), "{}", printable(&text.to_string())) {
-            Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Err(OutputClosed.into()),
-            other => other.context("cannot write the output"),
+        written(writeln!(io::stdout(), "{}", printable(&text.to_string())))
+    }
+
+    /// Prints bytes as they are. If stdout is a terminal, the caller has made them safe.
+    pub fn bytes(&self, mut bytes: impl io::Read) -> Result<()> {
+        let mut out = io::stdout().lock();
+        written(io::copy(&mut bytes, &mut out).and_then(|_| out.flush()))
+    }
+
+    pub fn has_colour_output(&self) -> bool {
+        io::stdout().is_terminal() && is_capable_terminal() && wants_colour()
+    }
+
+    /// Reads one line in lower case, from a terminal or not. `None` at the end of the input, or if that fails.
+    pub fn ask(&self, prompt: &str) -> Option<String> {
+        let mut answer = String::new();
+        write!(io::stderr(), "{}", printable(prompt)).ok()?;
+        let length = io::stdin().read_line(&mut answer).ok()?;
+        if length == 0 || !io::stdin().is_terminal() {
+            // No Enter was echoed.
+            writeln!(io::stderr()).ok()?;
         }
+        (length > 0).then(|| answer.trim().to_lowercase())
     }
 
     pub fn json(&self, value: &impl serde::Serialize) -> Result<()> {
@@ -123,11 +157,8 @@ impl Progress for Ui {
         if !io::stdin().is_terminal() || !io::stderr().is_terminal() {
             return None;
         }
-        let mut answer = String::new();
-        let asked =
-            write!(io::stderr(), "{} [y/N] ", printable(question)).and_then(|()| io::stdin().read_line(&mut answer));
         // A prompt that fails counts as declined.
-        Some(asked.is_ok() && matches!(answer.trim().to_lowercase().as_str(), "y" | "yes"))
+        Some(matches!(self.ask(&format!("{question} [y/N] ")).as_deref(), Some("y" | "yes")))
     }
 
     fn notice(&self, message: &str) {

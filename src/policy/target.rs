@@ -19,12 +19,16 @@ pub enum Target {
 
 const PUSH: &str = "push:";
 
+impl Target {
+    pub fn groups() -> impl Iterator<Item = Self> {
+        Group::all().map(Self::Group).chain(crate::groups::names().map(Self::Listed))
+    }
+}
+
 fn group(typed: &str) -> Result<Target> {
-    let registries = Group::all().map(|group| (group.name(), Target::Group(group)));
-    let all: Vec<_> = registries.chain(crate::groups::names().map(|name| (name, Target::Listed(name)))).collect();
-    let names = Vec::from_iter(all.iter().map(|(name, _)| format!("@{name}")));
-    let found = all.into_iter().find(|(name, _)| name.eq_ignore_ascii_case(typed));
-    found.map(|(_, target)| target).ok_or_else(|| hinted("there is no such group", names.join(", ")))
+    let found = Target::groups().find(|group| group.to_string().eq_ignore_ascii_case(&format!("@{typed}")));
+    let names = || Vec::from_iter(Target::groups().map(|group| group.to_string())).join(", ");
+    found.ok_or_else(|| hinted("there is no such group", names()))
 }
 
 impl FromStr for Target {

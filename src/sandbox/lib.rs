@@ -45,6 +45,7 @@ pub use model::spec::Spec;
 pub use model::store::Store;
 pub use model::trash_entry::TrashEntry;
 pub use model::unreachable::Unreachable;
+pub use provision::git_config::users_git_setting;
 pub use removal::remove::RemoveError;
 pub use removal::trash::Keep;
 pub use rpc::{Command, SUBCOMMAND, Status};

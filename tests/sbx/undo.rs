@@ -21,7 +21,7 @@ fn run(rig: &Rig, script: &str) -> Ran {
 
 scenario!(runs, set_up -> Rig, [
     deleting_everything_spares_hidden_files,
-    diff_shows_it_without_escapes,
+    diff_shows_it_with_odd_names_quoted,
     an_earlier_run_is_undone_exactly,
     the_users_own_edit_is_replaced_only_by_force,
     a_commit_is_undone_in_a_stopped_sandbox,
@@ -44,9 +44,9 @@ fn deleting_everything_spares_hidden_files(rig: &Rig) {
     assert_eq!((ran.out.as_str(), rig.read("src/.env").as_str()), ("", "hush\n"));
 }
 
-fn diff_shows_it_without_escapes(rig: &Rig) {
+fn diff_shows_it_with_odd_names_quoted(rig: &Rig) {
     let shown = rig.line("diff box").ok();
-    assert!(shown.contains("-one") && shown.contains("binary") && !shown.contains('\x1b'), "{shown}");
+    assert!(shown.contains("\n-one\n") && shown.contains(r#"diff --git "a/a\012b\033[31m\377""#));
 }
 
 fn an_earlier_run_is_undone_exactly(rig: &Rig) {

@@ -1,26 +1,22 @@
 //! `sbx apply`.
 
 use crate::change_report::Row;
-use crate::{Ui, parse, patch};
+use crate::name_and_paths::NameAndPaths;
+use crate::{Ui, patch};
 use anyhow::{Context, Result};
 use sbx_audit::{Decision, Event, Kind};
 use sbx_base::error::hinted;
 use sbx_base::progress::Progress;
 use sbx_base::text::some_of;
 use sbx_sandbox::model::changes;
-use sbx_sandbox::{Name, Sandbox, Spec, shares};
+use sbx_sandbox::{Sandbox, Spec, shares};
 use sbx_workspace::changes::{Applied, Change, Changes, Conflict, Shown, is_chosen};
-use std::path::PathBuf;
 
 /// Merge held changes and commits into your folder, after showing them
 #[derive(clap::Args)]
 pub struct Args {
-    /// The sandbox
-    #[arg(value_parser = parse::<Name>)]
-    name: Name,
-    /// Only these files, as `sbx diff` lists them, or folders that hold them [default: all]
-    #[arg(value_name = "PATH")]
-    paths: Vec<PathBuf>,
+    #[command(flatten)]
+    target: NameAndPaths,
     /// Do not ask
     #[arg(short, long, short_alias = 'y', alias = "yes")]
     force: bool,
@@ -55,24 +51,26 @@ pub fn prompt_for_held_commits(ui: &Ui, sandbox: &Sandbox) -> Result<()> {
 
 /// Shows all that is held, and applies each change that the user says yes to.
 pub fn review_held(ui: &Ui, sandbox: &Sandbox) -> Result<()> {
-    apply(ui, sandbox, &Args { name: sandbox.name.clone(), paths: Vec::new(), force: false, overwrite: false })?;
+    apply(ui, sandbox, &Args { target: NameAndPaths::default(), force: false, overwrite: false })?;
     Ok(())
 }
 
 pub fn run(ui: &Ui, args: Args) -> Result<u8> {
-    let sandbox = crate::store()?.get_or_removed(&args.name)?;
+    let sandbox = args.target.sandbox(ui, "apply")?;
     crate::moved_folders::check_history(ui, &sandbox)?;
     apply(ui, &sandbox, &args)
 }
 
 fn apply(ui: &Ui, sandbox: &Sandbox, args: &Args) -> Result<u8> {
-    let name = &args.name;
+    let name = &sandbox.name;
     let spec = sandbox.spec()?;
     let mut changes = shares::changes_to_edit(sandbox, ui)?;
     let mut held = changes.held_in_order();
-    let paths = spec.locate(crate::env().current_dir.as_deref(), &args.paths, |path| {
-        held.iter().any(|change| change.path.starts_with(path))
-    });
+    if held.is_empty() && spec.clone.is_some() && !sandbox.is_removed() {
+        ui.notice(&format!("nothing is held: {name} works in a clone, and `sbx merge {name}` takes its work"));
+        return Ok(u8::from(args.target.typed().next().is_some()));
+    }
+    let paths = args.target.locate_known(&spec, |path| held.iter().any(|change| change.path.starts_with(path)));
     let paths = paths
         .map_err(|path| hinted(format!("nothing is held at {}", path.display()), format!("sbx diff {name} --stat")))?;
     let commits =
@@ -87,7 +85,7 @@ fn apply(ui: &Ui, sandbox: &Sandbox, args: &Args) -> Result<u8> {
         let Some(change) = &changes.as_held_now(listed) else { continue };
         let row = Row::of(&spec, &changes, change);
         let edits = changes.contents(change);
-        patch::show(ui, &spec, &changes, change, &row, &edits)?;
+        patch::show(ui, |out| patch::write_inert(out, &spec, &changes, change, &row, &edits))?;
         let shown = edits.last().and_then(|[_, ours]| ours.as_ref());
         let answer = if args.force { Some(true) } else { ui.confirm(&question(&spec, &changes, change, &row, shown)) };
         is_unasked |= answer.is_none();

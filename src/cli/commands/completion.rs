@@ -1,20 +1,23 @@
 //! `sbx completion`.
 
-use super::Cli;
-use crate::Ui;
+use crate::{Ui, completion};
 use anyhow::Result;
-use clap::CommandFactory;
 
 /// Print a completion script for your shell
 #[derive(clap::Args)]
 pub struct Args {
     /// Your shell
     shell: clap_complete::Shell,
+    /// What the script passes, to get the values for the last of these words
+    #[arg(last = true, hide = true)]
+    words: Vec<String>,
 }
 
 pub fn run(ui: &Ui, args: Args) -> Result<u8> {
-    let mut script = Vec::new();
-    clap_complete::generate(args.shell, &mut Cli::command(), "sbx", &mut script);
-    ui.line(String::from_utf8_lossy(&script).trim_end())?;
+    if args.words.is_empty() {
+        ui.line(completion::script(args.shell).trim_end())?;
+    } else {
+        completion::complete(args.shell, &args.words).iter().try_for_each(|value| ui.line(value))?;
+    }
     Ok(0)
 }

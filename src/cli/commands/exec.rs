@@ -1,18 +1,28 @@
 //! `sbx exec`.
 
-use crate::parse;
+use crate::Ui;
+use crate::name_and_command::NameAndCommand;
 use crate::terminal::{self, Input};
 use anyhow::Result;
+use sbx_base::error::hinted;
 use sbx_protocol::Exec;
 use sbx_sandbox::model::env_vars;
 use sbx_sandbox::model::jobs::JobOptions;
-use sbx_sandbox::{Command, Context, Name, driver};
+use sbx_sandbox::{Command, Context, Sandbox, driver};
 use std::io::{IsTerminal, stderr, stdin, stdout};
 use std::path::PathBuf;
 
 /// Run a command in a sandbox, starting that if need be
 #[derive(clap::Args)]
 pub struct Args {
+    #[command(flatten)]
+    options: Options,
+    #[command(flatten)]
+    target: NameAndCommand,
+}
+
+#[derive(clap::Args, Default)]
+pub struct Options {
     /// Pass on what you type, even when the output is redirected. Piped input always is
     #[arg(short, long)]
     interactive: bool,
@@ -34,36 +44,43 @@ pub struct Args {
     /// Set the environment variables in this file
     #[arg(long, value_name = "FILE")]
     env_file: Vec<PathBuf>,
-    /// The sandbox
-    #[arg(value_parser = parse::<Name>)]
-    name: Name,
-    /// The command and its arguments
-    #[arg(required = true, trailing_var_arg = true, value_name = "COMMAND")]
-    command: Vec<String>,
 }
 
-pub fn run(ctx: &Context<'_>, args: Args) -> Result<u8> {
-    let sandbox = ctx.store.get(&args.name)?;
-    let mut variables = sbx_sandbox::exported_tokens(crate::env(), &sandbox.spec()?)?;
-    variables.extend(env_vars::collect(crate::env(), &args.env_file, &args.env)?);
-    driver::start(ctx, &sandbox)?;
-    let input = match args {
-        Args { detach: true, .. } => Input::None,
-        Args { tty, .. } if tty || (stdin().is_terminal() && stdout().is_terminal() && stderr().is_terminal()) => {
-            Input::Terminal
-        }
-        Args { interactive: true, .. } => Input::Always,
-        _ => Input::IfPiped,
-    };
-    let mut exec =
-        Exec { command: args.command, env: variables, user: args.user, folder: args.workdir, ..Exec::default() };
-    if input == Input::Terminal || args.tty {
-        terminal::request_terminal(&mut exec);
+pub fn run(ui: &Ui, ctx: &Context<'_>, args: Args) -> Result<u8> {
+    let (sandbox, command) = args.target.resolve(ui, "exec")?;
+    if command.is_empty() {
+        let name = &sandbox.name;
+        return Err(hinted("no command was given", format!("sbx exec {name} -- COMMAND, or sbx shell {name}")));
     }
-    let command = if args.detach {
-        Command::Job(exec, JobOptions { is_detached: true, is_agent: false })
-    } else {
-        Command::Tied(exec)
-    };
-    terminal::attach(ctx, &sandbox, command, input)
+    args.options.execute(ctx, &sandbox, command)
+}
+
+impl Options {
+    pub fn as_user(user: Option<String>) -> Self {
+        Self { user, ..Self::default() }
+    }
+
+    pub fn execute(self, ctx: &Context<'_>, sandbox: &Sandbox, command: Vec<String>) -> Result<u8> {
+        let mut variables = sbx_sandbox::exported_tokens(crate::env(), &sandbox.spec()?)?;
+        variables.extend(env_vars::collect(crate::env(), &self.env_file, &self.env)?);
+        driver::start(ctx, sandbox)?;
+        let input = match self {
+            Self { detach: true, .. } => Input::None,
+            Self { tty, .. } if tty || (stdin().is_terminal() && stdout().is_terminal() && stderr().is_terminal()) => {
+                Input::Terminal
+            }
+            Self { interactive: true, .. } => Input::Always,
+            _ => Input::IfPiped,
+        };
+        let mut exec = Exec { command, env: variables, user: self.user, folder: self.workdir, ..Exec::default() };
+        if input == Input::Terminal || self.tty {
+            terminal::request_terminal(&mut exec);
+        }
+        let command = if self.detach {
+            Command::Job(exec, JobOptions { is_detached: true, is_agent: false })
+        } else {
+            Command::Tied(exec)
+        };
+        terminal::attach(ctx, sandbox, command, input)
+    }
 }

@@ -6,17 +6,18 @@ use sbx_sandbox::{Context, Name, snapshot};
 
 /// Make a new sandbox with a copy of another's disk and running processes
 #[derive(clap::Args)]
+#[command(allow_missing_positional = true)]
 pub struct Args {
-    /// The sandbox to copy
+    /// The sandbox to copy [default: this folder's]
     #[arg(value_parser = parse::<Name>)]
-    name: Name,
+    name: Option<Name>,
     /// The new sandbox's name
     #[arg(value_parser = parse::<Name>)]
     new: Name,
 }
 
 pub fn run(ui: &Ui, ctx: &Context<'_>, args: Args) -> Result<u8> {
-    snapshot::fork(ctx, &ctx.store.get(&args.name)?, &args.new, None)?;
+    snapshot::fork(ctx, &crate::default_name::sandbox(ui, args.name)?, &args.new, None)?;
     ui.line(args.new)?;
     Ok(0)
 }

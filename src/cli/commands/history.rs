@@ -1,6 +1,7 @@
 //! `sbx history`.
 
-use crate::{Ui, parse};
+use crate::name_and_paths::NameAndPaths;
+use crate::{Ui, default_name, parse};
 use anyhow::Result;
 use sbx_audit::{Event, Kind};
 use sbx_base::error::hinted;
@@ -24,21 +25,18 @@ enum Command {
     /// List the versions that are kept
     #[command(alias = "list")]
     Ls {
-        /// The sandbox, which may have been removed
-        #[arg(value_parser = parse::<Name>)]
-        name: Name,
-        /// Only these files, or folders that hold them [default: all]
-        #[arg(value_name = "PATH")]
-        paths: Vec<PathBuf>,
+        #[command(flatten)]
+        target: NameAndPaths,
         /// Print JSON
         #[arg(long)]
         json: bool,
     },
     /// Put a version back. What it replaces is kept as a version too
+    #[command(allow_missing_positional = true)]
     Restore {
-        /// The sandbox, which may have been removed
+        /// The sandbox, which may have been removed [default: this folder's]
         #[arg(value_parser = parse::<Name>)]
-        name: Name,
+        name: Option<Name>,
         /// The version, as `sbx history ls` lists it
         id: String,
         /// Write it to this new file instead
@@ -90,12 +88,12 @@ impl Row {
     }
 }
 
-fn list(ui: &Ui, name: &Name, typed: &[PathBuf], json: bool) -> Result<()> {
-    let sandbox = crate::store()?.get_or_removed(name)?;
+fn list(ui: &Ui, target: &NameAndPaths, json: bool) -> Result<()> {
+    let sandbox = target.sandbox(ui, "history ls")?;
+    let name = &sandbox.name;
     let spec = sandbox.spec()?;
     let changes = changes::open(&sandbox)?;
-    let paths =
-        spec.locate(crate::env().current_dir.as_deref(), typed, |path| !changes.versions(&[path.into()]).is_empty());
+    let paths = target.locate_known(&spec, |path| !changes.versions(&[path.into()]).is_empty());
     let paths = paths.map_err(|path| {
         hinted(format!("{name} keeps no version of {}", path.display()), format!("sbx history ls {name}"))
     })?;
@@ -137,8 +135,8 @@ fn restore(ui: &Ui, name: &Name, id: &str, to: Option<&Path>) -> Result<()> {
 
 pub fn run(ui: &Ui, args: Args) -> Result<u8> {
     match args.command {
-        Command::Ls { name, paths, json } => list(ui, &name, &paths, json)?,
-        Command::Restore { name, id, to } => restore(ui, &name, &id, to.as_deref())?,
+        Command::Ls { target, json } => list(ui, &target, json)?,
+        Command::Restore { name, id, to } => restore(ui, &default_name::or_here(ui, name)?, &id, to.as_deref())?,
     }
     Ok(0)
 }

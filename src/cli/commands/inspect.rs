@@ -16,9 +16,9 @@ use std::path::PathBuf;
 /// Show one sandbox in full
 #[derive(clap::Args)]
 pub struct Args {
-    /// The sandbox
+    /// The sandbox [default: this folder's]
     #[arg(value_parser = parse::<Name>)]
-    name: Name,
+    name: Option<Name>,
     /// Print JSON
     #[arg(long)]
     json: bool,
@@ -137,7 +137,7 @@ impl Description {
 }
 
 pub fn run(ui: &Ui, args: Args) -> Result<u8> {
-    let sandbox = crate::store()?.get(&args.name)?;
+    let sandbox = crate::default_name::sandbox(ui, args.name)?;
     let status = client::status(&sandbox);
     // Broken settings only leave the approvals uncounted.
     let ctx = Context::load(crate::env(), ui).ok();

@@ -118,8 +118,10 @@ fn show(ui: &Ui, trigger: &Trigger) -> Result<()> {
         _ => "modified",
     };
     let place = trigger.only_in.as_ref().map(|commit| format!(", as commit {commit} has it")).unwrap_or_default();
-    ui.line(format_args!("=== {change} {:?}{place}", trigger.path))?;
-    patch::show_edit(ui, &trigger.sides)
+    patch::show(ui, |out| {
+        writeln!(out, "# {change} {:?}{place}", trigger.path)?;
+        patch::write_edit(out, &trigger.sides)
+    })
 }
 
 fn report_what_needs_a_look(ui: &Ui, sandbox: &Sandbox, merge: &Merge<'_>) -> Result<()> {

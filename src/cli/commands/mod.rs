@@ -1,5 +1,6 @@
 //! The commands, one file or folder for each, and the dispatch to them.
 
+mod accept;
 mod apply;
 mod attach;
 mod audit;
@@ -34,6 +35,7 @@ mod run;
 mod secret;
 mod selftest;
 mod serve;
+mod shell;
 mod snapshot;
 mod snapshot_store;
 mod ssh;
@@ -72,6 +74,7 @@ pub enum Command {
     Run(run::Args),
     Create(create::Args),
     Exec(exec::Args),
+    Shell(shell::Args),
     Attach(attach::Args),
     Ssh(ssh::Args),
     Logs(logs::Args),
@@ -93,6 +96,7 @@ pub enum Command {
     Rm(rm::Args),
     Trash(trash::Args),
     Diff(diff::Args),
+    Accept(accept::Args),
     Apply(apply::Args),
     Undo(undo::Args),
     History(history::Args),
@@ -129,7 +133,8 @@ pub fn dispatch(ui: &Ui, command: Command) -> Result<u8> {
     match command {
         Command::Run(args) => run::run(ui, ctx()?, args),
         Command::Create(args) => create::run(ui, ctx()?, args),
-        Command::Exec(args) => exec::run(&ctx()?, args),
+        Command::Exec(args) => exec::run(ui, &ctx()?, args),
+        Command::Shell(args) => shell::run(ui, &ctx()?, args),
         Command::Attach(args) => attach::run(ui, &ctx()?, args),
         Command::Logs(args) => logs::run(ui, args),
         Command::Wait(args) => wait::run(ui, &ctx()?, args),
@@ -155,6 +160,7 @@ pub fn dispatch(ui: &Ui, command: Command) -> Result<u8> {
         Command::Rm(args) => rm::run(ui, args),
         Command::Trash(args) => trash::run(ui, args),
         Command::Diff(args) => diff::run(ui, &ctx()?, args),
+        Command::Accept(args) => accept::run(ui, args),
         Command::Apply(args) => apply::run(ui, args),
         Command::Undo(args) => undo::run(ui, args),
         Command::History(args) => history::run(ui, args),

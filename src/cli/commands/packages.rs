@@ -14,9 +14,9 @@ use sbx_sandbox::Name;
 /// List the packages that a sandbox has downloaded from npm, PyPI, cargo and apt
 #[derive(clap::Args)]
 pub struct Args {
-    /// The sandbox, which may have been removed
+    /// The sandbox, which may have been removed [default: this folder's]
     #[arg(value_parser = parse::<Name>)]
-    name: Name,
+    name: Option<Name>,
     /// List those that it was refused instead
     #[arg(long)]
     refused: bool,
@@ -47,13 +47,11 @@ struct Row {
 
 pub fn run(ui: &Ui, args: Args) -> Result<u8> {
     let store = crate::store()?;
+    let name = crate::default_name::or_here(ui, args.name.clone())?;
     let mut rows = BTreeMap::new();
-    super::audit::prepare(&store, Some(&args.name))?;
-    let filter = Filter {
-        sandbox: Some(args.name.to_string()),
-        kinds: vec![Kind::Lifecycle, Kind::Package],
-        ..Filter::default()
-    };
+    super::audit::prepare(&store, Some(&name))?;
+    let filter =
+        Filter { sandbox: Some(name.to_string()), kinds: vec![Kind::Lifecycle, Kind::Package], ..Filter::default() };
     store.audit.reader(filter).read(|record| {
         match serde_json::from_str::<Row>(&record.line) {
             // What came before was another sandbox of this name.
@@ -70,7 +68,7 @@ pub fn run(ui: &Ui, args: Args) -> Result<u8> {
     let word = |known: Option<bool>| known.map_or("unknown", |is_so| if is_so { "yes" } else { "no" }).into();
     match args {
         Args { json: true, .. } => ui.json(&Vec::from_iter(rows))?,
-        Args { name, refused, .. } if is_empty => {
+        Args { refused, .. } if is_empty => {
             ui.notice(&format!("{name} has {} no package", if refused { "been refused" } else { "downloaded" }))
         }
         Args { refused: true, .. } => {

@@ -1,9 +1,10 @@
 //! `sbx port`.
 
-use crate::{Ui, parse};
+use crate::{Ui, default_name, parse};
 use anyhow::Result;
+use sbx_base::error::hinted;
 use sbx_net::PortMapping;
-use sbx_sandbox::{Context, Name, driver};
+use sbx_sandbox::{Context, Name, Sandbox, driver};
 use serde_json::json;
 
 /// Reach a sandbox's servers from the host
@@ -18,9 +19,9 @@ enum Command {
     /// List the published ports
     #[command(alias = "list")]
     Ls {
-        /// The sandbox
+        /// The sandbox [default: this folder's]
         #[arg(value_parser = parse::<Name>)]
-        name: Name,
+        name: Option<Name>,
         /// Print JSON
         #[arg(long)]
         json: bool,
@@ -33,12 +34,32 @@ enum Command {
 
 #[derive(clap::Args)]
 struct Change {
-    /// The sandbox
-    #[arg(value_parser = parse::<Name>)]
-    name: Name,
+    /// The sandbox [default: this folder's]
+    name: Option<String>,
     /// The ports, as [[HOST_IP:]HOST_PORT:]PORT. No HOST_PORT means any
-    #[arg(required = true, value_name = "SPEC", value_parser = parse::<PortMapping>)]
+    #[arg(value_name = "SPEC", value_parser = parse::<PortMapping>)]
     ports: Vec<PortMapping>,
+}
+
+impl Change {
+    /// A first word that is a port, and that no sandbox has as its name, is one of the ports.
+    fn resolve(self, ui: &Ui, ctx: &Context<'_>) -> Result<(Sandbox, Vec<PortMapping>)> {
+        let Self { name, mut ports } = self;
+        let word = name.unwrap_or_default();
+        let named = word.parse().and_then(|name| ctx.store.get(&name));
+        let is_port = word.contains(':') || word.bytes().all(|byte| byte.is_ascii_digit());
+        let sandbox = match named {
+            Err(_) if is_port && !word.is_empty() => {
+                ports.insert(0, word.parse()?);
+                default_name::sandbox(ui, None)
+            }
+            other => other,
+        };
+        if ports.is_empty() {
+            return Err(hinted("no port was given", "a port in the guest, such as 3000, or HOST_PORT:PORT"));
+        }
+        Ok((sandbox?, ports))
+    }
 }
 
 /// While its sandbox is stopped, a port that is to be chosen has none yet.
@@ -55,7 +76,7 @@ pub fn describe(port: &PortMapping) -> String {
 pub fn run(ui: &Ui, ctx: &Context<'_>, args: Args) -> Result<u8> {
     match args.command {
         Command::Ls { name, json } => {
-            let ports = driver::published_ports(&ctx.store.get(&name)?)?.into_iter().map(|(_, bound)| bound);
+            let ports = driver::published_ports(&default_name::sandbox(ui, name)?)?.into_iter().map(|(_, bound)| bound);
             if json {
                 ui.json(&Vec::from_iter(ports.map(|port| to_json(&port))))?;
             } else {
@@ -64,14 +85,17 @@ pub fn run(ui: &Ui, ctx: &Context<'_>, args: Args) -> Result<u8> {
                 }
             }
         }
-        Command::Publish(Change { name, ports }) => {
-            let sandbox = ctx.store.get(&name)?;
+        Command::Publish(change) => {
+            let (sandbox, ports) = change.resolve(ui, ctx)?;
             driver::publish(ctx, &sandbox, &ports)?;
             for (_, bound) in driver::published_ports(&sandbox)?.iter().filter(|(asked, _)| ports.contains(asked)) {
                 ui.line(describe(bound))?;
             }
         }
-        Command::Unpublish(Change { name, ports }) => driver::unpublish(ctx, &ctx.store.get(&name)?, &ports)?,
+        Command::Unpublish(change) => {
+            let (sandbox, ports) = change.resolve(ui, ctx)?;
+            driver::unpublish(ctx, &sandbox, &ports)?;
+        }
     }
     Ok(0)
 }

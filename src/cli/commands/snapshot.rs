@@ -1,7 +1,7 @@
 //! `sbx snapshot`.
 
 use super::snapshot_store;
-use crate::{Ui, parse};
+use crate::{Ui, default_name, parse};
 use anyhow::Result;
 use sbx_base::progress::Progress;
 use sbx_sandbox::{Context, Name, snapshot};
@@ -16,8 +16,10 @@ pub struct Args {
 #[derive(clap::Subcommand)]
 enum Command {
     /// Save a sandbox's disk and memory. It keeps running
+    #[command(allow_missing_positional = true)]
     Save(Pair),
     /// Roll a sandbox back to one of its snapshots. A clone's work is fetched first, and the disk that is replaced goes to the trash
+    #[command(allow_missing_positional = true)]
     Restore {
         #[command(flatten)]
         pair: Pair,
@@ -31,9 +33,9 @@ enum Command {
 
 #[derive(clap::Args)]
 struct Pair {
-    /// The sandbox
+    /// The sandbox [default: this folder's]
     #[arg(value_parser = parse::<Name>)]
-    name: Name,
+    name: Option<Name>,
     /// The snapshot's name
     #[arg(value_parser = parse::<Name>)]
     snapshot: Name,
@@ -42,11 +44,12 @@ struct Pair {
 pub fn run(ui: &Ui, ctx: &Context<'_>, args: Args) -> Result<u8> {
     match args.command {
         Command::Save(Pair { name, snapshot }) => {
-            snapshot::save_snapshot(ctx, &ctx.store.get(&name)?, &snapshot)?;
+            snapshot::save_snapshot(ctx, &default_name::sandbox(ui, name)?, &snapshot)?;
             ui.line(snapshot)?;
         }
         Command::Restore { pair: Pair { name, snapshot }, force } => {
-            let sandbox = ctx.store.get(&name)?;
+            let sandbox = default_name::sandbox(ui, name)?;
+            let name = &sandbox.name;
             let saved = ctx.snapshots.get(&snapshot)?;
             if !force {
                 crate::in_use::check_unused(&sandbox, &format!("sbx snapshot restore -f {name} {snapshot}"))?;

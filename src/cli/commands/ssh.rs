@@ -1,6 +1,7 @@
 //! `sbx ssh`.
 
 use crate::Ui;
+use crate::name_and_command::NameAndCommand;
 use crate::terminal::{self, Input, Output, Sink};
 use anyhow::{Context as _, Result};
 use sbx_base::error::Hinted;
@@ -13,19 +14,15 @@ use tokio::io::{AsyncRead, AsyncReadExt};
 
 /// Connect to a sandbox with SSH, or let your editor do so. No port is opened
 #[derive(clap::Args)]
-#[command(group = clap::ArgGroup::new("job").required(true))]
+#[command(mut_arg("command", |words| words.help("A command for the guest's shell, as with ssh [default: a login shell]")))]
 pub struct Args {
-    /// The sandbox
-    #[arg(group = "job")]
-    name: Option<String>,
-    /// A command for the guest's shell, as with ssh [default: a login shell]
-    #[arg(trailing_var_arg = true, value_name = "COMMAND")]
-    command: Vec<String>,
+    #[command(flatten)]
+    target: NameAndCommand,
     /// Print the entry for ~/.ssh/config that makes each sandbox the host NAME.sbx
-    #[arg(long, group = "job")]
+    #[arg(long, conflicts_with_all = ["name", "last_command", "install"])]
     config: bool,
     /// Add that entry to ~/.ssh/config
-    #[arg(long, group = "job")]
+    #[arg(long, conflicts_with_all = ["name", "last_command"])]
     install: bool,
     /// What ssh runs
     #[arg(long, hide = true, requires = "name")]
@@ -40,8 +37,8 @@ async fn show(mut source: impl AsyncRead + Unpin, sink: &mut Sink) {
     }
 }
 
-pub fn run(ui: &Ui, ctx: &Context<'_>, args: Args) -> Result<u8> {
-    let Some(typed) = args.name else {
+pub fn run(ui: &Ui, ctx: &Context<'_>, mut args: Args) -> Result<u8> {
+    if args.config || args.install {
         let ssh = Ssh::open(&ctx.home)?;
         if args.config {
             ui.line(ssh.entry(crate::env())?.trim_end())?;
@@ -49,16 +46,19 @@ pub fn run(ui: &Ui, ctx: &Context<'_>, args: Args) -> Result<u8> {
         }
         ui.notice(&format!("{} now has each sandbox as the host NAME{SUFFIX}", ssh.install(crate::env())?.display()));
         return Ok(0);
-    };
-    let name = typed.strip_suffix(SUFFIX).filter(|_| args.stdio).unwrap_or(&typed);
-    let sandbox = ctx.store.get(&name.parse()?)?;
+    }
+    if let Some(name) = args.target.name.as_ref().and_then(|host| host.strip_suffix(SUFFIX)).filter(|_| args.stdio) {
+        args.target.name = Some(name.into());
+    }
+    let (sandbox, command) = args.target.resolve(ui, "ssh")?;
+    let name = &sandbox.name;
     let ssh = Ssh::open(&ctx.home)?;
     driver::start(ctx, &sandbox)?;
     if args.stdio {
         return terminal::attach(ctx, &sandbox, Command::Tied(ssh.server()?), Input::Always);
     }
     let mut client = tokio::process::Command::new("ssh");
-    client.arg("-F").arg(ssh.write_entry(crate::env())?).args(["--", &format!("{name}{SUFFIX}")]).args(args.command);
+    client.arg("-F").arg(ssh.write_entry(crate::env())?).args(["--", &format!("{name}{SUFFIX}")]).args(command);
     block_on(async {
         let started = client.stdout(Stdio::piped()).stderr(Stdio::piped()).kill_on_drop(true).spawn();
         let mut child = started.context("cannot run ssh").hint(NO_CLIENT)?;

@@ -17,10 +17,11 @@ pub struct Args {
 #[derive(clap::Subcommand)]
 enum Command {
     /// Save a sandbox's disk, without its workspace, shell history or agents' logins
+    #[command(allow_missing_positional = true)]
     Save {
-        /// The sandbox
+        /// The sandbox [default: this folder's]
         #[arg(value_parser = parse::<Name>)]
-        name: Name,
+        name: Option<Name>,
         /// The new template's name
         #[arg(value_parser = parse::<Name>)]
         template: Name,
@@ -57,7 +58,7 @@ enum Command {
 pub fn run(ui: &Ui, ctx: &Context<'_>, args: Args) -> Result<u8> {
     match args.command {
         Command::Save { name, template, exclude } => {
-            snapshot::save_template(ctx, &ctx.store.get(&name)?, &template, &exclude)?;
+            snapshot::save_template(ctx, &crate::default_name::sandbox(ui, name)?, &template, &exclude)?;
             ui.line(template)?;
         }
         Command::Export { template, file, output, force } => {

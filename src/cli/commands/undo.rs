@@ -1,24 +1,25 @@
 //! `sbx undo`.
 
-use crate::{Ui, parse};
+use crate::Ui;
+use crate::hunk_prompt::HunkPrompt;
+use crate::name_and_paths::NameAndPaths;
 use anyhow::Result;
 use sbx_audit::{Event, Kind};
 use sbx_base::error::hinted;
 use sbx_base::progress::Progress;
 use sbx_base::text::count;
-use sbx_sandbox::{Name, Spec, shares};
+use sbx_sandbox::{Name, Sandbox, Spec, shares};
 use sbx_workspace::changes::{Changes, Conflict, Runs, Scope, Undone};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 /// Undo the agent's last run, and keep what you have done since
 #[derive(clap::Args)]
 pub struct Args {
-    /// The sandbox
-    #[arg(value_parser = parse::<Name>)]
-    name: Name,
-    /// Only these files, as `sbx diff` lists them, or folders that hold them [default: all]
-    #[arg(value_name = "PATH")]
-    paths: Vec<PathBuf>,
+    #[command(flatten)]
+    target: NameAndPaths,
+    /// Ask for each hunk, as `git add -p` does. Commits and held changes stay
+    #[arg(short, long, conflicts_with = "force")]
+    patch: bool,
     /// Undo every run that is still kept
     #[arg(long)]
     all: bool,
@@ -57,19 +58,49 @@ pub fn left_alone(spec: &Spec, left: &[(PathBuf, Conflict)]) -> String {
     text
 }
 
+/// The host's paths for those that were typed, at each of which there must be something to undo.
+pub fn changed_paths(target: &NameAndPaths, sandbox: &Sandbox, spec: &Spec, changes: &Changes) -> Result<Vec<PathBuf>> {
+    let name = &sandbox.name;
+    let is_changed = |path: &Path| !changes.runs_with_steps(&[path.into()]).is_empty();
+    target.locate_known(spec, is_changed).map_err(|path| match spec.clone {
+        Some(_) => hinted(
+            format!("{name} works in a clone, so it has changed nothing at your {}", path.display()),
+            format!("sbx merge {name}, which takes its work"),
+        ),
+        None => hinted(
+            format!("{name} has changed nothing at {}, or you have accepted that", path.display()),
+            format!("sbx diff {name} --stat --all"),
+        ),
+    })
+}
+
+/// Goes through the runs, the newest first. Returns `None` if there was nothing to ask about.
+fn undo_by_hunk(ui: &Ui, spec: &Spec, changes: &mut Changes, scope: &Scope) -> Result<Option<Undone>> {
+    let mut prompt = HunkPrompt::new(ui, spec);
+    let mut total = Undone::default();
+    for run in changes.runs_with_steps(&scope.paths).into_iter().rev().filter(|run| scope.runs.contains(run)) {
+        let listed = changes.selectable(run, &scope.paths)?;
+        if listed.is_empty() || prompt.has_quit {
+            continue;
+        }
+        ui.notice(&format!("the changes of {}", describe(changes, run)));
+        let selection = prompt.select(changes, &listed)?;
+        let mut undone = changes.undo_selection(run, selection, ui)?;
+        total.restored += undone.restored;
+        total.merged += undone.merged;
+        total.left.append(&mut undone.left);
+    }
+    Ok(prompt.has_asked().then_some(total))
+}
+
 pub fn run(ui: &Ui, args: Args) -> Result<u8> {
     let store = crate::store()?;
-    let name = &args.name;
-    let sandbox = store.get_or_removed(name)?;
+    let sandbox = args.target.sandbox(ui, "undo")?;
+    let name = &sandbox.name;
     crate::moved_folders::check_history(ui, &sandbox)?;
     let spec = sandbox.spec()?;
     let mut changes = shares::changes_to_edit(&sandbox, ui)?;
-    let paths = spec.locate(crate::env().current_dir.as_deref(), &args.paths, |path| {
-        !changes.runs_with_steps(&[path.into()]).is_empty()
-    });
-    let paths = paths.map_err(|path| {
-        hinted(format!("{name} has changed nothing at {}", path.display()), format!("sbx diff {name} --stat --all"))
-    })?;
+    let paths = changed_paths(&args.target, &sandbox, &spec, &changes)?;
     let run = match args.run {
         _ if args.all => None,
         Some(run) => Some(known_run(&changes, name, run)?),
@@ -77,11 +108,20 @@ pub fn run(ui: &Ui, args: Args) -> Result<u8> {
         None if !paths.is_empty() => {
             changes.last_run_with_changes(u64::MAX, &paths).or(changes.runs_with_steps(&paths).pop_last())
         }
+        // Each hunk is shown first, so this can go by what `diff` shows.
+        None if args.patch => Some(*changes.range(Runs::Latest).end()),
         None => Some(changes.run_to_undo().unwrap_or(changes.recorder.event_log.run)),
     };
     let which = run.map_or("all runs".into(), |run| describe(&changes, run));
     let scope = Scope { runs: changes.range(run.map_or(Runs::All, Runs::One)), paths, force: args.force };
-    let Undone { restored, merged, dropped, left } = changes.undo(&scope, ui)?;
+    let undone =
+        if args.patch { undo_by_hunk(ui, &spec, &mut changes, &scope)? } else { Some(changes.undo(&scope, ui)?) };
+    let Some(Undone { restored, merged, dropped, left }) = undone else {
+        ui.notice(&format!(
+            "{which} has no change to a file to ask about; `sbx undo {name}` covers commits and what is held"
+        ));
+        return Ok(0);
+    };
 
     if restored + dropped > 0 {
         let paths = Vec::from_iter(scope.paths.iter().map(|path| path.to_string_lossy()));
@@ -94,6 +134,8 @@ pub fn run(ui: &Ui, args: Args) -> Result<u8> {
             ui.notice(&format!("your later edits to {} are still there", count(merged, "file")));
         }
         ui.notice(&format!("what was replaced is kept in `sbx history ls {name}`"));
+    } else if left.is_empty() && args.patch {
+        ui.notice("nothing was undone");
     } else if left.is_empty() {
         let earlier = run.and_then(|run| changes.last_run_with_changes(run, &scope.paths));
         ui.notice(&match earlier {
@@ -105,7 +147,6 @@ pub fn run(ui: &Ui, args: Args) -> Result<u8> {
             None => "nothing to undo".into(),
         });
         if let Some(removed) = store.predecessor(&sandbox)?.filter(|it| earlier.is_none() && it.has_old_copies()) {
-            let name = &sandbox.name;
             let id = removed.id();
             ui.notice(&format!("an earlier {name} is in the trash. To take back its last run: sbx undo {id}"));
         }

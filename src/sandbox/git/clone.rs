@@ -20,7 +20,7 @@ fn source_of(root: &Path, index: usize) -> PathBuf {
     if index == 0 { root.into() } else { root.join(format!("modules/{index}")) }
 }
 
-/// The changes in the clone, as `git diff` gives them with these options.
+/// The changes in the clone, as `git diff-tree` gives them with these options and paths.
 pub fn clone_changes(sandbox: &Sandbox, spec: &Spec, options: &[&str]) -> Result<Vec<u8>> {
     client::run_git_text(sandbox, "changes", &spec.clone.as_ref().context("it has no clone")?.top, options)
 }

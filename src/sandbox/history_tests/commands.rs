@@ -10,7 +10,7 @@ use sbx_base::progress::Silent;
 use sbx_base::time::HumanDuration;
 use sbx_base::versioned_file::Format;
 use sbx_workspace::Share;
-use sbx_workspace::changes::{Retention, Runs, Scope};
+use sbx_workspace::changes::{Hunk, Retention, Runs, Scope, Selection, is_chosen, pair_renames};
 use sbx_workspace::server::test_agent::TestAgent;
 use std::path::{Path, PathBuf};
 
@@ -80,6 +80,37 @@ impl Commands {
 
     pub fn undo_everything(&self) {
         self.all().iter().for_each(|sandbox| _ = Self::undo_in(sandbox, false, true));
+    }
+
+    /// With no `file`, everything. Returns whether `diff --all` still lists what was to be accepted.
+    pub fn accept(&self, name: &str, file: Option<&str>) -> bool {
+        let mut changes = changes::open(&self.find(name).unwrap()).unwrap();
+        let paths = Vec::from_iter(file.map(|file| self.project.join(file)));
+        changes.accept(&paths).unwrap();
+        changes.list(Runs::All).iter().any(|change| !change.held && is_chosen(&change.path, &paths))
+    }
+
+    /// Answers `undo -p` for the last run, with every hunk split. Returns what it left alone.
+    pub fn undo_hunks(&self, name: &str, mut says_yes: impl FnMut() -> bool) -> Vec<String> {
+        let mut changes = changes::open(&self.find(name).unwrap()).unwrap();
+        let run = *changes.range(Runs::Latest).end();
+        let listed = changes.selectable(run, &[]).unwrap();
+        let mut selection = Selection::default();
+        for file in pair_renames(&listed) {
+            let patch = changes.file_patch(file);
+            match patch.line_diff() {
+                Some(diff) => {
+                    let hunks = Vec::from_iter(diff.hunks().iter().flat_map(Hunk::split).filter(|_| says_yes()));
+                    if !hunks.is_empty() {
+                        selection.add_hunks(file.change, &patch, &diff, &hunks, says_yes());
+                    }
+                }
+                None if says_yes() => selection.add_file(file),
+                None => {}
+            }
+        }
+        let undone = changes.undo_selection(run, selection, &Silent).unwrap();
+        undone.left.iter().map(|(path, why)| format!("{}: {why}", path.display())).collect()
     }
 
     pub fn held(&self, name: &str) -> Vec<PathBuf> {

@@ -1,4 +1,5 @@
 //! The model test: agents and a user take turns in one repository, with undo, apply and removal in between.
+//! Every third history has `accept` and `undo -p` too.
 //!
 //! Every line that anyone writes is unique and names its author, so the `oracle` can tell whose work went where.
 //! The histories in `guarded` do the same with secrets in the folder, and with triggers that are committed.
@@ -303,9 +304,33 @@ impl History {
         }
     }
 
-    fn play(&mut self) {
+    /// The user accepts changes, or undoes some hunks.
+    fn review(&mut self) {
+        let which = usize::from(self.random.below(4) == 0);
+        let name = NAMES[which];
+        if !self.commands.exists(name) {
+            return;
+        }
+        if self.random.below(2) == 0 {
+            let file = Some(self.random.pick(&FILES)).filter(|_| self.random.below(3) > 0);
+            self.trace.push(format!("accept {name} {file:?}"));
+            assert!(!self.commands.accept(name, file), "diff still lists what was accepted");
+            self.oracle.after_accept(which);
+        } else {
+            self.trace.push(format!("undo -p {name}"));
+            let left = self.commands.undo_hunks(name, || self.random.below(3) > 0);
+            self.trace.extend(left.iter().map(|line| format!("  left alone {line}")));
+            self.oracle.after_undoing_hunks();
+        }
+        self.oracle.check_versions(&self.commands.kept_versions());
+    }
+
+    fn play(&mut self, has_reviews: bool) {
         for _ in 0..TURNS {
             self.turn();
+            if has_reviews && self.random.below(4) == 0 {
+                self.review();
+            }
         }
         for which in [1, 0] {
             if self.random.below(3) == 0 && self.agents[which].take().is_some() {
@@ -341,7 +366,7 @@ fn play(root: &Path, project: PathBuf, seed: u64) -> Outcome {
         project,
         random,
     };
-    catch_unwind(AssertUnwindSafe(|| history.play())).map_err(|_| history.trace)
+    catch_unwind(AssertUnwindSafe(|| history.play(seed % 3 == 2))).map_err(|_| history.trace)
 }
 
 #[test]

@@ -142,6 +142,8 @@ pub struct Oracle {
     owed_commits: BTreeSet<String>,
     /// The lines whose removal anyone but undo has ever staged.
     staged_removals: Lines,
+    /// The lines that the user has taken out of their own files.
+    dropped: Lines,
 }
 
 impl Oracle {
@@ -156,6 +158,7 @@ impl Oracle {
             commits: view.git.users_commits().into_iter().map(|(id, place)| (id.into(), place.into())).collect(),
             owed_commits: BTreeSet::new(),
             staged_removals: Lines::new(),
+            dropped: Lines::new(),
             view,
         }
     }
@@ -190,10 +193,21 @@ impl Oracle {
         self.runs[which] = Run { untouched: Some(self.view.clone()), typed_since, ..Run::default() };
     }
 
+    /// Staging every file stages what the user has dropped, even while `HEAD` is at a commit that lacks it too.
+    fn note_staged_removals(&mut self, action: &Action) {
+        self.staged_removals.extend(self.view.git.staged('-'));
+        if matches!(action, Action::Git(line) if line == "add -A") {
+            self.staged_removals.extend(&self.dropped - &self.view.lines());
+        }
+    }
+
     pub fn after_user(&mut self, action: &Action) {
         let is_git = matches!(action, Action::Git(_));
         let before = self.look(is_git, true);
-        self.staged_removals.extend(self.view.git.staged('-'));
+        self.note_staged_removals(action);
+        if !is_git {
+            self.dropped.extend(&before.lines() - &self.view.lines());
+        }
         // The user has discarded their own file, and what is left of that version is an agent's checkout.
         let is_discarded = |version: &Vec<u8>| {
             self.checked_out.contains(version) && self.view.copies_of(version) < before.copies_of(version)
@@ -221,7 +235,7 @@ impl Oracle {
     pub fn after_agent(&mut self, which: usize, action: &Action) {
         let is_git = matches!(action, Action::Git(_) | Action::Remove(".git"));
         let before = self.look(is_git, false);
-        self.staged_removals.extend(self.view.git.staged('-'));
+        self.note_staged_removals(action);
         self.agents_versions.extend(self.view.changed_since(&before));
         self.checked_out.extend(self.view.changed_since(&before).filter(|_| is_git));
         // A line that an agent's git has checked out into another file is the agent's to take back there.
@@ -247,6 +261,23 @@ impl Oracle {
         assert_eq!(lines, self.lines, "apply took out lines of the user's");
         self.runs[which].typed_since.clear();
         self.runs[1 - which].untouched = None;
+    }
+
+    /// It changes no file. What the agent has written may stay from now on.
+    pub fn after_accept(&mut self, which: usize) {
+        let before = self.look(true, false);
+        assert!(before.files == self.view.files && before.git == self.view.git, "accept changed the project");
+        self.runs[which].untouched = None;
+        self.runs[which].written.clear();
+    }
+
+    pub fn after_undoing_hunks(&mut self) {
+        let git = self.view.git.clone();
+        self.check_undo(false);
+        assert_eq!(git, self.view.git, "undo -p changed the repository");
+        for run in &mut self.runs {
+            run.untouched = None;
+        }
     }
 
     pub fn check_diff(&self, which: usize, shown: &[Vec<u8>]) {

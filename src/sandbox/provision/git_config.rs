@@ -97,6 +97,16 @@ fn load(repository: Option<&Repository>, home: Option<&Path>, variable: Variable
     Some(config)
 }
 
+/// A setting from the user's own config files. Never one from a repository's, or from a file in the `shared` folders.
+pub fn users_git_setting(env: &Env, key: &str, shared: &[&Path]) -> Option<String> {
+    let config = load(None, env.home_dir.as_deref(), &|name| env.var(name))?;
+    let is_out_of_reach = |meta: &file::Metadata| {
+        let real = meta.path.as_ref().and_then(|path| path.canonicalize().ok());
+        real.is_some_and(|real| !shared.iter().any(|folder| real.starts_with(folder)))
+    };
+    Some(config.string_filter(key, is_out_of_reach)?.to_string())
+}
+
 impl Settings {
     fn of(folder: Option<&Path>, variable: Variables<'_>) -> Self {
         let home = variable("HOME").map(PathBuf::from);

@@ -30,6 +30,17 @@ pub struct Shown {
     pub bytes: Option<Vec<u8>>,
 }
 
+impl Shown {
+    pub fn kind(&self) -> FileType {
+        kind_of(self.mode)
+    }
+
+    /// Whether it is a file or a link.
+    pub fn has_content(&self) -> bool {
+        matches!(self.kind(), FileType::RegularFile | FileType::Symlink)
+    }
+}
+
 impl From<&State> for Entry {
     fn from(state: &State) -> Self {
         match state {

@@ -170,6 +170,7 @@ fn closed(run: u64, before: State, after: State) -> Step {
         checkout: None,
         moved_from: None,
         is_unseen: false,
+        is_accepted: false,
     }
 }
 

@@ -4,6 +4,7 @@
 //! names. The file server adds to it through `steps` and `held`. Commands plan with `undo`, `git` and `apply`, and act
 //! through `execute`.
 
+mod accept;
 mod apply;
 mod blob_store;
 mod blobs;
@@ -19,6 +20,7 @@ mod moved_folders;
 mod opened;
 mod outcome;
 mod owners;
+mod patch;
 mod placeholders;
 mod plan;
 mod recorder;
@@ -30,8 +32,10 @@ mod tail;
 #[cfg(test)]
 mod tests;
 mod undo;
+mod undo_hunks;
 mod versions;
 
+pub use accept::Accepted;
 pub use blob_store::Object;
 pub use entry::Shown;
 pub use event_log::{Event, OverlayEntry, OverlayKind, Shortage, beneath};
@@ -40,6 +44,7 @@ pub use held::{Effect, HeldCommits, Pointer};
 pub use moved_folders::Renames;
 pub use outcome::{Applied, Conflict};
 pub use owners::Owner;
+pub use patch::{CONTEXT, FileChange, FilePatch, Hunk, LineDiff, Omission, PatchFormat, pair_renames};
 pub use report::{Change, ChangeKind, Changes, Runs, is_chosen};
 pub use retention::Retention;
 pub use state::{ReplacedBy, Stamp};
@@ -47,6 +52,7 @@ pub use steps::Intent;
 pub use tail::{EventTail, FileEvent};
 
 pub use undo::{Scope, Undone};
+pub use undo_hunks::Selection;
 pub use versions::KeptVersion;
 
 use crate::git::Repositories;

@@ -121,7 +121,7 @@ impl Recorder {
     /// What the guest did to `path` in these runs.
     pub(super) fn segments(&self, path: &Path, steps: &[Step], runs: &RangeInclusive<u64>) -> Vec<Segment> {
         let mut segments: Vec<Segment> = Vec::new();
-        for (at, step) in steps.iter().enumerate().filter(|(_, step)| runs.contains(&step.run)) {
+        for (at, step) in steps.iter().enumerate().filter(|(_, step)| step.is_covered_by(runs)) {
             let before = self.with_backup(&step.before);
             let after =
                 if step.is_open { self.present(path).ok() } else { None }.unwrap_or_else(|| (&step.after).into());

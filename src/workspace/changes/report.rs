@@ -3,9 +3,11 @@
 use super::entry::{Body, Entry, Shown};
 use super::held::Candidate;
 use super::opened::MAX_SMALL;
+use super::plan::Segment;
 use super::{HeldCommits, OverlayEntry, Recorder, migrate};
 use crate::guard::git_file::{GitFile, classify};
 use crate::mask::{Replacement, Visibility};
+use crate::path_key::PathKey;
 use crate::rooted_dirs::RootedDirs;
 use anyhow::{Result, ensure};
 use rustix::fs::FileType;
@@ -55,9 +57,17 @@ pub struct Change {
     /// Each before and after. There are several if the user edited the path between them.
     pub(super) edits: Vec<[Entry; 2]>,
     pub(super) overlaid: Option<OverlayEntry>,
+    /// Where the guest found the files that it has moved here.
+    pub(super) moved_from: Vec<PathKey>,
 }
 
 impl Recorder {
+    /// Before and after each segment that changed anything.
+    pub(super) fn edits_of(&self, path: &Path, segments: &[Segment]) -> Vec<[Entry; 2]> {
+        let changing = segments.iter().filter(|segment| !self.is_same(path, &segment.before, &segment.after));
+        changing.map(|segment| [segment.before.clone(), segment.after.clone()]).collect()
+    }
+
     pub(super) fn held_entry(&self, overlaid: &OverlayEntry) -> rustix::io::Result<Entry> {
         let Some(object) = overlaid.object else { return Ok(Entry::Absent) };
         Ok(Entry::File { mode: self.blob_store.open(object)?.metadata()?.mode, body: Body::Stored(object) })
@@ -113,10 +123,12 @@ impl Changes {
         path.ancestors().any(|part| self.recorder.event_log.steps.contains_key(part))
     }
 
-    /// The runs that have a step or a held change at or beneath `paths`, or anywhere if there are none.
+    /// The runs with something to undo at or beneath `paths`, or anywhere if there are none.
     pub fn runs_with_steps(&self, paths: &[PathBuf]) -> BTreeSet<u64> {
         let steps =
-            self.recorder.event_log.steps.iter().flat_map(|(path, steps)| steps.iter().map(|step| (&**path, step.run)));
+            self.recorder.event_log.steps.iter().flat_map(|(path, steps)| {
+                steps.iter().filter(|step| !step.is_accepted).map(|step| (&**path, step.run))
+            });
         let all = steps.chain(self.recorder.held().map(|(path, overlaid)| (path, overlaid.run)));
         all.filter(|(path, _)| is_chosen(path, paths) && self.recorder.folders.root_of(path).is_some())
             .map(|(_, run)| run)
@@ -152,7 +164,7 @@ impl Changes {
         let recorder = &self.recorder;
         let reachable = recorder.event_log.steps.iter().filter(|(path, _)| recorder.folders.root_of(path).is_some());
         reachable.filter_map(move |(path, steps)| {
-            steps.iter().find(|step| runs.contains(&step.run))?;
+            steps.iter().find(|step| step.is_covered_by(runs))?;
             let is_bookkeeping = match classify(&recorder.rules, path) {
                 None | Some((_, GitFile::Other)) => false,
                 Some((_, GitFile::Ref | GitFile::Index | GitFile::Reftable)) => {
@@ -169,17 +181,16 @@ impl Changes {
             if (is_bookkeeping && !is_link) || path.ancestors().skip(1).any(is_apart) {
                 return None;
             }
-            let mut edits = Vec::from_iter(
-                recorder.segments(path, steps, runs).into_iter().map(|segment| [segment.before, segment.after]),
-            );
-            edits.retain(|[before, after]| !recorder.is_same(path, before, after));
+            let segments = recorder.segments(path, steps, runs);
+            let edits = recorder.edits_of(path, &segments);
             // The user may have taken it back already.
             if let ([[before, _]], Ok(now)) = (&edits[..], recorder.present(path))
                 && recorder.is_same(path, before, &now)
             {
                 return None;
             }
-            self.change(path, edits, None)
+            let moved_from = segments.into_iter().flat_map(|segment| segment.moved_from).collect();
+            Some(Change { moved_from, ..self.change(path, edits, None)? })
         })
     }
 
@@ -212,17 +223,18 @@ impl Changes {
         let held = self.recorder.held().filter(|(path, _)| self.recorder.folders.root_of(path).is_some());
         let runs = self.range(runs);
         let all = self.landed(&runs).chain(held.filter_map(|(path, overlaid)| self.held_change(path, overlaid)));
-        let by_path = BTreeMap::from_iter(all.map(|change| (change.path.clone(), change)));
-        let mut changes = Vec::<Change>::new();
-        for change in by_path.into_values().rev() {
-            let holds_others = changes.last().is_some_and(|next| next.path.starts_with(&change.path));
-            let is_folder = change.edits.iter().flatten().any(Entry::is_folder);
-            if !(holds_others && is_folder && change.kind != ChangeKind::Modified) {
-                changes.push(change);
-            }
-        }
-        changes.reverse();
-        changes
+        in_order(all)
+    }
+
+    /// The same, without what is held.
+    pub(super) fn list_landed(&self, runs: Runs) -> Vec<Change> {
+        in_order(self.landed(&self.range(runs)))
+    }
+
+    /// Whether a run before this one has changed a file at or beneath `paths`.
+    pub fn has_earlier_changes(&self, run: u64, paths: &[PathBuf]) -> bool {
+        let is_wanted = |change: Change| !change.is_in_git_folder && is_chosen(&change.path, paths);
+        run.checked_sub(1).is_some_and(|last| self.landed(&(0..=last)).any(is_wanted))
     }
 
     fn change(&self, path: &Path, edits: Vec<[Entry; 2]>, overlaid: Option<OverlayEntry>) -> Option<Change> {
@@ -250,7 +262,16 @@ impl Changes {
                 && !(kind == ChangeKind::Added && self.is_worktree_copy(path)))
                 || (last.kind() == Some(FileType::Symlink) && leaves()));
         let is_in_git_folder = is_in_git_folder && !flagged;
-        Some(Change { path: path.into(), kind, held, flagged, is_in_git_folder, edits, overlaid })
+        Some(Change {
+            path: path.into(),
+            kind,
+            held,
+            flagged,
+            is_in_git_folder,
+            edits,
+            overlaid,
+            moved_from: Vec::new(),
+        })
     }
 
     /// Whether this is a new worktree's copy of a file in the share, which is either the user's or flagged itself.
@@ -290,6 +311,10 @@ impl Changes {
 
     /// Before and after each of the guest's edits, without what was hidden from it.
     pub fn contents(&self, change: &Change) -> Vec<[Option<Shown>; 2]> {
+        self.contents_within(change, MAX_SMALL)
+    }
+
+    pub(super) fn contents_within(&self, change: &Change, limit: u64) -> Vec<[Option<Shown>; 2]> {
         let recorder = &self.recorder;
         let path = &*change.path;
         let kind = FileKind::of(path);
@@ -308,7 +333,7 @@ impl Changes {
                 change.overlaid.is_some_and(|overlaid| overlaid.object.map(Body::Stored).as_ref() == entry.body());
             let is_placeholder = origin.stamp.is_none() && matches!(entry.body(), Some(Body::Stored(_)));
             let is_file = matches!(entry.kind(), Some(FileType::RegularFile | FileType::Symlink));
-            let bytes = recorder.read(path, entry, MAX_SMALL).ok().filter(|_| is_file).and_then(|bytes| match how {
+            let bytes = recorder.read(path, entry, limit).ok().filter(|_| is_file).and_then(|bytes| match how {
                 _ if is_guests || is_placeholder => Some(bytes),
                 Some(how) => recorder.masks().redact(how, &bytes),
                 None if visibility != Visibility::Shown => None,
@@ -327,6 +352,21 @@ impl Changes {
         };
         change.edits.iter().map(show_both).collect()
     }
+}
+
+/// By path, without the folders that only came or went with what is in them.
+fn in_order(all: impl Iterator<Item = Change>) -> Vec<Change> {
+    let by_path = BTreeMap::from_iter(all.map(|change| (change.path.clone(), change)));
+    let mut changes = Vec::<Change>::new();
+    for change in by_path.into_values().rev() {
+        let holds_others = changes.last().is_some_and(|next| next.path.starts_with(&change.path));
+        let is_folder = change.edits.iter().flatten().any(Entry::is_folder);
+        if !(holds_others && is_folder && change.kind != ChangeKind::Modified) {
+            changes.push(change);
+        }
+    }
+    changes.reverse();
+    changes
 }
 
 pub fn is_chosen(path: &Path, paths: &[PathBuf]) -> bool {

@@ -6,6 +6,7 @@ use rustix::fs::FileType;
 use sbx_base::time::Timestamp;
 use sbx_host::fs::Metadata;
 use serde::{Deserialize, Serialize};
+use std::ops::RangeInclusive;
 
 /// Mode, size and modification time. Those of a folder change with what is in it, so it has only the first.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -180,6 +181,9 @@ pub struct Step {
     /// What it leaves at the path may have bytes that the guest has not seen, so masks treat the file as the user's.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub is_unseen: bool,
+    /// The user keeps it, so `diff` and `undo` pass over it, and the guest's next change is a new step.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_accepted: bool,
 }
 
 /// Where `HEAD` stood during a step on a ref or an index.
@@ -192,6 +196,11 @@ pub struct Checkout {
 }
 
 impl Step {
+    /// Whether a `diff` or an `undo` of these runs covers it.
+    pub fn is_covered_by(&self, runs: &RangeInclusive<u64>) -> bool {
+        runs.contains(&self.run) && !self.is_accepted
+    }
+
     pub fn blobs(&self) -> impl Iterator<Item = BlobId> {
         [&self.before, &self.after].into_iter().filter_map(State::body).map(|content| content.blob)
     }

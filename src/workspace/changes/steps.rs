@@ -89,6 +89,11 @@ impl Recorder {
         Ok(())
     }
 
+    /// Whether a further change is undone together with `step`.
+    fn can_continue(&self, step: &Step) -> bool {
+        step.run == self.event_log.run && !step.is_accepted
+    }
+
     fn check_limits(&self) -> Result<()> {
         if self.event_log.steps.len() > MAX_PATHS || self.event_log.length > MAX_EVENT_LOG {
             Err(Errno::DQUOT)
@@ -109,7 +114,7 @@ impl Recorder {
         let before = self.capture(path, &present)?;
         let needs_own_step = !before.is_absent() && self.needs_own_step(path, intent);
         let is_as_left = |last: &&Step| {
-            last.run == self.event_log.run
+            self.can_continue(last)
                 && !needs_own_step
                 && !has_later_edits
                 && self.is_same(path, &(&last.after).into(), &(&before).into())
@@ -138,7 +143,7 @@ impl Recorder {
                 let is_new = self
                     .event_log
                     .last_step(git)
-                    .is_some_and(|step| step.run == self.event_log.run && step.before.is_absent());
+                    .is_some_and(|step| self.can_continue(step) && step.before.is_absent());
                 matches!(intent, Intent::Delete | Intent::MoveAway) && !is_new
             }
             _ => false,
@@ -156,6 +161,7 @@ impl Recorder {
             checkout: self.checkout(path).map(Box::new),
             moved_from: None,
             is_unseen: self.event_log.is_users,
+            is_accepted: false,
         }
     }
 
@@ -357,7 +363,7 @@ impl Recorder {
             self.check_limits()?;
             let path = path.with_file_name(name);
             let [before, after] = [old, &new].map(|refs| refs.get(name).cloned().map_or(State::Absent, State::Ref));
-            let last = self.event_log.last_step(&path).filter(|last| last.run == self.event_log.run).cloned();
+            let last = self.event_log.last_step(&path).filter(|last| self.can_continue(last)).cloned();
             if !self.folders.is_absent(&path) || last.as_ref().is_some_and(|last| last.is_open || last.after == after) {
                 continue;
             }

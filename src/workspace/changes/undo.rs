@@ -49,13 +49,13 @@ impl Changes {
 }
 
 impl Recorder {
-    fn undo(&mut self, scope: &Scope, progress: &dyn Progress) -> Result<Undone> {
+    pub(super) fn undo(&mut self, scope: &Scope, progress: &dyn Progress) -> Result<Undone> {
         let in_scope = |path: &Path| is_chosen(path, &scope.paths) && self.folders.root_of(path).is_some();
         let changed = self
             .event_log
             .steps
             .iter()
-            .filter(|(path, steps)| in_scope(path) && steps.iter().any(|step| scope.runs.contains(&step.run)));
+            .filter(|(path, steps)| in_scope(path) && steps.iter().any(|step| step.is_covered_by(&scope.runs)));
         let paths = Vec::from_iter(changed.map(|(path, _)| path.clone()));
         let mut folder_modes = self.unlock_folders(&paths);
         let restored = self.restore(&paths, scope, &mut folder_modes, progress);
@@ -159,7 +159,7 @@ impl Recorder {
         for git in Repositories::find(self, plans).deleted(plans) {
             for (path, _) in beneath(plans, git) {
                 let steps = &self.event_log.steps[path];
-                let Some(at) = steps.iter().rposition(|step| scope.runs.contains(&step.run)) else { continue };
+                let Some(at) = steps.iter().rposition(|step| step.is_covered_by(&scope.runs)) else { continue };
                 if steps[at].after.is_absent() {
                     let mut deletion = self.segments(path, &steps[at..=at], &scope.runs);
                     for segment in &mut deletion {
@@ -200,7 +200,7 @@ impl Recorder {
     }
 
     /// A file that the guest wrote is still that, if only its times have changed.
-    fn recognise_result(&mut self, path: &Path) -> Result<()> {
+    pub(super) fn recognise_result(&mut self, path: &Path) -> Result<()> {
         let Some((id, last_seen, Author::Fixed)) = self.blob_at(path) else { return Ok(()) };
         let Ok(now @ Entry::File { body: Body::Host(stamp), .. }) = self.present(path) else { return Ok(()) };
         let left = self.event_log.last_step(path).map(|last| Entry::from(&last.after));
@@ -298,7 +298,7 @@ impl Recorder {
             .filter(|path| is_chosen(path, &scope.paths) && self.folders.root_of(path).is_some());
         for path in Vec::from_iter(rest.cloned()) {
             let (dropped, kept): (Vec<_>, Vec<_>) =
-                self.event_log.steps[&path].iter().cloned().partition(|step| scope.runs.contains(&step.run));
+                self.event_log.steps[&path].iter().cloned().partition(|step| step.is_covered_by(&scope.runs));
             for step in &dropped {
                 self.keep_version(&path, step.before.clone(), ReplacedBy::Agent, None)?;
             }

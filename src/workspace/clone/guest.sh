@@ -312,8 +312,9 @@ large_files() {
 changes() {
     local tree
     tree=$(tree_of_files)
-    git -c core.quotePath=false diff --no-renames --no-ext-diff --no-color "$@" \
-        "$(git rev-parse -q --verify refs/sbx/start || git hash-object -t tree /dev/null)" "$tree"
+    # Unlike `git diff`, this ignores the settings that would make the patch unfit for `git apply`.
+    git -c core.quotePath=false --literal-pathspecs diff-tree -r \
+        "$(git rev-parse -q --verify refs/sbx/start || git hash-object -t tree /dev/null)" "$tree" "$@"
 }
 
 # Writes a file that git is to ignore, unless it is there already and does not start with this heading.

@@ -8,6 +8,8 @@ mod git;
 mod holds;
 mod masks;
 mod names;
+mod patch;
+mod review;
 
 use super::*;
 use crate::guard::Scan;
