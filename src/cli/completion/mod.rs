@@ -19,7 +19,8 @@ pub fn script(shell: Shell) -> String {
     match shell {
         Shell::Bash => in_front(include_str!("values.bash")),
         Shell::Zsh => in_front(include_str!("values.zsh")),
-        Shell::Fish => format!("{generated}{}", include_str!("values.fish")),
+        // After a flag that requires a value, fish looks only at that flag's own line.
+        Shell::Fish => generated.replace(" -r\n", " -r -a '(__fish_sbx_values)'\n") + include_str!("values.fish"),
         _ => generated.into(),
     }
 }
