@@ -113,6 +113,9 @@ fn start_target(ctx: &Context<'_>, target: &Target, purpose: Purpose, owner: Opt
     running.owner = running.owner.or(owner);
     let RunningSandbox { sandbox, spec, .. } = &running;
     tracing::debug!("using {}, which {}", sandbox.name, if is_new { "is new" } else { "exists" });
+    if is_new && !spec.untrusted {
+        warn_if_distrusted(ctx, sandbox, spec);
+    }
     shares::stop_if_outdated(sandbox, ctx.progress)?;
     let follow_owner = running.owner.is_some() && purpose != Purpose::Create;
     if let Err(error) = driver::start_with(ctx, sandbox, driver::StartOptions { follow_owner, kits: Some(&spec.kits) })
@@ -139,6 +142,17 @@ fn start_target(ctx: &Context<'_>, target: &Target, purpose: Purpose, owner: Opt
         }
     }
     Ok(running)
+}
+
+/// The user may have meant the folder's untrusted sandbox, and forgotten the flag.
+fn warn_if_distrusted(ctx: &Context<'_>, new: &Sandbox, spec: &Spec) {
+    let is_untrusted = |other: &&Sandbox| other.spec().is_ok_and(|it| it.untrusted && it.subject() == spec.subject());
+    if let Some(other) = ctx.store.list().unwrap_or_default().iter().find(is_untrusted) {
+        ctx.progress.notice(&format!(
+            "{} is a new sandbox without --untrusted, though this folder's {1} has that; `sbx run {1}` goes back to it",
+            new.name, other.name
+        ));
+    }
 }
 
 /// Also says whether the sandbox is new.

@@ -119,7 +119,9 @@ pub fn remove(ctx: &Context<'_>, sandbox: &Sandbox, keep: Keep) -> Result<(), Re
     let name = &sandbox.name;
     let force = format!("sbx rm -f {name}");
     if has_held_changes(sandbox) {
-        let hint = format!("look with `sbx diff {name}`, then `sbx apply {name}`; or `{force}`");
+        let hint = format!(
+            "look with `sbx diff {name}`; `sbx apply {name}` keeps them, and `sbx undo {name} PATH` drops one; or `{force}`"
+        );
         return Err(RemoveError::Unsaved(hinted(format!("{name} has held changes"), hint)));
     }
     let removed = match save_clone(ctx, sandbox, &force).map_err(RemoveError::Unsaved)? {
