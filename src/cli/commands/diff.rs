@@ -70,15 +70,15 @@ impl Diff {
         let paths = Vec::from_iter(args.target.typed().map(|typed| path_in_clone(cloning, typed, &rows)));
         rows.retain(|row| is_chosen(Path::new(&row.path), &paths));
         if !(args.stat || args.json || rows.is_empty()) {
-            for row in rows.iter().filter(|row| row.flagged) {
-                writeln!(self.preamble, "# {}", row.title())?;
-            }
             let paths = paths.iter().filter(|path| path.is_relative() && !path.starts_with(".."));
             let paths = Vec::from_iter(paths.map(|path| format!("./{}", path.display())));
             let mut options = vec![if self.is_for_terminal { "--patch" } else { "--binary" }, "--find-renames", "--"];
             options.extend(paths.iter().map(String::as_str));
             let narrower = format!("sbx diff {} --stat, and then name some paths", sandbox.name);
             self.patch.write_all(&git::clone_changes(sandbox, spec, &options).hint(narrower)?)?;
+            for row in rows.iter().filter(|row| row.flagged) {
+                writeln!(self.preamble, "# {}", row.title())?;
+            }
         }
         self.rows.append(&mut rows);
         Ok(())

@@ -5,7 +5,7 @@ use crate::{Ui, parse};
 use anyhow::Result;
 use sbx_base::progress::Progress;
 use sbx_sandbox::model::{crash_record, disk};
-use sbx_sandbox::{Name, Sandbox, StopMode, driver, removal};
+use sbx_sandbox::{Name, StopMode, driver, removal};
 
 /// Stop sandboxes. Their files stay
 #[derive(clap::Args)]
@@ -13,7 +13,7 @@ pub struct Args {
     /// The sandboxes [default: this folder's]
     #[arg(value_name = "NAME", value_parser = parse::<Name>)]
     names: Vec<Name>,
-    /// Stop every sandbox that is running, in any folder
+    /// Stop every sandbox that is running or paused, in any folder
     #[arg(short, long, conflicts_with = "names")]
     all: bool,
     /// Stop even if the host's disk is too full for the guest to save its newest files
@@ -23,8 +23,8 @@ pub struct Args {
 
 pub fn run(ui: &Ui, args: Args) -> Result<u8> {
     let names = if args.all {
-        let running = crate::store()?.list()?.into_iter().filter(Sandbox::is_running);
-        running.map(|sandbox| sandbox.name).collect()
+        let started = crate::store()?.list()?.into_iter().filter(|sandbox| !sandbox.is_stopped());
+        started.map(|sandbox| sandbox.name).collect()
     } else {
         all_or_here(ui, args.names)?
     };
