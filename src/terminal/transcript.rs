@@ -8,22 +8,22 @@ use crate::filter::{Filter, Purpose};
 use sbx_protocol::WindowSize;
 use vt100::capture::{BasicFormattedCaptureState, RowContents, basic_formatted_to_plain};
 
-/// The rows that have scrolled off the main screen, with their colours.
+/// A longer line is broken there.
+const MAX_LINE: usize = 64 << 10;
+
+/// The rows that have scrolled off the main screen, and whether each goes on in the next.
 #[derive(Default)]
-struct Scrolled {
-    text: String,
-    state: BasicFormattedCaptureState,
-    /// The last row's line break comes with the next row.
-    has_open_line: bool,
-}
+struct Scrolled(Vec<(String, bool)>);
 
 impl vt100::Callbacks for Scrolled {
     fn on_scroll(&mut self, row: RowContents<'_>, is_alternate_screen: bool) {
-        if !is_alternate_screen {
-            // Writing to a string cannot fail.
-            let _ = row.write_formatted_basic(&mut self.text, &mut self.state);
-            self.has_open_line = true;
+        if is_alternate_screen {
+            return;
         }
+        // Only a row that is not wrapped has a line break before whatever is written next. Writing to a string cannot fail.
+        let (mut text, mut next, mut state) = (String::new(), String::new(), BasicFormattedCaptureState::new());
+        let _ = row.write_formatted_basic(&mut text, &mut state).and(row.write_formatted_basic(&mut next, &mut state));
+        self.0.push((basic_formatted_to_plain(&text).collect(), !next.starts_with('\n')));
     }
 }
 
@@ -32,7 +32,18 @@ pub struct Transcript {
     filter: Filter,
     /// The alternate screen, when it was last seen.
     full_screen: Vec<String>,
+    /// The start of a line whose rest has not scrolled off yet.
+    wrapped: String,
+    /// The lines that were returned before they were final.
+    early: Vec<String>,
     text: String,
+}
+
+/// With no two blank lines together, and none at the end.
+fn without_gaps(mut lines: Vec<String>) -> Vec<String> {
+    lines.dedup_by(|line, before| line.is_empty() && before.is_empty());
+    lines.pop_if(|line| line.is_empty());
+    lines
 }
 
 /// How many rows have left the top of a screen: the shift under which most of its text is still there.
@@ -55,6 +66,8 @@ impl Transcript {
             parser: vt100::Parser::new_with_callbacks(rows, columns, 0, Scrolled::default()),
             filter: Filter::new(Purpose::Live { clipboard: false }),
             full_screen: Vec::new(),
+            wrapped: String::new(),
+            early: Vec::new(),
             text: String::new(),
         }
     }
@@ -64,7 +77,7 @@ impl Transcript {
         self.parser.set_size(rows, columns);
     }
 
-    /// Returns the text that has become final.
+    /// Returns the lines that have become final.
     pub fn feed(&mut self, data: &[u8]) -> String {
         for piece in emulator::pieces(&self.filter.pass(data)) {
             let was_full_screen = self.parser.screen().alternate_screen();
@@ -73,49 +86,47 @@ impl Transcript {
                 self.compare_screens();
             }
             emulator::feed(&mut self.parser, piece);
+            self.take_scrolled();
             if was_full_screen && !self.parser.screen().alternate_screen() {
                 let last = std::mem::take(&mut self.full_screen);
-                self.add(&last);
+                self.add(without_gaps(last));
             }
         }
         if self.parser.screen().alternate_screen() {
             self.compare_screens();
         }
-        self.take_scrolled();
         std::mem::take(&mut self.text)
     }
 
-    /// The rest: what is on the screen.
-    pub fn finish(mut self) -> String {
+    /// Returns the lines on the screen that have not been returned yet. None of them is returned again as it is.
+    pub fn catch_up(&mut self) -> String {
         let screen = self.parser.screen();
-        let mut lines = emulator::lines(screen);
-        while lines.pop_if(|line| line.is_empty()).is_some() {}
-        if !screen.alternate_screen() {
-            // Scrolling them off joins the rows of a long line.
-            let count = lines.len();
-            lines.clear();
-            if count > 0 {
-                self.parser.process(format!("\x1b[r\x1b[{count}S").as_bytes());
-            }
-        }
-        self.add(&lines);
-        self.text
+        let lines = match screen.alternate_screen() {
+            true => without_gaps(emulator::lines(screen)),
+            false => Vec::from_iter((self.wrapped.clone() + &screen.contents()).lines().map(|it| it.trim_end().into())),
+        };
+        self.add(lines.clone());
+        self.early = lines;
+        std::mem::take(&mut self.text)
     }
 
     fn take_scrolled(&mut self) {
-        let scrolled = std::mem::take(&mut self.parser.callbacks_mut().text);
-        self.text.extend(basic_formatted_to_plain(&scrolled));
+        for (text, is_wrapped) in std::mem::take(&mut self.parser.callbacks_mut().0) {
+            self.wrapped += &text;
+            if !is_wrapped || self.wrapped.len() > MAX_LINE {
+                let line = std::mem::take(&mut self.wrapped);
+                self.add([line.trim_end().into()]);
+            }
+        }
     }
 
-    /// Adds whole lines, with no two blank ones together.
-    fn add(&mut self, lines: &[String]) {
-        self.take_scrolled();
-        if std::mem::take(self.parser.callbacks_mut()).has_open_line {
-            self.text.push('\n');
+    fn add(&mut self, lines: impl IntoIterator<Item = String>) {
+        for line in lines {
+            match self.early.iter().position(|early| *early == line) {
+                Some(at) => drop(self.early.remove(at)),
+                None => self.text += &(line + "\n"),
+            }
         }
-        let mut lines = lines.to_vec();
-        lines.dedup_by(|line, before| line.is_empty() && before.is_empty());
-        self.text.extend(lines.iter().map(|line| format!("{line}\n")));
     }
 
     fn compare_screens(&mut self) {
@@ -123,9 +134,7 @@ impl Transcript {
         let before = std::mem::replace(&mut self.full_screen, now);
         let header = before.iter().zip(&self.full_screen).take_while(|(old, new)| old == new).count();
         let gone = shift(&before[header..], &self.full_screen[header..]);
-        if gone > 0 {
-            self.add(&before[header..header + gone]);
-        }
+        self.add(before.into_iter().skip(header).take(gone));
     }
 }
 
@@ -136,7 +145,7 @@ mod tests {
     fn transcript(writes: impl IntoIterator<Item = String>) -> String {
         let mut transcript = Transcript::new(WindowSize { rows: 8, columns: 20 });
         let text = String::from_iter(writes.into_iter().map(|data| transcript.feed(data.as_bytes())));
-        text + &transcript.finish()
+        text + &transcript.catch_up()
     }
 
     #[test]
@@ -158,7 +167,15 @@ mod tests {
     }
 
     #[test]
+    fn a_line_that_was_caught_up_with_is_not_repeated() {
+        let mut transcript = Transcript::new(WindowSize { rows: 4, columns: 20 });
+        let follow = |number| transcript.feed(format!("same\r\n{number}\r\n").as_bytes()) + &transcript.catch_up();
+        let text = String::from_iter((0..9).map(follow));
+        assert_eq!(text, String::from_iter((0..9).map(|number| format!("same\n{number}\n"))));
+    }
+
+    #[test]
     fn the_last_full_screen_outlives_the_program() {
-        assert_eq!(transcript(["\x1b[?1049h\x1b[3;2HWhich db?\x1b[?1049lbye\r\n".into()]), "\n Which db?\n\nbye\n");
+        assert_eq!(transcript(["\x1b[?1049h\x1b[3;2HWhich db?\x1b[?1049lbye\r\n".into()]), "\n Which db?\nbye\n");
     }
 }

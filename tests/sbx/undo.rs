@@ -40,7 +40,7 @@ fn set_up() -> Rig {
 
 fn deleting_everything_spares_hidden_files(rig: &Rig) {
     let ran = run(rig, "sudo find . -mindepth 1 -delete; ls -A");
-    ran.fails(0, &["files changed", "sbx undo box"]);
+    ran.fails(0, &["files changed", "next: `sbx diff` to review, then `sbx accept` or `sbx undo`"]);
     assert_eq!((ran.out.as_str(), rig.read("src/.env").as_str()), ("", "hush\n"));
 }
 

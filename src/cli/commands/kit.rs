@@ -72,7 +72,9 @@ impl Subject {
         let (mut chosen, _) = create::look_up_kit(ctx, &self.kit, false)?;
         create::fill_in_arguments(ctx, &mut chosen, &self.kit_arg)?;
         check_arguments(std::slice::from_ref(&chosen), &self.kit_arg)?;
-        for need in chosen.kit()?.needs {
+        let kit = chosen.kit()?;
+        kit.activity.observer()?;
+        for need in kit.needs {
             if let Reference::BuiltIn(name) = self.kit.of_need(&need)? {
                 Kit::find(&name).with_context(|| format!("{} needs a kit that does not exist", chosen.name))?;
             }

@@ -6,6 +6,7 @@ use crate::ui::OutputClosed;
 use crate::{Ui, parse};
 use anyhow::Context as _;
 use anyhow::Result;
+use sbx_base::progress::Progress;
 use sbx_base::runtime::block_on;
 use sbx_protocol::WindowSize;
 use sbx_protocol::frame::Frame;
@@ -14,6 +15,7 @@ use sbx_terminal::Transcript;
 use std::fs::File;
 use std::io::{ErrorKind, Read};
 use std::os::unix::fs::MetadataExt;
+use std::time::{Duration, Instant};
 
 /// Print the output of a detached run, or the sandbox's system log
 #[derive(clap::Args)]
@@ -32,12 +34,16 @@ pub struct Args {
 /// For a log that does not begin with its terminal's size.
 const UNKNOWN_SIZE: WindowSize = WindowSize { rows: 50, columns: 250 };
 
+/// A screen that has stood still for this long is worth printing.
+const SETTLING_TIME: Duration = Duration::from_secs(1);
+
 struct Replay {
     output: Output,
     /// For a job that has a terminal.
     transcript: Option<Transcript>,
     /// The start of the next frame.
     unshown: Vec<u8>,
+    last_read: Option<Instant>,
 }
 
 fn closed_or_failed(error: std::io::Error) -> anyhow::Error {
@@ -48,6 +54,7 @@ impl Replay {
     /// Shows the complete frames that have been written.
     async fn show(&mut self, log: &mut File) -> Result<()> {
         while log.take(1 << 20).read_to_end(&mut self.unshown)? > 0 {
+            self.last_read = Some(Instant::now());
             let mut rest = &self.unshown[..];
             let mut left = rest.len();
             while let Ok(frame) = Frame::read(&mut rest).await {
@@ -73,8 +80,9 @@ impl Replay {
         Ok(())
     }
 
-    async fn finish(mut self) -> Result<()> {
-        let rest = self.transcript.map(Transcript::finish).unwrap_or_default();
+    /// Shows what is still on the job's screen.
+    async fn catch_up(&mut self) -> Result<()> {
+        let rest = self.transcript.as_mut().map(Transcript::catch_up).unwrap_or_default();
         self.output.standard.write(rest.into()).await.map_err(closed_or_failed)
     }
 }
@@ -116,7 +124,7 @@ pub fn run(ui: &Ui, args: Args) -> Result<u8> {
     let job = if args.follow { wait::awaited_job(ctx, &sandbox) } else { wait::detached_job(&sandbox) }?;
     let number = job.number;
     let transcript = job.has_terminal.then(|| Transcript::new(UNKNOWN_SIZE));
-    let mut replay = Replay { output: Output::for_replay(), transcript, unshown: Vec::new() };
+    let mut replay = Replay { output: Output::for_replay(), transcript, unshown: Vec::new(), last_read: None };
     let [older, newer] = sandbox.job_logs(number);
     // Either file may not exist yet, or may have been rotated away.
     let mut current = File::open(older).ok();
@@ -133,7 +141,13 @@ pub fn run(ui: &Ui, args: Args) -> Result<u8> {
             block_on(replay.show(current.insert(next)))?;
         }
         if is_last {
-            return block_on(replay.finish()).map(|()| 0);
+            if replay.last_read.is_none() && job.status.is_none() && !args.follow {
+                ui.notice(&format!("{name} has printed nothing yet; `sbx audit {name} --kind command` shows what it has run"));
+            }
+            return block_on(replay.catch_up()).map(|()| 0);
+        }
+        if replay.last_read.take_if(|last| last.elapsed() > SETTLING_TIME).is_some() {
+            block_on(replay.catch_up())?;
         }
         std::thread::sleep(wait::POLL_INTERVAL);
     }
