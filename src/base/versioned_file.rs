@@ -37,14 +37,17 @@ pub trait Format: Serialize + DeserializeOwned {
     }
 
     fn save(&self, path: &Path) -> Result<()> {
+        write(path, self.encode()?.as_bytes())
+    }
+
+    fn encode(&self) -> Result<String> {
         #[derive(Serialize)]
         struct Versioned<'a, T> {
             version: u32,
             #[serde(flatten)]
             body: &'a T,
         }
-        let text = serde_json::to_string_pretty(&Versioned { version: Self::VERSION, body: self })?;
-        write(path, format!("{text}\n").as_bytes())
+        Ok(serde_json::to_string_pretty(&Versioned { version: Self::VERSION, body: self })? + "\n")
     }
 }
 

@@ -142,7 +142,9 @@ pub fn run(ui: &Ui, args: Args) -> Result<u8> {
         }
         if is_last {
             if replay.last_read.is_none() && job.status.is_none() && !args.follow {
-                ui.notice(&format!("{name} has printed nothing yet; `sbx audit {name} --kind command` shows what it has run"));
+                ui.notice(&format!(
+                    "{name} has printed nothing yet; `sbx audit {name} --kind command` shows what it has run"
+                ));
             }
             return block_on(replay.catch_up()).map(|()| 0);
         }

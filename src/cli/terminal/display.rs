@@ -93,6 +93,15 @@ impl Display {
         }
     }
 
+    /// Like [`Self::give_back`], and goes to a fresh line below all that the program has drawn.
+    pub fn step_aside(&mut self) {
+        self.give_back();
+        let rows_used = self.screen.lines().iter().rposition(|line| !line.is_empty()).map_or(0, |last| last + 1);
+        if !self.screen.is_full_screen() {
+            self.queue(&"\r\n".repeat(rows_used.saturating_sub(self.screen.cursor_row().into())));
+        }
+    }
+
     pub fn lend_to_menu(&mut self) {
         self.give_back();
         self.owner = Owner::Menu;

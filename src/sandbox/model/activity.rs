@@ -69,41 +69,42 @@ fn prompt_of(spec: &Spec, command: &[String], has_terminal: bool) -> Option<Stri
 pub struct Recording<'a> {
     sandbox: &'a Sandbox,
     run: Foreground,
-    lock: Result<File>,
+    _lock: Option<File>,
 }
 
 impl Recording<'_> {
     /// Without a `status`, sbx has failed.
     pub fn end(mut self, status: Option<u8>) {
         self.run.status = status.or(Some(jobs::SBX_FAILED));
-        // A full disk, or a sandbox that was removed, must not fail the run.
-        if let Err(error) = self.lock.and_then(|_lock| self.run.save(&self.sandbox.foreground_path())) {
-            tracing::debug!("cannot record the run of {}: {error}", self.sandbox.name);
-        }
+        self.run.note(self.sandbox);
     }
 }
 
 impl Foreground {
     pub fn begin(sandbox: &Sandbox, task: Option<String>) -> Recording<'_> {
-        let path = sandbox.foreground_path();
         let run = Self { task, started: Timestamp::now(), status: None };
-        let lock = run.save(&path).and_then(|()| {
-            let file = File::open(&path)?;
-            file.lock()?;
-            Ok(file)
-        });
-        Recording { sandbox, run, lock }
+        run.note(sandbox);
+        let _lock = File::open(sandbox.foreground_path()).ok().filter(|file| file.lock_shared().is_ok());
+        Recording { sandbox, run, _lock }
     }
 
-    fn latest(sandbox: &Sandbox) -> Result<Option<AgentRun>> {
+    /// It is written in place, to keep the lock. It is only for listings, so no run waits for the disk, or fails for it.
+    fn note(&self, sandbox: &Sandbox) {
+        if let Err(error) = self.encode().and_then(|text| Ok(std::fs::write(sandbox.foreground_path(), text)?)) {
+            tracing::debug!("cannot record the run of {}: {error}", sandbox.name);
+        }
+    }
+
+    fn latest(sandbox: &Sandbox) -> Option<AgentRun> {
         let path = sandbox.foreground_path();
-        let is_running = File::open(&path).is_ok_and(|file| file.try_lock_shared().is_err());
-        Ok(Self::load(&path)?.map(|Self { task, started, status }| AgentRun {
+        let is_running = File::open(&path).ok()?.try_lock().is_err();
+        let Self { task, started, status } = Self::load(&path).ok()??;
+        Some(AgentRun {
             activity: if is_running { Activity::Working } else { Activity::Exited },
             status: status.or(Some(KILLED)).filter(|_| !is_running),
             task,
             started,
-        }))
+        })
     }
 }
 
@@ -121,7 +122,7 @@ pub fn agent_run(sandbox: &Sandbox, spec: &Spec) -> Result<Option<AgentRun>> {
     let urgency = |run: &AgentRun| {
         [Activity::Idle, Activity::Working, Activity::Waiting].iter().position(|it| *it == run.activity)
     };
-    Ok(Foreground::latest(sandbox)?.into_iter().chain(jobs).max_by_key(|run| (urgency(run), run.started)))
+    Ok(Foreground::latest(sandbox).into_iter().chain(jobs).max_by_key(|run| (urgency(run), run.started)))
 }
 
 /// `None` if its agent has never run, or that cannot be read.

@@ -5,6 +5,8 @@ use super::jobs::JobTracker;
 use crate::config::Config;
 use crate::model::activity::{self, Activity};
 use crate::model::jobs::Job;
+use crate::model::removal_lock;
+use anyhow::Result;
 use sbx_base::error::causes;
 use sbx_base::text::printable;
 use sbx_kit::{ActivityObserver, Glance};
@@ -39,31 +41,41 @@ impl Supervisor {
     }
 
     async fn observe_agents(&self, news: watch::Sender<Option<Notification>>) {
-        let mut watched: BTreeMap<u32, ActivityObserver> = BTreeMap::new();
+        let mut observers: BTreeMap<u32, ActivityObserver> = BTreeMap::new();
         let mut newest = self.tracker.jobs().jobs.last().map_or(0, |job| job.number);
         loop {
+            // A terminal leaves when its job ends, and its user has seen that.
+            let mut attached = self.activity.attached_jobs();
             sleep(TICK).await;
+            attached.extend(self.activity.attached_jobs());
             let is_of_interest = |job: &&Job| {
-                job.options.is_agent
-                    && (job.status.is_none() || job.number > newest || watched.contains_key(&job.number))
+                let is_known = job.number > newest || observers.contains_key(&job.number);
+                job.options.is_agent && (job.status.is_none() || is_known)
             };
             let jobs = Vec::from_iter(self.tracker.jobs().jobs.iter().filter(is_of_interest).cloned());
             for job in jobs {
                 newest = newest.max(job.number);
-                let observer = watched.remove(&job.number).unwrap_or_else(|| self.new_observer());
-                let (what, observer) = match job.status {
-                    Some(0) => (Some("has finished".into()), None),
-                    Some(status) => (Some(format!("has exited with status {status}")), None),
-                    None => self.update_activity(&job, observer).await,
+                let observer = observers.remove(&job.number).unwrap_or_else(|| self.new_observer());
+                let what = match job.status {
+                    Some(status) => self.news_of_exit(&job, status),
+                    None => {
+                        let Ok((what, observer)) = self.update_activity(&job, observer).await else { continue };
+                        observers.insert(job.number, observer);
+                        what.map(Into::into)
+                    }
                 };
-                watched.extend(observer.map(|observer| (job.number, observer)));
-                if let Some(what) = what.filter(|_| job.is_detached())
-                    && !self.activity.attached_jobs().contains(&job.number)
-                {
+                if let Some(what) = what.filter(|_| job.is_detached() && !attached.contains(&job.number)) {
                     news.send_replace(Some(self.notification(&what)));
                 }
             }
         }
+    }
+
+    /// It is none if the user has ended it, by stopping or removing its sandbox.
+    fn news_of_exit(&self, job: &Job, status: u8) -> Option<String> {
+        let is_ordered = self.shutdown.borrow().is_some() || removal_lock::try_shared(&self.sandbox).is_err();
+        let what = if status == 0 { "has finished".into() } else { format!("has exited with status {status}") };
+        (!is_ordered || !job.reached.is_empty()).then_some(what)
     }
 
     fn new_observer(&self) -> ActivityObserver {
@@ -76,10 +88,10 @@ impl Supervisor {
         &self,
         job: &Job,
         mut observer: ActivityObserver,
-    ) -> (Option<String>, Option<ActivityObserver>) {
+    ) -> Result<(Option<&'static str>, ActivityObserver)> {
         let seen = job.clone();
         let observed = self.tracker.off_thread(move |tracker| (observe(tracker, &seen, &mut observer), observer)).await;
-        let Ok(((mut activity, topic), mut observer)) = observed else { return (None, None) };
+        let ((mut activity, topic), mut observer) = observed?;
         if self.proxy.queue.is_any_held() {
             activity = Activity::Waiting;
         } else if !job.has_terminal {
@@ -100,7 +112,7 @@ impl Supervisor {
             Activity::Idle if observer.take_has_worked() => Some("has finished"),
             _ => None,
         };
-        (what.map(Into::into), Some(observer))
+        Ok((what, observer))
     }
 
     fn notification(&self, what: &str) -> Notification {

@@ -29,7 +29,10 @@ impl Session<'_> {
         self.asker.iter().for_each(|asker| asker.hold(false));
         match action {
             None => return Ok(Some(HUNG_UP)),
-            Some(Action::Detach) => return Ok(Some(Outcome::Detached)),
+            Some(Action::Detach) => {
+                self.release_terminal().await;
+                return Ok(Some(Outcome::Detached));
+            }
             Some(Action::Suspend) => return self.suspend().await,
             Some(Action::SendEscapeKey) => self.forward(opened_with),
             Some(Action::SendCtrlZ) => self.forward(vec![0x1a]),

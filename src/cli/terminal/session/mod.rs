@@ -292,7 +292,7 @@ impl Session<'_> {
 
     /// Leaves the terminal as the user's shell needs it.
     async fn release_terminal(&mut self) {
-        self.display.give_back();
+        self.display.step_aside();
         // A terminal that has gone is noticed when it is taken again.
         let _ = self.display.flush().await;
         self.keys = None;
@@ -311,10 +311,10 @@ impl Session<'_> {
 
     /// A job is left meanwhile, so that it works on. Any other command is held up once its output has nowhere to go.
     async fn suspend(&mut self) -> Result<Option<Outcome>> {
+        self.release_terminal().await;
         if let Some(job) = self.job {
             return Ok(Some(Outcome::Suspended(job)));
         }
-        self.release_terminal().await;
         suspend::until_continued();
         self.retake_terminal().map(|()| None)
     }
