@@ -16,8 +16,11 @@ struct Desktop([Child; 2]);
 
 impl Desktop {
     fn start(rig: &Rig) -> Self {
-        let address = format!("--address=unix:path={}/bus", rig.root.display());
-        let bus = rig.program("dbus-daemon").args(["--session", "--nofork", &address]).spawn().unwrap();
+        // With the usual settings, it would start the notification server of whoever runs the tests.
+        let policy = "<policy context='default'><allow send_destination='*'/><allow eavesdrop='true'/></policy>";
+        let listen = format!("<listen>unix:path={}/bus</listen>", rig.root.display());
+        rig.write("../bus.conf", &format!("<busconfig><type>session</type>{listen}{policy}</busconfig>"));
+        let bus = rig.program("dbus-daemon").args(["--config-file=../bus.conf", "--nofork"]).spawn().unwrap();
         rig::eventually("the bus listens", || rig.root.join("bus").exists());
         let record = std::fs::File::create(rig.root.join("calls")).unwrap();
         let monitor = rig.program("dbus-monitor").arg("member=Notify").stdout(record).stderr(Stdio::null()).spawn();
