@@ -144,6 +144,8 @@ pub struct Oracle {
     staged_removals: Lines,
     /// The lines that the user has taken out of their own files.
     dropped: Lines,
+    /// The lines that an agent has moved to another file.
+    moved: Lines,
 }
 
 impl Oracle {
@@ -159,6 +161,7 @@ impl Oracle {
             owed_commits: BTreeSet::new(),
             staged_removals: Lines::new(),
             dropped: Lines::new(),
+            moved: Lines::new(),
             view,
         }
     }
@@ -242,6 +245,10 @@ impl Oracle {
         for (_, line) in self.view.placed_lines().difference(&before.placed_lines()).filter(|_| is_git) {
             self.lines.remove(line);
         }
+        if matches!(action, Action::Rename { .. }) {
+            self.moved
+                .extend(self.view.placed_lines().difference(&before.placed_lines()).map(|(_, line)| line.clone()));
+        }
         if !is_git {
             let old = before.lines();
             self.runs[which].written.extend(
@@ -271,9 +278,14 @@ impl Oracle {
         self.runs[which].written.clear();
     }
 
+    /// A move onto another file is a question at each end, so the user may undo the arrival of lines and keep their
+    /// removal. Their version is then owed to them.
     pub fn after_undoing_hunks(&mut self) {
         let git = self.view.git.clone();
+        let moved = &self.lines & &self.moved;
+        self.lines = &self.lines - &moved;
         self.check_undo(false);
+        self.lines.extend(&moved & &self.view.lines());
         assert_eq!(git, self.view.git, "undo -p changed the repository");
         for run in &mut self.runs {
             run.untouched = None;

@@ -156,6 +156,16 @@ fn a_file_that_the_agent_changes_during_the_question_is_left() {
 }
 
 #[test]
+fn a_file_that_was_moved_onto_another_comes_back_after_that_one_has() {
+    let mut project = Project::new();
+    project.write("b", "other\n");
+    project.agent.rename("a", "b");
+    project.undo_hunks_with("-other");
+    assert_eq!((project.listed(), project.read("b")), (vec!["a".into()], "other\n".into()));
+    assert_eq!((project.undo(), project.read("a")), (vec![], POEM.into()));
+}
+
+#[test]
 fn a_new_folder_goes_with_the_last_of_its_files() {
     let mut project = Project::new();
     project.agent.make_folder("dir");
