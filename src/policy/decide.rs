@@ -223,6 +223,10 @@ impl Policy {
         })
     }
 
+    pub fn has_noise_at(&self, destination: &Destination) -> bool {
+        self.noise.iter().any(|rule| rule.hosts.matches(destination))
+    }
+
     /// What must be known of a request's body to decide on it. Mostly nothing, so that it can stream.
     pub fn conditions(&self, request: &Request) -> Vec<Condition> {
         let is_allowed = self.covering(request, Effect::Allow).any(|rule| rule.condition.is_none());

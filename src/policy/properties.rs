@@ -187,3 +187,27 @@ fn github_is_read_only_but_for_the_granted_branches_and_a_pull_request() {
     assert!(!with_body(&policy(&["+**", "+push:o/r:fix"]), "POST", receive, &push("main")));
     assert!(!with_body(&policy(&["+**", "-@github"]), "GET", "github.com:22/", ""));
 }
+
+proptest! {
+    #![proptest_config(sbx_testing::seeded(300))]
+    #[test]
+    fn a_read_only_rule_allows_downloads_and_fetches_alone(
+        method in "GET|HEAD|POST|PUT|DELETE|OPTIONS",
+        repository in "(/[ab]){1,3}",
+        last in r"|/git-upload-pack|/git-receive-pack|/git-upload-pack/\.\./git-receive-pack",
+        is_websocket in any::<bool>(),
+    ) {
+        let rules = Entry::read_only("a.test".parse().unwrap()).rules("test", &|_| vec![]);
+        let request = Request { is_websocket, ..Request::new(&to("a.test"), &method, &format!("{repository}{last}")) };
+        let reads = matches!((&*method, &*last), ("GET" | "HEAD", _) | ("POST", "/git-upload-pack")) && !is_websocket;
+        prop_assert_eq!(Policy::new(rules).decide_request(&request, &LinkGrants::default()).is_ok(), reads);
+        prop_assert_eq!(request.is_reading(), reads);
+    }
+}
+
+#[test]
+fn the_docs_group_has_no_page_that_names_another_host() {
+    let group = |host, target| Request::new(&to(host), "GET", target).group();
+    assert_eq!(group("pkg.go.dev", "/net/http"), "@docs".parse().ok());
+    assert_eq!(group("pkg.go.dev", "/a.test/module"), None);
+}

@@ -86,8 +86,23 @@ impl Proxy {
         }
     }
 
+    /// For a connection with no rule that has closed without a request. Where a kit knows of noise, that is the likeliest
+    /// sender: such requests have short timeouts.
+    pub(crate) fn record_unused_connection(&self, to: &Destination) {
+        let failure = Failure::Denied(Denial::NoRule);
+        if self.access().policy.has_noise_at(to) {
+            self.record(Subject { destination: to, request: None }, &failure, true);
+        } else {
+            self.record_failure(to, None, &failure);
+        }
+    }
+
     /// Records it, and asks nobody.
     pub(crate) fn record_refusal(&self, subject: Subject<'_>, failure: &Failure) {
+        self.record(subject, failure, self.is_noise(subject));
+    }
+
+    fn record(&self, subject: Subject<'_>, failure: &Failure, is_noise: bool) {
         let Subject { destination: to, request } = subject;
         log_failure(to, failure);
         if let Failure::Denied(Denial::TooNear(address, _)) = failure {
@@ -95,7 +110,7 @@ impl Proxy {
         }
         let Some(mut reason) = failure.reason() else { return };
         let cause = match failure {
-            Failure::Denied(_) if self.is_noise(subject) => Cause::Noise,
+            Failure::Denied(_) if is_noise => Cause::Noise,
             Failure::Denied(Denial::Rule(_)) => Cause::Rules,
             _ if failure.approvable(subject).is_some() => Cause::Rules,
             _ => Cause::Other,

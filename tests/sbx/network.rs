@@ -5,7 +5,9 @@
 use crate::mock::{KEY, Mock, Mocked};
 use crate::rig::{self, Rig};
 use crate::shared::Shared;
+use sbx_sandbox::client::asking::Asker;
 use std::sync::MutexGuard;
+use std::time::Duration;
 
 const GLOBAL_RULES: &str = "../home/policy.toml";
 const OWN_RULES: &str = "../home/sandboxes/box/policy.toml";
@@ -70,6 +72,23 @@ fn ask_for(rig: &Rig, host: &str) -> String {
     assert_eq!(rig.curl(&format!("https://{host}/echo")), "403");
     let waiting = rig.json("policy approval ls");
     waiting.as_array().unwrap().iter().find(|row| row["host"] == host).unwrap()["id"].as_str().unwrap().into()
+}
+
+/// Runs one curl while requests wait, and `answer` once the user would have heard of it. Returns curl's status.
+fn curl_and_answer(rig: &Rig, request: &str, answer: &str) -> String {
+    let folder = rig.workspace.join("../home/sandboxes/box");
+    let sandbox = sbx_sandbox::Sandbox { name: "box".parse().unwrap(), folder };
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
+    rig.line("start box").ok();
+    let asker = runtime.block_on(Asker::open(&sandbox, Duration::from_secs(600))).unwrap();
+    std::thread::scope(|scope| {
+        let curl = scope.spawn(|| rig.curl(request));
+        let announced = runtime.block_on(async { tokio::time::timeout(Duration::from_secs(100), asker.next()).await });
+        assert_eq!(announced, Ok(Some(())));
+        assert!(rig.line("policy approval ls").ok().contains("waiting now; GET /echo\n"));
+        rig.line(answer).ok();
+        curl.join().unwrap()
+    })
 }
 
 #[test]
@@ -195,7 +214,7 @@ fn a_rule_that_expires_takes_its_connections_with_it() {
     rig.line("policy allow network other.test").ok();
     assert_stream_is_cut(rig, "other.test", || {
         rig.line("policy allow network other.test --for 4s --sandbox box").ok();
-        rig.line("policy rm network --resource other.test").ok();
+        rig.line("policy rm network other.test").ok();
     });
     assert_eq!(rig.curl("https://other.test/echo"), "403");
 }
@@ -225,6 +244,55 @@ fn an_approval_for_always_makes_a_global_rule() {
     ask_for(rig, "other.test");
     rig.line("policy approval respond other.test always").ok();
     rig.line("policy check network other.test").ok();
+}
+
+#[test]
+fn a_host_that_is_allowed_for_reading_asks_again_for_a_write() {
+    let rig = &sandbox().rig;
+    let id = ask_for(rig, "other.test");
+    rig.line(&format!("policy approval respond {id} sandbox --read-only")).ok();
+    assert_eq!(["", "-d a "].map(|body| rig.curl(&format!("{body}https://other.test/echo"))), ["200", "403"]);
+    assert!(rig.line("policy approval ls").ok().contains("POST other.test:443/echo"));
+    rig.line("policy approval respond other.test dismiss").ok();
+}
+
+#[test]
+fn an_approval_for_the_project_holds_for_its_other_sandboxes_until_it_is_removed() {
+    let rig = &sandbox().rig;
+    ask_for(rig, "other.test");
+    rig.line("policy approval respond other.test project").ok();
+    assert_eq!(rig.curl("https://other.test/echo"), "200");
+    assert!(rig.line("policy check network other.test").ok().contains("(this project)"));
+    rig.line("policy rm network other.test").fails(1, &["no rule about other.test for all sandboxes"]);
+    rig.line("policy rm network other.test --project").ok();
+    assert_eq!(rig.curl("https://other.test/echo"), "403");
+}
+
+#[test]
+fn the_summary_leaves_out_a_host_that_has_been_allowed_since() {
+    let rig = &sandbox().rig;
+    let script =
+        "curl -s https://other.test https://unlisted.test; touch asked; until [ -e answered ]; do sleep 0.2; done";
+    rig.write("blocked.sh", script);
+    std::thread::scope(|scope| {
+        let run = scope.spawn(|| rig.line("run box -- blocked.sh"));
+        rig::eventually("both are refused", || rig.workspace.join("asked").exists());
+        rig.line("policy allow network other.test --read-only").ok();
+        rig.write("answered", "");
+        run.join().unwrap().fails(0, &["blocked: unlisted.test ("]);
+    });
+}
+
+#[test]
+fn a_waiting_request_follows_the_answer_with_no_retry() {
+    let rig = &sandbox().rig;
+    for (answer, status) in [
+        ("policy approval respond other.test once --read-only", "200"),
+        ("policy approval respond other.test dismiss", "403"),
+        ("policy allow network other.test --sandbox box", "200"),
+    ] {
+        assert_eq!(curl_and_answer(rig, "https://other.test/echo?a=1", answer), status, "{answer}");
+    }
 }
 
 #[test]

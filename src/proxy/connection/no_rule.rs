@@ -4,11 +4,9 @@
 //! that downloads in parallel dials several at once, and drops the spare ones. So where connections to a host overlap and
 //! one of them carries a request, the verdict on that request is the only one.
 
-use crate::failure::Failure;
 use crate::state::Proxy;
 use sbx_base::sync::lock;
 use sbx_net::Destination;
-use sbx_policy::Denial;
 use std::collections::HashMap;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, Weak};
@@ -76,7 +74,7 @@ impl Overlapping {
         let closed = self.closed.swap(0, Relaxed);
         if !self.is_accounted_for.load(Relaxed) {
             for _ in 0..closed {
-                self.proxy.record_failure(&self.destination, None, &Failure::Denied(Denial::NoRule));
+                self.proxy.record_unused_connection(&self.destination);
             }
         }
     }

@@ -47,6 +47,10 @@ pub fn response(session: &Session, failure: &Failure, request: Option<&Request>)
     let mut response = typed(text, "text/plain; charset=utf-8");
     *response.status_mut() = status;
     response.headers_mut().insert(header::CONNECTION, HeaderValue::from_static("close"));
+    // A fetch tool may drop the body of a 403. Claude Code's knows this header, and then names the proxy as the cause.
+    if let Failure::Denied(_) = failure {
+        response.headers_mut().insert("x-proxy-error", HeaderValue::from_static("blocked-by-allowlist"));
+    }
     response
 }
 

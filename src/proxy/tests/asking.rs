@@ -301,6 +301,17 @@ async fn noise_is_refused_unasked_unless_a_rule_allows_it() {
     assert_has(&sandbox.get("b.test/page").await, &["200 OK"]);
 }
 
+#[tokio::test(start_paused = true)]
+async fn a_connection_that_sends_nothing_is_noise_where_some_requests_are() {
+    let harness = Harness::new().await;
+    let noise = Entry::read_only("b.test".parse().unwrap());
+    harness.change(|access| access.policy.noise = noise.rules("test", &|_| vec![]));
+    drop((harness.dial("b.test", 443).await, harness.dial("c.test", 443).await));
+    sleep(WAIT).await;
+    let waiting = harness.proxy.log.summary().waiting;
+    assert_eq!(Vec::from_iter(waiting.iter().map(|row| row.wanted.subject())), ["c.test"]);
+}
+
 #[tokio::test]
 async fn the_refusal_of_a_documentation_site_offers_its_group() {
     let harness = Harness::new().await;

@@ -52,10 +52,10 @@ impl ProjectRoot {
     /// After its folder has moved. Other sandboxes may still have the old path, and must not lose their denies.
     pub(crate) fn copy_rules(&self, home: &Home, to: &Self) -> Result<()> {
         let path = to.policy_path(home);
-        if path.exists() {
-            return Ok(());
-        }
-        PolicyFile::load(&self.policy_path(home))?.merge_into(&path)
+        let rules = PolicyFile::load(&self.policy_path(home))?;
+        // The user may have removed an allow there since, and that must not come back.
+        let rules = if path.exists() { denies(rules) } else { rules };
+        rules.merge_into(&path)
     }
 }
 
@@ -66,9 +66,10 @@ pub(crate) fn takes_project_allows(spec: &Spec) -> bool {
 
 /// The part of a project's rules that applies to this sandbox.
 pub(crate) fn applicable(rules: PolicyFile, spec: &Spec) -> PolicyFile {
-    if takes_project_allows(spec) {
-        return rules;
-    }
+    if takes_project_allows(spec) { rules } else { denies(rules) }
+}
+
+fn denies(rules: PolicyFile) -> PolicyFile {
     let mut denies = PolicyFile::from(Vec::from_iter(rules.entries.into_iter().filter(|it| it.effect == Effect::Deny)));
     denies.packages = PackageRules::denying(rules.packages.deny);
     denies
@@ -77,4 +78,44 @@ pub(crate) fn applicable(rules: PolicyFile, spec: &Spec) -> PolicyFile {
 pub(crate) fn load(home: &Home, spec: &Spec) -> Result<PolicyFile> {
     let Some(root) = ProjectRoot::of(spec) else { return Ok(PolicyFile::default()) };
     Ok(applicable(PolicyFile::load(&root.policy_path(home))?, spec))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::stored_formats::fixture_sandbox;
+    use sbx_policy::Entry;
+
+    fn rules() -> PolicyFile {
+        PolicyFile::from(Entry::list(&["a.test".parse().unwrap()], &[], &["b.test".parse().unwrap()]))
+    }
+
+    #[test]
+    fn a_clone_and_a_direct_sandbox_have_one_project() {
+        let fixtures = sbx_testing::Fixtures::new();
+        let [direct, clone] = ["demo", "cloned"].map(|name| fixture_sandbox(&fixtures, name).spec().unwrap());
+        assert!(ProjectRoot::of(&direct).is_some());
+        assert_eq!(ProjectRoot::of(&direct), ProjectRoot::of(&clone));
+    }
+
+    #[test]
+    fn an_untrusted_sandbox_and_an_api_callers_get_only_the_denies() {
+        let fixtures = sbx_testing::Fixtures::new();
+        let spec = fixture_sandbox(&fixtures, "demo").spec().unwrap();
+        assert_eq!(applicable(rules(), &spec), rules());
+        for spec in [Spec { untrusted: true, ..spec.clone() }, Spec { secrets: Some(Default::default()), ..spec }] {
+            assert_eq!(applicable(rules(), &spec).entries, rules().entries[1..]);
+        }
+    }
+
+    #[test]
+    fn a_moved_project_keeps_its_rules() {
+        let root = tempfile::tempdir().unwrap();
+        let home = Home::under(root.path());
+        let [old, new] = ["/a/project", "/b/project"].map(|path| ProjectRoot(path.into()));
+        rules().merge_into(&old.policy_path(&home)).unwrap();
+        assert!(!new.policy_path(&home).exists());
+        old.copy_rules(&home, &new).unwrap();
+        assert_eq!(PolicyFile::load(&new.policy_path(&home)).unwrap().entries, rules().entries);
+    }
 }

@@ -61,3 +61,43 @@ fn blocked_since(log: &Summary, policy: Option<&Policy>, since: &str) -> Vec<Str
     let refused = log.blocked.iter().filter(|row| is_recent(&row.last_seen)).filter(stands).map(|row| row.host.clone());
     Vec::from_iter(BTreeSet::from_iter(refused.chain(open.iter().map(|row| row.wanted.subject()))))
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use sbx_policy::{Effect, Entry};
+    use serde_json::json;
+
+    const BEFORE: &str = "2026-01-01T00:00:00Z";
+    const START: &str = "2026-01-02T00:00:00Z";
+
+    #[test]
+    fn what_is_old_noise_answered_or_allowed_is_not_blocked_any_more() {
+        let row = |host: &str, cause: &str, at: &str| json!({ "host": host, "port": 443, "reason": "", "cause": cause, "count": 1, "first_seen": at, "last_seen": at });
+        let queued = |to: &str| json!({ "destination": to, "count": 1, "last_seen": START });
+        let log = json!({
+            "allowed": [],
+            "blocked": [
+                row("old.test", "rules", BEFORE),
+                row("noise.test", "noise", START),
+                row("answered.test", "rules", START),
+                row("allowed.test", "rules", START),
+                row("asked-again.test", "rules", START),
+                row("denied-earlier.test", "rules", START),
+                row("private.test", "other", START),
+            ],
+            "waiting": [queued("allowed.test:443"), queued("asked-again.test:443"), queued("held.test:443")],
+            "answered": [
+                { "subject": "answered.test", "at": START },
+                { "subject": "asked-again.test", "at": START },
+                { "subject": "denied-earlier.test", "at": BEFORE },
+            ],
+        });
+        let allow = |host: &str| Entry::new(Effect::Allow, host.parse().unwrap()).rules("test", &|_| Vec::new());
+        let policy = Policy::new(["allowed.test", "private.test"].into_iter().flat_map(allow));
+        assert_eq!(
+            blocked_since(&serde_json::from_value(log).unwrap(), Some(&policy), START),
+            ["asked-again.test", "denied-earlier.test", "held.test", "private.test"]
+        );
+    }
+}

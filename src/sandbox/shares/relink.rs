@@ -200,7 +200,9 @@ pub fn relink(ctx: &Context<'_>, sandbox: &Sandbox, folder: &Path, history: Hist
     {
         Trust::follow(&ctx.home, from, to)?;
     }
-    if let Some((from, to)) = ProjectRoot::of(&old).zip(ProjectRoot::of(&spec)).filter(|_| is_same) {
+    if let Some((from, to)) =
+        ProjectRoot::of(&old).zip(ProjectRoot::of(&spec)).filter(|(from, to)| is_same && from != to)
+    {
         from.copy_rules(&ctx.home, &to)?;
     }
     commit_relink(sandbox, &spec, &records, changes_shares.then_some(&renames))?;

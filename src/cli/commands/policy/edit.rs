@@ -64,7 +64,7 @@ pub struct Add {
 pub struct Remove {
     /// What the rules are about
     subject: Subject,
-    /// The rule, as `sbx policy ls` shows it
+    /// The rule, as `sbx policy ls` shows it. A host with no rule of its own stands for each of its ports
     #[arg(required_unless_present = "resource", value_name = "RULE", value_delimiter = ',')]
     rules: Vec<String>,
     /// The rule, as a flag
@@ -135,13 +135,35 @@ pub fn remove(ui: &Ui, ctx: &Context<'_>, args: Remove) -> Result<()> {
     let rules = parse_all::<Target>(&words)?;
     let file = args.scope.file(ctx)?;
     let entries = PolicyFile::load(&file.path)?.entries;
-    if let Some(missing) = rules.iter().find(|&rule| entries.iter().all(|entry| entry.network != *rule)) {
-        let hint = "`sbx policy ls [NAME]` shows where each rule comes from; to overrule a preset, deny the host";
-        return Err(hinted(format!("you have no rule about {missing} for {}", file.whom), hint));
-    }
+    let mut found = Vec::new();
     for rule in &rules {
+        let meant = meant_by(rule, &entries);
+        if meant.is_empty() {
+            let hint = "`sbx policy ls [NAME]` shows where each rule comes from: add --sandbox NAME or --project for theirs; to overrule a preset, deny the host";
+            return Err(hinted(format!("you have no rule about {rule} for {}", file.whom), hint));
+        }
+        found.extend(meant);
+    }
+    for rule in found {
         PolicyFile::remove(&file.path, rule)?;
         file.report(ui, format!("removed the rules about {rule}"));
     }
     Ok(())
+}
+
+/// An approval's rule names a port. So a host that has no rule as it was typed stands for each of its ports.
+fn meant_by<'a>(typed: &Target, entries: &'a [Entry]) -> Vec<&'a Target> {
+    let targets = || entries.iter().map(|entry| &entry.network);
+    if let Some(exact) = targets().find(|target| *target == typed) {
+        return vec![exact];
+    }
+    let mut meant = Vec::new();
+    for target in targets() {
+        let is_a_port =
+            matches!(target, Target::Pattern(hosts) if Target::Pattern(hosts.clone().on_any_port()) == *typed);
+        if is_a_port && !meant.contains(&target) {
+            meant.push(target);
+        }
+    }
+    meant
 }
