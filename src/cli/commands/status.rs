@@ -6,7 +6,7 @@ use crate::change_report::Row;
 use crate::overview::Overview;
 use anyhow::Result;
 use sbx_base::progress::Progress;
-use sbx_base::text::{count, some_of};
+use sbx_base::text::some_of;
 use sbx_sandbox::create::here::sandboxes_here;
 use sbx_sandbox::model::activity::Activity;
 use sbx_sandbox::model::changes;
@@ -69,10 +69,11 @@ fn needs(ctx: &Context<'_>, sandbox: &Sandbox, overview: &Overview) -> Result<Ve
         }
     }
     if overview.mode == "clone" && overview.has_run && matches!(overview.activity, Activity::Idle | Activity::Exited) {
-        let commits = overview.commits.filter(|commits| *commits > 0);
-        let with = commits.map(|commits| format!(", with {}", count(commits, "commit"))).unwrap_or_default();
         let take = if overview.is_of_url { format!("sbx fetch {name}") } else { format!("sbx merge {name} --rm") };
-        add(format!("is done{with}"), format!("sbx diff {name}, then {take}"));
+        match overview.exit_status.filter(|status| *status != 0 && overview.activity == Activity::Exited) {
+            Some(_) => add("has failed".into(), format!("sbx logs {name}")),
+            None => add("is done".into(), take),
+        }
     }
     Ok(needs)
 }
