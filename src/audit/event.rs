@@ -123,13 +123,18 @@ impl Event {
         self
     }
 
+    pub(crate) fn is_guests_command(&self) -> bool {
+        (self.kind, self.action) == (Kind::Command, "run")
+    }
+
     pub(crate) fn text(&self, key: &str) -> Option<&str> {
         self.fields.get(key)?.as_str()
     }
 
     /// What a flood of its like is counted by.
     pub(crate) fn subject(&self) -> &str {
-        ["name", "host", "server", "path"].into_iter().find_map(|key| self.text(key)).unwrap_or_default()
+        let keys = ["name", "host", "server", "path", "program"];
+        keys.into_iter().find_map(|key| self.text(key)).unwrap_or_default()
     }
 
     /// Stands for many like it.

@@ -3,6 +3,7 @@
 mod alerts;
 mod append;
 mod chain;
+pub mod command_line;
 mod event;
 mod hmac;
 mod rate_limit;

@@ -27,15 +27,26 @@ pub struct RateLimiter(BTreeMap<(Kind, Decision), Bucket>);
 fn allowance(event: &Event) -> Option<(f64, f64)> {
     match (event.kind, event.decision) {
         (_, Decision::Deny | Decision::Hold) | (Kind::Lookup | Kind::Alert, _) => Some((500.0, 0.2)),
+        _ if event.is_guests_command() => Some((2000.0, 2.0)),
         (Kind::File, _) => Some((20_000.0, 5.0)),
         _ => None,
     }
 }
 
+impl Bucket {
+    fn count(&mut self, subject: &str, count: u64) {
+        self.summed = self.summed.saturating_add(count);
+        let subject = &subject[..subject.floor_char_boundary(100)];
+        if self.subjects.len() < MAX_SUBJECTS || self.subjects.contains_key(subject) {
+            let so_far = self.subjects.entry(subject.into()).or_default();
+            *so_far = so_far.saturating_add(count);
+        }
+    }
+}
+
 impl RateLimiter {
-    /// Whether it gets a record of its own. If not, it has been counted.
-    pub fn admits(&mut self, event: &Event, now: Instant) -> bool {
-        let Some((most, rate)) = allowance(event) else { return true };
+    fn bucket(&mut self, event: &Event, now: Instant) -> Option<&mut Bucket> {
+        let (most, rate) = allowance(event)?;
         let bucket = self.0.entry((event.kind, event.decision)).or_insert_with(|| Bucket {
             example: event.summed(),
             allowance: most,
@@ -46,21 +57,34 @@ impl RateLimiter {
         });
         bucket.allowance = most.min(bucket.allowance + rate * (now - bucket.filled).as_secs_f64());
         bucket.filled = now;
+        Some(bucket)
+    }
+
+    /// Whether it gets a record of its own. If not, it has been counted.
+    pub fn admits(&mut self, event: &Event, now: Instant) -> bool {
+        let Some(bucket) = self.bucket(event, now) else { return true };
         let subject = event.subject();
         if bucket.allowance >= 1.0 {
-            let (count, was_summed) = bucket.repeats.entry(subject.into()).or_default();
-            (*count, *was_summed) = (count.saturating_add(1), *count >= MAX_REPEATS);
-            if !*was_summed {
+            // One program's commands differ in their arguments, so they are no repeats.
+            let is_repeat = !event.is_guests_command() && {
+                let (count, was_summed) = bucket.repeats.entry(subject.into()).or_default();
+                (*count, *was_summed) = (count.saturating_add(1), *count >= MAX_REPEATS);
+                *was_summed
+            };
+            if !is_repeat {
                 bucket.allowance -= 1.0;
                 return true;
             }
         }
-        bucket.summed += 1;
-        let subject = &subject[..subject.floor_char_boundary(100)];
-        if bucket.subjects.len() < MAX_SUBJECTS || bucket.subjects.contains_key(subject) {
-            *bucket.subjects.entry(subject.into()).or_default() += 1;
-        }
+        bucket.count(subject, 1);
         false
+    }
+
+    /// Adds `count` like `event` to the next sum.
+    pub fn count(&mut self, event: &Event, count: u64, now: Instant) {
+        if let Some(bucket) = self.bucket(event, now) {
+            bucket.count(event.subject(), count);
+        }
     }
 
     pub fn sums(&mut self) -> Vec<Event> {
@@ -107,6 +131,17 @@ mod tests {
         let round = |_| (0..1000).filter(|_| limiter.admits(&denied("a.test"), now)).count() + limiter.sums().len() - 1;
         assert_eq!((0..100).map(round).sum::<usize>(), 20);
         assert!(limiter.admits(&denied("b.test"), now));
+    }
+
+    #[test]
+    fn a_guests_commands_are_bounded_and_the_hosts_are_not() {
+        let mut limiter = RateLimiter::default();
+        let now = Instant::now();
+        let ran = Event::new(Kind::Command, "run").with("program", "cc").by_guest();
+        assert_eq!((0..10_000).filter(|_| limiter.admits(&ran, now)).count(), 2000);
+        assert!(limiter.admits(&Event::new(Kind::Command, "start"), now));
+        limiter.count(&ran, 5, now);
+        assert_eq!(serde_json::to_value(&limiter.sums()[0]).unwrap()["among"]["cc"], 8005);
     }
 
     #[test]

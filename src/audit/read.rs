@@ -60,6 +60,12 @@ impl Record {
         fields.retain(|key, _| !COMMON_KEYS.contains(&key.as_str()));
         fields
     }
+
+    /// Its `command`, as someone would type it on one line. The text may be the guest's.
+    pub fn command_line(&self) -> Option<String> {
+        let words: Vec<String> = serde_json::from_value(self.details().remove("command")?).ok()?;
+        Some(crate::command_line::display(&words))
+    }
 }
 
 impl Filter {

@@ -85,6 +85,11 @@ impl Recorder {
         self.record_all([event])
     }
 
+    /// For `count` events that get no records of their own, and go into the next sum.
+    pub fn count(&self, event: &Event, count: u64) {
+        self.state().limiter.count(event, count, Instant::now());
+    }
+
     /// For the end of something allowed, which nothing need wait for. It is written once the ready tasks have had their turn.
     pub fn record_soon(self: &Arc<Self>, event: Event) {
         let mut state = self.state();

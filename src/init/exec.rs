@@ -54,6 +54,7 @@ pub async fn relay(child: Child, streams: Streams, stream: impl Port) {
         let code = code.ok().flatten().unwrap_or(255);
         crate::guest_only::settle().await;
         commits::settle().await;
+        crate::command_log::flush().await;
         let mut shortages = Vec::new();
         if code != 0 {
             shortages.extend(cgroup::shortages());

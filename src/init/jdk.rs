@@ -5,18 +5,13 @@
 //! and init gives a JDK a merged store while its JVM starts, which is long before that can open a connection.
 
 use crate::children::Children;
-use crate::fd::Fd;
 use crate::shares::is_on_share;
 use crate::{keystore, spawn};
 use anyhow::Result;
-use rustix::net::netlink::{self, SocketAddrNetlink};
-use rustix::net::{AddressFamily, SendFlags, SocketFlags, SocketType, bind, send, socket_with};
 use sbx_protocol::Exec;
-use std::io;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use tokio::io::AsyncReadExt;
 use tokio::task::spawn_blocking;
 
 /// The programs in a JDK's `bin` that open connections.
@@ -28,48 +23,20 @@ const PREFERRED_STORE: &str = "jssecacerts";
 /// The merged stores of JDKs in shares, where a new file would reach the host.
 const MOUNTED_STORES: &str = "/var/lib/sbx/jdks";
 
-// From linux/connector.h and linux/cn_proc.h.
-const CN_IDX_PROC: u32 = 1;
-const CN_VAL_PROC: u32 = 1;
-const PROC_CN_MCAST_LISTEN: u32 = 1;
-const PROC_EVENT_EXEC: u32 = 2;
-/// After a netlink header, `struct cn_msg`, and the event's kind, CPU and time.
-const PID_OFFSET: usize = 16 + 20 + 16;
-
-pub fn watch(children: Arc<Children>) -> io::Result<()> {
-    let mut events = subscribe_to_execs()?;
-    tokio::spawn(async move {
-        let mut event = [0; 128];
-        loop {
-            // The only error says that events were dropped. A JDK is then seen at its next start.
-            let Ok(length) = events.read(&mut event).await else { continue };
-            let pid =
-                event[..length].get(PID_OFFSET..).and_then(<[u8]>::first_chunk).map(|pid| u32::from_ne_bytes(*pid));
-            let program = pid.and_then(|pid| std::fs::read_link(format!("/proc/{pid}/exe")).ok());
-            if let Some(home) = program.as_deref().and_then(home_of) {
-                let (children, home) = (children.clone(), home.to_owned());
-                tokio::spawn(async move {
-                    if let Err(error) = share_roots(&children, home.clone()).await {
-                        tracing::warn!("cannot give the JDK in {} the roots: {error:#}", home.display());
-                    }
-                });
-            }
+/// Returns what is to be told of each `exec`, on any thread.
+pub fn watcher(children: Arc<Children>) -> impl Fn(u32) + Send + Sync {
+    let runtime = tokio::runtime::Handle::current();
+    move |pid| {
+        let program = std::fs::read_link(format!("/proc/{pid}/exe")).ok();
+        if let Some(home) = program.as_deref().and_then(home_of) {
+            let (children, home) = (children.clone(), home.to_owned());
+            runtime.spawn(async move {
+                if let Err(error) = share_roots(&children, home.clone()).await {
+                    tracing::warn!("cannot give the JDK in {} the roots: {error:#}", home.display());
+                }
+            });
         }
-    });
-    Ok(())
-}
-
-fn subscribe_to_execs() -> io::Result<Fd> {
-    let socket =
-        socket_with(AddressFamily::NETLINK, SocketType::DGRAM, SocketFlags::CLOEXEC, Some(netlink::CONNECTOR))?;
-    bind(&socket, &SocketAddrNetlink::new(0, CN_IDX_PROC))?;
-    let input = [PROC_CN_MCAST_LISTEN, PROC_EVENT_EXEC].map(u32::to_ne_bytes).concat();
-    let ids = [CN_IDX_PROC, CN_VAL_PROC, 0, 0].map(u32::to_ne_bytes).concat();
-    let body = [&ids[..], &(input.len() as u16).to_ne_bytes(), &[0; 2], &input].concat();
-    let length = (16 + body.len() as u32).to_ne_bytes();
-    let message = [&length[..], &(libc::NLMSG_DONE as u16).to_ne_bytes(), &[0; 10], &body].concat();
-    send(&socket, &message, SendFlags::empty())?;
-    Fd::new(socket)
+    }
 }
 
 fn home_of(program: &Path) -> Option<&Path> {
@@ -110,7 +77,9 @@ async fn is_seen_by_git(children: &Children, file: &Path) -> bool {
     let folder = file.with_file_name("").to_string_lossy().into_owned();
     let command = ["git", "-C", &folder, "check-ignore", "-q", "cacerts"].map(Into::into).into();
     // It cannot start in an image that has no git, and fails with 128 outside a repository.
-    let Ok((git, _streams)) = spawn::start(children, &Exec { command, ..Exec::default() }) else { return false };
+    let Ok((git, _streams)) = spawn::start(children, &Exec { command, is_quiet: true, ..Exec::default() }) else {
+        return false;
+    };
     git.status.await == Ok(1)
 }
 

@@ -7,7 +7,8 @@ use crate::network::{self, Network};
 use crate::seccomp_notify::{self, Call, Outcome};
 use crate::warmup::Warmup;
 use crate::{
-    boot, cgroup, commits, disk_limit, exec, files, guest_only, inotify_replay, jdk, root, shares, trust, user_env,
+    boot, cgroup, command_log, commits, disk_limit, exec, exec_events, files, guest_only, inotify_replay, jdk, root,
+    shares, trust, user_env,
 };
 use anyhow::{Context, Result};
 use sbx_protocol::channel::{Channel, Stream};
@@ -74,6 +75,7 @@ impl Server {
             Request::Launch(job, request) => return self.jobs.launch(&self.children, job, request, stream).await,
             Request::Follow { job, seen, is_viewer } => return self.jobs.follow(job, seen, is_viewer, stream).await,
             Request::Connect(port) => return network::forward_port(port, stream).await,
+            Request::ReportCommands => return command_log::serve(stream).await,
             Request::Start(identity) => self.stage_two(&identity).await,
             Request::Personalise(identity) => self.personalise(&identity),
             Request::WarmUp(mount, request) => self.warmup.prepare(&self.children, &mount, &request).await,
@@ -101,7 +103,15 @@ impl Server {
         self.disk.get_or_init(|| disk);
         self.configure(identity, trust::install);
         network::listen_for_ssh_agent(self.channel.subscribe())?;
-        jdk::watch(self.children.clone()).context("cannot watch for JDKs")?;
+        let watch_jdk = jdk::watcher(self.children.clone());
+        let is_audited = identity.root == Root::Sandbox;
+        let on_exec = move |pid| {
+            if is_audited {
+                command_log::on_exec(pid);
+            }
+            watch_jdk(pid);
+        };
+        exec_events::watch(on_exec).context("cannot watch for programs that start")?;
         shares::mount_device()?;
         shares::mount_all(&identity.mounts)?;
         if identity.root == Root::Sandbox {

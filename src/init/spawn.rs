@@ -59,7 +59,8 @@ pub fn start(children: &Children, request: &Exec) -> Result<(Child, Streams)> {
         None => on_pipes(&mut command, &user)?,
     };
     become_user(&mut command, &user, streams.terminal.is_some());
-    let child = children.spawn(&mut command).map_err(|error| match error.kind() {
+    let child = crate::command_log::start_root(!request.is_quiet, || children.spawn(&mut command));
+    let child = child.map_err(|error| match error.kind() {
         io::ErrorKind::NotFound => NotRun { status: 127, reason: format!("{program}: command not found") },
         _ => NotRun { status: 126, reason: format!("{program}: {error}") },
     })?;

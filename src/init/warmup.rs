@@ -18,7 +18,7 @@ impl Warmup {
 
     /// Returns once the command has written its first byte.
     pub async fn prepare(&self, children: &Children, mount: &Mount, request: &Exec) -> Result<()> {
-        let (_, mut streams) = spawn::start(children, request)?;
+        let (_, mut streams) = spawn::start(children, &Exec { is_quiet: true, ..request.clone() })?;
         streams.output.as_mut().context("it has no output")?.read_u8().await?;
         *self.waiting() = Some(streams);
         shares::warm_up(mount)

@@ -1,12 +1,14 @@
 //! The protocol between host and guest. The host trusts nothing that it receives.
 
 pub mod channel;
+mod command_report;
 mod cork;
 pub mod frame;
 mod message;
 pub mod relay;
 pub mod resync;
 
+pub use command_report::{CommandReport, RanCommand, is_shell, shell_script};
 pub use message::*;
 
 /// An environment variable on the kernel's command line, by which init knows that it is in a guest.

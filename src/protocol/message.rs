@@ -38,6 +38,8 @@ pub enum Request {
         /// It misses output rather than hold the command up for long.
         is_viewer: bool,
     },
+    /// Continues in [`CommandReport`](crate::CommandReport)s. The host answers each with a byte, once it is logged.
+    ReportCommands,
     /// To this port on the guest's own loopback. The connection's bytes follow.
     Connect(u16),
     /// What guest-only folders can be called, and where there are some now.
@@ -203,6 +205,9 @@ pub struct Exec {
     /// Nothing waits for it but the connections to this port in the guest. It counts as ended once it has started.
     #[serde(default)]
     pub holds_port: Option<u16>,
+    /// It is sbx's own, so the commands that it runs are not reported.
+    #[serde(default)]
+    pub is_quiet: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]

@@ -13,11 +13,13 @@ use crate::pty::Pty;
 use crate::rig::{self, Rig};
 
 const WORK: &str = r#"
-curl -sS -H "x-api-key: $ACME" -d hush-body 'https://allowed.test/echo?q=hush-query'
+echo -n hush-body | curl -sS -H "x-api-key: $ACME" -d @- 'https://allowed.test/echo?q=hush-query'
 curl -sS https://other.test/echo
 curl -sS -H "x-api-key: $ACME" https://denied.test/
 getent hosts 9f86d081884c7d659a2feaa0c55ad015.example.test
 echo "token = ghp_$(printf 'a1%.0s' {1..18})" > settings.py
+/bin/true brief "$GIVEN_TOKEN" --password hush-flag
+sh -c 'for i in $(seq 30); do /bin/true; done'
 rm tracked; echo planted > .git/hooks/pre-commit
 exit 3
 "#;
@@ -28,6 +30,7 @@ fn has(records: &[Value], wanted: &Value) -> bool {
 
 scenario!(log, set_up -> Mocked, [
     each_sign_of_a_leak_raises_an_alert,
+    what_a_command_starts_is_summed_up,
     the_live_view_approves_a_host_although_it_is_quit_at_once,
     the_live_view_needs_a_terminal,
     it_stays_whole_when_its_busy_writer_is_killed,
@@ -49,7 +52,7 @@ fn set_up() -> Mocked {
 
 fn each_sign_of_a_leak_raises_an_alert(Mocked { rig, mock }: &Mocked) {
     let ran = rig.line(&format!(
-        "run shell --name box -m 512m --allow-network allowed.test,other.test {} -- work.sh",
+        "run shell --name box -m 512m -e GIVEN_TOKEN=hush-variable --allow-network allowed.test,other.test {} -- work.sh",
         mock.flags()
     ));
     ran.fails(
@@ -63,6 +66,12 @@ fn each_sign_of_a_leak_raises_an_alert(Mocked { rig, mock }: &Mocked) {
     assert_eq!(rig.changed(Some("secret")), ["settings.py"]);
 }
 
+fn what_a_command_starts_is_summed_up(Mocked { rig, .. }: &Mocked) {
+    let counted = |record: &Value| record["among"]["true"].as_u64();
+    rig::eventually("the sums", || rig.audited("--kind command").iter().filter_map(counted).sum::<u64>() == 30);
+    assert_eq!(rig.line("audit --kind command").ok().matches("$ /bin/true").count(), 1);
+}
+
 fn the_live_view_approves_a_host_although_it_is_quit_at_once(Mocked { rig, .. }: &Mocked) {
     let mut view = Pty::start(rig.command(&["tui"]));
     for text in ["running", "BLOCK", "settings.py", "denied.test:443"] {
@@ -73,7 +82,7 @@ fn the_live_view_approves_a_host_although_it_is_quit_at_once(Mocked { rig, .. }:
     view.press("yq");
     assert!(view.child.wait().unwrap().success() && view.is_cooked());
     rig.line("policy check network denied.test --sandbox box").ok();
-    view.expect("allow denied.test:443 for box");
+    view.expect("allow denied.test:443, read-only");
 }
 
 fn the_live_view_needs_a_terminal(Mocked { rig, .. }: &Mocked) {
@@ -102,6 +111,8 @@ fn it_has_what_happened_after_the_sandbox_is_removed(Mocked { rig, .. }: &Mocked
         json!({ "kind": "lifecycle", "action": "remove" }),
         json!({ "kind": "mount", "path": rig.workspace, "read_only": false }),
         json!({ "kind": "command", "action": "exit", "status": 3, "source": "guest" }),
+        json!({ "action": "run", "source": "guest", "command": ["/bin/true", "brief", "[redacted]", "--password", "[redacted]"] }),
+        json!({ "action": "run", "command": ["sh", "-c", "for i in $(seq 30); do /bin/true; done"], "folder": rig.workspace }),
         json!({ "kind": "file", "action": "write", "path": path("settings.py"), "source": "host" }),
         json!({ "kind": "file", "action": "delete", "path": path("tracked") }),
         json!({ "kind": "file", "decision": "hold", "path": path(".git/hooks/pre-commit") }),
@@ -114,10 +125,10 @@ fn it_has_what_happened_after_the_sandbox_is_removed(Mocked { rig, .. }: &Mocked
         json!({ "kind": "secret", "action": "use", "name": "ACME" }),
         json!({ "kind": "secret", "action": "store", "name": "ACME", "sandbox": "*" }),
         json!({ "kind": "approval", "action": "answer", "decision": "allow", "host": "denied.test" }),
-        json!({ "kind": "policy", "added": ["allow denied.test:443 (this sandbox)"] }),
     ] {
         assert!(has(&records, &wanted), "{wanted} is not in\n{}", rig.line("audit").ok());
     }
+    assert!(records.iter().any(|record| record["added"][0] == "allow denied.test:443 GET HEAD (this sandbox)"));
 }
 
 fn an_export_has_every_record_but_no_value(Mocked { rig, .. }: &Mocked) {

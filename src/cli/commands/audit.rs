@@ -19,6 +19,9 @@ use sbx_base::time::{HumanDuration, Timestamp};
 use sbx_net::Pattern;
 use sbx_sandbox::{Name, Store};
 
+/// In characters, in the text form.
+const MAX_COMMAND: usize = 400;
+
 /// Show what happened in sandboxes, removed ones too
 #[derive(clap::Args)]
 #[command(args_conflicts_with_subcommands = true)]
@@ -122,7 +125,7 @@ impl FilterArgs {
     }
 }
 
-/// The record's fields on one line, quoted so that no value can pass for two.
+/// The record's fields on one line, quoted so that no value can pass for two. A command comes last.
 fn details(record: &Record) -> String {
     let field = |(key, value): (String, Value)| match value {
         Value::String(text) if !text.is_empty() && text.chars().all(|c| c.is_ascii_graphic() && c != '"') => {
@@ -130,7 +133,17 @@ fn details(record: &Record) -> String {
         }
         other => format!(" {key}={other}"),
     };
-    record.details().into_iter().map(field).collect()
+    let mut fields = record.details();
+    let Some(command) = record.command_line() else { return fields.into_iter().map(field).collect() };
+    fields.retain(|key, value| !["command", "program"].contains(&key.as_str()) && *value != false);
+    fields.into_iter().map(field).collect::<String>() + &format!(" $ {}", shorten(command))
+}
+
+fn shorten(command: String) -> String {
+    match command.char_indices().nth(MAX_COMMAND) {
+        Some((end, _)) => format!("{}... (--json has more)", &command[..end]),
+        None => command,
+    }
 }
 
 fn line(record: &Record) -> String {
@@ -139,7 +152,7 @@ fn line(record: &Record) -> String {
     let decision = if record.decision == Decision::Note { "" } else { &decision };
     let time = record.time.get(..19).unwrap_or_default();
     let source = if record.source == "guest" { " (says the guest)" } else { "" };
-    format!("{time}Z {} {decision:5} {kind} {}{}{source}", record.sandbox, record.action, details(record))
+    format!("{time}Z {} {decision:5} {kind} {}{source}{}", record.sandbox, record.action, details(record))
         .replace('\n', " ")
 }
 

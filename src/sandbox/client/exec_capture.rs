@@ -39,7 +39,10 @@ pub(crate) fn run_within(sandbox: &Sandbox, exec: Exec, limit: Duration) -> Resu
     })
 }
 
-async fn read_output(sandbox: &Sandbox, command: Command, input: impl Read, limit: u64) -> Result<File> {
+async fn read_output(sandbox: &Sandbox, mut command: Command, input: impl Read, limit: u64) -> Result<File> {
+    if let Command::Tied(exec) | Command::Own(exec) = &mut command {
+        exec.is_quiet = true;
+    }
     let mut output = tempfile::tempfile_in(&sandbox.folder)?;
     let mut errors = Vec::new();
     let mut total = 0;

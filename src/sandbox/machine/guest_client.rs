@@ -32,7 +32,7 @@ impl Guest {
 
     /// Like [`Self::output`], with `input`.
     pub async fn feed(&self, command: Exec, input: impl Read) -> Result<Vec<u8>> {
-        let mut stream = self.open(&Request::Exec(command)).await?;
+        let mut stream = self.open(&Request::Exec(Exec { is_quiet: true, ..command })).await?;
         let mut feeder = Feeder::new(input);
         let mut output = Vec::new();
         let mut both = Vec::new();

@@ -81,11 +81,11 @@ pub fn record_exit(audit: &Recorder, started: Option<u64>, job: Option<u32>, sta
 impl Supervisor {
     /// Records that a command starts, and returns the number of that record.
     pub(super) fn audit_command_start(&self, exec: &Exec) -> Option<u64> {
-        let access = self.live.current().access;
         let word = |word: &String| {
-            if word == sbx_workspace::clone::SCRIPT { "(sbx's git script)".into() } else { access.broker.redact(word) }
+            if word == sbx_workspace::clone::SCRIPT { "(sbx's git script)".into() } else { word.clone() }
         };
-        let event = Event::new(Kind::Command, "start").with("command", Vec::from_iter(exec.command.iter().map(word)));
+        let command = self.without_secrets(exec.command.iter().map(word).collect());
+        let event = Event::new(Kind::Command, "start").with("command", command);
         self.proxy.audit.record(
             event.with("user", &exec.user).with("folder", &exec.folder).with("terminal", exec.terminal.is_some()),
         )

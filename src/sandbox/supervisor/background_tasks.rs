@@ -43,6 +43,7 @@ impl Supervisor {
             self.guard_disk_reserve(),
             self.track_usage(),
             self.sync_audit_log(),
+            self.audit_guest_commands(),
             self.pause_when_idle(),
             self.pause_when_moved(),
             self.end_with_lease(),

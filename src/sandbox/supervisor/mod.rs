@@ -9,6 +9,7 @@ mod background_tasks;
 mod clone_head;
 mod commands;
 mod disk_reserve;
+mod guest_commands;
 mod host_sync;
 mod job_log;
 mod job_screens;
