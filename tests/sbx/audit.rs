@@ -82,7 +82,7 @@ fn the_live_view_approves_a_host_although_it_is_quit_at_once(Mocked { rig, .. }:
     view.press("yq");
     assert!(view.child.wait().unwrap().success() && view.is_cooked());
     rig.line("policy check network denied.test --sandbox box").ok();
-    view.expect("allow denied.test:443, read-only");
+    view.expect("allow reading denied.test:443 for box");
 }
 
 fn the_live_view_needs_a_terminal(Mocked { rig, .. }: &Mocked) {
