@@ -77,6 +77,7 @@ fn sandboxes(frame: &mut Frame<'_>, area: Rect, view: &View) {
 fn requests(frame: &mut Frame<'_>, area: Rect, view: &View, name: &str) {
     let line = |line: &view::Line| {
         let (word, colour) = match line.decision {
+            _ if line.is_command => ("run  ", Color::Cyan),
             Decision::Allow => ("allow", Color::Green),
             Decision::Deny => ("BLOCK", Color::Red),
             Decision::Hold => ("WAIT ", Color::Yellow),
@@ -94,10 +95,10 @@ fn requests(frame: &mut Frame<'_>, area: Rect, view: &View, name: &str) {
         .get(name)
         .into_iter()
         .flatten()
-        .filter(|line| !view.only_blocked || line.decision != Decision::Allow);
+        .filter(|line| !view.only_blocked || !line.is_routine());
     let mut lines = Vec::from_iter(chosen.rev().take(usize::from(area.height).saturating_sub(1)).map(line));
     lines.reverse();
-    let title = format!("{} of {name} (UTC)", if view.only_blocked { "Blocked requests" } else { "Requests" });
+    let title = format!("{} of {name} (UTC)", if view.only_blocked { "Blocked requests" } else { "Commands and requests" });
     frame.render_widget(Paragraph::new(lines).block(panel(title)), area);
 }
 
@@ -170,6 +171,7 @@ mod tests {
                 decision: Decision::Deny,
                 what,
                 reason: "no".into(),
+                is_command: false,
             }]),
             Update::Files(name, vec!["added    \x1b[2Ja".into()]),
         ] {

@@ -56,6 +56,8 @@ fn line(record: Record) -> Option<Line> {
         format!("{}:{}", field("host"), field("port"))
     };
     let what = match record.kind {
+        Kind::Command if record.action == "run" => format!("$ {}", record.command_line()?),
+        Kind::Command if record.action == "summed" => format!("and {} programs beneath those", field("count")),
         _ if record.action == "summed" => format!("and {} more like these", field("count")),
         Kind::Alert => field("message"),
         _ if record.decision == Decision::Note => return None,
@@ -69,8 +71,9 @@ fn line(record: Record) -> Option<Line> {
         time,
         sandbox: record.sandbox,
         decision: record.decision,
+        is_command: record.kind == Kind::Command,
         what,
-        reason: field("reason") + &field("error"),
+        reason: if record.kind == Kind::Command { "says the guest".into() } else { field("reason") + &field("error") },
     })
 }
 
@@ -170,7 +173,7 @@ pub fn start(updates: Sender<Update>, chosen: Receiver<Name>) -> Result<()> {
     let for_tiles = crate::store()?;
     let for_files = crate::store()?;
     let mut is_first = true;
-    let kinds = vec![Kind::Connection, Kind::Request, Kind::Package, Kind::Mcp, Kind::Alert];
+    let kinds = vec![Kind::Command, Kind::Connection, Kind::Request, Kind::Package, Kind::Mcp, Kind::Alert];
     let mut reader = for_files.audit.reader(Filter { kinds, ..Filter::default() }).near_the_end();
     repeat(updates.clone(), INTERVAL / 10, move || {
         Ok(Some(Update::Tiles(tiles(&for_tiles, std::mem::take(&mut is_first))?)))

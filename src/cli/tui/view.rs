@@ -53,6 +53,14 @@ pub struct Line {
     pub decision: Decision,
     pub what: String,
     pub reason: String,
+    pub is_command: bool,
+}
+
+impl Line {
+    /// Whether it is neither a refusal nor an alert.
+    pub fn is_routine(&self) -> bool {
+        self.is_command || self.decision == Decision::Allow
+    }
 }
 
 pub enum Update {
@@ -127,7 +135,7 @@ impl View {
                 for line in lines {
                     let kept = self.lines.entry(line.sandbox.clone()).or_default();
                     // What is allowed gives way first, so that a busy install does not push out a refusal.
-                    let oldest = kept.iter().take(MAX_LINES / 2).position(|line| line.decision == Decision::Allow);
+                    let oldest = kept.iter().take(MAX_LINES / 2).position(Line::is_routine);
                     if kept.len() >= MAX_LINES {
                         kept.remove(oldest.unwrap_or(0));
                     }
