@@ -90,15 +90,11 @@ fn requests(frame: &mut Frame<'_>, area: Rect, view: &View, name: &str) {
             plain(&format!("  {}", line.reason)).dim(),
         ])
     };
-    let chosen = view
-        .lines
-        .get(name)
-        .into_iter()
-        .flatten()
-        .filter(|line| !view.only_blocked || !line.is_routine());
+    let chosen = view.lines.get(name).into_iter().flatten().filter(|line| !view.only_blocked || !line.is_routine());
     let mut lines = Vec::from_iter(chosen.rev().take(usize::from(area.height).saturating_sub(1)).map(line));
     lines.reverse();
-    let title = format!("{} of {name} (UTC)", if view.only_blocked { "Blocked requests" } else { "Commands and requests" });
+    let title =
+        format!("{} of {name} (UTC)", if view.only_blocked { "Blocked requests" } else { "Commands and requests" });
     frame.render_widget(Paragraph::new(lines).block(panel(title)), area);
 }
 
