@@ -81,7 +81,8 @@ impl Recorder {
     }
 
     /// Whether git would read it as a ref, a reflog, an index or an object, while sbx could not: it is a link or a
-    /// pipe, or has a name that only some file systems take for git's.
+    /// pipe, or has a name that only some file systems take for git's. No link or pipe in a git folder is regular, since
+    /// git would write through it: to `COMMIT_EDITMSG`, for one.
     pub fn is_irregular(&self, path: &Path, kind: FileType) -> bool {
         let Some((git, file)) = classify(&self.rules, path) else { return false };
         let names = path.strip_prefix(git).map(folded).unwrap_or_default();
@@ -89,7 +90,7 @@ impl Recorder {
             .contains(&&*names[0]);
         let spelt = Vec::from_iter(names.iter().map(|name| if name == "head" { "HEAD" } else { name }));
         let is_alias = self.pointer(path).is_none() && common_folder(git) == git && pointer_named(&spelt).is_some();
-        (is_read && !kind.is_file()) || (is_alias && file != GitFile::Cache)
+        kind.is_symlink() || kind.is_fifo() || (is_read && !kind.is_file()) || (is_alias && file != GitFile::Cache)
     }
 
     /// Whether it is a table that a reftable has in use. Git never changes one.

@@ -361,3 +361,19 @@ fn a_trigger_that_git_writes_keeps_its_time_as_it_lands() {
         assert_eq!((time(&mut project), project.read(TRIGGER), project.held()), (written, text.into(), vec![]));
     }
 }
+
+#[test]
+fn the_users_git_writes_through_no_link_of_the_guests() {
+    let mut project = project();
+    let outside = tempfile::NamedTempFile::new().unwrap();
+    for name in [".git/COMMIT_EDITMSG", ".git/MERGE_MSG", ".git/info/refs", "link"] {
+        // Not each of them is there yet.
+        let _ = project.agent.guest.unlink(&format!("0/{name}"));
+        project.agent.link(name, outside.path().to_str().unwrap());
+        assert_eq!(project.path(name).is_symlink(), name == "link", "{name}");
+    }
+    project.agent.rename("link", ".git/SQUASH_MSG");
+    assert!(!project.path(".git/SQUASH_MSG").is_symlink());
+    project.git(&["commit -qm mine --allow-empty"]);
+    assert_eq!(fs::read(outside.path()).unwrap(), b"");
+}
