@@ -65,7 +65,9 @@ fn a_merge_brings_uncommitted_files(rig: &Rig) {
 
 fn a_later_merge_builds_on_the_first(rig: &Rig) {
     in_task(rig, ONE, "echo three > tracked");
-    rig.line(&format!("merge {ONE} --rm")).ok();
+    // A program in the project is not the user's git, though it comes first on their PATH.
+    rig.host("mkdir bin; printf '#!/bin/sh\\nexit 1' > bin/git; chmod +x bin/git");
+    rig.host(&format!("PATH=$PWD/bin:$PATH '{}' merge {ONE} --rm; rm -r bin", crate::rig::SBX));
     assert_eq!(rig.read("tracked"), "three\n");
 }
 

@@ -7,7 +7,7 @@ use sbx_base::error::hinted;
 use sbx_base::time::HumanDuration;
 use sbx_sandbox::model::jobs;
 use sbx_sandbox::model::jobs::Job;
-use sbx_sandbox::{Command, Context, Name, Sandbox, client, driver};
+use sbx_sandbox::{Command, Context, Name, Sandbox, client, driver, git};
 use std::io::{IsTerminal, stdin, stdout};
 use std::time::Duration;
 
@@ -64,6 +64,7 @@ pub fn run(ui: &Ui, ctx: &Context<'_>, args: Args) -> Result<u8> {
         )
     };
     let job = unattached_agent(&sandbox)?.or(running).ok_or_else(nothing)?;
+    git::report_if_behind(ctx, &sandbox);
     let is_attended = job.has_terminal && stdin().is_terminal() && stdout().is_terminal();
     let input = if job.has_terminal { Input::Terminal } else { Input::None };
     let ask = args.ask.wait(ctx, is_attended && job.options.is_agent);

@@ -69,10 +69,10 @@ fn merge(ui: &Ui, ctx: &Context<'_>, sandbox: &Sandbox, args: &Args) -> Result<u
     match merge.perform(ctx)? {
         None => ui.notice(&format!("nothing to merge: {branch} has all that {name} has checked out")),
         Some(MergeOutcome::Merged(printed)) => {
+            // The merge is done, and the removal must follow, whether or not anyone reads this.
+            let _ = ui.line(printed.replace(" (no commit created; -m option ignored)", ""));
             ui.notice(&format!("merged {name} into {branch}"));
             report_what_needs_a_look(ui, sandbox, &merge)?;
-            // The merge is done, and the removal must follow, whether or not anyone reads this.
-            let _ = ui.line(printed);
         }
         Some(MergeOutcome::Unfinished { printed, conflicts }) => {
             ui.line(printed)?;

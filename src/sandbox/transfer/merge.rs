@@ -12,6 +12,7 @@ use gix::ObjectId;
 use sbx_audit::{Event, Kind};
 use sbx_base::error::{causes, hinted};
 use sbx_base::versioned_file;
+use sbx_secrets::CommandEnv;
 use sbx_workspace::changes::Changes;
 use sbx_workspace::clone::{MergeOutcome, MergePlan, MergeStyle, Repository, Trigger};
 use std::path::Path;
@@ -38,6 +39,14 @@ fn checkout(ctx: &Context<'_>, part: &Part) -> Result<Repository> {
     let here = ctx.env.current_dir.as_deref().and_then(|folder| Repository::around(folder).ok()?);
     let is_sibling = |here: &Repository| here.is_rightful() && here.git_folders().is_ok_and(|[_, its]| its == history);
     Ok(here.filter(is_sibling).unwrap_or(cloned))
+}
+
+/// The user's `PATH`, without the folders in which a guest or the merge itself could plant a program.
+fn search_path(ctx: &Context<'_>, repository: &Repository) -> Result<Option<String>> {
+    let shares = ctx.store.list()?.into_iter().filter_map(|it| it.spec().ok()).flat_map(|spec| spec.direct_shares());
+    let writable = Vec::from_iter(shares.filter(|share| !share.read_only).map(|share| share.host));
+    let folders = Vec::from_iter(writable.iter().map(Path::new).chain([repository.top.as_path()]));
+    Ok(CommandEnv::new(ctx.env, &folders).get("PATH").map(Into::into))
 }
 
 /// While the result lives, no guest can write to the repository, so the host's git may run there. Their guards have
@@ -93,7 +102,8 @@ impl<'a> Merge<'a> {
         let cloning = cloning_of(sandbox)?;
         let parts = parts_of(ctx, &cloning)?;
         let (part, submodules) = parts.split_first().context("it has no repository")?;
-        let repository = checkout(ctx, part)?;
+        let mut repository = checkout(ctx, part)?;
+        repository.search_path = search_path(ctx, &repository)?;
 
         let _step = ctx.progress.wait("Fetching");
         let fetching = versioned_file::lock_folder(&sandbox.folder, || ())?;

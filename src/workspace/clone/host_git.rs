@@ -26,6 +26,7 @@ impl Repository {
         for name in OF_A_REPOSITORY {
             git.env_remove(name);
         }
+        git.envs(self.search_path.iter().map(|path| ("PATH", path)));
         git.arg("-C").arg(&self.top).arg("--no-replace-objects");
         for setting in SETTINGS {
             git.args(["-c", setting]);

@@ -37,6 +37,8 @@ pub struct Repository {
     git: gix::Repository,
     /// Of its work tree, or of itself if it is bare.
     pub top: PathBuf,
+    /// The `PATH` on which the host's git and the programs that it runs are found. Without one, it is this process's.
+    pub search_path: Option<String>,
 }
 
 fn options() -> gix::open::Options {
@@ -90,7 +92,7 @@ impl Repository {
         let opened = options().open(entry.unwrap_or(top.into()));
         let mut git = opened.map_err(|error| corrupt(top, error.into()))?;
         git.object_cache_size_if_unset(8 << 20);
-        Ok(Self { git, top: top.into() })
+        Ok(Self { git, top: top.into(), search_path: None })
     }
 
     fn corrupt(&self, error: anyhow::Error) -> anyhow::Error {
