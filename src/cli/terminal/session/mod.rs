@@ -1,101 +1,36 @@
 //! A command on the user's terminal: it gets the keys and the screen, but for what sbx has to ask.
 
 mod in_menu;
+mod inbox;
+mod keys;
 mod news;
 
 use super::display::Display;
-use super::input::Keyboard;
 use super::link::{Link, Sender};
 use super::menu::{self, Question};
 use super::paste::Screenshots;
-use super::raw::TermiosGuard;
 use super::signals::Signals;
 use super::{Attachment, Outcome, banner, suspend, window_size};
 use anyhow::Result;
+use inbox::Inbox;
+use keys::Keys;
 use news::News;
 use sbx_protocol::frame::Frame;
 use sbx_sandbox::client::asking::Asker;
 use sbx_sandbox::model::jobs;
 use sbx_sandbox::{Command, Sandbox};
-use sbx_terminal::keys::{Decoder, Key, Meaning, Token};
+use sbx_terminal::keys::{Key, Meaning, Token};
 use std::cell::Cell;
 use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 use tokio::signal::unix::{Signal, SignalKind, signal};
 use tokio::sync::mpsc;
-use tokio::time::{Interval, MissedTickBehavior, sleep_until};
+use tokio::time::{Interval, MissedTickBehavior};
 
-/// An escape that nothing follows within this time is the Escape key.
-const ESCAPE_TIMEOUT: Duration = Duration::from_millis(30);
 const TICK: Duration = Duration::from_millis(500);
 /// Reads of the keyboard that wait for a command which takes no input. Later ones are dropped.
 const MAX_TYPED_AHEAD: usize = 1 << 14;
-/// The output that is kept while sbx has the screen. With more, the command has to wait.
-const MAX_HELD_OUTPUT: usize = 16 << 20;
 const HUNG_UP: Outcome = Outcome::Last(Frame::Exit(128 + libc::SIGHUP as u8));
-
-/// The frames from the guest, which are kept back while sbx has the screen. So it can neither draw nor query the terminal then.
-struct Inbox {
-    received: mpsc::Receiver<Frame>,
-    held: VecDeque<Frame>,
-    held_bytes: usize,
-}
-
-impl Inbox {
-    async fn next(&mut self) -> Option<Frame> {
-        self.held_bytes = 0;
-        match self.held.pop_front() {
-            Some(frame) => Some(frame),
-            None => self.received.recv().await,
-        }
-    }
-
-    /// Holds frames back until `work` is done.
-    async fn during<T>(&mut self, work: impl Future<Output = T>) -> T {
-        let hold = async {
-            while self.held_bytes < MAX_HELD_OUTPUT
-                && let Some(frame) = self.received.recv().await
-            {
-                self.held_bytes += size_of::<Frame>() + frame.encode().len();
-                self.held.push_back(frame);
-            }
-            std::future::pending().await
-        };
-        tokio::select! {
-            result = work => result,
-            never = hold => never,
-        }
-    }
-}
-
-/// The user's side of the terminal. The fields are dropped in this order: stop reading, then restore and flush.
-struct Keys {
-    keyboard: Keyboard,
-    decoder: Decoder,
-    last_read: tokio::time::Instant,
-    _raw_mode: TermiosGuard,
-}
-
-impl Keys {
-    fn take() -> Result<Self> {
-        let _raw_mode = TermiosGuard::raw()?;
-        let last_read = tokio::time::Instant::now();
-        Ok(Self { keyboard: Keyboard::listen()?, decoder: Decoder::default(), last_read, _raw_mode })
-    }
-
-    /// `None` if the terminal has gone. With `is_strict`, no delay makes keys out of the rest of a report.
-    async fn next(&mut self, is_strict: bool) -> Option<Vec<Token>> {
-        let times_out = if is_strict { self.decoder.has_lone_escape() } else { self.decoder.is_unfinished() };
-        tokio::select! {
-            biased;
-            data = self.keyboard.next() => {
-                self.last_read = tokio::time::Instant::now();
-                Some(self.decoder.feed(&data?))
-            }
-            () = sleep_until(self.last_read + ESCAPE_TIMEOUT), if times_out => Some(vec![self.decoder.flush()]),
-        }
-    }
-}
 
 struct Session<'a> {
     attachment: &'a Attachment<'a>,
@@ -140,7 +75,7 @@ pub async fn run(
         attachment,
         keys: Some(Keys::take()?),
         display: Display::new(window_size(), ctx.config.clipboard),
-        inbox: Inbox { received, held: VecDeque::new(), held_bytes: 0 },
+        inbox: Inbox::new(received),
         sender: sender.clone(),
         typed,
         asker,
