@@ -63,6 +63,9 @@ fn merge(ui: &Ui, ctx: &Context<'_>, sandbox: &Sandbox, args: &Args) -> Result<u
     let style = if args.squash { MergeStyle::Squash } else { MergeStyle::Merge };
     let merge = Merge::prepare(ctx, sandbox, style)?;
     let branch = merge.repository.checkout_name();
+    if !merge.plan.is_empty() && sandbox.spec()?.clone.is_some_and(|cloning| cloning.include_changes) {
+        ui.notice(&format!("the work of {name} includes the uncommitted changes that it began with; if you still have them, commit them first"));
+    }
     if !merge.plan.is_empty() && !is_approved(ui, name, &merge, args)? {
         return Ok(1);
     }

@@ -15,7 +15,7 @@ use sbx_base::error::{causes, hinted};
 use sbx_base::versioned_file::{self, Format};
 use sbx_workspace::clone::{Proof, Repository, Tip};
 use serde::{Deserialize, Serialize};
-use std::collections::BTreeSet;
+use std::collections::{BTreeSet, HashSet};
 use std::io::BufReader;
 use std::path::PathBuf;
 
@@ -51,6 +51,10 @@ pub struct FetchOutcome {
 
 fn fetched(sandbox: &Sandbox) -> Result<Fetched> {
     Ok(Fetched::load(&sandbox.fetched_path())?.unwrap_or_default())
+}
+
+pub(super) fn fetched_commits(sandbox: &Sandbox) -> Result<HashSet<ObjectId>> {
+    Ok(fetched(sandbox)?.commits.iter().filter_map(|id| id.parse().ok()).collect())
 }
 
 /// Records that the host has these commits.

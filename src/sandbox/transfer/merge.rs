@@ -1,6 +1,6 @@
 //! Merges a clone's work, uncommitted files included, into the branch that the user has checked out.
 
-use super::fetch::{cloning_of, fetch_submodules, note_fetched, parts_of, receive};
+use super::fetch::{cloning_of, fetch_submodules, fetched_commits, note_fetched, parts_of, receive};
 use super::left_out::LeftOut;
 use crate::context::Context;
 use crate::model::clone_spec::{Origin, Part};
@@ -115,7 +115,7 @@ impl<'a> Merge<'a> {
         left_out.files = 0;
 
         let blocked = block_writers(ctx, &repository, tip)?;
-        let plan = repository.plan_merge(tip, style)?;
+        let plan = repository.plan_merge(tip, style, &fetched_commits(sandbox)?)?;
         drop(blocked);
         let mut triggers = Vec::new();
         if spec.guard.guard && !plan.is_empty() {

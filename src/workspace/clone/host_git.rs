@@ -3,12 +3,14 @@
 //! It reads the repository's config, so the caller must see to it that no guest can write to the repository.
 
 use super::Repository;
+use super::grafts::Grafts;
 use anyhow::{Context, Result};
 use sbx_base::error::Hinted;
 use std::process::{Command, Output, Stdio};
 
 /// Hooks would run the code that has just arrived. Nothing may outlive the command, or go into a submodule.
-const SETTINGS: [&str; 6] = [
+const SETTINGS: [&str; 7] = [
+    "advice.graftFileDeprecated=false",
     "core.hooksPath=/dev/null",
     "core.fsmonitor=false",
     "submodule.recurse=false",
@@ -22,7 +24,12 @@ const OF_A_REPOSITORY: [&str; 5] =
 
 impl Repository {
     pub(super) fn run_git(&self, arguments: &[&str]) -> Result<Output> {
+        self.run_grafted(arguments, None)
+    }
+
+    pub(super) fn run_grafted(&self, arguments: &[&str], grafts: Option<&Grafts>) -> Result<Output> {
         let mut git = Command::new("git");
+        git.envs(grafts.map(|grafts| ("GIT_GRAFT_FILE", grafts.file.path())));
         for name in OF_A_REPOSITORY {
             git.env_remove(name);
         }

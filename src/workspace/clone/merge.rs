@@ -1,5 +1,6 @@
 //! Merges a guest's commit into what the user has checked out. Both steps run [the host's git](super::host_git).
 
+use super::grafts::Grafts;
 use super::host_git::printed;
 use super::{Repository, as_path};
 use crate::git::{Difference, Store};
@@ -29,12 +30,13 @@ pub struct MergePlan {
     pub tip: ObjectId,
     /// The user's commit, unless their branch has none yet.
     pub(super) head: Option<ObjectId>,
-    /// Those that the user's branch lacks, the newest first.
+    /// Those that the user's branch gains, the newest first.
     pub(super) commits: Vec<ObjectId>,
     /// The merged tree, with markers where it has conflicts, and how it differs from the user's.
     pub(super) tree: ObjectId,
     pub(super) changes: Vec<Difference>,
     is_clean: bool,
+    grafts: Option<Grafts>,
 }
 
 #[derive(Debug, PartialEq)]
@@ -114,7 +116,13 @@ impl Repository {
     }
 
     /// Also says whether it has no conflict.
-    fn merged_tree(&self, store: &Store, head: Option<ObjectId>, tip: ObjectId) -> Result<(ObjectId, bool)> {
+    pub(super) fn merged_tree(
+        &self,
+        store: &Store,
+        head: Option<ObjectId>,
+        tip: ObjectId,
+        grafts: Option<&Grafts>,
+    ) -> Result<(ObjectId, bool)> {
         let theirs = store.tree_of(Some(tip)).context("the sandbox did not send a commit that it named")?;
         let Some(head) = head else { return Ok((theirs, true)) };
         let Some(base) = self.git.merge_base(head, tip)? else {
@@ -124,7 +132,7 @@ impl Repository {
         if base == head {
             return Ok((theirs, true));
         }
-        let ran = self.run_git(&["merge-tree", "--write-tree", &head.to_string(), &tip.to_string()])?;
+        let ran = self.run_grafted(&["merge-tree", "--write-tree", &head.to_string(), &tip.to_string()], grafts)?;
         match (ran.status.code(), ran.stdout.split(|byte| *byte == b'\n').next().map(ObjectId::from_hex)) {
             (Some(status @ (0 | 1)), Some(Ok(tree))) => Ok((tree, status == 0)),
             // A git before 2.38 cannot tell. All that differs on the two sides is then taken to arrive.
@@ -133,18 +141,26 @@ impl Repository {
         }
     }
 
-    pub fn plan_merge(&self, tip: ObjectId, style: MergeStyle) -> Result<MergePlan> {
+    /// `taken` are the commits that earlier merges and fetches have brought.
+    pub fn plan_merge(&self, tip: ObjectId, style: MergeStyle, taken: &HashSet<ObjectId>) -> Result<MergePlan> {
         self.check_ready_to_merge()?;
         let store = self.store()?;
         let head = self.head()?;
-        let (tree, is_clean) = self.merged_tree(&store, head, tip)?;
-        let commits = store.commits_beyond(tip, Vec::from_iter(head), MAX_COMMITS + 1);
+        let mut commits = store.commits_beyond(tip, Vec::from_iter(head), MAX_COMMITS + 1);
         if commits.len() > MAX_COMMITS {
             return Err(hinted(format!("that is over {MAX_COMMITS} commits"), format!("git merge {tip}")));
         }
+        let grafts = head.map(|head| self.find_grafts(&store, head, &commits, taken)).transpose()?.flatten();
+        let (tree, is_clean) = self.merged_tree(&store, head, tip, grafts.as_ref())?;
+        if let Some(grafts) =
+            grafts.as_ref().filter(|grafts| style == MergeStyle::Squash || grafts.squashed.contains(&tip))
+        {
+            commits =
+                store.commits_beyond(tip, Vec::from_iter(head.into_iter().chain(grafts.squashed.clone())), MAX_COMMITS);
+        }
         let changes = store.tree_of(head).and_then(|ours| store.diff(ours, tree));
         let changes = changes.context("the sandbox's files are too many, or cannot be read")?;
-        Ok(MergePlan { style, tip, head, commits, tree, changes, is_clean })
+        Ok(MergePlan { style, tip, head, commits, tree, changes, is_clean, grafts })
     }
 
     /// Git overwrites an ignored file without a word, and that may be the only copy of a `.env`.
@@ -177,10 +193,11 @@ impl Repository {
         }
         let put_away = "commit or stash your changes, and merge again";
         let tip = plan.tip.to_string();
+        let run_merge = |arguments: &[&str]| self.run_grafted(arguments, plan.grafts.as_ref());
         let ran = match plan.style {
             MergeStyle::Merge => {
                 let message = format!("Merge {source}");
-                self.run_git(&["merge", "--no-squash", "--commit", "--no-edit", "--no-verify", "-m", &message, &tip])?
+                run_merge(&["merge", "--no-squash", "--commit", "--no-edit", "--no-verify", "-m", &message, &tip])?
             }
             MergeStyle::Squash if plan.head.is_none() => {
                 return Err(hinted("your branch has no commit to squash onto", "leave out --squash"));
@@ -189,13 +206,15 @@ impl Repository {
                 if !self.run_git(&["diff-index", "--cached", "--quiet", "HEAD", "--"])?.status.success() {
                     return Err(hinted("your staged changes would become part of the squashed commit", put_away));
                 }
-                self.run_git(&["merge", "--squash", "--ff", "--quiet", &tip])?
+                run_merge(&["merge", "--squash", "--ff", "--quiet", &tip])?
             }
         };
         if !ran.status.success() {
             let conflicts = self.conflicts()?;
             if conflicts.is_empty() && self.git.state().is_none() {
-                return Err(hinted(format!("git refused the merge:\n{}", printed(&ran)), put_away));
+                let has_edits = !self.run_git(&["diff", "--quiet", "--no-ext-diff", "HEAD", "--"])?.status.success();
+                let hint = if has_edits { put_away } else { "--squash, or `sbx fetch` and git itself" };
+                return Err(hinted(format!("git refused the merge:\n{}", printed(&ran)), hint));
             }
             return Ok(MergeOutcome::Unfinished { printed: printed(&ran), conflicts });
         }

@@ -25,7 +25,7 @@ impl Host {
     }
 
     fn plan(&self, tip: ObjectId, style: MergeStyle) -> MergePlan {
-        self.open().plan_merge(tip, style).unwrap()
+        self.open().plan_merge(tip, style, &Default::default()).unwrap()
     }
 
     fn merge(&self, tip: ObjectId, style: MergeStyle) -> anyhow::Result<MergeOutcome> {
@@ -58,12 +58,44 @@ fn a_merge_has_both_sides_and_keeps_the_users_other_edits() {
 }
 
 #[test]
+fn a_merge_after_a_squash_brings_what_the_agent_has_changed_or_taken_back_since() {
+    for (style, is_reworded) in STYLES.into_iter().flat_map(|style| [(style, false), (style, true)]) {
+        let first_try = "echo debug > debug; echo one > notes; sed -i 1s/.*/bad/ file; save first";
+        let (host, first) = Host::diverged([":", first_try, EDIT_END]);
+        host.merge(first, MergeStyle::Squash).unwrap();
+        if is_reworded {
+            host.sh("git commit -q --amend -m reworded");
+        }
+        let second_try = "git rm -q debug; echo two >> notes; sed -i 1s/.*/1/ file; save second";
+        let tip = host.sh(&format!("git checkout -q {first}; {second_try}; git rev-parse HEAD; git checkout -q main"));
+        let plan = host.open().plan_merge(tip.parse().unwrap(), style, &[first].into()).unwrap();
+        assert_eq!(Vec::from_iter(plan.paths()).len(), 3);
+        assert!(matches!(host.open().merge(&plan, "the task").unwrap(), MergeOutcome::Merged(_)));
+        assert_eq!(host.sh("git status --short; test ! -e debug; cat notes; grep [a-z] file"), "one\ntwo\nuser");
+        let (subject, parents) = (host.git("log -1 --format=%s"), host.git("log -1 --format=%p").split(' ').count());
+        assert_eq!(
+            (&*subject, parents),
+            if style == MergeStyle::Squash { ("second", 1) } else { ("Merge the task", 2) }
+        );
+        assert!(host.is_merged(plan.tip));
+    }
+}
+
+#[test]
+fn a_squash_that_the_user_has_reset_is_merged_anew() {
+    let (host, tip) = Host::diverged(["echo a > other", EDIT_TOP, EDIT_END]);
+    host.merge(tip, MergeStyle::Squash).unwrap();
+    host.git("reset -q --hard HEAD~");
+    assert!(!host.open().plan_merge(tip, MergeStyle::Squash, &[tip].into()).unwrap().is_empty());
+}
+
+#[test]
 fn a_conflict_is_left_as_git_leaves_it() {
     for (style, abort) in STYLES.into_iter().zip(["merge --abort", "reset --merge"]) {
         let (host, tip) = Host::diverged([":", EDIT_TOP, "sed -i 1s/.*/user/ file; save user"]);
         let outcome = host.merge(tip, style).unwrap();
         assert!(matches!(outcome, MergeOutcome::Unfinished { conflicts, .. } if conflicts == ["file"]));
-        assert!(host.open().plan_merge(tip, style).is_err() && !host.is_merged(tip));
+        assert!(host.open().plan_merge(tip, style, &Default::default()).is_err() && !host.is_merged(tip));
         host.git(abort);
         assert_eq!(host.git("status --short"), "");
         host.merge(tip, style).unwrap();

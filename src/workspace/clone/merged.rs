@@ -21,6 +21,13 @@ pub enum Proof {
     AncestryOrSquash,
 }
 
+/// The commits that this one's message names, if `git merge --squash` wrote it.
+pub(super) fn squashed_by(store: &Store, commit: ObjectId) -> Vec<ObjectId> {
+    let text = store.read(commit, Kind::Commit).filter(|text| text.contains_str("Squashed commit of the following:"));
+    let named = |line: &[u8]| ObjectId::from_hex(line.strip_prefix(b"commit ")?).ok();
+    Vec::from_iter(text.iter().flat_map(|text| text.lines()).filter_map(named))
+}
+
 impl Repository {
     /// A squash names it as `git merge --squash` does, or else has each file that it changed just as it left it.
     fn is_squashed(&self, store: &Store, tip: ObjectId, branches: &[ObjectId]) -> Option<bool> {
@@ -31,14 +38,9 @@ impl Repository {
             [_] => store.diff(store.tree_of(Some(base))?, commit.tree)?,
             _ => Vec::new(),
         };
-        let mention = format!("commit {tip}");
         let is_squash = |id: &ObjectId| {
-            let names_it = store.read(*id, Kind::Commit).is_some_and(|text| {
-                text.contains_str("Squashed commit of the following:")
-                    && text.lines().any(|it| it == mention.as_bytes())
-            });
             let has_all = |tree| changes.iter().all(|change| store.entry(tree, change.path.as_ref()) == change.new);
-            names_it
+            squashed_by(store, *id).contains(&tip)
                 || (!changes.is_empty()
                     && store.tree_of(Some(*id)).is_some_and(has_all)
                     && store.is_ancestor(base, *id))

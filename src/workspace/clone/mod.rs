@@ -1,6 +1,7 @@
 //! Git on the host, with gix, which runs no program that a repository names. Only a merge runs the host's own git.
 
 mod export;
+mod grafts;
 mod head;
 mod host_git;
 mod import;

@@ -366,7 +366,7 @@ fn a_trigger_that_git_writes_keeps_its_time_as_it_lands() {
 fn the_users_git_writes_through_no_link_of_the_guests() {
     let mut project = project();
     let outside = tempfile::NamedTempFile::new().unwrap();
-    for name in [".git/COMMIT_EDITMSG", ".git/MERGE_MSG", ".git/info/refs", "link"] {
+    for name in [".git/COMMIT_EDITMSG", ".git/MERGE_MSG", ".git/gc.log", "link"] {
         // Not each of them is there yet.
         let _ = project.agent.guest.unlink(&format!("0/{name}"));
         project.agent.link(name, outside.path().to_str().unwrap());
