@@ -7,9 +7,10 @@ use sbx_secret_scan::variable::names_secret;
 use std::sync::LazyLock;
 
 /// Each has a `value`, which is secret if there is no `name` or that says so. `VALUE` stands for one shell word.
-const FORMS: [&str; 6] = [
-    r"\b(Bearer|Basic|token) (?<value>[\w.~+/=-]{8,})",
+const FORMS: [&str; 7] = [
+    r"\b(Bearer|Basic) (?<value>[\w.~+/=-]{8,})",
     r"(?<name>[\w.-]+)=VALUE",
+    r"\bset +(?<name>[^\s=]+) +VALUE",
     r"(^|\s)--(?<name>[\w-]+) +VALUE",
     r#"(?<name>[\w-]+)\\?["']?: *(\\?["'])?(Bearer |Basic |token )?(?<value>[^\s"'\\;&|<>()`$]+)"#,
     r#"\bcurl\b[^\n;&|]*? (-u|--user|-U|--proxy-user)[ =]?["']?[^\s:"']*:(?<value>[^\s"';&|`$]+)"#,
@@ -24,7 +25,7 @@ fn compile(form: &str) -> Regex {
     Regex::new(&pattern).expect("it is tested")
 }
 
-static SECRETS: LazyLock<[Regex; 6]> = LazyLock::new(|| FORMS.map(compile));
+static SECRETS: LazyLock<[Regex; 7]> = LazyLock::new(|| FORMS.map(compile));
 static WRAPPERS: LazyLock<Vec<Regex>> = LazyLock::new(|| {
     let lines = include_str!("shell_wrappers.txt").lines().filter(|line| !line.is_empty() && !line.starts_with('#'));
     lines.map(|line| Regex::new(&format!("^(?s:{line})$")).expect("it is tested")).collect()
@@ -78,6 +79,7 @@ pub fn redact(command: Vec<String>) -> Vec<String> {
         let follows_flag = match (program, before) {
             ("sshpass", "-p") | ("redis-cli", "-a") => true,
             (_, "-p") => is_login,
+            _ if at > 1 && command[at - 2] == "set" && !before.contains('=') => names_secret(before),
             _ => before.starts_with("--") && !before.contains('=') && names_secret(before) && !word.starts_with('-'),
         };
         let kept = match word.split_once('=') {
@@ -160,6 +162,9 @@ mod tests {
             "curl -s -u kept:hush",
             "mysql -u kept -phush",
             "docker login -u kept -p hush",
+            "npm config set //kept.test/:_authToken hush",
+            "aws configure set aws_secret_access_key hush kept",
+            "curl -H 'Authorization: token hush' kept",
         ];
         for line in lines {
             for command in [script(line), shlex::split(line).unwrap()] {
@@ -171,7 +176,12 @@ mod tests {
 
     #[test]
     fn ordinary_commands_stay_as_they_are() {
-        for line in ["TOKEN=$(cat file) make -p x", "mkdir -p a && git push -u origin a:b", "tool --no-auth --all"] {
+        for line in [
+            "TOKEN=$(cat file) make -p x",
+            "mkdir -p a && git push -u origin a:b",
+            "tool --no-auth --all",
+            "git commit -m 'fix token validation'",
+        ] {
             assert_eq!(display(&redact(script(line))), line);
         }
     }
