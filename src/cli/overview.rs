@@ -29,6 +29,8 @@ pub struct Overview {
     #[serde(skip)]
     pub has_run: bool,
     #[serde(skip)]
+    pub has_nothing_to_merge: bool,
+    #[serde(skip)]
     agent_status: Option<u8>,
     #[serde(skip)]
     pub is_of_url: bool,
@@ -53,7 +55,7 @@ impl Overview {
         let url = spec.clone.as_ref().and_then(|cloning| cloning.address()).map(ToString::to_string);
         let approvals = ctx.and_then(|ctx| client::approvals(ctx, sandbox).ok()).unwrap_or_default();
         let run = activity::agent_run(sandbox, spec)?;
-        let Head { branch, commits } = activity::head(sandbox, spec, run.as_ref());
+        let Head { branch, commits, is_clean } = activity::head(sandbox, spec, run.as_ref());
         let activity = match (&run, &job) {
             _ if approvals.iter().any(Approval::is_waiting) => Activity::Waiting,
             (Some(run), _) => run.activity,
@@ -66,6 +68,7 @@ impl Overview {
             branch,
             commits,
             keys_rejected: client::rejected_keys(sandbox),
+            has_nothing_to_merge: is_clean && commits == Some(0),
             has_run: run.is_some(),
             agent_status: run.as_ref().map_or(job.as_ref().and_then(|job| job.status), |run| run.status),
             task: run.and_then(|run| run.task),

@@ -138,6 +138,13 @@ fn a_held_file_is_applied_from_the_menu(Session { tmux, rig, .. }: &Session) {
     tmux.expect("written 2");
     assert!(!rig.workspace.join(".git/hooks/pre-commit").exists());
     tmux.open_menu();
+    tmux.choose("1 held change", "h");
+    tmux.expect("[y/N]");
+    tmux.press("C-c");
+    tmux.expect("still held: 1 change");
+    tmux.enter("clear; echo again $((1 + 1)); echo");
+    tmux.expect("again 2");
+    tmux.open_menu();
     tmux.choose("1 held change: .git/hooks/pre-commit", "h");
     tmux.expect("[y/N]");
     tmux.enter("y");

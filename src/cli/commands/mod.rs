@@ -196,7 +196,9 @@ mod tests {
 
     #[test]
     fn what_help_leaves_out_is_still_taken() {
-        for line in ["sbx prune -y", "sbx apply box --yes", "sbx policy deny network a.test --private"] {
+        for line in
+            ["sbx prune -y", "sbx ssh box ls", "sbx apply box --yes", "sbx policy deny network a.test --private"]
+        {
             assert!(crate::Cli::try_parse_from(line.split(' ')).is_ok(), "{line}");
         }
     }

@@ -15,6 +15,8 @@ use tokio::io::{AsyncRead, AsyncReadExt};
 /// Connect to a sandbox with SSH, or let your editor do so. No port is opened
 #[derive(clap::Args)]
 #[command(mut_arg("command", |words| words.help("A command for the guest's shell, as with ssh [default: a login shell]")))]
+// That moves it to the end, where clap needs this one to be.
+#[command(mut_arg("last_command", |words| words))]
 pub struct Args {
     #[command(flatten)]
     target: NameAndCommand,

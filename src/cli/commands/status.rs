@@ -72,6 +72,7 @@ fn needs(ctx: &Context<'_>, sandbox: &Sandbox, overview: &Overview) -> Result<Ve
         let take = if overview.is_of_url { format!("sbx fetch {name}") } else { format!("sbx merge {name} --rm") };
         match overview.exit_status.filter(|status| *status != 0 && overview.activity == Activity::Exited) {
             Some(_) => add("has failed".into(), format!("sbx logs {name}")),
+            None if overview.has_nothing_to_merge => add("has nothing to merge".into(), format!("sbx rm {name}")),
             None => add("is done".into(), take),
         }
     }

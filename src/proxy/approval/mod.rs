@@ -39,6 +39,8 @@ pub enum Extent {
     AsAsked,
     ReadOnly,
     Group(Target),
+    /// One method and path of the host.
+    Request(Method, PathGlob),
 }
 
 /// Each is good for one connection.
@@ -64,6 +66,11 @@ impl ApprovalRequest {
         let hosts = self.destination.clone().into();
         match extent {
             Extent::Group(group) => Entry::new(effect, group.clone()),
+            Extent::Request(method, path) => Entry {
+                methods: vec![*method],
+                paths: vec![path.clone()],
+                ..Entry::new(effect, Target::Pattern(hosts))
+            },
             Extent::ReadOnly if self.is_for_host() => Entry::read_only(hosts),
             Extent::ReadOnly | Extent::AsAsked => {
                 let (methods, paths) = self.request.clone().into_iter().unzip();

@@ -72,6 +72,14 @@ impl Attempt {
     }
 }
 
+impl FirstRequest {
+    /// Just its method and path. `None` if not all of the path is known.
+    pub fn extent(&self) -> Option<super::Extent> {
+        let path = sbx_net::RequestPath::new(&self.path).exactly().filter(|_| self.path.len() <= MAX_PATH)?;
+        Some(super::Extent::Request(self.method.parse().ok()?, path))
+    }
+}
+
 impl fmt::Display for FirstRequest {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{} {}", if self.is_websocket { "WebSocket" } else { &self.method }, self.path)

@@ -91,6 +91,25 @@ async fn once_is_for_the_requests_that_wait_and_the_next_one_asks_again() {
 }
 
 #[tokio::test]
+async fn once_for_the_request_that_was_shown_lets_no_other_through() {
+    let (mock, sandbox, asker) = start(LONG).await;
+    mock.serve("/other", "text");
+    let harness = &sandbox.harness;
+    let behind = async {
+        held(harness, 1).await;
+        sandbox.get("b.test/other").await
+    };
+    let answer = async {
+        let row = held(harness, 2).await;
+        harness.proxy.allow_once(&row.wanted, row.attempt.request().unwrap().extent().unwrap());
+        drop(asker);
+    };
+    let (shown, other, ()) = tokio::join!(sandbox.get("b.test/page"), behind, answer);
+    assert_has(&shown, &["200 OK"]);
+    assert_has(&other, &["403"]);
+}
+
+#[tokio::test]
 async fn a_deny_or_a_dismissal_refuses_it_and_leaves_no_question() {
     for is_denied in [true, false] {
         let (mock, sandbox, _asker) = start(LONG).await;

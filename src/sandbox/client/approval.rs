@@ -35,6 +35,8 @@ pub enum Scope {
     Everything,
     /// The group that covers the request.
     Group,
+    /// The method and path of the request that is shown.
+    Request,
 }
 
 impl Approval {
@@ -71,7 +73,10 @@ impl Approval {
     fn extent(&self, scope: Scope) -> Result<Extent> {
         let wanted = &self.waiting.wanted;
         match (scope, self.group()) {
-            (Scope::Everything, _) => Ok(Extent::AsAsked),
+            (Scope::Request, _) if let Some(request) = self.request().filter(|_| wanted.is_for_host()) => {
+                request.extent().ok_or_else(|| hinted("its path is too long to show", "allow the host, or deny it"))
+            }
+            (Scope::Everything | Scope::Request, _) => Ok(Extent::AsAsked),
             (Scope::Reading, _) if self.scopes().contains(&scope) => Ok(Extent::ReadOnly),
             (Scope::Reading, _) if self.is_reading() || wanted.package.is_some() => Ok(Extent::AsAsked),
             (Scope::Reading, _) => Err(hinted(

@@ -42,6 +42,9 @@ pub struct Head {
     pub branch: Option<String>,
     /// The agent's own.
     pub commits: Option<usize>,
+    /// A clone that was seen to have no uncommitted file.
+    #[serde(default)]
+    pub is_clean: bool,
 }
 
 impl Format for Head {
@@ -138,6 +141,7 @@ pub fn head(sandbox: &Sandbox, spec: &Spec, run: Option<&AgentRun>) -> Head {
         Some(Head {
             branch: repository.branch().map(|name| name.shorten().to_string()),
             commits: run.and_then(|run| repository.guest_commits_since(since(run))),
+            is_clean: false,
         })
     };
     if spec.clone.is_some() { Head::load(&sandbox.head_path()).ok().flatten() } else { in_folder() }.unwrap_or_default()
@@ -162,6 +166,6 @@ mod tests {
         let spec = sandbox.spec().unwrap();
         let run = agent_run(&sandbox, &spec).unwrap().unwrap();
         assert_eq!((run.activity, run.status, run.task.as_deref()), (Activity::Exited, Some(0), Some("fix it")));
-        assert!(head(&sandbox, &spec, None) == Head { branch: Some("main".into()), commits: Some(1) });
+        assert!(head(&sandbox, &spec, None) == Head { branch: Some("main".into()), commits: Some(1), is_clean: false });
     }
 }

@@ -46,7 +46,8 @@ fn question_rows(menu: &Menu, question: &Question, chosen: Scope, columns: u16) 
     let state = if question.is_waiting { "Waiting" } else { "Blocked" };
     let wanted = wrap(&format!("{state}: {}", question.wanted), columns.saturating_sub(2));
     let mut rows = Vec::from_iter(wanted.iter().map(|row| format!("  \x1b[1m{row}\x1b[m")));
-    rows.extend(question.request.iter().map(|request| format!("  {}", first_row(request, columns.saturating_sub(2)))));
+    let request = question.request.iter().flat_map(|request| wrap(request, columns.saturating_sub(2)));
+    rows.extend(request.map(|row| format!("  {row}")));
     let project = question.has_project.then(|| key("p", "this project"));
     let answers = [key("o", "allow once"), key("s", "this sandbox")].into_iter().chain(project);
     rows.extend(keys(answers.chain([key("a", "always"), key("n", "deny"), key("x", "dismiss")]), columns));
@@ -55,6 +56,7 @@ fn question_rows(menu: &Menu, question: &Question, chosen: Scope, columns: u16) 
         match scope {
             Scope::Reading => key("r", format!("{mark} reading only")),
             Scope::Everything => key("w", format!("{mark} reading and writing")),
+            Scope::Request => key("o", "only this request"),
             Scope::Group => key("g", format!("{mark} all of {}", question.group.as_deref().unwrap_or_default())),
         }
     };

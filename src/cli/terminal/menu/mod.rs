@@ -21,7 +21,7 @@ pub struct Question {
     pub is_waiting: bool,
     /// What a yes may cover, with the default first.
     pub scopes: Vec<Scope>,
-    /// The narrowest that lets this request through.
+    /// The narrowest of those that lets this request through.
     pub needed: Scope,
     pub group: Option<String>,
     pub has_project: bool,
@@ -163,7 +163,12 @@ impl Menu {
             _ => return None,
         };
         let is_yes = !matches!(choice, Choice::Deny | Choice::Dismiss);
-        let scope = if choice == Choice::Once { question.needed } else { selected.scope };
+        // A page may redirect, so one read needs the others. A write gets nothing but itself.
+        let scope = match (choice, question.needed) {
+            (Choice::Once, Scope::Reading) => Scope::Reading,
+            (Choice::Once, _) => Scope::Request,
+            _ => selected.scope,
+        };
         if now - selected.since < READING_TIME {
             self.refuse("that has only just appeared: read it, and press again")
         } else if is_yes && !is_legible {

@@ -39,6 +39,11 @@ pub fn answer(sandbox: &Sandbox, id: &str, choice: Choice, scope: Scope) -> Resu
     let what = match (scope, approval.group()) {
         (Scope::Group, Some(group)) => group.to_string(),
         (Scope::Reading, _) => format!("reading from {}", approval.waiting.wanted),
+        (Scope::Request, _)
+            if let Some(request) = approval.request().filter(|_| approval.waiting.wanted.is_for_host()) =>
+        {
+            format!("{request} at {}", approval.waiting.wanted)
+        }
         _ => approval.waiting.wanted.to_string(),
     };
     let retry = if approval.is_waiting() { "" } else { "; the agent must try again" };

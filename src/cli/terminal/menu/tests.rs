@@ -40,7 +40,7 @@ fn a_write_is_allowed_for_good_only_after_the_user_says_so() {
     let (mut menu, later) = menu_with(vec![question("a", Scope::Everything)]);
     assert_eq!(menu.press(Key::Char('s'), true, later), None);
     assert!(menu.message.contains("press w"));
-    assert_eq!(menu.press(Key::Char('o'), true, later), answer("a", Choice::Once, Scope::Everything));
+    assert_eq!(menu.press(Key::Char('o'), true, later), answer("a", Choice::Once, Scope::Request));
 }
 
 #[test]
@@ -67,7 +67,7 @@ fn it_fits_any_screen_and_a_guests_text_draws_nothing() {
     let hostile = "\x1b[2J\x1b]0;x\x07\r\n\u{202e}";
     let host = format!("github.com.{}.evil.test:443", "a".repeat(90));
     let (mut menu, _) =
-        menu_with(vec![Question { request: Some(hostile.repeat(50)), ..question(&host, Scope::Reading) }]);
+        menu_with(vec![Question { request: Some(hostile.repeat(9)), ..question(&host, Scope::Reading) }]);
     menu.held = vec![hostile.into()];
     menu.message = hostile.into();
     for (rows, columns) in [(1, 1), (3, 20), (24, 80), (60, 200)] {

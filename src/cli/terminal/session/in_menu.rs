@@ -8,7 +8,10 @@ use sbx_base::error::with_hint;
 use sbx_base::text::count;
 use sbx_terminal::keys::{Meaning, Token};
 use std::collections::VecDeque;
-use std::time::Instant;
+use std::time::{Duration, Instant};
+
+/// An interrupt that has ended another command may reach this process only after the news of that.
+const SIGNAL_DELAY: Duration = Duration::from_secs(3);
 
 enum Event {
     Input(Option<Vec<Token>>),
@@ -29,7 +32,7 @@ impl Session<'_> {
         self.asker.iter().for_each(|asker| asker.hold(false));
         match action {
             None => return Ok(Some(HUNG_UP)),
-            Some(Action::Detach) => {
+            Some(Action::Detach) if !self.inbox.has_ended() => {
                 self.release_terminal().await;
                 return Ok(Some(Outcome::Detached));
             }
@@ -95,7 +98,7 @@ impl Session<'_> {
     /// Returns whether any request is still waiting.
     async fn update_questions(&mut self, menu: &mut Menu) -> Result<bool> {
         let questions = self.questions().await?;
-        self.news.update(&questions, false, Instant::now());
+        self.news.update(&questions, true, Instant::now());
         self.news.menu_opened();
         let is_waiting = questions.iter().any(|question| question.is_waiting);
         menu.set_questions(questions, Instant::now());
@@ -133,9 +136,9 @@ impl Session<'_> {
         self.release_terminal().await;
         let name = self.attachment.sandbox.name.as_str();
         let mut apply = tokio::process::Command::new(crate::env().executable()?);
-        self.is_lent.set(true);
+        self.lent_until.set(None);
         let status = self.inbox.during(apply.args(["apply", name]).status()).await;
-        self.is_lent.set(false);
+        self.lent_until.set(Some(Instant::now() + SIGNAL_DELAY));
         let left = self.ask_sandbox(sandbox::held).await.unwrap_or_default().len();
         let outcome = match status {
             Ok(status) if status.code() == Some(1) => format!("not all could be applied; `sbx apply {name}` says why"),

@@ -26,6 +26,11 @@ impl Inbox {
         }
     }
 
+    /// Whether the command has ended, or the connection to it, behind what is held.
+    pub fn has_ended(&self) -> bool {
+        self.received.is_closed() || self.held.back().and_then(Frame::status).is_some()
+    }
+
     /// Holds frames back until `work` is done.
     pub async fn during<T>(&mut self, work: impl Future<Output = T>) -> T {
         let hold = async {

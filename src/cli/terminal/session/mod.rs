@@ -48,8 +48,8 @@ struct Session<'a> {
     /// Absent if the command ends with its client.
     job: Option<u32>,
     has_job_control: bool,
-    /// Set while another command has the terminal, and an interrupt is meant for that.
-    is_lent: &'a Cell<bool>,
+    /// Until then, an interrupt is meant for another command that has the terminal. `None` is for as long as it takes.
+    lent_until: &'a Cell<Option<Instant>>,
 }
 
 pub async fn run(
@@ -68,7 +68,7 @@ pub async fn run(
             (Some(*number), job.map(|job| job.command).unwrap_or_default())
         }
     };
-    let is_lent = &Cell::new(false);
+    let lent_until = &Cell::new(Some(Instant::now()));
     let mut ticks = tokio::time::interval(TICK);
     ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
     let mut session = Session {
@@ -84,12 +84,13 @@ pub async fn run(
         news: News::new(ctx.config.escape_key, notices.clone()),
         job,
         has_job_control: suspend::has_job_control(&words),
-        is_lent,
+        lent_until,
     };
     let ending_signal = async {
         loop {
             let number = signals.ending().await;
-            if !(is_lent.get() && [libc::SIGINT, libc::SIGQUIT].contains(&number.into())) {
+            let is_lent = lent_until.get().is_none_or(|end| Instant::now() < end);
+            if !(is_lent && [libc::SIGINT, libc::SIGQUIT].contains(&number.into())) {
                 return number;
             }
         }

@@ -46,6 +46,7 @@ impl News {
     pub fn banner(&mut self, is_full_screen: bool, now: Instant) -> Vec<String> {
         if is_full_screen && !self.notices.is_empty() {
             let mut lines = std::mem::take(&mut self.notices);
+            lines.extend(self.message.take().into_iter().flat_map(|message| message.lines));
             lines.push(format!("{} opens the menu, and any key hides this", self.escape_key));
             self.message = Some(Message { lines, since: now, lasts: None });
         }
@@ -80,7 +81,7 @@ impl News {
         self.last_ring = None;
     }
 
-    /// Takes the open questions, and returns the text of a notification if one is due. With `is_news` false, only those that wait count.
+    /// Takes the open questions, and returns the text of a notification if one is due. With `is_news` false, that is only for one that waits.
     pub fn update(&mut self, questions: &[Question], is_news: bool, now: Instant) -> Option<String> {
         let key = self.escape_key;
         let named = |question: &Question| match questions.len() - 1 {
@@ -89,7 +90,7 @@ impl News {
         };
         let waiting = questions.iter().find(|question| question.is_waiting);
         self.waiting = waiting.map(|question| format!("{key} to answer: {} is waiting", named(question)));
-        let new = questions.iter().find(|it| !self.known.contains(&it.id) && (is_news || it.is_waiting));
+        let new = questions.iter().find(|question| !self.known.contains(&question.id));
         self.known = HashSet::from_iter(questions.iter().map(|question| question.id.clone()));
         if questions.is_empty() {
             self.last_ring = None;
@@ -99,7 +100,8 @@ impl News {
         if !new.is_waiting {
             self.message = Some(Message { lines: vec![refusal.clone()], since: now, lasts: Some(REFUSAL_TIME) });
         }
-        if self.last_ring.is_some_and(|last| !self.has_key_since_ring || now - last < RING_GAP) {
+        let has_just_rung = self.last_ring.is_some_and(|last| !self.has_key_since_ring || now - last < RING_GAP);
+        if has_just_rung || !(is_news || new.is_waiting) {
             return None;
         }
         self.last_ring = Some(now);
@@ -144,6 +146,13 @@ mod tests {
         assert_eq!(news.banner(true, start + RING_GAP), ["Ctrl-] to answer: h0.test is waiting"]);
         news.update(&[], true, start);
         assert_eq!(news.banner(true, start), [""; 0]);
+    }
+
+    #[test]
+    fn what_was_refused_while_the_user_was_away_is_shown_without_a_ring() {
+        let (mut news, start) = (News::new(EscapeKey::default(), Vec::new()), Instant::now());
+        assert_eq!(news.update(&questions(2, false), false, start), None);
+        assert_eq!(news.banner(true, start), ["Ctrl-] to allow: h0.test (and 1 more) was blocked"]);
     }
 
     #[test]
