@@ -10,7 +10,7 @@ use sbx_base::text::some_of;
 use sbx_sandbox::create::here::sandboxes_here;
 use sbx_sandbox::model::activity::Activity;
 use sbx_sandbox::model::changes;
-use sbx_sandbox::{Context, Sandbox, client};
+use sbx_sandbox::{Approval, Context, Sandbox, client};
 use serde::Serialize;
 
 /// Of the hosts or files in one line.
@@ -38,6 +38,15 @@ struct Need {
     command: String,
 }
 
+/// A write is named, since a yes to it allows more than reading.
+fn wanted(approval: &Approval) -> String {
+    let wanted = &approval.waiting.wanted;
+    match approval.request().filter(|request| wanted.is_for_host() && !request.is_reading) {
+        Some(request) => format!("{wanted} ({request})"),
+        None => wanted.to_string(),
+    }
+}
+
 fn needs(ctx: &Context<'_>, sandbox: &Sandbox, overview: &Overview) -> Result<Vec<Need>> {
     let name = &sandbox.name;
     let mut needs = Vec::new();
@@ -49,7 +58,7 @@ fn needs(ctx: &Context<'_>, sandbox: &Sandbox, overview: &Overview) -> Result<Ve
         add("asks you something".into(), format!("sbx attach {name}"));
     }
     for (verb, approvals) in [("waits for", waiting), ("was refused", refused)] {
-        let Some(hosts) = some_of(approvals.iter().map(|it| it.waiting.wanted.to_string()), MAX_NAMED) else {
+        let Some(hosts) = some_of(approvals.iter().copied().map(wanted), MAX_NAMED) else {
             continue;
         };
         let command = match approvals[..] {
