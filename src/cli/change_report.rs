@@ -138,6 +138,11 @@ pub fn warn_if_repository_deleted(ui: &Ui, changes: &[Change]) {
     }
 }
 
+pub fn held_names(sandbox: &Sandbox) -> Result<Vec<String>> {
+    let (spec, changes) = (sandbox.spec()?, sbx_sandbox::model::changes::open(sandbox)?);
+    Ok(Vec::from_iter(changes.held_in_order().iter().map(|change| Row::of(&spec, &changes, change).name())))
+}
+
 pub fn warn_of_secrets(ui: &Ui, rows: &[Row]) {
     if let Some(names) = sbx_base::text::some_of(rows.iter().filter(|row| row.secret).map(Row::name), 5) {
         ui.notice(&format!("something shaped like a key was written to {names}"));

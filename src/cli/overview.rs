@@ -39,13 +39,18 @@ pub struct Overview {
     /// The command of its newest detached run, and once all have ended, its status.
     pub detached: Option<Vec<String>>,
     pub exit_status: Option<u8>,
-    pub approvals_waiting: usize,
+    #[serde(rename = "approvals_waiting", serialize_with = "length")]
+    pub approvals: Vec<Approval>,
     pub limits_reached: Vec<Limit>,
     pub workspaces: Vec<String>,
     /// What became of each of its folders that is not at its path, and what to do about it.
     pub moved: Vec<String>,
     /// `direct` or `clone`.
     pub mode: &'static str,
+}
+
+fn length<S: serde::Serializer>(approvals: &[Approval], output: S) -> Result<S::Ok, S::Error> {
+    approvals.len().serialize(output)
 }
 
 impl Overview {
@@ -80,7 +85,7 @@ impl Overview {
             unclean_stop: crash_record::unclean_stop(sandbox),
             exit_status: job.as_ref().and_then(|job| job.status).filter(|_| !jobs::has_detached_run(sandbox)),
             detached: job.map(|job| job.command),
-            approvals_waiting: approvals.len(),
+            approvals,
             limits_reached: usage::load(sandbox)?.reached,
             workspaces: url.into_iter().chain(spec.workspaces.iter().map(Share::to_string)).collect(),
             moved: match folder_ids::displaced(sandbox, spec) {

@@ -44,14 +44,8 @@ pub fn prompt_for_held_commits(ui: &Ui, sandbox: &Sandbox) -> Result<()> {
     let has_commits = changes.held_in_order().iter().any(|change| changes.is_of_commits(change));
     drop(changes);
     if has_commits && ui.confirm("The agent's commits wait for a held file. Review that now?") == Some(true) {
-        review_held(ui, sandbox)?;
+        apply(ui, sandbox, &Args { target: NameAndPaths::default(), force: false, overwrite: false })?;
     }
-    Ok(())
-}
-
-/// Shows all that is held, and applies each change that the user says yes to.
-pub fn review_held(ui: &Ui, sandbox: &Sandbox) -> Result<()> {
-    apply(ui, sandbox, &Args { target: NameAndPaths::default(), force: false, overwrite: false })?;
     Ok(())
 }
 

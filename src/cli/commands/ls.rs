@@ -45,8 +45,8 @@ fn news(it: &Overview) -> String {
     for limit in &it.limits_reached {
         notes.push(format!("reached its {limit:?} limit").to_lowercase());
     }
-    if it.approvals_waiting > 0 {
-        notes.push(format!("{} waiting", sbx_base::text::count(it.approvals_waiting, "approval")));
+    if !it.approvals.is_empty() {
+        notes.push(format!("{} waiting", sbx_base::text::count(it.approvals.len(), "approval")));
     }
     notes.join(", ")
 }

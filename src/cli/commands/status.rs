@@ -2,15 +2,14 @@
 
 use super::ls::describe_each;
 use crate::Ui;
-use crate::change_report::Row;
+use crate::change_report::held_names;
 use crate::overview::Overview;
 use anyhow::Result;
 use sbx_base::progress::Progress;
 use sbx_base::text::some_of;
 use sbx_sandbox::create::here::sandboxes_here;
 use sbx_sandbox::model::activity::Activity;
-use sbx_sandbox::model::changes;
-use sbx_sandbox::{Approval, Context, Sandbox, client};
+use sbx_sandbox::{Approval, Context, Sandbox};
 use serde::Serialize;
 
 /// Of the hosts or files in one line.
@@ -47,13 +46,11 @@ fn wanted(approval: &Approval) -> String {
     }
 }
 
-fn needs(ctx: &Context<'_>, sandbox: &Sandbox, overview: &Overview) -> Result<Vec<Need>> {
+fn needs(sandbox: &Sandbox, overview: &Overview) -> Vec<Need> {
     let name = &sandbox.name;
     let mut needs = Vec::new();
     let mut add = |what: String, command: String| needs.push(Need { what, command });
-    // A sandbox with broken settings, or whose folder has gone, is still listed.
-    let approvals = client::approvals(ctx, sandbox).unwrap_or_default();
-    let (waiting, refused): (Vec<_>, Vec<_>) = approvals.iter().partition(|approval| approval.is_waiting());
+    let (waiting, refused): (Vec<_>, Vec<_>) = overview.approvals.iter().partition(|approval| approval.is_waiting());
     if overview.activity == Activity::Waiting && waiting.is_empty() {
         add("asks you something".into(), format!("sbx attach {name}"));
     }
@@ -70,12 +67,9 @@ fn needs(ctx: &Context<'_>, sandbox: &Sandbox, overview: &Overview) -> Result<Ve
     for service in &overview.keys_rejected {
         add(format!("has a key that {service} rejects"), format!("sbx secret set {service}"));
     }
-    if let Ok(changes) = changes::open(sandbox) {
-        let spec = sandbox.spec()?;
-        let held = changes.held_in_order();
-        if let Some(names) = some_of(held.iter().map(|change| Row::of(&spec, &changes, change).name()), MAX_NAMED) {
-            add(format!("holds {names}"), format!("sbx apply {name}"));
-        }
+    // A sandbox whose folder has gone is still listed.
+    if let Some(names) = some_of(held_names(sandbox).unwrap_or_default(), MAX_NAMED) {
+        add(format!("holds {names}"), format!("sbx apply {name}"));
     }
     if overview.mode == "clone" && overview.has_run && matches!(overview.activity, Activity::Idle | Activity::Exited) {
         let take = if overview.is_of_url { format!("sbx fetch {name}") } else { format!("sbx merge {name} --rm") };
@@ -85,13 +79,13 @@ fn needs(ctx: &Context<'_>, sandbox: &Sandbox, overview: &Overview) -> Result<Ve
             None => add("is done".into(), take),
         }
     }
-    Ok(needs)
+    needs
 }
 
 pub fn run(ui: &Ui, ctx: &Context<'_>, args: Args) -> Result<u8> {
     let mut all = describe_each(ui, &sandboxes_here(ctx)?, |sandbox| {
         let overview = Overview::of(sandbox, &sandbox.spec()?, Some(ctx))?;
-        Ok(Status { needs: needs(ctx, sandbox, &overview)?, overview })
+        Ok(Status { needs: needs(sandbox, &overview), overview })
     });
     if args.json {
         ui.json(&all)?;

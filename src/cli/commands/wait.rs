@@ -49,7 +49,7 @@ pub fn ended(sandbox: &Sandbox, number: u32) -> Result<Option<Job>> {
 
 pub fn run(ui: &Ui, ctx: &Context<'_>, args: Args) -> Result<u8> {
     let find = |name| ctx.store.get(name).and_then(|sandbox| Ok((awaited_job(ctx, &sandbox)?.number, sandbox)));
-    let names = if args.names.is_empty() { vec![crate::default_name::or_here(ui, None)?] } else { args.names };
+    let names = crate::default_name::all_or_here(ui, args.names)?;
     let mut first_failure = None;
     for (number, sandbox) in names.iter().map(find).collect::<Result<Vec<_>>>()? {
         let job = loop {

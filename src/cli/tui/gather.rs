@@ -14,9 +14,9 @@ use crate::change_report::{self, Row};
 use crate::overview::Overview;
 use sbx_audit::{Decision, Filter, Kind, Record};
 use sbx_base::error::causes;
-use sbx_base::progress::{Progress, Step};
+use sbx_base::progress::Silent;
 use sbx_sandbox::diagnostics::stats;
-use sbx_sandbox::{Context, Name, Sandbox, Store};
+use sbx_sandbox::{Approval, Context, Name, Sandbox, Store};
 use sbx_workspace::changes::Runs;
 
 const INTERVAL: Duration = Duration::from_secs(1);
@@ -26,24 +26,6 @@ const MAX_FILES: usize = 200;
 
 /// Held for writing while a clone is queried, since a command would meanwhile find its sandbox in use.
 pub static CLONE_QUERY_LOCK: RwLock<()> = RwLock::new(());
-
-struct NoProgress;
-
-impl Progress for NoProgress {
-    fn step(&self, _: &str, _: Option<u64>) -> Box<dyn Step> {
-        Box::new(sbx_base::progress::Silent)
-    }
-
-    fn wait(&self, label: &str) -> Box<dyn Step> {
-        self.step(label, None)
-    }
-
-    fn confirm(&self, _: &str) -> Option<bool> {
-        None
-    }
-
-    fn notice(&self, _: &str) {}
-}
 
 fn line(record: Record) -> Option<Line> {
     let details = record.details();
@@ -80,16 +62,14 @@ fn line(record: Record) -> Option<Line> {
 /// What cannot be read of a sandbox is left out until the next poll.
 fn tiles(store: &Store, is_first: bool) -> Result<Vec<Tile>> {
     let sandboxes = store.list()?;
-    let ctx = Context::load(crate::env(), &NoProgress).ok();
+    let ctx = Context::load(crate::env(), &Silent).ok();
     let tile = |(sandbox, usage): (&Sandbox, Result<stats::Row>)| {
-        let approvals = ctx.iter().flat_map(|ctx| client::approvals(ctx, sandbox).unwrap_or_default());
-        let questions =
-            approvals.map(|it| PendingApproval { id: it.id, words: it.waiting.wanted.to_string() }).collect();
         let has_job = jobs::list(sandbox).unwrap_or_default().iter().any(|job| job.status.is_none());
         let overview = Overview::of(sandbox, &sandbox.spec().ok()?, ctx.as_ref()).ok()?;
+        let question = |it: &Approval| PendingApproval { id: it.id.clone(), words: it.waiting.wanted.to_string() };
         Some(Tile {
             usage: usage.ok()?,
-            questions,
+            questions: overview.approvals.iter().map(question).collect(),
             has_job,
             activity: overview.doing(),
             needs_user: overview.activity == Activity::Waiting,

@@ -1,10 +1,8 @@
 //! What the menu asks of the sandbox. Each of these blocks, so it runs on a thread of its own.
 
 use super::{Port, Question};
-use crate::change_report::Row;
 use anyhow::{Context as _, Result};
 use sbx_base::progress::Silent;
-use sbx_sandbox::model::changes;
 use sbx_sandbox::{Approval, Choice, Context, Sandbox, Scope, client, driver};
 
 fn context() -> Result<Context<'static>> {
@@ -55,11 +53,6 @@ pub fn answer(sandbox: &Sandbox, id: &str, choice: Choice, scope: Scope) -> Resu
         Choice::Deny => format!("denied {}", approval.waiting.wanted),
         Choice::Dismiss => format!("dismissed {}", approval.waiting.wanted),
     })
-}
-
-pub fn held(sandbox: &Sandbox) -> Result<Vec<String>> {
-    let (spec, changes) = (sandbox.spec()?, changes::open(sandbox)?);
-    Ok(Vec::from_iter(changes.held_in_order().iter().map(|change| Row::of(&spec, &changes, change).name())))
 }
 
 pub fn ports(sandbox: &Sandbox) -> Result<Vec<Port>> {

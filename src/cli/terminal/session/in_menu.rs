@@ -1,6 +1,7 @@
 //! A session while its menu is open.
 
 use super::{HUNG_UP, Session, announcement, next_tokens};
+use crate::change_report::held_names;
 use crate::terminal::menu::{Action, Menu, draw, sandbox};
 use crate::terminal::{Outcome, window_size};
 use anyhow::Result;
@@ -51,7 +52,7 @@ impl Session<'_> {
         let name = attachment.sandbox.name.to_string();
         let mut menu =
             Menu::new(name, attachment.ctx.config.escape_key, self.job.is_some(), attachment.notices.clone());
-        menu.held = self.ask_sandbox(sandbox::held).await.unwrap_or_default();
+        menu.held = self.ask_sandbox(held_names).await.unwrap_or_default();
         self.refresh(&mut menu).await;
         // Only the guest knows these, and the menu does not wait for it.
         let of = attachment.sandbox.clone();
@@ -139,7 +140,7 @@ impl Session<'_> {
         self.lent_until.set(None);
         let status = self.inbox.during(apply.args(["apply", name]).status()).await;
         self.lent_until.set(Some(Instant::now() + SIGNAL_DELAY));
-        let left = self.ask_sandbox(sandbox::held).await.unwrap_or_default().len();
+        let left = self.ask_sandbox(held_names).await.unwrap_or_default().len();
         let outcome = match status {
             Ok(status) if status.code() == Some(1) => format!("not all could be applied; `sbx apply {name}` says why"),
             Err(error) => format!("cannot run `sbx apply`: {error}"),
