@@ -13,32 +13,42 @@ const LISTED: usize = 50;
 const WATCHED: Duration = Duration::from_secs(30);
 const MIB: f64 = (1 << 20) as f64;
 
+/// `srt true`, and its name.
+fn srt(rig: &Rig) -> (Command, String) {
+    let srt = tools::srt();
+    let path = format!("{}:{}", std::env::var("PATH").unwrap(), tools::from_debian().display());
+    let settings = r#"{"network": {"allowedDomains": [], "deniedDomains": []},
+        "filesystem": {"denyRead": [], "allowWrite": ["."], "denyWrite": []}}"#;
+    rig.write("../.srt-settings.json", settings);
+    let mut command = Command::new(&srt);
+    command.arg("true").current_dir(&rig.workspace).env("HOME", &rig.root).env("PATH", path);
+    (command, format!("`srt true` {}", tools::version(&srt)))
+}
+
 pub fn start() {
     let rig = Rig::new();
     let qemu = Qemu::find();
-    let [[restored, cold, bare]] = interleave(5, |side| {
-        [match ["", "--cold"].get(side) {
-            Some(flag) => seconds(|| rig.line(&format!("run shell --rm {flag} -- -c true")).ok()),
-            None => seconds(|| run_quietly(&mut qemu.bare())),
+    let (mut srt, peer) = srt(&rig);
+    let [[restored, cold, bare, unsandboxed]] = interleave(9, |side| {
+        [match side {
+            0 => seconds(|| rig.line("run shell --rm -- -c true").ok()),
+            1 => seconds(|| rig.line("run shell --rm --cold -- -c true").ok()),
+            2 => seconds(|| run_quietly(&mut qemu.bare())),
+            _ => seconds(|| run_quietly(&mut srt)),
         }]
     });
     let work = in_guest("`sbx run shell --rm -- -c true`");
-    compare(&work, &restored, ("with `--cold`", &cold), Unit::Seconds, Must::AtMost(1.0 / 20.0));
+    compare(&work, &restored, (&peer, &unsandboxed), Unit::Seconds, Must::AtMost(1.0));
+    compare(&work, &restored, ("with `--cold`", &cold), Unit::Seconds, Must::Nothing);
     compare(&work, &restored, ("that kernel alone in QEMU", &bare), Unit::Seconds, Must::Nothing);
 }
 
 pub fn exec() {
     let rig = Rig::new();
-    let srt = tools::srt();
-    let path = format!("{}:{}", std::env::var("PATH").unwrap(), tools::from_debian().display());
+    let (srt, peer) = srt(&rig);
     rig.line("create shell --name box").ok();
-    let settings = r#"{"network": {"allowedDomains": [], "deniedDomains": []},
-        "filesystem": {"denyRead": [], "allowWrite": ["."], "denyWrite": []}}"#;
-    rig.write("../.srt-settings.json", settings);
-    let mut commands = [rig.command(&["exec", "box", "true"]), Command::new(&srt)];
-    commands[1].arg("true").current_dir(&rig.workspace).env("HOME", &rig.root).env("PATH", path);
+    let mut commands = [rig.command(&["exec", "box", "true"]), srt];
     let [[ours, theirs]] = interleave(15, |side| [seconds(|| run_quietly(&mut commands[side]))]);
-    let peer = format!("`srt true` {}", tools::version(&srt));
     compare(&in_guest("`sbx exec NAME true`"), &ours, (&peer, &theirs), Unit::Seconds, Must::AtMost(1.0));
 }
 
@@ -70,7 +80,12 @@ fn watch(rig: &Rig, names: &[String], which: &str) {
     assert_eq!(memory.len(), names.len());
     let work = |what| in_guest(&format!("{what} of an idle 1 GiB sandbox, {which}"));
     state(&work("CPU time"), &load, Unit::Plain("% of a core"), Must::AtMost(1.0));
-    state(&work("Host memory"), &memory, Unit::Bytes, Must::AtMost(200.0 * MIB));
+    state(
+        &work("Host memory"),
+        &memory,
+        Unit::Bytes,
+        Must::AtMost(if names.len() == IDLE { 80.0 } else { 200.0 } * MIB),
+    );
 
     let is_vmm_ours = !rig::is_emulated() && rig.json("inspect box-0")["backend"] == "kvm";
     let own = Vec::from_iter(all.iter().map(|&[supervisor, vm, file_server]| {

@@ -2,11 +2,12 @@
 
 use crate::fake_vm::{self, FakeVm};
 use crate::figures::{Must, Unit, compare, interleave};
-use crate::fuse::{CreateIn, EntryOut, MAX_DATA, OpenOut, ROOT, Transfer, file_type, opcode, open_flag};
+use crate::fuse::{CreateIn, EntryOut, IoctlIn, MAX_DATA, OpenOut, ROOT, Transfer, file_type, opcode, open_flag};
 use crate::process::{Running, cpu_seconds};
 use crate::rig::{self, Rig};
 use crate::tools;
 use crate::vhost_frontend::FrontEnd;
+use sbx_protocol::shares::{CALL_IOCTL, Call};
 use std::os::unix::net::UnixStream;
 use std::path::Path;
 use std::process::Command;
@@ -28,7 +29,7 @@ pub fn source_text(number: usize) -> String {
     String::from_iter((0..20).map(|line| format!("int value_{number}_{line}(void) {{ return {line}; }}\n")))
 }
 
-/// Serves `folder` at `socket`, and returns its name. `auto` trusts attributes for one second, as sbx does.
+/// Serves `folder` at `socket`, and returns its name. `auto` trusts attributes for one second.
 pub fn start_virtiofsd(folder: &Path, socket: &Path) -> (Running, String) {
     let program = tools::from_debian().join("virtiofsd");
     let mut command = Command::new(&program);
@@ -44,7 +45,12 @@ pub fn start_virtiofsd(folder: &Path, socket: &Path) -> (Running, String) {
 pub struct Share {
     vhost_frontend: FrontEnd,
     root: u64,
+    /// Whether the guest asks it to open and close files.
+    opens_files: bool,
 }
+
+const OPEN: u32 = 14;
+const WRONLY: u32 = 1;
 
 fn name(text: &str) -> Vec<u8> {
     [text.as_bytes(), &[0]].concat()
@@ -52,7 +58,11 @@ fn name(text: &str) -> Vec<u8> {
 
 impl Share {
     pub fn of_sbx(socket: &UnixStream) -> Self {
-        let mut share = Self { vhost_frontend: FrontEnd::connect(socket.try_clone().unwrap()).unwrap(), root: ROOT };
+        let mut share = Self {
+            vhost_frontend: FrontEnd::connect(socket.try_clone().unwrap()).unwrap(),
+            root: ROOT,
+            opens_files: false,
+        };
         share.root = share.look_up(ROOT, "0");
         share
     }
@@ -75,12 +85,23 @@ impl Share {
     }
 
     fn close(&mut self, node: u64, handle: u64) {
-        self.vhost_frontend.ask::<()>(opcode::RELEASE, node, &[handle, 0, 0], &[]);
+        if self.opens_files {
+            self.vhost_frontend.ask::<()>(opcode::RELEASE, node, &[handle, 0, 0], &[]);
+        }
+    }
+
+    /// As init does at the end of a command.
+    fn report_closed(&mut self, node: u64) {
+        for call in [Call::Closed(vec![node]), Call::Settle].iter().filter(|_| !self.opens_files) {
+            let request = IoctlIn { command: CALL_IOCTL, ..IoctlIn::default() };
+            self.vhost_frontend.ask::<()>(opcode::IOCTL, ROOT, &request, &serde_json::to_vec(call).unwrap());
+        }
     }
 
     /// In so many `pieces` of one `size`.
     fn read(&mut self, node: u64, pieces: usize, size: usize) {
-        let handle = self.vhost_frontend.ask::<OpenOut>(opcode::OPEN, node, &[0u32; 2], &[]).0.handle;
+        let handle =
+            if self.opens_files { self.vhost_frontend.ask::<OpenOut>(OPEN, node, &[0u32; 2], &[]).0.handle } else { 0 };
         for offset in (0..pieces).map(|piece| (piece * size) as u64) {
             let wanted = Transfer { handle, offset, size: size as u32, ..Transfer::default() };
             assert_eq!(self.vhost_frontend.ask::<()>(opcode::READ, node, &wanted, &[]).1, size);
@@ -89,8 +110,7 @@ impl Share {
     }
 
     fn write(&mut self, file: &str, pieces: usize, piece: &[u8]) -> u64 {
-        let how =
-            CreateIn { flags: open_flag::WRONLY | open_flag::EXCL, mode: file_type::REGULAR | 0o644, unused: [0; 2] };
+        let how = CreateIn { flags: WRONLY | open_flag::EXCL, mode: file_type::REGULAR | 0o644, unused: [0; 2] };
         let (made, _) = self.vhost_frontend.ask::<[u8; 144]>(opcode::CREATE, self.root, &how, &name(file));
         let (EntryOut { node, .. }, rest) = EntryOut::read_from_prefix(&made).unwrap();
         let handle = OpenOut::read_from_bytes(rest).unwrap().handle;
@@ -99,6 +119,7 @@ impl Share {
             assert_eq!(self.vhost_frontend.ask::<u32>(opcode::WRITE, node, &given, piece).0, given.size);
         }
         self.close(node, handle);
+        self.report_closed(node);
         node
     }
 
@@ -114,7 +135,11 @@ pub fn measure() {
     let socket = rig.root.join("peer.sock");
     [&rig.workspace, &twin].iter().for_each(|root| fill(root, FILES, source_text));
     let (guest, (virtiofsd, peer)) = (fake_vm::start(&rig, "", FakeVm::mock_guest), start_virtiofsd(&twin, &socket));
-    let theirs = Share { vhost_frontend: FrontEnd::connect(UnixStream::connect(socket).unwrap()).unwrap(), root: ROOT };
+    let theirs = Share {
+        vhost_frontend: FrontEnd::connect(UnixStream::connect(socket).unwrap()).unwrap(),
+        root: ROOT,
+        opens_files: true,
+    };
     let mut shares = [Share::of_sbx(&guest.files), theirs];
     let pids = [rig.pids("box")[2], virtiofsd.pid()];
     let piece = vec![7; MAX_DATA];

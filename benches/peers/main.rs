@@ -16,6 +16,7 @@ mod process;
 mod project;
 mod proxy;
 mod qemu;
+mod shares;
 #[path = "../../tests/support/mod.rs"]
 mod support;
 mod tools;
@@ -27,7 +28,7 @@ mod workspace;
 use std::process::ExitCode;
 use support::{nested_kvm, rig};
 
-const PARTS: [(&str, fn()); 13] = [
+const PARTS: [(&str, fn()); 15] = [
     ("start", commands::start),
     ("project", project::measure),
     ("exec", commands::exec),
@@ -35,7 +36,9 @@ const PARTS: [(&str, fn()); 13] = [
     ("proxy", proxy::measure),
     ("file-server", file_server::measure),
     ("masks", masks::measure),
-    ("workspace", workspace::beside_virtiofsd),
+    ("searching", shares::searching),
+    ("writing", shares::writing),
+    ("transports", shares::transports),
     ("builds", workspace::builds),
     ("clone", workspace::clone),
     ("vmm", vmm::measure),

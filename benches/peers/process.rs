@@ -58,7 +58,7 @@ pub fn own_memory(pid: i32, measure: &str) -> f64 {
     for line in read(pid, "smaps").lines() {
         match line.split_whitespace().collect::<Vec<_>>()[..] {
             [name, kib, _] if name == measure && !is_ram => total += 1024.0 * kib.parse::<f64>().unwrap(),
-            [first, ..] if !first.ends_with(':') => is_ram = line.contains("memfd:sbx-ram"),
+            [first, ..] if !first.ends_with(':') => is_ram = line.contains("memfd:sbx-ram") || line.ends_with("/ram"),
             _ => {}
         }
     }

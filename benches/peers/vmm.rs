@@ -47,9 +47,9 @@ pub fn compare(mark: &str) {
             ["--cold", ""].map(|flag| start(&rig, &format!("--backend {} {flag}", BACKENDS[side])));
         [boot, memory, restore]
     });
-    for (work, [ours, theirs]) in [("boot", boot), ("restore", restore)] {
-        let work = format!("Our VMM, from {work} to a first command{mark}");
-        figures::compare(&work, &ours, (peer, &theirs), Unit::Seconds, Must::AtMost(1.0));
+    for (work, [ours, theirs], most) in [("boot", boot, 1.0), ("restore", restore, 0.5)] {
+        let work = format!("sbx's VMM, from {work} to a first command{mark}");
+        figures::compare(&work, &ours, (peer, &theirs), Unit::Seconds, Must::AtMost(most));
     }
     figures::compare(
         "Its resident memory, the guest's aside",

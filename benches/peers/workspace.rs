@@ -1,17 +1,14 @@
-//! Work in a guest: on a share beside virtiofsd, builds beside the guest's own disk, and a clone beside git's.
+//! Work in a guest: builds beside the guest's own disk, and a clone beside git's.
 
-use crate::fake_vm;
 use crate::figures::{Must, Unit, compare, in_guest, interleave, seconds};
-use crate::file_server::{fill, source_text, start_virtiofsd};
-use crate::qemu::Qemu;
+use crate::file_server::{fill, source_text};
 use crate::rig::Rig;
 
-const FILES: usize = 50_000;
 const ROUNDS: usize = 3;
 
-fn large_repository() -> Rig {
+pub fn repository_of(files: usize) -> Rig {
     let rig = Rig::with_repository();
-    fill(&rig.workspace, FILES, source_text);
+    fill(&rig.workspace, files, source_text);
     // The guest sees another owner, for which git would otherwise read every file again. So it would in the first second.
     rig.host(
         "git config core.checkStat minimal; git config gc.auto 0; sleep 1; git add .; git commit -qm all; git gc -q",
@@ -22,47 +19,6 @@ fn large_repository() -> Rig {
 /// The seconds that `script` takes in `folder` of the sandbox `box`.
 fn time(rig: &Rig, folder: &str, script: &str) -> f64 {
     seconds(|| rig.sh(&format!("cd {folder}; {script}")).ok())
-}
-
-pub fn beside_virtiofsd() {
-    let rig = large_repository();
-    let qemu = Qemu::find();
-    rig.host("tar -cf ../files.tar src/{0..99}; cp -a . ../twin");
-    let socket = rig.root.join("peer.sock");
-    let ((_virtiofsd, peer), mut command) = (start_virtiofsd(&rig.root.join("twin"), &socket), qemu.command());
-    command.args(["-chardev", &format!("socket,id=peer,path={}", socket.display())]);
-    command.args(["-device", "vhost-user-fs-pci,chardev=peer,queue-size=1024,tag=peer,addr=0x1a"]);
-    let _vm = fake_vm::start(&rig, "", |vm| vm.run(command));
-    rig.line("cp ../files.tar box:/tmp/files.tar").ok();
-    rig.sh("sudo mount -t virtiofs peer /mnt").ok();
-
-    let places = [".", "/mnt", "/tmp"];
-    let works = [
-        ("`git status` of 50,000 files", "test -z \"$(git --no-optional-locks status --porcelain)\""),
-        ("`rg` through 10,000 files", "test $(rg -l value_ src/{0..99} | wc -l) = 10000"),
-    ];
-    for (work, script) in works {
-        let [[ours, theirs]] = interleave(ROUNDS, |side| [time(&rig, places[side], script)]);
-        compare(&in_guest(work), &ours, (&peer, &theirs), Unit::Seconds, Must::AtMost(1.0));
-    }
-
-    let script = "mkdir new; tar -C new -xf /tmp/files.tar; rm -r new";
-    let [[ours, theirs, own]] = interleave(ROUNDS, |side| [time(&rig, places[side], script)]);
-    let work = in_guest("Unpacking and deleting 10,000 files");
-    compare(&work, &ours, (&peer, &theirs), Unit::Seconds, Must::AtMost(1.0));
-    compare(&work, &ours, ("the guest's own disk", &own), Unit::Seconds, Must::AtMost(10.0));
-
-    let rows = interleave(ROUNDS, |side| {
-        let written = time(&rig, places[side], "dd if=/dev/zero of=large bs=1M count=1024");
-        // Or the guest would read what it remembers.
-        time(&rig, places[side], "dd if=large iflag=nocache count=0");
-        let read = time(&rig, places[side], "dd if=large of=/dev/null bs=1M");
-        time(&rig, places[side], "rm large");
-        [written, read]
-    });
-    for (work, [ours, theirs]) in ["Writing 1 GiB", "Reading 1 GiB"].into_iter().zip(rows) {
-        compare(&in_guest(work), &ours, (&peer, &theirs), Unit::Seconds, Must::AtMost(1.0));
-    }
 }
 
 pub fn builds() {
@@ -93,7 +49,7 @@ pub fn builds() {
 }
 
 pub fn clone() {
-    let rig = large_repository();
+    let rig = repository_of(50_000);
     let mut rounds = [Vec::new(), Vec::new()];
     rig.line("run shell --rm -- -c true").ok();
     // git's turn needs the guest that sbx's turn makes, and no cache outlives a round.

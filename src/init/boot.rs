@@ -5,7 +5,7 @@ use rustix::event::{PollFd, PollFlags, poll};
 use rustix::mount::{MountFlags, mount};
 use rustix::process::{Resource, Rlimit, setrlimit};
 use rustix::time::{ClockId, Timespec, clock_settime};
-use sbx_protocol::{Identity, MODULES_FOLDER, PORT_NAME};
+use sbx_protocol::{Identity, MODULES_FOLDER};
 use std::fs::{self, File};
 use std::io::Write;
 use std::os::fd::OwnedFd;
@@ -53,11 +53,11 @@ pub fn stage_one() -> Result<()> {
     Ok(fs::remove_dir_all(folder)?)
 }
 
-/// Opens the channel's port, which appears a moment after its device does.
-pub fn open_port() -> Result<OwnedFd> {
+/// Opens a virtio-console port, which appears a moment after its device does.
+pub fn open_port(wanted: &str) -> Result<OwnedFd> {
     for _ in 0..15_000 {
         for port in fs::read_dir("/sys/class/virtio-ports")?.flatten() {
-            if fs::read_to_string(port.path().join("name")).is_ok_and(|name| name.trim() == PORT_NAME) {
+            if fs::read_to_string(port.path().join("name")).is_ok_and(|name| name.trim() == wanted) {
                 let port = File::options().read(true).write(true).open(Path::new("/dev").join(port.file_name()))?;
                 // It reads as hung up until the VM has said that its end is connected.
                 let mut state = [PollFd::new(&port, PollFlags::OUT)];
@@ -68,7 +68,7 @@ pub fn open_port() -> Result<OwnedFd> {
         }
         std::thread::sleep(Duration::from_millis(2));
     }
-    bail!("the VM has no port named {PORT_NAME}")
+    bail!("the VM has no port named {wanted}")
 }
 
 #[allow(unsafe_code)]

@@ -4,8 +4,8 @@ use anyhow::Result;
 use sbx_protocol::frame::Resource;
 use std::fs::{self, File};
 use std::io;
-use std::sync::OnceLock;
 use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Mutex, OnceLock};
 use std::time::Duration;
 
 /// It holds no process itself, or it could not give controllers to the containers that are put beneath it.
@@ -33,9 +33,23 @@ pub fn join() {
     }
 }
 
+/// Why the programs are frozen. They go on once no reason is left.
+#[derive(Clone, Copy)]
+pub enum Reason {
+    Host = 1,
+    StaleCache = 2,
+}
+
 /// Each program stops when it next leaves the kernel.
+pub fn set_frozen(reason: Reason, is_frozen: bool) -> io::Result<()> {
+    static REASONS: Mutex<u8> = Mutex::new(0);
+    let mut reasons = crate::lock(&REASONS);
+    *reasons = if is_frozen { *reasons | reason as u8 } else { *reasons & !(reason as u8) };
+    fs::write(format!("{FOLDER}/cgroup.freeze"), if *reasons == 0 { "0" } else { "1" })
+}
+
 pub fn begin_freeze() -> io::Result<()> {
-    fs::write(format!("{FOLDER}/cgroup.freeze"), "1")
+    set_frozen(Reason::Host, true)
 }
 
 /// Prepares for a snapshot: leaves the disk consistent without the RAM, and as little as possible in the RAM.
@@ -48,11 +62,12 @@ pub async fn freeze() -> Result<()> {
         tokio::time::sleep(Duration::from_millis(10)).await;
     }
     rustix::fs::sync();
+    crate::shares::settle().await;
     Ok(fs::write("/proc/sys/vm/drop_caches", "3")?)
 }
 
 pub fn thaw() -> io::Result<()> {
-    fs::write(format!("{FOLDER}/cgroup.freeze"), "0")
+    set_frozen(Reason::Host, false)
 }
 
 /// What has run out since this was last asked.

@@ -53,6 +53,7 @@ pub async fn relay(child: Child, streams: Streams, stream: impl Port) {
         let code = status.clone().wait_for(Option::is_some).await.map(|code| *code);
         let code = code.ok().flatten().unwrap_or(255);
         crate::guest_only::settle().await;
+        crate::shares::settle().await;
         commits::settle().await;
         crate::command_log::flush().await;
         let mut shortages = Vec::new();

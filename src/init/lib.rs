@@ -23,7 +23,7 @@ mod inotify_replay;
 mod jdk;
 mod jobs;
 mod keystore;
-mod lock_waits;
+mod locks;
 mod logging;
 mod network;
 mod root;
@@ -41,6 +41,12 @@ mod warmup;
 
 use anyhow::{Context, Result};
 use std::process::ExitCode;
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+/// Init goes on after another thread's panic.
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
 
 /// Whether this process was started by the kernel of an sbx guest.
 pub fn is_in_guest() -> bool {

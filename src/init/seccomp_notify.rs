@@ -1,10 +1,11 @@
-//! Has the kernel ask init about each rename and symlink, and each call that makes or removes a folder or may wait for
+//! Has the kernel ask init about each rename and symlink, and each call that makes or removes a folder or concerns
 //! a lock, in every process that it starts from now on.
 #![allow(unsafe_code)]
 
-use crate::lock_waits::{self, Wait};
+use crate::locks;
 use libc::{
-    BPF_ABS, BPF_JEQ, BPF_JMP, BPF_JSET, BPF_K, BPF_LD, BPF_RET, BPF_W, seccomp_notif, seccomp_notif_resp, sock_filter,
+    BPF_ABS, BPF_JEQ, BPF_JGE, BPF_JGT, BPF_JMP, BPF_JSET, BPF_K, BPF_LD, BPF_RET, BPF_W, seccomp_notif,
+    seccomp_notif_resp, sock_filter,
 };
 use std::ffi::{CStr, CString, OsStr};
 use std::fs::File;
@@ -54,19 +55,21 @@ fn program() -> Vec<sock_filter> {
     let count = TRAPPED.len();
     // The fields are the call's number at 0, the architecture at 4, and the second, third and sixth arguments at 24,
     // 32 and 56.
-    let blocking_locks = [
+    let [at_least, above] = [BPF_JGE, BPF_JGT].map(|test| BPF_JMP | test | BPF_K);
+    let locks = [
         load(0),
-        step(equals, libc::SYS_fcntl as u32, 0, 3),
+        step(equals, libc::SYS_flock as u32, 6, 0),
+        step(equals, libc::SYS_fcntl as u32, 0, 7),
         load(24),
-        step(equals, libc::F_SETLKW as u32, 4, 0),
-        step(equals, libc::F_OFD_SETLKW as u32, 3, 4),
-        step(equals, libc::SYS_flock as u32, 0, 3),
-        load(24),
-        step(BPF_JMP | BPF_JSET | BPF_K, (libc::LOCK_NB | libc::LOCK_UN) as u32, 1, 0),
+        step(at_least, libc::F_GETLK as u32, 0, 4),
+        step(above, libc::F_SETLKW as u32, 0, 2),
+        step(at_least, libc::F_OFD_GETLK as u32, 0, 2),
+        step(above, libc::F_OFD_SETLKW as u32, 1, 0),
         step(BPF_RET | BPF_K, libc::SECCOMP_RET_USER_NOTIF, 0, 0),
+        step(BPF_RET | BPF_K, libc::SECCOMP_RET_ALLOW, 0, 0),
     ];
-    let mut program = vec![load(4), step(equals, AUDIT_ARCH_X86_64, 0, blocking_locks.len() + count + 6)];
-    program.extend(blocking_locks);
+    let mut program = vec![load(4), step(equals, AUDIT_ARCH_X86_64, 0, locks.len() + count + 6)];
+    program.extend(locks);
     program.extend([load(56), step(equals, PASS, count + 4, 0), load(0)]);
     program.extend(TRAPPED.iter().enumerate().map(|(index, call)| step(equals, *call as u32, count - index + 3, 0)));
     program.extend([
@@ -109,31 +112,46 @@ pub fn install(is_wanted: PathFilter, handle: Handler) -> io::Result<()> {
 }
 
 fn serve(listener: RawFd, is_wanted: PathFilter, handle: Handler) {
+    const SET_FLAGS: libc::Ioctl = 0x4008_2104;
+    const SYNC_WAKE_UP: libc::c_ulong = 1;
+    // The caller and this thread then take turns on one CPU, which is quicker than to wake another.
+    // SAFETY: the call takes a number. If it fails, all is only slower.
+    unsafe { libc::ioctl(listener, SET_FLAGS, SYNC_WAKE_UP) };
     loop {
         // SAFETY: it is plain numbers, which the kernel wants zeroed; the call writes only to it.
         let (received, notice) = unsafe {
             let mut notice: seccomp_notif = std::mem::zeroed();
             (libc::ioctl(listener, libc::SECCOMP_IOCTL_NOTIF_RECV, &raw mut notice), notice)
         };
-        if received == 0 {
-            let outcome = match libc::c_long::from(notice.data.nr) {
-                call @ (libc::SYS_fcntl | libc::SYS_flock) => {
-                    lock_waits::watch(Wait { thread: notice.pid, call, descriptor: notice.data.args[0] as i32 });
-                    None
-                }
-                _ => decode(&notice, is_wanted).and_then(|call| handle(notice.pid, call)),
-            };
-            let flags = if outcome.is_none() { libc::SECCOMP_USER_NOTIF_FLAG_CONTINUE as u32 } else { 0 };
-            let error = -outcome.and_then(Result::err).map_or(0, |error| error.raw_os_error().unwrap_or(libc::EIO));
-            // SAFETY: the call only reads the response. It fails if the caller has died, which does not matter.
-            unsafe {
-                libc::ioctl(
-                    listener,
-                    libc::SECCOMP_IOCTL_NOTIF_SEND,
-                    &seccomp_notif_resp { id: notice.id, val: 0, error, flags },
-                )
-            };
+        if received != 0 {
+            continue;
         }
+        let trapped = Trapped { listener, id: notice.id };
+        match libc::c_long::from(notice.data.nr) {
+            call @ (libc::SYS_fcntl | libc::SYS_flock) => {
+                let [descriptor, command, address, ..] = notice.data.args;
+                let (descriptor, command) = (descriptor as RawFd, command as i32);
+                let is_flock = call == libc::SYS_flock;
+                locks::intercept(locks::Call { thread: notice.pid, is_flock, descriptor, command, address }, trapped);
+            }
+            _ => trapped.respond(decode(&notice, is_wanted).and_then(|call| handle(notice.pid, call))),
+        }
+    }
+}
+
+/// A call whose thread waits for init.
+pub struct Trapped {
+    listener: RawFd,
+    id: u64,
+}
+
+impl Trapped {
+    pub fn respond(self, outcome: Outcome) {
+        let flags = if outcome.is_none() { libc::SECCOMP_USER_NOTIF_FLAG_CONTINUE as u32 } else { 0 };
+        let error = -outcome.and_then(Result::err).map_or(0, |error| error.raw_os_error().unwrap_or(libc::EIO));
+        let response = seccomp_notif_resp { id: self.id, val: 0, error, flags };
+        // SAFETY: the call only reads the response. It fails if the caller has died, which does not matter.
+        unsafe { libc::ioctl(self.listener, libc::SECCOMP_IOCTL_NOTIF_SEND, &raw const response) };
     }
 }
 

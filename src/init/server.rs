@@ -32,7 +32,7 @@ struct Server {
 /// Serves the host until it has gone, and then powers off.
 pub async fn run() -> Result<()> {
     let network = Network::prepare().context("cannot set up the network")?;
-    let mut port = GuestPort::new(Fd::new(boot::open_port()?)?);
+    let mut port = GuestPort::new(Fd::new(boot::open_port(sbx_protocol::PORT_NAME)?)?);
     let (channel, mut requests) = Channel::to_host(port.clone()).await?;
     let server = Arc::new(Server {
         port: port.clone(),
@@ -70,7 +70,11 @@ pub async fn run() -> Result<()> {
 
 impl Server {
     async fn handle(&self, mut stream: Stream) -> Result<()> {
-        let result = match sbx_protocol::receive(&mut stream, sbx_protocol::MAX_REQUEST).await? {
+        let request = sbx_protocol::receive(&mut stream, sbx_protocol::MAX_REQUEST).await?;
+        if matches!(request, Request::Exec(_) | Request::Launch(..) | Request::Replay(_) | Request::GuestOnly { .. }) {
+            shares::catch_up().await;
+        }
+        let result = match request {
             Request::Exec(request) => return exec::serve(&self.children, request, stream).await,
             Request::Launch(job, request) => return self.jobs.launch(&self.children, job, request, stream).await,
             Request::Follow { job, seen, is_viewer } => return self.jobs.follow(job, seen, is_viewer, stream).await,
@@ -79,9 +83,9 @@ impl Server {
             Request::Start(identity) => self.stage_two(&identity).await,
             Request::Personalise(identity) => self.personalise(&identity),
             Request::WarmUp(mount, request) => self.warmup.prepare(&self.children, &mount, &request).await,
-            Request::ClearFreedMemory => boot::clear_freed_memory(),
-            Request::Freeze => cgroup::freeze().await,
-            Request::Thaw(identity) => self.thaw(identity.as_ref()),
+            Request::PrepareTemplate => boot::clear_freed_memory().and(shares::pause().await),
+            Request::Freeze => cgroup::freeze().await.and(shares::pause().await),
+            Request::Thaw(identity) => self.thaw(identity.as_ref()).await,
             Request::Edit(edits) => edits.iter().try_for_each(files::apply),
             Request::GuestOnly { names, paths } => {
                 Ok(tokio::task::spawn_blocking(move || guest_only::set_up(names, &paths)).await?)
@@ -121,16 +125,19 @@ impl Server {
     }
 
     fn personalise(&self, identity: &Identity) -> Result<()> {
+        shares::resume();
         boot::take_identity(identity)?;
         self.configure(identity, trust::add);
         shares::mount_all(&identity.mounts)
     }
 
-    fn thaw(&self, identity: Option<&Identity>) -> Result<()> {
+    async fn thaw(&self, identity: Option<&Identity>) -> Result<()> {
+        shares::resume();
         if let Some(identity) = identity {
             boot::take_identity(identity)?;
             self.configure(identity, trust::install);
         }
+        shares::catch_up().await;
         Ok(cgroup::thaw()?)
     }
 
@@ -151,6 +158,7 @@ impl Server {
     }
 
     async fn power_off(&self) -> Result<()> {
+        shares::resume();
         if let Err(error) = cgroup::thaw() {
             warn!("cannot thaw the programs before ending them: {error}");
         }

@@ -4,9 +4,11 @@ pub mod channel;
 mod command_report;
 mod cork;
 pub mod frame;
+pub mod lock_table;
 mod message;
 pub mod relay;
 pub mod resync;
+pub mod shares;
 
 pub use command_report::{CommandReport, RanCommand, is_shell, shell_script};
 pub use message::*;
@@ -15,8 +17,13 @@ pub use message::*;
 pub const INIT_MARKER: &str = "SBX_GUEST";
 /// Another. With it, init also logs details.
 pub const INIT_VERBOSE: &str = "SBX_VERBOSE";
+/// Another. With it, init relays FUSE messages over [`RELAY_PORT`], and the guest has no virtio-fs device.
+pub const INIT_RELAY: &str = "SBX_RELAY";
 /// The name of the virtio-console port that carries the channel.
 pub const PORT_NAME: &str = "sbx";
+/// On this one, any byte from the file server means that the guest has something stale in its cache.
+pub const DOORBELL_PORT: &str = "sbx-doorbell";
+pub const RELAY_PORT: &str = "sbx-files";
 /// The tag of the one virtio-fs device. Its root holds each share under its number.
 pub const SHARES_TAG: &str = "shares";
 /// Where the initramfs keeps the kernel modules of stage one, named in load order.

@@ -18,8 +18,8 @@ pub enum Request {
     Start(Identity),
     /// For a guest that was started with no name, share or CA of its own. Its files and roots are added to those that it has.
     Personalise(Identity),
-    /// Zeroes freed pages, so that a snapshot need not store them.
-    ClearFreedMemory,
+    /// Readies a guest to be saved in the warm cache. Freed pages are zeroed, so that they need not be stored.
+    PrepareTemplate,
     /// Warms a guest up: tries a mount, starts a command, and replies at its first output. The next restore ends its input.
     WarmUp(Mount, Exec),
     /// Stops every program and flushes the disk, so that the guest can be saved.
@@ -82,18 +82,6 @@ impl Edit {
             .into_iter()
             .find(|edit| edit.group() == group)
     }
-}
-
-/// Far above the groups that people have. Linux has at most 2^22 threads.
-const SIGNAL_GROUPS: std::ops::Range<u32> = 0xf000_0000..0xf040_0000;
-
-/// The group id under which init tells the file server that a thread which waits for a lock has a signal.
-pub fn group_for_signal(thread: u32) -> u32 {
-    SIGNAL_GROUPS.start + thread
-}
-
-pub fn signalled_thread(group: u32) -> Option<u32> {
-    SIGNAL_GROUPS.contains(&group).then(|| group - SIGNAL_GROUPS.start)
 }
 
 pub type Reply = Result<(), String>;

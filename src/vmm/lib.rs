@@ -30,6 +30,8 @@ pub struct Hardware {
     pub cpus: u32,
     /// From [`sbx_host::memory::guest_ram`].
     pub ram: File,
+    /// The RAM of a snapshot that it starts from, if [`Backend::maps_saved_ram`]. It is never written to.
+    pub saved_ram: Option<File>,
     pub kernel: File,
     /// Without one it does not boot, but waits for [`VmCommand::Load`].
     pub initramfs: Option<File>,
@@ -43,8 +45,10 @@ pub struct Hardware {
     pub disks: [Disk; 3],
     /// The far end of the virtio-console port.
     pub channel: UnixStream,
-    /// A vhost-user connection to the file server.
+    /// The connection to the file server: see [`Backend::uses_vhost_user`].
     pub files: UnixStream,
+    /// The far end of the port on which the file server calls init.
+    pub doorbell: UnixStream,
     /// A socket for the serial console.
     pub console: OwnedFd,
     /// One for the VM process's own messages.
@@ -89,6 +93,12 @@ pub trait Backend {
 
     /// Starts a confined process that runs the guest, and ends when the guest powers off or panics.
     fn launch(&self, hardware: Hardware) -> Result<(tokio::process::Child, Connect)>;
+
+    /// Whether the file server is to map the guest's RAM. If not, it gets plain FUSE messages.
+    fn uses_vhost_user(&self) -> bool;
+
+    /// Whether it can map a snapshot's RAM copy-on-write. If not, that is copied into [`Hardware::ram`].
+    fn maps_saved_ram(&self) -> bool;
 
     /// Changes whenever it may no longer load what it saved.
     fn version(&self) -> String;

@@ -3,13 +3,14 @@
 use crate::quota::Quota;
 use crate::server::Server;
 use anyhow::{Result, bail, ensure};
+use sbx_base::sync::lock;
 use std::io::{Read, Write};
 use std::os::unix::net::UnixStream;
+use std::sync::Mutex;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
 const COUNT: u8 = 0;
 const SAVE: u8 = 1;
-const INTERRUPT_WAITS: u8 = 2;
 const MAX_STATE: u64 = 1 << 30;
 
 /// The supervisor's side.
@@ -20,13 +21,6 @@ impl FileServerControl {
     pub async fn count(&mut self, most: u64) -> Result<Quota> {
         self.0.write_all(&[&[COUNT][..], &most.to_be_bytes()].concat()).await?;
         Ok(Quota { used: self.0.read_u64().await?, most, has_refused: self.0.read_u8().await? != 0 })
-    }
-
-    /// Between freezing the guest's programs and pausing the VM, since a request in progress cannot be saved.
-    pub async fn interrupt_lock_waits(&mut self) -> Result<()> {
-        self.0.write_all(&[INTERRUPT_WAITS; 9]).await?;
-        self.0.read_u8().await?;
-        Ok(())
     }
 
     /// The file server's part of a memory snapshot. Only while the VM is paused.
@@ -43,15 +37,16 @@ impl FileServerControl {
     }
 }
 
-/// The file server's side. `with_server` lends it the server between two of the guest's requests.
-pub(crate) fn serve(mut socket: UnixStream, with_server: impl Fn(&mut dyn FnMut(&mut Server))) -> Result<()> {
-    loop {
-        let mut request = [0; 9];
-        socket.read_exact(&mut request)?;
-        let mut response = Ok(Vec::new());
-        with_server(&mut |server| response = respond(server, request));
-        socket.write_all(&response?)?;
+/// The file server's side.
+pub(crate) fn serve(mut socket: UnixStream, server: &Mutex<Server>) {
+    let mut request = [0; 9];
+    while socket.read_exact(&mut request).is_ok() {
+        let response = respond(&mut lock(server), request);
+        if let Err(error) = response.and_then(|response| Ok(socket.write_all(&response)?)) {
+            return tracing::warn!("the file server's control socket has failed: {error:#}");
+        }
     }
+    tracing::debug!("the supervisor has closed the control socket");
 }
 
 /// A request is a command's number, and eight bytes that only [`COUNT`] uses.
@@ -66,10 +61,6 @@ fn respond(server: &mut Server, [command, argument @ ..]: [u8; 9]) -> Result<Vec
             server.close_all_steps()?;
             let state = server.save()?;
             Ok([&(state.len() as u64).to_be_bytes()[..], &state].concat())
-        }
-        INTERRUPT_WAITS => {
-            server.interrupt_waits();
-            Ok(vec![0])
         }
         _ => bail!("unknown command {command}"),
     }

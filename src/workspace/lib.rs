@@ -33,3 +33,4 @@ pub use process::{FileServerConfig, FileServerProcess, main, start};
 pub use quota::Quota;
 pub use rooted_dirs::RootedDirs;
 pub use share::{Share, agree, parse_all};
+pub use transport::Transport;

@@ -3,23 +3,30 @@
 use crate::changes::Recorder;
 use crate::control::FileServerControl;
 use crate::quota::Quota;
-use crate::server::Server;
+use crate::server::{Doorbell, Inbox, Server, upkeep};
 use crate::share::Share;
-use crate::transport;
+use crate::transport::Transport;
 use anyhow::Result;
+use sbx_base::sync::lock;
 use sbx_host::confine::{self, Access, InitLogging, Launch, Passed, Role};
+use sbx_host::fs::{MountTable, Watches};
 use serde::{Deserialize, Serialize};
 use std::fs::File;
 use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
 use std::path::Path;
 use std::process::ExitCode;
+use std::sync::{Arc, Mutex};
 use tokio::process::Child;
 
 /// What the child is started with.
 #[derive(Serialize, Deserialize)]
 pub struct FileServerConfig {
-    listener: Passed,
+    transport: Transport,
+    socket: Passed,
+    doorbell: Passed,
+    /// The queue of the host's events, the limit on watches, and the mount table.
+    watcher: Option<(Passed, usize, Passed)>,
     shares: Vec<(Share, Passed)>,
     event_log: Passed,
     blob_store: Passed,
@@ -32,12 +39,15 @@ pub struct FileServerConfig {
 pub struct FileServerProcess {
     pub process: Child,
     pub for_vm: UnixStream,
+    /// For the VM too.
+    pub doorbell: UnixStream,
     pub remote: FileServerControl,
 }
 
 /// Starts a file server. `changes` is the private folder of its [`Recorder`], and `saved` what
 /// [`FileServerControl::save`] gave.
 pub fn start(
+    transport: Transport,
     shares: &[Share],
     changes: &Path,
     saved: Option<File>,
@@ -45,14 +55,24 @@ pub fn start(
     output: &OwnedFd,
 ) -> Result<FileServerProcess> {
     let (event_log, blob_store) = Recorder::files(changes)?;
-    let (listener, connection) = transport::connect(&blob_store)?;
+    let (socket, connection) = transport.connect(&blob_store)?;
+    let (doorbell, far_doorbell) = UnixStream::pair()?;
+    let watcher = Watches::new().map_err(std::io::Error::from).and_then(|watches| Ok((watches, MountTable::open()?)));
+    if let Err(error) = &watcher {
+        tracing::warn!(%error, "cannot watch the shares, so the guest caches little of them");
+    }
 
     let mut launch = Launch::new(Role::FileServer);
     launch.grant(blob_store.try_clone()?.into(), Access::Write);
     let (near, far) = UnixStream::pair()?;
     near.set_nonblocking(true)?;
     let mut config = FileServerConfig {
-        listener: launch.pass(listener),
+        transport,
+        socket: launch.pass(socket),
+        doorbell: launch.pass(doorbell),
+        watcher: watcher
+            .ok()
+            .map(|(watches, mounts)| (launch.pass(watches.queue), watches.limit, launch.pass(mounts.0))),
         shares: Vec::new(),
         event_log: launch.pass(event_log),
         blob_store: launch.pass(blob_store),
@@ -69,6 +89,7 @@ pub fn start(
     Ok(FileServerProcess {
         process: launch.spawn(config, output)?,
         for_vm: connection,
+        doorbell: far_doorbell,
         remote: FileServerControl(near.try_into()?),
     })
 }
@@ -86,8 +107,23 @@ fn serve(config: FileServerConfig) -> Result<()> {
     let shares = config.shares.into_iter().map(|(share, descriptor)| (share, descriptor.take())).collect();
     let mut server = Server::new(shares, (config.event_log.take(), config.blob_store.take()))?;
     server.quota = Quota::of(config.most_written);
+    let inbox = config.watcher.map(|(queue, limit, mounts)| {
+        Arc::new(Inbox::new(Watches { queue: queue.take(), limit }, MountTable(mounts.take())))
+    });
+    inbox.iter().for_each(|inbox| server.watch_with(inbox.clone()));
     if let Some(saved) = config.saved {
         server.load(std::io::read_to_string(saved.take::<File>())?.as_bytes())?;
     }
-    transport::serve(server, config.listener.take(), config.control.take())
+    let server = Arc::new(Mutex::new(server));
+    let control = config.control.take();
+    let doorbell = Doorbell::new(config.doorbell.take())?;
+    let [controlled, kept] = [server.clone(), server.clone()];
+    std::thread::spawn(move || crate::control::serve(control, &controlled));
+    std::thread::spawn(move || upkeep::run(&kept, inbox, doorbell));
+    let ended = config.transport.serve(server.clone(), config.socket.take());
+    let mut server = lock(&server);
+    server.close_all_steps()?;
+    // No other thread is to begin a change while the process ends.
+    std::mem::forget(server);
+    ended
 }

@@ -160,6 +160,55 @@ fn a_signal_ends_a_wait() {
     assert_eq!(rig.sbx(&["exec", "box", "python3", "-c", RECORD_LOCKS]).ok(), "interrupted\ninterrupted\nlocked\n");
 }
 
+/// Holds each kind of lock, and never unlocks.
+const HOLD_ALL: &str = r#"
+import fcntl, os, struct, time
+posix, ofd, whole = (os.open(name, os.O_RDWR) for name in ("posix", "ofd", "whole"))
+fcntl.lockf(posix, fcntl.LOCK_EX)
+fcntl.fcntl(ofd, fcntl.F_OFD_SETLK, struct.pack("hhqqi4x", fcntl.F_WRLCK, 0, 0, 0, 0))
+fcntl.flock(whole, fcntl.LOCK_EX)
+open("has-all", "w").close()
+time.sleep(600)
+"#;
+
+/// Prints which of those it could take.
+const TRY_ALL: &str = r#"
+import fcntl, os
+for name, lock in ("posix", fcntl.lockf), ("ofd", fcntl.lockf), ("whole", fcntl.flock):
+    try:
+        lock(os.open(name, os.O_RDWR), fcntl.LOCK_EX | fcntl.LOCK_NB)
+        print(name)
+    except BlockingIOError:
+        pass
+"#;
+
+#[test]
+fn a_killed_programs_locks_end_on_both_sides() {
+    let rig = &*SANDBOX.lock();
+    rig.host("touch posix ofd whole");
+    let on_host = || String::from_utf8(python_on_host(rig).args(["-c", TRY_ALL]).output().unwrap().stdout).unwrap();
+    let in_guest = || rig.sbx(&["exec", "box", "python3", "-c", TRY_ALL]).ok();
+    rig.sbx(&["exec", "-d", "box", "python3", "-c", HOLD_ALL]).ok();
+    eventually("the guest has its locks", || rig.workspace.join("has-all").exists());
+    assert_eq!([in_guest(), on_host()], ["", ""]);
+    rig.sh("pkill -KILL -f '^python3 .*has-all'").ok();
+    eventually("the host can have them", || on_host() == "posix\nofd\nwhole\n");
+    assert_eq!([in_guest(), on_host()], ["posix\nofd\nwhole\n"; 2]);
+}
+
+#[test]
+fn a_test_for_a_lock_finds_the_hosts() {
+    let rig = &*SANDBOX.lock();
+    let held = File::create(rig.workspace.join("tested")).unwrap();
+    let script = "import fcntl, struct
+wanted = struct.pack('hhqqi4x', fcntl.F_RDLCK, 0, 3, 4, 0)
+print(struct.unpack('hhqqi4x', fcntl.fcntl(open('tested'), fcntl.F_GETLK, wanted)))";
+    let test = || rig.sbx(&["exec", "box", "python3", "-c", script]).ok();
+    assert_eq!(test(), "(2, 0, 3, 4, 0)\n");
+    rustix::fs::fcntl_lock(&held, rustix::fs::FlockOperation::LockExclusive).unwrap();
+    assert_eq!(test(), "(1, 0, 0, 0, 0)\n");
+}
+
 #[test]
 fn a_pause_keeps_the_state_of_every_lock() {
     let rig = &*SANDBOX.lock();

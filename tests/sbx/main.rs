@@ -9,6 +9,7 @@ mod agents;
 mod api;
 mod audit;
 mod bad_input;
+mod cache;
 mod clone;
 mod confinement;
 mod default_name;

@@ -28,19 +28,38 @@ with open("growing", "wb", buffering=0) as writer, open("growing", "rb", bufferi
 END
 "#;
 
-scenario!(shares, set_up -> Rig, [
-    the_folder_has_the_hosts_path,
-    real_programs_work,
-    code_from_a_share_is_not_that_of_an_earlier_file,
-    guest_roots_file_is_the_users_with_no_setuid,
-    the_hosts_changes_show_in_the_guest,
-    no_path_leads_outside,
-    the_host_enforces_read_only,
-    one_that_is_replaced_by_a_link_is_not_followed,
-]);
+macro_rules! shares {
+    ($name:ident, $set_up:ident) => {
+        scenario!($name, $set_up -> Rig, [
+            the_folder_has_the_hosts_path,
+            real_programs_work,
+            an_open_file_outlasts_its_name_and_its_mode,
+            code_from_a_share_is_not_that_of_an_earlier_file,
+            guest_roots_file_is_the_users_with_no_setuid,
+            the_hosts_changes_show_in_the_guest,
+            the_host_can_run_what_the_guest_has_just_written,
+            a_pause_leaves_nothing_stale,
+            no_path_leads_outside,
+            the_host_enforces_read_only,
+            one_that_is_replaced_by_a_link_is_not_followed,
+        ]);
+    };
+}
 
-fn set_up() -> Rig {
+shares!(shares, with_virtio_fs);
+shares!(relayed_shares, with_the_relay);
+
+fn with_virtio_fs() -> Rig {
+    set_up("virtio-fs")
+}
+
+fn with_the_relay() -> Rig {
+    set_up("relay")
+}
+
+fn set_up(transport: &str) -> Rig {
     let mut rig = Rig::in_folder("my app, v2: café");
+    rig.env.push(("SBX_SHARE_TRANSPORT", transport.into()));
     rig.write("../gitconfig", "[user]\nname = Test \\\"Q\\\" Name\nemail = test@example.com\n");
     rig.env.push(("GIT_CONFIG_GLOBAL", rig.root.join("gitconfig").to_str().unwrap().into()));
     rig.write("../beside", "canary\n");
@@ -63,6 +82,22 @@ fn the_folder_has_the_hosts_path(rig: &Rig) {
 fn real_programs_work(rig: &Rig) {
     assert_eq!(rig.sh(PROGRAMS).ok(), "Test \"Q\" Name <test@example.com>\n42\n");
     assert_eq!(rig.read("mapped"), "bytes");
+}
+
+const OUTLAST: &str = r#"
+import os, time
+with open("unread", "rb", buffering=0) as unread, open("scratch", "w+b", buffering=0) as scratch:
+    os.remove("unread")
+    os.chmod("scratch", 0o400)
+    os.remove("scratch")
+    time.sleep(1)
+    scratch.write(b"written ")
+    print((os.pread(scratch.fileno(), 99, 0) + unread.read()).decode())
+"#;
+
+fn an_open_file_outlasts_its_name_and_its_mode(rig: &Rig) {
+    rig.write("unread", "and read");
+    assert_eq!(rig.sbx(&["exec", "box", "python3", "-c", OUTLAST]).ok(), "written and read\n");
 }
 
 /// Calls the code in each file, and frees its page for the next.
@@ -97,12 +132,28 @@ fn the_hosts_changes_show_in_the_guest(rig: &Rig) {
     rig.sh("cat log; test ! -e later").ok();
     log.write_all(b"appended\n").unwrap();
     rig.write("later", "new\n");
-    assert_eq!(rig.sh("sleep 2; cat log later").ok(), "appended\nnew\n");
+    assert_eq!(rig.sh("cat log later").ok(), "appended\nnew\n");
+}
+
+fn the_host_can_run_what_the_guest_has_just_written(rig: &Rig) {
+    rig.sh("printf '#!/bin/sh\\necho ran\\n' > program; chmod +x program").ok();
+    assert_eq!(rig.host("./program"), "ran\n");
+}
+
+fn a_pause_leaves_nothing_stale(rig: &Rig) {
+    rig.write("paused/kept", "before");
+    rig.sbx(&["exec", "-d", "box", "sh", "-c", "cd paused; sleep 600 < kept"]).ok();
+    assert_eq!(rig.sh("cat paused/*; test ! -e paused/new").ok(), "before");
+    rig.line("pause -f box").ok();
+    rig.host("cd paused; touch -r kept new; printf 'after ' > kept; touch -r new kept; printf new > new");
+    assert_eq!(rig.sh("cat paused/*; pkill -x sleep").ok(), "after new");
 }
 
 fn no_path_leads_outside(rig: &Rig) {
     assert_eq!(rig.sh("cat harmless /docs/page").ok(), "inside\nread me\n");
-    let escapes = "sudo sh -c 'mkdir /all; mount -t virtiofs shares /all; cat /all/0/inside
+    // Init has the root of all shares open.
+    let escapes =
+        "sudo sh -c 'for open in /proc/1/fd/*; do test -e $open/0/inside && ln -s $open /all; done; cat /all/0/inside
         cat ../beside relative absolute /all/0/../beside /all/0/relative /all/../beside'";
     assert_eq!(rig.sh(escapes).out, "inside\n");
 }

@@ -5,7 +5,7 @@ use sbx_base::size::Size;
 use std::fs::File;
 use std::io::{self, Seek, Write};
 
-/// A guest's RAM: one sparse file, since the file server maps it too, and a snapshot is copied into it.
+/// A guest's RAM: one sparse file, which a snapshot is made from. Under QEMU the file server may map it too.
 pub fn guest_ram(size: Size) -> io::Result<File> {
     let file = File::from(memfd_create("sbx-ram", MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?);
     file.set_len(size.0)?;

@@ -62,5 +62,18 @@ fn engine(ctx: &Context<'_>, kind: BackendKind) -> Result<Engine> {
     Ok(Engine::Qemu(Qemu {
         program: Program::installed(ctx.env).map_or_else(fetch, Ok)?,
         kvm: kind == BackendKind::Qemu,
+        is_relayed: is_relayed(ctx)?,
     }))
+}
+
+/// For tests and benchmarks, since virtio-fs is faster.
+fn is_relayed(ctx: &Context<'_>) -> Result<bool> {
+    match ctx.env.var("SBX_SHARE_TRANSPORT").as_deref().map(str::trim) {
+        None | Some("" | "virtio-fs") => Ok(false),
+        Some("relay") => Ok(true),
+        Some(other) => Err(sbx_base::error::hinted(
+            format!("SBX_SHARE_TRANSPORT is `{other}`, which is not a transport"),
+            "virtio-fs or relay",
+        )),
+    }
 }

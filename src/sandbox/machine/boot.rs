@@ -14,7 +14,7 @@ use sbx_protocol::resync::{self, FIRST_TOKEN, Token};
 use sbx_protocol::{DiskWork, FileEdit, Identity, Mount, Request, Root};
 use sbx_proxy::Proxy;
 use sbx_vmm::{BackendKind, Disk, Engine, Hardware, Resources, VmCommand};
-use sbx_workspace::Share;
+use sbx_workspace::{Share, Transport};
 use std::fs::File;
 use std::io::{Read, Seek};
 use std::os::unix::net::UnixStream;
@@ -149,12 +149,18 @@ impl VmConfig<'_> {
             .map(|saved| in_memory(&saved.file_server_state))
             .transpose()?;
         let target = ram.try_clone()?;
+        // A paused guest's own snapshot is deleted as it resumes, so it has no pages to share.
+        let is_mapped = self.engine.maps_saved_ram() && mode != InitMode::Thaw;
+        let saved_ram = saved.as_ref().filter(|_| is_mapped).map(|saved| saved.ram.try_clone()).transpose()?;
         let (port, channel) = socket_pair()?;
         let (control, far_control) = socket_pair()?;
         // Meanwhile, the processes start.
-        let filling =
-            saved.map(|saved| (saved.token, tokio::task::spawn_blocking(move || sparse::fill(&saved.ram, &target))));
+        let filling = saved.map(|saved| {
+            let fill = move || if is_mapped { Ok(()) } else { sparse::fill(&saved.ram, &target) };
+            (saved.token, tokio::task::spawn_blocking(fill))
+        });
         let files = sbx_workspace::start(
+            if self.engine.uses_vhost_user() { Transport::VhostUser } else { Transport::Stream },
             self.shares,
             &self.changes,
             known_files,
@@ -164,6 +170,7 @@ impl VmConfig<'_> {
         let (vm, connect) = self.engine.launch(Hardware {
             cpus: self.size.cpus,
             ram: ram.try_clone()?,
+            saved_ram,
             kernel: open_required(&self.image.kernel(), false)?,
             initramfs: filling.is_none().then(|| initramfs::build(&self.image.modules())).transpose()?,
             init_environment: initramfs::init_environment(),
@@ -172,6 +179,7 @@ impl VmConfig<'_> {
             disks,
             channel,
             files: files.for_vm,
+            doorbell: files.doorbell,
             console: self.console.open()?,
             log: self.console.open_logged("VMM")?,
         })?;
@@ -253,7 +261,6 @@ impl Controls {
     /// Whether it succeeds or not, the vCPUs stay paused until [`VmCommand::Resume`].
     pub async fn snapshot(&mut self) -> Result<VmSnapshot> {
         self.state.set_len(0)?;
-        self.files.interrupt_lock_waits().await?;
         self.vm.execute(VmCommand::Save).await?;
         let mut vmm_state = Vec::new();
         self.state.rewind().and_then(|()| (&self.state).take(MAX_STATE).read_to_end(&mut vmm_state))?;

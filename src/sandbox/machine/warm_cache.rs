@@ -140,7 +140,7 @@ impl VmConfig<'_> {
                 tempfile::Builder::new().prefix(&format!("{ENTRY_PREFIX}000000000000")).tempdir_in(warm_cache)?;
             let (mut machine, disk) = self.boot_template(stage, warm_cache, changes.path().into()).await?;
             let vm_snapshot =
-                async { machine.guest.ask(&Request::ClearFreedMemory).await.and(machine.controls.snapshot().await) };
+                async { machine.guest.ask(&Request::PrepareTemplate).await.and(machine.controls.snapshot().await) };
             let vm_snapshot = tokio::time::timeout(Duration::from_secs(120), vm_snapshot).await;
             machine.processes.kill().await;
             if stage == WarmStage::KernelOnly {

@@ -57,13 +57,13 @@ impl Bus {
     }
 
     /// No device touches memory again until [`Self::resume`].
-    pub fn pause(&self) -> Result<BusState> {
+    pub fn pause(&self) -> BusState {
         let serial = lock(&self.serial).state();
-        Ok(BusState {
+        BusState {
             serial: [serial.interrupt_enable, serial.line_control, serial.modem_control],
             pci_address: self.pci_address.load(Ordering::Relaxed),
-            functions: self.functions.iter().map(|function| lock(function).pause()).collect::<Result<_>>()?,
-        })
+            functions: self.functions.iter().map(|function| lock(function).pause()).collect(),
+        }
     }
 
     /// It is then as after [`Self::pause`].

@@ -1,6 +1,7 @@
 //! Both ends of the VMM's control socket. A command is one byte, and the response is the same byte if it succeeded.
 
 use super::bus::{Bus, StopReason};
+use super::ram::Ram;
 use super::state::Machine;
 use super::vcpu::Vcpus;
 use crate::VmCommand;
@@ -37,6 +38,7 @@ pub fn serve(
     machine: &Machine,
     vcpus: &Vcpus,
     bus: &Bus,
+    ram: &Ram,
 ) -> Result<StopReason> {
     let mut paused = None;
     loop {
@@ -58,7 +60,7 @@ pub fn serve(
             VmCommand::Save => {
                 let vcpus = paused.get_or_insert_with(|| vcpus.pause());
                 file.rewind()?;
-                if let Err(error) = save(&file, machine, vcpus, bus) {
+                if let Err(error) = save(&file, machine, vcpus, bus).and_then(|()| ram.unshare()) {
                     tracing::warn!("the VMM cannot save the guest: {error:#}");
                     response = FAILED;
                 }

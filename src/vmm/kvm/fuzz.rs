@@ -53,7 +53,8 @@ fn table(slot: u8, queue: u8) -> u64 {
 
 impl Driver {
     fn new() -> Result<Self> {
-        let memory = layout::map(sbx_host::memory::guest_ram(sbx_base::size::Size(RAM))?)?;
+        let ram = Arc::new(super::ram::Ram::new(sbx_host::memory::guest_ram(sbx_base::size::Size(RAM))?, None)?);
+        let memory = ram.memory.clone();
         let lines = Arc::new(Lines::default());
         let (host, port) = UnixStream::pair()?;
         host.set_nonblocking(true)?;
@@ -62,9 +63,9 @@ impl Driver {
         let devices: [Box<dyn Device>; SLOTS as usize] = [
             Box::new(Block::new(disks[0].try_clone()?, false)?),
             Box::new(Block::new(disks[1].try_clone()?, true)?),
-            Box::new(Console::new(port)?),
+            Box::new(Console::new(sbx_protocol::PORT_NAME, port)?),
             Box::new(Rng),
-            Box::new(Balloon),
+            Box::new(Balloon(ram)),
         ];
         let functions = devices
             .into_iter()

@@ -39,6 +39,11 @@ pub fn bar(slot: usize) -> u64 {
     DEVICES + slot as u64 * BAR_SIZE
 }
 
+/// Of the byte at this offset in the file of its RAM.
+pub fn address_of(offset: u64) -> GuestAddress {
+    GuestAddress(if offset < DEVICES { offset } else { offset - DEVICES + HIGH_RAM })
+}
+
 pub fn map(file: File) -> Result<Memory> {
     let size = rustix::fs::fstat(&file)?.st_size as u64;
     let file = Arc::new(file);

@@ -14,6 +14,7 @@ mod dump;
 pub mod fuzz;
 mod irq_routing;
 mod layout;
+mod ram;
 mod state;
 mod vcpu;
 mod virtio;
@@ -40,6 +41,7 @@ pub struct Job {
     kvm: Passed,
     cpus: u32,
     ram: Passed,
+    saved_ram: Option<Passed>,
     kernel: Passed,
     initramfs: Option<Passed>,
     control: Passed,
@@ -48,6 +50,7 @@ pub struct Job {
     disks: [PassedDisk; 3],
     channel: Passed,
     files: Passed,
+    doorbell: Passed,
     console: Passed,
 }
 
@@ -67,6 +70,14 @@ impl Backend for Vmm {
         BackendKind::Kvm
     }
 
+    fn uses_vhost_user(&self) -> bool {
+        false
+    }
+
+    fn maps_saved_ram(&self) -> bool {
+        true
+    }
+
     /// It is part of sbx, whose own version a saved guest is tied to anyway.
     fn version(&self) -> String {
         String::new()
@@ -79,6 +90,7 @@ impl Backend for Vmm {
             command_line: hardware.command_line(KERNEL_OPTIONS),
             cpus: hardware.cpus,
             ram: launch.pass(hardware.ram),
+            saved_ram: hardware.saved_ram.map(|file| launch.pass(file)),
             kernel: launch.pass(hardware.kernel),
             initramfs: hardware.initramfs.map(|file| launch.pass(file)),
             control: launch.pass(hardware.control),
@@ -86,6 +98,7 @@ impl Backend for Vmm {
             disks: hardware.disks.map(|disk| PassedDisk { file: launch.pass(disk.file), writable: disk.writable }),
             channel: launch.pass(hardware.channel),
             files: launch.pass(hardware.files),
+            doorbell: launch.pass(hardware.doorbell),
             console: launch.pass(hardware.console),
         };
         Ok((launch.spawn(job, &hardware.log)?, Box::new(|socket| crate::VmControl::Kvm(Control::new(socket)))))

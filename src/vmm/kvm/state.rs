@@ -115,7 +115,7 @@ impl Machine {
 
     /// The devices stop first, since until then they may interrupt.
     pub fn save(&self, vcpus: &[MutexGuard<'_, VcpuFd>], bus: &Bus) -> Result<State> {
-        let devices = bus.pause()?;
+        let devices = bus.pause();
         let controller = |chip_id| {
             let mut chip = kvm_irqchip { chip_id, ..Default::default() };
             self.vm.get_irqchip(&mut chip).map(|()| chip)

@@ -3,11 +3,14 @@
 
 use super::bus::{Bus, StopReason};
 use super::irq_routing::Routing;
+use super::ram::Ram;
 use super::virtio::{self, Device, PciDevice};
 use super::{Job, Memory, PassedDisk, boot, control, layout, state, vcpu};
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use kvm_bindings::{KVM_API_VERSION, kvm_userspace_memory_region};
 use kvm_ioctls::{Cap, IoEventAddress, Kvm, NoDatamatch, VmFd};
+use sbx_host::confine::Passed;
+use sbx_protocol::{DOORBELL_PORT, PORT_NAME};
 use std::fs::File;
 use std::io::ErrorKind;
 use std::os::fd::{AsRawFd, FromRawFd, IntoRawFd};
@@ -40,7 +43,8 @@ fn run_guest(job: Job) -> Result<()> {
     sbx_host::footprint::share_one_heap();
     // SAFETY: the descriptor is /dev/kvm, and is ours alone.
     let kvm = unsafe { Kvm::from_raw_fd(job.kvm.take::<File>().into_raw_fd()) };
-    let memory: &'static Memory = Box::leak(layout::map(job.ram.take())?.into());
+    let ram = Arc::new(Ram::new(job.ram.take(), job.saved_ram.map(Passed::take))?);
+    let memory: &'static Memory = Box::leak(ram.memory.clone().into());
     let cpus = u8::try_from(job.cpus)?;
     let vm = Arc::new(create(&kvm, memory).context("KVM cannot make the VM")?);
     let kernel: File = job.kernel.take();
@@ -54,10 +58,11 @@ fn run_guest(job: Job) -> Result<()> {
     for PassedDisk { file, writable } in job.disks {
         devices.push(Box::new(virtio::Block::new(file.take(), writable)?));
     }
-    devices.push(Box::new(virtio::Console::new(job.channel.take())?));
-    devices.push(Box::new(virtio::Fs::new(job.files.take(), memory).context("cannot reach the file server")?));
+    devices.push(Box::new(virtio::Console::new(PORT_NAME, job.channel.take())?));
+    devices.push(Box::new(virtio::Console::new(DOORBELL_PORT, job.doorbell.take())?));
+    devices.push(Box::new(virtio::Fs::new(job.files.take())));
     devices.push(Box::new(virtio::Rng));
-    devices.push(Box::new(virtio::Balloon));
+    devices.push(Box::new(virtio::Balloon(ram.clone())));
     let (bus, waits) = attach(&vm, memory, devices, job.console.take()).context("KVM cannot attach the devices")?;
     let vcpus = vcpu::create_all(&kvm, &vm, cpus, entry).context("KVM cannot make the vCPUs")?;
 
@@ -72,7 +77,7 @@ fn run_guest(job: Job) -> Result<()> {
         std::thread::Builder::new().name(name).stack_size(STACK).spawn(run)
     };
     let bus: &'static Bus = Box::leak(bus.into());
-    for (slot, wait) in waits {
+    for (slot, wait) in waits.into_iter().enumerate() {
         spawn(format!("device-{slot}"), Box::new(move || serve(bus, slot, &wait)))?;
     }
     let vcpus: &'static vcpu::Vcpus = Box::leak(vcpus.into());
@@ -82,7 +87,7 @@ fn run_guest(job: Job) -> Result<()> {
     let socket = job.control.take();
     let file = job.state.take();
     let machine = state::Machine::new(&kvm, vm)?;
-    spawn("control".into(), Box::new(move || control::serve(socket, file, &machine, vcpus, bus)))?;
+    spawn("control".into(), Box::new(move || control::serve(socket, file, &machine, vcpus, bus, &ram)))?;
     match stopped.recv()?? {
         StopReason::PowerOff => Ok(()),
         StopReason::Reset => bail!("the guest reset itself: its kernel panicked, or it was told to reboot"),
@@ -122,13 +127,13 @@ fn create(kvm: &Kvm, memory: &'static Memory) -> Result<VmFd> {
     Ok(vm)
 }
 
-/// Returns the bus, and for each slot that has work of its own, what to wait on.
+/// Returns the bus, and for each slot, what to wait on.
 fn attach(
     vm: &Arc<VmFd>,
     memory: &'static Memory,
     devices: Vec<Box<dyn Device>>,
     console: File,
-) -> Result<(Bus, Vec<(usize, Epoll)>)> {
+) -> Result<(Bus, Vec<Epoll>)> {
     let routing = Arc::new(Routing::new(vm.clone()));
     let mut functions = Vec::new();
     let mut waits = Vec::new();
@@ -137,17 +142,15 @@ fn attach(
         for (address, kick) in function.doorbells() {
             vm.register_ioevent(kick, &IoEventAddress::Mmio(address), NoDatamatch)?;
         }
-        if function.device().is_served_here() {
-            let kicks = function.doorbells().map(|(_, kick)| (kick.as_raw_fd(), EventSet::IN));
-            let wait = Epoll::new()?;
-            // Edges only: a device does all that it can each time, so nothing needs to be read to be cleared.
-            for (descriptor, events) in
-                kicks.chain(function.device().socket().map(|socket| (socket, EventSet::IN | EventSet::OUT)))
-            {
-                wait.ctl(ControlOperation::Add, descriptor, EpollEvent::new(events | EventSet::EDGE_TRIGGERED, 0))?;
-            }
-            waits.push((slot, wait));
+        let kicks = function.doorbells().map(|(_, kick)| (kick.as_raw_fd(), EventSet::IN));
+        let wait = Epoll::new()?;
+        // Edges only: a device does all that it can each time, so nothing needs to be read to be cleared.
+        for (descriptor, events) in
+            kicks.chain(function.device().socket().map(|socket| (socket, EventSet::IN | EventSet::OUT)))
+        {
+            wait.ctl(ControlOperation::Add, descriptor, EpollEvent::new(events | EventSet::EDGE_TRIGGERED, 0))?;
         }
+        waits.push(wait);
         functions.push(function);
     }
     let serial_interrupt = EventFd::new(EFD_NONBLOCK)?;

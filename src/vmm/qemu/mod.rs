@@ -10,7 +10,7 @@ use crate::{Backend, BackendKind, Connect, Hardware};
 use anyhow::Result;
 use sbx_host::confine::{self, Access, InitLogging, Launch, Role};
 use sbx_host::process::descriptor_path;
-use sbx_protocol::{PORT_NAME, SHARES_TAG};
+use sbx_protocol::{DOORBELL_PORT, INIT_RELAY, PORT_NAME, RELAY_PORT, SHARES_TAG};
 use serde::{Deserialize, Serialize};
 use std::fs::File;
 use std::process::ExitCode;
@@ -28,6 +28,8 @@ const CLEAR_PAGES: &str = "init_on_alloc=1";
 pub struct Qemu {
     pub program: Program,
     pub kvm: bool,
+    /// Whether init relays FUSE messages over a port, in place of virtio-fs.
+    pub is_relayed: bool,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -48,7 +50,16 @@ impl Backend for Qemu {
 
     fn version(&self) -> String {
         let built = self.program.executable().metadata().map(|found| (found.len(), found.modified().ok()));
-        format!("{:?}", built.ok())
+        format!("{:?}{}", built.ok(), if self.is_relayed { " relayed" } else { "" })
+    }
+
+    fn uses_vhost_user(&self) -> bool {
+        !self.is_relayed
+    }
+
+    /// vhost-user needs shared RAM, and QEMU cannot give back the free pages of a private mapping.
+    fn maps_saved_ram(&self) -> bool {
+        false
     }
 
     fn launch(&self, hardware: Hardware) -> Result<(tokio::process::Child, Connect)> {
@@ -61,9 +72,15 @@ impl Backend for Qemu {
             (EMULATED, String::new())
         } else {
             // The guest reads the host's own counter, and under emulation its attempts to time that fail.
-            (EMULATED, format!("{CLEAR_PAGES} tsc_early_khz={} tsc=reliable", counter_khz()))
+            let clearing = if self.is_relayed { "" } else { CLEAR_PAGES };
+            (EMULATED, format!("{clearing} tsc_early_khz={} tsc=reliable", counter_khz()))
         };
-        let command_line = hardware.command_line(&kernel_options);
+        let (relay_option, shares) = if self.is_relayed {
+            (format!("{INIT_RELAY}=1"), format!("virtserialport,nr=3,name={RELAY_PORT}"))
+        } else {
+            (String::new(), format!("vhost-user-fs-pci,queue-size=1024,tag={SHARES_TAG}"))
+        };
+        let command_line = hardware.command_line(&format!("{kernel_options} {relay_option}"));
         let ram_bytes = hardware.ram.metadata()?.len();
         let ram = pass_by_path(&mut launch, hardware.ram);
         let state = pass_by_path(&mut launch, hardware.state);
@@ -86,9 +103,11 @@ impl Backend for Qemu {
             format!("-chardev socket,id=console,fd={}", launch.pass(hardware.console).number()),
             format!("-chardev socket,id=channel,fd={}", launch.pass(hardware.channel).number()),
             format!("-chardev socket,id=files,fd={}", launch.pass(hardware.files).number()),
-            "-serial chardev:console -device virtio-serial-pci,max_ports=2".into(),
+            format!("-chardev socket,id=doorbell,fd={}", launch.pass(hardware.doorbell).number()),
+            format!("-serial chardev:console -device virtio-serial-pci,max_ports={}", 3 + u8::from(self.is_relayed)),
             format!("-device virtserialport,chardev=channel,nr=1,name={PORT_NAME}"),
-            format!("-device vhost-user-fs-pci,chardev=files,queue-size=1024,tag={SHARES_TAG}"),
+            format!("-device virtserialport,chardev=doorbell,nr=2,name={DOORBELL_PORT}"),
+            format!("-device {shares},chardev=files"),
             "-device virtio-balloon-pci,free-page-reporting=on -device virtio-rng-pci".into(),
         ];
         for (index, disk) in hardware.disks.into_iter().enumerate() {

@@ -33,11 +33,11 @@ impl BlobStore {
         with_new_name(|number| make(&self.0, &number.to_string())).map(|(number, made)| (Object(number), made))
     }
 
-    /// A copy of `source`, with its modification time. A regular file is returned open.
-    pub fn add(&self, source: &FileRef, mode: u16, content: Option<&[u8]>) -> Result<(Object, Option<File>)> {
+    /// A copy of `source`, with its modification time.
+    pub fn add(&self, source: &FileRef, mode: u16, content: Option<&[u8]>) -> Result<Object> {
         let time = source.metadata()?.modified.into();
-        let (object, file) = self.put(&Source::like(source, content)?, mode)?;
-        set_times(&self.0, &object.0.to_string(), time).map(|()| (object, file))
+        let (object, _) = self.put(&Source::like(source, content)?, mode)?;
+        set_times(&self.0, &object.0.to_string(), time).map(|()| object)
     }
 
     pub fn put(&self, source: &Source<'_>, mode: u16) -> Result<(Object, Option<File>)> {

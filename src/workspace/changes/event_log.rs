@@ -148,6 +148,30 @@ pub struct EventLog {
     pub is_users: bool,
     /// Only for the watcher: the paths that the guest made and removed again, of which no step is left.
     pub vanished: Option<HashSet<PathKey>>,
+    /// Only for the file server.
+    pub view_changes: Option<ViewChanges>,
+}
+
+/// Where the events since this was last taken may have changed what the guest sees.
+#[derive(Default)]
+pub struct ViewChanges {
+    pub paths: BTreeSet<PathKey>,
+    /// These have a new owner, and so has all beneath them.
+    pub owners: BTreeSet<PathKey>,
+    pub has_new_rules: bool,
+}
+
+impl ViewChanges {
+    fn note(&mut self, event: &Event) {
+        if let Event::Shadow(path, _) | Event::Superseded(path, _) | Event::Owner(path, _) = event {
+            self.paths.insert(path.clone());
+        }
+        match event {
+            Event::Owner(path, _) => _ = self.owners.insert(path.clone()),
+            Event::Survey(_) => self.has_new_rules = true,
+            _ => {}
+        }
+    }
 }
 
 /// The blobs, and what follows from them.
@@ -272,7 +296,13 @@ impl EventLog {
             shortage: None,
             is_users: false,
             vanished: None,
+            view_changes: None,
         }
+    }
+
+    /// Has `watches` report each append.
+    pub fn watch(&self, watches: &sbx_host::fs::Watches) -> Result<()> {
+        watches.add_writes(&self.file).map(drop)
     }
 
     pub fn last_step(&self, path: &Path) -> Option<&Step> {
@@ -320,6 +350,7 @@ impl EventLog {
     }
 
     pub(super) fn apply(&mut self, event: Event) {
+        self.view_changes.iter_mut().for_each(|changes| changes.note(&event));
         match event {
             Event::Version(version) => self.version = version,
             Event::Run(number, Some(run)) => {

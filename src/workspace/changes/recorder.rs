@@ -121,6 +121,12 @@ impl Recorder {
         self.catch_up()
     }
 
+    /// Whether [`Self::lock`] would not have had to wait just now. Not for a caller who has the lock.
+    pub fn is_unlocked(&self) -> bool {
+        let file = &self.event_log.file;
+        flock(file, FlockOperation::NonBlockingLockExclusive).and_then(|()| flock(file, FlockOperation::Unlock)).is_ok()
+    }
+
     /// Ends [`Self::lock`], and frees the copies that nothing needs any more.
     pub fn unlock(&mut self) {
         self.collect_blobs();

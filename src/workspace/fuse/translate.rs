@@ -2,10 +2,10 @@
 //!
 //! Device numbers do not cross: the guest can make no device, and is shown that of every file as zero.
 
-use super::wire::{fallocate_flag, file_type, lock_type, open_flag, permission, rename_flag, whence};
-use rustix::fs::{FileType, Mode, OFlags};
+use super::wire::{fallocate_flag, file_type, open_flag, permission, rename_flag, whence};
+use rustix::fs::{FileType, Mode};
 use rustix::io::{Errno, Result};
-use sbx_host::fs::{Allocation, LockKind, Metadata, RenameMode, SeekTo};
+use sbx_host::fs::{Allocation, Metadata, RenameMode, SeekTo};
 
 const FILE_TYPES: [(FileType, u32); 7] = [
     (FileType::RegularFile, file_type::REGULAR),
@@ -20,41 +20,19 @@ const FILE_TYPES: [(FileType, u32); 7] = [
 /// Those of the guest's open flags that the file server acts on. All others are dropped.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct OpenFlags {
-    /// The access mode and `TRUNC`, which are all that the host's `open` gets.
-    pub host: OFlags,
+    pub can_write: bool,
     pub is_exclusive: bool,
     /// That is carried out write by write.
     pub appends: bool,
 }
 
 impl OpenFlags {
-    pub const READ: Self = Self { host: OFlags::RDONLY, is_exclusive: false, appends: false };
-
     pub fn from_wire(flags: u32) -> Self {
-        let mut host = access_mode(flags);
-        host.set(OFlags::TRUNC, flags & open_flag::TRUNC != 0);
-        Self { host, is_exclusive: flags & open_flag::EXCL != 0, appends: flags & open_flag::APPEND != 0 }
-    }
-
-    pub fn truncates(self) -> bool {
-        self.host.contains(OFlags::TRUNC)
-    }
-}
-
-/// Linux has a fourth, which needs the same permissions as `RDWR`.
-pub fn access_mode(flags: u32) -> OFlags {
-    match flags & open_flag::ACCMODE {
-        open_flag::RDONLY => OFlags::RDONLY,
-        open_flag::WRONLY => OFlags::WRONLY,
-        _ => OFlags::RDWR,
-    }
-}
-
-pub fn access_mode_to_wire(flags: OFlags) -> u32 {
-    match flags & OFlags::RWMODE {
-        OFlags::RDONLY => open_flag::RDONLY,
-        OFlags::WRONLY => open_flag::WRONLY,
-        _ => open_flag::RDWR,
+        Self {
+            can_write: flags & open_flag::ACCMODE != open_flag::RDONLY,
+            is_exclusive: flags & open_flag::EXCL != 0,
+            appends: flags & open_flag::APPEND != 0,
+        }
     }
 }
 
@@ -84,24 +62,6 @@ pub fn allocation(mode: u32) -> Result<Allocation> {
         fallocate_flag::ZERO_RANGE => Ok(Allocation::Zero { extends }),
         fallocate_flag::PUNCH_HOLE if !extends => Ok(Allocation::PunchHole),
         _ => Err(Errno::OPNOTSUPP),
-    }
-}
-
-/// `None` is for unlocking.
-pub fn lock_kind(number: u32) -> Result<Option<LockKind>> {
-    match number {
-        lock_type::READ => Ok(Some(LockKind::Read)),
-        lock_type::WRITE => Ok(Some(LockKind::Write)),
-        lock_type::UNLOCK => Ok(None),
-        _ => Err(Errno::INVAL),
-    }
-}
-
-pub fn lock_kind_to_wire(kind: Option<LockKind>) -> u32 {
-    match kind {
-        Some(LockKind::Read) => lock_type::READ,
-        Some(LockKind::Write) => lock_type::WRITE,
-        None => lock_type::UNLOCK,
     }
 }
 
@@ -138,18 +98,6 @@ mod tests {
     use super::*;
 
     #[test]
-    fn unknown_open_flags_are_dropped() {
-        let known = open_flag::ACCMODE | open_flag::EXCL | open_flag::TRUNC | open_flag::APPEND;
-        assert_eq!(OpenFlags::from_wire(!known), OpenFlags::READ);
-    }
-
-    #[test]
-    fn appending_does_not_reach_the_hosts_open() {
-        let flags = OpenFlags::from_wire(open_flag::WRONLY | open_flag::APPEND);
-        assert_eq!(flags, OpenFlags { host: OFlags::WRONLY, is_exclusive: false, appends: true });
-    }
-
-    #[test]
     fn unknown_or_combined_rename_flags_are_refused() {
         assert_eq!([3, 4, u32::MAX].map(rename_mode), [Err(Errno::INVAL); 3]);
     }
@@ -166,11 +114,6 @@ mod tests {
     }
 
     #[test]
-    fn an_unknown_lock_type_is_refused() {
-        assert_eq!(lock_kind(3), Err(Errno::INVAL));
-    }
-
-    #[test]
     fn setuid_is_never_kept_and_setgid_only_on_a_folder() {
         let kept = [FileType::RegularFile, FileType::Directory].map(|kind| safe_permissions(u32::MAX, kind).bits());
         assert_eq!(kept, [0o1777, 0o3777]);
@@ -184,12 +127,14 @@ mod libc_tests {
     #[test]
     fn open_flags_agree_with_libc() {
         let parse = |flags: i32| OpenFlags::from_wire(flags as u32);
-        for flags in [libc::O_RDONLY, libc::O_WRONLY, libc::O_RDWR] {
-            assert_eq!(parse(flags | libc::O_TRUNC).host.bits(), (flags | libc::O_TRUNC) as u32);
-            assert_eq!(access_mode_to_wire(parse(flags | libc::O_TRUNC).host), flags as u32);
-        }
-        assert_eq!(parse(libc::O_EXCL), OpenFlags { is_exclusive: true, ..OpenFlags::READ });
-        assert_eq!(parse(libc::O_APPEND), OpenFlags { appends: true, ..OpenFlags::READ });
+        assert_eq!(
+            [libc::O_RDONLY, libc::O_WRONLY, libc::O_RDWR].map(|flags| parse(flags).can_write),
+            [false, true, true]
+        );
+        let plain = parse(!(libc::O_ACCMODE | libc::O_EXCL | libc::O_APPEND));
+        assert_eq!(parse(libc::O_EXCL), OpenFlags { is_exclusive: true, ..plain });
+        assert_eq!(parse(libc::O_APPEND), OpenFlags { appends: true, ..plain });
+        assert!(!plain.is_exclusive && !plain.appends);
     }
 
     #[test]
@@ -215,14 +160,6 @@ mod libc_tests {
         ] {
             assert_eq!(allocation(mode as u32), Ok(expected));
         }
-    }
-
-    #[test]
-    fn lock_types_agree_with_libc() {
-        let kinds = [Some(LockKind::Read), Some(LockKind::Write), None];
-        let numbers = [libc::F_RDLCK, libc::F_WRLCK, libc::F_UNLCK].map(|number| number as u32);
-        assert_eq!(kinds.map(lock_kind_to_wire), numbers);
-        assert_eq!(numbers.map(lock_kind), kinds.map(Ok));
     }
 
     #[test]

@@ -1,12 +1,13 @@
 //! The FUSE messages and their numbers, as Linux's headers have them. The guest is Linux, whatever the host is.
 
+use std::time::Duration;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 pub const VERSION: (u32, u32) = (7, 38);
 pub const ROOT: u64 = 1;
 /// The most data in one read or write.
 pub const MAX_DATA: usize = 1 << 20;
-pub const MAX_MESSAGE: usize = MAX_DATA + 4096;
+pub const MAX_MESSAGE: usize = sbx_protocol::shares::MAX_FUSE_MESSAGE;
 
 pub mod opcode {
     pub const LOOKUP: u32 = 1;
@@ -21,23 +22,16 @@ pub mod opcode {
     pub const RMDIR: u32 = 11;
     pub const RENAME: u32 = 12;
     pub const LINK: u32 = 13;
-    pub const OPEN: u32 = 14;
     pub const READ: u32 = 15;
     pub const WRITE: u32 = 16;
     pub const STATFS: u32 = 17;
     pub const RELEASE: u32 = 18;
     pub const FSYNC: u32 = 20;
-    pub const FLUSH: u32 = 25;
     pub const INIT: u32 = 26;
-    pub const OPENDIR: u32 = 27;
-    pub const READDIR: u32 = 28;
-    pub const RELEASEDIR: u32 = 29;
     pub const FSYNCDIR: u32 = 30;
-    pub const GETLK: u32 = 31;
-    pub const SETLK: u32 = 32;
-    pub const SETLKW: u32 = 33;
     pub const CREATE: u32 = 35;
     pub const DESTROY: u32 = 38;
+    pub const IOCTL: u32 = 39;
     pub const BATCH_FORGET: u32 = 42;
     pub const FALLOCATE: u32 = 43;
     pub const READDIRPLUS: u32 = 44;
@@ -45,37 +39,17 @@ pub mod opcode {
     pub const LSEEK: u32 = 46;
 
     /// These change no share, so they need not wait for an `undo`.
-    pub const READING: [u32; 13] = [
-        FLUSH,
-        GETLK,
-        SETLK,
-        SETLKW,
-        LOOKUP,
-        GETATTR,
-        READLINK,
-        READ,
-        STATFS,
-        OPENDIR,
-        READDIR,
-        READDIRPLUS,
-        RELEASEDIR,
-    ];
+    pub const READING: [u32; 8] = [LOOKUP, GETATTR, READLINK, READ, STATFS, READDIRPLUS, RELEASE, IOCTL];
 }
 
 pub mod feature {
     pub const ASYNC_READ: u32 = 1;
-    pub const POSIX_LOCKS: u32 = 1 << 1;
-    pub const ATOMIC_O_TRUNC: u32 = 1 << 3;
     pub const BIG_WRITES: u32 = 1 << 5;
-    pub const FLOCK_LOCKS: u32 = 1 << 10;
     pub const AUTO_INVAL_DATA: u32 = 1 << 12;
     pub const DO_READDIRPLUS: u32 = 1 << 13;
-    pub const READDIRPLUS_AUTO: u32 = 1 << 14;
     pub const PARALLEL_DIROPS: u32 = 1 << 18;
     pub const MAX_PAGES: u32 = 1 << 22;
-    pub const INIT_EXT: u32 = 1 << 30;
-    /// Of `more_features`.
-    pub const DIRECT_IO_ALLOW_MMAP: u32 = 1 << 4;
+    pub const CACHE_SYMLINKS: u32 = 1 << 23;
 }
 
 /// Which fields of [`SetAttr`] count.
@@ -86,7 +60,6 @@ pub mod set {
     pub const SIZE: u32 = 1 << 3;
     pub const ATIME: u32 = 1 << 4;
     pub const MTIME: u32 = 1 << 5;
-    pub const HANDLE: u32 = 1 << 6;
     pub const ATIME_NOW: u32 = 1 << 7;
     pub const MTIME_NOW: u32 = 1 << 8;
 }
@@ -95,10 +68,11 @@ pub mod set {
 /// `O_LARGEFILE` are not, so to use one of those takes the guest's architecture.
 pub mod open_flag {
     pub const RDONLY: u32 = 0;
+    #[cfg(any(test, feature = "testing"))]
     pub const WRONLY: u32 = 1;
-    pub const RDWR: u32 = 2;
     pub const ACCMODE: u32 = 3;
     pub const EXCL: u32 = 0o200;
+    #[cfg(any(test, feature = "testing"))]
     pub const TRUNC: u32 = 0o1000;
     pub const APPEND: u32 = 0o2000;
 }
@@ -117,12 +91,6 @@ pub mod fallocate_flag {
     pub const KEEP_SIZE: u32 = 0x01;
     pub const PUNCH_HOLE: u32 = 0x02;
     pub const ZERO_RANGE: u32 = 0x10;
-}
-
-pub mod lock_type {
-    pub const READ: u32 = 0;
-    pub const WRITE: u32 = 1;
-    pub const UNLOCK: u32 = 2;
 }
 
 /// The upper bits of a mode.
@@ -146,11 +114,8 @@ pub mod permission {
     pub const SETUID: u32 = 0o4000;
 }
 
-pub const DIRECT_IO: u32 = 1;
 pub const KEEP_CACHE: u32 = 1 << 1;
-pub const NO_FLUSH: u32 = 1 << 5;
 pub const WRITE_FROM_CACHE: u32 = 1;
-pub const LOCK_IS_FLOCK: u32 = 1;
 
 macro_rules! messages {
     ($($name:ident { $($field:ident: $type:ty),* $(,)? })*) => {$(
@@ -173,7 +138,7 @@ messages! {
         mode: u32, links: u32, uid: u32, gid: u32, device: u32, block_size: u32, flags: u32,
     }
     EntryOut { node: u64, generation: u64, valid_seconds: [u64; 2], valid_nanoseconds: [u32; 2], attr: Attr }
-    AttrOut { valid_seconds: u64, unused: u64, attr: Attr }
+    AttrOut { valid_seconds: u64, valid_nanoseconds: u32, unused: u32, attr: Attr }
     SetAttr {
         valid: u32, padding: u32, handle: u64, size: u64, lock_owner: u64, seconds: [i64; 3], nanoseconds: [u32; 3],
         mode: u32, unused: u32, uid: u32, gid: u32, more_unused: u32,
@@ -183,9 +148,33 @@ messages! {
     Transfer { handle: u64, offset: u64, size: u32, flags: u32, lock_owner: u64, open_flags: u32, padding: u32 }
     FallocateIn { handle: u64, offset: u64, length: u64, mode: u32, padding: u32 }
     SeekIn { handle: u64, offset: u64, whence: u32, padding: u32 }
-    FlushIn { handle: u64, unused: u64, lock_owner: u64 }
-    FileLock { first: u64, last: u64, kind: u32, pid: u32 }
-    LockIn { handle: u64, owner: u64, lock: FileLock, flags: u32, padding: u32 }
+    IoctlIn { handle: u64, flags: u32, command: u32, address: u64, sizes: [u32; 2] }
+    IoctlOut { result: u32, unused: [u32; 3] }
     StatfsOut { counts: [u64; 5], block_size: u32, name_length: u32, fragment_size: u32, unused: [u32; 7] }
     Dirent { inode: u64, next_offset: u64, name_length: u32, kind: u32 }
+}
+
+impl Attr {
+    pub fn add_to_modified(&mut self, nanoseconds: u16) {
+        self.nanoseconds[1] = (self.nanoseconds[1] + u32::from(nanoseconds)) % 1_000_000_000;
+    }
+}
+
+impl AttrOut {
+    pub fn new(attr: Attr, lifetime: Duration) -> Self {
+        Self { valid_seconds: lifetime.as_secs(), valid_nanoseconds: lifetime.subsec_nanos(), unused: 0, attr }
+    }
+}
+
+impl EntryOut {
+    /// With the node 0, it lets the guest remember that the name is free.
+    pub fn new(node: u64, name_lifetime: Duration, described: AttrOut) -> Self {
+        Self {
+            node,
+            generation: 0,
+            valid_seconds: [name_lifetime.as_secs(), described.valid_seconds],
+            valid_nanoseconds: [name_lifetime.subsec_nanos(), described.valid_nanoseconds],
+            attr: described.attr,
+        }
+    }
 }

@@ -101,6 +101,11 @@ fn is_cached_truly(state: &State, store: &Store, folder: &BStr, cached: &extensi
 }
 
 impl Index {
+    /// Whether these are all the bytes of an index, and not only its first.
+    pub fn is_whole(bytes: &[u8]) -> bool {
+        [gix::hash::Kind::Sha1, gix::hash::Kind::Sha256].into_iter().any(|hash| decode(bytes, hash).is_some())
+    }
+
     pub fn empty(hash: gix::hash::Kind) -> Self {
         Self { files: Files::new(), is_sparse: false, stats: BTreeMap::new(), hash }
     }

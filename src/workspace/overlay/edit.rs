@@ -164,7 +164,7 @@ impl Overlay {
         is_same: bool,
     ) -> Result<()> {
         let Recorder { blob_store, folders, .. } = &self.recorder;
-        let (object, file) = blob_store.add(
+        let object = blob_store.add(
             &seen.object.map_or_else(|| folders.open(from), |object| blob_store.open(object))?,
             seen.metadata.mode & 0o1777,
             None,
@@ -173,7 +173,7 @@ impl Overlay {
         self.recorder.replace_overlay(to, Some((overlaid, Some(object))))?;
         self.recorder.being_written.insert(to.into());
         if is_same {
-            self.recorder.effects.push(Effect::Became(Identity::of(&seen.metadata), copy, file));
+            self.recorder.effects.push(Effect::Became(Identity::of(&seen.metadata), copy));
         }
         Ok(())
     }

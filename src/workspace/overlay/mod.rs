@@ -178,12 +178,12 @@ impl Overlay {
         if let Some(old) = old.filter(is_current) {
             return Ok(old);
         }
-        let (object, file) = blob_store.add(&folders.open(path)?, host.mode, Some(shown))?;
+        let object = blob_store.add(&folders.open(path)?, host.mode, Some(shown))?;
         self.recorder.replace_overlay(path, Some((OverlayKind::View, Some(object))))?;
         let new = self.in_blob_store(object)?;
         // It may have been an ordinary file when the guest opened it.
         let former = Identity::of(old.as_ref().map_or(host, |old| &old.metadata));
-        self.recorder.effects.push(Effect::Became(former, Identity::of(&new.metadata), file));
+        self.recorder.effects.push(Effect::Became(former, Identity::of(&new.metadata)));
         Ok(new)
     }
 

@@ -215,11 +215,7 @@ impl Overlay {
                 let mut names = self.names(from)?;
                 names.sort_by_key(|name| name == ".gitignore");
                 names.iter().try_for_each(|name| self.carry(carrying, &from.join(name), &to.join(name), depth + 1))?;
-                self.recorder.effects.push(Effect::Became(
-                    Identity::of(&moved.metadata),
-                    Identity::of(&new.metadata),
-                    None,
-                ));
+                self.recorder.effects.push(Effect::Became(Identity::of(&moved.metadata), Identity::of(&new.metadata)));
             }
             // The guest's mount goes wherever its folder does.
             (true, object) => {

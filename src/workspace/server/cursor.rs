@@ -3,11 +3,36 @@
 //! The host's descriptor is not moved while the guest reads on. After a seek, btrfs also lists what was made since the
 //! folder was opened, so a program that rewrites each file as it is listed would never come to the end.
 
+use super::nodes::NodeId;
+use crate::identity::Identity;
 use rustix::io::Result;
 use sbx_host::fs::{DirEntry, read_entries, seek_entries};
 use std::collections::VecDeque;
-
+use std::fs::File;
 use std::os::fd::AsFd;
+
+/// Of the listings that the guest has begun and not ended, so many can go on without a seek.
+const MAX_CURSORS: usize = 64;
+
+/// The guest opens no folder, so a listing is known only by its folder and how far it has come.
+#[derive(Default)]
+pub struct Cursors(VecDeque<((NodeId, Identity), File, Cursor)>);
+
+impl Cursors {
+    pub fn take(&mut self, folder: (NodeId, Identity), offset: u64) -> Option<(File, Cursor)> {
+        let is_at =
+            |cursor: &Cursor| cursor.offset == offset || cursor.entries.iter().any(|it| it.next_offset == offset);
+        let index = self.0.iter().rposition(|(listed, _, cursor)| *listed == folder && is_at(cursor))?;
+        self.0.remove(index).map(|(_, file, cursor)| (file, cursor))
+    }
+
+    pub fn keep(&mut self, folder: (NodeId, Identity), file: File, cursor: Cursor) {
+        if self.0.len() >= MAX_CURSORS {
+            self.0.pop_front();
+        }
+        self.0.push_back((folder, file, cursor));
+    }
+}
 
 #[derive(Default)]
 pub struct Cursor {

@@ -2,8 +2,8 @@
 
 use super::Server;
 use super::nodes::NodeId;
-use crate::fuse::translate::{self, OpenFlags};
-use crate::fuse::{Arguments, FallocateIn, InHeader, Transfer, WRITE_FROM_CACHE, opcode};
+use crate::fuse::translate;
+use crate::fuse::{Arguments, FallocateIn, InHeader, SetAttr, Transfer, WRITE_FROM_CACHE, opcode, set};
 use rustix::io::{Errno, Result};
 use sbx_base::disk_reserve::{self, Space};
 use sbx_host::fs::{Allocation, DeviceId};
@@ -21,18 +21,20 @@ pub struct Credit {
 impl Server {
     pub(super) fn check_room(&mut self, header: &InHeader, mut arguments: Arguments<'_>) -> Result<()> {
         match header.opcode {
-            opcode::WRITE => self.check_write(&arguments.take()?),
+            opcode::WRITE => self.check_write(header.node, &arguments.take()?),
             opcode::FALLOCATE => {
                 let request: FallocateIn = arguments.take()?;
                 let frees = translate::allocation(request.mode)? == Allocation::PunchHole;
-                let file = &self.handles.get(request.handle)?.file;
-                if frees || disk_reserve::fits(file, request.length) { Ok(()) } else { Err(Errno::NOSPC) }
+                let file = self.find(header.node)?.file;
+                if frees || disk_reserve::fits(file.file_system(), request.length) { Ok(()) } else { Err(Errno::NOSPC) }
             }
             opcode::CREATE | opcode::MKDIR | opcode::MKNOD | opcode::SYMLINK | opcode::LINK => {
                 self.check_step(header.node)
             }
             // Or the file would be emptied, and its new content then refused.
-            opcode::OPEN if OpenFlags::from_wire(arguments.take()?).truncates() => self.check_step(header.node),
+            opcode::SETATTR if arguments.take().is_ok_and(|it: SetAttr| it.valid & set::SIZE != 0 && it.size == 0) => {
+                self.check_step(header.node)
+            }
             _ => Ok(()),
         }
     }
@@ -41,12 +43,11 @@ impl Server {
         if disk_reserve::fits(self.writable(node)?.file.file_system(), STEP) { Ok(()) } else { Err(Errno::NOSPC) }
     }
 
-    fn check_write(&mut self, request: &Transfer) -> Result<()> {
-        let handle = self.handles.get(request.handle)?;
-        let device = self.tree.nodes.get(handle.node)?.identity.device;
+    fn check_write(&mut self, node: NodeId, request: &Transfer) -> Result<()> {
+        let device = self.tree.nodes.get(node)?.identity.device;
         let size = u64::from(request.size);
         if self.credit.device != device || self.credit.bytes < size {
-            let space = Space::of(&handle.file);
+            let space = Space::of(self.find(node)?.file.file_system());
             let bytes = size.max(STEP);
             if bytes > space.headroom() {
                 // A program that wrote through a mapping cannot be told any more, so that may take half of the reserve.

@@ -33,12 +33,9 @@ fn on_overlayfs_the_first_write_leaves_the_file_and_its_folders_as_the_guest_kno
 fn on_overlayfs_one_of_two_hard_links_can_be_written() {
     with_mounts("on_overlayfs_one_of_two_hard_links", OVERLAY, |root| {
         let mut guest = TestClient::start(root, "changes", &["merged/work"]);
-        // The guest's kernel tries an open once more after this error, but never a write.
-        let file = match guest.open("0/first", open_flag::WRONLY) {
-            Err(Errno::STALE) => guest.open("0/first", open_flag::WRONLY),
-            opened => opened,
-        };
-        guest.write_to(file.unwrap(), b"new").unwrap();
+        let file = guest.open("0/first", open_flag::WRONLY).unwrap();
+        guest.write_to(file, b"new").unwrap();
+        guest.release(file);
         let read = |name: &str| fs::read_to_string(root.join("merged/work").join(name)).unwrap();
         assert_eq!(["first", "second"].map(read), ["new\n", "old\n"]);
     });
@@ -48,8 +45,7 @@ fn on_overlayfs_one_of_two_hard_links_can_be_written() {
 fn fill(guest: &mut TestClient) -> Errno {
     let file = guest.open("0/large", open_flag::WRONLY).unwrap();
     let chunk = vec![7; 64 << 10];
-    let append =
-        Transfer { handle: file.handle, size: chunk.len() as u32, open_flags: open_flag::APPEND, ..Default::default() };
+    let append = Transfer { size: chunk.len() as u32, open_flags: open_flag::APPEND, ..Default::default() };
     loop {
         if let Err(error) = guest.ask(opcode::WRITE, file.node, &[append.as_bytes(), &chunk]) {
             guest.release(file);
@@ -82,7 +78,9 @@ fn at_the_reserve_a_file_is_neither_emptied_nor_made_until_there_is_room() {
         };
         assert_eq!(attempts(&mut guest), [Err(Errno::NOSPC); 3]);
         assert_eq!(fs::read(root.join("work/mine")).unwrap(), b"whole\n");
+        let large = guest.look_up("0/large").node;
         guest.unlink("0/large").unwrap();
+        assert_eq!(guest.ask(opcode::FORGET, large, &[u64::MAX.as_bytes()]), Err(Errno::INPROGRESS));
         assert_eq!(attempts(&mut guest), [Ok(()); 3]);
     });
 }
@@ -93,7 +91,7 @@ fn fallocate_cannot_take_the_reserve() {
         let mut guest = TestClient::start(root, "changes", &["work"]);
         let file = guest.open("0/large", open_flag::WRONLY).unwrap();
         let mut allocate = |mib: u64| {
-            let request = FallocateIn { handle: file.handle, length: mib << 20, ..FallocateIn::default() };
+            let request = FallocateIn { length: mib << 20, ..FallocateIn::default() };
             guest.ask(opcode::FALLOCATE, file.node, &[request.as_bytes()]).map(drop)
         };
         assert_eq!([allocate(97), allocate(90)], [Err(Errno::NOSPC), Ok(())]);

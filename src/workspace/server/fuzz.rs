@@ -1,10 +1,13 @@
 //! The file server against a guest that sends whatever some bytes say, for tests and the fuzzer.
 
-use super::Server;
+use super::{Inbox, Server};
 use crate::changes::{Changes, Recorder, Runs, Scope};
-use crate::fuse::{CreateIn, EntryOut, InHeader, OutHeader, ROOT, SetAttr, opcode, set};
+use crate::fuse::{CreateIn, EntryOut, InHeader, IoctlIn, OutHeader, ROOT, SetAttr, opcode, set};
 use crate::share::Share;
 use rustix::io::Errno;
+use sbx_host::fs::{MountTable, Watches};
+use sbx_protocol::lock_table::{Family, Kind, Span};
+use sbx_protocol::shares::{CALL_IOCTL, Call};
 use std::collections::BTreeMap;
 use std::fs;
 use std::io::Read;
@@ -43,7 +46,9 @@ impl Host {
         let shares =
             ["work", "work/locked:ro", "docs:ro"].map(|name| Share::parse(path(name).to_str().unwrap()).unwrap());
         let roots = shares.iter().map(|share| (share.clone(), share.open().unwrap())).collect();
-        Self { server: Server::new(roots, Recorder::files(&path("changes")).unwrap()).unwrap(), folder }
+        let mut server = Server::new(roots, Recorder::files(&path("changes")).unwrap()).unwrap();
+        server.watch_with(Inbox::new(Watches::new().unwrap(), MountTable::open().unwrap()).into());
+        Self { folder, server }
     }
 
     fn path(&self, name: &str) -> PathBuf {
@@ -85,15 +90,24 @@ impl Host {
 /// A request that is well enough formed to get somewhere.
 fn request(kind: u32, other: u64, names: [&str; 2], flags: u32) -> Vec<u8> {
     let [first, second] = names.map(|name| [name.as_bytes(), b"\0"].concat());
-    let valid = set::MODE | if flags & 1 == 0 { set::SIZE | set::HANDLE } else { set::MTIME | set::MTIME_NOW };
+    let valid = set::MODE | if flags & 1 == 0 { set::SIZE } else { set::MTIME | set::MTIME_NOW };
     match kind {
         opcode::LOOKUP | opcode::UNLINK | opcode::RMDIR | opcode::SYMLINK => [first, second].concat(),
         opcode::RENAME | opcode::LINK => [other.as_bytes(), &first, &second].concat(),
         opcode::RENAME2 => [other.as_bytes(), [flags & 7, 0].as_bytes(), &first, &second].concat(),
         opcode::MKDIR => [[0o755u32, 0].as_bytes(), &first].concat(),
         opcode::CREATE | opcode::MKNOD => [CreateIn { flags, mode: 0o644, unused: [0; 2] }.as_bytes(), &first].concat(),
-        opcode::OPEN => [flags, 0].as_bytes().into(),
-        opcode::SETATTR => SetAttr { valid, handle: other, mode: 0o777, ..SetAttr::default() }.as_bytes().into(),
+        opcode::IOCTL => {
+            let call = match flags {
+                0 => Call::Sync,
+                1 => Call::Settle,
+                2 => Call::Lock((other, Family::Record), Span::WHOLE, Kind::Write),
+                _ => Call::Closed(vec![other]),
+            };
+            [IoctlIn { command: CALL_IOCTL, ..IoctlIn::default() }.as_bytes(), &serde_json::to_vec(&call).unwrap()]
+                .concat()
+        }
+        opcode::SETATTR => SetAttr { valid, mode: 0o777, ..SetAttr::default() }.as_bytes().into(),
         _ => [[other, 0, 512, 0, 0].as_bytes(), &[b'x'; 512]].concat(),
     }
 }
@@ -120,7 +134,7 @@ const NAMES: [&str; 17] = [
 /// Those that change something, which are tried more often than the others.
 const CHANGES: [u32; 12] = {
     use opcode::*;
-    [LOOKUP, CREATE, CREATE, OPEN, WRITE, WRITE, RENAME, RENAME2, MKDIR, LINK, UNLINK, RELEASE]
+    [LOOKUP, CREATE, CREATE, SETATTR, WRITE, WRITE, RENAME, RENAME2, MKDIR, LINK, UNLINK, IOCTL]
 };
 const FLAGS: [u32; 7] = [0, 1, 2, 0o1001, 0o1000, 0o2002, u32::MAX];
 
@@ -228,11 +242,11 @@ mod tests {
     #[test]
     fn read_only_holds_even_through_the_writable_share_around_it() {
         let mut host = Host::new();
-        let write = [crate::fuse::open_flag::WRONLY, 0];
+        let write = request(opcode::WRITE, 0, ["", ""], 0);
         for (path, expected) in [("0/file", Ok(())), ("0/locked/file", Err(Errno::ROFS)), ("2/file", Err(Errno::ROFS))]
         {
             let node = host.node(path);
-            assert_eq!(host.ask(opcode::OPEN, node, &[write.as_bytes()]).map(drop), expected, "{path}");
+            assert_eq!(host.ask(opcode::WRITE, node, &[&write]).map(drop), expected, "{path}");
         }
     }
 

@@ -5,7 +5,7 @@
 use super::Server;
 use super::nodes::NodeId;
 use super::requests::put;
-use crate::fuse::translate::{self, OpenFlags};
+use crate::fuse::translate;
 use crate::fuse::{Arguments, Attr, AttrOut, EntryOut, InHeader, Name, opcode};
 use crate::identity::Identity;
 use rustix::fs::FileType;
@@ -42,7 +42,8 @@ impl Server {
                 arguments.0 =
                     arguments.0.get(if header.opcode == opcode::MKNOD { 16 } else { 8 }..).unwrap_or_default();
                 let name = self.real_name(node, arguments.name()?)?;
-                put(reply, self.look_up(node, Name::new(&name)?)?);
+                let entry = self.look_up(node, Name::new(&name)?)?;
+                put(reply, Some(entry).filter(|entry| entry.node != 0).ok_or(Errno::NOENT)?);
             }
             (opcode::UNLINK | opcode::RMDIR, _) => {
                 if self.current(node, arguments.name()?)?.is_some() {
@@ -50,9 +51,12 @@ impl Server {
                 }
             }
             (opcode::SETATTR | opcode::GETATTR, _) => {
+                // The guest takes the new times for its own doing, and keeps its pages.
+                if let Ok(found) = self.find(node) {
+                    self.observe(node, &found.metadata);
+                }
                 put(reply, AttrOut { attr: self.last_known(node), ..AttrOut::default() })
             }
-            (opcode::OPEN, _) => put(reply, self.open(node, OpenFlags::READ)?),
             _ => return Ok(false),
         }
         Ok(true)
@@ -74,7 +78,7 @@ impl Server {
         Ok(EntryOut { node, attr: self.last_known(node), ..EntryOut::default() })
     }
 
-    fn last_known(&self, node: NodeId) -> Attr {
+    pub(super) fn last_known(&self, node: NodeId) -> Attr {
         let kind =
             self.tree.nodes.get(node).map_or(
                 if node == PLACEHOLDER_NODES[1] { FileType::Directory } else { FileType::RegularFile },

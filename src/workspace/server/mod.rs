@@ -1,25 +1,24 @@
 //! The file server: handles FUSE requests on top of the [`Overlay`], whatever transport brings them.
 
 mod buffers;
+mod cache;
 mod contents;
 mod cursor;
-mod guest_cache;
-mod mutations;
-mod name_aliases;
-
 mod disk_reserve;
-
 #[cfg(test)]
 mod file_system_tests;
 #[cfg(any(test, feature = "fuzz"))]
 pub mod fuzz;
 #[cfg(test)]
 mod guest_view_tests;
-mod handles;
 mod host_edit_replay;
+mod init_calls;
 mod listing;
 mod locks;
+mod mutations;
+mod name_aliases;
 mod nodes;
+mod open_files;
 mod requests;
 mod snapshot;
 #[cfg(any(test, feature = "testing"))]
@@ -27,34 +26,40 @@ pub mod test_agent;
 #[cfg(any(test, feature = "testing"))]
 pub mod test_client;
 mod tree;
+pub(crate) mod upkeep;
 mod worktree_guard;
 
 use crate::changes::{Effect, Event, Owner, Recorder};
 use crate::fuse::{AttrOut, EntryOut, Name, ROOT};
-use crate::identity::Identity;
+use crate::identity::{Fingerprint, Identity};
 use crate::overlay::Overlay;
 use crate::rooted_dirs::RootedDirs;
 use crate::share::Share;
-use handles::Handles;
 use locks::Locks;
 use nodes::NodeId;
 use rustix::io::{Errno, Result};
-use sbx_host::fs::{FileRef, Metadata};
+use sbx_host::fs::Metadata;
+use std::collections::VecDeque;
 use std::fs::File;
 use std::os::fd::OwnedFd;
 use std::path::Path;
+use std::sync::Arc;
+use std::time::Duration;
 use tree::{Resolved, Root, Tree};
 
 pub(crate) use buffers::Buffers;
-pub(crate) use locks::Ticket;
+pub(crate) use cache::Inbox;
+pub(crate) use upkeep::Doorbell;
 
 pub struct Server {
     shares: Vec<Share>,
     tree: Tree,
-    handles: Handles,
+    cache: cache::GuestCache,
+    doorbell: Option<Arc<Doorbell>>,
+    open_files: open_files::OpenFiles,
+    closed: VecDeque<contents::Closed>,
+    cursors: cursor::Cursors,
     locks: Locks,
-    /// Set from a save or a load until the guest is heard from again.
-    is_paused: bool,
     overlay: Overlay,
     pub(crate) quota: crate::quota::Quota,
     /// How many more changes to read-only shares the event log is told of.
@@ -77,13 +82,18 @@ impl Server {
             folders.0.push((share.host.clone().into(), descriptor.try_clone()?));
             roots.push(Root { path: share.host.into(), descriptor, read_only: share.read_only, ancestors });
         }
+        let mut recorder = Recorder::new(folders, changes)?;
+        recorder.event_log.view_changes = Some(Default::default());
         Ok(Self {
             shares,
             tree: Tree::new(roots)?,
-            handles: Handles::default(),
+            cache: cache::GuestCache::default(),
+            doorbell: None,
+            open_files: open_files::OpenFiles::default(),
+            closed: VecDeque::new(),
+            cursors: cursor::Cursors::default(),
             locks: Locks::default(),
-            is_paused: false,
-            overlay: Overlay::new(Recorder::new(folders, changes)?),
+            overlay: Overlay::new(recorder),
             quota: crate::quota::Quota::of(u64::MAX),
             refusals: 1000,
             credit: disk_reserve::Credit::default(),
@@ -92,17 +102,16 @@ impl Server {
         })
     }
 
-    /// A node's file. One that was deleted or moved away is still there while the guest holds it open.
-    fn find(&self, node: NodeId) -> Result<Resolved> {
-        self.tree.find(node, &self.overlay).or_else(|error| {
-            let handle = self.handles.of(node).next().ok_or(error)?;
-            Ok(Resolved {
-                metadata: Metadata::of(&handle.file)?,
-                file: FileRef::of_open(&handle.file)?,
-                share: self.tree.nodes.get(node)?.share,
-                path: None,
-                read_only: handle.read_only,
-            })
+    /// A node's file. One that was deleted or moved away is still there while it is pinned.
+    fn find(&self, id: NodeId) -> Result<Resolved> {
+        let node = self.tree.nodes.get(id)?;
+        if node.open.has_lost_lock {
+            return Err(Errno::BADF);
+        }
+        self.tree.find(id, &self.overlay).or_else(|error| {
+            let file = node.open.pinned().ok_or(error)?;
+            let read_only = self.tree.roots[node.share].0.read_only;
+            Ok(Resolved { metadata: file.metadata()?, file, share: node.share, path: None, read_only })
         })
     }
 
@@ -131,32 +140,56 @@ impl Server {
         }
     }
 
+    /// The entry has no node if the guest is to see nothing under that name.
     fn look_up(&mut self, parent: NodeId, name: Name<'_>) -> Result<EntryOut> {
-        if parent == ROOT { self.tree.look_up_share(name) } else { self.look_in(&self.find(parent)?, parent, name) }
+        if parent == ROOT {
+            let (share, metadata) = self.tree.share_named(name)?;
+            let node = self.tree.nodes.remember(share, Identity::of(&metadata), ROOT, name)?;
+            let path = self.tree.roots[share].0.path.clone();
+            return Ok(EntryOut::new(node, cache::LONG, self.describe(node, &metadata, Some(&path))?));
+        }
+        let folder = self.find(parent)?;
+        let entry = self.look_in(&folder, parent, name)?;
+        if entry.node != 0 && entry.valid_seconds[0] > 0 {
+            self.note_lookup(parent, &folder.metadata);
+        }
+        Ok(entry)
     }
 
     fn look_in(&mut self, folder: &Resolved, parent: NodeId, name: Name<'_>) -> Result<EntryOut> {
+        self.watch_folder(parent, folder);
         let host = match folder.file.metadata_at(name.bytes()) {
             Err(Errno::NOENT) => None,
             other => Some(other?),
         };
-        let path = name.within(folder.path()?);
-        let seen = self.overlay.see_given(&path, host)?.ok_or(Errno::NOENT)?;
-        self.follow_effects();
-        let mut entry = self.tree.enter(folder.share, parent, name, &seen.metadata)?;
-        Owner { uid: entry.attr.uid, gid: entry.attr.gid } = self.overlay.recorder.owner_of(&path);
-        Ok(entry)
+        self.enter(folder, parent, name, host, None)
     }
 
-    /// A node's attributes, with the owner that the guest has given it.
-    fn describe(&mut self, node: NodeId, metadata: &Metadata) -> Result<AttrOut> {
-        let mut described = self.tree.describe(node, metadata)?;
-        if self.overlay.recorder.has_owners()
-            && let Some(path) = self.tree.paths(node).first()
-        {
-            Owner { uid: described.attr.uid, gid: described.attr.gid } = self.overlay.recorder.owner_of(path);
+    /// Tells the guest of what it is to see in place of `host`. `created` is the descriptor with which that was made.
+    fn enter(
+        &mut self,
+        folder: &Resolved,
+        parent: NodeId,
+        name: Name<'_>,
+        host: Option<Metadata>,
+        created: Option<File>,
+    ) -> Result<EntryOut> {
+        let path = name.within(folder.path()?);
+        let seen = self.overlay.see_given(&path, host)?;
+        self.follow_effects();
+        let Some(metadata) = seen.map(|seen| seen.metadata) else {
+            let lifetime = self.tell_absence(parent, &path, name, host.is_some());
+            return Ok(EntryOut::new(0, lifetime, AttrOut::new(Default::default(), Duration::ZERO)));
+        };
+        let node = self.tree.nodes.remember(folder.share, Identity::of(&metadata), parent, name)?;
+        self.tree.nodes.get_mut(node)?.open.checked = Some(Fingerprint::of(&metadata));
+        self.pin_entry(node, folder, name.bytes());
+        if let Some(file) = created {
+            self.note_created(node, file)?;
+            self.note_own_change(node, &metadata);
         }
-        Ok(described)
+        let lifetime = self.tell_name(parent, &path, name, node);
+        Ok(EntryOut::new(node, lifetime, self.describe(node, &metadata, Some(&path))?))
     }
 
     fn follow_effects(&mut self) {
@@ -164,13 +197,11 @@ impl Server {
             for share in self.tree.shares() {
                 match &effect {
                     Effect::Deleted(identity) => self.tree.nodes.deleted(share, *identity),
-                    Effect::Became(old, new, file) => {
-                        if let Some(node) = self.tree.nodes.rebind(share, *old, *new)
-                            && let Some(file) = file
-                        {
-                            self.handles.redirect(node, file);
-                        }
-                    }
+                    Effect::Became(old, new) => match self.tree.nodes.rebind(share, *old, *new) {
+                        Some(node) if new.kind().is_dir() => self.watch_again(node),
+                        Some(node) => self.reopen(node),
+                        None => {}
+                    },
                 }
             }
         }

@@ -1,7 +1,7 @@
 //! Every request that alters something. Each starts from [`Server::writable`], and is carried out by the overlay.
 
 use super::Server;
-use super::handles::Handle;
+use super::cache::Known;
 use super::nodes::NodeId;
 use super::tree::Resolved;
 use crate::changes::{Intent, Owner};
@@ -11,9 +11,10 @@ use crate::guard::worktrees::Action;
 use crate::identity::Identity;
 use crate::overlay::New;
 use rustix::fs::Mode;
-use rustix::fs::{self, FileType, OFlags, Timespec, Timestamps};
+use rustix::fs::{self, Timespec, Timestamps};
 use rustix::io::{Errno, Result};
-use sbx_host::fs::{Metadata, RenameMode};
+use sbx_host::fs::RenameMode;
+use sbx_protocol::shares::CacheHint;
 use std::fs::File;
 use std::path::PathBuf;
 
@@ -32,6 +33,7 @@ struct Place {
     share: usize,
     path: PathBuf,
     occupant: Option<Identity>,
+    node: Option<NodeId>,
 }
 
 impl Server {
@@ -40,6 +42,12 @@ impl Server {
             found if found.read_only => Err(Errno::ROFS),
             // The host has moved it, perhaps to a guarded name or out of the share.
             Resolved { path: None, metadata, .. } if metadata.links > 0 => Err(Errno::STALE),
+            // The host has deleted or replaced it, and the guest may have opened it only since.
+            Resolved { path: None, .. }
+                if !self.tree.nodes.get(node).is_ok_and(|it| it.open.is_writing || it.open.is_deleted) =>
+            {
+                Err(Errno::STALE)
+            }
             found => Ok(found),
         }
     }
@@ -47,6 +55,7 @@ impl Server {
     /// Readies a node to be changed, and returns the file to change. [`Self::changed`] and [`Self::finish`] follow.
     pub(super) fn admit(&mut self, node: NodeId, edit: Edit) -> Result<Resolved> {
         let found = self.writable(node)?;
+        self.observe(node, &found.metadata);
         let Some(path) = &found.path else { return Ok(found) };
         if !found.kind().is_dir() {
             self.protect_worktrees(path, Action::Alter)?;
@@ -72,6 +81,10 @@ impl Server {
                 for path in self.tree.paths(node) {
                     self.overlay.recorder.wrote(&path, &now, bytes);
                 }
+                self.note_own_change(node, &now);
+                if bytes > 0 {
+                    self.note_pages(node, &now);
+                }
             }
             Err(error) => {
                 tracing::warn!(%error, path = ?found.path, "cannot record a write, so undo will take it for the user's")
@@ -82,30 +95,21 @@ impl Server {
     /// Each write is admitted anew, since a file may have been renamed, or become guarded, while it was open.
     pub(super) fn write_through<T>(
         &mut self,
-        number: u64,
+        node: NodeId,
         edit: Edit,
         length: u64,
         write: impl FnOnce(&File) -> Result<T>,
     ) -> Result<T> {
-        let node = self.writing_handle(number)?.node;
-        let admitted = self.admit(node, edit)?;
-        let written = write(self.file_to_write(number, &admitted)?);
-        self.changed(node, &admitted, length);
-        written
-    }
-
-    fn writing_handle(&self, number: u64) -> Result<&Handle> {
-        Some(self.handles.get(number)?).filter(|handle| handle.can_write).ok_or(Errno::BADF)
-    }
-
-    /// A handle's file, if that is the one that was admitted.
-    fn file_to_write(&self, number: u64, admitted: &Resolved) -> Result<&File> {
-        let file = &self.writing_handle(number)?.file;
-        if Identity::of(&Metadata::of(file)?) == Identity::of(&admitted.metadata) {
-            Ok(file)
-        } else {
-            Err(Errno::STALE)
+        let was_writing = self.tree.nodes.get(node)?.open.is_writing;
+        if !was_writing {
+            self.find_shown(node)?;
         }
+        let admitted = self.admit(node, edit)?;
+        let written = self.writer(node, &admitted).and_then(write);
+        self.changed(node, &admitted, length);
+        self.tree.nodes.get_mut(node)?.open.is_writing = was_writing || written.is_ok();
+        self.finish(node);
+        written
     }
 
     /// Does `work` while no command changes the shares.
@@ -127,25 +131,8 @@ impl Server {
 
     /// To be called when the guest stops running, with files open or not.
     pub fn close_all_steps(&mut self) -> Result<()> {
+        self.finish_closed(None)?;
         self.exclusively(|server| server.overlay.recorder.close_all_steps().and_then(|()| server.overlay.flush_idle()))
-    }
-
-    fn has_writer(&self, node: NodeId) -> bool {
-        self.handles.of(node).any(|handle| handle.can_write)
-    }
-
-    pub(super) fn finish(&mut self, node: NodeId) {
-        if !self.has_writer(node) {
-            // A place that the node has lost may be another's by now.
-            let is_busy = |path: &PathBuf| self.overlay.recorder.is_busy(path) || self.overlay.entry_at(path).is_some();
-            let identity = self.tree.nodes.get(node).map(|node| node.identity).ok();
-            for path in Vec::from_iter(self.tree.paths(node).into_iter().filter(is_busy)) {
-                if self.overlay.see(&path).ok().flatten().map(|seen| Identity::of(&seen.metadata)) == identity {
-                    self.overlay.closed(&path);
-                }
-            }
-            self.follow_effects();
-        }
     }
 
     fn place(&mut self, folder: NodeId, name: Name<'_>) -> Result<Place> {
@@ -154,27 +141,80 @@ impl Server {
         if found.file.metadata_at(name.bytes()).is_ok_and(|host| self.tree.pinned.contains(&Identity::of(&host))) {
             return Err(Errno::BUSY);
         }
-        let occupant = self.overlay.see(&path)?.map(|seen| Identity::of(&seen.metadata));
+        self.watch_folder(folder, &found);
+        let seen = self.overlay.see(&path)?;
         self.follow_effects();
-        Ok(Place { share: found.share, occupant, path })
+        let occupant = seen.map(|seen| Identity::of(&seen.metadata));
+        let node = occupant.and_then(|identity| self.tree.nodes.with_identity(found.share, identity));
+        if let Some((node, seen)) = node.zip(seen) {
+            self.observe(node, &seen.metadata);
+            // The guest may have it open. If it cannot be read, it is pinned all the same.
+            let _ = self.pin(node);
+        }
+        Ok(Place { share: found.share, occupant, node, path })
     }
 
-    pub(super) fn make(&mut self, folder: NodeId, name: Name<'_>, new: New<'_>) -> Result<(EntryOut, Option<File>)> {
+    /// A program mostly closes a file just before it gives it its name, and init may not have said so yet. If it writes
+    /// more, that is admitted anew.
+    fn finish_before_naming(&mut self, node: NodeId) {
+        if let Ok(found) = self.tree.nodes.get_mut(node) {
+            found.open.is_writing = false;
+        }
+        if self.tree.nodes.get(node).is_ok_and(|node| node.identity.kind().is_file()) {
+            self.finish(node);
+        }
+    }
+
+    /// Notes that the guest's own request has taken a name from the file that had it.
+    fn note_unnamed(&mut self, place: &Place, folder: NodeId, name: Name<'_>) -> Option<Known> {
+        self.note_own_entries(folder);
+        let known = self.tree.nodes.cached(folder)?.folder.as_mut().and_then(|cached| cached.set(name.bytes(), None));
+        if let Some(identity) = place.occupant {
+            self.tree.nodes.removed(place.share, identity, folder, name);
+        }
+        known
+    }
+
+    fn note_deleted(&mut self, place: &Place) {
+        if let Some(node) = place.node.and_then(|node| self.tree.nodes.get_mut(node).ok()) {
+            node.open.is_deleted = true;
+        }
+    }
+
+    /// Notes that the guest's own request has moved a file here. What it knew of the old name it now holds of this.
+    fn note_moved(&mut self, moved: &Place, folder: NodeId, name: Name<'_>, known: Option<Known>) {
+        let Some((identity, node)) = moved.occupant.zip(moved.node) else { return };
+        self.tree.nodes.placed(moved.share, identity, folder, name);
+        self.note_renamed(folder, name, node, known);
+    }
+
+    pub(super) fn make(&mut self, folder: NodeId, name: Name<'_>, new: New<'_>) -> Result<EntryOut> {
         let name = self.real_name(folder, name)?;
         let found = self.writable(folder)?;
         let name = Name::new(&name)?;
         let action = if matches!(new, New::Folder(_)) { Action::MakeFolder } else { Action::Alter };
         let path = found.join(name)?;
         self.protect_worktrees(&path, action)?;
+        self.watch_folder(folder, &found);
         let file = self.overlay.make(&path, new)?;
         log_lost_owner(self.overlay.recorder.note_maker(&path, self.caller));
         self.follow_effects();
-        Ok((self.look_in(&found, folder, name)?, file))
+        self.enter_made(&found, folder, name, file)
+    }
+
+    fn enter_made(&mut self, found: &Resolved, folder: NodeId, name: Name<'_>, file: Option<File>) -> Result<EntryOut> {
+        self.note_own_entries(folder);
+        let host = found.file.metadata_at(name.bytes()).ok();
+        if host.is_some() {
+            self.learn_letter_case(folder, found, name)?;
+        }
+        Some(self.enter(found, folder, name, host, file)?).filter(|entry| entry.node != 0).ok_or(Errno::NOENT)
     }
 
     /// The new name could be written through, so the old one must be writable too.
     pub(super) fn link(&mut self, source: NodeId, folder: NodeId, name: Name<'_>) -> Result<EntryOut> {
         let name = self.real_name(folder, name)?;
+        self.finish_before_naming(source);
         let source = self.writable(source)?;
         let found = self.writable(folder)?;
         let name = Name::new(&name)?;
@@ -185,17 +225,20 @@ impl Server {
         self.protect_worktrees(&found.join(name)?, Action::Alter)?;
         self.overlay.link(source.path().map_err(|_| Errno::NOENT)?, &found.join(name)?)?;
         self.follow_effects();
-        self.look_in(&found, folder, name)
+        self.watch_folder(folder, &found);
+        self.enter_made(&found, folder, name, None)
     }
 
     pub(super) fn remove(&mut self, folder: NodeId, name: Name<'_>, is_folder: bool) -> Result<()> {
         let place = self.place(folder, name)?;
         self.protect_worktrees(&place.path, Action::Remove)?;
+        if is_folder {
+            self.unpin_deleted();
+        }
         self.overlay.remove(&place.path, is_folder)?;
         log_lost_owner(self.overlay.recorder.take_owners(&place.path).map(drop));
-        if let Some(identity) = place.occupant {
-            self.tree.nodes.removed(place.share, identity, folder, name);
-        }
+        self.note_unnamed(&place, folder, name);
+        self.note_deleted(&place);
         Ok(())
     }
 
@@ -205,28 +248,34 @@ impl Server {
         (new_folder, new_name): (NodeId, Name<'_>),
         mode: RenameMode,
     ) -> Result<()> {
-        let old = self.place(old_folder, old_name)?;
+        let mut old = self.place(old_folder, old_name)?;
+        let is_unfinished = self.overlay.recorder.is_busy(&old.path) || self.overlay.entry_at(&old.path).is_some();
+        if let Some(node) = old.node.filter(|_| is_unfinished) {
+            self.finish_before_naming(node);
+            old = self.place(old_folder, old_name)?;
+        }
         let new = self.place(new_folder, new_name)?;
         let share = old.share;
         if new.share != share {
             return Err(Errno::XDEV);
         }
         if self.discards_rename(&old.path, &new.path, mode)? {
+            // The guest takes the deleted file to have the new name.
+            self.cache.hints.add(CacheHint::Name(new_folder, new_name.bytes().into()));
+            self.ring();
             return self.remove(old_folder, old_name, false);
         }
         let held = self.overlay.rename(&old.path, &new.path, mode)?;
         // Two links to one file both stay.
         if old.occupant != new.occupant {
             log_lost_owner(self.overlay.recorder.move_owners(&old.path, &new.path, mode == RenameMode::Exchange));
-            if let Some(moved) = old.occupant {
-                self.tree.nodes.placed(share, moved, new_folder, new_name);
-                self.tree.nodes.removed(share, moved, old_folder, old_name);
-            }
-            if let Some(displaced) = new.occupant {
-                if mode == RenameMode::Exchange {
-                    self.tree.nodes.placed(share, displaced, old_folder, old_name);
-                }
-                self.tree.nodes.removed(share, displaced, new_folder, new_name);
+            let was_old = self.note_unnamed(&old, old_folder, old_name);
+            let was_new = self.note_unnamed(&new, new_folder, new_name);
+            self.note_moved(&old, new_folder, new_name, was_old);
+            if mode == RenameMode::Exchange {
+                self.note_moved(&new, old_folder, old_name, was_new);
+            } else {
+                self.note_deleted(&new);
             }
         }
         self.follow_effects();
@@ -235,7 +284,7 @@ impl Server {
                 .overlay
                 .see(&path)?
                 .and_then(|seen| self.tree.nodes.with_identity(share, Identity::of(&seen.metadata)));
-            if !node.is_some_and(|node| self.has_writer(node)) {
+            if !node.is_some_and(|node| self.tree.nodes.get(node).is_ok_and(|node| node.open.is_writing)) {
                 self.overlay.closed(&path);
             }
         }
@@ -243,7 +292,7 @@ impl Server {
     }
 
     /// A change of owner is only recorded. The host's file stays the user's.
-    pub(super) fn set_attributes(&mut self, node: NodeId, wanted: &SetAttr) -> Result<Metadata> {
+    pub(super) fn set_attributes(&mut self, node: NodeId, wanted: &SetAttr) -> Result<Resolved> {
         self.find_shown(node)?;
         let found = self.writable(node)?;
         let has = |field| wanted.valid & field != 0;
@@ -253,44 +302,33 @@ impl Server {
             let gid = if has(set::GID) { wanted.gid } else { old.gid };
             self.overlay.recorder.change_owner(path, found.kind().is_dir(), Owner { uid, gid })?;
         }
-        let is_change = has(set::SIZE)
-            || (has(set::MODE)
-                && safe_permissions(wanted.mode, found.kind()) != Mode::from_raw_mode(found.metadata.mode.into()));
-        if is_change {
-            let edit = if has(set::SIZE) { Edit::From(wanted.size) } else { Edit::Mode };
-            let changed = self.admit(node, edit).and_then(|found| {
-                let changed = self.change(node, &found, wanted);
+        if has(set::SIZE) {
+            // The guest has mostly just opened the file, and its writes are yet to come.
+            self.write_through(node, Edit::From(wanted.size), 0, |file| fs::ftruncate(file, wanted.size))?;
+        }
+        let mode = Some(safe_permissions(wanted.mode, found.kind())).filter(|_| has(set::MODE));
+        let old_mode = Mode::from_raw_mode(found.metadata.mode.into());
+        if let Some(mode) = mode.filter(|mode| *mode != old_mode) {
+            self.tree.nodes.get_mut(node)?.open.was_writable |= old_mode.contains(Mode::WUSR);
+            let changed = self.admit(node, Edit::Mode).and_then(|found| {
+                let changed = if found.kind().is_symlink() { Err(Errno::OPNOTSUPP) } else { found.file.set_mode(mode) };
                 self.changed(node, &found, 0);
                 changed
             });
             self.finish(node);
             changed?;
-            return self.find(node).map(|found| found.metadata);
         }
-        match &found.path {
-            Some(path) => self.overlay.recorder.retime(path, || set_times(&found, wanted))?,
-            None => set_times(&found, wanted)?,
-        }
-        found.file.metadata()
-    }
-
-    fn change(&self, node: NodeId, found: &Resolved, wanted: &SetAttr) -> Result<()> {
-        let has = |field| wanted.valid & field != 0;
-        if has(set::MODE) {
-            match found.kind() {
-                FileType::Symlink => Err(Errno::OPNOTSUPP),
-                kind => found.file.set_mode(safe_permissions(wanted.mode, kind)),
-            }?;
-        }
-        if has(set::SIZE) {
-            // Through its handle, a file can be cut even after it has lost its write permission.
-            if has(set::HANDLE) && self.handles.get(wanted.handle).is_ok_and(|handle| handle.node == node) {
-                fs::ftruncate(self.file_to_write(wanted.handle, found)?, wanted.size)?;
-            } else {
-                fs::ftruncate(found.file.reopen(OFlags::WRONLY)?, wanted.size)?;
+        let mut found = if has(set::SIZE | set::MODE) { self.writable(node)? } else { found };
+        if has(set::ATIME | set::MTIME) {
+            self.observe(node, &found.metadata);
+            match &found.path {
+                Some(path) => self.overlay.recorder.retime(path, || set_times(&found, wanted))?,
+                None => set_times(&found, wanted)?,
             }
+            found.metadata = found.file.metadata()?;
+            self.note_own_change(node, &found.metadata);
         }
-        set_times(found, wanted)
+        Ok(found)
     }
 }
 

@@ -20,7 +20,7 @@ pub struct Listing {
 }
 
 /// Short names, and other forms of Unicode, are aliases even where letter case counts.
-fn is_plain(name: &[u8]) -> bool {
+pub(super) fn is_plain(name: &[u8]) -> bool {
     name.is_ascii() && !name.contains(&b'~')
 }
 
@@ -40,16 +40,21 @@ impl Server {
         let Some(file) = folder.file.metadata_at(given).ok().map(|found| Identity::of(&found)) else {
             return Ok(given.into());
         };
-        let other = in_other_case(given);
-        if ignores_case.is_none() && other != given {
-            // Two links to one file may be named so too, and the listing then has the name.
-            let is_found = folder.file.metadata_at(&other[..]).is_ok();
-            self.tree.nodes.get_mut(parent)?.ignores_case = Some(is_found);
-            if !is_found && is_plain(given) {
-                return Ok(given.into());
-            }
+        self.learn_letter_case(parent, &folder, name)?;
+        if is_plain(given) && self.tree.nodes.get(parent)?.ignores_case == Some(false) {
+            return Ok(given.into());
         }
         self.listed_name(&folder, given, file)
+    }
+
+    /// Finds out whether a folder ignores letter case, from a name that it has.
+    pub(super) fn learn_letter_case(&mut self, node: NodeId, folder: &Resolved, name: Name<'_>) -> Result<()> {
+        let ignores_case = &mut self.tree.nodes.get_mut(node)?.ignores_case;
+        if ignores_case.is_none() && name.bytes().iter().any(u8::is_ascii_alphabetic) {
+            // Two links to one file may be named so too, and the listing then has the name.
+            *ignores_case = Some(folder.file.metadata_at(&in_other_case(name.bytes())[..]).is_ok());
+        }
+        Ok(())
     }
 
     fn listed_name(&mut self, folder: &Resolved, given: &[u8], file: Identity) -> Result<Vec<u8>> {

@@ -1,12 +1,14 @@
-//! The files that the guest knows of. A node is a parent, a name and an identity, and holds no descriptor.
+//! The files that the guest knows of. A node is a parent, a name and an identity.
 
-use super::guest_cache::GuestCache;
+use super::cache::CachedNode;
+use super::open_files::OpenFile;
 use crate::fuse::{Name, ROOT};
 use crate::identity::Identity;
 use rustix::fs::FileType;
 use rustix::io::{Errno, Result};
+use sbx_host::fs::WatchId;
 use serde::{Deserialize, Serialize};
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 
 /// Far above what a guest's caches hold. Past it, the guest gets an error instead of the host's memory.
 const MAX_NODES: usize = 4 << 20;
@@ -14,7 +16,7 @@ const MAX_NODES: usize = 4 << 20;
 const MAX_PLACES: usize = 8;
 const MAX_DEPTH: usize = 2048;
 
-pub type NodeId = u64;
+pub use sbx_protocol::shares::NodeId;
 
 #[derive(Serialize, Deserialize)]
 pub struct Node {
@@ -24,16 +26,20 @@ pub struct Node {
     places: Vec<(NodeId, Box<[u8]>)>,
     /// The guest's lookups, and the places that have this as their parent.
     references: u64,
-    /// The change time and size when it was last opened.
-    pub opened_as: Option<(i64, u32, u64)>,
+    #[serde(default)]
+    pub open: OpenFile,
     #[serde(skip)]
-    pub cached: GuestCache,
+    pub cached: CachedNode,
     /// For a folder: whether it takes a name in other letter case for the same. Absent until that has been tried.
     #[serde(skip)]
     pub ignores_case: Option<bool>,
 }
 
 impl Node {
+    pub fn places(&self) -> impl Iterator<Item = (NodeId, &[u8])> {
+        self.places.iter().map(|(parent, name)| (*parent, &**name))
+    }
+
     /// Which of its places this is, if any.
     fn place(&self, parent: NodeId, name: Name<'_>) -> Option<usize> {
         self.places.iter().position(|place| (place.0, &*place.1) == (parent, name.bytes()))
@@ -45,23 +51,34 @@ pub type Route<'a> = Vec<(&'a [u8], &'a Node)>;
 
 #[derive(Default, Serialize, Deserialize)]
 pub struct Nodes {
-    by_id: HashMap<NodeId, Node>,
+    by_id: BTreeMap<NodeId, Box<Node>>,
     #[serde(skip)]
     by_identity: HashMap<(usize, Identity), NodeId>,
     /// An id is never used twice.
     issued: u64,
+    /// Those of the folders that have been forgotten.
+    #[serde(skip)]
+    pub ended_watches: Vec<(WatchId, NodeId)>,
 }
 
 impl Nodes {
     pub fn get(&self, id: NodeId) -> Result<&Node> {
-        self.by_id.get(&id).ok_or(Errno::STALE)
+        self.by_id.get(&id).map(Box::as_ref).ok_or(Errno::STALE)
     }
 
     /// The oldest first.
     pub fn ids(&self) -> Vec<NodeId> {
-        let mut ids = Vec::from_iter(self.by_id.keys().copied());
-        ids.sort_unstable();
-        ids
+        self.by_id.keys().copied().collect()
+    }
+
+    /// Those that are newer than `id`, the oldest first.
+    pub fn after(&self, id: NodeId) -> impl Iterator<Item = (NodeId, &Node)> {
+        self.by_id.range(id.saturating_add(1)..).map(|(id, node)| (*id, &**node))
+    }
+
+    /// The folder in which it was last seen.
+    pub fn parent(&self, id: NodeId) -> Option<&Node> {
+        self.get(self.get(id).ok()?.places.first()?.0).ok()
     }
 
     /// Says which file a node that was loaded stands for.
@@ -78,10 +95,10 @@ impl Nodes {
     }
 
     pub fn get_mut(&mut self, id: NodeId) -> Result<&mut Node> {
-        self.by_id.get_mut(&id).ok_or(Errno::STALE)
+        self.by_id.get_mut(&id).map(Box::as_mut).ok_or(Errno::STALE)
     }
 
-    pub fn cached(&mut self, id: NodeId) -> Option<&mut GuestCache> {
+    pub fn cached(&mut self, id: NodeId) -> Option<&mut CachedNode> {
         self.by_id.get_mut(&id).map(|node| &mut node.cached)
     }
 
@@ -93,19 +110,16 @@ impl Nodes {
             None => {
                 self.issued += 1;
                 let id = ROOT + self.issued;
-                let cached = GuestCache::default();
-                self.by_id.insert(
-                    id,
-                    Node {
-                        share,
-                        identity,
-                        places: Vec::new(),
-                        references: 0,
-                        opened_as: None,
-                        cached,
-                        ignores_case: None,
-                    },
-                );
+                let node = Node {
+                    share,
+                    identity,
+                    places: Vec::new(),
+                    references: 0,
+                    open: OpenFile::default(),
+                    cached: CachedNode::default(),
+                    ignores_case: None,
+                };
+                self.by_id.insert(id, node.into());
                 self.by_identity.insert((share, identity), id);
                 id
             }
@@ -165,7 +179,7 @@ impl Nodes {
     /// Counts one lookup of the newest node that had this place and is not the file `current`. It searches them all.
     pub fn recall(&mut self, parent: NodeId, name: Name<'_>, current: Option<Identity>) -> Option<NodeId> {
         let was_here = |node: &Node| Some(node.identity) != current && node.place(parent, name).is_some();
-        let (id, node) = self.by_id.iter_mut().filter(|(_, node)| was_here(node)).max_by_key(|(id, _)| **id)?;
+        let (id, node) = self.by_id.iter_mut().rev().find(|(_, node)| was_here(node))?;
         node.references += 1;
         Some(*id)
     }
@@ -181,7 +195,11 @@ impl Nodes {
                 if self.by_identity.get(&(node.share, node.identity)) == Some(&id) {
                     self.by_identity.remove(&(node.share, node.identity));
                 }
-                pending.extend(node.places.iter().map(|(parent, _)| (*parent, 1)));
+                self.ended_watches.extend(node.cached.folder.as_ref().and_then(|it| it.watch).map(|watch| (watch, id)));
+                for (parent, name) in node.places() {
+                    self.cached(parent).into_iter().for_each(|folder| folder.note_forgotten(name, id));
+                    pending.push((parent, 1));
+                }
             }
         }
     }

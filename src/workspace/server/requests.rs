@@ -2,19 +2,17 @@
 
 use super::Server;
 use super::buffers::Buffers;
-use super::guest_cache::VALID_SECONDS;
-use super::handles::Handles;
+use super::cache::LONG;
 use super::mutations::Edit;
-use super::nodes::{NodeId, Nodes};
-use super::tree::name_valid_seconds;
+use super::nodes::NodeId;
 use crate::changes::Owner;
 use crate::fuse::translate::{self, OpenFlags, safe_permissions};
-use crate::fuse::{self, Arguments, Attr, AttrOut, EntryOut, InHeader, Name, OutHeader, ROOT, feature, opcode};
+use crate::fuse::{self, Arguments, Attr, AttrOut, InHeader, Name, OutHeader, ROOT, feature, opcode};
 use crate::overlay::New;
 use rustix::fs::{self, FileType};
 use rustix::io::{Errno, Result};
 use sbx_host::fs::Allocation;
-use sbx_protocol::signalled_thread;
+use sbx_protocol::shares::REFRESH_GROUP;
 use zerocopy::{Immutable, IntoBytes};
 
 pub(super) fn put(reply: &mut Vec<u8>, value: impl IntoBytes + Immutable) {
@@ -22,11 +20,8 @@ pub(super) fn put(reply: &mut Vec<u8>, value: impl IntoBytes + Immutable) {
 }
 
 impl Server {
-    /// Returns the length of its reply in `room`: none if the request takes none, is too short to have one, or is
-    /// [`Self::deferred`].
+    /// Returns the length of its reply in `room`: none if the request takes none, or is too short to have one.
     pub fn handle_request(&mut self, mut given: Buffers<'_>, mut room: Buffers<'_>) -> usize {
-        self.locks.waits.deferred = None;
-        self.note_resume();
         // All but a file's content is copied out first, so the guest cannot change it once it has been checked.
         let mut request = Vec::with_capacity(512);
         let mut reply = Vec::with_capacity(512);
@@ -44,6 +39,7 @@ impl Server {
             if let Err(error) = self.forget(&header, arguments) {
                 tracing::debug!(%error, "a FORGET request is cut short");
             }
+            self.end_watches();
             return 0;
         }
         let mut for_header = room.take(size_of::<OutHeader>());
@@ -51,8 +47,10 @@ impl Server {
             if !server.replay(&header, Arguments(arguments.0), &mut reply)? {
                 server.check_room(&header, Arguments(arguments.0))?;
                 match header.opcode {
-                    opcode::READ => return server.read(&arguments.take()?, &mut room),
-                    opcode::WRITE => put(&mut reply, [server.write(&arguments.take()?, &mut given)? as u32, 0]),
+                    opcode::READ => return server.read(header.node, &arguments.take()?, &mut room),
+                    opcode::WRITE => {
+                        put(&mut reply, [server.write(header.node, &arguments.take()?, &mut given)? as u32, 0])
+                    }
                     _ => server.dispatch(&header, arguments, &mut reply)?,
                 }
             }
@@ -66,14 +64,6 @@ impl Server {
         self.follow_effects();
         if outcome == Err(Errno::ROFS) {
             self.note_refusal(header.node);
-        }
-        if header.opcode == opcode::SETATTR
-            && let Some(cached) = self.tree.nodes.cached(header.node)
-        {
-            cached.note_setattr();
-        }
-        if self.deferred().is_some() {
-            return 0;
         }
         for_header.copy_in(OutHeader::new(header.unique, outcome).as_bytes()) + outcome.unwrap_or(0)
     }
@@ -96,44 +86,35 @@ impl Server {
             opcode::INIT => put(reply, self.start(&arguments.take()?)?),
             opcode::DESTROY => self.reset(),
             opcode::LOOKUP => {
-                let name = self.real_name(node, arguments.name()?)?;
-                let name = Name::new(&name)?;
-                match self.look_up(node, name) {
-                    // An entry with no node lets the guest remember that the name is free.
-                    Err(Errno::NOENT) => {
-                        put(reply, EntryOut { valid_seconds: [name_valid_seconds(name); 2], ..EntryOut::default() })
-                    }
-                    entry => put(reply, entry?),
+                let given = arguments.name()?;
+                let name = self.real_name(node, given)?;
+                let mut entry = self.look_up(node, Name::new(&name)?)?;
+                // No event would come under an alias.
+                if name != given.bytes() {
+                    entry.valid_seconds[0] = 0;
                 }
+                put(reply, entry);
             }
             opcode::GETATTR if node == ROOT => {
                 let attr = Attr { inode: ROOT, mode: fuse::file_type::DIRECTORY | 0o555, links: 2, ..Attr::default() };
-                put(reply, AttrOut { valid_seconds: VALID_SECONDS, unused: 0, attr })
+                put(reply, AttrOut::new(attr, LONG));
             }
+            opcode::GETATTR if header.gid == REFRESH_GROUP => put(reply, self.refresh(node)?),
             opcode::GETATTR => {
-                let metadata = self.find(node)?.metadata;
-                put(reply, self.describe(node, &metadata)?);
+                let found = self.find(node)?;
+                put(reply, self.describe(node, &found.metadata, found.path.as_deref())?);
             }
             opcode::SETATTR => {
-                let wanted: fuse::SetAttr = arguments.take()?;
-                // A file that was closed for a lost lock must not be cut through its name instead.
-                if wanted.valid & fuse::set::HANDLE != 0 {
-                    self.handles.get(wanted.handle)?;
-                }
-                let metadata = self.set_attributes(node, &wanted)?;
-                put(reply, self.describe(node, &metadata)?);
+                let found = self.set_attributes(node, &arguments.take()?)?;
+                put(reply, self.describe(node, &found.metadata, found.path.as_deref())?);
             }
             opcode::READLINK => reply.extend(self.find(node)?.file.read_link()?),
-            opcode::STATFS if let Some(thread) = signalled_thread(header.gid) => {
-                self.report_signal(thread);
-                put(reply, fuse::StatfsOut::default());
-            }
             opcode::STATFS => put(reply, self.capacity(node)?),
 
-            opcode::SYMLINK => put(reply, self.make(node, arguments.name()?, New::Symlink(arguments.text()?))?.0),
+            opcode::SYMLINK => put(reply, self.make(node, arguments.name()?, New::Symlink(arguments.text()?))?),
             opcode::MKDIR => {
                 let mode = safe_permissions(arguments.take::<[u32; 2]>()?[0], FileType::Directory);
-                put(reply, self.make(node, arguments.name()?, New::Folder(mode))?.0);
+                put(reply, self.make(node, arguments.name()?, New::Folder(mode))?);
             }
             opcode::MKNOD => {
                 let mode = arguments.take::<[u32; 4]>()?[0];
@@ -141,7 +122,7 @@ impl Server {
                 else {
                     return Err(Errno::PERM);
                 };
-                put(reply, self.make(node, arguments.name()?, New::Node(kind, safe_permissions(mode, kind)))?.0);
+                put(reply, self.make(node, arguments.name()?, New::Node(kind, safe_permissions(mode, kind)))?);
             }
             opcode::LINK => put(reply, self.link(arguments.take()?, node, arguments.name()?)?),
             opcode::UNLINK | opcode::RMDIR => {
@@ -156,26 +137,16 @@ impl Server {
                 self.rename((node, Name::new(&old)?), (folder, Name::new(&new)?), translate::rename_mode(flags)?)?;
             }
 
-            opcode::OPEN => put(reply, self.open(node, OpenFlags::from_wire(arguments.take()?))?),
-            opcode::OPENDIR => put(reply, fuse::OpenOut { flags: 0, ..self.open(node, OpenFlags::READ)? }),
             opcode::CREATE => {
                 let request: fuse::CreateIn = arguments.take()?;
-                let (entry, opened) =
-                    self.create_and_open(node, arguments.name()?, OpenFlags::from_wire(request.flags), request.mode)?;
-                put(reply, entry);
-                put(reply, opened);
+                put(reply, self.create(node, arguments.name()?, OpenFlags::from_wire(request.flags), request.mode)?);
+                put(reply, fuse::OpenOut { flags: fuse::KEEP_CACHE, ..fuse::OpenOut::default() });
             }
-            opcode::READDIR | opcode::READDIRPLUS => {
-                self.list(&arguments.take()?, header.opcode == opcode::READDIRPLUS, reply)?;
-            }
-            opcode::RELEASE | opcode::RELEASEDIR => self.release(arguments.take()?)?,
-            opcode::FLUSH => {
-                self.unlock_owner(node, arguments.take::<fuse::FlushIn>()?.lock_owner)?;
-                self.preview_lock_file(node)?;
-            }
-            opcode::GETLK => put(reply, self.test_lock(&arguments.take()?)?),
-            opcode::SETLK | opcode::SETLKW => self.set_lock(header, &arguments.take()?)?,
-            opcode::FSYNC | opcode::FSYNCDIR => fs::fsync(&self.handles.get(arguments.take()?)?.file)?,
+            opcode::READDIRPLUS => self.list(node, &arguments.take()?, reply)?,
+            // Some kernels send it for a file that was created.
+            opcode::RELEASE => {}
+            opcode::IOCTL => self.ioctl(arguments, reply)?,
+            opcode::FSYNC | opcode::FSYNCDIR => self.flush_to_disk(node)?,
             opcode::FALLOCATE => {
                 let request: fuse::FallocateIn = arguments.take()?;
                 let mode = translate::allocation(request.mode)?;
@@ -183,25 +154,29 @@ impl Server {
                 // Only to reserve room destroys nothing, wherever that is.
                 let only_reserves = matches!(mode, Allocation::Reserve { .. });
                 let edit = if only_reserves { Edit::AtEnd } else { Edit::From(request.offset) };
-                self.write_through(request.handle, edit, 0, |file| {
+                self.write_through(node, edit, 0, |file| {
                     sbx_host::fs::allocate(file, mode, request.offset, request.length)
                 })?;
             }
             opcode::LSEEK => {
                 let request: fuse::SeekIn = arguments.take()?;
                 let target = translate::seek_target(request.whence)?;
-                put(reply, sbx_host::fs::seek(&self.handles.get(request.handle)?.file, target, request.offset)?);
+                put(reply, sbx_host::fs::seek(self.reader(node)?, target, request.offset)?);
             }
-            // The guest then does without, as it does for extended attributes.
+            // The guest then does without, as it does for extended attributes. So it opens and closes files and
+            // folders with no request at all, and keeps what it has cached of them.
             _ => return Err(Errno::NOSYS),
         }
         Ok(())
     }
 
     fn reset(&mut self) {
-        self.unlock_all();
-        self.tree.nodes = Nodes::default();
-        self.handles = Handles::default();
+        self.locks = Default::default();
+        self.close_writers();
+        for node in self.tree.nodes.ids() {
+            self.tree.nodes.forget(node, u64::MAX);
+        }
+        self.end_watches();
     }
 
     /// There is no write-back cache, so what the guest writes is on the host when `write` returns.
@@ -211,22 +186,12 @@ impl Server {
             return Err(Errno::PROTO);
         }
         self.reset();
-        let wanted = ASYNC_READ
-            | POSIX_LOCKS
-            | FLOCK_LOCKS
-            | ATOMIC_O_TRUNC
-            | BIG_WRITES
-            | AUTO_INVAL_DATA
-            | DO_READDIRPLUS
-            | READDIRPLUS_AUTO
-            | PARALLEL_DIROPS
-            | MAX_PAGES
-            | INIT_EXT;
+        let wanted =
+            ASYNC_READ | BIG_WRITES | AUTO_INVAL_DATA | DO_READDIRPLUS | PARALLEL_DIROPS | MAX_PAGES | CACHE_SYMLINKS;
         Ok(fuse::InitOut {
             major: fuse::VERSION.0,
             minor: fuse::VERSION.1,
             max_readahead: offer.max_readahead,
-            more_features: DIRECT_IO_ALLOW_MMAP,
             features: offer.features & wanted,
             max_background: 64,
             congestion: 48,

@@ -6,7 +6,7 @@
 #![allow(clippy::disallowed_methods, reason = "tests read their own environment")]
 
 use super::test_client::{OpenFile, TestClient};
-use crate::fuse::{Dirent, EntryOut, OpenOut, SetAttr, Transfer, file_type, opcode, open_flag, set};
+use crate::fuse::{Dirent, EntryOut, SetAttr, Transfer, file_type, opcode, open_flag, set};
 use gix::bstr::ByteSlice;
 use std::collections::BTreeMap;
 use std::fs;
@@ -92,8 +92,7 @@ impl TestAgent {
         let file = self.guest.open(&shared(path), open_flag::RDONLY).unwrap();
         let mut content = Vec::new();
         while (content.len() as u64) < size {
-            let request =
-                Transfer { handle: file.handle, offset: content.len() as u64, size: 16 << 10, ..Transfer::default() };
+            let request = Transfer { offset: content.len() as u64, size: 16 << 10, ..Transfer::default() };
             content.extend(self.guest.ask(opcode::READ, file.node, &[request.as_bytes()]).unwrap());
         }
         self.guest.release(file);
@@ -103,17 +102,11 @@ impl TestAgent {
     /// The name and mode of each thing that it sees in a folder.
     fn list(&mut self, folder: &str) -> BTreeMap<String, u32> {
         let node = self.guest.look_up(shared(folder).trim_end_matches('/')).node;
-        let opened = self.guest.ask(opcode::OPENDIR, node, &[&[0; 8]]).unwrap();
-        let mut request = Transfer {
-            handle: OpenOut::read_from_bytes(&opened).unwrap().handle,
-            size: 16 << 10,
-            ..Transfer::default()
-        };
+        let mut request = Transfer { size: 16 << 10, ..Transfer::default() };
         let mut all = BTreeMap::new();
         loop {
             let page = self.guest.ask(opcode::READDIRPLUS, node, &[request.as_bytes()]).unwrap();
             if page.is_empty() {
-                self.guest.ask(opcode::RELEASEDIR, node, &[request.handle.as_bytes()]).unwrap();
                 return all;
             }
             let mut rest = &page[..];
@@ -152,7 +145,7 @@ impl TestAgent {
 
     pub fn append_to(&mut self, file: OpenFile, content: &[u8]) {
         let open_flags = open_flag::WRONLY | open_flag::APPEND;
-        let request = Transfer { handle: file.handle, size: content.len() as u32, open_flags, ..Transfer::default() };
+        let request = Transfer { size: content.len() as u32, open_flags, ..Transfer::default() };
         self.guest.ask(opcode::WRITE, file.node, &[request.as_bytes(), content]).unwrap();
     }
 

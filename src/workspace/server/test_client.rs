@@ -2,13 +2,12 @@
 
 use super::Server;
 use crate::changes::Recorder;
-use crate::fuse::{
-    CreateIn, EntryOut, FlushIn, InHeader, OpenOut, OutHeader, ROOT, Transfer, errors, opcode, open_flag,
-};
+use crate::fuse::{CreateIn, EntryOut, InHeader, OutHeader, ROOT, SetAttr, Transfer, errors, opcode, open_flag, set};
 use crate::guard::{ScanContext, Settings};
 use crate::share::Share;
 use crate::watch::Watcher;
 use rustix::io::{Errno, Result};
+use sbx_protocol::shares::Call;
 use std::path::Path;
 use zerocopy::{FromBytes, IntoBytes};
 
@@ -20,8 +19,6 @@ pub struct TestClient {
 #[derive(Clone, Copy)]
 pub struct OpenFile {
     pub node: u64,
-    pub handle: u64,
-    pub flags: u32,
 }
 
 impl TestClient {
@@ -36,7 +33,7 @@ impl TestClient {
         Self { server: Server::new(roots, Recorder::files(&changes).unwrap()).unwrap() }
     }
 
-    /// `INPROGRESS` if the reply is put off.
+    /// `INPROGRESS` if there is no reply.
     pub fn send(&mut self, header: InHeader, body: &[&[u8]]) -> Result<Vec<u8>> {
         let room = if matches!(header.opcode, opcode::READ | opcode::READDIRPLUS) { 20 << 10 } else { 4096 };
         let mut request = [header.as_bytes(), &body.concat()].concat();
@@ -66,45 +63,35 @@ impl TestClient {
         (self.look_up(folder).node, [name.as_bytes(), b"\0"].concat())
     }
 
-    pub fn open_node(&mut self, node: u64, flags: u32) -> Result<Vec<u8>> {
-        self.ask(opcode::OPEN, node, &[[flags, 0].as_bytes()])
-    }
-
     /// Creates it if need be. `flags` are the wire's.
     pub fn open(&mut self, path: &str, flags: u32) -> Result<OpenFile> {
         let mut node = self.look_up(path).node;
-        let reply = if node == 0 {
+        if node == 0 {
             let (folder, name) = self.place(path);
             let request = CreateIn { flags, mode: 0o644, unused: [0; 2] };
             let reply = self.ask(opcode::CREATE, folder, &[request.as_bytes(), &name])?;
-            let (entry, rest) = EntryOut::read_from_prefix(&reply).unwrap();
-            node = entry.node;
-            rest.to_vec()
-        } else {
-            self.open_node(node, flags)?
-        };
-        let OpenOut { handle, flags, .. } = OpenOut::read_from_bytes(&reply).unwrap();
-        Ok(OpenFile { node, handle, flags })
+            node = EntryOut::read_from_prefix(&reply).unwrap().0.node;
+        } else if flags & open_flag::TRUNC != 0 {
+            self.ask(opcode::SETATTR, node, &[SetAttr { valid: set::SIZE, ..SetAttr::default() }.as_bytes()])?;
+        }
+        Ok(OpenFile { node })
     }
 
     pub fn write_to(&mut self, file: OpenFile, content: &[u8]) -> Result<()> {
-        let request = Transfer { handle: file.handle, size: content.len() as u32, ..Transfer::default() };
+        let request = Transfer { size: content.len() as u32, ..Transfer::default() };
         self.ask(opcode::WRITE, file.node, &[request.as_bytes(), content]).map(drop)
     }
 
-    /// As when the process `lock_owner` closes one of its descriptors.
-    pub fn flush(&mut self, file: OpenFile, lock_owner: u64) -> Result<()> {
-        let request = FlushIn { handle: file.handle, unused: 0, lock_owner };
-        self.ask(opcode::FLUSH, file.node, &[request.as_bytes()]).map(drop)
-    }
-
+    /// As when a command closes it, and ends.
     pub fn release(&mut self, file: OpenFile) {
-        self.ask(opcode::RELEASE, file.node, &[file.handle.as_bytes()]).unwrap();
+        for call in [Call::Closed(vec![file.node]), Call::Settle] {
+            self.server.answer(call).unwrap();
+        }
     }
 
     pub fn write(&mut self, path: &str, content: &[u8]) -> Result<()> {
         let file = self.open(path, open_flag::WRONLY | open_flag::TRUNC)?;
-        let outcome = self.write_to(file, content).and_then(|()| self.flush(file, 0));
+        let outcome = self.write_to(file, content);
         self.release(file);
         outcome
     }

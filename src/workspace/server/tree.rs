@@ -1,9 +1,7 @@
 //! The shares as one tree, and the only way from a node to a host file.
 
-use super::guest_cache::VALID_SECONDS;
-use super::locks::databases;
 use super::nodes::{NodeId, Nodes, Route};
-use crate::fuse::{Attr, AttrOut, EntryOut, Name, ROOT, translate};
+use crate::fuse::{Attr, Name, translate};
 use crate::identity::Identity;
 use crate::overlay::Overlay;
 use rustix::fs::FileType;
@@ -15,11 +13,6 @@ use std::ffi::OsStr;
 use std::os::fd::OwnedFd;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
-
-/// How long it may trust that a name leads to a file, or to none.
-pub fn name_valid_seconds(name: Name<'_>) -> u64 {
-    if databases::is_sidecar(name.bytes()) { 0 } else { VALID_SECONDS }
-}
 
 pub struct Root {
     pub path: PathBuf,
@@ -43,7 +36,7 @@ pub struct Resolved {
     pub file: FileRef,
     pub metadata: Metadata,
     pub share: usize,
-    /// Absent for a file that only a handle still leads to.
+    /// Absent for a file that only its pin still leads to.
     pub path: Option<PathBuf>,
     pub(super) read_only: bool,
 }
@@ -120,31 +113,11 @@ impl Tree {
     }
 
     /// The device's root holds each share under its number.
-    pub fn look_up_share(&mut self, name: Name<'_>) -> Result<EntryOut> {
+    pub fn share_named(&self, name: Name<'_>) -> Result<(usize, Metadata)> {
         let number = std::str::from_utf8(name.bytes()).ok().and_then(|name| name.parse::<usize>().ok());
         let (share, (root, _)) =
             number.and_then(|number| Some((number, self.roots.get(number)?))).ok_or(Errno::NOENT)?;
-        self.enter(share, ROOT, name, &Metadata::of(&root.descriptor)?)
-    }
-
-    /// Tells the guest of a file, which it will later forget.
-    pub fn enter(&mut self, share: usize, parent: NodeId, name: Name<'_>, metadata: &Metadata) -> Result<EntryOut> {
-        let node = self.nodes.remember(share, Identity::of(metadata), parent, name)?;
-        let name_seconds = name_valid_seconds(name);
-        if name_seconds == 0 {
-            self.nodes.get_mut(node)?.cached.stop_caching();
-        }
-        let AttrOut { valid_seconds, attr, .. } = self.describe(node, metadata)?;
-        Ok(EntryOut { node, valid_seconds: [name_seconds, valid_seconds], attr, ..EntryOut::default() })
-    }
-
-    /// A node's attributes, for the guest to cache.
-    pub fn describe(&mut self, node: NodeId, metadata: &Metadata) -> Result<AttrOut> {
-        let mut described = AttrOut { valid_seconds: VALID_SECONDS, unused: 0, attr: self.attributes(metadata) };
-        if Identity::of(metadata).kind().is_file() {
-            (described.valid_seconds, described.attr.nanoseconds[1]) = self.nodes.get_mut(node)?.cached.tell(metadata);
-        }
-        Ok(described)
+        Ok((share, Metadata::of(&root.descriptor)?))
     }
 
     /// As the agent's. On the host, every change is made as the user.

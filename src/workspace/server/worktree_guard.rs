@@ -2,6 +2,7 @@
 
 use super::Server;
 use super::nodes::NodeId;
+use crate::git::{Index, MAX_FILE};
 use crate::guard::worktrees::{Action, Verdict, WorktreeGuard};
 use rustix::io::{Errno, Result};
 use sbx_host::fs::RenameMode;
@@ -36,16 +37,17 @@ impl Server {
         }
     }
 
-    /// Fails the closing of a lock file whose rename would be refused. Git has then changed nothing yet, whereas by
+    /// Fails the last write to a lock file whose rename would be refused. Git has then changed nothing yet, whereas by
     /// the time of the rename it has written the reflog, or made the commit.
     pub(super) fn preview_lock_file(&self, node: NodeId) -> Result<()> {
         let is_lock_file = |path: &Path| path.extension().is_some_and(|extension| extension == "lock");
         let Some(lock_file) = self.tree.paths(node).into_iter().find(|path| is_lock_file(path)) else { return Ok(()) };
-        // An empty one only keeps others out.
-        let has_content = self.find(node).is_ok_and(|found| found.metadata.size > 0);
-        if has_content
-            && self.worktree_verdict(&lock_file.with_extension(""), Action::ReplaceWith(&lock_file)) == Verdict::Refuse
-        {
+        let target = lock_file.with_extension("");
+        let is_whole = || {
+            let content = self.find(node).and_then(|found| found.file.read(MAX_FILE)).unwrap_or_default();
+            if content.starts_with(b"DIRC") { Index::is_whole(&content) } else { content.ends_with(b"\n") }
+        };
+        if self.worktree_verdict(&target, Action::ReplaceWith(&lock_file)) == Verdict::Refuse && is_whole() {
             return Err(Errno::ROFS);
         }
         Ok(())
@@ -106,7 +108,7 @@ mod tests {
     fn replace(guest: &mut TestClient, path: &str, content: &[u8]) -> Result<()> {
         let lock_file = format!("{path}.lock");
         let file = guest.open(&lock_file, crate::fuse::open_flag::WRONLY | crate::fuse::open_flag::TRUNC)?;
-        guest.write_to(file, content)?;
+        let _ = guest.write_to(file, content);
         guest.release(file);
         guest.rename(&lock_file, path)
     }

@@ -10,7 +10,7 @@ mod syscalls;
 
 pub use files::{Access, Landlock};
 pub use probe::{Findings, probe};
-pub use process::{Passed, allow_many_descriptors, own_executable};
+pub use process::{Passed, allow_many_descriptors, descriptor_limit, own_executable};
 
 use anyhow::{Context, Result};
 use rustix::fs::{MemfdFlags, Mode, OFlags};

@@ -52,6 +52,11 @@ pub fn own_executable(arguments: &[&str]) -> Command {
     command
 }
 
+/// How many descriptors this process may have open.
+pub fn descriptor_limit() -> usize {
+    process::getrlimit(Resource::Nofile).current.map_or(usize::MAX, |limit| limit as usize)
+}
+
 /// Raises this process's own limit as far as it may.
 pub fn allow_many_descriptors() {
     let most = process::getrlimit(Resource::Nofile).maximum;
@@ -91,11 +96,13 @@ pub(super) fn tie(command: &mut Command, descriptors: &[OwnedFd]) {
 }
 
 pub(super) fn limit(role: Role) -> io::Result<()> {
-    // Private memory only: the guest's RAM is shared. The capabilities matter only if sbx runs as
-    // root, who may be working on another user's folder.
+    // Private memory only: the guest's RAM is shared, but for what is mapped from a snapshot. The capabilities
+    // matter only if sbx runs as root, who may be working on another user's folder.
     let (descriptors, memory, capabilities) = match role {
-        Role::FileServer => (1 << 20, 4 << 30, CapabilitySet::DAC_OVERRIDE | CapabilitySet::FOWNER),
-        Role::Vmm => (1024, 512 << 20, CapabilitySet::empty()),
+        Role::FileServer => {
+            (1 << 20, 4 << 30, CapabilitySet::DAC_OVERRIDE | CapabilitySet::FOWNER | CapabilitySet::LEASE)
+        }
+        Role::Vmm => (1024, 8 << 30, CapabilitySet::empty()),
         Role::Qemu => (4096, 8 << 30, CapabilitySet::DAC_OVERRIDE),
     };
     let limits =

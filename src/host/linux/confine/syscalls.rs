@@ -24,8 +24,8 @@ const EVERY_ROLE: &[c_long] = &[
 const FILE_SERVER: &[c_long] = &[
     SYS_accept4, SYS_openat, SYS_openat2, SYS_statx, SYS_fstatfs, SYS_getdents64, SYS_readlinkat, SYS_pwritev2,
     SYS_mkdirat, SYS_mknodat, SYS_symlinkat, SYS_linkat, SYS_unlinkat, SYS_renameat2, SYS_fchmodat, SYS_utimensat,
-    SYS_umask, SYS_fchmod, SYS_preadv, SYS_copy_file_range, SYS_flock, SYS_timerfd_create, SYS_timerfd_settime,
-    SYS_newfstatat, SYS_syncfs,
+    SYS_umask, SYS_fchmod, SYS_preadv, SYS_copy_file_range, SYS_flock, SYS_newfstatat, SYS_syncfs,
+    SYS_inotify_add_watch, SYS_inotify_rm_watch,
 ];
 
 /// It opens nothing.
@@ -67,7 +67,7 @@ pub(super) fn restrict(role: Role) -> Result<()> {
     only(SYS_fcntl, 1, Eq, &commands.map(|command| command as u64))?;
     only(SYS_ioctl, 1, Eq, &[FIONBIO])?;
     if role == Role::FileServer {
-        only(SYS_fcntl, 1, Eq, &[F_OFD_SETLK as u64])?;
+        only(SYS_fcntl, 1, Eq, &[F_OFD_SETLK, F_SETLEASE].map(|command| command as u64))?;
     } else {
         only(SYS_ioctl, 1, MaskedEq(0xff00), &[KVMIO])?;
     }

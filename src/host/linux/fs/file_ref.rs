@@ -51,6 +51,17 @@ impl FileRef {
         Metadata::at(&self.0, name)
     }
 
+    /// Opens for reading the entry `name` in this folder, which was just seen to be a regular file. It may be something
+    /// else by now, so check before reading.
+    pub fn open_file_at(&self, name: &[u8]) -> Result<File> {
+        let flags = OFlags::RDONLY | OFlags::NOFOLLOW | OFlags::NONBLOCK | OFlags::NOCTTY | OFlags::CLOEXEC;
+        Ok(fs::openat(&self.0, name, flags, Mode::empty())?.into())
+    }
+
+    pub fn try_clone(&self) -> Result<Self> {
+        Self::of_open(&self.0)
+    }
+
     /// For `openat`, `mkdirat` and the like, which fail with `NOTDIR` if this is no folder.
     #[inline]
     pub fn into_folder(self) -> OwnedFd {

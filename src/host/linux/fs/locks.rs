@@ -66,9 +66,36 @@ pub fn conflicting_range_lock(file: &File, wanted: RangeLock) -> Result<Option<R
     Ok(Some(RangeLock { bytes: start..end, kind }))
 }
 
+/// Whether any process has `file` open for writing, or mapped so, under any of its names. `None` if that cannot be
+/// told, as of another user's file. `file` itself must be open only for reading.
+#[allow(unsafe_code)]
+pub fn has_writer(file: &File) -> Option<bool> {
+    static IGNORE_SIGIO: std::sync::Once = std::sync::Once::new();
+    // A writer who comes in the instant for which the lease is held would end this process with that signal.
+    // SAFETY: to ignore a signal runs no code.
+    IGNORE_SIGIO.call_once(|| _ = unsafe { libc::signal(libc::SIGIO, libc::SIG_IGN) });
+    // SAFETY: the command takes a number, and touches no memory.
+    let set_lease = |kind: i32| unsafe { libc::fcntl(file.as_raw_fd(), libc::F_SETLEASE, kind) } == 0;
+    // The kernel grants a read lease only if there is no writer.
+    if set_lease(libc::F_RDLCK) {
+        set_lease(libc::F_UNLCK).then_some(false)
+    } else {
+        (last_errno() == Errno::AGAIN).then_some(true)
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_writer_is_found_until_it_closes_the_file() {
+        let (writer, path) = tempfile::NamedTempFile::new().unwrap().into_parts();
+        let reader = File::open(&path).unwrap();
+        assert_eq!(has_writer(&reader), Some(true));
+        drop(writer);
+        assert_eq!(has_writer(&reader), Some(false));
+    }
 
     #[test]
     fn two_open_files_of_one_process_conflict() {

@@ -6,6 +6,7 @@ mod beneath;
 mod contents;
 mod entries;
 mod file_ref;
+mod inotify;
 mod locks;
 mod metadata;
 mod sync;
@@ -16,10 +17,11 @@ pub use beneath::{Symlinks, kernel_too_old, open_beneath, open_root};
 pub use contents::{Allocation, SeekTo, WriteAt, allocate, seek, write_vectored};
 pub use entries::{DirEntry, RenameMode, make_node, read_entries, rename, seek_entries};
 pub use file_ref::{FileRef, current_path, path_to, reopen};
-pub use locks::{LockKind, RangeLock, conflicting_range_lock, set_range_lock};
+pub use inotify::{Change, MountTable, WatchId, Watches};
+pub use locks::{LockKind, RangeLock, conflicting_range_lock, has_writer, set_range_lock};
 pub use metadata::{DeviceId, FileTime, Metadata};
 pub use sync::sync_file_system;
-pub use volume::{fix_birth_time, has_stable_inodes};
+pub use volume::{fix_birth_time, has_stable_inodes, is_local};
 pub use watch::{WatchBatch, WatchEvent, Watcher};
 
 /// The error of the system call that has just failed.

@@ -1,26 +1,13 @@
 //! Takes back the memory that the guest reports as free. The balloon itself is never inflated.
 
 use super::{Description, Device, Memory, Ring};
-use anyhow::{Context, Result};
-use rustix::fs::FallocateFlags;
-use vm_memory::{GuestAddress, GuestMemoryBackend, GuestMemoryRegion};
+use crate::kvm::ram::Ram;
+use anyhow::Result;
+use std::sync::Arc;
 
 const FREE_PAGE_REPORTING: u64 = 1 << 5;
 
-pub struct Balloon;
-
-fn release(memory: &Memory, address: GuestAddress, length: u64) -> Result<()> {
-    let found = memory.to_region_addr(address).filter(|(region, start)| length <= region.len() - start.0);
-    let (file, start) = found
-        .and_then(|(region, start)| Some((region.file_offset()?, start.0)))
-        .context("a free page lies outside RAM")?;
-    Ok(rustix::fs::fallocate(
-        file.file(),
-        FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE,
-        file.start() + start,
-        length,
-    )?)
-}
+pub struct Balloon(pub Arc<Ram>);
 
 impl Device for Balloon {
     fn describe(&self) -> Description {
@@ -32,7 +19,7 @@ impl Device for Balloon {
     fn work(&mut self, rings: &mut [Ring], memory: &Memory) -> Result<()> {
         rings[..2].iter_mut().try_for_each(|ring| ring.serve(memory, |_| Ok(Some(0))))?;
         rings[2].serve(memory, |mut chain| {
-            chain.try_for_each(|range| release(memory, range.addr(), range.len().into())).map(|()| Some(0))
+            chain.try_for_each(|range| self.0.release(range.addr(), range.len().into())).map(|()| Some(0))
         })
     }
 }

@@ -1,8 +1,7 @@
-//! The channel's port: a virtio console with one named port, joined to a socket.
+//! A virtio console with one named port, joined to a socket.
 
 use super::{Description, Device, Memory, Ring};
 use anyhow::{Result, bail};
-use sbx_protocol::PORT_NAME;
 use std::io::{ErrorKind, Read, Write};
 use std::ops::Range;
 use std::os::fd::{AsRawFd, RawFd};
@@ -19,6 +18,7 @@ const PORT_OPEN: u16 = 6;
 const PORT_NAMED: u16 = 7;
 
 pub struct Console {
+    name: &'static str,
     socket: UnixStream,
     /// The events to send on the control queue, last first. The guest's next event replaces them.
     announcements: &'static [u16],
@@ -33,16 +33,24 @@ pub struct Console {
 /// `None` if the socket has to be waited for.
 fn transferred(result: std::io::Result<usize>) -> Result<Option<usize>> {
     match result {
-        Ok(0) => bail!("the channel was closed"),
+        Ok(0) => bail!("a port was closed"),
         Err(error) if error.kind() == ErrorKind::WouldBlock => Ok(None),
         other => Ok(Some(other?)),
     }
 }
 
 impl Console {
-    pub fn new(socket: UnixStream) -> Result<Self> {
+    pub fn new(name: &'static str, socket: UnixStream) -> Result<Self> {
         socket.set_nonblocking(true)?;
-        Ok(Self { socket, announcements: &[], inbox: vec![0; CHUNK], unread: 0..0, outbox: vec![0; CHUNK], sent: 0 })
+        Ok(Self {
+            name,
+            socket,
+            announcements: &[],
+            inbox: vec![0; CHUNK],
+            unread: 0..0,
+            outbox: vec![0; CHUNK],
+            sent: 0,
+        })
     }
 
     fn control(&mut self, to_guest: &mut Ring, from_guest: &mut Ring, memory: &Memory) -> Result<()> {
@@ -58,7 +66,7 @@ impl Console {
         to_guest.serve(memory, |chain| {
             let Some((event, rest)) = self.announcements.split_last() else { return Ok(None) };
             self.announcements = rest;
-            let name = if *event == PORT_NAMED { PORT_NAME } else { "" };
+            let name = if *event == PORT_NAMED { self.name } else { "" };
             let message = [&[0; 4][..], &event.to_le_bytes(), &[1, 0], name.as_bytes()].concat();
             chain.writer::<()>(memory)?.write_all(&message)?;
             Ok(Some(message.len() as u32))
@@ -106,10 +114,9 @@ impl Device for Console {
         self.receive(receive, memory)
     }
 
-    fn stop(&mut self) -> Result<()> {
+    fn stop(&mut self) {
         self.announcements = &[];
         self.sent = 0;
-        Ok(())
     }
 
     fn socket(&self) -> Option<RawFd> {

@@ -1,31 +1,51 @@
-//! virtio-fs. The file server works on the queues itself; this only tells it where they are.
+//! virtio-fs. Each request is passed to the file server as a plain FUSE message, so that never sees the guest's RAM.
 
+use super::queue::Chain;
 use super::{Description, Device, Memory, Ring};
-use anyhow::Result;
+use anyhow::{Context, Result, ensure};
 use sbx_protocol::SHARES_TAG;
+use sbx_protocol::shares::{MAX_FUSE_MESSAGE, REQUEST_HEADER, has_reply};
+use std::io::{BufReader, Read, Write};
 use std::os::unix::net::UnixStream;
-use vhost::vhost_user::{Frontend, VhostUserFrontend, VhostUserProtocolFeatures, VhostUserVirtioFeatures};
-use vhost::{VhostBackend, VhostUserMemoryRegionInfo, VringConfigData};
-use virtio_queue::QueueT;
-use vm_memory::{GuestAddress, GuestMemoryBackend};
 
 /// The high-priority queue, and one for requests.
 const QUEUES: [u16; 2] = [1024; 2];
 const TAG_SIZE: usize = 36;
 
-pub struct Fs(Frontend);
+pub struct Fs {
+    server: BufReader<UnixStream>,
+    message: Vec<u8>,
+}
 
 impl Fs {
-    pub fn new(socket: UnixStream, memory: &Memory) -> Result<Self> {
-        let mut server = Frontend::from_stream(socket, QUEUES.len() as u64);
-        server.set_owner()?;
-        server.get_features()?;
-        let offered = server.get_protocol_features()?;
-        server.set_protocol_features(offered & VhostUserProtocolFeatures::MQ)?;
-        server.set_mem_table(
-            &memory.iter().map(VhostUserMemoryRegionInfo::from_guest_region).collect::<Result<Vec<_>, _>>()?,
-        )?;
-        Ok(Self(server))
+    pub fn new(server: UnixStream) -> Self {
+        Self { server: BufReader::new(server), message: Vec::new() }
+    }
+
+    /// Returns the length of the reply. The file server handles one request at a time, so this waits for it.
+    fn forward(&mut self, chain: Chain<'_>, memory: &Memory) -> Result<u32> {
+        let mut request = chain.clone().reader::<()>(memory)?;
+        let length = request.available_bytes();
+        ensure!((REQUEST_HEADER..=MAX_FUSE_MESSAGE).contains(&length), "a request has {length} bytes");
+        self.message.resize(self.message.len().max(length), 0);
+        let message = &mut self.message[..length];
+        request.read_exact(message)?;
+        message[..4].copy_from_slice(&(length as u32).to_le_bytes());
+        self.server.get_ref().write_all(message).context("the file server has gone")?;
+        if !has_reply(message) {
+            return Ok(0);
+        }
+        let mut length = [0; 4];
+        self.server.read_exact(&mut length).context("the file server has gone")?;
+        let size = u32::from_le_bytes(length) as usize;
+        ensure!((length.len()..=MAX_FUSE_MESSAGE).contains(&size), "a reply has {size} bytes");
+        self.message.resize(self.message.len().max(size), 0);
+        self.message[..4].copy_from_slice(&length);
+        self.server.read_exact(&mut self.message[4..size])?;
+        let mut room = chain.writer::<()>(memory)?;
+        let size = size.min(room.available_bytes());
+        room.write_all(&self.message[..size])?;
+        Ok(size as u32)
     }
 }
 
@@ -37,38 +57,7 @@ impl Device for Fs {
         Description { id: virtio_bindings::virtio_ids::VIRTIO_ID_FS, features: 0, queues: &QUEUES, config }
     }
 
-    fn start(&mut self, features: u64, rings: &[Ring], memory: &Memory) -> Result<()> {
-        self.0.set_features(features | VhostUserVirtioFeatures::PROTOCOL_FEATURES.bits())?;
-        for (index, Ring { queue, kick, done }) in rings.iter().enumerate().filter(|(_, ring)| ring.queue.ready()) {
-            let ours = |address| memory.get_host_address(GuestAddress(address)).map(|pointer| pointer as u64);
-            let place = VringConfigData {
-                queue_max_size: queue.max_size(),
-                queue_size: queue.size(),
-                desc_table_addr: ours(queue.desc_table())?,
-                avail_ring_addr: ours(queue.avail_ring())?,
-                used_ring_addr: ours(queue.used_ring())?,
-                ..Default::default()
-            };
-            self.0.set_vring_num(index, queue.size())?;
-            self.0.set_vring_addr(index, &place)?;
-            self.0.set_vring_base(index, queue.next_avail())?;
-            self.0.set_vring_call(index, done)?;
-            self.0.set_vring_kick(index, kick)?;
-            self.0.set_vring_enable(index, true)?;
-        }
-        Ok(())
-    }
-
-    /// Asking where a queue has got to is what stops it.
-    fn stop(&mut self) -> Result<()> {
-        Ok((0..QUEUES.len()).try_for_each(|index| self.0.get_vring_base(index).map(drop))?)
-    }
-
-    fn work(&mut self, _: &mut [Ring], _: &Memory) -> Result<()> {
-        Ok(())
-    }
-
-    fn is_served_here(&self) -> bool {
-        false
+    fn work(&mut self, rings: &mut [Ring], memory: &Memory) -> Result<()> {
+        rings.iter_mut().try_for_each(|ring| ring.serve(memory, |chain| self.forward(chain, memory).map(Some)))
     }
 }

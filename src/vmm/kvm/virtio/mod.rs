@@ -47,19 +47,8 @@ pub trait Device: Send {
     /// Does what can be done without waiting, but no more than one turn of each ring.
     fn work(&mut self, rings: &mut [Ring], memory: &Memory) -> Result<()>;
 
-    /// The driver is ready, and the rings have been checked.
-    fn start(&mut self, _features: u64, _rings: &[Ring], _memory: &Memory) -> Result<()> {
-        Ok(())
-    }
-
-    fn stop(&mut self) -> Result<()> {
-        Ok(())
-    }
-
-    /// False if another process works on its queues.
-    fn is_served_here(&self) -> bool {
-        true
-    }
+    /// The driver has reset it.
+    fn stop(&mut self) {}
 
     /// What brings it work, besides the guest.
     fn socket(&self) -> Option<RawFd> {

@@ -70,12 +70,9 @@ impl PciDevice {
         if self.is_started && !self.is_paused { self.device.work(&mut self.rings, &self.memory) } else { Ok(()) }
     }
 
-    pub fn pause(&mut self) -> Result<PciDeviceState> {
-        let was_paused = std::mem::replace(&mut self.is_paused, true);
-        if !was_paused && self.is_started && !self.device.is_served_here() {
-            self.device.stop()?;
-        }
-        Ok(PciDeviceState { pci: self.pci.clone(), registers: self.registers.clone() })
+    pub fn pause(&mut self) -> PciDeviceState {
+        self.is_paused = true;
+        PciDeviceState { pci: self.pci.clone(), registers: self.registers.clone() }
     }
 
     pub fn load(&mut self, saved: PciDeviceState) -> Result<()> {
@@ -93,7 +90,6 @@ impl PciDevice {
     pub fn resume(&mut self) -> Result<()> {
         if std::mem::take(&mut self.is_paused) && self.is_started {
             self.rings.iter_mut().try_for_each(|ring| ring.catch_up(&self.memory))?;
-            self.device.start(self.registers.accepted, &self.rings, &self.memory)?;
             self.rings.iter().try_for_each(|ring| ring.kick.write(1).and(ring.done.write(1)))?;
         }
         Ok(())
@@ -137,7 +133,7 @@ impl PciDevice {
             }
             (true, false) => {
                 self.is_started = false;
-                self.device.stop()?;
+                self.device.stop();
             }
             _ => {}
         }
@@ -167,7 +163,6 @@ impl PciDevice {
 
     fn start(&mut self) -> Result<()> {
         self.open_rings()?;
-        self.device.start(self.registers.accepted, &self.rings, &self.memory)?;
         self.is_started = true;
         // A driver may have queued requests already.
         Ok(self.rings.iter().try_for_each(|ring| ring.kick.write(1))?)

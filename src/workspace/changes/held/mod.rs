@@ -34,13 +34,12 @@ use crate::guard::git_hazards::MAX_CHECKED;
 use crate::identity::Identity;
 use crate::mask::{GuestWork, Masks, Replacement, Visibility};
 use rustix::io::Result;
-use std::fs::File;
 use std::path::{Path, PathBuf};
 
 /// What the file server must do to its nodes, because of the last change.
 pub enum Effect {
-    /// To the guest it is the same file, but it is now this one, which may be given open.
-    Became(Identity, Identity, Option<File>),
+    /// To the guest it is the same file, but it is now this one.
+    Became(Identity, Identity),
     /// It has no name left.
     Deleted(Identity),
 }
@@ -139,19 +138,19 @@ impl Recorder {
         let limit = if pointer.is_some() || self.aux_ref(path).is_some() { MAX_FILE } else { MAX_CHECKED };
         let is_copied = !host.kind().is_dir() && host.size <= limit;
         let copy = if is_copied { Some(self.blob_store.add(&self.folders.open(path)?, 0o600, None)?) } else { None };
-        Ok(Origin { stamp, copy: copy.map(|(object, _)| object), replacement })
+        Ok(Origin { stamp, copy, replacement })
     }
 
     /// Holds `bytes` at `path`, as a change to what the host has there now.
     fn hold_anew(&mut self, path: &Path, bytes: Option<&[u8]>, mode: u16) -> Result<()> {
         let made = bytes.map(|bytes| self.blob_store.put(&Source::of(bytes, mode), mode)).transpose()?;
-        let (object, file) = made.map_or((None, None), |(object, file)| (Some(object), file));
+        let object = made.map(|(object, _)| object);
         let old = self.event_log.overlay_entries.get(path).copied();
         let host = self.folders.metadata(path)?;
         let identity =
             |object: Option<Object>| Some(Identity::of(&self.blob_store.open(object?).ok()?.metadata().ok()?));
         let seen = identity(old.and_then(|old| old.object)).or(host.as_ref().map(Identity::of));
-        let effect = seen.zip(identity(object)).map(|(old, new)| Effect::Became(old, new, file));
+        let effect = seen.zip(identity(object)).map(|(old, new)| Effect::Became(old, new));
         let run = self.held_at(path).map_or(self.event_log.run, |old| old.run);
         self.drop_superseded(path)?;
         let origin = self.origin(path, host.as_ref())?;
@@ -205,9 +204,8 @@ impl Recorder {
         self.replace_overlay(path, None)?;
         let landed =
             self.folders.metadata(path)?.filter(|host| self.masks().visibility(path, host) == Visibility::Shown);
-        self.effects.extend(
-            ours.zip(landed).map(|(ours, host)| Effect::Became(Identity::of(&ours), Identity::of(&host), None)),
-        );
+        self.effects
+            .extend(ours.zip(landed).map(|(ours, host)| Effect::Became(Identity::of(&ours), Identity::of(&host))));
         Ok(())
     }
 }

@@ -142,13 +142,15 @@ fn a_reflog_stays_masked_after_the_agent_has_added_to_it() {
 }
 
 #[test]
-fn a_guest_must_look_again_before_it_opens_a_file_whose_placeholder_is_out_of_date() {
+fn a_placeholder_that_is_out_of_date_is_made_anew_when_it_is_read() {
     let mut project = Project::new();
     project.write(".npmrc", format!("//a.test/:_authToken={TOKEN}\nfund=false\n"));
     let node = project.agent.guest.look_up("0/.npmrc").node;
     project.write(".npmrc", format!("//a.test/:_authToken={TOKEN}\n"));
-    let opened = [(); 2].map(|()| project.agent.guest.open_node(node, 0).map(drop));
-    assert_eq!(opened, [Err(rustix::io::Errno::STALE), Ok(())]);
+    let request = crate::fuse::Transfer { size: 4096, ..Default::default() };
+    let read = project.agent.guest.ask(crate::fuse::opcode::READ, node, &[zerocopy::IntoBytes::as_bytes(&request)]);
+    let shown = String::from_utf8(read.unwrap()).unwrap();
+    assert!(!shown.contains("fund") && !shown.contains(TOKEN), "{shown}");
 }
 
 #[test]

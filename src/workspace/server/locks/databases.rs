@@ -4,7 +4,7 @@
 //! long as it is open. So the file server holds a write lock on the host for the guest's, and whichever side comes
 //! second finds the database locked.
 
-use super::table::Span;
+use sbx_protocol::lock_table::Span;
 use std::fs::File;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::FileExt;

@@ -1,14 +1,11 @@
 //! Takes a restored guest's locks again. A paused guest holds none on the host, and a fork cannot have its original's.
 
-use super::host::{Family, HostLock};
-use super::table::Table;
-use super::{LockedFile, databases};
+use super::databases;
 use crate::server::Server;
 use crate::server::nodes::NodeId;
-use sbx_host::fs::Metadata;
+use sbx_protocol::lock_table::{Family, Table};
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeSet;
-use std::fs::File;
 
 /// The change time and the size.
 type Stamp = (i64, u32, u64);
@@ -21,50 +18,48 @@ pub struct LocksSnapshot {
     stamp: Option<Stamp>,
 }
 
-fn stamp(file: &File) -> Option<Stamp> {
-    Metadata::of(file).ok().map(|found| (found.changed.seconds, found.changed.nanoseconds, found.size))
-}
-
 impl Server {
+    fn stamp(&self, node: NodeId) -> Option<Stamp> {
+        let found = self.find(node).ok()?.metadata;
+        Some((found.changed.seconds, found.changed.nanoseconds, found.size))
+    }
+
     pub(in crate::server) fn save_locks(&self) -> Vec<LocksSnapshot> {
-        let describe = |(&(node, family), file): (_, &LockedFile)| {
-            let stamp = self.handles.of(node).next().and_then(|handle| stamp(&handle.file));
-            LocksSnapshot { node, family, table: file.table.clone(), stamp }
-        };
-        self.locks.files.iter().map(describe).collect()
+        let all = self.locks.0.iter();
+        all.map(|(&(node, family), file)| LocksSnapshot {
+            node,
+            family,
+            table: file.table.clone(),
+            stamp: self.stamp(node),
+        })
+        .collect()
     }
 
-    /// `None` if another has the lock now, or has changed the file since.
-    fn regain(&self, saved: &LocksSnapshot) -> Option<LockedFile> {
-        let handle = self.handles.of(saved.node).max_by_key(|handle| handle.can_write)?;
-        let mut host = HostLock::new(saved.family, handle, &self.tree.paths(saved.node)).ok()?;
-        host.acquire(&saved.table, handle).ok()?;
-        (stamp(&handle.file)? == saved.stamp?).then(|| LockedFile { table: saved.table.clone(), host })
-    }
-
-    /// A program must not go on as if it had a lock that it has lost. So its file is closed, with the others of
-    /// its database, and each further use of them fails.
+    /// A program must not go on as if it had a lock that it has lost: if another has it now, or has changed the file
+    /// since. So each further use of that file fails, and of the others of its database, until it is opened anew.
     pub(in crate::server) fn load_locks(&mut self, all: Vec<LocksSnapshot>) {
         let mut lost = BTreeSet::new();
-        for saved in all {
-            match self.regain(&saved) {
-                Some(file) => {
-                    self.locks.files.insert((saved.node, saved.family), file);
-                }
-                None => {
-                    tracing::warn!(paths = ?self.tree.paths(saved.node), "a restored guest has lost a lock, so its file is closed");
-                    lost.insert(saved.node);
-                }
+        for LocksSnapshot { node, family, table, stamp } in all {
+            if self.hold((node, family), table).is_err() || stamp.is_none() || self.stamp(node) != stamp {
+                tracing::warn!(paths = ?self.tree.paths(node), "a restored guest has lost a lock, so its file is closed");
+                lost.insert(node);
             }
+        }
+        if lost.is_empty() {
+            return;
         }
         let names_of = |node| self.tree.paths(node).into_iter().map(|path| databases::database_of(&path));
         let spoiled = BTreeSet::from_iter(lost.iter().flat_map(|node| names_of(*node)));
-        let is_closed = |node| lost.contains(&node) || names_of(node).any(|database| spoiled.contains(&database));
-        let closed = self.handles.iter().map(|(number, handle)| (number, handle.node));
-        for (number, node) in Vec::from_iter(closed.filter(|(_, node)| is_closed(*node))) {
-            self.handles.release(number);
-            self.locks.files.remove(&(node, Family::Record));
-            self.locks.files.remove(&(node, Family::Flock));
+        let is_closed =
+            |node: &NodeId| lost.contains(node) || names_of(*node).any(|database| spoiled.contains(&database));
+        for id in Vec::from_iter(self.tree.nodes.ids().into_iter().filter(is_closed)) {
+            self.locks.0.remove(&(id, Family::Record));
+            self.locks.0.remove(&(id, Family::Flock));
+            if let Some(node) = self.tree.nodes.get_mut(id).ok().filter(|node| node.identity.kind().is_file()) {
+                node.open.has_lost_lock = true;
+                let (share, identity) = (node.share, node.identity);
+                self.tree.nodes.deleted(share, identity);
+            }
         }
     }
 }

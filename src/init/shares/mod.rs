@@ -1,11 +1,21 @@
 //! Mounts the host's shared folders, and tells their files from the guest's own.
 
+mod cache;
+mod closes;
+mod device;
+mod relay;
+
+pub use cache::sync_if;
+pub use closes::watch_closes_of;
+pub use device::{call, device_number, node_of};
+pub use relay::{pause, resume};
+
 use crate::files::create_folders;
 use crate::root::mount_new;
 use anyhow::{Context, Result};
 use rustix::fs::{Mode, OFlags};
 use rustix::mount::{MountFlags, UnmountFlags, mount_bind, mount_remount, unmount};
-use sbx_protocol::{AGENT_HOME, Mount, SHARES_TAG};
+use sbx_protocol::{AGENT_HOME, INIT_RELAY, Mount, SHARES_TAG};
 use std::fs::{self, File};
 use std::os::fd::AsFd;
 use std::path::Path;
@@ -20,13 +30,41 @@ pub fn is_on_share(path: &Path) -> bool {
     rustix::fs::open(path, OFlags::PATH | OFlags::CLOEXEC, Mode::empty()).is_ok_and(is_share)
 }
 
-/// Mounts the root of the virtio-fs device. That works before the file server has any share.
+/// Mounts the root of the shares. That works before the file server has any.
 pub fn mount_device() -> Result<()> {
-    mount_new(SHARES_TAG, DEVICE_ROOT, "virtiofs", MountFlags::NOSUID | MountFlags::NODEV, c"")?;
+    let flags = MountFlags::NOSUID | MountFlags::NODEV;
+    if std::env::var_os(INIT_RELAY).is_some() {
+        relay::start(|options| mount_new(SHARES_TAG, DEVICE_ROOT, "fuse", flags, options))?;
+    } else {
+        mount_new(SHARES_TAG, DEVICE_ROOT, "virtiofs", flags, c"")?;
+    }
     // The kernel's own read-ahead is an eighth of what one request can carry. It has set that once this `stat` returns.
     let device = rustix::fs::stat(DEVICE_ROOT)?.st_dev;
     let setting = format!("/sys/class/bdi/{}:{}/read_ahead_kb", rustix::fs::major(device), rustix::fs::minor(device));
-    Ok(fs::write(setting, "1024")?)
+    fs::write(setting, "1024")?;
+    device::open(DEVICE_ROOT)?;
+    closes::report().context("cannot watch for files that are closed")?;
+    cache::follow_doorbell()
+}
+
+/// Returns once the guest sees all that the host has changed by now.
+pub async fn catch_up() {
+    if device_number().is_some() {
+        // It is only a panic that could fail this.
+        let _ = tokio::task::spawn_blocking(cache::sync).await;
+    }
+}
+
+/// Returns once the host knows of every file that was closed by now, and of the locks that ended with it.
+pub async fn settle() {
+    if closes::has_news() || crate::locks::has_any() {
+        let work = || {
+            closes::settle();
+            crate::locks::review();
+        };
+        // It is only a panic that could fail this.
+        let _ = tokio::task::spawn_blocking(work).await;
+    }
 }
 
 pub fn mount_all(mounts: &[Mount]) -> Result<()> {

@@ -1,31 +1,20 @@
-//! The locks that the guest's programs hold on one file, with POSIX's rules for ranges.
+//! Locks on one file, with POSIX's rules for ranges. Init keeps them by owner, and the file server keeps their sum.
 
-use sbx_host::fs::{LockKind, RangeLock};
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
+
+/// Locks of one family never conflict with those of the other.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub enum Family {
+    /// POSIX record locks and open file description locks.
+    Record,
+    Flock,
+}
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub enum Kind {
     Read,
     Write,
-}
-
-impl From<LockKind> for Kind {
-    fn from(kind: LockKind) -> Self {
-        match kind {
-            LockKind::Read => Self::Read,
-            LockKind::Write => Self::Write,
-        }
-    }
-}
-
-impl From<Kind> for LockKind {
-    fn from(kind: Kind) -> Self {
-        match kind {
-            Kind::Read => Self::Read,
-            Kind::Write => Self::Write,
-        }
-    }
 }
 
 /// The bytes from `start` up to, but not including, `end`.
@@ -36,27 +25,25 @@ pub struct Span {
 }
 
 impl Span {
-    pub const WHOLE: Self = Self { start: 0, end: RangeLock::UNBOUNDED };
+    /// However long the file grows.
+    pub const WHOLE: Self = Self { start: 0, end: 1 << 63 };
 
     pub fn overlaps(self, other: Self) -> bool {
         self.start < other.end && other.start < self.end
     }
 }
 
-/// Who asks for a lock, or holds it.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Holder {
-    /// Stands for a process, or for an open file. The guest does not say which.
-    pub owner: u64,
-    pub handle: u64,
-    pub pid: u32,
-}
-
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Lock {
-    pub holder: Holder,
+    /// A process, or [`Lock::ANY_OWNER`].
+    pub owner: u32,
     pub span: Span,
     pub kind: Kind,
+}
+
+impl Lock {
+    /// For the lock of an open file, which has no name, and for a sum of locks.
+    pub const ANY_OWNER: u32 = 0;
 }
 
 /// The strongest lock on each byte that has any, in order.
@@ -66,40 +53,36 @@ pub type Coverage = Vec<(Span, Kind)>;
 pub struct Table(pub Vec<Lock>);
 
 impl Table {
-    pub fn conflict(&self, wanted: &Lock) -> Option<&Lock> {
-        self.0.iter().find(|held| {
-            held.holder.owner != wanted.holder.owner
-                && held.span.overlaps(wanted.span)
-                && held.kind.max(wanted.kind) == Kind::Write
-        })
+    fn owned_by(owner: u32, coverage: Coverage) -> impl Iterator<Item = Lock> {
+        coverage.into_iter().map(move |(span, kind)| Lock { owner, span, kind })
     }
 
-    pub fn without(&self, owner: u64, span: Span) -> Self {
+    /// Adds a lock. Where its owner has a stronger one, that stays.
+    pub fn raised(&self, new: Lock) -> Self {
+        let (own, others): (Vec<_>, Vec<_>) = self.0.iter().chain([&new]).partition(|lock| lock.owner == new.owner);
+        Self(others.into_iter().chain(Self::owned_by(new.owner, Self(own).coverage(None))).collect())
+    }
+
+    /// Leaves `owner` with no more than `most` in `span`.
+    pub fn lowered(&self, owner: u32, span: Span, most: Option<Kind>) -> Self {
         let mut kept = Vec::new();
         for lock in &self.0 {
-            if lock.holder.owner != owner || !lock.span.overlaps(span) {
+            if lock.owner != owner || !lock.span.overlaps(span) || Some(lock.kind) <= most {
                 kept.push(*lock);
                 continue;
             }
             let ends = [Span { end: span.start, ..lock.span }, Span { start: span.end, ..lock.span }];
             kept.extend(ends.into_iter().filter(|rest| rest.start < rest.end).map(|span| Lock { span, ..*lock }));
+            let inside = Span { start: span.start.max(lock.span.start), end: span.end.min(lock.span.end) };
+            kept.extend(most.map(|kind| Lock { owner, span: inside, kind }));
         }
         Self(kept)
     }
 
-    /// The new lock replaces its owner's others in its span, and absorbs those of its kind that it touches.
-    pub fn with(&self, mut new: Lock) -> Self {
-        let Self(mut locks) = self.without(new.holder.owner, new.span);
-        locks.retain(|lock| {
-            let touches = lock.span.end == new.span.start || lock.span.start == new.span.end;
-            let is_absorbed = touches && lock.holder.owner == new.holder.owner && lock.kind == new.kind;
-            if is_absorbed {
-                new.span = Span { start: new.span.start.min(lock.span.start), end: new.span.end.max(lock.span.end) };
-            }
-            !is_absorbed
-        });
-        locks.push(new);
-        Self(locks)
+    /// Whether `owner` has a lock on every byte of `span`.
+    pub fn covers(&self, owner: u32, span: Span) -> bool {
+        let own = Self(self.0.iter().filter(|lock| lock.owner == owner).copied().collect());
+        differences(&own.coverage(None), &vec![(span, Kind::Read)]).iter().all(|(_, held, _)| held.is_some())
     }
 
     pub fn touches(&self, span: Span) -> bool {
@@ -120,7 +103,11 @@ impl Table {
         let mut writers = 0;
         for (end, [more_readers, more_writers]) in steps {
             if readers + writers > 0 {
-                coverage.push((Span { start, end }, if writers > 0 { Kind::Write } else { Kind::Read }));
+                let kind = if writers > 0 { Kind::Write } else { Kind::Read };
+                match coverage.last_mut() {
+                    Some((last, last_kind)) if last.end == start && *last_kind == kind => last.end = end,
+                    _ => coverage.push((Span { start, end }, kind)),
+                }
             }
             start = end;
             readers += more_readers;
@@ -154,29 +141,24 @@ mod tests {
         #![proptest_config(sbx_testing::seeded(300))]
         #[test]
         fn ranges_behave_as_a_lock_for_each_byte_would(
-            steps in prop::collection::vec((0..3usize, 0..12u64, 1..6u64, 0..3usize), 0..40),
+            steps in prop::collection::vec((0..3u32, 0..12u64, 1..6u64, 0..3usize, any::<bool>()), 0..40),
         ) {
             let mut table = Table::default();
             let mut model = [[None; 20]; 3];
             let mut on_host = [None; 20];
-            for (owner, start, length, kind) in steps {
+            for (owner, start, length, kind, raises) in steps {
                 let span = Span { start, end: start + length };
                 let kind = [None, Some(Kind::Read), Some(Kind::Write)][kind];
-                let bytes = span.start as usize..span.end as usize;
+                let bytes = &mut model[owner as usize][span.start as usize..span.end as usize];
+                prop_assert_eq!(table.covers(owner, span), bytes.iter().all(Option::is_some));
                 let before = table.coverage(None);
-                if let Some(kind) = kind {
-                    let lock = Lock { holder: Holder { owner: owner as u64, handle: 0, pid: 0 }, span, kind };
-                    let mut others = (0..3).filter(|other| *other != owner).flat_map(|other| model[other][bytes.clone()].to_vec());
-                    let is_blocked = others.any(|held| held.is_some_and(|held: Kind| held.max(kind) == Kind::Write));
-                    prop_assert_eq!(table.conflict(&lock).is_some(), is_blocked);
-                    if is_blocked {
-                        continue;
-                    }
-                    table = table.with(lock);
+                if let Some(kind) = kind.filter(|_| raises) {
+                    table = table.raised(Lock { owner, span, kind });
+                    bytes.iter_mut().for_each(|held| *held = Some(kind).max(*held));
                 } else {
-                    table = table.without(owner as u64, span);
+                    table = table.lowered(owner, span, kind);
+                    bytes.iter_mut().for_each(|held| *held = kind.min(*held));
                 }
-                model[owner][bytes].fill(kind);
                 for (span, _, new) in differences(&before, &table.coverage(None)) {
                     on_host[span.start as usize..span.end as usize].fill(new);
                 }

@@ -1,0 +1,52 @@
+//! Collects the host's events, also while the server is busy with a request.
+
+use sbx_base::sync::lock;
+use sbx_host::fs::{Change, MountTable, WatchId, Watches};
+use std::collections::HashMap;
+use std::ops::ControlFlow;
+use std::sync::Mutex;
+
+/// More entries than this count as an overflow.
+const MAX_ENTRIES: usize = 100_000;
+
+pub struct Inbox {
+    pub watches: Watches,
+    pub(super) mounts: MountTable,
+    events: Mutex<Events>,
+}
+
+#[derive(Default)]
+pub(super) struct Events {
+    pub by_entry: HashMap<(WatchId, Box<[u8]>), Change>,
+    pub has_overflowed: bool,
+}
+
+impl Inbox {
+    pub fn new(watches: Watches, mounts: MountTable) -> Self {
+        Self { watches, mounts, events: Mutex::default() }
+    }
+
+    /// Empties the kernel's queue. Returns whether an entry of a folder was edited.
+    pub fn collect(&self) -> bool {
+        let Events { by_entry, has_overflowed } = &mut *lock(&self.events);
+        let mut has_edit = false;
+        let has_lost_some = self.watches.read(|watch, name, change| {
+            has_edit |= change.is_edit && !name.is_empty();
+            if change.is_edit || !change.is_folder {
+                by_entry.entry((watch, name.into())).or_default().merge(change);
+            }
+            if by_entry.len() < MAX_ENTRIES { ControlFlow::Continue(()) } else { ControlFlow::Break(()) }
+        });
+        let is_full = by_entry.len() >= MAX_ENTRIES;
+        if is_full {
+            by_entry.retain(|_, change| change.has_ended);
+        }
+        *has_overflowed |= has_lost_some || is_full;
+        has_edit || *has_overflowed
+    }
+
+    pub(super) fn take(&self) -> Events {
+        self.collect();
+        std::mem::take(&mut lock(&self.events))
+    }
+}

@@ -1,0 +1,249 @@
+//! Decides for how long the guest may keep what it is told, and notes what that was.
+
+use super::Inbox;
+use super::state::{CachedFolder, Known, Pages, is_racy};
+use crate::changes::Owner;
+use crate::fuse::{AttrOut, Name};
+use crate::guard::git_file::{GitFile, classify};
+use crate::server::Server;
+use crate::server::locks::databases;
+use crate::server::name_aliases::is_plain;
+use crate::server::nodes::NodeId;
+use crate::server::tree::Resolved;
+use rustix::fs::FileType;
+use rustix::io::Result;
+use sbx_host::fs::Metadata;
+use sbx_protocol::shares::CacheHint;
+use std::path::Path;
+use std::sync::Arc;
+use std::time::Duration;
+
+pub const LONG: Duration = Duration::from_secs(24 * 60 * 60);
+/// It leaves time for a hint, within the second in which a host edit must show.
+pub(super) const SHORT: Duration = Duration::from_millis(700);
+/// The guest asks again at each use, much as with none, but keeps the file's pages meanwhile.
+pub(super) const ONE_TICK: Duration = Duration::from_nanos(1);
+/// The guest never says when it forgets that a name is free, so only this many of a folder's are kept for long.
+const MAX_ABSENT: usize = 256;
+
+impl Server {
+    /// Lets the guest keep for long what these events cover.
+    pub fn watch_with(&mut self, inbox: Arc<Inbox>) {
+        // Without that, the log is still read at each tick.
+        if let Err(error) = self.overlay.recorder.event_log.watch(&inbox.watches) {
+            tracing::warn!(%error, "cannot watch the record of changes");
+        }
+        self.cache.inbox = Some(inbox);
+    }
+
+    pub(super) fn cached_folder(&mut self, node: NodeId) -> Option<&mut CachedFolder> {
+        self.tree.nodes.cached(node)?.folder.as_deref_mut()
+    }
+
+    /// To be called before anything in `folder` is looked at for the guest, so that no later change goes unseen.
+    pub(in crate::server) fn watch_folder(&mut self, node: NodeId, folder: &Resolved) {
+        let Some(cached) = self.tree.nodes.cached(node).filter(|it| it.folder.is_none() && folder.kind().is_dir())
+        else {
+            return;
+        };
+        let is_local = sbx_host::fs::is_local(folder.file.file_system());
+        let inbox =
+            self.cache.inbox.as_ref().filter(|inbox| is_local && self.cache.watched.len() < inbox.watches.limit);
+        let watch = inbox.and_then(|inbox| inbox.watches.add_edits_and_opens(&folder.file).ok());
+        if let Some(watch) = watch {
+            self.cache.watched.entry(watch).or_default().push(node);
+        }
+        cached.folder = Some(Box::new(CachedFolder { is_local, watch, ..CachedFolder::default() }));
+        // The caller's metadata is from before the watch.
+        self.cache.changes.push_back((node, Box::default(), sbx_host::fs::Change::default()));
+    }
+
+    /// Ends the watches of the folders that the guest has forgotten.
+    pub(in crate::server) fn end_watches(&mut self) {
+        for (watch, node) in std::mem::take(&mut self.tree.nodes.ended_watches) {
+            let Some(nodes) = self.cache.watched.get_mut(&watch) else { continue };
+            nodes.retain(|other| *other != node);
+            if nodes.is_empty() {
+                self.cache.watched.remove(&watch);
+                self.cache.inbox.iter().for_each(|inbox| inbox.watches.remove(watch));
+            }
+        }
+    }
+
+    /// Of a name that leads to a file of this kind, or to none.
+    pub(super) fn name_lifetime(&self, folder: NodeId, path: &Path, kind: Option<FileType>) -> Duration {
+        let name = path.file_name().unwrap_or_default().as_encoded_bytes();
+        if kind != Some(FileType::Directory) {
+            // Whoever has just taken their lock must read them as they are, or would undo what the host did.
+            match classify(&self.overlay.recorder.rules, path) {
+                Some((_, GitFile::Ref | GitFile::PackedRefs | GitFile::Reftable)) => return Duration::ZERO,
+                Some((_, GitFile::Index)) => return ONE_TICK,
+                _ if databases::is_sidecar(name) => return Duration::ZERO,
+                _ => {}
+            }
+        }
+        let Ok(parent) = self.tree.nodes.get(folder) else { return SHORT };
+        match (parent.cached.folder.as_ref().filter(|folder| folder.watch.is_some()), kind) {
+            // The server hears of no open, so a lookup is its only chance to notice that the file was replaced.
+            (None, Some(FileType::RegularFile)) => ONE_TICK,
+            (None, _) => SHORT,
+            // What is shown there also depends on git's state.
+            _ if self.overlay.entry_at(path).is_some() => SHORT,
+            (Some(_), Some(_)) => LONG,
+            // The event for a file that takes this name might have it in another form.
+            (Some(_), None) if parent.ignores_case != Some(false) || !is_plain(name) => SHORT,
+            (Some(folder), None) if folder.absent >= MAX_ABSENT && !folder.names.contains_key(name) => SHORT,
+            (Some(_), None) => LONG,
+        }
+    }
+
+    /// Notes that the guest is told where `name` leads, and returns for how long it may trust that.
+    pub(in crate::server) fn tell_name(
+        &mut self,
+        parent: NodeId,
+        path: &Path,
+        name: Name<'_>,
+        node: NodeId,
+    ) -> Duration {
+        let kind = self.tree.nodes.get(node).ok().map(|node| node.identity.kind());
+        let lifetime = self.name_lifetime(parent, path, kind);
+        if let Some(cached) = self.tree.nodes.cached(node) {
+            cached.is_uncacheable = databases::is_sidecar(name.bytes());
+        }
+        self.note_name(parent, name, Known::Node { node, is_lasting: lifetime == LONG });
+        lifetime
+    }
+
+    /// The same for a name that leads to nothing, though the host may have a file there.
+    pub(in crate::server) fn tell_absence(
+        &mut self,
+        parent: NodeId,
+        path: &Path,
+        name: Name<'_>,
+        is_hidden: bool,
+    ) -> Duration {
+        let lifetime = self.name_lifetime(parent, path, None);
+        let Some(folder) = self.cached_folder(parent) else { return lifetime };
+        let is_news = is_hidden && !folder.hidden.contains(name.bytes());
+        if folder.absent < MAX_ABSENT || folder.names.contains_key(name.bytes()) {
+            self.note_name(parent, name, Known::Absent);
+        }
+        if is_news && self.overlay.entry_at(path).is_none() {
+            self.drop_listing(parent);
+        }
+        if is_hidden { lifetime.min(SHORT) } else { lifetime }
+    }
+
+    /// The guest may learn of a change by asking, before its event is handled. Its listing is then stale all the same.
+    fn note_name(&mut self, parent: NodeId, name: Name<'_>, known: Known) {
+        let Some(folder) = self.cached_folder(parent).filter(|folder| folder.watch.is_some()) else { return };
+        let was_there = folder.set(name.bytes(), Some(known)).is_some_and(|old| old != Known::Absent);
+        if was_there != (known != Known::Absent) && folder.is_listed_whole {
+            self.drop_listing(parent);
+        }
+    }
+
+    /// The guest's kernel moves a name with the lifetime that it had, which may be too long for the new place.
+    pub(in crate::server) fn note_renamed(&mut self, parent: NodeId, name: Name<'_>, node: NodeId, was: Option<Known>) {
+        let is_lasting = matches!(was, Some(Known::Node { is_lasting: true, .. }));
+        self.note_name(parent, name, Known::Node { node, is_lasting });
+        let Ok(Resolved { metadata, path: Some(path), .. }) = self.find(node) else { return };
+        self.note_own_change(node, &metadata);
+        if is_lasting && self.name_lifetime(parent, &path, Some(metadata.kind())) != LONG {
+            self.cache.hints.add(CacheHint::Name(parent, name.bytes().into()));
+            self.cache.hints.add(CacheHint::Node(node));
+            self.ring();
+        }
+    }
+
+    /// Notes that the guest is being given the listing of a folder.
+    pub(in crate::server) fn tell_listing(&mut self, node: NodeId, metadata: &Metadata) {
+        self.observe(node, metadata);
+        self.cached_folder(node).into_iter().for_each(|folder| folder.is_listed_whole = false);
+        if let Some(cached) = self.tree.nodes.cached(node) {
+            cached.pages = cached.pages.max(if is_racy(metadata) { Pages::Racy } else { Pages::Dated });
+        }
+    }
+
+    pub(in crate::server) fn note_end_of_listing(&mut self, node: NodeId) {
+        self.cached_folder(node).into_iter().for_each(|folder| folder.is_listed_whole = true);
+    }
+
+    /// Notes that the listing leaves out a file that the host has.
+    pub(in crate::server) fn note_hidden(&mut self, node: NodeId, name: Name<'_>) {
+        let Some(cached) = self.tree.nodes.cached(node) else { return };
+        if cached.folder.as_mut().is_some_and(|folder| folder.hidden.insert(name.bytes().into())) && cached.is_lasting {
+            self.cache.hints.add(CacheHint::Node(node));
+        }
+    }
+
+    /// Has init list a folder whose files are looked up one by one, as `git status` does, once that is a fair part
+    /// of them.
+    pub(in crate::server) fn note_lookup(&mut self, node: NodeId, metadata: &Metadata) {
+        let Some(cached) = self.tree.nodes.cached(node).filter(|cached| cached.pages == Pages::None) else { return };
+        let Some(folder) = cached.folder.as_mut().filter(|folder| folder.watch.is_some()) else { return };
+        folder.lookups += 1;
+        if folder.lookups == (metadata.size / 1024).max(4) {
+            self.cache.hints.add(CacheHint::Prefetch(node));
+            self.ring();
+        }
+    }
+
+    /// A node's attributes, for the guest to keep. It has no `path` if it was deleted or moved away.
+    pub(in crate::server) fn describe(
+        &mut self,
+        node: NodeId,
+        metadata: &Metadata,
+        path: Option<&Path>,
+    ) -> Result<AttrOut> {
+        self.observe(node, metadata);
+        let is_followed = match metadata.kind() {
+            FileType::Directory => self.review_listing(node, path),
+            FileType::RegularFile => {
+                self.has_no_writer(node, metadata) && !is_racy(metadata) && self.is_watched(node, metadata)
+            }
+            _ => self.is_watched(node, metadata),
+        };
+        let is_lasting = is_followed && path.is_some_and(|path| self.overlay.entry_at(path).is_none());
+        let owner = path.map_or(Owner::AGENT, |path| self.overlay.recorder.owner_of(path));
+        let mut attr = self.tree.attributes(metadata);
+        Owner { uid: attr.uid, gid: attr.gid } = owner;
+        let cached = &mut self.tree.nodes.get_mut(node)?.cached;
+        cached.owner = Some(owner);
+        cached.is_lasting |= is_lasting;
+        // The hint would come too late for the program that is asking.
+        let is_stale = cached.pages == Pages::Stale;
+        if metadata.kind().is_dir() || is_stale {
+            attr.add_to_modified(cached.skew);
+        }
+        let lifetime = match is_lasting {
+            _ if cached.is_uncacheable || is_stale => Duration::ZERO,
+            true => LONG,
+            false => SHORT,
+        };
+        Ok(AttrOut::new(attr, lifetime))
+    }
+
+    /// Whether an edit of this file raises an event. It does not if it is made under another name.
+    fn is_watched(&self, node: NodeId, metadata: &Metadata) -> bool {
+        let parent = self.tree.nodes.parent(node).filter(|parent| parent.identity.device == metadata.device);
+        metadata.links == 1
+            && parent.and_then(|parent| parent.cached.folder.as_ref()).is_some_and(|it| it.watch.is_some())
+    }
+
+    /// Drops a listing that has gone stale with no event. Returns whether that cannot happen to it.
+    fn review_listing(&mut self, node: NodeId, path: Option<&Path>) -> bool {
+        let Some(cached) = self.tree.nodes.get(node).ok().map(|node| &node.cached) else { return false };
+        let Some((folder, path)) = cached.folder.as_ref().zip(path) else { return false };
+        let is_still_hidden = |name: &[u8]| {
+            let Ok(path) = Name::new(name).map(|name| name.within(path)) else { return true };
+            matches!(self.overlay.recorder.folders.metadata(&path), Ok(Some(host)) if !self.overlay.shows(&path, &host))
+        };
+        let is_followed = folder.watch.is_some() && folder.hidden.is_empty();
+        let is_racy = folder.watch.is_none() && cached.pages == Pages::Racy;
+        if is_racy || !folder.hidden.iter().all(|name| is_still_hidden(name)) {
+            self.drop_listing(node);
+        }
+        is_followed
+    }
+}

@@ -1,0 +1,41 @@
+//! Keeps the guest's cache true to the host.
+//!
+//! The guest may keep a name, attributes, a listing or content for long if any change to it would raise an event. On
+//! each event the server compares the host's file with what the guest was told, and init fetches the differences as
+//! hints. Whatever could change with no event is kept only for a short time.
+
+mod hints;
+mod inbox;
+mod lifetimes;
+mod pages;
+mod recheck;
+mod state;
+#[cfg(test)]
+mod tests;
+
+pub use inbox::Inbox;
+pub use lifetimes::LONG;
+pub use state::{CachedNode, Known};
+
+use super::nodes::NodeId;
+use hints::Hints;
+use sbx_host::fs::{Change, WatchId};
+use std::collections::{BTreeSet, HashMap, VecDeque};
+use std::sync::Arc;
+
+#[derive(Default)]
+pub struct GuestCache {
+    /// Absent if the host lets the user have no more watchers.
+    inbox: Option<Arc<Inbox>>,
+    /// A folder that is in two shares has two nodes.
+    watched: HashMap<WatchId, Vec<NodeId>>,
+    /// Entries to look at again: a folder, a name in it, and what has happened there.
+    changes: VecDeque<(NodeId, Box<[u8]>, Change)>,
+    /// Folders to look at again, with all their entries.
+    unchecked: BTreeSet<NodeId>,
+    /// Files whose pages may be stale with nothing to show for it.
+    unsure: BTreeSet<NodeId>,
+    /// How far the search for new hard links has come.
+    swept: NodeId,
+    pub hints: Hints,
+}
