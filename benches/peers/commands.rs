@@ -8,10 +8,11 @@ use crate::tools;
 use std::process::Command;
 use std::time::Duration;
 
-const IDLE: usize = 20;
+pub const IDLE: usize = 20;
 const LISTED: usize = 50;
-const WATCHED: Duration = Duration::from_secs(30);
+pub const WATCHED: Duration = Duration::from_secs(30);
 const MIB: f64 = (1 << 20) as f64;
+pub const MOST_IDLE_MEMORY: f64 = 80.0 * MIB;
 
 /// `srt true`, and its name.
 fn srt(rig: &Rig) -> (Command, String) {
@@ -64,6 +65,12 @@ fn list(rig: &Rig) {
     }
 }
 
+pub fn memory_of_running(rig: &Rig) -> Vec<f64> {
+    let stats = rig.json("stats");
+    let running = stats.as_array().unwrap().iter().filter(|row| row["status"] == "running");
+    running.map(|row| row["memory_bytes"].as_f64().unwrap()).collect()
+}
+
 /// Of the sandboxes that are running, which are these.
 fn watch(rig: &Rig, names: &[String], which: &str) {
     let all = Vec::from_iter(names.iter().map(|name| rig.pids(name)));
@@ -74,9 +81,7 @@ fn watch(rig: &Rig, names: &[String], which: &str) {
     let load =
         Vec::from_iter(used().iter().zip(before).map(|(now, then)| 100.0 * (now - then) / WATCHED.as_secs_f64()));
 
-    let stats = rig.json("stats");
-    let running = stats.as_array().unwrap().iter().filter(|row| row["status"] == "running");
-    let memory = Vec::from_iter(running.map(|row| row["memory_bytes"].as_f64().unwrap()));
+    let memory = memory_of_running(rig);
     assert_eq!(memory.len(), names.len());
     let work = |what| in_guest(&format!("{what} of an idle 1 GiB sandbox, {which}"));
     state(&work("CPU time"), &load, Unit::Plain("% of a core"), Must::AtMost(1.0));
@@ -84,7 +89,7 @@ fn watch(rig: &Rig, names: &[String], which: &str) {
         &work("Host memory"),
         &memory,
         Unit::Bytes,
-        Must::AtMost(if names.len() == IDLE { 80.0 } else { 200.0 } * MIB),
+        Must::AtMost(if names.len() == IDLE { MOST_IDLE_MEMORY } else { 200.0 * MIB }),
     );
 
     let is_vmm_ours = !rig::is_emulated() && rig.json("inspect box-0")["backend"] == "kvm";

@@ -50,7 +50,6 @@ pub struct Share {
 }
 
 const OPEN: u32 = 14;
-const WRONLY: u32 = 1;
 
 fn name(text: &str) -> Vec<u8> {
     [text.as_bytes(), &[0]].concat()
@@ -110,7 +109,8 @@ impl Share {
     }
 
     fn write(&mut self, file: &str, pieces: usize, piece: &[u8]) -> u64 {
-        let how = CreateIn { flags: WRONLY | open_flag::EXCL, mode: file_type::REGULAR | 0o644, unused: [0; 2] };
+        let how =
+            CreateIn { flags: open_flag::WRONLY | open_flag::EXCL, mode: file_type::REGULAR | 0o644, unused: [0; 2] };
         let (made, _) = self.vhost_frontend.ask::<[u8; 144]>(opcode::CREATE, self.root, &how, &name(file));
         let (EntryOut { node, .. }, rest) = EntryOut::read_from_prefix(&made).unwrap();
         let handle = OpenOut::read_from_bytes(rest).unwrap().handle;

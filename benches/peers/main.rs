@@ -53,6 +53,7 @@ fn main() -> ExitCode {
     let wanted = Vec::from_iter(std::env::args().skip(1).filter(|word| word != "--bench"));
     if wanted == [vmm::INSIDE] {
         vmm::compare(" †");
+        vmm::idle_memory();
         return figures::outcome();
     }
     if let Some(unknown) = wanted.iter().find(|word| PARTS.iter().all(|(name, _)| name != word)) {

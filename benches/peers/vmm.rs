@@ -1,5 +1,6 @@
 //! Our VMM beside QEMU with KVM. Where guests are emulated, both run in the lab.
 
+use crate::commands::{self, IDLE, MOST_IDLE_MEMORY, WATCHED};
 use crate::figures::{self, Must, Unit, interleave};
 use crate::nested_kvm::{Lab, STALL};
 use crate::process::{RESIDENT, own_memory};
@@ -58,4 +59,17 @@ pub fn compare(mark: &str) {
         Unit::Bytes,
         Must::Nothing,
     );
+}
+
+/// Outside the lab, the part `idle` measures this. One vCPU each, since two now and then stall there.
+pub fn idle_memory() {
+    let rig = Rig::new();
+    for number in 0..IDLE {
+        rig.line(&format!("run shell --name box-{number} --backend kvm --cpus 1 -m 1g -- -c true")).ok();
+    }
+    std::thread::sleep(WATCHED);
+    let memory = commands::memory_of_running(&rig);
+    assert_eq!(memory.len(), IDLE);
+    let work = format!("Host memory of an idle 1 GiB sandbox on sbx's VMM, the highest of {IDLE} †");
+    figures::state(&work, &memory, Unit::Bytes, Must::AtMost(MOST_IDLE_MEMORY));
 }

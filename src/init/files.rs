@@ -33,9 +33,9 @@ pub fn apply(edit: &FileEdit) -> Result<()> {
     {
         return Ok(());
     }
-    // Under emulation, making a file is a large part of a start. These are written whole at each one anyway.
-    if old.is_some() && matches!(edit.content, Content::Text(_)) || edit.path == "/etc/hosts" {
-        return overwrite(&path, &new).with_context(cannot_write);
+    // Under emulation, making and renaming a file is a large part of a start. These are written whole at each one anyway.
+    if matches!(edit.content, Content::Text(_)) || edit.path == "/etc/hosts" {
+        return if old.is_some() { overwrite(&path, &new) } else { create(&path, &new) }.with_context(cannot_write);
     }
     replace(&path, &new).with_context(cannot_write)
 }
@@ -57,10 +57,18 @@ fn link(path: &Path, target: &Path, fallback: &[u8]) -> io::Result<()> {
 fn overwrite(path: &Path, content: &str) -> io::Result<()> {
     let mut file = fs::File::options().write(true).create(true).truncate(false).open(path)?;
     file.write_all(content.as_bytes())?;
-    if file.metadata()?.len() > content.len() as u64 {
-        file.set_len(content.len() as u64)?;
-    }
-    Ok(())
+    cut_to(&file, content.len())
+}
+
+/// To set a file's length is slow even if that stays as it is.
+pub fn cut_to(file: &fs::File, length: usize) -> io::Result<()> {
+    if file.metadata()?.len() > length as u64 { file.set_len(length as u64) } else { Ok(()) }
+}
+
+fn create(path: &Path, content: &str) -> io::Result<()> {
+    create_folders(path.parent().ok_or(io::ErrorKind::InvalidInput)?)?;
+    overwrite(path, content)?;
+    give_to_owner(path)
 }
 
 fn replace(path: &Path, content: &str) -> io::Result<()> {

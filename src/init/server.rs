@@ -15,6 +15,7 @@ use sbx_protocol::channel::{Channel, Stream};
 use sbx_protocol::resync::GuestPort;
 use sbx_protocol::{Identity, Reply, Request, Root};
 use std::path::Path;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock};
 use tokio::sync::watch;
 use tracing::{debug, warn};
@@ -27,6 +28,8 @@ struct Server {
     warmup: Warmup,
     children: Arc<Children>,
     disk: OnceLock<root::Disk>,
+    /// Until then nothing is cached of the shares, and a start need not wait to catch up with them.
+    has_run_a_command: AtomicBool,
 }
 
 /// Serves the host until it has gone, and then powers off.
@@ -41,6 +44,7 @@ pub async fn run() -> Result<()> {
         warmup: Warmup::default(),
         children: Children::reap()?,
         disk: OnceLock::new(),
+        has_run_a_command: AtomicBool::new(false),
     });
     tokio::spawn(network.serve(server.channel.subscribe()));
     loop {
@@ -71,7 +75,12 @@ pub async fn run() -> Result<()> {
 impl Server {
     async fn handle(&self, mut stream: Stream) -> Result<()> {
         let request = sbx_protocol::receive(&mut stream, sbx_protocol::MAX_REQUEST).await?;
-        if matches!(request, Request::Exec(_) | Request::Launch(..) | Request::Replay(_) | Request::GuestOnly { .. }) {
+        let has_used_shares = match request {
+            Request::Exec(_) | Request::Launch(..) => self.has_run_a_command.swap(true, Ordering::Relaxed),
+            Request::Replay(_) | Request::GuestOnly { .. } => self.has_run_a_command.load(Ordering::Relaxed),
+            _ => false,
+        };
+        if has_used_shares {
             shares::catch_up().await;
         }
         let result = match request {
@@ -87,9 +96,7 @@ impl Server {
             Request::Freeze => cgroup::freeze().await.and(shares::pause().await),
             Request::Thaw(identity) => self.thaw(identity.as_ref()).await,
             Request::Edit(edits) => edits.iter().try_for_each(files::apply),
-            Request::GuestOnly { names, paths } => {
-                Ok(tokio::task::spawn_blocking(move || guest_only::set_up(names, &paths)).await?)
-            }
+            Request::GuestOnly { names, paths } => guest_only::set_up(names, paths).await,
             Request::Replay(edits) => Ok(tokio::task::spawn_blocking(move || inotify_replay::replay(&edits)).await?),
             Request::LimitDisk(bytes) => disk_limit::limit(bytes),
             Request::SetClock(time) => boot::set_clock(time),
@@ -126,6 +133,7 @@ impl Server {
 
     fn personalise(&self, identity: &Identity) -> Result<()> {
         shares::resume();
+        self.has_run_a_command.store(false, Ordering::Relaxed);
         boot::take_identity(identity)?;
         self.configure(identity, trust::add);
         shares::mount_all(&identity.mounts)

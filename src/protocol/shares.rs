@@ -12,7 +12,7 @@ pub const CALL_SIZE: usize = 4096;
 pub const CALL_IOCTL: u32 = 3 << 30 | (CALL_SIZE as u32) << 16 | (b's' as u32) << 8 | 1;
 /// So many nodes fit in one call.
 pub const MAX_CLOSED: usize = 180;
-/// Under this group id, init asks for the attributes of a stale node. The reply has the kernel drop that node's cache.
+/// Under this group id, init asks about a stale name or node. The reply has the kernel drop what it has cached of that.
 pub const REFRESH_GROUP: u32 = 0x7fff_fe00;
 
 /// A megabyte of data, and room for the headers. Each FUSE message starts with its length, in four bytes.

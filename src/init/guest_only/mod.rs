@@ -20,10 +20,17 @@ use std::sync::{PoisonError, RwLock};
 /// Globs in lower case.
 static NAMES: RwLock<Vec<CString>> = RwLock::new(Vec::new());
 
-pub fn set_up(names: Vec<String>, paths: &[String]) {
+pub async fn set_up(names: Vec<String>, paths: Vec<String>) -> anyhow::Result<()> {
     // No file's name has a NUL, so neither has a glob that could match one.
     let globs = names.into_iter().filter_map(|name| CString::new(name).ok());
     *NAMES.write().unwrap_or_else(PoisonError::into_inner) = globs.collect();
+    if !paths.is_empty() {
+        tokio::task::spawn_blocking(move || mount_all(&paths)).await?;
+    }
+    Ok(())
+}
+
+fn mount_all(paths: &[String]) {
     let _mounting = stubs::lock();
     for path in paths {
         if let Err(error) = stubs::mount(Path::new(path)) {

@@ -56,7 +56,7 @@ fn write(path: &Path, store: &[u8], changed_from: usize) -> Result<()> {
         let file = fs::File::options().write(true).create(true).truncate(false).open(path)?;
         file.write_all_at(&store[..HEADER_LENGTH], 0)?;
         file.write_all_at(&store[changed_from..], changed_from as u64)?;
-        file.set_len(store.len() as u64)
+        crate::files::cut_to(&file, store.len())
     };
     write().with_context(|| format!("cannot write {}", path.display()))
 }

@@ -65,7 +65,7 @@ pub fn sync_if(mut has_more: bool) {
         };
         has_more = answer.has_more;
         for hint in answer.hints {
-            // It mostly fails because the kernel has forgotten the node, which is all that was wanted.
+            // Each mostly fails, once it has had its effect.
             let _ = match hint {
                 CacheHint::Node(node) => drop_node(node),
                 CacheHint::Name(folder, name) => drop_name(folder, &name),
@@ -84,18 +84,21 @@ fn drop_node(node: NodeId) -> io::Result<()> {
         io::Result::Ok([found.stx_mtime, found.stx_ctime].map(|time| (time.tv_sec, time.tv_nsec)))
     };
     // The kernel ignores the reply if another overtakes it, which may be an older one.
-    let refresh = || {
+    as_refresh(|| {
         for _ in 0..4 {
             if times(AtFlags::STATX_FORCE_SYNC)? == times(AtFlags::STATX_DONT_SYNC)? {
                 break;
             }
         }
         Ok(())
-    };
+    })
+}
+
+fn as_refresh(work: impl FnOnce() -> io::Result<()>) -> io::Result<()> {
     set_thread_gid(Gid::from_raw(REFRESH_GROUP))?;
-    let refreshed = refresh();
+    let outcome = work();
     set_thread_gid(Gid::ROOT)?;
-    refreshed
+    outcome
 }
 
 /// Before it makes a file, the kernel looks its name up afresh. Only then does it find that this may make no device.
@@ -103,8 +106,9 @@ fn drop_name(folder: NodeId, name: &[u8]) -> io::Result<()> {
     let folder = open_node(folder, libc::O_PATH)?;
     let usual = capabilities(None)?;
     set_capabilities(None, CapabilitySets { effective: usual.effective - CapabilitySet::MKNOD, ..usual })?;
-    let _ = fs::mknodat(folder, name, FileType::BlockDevice, Mode::empty(), 0);
-    Ok(set_capabilities(None, usual)?)
+    let refused = as_refresh(|| Ok(fs::mknodat(folder, name, FileType::BlockDevice, Mode::empty(), 0)?));
+    set_capabilities(None, usual)?;
+    refused
 }
 
 static PREFETCHES: LazyLock<SyncSender<NodeId>> = LazyLock::new(|| {

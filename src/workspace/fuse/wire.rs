@@ -68,11 +68,11 @@ pub mod set {
 /// `O_LARGEFILE` are not, so to use one of those takes the guest's architecture.
 pub mod open_flag {
     pub const RDONLY: u32 = 0;
-    #[cfg(any(test, feature = "testing"))]
+    #[allow(dead_code, reason = "only a client needs it")]
     pub const WRONLY: u32 = 1;
     pub const ACCMODE: u32 = 3;
     pub const EXCL: u32 = 0o200;
-    #[cfg(any(test, feature = "testing"))]
+    #[allow(dead_code, reason = "only a client needs it")]
     pub const TRUNC: u32 = 0o1000;
     pub const APPEND: u32 = 0o2000;
 }

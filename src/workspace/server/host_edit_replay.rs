@@ -28,12 +28,7 @@ impl Server {
             (opcode::LOOKUP, Edit::Created) => return Err(Errno::NOENT),
             // A folder that the guest has found by itself may be in use, and must not seem to vanish.
             (opcode::LOOKUP, Edit::CreatedFolder) => {
-                match (self.current(node, arguments.name()?)?, self.tree.nodes.get(node)?.share) {
-                    (Some(folder), share) if self.tree.nodes.with_identity(share, folder).is_some() => {
-                        return Ok(false);
-                    }
-                    _ => return Err(Errno::NOENT),
-                }
+                return if self.is_known(node, arguments.name()?)? { Ok(false) } else { Err(Errno::NOENT) };
             }
             (opcode::LOOKUP, Edit::Replaced | Edit::Removed | Edit::RemovedFolder) => {
                 put(reply, self.former(node, arguments.name()?, edit)?)
@@ -60,6 +55,12 @@ impl Server {
             _ => return Ok(false),
         }
         Ok(true)
+    }
+
+    /// Whether the guest has a node for what `name` now leads to.
+    pub(super) fn is_known(&mut self, parent: NodeId, name: Name<'_>) -> Result<bool> {
+        let share = self.tree.nodes.get(parent)?.share;
+        Ok(self.current(parent, name)?.is_some_and(|file| self.tree.nodes.with_identity(share, file).is_some()))
     }
 
     fn current(&mut self, parent: NodeId, name: Name<'_>) -> Result<Option<Identity>> {

@@ -87,6 +87,10 @@ impl Server {
             opcode::DESTROY => self.reset(),
             opcode::LOOKUP => {
                 let given = arguments.name()?;
+                // Init wants the name dropped. If it were cached anew, the edit could not be replayed to file watchers.
+                if header.gid == REFRESH_GROUP && !self.is_known(node, given)? {
+                    return Err(Errno::NOENT);
+                }
                 let name = self.real_name(node, given)?;
                 let mut entry = self.look_up(node, Name::new(&name)?)?;
                 // No event would come under an alias.

@@ -6,9 +6,7 @@ use sbx_base::sync::lock;
 use std::fs::File;
 use std::io;
 use std::os::unix::net::{UnixListener, UnixStream};
-use std::sync::atomic::Ordering;
 use std::sync::{Arc, Mutex};
-use std::time::{Duration, Instant};
 use vhost::vhost_user::message::{VhostTransferStateDirection, VhostTransferStatePhase};
 use vhost::vhost_user::{Listener, VhostUserProtocolFeatures, VhostUserVirtioFeatures};
 use vhost_user_backend::{VhostUserBackendMut, VhostUserDaemon, VringMutex, VringT};
@@ -18,9 +16,6 @@ use virtio_queue::desc::split::Descriptor;
 use virtio_queue::{QueueOwnedT, QueueT};
 use vm_memory::{GuestAddressSpace, GuestMemoryAtomic, GuestMemoryBackend, GuestMemoryMmap};
 use vmm_sys_util::epoll::EventSet;
-
-/// A program's next request mostly comes within this time, and to be woken for it would take longer than to serve it.
-const POLL_TIME: Duration = Duration::from_micros(250);
 
 struct Device {
     server: Arc<Mutex<Server>>,
@@ -69,61 +64,32 @@ fn buffers<'a>(memory: &'a GuestMemoryMmap, descriptors: &[Descriptor]) -> Resul
 }
 
 impl Device {
-    /// Serves the requests that a queue has now. Returns how many that was.
-    fn serve_queue(&self, ring: &VringMutex) -> Result<usize> {
+    fn drain(&self, ring: &VringMutex) -> Result<()> {
         let memory = self.memory.memory();
         let mut ring = ring.get_mut();
-        let mut served = 0;
-        while ring.is_enabled()
-            && ring.get_queue().ready()
-            && served < ring.get_queue().size().into()
-            && let Some(chain) = ring.get_queue_mut().iter(&*memory)?.next()
-        {
-            let head = chain.head_index();
-            let descriptors = Vec::from_iter(chain);
-            let (given, room) = buffers(&memory, &descriptors)?;
-            let length = lock(&self.server).handle_request(given, room);
-            ring.add_used(head, length as u32)?;
-            if ring.needs_notification()? {
-                ring.signal_used_queue()?;
-            }
-            served += 1;
+        if !ring.get_queue().ready() {
+            return Ok(());
         }
-        Ok(served)
-    }
-
-    /// Asks the guest to notify again. Returns whether a request has come that it did not notify of.
-    fn listen(&self, ring: &VringMutex) -> Result<bool> {
-        let mut ring = ring.get_mut();
-        if !ring.is_enabled() || !ring.get_queue().ready() {
-            return Ok(false);
-        }
-        ring.enable_notification()?;
-        let queue = ring.get_queue();
-        Ok(queue.avail_idx(&*self.memory.memory(), Ordering::Acquire)?.0 != queue.next_avail())
-    }
-
-    fn drain(&self, rings: &[VringMutex]) -> Result<()> {
-        let mut was_announced = false;
+        let mut was_idle = false;
         loop {
-            let mut has_served = false;
-            let mut last = Instant::now();
-            loop {
-                if rings.iter().map(|ring| self.serve_queue(ring)).sum::<Result<usize>>()? > 0 {
-                    has_served = true;
-                    last = Instant::now();
-                } else if has_served && last.elapsed() < POLL_TIME {
-                    std::thread::yield_now();
-                } else {
-                    break;
+            ring.disable_notification()?;
+            let mut served = 0;
+            while let Some(chain) = ring.get_queue_mut().iter(&*memory)?.next() {
+                let head = chain.head_index();
+                let descriptors = Vec::from_iter(chain);
+                let (given, room) = buffers(&memory, &descriptors)?;
+                let length = lock(&self.server).handle_request(given, room);
+                ring.add_used(head, length as u32)?;
+                if ring.needs_notification()? {
+                    ring.signal_used_queue()?;
                 }
+                served += 1;
             }
-            let is_announced = rings.iter().try_fold(false, |any, ring| anyhow::Ok(self.listen(ring)? || any))?;
-            if !is_announced {
+            if !ring.enable_notification()? {
                 return Ok(());
             }
-            anyhow::ensure!(has_served || !was_announced, "the queue announces requests that it does not hold");
-            was_announced = true;
+            anyhow::ensure!(served > 0 || !was_idle, "the queue announces requests that it does not hold");
+            was_idle = served == 0;
         }
     }
 }
@@ -175,7 +141,8 @@ impl VhostUserBackendMut for Device {
     }
 
     fn handle_event(&mut self, _: u16, _: EventSet, rings: &[VringMutex], _: usize) -> io::Result<()> {
-        if let Err(error) = self.drain(rings) {
+        // The first queue has the files that the guest has forgotten, whose room and names a later request may need.
+        if let Err(error) = rings.iter().try_for_each(|ring| self.drain(ring)) {
             // The supervisor sees this process end, and stops the VM.
             tracing::error!("the guest broke its queue: {error}");
             std::process::exit(1);

@@ -10,12 +10,13 @@ use crate::server::nodes::{Node, NodeId};
 use sbx_host::fs::{Change, Metadata};
 use sbx_protocol::shares::CacheHint;
 use std::path::Path;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 /// With more edits than this to look at, the guest is told to stand by before they are.
 const BURST: usize = 2000;
-/// So many files are checked for new hard links at each tick, which takes about a microsecond for each.
-const SWEPT_PER_TICK: usize = 2500;
+/// At each tick, files are checked for new hard links for this long, so many at a time. One takes about a microsecond.
+const SWEEP_TIME: Duration = Duration::from_micros(1500);
+const SWEEP_STEP: usize = 100;
 const ANY_CHANGE: Change =
     Change { is_new: false, is_edit: true, is_folder: false, is_opened: true, write_closes: 0, has_ended: false };
 
@@ -55,13 +56,18 @@ impl Server {
             let is_mapped = node.cached.pages != Pages::None && node.open.reader().is_some();
             node.identity.kind().is_file() && (node.cached.is_lasting || is_mapped)
         };
-        let nodes = Vec::from_iter(
-            self.tree.nodes.after(self.cache.swept).take(SWEPT_PER_TICK).map(|(id, node)| (id, is_due(node))),
-        );
-        self.cache.swept = nodes.last().filter(|_| nodes.len() == SWEPT_PER_TICK).map_or(0, |(id, _)| *id);
-        for (node, _) in nodes.into_iter().filter(|(_, is_due)| *is_due) {
-            if let Some(metadata) = self.current_metadata(node) {
-                self.observe(node, &metadata);
+        let start = Instant::now();
+        loop {
+            let next = self.tree.nodes.after(self.cache.swept).take(SWEEP_STEP);
+            let nodes = Vec::from_iter(next.map(|(id, node)| (id, is_due(node))));
+            self.cache.swept = nodes.get(SWEEP_STEP - 1).map_or(0, |(id, _)| *id);
+            for (node, _) in nodes.into_iter().filter(|(_, is_due)| *is_due) {
+                if let Some(metadata) = self.current_metadata(node) {
+                    self.observe(node, &metadata);
+                }
+            }
+            if self.cache.swept == 0 || start.elapsed() > SWEEP_TIME {
+                return;
             }
         }
     }
