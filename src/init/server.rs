@@ -171,6 +171,7 @@ impl Server {
             warn!("cannot thaw the programs before ending them: {error}");
         }
         self.children.end_all().await;
+        shares::settle().await;
         rustix::fs::sync();
         if let Some(disk) = self.disk.get() {
             disk.freeze()?;
