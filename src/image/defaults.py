@@ -4,15 +4,27 @@ import json
 import platform
 import re
 import subprocess
+from importlib import import_module
 from pathlib import Path
 
 from pip._internal.models.index import PyPI
 
 MODULES = Path("/usr/share/nodejs")
+# Importing these leaves their bytecode in the image, where a user who is not root could not cache it.
+PRECOMPILED = [
+    "pip._internal.cli.main",
+    "pip._internal.commands.install",
+    "pip._internal.commands.list",
+    "pip._internal.resolution.resolvelib.resolver",
+    *(f"encodings.{name}" for name in ["ascii", "cp437", "idna", "latin_1", "unicode_escape", "utf_8_sig", "utf_16"]),
+]
 
 
-def output(*command: str) -> str:
-    return subprocess.check_output(command, text=True).strip()
+def npm_registry() -> str:
+    """From npm's source, since npm itself takes seconds to start under emulation."""
+    source = (MODULES / "npm/lib/utils/config/definitions.js").read_text(encoding="utf-8")
+    [url] = re.findall(r"define\('registry', \{\s*default: '([^']+)'", source)
+    return str(url)
 
 
 def yarn_registries() -> list[str]:
@@ -21,15 +33,12 @@ def yarn_registries() -> list[str]:
     return sorted({url for source in sources for url in re.findall(r'"(https://[^"/]+/)yarn/-/yarn-', source)})
 
 
-npm = ["npm", "--cache=/run/npm"]
-registries = {
-    "npm": output(*npm, "config", "get", "registry"),
-    "npm_aliases": yarn_registries(),
-    "pypi": PyPI.simple_url + "/",
-}
+for module in PRECOMPILED:
+    import_module(module)
+registries = {"npm": npm_registry(), "npm_aliases": yarn_registries(), "pypi": PyPI.simple_url + "/"}
 versions = {
-    "node": output("node", "--version").removeprefix("v"),
-    "npm": output(*npm, "--version"),
+    "node": subprocess.check_output(["node", "--version"], text=True).strip().removeprefix("v"),
+    "npm": json.loads((MODULES / "npm/package.json").read_bytes())["version"],
     "python": platform.python_version(),
 }
 print(json.dumps({"registries": registries, "versions": versions}))

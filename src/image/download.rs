@@ -1,11 +1,12 @@
 //! Fetches files over HTTP, with retries, and checks them against a known hash.
 
+use crate::pinned_hosts::PinnedHosts;
 use anyhow::{Result, ensure};
 use sbx_base::error::{Hinted, hinted};
 use sbx_base::hash::sha256;
 use sbx_base::progress::Step;
 use sbx_net::HostNetwork;
-use sbx_net::http_client::{HttpClient, read_body};
+use sbx_net::http_client::read_body;
 use std::fmt;
 use std::time::Duration;
 use url::Url;
@@ -38,11 +39,11 @@ impl fmt::Display for Status {
 
 impl std::error::Error for Status {}
 
-pub struct Downloader(HttpClient);
+pub struct Downloader(PinnedHosts);
 
 impl Downloader {
     pub fn new(network: &HostNetwork) -> Self {
-        Self(HttpClient::new(network))
+        Self(PinnedHosts::new(network))
     }
 
     /// A file whose hash is not known, of at most `limit` bytes.
@@ -70,8 +71,7 @@ impl Downloader {
     }
 
     fn read(&self, url: &Url, headers: &[(&str, &str)], limit: u64, seen: &mut dyn FnMut(u64)) -> Result<Vec<u8>> {
-        let request = headers.iter().fold(self.0.get(url), |request, &(name, value)| request.header(name, value));
-        let response = request.send_following_redirects()?;
+        let response = self.0.get(url, headers)?;
         ensure!(response.status().is_success(), Status(response.status().as_u16()));
         read_body(response.into_body(), limit, seen)
     }

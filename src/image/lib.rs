@@ -11,6 +11,7 @@ pub mod import;
 pub mod initramfs;
 mod kernel;
 pub mod oci;
+mod pinned_hosts;
 pub mod qemu;
 pub mod rootfs;
 mod tree;
@@ -205,8 +206,14 @@ impl Cache {
         self.0.join(self.base().0.file_name().unwrap_or_default().to_string_lossy().replacen("base", "qemu", 1))
     }
 
+    /// Debian's packages wait here until there is a base. QEMU has many of the same, and a build may be interrupted.
     pub fn downloads(&self) -> PathBuf {
         self.0.join("downloads")
+    }
+
+    /// Only for a build in [`Self::fill`], which has the cache's lock.
+    pub fn discard_downloads(&self) {
+        remove_leftovers(&self.downloads());
     }
 
     /// Runs `build` on a scratch folder and makes that `entry`, unless another process got there first.
@@ -229,7 +236,6 @@ impl Cache {
         });
         if built.is_ok() {
             tracing::info!(entry = %entry.display(), "added an entry to the image cache");
-            remove_leftovers(&self.downloads());
         } else {
             remove_leftovers(&scratch);
         }

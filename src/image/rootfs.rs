@@ -29,20 +29,27 @@ pub fn packages() -> impl Iterator<Item = &'static str> {
 pub fn unpack(archive: &Archive, base: &Base, progress: &dyn Progress) -> Result<()> {
     let catalogue = archive.catalogue();
     let wanted = packages().map(|name| -> &str { name });
-    let packages = catalogue.closure(catalogue.required().chain(wanted))?;
+    let mut packages = catalogue.closure(catalogue.required().chain(wanted), &[])?;
     let kernel = catalogue.get(kernel::PACKAGE)?.relations("Depends").flatten().next();
     let kernel = catalogue.get(kernel.context("the Debian mirror has no kernel")?)?;
+    packages.push(kernel);
 
     let image = Writer::new(std::fs::File::create(base.root())?);
-    let modules = archive.fetch(&[kernel], "Fetching the kernel", progress, |deb| unpack_kernel(deb, &image, base))?;
-    let unpacked = archive.fetch(&packages, "Fetching the base image", progress, |deb| unpack_package(deb, &image))?;
+    let unpacked = archive.fetch(&packages, "Fetching the base image", progress, |package, deb| {
+        if package.name == kernel.name {
+            Ok((None, unpack_kernel(deb, &image, base)?))
+        } else {
+            unpack_package(deb, &image).map(|(record, items)| (Some(record), items))
+        }
+    })?;
     let (records, mut items): (Vec<_>, Vec<Items>) = unpacked.into_iter().unzip();
+    let records = Vec::from_iter(records.into_iter().flatten());
     // base-files makes /lib and /bin links, and has to do so before anything is put under them.
     let first = packages.iter().position(|package| package.name == "base-files").unwrap_or(0);
     items.swap(0, first);
 
     let mut tree = Tree::new();
-    for (path, item) in items.into_iter().chain(modules).flatten() {
+    for (path, item) in items.into_iter().flatten() {
         match item {
             Item::Node(attributes, body) => tree.insert(&path, attributes, body),
             Item::HardLink(target) => tree.hard_link(&path, &target),

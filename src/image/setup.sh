@@ -5,7 +5,33 @@
 set -eu
 exec 3>&1 1>&2
 export DEBIAN_FRONTEND=noninteractive DEBCONF_NONINTERACTIVE_SEEN=true LC_ALL=C
+
+# No init system runs in a guest, so packages must not try to start their services.
+printf '#!/bin/sh\nexit 101\n' >/usr/sbin/policy-rc.d
+chmod 755 /usr/sbin/policy-rc.d
+echo force-unsafe-io >/etc/dpkg/dpkg.cfg.d/sbx
+echo 'Acquire::Languages "none";' >/etc/apt/apt.conf.d/50sbx
+ldconfig
+
+# Meanwhile, on other processors. The packages' scripts take longest, so they have priority.
+(
+    nice depmod
+    nice python3 -c "$1" >&3
+) &
+inspecting=$!
+# The standard library, but for its large parts that few programs import. The program above compiles what pip uses.
+seldom='/(encodings|test|pydoc_data|_pyrepl)/|/(_pydecimal|_pydatetime|turtle)\.py'
+nice python3 -m compileall -q -x "$seldom" /usr/lib/python3.* &
+compiling=$!
+
+unshare --mount sh -eu <<'SCRIPTS'
 info=/var/lib/dpkg/info
+
+skip() {
+    for program; do
+        mount --bind /usr/bin/true "$program"
+    done
+}
 
 preinst() {
     name=${1##*/}
@@ -14,34 +40,35 @@ preinst() {
         DPKG_MAINTSCRIPT_PACKAGE=${name%:*} DPKG_MAINTSCRIPT_PACKAGE_REFCOUNT=1 "$1" install
 }
 
-# No init system runs in a guest, so packages must not try to start their services.
-printf '#!/bin/sh\nexit 101\n' >/usr/sbin/policy-rc.d
-chmod 755 /usr/sbin/policy-rc.d
-echo force-unsafe-io >/etc/dpkg/dpkg.cfg.d/sbx
-echo 'Acquire::Languages "none";' >/etc/apt/apt.conf.d/50sbx
-ldconfig
-ln -s mawk /usr/bin/awk
-preinst $info/base-passwd.preinst
+configure() {
+    ln -s mawk /usr/bin/awk
+    preinst $info/base-passwd.preinst
+    for script in "$info"/*.preinst; do
+        preinst "$script"
+    done
+    rm /usr/bin/awk
+    dpkg --force-depends --configure mawk base-passwd base-files
+    dpkg --configure --pending
+}
 
-# Meanwhile, on another processor.
-(
-    depmod
-    python3 -m compileall -q /usr/lib/python3* || true
-    python3 -c "$1" >&3
-) &
-meanwhile=$!
-for script in "$info"/*.preinst; do
-    preinst "$script"
-done
-rm /usr/bin/awk
-dpkg --force-depends --configure mawk base-passwd base-files
-# The packages would compile their Python files too, one after another, and make SSH host keys that all guests shared.
-unshare --mount sh -ec '
-    mount --bind /usr/bin/true /usr/bin/py3compile
-    mount --bind /usr/bin/true /usr/bin/ssh-keygen
-    mount --bind /dev/null /usr/lib/python3.*/py_compile.py
-    dpkg --configure --pending'
-wait $meanwhile
+# It would make host keys that all guests shared.
+skip /usr/bin/ssh-keygen
+# These have work to do only in an upgrade, or for an init system.
+skip /usr/bin/dpkg-maintscript-helper /usr/bin/deb-systemd-helper /usr/sbin/invoke-rc.d
+skip $info/libc6:*.p*inst $info/libpam0g:*.postinst $info/libpam-modules:*.preinst
+# Their work is done above and below, in a fraction of the time.
+skip /usr/bin/py3compile $info/ca-certificates.postinst
+mount --bind /dev/null /usr/lib/python3.*/py_compile.py
+configure </dev/null
+SCRIPTS
+
+# Trusts each of Debian's root certificates. update-ca-certificates would start several processes for each.
+cd /usr/share/ca-certificates
+mkdir -p /usr/local/share/ca-certificates
+printf '%s\n' */*.crt >/etc/ca-certificates.conf
+perl -e 'symlink $_, "/etc/ssl/certs/" . s|.*/(.*)\.crt|$1.pem|r =~ tr/ (),/_==_/r or die "$_: $!" for @ARGV' "$PWD"/*/*.crt
+openssl rehash /etc/ssl/certs
+awk 1 ./*/*.crt >/etc/ssl/certs/ca-certificates.crt
 
 # A login shell starts sooner if it runs no other program.
 # shellcheck disable=SC2016
@@ -51,3 +78,6 @@ useradd --create-home --uid 1000 --shell /bin/bash agent
 # sudo keeps the sandbox's variables, which say whom to trust and hold the keys' placeholders.
 printf 'Defaults !env_reset, !fqdn\nagent ALL=(ALL:ALL) NOPASSWD: ALL\n' >/etc/sudoers.d/agent
 chmod 440 /etc/sudoers.d/agent
+
+wait $inspecting
+wait $compiling

@@ -9,6 +9,7 @@ mod agents;
 mod api;
 mod audit;
 mod bad_input;
+mod base_image;
 mod cache;
 mod clone;
 mod confinement;

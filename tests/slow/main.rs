@@ -7,6 +7,7 @@ mod support;
 
 mod agents;
 mod api;
+mod base_image;
 mod clone;
 mod corporate_proxy;
 mod crashes;

@@ -61,13 +61,13 @@ impl<'a> Catalogue<'a> {
         self.0.values().filter(|package| package.fields.get("Priority") == "required").map(|package| package.name)
     }
 
-    /// `wanted` and all that it depends on, by name.
-    pub fn closure(&self, wanted: impl Iterator<Item = &'a str>) -> Result<Vec<Package<'a>>> {
+    /// `wanted` and all that it depends on, by name, but for `unwanted` and what only that depends on.
+    pub fn closure(&self, wanted: impl Iterator<Item = &'a str>, unwanted: &[&'a str]) -> Result<Vec<Package<'a>>> {
         let mut wanted: Vec<&str> = wanted.collect();
         wanted.sort_unstable();
         let mut needs: VecDeque<Vec<&str>> = wanted.into_iter().map(|name| vec![name]).collect();
         let mut chosen = BTreeMap::new();
-        let mut met = HashSet::new();
+        let mut met: HashSet<&str> = unwanted.iter().copied().collect();
         while let Some(alternatives) = needs.pop_front() {
             if alternatives.iter().any(|name| met.contains(name)) {
                 continue;
@@ -108,9 +108,17 @@ mod tests {
     fn closure_takes_the_newest_and_no_more_than_it_needs() {
         let url: Url = "http://mirror.test/".parse().unwrap();
         let catalogue = Catalogue::new([(&url, MAIN), (&url, SECURITY)].into_iter());
-        let chosen = catalogue.closure(["app"].into_iter()).unwrap();
+        let chosen = catalogue.closure(["app"].into_iter(), &[]).unwrap();
         let chosen: Vec<_> = chosen.iter().map(|package| (package.name, package.fields.get("Version"))).collect();
         assert_eq!(chosen, [("app", "1.0-1"), ("lib", "2.10"), ("mawk", "1"), ("perl", "1:5"), ("small", "1")]);
-        assert!(catalogue.closure(["absent"].into_iter()).is_err());
+        assert!(catalogue.closure(["absent"].into_iter(), &[]).is_err());
+    }
+
+    #[test]
+    fn an_unwanted_package_brings_in_nothing() {
+        let url: Url = "http://mirror.test/".parse().unwrap();
+        let catalogue = Catalogue::new([(&url, MAIN)].into_iter());
+        let chosen = catalogue.closure(["perl"].into_iter(), &["app"]).unwrap();
+        assert_eq!(Vec::from_iter(chosen.iter().map(|package| package.name)), ["perl", "small"]);
     }
 }

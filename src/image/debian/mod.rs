@@ -63,7 +63,6 @@ impl Archive {
         let step = progress.step("Reading Debian's package index", None);
         let indexes = suites(registries, SUITE).map(|(url, suite)| Index::fetch(&downloader, url, suite, &*step));
         let indexes = indexes.collect::<Result<_>>()?;
-        sbx_base::home::create_private(downloads)?;
         Ok(Self { downloader, indexes, downloads: downloads.into() })
     }
 
@@ -103,7 +102,7 @@ impl Archive {
         packages: &[Package<'_>],
         label: &str,
         progress: &dyn Progress,
-        unpack: impl Fn(&[u8]) -> Result<T> + Sync,
+        unpack: impl Fn(&Package<'_>, &[u8]) -> Result<T> + Sync,
     ) -> Result<Vec<T>> {
         let step = progress.step(label, Some(packages.iter().map(|package| package.expected().size).sum()));
         let mut queue: Vec<_> = packages.iter().enumerate().collect();
@@ -112,7 +111,8 @@ impl Archive {
         let work = || {
             let mut done = Vec::new();
             while let Some(&(place, package)) = queue.get(next.fetch_add(1, Ordering::Relaxed)) {
-                let unpack = |deb: Vec<u8>| unpack(&deb).with_context(|| format!("cannot unpack {}", package.name));
+                let unpack =
+                    |deb: Vec<u8>| unpack(package, &deb).with_context(|| format!("cannot unpack {}", package.name));
                 let result = self.download(package, &*step).and_then(unpack);
                 done.push((place, result.inspect_err(|_| next.store(queue.len(), Ordering::Relaxed))?));
             }
@@ -138,6 +138,7 @@ impl Archive {
             return Ok(kept);
         }
         let bytes = self.downloader.checked(&package.url()?, &expected, step)?;
+        sbx_base::home::create_private(&self.downloads)?;
         std::fs::write(&path, &bytes).with_context(|| format!("cannot write {}", path.display()))?;
         Ok(bytes)
     }

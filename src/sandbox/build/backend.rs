@@ -1,6 +1,6 @@
 //! Runs a boot on the best backend that is allowed, with its retries and its fallback.
 
-use super::debian_archive;
+use super::debian_archive::DebianArchive;
 use crate::context::Context;
 use crate::machine::boot_error::BootError;
 use anyhow::Result;
@@ -14,6 +14,16 @@ const RETRIES: usize = 3;
 pub(crate) fn with_backend<T>(
     ctx: &Context<'_>,
     choice: BackendChoice,
+    boot: impl FnMut(&Engine) -> Result<T>,
+) -> Result<T> {
+    with_backend_from(ctx, choice, &DebianArchive::default(), boot)
+}
+
+/// The same. QEMU comes from `debian`, if it must be fetched.
+pub(super) fn with_backend_from<T>(
+    ctx: &Context<'_>,
+    choice: BackendChoice,
+    debian: &DebianArchive,
     mut boot: impl FnMut(&Engine) -> Result<T>,
 ) -> Result<T> {
     let plan = choice.plan(sbx_vmm::check_kvm)?;
@@ -21,7 +31,7 @@ pub(crate) fn with_backend<T>(
     if kind == BackendKind::Tcg {
         ctx.emulation_warning.call_once(|| warn_of_emulation(ctx, plan.why_no_kvm.as_ref()));
     }
-    let best = engine(ctx, kind)?;
+    let best = engine(ctx, kind, debian)?;
     let mut booted = boot(&best);
     for retry in 1..=RETRIES {
         let Some(failure) = boot_error(&booted).filter(|failure| failure.is_transient) else { break };
@@ -31,7 +41,7 @@ pub(crate) fn with_backend<T>(
     }
     let (Some(failure), Some(&fallback)) = (boot_error(&booted), plan.kinds.get(1)) else { return booted };
     ctx.progress.notice(&format!("sbx's own VMM failed, so QEMU with KVM is used instead: {failure}"));
-    let result = boot(&engine(ctx, fallback)?)?;
+    let result = boot(&engine(ctx, fallback, debian)?)?;
     ctx.progress.notice("to skip the failing try, put `backend = \"qemu\"` in config.toml, or pass `--backend qemu`");
     Ok(result)
 }
@@ -48,14 +58,18 @@ fn warn_of_emulation(ctx: &Context<'_>, why_no_kvm: Option<&anyhow::Error>) {
     ctx.progress.notice(&format!("using software emulation, which is slower and a weaker boundary ({fix})"));
 }
 
-fn engine(ctx: &Context<'_>, kind: BackendKind) -> Result<Engine> {
+pub(super) fn engine(ctx: &Context<'_>, kind: BackendKind, debian: &DebianArchive) -> Result<Engine> {
     if kind == BackendKind::Kvm {
         return Ok(Engine::Kvm);
     }
     let fetch = || {
         let folder = ctx.cache.qemu();
         ctx.cache.fill(&folder, ctx.progress, |scratch| {
-            sbx_image::qemu::unpack(&debian_archive::open(ctx)?.0, scratch, ctx.progress)
+            sbx_image::qemu::unpack(&debian.get(ctx)?.archive, scratch, ctx.progress)?;
+            if ctx.cache.base().0.exists() {
+                ctx.cache.discard_downloads();
+            }
+            Ok(())
         })?;
         anyhow::Ok(Program::Fetched(folder))
     };

@@ -6,12 +6,12 @@ use super::dockerfile::build_mixin;
 use super::install_tool::ToolInstaller;
 use super::layer_guest::{Installed, LayerBuilder, UNPACK, reported_registries};
 use super::network_policy::BuildNetworkPolicy;
+use super::npm_downloads::NpmDownloads;
 use super::overlay::Overlay;
 use super::private_tools::PrivateTools;
 use crate::context::Context;
 use crate::machine::guest_client::Guest;
 use anyhow::{Context as _, Result};
-use sbx_base::decompress;
 use sbx_base::error::{Hinted, hinted};
 use sbx_base::text::printable;
 use sbx_image::{Base, oci};
@@ -79,8 +79,11 @@ pub(super) fn install_kit(
         check_npm_is_allowed(&builder, layer)?;
     }
     let tools = PrivateTools::fetch(installer, &builder, layer.kit_ref, &layer.kit.install.tools(), beneath)?;
-    builder.fill(folder, layer.label(), &layer.access, async |guest| {
-        install(ctx, &builder, guest, layer, &tools, overlay.as_ref()).await
+    std::thread::scope(|scope| {
+        let downloads = NpmDownloads::start(scope, &builder, &layer.kit.install.npm)?;
+        builder.fill(folder, layer.label(), &layer.access, async |guest| {
+            install(ctx, &builder, guest, layer, &downloads, &tools, overlay.as_ref()).await
+        })
     })
 }
 
@@ -106,19 +109,12 @@ async fn install(
     builder: &LayerBuilder<'_, '_>,
     guest: &Guest,
     KitLayer { kit_ref, kit, .. }: &KitLayer<'_>,
+    downloads: &NpmDownloads,
     tools: &PrivateTools,
     overlay: Option<&Overlay>,
 ) -> Result<Installed> {
     let mut installed = Installed::default();
-    for package in &kit.install.npm {
-        let has_musl = guest.output(as_root("ls /lib/ld-musl-*", "")).await.is_ok();
-        let (version, downloads) = builder.npm().resolve(package, has_musl)?;
-        for download in downloads {
-            let unpack = as_root(&format!("{UNPACK} --strip-components=1"), &download.into);
-            guest.feed(unpack, decompress::reader(&builder.npm().fetch(&download)?[..])?).await?;
-        }
-        installed.versions.entry(kit_ref.name.clone()).or_insert(version);
-    }
+    installed.versions.extend(downloads.unpack(guest).await?.map(|version| (kit_ref.name.clone(), version)));
     let mut env = builder.env.clone();
     if let Some(origin) = &kit_ref.origin {
         if kit.docker.format.is_some() {
