@@ -32,7 +32,7 @@ use std::path::{Path, PathBuf};
 pub const SETUP_SCRIPT: &str = include_str!("setup.sh");
 pub const DEFAULTS_SCRIPT: &str = include_str!("defaults.py");
 /// Goes up when the code that builds an entry changes what is in it.
-const RECIPE: &str = "1";
+const RECIPE: &str = "2";
 
 pub struct Cache(PathBuf);
 

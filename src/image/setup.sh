@@ -14,14 +14,14 @@ echo 'Acquire::Languages "none";' >/etc/apt/apt.conf.d/50sbx
 ldconfig
 
 # Meanwhile, on other processors. The packages' scripts take longest, so they have priority.
+nice python3 -c "$1" >&3 &
+inspecting=$!
 (
     nice depmod
-    nice python3 -c "$1" >&3
+    # What that program has not compiled of the standard library, but for large parts that few programs import.
+    seldom='/(encodings|test|pydoc_data|_pyrepl)/|/(_pydecimal|_pydatetime|turtle)\.py'
+    nice python3 -m compileall -q -x "$seldom" /usr/lib/python3.*
 ) &
-inspecting=$!
-# The standard library, but for its large parts that few programs import. The program above compiles what pip uses.
-seldom='/(encodings|test|pydoc_data|_pyrepl)/|/(_pydecimal|_pydatetime|turtle)\.py'
-nice python3 -m compileall -q -x "$seldom" /usr/lib/python3.* &
 compiling=$!
 
 unshare --mount sh -eu <<'SCRIPTS'

@@ -58,7 +58,7 @@ fn warn_of_emulation(ctx: &Context<'_>, why_no_kvm: Option<&anyhow::Error>) {
     ctx.progress.notice(&format!("using software emulation, which is slower and a weaker boundary ({fix})"));
 }
 
-pub(super) fn engine(ctx: &Context<'_>, kind: BackendKind, debian: &DebianArchive) -> Result<Engine> {
+fn engine(ctx: &Context<'_>, kind: BackendKind, debian: &DebianArchive) -> Result<Engine> {
     if kind == BackendKind::Kvm {
         return Ok(Engine::Kvm);
     }

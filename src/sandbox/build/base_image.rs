@@ -3,10 +3,11 @@
 use super::backend::{with_backend, with_backend_from};
 use super::builder_guest::{COLD, as_root, in_guest, vm_config};
 use super::debian_archive::{DebianArchive, Opened};
+use super::warm_kernel;
 use crate::context::Context;
 use crate::machine::console::Console;
 use crate::machine::guest_client::Guest;
-use anyhow::{Context as _, Result, anyhow};
+use anyhow::{Context as _, Result};
 use sbx_base::error::Hinted;
 use sbx_base::runtime::block_on;
 use sbx_base::versioned_file::Format;
@@ -18,9 +19,8 @@ use serde::Deserialize;
 use std::collections::BTreeMap;
 use std::fs::File;
 
-/// Both are sparse: they take only what is written to them.
+/// Of a layer too, so that one saved kernel fits a sandbox and a layer's guest. A disk takes only what is written to it.
 const DISK_SIZE: u64 = 20 << 30;
-const LAYER_SIZE: u64 = 8 << 30;
 
 /// What `DEFAULTS_SCRIPT` prints.
 #[derive(Deserialize)]
@@ -51,22 +51,29 @@ pub fn prepare_backend(ctx: &Context<'_>) -> Result<()> {
 fn build_base(ctx: &Context<'_>, engine: &Engine, debian: &DebianArchive, base: &Base) -> Result<()> {
     let Opened { archive, security } = debian.get(ctx)?;
     sbx_image::rootfs::unpack(archive, base, ctx.progress)?;
-    // The root goes to the disk while the guest works, rather than afterwards.
-    let root = File::open(base.root())?;
-    let flushing = std::thread::spawn(move || root.sync_data());
     let _step = ctx.progress.step("Setting up the base image", None);
     File::create(base.blank())?.set_len(DISK_SIZE)?;
-    File::create(base.layer())?.set_len(LAYER_SIZE)?;
-    let set_up = async |guest: &Guest| {
-        let defaults = guest.output(as_root(sbx_image::SETUP_SCRIPT, sbx_image::DEFAULTS_SCRIPT)).await?;
-        Ok(serde_json::from_slice::<Defaults>(&defaults)?)
-    };
-    let defaults =
-        block_on(in_guest(vm_config(engine, base, Root::NewBase, &base.layer(), &Console::default()), COLD, set_up));
+    File::create(base.layer())?.set_len(DISK_SIZE)?;
+    let id = sbx_base::random::hex::<16>()?;
+    let (registries, versions, env) = Default::default();
+    let manifest = Manifest { id, registries, image: None, versions, env };
+    manifest.save(&base.manifest_path())?;
+    let defaults = warm_kernel::save_during(ctx, engine, base, || {
+        let (layer, console) = (base.layer(), Console::default());
+        let vm_config = vm_config(engine, base, Root::NewBase, &layer, &console);
+        block_on(in_guest(vm_config, COLD, async |guest| set_up(guest, base).await))
+    });
     let Defaults { registries, versions } = defaults.context("cannot set up the base image").hint("run sbx again")?;
-    flushing.join().map_err(|_| anyhow!("flushing crashed"))?.context("cannot write the base image")?;
     ctx.cache.discard_downloads();
     let registries = Registries { apt_security: security.clone(), ..registries };
-    Manifest { id: sbx_base::random::hex::<16>()?, registries, image: None, versions, env: Default::default() }
-        .save(&base.manifest_path())
+    Manifest { registries, versions, ..manifest }.save(&base.manifest_path())
+}
+
+async fn set_up(guest: &Guest, base: &Base) -> Result<Defaults> {
+    // The root goes to the host's disk while the guest computes. Any sooner, it would delay the boot's own flushes.
+    let root = File::open(base.root())?;
+    let flushing = tokio::task::spawn_blocking(move || root.sync_data());
+    let defaults = guest.output(as_root(sbx_image::SETUP_SCRIPT, sbx_image::DEFAULTS_SCRIPT)).await?;
+    flushing.await?.context("cannot write its root file system")?;
+    Ok(serde_json::from_slice(&defaults)?)
 }

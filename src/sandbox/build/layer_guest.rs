@@ -2,7 +2,8 @@
 
 use super::backend::with_backend;
 use super::build_proxy::{BuildAccess, BuildProxy};
-use super::builder_guest::{COLD, as_root, in_guest, vm_config};
+use super::builder_guest::{as_root, in_guest, vm_config};
+use super::warm_kernel;
 use crate::context::Context;
 use crate::machine::console::Console;
 use crate::machine::guest_client::Guest;
@@ -120,7 +121,8 @@ impl<'a, 'ctx> LayerBuilder<'a, 'ctx> {
         let grants = self.logins.iter().filter_map(|(url, login)| Grant::login(url, Secret::new(login).ok()?));
         let broker = Broker { grants: grants.map(Into::into).collect() };
         let proxy = BuildProxy::attach(&mut vm_config, &self.defaults, &self.network, access, broker)?;
-        let installed = block_on(in_guest(vm_config, COLD, async |guest| install(guest).await))
+        let sources = warm_kernel::sources(self.ctx, &vm_config);
+        let installed = block_on(in_guest(vm_config, sources, async |guest| install(guest).await))
             .map_err(|error| proxy.explain(error, "allow that in the kit's rules for its install"))?;
 
         let new = Base(scratch.into());

@@ -8,7 +8,6 @@ use super::install_tool::ToolInstaller;
 use super::layer_guest::{Installed, LayerBuilder};
 use super::network_policy::BuildNetworkPolicy;
 use super::oci_cache::image_base;
-use super::warm_kernel;
 use crate::context::Context;
 use anyhow::{Context as _, Result};
 use sbx_base::error::Hinted;
@@ -158,7 +157,6 @@ pub(crate) fn prepare_with_tools(
     network: &BuildNetworkPolicy,
 ) -> Result<Base> {
     let ctx = installer.ctx;
-    let is_first_run = image.is_none() && !ctx.cache.base().0.exists();
     let mut top = image.map_or_else(|| prepare_base(ctx), |image| image_base(ctx, image, false))?;
     let mut manifest = top.manifest()?;
     if image.is_some() && !tools.is_empty() {
@@ -183,15 +181,6 @@ pub(crate) fn prepare_with_tools(
         }
     }
     layers.drain(..layers.iter().rposition(|layer| layer.folder.0.exists()).unwrap_or(0));
-    if is_first_run && !layers.is_empty() {
-        let base = Base(top.0.clone());
-        return warm_kernel::save_during(ctx, &base, || install_layers(installer, top, layers));
-    }
-    install_layers(installer, top, layers)
-}
-
-/// Returns the highest.
-fn install_layers(installer: &ToolInstaller<'_, '_>, mut top: Base, layers: Vec<Layer<'_>>) -> Result<Base> {
     for Layer { content, folder } in layers {
         let (built, name, label) = match &content {
             _ if folder.0.exists() => (Ok(()), "", String::new()),
