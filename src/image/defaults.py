@@ -12,6 +12,7 @@ from pip._internal.models.index import PyPI
 MODULES = Path("/usr/share/nodejs")
 # Importing these leaves their bytecode in the image, where a user who is not root could not cache it.
 PRECOMPILED = [
+    "pip.__main__",
     "pip._internal.cli.main",
     "pip._internal.commands.install",
     "pip._internal.commands.list",
