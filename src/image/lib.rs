@@ -206,7 +206,7 @@ impl Cache {
         self.0.join(self.base().0.file_name().unwrap_or_default().to_string_lossy().replacen("base", "qemu", 1))
     }
 
-    /// Debian's packages wait here until there is a base. QEMU has many of the same, and a build may be interrupted.
+    /// Debian's packages wait here until their build is done, so that an interrupted one need not fetch them again.
     pub fn downloads(&self) -> PathBuf {
         self.0.join("downloads")
     }

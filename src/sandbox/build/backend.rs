@@ -16,14 +16,14 @@ pub(crate) fn with_backend<T>(
     choice: BackendChoice,
     boot: impl FnMut(&Engine) -> Result<T>,
 ) -> Result<T> {
-    with_backend_from(ctx, choice, &DebianArchive::default(), boot)
+    with_backend_from(ctx, choice, None, boot)
 }
 
-/// The same. QEMU comes from `debian`, if it must be fetched.
+/// The same. If QEMU must be fetched, it shares its index and its downloads with the base that comes from `debian`.
 pub(super) fn with_backend_from<T>(
     ctx: &Context<'_>,
     choice: BackendChoice,
-    debian: &DebianArchive,
+    debian: Option<&DebianArchive>,
     mut boot: impl FnMut(&Engine) -> Result<T>,
 ) -> Result<T> {
     let plan = choice.plan(sbx_vmm::check_kvm)?;
@@ -58,15 +58,16 @@ fn warn_of_emulation(ctx: &Context<'_>, why_no_kvm: Option<&anyhow::Error>) {
     ctx.progress.notice(&format!("using software emulation, which is slower and a weaker boundary ({fix})"));
 }
 
-fn engine(ctx: &Context<'_>, kind: BackendKind, debian: &DebianArchive) -> Result<Engine> {
+fn engine(ctx: &Context<'_>, kind: BackendKind, debian: Option<&DebianArchive>) -> Result<Engine> {
     if kind == BackendKind::Kvm {
         return Ok(Engine::Kvm);
     }
     let fetch = || {
         let folder = ctx.cache.qemu();
         ctx.cache.fill(&folder, ctx.progress, |scratch| {
-            sbx_image::qemu::unpack(&debian.get(ctx)?.archive, scratch, ctx.progress)?;
-            if ctx.cache.base().0.exists() {
+            let own = DebianArchive::default();
+            sbx_image::qemu::unpack(&debian.unwrap_or(&own).get(ctx)?.archive, scratch, ctx.progress)?;
+            if debian.is_none() {
                 ctx.cache.discard_downloads();
             }
             Ok(())

@@ -36,7 +36,7 @@ pub fn prepare_base(ctx: &Context<'_>) -> Result<Base> {
 pub(super) fn fill_base(ctx: &Context<'_>, base: Base) -> Result<Base> {
     if !base.0.exists() {
         let debian = DebianArchive::default();
-        with_backend_from(ctx, ctx.default_backend(), &debian, |engine| {
+        with_backend_from(ctx, ctx.default_backend(), Some(&debian), |engine| {
             ctx.cache.fill(&base.0, ctx.progress, |scratch| build_base(ctx, engine, &debian, &Base(scratch.into())))
         })?;
     }
