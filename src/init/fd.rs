@@ -25,11 +25,19 @@ impl AsFd for Fd {
 }
 
 impl AsyncRead for Fd {
+    /// The port gives one page at a time, so zeroing the rest of a large buffer first would cost more than the read.
+    #[allow(unsafe_code)]
     fn poll_read(self: Pin<&mut Self>, cx: &mut Context<'_>, buffer: &mut ReadBuf<'_>) -> Poll<io::Result<()>> {
         loop {
             let mut ready = ready!(self.0.poll_read_ready(cx))?;
-            if let Ok(count) = ready.try_io(|fd| Ok(rustix::io::read(fd, buffer.initialize_unfilled())?)) {
-                return Poll::Ready(count.map(|count| buffer.advance(count)));
+            // SAFETY: `read` only ever initialises bytes.
+            let room = unsafe { buffer.unfilled_mut() };
+            if let Ok(count) = ready.try_io(|fd| Ok(rustix::io::read(fd, room)?.0.len())) {
+                let count = count?;
+                // SAFETY: it has initialised so many.
+                unsafe { buffer.assume_init(count) };
+                buffer.advance(count);
+                return Poll::Ready(Ok(()));
             }
         }
     }

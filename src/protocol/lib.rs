@@ -2,7 +2,6 @@
 
 pub mod channel;
 mod command_report;
-mod cork;
 pub mod frame;
 pub mod lock_table;
 mod message;

@@ -1,7 +1,7 @@
 //! A guest that sends whatever some bytes say, for the property test and the fuzzer.
 
 use crate::{Access, CertAuthority, Proxy};
-use sbx_protocol::channel::Channel;
+use sbx_protocol::channel::{Channel, GREETING};
 use sbx_protocol::frame::Frame;
 use sbx_protocol::{GuestRequest, Reply};
 use std::sync::{Arc, LazyLock};
@@ -27,8 +27,7 @@ pub fn drive(script: &[u8]) {
     tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap().block_on(async {
         match layer % 5 {
             0 => {
-                let (_channel, mut incoming) =
-                    Channel::to_guest(having_said(&[b"sbx/ch1\n", rest]).await).await.unwrap();
+                let (_channel, mut incoming) = Channel::to_guest(having_said(&[GREETING, rest]).await).await.unwrap();
                 while let Some(stream) = incoming.recv().await {
                     PROXY.clone().serve_connection(stream).await;
                 }
@@ -61,9 +60,9 @@ pub fn drive(script: &[u8]) {
 mod tests {
     use proptest::prelude::*;
 
-    /// Parts of each layer's messages: a yamux frame that opens a stream, lengths, JSON, HTTP, TLS and HTML.
+    /// Parts of each layer's messages: frames that open a stream and begin its data, lengths, JSON, HTTP, TLS and HTML.
     const PIECES: [&[u8]; 14] = [
-        b"\0\0\0\x01\0\0\0\x02",
+        b"\0\0\x01\0\0\0\0\x01\0\x01",
         b"\0\0\0\x27",
         b"\0\0\0\x2b",
         b"\xff\xff\xff\xff",

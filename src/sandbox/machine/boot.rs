@@ -7,6 +7,7 @@ use super::memory_snapshot::{VmSnapshot, in_memory};
 use crate::file_ops::open_required;
 use anyhow::{Context as _, Result, anyhow, ensure};
 use sbx_base::error::causes;
+use sbx_host::quiet_socket::QuietSocket;
 use sbx_host::sparse;
 use sbx_image::{Base, initramfs};
 use sbx_protocol::channel::Channel;
@@ -32,6 +33,8 @@ pub const POWER_OFF_TIMEOUT: Duration = Duration::from_secs(30);
 const EMERGENCY_TIMEOUT: Duration = Duration::from_secs(10);
 const RESTORE_TIMEOUT: Duration = Duration::from_secs(60);
 const MAX_STATE: u64 = 64 << 20;
+/// Linux doubles it, which makes room for one stream's window. With more, a key would wait behind more.
+const CHANNEL_BUFFER: usize = 208 << 10;
 
 #[derive(Clone, Debug, Default)]
 pub struct GuestFiles {
@@ -109,6 +112,12 @@ fn socket_pair() -> Result<(tokio::net::UnixStream, UnixStream)> {
     Ok((near.try_into()?, far))
 }
 
+fn channel_socket() -> Result<(QuietSocket, UnixStream)> {
+    let (near, far) = UnixStream::pair()?;
+    rustix::net::sockopt::set_socket_send_buffer_size(&near, CHANNEL_BUFFER)?;
+    Ok((QuietSocket::new(near)?, far))
+}
+
 impl VmConfig<'_> {
     /// The base, the layer and the writable disk, each with whether it is writable.
     pub fn disk_paths(&self) -> [(PathBuf, bool); 3] {
@@ -152,7 +161,7 @@ impl VmConfig<'_> {
         // A paused guest's own snapshot is deleted as it resumes, so it has no pages to share.
         let is_mapped = self.engine.maps_saved_ram() && mode != InitMode::Thaw;
         let saved_ram = saved.as_ref().filter(|_| is_mapped).map(|saved| saved.ram.try_clone()).transpose()?;
-        let (port, channel) = socket_pair()?;
+        let (port, channel) = channel_socket()?;
         let (control, far_control) = socket_pair()?;
         // Meanwhile, the processes start.
         let filling = saved.map(|saved| {
