@@ -2,8 +2,8 @@
 
 use regex::Regex;
 use sbx_secret_scan::detectors;
-use serde::{Deserialize, Serialize};
-use serde_json::{Map, Value};
+use serde::{Deserialize, Serialize, Serializer};
+use serde_json::Value;
 use std::sync::LazyLock;
 
 const MAX_TEXT: usize = 2048;
@@ -57,8 +57,12 @@ pub struct Event {
     action: &'static str,
     pub decision: Decision,
     source: Source,
-    #[serde(flatten)]
-    fields: Map<String, Value>,
+    #[serde(flatten, serialize_with = "as_map")]
+    fields: Vec<(&'static str, Value)>,
+}
+
+fn as_map<S: Serializer>(fields: &[(&'static str, Value)], serializer: S) -> Result<S::Ok, S::Error> {
+    serializer.collect_map(fields.iter().map(|(key, value)| (key, value)))
 }
 
 fn clean(value: Value) -> Value {
@@ -93,7 +97,7 @@ fn clean(value: Value) -> Value {
 
 impl Event {
     pub fn new(kind: Kind, action: &'static str) -> Self {
-        Self { kind, action, decision: Decision::Note, source: Source::Host, fields: Map::new() }
+        Self { kind, action, decision: Decision::Note, source: Source::Host, fields: Vec::new() }
     }
 
     pub fn decided(self, decision: Decision) -> Self {
@@ -118,7 +122,10 @@ impl Event {
         debug_assert!(!COMMON_KEYS.contains(&key), "every record has a {key} already");
         let value = serde_json::to_value(value).unwrap_or_default();
         if !value.is_null() && value.as_array().is_none_or(|items| !items.is_empty()) {
-            self.fields.insert(key.into(), clean(value));
+            match self.fields.iter_mut().find(|(known, _)| *known == key) {
+                Some((_, old)) => *old = clean(value),
+                None => self.fields.push((key, clean(value))),
+            }
         }
         self
     }
@@ -128,7 +135,7 @@ impl Event {
     }
 
     pub(crate) fn text(&self, key: &str) -> Option<&str> {
-        self.fields.get(key)?.as_str()
+        self.fields.iter().find(|(known, _)| *known == key)?.1.as_str()
     }
 
     /// What a flood of its like is counted by.
@@ -139,6 +146,6 @@ impl Event {
 
     /// Stands for many like it.
     pub(crate) fn summed(&self) -> Self {
-        Self { action: "summed", fields: Map::new(), ..*self }
+        Self { action: "summed", fields: Vec::new(), ..*self }
     }
 }

@@ -16,7 +16,7 @@ mod verify;
 
 pub use event::{Decision, Event, Kind};
 pub use read::{Filter, Record};
-pub use recorder::Recorder;
+pub use recorder::{Queued, Recorder};
 
 use anyhow::{Context, Result};
 use chain::Chain;

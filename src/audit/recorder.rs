@@ -6,7 +6,7 @@ use crate::{Event, Kind, Log, Settings};
 use sbx_base::error::causes;
 use sbx_base::size::Size;
 use sbx_base::sync::lock;
-use std::sync::{Arc, Mutex, MutexGuard};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
 use std::time::Instant;
 
 /// The default one records nothing. It is for guests that only build an image.
@@ -23,8 +23,19 @@ struct State {
     alerts: Alerts,
     /// They go with the next write.
     waiting: Vec<Event>,
+    next_write: WriteOutcome,
     is_unsynced: bool,
     outage: Option<Outage>,
+}
+
+/// Once the write is over, the number of the record before its first. It holds `None` if the write failed.
+type WriteOutcome = Arc<OnceLock<Option<u64>>>;
+
+/// Records that go with the next write.
+pub struct Queued {
+    write: WriteOutcome,
+    /// The place of the last of them in that write, from 1.
+    place: u64,
 }
 
 /// Why the log cannot be written, and how many records that has cost.
@@ -45,6 +56,13 @@ impl Recorder {
     fn write(&self, state: &mut State, new: Vec<Event>) -> Option<u64> {
         let mut events = std::mem::take(&mut state.waiting);
         events.extend(new);
+        let count = events.len() as u64;
+        let last = self.append(state, events);
+        std::mem::take(&mut state.next_write).get_or_init(|| last.map(|last| last.saturating_sub(count)));
+        last
+    }
+
+    fn append(&self, state: &mut State, mut events: Vec<Event>) -> Option<u64> {
         let Some((log, sandbox)) = self.target.as_ref().filter(|_| !events.is_empty() || state.outage.is_some()) else {
             return Some(0);
         };
@@ -83,6 +101,24 @@ impl Recorder {
 
     pub fn record(&self, event: Event) -> Option<u64> {
         self.record_all([event])
+    }
+
+    /// For what is allowed, and so never summed. Whatever is queued before one [`Self::commit`] shares a write.
+    pub fn queue(&self, events: Vec<Event>) -> Queued {
+        let mut state = self.state();
+        state.waiting.extend(events);
+        Queued { write: state.next_write.clone(), place: state.waiting.len() as u64 }
+    }
+
+    /// Writes them, unless another write has. It returns what [`Self::record_all`] would.
+    pub fn commit(&self, queued: &Queued) -> Option<u64> {
+        if queued.write.get().is_none() {
+            let mut state = self.state();
+            if queued.write.get().is_none() {
+                self.write(&mut state, Vec::new());
+            }
+        }
+        Some((*queued.write.get()?)? + queued.place)
     }
 
     /// For `count` events that get no records of their own, and go into the next sum.

@@ -204,6 +204,29 @@ fn a_recorder_knows_when_it_cannot_write_and_later_says_what_that_cost() {
 }
 
 #[test]
+fn queued_records_share_a_write_and_each_learns_its_own_number() {
+    let bench = Bench::new();
+    let recorder = Recorder::new(bench.log.clone(), "box", Settings::default());
+    let [first, second] = [2, 1].map(|count| recorder.queue(vec![Event::new(Kind::Request, "sent"); count]));
+    assert_eq!(bench.actions().len(), 6);
+    assert_eq!((recorder.commit(&first), bench.actions().len()), (Some(8), 9));
+    assert_eq!((recorder.commit(&second), bench.actions().len(), bench.faults()), (Some(9), 9, vec![]));
+}
+
+#[test]
+fn a_failed_write_fails_for_all_that_shared_it_even_once_the_log_is_back() {
+    let bench = Bench::new();
+    let recorder = Recorder::new(bench.log.clone(), "box", Settings::default());
+    let queue = || recorder.queue(vec![Event::new(Kind::Request, "sent")]);
+    let [first, second] = [queue(), queue()];
+    let aside = bench.log.folder.with_extension("x");
+    fs::rename(&bench.log.folder, &aside).and_then(|()| fs::write(&bench.log.folder, "")).unwrap();
+    assert_eq!(recorder.commit(&first), None);
+    fs::remove_file(&bench.log.folder).and_then(|()| fs::rename(&aside, &bench.log.folder)).unwrap();
+    assert_eq!((recorder.commit(&queue()), recorder.commit(&second)), (Some(8), None));
+}
+
+#[test]
 fn keys_and_query_values_are_left_out_and_long_text_is_cut() {
     let token = format!("ghp_{}", "a".repeat(36));
     let command =

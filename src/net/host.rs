@@ -135,6 +135,19 @@ impl Destination {
         let Self { host, port } = Self::of_url(url)?;
         Some(Self { host: if host.is_loopback() { Host::GUEST_NAME_FOR_HOST.parse().ok()? } else { host }, port })
     }
+
+    /// Whether it is [`Self::of_host_url`] of `url`. Each request is compared with many, so most are not parsed.
+    pub fn is_of_host_url(&self, url: &url::Url) -> bool {
+        let is_another_name = match (&self.host, url.domain()) {
+            (Host::Name(name), Some(domain)) if !self.host.is_localhost() => {
+                !domain.trim_end_matches('.').eq_ignore_ascii_case(name.as_str())
+            }
+            _ => false,
+        };
+        url.port_or_known_default() == Some(self.port)
+            && !is_another_name
+            && Self::of_host_url(url).as_ref() == Some(self)
+    }
 }
 
 impl FromStr for Destination {
@@ -166,6 +179,19 @@ mod tests {
             ("host.docker.internal", "localhost"),
         ] {
             assert_eq!(a.parse::<Host>().unwrap(), b.parse::<Host>().unwrap());
+        }
+    }
+
+    #[test]
+    fn a_url_is_compared_as_if_it_were_parsed() {
+        let hosts =
+            ["a.test", "A.test.", "a.test..", "b.test", "localhost", "host.docker.internal", "127.0.0.1", "[::1]"];
+        let url = |host| ["https://H", "http://H", "http://H:443", "ftp://H:443"].map(|form| form.replace('H', host));
+        let urls = Vec::from_iter(hosts.into_iter().flat_map(url).map(|url| url::Url::parse(&url).unwrap()));
+        for to in urls.iter().filter_map(Destination::of_url) {
+            for url in &urls {
+                assert_eq!(to.is_of_host_url(url), Destination::of_host_url(url).as_ref() == Some(&to), "{to} {url}");
+            }
         }
     }
 

@@ -13,7 +13,7 @@ use crate::diagnostics::{error_summary, log_failure};
 use crate::failure::{AUDIT_LOG_DOWN, Failure, Subject};
 use crate::state::Proxy;
 use crate::upstream::meter::Meter;
-use sbx_audit::{Event, Kind};
+use sbx_audit::{Event, Kind, Queued};
 use sbx_net::body::Body;
 use sbx_net::{Destination, Host, is_metadata};
 use sbx_policy::{Denial, Permit, Request};
@@ -22,6 +22,7 @@ use sbx_secrets::Grant;
 /// A tunnel or a request that is under way. Its end is recorded when it is dropped.
 pub struct AuditSpan {
     proxy: Arc<Proxy>,
+    start: Queued,
     end: Option<Event>,
     /// An agent sends its model the whole conversation each time, so there only one request's bytes count as an upload.
     is_to_agent_host: bool,
@@ -134,7 +135,7 @@ impl Proxy {
     }
 
     /// With no `request`, it is a tunnel.
-    pub(crate) fn record_start(
+    pub(crate) async fn record_start(
         self: &Arc<Self>,
         access: &Access,
         permit: &Permit,
@@ -149,17 +150,21 @@ impl Proxy {
         let uses = secrets
             .iter()
             .map(|grant| about(Kind::Secret, "use", to).with("name", grant.label()).allowed_by(permit.rule()));
-        let started = self.audit.record_all(uses.chain([start.allowed_by(permit.rule())])).ok_or(AUDIT_LOG_DOWN)?;
-        self.log.allow(to, permit.rule());
-        Ok(AuditSpan {
+        let span = AuditSpan {
             proxy: self.clone(),
-            end: Some(end.with("started", started)),
+            start: self.audit.queue(uses.chain([start.allowed_by(permit.rule())]).collect()),
+            end: Some(end),
             to: to.clone(),
             error: Arc::default(),
             is_to_agent_host: request.is_some() && access.is_agent_host(to),
             meter: Meter::new().into(),
             status: Default::default(),
-        })
+        };
+        // The other requests that are ready get to share the write.
+        tokio::task::yield_now().await;
+        self.audit.commit(&span.start).ok_or(AUDIT_LOG_DOWN)?;
+        self.log.allow(to, permit.rule());
+        Ok(span)
     }
 }
 
@@ -201,7 +206,8 @@ impl Drop for AuditSpan {
         let audit = &self.proxy.audit;
         let sent = self.meter.sent.load(Relaxed);
         let received = self.meter.received.load(Relaxed);
-        if let Some(mut end) = self.end.take() {
+        if let Some((end, started)) = self.end.take().zip(audit.commit(&self.start)) {
+            let mut end = end.with("started", started);
             if let Some(cause) = self.error.get() {
                 self.proxy.log.fail(&self.to, cause);
                 end = end.with("error", cause);

@@ -98,10 +98,14 @@ impl CertAuthority {
         leaf.use_authority_key_identifier_extension = true;
         let chain = vec![leaf.signed_by(&self.leaf_key, &self.issuer)?.der().clone()];
         let key = PrivatePkcs8KeyDer::from(self.leaf_key.serialize_der());
-        let mut config = ServerConfig::builder_with_provider(sbx_net::ca_certs::provider())
+        // These bytes never leave the machine, so the quickest cipher that the client offers will do.
+        let mut provider = Arc::unwrap_or_clone(sbx_net::ca_certs::provider());
+        provider.cipher_suites.sort_by_key(|suite| suite.suite() != rustls::CipherSuite::TLS13_AES_128_GCM_SHA256);
+        let mut config = ServerConfig::builder_with_provider(provider.into())
             .with_safe_default_protocol_versions()?
             .with_no_client_auth()
             .with_single_cert(chain, key.into())?;
+        config.ignore_client_order = true;
         config.alpn_protocols = ["h2", "http/1.1", "http/1.0"].map(Into::into).into();
         if issued.len() >= MAX_CACHED {
             issued.clear();

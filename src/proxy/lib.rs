@@ -8,6 +8,7 @@
 //! - `session.rs` is what one connection's requests share, and `state.rs` what all connections do.
 //! - `approval/` is the queue of what no rule allows, and holds requests until the user's answer.
 //! - `upstream/` dials servers.
+//! - `threads.rs` runs the connections, on as many threads as there is use for.
 
 mod access;
 mod approval;
@@ -26,6 +27,7 @@ mod session;
 mod state;
 #[cfg(test)]
 mod tests;
+mod threads;
 mod token_meter;
 mod upstream;
 

@@ -1,7 +1,7 @@
 //! What the requests of one connection share: where they go, how they are treated, and the connections to the server.
 
 use crate::access::Access;
-use crate::approval::{ApprovalRequest, Extent};
+use crate::approval::{ApprovalRequest, Attempt, Extent, Wait};
 use crate::connection::no_rule::NoRuleConnection;
 use crate::failure::Failure;
 use crate::revocation::{Check, WatchGuard};
@@ -14,6 +14,7 @@ use sbx_packages::LinkGrants;
 use sbx_policy::{Effect, Rule};
 use std::ops::Deref;
 use std::sync::{Arc, Mutex};
+use std::time::Duration;
 use tokio_util::sync::CancellationToken;
 use url::Url;
 
@@ -137,6 +138,16 @@ impl Session {
 
     pub fn is_current(&self, snapshot: &AccessSnapshot) -> bool {
         Arc::ptr_eq(&snapshot.source, &self.proxy.access())
+    }
+
+    /// Queues it for the user, and returns the wait for their answer, if there is to be one.
+    pub fn ask(&self, refused_under: &AccessSnapshot, wanted: &ApprovalRequest, attempt: Attempt) -> Option<Wait> {
+        let wait = self.proxy.ask(wanted, attempt, Some(Duration::ZERO));
+        // Another thread may have enforced a new rule just before it was in the queue.
+        if !self.is_current(refused_under) {
+            self.proxy.queue.settle(&self.proxy.access().policy);
+        }
+        wait
     }
 
     /// Uses up the user's one-time approval, if there is one. Later snapshots then allow it.

@@ -7,6 +7,7 @@ use crate::connection::no_rule::NoRuleHosts;
 use crate::counters::Counters;
 use crate::failure::Subject;
 use crate::revocation::Watchlist;
+use crate::threads::Threads;
 use crate::token_meter::TokenMeter;
 use crate::upstream::api_client::ApiClient;
 use crate::upstream::dial::Dialer;
@@ -22,11 +23,14 @@ use sbx_secrets::SecretCache;
 use std::sync::{Arc, MutexGuard};
 use std::time::Duration;
 use tokio::sync::Semaphore;
+use tokio::time::timeout;
 
 const MAX_REQUESTS: usize = 2048;
 const MAX_BUFFERED_BYTES: usize = 256 << 20;
 const MAX_WEBHOOK_CALLS: usize = 64;
 const MAX_MCP_MESSAGES: usize = 64;
+/// For a thread that is stuck, as on a disk that does not respond.
+const THREAD_TIMEOUT: Duration = Duration::from_secs(1);
 
 /// What a sandbox's proxy keeps and looks up on the host. One that only builds an image has none of it.
 #[derive(Default)]
@@ -52,6 +56,7 @@ pub struct Proxy {
     pub(crate) packages: Arc<Gateway>,
     pub(crate) mcp_bridges: Bridges,
     pub(crate) limits: Limits,
+    pub(crate) threads: Threads,
     pub queue: Arc<Queue>,
     pub log: Counters,
     pub tokens: TokenMeter,
@@ -99,6 +104,7 @@ impl Proxy {
                 mcp_messages: Semaphore::new(MAX_MCP_MESSAGES),
                 webhook_calls: Semaphore::new(MAX_WEBHOOK_CALLS).into(),
             },
+            threads: Threads::default(),
             queue: log.queue.clone(),
             log,
             tokens,
@@ -145,6 +151,21 @@ impl Proxy {
             let mut current = None;
             self.watchlist.cut_unless(|check| check(current.get_or_insert_with(|| self.access()), &self.grants()));
         }
+    }
+
+    /// Returns once what has arrived from the guest so far is in the logs.
+    pub async fn catch_up(&self) {
+        if timeout(THREAD_TIMEOUT, self.threads.catch_up()).await.is_err() {
+            tracing::warn!("the proxy does not respond, so its log may be incomplete");
+        }
+    }
+
+    /// Ends every connection and MCP server, and serves nothing more.
+    pub async fn stop(&self) {
+        if timeout(THREAD_TIMEOUT, self.threads.stop()).await.is_err() {
+            tracing::warn!("the proxy did not stop in time");
+        }
+        self.end_host_servers(None);
     }
 
     /// Ends the MCP servers on the host that `access` no longer has. With none, all.

@@ -19,16 +19,19 @@ struct Cached {
     was_rejected: bool,
 }
 
+impl Cached {
+    fn is_good(&self) -> bool {
+        self.fetched
+            .elapsed()
+            .is_ok_and(|age| age < self.lifetime && !(self.was_rejected && age > MIN_REFETCH_INTERVAL))
+    }
+}
+
 /// The values that were fetched, by the id of their record.
 #[derive(Default)]
 pub struct SecretCache(Mutex<HashMap<String, Arc<Mutex<Option<Cached>>>>>);
 
 impl Grant {
-    /// Whether [`SecretCache::get`] returns without waiting for anything.
-    pub fn is_ready(&self) -> bool {
-        self.budget.is_none() && !matches!(self.source, Source::Stored { .. })
-    }
-
     /// The same for all that are known to stand for one login. A command may print another value for each sandbox.
     pub fn identity(&self) -> Option<String> {
         match &self.source {
@@ -50,6 +53,21 @@ impl Grant {
 impl SecretCache {
     fn slot(&self, id: &str) -> Arc<Mutex<Option<Cached>>> {
         lock(&self.0).entry(id.into()).or_default().clone()
+    }
+
+    /// What [`Self::get`] would return, if that is a value and needs no waiting.
+    pub fn get_now(&self, grant: &Grant) -> Option<Secret> {
+        match &grant.source {
+            _ if grant.has_expired() || grant.budget.is_some() => None,
+            Source::Missing => None,
+            Source::Value(secret) => Some(secret.clone()),
+            Source::Stored { id, .. } => {
+                // It stays locked, so that `reject` never takes this for a fetch.
+                let slots = lock(&self.0);
+                let cached = slots.get(id)?.try_lock().ok()?;
+                cached.as_ref().filter(|cached| cached.is_good())?.value.as_ref().ok().cloned()
+            }
+        }
     }
 
     /// For one request, which is counted against its budget.
@@ -80,13 +98,7 @@ impl SecretCache {
         };
         let slot = self.slot(id);
         let mut cached = lock(&slot);
-        let is_good = |cached: &&Cached| {
-            cached
-                .fetched
-                .elapsed()
-                .is_ok_and(|age| age < cached.lifetime && !(cached.was_rejected && age > MIN_REFETCH_INTERVAL))
-        };
-        if let Some(good) = cached.as_ref().filter(is_good) {
+        if let Some(good) = cached.as_ref().filter(|cached| cached.is_good()) {
             return good.value.clone();
         }
         let rejected =
@@ -109,7 +121,8 @@ impl SecretCache {
     /// The server responded with 401 to `used`, so it is worth asking again.
     pub fn reject(&self, grant: &Grant, used: &Secret) {
         if let Source::Stored { id, .. } = &grant.source
-            && let Ok(Some(cached)) = self.slot(id).try_lock().as_deref_mut()
+            && let Some(slot) = lock(&self.0).get(id)
+            && let Ok(Some(cached)) = slot.try_lock().as_deref_mut()
         {
             cached.was_rejected |= cached.value.as_ref() == Ok(used);
         }

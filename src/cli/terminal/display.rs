@@ -48,7 +48,11 @@ impl Display {
         if data.is_empty() {
             return Ok(());
         }
-        tokio::task::spawn_blocking(move || write_all(rustix::stdio::stdout(), &data)).await?
+        let write = move || {
+            sbx_host::scheduling::prefer_low_latency();
+            write_all(rustix::stdio::stdout(), &data)
+        };
+        tokio::task::spawn_blocking(write).await?
     }
 
     fn erase_banner(&mut self) {

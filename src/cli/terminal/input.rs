@@ -17,6 +17,7 @@ impl Keyboard {
         let (cancelled, alive) = io::pipe()?;
         let (sender, chunks) = mpsc::channel(1);
         std::thread::spawn(move || {
+            sbx_host::scheduling::prefer_low_latency();
             let stdin = rustix::stdio::stdin();
             let mut buffer = vec![0; MAX_PAYLOAD];
             loop {

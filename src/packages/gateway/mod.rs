@@ -46,7 +46,7 @@ struct Recognised {
 /// Whether the gateway must read the requests to it.
 pub fn is_registry(registries: &Registries, destination: &Destination) -> bool {
     let mut roots = Group::all().filter(|group| Ecosystem::of(*group).is_some()).flat_map(|group| registries.of(group));
-    roots.any(|root| Destination::of_host_url(&root).as_ref() == Some(destination))
+    roots.any(|root| destination.is_of_host_url(&root))
 }
 
 /// Whether it is what a client asks a registry in order to install. Any other page might print the login that it gets.
@@ -61,7 +61,7 @@ pub fn is_for_package(registries: &Registries, destination: &Destination, path: 
 fn recognise_at_pypi_api(registries: &Registries, destination: &Destination, url: &Url) -> Option<Recognised> {
     let mut indexes = registries.pypi.iter().chain(&registries.pypi_extra);
     indexes.find_map(|index| {
-        let api = pypi_api::root(index).filter(|api| Destination::of_host_url(api).as_ref() == Some(destination))?;
+        let api = pypi_api::root(index).filter(|api| destination.is_of_host_url(api))?;
         let path = segments(url, api.path());
         let resource = url_path::within_pypi_api(&Vec::from_iter(path.iter().map(String::as_str)))?;
         Some(Recognised { ecosystem: Ecosystem::Pypi, root: Some(seen_from_guest(index)), resource: Some(resource) })

@@ -28,7 +28,7 @@ impl Registries {
     /// The URL, as the guest must write it, of a request's `target` at a mirrored registry.
     pub fn at_mirror(&self, destination: &Destination, target: &str) -> Option<String> {
         self.mirrored.iter().find_map(|(public, mirror)| {
-            let is_there = Destination::of_host_url(public).as_ref() == Some(destination);
+            let is_there = destination.is_of_host_url(public);
             let rest = target.strip_prefix(public.path()).filter(|_| is_there)?;
             Some(format!("{}{rest}", seen_from_guest(mirror)))
         })

@@ -156,9 +156,7 @@ impl Registries {
     /// The registry that a request is for, and its root. One server may hold several, one of them at its own root.
     pub fn serving(&self, destination: &Destination, path: &str) -> Option<(Group, Url)> {
         let path = sbx_net::RequestPath::new(path);
-        let serves = |root: &Url| {
-            Destination::of_host_url(root).as_ref() == Some(destination) && path.below(root.path()).is_some()
-        };
+        let serves = |root: &Url| destination.is_of_host_url(root) && path.below(root.path()).is_some();
         let roots = Group::all().flat_map(|group| self.of(group).into_iter().map(move |root| (group, root)));
         roots
             .filter(|(_, root)| serves(root))

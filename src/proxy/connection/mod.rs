@@ -46,7 +46,7 @@ impl Proxy {
                 continue;
             };
             let proxy = self.clone();
-            tokio::spawn(async move {
+            self.threads.spawn(async move {
                 proxy.serve_connection(stream).await;
                 drop(slot);
             });

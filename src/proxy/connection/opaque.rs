@@ -9,7 +9,6 @@ use crate::session::{Session, State};
 use anyhow::Result;
 use sbx_policy::{Denial, Verdict};
 use sbx_protocol::channel::Port;
-use std::time::Duration;
 use tokio::time::{sleep, timeout};
 
 fn verdict(session: &Session) -> Verdict {
@@ -55,12 +54,13 @@ pub async fn hold(session: &mut Session, client: &mut Sniffer<impl Port>) -> Res
         return Ok(protocol.is_some());
     }
     let subject = Subject { destination: &to, request: None };
+    let access = session.snapshot();
     if !lacks_rule(session) || session.proxy.is_noise(subject) {
         return Ok(true);
     }
 
     let mut is_abandoned = false;
-    if let Some(wait) = session.proxy.ask(&wanted, Attempt::Opaque, Some(Duration::ZERO)) {
+    if let Some(wait) = session.ask(&access, &wanted, Attempt::Opaque) {
         let gives_up = async {
             client.ends().await;
             sleep(half_close::GRACE).await;

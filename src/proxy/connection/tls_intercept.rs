@@ -20,6 +20,8 @@ use tracing::warn;
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(60);
 /// Node checks the certificate only after the handshake, and then hangs up. A client that closes later was just idle.
 const REJECTION_WINDOW: Duration = Duration::from_secs(5);
+/// What is encrypted at once, and so goes into one frame of the channel.
+const SEND_BUFFER: usize = 128 << 10;
 const ADVICE: &str = "sbx intercepts TLS to this host, so point the client at $SSL_CERT_FILE";
 
 pub const SNI_MISMATCH: Failure = Failure::Rejected("its TLS server name is not the host that was dialled");
@@ -58,7 +60,8 @@ pub async fn accept<S: Port>(
         Ok(stream) => stream,
         Err(error) => return Err(diagnose(to, &error, "during")),
     };
-    let (_, tls) = stream.get_ref();
+    let (_, tls) = stream.get_mut();
+    tls.set_buffer_limit(Some(SEND_BUFFER));
     let version = HttpVersion::of_alpn(tls.alpn_protocol());
     let error = match timeout(REJECTION_WINDOW, stream.fill_buf()).await {
         Ok(Ok([])) => io::ErrorKind::UnexpectedEof.into(),

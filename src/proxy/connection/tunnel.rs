@@ -51,7 +51,7 @@ pub async fn serve(
         return http_server::serve(session, client).await;
     }
 
-    let span = match session.proxy.record_start(access, permit, None, &[]) {
+    let span = match session.proxy.record_start(access, permit, None, &[]).await {
         Ok(span) => span,
         Err(failure) => {
             session.refuse(failure);

@@ -4,7 +4,6 @@ use super::exchange::Exchange;
 use crate::approval::{ApprovalRequest, Attempt, Outcome};
 use crate::failure::{Failure, Subject};
 use sbx_policy::{Denial, Permit};
-use std::time::Duration;
 
 /// Decides again after each answer. Nothing is looked up or sent meanwhile.
 pub async fn ask(exchange: &mut Exchange<'_>) -> Result<Permit, Denial> {
@@ -26,7 +25,7 @@ pub async fn ask(exchange: &mut Exchange<'_>) -> Result<Permit, Denial> {
         let Some(wanted) = wanted.filter(|_| !session.proxy.is_noise(subject)) else { return Err(denial) };
         exchange.was_asked_about = true;
         let attempt = Attempt::of(&exchange.request);
-        let Some(wait) = session.proxy.ask(&wanted, attempt.clone(), Some(Duration::ZERO)) else { return Err(denial) };
+        let Some(wait) = session.ask(&exchange.access, &wanted, attempt.clone()) else { return Err(denial) };
 
         let abandoned = OnAbandon(Some(|| session.proxy.record_refusal(subject, &failure)));
         let outcome = wait.end().await;

@@ -47,7 +47,9 @@ pub async fn inject_secrets(exchange: &mut Exchange<'_>, permit: &Permit) -> Res
 }
 
 async fn value(proxy: &Arc<Proxy>, grant: &Arc<Grant>, access: &AccessSnapshot) -> Result<Secret, Failure> {
-    let is_ready = grant.is_ready();
+    if let Some(secret) = proxy.secret_values.get_now(grant) {
+        return Ok(secret);
+    }
     let proxy = proxy.clone();
     let grant = grant.clone();
     let access = access.clone();
@@ -56,8 +58,7 @@ async fn value(proxy: &Arc<Proxy>, grant: &Arc<Grant>, access: &AccessSnapshot) 
         proxy.secret_values.get(&grant, &access.command_env, &refresh)
     };
     // A thread goes on if the guest hangs up, so a refresh that has begun is also stored.
-    let value = if is_ready { get() } else { tokio::task::spawn_blocking(get).await.map_err(unreachable)? };
-    value.map_err(Failure::Credential)
+    tokio::task::spawn_blocking(get).await.map_err(unreachable)?.map_err(Failure::Credential)
 }
 
 impl InjectedSecrets {

@@ -13,6 +13,10 @@ use sbx_policy::Permit;
 
 /// Grants that download before the client can see it.
 pub fn grant(exchange: &Exchange<'_>, permit: &Permit, sent: &Sent) {
+    let status = sent.response.status();
+    if status.is_success() {
+        return;
+    }
     let Exchange { session, access, .. } = exchange;
     let Some((group, _)) = access.registries.serving(&session.destination, exchange.path()) else { return };
     // Or a redirect from any other page would get that page the login.
@@ -21,7 +25,6 @@ pub fn grant(exchange: &Exchange<'_>, permit: &Permit, sent: &Sent) {
     }
     let Some(url) = session.url(&exchange.request.target) else { return };
     let Some(registry) = Destination::of_url(&url) else { return };
-    let status = sent.response.status();
     let headers = sent.response.headers();
     if status.is_redirection() {
         if let Ok(location) = url.join(header_text(headers, header::LOCATION)) {

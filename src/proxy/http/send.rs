@@ -61,11 +61,10 @@ pub async fn send(
     let mut sent = loop {
         let server = connect(exchange, permit).await?;
         let endpoint = server.endpoint.clone();
-        let in_flight = Arc::new(InFlight {
-            _watch: watch(exchange, secrets, endpoint.clone())?,
-            _slot: slot.clone(),
-            span: session.proxy.record_start(&exchange.access, permit, Some(&exchange.request), &secrets.grants())?,
-        });
+        let watch = watch(exchange, secrets, endpoint.clone())?;
+        let grants = secrets.grants();
+        let span = session.proxy.record_start(&exchange.access, permit, Some(&exchange.request), &grants).await?;
+        let in_flight = Arc::new(InFlight { _watch: watch, _slot: slot.clone(), span });
         let mut body = exchange.body.take();
         if let Some(spending) = &exchange.spending {
             body = spending.count_request(&exchange.head.headers, body);

@@ -135,7 +135,7 @@ pub async fn call_all(exchange: &mut Exchange<'_>, permit: &Permit) -> Result<Ou
             Outcome::Unchanged => {}
             Outcome::Changed => is_changed = true,
             Outcome::Responded(response) => {
-                let span = session.proxy.record_start(&exchange.access, permit, Some(&exchange.request), &[])?;
+                let span = session.proxy.record_start(&exchange.access, permit, Some(&exchange.request), &[]).await?;
                 span.set_status(response.status());
                 return Ok(Outcome::Responded(response));
             }

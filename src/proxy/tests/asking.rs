@@ -358,3 +358,14 @@ async fn a_rejected_key_is_noted_until_it_is_taken() {
         assert_eq!(Vec::from_iter(harness.proxy.log.summary().rejected_keys), rejected);
     }
 }
+
+#[tokio::test]
+async fn a_rule_that_is_enforced_just_before_a_request_is_queued_ends_its_wait() {
+    let harness = Harness::new().await;
+    let _asker = harness.proxy.queue.attach(LONG);
+    let session = crate::session::Session::new(harness.proxy.clone(), "b.test:80".parse().unwrap());
+    let refused_under = session.snapshot();
+    harness.change(|access| access.policy = policy(&["b.test"]));
+    let wait = session.ask(&refused_under, &ApprovalRequest::host(&session.destination), Attempt::Unknown).unwrap();
+    assert_eq!(wait.outcome(), Some(crate::approval::Outcome::Answered));
+}

@@ -34,8 +34,10 @@ impl Meter {
         }
     }
 
-    fn check_room(&self, bytes: usize) -> io::Result<()> {
-        if self.sent.load(Relaxed).saturating_add(bytes as u64) > self.max_sent.load(Relaxed) {
+    /// Checks and counts in one step, so that two threads cannot both have the last of the limit.
+    fn reserve(&self, bytes: usize) -> io::Result<()> {
+        let add = |sent: u64| sent.checked_add(bytes as u64).filter(|sum| *sum <= self.max_sent.load(Relaxed));
+        if self.sent.fetch_update(Relaxed, Relaxed, add).is_err() {
             self.has_refused.store(true, Relaxed);
             return Err(io::Error::new(io::ErrorKind::QuotaExceeded, USED_UP));
         }
@@ -47,9 +49,7 @@ impl Meter {
         if self.is_used_up() {
             return Err(io::Error::new(io::ErrorKind::QuotaExceeded, USED_UP));
         }
-        self.check_room(bytes)?;
-        self.sent.fetch_add(bytes as u64, Relaxed);
-        Ok(())
+        self.reserve(bytes)
     }
 
     pub fn is_used_up(&self) -> bool {
@@ -68,10 +68,11 @@ impl AsyncRead for Metered {
 
 impl AsyncWrite for Metered {
     fn poll_write(mut self: Pin<&mut Self>, cx: &mut Context<'_>, data: &[u8]) -> Poll<io::Result<usize>> {
-        self.meter.check_room(data.len())?;
-        let count = ready!(Pin::new(&mut self.stream).poll_write(cx, data))?;
-        self.meter.sent.fetch_add(count as u64, Relaxed);
-        Poll::Ready(Ok(count))
+        self.meter.reserve(data.len())?;
+        let outcome = Pin::new(&mut self.stream).poll_write(cx, data);
+        let written = if let Poll::Ready(Ok(count)) = outcome { count } else { 0 };
+        self.meter.sent.fetch_sub((data.len() - written) as u64, Relaxed);
+        outcome
     }
 
     fn poll_flush(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
@@ -80,5 +81,19 @@ impl AsyncWrite for Metered {
 
     fn poll_shutdown(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
         Pin::new(&mut self.stream).poll_shutdown(cx)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn threads_that_send_at_once_share_one_limit() {
+        let meter = Meter::new();
+        meter.limit(100_000);
+        let send = || (0..50_000).filter(|_| meter.reserve(1).is_ok()).count();
+        let counts = std::thread::scope(|scope| [(); 4].map(|()| scope.spawn(send)).map(|it| it.join().unwrap()));
+        assert_eq!((counts.iter().sum::<usize>(), meter.sent.load(Relaxed)), (100_000, 100_000));
     }
 }

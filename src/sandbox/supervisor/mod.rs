@@ -1,5 +1,8 @@
 //! The process that runs one sandbox. It holds the policy, the keys and the proxy, and is the
 //! parent of the VM and the file server, which die with it.
+//!
+//! Its main thread starts those two, since a child dies with the thread that spawned it. That thread also reads the channel, and serves
+//! commands and terminals. The proxy has threads of its own.
 
 mod activity;
 mod agent_watch;
@@ -229,6 +232,7 @@ async fn serve(
     tracing::info!("running");
     report(&Outcome::Running(notices));
     sbx_host::footprint::release_start_up_pages();
+    sbx_host::scheduling::prefer_low_latency();
     let mut shutdown_requests = supervisor.shutdown.subscribe();
     let accepting = tokio::spawn(supervisor.clone().accept(listener));
     let background_tasks = tokio::spawn({

@@ -192,6 +192,7 @@ impl Supervisor {
                 self.copy(Sandbox { name: self.sandbox.name.clone(), folder }, with_memory).await?
             }
             Call::Flush => {
+                self.proxy.catch_up().await;
                 self.audit_file_events();
                 self.proxy.enforce();
                 // The response matters more than the files, if the disk is full.

@@ -109,8 +109,8 @@ impl Supervisor {
             shutdown = power_off => shutdown,
             () = async { while signals.next().await != ShutdownKind::Now {} } => shutdown,
         };
-        self.proxy.end_host_servers(None);
         let exits = processes.exits();
+        self.proxy.stop().await;
         processes.kill().await;
         for (name, status) in [("VM", exits.vm), ("file server", exits.file_server)] {
             match status {

@@ -60,6 +60,7 @@ pub async fn run(
 ) -> Result<Outcome> {
     let Attachment { ctx, sandbox, command, notices, .. } = attachment;
     let Link { received, sender } = link;
+    sbx_host::scheduling::prefer_low_latency();
     let (typed, to_forward) = mpsc::channel(MAX_TYPED_AHEAD);
     let (job, words) = match command {
         Command::Tied(exec) | Command::Own(exec) | Command::Job(exec, _) => (None, exec.command.clone()),
