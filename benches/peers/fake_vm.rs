@@ -60,7 +60,7 @@ pub fn start<T>(rig: &Rig, flags: &str, drive: impl FnOnce(FakeVm) -> T) -> T {
     driver
 }
 
-/// A guest that replies OK to everything. Its every command prints its own environment.
+/// A guest that replies OK to everything. A command echoes its terminal, or else prints its own environment.
 pub struct Guest {
     pub runtime: Runtime,
     pub channel: Channel,
@@ -71,6 +71,7 @@ pub struct Guest {
 
 async fn reply_ok(mut stream: Stream, roots: Arc<OnceLock<String>>, vm: Arc<OwnedFd>) -> anyhow::Result<()> {
     match sbx_protocol::receive(&mut stream, sbx_protocol::MAX_REQUEST).await? {
+        Request::Exec(command) if command.terminal.is_some() => return crate::echo::serve(stream).await,
         Request::Exec(command) => {
             Frame::Output(serde_json::to_vec(&command.env)?).write(&mut stream).await?;
             return Ok(Frame::Exit(0).write(&mut stream).await?);

@@ -3,6 +3,7 @@
 #![allow(clippy::disallowed_methods, reason = "tests read their own environment")]
 
 mod commands;
+mod echo;
 mod fake_vm;
 mod figures;
 mod file_server;

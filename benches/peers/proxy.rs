@@ -1,5 +1,6 @@
 //! The proxy, with a key to put in and the audit log on, beside mitmproxy and beside no proxy. There is no VM.
 
+use crate::echo::Typist;
 use crate::fake_vm::{self, FakeVm, Guest};
 use crate::figures::{Must, Unit, compare, interleave, spread};
 use crate::process::{Running, cpu_seconds};
@@ -76,7 +77,7 @@ pub fn measure() {
         [count / time, (cpu_seconds(pids[side]) - before) / count]
     });
     let work = format!("Intercepted HTTPS, small requests on {CONNECTIONS} connections");
-    compare(&work, &rates[0], (&peer, &rates[1]), Unit::Plain("/s"), Must::AtLeast(10.0));
+    compare(&work, &rates[0], (&peer, &rates[1]), Unit::Plain("/s"), Must::AtLeast(25.0));
     compare("The proxy's CPU time for one", &costs[0], (&peer, &costs[1]), Unit::Seconds, Must::Nothing);
 
     let medians = interleave(ROUNDS, |side| {
@@ -99,8 +100,30 @@ pub fn measure() {
         [1024.0 / time, cpu_seconds(everyone[whose]) - before[whose]]
     });
     let work = "Intercepted HTTPS, a download of 1 GiB";
-    compare(work, &speeds[0], ("no proxy", &speeds[1]), Unit::Plain(" MiB/s"), Must::AtLeast(0.6));
-    compare("The same", &speeds[0], (RELAY, &speeds[2]), Unit::Plain(" MiB/s"), Must::Nothing);
+    compare(work, &speeds[0], (RELAY, &speeds[2]), Unit::Plain(" MiB/s"), Must::AtLeast(0.85));
+    compare("The same", &speeds[0], ("no proxy", &speeds[1]), Unit::Plain(" MiB/s"), Must::Nothing);
     let peer = ("client's and server's with no proxy", &*costs[1]);
     compare("The proxy's CPU time for that", &costs[0], peer, Unit::Seconds, Must::Nothing);
+    measure_echo(&ours, &clients[3]);
+}
+
+/// A download through the relay keeps the cores as busy, with no part of sbx carrying it.
+fn measure_echo(sandbox: &Brokered, relayed: &Client) {
+    let downloaders = [Some(&sandbox.client), None, Some(relayed)];
+    let mut typist = Typist::attach(&sandbox.rig);
+    let [medians, tails] = interleave::<3, _>(ROUNDS, |side| {
+        let mut echoes = std::thread::scope(|scope| {
+            let typing = scope.spawn(|| typist.echoes());
+            while let Some(client) = downloaders[side].filter(|_| !typing.is_finished()) {
+                sandbox.run(client.clone().download(1024));
+            }
+            typing.join().unwrap()
+        });
+        echoes.sort_by(f64::total_cmp);
+        [50, 99].map(|percentile| echoes[echoes.len() * percentile / 100])
+    });
+    let work = "A key's echo during that download, 99th percentile";
+    compare(work, &tails[0], ("when idle", &tails[1]), Unit::Seconds, Must::AtMost(3.0));
+    compare("The same", &tails[0], ("during one through the relay", &tails[2]), Unit::Seconds, Must::Nothing);
+    compare("Its median", &medians[0], ("when idle", &medians[1]), Unit::Seconds, Must::Nothing);
 }

@@ -17,26 +17,32 @@ pub struct Pty {
     screen: Arc<Mutex<Vec<u8>>>,
 }
 
+/// Returns the process, the terminal's side and the program's side.
+#[allow(unsafe_code)]
+pub fn spawn(mut command: Command) -> (Child, File, File) {
+    let flags = OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC;
+    let keyboard = File::from(pty::openpt(flags).unwrap());
+    pty::unlockpt(&keyboard).unwrap();
+    let device = File::from(pty::ioctl_tiocgptpeer(&keyboard, flags).unwrap());
+    termios::tcsetwinsize(&device, Winsize { ws_row: 30, ws_col: 100, ws_xpixel: 0, ws_ypixel: 0 }).unwrap();
+    let lead = || {
+        // A terminal's program gets these even if the tests were started ignoring them, as under `nohup`.
+        for signal in [libc::SIGHUP, libc::SIGINT, libc::SIGQUIT] {
+            // SAFETY: no handler is installed.
+            unsafe { libc::signal(signal, libc::SIG_DFL) };
+        }
+        Ok(rustix::process::setsid().and_then(|_| rustix::process::ioctl_tiocsctty(rustix::stdio::stdin()))?)
+    };
+    // SAFETY: the closure only makes system calls.
+    unsafe { command.pre_exec(lead) };
+    let end = || device.try_clone().unwrap();
+    let child = command.env("TERM", "xterm-256color").stdin(end()).stdout(end()).stderr(end()).spawn().unwrap();
+    (child, keyboard, device)
+}
+
 impl Pty {
-    #[allow(unsafe_code)]
-    pub fn start(mut command: Command) -> Self {
-        let flags = OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC;
-        let keyboard = File::from(pty::openpt(flags).unwrap());
-        pty::unlockpt(&keyboard).unwrap();
-        let device = File::from(pty::ioctl_tiocgptpeer(&keyboard, flags).unwrap());
-        termios::tcsetwinsize(&device, Winsize { ws_row: 30, ws_col: 100, ws_xpixel: 0, ws_ypixel: 0 }).unwrap();
-        let lead = || {
-            // A terminal's program gets these even if the tests were started ignoring them, as under `nohup`.
-            for signal in [libc::SIGHUP, libc::SIGINT, libc::SIGQUIT] {
-                // SAFETY: no handler is installed.
-                unsafe { libc::signal(signal, libc::SIG_DFL) };
-            }
-            Ok(rustix::process::setsid().and_then(|_| rustix::process::ioctl_tiocsctty(rustix::stdio::stdin()))?)
-        };
-        // SAFETY: the closure only makes system calls.
-        unsafe { command.pre_exec(lead) };
-        let end = || device.try_clone().unwrap();
-        let child = command.env("TERM", "xterm-256color").stdin(end()).stdout(end()).stderr(end()).spawn().unwrap();
+    pub fn start(command: Command) -> Self {
+        let (child, keyboard, device) = spawn(command);
         let screen = Arc::new(Mutex::new(Vec::new()));
         let mut output = keyboard.try_clone().unwrap();
         let shown = screen.clone();
