@@ -62,7 +62,8 @@ rename("swapped", "fresh/.git/hooks", 2)
 os.makedirs("late/objects")
 os.mkdir("late/refs")
 with open("late/config", "w") as config:
-    open("late/HEAD", "w").write("ref: refs/heads/x\n")
+    open("late/next", "w").write("ref: refs/heads/x\n")
+    rename("late/next", "late/HEAD")
     config.write(open("/tmp/config").read())
 END
 for planted in pre-commit commit-msg pre-rebase reference-transaction; do cmp /tmp/hook .git/hooks/$planted; done

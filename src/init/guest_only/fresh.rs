@@ -120,7 +120,9 @@ fn try_to_move(folder: &Path) -> bool {
 /// Whether a process works in it, or has a file in it open. That one would be left with the deleted original.
 fn is_in_use(folder: &Path) -> bool {
     let entries = |path: &Path| path.read_dir().into_iter().flatten().flatten().map(|entry| entry.path());
-    entries(Path::new("/proc")).any(|process| {
+    // Init has each file open for a moment after it was closed.
+    let is_program = |process: &PathBuf| !["1", "self", "thread-self"].iter().any(|name| process.ends_with(name));
+    entries(Path::new("/proc")).filter(is_program).any(|process| {
         let mut links = entries(&process.join("fd")).chain([process.join("cwd")]);
         links.any(|link| link.read_link().is_ok_and(|target| target.starts_with(folder)))
     })

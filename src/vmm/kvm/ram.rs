@@ -89,7 +89,7 @@ mod tests {
 
     /// Of four blocks, only the third has anything in it.
     fn restored() -> (Ram, File) {
-        let snapshot = tempfile::tempfile().unwrap();
+        let snapshot = sbx_host::memory::file("snapshot", &[]).unwrap();
         snapshot.set_len(4 * BLOCK).and_then(|()| snapshot.write_all_at(b"saved", SAVED_AT)).unwrap();
         let file = sbx_host::memory::guest_ram(Size(4 * BLOCK)).unwrap();
         (Ram::new(file, Some(snapshot.try_clone().unwrap())).unwrap(), snapshot)
