@@ -134,6 +134,39 @@ fn racing_keeps_every_row() {
     assert_eq!(host.run("race.db pragma integrity_check"), "ok");
 }
 
+/// Adds one to a counter 60 times, under a lock that is only a folder, and replaces its file each time.
+const COUNT_UNDER_A_FOLDER: &str = r#"
+import os, sys, time
+open(f"ready-{sys.argv[1]}", "w").close()
+while not (os.path.exists("ready-host") and os.path.exists("ready-guest")):
+    time.sleep(0.01)
+done = 0
+while done < 60:
+    try:
+        os.mkdir("counter.lock")
+    except FileExistsError:
+        continue
+    with open("counter") as old, open("counter.new", "w") as new:
+        new.write(str(int(old.read()) + 1))
+    os.rename("counter.new", "counter")
+    os.rmdir("counter.lock")
+    done += 1
+    time.sleep(0.01)
+"#;
+
+#[test]
+fn racing_under_a_lock_folder_loses_no_update() {
+    let rig = &*SANDBOX.lock();
+    rig.write("counter", "0");
+    let mut racer = python_on_host(rig).args(["-c", COUNT_UNDER_A_FOLDER, "host"]).spawn().unwrap();
+    let in_guest = rig.sbx(&["exec", "box", "python3", "-c", COUNT_UNDER_A_FOLDER, "guest"]);
+    if in_guest.status != 0 {
+        racer.kill().unwrap();
+    }
+    assert!(racer.wait().unwrap().success(), "{in_guest:?}");
+    assert_eq!(rig.read("counter"), "120");
+}
+
 #[test]
 fn the_second_side_of_a_wal_database_is_refused() {
     let rig = &*SANDBOX.lock();

@@ -28,9 +28,14 @@ pub struct Closed {
 
 impl Server {
     pub(super) fn create(&mut self, folder: NodeId, name: Name<'_>, flags: OpenFlags, mode: u32) -> Result<EntryOut> {
+        if flags.is_exclusive {
+            self.check_free(folder, name)?;
+        }
         match self.make(folder, name, New::File(safe_permissions(mode, FileType::RegularFile), OFlags::RDWR)) {
             Ok(entry) => {
-                self.tree.nodes.get_mut(entry.node)?.open.is_writing = flags.can_write;
+                let open = &mut self.tree.nodes.get_mut(entry.node)?.open;
+                open.is_writing = flags.can_write;
+                open.has_written = flags.can_write;
                 if !flags.can_write {
                     self.finish(entry.node);
                 }
@@ -121,6 +126,7 @@ impl Server {
     pub(super) fn note_closed(&mut self, node: NodeId) -> Result<()> {
         self.close_writer(node);
         let Ok(found) = self.tree.nodes.get_mut(node) else { return Ok(()) };
+        found.open.has_written = false;
         if std::mem::take(&mut found.open.is_writing) {
             let identity = found.identity;
             self.closed.push_back(Closed { node, identity, paths: self.tree.paths(node) });

@@ -31,7 +31,8 @@ impl Server {
             Call::Unlock(target, span, most) => self.unlock(target, span, most)?,
             Call::TestLock(node, span, kind) => answer.conflict = self.test_lock(node, span, kind)?,
         }
-        answer.has_more = !self.cache.hints.is_empty();
+        // Init comes back after each batch, and so tells that it has acted on it.
+        answer.has_more = !self.cache.hints.is_empty() || !answer.hints.is_empty();
         Ok(answer)
     }
 }

@@ -34,6 +34,7 @@ struct Place {
     path: PathBuf,
     occupant: Option<Identity>,
     node: Option<NodeId>,
+    is_watched: bool,
 }
 
 impl Server {
@@ -44,7 +45,7 @@ impl Server {
             Resolved { path: None, metadata, .. } if metadata.links > 0 => Err(Errno::STALE),
             // The host has deleted or replaced it, and the guest may have opened it only since.
             Resolved { path: None, .. }
-                if !self.tree.nodes.get(node).is_ok_and(|it| it.open.is_writing || it.open.is_deleted) =>
+                if !self.tree.nodes.get(node).is_ok_and(|it| it.open.has_written || it.open.is_deleted) =>
             {
                 Err(Errno::STALE)
             }
@@ -100,14 +101,15 @@ impl Server {
         length: u64,
         write: impl FnOnce(&File) -> Result<T>,
     ) -> Result<T> {
-        let was_writing = self.tree.nodes.get(node)?.open.is_writing;
-        if !was_writing {
+        if !self.tree.nodes.get(node)?.open.has_written {
             self.find_shown(node)?;
         }
         let admitted = self.admit(node, edit)?;
         let written = self.writer(node, &admitted).and_then(write);
         self.changed(node, &admitted, length);
-        self.tree.nodes.get_mut(node)?.open.is_writing = was_writing || written.is_ok();
+        let open = &mut self.tree.nodes.get_mut(node)?.open;
+        open.is_writing |= written.is_ok();
+        open.has_written |= written.is_ok() && length > 0;
         self.finish(node);
         written
     }
@@ -151,7 +153,8 @@ impl Server {
             // The guest may have it open. If it cannot be read, it is pinned all the same.
             let _ = self.pin(node);
         }
-        Ok(Place { share: found.share, occupant, node, path })
+        let is_watched = self.tree.nodes.get(folder)?.cached.folder.as_ref().is_some_and(|it| it.watch.is_some());
+        Ok(Place { share: found.share, occupant, node, is_watched, path })
     }
 
     /// A program mostly closes a file just before it gives it its name, and init may not have said so yet. If it writes
@@ -170,19 +173,30 @@ impl Server {
         self.note_own_entries(folder);
         let known = self.tree.nodes.cached(folder)?.folder.as_mut().and_then(|cached| cached.set(name.bytes(), None));
         if let Some(identity) = place.occupant {
+            self.note_own_removal(folder, name);
             self.tree.nodes.removed(place.share, identity, folder, name);
         }
         known
     }
 
     fn note_deleted(&mut self, place: &Place) {
-        if let Some(node) = place.node.and_then(|node| self.tree.nodes.get_mut(node).ok()) {
+        let Some(node) = place.node else { return };
+        if let Some(metadata) = self.pinned_metadata(node) {
+            self.note_own_change(node, &metadata);
+        }
+        if let Ok(node) = self.tree.nodes.get_mut(node) {
             node.open.is_deleted = true;
         }
     }
 
     /// Notes that the guest's own request has moved a file here. What it knew of the old name it now holds of this.
     fn note_moved(&mut self, moved: &Place, folder: NodeId, name: Name<'_>, known: Option<Known>) {
+        // The host has just replaced it, and the guest takes the former file to have moved.
+        let believed = if let Some(Known::Node { node, .. }) = known { Some(node) } else { None };
+        if moved.is_watched && (believed.is_none() || believed != moved.node) {
+            self.cache.hints.add(CacheHint::Name(folder, name.bytes().into()));
+            self.ring();
+        }
         let Some((identity, node)) = moved.occupant.zip(moved.node) else { return };
         self.tree.nodes.placed(moved.share, identity, folder, name);
         self.note_renamed(folder, name, node, known);
@@ -214,6 +228,7 @@ impl Server {
     /// The new name could be written through, so the old one must be writable too.
     pub(super) fn link(&mut self, source: NodeId, folder: NodeId, name: Name<'_>) -> Result<EntryOut> {
         let name = self.real_name(folder, name)?;
+        self.check_free(folder, Name::new(&name)?)?;
         self.finish_before_naming(source);
         let source = self.writable(source)?;
         let found = self.writable(folder)?;

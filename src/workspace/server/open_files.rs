@@ -40,8 +40,10 @@ pub struct OpenFile {
     pub checked: Option<Fingerprint>,
     #[serde(skip)]
     pub must_check: bool,
-    /// From the guest's first write until it closes the file.
+    /// From the guest's first change to the content until it closes the file.
     pub is_writing: bool,
+    /// The same, but for a truncation, which takes no descriptor and so may have no close.
+    pub has_written: bool,
     /// The guest may have opened it for writing while its mode allowed that.
     pub was_writable: bool,
     /// By the guest.

@@ -115,10 +115,16 @@ impl Server {
             opcode::READLINK => reply.extend(self.find(node)?.file.read_link()?),
             opcode::STATFS => put(reply, self.capacity(node)?),
 
-            opcode::SYMLINK => put(reply, self.make(node, arguments.name()?, New::Symlink(arguments.text()?))?),
+            opcode::SYMLINK => {
+                let name = arguments.name()?;
+                self.check_free(node, name)?;
+                put(reply, self.make(node, name, New::Symlink(arguments.text()?))?);
+            }
             opcode::MKDIR => {
                 let mode = safe_permissions(arguments.take::<[u32; 2]>()?[0], FileType::Directory);
-                put(reply, self.make(node, arguments.name()?, New::Folder(mode))?);
+                let name = arguments.name()?;
+                self.check_free(node, name)?;
+                put(reply, self.make(node, name, New::Folder(mode))?);
             }
             opcode::MKNOD => {
                 let mode = arguments.take::<[u32; 4]>()?[0];

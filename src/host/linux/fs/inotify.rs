@@ -43,6 +43,8 @@ pub struct Change {
     pub is_opened: bool,
     /// How often it was closed after being open for writing.
     pub write_closes: u32,
+    /// How often it was deleted or moved away.
+    pub removals: u32,
     /// The watch is no more.
     pub has_ended: bool,
 }
@@ -54,6 +56,7 @@ impl Change {
         self.is_folder |= later.is_folder;
         self.is_opened |= later.is_opened;
         self.write_closes = self.write_closes.saturating_add(later.write_closes);
+        self.removals = self.removals.saturating_add(later.removals);
         self.has_ended |= later.has_ended;
     }
 }
@@ -111,6 +114,7 @@ impl Watches {
                 is_folder: flags.contains(ReadFlags::ISDIR),
                 is_opened: flags.contains(ReadFlags::OPEN),
                 write_closes: flags.contains(ReadFlags::CLOSE_WRITE).into(),
+                removals: flags.intersects(ReadFlags::DELETE | ReadFlags::MOVED_FROM).into(),
                 has_ended: flags.contains(ReadFlags::IGNORED),
             };
             let next = each(WatchId(event.wd()), event.file_name().map_or(&[], CStr::to_bytes), change);

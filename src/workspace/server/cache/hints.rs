@@ -1,5 +1,6 @@
 //! The hints that init has yet to fetch, or to act on.
 
+use super::Entry;
 use crate::server::nodes::NodeId;
 use sbx_protocol::shares::{CALL_SIZE, CacheHint};
 use std::collections::{BTreeMap, BTreeSet};
@@ -16,6 +17,10 @@ pub struct Hints {
     unconfirmed: BTreeMap<NodeId, u8>,
     /// Names that led to a node which init is told to drop. That is much cheaper than a lookup, and almost always does.
     in_reserve: Vec<(NodeId, CacheHint)>,
+    /// Whether init has fetched some, and has not come back since.
+    is_being_applied: bool,
+    /// The names that the host has freed after changes that init has yet to fetch, and those that it is acting on.
+    freed: [BTreeSet<Entry>; 2],
 }
 
 impl Hints {
@@ -42,12 +47,34 @@ impl Hints {
             room = left;
             taken.extend(self.waiting.pop_first());
         }
+        self.is_being_applied = !taken.is_empty();
+        self.freed[1].clear();
+        if self.waiting.is_empty() {
+            self.freed.swap(0, 1);
+        }
+        self.note_followed();
         for hint in &taken {
             if let CacheHint::Node(node) = hint {
                 self.unconfirmed.entry(*node).or_default();
             }
         }
         taken
+    }
+
+    pub(super) fn note_freed(&mut self, entry: Entry) {
+        self.freed[0].insert(entry);
+    }
+
+    /// To be called when every event so far has been turned into hints.
+    pub(super) fn note_followed(&mut self) {
+        if self.waiting.is_empty() && !self.is_being_applied {
+            self.freed = Default::default();
+        }
+    }
+
+    /// Whether the guest may have yet to see what the host did before it freed this name.
+    pub(super) fn is_freed(&self, entry: &Entry) -> bool {
+        self.freed.iter().any(|names| names.contains(entry))
     }
 
     pub(super) fn confirm(&mut self, node: NodeId) {

@@ -45,6 +45,12 @@ impl Inbox {
         has_edit || *has_overflowed
     }
 
+    /// How often this entry was deleted or moved away, by the events that are yet to be taken.
+    pub(super) fn removals(&self, watch: WatchId, name: &[u8]) -> u32 {
+        self.collect();
+        lock(&self.events).by_entry.get(&(watch, name.into())).map_or(0, |change| change.removals)
+    }
+
     pub(super) fn take(&self) -> Events {
         self.collect();
         std::mem::take(&mut lock(&self.events))

@@ -23,8 +23,8 @@ pub const LONG: Duration = Duration::from_secs(24 * 60 * 60);
 pub(super) const SHORT: Duration = Duration::from_millis(700);
 /// The guest asks again at each use, much as with none, but keeps the file's pages meanwhile.
 pub(super) const ONE_TICK: Duration = Duration::from_nanos(1);
-/// The guest never says when it forgets that a name is free, so only this many of a folder's are kept for long.
-const MAX_ABSENT: usize = 256;
+/// The guest never says when it forgets that a name is free, so it may keep only this many.
+const MAX_ABSENT: usize = 100_000;
 
 impl Server {
     /// Lets the guest keep for long what these events cover.
@@ -92,7 +92,6 @@ impl Server {
             (Some(_), Some(_)) => LONG,
             // The event for a file that takes this name might have it in another form.
             (Some(_), None) if parent.ignores_case != Some(false) || !is_plain(name) => SHORT,
-            (Some(folder), None) if folder.absent >= MAX_ABSENT && !folder.names.contains_key(name) => SHORT,
             (Some(_), None) => LONG,
         }
     }
@@ -125,13 +124,24 @@ impl Server {
         let lifetime = self.name_lifetime(parent, path, None);
         let Some(folder) = self.cached_folder(parent) else { return lifetime };
         let is_news = is_hidden && !folder.hidden.contains(name.bytes());
-        if folder.absent < MAX_ABSENT || folder.names.contains_key(name.bytes()) {
-            self.note_name(parent, name, Known::Absent);
+        let is_known = folder.watch.is_none() || folder.names.contains_key(name.bytes());
+        if !is_known && self.cache.absent >= MAX_ABSENT {
+            return Duration::ZERO;
         }
+        self.cache.absent += usize::from(!is_known);
+        self.note_name(parent, name, Known::Absent);
         if is_news && self.overlay.entry_at(path).is_none() {
             self.drop_listing(parent);
         }
         if is_hidden { lifetime.min(SHORT) } else { lifetime }
+    }
+
+    /// Takes off the names that have been used since, or whose folders are forgotten.
+    pub(super) fn recount_absent(&mut self) {
+        if self.cache.absent >= MAX_ABSENT {
+            let folders = self.cache.watched.values().flatten().filter_map(|node| self.tree.nodes.get(*node).ok());
+            self.cache.absent = folders.filter_map(|node| Some(node.cached.folder.as_ref()?.absent)).sum();
+        }
     }
 
     /// The guest may learn of a change by asking, before its event is handled. Its listing is then stale all the same.

@@ -7,6 +7,7 @@
 mod hints;
 mod inbox;
 mod lifetimes;
+mod lock_names;
 mod pages;
 mod recheck;
 mod state;
@@ -23,6 +24,9 @@ use sbx_host::fs::{Change, WatchId};
 use std::collections::{BTreeSet, HashMap, VecDeque};
 use std::sync::Arc;
 
+/// A folder, and a name in it.
+type Entry = (NodeId, Box<[u8]>);
+
 #[derive(Default)]
 pub struct GuestCache {
     /// Absent if the host lets the user have no more watchers.
@@ -37,5 +41,9 @@ pub struct GuestCache {
     unsure: BTreeSet<NodeId>,
     /// How far the search for new hard links has come.
     swept: NodeId,
+    /// How often the guest has freed each name since the events were last taken.
+    own_removals: HashMap<Entry, u32>,
+    /// No fewer than the names that the guest may remember to be free.
+    absent: usize,
     pub hints: Hints,
 }

@@ -17,8 +17,15 @@ const BURST: usize = 2000;
 /// At each tick, files are checked for new hard links for this long, so many at a time. One takes about a microsecond.
 const SWEEP_TIME: Duration = Duration::from_micros(1500);
 const SWEEP_STEP: usize = 100;
-const ANY_CHANGE: Change =
-    Change { is_new: false, is_edit: true, is_folder: false, is_opened: true, write_closes: 0, has_ended: false };
+const ANY_CHANGE: Change = Change {
+    is_new: false,
+    is_edit: true,
+    is_folder: false,
+    is_opened: true,
+    write_closes: 0,
+    removals: 0,
+    has_ended: false,
+};
 
 impl Server {
     /// Turns all that has happened on the host into hints, or as much as it can by `deadline`. Returns whether it is
@@ -32,6 +39,7 @@ impl Server {
             } else if let Some(folder) = self.cache.unchecked.pop_first() {
                 self.recheck_all_in(folder);
             } else {
+                self.cache.hints.note_followed();
                 return true;
             }
         }
@@ -45,6 +53,7 @@ impl Server {
             self.queue_subfolders();
         }
         self.sweep();
+        self.recount_absent();
         let nodes = &self.tree.nodes;
         self.cache.hints.repeat(|node| nodes.get(node).is_ok());
     }
@@ -80,6 +89,7 @@ impl Server {
         let Some(events) = self.cache.inbox.as_ref().map(|inbox| inbox.take()) else { return };
         let mut edited = Vec::new();
         let mut edits = 0;
+        let own_removals = std::mem::take(&mut self.cache.own_removals);
         for ((watch, name), change) in events.by_entry {
             for folder in self.cache.watched.get(&watch).cloned().unwrap_or_default() {
                 if change.has_ended {
@@ -89,7 +99,11 @@ impl Server {
                     edits += 1;
                     edited.push(folder);
                 }
-                self.cache.changes.push_back((folder, name.clone(), change));
+                let entry = (folder, name.clone());
+                if change.removals > own_removals.get(&entry).copied().unwrap_or(0) {
+                    self.cache.hints.note_freed(entry.clone());
+                }
+                self.cache.changes.push_back((folder, entry.1, change));
             }
         }
         edited.sort_unstable();
@@ -197,7 +211,10 @@ impl Server {
             }
             return;
         }
-        let Some(path) = self.tree.paths(folder).first().map(|path| name.within(path)) else { return };
+        // The host has moved the folder, and may move it to where the guest finds it again.
+        let Some(path) = self.find(folder).ok().and_then(|found| found.join(name).ok()) else {
+            return self.note_stale_name(folder, name, known);
+        };
         match known {
             Some(Known::Node { node, is_lasting }) => {
                 let seen = self.overlay.see(&path).ok().flatten();
@@ -274,11 +291,15 @@ impl Server {
 
     fn recheck_opened(&mut self, node: NodeId) {
         let is_cached = |node: &Node| node.cached.is_lasting || node.cached.pages != Pages::None;
-        if self.tree.nodes.get(node).is_ok_and(|node| node.identity.kind().is_file() && is_cached(node))
-            && let Some(metadata) = self.current_metadata(node)
-        {
-            self.observe(node, &metadata);
-            self.has_no_writer(node, &metadata);
+        if !self.tree.nodes.get(node).is_ok_and(|node| node.identity.kind().is_file() && is_cached(node)) {
+            return;
+        }
+        match self.current_metadata(node) {
+            Some(metadata) => {
+                self.observe(node, &metadata);
+                self.has_no_writer(node, &metadata);
+            }
+            None => self.cache.hints.add(CacheHint::Node(node)),
         }
     }
 

@@ -288,6 +288,36 @@ fn a_file_that_the_guest_deletes_stays_usable_however_few_can_be_pinned() {
 }
 
 #[test]
+fn a_rename_of_a_file_that_the_host_has_just_replaced_has_the_guest_look_again() {
+    let mut guest = Guest::warm();
+    let top = guest.look_up(ROOT, "0");
+    fs::write(guest.path("new"), "other").and_then(|()| fs::rename(guest.path("new"), guest.path("a"))).unwrap();
+    guest.ask(opcode::RENAME, top, &[top.as_bytes(), b"a\0c\0"]).unwrap();
+    assert!(guest.client.server.answer(Call::Sync).unwrap().hints.contains(&CacheHint::Name(top, b"c"[..].into())));
+}
+
+#[test]
+fn a_lock_folder_that_the_host_has_freed_is_taken_until_the_guest_has_seen_the_hosts_edit() {
+    let mut guest = Guest::warm();
+    let lock = guest.path("lock");
+    fs::create_dir(&lock)
+        .and_then(|()| fs::write(guest.path("a"), "other"))
+        .and_then(|()| fs::remove_dir(lock))
+        .unwrap();
+    assert_eq!(guest.client.make_folder("0/lock"), Err(rustix::io::Errno::EXIST));
+    guest.assert_fresh();
+    assert_eq!(guest.client.make_folder("0/lock"), Ok(()));
+}
+
+#[test]
+fn a_name_that_the_guest_has_freed_is_free_whatever_the_host_does() {
+    let mut guest = Guest::warm();
+    guest.client.unlink("0/b").unwrap();
+    fs::write(guest.path("a"), "other").unwrap();
+    assert_eq!(guest.client.make_folder("0/b"), Ok(()));
+}
+
+#[test]
 fn the_guest_never_remembers_a_ref_or_that_a_journal_is_missing() {
     let mut guest = Guest::warm();
     crate::server::test_agent::git(&guest.path(""), "init -q --template=").unwrap();
