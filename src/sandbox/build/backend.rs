@@ -81,7 +81,7 @@ fn engine(ctx: &Context<'_>, kind: BackendKind, debian: Option<&DebianArchive>) 
     }))
 }
 
-/// For tests and benchmarks, since virtio-fs is faster.
+/// The setting is for tests and benchmarks.
 fn is_relayed(ctx: &Context<'_>) -> Result<bool> {
     match ctx.env.var("SBX_SHARE_TRANSPORT").as_deref().map(str::trim) {
         None | Some("" | "virtio-fs") => Ok(false),
