@@ -13,6 +13,11 @@ echo force-unsafe-io >/etc/dpkg/dpkg.cfg.d/sbx
 echo 'Acquire::Languages "none";' >/etc/apt/apt.conf.d/50sbx
 ldconfig
 
+# That program imports pip, which loads this bundle.
+roots=/usr/share/ca-certificates
+mkdir -p /usr/local/share/ca-certificates /etc/ssl/certs
+mawk 1 $roots/*/*.crt >/etc/ssl/certs/ca-certificates.crt
+
 # Meanwhile, on other processors. The packages' scripts take longest, so they have priority.
 nice python3 -c "$1" >&3 &
 inspecting=$!
@@ -63,12 +68,10 @@ configure </dev/null
 SCRIPTS
 
 # Trusts each of Debian's root certificates. update-ca-certificates would start several processes for each.
-cd /usr/share/ca-certificates
-mkdir -p /usr/local/share/ca-certificates
+cd $roots
 printf '%s\n' */*.crt >/etc/ca-certificates.conf
 perl -e 'symlink $_, "/etc/ssl/certs/" . s|.*/(.*)\.crt|$1.pem|r =~ tr/ (),/_==_/r or die "$_: $!" for @ARGV' "$PWD"/*/*.crt
 openssl rehash /etc/ssl/certs
-awk 1 ./*/*.crt >/etc/ssl/certs/ca-certificates.crt
 
 # A login shell starts sooner if it runs no other program.
 # shellcheck disable=SC2016
