@@ -4,7 +4,7 @@ use rustix::process::{Pid, WaitOptions, wait};
 use std::collections::HashMap;
 use std::io;
 use std::process::Command;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Duration;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::oneshot;
@@ -34,7 +34,7 @@ impl Children {
     }
 
     fn awaited(&self) -> MutexGuard<'_, HashMap<Pid, oneshot::Sender<u8>>> {
-        self.awaited.lock().unwrap_or_else(PoisonError::into_inner)
+        crate::lock(&self.awaited)
     }
 
     /// Returns whether any process is left.

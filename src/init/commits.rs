@@ -12,13 +12,13 @@ use std::fs::{self, File};
 use std::io;
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::{Mutex, MutexGuard};
 
 /// The processes that have moved a ref, until the disk has been flushed after their exit.
 static UNFLUSHED: Mutex<BTreeSet<u32>> = Mutex::new(BTreeSet::new());
 
 fn unflushed() -> MutexGuard<'static, BTreeSet<u32>> {
-    UNFLUSHED.lock().unwrap_or_else(PoisonError::into_inner)
+    crate::lock(&UNFLUSHED)
 }
 
 /// Flushes the guest's own disk, and touches no share.

@@ -9,7 +9,7 @@ use sbx_protocol::frame::Frame;
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard};
 use tokio::io::AsyncWriteExt;
 use tokio::sync::mpsc;
 
@@ -56,7 +56,7 @@ pub struct Jobs(Arc<Mutex<BTreeMap<u32, Job>>>);
 
 impl Jobs {
     fn all(&self) -> MutexGuard<'_, BTreeMap<u32, Job>> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+        crate::lock(&self.0)
     }
 
     /// Keeps a frame, and returns the followers to send it to.

@@ -5,7 +5,7 @@ use crate::shares;
 use crate::spawn::{self, Streams};
 use anyhow::{Context, Result};
 use sbx_protocol::{Exec, Mount};
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::{Mutex, MutexGuard};
 use tokio::io::AsyncReadExt;
 
 #[derive(Default)]
@@ -13,7 +13,7 @@ pub struct Warmup(Mutex<Option<Streams>>);
 
 impl Warmup {
     fn waiting(&self) -> MutexGuard<'_, Option<Streams>> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+        crate::lock(&self.0)
     }
 
     /// Returns once the command has written its first byte.

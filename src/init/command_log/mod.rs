@@ -4,13 +4,14 @@ mod procfs;
 mod tree;
 
 use crate::children::Child;
+use crate::lock;
 use anyhow::Result;
 use sbx_protocol::channel::Stream;
 use sbx_protocol::{CommandReport, RanCommand};
 use std::collections::HashMap;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{LazyLock, Mutex, MutexGuard, PoisonError};
+use std::sync::{LazyLock, Mutex};
 use std::time::{Duration, Instant};
 use tokio::io::AsyncReadExt;
 use tokio::sync::{Notify, watch};
@@ -39,10 +40,6 @@ struct Log {
 }
 
 static LOG: LazyLock<Log> = LazyLock::new(Log::default);
-
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
 
 impl Processes for Log {
     fn stat(&self, pid: u32) -> Option<Stat> {

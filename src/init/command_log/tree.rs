@@ -2,7 +2,7 @@
 
 use sbx_protocol::{is_shell, shell_script};
 use std::collections::HashMap;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 use std::time::Instant;
 
 /// Each command may have so many of its own reported at once, and one more each second. The rest are counted.
@@ -74,7 +74,7 @@ impl Node {
     }
 
     fn take_allowance(&self, now: Instant) -> bool {
-        let (left, filled) = &mut *self.allowance.lock().unwrap_or_else(PoisonError::into_inner);
+        let (left, filled) = &mut *crate::lock(&self.allowance);
         *left = BURST.min(*left + now.saturating_duration_since(*filled).as_secs_f64());
         *filled = now;
         let has_some = *left >= 1.0;

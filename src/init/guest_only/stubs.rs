@@ -22,7 +22,7 @@ static MOUNTED_NAMES: RwLock<BTreeSet<OsString>> = RwLock::new(BTreeSet::new());
 /// call that is intercepted, since the thread that answers those takes it too.
 pub fn lock() -> MutexGuard<'static, ()> {
     static MOUNTING: Mutex<()> = Mutex::new(());
-    MOUNTING.lock().unwrap_or_else(PoisonError::into_inner)
+    crate::lock(&MOUNTING)
 }
 
 /// Where the content of the stub at `path` is kept, if that is a bare stub.

@@ -6,7 +6,7 @@ use rustix::io::Errno;
 use rustix::process::{Pid, PidfdFlags, PidfdGetfdFlags, pidfd_getfd, pidfd_open};
 use sbx_protocol::lock_table::{Family, Kind, Lock, Span};
 use std::fs::File;
-use std::io;
+use std::io::{self, Read};
 use std::os::fd::OwnedFd;
 use std::os::unix::fs::FileExt;
 
@@ -139,16 +139,29 @@ fn parse_lock(line: &str) -> Option<FileLock> {
     Some(FileLock { file, family, lock: Lock { owner, span: Span { start: start.parse().ok()?, end }, kind } })
 }
 
+/// The kernel holds the list still only during one read, which gets at most a page. Between two reads it skips a line
+/// if one before it has gone, so `read_to_string`, which begins with a few bytes, could miss a lock that is held.
+/// Also returns how many reads it took.
+fn read_locks() -> io::Result<(Vec<u8>, usize)> {
+    let mut file = File::open("/proc/locks")?;
+    let (mut text, mut reads, mut page) = (Vec::new(), 0, [0; 4096]);
+    while let count @ 1.. = file.read(&mut page)? {
+        text.extend(&page[..count]);
+        reads += 1;
+    }
+    Ok((text, reads))
+}
+
 pub fn all_locks() -> io::Result<Vec<FileLock>> {
-    let mut text = std::fs::read_to_string("/proc/locks")?;
-    // The kernel gives a page at a time, and skips a line if one before it has gone meanwhile.
-    while text.len() > 2048 {
-        let again = std::fs::read_to_string("/proc/locks")?;
-        if std::mem::replace(&mut text, again) == text {
+    let (mut text, mut reads) = read_locks()?;
+    while reads > 1 || text.len() > 2048 {
+        let earlier = text;
+        (text, reads) = read_locks()?;
+        if text == earlier {
             break;
         }
     }
-    Ok(text.lines().filter_map(parse_lock).collect())
+    Ok(String::from_utf8_lossy(&text).lines().filter_map(parse_lock).collect())
 }
 
 #[cfg(test)]
@@ -177,6 +190,30 @@ mod tests {
         let found = all_locks().unwrap().into_iter().find(|found| found.file.2 == inode).unwrap();
         let lock = Lock { owner: std::process::id(), span: Span::WHOLE, kind: Kind::Write };
         assert_eq!((found.family, found.lock), (Family::Record, lock));
+    }
+
+    #[test]
+    fn a_held_lock_is_listed_while_others_come_and_go() {
+        let [held, other] = [(); 2].map(|()| tempfile::tempfile().unwrap());
+        let inode = fs::fstat(&held).unwrap().st_ino;
+        let has_locked = std::sync::Barrier::new(2);
+        let is_looking = std::sync::atomic::AtomicBool::new(true);
+        let missed = std::thread::scope(|scope| {
+            scope.spawn(|| {
+                // The kernel lists each CPU's locks in turn, the newest first.
+                held.lock().unwrap();
+                has_locked.wait();
+                while is_looking.load(std::sync::atomic::Ordering::Relaxed) {
+                    other.lock().and_then(|()| other.unlock()).unwrap();
+                }
+            });
+            has_locked.wait();
+            let is_missed = |_: &u32| all_locks().is_ok_and(|all| all.iter().all(|found| found.file.2 != inode));
+            let missed = (0..200).filter(is_missed).count();
+            is_looking.store(false, std::sync::atomic::Ordering::Relaxed);
+            missed
+        });
+        assert_eq!(missed, 0);
     }
 
     #[test]
