@@ -67,8 +67,10 @@ fn each_sign_of_a_leak_raises_an_alert(Mocked { rig, mock }: &Mocked) {
 }
 
 fn what_a_command_starts_is_summed_up(Mocked { rig, .. }: &Mocked) {
-    let counted = |record: &Value| record["among"]["true"].as_u64();
-    rig::eventually("the sums", || rig.audited("--kind command").iter().filter_map(counted).sum::<u64>() == 30);
+    let sum = |name| rig.audited("--kind command").iter().filter_map(|it| it["among"][name].as_u64()).sum::<u64>();
+    // While a busy host holds one vCPU up, a program can end on another before init has read its name.
+    rig::eventually("the sums", || sum("true") + sum("(unknown)") == 30);
+    assert!(sum("true") >= 27);
     assert_eq!(rig.line("audit --kind command").ok().matches("$ /bin/true").count(), 1);
 }
 
