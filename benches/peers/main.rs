@@ -65,7 +65,10 @@ fn main() -> ExitCode {
     figures::heading();
     for (name, part) in PARTS.iter().filter(|(name, _)| wanted.is_empty() || wanted.iter().any(|word| word == name)) {
         eprintln!("measuring: {name}");
-        part();
+        // The run takes over an hour, so one part's failure is not to lose the others.
+        if std::panic::catch_unwind(part).is_err() {
+            figures::note_miss();
+        }
     }
     figures::outcome()
 }
