@@ -15,7 +15,7 @@ pub struct Identity {
 }
 
 /// The coarsest resolution of any file system's timestamps.
-const COARSEST_TICK: Duration = Duration::from_secs(3);
+pub const COARSEST_TICK: Duration = Duration::from_secs(3);
 
 /// A file as it is now. Unlike its modification time, its change time cannot be set back.
 #[derive(Clone, Copy, Debug, PartialEq)]

@@ -9,7 +9,7 @@ use crate::transport::Transport;
 use anyhow::Result;
 use sbx_base::sync::lock;
 use sbx_host::confine::{self, Access, InitLogging, Launch, Passed, Role};
-use sbx_host::fs::{MountTable, Watches};
+use sbx_host::fs::{LinkWatches, MountTable, Watches};
 use serde::{Deserialize, Serialize};
 use std::fs::File;
 use std::os::fd::OwnedFd;
@@ -27,6 +27,8 @@ pub struct FileServerConfig {
     doorbell: Passed,
     /// The queue of the host's events, the limit on watches, and the mount table.
     watcher: Option<(Passed, usize, Passed)>,
+    /// The queue of events about hard links, and its limit.
+    link_watcher: Option<(Passed, usize)>,
     shares: Vec<(Share, Passed)>,
     event_log: Passed,
     blob_store: Passed,
@@ -61,6 +63,9 @@ pub fn start(
     if let Err(error) = &watcher {
         tracing::warn!(%error, "cannot watch the shares, so the guest caches little of them");
     }
+    let link_watcher = LinkWatches::new().inspect_err(
+        |error| tracing::warn!(%error, "cannot watch for hard links, so the guest often asks about files"),
+    );
 
     let mut launch = Launch::new(Role::FileServer);
     launch.grant(blob_store.try_clone()?.into(), Access::Write);
@@ -73,6 +78,7 @@ pub fn start(
         watcher: watcher
             .ok()
             .map(|(watches, mounts)| (launch.pass(watches.queue), watches.limit, launch.pass(mounts.0))),
+        link_watcher: link_watcher.ok().map(|links| (launch.pass(links.queue), links.limit)),
         shares: Vec::new(),
         event_log: launch.pass(event_log),
         blob_store: launch.pass(blob_store),
@@ -107,8 +113,9 @@ fn serve(config: FileServerConfig) -> Result<()> {
     let shares = config.shares.into_iter().map(|(share, descriptor)| (share, descriptor.take())).collect();
     let mut server = Server::new(shares, (config.event_log.take(), config.blob_store.take()))?;
     server.quota = Quota::of(config.most_written);
+    let links = config.link_watcher.map(|(queue, limit)| LinkWatches { queue: queue.take(), limit });
     let inbox = config.watcher.map(|(queue, limit, mounts)| {
-        Arc::new(Inbox::new(Watches { queue: queue.take(), limit }, MountTable(mounts.take())))
+        Arc::new(Inbox::new(Watches { queue: queue.take(), limit }, links, MountTable(mounts.take())))
     });
     inbox.iter().for_each(|inbox| server.watch_with(inbox.clone()));
     if let Some(saved) = config.saved {

@@ -5,7 +5,7 @@ use crate::changes::{Changes, Recorder, Runs, Scope};
 use crate::fuse::{CreateIn, EntryOut, InHeader, IoctlIn, OutHeader, ROOT, SetAttr, opcode, set};
 use crate::share::Share;
 use rustix::io::Errno;
-use sbx_host::fs::{MountTable, Watches};
+use sbx_host::fs::{LinkWatches, MountTable, Watches};
 use sbx_protocol::lock_table::{Family, Kind, Span};
 use sbx_protocol::shares::{CALL_IOCTL, Call};
 use std::collections::BTreeMap;
@@ -47,7 +47,9 @@ impl Host {
             ["work", "work/locked:ro", "docs:ro"].map(|name| Share::parse(path(name).to_str().unwrap()).unwrap());
         let roots = shares.iter().map(|share| (share.clone(), share.open().unwrap())).collect();
         let mut server = Server::new(roots, Recorder::files(&path("changes")).unwrap()).unwrap();
-        server.watch_with(Inbox::new(Watches::new().unwrap(), MountTable::open().unwrap()).into());
+        server.watch_with(
+            Inbox::new(Watches::new().unwrap(), Some(LinkWatches::new().unwrap()), MountTable::open().unwrap()).into(),
+        );
         Self { folder, server }
     }
 

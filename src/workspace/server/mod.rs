@@ -5,6 +5,7 @@ mod cache;
 mod contents;
 mod cursor;
 mod disk_reserve;
+mod entries;
 #[cfg(test)]
 mod file_system_tests;
 #[cfg(any(test, feature = "fuzz"))]

@@ -6,7 +6,6 @@ use crate::fuse::{Name, ROOT};
 use crate::identity::Identity;
 use rustix::fs::FileType;
 use rustix::io::{Errno, Result};
-use sbx_host::fs::WatchId;
 use serde::{Deserialize, Serialize};
 use std::collections::{BTreeMap, HashMap};
 
@@ -56,9 +55,9 @@ pub struct Nodes {
     by_identity: HashMap<(usize, Identity), NodeId>,
     /// An id is never used twice.
     issued: u64,
-    /// Those of the folders that have been forgotten.
+    /// Those whose watches have yet to be ended.
     #[serde(skip)]
-    pub ended_watches: Vec<(WatchId, NodeId)>,
+    pub forgotten: Vec<(NodeId, Box<Node>)>,
 }
 
 impl Nodes {
@@ -195,10 +194,12 @@ impl Nodes {
                 if self.by_identity.get(&(node.share, node.identity)) == Some(&id) {
                     self.by_identity.remove(&(node.share, node.identity));
                 }
-                self.ended_watches.extend(node.cached.folder.as_ref().and_then(|it| it.watch).map(|watch| (watch, id)));
                 for (parent, name) in node.places() {
                     self.cached(parent).into_iter().for_each(|folder| folder.note_forgotten(name, id));
                     pending.push((parent, 1));
+                }
+                if node.cached.watch().is_some() || node.cached.link_watch.is_some() {
+                    self.forgotten.push((id, node));
                 }
             }
         }

@@ -23,6 +23,12 @@ enum Pin {
     Unreadable(FileRef),
 }
 
+impl Pin {
+    fn reader(&self) -> Option<&File> {
+        if let Self::Readable(file) = self { Some(file) } else { None }
+    }
+}
+
 #[derive(Default, Serialize, Deserialize)]
 pub struct OpenFile {
     #[serde(skip)]
@@ -53,7 +59,7 @@ pub struct OpenFile {
 
 impl OpenFile {
     pub fn reader(&self) -> Option<&File> {
-        if let Some(Pin::Readable(file)) = &self.pin { Some(file) } else { None }
+        self.pin.as_ref()?.reader()
     }
 
     pub fn pinned(&self) -> Option<FileRef> {
@@ -244,7 +250,10 @@ impl Server {
     /// For a node that now stands for another file.
     pub(super) fn reopen(&mut self, id: NodeId) {
         self.close_writer(id);
-        if self.tree.nodes.get_mut(id).is_ok_and(|node| node.open.pin.take().is_some()) {
+        let Ok(node) = self.tree.nodes.get_mut(id) else { return };
+        let (watch, pin) = (node.cached.link_watch.take(), node.open.pin.take());
+        self.end_link_watch(id, watch, pin.as_ref().and_then(Pin::reader));
+        if pin.is_some() {
             // It is tried again at the next read, which reports the error.
             let _ = self.pin(id);
         }

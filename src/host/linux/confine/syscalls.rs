@@ -25,7 +25,7 @@ const FILE_SERVER: &[c_long] = &[
     SYS_accept4, SYS_openat, SYS_openat2, SYS_statx, SYS_fstatfs, SYS_getdents64, SYS_readlinkat, SYS_pwritev2,
     SYS_mkdirat, SYS_mknodat, SYS_symlinkat, SYS_linkat, SYS_unlinkat, SYS_renameat2, SYS_fchmodat, SYS_utimensat,
     SYS_umask, SYS_fchmod, SYS_preadv, SYS_copy_file_range, SYS_flock, SYS_newfstatat, SYS_syncfs,
-    SYS_inotify_add_watch, SYS_inotify_rm_watch,
+    SYS_inotify_add_watch, SYS_inotify_rm_watch, SYS_fanotify_mark, SYS_name_to_handle_at,
 ];
 
 /// It opens nothing.

@@ -1,8 +1,8 @@
 //! Collects the host's events, also while the server is busy with a request.
 
 use sbx_base::sync::lock;
-use sbx_host::fs::{Change, MountTable, WatchId, Watches};
-use std::collections::HashMap;
+use sbx_host::fs::{Change, LinkWatchId, LinkWatches, MountTable, WatchId, Watches};
+use std::collections::{HashMap, HashSet};
 use std::ops::ControlFlow;
 use std::sync::Mutex;
 
@@ -11,6 +11,8 @@ const MAX_ENTRIES: usize = 100_000;
 
 pub struct Inbox {
     pub watches: Watches,
+    /// Absent if the host has none to give.
+    pub(super) links: Option<LinkWatches>,
     pub(super) mounts: MountTable,
     events: Mutex<Events>,
 }
@@ -18,17 +20,30 @@ pub struct Inbox {
 #[derive(Default)]
 pub(super) struct Events {
     pub by_entry: HashMap<(WatchId, Box<[u8]>), Change>,
+    /// Files that may have a new hard link.
+    pub relinked: HashSet<LinkWatchId>,
     pub has_overflowed: bool,
 }
 
 impl Inbox {
-    pub fn new(watches: Watches, mounts: MountTable) -> Self {
-        Self { watches, mounts, events: Mutex::default() }
+    pub fn new(watches: Watches, links: Option<LinkWatches>, mounts: MountTable) -> Self {
+        Self { watches, links, mounts, events: Mutex::default() }
     }
 
-    /// Empties the kernel's queue. Returns whether an entry of a folder was edited.
+    /// Empties the kernel's queues. Returns whether anything was edited.
     pub fn collect(&self) -> bool {
-        let Events { by_entry, has_overflowed } = &mut *lock(&self.events);
+        self.collect_links() | self.collect_entries()
+    }
+
+    fn collect_links(&self) -> bool {
+        let Events { relinked, has_overflowed, .. } = &mut *lock(&self.events);
+        let before = relinked.len();
+        *has_overflowed |= self.links.as_ref().is_some_and(|links| links.read(|file| _ = relinked.insert(file)));
+        relinked.len() > before
+    }
+
+    fn collect_entries(&self) -> bool {
+        let Events { by_entry, has_overflowed, .. } = &mut *lock(&self.events);
         let mut has_edit = false;
         let has_lost_some = self.watches.read(|watch, name, change| {
             has_edit |= change.is_edit && !name.is_empty();
@@ -47,7 +62,7 @@ impl Inbox {
 
     /// How often this entry was deleted or moved away, by the events that are yet to be taken.
     pub(super) fn removals(&self, watch: WatchId, name: &[u8]) -> u32 {
-        self.collect();
+        self.collect_entries();
         lock(&self.events).by_entry.get(&(watch, name.into())).map_or(0, |change| change.removals)
     }
 

@@ -1,6 +1,5 @@
 //! Decides for how long the guest may keep what it is told, and notes what that was.
 
-use super::Inbox;
 use super::state::{CachedFolder, Known, Pages, is_racy};
 use crate::changes::Owner;
 use crate::fuse::{AttrOut, Name};
@@ -15,7 +14,6 @@ use rustix::io::Result;
 use sbx_host::fs::Metadata;
 use sbx_protocol::shares::CacheHint;
 use std::path::Path;
-use std::sync::Arc;
 use std::time::Duration;
 
 pub const LONG: Duration = Duration::from_secs(24 * 60 * 60);
@@ -27,47 +25,8 @@ pub(super) const ONE_TICK: Duration = Duration::from_nanos(1);
 const MAX_ABSENT: usize = 100_000;
 
 impl Server {
-    /// Lets the guest keep for long what these events cover.
-    pub fn watch_with(&mut self, inbox: Arc<Inbox>) {
-        // Without that, the log is still read at each tick.
-        if let Err(error) = self.overlay.recorder.event_log.watch(&inbox.watches) {
-            tracing::warn!(%error, "cannot watch the record of changes");
-        }
-        self.cache.inbox = Some(inbox);
-    }
-
     pub(super) fn cached_folder(&mut self, node: NodeId) -> Option<&mut CachedFolder> {
         self.tree.nodes.cached(node)?.folder.as_deref_mut()
-    }
-
-    /// To be called before anything in `folder` is looked at for the guest, so that no later change goes unseen.
-    pub(in crate::server) fn watch_folder(&mut self, node: NodeId, folder: &Resolved) {
-        let Some(cached) = self.tree.nodes.cached(node).filter(|it| it.folder.is_none() && folder.kind().is_dir())
-        else {
-            return;
-        };
-        let is_local = sbx_host::fs::is_local(folder.file.file_system());
-        let inbox =
-            self.cache.inbox.as_ref().filter(|inbox| is_local && self.cache.watched.len() < inbox.watches.limit);
-        let watch = inbox.and_then(|inbox| inbox.watches.add_edits_and_opens(&folder.file).ok());
-        if let Some(watch) = watch {
-            self.cache.watched.entry(watch).or_default().push(node);
-        }
-        cached.folder = Some(Box::new(CachedFolder { is_local, watch, ..CachedFolder::default() }));
-        // The caller's metadata is from before the watch.
-        self.cache.changes.push_back((node, Box::default(), sbx_host::fs::Change::default()));
-    }
-
-    /// Ends the watches of the folders that the guest has forgotten.
-    pub(in crate::server) fn end_watches(&mut self) {
-        for (watch, node) in std::mem::take(&mut self.tree.nodes.ended_watches) {
-            let Some(nodes) = self.cache.watched.get_mut(&watch) else { continue };
-            nodes.retain(|other| *other != node);
-            if nodes.is_empty() {
-                self.cache.watched.remove(&watch);
-                self.cache.inbox.iter().for_each(|inbox| inbox.watches.remove(watch));
-            }
-        }
     }
 
     /// Of a name that leads to a file of this kind, or to none.
@@ -83,7 +42,7 @@ impl Server {
             }
         }
         let Ok(parent) = self.tree.nodes.get(folder) else { return SHORT };
-        match (parent.cached.folder.as_ref().filter(|folder| folder.watch.is_some()), kind) {
+        match (parent.cached.watch(), kind) {
             // The server hears of no open, so a lookup is its only chance to notice that the file was replaced.
             (None, Some(FileType::RegularFile)) => ONE_TICK,
             (None, _) => SHORT,
@@ -210,7 +169,10 @@ impl Server {
         let is_followed = match metadata.kind() {
             FileType::Directory => self.review_listing(node, path),
             FileType::RegularFile => {
-                self.has_no_writer(node, metadata) && !is_racy(metadata) && self.is_watched(node, metadata)
+                self.has_no_writer(node, metadata)
+                    && !is_racy(metadata)
+                    && self.is_watched(node, metadata)
+                    && self.watch_links(node, metadata)
             }
             _ => self.is_watched(node, metadata),
         };
@@ -232,13 +194,6 @@ impl Server {
             false => SHORT,
         };
         Ok(AttrOut::new(attr, lifetime))
-    }
-
-    /// Whether an edit of this file raises an event. It does not if it is made under another name.
-    fn is_watched(&self, node: NodeId, metadata: &Metadata) -> bool {
-        let parent = self.tree.nodes.parent(node).filter(|parent| parent.identity.device == metadata.device);
-        metadata.links == 1
-            && parent.and_then(|parent| parent.cached.folder.as_ref()).is_some_and(|it| it.watch.is_some())
     }
 
     /// Drops a listing that has gone stale with no event. Returns whether that cannot happen to it.

@@ -11,7 +11,7 @@ use rustix::io::{Errno, Result};
 impl Server {
     /// To be called before a request that fails if `name` exists.
     pub(in crate::server) fn check_free(&mut self, folder: NodeId, name: Name<'_>) -> Result<()> {
-        let Some(watch) = self.cached_folder(folder).and_then(|folder| folder.watch) else { return Ok(()) };
+        let Some(watch) = self.watch_of(folder) else { return Ok(()) };
         let entry = (folder, Box::from(name.bytes()));
         let removals = self.cache.inbox.as_ref().map_or(0, |inbox| inbox.removals(watch, name.bytes()));
         if removals <= self.cache.own_removals.get(&entry).copied().unwrap_or(0) && !self.cache.hints.is_freed(&entry) {
@@ -31,7 +31,7 @@ impl Server {
 
     /// Notes that the guest's own request has freed a name.
     pub(in crate::server) fn note_own_removal(&mut self, folder: NodeId, name: Name<'_>) {
-        if self.cached_folder(folder).is_some_and(|folder| folder.watch.is_some()) {
+        if self.watch_of(folder).is_some() {
             *self.cache.own_removals.entry((folder, name.bytes().into())).or_default() += 1;
         }
     }

@@ -13,6 +13,7 @@ mod recheck;
 mod state;
 #[cfg(test)]
 mod tests;
+mod watches;
 
 pub use inbox::Inbox;
 pub use lifetimes::LONG;
@@ -20,7 +21,7 @@ pub use state::{CachedNode, Known};
 
 use super::nodes::NodeId;
 use hints::Hints;
-use sbx_host::fs::{Change, WatchId};
+use sbx_host::fs::{Change, LinkWatchId, WatchId};
 use std::collections::{BTreeSet, HashMap, VecDeque};
 use std::sync::Arc;
 
@@ -33,13 +34,17 @@ pub struct GuestCache {
     inbox: Option<Arc<Inbox>>,
     /// A folder that is in two shares has two nodes.
     watched: HashMap<WatchId, Vec<NodeId>>,
+    /// The same of the files that are watched for new hard links.
+    watched_files: HashMap<LinkWatchId, Vec<NodeId>>,
+    /// Those of them to look at again.
+    relinked: BTreeSet<NodeId>,
     /// Entries to look at again: a folder, a name in it, and what has happened there.
     changes: VecDeque<(NodeId, Box<[u8]>, Change)>,
     /// Folders to look at again, with all their entries.
     unchecked: BTreeSet<NodeId>,
     /// Files whose pages may be stale with nothing to show for it.
     unsure: BTreeSet<NodeId>,
-    /// How far the search for new hard links has come.
+    /// How far the check of files that raise no events has come.
     swept: NodeId,
     /// How often the guest has freed each name since the events were last taken.
     own_removals: HashMap<Entry, u32>,

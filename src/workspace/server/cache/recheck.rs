@@ -14,7 +14,7 @@ use std::time::{Duration, Instant};
 
 /// With more edits than this to look at, the guest is told to stand by before they are.
 const BURST: usize = 2000;
-/// At each tick, files are checked for new hard links for this long, so many at a time. One takes about a microsecond.
+/// At each tick, files that raise no events are checked for this long, so many at a time. One takes about a microsecond.
 const SWEEP_TIME: Duration = Duration::from_micros(1500);
 const SWEEP_STEP: usize = 100;
 const ANY_CHANGE: Change = Change {
@@ -36,6 +36,8 @@ impl Server {
         while deadline.is_none_or(|deadline| Instant::now() < deadline) {
             if let Some((folder, name, change)) = self.cache.changes.pop_front() {
                 self.recheck(folder, &name, change);
+            } else if let Some(node) = self.cache.relinked.pop_first() {
+                self.recheck_opened(node);
             } else if let Some(folder) = self.cache.unchecked.pop_first() {
                 self.recheck_all_in(folder);
             } else {
@@ -58,13 +60,10 @@ impl Server {
         self.cache.hints.repeat(|node| nodes.get(node).is_ok());
     }
 
-    /// A new hard link raises no event in its file's folder, and nor does a write through it.
+    /// The guest soon asks again about a file that raises no events, but not for a program that has mapped it.
     fn sweep(&mut self) {
-        let is_due = |node: &Node| {
-            // A program that has mapped a file never asks about it.
-            let is_mapped = node.cached.pages != Pages::None && node.open.reader().is_some();
-            node.identity.kind().is_file() && (node.cached.is_lasting || is_mapped)
-        };
+        let is_due =
+            |node: &Node| !node.cached.is_lasting && node.cached.pages != Pages::None && node.open.reader().is_some();
         let start = Instant::now();
         loop {
             let next = self.tree.nodes.after(self.cache.swept).take(SWEEP_STEP);
@@ -88,7 +87,7 @@ impl Server {
     fn queue_events(&mut self) {
         let Some(events) = self.cache.inbox.as_ref().map(|inbox| inbox.take()) else { return };
         let mut edited = Vec::new();
-        let mut edits = 0;
+        let mut edits = events.relinked.len();
         let own_removals = std::mem::take(&mut self.cache.own_removals);
         for ((watch, name), change) in events.by_entry {
             for folder in self.cache.watched.get(&watch).cloned().unwrap_or_default() {
@@ -106,6 +105,8 @@ impl Server {
                 self.cache.changes.push_back((folder, entry.1, change));
             }
         }
+        let relinked = events.relinked.iter().filter_map(|watch| self.cache.watched_files.get(watch));
+        self.cache.relinked.extend(relinked.flatten());
         edited.sort_unstable();
         edited.dedup();
         self.cache.changes.extend(edited.into_iter().map(|folder| (folder, Box::default(), Change::default())));
@@ -113,7 +114,7 @@ impl Server {
             tracing::debug!("the host's events have overflowed, so all that the guest has cached is checked");
             self.queue_everything();
         }
-        if events.has_overflowed || (edits > 0 && self.cache.changes.len() > BURST) {
+        if events.has_overflowed || (edits > 0 && self.cache.changes.len() + self.cache.relinked.len() > BURST) {
             self.ring();
         }
     }
@@ -169,8 +170,7 @@ impl Server {
     pub(in crate::server) fn watch_again(&mut self, node: NodeId) {
         self.drop_listing(node);
         let Some(old) = self.tree.nodes.cached(node).and_then(|cached| cached.folder.take()) else { return };
-        self.tree.nodes.ended_watches.extend(old.watch.map(|watch| (watch, node)));
-        self.end_watches();
+        self.end_watch(node, old.watch);
         self.cache.hints.add(CacheHint::Node(node));
         // Each is looked up anew, and the first lookup begins the new watch.
         for (name, known) in old.names {

@@ -1,15 +1,14 @@
 //! What the guest may have in its cache, for each node.
 
 use crate::changes::Owner;
-use crate::identity::Fingerprint;
+use crate::identity::{COARSEST_TICK, Fingerprint};
 use crate::server::nodes::NodeId;
-use sbx_host::fs::{FileTime, Metadata, WatchId};
+use sbx_host::fs::{FileTime, LinkWatchId, Metadata, WatchId};
 use std::collections::{HashMap, HashSet};
 use std::time::{Duration, SystemTime};
 
-/// Two writes this close together may leave the same times, on most file systems and on the coarsest.
+/// Two writes this close together may leave the same times, on most file systems.
 const USUAL_TICK: Duration = Duration::from_millis(20);
-const COARSEST_TICK: Duration = Duration::from_secs(3);
 
 #[derive(Clone, Copy, PartialEq)]
 pub struct Attributes {
@@ -70,11 +69,17 @@ pub struct CachedNode {
     pub(super) pages: Pages,
     /// Nanoseconds that are added to the modification time, so that the guest takes it for a new one.
     pub(super) skew: u16,
+    pub link_watch: Option<LinkWatchId>,
     /// Absent until the guest has looked inside.
     pub folder: Option<Box<CachedFolder>>,
 }
 
 impl CachedNode {
+    /// Of a folder.
+    pub fn watch(&self) -> Option<WatchId> {
+        self.folder.as_ref()?.watch
+    }
+
     pub(super) fn move_skew(&mut self) {
         self.skew = self.skew % 999 + 1;
     }

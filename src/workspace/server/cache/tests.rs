@@ -6,10 +6,11 @@ use crate::server::nodes::NodeId;
 use crate::server::test_client::TestClient;
 use proptest::prelude::*;
 use rustix::io::Result;
-use sbx_host::fs::{MountTable, Watches};
+use sbx_host::fs::{LinkWatches, MountTable, Watches};
 use sbx_protocol::shares::{CacheHint, Call, REFRESH_GROUP};
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::fs::{self, File};
+use std::os::fd::AsRawFd;
 use std::path::PathBuf;
 use std::time::Duration;
 use vm_memory::{Bytes, FileOffset, MmapRegion, VolatileMemory};
@@ -44,7 +45,8 @@ impl Guest {
         }
         let mut client = TestClient::start(root.path(), "changes", &["work"]);
         let watches = Watches { limit: watch_limit, ..Watches::new().unwrap() };
-        client.server.watch_with(Inbox::new(watches, MountTable::open().unwrap()).into());
+        let links = LinkWatches { limit: watch_limit, ..LinkWatches::new().unwrap() };
+        client.server.watch_with(Inbox::new(watches, Some(links), MountTable::open().unwrap()).into());
         let_times_settle();
         Self { root, client, names: HashMap::new(), attributes: HashMap::new(), pages: HashMap::new(), requests: 0 }
     }
@@ -156,6 +158,10 @@ impl Guest {
     fn catch_up(&mut self) {
         self.client.server.follow_host(None);
         self.client.server.tick();
+        self.act_on_hints();
+    }
+
+    fn act_on_hints(&mut self) {
         while let hints @ [_, ..] = &self.client.server.answer(Call::Sync).unwrap().hints[..] {
             for hint in hints {
                 match hint {
@@ -231,6 +237,34 @@ fn a_write_through_a_later_hard_link_outside_the_share_shows() {
         fs::write(&outside, text).unwrap();
         guest.assert_fresh();
     }
+}
+
+#[test]
+fn a_later_hard_link_is_found_by_its_event_or_its_file_is_not_kept() {
+    // With two watches, both folders have one, and the third file has none.
+    for watch_limit in [100, 2] {
+        let mut guest = Guest::new(watch_limit);
+        for _ in 0..2 {
+            guest.view();
+        }
+        let outside = guest.root.path().join("outside");
+        for name in ["a", "b", "sub/a"] {
+            fs::hard_link(guest.path(name), &outside).and_then(|()| fs::write(&outside, "changed")).unwrap();
+            fs::remove_file(&outside).unwrap();
+        }
+        guest.act_on_hints();
+        assert_eq!(guest.view(), guest.hosts_view());
+    }
+}
+
+#[test]
+fn a_file_that_the_guest_forgets_is_watched_no_more() {
+    let mut guest = Guest::warm();
+    let queue = guest.client.server.cache.inbox.as_ref().unwrap().links.as_ref().unwrap().queue.as_raw_fd();
+    let marks = || fs::read_to_string(format!("/proc/self/fdinfo/{queue}")).unwrap().matches("fanotify ino:").count();
+    assert_eq!(marks(), 3);
+    guest.ask(opcode::DESTROY, ROOT, &[]).unwrap();
+    assert_eq!(marks(), 0);
 }
 
 #[test]
