@@ -11,8 +11,6 @@ use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 const RESERVED: &str = "/sys/fs/ext4/vdc/reserved_clusters";
-/// Written by programs, but not yet given blocks or sent to the host.
-const DELAYED: &str = "/sys/fs/ext4/vdc/delayed_allocation_blocks";
 /// Of `s_r_blocks_count_lo`, in the superblock.
 const PRIVILEGED_COUNT_OFFSET: u64 = 1024 + 8;
 const NEARLY_FULL: u64 = 4 << 20;
@@ -21,6 +19,14 @@ static IS_WITHHOLDING: AtomicBool = AtomicBool::new(false);
 
 fn read_number(path: &str) -> Result<u64> {
     Ok(fs::read_to_string(path)?.trim().parse()?)
+}
+
+/// Pages that programs have written and the host has yet to get. Each has taken a block.
+fn pages_on_their_way() -> Result<u64> {
+    let counters = fs::read_to_string("/proc/vmstat")?;
+    let counts =
+        counters.lines().filter_map(|line| line.strip_prefix("nr_dirty ").or(line.strip_prefix("nr_writeback ")));
+    Ok(counts.map(str::parse::<u64>).sum::<Result<_, _>>()?)
 }
 
 /// The blocks that the file system was made to keep for privileged users.
@@ -36,7 +42,7 @@ pub fn limit(bytes: u64) -> Result<()> {
     let reserved = read_number(RESERVED)?;
     let usual = *USUAL.get_or_init(|| reserved);
     let disk = rustix::fs::statvfs("/")?;
-    let unwritten = (disk.f_bfree + read_number(DELAYED)?).saturating_sub(privileged_blocks()?);
+    let unwritten = (disk.f_bfree + pages_on_their_way()?).saturating_sub(privileged_blocks()?);
     let withheld = unwritten.saturating_sub(bytes / disk.f_frsize).max(usual);
     fs::write(RESERVED, withheld.to_string())?;
     IS_WITHHOLDING.store(withheld > usual, Ordering::Relaxed);
