@@ -15,6 +15,7 @@ const FLOCK_SIZE: usize = 32;
 const WHENCE: usize = 2;
 const START: usize = 8;
 const LENGTH: usize = 16;
+const MAX_READINGS: usize = 8;
 
 #[derive(Debug, PartialEq)]
 pub struct FileLock {
@@ -152,16 +153,18 @@ fn read_locks() -> io::Result<(Vec<u8>, usize)> {
     Ok((text, reads))
 }
 
+/// If a long list keeps changing, it is the sum of several readings, and may have locks that have just ended.
 pub fn all_locks() -> io::Result<Vec<FileLock>> {
-    let (mut text, mut reads) = read_locks()?;
-    while reads > 1 || text.len() > 2048 {
-        let earlier = text;
-        (text, reads) = read_locks()?;
-        if text == earlier {
+    let mut readings: Vec<Vec<u8>> = Vec::new();
+    while readings.len() < MAX_READINGS {
+        let (text, reads) = read_locks()?;
+        if (reads <= 1 && text.len() <= 2048) || readings.last() == Some(&text) {
+            readings = vec![text];
             break;
         }
+        readings.push(text);
     }
-    Ok(String::from_utf8_lossy(&text).lines().filter_map(parse_lock).collect())
+    Ok(String::from_utf8_lossy(&readings.concat()).lines().filter_map(parse_lock).collect())
 }
 
 #[cfg(test)]

@@ -128,7 +128,10 @@ impl Server {
     /// Notes that the guest is being given the listing of a folder.
     pub(in crate::server) fn tell_listing(&mut self, node: NodeId, metadata: &Metadata) {
         self.observe(node, metadata);
-        self.cached_folder(node).into_iter().for_each(|folder| folder.is_listed_whole = false);
+        if let Some(folder) = self.cached_folder(node) {
+            folder.is_listed_whole = false;
+            folder.was_ever_listed = true;
+        }
         if let Some(cached) = self.tree.nodes.cached(node) {
             cached.pages = cached.pages.max(if is_racy(metadata) { Pages::Racy } else { Pages::Dated });
         }
@@ -147,10 +150,11 @@ impl Server {
     }
 
     /// Has init list a folder whose files are looked up one by one, as `git status` does, once that is a fair part
-    /// of them.
+    /// of them. A program that is in the middle of listing it would go on in init's listing, and meet its own new files.
     pub(in crate::server) fn note_lookup(&mut self, node: NodeId, metadata: &Metadata) {
-        let Some(cached) = self.tree.nodes.cached(node).filter(|cached| cached.pages == Pages::None) else { return };
-        let Some(folder) = cached.folder.as_mut().filter(|folder| folder.watch.is_some()) else { return };
+        let Some(folder) = self.cached_folder(node).filter(|it| it.watch.is_some() && !it.was_ever_listed) else {
+            return;
+        };
         folder.lookups += 1;
         if folder.lookups == (metadata.size / 1024).max(4) {
             self.cache.hints.add(CacheHint::Prefetch(node));

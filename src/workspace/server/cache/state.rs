@@ -109,6 +109,7 @@ pub struct CachedFolder {
     pub(super) hidden: HashSet<Box<[u8]>>,
     /// Whether the last listing has come to its end, so that `names` has all of it.
     pub(super) is_listed_whole: bool,
+    pub(super) was_ever_listed: bool,
     pub(super) lookups: u64,
 }
 

@@ -216,6 +216,21 @@ fn the_guests_own_new_file_causes_no_hint() {
 }
 
 #[test]
+fn init_lists_a_folder_of_many_lookups_unless_a_program_has_listed_it() {
+    for is_listed in [false, true] {
+        let mut guest = Guest::new(100);
+        let top = guest.look_up(ROOT, "0");
+        is_listed.then(|| guest.list(top));
+        guest.client.write("0/new", b"text").unwrap();
+        for _ in 0..8 {
+            guest.client.look_up("0/a");
+        }
+        let hints = guest.client.server.answer(Call::Sync).unwrap().hints;
+        assert_eq!(hints.contains(&CacheHint::Prefetch(top)), !is_listed);
+    }
+}
+
+#[test]
 fn each_write_through_a_mapping_shows_though_the_times_stand_still() {
     for is_mapped_first in [true, false] {
         let mut guest = if is_mapped_first { Guest::new(100) } else { Guest::warm() };

@@ -80,12 +80,12 @@ impl Server {
         }
     }
 
-    /// If the file is pinned no more, the kernel keeps the watch until the file is deleted or the server ends.
     pub(in crate::server) fn end_link_watch(&mut self, node: NodeId, watch: Option<LinkWatchId>, pin: Option<&File>) {
-        if watch.is_some_and(|watch| leave(&mut self.cache.watched_files, watch, node))
-            && let Some((links, pin)) = self.cache.inbox.as_ref().and_then(|inbox| inbox.links.as_ref()).zip(pin)
-        {
-            links.remove(pin);
+        let Some(watch) = watch.filter(|watch| leave(&mut self.cache.watched_files, *watch, node)) else { return };
+        match self.cache.inbox.as_ref().and_then(|inbox| inbox.links.as_ref()).zip(pin) {
+            Some((links, pin)) => links.remove(pin),
+            // It cannot be removed without a descriptor, so it still counts towards the limit.
+            None => _ = self.cache.watched_files.insert(watch, Vec::new()),
         }
     }
 
