@@ -5,9 +5,9 @@ use crate::changes::{Effect, Intent, OverlayKind, Recorder};
 use crate::git::RECORD;
 use crate::identity::Identity;
 use crate::mask::{Replacement, Visibility};
-use rustix::fs::{self, AtFlags, FileType, Mode, OFlags};
+use rustix::fs::{self, AtFlags, FileType, FlockOperation, Mode, OFlags};
 use rustix::io::{Errno, Result};
-use sbx_host::fs::Metadata;
+use sbx_host::fs::{LockKind, Metadata, RangeLock, conflicting_range_lock};
 use sbx_protocol::STUB_MODE;
 use sbx_secret_scan::FileKind;
 use std::ffi::OsStr;
@@ -112,7 +112,7 @@ impl Overlay {
 
     /// Readies the content or mode at `path` to be changed. Afterwards, what the guest sees there may be another file.
     pub fn admit(&mut self, path: &Path, intent: Intent) -> Result<()> {
-        let seen = self.existing(path)?;
+        let mut seen = self.existing(path)?;
         if seen.object.is_some() {
             self.recorder.being_written.insert(path.into());
             return match self.entry_at(path) {
@@ -135,23 +135,43 @@ impl Overlay {
             }
             _ => self.hold_for_content(path, seen.kind(), Some(&seen.metadata)),
         };
-        match diverted.or(self.has_other_names(&seen.metadata).then_some(OverlayKind::Held)) {
-            Some(overlaid) => self.copy_up(path, &seen, path, overlaid, true),
-            None => {
-                self.recorder.before_given(path, Some(&seen.metadata), intent)?;
-                // A change of mode may be what lets it be read at all.
-                let is_unread = intent == Intent::Keep && seen.metadata.mode & 0o400 == 0;
-                self.recorder.mark_unseen(path, is_unread)
+        if let Some(overlaid) = diverted {
+            return self.copy_up(path, &seen, path, overlaid, true);
+        }
+        if self.has_other_names(&seen.metadata) {
+            self.break_link(path, &seen)?;
+            seen = self.existing(path)?;
+            if seen.object.is_some() || self.has_other_names(&seen.metadata) {
+                return self.copy_up(path, &seen, path, OverlayKind::Held, true);
             }
         }
+        self.recorder.before_given(path, Some(&seen.metadata), intent)?;
+        // A change of mode may be what lets it be read at all.
+        let is_unread = intent == Intent::Keep && seen.metadata.mode & 0o400 == 0;
+        self.recorder.mark_unseen(path, is_unread)
     }
 
     /// Whether the file has hard links that the guest did not make. Those may be guarded, or outside the share, so such
-    /// a file is replaced when it is closed, and not written to.
+    /// a file is never written to.
     pub fn has_other_names(&self, file: &Metadata) -> bool {
         let is_linked_by_guest =
             || self.linked.run == self.recorder.event_log.run && self.linked.files.contains(&Identity::of(file));
         file.links > 1 && file.kind() == FileType::RegularFile && !is_linked_by_guest()
+    }
+
+    /// Replaces the host's file with a copy of itself. `BUSY` if anyone has a lock on it, which would not cover the copy.
+    fn break_link(&mut self, path: &Path, seen: &GuestFile) -> Result<()> {
+        // Its lock lasts until the copy is in place.
+        let old = self.recorder.folders.open(path)?.reopen(OFlags::RDONLY)?;
+        let whole = RangeLock { bytes: 0..RangeLock::UNBOUNDED, kind: LockKind::Write };
+        if fs::flock(&old, FlockOperation::NonBlockingLockExclusive) == Err(Errno::AGAIN)
+            || matches!(conflicting_range_lock(&old, whole), Ok(Some(_)))
+        {
+            return Err(Errno::BUSY);
+        }
+        self.copy_up(path, seen, path, OverlayKind::Held, true)?;
+        self.closed(path);
+        Ok(())
     }
 
     /// Gives the guest a copy of what it sees at `from`, at `to`. With `is_same`, open files follow it there.

@@ -53,7 +53,8 @@ impl Server {
         };
         self.overlay.admit(path, intent)?;
         self.follow_effects();
-        let found = if self.overlay.entry_at(path).is_some() { self.tree.find(node, &self.overlay)? } else { found };
+        let may_be_another = self.overlay.entry_at(path).is_some() || found.metadata.links > 1;
+        let found = if may_be_another { self.tree.find(node, &self.overlay)? } else { found };
         if found.metadata.links > 1 && !found.kind().is_dir() {
             self.tree.paths(node).iter().try_for_each(|path| self.overlay.recorder.before(path, intent))?;
         }

@@ -204,6 +204,38 @@ fn a_file_with_another_hard_link_can_be_locked_to_read_but_not_to_write() {
 }
 
 #[test]
+fn a_file_with_another_hard_link_is_not_replaced_while_either_side_has_a_lock_on_it() {
+    let host = Host::new();
+    fs::hard_link(host.0.path().join("work/file"), host.0.path().join("backup")).unwrap();
+    let mut guest = host.guest("a");
+    let file = guest.file("file");
+    let held = host.open("file");
+    held.lock_shared().unwrap();
+    assert_eq!(guest.write_to(file, b"new"), Err(Errno::BUSY));
+    drop(held);
+    guest.lock(file, Read, 0..1).unwrap();
+    assert_eq!(guest.write_to(file, b"new"), Err(Errno::BUSY));
+    guest.server.unlock((file.node, Family::Record), Span::WHOLE, None).unwrap();
+    assert_eq!(guest.write_to(file, b"new"), Ok(()));
+}
+
+#[test]
+fn both_sides_appends_reach_a_file_with_another_hard_link_at_once() {
+    let host = Host::new();
+    let [path, backup] = ["work/file", "backup"].map(|name| host.0.path().join(name));
+    fs::hard_link(&path, &backup).unwrap();
+    let mut guest = host.guest("a");
+    let file = guest.file("file");
+    let append = Transfer { size: 1, open_flags: open_flag::APPEND, ..Default::default() };
+    for expected in ["content1", "content121"] {
+        guest.ask(opcode::WRITE, file.node, &[append.as_bytes(), b"1"]).unwrap();
+        assert_eq!(fs::read_to_string(&path).unwrap(), expected);
+        std::io::Write::write_all(&mut File::options().append(true).open(&path).unwrap(), b"2").unwrap();
+    }
+    assert_eq!(fs::read_to_string(backup).unwrap(), "content");
+}
+
+#[test]
 fn a_lock_drops_the_pages_of_a_file_that_has_changed_and_of_no_other() {
     let host = Host::new();
     host.write("same", b"content");
