@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 use sbx_base::error::with_hint;
-use sbx_sandbox::model::activity::{self, Activity, Head};
+use sbx_sandbox::model::activity::{self, Activity, Head, Heads};
 use sbx_sandbox::model::{crash_record, folder_ids, jobs, usage};
 use sbx_sandbox::{Approval, Context, Limit, Name, Role, Sandbox, Spec, client};
 use sbx_workspace::Share;
@@ -55,12 +55,12 @@ fn length<S: serde::Serializer>(approvals: &[Approval], output: S) -> Result<S::
 
 impl Overview {
     /// Without a `ctx`, approvals are not counted.
-    pub fn of(sandbox: &Sandbox, spec: &Spec, ctx: Option<&Context<'_>>) -> Result<Self> {
+    pub fn of(sandbox: &Sandbox, spec: &Spec, ctx: Option<&Context<'_>>, heads: &mut Heads) -> Result<Self> {
         let job = jobs::newest_detached(sandbox)?;
         let url = spec.clone.as_ref().and_then(|cloning| cloning.address()).map(ToString::to_string);
         let approvals = ctx.and_then(|ctx| client::approvals(ctx, sandbox).ok()).unwrap_or_default();
         let run = activity::agent_run(sandbox, spec)?;
-        let Head { branch, commits, is_clean } = activity::head(sandbox, spec, run.as_ref());
+        let Head { branch, commits, is_clean } = heads.of(sandbox, spec, run.as_ref());
         let activity = match (&run, &job) {
             _ if approvals.iter().any(Approval::is_waiting) => Activity::Waiting,
             (Some(run), _) => run.activity,

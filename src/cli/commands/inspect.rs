@@ -7,6 +7,7 @@ use sbx_base::size::Size;
 use sbx_host::confine::Landlock;
 use sbx_kit::Auth;
 use sbx_net::PortMapping;
+use sbx_sandbox::model::activity::Heads;
 use sbx_sandbox::model::{changes, disk, lease};
 use sbx_sandbox::{Context, Limits, ModelServer, Name, Pids, Sandbox, Status, client};
 use serde::Serialize;
@@ -89,11 +90,11 @@ fn ports<S: serde::Serializer>(ports: &[PortMapping], output: S) -> Result<S::Ok
 
 impl Description {
     /// Without the supervisor's `status`, it describes what is on disk.
-    pub fn of(sandbox: &Sandbox, status: Option<Status>, ctx: Option<&Context<'_>>) -> Result<Self> {
+    pub fn of(sandbox: &Sandbox, status: Option<Status>, ctx: Option<&Context<'_>>, heads: &mut Heads) -> Result<Self> {
         let spec = sandbox.spec()?;
         let run = sandbox.run();
         Ok(Self {
-            overview: Overview::of(sandbox, &spec, ctx)?,
+            overview: Overview::of(sandbox, &spec, ctx, heads)?,
             labels: spec.labels.clone(),
             template: spec.template.clone(),
             kits: Vec::from_iter(spec.kits.refs().iter().cloned().map(|chosen| StackedKit {
@@ -143,7 +144,7 @@ pub fn run(ui: &Ui, args: Args) -> Result<u8> {
     let status = client::status(&sandbox);
     // Broken settings only leave the approvals uncounted.
     let ctx = Context::load(crate::env(), ui).ok();
-    let mut description = Description::of(&sandbox, status, ctx.as_ref())?;
+    let mut description = Description::of(&sandbox, status, ctx.as_ref(), &mut Heads::default())?;
     // If its folder has gone, `moved` says so.
     description.masked = changes::hidden_files(&sandbox).ok();
     if args.json {

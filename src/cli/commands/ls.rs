@@ -6,6 +6,7 @@ use crate::overview::Overview;
 use anyhow::Result;
 use sbx_base::error::causes;
 use sbx_base::progress::Progress;
+use sbx_sandbox::model::activity::Heads;
 use sbx_sandbox::{Sandbox, removal};
 
 /// List the sandboxes
@@ -52,10 +53,14 @@ fn news(it: &Overview) -> String {
 }
 
 /// A sandbox that cannot be read is reported and left out.
-pub fn describe_each<T>(ui: &Ui, sandboxes: &[Sandbox], describe: impl Fn(&Sandbox) -> Result<T>) -> Vec<T> {
-    let mut all = Vec::new();
+pub fn describe_each<T>(
+    ui: &Ui,
+    sandboxes: &[Sandbox],
+    describe: impl Fn(&Sandbox, &mut Heads) -> Result<T>,
+) -> Vec<T> {
+    let (mut all, mut heads) = (Vec::new(), Heads::default());
     for sandbox in sandboxes {
-        match describe(sandbox) {
+        match describe(sandbox, &mut heads) {
             Ok(description) => all.push(description),
             Err(_) if !sandbox.folder.exists() => {}
             Err(error) => ui.notice(&format!("cannot list {}: {}", sandbox.name, causes(&error))),
@@ -84,11 +89,13 @@ pub fn run(ui: &Ui, args: Args) -> Result<u8> {
         return Ok(0);
     }
     if args.json {
-        ui.json(&describe_each(ui, &sandboxes, |sandbox| Description::of(sandbox, None, ctx.as_ref())))?;
+        ui.json(&describe_each(ui, &sandboxes, |sandbox, heads| Description::of(sandbox, None, ctx.as_ref(), heads)))?;
     } else if sandboxes.is_empty() && args.label.is_empty() {
         ui.notice("no sandboxes yet: start one with `sbx run claude`");
     } else {
-        let all = describe_each(ui, &sandboxes, |sandbox| Overview::of(sandbox, &sandbox.spec()?, ctx.as_ref()));
+        let all = describe_each(ui, &sandboxes, |sandbox, heads| {
+            Overview::of(sandbox, &sandbox.spec()?, ctx.as_ref(), heads)
+        });
         let row = |it: Overview| {
             [
                 it.name.to_string(),

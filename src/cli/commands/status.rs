@@ -83,8 +83,8 @@ fn needs(sandbox: &Sandbox, overview: &Overview) -> Vec<Need> {
 }
 
 pub fn run(ui: &Ui, ctx: &Context<'_>, args: Args) -> Result<u8> {
-    let mut all = describe_each(ui, &sandboxes_here(ctx)?, |sandbox| {
-        let overview = Overview::of(sandbox, &sandbox.spec()?, Some(ctx))?;
+    let mut all = describe_each(ui, &sandboxes_here(ctx)?, |sandbox, heads| {
+        let overview = Overview::of(sandbox, &sandbox.spec()?, Some(ctx), heads)?;
         Ok(Status { needs: needs(sandbox, &overview), overview })
     });
     if args.json {

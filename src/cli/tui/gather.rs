@@ -1,7 +1,7 @@
 //! Polls for what the live view shows. A sandbox that hangs blocks only the thread that queries it.
 
 use sbx_sandbox::client;
-use sbx_sandbox::model::activity::Activity;
+use sbx_sandbox::model::activity::{Activity, Heads};
 use sbx_sandbox::model::{changes, jobs};
 use std::sync::RwLock;
 use std::sync::mpsc::{Receiver, RecvTimeoutError, Sender};
@@ -63,9 +63,10 @@ fn line(record: Record) -> Option<Line> {
 fn tiles(store: &Store, is_first: bool) -> Result<Vec<Tile>> {
     let sandboxes = store.list()?;
     let ctx = Context::load(crate::env(), &Silent).ok();
+    let mut heads = Heads::default();
     let tile = |(sandbox, usage): (&Sandbox, Result<stats::Row>)| {
         let has_job = jobs::list(sandbox).unwrap_or_default().iter().any(|job| job.status.is_none());
-        let overview = Overview::of(sandbox, &sandbox.spec().ok()?, ctx.as_ref()).ok()?;
+        let overview = Overview::of(sandbox, &sandbox.spec().ok()?, ctx.as_ref(), &mut heads).ok()?;
         let question = |it: &Approval| PendingApproval { id: it.id.clone(), words: it.waiting.wanted.to_string() };
         Some(Tile {
             usage: usage.ok()?,

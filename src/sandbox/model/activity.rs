@@ -6,8 +6,9 @@ use super::spec::Spec;
 use anyhow::Result;
 use sbx_base::time::Timestamp;
 use sbx_base::versioned_file::Format;
-use sbx_workspace::clone::Repository;
+use sbx_workspace::clone::{CheckedOut, Repository};
 use serde::{Deserialize, Serialize};
+use std::collections::HashMap;
 use std::fs::File;
 use std::path::Path;
 
@@ -133,18 +134,31 @@ pub fn of(sandbox: &Sandbox) -> Option<Activity> {
     Some(agent_run(sandbox, &sandbox.spec().ok()?).ok()??.activity)
 }
 
-/// In the user's own folder, the commits are those since `run` began.
-pub fn head(sandbox: &Sandbox, spec: &Spec, run: Option<&AgentRun>) -> Head {
-    let in_folder = || {
-        let repository = Repository::around(Path::new(&spec.project_share()?.host)).ok()??;
+/// Reads the heads for one listing. Opening a repository is most of a row's cost, so each folder's is opened once.
+#[derive(Default)]
+pub struct Heads(HashMap<String, Option<CheckedOut>>);
+
+impl Heads {
+    /// In the user's own folder, the commits are those since `run` began.
+    pub fn of(&mut self, sandbox: &Sandbox, spec: &Spec, run: Option<&AgentRun>) -> Head {
+        let head = if spec.clone.is_some() {
+            Head::load(&sandbox.head_path()).ok().flatten()
+        } else {
+            self.in_folder(spec, run)
+        };
+        head.unwrap_or_default()
+    }
+
+    fn in_folder(&mut self, spec: &Spec, run: Option<&AgentRun>) -> Option<Head> {
+        let read = |folder: &String| Repository::around(Path::new(folder)).ok()?.map(CheckedOut::read);
+        let checked_out = self.0.entry(spec.project_share()?.host.clone()).or_insert_with_key(read).as_ref()?;
         let since = |run: &AgentRun| run.started.since(Timestamp::from_unix_seconds(0)).as_secs() as i64;
         Some(Head {
-            branch: repository.branch().map(|name| name.shorten().to_string()),
-            commits: run.and_then(|run| repository.guest_commits_since(since(run))),
+            branch: checked_out.branch.clone(),
+            commits: run.and_then(|run| checked_out.guest_commits_since(since(run))),
             is_clean: false,
         })
-    };
-    if spec.clone.is_some() { Head::load(&sandbox.head_path()).ok().flatten() } else { in_folder() }.unwrap_or_default()
+    }
 }
 
 #[cfg(test)]
@@ -166,6 +180,7 @@ mod tests {
         let spec = sandbox.spec().unwrap();
         let run = agent_run(&sandbox, &spec).unwrap().unwrap();
         assert_eq!((run.activity, run.status, run.task.as_deref()), (Activity::Exited, Some(0), Some("fix it")));
-        assert!(head(&sandbox, &spec, None) == Head { branch: Some("main".into()), commits: Some(1), is_clean: false });
+        let head = Heads::default().of(&sandbox, &spec, None);
+        assert!(head == Head { branch: Some("main".into()), commits: Some(1), is_clean: false });
     }
 }

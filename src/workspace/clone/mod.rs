@@ -17,6 +17,7 @@ mod repository_url;
 mod tests;
 mod uncommitted;
 
+pub use head::CheckedOut;
 pub use import::Tip;
 pub use merge::{MergeOutcome, MergePlan, MergeStyle};
 pub use merge_review::Trigger;
