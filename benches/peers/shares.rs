@@ -20,7 +20,7 @@ fn searches(files: usize) -> [(String, String); 2] {
     let count = format!("{},000 files", files / 1000);
     [
         (format!("`git status` of {count}"), "test -z \"$(git --no-optional-locks status --porcelain)\"".into()),
-        (format!("`rg` through {count}"), format!("test $(rg -l value_ | wc -l) = {files}")),
+        (format!("`rg` through {count}"), format!("test $(rg -l value_ . | wc -l) = {files}")),
     ]
 }
 

@@ -10,6 +10,8 @@ use std::time::Instant;
 /// The argument with which the benchmark runs itself in the lab.
 pub const INSIDE: &str = "inside-the-lab";
 const BACKENDS: [&str; 2] = ["kvm", "qemu"];
+/// The seconds after which a start is taken to have stalled. sbx gives up by itself only until init has answered.
+const PATIENCE: &str = "120";
 
 pub fn measure() {
     if !rig::is_emulated() {
@@ -23,8 +25,12 @@ pub fn measure() {
 /// The time to a first command, and the VM's own memory. In the lab, a boot now and then stalls or crashes on either side.
 fn start(rig: &Rig, flags: &str) -> [f64; 2] {
     let attempt = |_| {
+        let words = format!("run shell --name box --cpus 2 -m 512m {flags} -- -c true");
         let start = Instant::now();
-        let ran = rig.line(&format!("run shell --name box --cpus 2 -m 512m {flags} -- -c true"));
+        let ran = rig::finish(
+            rig.program("timeout").args(["-sKILL", PATIENCE, rig::SBX]).args(words.split_whitespace()),
+            b"",
+        );
         let is_sound =
             ran.status == 0 && ![STALL, "trying again", "booting cold"].iter().any(|it| ran.err.contains(it));
         let mut figures = None;
