@@ -13,11 +13,14 @@ use sbx_protocol::shares::{CacheHint, Call, NodeId, REFRESH_GROUP};
 use std::io;
 use std::mem::MaybeUninit;
 use std::sync::mpsc::{self, SyncSender};
-use std::sync::{LazyLock, Mutex};
+use std::sync::{Arc, LazyLock, Mutex};
 use std::time::Duration;
 
 /// If it takes longer than this to catch up, the programs wait, rather than read what is stale.
 const FREEZE_AFTER: Duration = Duration::from_millis(300);
+
+/// git looks files up on this many threads, each in its own folder. Fewer would fall behind them.
+const PREFETCH_THREADS: usize = 20;
 
 /// Held from fetching hints until they are acted on.
 static SYNCING: Mutex<()> = Mutex::new(());
@@ -113,8 +116,12 @@ fn drop_name(folder: NodeId, name: &[u8]) -> io::Result<()> {
 
 static PREFETCHES: LazyLock<SyncSender<NodeId>> = LazyLock::new(|| {
     let (sender, folders) = mpsc::sync_channel(64);
-    // A folder that cannot be listed is looked into name by name.
-    std::thread::spawn(move || folders.iter().for_each(|folder| drop(list(folder))));
+    let folders = Arc::new(Mutex::new(folders));
+    for folders in std::iter::repeat_n(folders, PREFETCH_THREADS) {
+        let next = move || lock(&folders).recv().ok();
+        // A folder that cannot be listed is looked into name by name.
+        std::thread::spawn(move || std::iter::from_fn(next).for_each(|folder| drop(list(folder))));
+    }
     sender
 });
 
