@@ -115,3 +115,16 @@ fn emptying_the_trash_needs_a_yes(rig: &Rig) {
     rig.line("trash empty -y").ok();
     assert_eq!(rig.trash(), [""; 0]);
 }
+
+#[test]
+fn a_run_in_the_users_folder_is_not_listed_with_commits_made_after_its_end() {
+    let rig = Rig::with_repository();
+    // Times are to the second, and the guest has its own clock.
+    let commit = "sleep 2; git commit -q --allow-empty -m one; sleep 2";
+    for flag in ["--", "-d --"] {
+        rig.sbx(&Vec::from_iter(format!("run shell --name box -m 512m {flag} -c").split(' ').chain([commit]))).ok();
+        rig::eventually("it has ended", || rig.json("ls")[0]["activity"] == "exited");
+        rig.sh(commit).ok();
+        assert_eq!(rig.json("ls")[0]["commits"], 1, "{flag}");
+    }
+}

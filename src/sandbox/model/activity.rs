@@ -23,6 +23,8 @@ pub struct AgentRun {
     pub task: Option<String>,
     pub status: Option<u8>,
     pub started: Timestamp,
+    /// Unknown, if sbx was killed before that.
+    pub ended: Option<Timestamp>,
 }
 
 /// `foreground.json`: the last run that was no job, since it ends with its command. That has the file locked meanwhile.
@@ -31,6 +33,8 @@ pub struct Foreground {
     task: Option<String>,
     started: Timestamp,
     status: Option<u8>,
+    #[serde(default)]
+    ended: Option<Timestamp>,
 }
 
 impl Format for Foreground {
@@ -80,13 +84,14 @@ impl Recording<'_> {
     /// Without a `status`, sbx has failed.
     pub fn end(mut self, status: Option<u8>) {
         self.run.status = status.or(Some(jobs::SBX_FAILED));
+        self.run.ended = Some(Timestamp::now());
         self.run.note(self.sandbox);
     }
 }
 
 impl Foreground {
     pub fn begin(sandbox: &Sandbox, task: Option<String>) -> Recording<'_> {
-        let run = Self { task, started: Timestamp::now(), status: None };
+        let run = Self { task, started: Timestamp::now(), status: None, ended: None };
         run.note(sandbox);
         let _lock = File::open(sandbox.foreground_path()).ok().filter(|file| file.lock_shared().is_ok());
         Recording { sandbox, run, _lock }
@@ -102,12 +107,13 @@ impl Foreground {
     fn latest(sandbox: &Sandbox) -> Option<AgentRun> {
         let path = sandbox.foreground_path();
         let is_running = File::open(&path).ok()?.try_lock().is_err();
-        let Self { task, started, status } = Self::load(&path).ok()??;
+        let Self { task, started, status, ended } = Self::load(&path).ok()??;
         Some(AgentRun {
             activity: if is_running { Activity::Working } else { Activity::Exited },
             status: status.or(Some(KILLED)).filter(|_| !is_running),
             task,
             started,
+            ended,
         })
     }
 }
@@ -116,7 +122,7 @@ impl AgentRun {
     fn of(job: Job, spec: &Spec) -> Self {
         let activity = if job.status.is_some() { Activity::Exited } else { job.activity.unwrap_or(Activity::Working) };
         let task = prompt_of(spec, &job.command, job.has_terminal).or(job.topic);
-        Self { activity, task, status: job.status, started: job.started }
+        Self { activity, task, status: job.status, started: job.started, ended: job.ended }
     }
 }
 
@@ -139,7 +145,7 @@ pub fn of(sandbox: &Sandbox) -> Option<Activity> {
 pub struct Heads(HashMap<String, Option<CheckedOut>>);
 
 impl Heads {
-    /// In the user's own folder, the commits are those since `run` began.
+    /// In the user's own folder, the commits are those made during `run`.
     pub fn of(&mut self, sandbox: &Sandbox, spec: &Spec, run: Option<&AgentRun>) -> Head {
         let head = if spec.clone.is_some() {
             Head::load(&sandbox.head_path()).ok().flatten()
@@ -152,10 +158,9 @@ impl Heads {
     fn in_folder(&mut self, spec: &Spec, run: Option<&AgentRun>) -> Option<Head> {
         let read = |folder: &String| Repository::around(Path::new(folder)).ok()?.map(CheckedOut::read);
         let checked_out = self.0.entry(spec.project_share()?.host.clone()).or_insert_with_key(read).as_ref()?;
-        let since = |run: &AgentRun| run.started.since(Timestamp::from_unix_seconds(0)).as_secs() as i64;
         Some(Head {
             branch: checked_out.branch.clone(),
-            commits: run.and_then(|run| checked_out.guest_commits_since(since(run))),
+            commits: run.and_then(|run| checked_out.guest_commits(run.started, run.ended)),
             is_clean: false,
         })
     }

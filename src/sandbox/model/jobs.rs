@@ -31,6 +31,8 @@ pub struct Job {
     pub has_terminal: bool,
     pub started: Timestamp,
     pub status: Option<u8>,
+    #[serde(default)]
+    pub ended: Option<Timestamp>,
     pub reached: Vec<Limit>,
     /// How many of its frames have come.
     pub seen: u64,
@@ -48,6 +50,10 @@ pub struct Job {
 }
 
 impl Job {
+    pub fn end(&mut self, status: u8) {
+        (self.status, self.ended) = (Some(status), Some(Timestamp::now()));
+    }
+
     pub fn is_detached(&self) -> bool {
         self.options.is_detached || self.was_left
     }

@@ -99,7 +99,7 @@ impl JobTracker {
         let mut jobs = self.jobs();
         let mut has_changed = false;
         for job in jobs.jobs.iter_mut().filter(|job| job.status.is_none()) {
-            job.status = Some(status);
+            job.end(status);
             job.reached.extend(limit);
             audit::record_exit(&self.audit, job.record, Some(job.number), None);
             has_changed = true;
@@ -130,6 +130,7 @@ impl JobTracker {
                 has_terminal: exec.terminal.is_some(),
                 started: Timestamp::now(),
                 status: None,
+                ended: None,
                 reached: Vec::new(),
                 seen: 0,
                 record,
@@ -225,7 +226,7 @@ impl JobTracker {
             _ if let Some(status) = frame.status() => {
                 if job.status.is_none() {
                     audit::record_exit(&self.audit, job.record, Some(number), Some(status));
-                    job.status = Some(status);
+                    job.end(status);
                 }
                 screens.close(number, job.is_detached());
                 self.save_or_warn(&jobs);

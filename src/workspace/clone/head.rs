@@ -4,6 +4,7 @@ use super::Repository;
 use crate::git::authorship::{RECORD, Record};
 use gix::ObjectId;
 use gix::revision::walk::Sorting;
+use sbx_base::time::Timestamp;
 use std::collections::HashSet;
 
 /// Older commits are not looked at.
@@ -29,12 +30,14 @@ impl CheckedOut {
         }
     }
 
-    /// How many of the commits that `HEAD` has gained since then, in Unix seconds, a guest brought there.
-    pub fn guest_commits_since(&self, seconds: i64) -> Option<usize> {
+    /// How many of the commits that `HEAD` gained between those times a guest brought there.
+    pub fn guest_commits(&self, from: Timestamp, until: Option<Timestamp>) -> Option<usize> {
+        let seconds = |time: Timestamp| time.since(Timestamp::from_unix_seconds(0)).as_secs() as i64;
         let (commit, guests) = self.commit.zip(self.guests.as_ref())?;
-        let recent = Sorting::ByCommitTimeCutoff { order: Default::default(), seconds };
+        let recent = Sorting::ByCommitTimeCutoff { order: Default::default(), seconds: seconds(from) };
         // The walk is short, and would open the commit graph each time.
         let commits = self.git.rev_walk([commit]).sorting(recent).use_commit_graph(false).all().ok()?;
-        Some(commits.map_while(Result::ok).take(MAX_COMMITS).filter(|commit| guests.contains(&commit.id)).count())
+        let by_guests = commits.map_while(Result::ok).take(MAX_COMMITS).filter(|commit| guests.contains(&commit.id));
+        Some(by_guests.filter(|commit| until.is_none_or(|until| commit.commit_time <= Some(seconds(until)))).count())
     }
 }
