@@ -4,6 +4,8 @@
 
 #[cfg(target_os = "linux")]
 mod linux;
+mod portable;
 
 #[cfg(target_os = "linux")]
 pub use linux::*;
+pub use portable::is_portable;

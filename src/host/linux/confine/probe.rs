@@ -54,7 +54,7 @@ impl Probe {
             // Only a new process could find out that a folder cannot be run.
             starts_process: unstartable.is_err_and(|error| error.raw_os_error() == Some(libc::EACCES)),
             #[expect(clippy::disallowed_methods, reason = "it checks that there is no environment")]
-            has_variables: std::env::vars_os().next().is_some(),
+            has_variables: std::env::vars_os().any(|(name, _)| name != crate::portable::VARIABLE),
         }
     }
 

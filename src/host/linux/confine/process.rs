@@ -37,6 +37,9 @@ pub fn own_executable(arguments: &[&str]) -> Command {
     // The running file, even if an upgrade has replaced it on disk.
     let mut command = Command::new("/proc/self/exe");
     command.arg0("sbx").args(arguments).env_clear().current_dir("/");
+    if crate::is_portable() {
+        command.env(crate::portable::VARIABLE, "1");
+    }
     let prepare = || {
         process::setsid()?;
         // SAFETY: these only set a flag on descriptors, open or not. Linux before 5.11 needs the loop.
