@@ -10,6 +10,7 @@ fn main() -> std::process::ExitCode {
     sbx_host::process::set_name(c"sbx");
     match Role::of_this_process() {
         Some(Role::FileServer) => sbx_workspace::main(sbx_cli::init_confined),
+        #[cfg(target_os = "linux")]
         Some(Role::Vmm) => sbx_vmm::kvm::main(sbx_cli::init_confined),
         Some(Role::Qemu) => sbx_vmm::qemu::main(sbx_cli::init_confined),
         None => sbx_cli::main(),

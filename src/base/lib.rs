@@ -1,5 +1,6 @@
 //! What every crate needs: errors with hints, sizes and times, versioned files, and text that is safe to print.
 
+pub mod arch;
 pub mod decompress;
 pub mod disk_reserve;
 pub mod env;

@@ -4,6 +4,7 @@ use crate::dockerfile_frontend;
 use crate::image_name::is_reference;
 use crate::project::{MAX_FILE, to_text};
 use anyhow::{Context, Result, ensure};
+use sbx_base::arch::Arch;
 use sbx_base::error::hinted;
 use sbx_base::hash::sha256;
 use sbx_host::fs::{Symlinks, open_beneath};
@@ -15,9 +16,6 @@ use std::path::{Path, PathBuf};
 /// Of a word once its variables are expanded.
 const MAX_WORD: usize = 4096;
 const MAX_STAGES: usize = 256;
-/// The arguments that BuildKit sets itself, by which a Dockerfile may choose a stage.
-const PLATFORM: [(&str, &str); 4] =
-    [("TARGETOS", "linux"), ("TARGETARCH", "amd64"), ("BUILDOS", "linux"), ("BUILDARCH", "amd64")];
 
 /// What `docker build` would be told.
 #[derive(Clone, Debug, PartialEq)]
@@ -58,8 +56,8 @@ struct Stage {
 }
 
 impl BuildInputs {
-    pub fn of(text: &str, args: &BTreeMap<String, String>, target: Option<&str>) -> Result<Self> {
-        inputs(text, args, target)
+    pub fn of(text: &str, args: &BTreeMap<String, String>, target: Option<&str>, arch: Arch) -> Result<Self> {
+        inputs(text, args, target, arch)
     }
 
     /// The first line that no builder would take.
@@ -74,9 +72,13 @@ impl BuildInputs {
         instructions(text).into_iter().filter(|it| !it.is_empty()).find(is_wrong).map(|it| crate::one_line(&it))
     }
 
-    /// Those of every stage, whatever the arguments.
+    /// Those of every stage, whatever the arguments and the architecture.
     pub fn all_context_paths(text: &str) -> BTreeSet<String> {
-        stages(text, &BTreeMap::new()).into_iter().flat_map(|stage| stage.context_paths).collect()
+        Arch::ALL
+            .into_iter()
+            .flat_map(|arch| stages(text, &BTreeMap::new(), arch))
+            .flat_map(|stage| stage.context_paths)
+            .collect()
     }
 }
 
@@ -99,8 +101,8 @@ impl Build {
         Ok(text)
     }
 
-    pub fn inputs(&self) -> Result<BuildInputs> {
-        inputs(&self.text()?, &self.args, self.target.as_deref())
+    pub fn inputs(&self, arch: Arch) -> Result<BuildInputs> {
+        inputs(&self.text()?, &self.args, self.target.as_deref(), arch)
     }
 }
 
@@ -120,8 +122,8 @@ fn read(path: &Path) -> Result<String> {
     read().with_context(|| format!("cannot read {}", shown(path)))
 }
 
-fn inputs(text: &str, args: &BTreeMap<String, String>, target: Option<&str>) -> Result<BuildInputs> {
-    let stages = stages(text, args);
+fn inputs(text: &str, args: &BTreeMap<String, String>, target: Option<&str>, arch: Arch) -> Result<BuildInputs> {
+    let stages = stages(text, args, arch);
     ensure!(stages.len() <= MAX_STAGES, "the Dockerfile has more than {MAX_STAGES} stages");
     let named = |name: &str, before: usize| {
         stages[..before].iter().rposition(|stage| stage.name.as_ref().is_some_and(|own| own.eq_ignore_ascii_case(name)))
@@ -161,9 +163,12 @@ fn inputs(text: &str, args: &BTreeMap<String, String>, target: Option<&str>) -> 
     Ok(found)
 }
 
-fn stages(text: &str, args: &BTreeMap<String, String>) -> Vec<Stage> {
+fn stages(text: &str, args: &BTreeMap<String, String>, arch: Arch) -> Vec<Stage> {
+    // BuildKit sets these itself, and a Dockerfile may choose a stage by them.
+    let platform =
+        [("TARGETOS", "linux"), ("TARGETARCH", arch.name()), ("BUILDOS", "linux"), ("BUILDARCH", arch.name())];
     // Those before the first stage, which are the only ones that FROM sees.
-    let mut global_args = BTreeMap::from(PLATFORM.map(|(name, value)| (name.to_owned(), value.to_owned())));
+    let mut global_args = BTreeMap::from(platform.map(|(name, value)| (name.to_owned(), value.to_owned())));
     let mut stages: Vec<Stage> = Vec::new();
     for instruction in instructions(text) {
         let (keyword, rest) = instruction.split_once(char::is_whitespace).unwrap_or((&instruction, ""));
@@ -336,7 +341,7 @@ COPY . /
     #[test]
     fn the_inputs_are_those_of_the_stages_that_the_target_needs() {
         let args = BTreeMap::from([("VARIANT".into(), "3.12".into())]);
-        let found = inputs(STAGES, &args, Some("dev")).unwrap();
+        let found = inputs(STAGES, &args, Some("dev"), Arch::Amd64).unwrap();
         assert_eq!(Vec::from_iter(found.images), ["example.com/uv:1", "golang:1.23", "python:3.12-slim"]);
         assert_eq!(found.base_image.unwrap(), "python:3.12-slim");
         assert_eq!(Vec::from_iter(found.context_paths), ["a.txt", "b/*.sh", "conf", "go.mod", "lock", "with space"]);
@@ -345,26 +350,27 @@ COPY . /
     #[test]
     fn the_last_stage_is_the_default_target() {
         let expected = BuildInputs { context_paths: [String::new()].into(), ..BuildInputs::default() };
-        assert_eq!(inputs(STAGES, &BTreeMap::new(), None).unwrap(), expected);
+        assert_eq!(inputs(STAGES, &BTreeMap::new(), None, Arch::Amd64).unwrap(), expected);
     }
 
     #[test]
     fn a_stage_may_be_chosen_by_the_architecture() {
         let text = "ARG TARGETARCH\nFROM a AS for-amd64\nCMD b\nFROM c AS for-arm64\nFROM for-$TARGETARCH";
-        let found = inputs(text, &BTreeMap::new(), None).unwrap();
+        let found = inputs(text, &BTreeMap::new(), None, Arch::Amd64).unwrap();
         assert_eq!((Vec::from_iter(found.images), found.has_command), (vec!["a".into()], true));
+        assert_eq!(inputs(text, &BTreeMap::new(), None, Arch::Arm64).unwrap().images, ["c".into()].into());
     }
 
     #[test]
     fn a_missing_stage_is_an_error() {
-        assert!(inputs(STAGES, &BTreeMap::new(), Some("prod")).is_err());
-        assert!(inputs("RUN true", &BTreeMap::new(), None).is_err());
+        assert!(inputs(STAGES, &BTreeMap::new(), Some("prod"), Arch::Amd64).is_err());
+        assert!(inputs("RUN true", &BTreeMap::new(), None, Arch::Amd64).is_err());
     }
 
     #[test]
     fn an_image_is_never_a_path() {
         for image in ["/home/a.tar", "./layout", "a.tar", "~/a", "oci://a"] {
-            let found = inputs(&format!("FROM {image}\nCOPY --from={image} a b"), &BTreeMap::new(), None);
+            let found = inputs(&format!("FROM {image}\nCOPY --from={image} a b"), &BTreeMap::new(), None, Arch::Amd64);
             assert_eq!(found.unwrap(), BuildInputs::default(), "{image}");
         }
     }
@@ -382,7 +388,7 @@ COPY . /
         #![proptest_config(sbx_testing::seeded(1024))]
         #[test]
         fn no_path_leaves_the_context(text in r#"((FROM|COPY|ARG|RUN) (--from=|--mount=src=|a AS )?[a0./${}:=<"\\é -]{0,12}\n){0,6}"#) {
-            let found = inputs(&format!("FROM a\n{text}"), &BTreeMap::new(), None).unwrap();
+            let found = inputs(&format!("FROM a\n{text}"), &BTreeMap::new(), None, Arch::Amd64).unwrap();
             for path in found.context_paths {
                 prop_assert!(!path.starts_with('/') && path.split('/').all(|name| name != ".."));
             }

@@ -1,6 +1,6 @@
 //! Puts the guest's init in `OUT_DIR`, for the library to embed.
 //!
-//! `SBX_INIT` names a static build. Without it, this script is init: it links `sbx-init` as a build dependency, runs it
+//! `SBX_INIT` lists static builds. Unless one is for the target's architecture, this script is that init: it links `sbx-init` as a build dependency, runs it
 //! when it finds itself the first process of a guest, and embeds its own executable with the libraries that it has
 //! loaded. So cargo builds init like any other crate, with no second cargo, extra target or static C library.
 
@@ -11,12 +11,13 @@ mod elf;
 mod libraries;
 
 use anyhow::{Context, Result, bail};
+use std::collections::BTreeMap;
 use std::path::Path;
 use std::process::ExitCode;
 use std::{env, fs};
 
 const LIBRARY_FOLDER: &str = "sbx-lib";
-const HOW_TO_BUILD: &str = "docs/releasing.md says how to build one";
+const HOW_TO_BUILD: &str = "`packaging/build-init.sh` builds one";
 
 /// A file of the initramfs.
 struct Entry {
@@ -40,35 +41,48 @@ fn embed() -> Result<()> {
     println!("cargo::rerun-if-env-changed=SBX_INIT");
     println!("cargo::rustc-env=SBX_INIT_LIBRARY_FOLDER=/{LIBRARY_FOLDER}");
     let architecture = env::var("CARGO_CFG_TARGET_ARCH")?;
-    let entries = match env::var_os("SBX_INIT").filter(|path| !path.is_empty()) {
-        Some(path) => {
-            let path = Path::new(&path);
-            let init = prebuilt(path, &architecture);
-            vec![init.with_context(|| format!("cannot use SBX_INIT={} as the guest's init", path.display()))?]
-        }
+    let mut inits = BTreeMap::new();
+    for path in env::split_paths(&env::var_os("SBX_INIT").unwrap_or_default()).filter(|path| path != Path::new("")) {
+        let (architecture, init) =
+            prebuilt(&path).with_context(|| format!("cannot use {} in SBX_INIT as a guest's init", path.display()))?;
+        inits.insert(architecture, vec![init]);
+    }
+    if !inits.contains_key(architecture.as_str()) {
         #[cfg(target_os = "linux")]
-        None if architecture == env::consts::ARCH => this_script()?,
-        None => bail!("set SBX_INIT to a static build of sbx-init for {architecture} Linux; {HOW_TO_BUILD}"),
-    };
+        if architecture == env::consts::ARCH && env::var("CARGO_CFG_TARGET_OS")? == "linux" {
+            inits.insert(env::consts::ARCH, this_script()?);
+        }
+        if !inits.contains_key(architecture.as_str()) {
+            bail!("set SBX_INIT to a static build of sbx-init for {architecture} Linux; {HOW_TO_BUILD}");
+        }
+    }
 
     let out = env::var("OUT_DIR")?;
     let mut list = String::new();
-    for (number, Entry { path, content }) in entries.iter().enumerate() {
-        fs::write(format!("{out}/{number}"), content)?;
-        list += &format!("({path:?}, include_bytes!(concat!(env!(\"OUT_DIR\"), \"/{number}\"))),\n");
+    for (architecture, entries) in inits {
+        list += &format!("({architecture:?}, &[\n");
+        for (number, Entry { path, content }) in entries.iter().enumerate() {
+            let name = format!("{architecture}-{number}");
+            fs::write(format!("{out}/{name}"), content)?;
+            list += &format!("({path:?}, include_bytes!(concat!(env!(\"OUT_DIR\"), \"/{name}\"))),\n");
+        }
+        list += "]),\n";
     }
-    Ok(fs::write(format!("{out}/files.rs"), format!("&[\n{list}]\n"))?)
+    Ok(fs::write(format!("{out}/inits.rs"), format!("&[\n{list}]\n"))?)
 }
 
-fn prebuilt(path: &Path, architecture: &str) -> Result<Entry> {
+/// Also returns its architecture.
+fn prebuilt(path: &Path) -> Result<(&'static str, Entry)> {
     // Cargo runs this script in the crate's folder, and not in the one that the user is in.
     if !path.is_absolute() {
         bail!("the path must be absolute");
     }
     println!("cargo::rerun-if-changed={}", path.display());
     let file = fs::read(path)?;
-    match elf::Executable::parse_static(&file, architecture) {
-        Ok(executable) => Ok(Entry { path: "init".into(), content: executable.loaded.into() }),
+    match elf::Executable::parse_static(&file) {
+        Ok(executable) => {
+            Ok((executable.architecture, Entry { path: "init".into(), content: executable.loaded.into() }))
+        }
         Err(error) => bail!("{error}, and a static Linux executable is needed; {HOW_TO_BUILD}"),
     }
 }

@@ -9,8 +9,8 @@ pub struct Executable<'a> {
     pub loaded: &'a [u8],
     /// The path of its dynamic loader, unless it is static.
     pub loader: Option<&'a str>,
-    /// As Rust names it, if sbx knows it.
-    architecture: Option<&'static str>,
+    /// As Rust names it.
+    pub architecture: &'static str,
 }
 
 impl<'a> Executable<'a> {
@@ -28,17 +28,16 @@ impl<'a> Executable<'a> {
             }
         }
         let architecture = match header.e_machine(endian) {
-            elf::EM_X86_64 => Some("x86_64"),
-            elf::EM_AARCH64 => Some("aarch64"),
-            _ => None,
+            elf::EM_X86_64 => "x86_64",
+            elf::EM_AARCH64 => "aarch64",
+            _ => bail!("it is for neither x86-64 nor arm64"),
         };
         Ok(Self { loaded: file.get(..end as usize).context("it is truncated")?, loader, architecture })
     }
 
-    /// Refuses a file that could not run by itself in a guest of this architecture.
-    pub fn parse_static(file: &'a [u8], architecture: &str) -> Result<Self> {
+    /// Refuses a file that could not run by itself in a guest.
+    pub fn parse_static(file: &'a [u8]) -> Result<Self> {
         let executable = Self::parse(file)?;
-        ensure!(executable.architecture == Some(architecture), "it is not for {architecture}");
         if let Some(loader) = executable.loader {
             bail!("it is linked dynamically, with the loader {loader}");
         }
@@ -52,11 +51,11 @@ mod tests {
     use std::env::consts::ARCH;
 
     fn init() -> &'static [u8] {
-        crate::FILES.iter().find(|(path, _)| *path == "init").unwrap().1
+        crate::files(ARCH).unwrap().iter().find(|(path, _)| *path == "init").unwrap().1
     }
 
-    fn refusal(file: &[u8], architecture: &str) -> String {
-        Executable::parse_static(file, architecture).err().unwrap().to_string()
+    fn refusal(file: &[u8]) -> String {
+        Executable::parse_static(file).err().unwrap().to_string()
     }
 
     #[test]
@@ -67,23 +66,25 @@ mod tests {
 
     #[test]
     fn a_script_is_refused() {
-        assert_eq!(refusal(b"#!/bin/sh\n", ARCH), "it is not a 64-bit ELF file");
+        assert_eq!(refusal(b"#!/bin/sh\n"), "it is not a 64-bit ELF file");
     }
 
     #[test]
     fn another_architecture_is_refused() {
-        assert_eq!(refusal(init(), "riscv64"), "it is not for riscv64");
+        let mut other = init().to_vec();
+        other[18..20].copy_from_slice(&243_u16.to_le_bytes());
+        assert_eq!(refusal(&other), "it is for neither x86-64 nor arm64");
     }
 
     #[test]
     fn a_truncated_file_is_refused() {
-        assert_eq!(refusal(&init()[..init().len() - 1], ARCH), "it is truncated");
+        assert_eq!(refusal(&init()[..init().len() - 1]), "it is truncated");
     }
 
     #[test]
     #[cfg(not(target_feature = "crt-static"))]
     fn a_dynamic_executable_is_refused() {
         let own = std::fs::read(std::env::current_exe().unwrap()).unwrap();
-        assert!(refusal(&own, ARCH).starts_with("it is linked dynamically"));
+        assert!(refusal(&own).starts_with("it is linked dynamically"));
     }
 }

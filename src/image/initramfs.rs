@@ -5,7 +5,9 @@
 use anyhow::{Context, Result};
 use object::read::elf::{FileHeader, ProgramHeader};
 use object::{Endianness, ReadCache, elf};
-use sbx_embedded_init::{FILES, LIBRARY_FOLDER};
+use sbx_base::arch::Arch;
+use sbx_base::error::hinted;
+use sbx_embedded_init::{Files, LIBRARY_FOLDER};
 use sbx_protocol::{INIT_MARKER, INIT_VERBOSE, MODULES_FOLDER};
 use std::collections::BTreeSet;
 use std::fs::{self, File};
@@ -54,9 +56,17 @@ impl Cpio {
     }
 }
 
-pub fn build(modules: &Path) -> Result<File> {
+/// Fails if this build of sbx cannot run a guest of that architecture.
+pub fn init_files(arch: Arch) -> Result<Files> {
+    sbx_embedded_init::files(arch.machine()).ok_or_else(|| {
+        let hint = format!("a release, or build sbx with `SBX_INIT=$(packaging/build-init.sh {arch})`");
+        hinted(format!("this sbx was built without an init for {arch} guests"), hint)
+    })
+}
+
+pub fn build(arch: Arch, modules: &Path) -> Result<Vec<u8>> {
     let mut cpio = Cpio::default();
-    for (path, content) in FILES {
+    for (path, content) in init_files(arch)? {
         cpio.add(Path::new(path), FILE_MODE, content);
     }
     for module in fs::read_dir(modules).with_context(|| format!("cannot read {}", modules.display()))? {
@@ -64,7 +74,7 @@ pub fn build(modules: &Path) -> Result<File> {
         let content = fs::read(module.path()).with_context(|| format!("cannot read {}", module.path().display()))?;
         cpio.add(&Path::new(MODULES_FOLDER).join(module.file_name()), FILE_MODE, &content);
     }
-    Ok(sbx_host::memory::file("sbx-initramfs", &cpio.finish())?)
+    Ok(cpio.finish())
 }
 
 /// Tells this build of sbx from any other. A saved guest has that build's init, and speaks only its protocol.
@@ -96,7 +106,6 @@ fn linker_build_id(data: &ReadCache<File>) -> Option<&[u8]> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use std::io::Read;
 
     /// The name and the content of each entry.
     fn entries(mut archive: &[u8]) -> Vec<(&str, &[u8])> {
@@ -117,10 +126,9 @@ mod tests {
     fn the_archive_has_init_and_then_the_modules_in_their_folder() {
         let modules = tempfile::tempdir().unwrap();
         fs::write(modules.path().join("00-a.ko"), "module").unwrap();
-        let mut archive = Vec::new();
-        build(modules.path()).unwrap().read_to_end(&mut archive).unwrap();
+        let archive = build(Arch::HOST, modules.path()).unwrap();
         let entries = entries(&archive);
-        assert!(FILES.iter().all(|file| entries.contains(file)));
+        assert!(init_files(Arch::HOST).unwrap().iter().all(|file| entries.contains(file)));
         assert!(entries.ends_with(&[("modules", b""), ("modules/00-a.ko", b"module"), ("TRAILER!!!", b"")]));
     }
 }

@@ -20,6 +20,7 @@ pub use debian::{Archive, sources as apt_sources};
 pub use download::Downloader;
 
 use anyhow::{Context, Result};
+use sbx_base::arch::Arch;
 use sbx_base::progress::Progress;
 use sbx_base::versioned_file::{self, Format};
 use sbx_packages::Registries;
@@ -34,7 +35,12 @@ pub const DEFAULTS_SCRIPT: &str = include_str!("defaults.py");
 /// Goes up when the code that builds an entry changes what is in it.
 const RECIPE: &str = "2";
 
-pub struct Cache(PathBuf);
+/// The entries of one architecture. Those of both lie in the same folder, under other names.
+#[derive(Clone)]
+pub struct Cache {
+    folder: PathBuf,
+    pub arch: Arch,
+}
 
 /// The kernel and the root file system that all agents share.
 pub struct Base(pub PathBuf);
@@ -43,6 +49,8 @@ pub struct Base(pub PathBuf);
 pub struct Manifest {
     /// Tells this build from another of the same recipe, since a layer fits only its own base.
     pub id: String,
+    #[serde(default = "unrecorded_arch")]
+    pub arch: Arch,
     pub registries: Registries,
     /// Absent for sbx's own base.
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -53,6 +61,11 @@ pub struct Manifest {
     /// What its tools need to be set.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub env: BTreeMap<String, String>,
+}
+
+/// sbx 0.1.0 had no other.
+fn unrecorded_arch() -> Arch {
+    Arch::Amd64
 }
 
 /// The OCI image that a base was made of.
@@ -140,10 +153,6 @@ impl Base {
     }
 }
 
-fn digest(parts: &[&str]) -> String {
-    sbx_base::hash::sha256(parts.join("\0").as_bytes())[..12].into()
-}
-
 /// What stays only takes up room, and the next build tries again.
 fn remove_leftovers(folder: &Path) {
     if let Err(error) = fs::remove_dir_all(folder)
@@ -154,20 +163,24 @@ fn remove_leftovers(folder: &Path) {
 }
 
 impl Cache {
-    pub fn new(folder: &Path) -> Self {
-        Self(folder.into())
+    pub fn new(folder: &Path, arch: Arch) -> Self {
+        Self { folder: folder.into(), arch }
+    }
+
+    fn digest(&self, parts: &[&str]) -> String {
+        sbx_base::hash::sha256([&[self.arch.name()], parts].concat().join("\0").as_bytes())[..12].into()
     }
 
     /// Each update makes a new one, since sandboxes may lead to the old one by name.
     fn generation(&self, offset: u32) -> Base {
-        let start = format!("base-{}-", digest(&[RECIPE, rootfs::PACKAGES, SETUP_SCRIPT, DEFAULTS_SCRIPT]));
-        let names = fs::read_dir(&self.0)
+        let start = format!("base-{}-", self.digest(&[RECIPE, rootfs::PACKAGES, SETUP_SCRIPT, DEFAULTS_SCRIPT]));
+        let names = fs::read_dir(&self.folder)
             .into_iter()
             .flatten()
             .flatten()
             .filter_map(|entry| entry.file_name().into_string().ok());
         let newest = names.filter_map(|name| name.strip_prefix(&start)?.parse::<u32>().ok()).max().unwrap_or(1);
-        Base(self.0.join(format!("{start}{}", newest.saturating_add(offset))))
+        Base(self.folder.join(format!("{start}{}", newest.saturating_add(offset))))
     }
 
     pub fn base(&self) -> Base {
@@ -180,14 +193,14 @@ impl Cache {
 
     /// A base with a kit installed. `recipe` is all that decides what is in it.
     pub fn layer(&self, kit: &str, recipe: &[&str]) -> Base {
-        Base(self.0.join(format!("{kit}-{}", digest(recipe))))
+        Base(self.folder.join(format!("{kit}-{}", self.digest(recipe))))
     }
 
     /// Where an OCI image goes, with the kernel and the tools of that base.
     pub fn image(&self, source: &oci::Source, image_digest: &str, base: &Manifest) -> Base {
         let source = source.to_string();
         let recipe = [&base.id, &source, image_digest].into_iter().chain(import::RECIPE);
-        Base(self.0.join(format!("image-{}", digest(&Vec::from_iter(recipe)))))
+        Base(self.folder.join(format!("image-{}", self.digest(&Vec::from_iter(recipe)))))
     }
 
     /// What `source` stood for when it was last pulled.
@@ -197,18 +210,18 @@ impl Cache {
             let origin = Base(entry.path()).manifest().ok().and_then(|manifest| manifest.image);
             origin.is_some_and(|origin| self.image(source, &origin.digest, &base).0 == entry.path())
         };
-        let all = fs::read_dir(&self.0).ok()?.flatten().filter(is_it);
+        let all = fs::read_dir(&self.folder).ok()?.flatten().filter(is_it);
         all.max_by_key(|entry| entry.metadata().and_then(|found| found.modified()).ok()).map(|entry| Base(entry.path()))
     }
 
     /// It is fetched anew for each base, since it runs on the host and faces the guest.
     pub fn qemu(&self) -> PathBuf {
-        self.0.join(self.base().0.file_name().unwrap_or_default().to_string_lossy().replacen("base", "qemu", 1))
+        self.folder.join(format!("qemu-{}", self.digest(&[&self.base().name(), Arch::HOST.name()])))
     }
 
     /// Debian's packages wait here until their build is done, so that an interrupted one need not fetch them again.
     pub fn downloads(&self) -> PathBuf {
-        self.0.join("downloads")
+        self.folder.join("downloads")
     }
 
     /// Only for a build in [`Self::fill`], which has the cache's lock.
@@ -221,13 +234,13 @@ impl Cache {
         if entry.exists() {
             return Ok(());
         }
-        let _lock = versioned_file::lock_folder(&self.0, || {
+        let _lock = versioned_file::lock_folder(&self.folder, || {
             progress.notice("waiting for another sbx, which is filling the cache")
         })?;
         if entry.exists() {
             return Ok(());
         }
-        let scratch = self.0.join("unfinished");
+        let scratch = self.folder.join("unfinished");
         remove_leftovers(&scratch);
         sbx_base::home::create_private(&scratch)?;
         let built = build(&scratch).and_then(|()| {
@@ -252,12 +265,21 @@ mod tests {
     #[test]
     fn a_new_base_calls_for_a_new_qemu() {
         let folder = tempfile::tempdir().unwrap();
-        let cache = Cache::new(folder.path());
+        let cache = Cache::new(folder.path(), Arch::HOST);
         let first = cache.qemu();
         fs::create_dir(cache.next_base().0).unwrap();
         assert_eq!(cache.qemu(), first);
         fs::create_dir(cache.next_base().0).unwrap();
         assert_ne!(cache.qemu(), first);
+    }
+
+    #[test]
+    fn no_entry_serves_both_architectures() {
+        let entries = |arch| {
+            let cache = Cache::new(Path::new("/cache"), arch);
+            [cache.base().0, cache.layer("kit", &["recipe"]).0, cache.qemu()]
+        };
+        assert!(entries(Arch::Amd64).iter().all(|entry| !entries(Arch::Arm64).contains(entry)));
     }
 
     #[test]
@@ -267,14 +289,14 @@ mod tests {
             fs::write(scratch.join("file"), "half")?;
             anyhow::bail!("cut short")
         };
-        assert!(Cache::new(folder.path()).fill(&folder.path().join("entry"), &Silent, build).is_err());
+        assert!(Cache::new(folder.path(), Arch::HOST).fill(&folder.path().join("entry"), &Silent, build).is_err());
         assert_eq!(fs::read_dir(folder.path()).unwrap().count(), 0);
     }
 
     #[test]
     fn racing_builds_run_once() {
         let folder = tempfile::tempdir().unwrap();
-        let cache = Cache::new(folder.path());
+        let cache = Cache::new(folder.path(), Arch::HOST);
         let entry = folder.path().join("entry");
         let builds = AtomicU32::new(0);
         let build =

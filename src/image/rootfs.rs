@@ -6,6 +6,7 @@ use crate::tree::{Attributes, Body, Tree, with_mode};
 use crate::{Base, kernel};
 use anyhow::{Context, Result};
 use md5::{Digest, Md5};
+use sbx_base::arch::Arch;
 use sbx_base::progress::Progress;
 use sbx_packages::deb;
 use std::collections::BTreeMap;
@@ -30,14 +31,15 @@ pub fn unpack(archive: &Archive, base: &Base, progress: &dyn Progress) -> Result
     let catalogue = archive.catalogue();
     let wanted = packages().map(|name| -> &str { name });
     let mut packages = catalogue.closure(catalogue.required().chain(wanted), &[])?;
-    let kernel = catalogue.get(kernel::PACKAGE)?.relations("Depends").flatten().next();
+    let kernel = catalogue.get(&kernel::package(archive.arch))?;
+    let kernel = kernel.relations("Depends").flatten().find(|name| name.starts_with("linux-image-"));
     let kernel = catalogue.get(kernel.context("the Debian mirror has no kernel")?)?;
     packages.push(kernel);
 
     let image = Writer::new(std::fs::File::create(base.root())?);
     let unpacked = archive.fetch(&packages, "Fetching the base image", progress, |package, deb| {
         if package.name == kernel.name {
-            Ok((None, unpack_kernel(deb, &image, base)?))
+            Ok((None, unpack_kernel(deb, &image, archive.arch, base)?))
         } else {
             unpack_package(deb, &image).map(|(record, items)| (Some(record), items))
         }
@@ -91,10 +93,10 @@ fn unpack_package(package: &[u8], image: &Writer) -> Result<(dpkg::Record, Items
 }
 
 /// The modules go into the image, unknown to dpkg: apt must not replace what the host boots.
-fn unpack_kernel(package: &[u8], image: &Writer, base: &Base) -> Result<Items> {
+fn unpack_kernel(package: &[u8], image: &Writer, arch: Arch, base: &Base) -> Result<Items> {
     let mut items = Vec::new();
     deb::read(package, "data", |path, entry| {
-        let content = kernel::extract(path, entry, base)?;
+        let content = kernel::extract(path, entry, arch, base)?;
         if path.starts_with("usr/lib/modules/") {
             items.extend(item(entry, content, image)?.map(|item| (path.to_owned(), item)));
         }

@@ -31,6 +31,7 @@ compiling=$!
 
 unshare --mount sh -eu <<'SCRIPTS'
 info=/var/lib/dpkg/info
+arch=$(dpkg --print-architecture)
 
 skip() {
     for program; do
@@ -41,7 +42,7 @@ skip() {
 preinst() {
     name=${1##*/}
     name=${name%.preinst}
-    DPKG_ROOT='' DPKG_ADMINDIR=/var/lib/dpkg DPKG_MAINTSCRIPT_NAME=preinst DPKG_MAINTSCRIPT_ARCH=amd64 \
+    DPKG_ROOT='' DPKG_ADMINDIR=/var/lib/dpkg DPKG_MAINTSCRIPT_NAME=preinst DPKG_MAINTSCRIPT_ARCH=$arch \
         DPKG_MAINTSCRIPT_PACKAGE=${name%:*} DPKG_MAINTSCRIPT_PACKAGE_REFCOUNT=1 "$1" install
 }
 

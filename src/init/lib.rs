@@ -29,6 +29,7 @@ mod network;
 mod root;
 mod routes;
 mod seccomp_notify;
+mod self_check;
 mod server;
 mod services;
 mod shares;

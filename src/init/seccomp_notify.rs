@@ -4,7 +4,7 @@
 
 use crate::locks;
 use libc::{
-    BPF_ABS, BPF_JEQ, BPF_JGE, BPF_JGT, BPF_JMP, BPF_JSET, BPF_K, BPF_LD, BPF_RET, BPF_W, seccomp_notif,
+    BPF_ABS, BPF_JEQ, BPF_JGE, BPF_JGT, BPF_JMP, BPF_JSET, BPF_K, BPF_LD, BPF_RET, BPF_W, c_long, seccomp_notif,
     seccomp_notif_resp, sock_filter,
 };
 use std::ffi::{CStr, CString, OsStr};
@@ -33,26 +33,51 @@ type PathFilter = fn(&Path) -> bool;
 /// It is also told which thread made the call.
 type Handler = fn(u32, Call) -> Outcome;
 
-const AUDIT_ARCH_X86_64: u32 = 0xc000_003e;
 /// As a sixth argument, which none of these calls has, it lets one through.
 const PASS: u32 = u32::from_le_bytes(*b"init");
-const TRAPPED: [libc::c_long; 8] = [
-    libc::SYS_mkdir,
-    libc::SYS_mkdirat,
-    libc::SYS_rmdir,
-    libc::SYS_rename,
-    libc::SYS_renameat,
-    libc::SYS_renameat2,
-    libc::SYS_symlink,
-    libc::SYS_symlinkat,
-];
+const TRAPPED: [c_long; 4] = [libc::SYS_mkdirat, libc::SYS_renameat, libc::SYS_renameat2, libc::SYS_symlinkat];
+
+#[cfg(target_arch = "x86_64")]
+mod arch {
+    use libc::c_long;
+
+    pub const AUDIT_ARCH: u32 = 0xc000_003e;
+    /// Those that take no folder's descriptor.
+    pub const OLDER_CALLS: &[c_long] = &[libc::SYS_mkdir, libc::SYS_rmdir, libc::SYS_rename, libc::SYS_symlink];
+
+    /// The `*at` call that does the same, and its arguments.
+    pub fn newer_form(call: c_long, arguments: [u64; 6]) -> (c_long, [u64; 6]) {
+        let [a, b, ..] = arguments;
+        let here = libc::AT_FDCWD as u64;
+        match call {
+            libc::SYS_mkdir => (libc::SYS_mkdirat, [here, a, b, 0, 0, 0]),
+            libc::SYS_rmdir => (libc::SYS_unlinkat, [here, a, 0, 0, 0, 0]),
+            libc::SYS_rename => (libc::SYS_renameat, [here, a, here, b, 0, 0]),
+            libc::SYS_symlink => (libc::SYS_symlinkat, [a, here, b, 0, 0, 0]),
+            _ => (call, arguments),
+        }
+    }
+}
+
+#[cfg(target_arch = "aarch64")]
+mod arch {
+    use libc::c_long;
+
+    pub const AUDIT_ARCH: u32 = 0xc000_00b7;
+    pub const OLDER_CALLS: &[c_long] = &[];
+
+    pub fn newer_form(call: c_long, arguments: [u64; 6]) -> (c_long, [u64; 6]) {
+        (call, arguments)
+    }
+}
 
 fn program() -> Vec<sock_filter> {
     let step =
         |code: u32, k: u32, jt: usize, jf: usize| sock_filter { code: code as u16, k, jt: jt as u8, jf: jf as u8 };
     let load = |offset| step(BPF_LD | BPF_W | BPF_ABS, offset, 0, 0);
     let equals = BPF_JMP | BPF_JEQ | BPF_K;
-    let count = TRAPPED.len();
+    let trapped = [&TRAPPED, arch::OLDER_CALLS].concat();
+    let count = trapped.len();
     // The fields are the call's number at 0, the architecture at 4, and the second, third and sixth arguments at 24,
     // 32 and 56.
     let [at_least, above] = [BPF_JGE, BPF_JGT].map(|test| BPF_JMP | test | BPF_K);
@@ -68,10 +93,10 @@ fn program() -> Vec<sock_filter> {
         step(BPF_RET | BPF_K, libc::SECCOMP_RET_USER_NOTIF, 0, 0),
         step(BPF_RET | BPF_K, libc::SECCOMP_RET_ALLOW, 0, 0),
     ];
-    let mut program = vec![load(4), step(equals, AUDIT_ARCH_X86_64, 0, locks.len() + count + 6)];
+    let mut program = vec![load(4), step(equals, arch::AUDIT_ARCH, 0, locks.len() + count + 6)];
     program.extend(locks);
     program.extend([load(56), step(equals, PASS, count + 4, 0), load(0)]);
-    program.extend(TRAPPED.iter().enumerate().map(|(index, call)| step(equals, *call as u32, count - index + 3, 0)));
+    program.extend(trapped.iter().enumerate().map(|(index, call)| step(equals, *call as u32, count - index + 3, 0)));
     program.extend([
         step(equals, libc::SYS_unlinkat as u32, 0, 2),
         load(32),
@@ -86,9 +111,9 @@ fn program() -> Vec<sock_filter> {
 /// For init's own folders, about which it need not be asked.
 pub fn make_folder(path: &Path) -> io::Result<()> {
     let path = CString::new(path.as_os_str().as_bytes())?;
-    let [mode, unused, pass] = [0o777, 0, u64::from(PASS)];
+    let [here, mode, unused, pass] = [libc::AT_FDCWD as u64, 0o777, 0, u64::from(PASS)];
     // SAFETY: the call reads only the string, which outlives it.
-    match unsafe { libc::syscall(libc::SYS_mkdir, path.as_ptr(), mode, unused, unused, unused, pass) } {
+    match unsafe { libc::syscall(libc::SYS_mkdirat, here, path.as_ptr(), mode, unused, unused, pass) } {
         0 => Ok(()),
         _ => Err(io::Error::last_os_error()),
     }
@@ -127,7 +152,7 @@ fn serve(listener: RawFd, is_wanted: PathFilter, handle: Handler) {
             continue;
         }
         let trapped = Trapped { listener, id: notice.id };
-        match libc::c_long::from(notice.data.nr) {
+        match c_long::from(notice.data.nr) {
             call @ (libc::SYS_fcntl | libc::SYS_flock) => {
                 let [descriptor, command, address, ..] = notice.data.args;
                 let (descriptor, command) = (descriptor as RawFd, command as i32);
@@ -157,17 +182,12 @@ impl Trapped {
 
 fn decode(notice: &seccomp_notif, is_wanted: PathFilter) -> Option<Call> {
     let process = PathBuf::from(format!("/proc/{}", notice.pid));
-    let [a, b, c, d, e, _] = notice.data.args;
-    let here = libc::AT_FDCWD as u64;
+    let (call, [a, b, c, d, e, _]) = arch::newer_form(notice.data.nr.into(), notice.data.args);
     // Each name is a folder's descriptor and the address of a path.
-    let (names, mode) = match libc::c_long::from(notice.data.nr) {
-        libc::SYS_mkdir => (vec![(here, a)], Some(b)),
+    let (names, mode) = match call {
         libc::SYS_mkdirat => (vec![(a, b)], Some(c)),
-        libc::SYS_rmdir => (vec![(here, a)], None),
         libc::SYS_unlinkat => (vec![(a, b)], None),
-        libc::SYS_symlink => (vec![(here, b)], None),
         libc::SYS_symlinkat => (vec![(b, c)], None),
-        libc::SYS_rename => (vec![(here, a), (here, b)], None),
         libc::SYS_renameat2 if e as u32 & libc::RENAME_EXCHANGE != 0 => return None,
         _ => (vec![(a, b), (c, d)], None),
     };
@@ -192,13 +212,11 @@ fn decode(notice: &seccomp_notif, is_wanted: PathFilter) -> Option<Call> {
     if Path::new(&format!("/proc/self/task/{}", notice.pid)).exists() {
         return None;
     }
-    let keeps_target =
-        libc::c_long::from(notice.data.nr) == libc::SYS_renameat2 && e as u32 & libc::RENAME_NOREPLACE != 0;
-    let is_symlink = matches!(libc::c_long::from(notice.data.nr), libc::SYS_symlink | libc::SYS_symlinkat);
+    let keeps_target = call == libc::SYS_renameat2 && e as u32 & libc::RENAME_NOREPLACE != 0;
     Some(match (paths.pop()?, paths.pop(), mode) {
         (to, Some(from), _) if keeps_target => Call::RenameNoReplace(from, to),
         (to, Some(from), _) => Call::Rename(from, to),
-        (path, _, None) if is_symlink => Call::Symlink(path),
+        (path, _, None) if call == libc::SYS_symlinkat => Call::Symlink(path),
         (path, _, None) => Call::Remove(path),
         (path, _, Some(mode)) => {
             let status = std::fs::read_to_string(process.join("status")).ok()?;

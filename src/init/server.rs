@@ -8,7 +8,7 @@ use crate::seccomp_notify::{self, Call, Outcome};
 use crate::warmup::Warmup;
 use crate::{
     boot, cgroup, command_log, commits, disk_limit, exec, exec_events, files, guest_only, inotify_replay, jdk, root,
-    shares, trust, user_env,
+    self_check, shares, trust, user_env,
 };
 use anyhow::{Context, Result};
 use sbx_protocol::channel::{Channel, Stream};
@@ -100,6 +100,9 @@ impl Server {
             Request::Replay(edits) => Ok(tokio::task::spawn_blocking(move || inotify_replay::replay(&edits)).await?),
             Request::LimitDisk(bytes) => disk_limit::limit(bytes),
             Request::SetClock(time) => boot::set_clock(time),
+            Request::SelfCheck(part, round) => {
+                tokio::task::spawn_blocking(move || self_check::run(part, round)).await?
+            }
             Request::Ping => Ok(()),
             Request::PowerOff => self.power_off().await,
             Request::EmergencyPowerOff => emergency_power_off(),

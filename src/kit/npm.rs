@@ -5,6 +5,7 @@ use anyhow::{Context, Result, ensure};
 use aws_lc_rs::digest::{SHA512, digest};
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
+use sbx_base::arch::Arch;
 use sbx_base::error::{Hinted, hinted};
 use sbx_base::progress::Progress;
 use sbx_detect::{Version, VersionReq};
@@ -24,18 +25,36 @@ pub struct Package {
     /// A version or a tag.
     version: String,
     /// The optional dependency that is taken in its place, and the one for an image with musl.
-    native: Option<String>,
-    musl: Option<String>,
+    native: Option<Builds>,
+    musl: Option<Builds>,
     pub into: String,
     /// Those that go in its `node_modules`. Each has the version that it, or one before it here, asks for.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     dependencies: Vec<String>,
 }
 
+/// The name of a package that is for one CPU, or one for each.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(untagged, expecting = "a package's name, or a list of them")]
+enum Builds {
+    One(String),
+    ForEachCpu(Vec<String>),
+}
+
+impl Builds {
+    fn names(&self) -> &[String] {
+        match self {
+            Self::One(name) => std::slice::from_ref(name),
+            Self::ForEachCpu(names) => names,
+        }
+    }
+}
+
 impl Package {
     /// Of all the packages that may be downloaded for it.
     pub fn names(&self) -> impl Iterator<Item = &str> {
-        [&self.package].into_iter().chain(&self.native).chain(&self.musl).chain(&self.dependencies).map(String::as_str)
+        let builds = self.native.iter().chain(&self.musl).flat_map(Builds::names);
+        [&self.package].into_iter().chain(builds).chain(&self.dependencies).map(String::as_str)
     }
 }
 
@@ -51,6 +70,8 @@ pub struct Registry<'a> {
     pub registries: &'a sbx_packages::Registries,
     /// `Authorization`, by the URL that it is for.
     pub logins: &'a [(Url, String)],
+    /// The guest's.
+    pub arch: Arch,
     pub progress: &'a dyn Progress,
 }
 
@@ -66,6 +87,9 @@ struct Index {
 struct Release {
     version: String,
     dist: Archive,
+    /// npm takes a list or a single name, and a `!` excludes one.
+    #[serde(default)]
+    cpu: serde_json::Value,
     #[serde(default)]
     dependencies: BTreeMap<String, String>,
     #[serde(default)]
@@ -92,6 +116,18 @@ impl Index {
 }
 
 impl Release {
+    fn runs_on(&self, arch: Arch) -> bool {
+        let own = match arch {
+            Arch::Amd64 => "x64",
+            Arch::Arm64 => "arm64",
+        };
+        let listed = self.cpu.as_array().map_or(std::slice::from_ref(&self.cpu), Vec::as_slice);
+        let (excluded, included): (Vec<_>, Vec<_>) =
+            listed.iter().filter_map(|name| name.as_str()).partition(|name| name.starts_with('!'));
+        let is_included = included.is_empty() || included.contains(&own) || included.contains(&"any");
+        is_included && excluded.iter().all(|name| &name[1..] != own)
+    }
+
     fn wants(&self, name: &str) -> Option<&String> {
         self.optional_dependencies.get(name).or(self.dependencies.get(name))
     }
@@ -142,16 +178,25 @@ impl Registry<'_> {
         self.release(name, version)
     }
 
+    fn build_for_guest(&self, package: &Package, release: &Release, builds: &Builds) -> Result<Release> {
+        for name in builds.names() {
+            let Some(wanted) = release.wants(name) else { continue };
+            let build = self.dependency(package, name, wanted)?;
+            if build.runs_on(self.arch) {
+                return Ok(build);
+            }
+        }
+        let (label, names) = (format!("{} {}", package.package, release.version), builds.names().join(" or "));
+        Err(hinted(format!("{label} has no {names} for {}", self.arch), "a newer version, or another --arch"))
+    }
+
     /// Its version, and what makes it up.
     pub fn resolve(&self, package: &Package, has_musl: bool) -> Result<(String, Vec<Download>)> {
         let release = self.release(&package.package, &package.version)?;
         let version = release.version.clone();
         let label = format!("{} {version}", package.package);
         let archive = match package.musl.as_ref().filter(|_| has_musl).or(package.native.as_ref()) {
-            Some(native) => {
-                let lack = || hinted(format!("{label} has no {native}"), "a newer version");
-                self.dependency(package, native, release.wants(native).ok_or_else(lack)?)?.dist
-            }
+            Some(builds) => self.build_for_guest(package, &release, builds)?.dist,
             None => release.dist.clone(),
         };
         let mut downloads = vec![Download { label, archive, into: package.into.clone() }];
@@ -160,6 +205,9 @@ impl Registry<'_> {
             // One list serves all of a package's versions, and not each has all of these.
             let Some(wanted) = releases.iter().find_map(|release| release.wants(name)) else { continue };
             let release = self.dependency(package, name, wanted)?;
+            if !release.runs_on(self.arch) {
+                continue;
+            }
             downloads.push(Download {
                 label: format!("{name} {}", release.version),
                 archive: release.dist.clone(),
@@ -188,6 +236,23 @@ impl Registry<'_> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_release_runs_where_npm_would_install_it() {
+        for (cpu, expected) in [
+            ("null", [true, true]),
+            ("[]", [true, true]),
+            (r#"["x64"]"#, [true, false]),
+            (r#""arm64""#, [false, true]),
+            (r#"["!arm64"]"#, [true, false]),
+            (r#"["any"]"#, [true, true]),
+            (r#"["arm", "ia32"]"#, [false, false]),
+        ] {
+            let text = format!(r#"{{"version": "1", "cpu": {cpu}, "dist": {{"tarball": "a:b", "integrity": ""}}}}"#);
+            let release: Release = serde_json::from_str(&text).unwrap();
+            assert_eq!(Arch::ALL.map(|arch| release.runs_on(arch)), expected, "{cpu}");
+        }
+    }
 
     #[test]
     fn a_tag_a_version_or_a_range_chooses_a_release() {

@@ -4,6 +4,7 @@ use crate::bundle::Wanted;
 use crate::descriptor::MAX_TEXT;
 use crate::{Bundle, KitRef, Origin, Permissions, Reference, docker, git};
 use anyhow::{Context, Result, ensure};
+use sbx_base::arch::Arch;
 use sbx_base::env::Env;
 use sbx_base::error::Hinted;
 use sbx_base::hash::sha256;
@@ -18,7 +19,11 @@ use std::path::{Path, PathBuf};
 
 const V3_DESCRIPTOR: &str = "vnd.docker.sandbox.kit.descriptor";
 
-pub struct Pins(PathBuf);
+pub struct Pins {
+    folder: PathBuf,
+    /// That of the guests that the kits are for.
+    arch: Arch,
+}
 
 /// `kits/pins.json`, by reference.
 #[derive(Default, Serialize, Deserialize)]
@@ -72,7 +77,7 @@ fn of_image(found: oci::Found, reference: &Reference) -> Result<(Bundle, Option<
     Ok((bundle, None))
 }
 
-fn fetch(env: &Env, reference: &Reference, scratch: &Path, progress: &dyn Progress) -> Result<Fetched> {
+fn fetch(env: &Env, reference: &Reference, arch: Arch, scratch: &Path, progress: &dyn Progress) -> Result<Fetched> {
     let _step = progress.wait(&format!("Getting {reference}"));
     let (pin, (bundle, overlay)) = match reference {
         Reference::BuiltIn(name) => anyhow::bail!("{name} is built in"),
@@ -82,7 +87,7 @@ fn fetch(env: &Env, reference: &Reference, scratch: &Path, progress: &dyn Progre
             git::read(repository, scratch, &Wanted::default()).map(|(commit, all)| (Some(commit), (all, None)))?
         }
         Reference::Image(source) => {
-            let found = oci::fetch(env, source, scratch, progress)?;
+            let found = oci::fetch(env, source, arch, scratch, progress)?;
             (Some(found.digest.clone()), of_image(found, reference)?)
         }
     };
@@ -108,20 +113,20 @@ fn fetch(env: &Env, reference: &Reference, scratch: &Path, progress: &dyn Progre
 }
 
 impl Pins {
-    pub fn new(home: &Home) -> Self {
-        Self(home.state.join("kits"))
+    pub fn new(home: &Home, arch: Arch) -> Self {
+        Self { folder: home.state.join("kits"), arch }
     }
 
     fn load(&self) -> Result<Stored> {
-        Ok(Stored::load(&self.0.join("pins.json"))?.unwrap_or_default())
+        Ok(Stored::load(&self.folder.join("pins.json"))?.unwrap_or_default())
     }
 
     fn edit<T>(&self, change: impl FnOnce(&mut Stored) -> Result<T>) -> Result<T> {
-        let _lock = versioned_file::lock_folder(&self.0, || ())?;
+        let _lock = versioned_file::lock_folder(&self.folder, || ())?;
         let mut all = self.load()?;
         let result = change(&mut all)?;
-        all.save(&self.0.join("pins.json"))?;
-        for entry in self.0.read_dir()?.flatten() {
+        all.save(&self.folder.join("pins.json"))?;
+        for entry in self.folder.read_dir()?.flatten() {
             let is_wanted = |files: &str| all.kits.values().any(|pin| pin.origin.files == files);
             if entry.file_name().to_string_lossy().strip_suffix(".tar").is_some_and(|files| !is_wanted(files)) {
                 std::fs::remove_file(entry.path())?;
@@ -140,7 +145,7 @@ impl Pins {
         if let Some(Pin { origin, .. }) = self.load()?.kits.remove(&reference.to_string()).filter(|_| is_pinned) {
             return Ok(Fetched { origin, files: None });
         }
-        let fetched = fetch(env, reference, tempfile::tempdir()?.path(), progress);
+        let fetched = fetch(env, reference, self.arch, tempfile::tempdir()?.path(), progress);
         let fetched = fetched.with_context(|| format!("cannot load the kit {reference}"));
         fetched.hint(
             "a folder, a ZIP, a git URL or an image with a kit.toml or spec.yaml; `sbx kit ls` has the built-in ones",
@@ -159,7 +164,7 @@ impl Pins {
     pub fn agree(&self, Fetched { origin, files }: &Fetched, permissions: &Permissions) -> Result<()> {
         self.edit(|all| {
             if let Some(files) = files {
-                versioned_file::write(&self.0.join(format!("{}.tar", origin.files)), files)?;
+                versioned_file::write(&self.folder.join(format!("{}.tar", origin.files)), files)?;
             }
             let earlier = all.kits.remove(&origin.reference.to_string()).filter(|pin| pin.origin == *origin);
             let agreed = earlier.into_iter().flat_map(|pin| pin.agreed).chain([consent(permissions)]).collect();
@@ -174,7 +179,7 @@ impl Pins {
     }
 
     pub fn bundle(&self, origin: &Origin) -> Result<Bundle> {
-        let path = self.0.join(format!("{}.tar", origin.files));
+        let path = self.folder.join(format!("{}.tar", origin.files));
         let mut bundle = Bundle::default();
         let read = File::open(&path).map_err(Into::into).and_then(|file| bundle.add_tar(file));
         let read = read.with_context(|| format!("cannot read {}", path.display()));

@@ -7,6 +7,7 @@ pub mod lock_table;
 mod message;
 pub mod relay;
 pub mod resync;
+pub mod self_check;
 pub mod shares;
 
 pub use command_report::{CommandReport, RanCommand, is_shell, shell_script};

@@ -52,6 +52,8 @@ pub enum Request {
     /// How many more bytes the host has room for. Past them, writes to the guest's disk fail.
     LimitDisk(u64),
     SetClock(SystemTime),
+    /// For a guest that has not been started. The number is the round's.
+    SelfCheck(crate::self_check::Part, u8),
     /// Shows that the guest still responds.
     Ping,
     /// Ends the programs, flushes everything and powers off. There is a reply only if that fails.

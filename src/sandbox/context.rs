@@ -4,8 +4,9 @@ use crate::config::Config;
 use crate::model::sandbox::Sandbox;
 use crate::model::snapshot_store::SnapshotStore;
 use crate::model::store::Store;
-use anyhow::Result;
+use anyhow::{Context as _, Result};
 use clap::ValueEnum;
+use sbx_base::arch::Arch;
 use sbx_base::env::Env;
 use sbx_base::error::hinted;
 use sbx_base::home::Home;
@@ -15,22 +16,25 @@ use sbx_kit::Pins;
 use sbx_packages::Registries;
 use sbx_vmm::BackendChoice;
 use std::path::PathBuf;
-use std::sync::Once;
+use std::sync::{Arc, Once};
 
+#[derive(Clone)]
 pub struct Context<'a> {
     pub env: &'a Env,
     pub progress: &'a dyn Progress,
     pub home: Home,
-    pub config: Config,
+    pub config: Arc<Config>,
     pub store: Store,
     pub snapshots: SnapshotStore,
     pub templates: SnapshotStore,
     pub cache: Cache,
     /// From `--backend` or `SBX_BACKEND`. It outranks what a sandbox or the config says.
     pub backend: Option<BackendChoice>,
+    /// From `--arch` or `SBX_ARCH`.
+    pub asked_arch: Option<Arch>,
     /// From `--cold`.
     pub is_cold: bool,
-    pub(crate) emulation_warning: Once,
+    pub(crate) emulation_warning: Arc<Once>,
 }
 
 fn backend_variable(env: &Env) -> Result<Option<BackendChoice>> {
@@ -48,19 +52,22 @@ impl<'a> Context<'a> {
 
     pub(crate) fn at(home: Home, env: &'a Env, progress: &'a dyn Progress) -> Result<Self> {
         let backend = backend_variable(env)?;
+        let asked_arch = env.var("SBX_ARCH").filter(|value| !value.trim().is_empty()).map(|value| value.parse());
+        let asked_arch = asked_arch.transpose().context("cannot use SBX_ARCH")?;
         let config = Config::load(&home)?;
         sbx_base::disk_reserve::configure(config.disk_reserve);
         Ok(Self {
             env,
             progress,
-            config,
+            config: config.into(),
             store: Store::new(&home),
             snapshots: SnapshotStore::snapshots(&home),
             templates: SnapshotStore::templates(&home),
-            cache: Cache::new(&home.cache),
+            cache: Cache::new(&home.cache, asked_arch.unwrap_or(Arch::HOST)),
+            asked_arch,
             backend,
             is_cold: false,
-            emulation_warning: Once::new(),
+            emulation_warning: Arc::new(Once::new()),
             home,
         })
     }
@@ -68,6 +75,17 @@ impl<'a> Context<'a> {
     /// Applies `--backend` and `--cold`.
     pub fn with_boot_flags(self, backend: Option<BackendChoice>, is_cold: bool) -> Self {
         Self { backend: backend.or(self.backend), is_cold, ..self }
+    }
+
+    /// Applies `--arch`, or follows a sandbox that exists.
+    pub fn with_arch(&self, arch: Option<Arch>) -> Self {
+        let cache = Cache::new(&self.home.cache, arch.unwrap_or(self.arch()));
+        Self { asked_arch: arch.or(self.asked_arch), cache, ..self.clone() }
+    }
+
+    /// That of the images that this command builds.
+    pub fn arch(&self) -> Arch {
+        self.cache.arch
     }
 
     /// The backend for a guest that has no choice of its own yet.
@@ -80,7 +98,7 @@ impl<'a> Context<'a> {
         if self.is_cold || self.config.cold { None } else { Some(self.writable_cache()) }
     }
 
-    fn writable_cache(&self) -> PathBuf {
+    pub(crate) fn writable_cache(&self) -> PathBuf {
         let is_writable = rustix::fs::access(&self.home.cache, rustix::fs::Access::WRITE_OK).is_ok();
         if is_writable { self.home.cache.clone() } else { self.home.state.join("cache") }
     }
@@ -90,7 +108,7 @@ impl<'a> Context<'a> {
     }
 
     pub fn pins(&self) -> Pins {
-        Pins::new(&self.home)
+        Pins::new(&self.home, self.arch())
     }
 
     /// `image` supplies what neither the config nor the host's clients say.

@@ -40,6 +40,8 @@ pub struct SupervisorConfig {
     pub caller_secrets: CallerSecrets,
     /// The warm cache's folder. Absent for a cold start.
     pub warm_cache: Option<PathBuf>,
+    /// Why, if the host has failed its check of that.
+    pub cannot_restore: Option<String>,
     pub audit: sbx_audit::Settings,
     pub packages: sbx_packages::Cache,
     pub disk_reserve: Option<Size>,

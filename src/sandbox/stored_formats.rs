@@ -9,6 +9,7 @@ use crate::project::{Project, Trust};
 use crate::{client, removal};
 use regex::Regex;
 use sbx_audit::Filter;
+use sbx_base::arch::Arch;
 use sbx_base::size::Size;
 use sbx_kit::Pins;
 use sbx_mcp::{Catalog, Place};
@@ -24,6 +25,7 @@ const INDEX: &[(&str, &str, u32, &str)] = &[
     ("api/tokens.rs", "Stored", 1, "home/api.json"),
     ("audit/lib.rs", "", 1, "home/audit/demo/head"),
     ("audit/hmac.rs", "Stored", 1, "home/audit-key.json"),
+    ("sandbox/build/host_check/mod.rs", "Verdicts", 1, "cache/host-checks.json"),
     ("sandbox/config.rs", "", 1, "home/config.toml"),
     ("image/lib.rs", "Manifest", 1, "home/sandboxes/demo/image/manifest.json"),
     ("kit/descriptor.rs", "", 1, "greeter/kit.toml"),
@@ -142,7 +144,7 @@ fn a_project_that_was_trusted_still_is() {
 #[test]
 fn a_kit_opens_and_has_the_pin_that_it_had() {
     let fixtures = Fixtures::new();
-    let pins = Pins::new(&fixtures.home());
+    let pins = Pins::new(&fixtures.home(), Arch::HOST);
     let pinned = pins.list().unwrap().remove(0);
     let files = pins.bundle(&pinned).unwrap().pack().unwrap();
     assert_eq!(format!("sha256:{}", sbx_base::hash::sha256(&files)), pinned.pin);
@@ -203,7 +205,8 @@ fn a_sandbox_and_a_clone_open() {
     );
     assert_eq!((&*spec.kits.refs()[1].args["greeting"], spec.limits.max_upload), ("hi", Some(Size::mib(1024))));
     assert_eq!((usage.written, usage.sent, usage.received), (16, 271, 627));
-    let sbx_image::Manifest { id, registries, .. } = demo.image().manifest().unwrap();
+    let sbx_image::Manifest { id, arch, registries, .. } = demo.image().manifest().unwrap();
+    assert_eq!(arch, Arch::Amd64);
     assert_eq!(
         (&*id, registries.npm.unwrap().as_str()),
         ("05600d97d0faeb5a9cb99d7bf210f620", "https://npm.example.com/")

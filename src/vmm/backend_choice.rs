@@ -1,6 +1,8 @@
 //! Which backend runs a guest.
 
+use crate::{HYPERVISOR_NAME, Hypervisor};
 use anyhow::{Context, Result};
+use sbx_base::error::hinted;
 use serde::{Deserialize, Serialize};
 
 /// The backend that the user asks for.
@@ -12,7 +14,7 @@ pub enum BackendChoice {
     Auto,
     /// sbx's own VMM on KVM, or fail
     Kvm,
-    /// QEMU, with KVM if there is any
+    /// QEMU, with KVM or a Mac's hypervisor if there is any
     Qemu,
     /// QEMU's software emulation: slower, and a weaker boundary
     Tcg,
@@ -24,7 +26,7 @@ pub enum BackendChoice {
 pub enum BackendKind {
     /// sbx's own VMM.
     Kvm,
-    /// QEMU with KVM.
+    /// QEMU with the host's hypervisor.
     Qemu,
     Tcg,
 }
@@ -44,7 +46,7 @@ pub struct BackendPlan {
     /// To be tried in order.
     pub kinds: &'static [BackendKind],
     /// Set if emulation is a last resort.
-    pub why_no_kvm: Option<anyhow::Error>,
+    pub why_emulated: Option<anyhow::Error>,
 }
 
 impl BackendChoice {
@@ -68,19 +70,22 @@ impl BackendChoice {
         )
     }
 
-    /// `check_kvm` is not called if the user asked for emulation.
-    pub fn plan(self, check_kvm: impl FnOnce() -> Result<()>) -> Result<BackendPlan> {
+    /// `check_hypervisor` is not called if the user asked for emulation.
+    pub fn plan(self, check_hypervisor: impl FnOnce() -> Result<Hypervisor>) -> Result<BackendPlan> {
         if self == Self::Tcg {
-            return Ok(BackendPlan { kinds: &[BackendKind::Tcg], why_no_kvm: None });
+            return Ok(BackendPlan { kinds: &[BackendKind::Tcg], why_emulated: None });
         }
-        let kinds: &[BackendKind] = match (self, check_kvm()) {
-            (Self::Kvm, Err(error)) => return Err(error).context("cannot use KVM"),
-            (_, Err(error)) => return Ok(BackendPlan { kinds: &[BackendKind::Tcg], why_no_kvm: Some(error) }),
-            (Self::Kvm, Ok(())) => &[BackendKind::Kvm],
-            (Self::Qemu, Ok(())) => &[BackendKind::Qemu],
-            (_, Ok(())) => &[BackendKind::Kvm, BackendKind::Qemu],
+        let kinds: &[BackendKind] = match (self, check_hypervisor()) {
+            (Self::Kvm, Err(error)) => return Err(error).context(format!("cannot use {HYPERVISOR_NAME}")),
+            (_, Err(error)) => return Ok(BackendPlan { kinds: &[BackendKind::Tcg], why_emulated: Some(error) }),
+            (Self::Kvm, Ok(Hypervisor::ForQemu)) => {
+                return Err(hinted("sbx's own VMM needs Linux and KVM", "--backend auto"));
+            }
+            (Self::Kvm, Ok(Hypervisor::ForBoth)) => &[BackendKind::Kvm],
+            (Self::Auto, Ok(Hypervisor::ForBoth)) => &[BackendKind::Kvm, BackendKind::Qemu],
+            (_, Ok(_)) => &[BackendKind::Qemu],
         };
-        Ok(BackendPlan { kinds, why_no_kvm: None })
+        Ok(BackendPlan { kinds, why_emulated: None })
     }
 }
 
@@ -99,8 +104,14 @@ mod tests {
     #[test]
     fn only_auto_has_a_second_try_and_that_is_still_on_kvm() {
         let with_kvm = [BackendChoice::Auto, BackendChoice::Kvm, BackendChoice::Qemu]
-            .map(|choice| choice.plan(|| Ok(())).unwrap().kinds);
+            .map(|choice| choice.plan(|| Ok(Hypervisor::ForBoth)).unwrap().kinds);
         assert_eq!(with_kvm, [&[BackendKind::Kvm, BackendKind::Qemu][..], &[BackendKind::Kvm], &[BackendKind::Qemu]]);
+    }
+
+    #[test]
+    fn a_mac_has_only_qemu() {
+        let on_a_mac = |choice: BackendChoice| choice.plan(|| Ok(Hypervisor::ForQemu)).ok().map(|plan| plan.kinds);
+        assert_eq!([BackendChoice::Auto, BackendChoice::Kvm].map(on_a_mac), [Some(&[BackendKind::Qemu][..]), None]);
     }
 
     #[test]

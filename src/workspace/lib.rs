@@ -22,6 +22,7 @@ mod path_key;
 mod process;
 mod quota;
 mod rooted_dirs;
+pub mod self_check;
 pub mod server;
 mod share;
 mod transport;

@@ -69,6 +69,12 @@ pub fn backend() -> String {
     std::env::var("SBX_TEST_BACKEND").unwrap_or("tcg".into())
 }
 
+/// That of the guests, as `--arch` has it.
+pub fn arch() -> String {
+    let own = if cfg!(target_arch = "aarch64") { "arm64" } else { "amd64" };
+    std::env::var("SBX_TEST_ARCH").unwrap_or(own.into())
+}
+
 pub fn is_emulated() -> bool {
     backend() == "tcg"
 }
@@ -206,6 +212,7 @@ impl Rig {
             command.env_remove(name);
         }
         command.env("SBX_HOME", self.root.join("home")).env("SBX_CACHE_DIR", cache()).env("SBX_BACKEND", backend());
+        command.env("SBX_ARCH", arch());
         // No notification reaches the desktop of whoever runs the tests.
         command.env("DBUS_SESSION_BUS_ADDRESS", format!("unix:path={}/bus", self.root.display()));
         command.current_dir(&self.workspace).envs(self.env.iter().cloned());

@@ -6,6 +6,7 @@ use crate::{Ui, parse};
 use anyhow::Result;
 use clap::ValueHint;
 use clap::builder::{PossibleValue, StringValueParser, TypedValueParser};
+use sbx_base::arch::Arch;
 use sbx_base::size::Size;
 use sbx_base::time::HumanDuration;
 use sbx_kit::{Auth, Kit};
@@ -90,6 +91,9 @@ pub struct Args {
     /// Boot the guest, instead of restoring one that has booted
     #[arg(long)]
     cold: bool,
+    /// The guest's architecture, amd64 or arm64. The one that is not the host's is emulated [default: $SBX_ARCH, or the host's]
+    #[arg(long, value_parser = parse::<Arch>)]
+    arch: Option<Arch>,
     /// The backend that runs the VM [default: $SBX_BACKEND, or auto]
     #[arg(long, ignore_case = true)]
     backend: Option<BackendChoice>,
@@ -201,7 +205,7 @@ impl TypedValueParser for AgentParser {
 
 impl Args {
     pub fn with_boot_flags<'a>(&self, ctx: Context<'a>) -> Context<'a> {
-        ctx.with_boot_flags(self.backend, self.cold)
+        ctx.with_boot_flags(self.backend, self.cold).with_arch(self.arch)
     }
 
     pub fn find_or_create(self, ctx: &Context<'_>, purpose: Purpose, is_detached: bool) -> Result<RunningSandbox> {

@@ -2,6 +2,7 @@
 
 use crate::{Ui, parse};
 use anyhow::Result;
+use sbx_base::arch::Arch;
 use sbx_base::progress::Progress;
 use sbx_image::oci;
 use sbx_kit::{Assignment, Reference};
@@ -22,6 +23,9 @@ pub struct Args {
     /// Build on this OCI image or Dockerfile instead
     #[arg(long, value_name = "REF", value_parser = parse::<oci::Source>)]
     image: Option<oci::Source>,
+    /// For guests of this architecture, amd64 or arm64 [default: $SBX_ARCH, or the host's]
+    #[arg(long, value_parser = parse::<Arch>)]
+    arch: Option<Arch>,
     /// Approve what the kits ask for
     #[arg(short, long)]
     yes: bool,
@@ -31,6 +35,7 @@ pub struct Args {
 }
 
 pub fn run(ui: &Ui, ctx: &Context<'_>, args: Args) -> Result<u8> {
+    let ctx = &ctx.with_arch(args.arch);
     let mut agents = args.agents;
     let mut stacks = Vec::new();
     if agents.is_empty() {
@@ -44,6 +49,7 @@ pub fn run(ui: &Ui, ctx: &Context<'_>, args: Args) -> Result<u8> {
         options.set_agent(&agent)?;
         stacks.push(create::kits_and_image(ctx, &options, &Default::default(), &Default::default())?);
     }
+    build::host_check::forget_failures(ctx)?;
     build::prepare_backend(ctx)?;
     if args.update {
         match &args.image {

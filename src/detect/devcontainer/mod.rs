@@ -13,6 +13,7 @@ use crate::image_name::is_reference;
 use crate::project::{Folder, Project};
 use crate::{ToolSpec, one_line, quoted};
 use anyhow::{Context, Result, ensure};
+use sbx_base::arch::Arch;
 use serde_json::Value;
 use std::collections::BTreeMap;
 use std::path::Path;
@@ -111,7 +112,7 @@ impl DevContainer {
             ensure!(is_reference(image), "{} is not an image in a registry", quoted(image));
         }
         let base_image = match &self.build {
-            Some(build) => build.inputs()?.base_image,
+            Some(build) => build.inputs(Arch::HOST)?.base_image,
             None => self.image.clone(),
         };
         self.image_tools = base_image.as_deref().map(tools::in_image).unwrap_or_default();

@@ -7,17 +7,8 @@ use crate::{VersionReq, quoted};
 use anyhow::Result;
 
 /// What each toolchain has, or only an editor needs.
-const INCLUDED: &[&str] = &[
-    "cargo",
-    "clippy",
-    "rust-analyzer",
-    "rust-docs",
-    "rust-src",
-    "rust-std",
-    "rustc",
-    "rustfmt",
-    "x86_64-unknown-linux-gnu",
-];
+const INCLUDED: &[&str] =
+    &["cargo", "clippy", "rust-analyzer", "rust-docs", "rust-src", "rust-std", "rustc", "rustfmt"];
 
 /// TOML, or in the older form only a channel.
 pub fn toolchain(source: &mut Source<'_>) -> Result<()> {
@@ -31,7 +22,9 @@ pub fn toolchain(source: &mut Source<'_>) -> Result<()> {
             source.note("names a toolchain by its path, which sbx ignores");
         }
         let extras = ["targets", "components"].into_iter().flat_map(|key| one_or_many(&settings["toolchain"][key]));
-        let lacking = extras.filter_map(scalar).filter(|name| !INCLUDED.contains(&name.as_str()));
+        let own_target = format!("{}-unknown-linux-gnu", sbx_base::arch::Arch::HOST.machine());
+        let lacking =
+            extras.filter_map(scalar).filter(|name| !INCLUDED.contains(&name.as_str()) && *name != own_target);
         if let Some(names) = sbx_base::text::some_of(lacking.map(|name| quoted(&name)), 5) {
             source.note(format_args!("asks for {names}, which sbx does not install"));
         }

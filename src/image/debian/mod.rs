@@ -10,6 +10,7 @@ pub use catalogue::{Catalogue, Package};
 use crate::download::Downloader;
 use anyhow::{Context, Result, anyhow};
 use release::{DEBIAN_KEYS, Release};
+use sbx_base::arch::Arch;
 use sbx_base::progress::{Progress, Step};
 use sbx_net::HostNetwork;
 use sbx_packages::Registries;
@@ -20,7 +21,6 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use url::Url;
 
 pub use sbx_packages::DEBIAN_SUITE as SUITE;
-const COMPONENT: &str = "main/binary-amd64";
 const MAX_RELEASE: u64 = 4 << 20;
 const PARALLEL_DOWNLOADS: usize = 16;
 
@@ -32,10 +32,15 @@ struct Index {
 }
 
 pub struct Archive {
+    pub arch: Arch,
     downloader: Downloader,
     indexes: Vec<Index>,
     /// Packages wait here until the build is done, so that an interrupted one need not fetch them again.
     downloads: PathBuf,
+}
+
+fn component(arch: Arch) -> String {
+    format!("main/binary-{arch}")
 }
 
 fn suites<'a>(registries: &'a Registries, release: &'a str) -> impl Iterator<Item = (&'a Url, String)> {
@@ -54,6 +59,7 @@ pub fn sources(registries: &Registries, release: &str) -> String {
 
 impl Archive {
     pub fn open(
+        arch: Arch,
         registries: &Registries,
         network: &HostNetwork,
         downloads: &Path,
@@ -61,9 +67,9 @@ impl Archive {
     ) -> Result<Self> {
         let downloader = Downloader::new(network);
         let step = progress.step("Reading Debian's package index", None);
-        let indexes = suites(registries, SUITE).map(|(url, suite)| Index::fetch(&downloader, url, suite, &*step));
+        let indexes = suites(registries, SUITE).map(|(url, suite)| Index::fetch(&downloader, url, suite, arch, &*step));
         let indexes = indexes.collect::<Result<_>>()?;
-        Ok(Self { downloader, indexes, downloads: downloads.into() })
+        Ok(Self { arch, downloader, indexes, downloads: downloads.into() })
     }
 
     /// Adds the security archive that apt's own package gives as its example, and returns its URL.
@@ -77,7 +83,7 @@ impl Archive {
             Ok(())
         })?;
         let url = security_archive(&examples).context("apt's package names no security archive")?;
-        self.indexes.push(Index::fetch(&self.downloader, &url, format!("{SUITE}-security"), &*step)?);
+        self.indexes.push(Index::fetch(&self.downloader, &url, format!("{SUITE}-security"), self.arch, &*step)?);
         Ok(url)
     }
 
@@ -91,7 +97,7 @@ impl Archive {
             let path = |file: &str| apt_list_path(&seen_from_guest(&index.archive), &index.suite, file);
             [
                 (path("InRelease"), &index.release[..]),
-                (path(&format!("{COMPONENT}/Packages")), index.packages.as_bytes()),
+                (path(&format!("{}/Packages", component(self.arch))), index.packages.as_bytes()),
             ]
         })
     }
@@ -132,7 +138,7 @@ impl Archive {
 
     fn download(&self, package: &Package<'_>, step: &dyn Step) -> Result<Vec<u8>> {
         let expected = package.expected();
-        let path = self.downloads.join(package.name);
+        let path = self.downloads.join(format!("{}_{}", package.name, self.arch));
         if let Some(kept) = std::fs::read(&path).ok().filter(|bytes| expected.matches(bytes)) {
             step.advance(expected.size);
             return Ok(kept);
@@ -145,14 +151,15 @@ impl Archive {
 }
 
 impl Index {
-    fn fetch(downloader: &Downloader, archive: &Url, suite: String, step: &dyn Step) -> Result<Self> {
+    fn fetch(downloader: &Downloader, archive: &Url, suite: String, arch: Arch, step: &dyn Step) -> Result<Self> {
+        let component = component(arch);
         let url = archive.join(&format!("dists/{suite}/InRelease"))?;
         let release = downloader.unchecked(&url, MAX_RELEASE)?;
         let verified = Release::verify(&release, DEBIAN_KEYS, &suite, time::OffsetDateTime::now_utc());
         let expected =
-            verified.with_context(|| format!("cannot trust {url}"))?.file(&format!("{COMPONENT}/Packages.xz"))?;
+            verified.with_context(|| format!("cannot trust {url}"))?.file(&format!("{component}/Packages.xz"))?;
         // The copy under its hash cannot change while a mirror is being updated, but not every mirror has it.
-        let get = |file: &str| downloader.checked(&url.join(&format!("{COMPONENT}/{file}"))?, &expected, step);
+        let get = |file: &str| downloader.checked(&url.join(&format!("{component}/{file}"))?, &expected, step);
         let compressed = get(&format!("by-hash/SHA256/{}", expected.sha256)).or_else(|_| get("Packages.xz"))?;
         let mut packages = String::new();
         sbx_base::decompress::reader(&compressed[..])?.read_to_string(&mut packages)?;

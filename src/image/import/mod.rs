@@ -87,7 +87,7 @@ pub fn build(source: &Source, found: Found, debian: &Base, target: &Base, progre
     let env = settings::variables(env);
     settings::adapt(&mut root, &env)?;
     accounts::add_agent(&mut root)?;
-    tools::lend(&mut root, &debian.root())?;
+    tools::lend(&mut root, &debian.root(), debian.manifest()?.arch)?;
     let suite = settings::take_over_apt(&mut root);
     root.image.finish(&root.tree)?;
 

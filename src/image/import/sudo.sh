@@ -40,5 +40,5 @@ case $shell:$# in
 -s:0) set -- /bin/bash ;;
 esac
 # as-root is a dynamic loader that is setuid, for the agent's group alone.
-exec /.sbx/as-root --library-path /.sbx/usr/lib/x86_64-linux-gnu /.sbx/usr/sbin/setpriv \
+exec /.sbx/as-root --library-path /.sbx/usr/lib /.sbx/usr/sbin/setpriv \
     --reuid "$uid" --regid "$gid" --init-groups -- "$@"

@@ -1,6 +1,6 @@
 //! Lends an image the kernel's modules, and the programs that sbx relies on, from its own base.
 //!
-//! They keep Debian's paths and libraries under one folder, so they work whatever C library the image has.
+//! They keep Debian's libraries under one folder, so they work whatever C library the image has.
 
 use super::Root;
 use crate::erofs;
@@ -8,6 +8,7 @@ use crate::tree::{Attributes, Body, Tree, with_mode};
 use anyhow::{Context, Result};
 use object::read::elf::{Dyn, FileHeader};
 use object::{Endianness, elf};
+use sbx_base::arch::Arch;
 use sbx_protocol::{AGENT_ID, SYSTEM_PATH, TOOLS};
 use std::fs::File;
 use std::path::Path;
@@ -16,8 +17,7 @@ pub const RUN: &str = include_str!("run.sh");
 pub const SUDO: &str = include_str!("sudo.sh");
 pub const MODPROBE: &str = include_str!("modprobe.sh");
 
-const LOADER: &str = "/lib64/ld-linux-x86-64.so.2";
-const LIBRARIES: &str = "/usr/lib/x86_64-linux-gnu";
+const LOADER: &str = "/usr/bin/ld.so";
 /// kmod loads it only once it meets a module.
 const UNLISTED_LIBRARY: &str = "liblzma.so.5";
 const KERNELS_HELPER: &str = "/sbin/modprobe";
@@ -31,6 +31,7 @@ const FOR_BASH: [&str; 2] = ["/usr/lib/locale/C.utf8", "/usr/share/terminfo"];
 struct ToolInjector<'a> {
     file: File,
     tree: Tree,
+    arch: Arch,
     root: &'a mut Root,
 }
 
@@ -70,8 +71,8 @@ impl ToolInjector<'_> {
     }
 
     fn library(&mut self, name: &str) -> Result<()> {
-        let from = format!("{LIBRARIES}/{name}");
-        let to = format!("{TOOLS}{LIBRARIES}/{name}");
+        let from = format!("/{}/{name}", self.arch.library_folder());
+        let to = format!("{TOOLS}/usr/lib/{name}");
         if self.root.has(&to) { Ok(()) } else { self.with_libraries(&from, &to) }
     }
 }
@@ -80,7 +81,7 @@ fn places(program: &str) -> impl Iterator<Item = String> {
     SYSTEM_PATH.split(':').map(move |folder| format!("{folder}/{program}"))
 }
 
-pub fn lend(root: &mut Root, base: &Path) -> Result<()> {
+pub fn lend(root: &mut Root, base: &Path, arch: Arch) -> Result<()> {
     let file = File::open(base)?;
     let at = |path: &str| format!("{TOOLS}{path}");
     let tree = erofs::read(&file).with_context(|| format!("cannot read {}", base.display()))?;
@@ -96,7 +97,7 @@ pub fn lend(root: &mut Root, base: &Path) -> Result<()> {
         }
     }
 
-    let mut injector = ToolInjector { file, tree, root };
+    let mut injector = ToolInjector { file, tree, arch, root };
     for name in PROGRAMS {
         let from = Some(format!("/usr/bin/{name}")).filter(|path| injector.tree.find(path).is_some());
         injector.with_libraries(&from.unwrap_or(format!("/usr/sbin/{name}")), &at(&format!("/usr/sbin/{name}")))?;

@@ -2,6 +2,7 @@
 
 use super::digest::Digest;
 use anyhow::{Context, Result};
+use sbx_base::arch::Arch;
 use sbx_base::error::hinted;
 use sbx_base::text::{printable, some_of};
 use serde::de::DeserializeOwned;
@@ -14,8 +15,6 @@ pub const MANIFEST_TYPES: &str = "application/vnd.oci.image.index.v1+json, \
     application/vnd.docker.distribution.manifest.v2+json";
 pub const CONFIG_TYPES: [&str; 2] =
     ["application/vnd.oci.image.config.v1+json", "application/vnd.docker.container.image.v1+json"];
-/// The guest's.
-const PLATFORM: &str = "linux/amd64";
 
 pub fn parse<T: DeserializeOwned>(bytes: &[u8], what: &str) -> Result<T> {
     let parsed = serde_json::from_slice(bytes.strip_prefix(b"\xef\xbb\xbf").unwrap_or(bytes));
@@ -45,16 +44,20 @@ impl Platform {
         !["", "unknown"].contains(&self.architecture.as_str())
     }
 
-    pub fn check(&self) -> Result<()> {
-        if self.is_stated() && self.name() != PLATFORM { Err(wrong_platform([self.name()])) } else { Ok(()) }
+    fn is_for(&self, guest: Arch) -> bool {
+        self.os == "linux" && self.architecture == guest.name()
+    }
+
+    pub fn check(&self, guest: Arch) -> Result<()> {
+        if self.is_stated() && !self.is_for(guest) { Err(wrong_platform([self.name()], guest)) } else { Ok(()) }
     }
 }
 
-fn wrong_platform(platforms: impl IntoIterator<Item = String>) -> anyhow::Error {
+fn wrong_platform(platforms: impl IntoIterator<Item = String>, guest: Arch) -> anyhow::Error {
     let theirs = some_of(platforms, 8).unwrap_or("no platform".into());
     hinted(
-        format!("it is for another architecture: {theirs}, and a sandbox is {PLATFORM}"),
-        format!("build or pull it with `--platform {PLATFORM}`"),
+        format!("it is for another architecture: {theirs}, and the sandbox is linux/{guest}"),
+        format!("build or pull it with `--platform linux/{guest}`, or pass another --arch"),
     )
 }
 
@@ -84,14 +87,14 @@ pub struct Manifest {
 }
 
 /// The entry for a guest: the one that asks least of its CPU, or else one for any platform.
-pub fn choose(entries: &[Descriptor]) -> Result<&Descriptor> {
+pub fn choose(entries: &[Descriptor], guest: Arch) -> Result<&Descriptor> {
     let stated =
         || entries.iter().filter_map(|entry| Some((entry, entry.platform.as_ref().filter(|p| p.is_stated())?)));
-    let ours = stated().filter(|(_, platform)| platform.name() == PLATFORM);
+    let ours = stated().filter(|(_, platform)| platform.is_for(guest));
     let best = ours.min_by_key(|(_, platform)| &platform.variant).map(|(entry, _)| entry);
     best.or_else(|| entries.iter().find(|entry| entry.platform.is_none()))
         .or_else(|| entries.first().filter(|_| stated().next().is_none()))
-        .ok_or_else(|| wrong_platform(stated().map(|(_, platform)| platform.name())))
+        .ok_or_else(|| wrong_platform(stated().map(|(_, platform)| platform.name()), guest))
 }
 
 #[derive(Default, Deserialize)]

@@ -21,6 +21,7 @@ use digest::Digest;
 use documents::{CONFIG_TYPES, Descriptor, ImageConfig, Manifest, Saved, parse};
 use local::Local;
 use registry::Registry;
+use sbx_base::arch::Arch;
 use sbx_base::env::Env;
 use sbx_base::error::{Report, hinted};
 use sbx_base::progress::Progress;
@@ -104,17 +105,17 @@ fn read_document(inner: impl Read) -> Result<Vec<u8>> {
 }
 
 /// Reads the manifest and the config. A layer is fetched when it is opened, into a nameless file in `scratch`.
-pub fn fetch(env: &Env, source: &Source, scratch: &Path, progress: &dyn Progress) -> Result<Found> {
+pub fn fetch(env: &Env, source: &Source, arch: Arch, scratch: &Path, progress: &dyn Progress) -> Result<Found> {
     let _step = progress.wait(&format!("Reading {source}"));
     std::fs::create_dir_all(scratch)?;
     let pin = source.digest().map(str::parse).transpose()?;
     let found = match source {
         Source::Registry(reference) => {
             Registry::open(reference, &sbx_net::HostNetwork::load(env)?, login::settings_path(env))
-                .and_then(|registry| from_registry(registry, reference.tag().unwrap_or_default(), pin, scratch))
+                .and_then(|registry| from_registry(registry, reference.tag().unwrap_or_default(), pin, arch, scratch))
         }
         Source::Local { path, name, .. } => {
-            Local::open(path, scratch).and_then(|local| from_local(local, name.as_deref(), pin, scratch))
+            Local::open(path, scratch).and_then(|local| from_local(local, name.as_deref(), pin, arch, scratch))
         }
     };
     found.map_err(tamed).with_context(|| format!("cannot read {source}"))
@@ -126,11 +127,11 @@ pub fn tamed(error: anyhow::Error) -> anyhow::Error {
     Report { message: printable(&message).chars().take(1000).collect(), hint }.into()
 }
 
-fn from_registry(registry: Registry, tag: &str, pin: Option<Digest>, scratch: &Path) -> Result<Found> {
+fn from_registry(registry: Registry, tag: &str, pin: Option<Digest>, arch: Arch, scratch: &Path) -> Result<Found> {
     let bytes = registry.manifest(&pin.as_ref().map_or(tag.into(), Digest::to_string))?;
     let digest = pin.unwrap_or_else(|| Digest::of(&bytes));
     digest.check(&bytes[..])?;
-    descend(Store::Registry(registry.into()), &digest, &bytes, scratch)
+    descend(Store::Registry(registry.into()), &digest, &bytes, arch, scratch)
 }
 
 /// Those of `images` that go by `wanted`. Without a name there must be only one.
@@ -152,11 +153,11 @@ fn named<T>(mut images: Vec<T>, wanted: Option<&str>, names: impl Fn(&T) -> Vec<
     Err(hinted(message, choices.unwrap_or("save the image again".into())))
 }
 
-fn from_local(local: Local, name: Option<&str>, pin: Option<Digest>, scratch: &Path) -> Result<Found> {
+fn from_local(local: Local, name: Option<&str>, pin: Option<Digest>, arch: Arch, scratch: &Path) -> Result<Found> {
     let index = local.find("index.json").map(|index| parse::<Manifest>(&read_document(index)?, "index.json"));
     let mut entries = index.transpose()?.unwrap_or_default().manifests;
     if entries.is_empty() {
-        return from_saved(local, name, pin, scratch);
+        return from_saved(local, name, pin, arch, scratch);
     }
     let names =
         |entry: &Descriptor| NAME_ANNOTATIONS.iter().filter_map(|key| entry.annotations.get(*key).cloned()).collect();
@@ -164,15 +165,15 @@ fn from_local(local: Local, name: Option<&str>, pin: Option<Digest>, scratch: &P
     entries.dedup_by(|a, b| name.is_none() && a.digest == b.digest);
     let digest = match pin {
         Some(digest) => digest,
-        None => documents::choose(&named(entries, name, names)?)?.digest.clone(),
+        None => documents::choose(&named(entries, name, names)?, arch)?.digest.clone(),
     };
     let store = Store::Local(local);
     let bytes = store.document(&digest, true)?;
-    descend(store, &digest, &bytes, scratch)
+    descend(store, &digest, &bytes, arch, scratch)
 }
 
 /// The format of `docker save` before Docker 25. An image's digest is that of its config.
-fn from_saved(local: Local, name: Option<&str>, pin: Option<Digest>, scratch: &Path) -> Result<Found> {
+fn from_saved(local: Local, name: Option<&str>, pin: Option<Digest>, arch: Arch, scratch: &Path) -> Result<Found> {
     let list =
         local.find("manifest.json").ok_or_else(|| hinted("it has no index.json or manifest.json", local::FORMS))?;
     let mut images: Vec<Saved> = parse(&read_document(list)?, "manifest.json")?;
@@ -194,11 +195,11 @@ fn from_saved(local: Local, name: Option<&str>, pin: Option<Digest>, scratch: &P
         layers
             .push((Descriptor { media_type, digest, size, platform: None, annotations: BTreeMap::new() }, Some(name)));
     }
-    found(Store::Local(local), &Digest::of(&bytes), (CONFIG_TYPES[1].into(), bytes), layers, scratch)
+    found(Store::Local(local), &Digest::of(&bytes), (CONFIG_TYPES[1].into(), bytes), layers, arch, scratch)
 }
 
 /// From an index or a manifest that has been checked, to the manifest for a guest.
-fn descend(store: Store, digest: &Digest, bytes: &[u8], scratch: &Path) -> Result<Found> {
+fn descend(store: Store, digest: &Digest, bytes: &[u8], arch: Arch, scratch: &Path) -> Result<Found> {
     let mut manifest = parse::<Manifest>(bytes, "manifest")?;
     let mut annotations = BTreeMap::new();
     for _ in 0..=MAX_NESTED_INDEXES {
@@ -206,7 +207,7 @@ fn descend(store: Store, digest: &Digest, bytes: &[u8], scratch: &Path) -> Resul
         if let Some(config) = manifest.config {
             let config = (config.media_type, store.document(&config.digest, false)?);
             let layers = manifest.layers.into_iter().map(|layer| (layer, None)).collect();
-            return Ok(Found { annotations, ..found(store, digest, config, layers, scratch)? });
+            return Ok(Found { annotations, ..found(store, digest, config, layers, arch, scratch)? });
         }
         if manifest.manifests.is_empty() {
             return Err(hinted(
@@ -214,7 +215,7 @@ fn descend(store: Store, digest: &Digest, bytes: &[u8], scratch: &Path) -> Resul
                 "push it again with a newer tool",
             ));
         }
-        let entry = documents::choose(&manifest.manifests)?;
+        let entry = documents::choose(&manifest.manifests, arch)?;
         annotations.extend(entry.annotations.clone());
         manifest = parse(&store.document(&entry.digest, true)?, "manifest")?;
     }
@@ -226,6 +227,7 @@ fn found(
     digest: &Digest,
     (config_type, config_bytes): (String, Vec<u8>),
     layers: Vec<(Descriptor, Option<String>)>,
+    arch: Arch,
     scratch: &Path,
 ) -> Result<Found> {
     ensure!(layers.len() <= MAX_LAYERS, "it has more than {MAX_LAYERS} layers");
@@ -235,7 +237,7 @@ fn found(
     );
     let is_image = CONFIG_TYPES.contains(&config_type.as_str());
     let image: ImageConfig = if is_image { parse(&config_bytes, "config")? } else { ImageConfig::default() };
-    image.platform.check()?;
+    image.platform.check(arch)?;
     let documents::Process { env, entrypoint, cmd } = image.config;
     let env = env.iter().filter_map(|entry| entry.split_once('=')).map(|(name, value)| (name.into(), value.into()));
     let store = Arc::new(store);

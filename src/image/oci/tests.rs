@@ -82,7 +82,7 @@ fn a_layout_gives_the_image_for_a_guest_or_says_what_it_has() {
     std::fs::create_dir_all(folder.path().join("blobs/sha256")).unwrap();
     files.0.iter().for_each(|(name, bytes)| std::fs::write(folder.path().join(name), bytes).unwrap());
     let source = format!("{}#both", folder.path().display()).parse().unwrap();
-    assert_eq!(content(fetch(&Env::default(), &source, folder.path(), &Silent)), "amd64");
+    assert_eq!(content(fetch(&Env::default(), &source, Arch::Amd64, folder.path(), &Silent)), "amd64");
 }
 
 #[test]

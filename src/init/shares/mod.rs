@@ -20,7 +20,7 @@ use std::fs::{self, File};
 use std::os::fd::AsFd;
 use std::path::Path;
 
-const DEVICE_ROOT: &str = "/run/sbx/shares";
+pub const DEVICE_ROOT: &str = "/run/sbx/shares";
 
 pub fn is_share(file: impl AsFd) -> bool {
     rustix::fs::fstatfs(file).is_ok_and(|found| found.f_type == libc::FUSE_SUPER_MAGIC)

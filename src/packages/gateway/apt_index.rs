@@ -6,6 +6,7 @@ use super::request::{RegistryRequest, blocking, segments};
 use crate::DEBIAN_SUITE;
 use crate::formats::listing::Release;
 use http_body_util::BodyExt;
+use sbx_base::arch::Arch;
 use sbx_base::sync::lock;
 use std::time::Duration;
 use url::Url;
@@ -54,15 +55,18 @@ impl RegistryRequest<'_> {
             ["pool", component, ..] => (DEBIAN_SUITE.into(), component.to_string()),
             _ => return None,
         };
+        // A package for all architectures is in each one's list.
+        let is_its_own = |arch: &Arch| self.url.path().ends_with(&format!("_{arch}.deb"));
+        let list = format!("{component}/binary-{}", Arch::ALL.into_iter().find(is_its_own).unwrap_or(Arch::HOST));
         let mut suites = lock(&self.gateway.apt_suites);
         if suites.keys().all(|(known, _)| known != root) {
             suites.insert((root.clone(), default_suite), Vec::new());
         }
         let ((_, suite), tried) = suites
             .iter_mut()
-            .find(|((known, _), tried)| known == root && !tried.contains(&component) && tried.len() < MAX_LISTS)?;
-        tried.push(component.clone());
-        root.join(&format!("dists/{suite}/{component}/binary-amd64/Packages.xz")).ok()
+            .find(|((known, _), tried)| known == root && !tried.contains(&list) && tried.len() < MAX_LISTS)?;
+        tried.push(list.clone());
+        root.join(&format!("dists/{suite}/{list}/Packages.xz")).ok()
     }
 
     /// Reads it through, which puts it in the cache. If that fails, the next list is tried.

@@ -321,7 +321,7 @@ mod tests {
             let sandbox = Sandbox { name: "new".parse().unwrap(), folder: root.path().join("new") };
             let (create::plan::Plan { spec, rules, .. }, _) = create::plan::Plan::without_flags(&ctx, Some(&folder)).unwrap();
             fs::create_dir_all(sandbox.image().0).unwrap();
-            let manifest = sbx_image::Manifest { id: String::new(), registries: Registries::default(), image: None, versions: Default::default(), env: Default::default() };
+            let manifest = sbx_image::Manifest { id: String::new(), arch: ctx.arch(), registries: Registries::default(), image: None, versions: Default::default(), env: Default::default() };
             manifest.save(&sandbox.image().manifest_path()).unwrap();
             spec.save(&sandbox.spec_path()).unwrap();
             rules.merge_into(&sandbox.policy_path()).unwrap();

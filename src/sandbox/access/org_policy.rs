@@ -72,7 +72,9 @@ pub(crate) fn check_org_policy(
     if !org.is_set() {
         return Ok(());
     }
-    let planned = || anyhow::Ok(ctx.backend.unwrap_or(spec.backend).plan(sbx_vmm::check_kvm)?.kinds[0]);
+    let arch = name.and_then(|name| ctx.store.find(name)?.arch().ok()).unwrap_or(ctx.arch());
+    let choice = ctx.backend.unwrap_or(spec.backend);
+    let planned = || anyhow::Ok(choice.plan(|| sbx_vmm::check_hypervisor(arch))?.kinds[0]);
     let backend = running.map_or_else(planned, Ok)?;
     let catalog = Catalog::open(&Catalog::path(&ctx.home))?;
     for request in org_requests(spec, disk, backend, &catalog) {

@@ -1,8 +1,9 @@
 //! Fills the cache: the base image, which is finished in a guest that has no workspace and no secrets.
 
-use super::backend::{with_backend, with_backend_from};
+use super::backend::{with_backend, with_unchecked_backend};
 use super::builder_guest::{COLD, as_root, in_guest, vm_config};
 use super::debian_archive::{DebianArchive, Opened};
+use super::host_check::{self, Check};
 use super::warm_kernel;
 use crate::context::Context;
 use crate::machine::console::Console;
@@ -36,29 +37,39 @@ pub fn prepare_base(ctx: &Context<'_>) -> Result<Base> {
 pub(super) fn fill_base(ctx: &Context<'_>, base: Base) -> Result<Base> {
     if !base.0.exists() {
         let debian = DebianArchive::default();
-        with_backend_from(ctx, ctx.default_backend(), Some(&debian), |engine| {
+        with_unchecked_backend(ctx, ctx.default_backend(), Some(&debian), |engine| {
             ctx.cache.fill(&base.0, ctx.progress, |scratch| build_base(ctx, engine, &debian, &Base(scratch.into())))
         })?;
     }
     Ok(base)
 }
 
-/// Fetches QEMU if the backend needs it, which a first start would otherwise do.
+/// Fetches QEMU if the backend needs it, and checks the host, which a first start would otherwise do.
 pub fn prepare_backend(ctx: &Context<'_>) -> Result<()> {
-    with_backend(ctx, ctx.default_backend(), |_| Ok(()))
+    let base = ctx.cache.base();
+    if !base.0.exists() {
+        return with_unchecked_backend(ctx, ctx.default_backend(), None, |_| Ok(()));
+    }
+    with_backend(ctx, ctx.default_backend(), &base, |_, verdict| {
+        if let Err(failure) = verdict.passed(&[Check::FileOperations, Check::Containment]) {
+            ctx.progress.notice(&failure.to_string());
+        }
+        Ok(())
+    })
 }
 
 fn build_base(ctx: &Context<'_>, engine: &Engine, debian: &DebianArchive, base: &Base) -> Result<()> {
     let Opened { archive, security } = debian.get(ctx)?;
     sbx_image::rootfs::unpack(archive, base, ctx.progress)?;
-    let _step = ctx.progress.step("Setting up the base image", None);
     File::create(base.blank())?.set_len(DISK_SIZE)?;
     File::create(base.layer())?.set_len(DISK_SIZE)?;
     let id = sbx_base::random::hex::<16>()?;
     let (registries, versions, env) = Default::default();
-    let manifest = Manifest { id, registries, image: None, versions, env };
+    let manifest = Manifest { id, arch: ctx.arch(), registries, image: None, versions, env };
     manifest.save(&base.manifest_path())?;
-    let defaults = warm_kernel::save_during(ctx, engine, base, || {
+    let can_restore = host_check::require(ctx, engine, base)?.passed(&[Check::Restore]).is_ok();
+    let _step = ctx.progress.step("Setting up the base image", None);
+    let defaults = warm_kernel::save_during(ctx.warm_cache().filter(|_| can_restore), engine, base, || {
         let (layer, console) = (base.layer(), Console::default());
         let vm_config = vm_config(engine, base, Root::NewBase, &layer, &console);
         block_on(in_guest(vm_config, COLD, async |guest| set_up(guest, base).await))

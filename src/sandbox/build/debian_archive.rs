@@ -30,7 +30,7 @@ impl DebianArchive {
 fn open(ctx: &Context<'_>) -> Result<Opened> {
     let registries = ctx.config.registries.clone().or_from_host(ctx.env)?;
     let network = sbx_net::HostNetwork::load(ctx.env)?;
-    let mut archive = Archive::open(&registries, &network, &ctx.cache.downloads(), ctx.progress)?;
+    let mut archive = Archive::open(ctx.arch(), &registries, &network, &ctx.cache.downloads(), ctx.progress)?;
     if registries.apt_security.is_some() || ctx.config.registries.apt.is_some() {
         return Ok(Opened { archive, security: None });
     }

@@ -50,7 +50,8 @@ impl<'a> KitLayer<'a> {
         match (&self.kit.docker.recipe, &origin.reference, &origin.overlay) {
             (Some(recipe), ..) => build_mixin(ctx, self.kit_ref, self.kit, recipe, self.network).map(Some),
             (None, Reference::Image(source), Some(env)) => {
-                let found = oci::fetch(ctx.env, &source.pinned(&origin.pin), &ctx.home.cache, ctx.progress)?;
+                let found =
+                    oci::fetch(ctx.env, &source.pinned(&origin.pin), ctx.arch(), &ctx.home.cache, ctx.progress)?;
                 Ok(Some(Overlay { layers: found.layers, env: env.clone(), is_exact: false }))
             }
             _ => Ok(None),

@@ -8,6 +8,7 @@ use crate::context::Context;
 use crate::machine::guest_client::Guest;
 use crate::model::env_vars::Variables;
 use anyhow::{Context as _, Result, ensure};
+use sbx_base::arch::Arch;
 use sbx_base::error::Hinted;
 use sbx_conda::{Environment, Index, Query};
 use sbx_detect::ToolSpec;
@@ -25,7 +26,6 @@ const SCRIPT: &str = include_str!("tool.sh");
 const NPM_INSTALL: &str = r#"npm install --prefix . --cache /run/npm --globalconfig /etc/npmrc --no-fund --no-audit "$PACKAGE"
 PROGRAMS=$(printf '%s\n' node_modules/.bin/*)"#;
 
-const PLATFORM: &str = "linux-64";
 /// The base's, and the oldest that conda-forge's packages of today run on.
 const GLIBC_OF_BASE: &str = "2.41";
 const GLIBC_OF_IMAGE: &str = "2.28";
@@ -95,7 +95,11 @@ impl<'a, 'ctx> ToolInstaller<'a, 'ctx> {
         let _step = self.ctx.progress.step("Reading conda-forge's index", None);
         let channel = builder.registries().conda.clone().map_or_else(sbx_conda::default_channel, Ok)?;
         let download = builder.downloader();
-        let index = Index::fetch(&channel, PLATFORM, |url| download(url, MAX_INDEX)).hint(CONDA_HINT)?;
+        let platform = match self.ctx.arch() {
+            Arch::Amd64 => "linux-64",
+            Arch::Arm64 => "linux-aarch64",
+        };
+        let index = Index::fetch(&channel, platform, |url| download(url, MAX_INDEX)).hint(CONDA_HINT)?;
         Ok(self.index.get_or_init(|| index))
     }
 

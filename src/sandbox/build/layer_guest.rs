@@ -78,7 +78,8 @@ impl<'a, 'ctx> LayerBuilder<'a, 'ctx> {
 
     pub fn npm(&self) -> npm::Registry<'_> {
         let downloader = Downloader::new(&self.network);
-        npm::Registry { downloader, registries: self.registries(), logins: &self.logins, progress: self.ctx.progress }
+        let (arch, progress) = (self.ctx.arch(), self.ctx.progress);
+        npm::Registry { downloader, registries: self.registries(), logins: &self.logins, arch, progress }
     }
 
     /// Downloads on the host, with the user's login if the URL is in a registry that has one.
@@ -99,7 +100,7 @@ impl<'a, 'ctx> LayerBuilder<'a, 'ctx> {
         install: impl AsyncFn(&Guest) -> Result<Installed>,
     ) -> Result<()> {
         let ctx = self.ctx;
-        with_backend(ctx, ctx.default_backend(), |engine| {
+        with_backend(ctx, ctx.default_backend(), self.beneath, |engine, _| {
             ctx.cache.fill(&folder.0, ctx.progress, |scratch| {
                 let _step = ctx.progress.step(&format!("Installing {label}"), None);
                 self.build(engine, access, scratch, &install).hint("check the network, and run sbx again")

@@ -6,6 +6,7 @@ mod build_proxy;
 pub mod builder_guest;
 mod debian_archive;
 pub mod dockerfile;
+pub mod host_check;
 mod install_kit;
 mod install_tool;
 mod layer_guest;

@@ -25,7 +25,7 @@ pub fn image_base(ctx: &Context<'_>, source: &Source, refresh: bool) -> Result<B
         return stand_in.beneath(ctx, source);
     }
     sbx_base::home::create_private(&ctx.home.cache)?;
-    let found = oci::fetch(ctx.env, source, &ctx.home.cache, ctx.progress)?;
+    let found = oci::fetch(ctx.env, source, ctx.arch(), &ctx.home.cache, ctx.progress)?;
     if !found.is_image() {
         return Err(hinted(format!("{source} is not an image"), "if it is a kit, pass it with --kit"));
     }

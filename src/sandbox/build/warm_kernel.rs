@@ -12,16 +12,16 @@ use sbx_base::error::causes;
 use sbx_image::Base;
 use sbx_protocol::Root;
 use sbx_vmm::Engine;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 /// Runs `set_up` meanwhile. `base` has its kernel, its id and disks of their final sizes.
 pub(super) fn save_during<T>(
-    ctx: &Context<'_>,
+    warm_cache: Option<PathBuf>,
     engine: &Engine,
     base: &Base,
     set_up: impl FnOnce() -> Result<T>,
 ) -> Result<T> {
-    let Some(warm_cache) = ctx.warm_cache() else { return set_up() };
+    let Some(warm_cache) = warm_cache else { return set_up() };
     std::thread::scope(|scope| {
         let saving = scope.spawn(|| save(engine, base, &warm_cache));
         let outcome = set_up();

@@ -6,6 +6,7 @@ use super::plan::software::kits_and_image;
 use super::plan::target::load_sources;
 use crate::access::secret_grants::REGISTRY_LOGINS;
 use crate::build::BuildNetworkPolicy;
+use crate::config::Config;
 use crate::context::Context;
 use crate::model::env_vars::Variables;
 use crate::model::kit_options::KitOptions;
@@ -77,7 +78,7 @@ fn is_privileged(entry: &Entry) -> bool {
 impl ApiScope {
     pub fn context<'a>(&'a self, progress: &'a dyn Progress) -> Result<Context<'a>> {
         let mut ctx = Context::load(&self.env, progress)?.with_boot_flags(self.backend, false);
-        ctx.config = std::mem::take(&mut ctx.config).for_api_callers();
+        ctx.config = Config::load(&ctx.home)?.for_api_callers().into();
         Ok(ctx)
     }
 

@@ -71,7 +71,7 @@ fn resolve_target(ctx: &Context<'_>, flags: CreateOptions) -> Result<Target> {
             existing = find_existing(ctx, &target)?;
         }
         if let Some(sandbox) = &existing {
-            check_is_meant(sandbox, &sandbox.spec()?, &target)?;
+            check_is_meant(ctx, sandbox, &sandbox.spec()?, &target)?;
         }
         target.survey(ctx, existing.as_ref())?;
         anyhow::Ok(target)

@@ -40,7 +40,7 @@ impl NewSandbox {
         let spec = &mut plan.spec;
         print_notices(ctx, spec)?;
         say_what_was_found(ctx, &target.needs);
-        spec.backend.plan(sbx_vmm::check_kvm)?;
+        spec.backend.plan(|| sbx_vmm::check_hypervisor(ctx.arch()))?;
         access::choose_model_server(ctx, spec, &plan.model, plan.auth)?;
         let tokens = access::resolve_auth(ctx, spec, None, plan.auth, purpose)?;
         access::name_services(spec, &plan.rules.entries);
@@ -144,6 +144,10 @@ fn check_template(ctx: &Context<'_>, template: &Sandbox, spec: &Spec, target: &T
     let label = snapshot_store::load_label(template)?;
     let manifest = template.image().manifest()?;
     let template = &template.name;
+    if let Some(arch) = ctx.asked_arch.filter(|arch| *arch != manifest.arch) {
+        let hint = format!("a template that was saved from an {arch} sandbox");
+        return Err(hinted(format!("the template {template} is {}, not {arch}", manifest.arch), hint));
+    }
     let of_kits = spec.kits.each()?.filter(|(kit_ref, _)| !label.kits.contains_key(&kit_ref.name));
     let mut tools = of_kits.flat_map(|(_, kit)| &kit.tools).chain(&target.flags.kits.tools);
     if let Some(tool) = tools.find(|tool| !has(&manifest, tool)) {

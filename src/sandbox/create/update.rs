@@ -28,7 +28,7 @@ pub(super) fn update(
     let flags = &target.flags;
     let name = &sandbox.name;
     let old = sandbox.spec()?;
-    check_is_meant(sandbox, &old, target)?;
+    check_is_meant(ctx, sandbox, &old, target)?;
 
     let mut spec = Spec { backend: ctx.backend.unwrap_or(old.backend), ..old.clone() };
     if !flags.paths.is_empty() {
@@ -74,9 +74,11 @@ fn paths(spec: &Spec) -> String {
     spec.workspaces.iter().map(Share::to_string).collect::<Vec<_>>().join(" and ")
 }
 
-pub(super) fn check_is_meant(sandbox: &Sandbox, spec: &Spec, target: &Target) -> Result<()> {
+pub(super) fn check_is_meant(ctx: &Context<'_>, sandbox: &Sandbox, spec: &Spec, target: &Target) -> Result<()> {
     let refuse = |difference| Err(hinted(format!("{} {difference}", sandbox.name), "another --name"));
-    permanent_difference(spec, target).map_or(Ok(()), refuse)
+    let other_arch = ctx.asked_arch.zip(sandbox.arch().ok()).filter(|(asked, own)| asked != own);
+    let other_arch = other_arch.map(|(asked, own)| format!("is {own}, not {asked}"));
+    permanent_difference(spec, target).or(other_arch).map_or(Ok(()), refuse)
 }
 
 /// What differs among the things that are fixed when a sandbox is made.

@@ -11,6 +11,7 @@ use crate::model::sandbox::Sandbox;
 use crate::model::store::entries;
 use crate::{build, removal};
 use anyhow::Result;
+use sbx_base::arch::Arch;
 use sbx_image::{Base, initramfs};
 use sbx_kit::Kit;
 use serde::Serialize;
@@ -42,12 +43,15 @@ fn kept(ctx: &Context<'_>) -> Result<[(&'static str, Vec<Sandbox>); 4]> {
 
 /// Each entry of the cache, and whether anything needs it.
 fn cache_entries(ctx: &Context<'_>) -> Result<Vec<(PathBuf, bool)>> {
-    let base = ctx.cache.base();
     let build = initramfs::build_id()?;
-    let mut needed = vec![base.0.clone(), ctx.cache.qemu()];
+    let mut needed = Vec::new();
     let mut images = Vec::new();
-    needed.extend(build::installed_kits(ctx, &base).into_iter().map(|(_, layer)| layer.0));
-    images.extend(base.manifest().map(|manifest| manifest.id));
+    for ctx in Arch::ALL.map(|arch| ctx.with_arch(Some(arch))) {
+        let base = ctx.cache.base();
+        needed.extend([base.0.clone(), ctx.cache.qemu()]);
+        needed.extend(build::installed_kits(&ctx, &base).into_iter().map(|(_, layer)| layer.0));
+        images.extend(base.manifest().map(|manifest| manifest.id));
+    }
     for image in kept(ctx)?.into_iter().flat_map(|(_, all)| all).map(|item| item.image()) {
         images.extend(image.manifest().map(|manifest| manifest.id));
         // It is read again when the sandbox is recreated, and spares the next one a build.

@@ -1,6 +1,7 @@
 //! The checks behind `sbx doctor`. They change nothing, and use no network.
 
 use crate::access::effective_policy::PolicySources;
+use crate::build::host_check;
 use crate::context::Context;
 use crate::{build, project};
 use anyhow::Result;
@@ -11,8 +12,8 @@ use sbx_base::runtime::block_on;
 use sbx_host::confine::{self, Findings, Landlock, Role};
 use sbx_packages::Group;
 use sbx_secrets::Service;
-use sbx_vmm::BackendKind;
 use sbx_vmm::qemu::Program;
+use sbx_vmm::{BackendKind, HYPERVISOR_NAME};
 use serde::Serialize;
 use std::collections::BTreeMap;
 use std::path::Path;
@@ -69,7 +70,7 @@ pub fn examine(env: &Env, progress: &dyn Progress) -> Health {
     };
     let home = &ctx.home;
     let project_file = env.current_dir.as_deref().map(project::locate);
-    let plan = ctx.default_backend().plan(sbx_vmm::check_kvm);
+    let plan = ctx.default_backend().plan(|| sbx_vmm::check_hypervisor(ctx.arch()));
     let backend = plan.as_ref().ok().map(|plan| plan.kinds[0]);
     let mut checks = vec![
         check("settings", Failed, Ok(format!("in {}", home.config.display()))),
@@ -77,13 +78,14 @@ pub fn examine(env: &Env, progress: &dyn Progress) -> Health {
     ];
     let probes: Result<BTreeMap<_, _>> =
         Role::ALL.into_iter().map(|role| Ok((role.name(), block_on(confine::probe(role))?))).collect();
-    checks.extend(backend.filter(|kind| *kind != BackendKind::Kvm).map(|_| check("qemu", Warning, Ok(qemu(&ctx)))));
+    checks.extend(backend.filter(|kind| *kind != BackendKind::Kvm).map(|_| check("qemu", Failed, qemu(&ctx))));
     checks.extend([
         check(
             "confinement",
             if probes.is_ok() && Landlock::of_this_host() != Landlock::Enforced { Warning } else { Failed },
             confinement(&probes),
         ),
+        check("self-check", Warning, self_check(&ctx)),
         check("policy", Failed, PolicySources::shared(home, project_file.as_deref()).map(|sources| policy(&sources))),
         check("certificates", Failed, certificates(env)),
         check("proxy", Failed, host_proxy(env)),
@@ -103,21 +105,26 @@ pub fn examine(env: &Env, progress: &dyn Progress) -> Health {
 
 fn describe_backend(plan: sbx_vmm::BackendPlan) -> Result<String> {
     const EMULATION: &str = "tcg: software emulation, which is slower and a weaker boundary";
-    match (plan.kinds[0], plan.why_no_kvm) {
-        (BackendKind::Tcg, Some(error)) => Err(error.context(format!("{EMULATION}. KVM is not available"))),
+    match (plan.kinds[0], plan.why_emulated) {
+        (BackendKind::Tcg, Some(error)) => {
+            Err(error.context(format!("{EMULATION}. {HYPERVISOR_NAME} is not available")))
+        }
         (BackendKind::Tcg, None) => {
             Err(hinted(format!("{EMULATION}. It was asked for"), "unset SBX_BACKEND, and `backend` in config.toml"))
         }
-        (BackendKind::Qemu, _) => Ok("qemu: QEMU with KVM, as was asked for".into()),
+        (BackendKind::Qemu, _) => Ok(format!("qemu: QEMU with {HYPERVISOR_NAME}")),
         (BackendKind::Kvm, _) => Ok("kvm: sbx's own VMM, since the CPU can virtualize and /dev/kvm opens".into()),
     }
 }
 
-fn qemu(ctx: &Context<'_>) -> String {
-    match Program::installed(ctx.env) {
-        Some(Program::Installed(path)) => path.display().to_string(),
-        _ if ctx.cache.qemu().exists() => "Debian's, in the cache".into(),
-        _ => "none of version 8.2 or later is installed; the first run fetches Debian's".into(),
+fn qemu(ctx: &Context<'_>) -> Result<String> {
+    match Program::installed(ctx.env, ctx.arch()) {
+        Some(Program::Installed { path, version: (major, minor) }) => {
+            Ok(format!("{}, {major}.{minor}", path.display()))
+        }
+        _ if ctx.cache.qemu().exists() => Ok("Debian's, in the cache".into()),
+        _ => Program::check_fetchable()
+            .map(|()| "none of version 8.2 or later is installed; the first run fetches Debian's".into()),
     }
 }
 
@@ -137,6 +144,23 @@ fn confinement(probes: &Result<BTreeMap<&str, Findings>>) -> Result<String> {
         landlock => {
             Err(hinted(landlock.describe(), "Linux 5.19 or later, with landlock among the `lsm=` boot options"))
         }
+    }
+}
+
+fn self_check(ctx: &Context<'_>) -> Result<String> {
+    let verdicts = host_check::verdicts(ctx)?;
+    let describe = |verdict: &host_check::Verdict| {
+        let failures = Vec::from_iter(verdict.failures.iter().map(ToString::to_string));
+        let outcome = if failures.is_empty() { "passed".into() } else { failures.join(", and ") };
+        format!("{} with an {} guest: {outcome}", verdict.backend.name(), verdict.arch)
+    };
+    let detail = Vec::from_iter(verdicts.iter().map(describe)).join("; ");
+    if verdicts.is_empty() {
+        Ok("not run yet; the first start does that, or `sbx prepare`".into())
+    } else if verdicts.iter().all(|verdict| verdict.failures.is_empty()) {
+        Ok(detail)
+    } else {
+        Err(hinted(detail, host_check::NEXT_STEP))
     }
 }
 

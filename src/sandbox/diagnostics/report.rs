@@ -17,7 +17,8 @@ const QUOTING_CHECKS: [&str; 4] = ["settings", "policy", "registries", "keys"];
 /// The keys of `config.toml` whose text is shown. Of the others, only numbers and switches are.
 const PLAIN_KEYS: &str = "auth backend disk disk_reserve idle keep large_upload max_copies max_disks max_size \
     max_tokens max_upload max_write memory package_cache timeout undo_limit";
-const PLAIN_VARIABLES: [&str; 5] = ["SBX_BACKEND", "SBX_CACHE_DIR", "SBX_HOME", "SBX_LOG", "TERM"];
+const PLAIN_VARIABLES: [&str; 7] =
+    ["SBX_ARCH", "SBX_BACKEND", "SBX_CACHE_DIR", "SBX_HOME", "SBX_LOG", "SBX_PORTABLE", "TERM"];
 /// Of these, only whether they are set.
 const OTHER_VARIABLES: [&str; 6] =
     ["ALL_PROXY", "HTTPS_PROXY", "HTTP_PROXY", "NO_PROXY", "SSL_CERT_DIR", "SSL_CERT_FILE"];

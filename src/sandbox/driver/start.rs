@@ -2,11 +2,12 @@
 
 use super::stop::{StopMode, stop};
 use crate::access::secret_grants::CallerSecrets;
+use crate::build::host_check::Check;
 use crate::context::Context;
 use crate::model::sandbox::Sandbox;
 use crate::model::spec::Spec;
 use crate::model::unreachable::Unreachable;
-use crate::model::{disk, folder_ids, removal_lock, system_log};
+use crate::model::{changes, disk, folder_ids, removal_lock, system_log};
 use crate::provision::git_config::HostGit;
 use crate::provision::guest_defaults::GuestDefaults;
 use crate::rpc::{Call, Outcome, SUBCOMMAND, SupervisorConfig};
@@ -105,7 +106,9 @@ fn launch(
     follow_owner: bool,
 ) -> Result<bool> {
     let mut failed_boots = Vec::new();
-    build::with_backend(ctx, ctx.backend.unwrap_or(spec.backend), |engine| {
+    build::with_backend(ctx, ctx.backend.unwrap_or(spec.backend), &sandbox.image(), |engine, verdict| {
+        verdict.permits(&changes::served_shares(sandbox, spec)?)?;
+        let cannot_restore = verdict.passed(&[Check::Restore]).err().map(|failure| failure.to_string());
         // This may be the backend that the planned one fell back to.
         access::check_org_policy(ctx, Some(&sandbox.name), spec, disk::size(sandbox), Some(engine.kind()))?;
         let defaults = GuestDefaults::gather(ctx.env, ctx.registries(&sandbox.image())?, &sandbox.image())?;
@@ -120,7 +123,8 @@ fn launch(
             git,
             scan_context,
             caller_secrets: caller_secrets.clone(),
-            warm_cache: ctx.warm_cache(),
+            warm_cache: ctx.warm_cache().filter(|_| cannot_restore.is_none()),
+            cannot_restore,
             audit: ctx.config.audit,
             packages: ctx.package_cache(),
             disk_reserve: ctx.config.disk_reserve,

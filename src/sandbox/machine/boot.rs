@@ -3,6 +3,7 @@
 use super::boot_error::BootError;
 use super::console::Console;
 use super::guest_client::Guest;
+use super::guest_ram::GuestRam;
 use super::memory_snapshot::{VmSnapshot, in_memory};
 use crate::file_ops::open_required;
 use anyhow::{Context as _, Result, anyhow, ensure};
@@ -14,16 +15,17 @@ use sbx_protocol::channel::Channel;
 use sbx_protocol::resync::{self, FIRST_TOKEN, Token};
 use sbx_protocol::{DiskWork, FileEdit, Identity, Mount, Request, Root};
 use sbx_proxy::Proxy;
-use sbx_vmm::{BackendKind, Disk, Engine, Hardware, Resources, VmCommand};
+use sbx_vmm::{BackendKind, Disk, Engine, Hardware, RamMode, Resources, VmCommand};
 use sbx_workspace::{Share, Transport};
 use std::fs::File;
-use std::io::{Read, Seek};
+use std::io::{Read, Seek, Write};
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::ExitStatusExt;
 use std::path::{Path, PathBuf};
 use std::process::ExitStatus;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
+use tempfile::NamedTempFile;
 use tokio::process::Child;
 use tokio::task::JoinHandle;
 use tokio::time::timeout;
@@ -101,7 +103,8 @@ pub struct Exits {
 pub struct Controls {
     pub vm: sbx_vmm::VmControl,
     pub files: sbx_workspace::FileServerControl,
-    pub ram: File,
+    pub ram: GuestRam,
+    vm_pid: Option<u32>,
     state: File,
     pub token: Token,
 }
@@ -150,22 +153,28 @@ impl VmConfig<'_> {
         before_it_runs: impl FnOnce() -> Result<()>,
         mode: InitMode,
     ) -> Result<Machine> {
-        let ram = sbx_host::memory::guest_ram(self.size.memory)?;
+        let folder = self.writable.parent().context("the disk has no folder")?;
+        let ram = GuestRam::new(self.engine.ram_mode(), self.size.memory, folder)?;
+        let initramfs = saved.is_none().then(|| self.write_initramfs(folder)).transpose()?;
         let state = in_memory(saved.as_ref().map_or(&[], |saved| &saved.vmm_state))?;
         let known_files = saved
             .as_ref()
             .filter(|saved| !saved.file_server_state.is_empty())
             .map(|saved| in_memory(&saved.file_server_state))
             .transpose()?;
-        let target = ram.try_clone()?;
-        // A paused guest's own snapshot is deleted as it resumes, so it has no pages to share.
-        let is_mapped = self.engine.maps_saved_ram() && mode != InitMode::Thaw;
-        let saved_ram = saved.as_ref().filter(|_| is_mapped).map(|saved| saved.ram.try_clone()).transpose()?;
+        let target = ram.for_vm()?;
+        let is_copied = match self.engine.ram_mode() {
+            RamMode::Shared => true,
+            // A paused guest's own snapshot is deleted as it resumes, so it has no pages to share.
+            RamMode::CopyOnWrite => mode == InitMode::Thaw,
+            RamMode::Streamed => false,
+        };
+        let saved_ram = saved.as_ref().filter(|_| !is_copied).map(|saved| saved.ram.try_clone()).transpose()?;
         let (port, channel) = channel_socket()?;
         let (control, far_control) = socket_pair()?;
         // Meanwhile, the processes start.
         let filling = saved.map(|saved| {
-            let fill = move || if is_mapped { Ok(()) } else { sparse::fill(&saved.ram, &target) };
+            let fill = move || if is_copied { sparse::fill(&saved.ram, &target) } else { Ok(()) };
             (saved.token, tokio::task::spawn_blocking(fill))
         });
         let files = sbx_workspace::start(
@@ -178,10 +187,11 @@ impl VmConfig<'_> {
         )?;
         let (vm, connect) = self.engine.launch(Hardware {
             cpus: self.size.cpus,
-            ram: ram.try_clone()?,
+            memory: self.size.memory,
+            ram: ram.for_vm()?,
             saved_ram,
-            kernel: open_required(&self.image.kernel(), false)?,
-            initramfs: filling.is_none().then(|| initramfs::build(&self.image.modules())).transpose()?,
+            kernel: open_required(&self.image.kernel(), false).map(|_| self.image.kernel())?,
+            initramfs: initramfs.as_ref().map(|file| file.path().into()),
             init_environment: initramfs::init_environment(),
             control: far_control,
             state: state.try_clone()?,
@@ -194,7 +204,8 @@ impl VmConfig<'_> {
         })?;
         let mut processes = Processes { vm, file_server: files.process };
         let token = if mode != InitMode::Nothing { sbx_base::random::bytes()? } else { FIRST_TOKEN };
-        let mut controls = Controls { vm: connect(control), files: files.remote, ram, state, token };
+        let vm_pid = processes.vm.id();
+        let mut controls = Controls { vm: connect(control), files: files.remote, ram, vm_pid, state, token };
         let boot_timeout = Duration::from_secs(if self.engine.kind() == BackendKind::Tcg { 300 } else { 120 });
         let time_limit = if filling.is_some() { RESTORE_TIMEOUT } else { boot_timeout };
         let start = async {
@@ -240,6 +251,13 @@ impl VmConfig<'_> {
         }
     }
 
+    fn write_initramfs(&self, folder: &Path) -> Result<NamedTempFile> {
+        let content = initramfs::build(self.image.manifest()?.arch, &self.image.modules())?;
+        let mut file = NamedTempFile::with_prefix_in("initramfs-", folder)?;
+        file.write_all(&content).context("cannot write the guest's initramfs")?;
+        Ok(file)
+    }
+
     pub fn request(&self, mode: InitMode, token: Token) -> Result<Option<Request>> {
         let parts = if mode == InitMode::Personalise { vec![&self.own] } else { vec![&self.common, &self.own] };
         let identity = Identity {
@@ -267,15 +285,16 @@ impl VmConfig<'_> {
 }
 
 impl Controls {
-    /// Whether it succeeds or not, the vCPUs stay paused until [`VmCommand::Resume`].
+    /// Whether it succeeds or not, the vCPUs may stay paused until [`VmCommand::Resume`].
     pub async fn snapshot(&mut self) -> Result<VmSnapshot> {
         self.state.set_len(0)?;
+        self.ram.before_save(self.vm_pid)?;
         self.vm.execute(VmCommand::Save).await?;
         let mut vmm_state = Vec::new();
         self.state.rewind().and_then(|()| (&self.state).take(MAX_STATE).read_to_end(&mut vmm_state))?;
         self.state.set_len(0)?;
         let file_server_state = self.files.save().await?;
-        Ok(VmSnapshot { ram: self.ram.try_clone()?, vmm_state, file_server_state, token: self.token })
+        Ok(VmSnapshot { ram: self.ram.file.try_clone()?, vmm_state, file_server_state, token: self.token })
     }
 }
 

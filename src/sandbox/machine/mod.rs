@@ -7,5 +7,6 @@ pub mod compat_key;
 pub mod console;
 pub mod guest_client;
 pub mod guest_env;
+pub mod guest_ram;
 pub mod memory_snapshot;
 pub mod warm_cache;

@@ -2,14 +2,14 @@
 
 use super::boot::{InitMode, Machine, VmConfig};
 use super::guest_env;
-use super::memory_snapshot::{CompatKey, MemorySnapshot, VmSnapshot, in_memory};
+use super::memory_snapshot::{CompatKey, MemorySnapshot, VmSnapshot};
 use crate::file_ops::delete_or_warn;
 use anyhow::Result;
 use sbx_base::hash::sha256;
 use sbx_host::sparse;
 
 use sbx_protocol::{Mount, Request};
-use sbx_vmm::{BackendKind, Disk};
+use sbx_vmm::{BackendKind, Disk, RamMode};
 use std::fs::File;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
@@ -36,11 +36,11 @@ pub enum WarmStage {
     Provisioned,
 }
 
-fn reopen(file: &File, writable: bool) -> Result<Disk> {
-    Ok(Disk {
-        file: File::options().read(true).write(writable).open(sbx_host::process::descriptor_path(file))?,
-        writable,
-    })
+/// A nameless disk that is all holes, and as long as the one at `path`.
+fn empty_like(path: &Path, writable: bool, folder: &Path) -> Result<Disk> {
+    let named = tempfile::NamedTempFile::new_in(folder)?;
+    named.as_file().set_len(path.metadata()?.len())?;
+    Ok(Disk { file: File::options().read(true).write(writable).open(&named)?, writable })
 }
 
 /// Reads an entry, and marks it as recently used.
@@ -86,10 +86,8 @@ impl VmConfig<'_> {
             ..self.clone()
         };
         let [base, layer, own] = self.disk_paths().map(|(path, writable)| {
-            let empty = in_memory(&[])?;
-            empty.set_len(path.metadata()?.len())?;
             if stage == WarmStage::KernelOnly || writable {
-                reopen(&empty, writable)
+                empty_like(&path, writable, warm_cache)
             } else {
                 Ok(Disk { file: File::open(path)?, writable })
             }
@@ -98,7 +96,9 @@ impl VmConfig<'_> {
         let disk = disks[2].file.try_clone()?;
         if stage == WarmStage::KernelOnly {
             let machine = nameless.boot(disks, None, || Ok(()), InitMode::Nothing).await?;
-            tokio::time::sleep(FREE_PAGE_DELAY).await;
+            if self.engine.ram_mode() != RamMode::Streamed {
+                tokio::time::sleep(FREE_PAGE_DELAY).await;
+            }
             return Ok((machine, disk));
         }
         sparse::fill(&File::open(self.image.blank())?, &disk)?;
@@ -143,9 +143,9 @@ impl VmConfig<'_> {
                 async { machine.guest.ask(&Request::PrepareTemplate).await.and(machine.controls.snapshot().await) };
             let vm_snapshot = tokio::time::timeout(Duration::from_secs(120), vm_snapshot).await;
             machine.processes.kill().await;
-            if stage == WarmStage::KernelOnly {
+            if stage == WarmStage::KernelOnly && self.engine.ram_mode() != RamMode::Streamed {
                 // The kernel fills its initramfs with this when it frees that, and takes half a minute to report it.
-                sparse::punch_out(&machine.controls.ram, &vec![0xcc; 2 << 20])?;
+                sparse::punch_out(&machine.controls.ram.file, &vec![0xcc; 2 << 20])?;
             }
             memory.write_with(
                 compat_key.clone(),

@@ -127,6 +127,10 @@ impl Sandbox {
         MemorySnapshot(self.folder.join("memory"))
     }
 
+    pub fn arch(&self) -> Result<sbx_base::arch::Arch> {
+        Ok(self.image().manifest()?.arch)
+    }
+
     pub fn image(&self) -> Base {
         Base(self.folder.join("image"))
     }

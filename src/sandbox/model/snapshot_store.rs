@@ -14,6 +14,7 @@ use sbx_base::versioned_file::Format;
 use serde::{Deserialize, Serialize};
 use std::path::PathBuf;
 
+#[derive(Clone)]
 pub struct SnapshotStore {
     /// `snapshot` or `template`.
     pub noun: &'static str,

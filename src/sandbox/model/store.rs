@@ -18,6 +18,7 @@ pub(crate) const UNFINISHED: &str = ".new";
 /// The logs of this many removed sandboxes are kept.
 const KEPT_LOGS: usize = 50;
 
+#[derive(Clone)]
 pub struct Store {
     pub(crate) folder: PathBuf,
     pub(crate) logs: PathBuf,

@@ -58,7 +58,9 @@ pub(crate) fn size_of_copy(sandbox: &Sandbox, with_memory: bool) -> Result<u64> 
         0
     } else if sandbox.is_running() {
         client::measure(sandbox);
-        usage::load(sandbox)?.ram
+        // Where the RAM is no file, it is the VM process's own.
+        let of_process = sandbox.run().and_then(|run| sbx_host::process::memory_used(run.pids.vm?));
+        usage::load(sandbox)?.ram.max(of_process.unwrap_or(0))
     } else {
         // A stopped sandbox has none.
         File::open(sandbox.memory_snapshot().0.join("ram")).and_then(|ram| sparse::allocated(&ram)).unwrap_or(0)

@@ -84,7 +84,7 @@ pub fn save_template(ctx: &Context<'_>, sandbox: &Sandbox, name: &Name, excluded
     let spec = sandbox.spec()?;
     let copy = &staging.sandbox;
     let _step = ctx.progress.wait("Taking out what is private");
-    let found = build::with_backend(ctx, ctx.backend.unwrap_or(spec.backend), |engine| {
+    let found = build::with_backend(ctx, ctx.backend.unwrap_or(spec.backend), &copy.image(), |engine, _| {
         let image = copy.image();
         let disk = copy.disk();
         let console = Console::default();

@@ -85,8 +85,9 @@ pub fn load_template(ctx: &Context<'_>, path: &Path, name: &Name) -> Result<()> 
     // Its maker has no say in which registries are allowed, nor in the booted guests of other images.
     let registries = build::prepare_base(ctx)?.manifest()?.registries;
     let theirs = staging.sandbox.image().manifest().ok();
+    let arch = theirs.as_ref().map_or(ctx.arch(), |theirs| theirs.arch);
     let (image, versions, env) = theirs.map(|theirs| (theirs.image, theirs.versions, theirs.env)).unwrap_or_default();
-    Manifest { id: sbx_base::random::hex::<16>()?, registries, image, versions, env }
+    Manifest { id: sbx_base::random::hex::<16>()?, arch, registries, image, versions, env }
         .save(&staging.sandbox.image().manifest_path())?;
     ctx.templates.add(staging)
 }

@@ -7,7 +7,6 @@ use anyhow::Result;
 use sbx_base::error::causes;
 use sbx_base::sync::lock;
 use sbx_base::versioned_file::Format;
-use std::os::unix::fs::MetadataExt;
 use std::sync::atomic::Ordering::Relaxed;
 
 #[derive(Clone, Copy, PartialEq)]
@@ -44,7 +43,7 @@ impl Supervisor {
             tokens,
             tokens_before_run: *lock(&self.tokens_before_run),
             seconds: limits.wall_time().map_or(0, |_| self.run_time().as_secs_f64().round() as u64),
-            ram: if measure == Measure::CountersAndRam { controls.ram.metadata()?.blocks() * 512 } else { saved.ram },
+            ram: if measure == Measure::CountersAndRam { controls.ram.shared_bytes()? } else { saved.ram },
             reached: reached.into_iter().filter_map(|(is_reached, limit)| is_reached.then_some(limit)).collect(),
         };
         if usage == saved { Ok(()) } else { usage.save(&self.sandbox.usage_path()) }

@@ -76,6 +76,8 @@ struct Supervisor {
     shutdown: watch::Sender<Option<ShutdownKind>>,
     /// The sandbox ends with the command that made it.
     is_owned: bool,
+    /// Why, if the host has failed its check of that.
+    cannot_restore: Option<String>,
     activity: Arc<activity::Activity>,
     tracker: Arc<jobs::JobTracker>,
     /// The edits that the guest has had.

@@ -63,6 +63,9 @@ impl Supervisor {
             self.end(ShutdownKind::Now);
             return Ok(());
         }
+        if let Err(error) = self.controls.lock().await.ram.after_save() {
+            tracing::warn!("cannot free the space that saving took: {error}");
+        }
         if is_held && self.controls.lock().await.vm.execute(VmCommand::Resume).await.is_err() {
             self.end(ShutdownKind::Crashed);
             return result.and(Err(unresponsive()));
@@ -81,6 +84,10 @@ impl Supervisor {
     }
 
     pub(super) async fn pause(self: &Arc<Self>, if_in_use: IfInUse) -> Result<()> {
+        if let Some(reason) = &self.cannot_restore {
+            let name = &self.sandbox.name;
+            return Err(hinted(format!("{name} could not be resumed, since {reason}"), format!("sbx stop {name}")));
+        }
         self.update_usage_or_warn().await;
         let write = |supervisor: &Self, vm_snapshot: &VmSnapshot| {
             removal::ensure_free_space(&supervisor.store, sparse::allocated(&vm_snapshot.ram)?, &Silent)?;

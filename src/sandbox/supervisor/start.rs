@@ -64,6 +64,7 @@ pub async fn start(env: &Env, sandbox: &Sandbox, config: SupervisorConfig, conso
         scan_context,
         caller_secrets,
         warm_cache,
+        cannot_restore,
         follow_owner,
         audit,
         packages,
@@ -137,15 +138,21 @@ pub async fn start(env: &Env, sandbox: &Sandbox, config: SupervisorConfig, conso
     }
     let is_new = sandbox.unused_mark().exists();
     let stage = if is_new { WarmStage::Provisioned } else { WarmStage::KernelOnly };
-    let Started { machine, has_resumed, mut notices } =
-        vm_config.start(BootSources { own: Some(sandbox.memory_snapshot()), warm_cache, stage }).await?;
+    let mut own = Some(sandbox.memory_snapshot());
+    let unresumed = own.take_if(|own| own.exists() && cannot_restore.is_some());
+    unresumed.iter().try_for_each(|own| own.discard())?;
+    let Started { machine, has_resumed, mut notices } = vm_config.start(BootSources { own, warm_cache, stage }).await?;
+    if let Some(reason) = cannot_restore.as_ref().filter(|_| unresumed.is_some()) {
+        notices
+            .push(format!("{} boots with all its files, but its programs cannot be resumed: {reason}", sandbox.name));
+    }
     if let Some(problem) = proxy.audit.problem() {
         notices.push(format!("{} has no network until this is corrected: {problem}", sandbox.name));
     }
     notices.extend(git.signing(access.ssh_agent.as_deref()).await.and_then(|signing| signing.notice()));
     let Machine { guest, listening, processes, controls } = machine;
     // Freeing it takes a while, for which a command that stops the sandbox need not wait. So it goes with this process.
-    std::mem::forget(controls.ram.try_clone());
+    std::mem::forget(controls.ram.file.try_clone());
     if is_new {
         // Nobody wants the disk of a throw-away sandbox after a power cut, unless a clone is on it.
         if !follow_owner || spec.clone.is_some() {
@@ -181,6 +188,7 @@ pub async fn start(env: &Env, sandbox: &Sandbox, config: SupervisorConfig, conso
         gate: Default::default(),
         shutdown: Default::default(),
         is_owned: follow_owner,
+        cannot_restore,
         guest_edits: guest_config.files.clone().into(),
         port_forwarder: PortForwarder::new().into(),
         run_began: Instant::now()

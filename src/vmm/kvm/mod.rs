@@ -30,7 +30,7 @@ use std::process::ExitCode;
 
 /// There is no host bridge for the kernel to find, nothing on the bus needs an early fix, and one serial port.
 /// Left to itself, the kernel would try to reset through firmware that is not there.
-const KERNEL_OPTIONS: &str = "pci=conf1,noearly 8250.nr_uarts=1 reboot=acpi";
+const KERNEL_OPTIONS: &str = "console=ttyS0 pci=conf1,noearly 8250.nr_uarts=1 reboot=acpi";
 
 type Memory = vm_memory::GuestMemoryMmap;
 
@@ -74,8 +74,8 @@ impl Backend for Vmm {
         false
     }
 
-    fn maps_saved_ram(&self) -> bool {
-        true
+    fn ram_mode(&self) -> crate::RamMode {
+        crate::RamMode::CopyOnWrite
     }
 
     /// It is part of sbx, whose own version a saved guest is tied to anyway.
@@ -91,8 +91,8 @@ impl Backend for Vmm {
             cpus: hardware.cpus,
             ram: launch.pass(hardware.ram),
             saved_ram: hardware.saved_ram.map(|file| launch.pass(file)),
-            kernel: launch.pass(hardware.kernel),
-            initramfs: hardware.initramfs.map(|file| launch.pass(file)),
+            kernel: launch.pass(std::fs::File::open(&hardware.kernel)?),
+            initramfs: hardware.initramfs.map(std::fs::File::open).transpose()?.map(|file| launch.pass(file)),
             control: launch.pass(hardware.control),
             state: launch.pass(hardware.state),
             disks: hardware.disks.map(|disk| PassedDisk { file: launch.pass(disk.file), writable: disk.writable }),

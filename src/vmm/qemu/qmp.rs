@@ -1,4 +1,4 @@
-//! Saves and restores a guest through QMP. Its RAM is shared, so QEMU leaves that out.
+//! Saves and restores a guest through QMP.
 
 use crate::VmCommand;
 use anyhow::{Result, bail, ensure};
@@ -8,18 +8,27 @@ use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::net::UnixStream;
 
 const MAX_LINE: u64 = 64 << 10;
+/// In bytes a second. By default QEMU spares a network that is not there.
+const UNLIMITED_BANDWIDTH: u64 = 1 << 40;
+
+/// The paths are as QEMU opens them.
+pub(super) struct Migration {
+    /// If not, the RAM is shared, and QEMU leaves it out.
+    pub has_ram: bool,
+    pub save_to: String,
+    pub load_from: String,
+}
 
 pub struct Qmp {
     socket: BufReader<UnixStream>,
-    /// The state's file, as QEMU opens it.
-    state_uri: String,
+    migration: Migration,
     /// Numbers each command, so that the response to one that was given up on is not taken for the next's.
     sent: u64,
 }
 
 impl Qmp {
-    pub(super) fn new(socket: UnixStream, state_path: &str) -> Self {
-        Self { socket: BufReader::new(socket), state_uri: format!("file:{state_path}"), sent: 0 }
+    pub(super) fn new(socket: UnixStream, migration: Migration) -> Self {
+        Self { socket: BufReader::new(socket), migration, sent: 0 }
     }
 
     async fn call(&mut self, command: &str, arguments: Value) -> Result<Value> {
@@ -38,10 +47,14 @@ impl Qmp {
         }
     }
 
-    async fn migrate(&mut self, command: &str) -> Result<()> {
-        let capabilities = json!({ "capabilities": [{ "capability": "x-ignore-shared", "state": true }] });
-        self.call("migrate-set-capabilities", capabilities).await?;
-        self.call(command, json!({ "uri": self.state_uri })).await?;
+    async fn migrate(&mut self, command: &str, path: String) -> Result<()> {
+        if self.migration.has_ram {
+            self.call("migrate-set-parameters", json!({ "max-bandwidth": UNLIMITED_BANDWIDTH })).await?;
+        } else {
+            let capabilities = json!({ "capabilities": [{ "capability": "x-ignore-shared", "state": true }] });
+            self.call("migrate-set-capabilities", capabilities).await?;
+        }
+        self.call(command, json!({ "uri": format!("file:{path}") })).await?;
         loop {
             let progress = self.call("query-migrate", json!({})).await?;
             match progress["status"].as_str() {
@@ -62,9 +75,9 @@ impl Qmp {
         match command {
             VmCommand::Save => {
                 self.call("stop", json!({})).await?;
-                self.migrate("migrate").await
+                self.migrate("migrate", self.migration.save_to.clone()).await
             }
-            VmCommand::Load => self.migrate("migrate-incoming").await,
+            VmCommand::Load => self.migrate("migrate-incoming", self.migration.load_from.clone()).await,
             VmCommand::Resume => self.call("cont", json!({})).await.map(drop),
         }
     }

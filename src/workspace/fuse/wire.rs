@@ -68,7 +68,6 @@ pub mod set {
 /// `O_LARGEFILE` are not, so to use one of those takes the guest's architecture.
 pub mod open_flag {
     pub const RDONLY: u32 = 0;
-    #[allow(dead_code, reason = "only a client needs it")]
     pub const WRONLY: u32 = 1;
     pub const ACCMODE: u32 = 3;
     pub const EXCL: u32 = 0o200;

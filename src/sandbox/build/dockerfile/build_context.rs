@@ -287,8 +287,8 @@ mod tests {
             let settings = Settings { mask: mask.iter().map(ToString::to_string).collect(), ..Settings::default() };
             let masks = ProjectMasks { root: &build.context, settings };
             let mut bytes = Vec::new();
-            let packed =
-                BuildContext::new(&build, build.inputs()?.context_paths, &masks)?.pack(&build.text()?, &mut bytes)?;
+            let packed = BuildContext::new(&build, build.inputs(sbx_base::arch::Arch::HOST)?.context_paths, &masks)?
+                .pack(&build.text()?, &mut bytes)?;
             let mut files = BTreeMap::new();
             for entry in tar::Archive::new(&bytes[..]).entries()? {
                 let entry = entry?;

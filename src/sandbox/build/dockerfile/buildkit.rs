@@ -70,7 +70,7 @@ impl Job<'_> {
         std::fs::remove_file(&disk)?;
         // Only an image that can be read is worth keeping.
         let source = oci::Source::Local { path: output.into(), name: None, digest: None };
-        oci::fetch(ctx.env, &source, &ctx.home.cache, &sbx_base::progress::Silent)?;
+        oci::fetch(ctx.env, &source, ctx.arch(), &ctx.home.cache, &sbx_base::progress::Silent)?;
         Ok(proxy.refused())
     }
 

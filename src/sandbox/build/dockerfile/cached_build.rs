@@ -87,7 +87,7 @@ impl BuildRequest<'_> {
     /// With a full cache it starts nothing and needs no network.
     pub fn run(self, ctx: &Context<'_>) -> Result<Built> {
         let Self { name, args, target, pack, access, hint, .. } = self;
-        let inputs = BuildInputs::of(self.text, args, target)?;
+        let inputs = BuildInputs::of(self.text, args, target, ctx.arch())?;
         let text = if inputs.frontend.is_none() { &sbx_detect::for_built_in_frontend(self.text) } else { self.text };
         let (templates, to_pull): (Vec<_>, Vec<_>) =
             inputs.images.iter().cloned().partition(|image| DockerTemplate::of(image).is_some());
@@ -130,7 +130,7 @@ impl BuildRequest<'_> {
         if self.refresh && entry.exists() {
             std::fs::remove_dir_all(&entry)?;
         }
-        with_backend(ctx, ctx.default_backend(), |engine| {
+        with_backend(ctx, ctx.default_backend(), &builder, |engine, _| {
             ctx.cache.fill(&entry, ctx.progress, |scratch: &Path| {
                 let _step = ctx.progress.step(&format!("Building {name}"), None);
                 if let Some(hosts) = job.run(ctx, engine, &builder, &scratch.join(IMAGE_FILE))? {
@@ -164,7 +164,7 @@ fn pull(ctx: &Context<'_>, name: String, entries: &[Entry]) -> Result<InputImage
             bail!("cannot pull {name}: {denial}");
         }
     }
-    let found = oci::fetch(ctx.env, &source, &ctx.home.cache, ctx.progress)?;
+    let found = oci::fetch(ctx.env, &source, ctx.arch(), &ctx.home.cache, ctx.progress)?;
     ensure!(found.is_image(), "{name} is not an image");
     let step = ctx.progress.step(&format!("Downloading {name}"), Some(found.layers.iter().map(|it| it.size).sum()));
     for layer in &found.layers {

@@ -41,7 +41,7 @@ pub fn build_dockerfile(
     let name = build.dockerfile.strip_prefix(masks.root).unwrap_or(&build.dockerfile);
     let name = sbx_base::text::printable(&name.to_string_lossy());
     let run = || {
-        let files = BuildContext::new(build, build.inputs()?.context_paths, masks)?;
+        let files = BuildContext::new(build, build.inputs(ctx.arch())?.context_paths, masks)?;
         let request = BuildRequest {
             name: &name,
             text: &build.text()?,

@@ -71,7 +71,8 @@ pub(in crate::build) fn build_mixin(
 ) -> Result<Overlay> {
     let built = build(ctx, kit_ref, kit, recipe, network)?;
     let Beneath { layers: lower, env: inherited, .. } = built.beneath()?;
-    let oci::Found { layers, config, .. } = oci::fetch(ctx.env, &built.source()?, &ctx.home.cache, ctx.progress)?;
+    let oci::Found { layers, config, .. } =
+        oci::fetch(ctx.env, &built.source()?, ctx.arch(), &ctx.home.cache, ctx.progress)?;
     let mut env = config.env;
     env.retain(|name, value| inherited.get(name) != Some(value));
     if let Some((path, old)) = env.get_mut("PATH").zip(inherited.get("PATH")) {

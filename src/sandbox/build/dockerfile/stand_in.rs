@@ -60,7 +60,8 @@ impl StandIn {
     /// `source` was built on this, and is laid over it.
     pub fn beneath(&self, ctx: &Context<'_>, source: &oci::Source) -> Result<Base> {
         let builder = self.prepare(ctx)?;
-        let oci::Found { digest, config, mut layers, .. } = oci::fetch(ctx.env, source, &ctx.home.cache, ctx.progress)?;
+        let oci::Found { digest, config, mut layers, .. } =
+            oci::fetch(ctx.env, source, ctx.arch(), &ctx.home.cache, ctx.progress)?;
         let folder = ctx.cache.layer("image", &[&builder.name(), &source.to_string(), &digest]);
         if folder.0.exists() {
             return Ok(folder);
@@ -101,7 +102,10 @@ pub async fn import(guest: &Guest, env: &Variables) -> Result<()> {
 #[test]
 fn a_builder_gets_only_what_the_build_uses() {
     let layers = |text: &str| {
-        let stand_in = StandIn::for_build(text, &BuildInputs::of(text, &Default::default(), None).unwrap())?;
+        let stand_in = StandIn::for_build(
+            text,
+            &BuildInputs::of(text, &Default::default(), None, sbx_base::arch::Arch::HOST).unwrap(),
+        )?;
         Some(Vec::from_iter(stand_in.kits().into_iter().chain(stand_in.tools.iter().map(String::as_str))).join(" "))
     };
     let from = "FROM docker/sandbox-templates:claude-code";

@@ -50,6 +50,7 @@ pub(super) fn is_in_use(sandbox: &Sandbox) -> Result<bool> {
 
 /// Leaves it running.
 pub fn recreate(ctx: &Context<'_>, sandbox: &Sandbox, options: RecreateOptions) -> Result<()> {
+    let ctx = &ctx.with_arch(sandbox.arch().ok());
     let name = &sandbox.name;
     let spec = sandbox.spec()?;
     if !spec.is_lasting() {

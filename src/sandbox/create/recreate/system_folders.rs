@@ -86,7 +86,7 @@ pub(super) fn copy_disk_without_system(
     if !has_system(sandbox) {
         return Ok(());
     }
-    let renewed = build::with_backend(ctx, ctx.backend.unwrap_or(spec.backend), |engine| {
+    let renewed = build::with_backend(ctx, ctx.backend.unwrap_or(spec.backend), &next.image(), |engine, _| {
         let image = next.image();
         let console = Console::default();
         let mut vm_config = vm_config(engine, &image, Root::Sandbox, &disk, &console);
