@@ -48,8 +48,7 @@ fn read_and_write(trial: &mut Trial<'_, impl Read + Write>) -> Result<()> {
 
 /// Linux's `O_APPEND` is Darwin's `O_TRUNC`.
 fn append(trial: &mut Trial<'_, impl Read + Write>) -> Result<()> {
-    fs::write(trial.path.join("log"), "one ")?;
-    let file = trial.client.create(trial.node, "log", WRONLY | APPEND)?;
+    let file = trial.file("log", "one ")?;
     // The guest's idea of the length is out of date.
     trial.client.write(file, 0, WRONLY | APPEND, b"two")?;
     trial.expect_content("log", "one two")

@@ -117,5 +117,6 @@ pub fn forget_failures(ctx: &Context<'_>) -> Result<()> {
 fn the_fixture_of_the_verdicts_opens() {
     let fixtures = sbx_testing::Fixtures::new();
     let stored = Verdicts::load(&fixtures.home().cache.join("host-checks.json")).unwrap().unwrap();
-    assert_eq!((stored.verdicts[0].backend, stored.verdicts[0].failures.len()), (sbx_vmm::BackendKind::Tcg, 0));
+    assert_eq!(stored.verdicts[0].backend, sbx_vmm::BackendKind::Tcg);
+    assert!(stored.verdicts[0].passed(&[Check::FileOperations]).is_err());
 }

@@ -80,7 +80,7 @@ impl Verdict {
             if !share.read_only {
                 self.require(
                     &[Check::FileOperations],
-                    &format!("cannot share {} but with :ro or --clone", share.host),
+                    &format!("{} can be shared only with :ro or --clone", share.host),
                 )?;
             }
         }
