@@ -2,6 +2,7 @@
 //!
 //! Each system has a folder with the same modules, and callers name none of them.
 
+pub mod fs;
 #[cfg(target_os = "linux")]
 mod linux;
 mod portable;

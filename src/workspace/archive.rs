@@ -58,7 +58,7 @@ impl Unpacker {
     }
 
     fn add(&mut self, entry: &mut tar::Entry<'_, impl Read>, path: &Path, destination: &Path) -> Result<()> {
-        let mode = Mode::from_raw_mode(entry.header().mode()? & 0o777);
+        let mode = sbx_host::fs::permissions((entry.header().mode()? & 0o777) as u16);
         let link = entry.link_name()?.unwrap_or_default().into_owned();
         let file = New::File(mode, OFlags::WRONLY);
         let size = entry.size();

@@ -57,7 +57,7 @@ pub enum Source<'a> {
 impl<'a> Source<'a> {
     /// A link's target or a file's content, as `mode` says.
     pub fn of(bytes: &'a [u8], mode: u16) -> Self {
-        if FileType::from_raw_mode(mode.into()).is_symlink() { Self::Link(bytes) } else { Self::Bytes(bytes) }
+        if sbx_host::fs::file_type(mode).is_symlink() { Self::Link(bytes) } else { Self::Bytes(bytes) }
     }
 
     /// All of `file`, or something of its kind with `content`.
@@ -102,7 +102,7 @@ fn copy_bytes(source: &File, mut target: &File, range: &Range<u64>, progress: Op
 
 /// Makes `name` from `source`. A regular file is returned open.
 pub fn duplicate(source: &Source<'_>, folder: impl AsFd, name: &str, mode: u16) -> Result<Option<File>> {
-    let mode = Mode::from_raw_mode(u32::from(mode) & 0o7777);
+    let mode = sbx_host::fs::permissions(mode);
     let create = |fill: &dyn Fn(&File) -> Result<()>| {
         let flags = OFlags::RDWR | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC;
         let file = File::from(fs::openat(&folder, name, flags, Mode::RUSR | Mode::WUSR)?);
@@ -119,6 +119,8 @@ pub fn duplicate(source: &Source<'_>, folder: impl AsFd, name: &str, mode: u16) 
                     create(&|file| copy_bytes(&read_anyway(original, &found)?, file, range, *progress))
                 }
                 FileType::Symlink => fs::symlinkat(original.read(0)?, &folder, name).map(|()| None),
+                // A socket's name holds nothing, and an empty file keeps it taken just as well.
+                FileType::Socket if sbx_host::is_portable() => create(&|_| Ok(())),
                 kind @ (FileType::Fifo | FileType::Socket) => {
                     sbx_host::fs::make_node(&folder, name, kind, mode).map(|()| None)
                 }
@@ -130,7 +132,7 @@ pub fn duplicate(source: &Source<'_>, folder: impl AsFd, name: &str, mode: u16) 
 
 /// Opens a file even without read permission. Its owner may delete such a file, so undo has to copy it too.
 pub fn read_anyway(source: &FileRef, found: &Metadata) -> Result<File> {
-    let set_mode = |mode: u16| source.set_mode(Mode::from_raw_mode(mode.into()));
+    let set_mode = |mode: u16| source.set_mode(sbx_host::fs::permissions(mode));
     source.reopen(OFlags::RDONLY).or_else(|error| {
         set_mode(found.mode | 0o400).map_err(|_| error)?;
         let file = source.reopen(OFlags::RDONLY);
@@ -143,7 +145,7 @@ pub fn make_folders(folders: &RootedDirs, path: &Path) -> Result<()> {
     missing.into_iter().rev().try_for_each(|path| {
         // The file server has no umask, so a folder takes the permissions of the one above.
         let (folder, name) = folders.parent(path)?;
-        fs::mkdirat(&folder, name, Mode::from_raw_mode(u32::from(Metadata::of(&folder)?.mode) & 0o775 | 0o700))
+        fs::mkdirat(&folder, name, sbx_host::fs::permissions(Metadata::of(&folder)?.mode & 0o775 | 0o700))
     })
 }
 
@@ -180,7 +182,7 @@ pub fn land_from(
         if let Some(file) = file
             && durability == Durability::Synced
         {
-            fs::fsync(file)?;
+            sbx_host::fs::sync_file(file)?;
         }
         sbx_host::fs::rename((&folder, &temporary), (&folder, name), RenameMode::Replace)
     };

@@ -66,6 +66,6 @@ impl Identity {
     }
 
     pub fn kind(&self) -> FileType {
-        FileType::from_raw_mode(self.format.into())
+        sbx_host::fs::file_type(self.format)
     }
 }

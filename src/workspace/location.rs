@@ -2,7 +2,7 @@
 
 use rustix::fs;
 use rustix::io::{Errno, Result};
-use sbx_host::fs::{Metadata, current_path, fix_birth_time, has_stable_inodes, open_root};
+use sbx_host::fs::{Metadata, birth_time, current_path, fix_birth_time, has_stable_inodes, open_root};
 use serde::{Deserialize, Serialize};
 use std::os::fd::OwnedFd;
 use std::path::{Path, PathBuf};
@@ -29,7 +29,8 @@ pub fn open(path: &Path) -> Result<Option<OwnedFd>> {
 impl FolderId {
     pub fn of(folder: &OwnedFd) -> Result<Self> {
         let found = Metadata::of(folder)?;
-        let age = found.born.and_then(|born| Some(Duration::new(born.seconds.try_into().ok()?, born.nanoseconds)));
+        let age =
+            birth_time(folder)?.and_then(|born| Some(Duration::new(born.seconds.try_into().ok()?, born.nanoseconds)));
         Ok(Self {
             inode: has_stable_inodes(folder)?.then_some(found.inode),
             born: age.and_then(|age| SystemTime::UNIX_EPOCH.checked_add(age)),

@@ -3,13 +3,12 @@
 use crate::changes::Recorder;
 use crate::control::FileServerControl;
 use crate::quota::Quota;
-use crate::server::{Doorbell, Inbox, Server, upkeep};
+use crate::server::{Doorbell, Server, upkeep};
 use crate::share::Share;
 use crate::transport::Transport;
 use anyhow::Result;
 use sbx_base::sync::lock;
 use sbx_host::confine::{self, Access, InitLogging, Launch, Passed, Role};
-use sbx_host::fs::{LinkWatches, MountTable, Watches};
 use serde::{Deserialize, Serialize};
 use std::fs::File;
 use std::os::fd::OwnedFd;
@@ -25,10 +24,8 @@ pub struct FileServerConfig {
     transport: Transport,
     socket: Passed,
     doorbell: Passed,
-    /// The queue of the host's events, the limit on watches, and the mount table.
-    watcher: Option<(Passed, usize, Passed)>,
-    /// The queue of events about hard links, and its limit.
-    link_watcher: Option<(Passed, usize)>,
+    #[cfg(target_os = "linux")]
+    events: Option<sbx_host::fs::PassedQueues>,
     shares: Vec<(Share, Passed)>,
     event_log: Passed,
     blob_store: Passed,
@@ -59,13 +56,6 @@ pub fn start(
     let (event_log, blob_store) = Recorder::files(changes)?;
     let (socket, connection) = transport.connect(&blob_store)?;
     let (doorbell, far_doorbell) = UnixStream::pair()?;
-    let watcher = Watches::new().map_err(std::io::Error::from).and_then(|watches| Ok((watches, MountTable::open()?)));
-    if let Err(error) = &watcher {
-        tracing::warn!(%error, "cannot watch the shares, so the guest caches little of them");
-    }
-    let link_watcher = LinkWatches::new().inspect_err(
-        |error| tracing::warn!(%error, "cannot watch for hard links, so the guest often asks about files"),
-    );
 
     let mut launch = Launch::new(Role::FileServer);
     launch.grant(blob_store.try_clone()?.into(), Access::Write);
@@ -75,10 +65,8 @@ pub fn start(
         transport,
         socket: launch.pass(socket),
         doorbell: launch.pass(doorbell),
-        watcher: watcher
-            .ok()
-            .map(|(watches, mounts)| (launch.pass(watches.queue), watches.limit, launch.pass(mounts.0))),
-        link_watcher: link_watcher.ok().map(|links| (launch.pass(links.queue), links.limit)),
+        #[cfg(target_os = "linux")]
+        events: sbx_host::fs::EventQueues::open().map(|queues| queues.pass(&mut launch)),
         shares: Vec::new(),
         event_log: launch.pass(event_log),
         blob_store: launch.pass(blob_store),
@@ -113,11 +101,10 @@ fn serve(config: FileServerConfig) -> Result<()> {
     let shares = config.shares.into_iter().map(|(share, descriptor)| (share, descriptor.take())).collect();
     let mut server = Server::new(shares, (config.event_log.take(), config.blob_store.take()))?;
     server.quota = Quota::of(config.most_written);
-    let links = config.link_watcher.map(|(queue, limit)| LinkWatches { queue: queue.take(), limit });
-    let inbox = config.watcher.map(|(queue, limit, mounts)| {
-        Arc::new(Inbox::new(Watches { queue: queue.take(), limit }, links, MountTable(mounts.take())))
-    });
-    inbox.iter().for_each(|inbox| server.watch_with(inbox.clone()));
+    #[cfg(target_os = "linux")]
+    if let Some(queues) = config.events {
+        server.watch_with(Arc::new(queues.take()));
+    }
     if let Some(saved) = config.saved {
         server.load(std::io::read_to_string(saved.take::<File>())?.as_bytes())?;
     }
@@ -126,7 +113,7 @@ fn serve(config: FileServerConfig) -> Result<()> {
     let doorbell = Doorbell::new(config.doorbell.take())?;
     let [controlled, kept] = [server.clone(), server.clone()];
     std::thread::spawn(move || crate::control::serve(control, &controlled));
-    std::thread::spawn(move || upkeep::run(&kept, inbox, doorbell));
+    std::thread::spawn(move || upkeep::run(&kept, doorbell));
     let ended = config.transport.serve(server.clone(), config.socket.take());
     let mut server = lock(&server);
     server.close_all_steps()?;

@@ -10,6 +10,8 @@ use std::os::fd::OwnedFd;
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::{Component, Path, PathBuf};
 
+const MAX_REREADS: usize = 3;
+
 /// The path and the descriptor of each root.
 pub struct RootedDirs(pub Vec<(PathBuf, OwnedFd)>);
 
@@ -40,18 +42,23 @@ impl RootedDirs {
         self.0.iter().filter(|(root, _)| path.starts_with(root)).min_by_key(|(root, _)| root.as_os_str().len())
     }
 
-    pub fn open(&self, path: &Path) -> Result<FileRef> {
+    /// The root that holds `path`, and the names that lead there from it.
+    fn route<'a>(&self, path: &'a Path) -> Result<(&OwnedFd, Vec<&'a [u8]>)> {
         let (root, descriptor) = self.root_of(path).ok_or(Errno::ACCESS)?;
         let names = path.components().skip(root.components().count());
         let names: Option<Vec<_>> =
             names.map(|part| matches!(part, Component::Normal(_)).then(|| part.as_os_str().as_bytes())).collect();
-        FileRef::beneath(descriptor, &names.ok_or(Errno::INVAL)?)
+        Ok((descriptor, names.ok_or(Errno::INVAL)?))
+    }
+
+    pub fn open(&self, path: &Path) -> Result<FileRef> {
+        self.route(path).and_then(|(root, names)| FileRef::beneath(root, &names))
     }
 
     /// The folder that holds `path`, and its name there.
     pub fn parent<'a>(&self, path: &'a Path) -> Result<(OwnedFd, &'a OsStr)> {
         let (folder, name) = path.parent().zip(path.file_name()).ok_or(Errno::INVAL)?;
-        Ok((self.open(folder)?.into_folder(), name))
+        Ok((self.open(folder)?.into_folder()?, name))
     }
 
     pub fn unlink(&self, path: &Path, flags: AtFlags) -> Result<()> {
@@ -60,9 +67,9 @@ impl RootedDirs {
 
     /// `None` if nothing is there.
     pub fn metadata(&self, path: &Path) -> Result<Option<Metadata>> {
-        match self.open(path).and_then(|found| found.metadata()) {
+        match self.route(path).and_then(|(root, names)| FileRef::with_metadata(root, &names)) {
             Err(Errno::NOENT | Errno::NOTDIR | Errno::LOOP) => Ok(None),
-            other => other.map(Some),
+            other => other.map(|(_, metadata)| Some(metadata)),
         }
     }
 
@@ -72,7 +79,9 @@ impl RootedDirs {
     }
 
     pub fn read(&self, path: &Path, limit: u64) -> Result<Vec<u8>> {
-        self.open(path)?.read(limit)
+        let read = || self.open(path)?.read(limit);
+        // It was replaced just as it was opened.
+        (0..MAX_REREADS).map(|_| read()).find(|outcome| *outcome != Err(Errno::STALE)).unwrap_or_else(read)
     }
 
     /// All but folders, at any depth. What cannot be listed is left out.

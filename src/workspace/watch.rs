@@ -45,7 +45,7 @@ impl Watcher {
         let _lock = versioned_file::lock_folder(changes, || ())?;
         let open = || Recorder::open(changes, RootedDirs::of(shares)?);
         open()?.compact(changes)?;
-        let host = host::Watcher::new();
+        let host = host::Watcher::new(&Vec::from_iter(shares.iter().map(|share| Path::new(&share.host))));
         if let Err(error) = &host {
             warn!(%error, "cannot watch the shares, so edits on the host raise no events in the guest");
         }

@@ -2,7 +2,7 @@
 
 pub mod confine;
 pub mod footprint;
-pub mod fs;
+pub(crate) mod fs;
 pub mod keychain;
 pub mod memory;
 pub mod notification;

@@ -19,9 +19,9 @@ pub struct Object(pub u64);
 pub struct BlobStore(pub OwnedFd);
 
 /// With exactly this mode, whatever the umask.
-fn make_folder(parent: &OwnedFd, name: &str, mode: u32) -> Result<()> {
+fn make_folder(parent: &OwnedFd, name: &str, mode: u16) -> Result<()> {
     fs::mkdirat(parent, name, Mode::empty())?;
-    fs::chmodat(parent, name, Mode::from_raw_mode(mode), AtFlags::empty())
+    fs::chmodat(parent, name, sbx_host::fs::permissions(mode), AtFlags::empty())
 }
 
 fn set_times(folder: &OwnedFd, name: &str, time: Timespec) -> Result<()> {
@@ -46,7 +46,7 @@ impl BlobStore {
 
     /// An empty folder. The guest tells one stub from another by its modification time, so that is its number.
     pub fn add_stub(&self) -> Result<Object> {
-        let (object, ()) = self.make(|folder, name| make_folder(folder, name, STUB_MODE))?;
+        let (object, ()) = self.make(|folder, name| make_folder(folder, name, STUB_MODE as u16))?;
         let time = Timespec { tv_sec: (object.0 / 1_000_000_000) as i64, tv_nsec: (object.0 % 1_000_000_000) as i64 };
         set_times(&self.0, &object.0.to_string(), time).map(|()| object)
     }
@@ -57,7 +57,7 @@ impl BlobStore {
         let name = object.0.to_string();
         let found = source.metadata()?;
         if found.kind().is_dir() {
-            make_folder(&other.0, &name, u32::from(found.mode) & 0o7777)?;
+            make_folder(&other.0, &name, found.mode)?;
         } else {
             duplicate(&Source::like(&source, None)?, &other.0, &name, found.mode)?;
         }

@@ -46,7 +46,7 @@ impl Recorder {
             Place::Share(path, stamp) => {
                 let file = self.folders.open(path)?;
                 let now = Stamp::of(&file.metadata()?);
-                let is_same_kind = super::state::kind_of(now.mode()) == super::state::kind_of(stamp.mode());
+                let is_same_kind = sbx_host::fs::file_type(now.mode()) == sbx_host::fs::file_type(stamp.mode());
                 let may_differ = blob.author != Author::Fixed || self.is_busy(path);
                 if !(now.has_same_content(*stamp) || (may_differ && is_same_kind)) {
                     return Err(Errno::NOENT);

@@ -1,13 +1,13 @@
 //! Reads and compares versions of a path, wherever they are. Content decides; times only save reading it.
 
 use super::opened::{MAX_SMALL, Opened, sha256};
-use super::state::{Author, Blob, Content, Digest, Place, State, kind_of};
+use super::state::{Author, Blob, Content, Digest, Place, State};
 use super::{Object, Recorder, Stamp};
 use crate::git::MAX_FILE;
 use crate::guard::git_file::{GitFile, classify};
 use rustix::fs::FileType;
 use rustix::io::{Errno, Result};
-use sbx_host::fs::Metadata;
+use sbx_host::fs::{Metadata, file_type};
 use std::path::Path;
 
 /// A version of a path.
@@ -32,7 +32,7 @@ pub struct Shown {
 
 impl Shown {
     pub fn kind(&self) -> FileType {
-        kind_of(self.mode)
+        file_type(self.mode)
     }
 
     /// Whether it is a file or a link.
@@ -59,7 +59,7 @@ impl Entry {
 
     /// A file with the mode of `self`, or the usual one.
     pub fn with_bytes(&self, bytes: Vec<u8>) -> Self {
-        let mode = self.mode().filter(|mode| kind_of(*mode) == FileType::RegularFile).unwrap_or(0o100644);
+        let mode = self.mode().filter(|mode| file_type(*mode) == FileType::RegularFile).unwrap_or(0o100644);
         Self::File { mode, body: Body::Bytes(bytes) }
     }
 }

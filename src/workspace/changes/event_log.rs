@@ -300,9 +300,9 @@ impl EventLog {
         }
     }
 
-    /// Has `watches` report each append.
-    pub fn watch(&self, watches: &sbx_host::fs::Watches) -> Result<()> {
-        watches.add_writes(&self.file).map(drop)
+    /// Has `events` report each append.
+    pub fn watch(&self, events: &dyn sbx_host::fs::FileEvents) -> Result<()> {
+        events.watch_writes(&self.file).map(drop)
     }
 
     pub fn last_step(&self, path: &Path) -> Option<&Step> {

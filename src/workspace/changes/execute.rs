@@ -15,7 +15,7 @@ use rustix::fs::{self, AtFlags, FlockOperation, Mode, OFlags};
 use rustix::io::{Errno, Result};
 use sbx_base::progress::{self, Progress};
 use sbx_base::time::Timestamp;
-use sbx_host::fs::{errno, reopen, sync_file_system};
+use sbx_host::fs::{FileRef, errno, sync_file_system};
 use std::collections::{BTreeMap, HashSet};
 use std::fs::File;
 use std::io::Write;
@@ -40,7 +40,7 @@ enum Method {
 }
 
 pub(super) fn set_mode(folders: &RootedDirs, path: &Path, mode: u16) -> Result<()> {
-    folders.open(path)?.set_mode(Mode::from_raw_mode(mode.into()))
+    folders.open(path)?.set_mode(sbx_host::fs::permissions(mode))
 }
 
 fn lock_path(path: &Path) -> PathBuf {
@@ -200,7 +200,7 @@ impl Recorder {
         }
         // Only then may the blob store let go of its copies.
         for (_, root) in &self.folders.0 {
-            sync_file_system(reopen(root, OFlags::RDONLY)?).map_err(errno)?;
+            sync_file_system(FileRef::of_open(root)?.reopen(OFlags::RDONLY)?).map_err(errno)?;
         }
         self.retire_steps(plans)
     }

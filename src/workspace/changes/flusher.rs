@@ -24,7 +24,8 @@ fn flush(blob_store: &BlobStore, event_log: &File, objects: &[Object]) -> Result
         fs::fsync(file)?;
     }
     fs::fsync(&blob_store.0)?;
-    fs::fdatasync(event_log)
+    // Where `fsync` stops at the drive's cache, this empties that for them all.
+    sbx_host::fs::sync_file(event_log)
 }
 
 fn run(blob_store: &BlobStore, event_log: &File, queue: &Receiver<Object>) {

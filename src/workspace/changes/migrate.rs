@@ -5,7 +5,7 @@
 
 use super::blob_store::BLOB_STORE_FOLDER;
 use super::event_log::{EVENT_LOG_FILE, Origin, Run};
-use super::state::{Account, Author, Place, ReplacedBy, State, Step, Version, kind_of};
+use super::state::{Account, Author, Place, ReplacedBy, State, Step, Version};
 use super::{Event, Object, OverlayEntry, OverlayKind, Recorder, Stamp};
 use crate::git::MAX_FILE;
 use crate::git::refs::{Packed, parse_packed, parse_ref};
@@ -15,7 +15,7 @@ use crate::path_key::PathKey;
 use crate::rooted_dirs::RootedDirs;
 use anyhow::{Context, Result};
 use sbx_base::time::Timestamp;
-use sbx_host::fs::Metadata;
+use sbx_host::fs::{Metadata, file_type};
 use serde::Deserialize;
 use std::collections::BTreeMap;
 use std::fs::File;
@@ -202,7 +202,7 @@ fn state_of(recorder: &mut Recorder, path: &Path, version: &OldVersion, old_pack
 
 /// What format 1 did not record is a version that equals no other, so undoing it is a conflict, as it was.
 fn unknown(recorder: &mut Recorder, mode: u16) -> Result<State> {
-    if kind_of(mode).is_dir() {
+    if file_type(mode).is_dir() {
         return Ok(State::Folder { mode });
     }
     Ok(State::File { mode, body: recorder.new_content(Place::Lost, Author::Fixed, 0)? })

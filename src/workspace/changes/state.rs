@@ -4,7 +4,7 @@ use super::Object;
 use crate::path_key::PathKey;
 use rustix::fs::FileType;
 use sbx_base::time::Timestamp;
-use sbx_host::fs::Metadata;
+use sbx_host::fs::{Metadata, file_type};
 use serde::{Deserialize, Serialize};
 use std::ops::RangeInclusive;
 
@@ -34,12 +34,8 @@ impl Stamp {
 
     /// Whether they differ in their permissions at most.
     pub fn has_same_content(self, other: Self) -> bool {
-        kind_of(self.0) == kind_of(other.0) && Self(other.0, self.1, self.2, self.3) == other
+        file_type(self.0) == file_type(other.0) && Self(other.0, self.1, self.2, self.3) == other
     }
-}
-
-pub fn kind_of(mode: u16) -> FileType {
-    FileType::from_raw_mode(mode.into())
 }
 
 /// SHA-256 of a file's bytes, or of a git index's entries.
@@ -142,7 +138,7 @@ impl<Body> State<Body> {
     }
 
     pub fn kind(&self) -> Option<FileType> {
-        self.mode().map(kind_of)
+        self.mode().map(file_type)
     }
 
     pub fn body(&self) -> Option<&Body> {

@@ -5,7 +5,7 @@
 use super::entry::{Body, Entry};
 use super::event_log::{MAX_EVENT_LOG, MAX_PATHS, Rename, Shortage, beneath};
 use super::opened::{MAX_SMALL, Opened};
-use super::state::{Account, Author, Content, Place, State, Step, kind_of};
+use super::state::{Account, Author, Content, Place, State, Step};
 use super::{Event, Recorder, Stamp};
 use crate::copy::Source;
 use crate::git::MAX_FILE;
@@ -15,7 +15,7 @@ use crate::path_key::PathKey;
 use crate::rooted_dirs::RootedDirs;
 use rustix::io::{Errno, Result};
 use sbx_base::time::Timestamp;
-use sbx_host::fs::{Metadata, RenameMode};
+use sbx_host::fs::{Metadata, RenameMode, file_type};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -172,7 +172,7 @@ impl Recorder {
         let stamp = if let Some(Body::Host(stamp)) = present.body() { Some(*stamp) } else { None };
         let mut in_place = None;
         if let Some((id, last_seen, author)) = self.blob_at(path) {
-            let now = stamp.filter(|now| kind_of(now.mode()) == kind_of(last_seen.mode()));
+            let now = stamp.filter(|now| file_type(now.mode()) == file_type(last_seen.mode()));
             let is_untouched = now.is_some_and(|now| now.has_same_content(last_seen));
             let left = left.filter(|left| left.blob == id);
             match (now, author) {
@@ -293,7 +293,7 @@ impl Recorder {
         step.after = match (present, step.stamp) {
             (Some(Entry::Ref(value)), _) => State::Ref(value),
             (_, None) => State::Absent,
-            (_, Some(stamp)) if kind_of(stamp.mode()).is_dir() => State::Folder { mode: stamp.mode() },
+            (_, Some(stamp)) if file_type(stamp.mode()).is_dir() => State::Folder { mode: stamp.mode() },
             (Some(_), Some(stamp)) => {
                 State::File { mode: stamp.mode(), body: self.result(path, stamp, unchanged, bytes_written)? }
             }

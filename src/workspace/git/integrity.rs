@@ -12,6 +12,7 @@ use rustix::fs::OFlags;
 use sbx_host::fs::{FileRef, Metadata};
 use std::io::Read;
 use std::os::unix::fs::FileExt;
+use std::path::PathBuf;
 
 const HASHES: [Kind; 2] = [Kind::Sha1, Kind::Sha256];
 const DELTA_CACHE_BYTES: usize = 96 << 20;
@@ -77,11 +78,24 @@ pub fn checksum(file: &FileRef) -> Option<ObjectId> {
     })
 }
 
+#[allow(unsafe_code)]
+fn map(file: &FileRef) -> Option<gix_pack::MMap> {
+    // SAFETY: this is how git and gix read these files, which are replaced but never rewritten.
+    unsafe { gix_pack::MMap::map(&file.reopen(OFlags::RDONLY).ok()?) }.ok()
+}
+
+/// The index of a pack.
+pub fn open_index(file: &FileRef, hash: Kind) -> Option<gix_pack::index::File> {
+    gix_pack::index::File::from_data(map(file)?, PathBuf::new(), hash).ok()
+}
+
 /// Whether each object that `index` lists is where it says in `pack`. Git uses it with no pack of another checksum.
 pub fn is_index_of(index: &FileRef, pack: &FileRef) -> bool {
     let check = |hash: Kind| {
-        let index = gix_pack::index::File::at(index.path(), hash).ok()?;
-        let pack = gix_pack::data::File::at(pack.path(), hash).ok()?.with_alloc_limit_bytes(Some(MAX_ALLOCATION));
+        let index = open_index(index, hash)?;
+        let pack = gix_pack::data::File::from_data(map(pack)?, PathBuf::new(), hash)
+            .ok()?
+            .with_alloc_limit_bytes(Some(MAX_ALLOCATION));
         let bundle =
             Some(gix_pack::Bundle { pack, index }).filter(|it| it.index.pack_checksum() == it.pack.checksum())?;
         // In the pack's order, a delta's base is mostly still in the cache.

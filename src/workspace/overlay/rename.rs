@@ -8,7 +8,7 @@ use crate::git::integrity::StoreFile;
 use crate::guard::Guarded;
 use crate::identity::Identity;
 use crate::mask::Visibility;
-use rustix::fs::{FileType, Mode};
+use rustix::fs::FileType;
 use rustix::io::{Errno, Result};
 use sbx_host::fs::RenameMode;
 use std::path::{Path, PathBuf};
@@ -203,7 +203,7 @@ impl Overlay {
                     return Err(Errno::XDEV);
                 }
                 if self.see(to)?.is_none() {
-                    self.make(to, New::Folder(Mode::from_raw_mode(u32::from(moved.metadata.mode) & 0o3777)))?;
+                    self.make(to, New::Folder(sbx_host::fs::permissions(moved.metadata.mode & 0o3777)))?;
                 }
                 let new = Some(self.existing(to)?).filter(|new| new.object.is_none()).ok_or(Errno::XDEV)?;
                 for (old, new) in

@@ -8,7 +8,7 @@ use crate::fuse::translate::{OpenFlags, safe_permissions};
 use crate::fuse::{self, EntryOut, Name, Transfer};
 use crate::identity::{Fingerprint, Identity};
 use crate::overlay::New;
-use rustix::fs::{self, FileType, OFlags};
+use rustix::fs::{FileType, OFlags};
 use rustix::io::{Errno, Result};
 use sbx_host::fs::{Metadata, WriteAt, errno};
 use sbx_secret_scan::MAX_SCANNED;
@@ -36,7 +36,9 @@ impl Server {
                 let open = &mut self.tree.nodes.get_mut(entry.node)?.open;
                 open.is_writing = flags.can_write;
                 open.has_written = flags.can_write;
-                if !flags.can_write {
+                if flags.can_write {
+                    self.pin_writable(entry.node);
+                } else {
                     self.finish(entry.node);
                 }
                 Ok(entry)
@@ -119,7 +121,8 @@ impl Server {
 
     pub(super) fn flush_to_disk(&mut self, node: NodeId) -> Result<()> {
         let found = self.find(node)?;
-        fs::fsync(found.file.reopen(OFlags::RDONLY).or_else(|_| self.open_to_write(node, &found, OFlags::WRONLY))?)
+        let file = found.file.reopen(OFlags::RDONLY).or_else(|_| self.open_to_write(node, &found, OFlags::WRONLY))?;
+        sbx_host::fs::sync_file(file)
     }
 
     /// Notes that the guest has closed a file that it had open for writing. [`Self::finish_closed`] follows.
@@ -131,6 +134,7 @@ impl Server {
             let identity = found.identity;
             self.closed.push_back(Closed { node, identity, paths: self.tree.paths(node) });
         }
+        self.unpin_writable(node);
         if self.closed.len() > MAX_UNFINISHED { self.finish_closed(None) } else { Ok(()) }
     }
 

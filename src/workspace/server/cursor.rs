@@ -6,7 +6,7 @@
 use super::nodes::NodeId;
 use crate::identity::Identity;
 use rustix::io::Result;
-use sbx_host::fs::{DirEntry, read_entries, seek_entries};
+use sbx_host::fs::{DirEntry, EntryReader};
 use std::collections::VecDeque;
 use std::fs::File;
 use std::os::fd::AsFd;
@@ -40,6 +40,7 @@ pub struct Cursor {
     offset: u64,
     /// Those of the last reply, of which the guest may have had room for only some, and then those not yet sent.
     entries: VecDeque<DirEntry>,
+    reader: EntryReader,
 }
 
 impl Cursor {
@@ -55,7 +56,7 @@ impl Cursor {
                 self.entries.drain(..count);
             }
             None => {
-                seek_entries(folder, offset)?;
+                self.reader.seek(folder, offset)?;
                 self.entries.clear();
             }
         }
@@ -66,7 +67,7 @@ impl Cursor {
     /// `index` is at most one past the last that was asked for. `None` at the end of the folder.
     pub fn get(&mut self, folder: impl AsFd, index: usize) -> Result<Option<&DirEntry>> {
         if index >= self.entries.len() {
-            read_entries(folder, |entry| self.entries.push_back(entry))?;
+            self.reader.read(folder, |entry| self.entries.push_back(entry))?;
         }
         Ok(self.entries.get(index))
     }

@@ -7,7 +7,7 @@ use super::tree::Resolved;
 use crate::fuse::{EntryOut, Name};
 use crate::guard::worktrees::Action;
 use crate::identity::Identity;
-use crate::overlay::New;
+use crate::overlay::{New, Overlay};
 use rustix::io::{Errno, Result};
 use sbx_host::fs::RenameMode;
 use sbx_protocol::shares::CacheHint;
@@ -63,6 +63,14 @@ impl Server {
             self.tree.nodes.removed(place.share, identity, folder, name);
         }
         known
+    }
+
+    /// Does what may delete a file that the guest has open for writing.
+    fn keeping_writable<T>(&mut self, node: Option<NodeId>, delete: impl FnOnce(&mut Overlay) -> T) -> T {
+        node.into_iter().for_each(|node| self.pin_writable(node));
+        let outcome = delete(&mut self.overlay);
+        node.into_iter().for_each(|node| self.unpin_writable(node));
+        outcome
     }
 
     fn note_deleted(&mut self, place: &Place) {
@@ -136,7 +144,7 @@ impl Server {
         if is_folder {
             self.unpin_deleted();
         }
-        self.overlay.remove(&place.path, is_folder)?;
+        self.keeping_writable(place.node, |overlay| overlay.remove(&place.path, is_folder))?;
         log_lost_owner(self.overlay.recorder.take_owners(&place.path).map(drop));
         self.note_unnamed(&place, folder, name);
         self.note_deleted(&place);
@@ -166,7 +174,7 @@ impl Server {
             self.ring();
             return self.remove(old_folder, old_name, false);
         }
-        let held = self.overlay.rename(&old.path, &new.path, mode)?;
+        let held = self.keeping_writable(new.node, |overlay| overlay.rename(&old.path, &new.path, mode))?;
         // Two links to one file both stay.
         if old.occupant != new.occupant {
             log_lost_owner(self.overlay.recorder.move_owners(&old.path, &new.path, mode == RenameMode::Exchange));

@@ -1,11 +1,10 @@
 //! The file server against a guest that sends whatever some bytes say, for tests and the fuzzer.
 
-use super::{Inbox, Server};
+use super::Server;
 use crate::changes::{Changes, Recorder, Runs, Scope};
 use crate::fuse::{CreateIn, EntryOut, InHeader, IoctlIn, OutHeader, ROOT, SetAttr, opcode, set};
 use crate::share::Share;
 use rustix::io::Errno;
-use sbx_host::fs::{LinkWatches, MountTable, Watches};
 use sbx_protocol::lock_table::{Family, Kind, Span};
 use sbx_protocol::shares::{CALL_IOCTL, Call};
 use std::collections::BTreeMap;
@@ -46,11 +45,8 @@ impl Host {
         let shares =
             ["work", "work/locked:ro", "docs:ro"].map(|name| Share::parse(path(name).to_str().unwrap()).unwrap());
         let roots = shares.iter().map(|share| (share.clone(), share.open().unwrap())).collect();
-        let mut server = Server::new(roots, Recorder::files(&path("changes")).unwrap()).unwrap();
-        server.watch_with(
-            Inbox::new(Watches::new().unwrap(), Some(LinkWatches::new().unwrap()), MountTable::open().unwrap()).into(),
-        );
-        Self { folder, server }
+        let server = Server::new(roots, Recorder::files(&path("changes")).unwrap()).unwrap();
+        Self { folder, server: server.watching() }
     }
 
     fn path(&self, name: &str) -> PathBuf {

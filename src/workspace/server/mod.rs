@@ -49,7 +49,6 @@ use std::time::Duration;
 use tree::{Resolved, Root, Tree};
 
 pub(crate) use buffers::Buffers;
-pub(crate) use cache::Inbox;
 pub(crate) use upkeep::Doorbell;
 
 pub struct Server {

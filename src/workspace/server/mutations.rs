@@ -96,6 +96,9 @@ impl Server {
         let open = &mut self.tree.nodes.get_mut(node)?.open;
         open.is_writing |= written.is_ok();
         open.has_written |= written.is_ok() && length > 0;
+        if open.has_written {
+            self.pin_writable(node);
+        }
         self.finish(node);
         written
     }
@@ -139,7 +142,7 @@ impl Server {
             self.write_through(node, Edit::From(wanted.size), 0, |file| fs::ftruncate(file, wanted.size))?;
         }
         let mode = Some(safe_permissions(wanted.mode, found.kind())).filter(|_| has(set::MODE));
-        let old_mode = Mode::from_raw_mode(found.metadata.mode.into());
+        let old_mode = sbx_host::fs::permissions(found.metadata.mode);
         if let Some(mode) = mode.filter(|mode| *mode != old_mode) {
             self.tree.nodes.get_mut(node)?.open.was_writable |= old_mode.contains(Mode::WUSR);
             let changed = self.admit(node, Edit::Mode).and_then(|found| {

@@ -3,9 +3,12 @@
 //! The guest opens a file without asking, so any that it knows may be open. Each is therefore pinned with a descriptor,
 //! as far as the process's limit allows, and stays readable when it is deleted or replaced. A descriptor for writing is
 //! held only briefly, since it keeps the host from running the file.
+//!
+//! On the portable path a deleted file cannot be opened anew. So there the pin itself can write, from the guest's first
+//! write until it closes the file, and once it has deleted it.
 
 use super::Server;
-use super::nodes::NodeId;
+use super::nodes::{Node, NodeId};
 use super::tree::Resolved;
 use crate::identity::{Fingerprint, Identity};
 use rustix::fs::{Mode, OFlags};
@@ -16,16 +19,19 @@ use std::collections::{BTreeSet, VecDeque};
 use std::fs::File;
 
 const MAX_PINS: usize = 200_000;
+/// On macOS all programs draw on one small table of open files.
+const MAX_PORTABLE_PINS: usize = 8192;
 const MAX_WRITERS: usize = 256;
 
 enum Pin {
     Readable(File),
+    Writable(File),
     Unreadable(FileRef),
 }
 
 impl Pin {
     fn reader(&self) -> Option<&File> {
-        if let Self::Readable(file) = self { Some(file) } else { None }
+        if let Self::Readable(file) | Self::Writable(file) = self { Some(file) } else { None }
     }
 }
 
@@ -64,7 +70,7 @@ impl OpenFile {
 
     pub fn pinned(&self) -> Option<FileRef> {
         match self.pin.as_ref()? {
-            Pin::Readable(file) => FileRef::of_open(file).ok(),
+            Pin::Readable(file) | Pin::Writable(file) => FileRef::of_open(file).ok(),
             Pin::Unreadable(file) => file.try_clone().ok(),
         }
     }
@@ -81,7 +87,8 @@ pub struct OpenFiles {
 impl Default for OpenFiles {
     fn default() -> Self {
         let limit = sbx_host::confine::descriptor_limit();
-        let max_pins = MAX_PINS.min(limit - (limit / 2).min(4096));
+        let most = if sbx_host::is_portable() { MAX_PORTABLE_PINS } else { MAX_PINS };
+        let max_pins = most.min(limit - (limit / 2).min(4096));
         Self { pinned: VecDeque::new(), remote: BTreeSet::new(), writers: BTreeSet::new(), max_pins }
     }
 }
@@ -155,6 +162,35 @@ impl Server {
         }
     }
 
+    /// On the portable path, lets the guest write to this file after it has lost its name. Otherwise that fails.
+    pub(super) fn pin_writable(&mut self, id: NodeId) {
+        let is_due = |node: &Node| node.identity.kind().is_file() && !matches!(node.open.pin, Some(Pin::Writable(_)));
+        if !sbx_host::is_portable() || !self.tree.nodes.get(id).is_ok_and(is_due) {
+            return;
+        }
+        let Ok(found) = self.writable(id) else { return };
+        // The descriptor with which it was made has outlasted its mode.
+        let opened = found.file.reopen(OFlags::RDWR).ok().or_else(|| {
+            let writer = self.tree.nodes.get(id).ok()?.open.writer.as_ref()?;
+            FileRef::of_open(writer).and_then(|writer| writer.reopen(OFlags::RDWR)).ok()
+        });
+        if let Some(file) = opened {
+            // The node was there a moment ago.
+            let _ = self.set_pin(id, Pin::Writable(file), !sbx_host::fs::is_local(found.file.file_system()));
+        }
+    }
+
+    /// Ends that, if the guest is done with the file and it still has a name.
+    pub(super) fn unpin_writable(&mut self, id: NodeId) {
+        let is_due = |node: &Node| matches!(node.open.pin, Some(Pin::Writable(_))) && !node.open.has_written;
+        if self.tree.nodes.get(id).is_ok_and(is_due)
+            && let Some(found) = self.find(id).ok().filter(|found| found.metadata.links > 0)
+            && let Ok(node) = self.tree.nodes.get_mut(id)
+        {
+            node.open.pin = Some(found.file.reopen(OFlags::RDONLY).map_or(Pin::Unreadable(found.file), Pin::Readable));
+        }
+    }
+
     pub(super) fn reader(&mut self, id: NodeId) -> Result<&File> {
         self.pin(id)?;
         let open = &mut self.tree.nodes.get_mut(id)?.open;
@@ -202,7 +238,7 @@ impl Server {
 
     /// Opens a file for writing as the guest's own descriptor could, which has outlasted any change of mode.
     pub(super) fn open_to_write(&self, id: NodeId, found: &Resolved, access: OFlags) -> Result<File> {
-        let mode = Mode::from_raw_mode(found.metadata.mode.into());
+        let mode = sbx_host::fs::permissions(found.metadata.mode);
         match found.file.reopen(access) {
             Err(Errno::ACCESS) if self.tree.nodes.get(id)?.open.was_writable && !mode.contains(Mode::WUSR) => {
                 found.file.set_mode(mode | Mode::WUSR).map_err(|_| Errno::ACCESS)?;

@@ -89,12 +89,14 @@ impl Tree {
             }
             let object = overlay.entry_at(&path).and_then(|overlaid| overlaid.object).filter(|_| !route.is_empty());
             let opened = match object {
-                Some(object) => overlay.recorder.blob_store.open(object),
-                None => FileRef::beneath(&root.descriptor, &Vec::from_iter(route.iter().map(|(name, _)| *name))),
+                Some(object) => {
+                    overlay.recorder.blob_store.open(object).and_then(|file| file.metadata().map(|it| (file, it)))
+                }
+                None => FileRef::with_metadata(&root.descriptor, &Vec::from_iter(route.iter().map(|(name, _)| *name))),
             };
-            match opened.and_then(|found| Ok((found.metadata()?, found))) {
+            match opened {
                 // A root's descriptor is held, so it is the same folder whatever its file system says of it now.
-                Ok((metadata, file)) if route.is_empty() || Identity::of(&metadata) == node.identity => {
+                Ok((file, metadata)) if route.is_empty() || Identity::of(&metadata) == node.identity => {
                     let is_stub = object.is_some() && node.identity.kind().is_dir();
                     let is_protected = route.iter().any(|(_, step)| self.read_only.contains(&step.identity))
                         || self

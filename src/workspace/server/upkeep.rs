@@ -63,7 +63,8 @@ fn lock_or_ring<'a>(server: &'a Mutex<Server>, inbox: Option<&Inbox>, doorbell: 
 }
 
 /// Never returns.
-pub fn run(server: &Mutex<Server>, inbox: Option<Arc<Inbox>>, doorbell: Doorbell) {
+pub fn run(server: &Mutex<Server>, doorbell: Doorbell) {
+    let inbox = lock(server).cache.inbox.clone();
     let doorbell = Arc::new(doorbell);
     lock(server).doorbell = Some(doorbell.clone());
     let mut next_tick = Instant::now() + TICK;
@@ -96,7 +97,7 @@ pub fn run(server: &Mutex<Server>, inbox: Option<Arc<Inbox>>, doorbell: Doorbell
         drop(server);
         std::thread::sleep(if is_done { PAUSE } else { SLICE });
         let until_tick = next_tick.saturating_duration_since(Instant::now());
-        if is_done && inbox.as_ref().is_none_or(|inbox| inbox.watches.wait(Some(until_tick)).is_err()) {
+        if is_done && inbox.as_ref().is_none_or(|inbox| inbox.source.wait(until_tick).is_err()) {
             std::thread::sleep(until_tick);
         }
     }

@@ -1,6 +1,7 @@
 //! The seccomp allow list of each role. No role can make a socket or a process.
 
 use super::Role;
+use crate::linux::fs::SYS_FCHMODAT2;
 use anyhow::Result;
 use libc::*;
 use seccompiler::SeccompCmpOp::{self, Eq, MaskedEq};
@@ -22,9 +23,15 @@ const EVERY_ROLE: &[c_long] = &[
 
 #[rustfmt::skip]
 const FILE_SERVER: &[c_long] = &[
-    SYS_accept4, SYS_openat, SYS_openat2, SYS_statx, SYS_fstatfs, SYS_getdents64, SYS_readlinkat, SYS_pwritev2,
+    SYS_accept4, SYS_openat, SYS_fstatfs, SYS_getdents64, SYS_readlinkat, SYS_pwritev, SYS_FCHMODAT2,
     SYS_mkdirat, SYS_mknodat, SYS_symlinkat, SYS_linkat, SYS_unlinkat, SYS_renameat2, SYS_fchmodat, SYS_utimensat,
     SYS_umask, SYS_fchmod, SYS_preadv, SYS_copy_file_range, SYS_flock, SYS_newfstatat, SYS_syncfs,
+];
+
+/// What has no like on macOS. The portable path goes without, which shows that it can.
+#[rustfmt::skip]
+const FILE_SERVER_ON_LINUX: &[c_long] = &[
+    SYS_openat2, SYS_statx, SYS_pwritev2,
     SYS_inotify_add_watch, SYS_inotify_rm_watch, SYS_fanotify_mark, SYS_name_to_handle_at,
 ];
 
@@ -52,6 +59,10 @@ pub(super) fn restrict(role: Role) -> Result<()> {
         Role::Qemu => QEMU,
     };
     let mut rules: BTreeMap<_, _> = EVERY_ROLE.iter().chain(own).map(|&call| (call, Vec::new())).collect();
+    let uses_linux_calls = role == Role::FileServer && !crate::is_portable();
+    if uses_linux_calls {
+        rules.extend(FILE_SERVER_ON_LINUX.iter().map(|&call| (call, Vec::new())));
+    }
     let mut only = |call: c_long, argument: u8, test: SeccompCmpOp, values: &[u64]| {
         for &value in values {
             let condition = SeccompCondition::new(argument, SeccompCmpArgLen::Dword, test.clone(), value)?;
@@ -66,8 +77,11 @@ pub(super) fn restrict(role: Role) -> Result<()> {
     let commands = [F_GETFD, F_SETFD, F_GETFL, F_SETFL, F_DUPFD_CLOEXEC, F_ADD_SEALS, F_GET_SEALS, F_OFD_GETLK];
     only(SYS_fcntl, 1, Eq, &commands.map(|command| command as u64))?;
     only(SYS_ioctl, 1, Eq, &[FIONBIO])?;
+    if uses_linux_calls {
+        only(SYS_fcntl, 1, Eq, &[F_SETLEASE as u64])?;
+    }
     if role == Role::FileServer {
-        only(SYS_fcntl, 1, Eq, &[F_OFD_SETLK, F_SETLEASE].map(|command| command as u64))?;
+        only(SYS_fcntl, 1, Eq, &[F_OFD_SETLK as u64])?;
     } else {
         only(SYS_ioctl, 1, MaskedEq(0xff00), &[KVMIO])?;
     }

@@ -1,56 +1,29 @@
-//! Writes to an open file, reserves and frees its space, and finds its holes.
+//! Appends to an open file, allocates its space, finds its holes, and makes writes durable.
 
-use super::last_errno;
+use crate::fs::{Allocation, SeekTo};
 use rustix::fs::{self, FallocateFlags, SeekFrom};
-use rustix::io::{Errno, Result};
+use rustix::io::Result;
 use std::fs::File;
-use std::os::fd::AsRawFd;
+use std::ops::Range;
+use std::os::fd::{AsFd, AsRawFd};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum WriteAt {
-    Offset(u64),
-    /// Wherever the file ends at that moment, even while others append to it.
-    End,
-}
-
-/// What [`allocate`] does to a range. With `extends`, a file that ends before the range does grows to that size.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Allocation {
-    /// Sets space aside, and changes no byte.
-    Reserve { extends: bool },
-    /// Sets space aside, and fills it with zeros.
-    Zero { extends: bool },
-    /// Frees the space, which then reads as zeros.
-    PunchHole,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum SeekTo {
-    Data,
-    /// The end of a file counts as one.
-    Hole,
-}
-
-/// One write, which may be short. It takes raw vectors, since a guest may change its memory meanwhile.
+/// As `writev` on a file that was opened to append. Not every C library has the call.
 ///
 /// # Safety
 ///
 /// Each vector must describe memory that stays mapped and readable during the call.
 #[allow(unsafe_code)]
 #[inline]
-pub unsafe fn write_vectored(file: &File, vectors: &[libc::iovec], at: WriteAt) -> Result<usize> {
-    let (offset, flags) = match at {
-        WriteAt::Offset(offset) => (i64::try_from(offset).map_err(|_| Errno::INVAL)?, 0),
-        WriteAt::End => (0, libc::RWF_APPEND),
-    };
-    let count = i32::try_from(vectors.len()).map_err(|_| Errno::INVAL)?;
-    // SAFETY: `vectors` has `count` elements, and the caller vouches for the memory, which the call only reads.
-    let written = unsafe { libc::pwritev2(file.as_raw_fd(), vectors.as_ptr(), count, offset, flags) };
-    usize::try_from(written).map_err(|_| last_errno())
+pub unsafe fn append(file: &File, vectors: &[libc::iovec]) -> isize {
+    let file = file.as_raw_fd();
+    // SAFETY: the caller vouches for the memory, which the call only reads. The zeros are the offset's halves.
+    unsafe {
+        libc::syscall(libc::SYS_pwritev2, file, vectors.as_ptr(), vectors.len(), 0_usize, 0_usize, libc::RWF_APPEND)
+            as isize
+    }
 }
 
-/// `OPNOTSUPP` if the file system cannot.
-pub fn allocate(file: &File, how: Allocation, offset: u64, length: u64) -> Result<()> {
+pub fn fallocate(file: &File, how: Allocation, offset: u64, length: u64) -> Result<()> {
     let size = |extends| if extends { FallocateFlags::empty() } else { FallocateFlags::KEEP_SIZE };
     let flags = match how {
         Allocation::Reserve { extends } => size(extends),
@@ -60,7 +33,16 @@ pub fn allocate(file: &File, how: Allocation, offset: u64, length: u64) -> Resul
     fs::fallocate(file, flags, offset, length)
 }
 
-/// Moves to the first data or hole at or after `offset`, and returns where that is. `NXIO` if there is none.
+/// The file keeps its size.
+pub fn reserve(file: &File, range: Range<u64>) -> Result<()> {
+    fallocate(file, Allocation::Reserve { extends: false }, range.start, range.end - range.start)
+}
+
+pub fn punch_hole(file: &File, range: Range<u64>) -> Result<()> {
+    fallocate(file, Allocation::PunchHole, range.start, range.end - range.start)
+}
+
+/// Where the first data or hole at or after `offset` is. `NXIO` if there is none. It may move the file's offset.
 #[inline]
 pub fn seek(file: &File, to: SeekTo, offset: u64) -> Result<u64> {
     match to {
@@ -69,16 +51,12 @@ pub fn seek(file: &File, to: SeekTo, offset: u64) -> Result<u64> {
     }
 }
 
-#[cfg(test)]
-mod tests {
-    use super::*;
+/// Waits until a file, or a folder's entries, would outlast a loss of power.
+pub fn sync_file(file: impl AsFd) -> Result<()> {
+    fs::fsync(file)
+}
 
-    #[test]
-    fn only_an_extending_reservation_changes_the_size() {
-        let file = tempfile::tempfile().unwrap();
-        for (extends, size) in [(false, 0), (true, 8192)] {
-            allocate(&file, Allocation::Reserve { extends }, 0, 8192).unwrap();
-            assert_eq!(file.metadata().unwrap().len(), size);
-        }
-    }
+/// Waits until all that was written to the file system that holds `file` is on the disk.
+pub fn sync_file_system(file: impl AsFd) -> std::io::Result<()> {
+    Ok(fs::syncfs(file)?)
 }

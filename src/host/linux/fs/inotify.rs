@@ -1,6 +1,7 @@
 //! The kernel's events about folders' entries, and about mounts.
 
-use super::file_ref::{FileRef, path_to};
+use super::path_to;
+use crate::fs::{Change, FileRef, WatchId};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::fs::inotify::{self, CreateFlags, ReadFlags, WatchFlags};
 use rustix::io::{Errno, Result};
@@ -9,11 +10,14 @@ use std::fs::File;
 use std::mem::MaybeUninit;
 use std::ops::ControlFlow;
 use std::os::fd::OwnedFd;
+use std::path::Path;
 use std::time::Duration;
 
 /// The user's editor needs watches too, from the same allowance. So each user of this takes at most a quarter, and
 /// this many.
 const MAX_WATCHES: usize = 30_000;
+/// The least that a kernel allows by default.
+const DEFAULT_ALLOWANCE: usize = 8192;
 const EDITS: WatchFlags = WatchFlags::CREATE
     .union(WatchFlags::DELETE)
     .union(WatchFlags::MOVE)
@@ -21,63 +25,29 @@ const EDITS: WatchFlags = WatchFlags::CREATE
     .union(WatchFlags::ATTRIB)
     .union(WatchFlags::ONLYDIR);
 
-/// A folder has one, however often it is added.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct WatchId(i32);
-
-/// The fields are public so that it can be passed to a confined process, which could not make one.
 pub struct Watches {
     pub queue: OwnedFd,
     /// How many folders it should be given.
     pub limit: usize,
 }
 
-/// What has happened to an entry, or to the watched file or folder itself.
-#[derive(Clone, Copy, Debug, Default)]
-pub struct Change {
-    /// Something was made under this name, or moved there.
-    pub is_new: bool,
-    /// Anything but an open.
-    pub is_edit: bool,
-    pub is_folder: bool,
-    pub is_opened: bool,
-    /// How often it was closed after being open for writing.
-    pub write_closes: u32,
-    /// How often it was deleted or moved away.
-    pub removals: u32,
-    /// The watch is no more.
-    pub has_ended: bool,
-}
-
-impl Change {
-    pub fn merge(&mut self, later: Self) {
-        self.is_new |= later.is_new;
-        self.is_edit |= later.is_edit;
-        self.is_folder |= later.is_folder;
-        self.is_opened |= later.is_opened;
-        self.write_closes = self.write_closes.saturating_add(later.write_closes);
-        self.removals = self.removals.saturating_add(later.removals);
-        self.has_ended |= later.has_ended;
-    }
-}
-
 impl Watches {
     /// Fails if the user has too many already.
     pub fn new() -> Result<Self> {
         let allowance = std::fs::read_to_string("/proc/sys/fs/inotify/max_user_watches").unwrap_or_default();
-        let limit = MAX_WATCHES.min(allowance.trim().parse().unwrap_or(0) / 4);
+        let limit = MAX_WATCHES.min(allowance.trim().parse().unwrap_or(DEFAULT_ALLOWANCE) / 4);
         Ok(Self { queue: inotify::init(CreateFlags::CLOEXEC | CreateFlags::NONBLOCK)?, limit })
     }
 
     /// Watches the entries of `folder` for edits, but not what is beneath them.
-    pub fn add_edits(&self, folder: &FileRef) -> Result<WatchId> {
-        inotify::add_watch(&self.queue, folder.path(), EDITS).map(WatchId)
+    pub fn add_edits(&self, folder: &Path) -> Result<WatchId> {
+        inotify::add_watch(&self.queue, folder, EDITS).map(WatchId)
     }
 
-    /// The same, and for opens and closes. A write through a mapping raises no other event.
+    /// The same, and for opens and closes.
     pub fn add_edits_and_opens(&self, folder: &FileRef) -> Result<WatchId> {
         let events = EDITS | WatchFlags::OPEN | WatchFlags::CLOSE_WRITE;
-        inotify::add_watch(&self.queue, folder.path(), events).map(WatchId)
+        inotify::add_watch(&self.queue, folder.lasting_path().ok_or(Errno::NOTSUP)?, events).map(WatchId)
     }
 
     pub fn add_writes(&self, file: &File) -> Result<WatchId> {
@@ -89,7 +59,6 @@ impl Watches {
         let _ = inotify::remove_watch(&self.queue, watch.0);
     }
 
-    /// Until there is an event, `timeout` has passed, or a signal has come.
     pub fn wait(&self, timeout: Option<Duration>) -> Result<()> {
         let timeout = timeout.map(Timespec::try_from).transpose().map_err(|_| Errno::INVAL)?;
         match poll(&mut [PollFd::new(&self.queue, PollFlags::IN)], timeout.as_ref()) {
@@ -98,8 +67,6 @@ impl Watches {
         }
     }
 
-    /// Hands over the events so far, without waiting. The name is empty for one about the watched thing itself. A few
-    /// more may follow a `Break`. Returns whether any were lost.
     pub fn read(&self, mut each: impl FnMut(WatchId, &[u8], Change) -> ControlFlow<()>) -> bool {
         let mut has_overflowed = false;
         let mut buffer = [MaybeUninit::uninit(); 16 << 10];
@@ -127,7 +94,6 @@ impl Watches {
     }
 }
 
-/// A mount hides a folder, or shows it again, with no event in that folder.
 pub struct MountTable(pub File);
 
 impl MountTable {

@@ -3,7 +3,7 @@
 //! They come from fanotify, whose allowance is apart from the one that the user's editor needs for inotify.
 #![allow(unsafe_code)]
 
-use super::last_errno;
+use crate::fs::{LinkWatchId, last_errno};
 use rustix::io::Result;
 use std::fs::File;
 use std::hash::{DefaultHasher, Hasher};
@@ -13,10 +13,6 @@ use std::ptr::null;
 const HEADER_SIZE: usize = size_of::<libc::fanotify_event_metadata>();
 /// In an event, after its header, a record's header and the file system's id.
 const HANDLE_AT: usize = HEADER_SIZE + 4 + 8;
-
-/// Stands for a file. Two have the same only by a rare chance.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct LinkWatchId(u64);
 
 impl LinkWatchId {
     /// `handle` begins with a `struct file_handle`: a length, a type, and so many bytes.
@@ -28,7 +24,6 @@ impl LinkWatchId {
     }
 }
 
-/// The fields are public so that it can be passed to a confined process, which could not make one.
 pub struct LinkWatches {
     pub queue: OwnedFd,
     /// How many files it should be given: half of the user's allowance.
@@ -58,7 +53,6 @@ impl LinkWatches {
         }
     }
 
-    /// A change of the file's mode or times raises the same event.
     pub fn add(&self, file: &File) -> Result<LinkWatchId> {
         let mut handle = [0_u32; 2 + libc::MAX_HANDLE_SZ as usize / 4];
         let mut mount = 0;
@@ -76,13 +70,16 @@ impl LinkWatches {
         self.mark(libc::FAN_MARK_ADD, file).map(|()| id)
     }
 
-    /// A watch also ends when its file is deleted.
     pub fn remove(&self, file: &File) {
         // It fails only if there is none.
         let _ = self.mark(libc::FAN_MARK_REMOVE, file);
     }
 
-    /// Hands over the events so far, without waiting. Returns whether any were lost.
+    pub fn count(&self) -> std::io::Result<usize> {
+        let marks = std::fs::read_to_string(format!("/proc/self/fdinfo/{}", self.queue.as_raw_fd()))?;
+        Ok(marks.matches("fanotify ino:").count())
+    }
+
     pub fn read(&self, mut each: impl FnMut(LinkWatchId)) -> bool {
         let mut has_overflowed = false;
         let mut buffer = [0; 4096];

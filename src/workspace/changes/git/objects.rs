@@ -19,7 +19,7 @@ const MAX_FILES: usize = 5 << 20;
 
 pub struct Objects {
     store: gix::odb::Handle,
-    /// The store's path leads through this.
+    /// The store's path may lead through this.
     _folder: FileRef,
     pub hash: gix::hash::Kind,
     /// The commits whose parents are missing on purpose.
@@ -82,12 +82,13 @@ impl Objects {
         if odd.any(|(path, _)| recorder.present(path).is_ok_and(|now| is_trap(now.kind()))) {
             return None;
         }
-        let folder = recorder.folders.open(&store).ok()?;
+        let folder =
+            recorder.folders.open(&store).ok().filter(|it| it.metadata().is_ok_and(|it| it.kind().is_dir()))?;
         let hash = hash_kind(&recorder.folders, git);
         let shallow = recorder.folders.read(&common.join("shallow"), crate::git::MAX_FILE).unwrap_or_default();
         let packs = recorder.folders.list(&common.join("objects/pack")).unwrap_or_default();
         let mut objects = Self {
-            store: gix::odb::at(folder.path(), hash).ok()?,
+            store: gix::odb::at(folder.lasting_path().map_or(store.clone(), Into::into), hash).ok()?,
             _folder: folder,
             hash,
             shallow: shallow.lines().filter_map(|line| ObjectId::from_hex(line).ok()).collect(),
@@ -209,7 +210,7 @@ impl Objects {
             return loose_id(path).is_some_and(|id| self.has(id));
         }
         let opened = entry.body().and_then(|body| recorder.open_body(path, body).ok());
-        let index = opened.and_then(|opened| gix_pack::index::File::at(opened.file.path(), self.hash).ok());
+        let index = opened.and_then(|opened| crate::git::integrity::open_index(&opened.file, self.hash));
         index.is_some_and(|index| index.iter().all(|object| self.has(object.oid)))
     }
 }

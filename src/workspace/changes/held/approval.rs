@@ -33,7 +33,7 @@ pub struct Candidate<'a> {
 
 impl Candidate<'_> {
     fn kind(&self) -> FileType {
-        FileType::from_raw_mode(self.mode.into())
+        sbx_host::fs::file_type(self.mode)
     }
 
     fn entry_kind(&self) -> Option<EntryKind> {
@@ -203,7 +203,7 @@ impl Recorder {
     /// Whether the host's file is what git would write for `entry`.
     pub(super) fn has_checked_out(&self, worktree: &Worktree, path: &Path, entry: Entry) -> bool {
         let Ok(Some(host)) = self.folders.metadata(path) else { return false };
-        let has_its_mode = host.kind() == FileType::from_raw_mode(entry.mode().into())
+        let has_its_mode = host.kind() == sbx_host::fs::file_type(entry.mode())
             && (entry.kind != EntryKind::BlobExecutable || host.mode & 0o100 != 0);
         let both = || self.folders.read(path, MAX_COMMITTED).ok().zip(worktree.store().blob(entry.id));
         has_its_mode && both().is_some_and(|(file, blob)| is_checkout_of(&file, &blob))
@@ -233,7 +233,7 @@ impl Recorder {
             return placement == Placement::Aside
                 && worktree.repository.is_approved(&self.folders, change.path.as_ref(), new);
         }
-        let why = self.guards(&path, FileType::from_raw_mode(new.mode().into()));
+        let why = self.guards(&path, sbx_host::fs::file_type(new.mode()));
         if overlaid.is_none() && why.is_none() {
             return true;
         }
@@ -254,7 +254,7 @@ impl Recorder {
             let name = change.path.as_ref();
             for entry in [change.old, change.new].into_iter().flatten() {
                 let is_trigger =
-                    matches!(self.guards(&path, FileType::from_raw_mode(entry.mode().into())), Some(Guarded::Listed));
+                    matches!(self.guards(&path, sbx_host::fs::file_type(entry.mode())), Some(Guarded::Listed));
                 if is_trigger && !worktree.repository.is_committed(&self.folders, name, entry) {
                     // Without the note, that version is only held once more.
                     worktree.repository.approve(&self.folders, name, entry);

@@ -169,7 +169,7 @@ impl Recorder {
             let parent = store.commit(*id)?.parents.first().copied();
             found.extend(Self::changes_between(worktree, [parent, Some(*id)])?.into_iter().filter(|change| {
                 let path = worktree.path_of(change.path.as_ref());
-                change.new.is_some_and(|new| self.guards(&path, FileType::from_raw_mode(new.mode().into())).is_some())
+                change.new.is_some_and(|new| self.guards(&path, sbx_host::fs::file_type(new.mode())).is_some())
                     && !self.admits(worktree, change, Placement::Aside)
             }));
         }

@@ -48,7 +48,7 @@ impl Repository {
         }
         let flags =
             OFlags::WRONLY | OFlags::APPEND | OFlags::CREATE | OFlags::NOFOLLOW | OFlags::NONBLOCK | OFlags::CLOEXEC;
-        let folder = folders.open(&self.common)?.into_folder();
+        let folder = folders.open(&self.common)?.into_folder()?;
         let mut file = std::fs::File::from(openat(folder, RECORD, flags, Mode::from_raw_mode(0o644))?);
         let start = if file.metadata()?.len() == 0 { heading() } else { String::new() };
         file.write_all(format!("{start}\n{lines}").as_bytes())

@@ -1,19 +1,16 @@
 //! Collects the host's events, also while the server is busy with a request.
 
 use sbx_base::sync::lock;
-use sbx_host::fs::{Change, LinkWatchId, LinkWatches, MountTable, WatchId, Watches};
+use sbx_host::fs::{Change, FileEvents, LinkWatchId, WatchId};
 use std::collections::{HashMap, HashSet};
 use std::ops::ControlFlow;
-use std::sync::Mutex;
+use std::sync::{Arc, Mutex};
 
 /// More entries than this count as an overflow.
 const MAX_ENTRIES: usize = 100_000;
 
 pub struct Inbox {
-    pub watches: Watches,
-    /// Absent if the host has none to give.
-    pub(super) links: Option<LinkWatches>,
-    pub(super) mounts: MountTable,
+    pub source: Arc<dyn FileEvents>,
     events: Mutex<Events>,
 }
 
@@ -26,8 +23,8 @@ pub(super) struct Events {
 }
 
 impl Inbox {
-    pub fn new(watches: Watches, links: Option<LinkWatches>, mounts: MountTable) -> Self {
-        Self { watches, links, mounts, events: Mutex::default() }
+    pub fn new(source: Arc<dyn FileEvents>) -> Self {
+        Self { source, events: Mutex::default() }
     }
 
     /// Empties the kernel's queues. Returns whether anything was edited.
@@ -38,14 +35,14 @@ impl Inbox {
     fn collect_links(&self) -> bool {
         let Events { relinked, has_overflowed, .. } = &mut *lock(&self.events);
         let before = relinked.len();
-        *has_overflowed |= self.links.as_ref().is_some_and(|links| links.read(|file| _ = relinked.insert(file)));
+        *has_overflowed |= self.source.read_links(&mut |file| _ = relinked.insert(file));
         relinked.len() > before
     }
 
     fn collect_entries(&self) -> bool {
         let Events { by_entry, has_overflowed, .. } = &mut *lock(&self.events);
         let mut has_edit = false;
-        let has_lost_some = self.watches.read(|watch, name, change| {
+        let has_lost_some = self.source.read(&mut |watch, name, change| {
             has_edit |= change.is_edit && !name.is_empty();
             if change.is_edit || !change.is_folder {
                 by_entry.entry((watch, name.into())).or_default().merge(change);

@@ -30,8 +30,8 @@ type Entry = (NodeId, Box<[u8]>);
 
 #[derive(Default)]
 pub struct GuestCache {
-    /// Absent if the host lets the user have no more watchers.
-    inbox: Option<Arc<Inbox>>,
+    /// Absent on the portable path, and if the host lets the user have no more watchers.
+    pub(super) inbox: Option<Arc<Inbox>>,
     /// A folder that is in two shares has two nodes.
     watched: HashMap<WatchId, Vec<NodeId>>,
     /// The same of the files that are watched for new hard links.

@@ -51,7 +51,7 @@ impl Server {
     /// Finds what no event tells of.
     pub(in crate::server) fn review_cache(&mut self) {
         self.drop_suspect_pages();
-        if self.cache.inbox.as_ref().is_some_and(|inbox| inbox.mounts.has_changed()) {
+        if self.cache.inbox.as_ref().is_some_and(|inbox| inbox.source.have_mounts_changed()) {
             self.queue_subfolders();
         }
         self.sweep();

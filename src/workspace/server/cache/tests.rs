@@ -1,16 +1,14 @@
 //! The server against a model of the guest's cache, which keeps all that it may and acts on each hint.
 
-use super::{Inbox, LONG};
+use super::LONG;
 use crate::fuse::{Attr, AttrOut, Dirent, EntryOut, InHeader, ROOT, Transfer, opcode};
 use crate::server::nodes::NodeId;
 use crate::server::test_client::TestClient;
 use proptest::prelude::*;
 use rustix::io::Result;
-use sbx_host::fs::{LinkWatches, MountTable, Watches};
 use sbx_protocol::shares::{CacheHint, Call, REFRESH_GROUP};
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::fs::{self, File};
-use std::os::fd::AsRawFd;
 use std::path::PathBuf;
 use std::time::Duration;
 use vm_memory::{Bytes, FileOffset, MmapRegion, VolatileMemory};
@@ -37,18 +35,26 @@ fn let_times_settle() {
 }
 
 impl Guest {
-    fn new(watch_limit: usize) -> Self {
+    fn unwatched() -> Self {
         let root = tempfile::tempdir().unwrap();
         fs::create_dir_all(root.path().join("work/sub")).unwrap();
         for name in ["a", "b", "sub/a"] {
             fs::write(root.path().join("work").join(name), "first").unwrap();
         }
-        let mut client = TestClient::start(root.path(), "changes", &["work"]);
-        let watches = Watches { limit: watch_limit, ..Watches::new().unwrap() };
-        let links = LinkWatches { limit: watch_limit, ..LinkWatches::new().unwrap() };
-        client.server.watch_with(Inbox::new(watches, Some(links), MountTable::open().unwrap()).into());
+        let client = TestClient::start(root.path(), "changes", &["work"]);
         let_times_settle();
         Self { root, client, names: HashMap::new(), attributes: HashMap::new(), pages: HashMap::new(), requests: 0 }
+    }
+
+    /// The server has the events that it would have on this host, with room for so many watches.
+    #[cfg_attr(not(target_os = "linux"), allow(unused_mut, unused_variables))]
+    fn new(watch_limit: usize) -> Self {
+        let mut guest = Self::unwatched();
+        #[cfg(target_os = "linux")]
+        if let Some(queues) = sbx_host::fs::EventQueues::open() {
+            guest.client.server.watch_with(std::sync::Arc::new(queues.limited_to(watch_limit)));
+        }
+        guest
     }
 
     /// One that has seen everything, and has been told that it may keep that.
@@ -272,16 +278,21 @@ fn a_later_hard_link_is_found_by_its_event_or_its_file_is_not_kept() {
     }
 }
 
+#[cfg(target_os = "linux")]
 #[test]
 fn a_file_that_the_guest_forgets_is_watched_no_more() {
-    let mut guest = Guest::warm();
-    let queue = guest.client.server.cache.inbox.as_ref().unwrap().links.as_ref().unwrap().queue.as_raw_fd();
-    let marks = || fs::read_to_string(format!("/proc/self/fdinfo/{queue}")).unwrap().matches("fanotify ino:").count();
-    assert_eq!(marks(), 3);
+    let Some(queues) = sbx_host::fs::EventQueues::open().map(std::sync::Arc::new) else {
+        return assert!(sbx_host::is_portable());
+    };
+    let mut guest = Guest::unwatched();
+    guest.client.server.watch_with(queues.clone());
+    guest.view();
+    assert_eq!(queues.count_link_watches().unwrap(), 3);
     guest.ask(opcode::DESTROY, ROOT, &[]).unwrap();
-    assert_eq!(marks(), 0);
+    assert_eq!(queues.count_link_watches().unwrap(), 0);
 }
 
+#[cfg(target_os = "linux")]
 #[test]
 fn an_edit_shows_though_its_event_is_lost() {
     let mut guest = Guest::warm();

@@ -5,7 +5,7 @@ use super::state::{Attributes, CachedFolder};
 use crate::server::Server;
 use crate::server::nodes::NodeId;
 use crate::server::tree::Resolved;
-use sbx_host::fs::{LinkWatchId, Metadata, WatchId};
+use sbx_host::fs::{FileEvents, LinkWatchId, Metadata, WatchId};
 use std::collections::HashMap;
 use std::fs::File;
 use std::hash::Hash;
@@ -20,12 +20,22 @@ fn leave<K: Hash + Eq>(watched: &mut HashMap<K, Vec<NodeId>>, watch: K, node: No
 
 impl Server {
     /// Lets the guest keep for long what these events cover.
-    pub fn watch_with(&mut self, inbox: Arc<Inbox>) {
+    pub fn watch_with(&mut self, events: Arc<dyn FileEvents>) {
         // Without that, the log is still read at each tick.
-        if let Err(error) = self.overlay.recorder.event_log.watch(&inbox.watches) {
+        if let Err(error) = self.overlay.recorder.event_log.watch(&*events) {
             tracing::warn!(%error, "cannot watch the record of changes");
         }
-        self.cache.inbox = Some(inbox);
+        self.cache.inbox = Some(Inbox::new(events).into());
+    }
+
+    /// With the events that a file server on this host would have.
+    #[cfg(any(test, feature = "fuzz"))]
+    pub(in crate::server) fn watching(#[allow(unused_mut)] mut self) -> Self {
+        #[cfg(target_os = "linux")]
+        if let Some(queues) = sbx_host::fs::EventQueues::open() {
+            self.watch_with(Arc::new(queues));
+        }
+        self
     }
 
     /// To be called before anything in `folder` is looked at for the guest, so that no later change goes unseen.
@@ -35,9 +45,12 @@ impl Server {
             return;
         };
         let is_local = sbx_host::fs::is_local(folder.file.file_system());
-        let inbox =
-            self.cache.inbox.as_ref().filter(|inbox| is_local && self.cache.watched.len() < inbox.watches.limit);
-        let watch = inbox.and_then(|inbox| inbox.watches.add_edits_and_opens(&folder.file).ok());
+        let inbox = self
+            .cache
+            .inbox
+            .as_ref()
+            .filter(|inbox| is_local && self.cache.watched.len() < inbox.source.folder_limit());
+        let watch = inbox.and_then(|inbox| inbox.source.watch_folder(&folder.file).ok());
         if let Some(watch) = watch {
             self.cache.watched.entry(watch).or_default().push(node);
         }
@@ -63,10 +76,9 @@ impl Server {
         if node.cached.link_watch.is_some() {
             return true;
         }
-        let links = self.cache.inbox.as_ref().and_then(|inbox| inbox.links.as_ref());
-        let links = links.filter(|links| self.cache.watched_files.len() < links.limit);
-        let Some((links, file)) = links.zip(node.open.reader()) else { return false };
-        let Ok(watch) = links.add(file) else { return false };
+        let inbox = self.cache.inbox.as_ref().filter(|it| self.cache.watched_files.len() < it.source.link_limit());
+        let Some((inbox, file)) = inbox.zip(node.open.reader()) else { return false };
+        let Ok(watch) = inbox.source.watch_links(file) else { return false };
         node.cached.link_watch = Some(watch);
         self.cache.watched_files.entry(watch).or_default().push(id);
         Metadata::of(file).is_ok_and(|now| Attributes::of(&now) == Attributes::of(metadata))
@@ -76,14 +88,14 @@ impl Server {
         if let Some((watch, inbox)) = watch.zip(self.cache.inbox.as_ref())
             && leave(&mut self.cache.watched, watch, node)
         {
-            inbox.watches.remove(watch);
+            inbox.source.unwatch(watch);
         }
     }
 
     pub(in crate::server) fn end_link_watch(&mut self, node: NodeId, watch: Option<LinkWatchId>, pin: Option<&File>) {
         let Some(watch) = watch.filter(|watch| leave(&mut self.cache.watched_files, *watch, node)) else { return };
-        match self.cache.inbox.as_ref().and_then(|inbox| inbox.links.as_ref()).zip(pin) {
-            Some((links, pin)) => links.remove(pin),
+        match self.cache.inbox.as_ref().zip(pin) {
+            Some((inbox, pin)) => inbox.source.unwatch_links(pin),
             // It cannot be removed without a descriptor, so it still counts towards the limit.
             None => _ = self.cache.watched_files.insert(watch, Vec::new()),
         }

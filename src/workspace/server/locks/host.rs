@@ -125,3 +125,12 @@ impl HostLock {
         self.hold(table.coverage(self.exclusive)).map(drop)
     }
 }
+
+impl Drop for HostLock {
+    /// To close the file is not enough where it is a duplicate of a pin or of a share's root.
+    fn drop(&mut self) {
+        if let Err(error) = self.hold(Coverage::new()) {
+            tracing::warn!(%error, "cannot give up a lock");
+        }
+    }
+}

@@ -25,7 +25,7 @@ impl RangeLock {
     pub const UNBOUNDED: u64 = 1 << 63;
 }
 
-#[allow(unsafe_code)]
+#[allow(unsafe_code, clippy::unnecessary_cast, reason = "the constants' types vary with the system")]
 fn fcntl(file: &File, command: i32, bytes: Range<u64>, kind: Option<LockKind>) -> Result<libc::flock> {
     let kind = match kind {
         Some(LockKind::Read) => libc::F_RDLCK,
@@ -55,7 +55,7 @@ pub fn set_range_lock(file: &File, bytes: Range<u64>, kind: Option<LockKind>) ->
 /// A lock of somebody else's that is in the way of `wanted`.
 pub fn conflicting_range_lock(file: &File, wanted: RangeLock) -> Result<Option<RangeLock>> {
     let found = fcntl(file, libc::F_OFD_GETLK, wanted.bytes, Some(wanted.kind))?;
-    let kind = match i32::from(found.l_type) {
+    let kind = match found.l_type as _ {
         libc::F_RDLCK => LockKind::Read,
         libc::F_WRLCK => LockKind::Write,
         libc::F_UNLCK => return Ok(None),
@@ -68,34 +68,19 @@ pub fn conflicting_range_lock(file: &File, wanted: RangeLock) -> Result<Option<R
 
 /// Whether any process has `file` open for writing, or mapped so, under any of its names. `None` if that cannot be
 /// told, as of another user's file. `file` itself must be open only for reading.
-#[allow(unsafe_code)]
 pub fn has_writer(file: &File) -> Option<bool> {
-    static IGNORE_SIGIO: std::sync::Once = std::sync::Once::new();
-    // A writer who comes in the instant for which the lease is held would end this process with that signal.
-    // SAFETY: to ignore a signal runs no code.
-    IGNORE_SIGIO.call_once(|| _ = unsafe { libc::signal(libc::SIGIO, libc::SIG_IGN) });
-    // SAFETY: the command takes a number, and touches no memory.
-    let set_lease = |kind: i32| unsafe { libc::fcntl(file.as_raw_fd(), libc::F_SETLEASE, kind) } == 0;
-    // The kernel grants a read lease only if there is no writer.
-    if set_lease(libc::F_RDLCK) {
-        set_lease(libc::F_UNLCK).then_some(false)
-    } else {
-        (last_errno() == Errno::AGAIN).then_some(true)
+    #[cfg(target_os = "linux")]
+    if !crate::is_portable() {
+        return super::os::refuses_read_lease(file);
     }
+    // Only Linux has a way to ask.
+    let _ = file;
+    None
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
-
-    #[test]
-    fn a_writer_is_found_until_it_closes_the_file() {
-        let (writer, path) = tempfile::NamedTempFile::new().unwrap().into_parts();
-        let reader = File::open(&path).unwrap();
-        assert_eq!(has_writer(&reader), Some(true));
-        drop(writer);
-        assert_eq!(has_writer(&reader), Some(false));
-    }
 
     #[test]
     fn two_open_files_of_one_process_conflict() {

@@ -1,6 +1,7 @@
 //! Opens a file by a path that cannot leave its folder.
 
-use rustix::fs::{CWD, Mode, OFlags, ResolveFlags, openat2};
+use super::walk;
+use rustix::fs::OFlags;
 use std::fs::File;
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
@@ -18,19 +19,23 @@ pub enum Symlinks {
 ///
 /// It does not wait for the writer of a FIFO. The result may be any type of file, so check that before reading.
 pub fn open_beneath(folder: impl AsFd, path: impl AsRef<Path>, symlinks: Symlinks) -> io::Result<File> {
-    let resolve = match symlinks {
-        Symlinks::Refuse => ResolveFlags::BENEATH | ResolveFlags::NO_SYMLINKS,
-        Symlinks::FollowWithin => ResolveFlags::BENEATH,
-    };
-    let flags = OFlags::RDONLY | OFlags::NONBLOCK | OFlags::CLOEXEC;
-    Ok(openat2(folder, path.as_ref(), flags, Mode::empty(), resolve)?.into())
+    let flags = OFlags::RDONLY | OFlags::NONBLOCK | OFlags::NOCTTY | OFlags::CLOEXEC;
+    #[cfg(target_os = "linux")]
+    if !crate::is_portable() {
+        return Ok(super::os::open_beneath(folder.as_fd(), path.as_ref(), flags, symlinks)?.into());
+    }
+    Ok(walk::open_beneath(folder.as_fd(), path.as_ref(), flags, symlinks)?.into())
 }
 
 /// Opens a folder, or a single file, as the root for [`FileRef::beneath`](super::FileRef::beneath).
 ///
-/// `LOOP` if any step of `path` is a symbolic link. To read through the result, [`reopen`](super::reopen) it.
+/// `LOOP` if any step of `path` is a symbolic link. Read the result only through a [`FileRef`](super::FileRef).
 pub fn open_root(path: &Path) -> rustix::io::Result<OwnedFd> {
-    openat2(CWD, path, OFlags::PATH | OFlags::CLOEXEC, Mode::empty(), ResolveFlags::NO_SYMLINKS)
+    #[cfg(target_os = "linux")]
+    if !crate::is_portable() {
+        return super::os::open_root(path);
+    }
+    walk::open_root(path)
 }
 
 /// What to tell the user if [`open_root`] fails with `NOSYS`.
@@ -65,6 +70,17 @@ mod tests {
                 assert!(open_beneath(&folder, path, symlinks).is_err(), "{path} with {symlinks:?}");
             }
         }
+    }
+
+    #[test]
+    fn links_are_followed_through_folders_but_not_in_a_circle() {
+        let (top, folder) = folder();
+        std::fs::create_dir_all(top.path().join("inner/a/b")).unwrap();
+        symlink("a/b/", top.path().join("inner/down")).unwrap();
+        symlink("circle", top.path().join("inner/circle")).unwrap();
+        let read = |path| open_beneath(&folder, path, Symlinks::FollowWithin).and_then(io::read_to_string).ok();
+        let paths = ["down/../../within", "down/../../../other", "circle"];
+        assert_eq!(paths.map(read), [Some("inside".into()), None, None]);
     }
 
     #[test]
