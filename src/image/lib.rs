@@ -234,6 +234,7 @@ impl Cache {
         if entry.exists() {
             return Ok(());
         }
+        sbx_host::fs::check_file_system(&self.folder, sbx_host::fs::FolderUse::Cache)?;
         let _lock = versioned_file::lock_folder(&self.folder, || {
             progress.notice("waiting for another sbx, which is filling the cache")
         })?;

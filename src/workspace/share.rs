@@ -4,6 +4,7 @@ use anyhow::{Context, Result};
 
 use sbx_base::error::{Hinted, hinted};
 use sbx_base::home::Home;
+use sbx_host::fs::FolderUse;
 use sbx_protocol::AGENT_HOME;
 use serde::{Deserialize, Serialize};
 use std::os::fd::OwnedFd;
@@ -115,6 +116,12 @@ impl Share {
             return refuse("it belongs to the host's kernel".into());
         }
         self.check_target()
+    }
+
+    /// Whether the file server can serve it. The source of a clone need not pass this.
+    pub fn check_file_system(&self) -> Result<()> {
+        let wanted = if self.read_only { FolderUse::ReadOnlyShare } else { FolderUse::WritableShare };
+        sbx_host::fs::check_file_system(Path::new(&self.host), wanted)
     }
 
     /// Follows no link: a guest may since have put one where the folder was.

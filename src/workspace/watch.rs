@@ -27,7 +27,7 @@ const MAX_EVENTS: usize = 100_000;
 /// for at least a thousandth of that.
 const MAX_SCANNED_BYTES: u64 = 32 << 20;
 const BURST: Duration = Duration::from_millis(60);
-/// With no watches, only time tells that the scan may be stale.
+/// Where edits raise no events, only time tells that the scan may be stale.
 const POLL_INTERVAL: Duration = Duration::from_secs(5);
 
 pub struct Watcher {
@@ -35,6 +35,8 @@ pub struct Watcher {
     shares: Vec<Share>,
     /// Absent if the user has too many watchers already.
     host: Option<host::Watcher>,
+    /// Whether a share can change with no event, as on a network file system or a Windows drive.
+    has_remote_share: bool,
     next_scan: Instant,
     candidates: Candidates,
 }
@@ -49,8 +51,10 @@ impl Watcher {
         if let Err(error) = &host {
             warn!(%error, "cannot watch the shares, so edits on the host raise no events in the guest");
         }
+        let recorder = open()?;
         let mut watcher = Self {
-            recorder: open()?,
+            has_remote_share: !recorder.folders.0.iter().all(|(_, root)| host::is_local(root)),
+            recorder,
             shares: shares.into(),
             host: host.ok(),
             next_scan: Instant::now(),
@@ -223,11 +227,15 @@ impl Watcher {
             std::thread::sleep(until_due + POLL_INTERVAL);
             return WatchBatch { has_overflowed: true, ..WatchBatch::default() };
         };
-        if let Err(error) = host.wait(is_stale.then_some(until_due + BURST)) {
+        let next_poll = self.has_remote_share.then_some(self.next_scan + POLL_INTERVAL);
+        let until_poll = next_poll.map(|time| time.saturating_duration_since(Instant::now()));
+        if let Err(error) = host.wait(is_stale.then_some(until_due + BURST).or(until_poll)) {
             warn!(%error, "cannot wait for edits on the host");
         }
         std::thread::sleep(BURST);
-        host.read(MAX_EVENTS)
+        let mut batch = host.read(MAX_EVENTS);
+        batch.has_overflowed |= next_poll.is_some_and(|time| Instant::now() >= time);
+        batch
     }
 
     fn needs_rescan(&self, path: &Path, event: WatchEvent) -> bool {

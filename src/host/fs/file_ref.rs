@@ -71,6 +71,16 @@ impl FileRef {
         .map(File::from)
     }
 
+    /// How this folder spells the entry that `name` leads to. `None` if only a listing can tell, as on Linux.
+    #[cfg_attr(not(target_os = "macos"), expect(unused_variables))]
+    pub fn stored_name(&self, name: &[u8]) -> Option<Vec<u8>> {
+        match &self.0 {
+            #[cfg(target_os = "macos")]
+            Reached::Descriptor(folder) => os::stored_name(folder.as_fd(), &std::ffi::CString::new(name).ok()?),
+            _ => None,
+        }
+    }
+
     pub fn try_clone(&self) -> Result<Self> {
         match &self.0 {
             Reached::Descriptor(file) => Self::of_open(file),

@@ -87,10 +87,12 @@ fn query(at: BorrowedFd<'_>, name: &CStr) -> Result<Metadata> {
         return super::os::statx(at, name);
     }
     let found = if name.is_empty() { fs::fstat(at) } else { fs::statat(at, name, AtFlags::SYMLINK_NOFOLLOW) }?;
+    let mode = found.st_mode as u16;
     Ok(Metadata {
         device: (fs::major(found.st_dev), fs::minor(found.st_dev)),
         inode: found.st_ino,
-        mode: found.st_mode as u16,
+        // On macOS a link has permissions of its own, which git and a Linux guest know nothing of.
+        mode: if file_type(mode).is_symlink() { mode | 0o777 } else { mode },
         links: found.st_nlink as u32,
         size: found.st_size as u64,
         blocks: found.st_blocks as u64,

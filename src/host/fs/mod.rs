@@ -12,6 +12,7 @@ mod events;
 mod file_ref;
 mod locks;
 mod metadata;
+mod support;
 mod walk;
 mod watch;
 
@@ -32,6 +33,8 @@ pub use os::{EventQueues, PassedQueues, path_to};
 pub use os::{
     birth_time, current_path, fix_birth_time, has_stable_inodes, is_local, seek, sync_file, sync_file_system,
 };
+pub(crate) use support::Troublesome;
+pub use support::{FolderUse, check_file_system};
 pub(crate) use watch::RawEvent;
 pub use watch::{WatchBatch, WatchEvent, Watcher};
 

@@ -19,6 +19,7 @@ use sbx_audit::{Event, Kind};
 use sbx_base::error::hinted;
 use sbx_base::size::Size;
 use sbx_base::versioned_file::Format;
+use sbx_host::fs::{FolderUse, check_file_system};
 use sbx_host::sparse;
 use sbx_image::Base;
 use sbx_protocol::DiskWork;
@@ -38,6 +39,8 @@ impl NewSandbox {
     pub fn prepare(ctx: &Context<'_>, target: &Target, purpose: Purpose) -> Result<Self> {
         let mut plan = Plan::resolve(ctx, target)?;
         let spec = &mut plan.spec;
+        check_file_system(&ctx.home.state, FolderUse::State)?;
+        spec.direct_shares().iter().try_for_each(|share| share.check_file_system())?;
         print_notices(ctx, spec)?;
         say_what_was_found(ctx, &target.needs);
         spec.backend.plan(|| sbx_vmm::check_hypervisor(ctx.arch()))?;

@@ -10,6 +10,7 @@ use sbx_base::error::{Report, causes, hinted};
 use sbx_base::progress::Progress;
 use sbx_base::runtime::block_on;
 use sbx_host::confine::{self, Findings, Landlock, Role};
+use sbx_host::fs::{FolderUse, check_file_system};
 use sbx_packages::Group;
 use sbx_secrets::Service;
 use sbx_vmm::qemu::Program;
@@ -91,8 +92,8 @@ pub fn examine(env: &Env, progress: &dyn Progress) -> Health {
         check("proxy", Failed, host_proxy(env)),
         check("registries", Failed, registries(&ctx)),
         check("keys", Warning, keys(&ctx)),
-        check("state", Failed, space(&home.state, 1)),
-        check("cache", Warning, space(&home.cache, NEEDED_GIB)),
+        check("state", Failed, space(&home.state, FolderUse::State, 1)),
+        check("cache", Warning, space(&home.cache, FolderUse::Cache, NEEDED_GIB)),
         check("images", Warning, images(&ctx)),
     ]);
     Health {
@@ -209,8 +210,9 @@ fn keys(ctx: &Context<'_>) -> Result<String> {
     })
 }
 
-fn space(folder: &Path, needed_gib: u64) -> Result<String> {
+fn space(folder: &Path, wanted: FolderUse, needed_gib: u64) -> Result<String> {
     const HINT: &str = "point SBX_HOME and SBX_CACHE_DIR at folders that you can write, with free space in them";
+    check_file_system(folder, wanted)?;
     let existing = folder.ancestors().find(|folder| folder.exists()).unwrap_or(folder);
     let writable =
         rustix::fs::access(existing, rustix::fs::Access::WRITE_OK).and_then(|()| rustix::fs::statvfs(existing));

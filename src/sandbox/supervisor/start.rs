@@ -79,7 +79,7 @@ pub async fn start(env: &Env, sandbox: &Sandbox, config: SupervisorConfig, conso
         tokio::task::spawn_blocking(move || ports::check_free(&store, &sandbox, &spec)).await??;
     }
     let direct = spec.direct_shares();
-    direct.iter().try_for_each(|share| share.check(&home))?;
+    direct.iter().try_for_each(|share| share.check(&home).and_then(|()| share.check_file_system()))?;
     let folder_tracker = Arc::new(FolderTracker::new(sandbox, &spec)?);
     let mut watcher = Watcher::new(&sandbox.changes_folder(), &direct, spec.guard_settings(), scan_context)?;
     let watcher = tokio::task::spawn_blocking(move || watcher.find_hidden().map(|()| watcher));

@@ -10,7 +10,7 @@ macro_rules! errors {
     ($($(#[$only:meta])? $host:ident => $name:ident = $number:literal,)*) => {
         const ERRORS: &[(Errno, i32)] = &[$($(#[$only])? (Errno::$host, $number),)*];
         #[cfg(all(test, target_os = "linux"))]
-        const FROM_LIBC: &[(Errno, i32)] = &[$((Errno::$host, libc::$name),)*];
+        const FROM_LIBC: &[(Errno, i32)] = &[$($(#[$only])? (Errno::$host, libc::$name),)*];
     };
 }
 
@@ -74,6 +74,9 @@ errors! {
     CANCELED => ECANCELED = 125,
     // Some hosts number this apart from `OPNOTSUPP`.
     NOTSUP => ENOTSUP = 95,
+    // For the sticky bit on a file.
+    #[cfg(target_os = "macos")]
+    FTYPE => EPERM = 1,
     #[cfg(target_os = "linux")]
     UCLEAN => EUCLEAN = 117,
     #[cfg(target_os = "linux")]

@@ -18,4 +18,5 @@ pub use getdents::read_entries;
 pub use lease::refuses_read_lease;
 pub use paths::{SEARCH, SYS_FCHMODAT2, current_path, open_beneath, open_root, path_to, refer_to, set_mode_at};
 pub use statx::{birth_time, statx};
+pub(crate) use volume::troublesome;
 pub use volume::{fix_birth_time, has_stable_inodes, is_local};
