@@ -143,7 +143,7 @@ mod tests {
         fn no_archive_reads_or_writes_outside_the_destination(
             entries in prop::collection::vec((prop::sample::select(&b"0125"[..]), prop::sample::select(&NAMES[..]), prop::sample::select(&LINKS[..])), 1..5),
         ) {
-            let root = tempfile::tempdir_in("/dev/shm").unwrap();
+            let root = tempfile::tempdir_in("/dev/shm").or_else(|_| tempfile::tempdir()).unwrap();
             let path = |name: &str| root.path().join(name);
             ["outside", "into/copy"].iter().for_each(|folder| std::fs::create_dir_all(path(folder)).unwrap());
             std::fs::write(path("outside/secret"), "hush").unwrap();

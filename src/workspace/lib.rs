@@ -25,6 +25,7 @@ mod rooted_dirs;
 pub mod self_check;
 pub mod server;
 mod share;
+mod spelling;
 mod transport;
 pub mod watch;
 

@@ -188,7 +188,8 @@ fn nothing_is_stale_after_a_second(transport: &str, seed: u8) {
     });
     std::thread::sleep(SECOND);
     assert_eq!([observer.sees("all"), observer.sees("many")], [hosts_view(&rig), json!(["during", "one more"])]);
-    assert!(rig.line("logs --system box").ok().contains("events have overflowed"));
+    // The portable path has no events to lose.
+    assert_eq!(rig.line("logs --system box").ok().contains("events have overflowed"), !sbx_host::is_portable());
 }
 
 #[test]

@@ -131,3 +131,22 @@ fn another_name_for_a_file_gets_the_same_verdict_on_vfat_and_on_case_folding_ext
     let landed = lab.sh("grep -rlx new /srv/fat/p /srv/folding/p; cat /srv/*/p/.env").ok();
     assert_eq!(landed, "/srv/fat/p/plain.txt\n/srv/folding/p/plain.txt\nA=canary\nA=canary\n");
 }
+
+/// The lab stands in for the host, and its case-folding ext4 for APFS.
+#[test]
+fn undo_takes_back_a_change_of_spelling_where_the_host_ignores_case() {
+    let lab = Lab::start(&[]);
+    lab.sh("sudo modprobe loop; truncate -s 64M ~/folding; /usr/sbin/mkfs.ext4 -qO casefold ~/folding
+        sudo mount -o loop ~/folding /mnt; sudo chown agent /mnt; mkdir /mnt/p; chattr +F /mnt/p; cd /mnt/p
+        mkdir Src; echo moved > Readme; echo remade > Notes; echo inner > Src/file; echo edited > café
+        sbx create shell --name inner --cold --cpus 1 -m 512m")
+        .ok();
+    let look = || lab.sh("cd /mnt/p; grep -r . | LC_ALL=C sort").ok();
+    let before = look();
+    let inside = r#"mv Readme x; mv x README; rm Notes; echo remade > NOTES; mv Src y; mv y src
+        echo one >> CAFÉ; echo two >> "$(printf 'cafe\314\201')""#;
+    lab.sh(&format!("sbx exec -i inner sh -e <<'END'\n{inside}\nEND")).ok();
+    assert_eq!(look(), "NOTES:remade\nREADME:moved\ncafé:edited\ncafé:one\ncafé:two\nsrc/file:inner\n");
+    lab.sh("cd /mnt/p; sbx undo inner").ok();
+    assert_eq!(look(), before);
+}

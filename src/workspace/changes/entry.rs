@@ -69,6 +69,14 @@ impl Recorder {
         Ok(self.present_given(path, self.folders.metadata(path)?.as_ref()))
     }
 
+    /// The same, for comparing with the steps of `path`. Where the host takes `README` for `Readme` and both have steps,
+    /// the file is there only under the name that it has.
+    pub(super) fn present_as_spelled(&self, path: &Path) -> Result<Entry> {
+        let is_anothers = |spelled: std::path::PathBuf| spelled != path && self.event_log.steps.contains_key(&*spelled);
+        let now = self.folders.metadata(path)?.filter(|_| !self.folders.spelling_of(path).is_some_and(is_anothers));
+        Ok(self.present_given(path, now.as_ref()))
+    }
+
     pub(super) fn present_given(&self, path: &Path, now: Option<&Metadata>) -> Entry {
         match (self.ref_at(path, now), now) {
             (Some(value), _) => Entry::Ref(value),

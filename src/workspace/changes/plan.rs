@@ -123,8 +123,8 @@ impl Recorder {
         let mut segments: Vec<Segment> = Vec::new();
         for (at, step) in steps.iter().enumerate().filter(|(_, step)| step.is_covered_by(runs)) {
             let before = self.with_backup(&step.before);
-            let after =
-                if step.is_open { self.present(path).ok() } else { None }.unwrap_or_else(|| (&step.after).into());
+            let after = if step.is_open { self.present_as_spelled(path).ok() } else { None }
+                .unwrap_or_else(|| (&step.after).into());
             match segments.last_mut() {
                 Some(last) if self.is_same(path, &last.after, &before) => {
                     last.after = after;
@@ -157,7 +157,7 @@ impl Recorder {
 
     /// Takes back as many of the newest segments as it can.
     pub(super) fn plan(&self, path: &Path, segments: Vec<Segment>, mode: Mode) -> Plan {
-        let now = match self.present(path) {
+        let now = match self.present_as_spelled(path) {
             Ok(now) => now,
             Err(error) => return Plan { conflict: Some(error.into()), ..Plan::new(Entry::Absent, segments) },
         };

@@ -184,7 +184,7 @@ impl Changes {
             let segments = recorder.segments(path, steps, runs);
             let edits = recorder.edits_of(path, &segments);
             // The user may have taken it back already.
-            if let ([[before, _]], Ok(now)) = (&edits[..], recorder.present(path))
+            if let ([[before, _]], Ok(now)) = (&edits[..], recorder.present_as_spelled(path))
                 && recorder.is_same(path, before, &now)
             {
                 return None;

@@ -57,6 +57,7 @@ impl Server {
     /// Notes that the guest's own request has taken a name from the file that had it.
     fn note_unnamed(&mut self, place: &Place, folder: NodeId, name: Name<'_>) -> Option<Known> {
         self.note_own_entries(folder);
+        self.note_recent_name(folder, name, None);
         let known = self.tree.nodes.cached(folder)?.folder.as_mut().and_then(|cached| cached.set(name.bytes(), None));
         if let Some(identity) = place.occupant {
             self.note_own_removal(folder, name);

@@ -1,4 +1,4 @@
-//! The file server on a host's less usual file systems: overlayfs, and one that is nearly full.
+//! The file server on a host's less usual file systems: overlayfs, one that is nearly full, and no `/proc`.
 
 use super::test_client::TestClient;
 use crate::fuse::{FallocateIn, Transfer, opcode, open_flag};
@@ -38,6 +38,24 @@ fn on_overlayfs_one_of_two_hard_links_can_be_written() {
         guest.release(file);
         let read = |name: &str| fs::read_to_string(root.join("merged/work").join(name)).unwrap();
         assert_eq!(["first", "second"].map(read), ["new\n", "old\n"]);
+    });
+}
+
+#[test]
+fn only_the_portable_path_works_without_the_descriptors_in_proc() {
+    // The shell's process becomes the test's.
+    let setup = "mkdir work; echo old > work/file; mount -t tmpfs none /proc/$$/fd";
+    with_mounts("only_the_portable_path_works_without", setup, |root| {
+        let mut guest = TestClient::start(root, "changes", &["work"]);
+        let mut work = || {
+            guest.write("0/file", b"new")?;
+            guest.make_folder("0/sub")?;
+            guest.link("0/file", "0/sub/link")?;
+            guest.rename("0/sub", "0/moved")?;
+            guest.unlink("0/file")
+        };
+        assert_eq!(work().is_ok(), sbx_host::is_portable());
+        assert_eq!(fs::read(root.join("work/moved/link")).ok(), sbx_host::is_portable().then(|| b"new".into()));
     });
 }
 

@@ -23,6 +23,10 @@ impl Server {
         match call {
             Call::Sync => {
                 self.follow_host(None);
+                // Otherwise init has only come back for more.
+                if !self.cache.hints.is_being_applied() {
+                    self.recheck_recent();
+                }
                 answer.hints = self.cache.hints.take();
             }
             Call::Closed(nodes) => nodes.into_iter().try_for_each(|node| self.note_closed(node))?,

@@ -6,7 +6,7 @@ mod contents;
 mod cursor;
 mod disk_reserve;
 mod entries;
-#[cfg(test)]
+#[cfg(all(test, target_os = "linux"))]
 mod file_system_tests;
 #[cfg(any(test, feature = "fuzz"))]
 pub mod fuzz;

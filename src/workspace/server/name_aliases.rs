@@ -7,8 +7,8 @@ use super::nodes::NodeId;
 use super::tree::Resolved;
 use crate::fuse::{Name, ROOT};
 use crate::identity::{Fingerprint, Identity};
+use crate::spelling::{find_among, in_other_case, is_plain, stored_name};
 use rustix::io::{Errno, Result};
-use sbx_base::path_patterns::fold;
 use std::collections::HashSet;
 use std::os::unix::ffi::OsStringExt;
 
@@ -17,15 +17,6 @@ use std::os::unix::ffi::OsStringExt;
 pub struct Listing {
     folder: Option<Fingerprint>,
     names: HashSet<Vec<u8>>,
-}
-
-/// Short names, and other forms of Unicode, are aliases even where letter case counts.
-pub(super) fn is_plain(name: &[u8]) -> bool {
-    name.is_ascii() && !name.contains(&b'~')
-}
-
-fn in_other_case(name: &[u8]) -> Vec<u8> {
-    name.iter().map(|byte| if byte.is_ascii_alphabetic() { byte ^ 0x20 } else { *byte }).collect()
 }
 
 impl Server {
@@ -44,7 +35,7 @@ impl Server {
         if is_plain(given) && self.tree.nodes.get(parent)?.ignores_case == Some(false) {
             return Ok(given.into());
         }
-        self.listed_name(&folder, given, file)
+        stored_name(&folder.file, given).map_or_else(|| self.listed_name(&folder, given, file), Ok)
     }
 
     /// Finds out whether a folder ignores letter case, from a name that it has.
@@ -68,11 +59,6 @@ impl Server {
         if self.listing.names.contains(given) {
             return Ok(given.into());
         }
-        let is_it =
-            |name: &&Vec<u8>| folder.file.metadata_at(&name[..]).is_ok_and(|found| Identity::of(&found) == file);
-        let folded = fold(given);
-        let names = &self.listing.names;
-        let alike = names.iter().filter(|name| fold(name) == folded);
-        alike.chain(names).find(is_it).cloned().ok_or(Errno::STALE)
+        find_among(&folder.file, self.listing.names.iter(), given, file).cloned().ok_or(Errno::STALE)
     }
 }

@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 #[derive(Serialize, Deserialize)]
 struct ServerSnapshot<N> {
     nodes: N,
-    /// The names that the guest may take to be free, each with its folder.
+    /// The names that the guest may take to be free, or was told of a moment ago, each with its folder.
     #[serde(default)]
     absent: Vec<(NodeId, Box<[u8]>)>,
     #[serde(default)]
@@ -21,8 +21,8 @@ struct ServerSnapshot<N> {
 impl Server {
     pub fn save(&mut self) -> Result<Vec<u8>> {
         let folders = self.tree.nodes.after(0).filter_map(|(id, node)| Some((id, node.cached.folder.as_ref()?)));
-        let absent =
-            folders.flat_map(|(id, folder)| folder.absent_names().map(move |name| (id, name.into()))).collect();
+        let absent = folders.flat_map(|(id, folder)| folder.absent_names().map(move |name| (id, name.into())));
+        let absent = absent.chain(self.cache.recent.names().cloned()).collect();
         Ok(serde_json::to_vec(&ServerSnapshot { nodes: &self.tree.nodes, absent, locks: self.save_locks() })?)
     }
 

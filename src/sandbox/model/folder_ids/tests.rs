@@ -76,7 +76,7 @@ impl Scene {
         let changes = changes::open(&self.sandbox).unwrap();
         let hook = changes.recorder.event_log.overlay_entries.keys().find(|path| path.ends_with("pre-commit")).unwrap();
         let folder = changes.recorder.folders.open(hook.ancestors().nth(3).unwrap()).ok()?;
-        Some(fs::read_link(folder.path()).unwrap())
+        sbx_host::fs::current_path(folder.into_folder().unwrap())
     }
 }
 

@@ -34,7 +34,7 @@ struct Project {
 impl Project {
     /// `a` is committed on `main`, and a run has begun.
     fn new() -> Self {
-        let root = tempfile::tempdir_in("/dev/shm").unwrap();
+        let root = tempfile::tempdir_in("/dev/shm").or_else(|_| tempfile::tempdir()).unwrap();
         let top = root.path().join("p");
         fs::create_dir(&top).unwrap();
         fs::write(top.join("a"), POEM).unwrap();

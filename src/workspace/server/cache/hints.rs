@@ -34,6 +34,10 @@ impl Hints {
         self.waiting.is_empty()
     }
 
+    pub fn is_being_applied(&self) -> bool {
+        self.is_being_applied
+    }
+
     pub(super) fn add_through_node(&mut self, node: NodeId, name: CacheHint) {
         self.add(CacheHint::Node(node));
         self.in_reserve.push((node, name));

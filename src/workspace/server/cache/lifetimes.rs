@@ -6,9 +6,9 @@ use crate::fuse::{AttrOut, Name};
 use crate::guard::git_file::{GitFile, classify};
 use crate::server::Server;
 use crate::server::locks::databases;
-use crate::server::name_aliases::is_plain;
 use crate::server::nodes::NodeId;
 use crate::server::tree::Resolved;
+use crate::spelling::is_plain;
 use rustix::fs::FileType;
 use rustix::io::Result;
 use sbx_host::fs::Metadata;
@@ -68,7 +68,9 @@ impl Server {
         if let Some(cached) = self.tree.nodes.cached(node) {
             cached.is_uncacheable = databases::is_sidecar(name.bytes());
         }
-        self.note_name(parent, name, Known::Node { node, is_lasting: lifetime == LONG });
+        let known = Known::Node { node, is_lasting: lifetime == LONG };
+        self.note_name(parent, name, known);
+        self.note_recent_name(parent, name, Some(known).filter(|_| lifetime == SHORT));
         lifetime
     }
 
@@ -81,6 +83,7 @@ impl Server {
         is_hidden: bool,
     ) -> Duration {
         let lifetime = self.name_lifetime(parent, path, None);
+        self.note_recent_name(parent, name, Some(Known::Absent).filter(|_| lifetime == SHORT));
         let Some(folder) = self.cached_folder(parent) else { return lifetime };
         let is_news = is_hidden && !folder.hidden.contains(name.bytes());
         let is_known = folder.watch.is_none() || folder.names.contains_key(name.bytes());
@@ -118,6 +121,7 @@ impl Server {
         self.note_name(parent, name, Known::Node { node, is_lasting });
         let Ok(Resolved { metadata, path: Some(path), .. }) = self.find(node) else { return };
         self.note_own_change(node, &metadata);
+        self.note_recent_name(parent, name, (!metadata.kind().is_file()).then_some(Known::Node { node, is_lasting }));
         if is_lasting && self.name_lifetime(parent, &path, Some(metadata.kind())) != LONG {
             self.cache.hints.add(CacheHint::Name(parent, name.bytes().into()));
             self.cache.hints.add(CacheHint::Node(node));
@@ -170,6 +174,7 @@ impl Server {
         path: Option<&Path>,
     ) -> Result<AttrOut> {
         self.observe(node, metadata);
+        self.note_recent_attributes(node);
         let is_followed = match metadata.kind() {
             FileType::Directory => self.review_listing(node, path),
             FileType::RegularFile => {

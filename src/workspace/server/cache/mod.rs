@@ -9,6 +9,7 @@ mod inbox;
 mod lifetimes;
 mod lock_names;
 mod pages;
+mod recent;
 mod recheck;
 mod state;
 #[cfg(test)]
@@ -50,5 +51,7 @@ pub struct GuestCache {
     own_removals: HashMap<Entry, u32>,
     /// No fewer than the names that the guest may remember to be free.
     absent: usize,
+    /// Only kept if there is no inbox.
+    pub(super) recent: recent::RecentlyTold,
     pub hints: Hints,
 }

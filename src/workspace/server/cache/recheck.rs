@@ -56,6 +56,7 @@ impl Server {
         }
         self.sweep();
         self.recount_absent();
+        self.cache.recent.expire_if_many();
         let nodes = &self.tree.nodes;
         self.cache.hints.repeat(|node| nodes.get(node).is_ok());
     }
@@ -80,7 +81,7 @@ impl Server {
         }
     }
 
-    fn current_metadata(&self, node: NodeId) -> Option<Metadata> {
+    pub(super) fn current_metadata(&self, node: NodeId) -> Option<Metadata> {
         self.pinned_metadata(node).or_else(|| Some(self.find(node).ok()?.metadata))
     }
 
@@ -134,6 +135,9 @@ impl Server {
         let Some(recorded) = self.overlay.recorder.event_log.view_changes.as_mut().map(std::mem::take) else { return };
         if recorded.has_new_rules {
             self.queue_everything();
+            let unwatched = self.tree.nodes.after(0).filter(|(_, node)| node.cached.watch().is_none());
+            let listed = unwatched.filter(|(_, node)| node.cached.folder.is_some());
+            Vec::from_iter(listed.map(|(id, _)| id)).into_iter().for_each(|folder| self.drop_listing(folder));
         }
         for path in recorded.paths {
             let Some((parent, name)) = path.parent().zip(path.file_name()) else { continue };

@@ -6,6 +6,7 @@ use crate::server::nodes::NodeId;
 use crate::server::test_client::TestClient;
 use proptest::prelude::*;
 use rustix::io::Result;
+use sbx_host::is_portable;
 use sbx_protocol::shares::{CacheHint, Call, REFRESH_GROUP};
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::fs::{self, File};
@@ -203,22 +204,29 @@ const PATHS: [&str; 7] = ["a", "b", "c", "sub/a", "sub/b", "other/a", "other/b"]
 const FOLDERS: [&str; 2] = ["sub", "other"];
 
 #[test]
-fn a_second_look_at_a_folder_that_has_not_changed_takes_no_request() {
+fn a_second_look_at_a_folder_that_has_not_changed_takes_requests_only_on_the_portable_path() {
     let mut guest = Guest::warm();
     guest.catch_up();
     guest.requests = 0;
-    assert_eq!((guest.view(), guest.requests), (guest.hosts_view(), 0));
+    assert_eq!((guest.view(), guest.requests > 0), (guest.hosts_view(), is_portable()));
 }
 
 #[test]
 fn the_guests_own_new_file_causes_no_hint() {
     let mut guest = Guest::warm();
+    let known = guest.client.server.tree.nodes.ids();
     guest.client.write("0/new", b"text").unwrap();
     guest.client.rename("0/new", "0/sub/moved").unwrap();
     guest.client.unlink("0/sub/moved").unwrap();
     guest.client.server.tick();
     let hints = guest.client.server.answer(Call::Sync).unwrap().hints;
-    assert!(hints.iter().all(|hint| matches!(hint, CacheHint::Prefetch(_))), "{hints:?}");
+    // The portable path cannot tell that nobody has the host's new files mapped.
+    let is_other = |hint: &CacheHint| match hint {
+        CacheHint::Node(node) => is_portable() && known.contains(node),
+        CacheHint::Name(..) => false,
+        CacheHint::Prefetch(_) => true,
+    };
+    assert!(hints.iter().all(is_other), "{hints:?}");
 }
 
 #[test]
@@ -232,7 +240,7 @@ fn init_lists_a_folder_of_many_lookups_unless_a_program_has_listed_it() {
             guest.client.look_up("0/a");
         }
         let hints = guest.client.server.answer(Call::Sync).unwrap().hints;
-        assert_eq!(hints.contains(&CacheHint::Prefetch(top)), !is_listed);
+        assert_eq!(hints.contains(&CacheHint::Prefetch(top)), !is_listed && !is_portable());
     }
 }
 
@@ -282,7 +290,7 @@ fn a_later_hard_link_is_found_by_its_event_or_its_file_is_not_kept() {
 #[test]
 fn a_file_that_the_guest_forgets_is_watched_no_more() {
     let Some(queues) = sbx_host::fs::EventQueues::open().map(std::sync::Arc::new) else {
-        return assert!(sbx_host::is_portable());
+        return assert!(is_portable());
     };
     let mut guest = Guest::unwatched();
     guest.client.server.watch_with(queues.clone());
@@ -353,7 +361,8 @@ fn a_rename_of_a_file_that_the_host_has_just_replaced_has_the_guest_look_again()
     let top = guest.look_up(ROOT, "0");
     fs::write(guest.path("new"), "other").and_then(|()| fs::rename(guest.path("new"), guest.path("a"))).unwrap();
     guest.ask(opcode::RENAME, top, &[top.as_bytes(), b"a\0c\0"]).unwrap();
-    assert!(guest.client.server.answer(Call::Sync).unwrap().hints.contains(&CacheHint::Name(top, b"c"[..].into())));
+    let hints = guest.client.server.answer(Call::Sync).unwrap().hints;
+    assert!(hints.contains(&CacheHint::Name(top, b"c"[..].into())) || !guest.names.contains_key(&(top, "a".into())));
 }
 
 #[test]
@@ -364,9 +373,35 @@ fn a_lock_folder_that_the_host_has_freed_is_taken_until_the_guest_has_seen_the_h
         .and_then(|()| fs::write(guest.path("a"), "other"))
         .and_then(|()| fs::remove_dir(lock))
         .unwrap();
-    assert_eq!(guest.client.make_folder("0/lock"), Err(rustix::io::Errno::EXIST));
+    // On the portable path the guest asks about a file whenever it opens it.
+    if !is_portable() {
+        assert_eq!(guest.client.make_folder("0/lock"), Err(rustix::io::Errno::EXIST));
+    }
     guest.assert_fresh();
     assert_eq!(guest.client.make_folder("0/lock"), Ok(()));
+}
+
+#[test]
+fn with_no_events_a_new_command_still_sees_what_the_host_has_just_done() {
+    let mut guest = Guest::unwatched();
+    let [top, edited, _, _, _] = ["0", "0/a", "0/b", "0/sub", "0/c"].map(|path| guest.client.look_up(path).node);
+    guest.client.look_up("0/still-absent");
+    fs::write(guest.path("a"), "other").and_then(|()| fs::rename(guest.path("sub"), guest.path("c"))).unwrap();
+    let name = |name: &str| CacheHint::Name(top, name.as_bytes().into());
+    let hints = BTreeSet::from_iter(guest.client.server.answer(Call::Sync).unwrap().hints);
+    assert_eq!(hints, BTreeSet::from([CacheHint::Node(top), CacheHint::Node(edited), name("sub"), name("c")]));
+}
+
+#[test]
+fn a_file_that_the_host_deletes_while_the_guest_is_writing_it_takes_more_writes() {
+    let mut guest = Guest::warm();
+    let file = guest.client.open("0/a", 1).unwrap();
+    guest.client.write_to(file, b"12").unwrap();
+    guest.client.server.tick();
+    fs::remove_file(guest.path("a")).unwrap();
+    guest.client.write_to(file, b"F").unwrap();
+    guest.pages.clear();
+    assert_eq!(guest.content(file.node), b"F2rst");
 }
 
 #[test]

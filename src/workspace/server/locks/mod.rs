@@ -92,6 +92,7 @@ impl Server {
             Ok(true) => {
                 // A lock may guard other files too.
                 self.follow_host(None);
+                self.recheck_recent();
                 let metadata = self.find(node)?.metadata;
                 self.refresh_for_lock(node, &metadata);
                 Ok(())

@@ -249,7 +249,8 @@ fn a_lock_drops_the_pages_of_a_file_that_has_changed_and_of_no_other() {
     host.write("file", b"CONTENT");
     assert_eq!(files.map(|file| guest.lock(file, Read, 0..1)), [Ok(()); 2]);
     let hints = guest.server.answer(Call::Sync).unwrap().hints;
-    assert_eq!(files.map(|file| hints.contains(&CacheHint::Node(file.node))), [true, false]);
+    // The portable path cannot tell that nobody has so new a file mapped.
+    assert_eq!(files.map(|file| hints.contains(&CacheHint::Node(file.node))), [true, sbx_host::is_portable()]);
 }
 
 /// A guest with a write lock on `file`, which also has its journal and another file open.
