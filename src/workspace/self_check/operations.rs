@@ -25,6 +25,7 @@ pub(super) fn all<S: Read + Write>() -> Vec<Check<S>> {
         ("links", links),
         ("folders", folders),
         ("listing", listing),
+        ("spelling", spelling),
         ("holes", holes),
         ("sync and statfs", sync_and_statfs),
     ]
@@ -123,6 +124,14 @@ fn listing(trial: &mut Trial<'_, impl Read + Write>) -> Result<()> {
         }
     }
     expect(missing.len(), 0)
+}
+
+/// Where the host ignores case, holds and history need the one spelling that it has.
+fn spelling(trial: &mut Trial<'_, impl Read + Write>) -> Result<()> {
+    let path = trial.path.join("NAME");
+    trial.file("Name", "")?;
+    let found = crate::RootedDirs::at(&trial.path)?.spelling_of(&path).filter(|_| path.exists());
+    expect(found, path.exists().then(|| trial.path.join("Name")))
 }
 
 /// Linux's `SEEK_DATA` is Darwin's `SEEK_HOLE`. A file system may know of no holes but the end.

@@ -22,9 +22,13 @@ pub fn set_mode_at(folder: BorrowedFd<'_>, name: &CStr, mode: Mode) -> Result<()
     fs::chmodat(folder, name, mode, AtFlags::SYMLINK_NOFOLLOW)
 }
 
-/// The name that `folder` lists for the entry that `name` leads to.
+/// The name that `folder` lists for the entry that `name` leads to. Only Apple's own file systems are asked, since
+/// another may answer with the alias that it was given.
 #[allow(unsafe_code)]
 pub fn stored_name(folder: BorrowedFd<'_>, name: &CStr) -> Option<Vec<u8>> {
+    if super::has_stable_inodes(folder) != Ok(true) {
+        return None;
+    }
     let mut wanted = libc::attrlist {
         bitmapcount: libc::ATTR_BIT_MAP_COUNT,
         reserved: 0,
