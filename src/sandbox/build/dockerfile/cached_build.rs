@@ -180,7 +180,7 @@ mod tests {
     #[test]
     fn other_rules_call_for_a_new_build_only_if_the_old_one_was_refused_a_host() {
         let folder = tempfile::tempdir().unwrap();
-        let entry = |rules| entry_for(&Cache::new(folder.path()), &["recipe"], rules);
+        let entry = |rules| entry_for(&Cache::new(folder.path(), sbx_base::arch::Arch::HOST), &["recipe"], rules);
         let built = entry("old");
         std::fs::create_dir(&built).unwrap();
         assert_eq!(entry("new"), built);
