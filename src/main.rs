@@ -7,7 +7,7 @@ use sbx_host::confine::Role;
 /// Runs this executable as what it was started as: a confined child, or the command line.
 fn main() -> std::process::ExitCode {
     // A confined child is not started by this executable's name, and would be listed under another.
-    sbx_host::process::set_name(c"sbx");
+    sbx_host::process::init(c"sbx");
     match Role::of_this_process() {
         Some(Role::FileServer) => sbx_workspace::main(sbx_cli::init_confined),
         #[cfg(target_os = "linux")]

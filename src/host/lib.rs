@@ -1,11 +1,21 @@
-//! The host's operating system. Besides init and the KVM code, only this crate names Linux's interfaces.
+//! The host's operating system. Besides init and the KVM code, only this crate names a system's own interfaces.
 //!
-//! Each system has a folder with the same modules, and callers name none of them.
+//! The modules here are plain POSIX. What differs is in a folder for each system, under the same names, and callers
+//! name neither folder.
 
+pub mod confine;
+mod executable;
 #[cfg(target_os = "linux")]
 mod linux;
+pub mod memory;
 mod portable;
+pub mod process;
+pub mod quiet_socket;
+pub mod socket;
+pub mod sparse;
+pub mod system;
 
 #[cfg(target_os = "linux")]
-pub use linux::*;
+use linux as os;
+pub use os::{footprint, fs, keychain, notification, scheduling};
 pub use portable::is_portable;

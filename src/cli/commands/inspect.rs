@@ -4,7 +4,7 @@ use crate::overview::Overview;
 use crate::{Ui, parse};
 use anyhow::Result;
 use sbx_base::size::Size;
-use sbx_host::confine::Landlock;
+use sbx_host::confine::Confinement;
 use sbx_kit::Auth;
 use sbx_net::PortMapping;
 use sbx_sandbox::model::activity::Heads;
@@ -69,7 +69,9 @@ pub struct Description {
     /// Names only: a value may be a secret.
     env: Vec<String>,
     add_host: Vec<String>,
-    landlock: Landlock,
+    #[cfg_attr(target_os = "linux", serde(rename = "landlock"))]
+    #[cfg_attr(target_os = "macos", serde(rename = "seatbelt"))]
+    confinement: Confinement,
     #[serde(skip_serializing_if = "Option::is_none")]
     pids: Option<Pids>,
     console_log: PathBuf,
@@ -129,7 +131,7 @@ impl Description {
             problems: status.map(|status| status.problems).unwrap_or_default(),
             ephemeral: spec.ephemeral,
             add_host: spec.add_host.iter().map(ToString::to_string).collect(),
-            landlock: Landlock::of_this_host(),
+            confinement: Confinement::of_this_host(),
             pids: run.map(|run| run.pids),
             console_log: sandbox.console_path(),
             supervisor_log: sandbox.system_log_path(),
@@ -212,7 +214,7 @@ pub fn run(ui: &Ui, args: Args) -> Result<u8> {
         ),
         ("labels", Vec::from_iter(description.labels.iter().map(|(key, value)| format!("{key}={value}"))).join(", ")),
         ("backend", description.backend.into()),
-        ("confinement", description.landlock.describe().into()),
+        ("confinement", description.confinement.describe().into()),
         ("auth", description.auth.unwrap_or_default().into()),
         ("model", description.model_server.map(|it| format!("{} at {}", it.model, it.url)).unwrap_or_default()),
         (

@@ -1,204 +1,41 @@
-//! Copies disks and memory without filling their holes.
+//! Holes and reflinks.
 
-use anyhow::{Context, Result, ensure};
-use rustix::fs::{FallocateFlags, SeekFrom, fallocate, seek};
-use sbx_base::disk_reserve;
+use rustix::fs::{FallocateFlags, copy_file_range, fallocate, ioctl_ficlone};
 use std::fs::File;
-use std::io::{self, Read};
+use std::io;
 use std::ops::Range;
-use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::Path;
 
-const GRAIN: usize = 4096;
-/// Others write to the host's disk too, so a long copy looks at the reserve again after this many bytes.
-const MAX_EXTENT: u64 = 64 << 20;
-const PUNCH: FallocateFlags = FallocateFlags::PUNCH_HOLE.union(FallocateFlags::KEEP_SIZE);
+pub fn punch_hole(file: &File, start: u64, length: u64) -> io::Result<()> {
+    Ok(fallocate(file, FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE, start, length)?)
+}
 
-fn each_extent(source: &File, mut work: impl FnMut(Range<u64>) -> Result<()>) -> Result<()> {
-    let mut end = 0;
-    loop {
-        let start = match seek(source, SeekFrom::Data(end)) {
-            Err(rustix::io::Errno::NXIO) => return Ok(()),
-            other => other?,
-        };
-        end = seek(source, SeekFrom::Hole(start))?;
-        for from in (start..end).step_by(MAX_EXTENT as usize) {
-            work(from..end.min(from + MAX_EXTENT))?;
+/// Copies the start of `extent` to the same place in `target`, as far as the kernel will, and returns the rest.
+pub fn copy_in_kernel(source: &File, target: &File, mut extent: Range<u64>) -> Range<u64> {
+    while !extent.is_empty() && !crate::is_portable() {
+        let (mut from, mut to) = (extent.start, extent.start);
+        match copy_file_range(source, Some(&mut from), target, Some(&mut to), (extent.end - extent.start) as usize) {
+            Ok(copied @ 1..) => extent.start += copied as u64,
+            // They may be on different file systems. A real fault shows again when the caller copies the rest.
+            _ => break,
         }
     }
+    extent
 }
 
-/// What a file takes of its disk.
-pub fn allocated(file: &File) -> io::Result<u64> {
-    Ok(file.metadata()?.blocks() * 512)
-}
-
-/// A duplicate of a descriptor shares its offset, which a VM that has the same file moves. This has one of its own.
-fn reopen(file: &File, writable: bool) -> io::Result<File> {
-    File::options().read(!writable).write(writable).open(crate::process::descriptor_path(file))
-}
-
-/// `before_extent` is told the length of each.
-fn copy_extents(source: &File, target: &File, before_extent: impl Fn(u64) -> Result<()>) -> Result<()> {
-    let source = reopen(source, false)?;
-    let mut target = reopen(target, true)?;
-    each_extent(&source, |extent| {
-        let length = extent.end - extent.start;
-        before_extent(length)?;
-        seek(&source, SeekFrom::Start(extent.start))?;
-        seek(&target, SeekFrom::Start(extent.start))?;
-        let copied = io::copy(&mut (&source).take(length), &mut target)?;
-        ensure!(copied == length, "the file shrank while it was copied");
-        Ok(())
-    })
-}
-
-/// `target` is as long as `source`, and all holes. Where the file system can, the two share their blocks.
-pub fn fill(source: &File, target: &File) -> Result<()> {
-    copy_extents(source, target, |_| Ok(()))
-}
-
-/// Makes it all holes, and this long. It may be shorter meanwhile.
-pub fn clear(file: &File, length: u64) -> io::Result<()> {
-    // ext4 would write a file out at once if it were truncated or renamed over, and that takes longer than the copy.
-    if fallocate(file, PUNCH, 0, length).is_err() {
-        file.set_len(0)?;
-    }
-    file.set_len(length)
-}
-
-/// Like [`fill`], whatever `target` held.
-pub fn overwrite(source: &File, target: &File) -> Result<()> {
-    clear(target, source.metadata()?.len())?;
-    fill(source, target)
-}
-
-/// Makes a hole of each aligned block that equals `filler`.
-pub fn punch_out(file: &File, filler: &[u8]) -> Result<()> {
-    let size = filler.len() as u64;
-    let mut block = vec![0; filler.len()];
-    each_extent(file, |extent| {
-        for start in (extent.start.div_ceil(size)..extent.end / size).map(|number| number * size) {
-            file.read_exact_at(&mut block, start)?;
-            if block == filler {
-                fallocate(file, PUNCH, start, size)?;
-            }
-        }
-        Ok(())
-    })
-}
-
-/// Like [`copy`], and zeros become holes too.
-pub fn copy_without_zeros(source: &File, to: &Path) -> Result<()> {
+/// Creates `to` with the blocks of `source`. If it fails, it has left no file.
+pub fn reflink(source: &File, to: &Path) -> io::Result<File> {
     let target = File::create_new(to)?;
-    let mut buffer = vec![0; 64 * GRAIN];
-    disk_reserve::check(&target, allocated(source)?)?;
-    target.set_len(source.metadata()?.len())?;
-    let mut unchecked = 0;
-    each_extent(source, |extent| {
-        unchecked += extent.end - extent.start;
-        if unchecked >= MAX_EXTENT {
-            disk_reserve::check(&target, std::mem::take(&mut unchecked))?;
-        }
-        for start in extent.clone().step_by(buffer.len()) {
-            let chunk = &mut buffer[..(64 * GRAIN).min((extent.end - start) as usize)];
-            source.read_exact_at(chunk, start)?;
-            let has_data = Vec::from_iter(chunk.chunks(GRAIN).map(|grain| *grain != [0; GRAIN][..grain.len()]));
-            let mut done = 0;
-            for run in has_data.chunk_by(PartialEq::eq) {
-                let end = chunk.len().min(done + run.len() * GRAIN);
-                if run[0] {
-                    target.write_all_at(&chunk[done..end], start + done as u64)?;
-                }
-                done = end;
-            }
-        }
-        Ok(())
-    })?;
-    Ok(target.sync_all()?)
+    if let Err(error) = ioctl_ficlone(&target, source) {
+        std::fs::remove_file(to)?;
+        return Err(error.into());
+    }
+    Ok(target)
 }
 
-/// Whether a [`copy`] within this folder's file system takes no room.
+/// Whether a copy within this folder's file system takes no room.
 pub fn can_reflink(folder: &Path) -> bool {
-    let attempt = || -> io::Result<()> {
-        Ok(rustix::fs::ioctl_ficlone(tempfile::tempfile_in(folder)?, tempfile::tempfile_in(folder)?)?)
-    };
+    let attempt =
+        || -> io::Result<()> { Ok(ioctl_ficlone(tempfile::tempfile_in(folder)?, tempfile::tempfile_in(folder)?)?) };
     attempt().is_ok()
-}
-
-/// It keeps the reserve of the host's disk free.
-pub fn copy(from: &Path, to: &Path) -> Result<()> {
-    let attempt = || -> Result<()> {
-        let source = File::open(from)?;
-        let target = File::create_new(to)?;
-        // A reflink takes no room.
-        if rustix::fs::ioctl_ficlone(&target, &source).is_err() {
-            disk_reserve::check(&target, allocated(&source)?)?;
-            target.set_len(source.metadata()?.len())?;
-            copy_extents(&source, &target, |length| disk_reserve::check(&target, length))?;
-        }
-        Ok(target.sync_all()?)
-    };
-    attempt().with_context(|| format!("cannot copy {} to {}", from.display(), to.display()))
-}
-
-#[cfg(test)]
-mod tests {
-    use std::io::{Seek, SeekFrom};
-    use std::os::unix::fs::{FileExt, MetadataExt};
-
-    /// A VM seeks to the end of its disk while that is being filled.
-    #[test]
-    fn a_copy_shares_no_offset_with_the_other_users_of_its_target() {
-        let source = tempfile::tempfile().unwrap();
-        let target = tempfile::tempfile().unwrap();
-        let places = [0, 1 << 20, 2 << 20];
-        for place in places {
-            source.write_all_at(&[7; 4096], place).unwrap();
-        }
-        target.set_len(4 << 20).unwrap();
-        let seek_to_end = |_| Ok((&target).seek(SeekFrom::End(0)).map(drop)?);
-        super::copy_extents(&source, &target, seek_to_end).unwrap();
-        assert_eq!((&target).stream_position().unwrap(), 4 << 20);
-        assert_eq!(target.metadata().unwrap().len(), 4 << 20);
-        for place in places {
-            let mut block = [0; 4096];
-            target.read_exact_at(&mut block, place).unwrap();
-            assert_eq!(block, [7; 4096]);
-        }
-    }
-
-    #[test]
-    fn only_whole_blocks_of_filler_are_punched_out() {
-        let file = tempfile::tempfile().unwrap();
-        let mut left = [0; 3 * 4096];
-        file.write_all_at(&[7; 3 * 4096 - 2], 1).and(file.write_all_at(&[8], 3 * 4096 - 1)).unwrap();
-        super::punch_out(&file, &[7; 4096]).unwrap();
-        file.read_exact_at(&mut left, 0).unwrap();
-        assert_eq!([left[4095], left[4096], left[8191], left[8192]], [7, 0, 0, 7]);
-    }
-
-    #[test]
-    fn copy_has_the_same_bytes_and_keeps_its_holes() {
-        let folder = tempfile::tempdir().unwrap();
-        let from = folder.path().join("from");
-        let to = folder.path().join("to");
-        let file = std::fs::File::create(&from).unwrap();
-        file.set_len(32 << 20).unwrap();
-        file.write_all_at(b"one", 5000).unwrap();
-        file.write_all_at(b"two", 20 << 20).unwrap();
-        super::copy(&from, &to).unwrap();
-        assert!(std::fs::read(&from).unwrap() == std::fs::read(&to).unwrap());
-        assert!(to.metadata().unwrap().blocks() * 512 < 8 << 20);
-
-        file.write_all_at(&[0; 3 << 12], 8192).and(file.write_all_at(b"three", 5 << 12)).unwrap();
-        let copy = folder.path().join("squeezed");
-        super::copy_without_zeros(&std::fs::File::open(&from).unwrap(), &copy).unwrap();
-        assert!(std::fs::read(&from).unwrap() == std::fs::read(copy).unwrap());
-
-        let used = std::fs::File::options().write(true).open(&to).unwrap();
-        used.write_all_at(b"stale", 10 << 20).unwrap();
-        super::overwrite(&std::fs::File::open(&from).unwrap(), &used).unwrap();
-        assert!(std::fs::read(&from).unwrap() == std::fs::read(&to).unwrap());
-    }
 }

@@ -54,6 +54,7 @@ pub(crate) fn unreachable(sandbox: &Sandbox) -> anyhow::Error {
 
 async fn exchange(sandbox: &Sandbox, call: Call) -> Result<(Result<Status>, UnixStream)> {
     let socket = sandbox.with_socket(|path| std::os::unix::net::UnixStream::connect(path))?;
+    sbx_host::socket::enlarge_buffers(&socket);
     socket.set_nonblocking(true)?;
     let mut socket = UnixStream::from_std(socket)?;
     sbx_protocol::send(&mut socket, &Envelope { version: rpc::VERSION, call }).await?;

@@ -9,7 +9,7 @@ use sbx_base::env::Env;
 use sbx_base::error::{Report, causes, hinted};
 use sbx_base::progress::Progress;
 use sbx_base::runtime::block_on;
-use sbx_host::confine::{self, Findings, Landlock, Role};
+use sbx_host::confine::{self, Confinement, Findings, Role};
 use sbx_packages::Group;
 use sbx_secrets::Service;
 use sbx_vmm::qemu::Program;
@@ -82,7 +82,7 @@ pub fn examine(env: &Env, progress: &dyn Progress) -> Health {
     checks.extend([
         check(
             "confinement",
-            if probes.is_ok() && Landlock::of_this_host() != Landlock::Enforced { Warning } else { Failed },
+            if probes.is_ok() && Confinement::of_this_host() != Confinement::Enforced { Warning } else { Failed },
             confinement(&probes),
         ),
         check("self-check", Warning, self_check(&ctx)),
@@ -129,21 +129,15 @@ fn qemu(ctx: &Context<'_>) -> Result<String> {
 }
 
 fn confinement(probes: &Result<BTreeMap<&str, Findings>>) -> Result<String> {
-    let probes = probes
-        .as_ref()
-        .map_err(|error| hinted(causes(error), "a kernel, or a container, that allows seccomp filters"))?;
-    match Landlock::of_this_host() {
-        landlock @ Landlock::Enforced => match probes.iter().find(|(_, findings)| !findings.is_confined()) {
+    let probes = probes.as_ref().map_err(|error| hinted(causes(error), Confinement::REQUIREMENT))?;
+    match Confinement::of_this_host() {
+        level @ Confinement::Enforced => match probes.iter().find(|(_, findings)| !findings.is_confined()) {
             Some((role, _)) => {
                 Err(hinted(format!("a trial {role} process got out"), "report the output of `sbx doctor --json`"))
             }
-            None => {
-                Ok(format!("{}; trial processes could reach no other file, socket or process", landlock.describe()))
-            }
+            None => Ok(format!("{}; trial processes could reach no other file, socket or process", level.describe())),
         },
-        landlock => {
-            Err(hinted(landlock.describe(), "Linux 5.19 or later, with landlock among the `lsm=` boot options"))
-        }
+        level => Err(hinted(level.describe(), "Linux 5.19 or later, with landlock among the `lsm=` boot options")),
     }
 }
 

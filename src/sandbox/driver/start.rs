@@ -164,7 +164,7 @@ fn retry_if_unreachable<T>(mut work: impl FnMut() -> Result<T>, restart: impl Fn
 
 fn spawn(env: &Env, sandbox: &Sandbox, config: &SupervisorConfig) -> Result<Outcome> {
     tracing::debug!("starting a supervisor; `sbx logs {} --system -f` shows its steps", sandbox.name);
-    let mut command = sbx_host::confine::own_executable(&[SUBCOMMAND, config.name.as_str()]);
+    let mut command = sbx_host::confine::own_executable(&[SUBCOMMAND, config.name.as_str()])?;
     let is_passed_on = |name: &std::ffi::OsStr| PASSED_ON.iter().any(|known| name.eq_ignore_ascii_case(known));
     command.envs(env.variables.iter().filter(|(name, _)| is_passed_on(name)));
     let mut child = command

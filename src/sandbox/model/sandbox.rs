@@ -13,7 +13,7 @@ use serde::Serialize;
 use std::fs::{self, File};
 use std::io;
 use std::os::unix::fs::MetadataExt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Mutex;
 
 #[derive(Clone, Debug)]
@@ -64,9 +64,8 @@ impl Sandbox {
     }
 
     /// Lends a short name for the socket, since its real path may be too long for one.
-    pub(crate) fn with_socket<T>(&self, work: impl FnOnce(&str) -> io::Result<T>) -> io::Result<T> {
-        let folder = File::open(&self.folder)?;
-        work(&format!("{}/{SOCKET}", sbx_host::process::descriptor_path(&folder)))
+    pub(crate) fn with_socket<T>(&self, work: impl FnOnce(&Path) -> io::Result<T>) -> io::Result<T> {
+        sbx_host::socket::with_short_path(&self.folder, SOCKET, work)
     }
 
     pub(crate) fn jobs_path(&self) -> PathBuf {

@@ -40,6 +40,7 @@ impl Supervisor {
         loop {
             match listener.accept().await {
                 Ok((client, _)) if is_owner_or_root(&client) => {
+                    sbx_host::socket::enlarge_buffers(&client);
                     tokio::spawn(self.clone().serve(client));
                 }
                 Ok(_) => tracing::warn!("refused an RPC from another user"),

@@ -1,55 +1,26 @@
 //! Landlock: a confined process can open nothing but what it was granted.
 #![allow(unsafe_code)]
 
-use super::{Passed, Role};
+use crate::confine::{Access, Confinement, Passed, Role};
 use anyhow::Result;
 use landlock::{ABI, Access as _, AccessFs, AccessNet, PathBeneath, Ruleset, RulesetAttr, RulesetCreatedAttr, Scope};
-use serde::{Deserialize, Serialize};
 use std::fs::File;
 
 /// The newest that has been tested. An older kernel enforces what it knows of this.
 const LEVEL: ABI = ABI::V6;
 
-#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
-pub enum Access {
-    Read,
-    Execute,
-    Write,
-    Device,
-}
-
-/// What the host's kernel offers.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Landlock {
-    Enforced,
-    /// The first version forbids every move between folders, so the file server has to go without.
-    Partial,
-    Missing,
-}
-
-impl Landlock {
-    pub fn of_this_host() -> Self {
-        const ASK_VERSION: u32 = 1;
-        // SAFETY: with this flag the call reads no memory, and only returns a number.
-        match unsafe { libc::syscall(libc::SYS_landlock_create_ruleset, 0usize, 0usize, ASK_VERSION) } {
-            2.. => Self::Enforced,
-            1 => Self::Partial,
-            _ => Self::Missing,
-        }
-    }
-
-    pub fn describe(self) -> &'static str {
-        match self {
-            Self::Enforced => "Landlock and seccomp",
-            Self::Partial => "seccomp; this kernel's Landlock is too old for the file server",
-            Self::Missing => "seccomp only; this kernel has no Landlock",
-        }
+pub fn confinement() -> Confinement {
+    const ASK_VERSION: u32 = 1;
+    // SAFETY: with this flag the call reads no memory, and only returns a number.
+    match unsafe { libc::syscall(libc::SYS_landlock_create_ruleset, 0usize, 0usize, ASK_VERSION) } {
+        2.. => Confinement::Enforced,
+        1 => Confinement::Partial,
+        _ => Confinement::Missing,
     }
 }
 
 pub(super) fn restrict(role: Role, grants: Vec<(Passed, Access)>) -> Result<()> {
-    if role == Role::FileServer && Landlock::of_this_host() == Landlock::Partial {
+    if role == Role::FileServer && confinement() == Confinement::Partial {
         return Ok(());
     }
     let handled =

@@ -1,145 +1,56 @@
-//! The one way to start a process that a guest can reach.
-//!
-//! The parent runs this executable again with an empty environment and chosen descriptors. The
-//! child gives up all else before it looks at anything of the guest's, and dies with its parent.
+//! Confines a process with Landlock and seccomp.
 
 mod files;
-mod probe;
-mod process;
 mod syscalls;
 
-pub use files::{Access, Landlock};
-pub use probe::{Findings, probe};
-pub use process::{Passed, allow_many_descriptors, descriptor_limit, own_executable};
+pub use files::confinement;
 
+use crate::confine::child::set_limit;
+use crate::confine::{Access, Passed, Role};
 use anyhow::{Context, Result};
-use rustix::fs::{MemfdFlags, Mode, OFlags};
-use serde::{Deserialize, Serialize, de::DeserializeOwned};
-use std::fs::File;
-use std::io::{Seek, Write};
-use std::os::fd::OwnedFd;
-use std::path::Path;
-use std::process::ExitCode;
-use tracing::level_filters::LevelFilter;
+use rustix::fs::OFlags;
+use rustix::process::{self, Pid, Resource, Signal};
+use rustix::thread::{CapabilitySet, CapabilitySets};
+use std::io;
 
-const SUBCOMMAND: &str = "__confined";
+pub const MECHANISM: &str = "Landlock and seccomp";
+pub const REQUIREMENT: &str = "a kernel, or a container, that allows seccomp filters";
+pub const OPEN_FOR_GRANT: OFlags = OFlags::PATH.union(OFlags::CLOEXEC);
 
-/// What a process is for, which decides its system calls and limits.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Role {
-    FileServer,
-    Vmm,
-    Qemu,
+/// For a child, between `fork` and `exec`.
+pub fn die_with(parent: Pid) -> io::Result<()> {
+    process::set_parent_process_death_signal(Some(Signal::KILL))?;
+    if process::getppid() == Some(parent) { Ok(()) } else { Err(io::ErrorKind::BrokenPipe.into()) }
 }
 
-impl Role {
-    pub const ALL: [Self; 3] = [Self::FileServer, Self::Vmm, Self::Qemu];
-
-    /// `sbx doctor --json` has these as keys.
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::FileServer => "file-server",
-            Self::Vmm => "monitor",
-            Self::Qemu => "qemu",
-        }
-    }
-
-    /// The role that this process was started in, if any.
-    pub fn of_this_process() -> Option<Self> {
-        let mut arguments = std::env::args_os().skip(1);
-        let name = arguments.next().filter(|first| first == SUBCOMMAND).and(arguments.next())?;
-        Self::ALL.into_iter().find(|role| name == role.name())
-    }
+pub fn restrict(role: Role, grants: Vec<(Passed, Access)>) -> Result<()> {
+    limit_memory(role).context("cannot set limits")?;
+    drop_privileges(role).context("cannot drop privileges")?;
+    files::restrict(role, grants).context("cannot apply Landlock")?;
+    syscalls::restrict(role).context("cannot apply seccomp")
 }
 
-#[derive(Serialize, Deserialize)]
-struct ChildSpec<T> {
-    grants: Vec<(Passed, Access)>,
-    log_level: String,
-    work: Work<T>,
-}
-
-#[derive(Serialize, Deserialize)]
-enum Work<T> {
-    Job(T),
-    Probe(probe::Probe),
-}
-
-pub struct Launch {
-    role: Role,
-    descriptors: Vec<OwnedFd>,
-    grants: Vec<(Passed, Access)>,
-}
-
-impl Launch {
-    pub fn new(role: Role) -> Self {
-        Self { role, descriptors: Vec::new(), grants: Vec::new() }
-    }
-
-    /// Hands a descriptor to the child, where it keeps its number.
-    pub fn pass(&mut self, descriptor: impl Into<OwnedFd>) -> Passed {
-        let descriptor = descriptor.into();
-        let passed = Passed::of(&descriptor);
-        self.descriptors.push(descriptor);
-        passed
-    }
-
-    /// Lets the child open this file, or what is beneath this folder.
-    pub fn grant(&mut self, place: OwnedFd, access: Access) {
-        let passed = self.pass(place);
-        self.grants.push((passed, access));
-    }
-
-    /// The same by path, if it exists.
-    pub fn grant_path(&mut self, path: impl AsRef<Path>, access: Access) {
-        if let Ok(place) = rustix::fs::open(path.as_ref(), OFlags::PATH | OFlags::CLOEXEC, Mode::empty()) {
-            self.grant(place, access);
-        }
-    }
-
-    /// The child is killed when the calling thread ends, so call this from one that lasts.
-    pub fn spawn(self, job: impl Serialize, output: &OwnedFd) -> Result<tokio::process::Child> {
-        self.start(Work::Job(job), output)
-    }
-
-    fn start(self, work: Work<impl Serialize>, output: &OwnedFd) -> Result<tokio::process::Child> {
-        let mut order = File::from(rustix::fs::memfd_create("sbx-order", MemfdFlags::CLOEXEC)?);
-        order.write_all(&serde_json::to_vec(&ChildSpec {
-            grants: self.grants,
-            log_level: LevelFilter::current().to_string(),
-            work,
-        })?)?;
-        order.rewind()?;
-        let mut command = own_executable(&[SUBCOMMAND, self.role.name()]);
-        command.stdin(order).stdout(output.try_clone()?).stderr(output.try_clone()?);
-        process::tie(&mut command, &self.descriptors);
-        let child = tokio::process::Command::from(command).kill_on_drop(true).spawn();
-        child.with_context(|| format!("cannot start the {} process", self.role.name()))
-    }
-}
-
-/// Sets up a confined child's logging, at the level of the process that started it.
-pub type InitLogging = fn(LevelFilter);
-
-/// The child's side: confines this process, and only then runs `work` on the job that it was sent.
-pub fn enter<T: DeserializeOwned>(role: Role, init_logging: InitLogging, work: fn(T) -> Result<()>) -> ExitCode {
-    let run = || {
-        let order: ChildSpec<T> = serde_json::from_reader(std::io::stdin().lock())?;
-        init_logging(order.log_level.parse()?);
-        process::limit(role).context("cannot set limits")?;
-        files::restrict(role, order.grants).context("cannot apply Landlock")?;
-        syscalls::restrict(role).context("cannot apply seccomp")?;
-        match order.work {
-            Work::Job(job) => work(job),
-            Work::Probe(probe) => probe.report(),
-        }
+/// Private memory only: the guest's RAM is shared, but for what is mapped from a snapshot.
+fn limit_memory(role: Role) -> io::Result<()> {
+    let most = match role {
+        Role::FileServer => 4 << 30,
+        // There the guest's RAM is private too.
+        Role::Qemu if crate::is_portable() => (8 << 30) + crate::system::total_memory().0,
+        Role::Vmm | Role::Qemu => 8 << 30,
     };
-    match run() {
-        Ok(()) => ExitCode::SUCCESS,
-        Err(error) => {
-            // Not through `tracing`, which may not be set up. If this fails too, the exit status still tells.
-            let _ = writeln!(std::io::stderr(), "sbx {}: {error:#}", role.name());
-            ExitCode::FAILURE
-        }
-    }
+    set_limit(Resource::Data, most)?;
+    set_limit(Resource::Memlock, 0)
+}
+
+/// The capabilities matter only if sbx runs as root, who may be working on another user's folder.
+fn drop_privileges(role: Role) -> io::Result<()> {
+    let capabilities = match role {
+        Role::FileServer => CapabilitySet::DAC_OVERRIDE | CapabilitySet::FOWNER | CapabilitySet::LEASE,
+        Role::Vmm => CapabilitySet::empty(),
+        Role::Qemu => CapabilitySet::DAC_OVERRIDE,
+    };
+    rustix::thread::set_no_new_privs(true)?;
+    let kept = rustix::thread::capabilities(None)?.permitted & capabilities;
+    let sets = CapabilitySets { effective: kept, permitted: kept, inheritable: CapabilitySet::empty() };
+    Ok(rustix::thread::set_capabilities(None, sets)?)
 }

@@ -1,10 +1,10 @@
-//! What a child inherits: descriptors, limits, capabilities and its parent's fate.
+//! What a child inherits: descriptors, limits and its parent's fate.
 #![allow(unsafe_code)]
 
 use super::Role;
+use crate::os;
 use rustix::io::FdFlags;
-use rustix::process::{self, Resource, Rlimit, Signal};
-use rustix::thread::{CapabilitySet, CapabilitySets};
+use rustix::process::{self, Resource, Rlimit};
 use serde::{Deserialize, Serialize};
 use std::io;
 use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
@@ -33,26 +33,21 @@ impl Passed {
 }
 
 /// This executable, in a session of its own, with no variables and none of our descriptors.
-pub fn own_executable(arguments: &[&str]) -> Command {
-    // The running file, even if an upgrade has replaced it on disk.
-    let mut command = Command::new("/proc/self/exe");
+pub fn own_executable(arguments: &[&str]) -> io::Result<Command> {
+    let mut command = Command::new(crate::executable::path()?);
     command.arg0("sbx").args(arguments).env_clear().current_dir("/");
     if crate::is_portable() {
         command.env(crate::portable::VARIABLE, "1");
     }
     let prepare = || {
         process::setsid()?;
-        // SAFETY: these only set a flag on descriptors, open or not. Linux before 5.11 needs the loop.
-        unsafe {
-            if libc::syscall(libc::SYS_close_range, 3, u32::MAX, libc::CLOSE_RANGE_CLOEXEC) != 0 {
-                (3..4096).for_each(|number| _ = libc::fcntl(number, libc::F_SETFD, libc::FD_CLOEXEC));
-            }
-        }
+        // macOS cannot mark a socket or a pipe as it makes it, so another thread may have one that is not yet marked.
+        os::process::close_descriptors_on_exec();
         Ok(())
     };
     // SAFETY: the closure only makes system calls; it neither allocates nor takes a lock.
     unsafe { command.pre_exec(prepare) };
-    command
+    Ok(command)
 }
 
 /// How many descriptors this process may have open.
@@ -62,8 +57,11 @@ pub fn descriptor_limit() -> usize {
 
 /// Raises this process's own limit as far as it may.
 pub fn allow_many_descriptors() {
-    let most = process::getrlimit(Resource::Nofile).maximum;
-    let _ = process::setrlimit(Resource::Nofile, Rlimit { current: most, maximum: most });
+    let maximum = process::getrlimit(Resource::Nofile).maximum;
+    let current = maximum.into_iter().chain(os::system::descriptor_ceiling()).min();
+    if let Err(error) = process::setrlimit(Resource::Nofile, Rlimit { current, maximum }) {
+        tracing::debug!("cannot raise the limit on open files: {error}");
+    }
 }
 
 /// A host that shuts down signals every process at once, and the guest needs its VM and file server to flush its disk.
@@ -84,38 +82,36 @@ fn block_shutdown_signals() -> io::Result<()> {
 /// Lets the child inherit `descriptors`, and has it end when we do, and not before.
 pub(super) fn tie(command: &mut Command, descriptors: &[OwnedFd]) {
     let numbers: Vec<RawFd> = descriptors.iter().map(AsRawFd::as_raw_fd).collect();
-    let parent = process::getpid();
+    #[cfg(target_os = "linux")]
+    let parent = Some(process::getpid()).filter(|_| !crate::is_portable());
     let prepare = move || {
         for &number in &numbers {
             // SAFETY: the caller keeps the descriptors open until the child has started.
             rustix::io::fcntl_setfd(unsafe { BorrowedFd::borrow_raw(number) }, FdFlags::empty())?;
         }
-        block_shutdown_signals()?;
-        process::set_parent_process_death_signal(Some(Signal::KILL))?;
-        if process::getppid() == Some(parent) { Ok(()) } else { Err(io::ErrorKind::BrokenPipe.into()) }
+        // Elsewhere the child has a lifeline.
+        #[cfg(target_os = "linux")]
+        if let Some(parent) = parent {
+            os::confine::die_with(parent)?;
+        }
+        block_shutdown_signals()
     };
     // SAFETY: the closure only makes system calls; it neither allocates nor takes a lock.
     unsafe { command.pre_exec(prepare) };
 }
 
 pub(super) fn limit(role: Role) -> io::Result<()> {
-    // Private memory only: the guest's RAM is shared, but for what is mapped from a snapshot. The capabilities
-    // matter only if sbx runs as root, who may be working on another user's folder.
-    let (descriptors, memory, capabilities) = match role {
-        Role::FileServer => {
-            (1 << 20, 4 << 30, CapabilitySet::DAC_OVERRIDE | CapabilitySet::FOWNER | CapabilitySet::LEASE)
-        }
-        Role::Vmm => (1024, 8 << 30, CapabilitySet::empty()),
-        Role::Qemu => (4096, 8 << 30, CapabilitySet::DAC_OVERRIDE),
+    let descriptors = match role {
+        Role::FileServer => 1 << 20,
+        Role::Vmm => 1024,
+        Role::Qemu => 4096,
     };
-    let limits =
-        [(Resource::Nofile, descriptors), (Resource::Data, memory), (Resource::Core, 0), (Resource::Memlock, 0)];
-    for (resource, wanted) in limits {
-        let value = Some(process::getrlimit(resource).maximum.map_or(wanted, |hard| hard.min(wanted)));
-        process::setrlimit(resource, Rlimit { current: value, maximum: value })?;
-    }
-    rustix::thread::set_no_new_privs(true)?;
-    let kept = rustix::thread::capabilities(None)?.permitted & capabilities;
-    let sets = CapabilitySets { effective: kept, permitted: kept, inheritable: CapabilitySet::empty() };
-    Ok(rustix::thread::set_capabilities(None, sets)?)
+    set_limit(Resource::Nofile, os::system::descriptor_ceiling().map_or(descriptors, |most| most.min(descriptors)))?;
+    set_limit(Resource::Core, 0)
+}
+
+/// For good, and never above the hard limit.
+pub(crate) fn set_limit(resource: Resource, wanted: u64) -> io::Result<()> {
+    let value = Some(process::getrlimit(resource).maximum.map_or(wanted, |hard| hard.min(wanted)));
+    Ok(process::setrlimit(resource, Rlimit { current: value, maximum: value })?)
 }
