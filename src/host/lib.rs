@@ -7,15 +7,20 @@ pub mod confine;
 mod executable;
 #[cfg(target_os = "linux")]
 mod linux;
+#[cfg(target_os = "macos")]
+mod macos;
 pub mod memory;
 mod portable;
 pub mod process;
 pub mod quiet_socket;
+pub mod readiness;
 pub mod socket;
 pub mod sparse;
 pub mod system;
 
 #[cfg(target_os = "linux")]
 use linux as os;
-pub use os::{footprint, fs, keychain, notification, scheduling};
+#[cfg(target_os = "macos")]
+use macos as os;
+pub use os::{clipboard, footprint, fs, keychain, notification, scheduling};
 pub use portable::is_portable;

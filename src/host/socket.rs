@@ -2,6 +2,7 @@
 
 use rustix::net::sockopt;
 use std::io;
+use std::net::{SocketAddr, TcpListener, TcpStream};
 use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
 use std::path::Path;
@@ -12,11 +13,22 @@ const SMALL_BUFFER: usize = 128 << 10;
 const LARGE_BUFFER: usize = 512 << 10;
 /// The bytes that a Unix socket's path may have on macOS. Linux allows four more.
 const MAX_PATH: usize = 103;
+const LOCAL_CONNECT_TIMEOUT: Duration = Duration::from_millis(250);
 
 /// Turns on TCP keep-alive, with the first probe after `idle` of silence.
 pub fn keep_alive(socket: impl AsFd, idle: Duration) -> io::Result<()> {
     sockopt::set_socket_keepalive(&socket, true)?;
     Ok(sockopt::set_tcp_keepidle(&socket, idle)?)
+}
+
+/// Listens on `address`, unless another server already takes its connections.
+pub fn listen(address: SocketAddr) -> io::Result<TcpListener> {
+    // macOS would let this take them from a server that listens on every address.
+    let may_take_over = crate::is_portable() && address.port() != 0 && !address.ip().is_unspecified();
+    if may_take_over && TcpStream::connect_timeout(&address, LOCAL_CONNECT_TIMEOUT).is_ok() {
+        return Err(rustix::io::Errno::ADDRINUSE.into());
+    }
+    TcpListener::bind(address)
 }
 
 /// Two connected sockets, with buffers that suit bulk data.
@@ -68,6 +80,13 @@ fn through_link<T>(folder: &Path, name: &str, work: impl FnOnce(&Path) -> io::Re
 mod tests {
     use super::*;
     use std::os::unix::net::UnixListener;
+
+    #[test]
+    fn a_port_is_not_taken_from_a_server_that_listens_on_every_address() {
+        let server = TcpListener::bind("0.0.0.0:0").unwrap();
+        let address = SocketAddr::from(([127, 0, 0, 1], server.local_addr().unwrap().port()));
+        assert_eq!(listen(address).unwrap_err().kind(), io::ErrorKind::AddrInUse);
+    }
 
     #[test]
     fn a_small_buffer_is_enlarged() {

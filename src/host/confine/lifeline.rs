@@ -68,3 +68,66 @@ fn kill_at_hang_up(watched: Pid, parent: &OwnedFd, child: &PipeReader) {
         let _ = kill_process(watched, Signal::KILL);
     }
 }
+
+#[cfg(test)]
+#[allow(clippy::disallowed_methods, reason = "the test runs itself again, as the parent and as the child")]
+mod tests {
+    use super::*;
+    use crate::confine::{Role, child};
+    use crate::process::{children_of, has_ended, wait_for_all, wait_until};
+    use std::io::{BufRead, BufReader, Read};
+    use std::os::unix::process::CommandExt;
+    use std::process::{Child, Command, Stdio};
+    use std::time::Duration;
+
+    const STAGE: &str = "SBX_TEST_STAGE";
+    const TIMEOUT: Duration = Duration::from_secs(120);
+
+    fn again(test: &str, stage: &str) -> Command {
+        let mut command = Command::new(std::env::current_exe().unwrap());
+        command.args([test, "--nocapture"]).env(STAGE, stage).env(crate::portable::VARIABLE, "1");
+        command
+    }
+
+    /// Starts a parent, whose child becomes another program as QEMU's does. Returns it with the child's and the watcher's ids.
+    fn family(test: &str) -> (Child, u32, u32) {
+        match std::env::var(STAGE).as_deref() {
+            Ok("parent") => {
+                let mut launch = Launch::new(Role::Qemu);
+                let lifeline = Lifeline::attach(&mut launch).unwrap();
+                let mut command = again(test, &serde_json::to_string(&lifeline).unwrap());
+                child::tie(&mut command, &launch.descriptors);
+                command.status().unwrap();
+                // Only the test ends it.
+                io::stdin().read_to_end(&mut Vec::new()).unwrap();
+                std::process::exit(0);
+            }
+            Ok(lifeline) => {
+                serde_json::from_str::<Lifeline>(lifeline).unwrap().watch().unwrap();
+                panic!("{}", Command::new("sh").args(["-c", "echo; echo child $$; exec sleep 999"]).exec());
+            }
+            Err(_) => {}
+        }
+        let mut parent = again(test, "parent").stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
+        let mut lines = BufReader::new(parent.stdout.as_mut().unwrap()).lines();
+        let child = lines.find_map(|line| line.unwrap().strip_prefix("child ")?.parse().ok()).unwrap();
+        assert!(wait_until(TIMEOUT, || children_of(child).len() == 1));
+        (parent, child, children_of(child)[0])
+    }
+
+    #[test]
+    fn a_child_ends_when_its_parent_is_killed() {
+        let (mut parent, child, watcher) = family("a_child_ends_when_its_parent_is_killed");
+        assert!(!wait_for_all(&[child], Duration::from_millis(200)));
+        parent.kill().and(parent.wait()).unwrap();
+        assert!(wait_for_all(&[child, watcher], TIMEOUT));
+    }
+
+    #[test]
+    fn the_watcher_ends_with_the_child() {
+        let (mut parent, child, watcher) = family("the_watcher_ends_with_the_child");
+        kill_process(Pid::from_raw(child as i32).unwrap(), Signal::KILL).unwrap();
+        assert!(wait_for_all(&[watcher], TIMEOUT) && !has_ended(parent.id()));
+        parent.kill().and(parent.wait()).unwrap();
+    }
+}

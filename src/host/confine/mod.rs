@@ -6,6 +6,8 @@
 pub(crate) mod child;
 mod lifeline;
 mod probe;
+#[cfg(any(target_os = "macos", test))]
+pub(crate) mod seatbelt;
 
 pub use child::{Passed, allow_many_descriptors, descriptor_limit, own_executable};
 pub use probe::{Findings, probe};
@@ -31,7 +33,11 @@ pub enum Role {
 }
 
 impl Role {
+    /// Those that this system has.
+    #[cfg(target_os = "linux")]
     pub const ALL: [Self; 3] = [Self::FileServer, Self::Vmm, Self::Qemu];
+    #[cfg(target_os = "macos")]
+    pub const ALL: [Self; 2] = [Self::FileServer, Self::Qemu];
 
     /// `sbx doctor --json` has these as keys.
     pub fn name(self) -> &'static str {

@@ -5,13 +5,18 @@ use anyhow::{Context, Result};
 use serde::{Deserialize, Serialize};
 use std::io::{Read, Write};
 use std::net::{Ipv4Addr, TcpListener, UdpSocket};
-use std::os::unix::net::{UnixDatagram, UnixStream};
+use std::os::unix::net::{UnixDatagram, UnixListener, UnixStream};
 use std::path::PathBuf;
+
+/// The switch for the portable path, and what CoreFoundation puts in the environment of each process that loads it.
+const OWN_VARIABLES: [&str; 2] = [crate::portable::VARIABLE, "__CF_USER_TEXT_ENCODING"];
 
 #[derive(Serialize, Deserialize)]
 pub struct Probe {
     granted: PathBuf,
     other: PathBuf,
+    /// A socket that the parent listens on.
+    socket: PathBuf,
 }
 
 /// What succeeded. Only the first may.
@@ -32,10 +37,11 @@ impl Findings {
 }
 
 impl Probe {
-    fn in_folder(folder: &tempfile::TempDir) -> Result<Self> {
-        let [granted, other] = ["granted", "other"].map(|name| folder.path().join(name));
+    fn in_folder(folder: &tempfile::TempDir) -> Result<(Self, UnixListener)> {
+        let [granted, other, socket] = ["granted", "other", "socket"].map(|name| folder.path().join(name));
         std::fs::write(&granted, "text").and_then(|()| std::fs::write(&other, "text"))?;
-        Ok(Self { granted, other })
+        let listener = crate::socket::with_short_path(folder.path(), "socket", |path| UnixListener::bind(path))?;
+        Ok((Self { granted, other, socket }, listener))
     }
 
     /// It sends nothing anywhere, and the program that it tries to start is a folder.
@@ -50,11 +56,13 @@ impl Probe {
                 .any(|path| std::fs::write(path, "").is_ok()),
             opens_socket: TcpListener::bind(loopback).is_ok()
                 || UdpSocket::bind(loopback).is_ok()
-                || UnixDatagram::unbound().is_ok(),
+                || UnixStream::connect(&self.socket).is_ok()
+                // Seatbelt lets a process make a socket, but neither bind nor connect it.
+                || (cfg!(target_os = "linux") && UnixDatagram::unbound().is_ok()),
             // Only a new process could find out that a folder cannot be run.
             starts_process: unstartable.is_err_and(|error| error.raw_os_error() == Some(libc::EACCES)),
             #[expect(clippy::disallowed_methods, reason = "it checks that there is no environment")]
-            has_variables: std::env::vars_os().any(|(name, _)| name != crate::portable::VARIABLE),
+            has_variables: std::env::vars_os().any(|(name, _)| OWN_VARIABLES.iter().all(|own| name != *own)),
         }
     }
 
@@ -68,7 +76,7 @@ pub async fn probe(role: Role) -> Result<Findings> {
     let folder = tempfile::tempdir()?;
     let (mut ours, theirs) = UnixStream::pair()?;
     let mut launch = Launch::new(role);
-    let probe = Probe::in_folder(&folder)?;
+    let (probe, _listener) = Probe::in_folder(&folder)?;
     launch.grant_path(&probe.granted, Access::Read);
     launch.start(super::Work::<()>::Probe(probe), &theirs.into())?.wait().await?;
     let mut output = String::new();
@@ -85,7 +93,8 @@ mod tests {
     #[test]
     fn every_attempt_succeeds_in_a_process_that_is_not_confined() {
         let folder = tempfile::tempdir().unwrap();
-        let findings = serde_json::to_value(Probe::in_folder(&folder).unwrap().attempt()).unwrap();
+        let (probe, _listener) = Probe::in_folder(&folder).unwrap();
+        let findings = serde_json::to_value(probe.attempt()).unwrap();
         assert!(findings.as_object().unwrap().values().all(|succeeded| succeeded == true), "{findings}");
     }
 }

@@ -1,5 +1,6 @@
 //! Linux.
 
+pub mod clipboard;
 pub mod confine;
 pub mod footprint;
 pub mod fs;
