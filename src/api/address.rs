@@ -60,8 +60,8 @@ impl Address {
     pub(crate) async fn bind(&self) -> Result<Listener> {
         let hint = "another --listen, or stop the server that has this one";
         match self {
-            Self::Tcp(address) => TcpListener::bind(address)
-                .await
+            Self::Tcp(address) => sbx_host::socket::listen(*address)
+                .and_then(|listener| listener.set_nonblocking(true).and_then(|()| TcpListener::from_std(listener)))
                 .map(Listener::Tcp)
                 .context(format!("cannot listen on {address}"))
                 .hint(hint),
@@ -89,7 +89,11 @@ impl Client {
 impl Listener {
     pub async fn accept(&self) -> std::io::Result<Client> {
         match self {
-            Self::Unix(listener, _) => Client::new(listener.accept().await?.0, None),
+            Self::Unix(listener, _) => {
+                let client = listener.accept().await?.0;
+                sbx_host::socket::enlarge_buffers(&client);
+                Client::new(client, None)
+            }
             Self::Tcp(listener) => {
                 let client = listener.accept().await?.0;
                 client.set_nodelay(true)?;

@@ -38,10 +38,14 @@ impl Space {
 
     /// Of the file system that `place` is on. An `O_PATH` descriptor will do.
     pub fn of(place: impl AsFd) -> Self {
-        match rustix::fs::fstatvfs(place) {
-            Ok(found) if found.f_blocks > 0 => {
-                let bytes = |blocks: u64| blocks.saturating_mul(found.f_frsize);
-                Self::new(bytes(found.f_blocks), bytes(found.f_bavail), setting())
+        #[cfg(not(target_os = "macos"))]
+        let found = rustix::fs::fstatvfs(place).map(|found| (found.f_frsize, found.f_blocks, found.f_bavail));
+        // There `statvfs` counts blocks in 32 bits.
+        #[cfg(target_os = "macos")]
+        let found = rustix::fs::fstatfs(place).map(|found| (u64::from(found.f_bsize), found.f_blocks, found.f_bavail));
+        match found {
+            Ok((block_size, total @ 1.., free)) => {
+                Self::new(total.saturating_mul(block_size), free.saturating_mul(block_size), setting())
             }
             _ => Self::UNLIMITED,
         }

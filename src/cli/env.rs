@@ -3,6 +3,7 @@
 use crate::logging;
 use anyhow::Result;
 use sbx_base::env::Env;
+use std::path::PathBuf;
 use std::sync::OnceLock;
 
 static ENV: OnceLock<Env> = OnceLock::new();
@@ -33,8 +34,14 @@ fn read() -> Env {
         current_dir: std::env::current_dir().ok(),
         executable: std::env::current_exe().ok(),
         home_dir: dirs::home_dir(),
-        config_dir: dirs::config_dir(),
-        state_dir: dirs::state_dir().or_else(dirs::data_dir),
-        cache_dir: dirs::cache_dir(),
+        config_dir: base_dir("XDG_CONFIG_HOME", ".config"),
+        state_dir: base_dir("XDG_STATE_HOME", ".local/state"),
+        cache_dir: base_dir("XDG_CACHE_HOME", ".cache"),
     }
+}
+
+/// By XDG's rules on macOS too. Its own would mix settings with state, and let the system purge images in use.
+fn base_dir(variable: &str, in_home: &str) -> Option<PathBuf> {
+    let chosen = std::env::var_os(variable).map(PathBuf::from).filter(|path| path.is_absolute());
+    chosen.or_else(|| Some(dirs::home_dir()?.join(in_home)))
 }

@@ -30,13 +30,24 @@ pub fn load(env: &Env) -> Result<Vec<CertificateDer<'static>>> {
     for folder in folders.iter().flat_map(std::env::split_paths) {
         roots.extend(load_certs_from_paths(None, Some(&folder)).certs);
     }
+    if cfg!(target_os = "macos") && file.is_none() && folders.is_none() {
+        // The keychains, with what the user or an administrator has trusted or distrusted. The bundle has neither.
+        roots = rustls_native_certs::load_native_certs().certs;
+        if !roots.is_empty() {
+            return Ok(in_order(roots));
+        }
+    }
     if file.is_none() || folders.is_none() {
         let bundle = SYSTEM_BUNDLES.iter().map(Path::new).find(|path| path.exists());
         roots.extend(load_certs_from_paths(bundle, None).certs);
     }
+    Ok(in_order(roots))
+}
+
+fn in_order(mut roots: Vec<CertificateDer<'static>>) -> Vec<CertificateDer<'static>> {
     roots.sort_unstable_by(|a, b| a.as_ref().cmp(b.as_ref()));
     roots.dedup();
-    Ok(roots)
+    roots
 }
 
 pub fn provider() -> std::sync::Arc<rustls::crypto::CryptoProvider> {

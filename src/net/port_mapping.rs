@@ -2,6 +2,7 @@
 
 use anyhow::Result;
 use sbx_base::error::hinted;
+use sbx_host::socket;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener};
 use std::str::FromStr;
 use std::{fmt, io};
@@ -22,14 +23,14 @@ impl PortMapping {
     pub fn bind(&self, others: &[Self]) -> io::Result<(Self, Vec<TcpListener>)> {
         let mut attempts = if self.host.port() == 0 { MAX_ATTEMPTS } else { 1 };
         loop {
-            let first = TcpListener::bind(self.host)?;
+            let first = socket::listen(self.host)?;
             let bound = Self { host: first.local_addr()?, ..*self };
             let twin = SocketAddr::from((Ipv6Addr::LOCALHOST, bound.host.port()));
             if self.host.ip() != Ipv4Addr::LOCALHOST || others.iter().any(|other| other.host == twin) {
                 return Ok((bound, vec![first]));
             }
             attempts -= 1;
-            match TcpListener::bind(twin) {
+            match socket::listen(twin) {
                 Ok(second) => return Ok((bound, vec![first, second])),
                 // The host has no IPv6.
                 Err(error) if error.kind() != io::ErrorKind::AddrInUse => return Ok((bound, vec![first])),

@@ -107,10 +107,11 @@ fn entries(listing: &str) -> Vec<FolderEntry> {
     let entry = |line: &str| {
         let (about, name) = line.split_once(" ./")?;
         let (mode, size) = about.split_once(' ')?;
-        let kind = match u32::from_str_radix(mode, 16).ok()? & libc::S_IFMT {
-            libc::S_IFREG => "file",
-            libc::S_IFDIR => "folder",
-            libc::S_IFLNK => "link",
+        // The type bits of a guest's mode.
+        let kind = match u32::from_str_radix(mode, 16).ok()? & 0o170000 {
+            0o100000 => "file",
+            0o040000 => "folder",
+            0o120000 => "link",
             _ => "other",
         };
         Some(FolderEntry { name: name.into(), kind, size: size.parse().ok()? })

@@ -1,9 +1,10 @@
 //! Standard input, read on a thread that can be cancelled, so that it takes nothing meant for the shell.
 
-use rustix::event::{PollFd, PollFlags, poll};
 use rustix::io::Errno;
+use sbx_host::readiness::wait_readable;
 use sbx_protocol::frame::MAX_PAYLOAD;
 use std::io::{self, PipeWriter};
+use std::os::fd::AsFd;
 use tokio::sync::mpsc;
 
 pub struct Keyboard {
@@ -21,9 +22,8 @@ impl Keyboard {
             let stdin = rustix::stdio::stdin();
             let mut buffer = vec![0; MAX_PAYLOAD];
             loop {
-                let mut watched = [PollFd::new(&stdin, PollFlags::IN), PollFd::new(&cancelled, PollFlags::IN)];
-                let ready = poll(&mut watched, None);
-                if !watched[1].revents().is_empty() {
+                let ready = wait_readable([stdin, cancelled.as_fd()]);
+                if let Ok([_, true]) = ready {
                     return;
                 }
                 match ready.and_then(|_| rustix::io::read(stdin, &mut buffer[..])) {

@@ -1,6 +1,5 @@
 //! Standard output and error. A terminal gets them through the filter; a pipe or file gets every byte.
 
-use rustix::event::{PollFd, PollFlags, poll};
 use rustix::io::Errno;
 use sbx_terminal::filter::{Filter, Purpose};
 use std::io::{self, IsTerminal};
@@ -62,7 +61,7 @@ pub fn write_all(descriptor: BorrowedFd<'_>, mut data: &[u8]) -> io::Result<()> 
             // Some parents leave their pipes non-blocking.
             Err(Errno::AGAIN | Errno::INTR) => {
                 // If the wait fails, the next write retries or reports the error.
-                let _ = poll(&mut [PollFd::new(&descriptor, PollFlags::OUT)], None);
+                let _ = sbx_host::readiness::wait_writable(descriptor);
             }
             Err(error) => return Err(error.into()),
         }

@@ -16,8 +16,6 @@ const CONTROL_V: [&str; 3] = ["\x16", "\x1b[118;5u", "\x1b[27;5;118~"];
 const MAX_PASTE: usize = 8 << 10;
 const MAX_IMAGE: u64 = 32 << 20;
 const MAX_IMAGES: usize = 16;
-const CLIPBOARD: &str =
-    "timeout 5 wl-paste --type image/png || timeout 5 xclip -selection clipboard -target image/png -out";
 
 #[derive(Debug, PartialEq)]
 enum PastedImages {
@@ -70,7 +68,7 @@ impl Screenshots {
         let shares = Vec::from_iter(shares.iter().map(|share| Path::new(&share.host)));
         let images = match request {
             PastedImages::Clipboard => {
-                let mut shell = CommandEnv::new(crate::env(), &shares).shell(CLIPBOARD);
+                let mut shell = CommandEnv::new(crate::env(), &shares).shell(sbx_host::clipboard::PRINT_IMAGE);
                 let mut child = shell.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::null()).spawn().ok()?;
                 let pasted = image(child.stdout.take()?);
                 // This only reaps it: the output shows whether it found an image.

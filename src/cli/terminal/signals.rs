@@ -7,6 +7,12 @@ use tokio::signal::unix::{Signal, SignalKind, signal};
 
 pub const RESIZED: u8 = libc::SIGWINCH as u8;
 
+// These numbers go to a guest as they are, so they must be Linux's.
+const _: () = assert!(matches!(
+    [libc::SIGHUP, libc::SIGINT, libc::SIGQUIT, libc::SIGKILL, libc::SIGPIPE, libc::SIGTERM, libc::SIGWINCH],
+    [1, 2, 3, 9, 13, 15, 28]
+));
+
 pub struct Signals(Vec<(u8, Signal)>);
 
 impl Signals {

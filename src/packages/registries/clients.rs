@@ -57,6 +57,11 @@ impl HostClients<'_> {
         Some(self.variable("XDG_CONFIG_HOME").map(PathBuf::from).or(self.in_home(".config"))?.join(path))
     }
 
+    /// Where pip and Go keep their settings on macOS.
+    pub fn in_application_support(&self, path: &str) -> Option<PathBuf> {
+        Some(self.in_home("Library/Application Support")?.join(path))
+    }
+
     /// The URLs in the first of the environment `variables`, else under `key` in the first of `files` that has it.
     fn setting(&self, variables: &[&str], files: &[String], key: &str) -> Vec<Url> {
         let in_files = || files.iter().find_map(|text| ini_value(text, key));
@@ -77,7 +82,8 @@ impl HostClients<'_> {
     /// The strongest first.
     fn npm_files(&self) -> Vec<String> {
         let user = self.variable("NPM_CONFIG_USERCONFIG").map(Into::into).or(self.in_home(".npmrc"));
-        let system = ["usr/local/etc/npmrc", "usr/etc/npmrc", "etc/npmrc"].map(|path| self.root.join(path));
+        let system = ["opt/homebrew/etc/npmrc", "usr/local/etc/npmrc", "usr/etc/npmrc", "etc/npmrc"]
+            .map(|path| self.root.join(path));
         user.into_iter().chain(system).filter_map(read).collect()
     }
 
@@ -139,8 +145,10 @@ impl HostClients<'_> {
     fn pypi(&self) -> (Option<Url>, Vec<Url>) {
         let paths = [
             self.variable("PIP_CONFIG_FILE").map(Into::into),
+            self.in_application_support("pip/pip.conf"),
             self.in_config("pip/pip.conf"),
             self.in_home(".pip/pip.conf"),
+            Some(self.root.join("Library/Application Support/pip/pip.conf")),
             Some(self.root.join("etc/pip.conf")),
         ];
         let files = Vec::from_iter(paths.into_iter().flatten().filter_map(read));

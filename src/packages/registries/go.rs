@@ -13,7 +13,8 @@ impl HostClients<'_> {
     /// The variable, else what `go env -w` stored.
     fn go_env(&self, name: &str) -> Option<String> {
         let stored = || {
-            let text = read(self.variable("GOENV").map(Into::into).or(self.in_config("go/env"))?)?;
+            let on_macos = self.in_application_support("go/env").filter(|path| path.exists());
+            let text = read(self.variable("GOENV").map(Into::into).or(on_macos).or(self.in_config("go/env"))?)?;
             text.lines().rev().find_map(|line| line.trim().strip_prefix(name)?.strip_prefix('=')).map(Into::into)
         };
         self.variable(name).or_else(stored).map(|value| value.trim().to_owned()).filter(|value| !value.is_empty())

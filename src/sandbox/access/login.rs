@@ -60,7 +60,7 @@ async fn await_code(listener: TcpListener, attempt: Arc<Attempt>) -> Result<Stri
 }
 
 fn listen(port: u16) -> Result<std::net::TcpListener> {
-    let listener = std::net::TcpListener::bind((Ipv4Addr::LOCALHOST, port));
+    let listener = sbx_host::socket::listen((Ipv4Addr::LOCALHOST, port).into());
     listener.with_context(|| format!("cannot listen on port {port}")).hint("end the other login that is waiting there")
 }
 

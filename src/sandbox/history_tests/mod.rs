@@ -380,7 +380,7 @@ fn play_all(histories: u64, template: fn(&Path) -> Tree, play: fn(&Path, PathBuf
     let count = number("SBX_HISTORIES");
     let seeds = first.map_or(0..count.unwrap_or(histories), |first| first..first + count.unwrap_or(1));
     // Every undo flushes the file system that it is on.
-    let folder = tempfile::tempdir_in("/dev/shm").unwrap();
+    let folder = tempfile::tempdir_in("/dev/shm").or_else(|_| tempfile::tempdir()).unwrap();
     let template = template(folder.path());
     let next = AtomicU64::new(seeds.start);
     let fails = |seed: &u64| {

@@ -79,8 +79,12 @@ impl Store {
     }
 
     pub fn find(&self, name: &Name) -> Option<Sandbox> {
-        Some(Sandbox { name: name.clone(), folder: self.folder.join(name.as_str()) })
-            .filter(|found| found.folder.is_dir())
+        let folder = Some(self.folder.join(name.as_str())).filter(|folder| folder.is_dir())?;
+        // APFS ignores case, and a sandbox must keep the one spelling that its audit log and git remote have.
+        let stored = || folder.canonicalize().ok()?.file_name()?.to_str()?.parse::<Name>().ok();
+        let respelt = cfg!(target_os = "macos").then(stored).flatten();
+        let name = respelt.filter(|stored| stored.as_str().eq_ignore_ascii_case(name.as_str())).unwrap_or(name.clone());
+        Some(Sandbox { folder: self.folder.join(name.as_str()), name })
     }
 
     pub fn get(&self, name: &Name) -> Result<Sandbox> {

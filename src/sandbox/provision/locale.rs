@@ -51,7 +51,9 @@ impl Zone {
             let is_plain = name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"/_+-".contains(&byte));
             is_plain.then(|| name.trim_start_matches("posix/").to_owned())
         };
-        let name = name_in(path).or_else(|| name_in(&path.canonicalize().ok()?));
+        // On macOS the link may lead on to `zoneinfo.default`.
+        let name =
+            name_in(path).or_else(|| name_in(&path.canonicalize().ok()?)).or_else(|| name_in(&path.read_link().ok()?));
         Some(Self { name, rules })
     }
 }
