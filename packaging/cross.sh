@@ -27,5 +27,13 @@ if [ ! -d "$(rustc --print target-libdir --target "${target%%.*}")" ] && ! rustu
     export CARGO_TARGET_X86_64_UNKNOWN_LINUX_MUSL_RUSTFLAGS='-C link-self-contained=no'
 fi
 
+# Zig has no frameworks, so it links against lists of the symbols that sbx uses. macos/README.md says how to keep them.
+case "$target $command" in
+"aarch64-apple-darwin build" | "aarch64-apple-darwin test")
+    export MACOSX_DEPLOYMENT_TARGET="${MACOSX_DEPLOYMENT_TARGET:-13.0}"
+    export CARGO_TARGET_AARCH64_APPLE_DARWIN_RUSTFLAGS="-L framework=$packaging/macos"
+    ;;
+esac
+
 if [ "$command" = build ]; then command=zigbuild; fi
 exec cargo-zigbuild "$command" --target "$target" "$@"
