@@ -110,13 +110,13 @@ pub struct Controls {
 }
 
 fn socket_pair() -> Result<(tokio::net::UnixStream, UnixStream)> {
-    let (near, far) = UnixStream::pair()?;
+    let (near, far) = sbx_host::socket::pair()?;
     near.set_nonblocking(true)?;
     Ok((near.try_into()?, far))
 }
 
 fn channel_socket() -> Result<(QuietSocket, UnixStream)> {
-    let (near, far) = UnixStream::pair()?;
+    let (near, far) = sbx_host::socket::pair()?;
     rustix::net::sockopt::set_socket_send_buffer_size(&near, CHANNEL_BUFFER)?;
     Ok((QuietSocket::new(near)?, far))
 }
