@@ -1,8 +1,8 @@
 //! Both ends of the VMM's control socket. A command is one byte, and the response is the same byte if it succeeded.
 
+use super::arch::state::Machine;
 use super::bus::{Bus, StopReason};
 use super::ram::Ram;
-use super::state::Machine;
 use super::vcpu::Vcpus;
 use crate::VmCommand;
 use anyhow::{Context, Result, bail, ensure};
@@ -60,6 +60,7 @@ pub fn serve(
             VmCommand::Save => {
                 let vcpus = paused.get_or_insert_with(|| vcpus.pause());
                 file.rewind()?;
+                // In this order, since on arm64 KVM saves some of its state into the guest's RAM.
                 if let Err(error) = save(&file, machine, vcpus, bus).and_then(|()| ram.unshare()) {
                     tracing::warn!("the VMM cannot save the guest: {error:#}");
                     response = FAILED;

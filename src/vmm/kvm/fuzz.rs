@@ -1,9 +1,10 @@
 //! A driver that does whatever some bytes tell it to, for the property test and the fuzzer.
 
 use super::Memory;
-use super::bus::Bus;
-use super::layout::{self, PCI_ADDRESS_PORT, PCI_DATA_PORT};
-use super::virtio::{Balloon, Block, Console, Device, MsiMessage, PciDevice, Rng, Router};
+use super::arch::chipset::arbitrary_address;
+use super::bus::{Address, Bus};
+use super::layout;
+use super::virtio::{Balloon, Block, Console, Device, Line, MsiMessage, PciDevice, Rng, Router};
 use anyhow::{Context, Result};
 use std::collections::BTreeSet;
 use std::fs::File;
@@ -14,7 +15,8 @@ use std::sync::{Arc, Mutex};
 use vm_memory::{Bytes, GuestAddress};
 use vmm_sys_util::eventfd::EventFd;
 
-const RAM: u64 = 1 << 16;
+/// Two of the largest pages that a host may have.
+const RAM: u64 = 2 << 16;
 const DISK: usize = 1 << 14;
 const SLOTS: u8 = 5;
 const QUEUE: u16 = 8;
@@ -24,15 +26,15 @@ const NEXT: u16 = 1;
 
 /// Insists that a line is connected and disconnected in turn, as KVM does.
 #[derive(Default)]
-struct Lines(Mutex<BTreeSet<u32>>);
+struct Lines(Mutex<BTreeSet<Line>>);
 
 impl Router for Lines {
-    fn connect(&self, line: u32, _: &EventFd, _: MsiMessage) -> Result<()> {
+    fn connect(&self, line: Line, _: &EventFd, _: MsiMessage) -> Result<()> {
         assert!(self.0.lock().unwrap().insert(line));
         Ok(())
     }
 
-    fn disconnect(&self, line: u32, _: &EventFd) -> Result<()> {
+    fn disconnect(&self, line: Line, _: &EventFd) -> Result<()> {
         assert!(self.0.lock().unwrap().remove(&line));
         Ok(())
     }
@@ -75,11 +77,13 @@ impl Driver {
         Ok(Self { bus, memory, disks, host })
     }
 
+    fn write_bar(&self, slot: u8, offset: u64, data: &[u8]) -> Result<()> {
+        self.bus.write(Address::Memory(layout::bar(slot.into()) + offset), data).map(drop)
+    }
+
     /// Sets a device up properly, short of saying that the driver is ready.
     fn prepare(&self, slot: u8, features: u32) -> Result<()> {
-        let write = |offset, value: u64, size| {
-            self.bus.write_memory(layout::bar(slot.into()) + offset, &value.to_le_bytes()[..size])
-        };
+        let write = |offset, value: u64, size| self.write_bar(slot, offset, &value.to_le_bytes()[..size]);
         for (offset, value, size) in
             [(20, 0, 1), (12, features.into(), 4), (8, 1, 4), (12, 1, 4), (20, 8, 1), (0x400c, 0, 4)]
         {
@@ -99,12 +103,12 @@ impl Driver {
             ];
             settings.into_iter().try_for_each(|(offset, value, size)| write(offset, value, size))?;
         }
-        self.bus.write_port(PCI_ADDRESS_PORT, &(1 << 31 | u32::from(slot) << 11 | 0x40).to_le_bytes())?;
-        self.bus.write_port(PCI_DATA_PORT + 3, &[0x80]).map(drop)
+        // Enables MSI-X.
+        self.bus.slot(slot.into()).context("no such slot")?.write_config(0x43, &[0x80])
     }
 
     fn go_live(&self, slot: u8) -> Result<()> {
-        self.bus.write_memory(layout::bar(slot.into()) + 20, &[15])
+        self.write_bar(slot, 20, &[15])
     }
 
     /// Queues descriptors (address, length, flags, next), and lets the device work.
@@ -124,7 +128,7 @@ impl Driver {
         let slot = slot % SLOTS;
         let word = u16::from_le_bytes([a, b]);
         let size = 1 << (f % 3);
-        let register = layout::bar(slot.into()) + u64::from(a % 8) * 0x1000 + u64::from(b % 96);
+        let register = Address::Memory(layout::bar(slot.into()) + u64::from(a % 8) * 0x1000 + u64::from(b % 96));
         let data = [c, d, e, f];
         let far = |value: u8| {
             [u64::from(value) << 8, BUFFERS, RAM - u64::from(value), u64::MAX - u64::from(value)]
@@ -133,14 +137,11 @@ impl Driver {
         match action % 12 {
             0 => self.prepare(slot, u32::from(a & 0x30) << 24),
             1 => self.go_live(slot),
-            2 => self.bus.write_memory(register, &data[..size]),
-            3 => self
-                .bus
-                .write_port(if f & 4 == 0 { word } else { PCI_ADDRESS_PORT + word % 8 }, &data[..size])
-                .map(drop),
+            2 => self.bus.write(register, &data[..size]).map(drop),
+            3 => self.bus.write(arbitrary_address(f >> 2, word), &data[..size]).map(drop),
             4 => {
-                self.bus.read_memory(register, &mut [0; 8][..size]);
-                self.bus.read_port(PCI_ADDRESS_PORT.wrapping_add(word), &mut [0; 8][..size]);
+                self.bus.read(register, &mut [0; 8][..size]);
+                self.bus.read(arbitrary_address(c, word), &mut [0; 8][..1 << (d % 4)]);
                 Ok(())
             }
             5 => Ok(self.memory.write_slice(&data[..size], GuestAddress(table(slot, 0) + u64::from(word % 0x1000)))?),
@@ -235,8 +236,8 @@ mod tests {
             [(24, 512u32, 2), (24, 7, 2), (32, 0x1001, 4), (48, RAM as u32 - 4, 4), (44, 1, 4)]
         {
             let driver = Driver::new().unwrap();
-            driver.prepare(0, 0).and_then(|()| driver.bus.write_memory(layout::bar(0) + 22, &[0, 0])).unwrap();
-            driver.bus.write_memory(layout::bar(0) + register, &value.to_le_bytes()[..size]).unwrap();
+            driver.prepare(0, 0).and_then(|()| driver.write_bar(0, 22, &[0, 0])).unwrap();
+            driver.write_bar(0, register, &value.to_le_bytes()[..size]).unwrap();
             assert!(driver.go_live(0).is_err(), "{register} {value}");
         }
     }
@@ -251,10 +252,11 @@ mod tests {
                 .map(|region| region.file_offset().unwrap().file().metadata().unwrap().blocks() * 512)
                 .sum::<u64>()
         };
-        driver.memory.write_slice(&[1; 0x4000], GuestAddress(BUFFERS)).unwrap();
+        let half = RAM / 2;
+        driver.memory.write_slice(&vec![1; half as usize], GuestAddress(half)).unwrap();
         let before = held();
-        driver.submit(4, 2, &[(BUFFERS, 0x4000, WRITTEN, 0)]).unwrap();
-        assert_eq!(before - held(), 0x4000);
+        driver.submit(4, 2, &[(half, half as u32, WRITTEN, 0)]).unwrap();
+        assert_eq!(before - held(), half);
     }
 
     proptest! {

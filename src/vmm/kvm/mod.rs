@@ -1,21 +1,18 @@
-//! sbx's own VMM on KVM: a PC with no firmware, a serial port, and virtio devices on one PCI bus.
+//! sbx's own VMM on KVM: a machine with no firmware, a serial port, and virtio devices on one PCI bus.
 //!
-//! It runs as a confined process that can open nothing. Only `vmm`, `vcpu`, `dump`, `irq_routing` and
-//! `state` call KVM; all that a guest's driver can reach is plain data, and is tested without it.
+//! It runs as a confined process that can open nothing. All that a guest's driver can reach outside KVM is plain data,
+//! and is tested without it.
 
-mod acpi;
-mod boot;
+mod arch;
 mod bus;
 mod control;
-mod cpuid;
 pub(crate) mod device;
-mod dump;
 #[cfg(any(test, feature = "fuzz"))]
 pub mod fuzz;
+mod initramfs;
 mod irq_routing;
 mod layout;
 mod ram;
-mod state;
 mod vcpu;
 mod virtio;
 mod vmm;
@@ -27,10 +24,6 @@ use anyhow::Result;
 use sbx_host::confine::{self, InitLogging, Launch, Passed, Role};
 use serde::{Deserialize, Serialize};
 use std::process::ExitCode;
-
-/// There is no host bridge for the kernel to find, nothing on the bus needs an early fix, and one serial port.
-/// Left to itself, the kernel would try to reset through firmware that is not there.
-const KERNEL_OPTIONS: &str = "console=ttyS0 pci=conf1,noearly 8250.nr_uarts=1 reboot=acpi";
 
 type Memory = vm_memory::GuestMemoryMmap;
 
@@ -87,7 +80,7 @@ impl Backend for Vmm {
         let mut launch = Launch::new(Role::Vmm);
         let job = Job {
             kvm: launch.pass(device::open()?),
-            command_line: hardware.command_line(KERNEL_OPTIONS),
+            command_line: hardware.command_line(arch::KERNEL_OPTIONS),
             cpus: hardware.cpus,
             ram: launch.pass(hardware.ram),
             saved_ram: hardware.saved_ram.map(|file| launch.pass(file)),

@@ -4,8 +4,9 @@
 use super::bus::{Bus, StopReason};
 use super::irq_routing::Routing;
 use super::ram::Ram;
+use super::vcpu::Vcpus;
 use super::virtio::{self, Device, PciDevice};
-use super::{Job, Memory, PassedDisk, boot, control, layout, state, vcpu};
+use super::{Job, Memory, PassedDisk, arch, control, layout};
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use kvm_bindings::{KVM_API_VERSION, kvm_userspace_memory_region};
 use kvm_ioctls::{Cap, IoEventAddress, Kvm, NoDatamatch, VmFd};
@@ -20,16 +21,7 @@ use vm_memory::{GuestMemoryBackend, GuestMemoryRegion};
 use vmm_sys_util::epoll::{ControlOperation, Epoll, EpollEvent, EventSet};
 use vmm_sys_util::eventfd::{EFD_NONBLOCK, EventFd};
 
-const NEEDED: [Cap; 8] = [
-    Cap::Irqchip,
-    Cap::IrqRouting,
-    Cap::Irqfd,
-    Cap::Ioeventfd,
-    Cap::UserMemory,
-    Cap::SetTssAddr,
-    Cap::SetIdentityMapAddr,
-    Cap::ExtCpuid,
-];
+const NEEDED: &[Cap] = &[Cap::Irqchip, Cap::IrqRouting, Cap::Irqfd, Cap::Ioeventfd, Cap::UserMemory];
 const STACK: usize = 256 << 10;
 
 /// The confined child's work.
@@ -50,8 +42,9 @@ fn run_guest(job: Job) -> Result<()> {
     let kernel: File = job.kernel.take();
     let entry = job
         .initramfs
-        .map(|initramfs| boot::load(memory, kernel, initramfs.take(), &job.command_line, cpus))
+        .map(|initramfs| arch::boot::load(memory, kernel, initramfs.take(), &job.command_line, cpus))
         .transpose()?;
+    let (machine, vcpus) = arch::vm::populate(&kvm, &vm, cpus, entry).context("KVM cannot set the VM up")?;
 
     // The kernel names disks in the order of their slots.
     let mut devices: Vec<Box<dyn Device>> = Vec::new();
@@ -64,7 +57,6 @@ fn run_guest(job: Job) -> Result<()> {
     devices.push(Box::new(virtio::Rng));
     devices.push(Box::new(virtio::Balloon(ram.clone())));
     let (bus, waits) = attach(&vm, memory, devices, job.console.take()).context("KVM cannot attach the devices")?;
-    let vcpus = vcpu::create_all(&kvm, &vm, cpus, entry).context("KVM cannot make the vCPUs")?;
 
     let (stop, stopped) = mpsc::channel();
     let spawn = |name: String, work: Box<dyn FnOnce() -> Result<StopReason> + Send>| {
@@ -80,13 +72,12 @@ fn run_guest(job: Job) -> Result<()> {
     for (slot, wait) in waits.into_iter().enumerate() {
         spawn(format!("device-{slot}"), Box::new(move || serve(bus, slot, &wait)))?;
     }
-    let vcpus: &'static vcpu::Vcpus = Box::leak(vcpus.into());
-    let threads = (0..cpus.into()).map(|index| spawn(format!("vcpu-{index}"), Box::new(move || vcpus.run(index, bus))));
-    let threads = threads.collect::<Result<_, _>>()?;
-    vcpus.threads.get_or_init(|| threads);
+    let vcpus: &'static Vcpus = Box::leak(Vcpus::new(vcpus, entry.is_none())?.into());
+    for index in 0..cpus.into() {
+        spawn(format!("vcpu-{index}"), Box::new(move || vcpus.run(index, bus)))?;
+    }
     let socket = job.control.take();
     let file = job.state.take();
-    let machine = state::Machine::new(&kvm, vm)?;
     spawn("control".into(), Box::new(move || control::serve(socket, file, &machine, vcpus, bus, &ram)))?;
     match stopped.recv()?? {
         StopReason::PowerOff => Ok(()),
@@ -94,14 +85,15 @@ fn run_guest(job: Job) -> Result<()> {
     }
 }
 
-/// The order matters: these addresses, and the interrupt controllers, must be set before any vCPU exists.
+/// A VM that has only its RAM.
 fn create(kvm: &Kvm, memory: &'static Memory) -> Result<VmFd> {
     ensure!(kvm.get_api_version() == KVM_API_VERSION as i32, "its version is unknown");
-    if let Some(missing) = NEEDED.into_iter().find(|capability| !kvm.check_extension(*capability)) {
+    if let Some(missing) = NEEDED.iter().chain(arch::vm::NEEDED).find(|needed| !kvm.check_extension(**needed)) {
         bail!("it lacks {missing:?}");
     }
+    let machine_type = arch::vm::machine_type(kvm, memory)?;
     let vm = loop {
-        match kvm.create_vm() {
+        match kvm.create_vm_with_type(machine_type) {
             Err(error) if error.errno() == libc::EINTR => {}
             Err(error) if error.errno() == libc::EBUSY => {
                 bail!("another hypervisor, such as VirtualBox, is using the CPU")
@@ -121,9 +113,6 @@ fn create(kvm: &Kvm, memory: &'static Memory) -> Result<VmFd> {
             })
         }?;
     }
-    vm.set_identity_map_address(layout::IDENTITY_MAP)?;
-    vm.set_tss_address(layout::TASK_STATE)?;
-    vm.create_irq_chip()?;
     Ok(vm)
 }
 

@@ -30,9 +30,7 @@ pub enum Landlock {
 
 impl Landlock {
     pub fn of_this_host() -> Self {
-        const ASK_VERSION: u32 = 1;
-        // SAFETY: with this flag the call reads no memory, and only returns a number.
-        match unsafe { libc::syscall(libc::SYS_landlock_create_ruleset, 0usize, 0usize, ASK_VERSION) } {
+        match version() {
             2.. => Self::Enforced,
             1 => Self::Partial,
             _ => Self::Missing,
@@ -46,6 +44,18 @@ impl Landlock {
             Self::Missing => "seccomp only; this kernel has no Landlock",
         }
     }
+}
+
+/// Of the kernel's Landlock. It is negative if there is none.
+fn version() -> libc::c_long {
+    const ASK_VERSION: u32 = 1;
+    // SAFETY: with this flag the call reads no memory, and only returns a number.
+    unsafe { libc::syscall(libc::SYS_landlock_create_ruleset, 0usize, 0usize, ASK_VERSION) }
+}
+
+/// Whether [`restrict`] also keeps a process from signalling others.
+pub(super) fn scopes_signals() -> bool {
+    version() >= ABI::V6 as libc::c_long
 }
 
 pub(super) fn restrict(role: Role, grants: Vec<(Passed, Access)>) -> Result<()> {

@@ -1,6 +1,8 @@
 //! The seccomp allow list of each role. No role can make a socket or a process.
+//!
+//! The lists serve glibc and musl alike, since QEMU need not have the C library that sbx has.
 
-use super::Role;
+use super::{Role, files};
 use anyhow::Result;
 use libc::*;
 use seccompiler::SeccompCmpOp::{self, Eq, MaskedEq};
@@ -17,7 +19,7 @@ const EVERY_ROLE: &[c_long] = &[
     SYS_read, SYS_write, SYS_readv, SYS_writev, SYS_pread64, SYS_pwrite64, SYS_lseek, SYS_close, SYS_dup, SYS_fstat,
     SYS_fsync, SYS_fdatasync, SYS_fallocate, SYS_ftruncate,
     SYS_recvfrom, SYS_recvmsg, SYS_sendto, SYS_sendmsg, SYS_shutdown,
-    SYS_poll, SYS_ppoll, SYS_epoll_create1, SYS_epoll_ctl, SYS_epoll_wait, SYS_epoll_pwait, SYS_eventfd2,
+    SYS_ppoll, SYS_epoll_create1, SYS_epoll_ctl, SYS_epoll_pwait, SYS_eventfd2,
 ];
 
 #[rustfmt::skip]
@@ -34,24 +36,45 @@ const VMM: &[c_long] = &[];
 /// It also has to load itself and its firmware.
 #[rustfmt::skip]
 const QEMU: &[c_long] = &[
-    SYS_execve, SYS_chdir, SYS_getcwd, SYS_arch_prctl, SYS_set_tid_address, SYS_uname, SYS_sysinfo,
-    SYS_getuid, SYS_geteuid, SYS_getgid, SYS_getegid, SYS_clock_getres, SYS_time, SYS_membarrier,
-    SYS_openat, SYS_access, SYS_faccessat, SYS_faccessat2, SYS_readlink, SYS_readlinkat, SYS_getdents64,
-    SYS_stat, SYS_newfstatat, SYS_statx, SYS_statfs, SYS_fstatfs,
+    SYS_execve, SYS_chdir, SYS_getcwd, SYS_set_tid_address, SYS_uname, SYS_sysinfo,
+    SYS_getuid, SYS_geteuid, SYS_getgid, SYS_getegid, SYS_clock_getres, SYS_membarrier,
+    SYS_openat, SYS_faccessat, SYS_faccessat2, SYS_readlinkat, SYS_getdents64,
+    SYS_newfstatat, SYS_statx, SYS_statfs, SYS_fstatfs,
     SYS_memfd_create, SYS_pipe2, SYS_signalfd4, SYS_rt_sigtimedwait, SYS_rt_sigpending, SYS_preadv, SYS_pwritev,
     SYS_getsockname, SYS_getpeername, SYS_getsockopt, SYS_setsockopt,
 ];
+
+/// The older forms of calls in those lists, which only x86-64 has. musl prefers them, and glibc some of them.
+#[cfg(target_arch = "x86_64")]
+mod legacy {
+    use libc::*;
+
+    pub const EVERY_ROLE: &[c_long] = &[SYS_poll, SYS_epoll_wait];
+    pub const FILE_SERVER: &[c_long] = &[SYS_open, SYS_stat, SYS_lstat];
+    pub const QEMU: &[c_long] =
+        &[SYS_open, SYS_stat, SYS_lstat, SYS_access, SYS_readlink, SYS_pipe, SYS_time, SYS_arch_prctl];
+}
+
+#[cfg(not(target_arch = "x86_64"))]
+mod legacy {
+    use libc::c_long;
+
+    pub const EVERY_ROLE: &[c_long] = &[];
+    pub const FILE_SERVER: &[c_long] = &[];
+    pub const QEMU: &[c_long] = &[];
+}
 
 /// The type byte of KVM's ioctls.
 const KVMIO: u64 = 0xae00;
 
 pub(super) fn restrict(role: Role) -> Result<()> {
-    let own = match role {
-        Role::FileServer => FILE_SERVER,
-        Role::Vmm => VMM,
-        Role::Qemu => QEMU,
+    let own: &[_] = match role {
+        Role::FileServer => &[FILE_SERVER, legacy::FILE_SERVER],
+        Role::Vmm => &[VMM],
+        Role::Qemu => &[QEMU, legacy::QEMU],
     };
-    let mut rules: BTreeMap<_, _> = EVERY_ROLE.iter().chain(own).map(|&call| (call, Vec::new())).collect();
+    let lists = [EVERY_ROLE, legacy::EVERY_ROLE].iter().chain(own);
+    let mut rules: BTreeMap<_, _> = lists.copied().flatten().map(|&call| (call, Vec::new())).collect();
     let mut only = |call: c_long, argument: u8, test: SeccompCmpOp, values: &[u64]| {
         for &value in values {
             let condition = SeccompCondition::new(argument, SeccompCmpArgLen::Dword, test.clone(), value)?;
@@ -61,11 +84,15 @@ pub(super) fn restrict(role: Role) -> Result<()> {
     };
     only(SYS_clone, 0, MaskedEq(CLONE_THREAD as u64), &[CLONE_THREAD as u64])?;
     only(SYS_tgkill, 0, Eq, &[std::process::id().into()])?;
+    // A QEMU that is built with musl interrupts its vCPUs so. The call names no process, and so could reach any.
+    if role == Role::Qemu && files::scopes_signals() {
+        only(SYS_tkill, 1, Eq, &[SIGUSR1 as u64])?;
+    }
     only(SYS_prlimit64, 0, Eq, &[0])?;
     only(SYS_prctl, 0, Eq, &[PR_SET_NAME, PR_SET_TIMERSLACK].map(|option| option as u64))?;
     let commands = [F_GETFD, F_SETFD, F_GETFL, F_SETFL, F_DUPFD_CLOEXEC, F_ADD_SEALS, F_GET_SEALS, F_OFD_GETLK];
     only(SYS_fcntl, 1, Eq, &commands.map(|command| command as u64))?;
-    only(SYS_ioctl, 1, Eq, &[FIONBIO])?;
+    only(SYS_ioctl, 1, Eq, &[FIONBIO as _])?;
     if role == Role::FileServer {
         only(SYS_fcntl, 1, Eq, &[F_OFD_SETLK, F_SETLEASE].map(|command| command as u64))?;
     } else {

@@ -26,9 +26,16 @@ use vmm_sys_util::eventfd::EventFd;
 /// An MSI: the two halves of its address, and its data.
 pub type MsiMessage = [u32; 3];
 
+/// The source of an interrupt.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Line {
+    pub slot: u32,
+    pub queue: u32,
+}
+
 pub trait Router: Send + Sync {
-    fn connect(&self, line: u32, event: &EventFd, message: MsiMessage) -> Result<()>;
-    fn disconnect(&self, line: u32, event: &EventFd) -> Result<()>;
+    fn connect(&self, line: Line, event: &EventFd, message: MsiMessage) -> Result<()>;
+    fn disconnect(&self, line: Line, event: &EventFd) -> Result<()>;
 }
 
 /// What never changes about a device.

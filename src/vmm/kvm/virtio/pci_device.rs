@@ -2,7 +2,7 @@
 
 use super::pci::{self, Pci};
 use super::registers::Registers;
-use super::{Description, Device, Memory, MsiMessage, Ring, Router, read_from};
+use super::{Description, Device, Line, Memory, MsiMessage, Ring, Router, read_from};
 use crate::kvm::layout;
 use anyhow::{Context, Result};
 use serde::{Deserialize, Serialize};
@@ -13,7 +13,6 @@ use vmm_sys_util::eventfd::EventFd;
 
 const TRANSPORT_FEATURES: u64 =
     1 << VIRTIO_F_VERSION_1 | 1 << VIRTIO_RING_F_EVENT_IDX | 1 << VIRTIO_RING_F_INDIRECT_DESC;
-const LINES_PER_SLOT: usize = 8;
 
 /// The rest follows from these, and from the rings in the guest's memory.
 #[derive(Serialize, Deserialize)]
@@ -139,7 +138,7 @@ impl PciDevice {
         }
         for (index, (ring, setup)) in self.rings.iter().zip(&self.registers.queues).enumerate() {
             let wanted = self.pci.message(setup.vector).filter(|_| self.is_started);
-            let line = (self.slot * LINES_PER_SLOT + index) as u32;
+            let line = Line { slot: self.slot as u32, queue: index as u32 };
             let before = std::mem::replace(&mut self.connected[index], wanted);
             if before != wanted {
                 if before.is_some() {

@@ -1,7 +1,7 @@
 //! All of a machine but its RAM, taken from KVM and given back.
 #![allow(unsafe_code)]
 
-use super::bus::{Bus, BusState};
+use crate::kvm::bus::{Bus, BusState};
 use anyhow::{Context, Result, ensure};
 use kvm_bindings::*;
 use kvm_ioctls::{Kvm, VcpuFd, VmFd};
@@ -105,7 +105,7 @@ impl VcpuState {
 }
 
 impl Machine {
-    pub fn new(kvm: &Kvm, vm: Arc<VmFd>) -> Result<Self> {
+    pub(super) fn new(kvm: &Kvm, vm: Arc<VmFd>) -> Result<Self> {
         let mut registers = kvm.get_msr_index_list()?.as_slice().to_vec();
         // Those of Hyper-V, which the guest is not offered.
         registers.retain(|index| !(0x4000_0000..0x4000_0200).contains(index));

@@ -1,6 +1,7 @@
 //! The ACPI tables that tell the kernel its vCPUs, its serial port, its PCI bus and how to stop.
 
 use super::layout::*;
+use crate::kvm::layout::{BAR_SIZE, DEVICES, SERIAL_IRQ, SLOTS};
 use acpi_tables::Aml;
 use acpi_tables::aml::{self, AddressSpaceCacheable, Device, EISAName, Name, Package, ResourceTemplate};
 use acpi_tables::fadt::{FADTBuilder, Flags};

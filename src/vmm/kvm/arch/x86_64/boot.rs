@@ -1,12 +1,12 @@
 //! Puts the kernel, its initramfs and what it needs to know into memory, as the PVH boot protocol has it.
 
+use super::acpi;
 use super::layout::*;
-use super::{Memory, acpi};
+use crate::kvm::{Memory, initramfs};
 use anyhow::{Context, Result, bail, ensure};
 use linux_loader::loader::elf::start_info::{hvm_memmap_table_entry, hvm_modlist_entry, hvm_start_info};
 use linux_loader::loader::{Elf, KernelLoader, PvhBootCapability};
 use std::fs::File;
-use std::io::Seek;
 use vm_memory::{Bytes, GuestAddress, GuestMemoryBackend, GuestMemoryRegion};
 
 const MAGIC: u32 = 0x336e_c578;
@@ -15,7 +15,7 @@ const RESERVED: u32 = 2;
 const MAX_COMMAND_LINE: usize = 2048;
 
 /// Returns where the first vCPU starts.
-pub fn load(memory: &Memory, mut kernel: File, mut initramfs: File, command_line: &str, cpus: u8) -> Result<u64> {
+pub fn load(memory: &Memory, mut kernel: File, initramfs: File, command_line: &str, cpus: u8) -> Result<u64> {
     let loaded =
         Elf::load(memory, None, &mut kernel, Some(GuestAddress(MEGABYTE))).context("cannot load the kernel")?;
     let PvhBootCapability::PvhEntryPresent(entry) = loaded.pvh_boot_cap else { bail!("the kernel has no PVH entry") };
@@ -27,15 +27,9 @@ pub fn load(memory: &Memory, mut kernel: File, mut initramfs: File, command_line
         memory.write_obj(entry, GuestAddress(MEMORY_MAP + (index * size_of_val(&entry)) as u64))?;
     }
 
-    let size = initramfs.seek(std::io::SeekFrom::End(0))?;
-    let (_, low_ram_end, _) = map[2];
-    let start = low_ram_end.saturating_sub(size) & !0xfff;
-    ensure!(start >= loaded.kernel_end, "the kernel and the initramfs do not fit in memory");
-    initramfs.rewind()?;
-    memory
-        .read_exact_volatile_from(GuestAddress(start), &mut initramfs, size as usize)
-        .context("cannot load the initramfs")?;
-    memory.write_obj(hvm_modlist_entry { paddr: start, size, ..Default::default() }, GuestAddress(MODULE_LIST))?;
+    let place = initramfs::load(memory, initramfs, loaded.kernel_end)?;
+    let module = hvm_modlist_entry { paddr: place.start, size: place.end - place.start, ..Default::default() };
+    memory.write_obj(module, GuestAddress(MODULE_LIST))?;
 
     ensure!(command_line.len() < MAX_COMMAND_LINE, "the kernel's command line is too long");
     memory.write_slice(command_line.as_bytes(), GuestAddress(COMMAND_LINE))?;
