@@ -77,7 +77,6 @@ fn checksums_hold_across_forks() {
 #[test]
 fn the_soak_passes_in_the_lab() {
     let lab = Lab::start(&["qemu"]);
-    let program = std::env::current_exe().unwrap();
     let mut failed = Vec::new();
     for guest in env_or("SBX_SOAK_LAB", USUAL_GUESTS).split_whitespace() {
         let (backend, memory) = guest.split_once(':').unwrap();
@@ -87,7 +86,7 @@ fn the_soak_passes_in_the_lab() {
             format!("SBX_SOAK_SECONDS={}", seconds()),
         ];
         let mut soak = lab.rig.command(&["exec", "box", "env", "SBX_CACHE_DIR=/cache"]);
-        soak.args(settings).arg(&program).args(["--nocapture", "--exact", "soak::checksums_hold_across_forks"]);
+        soak.args(settings).arg(&lab.program).args(["--nocapture", "--exact", "soak::checksums_hold_across_forks"]);
         // Not `rig::finish`, which has a time limit.
         let output = soak.stdin(std::process::Stdio::null()).output().unwrap();
         let [out, err] = [&output.stdout, &output.stderr].map(|bytes| String::from_utf8_lossy(bytes));

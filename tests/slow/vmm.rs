@@ -3,6 +3,7 @@
 use crate::nested_kvm::Lab;
 
 #[test]
+#[cfg_attr(not(target_arch = "x86_64"), ignore = "only x86-64 has triple faults")]
 fn a_triple_fault_leaves_the_registers_in_the_log() {
     let lab = Lab::start(&[]);
     lab.sh("mkdir ~/work; cd ~/work; sbx create shell --name inner --cold --cpus 1 -m 512m").ok();

@@ -91,3 +91,17 @@ impl Machine {
         bus.load(state.devices)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_fixture_of_a_machine_is_read_whole() {
+        let fixtures = sbx_testing::Fixtures::new();
+        let saved = std::fs::read_to_string(fixtures.path("kvm-machine-arm64.json")).unwrap();
+        let state: State = serde_json::from_str(&saved).unwrap();
+        assert!(state.vcpus[1].registers.contains(&(registers::MPIDR_EL1, 0x8000_0001)));
+        assert_eq!(serde_json::to_string(&state).unwrap(), saved);
+    }
+}
