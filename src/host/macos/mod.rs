@@ -3,6 +3,7 @@
 pub mod clipboard;
 pub mod confine;
 pub mod footprint;
+pub(crate) mod fs;
 pub mod keychain;
 pub mod notification;
 pub mod process;

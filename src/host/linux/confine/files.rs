@@ -10,13 +10,23 @@ use std::fs::File;
 const LEVEL: ABI = ABI::V6;
 
 pub fn confinement() -> Confinement {
-    const ASK_VERSION: u32 = 1;
-    // SAFETY: with this flag the call reads no memory, and only returns a number.
-    match unsafe { libc::syscall(libc::SYS_landlock_create_ruleset, 0usize, 0usize, ASK_VERSION) } {
+    match version() {
         2.. => Confinement::Enforced,
         1 => Confinement::Partial,
         _ => Confinement::Missing,
     }
+}
+
+/// Of the kernel's Landlock. It is negative if there is none.
+fn version() -> libc::c_long {
+    const ASK_VERSION: u32 = 1;
+    // SAFETY: with this flag the call reads no memory, and only returns a number.
+    unsafe { libc::syscall(libc::SYS_landlock_create_ruleset, 0usize, 0usize, ASK_VERSION) }
+}
+
+/// Whether [`restrict`] also keeps a process from signalling others.
+pub(super) fn scopes_signals() -> bool {
+    version() >= ABI::V6 as libc::c_long
 }
 
 pub(super) fn restrict(role: Role, grants: Vec<(Passed, Access)>) -> Result<()> {
