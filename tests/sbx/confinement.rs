@@ -25,7 +25,8 @@ pub fn check_processes(rig: &Rig, name: &str) {
     for pid in &rig.pids(name)[1..] {
         let read = |file: &str| std::fs::read_to_string(format!("/proc/{pid}/{file}")).unwrap();
         assert!(["NoNewPrivs:\t1", "Seccomp:\t2"].iter().all(|line| read("status").contains(line)));
-        assert!(read("environ").split_terminator('\0').all(|variable| variable.starts_with("QEMU_MODULE_DIR=")));
+        let is_expected = |variable: &str| variable.starts_with("QEMU_MODULE_DIR=") || variable == "SBX_PORTABLE=1";
+        assert!(read("environ").split_terminator('\0').all(is_expected));
         assert!(read("limits").lines().any(|line| line.starts_with("Max data size") && !line.contains("unlimited")));
         for open in std::fs::read_dir(format!("/proc/{pid}/fd"))
             .unwrap()
@@ -34,6 +35,7 @@ pub fn check_processes(rig: &Rig, name: &str) {
             assert!(
                 !open.starts_with(rig.root.join("home"))
                     || open.ends_with("disk.ext4")
+                    || (sbx_host::is_portable() && open.to_string_lossy().contains("/ram-stream-"))
                     || ["image", "changes"].iter().any(|own| open.starts_with(rig.folder_of(name).join(own))),
                 "{open:?}"
             );

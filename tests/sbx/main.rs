@@ -24,6 +24,7 @@ mod exec;
 mod github;
 mod guard;
 mod harness;
+mod host_check;
 mod host_settings;
 mod kits;
 mod lab;

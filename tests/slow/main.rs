@@ -25,6 +25,7 @@ mod model_server;
 mod network;
 mod one_terminal;
 mod packages;
+mod prebuilt;
 mod recording;
 mod registry_images;
 mod service_data;

@@ -27,8 +27,12 @@ pub fn holds(path: &Path, needle: &str) -> bool {
     false
 }
 
-/// The guest's RAM is the largest memory file of its VM.
-fn ram_of(vm: i32) -> std::path::PathBuf {
+/// The guest's RAM is the largest memory file of its VM. On the portable path, it is in a file only once it is saved.
+fn ram_of(rig: &Rig, vm: i32) -> std::path::PathBuf {
+    if sbx_host::is_portable() {
+        rig.line("snapshot save box searched").ok();
+        return rig.root.join("home/snapshots/searched/memory/ram");
+    }
     let descriptors = std::fs::read_dir(format!("/proc/{vm}/fd")).unwrap().map(|entry| entry.unwrap().path());
     let memory =
         descriptors.filter(|path| path.read_link().is_ok_and(|target| target.to_string_lossy().starts_with("/memfd:")));
@@ -40,7 +44,7 @@ pub fn check_never_held(rig: &Rig, secrets: &[&str]) {
     rig.sh(&format!("echo {CANARY} > ~/canary; sync")).ok();
     let [supervisor, vm, file_server] = rig.pids("box");
     let is_in = |path: &Path| secrets.iter().any(|secret| holds(path, secret));
-    for place in [ram_of(vm), rig.folder_of("box").join("disk.ext4")] {
+    for place in [ram_of(rig, vm), rig.folder_of("box").join("disk.ext4")] {
         assert_eq!((holds(&place, CANARY), is_in(&place)), (true, false), "{}", place.display());
     }
     let stored = std::fs::read_dir(rig.folder_of("box")).unwrap().map(|entry| entry.unwrap().path());

@@ -10,6 +10,7 @@ pub mod leaks;
 pub mod mock;
 pub mod model;
 pub mod nested_kvm;
+pub mod private_cache;
 pub mod pty;
 pub mod python;
 pub mod registry;

@@ -2,6 +2,7 @@
 //!
 //! It is an ordinary sandbox. The host's own `/dev/kvm` is never touched.
 
+use super::private_cache::private_cache;
 use super::rig::{self, Rig};
 use serde_json::Value;
 use std::path::{Path, PathBuf};
@@ -45,16 +46,6 @@ fn cross_build(target: &str) -> PathBuf {
     program["executable"].as_str().unwrap().into()
 }
 
-fn link_tree(from: &Path, to: &Path) {
-    if from.is_symlink() || !from.is_dir() {
-        return std::fs::hard_link(from, to).unwrap();
-    }
-    std::fs::create_dir(to).unwrap();
-    for entry in from.read_dir().unwrap().map(Result::unwrap) {
-        link_tree(&entry.path(), &to.join(entry.file_name()));
-    }
-}
-
 impl Lab {
     /// It has no network, and of the cache only the base image and `entries`: `qemu`, or an agent.
     pub fn start(entries: &[&str]) -> Self {
@@ -65,18 +56,7 @@ impl Lab {
             rig::prepare(agent);
         }
         // sbx refuses to share its own cache.
-        let cache = tempfile::tempdir_in(rig::cache().parent().unwrap()).unwrap();
-        for entry in rig::cache().read_dir().unwrap().map(Result::unwrap) {
-            if entry
-                .file_name()
-                .to_str()
-                .unwrap()
-                .split_once('-')
-                .is_some_and(|(kind, _)| kind == "base" || entries.contains(&kind))
-            {
-                link_tree(&entry.path(), &cache.path().join(entry.file_name()));
-            }
-        }
+        let cache = private_cache(entries);
         // The programs appear where they are here, since the tests know sbx by its path.
         let built = folder_of_sbx(&program);
         let shares = [format!("{}:/cache:ro", cache.path().display()), format!("{built}:{built}:ro")];
@@ -100,9 +80,6 @@ impl Lab {
     pub fn run_self(&self, backend: &str, arguments: &[&str]) -> Command {
         let program = self.program.to_str().unwrap();
         let backend = format!("SBX_TEST_BACKEND={backend}");
-        self.rig.command(
-            &[&["exec", "-e", "SBX_CACHE_DIR=/cache", "-e", &backend, "box", program], arguments]
-                .concat(),
-        )
+        self.rig.command(&[&["exec", "-e", "SBX_CACHE_DIR=/cache", "-e", &backend, "box", program], arguments].concat())
     }
 }

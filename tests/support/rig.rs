@@ -156,7 +156,7 @@ pub fn eventually(what: &str, mut condition: impl FnMut() -> bool) {
 }
 
 pub fn is_alive(pid: i32) -> bool {
-    std::fs::read(format!("/proc/{pid}/cmdline")).is_ok_and(|line| !line.is_empty())
+    !sbx_host::process::has_ended(pid as u32)
 }
 
 pub fn kill(pid: i32, signal: Signal) {

@@ -3,6 +3,7 @@
 use crate::overview::Overview;
 use crate::{Ui, parse};
 use anyhow::Result;
+use sbx_base::arch::Arch;
 use sbx_base::size::Size;
 use sbx_host::confine::Confinement;
 use sbx_kit::Auth;
@@ -54,6 +55,8 @@ pub struct Description {
     memory_mib: u64,
     /// What runs it, or while it is stopped, what was asked for.
     backend: &'static str,
+    /// Absent if its image is damaged.
+    arch: Option<Arch>,
     /// `brokered` or `guest-login`.
     auth: Option<&'static str>,
     model_server: Option<ModelServer>,
@@ -121,6 +124,7 @@ impl Description {
             cpus: spec.cpus,
             memory: spec.memory,
             memory_mib: spec.memory.as_mib(),
+            arch: sandbox.arch().ok(),
             backend: run.as_ref().map_or(spec.backend.name(), |run| run.backend.name()),
             auth: spec.auth_mode().map(|mode| if mode == Auth::Login { "guest-login" } else { "brokered" }),
             model_server: spec.model_server.clone(),
@@ -214,6 +218,7 @@ pub fn run(ui: &Ui, args: Args) -> Result<u8> {
         ),
         ("labels", Vec::from_iter(description.labels.iter().map(|(key, value)| format!("{key}={value}"))).join(", ")),
         ("backend", description.backend.into()),
+        ("arch", description.arch.map_or("", Arch::name).into()),
         ("confinement", description.confinement.describe().into()),
         ("auth", description.auth.unwrap_or_default().into()),
         ("model", description.model_server.map(|it| format!("{} at {}", it.model, it.url)).unwrap_or_default()),

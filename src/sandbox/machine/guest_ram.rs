@@ -20,13 +20,11 @@ pub struct GuestRam {
 impl GuestRam {
     /// A stream passes through a nameless file in `folder`, which is on the disk that it is bound for.
     pub fn new(mode: RamMode, size: Size, folder: &Path) -> Result<Self> {
-        #[cfg(target_os = "linux")]
         if mode != RamMode::Streamed {
             let file = sbx_host::memory::guest_ram(size)?;
             return Ok(Self { mode, for_vm: file.try_clone()?, file });
         }
-        let _ = size;
-        let named = tempfile::NamedTempFile::new_in(folder)?;
+        let named = tempfile::NamedTempFile::with_prefix_in("ram-stream-", folder)?;
         Ok(Self { mode, for_vm: File::options().write(true).open(&named)?, file: named.into_file() })
     }
 

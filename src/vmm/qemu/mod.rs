@@ -122,13 +122,13 @@ impl Backend for Qemu {
                     .map(|file| sbx_host::process::descriptor_path(&launch.pass(file).number()));
                 options.push(format!("-object memory-backend-file,id=ram,share=on,size={size},mem-path={ram}"));
                 options.push("-device virtio-balloon-pci,free-page-reporting=on".into());
-                Migration { has_ram: false, save_to: state.clone(), load_from: state }
+                Migration::DevicesOnly(state)
             }
             _ => {
                 options.push(format!("-object memory-backend-ram,id=ram,size={size}"));
                 options.push(add_to_set(&mut launch, hardware.ram, SAVE_SET));
                 options.extend(hardware.saved_ram.map(|stream| add_to_set(&mut launch, stream, LOAD_SET)));
-                Migration { has_ram: true, save_to: set_path(SAVE_SET), load_from: set_path(LOAD_SET) }
+                Migration::Stream
             }
         };
         let arguments = options.iter().flat_map(|option| option.split(' ')).map(Into::into).chain(whole_words);

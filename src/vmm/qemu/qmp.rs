@@ -1,5 +1,6 @@
 //! Saves and restores a guest through QMP.
 
+use super::{LOAD_SET, SAVE_SET, set_path};
 use crate::VmCommand;
 use anyhow::{Result, bail, ensure};
 use serde_json::{Value, json};
@@ -11,12 +12,11 @@ const MAX_LINE: u64 = 64 << 10;
 /// In bytes a second. By default QEMU spares a network that is not there.
 const UNLIMITED_BANDWIDTH: u64 = 1 << 40;
 
-/// The paths are as QEMU opens them.
-pub(super) struct Migration {
-    /// If not, the RAM is shared, and QEMU leaves it out.
-    pub has_ram: bool,
-    pub save_to: String,
-    pub load_from: String,
+pub(super) enum Migration {
+    /// The RAM is shared, so QEMU leaves it out. The path is as QEMU opens it.
+    DevicesOnly(String),
+    /// To one descriptor set, and from another.
+    Stream,
 }
 
 pub struct Qmp {
@@ -47,13 +47,16 @@ impl Qmp {
         }
     }
 
-    async fn migrate(&mut self, command: &str, path: String) -> Result<()> {
-        if self.migration.has_ram {
-            self.call("migrate-set-parameters", json!({ "max-bandwidth": UNLIMITED_BANDWIDTH })).await?;
-        } else {
+    async fn migrate(&mut self, command: &str, set: usize) -> Result<()> {
+        let path = if let Migration::DevicesOnly(path) = &self.migration {
+            let path = path.clone();
             let capabilities = json!({ "capabilities": [{ "capability": "x-ignore-shared", "state": true }] });
             self.call("migrate-set-capabilities", capabilities).await?;
-        }
+            path
+        } else {
+            self.call("migrate-set-parameters", json!({ "max-bandwidth": UNLIMITED_BANDWIDTH })).await?;
+            set_path(set)
+        };
         self.call(command, json!({ "uri": format!("file:{path}") })).await?;
         loop {
             let progress = self.call("query-migrate", json!({})).await?;
@@ -75,9 +78,16 @@ impl Qmp {
         match command {
             VmCommand::Save => {
                 self.call("stop", json!({})).await?;
-                self.migrate("migrate", self.migration.save_to.clone()).await
+                self.migrate("migrate", SAVE_SET).await
             }
-            VmCommand::Load => self.migrate("migrate-incoming", self.migration.load_from.clone()).await,
+            VmCommand::Load => {
+                self.migrate("migrate-incoming", LOAD_SET).await?;
+                if matches!(self.migration, Migration::Stream) {
+                    // Or a snapshot that is deleted would take up its space for as long as this guest runs.
+                    self.call("remove-fd", json!({ "fdset-id": LOAD_SET })).await?;
+                }
+                Ok(())
+            }
             VmCommand::Resume => self.call("cont", json!({})).await.map(drop),
         }
     }
