@@ -61,10 +61,10 @@ fn boot_error<T>(result: &Result<T>) -> Option<&BootError> {
     result.as_ref().err()?.downcast_ref()
 }
 
-/// Another backend would have the same file server.
+/// Only one that another backend may pass.
 fn failed_check<T>(result: &Result<T>) -> Option<&FailedCheck> {
     let failure = result.as_ref().err()?.downcast_ref::<FailedCheck>()?;
-    (![Check::FileOperations, Check::Containment].contains(&failure.check)).then_some(failure)
+    [Check::Boot, Check::Timers, Check::Disk, Check::Share].contains(&failure.check).then_some(failure)
 }
 
 fn warn_of_emulation(ctx: &Context<'_>, why_emulated: Option<&anyhow::Error>) {

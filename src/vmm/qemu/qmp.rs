@@ -22,13 +22,15 @@ pub(super) enum Migration {
 pub struct Qmp {
     socket: BufReader<UnixStream>,
     migration: Migration,
+    /// Whether it still has the stream open that it loaded.
+    holds_snapshot: bool,
     /// Numbers each command, so that the response to one that was given up on is not taken for the next's.
     sent: u64,
 }
 
 impl Qmp {
     pub(super) fn new(socket: UnixStream, migration: Migration) -> Self {
-        Self { socket: BufReader::new(socket), migration, sent: 0 }
+        Self { socket: BufReader::new(socket), migration, holds_snapshot: false, sent: 0 }
     }
 
     async fn call(&mut self, command: &str, arguments: Value) -> Result<Value> {
@@ -81,14 +83,17 @@ impl Qmp {
                 self.migrate("migrate", SAVE_SET).await
             }
             VmCommand::Load => {
-                self.migrate("migrate-incoming", LOAD_SET).await?;
-                if matches!(self.migration, Migration::Stream) {
-                    // Or a snapshot that is deleted would take up its space for as long as this guest runs.
+                self.holds_snapshot = matches!(self.migration, Migration::Stream);
+                self.migrate("migrate-incoming", LOAD_SET).await
+            }
+            VmCommand::Resume => {
+                self.call("cont", json!({})).await?;
+                // Or a deleted snapshot would keep its space. QEMU before 9.1 closes it only while the guest runs.
+                if std::mem::take(&mut self.holds_snapshot) {
                     self.call("remove-fd", json!({ "fdset-id": LOAD_SET })).await?;
                 }
                 Ok(())
             }
-            VmCommand::Resume => self.call("cont", json!({})).await.map(drop),
         }
     }
 }

@@ -86,7 +86,8 @@ pub fn require(ctx: &Context<'_>, engine: &Engine, image: &Base) -> Result<Verdi
         Ok(verdict)
     };
     let verdict = load(ctx).iter().find(is_it).cloned().map_or_else(|| edit(ctx, run), Ok)?;
-    verdict.require(&[Check::Boot, Check::Timers, Check::Disk, Check::Share], "no guest can run")?;
+    verdict
+        .require(&[Check::Confinement, Check::Boot, Check::Timers, Check::Disk, Check::Share], "no guest can run")?;
     Ok(verdict)
 }
 

@@ -10,9 +10,10 @@ use crate::machine::memory_snapshot::MemorySnapshot;
 use crate::machine::warm_cache::ENTRY_PREFIX;
 use anyhow::{Context as _, Result, ensure};
 use sbx_base::disk_reserve;
-use sbx_base::error::causes;
+use sbx_base::error::{Hinted, causes};
 use sbx_base::runtime::block_on;
 use sbx_base::size::Size;
+use sbx_host::confine::{self, Confinement, Role};
 use sbx_image::Base;
 use sbx_protocol::self_check::{Part, SHARE_FILES, TIMER_SLEEP, pattern};
 use sbx_protocol::{Request, Root};
@@ -47,12 +48,29 @@ pub fn run(engine: &Engine, image: &Base, cache: &Path) -> Result<Vec<FailedChec
     let base = vm_config(engine, image, Root::Sandbox, &disk, &console);
     let config = VmConfig { size: SIZE, shares: &shares, most_written: u64::MAX, ..base };
     block_on(async {
+        if let Some(failure) = check_confinement().await? {
+            return Ok(vec![failure]);
+        }
         let mut failures = check_file_server(&config, &scratch).await?;
         // The guest's own use of a share then says nothing about the VMM.
         let parts = if failures.is_empty() { &PARTS[..] } else { &PARTS[..2] };
         failures.extend(check_guest(&config, parts).await?);
         Ok(failures)
     })
+}
+
+/// A Linux with no Landlock is known to confine less, and `doctor` says so.
+async fn check_confinement() -> Result<Option<FailedCheck>> {
+    for role in Role::ALL.into_iter().filter(|_| Confinement::of_this_host() == Confinement::Enforced) {
+        let findings = confine::probe(role).await.hint(Confinement::REQUIREMENT)?;
+        if !findings.is_confined() {
+            return Ok(Some(FailedCheck {
+                check: Check::Confinement,
+                reason: format!("{}: {findings:?}", role.name()),
+            }));
+        }
+    }
+    Ok(None)
 }
 
 async fn check_file_server(config: &VmConfig<'_>, scratch: &Scratch) -> Result<Vec<FailedCheck>> {

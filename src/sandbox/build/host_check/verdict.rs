@@ -17,6 +17,7 @@ pub const NEXT_STEP: &str = "`sbx prepare` checks again; if it still fails, repo
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Check {
+    Confinement,
     FileOperations,
     Containment,
     Boot,
@@ -46,6 +47,7 @@ pub struct Verdict {
 impl fmt::Display for FailedCheck {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let name = match self.check {
+            Check::Confinement => "confinement",
             Check::FileOperations => "file operations",
             Check::Containment => "containment",
             Check::Boot => "booting",
