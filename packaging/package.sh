@@ -59,7 +59,8 @@ make_archive() {
     cp -R README.md CHANGELOG.md LICENSE docs "$work/$name/share/doc/sbx"
     cargo tree --locked -p sbx --target "$1" --edges normal --prefix none --format '{p}: {l}' >"$work/crates"
     sed '/^sbx[- ]/d; s/ (\*)$//' "$work/crates" | sort -u >"$work/$name/share/doc/sbx/THIRD-PARTY"
-    COPYFILE_DISABLE=1 tar -C "$work" --owner=0 --group=0 --numeric-owner -czf "$dist/$name.tar.gz" "$name"
+    if tar --version | grep -q bsdtar; then set -- --uid=0 --gid=0 --no-xattrs; else set -- --owner=0 --group=0; fi
+    COPYFILE_DISABLE=1 tar -C "$work" "$@" --numeric-owner -czf "$dist/$name.tar.gz" "$name"
 }
 
 make_deb() {

@@ -60,6 +60,15 @@ impl BuildInputs {
         inputs(text, args, target, arch)
     }
 
+    /// The host's, with the images of every architecture, since a user's approval holds for all.
+    pub fn for_approval(text: &str, args: &BTreeMap<String, String>, target: Option<&str>) -> Result<Self> {
+        let mut found = inputs(text, args, target, Arch::HOST)?;
+        for arch in Arch::ALL {
+            found.images.extend(inputs(text, args, target, arch)?.images);
+        }
+        Ok(found)
+    }
+
     /// The first line that no builder would take.
     pub fn mistake(text: &str) -> Option<String> {
         const KEYWORDS: &str = "ADD ARG CMD COPY ENTRYPOINT ENV EXPOSE FROM HEALTHCHECK LABEL MAINTAINER ONBUILD RUN \
@@ -359,6 +368,7 @@ COPY . /
         let found = inputs(text, &BTreeMap::new(), None, Arch::Amd64).unwrap();
         assert_eq!((Vec::from_iter(found.images), found.has_command), (vec!["a".into()], true));
         assert_eq!(inputs(text, &BTreeMap::new(), None, Arch::Arm64).unwrap().images, ["c".into()].into());
+        assert_eq!(Vec::from_iter(BuildInputs::for_approval(text, &BTreeMap::new(), None).unwrap().images), ["a", "c"]);
     }
 
     #[test]

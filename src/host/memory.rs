@@ -29,7 +29,8 @@ fn empty_file(name: &str) -> io::Result<File> {
     if !crate::is_portable() {
         return crate::os::memory::empty_file(name);
     }
-    Ok(tempfile::Builder::new().prefix(name).tempfile()?.into_file())
+    let explain = |error: io::Error| io::Error::new(error.kind(), format!("cannot make a file in TMPDIR: {error}"));
+    Ok(tempfile::Builder::new().prefix(name).tempfile().map_err(explain)?.into_file())
 }
 
 #[cfg(test)]

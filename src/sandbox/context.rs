@@ -30,11 +30,12 @@ pub struct Context<'a> {
     pub cache: Cache,
     /// From `--backend` or `SBX_BACKEND`. It outranks what a sandbox or the config says.
     pub backend: Option<BackendChoice>,
-    /// From `--arch` or `SBX_ARCH`.
+    /// From `--arch`. `SBX_ARCH` is only a default, which a sandbox that exists does not follow.
     pub asked_arch: Option<Arch>,
     /// From `--cold`.
     pub is_cold: bool,
     pub(crate) emulation_warning: Arc<Once>,
+    pub(crate) macos_warning: Arc<Once>,
 }
 
 fn backend_variable(env: &Env) -> Result<Option<BackendChoice>> {
@@ -52,8 +53,8 @@ impl<'a> Context<'a> {
 
     pub(crate) fn at(home: Home, env: &'a Env, progress: &'a dyn Progress) -> Result<Self> {
         let backend = backend_variable(env)?;
-        let asked_arch = env.var("SBX_ARCH").filter(|value| !value.trim().is_empty()).map(|value| value.parse());
-        let asked_arch = asked_arch.transpose().context("cannot use SBX_ARCH")?;
+        let arch = env.var("SBX_ARCH").filter(|value| !value.trim().is_empty()).map(|value| value.parse());
+        let arch = arch.transpose().context("cannot use SBX_ARCH")?;
         let config = Config::load(&home)?;
         sbx_base::disk_reserve::configure(config.disk_reserve);
         Ok(Self {
@@ -63,11 +64,12 @@ impl<'a> Context<'a> {
             store: Store::new(&home),
             snapshots: SnapshotStore::snapshots(&home),
             templates: SnapshotStore::templates(&home),
-            cache: Cache::new(&home.cache, asked_arch.unwrap_or(Arch::HOST)),
-            asked_arch,
+            cache: Cache::new(&home.cache, arch.unwrap_or(Arch::HOST)),
+            asked_arch: None,
             backend,
             is_cold: false,
             emulation_warning: Arc::new(Once::new()),
+            macos_warning: Arc::new(Once::new()),
             home,
         })
     }

@@ -16,6 +16,7 @@ scenario!(checks, set_up -> Host, [
     a_guest_that_fails_is_not_started,
     a_file_server_that_fails_gets_no_writable_share,
     one_that_lets_a_guest_out_gets_no_share_at_all,
+    a_paused_sandbox_keeps_its_programs_until_the_host_can_restore,
     a_host_that_cannot_restore_boots_cold_and_does_not_pause,
     the_bug_report_names_the_check,
     prepare_checks_again,
@@ -60,6 +61,7 @@ fn a_sandbox_keeps_its_architecture(Host { rig, .. }: &Host) {
 fn a_guest_that_fails_is_not_started(host: &Host) {
     host.fails_check("timers");
     host.rig.line("start box").fails(1, &["the check of a guest's timers (planted)", "sbx prepare"]);
+    host.rig.line("doctor").fails(1, &[]);
 }
 
 fn a_file_server_that_fails_gets_no_writable_share(host: &Host) {
@@ -72,6 +74,19 @@ fn a_file_server_that_fails_gets_no_writable_share(host: &Host) {
 fn one_that_lets_a_guest_out_gets_no_share_at_all(host: &Host) {
     host.fails_check("containment");
     host.rig.line("create shell .:ro --name other").fails(1, &["cannot share", "the check of containment"]);
+}
+
+fn a_paused_sandbox_keeps_its_programs_until_the_host_can_restore(host: &Host) {
+    let rig = &host.rig;
+    rig.line("prepare").ok();
+    rig.line("create shell --name box --cold").ok();
+    rig.sh("echo kept > /dev/shm/in-memory").ok();
+    rig.line("pause box").ok();
+    host.fails_check("restore");
+    rig.line("start box").fails(1, &["box stays paused", "sbx stop box"]);
+    rig.line("prepare").ok();
+    assert_eq!(rig.sh("cat /dev/shm/in-memory").ok(), "kept\n");
+    rig.line("stop box").ok();
 }
 
 fn a_host_that_cannot_restore_boots_cold_and_does_not_pause(host: &Host) {

@@ -6,7 +6,6 @@ use super::parts::Reading;
 use crate::Kit;
 use anyhow::{Context, Result};
 use regex::Regex;
-use sbx_base::arch::Arch;
 use sbx_detect::BuildInputs;
 use sbx_net::Host;
 use sbx_policy::{Entry, Target};
@@ -53,7 +52,7 @@ fn is_public(target: &Target) -> bool {
 
 impl Reading<'_> {
     pub fn recipe(&mut self, text: String, args: BTreeMap<String, String>) -> Result<()> {
-        let inputs = BuildInputs::of(&text, &args, None, Arch::HOST)
+        let inputs = BuildInputs::for_approval(&text, &args, None)
             .with_context(|| format!("the Dockerfile of {}", self.file))?;
         if let Some(line) = BuildInputs::mistake(&text) {
             let problem = format!("the Dockerfile of {} cannot be built: `{line}` is not an instruction", self.file);

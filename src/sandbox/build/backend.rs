@@ -1,7 +1,7 @@
 //! Runs a boot on the best backend that is allowed, with its retries and its fallback.
 
 use super::debian_archive::DebianArchive;
-use super::host_check::{self, Check, FailedCheck, Verdict};
+use super::host_check::{self, FailedCheck, Verdict};
 use crate::context::Context;
 use crate::machine::boot_error::BootError;
 use anyhow::Result;
@@ -12,6 +12,8 @@ use sbx_vmm::qemu::{Program, Qemu};
 use sbx_vmm::{BackendChoice, BackendKind, Engine, HYPERVISOR_NAME};
 
 const RETRIES: usize = 3;
+const NEVER_RUN_ON_A_MAC: &str = "sbx for macOS was only compiled, and has never run on a Mac; \
+    please report what goes wrong, with `sbx doctor --report FILE`";
 
 /// Runs `boot` on the best backend that `choice` allows, and that has passed the host's checks.
 pub(crate) fn with_backend<T>(
@@ -31,6 +33,9 @@ pub(super) fn with_unchecked_backend<T>(
     debian: Option<&DebianArchive>,
     mut boot: impl FnMut(&Engine) -> Result<T>,
 ) -> Result<T> {
+    if cfg!(target_os = "macos") && host_check::verdicts(ctx)?.is_empty() {
+        ctx.macos_warning.call_once(|| ctx.progress.notice(NEVER_RUN_ON_A_MAC));
+    }
     sbx_image::initramfs::init_files(ctx.arch())?;
     let plan = choice.plan(|| sbx_vmm::check_hypervisor(ctx.arch()))?;
     let kind = plan.kinds[0];
@@ -46,7 +51,7 @@ pub(super) fn with_unchecked_backend<T>(
         booted = boot(&best);
     }
     let Some(&fallback) = plan.kinds.get(1) else { return booted };
-    if let Some(failure) = failed_check(&booted) {
+    if let Some(failure) = failed_check(&booted).filter(|failure| failure.is_covered_by_qemu(kind)) {
         ctx.progress.notice(&format!("QEMU with KVM is used instead of sbx's own VMM, with which {failure}"));
         return boot(&engine(ctx, fallback, debian)?);
     }
@@ -61,10 +66,8 @@ fn boot_error<T>(result: &Result<T>) -> Option<&BootError> {
     result.as_ref().err()?.downcast_ref()
 }
 
-/// Only one that another backend may pass.
 fn failed_check<T>(result: &Result<T>) -> Option<&FailedCheck> {
-    let failure = result.as_ref().err()?.downcast_ref::<FailedCheck>()?;
-    [Check::Boot, Check::Timers, Check::Disk, Check::Share].contains(&failure.check).then_some(failure)
+    result.as_ref().err()?.downcast_ref()
 }
 
 fn warn_of_emulation(ctx: &Context<'_>, why_emulated: Option<&anyhow::Error>) {

@@ -51,10 +51,7 @@ pub fn prepare_backend(ctx: &Context<'_>) -> Result<()> {
         return with_unchecked_backend(ctx, ctx.default_backend(), None, |_| Ok(()));
     }
     with_backend(ctx, ctx.default_backend(), &base, |_, verdict| {
-        if let Err(failure) = verdict.passed(&[Check::FileOperations, Check::Containment]) {
-            ctx.progress.notice(&failure.to_string());
-        }
-        Ok(())
+        verdict.require(&[Check::FileOperations, Check::Containment], "the file server cannot be trusted")
     })
 }
 

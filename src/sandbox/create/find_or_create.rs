@@ -93,6 +93,9 @@ fn follow_to_target(ctx: &Context<'_>, target: &Target) -> Result<bool> {
 
 /// `--from`: makes a sandbox of the snapshot, and then treats that as one that the user has named.
 fn start_copy_of(ctx: &Context<'_>, saved: &Sandbox, flags: CreateOptions, purpose: Purpose) -> Result<RunningSandbox> {
+    if let Some((asked, own)) = ctx.asked_arch.zip(saved.arch().ok()).filter(|(asked, own)| asked != own) {
+        return Err(hinted(format!("the snapshot {} is {own}, not {asked}", saved.name), "leave out --arch"));
+    }
     let stem = Name::derive("", saved.name.as_str());
     let free_name = (1..).map(|number| stem.with_suffix(number)).find(|name| ctx.store.find(name).is_none());
     let name = flags.name.clone().or(free_name).context("no name is free")?;

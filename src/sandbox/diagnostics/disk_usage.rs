@@ -46,13 +46,17 @@ fn cache_entries(ctx: &Context<'_>) -> Result<Vec<(PathBuf, bool)>> {
     let build = initramfs::build_id()?;
     let mut needed = Vec::new();
     let mut images = Vec::new();
-    for ctx in Arch::ALL.map(|arch| ctx.with_arch(Some(arch))) {
+    let all = Vec::from_iter(kept(ctx)?.into_iter().flat_map(|(_, all)| all));
+    let is_used = |arch: &Arch| {
+        [Arch::HOST, ctx.arch()].contains(arch) || all.iter().any(|item| item.arch().is_ok_and(|own| own == *arch))
+    };
+    for ctx in Arch::ALL.into_iter().filter(is_used).map(|arch| ctx.with_arch(Some(arch))) {
         let base = ctx.cache.base();
         needed.extend([base.0.clone(), ctx.cache.qemu()]);
         needed.extend(build::installed_kits(&ctx, &base).into_iter().map(|(_, layer)| layer.0));
         images.extend(base.manifest().map(|manifest| manifest.id));
     }
-    for image in kept(ctx)?.into_iter().flat_map(|(_, all)| all).map(|item| item.image()) {
+    for image in all.iter().map(Sandbox::image) {
         images.extend(image.manifest().map(|manifest| manifest.id));
         // It is read again when the sandbox is recreated, and spares the next one a build.
         needed.extend(image.manifest().ok().and_then(|manifest| dockerfile::cache_entry(&manifest.image?.source)));

@@ -86,7 +86,7 @@ pub fn examine(env: &Env, progress: &dyn Progress) -> Health {
             if probes.is_ok() && Confinement::of_this_host() != Confinement::Enforced { Warning } else { Failed },
             confinement(&probes),
         ),
-        check("self-check", Warning, self_check(&ctx)),
+        self_check(&ctx),
         check("policy", Failed, PolicySources::shared(home, project_file.as_deref()).map(|sources| policy(&sources))),
         check("certificates", Failed, certificates(env)),
         check("proxy", Failed, host_proxy(env)),
@@ -142,21 +142,21 @@ fn confinement(probes: &Result<BTreeMap<&str, Findings>>) -> Result<String> {
     }
 }
 
-fn self_check(ctx: &Context<'_>) -> Result<String> {
-    let verdicts = host_check::verdicts(ctx)?;
+fn self_check(ctx: &Context<'_>) -> Check {
+    let verdicts = host_check::verdicts(ctx).unwrap_or_default();
     let describe = |verdict: &host_check::Verdict| {
         let failures = Vec::from_iter(verdict.failures.iter().map(ToString::to_string));
         let outcome = if failures.is_empty() { "passed".into() } else { failures.join(", and ") };
         format!("{} with an {} guest: {outcome}", verdict.backend.name(), verdict.arch)
     };
     let detail = Vec::from_iter(verdicts.iter().map(describe)).join("; ");
-    if verdicts.is_empty() {
-        Ok("not run yet; the first start does that, or `sbx prepare`".into())
-    } else if verdicts.iter().all(|verdict| verdict.failures.is_empty()) {
-        Ok(detail)
-    } else {
-        Err(hinted(detail, host_check::NEXT_STEP))
-    }
+    let finding = match verdicts.iter().find(|verdict| !verdict.failures.is_empty()) {
+        Some(failed) => Err(hinted(detail, failed.next_step())),
+        None if verdicts.is_empty() => Ok("not run yet; the first start does that, or `sbx prepare`".into()),
+        None => Ok(detail),
+    };
+    let is_fatal = verdicts.iter().any(host_check::Verdict::is_fatal);
+    check("self-check", if is_fatal { Status::Failed } else { Status::Warning }, finding)
 }
 
 fn policy(sources: &PolicySources) -> String {

@@ -1,9 +1,8 @@
 //! What detection would widen, in the words that the user is shown. Their yes is stored as these very lines.
 
 use crate::model::image_choice::pinned_build;
-use sbx_base::arch::Arch;
 use sbx_base::text::lines;
-use sbx_detect::{Build, DevContainer};
+use sbx_detect::{Build, BuildInputs, DevContainer};
 use sbx_image::oci::Source;
 use sbx_kit::{Step, ToolRecipe};
 use std::ffi::OsStr;
@@ -31,7 +30,8 @@ fn describe_build(build: &Build, name: &OsStr) -> String {
     let arguments = build.args.iter().map(|(name, value)| format!(" {name}={value}"));
     let arguments = String::from_iter(arguments.chain(build.target.iter().map(|target| format!(" to {target}"))));
     // The host pulls them with the user's logins. A Dockerfile that cannot be read is not built.
-    let images = build.inputs(Arch::HOST).map(|inputs| Vec::from_iter(inputs.images).join(" and ")).unwrap_or_default();
+    let inputs = build.text().and_then(|text| BuildInputs::for_approval(&text, &build.args, build.target.as_deref()));
+    let images = inputs.map(|inputs| Vec::from_iter(inputs.images).join(" and ")).unwrap_or_default();
     let name = name.display();
     format!("{name} ({:.12}){arguments} from {images}, in a guest that downloads from @docker", build.digest)
 }

@@ -82,10 +82,10 @@ pub fn load_template(ctx: &Context<'_>, path: &Path, name: &Name) -> Result<()> 
         .with_context(|| format!("{} is not a whole template", path.display()))
         .hint("a file from `sbx template export`")?;
     drop(step);
-    // Its maker has no say in which registries are allowed, nor in the booted guests of other images.
-    let registries = build::prepare_base(ctx)?.manifest()?.registries;
     let theirs = staging.sandbox.image().manifest().ok();
     let arch = theirs.as_ref().map_or(ctx.arch(), |theirs| theirs.arch);
+    // Its maker has no say in which registries are allowed, nor in the booted guests of other images.
+    let registries = build::prepare_base(&ctx.with_arch(Some(arch)))?.manifest()?.registries;
     let (image, versions, env) = theirs.map(|theirs| (theirs.image, theirs.versions, theirs.env)).unwrap_or_default();
     Manifest { id: sbx_base::random::hex::<16>()?, arch, registries, image, versions, env }
         .save(&staging.sandbox.image().manifest_path())?;

@@ -83,11 +83,14 @@ impl Supervisor {
         }
     }
 
+    fn check_can_restore(&self) -> Result<()> {
+        let Some(reason) = &self.cannot_restore else { return Ok(()) };
+        let name = &self.sandbox.name;
+        Err(hinted(format!("the programs of {name} cannot be saved, since {reason}"), format!("sbx stop {name}")))
+    }
+
     pub(super) async fn pause(self: &Arc<Self>, if_in_use: IfInUse) -> Result<()> {
-        if let Some(reason) = &self.cannot_restore {
-            let name = &self.sandbox.name;
-            return Err(hinted(format!("{name} could not be resumed, since {reason}"), format!("sbx stop {name}")));
-        }
+        self.check_can_restore()?;
         self.update_usage_or_warn().await;
         let write = |supervisor: &Self, vm_snapshot: &VmSnapshot| {
             removal::ensure_free_space(&supervisor.store, sparse::allocated(&vm_snapshot.ram)?, &Silent)?;
@@ -98,6 +101,9 @@ impl Supervisor {
     }
 
     pub(super) async fn copy(self: &Arc<Self>, target: Sandbox, with_memory: bool) -> Result<()> {
+        if with_memory {
+            self.check_can_restore()?;
+        }
         let write = move |supervisor: &Self, vm_snapshot: &VmSnapshot| {
             snapshot::copy_files(&supervisor.sandbox, &target)?;
             if with_memory {

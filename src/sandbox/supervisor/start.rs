@@ -23,6 +23,7 @@ use crate::rpc::SupervisorConfig;
 use anyhow::Result;
 use sbx_audit::Recorder;
 use sbx_base::env::Env;
+use sbx_base::error::hinted;
 use sbx_base::time::Timestamp;
 use sbx_base::versioned_file::Format;
 use sbx_protocol::{Request, Root};
@@ -138,14 +139,16 @@ pub async fn start(env: &Env, sandbox: &Sandbox, config: SupervisorConfig, conso
     }
     let is_new = sandbox.unused_mark().exists();
     let stage = if is_new { WarmStage::Provisioned } else { WarmStage::KernelOnly };
-    let mut own = Some(sandbox.memory_snapshot());
-    let unresumed = own.take_if(|own| own.exists() && cannot_restore.is_some());
-    unresumed.iter().try_for_each(|own| own.discard())?;
-    let Started { machine, has_resumed, mut notices } = vm_config.start(BootSources { own, warm_cache, stage }).await?;
-    if let Some(reason) = cannot_restore.as_ref().filter(|_| unresumed.is_some()) {
-        notices
-            .push(format!("{} boots with all its files, but its programs cannot be resumed: {reason}", sandbox.name));
+    let own = sandbox.memory_snapshot();
+    if let Some(reason) = &cannot_restore
+        && own.check_compatible(&vm_config.compat_key()?).is_ok()
+    {
+        let name = &sandbox.name;
+        let hint = format!("`sbx prepare` checks again; `sbx stop {name}` ends its programs, and keeps its files");
+        return Err(hinted(format!("{name} stays paused, since {reason}"), hint));
     }
+    let Started { machine, has_resumed, mut notices } =
+        vm_config.start(BootSources { own: Some(own), warm_cache, stage }).await?;
     if let Some(problem) = proxy.audit.problem() {
         notices.push(format!("{} has no network until this is corrected: {problem}", sandbox.name));
     }

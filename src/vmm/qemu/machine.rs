@@ -26,7 +26,9 @@ impl Qemu {
                 let (major, minor) = NEWEST_VIRT;
                 let is_newer = self.program.version().is_some_and(|version| version > NEWEST_VIRT);
                 let name = if is_newer { format!("virt-{major}.{minor}") } else { "virt".into() };
-                format!("{name},gic-version=3{}", if self.nests { ",virtualization=on" } else { "" })
+                // KVM offers only the kind that the host has.
+                let gic = if self.is_accelerated && cfg!(target_os = "linux") { "host" } else { "3" };
+                format!("{name},gic-version={gic}{}", if self.nests { ",virtualization=on" } else { "" })
             }
         }
     }
@@ -86,7 +88,7 @@ mod tests {
     fn the_arm64_board_is_pinned_only_where_a_newer_one_differs() {
         let board = |version| {
             let program = Program::Installed { path: "/usr/bin/qemu-system-aarch64".into(), version };
-            Qemu { program, arch: Arch::Arm64, is_accelerated: true, is_relayed: true, nests: false }.board()
+            Qemu { program, arch: Arch::Arm64, is_accelerated: false, is_relayed: true, nests: false }.board()
         };
         assert_eq!([(8, 2), (11, 0)].map(board), ["virt,gic-version=3"; 2]);
         assert_eq!([(11, 1), (12, 0)].map(board), ["virt-11.0,gic-version=3"; 2]);

@@ -3,7 +3,7 @@
 mod trials;
 mod verdict;
 
-pub use verdict::{Check, FailedCheck, NEXT_STEP, Verdict};
+pub use verdict::{Check, FailedCheck, Verdict};
 
 use crate::context::Context;
 use anyhow::Result;
@@ -70,13 +70,13 @@ pub fn require(ctx: &Context<'_>, engine: &Engine, image: &Base) -> Result<Verdi
         if let Some(verdict) = verdicts.iter().find(is_it) {
             return Ok(verdict.clone());
         }
-        if cfg!(target_os = "macos") {
-            ctx.progress.notice(
-                "sbx for macOS was only compiled, and has never run on a Mac; please report what goes wrong, with `sbx doctor --report FILE`",
-            );
-        }
         let _step = ctx.progress.wait("Checking this host");
-        let failures = trials::run(engine, image, &ctx.writable_cache())?;
+        let mut failures = trials::run(engine, image, &ctx.writable_cache())?;
+        // Our VMM gets no second chance to look sound, since QEMU can take its place. The rest has no stand-in.
+        if let Some(failure) = failures.iter().find(|failure| !failure.is_covered_by_qemu(engine.kind())) {
+            ctx.progress.notice(&format!("{failure}; trying again, since it may only be busy"));
+            failures = trials::run(engine, image, &ctx.writable_cache())?;
+        }
         let (host, setup, backend, arch) = (host.clone(), setup.clone(), engine.kind(), image.manifest()?.arch);
         let verdict = Verdict { host, backend, arch, setup, time: Timestamp::now(), failures };
         if let Err(failure) = verdict.passed(&[Check::Restore]) {
@@ -103,13 +103,14 @@ pub fn verdicts(ctx: &Context<'_>) -> Result<Vec<Verdict>> {
     Ok(newest)
 }
 
-/// So that the next guest tries again.
+/// So that the next guest of this architecture tries again.
 pub fn forget_failures(ctx: &Context<'_>) -> Result<()> {
-    if load(ctx).iter().all(|verdict| verdict.failures.is_empty()) {
+    let stays = |verdict: &Verdict| verdict.failures.is_empty() || verdict.arch != ctx.arch();
+    if load(ctx).iter().all(stays) {
         return Ok(());
     }
     edit(ctx, |verdicts| {
-        verdicts.retain(|verdict| verdict.failures.is_empty());
+        verdicts.retain(stays);
         Ok(())
     })
 }

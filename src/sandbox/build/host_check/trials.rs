@@ -62,7 +62,7 @@ pub fn run(engine: &Engine, image: &Base, cache: &Path) -> Result<Vec<FailedChec
 /// A Linux with no Landlock is known to confine less, and `doctor` says so.
 async fn check_confinement() -> Result<Option<FailedCheck>> {
     for role in Role::ALL.into_iter().filter(|_| Confinement::of_this_host() == Confinement::Enforced) {
-        let findings = confine::probe(role).await.hint(Confinement::REQUIREMENT)?;
+        let findings = confine::probe(role).await.context("cannot check this host").hint("sbx doctor")?;
         if !findings.is_confined() {
             return Ok(Some(FailedCheck {
                 check: Check::Confinement,

@@ -12,7 +12,6 @@ use std::time::Duration;
 
 /// A failure may be a busy host's, so it stands only this long.
 const FAILURE_LIFETIME: Duration = Duration::from_hours(24);
-pub const NEXT_STEP: &str = "`sbx prepare` checks again; if it still fails, report it with `sbx doctor --report FILE`";
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -62,7 +61,24 @@ impl fmt::Display for FailedCheck {
 
 impl std::error::Error for FailedCheck {}
 
+impl FailedCheck {
+    /// Whether it is the fault of our VMM, in whose place QEMU may pass.
+    pub fn is_covered_by_qemu(&self, backend: BackendKind) -> bool {
+        backend == BackendKind::Kvm && [Check::Boot, Check::Timers, Check::Disk, Check::Share].contains(&self.check)
+    }
+}
+
 impl Verdict {
+    /// Whether some sandbox is refused for it.
+    pub fn is_fatal(&self) -> bool {
+        self.failures.iter().any(|failure| failure.check != Check::Restore && !failure.is_covered_by_qemu(self.backend))
+    }
+
+    pub fn next_step(&self) -> String {
+        let flag = if self.arch == Arch::HOST { String::new() } else { format!(" --arch {}", self.arch) };
+        format!("`sbx prepare{flag}` checks again; if it still fails, report it with `sbx doctor --report FILE`")
+    }
+
     pub(super) fn has_expired(&self) -> bool {
         !self.failures.is_empty() && Timestamp::now().since(self.time) > FAILURE_LIFETIME
     }
@@ -71,8 +87,8 @@ impl Verdict {
         self.failures.iter().find(|failure| checks.contains(&failure.check)).cloned().map_or(Ok(()), Err)
     }
 
-    pub(super) fn require(&self, checks: &[Check], consequence: &str) -> Result<()> {
-        self.passed(checks).map_err(|failure| with_next_step(failure, NEXT_STEP).context(consequence.to_owned()))
+    pub fn require(&self, checks: &[Check], consequence: &str) -> Result<()> {
+        self.passed(checks).map_err(|failure| with_next_step(failure, self.next_step()).context(consequence.to_owned()))
     }
 
     /// A read-only share needs containment too, since the guest could read beyond it.
