@@ -61,9 +61,12 @@ impl Lab {
         let built = folder_of_sbx(&program);
         let shares = [format!("{}:/cache:ro", cache.path().display()), format!("{built}:{built}:ro")];
         rig.line("policy init deny-all").ok();
-        rig.sbx(&["create", "shell", ".", &shares[0], &shares[1], "--name", "box", "--cpus", "2", "-m", "4g"]).ok();
-        // The arm64 kernel has KVM built in.
-        if rig::arch() == "amd64" {
+        let create = ["create", "shell", ".", &shares[0], &shares[1], "--name", "box", "--cpus", "2", "-m", "4g"];
+        if rig::arch() == "arm64" {
+            // A guest that runs at EL2 has no timer once QEMU has restored it. Its kernel has KVM built in.
+            rig.sbx(&[&create[..], &["--cold"]].concat()).ok();
+        } else {
+            rig.sbx(&create).ok();
             rig.sh("sudo modprobe kvm-amd").ok();
         }
         rig.sh("sudo chmod 666 /dev/kvm; ! command -v qemu-system-$(uname -m)").ok();
