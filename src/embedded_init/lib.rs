@@ -4,6 +4,7 @@
 
 // The build script's modules, for their tests.
 #[cfg(test)]
+#[cfg_attr(not(target_os = "linux"), expect(dead_code, reason = "its own tests need Linux"))]
 mod elf;
 #[cfg(all(test, target_os = "linux"))]
 mod libraries;

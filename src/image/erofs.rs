@@ -27,12 +27,17 @@ fn number(node: usize) -> u64 {
     (node as u64 + 1) * (INODE_SIZE as u64 / 32)
 }
 
+const TYPE_BITS: u32 = 0o170000;
+const FILE_TYPE: u32 = 0o100000;
+const FOLDER_TYPE: u32 = 0o040000;
+const SYMLINK_TYPE: u32 = 0o120000;
+
 /// The type as a mode has it, and as a folder's entry has it.
 fn kind(node: &Node) -> (u32, u8) {
     match node.body {
-        Body::File(_) => (0o100000, 1),
-        Body::Folder(_) => (0o040000, 2),
-        Body::Symlink(_) => (0o120000, 7),
+        Body::File(_) => (FILE_TYPE, 1),
+        Body::Folder(_) => (FOLDER_TYPE, 2),
+        Body::Symlink(_) => (SYMLINK_TYPE, 7),
     }
 }
 
@@ -150,13 +155,13 @@ pub fn read(image: &File) -> Result<Tree> {
         let [mode, uid, gid] = [4, 24, 28].map(|at| field(inode, at, 4) as u32);
         let extent = Extent { block: field(inode, 16, 4), size: field(inode, 8, 8) };
         let mut parent = ROOT;
-        let body = match mode & libc::S_IFMT {
-            libc::S_IFDIR => {
+        let body = match mode & TYPE_BITS {
+            FOLDER_TYPE => {
                 let mut children = read_folder(&extent.read(image)?).context("a folder in it is damaged")?;
                 parent = children.remove(".").and(children.remove("..")).unwrap_or(ROOT);
                 Body::Folder(children)
             }
-            libc::S_IFLNK => Body::Symlink(String::from_utf8(extent.read(image)?)?),
+            SYMLINK_TYPE => Body::Symlink(String::from_utf8(extent.read(image)?)?),
             _ => Body::File(extent),
         };
         let attributes = Attributes { mode: mode & 0o7777, uid, gid, modified: field(inode, 32, 8) };

@@ -59,7 +59,7 @@ pub fn start(
 
     let mut launch = Launch::new(Role::FileServer);
     launch.grant(blob_store.try_clone()?.into(), Access::Write);
-    let (near, far) = UnixStream::pair()?;
+    let (near, far) = sbx_host::socket::pair()?;
     near.set_nonblocking(true)?;
     let mut config = FileServerConfig {
         transport,

@@ -115,6 +115,10 @@ impl Share {
         if KERNEL_FOLDERS.iter().any(|folder| host.starts_with(folder)) && !host.starts_with("/dev/shm") {
             return refuse("it belongs to the host's kernel".into());
         }
+        // /System/Volumes/Data has every folder a second time, by a path that the checks above would miss.
+        if cfg!(target_os = "macos") && host.starts_with("/System") {
+            return refuse("it belongs to macOS, or has a usual path outside /System".into());
+        }
         self.check_target()
     }
 

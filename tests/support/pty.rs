@@ -1,6 +1,7 @@
 //! Runs a command on a pseudo-terminal, as a user's terminal would.
 
 use super::rig;
+use rustix::fs::{Mode, OFlags};
 use rustix::pty::{self, OpenptFlags};
 use rustix::termios::{self, Winsize};
 use std::fs::File;
@@ -20,10 +21,15 @@ pub struct Pty {
 /// Returns the process, the terminal's side and the program's side.
 #[allow(unsafe_code)]
 pub fn spawn(mut command: Command) -> (Child, File, File) {
-    let flags = OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC;
-    let keyboard = File::from(pty::openpt(flags).unwrap());
-    pty::unlockpt(&keyboard).unwrap();
-    let device = File::from(pty::ioctl_tiocgptpeer(&keyboard, flags).unwrap());
+    #[cfg(target_os = "linux")]
+    let keyboard = File::from(pty::openpt(OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC).unwrap());
+    #[cfg(not(target_os = "linux"))]
+    let keyboard = File::from(pty::openpt(OpenptFlags::RDWR | OpenptFlags::NOCTTY).unwrap());
+    rustix::io::fcntl_setfd(&keyboard, rustix::io::FdFlags::CLOEXEC).unwrap();
+    pty::grantpt(&keyboard).and(pty::unlockpt(&keyboard)).unwrap();
+    let flags = OFlags::RDWR | OFlags::NOCTTY | OFlags::CLOEXEC;
+    let path = pty::ptsname(&keyboard, Vec::new()).unwrap();
+    let device = File::from(rustix::fs::open(path, flags, Mode::empty()).unwrap());
     termios::tcsetwinsize(&device, Winsize { ws_row: 30, ws_col: 100, ws_xpixel: 0, ws_ypixel: 0 }).unwrap();
     let lead = || {
         // A terminal's program gets these even if the tests were started ignoring them, as under `nohup`.

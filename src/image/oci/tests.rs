@@ -59,6 +59,7 @@ fn read(archive: &[u8], choice: &str) -> String {
     content(fetch(
         &Env::default(),
         &format!("{}/my image{choice}", folder.path().display()).parse().unwrap(),
+        Arch::Amd64,
         folder.path(),
         &Silent,
     ))
@@ -165,6 +166,7 @@ fn a_token_is_had_for_the_login_and_stays_with_the_registry_while_a_download_res
             Registry::open(&reference, &sbx_net::HostNetwork::direct(&[]), Some(settings)).unwrap(),
             "latest",
             None,
+            Arch::Amd64,
             folder.path(),
         ))
     };

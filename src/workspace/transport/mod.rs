@@ -29,7 +29,7 @@ impl Transport {
         match self {
             #[cfg(target_os = "linux")]
             Self::VhostUser => vhost_user::connect(private).map(|(listener, far)| (listener.into(), far)),
-            Self::Stream => UnixStream::pair().map(|(near, far)| (near.into(), far)),
+            Self::Stream => sbx_host::socket::pair().map(|(near, far)| (near.into(), far)),
         }
     }
 
