@@ -13,6 +13,9 @@ fn main() -> std::process::ExitCode {
         #[cfg(target_os = "linux")]
         Some(Role::Vmm) => sbx_vmm::kvm::main(sbx_cli::init_confined),
         Some(Role::Qemu) => sbx_vmm::qemu::main(sbx_cli::init_confined),
+        // No process has this role there.
+        #[cfg(target_os = "macos")]
+        Some(Role::Vmm) => sbx_cli::main(),
         None => sbx_cli::main(),
     }
 }

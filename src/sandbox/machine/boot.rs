@@ -145,6 +145,14 @@ impl VmConfig<'_> {
         Ok([base?, middle?, own])
     }
 
+    fn transport(&self) -> Transport {
+        #[cfg(target_os = "linux")]
+        if self.engine.uses_vhost_user() {
+            return Transport::VhostUser;
+        }
+        Transport::Stream
+    }
+
     /// Boots or restores a guest. `before_it_runs` follows a restore.
     pub async fn boot(
         &self,
@@ -178,7 +186,7 @@ impl VmConfig<'_> {
             (saved.token, tokio::task::spawn_blocking(fill))
         });
         let files = sbx_workspace::start(
-            if self.engine.uses_vhost_user() { Transport::VhostUser } else { Transport::Stream },
+            self.transport(),
             self.shares,
             &self.changes,
             known_files,

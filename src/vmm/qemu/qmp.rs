@@ -14,6 +14,7 @@ const UNLIMITED_BANDWIDTH: u64 = 1 << 40;
 
 pub(super) enum Migration {
     /// The RAM is shared, so QEMU leaves it out. The path is as QEMU opens it.
+    #[cfg_attr(not(target_os = "linux"), expect(dead_code, reason = "only Linux shares a guest's RAM"))]
     DevicesOnly(String),
     /// To one descriptor set, and from another.
     Stream,
