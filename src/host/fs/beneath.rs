@@ -84,6 +84,18 @@ mod tests {
     }
 
     #[test]
+    fn a_root_is_found_after_a_rename_and_not_after_its_deletion() {
+        let top = tempfile::tempdir().unwrap();
+        let [old, new] = ["old", "new"].map(|name| top.path().canonicalize().unwrap().join(name));
+        std::fs::create_dir(&old).unwrap();
+        let root = open_root(&old).unwrap();
+        std::fs::rename(&old, &new).unwrap();
+        assert_eq!(crate::fs::current_path(root.try_clone().unwrap()).as_ref(), Some(&new));
+        std::fs::remove_dir(&new).unwrap();
+        assert_eq!(crate::fs::current_path(root), None);
+    }
+
+    #[test]
     fn a_link_within_the_folder_is_followed_only_on_request() {
         let (_top, folder) = folder();
         assert!(open_beneath(&folder, "within", Symlinks::Refuse).is_err());

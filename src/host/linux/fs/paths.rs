@@ -50,7 +50,7 @@ pub fn current_path(root: impl AsFd) -> Option<PathBuf> {
         return climb(root.as_fd()).ok();
     }
     let is_linked = fs::fstat(&root).is_ok_and(|found| found.st_nlink > 0);
-    std::fs::read_link(path_to(root)).ok().filter(|_| is_linked)
+    std::fs::read_link(path_to(&root)).ok().filter(|_| is_linked)
 }
 
 /// Finds the path of a folder by looking for it in the one above.
