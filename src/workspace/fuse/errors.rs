@@ -98,10 +98,9 @@ pub fn to_wire(error: Errno) -> i32 {
     ERRORS.iter().find(|(host, _)| *host == error).map_or(EIO, |(_, number)| *number)
 }
 
-/// For the clients that tests use.
-#[cfg(any(test, feature = "fuzz", feature = "testing"))]
+/// For the clients of the self-check and of tests. `IO` for one that is not in the table.
 pub fn from_wire(number: i32) -> Errno {
-    ERRORS.iter().find(|(_, listed)| *listed == number).expect("the server sends only listed errors").0
+    ERRORS.iter().find(|(_, listed)| *listed == number).map_or(Errno::IO, |(host, _)| *host)
 }
 
 impl OutHeader {
