@@ -64,7 +64,8 @@ impl Lab {
         let create = ["create", "shell", ".", &shares[0], &shares[1], "--name", "box", "--cpus", "2", "-m", "4g"];
         if rig::arch() == "arm64" {
             // A guest that runs at EL2 has no timer once QEMU has restored it. Its kernel has KVM built in.
-            rig.sbx(&[&create[..], &["--cold"]].concat()).ok();
+            let mut cold = rig.command(&[&create[..], &["--cold"]].concat());
+            rig::expecting_boot_retry(|| rig::finish_within(rig::LONG_TIMEOUT, &mut cold, b"").ok());
         } else {
             rig.sbx(&create).ok();
             rig.sh("sudo modprobe kvm-amd").ok();
