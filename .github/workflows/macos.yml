@@ -19,6 +19,8 @@ jobs:
       - uses: actions/checkout@v5
         with:
           persist-credentials: false
+      - name: Give the tests a temporary folder with no link in its path
+        run: echo "TMPDIR=/private/tmp" >> "$GITHUB_ENV"
       - run: rustup toolchain install 1.95 --profile minimal && rustup default 1.95
       - name: Install QEMU, and the GNU tools that the tests' scripts use
         run: |

@@ -29,7 +29,7 @@ pub enum Call {
 /// The result of a call that init has made in the caller's place. `None` leaves the call to the kernel.
 pub type Outcome = Option<io::Result<()>>;
 
-type PathFilter = fn(&Path) -> bool;
+type PathFilter = fn(&[PathBuf]) -> bool;
 /// It is also told which thread made the call.
 type Handler = fn(u32, Call) -> Outcome;
 
@@ -119,7 +119,7 @@ pub fn make_folder(path: &Path) -> io::Result<()> {
     }
 }
 
-/// `handle` gets the calls that name a path for which `is_wanted` holds.
+/// `handle` gets the calls for whose paths `is_wanted` holds.
 pub fn install(is_wanted: PathFilter, handle: Handler) -> io::Result<()> {
     // It starts first, so that its own calls are not trapped.
     let (send, listener) = std::sync::mpsc::channel();
@@ -203,11 +203,7 @@ fn decode(notice: &seccomp_notif, is_wanted: PathFilter) -> Option<Call> {
         };
         Some(process.join(start).join(name.strip_prefix("/").unwrap_or(name).components().as_path()))
     };
-    let mut paths = names
-        .into_iter()
-        .map(path)
-        .collect::<Option<Vec<_>>>()
-        .filter(|paths| paths.iter().any(|path| is_wanted(path)))?;
+    let mut paths = names.into_iter().map(path).collect::<Option<Vec<_>>>().filter(|paths| is_wanted(paths))?;
     // Init's own calls are left to the kernel.
     if Path::new(&format!("/proc/self/task/{}", notice.pid)).exists() {
         return None;

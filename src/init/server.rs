@@ -14,7 +14,7 @@ use anyhow::{Context, Result};
 use sbx_protocol::channel::{Channel, Stream};
 use sbx_protocol::resync::GuestPort;
 use sbx_protocol::{Identity, Reply, Request, Root};
-use std::path::Path;
+use std::path::PathBuf;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock};
 use tokio::sync::watch;
@@ -193,8 +193,9 @@ fn emergency_power_off() -> Result<()> {
     boot::power_off()
 }
 
-fn is_intercepted(path: &Path) -> bool {
-    commits::is_ref_lock(path) || guest_only::may_concern(path)
+fn is_intercepted(paths: &[PathBuf]) -> bool {
+    matches!(paths, [from, to] if shares::differs_only_in_case(from, to))
+        || paths.iter().any(|path| commits::is_ref_lock(path) || guest_only::may_concern(path))
 }
 
 fn intercept(pid: u32, call: Call) -> Outcome {
@@ -202,6 +203,11 @@ fn intercept(pid: u32, call: Call) -> Outcome {
         && commits::is_ref_lock(from)
     {
         return commits::move_ref(pid, from, to).map(Ok);
+    }
+    if let Call::Rename(from, to) | Call::RenameNoReplace(from, to) = &call
+        && let Some(outcome) = shares::respell(from, to)
+    {
+        return Some(outcome);
     }
     guest_only::intercept(pid, call)
 }

@@ -143,7 +143,7 @@ fn undo_takes_back_a_change_of_spelling_where_the_host_ignores_case() {
         .ok();
     let look = || lab.sh("cd /mnt/p; grep -r . | LC_ALL=C sort").ok();
     let before = look();
-    let inside = r#"mv Readme x; mv x README; rm Notes; echo remade > NOTES; mv Src y; mv y src
+    let inside = r#"mv Readme README; rm Notes; echo remade > NOTES; perl -e 'rename "Src", "src"'
         echo one >> CAFÉ; echo two >> "$(printf 'cafe\314\201')""#;
     lab.sh(&format!("sbx exec -i inner sh -e <<'END'\n{inside}\nEND")).ok();
     assert_eq!(look(), "NOTES:remade\nREADME:moved\ncafé:edited\ncafé:one\ncafé:two\nsrc/file:inner\n");

@@ -4,11 +4,13 @@ mod cache;
 mod closes;
 mod device;
 mod relay;
+mod respell;
 
 pub use cache::sync_if;
 pub use closes::watch_closes_of;
 pub use device::{call, device_number, node_of};
 pub use relay::{pause, resume};
+pub use respell::{differs_only_in_case, respell};
 
 use crate::files::create_folders;
 use crate::root::mount_new;
