@@ -65,6 +65,11 @@ mod tests {
     }
 
     #[test]
+    fn the_architecture_is_the_one_that_it_was_built_for() {
+        assert_eq!(Executable::parse(init()).unwrap().architecture, ARCH);
+    }
+
+    #[test]
     fn a_script_is_refused() {
         assert_eq!(refusal(b"#!/bin/sh\n"), "it is not a 64-bit ELF file");
     }
