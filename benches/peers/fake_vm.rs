@@ -10,9 +10,9 @@ use sbx_protocol::frame::Frame;
 use sbx_protocol::{self, Reply, Request};
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::os::unix::net::UnixStream;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::process::{Command, ExitCode};
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, Once, OnceLock};
 use tokio::runtime::Runtime;
 
 const NAME: &str = "qemu-system-x86_64";
@@ -39,23 +39,49 @@ pub struct FakeVm {
 fn running(program: &Path) -> Option<i32> {
     let processes = std::fs::read_dir("/proc").unwrap().flatten();
     let mut own = processes.filter(|entry| entry.path().join("exe").read_link().is_ok_and(|path| path == program));
-    let is_vm = |path: &Path| std::fs::read_to_string(path.join("cmdline")).is_ok_and(|line| line.contains("-append"));
+    let is_vm =
+        |path: &Path| std::fs::read_to_string(path.join("cmdline")).is_ok_and(|line| line.contains("-nodefaults"));
     own.find(|entry| is_vm(&entry.path()))?.file_name().to_str()?.parse().ok()
+}
+
+/// A folder for `PATH`, and the placeholder in it.
+fn placeholder() -> (tempfile::TempDir, PathBuf) {
+    let folder = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap();
+    let program = folder.path().canonicalize().unwrap().join(NAME);
+    std::fs::hard_link(std::env::current_exe().unwrap(), &program).unwrap();
+    (folder, program)
+}
+
+/// sbx checks each QEMU before its first guest, so for those guests the real one stands behind the placeholder.
+pub fn pass_self_check() {
+    static PASSED: Once = Once::new();
+    PASSED.call_once(|| {
+        let (real, rig) = (qemu::Qemu::find(), Rig::new());
+        let (folder, program) = placeholder();
+        let mut command = rig.command(&["prepare"]);
+        command.env("SBX_BACKEND", qemu::backend()).env("PATH", folder.path());
+        let preparing = std::thread::spawn(move || rig::finish(&mut command, b"").ok());
+        let mut served = Vec::new();
+        rig::eventually("the self-check ends", || {
+            if let Some(pid) = running(&program).filter(|pid| served.iter().all(|(known, _)| known != pid)) {
+                served.push((pid, FakeVm::of(pid).run(real.command())));
+            }
+            preparing.is_finished()
+        });
+        preparing.join().unwrap();
+    });
 }
 
 /// Starts the sandbox `box`, with `drive` in place of its VM.
 pub fn start<T>(rig: &Rig, flags: &str, drive: impl FnOnce(FakeVm) -> T) -> T {
+    pass_self_check();
     rig.line("prepare").ok();
-    let folder = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap();
-    let program = folder.path().canonicalize().unwrap().join(NAME);
-    std::fs::hard_link(std::env::current_exe().unwrap(), &program).unwrap();
+    let (folder, program) = placeholder();
     let mut command = rig.command(&["create", "shell", "--cold", "--name", "box", "--backend", qemu::backend()]);
     command.args(flags.split_whitespace()).env("PATH", folder.path());
     let creating = std::thread::spawn(move || rig::finish(&mut command, b"").ok());
     rig::eventually("sbx starts its VM", || running(&program).is_some() || creating.is_finished());
-    let pid = running(&program).expect("sbx starts its VM");
-    let process = pidfd_open(Pid::from_raw(pid).unwrap(), PidfdFlags::empty()).unwrap();
-    let driver = drive(FakeVm { process, options: qemu::split(process::words(pid, "cmdline")).1 });
+    let driver = drive(FakeVm::of(running(&program).expect("sbx starts its VM")));
     creating.join().unwrap();
     driver
 }
@@ -84,6 +110,11 @@ async fn reply_ok(mut stream: Stream, roots: Arc<OnceLock<String>>, vm: Arc<Owne
 }
 
 impl FakeVm {
+    fn of(pid: i32) -> Self {
+        let process = pidfd_open(Pid::from_raw(pid).unwrap(), PidfdFlags::empty()).unwrap();
+        Self { process, options: qemu::split(process::words(pid, "cmdline")).1 }
+    }
+
     fn descriptor(&self, number: &str) -> OwnedFd {
         pidfd_getfd(&self.process, number.parse().unwrap(), PidfdGetfdFlags::empty()).unwrap()
     }

@@ -18,6 +18,7 @@ fn report(work: &str, [large, small]: &[Vec<f64>; 2]) {
 }
 
 fn files() {
+    fake_vm::pass_self_check();
     let rigs = SCALES.map(|scale| {
         let rig = Rig::new();
         fill(&rig.workspace, 50_000 * scale, |_| String::new());

@@ -10,8 +10,7 @@ use std::time::Duration;
 
 /// With the base and QEMU, for a test that changes what is in it.
 fn own_cache(rig: &mut Rig) -> tempfile::TempDir {
-    let cache = tempfile::tempdir_in(rig::cache()).unwrap();
-    rig.host(&format!("shopt -s nullglob; cp -al {:?}/{{base,qemu}}-* {:?}", rig::cache(), cache.path()));
+    let cache = crate::private_cache::private_cache(&["qemu"]);
     rig.env.push(("SBX_CACHE_DIR", cache.path().to_str().unwrap().into()));
     cache
 }
