@@ -4,12 +4,14 @@
 
 use crate::rig::{self, Rig};
 use crate::{process, qemu};
+use rustix::io::fcntl_dupfd_cloexec;
 use rustix::process::{Pid, PidfdFlags, PidfdGetfdFlags, Signal, pidfd_getfd, pidfd_open, pidfd_send_signal};
 use sbx_protocol::channel::{Channel, Stream};
 use sbx_protocol::frame::Frame;
 use sbx_protocol::{self, Reply, Request};
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::os::unix::net::UnixStream;
+use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::{Command, ExitCode};
 use std::sync::{Arc, Once, OnceLock};
@@ -32,6 +34,7 @@ pub fn run_placeholder() -> ExitCode {
 }
 
 pub struct FakeVm {
+    pid: i32,
     process: OwnedFd,
     options: Vec<String>,
 }
@@ -112,7 +115,7 @@ async fn reply_ok(mut stream: Stream, roots: Arc<OnceLock<String>>, vm: Arc<Owne
 impl FakeVm {
     fn of(pid: i32) -> Self {
         let process = pidfd_open(Pid::from_raw(pid).unwrap(), PidfdFlags::empty()).unwrap();
-        Self { process, options: qemu::split(process::words(pid, "cmdline")).1 }
+        Self { pid, process, options: qemu::split(process::words(pid, "cmdline")).1 }
     }
 
     fn descriptor(&self, number: &str) -> OwnedFd {
@@ -141,20 +144,23 @@ impl FakeVm {
         Guest { runtime, channel, files: self.socket("files"), roots }
     }
 
-    /// Runs the VM that sbx asked for, with the options that `qemu` has besides.
+    /// Runs the VM that sbx asked for, with the options that `qemu` has besides. Each descriptor keeps its number.
+    #[allow(unsafe_code)]
     pub fn run(self, mut qemu: Command) -> process::Running {
-        let numbered = regex::Regex::new(r"(fd=|/proc/self/fd/)(\d+)").unwrap();
-        let mut passed = Vec::new();
-        for option in &self.options {
-            let renumbered = numbered.replace_all(option, |found: &regex::Captures<'_>| {
-                let descriptor = self.descriptor(&found[2]);
-                rustix::io::fcntl_setfd(&descriptor, rustix::io::FdFlags::empty()).unwrap();
-                let text = format!("{}{}", &found[1], descriptor.as_raw_fd());
-                passed.push(descriptor);
-                text
-            });
-            qemu.arg(&*renumbered);
-        }
-        process::Running::start(&mut qemu)
+        const ABOVE_ALL: i32 = 512;
+        let open = std::fs::read_dir(format!("/proc/{}/fd", self.pid)).unwrap().flatten();
+        let numbers = open.map(|entry| entry.file_name().into_string().unwrap());
+        let take = |number: String| {
+            (number.parse().unwrap(), fcntl_dupfd_cloexec(self.descriptor(&number), ABOVE_ALL).unwrap())
+        };
+        let passed: Vec<(i32, OwnedFd)> = numbers.map(take).filter(|(number, _)| *number > 2).collect();
+        // SAFETY: the closure only makes system calls, in a child that is about to become QEMU.
+        unsafe {
+            qemu.pre_exec(move || {
+                passed.iter().for_each(|(number, descriptor)| _ = libc::dup2(descriptor.as_raw_fd(), *number));
+                Ok(())
+            })
+        };
+        process::Running::start(qemu.args(&self.options))
     }
 }

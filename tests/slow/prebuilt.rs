@@ -68,7 +68,7 @@ fn does_the_main_job(Mocked { rig, mock }: &Mocked, sbx: &[&str], settings: &[(&
     assert!(environment.contains("sbx-placeholder") && !environment.contains(KEY));
     assert!(mock.requests().iter().any(|request| request.status == 200 && request.credential == KEY));
     assert!(run("diff box").contains("+++ b/made-by-agent"));
-    run("undo box -y");
+    run("undo box");
     assert_eq!(rig.host("ls; cat notes"), "notes\nmine\n");
     assert!(run("doctor").contains("guest: passed"));
 }
@@ -90,13 +90,13 @@ fn the_archive_does_the_main_job_from_an_empty_home() {
 }
 
 #[test]
-fn the_deb_does_the_main_job() {
+fn the_deb_does_the_main_job_from_an_empty_home() {
     let mocked = set_up();
     let deb = package(&format!("sbx_{VERSION}_{}.deb", rig::arch()));
-    let dpkg = "dpkg --root=../root --log=/dev/null --force-not-root --force-depends --force-bad-path";
+    let dpkg = "unshare --map-root-user dpkg --root=../root --log=/dev/null --force-depends --force-bad-path";
     mocked.rig.host(&format!("mkdir -p ../root/var/lib/dpkg; {dpkg} -i '{}'", deb.display()));
     let sbx = format!("{}/root/usr/bin/sbx", mocked.rig.root.display());
-    does_the_main_job(&mocked, &[&sbx], &[mock_roots(&mocked.rig), shared_cache()]);
+    does_the_main_job(&mocked, &[&sbx], &[mock_roots(&mocked.rig)]);
 }
 
 /// `make_root` fills `../root`. It has no QEMU, and sbx must find its roots by itself.
