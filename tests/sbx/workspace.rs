@@ -113,9 +113,14 @@ for number in range(50):
 
 fn code_from_a_share_is_not_that_of_an_earlier_file(rig: &Rig) {
     rig.write("code/call.py", CALL_EACH);
-    for number in 0..50 {
-        // mov eax, number; ret
-        std::fs::write(rig.workspace.join(format!("code/{number}")), [0xb8, number, 0, 0, 0, 0xc3]).unwrap();
+    for number in 0..50_u8 {
+        let code = match crate::rig::arch().as_str() {
+            // mov w0, number; ret
+            "arm64" => [0x5280_0000 | u32::from(number) << 5, 0xd65f_03c0].map(u32::to_le_bytes).concat(),
+            // mov eax, number; ret
+            _ => vec![0xb8, number, 0, 0, 0, 0xc3],
+        };
+        std::fs::write(rig.workspace.join(format!("code/{number}")), code).unwrap();
     }
     rig.sh("python3 code/call.py && rm -r code").ok();
 }
